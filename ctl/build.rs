@@ -1,0 +1,57 @@
+//! Builds what the binary embeds: the library, and the stand-ins.
+//!
+//! Cargo cannot yet depend on another package's `cdylib`, so the library is built by a second Cargo.
+
+use std::env;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+const SOURCES: [&str; 5] = ["../interposer", "../protocol", "../Cargo.toml", "../Cargo.lock", "standin"];
+
+fn main() {
+    for source in SOURCES {
+        println!("cargo::rerun-if-changed={source}");
+    }
+    let out = PathBuf::from(variable("OUT_DIR"));
+    build_library(&out);
+    build_standins(&out);
+}
+
+fn variable(name: &str) -> String {
+    env::var(name).unwrap_or_else(|_| panic!("Cargo did not set {name}"))
+}
+
+fn run(command: &mut Command) {
+    let status = command.status().unwrap_or_else(|error| panic!("could not run {command:?}: {error}"));
+    assert!(status.success(), "{command:?} failed");
+}
+
+fn build_library(out: &Path) {
+    let target = variable("TARGET");
+    assert!(target.ends_with("-linux-gnu"), "rangeshim needs Linux with glibc, and {target} is not that");
+    // The outer Cargo holds the lock on its own target directory.
+    let directory = out.join("library");
+    run(Command::new(variable("CARGO"))
+        .args(["build", "--locked", "--profile=embedded", "--package=rangeshim-interposer", "--target", &target])
+        .arg("--target-dir")
+        .arg(&directory)
+        .env("CARGO_BUILD_BUILD_DIR", &directory)
+        // Under clippy this names the linter, which the outer Cargo already runs on the library.
+        .env_remove("RUSTC_WORKSPACE_WRAPPER"));
+    let built = directory.join(target).join("embedded/librangeshim.so");
+    std::fs::copy(built, out.join("librangeshim.so")).expect("the library was just built");
+}
+
+fn build_standins(out: &Path) {
+    let compiler = cc::Build::new().opt_level(1).debug(false).get_compiler();
+    println!("cargo::rustc-env=STANDIN_CC={}", compiler.path().display());
+    let compile = |source: &str, product: &str| {
+        let mut command = compiler.to_command();
+        command.args(["-std=gnu11", "-pthread", "-Wl,-rpath,$ORIGIN", source, "-o"]).arg(out.join(product));
+        command
+    };
+    // The driver's resolver hands out its own functions, whatever else is preloaded.
+    run(compile("standin/cuda.c", "libcuda.so.1").args(["-shared", "-Wl,-soname,libcuda.so.1,-Bsymbolic"]));
+    run(compile("standin/nccl.c", "libnccl.so.2").args(["-shared", "-Wl,-soname,libnccl.so.2", "-ldl", "-lrt"]));
+    run(compile("standin/job.c", "standin-job").args([out.join("libnccl.so.2"), out.join("libcuda.so.1")]));
+}

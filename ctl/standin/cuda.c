@@ -1,0 +1,274 @@
+/* The stand-in libcuda.so.1. Each stream is a thread that runs its kernels in order. */
+#include "standin.h"
+
+#include <fcntl.h>
+#include <pthread.h>
+#include <signal.h>
+#include <stdarg.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+enum { INVALID_VALUE = 1, INVALID_CONTEXT = 201, ILLEGAL_STATE = 401, NOT_FOUND = 500, NOT_READY = 600 };
+enum { CAPTURE_UNSUPPORTED = 900, CAPTURE_INVALIDATED = 901 };
+
+struct task {
+    CUfunction kernel;
+    void *parameter;
+    struct task *next;
+};
+struct graph {
+    struct task *first, *last;
+    int invalidated;
+    unsigned long long id;
+};
+struct stream {
+    CUcontext context;
+    struct graph queue, *capture;
+    struct stream *next;
+    int destroyed;
+};
+struct context {
+    int active;
+    CUstream null_stream;
+};
+
+static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+static pthread_cond_t changed = PTHREAD_COND_INITIALIZER;
+static struct context contexts[MAX_DEVICES];
+static CUstream streams;
+static __thread CUcontext stack[8];
+static __thread int top;
+#define CURRENT stack[top]
+
+void standin_trace(const char *format, ...) {
+    const char *path = getenv("STANDIN_TRACE"), *process = getenv("STANDIN_PROCESS");
+    if (!path) return;
+    char line[512];
+    va_list arguments;
+    va_start(arguments, format);
+    int length = snprintf(line, 32, "%.8s ", process ? process : "0");
+    length += vsnprintf(line + length, 400, format, arguments);
+    va_end(arguments);
+    if (length > 400) length = 400;
+    line[length++] = '\n';
+    int file = open(path, O_WRONLY | O_APPEND | O_CREAT, 0600);
+    if (write(file, line, length) != length) abort();
+    close(file);
+}
+
+static void append(struct graph *list, CUfunction kernel, void *parameter) {
+    struct task *task = malloc(sizeof *task);
+    *task = (struct task){kernel, parameter, NULL};
+    *(list->first ? &list->last->next : &list->first) = task;
+    list->last = task;
+}
+
+static void *serve(void *argument) {
+    CUstream stream = argument;
+    for (pthread_mutex_lock(&lock);;) {
+        while (!stream->queue.first) pthread_cond_wait(&changed, &lock);
+        struct task *task = stream->queue.first;
+        pthread_mutex_unlock(&lock);
+        if (task->kernel->body) task->kernel->body(task->parameter);
+        pthread_mutex_lock(&lock);
+        stream->queue.first = task->next;
+        free(task);
+        pthread_cond_broadcast(&changed);
+    }
+    return NULL;
+}
+
+static CUstream new_stream(CUcontext context) {
+    CUstream stream = calloc(1, sizeof *stream);
+    pthread_t thread;
+    *stream = (struct stream){.context = context, .next = streams};
+    pthread_create(&thread, NULL, serve, stream);
+    return streams = stream;
+}
+
+/* The real driver may crash on a destroyed stream; this one always does. */
+static CUstream resolve(CUstream stream) {
+    if ((uintptr_t)stream <= 2) return CURRENT ? CURRENT->null_stream : NULL;
+    if (stream->destroyed) abort();
+    return stream;
+}
+
+/* Waits for one context, or for all. Like the real thing, that ruins any capture under way. */
+static void drain(CUcontext only) {
+    pthread_mutex_lock(&lock);
+    for (CUstream stream = streams; stream;) {
+        int concerned = !only || stream->context == only;
+        if (concerned && stream->capture) stream->capture->invalidated = 1;
+        if (concerned && stream->queue.first) {
+            pthread_cond_wait(&changed, &lock);
+            stream = streams;
+        } else {
+            stream = stream->next;
+        }
+    }
+    pthread_mutex_unlock(&lock);
+}
+
+int cuDevicePrimaryCtxRetain(CUcontext *context, int device) {
+    if (device < 0 || device >= MAX_DEVICES) return INVALID_VALUE;
+    pthread_mutex_lock(&lock);
+    *context = &contexts[device];
+    if (!contexts[device].active) {
+        standin_trace("context gpu=%d", device);
+        contexts[device] = (struct context){1, new_stream(*context)};
+    }
+    pthread_mutex_unlock(&lock);
+    return 0;
+}
+
+int cuDevicePrimaryCtxRelease_v2(int device) { return device < 0 ? INVALID_VALUE : 0; }
+int cuDevicePrimaryCtxGetState(int device, unsigned *flags, int *active) { return *flags = 0, *active = contexts[device].active, 0; }
+int cuCtxSetCurrent(CUcontext context) { return CURRENT = context, 0; }
+int cuCtxGetCurrent(CUcontext *context) { return *context = CURRENT, 0; }
+int cuCtxPushCurrent_v2(CUcontext context) { return stack[++top] = context, 0; }
+int cuCtxPopCurrent_v2(CUcontext *context) { return top ? (*context = stack[top--], 0) : INVALID_CONTEXT; }
+int cuCtxGetDevice(int *device) { return CURRENT ? (*device = CURRENT - contexts, 0) : INVALID_CONTEXT; }
+int cuCtxSynchronize(void) { return CURRENT ? (drain(CURRENT), 0) : INVALID_CONTEXT; }
+int cuFuncGetName(const char **name, CUfunction kernel) { return *name = kernel->name, 0; }
+int cuStreamDestroy_v2(CUstream stream) { return resolve(stream)->destroyed = 1, 0; }
+
+int cuStreamCreate(CUstream *stream, unsigned flags) {
+    if (!CURRENT || flags > 1) return INVALID_CONTEXT;
+    pthread_mutex_lock(&lock);
+    *stream = new_stream(CURRENT);
+    pthread_mutex_unlock(&lock);
+    return 0;
+}
+
+/* Runs the statements, which set `result`, under the lock and with `stream` resolved. */
+#define ON_STREAM(...)                                                                                                 \
+    int result = 0;                                                                                                    \
+    if (!(stream = resolve(stream))) return INVALID_CONTEXT;                                                           \
+    pthread_mutex_lock(&lock);                                                                                         \
+    __VA_ARGS__;                                                                                                       \
+    pthread_cond_broadcast(&changed);                                                                                  \
+    pthread_mutex_unlock(&lock);                                                                                       \
+    return result
+
+int cuStreamGetCtx(CUstream stream, CUcontext *context) { ON_STREAM(*context = stream->context); }
+int cuStreamIsCapturing(CUstream stream, int *status) { ON_STREAM(*status = stream->capture != NULL); }
+
+int cuStreamQuery(CUstream stream) {
+    ON_STREAM(if (stream->capture) stream->capture->invalidated = 1;
+              result = stream->capture ? CAPTURE_UNSUPPORTED : stream->queue.first ? NOT_READY : 0);
+}
+
+int cuStreamBeginCapture_v2(CUstream stream, int mode) {
+    static unsigned long long captures;
+    ON_STREAM(if (stream->capture || mode < 0) result = ILLEGAL_STATE;
+              else (stream->capture = calloc(1, sizeof(struct graph)))->id = ++captures);
+}
+
+int cuStreamGetCaptureInfo_v2(CUstream stream, int *status, unsigned long long *id, CUgraph *graph, void *nodes, void *count) {
+    ON_STREAM((void)nodes, (void)count; *status = stream->capture != NULL;
+              if (id && *status) *id = stream->capture->id;
+              if (graph) *graph = stream->capture);
+}
+
+int cuStreamEndCapture(CUstream stream, CUgraph *graph) {
+    ON_STREAM(*graph = stream->capture; stream->capture = NULL;
+              result = !*graph ? ILLEGAL_STATE : (*graph)->invalidated ? CAPTURE_INVALIDATED : 0);
+}
+
+int cuGraphInstantiateWithFlags(CUgraph *executable, CUgraph graph, unsigned long long flags) {
+    *executable = malloc(sizeof *graph);
+    **executable = *graph;
+    return flags ? INVALID_VALUE : 0;
+}
+
+static void enqueue(CUstream stream, CUfunction kernel, void *parameter, const char *route) {
+    const char *verb = stream->capture ? "capture" : "launch";
+    standin_trace("%s %s gpu=%d by %s", verb, kernel->name, (int)(stream->context - contexts), route);
+    append(stream->capture ? stream->capture : &stream->queue, kernel, parameter);
+}
+
+int cuGraphLaunch(CUgraph executable, CUstream stream) {
+    ON_STREAM(for (struct task *task = executable->first; task; task = task->next)
+                  enqueue(stream, task->kernel, task->parameter, "cuGraphLaunch"));
+}
+
+static int launch(CUfunction kernel, CUstream stream, void **parameters, const char *route) {
+    if (!kernel) return INVALID_VALUE;
+    ON_STREAM(enqueue(stream, kernel, parameters ? parameters[0] : NULL, route));
+}
+
+#define SHAPE unsigned gx, unsigned gy, unsigned gz, unsigned bx, unsigned by, unsigned bz, unsigned shared
+/* Every stand-in launch has this shape, so a hook that garbled an argument is caught. */
+#define GARBLED (gx != 1 || gy != 2 || gz != 3 || bx != 4 || by != 5 || bz != 6 || shared != 7)
+#define LAUNCHES(suffix)                                                                                               \
+    int cuLaunchKernel##suffix(CUfunction kernel, SHAPE, CUstream stream, void **parameters, void **extra) {           \
+        return GARBLED || extra ? INVALID_VALUE : launch(kernel, stream, parameters, __func__);                        \
+    }                                                                                                                  \
+    int cuLaunchCooperativeKernel##suffix(CUfunction kernel, SHAPE, CUstream stream, void **parameters) {              \
+        return GARBLED ? INVALID_VALUE : launch(kernel, stream, parameters, __func__);                                 \
+    }                                                                                                                  \
+    int cuLaunchKernelEx##suffix(const CUlaunchConfig *config, CUfunction kernel, void **parameters, void **extra) {   \
+        return !config || extra ? INVALID_VALUE : launch(kernel, config->stream, parameters, __func__);                \
+    }
+LAUNCHES()
+LAUNCHES(_ptsz)
+
+/* Under Nsight Compute both calls wait for the whole GPU, in every context. */
+static int mark(const char *what) {
+    if (!CURRENT) return INVALID_CONTEXT;
+    drain(NULL);
+    standin_trace("%s gpu=%d", what, (int)(CURRENT - contexts));
+    return 0;
+}
+
+int cuProfilerStart(void) { return mark("start"); }
+
+/* $STANDIN_KILL_AT imitates `ncu --kill yes --launch-count N`. */
+int cuProfilerStop(void) {
+    static int stops;
+    const char *last = getenv("STANDIN_KILL_AT");
+    int result = mark("stop");
+    if (last && ++stops == atoi(last)) raise(SIGKILL);
+    return result;
+}
+
+int cuGetProcAddress(const char *name, void **function, int version, uint64_t flags) {
+    return cuGetProcAddress_v2(name, function, version, flags, NULL);
+}
+
+int cuGetProcAddress_v2(const char *name, void **function, int version, uint64_t flags, int *status) {
+#define ENTRY(symbol) {#symbol, symbol, symbol}
+#define PER_THREAD(symbol) {#symbol, symbol, symbol##_ptsz}
+    const struct { const char *name; void *legacy, *per_thread; } table[] = {
+        PER_THREAD(cuLaunchKernel), PER_THREAD(cuLaunchKernelEx), PER_THREAD(cuLaunchCooperativeKernel),
+        ENTRY(cuCtxGetDevice), ENTRY(cuCtxGetCurrent), ENTRY(cuCtxSetCurrent), ENTRY(cuDevicePrimaryCtxRetain),
+        ENTRY(cuProfilerStart), ENTRY(cuProfilerStop), ENTRY(cuGraphLaunch),
+    };
+    if (!name || !function) return INVALID_VALUE;
+    *function = NULL;
+    for (size_t i = 0; i < sizeof table / sizeof *table; i++)
+        if (!strcmp(name, table[i].name)) *function = flags & 2 ? table[i].per_thread : table[i].legacy;
+    if (!strcmp(name, "cuGetProcAddress")) *function = version >= 12000 ? (void *)cuGetProcAddress_v2 : (void *)cuGetProcAddress;
+    /* An imagined later driver, in which the name has come to mean another function. */
+    if (!strcmp(name, "cuLaunchKernel") && version >= 99000) *function = cuCtxSynchronize;
+    if (status) *status = !*function;
+    return *function ? 0 : NOT_FOUND;
+}
+
+/* With NVTX_INJECTION64_PATH naming this library, NVTX pushes and pops reach the trace. */
+static __thread int labels;
+static int push(const char *label) { return standin_trace("push %s", label), labels++; }
+static int pop(void) { return standin_trace(labels ? "pop" : "pop without push"), --labels; }
+
+int InitializeInjectionNvtx2(const void *(*export_table)(uint32_t)) {
+    enum { CALLBACKS = 1, CORE = 1, PUSH = 9, POP = 11 };
+    const struct { size_t size; int (*module)(int, void ****, unsigned *); } *callbacks = export_table(CALLBACKS);
+    void ***slots;
+    unsigned count;
+    callbacks->module(CORE, &slots, &count);
+    *slots[PUSH] = push;
+    *slots[POP] = pop;
+    return 1;
+}

@@ -1,0 +1,256 @@
+/* The stand-in job: a launcher, and ranks that follow a script given as arguments.
+ *
+ *   job [-n PROCESSES] [-g GPUS_EACH] [-t] [-e] [-b] STEP...
+ *
+ *   -t  a thread for each GPU; otherwise one thread drives them all, with each call in a group
+ *   -e  set no RANK, LOCAL_RANK or WORLD_SIZE
+ *   -b  non-blocking communicators, with a watchdog thread that polls them as PyTorch's does
+ *
+ * A step is [RANK/][~]NAME[:A[:B]][*TIMES]. `RANK/` keeps it to one rank, and `~` runs it on a new
+ * thread that has no context. Operations take a count as A, and a root or peer as B. The script
+ * starts after an `init`, unless its first step is `bare`. */
+#include "standin.h"
+
+#include <pthread.h>
+#include <signal.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/prctl.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+enum { MAX_COMMS = 16, STREAMS = 4 };
+
+struct rank {
+    int number, device, comm, made, inits, stream;
+    CUcontext context;
+    ncclComm_t comms[MAX_COMMS];
+    CUstream streams[STREAMS];
+    CUgraph graph;
+    const char *step;
+};
+
+static int processes = 2, gpus = 1, threaded, anonymous, nonblocking, world;
+static char **script;
+static ncclUniqueId ids[MAX_COMMS];
+static struct rank ranks[MAX_DEVICES];
+static pthread_mutex_t poll_lock = PTHREAD_MUTEX_INITIALIZER;
+
+#define IS(word) (!strcmp(name, word))
+#define UNKNOWN (-1)
+
+static void fail(const char *step, int result) {
+    fprintf(stderr, result == UNKNOWN ? "job: unknown step %s\n" : "job: %s gave %d\n", step, result);
+    _exit(1);
+}
+
+static int poll_once(ncclComm_t comm) {
+    int state = 0;
+    pthread_mutex_lock(&poll_lock);
+    if (comm) ncclCommGetAsyncError(comm, &state);
+    pthread_mutex_unlock(&poll_lock);
+    return state;
+}
+
+static void *watchdog(void *unused) {
+    for (;; usleep(100)) poll_once(ranks[0].comms[0]);
+    return unused;
+}
+
+static void settle(int result, const char *step) {
+    if (result != ncclSuccess && result != ncclInProgress) fail(step, result);
+    for (int gpu = 0; result == ncclInProgress && gpu < gpus; gpu++)
+        for (int comm = 0; comm < MAX_COMMS; comm++)
+            while (poll_once(ranks[gpu].comms[comm]) == ncclInProgress) usleep(100);
+}
+
+/* The pointers are never followed; they are there to be seen in the trace. */
+static int operation(const char *name, size_t count, int peer, TAIL) {
+    void *in = (void *)0x1000, *out = (void *)0x2000, *config = (void *)0x3000;
+#define BOTH(word, function, ...)                                                                                      \
+    if IS(word) return function(in, out, count, ncclFloat32, ##__VA_ARGS__, comm, stream);                             \
+    if IS(word "config") return function##Config(in, out, count, ncclFloat32, ##__VA_ARGS__, comm, stream, config)
+    BOTH("allreduce", ncclAllReduce, 4);
+    BOTH("reducescatter", ncclReduceScatter, 4);
+    BOTH("reduce", ncclReduce, 4, peer);
+    BOTH("allgather", ncclAllGather);
+    BOTH("alltoall", ncclAlltoAll);
+    BOTH("broadcast", ncclBroadcast, peer);
+    BOTH("gather", ncclGather, peer);
+    BOTH("scatter", ncclScatter, peer);
+    if IS("bcast") return ncclBcast(in, count, ncclFloat32, peer, comm, stream);
+    if IS("send") return ncclSend(in, count, ncclFloat32, peer, comm, stream);
+    if IS("recv") return ncclRecv(out, count, ncclFloat32, peer, comm, stream);
+    if IS("putsignal") return ncclPutSignal(in, count, ncclFloat32, peer, out, 11, 12, 13, 14, comm, stream);
+    if IS("signal") return ncclSignal(peer, 12, 13, 14, comm, stream);
+    if IS("waitsignal") return ncclWaitSignal(1, config, comm, stream);
+    if IS("refused") return ncclReduce(in, out, count, ncclFloat32, 0, 99, comm, stream) != ncclInvalidArgument;
+    return UNKNOWN;
+}
+
+/* Each new communicator takes the next number, for `use:N`. */
+static int communicator(struct rank *me, const char *name, int a) {
+    ncclConfig_t config = {.blocking = !nonblocking};
+    ncclComm_t *out = &me->comms[me->made], *used = &me->comms[me->comm], comm = *used;
+    ncclUniqueId *id = &ids[me->inits];
+    int leaves = me->number == a;
+    if IS("use") return me->comm = a, 0;
+    if IS("destroy") return cuCtxSynchronize(), *used = NULL, ncclCommDestroy(comm);
+    if IS("abort") return *used = NULL, ncclCommAbort(comm);
+    me->made++;
+    if IS("split") return ncclCommSplit(comm, me->number % a, 0, out, NULL);
+    if IS("without") return ncclCommSplit(comm, leaves ? -1 : 0, 0, out, NULL);
+    if IS("shrink") return leaves ? 0 : ncclCommShrink(comm, &a, 1, out, NULL, 0);
+    me->inits++;
+    if (IS("init") && nonblocking) return ncclCommInitRankConfig(out, world, *id, me->number, &config);
+    if IS("init") return ncclCommInitRank(out, world, *id, me->number);
+    if IS("initconfig") return ncclCommInitRankConfig(out, world, *id, me->number, &config);
+    if IS("initscalable") return ncclCommInitRankScalable(out, world, me->number, 1, id, &config);
+    if IS("grow") return ncclCommGrow(comm, world, id, comm ? -1 : me->number, out, NULL);
+    ncclUniqueId own;
+    if IS("alone") return ncclGetUniqueId(&own), ncclCommInitRank(out, 1, own, 0);
+    me->made--, me->inits--;
+    return UNKNOWN;
+}
+
+static int gpu_step(struct rank *me, const char *name, const char *text) {
+    CUstream stream = me->streams[me->stream];
+    CUgraph graph;
+    CUcontext other;
+    if IS("stream") return me->stream = atoi(text), 0; /* The last one is the null stream. */
+    if IS("renew") return cuStreamDestroy_v2(stream) ?: cuStreamCreate(&me->streams[me->stream], 0);
+    if IS("device") return cuDevicePrimaryCtxRetain(&other, atoi(text)) ?: cuCtxSetCurrent(other);
+    if IS("expectdevice") return cuCtxGetCurrent(&other) ?: (cuDevicePrimaryCtxRetain(&me->context, atoi(text)), other != me->context);
+    if IS("sync") return cuCtxSynchronize();
+    if IS("start") return cuProfilerStart();
+    if IS("stop") return cuProfilerStop();
+    if IS("capture") return cuStreamBeginCapture_v2(stream, 0);
+    if IS("endcapture") return cuStreamEndCapture(stream, &graph) ?: cuGraphInstantiateWithFlags(&me->graph, graph, 0);
+    if IS("replay") return cuGraphLaunch(me->graph, stream);
+    if (!IS("kernel")) return UNKNOWN;
+    struct kernel *kernel = malloc(sizeof *kernel);
+    *kernel = (struct kernel){strdup(text), NULL};
+    return cuLaunchKernel(kernel, 1, 2, 3, 4, 5, 6, 7, stream, NULL, NULL);
+}
+
+static int process_step(struct rank *me, const char *name, const char *text) {
+    if IS("(") return ncclGroupStart();
+    if IS(")") return ncclGroupEnd();
+    if IS("simulate") return ncclGroupSimulateEnd(NULL);
+    if IS("bare") return 0;
+    if IS("sleep") return usleep(1000 * atoi(text));
+    if IS("say") return printf("%s\n", text), fflush(stdout);
+    if IS("setenv") return putenv(strdup(text));
+    if IS("await") { while (access(text, F_OK)) usleep(1000); return 0; }
+    if IS("exit") exit(atoi(text));
+    if IS("kill") cuCtxSynchronize(), raise(SIGKILL);
+    if (!IS("fork")) return UNKNOWN;
+    /* Like a data loader's worker, except that it also makes the mistake of using NCCL. */
+    int status;
+    if (!fork()) ncclGroupStart(), operation("allreduce", 1, 0, me->comms[0], NULL), ncclGroupSimulateEnd(NULL), exit(0);
+    return wait(&status), status;
+}
+
+static void *perform(void *argument) {
+    struct rank *me = argument;
+    char name[32] = "", text[256] = "";
+    long a = 1, b = 0;
+    sscanf(me->step, "%31[^:*]:%255[^*]", name, text);
+    sscanf(text, "%ld:%ld", &a, &b);
+    int result = operation(name, a, b, me->comms[me->comm], me->streams[me->stream]);
+    if (result == UNKNOWN) result = communicator(me, name, a);
+    if (result == UNKNOWN) result = gpu_step(me, name, text);
+    if (result == UNKNOWN) result = process_step(me, name, text);
+    settle(result, me->step);
+    return NULL;
+}
+
+/* Does one step for `count` ranks on this thread. */
+static void take(struct rank *first, int count, const char *step) {
+    const char *star = strrchr(step, '*'), *slash = strchr(step, '/');
+    int only = slash && step[0] >= '0' && step[0] <= '9' ? atoi(step) : -1;
+    if (only >= 0) step = slash + 1;
+    for (int times = star ? atoi(star + 1) : 1; times--;) {
+        if (count > 1) ncclGroupStart();
+        for (struct rank *me = first; me < first + count; me++) {
+            pthread_t thread;
+            if (only >= 0 && only != me->number) continue;
+            if (count > 1) cuCtxSetCurrent(me->context);
+            me->step = step + (*step == '~');
+            if (*step == '~') pthread_create(&thread, NULL, perform, me), pthread_join(thread, NULL);
+            else perform(me);
+        }
+        if (count > 1) settle(ncclGroupEnd(), step);
+    }
+}
+
+static void *follow(void *argument) {
+    struct rank *first = argument;
+    int count = threaded ? 1 : gpus;
+    cuCtxSetCurrent(first->context);
+    if (*script && !strcmp(*script, "initall")) {
+        ncclComm_t comms[MAX_DEVICES];
+        settle(ncclCommInitAll(comms, gpus, NULL), *script);
+        for (int gpu = 0; gpu < gpus; gpu++) ranks[gpu].comms[ranks[gpu].made++] = comms[gpu];
+    } else if (!*script || strcmp(*script, "bare")) {
+        take(first, count, "init");
+    }
+    for (char **step = script; *step; step++)
+        if (strcmp(*step, "initall")) take(first, count, *step);
+    take(first, count, "sync");
+    return NULL;
+}
+
+static void set_number(const char *variable, int value) {
+    char text[16];
+    snprintf(text, sizeof text, "%d", value);
+    setenv(variable, text, 1);
+}
+
+static void be_process(int process) {
+    pthread_t threads[MAX_DEVICES], poller;
+    prctl(PR_SET_PDEATHSIG, SIGKILL);
+    set_number("STANDIN_PROCESS", process);
+    if (!anonymous) set_number("RANK", process), set_number("LOCAL_RANK", process), set_number("WORLD_SIZE", processes);
+    for (int gpu = 0; gpu < gpus; gpu++) {
+        struct rank *me = &ranks[gpu];
+        me->number = process * gpus + gpu;
+        me->device = me->number % MAX_DEVICES;
+        cuDevicePrimaryCtxRetain(&me->context, me->device);
+        cuCtxSetCurrent(me->context);
+        for (int stream = 0; stream < STREAMS - 1; stream++) cuStreamCreate(&me->streams[stream], 0);
+    }
+    if (nonblocking) pthread_create(&poller, NULL, watchdog, NULL);
+    if (!threaded) follow(ranks), exit(0);
+    for (int gpu = 0; gpu < gpus; gpu++) pthread_create(&threads[gpu], NULL, follow, &ranks[gpu]);
+    for (int gpu = 0; gpu < gpus; gpu++) pthread_join(threads[gpu], NULL);
+    exit(0);
+}
+
+int main(int count, char **arguments) {
+    for (int option; (option = getopt(count, arguments, "+n:g:teb")) != -1;) {
+        if (option == '?') return 2;
+        if (option == 'n') processes = atoi(optarg);
+        if (option == 'g') gpus = atoi(optarg);
+        threaded |= option == 't', anonymous |= option == 'e', nonblocking |= option == 'b';
+    }
+    script = arguments + optind;
+    world = processes * gpus;
+    if (processes < 1 || gpus < 1 || gpus > MAX_DEVICES || world > MAX_RANKS) return 2;
+    for (int id = 0; id < MAX_COMMS; id++) ncclGetUniqueId(&ids[id]), ids[id].bytes[strlen(ids[id].bytes)] = 'a' + id;
+
+    pid_t children[MAX_RANKS];
+    for (int process = 0; process < processes; process++)
+        if (!(children[process] = fork())) be_process(process);
+    /* Like torchrun, end the other ranks when one fails. */
+    int failure = 0, status;
+    for (pid_t ended; (ended = wait(&status)) > 0;) {
+        if (status && !failure) failure = WIFEXITED(status) ? WEXITSTATUS(status) : 128 + WTERMSIG(status);
+        for (int process = 0; process < processes; process++) {
+            if (children[process] == ended) children[process] = 0;
+            if (failure && children[process]) kill(children[process], SIGKILL);
+        }
+    }
+    return failure;
+}

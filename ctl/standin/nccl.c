@@ -1,0 +1,343 @@
+/* The stand-in libnccl.so.2. No data moves, but each kernel really waits for its peers, through
+ * shared memory. Like NCCL, it does not link to the driver, and calls its own public functions. */
+#include "standin.h"
+
+#include <dlfcn.h>
+#include <fcntl.h>
+#include <pthread.h>
+#include <stdatomic.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/mman.h>
+#include <time.h>
+#include <unistd.h>
+
+#ifndef COPY
+#define COPY "standin" /* Tests build a second copy under another name. */
+#endif
+
+#define WAIT_UNTIL(condition) while (!(condition)) usleep(100)
+
+struct shared {
+    atomic_int joined;
+    atomic_long arrived[MAX_RANKS], sent[MAX_RANKS][MAX_RANKS], posted[MAX_RANKS][MAX_RANKS];
+    struct { atomic_int present, color; } splits[16][MAX_RANKS];
+};
+
+struct comm {
+    const char *copy;
+    struct shared *shared;
+    ncclUniqueId id;
+    int nranks, rank, device, blocking, splits;
+    atomic_int busy, polling, aborted;
+    struct comm *next_free;
+};
+
+enum kind { COLLECTIVE, SEND, RECV, ONE_SIDED, JOIN, SPLIT };
+struct operation {
+    enum kind kind;
+    CUfunction kernel;
+    ncclComm_t comm, *out;
+    CUstream stream;
+    int peer;
+};
+struct batch {
+    int count;
+    atomic_int proxy_posted;
+    struct operation operations[64];
+};
+
+static __thread int depth;
+static __thread struct batch *group;
+static pthread_mutex_t pool_lock = PTHREAD_MUTEX_INITIALIZER;
+static ncclComm_t pool;
+
+static struct {
+    void (*trace)(const char *, ...);
+    int (*launch)(const CUlaunchConfig *, CUfunction, void **, void **);
+    int (*device)(int *), (*current)(CUcontext *), (*set_current)(CUcontext), (*retain)(CUcontext *, int);
+} driver;
+
+/* The CUDA runtime's way: one dlsym, and then the resolver's answer about itself. */
+static void load_driver(void) {
+    void *library = dlopen("libcuda.so.1", RTLD_NOW);
+    int (*resolve)(const char *, void *, int, uint64_t, int *) = dlsym(library, "cuGetProcAddress_v2");
+    resolve("cuGetProcAddress", &resolve, 12000, 0, NULL);
+    resolve("cuLaunchKernelEx", &driver.launch, 11060, 0, NULL);
+    resolve("cuCtxGetDevice", &driver.device, 2000, 0, NULL);
+    resolve("cuCtxGetCurrent", &driver.current, 4000, 0, NULL);
+    resolve("cuCtxSetCurrent", &driver.set_current, 4000, 0, NULL);
+    resolve("cuDevicePrimaryCtxRetain", &driver.retain, 7000, 0, NULL);
+    driver.trace = dlsym(library, "standin_trace");
+}
+
+static ncclComm_t attach(ncclUniqueId id, int nranks, int rank, int device, int blocking) {
+    static pthread_once_t once = PTHREAD_ONCE_INIT;
+    pthread_once(&once, load_driver);
+    if (device < 0 && driver.device(&device)) device = 0;
+    int file = shm_open(id.bytes, O_RDWR | O_CREAT, 0600);
+    if (file < 0 || ftruncate(file, sizeof(struct shared))) abort();
+    struct shared *shared = mmap(NULL, sizeof *shared, PROT_READ | PROT_WRITE, MAP_SHARED, file, 0);
+    close(file);
+    if (++shared->joined == nranks) shm_unlink(id.bytes);
+    /* The address of an ended communicator is always used again. */
+    pthread_mutex_lock(&pool_lock);
+    ncclComm_t comm = pool ? pool : malloc(sizeof *comm);
+    pool = pool ? pool->next_free : NULL;
+    pthread_mutex_unlock(&pool_lock);
+    *comm = (struct comm){.copy = COPY, .shared = shared, .id = id, .nranks = nranks, .rank = rank, .device = device, .blocking = blocking};
+    return comm;
+}
+
+/* A communicator of another copy of NCCL is as fatal here as there. */
+static int check(ncclComm_t comm) {
+    if (comm && strcmp(comm->copy, COPY)) abort();
+    return !comm || comm->busy ? ncclInvalidArgument : ncclSuccess;
+}
+
+/* The fused kernel: first announce every operation, then wait for all of them. */
+static void run(void *parameter) {
+    struct batch *batch = parameter;
+    ncclComm_t comm = batch->operations[0].comm;
+    struct shared *shared = comm->shared;
+    long turn[64];
+    int me = comm->rank;
+    WAIT_UNTIL(batch->proxy_posted);
+    for (int i = 0; i < batch->count; i++) {
+        int kind = batch->operations[i].kind, peer = batch->operations[i].peer;
+        turn[i] = ++*(kind == SEND ? &shared->sent[me][peer] : kind == RECV ? &shared->posted[peer][me] : &shared->arrived[me]);
+    }
+    for (int i = 0; i < batch->count; i++) {
+        int kind = batch->operations[i].kind, peer = batch->operations[i].peer;
+        if (kind == SEND) WAIT_UNTIL(comm->aborted || shared->posted[me][peer] >= turn[i]);
+        if (kind == RECV) WAIT_UNTIL(comm->aborted || shared->sent[peer][me] >= turn[i]);
+        for (int rank = 0; kind == COLLECTIVE && rank < comm->nranks; rank++)
+            WAIT_UNTIL(comm->aborted || shared->arrived[rank] >= turn[i]);
+    }
+}
+
+/* `peer` is the split's number on its parent. */
+static void finish_split(struct operation *split) {
+    ncclComm_t parent = split->comm;
+    int color = parent->shared->splits[split->peer][parent->rank].color, nranks = 0, rank = 0;
+    for (int other = 0; other < parent->nranks; other++) {
+        WAIT_UNTIL(parent->shared->splits[split->peer][other].present);
+        int same = parent->shared->splits[split->peer][other].color == color;
+        nranks += same;
+        rank += same && other < parent->rank;
+    }
+    ncclUniqueId id = {{0}};
+    snprintf(id.bytes, sizeof id.bytes, "%.100s.%d.%d", parent->id.bytes, split->peer, color);
+    if (color >= 0) *split->out = attach(id, nranks, rank, parent->device, parent->blocking);
+}
+
+/* One kernel for each communicator. Kernels can end only after all of them have been launched. */
+static void *launch_all(void *parameter) {
+    struct batch *all = parameter, *kernels[64];
+    int count = 0;
+    for (struct operation *each = all->operations; each < all->operations + all->count; each++) {
+        if (each->kind == JOIN) WAIT_UNTIL(each->comm->shared->joined >= each->comm->nranks);
+        if (each->kind == SPLIT) finish_split(each);
+        if (!each->kernel) continue;
+        int at = 0;
+        while (at < count && kernels[at]->operations[0].comm != each->comm) at++;
+        if (at == count) kernels[count++] = calloc(1, sizeof *all);
+        kernels[at]->operations[kernels[at]->count++] = *each;
+    }
+    for (int i = 0; i < count; i++) {
+        struct operation *first = kernels[i]->operations;
+        CUlaunchConfig config = {.stream = first->stream};
+        CUcontext callers, own;
+        driver.current(&callers);
+        driver.retain(&own, first->comm->device);
+        driver.set_current(own);
+        driver.launch(&config, first->kernel, (void **)&kernels[i], NULL);
+        driver.set_current(callers);
+    }
+    for (int i = 0; i < count; i++) kernels[i]->proxy_posted = 1;
+    for (int i = 0; i < all->count; i++) all->operations[i].comm->busy = 0;
+    free(all);
+    return NULL;
+}
+
+static void *launch_later(void *batch) { return usleep(20000), launch_all(batch); }
+
+static int flush(int simulated) {
+    struct batch *batch = group;
+    pthread_t thread;
+    group = NULL;
+    if (!batch || simulated) return free(batch), ncclSuccess;
+    if (batch->operations[0].comm->blocking) return launch_all(batch), ncclSuccess;
+    for (int i = 0; i < batch->count; i++) batch->operations[i].comm->busy = 1;
+    pthread_create(&thread, NULL, launch_later, batch);
+    pthread_detach(thread);
+    return ncclInProgress;
+}
+
+static int submit(struct operation operation) {
+    if (!group) group = calloc(1, sizeof *group);
+    if (group->count == 64) return ncclInvalidUsage;
+    group->operations[group->count++] = operation;
+    return depth ? ncclSuccess : flush(0);
+}
+
+int ncclGroupStart(void) { return depth++, ncclSuccess; }
+int ncclGroupEnd(void) { return !depth ? ncclInvalidUsage : --depth ? ncclSuccess : flush(0); }
+int ncclGroupSimulateEnd(void *info) { return (void)info, !depth ? ncclInvalidUsage : --depth ? ncclSuccess : flush(1); }
+
+int ncclGetUniqueId(ncclUniqueId *id) {
+    struct timespec now;
+    clock_gettime(CLOCK_REALTIME, &now);
+    memset(id, 0, sizeof *id);
+    snprintf(id->bytes, sizeof id->bytes, "/rangeshim-standin-%d-%ld.%ld", getpid(), (long)now.tv_sec, now.tv_nsec);
+    return ncclSuccess;
+}
+
+static int init(ncclComm_t *out, int nranks, ncclUniqueId id, int rank, int device, ncclConfig_t *config) {
+    if (!out || rank < 0 || rank >= nranks || nranks > MAX_RANKS) return ncclInvalidArgument;
+    *out = attach(id, nranks, rank, device, !config || config->blocking);
+    return submit((struct operation){.kind = JOIN, .comm = *out});
+}
+
+int ncclCommInitRank(ncclComm_t *out, int nranks, ncclUniqueId id, int rank) { return init(out, nranks, id, rank, -1, NULL); }
+
+int ncclCommInitRankConfig(ncclComm_t *out, int nranks, ncclUniqueId id, int rank, ncclConfig_t *config) {
+    return init(out, nranks, id, rank, -1, config);
+}
+
+int ncclCommInitRankScalable(ncclComm_t *out, int nranks, int rank, int count, ncclUniqueId *ids, ncclConfig_t *config) {
+    return count < 1 ? ncclInvalidArgument : init(out, nranks, *ids, rank, -1, config);
+}
+
+int ncclCommGrow(ncclComm_t parent, int nranks, const ncclUniqueId *id, int rank, ncclComm_t *out, ncclConfig_t *config) {
+    return init(out, nranks, *id, parent ? parent->rank : rank, -1, config);
+}
+
+int ncclCommInitAll(ncclComm_t *out, int count, const int *devices) {
+    ncclUniqueId id;
+    ncclGetUniqueId(&id);
+    ncclGroupStart();
+    for (int rank = 0; rank < count; rank++) init(&out[rank], count, id, rank, devices ? devices[rank] : rank, NULL);
+    return ncclGroupEnd();
+}
+
+static void declare(ncclComm_t parent, int rank, int color) {
+    parent->shared->splits[parent->splits][rank].color = color;
+    parent->shared->splits[parent->splits][rank].present = 1;
+}
+
+/* The handle is written last: in a group or without blocking, after the call has returned. */
+static int split(ncclComm_t parent, int color, ncclComm_t *out) {
+    *out = NULL;
+    declare(parent, parent->rank, color);
+    return submit((struct operation){.kind = SPLIT, .comm = parent, .out = out, .peer = parent->splits++});
+}
+
+int ncclCommSplit(ncclComm_t parent, int color, int key, ncclComm_t *out, ncclConfig_t *config) {
+    return (void)key, (void)config, check(parent) ?: split(parent, color, out);
+}
+
+int ncclCommShrink(ncclComm_t parent, int *excluded, int count, ncclComm_t *out, ncclConfig_t *config, int flags) {
+    if (check(parent) || config || flags) return ncclInvalidArgument;
+    while (count--) declare(parent, excluded[count], -1);
+    return split(parent, 0, out);
+}
+
+int ncclCommDestroy(ncclComm_t comm) {
+    if (!comm) return ncclSuccess;
+    if (check(comm)) return ncclInvalidArgument;
+    pthread_mutex_lock(&pool_lock);
+    comm->next_free = pool;
+    pool = comm;
+    pthread_mutex_unlock(&pool_lock);
+    return ncclSuccess;
+}
+
+int ncclCommAbort(ncclComm_t comm) {
+    if (comm) comm->aborted = 1;
+    return ncclSuccess;
+}
+
+int ncclCommCount(ncclComm_t comm, int *count) { return check(comm) ?: (*count = comm->nranks, ncclSuccess); }
+int ncclCommUserRank(ncclComm_t comm, int *rank) { return check(comm) ?: (*rank = comm->rank, ncclSuccess); }
+int ncclCommCuDevice(ncclComm_t comm, int *device) { return check(comm) ?: (*device = comm->device, ncclSuccess); }
+
+/* NCCL frees memory here without a lock, so two polls at once are fatal. */
+int ncclCommGetAsyncError(ncclComm_t comm, int *state) {
+    if (!comm) return ncclInvalidArgument;
+    if (comm->polling++) abort();
+    usleep(200);
+    *state = comm->busy ? ncclInProgress : ncclSuccess;
+    comm->polling--;
+    return ncclSuccess;
+}
+
+/* With one rank, or no elements, a collective launches no kernel. */
+static int enqueue(enum kind kind, CUfunction kernel, size_t count, int peer, TAIL) {
+    if (check(comm) || peer < 0 || peer >= comm->nranks) return ncclInvalidArgument;
+    if (kind == ONE_SIDED || (kind == COLLECTIVE && (!count || comm->nranks == 1))) kernel = NULL;
+    return submit((struct operation){kind, kernel, comm, NULL, stream, peer});
+}
+
+#define TRACE(format, ...) if (driver.trace) driver.trace("call %s " format, __func__, __VA_ARGS__)
+#define ENQUEUE(kind, name, count, peer)                                                                               \
+    static const struct kernel kernel = {"ncclDevKernel_" #name "_" COPY, run};                                        \
+    return enqueue(kind, &kernel, count, peer, comm, stream)
+#define UNPACK(...) __VA_ARGS__
+#define COLLECTIVE(name, middle, op, root)                                                                             \
+    int nccl##name(BUFFERS, UNPACK middle TAIL) {                                                                      \
+        TRACE("%p %p %zu %d %d %d", send, recv, count, type, op, root);                                                \
+        ENQUEUE(COLLECTIVE, name, count, root);                                                                        \
+    }                                                                                                                  \
+    int nccl##name##Config(BUFFERS, UNPACK middle TAIL, const void *config) {                                          \
+        TRACE("%p %p %zu %d %d %d %p", send, recv, count, type, op, root, config);                                     \
+        ENQUEUE(COLLECTIVE, name, count, root);                                                                        \
+    }
+
+COLLECTIVE(AllReduce, (int op, ), op, 0)
+COLLECTIVE(ReduceScatter, (int op, ), op, 0)
+COLLECTIVE(Reduce, (int op, int root, ), op, root)
+COLLECTIVE(AllGather, (), 0, 0)
+COLLECTIVE(AlltoAll, (), 0, 0)
+COLLECTIVE(Broadcast, (int root, ), 0, root)
+COLLECTIVE(Gather, (int root, ), 0, root)
+COLLECTIVE(Scatter, (int root, ), 0, root)
+
+int ncclBcast(void *buffer, size_t count, int type, int root, TAIL) {
+    return ncclBroadcast(buffer, buffer, count, type, root, comm, stream);
+}
+
+/* Up to 2.23, NCCL wraps these two in a public group. */
+static int transfer(enum kind kind, size_t count, int peer, TAIL) {
+    static const struct kernel kernel = {"ncclDevKernel_SendRecv_" COPY, run};
+    ncclGroupStart();
+    int result = enqueue(kind, &kernel, count, peer, comm, stream), ended = ncclGroupEnd();
+    return result ?: ended;
+}
+
+int ncclSend(const void *buffer, size_t count, int type, int peer, TAIL) {
+    TRACE("%p %zu %d %d", buffer, count, type, peer);
+    return transfer(SEND, count, peer, comm, stream);
+}
+
+int ncclRecv(void *buffer, size_t count, int type, int peer, TAIL) {
+    TRACE("%p %zu %d %d", buffer, count, type, peer);
+    return transfer(RECV, count, peer, comm, stream);
+}
+
+int ncclPutSignal(const void *buffer, size_t count, int type, int peer, void *window, size_t offset, int signal,
+                  int context, unsigned flags, TAIL) {
+    TRACE("%p %zu %d %d %p %zu %d %d %u", buffer, count, type, peer, window, offset, signal, context, flags);
+    return enqueue(ONE_SIDED, NULL, count, peer, comm, stream);
+}
+
+int ncclSignal(int peer, int signal, int context, unsigned flags, TAIL) {
+    TRACE("%d %d %d %u", peer, signal, context, flags);
+    return enqueue(ONE_SIDED, NULL, 0, peer, comm, stream);
+}
+
+int ncclWaitSignal(int count, void *descriptors, TAIL) {
+    TRACE("%d %p", count, descriptors);
+    return enqueue(ONE_SIDED, NULL, 0, 0, comm, stream);
+}

@@ -1,0 +1,95 @@
+/* What the stand-in driver, NCCL and job share. They run on the CPU, and imitate only the habits
+ * that the hooks depend on. They are no evidence of how a GPU or a profiler behaves. */
+#ifndef STANDIN_H
+#define STANDIN_H
+
+#define _GNU_SOURCE
+#include <stddef.h>
+#include <stdint.h>
+
+enum { MAX_DEVICES = 8, MAX_RANKS = 16 };
+
+typedef struct context *CUcontext;
+typedef struct stream *CUstream;
+typedef struct graph *CUgraph;
+
+/* A kernel is a C function, which a stream's thread runs on the launch's first parameter. */
+typedef const struct kernel {
+    const char *name;
+    void (*body)(void *);
+} *CUfunction;
+
+typedef struct {
+    unsigned grid[3], block[3], shared;
+    CUstream stream;
+    void *attributes;
+    unsigned attribute_count;
+} CUlaunchConfig;
+
+int cuGetProcAddress_v2(const char *name, void **function, int version, uint64_t flags, int *status);
+int cuDevicePrimaryCtxRetain(CUcontext *context, int device);
+int cuCtxSetCurrent(CUcontext context);
+int cuCtxGetCurrent(CUcontext *context);
+int cuCtxSynchronize(void);
+int cuStreamCreate(CUstream *stream, unsigned flags);
+int cuStreamDestroy_v2(CUstream stream);
+int cuStreamBeginCapture_v2(CUstream stream, int mode);
+int cuStreamEndCapture(CUstream stream, CUgraph *graph);
+int cuGraphInstantiateWithFlags(CUgraph *executable, CUgraph graph, unsigned long long flags);
+int cuGraphLaunch(CUgraph executable, CUstream stream);
+int cuProfilerStart(void);
+int cuProfilerStop(void);
+int cuLaunchKernel(CUfunction kernel, unsigned gx, unsigned gy, unsigned gz, unsigned bx, unsigned by, unsigned bz,
+                   unsigned shared, CUstream stream, void **parameters, void **extra);
+
+/* Appends a line to the file $STANDIN_TRACE, behind $STANDIN_PROCESS. */
+void standin_trace(const char *format, ...) __attribute__((format(printf, 1, 2)));
+
+typedef struct comm *ncclComm_t;
+typedef struct { char bytes[128]; } ncclUniqueId;
+typedef struct { size_t size; unsigned magic, version; int blocking; } ncclConfig_t;
+enum { ncclSuccess = 0, ncclInvalidArgument = 4, ncclInvalidUsage = 5, ncclInProgress = 7 };
+enum { ncclFloat32 = 7 };
+
+int ncclGetUniqueId(ncclUniqueId *id);
+int ncclCommInitRank(ncclComm_t *out, int nranks, ncclUniqueId id, int rank);
+int ncclCommInitRankConfig(ncclComm_t *out, int nranks, ncclUniqueId id, int rank, ncclConfig_t *config);
+int ncclCommInitRankScalable(ncclComm_t *out, int nranks, int rank, int count, ncclUniqueId *ids, ncclConfig_t *config);
+int ncclCommInitAll(ncclComm_t *out, int count, const int *devices);
+int ncclCommSplit(ncclComm_t parent, int color, int key, ncclComm_t *out, ncclConfig_t *config);
+int ncclCommShrink(ncclComm_t parent, int *excluded, int count, ncclComm_t *out, ncclConfig_t *config, int flags);
+int ncclCommGrow(ncclComm_t parent, int nranks, const ncclUniqueId *id, int rank, ncclComm_t *out, ncclConfig_t *config);
+int ncclCommDestroy(ncclComm_t comm);
+int ncclCommAbort(ncclComm_t comm);
+int ncclCommGetAsyncError(ncclComm_t comm, int *state);
+int ncclGroupStart(void);
+int ncclGroupEnd(void);
+int ncclGroupSimulateEnd(void *info);
+
+#define TAIL ncclComm_t comm, CUstream stream
+#define BUFFERS const void *send, void *recv, size_t count, int type
+int ncclAllReduce(BUFFERS, int op, TAIL);
+int ncclReduceScatter(BUFFERS, int op, TAIL);
+int ncclReduce(BUFFERS, int op, int root, TAIL);
+int ncclAllGather(BUFFERS, TAIL);
+int ncclAlltoAll(BUFFERS, TAIL);
+int ncclBroadcast(BUFFERS, int root, TAIL);
+int ncclGather(BUFFERS, int root, TAIL);
+int ncclScatter(BUFFERS, int root, TAIL);
+int ncclAllReduceConfig(BUFFERS, int op, TAIL, const void *config);
+int ncclReduceScatterConfig(BUFFERS, int op, TAIL, const void *config);
+int ncclReduceConfig(BUFFERS, int op, int root, TAIL, const void *config);
+int ncclAllGatherConfig(BUFFERS, TAIL, const void *config);
+int ncclAlltoAllConfig(BUFFERS, TAIL, const void *config);
+int ncclBroadcastConfig(BUFFERS, int root, TAIL, const void *config);
+int ncclGatherConfig(BUFFERS, int root, TAIL, const void *config);
+int ncclScatterConfig(BUFFERS, int root, TAIL, const void *config);
+int ncclBcast(void *buffer, size_t count, int type, int root, TAIL);
+int ncclSend(const void *buffer, size_t count, int type, int peer, TAIL);
+int ncclRecv(void *buffer, size_t count, int type, int peer, TAIL);
+int ncclPutSignal(const void *buffer, size_t count, int type, int peer, void *window, size_t offset, int signal,
+                  int context, unsigned flags, TAIL);
+int ncclSignal(int peer, int signal, int context, unsigned flags, TAIL);
+int ncclWaitSignal(int count, void *descriptors, TAIL);
+
+#endif

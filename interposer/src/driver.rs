@@ -1,0 +1,175 @@
+//! Our own calls to the CUDA driver. None of them loads it or creates a context (rule 2).
+
+use std::ffi::{CStr, c_char, c_int};
+
+use once_cell::race::OnceBox;
+
+use crate::loader;
+
+/// A `CUstream`.
+#[derive(Clone, Copy, Debug, PartialEq)]
+#[repr(transparent)]
+pub struct Stream(pub usize);
+
+/// A `CUfunction`, or the `CUkernel` that launches accept in its place.
+#[derive(Clone, Copy, Debug, PartialEq)]
+#[repr(transparent)]
+pub struct Function(pub usize);
+
+/// A `CUcontext`.
+#[derive(Clone, Copy, Debug, PartialEq)]
+#[repr(transparent)]
+pub struct Context(usize);
+
+impl Stream {
+    const PER_THREAD: Stream = Stream(2);
+
+    /// Names the stream that null means in a `_ptsz` function.
+    pub fn resolve(self, per_thread: bool) -> Stream {
+        if per_thread && self.0 == 0 { Stream::PER_THREAD } else { self }
+    }
+
+    /// Default streams have no context of their own.
+    pub fn is_default(self) -> bool {
+        self.0 <= Stream::PER_THREAD.0
+    }
+}
+
+/// A `CUresult` other than success.
+pub type Failure = c_int;
+const NOT_FOUND: Failure = 500;
+
+/// Declares driver functions, and a method for each that gives `NOT_FOUND` if the driver lacks it.
+macro_rules! functions {
+    ($($method:ident = $symbol:literal ($($argument:ident: $type:ty),*);)*) => {
+        pub struct Driver {
+            $($method: Option<unsafe extern "C" fn($($type),*) -> c_int>,)*
+        }
+
+        impl Driver {
+            /// # Safety
+            /// `handle` must be the driver's, from `dlopen`.
+            unsafe fn from_handle(handle: *mut libc::c_void) -> Driver {
+                // SAFETY: each symbol has the signature that `cuda.h` gives it, and 0 becomes `None`.
+                unsafe {
+                    Driver {
+                        $($method: std::mem::transmute::<usize, Option<unsafe extern "C" fn($($type),*) -> c_int>>(
+                            loader::lookup(handle, $symbol),
+                        ),)*
+                    }
+                }
+            }
+
+            $(fn $method(&self, $($argument: $type),*) -> Result<(), Failure> {
+                // SAFETY: results go through references, and each handle is one that the driver has
+                // just given us, or that the job is using in the call that we are in.
+                match self.$method.map_or(NOT_FOUND, |function| unsafe { function($($argument),*) }) {
+                    0 => Ok(()),
+                    failure => Err(failure),
+                }
+            })*
+        }
+    };
+}
+
+functions! {
+    profiler_start = c"cuProfilerStart"();
+    profiler_stop = c"cuProfilerStop"();
+    ctx_get_current = c"cuCtxGetCurrent"(context: &mut Context);
+    ctx_get_device = c"cuCtxGetDevice"(device: &mut c_int);
+    ctx_push = c"cuCtxPushCurrent_v2"(context: Context);
+    ctx_pop = c"cuCtxPopCurrent_v2"(context: &mut Context);
+    primary_state = c"cuDevicePrimaryCtxGetState"(device: c_int, flags: &mut u32, active: &mut c_int);
+    primary_retain = c"cuDevicePrimaryCtxRetain"(context: &mut Context, device: c_int);
+    primary_release = c"cuDevicePrimaryCtxRelease_v2"(device: c_int);
+    stream_get_ctx = c"cuStreamGetCtx"(stream: Stream, context: &mut Context);
+    stream_is_capturing = c"cuStreamIsCapturing"(stream: Stream, status: &mut c_int);
+    func_get_name = c"cuFuncGetName"(name: &mut *const c_char, function: Function);
+    kernel_get_name = c"cuKernelGetName"(name: &mut *const c_char, function: Function);
+}
+
+impl Driver {
+    /// The driver, if the job has loaded it.
+    ///
+    /// It is asked for by name, as the job asks: Nsight Compute answers that with its own library,
+    /// and would not see a `cuProfilerStart` that was taken from the driver's file.
+    pub fn get() -> Option<&'static Driver> {
+        static DRIVER: OnceBox<Driver> = OnceBox::new();
+        let open = || {
+            // SAFETY: with RTLD_NOLOAD nothing is loaded, the handle is used only if there is one,
+            // and `dlerror` clears what functions missing from an older driver have left.
+            unsafe {
+                let handle = libc::dlopen(c"libcuda.so.1".as_ptr(), libc::RTLD_LAZY | libc::RTLD_NOLOAD);
+                let driver = (!handle.is_null()).then(|| Box::new(Driver::from_handle(handle)));
+                libc::dlerror();
+                driver.ok_or(())
+            }
+        };
+        DRIVER.get_or_try_init(open).ok()
+    }
+
+    pub fn start_profiler(&self) -> Result<(), Failure> {
+        self.profiler_start()
+    }
+
+    pub fn stop_profiler(&self) -> Result<(), Failure> {
+        self.profiler_stop()
+    }
+
+    pub fn current_device(&self) -> Option<c_int> {
+        let mut device = 0;
+        self.current_context()?;
+        self.ctx_get_device(&mut device).ok().map(|()| device)
+    }
+
+    fn current_context(&self) -> Option<Context> {
+        let mut context = Context(0);
+        self.ctx_get_current(&mut context).ok().map(|()| context).filter(|context| context.0 != 0)
+    }
+
+    /// The context in which this thread's launch on `stream` runs.
+    pub fn context_of(&self, stream: Stream) -> Option<Context> {
+        if stream.is_default() {
+            return self.current_context();
+        }
+        let mut context = Context(0);
+        self.stream_get_ctx(stream, &mut context).ok().map(|()| context)
+    }
+
+    /// The context in which NCCL runs work for `device` on `stream`. NCCL switches device by itself,
+    /// so the caller's context may be another GPU's, or none.
+    pub fn nccl_context(&self, stream: Stream, device: c_int) -> Option<Context> {
+        if !stream.is_default() || self.current_device() == Some(device) {
+            return self.context_of(stream);
+        }
+        let (mut context, mut active) = (Context(0), 0);
+        self.primary_state(device, &mut 0, &mut active).ok().filter(|()| active != 0)?;
+        // The job holds an active context, so this pair neither creates nor destroys it.
+        self.primary_retain(&mut context, device).ok()?;
+        _ = self.primary_release(device);
+        Some(context)
+    }
+
+    /// Runs `work` with `context` current, and then puts the job's own back.
+    pub fn within<T>(&self, context: Context, work: impl FnOnce() -> T) -> T {
+        let pushed = self.current_context() != Some(context) && self.ctx_push(context).is_ok();
+        let result = work();
+        if pushed {
+            _ = self.ctx_pop(&mut Context(0));
+        }
+        result
+    }
+
+    pub fn is_capturing(&self, stream: Stream) -> bool {
+        let mut status = 0;
+        self.stream_is_capturing(stream, &mut status).is_ok() && status != 0
+    }
+
+    /// The mangled name of a kernel. Drivers before CUDA 12.3 cannot tell.
+    pub fn kernel_name(&self, function: Function) -> Option<String> {
+        let mut name = std::ptr::null();
+        self.func_get_name(&mut name, function).or_else(|_| self.kernel_get_name(&mut name, function)).ok()?;
+        // SAFETY: the driver's answer is a C string that lives as long as the kernel is loaded.
+        (!name.is_null()).then(|| unsafe { CStr::from_ptr(name) }.to_string_lossy().into_owned())
+    }
+}

@@ -1,0 +1,41 @@
+//! What `include/rangeshim.h` looks up. Released programs depend on these names and results.
+
+use std::ffi::{CStr, c_char, c_int};
+
+use rangeshim_protocol::Selection;
+
+use crate::process::Process;
+use crate::{guard, log};
+
+const OK: c_int = 0;
+const INVALID: c_int = 2;
+
+/// # Safety
+/// `selectors` must be null or a C string.
+#[unsafe(no_mangle)]
+unsafe extern "C" fn rangeshim_v1_arm(selectors: *const c_char) -> c_int {
+    // SAFETY: the caller vouches for the string.
+    let text = if selectors.is_null() { c"" } else { unsafe { CStr::from_ptr(selectors) } };
+    let armed = guard::contain(|| match text.to_string_lossy().parse() {
+        Ok(selection) => {
+            Process::get().select(selection);
+            OK
+        }
+        Err(error) => {
+            log::warn(format_args!("rangeshim_arm: {error}"));
+            INVALID
+        }
+    });
+    armed.unwrap_or(INVALID)
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn rangeshim_v1_disarm() -> c_int {
+    guard::contain(|| Process::get().select(Selection::default()));
+    OK
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn rangeshim_v1_version() -> *const c_char {
+    concat!(env!("CARGO_PKG_VERSION"), "\0").as_ptr().cast()
+}

@@ -1,0 +1,170 @@
+//! The hooks for the CUDA driver: kernel launches, stream capture, and the resolver that hands
+//! them out.
+
+use std::ffi::{CStr, c_char, c_int, c_uint};
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
+
+use super::linked;
+use crate::driver::{Function, Stream};
+use crate::loader::{Hook, hook};
+use crate::{capture, guard, launches};
+
+type Ptr = usize;
+
+/// The start of `CUlaunchConfig`.
+#[repr(C)]
+struct LaunchConfig {
+    grid_block_and_shared: [c_uint; 7],
+    stream: Stream,
+}
+
+/// Defines the hook and the export for each of a function's symbols. `PER_THREAD` tells the body
+/// whether it serves the `_ptsz` form, in which the null stream is the thread's own.
+macro_rules! define_hooks {
+    ($([$($function:ident),*] $signature:tt |$real:pat_param, $forward:ident| $body:expr;)*) => {
+        pub static HOOKS: &[&Hook] = &[$($(&$function::HOOK,)*)*];
+        $($(define_hooks!(@one $function $signature |$real, $forward| $body);)*)*
+    };
+    (@one $function:ident ($($argument:ident: $type:ty),*) |$real:pat_param, $forward:ident| $body:expr) => {
+        #[allow(non_snake_case, reason = "this is the driver's name")]
+        mod $function {
+            use super::*;
+
+            #[allow(dead_code, reason = "not every function takes a stream")]
+            const PER_THREAD: bool = matches!(stringify!($function).as_bytes(), [.., b'p', b't', b's', b'z']);
+
+            hook!($function($($argument: $type),*) |$real, $forward| $body);
+
+            #[unsafe(export_name = stringify!($function))]
+            unsafe extern "C-unwind" fn exported($($argument: $type),*) -> c_int {
+                static KNOWN: AtomicUsize = AtomicUsize::new(0);
+                match KNOWN.load(Relaxed) {
+                    // SAFETY: `real` has this name, and the arguments are the job's own.
+                    0 => first_call(&HOOK, &KNOWN, |real| unsafe { run(real, $($argument),*) }),
+                    // SAFETY: as above.
+                    real => unsafe { run(real, $($argument),*) },
+                }
+            }
+        }
+    };
+}
+
+define_hooks! {
+    [cuLaunchKernel, cuLaunchKernel_ptsz](
+        function: Function, gx: c_uint, gy: c_uint, gz: c_uint, bx: c_uint, by: c_uint, bz: c_uint, shared: c_uint,
+        stream: Stream, parameters: Ptr, extra: Ptr
+    ) |_, forward| launches::launch(function, move || stream.resolve(PER_THREAD), forward);
+
+    [cuLaunchCooperativeKernel, cuLaunchCooperativeKernel_ptsz](
+        function: Function, gx: c_uint, gy: c_uint, gz: c_uint, bx: c_uint, by: c_uint, bz: c_uint, shared: c_uint,
+        stream: Stream, parameters: Ptr
+    ) |_, forward| launches::launch(function, move || stream.resolve(PER_THREAD), forward);
+
+    [cuLaunchKernelEx, cuLaunchKernelEx_ptsz](config: *const LaunchConfig, function: Function, parameters: Ptr, extra: Ptr)
+    |_, forward| {
+        // SAFETY: the driver is about to read the same structure; a null one is its to refuse.
+        let stream = move || unsafe { config.as_ref() }.map_or(Stream(0), |config| config.stream).resolve(PER_THREAD);
+        launches::launch(function, stream, forward)
+    };
+
+    [cuStreamBeginCapture_v2, cuStreamBeginCapture_v2_ptsz](stream: Stream, mode: c_int) |_, forward| capture::begin(forward);
+
+    [cuStreamBeginCaptureToGraph, cuStreamBeginCaptureToGraph_ptsz](
+        stream: Stream, graph: Ptr, nodes: Ptr, edges: Ptr, count: usize, mode: c_int
+    ) |_, forward| capture::begin(forward);
+
+    [cuStreamEndCapture, cuStreamEndCapture_ptsz](stream: Stream, graph: Ptr) |_, forward| capture::end(forward);
+
+    [cuGetProcAddress](name: *const c_char, out: *mut usize, version: c_int, flags: u64) |real, forward| {
+        // SAFETY: these are the resolver's own arguments.
+        unsafe { wrap_answer(forward(), real, name, out, version, flags) }
+    };
+
+    [cuGetProcAddress_v2](name: *const c_char, out: *mut usize, version: c_int, flags: u64, status: Ptr) |real, forward| {
+        // SAFETY: these are the resolver's own arguments.
+        unsafe { wrap_answer(forward(), real, name, out, version, flags) }
+    };
+}
+
+/// Finds an export's target. It is kept once it has worked on an initialised driver, which is never
+/// unloaded. The resolver works before that, so its target is not kept.
+#[cold]
+fn first_call(hook: &Hook, known: &AtomicUsize, call: impl FnOnce(usize) -> c_int) -> c_int {
+    let Some(real) = linked::real(hook, 0) else { return linked::CUDA_MISSING };
+    let result = call(real);
+    if result == 0 && !hook.name.to_bytes().starts_with(b"cuGetProcAddress") {
+        known.store(real, Relaxed);
+    }
+    result
+}
+
+/// The newest CUDA version whose signatures the hooks above were checked against.
+const CHECKED_VERSION: c_int = 13_000;
+const PER_THREAD_FLAG: u64 = 2;
+
+/// The resolver is asked for a name with no suffix: the version picks the signature, and the flags
+/// pick the default stream. The runtime asks it for itself, and then uses that answer alone.
+fn by_request(name: &[u8], version: c_int, flags: u64) -> Option<&'static Hook> {
+    let revision: &[u8] = match (name, version) {
+        (b"cuGetProcAddress", 12_000..) | (b"cuStreamBeginCapture", 10_010..) => b"_v2",
+        _ => b"",
+    };
+    let find = |form: &[u8]| {
+        let suffix = |hook: &Hook| hook.name.to_bytes().strip_prefix(name)?.strip_prefix(revision);
+        HOOKS.iter().copied().find(|hook| suffix(hook) == Some(form))
+    };
+    (flags & PER_THREAD_FLAG != 0).then(|| find(b"_ptsz")).flatten().or_else(|| find(b""))
+}
+
+/// Puts a thunk in the place of the resolver's answer, and passes its result on.
+///
+/// # Safety
+/// The arguments must be those with which the resolver `real` has just returned `result`.
+unsafe fn wrap_answer(
+    result: c_int,
+    real: usize,
+    name: *const c_char,
+    out: *mut usize,
+    version: c_int,
+    flags: u64,
+) -> c_int {
+    if result != 0 || name.is_null() || out.is_null() {
+        return result;
+    }
+    // SAFETY: the resolver has read the name as a C string, and has written through `out`.
+    let (name, answer) = unsafe { (CStr::from_ptr(name), &mut *out) };
+    guard::contain(|| {
+        let hook = by_request(name.to_bytes(), version, flags)?;
+        // A later version may give the name a new signature, and then also a new function.
+        if version > CHECKED_VERSION {
+            type Resolver = unsafe extern "C" fn(*const c_char, *mut usize, c_int, u64, Ptr) -> c_int;
+            let mut checked = 0;
+            // SAFETY: both resolvers take the first four arguments, and the fifth may be null.
+            unsafe {
+                std::mem::transmute::<usize, Resolver>(real)(name.as_ptr(), &mut checked, CHECKED_VERSION, flags, 0)
+            };
+            (checked == *answer).then_some(())?;
+        }
+        *answer = hook.wrap(*answer);
+        Some(())
+    });
+    result
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn version_and_flags_pick_the_hook() {
+        let pick = |name: &str, version, flags| by_request(name.as_bytes(), version, flags).map(|hook| hook.name);
+        assert_eq!(pick("cuGetProcAddress", 11_030, 0), Some(c"cuGetProcAddress"));
+        assert_eq!(pick("cuGetProcAddress", 12_000, 2), Some(c"cuGetProcAddress_v2"));
+        assert_eq!(pick("cuLaunchKernel", 4_000, 0), Some(c"cuLaunchKernel"));
+        assert_eq!(pick("cuLaunchKernel", 7_000, 2), Some(c"cuLaunchKernel_ptsz"));
+        assert_eq!(pick("cuStreamBeginCapture", 10_010, 2), Some(c"cuStreamBeginCapture_v2_ptsz"));
+        assert_eq!(pick("cuStreamBeginCapture", 10_000, 0), None);
+        assert_eq!(pick("cuLaunch", 2_000, 0), None);
+    }
+}

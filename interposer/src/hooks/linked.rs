@@ -1,0 +1,60 @@
+//! Where an export goes when its arguments do not tell which library it was meant for.
+
+use std::cell::Cell;
+use std::ffi::c_int;
+
+use crate::loader::{Hook, Route, scope};
+use crate::log::warn_once;
+use crate::{comm, guard};
+
+/// `ncclInvalidUsage` and `CUDA_ERROR_NOT_FOUND`.
+pub const NCCL_MISSING: c_int = 5;
+pub const CUDA_MISSING: c_int = 500;
+
+/// The function that a linked call from `caller` was meant for. A weak reference finds our export
+/// even where no library has the function, so there may be none.
+#[cold]
+pub fn real(hook: &Hook, caller: usize) -> Option<usize> {
+    guard::contain(|| {
+        let real = scope::binding(hook.name, caller);
+        if real.is_none() {
+            warn_once!("the job called {:?}, which no loaded library has; it gets an error code", hook.name);
+        }
+        real
+    })?
+}
+
+/// An earlier answer of [`route`], good for all callers in one object.
+#[derive(Clone, Copy)]
+struct Known {
+    hook: *const Hook,
+    callers: (usize, usize),
+    era: u64,
+    thunk: usize,
+}
+
+thread_local! {
+    /// Newest first.
+    static KNOWN: [Cell<Option<Known>>; 8] = const { [const { Cell::new(None) }; 8] };
+}
+
+/// Routes a linked NCCL call that has no communicator, by its caller: two plugins may each bring
+/// their own NCCL. Answers are kept only while a communicator lives, as NCCL may be unloaded after.
+pub fn route(hook: &'static Hook, caller: usize) -> Route {
+    let era = comm::era();
+    let fits = |known: &Known| {
+        std::ptr::eq(known.hook, hook) && Some(known.era) == era && (known.callers.0..known.callers.1).contains(&caller)
+    };
+    if let Some(known) = KNOWN.with(|known| known.iter().filter_map(Cell::get).find(fits)) {
+        return Route::jump(known.thunk);
+    }
+    let Some(real) = real(hook, caller) else { return Route::answer(NCCL_MISSING as usize) };
+    let thunk = guard::contain(|| {
+        let (thunk, callers) = (hook.wrap(real), scope::extent(caller));
+        let callers = if callers.is_empty() { (caller, caller + 1) } else { (callers.start, callers.end) };
+        let newest = era.map(|era| Known { hook, callers, era, thunk });
+        KNOWN.with(|known| known.iter().fold(newest, |newer, cell| cell.replace(newer)));
+        thunk
+    });
+    Route::jump(thunk.unwrap_or(real))
+}

@@ -1,0 +1,28 @@
+//! `librangeshim.so`: profiler ranges around chosen NCCL calls of a job that was not changed.
+//!
+//! [`loader`] gets calls to arrive here, [`hooks`] turn their C arguments into values, and the
+//! modules beside them decide. `docs/architecture.md` follows one `ncclAllReduce` through all of
+//! it, and lists the rules that comments cite by number.
+//!
+//! The library has no constructor: nothing happens until a hooked function is called.
+
+mod calls;
+mod capture;
+mod claim;
+mod comm;
+mod driver;
+mod guard;
+mod hooks;
+mod identity;
+mod launches;
+mod lifecycle;
+mod loader;
+mod log;
+mod markers;
+mod nccl;
+mod process;
+mod ranges;
+mod rank;
+mod schedule;
+mod store;
+mod thread;

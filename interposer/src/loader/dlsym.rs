@@ -1,0 +1,95 @@
+//! The exported `dlsym`.
+//!
+//! NCCL and the CUDA runtime never link to the driver; they look it up. So without this hook no
+//! kernel launch is seen at all. Allocators and other libraries' constructors call `dlsym` at any
+//! time, so a name that we do not hook takes no lock, no allocation and no thread-local.
+
+use std::ffi::{CStr, c_char, c_void};
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
+
+use super::{Hook, Route, scope, trampoline};
+use crate::{guard, hooks};
+
+type Dlsym = unsafe extern "C" fn(*mut c_void, *const c_char) -> *mut c_void;
+
+/// The oldest version of `dlsym`, which every glibc for this processor has.
+const BASE_VERSION: &CStr = if cfg!(target_arch = "aarch64") { c"GLIBC_2.17" } else { c"GLIBC_2.2.5" };
+
+trampoline!(dlsym, route);
+
+unsafe extern "C" fn route(handle: *mut c_void, name: *const c_char, caller: usize) -> Route {
+    // SAFETY: `dlsym`'s caller passes a C string.
+    let hook = (!name.is_null()).then(|| hooks::by_symbol(unsafe { CStr::from_ptr(name) })).flatten();
+    // SAFETY: the handle is the one that `dlsym`'s caller vouches for.
+    let answer = hook.and_then(|hook| guard::contain(|| unsafe { answer(hook, handle, caller) }).flatten());
+    answer.map_or_else(|| Route::jump(next() as usize), Route::answer)
+}
+
+/// The answer for a hooked name, or `None` to leave the lookup to the next `dlsym`. On every path
+/// the last `dl*` call leaves `dlerror` as the answer needs it: Triton checks that, not the pointer.
+///
+/// # Safety
+/// `handle` must be valid for `dlsym`.
+unsafe fn answer(hook: &Hook, handle: *mut c_void, caller: usize) -> Option<usize> {
+    if handle == libc::RTLD_NEXT {
+        return (scope::next_is_ours(hook.name, caller) && after_us(hook.name).is_none()).then_some(0);
+    }
+    // SAFETY: this function's caller vouches for the handle.
+    let found = unsafe { lookup(handle, hook.name) };
+    if !scope::is_ours(found) {
+        return Some(hook.wrap(found));
+    }
+    // Our export answered, and must not make a function appear that the caller could not have seen.
+    if after_us(hook.name).is_some() {
+        return Some(found);
+    }
+    let local = (handle == libc::RTLD_DEFAULT).then(|| scope::in_local_scope(hook.name, caller)).flatten();
+    Some(local.map_or(0, |real| {
+        clear_error();
+        hook.wrap(real)
+    }))
+}
+
+/// What the next `dlsym` says, with no hook of ours; 0 if it finds nothing.
+///
+/// # Safety
+/// `handle` must be `RTLD_DEFAULT` or come from `dlopen`.
+pub unsafe fn lookup(handle: *mut c_void, name: &CStr) -> usize {
+    // SAFETY: the handle is vouched for, and the name is a C string.
+    std::hint::black_box(unsafe { next()(handle, name.as_ptr()) }) as usize
+}
+
+/// The first `name` in the global scope after this library. A miss leaves `dlerror` set.
+pub(super) fn after_us(name: &CStr) -> Option<usize> {
+    // SAFETY: the name is a C string. Using the result rules out a tail call, so glibc sees us call.
+    let found = unsafe { glibc()(libc::RTLD_NEXT, name.as_ptr()) };
+    Some(std::hint::black_box(found) as usize).filter(|address| *address != 0)
+}
+
+pub(super) fn clear_error() {
+    // SAFETY: `dlerror` has no preconditions, and its result is not used.
+    unsafe { libc::dlerror() };
+}
+
+/// glibc's own `dlsym`. `dlvsym` is left unhooked so that it can serve here.
+fn glibc() -> Dlsym {
+    static FOUND: AtomicUsize = AtomicUsize::new(0);
+    // SAFETY: both names are C strings.
+    cached(&FOUND, || unsafe { libc::dlvsym(libc::RTLD_NEXT, c"dlsym".as_ptr(), BASE_VERSION.as_ptr()) } as usize)
+}
+
+/// The `dlsym` of a library that was preloaded after us, and otherwise glibc's.
+fn next() -> Dlsym {
+    static FOUND: AtomicUsize = AtomicUsize::new(0);
+    cached(&FOUND, || after_us(c"dlsym").unwrap_or(glibc() as usize))
+}
+
+fn cached(cell: &AtomicUsize, find: impl FnOnce() -> usize) -> Dlsym {
+    if cell.load(Relaxed) == 0 {
+        cell.store(find(), Relaxed);
+    }
+    // SAFETY: the address is that of a function named `dlsym`. It is not null, because this library
+    // is linked with the part of glibc that defines one, and so comes before it.
+    unsafe { std::mem::transmute::<usize, Dlsym>(cell.load(Relaxed)) }
+}

@@ -1,0 +1,104 @@
+//! What a name would mean to a caller if this library were not loaded.
+
+use std::ffi::CStr;
+use std::ops::Range;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::{Acquire, Release};
+
+use super::{dlsym, objects};
+
+/// The function that a call to `name`, linked into the code at `caller`, was meant for.
+pub fn binding(name: &CStr, caller: usize) -> Option<usize> {
+    let (mut found, mut past_us) = (Vec::new(), false);
+    objects::for_each(|object| {
+        found.extend(past_us.then(|| object.function(name)).flatten());
+        past_us |= object.addresses().contains(&our_address());
+    });
+    match found[..] {
+        [only] => Some(only),
+        _ => {
+            let global = dlsym::after_us(name);
+            dlsym::clear_error();
+            global.or_else(|| in_local_scope(name, caller)).or(found.first().copied())
+        }
+    }
+}
+
+/// `name` in the object that holds `address`.
+pub fn beside(name: &CStr, address: usize) -> Option<usize> {
+    let mut found = None;
+    objects::for_each(|object| {
+        if object.addresses().contains(&address) {
+            found = object.function(name);
+        }
+    });
+    found
+}
+
+/// `name` among the libraries that came with the code at `caller` through `dlopen(RTLD_LOCAL)`:
+/// those that it needs, and those that are needed by whatever needs it.
+pub fn in_local_scope(name: &CStr, caller: usize) -> Option<usize> {
+    struct Node {
+        names: Vec<Vec<u8>>,
+        needed: Vec<Vec<u8>>,
+        function: Option<usize>,
+    }
+    let (mut nodes, mut start) = (Vec::new(), None);
+    objects::for_each(|object| {
+        start = start.or(object.addresses().contains(&caller).then_some(nodes.len()));
+        let function = object.function(name).filter(|_| !object.addresses().contains(&our_address()));
+        nodes.push(Node { names: object.names(), needed: object.needed(), function });
+    });
+    let needs = |from: usize, to: usize| nodes[from].needed.iter().any(|name| nodes[to].names.contains(name));
+    let reach = |mut reached: Vec<usize>, edge: &dyn Fn(usize, usize) -> bool| {
+        let mut next = 0;
+        while let Some(&from) = reached.get(next) {
+            let new: Vec<_> = (0..nodes.len()).filter(|to| edge(from, *to) && !reached.contains(to)).collect();
+            reached.extend(new);
+            next += 1;
+        }
+        reached
+    };
+    let first_in = |roots: Vec<usize>| reach(roots, &needs).into_iter().find_map(|node| nodes[node].function);
+    let start = start?;
+    first_in(vec![start]).or_else(|| first_in(reach(vec![start], &|from, to| needs(to, from))))
+}
+
+/// Whether `dlsym(RTLD_NEXT, name)` from the code at `caller` would stop at our export.
+pub fn next_is_ours(name: &CStr, caller: usize) -> bool {
+    let (mut past_caller, mut answer) = (false, None);
+    objects::for_each(|object| {
+        if past_caller && answer.is_none() {
+            answer = object.function(name).map(|_| object.addresses().contains(&our_address()));
+        }
+        past_caller |= object.addresses().contains(&caller);
+    });
+    answer == Some(true)
+}
+
+/// The addresses of the object that holds `address`; empty for generated code.
+pub fn extent(address: usize) -> Range<usize> {
+    let mut extent = 0..0;
+    objects::for_each(|object| {
+        if object.addresses().contains(&address) {
+            extent = object.addresses();
+        }
+    });
+    extent
+}
+
+/// Whether `address` is one of our exports or thunks.
+pub fn is_ours(address: usize) -> bool {
+    static START: AtomicUsize = AtomicUsize::new(0);
+    static END: AtomicUsize = AtomicUsize::new(0);
+    if END.load(Acquire) == 0 {
+        let ours = extent(our_address());
+        START.store(ours.start, Release);
+        END.store(ours.end, Release);
+    }
+    (START.load(Acquire)..END.load(Acquire)).contains(&address)
+}
+
+fn our_address() -> usize {
+    our_address as *const () as usize
+}

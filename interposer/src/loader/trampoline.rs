@@ -1,0 +1,89 @@
+//! Exports that know their caller, and then get out of the way.
+//!
+//! glibc reads the meaning of `RTLD_NEXT` and `RTLD_DEFAULT` from `dlsym`'s return address, so an
+//! ordinary call on to it would change the answer. A trampoline saves the argument registers, asks
+//! a router where to go, restores them, and jumps: the target sees the original caller and stack.
+
+/// A router's answer. It comes back in the first two result registers.
+#[repr(C)]
+pub struct Route {
+    target: usize,
+    result: usize,
+}
+
+impl Route {
+    /// Go on to `target` with the original arguments.
+    pub fn jump(target: usize) -> Route {
+        Route { target, result: 0 }
+    }
+
+    /// Return `result` to the caller.
+    pub fn answer(result: usize) -> Route {
+        Route { target: 0, result }
+    }
+}
+
+/// Exports `$name`, whose arguments must all be integers, pointers or passed on the stack.
+/// `$router` is an `extern "C" fn(first_argument, second_argument, return_address) -> Route`.
+macro_rules! trampoline {
+    ($name:ident, $router:path) => {
+        #[cfg(target_arch = "x86_64")]
+        #[unsafe(naked)]
+        #[unsafe(export_name = stringify!($name))]
+        unsafe extern "C" fn exported() {
+            std::arch::naked_asm!(
+                ".cfi_startproc",
+                "endbr64",
+                // Six registers and one word of padding align the stack for the call.
+                "sub rsp, 56",
+                ".cfi_adjust_cfa_offset 56",
+                "mov [rsp], rdi", "mov [rsp + 8], rsi", "mov [rsp + 16], rdx",
+                "mov [rsp + 24], rcx", "mov [rsp + 32], r8", "mov [rsp + 40], r9",
+                "mov rdx, [rsp + 56]",
+                "call {router}",
+                "mov r11, rax",
+                "mov rax, rdx",
+                "mov rdi, [rsp]", "mov rsi, [rsp + 8]", "mov rdx, [rsp + 16]",
+                "mov rcx, [rsp + 24]", "mov r8, [rsp + 32]", "mov r9, [rsp + 40]",
+                "add rsp, 56",
+                ".cfi_adjust_cfa_offset -56",
+                "test r11, r11",
+                "jz 2f",
+                "jmp r11",
+                "2: ret",
+                ".cfi_endproc",
+                router = sym $router,
+            )
+        }
+
+        #[cfg(target_arch = "aarch64")]
+        #[unsafe(naked)]
+        #[unsafe(export_name = stringify!($name))]
+        unsafe extern "C" fn exported() {
+            std::arch::naked_asm!(
+                ".cfi_startproc",
+                // `bti c`, spelt so that every assembler takes it.
+                "hint #34",
+                "stp x29, x30, [sp, #-80]!",
+                ".cfi_def_cfa_offset 80", ".cfi_offset x29, -80", ".cfi_offset x30, -72",
+                "mov x29, sp",
+                "stp x0, x1, [sp, #16]", "stp x2, x3, [sp, #32]", "stp x4, x5, [sp, #48]", "stp x6, x7, [sp, #64]",
+                "mov x2, x30",
+                "bl {router}",
+                // Branch target identification lets only x16 and x17 jump to a function's entry.
+                "mov x16, x0",
+                "mov x17, x1",
+                "ldp x0, x1, [sp, #16]", "ldp x2, x3, [sp, #32]", "ldp x4, x5, [sp, #48]", "ldp x6, x7, [sp, #64]",
+                "ldp x29, x30, [sp], #80",
+                ".cfi_def_cfa_offset 0", ".cfi_restore x29", ".cfi_restore x30",
+                "cbz x16, 2f",
+                "br x16",
+                "2: mov x0, x17",
+                "ret",
+                ".cfi_endproc",
+                router = sym $router,
+            )
+        }
+    };
+}
+pub(crate) use trampoline;

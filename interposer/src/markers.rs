@@ -1,0 +1,65 @@
+//! What a profiler sees of a range: NVTX labels, and the profiler's start and stop.
+
+use rangeshim_protocol::Marker;
+
+use crate::driver::{Context, Driver, Failure};
+use crate::thread::{Thread, ThreadId};
+
+/// The outer NVTX range, which `--nvtx-include rangeshim/` selects.
+const OUTER: &str = "rangeshim";
+
+/// The markers of an open range.
+#[derive(Clone, Copy)]
+pub struct Markers {
+    driver: &'static Driver,
+    pub context: Context,
+    marker: Marker,
+    /// The thread whose NVTX stack holds the labels. No other can pop them.
+    labelled_on: Option<ThreadId>,
+}
+
+impl Markers {
+    /// Labels come first: Nsight Compute names a range by what is pushed when the profiler starts.
+    pub fn start(
+        driver: &'static Driver,
+        context: Context,
+        marker: Marker,
+        label: &str,
+        thread: &Thread,
+    ) -> (Markers, Result<(), Failure>) {
+        let started = driver.within(context, || {
+            if marker.uses_nvtx() {
+                nvtx::range_push!("{OUTER}");
+                nvtx::range_push!("{label}");
+            }
+            if marker.uses_profiler() { driver.start_profiler() } else { Ok(()) }
+        });
+        (Markers { driver, context, marker, labelled_on: marker.uses_nvtx().then(|| thread.id()) }, started)
+    }
+
+    /// After a span's opening call. Where the profiler marks the span, the labels end here, so that
+    /// it may go on to another thread, and so that they do not tangle with the job's own.
+    pub fn end_label(self, thread: &Thread) -> Markers {
+        if self.marker.uses_profiler() { self.pop(thread) } else { self }
+    }
+
+    pub fn can_stop_on(&self, thread: &Thread) -> bool {
+        self.labelled_on.is_none_or(|owner| owner == thread.id())
+    }
+
+    pub fn stop(self, thread: &Thread) -> Result<(), Failure> {
+        self.driver.within(self.context, || {
+            let stopped = if self.marker.uses_profiler() { self.driver.stop_profiler() } else { Ok(()) };
+            self.pop(thread);
+            stopped
+        })
+    }
+
+    fn pop(mut self, thread: &Thread) -> Markers {
+        if self.labelled_on.take_if(|owner| *owner == thread.id()).is_some() {
+            nvtx::range_pop!();
+            nvtx::range_pop!();
+        }
+        self
+    }
+}

@@ -1,0 +1,181 @@
+//! What the whole process shares: the policy, and a rank for each GPU.
+
+use std::ffi::c_int;
+use std::path::PathBuf;
+use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicBool, AtomicPtr};
+
+use once_cell::race::OnceRef;
+use parking_lot::Mutex;
+use rangeshim_protocol::{InputError, Policy, Selection, vars};
+
+use crate::comm::{self, Shape};
+use crate::lifecycle::Unborn;
+use crate::log::{self, warn_once};
+use crate::rank::Rank;
+use crate::thread::Thread;
+use crate::{capture, guard, identity, launches, ranges};
+
+/// GPUs that one process can drive with a rank each.
+pub const MAX_RANKS: usize = 64;
+
+/// Made at the first communicator, never freed, and abandoned in a forked child, which could find
+/// its locks held for good. No lock in it is held across a call to NCCL or CUDA.
+pub struct Process {
+    /// Where journals go.
+    pub directory: Option<PathBuf>,
+    ranks: [OnceRef<'static, Rank>; MAX_RANKS],
+    registry: Mutex<Registry>,
+    pub unborn: Mutex<Vec<Unborn>>,
+}
+
+struct Registry {
+    policy: &'static Policy,
+    devices: Vec<(c_int, &'static Rank)>,
+}
+
+static PROCESS: AtomicPtr<Process> = AtomicPtr::new(std::ptr::null_mut());
+
+/// True until the environment has been read, so that the first call of any kind reads it.
+static OBSERVING: AtomicBool = AtomicBool::new(true);
+
+/// Whether NCCL's calls need more than forwarding.
+#[inline]
+pub fn observing() -> bool {
+    OBSERVING.load(Relaxed)
+}
+
+/// After a fault of ours: leaves no range open, and looks at no further call.
+pub fn stand_down() {
+    OBSERVING.store(false, Relaxed);
+    for rank in Process::existing().into_iter().flat_map(Process::ranks) {
+        Thread::with(|thread| ranges::cut_short(rank, thread, "of an internal fault"));
+    }
+}
+
+impl Process {
+    #[inline]
+    pub fn existing() -> Option<&'static Process> {
+        // SAFETY: the pointer is null or leads to a process that is never freed.
+        unsafe { PROCESS.load(Acquire).as_ref() }
+    }
+
+    /// The environment is read here and not at load, because launchers set it late.
+    pub fn get() -> &'static Process {
+        Process::existing().unwrap_or_else(Process::start)
+    }
+
+    #[cold]
+    fn start() -> &'static Process {
+        let (policy, error) = match Policy::from_environment() {
+            Ok(policy) => (policy, None),
+            Err(error) => (Policy::default(), Some(error)),
+        };
+        let process: &'static Process = Box::leak(Box::new(Process {
+            directory: vars::path(vars::DIR).map(|path| std::path::absolute(&path).unwrap_or(path)),
+            ranks: [const { OnceRef::new() }; MAX_RANKS],
+            registry: Mutex::new(Registry { policy: Box::leak(Box::new(policy)), devices: Vec::new() }),
+            unborn: Mutex::default(),
+        }));
+        if PROCESS
+            .compare_exchange(std::ptr::null_mut(), std::ptr::from_ref(process).cast_mut(), AcqRel, Acquire)
+            .is_ok()
+        {
+            process.announce(error);
+        }
+        Process::existing().unwrap_or(process)
+    }
+
+    fn announce(&self, error: Option<InputError>) {
+        static HANDLERS: AtomicBool = AtomicBool::new(false);
+        if !HANDLERS.swap(true, Relaxed) {
+            guard::quieten_panics();
+            // SAFETY: both handlers are functions of this library, which is never unloaded.
+            unsafe {
+                libc::pthread_atfork(None, None, Some(in_child));
+                libc::atexit(at_exit);
+            }
+        }
+        if let Some(error) = error {
+            log::warn(format_args!("{error}. The job runs on with no range"));
+        }
+        self.update_observing(self.registry.lock().policy);
+    }
+
+    fn update_observing(&self, policy: &Policy) {
+        OBSERVING.store((self.directory.is_some() || !policy.select.is_empty()) && !guard::faulted(), Release);
+    }
+
+    #[inline]
+    pub fn rank(&self, slot: usize) -> Option<&'static Rank> {
+        self.ranks[slot].get()
+    }
+
+    pub fn ranks(&self) -> impl Iterator<Item = &'static Rank> {
+        self.ranks.iter().map_while(OnceRef::get)
+    }
+
+    /// The rank that owns a new communicator on `device`.
+    ///
+    /// GPUs have a rank each, unless the launcher gave this process one rank: that stands until two
+    /// of its GPUs meet in one communicator.
+    pub fn rank_for(&'static self, device: c_int, id: u64, shape: Option<Shape>) -> Option<&'static Rank> {
+        let mut registry = self.registry.lock();
+        let known = registry.devices.iter().find(|(known, _)| *known == device).map(|(_, rank)| *rank);
+        let sibling = self.ranks().find_map(|rank| Some((rank, rank.shape_in(id)?)).filter(|_| rank.device != device));
+        let identity = match sibling {
+            Some((sibling, its_shape)) => {
+                sibling.share_process(its_shape);
+                identity::from_communicator(shape, device as u32)
+            }
+            None => identity::identify(vars::get, shape, device as u32),
+        };
+        let launchers_own = ![identity::COMMUNICATOR, identity::DEFAULT].contains(&identity.source.as_str());
+        let rank = match known.filter(|rank| rank.device == device || sibling.is_none()) {
+            Some(rank) => rank,
+            None => {
+                let shared = self.ranks().find(|rank| launchers_own && rank.identity().source == identity.source);
+                let rank = shared.or_else(|| self.add_rank(device, registry.policy))?;
+                registry.devices.insert(0, (device, rank));
+                rank
+            }
+        };
+        rank.join(id, shape, identity);
+        Some(rank)
+    }
+
+    fn add_rank(&'static self, device: c_int, policy: &'static Policy) -> Option<&'static Rank> {
+        let slot = self.ranks().count();
+        let Some(cell) = self.ranks.get(slot) else {
+            warn_once!("this process drives more than {MAX_RANKS} GPUs; the later ones are not seen");
+            return None;
+        };
+        let rank = Rank::new(self, slot, device, policy)?;
+        Some(cell.get_or_init(|| rank))
+    }
+
+    /// Replaces the selectors, and counts their matches from here.
+    pub fn select(&self, select: Selection) {
+        {
+            let mut registry = self.registry.lock();
+            registry.policy = Box::leak(Box::new(Policy { select, ..registry.policy.clone() }));
+            self.ranks().for_each(|rank| rank.follow(registry.policy));
+            self.update_observing(registry.policy);
+        }
+        self.ranks()
+            .for_each(|rank| Thread::with(|thread| ranges::cut_short(rank, thread, "the selection was replaced")));
+    }
+}
+
+/// Only stores to atomics, as is fit for the child of a threaded process.
+extern "C" fn in_child() {
+    PROCESS.store(std::ptr::null_mut(), Release);
+    OBSERVING.store(false, Relaxed);
+    comm::forget_all();
+    launches::forget_all();
+    capture::forget_all();
+}
+
+extern "C" fn at_exit() {
+    guard::contain(|| Process::existing().into_iter().flat_map(Process::ranks).for_each(Rank::finish));
+}

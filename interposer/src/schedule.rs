@@ -1,0 +1,121 @@
+//! Which matches get a range. It depends on nothing but the order of calls, so that every replay
+//! pass, and every member of a communicator, picks the same collective.
+
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
+
+use rangeshim_protocol::{Policy, Selector};
+
+/// A policy, and one rank's progress through it.
+pub struct Plan {
+    pub policy: &'static Policy,
+    pub cursors: Vec<Cursor>,
+}
+
+impl Plan {
+    pub fn new(policy: &'static Policy) -> Plan {
+        let selectors = policy.select.selectors().iter().enumerate();
+        Plan { policy, cursors: selectors.map(|(index, selector)| Cursor::new(index, selector)).collect() }
+    }
+}
+
+const NEVER: u64 = u64::MAX;
+
+/// Progress through one selector. Only [`Cursor::count`] may be called without the rank's lock.
+pub struct Cursor {
+    /// The selector's place in the policy.
+    pub index: usize,
+    pub selector: &'static Selector,
+    matches: AtomicU64,
+    /// The next occurrence that starts or ends a range.
+    due: AtomicU64,
+    /// Ranges still to make.
+    left: AtomicU64,
+}
+
+impl Cursor {
+    fn new(index: usize, selector: &'static Selector) -> Cursor {
+        let left = selector.count.unwrap_or(NEVER).into();
+        Cursor { index, selector, matches: 0.into(), due: selector.skip.into(), left }
+    }
+
+    /// Counts a match, and returns its occurrence if that starts or ends a range.
+    #[inline]
+    pub fn count(&self) -> Option<u64> {
+        let occurrence = self.matches.fetch_add(1, Relaxed);
+        (occurrence >= self.due.load(Relaxed)).then_some(occurrence)
+    }
+
+    /// Starts a range at `occurrence` if one is still due there, and returns the one that ends it.
+    pub fn start(&self, occurrence: u64) -> Option<u64> {
+        if occurrence < self.due.load(Relaxed) {
+            return None;
+        }
+        let last = occurrence.saturating_add(self.selector.span - 1);
+        self.left.fetch_sub(1, Relaxed);
+        self.due.store(last, Relaxed);
+        Some(last)
+    }
+
+    /// Moves on to the next start that lies ahead: after a range's last match, or after a start that
+    /// fell inside another range. Starts stay a multiple of `every` apart.
+    pub fn advance(&self) {
+        let Selector { skip, every, .. } = *self.selector;
+        let steps = self.matches.load(Relaxed).saturating_sub(skip).div_ceil(every);
+        let next = steps.saturating_mul(every).saturating_add(skip);
+        self.due.store(if self.left.load(Relaxed) == 0 { NEVER } else { next }, Relaxed);
+    }
+
+    /// Takes back a start whose range could not open, so that a later match gets it.
+    pub fn retry(&self) {
+        self.left.fetch_add(1, Relaxed);
+        self.advance();
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    /// First and last occurrence of each range over `matches` matches, where `refused` cannot open.
+    fn ranges(select: &str, matches: u64, refused: &[u64]) -> Vec<(u64, u64)> {
+        let plan = Plan::new(Box::leak(Box::new(Policy { select: select.parse().unwrap(), ..Policy::default() })));
+        let (cursor, mut open, mut made) = (&plan.cursors[0], None, Vec::new());
+        for occurrence in (0..matches).filter_map(|_| cursor.count()) {
+            let (first, last) = *open.get_or_insert_with(|| (occurrence, cursor.start(occurrence).unwrap()));
+            if refused.contains(&first) {
+                cursor.retry();
+                open = None;
+            } else if occurrence == last {
+                cursor.advance();
+                made.extend(open.take());
+            }
+        }
+        made
+    }
+
+    #[test]
+    fn skip_count_every_and_span() {
+        assert_eq!(ranges("skip=10,count=3,every=100", 999, &[]), [(10, 10), (110, 110), (210, 210)]);
+        assert_eq!(ranges("count=all", 3, &[]), [(0, 0), (1, 1), (2, 2)]);
+        assert_eq!(ranges("span=4,count=2", 99, &[]), [(0, 3), (4, 7)]);
+        assert_eq!(ranges("span=4,count=2,every=3", 99, &[]), [(0, 3), (6, 9)]);
+        assert_eq!(ranges("skip=18446744073709551615,span=9", 99, &[]), []);
+    }
+
+    #[test]
+    fn a_refused_start_goes_to_the_next_in_step() {
+        assert_eq!(ranges("skip=1,count=2,every=5,span=2", 99, &[1]), [(6, 7), (11, 12)]);
+    }
+
+    proptest! {
+        #[test]
+        fn ranges_never_overlap_and_keep_their_step(skip in 0u64..9, count in 1u64..9, every in 1u64..9, span in 1u64..9) {
+            let stride = span.div_ceil(every) * every;
+            let expected: Vec<_> = (0..count).map(|n| (skip + n * stride, skip + n * stride + span - 1)).collect();
+            prop_assert_eq!(ranges(&format!("skip={skip},count={count},every={every},span={span}"), 500, &[]), expected);
+        }
+    }
+}

@@ -1,0 +1,161 @@
+//! Format 1 of the journal, byte for byte. Words are little-endian, and all zeros means empty.
+
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicU8, AtomicU64};
+
+use zerocopy::{FromBytes, IntoBytes, KnownLayout};
+
+use crate::{Call, Dtype, Op, Selection};
+
+pub(super) const MAGIC: u64 = u64::from_le_bytes(*b"RSHIMJNL");
+pub(super) const VERSION: u64 = 1;
+
+/// Ranges past this many are still marked and counted, but not described.
+pub const MAX_RANGES: usize = 256;
+pub(super) const MAX_COMMS: usize = 256;
+pub(super) const MAX_TALLIES: usize = 1024;
+pub(super) const RING: usize = 1024;
+pub(super) const MAX_NOTES: usize = 16;
+pub(super) const KERNELS_PER_RANGE: usize = 32;
+pub(super) const NAME_BYTES: usize = 48 << 10;
+
+macro_rules! records {
+    ($($record:item)*) => { $(#[derive(FromBytes, IntoBytes, KnownLayout)] #[repr(C)] $record)* };
+}
+
+records! {
+    /// A journal as it lies in a file or in mapped memory.
+    pub struct Journal {
+        pub(super) header: Header,
+        pub(super) comms: [CommRecord; MAX_COMMS],
+        /// A hash table of distinct calls.
+        pub(super) tallies: [TallyRecord; MAX_TALLIES],
+        pub(super) ring: [RingRecord; RING],
+        pub(super) ranges: [RangeRecord; MAX_RANGES],
+        pub(super) notes: [Text<384>; MAX_NOTES],
+        /// Kernel names, each ended by a zero byte.
+        pub(super) names: [AtomicU8; NAME_BYTES],
+    }
+
+    pub(super) struct Header {
+        pub magic: AtomicU64,
+        pub version: AtomicU64,
+        pub pid: AtomicU64,
+        pub started: AtomicU64,
+        pub exited: AtomicU64,
+        /// When this copy was taken; 0 in the journal that the hooks write.
+        pub copied: AtomicU64,
+        pub host: Text<72>,
+        pub program: Text<64>,
+        /// The node-local file that this one is a copy of.
+        pub original: Text<256>,
+        pub rank: AtomicU64,
+        pub local_rank: AtomicU64,
+        pub world_size: AtomicU64,
+        pub rank_source: Text<32>,
+        pub chosen: AtomicU64,
+        pub select: Text<{ Selection::MAX_TEXT }>,
+        pub matches: [AtomicU64; Selection::MAX_SELECTORS],
+        pub made: [AtomicU64; Selection::MAX_SELECTORS],
+        pub calls: AtomicU64,
+        pub untallied: AtomicU64,
+        pub captured: AtomicU64,
+        pub comms: AtomicU64,
+        pub ranges: AtomicU64,
+        pub notes: AtomicU64,
+        pub name_bytes: AtomicU64,
+    }
+
+    pub(super) struct CommRecord {
+        pub id: AtomicU64,
+        pub nranks: AtomicU64,
+        pub rank: AtomicU64,
+        pub ended: AtomicU64,
+    }
+
+    pub(super) struct TallyRecord {
+        pub hash: AtomicU64,
+        pub call: CallRecord,
+        pub calls: AtomicU64,
+    }
+
+    pub(super) struct RingRecord {
+        /// The call's number on this rank, from 1; 0 while the record is being written.
+        pub number: AtomicU64,
+        pub call: CallRecord,
+        pub sequence: AtomicU64,
+    }
+
+    pub(super) struct RangeRecord {
+        /// A `RangeState`; 0 while the record is being written.
+        pub state: AtomicU64,
+        pub flags: AtomicU64,
+        pub call: CallRecord,
+        pub sequence: AtomicU64,
+        pub selector: AtomicU64,
+        pub occurrence: AtomicU64,
+        pub calls: AtomicU64,
+        pub launches: AtomicU64,
+        /// In the high half a name's offset, in the low half its launches.
+        pub kernels: [AtomicU64; KERNELS_PER_RANGE],
+    }
+
+    /// A [`Call`]: op, type and communicator; communicator size and peer; bytes.
+    pub(super) struct CallRecord([AtomicU64; 3]);
+}
+
+/// UTF-8, padded with zero bytes.
+#[derive(FromBytes, IntoBytes, KnownLayout)]
+#[repr(transparent)]
+pub(super) struct Text<const N: usize>([AtomicU8; N]);
+
+impl<const N: usize> Text<N> {
+    /// Stores as much of `text` as fits.
+    pub fn set(&self, text: &str) {
+        let bytes = text.bytes().chain(std::iter::repeat(0));
+        self.0.iter().zip(bytes).for_each(|(cell, byte)| cell.store(byte, Relaxed));
+    }
+
+    pub fn get(&self) -> String {
+        text_at(&self.0)
+    }
+}
+
+/// The text up to the first zero byte.
+pub(super) fn text_at(cells: &[AtomicU8]) -> String {
+    let bytes: Vec<u8> = cells.iter().map(|cell| cell.load(Relaxed)).take_while(|byte| *byte != 0).collect();
+    String::from_utf8_lossy(&bytes).into_owned()
+}
+
+const NO_DTYPE: u8 = u8::MAX;
+const NO_PEER: u32 = u32::MAX;
+const NO_SIZE: u64 = u64::MAX;
+
+#[inline]
+pub(super) fn pack(call: &Call) -> [u64; 3] {
+    let dtype = call.dtype.map_or(NO_DTYPE, Dtype::code);
+    [
+        (call.op as u64 + 1) | u64::from(dtype) << 8 | u64::from(call.comm) << 32,
+        u64::from(call.nranks) | u64::from(call.peer.unwrap_or(NO_PEER)) << 32,
+        call.size.unwrap_or(NO_SIZE),
+    ]
+}
+
+impl CallRecord {
+    #[inline]
+    pub fn set(&self, words: [u64; 3]) {
+        self.0.iter().zip(words).for_each(|(cell, word)| cell.store(word, Relaxed));
+    }
+
+    pub fn get(&self) -> Option<Call> {
+        let [what, who, size] = self.0.each_ref().map(|cell| cell.load(Relaxed));
+        Some(Call {
+            op: *Op::ALL.get(usize::from(what as u8).checked_sub(1)?)?,
+            dtype: Dtype::from_nccl(((what >> 8) as u8).into()),
+            comm: (what >> 32) as u32,
+            nranks: who as u32,
+            peer: Some((who >> 32) as u32).filter(|peer| *peer != NO_PEER),
+            size: Some(size).filter(|size| *size != NO_SIZE),
+        })
+    }
+}

@@ -1,0 +1,135 @@
+//! From a journal's bytes to a [`Snapshot`]. No count or offset in the file is trusted.
+
+use std::cmp::Reverse;
+use std::fs::File;
+use std::io::{self, Read};
+use std::path::Path;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Acquire;
+
+use zerocopy::IntoBytes;
+
+use super::layout::{self, Journal, RangeRecord};
+use super::snapshot::*;
+
+#[derive(Debug, thiserror::Error)]
+pub enum ReadError {
+    #[error("{0}")]
+    Io(#[from] io::Error),
+    #[error("it is not a rangeshim journal")]
+    Foreign,
+    #[error("it has format version {0}, newer than the {v} that this rangeshim reads; upgrade rangeshim", v = layout::VERSION)]
+    Newer(u64),
+    #[error("it is cut off after {0} of {all} bytes", all = Journal::BYTES)]
+    CutOff(u64),
+}
+
+/// Reads a journal file. It is copied rather than mapped, so it may be on any file system.
+pub fn read(path: &Path) -> Result<Snapshot, ReadError> {
+    if !path.metadata()?.is_file() {
+        return Err(ReadError::Foreign);
+    }
+    let mut journal = Journal::in_memory().ok_or(io::Error::from(io::ErrorKind::OutOfMemory))?;
+    let length = io::copy(&mut File::open(path)?.take(Journal::BYTES as u64), &mut journal.as_mut_bytes())?;
+    match (get(&journal.header.magic), get(&journal.header.version)) {
+        (magic, _) if magic != layout::MAGIC && length >= 8 => Err(ReadError::Foreign),
+        (_, version) if version > layout::VERSION => Err(ReadError::Newer(version)),
+        _ if length < Journal::BYTES as u64 => Err(ReadError::CutOff(length)),
+        _ => Ok(journal.snapshot()),
+    }
+}
+
+fn get(cell: &AtomicU64) -> u64 {
+    cell.load(Acquire)
+}
+
+impl Journal {
+    pub fn snapshot(&self) -> Snapshot {
+        let header = &self.header;
+        let select = header.select.get();
+        let selectors = select.split_terminator(';').zip(header.matches.iter().zip(&header.made));
+        let comms = self.comms.iter().take(get(&header.comms) as usize);
+        Snapshot {
+            origin: Origin {
+                host: header.host.get(),
+                pid: get(&header.pid) as u32,
+                program: header.program.get(),
+                started: get(&header.started),
+                original: Some(header.original.get()).filter(|path| !path.is_empty()).map(Into::into),
+            },
+            identity: Identity {
+                rank: get(&header.rank) as u32,
+                local_rank: get(&header.local_rank) as u32,
+                world_size: Some(get(&header.world_size) as u32).filter(|size| *size != 0),
+                source: header.rank_source.get(),
+            },
+            liveness: match (get(&header.exited), get(&header.copied)) {
+                (0, 0) => Liveness::Current,
+                (0, time) => Liveness::Copied(time),
+                _ => Liveness::Exited,
+            },
+            chosen: get(&header.chosen) != 0,
+            selectors: selectors
+                .map(|(text, (matches, made))| Progress {
+                    selector: text.into(),
+                    matches: get(matches),
+                    ranges: get(made),
+                })
+                .collect(),
+            comms: comms
+                .map(|record| Communicator {
+                    id: get(&record.id),
+                    nranks: get(&record.nranks) as u32,
+                    rank: get(&record.rank) as u32,
+                    ended: get(&record.ended) != 0,
+                })
+                .collect(),
+            tallies: self.read_tallies(),
+            recent: self.read_ring(),
+            ranges: self.ranges.iter().filter_map(|record| self.read_range(record)).collect(),
+            ranges_made: get(&header.ranges),
+            untallied: get(&header.untallied),
+            captured: get(&header.captured),
+            notes: self.notes.iter().map(|note| note.get()).filter(|note| !note.is_empty()).collect(),
+        }
+    }
+
+    fn read_tallies(&self) -> Vec<Tally> {
+        let used = self.tallies.iter().filter(|record| get(&record.calls) != 0);
+        let mut tallies: Vec<_> =
+            used.filter_map(|record| Some(Tally { call: record.call.get()?, calls: get(&record.calls) })).collect();
+        tallies.sort_by_key(|tally| (Reverse(tally.call.size.unwrap_or(0).saturating_mul(tally.calls)), tally.call));
+        tallies
+    }
+
+    fn read_ring(&self) -> Vec<Recent> {
+        let whole = self.ring.iter().filter(|record| get(&record.number) != 0);
+        let mut recent: Vec<_> = whole
+            .filter_map(|record| {
+                Some(Recent { number: get(&record.number), call: record.call.get()?, sequence: get(&record.sequence) })
+            })
+            .collect();
+        recent.sort_by_key(|entry| entry.number);
+        recent
+    }
+
+    fn read_range(&self, record: &RangeRecord) -> Option<Range> {
+        let state =
+            [RangeState::Open, RangeState::Closed].into_iter().find(|state| *state as u64 == get(&record.state))?;
+        let kernels = record.kernels.iter().map(get).filter(|word| *word != 0).filter_map(|word| {
+            let name = layout::text_at(self.names.get((word >> 32) as usize..)?);
+            Some(Kernel { name, launches: (word as u32).into() })
+        });
+        Some(Range {
+            state,
+            flags: Flags(get(&record.flags)),
+            call: record.call.get()?,
+            sequence: get(&record.sequence),
+            selector: get(&record.selector) as usize,
+            occurrence: get(&record.occurrence),
+            calls: get(&record.calls),
+            launches: get(&record.launches),
+            kernels: kernels.collect(),
+        })
+    }
+}

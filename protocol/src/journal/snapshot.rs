@@ -1,0 +1,163 @@
+//! A journal's content as ordinary values.
+
+use std::path::PathBuf;
+
+use crate::Call;
+
+/// Everything that one journal held at one moment.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Snapshot {
+    pub origin: Origin,
+    pub identity: Identity,
+    pub liveness: Liveness,
+    /// Whether the policy's rank list includes this rank.
+    pub chosen: bool,
+    pub selectors: Vec<Progress>,
+    pub comms: Vec<Communicator>,
+    /// Distinct calls, those that moved most bytes first.
+    pub tallies: Vec<Tally>,
+    /// The latest calls, oldest first. Empty unless the journal is a file.
+    pub recent: Vec<Recent>,
+    pub ranges: Vec<Range>,
+    /// All ranges, with those past the journal's capacity.
+    pub ranges_made: u64,
+    /// Calls that found no room among the tallies.
+    pub untallied: u64,
+    /// Calls that were recorded into a CUDA graph rather than run.
+    pub captured: u64,
+    /// What the library warned of.
+    pub notes: Vec<String>,
+}
+
+/// The process that wrote a journal.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Origin {
+    pub host: String,
+    pub pid: u32,
+    pub program: String,
+    /// When the journal was started, in the unit of [`now`](super::now).
+    pub started: u64,
+    /// For a journal on a network file system, the node-local file that it is copied from.
+    pub original: Option<PathBuf>,
+}
+
+/// Which rank a journal belongs to, and how that was known.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Identity {
+    pub rank: u32,
+    pub local_rank: u32,
+    pub world_size: Option<u32>,
+    /// A variable's name, `communicator` or `default`.
+    pub source: String,
+}
+
+/// How far a snapshot can be taken for the rank's present state.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Liveness {
+    /// The process left through `exit`, and this is its last word.
+    Exited,
+    /// Read from the memory that the hooks write: complete, even if the process was killed.
+    Current,
+    /// A copy taken at this time. What happened later is unknown.
+    Copied(u64),
+}
+
+/// How one selector has fared.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Progress {
+    /// The canonical form.
+    pub selector: String,
+    pub matches: u64,
+    pub ranges: u64,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Communicator {
+    /// Equal on all members within one launch, and different in every launch.
+    pub id: u64,
+    /// 0 for a communicator from a split that was never used.
+    pub nranks: u32,
+    pub rank: u32,
+    pub ended: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Tally {
+    pub call: Call,
+    pub calls: u64,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Recent {
+    /// The call's number on this rank, from 1.
+    pub number: u64,
+    pub call: Call,
+    /// Its number on its communicator, from 0; per peer and direction for a send or receive.
+    pub sequence: u64,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum RangeState {
+    Open = 1,
+    /// All its work was enqueued. This is recorded before the profiler stops, as ncu may end the
+    /// process there.
+    Closed = 2,
+}
+
+/// What else is known of a range.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Flags(pub(super) u64);
+
+impl Flags {
+    pub const NONE: Flags = Flags(0);
+    /// It brackets the outermost `ncclGroupEnd`, and so the whole group.
+    pub const GROUPED: Flags = Flags(1);
+    /// It ended before its span did.
+    pub const CUT_SHORT: Flags = Flags(2);
+    /// It could not end when it should have, and may hold later work.
+    pub const EXTENDED: Flags = Flags(4);
+    /// NCCL returned an error inside it.
+    pub const FAILED: Flags = Flags(8);
+
+    pub fn has(self, flag: Flags) -> bool {
+        self.0 & flag.0 != 0
+    }
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Kernel {
+    /// As the driver gives it, which is mangled.
+    pub name: String,
+    pub launches: u64,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Range {
+    pub state: RangeState,
+    pub flags: Flags,
+    /// The call that opened it.
+    pub call: Call,
+    pub sequence: u64,
+    /// The selector's place in the policy.
+    pub selector: usize,
+    /// The selector's matches before this one, which is the `skip=` that picks it.
+    pub occurrence: u64,
+    /// NCCL calls inside the range.
+    pub calls: u64,
+    /// Kernel launches inside the range, with any that `kernels` had no room for.
+    pub launches: u64,
+    pub kernels: Vec<Kernel>,
+}
+
+impl Range {
+    /// A range that is about to open.
+    pub fn new(call: Call, sequence: u64, selector: usize, occurrence: u64) -> Range {
+        let (state, flags) = (RangeState::Open, Flags::NONE);
+        Range { state, flags, call, sequence, selector, occurrence, calls: 0, launches: 0, kernels: Vec::new() }
+    }
+
+    /// The inner NVTX label. It avoids the characters that mean something in ncu's NVTX filters.
+    pub fn label(&self, rank: u32) -> String {
+        format!("{} #{} rank={rank}", self.call, self.occurrence)
+    }
+}

@@ -1,0 +1,197 @@
+//! What the hooks record. Each record's marker word is stored last, so that a process which is
+//! killed half-way leaves no half record behind.
+
+use std::sync::atomic::Ordering::{Relaxed, Release};
+
+use zerocopy::FromZeros;
+
+use super::layout::{self, Journal, RangeRecord};
+use super::{Flags, Identity, Origin, Range, RangeState};
+use crate::{Call, Selection};
+
+/// Slots tried before a call is left out of the tallies.
+const PROBES: usize = 16;
+
+impl Journal {
+    /// The length of a journal file.
+    pub const BYTES: usize = size_of::<Journal>();
+
+    /// A blank journal on the heap.
+    pub fn in_memory() -> Option<Box<Journal>> {
+        Journal::new_box_zeroed().ok()
+    }
+
+    /// Turns zeroed memory into a journal.
+    pub fn begin(&self, origin: &Origin) {
+        let header = &self.header;
+        header.pid.store(origin.pid.into(), Relaxed);
+        header.started.store(origin.started, Relaxed);
+        header.host.set(&origin.host);
+        header.program.set(&origin.program);
+        header.original.set(origin.original.as_ref().and_then(|path| path.to_str()).unwrap_or(""));
+        header.version.store(layout::VERSION, Relaxed);
+        header.magic.store(layout::MAGIC, Release);
+    }
+
+    pub fn set_identity(&self, identity: &Identity, chosen: bool) {
+        let header = &self.header;
+        header.rank.store(identity.rank.into(), Relaxed);
+        header.local_rank.store(identity.local_rank.into(), Relaxed);
+        header.world_size.store(identity.world_size.unwrap_or(0).into(), Relaxed);
+        header.rank_source.set(&identity.source);
+        header.chosen.store(chosen.into(), Relaxed);
+    }
+
+    /// Names the selectors in force, and starts their counts afresh.
+    pub fn set_selection(&self, selection: &Selection) {
+        self.header.select.set(&selection.to_string());
+        self.header.matches.iter().chain(&self.header.made).for_each(|count| count.store(0, Relaxed));
+    }
+
+    pub fn set_exited(&self) {
+        self.header.exited.store(1, Release);
+    }
+
+    /// Marks `bytes`, which were read from a journal's file, as a copy taken at `time`.
+    pub fn stamp_copy(bytes: &mut [u8], time: u64) {
+        let at = std::mem::offset_of!(layout::Header, copied);
+        if let Some(field) = bytes.get_mut(at..at + 8) {
+            field.copy_from_slice(&time.to_le_bytes());
+        }
+    }
+
+    pub fn add_comm(&self, index: u32, id: u64) {
+        if let Some(record) = self.comms.get(index as usize) {
+            record.id.store(id, Relaxed);
+        }
+        self.header.comms.fetch_max(u64::from(index) + 1, Release);
+    }
+
+    pub fn set_comm_shape(&self, index: u32, nranks: u32, rank: u32) {
+        if let Some(record) = self.comms.get(index as usize) {
+            record.rank.store(rank.into(), Relaxed);
+            record.nranks.store(nranks.into(), Relaxed);
+        }
+    }
+
+    pub fn end_comm(&self, index: u32) {
+        if let Some(record) = self.comms.get(index as usize) {
+            record.ended.store(1, Relaxed);
+        }
+    }
+
+    #[inline]
+    pub fn count_match(&self, selector: usize) {
+        if let Some(count) = self.header.matches.get(selector) {
+            count.fetch_add(1, Relaxed);
+        }
+    }
+
+    pub fn count_captured(&self) {
+        self.header.captured.fetch_add(1, Relaxed);
+    }
+
+    /// Adds one to the count of calls like this one.
+    #[inline]
+    pub fn tally(&self, call: &Call) {
+        let words = layout::pack(call);
+        let mix = |hash: u64, word: &u64| (hash.rotate_left(29) ^ word).wrapping_mul(0x9e37_79b9_7f4a_7c15);
+        let hash = words.iter().fold(0, mix) | 1;
+        for probe in 0..PROBES {
+            let record = &self.tallies[((hash >> 54) as usize + probe) % layout::MAX_TALLIES];
+            let mut owner = record.hash.load(Relaxed);
+            if owner == 0 {
+                owner = record.hash.compare_exchange(0, hash, Relaxed, Relaxed).map_or_else(|other| other, |_| hash);
+                if owner == hash {
+                    record.call.set(words);
+                }
+            }
+            if owner == hash {
+                record.calls.fetch_add(1, Release);
+                return;
+            }
+        }
+        self.header.untallied.fetch_add(1, Relaxed);
+    }
+
+    /// Puts a call into the ring of latest calls.
+    #[inline]
+    pub fn log_call(&self, call: &Call, sequence: u64) {
+        let number = self.header.calls.fetch_add(1, Relaxed) + 1;
+        let record = &self.ring[number as usize % layout::RING];
+        record.number.store(0, Relaxed);
+        std::sync::atomic::fence(Release);
+        record.call.set(layout::pack(call));
+        record.sequence.store(sequence, Relaxed);
+        record.number.store(number, Release);
+    }
+
+    /// Records a range as open, and returns its number for the calls below.
+    pub fn open_range(&self, range: &Range) -> usize {
+        let index = self.header.ranges.fetch_add(1, Relaxed) as usize;
+        if let Some(made) = self.header.made.get(range.selector) {
+            made.fetch_add(1, Relaxed);
+        }
+        self.with_range(index, |record| {
+            record.call.set(layout::pack(&range.call));
+            record.flags.store(range.flags.0, Relaxed);
+            record.sequence.store(range.sequence, Relaxed);
+            record.selector.store(range.selector as u64, Relaxed);
+            record.occurrence.store(range.occurrence, Relaxed);
+            record.state.store(RangeState::Open as u64, Release);
+        });
+        index
+    }
+
+    pub fn flag_range(&self, index: usize, flag: Flags) {
+        self.with_range(index, |record| _ = record.flags.fetch_or(flag.0, Relaxed));
+    }
+
+    pub fn add_range_calls(&self, index: usize, calls: u64) {
+        self.with_range(index, |record| _ = record.calls.fetch_add(calls, Relaxed));
+    }
+
+    /// Records a launch inside a range. Callers must not do this for one journal at the same time.
+    pub fn add_range_kernel(&self, index: usize, name: &str) {
+        self.with_range(index, |record| {
+            record.launches.fetch_add(1, Relaxed);
+            let Some(offset) = self.intern(name) else { return };
+            let fits = |word: u64| word == 0 || word >> 32 == offset;
+            if let Some(cell) = record.kernels.iter().find(|cell| fits(cell.load(Relaxed))) {
+                let launches = (cell.load(Relaxed) as u32).saturating_add(1);
+                cell.store(offset << 32 | u64::from(launches), Release);
+            }
+        });
+    }
+
+    pub fn close_range(&self, index: usize) {
+        self.with_range(index, |record| record.state.store(RangeState::Closed as u64, Release));
+    }
+
+    /// Keeps a warning for whoever reads the journal. Only the first few are kept.
+    pub fn note(&self, text: &str) {
+        if let Some(slot) = self.notes.get(self.header.notes.fetch_add(1, Relaxed) as usize) {
+            slot.set(text);
+        }
+    }
+
+    fn with_range(&self, index: usize, change: impl FnOnce(&RangeRecord)) {
+        self.ranges.get(index).map(change);
+    }
+
+    /// The offset of `name` among the kernel names, where it is added if it is new and fits.
+    fn intern(&self, name: &str) -> Option<u64> {
+        let used = (self.header.name_bytes.load(Relaxed) as usize).min(layout::NAME_BYTES);
+        let mut offset = 0;
+        for known in self.names[..used].split_inclusive(|cell| cell.load(Relaxed) == 0) {
+            if known.len() == name.len() + 1 && known.iter().zip(name.bytes()).all(|(a, b)| a.load(Relaxed) == b) {
+                return Some(offset as u64);
+            }
+            offset += known.len();
+        }
+        let room = self.names.get(used..=used + name.len())?;
+        room.iter().zip(name.bytes()).for_each(|(cell, byte)| cell.store(byte, Relaxed));
+        self.header.name_bytes.store((used + room.len()) as u64, Release);
+        Some(used as u64)
+    }
+}

@@ -1,0 +1,28 @@
+//! What rangeshim's library and its command line both speak.
+//!
+//! Data flows one way: flags and variables become a [`Policy`], the hooks read the policy and
+//! write a [`journal`], and commands read the journal. Nothing here touches CUDA.
+
+#![forbid(unsafe_code)]
+
+mod call;
+mod dtype;
+pub mod journal;
+mod op;
+mod policy;
+pub mod policy_file;
+mod ranks;
+mod selector;
+pub mod silence;
+pub mod size;
+pub mod spelling;
+mod table;
+pub mod vars;
+
+pub use call::Call;
+pub use dtype::Dtype;
+pub use op::Op;
+pub use policy::{Marker, Policy};
+pub use ranks::Ranks;
+pub use selector::{Selection, Selector};
+pub use spelling::InputError;

@@ -1,0 +1,147 @@
+//! The policy on disk. This is the only module that uses bincode, which is unmaintained.
+//!
+//! A file is the magic number, then three little-endian `u32` (format version, length of the body,
+//! CRC-32 of the body), then the body. The body holds the policy's parts as canonical text, so the
+//! selector language can grow without a new format version.
+
+use std::io::{self, Read};
+use std::path::{Path, PathBuf};
+
+use serde::{Deserialize, Serialize};
+
+use crate::{InputError, Policy, Selection};
+
+const MAGIC: &[u8; 8] = b"RSHIMPOL";
+const VERSION: u32 = 1;
+const MAX_BODY: usize = 64 << 10;
+const HEADER: usize = MAGIC.len() + 12;
+
+#[derive(Serialize, Deserialize)]
+struct Body {
+    select: String,
+    ranks: String,
+    marker: String,
+}
+
+/// Why a policy file could not be used.
+#[derive(Debug, thiserror::Error)]
+#[error("policy file {}: {fault}", path.display())]
+pub struct Error {
+    pub path: PathBuf,
+    pub fault: Fault,
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum Fault {
+    #[error("{0}")]
+    Io(#[from] io::Error),
+    #[error("it is not a rangeshim policy file; make one with `rangeshim policy set`")]
+    Foreign,
+    #[error("it is cut off after {0} bytes; write it again with `rangeshim policy set`")]
+    CutOff(usize),
+    #[error("it has format version {0}, newer than the {VERSION} that this rangeshim reads; upgrade rangeshim")]
+    Newer(u32),
+    #[error("it is damaged; write it again with `rangeshim policy set`")]
+    Damaged,
+    #[error("{0}")]
+    Content(#[from] InputError),
+}
+
+fn config() -> impl bincode::config::Config {
+    bincode::config::standard().with_limit::<MAX_BODY>()
+}
+
+pub fn encode(policy: &Policy) -> Result<Vec<u8>, InputError> {
+    let body =
+        Body { select: policy.select.to_string(), ranks: policy.ranks.to_string(), marker: policy.marker.to_string() };
+    let body = bincode::serde::encode_to_vec(&body, config())
+        .ok()
+        .filter(|body| body.len() <= MAX_BODY / 2)
+        .ok_or_else(|| InputError("the rank list is too long for a policy file".into()))?;
+    let words = [VERSION, body.len() as u32, crc32fast::hash(&body)].map(u32::to_le_bytes);
+    Ok([MAGIC.as_slice(), words.as_flattened(), &body].concat())
+}
+
+pub fn decode(bytes: &[u8]) -> Result<Policy, Fault> {
+    if !MAGIC.starts_with(&bytes[..bytes.len().min(MAGIC.len())]) {
+        return Err(Fault::Foreign);
+    }
+    let word = |index: usize| {
+        let field = bytes.get(MAGIC.len() + 4 * index..).and_then(|rest| rest.first_chunk());
+        field.map(|field| u32::from_le_bytes(*field)).ok_or(Fault::CutOff(bytes.len()))
+    };
+    match word(0)? {
+        VERSION => {}
+        0 => return Err(Fault::Damaged),
+        newer => return Err(Fault::Newer(newer)),
+    }
+    let (length, checksum, body) = (word(1)? as usize, word(2)?, &bytes[HEADER..]);
+    if body.len() < length && length <= MAX_BODY {
+        return Err(Fault::CutOff(bytes.len()));
+    }
+    if body.len() != length || crc32fast::hash(body) != checksum {
+        return Err(Fault::Damaged);
+    }
+    let (body, _): (Body, _) = bincode::serde::decode_from_slice(body, config()).map_err(|_| Fault::Damaged)?;
+    Ok(Policy {
+        select: if body.select.is_empty() { Selection::default() } else { body.select.parse()? },
+        ranks: body.ranks.parse()?,
+        marker: body.marker.parse()?,
+    })
+}
+
+pub fn read(path: &Path) -> Result<Policy, Error> {
+    let attempt = || {
+        // Opening a FIFO would block the job.
+        if !path.metadata()?.is_file() {
+            return Err(Fault::Foreign);
+        }
+        let mut bytes = Vec::new();
+        std::fs::File::open(path)?.take((HEADER + MAX_BODY + 1) as u64).read_to_end(&mut bytes)?;
+        decode(&bytes)
+    };
+    attempt().map_err(|fault| Error { path: path.to_owned(), fault })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::Marker;
+
+    fn sample() -> Policy {
+        Policy { select: "send,skip=2;recv".parse().unwrap(), ranks: "1,4-6".parse().unwrap(), marker: Marker::Nvtx }
+    }
+
+    #[test]
+    fn a_policy_reads_back() {
+        for policy in [sample(), Policy::default()] {
+            assert_eq!(decode(&encode(&policy).unwrap()).unwrap(), policy);
+        }
+    }
+
+    #[test]
+    fn every_prefix_is_cut_off() {
+        let bytes = encode(&sample()).unwrap();
+        for length in 0..bytes.len() {
+            assert!(matches!(decode(&bytes[..length]), Err(Fault::CutOff(at)) if at == length));
+        }
+    }
+
+    #[test]
+    fn no_flipped_bit_goes_unnoticed() {
+        let bytes = encode(&sample()).unwrap();
+        for bit in 0..bytes.len() * 8 {
+            let mut changed = bytes.clone();
+            changed[bit / 8] ^= 1 << (bit % 8);
+            assert!(decode(&changed).is_err(), "bit {bit}");
+        }
+    }
+
+    #[test]
+    fn foreign_and_newer_files_are_told_apart() {
+        assert!(matches!(decode(b"op=allreduce\n"), Err(Fault::Foreign)));
+        assert!(matches!(decode(b"RSHIMPOL\x02\0\0\0"), Err(Fault::Newer(2))));
+        let folder = tempfile::tempdir().unwrap();
+        assert!(matches!(read(folder.path()).unwrap_err().fault, Fault::Foreign));
+    }
+}

@@ -1,0 +1,128 @@
+//! The selector language: which calls match, and which matches get a range.
+
+mod parse;
+#[cfg(test)]
+mod tests;
+
+use std::fmt;
+
+use crate::{Call, Dtype, Op, size};
+
+/// One selector. Every filter must hold for a call to match.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Selector {
+    /// A bit for each accepted [`Op`].
+    ops: Option<u32>,
+    /// Smallest and largest size, both included.
+    size: Option<(u64, u64)>,
+    /// A bit for each accepted [`Dtype`].
+    dtypes: Option<u32>,
+    nranks: Option<u32>,
+    peer: Option<u32>,
+    comm: Option<u32>,
+    /// Matches to pass over before the first range.
+    pub skip: u64,
+    /// Ranges to make; `None` for `count=all`.
+    pub count: Option<u64>,
+    /// Matches from the start of one range to the start of the next.
+    pub every: u64,
+    /// Matches that one range runs through.
+    pub span: u64,
+}
+
+impl Selector {
+    /// The selector without terms: the first call of any kind.
+    const FIRST_CALL: Selector = Selector {
+        ops: None,
+        size: None,
+        dtypes: None,
+        nranks: None,
+        peer: None,
+        comm: None,
+        skip: 0,
+        count: Some(1),
+        every: 1,
+        span: 1,
+    };
+
+    #[inline]
+    pub fn matches(&self, call: &Call) -> bool {
+        self.ops.is_none_or(|ops| ops & (1 << call.op as u32) != 0)
+            && self.size.is_none_or(|(low, high)| call.size.is_some_and(|size| low <= size && size <= high))
+            && self.dtypes.is_none_or(|set| call.dtype.is_some_and(|dtype| set & (1 << dtype.code()) != 0))
+            && self.nranks.is_none_or(|nranks| nranks == call.nranks)
+            && self.peer.is_none_or(|peer| Some(peer) == call.peer)
+            && self.comm.is_none_or(|comm| comm == call.comm)
+    }
+}
+
+/// The canonical form, which needs no shell quoting and parses back to the same selector.
+impl fmt::Display for Selector {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let mut terms = Vec::new();
+        if let Some(set) = self.ops {
+            let names = Op::ALL.iter().filter(|op| set & (1 << **op as u32) != 0).map(|op| op.name());
+            terms.push(format!("op={}", names.collect::<Vec<_>>().join("+")));
+        }
+        terms.extend(self.size.map(|bounds| match bounds {
+            (low, high) if low == high => format!("size={}", size::format(low)),
+            (low, u64::MAX) => format!("size={}..", size::format(low)),
+            (0, high) => format!("size=..{}", size::format(high)),
+            (low, high) => format!("size={}..{}", size::format(low), size::format(high)),
+        }));
+        if let Some(set) = self.dtypes {
+            let names = Dtype::all().filter(|dtype| set & (1 << dtype.code()) != 0).map(Dtype::name);
+            terms.push(format!("dtype={}", names.collect::<Vec<_>>().join("+")));
+        }
+        for (key, value) in [("nranks", self.nranks), ("peer", self.peer), ("comm", self.comm)] {
+            terms.extend(value.map(|value| format!("{key}={value}")));
+        }
+        if self.skip != 0 {
+            terms.push(format!("skip={}", self.skip));
+        }
+        match self.count {
+            None => terms.push("count=all".into()),
+            Some(1) => {}
+            Some(count) => terms.push(format!("count={count}")),
+        }
+        for (key, value) in [("every", self.every), ("span", self.span)] {
+            if value != 1 {
+                terms.push(format!("{key}={value}"));
+            }
+        }
+        if terms.is_empty() {
+            terms.push("count=1".into());
+        }
+        f.write_str(&terms.join(","))
+    }
+}
+
+/// The selectors of one policy. The default is empty, and selects nothing.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Selection(Vec<Selector>);
+
+impl Selection {
+    /// The journal has this many counters of matches.
+    pub const MAX_SELECTORS: usize = 16;
+    /// The journal has this many bytes for the canonical form.
+    pub const MAX_TEXT: usize = 2048;
+
+    pub fn selectors(&self) -> &[Selector] {
+        &self.0
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
+    /// The ranges that one rank is asked for; `None` if there is no last one.
+    pub fn total_ranges(&self) -> Option<u64> {
+        self.0.iter().try_fold(0u64, |total, selector| total.checked_add(selector.count?))
+    }
+}
+
+impl fmt::Display for Selection {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.0.iter().map(Selector::to_string).collect::<Vec<_>>().join(";"))
+    }
+}
