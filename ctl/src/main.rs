@@ -1,1 +1,36 @@
-fn main() {}
+//! The `rangeshim` command. It embeds the library, starts jobs under it, and reads what they left.
+
+mod cli;
+mod demo;
+mod embedded;
+mod job;
+mod ncu;
+mod output;
+mod policy;
+mod report;
+mod run;
+mod rundir;
+mod supervise;
+mod tree;
+
+use std::process::ExitCode;
+
+use clap::Parser;
+
+use cli::Command;
+
+fn main() -> ExitCode {
+    let outcome = match cli::Cli::parse().command {
+        Command::Ncu(arguments) => ncu::command(&arguments),
+        Command::Run(arguments) => run::command(&arguments),
+        Command::Report(arguments) => report::command(&arguments),
+        Command::Policy(action) => policy::command(&action),
+        Command::Demo(arguments) => demo::command(&arguments),
+        Command::DemoJob(arguments) => demo::gpu_job::command(&arguments),
+        Command::LibPath => embedded::print_library_path(),
+    };
+    outcome.unwrap_or_else(|error| {
+        output::say(format_args!("error: {error:#}"));
+        ExitCode::FAILURE
+    })
+}

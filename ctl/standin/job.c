@@ -212,6 +212,7 @@ static void be_process(int process) {
     pthread_t threads[MAX_DEVICES], poller;
     prctl(PR_SET_PDEATHSIG, SIGKILL);
     set_number("STANDIN_PROCESS", process);
+    standin_trace("pid %d", getpid());
     if (!anonymous) set_number("RANK", process), set_number("LOCAL_RANK", process), set_number("WORLD_SIZE", processes);
     for (int gpu = 0; gpu < gpus; gpu++) {
         struct rank *me = &ranks[gpu];

@@ -68,23 +68,21 @@ pub struct Policy {
 impl Policy {
     /// The policy file that the environment names, if any, overridden by the variables.
     pub fn from_environment() -> Result<Policy, InputError> {
-        Policy::resolve(None, None, None)
+        let file = vars::path(vars::POLICY).map(|path| policy_file::read(&path)).transpose();
+        file.map_err(|error| InputError(error.to_string()))?.unwrap_or_default().overridden(None, None, None)
     }
 
-    /// The same, with the given parts taking the place of their variables.
-    pub fn resolve(
+    /// This policy, with each part replaced by the one given, or else by its variable.
+    pub fn overridden(
+        self,
         select: Option<Selection>,
         ranks: Option<Ranks>,
         marker: Option<Marker>,
     ) -> Result<Policy, InputError> {
-        let base = match vars::path(vars::POLICY) {
-            Some(path) => policy_file::read(&path).map_err(|error| InputError(error.to_string()))?,
-            None => Policy::default(),
-        };
         Ok(Policy {
-            select: first_of(select, vars::SELECT, base.select)?,
-            ranks: first_of(ranks, vars::RANKS, base.ranks)?,
-            marker: first_of(marker, vars::MARKER, base.marker)?,
+            select: first_of(select, vars::SELECT, self.select)?,
+            ranks: first_of(ranks, vars::RANKS, self.ranks)?,
+            marker: first_of(marker, vars::MARKER, self.marker)?,
         })
     }
 }

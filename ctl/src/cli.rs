@@ -1,0 +1,195 @@
+//! The command line. Its names are a public interface.
+
+use std::ffi::OsString;
+use std::path::PathBuf;
+
+use anyhow::Result;
+use clap::{Args, Parser, Subcommand, ValueEnum};
+use rangeshim_protocol::{InputError, Marker, Policy, Ranks, Selection, policy_file, vars};
+
+/// Profile one NCCL collective of an unchanged multi-GPU job, without a hang.
+#[derive(Parser)]
+#[command(version, after_help = EXAMPLE)]
+pub struct Cli {
+    #[command(subcommand)]
+    pub command: Command,
+}
+
+const EXAMPLE: &str =
+    "Example:\n  rangeshim ncu --select op=reduce_scatter,skip=2 -- torchrun --nproc-per-node 2 train.py";
+
+#[derive(Subcommand)]
+pub enum Command {
+    /// Profile the selection under Nsight Compute
+    #[command(after_help = EXAMPLE)]
+    Ncu(Ncu),
+    /// Only preload the library, for a profiler line of your own
+    Run(Run),
+    /// Print the ranges of a run
+    Report(Report),
+    /// Write and read the policy file that RANGESHIM_POLICY names
+    #[command(subcommand)]
+    Policy(PolicyAction),
+    /// Profile a built-in two-rank job, or show the library at work if there is no GPU
+    Demo(Demo),
+    /// Run the built-in two-rank GPU job by itself, to try a profiler line on it
+    DemoJob(DemoJob),
+    /// Print the library's path, for LD_PRELOAD
+    LibPath,
+}
+
+/// What gets a range. A flag takes the place of its variable, and both override a policy file.
+#[derive(Args)]
+pub struct Choice {
+    /// Which calls get a range, as in op=allreduce,size=1MiB..,skip=10. May be repeated
+    ///
+    /// Terms: op, size, dtype, nranks, peer and comm say what matches; skip, count, every and span
+    /// say which matches get a range.
+    #[arg(long, value_name = "SELECTOR")]
+    pub select: Vec<Selection>,
+    /// Which ranks: 0, 1,4-6, all or local:0 [default: 0]
+    #[arg(long, value_name = "LIST", allow_negative_numbers = true)]
+    pub ranks: Option<Ranks>,
+    /// What marks a range: profiler, nvtx, both or none [default: both]
+    #[arg(long)]
+    pub marker: Option<Marker>,
+}
+
+impl Choice {
+    /// Every `--select`, as one.
+    pub fn selection(&self) -> Result<Option<Selection>, InputError> {
+        let texts: Vec<_> = self.select.iter().map(Selection::to_string).collect();
+        (!texts.is_empty()).then(|| texts.join(";").parse()).transpose()
+    }
+}
+
+#[derive(Args)]
+pub struct Launch {
+    #[command(flatten)]
+    pub choice: Choice,
+    /// A policy file to start from [default: $RANGESHIM_POLICY]
+    #[arg(long, value_name = "FILE")]
+    pub policy: Option<PathBuf>,
+    /// The run directory [default: a new one under ./rangeshim-runs]
+    #[arg(long, value_name = "DIR")]
+    pub out: Option<PathBuf>,
+    /// Print the exact command and environment, and launch nothing
+    #[arg(long)]
+    pub dry_run: bool,
+    /// The job's program and arguments. No shell reads them
+    #[arg(value_name = "JOB", required = true, trailing_var_arg = true)]
+    pub job: Vec<OsString>,
+}
+
+impl Launch {
+    /// The policy that the library will arrive at.
+    pub fn policy(&self) -> Result<Policy> {
+        let file = self.policy.clone().or_else(|| vars::path(vars::POLICY));
+        let base = file.map(|path| policy_file::read(&path)).transpose()?.unwrap_or_default();
+        Ok(base.overridden(self.choice.selection()?, self.choice.ranks.clone(), self.choice.marker)?)
+    }
+}
+
+#[derive(Args)]
+pub struct Run {
+    #[command(flatten)]
+    pub launch: Launch,
+}
+
+#[derive(Args)]
+pub struct Ncu {
+    #[command(flatten)]
+    pub launch: Launch,
+    #[command(flatten)]
+    pub profiler: Profiler,
+}
+
+#[derive(Args, Clone)]
+#[command(next_help_heading = "Nsight Compute")]
+pub struct Profiler {
+    /// Presets (default, dram, pcie, nvlink, cache, stalls), or ncu's metrics, sets and sections
+    ///
+    /// Separate them with commas. Write set:NAME or section:NAME where a name could be either. ncu
+    /// launches the job once for each pass that they need; the default preset needs one.
+    #[arg(long, value_name = "LIST")]
+    pub metrics: Vec<String>,
+    /// Let the job finish in each pass, instead of ending it after the last range
+    #[arg(long)]
+    pub to_end: bool,
+    /// End the job after the last range, which is the default
+    #[arg(long, conflicts_with = "to_end")]
+    pub stop_after: bool,
+    /// Let ncu lock the GPU's clocks. If ncu is killed, they may stay locked
+    #[arg(long)]
+    pub lock_clocks: bool,
+    /// Which ncu to use [default: from PATH, CUDA_HOME or the usual folders]
+    #[arg(long, value_name = "PATH")]
+    pub ncu: Option<PathBuf>,
+    /// One more argument for ncu. May be repeated
+    #[arg(long, value_name = "ARGUMENT", allow_hyphen_values = true)]
+    pub ncu_arg: Vec<String>,
+    /// The form of the result
+    #[arg(long, value_enum, default_value_t, ignore_case = true)]
+    pub format: Format,
+}
+
+#[derive(Clone, Copy, Default, PartialEq, ValueEnum)]
+pub enum Format {
+    #[default]
+    Table,
+    Json,
+    Csv,
+}
+
+#[derive(Args)]
+pub struct Report {
+    /// A run directory, or a RANGESHIM_DIR [default: the latest under ./rangeshim-runs]
+    pub run: Option<PathBuf>,
+    /// The form of the result
+    #[arg(long, value_enum, default_value_t, ignore_case = true)]
+    pub format: Format,
+}
+
+#[derive(Subcommand)]
+pub enum PolicyAction {
+    /// Write a policy file, or replace one, atomically
+    #[command(mut_arg("select", |select| select.required(true)))]
+    Set {
+        file: PathBuf,
+        #[command(flatten)]
+        choice: Choice,
+    },
+    /// Print a policy file
+    Show {
+        file: PathBuf,
+        /// The form of the result
+        #[arg(long, value_enum, default_value_t, ignore_case = true)]
+        format: Format,
+    },
+    /// Make a policy file select nothing
+    Clear { file: PathBuf },
+}
+
+#[derive(Args)]
+pub struct Demo {
+    #[command(flatten)]
+    pub choice: Choice,
+    /// The run directory [default: a new one under ./rangeshim-runs]
+    #[arg(long, value_name = "DIR")]
+    pub out: Option<PathBuf>,
+    /// Print the exact command and environment, and launch nothing
+    #[arg(long)]
+    pub dry_run: bool,
+    /// Use the CPU stand-ins even if there is a GPU
+    #[arg(long)]
+    pub stand_ins: bool,
+    #[command(flatten)]
+    pub profiler: Profiler,
+}
+
+#[derive(Args)]
+pub struct DemoJob {
+    /// Steps to run. Each is an all-gather, a reduce-scatter, a group of two broadcasts and an all-reduce
+    #[arg(long, default_value_t = crate::demo::STEPS)]
+    pub steps: u32,
+}

@@ -1,0 +1,187 @@
+//! `rangeshim ncu`: profiles the selection under `ncu --replay-mode app-range`.
+
+mod console;
+pub mod metrics;
+pub mod profile;
+pub mod results;
+pub mod tool;
+
+use std::ffi::OsString;
+use std::fs::{self, File};
+use std::path::Path;
+use std::process::ExitCode;
+
+use anyhow::{Context, Result, bail, ensure};
+use rangeshim_protocol::{Marker, Policy, Ranks, vars};
+use rustix::process::Signal;
+
+use self::console::Console;
+use self::metrics::Request;
+use self::profile::{Profile, Summary};
+use self::tool::Ncu;
+use crate::job::Job;
+use crate::report::{self, Report};
+use crate::rundir::{Manifest, RunDir};
+use crate::supervise::{self, Supervisor};
+use crate::{cli, output};
+
+/// ncu's options that we write, and what to use in their place.
+const RESERVED: [(&[&str], &str); 6] = [
+    (&["--clock-control"], "clocks are left alone unless you give --lock-clocks"),
+    (&["--replay-mode"], "collectives can be profiled in app-range mode only"),
+    (&["-o", "--export", "--log-file"], "the report and the log go to the run directory; use --out"),
+    (&["--kill", "-c", "--launch-count"], "use count= in the selector, and --to-end"),
+    (&["--metrics", "--set", "--section"], "use --metrics"),
+    (&["--target-processes", "--nvtx"], "rangeshim sets it"),
+];
+
+pub fn command(cli::Ncu { launch, profiler }: &cli::Ncu) -> Result<ExitCode> {
+    let policy = launch.policy()?;
+    ensure!(!policy.select.is_empty(), "nothing is selected; add for example --select op=allreduce,skip=10");
+    ensure!(
+        policy.marker != Marker::None,
+        "with the marker `none`, ncu would see no range; use profiler, nvtx or both"
+    );
+    for argument in &profiler.ncu_arg {
+        let option = argument.split(['=', ' ']).next().unwrap_or(argument);
+        if let Some((_, advice)) = RESERVED.iter().find(|(options, _)| options.contains(&option)) {
+            bail!("--ncu-arg cannot give {option}: {advice}");
+        }
+    }
+    let job = Job::preloaded(&launch.job)?;
+    let ncu = Ncu::find(profiler.ncu.as_deref())?;
+    let request = Request::new(&profiler.metrics, &ncu)?;
+    let manifest = Manifest::new("ncu", &launch.job, &policy);
+    let mut session = Session { ncu, request, policy, job, options: profiler };
+    if launch.dry_run {
+        let run = RunDir::planned(launch.out.as_deref(), &manifest)?;
+        for turn in turns(&session.policy.ranks) {
+            session.invocation(&turn, &profile_of(&run, &turn)).print()?;
+        }
+        return Ok(ExitCode::SUCCESS);
+    }
+
+    let supervisor = Supervisor::new()?;
+    let run = RunDir::open(launch.out.as_deref(), &manifest)?;
+    let interrupted = session.profile_each_rank(&supervisor, &run.path)?;
+    let path = run.path.clone();
+    drop(run);
+    if let Some(signal) = interrupted {
+        output::say(format_args!("interrupted; what was finished is in {}", path.display()));
+        return Ok(supervise::exit_code_for(signal));
+    }
+    report::conclude(&Report::load(&path)?, profiler.format)
+}
+
+/// Rule 7: ncu hangs if two ranks are in a range at once, so each has the job to itself. For `all`,
+/// the first launch tells who else there is.
+fn turns(ranks: &Ranks) -> Box<dyn Iterator<Item = Ranks>> {
+    match ranks.clone() {
+        Ranks::All => Box::new(std::iter::once(Ranks::only(0))),
+        Ranks::Global(runs) => Box::new(runs.into_iter().flatten().map(Ranks::only)),
+        Ranks::Local(runs) => Box::new(runs.into_iter().flatten().map(|rank| Ranks::Local(vec![rank..=rank]))),
+    }
+}
+
+fn profile_of(run: &Path, turn: &Ranks) -> Profile {
+    Profile { folder: run.join(format!("rank-{turn}").replace(':', "-")) }
+}
+
+struct Session<'a> {
+    ncu: Ncu,
+    request: Request,
+    policy: Policy,
+    job: Job,
+    options: &'a cli::Profiler,
+}
+
+impl Session<'_> {
+    /// Returns the signal that cut it short, if one did.
+    fn profile_each_rank(&mut self, supervisor: &Supervisor, run: &Path) -> Result<Option<Signal>> {
+        let mut pending = turns(&self.policy.ranks);
+        let mut first = true;
+        while let Some(turn) = pending.next() {
+            let profile = profile_of(run, &turn);
+            if let Some(signal) = self.profile(supervisor, &turn, &profile)?.or_else(|| supervisor.interrupted()) {
+                return Ok(Some(signal));
+            }
+            if std::mem::take(&mut first) {
+                let seen = report::journals::load(&profile.folder)?.snapshots;
+                let seen: Vec<_> = seen.into_iter().map(|journal| journal.identity).collect();
+                // A launch for a rank that the job does not have would run it to its end for nothing.
+                let ranks = self.policy.ranks.clone();
+                let chosen = seen.iter().filter(|identity| ranks.contains(identity.rank, identity.local_rank));
+                let others = chosen.filter(|identity| !turn.contains(identity.rank, identity.local_rank));
+                pending = match Ranks::of(others.map(|identity| identity.rank)) {
+                    Ranks::Global(none) if none.is_empty() => break,
+                    others => turns(&others),
+                };
+            }
+        }
+        Ok(None)
+    }
+
+    /// Profiles one rank, again if ncu refuses part of a preset.
+    fn profile(&mut self, supervisor: &Supervisor, turn: &Ranks, profile: &Profile) -> Result<Option<Signal>> {
+        loop {
+            fs::create_dir(&profile.folder).with_context(|| format!("cannot make {}", profile.folder.display()))?;
+            let mut console = Console::new(format!("rank {turn}"), File::create(profile.log())?);
+            let command = self.invocation(turn, profile).command();
+            let outcome = supervisor.run_captured(command, &mut |line| console.line(line))?;
+            let mut findings = console.finish();
+            if outcome.interrupted.is_none() && self.request.drop_refused(&findings.refused) {
+                fs::remove_dir_all(&profile.folder)?;
+                continue;
+            }
+            if !outcome.status.success() && findings.errors.is_empty() && !profile.report().exists() {
+                findings.errors.push(format!("it ended with status {}", outcome.code()));
+            }
+            if profile.report().exists() {
+                let import = [OsString::from("--import"), profile.report().into()];
+                match self.ncu.ask(import.into_iter().chain(results::EXPORT.map(OsString::from))) {
+                    Ok(export) => fs::write(profile.export(), export)?,
+                    Err(error) => findings.errors.push(format!("{error:#}")),
+                }
+            }
+            profile.write_summary(&Summary {
+                ranks: turn.to_string(),
+                ncu_version: format!("{}.{}", self.ncu.version.0, self.ncu.version.1),
+                passes: findings.passes,
+                dropped_metrics: self.request.dropped.clone(),
+                errors: findings.errors,
+            })?;
+            return Ok(outcome.interrupted);
+        }
+    }
+
+    /// ncu goes around the whole launcher, and only the chosen rank marks a range.
+    fn invocation(&self, turn: &Ranks, profile: &Profile) -> Job {
+        let clocks = if self.options.lock_clocks { "base" } else { "none" };
+        let mut flags = vec!["--replay-mode", "app-range", "--target-processes", "all", "--clock-control", clocks];
+        match self.policy.marker {
+            Marker::Both => flags.push("--nvtx"),
+            Marker::Nvtx => flags.extend(["--nvtx", "--nvtx-include", "rangeshim/"]),
+            Marker::Profiler | Marker::None => {}
+        }
+        let count = self.policy.select.total_ranges().filter(|_| !self.options.to_end).map(|count| count.to_string());
+        flags.extend(count.iter().flat_map(|count| ["--kill", "yes", "--launch-count", count]));
+        // NCCL's machine code adds megabytes to a report.
+        let decided = self.options.ncu_arg.iter().any(|argument| argument.starts_with("--import-sass"));
+        if !self.request.wants_source() && !decided && self.ncu.has_option("--import-sass") {
+            flags.extend(["--import-sass", "no"]);
+        }
+
+        let mut argv: Vec<OsString> = vec![self.ncu.path.clone().into()];
+        argv.extend(flags.into_iter().map(OsString::from));
+        argv.extend(self.request.flags().into_iter().chain(self.options.ncu_arg.iter().cloned()).map(OsString::from));
+        // ncu expands macros that start with `%` in this path.
+        argv.extend(["--export".into(), profile.report().to_string_lossy().replace('%', "%%").into()]);
+        let mut job = self.job.clone();
+        job.argv.splice(..0, argv);
+        job.set(vars::SELECT, self.policy.select.to_string())
+            .set(vars::RANKS, turn.to_string())
+            .set(vars::MARKER, self.policy.marker.to_string())
+            .set(vars::DIR, &profile.folder);
+        job
+    }
+}

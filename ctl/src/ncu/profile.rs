@@ -1,0 +1,69 @@
+//! One rank's turn under ncu, as a folder of the run directory.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result};
+use serde::{Deserialize, Serialize};
+
+use super::results::{self, Measured};
+use crate::rundir;
+
+/// The folder also holds the journals of every rank in every pass.
+pub struct Profile {
+    pub folder: PathBuf,
+}
+
+/// How the turn went.
+#[derive(Default, Serialize, Deserialize)]
+pub struct Summary {
+    /// The rank list that it was for.
+    pub ranks: String,
+    pub ncu_version: String,
+    pub passes: u32,
+    pub dropped_metrics: Vec<String>,
+    /// What ncu reported as errors.
+    pub errors: Vec<String>,
+}
+
+impl Profile {
+    const SUMMARY: &str = "ncu.json";
+
+    /// The profiles in a run directory.
+    pub fn all_in(run: &Path) -> Result<Vec<(Profile, Summary)>> {
+        let mut profiles = Vec::new();
+        for entry in fs::read_dir(run).with_context(|| format!("cannot read the run directory {}", run.display()))? {
+            let folder = entry?.path();
+            let summary = rundir::read_json(&folder.join(Profile::SUMMARY))?;
+            profiles.extend(summary.map(|summary| (Profile { folder }, summary)));
+        }
+        // Shorter names first puts rank-2 before rank-10.
+        profiles.sort_by_key(|(profile, _)| (profile.folder.as_os_str().len(), profile.folder.clone()));
+        Ok(profiles)
+    }
+
+    pub fn report(&self) -> PathBuf {
+        self.folder.join("profile.ncu-rep")
+    }
+
+    pub fn log(&self) -> PathBuf {
+        self.folder.join("ncu.log")
+    }
+
+    /// Kept so that `rangeshim report` works where there is no ncu.
+    pub fn export(&self) -> PathBuf {
+        self.folder.join("metrics.csv")
+    }
+
+    pub fn write_summary(&self, summary: &Summary) -> Result<()> {
+        rundir::write_json(&self.folder.join(Profile::SUMMARY), summary)
+    }
+
+    pub fn results(&self) -> Result<Vec<Measured>> {
+        if !self.export().exists() {
+            return Ok(Vec::new());
+        }
+        let read = || results::parse(&fs::read_to_string(self.export())?);
+        read().with_context(|| format!("cannot read {}", self.export().display()))
+    }
+}

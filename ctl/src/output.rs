@@ -1,0 +1,47 @@
+//! Results go to standard output, and messages to standard error.
+
+use std::fmt::Display;
+use std::io::{self, Write};
+
+use anyhow::{Context, Result};
+use comfy_table::{Table, presets};
+
+/// A message. Nobody can be told that standard error is closed, so that is ignored.
+pub fn say(message: impl Display) {
+    _ = writeln!(io::stderr(), "rangeshim: {}", plain(&message.to_string()));
+}
+
+pub fn warn(message: impl Display) {
+    say(format_args!("warning: {message}"));
+}
+
+/// A result. A reader that has seen enough, like `head`, is no error.
+pub fn result(bytes: impl AsRef<[u8]>) -> Result<()> {
+    let mut stdout = io::stdout().lock();
+    match stdout.write_all(bytes.as_ref()).and_then(|()| stdout.flush()) {
+        Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(()),
+        outcome => outcome.context("could not write the result"),
+    }
+}
+
+pub fn json(value: &impl serde::Serialize) -> Result<()> {
+    result(serde_json::to_string_pretty(value)? + "\n")
+}
+
+pub fn csv(rows: impl IntoIterator<Item = Vec<String>>) -> Result<()> {
+    let mut writer = csv::Writer::from_writer(Vec::new());
+    rows.into_iter().try_for_each(|row| writer.write_record(row))?;
+    result(writer.into_inner()?)
+}
+
+/// Text that came from a job, with nothing in it that a terminal would obey.
+pub fn plain(text: &str) -> String {
+    text.chars().map(|c| if c.is_control() && c != '\n' { char::REPLACEMENT_CHARACTER } else { c }).collect()
+}
+
+/// Aligned columns with no rules.
+pub fn table() -> Table {
+    let mut table = Table::new();
+    table.load_style(presets::NOTHING);
+    table
+}

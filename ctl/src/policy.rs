@@ -1,0 +1,64 @@
+//! `rangeshim policy`: writes and reads the file that `RANGESHIM_POLICY` names.
+
+use std::io::{ErrorKind, Write};
+use std::path::Path;
+use std::process::ExitCode;
+
+use anyhow::{Context, Result, bail};
+use rangeshim_protocol::Policy;
+use rangeshim_protocol::policy_file::{self, Fault};
+
+use crate::cli::{Format, PolicyAction};
+use crate::{output, rundir};
+
+pub fn command(action: &PolicyAction) -> Result<ExitCode> {
+    match action {
+        PolicyAction::Set { file, choice } => {
+            let (ranks, marker) = (choice.ranks.clone().unwrap_or_default(), choice.marker.unwrap_or_default());
+            replace(file, &Policy { select: choice.selection()?.unwrap_or_default(), ranks, marker })?;
+        }
+        // The file stays, because a job that is started with it would warn if it were gone.
+        PolicyAction::Clear { file } => replace(file, &Policy::default())?,
+        PolicyAction::Show { file, format } => show(&policy_file::read(file)?, *format)?,
+    }
+    Ok(ExitCode::SUCCESS)
+}
+
+/// By rename, so that a job reads either the old policy or the new one.
+fn replace(file: &Path, policy: &Policy) -> Result<()> {
+    match policy_file::read(file).map_err(|error| error.fault) {
+        Err(Fault::Foreign) => {
+            bail!("{} exists and is not a rangeshim policy file, so it is left alone", file.display())
+        }
+        Err(newer @ Fault::Newer(_)) => bail!("{} is left alone: {newer}", file.display()),
+        Err(Fault::Io(error)) if error.kind() != ErrorKind::NotFound => {
+            bail!("cannot read {}: {error}", file.display())
+        }
+        _ => {}
+    }
+    let write = || {
+        // Through a symbolic link, not over it.
+        let file = file.canonicalize().or_else(|_| std::path::absolute(file))?;
+        let folder = file.parent().unwrap_or(&file);
+        std::fs::create_dir_all(folder)?;
+        let mut draft = rundir::draft_in(folder)?;
+        draft.write_all(&policy_file::encode(policy)?)?;
+        draft.as_file().sync_all()?;
+        anyhow::Ok(draft.persist(&file)?)
+    };
+    write().map(drop).with_context(|| format!("cannot write {}", file.display()))
+}
+
+fn show(policy: &Policy, format: Format) -> Result<()> {
+    let (select, ranks, marker) = (policy.select.to_string(), policy.ranks.to_string(), policy.marker.to_string());
+    match format {
+        Format::Json => output::json(&serde_json::json!({ "select": select, "ranks": ranks, "marker": marker })),
+        Format::Csv => {
+            output::csv([["select", "ranks", "marker"].map(String::from).to_vec(), vec![select, ranks, marker]])
+        }
+        Format::Table => {
+            let select = if select.is_empty() { "(nothing)" } else { &select };
+            output::result(format!("select  {select}\nranks   {ranks}\nmarker  {marker}\n"))
+        }
+    }
+}

@@ -1,0 +1,181 @@
+//! Builds a report from a run directory, and judges whether it is a result.
+
+use std::path::Path;
+
+use anyhow::{Result, ensure};
+use rangeshim_protocol::journal::{self, Liveness, Snapshot};
+use rangeshim_protocol::{Marker, Ranks, silence};
+
+use super::journals;
+use super::model::{Range, Rank, Report};
+use crate::ncu::metrics;
+use crate::ncu::profile::{Profile, Summary};
+use crate::ncu::results::Measured;
+use crate::rundir::Manifest;
+
+const NO_NCCL: &str = "no process of the job made an NCCL communicator. It may have ended before that, have one rank, \
+                       link NCCL statically, or have been started in a way that drops LD_PRELOAD";
+
+/// Metrics that are zero only if no kernel ran.
+const SIGNS_OF_WORK: [&str; 3] = ["smsp__inst_executed.sum", "sm__cycles_active.max", "sm__cycles_active.avg"];
+
+impl Report {
+    pub fn load(run: &Path) -> Result<Report> {
+        let (manifest, profiles) = (Manifest::read(run)?, Profile::all_in(run)?);
+        let mut report = Report { run: run.to_owned(), ..Report::default() };
+        let journals = report.read_journals(run)?;
+        let is_a_run = manifest.is_some() || !journals.is_empty() || !report.errors.is_empty();
+        ensure!(is_a_run, "{} is not a run directory: it has no run.json and no journal", run.display());
+        let marker = manifest.as_ref().and_then(|manifest| manifest.marker.parse().ok()).unwrap_or_default();
+        for (profile, summary) in &profiles {
+            report.add_profile(profile, summary, marker)?;
+        }
+        for journal in &journals {
+            report.add_journal(journal);
+            report.ranges.extend(journal.ranges.iter().map(|range| Range::new(journal, range)).map(note_if_empty));
+        }
+        if let Some(manifest) = manifest {
+            if profiles.is_empty() && !manifest.select.is_empty() && !journals.iter().any(|journal| journal.chosen) {
+                report.warn(nobody_chosen(&manifest.ranks, &journals));
+            }
+            report.note_missing_ranks(&manifest);
+            (report.command, report.job, report.stand_ins) = (Some(manifest.command), manifest.job, manifest.stand_ins);
+        }
+        Ok(report)
+    }
+
+    /// The warnings and errors that nobody has seen yet.
+    pub fn unsaid(&self) -> impl Iterator<Item = &String> {
+        self.warnings.iter().chain(&self.errors).filter(|message| !self.said.contains(message))
+    }
+
+    fn warn(&mut self, warning: String) {
+        if !self.warnings.contains(&warning) {
+            self.warnings.push(warning);
+        }
+    }
+
+    fn read_journals(&mut self, folder: &Path) -> Result<Vec<Snapshot>> {
+        let journals = journals::load(folder)?;
+        self.errors.extend(journals.faults);
+        Ok(journals.snapshots)
+    }
+
+    fn add_journal(&mut self, journal: &Snapshot) {
+        let rank = journal.identity.rank;
+        self.ranks.push(Rank::new(journal));
+        self.said.extend_from_slice(&journal.notes);
+        let mut warnings = journal.notes.clone();
+        match journal.liveness {
+            Liveness::Copied(time) if journal::now().saturating_sub(time) / 1_000_000_000 > journal::STALE_SECONDS => {
+                warnings.push(format!("rank {rank}'s journal is a stale copy, so what it did after that is unknown"));
+            }
+            Liveness::Copied(_) => {}
+            _ if journal.chosen => warnings.extend(silence::explain(journal)),
+            _ => {}
+        }
+        if journal.ranges_made > journal.ranges.len() as u64 {
+            let (made, kept) = (journal.ranges_made, journal.ranges.len());
+            warnings.push(format!("rank {rank} made {made} ranges, and its journal describes the first {kept}"));
+        }
+        warnings.into_iter().for_each(|warning| self.warn(warning));
+    }
+
+    /// Pairs what ncu measured with the ranges in the journal of the same process.
+    fn add_profile(&mut self, profile: &Profile, summary: &Summary, marker: Marker) -> Result<()> {
+        let (journals, mut results) = (self.read_journals(&profile.folder)?, profile.results()?);
+        let measured = |journal: &&Snapshot| results.iter().any(|result| result.pid == journal.origin.pid);
+        let chosen = || journals.iter().filter(|journal| journal.chosen);
+        let ncu_said = summary.errors.iter().map(|error| format!("ncu: {error}"));
+        let Some(journal) = chosen().find(measured).or_else(|| chosen().next()) else {
+            self.errors.extend(ncu_said.chain([nobody_chosen(&summary.ranks, &journals)]));
+            return Ok(());
+        };
+        self.add_journal(journal);
+        journals
+            .iter()
+            .filter(|other| !other.chosen)
+            .flat_map(|other| &other.notes)
+            .for_each(|note| self.warn(note.clone()));
+        if !summary.dropped_metrics.is_empty() {
+            self.said.push(metrics::dropped_message(&summary.dropped_metrics));
+            self.warn(metrics::dropped_message(&summary.dropped_metrics));
+        }
+        if results.is_empty() {
+            self.errors.extend(ncu_said);
+        } else {
+            ncu_said.for_each(|error| self.warn(error));
+        }
+        if journal.ranges.is_empty() {
+            let reasons = silence::explain(journal);
+            self.warnings.retain(|warning| !reasons.contains(warning));
+            self.errors.extend(reasons);
+        }
+
+        results.retain(|result| result.pid == journal.origin.pid);
+        // Without labels only the order tells results apart, and then none may be missing or extra.
+        let in_order = !marker.uses_nvtx() && results.len() as u64 == journal.ranges_made;
+        for recorded in &journal.ranges {
+            let mut range = Range::new(journal, recorded);
+            let result = results
+                .iter()
+                .position(|result| in_order || result.has_label(&range.label))
+                .map(|at| results.remove(at));
+            match judge(&range, result) {
+                Ok(result) => {
+                    (range.metrics, range.passes) = (result.metrics, Some(summary.passes));
+                    range.ncu_report = Some(profile.report().display().to_string());
+                }
+                Err(why) => {
+                    self.errors.push(format!(
+                        "the range `{}` {why}. ncu's log is {}",
+                        range.label,
+                        profile.log().display()
+                    ));
+                    range.notes.push(format!("it {why}"));
+                }
+            }
+            self.ranges.push(range);
+        }
+        Ok(())
+    }
+
+    /// `rangeshim ncu` launches nothing for a listed rank that its first launch did not show.
+    fn note_missing_ranks(&mut self, manifest: &Manifest) {
+        let Ok(Ranks::Global(runs)) = manifest.ranks.parse() else { return };
+        let present: std::collections::HashSet<_> = self.ranks.iter().map(|rank| rank.rank).collect();
+        let missing = runs.into_iter().flatten().find(|rank| !present.contains(rank));
+        if let Some(rank) = missing.filter(|_| self.ranks.iter().any(|rank| rank.chosen)) {
+            let message = format!("rank {rank} was chosen, but this run has nothing from it");
+            if manifest.command == "ncu" { self.errors.push(message) } else { self.warn(message) }
+        }
+    }
+}
+
+/// The result, if it is of GPU work. An empty range has counters too, and they look like a result.
+fn judge(range: &Range, result: Option<Measured>) -> Result<Measured, String> {
+    let signs =
+        result.iter().flat_map(|result| &result.metrics).filter(|metric| SIGNS_OF_WORK.contains(&metric.name.as_str()));
+    let counted_work = signs.filter_map(|metric| metric.value.as_f64()).map(|value| value > 0.0).max();
+    match (counted_work, range.launches, result) {
+        (Some(false) | None, 0, _) => Err(format!("holds no GPU work: {}", range.why_empty())),
+        (Some(false), ..) => Err("holds no GPU work by ncu's counters, although a kernel was launched in it".into()),
+        (.., None) => Err("has no result from ncu".into()),
+        (.., Some(result)) => Ok(result),
+    }
+}
+
+fn note_if_empty(mut range: Range) -> Range {
+    if range.launches == 0 && range.closed {
+        range.notes.push(format!("it holds no GPU work: {}", range.why_empty()));
+    }
+    range
+}
+
+fn nobody_chosen(ranks: &str, journals: &[Snapshot]) -> String {
+    if journals.is_empty() {
+        return NO_NCCL.into();
+    }
+    let seen = Ranks::of(journals.iter().map(|journal| journal.identity.rank));
+    format!("no process was rank {ranks}: the ranks seen were {seen}, by {}", journals[0].identity.source)
+}

@@ -1,0 +1,126 @@
+//! A report as text and as CSV.
+
+use std::fmt::Write;
+
+use comfy_table::CellAlignment;
+use rangeshim_protocol::spelling::counted;
+use serde_json::Value;
+
+use super::model::{Range, Report};
+use crate::output;
+
+const STAND_INS: &str = "This ran over CPU stand-ins for CUDA and NCCL. No GPU was used, and nothing was measured.";
+
+const RANGE_TIME: &str = "Durations, per-second and percent-of-elapsed figures are over ncu's whole range, which can be \
+100 times\nlonger than the collective in it. Counts include any time spent spinning for a peer.";
+
+/// Kernels listed for a range; the other formats have them all.
+const KERNELS_SHOWN: usize = 8;
+
+pub fn text(report: &Report) -> String {
+    let mut parts: Vec<String> = report.ranges.iter().map(range_text).collect();
+    if report.ranges.is_empty() && report.errors.is_empty() {
+        parts.push("No range was made.\n".into());
+    }
+    if report.ranges.iter().any(|range| !range.metrics.is_empty()) {
+        parts.push(format!("{RANGE_TIME}\n"));
+    }
+    if report.stand_ins {
+        parts.push(format!("{STAND_INS}\n"));
+    }
+    let mut files: Vec<_> = report.ranges.iter().filter_map(|range| range.ncu_report.as_ref()).collect();
+    files.dedup();
+    if !files.is_empty() {
+        parts.push(files.iter().map(|file| format!("Nsight Compute report: {file}\n")).collect());
+    }
+    output::plain(&parts.join("\n"))
+}
+
+fn range_text(range: &Range) -> String {
+    let mut text = format!("{}\n", range.label);
+    let group = if range.grouped { ", launched by ncclGroupEnd" } else { "" };
+    _ = writeln!(text, "  calls    {} on {}{group}", range.calls, counted(range.nranks.into(), "rank", "ranks"));
+    let shown = &range.kernels[..range.kernels.len().min(KERNELS_SHOWN)];
+    for kernel in shown {
+        _ = writeln!(text, "  kernel   {} x {}", kernel.launches, kernel.name.replace('\n', " "));
+    }
+    let others = shown.iter().fold(range.launches, |left, kernel| left.saturating_sub(kernel.launches));
+    if others > 0 {
+        _ = writeln!(text, "  kernel   {} of other kernels", counted(others, "launch", "launches"));
+    }
+    if let Some(passes) = range.passes {
+        _ = writeln!(text, "  passes   {passes}");
+    }
+    for note in &range.notes {
+        _ = writeln!(text, "  note     {note}");
+    }
+    if !range.metrics.is_empty() {
+        let mut table = output::table();
+        table.add_rows(
+            range
+                .metrics
+                .iter()
+                .map(|metric| [format!(" {}", metric.name), readable(&metric.value), metric.unit.clone()]),
+        );
+        table.column_mut(1).into_iter().for_each(|column| column.set_cell_alignment(CellAlignment::Right));
+        _ = writeln!(text, "{}", table.trim_fmt());
+    }
+    text
+}
+
+fn bare(value: &Value) -> String {
+    match value {
+        Value::Null => String::new(),
+        Value::String(text) => text.clone(),
+        other => other.to_string(),
+    }
+}
+
+/// With thousands separators.
+fn readable(value: &Value) -> String {
+    let mut text = if value.is_null() { "n/a".into() } else { bare(value) };
+    let digits = if value.is_number() { text.find(|c: char| !c.is_ascii_digit()).unwrap_or(text.len()) } else { 0 };
+    (1..digits).rev().filter(|at| (digits - at) % 3 == 0).for_each(|at| text.insert(at, ','));
+    text
+}
+
+/// A row for each metric of each range, or one for a range without metrics.
+pub fn rows(report: &Report) -> Vec<Vec<String>> {
+    let header = "rank,label,op,size,dtype,nranks,comm,occurrence,kernels,notes,metric,value,unit";
+    let mut rows = vec![header.split(',').map(String::from).collect::<Vec<_>>()];
+    for range in &report.ranges {
+        let kernels: Vec<_> =
+            range.kernels.iter().map(|kernel| format!("{} x {}", kernel.launches, kernel.name)).collect();
+        let notes: Vec<_> =
+            range.notes.iter().map(String::as_str).chain(report.stand_ins.then_some(STAND_INS)).collect();
+        let common = [
+            range.rank.to_string(),
+            range.label.clone(),
+            range.op.into(),
+            range.size.map(|size| size.to_string()).unwrap_or_default(),
+            range.dtype.unwrap_or("").into(),
+            range.nranks.to_string(),
+            range.comm.to_string(),
+            range.occurrence.to_string(),
+            kernels.join("; "),
+            notes.join("; "),
+        ];
+        let metrics =
+            range.metrics.iter().map(|metric| [metric.name.clone(), bare(&metric.value), metric.unit.clone()]);
+        let metrics = metrics.chain(range.metrics.is_empty().then(Default::default));
+        rows.extend(metrics.map(|metric| [&common[..], &metric].concat()));
+    }
+    rows
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    #[test]
+    fn numbers_are_grouped_and_text_is_not() {
+        let shown = [json!(0), json!(999), json!(1000), json!(1234567.25), json!("12345"), json!(null)]
+            .map(|value| super::readable(&value));
+        assert_eq!(shown, ["0", "999", "1,000", "1,234,567.25", "12345", "n/a"]);
+    }
+}

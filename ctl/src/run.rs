@@ -1,0 +1,52 @@
+//! `rangeshim run`: preloads the library, and otherwise stays out of the job's way.
+
+use std::process::ExitCode;
+
+use anyhow::Result;
+use rangeshim_protocol::spelling::counted;
+use rangeshim_protocol::vars;
+
+use crate::job::Job;
+use crate::report::Report;
+use crate::rundir::{Manifest, RunDir};
+use crate::supervise::Supervisor;
+use crate::{cli, output};
+
+pub fn command(cli::Run { launch }: &cli::Run) -> Result<ExitCode> {
+    let manifest = Manifest::new("run", &launch.job, &launch.policy()?);
+    let mut job = Job::preloaded(&launch.job)?;
+    // Only what a flag gave is set, so that a policy file still decides the rest.
+    let given = [
+        (vars::SELECT, launch.choice.selection()?.map(|select| select.to_string())),
+        (vars::RANKS, launch.choice.ranks.as_ref().map(ToString::to_string)),
+        (vars::MARKER, launch.choice.marker.map(|marker| marker.to_string())),
+    ];
+    for (name, value) in given {
+        value.map(|value| job.set(name, value));
+    }
+    if let Some(file) = launch.policy.clone().or_else(|| vars::path(vars::POLICY)) {
+        job.set(vars::POLICY, std::path::absolute(file)?);
+    }
+    if launch.dry_run {
+        job.set(vars::DIR, RunDir::planned(launch.out.as_deref(), &manifest)?).print()?;
+        return Ok(ExitCode::SUCCESS);
+    }
+
+    let supervisor = Supervisor::new()?;
+    let run = RunDir::open(launch.out.as_deref(), &manifest)?;
+    let outcome = supervisor.run(job.set(vars::DIR, &run.path).command())?;
+    let path = run.path.clone();
+    drop(run);
+    // Nothing that goes wrong from here on may change the job's exit code.
+    if !manifest.select.is_empty() && outcome.interrupted.is_none() {
+        match Report::load(&path) {
+            Ok(report) => {
+                report.unsaid().for_each(output::warn);
+                let made = counted(report.ranks.iter().map(|rank| rank.ranges).sum(), "range", "ranges");
+                output::say(format_args!("{made}; see `rangeshim report {}`", path.display()));
+            }
+            Err(error) => output::warn(format_args!("{error:#}")),
+        }
+    }
+    Ok(outcome.code().into())
+}

@@ -1,0 +1,229 @@
+//! The run directory: what was asked, who took part, and where their journals and results lie.
+
+use std::ffi::OsString;
+use std::fs;
+use std::io::ErrorKind;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, bail, ensure};
+use rangeshim_protocol::{Policy, journal, vars};
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+
+const ROOT: &str = "rangeshim-runs";
+const MANIFEST: &str = "run.json";
+const TASKS: &str = "tasks";
+const FORMAT: u32 = 1;
+
+/// What was asked. The first task writes it, and it never changes.
+#[derive(Serialize, Deserialize)]
+pub struct Manifest {
+    format: u32,
+    pub command: String,
+    pub job: Vec<String>,
+    pub select: String,
+    pub ranks: String,
+    pub marker: String,
+    /// Whether the job ran over the CPU stand-ins.
+    pub stand_ins: bool,
+    /// Slurm's job and step, or MPI's name for the job.
+    step: Option<String>,
+}
+
+impl Manifest {
+    pub fn new(command: &str, job: &[OsString], policy: &Policy) -> Manifest {
+        Manifest {
+            format: FORMAT,
+            command: command.into(),
+            job: job.iter().map(|word| word.to_string_lossy().into_owned()).collect(),
+            select: policy.select.to_string(),
+            ranks: policy.ranks.to_string(),
+            marker: policy.marker.to_string(),
+            stand_ins: false,
+            step: launcher_step(),
+        }
+    }
+
+    /// The manifest of a run directory. One that only the library wrote has none.
+    pub fn read(directory: &Path) -> Result<Option<Manifest>> {
+        let Some(value) = read_json::<serde_json::Value>(&directory.join(MANIFEST))? else { return Ok(None) };
+        if let Some(newer) = value["format"].as_u64().filter(|format| *format > FORMAT.into()) {
+            bail!(
+                "{} has format {newer}, newer than the {FORMAT} that this rangeshim reads; upgrade rangeshim",
+                directory.display()
+            );
+        }
+        serde_json::from_value(value)
+            .with_context(|| format!("{} is not rangeshim's", directory.join(MANIFEST).display()))
+    }
+}
+
+fn launcher_step() -> Option<String> {
+    let slurm =
+        vars::get("SLURM_JOB_ID").zip(vars::get("SLURM_STEP_ID")).map(|(job, step)| format!("slurm-{job}.{step}"));
+    let step = vars::get("PMIX_NAMESPACE")
+        .filter(|name| !name.starts_with("slurm."))
+        .map(|name| format!("mpi-{name}"))
+        .or(slurm)?;
+    Some(step.replace(|c: char| !c.is_ascii_alphanumeric() && !"-._".contains(c), "_"))
+}
+
+/// One `rangeshim` process that took part.
+#[derive(Serialize, Deserialize)]
+struct Task {
+    host: String,
+    pid: u32,
+    /// Its number within the launcher's step.
+    number: Option<String>,
+    finished: bool,
+}
+
+impl Task {
+    fn this() -> Task {
+        Task {
+            host: rustix::system::uname().nodename().to_string_lossy().replace('/', "_"),
+            pid: std::process::id(),
+            number: ["PMIX_RANK", "SLURM_PROCID"].into_iter().find_map(vars::get),
+            finished: false,
+        }
+    }
+}
+
+/// A run directory that this process takes part in, until it is dropped.
+pub struct RunDir {
+    pub path: PathBuf,
+    task: Task,
+}
+
+impl RunDir {
+    /// The path that [`RunDir::open`] would try first.
+    pub fn planned(out: Option<&Path>, manifest: &Manifest) -> Result<PathBuf> {
+        let by_time = || format!("{}-{}", jiff::ZonedDateTime::now().strftime("%Y%m%d-%H%M%S"), manifest.command);
+        let default = || Path::new(ROOT).join(manifest.step.clone().unwrap_or_else(by_time));
+        Ok(std::path::absolute(out.map_or_else(default, Path::to_owned))?)
+    }
+
+    pub fn open(out: Option<&Path>, manifest: &Manifest) -> Result<RunDir> {
+        let first = RunDir::planned(out, manifest)?;
+        let mut path = first.clone();
+        for attempt in 2.. {
+            let may_share = out.is_some() || manifest.step.is_some();
+            let entered = enter(&path, manifest, may_share);
+            if entered.with_context(|| format!("cannot use the run directory {}", path.display()))? {
+                break;
+            }
+            ensure!(
+                out.is_none(),
+                "{} already holds a run, and nothing is overwritten; choose another --out",
+                path.display()
+            );
+            path = format!("{}-{attempt}", first.display()).into();
+        }
+        let run = RunDir { path, task: Task::this() };
+        run.write_task()?;
+        Ok(run)
+    }
+
+    fn write_task(&self) -> Result<()> {
+        write_json(&self.path.join(TASKS).join(format!("{}-{}.json", self.task.host, self.task.pid)), &self.task)
+    }
+}
+
+impl Drop for RunDir {
+    fn drop(&mut self) {
+        collect_journals(&self.path, &self.task.host);
+        self.task.finished = true;
+        _ = self.write_task();
+    }
+}
+
+/// Starts a run in `path`, or joins the one there if it is the same job and still under way.
+fn enter(path: &Path, manifest: &Manifest, may_share: bool) -> Result<bool> {
+    fs::create_dir_all(path)?;
+    if !journal_files(path)?.is_empty() && !path.join(MANIFEST).exists() {
+        return Ok(false);
+    }
+    fs::create_dir_all(path.join(TASKS))?;
+    let draft = draft_json(path, manifest)?;
+    match draft.persist_noclobber(path.join(MANIFEST)) {
+        Ok(_) => return Ok(true),
+        Err(error) if error.error.kind() == ErrorKind::AlreadyExists => {}
+        Err(error) => return Err(error.error.into()),
+    }
+    let Some(present) = Manifest::read(path)? else { return Ok(false) };
+    let me = Task::this();
+    let files = fs::read_dir(path.join(TASKS))?.flatten().map(|entry| entry.path());
+    let tasks: Vec<Task> = files.filter(|file| is_a(file, "json")).filter_map(|file| read_json(&file).ok()?).collect();
+    let same_request =
+        (&present.command, &present.select, &present.step) == (&manifest.command, &manifest.select, &manifest.step);
+    let under_way = match manifest.step {
+        // Within one step, a number that has been seen means a second command in the same task.
+        Some(_) => tasks.iter().all(|task| task.number != me.number),
+        None => {
+            let alive = |task: &Task| task.host != me.host || Path::new(&format!("/proc/{}", task.pid)).exists();
+            tasks.is_empty() || tasks.iter().any(|task| !task.finished && alive(task))
+        }
+    };
+    Ok(may_share && same_request && under_way)
+}
+
+/// The newest run under `./rangeshim-runs`.
+pub fn latest() -> Result<PathBuf> {
+    let runs = fs::read_dir(ROOT).into_iter().flatten().flatten().map(|entry| entry.path());
+    let dated = runs.filter_map(|run| Some((run.join(MANIFEST).metadata().ok()?.modified().ok()?, run)));
+    dated.max().map(|(_, run)| run).with_context(|| format!("there is no run under ./{ROOT}; name a run directory"))
+}
+
+fn is_a(path: &Path, extension: &str) -> bool {
+    path.extension().is_some_and(|actual| actual == extension)
+}
+
+pub fn journal_files(folder: &Path) -> Result<Vec<PathBuf>> {
+    let entries = fs::read_dir(folder).with_context(|| format!("cannot read {}", folder.display()))?;
+    Ok(entries.flatten().map(|entry| entry.path()).filter(|path| is_a(path, journal::EXTENSION)).collect())
+}
+
+/// On a network file system a journal is a copy, and a rank that was killed leaves the node-local
+/// original behind. This moves such originals into the run directory and the folders in it.
+fn collect_journals(run: &Path, host: &str) {
+    let inner =
+        fs::read_dir(run).into_iter().flatten().flatten().map(|entry| entry.path()).filter(|path| path.is_dir());
+    for copy in inner.chain([run.to_owned()]).flat_map(|folder| journal_files(&folder).unwrap_or_default()) {
+        let name = copy.file_name().unwrap_or_default().to_string_lossy().into_owned();
+        let Some(origin) = name.starts_with(host).then(|| journal::read(&copy).ok()).flatten().map(|read| read.origin)
+        else {
+            continue;
+        };
+        let ended = origin.host == host && !Path::new(&format!("/proc/{}", origin.pid)).exists();
+        let original = origin.original.filter(|path| ended && path.ends_with(format!("rangeshim-{name}")));
+        let partial = copy.with_extension("partial");
+        _ = original.map(|path| {
+            fs::copy(&path, &partial).and_then(|_| fs::rename(&partial, &copy)).and_then(|()| fs::remove_file(path))
+        });
+    }
+}
+
+fn draft_json(folder: &Path, value: &impl Serialize) -> Result<tempfile::NamedTempFile> {
+    let draft = draft_in(folder)?;
+    serde_json::to_writer_pretty(draft.as_file(), value)?;
+    Ok(draft)
+}
+
+/// A file to fill and then rename, with the permissions that a new file normally gets.
+pub fn draft_in(folder: &Path) -> std::io::Result<tempfile::NamedTempFile> {
+    tempfile::Builder::new().permissions(std::os::unix::fs::PermissionsExt::from_mode(0o666)).tempfile_in(folder)
+}
+
+pub fn write_json(path: &Path, value: &impl Serialize) -> Result<()> {
+    let write = || anyhow::Ok(draft_json(path.parent().unwrap_or(path), value)?.persist(path)?);
+    write().map(drop).with_context(|| format!("cannot write {}", path.display()))
+}
+
+/// `None` if there is no such file.
+pub fn read_json<T: DeserializeOwned>(path: &Path) -> Result<Option<T>> {
+    match fs::read(path) {
+        Err(error) if matches!(error.kind(), ErrorKind::NotFound | ErrorKind::NotADirectory) => Ok(None),
+        bytes => (|| anyhow::Ok(serde_json::from_slice(&bytes?)?))()
+            .with_context(|| format!("cannot read {}", path.display())),
+    }
+}

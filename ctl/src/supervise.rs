@@ -1,0 +1,214 @@
+//! Runs a job: its output, the signals that we get meanwhile, and what it leaves behind.
+
+use std::io::{BufRead, BufReader, PipeReader, Read};
+use std::os::unix::process::{CommandExt, ExitStatusExt};
+use std::process::{Command, ExitCode, ExitStatus};
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result};
+use crossbeam_channel::{Receiver, Sender, select};
+use rustix::process::{self, Pid, Signal, WaitOptions};
+use signal_hook::iterator::SignalsInfo;
+use signal_hook::iterator::exfiltrator::WithOrigin;
+use signal_hook::low_level::siginfo::Cause;
+
+use crate::output;
+use crate::tree::Tree;
+
+/// Signals that ask the job to end, and those that are only passed on.
+const ENDING: [Signal; 4] = [Signal::INT, Signal::TERM, Signal::HUP, Signal::QUIT];
+const OTHERS: [Signal; 2] = [Signal::USR1, Signal::USR2];
+
+const TICK: Duration = Duration::from_millis(25);
+/// How long a profiler gets to save its report, once it has been asked to end.
+const PROFILER_GRACE: Duration = Duration::from_secs(8);
+/// How long leftover processes get after each signal.
+const LEFTOVER_GRACE: Duration = Duration::from_secs(2);
+
+pub struct Supervisor {
+    tree: Tree,
+    signals: Receiver<Received>,
+}
+
+struct Received {
+    signal: Signal,
+    /// The terminal has sent it to the whole process group.
+    from_terminal: bool,
+}
+
+pub struct Outcome {
+    pub status: ExitStatus,
+    /// The signal by which we were asked to end.
+    pub interrupted: Option<Signal>,
+}
+
+impl Outcome {
+    /// The status as a shell would give it.
+    pub fn code(&self) -> u8 {
+        self.status.code().or(self.status.signal().map(|signal| 128 + signal)).unwrap_or(1) as u8
+    }
+}
+
+pub fn exit_code_for(signal: Signal) -> ExitCode {
+    ExitCode::from(128 + signal.as_raw() as u8)
+}
+
+impl Supervisor {
+    pub fn new() -> Result<Supervisor> {
+        // A signal that `nohup` or a shell has set to be ignored stays so, for us and for the job.
+        let ignored = procfs::process::Process::myself().and_then(|me| me.status()).map_or(0, |status| status.sigign);
+        let wanted =
+            ENDING.iter().chain(&OTHERS).map(|signal| signal.as_raw()).filter(|raw| ignored >> (raw - 1) & 1 == 0);
+        // With SIGCHLD ignored the kernel would discard the job's exit status, so it gets a handler.
+        let mut incoming = SignalsInfo::<WithOrigin>::new(wanted.chain([Signal::CHILD.as_raw()]))?;
+        let (sender, signals) = crossbeam_channel::unbounded();
+        std::thread::spawn(move || {
+            for origin in &mut incoming {
+                let signal = Signal::from_named_raw(origin.signal);
+                let from_terminal = origin.cause == Cause::Kernel;
+                signal.map(|signal| sender.send(Received { signal, from_terminal }));
+            }
+        });
+        Ok(Supervisor { tree: Tree::new()?, signals })
+    }
+
+    /// Runs a job with our own streams. It decides by itself how long it takes to end.
+    pub fn run(&self, command: Command) -> Result<Outcome> {
+        let outcome = self.watch(command, None, &crossbeam_channel::never(), &mut |_| ())?;
+        if let Some(signal) = outcome.interrupted {
+            self.sweep(signal);
+        }
+        Ok(outcome)
+    }
+
+    /// Runs a profiler, gives each line that it or its job prints to `on_line`, and leaves no process.
+    pub fn run_captured(&self, mut command: Command, on_line: &mut dyn FnMut(&[u8])) -> Result<Outcome> {
+        let (reader, writer) = std::io::pipe()?;
+        command.stdout(writer.try_clone()?).stderr(writer);
+        // SAFETY: the closure makes one system call, which is allowed between fork and exec.
+        unsafe { command.pre_exec(|| Ok(process::set_parent_process_death_signal(Some(Signal::TERM))?)) };
+        let (sender, lines) = crossbeam_channel::bounded(256);
+        std::thread::spawn(move || read_lines(reader, &sender));
+        let outcome = self.watch(command, Some(PROFILER_GRACE), &lines, on_line)?;
+        self.sweep(outcome.interrupted.unwrap_or(Signal::TERM));
+        while let Ok(line) = lines.recv_timeout(LEFTOVER_GRACE) {
+            on_line(&line);
+        }
+        Ok(outcome)
+    }
+
+    /// A request to end that came while no job was running.
+    pub fn interrupted(&self) -> Option<Signal> {
+        self.signals.try_iter().map(|received| received.signal).find(|signal| ENDING.contains(signal))
+    }
+
+    fn watch(
+        &self,
+        mut command: Command,
+        grace: Option<Duration>,
+        lines: &Receiver<Vec<u8>>,
+        on_line: &mut dyn FnMut(&[u8]),
+    ) -> Result<Outcome> {
+        let child = command.spawn().with_context(|| format!("could not start {}", command.get_program().display()))?;
+        // It holds the pipe's writing end, and the reader would never see the end of the output.
+        drop(command);
+        let (root, mut lines) = (Pid::from_child(&child), lines.clone());
+        let (mut interrupted, mut hinted): (Option<(Signal, Instant)>, bool) = (None, false);
+        loop {
+            select! {
+                recv(self.signals) -> received => {
+                    let received = received?;
+                    if hinted && received.signal == Signal::INT {
+                        self.signal_all(Signal::KILL);
+                    } else if received.signal != Signal::CHILD {
+                        self.forward(root, &received);
+                    }
+                    if ENDING.contains(&received.signal) {
+                        interrupted.get_or_insert((received.signal, Instant::now()));
+                    }
+                }
+                recv(lines) -> line => match line {
+                    Ok(line) => on_line(&line),
+                    Err(_) => lines = crossbeam_channel::never(),
+                },
+                default(TICK) => {}
+            }
+            if let Some(status) = reap(Some(root)) {
+                // A terminal's signal may have ended the job before it has reached our channel.
+                let late = || (!status.success()).then(|| std::thread::sleep(TICK)).and_then(|()| self.interrupted());
+                return Ok(Outcome { status, interrupted: interrupted.map(|(signal, _)| signal).or_else(late) });
+            }
+            let Some((signal, since)) = interrupted else { continue };
+            if grace.is_some_and(|grace| since.elapsed() > grace) {
+                self.signal_all(Signal::KILL);
+            } else if !hinted && signal == Signal::INT && since.elapsed() > LEFTOVER_GRACE {
+                output::say("waiting for the job to end; press Ctrl-C again to kill it");
+                hinted = true;
+            }
+        }
+    }
+
+    fn forward(&self, root: Pid, received: &Received) {
+        match received.signal {
+            // A second one would break into the job's own handling of the first.
+            Signal::INT | Signal::QUIT if received.from_terminal => {}
+            // As a terminal would: a shell script acts on SIGINT only once its child has.
+            Signal::INT => {
+                let members = self.tree.members();
+                let reached =
+                    members.iter().filter(|member| member.shares_our_group() || member.pid() == root.as_raw_pid());
+                reached.for_each(|member| member.signal(Signal::INT));
+            }
+            // The root has not been waited for, so its pid is still its own.
+            signal => _ = process::kill_process(root, signal),
+        }
+    }
+
+    fn signal_all(&self, signal: Signal) {
+        self.tree.members().iter().for_each(|member| member.signal(signal));
+    }
+
+    /// Ends what is left of a job whose first process is gone, politely first.
+    fn sweep(&self, first: Signal) {
+        for signal in [first, Signal::TERM, Signal::KILL] {
+            let deadline = Instant::now() + LEFTOVER_GRACE;
+            self.signal_all(signal);
+            while Instant::now() < deadline {
+                if self.tree.members().is_empty() {
+                    reap(None);
+                    return;
+                }
+                std::thread::sleep(TICK);
+                if signal == Signal::KILL {
+                    self.signal_all(signal);
+                }
+            }
+        }
+        let pids: Vec<_> = self.tree.members().iter().map(|member| member.pid().to_string()).collect();
+        output::warn(format_args!(
+            "these processes of the job were killed but have not ended yet: {}",
+            pids.join(", ")
+        ));
+    }
+}
+
+/// Collects every child that has ended, orphans too, and returns the status of `root` if it is one.
+fn reap(root: Option<Pid>) -> Option<ExitStatus> {
+    let ended = std::iter::from_fn(|| process::wait(WaitOptions::NOHANG).ok().flatten());
+    ended.filter(|(pid, _)| Some(*pid) == root).map(|(_, status)| ExitStatus::from_raw(status.as_raw())).last()
+}
+
+/// A carriage return ends a line too, so that progress bars keep moving.
+fn read_lines(pipe: PipeReader, lines: &Sender<Vec<u8>>) -> Option<()> {
+    const LONGEST: usize = 64 << 10;
+    let (mut reader, mut line) = (BufReader::new(pipe), Vec::new());
+    while let Some(available) = reader.fill_buf().ok().filter(|bytes| !bytes.is_empty()) {
+        let end = available.iter().position(|byte| matches!(byte, b'\n' | b'\r'));
+        let length = end.map_or(available.len(), |end| end + 1);
+        (&mut reader).take(length as u64).read_to_end(&mut line).ok()?;
+        if end.is_some() || line.len() > LONGEST {
+            lines.send(std::mem::take(&mut line)).ok()?;
+        }
+    }
+    (!line.is_empty()).then(|| _ = lines.send(line))
+}

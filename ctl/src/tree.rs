@@ -1,0 +1,69 @@
+//! The processes that we started, and no others.
+//!
+//! Launchers put their workers in new sessions, so a process group does not hold a job. As a child
+//! subreaper we stay the ancestor of every process of it, even of one whose parent has died.
+
+use std::collections::HashMap;
+
+use anyhow::{Context, Result};
+use procfs::process::{Process, Stat};
+use rustix::process::{self, Pid, Signal};
+
+pub struct Tree {
+    /// Children that we had before the job, such as the `tee` of `2> >(tee log)`, and their start times.
+    inherited: Vec<(i32, u64)>,
+}
+
+/// A process of the job.
+pub struct Member(Stat);
+
+impl Tree {
+    /// Call this before the job is started.
+    pub fn new() -> Result<Tree> {
+        process::set_child_subreaper(Some(process::getpid())).context("could not become the job's subreaper")?;
+        let children = by_parent().remove(&process::getpid().as_raw_pid()).unwrap_or_default();
+        Ok(Tree { inherited: children.iter().map(|child| (child.pid, child.starttime)).collect() })
+    }
+
+    /// Those that are alive, parents first.
+    pub fn members(&self) -> Vec<Member> {
+        let mut children = by_parent();
+        let mut found = children.remove(&process::getpid().as_raw_pid()).unwrap_or_default();
+        found.retain(|child| !self.inherited.contains(&(child.pid, child.starttime)));
+        let mut next = 0;
+        while let Some(parent) = found.get(next) {
+            found.extend(children.remove(&parent.pid).unwrap_or_default());
+            next += 1;
+        }
+        // A process whose first thread has ended reads as a zombie while the others live.
+        found.into_iter().filter(|stat| stat.state != 'Z' || stat.num_threads > 1).map(Member).collect()
+    }
+}
+
+fn by_parent() -> HashMap<i32, Vec<Stat>> {
+    let mut children: HashMap<_, Vec<_>> = HashMap::new();
+    for stat in procfs::process::all_processes().into_iter().flatten().filter_map(|process| process.ok()?.stat().ok()) {
+        children.entry(stat.ppid).or_default().push(stat);
+    }
+    children
+}
+
+impl Member {
+    pub fn pid(&self) -> i32 {
+        self.0.pid
+    }
+
+    /// Whether a terminal's Ctrl-C, which goes to our process group, reaches it.
+    pub fn shares_our_group(&self) -> bool {
+        self.0.pgrp == process::getpgrp().as_raw_pid()
+    }
+
+    /// Does nothing if its pid has since gone to another process.
+    pub fn signal(&self, signal: Signal) {
+        let same =
+            Process::new(self.0.pid).and_then(|now| now.stat()).is_ok_and(|now| now.starttime == self.0.starttime);
+        if let Some(pid) = Pid::from_raw(self.0.pid).filter(|_| same) {
+            _ = process::kill_process(pid, signal);
+        }
+    }
+}

@@ -1,0 +1,97 @@
+"""Fixtures for the tests that need a real GPU. docs/testing.md says how to run them."""
+
+import csv
+import io
+import json
+import os
+import shutil
+import signal
+import subprocess
+from pathlib import Path
+
+import pytest
+
+JOBS = Path(__file__).parent / "jobs"
+
+
+class Bench:
+    """Runs commands in a scratch folder. Every command has a timeout."""
+
+    def __init__(self, folder):
+        self.folder = folder
+        self.binary = shutil.which(os.environ.get("RANGESHIM", "rangeshim"))
+        assert self.binary, "put rangeshim on PATH, or name it in the variable RANGESHIM"
+        self.binary = os.path.abspath(self.binary)
+        self.builtin_job = [self.binary, "demo-job"]
+
+    def run(self, *argv, env=None, timeout=120, status=0):
+        loopback = {"NCCL_SOCKET_IFNAME": "lo", "GLOO_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1"}
+        process = subprocess.Popen(
+            [str(word) for word in argv],
+            cwd=self.folder,
+            env={**os.environ, **loopback, "OMP_NUM_THREADS": "1", **(env or {})},
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+            text=True,
+            start_new_session=True,
+        )
+        try:
+            out, err = process.communicate(timeout=timeout)
+        except subprocess.TimeoutExpired:
+            pytest.fail(f"no end after {timeout} s:\n{end(process)}")
+        print(out, err[-6000:], sep="\n")
+        assert process.returncode == status
+        return subprocess.CompletedProcess(argv, status, out, err)
+
+    def rangeshim(self, *argv, **options):
+        return self.run(self.binary, *argv, **options)
+
+    def profile(self, *flags, job=None, **options):
+        """The JSON result of `rangeshim ncu`."""
+        done = self.rangeshim("ncu", "--format", "json", *flags, "--", *(job or self.builtin_job), **options)
+        return json.loads(done.stdout)
+
+    def report(self, *run):
+        return json.loads(self.rangeshim("report", "--format", "json", *run).stdout)
+
+    def read_with_ncu(self, report):
+        """The rows of a report as ncu prints them, with none of rangeshim's code in between."""
+        text = self.run("ncu", "--import", report, "--csv", "--print-units", "base", env={"LC_ALL": "C"}).stdout
+        return list(csv.DictReader(io.StringIO(text[text.index('"ID"') :])))
+
+
+def end(process):
+    """Politely first, so that rangeshim can clear away its job. Returns the end of the output."""
+    for how, patience in ((signal.SIGINT, 16), (signal.SIGKILL, 3)):
+        os.killpg(process.pid, how)
+        try:
+            return "\n".join(process.communicate(timeout=patience))[-6000:]
+        except subprocess.TimeoutExpired:
+            continue
+    return "its output is still held open"
+
+
+def torchrun(script, *arguments):
+    rendezvous = ["--rdzv-backend", "c10d", "--rdzv-endpoint", "127.0.0.1:0", "--local-addr", "127.0.0.1"]
+    return ["torchrun", "--nproc-per-node", "2", *rendezvous, JOBS / script, *arguments]
+
+
+def metric(range_, name):
+    (value,) = [each["value"] for each in range_["metrics"] if each["name"] == name]
+    return value
+
+
+def assert_holds(range_, kernel):
+    names = [each["name"] for each in range_["kernels"]]
+    assert any(kernel.lower() in name.lower() for name in names), names
+
+
+def assert_measured(range_, kernel):
+    assert_holds(range_, kernel)
+    assert metric(range_, "smsp__inst_executed.sum") > 0
+
+
+@pytest.fixture
+def bench(tmp_path):
+    return Bench(tmp_path)
