@@ -117,11 +117,11 @@ static int communicator(struct rank *me, const char *name, int a) {
 static int gpu_step(struct rank *me, const char *name, const char *text) {
     CUstream stream = me->streams[me->stream];
     CUgraph graph;
-    CUcontext other;
+    CUcontext other, current;
     if IS("stream") return me->stream = atoi(text), 0; /* The last one is the null stream. */
     if IS("renew") return cuStreamDestroy_v2(stream) ?: cuStreamCreate(&me->streams[me->stream], 0);
     if IS("device") return cuDevicePrimaryCtxRetain(&other, atoi(text)) ?: cuCtxSetCurrent(other);
-    if IS("expectdevice") return cuCtxGetCurrent(&other) ?: (cuDevicePrimaryCtxRetain(&me->context, atoi(text)), other != me->context);
+    if IS("expectdevice") return cuCtxGetCurrent(&current) ?: cuDevicePrimaryCtxRetain(&other, atoi(text)) ?: current != other;
     if IS("sync") return cuCtxSynchronize();
     if IS("start") return cuProfilerStart();
     if IS("stop") return cuProfilerStop();
@@ -198,6 +198,7 @@ static void *follow(void *argument) {
     }
     for (char **step = script; *step; step++)
         if (strcmp(*step, "initall")) take(first, count, *step);
+    cuCtxSetCurrent(first->context);
     take(first, count, "sync");
     return NULL;
 }

@@ -129,6 +129,7 @@ impl Rank {
         ));
         self.chosen.store(chosen, Relaxed);
         self.journal().set_identity(&identity, chosen);
+        self.store.publish();
         state.claim = None;
         state.identity = identity;
     }

@@ -81,9 +81,8 @@ impl Store {
     }
 
     fn keep_copying(&self) {
-        // The first wait is short, so that a copy soon says which rank this is.
-        for wait in std::iter::once(Duration::from_millis(200)).chain(std::iter::repeat(COPY_EVERY)) {
-            std::thread::sleep(wait);
+        loop {
+            std::thread::sleep(COPY_EVERY);
             self.publish();
         }
     }

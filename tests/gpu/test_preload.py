@@ -2,7 +2,7 @@
 
 import pytest
 
-NCU = "ncu --replay-mode app-range --target-processes all --clock-control none --nvtx".split()
+NCU = ["ncu", "--replay-mode", "app-range", "--target-processes", "all", "--clock-control", "none", "--nvtx"]
 
 
 @pytest.mark.parametrize("source", ["variables", "policy file"])

@@ -37,8 +37,7 @@ impl Profile {
             let summary = rundir::read_json(&folder.join(Profile::SUMMARY))?;
             profiles.extend(summary.map(|summary| (Profile { folder }, summary)));
         }
-        // Shorter names first puts rank-2 before rank-10.
-        profiles.sort_by_key(|(profile, _)| (profile.folder.as_os_str().len(), profile.folder.clone()));
+        profiles.sort_by_key(|(profile, _)| profile.folder.clone());
         Ok(profiles)
     }
 

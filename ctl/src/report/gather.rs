@@ -34,6 +34,7 @@ impl Report {
             report.add_journal(journal);
             report.ranges.extend(journal.ranges.iter().map(|range| Range::new(journal, range)).map(note_if_empty));
         }
+        report.ranges.sort_by_key(|range| range.rank);
         if let Some(manifest) = manifest {
             if profiles.is_empty() && !manifest.select.is_empty() && !journals.iter().any(|journal| journal.chosen) {
                 report.warn(nobody_chosen(&manifest.ranks, &journals));

@@ -1,0 +1,153 @@
+//! `rangeshim ncu`, around an imitation of ncu's command line.
+
+use std::fs;
+
+use serde_json::json;
+
+use crate::support::{Done, Sandbox, fixture};
+
+fn ncu(sandbox: &Sandbox, variables: &[(&str, &str)], arguments: &str) -> Done {
+    sandbox.finish(sandbox.rangeshim_command(&format!("ncu --ncu FAKE {arguments}")).envs(variables.iter().copied()))
+}
+
+/// The arguments of each launch of ncu.
+fn launches(sandbox: &Sandbox) -> Vec<String> {
+    fs::read_to_string(sandbox.path("ncu-launches.txt")).unwrap().lines().map(String::from).collect()
+}
+
+#[test]
+fn the_result_goes_to_stdout_and_the_job_and_the_passes_to_stderr() {
+    let sandbox = Sandbox::new();
+    let done = ncu(
+        &sandbox,
+        &[("FAKE_PASSES", "2")],
+        "--out run --select reduce,skip=1 -- JOB 0/say:hello reduce*2 await:never",
+    );
+    let done = done.succeeded().said_once("rank 0: pass 2");
+    assert_eq!((done.err.matches("hello").count(), done.err.contains("==PROF==")), (2, false));
+    insta::assert_snapshot!(done.out.replace(sandbox.path("").to_str().unwrap(), ""), @r"
+    reduce 4B float32 peer=0 comm=0 #1 rank=0
+      calls    1 on 2 ranks
+      kernel   1 x ncclDevKernel_Reduce_standin
+      passes   2
+      gpu__time_duration.sum   100  unit
+      sm__cycles_active.max    100  unit
+      smsp__inst_executed.sum  100  unit
+      pcie__read_bytes.sum     100  unit
+      pcie__write_bytes.sum    100  unit
+
+    Durations, per-second and percent-of-elapsed figures are over ncu's whole range, which can be 100 times
+    longer than the collective in it. Counts include any time spent spinning for a peer.
+
+    Nsight Compute report: run/rank-0/profile.ncu-rep
+    ");
+    assert_eq!(sandbox.rangeshim("report run").out, done.out);
+}
+
+#[test]
+fn the_flags_follow_from_what_was_asked() {
+    let sandbox = Sandbox::new();
+    let flags = |arguments: &str| ncu(&sandbox, &[], &format!("--dry-run {arguments} -- JOB")).succeeded().out;
+    let usual =
+        "--replay-mode app-range --target-processes all --clock-control none --nvtx --kill yes --launch-count 3 ";
+    assert!(flags("--select send,count=2;recv").contains(usual));
+    assert!(flags("--select send --lock-clocks").contains("--clock-control base"));
+    assert!(flags("--select send --marker nvtx").contains("--nvtx --nvtx-include rangeshim/"));
+    assert!(
+        !flags("--select send --to-end").contains("--kill") && !flags("--select send,count=all").contains("--kill")
+    );
+    let mixed =
+        flags("--select send --metrics speedoflight,set:nvlink,lts__t_bytes.sum --ncu-arg --cache-control=none");
+    assert!(
+        mixed.contains("--section SpeedOfLight --set nvlink --metrics lts__t_bytes.sum '--cache-control=none'"),
+        "{mixed}"
+    );
+    assert!(!sandbox.path("ncu-launches.txt").exists() && !sandbox.path("rangeshim-runs").exists());
+}
+
+/// Rule 7.
+#[test]
+fn several_ranks_are_profiled_one_after_the_other_into_one_report() {
+    for (list, ranks) in [("0,2", &[0, 2][..]), ("all", &[0, 1, 2]), ("local:1-2", &[1, 2])] {
+        let sandbox = Sandbox::new();
+        let report =
+            ncu(&sandbox, &[], &format!("--out run --format json --select reduce --ranks {list} -- JOB -n 3 reduce*2"));
+        let ranges = report.succeeded().json()["ranges"].as_array().unwrap().clone();
+        assert!(
+            ranges.iter().map(|range| &range["rank"]).eq(ranks)
+                && ranges.iter().all(|range| range["metrics"][0]["value"] == 100)
+        );
+        assert_eq!(launches(&sandbox).len(), ranks.len());
+        let marking: Vec<_> = sandbox.journals("run/rank-2").iter().map(|journal| journal.ranges.len()).collect();
+        assert_eq!(marking, [0, 0, 1]);
+    }
+}
+
+#[test]
+fn each_range_gets_its_own_metrics_with_labels_or_without() {
+    for marker in ["both", "profiler"] {
+        let select = format!("--format json --marker {marker} --select gather,span=3;reduce");
+        let report = ncu(&Sandbox::new(), &[], &format!("{select} -- JOB reduce gather*3")).succeeded().json();
+        let values = [0, 1].map(|index| {
+            (report["ranges"][index]["op"].clone(), report["ranges"][index]["metrics"][2]["value"].clone())
+        });
+        assert_eq!(values, [(json!("reduce"), json!(100)), (json!("gather"), json!(300))]);
+    }
+}
+
+#[test]
+fn what_the_gpu_lacks_is_dropped_from_a_preset_but_not_from_named_metrics() {
+    let (sandbox, refuses) = (Sandbox::new(), [("FAKE_REFUSES", "nvltx__bytes.sum")]);
+    let done =
+        ncu(&sandbox, &refuses, "--format json --select reduce --metrics dram,nvlink,cache -- JOB reduce").succeeded();
+    let report = done.json();
+    let names: Vec<_> =
+        report["ranges"][0]["metrics"].as_array().unwrap().iter().map(|metric| &metric["name"]).collect();
+    assert_eq!(names[2..], ["dram__bytes_read.sum", "dram__bytes_write.sum", "lts__t_bytes.sum"]);
+    assert!(
+        ["nvlrx__bytes.sum", "l1tex__t_bytes.sum"].iter().all(|name| report["warnings"].to_string().contains(name))
+    );
+    assert_eq!(launches(&sandbox).len(), 2);
+    ncu(&sandbox, &refuses, "--select reduce --metrics nvltx__bytes.sum -- JOB reduce")
+        .failed_with("error: ncu: Unable to access");
+    assert_eq!(launches(&sandbox).len(), 3);
+}
+
+#[test]
+fn no_range_or_an_empty_one_is_a_failure_with_a_reason() {
+    let sandbox = Sandbox::new();
+    for (arguments, reason) in [
+        ("--select send -- JOB reduce", "error: `op=send` matched nothing on rank 0: it ran reduce"),
+        ("--select reduce,skip=9 -- JOB reduce", "use skip=0 or less"),
+        ("--select reduce --ranks 5 -- JOB reduce", "no process was rank 5: the ranks seen were 0-1, by RANK"),
+        ("--select reduce -- true", "no process of the job made an NCCL communicator"),
+        ("--select reduce -- JOB -n 1 reduce", "holds no GPU work: its communicator has one rank"),
+        ("--select reduce --metrics lts__t_bytes.sum -- JOB reduce:0", "holds no GPU work: the call has no elements"),
+    ] {
+        let shown = ncu(&sandbox, &[], arguments).failed_with(reason).out;
+        assert!(!shown.contains("unit") && !shown.contains(".ncu-rep"), "{shown}");
+    }
+    ncu(&sandbox, &[("FAKE_ERROR", "ERR_NVGPUCTRPERM")], "--select reduce -- JOB")
+        .failed_with("error: ncu: ERR_NVGPUCTRPERM");
+}
+
+#[test]
+fn a_rank_that_the_job_lacks_is_not_launched_for_and_the_others_are_kept() {
+    let sandbox = Sandbox::new();
+    let done =
+        ncu(&sandbox, &[], "--select reduce --ranks 1-4000000000 -- JOB reduce").failed_with("rank 2 was chosen, but");
+    assert!(done.out.contains("rank=1") && done.out.contains("profile.ncu-rep"));
+    assert_eq!(launches(&sandbox).len(), 1);
+}
+
+#[test]
+fn ncu_is_found_in_cuda_home_past_an_impostor_on_path() {
+    let sandbox = Sandbox::new();
+    for (folder, program) in [("npm", "/bin/echo".into()), ("cuda/bin", fixture("ncu"))] {
+        fs::create_dir_all(sandbox.path(folder)).unwrap();
+        std::os::unix::fs::symlink(program, sandbox.path(folder).join("ncu")).unwrap();
+    }
+    let mut command = sandbox.rangeshim_command("ncu --dry-run --select send -- JOB");
+    command.env("PATH", format!("{}:/bin", sandbox.path("npm").display())).env("CUDA_HOME", sandbox.path("cuda"));
+    assert!(sandbox.finish(&mut command).succeeded().out.contains("cuda/bin/ncu --replay-mode"));
+}

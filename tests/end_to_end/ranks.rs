@@ -1,0 +1,88 @@
+//! Who is which rank (rule 6), and how communicators are known.
+
+use crate::support::Sandbox;
+
+/// The processes that made a range.
+fn marking(sandbox: &Sandbox, processes: u32) -> Vec<u32> {
+    (0..processes).filter(|process| sandbox.timeline(*process).contains('[')).collect()
+}
+
+#[test]
+fn the_rank_list_decides_who_marks() {
+    for (ranks, expected) in
+        [("", &[0][..]), ("1,3", &[1, 3]), ("1-2", &[1, 2]), ("local:2", &[2]), ("all", &[0, 1, 2, 3])]
+    {
+        let sandbox = Sandbox::new();
+        sandbox.job(&format!("select=allreduce,skip=1 ranks={ranks}"), "-n 4 allreduce*3").said_nothing();
+        assert_eq!(marking(&sandbox, 4), expected);
+    }
+}
+
+#[test]
+fn the_environment_is_read_at_the_first_communicator() {
+    let sandbox = Sandbox::new();
+    sandbox.job("dir=run", "-e bare 0/setenv:RANK=1 1/setenv:RANK=0 setenv:RANGESHIM_SELECT=reduce init reduce");
+    assert_eq!(marking(&sandbox, 2), [1]);
+    assert_eq!(sandbox.journals("run")[0].identity.source, "RANK");
+}
+
+#[test]
+fn with_no_usable_variable_the_first_communicator_of_several_ranks_tells() {
+    let sandbox = Sandbox::new();
+    sandbox.job("select=reduce ranks=1 dir=run SLURM_PROCID=0 SLURM_NTASKS=1", "-e bare alone init use:1 reduce");
+    assert_eq!(marking(&sandbox, 2), [1]);
+    let identities: Vec<_> =
+        sandbox.journals("run").into_iter().map(|each| (each.identity.rank, each.identity.source)).collect();
+    assert_eq!(identities, [(0, "communicator".into()), (1, "communicator".into())]);
+}
+
+#[test]
+fn a_second_claimant_of_a_rank_is_refused_by_name_in_each_launch() {
+    let sandbox = Sandbox::new();
+    for _launch in 0..2 {
+        let done = sandbox.job("select=reduce dir=run SLURM_PROCID=0 SLURM_NTASKS=2", "-e reduce*2");
+        assert_eq!(marking(&sandbox, 2).len(), 1);
+        let refusal = done.said_once("has already claimed rank 0").err;
+        assert_eq!(refusal.matches("standin-job (pid ").count(), 2, "{refusal}");
+    }
+}
+
+#[test]
+fn every_way_to_make_a_communicator_gives_it_a_number_and_an_id_that_members_share() {
+    let sandbox = Sandbox::new();
+    let made = "initconfig initscalable split:2 ( split:1 ) grow without:0 shrink:1";
+    let used = "use:5 reduce use:4 reduce use:3 reduce use:2 reduce use:1 reduce use:6 1/reduce 2/reduce 3/reduce \
+                use:7 0/reduce 2/reduce 3/reduce";
+    sandbox.job("dir=run", &format!("-n 4 {made} {used}")).said_nothing();
+    let journals = sandbox.journals("run");
+    let shapes = |rank: usize| journals[rank].comms.iter().map(|comm| (comm.rank, comm.nranks)).collect::<Vec<_>>();
+    assert_eq!(shapes(3), [(3, 4), (3, 4), (3, 4), (1, 2), (3, 4), (3, 4), (2, 3), (2, 3)]);
+    assert_eq!(shapes(0), [(0, 4), (0, 4), (0, 4), (0, 2), (0, 4), (0, 4), (0, 3)]);
+    assert!(journals[3].recent.iter().map(|recent| recent.call.comm).eq([5, 4, 3, 2, 1, 6, 7]));
+
+    let ids = |rank: usize| journals[rank].comms.iter().map(|comm| comm.id).collect::<Vec<_>>();
+    assert_eq!(ids(3).iter().collect::<std::collections::HashSet<_>>().len(), 8);
+    let shared: Vec<_> = ids(2).iter().zip(ids(3)).map(|(a, b)| *a == b).collect();
+    assert_eq!(shared, [true, true, true, false, true, true, true, true]);
+    assert_eq!((ids(1)[3], ids(0)[6]), (ids(3)[3], ids(3)[7]));
+}
+
+/// The stand-in always gives a new communicator the address of the last one that ended.
+#[test]
+fn a_reused_address_is_a_new_communicator() {
+    let sandbox = Sandbox::new();
+    sandbox.job("select=comm=2 dir=run", "init use:1 reduce destroy use:0 split:1 use:2 gather abort");
+    assert_eq!(sandbox.timeline(0), "Reduce [ Gather ]");
+    let journal = &sandbox.journals("run")[0];
+    assert!(journal.comms.iter().map(|comm| comm.ended).eq([false, true, true]));
+    assert_eq!(journal.ranges[0].sequence, 0);
+}
+
+#[test]
+fn both_ends_of_a_transfer_give_it_the_same_sequence_number() {
+    let sandbox = Sandbox::new();
+    sandbox.job("dir=run", "-n 3 reduce 0/send:1:2 2/recv:1:0 0/send:1:1*2 1/recv:1:0*2 reduce");
+    let sequences =
+        |rank: usize| sandbox.journals("run")[rank].recent.iter().map(|call| call.sequence).collect::<Vec<_>>();
+    assert_eq!([sequences(0), sequences(1), sequences(2)], [vec![0, 0, 0, 1, 1], vec![0, 0, 1, 1], vec![0, 0, 1]]);
+}
