@@ -43,7 +43,8 @@ pub enum Command {
 pub struct Choice {
     /// Which calls get a range, as in op=allreduce,size=1MiB..,skip=10. May be repeated
     ///
-    /// Terms: op, size, dtype, nranks, peer and comm say what matches; skip, count, every and span
+    /// Terms: op, size, dtype, nranks, peer and comm match NCCL calls; kernel and except match
+    /// kernels by name; app matches the job's own cudaProfilerStart. skip, count, every and span
     /// say which matches get a range.
     #[arg(long, value_name = "SELECTOR")]
     pub select: Vec<Selection>,
@@ -77,7 +78,7 @@ pub struct Launch {
     #[arg(long)]
     pub dry_run: bool,
     /// The job's program and arguments. No shell reads them
-    #[arg(value_name = "JOB", required = true, trailing_var_arg = true)]
+    #[arg(value_name = "JOB", required = true, last = true)]
     pub job: Vec<OsString>,
 }
 
@@ -113,6 +114,9 @@ pub struct Profiler {
     /// launches the job once for each pass that they need; the default preset needs one.
     #[arg(long, value_name = "LIST")]
     pub metrics: Vec<String>,
+    /// Profile whole ranges, or compute kernels one by one in a single launch of the job
+    #[arg(long, value_enum, default_value_t, ignore_case = true)]
+    pub replay: Replay,
     /// Let the job finish in each pass, instead of ending it after the last range
     #[arg(long)]
     pub to_end: bool,
@@ -139,6 +143,14 @@ pub enum Format {
     Table,
     Json,
     Csv,
+}
+
+/// ncu's replay mode.
+#[derive(Clone, Copy, Default, PartialEq, ValueEnum)]
+pub enum Replay {
+    #[default]
+    AppRange,
+    Kernel,
 }
 
 #[derive(Args)]

@@ -1,12 +1,13 @@
 //! A command to launch, and the environment that puts the library into it.
 
 use std::ffi::{OsStr, OsString};
+use std::io::Read;
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::path::Path;
 use std::process::Command;
 
-use anyhow::{Result, bail};
-use rangeshim_protocol::vars;
+use anyhow::{Context, Result, bail, ensure};
+use rangeshim_protocol::{duration, vars};
 
 use crate::{embedded, output};
 
@@ -25,6 +26,7 @@ impl Job {
         if let Some(rank) = vars::get(vars::RANK).filter(|rank| rank.parse::<u32>().is_err()) {
             bail!("{}: `{rank}` is not a rank", vars::RANK);
         }
+        vars::get(vars::WAIT).map(|text| duration::parse(&text)).transpose().context(vars::WAIT)?;
         let (library, users) = (embedded::library()?, std::env::var_os("LD_PRELOAD").unwrap_or_default());
         // A second copy of the library would give each call two ranges.
         let is_ours = |entry: &[u8]| Path::new(OsStr::from_bytes(entry)).file_name() == library.file_name();
@@ -63,7 +65,15 @@ fn quote(word: &OsStr) -> Result<Vec<u8>> {
 }
 
 fn check_program(program: &OsStr) -> Result<()> {
-    if which::which(program).is_ok() {
+    if let Ok(found) = which::which(program) {
+        let mut start = Vec::new();
+        _ = std::fs::File::open(&found).and_then(|file| file.take(256).read_to_end(&mut start));
+        let first_line = start.split(|byte| *byte == b'\n').next().unwrap_or_default();
+        ensure!(
+            !(first_line.starts_with(b"#!") && first_line.ends_with(b"\r")),
+            "the job {} cannot be started: it has Windows line ends",
+            found.display()
+        );
         return Ok(());
     }
     let (path, shown) = (Path::new(program), program.to_string_lossy());

@@ -4,7 +4,7 @@ use std::io::{ErrorKind, Write};
 use std::path::Path;
 use std::process::ExitCode;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
 use rangeshim_protocol::Policy;
 use rangeshim_protocol::policy_file::{self, Fault};
 
@@ -18,7 +18,10 @@ pub fn command(action: &PolicyAction) -> Result<ExitCode> {
             replace(file, &Policy { select: choice.selection()?.unwrap_or_default(), ranks, marker })?;
         }
         // The file stays, because a job that is started with it would warn if it were gone.
-        PolicyAction::Clear { file } => replace(file, &Policy::default())?,
+        PolicyAction::Clear { file } => {
+            ensure!(file.exists(), "there is no policy file {}", file.display());
+            replace(file, &Policy::default())?;
+        }
         PolicyAction::Show { file, format } => show(&policy_file::read(file)?, *format)?,
     }
     Ok(ExitCode::SUCCESS)
@@ -43,8 +46,9 @@ fn replace(file: &Path, policy: &Policy) -> Result<()> {
         std::fs::create_dir_all(folder)?;
         let mut draft = rundir::draft_in(folder)?;
         draft.write_all(&policy_file::encode(policy)?)?;
+        file.metadata().map_or(Ok(()), |old| draft.as_file().set_permissions(old.permissions()))?;
         draft.as_file().sync_all()?;
-        anyhow::Ok(draft.persist(&file)?)
+        anyhow::Ok(draft.persist(&file).map_err(|failure| failure.error)?)
     };
     write().map(drop).with_context(|| format!("cannot write {}", file.display()))
 }

@@ -9,7 +9,7 @@ use rangeshim_protocol::vars;
 use crate::job::Job;
 use crate::report::Report;
 use crate::rundir::{Manifest, RunDir};
-use crate::supervise::Supervisor;
+use crate::supervise::{Received, Supervisor};
 use crate::{cli, output};
 
 pub fn command(cli::Run { launch }: &cli::Run) -> Result<ExitCode> {
@@ -48,5 +48,8 @@ pub fn command(cli::Run { launch }: &cli::Run) -> Result<ExitCode> {
             Err(error) => output::warn(format_args!("{error:#}")),
         }
     }
-    Ok(outcome.code().into())
+    Ok(outcome
+        .interrupted
+        .filter(|signal| signal.code() == outcome.code())
+        .map_or(outcome.code().into(), Received::exit))
 }

@@ -107,7 +107,7 @@ impl RunDir {
         let first = RunDir::planned(out, manifest)?;
         let mut path = first.clone();
         for attempt in 2.. {
-            let may_share = out.is_some() || manifest.step.is_some();
+            let may_share = manifest.command == "run" && (out.is_some() || manifest.step.is_some());
             let entered = enter(&path, manifest, may_share);
             if entered.with_context(|| format!("cannot use the run directory {}", path.display()))? {
                 break;
@@ -154,8 +154,8 @@ fn enter(path: &Path, manifest: &Manifest, may_share: bool) -> Result<bool> {
     let me = Task::this();
     let files = fs::read_dir(path.join(TASKS))?.flatten().map(|entry| entry.path());
     let tasks: Vec<Task> = files.filter(|file| is_a(file, "json")).filter_map(|file| read_json(&file).ok()?).collect();
-    let same_request =
-        (&present.command, &present.select, &present.step) == (&manifest.command, &manifest.select, &manifest.step);
+    let request = |run: &Manifest| [&run.command, &run.select, &run.ranks, &run.marker].map(String::clone);
+    let same_request = request(&present) == request(manifest) && present.step == manifest.step;
     let under_way = match manifest.step {
         // Within one step, a number that has been seen means a second command in the same task.
         Some(_) => tasks.iter().all(|task| task.number != me.number),

@@ -13,7 +13,7 @@ use signal_hook::iterator::exfiltrator::WithOrigin;
 use signal_hook::low_level::siginfo::Cause;
 
 use crate::output;
-use crate::tree::Tree;
+use crate::tree::{Member, Tree};
 
 /// Signals that ask the job to end, and those that are only passed on.
 const ENDING: [Signal; 4] = [Signal::INT, Signal::TERM, Signal::HUP, Signal::QUIT];
@@ -24,13 +24,16 @@ const TICK: Duration = Duration::from_millis(25);
 const PROFILER_GRACE: Duration = Duration::from_secs(8);
 /// How long leftover processes get after each signal.
 const LEFTOVER_GRACE: Duration = Duration::from_secs(2);
+/// The same under `run`, while one of them handles the signal and so may be saving a checkpoint.
+const CHECKPOINT_GRACE: Duration = Duration::from_secs(30);
 
 pub struct Supervisor {
     tree: Tree,
     signals: Receiver<Received>,
 }
 
-struct Received {
+#[derive(Clone, Copy)]
+pub struct Received {
     signal: Signal,
     /// The terminal has sent it to the whole process group.
     from_terminal: bool,
@@ -39,7 +42,7 @@ struct Received {
 pub struct Outcome {
     pub status: ExitStatus,
     /// The signal by which we were asked to end.
-    pub interrupted: Option<Signal>,
+    pub interrupted: Option<Received>,
 }
 
 impl Outcome {
@@ -49,8 +52,25 @@ impl Outcome {
     }
 }
 
-pub fn exit_code_for(signal: Signal) -> ExitCode {
-    ExitCode::from(128 + signal.as_raw() as u8)
+impl Received {
+    /// Our exit code after this signal. After a Ctrl-C we die of it instead, because only then does
+    /// a shell stop the script or the loop that we are part of.
+    pub fn exit(self) -> ExitCode {
+        if self.from_terminal {
+            _ = signal_hook::low_level::emulate_default_handler(self.signal.as_raw());
+        }
+        ExitCode::from(self.code())
+    }
+
+    pub fn code(self) -> u8 {
+        128 + self.signal.as_raw() as u8
+    }
+
+    /// Whether it goes to our whole process group, from the terminal or from us. We pass SIGINT on
+    /// as a terminal would, because a shell script acts on it only once its child has.
+    fn is_for_the_group(self) -> bool {
+        self.signal == Signal::INT || (self.from_terminal && self.signal == Signal::QUIT)
+    }
 }
 
 impl Supervisor {
@@ -75,8 +95,8 @@ impl Supervisor {
     /// Runs a job with our own streams. It decides by itself how long it takes to end.
     pub fn run(&self, command: Command) -> Result<Outcome> {
         let outcome = self.watch(command, None, &crossbeam_channel::never(), &mut |_| ())?;
-        if let Some(signal) = outcome.interrupted {
-            self.sweep(signal);
+        if outcome.interrupted.is_some() {
+            self.sweep(outcome.interrupted, CHECKPOINT_GRACE);
         }
         Ok(outcome)
     }
@@ -90,7 +110,7 @@ impl Supervisor {
         let (sender, lines) = crossbeam_channel::bounded(256);
         std::thread::spawn(move || read_lines(reader, &sender));
         let outcome = self.watch(command, Some(PROFILER_GRACE), &lines, on_line)?;
-        self.sweep(outcome.interrupted.unwrap_or(Signal::TERM));
+        self.sweep(outcome.interrupted, LEFTOVER_GRACE);
         while let Ok(line) = lines.recv_timeout(LEFTOVER_GRACE) {
             on_line(&line);
         }
@@ -98,8 +118,8 @@ impl Supervisor {
     }
 
     /// A request to end that came while no job was running.
-    pub fn interrupted(&self) -> Option<Signal> {
-        self.signals.try_iter().map(|received| received.signal).find(|signal| ENDING.contains(signal))
+    pub fn interrupted(&self) -> Option<Received> {
+        self.signals.try_iter().find(|received| ENDING.contains(&received.signal))
     }
 
     fn watch(
@@ -113,7 +133,7 @@ impl Supervisor {
         // It holds the pipe's writing end, and the reader would never see the end of the output.
         drop(command);
         let (root, mut lines) = (Pid::from_child(&child), lines.clone());
-        let (mut interrupted, mut hinted): (Option<(Signal, Instant)>, bool) = (None, false);
+        let (mut interrupted, mut hinted): (Option<(Received, Instant)>, bool) = (None, false);
         loop {
             select! {
                 recv(self.signals) -> received => {
@@ -121,10 +141,10 @@ impl Supervisor {
                     if hinted && received.signal == Signal::INT {
                         self.signal_all(Signal::KILL);
                     } else if received.signal != Signal::CHILD {
-                        self.forward(root, &received);
+                        self.forward(root, received);
                     }
                     if ENDING.contains(&received.signal) {
-                        interrupted.get_or_insert((received.signal, Instant::now()));
+                        interrupted.get_or_insert((received, Instant::now()));
                     }
                 }
                 recv(lines) -> line => match line {
@@ -136,9 +156,9 @@ impl Supervisor {
             if let Some(status) = reap(Some(root)) {
                 // A terminal's signal may have ended the job before it has reached our channel.
                 let late = || (!status.success()).then(|| std::thread::sleep(TICK)).and_then(|()| self.interrupted());
-                return Ok(Outcome { status, interrupted: interrupted.map(|(signal, _)| signal).or_else(late) });
+                return Ok(Outcome { status, interrupted: interrupted.map(|(received, _)| received).or_else(late) });
             }
-            let Some((signal, since)) = interrupted else { continue };
+            let Some((Received { signal, .. }, since)) = interrupted else { continue };
             if grace.is_some_and(|grace| since.elapsed() > grace) {
                 self.signal_all(Signal::KILL);
             } else if !hinted && signal == Signal::INT && since.elapsed() > LEFTOVER_GRACE {
@@ -148,20 +168,13 @@ impl Supervisor {
         }
     }
 
-    fn forward(&self, root: Pid, received: &Received) {
-        match received.signal {
-            // A second one would break into the job's own handling of the first.
-            Signal::INT | Signal::QUIT if received.from_terminal => {}
-            // As a terminal would: a shell script acts on SIGINT only once its child has.
-            Signal::INT => {
-                let members = self.tree.members();
-                let reached =
-                    members.iter().filter(|member| member.shares_our_group() || member.pid() == root.as_raw_pid());
-                reached.for_each(|member| member.signal(Signal::INT));
-            }
-            // The root has not been waited for, so its pid is still its own.
-            signal => _ = process::kill_process(root, signal),
-        }
+    /// Nobody gets a signal twice: a second one would break into the handling of the first.
+    fn forward(&self, root: Pid, received: Received) {
+        let wants = |member: &&Member| match received.is_for_the_group() && member.shares_our_group() {
+            true => !received.from_terminal,
+            false => member.pid() == root.as_raw_pid(),
+        };
+        self.tree.members().iter().filter(wants).for_each(|member| member.signal(received.signal));
     }
 
     fn signal_all(&self, signal: Signal) {
@@ -169,19 +182,39 @@ impl Supervisor {
     }
 
     /// Ends what is left of a job whose first process is gone, politely first.
-    fn sweep(&self, first: Signal) {
-        for signal in [first, Signal::TERM, Signal::KILL] {
-            let deadline = Instant::now() + LEFTOVER_GRACE;
-            self.signal_all(signal);
-            while Instant::now() < deadline {
-                if self.tree.members().is_empty() {
+    fn sweep(&self, cause: Option<Received>, handling: Duration) {
+        let mut signals: Vec<_> =
+            cause.map(|cause| cause.signal).into_iter().chain([Signal::TERM, Signal::KILL]).collect();
+        signals.dedup();
+        for signal in signals {
+            let had_it = |member: &Member| {
+                member.shares_our_group()
+                    && cause.is_some_and(|cause| cause.signal == signal && cause.is_for_the_group())
+            };
+            self.tree.members().iter().filter(|member| !had_it(member)).for_each(|member| member.signal(signal));
+            let (start, mut hinted) = (Instant::now(), false);
+            loop {
+                let members = self.tree.members();
+                if members.is_empty() {
                     reap(None);
                     return;
                 }
-                std::thread::sleep(TICK);
-                if signal == Signal::KILL {
-                    self.signal_all(signal);
+                if start.elapsed() > LEFTOVER_GRACE {
+                    if start.elapsed() > handling || !members.iter().any(|member| member.handles(signal)) {
+                        break;
+                    }
+                    if !std::mem::replace(&mut hinted, true) {
+                        output::say(format_args!(
+                            "waiting up to {handling:?} for the rest of the job to end; Ctrl-C kills it"
+                        ));
+                    }
                 }
+                if signal == Signal::KILL
+                    || self.interrupted().is_some_and(|again| hinted && again.signal == Signal::INT)
+                {
+                    self.signal_all(Signal::KILL);
+                }
+                std::thread::sleep(TICK);
             }
         }
         let pids: Vec<_> = self.tree.members().iter().map(|member| member.pid().to_string()).collect();

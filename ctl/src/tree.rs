@@ -58,6 +58,11 @@ impl Member {
         self.0.pgrp == process::getpgrp().as_raw_pid()
     }
 
+    /// Whether it has a handler for `signal`.
+    pub fn handles(&self, signal: Signal) -> bool {
+        self.0.sigcatch >> (signal.as_raw() - 1) & 1 != 0
+    }
+
     /// Does nothing if its pid has since gone to another process.
     pub fn signal(&self, signal: Signal) {
         let same =

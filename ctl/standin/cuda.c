@@ -183,6 +183,16 @@ int cuGraphInstantiateWithFlags(CUgraph *executable, CUgraph graph, unsigned lon
     return flags ? INVALID_VALUE : 0;
 }
 
+int cuGraphExecUpdate_v2(CUgraph executable, CUgraph graph, void *result) { return (void)result, *executable = *graph, 0; }
+int cuGraphClone(CUgraph *clone, CUgraph graph) { return cuGraphInstantiateWithFlags(clone, graph, 0); }
+int cuGraphDestroy(CUgraph graph) { return free(graph), 0; }
+int cuGraphCreate(CUgraph *graph, unsigned flags) { return (void)flags, *graph = calloc(1, sizeof **graph), 0; }
+
+int cuGraphAddChildGraphNode(void *node, CUgraph graph, void *after, size_t count, CUgraph child) {
+    for (struct task *task = child->first; task; task = task->next) append(graph, task->kernel, task->parameter);
+    return node || after || count ? INVALID_VALUE : 0;
+}
+
 static void enqueue(CUstream stream, CUfunction kernel, void *parameter, const char *route) {
     const char *verb = stream->capture ? "capture" : "launch";
     standin_trace("%s %s gpu=%d by %s", verb, kernel->name, (int)(stream->context - contexts), route);

@@ -116,7 +116,7 @@ static int communicator(struct rank *me, const char *name, int a) {
 
 static int gpu_step(struct rank *me, const char *name, const char *text) {
     CUstream stream = me->streams[me->stream];
-    CUgraph graph;
+    CUgraph graph, parent;
     CUcontext other, current;
     if IS("stream") return me->stream = atoi(text), 0; /* The last one is the null stream. */
     if IS("renew") return cuStreamDestroy_v2(stream) ?: cuStreamCreate(&me->streams[me->stream], 0);
@@ -126,7 +126,11 @@ static int gpu_step(struct rank *me, const char *name, const char *text) {
     if IS("start") return cuProfilerStart();
     if IS("stop") return cuProfilerStop();
     if IS("capture") return cuStreamBeginCapture_v2(stream, 0);
-    if IS("endcapture") return cuStreamEndCapture(stream, &graph) ?: cuGraphInstantiateWithFlags(&me->graph, graph, 0);
+    if IS("endcapture") return cuStreamEndCapture(stream, &graph) ?: cuGraphInstantiateWithFlags(&me->graph, graph, 0) ?: cuGraphDestroy(graph);
+    if IS("endupdate") return cuStreamEndCapture(stream, &graph) ?: cuGraphExecUpdate_v2(me->graph, graph, NULL);
+    if IS("endnested") /* As a child of another graph, which is then cloned. */
+        return cuStreamEndCapture(stream, &graph) ?: cuGraphCreate(&parent, 0) ?: cuGraphAddChildGraphNode(NULL, parent, NULL, 0, graph)
+            ?: cuGraphClone(&graph, parent) ?: cuGraphInstantiateWithFlags(&me->graph, graph, 0);
     if IS("replay") return cuGraphLaunch(me->graph, stream);
     if (!IS("kernel")) return UNKNOWN;
     struct kernel *kernel = malloc(sizeof *kernel);

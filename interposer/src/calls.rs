@@ -5,13 +5,15 @@
 
 use std::ffi::c_int;
 
+use rangeshim_protocol::journal::Flags;
 use rangeshim_protocol::{Call, Dtype, Op};
 
+use crate::comm::Comm;
 use crate::driver::Stream;
-use crate::process::{self, Process};
-use crate::ranges::{self, Candidate};
+use crate::graphs::{self, Node};
+use crate::ranges::{self, Event, Place};
 use crate::thread::Thread;
-use crate::{capture, guard, lifecycle, nccl};
+use crate::{capture, guard, lifecycle, nccl, process};
 
 /// The arguments of a call that enqueues work.
 #[derive(Clone, Copy)]
@@ -45,51 +47,50 @@ fn observe(request: Request, real: usize, forward: &mut dyn FnMut() -> c_int) ->
         }
         guard::contain(|| record(&request, real, thread));
         match thread.group_depth.get() {
-            0 => launch(thread, false, forward),
+            0 => launch(thread, Flags::NONE, forward),
             _ => thread.in_nccl.during(forward),
         }
     })
 }
 
-/// Counts the call in the journal and against each selector.
 fn record(request: &Request, real: usize, thread: &Thread) -> Option<()> {
     let comm = lifecycle::find_or_adopt(request.handle, real)?;
-    let (rank, nranks) = (comm.rank, comm.shape()?.nranks);
-    let Request { op, count, dtype, peer, stream, .. } = *request;
-    let call = Call { op, size: op.size(count, dtype, nranks), dtype, comm: comm.index, nranks, peer };
-    let journal = rank.journal();
+    let (Request { op, count: elements, dtype, peer, stream, .. }, nranks) = (*request, comm.shape()?.nranks);
+    let call = Call { op, size: op.size(elements, dtype, nranks), dtype, comm: comm.index, nranks, peer };
     if capture::records(stream) {
-        journal.count_captured();
-        return None;
+        comm.rank.journal().count_captured();
+        return graphs::add(stream, [Node::Call(comm, call)]);
     }
-    let sequence = comm.next_sequence(&call);
-    journal.tally(&call);
-    if rank.store.shared {
-        journal.log_call(&call, sequence);
-    }
-    thread.add_call(rank.slot);
-    let plan = rank.plan();
-    for cursor in plan.cursors.iter().filter(|cursor| cursor.selector.matches(&call)) {
-        journal.count_match(cursor.index);
-        if let Some(occurrence) = cursor.count().filter(|_| rank.is_chosen()) {
-            ranges::reach(rank, thread, Candidate { plan, cursor, occurrence, call, sequence, stream });
-        }
-    }
+    count(comm, call, stream, thread);
     Some(())
 }
 
-/// Forwards the call in which NCCL launches this thread's waiting work, inside any range it is due.
-fn launch(thread: &Thread, grouped: bool, forward: &mut dyn FnMut() -> c_int) -> c_int {
-    let (batch, process) = (thread.take_batch(), Process::existing());
-    let engaged = || batch.filter_map(|slot| process?.rank(slot)).filter(|rank| rank.bracket.is_engaged());
-    for rank in engaged() {
-        guard::contain(|| ranges::before_launch(rank, thread, grouped));
+/// Counts a call that is about to run, in the journal and against each selector.
+#[inline]
+pub fn count(comm: &Comm, call: Call, stream: Stream, thread: &Thread) {
+    let (rank, sequence, place) = (comm.rank, comm.next_sequence(&call), Place { stream, device: comm.device });
+    rank.journal().tally(&call);
+    if rank.store.shared {
+        rank.journal().log_call(&call, sequence);
     }
-    let result = thread.in_nccl.during(forward);
-    for rank in engaged() {
-        guard::contain(|| ranges::after_launch(rank, thread, nccl::accepted(result)));
+    rank.streams.note(place);
+    thread.add_calls(rank.slot, 1);
+    let plan = rank.plan();
+    for cursor in plan.cursors.iter().filter(|cursor| cursor.selector.matches(&call)) {
+        ranges::count(rank, thread, plan, cursor, Event::Call { call, sequence }, place);
     }
-    result
+}
+
+/// Forwards the call in which NCCL launches this thread's waiting work.
+fn launch(thread: &Thread, flags: Flags, forward: &mut dyn FnMut() -> c_int) -> c_int {
+    let batch = thread.take_batch();
+    ranges::around(thread, batch, flags, || {
+        thread.launching.set(batch);
+        thread.before_first_launch.set(true);
+        let result = thread.in_nccl.during(forward);
+        thread.before_first_launch.set(false);
+        result
+    })
 }
 
 /// Depth is followed even when idle, because a program can arm inside a group.
@@ -114,10 +115,10 @@ pub fn group_end(launches: bool, mut forward: impl FnMut() -> c_int) -> c_int {
             return thread.in_nccl.during(forward);
         }
         if !launches {
-            let ranks = thread.take_batch().filter_map(|slot| Process::existing()?.rank(slot));
-            guard::contain(|| ranks.for_each(|rank| ranges::never_launched(rank, thread)));
+            let simulated = |rank| ranges::pass_over(rank, thread, Some("its group was only simulated"));
+            guard::contain(|| thread.waiting().ranks().for_each(simulated));
         }
-        let result = launch(thread, true, &mut forward);
+        let result = launch(thread, Flags::GROUPED, &mut forward);
         guard::contain(lifecycle::deliver);
         result
     })

@@ -6,12 +6,12 @@
 use std::ffi::c_int;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use crate::driver::{Driver, Stream};
 use crate::process::Process;
 use crate::thread::Thread;
-use crate::{guard, ranges};
+use crate::{guard, quiet, ranges};
 
 static CAPTURES: AtomicUsize = AtomicUsize::new(0);
 static MARKING: AtomicUsize = AtomicUsize::new(0);
@@ -22,10 +22,15 @@ const PATIENCE: Duration = Duration::from_secs(30);
 /// Success, and the errors after which the capture is over all the same: invalidated, and unjoined.
 const ENDED: [c_int; 3] = [0, 901, 904];
 
+#[inline]
+pub fn any() -> bool {
+    CAPTURES.load(Relaxed) != 0
+}
+
 /// Whether work on `stream` goes into a graph instead of running.
 #[inline]
 pub fn records(stream: Stream) -> bool {
-    CAPTURES.load(Relaxed) != 0 && Driver::get().is_some_and(|driver| driver.is_capturing(stream))
+    any() && Driver::get().is_some_and(|driver| driver.is_capturing(stream))
 }
 
 /// While this lives, no capture is under way and none begins.
@@ -43,20 +48,18 @@ impl Drop for Exclusion {
     }
 }
 
-pub fn begin(forward: impl FnOnce() -> c_int) -> c_int {
+/// Forwards a call that begins a capture, and runs `begun` if it has.
+pub fn begin(forward: impl FnOnce() -> c_int, begun: impl FnOnce() -> Option<()>) -> c_int {
     Thread::with(|thread| {
         if thread.in_driver.is_set() {
             return forward();
         }
         CAPTURES.fetch_add(1, SeqCst);
-        guard::contain(|| {
-            let deadline = Instant::now() + PATIENCE;
-            while MARKING.load(SeqCst) != 0 && Instant::now() < deadline {
-                std::thread::sleep(Duration::from_micros(200));
-            }
-        });
+        guard::contain(|| quiet::poll(PATIENCE, || (MARKING.load(SeqCst) == 0).then_some(())));
         let result = thread.in_driver.during(forward);
-        if result != 0 {
+        if result == 0 {
+            guard::contain(begun);
+        } else {
             one_fewer(thread);
         }
         result
@@ -77,7 +80,7 @@ pub fn end(forward: impl FnOnce() -> c_int) -> c_int {
 fn one_fewer(thread: &Thread) {
     let was_last = CAPTURES.fetch_update(SeqCst, SeqCst, |count| count.checked_sub(1)) == Ok(1);
     if let Some(process) = Process::existing().filter(|_| was_last && !thread.in_nccl.is_set()) {
-        guard::contain(|| process.ranks().for_each(|rank| ranges::close_if_overdue(rank, thread)));
+        guard::contain(|| process.ranks().for_each(|rank| ranges::close_if_due(rank, thread)));
     }
 }
 

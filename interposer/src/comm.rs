@@ -33,6 +33,7 @@ pub struct Comm {
     /// An address inside the copy of NCCL that made it.
     pub home: usize,
     pub rank: &'static Rank,
+    pub device: c_int,
     /// Its place in the rank's order of creation.
     pub index: u32,
     /// Equal on all its members within one launch.
@@ -46,11 +47,12 @@ pub struct Comm {
 }
 
 impl Comm {
-    pub fn new(rank: &'static Rank, id: u64, shape: Option<Shape>, home: usize) -> &'static Comm {
+    pub fn new(rank: &'static Rank, device: c_int, id: u64, shape: Option<Shape>, home: usize) -> &'static Comm {
         let comm = Box::leak(Box::new(Comm {
             handle: AtomicUsize::new(0),
             home,
             rank,
+            device,
             index: rank.add_comm(id),
             id,
             shape: OnceBox::new(),
@@ -79,6 +81,11 @@ impl Comm {
     fn learn(&self, shape: Shape) -> Shape {
         self.rank.journal().set_comm_shape(self.index, shape.nranks, shape.rank);
         *self.shape.get_or_init(|| Box::new(shape))
+    }
+
+    /// Whether the job has enqueued anything on it, which shows that it is past its set-up.
+    pub fn is_used(&self) -> bool {
+        self.collectives.load(Relaxed) != 0 || self.transfers.get().is_some()
     }
 
     /// Counts a split, shrink or grow, as every member does.
@@ -120,9 +127,14 @@ fn probe(handle: usize) -> impl Iterator<Item = (&'static AtomicPtr<Comm>, Optio
     let first = handle.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> (usize::BITS - SLOT_BITS);
     (0..PROBES).map(move |step| {
         let slot = &TABLE[(first + step) % TABLE.len()];
-        // SAFETY: a slot is null or points to a communicator, and those are never freed.
-        (slot, unsafe { slot.load(Acquire).as_ref() })
+        (slot, occupant(slot))
     })
+}
+
+#[inline]
+fn occupant(slot: &AtomicPtr<Comm>) -> Option<&'static Comm> {
+    // SAFETY: a slot is null or points to a communicator, and those are never freed.
+    unsafe { slot.load(Acquire).as_ref() }
 }
 
 #[inline]
@@ -148,6 +160,15 @@ pub fn remove(handle: usize) -> Option<&'static Comm> {
     ENDINGS.fetch_add(1, Relaxed);
     comm.rank.end_comm(comm.index);
     Some(comm)
+}
+
+/// Each live communicator, with its handle.
+pub fn alive() -> impl Iterator<Item = (&'static Comm, usize)> {
+    TABLE.iter().filter_map(occupant).map(|comm| (comm, comm.handle.load(Relaxed))).filter(|(_, handle)| *handle != 0)
+}
+
+pub fn any_made() -> bool {
+    LIVE.load(Relaxed) != 0 || ENDINGS.load(Relaxed) != 0
 }
 
 /// A number that stays the same while some communicator lives and none ends.

@@ -5,6 +5,7 @@ use std::ffi::{CStr, c_char, c_int};
 use once_cell::race::OnceBox;
 
 use crate::loader;
+use crate::ranges::Place;
 
 /// A `CUstream`.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -38,6 +39,7 @@ impl Stream {
 /// A `CUresult` other than success.
 pub type Failure = c_int;
 const NOT_FOUND: Failure = 500;
+const NOT_READY: Failure = 600;
 
 /// Declares driver functions, and a method for each that gives `NOT_FOUND` if the driver lacks it.
 macro_rules! functions {
@@ -84,6 +86,10 @@ functions! {
     primary_release = c"cuDevicePrimaryCtxRelease_v2"(device: c_int);
     stream_get_ctx = c"cuStreamGetCtx"(stream: Stream, context: &mut Context);
     stream_is_capturing = c"cuStreamIsCapturing"(stream: Stream, status: &mut c_int);
+    stream_query = c"cuStreamQuery"(stream: Stream);
+    capture_info = c"cuStreamGetCaptureInfo_v2"(
+        stream: Stream, status: &mut c_int, id: &mut u64, graph: &mut usize, nodes: usize, count: usize
+    );
     func_get_name = c"cuFuncGetName"(name: &mut *const c_char, function: Function);
     kernel_get_name = c"cuKernelGetName"(name: &mut *const c_char, function: Function);
 }
@@ -136,9 +142,9 @@ impl Driver {
         self.stream_get_ctx(stream, &mut context).ok().map(|()| context)
     }
 
-    /// The context in which NCCL runs work for `device` on `stream`. NCCL switches device by itself,
+    /// The context in which work for a device and stream runs. NCCL switches device by itself,
     /// so the caller's context may be another GPU's, or none.
-    pub fn nccl_context(&self, stream: Stream, device: c_int) -> Option<Context> {
+    pub fn context_at(&self, Place { stream, device }: Place) -> Option<Context> {
         if !stream.is_default() || self.current_device() == Some(device) {
             return self.context_of(stream);
         }
@@ -165,11 +171,24 @@ impl Driver {
         self.stream_is_capturing(stream, &mut status).is_ok() && status != 0
     }
 
-    /// The mangled name of a kernel. Drivers before CUDA 12.3 cannot tell.
-    pub fn kernel_name(&self, function: Function) -> Option<String> {
+    /// The graph that `stream` is being captured into.
+    pub fn capture_graph(&self, stream: Stream) -> Option<usize> {
+        let (mut status, mut graph) = (0, 0);
+        self.capture_info(stream, &mut status, &mut 0, &mut graph, 0, 0).ok()?;
+        (status != 0 && graph != 0).then_some(graph)
+    }
+
+    /// Whether all work there has ended, or failed. No capture may be under way.
+    pub fn is_idle(&self, place: Place) -> bool {
+        let ended = || self.stream_query(place.stream) != Err(NOT_READY);
+        self.context_at(place).is_none_or(|context| self.within(context, ended))
+    }
+
+    /// Lends `work` the mangled name of a kernel. Drivers before CUDA 12.3 cannot tell it.
+    pub fn with_kernel_name<T>(&self, function: Function, work: impl FnOnce(Option<&str>) -> T) -> T {
         let mut name = std::ptr::null();
-        self.func_get_name(&mut name, function).or_else(|_| self.kernel_get_name(&mut name, function)).ok()?;
+        let known = self.func_get_name(&mut name, function).or_else(|_| self.kernel_get_name(&mut name, function));
         // SAFETY: the driver's answer is a C string that lives as long as the kernel is loaded.
-        (!name.is_null()).then(|| unsafe { CStr::from_ptr(name) }.to_string_lossy().into_owned())
+        work((known.is_ok() && !name.is_null()).then(|| unsafe { CStr::from_ptr(name) }.to_string_lossy()).as_deref())
     }
 }

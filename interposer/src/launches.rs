@@ -1,56 +1,176 @@
-//! Notes which kernels are launched inside a range.
-//!
-//! Nothing here waits for the GPU (rule 4): NCCL posts its network work, and its other GPUs'
-//! kernels, only after a launch has returned.
+//! Kernel launches: which are inside a range, and which a `kernel=` selector picks.
 
+use std::collections::HashMap;
 use std::ffi::c_int;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 
-use crate::driver::{Driver, Function, Stream};
-use crate::process::Process;
-use crate::thread::Thread;
-use crate::{capture, guard};
+use parking_lot::Mutex;
+use rangeshim_protocol::KernelName;
+use rangeshim_protocol::journal::Flags;
 
-/// Ranges that are open in this process.
-static WATCHERS: AtomicUsize = AtomicUsize::new(0);
+use crate::driver::{Driver, Function, Stream};
+use crate::graphs::{self, Node};
+use crate::process::{self, Process};
+use crate::ranges::{self, Event, Place};
+use crate::rank::Rank;
+use crate::thread::{Batch, Thread};
+use crate::{capture, comm, guard, quiet, siblings};
+
+/// Why launches need a look: `BY_NAME`, plus `RANGE` for each open range. The first launch finds
+/// `BY_NAME` set, and reads the policy.
+static WATCH: AtomicUsize = AtomicUsize::new(BY_NAME);
+const BY_NAME: usize = 1;
+const RANGE: usize = 2;
+
+const UNNAMED: &str = "(unnamed: the driver is older than CUDA 12.3)";
+
+const STATIC_NCCL: &str = "NCCL's kernels run here, but its calls cannot be seen: it is linked statically, or opened with \
+    RTLD_DEEPBIND. So op= matches nothing, and NCCL's kernels get no range. kernel= still works for other kernels, and `app` \
+    for the job's own markers. To profile collectives, use a build that loads libnccl.so.2, as PyTorch's wheels on PyPI do";
 
 pub fn watch() {
-    WATCHERS.fetch_add(1, Relaxed);
+    WATCH.fetch_add(RANGE, Relaxed);
 }
 
 pub fn unwatch() {
-    WATCHERS.fetch_sub(1, Relaxed);
+    WATCH.fetch_sub(RANGE, Relaxed);
+}
+
+/// Says whether every launch is to be looked at, for a `kernel=` selector or for a static NCCL.
+pub fn watch_names(wanted: bool) {
+    _ = if wanted { WATCH.fetch_or(BY_NAME, Relaxed) } else { WATCH.fetch_and(!BY_NAME, Relaxed) };
 }
 
 pub fn forget_all() {
-    WATCHERS.store(0, Relaxed);
+    WATCH.store(0, Relaxed);
+}
+
+/// Each distinct kernel's name, demangled once. Handles are no key: they are reused after an unload.
+#[derive(Default)]
+pub struct Names(Mutex<HashMap<&'static str, &'static KernelName>>);
+
+impl Names {
+    /// The name, and whether it is new.
+    fn get(&self, mangled: &str) -> (&'static KernelName, bool) {
+        let mut names = self.0.lock();
+        if let Some(name) = names.get(mangled) {
+            return (name, false);
+        }
+        let name: &'static KernelName = Box::leak(Box::new(KernelName::new(mangled)));
+        names.insert(&name.mangled, name);
+        (name, true)
+    }
 }
 
 #[inline(always)]
 pub fn launch(function: Function, stream: impl Fn() -> Stream, mut forward: impl FnMut() -> c_int) -> c_int {
-    if WATCHERS.load(Relaxed) == 0 { forward() } else { observe(function, stream(), &mut forward) }
+    if WATCH.load(Relaxed) == 0 && !capture::any() { forward() } else { observe(function, stream(), &mut forward) }
 }
 
 #[cold]
 fn observe(function: Function, stream: Stream, forward: &mut dyn FnMut() -> c_int) -> c_int {
     Thread::with(|thread| {
-        let nested = thread.in_driver.is_set();
-        let result = thread.in_driver.during(forward);
-        // A launch that the driver accepted has handles that it is safe to ask about.
-        if !nested && result == 0 {
-            guard::contain(|| record(function, stream));
+        if thread.in_driver.is_set() {
+            return forward();
         }
-        result
+        let Some((name, matched)) = guard::contain(|| identify(function, stream, thread)).flatten() else {
+            return thread.in_driver.during(forward);
+        };
+        let launch = || {
+            let result = thread.in_driver.during(forward);
+            if result == 0 {
+                guard::contain(|| match capture::records(stream) {
+                    true => graphs::add(stream, [Node::Kernel(name)]),
+                    false => record([name], stream),
+                });
+            }
+            result
+        };
+        let first = thread.before_first_launch.replace(false);
+        match matched {
+            Some(rank) if !thread.in_nccl.is_set() => ranges::around(thread, Batch::of(rank), Flags::NONE, launch),
+            Some(rank) => {
+                open_inside_nccl(rank, thread, first);
+                launch()
+            }
+            None => launch(),
+        }
     })
 }
 
-fn record(function: Function, stream: Stream) -> Option<()> {
-    let driver = Driver::get().filter(|_| !capture::records(stream))?;
-    let (context, name) = (driver.context_of(stream)?, driver.kernel_name(function));
+/// Rule 4. NCCL posts its network work and its other GPUs' kernels after a launch, so nothing may
+/// wait here once it has begun launching. The enclosing call closes the range when it returns.
+fn open_inside_nccl(rank: &Rank, thread: &Thread, first: bool) {
+    if !first {
+        guard::contain(|| {
+            ranges::pass_over(
+                rank,
+                thread,
+                Some("it was not the first launch of its NCCL call; select the call by op="),
+            )
+        });
+        return;
+    }
+    quiet::step_back(thread, || {
+        if ranges::has_picked(rank, thread) {
+            ranges::before_launch(rank, thread, Flags::NONE, thread.calls_of(rank.slot));
+        }
+        siblings::hold_before(thread.launching.get());
+    });
+}
+
+/// The kernel's name, and its rank if a selector matches it.
+fn identify(
+    function: Function,
+    stream: Stream,
+    thread: &Thread,
+) -> Option<(&'static KernelName, Option<&'static Rank>)> {
+    let process = Process::wake().filter(|_| process::observing() && function.0 != 0)?;
+    let driver = Driver::get()?;
+    let (name, is_new) = driver.with_kernel_name(function, |name| process.names.get(name.unwrap_or(UNNAMED)));
+    // From a static NCCL, or from a non-blocking communicator's thread: no call that we see ends it.
+    let unenclosed = name.is_nccl() && !thread.in_nccl.is_set();
+    if WATCH.load(Relaxed) & BY_NAME == 0 || !(unenclosed || process.selects_kernels()) {
+        return Some((name, None));
+    }
+    let place = Place { stream, device: driver.current_device()? };
+    let rank = process.rank_on(place.device)?;
+    if is_new {
+        rank.bracket.with_names(None, |_| rank.journal().see_kernel(&name.base));
+    }
+    if capture::records(stream) {
+        return Some((name, None));
+    }
+    if unenclosed {
+        rank.streams.note(place);
+        if rank.is_chosen() && !comm::any_made() {
+            rank.warn(STATIC_NCCL.into());
+        } else if rank.is_chosen() && rank.plan().cursors.iter().any(|cursor| cursor.selector.matches_kernel(name)) {
+            rank.warn(
+                "NCCL's kernels on a non-blocking communicator do not match kernel=; select their calls by op=".into(),
+            );
+        }
+        return Some((name, None));
+    }
+    Some((name, count(rank, thread, name, place).then_some(rank)))
+}
+
+/// Counts a kernel against each selector, and says whether any matched.
+pub fn count(rank: &Rank, thread: &Thread, name: &'static KernelName, place: Place) -> bool {
+    let plan = rank.plan();
+    let matching = plan.cursors.iter().filter(|cursor| cursor.selector.matches_kernel(name));
+    matching.map(|cursor| ranges::count(rank, thread, plan, cursor, Event::Kernel(name), place)).count() != 0
+}
+
+/// Writes kernels that were launched on `stream` into the range that is open on its context.
+pub fn record(names: impl IntoIterator<Item = &'static KernelName> + Clone, stream: Stream) -> Option<()> {
+    let context = Driver::get().filter(|_| WATCH.load(Relaxed) >= RANGE)?.context_of(stream)?;
     for rank in Process::existing()?.ranks() {
-        let name = name.as_deref().unwrap_or("(unnamed: the driver is older than CUDA 12.3)");
-        rank.bracket.if_open_on(context, |index| rank.journal().add_range_kernel(index, name));
+        rank.bracket.with_names(Some(context), |range| {
+            let Some(index) = range else { return };
+            names.clone().into_iter().for_each(|name| rank.journal().add_range_kernel(index, &name.mangled));
+        });
     }
     Some(())
 }

@@ -6,11 +6,13 @@
 //!
 //! The library has no constructor: nothing happens until a hooked function is called.
 
+mod app;
 mod calls;
 mod capture;
 mod claim;
 mod comm;
 mod driver;
+mod graphs;
 mod guard;
 mod hooks;
 mod identity;
@@ -20,9 +22,12 @@ mod loader;
 mod log;
 mod markers;
 mod nccl;
+mod nonblocking;
 mod process;
+mod quiet;
 mod ranges;
 mod rank;
 mod schedule;
+mod siblings;
 mod store;
 mod thread;

@@ -10,7 +10,7 @@ use crate::driver::Driver;
 use crate::log::warn_once;
 use crate::process::Process;
 use crate::thread::Thread;
-use crate::{guard, nccl, ranges};
+use crate::{guard, launches, nccl, ranges};
 
 /// `NCCL_SPLIT_NOCOLOR`: this rank takes part in a split, and gets no communicator.
 const NO_COLOR: c_int = -1;
@@ -84,10 +84,14 @@ fn around(forward: impl FnOnce() -> c_int, record: impl FnOnce(&'static Process,
     })
 }
 
-pub fn create(out: Out, home: usize, forward: impl FnOnce() -> c_int, birth: impl FnOnce() -> Birth) -> c_int {
+pub fn create(out: Out, home: usize, forward: impl FnOnce() -> c_int, birth: Birth) -> c_int {
+    // A sibling thread's call may return first, and it must know by then that this rank exists.
+    if let Birth::New { id, shape: shape @ Some(_) } = birth {
+        guard::contain(|| Process::get().rank_for(Driver::get()?.current_device()?, id, shape));
+    }
     let before = out.read();
     around(forward, |process, thread| {
-        let Some(comm) = conceive(process, birth(), home) else { return };
+        let Some(comm) = conceive(process, birth, home) else { return };
         // In a group, NCCL 2.12 leaves the old value in place until the group ends.
         match out.read() {
             handle if handle != 0 && (handle != before || thread.group_depth.get() == 0) => {
@@ -111,7 +115,7 @@ pub fn create_all(
         for rank in 0..count {
             let (shape, out) = (Shape::new(count, rank), Out(out.0 + rank as usize * size_of::<usize>()));
             if let Some(owner) = process.rank_for(device(rank as usize), id, shape) {
-                register(process, Comm::new(owner, id, shape, home), out.read());
+                register(process, Comm::new(owner, device(rank as usize), id, shape, home), out.read());
             }
         }
     })
@@ -135,11 +139,10 @@ fn conceive(process: &'static Process, birth: Birth, home: usize) -> Option<&'st
             (hash(("grown", nranks)), Shape::new(nranks, rank), parent)
         }
     };
-    let rank = match parent {
-        Some(parent) => parent.rank,
-        None => process.rank_for(Driver::get().and_then(Driver::current_device).unwrap_or(0), id, shape)?,
-    };
-    Some(Comm::new(rank, id, shape, home))
+    let device =
+        parent.map_or_else(|| Driver::get().and_then(Driver::current_device).unwrap_or(0), |parent| parent.device);
+    let rank = parent.map(|parent| parent.rank).or_else(|| process.rank_for(device, id, shape))?;
+    Some(Comm::new(rank, device, id, shape, home))
 }
 
 fn register(process: &Process, comm: &'static Comm, handle: usize) {
@@ -147,6 +150,7 @@ fn register(process: &Process, comm: &'static Comm, handle: usize) {
     if !comm::register(comm, handle) {
         warn_once!("too many communicators are alive; calls on the newest are not seen");
     }
+    launches::watch_names(process.selects_kernels());
 }
 
 /// Picks up the handles that NCCL has written since their calls returned.
@@ -179,12 +183,12 @@ fn adopt(handle: usize, home: usize) -> Option<&'static Comm> {
     let device = nccl::device(handle, home).unwrap_or(0);
     let oldest = {
         let mut unborn = process.unborn.lock();
-        let fits = |comm: &Comm| comm.rank.device == device && comm.known_shape().is_none_or(|known| known == shape);
+        let fits = |comm: &Comm| comm.device == device && comm.known_shape().is_none_or(|known| known == shape);
         unborn.iter().position(|unborn| fits(unborn.comm)).map(|at| unborn.remove(at).comm)
     };
     let comm = oldest.or_else(|| {
         let id = private_id();
-        Some(Comm::new(process.rank_for(device, id, Some(shape))?, id, Some(shape), home))
+        Some(Comm::new(process.rank_for(device, id, Some(shape))?, device, id, Some(shape), home))
     })?;
     register(process, comm, handle);
     Some(comm)
@@ -199,6 +203,7 @@ pub fn end(handle: usize, forward: impl FnOnce() -> c_int) -> c_int {
         // First, because another thread may be given the same address as soon as it is free.
         let comm = guard::contain(|| {
             deliver();
+            let _no_probe = Process::existing().map(|process| process.probing.read_recursive());
             comm::remove(handle)
         });
         let result = thread.in_nccl.during(forward);

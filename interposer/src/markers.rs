@@ -1,12 +1,19 @@
 //! What a profiler sees of a range: NVTX labels, and the profiler's start and stop.
 
-use rangeshim_protocol::Marker;
+use rangeshim_protocol::{Marker, Policy, vars};
 
 use crate::driver::{Context, Driver, Failure};
 use crate::thread::{Thread, ThreadId};
 
 /// The outer NVTX range, which `--nvtx-include rangeshim/` selects.
 const OUTER: &str = "rangeshim";
+
+/// Whether a policy's markers wait for the GPU. NVTX ranges do under Nsight Compute, which sets
+/// this variable in its targets; under any other tool, waiting would only disturb the timeline.
+pub fn synchronise(policy: &Policy) -> bool {
+    let under_ncu = || vars::get("NV_COMPUTE_PROFILER_PERFWORKS_DIR").is_some();
+    !policy.select.is_empty() && (policy.marker.uses_profiler() || (policy.marker.uses_nvtx() && under_ncu()))
+}
 
 /// The markers of an open range.
 #[derive(Clone, Copy)]
@@ -32,7 +39,7 @@ impl Markers {
                 nvtx::range_push!("{OUTER}");
                 nvtx::range_push!("{label}");
             }
-            if marker.uses_profiler() { driver.start_profiler() } else { Ok(()) }
+            if marker.uses_profiler() { thread.in_driver.during(|| driver.start_profiler()) } else { Ok(()) }
         });
         (Markers { driver, context, marker, labelled_on: marker.uses_nvtx().then(|| thread.id()) }, started)
     }
@@ -44,12 +51,16 @@ impl Markers {
     }
 
     pub fn can_stop_on(&self, thread: &Thread) -> bool {
-        self.labelled_on.is_none_or(|owner| owner == thread.id())
+        self.marker.uses_profiler() || self.labelled_on.is_none_or(|owner| owner == thread.id())
     }
 
     pub fn stop(self, thread: &Thread) -> Result<(), Failure> {
         self.driver.within(self.context, || {
-            let stopped = if self.marker.uses_profiler() { self.driver.stop_profiler() } else { Ok(()) };
+            let stopped = if self.marker.uses_profiler() {
+                thread.in_driver.during(|| self.driver.stop_profiler())
+            } else {
+                Ok(())
+            };
             self.pop(thread);
             stopped
         })

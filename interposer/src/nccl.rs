@@ -24,12 +24,17 @@ pub fn device(handle: usize, home: usize) -> Option<c_int> {
     query(c"ncclCommCuDevice", handle, home)
 }
 
+/// Whether a non-blocking communicator is still busy. The caller holds `Process::probing`.
+pub fn is_in_progress(handle: usize, home: usize) -> bool {
+    query(c"ncclCommGetAsyncError", handle, home) == Some(IN_PROGRESS)
+}
+
 fn query(name: &CStr, handle: usize, home: usize) -> Option<c_int> {
     type Query = unsafe extern "C" fn(usize, &mut c_int) -> c_int;
     let function = scope::beside(name, home).or_else(|| scope::binding(name, home))?;
     let mut value = 0;
-    // SAFETY: the queries above share this signature. They check the handle as the job's own call is
-    // about to, so they cannot fault where that would not.
+    // SAFETY: the queries above share this signature. The handle is one that the job is about to use
+    // itself, or one that cannot end while the caller holds its lock.
     let call = || unsafe { std::mem::transmute::<usize, Query>(function)(handle, &mut value) };
     (Thread::with(|thread| thread.in_nccl.during(call)) == SUCCESS).then_some(value)
 }

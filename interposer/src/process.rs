@@ -4,34 +4,59 @@ use std::ffi::c_int;
 use std::path::PathBuf;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicPtr};
+use std::time::Duration;
 
 use once_cell::race::OnceRef;
-use parking_lot::Mutex;
-use rangeshim_protocol::{InputError, Policy, Selection, vars};
+use parking_lot::{Mutex, RwLock};
+use rangeshim_protocol::{InputError, Policy, Selection, duration, vars};
 
 use crate::comm::{self, Shape};
+use crate::graphs::Graphs;
+use crate::launches::Names;
 use crate::lifecycle::Unborn;
 use crate::log::{self, warn_once};
 use crate::rank::Rank;
 use crate::thread::Thread;
-use crate::{capture, guard, identity, launches, ranges};
+use crate::{capture, guard, identity, launches, markers, quiet, ranges};
 
 /// GPUs that one process can drive with a rank each.
 pub const MAX_RANKS: usize = 64;
 
-/// Made at the first communicator, never freed, and abandoned in a forked child, which could find
-/// its locks held for good. No lock in it is held across a call to NCCL or CUDA.
+/// Longer than the 4 s that a collective takes under ncu when its ranks share one GPU.
+const DEFAULT_WAIT: Duration = Duration::from_secs(10);
+
+/// Made at first use, never freed, and abandoned in a forked child, which could find
+/// its locks held for good.
 pub struct Process {
     /// Where journals go.
     pub directory: Option<PathBuf>,
     ranks: [OnceRef<'static, Rank>; MAX_RANKS],
     registry: Mutex<Registry>,
     pub unborn: Mutex<Vec<Unborn>>,
+    pub names: Names,
+    pub graphs: Graphs,
+    /// How long a range waits for NCCL work before it opens or closes.
+    pub patience: Duration,
+    /// Written while we ask about the job's communicators and streams, and read while the job polls
+    /// or ends one. No other lock is held across a call to NCCL or CUDA.
+    pub probing: RwLock<()>,
+    selects_kernels: AtomicBool,
 }
 
 struct Registry {
     policy: &'static Policy,
     devices: Vec<(c_int, &'static Rank)>,
+}
+
+impl Registry {
+    fn rank_on(&self, device: c_int) -> Option<&'static Rank> {
+        self.devices.iter().find(|(known, _)| *known == device).map(|(_, rank)| *rank)
+    }
+}
+
+fn patience() -> Duration {
+    let given = vars::get(vars::WAIT).map(|text| duration::parse(&text)).transpose();
+    given.inspect_err(|error| warn_once!("{}: {error}", vars::WAIT)).ok().flatten().unwrap_or(DEFAULT_WAIT)
 }
 
 static PROCESS: AtomicPtr<Process> = AtomicPtr::new(std::ptr::null_mut());
@@ -65,6 +90,20 @@ impl Process {
         Process::existing().unwrap_or_else(Process::start)
     }
 
+    /// For the driver's hooks. A job can launch kernels long before it makes a communicator, or never
+    /// make one; but if nothing is selected yet, the environment is left to be read later.
+    pub fn wake() -> Option<&'static Process> {
+        Process::existing().or_else(|| {
+            if Policy::from_environment().is_ok_and(|policy| policy.select.is_empty()) {
+                launches::watch_names(false);
+                // Unless another thread has started meanwhile, and wants them.
+                Process::existing().inspect(|process| process.update_observing(process.registry.lock().policy));
+                return None;
+            }
+            Some(Process::get())
+        })
+    }
+
     #[cold]
     fn start() -> &'static Process {
         let (policy, error) = match Policy::from_environment() {
@@ -76,6 +115,11 @@ impl Process {
             ranks: [const { OnceRef::new() }; MAX_RANKS],
             registry: Mutex::new(Registry { policy: Box::leak(Box::new(policy)), devices: Vec::new() }),
             unborn: Mutex::default(),
+            names: Names::default(),
+            graphs: Graphs::default(),
+            patience: patience(),
+            probing: RwLock::default(),
+            selects_kernels: AtomicBool::new(false),
         }));
         if PROCESS
             .compare_exchange(std::ptr::null_mut(), std::ptr::from_ref(process).cast_mut(), AcqRel, Acquire)
@@ -104,6 +148,23 @@ impl Process {
 
     fn update_observing(&self, policy: &Policy) {
         OBSERVING.store((self.directory.is_some() || !policy.select.is_empty()) && !guard::faulted(), Release);
+        self.selects_kernels.store(policy.select.has_kernels(), Relaxed);
+        launches::watch_names(policy.select.has_kernels() || !(policy.select.is_empty() || comm::any_made()));
+        quiet::set_guarding(markers::synchronise(policy));
+    }
+
+    pub fn has_selection(&self) -> bool {
+        !self.registry.lock().policy.select.is_empty()
+    }
+
+    pub fn selects_kernels(&self) -> bool {
+        self.selects_kernels.load(Relaxed)
+    }
+
+    /// The rank that drives `device`, which may have no communicator yet.
+    pub fn rank_on(&'static self, device: c_int) -> Option<&'static Rank> {
+        let known = self.registry.lock().rank_on(device);
+        known.or_else(|| self.rank_for(device, 0, None))
     }
 
     #[inline]
@@ -121,8 +182,9 @@ impl Process {
     /// of its GPUs meet in one communicator.
     pub fn rank_for(&'static self, device: c_int, id: u64, shape: Option<Shape>) -> Option<&'static Rank> {
         let mut registry = self.registry.lock();
-        let known = registry.devices.iter().find(|(known, _)| *known == device).map(|(_, rank)| *rank);
-        let sibling = self.ranks().find_map(|rank| Some((rank, rank.shape_in(id)?)).filter(|_| rank.device != device));
+        let known = registry.rank_on(device);
+        let other_member = |rank: &'static Rank| Some((rank, rank.shape_in(id).filter(|its| Some(*its) != shape)?));
+        let sibling = self.ranks().filter(|rank| rank.device != device).find_map(other_member);
         let identity = match sibling {
             Some((sibling, its_shape)) => {
                 sibling.share_process(its_shape);
@@ -174,6 +236,7 @@ extern "C" fn in_child() {
     comm::forget_all();
     launches::forget_all();
     capture::forget_all();
+    quiet::forget_all();
 }
 
 extern "C" fn at_exit() {

@@ -1,30 +1,40 @@
-//! The life of a range: picked at a call, opened where NCCL launches, closed after its last launch.
+//! The life of a range: picked at a match, opened where its work is launched, and closed after its
+//! last launch.
 //!
 //! A rank has one range at a time. Its lock is never held across a call to NCCL or CUDA.
 
-use std::sync::atomic::AtomicBool;
+use std::ffi::c_int;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU32};
+use std::time::Duration;
 
 use parking_lot::Mutex;
-use rangeshim_protocol::Call;
-use rangeshim_protocol::journal::{Flags, Range};
+use rangeshim_protocol::journal::{Flags, Range, Subject};
+use rangeshim_protocol::{Call, KernelName, vars};
 
 use crate::driver::{Context, Driver, Stream};
 use crate::markers::Markers;
 use crate::rank::Rank;
 use crate::schedule::{Cursor, Plan};
-use crate::thread::{Thread, ThreadId};
-use crate::{capture, launches, log};
+use crate::thread::{Batch, Thread, ThreadId};
+use crate::{capture, guard, launches, log, nccl, nonblocking, quiet, siblings};
 
-/// A match at which a range is due to start or end.
+/// Waits in vain after which a rank stops waiting, so that the job is not slowed for good.
+const MOST_WAITS: u32 = 3;
+
+/// Something that a selector can match.
 #[derive(Clone, Copy)]
-pub struct Candidate {
-    pub plan: &'static Plan,
-    pub cursor: &'static Cursor,
-    pub occurrence: u64,
-    pub call: Call,
-    pub sequence: u64,
+pub enum Event {
+    Call { call: Call, sequence: u64 },
+    Kernel(&'static KernelName),
+    App,
+}
+
+/// Where an event's work goes.
+#[derive(Clone, Copy)]
+pub struct Place {
     pub stream: Stream,
+    pub device: c_int,
 }
 
 /// A rank's present range.
@@ -33,12 +43,17 @@ pub struct Bracket {
     /// Whether there is one, for hooks to read without the lock.
     engaged: AtomicBool,
     current: Mutex<Option<Current>>,
+    vain_waits: AtomicU32,
 }
 
 #[derive(Clone, Copy)]
 struct Current {
-    first: Candidate,
-    /// The occurrence that ends it.
+    plan: &'static Plan,
+    cursor: &'static Cursor,
+    event: Event,
+    place: Place,
+    /// The occurrences that start and end it.
+    first: u64,
     last: u64,
     opener: ThreadId,
     /// `None` until the opener's work is launched.
@@ -55,17 +70,17 @@ struct Open {
 
 #[derive(Clone, Copy, PartialEq)]
 enum Ending {
-    /// Its span has more matches to come.
+    /// Its span has more matches to come, or the job has yet to stop the profiler.
     NotYet,
     /// Its last match waits for this thread's launch.
     After(ThreadId),
-    /// It should have ended already, and does at the first chance.
-    Overdue,
+    /// It ends at the first chance.
+    Due,
 }
 
 impl Bracket {
     #[inline]
-    pub fn is_engaged(&self) -> bool {
+    fn is_engaged(&self) -> bool {
         self.engaged.load(Relaxed)
     }
 
@@ -80,76 +95,134 @@ impl Bracket {
         *self.current.lock()
     }
 
-    /// Runs `record` with the journal's number for the range that is open on `context`.
-    pub fn if_open_on(&self, context: Context, record: impl FnOnce(usize)) {
+    /// Gives `write` its turn at the journal's kernel names, and the journal's number for the range
+    /// that is open on `context`, if there is one.
+    pub fn with_names<T>(&self, context: Option<Context>, write: impl FnOnce(Option<usize>) -> T) -> T {
         let current = self.current.lock();
-        if let Some(open) = current.and_then(|current| current.open).filter(|open| open.markers.context == context) {
-            record(open.index);
-        }
+        let open = current.and_then(|current| current.open).filter(|open| Some(open.markers.context) == context);
+        write(open.map(|open| open.index))
+    }
+
+    fn patience(&self, rank: &Rank) -> Duration {
+        if self.vain_waits.load(Relaxed) < MOST_WAITS { rank.process.patience } else { Duration::ZERO }
     }
 }
 
-impl Candidate {
-    fn describe(&self) -> Range {
-        Range::new(self.call, self.sequence, self.cursor.index, self.occurrence)
+impl Current {
+    /// A kernel that is launched inside an open group launches none of the group's calls.
+    fn is_launched_by(&self, thread: &Thread) -> bool {
+        thread.group_depth.get() == 0 || !matches!(self.event, Event::Call { .. })
     }
 }
 
-/// Starts or ends a range at this match. Nothing is marked until NCCL launches.
+/// Counts a match of `cursor`, and starts or ends a range there if one is due. Nothing is marked
+/// until the work is launched.
+#[inline]
+pub fn count(rank: &Rank, thread: &Thread, plan: &'static Plan, cursor: &'static Cursor, event: Event, place: Place) {
+    rank.journal().count_match(cursor.index);
+    if let Some(first) = cursor.count().filter(|_| rank.is_chosen()) {
+        let (opener, open, ending) = (thread.id(), None, Ending::NotYet);
+        reach(rank, Current { plan, cursor, event, place, first, last: first, opener, open, ending });
+    }
+}
+
 #[cold]
-pub fn reach(rank: &Rank, thread: &Thread, candidate: Candidate) {
-    let Candidate { cursor, occurrence, .. } = candidate;
+fn reach(rank: &Rank, new: Current) {
+    let Current { cursor, first: occurrence, .. } = new;
     let inside_another = rank.bracket.with(|current| {
         if current.is_none() {
-            let (opener, ending) = (thread.id(), Ending::NotYet);
-            *current =
-                cursor.start(occurrence).map(|last| Current { first: candidate, last, opener, open: None, ending });
+            *current = cursor.start(occurrence).map(|last| Current { last, ..new });
         }
         let current = current.as_mut()?;
-        let own = std::ptr::eq(current.first.cursor, cursor);
-        if own && current.ending == Ending::NotYet {
+        let own = std::ptr::eq(current.cursor, cursor);
+        if own && current.ending == Ending::NotYet && !matches!(current.event, Event::App) {
             if occurrence < current.last {
                 return None;
             }
-            current.ending = Ending::After(thread.id());
+            current.ending = Ending::After(new.opener);
         }
         cursor.advance();
-        (!own).then_some(current.first.cursor.selector)
+        (!own).then_some(current.cursor.selector)
     });
     if let Some(other) = inside_another {
+        cursor.release_siblings();
         rank.warn(format!("a match of `{}` lay inside a range of `{other}`, and was passed over", cursor.selector));
     }
 }
 
-/// Just before NCCL launches work of this rank.
-pub fn before_launch(rank: &Rank, thread: &Thread, grouped: bool) {
-    let Some(current) = rank.bracket.get() else { return };
-    if current.open.is_none() && current.opener == thread.id() {
-        match open(rank, thread, &current.first, grouped) {
+/// Runs `forward`, which launches the work of `batch`, inside the ranges that are due.
+#[inline]
+pub fn around(thread: &Thread, batch: Batch, flags: Flags, forward: impl FnOnce() -> c_int) -> c_int {
+    let engaged = || batch.ranks().filter(|rank| rank.bracket.is_engaged());
+    for rank in engaged() {
+        guard::contain(|| before_launch(rank, thread, flags, batch.calls_of(rank, thread)));
+    }
+    siblings::hold_before(batch);
+    let result = quiet::pass_gate(thread, forward);
+    if result == nccl::IN_PROGRESS {
+        nonblocking::expect();
+    }
+    for rank in engaged() {
+        guard::contain(|| after_launch(rank, thread, nccl::accepted(result)));
+    }
+    siblings::hold_after(batch);
+    result
+}
+
+/// Opens the range that this thread has picked, if it has, and counts `calls` into the open one.
+pub fn before_launch(rank: &Rank, thread: &Thread, flags: Flags, calls: u64) {
+    if let Some(picked) = picked_by(rank, thread) {
+        match open(rank, thread, &picked, flags) {
             Ok(open) => rank.bracket.with(|current| current.iter_mut().for_each(|current| current.open = Some(open))),
-            Err(why) => return pass_over(rank, why),
+            Err(why) => return pass_over(rank, thread, why.as_deref()),
         }
+        picked.cursor.hold_siblings_after((!matches!(picked.event, Event::App)).then_some(picked.last));
     }
     if let Some(open) = rank.bracket.get().and_then(|current| current.open) {
-        rank.journal().add_range_calls(open.index, thread.calls_of(rank.slot));
+        rank.journal().add_range_calls(open.index, calls);
     }
 }
 
+pub fn has_picked(rank: &Rank, thread: &Thread) -> bool {
+    picked_by(rank, thread).is_some()
+}
+
+fn picked_by(rank: &Rank, thread: &Thread) -> Option<Current> {
+    rank.bracket
+        .get()
+        .filter(|current| current.open.is_none() && current.opener == thread.id() && current.is_launched_by(thread))
+}
+
 /// Opens a range, or says why this occurrence cannot have one.
-fn open(rank: &Rank, thread: &Thread, first: &Candidate, grouped: bool) -> Result<Open, Option<&'static str>> {
+fn open(rank: &Rank, thread: &Thread, picked: &Current, flags: Flags) -> Result<Open, Option<String>> {
+    let because = |why: &str| Some(why.to_owned());
     if !rank.claim() {
         return Err(None);
     }
-    let driver = Driver::get().ok_or(Some("the CUDA driver is not loaded"))?;
-    let context = driver.nccl_context(first.stream, rank.device).ok_or(Some("its stream has no CUDA context"))?;
+    let driver = Driver::get().ok_or_else(|| because("the CUDA driver is not loaded"))?;
+    let context = driver.context_at(picked.place).ok_or_else(|| because("its stream has no CUDA context"))?;
     let _no_capture = capture::exclude()
-        .filter(|_| !driver.is_capturing(first.stream))
-        .ok_or(Some("a CUDA graph was being captured, which starting a profiler would break"))?;
-    let range = Range { flags: if grouped { Flags::GROUPED } else { Flags::NONE }, ..first.describe() };
+        .filter(|_| !driver.is_capturing(picked.place.stream))
+        .ok_or_else(|| because("a CUDA graph was being captured, which starting a profiler would break"))?;
+    let _quiet = await_quiet(rank, picked.plan).map_err(|()| {
+        Some(format!(
+            "earlier NCCL work had not ended after {:?}, and starting the profiler would wait for it. It may need this \
+             thread to go on, as a posted receive does. If it is only slow, raise {}",
+            rank.process.patience,
+            vars::WAIT
+        ))
+    })?;
+
+    let (subject, sequence) = match picked.event {
+        Event::Call { call, sequence } => (Subject::Call(call), sequence),
+        Event::Kernel(name) => (Subject::Kernel(name.mangled.clone()), 0),
+        Event::App => (Subject::App, 0),
+    };
+    let range = Range { flags, ..Range::new(subject, sequence, picked.cursor.index, picked.first) };
     let label = range.label(rank.identity().rank);
     log::info(format_args!("range opens: {label}"));
-    let index = rank.journal().open_range(&range);
-    let (markers, started) = Markers::start(driver, context, first.plan.policy.marker, &label, thread);
+    let index = rank.bracket.with_names(None, |_| rank.journal().open_range(&range));
+    let (markers, started) = Markers::start(driver, context, picked.plan.policy.marker, &label, thread);
     if let Err(code) = started {
         rank.journal().flag_range(index, Flags::FAILED);
         rank.warn(format!("cuProfilerStart failed with CUDA error {code}, so the profiler may miss its range"));
@@ -158,76 +231,114 @@ fn open(rank: &Rank, thread: &Thread, first: &Candidate, grouped: bool) -> Resul
     Ok(Open { index, markers })
 }
 
-fn pass_over(rank: &Rank, why: Option<&str>) {
-    let dropped = rank.bracket.with(|current| current.take().inspect(|current| current.first.cursor.retry()));
-    if let (Some(current), Some(why)) = (dropped, why) {
-        rank.warn(format!("a match of `{}` was passed over: {why}", current.first.cursor.selector));
+/// Rule 8, where the markers will wait for the GPU.
+fn await_quiet(rank: &Rank, plan: &Plan) -> Result<Option<quiet::Hold>, ()> {
+    if !plan.synchronises {
+        return Ok(None);
+    }
+    let hold = quiet::wait(rank.process, rank.bracket.patience(rank));
+    hold.map(Some).ok_or_else(|| _ = rank.bracket.vain_waits.fetch_add(1, Relaxed))
+}
+
+/// Gives the range that this thread has picked, if it has, to a later match.
+pub fn pass_over(rank: &Rank, thread: &Thread, why: Option<&str>) {
+    let Some(picked) = picked_by(rank, thread) else { return };
+    rank.bracket.with(|current| {
+        *current = None;
+        picked.cursor.retry();
+        picked.cursor.release_siblings();
+    });
+    if let Some(why) = why {
+        rank.warn(format!("a match of `{}` was passed over: {why}", picked.cursor.selector));
     }
 }
 
-/// Just after NCCL has launched work of this rank, or has failed to.
-pub fn after_launch(rank: &Rank, thread: &Thread, accepted: bool) {
-    let Some(Current { open: Some(open), ending, .. }) = rank.bracket.get() else { return };
+/// Just after work of this rank was launched, or was refused.
+fn after_launch(rank: &Rank, thread: &Thread, accepted: bool) {
+    let Some(current @ Current { open: Some(open), .. }) = rank.bracket.get() else { return };
     if !accepted {
         rank.journal().flag_range(open.index, Flags::FAILED);
     }
-    match ending {
-        Ending::After(closer) if closer == thread.id() => close(rank, thread),
-        Ending::Overdue => close(rank, thread),
-        _ => {
-            let markers = open.markers.end_label(thread);
-            rank.bracket.with(|current| {
-                current.iter_mut().flat_map(|current| &mut current.open).for_each(|open| open.markers = markers)
-            });
-        }
+    if current.ending == Ending::Due || (current.ending == Ending::After(thread.id()) && current.is_launched_by(thread))
+    {
+        close(rank, thread);
+    }
+    // If it is still open, it goes on past this launch.
+    if let Some(open) = rank.bracket.get().and_then(|current| current.open) {
+        let markers = open.markers.end_label(thread);
+        let same = |still: &&mut Open| still.index == open.index;
+        rank.bracket.with(|current| {
+            current
+                .iter_mut()
+                .flat_map(|current| &mut current.open)
+                .filter(same)
+                .for_each(|open| open.markers = markers)
+        });
     }
 }
 
-/// This thread's group was only simulated.
-pub fn never_launched(rank: &Rank, thread: &Thread) {
-    match rank.bracket.get() {
-        Some(Current { open: None, opener, .. }) if opener == thread.id() => {
-            pass_over(rank, Some("its group was only simulated"))
-        }
-        _ => after_launch(rank, thread, true),
+/// Makes due the open range that is still waiting for its end, if `wanted` says so.
+fn make_due(rank: &Rank, wanted: impl FnOnce(&Current) -> bool) -> Option<(Current, Open)> {
+    rank.bracket.with(|current| {
+        let current = current.as_mut().filter(|current| current.ending == Ending::NotYet && wanted(current))?;
+        current.ending = Ending::Due;
+        current.cursor.advance();
+        Some((*current, current.open?))
+    })
+}
+
+/// The job has stopped the profiler.
+pub fn end_app(rank: &Rank, thread: &Thread) {
+    if make_due(rank, |current| matches!(current.event, Event::App)).is_some() {
+        close(rank, thread);
     }
 }
 
-/// Ends a span whose last match will never come.
+/// Ends a range whose last match will never come.
 pub fn cut_short(rank: &Rank, thread: &Thread, because: &str) {
-    let cut = rank.bracket.with(|current| {
-        let current = current.as_mut().filter(|current| current.ending == Ending::NotYet)?;
-        current.ending = Ending::Overdue;
-        current.first.cursor.advance();
-        Some((current.first, current.open?))
-    });
-    if let Some((first, open)) = cut {
+    if let Some((current, open)) = make_due(rank, |_| true) {
         rank.journal().flag_range(open.index, Flags::CUT_SHORT);
-        rank.warn(format!("a span of `{}` ends before its last match, because {because}", first.cursor.selector));
+        rank.warn(format!("a range of `{}` ends before its last match, because {because}", current.cursor.selector));
     }
-    close_if_overdue(rank, thread);
+    close_if_due(rank, thread);
 }
 
-pub fn close_if_overdue(rank: &Rank, thread: &Thread) {
-    if rank.bracket.get().is_some_and(|current| current.ending == Ending::Overdue) {
+pub fn close_if_due(rank: &Rank, thread: &Thread) {
+    if rank.bracket.get().is_some_and(|current| current.ending == Ending::Due) {
         close(rank, thread);
     }
 }
 
 fn close(rank: &Rank, thread: &Thread) {
-    let no_capture = capture::exclude();
-    let closing = rank.bracket.with(|slot| {
-        let current = slot.as_mut()?;
-        let open = current.open?;
-        if no_capture.is_none() || !open.markers.can_stop_on(thread) {
-            current.ending = Ending::Overdue;
-            rank.journal().flag_range(open.index, Flags::EXTENDED);
-            return None;
-        }
-        *slot = None;
-        Some(open)
+    let Some(Current { plan, cursor, open: Some(open), .. }) = rank.bracket.get() else { return };
+    let clearance = || {
+        open.markers
+            .can_stop_on(thread)
+            .then_some(())
+            .ok_or("NVTX ranges can end only on the thread where they began")?;
+        let no_capture = capture::exclude().ok_or("a CUDA graph was being captured")?;
+        let quiet = await_quiet(rank, plan).or(Err("NCCL work that needs this thread to go on was still running"))?;
+        let launched = quiet.is_some() || nonblocking::wait(rank.process, rank.bracket.patience(rank));
+        launched.then_some((no_capture, quiet)).ok_or("a non-blocking communicator had not launched yet")
+    };
+    let clearance = clearance();
+    let ours = rank.bracket.with(|slot| {
+        let current = slot.as_mut().filter(|current| current.open.is_some_and(|still| still.index == open.index))?;
+        current.ending = Ending::Due;
+        if clearance.is_ok() { slot.take() } else { *slot }
     });
-    let Some(open) = closing else { return };
+    match (ours.and_then(|current| current.open), &clearance) {
+        (None, _) => return,
+        (Some(open), Ok(_)) => stop(rank, thread, open),
+        (Some(_), Err(why)) => {
+            rank.journal().flag_range(open.index, Flags::EXTENDED);
+            rank.warn(format!("a range of `{}` stays open past its last match, because {why}", cursor.selector));
+        }
+    }
+    cursor.release_siblings();
+}
+
+fn stop(rank: &Rank, thread: &Thread, open: Open) {
     launches::unwatch();
     // With `--kill`, Nsight Compute ends the process inside the stop.
     rank.journal().close_range(open.index);

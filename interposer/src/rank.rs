@@ -11,13 +11,14 @@ use rangeshim_protocol::{Policy, Ranks, silence};
 use crate::claim::Claim;
 use crate::comm::Shape;
 use crate::process::Process;
+use crate::quiet::Streams;
 use crate::ranges::Bracket;
 use crate::schedule::Plan;
 use crate::store::Store;
 use crate::{identity, log};
 
 pub struct Rank {
-    process: &'static Process,
+    pub process: &'static Process,
     /// Its place among the process's ranks.
     pub slot: usize,
     pub device: c_int,
@@ -28,6 +29,9 @@ pub struct Rank {
     comms_made: AtomicU32,
     comms_alive: AtomicU32,
     pub bracket: Bracket,
+    pub streams: Streams,
+    /// It has waited for a chosen sibling in vain.
+    pub out_of_step: AtomicBool,
     state: Mutex<State>,
 }
 
@@ -58,6 +62,8 @@ impl Rank {
             comms_made: AtomicU32::new(0),
             comms_alive: AtomicU32::new(0),
             bracket: Bracket::default(),
+            streams: Streams::default(),
+            out_of_step: AtomicBool::new(false),
             state: Mutex::default(),
         }));
         rank.journal().set_selection(&policy.select);
@@ -95,7 +101,8 @@ impl Rank {
     /// Takes part in a new communicator, which may tell who this rank is.
     pub fn join(&self, id: u64, shape: Option<Shape>, identity: Identity) {
         let mut state = self.state.lock();
-        state.memberships.extend(shape.map(|shape| (id, shape)));
+        let membership = shape.map(|shape| (id, shape)).filter(|new| state.memberships.last() != Some(new));
+        state.memberships.extend(membership);
         if !state.settled {
             state.settled = shape.is_some_and(|shape| shape.nranks > 1);
             self.assume(&mut state, identity);
@@ -105,6 +112,11 @@ impl Rank {
     /// This rank's place in the communicator `id`.
     pub fn shape_in(&self, id: u64) -> Option<Shape> {
         self.state.lock().memberships.iter().find(|(known, _)| *known == id).map(|(_, shape)| *shape)
+    }
+
+    pub fn shares_a_comm_with(&self, other: &Rank) -> bool {
+        let ids: Vec<_> = self.state.lock().memberships.iter().map(|(id, _)| *id).collect();
+        ids.into_iter().any(|id| other.shape_in(id).is_some())
     }
 
     /// Another GPU of this process is in the same communicator, so the process's rank is not ours.

@@ -2,26 +2,31 @@
 //! pass, and every member of a communicator, picks the same collective.
 
 use std::sync::atomic::AtomicU64;
-use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 
 use rangeshim_protocol::{Policy, Selector};
+
+use crate::markers;
 
 /// A policy, and one rank's progress through it.
 pub struct Plan {
     pub policy: &'static Policy,
     pub cursors: Vec<Cursor>,
+    /// Whether its markers wait for the GPU.
+    pub synchronises: bool,
 }
 
 impl Plan {
     pub fn new(policy: &'static Policy) -> Plan {
         let selectors = policy.select.selectors().iter().enumerate();
-        Plan { policy, cursors: selectors.map(|(index, selector)| Cursor::new(index, selector)).collect() }
+        let cursors = selectors.map(|(index, selector)| Cursor::new(index, selector)).collect();
+        Plan { policy, cursors, synchronises: markers::synchronise(policy) }
     }
 }
 
 const NEVER: u64 = u64::MAX;
 
-/// Progress through one selector. Only [`Cursor::count`] may be called without the rank's lock.
+/// Progress through one selector. `start`, `advance` and `retry` need the rank's lock.
 pub struct Cursor {
     /// The selector's place in the policy.
     pub index: usize,
@@ -31,12 +36,23 @@ pub struct Cursor {
     due: AtomicU64,
     /// Ranges still to make.
     left: AtomicU64,
+    /// The occurrences at which a range has yet to open, and to close. Sibling threads wait there.
+    opens: AtomicU64,
+    closes: AtomicU64,
 }
 
 impl Cursor {
     fn new(index: usize, selector: &'static Selector) -> Cursor {
         let left = selector.count.unwrap_or(NEVER).into();
-        Cursor { index, selector, matches: 0.into(), due: selector.skip.into(), left }
+        Cursor {
+            index,
+            selector,
+            matches: 0.into(),
+            due: selector.skip.into(),
+            left,
+            opens: selector.skip.into(),
+            closes: NEVER.into(),
+        }
     }
 
     /// Counts a match, and returns its occurrence if that starts or ends a range.
@@ -70,6 +86,29 @@ impl Cursor {
     pub fn retry(&self) {
         self.left.fetch_add(1, Relaxed);
         self.advance();
+    }
+
+    /// A range has opened, and will close after the occurrence `last` if that is known.
+    pub fn hold_siblings_after(&self, last: Option<u64>) {
+        self.closes.store(last.unwrap_or(NEVER), SeqCst);
+        self.opens.store(NEVER, SeqCst);
+    }
+
+    /// Siblings may go on, up to the next start.
+    pub fn release_siblings(&self) {
+        self.opens.store(self.due.load(Relaxed), SeqCst);
+        self.closes.store(NEVER, SeqCst);
+    }
+
+    /// Whether this rank has yet to open a range at a match that `sibling` has reached.
+    #[inline]
+    pub fn opens_before(&self, sibling: &Cursor) -> bool {
+        self.opens.load(SeqCst) < sibling.matches.load(Relaxed)
+    }
+
+    #[inline]
+    pub fn closes_before(&self, sibling: &Cursor) -> bool {
+        self.closes.load(SeqCst) < sibling.matches.load(Relaxed)
     }
 }
 

@@ -2,13 +2,19 @@
 
 use std::cell::Cell;
 
-use crate::process::MAX_RANKS;
+use crate::process::{MAX_RANKS, Process};
+use crate::rank::Rank;
 
 pub struct Thread {
     /// Inside a real NCCL call, which may call NCCL's public functions again.
     pub in_nccl: Flag,
     /// Inside a real driver call, which another tool's hook may route through us again.
     pub in_driver: Flag,
+    /// Counted among the threads that are launching; see `quiet`.
+    pub past_gate: Flag,
+    /// The ranks of the NCCL call that is launching, and whether it has yet to launch a kernel.
+    pub launching: Cell<Batch>,
+    pub before_first_launch: Cell<bool>,
     /// Open `ncclGroupStart` calls. NCCL keeps this per thread too.
     pub group_depth: Cell<u32>,
     /// A bit for each of the process's ranks with calls that NCCL has not launched yet.
@@ -25,6 +31,9 @@ thread_local! {
         Thread {
             in_nccl: Flag(Cell::new(false)),
             in_driver: Flag(Cell::new(false)),
+            past_gate: Flag(Cell::new(false)),
+            launching: Cell::new(Batch { slots: 0, has_calls: false }),
+            before_first_launch: Cell::new(false),
             group_depth: Cell::new(0),
             waiting: Cell::new(0),
             calls: [const { Cell::new(0) }; MAX_RANKS],
@@ -43,18 +52,22 @@ impl Thread {
         ThreadId(std::ptr::from_ref(self) as usize)
     }
 
-    /// Notes a call of the rank in `slot` that the next launch will carry.
+    /// Notes calls of the rank in `slot` that the next launch will carry.
     #[inline]
-    pub fn add_call(&self, slot: usize) {
+    pub fn add_calls(&self, slot: usize, calls: u32) {
         let earlier = if self.waiting.get() & (1 << slot) == 0 { 0 } else { self.calls[slot].get() };
-        self.calls[slot].set(earlier.saturating_add(1));
+        self.calls[slot].set(earlier.saturating_add(calls));
         self.waiting.set(self.waiting.get() | 1 << slot);
     }
 
-    /// The slots of the ranks with calls waiting, which are now forgotten.
+    pub fn waiting(&self) -> Batch {
+        Batch { slots: self.waiting.get(), has_calls: true }
+    }
+
+    /// The ranks with calls waiting, which are now forgotten.
     #[inline]
     pub fn take_batch(&self) -> Batch {
-        Batch(self.waiting.take())
+        Batch { slots: self.waiting.take(), has_calls: true }
     }
 
     /// How many calls the rank in `slot` had in the last batch that it was part of.
@@ -63,18 +76,34 @@ impl Thread {
     }
 }
 
-/// The slots of the ranks whose work one NCCL call launches.
-#[derive(Clone, Copy)]
-pub struct Batch(u64);
+/// The ranks whose work one call launches.
+#[derive(Clone, Copy, Default)]
+pub struct Batch {
+    slots: u64,
+    has_calls: bool,
+}
 
-impl Iterator for Batch {
-    type Item = usize;
+impl Batch {
+    /// A lone kernel of `rank`.
+    pub fn of(rank: &Rank) -> Batch {
+        Batch { slots: 1 << rank.slot, has_calls: false }
+    }
 
     #[inline]
-    fn next(&mut self) -> Option<usize> {
-        let slot = (self.0 != 0).then(|| self.0.trailing_zeros() as usize);
-        self.0 &= self.0.wrapping_sub(1);
-        slot
+    pub fn ranks(self) -> impl Iterator<Item = &'static Rank> {
+        let remaining = std::iter::successors(Some(self.slots), |slots| Some(slots & slots.wrapping_sub(1)));
+        remaining
+            .take_while(|slots| *slots != 0)
+            .filter_map(|slots| Process::existing()?.rank(slots.trailing_zeros() as usize))
+    }
+
+    pub fn contains(self, rank: &Rank) -> bool {
+        self.slots & (1 << rank.slot) != 0
+    }
+
+    /// The NCCL calls of `rank` in it.
+    pub fn calls_of(self, rank: &Rank, thread: &Thread) -> u64 {
+        if self.has_calls { thread.calls_of(rank.slot) } else { 0 }
     }
 }
 

@@ -7,7 +7,9 @@
 
 mod call;
 mod dtype;
+pub mod duration;
 pub mod journal;
+mod kernel;
 mod op;
 mod policy;
 pub mod policy_file;
@@ -21,8 +23,9 @@ pub mod vars;
 
 pub use call::Call;
 pub use dtype::Dtype;
+pub use kernel::KernelName;
 pub use op::Op;
 pub use policy::{Marker, Policy};
 pub use ranks::Ranks;
-pub use selector::{Selection, Selector};
+pub use selector::{Selection, Selector, Target};
 pub use spelling::InputError;

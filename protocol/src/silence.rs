@@ -1,9 +1,9 @@
 //! Why a rank made fewer ranges than it was asked for (rule 9). The library says this as the job
 //! ends, and the commands say it from the journal.
 
-use crate::Selection;
 use crate::journal::Snapshot;
-use crate::spelling::counted;
+use crate::spelling::{self, counted};
+use crate::{KernelName, Selection, Target};
 
 /// Distinct calls that an explanation lists.
 const SHOWN: usize = 6;
@@ -20,7 +20,12 @@ pub fn explain(journal: &Snapshot) -> Vec<String> {
         }
         let matches = counted(progress.matches, "call", "calls");
         reasons.push(if progress.matches == 0 {
-            format!("`{text}` matched nothing on rank {rank}: {}", seen_instead(journal))
+            let seen = match &selector.target {
+                Target::Calls => calls_seen(journal),
+                Target::Kernels { any, .. } => kernels_seen(journal, &any[0]),
+                Target::App => "the job never called cudaProfilerStart or cuProfilerStart".into(),
+            };
+            format!("`{text}` matched nothing on rank {rank}: {seen}")
         } else if progress.matches <= selector.skip {
             let most = progress.matches - 1;
             format!("`{text}` matched only {matches} on rank {rank}, and skips them all; use skip={most} or less")
@@ -34,7 +39,22 @@ pub fn explain(journal: &Snapshot) -> Vec<String> {
     reasons
 }
 
-fn seen_instead(journal: &Snapshot) -> String {
+fn kernels_seen(journal: &Snapshot, glob: &str) -> String {
+    let mut names: Vec<_> = journal.kernel_names.iter().map(|name| KernelName::new(name).base).collect();
+    names.sort();
+    names.dedup();
+    let word = glob.replace('*', "").to_lowercase();
+    let near = names.iter().map(String::as_str).find(|name| name.to_lowercase().contains(&word));
+    match near.or_else(|| spelling::nearest(&word, names.iter().map(String::as_str))) {
+        Some(name) if !KernelName::new(name).matches(glob) => {
+            format!("a glob must match a whole name; did you mean `{name}`?")
+        }
+        _ if names.is_empty() => "it launched no kernel".into(),
+        _ => format!("its kernels include {}", names[..names.len().min(2 * SHOWN)].join(", ")),
+    }
+}
+
+fn calls_seen(journal: &Snapshot) -> String {
     let shown = journal.tallies.iter().take(SHOWN);
     let calls: Vec<_> =
         shown.map(|tally| format!("{} ({})", tally.call, counted(tally.calls, "call", "calls"))).collect();
@@ -43,12 +63,14 @@ fn seen_instead(journal: &Snapshot) -> String {
         1..=SHOWN => format!("it ran {}", calls.join(", ")),
         all => format!("it ran {} and {} more kinds", calls.join(", "), all - SHOWN),
     };
-    if !journal.comms.is_empty() && journal.comms.iter().all(|comm| comm.nranks <= 1) {
+    if journal.comms.is_empty() {
+        text += ", and made no NCCL communicator that could be seen";
+    } else if journal.comms.iter().all(|comm| comm.nranks <= 1) {
         text += ". Every communicator had one rank, where frameworks skip their collectives: run 2 ranks or more";
     }
     if journal.captured != 0 {
         let captured = counted(journal.captured, "call was", "calls were");
-        text += &format!(". {captured} captured into CUDA graphs, whose replays get no range: turn graphs off");
+        text += &format!(". {captured} captured into CUDA graphs, where a call counts only when its graph is replayed");
     }
     text
 }

@@ -6,6 +6,7 @@ pub const MARKER: &str = "RANGESHIM_MARKER";
 pub const POLICY: &str = "RANGESHIM_POLICY";
 pub const DIR: &str = "RANGESHIM_DIR";
 pub const RANK: &str = "RANGESHIM_RANK";
+pub const WAIT: &str = "RANGESHIM_WAIT";
 pub const LOG: &str = "RANGESHIM_LOG";
 
 /// A variable's value. Blank counts as unset, because that is how launch scripts clear one.

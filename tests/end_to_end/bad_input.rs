@@ -29,6 +29,10 @@ fn bad_flags() {
         ("--select send --metrics ,", "--metrics is empty"),
         ("--select send --ncu-arg --clock-control=base", "--lock-clocks"),
         ("--select send --out /dev/null/run", "cannot use the run directory"),
+        ("--select send --replay kernel", "needs kernel= selectors"),
+        ("--select kernel=ncclDev* --replay kernel", "NCCL's kernels hang"),
+        ("--select kernel=gemm,span=2 --replay kernel", "use count="),
+        ("--select op=send skip=3", "unexpected argument 'skip=3'"),
         ("", "nothing is selected"),
     ] {
         refused(&sandbox, &[], &format!("ncu --ncu FAKE {flags} -- JOB"), cause);
@@ -40,6 +44,8 @@ fn bad_variables() {
     let sandbox = Sandbox::new();
     refused(&sandbox, &[("RANGESHIM_SELECT", "skpi=2")], "run -- JOB", "RANGESHIM_SELECT: bad selector term `skpi=2`");
     refused(&sandbox, &[("RANGESHIM_RANK", "one")], "run -- JOB", "`one` is not a rank");
+    refused(&sandbox, &[("RANGESHIM_WAIT", "long")], "run -- JOB", "RANGESHIM_WAIT: `long` is not a length of time");
+    refused(&sandbox, &[("SLURM_STEP_NUM_TASKS", "8")], "ncu --ncu FAKE --select send -- JOB", "one of several tasks");
 }
 
 #[test]
@@ -60,8 +66,11 @@ fn a_job_that_cannot_be_started() {
     let sandbox = Sandbox::new();
     fs::write(sandbox.path("train.py"), "").unwrap();
     fs::write(sandbox.path("go.sh"), "").unwrap();
+    fs::write(sandbox.path("windows.sh"), "#!/bin/sh\r\n").unwrap();
+    fs::set_permissions(sandbox.path("windows.sh"), std::os::unix::fs::PermissionsExt::from_mode(0o755)).unwrap();
     for (job, cause) in [
         ("", "<JOB>"),
+        ("./windows.sh", "Windows line ends"),
         ("torchrunn", "not found on PATH"),
         ("./nothing", "no such file"),
         ("train.py", "-- python train.py"),

@@ -48,8 +48,8 @@ fn report_prints_the_latest_run_in_each_format() {
     ");
     let report = sandbox.rangeshim("report --format json").json();
     let expected = json!({
-        "label": "recv 8B float32 peer=0 comm=0 #0 rank=1", "rank": 1, "op": "recv", "size": 8, "dtype": "float32",
-        "nranks": 2, "comm": 0, "peer": 0, "sequence": 0, "occurrence": 0, "calls": 1, "grouped": true, "closed": true,
+        "label": "recv 8B float32 peer=0 comm=0 #0 rank=1", "rank": 1, "opened_by": "call", "op": "recv", "size": 8, "dtype": "float32",
+        "nranks": 2, "comm": 0, "peer": 0, "sequence": 0, "occurrence": 0, "calls": 1, "grouped": true, "graph": false, "closed": true,
         "launches": 1, "kernels": [{"name": "ncclDevKernel_SendRecv_standin", "launches": 1}], "metrics": [],
         "passes": null, "ncu_report": null, "notes": [],
     });
@@ -105,6 +105,7 @@ fn nodes_join_a_run_that_is_under_way() {
     first.wait_for("ready");
     sandbox.rangeshim("run --out shared -- JOB -n 1").succeeded();
     sandbox.rangeshim("run --out shared --select send -- JOB -n 1").failed_with("already holds a run");
+    sandbox.rangeshim("run --out shared --ranks 1 -- JOB -n 1").failed_with("already holds a run");
     fs::write(sandbox.path("go"), "").unwrap();
     first.wait().succeeded();
     assert_eq!(sandbox.journals("shared").len(), 2);

@@ -40,6 +40,87 @@ fn nccl_in_local_scope_is_reached() {
 }
 
 #[test]
+fn nccl_that_is_reached_through_a_handle_is_seen_under_any_file_name() {
+    let sandbox = Sandbox::new();
+    let program = sandbox.compile("by_handle.c", "by_handle", &[CUDA]);
+    for library in [NCCL.into(), second_nccl(&sandbox)] {
+        sandbox.finish(sandbox.preloaded(&program, "select=send,skip=1").arg(library)).succeeded().said_nothing();
+        assert_eq!(sandbox.timeline(0).replace("_second", ""), "SendRecv [ SendRecv ]");
+    }
+}
+
+/// A copy that wheel tools have renamed. Like the first, it dies of a communicator that is not its own.
+fn second_nccl(sandbox: &Sandbox) -> std::path::PathBuf {
+    sandbox.compile(
+        "../../ctl/standin/nccl.c",
+        "libnccl-1a2b3c.so.2",
+        &["-DCOPY=\"second\"", "-Wl,--hash-style=sysv", "-lrt"],
+    )
+}
+
+#[test]
+fn two_copies_of_nccl_each_get_their_own_calls() {
+    let sandbox = Sandbox::new();
+    sandbox.compile("plugin.c", "one.so", &[NCCL, CUDA]);
+    sandbox.compile("plugin.c", "two.so", &[second_nccl(&sandbox).to_str().unwrap(), CUDA]);
+    let steps = "open:one.so call:one.so:begin call:one.so:step open:two.so call:two.so:begin \
+                 call:two.so:step call:one.so:step call:two.so:step call:one.so:end call:two.so:end";
+    for (settings, expected) in [("", "SendRecv"), ("select=send,skip=2", "[ SendRecv ]")] {
+        host(&sandbox, settings, steps).said_nothing();
+        assert_eq!(sandbox.timeline(0), format!("SendRecv SendRecv_second {expected} SendRecv_second"));
+    }
+}
+
+#[test]
+fn nccl_may_be_unloaded_and_loaded_again_elsewhere() {
+    let sandbox = Sandbox::new();
+    sandbox.compile("plugin.c", "torch.so", &[NCCL, CUDA]);
+    let once = "open:torch.so call:torch.so:begin call:torch.so:step call:torch.so:end close:torch.so";
+    host(&sandbox, "select=send,count=all", &format!("open:{CUDA} {once} {once}")).said_nothing();
+    assert_eq!(sandbox.timeline(0), "[ SendRecv ] [ SendRecv ]");
+}
+
+/// Hooking `dlopen` would lose the caller's search path.
+#[test]
+fn a_library_still_finds_its_neighbours_through_its_own_search_path() {
+    let sandbox = Sandbox::new();
+    std::fs::create_dir(sandbox.path("private")).unwrap();
+    sandbox.compile("prober.c", "private/cudnn.so", &["-DLEVEL=2"]);
+    sandbox.compile("prober.c", "outer.so", &["-DLEVEL=1", "-Wl,-rpath,$ORIGIN/private"]);
+    assert_eq!(host(&sandbox, "", "open:outer.so ask:outer.so:opens:cudnn.so").out, "1 ");
+}
+
+#[test]
+fn a_deeply_bound_plugin_bypasses_the_hooks_and_works() {
+    let sandbox = Sandbox::new();
+    sandbox.compile("plugin.c", "deep.so", &[NCCL, CUDA]);
+    host(&sandbox, "select=send", "deep:deep.so call:deep.so:begin call:deep.so:step call:deep.so:end");
+    assert_eq!(sandbox.timeline(0), "SendRecv");
+}
+
+#[test]
+fn both_versions_of_dlsym_are_hooked_also_after_a_fork_and_dlvsym_is_not() {
+    let sandbox = Sandbox::new();
+    let program = sandbox.compile("old_dlsym.c", "old_dlsym", &[CUDA]);
+    assert_eq!(
+        sandbox.finish(&mut sandbox.preloaded(program, "")).succeeded().out,
+        "librangeshim.so librangeshim.so libc "
+    );
+}
+
+#[test]
+fn nothing_is_exported_but_the_hooks_and_the_header() {
+    let sandbox = Sandbox::new();
+    let symbols = sandbox.finish(sandbox.command("nm").args(["-D", "--defined-only", LIBRARY])).succeeded().out;
+    let names: Vec<_> = symbols.lines().filter_map(|line| line.rsplit(' ').next()).collect();
+    let strays: Vec<_> = names
+        .iter()
+        .filter(|name| !["nccl", "cu", "rangeshim_v1_"].iter().any(|prefix| name.starts_with(prefix)))
+        .collect();
+    assert_eq!(strays, [&"dlsym"]);
+}
+
+#[test]
 fn a_lookup_that_would_fail_without_us_still_fails_and_one_that_would_work_still_works() {
     let sandbox = Sandbox::new();
     let probes = ["default", "next", "self"]
@@ -70,6 +151,14 @@ fn an_export_with_nothing_behind_it_returns_an_error_code() {
     let program = sandbox.compile("weak.c", "weak", &["-fPIC", "-pie"]);
     let done = sandbox.finish(&mut sandbox.preloaded(program, "select=allreduce")).succeeded();
     assert_eq!(done.said_once("which no loaded library has").out, "5 5 500\n");
+}
+
+#[test]
+fn behind_a_dlsym_that_goes_straight_to_glibc_the_job_is_unharmed_and_linked_calls_are_seen() {
+    let sandbox = Sandbox::new();
+    let tool = sandbox.compile("other_tool.c", "tool.so", &["-DHOOKS_DLSYM"]);
+    sandbox.job(&format!("select=gather LD_PRELOAD={}:{LIBRARY}", tool.display()), "kernel:gemm gather");
+    assert_eq!(sandbox.timeline(0), "gemm [ Gather ]");
 }
 
 #[test]

@@ -3,12 +3,16 @@
 
 mod bad_input;
 mod commands;
+mod deadlocks;
+mod graphs;
 mod harmless;
 mod journals;
+mod kernels;
 mod loader;
 mod ncu;
 mod outside;
 mod ranges;
 mod ranks;
+mod several_gpus;
 mod signals;
 mod support;

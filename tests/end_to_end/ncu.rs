@@ -118,6 +118,7 @@ fn no_range_or_an_empty_one_is_a_failure_with_a_reason() {
     let sandbox = Sandbox::new();
     for (arguments, reason) in [
         ("--select send -- JOB reduce", "error: `op=send` matched nothing on rank 0: it ran reduce"),
+        ("--select send --ranks all -- JOB reduce", "error: `op=send` matched nothing on rank 0"),
         ("--select reduce,skip=9 -- JOB reduce", "use skip=0 or less"),
         ("--select reduce --ranks 5 -- JOB reduce", "no process was rank 5: the ranks seen were 0-1, by RANK"),
         ("--select reduce -- true", "no process of the job made an NCCL communicator"),
@@ -134,10 +135,57 @@ fn no_range_or_an_empty_one_is_a_failure_with_a_reason() {
 #[test]
 fn a_rank_that_the_job_lacks_is_not_launched_for_and_the_others_are_kept() {
     let sandbox = Sandbox::new();
-    let done =
-        ncu(&sandbox, &[], "--select reduce --ranks 1-4000000000 -- JOB reduce").failed_with("rank 2 was chosen, but");
+    let done = ncu(&sandbox, &[], "--select reduce --ranks 1-4000000000 -- JOB reduce")
+        .failed_with("nothing from the chosen ranks 2-4000000000");
     assert!(done.out.contains("rank=1") && done.out.contains("profile.ncu-rep"));
     assert_eq!(launches(&sandbox).len(), 1);
+}
+
+#[test]
+fn one_selector_without_a_range_is_a_failure_and_too_few_ranges_are_a_warning() {
+    let sandbox = Sandbox::new();
+    let done = ncu(&sandbox, &[], "--select reduce;send -- JOB reduce").failed_with("error: `op=send` matched nothing");
+    assert!(done.out.contains("profile.ncu-rep"));
+    ncu(&sandbox, &[], "--select reduce,count=3 -- JOB reduce")
+        .succeeded()
+        .said_once("warning: `op=reduce,count=3` made only 1");
+    ncu(&sandbox, &[], "--select reduce --ranks local:0,5,7 -- JOB reduce").failed_with("the chosen ranks local:5,7");
+}
+
+#[test]
+fn a_failure_that_would_repeat_is_not_launched_again_for_each_rank() {
+    let sandbox = Sandbox::new();
+    ncu(&sandbox, &[], "--select send --ranks all -- JOB -n 4 reduce").failed_with("matched nothing");
+    let refused = "--select reduce --ranks all --metrics lts__t_bytes.sum -- JOB -n 4 reduce";
+    ncu(&sandbox, &[("FAKE_REFUSES", "lts__t_bytes.sum")], refused).failed_with("Unable to access");
+    assert_eq!(launches(&sandbox).len(), 2);
+}
+
+#[test]
+fn a_run_that_is_under_way_or_was_interrupted_reads_as_unfinished() {
+    let sandbox = Sandbox::new();
+    let running =
+        sandbox.start(&mut sandbox.rangeshim_command("ncu --ncu FAKE --select send -- JOB say:ready await:never"));
+    running.wait_for("ready");
+    sandbox.rangeshim("report").failed_with("is unfinished");
+    running.signal(rustix::process::Signal::INT);
+    running.wait();
+    assert!(!sandbox.rangeshim("report").failed_with("is unfinished").err.contains("matched nothing"));
+}
+
+#[test]
+fn kernel_replay_keeps_nccl_out_and_warns_before_several_passes() {
+    let sandbox = Sandbox::new();
+    let job = "-- JOB reduce kernel:gemm reduce kernel:relu";
+    let done =
+        ncu(&sandbox, &[], &format!("--replay kernel --select kernel=*,count=2 --format json {job}")).succeeded();
+    let labels = [0, 1].map(|index| done.json()["ranges"][index]["label"].clone());
+    assert_eq!(labels, ["kernel gemm #0 rank=0", "kernel relu #1 rank=0"]);
+    assert!(!done.err.contains("warning") && launches(&sandbox)[0].contains("--replay-mode kernel"));
+    ncu(&sandbox, &[], &format!("--replay kernel --select kernel=* --metrics basic --dry-run {job}"))
+        .said_once("restores GPU memory");
+    let in_a_graph = "--replay kernel --select kernel=gemm -- JOB capture kernel:gemm reduce endcapture replay";
+    ncu(&sandbox, &[], in_a_graph).failed_with("turn graphs off");
 }
 
 #[test]

@@ -3,14 +3,7 @@
 use rangeshim_protocol::Op;
 use rangeshim_protocol::journal::{Flags, RangeState};
 
-use crate::support::Sandbox;
-
-/// Rank 0's timeline for a selector and a script.
-fn timeline(select: &str, script: &str) -> String {
-    let sandbox = Sandbox::new();
-    sandbox.job(&format!("select={select}"), script);
-    sandbox.timeline(0)
-}
+use crate::support::{Sandbox, timeline};
 
 /// The stand-in's kernels end only after NCCL's launch has returned, so this also shows that no
 /// launch hook waits (rule 4).
@@ -52,9 +45,9 @@ fn every_entry_point_of_the_table_is_hooked_counted_once_and_forwarded_unchanged
     assert_eq!(plain.len(), calls.len());
 
     let ranges = &sandbox.journals("run")[0].ranges;
-    assert!(ranges.iter().map(|range| range.call.op).eq(calls.iter().map(|(op, _)| *op)));
+    assert!(ranges.iter().map(|range| range.call().unwrap().op).eq(calls.iter().map(|(op, _)| *op)));
     for range in ranges {
-        let (size, peer) = match range.call.op {
+        let (size, peer) = match range.call().unwrap().op {
             Op::AllReduce => (32, None),
             Op::AllGather | Op::ReduceScatter | Op::AllToAll => (64, None),
             Op::Gather | Op::Scatter => (64, Some(1)),
@@ -62,7 +55,11 @@ fn every_entry_point_of_the_table_is_hooked_counted_once_and_forwarded_unchanged
             Op::Signal => (0, Some(1)),
             Op::WaitSignal => (0, None),
         };
-        assert_eq!((range.call.size, range.call.peer, range.calls), (Some(size), peer, 1), "{range:?}");
+        assert_eq!(
+            (range.call().unwrap().size, range.call().unwrap().peer, range.calls),
+            (Some(size), peer, 1),
+            "{range:?}"
+        );
     }
 }
 
@@ -72,7 +69,7 @@ fn a_grouped_call_is_bracketed_at_the_outermost_group_end() {
     sandbox.job("select=allgather dir=run", "( ) ( allreduce ( allgather ) kernel:early broadcast ) reduce");
     assert_eq!(sandbox.timeline(0), "early [ AllReduce ] Reduce");
     let range = &sandbox.journals("run")[0].ranges[0];
-    assert_eq!((range.flags, range.calls, range.call.op), (Flags::GROUPED, 3, Op::AllGather));
+    assert_eq!((range.flags, range.calls, range.call().unwrap().op), (Flags::GROUPED, 3, Op::AllGather));
 }
 
 #[test]
@@ -136,8 +133,7 @@ fn the_range_is_on_the_context_of_the_call_and_the_callers_own_comes_back() {
     {
         let sandbox = Sandbox::new();
         sandbox.job("select=reduce ranks=1 dir=run", script).said_nothing();
-        let markers: Vec<_> = sandbox.trace(1).into_iter().filter(|line| line.starts_with("st")).collect();
-        assert_eq!(markers, ["start gpu=1", "stop gpu=1"], "{script}");
+        assert_eq!(sandbox.markers(1), ["start gpu=1", "stop gpu=1"], "{script}");
         assert_eq!(sandbox.journals("run")[1].ranges[0].launches, 1);
     }
 }
@@ -159,6 +155,18 @@ fn nothing_is_marked_while_any_stream_captures() {
     assert_eq!(timeline("reduce,span=2", closing), "[ Reduce Reduce more ] Gather");
 }
 
+/// The stand-in launches 20 ms after the call, and dies if two polls overlap; the job's watchdog
+/// polls all the time.
+#[test]
+fn on_a_non_blocking_communicator_the_range_closes_only_after_the_launch() {
+    let sandbox = Sandbox::new();
+    sandbox.job("select=reduce,count=20", "-b reduce*20 gather").said_nothing();
+    assert_eq!(sandbox.timeline(0), "[ Reduce ] ".repeat(20) + "Gather");
+    sandbox.job("select=comm=1 marker=nvtx dir=run", "-b split:1 gather use:1 ( reduce ) scatter").said_nothing();
+    assert_eq!(sandbox.labelled_timeline(0), "Gather < < Reduce > > Scatter");
+    assert_eq!(sandbox.journals("run")[0].ranges[0].launches, 1);
+}
+
 #[test]
 fn silence_is_explained() {
     let sandbox = Sandbox::new();
@@ -169,6 +177,9 @@ fn silence_is_explained() {
         ("select=reduce,count=5", "reduce*3", "made only 3 of 5 ranges"),
         ("select=reduce", "-n 1", "Every communicator had one rank"),
         ("select=reduce", "capture reduce endcapture", "1 call was captured into CUDA graphs"),
+        ("select=kernel=gemm", "kernel:sgemm_nt", "a glob must match a whole name; did you mean `sgemm_nt`?"),
+        ("select=kernel=softmax", "kernel:relu reduce", "its kernels include ncclDevKernel_Reduce_standin, relu"),
+        ("select=app", "reduce", "the job never called cudaProfilerStart"),
         ("select=reduce ranks=2-3", "reduce", "the chosen ranks are 2-3, and the job has 2"),
     ] {
         sandbox.finish(sandbox.preloaded(crate::support::JOB, settings).args(script.split(' '))).said_once(reason);

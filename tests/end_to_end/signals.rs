@@ -58,6 +58,29 @@ fn run_forwards_signals_and_lets_the_job_end_in_its_own_way() {
 }
 
 #[test]
+fn a_worker_that_outlives_its_shell_gets_one_signal_and_time_to_save() {
+    let sandbox = Sandbox::new();
+    let worker = "trap 'echo saving; until [ -e go ]; do sleep 0.01; done; echo saved; exit' TERM; echo ready; while :; do sleep 0.01; done";
+    let running = start(&sandbox, "run", &format!("bash -c \"{worker}\"; true"));
+    running.signal(Signal::TERM);
+    running.wait_for("for the rest of the job to end");
+    fs::write(sandbox.path("go"), "").unwrap();
+    assert_eq!(running.wait().out, "ready\nsaving\nsaved\n");
+}
+
+/// `timeout` moves to a process group of its own, which the terminal's signal does not reach.
+#[test]
+fn ctrl_c_at_a_terminal_ends_the_job_and_the_script_around_us() {
+    let sandbox = Sandbox::new();
+    let terminal = sandbox.compile("terminal.c", "terminal", &["-lutil"]);
+    for job in ["", "timeout 100"] {
+        let script = format!("$0 run -- {job} sh -c 'echo $$ > worker; echo ready; exec sleep 100'; echo went on");
+        let done = sandbox.finish(sandbox.command(&terminal).args(["bash", "-c", &script, RANGESHIM]));
+        assert!(done.code == 130 && !done.out.contains("went on") && !is_alive(pid_in(&sandbox, "worker")), "{done:?}");
+    }
+}
+
+#[test]
 fn a_job_that_ignores_an_interrupt_is_killed_only_by_a_second() {
     let sandbox = Sandbox::new();
     let running = start(&sandbox, "run", "trap '' INT; echo $$ > worker; echo ready; exec sleep 100");

@@ -107,6 +107,11 @@ impl Sandbox {
         lines.filter(|line| !line.starts_with("pid ")).map(String::from).collect()
     }
 
+    /// A process's profiler starts and stops, with their GPUs.
+    pub fn markers(&self, process: u32) -> Vec<String> {
+        self.trace(process).into_iter().filter(|line| line.starts_with("st")).collect()
+    }
+
     /// A process's launches by short name, with `[` and `]` for the profiler's start and stop.
     pub fn timeline(&self, process: u32) -> String {
         self.events(process, false)
@@ -139,6 +144,13 @@ impl Sandbox {
         journals.sort_by_key(|journal| journal.identity.rank);
         journals
     }
+}
+
+/// Rank 0's timeline for a selector and a script of the stand-in job.
+pub fn timeline(select: &str, script: &str) -> String {
+    let sandbox = Sandbox::new();
+    sandbox.job(&format!("select={select}"), script);
+    sandbox.timeline(0)
 }
 
 pub fn fixture(name: &str) -> PathBuf {

@@ -7,6 +7,7 @@ import os
 import shutil
 import signal
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -24,7 +25,7 @@ class Bench:
         self.binary = os.path.abspath(self.binary)
         self.builtin_job = [self.binary, "demo-job"]
 
-    def run(self, *argv, env=None, timeout=120, status=0):
+    def run(self, *argv, env=None, timeout=80, status=0):
         loopback = {"NCCL_SOCKET_IFNAME": "lo", "GLOO_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1"}
         process = subprocess.Popen(
             [str(word) for word in argv],
@@ -52,6 +53,11 @@ class Bench:
         done = self.rangeshim("ncu", "--format", "json", *flags, "--", *(job or self.builtin_job), **options)
         return json.loads(done.stdout)
 
+    def ranges_of(self, *flags, job, **options):
+        """The ranges in the journals of `rangeshim run`."""
+        self.rangeshim("run", *flags, "--", *job, **options)
+        return self.report()["ranges"]
+
     def report(self, *run):
         return json.loads(self.rangeshim("report", "--format", "json", *run).stdout)
 
@@ -75,6 +81,11 @@ def end(process):
 def torchrun(script, *arguments):
     rendezvous = ["--rdzv-backend", "c10d", "--rdzv-endpoint", "127.0.0.1:0", "--local-addr", "127.0.0.1"]
     return ["torchrun", "--nproc-per-node", "2", *rendezvous, JOBS / script, *arguments]
+
+
+def mpirun(script):
+    as_root = ["OMPI_ALLOW_RUN_AS_ROOT=1", "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM=1"]
+    return ["env", *as_root, "mpirun", "-np", "2", sys.executable, JOBS / script]
 
 
 def metric(range_, name):

@@ -15,7 +15,7 @@ use crate::job::Job;
 use crate::ncu::tool::Ncu;
 use crate::report::{self, Report};
 use crate::rundir::{self, Manifest, RunDir};
-use crate::supervise::{self, Supervisor};
+use crate::supervise::Supervisor;
 use crate::{embedded, ncu, output};
 
 pub const STEPS: u32 = 4;
@@ -70,10 +70,11 @@ fn on_standins(demo: &cli::Demo, policy: &Policy) -> Result<ExitCode> {
     let supervisor = Supervisor::new()?;
     let run = RunDir::open(demo.out.as_deref(), &manifest)?;
     let mut command = job.set(vars::DIR, &run.path).command();
-    command.env_remove(vars::POLICY).env_remove(vars::RANK);
+    command.env_remove(vars::POLICY).env_remove(vars::RANK).env(vars::LOG, "off");
     let outcome = supervisor.run_captured(command, &mut |line| _ = std::io::stderr().write_all(line))?;
     if let Some(signal) = outcome.interrupted {
-        return Ok(supervise::exit_code_for(signal));
+        drop(run);
+        return Ok(signal.exit());
     }
     ensure!(outcome.status.success(), "the stand-in job ended with status {}", outcome.code());
     if demo.profiler.format == Format::Table {
@@ -92,7 +93,9 @@ fn calls(run: &RunDir) -> Result<String> {
         ["call".to_owned()].into_iter().chain(journals.iter().map(|journal| format!("rank {}", journal.identity.rank))),
     );
     for recent in journals.iter().take(1).flat_map(|journal| &journal.recent) {
-        let marked = |journal: &journal::Snapshot| journal.ranges.iter().any(|range| range.sequence == recent.sequence);
+        let marked = |journal: &journal::Snapshot| {
+            journal.ranges.iter().any(|range| range.call().is_some() && range.sequence == recent.sequence)
+        };
         let marks = journals.iter().map(|journal| if marked(journal) { "RANGE" } else { "-" }.to_owned());
         table.add_row([recent.call.to_string()].into_iter().chain(marks));
     }

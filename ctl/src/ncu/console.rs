@@ -33,6 +33,8 @@ impl Findings {
     fn read(&mut self, line: &str) -> bool {
         if line.starts_with("==PROF== Profiling") {
             let pass = line.rsplit_once("replay pass ").and_then(|(_, pass)| pass.trim().parse().ok());
+            // Kernel replay ends its line with the total, as in `100% - 8 passes`.
+            let pass = pass.or_else(|| line.rsplit_once("% - ")?.1.split(' ').next()?.parse().ok());
             self.passes = self.passes.max(pass.unwrap_or(1));
             return false;
         }
@@ -112,6 +114,11 @@ mod tests {
         let (findings, shown) = follow(include_str!("../../../tests/ncu-samples/console-eight-passes.txt"));
         assert_eq!(findings, Findings { passes: 8, ..Findings::default() });
         assert_eq!(shown, [""; 0]);
+    }
+
+    #[test]
+    fn kernel_replay_tells_its_passes_at_the_end() {
+        assert_eq!(follow("==PROF== Profiling \"gemm\" - 0 (1/1): 0%....50%....100% - 9 passes").0.passes, 9);
     }
 
     #[test]

@@ -11,7 +11,7 @@ use crate::output;
 /// In every preset: the range's length, and how long its busiest SM worked.
 const COMMON: [&str; 2] = ["gpu__time_duration.sum", "sm__cycles_active.max"];
 
-/// `default` must fit one pass, because each pass is a launch of the job.
+/// The first three fit one pass. `default` must, because each pass is a launch of the job.
 const PRESETS: [(&str, &[&str]); 6] = [
     ("default", &["smsp__inst_executed.sum", "pcie__read_bytes.sum", "pcie__write_bytes.sum"]),
     ("dram", &["dram__bytes_read.sum", "dram__bytes_write.sum"]),
@@ -66,7 +66,8 @@ fn base(name: &str) -> &str {
 
 impl Request {
     pub fn new(lists: &[String], ncu: &Ncu) -> Result<Request> {
-        let mut words: Vec<_> = lists.iter().flat_map(|list| list.split([',', '\n'])).map(spelling::trim).collect();
+        let mut words: Vec<_> =
+            lists.iter().flat_map(|list| list.split([',', ' ', '\n'])).map(spelling::trim).collect();
         words.retain(|word| !word.is_empty());
         ensure!(lists.is_empty() || !words.is_empty(), "--metrics is empty; name a preset such as dram, or metrics");
         let sets = LazyCell::new(|| ncu.names(&["--list-sets"]));
@@ -175,6 +176,14 @@ impl Request {
         }
         self.dropped.extend_from_slice(&gone);
         !gone.is_empty()
+    }
+
+    /// Whether it is known to fit one pass.
+    pub fn takes_one_pass(&self) -> bool {
+        let within = |names: &[&str]| {
+            self.metrics.iter().all(|metric| COMMON.iter().chain(names).any(|name| *name == metric.name))
+        };
+        self.groups.is_empty() && PRESETS[..3].iter().any(|(_, names)| within(names))
     }
 
     /// Whether ncu's source view could have anything to show.

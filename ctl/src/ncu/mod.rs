@@ -12,23 +12,24 @@ use std::path::Path;
 use std::process::ExitCode;
 
 use anyhow::{Context, Result, bail, ensure};
-use rangeshim_protocol::{Marker, Policy, Ranks, vars};
-use rustix::process::Signal;
+use rangeshim_protocol::journal::{Identity, Snapshot};
+use rangeshim_protocol::{Marker, Policy, Ranks, Target, vars};
 
 use self::console::Console;
 use self::metrics::Request;
 use self::profile::{Profile, Summary};
 use self::tool::Ncu;
+use crate::cli::Replay;
 use crate::job::Job;
 use crate::report::{self, Report};
 use crate::rundir::{Manifest, RunDir};
-use crate::supervise::{self, Supervisor};
+use crate::supervise::{Received, Supervisor};
 use crate::{cli, output};
 
 /// ncu's options that we write, and what to use in their place.
 const RESERVED: [(&[&str], &str); 6] = [
     (&["--clock-control"], "clocks are left alone unless you give --lock-clocks"),
-    (&["--replay-mode"], "collectives can be profiled in app-range mode only"),
+    (&["--replay-mode"], "use --replay"),
     (&["-o", "--export", "--log-file"], "the report and the log go to the run directory; use --out"),
     (&["--kill", "-c", "--launch-count"], "use count= in the selector, and --to-end"),
     (&["--metrics", "--set", "--section"], "use --metrics"),
@@ -36,7 +37,7 @@ const RESERVED: [(&[&str], &str); 6] = [
 ];
 
 pub fn command(cli::Ncu { launch, profiler }: &cli::Ncu) -> Result<ExitCode> {
-    let policy = launch.policy()?;
+    let mut policy = launch.policy()?;
     ensure!(!policy.select.is_empty(), "nothing is selected; add for example --select op=allreduce,skip=10");
     ensure!(
         policy.marker != Marker::None,
@@ -48,9 +49,24 @@ pub fn command(cli::Ncu { launch, profiler }: &cli::Ncu) -> Result<ExitCode> {
             bail!("--ncu-arg cannot give {option}: {advice}");
         }
     }
+    if profiler.replay == Replay::Kernel {
+        policy = for_kernel_replay(policy)?;
+    }
+    let tasks = ["SLURM_STEP_NUM_TASKS", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE"].into_iter().find_map(vars::get);
+    ensure!(
+        tasks.as_ref().is_none_or(|tasks| tasks == "1"),
+        "this is one of several tasks, which ncu cannot relaunch together; put it around the launcher on one node, as in \
+         `rangeshim ncu … -- mpirun -np 2 app`"
+    );
     let job = Job::preloaded(&launch.job)?;
     let ncu = Ncu::find(profiler.ncu.as_deref())?;
     let request = Request::new(&profiler.metrics, &ncu)?;
+    if profiler.replay == Replay::Kernel && !request.takes_one_pass() {
+        output::warn(
+            "these metrics may take several passes. Between passes ncu restores GPU memory, which can undo what peers write \
+             to it meanwhile, and a kernel that waits for a peer can hang. The presets default, dram and pcie each take one",
+        );
+    }
     let manifest = Manifest::new("ncu", &launch.job, &policy);
     let mut session = Session { ncu, request, policy, job, options: profiler };
     if launch.dry_run {
@@ -68,9 +84,28 @@ pub fn command(cli::Ncu { launch, profiler }: &cli::Ncu) -> Result<ExitCode> {
     drop(run);
     if let Some(signal) = interrupted {
         output::say(format_args!("interrupted; what was finished is in {}", path.display()));
-        return Ok(supervise::exit_code_for(signal));
+        return Ok(signal.exit());
     }
     report::conclude(&Report::load(&path)?, profiler.format)
+}
+
+/// Kernel replay runs a kernel by itself, so one of NCCL's would wait for its peers for ever.
+fn for_kernel_replay(policy: Policy) -> Result<Policy> {
+    for selector in policy.select.selectors() {
+        let Target::Kernels { any, .. } = &selector.target else {
+            bail!("--replay kernel needs kernel= selectors, and `{selector}` is none; collectives hang in that mode");
+        };
+        ensure!(
+            selector.span == 1,
+            "--replay kernel profiles kernels one by one; in `{selector}`, use count= instead of span="
+        );
+        let is_nccl = |glob: &String| glob.to_lowercase().trim_start_matches('*').starts_with("nccl");
+        ensure!(
+            !any.iter().any(is_nccl),
+            "NCCL's kernels hang under --replay kernel; profile `{selector}` without that flag"
+        );
+    }
+    Ok(Policy { select: policy.select.except_kernels("nccl*"), ..policy })
 }
 
 /// Rule 7: ncu hangs if two ranks are in a range at once, so each has the job to itself. For `all`,
@@ -97,7 +132,7 @@ struct Session<'a> {
 
 impl Session<'_> {
     /// Returns the signal that cut it short, if one did.
-    fn profile_each_rank(&mut self, supervisor: &Supervisor, run: &Path) -> Result<Option<Signal>> {
+    fn profile_each_rank(&mut self, supervisor: &Supervisor, run: &Path) -> Result<Option<Received>> {
         let mut pending = turns(&self.policy.ranks);
         let mut first = true;
         while let Some(turn) = pending.next() {
@@ -107,11 +142,19 @@ impl Session<'_> {
             }
             if std::mem::take(&mut first) {
                 let seen = report::journals::load(&profile.folder)?.snapshots;
-                let seen: Vec<_> = seen.into_iter().map(|journal| journal.identity).collect();
-                // A launch for a rank that the job does not have would run it to its end for nothing.
-                let ranks = self.policy.ranks.clone();
-                let chosen = seen.iter().filter(|identity| ranks.contains(identity.rank, identity.local_rank));
-                let others = chosen.filter(|identity| !turn.contains(identity.rank, identity.local_rank));
+                let failed = profile.results()?.is_empty();
+                if failed && seen.iter().any(|journal| journal.ranges_made != 0) {
+                    // ncu could not profile a range, and would fail for the next rank too.
+                    break;
+                }
+                // A launch for a rank that the job lacks, or that is known to match nothing, would
+                // run the job to its end in vain.
+                let may_match =
+                    |journal: &&Snapshot| !failed || journal.selectors.iter().any(|selector| selector.matches != 0);
+                let is_in = |ranks: &Ranks, identity: &Identity| ranks.contains(identity.rank, identity.local_rank);
+                let identities = seen.iter().filter(may_match).map(|journal| &journal.identity);
+                let others =
+                    identities.filter(|identity| is_in(&self.policy.ranks, identity) && !is_in(&turn, identity));
                 pending = match Ranks::of(others.map(|identity| identity.rank)) {
                     Ranks::Global(none) if none.is_empty() => break,
                     others => turns(&others),
@@ -122,9 +165,17 @@ impl Session<'_> {
     }
 
     /// Profiles one rank, again if ncu refuses part of a preset.
-    fn profile(&mut self, supervisor: &Supervisor, turn: &Ranks, profile: &Profile) -> Result<Option<Signal>> {
+    fn profile(&mut self, supervisor: &Supervisor, turn: &Ranks, profile: &Profile) -> Result<Option<Received>> {
         loop {
             fs::create_dir(&profile.folder).with_context(|| format!("cannot make {}", profile.folder.display()))?;
+            let summary = Summary {
+                ranks: turn.to_string(),
+                ncu_version: format!("{}.{}", self.ncu.version.0, self.ncu.version.1),
+                kernel_replay: self.options.replay == Replay::Kernel,
+                dropped_metrics: self.request.dropped.clone(),
+                ..Summary::default()
+            };
+            profile.write_summary(&summary)?;
             let mut console = Console::new(format!("rank {turn}"), File::create(profile.log())?);
             let command = self.invocation(turn, profile).command();
             let outcome = supervisor.run_captured(command, &mut |line| console.line(line))?;
@@ -143,12 +194,12 @@ impl Session<'_> {
                     Err(error) => findings.errors.push(format!("{error:#}")),
                 }
             }
+            let finished = outcome.interrupted.is_none();
             profile.write_summary(&Summary {
-                ranks: turn.to_string(),
-                ncu_version: format!("{}.{}", self.ncu.version.0, self.ncu.version.1),
+                finished,
                 passes: findings.passes,
-                dropped_metrics: self.request.dropped.clone(),
                 errors: findings.errors,
+                ..summary
             })?;
             return Ok(outcome.interrupted);
         }
@@ -157,11 +208,17 @@ impl Session<'_> {
     /// ncu goes around the whole launcher, and only the chosen rank marks a range.
     fn invocation(&self, turn: &Ranks, profile: &Profile) -> Job {
         let clocks = if self.options.lock_clocks { "base" } else { "none" };
-        let mut flags = vec!["--replay-mode", "app-range", "--target-processes", "all", "--clock-control", clocks];
-        match self.policy.marker {
-            Marker::Both => flags.push("--nvtx"),
-            Marker::Nvtx => flags.extend(["--nvtx", "--nvtx-include", "rangeshim/"]),
-            Marker::Profiler | Marker::None => {}
+        let (marker, by_kernel) = (self.policy.marker, self.options.replay == Replay::Kernel);
+        let mode = if by_kernel { "kernel" } else { "app-range" };
+        let mut flags = vec!["--replay-mode", mode, "--target-processes", "all", "--clock-control", clocks];
+        flags.extend(marker.uses_nvtx().then_some("--nvtx"));
+        if marker == Marker::Nvtx || (by_kernel && marker == Marker::Both) {
+            flags.extend(["--nvtx-include", "rangeshim/"]);
+        }
+        if by_kernel {
+            flags.extend(["--profile-from-start", if marker.uses_profiler() { "off" } else { "on" }]);
+            // The selectors leave NCCL's kernels out, but a graph may bring them in.
+            flags.extend(["--kernel-name", "regex:^(?!nccl)"]);
         }
         let count = self.policy.select.total_ranges().filter(|_| !self.options.to_end).map(|count| count.to_string());
         flags.extend(count.iter().flat_map(|count| ["--kill", "yes", "--launch-count", count]));

@@ -20,6 +20,9 @@ pub struct Summary {
     /// The rank list that it was for.
     pub ranks: String,
     pub ncu_version: String,
+    /// False while it runs, and if it was interrupted or killed.
+    pub finished: bool,
+    pub kernel_replay: bool,
     pub passes: u32,
     pub dropped_metrics: Vec<String>,
     /// What ncu reported as errors.

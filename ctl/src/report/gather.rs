@@ -1,5 +1,6 @@
 //! Builds a report from a run directory, and judges whether it is a result.
 
+use std::ops::RangeInclusive;
 use std::path::Path;
 
 use anyhow::{Result, ensure};
@@ -14,7 +15,7 @@ use crate::ncu::results::Measured;
 use crate::rundir::Manifest;
 
 const NO_NCCL: &str = "no process of the job made an NCCL communicator. It may have ended before that, have one rank, \
-                       link NCCL statically, or have been started in a way that drops LD_PRELOAD";
+                       or have been started in a way that drops LD_PRELOAD";
 
 /// Metrics that are zero only if no kernel ran.
 const SIGNS_OF_WORK: [&str; 3] = ["smsp__inst_executed.sum", "sm__cycles_active.max", "sm__cycles_active.avg"];
@@ -40,6 +41,7 @@ impl Report {
                 report.warn(nobody_chosen(&manifest.ranks, &journals));
             }
             report.note_missing_ranks(&manifest);
+            report.kernel_replay = profiles.iter().any(|(_, summary)| summary.kernel_replay);
             (report.command, report.job, report.stand_ins) = (Some(manifest.command), manifest.job, manifest.stand_ins);
         }
         Ok(report)
@@ -87,9 +89,19 @@ impl Report {
         let (journals, mut results) = (self.read_journals(&profile.folder)?, profile.results()?);
         let measured = |journal: &&Snapshot| results.iter().any(|result| result.pid == journal.origin.pid);
         let chosen = || journals.iter().filter(|journal| journal.chosen);
+        if !summary.finished && results.is_empty() {
+            self.errors.push(format!(
+                "the profile of rank {} is unfinished: it is still running, or was interrupted",
+                summary.ranks
+            ));
+            return Ok(());
+        }
         let ncu_said = summary.errors.iter().map(|error| format!("ncu: {error}"));
         let Some(journal) = chosen().find(measured).or_else(|| chosen().next()) else {
-            self.errors.extend(ncu_said.chain([nobody_chosen(&summary.ranks, &journals)]));
+            // If ncu or the job failed before NCCL started, that is the whole reason.
+            let nobody =
+                (summary.errors.is_empty() || !journals.is_empty()).then(|| nobody_chosen(&summary.ranks, &journals));
+            self.errors.extend(ncu_said.chain(nobody));
             return Ok(());
         };
         self.add_journal(journal);
@@ -107,11 +119,10 @@ impl Report {
         } else {
             ncu_said.for_each(|error| self.warn(error));
         }
-        if journal.ranges.is_empty() {
-            let reasons = silence::explain(journal);
-            self.warnings.retain(|warning| !reasons.contains(warning));
-            self.errors.extend(reasons);
-        }
+        let rangeless = journal.selectors.iter().filter(|selector| selector.ranges == 0).cloned().collect();
+        let reasons = silence::explain(&Snapshot { selectors: rangeless, ..journal.clone() });
+        self.warnings.retain(|warning| !reasons.contains(warning));
+        self.errors.extend(reasons);
 
         results.retain(|result| result.pid == journal.origin.pid);
         // Without labels only the order tells results apart, and then none may be missing or extra.
@@ -122,7 +133,10 @@ impl Report {
                 .iter()
                 .position(|result| in_order || result.has_label(&range.label))
                 .map(|at| results.remove(at));
-            match judge(&range, result) {
+            let mixed = summary.kernel_replay && range.graph;
+            let why_mixed =
+                "cannot be told apart from its graph's other kernels under --replay kernel; turn graphs off";
+            match if mixed { Err(why_mixed.into()) } else { judge(&range, result) } {
                 Ok(result) => {
                     (range.metrics, range.passes) = (result.metrics, Some(summary.passes));
                     range.ncu_report = Some(profile.report().display().to_string());
@@ -143,14 +157,31 @@ impl Report {
 
     /// `rangeshim ncu` launches nothing for a listed rank that its first launch did not show.
     fn note_missing_ranks(&mut self, manifest: &Manifest) {
-        let Ok(Ranks::Global(runs)) = manifest.ranks.parse() else { return };
-        let present: std::collections::HashSet<_> = self.ranks.iter().map(|rank| rank.rank).collect();
-        let missing = runs.into_iter().flatten().find(|rank| !present.contains(rank));
-        if let Some(rank) = missing.filter(|_| self.ranks.iter().any(|rank| rank.chosen)) {
-            let message = format!("rank {rank} was chosen, but this run has nothing from it");
+        let (runs, prefix) = match manifest.ranks.parse() {
+            Ok(Ranks::Global(runs)) => (runs, ""),
+            Ok(Ranks::Local(runs)) => (runs, "local:"),
+            _ => return,
+        };
+        let number = |rank: &Rank| if prefix.is_empty() { rank.rank } else { rank.local_rank };
+        let mut present: Vec<_> = self.ranks.iter().map(number).collect();
+        present.sort_unstable();
+        let missing: Vec<_> = runs.into_iter().flat_map(|run| without(run, &present)).collect();
+        if !missing.is_empty() && self.ranks.iter().any(|rank| rank.chosen) {
+            let message = format!("this run has nothing from the chosen ranks {prefix}{}", Ranks::Global(missing));
             if manifest.command == "ncu" { self.errors.push(message) } else { self.warn(message) }
         }
     }
+}
+
+/// The parts of `run` that are left when the sorted numbers `taken` are cut out.
+fn without(run: RangeInclusive<u32>, taken: &[u32]) -> Vec<RangeInclusive<u32>> {
+    let (mut parts, mut next) = (Vec::new(), u64::from(*run.start()));
+    let cuts = taken.iter().filter(|number| run.contains(number)).map(|number| u64::from(*number));
+    for cut in cuts.chain([u64::from(*run.end()) + 1]) {
+        parts.extend((next < cut).then(|| next as u32..=(cut - 1) as u32));
+        next = cut + 1;
+    }
+    parts
 }
 
 /// The result, if it is of GPU work. An empty range has counters too, and they look like a result.

@@ -2,7 +2,8 @@
 
 use std::path::PathBuf;
 
-use rangeshim_protocol::journal::{self, Flags, Liveness, RangeState, Snapshot};
+use rangeshim_protocol::KernelName;
+use rangeshim_protocol::journal::{self, Flags, Liveness, RangeState, Snapshot, Subject};
 use serde::Serialize;
 
 use crate::ncu::results::Metric;
@@ -16,6 +17,8 @@ pub struct Report {
     pub job: Vec<String>,
     /// Whether the job ran over the CPU stand-ins, and so says nothing about a GPU.
     pub stand_ins: bool,
+    /// Whether metrics are of single kernels, from `--replay kernel`, rather than of ranges.
+    pub kernel_replay: bool,
     pub ranges: Vec<Range>,
     pub ranks: Vec<Rank>,
     pub warnings: Vec<String>,
@@ -33,6 +36,7 @@ fn as_text<S: serde::Serializer>(path: &std::path::Path, serializer: S) -> Resul
 #[derive(Serialize)]
 pub struct Rank {
     pub rank: u32,
+    pub local_rank: u32,
     pub rank_source: String,
     pub host: String,
     pub pid: u32,
@@ -45,16 +49,19 @@ pub struct Rank {
 pub struct Range {
     pub label: String,
     pub rank: u32,
-    pub op: &'static str,
+    /// What opened it: `call`, `kernel` or `app`. Only a call has the next seven.
+    pub opened_by: &'static str,
+    pub op: Option<&'static str>,
     pub size: Option<u64>,
     pub dtype: Option<&'static str>,
-    pub nranks: u32,
-    pub comm: u32,
+    pub nranks: Option<u32>,
+    pub comm: Option<u32>,
     pub peer: Option<u32>,
-    pub sequence: u64,
+    pub sequence: Option<u64>,
     pub occurrence: u64,
     pub calls: u64,
     pub grouped: bool,
+    pub graph: bool,
     pub closed: bool,
     pub launches: u64,
     pub kernels: Vec<Kernel>,
@@ -75,6 +82,7 @@ impl Rank {
     pub fn new(journal: &Snapshot) -> Rank {
         Rank {
             rank: journal.identity.rank,
+            local_rank: journal.identity.local_rank,
             rank_source: journal.identity.source.clone(),
             host: journal.origin.host.clone(),
             pid: journal.origin.pid,
@@ -87,7 +95,7 @@ impl Rank {
 
 impl Range {
     pub fn new(journal: &Snapshot, range: &journal::Range) -> Range {
-        let (call, rank, closed) = (range.call, journal.identity.rank, range.state == RangeState::Closed);
+        let (call, rank, closed) = (range.call(), journal.identity.rank, range.state == RangeState::Closed);
         let notes = [
             (
                 !closed && !matches!(journal.liveness, Liveness::Copied(_)),
@@ -97,25 +105,34 @@ impl Range {
                 !closed && matches!(journal.liveness, Liveness::Copied(_)),
                 "it was open when its journal was last copied",
             ),
+            (range.flags.has(Flags::GRAPH), "it holds a whole CUDA graph, so its numbers are not those of one call"),
             (range.flags.has(Flags::CUT_SHORT), "it ended before its span's last match"),
             (range.flags.has(Flags::EXTENDED), "it could not end on time, so it may hold later work"),
             (range.flags.has(Flags::FAILED), "NCCL or the profiler returned an error inside it"),
         ];
-        let kernels =
-            range.kernels.iter().map(|kernel| Kernel { name: demangle(&kernel.name), launches: kernel.launches });
+        let kernels = range
+            .kernels
+            .iter()
+            .map(|kernel| Kernel { name: KernelName::new(&kernel.name).demangled, launches: kernel.launches });
         Range {
             label: range.label(rank),
             rank,
-            op: call.op.name(),
-            size: call.size,
-            dtype: call.dtype.map(|dtype| dtype.name()),
-            nranks: call.nranks,
-            comm: call.comm,
-            peer: call.peer,
-            sequence: range.sequence,
+            opened_by: match range.subject {
+                Subject::Call(_) => "call",
+                Subject::Kernel(_) => "kernel",
+                Subject::App => "app",
+            },
+            op: call.map(|call| call.op.name()),
+            size: call.and_then(|call| call.size),
+            dtype: call.and_then(|call| call.dtype).map(|dtype| dtype.name()),
+            nranks: call.map(|call| call.nranks),
+            comm: call.map(|call| call.comm),
+            peer: call.and_then(|call| call.peer),
+            sequence: call.map(|_| range.sequence),
             occurrence: range.occurrence,
             calls: range.calls,
             grouped: range.flags.has(Flags::GROUPED),
+            graph: range.flags.has(Flags::GRAPH),
             closed,
             launches: range.launches,
             kernels: kernels.collect(),
@@ -129,29 +146,13 @@ impl Range {
     /// The likeliest reason why it holds no kernel.
     pub fn why_empty(&self) -> &'static str {
         match (self.nranks, self.size, self.op) {
-            (1, ..) => "its communicator has one rank, for which NCCL launches no kernel; add nranks= to the selector",
-            (.., "putsignal" | "signal" | "waitsignal") => "one-sided calls run without a kernel",
-            (_, Some(0), _) => "the call has no elements; add size=1.. to the selector",
-            _ => {
-                "NCCL launched no kernel before the call returned, as with the copy engines or a non-blocking communicator"
+            (None, ..) => "no kernel was launched in it",
+            (Some(1), ..) => {
+                "its communicator has one rank, for which NCCL launches no kernel; add nranks= to the selector"
             }
+            (.., Some("putsignal" | "signal" | "waitsignal")) => "one-sided calls run without a kernel",
+            (_, Some(0), _) => "the call has no elements; add size=1.. to the selector",
+            _ => "NCCL launched no kernel, as when it uses the copy engines",
         }
-    }
-}
-
-/// Without the parameter list, which says little and is long.
-fn demangle(name: &str) -> String {
-    let options = cpp_demangle::DemangleOptions::new().no_params().no_return_type();
-    let symbol = name.starts_with("_Z").then(|| cpp_demangle::Symbol::new(name).ok()).flatten();
-    symbol.and_then(|symbol| symbol.demangle_with_options(&options).ok()).unwrap_or_else(|| name.into())
-}
-
-#[cfg(test)]
-mod tests {
-    #[test]
-    fn only_mangled_names_are_demangled() {
-        let mangled = "_Z43ncclDevKernel_ReduceScatter_Sum_f32_RING_LL24ncclDevKernelArgsStorageILm4096EE";
-        assert_eq!(super::demangle(mangled), "ncclDevKernel_ReduceScatter_Sum_f32_RING_LL");
-        assert_eq!(super::demangle("f"), "f");
     }
 }

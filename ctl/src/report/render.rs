@@ -22,7 +22,7 @@ pub fn text(report: &Report) -> String {
     if report.ranges.is_empty() && report.errors.is_empty() {
         parts.push("No range was made.\n".into());
     }
-    if report.ranges.iter().any(|range| !range.metrics.is_empty()) {
+    if !report.kernel_replay && report.ranges.iter().any(|range| !range.metrics.is_empty()) {
         parts.push(format!("{RANGE_TIME}\n"));
     }
     if report.stand_ins {
@@ -39,7 +39,10 @@ pub fn text(report: &Report) -> String {
 fn range_text(range: &Range) -> String {
     let mut text = format!("{}\n", range.label);
     let group = if range.grouped { ", launched by ncclGroupEnd" } else { "" };
-    _ = writeln!(text, "  calls    {} on {}{group}", range.calls, counted(range.nranks.into(), "rank", "ranks"));
+    let on = range.nranks.map(|nranks| format!(" on {}", counted(nranks.into(), "rank", "ranks"))).unwrap_or_default();
+    if range.calls != 0 {
+        _ = writeln!(text, "  calls    {}{on}{group}", range.calls);
+    }
     let shown = &range.kernels[..range.kernels.len().min(KERNELS_SHOWN)];
     for kernel in shown {
         _ = writeln!(text, "  kernel   {} x {}", kernel.launches, kernel.name.replace('\n', " "));
@@ -84,6 +87,10 @@ fn readable(value: &Value) -> String {
     text
 }
 
+fn cell(value: Option<impl ToString>) -> String {
+    value.map(|value| value.to_string()).unwrap_or_default()
+}
+
 /// A row for each metric of each range, or one for a range without metrics.
 pub fn rows(report: &Report) -> Vec<Vec<String>> {
     let header = "rank,label,op,size,dtype,nranks,comm,occurrence,kernels,notes,metric,value,unit";
@@ -96,11 +103,11 @@ pub fn rows(report: &Report) -> Vec<Vec<String>> {
         let common = [
             range.rank.to_string(),
             range.label.clone(),
-            range.op.into(),
-            range.size.map(|size| size.to_string()).unwrap_or_default(),
-            range.dtype.unwrap_or("").into(),
-            range.nranks.to_string(),
-            range.comm.to_string(),
+            cell(range.op),
+            cell(range.size),
+            cell(range.dtype),
+            cell(range.nranks),
+            cell(range.comm),
             range.occurrence.to_string(),
             kernels.join("; "),
             notes.join("; "),

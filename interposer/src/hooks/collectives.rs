@@ -47,10 +47,10 @@ macro_rules! define_hooks {
         $($function:ident($($argument:ident: $type:ident),*))*
     })*) => {
         #[allow(non_camel_case_types, clippy::enum_variant_names, reason = "these are NCCL's names")]
-        enum EntryPoint { $($($function,)*)* }
+        enum EntryPoint { $($($function,)*)* ncclCommGetAsyncError }
 
-        pub const ENTRY_POINTS: usize = [$($(EntryPoint::$function,)*)*].len();
-        pub static HOOKS: &[&Hook] = &[$($(&$function::HOOK,)*)*];
+        pub const ENTRY_POINTS: usize = EntryPoint::ncclCommGetAsyncError as usize + 1;
+        pub static HOOKS: &[&Hook] = &[$($(&$function::HOOK,)*)* &async_error::HOOK];
 
         $($(
             #[allow(non_snake_case, reason = "this is NCCL's name")]
@@ -83,6 +83,20 @@ macro_rules! define_hooks {
 }
 
 rangeshim_protocol::nccl_operations!(define_hooks);
+
+/// NCCL calls this itself for every operation, so it takes the same short way.
+mod async_error {
+    use super::*;
+
+    hook!(ncclCommGetAsyncError(handle: usize, state: usize) |_, forward| crate::nonblocking::poll(forward));
+
+    #[unsafe(export_name = "ncclCommGetAsyncError")]
+    unsafe extern "C-unwind" fn exported(handle: usize, state: usize) -> c_int {
+        // SAFETY: `real` has this name, and the arguments are the job's own.
+        real_for(&HOOK, EntryPoint::ncclCommGetAsyncError, handle)
+            .map_or(linked::NCCL_MISSING, |real| unsafe { run(real, handle, state) })
+    }
+}
 
 /// A linked call goes to the copy of NCCL that made its communicator.
 #[inline(always)]

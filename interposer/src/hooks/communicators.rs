@@ -44,15 +44,16 @@ define_hooks! {
     ncclGroupSimulateEnd(info: Ptr) |_, forward| calls::group_end(false, forward);
 
     ncclCommInitRank(out: Out, nranks: c_int, id: UniqueId, rank: c_int) |real, forward| {
-        lifecycle::create(out, real, forward, || Birth::from_id(&id.0, Shape::new(nranks, rank)))
+        lifecycle::create(out, real, forward, Birth::from_id(&id.0, Shape::new(nranks, rank)))
     };
     ncclCommInitRankConfig(out: Out, nranks: c_int, id: UniqueId, rank: c_int, config: Ptr) |real, forward| {
-        lifecycle::create(out, real, forward, || Birth::from_id(&id.0, Shape::new(nranks, rank)))
+        lifecycle::create(out, real, forward, Birth::from_id(&id.0, Shape::new(nranks, rank)))
     };
     ncclCommInitRankScalable(out: Out, nranks: c_int, rank: c_int, id_count: c_int, ids: *const UniqueId, config: Ptr)
     |real, forward| {
-        // SAFETY: the closure runs only after NCCL has accepted, and so read, the list of ids.
-        lifecycle::create(out, real, forward, || Birth::from_id(unsafe { &(*ids).0 }, Shape::new(nranks, rank)))
+        // SAFETY: NCCL is about to read the same list, unless it refuses it as null or empty.
+        let first = unsafe { (id_count > 0).then(|| ids.as_ref()).flatten() };
+        lifecycle::create(out, real, forward, Birth::from_id(first.map_or(&[], |id| &id.0), Shape::new(nranks, rank)))
     };
     ncclCommInitAll(out: Out, count: c_int, devices: *const c_int) |real, forward| {
         // SAFETY: the closure runs only after NCCL has accepted the list, with an index below `count`.
@@ -60,13 +61,13 @@ define_hooks! {
         lifecycle::create_all(out, count, real, forward, device)
     };
     ncclCommSplit(parent: Handle, color: c_int, key: c_int, out: Out, config: Ptr) |real, forward| {
-        lifecycle::create(out, real, forward, || Birth::Child { parent, color })
+        lifecycle::create(out, real, forward, Birth::Child { parent, color })
     };
     ncclCommShrink(parent: Handle, excluded: Ptr, count: c_int, out: Out, config: Ptr, flags: c_int) |real, forward| {
-        lifecycle::create(out, real, forward, || Birth::Child { parent, color: 0 })
+        lifecycle::create(out, real, forward, Birth::Child { parent, color: 0 })
     };
     ncclCommGrow(parent: Handle, nranks: c_int, id: Ptr, rank: c_int, out: Out, config: Ptr) |real, forward| {
-        lifecycle::create(out, real, forward, || Birth::Grown { parent, nranks, rank })
+        lifecycle::create(out, real, forward, Birth::Grown { parent, nranks, rank })
     };
 
     ncclCommDestroy(handle: Handle) |_, forward| lifecycle::end(handle, forward);

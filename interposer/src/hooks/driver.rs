@@ -1,4 +1,4 @@
-//! The hooks for the CUDA driver: kernel launches, stream capture, and the resolver that hands
+//! The hooks for the CUDA driver: launches, graphs, the profiler, and the resolver that hands
 //! them out.
 
 use std::ffi::{CStr, c_char, c_int, c_uint};
@@ -8,7 +8,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use super::linked;
 use crate::driver::{Function, Stream};
 use crate::loader::{Hook, hook};
-use crate::{capture, guard, launches};
+use crate::{app, capture, graphs, guard, launches, quiet};
 
 type Ptr = usize;
 
@@ -68,13 +68,62 @@ define_hooks! {
         launches::launch(function, stream, forward)
     };
 
-    [cuStreamBeginCapture_v2, cuStreamBeginCapture_v2_ptsz](stream: Stream, mode: c_int) |_, forward| capture::begin(forward);
+    [cuStreamBeginCapture_v2, cuStreamBeginCapture_v2_ptsz](stream: Stream, mode: c_int) |_, forward| {
+        capture::begin(forward, || graphs::begin(stream.resolve(PER_THREAD)))
+    };
 
     [cuStreamBeginCaptureToGraph, cuStreamBeginCaptureToGraph_ptsz](
         stream: Stream, graph: Ptr, nodes: Ptr, edges: Ptr, count: usize, mode: c_int
-    ) |_, forward| capture::begin(forward);
+    ) |_, forward| capture::begin(forward, || None);
 
     [cuStreamEndCapture, cuStreamEndCapture_ptsz](stream: Stream, graph: Ptr) |_, forward| capture::end(forward);
+
+    [cuGraphInstantiate_v2](out: *mut usize, graph: Ptr, node: Ptr, log: Ptr, length: usize) |_, forward| {
+        // SAFETY: the closure runs only after the driver has written through `out`.
+        graphs::after(forward, || graphs::copy(unsafe { *out }, graph))
+    };
+
+    [cuGraphInstantiateWithFlags, cuGraphInstantiateWithParams, cuGraphInstantiateWithParams_ptsz](
+        out: *mut usize, graph: Ptr, options: usize
+    ) |_, forward| {
+        // SAFETY: as above.
+        graphs::after(forward, || graphs::copy(unsafe { *out }, graph))
+    };
+
+    [cuGraphClone](out: *mut usize, graph: Ptr) |_, forward| {
+        // SAFETY: as above.
+        graphs::after(forward, || graphs::copy(unsafe { *out }, graph))
+    };
+
+    [cuGraphExecUpdate](executable: Ptr, graph: Ptr, node: Ptr, result: Ptr) |_, forward| {
+        graphs::after(forward, || graphs::copy(executable, graph))
+    };
+
+    [cuGraphExecUpdate_v2](executable: Ptr, graph: Ptr, result: Ptr) |_, forward| {
+        graphs::after(forward, || graphs::copy(executable, graph))
+    };
+
+    [cuGraphAddChildGraphNode](node: Ptr, graph: Ptr, after: Ptr, count: usize, child: Ptr) |_, forward| {
+        graphs::after(forward, || graphs::embed(graph, child))
+    };
+
+    // These forget first, because another thread may be given the address as soon as it is free.
+    [cuGraphDestroy, cuGraphExecDestroy](graph: Ptr) |_, forward| {
+        guard::contain(|| graphs::forget(graph));
+        forward()
+    };
+
+    [cuStreamDestroy_v2](stream: Stream) |_, forward| {
+        guard::contain(|| quiet::forget_stream(stream));
+        forward()
+    };
+
+    [cuGraphLaunch, cuGraphLaunch_ptsz](executable: Ptr, stream: Stream) |_, forward| {
+        graphs::replay(executable, stream.resolve(PER_THREAD), forward)
+    };
+
+    [cuProfilerStart]() |_, forward| app::start(forward);
+    [cuProfilerStop]() |_, forward| app::stop(forward);
 
     [cuGetProcAddress](name: *const c_char, out: *mut usize, version: c_int, flags: u64) |real, forward| {
         // SAFETY: these are the resolver's own arguments.
@@ -107,7 +156,10 @@ const PER_THREAD_FLAG: u64 = 2;
 /// pick the default stream. The runtime asks it for itself, and then uses that answer alone.
 fn by_request(name: &[u8], version: c_int, flags: u64) -> Option<&'static Hook> {
     let revision: &[u8] = match (name, version) {
-        (b"cuGetProcAddress", 12_000..) | (b"cuStreamBeginCapture", 10_010..) => b"_v2",
+        (b"cuGetProcAddress" | b"cuGraphExecUpdate", 12_000..)
+        | (b"cuGraphInstantiate", 11_000..)
+        | (b"cuStreamBeginCapture", 10_010..)
+        | (b"cuStreamDestroy", 4_000..) => b"_v2",
         _ => b"",
     };
     let find = |form: &[u8]| {

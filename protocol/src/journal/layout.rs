@@ -19,6 +19,10 @@ pub(super) const MAX_NOTES: usize = 16;
 pub(super) const KERNELS_PER_RANGE: usize = 32;
 pub(super) const NAME_BYTES: usize = 48 << 10;
 
+pub(super) const CALL: u64 = 0;
+pub(super) const APP: u64 = 1;
+pub(super) const KERNEL: u64 = 2;
+
 macro_rules! records {
     ($($record:item)*) => { $(#[derive(FromBytes, IntoBytes, KnownLayout)] #[repr(C)] $record)* };
 }
@@ -90,6 +94,8 @@ records! {
         /// A `RangeState`; 0 while the record is being written.
         pub state: AtomicU64,
         pub flags: AtomicU64,
+        /// `CALL`, `APP`, or `KERNEL` plus the offset of the kernel's name.
+        pub subject: AtomicU64,
         pub call: CallRecord,
         pub sequence: AtomicU64,
         pub selector: AtomicU64,

@@ -14,7 +14,8 @@ mod write;
 pub use layout::{Journal, MAX_RANGES};
 pub use read::{ReadError, read};
 pub use snapshot::{
-    Communicator, Flags, Identity, Kernel, Liveness, Origin, Progress, Range, RangeState, Recent, Snapshot, Tally,
+    Communicator, Flags, Identity, Kernel, Liveness, Origin, Progress, Range, RangeState, Recent, Snapshot, Subject,
+    Tally,
 };
 
 /// The ending of a journal's file name.

@@ -49,6 +49,7 @@ impl Journal {
         let select = header.select.get();
         let selectors = select.split_terminator(';').zip(header.matches.iter().zip(&header.made));
         let comms = self.comms.iter().take(get(&header.comms) as usize);
+        let names = &self.names[..self.names.len().min(get(&header.name_bytes) as usize)];
         Snapshot {
             origin: Origin {
                 host: header.host.get(),
@@ -90,6 +91,11 @@ impl Journal {
             ranges_made: get(&header.ranges),
             untallied: get(&header.untallied),
             captured: get(&header.captured),
+            kernel_names: names
+                .split(|cell| cell.load(Acquire) == 0)
+                .map(layout::text_at)
+                .filter(|name| !name.is_empty())
+                .collect(),
             notes: self.notes.iter().map(|note| note.get()).filter(|note| !note.is_empty()).collect(),
         }
     }
@@ -123,7 +129,11 @@ impl Journal {
         Some(Range {
             state,
             flags: Flags(get(&record.flags)),
-            call: record.call.get()?,
+            subject: match get(&record.subject) {
+                layout::CALL => Subject::Call(record.call.get()?),
+                layout::APP => Subject::App,
+                kernel => Subject::Kernel(layout::text_at(self.names.get((kernel - layout::KERNEL) as usize..)?)),
+            },
             sequence: get(&record.sequence),
             selector: get(&record.selector) as usize,
             occurrence: get(&record.occurrence),

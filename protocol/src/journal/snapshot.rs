@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use crate::Call;
+use crate::{Call, KernelName};
 
 /// Everything that one journal held at one moment.
 #[derive(Clone, Debug, PartialEq)]
@@ -25,6 +25,8 @@ pub struct Snapshot {
     pub untallied: u64,
     /// Calls that were recorded into a CUDA graph rather than run.
     pub captured: u64,
+    /// Names of kernels: those in ranges, and under a `kernel=` selector the first ones launched.
+    pub kernel_names: Vec<String>,
     /// What the library warned of.
     pub notes: Vec<String>,
 }
@@ -118,6 +120,8 @@ impl Flags {
     pub const EXTENDED: Flags = Flags(4);
     /// NCCL returned an error inside it.
     pub const FAILED: Flags = Flags(8);
+    /// It brackets the replay of a CUDA graph, and so the whole graph.
+    pub const GRAPH: Flags = Flags(16);
 
     pub fn has(self, flag: Flags) -> bool {
         self.0 & flag.0 != 0
@@ -131,12 +135,22 @@ pub struct Kernel {
     pub launches: u64,
 }
 
+/// What opened a range.
+#[derive(Clone, Debug, PartialEq)]
+pub enum Subject {
+    Call(Call),
+    /// A launch of the kernel with this mangled name.
+    Kernel(String),
+    /// The job's own call to start the profiler.
+    App,
+}
+
 #[derive(Clone, Debug, PartialEq)]
 pub struct Range {
     pub state: RangeState,
     pub flags: Flags,
-    /// The call that opened it.
-    pub call: Call,
+    pub subject: Subject,
+    /// For a call, its number on its communicator.
     pub sequence: u64,
     /// The selector's place in the policy.
     pub selector: usize,
@@ -151,13 +165,27 @@ pub struct Range {
 
 impl Range {
     /// A range that is about to open.
-    pub fn new(call: Call, sequence: u64, selector: usize, occurrence: u64) -> Range {
+    pub fn new(subject: Subject, sequence: u64, selector: usize, occurrence: u64) -> Range {
         let (state, flags) = (RangeState::Open, Flags::NONE);
-        Range { state, flags, call, sequence, selector, occurrence, calls: 0, launches: 0, kernels: Vec::new() }
+        Range { state, flags, subject, sequence, selector, occurrence, calls: 0, launches: 0, kernels: Vec::new() }
+    }
+
+    pub fn call(&self) -> Option<Call> {
+        if let Subject::Call(call) = self.subject { Some(call) } else { None }
     }
 
     /// The inner NVTX label. It avoids the characters that mean something in ncu's NVTX filters.
     pub fn label(&self, rank: u32) -> String {
-        format!("{} #{} rank={rank}", self.call, self.occurrence)
+        let subject = match &self.subject {
+            Subject::Call(call) => call.to_string(),
+            Subject::App => "app".into(),
+            Subject::Kernel(name) => {
+                let base = KernelName::new(name).base;
+                let plain = base.chars().take(100).map(|c| if c.is_ascii_alphanumeric() { c } else { '_' });
+                "kernel ".chars().chain(plain).collect()
+            }
+        };
+        let graph = if self.flags.has(Flags::GRAPH) { "whole graph with " } else { "" };
+        format!("{graph}{subject} #{} rank={rank}", self.occurrence)
     }
 }

@@ -27,7 +27,7 @@ fn what_is_written_reads_back() {
     journal.set_identity(&identity, true);
     journal.set_selection(&"recv;send,skip=1".parse().unwrap());
     journal.count_match(1);
-    let index = journal.open_range(&Range::new(call(1024), 9, 1, 1));
+    let index = journal.open_range(&Range::new(Subject::Call(call(1024)), 9, 1, 1));
     journal.flag_range(index, Flags::GROUPED);
     for name in ["first", "first_not", "first"] {
         journal.add_range_kernel(index, name);
@@ -53,7 +53,7 @@ fn overflow_is_counted_and_never_lost_in_silence() {
     for size in 0..3000 {
         journal.tally(&call(size));
         journal.log_call(&call(size), size);
-        let index = journal.open_range(&Range::new(call(size), size, 0, size));
+        let index = journal.open_range(&Range::new(Subject::Call(call(size)), size, 0, size));
         journal.add_range_kernel(0, &format!("{index:0>100}"));
     }
     let snapshot = journal.snapshot();

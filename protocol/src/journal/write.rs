@@ -1,12 +1,14 @@
 //! What the hooks record. Each record's marker word is stored last, so that a process which is
 //! killed half-way leaves no half record behind.
+//!
+//! Any thread may write at any time, except that those who pass a kernel's name must take turns.
 
 use std::sync::atomic::Ordering::{Relaxed, Release};
 
 use zerocopy::FromZeros;
 
 use super::layout::{self, Journal, RangeRecord};
-use super::{Flags, Identity, Origin, Range, RangeState};
+use super::{Flags, Identity, Origin, Range, RangeState, Subject};
 use crate::{Call, Selection};
 
 /// Slots tried before a call is left out of the tallies.
@@ -133,7 +135,15 @@ impl Journal {
             made.fetch_add(1, Relaxed);
         }
         self.with_range(index, |record| {
-            record.call.set(layout::pack(&range.call));
+            let subject = match &range.subject {
+                Subject::Call(call) => {
+                    record.call.set(layout::pack(call));
+                    layout::CALL
+                }
+                Subject::Kernel(name) => layout::KERNEL + self.intern(name).unwrap_or(layout::NAME_BYTES as u64),
+                Subject::App => layout::APP,
+            };
+            record.subject.store(subject, Relaxed);
             record.flags.store(range.flags.0, Relaxed);
             record.sequence.store(range.sequence, Relaxed);
             record.selector.store(range.selector as u64, Relaxed);
@@ -151,7 +161,7 @@ impl Journal {
         self.with_range(index, |record| _ = record.calls.fetch_add(calls, Relaxed));
     }
 
-    /// Records a launch inside a range. Callers must not do this for one journal at the same time.
+    /// Records a launch inside a range.
     pub fn add_range_kernel(&self, index: usize, name: &str) {
         self.with_range(index, |record| {
             record.launches.fetch_add(1, Relaxed);
@@ -162,6 +172,13 @@ impl Journal {
                 cell.store(offset << 32 | u64::from(launches), Release);
             }
         });
+    }
+
+    /// Keeps a kernel's name to suggest, as long as that leaves most of the room to ranges.
+    pub fn see_kernel(&self, name: &str) {
+        if (self.header.name_bytes.load(Relaxed) as usize) < layout::NAME_BYTES / 8 {
+            self.intern(name);
+        }
     }
 
     pub fn close_range(&self, index: usize) {

@@ -6,11 +6,23 @@ mod tests;
 
 use std::fmt;
 
-use crate::{Call, Dtype, Op, size};
+use crate::{Call, Dtype, KernelName, Op, size};
+
+/// What a selector counts.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Target {
+    /// NCCL calls.
+    Calls,
+    /// Launches of kernels whose name matches one of the globs `any`, and none of `except`.
+    Kernels { any: Vec<String>, except: Vec<String> },
+    /// The job's own calls to start the profiler.
+    App,
+}
 
 /// One selector. Every filter must hold for a call to match.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Selector {
+    pub target: Target,
     /// A bit for each accepted [`Op`].
     ops: Option<u32>,
     /// Smallest and largest size, both included.
@@ -33,6 +45,7 @@ pub struct Selector {
 impl Selector {
     /// The selector without terms: the first call of any kind.
     const FIRST_CALL: Selector = Selector {
+        target: Target::Calls,
         ops: None,
         size: None,
         dtypes: None,
@@ -47,19 +60,33 @@ impl Selector {
 
     #[inline]
     pub fn matches(&self, call: &Call) -> bool {
-        self.ops.is_none_or(|ops| ops & (1 << call.op as u32) != 0)
+        matches!(self.target, Target::Calls)
+            && self.ops.is_none_or(|ops| ops & (1 << call.op as u32) != 0)
             && self.size.is_none_or(|(low, high)| call.size.is_some_and(|size| low <= size && size <= high))
             && self.dtypes.is_none_or(|set| call.dtype.is_some_and(|dtype| set & (1 << dtype.code()) != 0))
             && self.nranks.is_none_or(|nranks| nranks == call.nranks)
             && self.peer.is_none_or(|peer| Some(peer) == call.peer)
             && self.comm.is_none_or(|comm| comm == call.comm)
     }
+
+    pub fn matches_kernel(&self, name: &KernelName) -> bool {
+        let among = |globs: &[String]| globs.iter().any(|glob| name.matches(glob));
+        matches!(&self.target, Target::Kernels { any, except } if among(any) && !among(except))
+    }
 }
 
-/// The canonical form, which needs no shell quoting and parses back to the same selector.
+/// The canonical form, which parses back to the same selector. Only a glob in it can need quoting.
 impl fmt::Display for Selector {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let mut terms = Vec::new();
+        match &self.target {
+            Target::Calls => {}
+            Target::App => terms.push("app".into()),
+            Target::Kernels { any, except } => {
+                terms.push(format!("kernel={}", any.join("+")));
+                terms.extend((!except.is_empty()).then(|| format!("except={}", except.join("+"))));
+            }
+        }
         if let Some(set) = self.ops {
             let names = Op::ALL.iter().filter(|op| set & (1 << **op as u32) != 0).map(|op| op.name());
             terms.push(format!("op={}", names.collect::<Vec<_>>().join("+")));
@@ -113,6 +140,20 @@ impl Selection {
 
     pub fn is_empty(&self) -> bool {
         self.0.is_empty()
+    }
+
+    pub fn has_kernels(&self) -> bool {
+        self.0.iter().any(|selector| matches!(selector.target, Target::Kernels { .. }))
+    }
+
+    /// The same, with kernels that match `glob` left out.
+    pub fn except_kernels(mut self, glob: &str) -> Selection {
+        for selector in &mut self.0 {
+            if let Target::Kernels { except, .. } = &mut selector.target {
+                except.push(glob.into());
+            }
+        }
+        self
     }
 
     /// The ranges that one rank is asked for; `None` if there is no last one.

@@ -2,11 +2,15 @@
 
 use std::str::FromStr;
 
-use super::{Selection, Selector};
+use super::{Selection, Selector, Target};
 use crate::spelling::{self, InputError};
 use crate::{Dtype, Op, size};
 
-const KEYS: [&str; 10] = ["op", "size", "dtype", "nranks", "peer", "comm", "skip", "count", "every", "span"];
+const KEYS: [&str; 12] =
+    ["op", "size", "dtype", "nranks", "peer", "comm", "kernel", "except", "skip", "count", "every", "span"];
+
+/// Sets of keys that cannot be in one selector, because they count different things.
+const KINDS: [&[&str]; 3] = [&["op", "size", "dtype", "nranks", "peer", "comm"], &["kernel", "except"], &["app"]];
 
 impl FromStr for Selection {
     type Err = InputError;
@@ -21,6 +25,9 @@ impl FromStr for Selection {
             let mut draft = Draft { selector: Selector::FIRST_CALL, given: Vec::new() };
             for term in terms {
                 draft.add(term).map_err(|why| InputError(format!("bad selector term `{term}`: {why}")))?;
+            }
+            if draft.given.contains(&"except") && !draft.given.contains(&"kernel") {
+                return Err(InputError(format!("bad selector `{}`: `except` needs a `kernel` term", part.trim())));
             }
             selectors.push(draft.selector);
         }
@@ -51,10 +58,14 @@ impl Draft {
         if value.is_empty() {
             return Err(format!("`{key}` needs a value"));
         }
-        if value.contains(['=', '<', '>']) {
+        if let Some(other) = self.given.iter().find(|other| clash(key, other)) {
+            return Err(format!("`{key}` cannot go with `{other}`; separate selectors with `;`"));
+        }
+        if value.contains('=') || (value.contains(['<', '>']) && !KINDS[1].contains(&key)) {
             return Err("it holds more than one comparison; separate terms with a comma".into());
         }
         if key == "size" {
+            self.given.push(key);
             return self.narrow_size(relation, value);
         }
         if relation != "=" {
@@ -62,7 +73,9 @@ impl Draft {
         }
         if self.given.contains(&key) {
             return Err(match key {
-                "op" | "dtype" => format!("`{key}` is given twice; join alternatives with `+`, as in op=send+recv"),
+                "op" | "dtype" | "kernel" | "except" => {
+                    format!("`{key}` is given twice; join alternatives with `+`, as in op=send+recv")
+                }
                 _ => format!("`{key}` is given twice; separate selectors with `;`"),
             });
         }
@@ -71,6 +84,8 @@ impl Draft {
         match key {
             "op" => selector.ops = any_of(value, op_bit)?,
             "dtype" => selector.dtypes = any_of(value, dtype_bit)?,
+            "app" => selector.target = Target::App,
+            "kernel" | "except" => self.add_globs(key, value)?,
             "nranks" => selector.nranks = Some(positive(value)?),
             "peer" => selector.peer = Some(spelling::whole(value)?),
             "comm" => selector.comm = Some(spelling::whole(value)?),
@@ -80,6 +95,23 @@ impl Draft {
             "every" => selector.every = positive(value)?,
             _ => selector.span = positive(value)?,
         }
+        Ok(())
+    }
+
+    fn add_globs(&mut self, key: &str, value: &str) -> Result<(), String> {
+        let globs: Vec<_> = value.split(['+', '|']).map(|glob| glob.trim().to_owned()).collect();
+        if globs.iter().any(|glob| glob.is_empty() || glob.contains(char::is_control)) {
+            return Err("each name must be a glob such as gemm*".into());
+        }
+        if value.matches('<').count() > value.matches('>').count() && !value.ends_with('*') {
+            return Err("a comma ends a term; write `?` for one inside a kernel's name".into());
+        }
+        let (any, except) = match std::mem::replace(&mut self.selector.target, Target::Calls) {
+            Target::Kernels { any, except } => (any, except),
+            _ => Default::default(),
+        };
+        let (any, except) = if key == "kernel" { (globs, except) } else { (any, globs) };
+        self.selector.target = Target::Kernels { any, except };
         Ok(())
     }
 
@@ -116,10 +148,18 @@ impl Draft {
     }
 }
 
+/// Whether two keys cannot be in one selector. The job's own stop ends a range of `app`.
+fn clash(one: &str, other: &str) -> bool {
+    let kind = |key: &str| KINDS.iter().position(|keys| keys.contains(&key));
+    kind(one).zip(kind(other)).is_some_and(|(one, other)| one != other)
+        || matches!((one, other), ("app", "span") | ("span", "app"))
+}
+
 /// A term's key, relation and value. A term with no relation is a list of ops.
 fn split(term: &str) -> Result<(&'static str, &'static str, &str), String> {
     let Some(at) = term.find(['=', '<', '>']) else {
         return match any_of(term, op_bit) {
+            _ if term.eq_ignore_ascii_case("app") => Ok(("app", "=", term)),
             Ok(_) => Ok(("op", "=", term)),
             Err(why) => Err(explain_bare_word(term).unwrap_or(why)),
         };

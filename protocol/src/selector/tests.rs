@@ -35,6 +35,9 @@ fn what_people_type_has_one_canonical_form() {
         ("size=0.5K..1.5K", "size=512B..1536B"),
         ("size=0.1K..0.2K", "size=103B..204B"),
         ("root=3,comm=2,nranks=8", "nranks=8,peer=3,comm=2"),
+        ("Kernel = Gemm* + vllm::f<int? 8>", "kernel=Gemm*+vllm::f<int? 8>"),
+        ("except=nccl*,skip=1,kernel=*", "kernel=*,except=nccl*,skip=1"),
+        ("count=2, APP", "app,count=2"),
         ("count=ALL,span=4,every=1_000", "count=all,every=1000,span=4"),
         ("send;\r\n;recv,count=2;", "op=send;op=recv,count=2"),
     ] {
@@ -60,6 +63,11 @@ fn an_error_points_at_the_term_and_suggests_a_fix() {
         ("skip=", "skip=", "needs a value"),
         ("skip>2", "skip>2", "only `size`"),
         ("skip=99999999999999999999", "skip=99999999999999999999", "too large"),
+        ("size>1K,kernel=gemm", "kernel=gemm", "`kernel` cannot go with `size`"),
+        ("app,send", "send", "`op` cannot go with `app`"),
+        ("app,span=2", "span=2", "`span` cannot go with `app`"),
+        ("kernel=a+", "kernel=a+", "a glob such as"),
+        ("kernel=f<int, 8>", "kernel=f<int", "write `?`"),
         ("count=0", "count=0", "1 or more"),
         ("span=0", "span=0", "1 or more"),
         ("send,recv", "recv", "op=send+recv"),
@@ -74,6 +82,7 @@ fn an_error_points_at_the_term_and_suggests_a_fix() {
         let message = typed.parse::<Selection>().unwrap_err().0;
         assert!(message.contains(&format!("term `{term}`")) && message.contains(hint), "{typed}: {message}");
     }
+    assert!("except=a".parse::<Selection>().unwrap_err().0.contains("needs a `kernel` term"));
     assert!(" , ;".parse::<Selection>().unwrap_err().0.contains("empty"));
     assert!("send;".repeat(17).parse::<Selection>().unwrap_err().0.contains("the limit is 16"));
 }
@@ -86,7 +95,9 @@ fn every_term_must_hold() {
     for text in ["reduce+send,size=4K,dtype=bf16,nranks=8,peer=3,comm=2", "size=4K..", "size=..4K", "skip=9"] {
         assert!(matches(text, &call), "{text}");
     }
-    for text in ["allreduce", "size>4K", "size<4K", "dtype=fp16", "nranks=4", "peer=0", "reduce,comm=0"] {
+    for text in
+        ["allreduce", "size>4K", "size<4K", "dtype=fp16", "nranks=4", "peer=0", "reduce,comm=0", "app", "kernel=*"]
+    {
         assert!(!matches(text, &call), "{text}");
     }
     assert!(!matches("size=0..", &Call { size: None, ..call }));
@@ -101,7 +112,7 @@ fn ranges_add_up_over_selectors() {
 
 proptest! {
     #[test]
-    fn no_text_panics(text in "((op|size|skip|dtype|send|[0-9]{1,25}|K|é)[=<>.,;+ _-]{0,2}){0,6}|\\PC{0,30}") {
+    fn no_text_panics(text in "((op|size|kernel|except|app|skip|dtype|send|[0-9]{1,25}|K|é)[=<>.,;+ _-]{0,2}){0,6}|\\PC{0,30}") {
         if let Ok(selection) = text.parse::<Selection>() {
             prop_assert_eq!(parse(&selection.to_string()), selection);
         }

@@ -1,6 +1,10 @@
-"""Lets two real NCCL ranks run on a machine with a single GPU."""
+"""What the jobs share: two real NCCL ranks, also on a machine with a single GPU."""
 
+import ctypes
 import os
+import sys
+import time
+from pathlib import Path
 
 
 def device_for(rank, gpus):
@@ -8,3 +12,31 @@ def device_for(rank, gpus):
     if gpus == 1:
         os.environ["NCCL_HOSTID"] = f"host-{rank}"
     return rank % gpus
+
+
+def mpi_rank():
+    return int(os.environ.get("OMPI_COMM_WORLD_RANK") or os.environ["PMI_RANK"])
+
+
+def from_rank_0(rank, make):
+    """Bytes that rank 0 makes, passed through the working directory."""
+    path = Path(f"from-rank-0-{os.getppid()}")
+    if rank == 0:
+        path.with_suffix(".partial").write_bytes(make())
+        path.with_suffix(".partial").rename(path)
+    while not path.exists():
+        time.sleep(0.01)
+    return path.read_bytes()
+
+
+def open_nccl():
+    """NCCL from its wheel, or else the system's."""
+    wheels = (Path(folder, "nvidia/nccl/lib/libnccl.so.2") for folder in sys.path)
+    return ctypes.CDLL(next((str(path) for path in wheels if path.exists()), "libnccl.so.2"))
+
+
+def open_driver():
+    """The initialised driver, and the number of GPUs."""
+    driver, gpus = ctypes.CDLL("libcuda.so.1"), ctypes.c_int()
+    assert driver.cuInit(0) == 0 and driver.cuDeviceGetCount(ctypes.byref(gpus)) == 0
+    return driver, gpus.value

@@ -1,0 +1,159 @@
+//! Finds a moment at which the profiler can start or stop without a deadlock (rule 8).
+//!
+//! Both wait for the whole GPU, in every context. That never ends if an NCCL kernel there needs the
+//! waiting thread to go on. So we wait first, by polling and for a bounded time, until every stream
+//! that NCCL has used is idle; and a gate keeps other threads from launching more until we are done.
+
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicUsize};
+use std::time::{Duration, Instant};
+
+use crate::driver::{Driver, Stream};
+use crate::process::Process;
+use crate::ranges::Place;
+use crate::thread::Thread;
+use crate::{guard, nonblocking};
+
+/// Whether the policy's markers wait for the GPU. If not, the gate is never looked at.
+static GUARDING: AtomicBool = AtomicBool::new(false);
+static SHUT: AtomicBool = AtomicBool::new(false);
+/// Threads that are inside a call which launches NCCL work.
+static PASSING: AtomicUsize = AtomicUsize::new(0);
+
+/// How long a thread stays at the gate before it takes the profiler to be stuck.
+const AT_THE_GATE: Duration = Duration::from_secs(60);
+
+pub fn set_guarding(guarding: bool) {
+    GUARDING.store(guarding, Relaxed);
+}
+
+#[inline]
+pub fn guarding() -> bool {
+    GUARDING.load(Relaxed)
+}
+
+pub fn forget_all() {
+    GUARDING.store(false, Relaxed);
+    SHUT.store(false, Relaxed);
+    PASSING.store(0, Relaxed);
+}
+
+/// Tries `attempt` until it gives something, or `patience` has passed. It is tried at least once.
+pub fn poll<T>(patience: Duration, mut attempt: impl FnMut() -> Option<T>) -> Option<T> {
+    let start = Instant::now();
+    loop {
+        match (attempt(), start.elapsed()) {
+            (None, waited) if waited < patience => {
+                // Short at first, because the wait before a stop is inside the range.
+                std::thread::sleep((waited / 16).clamp(Duration::from_micros(10), Duration::from_millis(2)));
+            }
+            (outcome, _) => return outcome,
+        }
+    }
+}
+
+/// While this lives, no NCCL work of this process is running, and no thread launches any.
+pub struct Hold(());
+
+impl Drop for Hold {
+    fn drop(&mut self) {
+        SHUT.store(false, SeqCst);
+    }
+}
+
+/// The gate opens between tries: what is running may need a launch from another thread.
+pub fn wait(process: &Process, patience: Duration) -> Option<Hold> {
+    poll(patience, || {
+        let hold = (!SHUT.swap(true, SeqCst)).then(|| Hold(()))?;
+        (PASSING.load(SeqCst) == 0 && nonblocking::all_launched(process) && streams_are_idle(process)).then_some(hold)
+    })
+}
+
+fn streams_are_idle(process: &Process) -> bool {
+    let (Some(driver), Some(_no_stream_ends)) = (Driver::get(), process.probing.try_write()) else { return false };
+    process.ranks().flat_map(|rank| rank.streams.places()).all(|place| driver.is_idle(place))
+}
+
+/// Runs `launch` once the gate is open.
+#[inline]
+pub fn pass_gate<T>(thread: &Thread, launch: impl FnOnce() -> T) -> T {
+    struct Leave;
+    impl Drop for Leave {
+        fn drop(&mut self) {
+            PASSING.fetch_sub(1, SeqCst);
+        }
+    }
+    if !guarding() {
+        return launch();
+    }
+    enter();
+    let _leave = Leave;
+    thread.past_gate.during(launch)
+}
+
+/// Runs `work`, which may wait for quiet itself, as if this thread were not past the gate.
+pub fn step_back(thread: &Thread, work: impl FnOnce()) {
+    let past = thread.past_gate.is_set();
+    PASSING.fetch_sub(past.into(), SeqCst);
+    guard::contain(work);
+    if past {
+        enter();
+    }
+}
+
+/// A thread counts itself before it looks at the gate, and a waiter shuts the gate before it looks
+/// at the count, so at least one of them sees the other.
+#[inline]
+fn enter() {
+    let try_enter = || {
+        PASSING.fetch_add(1, SeqCst);
+        let shut = SHUT.load(SeqCst);
+        if shut {
+            PASSING.fetch_sub(1, SeqCst);
+        }
+        (!shut).then_some(())
+    };
+    if try_enter().is_none() && guard::contain(|| poll(AT_THE_GATE, try_enter)).flatten().is_none() {
+        PASSING.fetch_add(1, SeqCst);
+    }
+}
+
+/// The latest streams on which a rank has run NCCL work.
+#[derive(Default)]
+pub struct Streams {
+    /// A handle, or for a default stream a small number made of its device and its kind.
+    keys: [AtomicUsize; 32],
+    added: AtomicUsize,
+}
+
+/// No handle is this small.
+const DEFAULT_KEYS: usize = 4096;
+
+impl Streams {
+    #[inline]
+    pub fn note(&self, Place { stream, device }: Place) {
+        let key = if stream.is_default() { ((device as usize + 1) << 2 | stream.0) % DEFAULT_KEYS } else { stream.0 };
+        if !self.keys.iter().any(|known| known.load(Relaxed) == key) {
+            let free = self.keys.iter().any(|slot| slot.compare_exchange(0, key, Relaxed, Relaxed).is_ok());
+            if !free {
+                self.keys[self.added.fetch_add(1, Relaxed) % self.keys.len()].store(key, Relaxed);
+            }
+        }
+    }
+
+    fn places(&self) -> impl Iterator<Item = Place> {
+        self.keys.iter().map(|key| key.load(Relaxed)).filter(|key| *key != 0).map(|key| match key {
+            ..DEFAULT_KEYS => Place { stream: Stream(key & 3), device: (key >> 2) as i32 - 1 },
+            handle => Place { stream: Stream(handle), device: 0 },
+        })
+    }
+}
+
+/// The job is about to destroy `stream`, and asking about it after that could crash the driver.
+pub fn forget_stream(stream: Stream) {
+    let Some(process) = Process::existing() else { return };
+    let _no_probe = process.probing.read_recursive();
+    for key in process.ranks().flat_map(|rank| &rank.streams.keys) {
+        _ = key.compare_exchange(stream.0, 0, Relaxed, Relaxed);
+    }
+}

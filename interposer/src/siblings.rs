@@ -1,0 +1,54 @@
+//! Keeps the threads of one process, a GPU each, in step around a range (rule 8).
+//!
+//! If a sibling launches its half of the chosen collective first, that kernel waits for the chosen
+//! rank, whose start waits for that kernel. If it goes on to the next collective, the stop hangs in
+//! the same way. Every rank counts matches, so a sibling knows when it has got that far, and waits.
+//! Other processes are never held back.
+
+use std::sync::atomic::Ordering::Relaxed;
+
+use crate::rank::Rank;
+use crate::schedule::Cursor;
+use crate::thread::Batch;
+use crate::{guard, log, quiet};
+
+/// Before a launch: until the chosen ranks have opened the ranges that start with it.
+#[inline]
+pub fn hold_before(batch: Batch) {
+    hold(batch, Cursor::opens_before);
+}
+
+/// After a launch: until they have closed those that end with it.
+#[inline]
+pub fn hold_after(batch: Batch) {
+    hold(batch, Cursor::closes_before);
+}
+
+#[inline]
+fn hold(batch: Batch, is_due: fn(&Cursor, &Cursor) -> bool) {
+    if quiet::guarding() {
+        for rank in batch.ranks().filter(|rank| rank.process.rank(1).is_some() && !rank.out_of_step.load(Relaxed)) {
+            let leaders = || rank.process.ranks().filter(|leader| leader.is_chosen() && !batch.contains(leader));
+            let leads = |leader: &Rank| {
+                let mut cursors = leader.plan().cursors.iter().zip(&rank.plan().cursors);
+                cursors.any(|(theirs, ours)| is_due(theirs, ours)) && leader.shares_a_comm_with(rank)
+            };
+            if leaders().any(leads) {
+                guard::contain(|| wait(rank, || !leaders().any(leads)));
+            }
+        }
+    }
+}
+
+/// The chosen rank may itself wait in vain once, and starting the profiler takes time too.
+#[cold]
+fn wait(rank: &Rank, released: impl Fn() -> bool) {
+    let patience = rank.process.patience * 2 + std::time::Duration::from_secs(2);
+    if quiet::poll(patience, || released().then_some(())).is_none() {
+        rank.out_of_step.store(true, Relaxed);
+        log::info(format_args!(
+            "rank {} does not match in step with the chosen rank, and waits for it no more",
+            rank.identity().rank
+        ));
+    }
+}
