@@ -2,10 +2,11 @@
 
 use std::ffi::OsString;
 use std::path::PathBuf;
+use std::time::Duration;
 
 use anyhow::Result;
 use clap::{Args, Parser, Subcommand, ValueEnum};
-use rangeshim_protocol::{InputError, Marker, Policy, Ranks, Selection, policy_file, vars};
+use rangeshim_protocol::{InputError, Marker, Policy, Ranks, Selection, duration, policy_file, vars};
 
 /// Profile one NCCL collective of an unchanged multi-GPU job, without a hang.
 #[derive(Parser)]
@@ -27,6 +28,8 @@ pub enum Command {
     Run(Run),
     /// Print the ranges of a run
     Report(Report),
+    /// Show where each rank of a live, hung or killed job is
+    Status(Report),
     /// Write and read the policy file that RANGESHIM_POLICY names
     #[command(subcommand)]
     Policy(PolicyAction),
@@ -77,6 +80,10 @@ pub struct Launch {
     /// Print the exact command and environment, and launch nothing
     #[arg(long)]
     pub dry_run: bool,
+    /// End the job when no rank has progressed for this long: 90, 2s, 5m, or 0 for never [default:
+    /// 10m for ncu, never for run]
+    #[arg(long, value_name = "TIME", value_parser = duration::parse)]
+    pub stall_timeout: Option<Duration>,
     /// The job's program and arguments. No shell reads them
     #[arg(value_name = "JOB", required = true, last = true)]
     pub job: Vec<OsString>,

@@ -10,6 +10,8 @@ mod policy;
 mod report;
 mod run;
 mod rundir;
+mod stall;
+mod status;
 mod supervise;
 mod tree;
 
@@ -24,6 +26,7 @@ fn main() -> ExitCode {
         Command::Ncu(arguments) => ncu::command(&arguments),
         Command::Run(arguments) => run::command(&arguments),
         Command::Report(arguments) => report::command(&arguments),
+        Command::Status(arguments) => status::command(&arguments),
         Command::Policy(action) => policy::command(&action),
         Command::Demo(arguments) => demo::command(&arguments),
         Command::DemoJob(arguments) => demo::gpu_job::command(&arguments),

@@ -9,8 +9,12 @@ use rangeshim_protocol::vars;
 use crate::job::Job;
 use crate::report::Report;
 use crate::rundir::{Manifest, RunDir};
+use crate::stall::Guard;
 use crate::supervise::{Received, Supervisor};
 use crate::{cli, output};
+
+/// The exit code of `timeout`.
+const STALLED: u8 = 124;
 
 pub fn command(cli::Run { launch }: &cli::Run) -> Result<ExitCode> {
     let manifest = Manifest::new("run", &launch.job, &launch.policy()?);
@@ -34,9 +38,13 @@ pub fn command(cli::Run { launch }: &cli::Run) -> Result<ExitCode> {
 
     let supervisor = Supervisor::new()?;
     let run = RunDir::open(launch.out.as_deref(), &manifest)?;
-    let outcome = supervisor.run(job.set(vars::DIR, &run.path).command())?;
+    let mut guard = Guard::for_job(&run.path, launch.stall_timeout);
+    let outcome = supervisor.run(job.set(vars::DIR, &run.path).command(), &mut guard)?;
     let path = run.path.clone();
     drop(run);
+    if outcome.stalled {
+        return Ok(STALLED.into());
+    }
     // Nothing that goes wrong from here on may change the job's exit code.
     if !manifest.select.is_empty() && outcome.interrupted.is_none() {
         match Report::load(&path) {

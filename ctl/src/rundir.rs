@@ -10,6 +10,8 @@ use rangeshim_protocol::{Policy, journal, vars};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
+use crate::tree;
+
 const ROOT: &str = "rangeshim-runs";
 const MANIFEST: &str = "run.json";
 const TASKS: &str = "tasks";
@@ -81,7 +83,7 @@ struct Task {
 impl Task {
     fn this() -> Task {
         Task {
-            host: rustix::system::uname().nodename().to_string_lossy().replace('/', "_"),
+            host: host(),
             pid: std::process::id(),
             number: ["PMIX_RANK", "SLURM_PROCID"].into_iter().find_map(vars::get),
             finished: false,
@@ -152,19 +154,39 @@ fn enter(path: &Path, manifest: &Manifest, may_share: bool) -> Result<bool> {
     }
     let Some(present) = Manifest::read(path)? else { return Ok(false) };
     let me = Task::this();
-    let files = fs::read_dir(path.join(TASKS))?.flatten().map(|entry| entry.path());
-    let tasks: Vec<Task> = files.filter(|file| is_a(file, "json")).filter_map(|file| read_json(&file).ok()?).collect();
+    let tasks = tasks(path);
     let request = |run: &Manifest| [&run.command, &run.select, &run.ranks, &run.marker].map(String::clone);
     let same_request = request(&present) == request(manifest) && present.step == manifest.step;
     let under_way = match manifest.step {
         // Within one step, a number that has been seen means a second command in the same task.
         Some(_) => tasks.iter().all(|task| task.number != me.number),
         None => {
-            let alive = |task: &Task| task.host != me.host || Path::new(&format!("/proc/{}", task.pid)).exists();
+            let alive = |task: &Task| task.host != me.host || tree::is_alive(task.pid);
             tasks.is_empty() || tasks.iter().any(|task| !task.finished && alive(task))
         }
     };
     Ok(may_share && same_request && under_way)
+}
+
+pub fn host() -> String {
+    rustix::system::uname().nodename().to_string_lossy().replace('/', "_")
+}
+
+fn tasks(run: &Path) -> Vec<Task> {
+    let files = fs::read_dir(run.join(TASKS)).into_iter().flatten().flatten().map(|entry| entry.path());
+    files.filter(|file| is_a(file, "json")).filter_map(|file| read_json(&file).ok()?).collect()
+}
+
+/// The `rangeshim` processes on this node that are still running their part of a job.
+pub fn live_tasks(run: &Path) -> Vec<u32> {
+    let here = tasks(run).into_iter().filter(|task| !task.finished && task.host == host());
+    here.map(|task| task.pid).filter(|pid| tree::is_alive(*pid)).collect()
+}
+
+pub fn check_is_a_run(run: &Path, has_journals: bool) -> Result<()> {
+    let is_a_run = Manifest::read(run)?.is_some() || has_journals;
+    ensure!(is_a_run, "{} is not a run directory: it has no run.json and no journal", run.display());
+    Ok(())
 }
 
 /// The newest run under `./rangeshim-runs`.
@@ -194,7 +216,7 @@ fn collect_journals(run: &Path, host: &str) {
         else {
             continue;
         };
-        let ended = origin.host == host && !Path::new(&format!("/proc/{}", origin.pid)).exists();
+        let ended = origin.host == host && !tree::is_alive(origin.pid);
         let original = origin.original.filter(|path| ended && path.ends_with(format!("rangeshim-{name}")));
         let partial = copy.with_extension("partial");
         _ = original.map(|path| {

@@ -35,8 +35,60 @@ impl Tree {
             found.extend(children.remove(&parent.pid).unwrap_or_default());
             next += 1;
         }
-        // A process whose first thread has ended reads as a zombie while the others live.
-        found.into_iter().filter(|stat| stat.state != 'Z' || stat.num_threads > 1).map(Member).collect()
+        found.into_iter().filter(is_running).map(Member).collect()
+    }
+}
+
+pub fn is_alive(pid: u32) -> bool {
+    Process::new(pid as i32).and_then(|process| process.stat()).is_ok_and(|stat| is_running(&stat))
+}
+
+/// A process whose first thread has ended reads as a zombie while the others live.
+fn is_running(stat: &Stat) -> bool {
+    stat.state != 'Z' || stat.num_threads > 1
+}
+
+/// A line for each process below `root`, indented by its depth, with what it waits on.
+pub fn describe(root: u32) -> Vec<String> {
+    let (mut children, mut lines) = (by_parent(), Vec::new());
+    let mut below = |pid: i32, depth: usize| {
+        children.remove(&pid).unwrap_or_default().into_iter().rev().map(move |stat| (stat, depth))
+    };
+    let mut pending: Vec<_> = below(root as i32, 0).collect();
+    while let Some((stat, depth)) = pending.pop() {
+        let process = Process::new(stat.pid).ok();
+        let words = process.as_ref().and_then(|process| process.cmdline().ok()).filter(|words| !words.is_empty());
+        let command: String =
+            words.map_or(stat.comm.clone(), |words| words.join(" ")).replace('\n', " ").chars().take(120).collect();
+        let waits = waits_on(stat.state, &process.and_then(|process| process.wchan().ok()).unwrap_or_default());
+        lines.push(format!("{}{} {command} ({waits})", "  ".repeat(depth), stat.pid));
+        pending.extend(below(stat.pid, depth + 1));
+    }
+    lines
+}
+
+/// From a process's state, and the kernel function in which its first thread sleeps.
+fn waits_on(state: char, function: &str) -> String {
+    const KNOWN: [(&str, &str); 10] = [
+        ("futex", "a lock or another thread"),
+        ("do_wait", "a child"),
+        ("nanosleep", "a timer"),
+        ("pipe", "a pipe"),
+        ("partner", "the other end of a FIFO"),
+        ("poll", "a socket, a pipe or a timer"),
+        ("select", "a socket, a pipe or a timer"),
+        ("accept", "a connection"),
+        ("sk_wait", "a socket"),
+        ("flock", "a file lock"),
+    ];
+    match (state, KNOWN.iter().find(|(part, _)| function.contains(part))) {
+        ('R', _) => "is running".into(),
+        ('T' | 't', _) => "is stopped".into(),
+        ('Z', _) => "has ended".into(),
+        ('D', _) => "waits for a disk or a driver".into(),
+        (_, Some((_, what))) => format!("waits for {what}"),
+        _ if function.len() > 1 => format!("waits in {function}"),
+        _ => "waits".into(),
     }
 }
 
@@ -56,6 +108,10 @@ impl Member {
     /// Whether a terminal's Ctrl-C, which goes to our process group, reaches it.
     pub fn shares_our_group(&self) -> bool {
         self.0.pgrp == process::getpgrp().as_raw_pid()
+    }
+
+    pub fn bytes_written(&self) -> Option<u64> {
+        Process::new(self.0.pid).and_then(|process| process.io()).ok().map(|io| io.wchar)
     }
 
     /// Whether it has a handler for `signal`.

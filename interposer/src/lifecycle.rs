@@ -86,9 +86,20 @@ fn around(forward: impl FnOnce() -> c_int, record: impl FnOnce(&'static Process,
 
 pub fn create(out: Out, home: usize, forward: impl FnOnce() -> c_int, birth: Birth) -> c_int {
     // A sibling thread's call may return first, and it must know by then that this rank exists.
-    if let Birth::New { id, shape: shape @ Some(_) } = birth {
-        guard::contain(|| Process::get().rank_for(Driver::get()?.current_device()?, id, shape));
-    }
+    // A hang inside the call then shows in the journal, too.
+    let early = match birth {
+        Birth::New { id, shape: shape @ Some(_) } => {
+            guard::contain(|| Process::get().rank_for(Driver::get()?.current_device()?, id, shape)).flatten()
+        }
+        _ => None,
+    };
+    let set_joining = |joining| early.iter().for_each(|rank| rank.journal().set_joining(joining));
+    let forward = || {
+        set_joining(true);
+        let result = forward();
+        set_joining(false);
+        result
+    };
     let before = out.read();
     around(forward, |process, thread| {
         let Some(comm) = conceive(process, birth, home) else { return };

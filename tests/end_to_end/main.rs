@@ -15,4 +15,5 @@ mod ranges;
 mod ranks;
 mod several_gpus;
 mod signals;
+mod stalls;
 mod support;

@@ -4,7 +4,7 @@ use std::fs;
 
 use serde_json::json;
 
-use crate::support::{Done, Sandbox, fixture};
+use crate::support::{Done, JOB, Sandbox, fixture};
 
 fn ncu(sandbox: &Sandbox, variables: &[(&str, &str)], arguments: &str) -> Done {
     sandbox.finish(sandbox.rangeshim_command(&format!("ncu --ncu FAKE {arguments}")).envs(variables.iter().copied()))
@@ -186,6 +186,28 @@ fn kernel_replay_keeps_nccl_out_and_warns_before_several_passes() {
         .said_once("restores GPU memory");
     let in_a_graph = "--replay kernel --select kernel=gemm -- JOB capture kernel:gemm reduce endcapture replay";
     ncu(&sandbox, &[], in_a_graph).failed_with("turn graphs off");
+}
+
+#[test]
+fn passes_that_chose_different_collectives_give_no_metric() {
+    let sandbox = Sandbox::new();
+    let resumes = format!("if [ -e checkpoint ]; then n=8; else n=4; fi; touch checkpoint; exec {JOB} reduce:$n");
+    let mut command = sandbox.rangeshim_command("ncu --ncu FAKE --select reduce --metrics dram,pcie -- sh -c");
+    let done = sandbox.finish(command.arg(resumes).env("FAKE_PASSES", "2")).failed_with("did not choose the same work");
+    assert!(
+        ["`reduce 16B", "`reduce 32B", "may write or resume checkpoints"].iter().all(|text| done.err.contains(text)),
+        "{}",
+        done.err
+    );
+    assert!(!done.out.contains("unit"));
+}
+
+#[test]
+fn pytorchs_watchdogs_are_turned_off_under_ncu_alone_unless_the_user_set_them() {
+    let sandbox = Sandbox::new();
+    let line = ncu(&sandbox, &[("TORCH_NCCL_ENABLE_MONITORING", "1")], "--dry-run --select send -- JOB").out;
+    assert!(line.contains("TORCH_NCCL_ASYNC_ERROR_HANDLING=0") && !line.contains("MONITORING"));
+    assert!(!sandbox.rangeshim("run --dry-run -- JOB").succeeded().out.contains("TORCH"));
 }
 
 #[test]

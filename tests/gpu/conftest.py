@@ -88,6 +88,12 @@ def mpirun(script):
     return ["env", *as_root, "mpirun", "-np", "2", sys.executable, JOBS / script]
 
 
+def processes_in(folder):
+    """The pids of the processes that work in a folder."""
+    pids = [entry.name for entry in Path("/proc").iterdir() if entry.name.isdigit()]
+    return [pid for pid in pids if os.path.realpath(f"/proc/{pid}/cwd") == str(folder)]
+
+
 def metric(range_, name):
     (value,) = [each["value"] for each in range_["metrics"] if each["name"] == name]
     return value

@@ -15,6 +15,7 @@ use crate::job::Job;
 use crate::ncu::tool::Ncu;
 use crate::report::{self, Report};
 use crate::rundir::{self, Manifest, RunDir};
+use crate::stall::Guard;
 use crate::supervise::Supervisor;
 use crate::{embedded, ncu, output};
 
@@ -42,7 +43,8 @@ fn on_gpu(demo: &cli::Demo, policy: Policy) -> Result<ExitCode> {
     output::say(format_args!("the demo is: rangeshim ncu --select {} -- rangeshim demo-job", policy.select));
     let choice = cli::Choice { select: vec![policy.select], ranks: Some(policy.ranks), marker: Some(policy.marker) };
     let job = vec![std::env::current_exe()?.into(), "demo-job".into()];
-    let launch = cli::Launch { choice, policy: None, out: demo.out.clone(), dry_run: demo.dry_run, job };
+    let launch =
+        cli::Launch { choice, policy: None, stall_timeout: None, out: demo.out.clone(), dry_run: demo.dry_run, job };
     ncu::command(&cli::Ncu { launch, profiler: demo.profiler.clone() })
 }
 
@@ -71,7 +73,9 @@ fn on_standins(demo: &cli::Demo, policy: &Policy) -> Result<ExitCode> {
     let run = RunDir::open(demo.out.as_deref(), &manifest)?;
     let mut command = job.set(vars::DIR, &run.path).command();
     command.env_remove(vars::POLICY).env_remove(vars::RANK).env(vars::LOG, "off");
-    let outcome = supervisor.run_captured(command, &mut |line| _ = std::io::stderr().write_all(line))?;
+    let outcome = supervisor.run_captured(command, &mut Guard::for_profiler(&run.path, None), &mut |line| {
+        _ = std::io::stderr().write_all(line)
+    })?;
     if let Some(signal) = outcome.interrupted {
         drop(run);
         return Ok(signal.exit());

@@ -10,6 +10,7 @@ use std::ffi::OsString;
 use std::fs::{self, File};
 use std::path::Path;
 use std::process::ExitCode;
+use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
 use rangeshim_protocol::journal::{Identity, Snapshot};
@@ -23,6 +24,7 @@ use crate::cli::Replay;
 use crate::job::Job;
 use crate::report::{self, Report};
 use crate::rundir::{Manifest, RunDir};
+use crate::stall::Guard;
 use crate::supervise::{Received, Supervisor};
 use crate::{cli, output};
 
@@ -35,6 +37,9 @@ const RESERVED: [(&[&str], &str); 6] = [
     (&["--metrics", "--set", "--section"], "use --metrics"),
     (&["--target-processes", "--nvtx"], "rangeshim sets it"),
 ];
+
+/// PyTorch's switches for ending a job whose ranks wait long, as they do for the profiled one.
+const WATCHDOGS: [&str; 2] = ["TORCH_NCCL_ASYNC_ERROR_HANDLING", "TORCH_NCCL_ENABLE_MONITORING"];
 
 pub fn command(cli::Ncu { launch, profiler }: &cli::Ncu) -> Result<ExitCode> {
     let mut policy = launch.policy()?;
@@ -67,8 +72,13 @@ pub fn command(cli::Ncu { launch, profiler }: &cli::Ncu) -> Result<ExitCode> {
              to it meanwhile, and a kernel that waits for a peer can hang. The presets default, dram and pcie each take one",
         );
     }
+    if profiler.replay == Replay::AppRange && !request.takes_one_pass() {
+        output::warn(
+            "these metrics may take several passes. Each launches the job again, so it may write or resume checkpoints",
+        );
+    }
     let manifest = Manifest::new("ncu", &launch.job, &policy);
-    let mut session = Session { ncu, request, policy, job, options: profiler };
+    let mut session = Session { ncu, request, policy, job, options: profiler, stall_timeout: launch.stall_timeout };
     if launch.dry_run {
         let run = RunDir::planned(launch.out.as_deref(), &manifest)?;
         for turn in turns(&session.policy.ranks) {
@@ -128,6 +138,7 @@ struct Session<'a> {
     policy: Policy,
     job: Job,
     options: &'a cli::Profiler,
+    stall_timeout: Option<Duration>,
 }
 
 impl Session<'_> {
@@ -139,6 +150,9 @@ impl Session<'_> {
             let profile = profile_of(run, &turn);
             if let Some(signal) = self.profile(supervisor, &turn, &profile)?.or_else(|| supervisor.interrupted()) {
                 return Ok(Some(signal));
+            }
+            if profile.summary()?.is_some_and(|summary| summary.stalled_after.is_some()) {
+                break;
             }
             if std::mem::take(&mut first) {
                 let seen = report::journals::load(&profile.folder)?.snapshots;
@@ -178,13 +192,16 @@ impl Session<'_> {
             profile.write_summary(&summary)?;
             let mut console = Console::new(format!("rank {turn}"), File::create(profile.log())?);
             let command = self.invocation(turn, profile).command();
-            let outcome = supervisor.run_captured(command, &mut |line| console.line(line))?;
+            let mut guard = Guard::for_profiler(&profile.folder, self.stall_timeout);
+            let outcome = supervisor.run_captured(command, &mut guard, &mut |line| console.line(line))?;
             let mut findings = console.finish();
             if outcome.interrupted.is_none() && self.request.drop_refused(&findings.refused) {
                 fs::remove_dir_all(&profile.folder)?;
                 continue;
             }
-            if !outcome.status.success() && findings.errors.is_empty() && !profile.report().exists() {
+            if outcome.stalled {
+                findings.errors.clear();
+            } else if !outcome.status.success() && findings.errors.is_empty() && !profile.report().exists() {
                 findings.errors.push(format!("it ended with status {}", outcome.code()));
             }
             if profile.report().exists() {
@@ -197,6 +214,7 @@ impl Session<'_> {
             let finished = outcome.interrupted.is_none();
             profile.write_summary(&Summary {
                 finished,
+                stalled_after: outcome.stalled.then(|| format!("{:?}", guard.timeout())),
                 passes: findings.passes,
                 errors: findings.errors,
                 ..summary
@@ -235,6 +253,9 @@ impl Session<'_> {
         argv.extend(["--export".into(), profile.report().to_string_lossy().replace('%', "%%").into()]);
         let mut job = self.job.clone();
         job.argv.splice(..0, argv);
+        for watchdog in WATCHDOGS.into_iter().filter(|name| vars::get(name).is_none()) {
+            job.set(watchdog, "0");
+        }
         job.set(vars::SELECT, self.policy.select.to_string())
             .set(vars::RANKS, turn.to_string())
             .set(vars::MARKER, self.policy.marker.to_string())

@@ -22,6 +22,8 @@ pub struct Summary {
     pub ncu_version: String,
     /// False while it runs, and if it was interrupted or killed.
     pub finished: bool,
+    /// The timeout, if the stall guard ended it.
+    pub stalled_after: Option<String>,
     pub kernel_replay: bool,
     pub passes: u32,
     pub dropped_metrics: Vec<String>,
@@ -36,9 +38,8 @@ impl Profile {
     pub fn all_in(run: &Path) -> Result<Vec<(Profile, Summary)>> {
         let mut profiles = Vec::new();
         for entry in fs::read_dir(run).with_context(|| format!("cannot read the run directory {}", run.display()))? {
-            let folder = entry?.path();
-            let summary = rundir::read_json(&folder.join(Profile::SUMMARY))?;
-            profiles.extend(summary.map(|summary| (Profile { folder }, summary)));
+            let profile = Profile { folder: entry?.path() };
+            profiles.extend(profile.summary()?.map(|summary| (profile, summary)));
         }
         profiles.sort_by_key(|(profile, _)| profile.folder.clone());
         Ok(profiles)
@@ -55,6 +56,10 @@ impl Profile {
     /// Kept so that `rangeshim report` works where there is no ncu.
     pub fn export(&self) -> PathBuf {
         self.folder.join("metrics.csv")
+    }
+
+    pub fn summary(&self) -> Result<Option<Summary>> {
+        rundir::read_json(&self.folder.join(Profile::SUMMARY))
     }
 
     pub fn write_summary(&self, summary: &Summary) -> Result<()> {

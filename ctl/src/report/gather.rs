@@ -3,8 +3,9 @@
 use std::ops::RangeInclusive;
 use std::path::Path;
 
-use anyhow::{Result, ensure};
-use rangeshim_protocol::journal::{self, Liveness, Snapshot};
+use anyhow::Result;
+use rangeshim_protocol::journal::{self, Liveness, RangeState, Snapshot};
+use rangeshim_protocol::spelling::counted;
 use rangeshim_protocol::{Marker, Ranks, silence};
 
 use super::journals;
@@ -12,7 +13,7 @@ use super::model::{Range, Rank, Report};
 use crate::ncu::metrics;
 use crate::ncu::profile::{Profile, Summary};
 use crate::ncu::results::Measured;
-use crate::rundir::Manifest;
+use crate::rundir::{self, Manifest};
 
 const NO_NCCL: &str = "no process of the job made an NCCL communicator. It may have ended before that, have one rank, \
                        or have been started in a way that drops LD_PRELOAD";
@@ -25,8 +26,7 @@ impl Report {
         let (manifest, profiles) = (Manifest::read(run)?, Profile::all_in(run)?);
         let mut report = Report { run: run.to_owned(), ..Report::default() };
         let journals = report.read_journals(run)?;
-        let is_a_run = manifest.is_some() || !journals.is_empty() || !report.errors.is_empty();
-        ensure!(is_a_run, "{} is not a run directory: it has no run.json and no journal", run.display());
+        rundir::check_is_a_run(run, !journals.is_empty() || !report.errors.is_empty())?;
         let marker = manifest.as_ref().and_then(|manifest| manifest.marker.parse().ok()).unwrap_or_default();
         for (profile, summary) in &profiles {
             report.add_profile(profile, summary, marker)?;
@@ -70,7 +70,7 @@ impl Report {
         self.said.extend_from_slice(&journal.notes);
         let mut warnings = journal.notes.clone();
         match journal.liveness {
-            Liveness::Copied(time) if journal::now().saturating_sub(time) / 1_000_000_000 > journal::STALE_SECONDS => {
+            _ if journal.is_stale(journal::now()) => {
                 warnings.push(format!("rank {rank}'s journal is a stale copy, so what it did after that is unknown"));
             }
             Liveness::Copied(_) => {}
@@ -89,6 +89,15 @@ impl Report {
         let (journals, mut results) = (self.read_journals(&profile.folder)?, profile.results()?);
         let measured = |journal: &&Snapshot| results.iter().any(|result| result.pid == journal.origin.pid);
         let chosen = || journals.iter().filter(|journal| journal.chosen);
+        if let Some(timeout) = &summary.stalled_after {
+            let ranks = &summary.ranks;
+            self.errors.push(format!(
+                "the job stalled for {timeout} in the turn of rank {ranks}, and was ended; see `rangeshim status`"
+            ));
+            if results.is_empty() {
+                return Ok(());
+            }
+        }
         if !summary.finished && results.is_empty() {
             self.errors.push(format!(
                 "the profile of rank {} is unfinished: it is still running, or was interrupted",
@@ -124,6 +133,12 @@ impl Report {
         self.warnings.retain(|warning| !reasons.contains(warning));
         self.errors.extend(reasons);
 
+        // Counters of different passes are added up as if they were of one collective.
+        if let Some(difference) = chosen().find_map(|pass| first_difference(journal, pass)) {
+            self.errors.push(format!("the passes did not choose the same work, so no metric is shown: {difference}"));
+            self.ranges.extend(journal.ranges.iter().map(|range| Range::new(journal, range)));
+            return Ok(());
+        }
         results.retain(|result| result.pid == journal.origin.pid);
         // Without labels only the order tells results apart, and then none may be missing or extra.
         let in_order = !marker.uses_nvtx() && results.len() as u64 == journal.ranges_made;
@@ -171,6 +186,19 @@ impl Report {
             if manifest.command == "ncu" { self.errors.push(message) } else { self.warn(message) }
         }
     }
+}
+
+/// Where two launches of one rank differ in what their ranges held.
+fn first_difference(one: &Snapshot, other: &Snapshot) -> Option<String> {
+    let describe = |range: &journal::Range| {
+        let launches = counted(range.launches, "launch", "launches");
+        format!("`{}` at sequence {} with {launches}", range.label(one.identity.rank), range.sequence)
+    };
+    let closed =
+        |(one, other): &(&journal::Range, &journal::Range)| [one.state, other.state] == [RangeState::Closed; 2];
+    let mut pairs =
+        one.ranges.iter().zip(&other.ranges).filter(closed).map(|(one, other)| (describe(one), describe(other)));
+    pairs.find(|(one, other)| one != other).map(|(one, other)| format!("one had {one}, and another had {other}"))
 }
 
 /// The parts of `run` that are left when the sorted numbers `taken` are cut out.

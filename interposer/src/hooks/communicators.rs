@@ -52,7 +52,7 @@ define_hooks! {
     ncclCommInitRankScalable(out: Out, nranks: c_int, rank: c_int, id_count: c_int, ids: *const UniqueId, config: Ptr)
     |real, forward| {
         // SAFETY: NCCL is about to read the same list, unless it refuses it as null or empty.
-        let first = unsafe { (id_count > 0).then(|| ids.as_ref()).flatten() };
+        let first = if id_count > 0 { unsafe { ids.as_ref() } } else { None };
         lifecycle::create(out, real, forward, Birth::from_id(first.map_or(&[], |id| &id.0), Shape::new(nranks, rank)))
     };
     ncclCommInitAll(out: Out, count: c_int, devices: *const c_int) |real, forward| {

@@ -58,6 +58,7 @@ records! {
         pub world_size: AtomicU64,
         pub rank_source: Text<32>,
         pub chosen: AtomicU64,
+        pub joining: AtomicU64,
         pub select: Text<{ Selection::MAX_TEXT }>,
         pub matches: [AtomicU64; Selection::MAX_SELECTORS],
         pub made: [AtomicU64; Selection::MAX_SELECTORS],
@@ -75,6 +76,8 @@ records! {
         pub nranks: AtomicU64,
         pub rank: AtomicU64,
         pub ended: AtomicU64,
+        pub collectives: AtomicU64,
+        pub latest: RingRecord,
     }
 
     pub(super) struct TallyRecord {

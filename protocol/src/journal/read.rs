@@ -43,6 +43,11 @@ fn get(cell: &AtomicU64) -> u64 {
     cell.load(Acquire)
 }
 
+fn read_call(record: &layout::RingRecord) -> Option<Recent> {
+    let number = Some(get(&record.number)).filter(|number| *number != 0)?;
+    Some(Recent { number, call: record.call.get()?, sequence: get(&record.sequence) })
+}
+
 impl Journal {
     pub fn snapshot(&self) -> Snapshot {
         let header = &self.header;
@@ -70,6 +75,7 @@ impl Journal {
                 _ => Liveness::Exited,
             },
             chosen: get(&header.chosen) != 0,
+            joining: get(&header.joining) != 0,
             selectors: selectors
                 .map(|(text, (matches, made))| Progress {
                     selector: text.into(),
@@ -83,6 +89,8 @@ impl Journal {
                     nranks: get(&record.nranks) as u32,
                     rank: get(&record.rank) as u32,
                     ended: get(&record.ended) != 0,
+                    collectives: get(&record.collectives),
+                    latest: read_call(&record.latest),
                 })
                 .collect(),
             tallies: self.read_tallies(),
@@ -109,12 +117,7 @@ impl Journal {
     }
 
     fn read_ring(&self) -> Vec<Recent> {
-        let whole = self.ring.iter().filter(|record| get(&record.number) != 0);
-        let mut recent: Vec<_> = whole
-            .filter_map(|record| {
-                Some(Recent { number: get(&record.number), call: record.call.get()?, sequence: get(&record.sequence) })
-            })
-            .collect();
+        let mut recent: Vec<_> = self.ring.iter().filter_map(read_call).collect();
         recent.sort_by_key(|entry| entry.number);
         recent
     }

@@ -12,6 +12,8 @@ pub struct Snapshot {
     pub liveness: Liveness,
     /// Whether the policy's rank list includes this rank.
     pub chosen: bool,
+    /// Whether it is inside a call that makes a communicator.
+    pub joining: bool,
     pub selectors: Vec<Progress>,
     pub comms: Vec<Communicator>,
     /// Distinct calls, those that moved most bytes first.
@@ -29,6 +31,13 @@ pub struct Snapshot {
     pub kernel_names: Vec<String>,
     /// What the library warned of.
     pub notes: Vec<String>,
+}
+
+impl Snapshot {
+    /// Whether it is a copy too old to say anything of its rank at the time `now`.
+    pub fn is_stale(&self, now: u64) -> bool {
+        matches!(self.liveness, Liveness::Copied(time) if now.saturating_sub(time) / 1_000_000_000 > super::STALE_SECONDS)
+    }
 }
 
 /// The process that wrote a journal.
@@ -81,6 +90,9 @@ pub struct Communicator {
     pub nranks: u32,
     pub rank: u32,
     pub ended: bool,
+    /// Collective calls made on it, and its latest call of any kind. Only a file has them.
+    pub collectives: u64,
+    pub latest: Option<Recent>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]

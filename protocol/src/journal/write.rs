@@ -50,6 +50,10 @@ impl Journal {
         self.header.matches.iter().chain(&self.header.made).for_each(|count| count.store(0, Relaxed));
     }
 
+    pub fn set_joining(&self, joining: bool) {
+        self.header.joining.store(joining.into(), Relaxed);
+    }
+
     pub fn set_exited(&self) {
         self.header.exited.store(1, Release);
     }
@@ -116,16 +120,24 @@ impl Journal {
         self.header.untallied.fetch_add(1, Relaxed);
     }
 
-    /// Puts a call into the ring of latest calls.
+    /// Puts a call into the ring of latest calls, and makes it its communicator's latest.
     #[inline]
     pub fn log_call(&self, call: &Call, sequence: u64) {
         let number = self.header.calls.fetch_add(1, Relaxed) + 1;
-        let record = &self.ring[number as usize % layout::RING];
-        record.number.store(0, Relaxed);
-        std::sync::atomic::fence(Release);
-        record.call.set(layout::pack(call));
-        record.sequence.store(sequence, Relaxed);
-        record.number.store(number, Release);
+        let write = |record: &layout::RingRecord| {
+            record.number.store(0, Relaxed);
+            std::sync::atomic::fence(Release);
+            record.call.set(layout::pack(call));
+            record.sequence.store(sequence, Relaxed);
+            record.number.store(number, Release);
+        };
+        write(&self.ring[number as usize % layout::RING]);
+        if let Some(comm) = self.comms.get(call.comm as usize) {
+            write(&comm.latest);
+            if call.op.is_collective() {
+                comm.collectives.store(sequence + 1, Relaxed);
+            }
+        }
     }
 
     /// Records a range as open, and returns its number for the calls below.

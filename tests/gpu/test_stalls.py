@@ -1,0 +1,17 @@
+"""A hang under the real ncu ends in a diagnosis, and leaves no process."""
+
+from conftest import processes_in, torchrun
+
+
+def test_a_rank_that_skips_a_collective(bench):
+    job = torchrun("skips_one.py")
+    done = bench.rangeshim("ncu", "--select", "op=send", "--stall-timeout", "25s", "--", *job, status=1)
+    assert "rank 1 made 2 of the 3 collective calls of rank 0, up to allreduce 1KiB" in done.stderr
+    assert processes_in(bench.folder) == []
+
+
+def test_a_child_that_is_stuck_before_nccl_starts(bench):
+    job = ["bash", "-c", "sleep 987; true"]
+    done = bench.rangeshim("ncu", "--select", "op=send", "--stall-timeout", "3s", "--", *job, status=1)
+    assert "sleep 987 (waits" in done.stderr
+    assert processes_in(bench.folder) == []
