@@ -6,7 +6,7 @@ use std::env;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-const SOURCES: [&str; 5] = ["../interposer", "../protocol", "../Cargo.toml", "../Cargo.lock", "standin"];
+const SOURCES: [&str; 6] = ["../interposer", "../protocol", "../include", "../Cargo.toml", "../Cargo.lock", "standin"];
 
 fn main() {
     for source in SOURCES {
@@ -53,5 +53,5 @@ fn build_standins(out: &Path) {
     // The driver's resolver hands out its own functions, whatever else is preloaded.
     run(compile("standin/cuda.c", "libcuda.so.1").args(["-shared", "-Wl,-soname,libcuda.so.1,-Bsymbolic"]));
     run(compile("standin/nccl.c", "libnccl.so.2").args(["-shared", "-Wl,-soname,libnccl.so.2", "-ldl", "-lrt"]));
-    run(compile("standin/job.c", "standin-job").args([out.join("libnccl.so.2"), out.join("libcuda.so.1")]));
+    run(compile("standin/job.c", "standin-job").args([out.join("libnccl.so.2"), out.join("libcuda.so.1")]).arg("-ldl"));
 }

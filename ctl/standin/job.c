@@ -11,6 +11,8 @@
  * starts after an `init`, unless its first step is `bare`. */
 #include "standin.h"
 
+#include "../../include/rangeshim.h"
+
 #include <pthread.h>
 #include <signal.h>
 #include <stdio.h>
@@ -143,6 +145,7 @@ static int process_step(struct rank *me, const char *name, const char *text) {
     if IS(")") return ncclGroupEnd();
     if IS("simulate") return ncclGroupSimulateEnd(NULL);
     if IS("bare") return 0;
+    if IS("arm") return rangeshim_arm(text);
     if IS("sleep") return usleep(1000 * atoi(text));
     if IS("say") return printf("%s\n", text), fflush(stdout);
     if IS("setenv") return putenv(strdup(text));
@@ -162,8 +165,11 @@ static void *perform(void *argument) {
     long a = 1, b = 0;
     sscanf(me->step, "%31[^:*]:%255[^*]", name, text);
     sscanf(text, "%ld:%ld", &a, &b);
+    /* NCCL polls inside its calls too, so PyTorch keeps its watchdog out of those. */
+    if (nonblocking) pthread_mutex_lock(&poll_lock);
     int result = operation(name, a, b, me->comms[me->comm], me->streams[me->stream]);
     if (result == UNKNOWN) result = communicator(me, name, a);
+    if (nonblocking) pthread_mutex_unlock(&poll_lock);
     if (result == UNKNOWN) result = gpu_step(me, name, text);
     if (result == UNKNOWN) result = process_step(me, name, text);
     settle(result, me->step);

@@ -90,10 +90,9 @@ static ncclComm_t attach(ncclUniqueId id, int nranks, int rank, int device, int 
     return comm;
 }
 
-/* A communicator of another copy of NCCL is as fatal here as there. */
 static int check(ncclComm_t comm) {
-    if (comm && strcmp(comm->copy, COPY)) abort();
-    return !comm || comm->busy ? ncclInvalidArgument : ncclSuccess;
+    int state;
+    return ncclCommGetAsyncError(comm, &state) ?: state == ncclInProgress ? ncclInvalidArgument : ncclSuccess;
 }
 
 /* The fused kernel: first announce every operation, then wait for all of them. */
@@ -263,11 +262,12 @@ int ncclCommCount(ncclComm_t comm, int *count) { return check(comm) ?: (*count =
 int ncclCommUserRank(ncclComm_t comm, int *rank) { return check(comm) ?: (*rank = comm->rank, ncclSuccess); }
 int ncclCommCuDevice(ncclComm_t comm, int *device) { return check(comm) ?: (*device = comm->device, ncclSuccess); }
 
-/* NCCL frees memory here without a lock, so two polls at once are fatal. */
+/* NCCL frees memory here without a lock, so two polls of a non-blocking communicator at once are
+ * fatal. So is a communicator of another copy of NCCL. */
 int ncclCommGetAsyncError(ncclComm_t comm, int *state) {
     if (!comm) return ncclInvalidArgument;
-    if (comm->polling++) abort();
-    usleep(200);
+    if (strcmp(comm->copy, COPY) || (comm->polling++ && !comm->blocking)) abort();
+    if (!comm->blocking) usleep(200);
     *state = comm->busy ? ncclInProgress : ncclSuccess;
     comm->polling--;
     return ncclSuccess;

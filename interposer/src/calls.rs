@@ -8,7 +8,7 @@ use std::ffi::c_int;
 use rangeshim_protocol::journal::Flags;
 use rangeshim_protocol::{Call, Dtype, Op};
 
-use crate::comm::Comm;
+use crate::comm::{self, Comm};
 use crate::driver::Stream;
 use crate::graphs::{self, Node};
 use crate::ranges::{self, Event, Place};
@@ -36,7 +36,14 @@ impl Request {
 /// A call that enqueues work, on its way to the function at `real`.
 #[inline(always)]
 pub fn enqueue(request: Request, real: usize, mut forward: impl FnMut() -> c_int) -> c_int {
-    if process::observing() { observe(request, real, &mut forward) } else { forward() }
+    if process::observing() {
+        return observe(request, real, &mut forward);
+    }
+    // A send or receive can stay posted for long, and the job may arm meanwhile (rule 8).
+    if let Some(comm) = request.op.is_point_to_point().then(|| comm::find(request.handle)).flatten() {
+        comm.rank.streams.note(Place { stream: request.stream, device: comm.device });
+    }
+    forward()
 }
 
 fn observe(request: Request, real: usize, forward: &mut dyn FnMut() -> c_int) -> c_int {

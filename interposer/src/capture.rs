@@ -80,7 +80,7 @@ pub fn end(forward: impl FnOnce() -> c_int) -> c_int {
 fn one_fewer(thread: &Thread) {
     let was_last = CAPTURES.fetch_update(SeqCst, SeqCst, |count| count.checked_sub(1)) == Ok(1);
     if let Some(process) = Process::existing().filter(|_| was_last && !thread.in_nccl.is_set()) {
-        guard::contain(|| process.ranks().for_each(|rank| ranges::close_if_due(rank, thread)));
+        guard::contain(|| process.ranks().for_each(|rank| ranges::close_if_due(rank, thread, ranges::patience(rank))));
     }
 }
 

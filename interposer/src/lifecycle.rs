@@ -221,6 +221,8 @@ pub fn end(handle: usize, forward: impl FnOnce() -> c_int) -> c_int {
         if let Some(rank) = comm.flatten().map(|comm| comm.rank).filter(|rank| !rank.has_comms()) {
             guard::contain(|| {
                 ranges::cut_short(rank, thread, "its rank's last communicator ended");
+                // The job may now reset the device, which destroys streams unseen.
+                rank.streams.clear();
                 rank.explain_silence();
             });
         }

@@ -31,17 +31,18 @@ pub fn all_launched(process: &Process) -> bool {
     }
     // Only trying, so that the job's polls never queue behind us.
     let Some(_no_other_poll) = process.probing.try_write() else { return false };
-    comm::alive().filter(|(comm, _)| comm.is_used()).all(|(comm, handle)| !nccl::is_in_progress(handle, comm.home))
+    let mut used = comm::alive().filter(|(comm, _)| comm.is_used());
+    Thread::with(|thread| thread.polling.during(|| used.all(|(comm, handle)| !nccl::is_in_progress(handle, comm.home))))
 }
 
-/// The job's own poll. Its polls may overlap each other, as they could without us.
+/// A poll by the job, or by NCCL itself. Those may overlap each other, as they could without us.
 #[inline(always)]
 pub fn poll(mut forward: impl FnMut() -> c_int) -> c_int {
     if process::observing() { in_turn(&mut forward) } else { forward() }
 }
 
 fn in_turn(forward: &mut dyn FnMut() -> c_int) -> c_int {
-    let process = Process::existing().filter(|_| !Thread::with(|thread| thread.in_nccl.is_set()));
+    let process = Process::existing().filter(|_| !Thread::with(|thread| thread.polling.is_set()));
     let _no_probe = process.and_then(|process| guard::contain(|| process.probing.read_recursive()));
     forward()
 }

@@ -17,7 +17,7 @@ use crate::lifecycle::Unborn;
 use crate::log::{self, warn_once};
 use crate::rank::Rank;
 use crate::thread::Thread;
-use crate::{capture, guard, identity, launches, markers, quiet, ranges};
+use crate::{capture, guard, identity, launches, loader, markers, quiet, ranges};
 
 /// GPUs that one process can drive with a rank each.
 pub const MAX_RANKS: usize = 64;
@@ -134,9 +134,9 @@ impl Process {
         static HANDLERS: AtomicBool = AtomicBool::new(false);
         if !HANDLERS.swap(true, Relaxed) {
             guard::quieten_panics();
-            // SAFETY: both handlers are functions of this library, which is never unloaded.
+            // SAFETY: the handlers are functions of this library, which is never unloaded.
             unsafe {
-                libc::pthread_atfork(None, None, Some(in_child));
+                libc::pthread_atfork(Some(loader::before_fork), Some(loader::after_fork_in_parent), Some(in_child));
                 libc::atexit(at_exit);
             }
         }
@@ -237,6 +237,7 @@ extern "C" fn in_child() {
     launches::forget_all();
     capture::forget_all();
     quiet::forget_all();
+    loader::after_fork_in_child();
 }
 
 extern "C" fn at_exit() {

@@ -101,20 +101,27 @@ pub fn step_back(thread: &Thread, work: impl FnOnce()) {
     }
 }
 
-/// A thread counts itself before it looks at the gate, and a waiter shuts the gate before it looks
-/// at the count, so at least one of them sees the other.
 #[inline]
 fn enter() {
+    enter_unless(&PASSING, AT_THE_GATE, || SHUT.load(SeqCst));
+}
+
+/// Adds one to `inside` at a moment when it is not `barred`, or else once `patience` has passed.
+///
+/// A thread counts itself before it looks at the bar. Whoever sets the bar looks at the count only
+/// after that, so at least one of them sees the other.
+#[inline]
+pub fn enter_unless(inside: &AtomicUsize, patience: Duration, barred: impl Fn() -> bool) {
     let try_enter = || {
-        PASSING.fetch_add(1, SeqCst);
-        let shut = SHUT.load(SeqCst);
-        if shut {
-            PASSING.fetch_sub(1, SeqCst);
+        inside.fetch_add(1, SeqCst);
+        let barred = barred();
+        if barred {
+            inside.fetch_sub(1, SeqCst);
         }
-        (!shut).then_some(())
+        (!barred).then_some(())
     };
-    if try_enter().is_none() && guard::contain(|| poll(AT_THE_GATE, try_enter)).flatten().is_none() {
-        PASSING.fetch_add(1, SeqCst);
+    if try_enter().is_none() && guard::contain(|| poll(patience, try_enter)).flatten().is_none() {
+        inside.fetch_add(1, SeqCst);
     }
 }
 
@@ -139,6 +146,10 @@ impl Streams {
                 self.keys[self.added.fetch_add(1, Relaxed) % self.keys.len()].store(key, Relaxed);
             }
         }
+    }
+
+    pub fn clear(&self) {
+        self.keys.iter().for_each(|key| key.store(0, Relaxed));
     }
 
     fn places(&self) -> impl Iterator<Item = Place> {

@@ -102,10 +102,11 @@ impl Bracket {
         let open = current.and_then(|current| current.open).filter(|open| Some(open.markers.context) == context);
         write(open.map(|open| open.index))
     }
+}
 
-    fn patience(&self, rank: &Rank) -> Duration {
-        if self.vain_waits.load(Relaxed) < MOST_WAITS { rank.process.patience } else { Duration::ZERO }
-    }
+/// How long `rank` waits for NCCL work.
+pub fn patience(rank: &Rank) -> Duration {
+    if rank.bracket.vain_waits.load(Relaxed) < MOST_WAITS { rank.process.patience } else { Duration::ZERO }
 }
 
 impl Current {
@@ -155,7 +156,11 @@ fn reach(rank: &Rank, new: Current) {
 pub fn around(thread: &Thread, batch: Batch, flags: Flags, forward: impl FnOnce() -> c_int) -> c_int {
     let engaged = || batch.ranks().filter(|rank| rank.bracket.is_engaged());
     for rank in engaged() {
-        guard::contain(|| before_launch(rank, thread, flags, batch.calls_of(rank, thread)));
+        guard::contain(|| {
+            // After the launch the GPU is busy again, so this is the better chance.
+            close_if_due(rank, thread, Duration::ZERO);
+            before_launch(rank, thread, flags, batch.calls_of(rank, thread));
+        });
     }
     siblings::hold_before(batch);
     let result = quiet::pass_gate(thread, forward);
@@ -204,7 +209,7 @@ fn open(rank: &Rank, thread: &Thread, picked: &Current, flags: Flags) -> Result<
     let _no_capture = capture::exclude()
         .filter(|_| !driver.is_capturing(picked.place.stream))
         .ok_or_else(|| because("a CUDA graph was being captured, which starting a profiler would break"))?;
-    let _quiet = await_quiet(rank, picked.plan).map_err(|()| {
+    let _quiet = await_quiet(rank, picked.plan, patience(rank)).map_err(|()| {
         Some(format!(
             "earlier NCCL work had not ended after {:?}, and starting the profiler would wait for it. It may need this \
              thread to go on, as a posted receive does. If it is only slow, raise {}",
@@ -232,12 +237,12 @@ fn open(rank: &Rank, thread: &Thread, picked: &Current, flags: Flags) -> Result<
 }
 
 /// Rule 8, where the markers will wait for the GPU.
-fn await_quiet(rank: &Rank, plan: &Plan) -> Result<Option<quiet::Hold>, ()> {
+fn await_quiet(rank: &Rank, plan: &Plan, patience: Duration) -> Result<Option<quiet::Hold>, ()> {
     if !plan.synchronises {
         return Ok(None);
     }
-    let hold = quiet::wait(rank.process, rank.bracket.patience(rank));
-    hold.map(Some).ok_or_else(|| _ = rank.bracket.vain_waits.fetch_add(1, Relaxed))
+    let hold = quiet::wait(rank.process, patience);
+    hold.map(Some).ok_or_else(|| _ = rank.bracket.vain_waits.fetch_add((!patience.is_zero()).into(), Relaxed))
 }
 
 /// Gives the range that this thread has picked, if it has, to a later match.
@@ -261,7 +266,7 @@ fn after_launch(rank: &Rank, thread: &Thread, accepted: bool) {
     }
     if current.ending == Ending::Due || (current.ending == Ending::After(thread.id()) && current.is_launched_by(thread))
     {
-        close(rank, thread);
+        close(rank, thread, patience(rank));
     }
     // If it is still open, it goes on past this launch.
     if let Some(open) = rank.bracket.get().and_then(|current| current.open) {
@@ -290,7 +295,7 @@ fn make_due(rank: &Rank, wanted: impl FnOnce(&Current) -> bool) -> Option<(Curre
 /// The job has stopped the profiler.
 pub fn end_app(rank: &Rank, thread: &Thread) {
     if make_due(rank, |current| matches!(current.event, Event::App)).is_some() {
-        close(rank, thread);
+        close(rank, thread, patience(rank));
     }
 }
 
@@ -300,16 +305,16 @@ pub fn cut_short(rank: &Rank, thread: &Thread, because: &str) {
         rank.journal().flag_range(open.index, Flags::CUT_SHORT);
         rank.warn(format!("a range of `{}` ends before its last match, because {because}", current.cursor.selector));
     }
-    close_if_due(rank, thread);
+    close_if_due(rank, thread, patience(rank));
 }
 
-pub fn close_if_due(rank: &Rank, thread: &Thread) {
+pub fn close_if_due(rank: &Rank, thread: &Thread, patience: Duration) {
     if rank.bracket.get().is_some_and(|current| current.ending == Ending::Due) {
-        close(rank, thread);
+        close(rank, thread, patience);
     }
 }
 
-fn close(rank: &Rank, thread: &Thread) {
+fn close(rank: &Rank, thread: &Thread, patience: Duration) {
     let Some(Current { plan, cursor, open: Some(open), .. }) = rank.bracket.get() else { return };
     let clearance = || {
         open.markers
@@ -317,8 +322,9 @@ fn close(rank: &Rank, thread: &Thread) {
             .then_some(())
             .ok_or("NVTX ranges can end only on the thread where they began")?;
         let no_capture = capture::exclude().ok_or("a CUDA graph was being captured")?;
-        let quiet = await_quiet(rank, plan).or(Err("NCCL work that needs this thread to go on was still running"))?;
-        let launched = quiet.is_some() || nonblocking::wait(rank.process, rank.bracket.patience(rank));
+        let quiet =
+            await_quiet(rank, plan, patience).or(Err("NCCL work that needs this thread to go on was still running"))?;
+        let launched = quiet.is_some() || nonblocking::wait(rank.process, patience);
         launched.then_some((no_capture, quiet)).ok_or("a non-blocking communicator had not launched yet")
     };
     let clearance = clearance();
@@ -329,7 +335,7 @@ fn close(rank: &Rank, thread: &Thread) {
     });
     match (ours.and_then(|current| current.open), &clearance) {
         (None, _) => return,
-        (Some(open), Ok(_)) => stop(rank, thread, open),
+        (Some(open), Ok(_)) => stop(rank, thread, cursor, open),
         (Some(_), Err(why)) => {
             rank.journal().flag_range(open.index, Flags::EXTENDED);
             rank.warn(format!("a range of `{}` stays open past its last match, because {why}", cursor.selector));
@@ -338,10 +344,15 @@ fn close(rank: &Rank, thread: &Thread) {
     cursor.release_siblings();
 }
 
-fn stop(rank: &Rank, thread: &Thread, open: Open) {
+fn stop(rank: &Rank, thread: &Thread, cursor: &Cursor, open: Open) {
     launches::unwatch();
     // With `--kill`, Nsight Compute ends the process inside the stop.
-    rank.journal().close_range(open.index);
+    if rank.journal().close_range(open.index) == Some(0) {
+        rank.warn(format!(
+            "no kernel was launched in a range of `{}`, so a profiler has no GPU work to show for it",
+            cursor.selector
+        ));
+    }
     rank.store.publish();
     if let Err(code) = open.markers.stop(thread) {
         rank.warn(format!("cuProfilerStop failed with CUDA error {code}"));

@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU32};
 
 use parking_lot::Mutex;
 use rangeshim_protocol::journal::{Identity, Journal, RangeState};
-use rangeshim_protocol::{Policy, Ranks, silence};
+use rangeshim_protocol::{Policy, Ranks, silence, vars};
 
 use crate::claim::Claim;
 use crate::comm::Shape;
@@ -105,7 +105,15 @@ impl Rank {
         state.memberships.extend(membership);
         if !state.settled {
             state.settled = shape.is_some_and(|shape| shape.nranks > 1);
+            let (guess, rank) = (state.identity.rank, identity.rank);
             self.assume(&mut state, identity);
+            drop(state);
+            if guess != rank && self.journal().has_ranges() {
+                self.warn(format!(
+                    "rank {rank} made a range as rank {guess}, before a communicator told it its rank; set {} in each process, or use skip=",
+                    vars::RANK
+                ));
+            }
         }
     }
 

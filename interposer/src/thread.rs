@@ -10,6 +10,8 @@ pub struct Thread {
     pub in_nccl: Flag,
     /// Inside a real driver call, which another tool's hook may route through us again.
     pub in_driver: Flag,
+    /// Inside a poll of our own; see `nonblocking`.
+    pub polling: Flag,
     /// Counted among the threads that are launching; see `quiet`.
     pub past_gate: Flag,
     /// The ranks of the NCCL call that is launching, and whether it has yet to launch a kernel.
@@ -31,6 +33,7 @@ thread_local! {
         Thread {
             in_nccl: Flag(Cell::new(false)),
             in_driver: Flag(Cell::new(false)),
+            polling: Flag(Cell::new(false)),
             past_gate: Flag(Cell::new(false)),
             launching: Cell::new(Batch { slots: 0, has_calls: false }),
             before_first_launch: Cell::new(false),

@@ -35,6 +35,25 @@ fn a_range_does_not_end_on_a_lone_receive_that_needs_a_later_call() {
 }
 
 #[test]
+fn a_range_that_a_slow_peer_kept_open_closes_before_the_next_launch() {
+    let sandbox = Sandbox::new();
+    let mut job = sandbox.preloaded(crate::support::JOB, "select=reduce wait=10ms");
+    let running = sandbox.start(job.args(["1/await:go", "reduce", "gather*4", "0/say:waited", "sync", "scatter"]));
+    running.wait_for("waited");
+    std::fs::write(sandbox.path("go"), "").unwrap();
+    running.wait().succeeded();
+    assert_eq!(sandbox.timeline(0), "[ Reduce Gather Gather Gather Gather ] Scatter");
+}
+
+#[test]
+fn a_receive_that_was_posted_before_the_job_armed_is_waited_for() {
+    let sandbox = Sandbox::new();
+    let script = POSTED_RECEIVE.replace("allreduce", "arm:allreduce allreduce") + "allreduce";
+    sandbox.job("wait=1s", &script).said_once("was passed over");
+    assert_eq!(sandbox.timeline(0), "SendRecv AllReduce [ AllReduce ]");
+}
+
+#[test]
 fn a_lone_send_that_ends_by_itself_ends_its_range() {
     let sandbox = Sandbox::new();
     sandbox.job("select=send", "1/sleep:100 0/send:1:1 1/recv:1:0 gather").said_nothing();

@@ -98,6 +98,13 @@ fn a_forked_worker_neither_marks_nor_writes_in_its_parents_journal() {
 }
 
 #[test]
+fn a_child_that_is_forked_while_we_read_the_loaded_objects_can_load_libraries() {
+    let sandbox = Sandbox::new();
+    let program = sandbox.compile("forks_and_loads.c", "forks", &[NCCL, CUDA]);
+    sandbox.finish(&mut sandbox.preloaded(program, "")).succeeded();
+}
+
+#[test]
 fn the_header_works_with_the_library_and_does_nothing_without_it() {
     let sandbox = Sandbox::new();
     sandbox.compile("header_alone.c", "strict", &["-std=c99", "-pedantic", "-Wextra"]);

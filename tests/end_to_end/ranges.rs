@@ -40,7 +40,7 @@ fn every_entry_point_of_the_table_is_hooked_counted_once_and_forwarded_unchanged
     let received = || sandbox.trace(0).into_iter().filter(|line| line.starts_with("call ")).collect::<Vec<_>>();
     sandbox.job("LD_PRELOAD=", &script);
     let plain = received();
-    sandbox.job("select=count=all dir=run", &script).said_nothing();
+    sandbox.job("select=count=all dir=run", &script).said_once("no kernel was launched");
     assert_eq!(received(), plain);
     assert_eq!(plain.len(), calls.len());
 
@@ -110,7 +110,7 @@ fn a_span_may_end_on_another_thread_unless_nvtx_alone_marks_it() {
     sandbox.job("select=reduce,span=2", "reduce ~reduce gather");
     assert_eq!(sandbox.labelled_timeline(0), "< < [ Reduce > > Reduce ] Gather");
     sandbox.job("select=reduce,span=2 marker=nvtx dir=run", "reduce ~reduce gather scatter");
-    assert_eq!(sandbox.labelled_timeline(0), "< < Reduce Reduce Gather > > Scatter");
+    assert_eq!(sandbox.labelled_timeline(0), "< < Reduce Reduce > > Gather Scatter");
     assert!(sandbox.journals("run")[0].ranges[0].flags.has(Flags::EXTENDED));
 }
 
@@ -160,11 +160,19 @@ fn nothing_is_marked_while_any_stream_captures() {
 #[test]
 fn on_a_non_blocking_communicator_the_range_closes_only_after_the_launch() {
     let sandbox = Sandbox::new();
-    sandbox.job("select=reduce,count=20", "-b reduce*20 gather").said_nothing();
+    sandbox.job("select=reduce,count=20", &format!("-b {} gather", "( reduce ) ".repeat(20))).said_nothing();
     assert_eq!(sandbox.timeline(0), "[ Reduce ] ".repeat(20) + "Gather");
     sandbox.job("select=comm=1 marker=nvtx dir=run", "-b split:1 gather use:1 ( reduce ) scatter").said_nothing();
     assert_eq!(sandbox.labelled_timeline(0), "Gather < < Reduce > > Scatter");
     assert_eq!(sandbox.journals("run")[0].ranges[0].launches, 1);
+}
+
+#[test]
+fn our_polls_do_not_overlap_those_that_nccl_makes_on_another_thread() {
+    let sandbox = Sandbox::new();
+    let program = sandbox.compile("polling_threads.c", "polling", &[crate::support::NCCL, crate::support::CUDA]);
+    sandbox.finish(&mut sandbox.preloaded(program, "select=send,count=all")).succeeded();
+    assert_eq!(sandbox.timeline(0).matches("[ SendRecv ]").count(), 30);
 }
 
 #[test]
@@ -179,6 +187,7 @@ fn silence_is_explained() {
         ("select=reduce", "capture reduce endcapture", "1 call was captured into CUDA graphs"),
         ("select=kernel=gemm", "kernel:sgemm_nt", "a glob must match a whole name; did you mean `sgemm_nt`?"),
         ("select=kernel=softmax", "kernel:relu reduce", "its kernels include ncclDevKernel_Reduce_standin, relu"),
+        ("select=reduce", "alone use:1 reduce", "no kernel was launched in a range of `op=reduce`"),
         ("select=app", "reduce", "the job never called cudaProfilerStart"),
         ("select=reduce ranks=2-3", "reduce", "the chosen ranks are 2-3, and the job has 2"),
     ] {

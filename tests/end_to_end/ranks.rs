@@ -48,6 +48,12 @@ fn a_second_claimant_of_a_rank_is_refused_by_name_in_each_launch() {
 }
 
 #[test]
+fn a_range_that_was_made_under_a_wrong_guess_is_pointed_out() {
+    let done = Sandbox::new().job("select=kernel=gemm", "-e bare kernel:gemm init");
+    done.said_once("rank 1 made a range as rank 0");
+}
+
+#[test]
 fn every_way_to_make_a_communicator_gives_it_a_number_and_an_id_that_members_share() {
     let sandbox = Sandbox::new();
     let made = "initconfig initscalable split:2 ( split:1 ) grow without:0 shrink:1";

@@ -6,9 +6,9 @@ use rangeshim_protocol::{Dtype, Op};
 
 use super::linked;
 use crate::calls::{self, Request};
-use crate::comm;
 use crate::driver::Stream;
-use crate::loader::{Hook, hook};
+use crate::loader::{Hook, Route, hook, trampoline};
+use crate::{comm, guard};
 
 /// Puts one argument into the description of its call.
 trait Argument: Copy {
@@ -84,17 +84,21 @@ macro_rules! define_hooks {
 
 rangeshim_protocol::nccl_operations!(define_hooks);
 
-/// NCCL calls this itself for every operation, so it takes the same short way.
+/// NCCL calls this itself for every operation, and also on a communicator that is not in our table
+/// yet, or no longer. Only the caller then tells which copy of NCCL is meant.
 mod async_error {
     use super::*;
 
     hook!(ncclCommGetAsyncError(handle: usize, state: usize) |_, forward| crate::nonblocking::poll(forward));
 
-    #[unsafe(export_name = "ncclCommGetAsyncError")]
-    unsafe extern "C-unwind" fn exported(handle: usize, state: usize) -> c_int {
-        // SAFETY: `real` has this name, and the arguments are the job's own.
-        real_for(&HOOK, EntryPoint::ncclCommGetAsyncError, handle)
-            .map_or(linked::NCCL_MISSING, |real| unsafe { run(real, handle, state) })
+    trampoline!(ncclCommGetAsyncError, route);
+
+    extern "C" fn route(handle: usize, _: usize, caller: usize) -> Route {
+        let thunk = |comm: &comm::Comm| {
+            let find = || linked::real(&HOOK, comm.home).and_then(|real| guard::contain(|| HOOK.wrap(real)));
+            comm.target(EntryPoint::ncclCommGetAsyncError as usize, find)
+        };
+        comm::find(handle).and_then(thunk).map_or_else(|| linked::route(&HOOK, caller), Route::jump)
     }
 }
 

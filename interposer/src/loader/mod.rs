@@ -7,6 +7,7 @@ mod thunks;
 mod trampoline;
 
 pub use dlsym::lookup;
+pub use objects::{after_fork_in_child, after_fork_in_parent, before_fork};
 pub use thunks::Hook;
 pub(crate) use thunks::hook;
 pub use trampoline::Route;

@@ -165,6 +165,10 @@ impl Journal {
         index
     }
 
+    pub fn has_ranges(&self) -> bool {
+        self.header.ranges.load(Relaxed) != 0
+    }
+
     pub fn flag_range(&self, index: usize, flag: Flags) {
         self.with_range(index, |record| _ = record.flags.fetch_or(flag.0, Relaxed));
     }
@@ -193,8 +197,11 @@ impl Journal {
         }
     }
 
-    pub fn close_range(&self, index: usize) {
-        self.with_range(index, |record| record.state.store(RangeState::Closed as u64, Release));
+    /// Returns the range's launches, if the journal had room for it.
+    pub fn close_range(&self, index: usize) -> Option<u64> {
+        let record = self.ranges.get(index)?;
+        record.state.store(RangeState::Closed as u64, Release);
+        Some(record.launches.load(Relaxed))
     }
 
     /// Keeps a warning for whoever reads the journal. Only the first few are kept.
