@@ -53,5 +53,7 @@ fn build_standins(out: &Path) {
     // The driver's resolver hands out its own functions, whatever else is preloaded.
     run(compile("standin/cuda.c", "libcuda.so.1").args(["-shared", "-Wl,-soname,libcuda.so.1,-Bsymbolic"]));
     run(compile("standin/nccl.c", "libnccl.so.2").args(["-shared", "-Wl,-soname,libnccl.so.2", "-ldl", "-lrt"]));
-    run(compile("standin/job.c", "standin-job").args([out.join("libnccl.so.2"), out.join("libcuda.so.1")]).arg("-ldl"));
+    run(compile("standin/job.c", "standin-job")
+        .args([out.join("libnccl.so.2"), out.join("libcuda.so.1")])
+        .args(["-ldl", "-lrt"]));
 }

@@ -26,6 +26,8 @@ pub enum Command {
     Ncu(Ncu),
     /// Only preload the library, for a profiler line of your own
     Run(Run),
+    /// Show the job's collectives, each with a selector to paste
+    List(List),
     /// Print the ranges of a run
     Report(Report),
     /// Show where each rank of a live, hung or killed job is
@@ -74,6 +76,13 @@ pub struct Launch {
     /// A policy file to start from [default: $RANGESHIM_POLICY]
     #[arg(long, value_name = "FILE")]
     pub policy: Option<PathBuf>,
+    #[command(flatten)]
+    pub start: Start,
+}
+
+/// What every command that launches a job takes.
+#[derive(Args)]
+pub struct Start {
     /// The run directory [default: a new one under ./rangeshim-runs]
     #[arg(long, value_name = "DIR")]
     pub out: Option<PathBuf>,
@@ -81,7 +90,7 @@ pub struct Launch {
     #[arg(long)]
     pub dry_run: bool,
     /// End the job when no rank has progressed for this long: 90, 2s, 5m, or 0 for never [default:
-    /// 10m for ncu, never for run]
+    /// 10m for ncu and list, never for run]
     #[arg(long, value_name = "TIME", value_parser = duration::parse)]
     pub stall_timeout: Option<Duration>,
     /// The job's program and arguments. No shell reads them
@@ -102,6 +111,24 @@ impl Launch {
 pub struct Run {
     #[command(flatten)]
     pub launch: Launch,
+}
+
+#[derive(Args)]
+pub struct List {
+    #[command(flatten)]
+    pub start: Start,
+    /// Also list the names of the job's kernels
+    #[arg(long)]
+    pub kernels: bool,
+    /// Stop the job once one pattern of calls has been repeating for this long [default: 5s]
+    #[arg(long, value_name = "TIME", value_parser = duration::parse)]
+    pub settle: Option<Duration>,
+    /// Stop the job after this long in any case; 0 for never [default: 15m]
+    #[arg(long, value_name = "TIME", value_parser = duration::parse)]
+    pub limit: Option<Duration>,
+    /// The form of the result
+    #[arg(long, value_enum, default_value_t, ignore_case = true)]
+    pub format: Format,
 }
 
 #[derive(Args)]

@@ -4,6 +4,7 @@ mod cli;
 mod demo;
 mod embedded;
 mod job;
+mod list;
 mod ncu;
 mod output;
 mod policy;
@@ -26,6 +27,7 @@ fn main() -> ExitCode {
         Command::Ncu(arguments) => ncu::command(&arguments),
         Command::Run(arguments) => run::command(&arguments),
         Command::Report(arguments) => report::command(&arguments),
+        Command::List(arguments) => list::command(&arguments),
         Command::Status(arguments) => status::command(&arguments),
         Command::Policy(action) => policy::command(&action),
         Command::Demo(arguments) => demo::command(&arguments),

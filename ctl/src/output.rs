@@ -34,6 +34,11 @@ pub fn csv(rows: impl IntoIterator<Item = Vec<String>>) -> Result<()> {
     result(writer.into_inner()?)
 }
 
+/// A value for a table or CSV, which is empty if there is none.
+pub fn cell(value: Option<impl ToString>) -> String {
+    value.map(|value| value.to_string()).unwrap_or_default()
+}
+
 /// Text that came from a job, with nothing in it that a terminal would obey.
 pub fn plain(text: &str) -> String {
     text.chars().map(|c| if c.is_control() && c != '\n' { char::REPLACEMENT_CHARACTER } else { c }).collect()

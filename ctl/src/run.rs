@@ -17,8 +17,8 @@ use crate::{cli, output};
 const STALLED: u8 = 124;
 
 pub fn command(cli::Run { launch }: &cli::Run) -> Result<ExitCode> {
-    let manifest = Manifest::new("run", &launch.job, &launch.policy()?);
-    let mut job = Job::preloaded(&launch.job)?;
+    let manifest = Manifest::new("run", &launch.start.job, &launch.policy()?);
+    let mut job = Job::preloaded(&launch.start.job)?;
     // Only what a flag gave is set, so that a policy file still decides the rest.
     let given = [
         (vars::SELECT, launch.choice.selection()?.map(|select| select.to_string())),
@@ -31,18 +31,18 @@ pub fn command(cli::Run { launch }: &cli::Run) -> Result<ExitCode> {
     if let Some(file) = launch.policy.clone().or_else(|| vars::path(vars::POLICY)) {
         job.set(vars::POLICY, std::path::absolute(file)?);
     }
-    if launch.dry_run {
-        job.set(vars::DIR, RunDir::planned(launch.out.as_deref(), &manifest)?).print()?;
+    if launch.start.dry_run {
+        job.set(vars::DIR, RunDir::planned(launch.start.out.as_deref(), &manifest)?).print()?;
         return Ok(ExitCode::SUCCESS);
     }
 
     let supervisor = Supervisor::new()?;
-    let run = RunDir::open(launch.out.as_deref(), &manifest)?;
-    let mut guard = Guard::for_job(&run.path, launch.stall_timeout);
-    let outcome = supervisor.run(job.set(vars::DIR, &run.path).command(), &mut guard)?;
+    let run = RunDir::open(launch.start.out.as_deref(), &manifest)?;
+    let mut guard = Guard::for_job(&run.path, launch.start.stall_timeout);
+    let outcome = supervisor.run(job.set(vars::DIR, &run.path).command(), &mut |tree| guard.must_end(tree))?;
     let path = run.path.clone();
     drop(run);
-    if outcome.stalled {
+    if outcome.ended_by_us {
         return Ok(STALLED.into());
     }
     // Nothing that goes wrong from here on may change the job's exit code.

@@ -105,6 +105,11 @@ impl RunDir {
         Ok(std::path::absolute(out.map_or_else(default, Path::to_owned))?)
     }
 
+    /// For a command that does much before it opens its directory.
+    pub fn check_is_free(out: Option<&Path>) -> Result<()> {
+        out.filter(|out| out.join(MANIFEST).exists()).map_or(Ok(()), |out| Err(taken(out)))
+    }
+
     pub fn open(out: Option<&Path>, manifest: &Manifest) -> Result<RunDir> {
         let first = RunDir::planned(out, manifest)?;
         let mut path = first.clone();
@@ -114,11 +119,7 @@ impl RunDir {
             if entered.with_context(|| format!("cannot use the run directory {}", path.display()))? {
                 break;
             }
-            ensure!(
-                out.is_none(),
-                "{} already holds a run, and nothing is overwritten; choose another --out",
-                path.display()
-            );
+            ensure!(out.is_none(), taken(&path));
             path = format!("{}-{attempt}", first.display()).into();
         }
         let run = RunDir { path, task: Task::this() };
@@ -133,10 +134,14 @@ impl RunDir {
 
 impl Drop for RunDir {
     fn drop(&mut self) {
-        collect_journals(&self.path, &self.task.host);
+        collect_journals(&self.path);
         self.task.finished = true;
         _ = self.write_task();
     }
+}
+
+fn taken(path: &Path) -> anyhow::Error {
+    anyhow::anyhow!("{} already holds a run, and nothing is overwritten; choose another --out", path.display())
 }
 
 /// Starts a run in `path`, or joins the one there if it is the same job and still under way.
@@ -207,12 +212,13 @@ pub fn journal_files(folder: &Path) -> Result<Vec<PathBuf>> {
 
 /// On a network file system a journal is a copy, and a rank that was killed leaves the node-local
 /// original behind. This moves such originals into the run directory and the folders in it.
-fn collect_journals(run: &Path, host: &str) {
+pub fn collect_journals(run: &Path) {
+    let host = host();
     let inner =
         fs::read_dir(run).into_iter().flatten().flatten().map(|entry| entry.path()).filter(|path| path.is_dir());
     for copy in inner.chain([run.to_owned()]).flat_map(|folder| journal_files(&folder).unwrap_or_default()) {
         let name = copy.file_name().unwrap_or_default().to_string_lossy().into_owned();
-        let Some(origin) = name.starts_with(host).then(|| journal::read(&copy).ok()).flatten().map(|read| read.origin)
+        let Some(origin) = name.starts_with(&host).then(|| journal::read(&copy).ok()).flatten().map(|read| read.origin)
         else {
             continue;
         };

@@ -13,7 +13,6 @@ use signal_hook::iterator::exfiltrator::WithOrigin;
 use signal_hook::low_level::siginfo::Cause;
 
 use crate::output;
-use crate::stall::Guard;
 use crate::tree::{Member, Tree};
 
 /// Signals that ask the job to end, and those that are only passed on.
@@ -23,14 +22,17 @@ const OTHERS: [Signal; 2] = [Signal::USR1, Signal::USR2];
 const TICK: Duration = Duration::from_millis(25);
 /// How long a profiler gets to save its report, once it has been asked to end.
 const PROFILER_GRACE: Duration = Duration::from_secs(8);
-/// How long a stalled job gets. It is not expected to react.
-const STALLED_GRACE: Duration = Duration::from_secs(4);
-/// What a stalled job is sent first. Nsight Compute saves its report on SIGINT.
+/// How long a job that we end gets. If it has stalled, it will not react at all.
+const ENDING_GRACE: Duration = Duration::from_secs(4);
+/// What such a job is sent first. Nsight Compute saves its report on SIGINT.
 const POLITELY: Received = Received { signal: Signal::INT, from_terminal: false };
 /// How long leftover processes get after each signal.
 const LEFTOVER_GRACE: Duration = Duration::from_secs(2);
 /// The same under `run`, while one of them handles the signal and so may be saving a checkpoint.
 const CHECKPOINT_GRACE: Duration = Duration::from_secs(30);
+
+/// Asked often while a job runs; the job is ended when it says so.
+pub type MustEnd<'a> = &'a mut dyn FnMut(&Tree) -> bool;
 
 pub struct Supervisor {
     tree: Tree,
@@ -48,8 +50,8 @@ pub struct Outcome {
     pub status: ExitStatus,
     /// The signal by which we were asked to end.
     pub interrupted: Option<Received>,
-    /// Whether the stall guard ended the job.
-    pub stalled: bool,
+    /// Whether the caller had the job ended.
+    pub ended_by_us: bool,
 }
 
 impl Outcome {
@@ -100,11 +102,11 @@ impl Supervisor {
     }
 
     /// Runs a job with our own streams. It decides by itself how long it takes to end.
-    pub fn run(&self, command: Command, guard: &mut Guard) -> Result<Outcome> {
-        let outcome = self.watch(command, guard, None, &crossbeam_channel::never(), &mut |_| ())?;
+    pub fn run(&self, command: Command, must_end: MustEnd) -> Result<Outcome> {
+        let outcome = self.watch(command, must_end, None, &crossbeam_channel::never(), &mut |_| ())?;
         if outcome.interrupted.is_some() {
             self.sweep(outcome.interrupted, CHECKPOINT_GRACE);
-        } else if outcome.stalled {
+        } else if outcome.ended_by_us {
             self.sweep(Some(POLITELY), LEFTOVER_GRACE);
         }
         Ok(outcome)
@@ -114,7 +116,7 @@ impl Supervisor {
     pub fn run_captured(
         &self,
         mut command: Command,
-        guard: &mut Guard,
+        must_end: MustEnd,
         on_line: &mut dyn FnMut(&[u8]),
     ) -> Result<Outcome> {
         let (reader, writer) = std::io::pipe()?;
@@ -123,7 +125,7 @@ impl Supervisor {
         unsafe { command.pre_exec(|| Ok(process::set_parent_process_death_signal(Some(Signal::TERM))?)) };
         let (sender, lines) = crossbeam_channel::bounded(256);
         std::thread::spawn(move || read_lines(reader, &sender));
-        let outcome = self.watch(command, guard, Some(PROFILER_GRACE), &lines, on_line)?;
+        let outcome = self.watch(command, must_end, Some(PROFILER_GRACE), &lines, on_line)?;
         self.sweep(outcome.interrupted, LEFTOVER_GRACE);
         while let Ok(line) = lines.recv_timeout(LEFTOVER_GRACE) {
             on_line(&line);
@@ -139,7 +141,7 @@ impl Supervisor {
     fn watch(
         &self,
         mut command: Command,
-        guard: &mut Guard,
+        must_end: MustEnd,
         grace: Option<Duration>,
         lines: &Receiver<Vec<u8>>,
         on_line: &mut dyn FnMut(&[u8]),
@@ -149,7 +151,7 @@ impl Supervisor {
         drop(command);
         let (root, mut lines) = (Pid::from_child(&child), lines.clone());
         let (mut interrupted, mut hinted): (Option<(Received, Instant)>, bool) = (None, false);
-        let mut stalled: Option<Instant> = None;
+        let mut ending: Option<Instant> = None;
         loop {
             select! {
                 recv(self.signals) -> received => {
@@ -173,13 +175,13 @@ impl Supervisor {
                 // A terminal's signal may have ended the job before it has reached our channel.
                 let late = || (!status.success()).then(|| std::thread::sleep(TICK)).and_then(|()| self.interrupted());
                 let interrupted = interrupted.map(|(received, _)| received).or_else(late);
-                return Ok(Outcome { status, interrupted, stalled: stalled.is_some() });
+                return Ok(Outcome { status, interrupted, ended_by_us: ending.is_some() });
             }
-            if stalled.is_some_and(|since| since.elapsed() > STALLED_GRACE) {
+            if ending.is_some_and(|since| since.elapsed() > ENDING_GRACE) {
                 self.signal_all(Signal::KILL);
-            } else if stalled.is_none() && interrupted.is_none() && guard.must_end(&self.tree) {
+            } else if ending.is_none() && interrupted.is_none() && must_end(&self.tree) {
                 self.forward(root, POLITELY);
-                stalled = Some(Instant::now());
+                ending = Some(Instant::now());
             }
             let Some((Received { signal, .. }, since)) = interrupted else { continue };
             if grace.is_some_and(|grace| since.elapsed() > grace) {

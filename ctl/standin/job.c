@@ -18,6 +18,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/mman.h>
 #include <sys/prctl.h>
 #include <sys/wait.h>
 #include <unistd.h>
@@ -240,6 +241,13 @@ static void be_process(int process) {
     exit(0);
 }
 
+/* A communicator that some rank never joined still has its shared memory. */
+static void tidy_and_die(int signal_number) {
+    for (int id = 0; id < MAX_COMMS; id++) shm_unlink(ids[id].bytes);
+    signal(signal_number, SIG_DFL);
+    raise(signal_number);
+}
+
 int main(int count, char **arguments) {
     for (int option; (option = getopt(count, arguments, "+n:g:teb")) != -1;) {
         if (option == '?') return 2;
@@ -255,6 +263,7 @@ int main(int count, char **arguments) {
     pid_t children[MAX_RANKS];
     for (int process = 0; process < processes; process++)
         if (!(children[process] = fork())) be_process(process);
+    signal(SIGINT, tidy_and_die);
     /* Like torchrun, end the other ranks when one fails. */
     int failure = 0, status;
     for (pid_t ended; (ended = wait(&status)) > 0;) {

@@ -33,7 +33,7 @@ fn bad_flags() {
         ("--select kernel=ncclDev* --replay kernel", "NCCL's kernels hang"),
         ("--select kernel=gemm,span=2 --replay kernel", "use count="),
         ("--select op=send skip=3", "unexpected argument 'skip=3'"),
-        ("", "nothing is selected"),
+        ("--dry-run", "nothing is selected"),
     ] {
         refused(&sandbox, &[], &format!("ncu --ncu FAKE {flags} -- JOB"), cause);
     }
@@ -80,6 +80,20 @@ fn a_job_that_cannot_be_started() {
     ] {
         refused(&sandbox, &[], &format!("run -- {job}"), cause);
         refused(&sandbox, &[], &format!("ncu --ncu FAKE --select send -- {job}"), cause);
+    }
+}
+
+#[test]
+fn a_launcher_whose_processes_are_out_of_reach() {
+    let sandbox = Sandbox::new();
+    for (launcher, advice) in [
+        ("srun", "`srun -N1 -n1 … rangeshim"),
+        ("sbatch", "inside the batch script"),
+        ("docker", "`docker … rangeshim"),
+    ] {
+        std::os::unix::fs::symlink("/bin/true", sandbox.path(launcher)).unwrap();
+        refused(&sandbox, &[], &format!("ncu --ncu FAKE --select send -- ./{launcher} job"), advice);
+        refused(&sandbox, &[], &format!("list -- ./{launcher} job"), advice);
     }
 }
 

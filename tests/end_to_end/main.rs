@@ -8,6 +8,7 @@ mod graphs;
 mod harmless;
 mod journals;
 mod kernels;
+mod list;
 mod loader;
 mod ncu;
 mod outside;

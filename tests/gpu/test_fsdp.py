@@ -1,5 +1,7 @@
 """An unchanged FSDP job under torchrun."""
 
+import json
+
 from conftest import JOBS, assert_holds, assert_measured, torchrun
 
 
@@ -27,3 +29,19 @@ def test_losses_are_the_same_bit_for_bit(bench):
     assert [range_["rank"] for range_ in ranges] == [0, 0, 0, 1, 1, 1]
     for range_ in ranges:
         assert_holds(range_, "ncclDevKernel_ReduceScatter")
+
+
+def test_list_finds_the_step_and_its_selectors_pick_their_rows(bench):
+    done = bench.rangeshim("list", "--format", "json", "--settle", "1s", "--", *torchrun("train.py", "1000000"))
+    rows = json.loads(done.stdout)["collectives"]
+    assert [(row["op"], row["per_step"], row["ranks"]) for row in rows] == [
+        ("allgather", 6, [0, 1]),
+        ("reducescatter", 3, [0, 1]),
+    ]
+    ranges = bench.ranges_of("--select", ";".join(row["selector"] for row in rows), job=torchrun("train.py"))
+    assert [(each["op"], each["size"]) for each in ranges] == [(row["op"], row["size"]) for row in rows]
+
+
+def test_ncu_needs_no_flag(bench):
+    (range_,) = bench.profile(job=torchrun("train.py"), timeout=120)["ranges"]
+    assert_measured(range_, "ncclDevKernel_AllGather")

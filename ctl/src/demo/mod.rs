@@ -43,8 +43,8 @@ fn on_gpu(demo: &cli::Demo, policy: Policy) -> Result<ExitCode> {
     output::say(format_args!("the demo is: rangeshim ncu --select {} -- rangeshim demo-job", policy.select));
     let choice = cli::Choice { select: vec![policy.select], ranks: Some(policy.ranks), marker: Some(policy.marker) };
     let job = vec![std::env::current_exe()?.into(), "demo-job".into()];
-    let launch =
-        cli::Launch { choice, policy: None, stall_timeout: None, out: demo.out.clone(), dry_run: demo.dry_run, job };
+    let start = cli::Start { out: demo.out.clone(), dry_run: demo.dry_run, stall_timeout: None, job };
+    let launch = cli::Launch { choice, policy: None, start };
     ncu::command(&cli::Ncu { launch, profiler: demo.profiler.clone() })
 }
 
@@ -73,9 +73,9 @@ fn on_standins(demo: &cli::Demo, policy: &Policy) -> Result<ExitCode> {
     let run = RunDir::open(demo.out.as_deref(), &manifest)?;
     let mut command = job.set(vars::DIR, &run.path).command();
     command.env_remove(vars::POLICY).env_remove(vars::RANK).env(vars::LOG, "off");
-    let outcome = supervisor.run_captured(command, &mut Guard::for_profiler(&run.path, None), &mut |line| {
-        _ = std::io::stderr().write_all(line)
-    })?;
+    let mut guard = Guard::for_profiler(&run.path, None);
+    let outcome = supervisor
+        .run_captured(command, &mut |tree| guard.must_end(tree), &mut |line| _ = std::io::stderr().write_all(line))?;
     if let Some(signal) = outcome.interrupted {
         drop(run);
         return Ok(signal.exit());

@@ -26,7 +26,7 @@ use crate::report::{self, Report};
 use crate::rundir::{Manifest, RunDir};
 use crate::stall::Guard;
 use crate::supervise::{Received, Supervisor};
-use crate::{cli, output};
+use crate::{cli, list, output};
 
 /// ncu's options that we write, and what to use in their place.
 const RESERVED: [(&[&str], &str); 6] = [
@@ -43,7 +43,10 @@ const WATCHDOGS: [&str; 2] = ["TORCH_NCCL_ASYNC_ERROR_HANDLING", "TORCH_NCCL_ENA
 
 pub fn command(cli::Ncu { launch, profiler }: &cli::Ncu) -> Result<ExitCode> {
     let mut policy = launch.policy()?;
-    ensure!(!policy.select.is_empty(), "nothing is selected; add for example --select op=allreduce,skip=10");
+    ensure!(
+        !(policy.select.is_empty() && (launch.start.dry_run || profiler.replay == Replay::Kernel)),
+        "nothing is selected, which --dry-run and --replay kernel need; `rangeshim list` shows selectors"
+    );
     ensure!(
         policy.marker != Marker::None,
         "with the marker `none`, ncu would see no range; use profiler, nvtx or both"
@@ -63,7 +66,8 @@ pub fn command(cli::Ncu { launch, profiler }: &cli::Ncu) -> Result<ExitCode> {
         "this is one of several tasks, which ncu cannot relaunch together; put it around the launcher on one node, as in \
          `rangeshim ncu … -- mpirun -np 2 app`"
     );
-    let job = Job::preloaded(&launch.job)?;
+    let job = Job::preloaded(&launch.start.job)?;
+    job.check_is_within_reach("ncu")?;
     let ncu = Ncu::find(profiler.ncu.as_deref())?;
     let request = Request::new(&profiler.metrics, &ncu)?;
     if profiler.replay == Replay::Kernel && !request.takes_one_pass() {
@@ -77,18 +81,26 @@ pub fn command(cli::Ncu { launch, profiler }: &cli::Ncu) -> Result<ExitCode> {
             "these metrics may take several passes. Each launches the job again, so it may write or resume checkpoints",
         );
     }
-    let manifest = Manifest::new("ncu", &launch.job, &policy);
-    let mut session = Session { ncu, request, policy, job, options: profiler, stall_timeout: launch.stall_timeout };
-    if launch.dry_run {
-        let run = RunDir::planned(launch.out.as_deref(), &manifest)?;
+    let supervisor = Supervisor::new()?;
+    if policy.select.is_empty() {
+        RunDir::check_is_free(launch.start.out.as_deref())?;
+        policy.select = match list::choose(&supervisor, &job, &policy.ranks, launch.start.stall_timeout)? {
+            Ok(selection) => selection,
+            Err(signal) => return Ok(signal.exit()),
+        };
+    }
+    let manifest = Manifest::new("ncu", &launch.start.job, &policy);
+    let mut session =
+        Session { ncu, request, policy, job, options: profiler, stall_timeout: launch.start.stall_timeout };
+    if launch.start.dry_run {
+        let run = RunDir::planned(launch.start.out.as_deref(), &manifest)?;
         for turn in turns(&session.policy.ranks) {
             session.invocation(&turn, &profile_of(&run, &turn)).print()?;
         }
         return Ok(ExitCode::SUCCESS);
     }
 
-    let supervisor = Supervisor::new()?;
-    let run = RunDir::open(launch.out.as_deref(), &manifest)?;
+    let run = RunDir::open(launch.start.out.as_deref(), &manifest)?;
     let interrupted = session.profile_each_rank(&supervisor, &run.path)?;
     let path = run.path.clone();
     drop(run);
@@ -193,13 +205,14 @@ impl Session<'_> {
             let mut console = Console::new(format!("rank {turn}"), File::create(profile.log())?);
             let command = self.invocation(turn, profile).command();
             let mut guard = Guard::for_profiler(&profile.folder, self.stall_timeout);
-            let outcome = supervisor.run_captured(command, &mut guard, &mut |line| console.line(line))?;
+            let outcome =
+                supervisor.run_captured(command, &mut |tree| guard.must_end(tree), &mut |line| console.line(line))?;
             let mut findings = console.finish();
             if outcome.interrupted.is_none() && self.request.drop_refused(&findings.refused) {
                 fs::remove_dir_all(&profile.folder)?;
                 continue;
             }
-            if outcome.stalled {
+            if outcome.ended_by_us {
                 findings.errors.clear();
             } else if !outcome.status.success() && findings.errors.is_empty() && !profile.report().exists() {
                 findings.errors.push(format!("it ended with status {}", outcome.code()));
@@ -214,7 +227,7 @@ impl Session<'_> {
             let finished = outcome.interrupted.is_none();
             profile.write_summary(&Summary {
                 finished,
-                stalled_after: outcome.stalled.then(|| format!("{:?}", guard.timeout())),
+                stalled_after: outcome.ended_by_us.then(|| format!("{:?}", guard.timeout())),
                 passes: findings.passes,
                 errors: findings.errors,
                 ..summary

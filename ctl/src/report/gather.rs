@@ -15,7 +15,7 @@ use crate::ncu::profile::{Profile, Summary};
 use crate::ncu::results::Measured;
 use crate::rundir::{self, Manifest};
 
-const NO_NCCL: &str = "no process of the job made an NCCL communicator. It may have ended before that, have one rank, \
+pub const NO_NCCL: &str = "no process of the job made an NCCL communicator. It may have ended before that, have one rank, \
                        or have been started in a way that drops LD_PRELOAD";
 
 /// Metrics that are zero only if no kernel ran.

@@ -9,6 +9,7 @@ use std::process::ExitCode;
 
 use anyhow::Result;
 
+pub use self::gather::NO_NCCL;
 pub use self::model::Report;
 use crate::cli::{self, Format};
 use crate::{output, rundir};

@@ -7,7 +7,7 @@ use rangeshim_protocol::spelling::counted;
 use serde_json::Value;
 
 use super::model::{Range, Report};
-use crate::output;
+use crate::output::{self, cell};
 
 const STAND_INS: &str = "This ran over CPU stand-ins for CUDA and NCCL. No GPU was used, and nothing was measured.";
 
@@ -85,10 +85,6 @@ fn readable(value: &Value) -> String {
     let digits = if value.is_number() { text.find(|c: char| !c.is_ascii_digit()).unwrap_or(text.len()) } else { 0 };
     (1..digits).rev().filter(|at| (digits - at) % 3 == 0).for_each(|at| text.insert(at, ','));
     text
-}
-
-fn cell(value: Option<impl ToString>) -> String {
-    value.map(|value| value.to_string()).unwrap_or_default()
 }
 
 /// A row for each metric of each range, or one for a range without metrics.

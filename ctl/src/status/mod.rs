@@ -67,10 +67,7 @@ impl Status {
         let unreadable = journals::each(folder, |mut journal| {
             comparison.add(&journal);
             (journal.recent, journal.tallies) = (Vec::new(), Vec::new());
-            // Each replay pass leaves a journal.
-            if newest.get(&journal.identity.rank).is_none_or(|known| known.origin.started < journal.origin.started) {
-                newest.insert(journal.identity.rank, journal);
-            }
+            journals::keep_newest(&mut newest, journal);
         })?;
         let journals: Vec<_> = newest.into_values().collect();
 

@@ -58,6 +58,20 @@ impl Selector {
         span: 1,
     };
 
+    /// The selector that matches calls like this one and no others, and passes over `skip` of them.
+    pub fn for_calls_like(call: &Call, skip: u64) -> Selector {
+        Selector {
+            ops: Some(1 << call.op as u32),
+            size: call.size.map(|size| (size, size)),
+            dtypes: call.dtype.map(|dtype| 1 << dtype.code()),
+            nranks: Some(call.nranks),
+            peer: call.peer,
+            comm: Some(call.comm),
+            skip,
+            ..Selector::FIRST_CALL
+        }
+    }
+
     #[inline]
     pub fn matches(&self, call: &Call) -> bool {
         matches!(self.target, Target::Calls)

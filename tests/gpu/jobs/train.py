@@ -1,6 +1,7 @@
 """An ordinary FSDP2 training script, which knows nothing of any profiler."""
 
 import os
+import sys
 
 import torch
 import torch.distributed as dist
@@ -19,7 +20,7 @@ for module in [*blocks, model]:
 optimizer = torch.optim.AdamW(model.parameters(), lr=1e-3)
 
 torch.manual_seed(1 + rank)
-for step in range(6):
+for step in range(int(sys.argv[1]) if sys.argv[1:] else 6):
     batch = torch.randn(32, 512, device="cuda")
     loss = torch.nn.functional.mse_loss(model(batch), batch)
     loss.backward()
