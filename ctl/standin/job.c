@@ -1,10 +1,11 @@
 /* The stand-in job: a launcher, and ranks that follow a script given as arguments.
  *
- *   job [-n PROCESSES] [-g GPUS_EACH] [-t] [-e] [-b] STEP...
+ *   job [-n PROCESSES] [-g GPUS_EACH] [-t] [-e] [-b] [-m NAME] STEP...
  *
  *   -t  a thread for each GPU; otherwise one thread drives them all, with each call in a group
  *   -e  set no RANK, LOCAL_RANK or WORLD_SIZE
  *   -b  non-blocking communicators, with a watchdog thread that polls them as PyTorch's does
+ *   -m  be one of the PROCESSES that mpirun has started, which meet under NAME
  *
  * A step is [RANK/][~]NAME[:A[:B]][*TIMES]. `RANK/` keeps it to one rank, and `~` runs it on a new
  * thread that has no context. Operations take a count as A, and a root or peer as B. The script
@@ -35,7 +36,7 @@ struct rank {
 };
 
 static int processes = 2, gpus = 1, threaded, anonymous, nonblocking, world;
-static char **script;
+static char **script, *meeting;
 static ncclUniqueId ids[MAX_COMMS];
 static struct rank ranks[MAX_DEVICES];
 static pthread_mutex_t poll_lock = PTHREAD_MUTEX_INITIALIZER;
@@ -249,9 +250,10 @@ static void tidy_and_die(int signal_number) {
 }
 
 int main(int count, char **arguments) {
-    for (int option; (option = getopt(count, arguments, "+n:g:teb")) != -1;) {
+    for (int option; (option = getopt(count, arguments, "+n:g:tebm:")) != -1;) {
         if (option == '?') return 2;
         if (option == 'n') processes = atoi(optarg);
+        if (option == 'm') meeting = optarg;
         if (option == 'g') gpus = atoi(optarg);
         threaded |= option == 't', anonymous |= option == 'e', nonblocking |= option == 'b';
     }
@@ -259,6 +261,11 @@ int main(int count, char **arguments) {
     world = processes * gpus;
     if (processes < 1 || gpus < 1 || gpus > MAX_DEVICES || world > MAX_RANKS) return 2;
     for (int id = 0; id < MAX_COMMS; id++) ncclGetUniqueId(&ids[id]), ids[id].bytes[strlen(ids[id].bytes)] = 'a' + id;
+    for (int id = 0; meeting && id < MAX_COMMS; id++) {
+        memset(&ids[id], 0, sizeof ids[id]);
+        snprintf(ids[id].bytes, sizeof ids[id].bytes, "/rangeshim-standin-%s-%d", meeting, id);
+    }
+    if (meeting) anonymous = 1, be_process(atoi(getenv("OMPI_COMM_WORLD_RANK")));
 
     pid_t children[MAX_RANKS];
     for (int process = 0; process < processes; process++)

@@ -9,9 +9,11 @@ use crate::thread::{Thread, ThreadId};
 const OUTER: &str = "rangeshim";
 
 /// Whether a policy's markers wait for the GPU. NVTX ranges do under Nsight Compute, which sets
-/// this variable in its targets; under any other tool, waiting would only disturb the timeline.
+/// one of these variables in its targets; under any other tool, waiting would only disturb the timeline.
 pub fn synchronise(policy: &Policy) -> bool {
-    let under_ncu = || vars::get("NV_COMPUTE_PROFILER_PERFWORKS_DIR").is_some();
+    let under_ncu = || {
+        ["NV_COMPUTE_PROFILER_PERFWORKS_DIR", "NV_NSIGHT_INJECTION_PORT_BASE"].into_iter().find_map(vars::get).is_some()
+    };
     !policy.select.is_empty() && (policy.marker.uses_profiler() || (policy.marker.uses_nvtx() && under_ncu()))
 }
 

@@ -56,6 +56,8 @@ fn the_flags_follow_from_what_was_asked() {
     assert!(
         !flags("--select send --to-end").contains("--kill") && !flags("--select send,count=all").contains("--kill")
     );
+    assert!(flags("--select send").contains("--import-sass no"));
+    assert!(!flags("--select send --ncu-arg --import-source=yes").contains("--import-sass"));
     let mixed =
         flags("--select send --metrics speedoflight,set:nvlink,lts__t_bytes.sum --ncu-arg --cache-control=none");
     assert!(
@@ -129,7 +131,8 @@ fn no_range_or_an_empty_one_is_a_failure_with_a_reason() {
         assert!(!shown.contains("unit") && !shown.contains(".ncu-rep"), "{shown}");
     }
     ncu(&sandbox, &[("FAKE_ERROR", "ERR_NVGPUCTRPERM")], "--select reduce -- JOB")
-        .failed_with("error: ncu: ERR_NVGPUCTRPERM");
+        .failed_with("error: ncu: ERR_NVGPUCTRPERM")
+        .said_once("--cap-add SYS_ADMIN");
 }
 
 #[test]

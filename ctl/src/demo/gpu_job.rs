@@ -3,7 +3,10 @@
 //! The command starts rank 0, which makes the communicator's id and starts rank 1 with it.
 
 use std::ffi::c_char;
+use std::io::{Read, Write};
+use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::ffi::OsStrExt;
+use std::os::unix::net::UnixStream;
 use std::os::unix::process::CommandExt;
 use std::process::{Command, ExitCode};
 
@@ -30,10 +33,15 @@ pub fn command(arguments: &cli::DemoJob) -> Result<ExitCode> {
     let gpus: usize = gpus.parse()?;
     if let Some(id) = vars::get(ID) {
         let id: Vec<c_char> = serde_json::from_str(&id)?;
-        work(1, gpus, Id::uninit(id.as_slice().try_into()?), arguments.steps)?;
+        let line = std::io::stdin().as_fd().try_clone_to_owned()?.into();
+        work(1, gpus, Id::uninit(id.as_slice().try_into()?), arguments.steps, line)?;
     } else {
         let id = Id::new().map_err(nccl_error)?;
-        let mut peer = rank_process(1, gpus)?.env(ID, serde_json::to_string(&id.internal()[..])?).spawn()?;
+        let (line, its_end) = UnixStream::pair()?;
+        let mut peer = rank_process(1, gpus)?
+            .stdin(OwnedFd::from(its_end))
+            .env(ID, serde_json::to_string(&id.internal()[..])?)
+            .spawn()?;
         // If rank 1 fails, rank 0 would wait for it for ever.
         let watcher = std::thread::spawn(move || {
             if !peer.wait().is_ok_and(|status| status.success()) {
@@ -41,7 +49,7 @@ pub fn command(arguments: &cli::DemoJob) -> Result<ExitCode> {
                 _ = process::kill_process(process::getpid(), Signal::KILL);
             }
         });
-        work(0, gpus, id, arguments.steps)?;
+        work(0, gpus, id, arguments.steps, line)?;
         watcher.join().map_err(|_| anyhow!("rank 1 was lost"))?;
         output::result(format!("{} steps on 2 ranks gave the right results\n", arguments.steps))?;
     }
@@ -82,7 +90,8 @@ fn nccl_error(error: NcclError) -> anyhow::Error {
     anyhow!("NCCL returned {:?}; NCCL_DEBUG=WARN shows why", error.0)
 }
 
-fn work(rank: usize, gpus: usize, id: Id, steps: u32) -> Result<()> {
+/// `line` leads to the other rank.
+fn work(rank: usize, gpus: usize, id: Id, steps: u32, mut line: UnixStream) -> Result<()> {
     let stream = CudaContext::new(rank % gpus).context("no CUDA context could be made")?.new_stream()?;
     let comm = Comm::from_rank(stream.clone(), rank, 2, id).map_err(nccl_error)?;
     let mine = stream.clone_htod(&vec![rank as f32 + 1.0; SHARE])?;
@@ -103,6 +112,8 @@ fn work(rank: usize, gpus: usize, id: Id, steps: u32) -> Result<()> {
         step().map_err(nccl_error)?;
         stream.synchronize()?;
     }
+    // cudarc ends a communicator by aborting it, which would cut off what the peer has yet to receive.
+    line.write_all(b".").and_then(|()| line.read_exact(&mut [0])).context("the other rank did not finish")?;
     let expected = [vec![2.0; SHARE], vec![4.0; SHARE]].concat();
     let broadcast = [stream.clone_dtoh(&received[0])?, stream.clone_dtoh(&received[1])?].concat();
     ensure!(

@@ -114,6 +114,8 @@ impl Request {
     /// One unknown metric would fail the whole run, and only once the job has reached its range.
     fn check(&mut self, ncu: &Ncu) -> Result<()> {
         let mut known = ncu.names(&["--query-metrics"]);
+        // Without a GPU or without permission, what it prints is advice.
+        known.retain(|name| name.contains("__"));
         let on_this_gpu = !known.is_empty();
         let listed = |name: &&str| !EXPRESSIONS.iter().chain(&UNLISTED).any(|prefix| name.starts_with(prefix));
         let named: Vec<_> = self

@@ -1,5 +1,6 @@
 //! `rangeshim ncu`: profiles the selection under `ncu --replay-mode app-range`.
 
+pub mod advice;
 mod console;
 pub mod metrics;
 pub mod profile;
@@ -253,8 +254,8 @@ impl Session<'_> {
         }
         let count = self.policy.select.total_ranges().filter(|_| !self.options.to_end).map(|count| count.to_string());
         flags.extend(count.iter().flat_map(|count| ["--kill", "yes", "--launch-count", count]));
-        // NCCL's machine code adds megabytes to a report.
-        let decided = self.options.ncu_arg.iter().any(|argument| argument.starts_with("--import-sass"));
+        // NCCL's machine code adds megabytes to a report. `--import-source` needs it, though.
+        let decided = self.options.ncu_arg.iter().any(|argument| argument.starts_with("--import-s"));
         if !self.request.wants_source() && !decided && self.ncu.has_option("--import-sass") {
             flags.extend(["--import-sass", "no"]);
         }

@@ -10,9 +10,9 @@ use rangeshim_protocol::{Marker, Ranks, silence};
 
 use super::journals;
 use super::model::{Range, Rank, Report};
-use crate::ncu::metrics;
 use crate::ncu::profile::{Profile, Summary};
 use crate::ncu::results::Measured;
+use crate::ncu::{advice, metrics};
 use crate::rundir::{self, Manifest};
 
 pub const NO_NCCL: &str = "no process of the job made an NCCL communicator. It may have ended before that, have one rank, \
@@ -105,7 +105,7 @@ impl Report {
             ));
             return Ok(());
         }
-        let ncu_said = summary.errors.iter().map(|error| format!("ncu: {error}"));
+        let ncu_said = summary.errors.iter().map(|error| advice::explain(error));
         let Some(journal) = chosen().find(measured).or_else(|| chosen().next()) else {
             // If ncu or the job failed before NCCL started, that is the whole reason.
             let nobody =
