@@ -38,15 +38,19 @@ pub fn command(cli::Run { launch }: &cli::Run) -> Result<ExitCode> {
 
     let supervisor = Supervisor::new()?;
     let run = RunDir::open(launch.start.out.as_deref(), &manifest)?;
+    // Each task would read the journals of all, and say the same.
+    let speaks = run.is_first_task();
+    let watches = speaks || launch.start.stall_timeout.is_some();
     let mut guard = Guard::for_job(&run.path, launch.start.stall_timeout);
-    let outcome = supervisor.run(job.set(vars::DIR, &run.path).command(), &mut |tree| guard.must_end(tree))?;
+    let outcome =
+        supervisor.run(job.set(vars::DIR, &run.path).command(), &mut |tree| watches && guard.must_end(tree))?;
     let path = run.path.clone();
     drop(run);
     if outcome.ended_by_us {
         return Ok(STALLED.into());
     }
     // Nothing that goes wrong from here on may change the job's exit code.
-    if !manifest.select.is_empty() && outcome.interrupted.is_none() {
+    if speaks && !manifest.select.is_empty() && outcome.interrupted.is_none() {
         match Report::load(&path) {
             Ok(report) => {
                 report.unsaid().for_each(output::warn);

@@ -76,7 +76,7 @@ struct Task {
     host: String,
     pid: u32,
     /// Its number within the launcher's step.
-    number: Option<String>,
+    number: Option<u32>,
     finished: bool,
 }
 
@@ -85,9 +85,16 @@ impl Task {
         Task {
             host: host(),
             pid: std::process::id(),
-            number: ["PMIX_RANK", "SLURM_PROCID"].into_iter().find_map(vars::get),
+            number: ["PMIX_RANK", "SLURM_PROCID"].into_iter().find_map(|name| vars::get(name)?.parse().ok()),
             finished: false,
         }
+    }
+
+    /// Within a step the name is the task's number, so that thousands of tasks need not read each other's.
+    fn file(&self, run: &Path) -> PathBuf {
+        let number = self.number.as_ref().filter(|_| launcher_step().is_some());
+        run.join(TASKS)
+            .join(number.map_or_else(|| format!("{}-{}.json", self.host, self.pid), |number| format!("{number}.json")))
     }
 }
 
@@ -127,8 +134,13 @@ impl RunDir {
         Ok(run)
     }
 
+    /// Whether this is the one task that speaks for a step.
+    pub fn is_first_task(&self) -> bool {
+        self.task.number.is_none_or(|number| number == 0)
+    }
+
     fn write_task(&self) -> Result<()> {
-        write_json(&self.path.join(TASKS).join(format!("{}-{}.json", self.task.host, self.task.pid)), &self.task)
+        write_json(&self.task.file(&self.path), &self.task)
     }
 }
 
@@ -147,7 +159,7 @@ fn taken(path: &Path) -> anyhow::Error {
 /// Starts a run in `path`, or joins the one there if it is the same job and still under way.
 fn enter(path: &Path, manifest: &Manifest, may_share: bool) -> Result<bool> {
     fs::create_dir_all(path)?;
-    if !journal_files(path)?.is_empty() && !path.join(MANIFEST).exists() {
+    if !path.join(MANIFEST).exists() && !journal_files(path)?.is_empty() {
         return Ok(false);
     }
     fs::create_dir_all(path.join(TASKS))?;
@@ -159,13 +171,13 @@ fn enter(path: &Path, manifest: &Manifest, may_share: bool) -> Result<bool> {
     }
     let Some(present) = Manifest::read(path)? else { return Ok(false) };
     let me = Task::this();
-    let tasks = tasks(path);
     let request = |run: &Manifest| [&run.command, &run.select, &run.ranks, &run.marker].map(String::clone);
     let same_request = request(&present) == request(manifest) && present.step == manifest.step;
-    let under_way = match manifest.step {
+    let under_way = match manifest.step.as_ref().and(me.number) {
         // Within one step, a number that has been seen means a second command in the same task.
-        Some(_) => tasks.iter().all(|task| task.number != me.number),
+        Some(_) => !me.file(path).exists(),
         None => {
+            let tasks = tasks(path);
             let alive = |task: &Task| task.host != me.host || tree::is_alive(task.pid);
             tasks.is_empty() || tasks.iter().any(|task| !task.finished && alive(task))
         }
@@ -214,8 +226,12 @@ pub fn journal_files(folder: &Path) -> Result<Vec<PathBuf>> {
 /// original behind. This moves such originals into the run directory and the folders in it.
 pub fn collect_journals(run: &Path) {
     let host = host();
-    let inner =
-        fs::read_dir(run).into_iter().flatten().flatten().map(|entry| entry.path()).filter(|path| path.is_dir());
+    let inner = fs::read_dir(run)
+        .into_iter()
+        .flatten()
+        .flatten()
+        .filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_dir()))
+        .map(|entry| entry.path());
     for copy in inner.chain([run.to_owned()]).flat_map(|folder| journal_files(&folder).unwrap_or_default()) {
         let name = copy.file_name().unwrap_or_default().to_string_lossy().into_owned();
         let Some(origin) = name.starts_with(&host).then(|| journal::read(&copy).ok()).flatten().map(|read| read.origin)

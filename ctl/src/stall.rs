@@ -57,7 +57,8 @@ impl Guard {
 
     /// Call this often. It prints the diagnosis of a stall, and says whether to end the job.
     pub fn must_end(&mut self, tree: &Tree) -> bool {
-        if self.looked.elapsed() < (self.timeout / 10).clamp(Duration::from_millis(50), Duration::from_secs(5)) {
+        let longest = Duration::from_secs(if self.ends_the_job { 5 } else { 60 });
+        if self.looked.elapsed() < (self.timeout / 10).clamp(Duration::from_millis(50), longest) {
             return false;
         }
         if self.has_moved() | self.is_writing(tree) {

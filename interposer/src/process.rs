@@ -72,6 +72,8 @@ pub fn observing() -> bool {
 
 /// After a fault of ours: leaves no range open, and looks at no further call.
 pub fn stand_down() {
+    quiet::set_guarding(false);
+    launches::watch_names(false);
     OBSERVING.store(false, Relaxed);
     for rank in Process::existing().into_iter().flat_map(Process::ranks) {
         Thread::with(|thread| ranges::cut_short(rank, thread, "of an internal fault"));

@@ -29,12 +29,11 @@ fn hold(batch: Batch, is_due: fn(&Cursor, &Cursor) -> bool) {
     if quiet::guarding() {
         for rank in batch.ranks().filter(|rank| rank.process.rank(1).is_some() && !rank.out_of_step.load(Relaxed)) {
             let leaders = || rank.process.ranks().filter(|leader| leader.is_chosen() && !batch.contains(leader));
-            let leads = |leader: &Rank| {
-                let mut cursors = leader.plan().cursors.iter().zip(&rank.plan().cursors);
-                cursors.any(|(theirs, ours)| is_due(theirs, ours)) && leader.shares_a_comm_with(rank)
+            let lags = |leader: &&Rank| {
+                leader.plan().cursors.iter().zip(&rank.plan().cursors).any(|(theirs, ours)| is_due(theirs, ours))
             };
-            if leaders().any(leads) {
-                guard::contain(|| wait(rank, || !leaders().any(leads)));
+            if leaders().any(|leader| lags(&leader)) {
+                guard::contain(|| wait(rank, || !leaders().filter(lags).any(|leader| leader.shares_a_comm_with(rank))));
             }
         }
     }
