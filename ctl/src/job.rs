@@ -7,7 +7,7 @@ use std::path::Path;
 use std::process::Command;
 
 use anyhow::{Context, Result, bail, ensure};
-use rangeshim_protocol::{duration, vars};
+use rangeshim_protocol::{Policy, duration, vars};
 
 use crate::{embedded, output};
 
@@ -38,8 +38,8 @@ impl Job {
 
     /// Refuses a launcher whose processes a daemon starts, where neither ncu nor we can reach them.
     pub fn check_is_within_reach(&self, command: &str) -> Result<()> {
-        let words: Vec<_> = self.argv.iter().map(|word| word.to_string_lossy()).collect();
-        let launcher = words[0].rsplit('/').next().unwrap_or_default();
+        let program = self.argv[0].to_string_lossy();
+        let launcher = program.rsplit('/').next().unwrap_or_default();
         let advice = match launcher {
             "srun" => format!("put it inside one task: `srun -N1 -n1 … rangeshim {command} … -- torchrun …`"),
             "sbatch" => format!("put `rangeshim {command} … -- torchrun …` inside the batch script"),
@@ -56,6 +56,13 @@ impl Job {
     pub fn set(&mut self, name: &'static str, value: impl Into<OsString>) -> &mut Job {
         self.variables.push((name, value.into()));
         self
+    }
+
+    /// Sets every part of a policy, so that none comes from the environment or a policy file.
+    pub fn set_policy(&mut self, policy: &Policy) -> &mut Job {
+        self.set(vars::SELECT, policy.select.to_string())
+            .set(vars::RANKS, policy.ranks.to_string())
+            .set(vars::MARKER, policy.marker.to_string())
     }
 
     pub fn command(&self) -> Command {

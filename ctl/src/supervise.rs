@@ -121,8 +121,7 @@ impl Supervisor {
     ) -> Result<Outcome> {
         let (reader, writer) = std::io::pipe()?;
         command.stdout(writer.try_clone()?).stderr(writer);
-        // SAFETY: the closure makes one system call, which is allowed between fork and exec.
-        unsafe { command.pre_exec(|| Ok(process::set_parent_process_death_signal(Some(Signal::TERM))?)) };
+        signal_when_we_end(&mut command, Signal::TERM);
         let (sender, lines) = crossbeam_channel::bounded(256);
         std::thread::spawn(move || read_lines(reader, &sender));
         let outcome = self.watch(command, must_end, Some(PROFILER_GRACE), &lines, on_line)?;
@@ -248,6 +247,12 @@ impl Supervisor {
             pids.join(", ")
         ));
     }
+}
+
+/// Has the kernel send `signal` to the command's process if we end before it, even by SIGKILL.
+pub fn signal_when_we_end(command: &mut Command, signal: Signal) {
+    // SAFETY: the closure makes one system call, which is allowed between fork and exec.
+    unsafe { command.pre_exec(move || Ok(process::set_parent_process_death_signal(Some(signal))?)) };
 }
 
 /// Collects every child that has ended, orphans too, and returns the status of `root` if it is one.

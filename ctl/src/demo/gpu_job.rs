@@ -7,7 +7,6 @@ use std::io::{Read, Write};
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::net::UnixStream;
-use std::os::unix::process::CommandExt;
 use std::process::{Command, ExitCode};
 
 use anyhow::{Context, Result, anyhow, ensure};
@@ -18,7 +17,7 @@ use rangeshim_protocol::vars;
 use rustix::process::{self, Signal};
 
 use super::machine;
-use crate::{cli, embedded, output};
+use crate::{cli, embedded, output, supervise};
 
 /// Elements that each rank contributes. So few that a rank can send them all without waiting, which
 /// keeps a range short where the two share a GPU.
@@ -81,8 +80,7 @@ fn rank_process(rank: usize, gpus: usize) -> Result<Command> {
         // NCCL refuses two ranks on one GPU, unless it takes them for different hosts.
         command.env("NCCL_HOSTID", format!("rangeshim-demo-{rank}"));
     }
-    // SAFETY: the closure makes one system call, which is allowed between fork and exec.
-    unsafe { command.pre_exec(|| Ok(process::set_parent_process_death_signal(Some(Signal::KILL))?)) };
+    supervise::signal_when_we_end(&mut command, Signal::KILL);
     Ok(command)
 }
 

@@ -60,10 +60,7 @@ fn on_standins(demo: &cli::Demo, policy: &Policy) -> Result<ExitCode> {
     manifest.stand_ins = true;
     let mut job = Job::preloaded(&argv)?;
     // It comes before the job's own search path, and could lead to a real driver or NCCL.
-    job.set("LD_LIBRARY_PATH", program.parent().unwrap_or(&program))
-        .set(vars::SELECT, policy.select.to_string())
-        .set(vars::RANKS, policy.ranks.to_string())
-        .set(vars::MARKER, policy.marker.to_string());
+    job.set("LD_LIBRARY_PATH", program.parent().unwrap_or(&program)).set_policy(policy);
     if demo.dry_run {
         job.set(vars::DIR, RunDir::planned(demo.out.as_deref(), &manifest)?).print()?;
         return Ok(ExitCode::SUCCESS);

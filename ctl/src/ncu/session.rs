@@ -162,10 +162,7 @@ impl Session<'_> {
         for watchdog in WATCHDOGS.into_iter().filter(|name| vars::get(name).is_none()) {
             job.set(watchdog, "0");
         }
-        job.set(vars::SELECT, self.policy.select.to_string())
-            .set(vars::RANKS, turn.to_string())
-            .set(vars::MARKER, self.policy.marker.to_string())
-            .set(vars::DIR, &profile.folder);
+        job.set_policy(&Policy { ranks: turn.clone(), ..self.policy.clone() }).set(vars::DIR, &profile.folder);
         job
     }
 }
