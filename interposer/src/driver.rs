@@ -52,11 +52,13 @@ macro_rules! functions {
             /// # Safety
             /// `handle` must be the driver's, from `dlopen`.
             unsafe fn from_handle(handle: *mut libc::c_void) -> Driver {
+                // SAFETY: the caller vouches for the handle.
+                let find = |symbol| past_tools(symbol).unwrap_or_else(|| unsafe { loader::lookup(handle, symbol) });
                 // SAFETY: each symbol has the signature that `cuda.h` gives it, and 0 becomes `None`.
                 unsafe {
                     Driver {
                         $($method: std::mem::transmute::<usize, Option<unsafe extern "C" fn($($type),*) -> c_int>>(
-                            loader::lookup(handle, $symbol),
+                            find($symbol),
                         ),)*
                     }
                 }
@@ -94,6 +96,14 @@ functions! {
     kernel_get_name = c"cuKernelGetName"(name: &mut *const c_char, function: Function);
 }
 
+const LIBRARY: &CStr = c"libcuda.so.1";
+
+/// The functions that must come from the driver's own file. Nothing tells a `CUkernel` from a
+/// `CUfunction` except that the driver refuses the wrong one, and Nsight Compute's wrapper crashes on it.
+fn past_tools(symbol: &CStr) -> Option<usize> {
+    [c"cuFuncGetName", c"cuKernelGetName"].contains(&symbol).then(|| loader::scope::in_library(symbol, LIBRARY))?
+}
+
 impl Driver {
     /// The driver, if the job has loaded it.
     ///
@@ -105,7 +115,7 @@ impl Driver {
             // SAFETY: with RTLD_NOLOAD nothing is loaded, the handle is used only if there is one,
             // and `dlerror` clears what functions missing from an older driver have left.
             unsafe {
-                let handle = libc::dlopen(c"libcuda.so.1".as_ptr(), libc::RTLD_LAZY | libc::RTLD_NOLOAD);
+                let handle = libc::dlopen(LIBRARY.as_ptr(), libc::RTLD_LAZY | libc::RTLD_NOLOAD);
                 let driver = (!handle.is_null()).then(|| Box::new(Driver::from_handle(handle)));
                 libc::dlerror();
                 driver.ok_or(())

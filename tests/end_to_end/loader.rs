@@ -175,3 +175,12 @@ fn another_preloaded_tool_is_called_once_and_makes_no_cycle() {
         assert_eq!((range.calls, range.launches), (2, 3));
     }
 }
+
+#[test]
+fn a_tool_that_answers_for_the_driver_gets_our_markers_and_is_never_asked_for_a_name() {
+    let sandbox = Sandbox::new();
+    let tool = sandbox.compile("as_the_driver.c", "tool.so", &[CUDA]);
+    let done = sandbox.job(&format!("select=reduce dir=run LD_PRELOAD={LIBRARY}:{}", tool.display()), "reduce");
+    assert_eq!(done.out, "start\n");
+    assert_eq!(sandbox.journals("run")[0].ranges[0].kernels[0].name, "ncclDevKernel_Reduce_standin");
+}

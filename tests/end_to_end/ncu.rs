@@ -87,7 +87,7 @@ fn several_ranks_are_profiled_one_after_the_other_into_one_report() {
 
 #[test]
 fn each_range_gets_its_own_metrics_with_labels_or_without() {
-    for marker in ["both", "profiler"] {
+    for marker in ["both", "profiler", "nvtx"] {
         let select = format!("--format json --marker {marker} --select gather,span=3;reduce");
         let report = ncu(&Sandbox::new(), &[], &format!("{select} -- JOB reduce gather*3")).succeeded().json();
         let values = [0, 1].map(|index| {

@@ -32,7 +32,8 @@ def test_pytorch(torch_ranges, label, kernel):
 
 
 def test_accelerate_launch(bench):
-    job = ["accelerate", "launch", "--multi_gpu", "--num_processes", "2", JOBS / "accelerated.py"]
+    flags = ["--multi_gpu", "--num_processes", "2", "--main_process_port", "29512"]
+    job = ["accelerate", "launch", *flags, JOBS / "accelerated.py"]
     (range_,) = bench.ranges_of("--select", "op=allreduce,size=100KiB,skip=1", job=job)
     assert_holds(range_, "ncclDevKernel_AllReduce")
 

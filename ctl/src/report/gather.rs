@@ -140,8 +140,9 @@ impl Report {
             return Ok(());
         }
         results.retain(|result| result.pid == journal.origin.pid);
-        // Without labels only the order tells results apart, and then none may be missing or extra.
-        let in_order = !marker.uses_nvtx() && results.len() as u64 == journal.ranges_made;
+        // With NVTX alone, ncu starts at the outer range, before there is a label. Without labels only
+        // the order tells results apart, and then none may be missing or extra.
+        let in_order = marker != Marker::Both && results.len() as u64 == journal.ranges_made;
         for recorded in &journal.ranges {
             let mut range = Range::new(journal, recorded);
             let result = results
