@@ -131,8 +131,16 @@ int cuCtxPushCurrent_v2(CUcontext context) { return stack[++top] = context, 0; }
 int cuCtxPopCurrent_v2(CUcontext *context) { return top ? (*context = stack[top--], 0) : INVALID_CONTEXT; }
 int cuCtxGetDevice(int *device) { return CURRENT ? (*device = CURRENT - contexts, 0) : INVALID_CONTEXT; }
 int cuCtxSynchronize(void) { return CURRENT ? (drain(CURRENT), 0) : INVALID_CONTEXT; }
-int cuFuncGetName(const char **name, CUfunction kernel) { return *name = kernel->name, 0; }
+int cuFuncGetName(const char **name, CUfunction kernel) { return kernel->in_library ? INVALID_VALUE : (*name = kernel->name, 0); }
+int cuKernelGetName(const char **name, CUfunction kernel) { return kernel->in_library ? (*name = kernel->name, 0) : INVALID_VALUE; }
+int cuKernelGetFunction(CUfunction *function, CUfunction kernel) { return *function = kernel, 0; }
 int cuStreamDestroy_v2(CUstream stream) { return resolve(stream)->destroyed = 1, 0; }
+
+int cuLibraryGetKernel(CUfunction *out, void *library, const char *name) {
+    struct kernel *kernel = malloc(sizeof *kernel);
+    *kernel = (struct kernel){strdup(name), NULL, 1};
+    return *out = kernel, library ? INVALID_VALUE : 0;
+}
 
 int cuStreamCreate(CUstream *stream, unsigned flags) {
     if (!CURRENT || flags > 1) return INVALID_CONTEXT;
@@ -254,7 +262,7 @@ int cuGetProcAddress_v2(const char *name, void **function, int version, uint64_t
     const struct { const char *name; void *legacy, *per_thread; } table[] = {
         PER_THREAD(cuLaunchKernel), PER_THREAD(cuLaunchKernelEx), PER_THREAD(cuLaunchCooperativeKernel),
         ENTRY(cuCtxGetDevice), ENTRY(cuCtxGetCurrent), ENTRY(cuCtxSetCurrent), ENTRY(cuDevicePrimaryCtxRetain),
-        ENTRY(cuProfilerStart), ENTRY(cuProfilerStop), ENTRY(cuGraphLaunch),
+        ENTRY(cuProfilerStart), ENTRY(cuProfilerStop), ENTRY(cuGraphLaunch), ENTRY(cuKernelGetFunction),
     };
     if (!name || !function) return INVALID_VALUE;
     *function = NULL;

@@ -137,9 +137,8 @@ static int gpu_step(struct rank *me, const char *name, const char *text) {
             ?: cuGraphClone(&graph, parent) ?: cuGraphInstantiateWithFlags(&me->graph, graph, 0);
     if IS("replay") return cuGraphLaunch(me->graph, stream);
     if (!IS("kernel")) return UNKNOWN;
-    struct kernel *kernel = malloc(sizeof *kernel);
-    *kernel = (struct kernel){strdup(text), NULL};
-    return cuLaunchKernel(kernel, 1, 2, 3, 4, 5, 6, 7, stream, NULL, NULL);
+    CUfunction kernel;
+    return cuLibraryGetKernel(&kernel, NULL, text) ?: cuLaunchKernel(kernel, 1, 2, 3, 4, 5, 6, 7, stream, NULL, NULL);
 }
 
 static int process_step(struct rank *me, const char *name, const char *text) {

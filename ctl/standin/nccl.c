@@ -55,6 +55,7 @@ static ncclComm_t pool;
 
 static struct {
     void (*trace)(const char *, ...);
+    int (*function)(CUfunction *, CUfunction);
     int (*launch)(const CUlaunchConfig *, CUfunction, void **, void **);
     int (*device)(int *), (*current)(CUcontext *), (*set_current)(CUcontext), (*retain)(CUcontext *, int);
 } driver;
@@ -65,6 +66,7 @@ static void load_driver(void) {
     int (*resolve)(const char *, void *, int, uint64_t, int *) = dlsym(library, "cuGetProcAddress_v2");
     resolve("cuGetProcAddress", &resolve, 12000, 0, NULL);
     resolve("cuLaunchKernelEx", &driver.launch, 11060, 0, NULL);
+    resolve("cuKernelGetFunction", &driver.function, 12000, 0, NULL);
     resolve("cuCtxGetDevice", &driver.device, 2000, 0, NULL);
     resolve("cuCtxGetCurrent", &driver.current, 4000, 0, NULL);
     resolve("cuCtxSetCurrent", &driver.set_current, 4000, 0, NULL);
@@ -151,6 +153,7 @@ static void *launch_all(void *parameter) {
         driver.current(&callers);
         driver.retain(&own, first->comm->device);
         driver.set_current(own);
+        driver.function(&first->kernel, first->kernel);
         driver.launch(&config, first->kernel, (void **)&kernels[i], NULL);
         driver.set_current(callers);
     }
@@ -282,7 +285,7 @@ static int enqueue(enum kind kind, CUfunction kernel, size_t count, int peer, TA
 
 #define TRACE(format, ...) if (driver.trace) driver.trace("call %s " format, __func__, __VA_ARGS__)
 #define ENQUEUE(kind, name, count, peer)                                                                               \
-    static const struct kernel kernel = {"ncclDevKernel_" #name "_" COPY, run};                                        \
+    static const struct kernel kernel = {"ncclDevKernel_" #name "_" COPY, run, 0};                                     \
     return enqueue(kind, &kernel, count, peer, comm, stream)
 #define UNPACK(...) __VA_ARGS__
 #define COLLECTIVE(name, middle, op, root)                                                                             \
@@ -310,7 +313,7 @@ int ncclBcast(void *buffer, size_t count, int type, int root, TAIL) {
 
 /* Up to 2.23, NCCL wraps these two in a public group. */
 static int transfer(enum kind kind, size_t count, int peer, TAIL) {
-    static const struct kernel kernel = {"ncclDevKernel_SendRecv_" COPY, run};
+    static const struct kernel kernel = {"ncclDevKernel_SendRecv_" COPY, run, 0};
     ncclGroupStart();
     int result = enqueue(kind, &kernel, count, peer, comm, stream), ended = ncclGroupEnd();
     return result ?: ended;

@@ -17,6 +17,7 @@ typedef struct graph *CUgraph;
 typedef const struct kernel {
     const char *name;
     void (*body)(void *);
+    int in_library; /* It stands for a CUkernel. */
 } *CUfunction;
 
 typedef struct {
@@ -42,6 +43,7 @@ int cuGraphClone(CUgraph *clone, CUgraph graph);
 int cuGraphAddChildGraphNode(void *node, CUgraph graph, void *after, size_t count, CUgraph child);
 int cuGraphDestroy(CUgraph graph);
 int cuGraphLaunch(CUgraph executable, CUstream stream);
+int cuLibraryGetKernel(CUfunction *kernel, void *library, const char *name);
 int cuProfilerStart(void);
 int cuProfilerStop(void);
 int cuLaunchKernel(CUfunction kernel, unsigned gx, unsigned gy, unsigned gz, unsigned bx, unsigned by, unsigned bz,

@@ -4,6 +4,7 @@ use std::ffi::{CStr, c_char, c_int};
 
 use once_cell::race::OnceBox;
 
+use crate::handles::{self, Kind};
 use crate::loader;
 use crate::ranges::Place;
 
@@ -52,13 +53,11 @@ macro_rules! functions {
             /// # Safety
             /// `handle` must be the driver's, from `dlopen`.
             unsafe fn from_handle(handle: *mut libc::c_void) -> Driver {
-                // SAFETY: the caller vouches for the handle.
-                let find = |symbol| past_tools(symbol).unwrap_or_else(|| unsafe { loader::lookup(handle, symbol) });
                 // SAFETY: each symbol has the signature that `cuda.h` gives it, and 0 becomes `None`.
                 unsafe {
                     Driver {
                         $($method: std::mem::transmute::<usize, Option<unsafe extern "C" fn($($type),*) -> c_int>>(
-                            find($symbol),
+                            loader::lookup(handle, $symbol),
                         ),)*
                     }
                 }
@@ -96,14 +95,6 @@ functions! {
     kernel_get_name = c"cuKernelGetName"(name: &mut *const c_char, function: Function);
 }
 
-const LIBRARY: &CStr = c"libcuda.so.1";
-
-/// The functions that must come from the driver's own file. Nothing tells a `CUkernel` from a
-/// `CUfunction` except that the driver refuses the wrong one, and Nsight Compute's wrapper crashes on it.
-fn past_tools(symbol: &CStr) -> Option<usize> {
-    [c"cuFuncGetName", c"cuKernelGetName"].contains(&symbol).then(|| loader::scope::in_library(symbol, LIBRARY))?
-}
-
 impl Driver {
     /// The driver, if the job has loaded it.
     ///
@@ -115,7 +106,7 @@ impl Driver {
             // SAFETY: with RTLD_NOLOAD nothing is loaded, the handle is used only if there is one,
             // and `dlerror` clears what functions missing from an older driver have left.
             unsafe {
-                let handle = libc::dlopen(LIBRARY.as_ptr(), libc::RTLD_LAZY | libc::RTLD_NOLOAD);
+                let handle = libc::dlopen(c"libcuda.so.1".as_ptr(), libc::RTLD_LAZY | libc::RTLD_NOLOAD);
                 let driver = (!handle.is_null()).then(|| Box::new(Driver::from_handle(handle)));
                 libc::dlerror();
                 driver.ok_or(())
@@ -197,8 +188,11 @@ impl Driver {
     /// Lends `work` the mangled name of a kernel. Drivers before CUDA 12.3 cannot tell it.
     pub fn with_kernel_name<T>(&self, function: Function, work: impl FnOnce(Option<&str>) -> T) -> T {
         let mut name = std::ptr::null();
-        let known = self.func_get_name(&mut name, function).or_else(|_| self.kernel_get_name(&mut name, function));
+        let known = handles::kinds_of(function).iter().any(|kind| match kind {
+            Kind::Function => self.func_get_name(&mut name, function).is_ok(),
+            Kind::Kernel => self.kernel_get_name(&mut name, function).is_ok(),
+        });
         // SAFETY: the driver's answer is a C string that lives as long as the kernel is loaded.
-        work((known.is_ok() && !name.is_null()).then(|| unsafe { CStr::from_ptr(name) }.to_string_lossy()).as_deref())
+        work((known && !name.is_null()).then(|| unsafe { CStr::from_ptr(name) }.to_string_lossy()).as_deref())
     }
 }

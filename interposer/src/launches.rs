@@ -23,7 +23,7 @@ static WATCH: AtomicUsize = AtomicUsize::new(BY_NAME);
 const BY_NAME: usize = 1;
 const RANGE: usize = 2;
 
-const UNNAMED: &str = "(unnamed: the driver is older than CUDA 12.3)";
+const UNNAMED: &str = "(unnamed)";
 
 const STATIC_NCCL: &str = "NCCL's kernels run here, but its calls cannot be seen: it is linked statically, or opened with \
     RTLD_DEEPBIND. So op= matches nothing, and NCCL's kernels get no range. kernel= still works for other kernels, and `app` \

@@ -14,6 +14,7 @@ mod comm;
 mod driver;
 mod graphs;
 mod guard;
+mod handles;
 mod hooks;
 mod identity;
 mod launches;

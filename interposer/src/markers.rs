@@ -1,5 +1,6 @@
 //! What a profiler sees of a range: NVTX labels, and the profiler's start and stop.
 
+use once_cell::race::OnceBool;
 use rangeshim_protocol::{Marker, Policy, vars};
 
 use crate::driver::{Context, Driver, Failure};
@@ -8,12 +9,16 @@ use crate::thread::{Thread, ThreadId};
 /// The outer NVTX range, which `--nvtx-include rangeshim/` selects.
 const OUTER: &str = "rangeshim";
 
-/// Whether a policy's markers wait for the GPU. NVTX ranges do under Nsight Compute, which sets
-/// one of these variables in its targets; under any other tool, waiting would only disturb the timeline.
+/// Nsight Compute sets one of these variables in its targets.
+pub fn under_ncu() -> bool {
+    static ANSWER: OnceBool = OnceBool::new();
+    let signs = ["NV_COMPUTE_PROFILER_PERFWORKS_DIR", "NV_NSIGHT_INJECTION_PORT_BASE"];
+    ANSWER.get_or_init(|| signs.into_iter().find_map(vars::get).is_some())
+}
+
+/// Whether a policy's markers wait for the GPU. NVTX ranges do under Nsight Compute; under any other
+/// tool, waiting would only disturb the timeline.
 pub fn synchronise(policy: &Policy) -> bool {
-    let under_ncu = || {
-        ["NV_COMPUTE_PROFILER_PERFWORKS_DIR", "NV_NSIGHT_INJECTION_PORT_BASE"].into_iter().find_map(vars::get).is_some()
-    };
     !policy.select.is_empty() && (policy.marker.uses_profiler() || (policy.marker.uses_nvtx() && under_ncu()))
 }
 

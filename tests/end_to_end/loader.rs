@@ -177,10 +177,12 @@ fn another_preloaded_tool_is_called_once_and_makes_no_cycle() {
 }
 
 #[test]
-fn a_tool_that_answers_for_the_driver_gets_our_markers_and_is_never_asked_for_a_name() {
+fn ncus_library_gets_our_markers_and_is_never_asked_about_a_handle_of_the_wrong_kind() {
     let sandbox = Sandbox::new();
     let tool = sandbox.compile("as_the_driver.c", "tool.so", &[CUDA]);
-    let done = sandbox.job(&format!("select=reduce dir=run LD_PRELOAD={LIBRARY}:{}", tool.display()), "reduce");
+    let under_ncu = format!("NV_NSIGHT_INJECTION_PORT_BASE=1 LD_PRELOAD={LIBRARY}:{}", tool.display());
+    let done = sandbox.job(&format!("select=reduce,span=2 dir=run {under_ncu}"), "reduce kernel:gemm reduce");
+    let kernels = sandbox.journals("run").remove(0).ranges.remove(0).kernels;
     assert_eq!(done.out, "start\n");
-    assert_eq!(sandbox.journals("run")[0].ranges[0].kernels[0].name, "ncclDevKernel_Reduce_standin");
+    assert!(kernels.iter().map(|kernel| &kernel.name).eq(["ncclDevKernel_Reduce_standin", "gemm"]));
 }

@@ -1,5 +1,6 @@
 """Fixtures for the tests that need a real GPU. docs/testing.md says how to run them."""
 
+import contextlib
 import csv
 import io
 import json
@@ -90,8 +91,12 @@ def mpirun(script):
 
 def processes_in(folder):
     """The pids of the processes that work in a folder."""
-    pids = [entry.name for entry in Path("/proc").iterdir() if entry.name.isdigit()]
-    return [pid for pid in pids if os.path.realpath(f"/proc/{pid}/cwd") == str(folder)]
+    found = []
+    for link in (entry / "cwd" for entry in Path("/proc").glob("[0-9]*")):
+        with contextlib.suppress(OSError):
+            if link.readlink() == folder:
+                found.append(link.parent.name)
+    return found
 
 
 def metric(range_, name):

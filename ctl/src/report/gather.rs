@@ -4,7 +4,7 @@ use std::ops::RangeInclusive;
 use std::path::Path;
 
 use anyhow::Result;
-use rangeshim_protocol::journal::{self, Liveness, RangeState, Snapshot};
+use rangeshim_protocol::journal::{self, Liveness, RangeState, Snapshot, Subject};
 use rangeshim_protocol::spelling::counted;
 use rangeshim_protocol::{Marker, Ranks, silence};
 
@@ -144,11 +144,13 @@ impl Report {
         // the order tells results apart, and then none may be missing or extra.
         let in_order = marker != Marker::Both && results.len() as u64 == journal.ranges_made;
         for recorded in &journal.ranges {
-            let mut range = Range::new(journal, recorded);
-            let result = results
-                .iter()
-                .position(|result| in_order || result.has_label(&range.label))
-                .map(|at| results.remove(at));
+            let label = recorded.label(journal.identity.rank);
+            let result =
+                results.iter().position(|result| in_order || result.has_label(&label)).map(|at| results.remove(at));
+            let mut range = match summary.kernel_replay && result.is_some() {
+                true => Range::new(journal, &as_replayed(recorded)),
+                false => Range::new(journal, recorded),
+            };
             let mixed = summary.kernel_replay && range.graph;
             let why_mixed =
                 "cannot be told apart from its graph's other kernels under --replay kernel; turn graphs off";
@@ -187,6 +189,13 @@ impl Report {
             if manifest.command == "ncu" { self.errors.push(message) } else { self.warn(message) }
         }
     }
+}
+
+/// Under kernel replay, ncu ends the job inside the last kernel's launch, before the journal has it.
+fn as_replayed(range: &journal::Range) -> journal::Range {
+    let (Subject::Kernel(name), 0) = (&range.subject, range.launches) else { return range.clone() };
+    let kernels = vec![journal::Kernel { name: name.clone(), launches: 1 }];
+    journal::Range { state: RangeState::Closed, launches: 1, kernels, ..range.clone() }
 }
 
 /// Where two launches of one rank differ in what their ranges held.

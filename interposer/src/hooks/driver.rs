@@ -7,6 +7,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use super::linked;
 use crate::driver::{Function, Stream};
+use crate::handles::{self, Kind};
 use crate::loader::{Hook, hook};
 use crate::{app, capture, graphs, guard, launches, quiet};
 
@@ -66,6 +67,31 @@ define_hooks! {
         // SAFETY: the driver is about to read the same structure; a null one is its to refuse.
         let stream = move || unsafe { config.as_ref() }.map_or(Stream(0), |config| config.stream).resolve(PER_THREAD);
         launches::launch(function, stream, forward)
+    };
+
+    [cuModuleGetFunction](out: *const usize, module: Ptr, name: Ptr) |_, forward| {
+        // SAFETY: the driver writes one handle there.
+        unsafe { handles::give(Kind::Function, out, 1, forward) }
+    };
+
+    [cuKernelGetFunction](out: *const usize, kernel: Ptr) |_, forward| {
+        // SAFETY: as above.
+        unsafe { handles::give(Kind::Function, out, 1, forward) }
+    };
+
+    [cuLibraryGetKernel](out: *const usize, library: Ptr, name: Ptr) |_, forward| {
+        // SAFETY: as above.
+        unsafe { handles::give(Kind::Kernel, out, 1, forward) }
+    };
+
+    [cuModuleEnumerateFunctions](out: *const usize, count: c_uint, module: Ptr) |_, forward| {
+        // SAFETY: the job has told the driver that the array is this long.
+        unsafe { handles::give(Kind::Function, out, count as usize, forward) }
+    };
+
+    [cuLibraryEnumerateKernels](out: *const usize, count: c_uint, library: Ptr) |_, forward| {
+        // SAFETY: as above.
+        unsafe { handles::give(Kind::Kernel, out, count as usize, forward) }
     };
 
     [cuStreamBeginCapture_v2, cuStreamBeginCapture_v2_ptsz](stream: Stream, mode: c_int) |_, forward| {

@@ -35,17 +35,6 @@ pub fn beside(name: &CStr, address: usize) -> Option<usize> {
     found
 }
 
-/// `name` in the loaded object that is called `library`, whatever a tool has put in front of it.
-pub fn in_library(name: &CStr, library: &CStr) -> Option<usize> {
-    let mut found = None;
-    objects::for_each(|object| {
-        if found.is_none() && object.names().iter().any(|known| known == library.to_bytes()) {
-            found = object.function(name);
-        }
-    });
-    found
-}
-
 /// `name` among the libraries that came with the code at `caller` through `dlopen(RTLD_LOCAL)`:
 /// those that it needs, and those that are needed by whatever needs it.
 pub fn in_local_scope(name: &CStr, caller: usize) -> Option<usize> {
