@@ -35,12 +35,32 @@ pub enum Command {
     /// Write and read the policy file that RANGESHIM_POLICY names
     #[command(subcommand)]
     Policy(PolicyAction),
+    /// Check this machine, and give the fix for each failure
+    Doctor(Doctor),
     /// Profile a built-in two-rank job, or show the library at work if there is no GPU
     Demo(Demo),
     /// Run the built-in two-rank GPU job by itself, to try a profiler line on it
     DemoJob(DemoJob),
     /// Print the library's path, for LD_PRELOAD
     LibPath,
+    #[command(hide = true)]
+    PassGate(PassGate),
+}
+
+#[derive(Args)]
+pub struct PassGate {
+    pub file: PathBuf,
+    pub keeper: u32,
+    #[arg(required = true, last = true)]
+    pub job: Vec<OsString>,
+}
+
+#[derive(Args)]
+pub struct Nodes {
+    /// On how many nodes this line runs, where the job is a script that starts a launcher [default: from
+    /// torchrun's --nnodes, or from srun]
+    #[arg(long = "nodes", value_name = "N", value_parser = clap::value_parser!(u32).range(1..))]
+    pub count: Option<u32>,
 }
 
 /// What gets a range. A flag takes the place of its variable, and both override a policy file.
@@ -117,6 +137,8 @@ pub struct Run {
 pub struct List {
     #[command(flatten)]
     pub start: Start,
+    #[command(flatten)]
+    pub nodes: Nodes,
     /// Also list the names of the job's kernels
     #[arg(long)]
     pub kernels: bool,
@@ -135,6 +157,8 @@ pub struct List {
 pub struct Ncu {
     #[command(flatten)]
     pub launch: Launch,
+    #[command(flatten)]
+    pub nodes: Nodes,
     #[command(flatten)]
     pub profiler: Profiler,
 }
@@ -214,6 +238,25 @@ pub enum PolicyAction {
     },
     /// Make a policy file select nothing
     Clear { file: PathBuf },
+}
+
+#[derive(Args)]
+pub struct Doctor {
+    /// Check the NCCL of this Python [default: python3]
+    #[arg(long, value_name = "PATH")]
+    pub python: Option<PathBuf>,
+    /// Check the NCCL of this program or library instead
+    #[arg(long, value_name = "PATH", conflicts_with = "python")]
+    pub binary: Option<PathBuf>,
+    /// Which ncu to check [default: from PATH, CUDA_HOME or the usual folders]
+    #[arg(long, value_name = "PATH")]
+    pub ncu: Option<PathBuf>,
+    /// Which nsys to check [default: as for ncu]
+    #[arg(long, value_name = "PATH")]
+    pub nsys: Option<PathBuf>,
+    /// The form of the result
+    #[arg(long, value_enum, default_value_t, ignore_case = true)]
+    pub format: Format,
 }
 
 #[derive(Args)]

@@ -36,23 +36,6 @@ impl Job {
         Ok(Job { argv: argv.to_vec(), variables: vec![("LD_PRELOAD", OsString::from_vec(entries.join(&b':')))] })
     }
 
-    /// Refuses a launcher whose processes a daemon starts, where neither ncu nor we can reach them.
-    pub fn check_is_within_reach(&self, command: &str) -> Result<()> {
-        let program = self.argv[0].to_string_lossy();
-        let launcher = program.rsplit('/').next().unwrap_or_default();
-        let advice = match launcher {
-            "srun" => format!("put it inside one task: `srun -N1 -n1 … rangeshim {command} … -- torchrun …`"),
-            "sbatch" => format!("put `rangeshim {command} … -- torchrun …` inside the batch script"),
-            "docker" | "podman" | "kubectl" | "ssh" => {
-                format!("run it on the far side: `{launcher} … rangeshim {command} … -- torchrun …`")
-            }
-            _ => return Ok(()),
-        };
-        bail!(
-            "the processes of `{launcher}` are not its children, so `rangeshim {command}` cannot reach them; {advice}"
-        )
-    }
-
     pub fn set(&mut self, name: &'static str, value: impl Into<OsString>) -> &mut Job {
         self.variables.push((name, value.into()));
         self

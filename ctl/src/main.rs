@@ -2,18 +2,23 @@
 
 mod cli;
 mod demo;
+mod doctor;
 mod embedded;
 mod job;
+mod launcher;
 mod list;
 mod ncu;
+mod nodes;
 mod output;
 mod policy;
+mod reach;
 mod report;
 mod run;
 mod rundir;
 mod stall;
 mod status;
 mod supervise;
+mod toolkit;
 mod tree;
 
 use std::process::ExitCode;
@@ -30,11 +35,16 @@ fn main() -> ExitCode {
         Command::List(arguments) => list::command(&arguments),
         Command::Status(arguments) => status::command(&arguments),
         Command::Policy(action) => policy::command(&action),
+        Command::Doctor(arguments) => doctor::command(&arguments),
         Command::Demo(arguments) => demo::command(&arguments),
         Command::DemoJob(arguments) => demo::gpu_job::command(&arguments),
+        Command::PassGate(arguments) => ncu::gate::command(&arguments),
         Command::LibPath => embedded::print_library_path(),
     };
     outcome.unwrap_or_else(|error| {
+        if let Some(signal) = error.downcast_ref::<supervise::Received>() {
+            return signal.exit();
+        }
         output::say(format_args!("error: {error:#}"));
         ExitCode::FAILURE
     })

@@ -1,5 +1,6 @@
 //! `rangeshim run`: preloads the library, and otherwise stays out of the job's way.
 
+use std::io::ErrorKind;
 use std::process::ExitCode;
 
 use anyhow::Result;
@@ -10,7 +11,7 @@ use crate::job::Job;
 use crate::report::Report;
 use crate::rundir::{Manifest, RunDir};
 use crate::stall::Guard;
-use crate::supervise::{Received, Supervisor};
+use crate::supervise::{Outcome, Received, Supervisor};
 use crate::{cli, output};
 
 /// The exit code of `timeout`.
@@ -37,7 +38,13 @@ pub fn command(cli::Run { launch }: &cli::Run) -> Result<ExitCode> {
     }
 
     let supervisor = Supervisor::new()?;
-    let run = RunDir::open(launch.start.out.as_deref(), &manifest)?;
+    let run = match RunDir::open(launch.start.out.as_deref(), &manifest, true) {
+        Err(error) if is_the_disks_fault(&error) => {
+            output::warn(format_args!("{error:#}. The job runs with no journal"));
+            return Ok(exit_code(&supervisor.run(job.set(vars::DIR, "").command(), &mut |_| false)?));
+        }
+        run => run?,
+    };
     // Each task would read the journals of all, and say the same.
     let speaks = run.is_first_task();
     let watches = speaks || launch.start.stall_timeout.is_some();
@@ -60,8 +67,16 @@ pub fn command(cli::Run { launch }: &cli::Run) -> Result<ExitCode> {
             Err(error) => output::warn(format_args!("{error:#}")),
         }
     }
-    Ok(outcome
-        .interrupted
-        .filter(|signal| signal.code() == outcome.code())
-        .map_or(outcome.code().into(), Received::exit))
+    Ok(exit_code(&outcome))
+}
+
+fn exit_code(outcome: &Outcome) -> ExitCode {
+    outcome.interrupted.filter(|signal| signal.code() == outcome.code()).map_or(outcome.code().into(), Received::exit)
+}
+
+/// A job that has waited in a queue for hours must not fail for want of a journal.
+fn is_the_disks_fault(error: &anyhow::Error) -> bool {
+    let kinds =
+        [ErrorKind::StorageFull, ErrorKind::QuotaExceeded, ErrorKind::ReadOnlyFilesystem, ErrorKind::PermissionDenied];
+    error.chain().filter_map(|cause| cause.downcast_ref::<std::io::Error>()).any(|cause| kinds.contains(&cause.kind()))
 }

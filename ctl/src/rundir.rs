@@ -2,19 +2,19 @@
 
 use std::ffi::OsString;
 use std::fs;
-use std::io::ErrorKind;
+use std::io::{ErrorKind, Write};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
-use rangeshim_protocol::{Policy, journal, vars};
+use rangeshim_protocol::{Policy, journal};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use crate::tree;
+use crate::nodes::task::{self, Task};
+use crate::{launcher, tree};
 
 const ROOT: &str = "rangeshim-runs";
 const MANIFEST: &str = "run.json";
-const TASKS: &str = "tasks";
 const FORMAT: u32 = 1;
 
 /// What was asked. The first task writes it, and it never changes.
@@ -29,7 +29,7 @@ pub struct Manifest {
     /// Whether the job ran over the CPU stand-ins.
     pub stand_ins: bool,
     /// Slurm's job and step, or MPI's name for the job.
-    step: Option<String>,
+    pub step: Option<String>,
 }
 
 impl Manifest {
@@ -42,7 +42,7 @@ impl Manifest {
             ranks: policy.ranks.to_string(),
             marker: policy.marker.to_string(),
             stand_ins: false,
-            step: launcher_step(),
+            step: launcher::step(),
         }
     }
 
@@ -60,48 +60,10 @@ impl Manifest {
     }
 }
 
-fn launcher_step() -> Option<String> {
-    let slurm =
-        vars::get("SLURM_JOB_ID").zip(vars::get("SLURM_STEP_ID")).map(|(job, step)| format!("slurm-{job}.{step}"));
-    let step = vars::get("PMIX_NAMESPACE")
-        .filter(|name| !name.starts_with("slurm."))
-        .map(|name| format!("mpi-{name}"))
-        .or(slurm)?;
-    Some(step.replace(|c: char| !c.is_ascii_alphanumeric() && !"-._".contains(c), "_"))
-}
-
-/// One `rangeshim` process that took part.
-#[derive(Serialize, Deserialize)]
-struct Task {
-    host: String,
-    pid: u32,
-    /// Its number within the launcher's step.
-    number: Option<u32>,
-    finished: bool,
-}
-
-impl Task {
-    fn this() -> Task {
-        Task {
-            host: host(),
-            pid: std::process::id(),
-            number: ["PMIX_RANK", "SLURM_PROCID"].into_iter().find_map(|name| vars::get(name)?.parse().ok()),
-            finished: false,
-        }
-    }
-
-    /// Within a step the name is the task's number, so that thousands of tasks need not read each other's.
-    fn file(&self, run: &Path) -> PathBuf {
-        let number = self.number.as_ref().filter(|_| launcher_step().is_some());
-        run.join(TASKS)
-            .join(number.map_or_else(|| format!("{}-{}.json", self.host, self.pid), |number| format!("{number}.json")))
-    }
-}
-
 /// A run directory that this process takes part in, until it is dropped.
 pub struct RunDir {
     pub path: PathBuf,
-    task: Task,
+    pub task: task::Own,
 }
 
 impl RunDir {
@@ -112,48 +74,37 @@ impl RunDir {
         Ok(std::path::absolute(out.map_or_else(default, Path::to_owned))?)
     }
 
-    /// For a command that does much before it opens its directory.
-    pub fn check_is_free(out: Option<&Path>) -> Result<()> {
-        out.filter(|out| out.join(MANIFEST).exists()).map_or(Ok(()), |out| Err(taken(out)))
-    }
-
-    pub fn open(out: Option<&Path>, manifest: &Manifest) -> Result<RunDir> {
+    /// If it is `shared`, other nodes and tasks of the job may be there already.
+    pub fn open(out: Option<&Path>, manifest: &Manifest, shared: bool) -> Result<RunDir> {
         let first = RunDir::planned(out, manifest)?;
         let mut path = first.clone();
         for attempt in 2.. {
-            let may_share = manifest.command == "run" && (out.is_some() || manifest.step.is_some());
+            let may_share = shared && (out.is_some() || manifest.step.is_some());
             let entered = enter(&path, manifest, may_share);
             if entered.with_context(|| format!("cannot use the run directory {}", path.display()))? {
                 break;
             }
-            ensure!(out.is_none(), taken(&path));
+            ensure!(
+                out.is_none(),
+                "{} already holds a run, and nothing is overwritten; choose another --out. If this is another node of that job, give each the same line, with --nodes N",
+                path.display()
+            );
             path = format!("{}-{attempt}", first.display()).into();
         }
-        let run = RunDir { path, task: Task::this() };
-        run.write_task()?;
-        Ok(run)
+        Ok(RunDir { task: task::Own::create(&path)?, path })
     }
 
     /// Whether this is the one task that speaks for a step.
     pub fn is_first_task(&self) -> bool {
-        self.task.number.is_none_or(|number| number == 0)
-    }
-
-    fn write_task(&self) -> Result<()> {
-        write_json(&self.task.file(&self.path), &self.task)
+        self.task.get().number.is_none_or(|number| number == 0)
     }
 }
 
 impl Drop for RunDir {
     fn drop(&mut self) {
         collect_journals(&self.path);
-        self.task.finished = true;
-        _ = self.write_task();
+        _ = self.task.update(|task| task.finished = true);
     }
-}
-
-fn taken(path: &Path) -> anyhow::Error {
-    anyhow::anyhow!("{} already holds a run, and nothing is overwritten; choose another --out", path.display())
 }
 
 /// Starts a run in `path`, or joins the one there if it is the same job and still under way.
@@ -162,7 +113,7 @@ fn enter(path: &Path, manifest: &Manifest, may_share: bool) -> Result<bool> {
     if !path.join(MANIFEST).exists() && !journal_files(path)?.is_empty() {
         return Ok(false);
     }
-    fs::create_dir_all(path.join(TASKS))?;
+    fs::create_dir_all(path.join(task::FOLDER))?;
     let draft = draft_json(path, manifest)?;
     match draft.persist_noclobber(path.join(MANIFEST)) {
         Ok(_) => return Ok(true),
@@ -177,9 +128,10 @@ fn enter(path: &Path, manifest: &Manifest, may_share: bool) -> Result<bool> {
         // Within one step, a number that has been seen means a second command in the same task.
         Some(_) => !me.file(path).exists(),
         None => {
-            let tasks = tasks(path);
-            let alive = |task: &Task| task.host != me.host || tree::is_alive(task.pid);
-            tasks.is_empty() || tasks.iter().any(|task| !task.finished && alive(task))
+            let tasks = Task::all_in(path);
+            let open =
+                |task: &Task| !task.finished && !task.is_known_dead() && (task.launch == 0 || me.number.is_some());
+            !me.file(path).exists() && (tasks.is_empty() || tasks.iter().any(open))
         }
     };
     Ok(may_share && same_request && under_way)
@@ -189,14 +141,9 @@ pub fn host() -> String {
     rustix::system::uname().nodename().to_string_lossy().replace('/', "_")
 }
 
-fn tasks(run: &Path) -> Vec<Task> {
-    let files = fs::read_dir(run.join(TASKS)).into_iter().flatten().flatten().map(|entry| entry.path());
-    files.filter(|file| is_a(file, "json")).filter_map(|file| read_json(&file).ok()?).collect()
-}
-
 /// The `rangeshim` processes on this node that are still running their part of a job.
 pub fn live_tasks(run: &Path) -> Vec<u32> {
-    let here = tasks(run).into_iter().filter(|task| !task.finished && task.host == host());
+    let here = Task::all_in(run).into_iter().filter(|task| !task.finished && task.host == host());
     here.map(|task| task.pid).filter(|pid| tree::is_alive(*pid)).collect()
 }
 
@@ -213,7 +160,7 @@ pub fn latest() -> Result<PathBuf> {
     dated.max().map(|(_, run)| run).with_context(|| format!("there is no run under ./{ROOT}; name a run directory"))
 }
 
-fn is_a(path: &Path, extension: &str) -> bool {
+pub fn is_a(path: &Path, extension: &str) -> bool {
     path.extension().is_some_and(|actual| actual == extension)
 }
 
@@ -248,8 +195,8 @@ pub fn collect_journals(run: &Path) {
 }
 
 fn draft_json(folder: &Path, value: &impl Serialize) -> Result<tempfile::NamedTempFile> {
-    let draft = draft_in(folder)?;
-    serde_json::to_writer_pretty(draft.as_file(), value)?;
+    let mut draft = draft_in(folder)?;
+    draft.write_all(&serde_json::to_vec_pretty(value)?)?;
     Ok(draft)
 }
 

@@ -17,6 +17,11 @@ const DEFAULT: Duration = Duration::from_secs(600);
 /// A process that writes this many bytes a second is taken to be saving a checkpoint.
 const CHECKPOINT_RATE: f64 = 1e6;
 
+/// How long a profiling command waits for its job to get anywhere; zero for no limit.
+pub fn patience(given: Option<Duration>) -> Duration {
+    given.unwrap_or(DEFAULT)
+}
+
 pub struct Guard {
     folder: PathBuf,
     timeout: Duration,
@@ -33,7 +38,7 @@ pub struct Guard {
 impl Guard {
     /// For a job that runs only to be profiled, and is of no use if it never gets to its range.
     pub fn for_profiler(folder: &Path, given: Option<Duration>) -> Guard {
-        Guard { even_if_idle: true, ..Guard::for_job(folder, given.or(Some(DEFAULT))) }
+        Guard { even_if_idle: true, ..Guard::for_job(folder, Some(patience(given))) }
     }
 
     /// For a job that is its owner's to end, unless they have given a timeout. 0 is none.

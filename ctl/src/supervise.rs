@@ -1,5 +1,6 @@
 //! Runs a job: its output, the signals that we get meanwhile, and what it leaves behind.
 
+use std::cell::Cell;
 use std::io::{BufRead, BufReader, PipeReader, Read};
 use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::process::{Command, ExitCode, ExitStatus};
@@ -37,9 +38,13 @@ pub type MustEnd<'a> = &'a mut dyn FnMut(&Tree) -> bool;
 pub struct Supervisor {
     tree: Tree,
     signals: Receiver<Received>,
+    /// The first request to end.
+    asked: Cell<Option<Received>>,
 }
 
-#[derive(Clone, Copy)]
+/// A signal. As an error, it ends the command with that signal's exit code.
+#[derive(Clone, Copy, Debug, thiserror::Error)]
+#[error("it was interrupted")]
 pub struct Received {
     signal: Signal,
     /// The terminal has sent it to the whole process group.
@@ -98,7 +103,7 @@ impl Supervisor {
                 signal.map(|signal| sender.send(Received { signal, from_terminal }));
             }
         });
-        Ok(Supervisor { tree: Tree::new()?, signals })
+        Ok(Supervisor { tree: Tree::new()?, signals, asked: Cell::new(None) })
     }
 
     /// Runs a job with our own streams. It decides by itself how long it takes to end.
@@ -119,6 +124,7 @@ impl Supervisor {
         must_end: MustEnd,
         on_line: &mut dyn FnMut(&[u8]),
     ) -> Result<Outcome> {
+        self.check()?;
         let (reader, writer) = std::io::pipe()?;
         command.stdout(writer.try_clone()?).stderr(writer);
         signal_when_we_end(&mut command, Signal::TERM);
@@ -132,9 +138,17 @@ impl Supervisor {
         Ok(outcome)
     }
 
-    /// A request to end that came while no job was running.
-    pub fn interrupted(&self) -> Option<Received> {
-        self.signals.try_iter().find(|received| ENDING.contains(&received.signal))
+    /// Fails if we have been asked to end, whether or not a job was running then.
+    pub fn check(&self) -> Result<(), Received> {
+        self.interrupted();
+        self.asked.get().map_or(Ok(()), Err)
+    }
+
+    /// A new request to end.
+    fn interrupted(&self) -> Option<Received> {
+        let received = self.signals.try_iter().find(|received| ENDING.contains(&received.signal));
+        self.asked.set(self.asked.get().or(received));
+        received
     }
 
     fn watch(
@@ -162,6 +176,7 @@ impl Supervisor {
                     }
                     if ENDING.contains(&received.signal) {
                         interrupted.get_or_insert((received, Instant::now()));
+                        self.asked.set(self.asked.get().or(Some(received)));
                     }
                 }
                 recv(lines) -> line => match line {

@@ -5,7 +5,7 @@
  *   -t  a thread for each GPU; otherwise one thread drives them all, with each call in a group
  *   -e  set no RANK, LOCAL_RANK or WORLD_SIZE
  *   -b  non-blocking communicators, with a watchdog thread that polls them as PyTorch's does
- *   -m  be one of the PROCESSES that mpirun has started, which meet under NAME
+ *   -m  be one of the PROCESSES that torchrun, mpirun or srun has started, which meet under NAME
  *
  * A step is [RANK/][~]NAME[:A[:B]][*TIMES]. `RANK/` keeps it to one rank, and `~` runs it on a new
  * thread that has no context. Operations take a count as A, and a root or peer as B. The script
@@ -89,6 +89,8 @@ static int operation(const char *name, size_t count, int peer, TAIL) {
     if IS("putsignal") return ncclPutSignal(in, count, ncclFloat32, peer, out, 11, 12, 13, 14, comm, stream);
     if IS("signal") return ncclSignal(peer, 12, 13, 14, comm, stream);
     if IS("waitsignal") return ncclWaitSignal(1, config, comm, stream);
+    for (size_t each = 1; IS("growing") && each < count; each++) ncclAllReduce(in, out, each, ncclFloat32, 4, comm, stream);
+    if IS("growing") return ncclAllReduce(in, out, count, ncclFloat32, 4, comm, stream);
     if IS("refused") return ncclReduce(in, out, count, ncclFloat32, 0, 99, comm, stream) != ncclInvalidArgument;
     return UNKNOWN;
 }
@@ -264,7 +266,7 @@ int main(int count, char **arguments) {
         memset(&ids[id], 0, sizeof ids[id]);
         snprintf(ids[id].bytes, sizeof ids[id].bytes, "/rangeshim-standin-%s-%d", meeting, id);
     }
-    if (meeting) anonymous = 1, be_process(atoi(getenv("OMPI_COMM_WORLD_RANK")));
+    if (meeting) anonymous = 1, be_process(atoi(getenv("RANK") ?: getenv("OMPI_COMM_WORLD_RANK") ?: getenv("SLURM_PROCID")));
 
     pid_t children[MAX_RANKS];
     for (int process = 0; process < processes; process++)

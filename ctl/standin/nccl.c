@@ -17,6 +17,8 @@
 #define COPY "standin" /* Tests build a second copy under another name. */
 #endif
 
+const char standin_banner[] = "NCCL version 2.99.0+standin";
+
 #define WAIT_UNTIL(condition) while (!(condition)) usleep(100)
 
 struct shared {

@@ -45,7 +45,14 @@ fn bad_variables() {
     refused(&sandbox, &[("RANGESHIM_SELECT", "skpi=2")], "run -- JOB", "RANGESHIM_SELECT: bad selector term `skpi=2`");
     refused(&sandbox, &[("RANGESHIM_RANK", "one")], "run -- JOB", "`one` is not a rank");
     refused(&sandbox, &[("RANGESHIM_WAIT", "long")], "run -- JOB", "RANGESHIM_WAIT: `long` is not a length of time");
-    refused(&sandbox, &[("SLURM_STEP_NUM_TASKS", "8")], "ncu --ncu FAKE --select send -- JOB", "one of several tasks");
+    refused(&sandbox, &[("PMI_RANK", "1"), ("PMI_SIZE", "8")], "ncu --ncu FAKE --select send -- JOB", "same --out DIR");
+    refused(&sandbox, &[], "ncu --ncu FAKE --select send -- env torchrun --nnodes 2", "same --out DIR");
+    refused(
+        &sandbox,
+        &[],
+        "ncu --ncu FAKE --select send --out run --nodes 2 --ranks local:0 -- JOB",
+        "name global ranks",
+    );
 }
 
 #[test]
@@ -87,13 +94,13 @@ fn a_job_that_cannot_be_started() {
 fn a_launcher_whose_processes_are_out_of_reach() {
     let sandbox = Sandbox::new();
     for (launcher, advice) in [
-        ("srun", "`srun -N1 -n1 … rangeshim"),
-        ("sbatch", "inside the batch script"),
-        ("docker", "`docker … rangeshim"),
+        ("srun", "--select op=send -- job\n"),
+        ("sbatch", "--select op=send -- COMMAND\n"),
+        ("docker", "on the far side"),
     ] {
         std::os::unix::fs::symlink("/bin/true", sandbox.path(launcher)).unwrap();
-        refused(&sandbox, &[], &format!("ncu --ncu FAKE --select send -- ./{launcher} job"), advice);
-        refused(&sandbox, &[], &format!("list -- ./{launcher} job"), advice);
+        refused(&sandbox, &[], &format!("ncu --ncu FAKE --select op=send -- ./{launcher} job"), advice);
+        refused(&sandbox, &[], &format!("list -- ./{launcher} job"), "cannot reach them");
     }
 }
 

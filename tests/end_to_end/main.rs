@@ -4,13 +4,17 @@
 mod bad_input;
 mod commands;
 mod deadlocks;
+mod doctor;
 mod graphs;
 mod harmless;
 mod journals;
 mod kernels;
+mod launchers;
 mod list;
 mod loader;
+mod mishaps;
 mod ncu;
+mod nodes;
 mod outside;
 mod ranges;
 mod ranks;

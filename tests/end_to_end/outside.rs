@@ -37,22 +37,14 @@ fn python_with_fork_and_ctypes_behaves_as_without_the_library() {
 }
 
 #[test]
-#[ignore = "needs Open MPI"]
-fn a_rank_of_the_real_mpirun_is_profiled_and_no_process_is_left() {
-    let sandbox = Sandbox::new();
-    let mpirun = "mpirun --allow-run-as-root --oversubscribe --mca oob_tcp_if_include lo -np 3";
-    let job = format!("JOB -n 3 -m {} reduce*2 await:never", std::process::id());
-    let done = sandbox.rangeshim(&format!(
-        "ncu --ncu FAKE --out run --format json --select reduce,skip=1 --ranks 2 -- {mpirun} {job}"
-    ));
-    let report = done.succeeded().json();
-    assert_eq!(report["ranks"][0]["rank_source"], "OMPI_COMM_WORLD_RANK");
-    assert_eq!(report["ranges"][0]["label"], "reduce 4B float32 peer=0 comm=0 #1 rank=2");
-    let journals = sandbox.journals("run/rank-2");
-    assert!(
-        journals.len() == 3
-            && journals.iter().all(|journal| !std::fs::exists(format!("/proc/{}", journal.origin.pid)).unwrap())
-    );
+#[ignore = "needs NCCL from PyPI"]
+fn doctor_reads_the_version_of_a_real_wheel() {
+    for nccl in real_nccls() {
+        let (sandbox, packages) = (Sandbox::new(), nccl.ancestors().nth(2).unwrap());
+        let done = sandbox.finish(sandbox.rangeshim_command("doctor --python python3").env("PYTHONPATH", packages));
+        let version = packages.to_str().unwrap().rsplit('-').next().unwrap();
+        assert!(done.out.contains(&format!("{version}, shared, at {}", nccl.display())), "{}", done.out);
+    }
 }
 
 #[test]

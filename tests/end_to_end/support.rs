@@ -58,15 +58,22 @@ impl Sandbox {
         self.finish(self.preloaded(JOB, settings).args(script.split_whitespace())).succeeded()
     }
 
-    /// The word `JOB` stands for the stand-in job, and `FAKE` for the imitation of ncu.
-    pub fn rangeshim_command(&self, arguments: &str) -> Command {
-        let mut command = self.command(RANGESHIM);
+    /// The word `JOB` stands for the stand-in job, `RANK` for a script that runs one rank of it, and `FAKE`
+    /// for the imitation of ncu.
+    pub fn line(&self, line: &str) -> Command {
+        let (program, arguments) = line.split_once(' ').unwrap();
+        let mut command = self.command(program);
         command.args(arguments.split_whitespace().map(|word| match word {
             "JOB" => JOB.into(),
             "FAKE" => fixture("ncu"),
+            "RANK" => fixture("rank"),
             _ => PathBuf::from(word),
         }));
         command
+    }
+
+    pub fn rangeshim_command(&self, arguments: &str) -> Command {
+        self.line(&format!("{RANGESHIM} {arguments}"))
     }
 
     pub fn rangeshim(&self, arguments: &str) -> Done {
@@ -136,6 +143,17 @@ impl Sandbox {
         events.collect::<Vec<_>>().join(" ")
     }
 
+    /// How often the script `RANK` has been launched as this rank.
+    pub fn launches(&self, rank: u32) -> usize {
+        fs::read(self.path(&format!("launches-{rank}"))).unwrap_or_default().len()
+    }
+
+    #[track_caller]
+    pub fn assert_no_rank_is_left(&self, folder: &str) {
+        let pids: Vec<_> = self.journals(folder).iter().map(|journal| journal.origin.pid).collect();
+        assert!(!pids.is_empty() && pids.iter().all(|pid| !fs::exists(format!("/proc/{pid}")).unwrap()));
+    }
+
     /// The journals in a folder, by rank.
     pub fn journals(&self, folder: &str) -> Vec<Snapshot> {
         let files = fs::read_dir(self.path(folder)).into_iter().flatten().map(|entry| entry.unwrap().path());
@@ -169,6 +187,10 @@ impl Running {
         process::kill_process(Pid::from_child(&self.child), signal).unwrap();
     }
 
+    pub fn kill_group(&self) {
+        _ = process::kill_process_group(Pid::from_child(&self.child), Signal::KILL);
+    }
+
     pub fn printed(&self) -> String {
         read(&self.out) + &read(&self.err)
     }
@@ -188,7 +210,7 @@ impl Running {
 impl Drop for Running {
     fn drop(&mut self) {
         if let Ok(None) = self.child.try_wait() {
-            _ = process::kill_process_group(Pid::from_child(&self.child), Signal::KILL);
+            self.kill_group();
             _ = self.child.wait();
         }
     }

@@ -1,5 +1,7 @@
 """A hang under the real ncu ends in a diagnosis, and leaves no process."""
 
+import time
+
 from conftest import processes_in, torchrun
 
 
@@ -7,6 +9,9 @@ def test_a_rank_that_skips_a_collective(bench):
     job = torchrun("skips_one.py")
     done = bench.rangeshim("ncu", "--select", "op=send", "--stall-timeout", "25s", "--", *job, status=1)
     assert "rank 1 made 2 of the 3 collective calls of rank 0, up to allreduce 1KiB" in done.stderr
+    waited = time.time() - (bench.folder / "stuck").stat().st_mtime
+    print(f"ended {waited:.1f} s after the hang began")
+    assert waited < 25 + 10
     assert processes_in(bench.folder) == []
 
 

@@ -1,7 +1,7 @@
 //! `rangeshim demo`: the product at work, on a GPU if there is one.
 
 pub mod gpu_job;
-mod machine;
+pub mod machine;
 
 use std::ffi::OsString;
 use std::io::Write;
@@ -20,7 +20,7 @@ use crate::supervise::Supervisor;
 use crate::{embedded, ncu, output};
 
 pub const STEPS: u32 = 4;
-const SELECTOR: &str = "op=reduce_scatter,skip=2";
+pub const SELECTOR: &str = "op=reduce_scatter,skip=2";
 
 pub fn command(demo: &cli::Demo) -> Result<ExitCode> {
     let select = demo.choice.selection()?.map_or_else(|| SELECTOR.parse(), Ok)?;
@@ -45,7 +45,7 @@ fn on_gpu(demo: &cli::Demo, policy: Policy) -> Result<ExitCode> {
     let job = vec![std::env::current_exe()?.into(), "demo-job".into()];
     let start = cli::Start { out: demo.out.clone(), dry_run: demo.dry_run, stall_timeout: None, job };
     let launch = cli::Launch { choice, policy: None, start };
-    ncu::command(&cli::Ncu { launch, profiler: demo.profiler.clone() })
+    ncu::command(&cli::Ncu { launch, nodes: cli::Nodes { count: Some(1) }, profiler: demo.profiler.clone() })
 }
 
 fn on_standins(demo: &cli::Demo, policy: &Policy) -> Result<ExitCode> {
@@ -67,16 +67,13 @@ fn on_standins(demo: &cli::Demo, policy: &Policy) -> Result<ExitCode> {
     }
 
     let supervisor = Supervisor::new()?;
-    let run = RunDir::open(demo.out.as_deref(), &manifest)?;
+    let run = RunDir::open(demo.out.as_deref(), &manifest, false)?;
     let mut command = job.set(vars::DIR, &run.path).command();
     command.env_remove(vars::POLICY).env_remove(vars::RANK).env(vars::LOG, "off");
     let mut guard = Guard::for_profiler(&run.path, None);
     let outcome = supervisor
         .run_captured(command, &mut |tree| guard.must_end(tree), &mut |line| _ = std::io::stderr().write_all(line))?;
-    if let Some(signal) = outcome.interrupted {
-        drop(run);
-        return Ok(signal.exit());
-    }
+    supervisor.check()?;
     ensure!(outcome.status.success(), "the stand-in job ended with status {}", outcome.code());
     if demo.profiler.format == Format::Table {
         output::result(format!("Selector {}, ranks {}\n\n{}\n\n", policy.select, policy.ranks, calls(&run)?))?;

@@ -5,6 +5,7 @@ mod rows;
 mod survey;
 
 use std::fmt::Write;
+use std::path::Path;
 use std::process::ExitCode;
 use std::time::Duration;
 
@@ -16,17 +17,23 @@ use self::rows::{Listing, Row};
 use self::survey::{Ending, Options, Survey};
 use crate::cli::{self, Format};
 use crate::job::Job;
+use crate::launcher::Role;
+use crate::nodes::Crew;
 use crate::rundir::{Manifest, RunDir};
-use crate::supervise::{Received, Supervisor};
-use crate::{output, report};
+use crate::supervise::Supervisor;
+use crate::{output, reach, report, stall};
+
+/// In a run directory, the journals of the launch that chose the selector.
+pub const FOLDER: &str = "list";
 
 const SETTLE: Duration = Duration::from_secs(5);
 const LIMIT: Duration = Duration::from_secs(900);
 
 pub fn command(list: &cli::List) -> Result<ExitCode> {
     let start = &list.start;
+    reach::check(&start.job)?;
     let (job, manifest) = (Job::preloaded(&start.job)?, Manifest::new("list", &start.job, &Policy::default()));
-    job.check_is_within_reach("list")?;
+    let role = Role::of(start, list.nodes.count)?;
     let (settle, limit) = (list.settle.unwrap_or(SETTLE), list.limit.unwrap_or(LIMIT));
     let options = Options { settle, limit, stall_timeout: start.stall_timeout, kernels: list.kernels };
     if start.dry_run {
@@ -34,15 +41,23 @@ pub fn command(list: &cli::List) -> Result<ExitCode> {
         return Ok(ExitCode::SUCCESS);
     }
     let supervisor = Supervisor::new()?;
-    let run = RunDir::open(start.out.as_deref(), &manifest)?;
-    let survey = survey::run(&supervisor, job, &run.path, &options)?;
-    drop(run);
+    let run = RunDir::open(start.out.as_deref(), &manifest, role != Role::Alone)?;
+    Crew::with(&supervisor, &run, (role, 0), stall::patience(start.stall_timeout), |crew| {
+        let code = match survey::run(crew, job, &run.path, &options)? {
+            Some(survey) => print(&survey, list)?,
+            None => ExitCode::SUCCESS,
+        };
+        crew.meet().map(|()| code)
+    })
+}
+
+fn print(survey: &Survey, list: &cli::List) -> Result<ExitCode> {
     let listing = Listing::new(&survey.histories, list.kernels);
     if let Some(signal) = survey.outcome.interrupted.filter(|_| listing.collectives.is_empty()) {
-        return Ok(signal.exit());
+        return Err(signal.into());
     }
     if listing.kernels.as_ref().is_none_or(Vec::is_empty) {
-        check_has_calls(&survey, &listing)?;
+        check_has_calls(survey, &listing)?;
     }
     match list.format {
         Format::Table => output::result(output::plain(&text(&listing)))?,
@@ -51,29 +66,25 @@ pub fn command(list: &cli::List) -> Result<ExitCode> {
             output::csv([COLUMNS.map(String::from).to_vec()].into_iter().chain(listing.collectives.iter().map(cells)))?
         }
     }
-    caveats(&survey, &listing).into_iter().for_each(output::warn);
+    caveats(survey, &listing).into_iter().for_each(output::warn);
     let failed =
         survey.ending == Ending::Stalled || (survey.ending == Ending::JobEnded && !survey.outcome.status.success());
-    Ok(survey.outcome.interrupted.map_or(if failed { ExitCode::FAILURE } else { ExitCode::SUCCESS }, Received::exit))
+    Ok(if failed { ExitCode::FAILURE } else { ExitCode::SUCCESS })
 }
 
-/// For a command that was given no selector: the collective of `ranks` that moves most bytes in a
-/// step. The inner error is the signal that cut the search short.
-pub fn choose(
-    supervisor: &Supervisor,
-    job: &Job,
-    ranks: &Ranks,
-    stall_timeout: Option<Duration>,
-) -> Result<Result<Selection, Received>> {
+/// For a command that was given no selector: the collective of `ranks` that moves most bytes in a step.
+pub fn choose(crew: &Crew, job: &Job, ranks: &Ranks, run: &Path, stall_timeout: Option<Duration>) -> Result<Selection> {
     output::say("nothing is selected, so the job runs once first, until its collectives repeat");
     let options = Options { settle: SETTLE, limit: LIMIT, stall_timeout, kernels: false };
-    let folder = tempfile::Builder::new().prefix("rangeshim-list-").tempdir()?;
-    let survey = survey::run(supervisor, job.clone(), folder.path(), &options)?;
-    if let Some(signal) = survey.outcome.interrupted {
-        return Ok(Err(signal));
-    }
+    let survey = survey::run(crew, job.clone(), &run.join(FOLDER), &options)?;
+    crew.supervisor.check()?;
+    let choice = crew.agree(survey.map(|survey| busiest(&survey, ranks)).transpose()?)?;
+    Ok(choice.context("no node has chosen a selector")?.parse()?)
+}
+
+fn busiest(survey: &Survey, ranks: &Ranks) -> Result<String> {
     let listing = Listing::new(&survey.histories, false);
-    check_has_calls(&survey, &listing)?;
+    check_has_calls(survey, &listing)?;
     let identities = survey.histories.iter().map(|history| &history.journal.identity);
     let chosen: Vec<_> = identities
         .filter(|identity| ranks.contains(identity.rank, identity.local_rank))
@@ -85,10 +96,10 @@ pub fn choose(
     let row = row.with_context(|| {
         format!("rank {ranks} moved no data to or from another rank; `rangeshim list` shows what each rank did")
     })?;
-    caveats(&survey, &listing).into_iter().for_each(output::warn);
+    caveats(survey, &listing).into_iter().for_each(output::warn);
     let why = if row.per_step.is_some() { "moves most bytes in a step" } else { "is the largest" };
     output::say(format_args!("chose --select {}, which {why}", row.selector));
-    Ok(Ok(row.selector.parse()?))
+    Ok(row.selector.clone())
 }
 
 fn check_has_calls(survey: &Survey, listing: &Listing) -> Result<()> {

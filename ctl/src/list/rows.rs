@@ -60,15 +60,18 @@ pub struct Kernel {
 impl Listing {
     pub fn new(histories: &[History], with_kernels: bool) -> Listing {
         let (mut rows, mut steps) = (BTreeMap::<_, Row>::new(), BTreeMap::<_, Step>::new());
+        // Where calls came faster than they were read, each rank's pattern seems to start somewhere else.
+        let exact = histories.iter().all(|history| history.earlier == 0);
         for history in histories {
             let (rank, pattern) = (history.journal.identity.rank, pattern::find(&history.calls, SHUTDOWN));
             for row in rows_of(history, pattern) {
-                rows.entry((row.selector.clone(), row.per_step)).or_insert(row).ranks.push(rank);
+                let key = (row.call, row.per_step, exact.then(|| row.selector.clone()));
+                rows.entry(key).or_insert(row).ranks.push(rank);
             }
             if let Some(pattern) = pattern {
                 let selector = format!("skip={},span={}", history.earlier + pattern.warm() as u64, pattern.period);
                 let step = Step { calls: pattern.period, repeats: pattern.repeats(), ranks: Vec::new(), selector };
-                steps.entry(step.selector.clone()).or_insert(step).ranks.push(rank);
+                steps.entry((step.calls, exact.then(|| step.selector.clone()))).or_insert(step).ranks.push(rank);
             }
         }
         let mut collectives: Vec<_> = rows.into_values().collect();

@@ -12,9 +12,11 @@ use rangeshim_protocol::{Call, vars};
 
 use super::pattern;
 use crate::job::Job;
+use crate::nodes::{self, Crew};
+use crate::output;
 use crate::report::journals;
 use crate::stall::Guard;
-use crate::supervise::{Outcome, Supervisor};
+use crate::supervise::Outcome;
 use crate::tree::Tree;
 
 const LOOK_EVERY: Duration = Duration::from_millis(100);
@@ -68,7 +70,16 @@ pub fn prepare(mut job: Job, folder: &Path, options: &Options) -> Job {
     job
 }
 
-pub fn run(supervisor: &Supervisor, job: Job, folder: &Path, options: &Options) -> Result<Survey> {
+/// One node reads the journals of all. The others only run their part, and get `None`.
+pub fn run(crew: &Crew, job: Job, folder: &Path, options: &Options) -> Result<Option<Survey>> {
+    std::fs::create_dir_all(folder)?;
+    crew.next_launch()?;
+    let job = prepare(job, folder, options);
+    if !crew.leads() {
+        output::say("the first node or task prints what is found");
+        return crew.follow(&job, None).and_then(|()| crew.meet()).map(|()| None);
+    }
+    let mut over = Ok(false);
     let (mut histories, ending) = (BTreeMap::new(), Cell::new(Ending::JobEnded));
     let (mut guard, started) = (Guard::for_profiler(folder, options.stall_timeout), Instant::now());
     let mut next_look = started;
@@ -86,14 +97,19 @@ pub fn run(supervisor: &Supervisor, job: Job, folder: &Path, options: &Options) 
             () if guard.must_end(tree) => Ending::Stalled,
             () => Ending::JobEnded,
         });
-        ending.get() != Ending::JobEnded
+        over = crew.is_over(false);
+        ending.get() != Ending::JobEnded || !matches!(over, Ok(false))
     };
     // What a job prints because we stop it would only look like a failure.
     let mut show = |line: &[u8]| _ = (ending.get() == Ending::JobEnded).then(|| std::io::stderr().write_all(line));
-    let outcome = supervisor.run_captured(prepare(job, folder, options).command(), &mut must_end, &mut show)?;
-    crate::rundir::collect_journals(folder);
+    let outcome = crew.supervisor.run_captured(job.command(), &mut must_end, &mut show)?;
+    over?;
+    crew.end_launch(nodes::Ending::ForAll)?;
+    if outcome.interrupted.is_none() {
+        crew.meet()?;
+    }
     update(&mut histories, folder, options.settle)?;
-    Ok(Survey { histories: histories.into_values().collect(), ending: ending.get(), outcome })
+    Ok(Some(Survey { histories: histories.into_values().collect(), ending: ending.get(), outcome }))
 }
 
 fn update(histories: &mut BTreeMap<u32, History>, folder: &Path, settle: Duration) -> Result<()> {

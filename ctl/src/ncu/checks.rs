@@ -1,10 +1,11 @@
 //! Refuses what ncu cannot do, and warns of what it costs, before anything is launched.
 
 use anyhow::{Result, bail, ensure};
-use rangeshim_protocol::{Marker, Policy, Target, vars};
+use rangeshim_protocol::{Marker, Policy, Ranks, Target};
 
 use super::metrics::Request;
 use crate::cli::{self, Replay};
+use crate::launcher::Role;
 use crate::output;
 
 /// ncu's options that we write, and what to use in their place.
@@ -18,7 +19,7 @@ const RESERVED: [(&[&str], &str); 6] = [
 ];
 
 /// The policy to profile with.
-pub fn policy(cli::Ncu { launch, profiler }: &cli::Ncu) -> Result<Policy> {
+pub fn policy(cli::Ncu { launch, profiler, .. }: &cli::Ncu) -> Result<Policy> {
     let mut policy = launch.policy()?;
     ensure!(
         !(policy.select.is_empty() && (launch.start.dry_run || profiler.replay == Replay::Kernel)),
@@ -37,27 +38,56 @@ pub fn policy(cli::Ncu { launch, profiler }: &cli::Ncu) -> Result<Policy> {
     if profiler.replay == Replay::Kernel {
         policy = for_kernel_replay(policy)?;
     }
-    let tasks = ["SLURM_STEP_NUM_TASKS", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE"].into_iter().find_map(vars::get);
-    ensure!(
-        tasks.as_ref().is_none_or(|tasks| tasks == "1"),
-        "this is one of several tasks, which ncu cannot relaunch together; put it around the launcher on one node, as in \
-         `rangeshim ncu … -- mpirun -np 2 app`"
-    );
     Ok(policy)
 }
 
-pub fn warn_of_passes(profiler: &cli::Profiler, request: &Request) {
+pub const NO_RELAUNCH: &str = "This job is a rank of srun or mpirun, and cannot be launched again. Put `rangeshim ncu` \
+    around mpirun on one node, or ask for less in each run. If the job is a script that starts torchrun, say so with \
+    --nodes N";
+
+/// Refuses what the other nodes or tasks rule out, and returns the task that leads.
+pub fn fits_role(role: Role, policy: &Policy) -> Result<u32> {
+    match (role, &policy.ranks) {
+        (Role::Node { .. }, Ranks::Local(_)) => {
+            bail!(
+                "--ranks {} is a rank on each node, and ncu can profile only one at a time; name global ranks",
+                policy.ranks
+            )
+        }
+        (Role::Rank { .. }, _) if policy.select.is_empty() => {
+            bail!("--select is needed here; `rangeshim list` in the same place shows selectors. {NO_RELAUNCH}")
+        }
+        (Role::Rank { of, .. }, Ranks::Global(runs)) if policy.ranks == Ranks::only(*runs[0].start()) => {
+            let rank = *runs[0].start();
+            ensure!(
+                rank < of,
+                "there is no rank {rank} among {of} tasks. If each starts several, say so with --nodes {of}"
+            );
+            Ok(rank)
+        }
+        (Role::Rank { .. }, ranks) => bail!("--ranks {ranks} takes a launch for each rank. {NO_RELAUNCH}"),
+        _ => Ok(0),
+    }
+}
+
+pub fn passes(role: Role, profiler: &cli::Profiler, request: &Request) -> Result<()> {
+    let is_rank = matches!(role, Role::Rank { .. });
+    ensure!(
+        !(is_rank && profiler.replay == Replay::AppRange && request.takes_several_passes()),
+        "these metrics take several passes. {NO_RELAUNCH}"
+    );
     if profiler.replay == Replay::Kernel && !request.takes_one_pass() {
         output::warn(
             "these metrics may take several passes. Between passes ncu restores GPU memory, which can undo what peers write \
              to it meanwhile, and a kernel that waits for a peer can hang. The presets default, dram and pcie each take one",
         );
     }
-    if profiler.replay == Replay::AppRange && !request.takes_one_pass() {
+    if profiler.replay == Replay::AppRange && !request.takes_one_pass() && !is_rank {
         output::warn(
             "these metrics may take several passes. Each launches the job again, so it may write or resume checkpoints",
         );
     }
+    Ok(())
 }
 
 /// Kernel replay runs a kernel by itself, so one of NCCL's would wait for its peers for ever.

@@ -5,6 +5,7 @@ use std::io::{self, Write};
 use std::time::Duration;
 
 use indicatif::{ProgressBar, ProgressStyle};
+use serde::{Deserialize, Serialize};
 
 use crate::output;
 
@@ -20,7 +21,7 @@ const ROUTINE: [&str; 7] = [
 ];
 
 /// What ncu's output has told so far.
-#[derive(Debug, Default, PartialEq)]
+#[derive(Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Findings {
     pub passes: u32,
     pub errors: Vec<String>,
@@ -61,6 +62,8 @@ pub struct Console {
     log: File,
     spinner: ProgressBar,
     findings: Findings,
+    /// Whether lines go to the log alone.
+    pub quiet: bool,
 }
 
 impl Console {
@@ -68,7 +71,7 @@ impl Console {
         let style = ProgressStyle::with_template("{spinner} rangeshim: {msg} ({elapsed})");
         let spinner = ProgressBar::new_spinner().with_style(style.unwrap_or_else(|_| ProgressStyle::default_spinner()));
         spinner.enable_steady_tick(Duration::from_millis(200));
-        let console = Console { subject, log, spinner, findings: Findings::default() };
+        let console = Console { subject, log, spinner, findings: Findings::default(), quiet: false };
         console.show("running the job up to its first range");
         console
     }
@@ -78,7 +81,8 @@ impl Console {
         if self.spinner.is_hidden() { output::say(message) } else { self.spinner.set_message(message) }
     }
 
-    pub fn line(&mut self, line: &[u8]) {
+    /// Says whether the line began a pass.
+    pub fn line(&mut self, line: &[u8]) -> bool {
         _ = self.log.write_all(line);
         // ncu's line may follow one that the job has left unfinished.
         let starts_ncu = |at: &usize| {
@@ -87,10 +91,13 @@ impl Console {
         let (jobs, ncus) = line.split_at((0..line.len()).find(starts_ncu).unwrap_or(line.len()));
         let passes = self.findings.passes;
         let shown = if self.findings.read(&String::from_utf8_lossy(ncus)) { line } else { jobs };
-        self.spinner.suspend(|| _ = io::stderr().write_all(shown));
+        if !self.quiet {
+            self.spinner.suspend(|| _ = io::stderr().write_all(shown));
+        }
         if self.findings.passes != passes {
             self.show(&format!("pass {}", self.findings.passes));
         }
+        self.findings.passes != passes
     }
 
     pub fn finish(self) -> Findings {

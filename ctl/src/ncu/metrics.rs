@@ -11,7 +11,7 @@ use crate::output;
 /// In every preset: the range's length, and how long its busiest SM worked.
 const COMMON: [&str; 2] = ["gpu__time_duration.sum", "sm__cycles_active.max"];
 
-/// The first three fit one pass. `default` must, because each pass is a launch of the job.
+/// The first three fit one pass, and the last two never do. `default` must, because each pass is a launch of the job.
 const PRESETS: [(&str, &[&str]); 6] = [
     ("default", &["smsp__inst_executed.sum", "pcie__read_bytes.sum", "pcie__write_bytes.sum"]),
     ("dram", &["dram__bytes_read.sum", "dram__bytes_write.sum"]),
@@ -186,6 +186,12 @@ impl Request {
             self.metrics.iter().all(|metric| COMMON.iter().chain(names).any(|name| *name == metric.name))
         };
         self.groups.is_empty() && PRESETS[..3].iter().any(|(_, names)| within(names))
+    }
+
+    /// Whether it is known not to fit. Of other requests, only ncu can tell.
+    pub fn takes_several_passes(&self) -> bool {
+        let has_all = |names: &[&str]| names.iter().all(|name| self.metrics.iter().any(|metric| metric.name == *name));
+        !self.groups.is_empty() || PRESETS[4..].iter().any(|(_, names)| has_all(names))
     }
 
     /// Whether ncu's source view could have anything to show.

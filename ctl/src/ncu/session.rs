@@ -1,24 +1,25 @@
 //! Runs the job under ncu, once for each chosen rank.
 
 use std::ffi::OsString;
-use std::fs::{self, File};
+use std::fs;
 use std::path::Path;
+use std::process::ExitCode;
 use std::time::Duration;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use rangeshim_protocol::journal::{Identity, Snapshot};
 use rangeshim_protocol::{Marker, Policy, Ranks, vars};
 
-use super::console::Console;
+use super::attempt::Attempt;
 use super::metrics::Request;
 use super::profile::{Profile, Summary};
-use super::results;
 use super::tool::Ncu;
 use crate::cli::{self, Replay};
 use crate::job::Job;
+use crate::launcher::Role;
+use crate::nodes::Crew;
 use crate::report;
 use crate::stall::Guard;
-use crate::supervise::{Received, Supervisor};
 
 /// PyTorch's switches for ending a job whose ranks wait long, as they do for the profiled one.
 const WATCHDOGS: [&str; 2] = ["TORCH_NCCL_ASYNC_ERROR_HANDLING", "TORCH_NCCL_ENABLE_MONITORING"];
@@ -46,47 +47,74 @@ pub struct Session<'a> {
     pub stall_timeout: Option<Duration>,
 }
 
+/// The job, set to make the ranges of one turn.
+fn job_for(job: &Job, policy: &Policy, turn: &Ranks, profile: &Profile) -> Job {
+    let mut job = job.clone();
+    for watchdog in WATCHDOGS.into_iter().filter(|name| vars::get(name).is_none()) {
+        job.set(watchdog, "0");
+    }
+    job.set_policy(&Policy { ranks: turn.clone(), ..policy.clone() }).set(vars::DIR, &profile.folder);
+    job
+}
+
+/// For a task of `srun` or `mpirun` that is not the chosen rank. It goes to the same meetings as
+/// that rank's [`Session`], and so does not exit before the result is saved and printed. A job that is to
+/// run `to_end` has that stall timeout.
+pub fn follow_the_chosen_rank(
+    crew: &Crew,
+    job: &Job,
+    policy: &Policy,
+    run: &Path,
+    to_end: Option<Duration>,
+) -> Result<ExitCode> {
+    crew.meet()?;
+    crew.next_launch()?;
+    let profile = profile_of(run, &policy.ranks);
+    let guard = to_end.map(|timeout| Guard::for_profiler(&profile.folder, Some(timeout)));
+    crew.follow(&job_for(job, policy, &policy.ranks, &profile), guard)?;
+    crew.meet_while(Attempt::default(), || Ok(()))?;
+    crew.meet()?;
+    crew.meet().map(|()| ExitCode::SUCCESS)
+}
+
 impl Session<'_> {
-    /// Returns the signal that cut it short, if one did.
-    pub fn profile_each_rank(&mut self, supervisor: &Supervisor, run: &Path) -> Result<Option<Received>> {
+    pub fn profile_each_rank(&mut self, crew: &Crew, run: &Path) -> Result<()> {
         let mut pending = turns(&self.policy.ranks);
         let mut first = true;
         while let Some(turn) = pending.next() {
             let profile = profile_of(run, &turn);
-            if let Some(signal) = self.profile(supervisor, &turn, &profile)?.or_else(|| supervisor.interrupted()) {
-                return Ok(Some(signal));
-            }
-            if profile.summary()?.is_some_and(|summary| summary.stalled_after.is_some()) {
+            if self.profile(crew, &turn, &profile)?.stalled_after.is_some() {
                 break;
             }
-            if std::mem::take(&mut first) {
-                let seen = report::journals::load(&profile.folder)?.snapshots;
-                let failed = profile.results()?.is_empty();
-                if failed && seen.iter().any(|journal| journal.ranges_made != 0) {
-                    // ncu could not profile a range, and would fail for the next rank too.
-                    break;
-                }
-                // A launch for a rank that the job lacks, or that is known to match nothing, would
-                // run the job to its end in vain.
-                let may_match =
-                    |journal: &&Snapshot| !failed || journal.selectors.iter().any(|selector| selector.matches != 0);
-                let is_in = |ranks: &Ranks, identity: &Identity| ranks.contains(identity.rank, identity.local_rank);
-                let identities = seen.iter().filter(may_match).map(|journal| &journal.identity);
-                let others =
-                    identities.filter(|identity| is_in(&self.policy.ranks, identity) && !is_in(&turn, identity));
-                pending = match Ranks::of(others.map(|identity| identity.rank)) {
-                    Ranks::Global(none) if none.is_empty() => break,
-                    others => turns(&others),
-                };
+            if std::mem::take(&mut first) && !matches!(crew.role, Role::Rank { .. }) {
+                let others = crew.leads().then(|| self.worth_a_turn(&turn, &profile)).transpose()?;
+                pending = Box::new(crew.agree(others)?.into_iter().flatten().map(Ranks::only));
             }
         }
-        Ok(None)
+        Ok(())
+    }
+
+    /// The other chosen ranks, as far as the first turn has shown them. A launch for a rank that the
+    /// job lacks, or that is known to match nothing, would run the job to its end in vain.
+    fn worth_a_turn(&self, first: &Ranks, profile: &Profile) -> Result<Vec<u32>> {
+        let seen = report::journals::load(&profile.folder)?.snapshots;
+        let failed = profile.results()?.is_empty();
+        if failed && seen.iter().any(|journal| journal.ranges_made != 0) {
+            // ncu could not profile a range, and would fail for the next rank too.
+            return Ok(Vec::new());
+        }
+        let may_match = |journal: &&Snapshot| !failed || journal.selectors.iter().any(|selector| selector.matches != 0);
+        let is_in = |ranks: &Ranks, identity: &Identity| ranks.contains(identity.rank, identity.local_rank);
+        let identities = seen.iter().filter(may_match).map(|journal| &journal.identity);
+        let others = identities.filter(|identity| is_in(&self.policy.ranks, identity) && !is_in(first, identity));
+        let mut others: Vec<_> = others.map(|identity| identity.rank).collect();
+        others.dedup();
+        Ok(others)
     }
 
     /// Profiles one rank, again if ncu refuses part of a preset.
-    fn profile(&mut self, supervisor: &Supervisor, turn: &Ranks, profile: &Profile) -> Result<Option<Received>> {
+    fn profile(&mut self, crew: &Crew, turn: &Ranks, profile: &Profile) -> Result<Summary> {
         loop {
-            fs::create_dir(&profile.folder).with_context(|| format!("cannot make {}", profile.folder.display()))?;
             let summary = Summary {
                 ranks: turn.to_string(),
                 ncu_version: format!("{}.{}", self.ncu.version.0, self.ncu.version.1),
@@ -94,43 +122,37 @@ impl Session<'_> {
                 dropped_metrics: self.request.dropped.clone(),
                 ..Summary::default()
             };
-            profile.write_summary(&summary)?;
-            let mut console = Console::new(format!("rank {turn}"), File::create(profile.log())?);
-            let command = self.invocation(turn, profile).command();
-            let mut guard = Guard::for_profiler(&profile.folder, self.stall_timeout);
-            let outcome =
-                supervisor.run_captured(command, &mut |tree| guard.must_end(tree), &mut |line| console.line(line))?;
-            let mut findings = console.finish();
-            if outcome.interrupted.is_none() && self.request.drop_refused(&findings.refused) {
-                fs::remove_dir_all(&profile.folder)?;
+            if crew.leads() {
+                _ = fs::remove_dir_all(&profile.folder);
+                fs::create_dir(&profile.folder).with_context(|| format!("cannot make {}", profile.folder.display()))?;
+                profile.write_summary(&summary)?;
+            }
+            crew.meet()?;
+            crew.next_launch()?;
+            let own = self.attempt(crew, turn, profile)?;
+            let guard = || self.options.to_end.then(|| Guard::for_profiler(&profile.folder, self.stall_timeout));
+            let all = crew.meet_while(own, || crew.follow(&self.job_for(turn, profile), guard()))?;
+            let Attempt { findings, stalled_after } = Attempt::merge(all);
+            if self.request.drop_refused(&findings.refused) {
+                ensure!(
+                    !matches!(crew.role, Role::Rank { .. }),
+                    "a task cannot be launched again without those metrics; leave their preset out of --metrics"
+                );
                 continue;
             }
-            if outcome.ended_by_us {
-                findings.errors.clear();
-            } else if !outcome.status.success() && findings.errors.is_empty() && !profile.report().exists() {
-                findings.errors.push(format!("it ended with status {}", outcome.code()));
-            }
-            if profile.report().exists() {
-                let import = [OsString::from("--import"), profile.report().into()];
-                match self.ncu.ask(import.into_iter().chain(results::EXPORT.map(OsString::from))) {
-                    Ok(export) => fs::write(profile.export(), export)?,
-                    Err(error) => findings.errors.push(format!("{error:#}")),
-                }
-            }
-            let finished = outcome.interrupted.is_none();
-            profile.write_summary(&Summary {
-                finished,
-                stalled_after: outcome.ended_by_us.then(|| format!("{:?}", guard.timeout())),
-                passes: findings.passes,
-                errors: findings.errors,
-                ..summary
-            })?;
-            return Ok(outcome.interrupted);
+            let (passes, errors) = (findings.passes, findings.errors);
+            let summary = Summary { finished: true, stalled_after, passes, errors, ..summary };
+            crew.leads().then(|| profile.write_summary(&summary)).transpose()?;
+            return crew.meet().map(|()| summary);
         }
     }
 
-    /// ncu goes around the whole launcher, and only the chosen rank marks a range.
-    pub fn invocation(&self, turn: &Ranks, profile: &Profile) -> Job {
+    pub fn job_for(&self, turn: &Ranks, profile: &Profile) -> Job {
+        job_for(&self.job, &self.policy, turn, profile)
+    }
+
+    /// ncu and its flags. It goes around the whole launcher, and only the chosen rank marks a range.
+    pub fn ncu_words(&self, report: &Path) -> Vec<OsString> {
         let clocks = if self.options.lock_clocks { "base" } else { "none" };
         let (marker, by_kernel) = (self.policy.marker, self.options.replay == Replay::Kernel);
         let mode = if by_kernel { "kernel" } else { "app-range" };
@@ -156,13 +178,7 @@ impl Session<'_> {
         argv.extend(flags.into_iter().map(OsString::from));
         argv.extend(self.request.flags().into_iter().chain(self.options.ncu_arg.iter().cloned()).map(OsString::from));
         // ncu expands macros that start with `%` in this path.
-        argv.extend(["--export".into(), profile.report().to_string_lossy().replace('%', "%%").into()]);
-        let mut job = self.job.clone();
-        job.argv.splice(..0, argv);
-        for watchdog in WATCHDOGS.into_iter().filter(|name| vars::get(name).is_none()) {
-            job.set(watchdog, "0");
-        }
-        job.set_policy(&Policy { ranks: turn.clone(), ..self.policy.clone() }).set(vars::DIR, &profile.folder);
-        job
+        argv.extend(["--export".into(), report.to_string_lossy().replace('%', "%%").into()]);
+        argv
     }
 }

@@ -1,23 +1,15 @@
 //! Finds Nsight Compute, and asks it questions.
 
 use std::ffi::OsStr;
-use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
 use anyhow::{Context, Result, bail, ensure};
-use rangeshim_protocol::vars;
+
+use crate::toolkit;
 
 /// The first version with `--replay-mode app-range`.
 const OLDEST: (u32, u32) = (2023, 1);
-
-/// Folders whose subfolders are installations, and how those are named.
-const USUAL: [(&str, &str); 4] = [
-    ("/usr/local", "cuda"),
-    ("/usr/local", "NVIDIA-Nsight-Compute"),
-    ("/opt/nvidia/nsight-compute", ""),
-    ("/opt", "cuda"),
-];
 
 pub struct Ncu {
     pub path: PathBuf,
@@ -32,20 +24,8 @@ impl Ncu {
             let inside = [path.join("ncu"), path.join("bin/ncu")].into_iter().find(|path| path.is_file());
             return Ncu::open(inside.as_deref().unwrap_or(path));
         }
-        let toolkits = ["CUDA_HOME", "CUDA_PATH", "CONDA_PREFIX"].into_iter().filter_map(vars::path);
-        let usual = USUAL.into_iter().flat_map(|(parent, prefix)| {
-            let entries = fs::read_dir(parent).into_iter().flatten().flatten();
-            let mut folders: Vec<_> = entries
-                .filter(|entry| entry.file_name().to_string_lossy().starts_with(prefix))
-                .map(|entry| entry.path())
-                .collect();
-            // The plain `cuda` link first, and then the highest version.
-            folders.sort_by_key(|folder| (!folder.ends_with(prefix), std::cmp::Reverse(folder.clone())));
-            folders
-        });
-        let installed = toolkits.chain(usual).flat_map(|folder| [folder.join("bin/ncu"), folder.join("ncu")]);
         let mut refusals = String::new();
-        for path in which::which_all("ncu").into_iter().flatten().chain(installed.filter(|path| path.is_file())) {
+        for path in toolkit::copies_of("ncu") {
             match Ncu::open(&path) {
                 Ok(ncu) => return Ok(ncu),
                 Err(error) => refusals += &format!("\n  {error:#}"),

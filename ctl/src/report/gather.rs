@@ -81,6 +81,12 @@ impl Report {
             let (made, kept) = (journal.ranges_made, journal.ranges.len());
             warnings.push(format!("rank {rank} made {made} ranges, and its journal describes the first {kept}"));
         }
+        if journal.untallied != 0 {
+            let (dropped, calls) = (journal.untallied, Rank::new(journal).calls);
+            warnings.push(format!(
+                "a journal's room for distinct calls ran out: {dropped} of rank {rank}'s {calls} calls are only counted"
+            ));
+        }
         warnings.into_iter().for_each(|warning| self.warn(warning));
     }
 
@@ -156,7 +162,7 @@ impl Report {
                 "cannot be told apart from its graph's other kernels under --replay kernel; turn graphs off";
             match if mixed { Err(why_mixed.into()) } else { judge(&range, result) } {
                 Ok(result) => {
-                    (range.metrics, range.passes) = (result.metrics, Some(summary.passes));
+                    (range.metrics, range.passes) = (result.metrics, Some(summary.passes).filter(|_| summary.finished));
                     range.ncu_report = Some(profile.report().display().to_string());
                 }
                 Err(why) => {

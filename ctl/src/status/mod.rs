@@ -38,7 +38,8 @@ fn latest_folder(run: &Path) -> Result<PathBuf> {
     let turns = crate::ncu::profile::Profile::all_in(run)?.into_iter();
     let dated =
         turns.map(|(profile, _)| (profile.log().metadata().and_then(|log| log.modified()).ok(), profile.folder));
-    Ok(dated.max().map_or(run.to_owned(), |(_, folder)| folder))
+    let survey = Some(run.join(crate::list::FOLDER)).filter(|folder| folder.is_dir());
+    Ok(dated.max().map(|(_, folder)| folder).or(survey).unwrap_or(run.to_owned()))
 }
 
 /// The field names are the keys of `--format json`.

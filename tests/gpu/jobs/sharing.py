@@ -20,7 +20,7 @@ def mpi_rank():
 
 def from_rank_0(rank, make):
     """Bytes that rank 0 makes, passed through the working directory."""
-    path = Path(f"from-rank-0-{os.getppid()}")
+    path = Path(f"from-rank-0-{os.environ.get('MEETING', os.getppid())}")
     if rank == 0:
         path.with_suffix(".partial").write_bytes(make())
         path.with_suffix(".partial").rename(path)

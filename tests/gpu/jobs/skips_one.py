@@ -2,6 +2,7 @@
 
 import os
 import time
+from pathlib import Path
 
 import torch
 import torch.distributed as dist
@@ -13,5 +14,6 @@ dist.init_process_group("nccl")
 data = torch.ones(256, device="cuda")
 for _ in range(3 - rank):
     dist.all_reduce(data)
+Path("stuck").touch()
 torch.cuda.synchronize()
 time.sleep(600)
