@@ -6,7 +6,8 @@ use std::env;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-const SOURCES: [&str; 6] = ["../interposer", "../protocol", "../include", "../Cargo.toml", "../Cargo.lock", "standin"];
+const SOURCES: [&str; 7] =
+    ["../interposer", "../cupti", "../protocol", "../include", "../Cargo.toml", "../Cargo.lock", "standin"];
 
 fn main() {
     for source in SOURCES {

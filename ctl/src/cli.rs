@@ -6,7 +6,9 @@ use std::time::Duration;
 
 use anyhow::Result;
 use clap::{Args, Parser, Subcommand, ValueEnum};
-use rangeshim_protocol::{InputError, Marker, Policy, Ranks, Selection, duration, policy_file, vars};
+use rangeshim_protocol::{
+    InputError, Marker, Metrics, Overrides, Policy, Ranks, Selection, duration, policy_file, vars,
+};
 
 /// Profile one NCCL collective of an unchanged multi-GPU job, without a hang.
 #[derive(Parser)]
@@ -24,6 +26,8 @@ pub enum Command {
     /// Profile the selection under Nsight Compute
     #[command(after_help = EXAMPLE)]
     Ncu(Ncu),
+    /// Collect hardware counters for the selection in one launch, without ncu
+    Counters(Counters),
     /// Only preload the library, for a profiler line of your own
     Run(Run),
     /// Show the job's collectives, each with a selector to paste
@@ -110,7 +114,7 @@ pub struct Start {
     #[arg(long)]
     pub dry_run: bool,
     /// End the job when no rank has progressed for this long: 90, 2s, 5m, or 0 for never [default:
-    /// 10m for ncu and list, never for run]
+    /// 10m for ncu and list, never for run and counters]
     #[arg(long, value_name = "TIME", value_parser = duration::parse)]
     pub stall_timeout: Option<Duration>,
     /// The job's program and arguments. No shell reads them
@@ -121,9 +125,16 @@ pub struct Start {
 impl Launch {
     /// The policy that the library will arrive at.
     pub fn policy(&self) -> Result<Policy> {
+        self.policy_over(Policy::default(), Overrides::default())
+    }
+
+    /// The same, with a command's own defaults and its own flags.
+    pub fn policy_over(&self, defaults: Policy, flags: Overrides) -> Result<Policy> {
         let file = self.policy.clone().or_else(|| vars::path(vars::POLICY));
-        let base = file.map(|path| policy_file::read(&path)).transpose()?.unwrap_or_default();
-        Ok(base.overridden(self.choice.selection()?, self.choice.ranks.clone(), self.choice.marker)?)
+        let base = file.map(|path| policy_file::read(&path)).transpose()?.unwrap_or(defaults);
+        let Choice { ranks, marker, .. } = &self.choice;
+        let flags = Overrides { select: self.choice.selection()?, ranks: ranks.clone(), marker: *marker, ..flags };
+        Ok(base.overridden(flags.or_variables()?))
     }
 }
 
@@ -131,6 +142,50 @@ impl Launch {
 pub struct Run {
     #[command(flatten)]
     pub launch: Launch,
+    /// End the job once the chosen ranks have made their last range
+    #[arg(long)]
+    pub stop_after: bool,
+}
+
+/// The counters that a job is to collect by itself.
+#[derive(Args)]
+pub struct Collect {
+    /// Presets (default, dram, pcie, nvlink, cache, stalls, full) or metric names, separated by commas
+    ///
+    /// Each pass that they need takes another occurrence of the chosen collective.
+    #[arg(long, value_name = "LIST")]
+    metrics: Vec<Metrics>,
+    /// Which CUPTI to use, as a file or its folder [default: the job's own, or a CUDA toolkit's]
+    #[arg(long, value_name = "PATH")]
+    cupti: Option<PathBuf>,
+}
+
+impl Collect {
+    /// Every `--metrics`, as one.
+    pub fn metrics(&self) -> Result<Option<Metrics>, InputError> {
+        let texts: Vec<_> = self.metrics.iter().map(Metrics::to_string).collect();
+        (!texts.is_empty()).then(|| texts.join(",").parse()).transpose()
+    }
+
+    pub fn cupti(&self) -> std::io::Result<Option<PathBuf>> {
+        self.cupti.as_ref().map(std::path::absolute).transpose()
+    }
+}
+
+#[derive(Args)]
+pub struct Counters {
+    #[command(flatten)]
+    pub launch: Launch,
+    #[command(flatten)]
+    pub collect: Collect,
+    /// End the job once the result is complete
+    #[arg(long)]
+    pub stop_after: bool,
+    #[command(flatten)]
+    pub nodes: Nodes,
+    /// The form of the result
+    #[arg(long, value_enum, default_value_t, ignore_case = true)]
+    pub format: Format,
 }
 
 #[derive(Args)]
@@ -222,12 +277,14 @@ pub struct Report {
 
 #[derive(Subcommand)]
 pub enum PolicyAction {
-    /// Write a policy file, or replace one, atomically
+    /// Write a policy file, or replace one atomically, also under a running job
     #[command(mut_arg("select", |select| select.required(true)))]
     Set {
         file: PathBuf,
         #[command(flatten)]
         choice: Choice,
+        #[command(flatten)]
+        collect: Collect,
     },
     /// Print a policy file
     Show {
@@ -251,6 +308,9 @@ pub struct Doctor {
     /// Which ncu to check [default: from PATH, CUDA_HOME or the usual folders]
     #[arg(long, value_name = "PATH")]
     pub ncu: Option<PathBuf>,
+    /// Which CUPTI to check [default: a CUDA toolkit's, or python3's]
+    #[arg(long, value_name = "PATH")]
+    pub cupti: Option<PathBuf>,
     /// Which nsys to check [default: as for ncu]
     #[arg(long, value_name = "PATH")]
     pub nsys: Option<PathBuf>,

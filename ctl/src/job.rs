@@ -45,7 +45,13 @@ impl Job {
     pub fn set_policy(&mut self, policy: &Policy) -> &mut Job {
         self.set(vars::SELECT, policy.select.to_string())
             .set(vars::RANKS, policy.ranks.to_string())
-            .set(vars::MARKER, policy.marker.to_string())
+            .set(vars::MARKER, policy.marker.to_string());
+        policy.cupti.as_ref().map(|path| self.set(vars::CUPTI, path));
+        // Blank counts as unset.
+        for (name, value) in [(vars::METRICS, policy.metrics.to_string()), (vars::POLICY, String::new())] {
+            (!value.is_empty() || vars::get(name).is_some()).then(|| self.set(name, value));
+        }
+        self
     }
 
     pub fn command(&self) -> Command {

@@ -1,6 +1,7 @@
 //! The `rangeshim` command. It embeds the library, starts jobs under it, and reads what they left.
 
 mod cli;
+mod counters;
 mod demo;
 mod doctor;
 mod embedded;
@@ -10,6 +11,7 @@ mod list;
 mod ncu;
 mod nodes;
 mod output;
+mod pace;
 mod policy;
 mod reach;
 mod report;
@@ -18,7 +20,7 @@ mod rundir;
 mod stall;
 mod status;
 mod supervise;
-mod toolkit;
+mod tools;
 mod tree;
 
 use std::process::ExitCode;
@@ -30,6 +32,7 @@ use cli::Command;
 fn main() -> ExitCode {
     let outcome = match cli::Cli::parse().command {
         Command::Ncu(arguments) => ncu::command(&arguments),
+        Command::Counters(arguments) => counters::command(&arguments),
         Command::Run(arguments) => run::command(&arguments),
         Command::Report(arguments) => report::command(&arguments),
         Command::List(arguments) => list::command(&arguments),

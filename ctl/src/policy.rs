@@ -1,21 +1,31 @@
 //! `rangeshim policy`: writes and reads the file that `RANGESHIM_POLICY` names.
 
+use std::collections::BTreeMap;
 use std::io::{ErrorKind, Write};
 use std::path::Path;
 use std::process::ExitCode;
 
 use anyhow::{Context, Result, bail, ensure};
-use rangeshim_protocol::Policy;
 use rangeshim_protocol::policy_file::{self, Fault};
+use rangeshim_protocol::{Policy, journal};
 
 use crate::cli::{Format, PolicyAction};
-use crate::{output, rundir};
+use crate::{counters, output, rundir};
 
 pub fn command(action: &PolicyAction) -> Result<ExitCode> {
     match action {
-        PolicyAction::Set { file, choice } => {
-            let (ranks, marker) = (choice.ranks.clone().unwrap_or_default(), choice.marker.unwrap_or_default());
-            replace(file, &Policy { select: choice.selection()?.unwrap_or_default(), ranks, marker })?;
+        PolicyAction::Set { file, choice, collect } => {
+            let policy = Policy {
+                select: choice.selection()?.unwrap_or_default(),
+                ranks: choice.ranks.clone().unwrap_or_default(),
+                marker: choice.marker.unwrap_or_default(),
+                metrics: collect.metrics()?.unwrap_or_default(),
+                cupti: collect.cupti()?,
+                serial: journal::now(),
+            };
+            ensure!(policy.cupti.is_none() || !policy.metrics.is_empty(), "--cupti is of no use without --metrics");
+            counters::checks::metrics(&policy, false)?;
+            replace(file, &policy)?;
         }
         // The file stays, because a job that is started with it would warn if it were gone.
         PolicyAction::Clear { file } => {
@@ -54,15 +64,25 @@ fn replace(file: &Path, policy: &Policy) -> Result<()> {
 }
 
 fn show(policy: &Policy, format: Format) -> Result<()> {
-    let (select, ranks, marker) = (policy.select.to_string(), policy.ranks.to_string(), policy.marker.to_string());
+    let cupti = output::cell(policy.cupti.as_ref().map(|path| path.display()));
+    let names = ["select", "ranks", "marker", "metrics", "cupti"].map(String::from);
+    let values = [
+        policy.select.to_string(),
+        policy.ranks.to_string(),
+        policy.marker.to_string(),
+        policy.metrics.to_string(),
+        cupti,
+    ];
     match format {
-        Format::Json => output::json(&serde_json::json!({ "select": select, "ranks": ranks, "marker": marker })),
-        Format::Csv => {
-            output::csv([["select", "ranks", "marker"].map(String::from).to_vec(), vec![select, ranks, marker]])
-        }
+        Format::Json => output::json(&names.into_iter().zip(values).collect::<BTreeMap<_, _>>()),
+        Format::Csv => output::csv([names.to_vec(), values.to_vec()]),
         Format::Table => {
-            let select = if select.is_empty() { "(nothing)" } else { &select };
-            output::result(format!("select  {select}\nranks   {ranks}\nmarker  {marker}\n"))
+            let line = |(name, value): (String, String)| match value.as_str() {
+                "" if name == "select" => "select  (nothing)\n".into(),
+                "" => String::new(),
+                value => format!("{name:<8}{value}\n"),
+            };
+            output::result(names.into_iter().zip(values).map(line).collect::<String>())
         }
     }
 }

@@ -1,24 +1,33 @@
 //! `rangeshim run`: preloads the library, and otherwise stays out of the job's way.
 
 use std::io::ErrorKind;
+use std::path::Path;
 use std::process::ExitCode;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
+use rangeshim_protocol::journal::RangeState;
 use rangeshim_protocol::spelling::counted;
-use rangeshim_protocol::vars;
+use rangeshim_protocol::{Policy, vars};
 
 use crate::job::Job;
-use crate::report::Report;
+use crate::nodes::Signpost;
+use crate::pace::Pace;
+use crate::report::{Report, journals};
 use crate::rundir::{Manifest, RunDir};
 use crate::stall::Guard;
 use crate::supervise::{Outcome, Received, Supervisor};
 use crate::{cli, output};
 
 /// The exit code of `timeout`.
-const STALLED: u8 = 124;
+pub const STALLED: u8 = 124;
 
-pub fn command(cli::Run { launch }: &cli::Run) -> Result<ExitCode> {
-    let manifest = Manifest::new("run", &launch.start.job, &launch.policy()?);
+pub fn command(cli::Run { launch, stop_after }: &cli::Run) -> Result<ExitCode> {
+    let policy = launch.policy()?;
+    ensure!(
+        !stop_after || (policy.select.total_ranges().is_some_and(|ranges| ranges != 0) && policy.metrics.is_empty()),
+        "--stop-after needs a selection with a last range; for counters, use `rangeshim counters --stop-after`"
+    );
+    let manifest = Manifest::new("run", &launch.start.job, &policy);
     let mut job = Job::preloaded(&launch.start.job)?;
     // Only what a flag gave is set, so that a policy file still decides the rest.
     let given = [
@@ -49,11 +58,17 @@ pub fn command(cli::Run { launch }: &cli::Run) -> Result<ExitCode> {
     let speaks = run.is_first_task();
     let watches = speaks || launch.start.stall_timeout.is_some();
     let mut guard = Guard::for_job(&run.path, launch.start.stall_timeout);
-    let outcome =
-        supervisor.run(job.set(vars::DIR, &run.path).command(), &mut |tree| watches && guard.must_end(tree))?;
+    let (mut signpost, mut pace, mut stalled) = (Signpost::new(&run), Pace::default(), false);
+    let outcome = supervisor.run(job.set(vars::DIR, &run.path).command(), &mut |tree| {
+        if *stop_after && speaks && pace.look(|| has_made_every_range(&run.path, &policy)) {
+            signpost.put_up();
+        }
+        stalled = watches && guard.must_end(tree);
+        stalled || (*stop_after && signpost.is_up())
+    })?;
     let path = run.path.clone();
     drop(run);
-    if outcome.ended_by_us {
+    if stalled {
         return Ok(STALLED.into());
     }
     // Nothing that goes wrong from here on may change the job's exit code.
@@ -67,10 +82,19 @@ pub fn command(cli::Run { launch }: &cli::Run) -> Result<ExitCode> {
             Err(error) => output::warn(format_args!("{error:#}")),
         }
     }
-    Ok(exit_code(&outcome))
+    Ok(if outcome.ended_by_us { ExitCode::SUCCESS } else { exit_code(&outcome) })
 }
 
-fn exit_code(outcome: &Outcome) -> ExitCode {
+fn has_made_every_range(run: &Path, policy: &Policy) -> bool {
+    let mut done = Vec::new();
+    let read = journals::each(run, |journal| {
+        let closed = journal.ranges.iter().all(|range| range.state == RangeState::Closed);
+        done.extend(journal.chosen.then(|| closed && Some(journal.ranges_made) >= policy.select.total_ranges()));
+    });
+    read.is_ok() && done.into_iter().min() == Some(true)
+}
+
+pub fn exit_code(outcome: &Outcome) -> ExitCode {
     outcome.interrupted.filter(|signal| signal.code() == outcome.code()).map_or(outcome.code().into(), Received::exit)
 }
 

@@ -8,6 +8,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <time.h>
 #include <unistd.h>
 
 enum { INVALID_VALUE = 1, INVALID_CONTEXT = 201, ILLEGAL_STATE = 401, NOT_FOUND = 500, NOT_READY = 600 };
@@ -32,6 +33,7 @@ struct stream {
 struct context {
     int active;
     CUstream null_stream;
+    long launches;
 };
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
@@ -117,7 +119,7 @@ int cuDevicePrimaryCtxRetain(CUcontext *context, int device) {
     *context = &contexts[device];
     if (!contexts[device].active) {
         standin_trace("context gpu=%d", device);
-        contexts[device] = (struct context){1, new_stream(*context)};
+        contexts[device] = (struct context){1, new_stream(*context), 0};
     }
     pthread_mutex_unlock(&lock);
     return 0;
@@ -204,7 +206,37 @@ int cuGraphAddChildGraphNode(void *node, CUgraph graph, void *after, size_t coun
 static void enqueue(CUstream stream, CUfunction kernel, void *parameter, const char *route) {
     const char *verb = stream->capture ? "capture" : "launch";
     standin_trace("%s %s gpu=%d by %s", verb, kernel->name, (int)(stream->context - contexts), route);
+    stream->context->launches += !stream->capture;
     append(stream->capture ? stream->capture : &stream->queue, kernel, parameter);
+}
+
+long standin_launches(void) { return CURRENT->launches; }
+
+/* With $STANDIN_ONE_GPU, every device is the same GPU. */
+int cuDeviceGetUuid(unsigned char *uuid, int device) { return memset(uuid, getenv("STANDIN_ONE_GPU") ? 0 : device, 16), 0; }
+
+/* An event is a kernel that reads the clock. */
+struct event {
+    _Atomic int pending;
+    struct timespec time;
+};
+static void stamp(void *event) { clock_gettime(CLOCK_MONOTONIC, &((struct event *)event)->time), ((struct event *)event)->pending--; }
+
+int cuEventCreate(struct event **event, unsigned flags) { return *event = calloc(1, sizeof **event), CURRENT && !flags ? 0 : INVALID_CONTEXT; }
+
+int cuEventRecord(struct event *event, CUstream stream) {
+    static const struct kernel clock = {"event", stamp, 0};
+    ON_STREAM(if (stream->capture) abort(); event->pending++; append(&stream->queue, &clock, event));
+}
+
+int cuEventSynchronize(struct event *event) {
+    while (event->pending) usleep(100);
+    return 0;
+}
+
+int cuEventElapsedTime(float *milliseconds, struct event *start, struct event *end) {
+    *milliseconds = (end->time.tv_sec - start->time.tv_sec) * 1e3 + (end->time.tv_nsec - start->time.tv_nsec) / 1e6;
+    return start->pending || end->pending ? NOT_READY : 0;
 }
 
 int cuGraphLaunch(CUgraph executable, CUstream stream) {
@@ -218,8 +250,8 @@ static int launch(CUfunction kernel, CUstream stream, void **parameters, const c
 }
 
 #define SHAPE unsigned gx, unsigned gy, unsigned gz, unsigned bx, unsigned by, unsigned bz, unsigned shared
-/* Every stand-in launch has this shape, so a hook that garbled an argument is caught. */
-#define GARBLED (gx != 1 || gy != 2 || gz != 3 || bx != 4 || by != 5 || bz != 6 || shared != 7)
+/* Every stand-in launch has this shape, or 9 for its first number, so a hook that garbled an argument is caught. */
+#define GARBLED (gx % 8 != 1 || gy != 2 || gz != 3 || bx != 4 || by != 5 || bz != 6 || shared != 7)
 #define LAUNCHES(suffix)                                                                                               \
     int cuLaunchKernel##suffix(CUfunction kernel, SHAPE, CUstream stream, void **parameters, void **extra) {           \
         return GARBLED || extra ? INVALID_VALUE : launch(kernel, stream, parameters, __func__);                        \
@@ -234,20 +266,20 @@ LAUNCHES()
 LAUNCHES(_ptsz)
 
 /* Under Nsight Compute both calls wait for the whole GPU, in every context. */
-static int mark(const char *what) {
+int standin_mark(const char *what) {
     if (!CURRENT) return INVALID_CONTEXT;
     drain(NULL);
     standin_trace("%s gpu=%d", what, (int)(CURRENT - contexts));
     return 0;
 }
 
-int cuProfilerStart(void) { return mark("start"); }
+int cuProfilerStart(void) { return standin_mark("start"); }
 
 /* $STANDIN_KILL_AT imitates `ncu --kill yes --launch-count N`. */
 int cuProfilerStop(void) {
     static int stops;
     const char *last = getenv("STANDIN_KILL_AT");
-    int result = mark("stop");
+    int result = standin_mark("stop");
     if (last && ++stops == atoi(last)) raise(SIGKILL);
     return result;
 }

@@ -91,6 +91,9 @@ static int operation(const char *name, size_t count, int peer, TAIL) {
     if IS("waitsignal") return ncclWaitSignal(1, config, comm, stream);
     for (size_t each = 1; IS("growing") && each < count; each++) ncclAllReduce(in, out, each, ncclFloat32, 4, comm, stream);
     if IS("growing") return ncclAllReduce(in, out, count, ncclFloat32, 4, comm, stream);
+    for (size_t each = 0; IS("paced") && each < count; each++) /* Like the steps of a training loop. */
+        ncclAllReduce(in, out, 1, ncclFloat32, 4, comm, stream), cuCtxSynchronize(), usleep(10000);
+    if IS("paced") return 0;
     if IS("refused") return ncclReduce(in, out, count, ncclFloat32, 0, 99, comm, stream) != ncclInvalidArgument;
     return UNKNOWN;
 }
@@ -138,9 +141,9 @@ static int gpu_step(struct rank *me, const char *name, const char *text) {
         return cuStreamEndCapture(stream, &graph) ?: cuGraphCreate(&parent, 0) ?: cuGraphAddChildGraphNode(NULL, parent, NULL, 0, graph)
             ?: cuGraphClone(&graph, parent) ?: cuGraphInstantiateWithFlags(&me->graph, graph, 0);
     if IS("replay") return cuGraphLaunch(me->graph, stream);
-    if (!IS("kernel")) return UNKNOWN;
+    if (!IS("kernel") && !IS("wide")) return UNKNOWN;
     CUfunction kernel;
-    return cuLibraryGetKernel(&kernel, NULL, text) ?: cuLaunchKernel(kernel, 1, 2, 3, 4, 5, 6, 7, stream, NULL, NULL);
+    return cuLibraryGetKernel(&kernel, NULL, text) ?: cuLaunchKernel(kernel, IS("wide") ? 9 : 1, 2, 3, 4, 5, 6, 7, stream, NULL, NULL);
 }
 
 static int process_step(struct rank *me, const char *name, const char *text) {

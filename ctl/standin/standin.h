@@ -32,6 +32,8 @@ int cuDevicePrimaryCtxRetain(CUcontext *context, int device);
 int cuCtxSetCurrent(CUcontext context);
 int cuCtxGetCurrent(CUcontext *context);
 int cuCtxSynchronize(void);
+int cuCtxGetDevice(int *device);
+int cuDeviceGetUuid(unsigned char *uuid, int device);
 int cuStreamCreate(CUstream *stream, unsigned flags);
 int cuStreamDestroy_v2(CUstream stream);
 int cuStreamBeginCapture_v2(CUstream stream, int mode);
@@ -51,6 +53,9 @@ int cuLaunchKernel(CUfunction kernel, unsigned gx, unsigned gy, unsigned gz, uns
 
 /* Appends a line to the file $STANDIN_TRACE, behind $STANDIN_PROCESS. */
 void standin_trace(const char *format, ...) __attribute__((format(printf, 1, 2)));
+/* For the stand-in CUPTI: what a profiler's start or stop does, and the current context's launches so far. */
+int standin_mark(const char *what);
+long standin_launches(void);
 
 typedef struct comm *ncclComm_t;
 typedef struct { char bytes[128]; } ncclUniqueId;

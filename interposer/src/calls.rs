@@ -81,8 +81,10 @@ pub fn count(comm: &Comm, call: Call, stream: Stream, thread: &Thread) {
         rank.journal().log_call(&call, sequence);
     }
     rank.streams.note(place);
-    thread.add_calls(rank.slot, 1);
     let plan = rank.plan();
+    if !plan.sees(&call, sequence, thread.add_calls(rank.slot, 1)) {
+        return;
+    }
     for cursor in plan.cursors.iter().filter(|cursor| cursor.selector.matches(&call)) {
         ranges::count(rank, thread, plan, cursor, Event::Call { call, sequence }, place);
     }

@@ -32,8 +32,9 @@ impl Claim {
         let me = format!("{} (pid {} on {}, by {})", origin.program, origin.pid, origin.host, identity.source);
         match lock(&directory.join(format!(".{name}.claim")), &me) {
             Ok(Ok(file)) => Ok(Claim(Some(file))),
-            Ok(Err(holder)) => Err(format!(
-                "{me} gets no range: {holder} has already claimed {rank}. Give each process its own {}",
+            Ok(Err(file)) => Err(format!(
+                "{me} gets no range: {} has already claimed {rank}. Give each process its own {}",
+                holder(file),
                 vars::RANK
             )),
             Err(error) => {
@@ -42,10 +43,18 @@ impl Claim {
             }
         }
     }
+
+    /// The turn at a GPU's counters, unless another rank of this run has it.
+    pub fn of_gpu(directory: &Path, uuid: Option<u128>) -> Option<Claim> {
+        match uuid.and_then(|uuid| lock(&directory.join(format!(".gpu-{uuid:032x}.claim")), "").ok()) {
+            Some(attempt) => attempt.ok().map(|file| Claim(Some(file))),
+            None => Some(Claim(None)),
+        }
+    }
 }
 
-/// The locked file with `me` in it, or what its holder wrote.
-fn lock(path: &Path, me: &str) -> io::Result<Result<File, String>> {
+/// The locked file with `me` in it, or the file that another process has locked.
+fn lock(path: &Path, me: &str) -> io::Result<Result<File, File>> {
     let mut file = OpenOptions::new().read(true).write(true).create(true).truncate(false).open(path)?;
     // SAFETY: `flock` is plain data, and its zeros mean the whole file.
     let whole = libc::flock { l_type: libc::F_WRLCK as _, ..unsafe { std::mem::zeroed() } };
@@ -55,12 +64,13 @@ fn lock(path: &Path, me: &str) -> io::Result<Result<File, String>> {
         return Ok(Ok(file));
     }
     let error = io::Error::last_os_error();
-    if !matches!(error.raw_os_error(), Some(libc::EAGAIN | libc::EACCES)) {
-        return Err(error);
-    }
+    if matches!(error.raw_os_error(), Some(libc::EAGAIN | libc::EACCES)) { Ok(Err(file)) } else { Err(error) }
+}
+
+fn holder(file: File) -> String {
     // Ranks reach a collective together, so the holder may be about to write its name.
     std::thread::sleep(Duration::from_millis(100));
     let mut holder = String::new();
     _ = file.take(512).read_to_string(&mut holder);
-    Ok(Err(if holder.is_empty() { "another process".into() } else { holder }))
+    if holder.is_empty() { "another process".into() } else { holder }
 }

@@ -88,6 +88,10 @@ impl Comm {
         self.collectives.load(Relaxed) != 0 || self.transfers.get().is_some()
     }
 
+    pub fn collectives(&self) -> u64 {
+        self.collectives.load(Relaxed)
+    }
+
     /// Counts a split, shrink or grow, as every member does.
     pub fn next_child(&self) -> u64 {
         self.children.fetch_add(1, Relaxed)

@@ -23,6 +23,20 @@ pub struct Function(pub usize);
 #[repr(transparent)]
 pub struct Context(usize);
 
+/// A `CUevent` that keeps time.
+#[derive(Clone, Copy)]
+#[repr(transparent)]
+pub struct Timer(usize);
+
+/// A launch's blocks in each dimension; zeros inside a graph, where they are not known.
+pub type Grid = [u32; 3];
+
+impl Context {
+    pub fn address(self) -> usize {
+        self.0
+    }
+}
+
 impl Stream {
     const PER_THREAD: Stream = Stream(2);
 
@@ -91,6 +105,11 @@ functions! {
     capture_info = c"cuStreamGetCaptureInfo_v2"(
         stream: Stream, status: &mut c_int, id: &mut u64, graph: &mut usize, nodes: usize, count: usize
     );
+    device_get_uuid = c"cuDeviceGetUuid"(uuid: &mut [u8; 16], device: c_int);
+    event_create = c"cuEventCreate"(timer: &mut Timer, flags: u32);
+    event_record = c"cuEventRecord"(timer: Timer, stream: Stream);
+    event_synchronize = c"cuEventSynchronize"(timer: Timer);
+    event_elapsed_time = c"cuEventElapsedTime"(milliseconds: &mut f32, start: Timer, end: Timer);
     func_get_name = c"cuFuncGetName"(name: &mut *const c_char, function: Function);
     kernel_get_name = c"cuKernelGetName"(name: &mut *const c_char, function: Function);
 }
@@ -183,6 +202,29 @@ impl Driver {
     pub fn is_idle(&self, place: Place) -> bool {
         let ended = || self.stream_query(place.stream) != Err(NOT_READY);
         self.context_at(place).is_none_or(|context| self.within(context, ended))
+    }
+
+    pub fn uuid(&self, device: c_int) -> Option<u128> {
+        let mut uuid = [0; 16];
+        self.device_get_uuid(&mut uuid, device).ok().map(|()| u128::from_be_bytes(uuid))
+    }
+
+    /// In the current context.
+    pub fn new_timer(&self) -> Option<Timer> {
+        let mut timer = Timer(0);
+        self.event_create(&mut timer, 0).ok().map(|()| timer)
+    }
+
+    pub fn record(&self, timer: Timer, stream: Stream) {
+        _ = self.event_record(timer, stream);
+    }
+
+    /// In nanoseconds, once the GPU has got to both.
+    pub fn time_between(&self, start: Timer, end: Timer) -> Option<u64> {
+        let mut milliseconds = 0.0;
+        self.event_synchronize(start).and_then(|()| self.event_synchronize(end)).ok()?;
+        self.event_elapsed_time(&mut milliseconds, start, end).ok()?;
+        (milliseconds >= 0.0).then(|| (f64::from(milliseconds) * 1e6).round() as u64)
     }
 
     /// Lends `work` the mangled name of a kernel. Drivers before CUDA 12.3 cannot tell it.

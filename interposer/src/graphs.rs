@@ -11,7 +11,8 @@ use rangeshim_protocol::journal::Flags;
 use rangeshim_protocol::{Call, KernelName};
 
 use crate::comm::Comm;
-use crate::driver::{Driver, Stream};
+use crate::counters::tape;
+use crate::driver::{Driver, Grid, Stream};
 use crate::process::{self, Process};
 use crate::ranges::{self, Place};
 use crate::thread::{Batch, Thread};
@@ -92,7 +93,7 @@ pub fn replay(graph: usize, stream: Stream, forward: impl FnOnce() -> c_int) -> 
             return after(forward, || add(stream, nodes.iter().copied()));
         }
         let kernels = nodes.iter().filter_map(|node| if let Node::Kernel(name) = node { Some(*name) } else { None });
-        let launch = || after(forward, || launches::record(kernels, stream));
+        let launch = || after(|| tape::timed(stream, Grid::default(), forward), || launches::record(kernels, stream));
         // Inside an open group, the calls that are waiting for its end are not ours to launch.
         let batch = (thread.group_depth.get() == 0).then(|| guard::contain(|| count(&nodes, stream, thread))).flatten();
         ranges::around(thread, batch.unwrap_or_default(), Flags::GRAPH, launch)
@@ -110,7 +111,7 @@ fn count(nodes: &[Node], stream: Stream, thread: &Thread) -> Batch {
         match (*node, for_kernels) {
             (Node::Call(comm, call), _) => calls::count(comm, call, stream, thread),
             (Node::Kernel(name), Some((rank, place))) => {
-                if launches::count(rank, thread, name, place) {
+                if launches::count(rank, thread, name, Grid::default(), place) {
                     thread.add_calls(rank.slot, 0);
                 }
             }

@@ -9,7 +9,8 @@ use parking_lot::Mutex;
 use rangeshim_protocol::KernelName;
 use rangeshim_protocol::journal::Flags;
 
-use crate::driver::{Driver, Function, Stream};
+use crate::counters::tape;
+use crate::driver::{Driver, Function, Grid, Stream};
 use crate::graphs::{self, Node};
 use crate::process::{self, Process};
 use crate::ranges::{self, Event, Place};
@@ -64,21 +65,21 @@ impl Names {
 }
 
 #[inline(always)]
-pub fn launch(function: Function, stream: impl Fn() -> Stream, mut forward: impl FnMut() -> c_int) -> c_int {
-    if WATCH.load(Relaxed) == 0 && !capture::any() { forward() } else { observe(function, stream(), &mut forward) }
+pub fn launch(function: Function, shape: impl Fn() -> (Stream, Grid), mut forward: impl FnMut() -> c_int) -> c_int {
+    if WATCH.load(Relaxed) == 0 && !capture::any() { forward() } else { observe(function, shape(), &mut forward) }
 }
 
 #[cold]
-fn observe(function: Function, stream: Stream, forward: &mut dyn FnMut() -> c_int) -> c_int {
+fn observe(function: Function, (stream, grid): (Stream, Grid), forward: &mut dyn FnMut() -> c_int) -> c_int {
     Thread::with(|thread| {
         if thread.in_driver.is_set() {
             return forward();
         }
-        let Some((name, matched)) = guard::contain(|| identify(function, stream, thread)).flatten() else {
+        let Some((name, matched)) = guard::contain(|| identify(function, stream, grid, thread)).flatten() else {
             return thread.in_driver.during(forward);
         };
         let launch = || {
-            let result = thread.in_driver.during(forward);
+            let result = tape::timed(stream, grid, || thread.in_driver.during(forward));
             if result == 0 {
                 guard::contain(|| match capture::records(stream) {
                     true => graphs::add(stream, [Node::Kernel(name)]),
@@ -124,6 +125,7 @@ fn open_inside_nccl(rank: &Rank, thread: &Thread, first: bool) {
 fn identify(
     function: Function,
     stream: Stream,
+    grid: Grid,
     thread: &Thread,
 ) -> Option<(&'static KernelName, Option<&'static Rank>)> {
     let process = Process::wake().filter(|_| process::observing() && function.0 != 0)?;
@@ -153,14 +155,14 @@ fn identify(
         }
         return Some((name, None));
     }
-    Some((name, count(rank, thread, name, place).then_some(rank)))
+    Some((name, count(rank, thread, name, grid, place).then_some(rank)))
 }
 
 /// Counts a kernel against each selector, and says whether any matched.
-pub fn count(rank: &Rank, thread: &Thread, name: &'static KernelName, place: Place) -> bool {
+pub fn count(rank: &Rank, thread: &Thread, name: &'static KernelName, grid: Grid, place: Place) -> bool {
     let plan = rank.plan();
     let matching = plan.cursors.iter().filter(|cursor| cursor.selector.matches_kernel(name));
-    matching.map(|cursor| ranges::count(rank, thread, plan, cursor, Event::Kernel(name), place)).count() != 0
+    matching.map(|cursor| ranges::count(rank, thread, plan, cursor, Event::Kernel(name, grid), place)).count() != 0
 }
 
 /// Writes kernels that were launched on `stream` into the range that is open on its context.
@@ -169,7 +171,10 @@ pub fn record(names: impl IntoIterator<Item = &'static KernelName> + Clone, stre
     for rank in Process::existing()?.ranks() {
         rank.bracket.with_names(Some(context), |range| {
             let Some(index) = range else { return };
-            names.clone().into_iter().for_each(|name| rank.journal().add_range_kernel(index, &name.mangled));
+            for name in names.clone() {
+                rank.journal().add_range_kernel(index, &name.mangled);
+                rank.collector.tape.add_kernel(&name.mangled);
+            }
         });
     }
     Some(())

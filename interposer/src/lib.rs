@@ -7,10 +7,12 @@
 //! The library has no constructor: nothing happens until a hooked function is called.
 
 mod app;
+mod background;
 mod calls;
 mod capture;
 mod claim;
 mod comm;
+mod counters;
 mod driver;
 mod graphs;
 mod guard;
@@ -19,6 +21,7 @@ mod hooks;
 mod identity;
 mod launches;
 mod lifecycle;
+mod live;
 mod loader;
 mod log;
 mod markers;

@@ -1,7 +1,6 @@
 //! How communicators come and go.
 
 use std::ffi::c_int;
-use std::hash::{DefaultHasher, Hash, Hasher};
 
 use rangeshim_protocol::journal;
 
@@ -9,8 +8,9 @@ use crate::comm::{self, Comm, Shape};
 use crate::driver::Driver;
 use crate::log::warn_once;
 use crate::process::Process;
+use crate::schedule::fingerprint as hash;
 use crate::thread::Thread;
-use crate::{guard, launches, nccl, ranges};
+use crate::{counters, guard, launches, nccl, ranges};
 
 /// `NCCL_SPLIT_NOCOLOR`: this rank takes part in a split, and gets no communicator.
 const NO_COLOR: c_int = -1;
@@ -56,12 +56,6 @@ impl Birth {
 pub struct Unborn {
     out: Out,
     comm: &'static Comm,
-}
-
-fn hash(value: impl Hash) -> u64 {
-    let mut hasher = DefaultHasher::new();
-    value.hash(&mut hasher);
-    hasher.finish()
 }
 
 /// An id for a communicator that no other process shares.
@@ -223,6 +217,7 @@ pub fn end(handle: usize, forward: impl FnOnce() -> c_int) -> c_int {
                 ranges::cut_short(rank, thread, "its rank's last communicator ended");
                 // The job may now reset the device, which destroys streams unseen.
                 rank.streams.clear();
+                counters::release(rank, thread);
                 rank.explain_silence();
             });
         }

@@ -19,7 +19,8 @@ pub fn under_ncu() -> bool {
 /// Whether a policy's markers wait for the GPU. NVTX ranges do under Nsight Compute; under any other
 /// tool, waiting would only disturb the timeline.
 pub fn synchronise(policy: &Policy) -> bool {
-    !policy.select.is_empty() && (policy.marker.uses_profiler() || (policy.marker.uses_nvtx() && under_ncu()))
+    !policy.select.is_empty()
+        && (policy.marker.uses_profiler() || !policy.metrics.is_empty() || (policy.marker.uses_nvtx() && under_ncu()))
 }
 
 /// The markers of an open range.

@@ -8,16 +8,17 @@ use std::time::Duration;
 
 use once_cell::race::OnceRef;
 use parking_lot::{Mutex, RwLock};
-use rangeshim_protocol::{InputError, Policy, Selection, duration, vars};
+use rangeshim_protocol::{Overrides, Policy, Selection, duration, journal, policy_file, vars};
 
-use crate::comm::{self, Shape};
+use crate::comm::{self, Comm, Shape};
 use crate::graphs::Graphs;
 use crate::launches::Names;
 use crate::lifecycle::Unborn;
+use crate::live::Source;
 use crate::log::{self, warn_once};
 use crate::rank::Rank;
 use crate::thread::Thread;
-use crate::{capture, guard, identity, launches, loader, markers, quiet, ranges};
+use crate::{background, capture, counters, guard, identity, launches, loader, markers, quiet, ranges};
 
 /// GPUs that one process can drive with a rank each.
 pub const MAX_RANKS: usize = 64;
@@ -30,6 +31,9 @@ const DEFAULT_WAIT: Duration = Duration::from_secs(10);
 pub struct Process {
     /// Where journals go.
     pub directory: Option<PathBuf>,
+    /// The policy file, if it is to be watched.
+    pub source: Option<Source>,
+    pub has_thread: AtomicBool,
     ranks: [OnceRef<'static, Rank>; MAX_RANKS],
     registry: Mutex<Registry>,
     pub unborn: Mutex<Vec<Unborn>>,
@@ -108,12 +112,19 @@ impl Process {
 
     #[cold]
     fn start() -> &'static Process {
-        let (policy, error) = match Policy::from_environment() {
+        let absolute = |name| vars::path(name).map(|path| std::path::absolute(&path).unwrap_or(path));
+        let (directory, file) = (absolute(vars::DIR), absolute(vars::POLICY));
+        let first = file.as_deref().map_or(Ok(Policy::default()), policy_file::read).map_err(|error| error.to_string());
+        let variables = Overrides::default().or_variables().map_err(|error| error.to_string());
+        let (policy, error) = match first.clone().and_then(|base| Ok(base.overridden(variables.clone()?))) {
             Ok(policy) => (policy, None),
             Err(error) => (Policy::default(), Some(error)),
         };
+        let source = file.zip(directory.clone()).zip(variables.ok());
         let process: &'static Process = Box::leak(Box::new(Process {
-            directory: vars::path(vars::DIR).map(|path| std::path::absolute(&path).unwrap_or(path)),
+            directory,
+            source: source.map(|((file, directory), variables)| Source { file, directory, first, variables }),
+            has_thread: AtomicBool::new(false),
             ranks: [const { OnceRef::new() }; MAX_RANKS],
             registry: Mutex::new(Registry { policy: Box::leak(Box::new(policy)), devices: Vec::new() }),
             unborn: Mutex::default(),
@@ -132,7 +143,7 @@ impl Process {
         Process::existing().unwrap_or(process)
     }
 
-    fn announce(&self, error: Option<InputError>) {
+    fn announce(&self, error: Option<String>) {
         static HANDLERS: AtomicBool = AtomicBool::new(false);
         if !HANDLERS.swap(true, Relaxed) {
             guard::quieten_panics();
@@ -143,7 +154,8 @@ impl Process {
             }
         }
         if let Some(error) = error {
-            log::warn(format_args!("{error}. The job runs on with no range"));
+            let until = if self.source.is_some() { ", until that file is written" } else { "" };
+            log::warn(format_args!("{error}. The job runs on with no range{until}"));
         }
         self.update_observing(self.registry.lock().policy);
     }
@@ -152,7 +164,7 @@ impl Process {
         OBSERVING.store((self.directory.is_some() || !policy.select.is_empty()) && !guard::faulted(), Release);
         self.selects_kernels.store(policy.select.has_kernels(), Relaxed);
         launches::watch_names(policy.select.has_kernels() || !(policy.select.is_empty() || comm::any_made()));
-        quiet::set_guarding(markers::synchronise(policy));
+        quiet::set_guarding(markers::synchronise(policy) || self.ranks().any(|rank| rank.collector.holds_counters()));
     }
 
     pub fn has_selection(&self) -> bool {
@@ -215,19 +227,38 @@ impl Process {
             return None;
         };
         let rank = Rank::new(self, slot, device, policy)?;
-        Some(cell.get_or_init(|| rank))
+        cell.get_or_init(|| rank);
+        background::start(self);
+        Some(rank)
     }
 
     /// Replaces the selectors, and counts their matches from here.
     pub fn select(&self, select: Selection) {
-        {
-            let mut registry = self.registry.lock();
-            registry.policy = Box::leak(Box::new(Policy { select, ..registry.policy.clone() }));
-            self.ranks().for_each(|rank| rank.follow(registry.policy));
-            self.update_observing(registry.policy);
+        let policy = Policy { select, serial: journal::now(), ..self.registry.lock().policy.clone() };
+        self.install(policy, &[]);
+        for rank in self.ranks() {
+            Thread::with(|thread| {
+                ranges::cut_short(rank, thread, "the selection was replaced");
+                counters::tidy(rank, thread);
+            });
         }
-        self.ranks()
-            .for_each(|rank| Thread::with(|thread| ranges::cut_short(rank, thread, "the selection was replaced")));
+    }
+
+    /// Replaces the policy. Its matches count from a sequence number on the communicators in `starts`.
+    pub fn install(&self, policy: Policy, starts: &[(&Comm, u64)]) {
+        let mut registry = self.registry.lock();
+        registry.policy = Box::leak(Box::new(policy));
+        // First, so that launches are at the gate by the time that a range can open.
+        self.update_observing(registry.policy);
+        for rank in self.ranks() {
+            let own = starts.iter().filter(|(comm, _)| comm.rank.slot == rank.slot);
+            rank.follow(registry.policy, own.map(|(comm, start)| (comm.index, *start)).collect());
+        }
+    }
+
+    /// After counters have been released.
+    pub fn refresh(&self) {
+        self.update_observing(self.registry.lock().policy);
     }
 }
 

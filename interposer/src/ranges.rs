@@ -12,12 +12,12 @@ use parking_lot::Mutex;
 use rangeshim_protocol::journal::{Flags, Range, Subject};
 use rangeshim_protocol::{Call, KernelName, vars};
 
-use crate::driver::{Context, Driver, Stream};
+use crate::driver::{Context, Driver, Grid, Stream};
 use crate::markers::Markers;
 use crate::rank::Rank;
 use crate::schedule::{Cursor, Plan};
 use crate::thread::{Batch, Thread, ThreadId};
-use crate::{capture, guard, launches, log, nccl, nonblocking, quiet, siblings};
+use crate::{capture, counters, guard, launches, log, nccl, nonblocking, quiet, siblings};
 
 /// Waits in vain after which a rank stops waiting, so that the job is not slowed for good.
 const MOST_WAITS: u32 = 3;
@@ -26,8 +26,21 @@ const MOST_WAITS: u32 = 3;
 #[derive(Clone, Copy)]
 pub enum Event {
     Call { call: Call, sequence: u64 },
-    Kernel(&'static KernelName),
+    Kernel(&'static KernelName, Grid),
     App,
+}
+
+impl Event {
+    /// Whether it is another occurrence of the same thing.
+    pub fn is_like(&self, other: &Event) -> bool {
+        match (self, other) {
+            (Event::Call { call, .. }, Event::Call { call: other, .. }) => call == other,
+            (Event::Kernel(name, grid), Event::Kernel(other, its_grid)) => {
+                name.mangled == other.mangled && grid == its_grid
+            }
+            (one, other) => matches!((one, other), (Event::App, Event::App)),
+        }
+    }
 }
 
 /// Where an event's work goes.
@@ -80,7 +93,7 @@ enum Ending {
 
 impl Bracket {
     #[inline]
-    fn is_engaged(&self) -> bool {
+    pub fn is_engaged(&self) -> bool {
         self.engaged.load(Relaxed)
     }
 
@@ -120,6 +133,9 @@ impl Current {
 /// until the work is launched.
 #[inline]
 pub fn count(rank: &Rank, thread: &Thread, plan: &'static Plan, cursor: &'static Cursor, event: Event, place: Place) {
+    if !plan.has_begun() {
+        return;
+    }
     rank.journal().count_match(cursor.index);
     if let Some(first) = cursor.count().filter(|_| rank.is_chosen()) {
         let (opener, open, ending) = (thread.id(), None, Ending::NotYet);
@@ -185,6 +201,7 @@ pub fn before_launch(rank: &Rank, thread: &Thread, flags: Flags, calls: u64) {
     }
     if let Some(open) = rank.bracket.get().and_then(|current| current.open) {
         rank.journal().add_range_calls(open.index, calls);
+        rank.collector.tape.edit(|recording| recording.calls += calls);
     }
 }
 
@@ -206,6 +223,18 @@ fn open(rank: &Rank, thread: &Thread, picked: &Current, flags: Flags) -> Result<
     }
     let driver = Driver::get().ok_or_else(|| because("the CUDA driver is not loaded"))?;
     let context = driver.context_at(picked.place).ok_or_else(|| because("its stream has no CUDA context"))?;
+    let (subject, sequence) = match picked.event {
+        Event::Call { call, sequence } => (Subject::Call(call), sequence),
+        Event::Kernel(name, _) => (Subject::Kernel(name.mangled.clone()), 0),
+        Event::App => (Subject::App, 0),
+    };
+    let Current { plan, cursor, event, place, .. } = *picked;
+    let pass = plan.collects.then_some(counters::Pick { plan, cursor, event, place, context });
+    let flags = if plan.collects { flags.with(Flags::PASS) } else { flags };
+    let range = Range { flags, ..Range::new(subject, sequence, cursor.index, picked.first) };
+    if pass.is_some_and(|pass| !counters::admits(rank, thread, &pass, &range)) {
+        return Err(None);
+    }
     let _no_capture = capture::exclude()
         .filter(|_| !driver.is_capturing(picked.place.stream))
         .ok_or_else(|| because("a CUDA graph was being captured, which starting a profiler would break"))?;
@@ -218,22 +247,25 @@ fn open(rank: &Rank, thread: &Thread, picked: &Current, flags: Flags) -> Result<
         ))
     })?;
 
-    let (subject, sequence) = match picked.event {
-        Event::Call { call, sequence } => (Subject::Call(call), sequence),
-        Event::Kernel(name) => (Subject::Kernel(name.mangled.clone()), 0),
-        Event::App => (Subject::App, 0),
-    };
-    let range = Range { flags, ..Range::new(subject, sequence, picked.cursor.index, picked.first) };
+    if pass.is_some_and(|pass| !counters::begin(rank, thread, &pass)) {
+        return Err(None);
+    }
     let label = range.label(rank.identity().rank);
     log::info(format_args!("range opens: {label}"));
     let index = rank.bracket.with_names(None, |_| rank.journal().open_range(&range));
     let (markers, started) = Markers::start(driver, context, picked.plan.policy.marker, &label, thread);
     if let Err(code) = started {
-        rank.journal().flag_range(index, Flags::FAILED);
+        spoil(rank, index, Flags::FAILED);
         rank.warn(format!("cuProfilerStart failed with CUDA error {code}, so the profiler may miss its range"));
     }
     launches::watch();
     Ok(Open { index, markers })
+}
+
+/// Records that a range does not hold just what it should.
+fn spoil(rank: &Rank, index: usize, flag: Flags) {
+    rank.journal().flag_range(index, flag);
+    rank.collector.tape.edit(|recording| recording.spoilt = true);
 }
 
 /// Rule 8, where the markers will wait for the GPU.
@@ -262,7 +294,7 @@ pub fn pass_over(rank: &Rank, thread: &Thread, why: Option<&str>) {
 fn after_launch(rank: &Rank, thread: &Thread, accepted: bool) {
     let Some(current @ Current { open: Some(open), .. }) = rank.bracket.get() else { return };
     if !accepted {
-        rank.journal().flag_range(open.index, Flags::FAILED);
+        spoil(rank, open.index, Flags::FAILED);
     }
     if current.ending == Ending::Due || (current.ending == Ending::After(thread.id()) && current.is_launched_by(thread))
     {
@@ -301,11 +333,16 @@ pub fn end_app(rank: &Rank, thread: &Thread) {
 
 /// Ends a range whose last match will never come.
 pub fn cut_short(rank: &Rank, thread: &Thread, because: &str) {
+    give_up(rank, because);
+    close_if_due(rank, thread, patience(rank));
+}
+
+/// Has such a range end at the rank's next launch.
+pub fn give_up(rank: &Rank, because: &str) {
     if let Some((current, open)) = make_due(rank, |_| true) {
-        rank.journal().flag_range(open.index, Flags::CUT_SHORT);
+        spoil(rank, open.index, Flags::CUT_SHORT);
         rank.warn(format!("a range of `{}` ends before its last match, because {because}", current.cursor.selector));
     }
-    close_if_due(rank, thread, patience(rank));
 }
 
 pub fn close_if_due(rank: &Rank, thread: &Thread, patience: Duration) {
@@ -335,17 +372,20 @@ fn close(rank: &Rank, thread: &Thread, patience: Duration) {
     });
     match (ours.and_then(|current| current.open), &clearance) {
         (None, _) => return,
-        (Some(open), Ok(_)) => stop(rank, thread, cursor, open),
+        (Some(open), Ok(_)) => stop(rank, thread, plan, cursor, open),
         (Some(_), Err(why)) => {
-            rank.journal().flag_range(open.index, Flags::EXTENDED);
+            spoil(rank, open.index, Flags::EXTENDED);
             rank.warn(format!("a range of `{}` stays open past its last match, because {why}", cursor.selector));
         }
     }
     cursor.release_siblings();
 }
 
-fn stop(rank: &Rank, thread: &Thread, cursor: &Cursor, open: Open) {
+fn stop(rank: &Rank, thread: &Thread, plan: &Plan, cursor: &Cursor, open: Open) {
     launches::unwatch();
+    if plan.collects {
+        counters::end(rank, thread);
+    }
     // With `--kill`, Nsight Compute ends the process inside the stop.
     if rank.journal().close_range(open.index) == Some(0) {
         rank.warn(format!(

@@ -10,6 +10,7 @@ use rangeshim_protocol::{Policy, Ranks, silence, vars};
 
 use crate::claim::Claim;
 use crate::comm::Shape;
+use crate::counters::Collector;
 use crate::process::Process;
 use crate::quiet::Streams;
 use crate::ranges::Bracket;
@@ -30,6 +31,7 @@ pub struct Rank {
     comms_alive: AtomicU32,
     pub bracket: Bracket,
     pub streams: Streams,
+    pub collector: Collector,
     /// It has waited for a chosen sibling in vain.
     pub out_of_step: AtomicBool,
     state: Mutex<State>,
@@ -57,12 +59,13 @@ impl Rank {
             slot,
             device,
             store: Store::open(process.directory.as_deref(), slot)?,
-            plan: AtomicPtr::new(Box::into_raw(Box::new(Plan::new(policy)))),
+            plan: AtomicPtr::new(Box::into_raw(Box::new(Plan::new(policy, Vec::new())))),
             chosen: AtomicBool::new(false),
             comms_made: AtomicU32::new(0),
             comms_alive: AtomicU32::new(0),
             bracket: Bracket::default(),
             streams: Streams::default(),
+            collector: Collector::default(),
             out_of_step: AtomicBool::new(false),
             state: Mutex::default(),
         }));
@@ -90,12 +93,18 @@ impl Rank {
         self.state.lock().identity.clone()
     }
 
-    pub fn follow(&self, policy: &'static Policy) {
+    pub fn follow(&self, policy: &'static Policy, starts: Vec<(u32, u64)>) {
+        let state = self.state.lock();
+        let chosen = policy.ranks.contains(state.identity.rank, state.identity.local_rank);
+        // Neither plan may make a range on a rank that only the other has chosen.
+        self.chosen.fetch_and(chosen, Relaxed);
         // After a disarm, the journal goes on showing how the last selection fared.
         if !policy.select.is_empty() {
             self.journal().set_selection(&policy.select);
+            self.journal().set_identity(&state.identity, chosen);
         }
-        self.plan.store(Box::into_raw(Box::new(Plan::new(policy))), Release);
+        self.plan.store(Box::into_raw(Box::new(Plan::new(policy, starts))), Release);
+        self.chosen.store(chosen, Relaxed);
     }
 
     /// Takes part in a new communicator, which may tell who this rank is.

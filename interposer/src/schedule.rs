@@ -1,10 +1,11 @@
 //! Which matches get a range. It depends on nothing but the order of calls, so that every replay
 //! pass, and every member of a communicator, picks the same collective.
 
-use std::sync::atomic::AtomicU64;
+use std::hash::{DefaultHasher, Hash, Hasher};
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicU64};
 
-use rangeshim_protocol::{Policy, Selector};
+use rangeshim_protocol::{Call, Policy, Selector};
 
 use crate::markers;
 
@@ -14,13 +15,63 @@ pub struct Plan {
     pub cursors: Vec<Cursor>,
     /// Whether its markers wait for the GPU.
     pub synchronises: bool,
+    /// Whether each range is a pass of counters.
+    pub collects: bool,
+    /// By a communicator's index, the sequence number from which its collectives count; see `live`.
+    starts: Vec<(u32, u64)>,
+    /// Whether one of those has been reached. From then on, everything else counts too.
+    begun: AtomicBool,
+    /// Sums of the fingerprints of all calls, and of those before the latest launch's.
+    calls: AtomicU64,
+    calls_before_launch: AtomicU64,
+}
+
+pub fn fingerprint(value: impl Hash) -> u64 {
+    let mut hasher = DefaultHasher::new();
+    value.hash(&mut hasher);
+    hasher.finish()
 }
 
 impl Plan {
-    pub fn new(policy: &'static Policy) -> Plan {
-        let selectors = policy.select.selectors().iter().enumerate();
-        let cursors = selectors.map(|(index, selector)| Cursor::new(index, selector)).collect();
-        Plan { policy, cursors, synchronises: markers::synchronise(policy) }
+    pub fn new(policy: &'static Policy, starts: Vec<(u32, u64)>) -> Plan {
+        let (selectors, collects) = (policy.select.selectors().iter().enumerate(), !policy.metrics.is_empty());
+        let cursors = selectors.map(|(index, selector)| Cursor::new(index, selector, collects)).collect();
+        let (synchronises, begun) = (markers::synchronise(policy), starts.is_empty().into());
+        Plan { policy, cursors, synchronises, collects, starts, begun, calls: 0.into(), calls_before_launch: 0.into() }
+    }
+
+    /// Sees every call, and says whether selectors may count it.
+    #[inline]
+    pub fn sees(&self, call: &Call, sequence: u64, first_of_launch: bool) -> bool {
+        if self.collects {
+            let before = self.calls.fetch_add(fingerprint(call), Relaxed);
+            first_of_launch.then(|| self.calls_before_launch.store(before, Relaxed));
+        }
+        let start = self.starts.iter().find(|(comm, _)| *comm == call.comm && call.op.is_collective());
+        match start.map(|(_, start)| sequence >= *start) {
+            Some(false) => return false,
+            Some(true) => self.begun.store(true, Relaxed),
+            None => {}
+        }
+        true
+    }
+
+    #[inline]
+    pub fn has_begun(&self) -> bool {
+        self.begun.load(Relaxed)
+    }
+
+    /// The fingerprint of the calls so far, less those of `this_launch` if so asked.
+    pub fn calls_before(&self, this_launch: bool) -> u64 {
+        if this_launch { self.calls_before_launch.load(Relaxed) } else { self.calls.load(Relaxed) }
+    }
+
+    pub fn finish(&self) {
+        self.cursors.iter().for_each(Cursor::finish);
+    }
+
+    pub fn is_finished(&self) -> bool {
+        self.cursors.iter().all(|cursor| cursor.finished.load(Relaxed))
     }
 }
 
@@ -36,20 +87,23 @@ pub struct Cursor {
     due: AtomicU64,
     /// Ranges still to make.
     left: AtomicU64,
+    finished: AtomicBool,
     /// The occurrences at which a range has yet to open, and to close. Sibling threads wait there.
     opens: AtomicU64,
     closes: AtomicU64,
 }
 
 impl Cursor {
-    fn new(index: usize, selector: &'static Selector) -> Cursor {
-        let left = selector.count.unwrap_or(NEVER).into();
+    /// For counters, `count=` counts readings, and the ranges go on until those are complete.
+    fn new(index: usize, selector: &'static Selector, collects: bool) -> Cursor {
+        let left = selector.count.filter(|_| !collects).unwrap_or(NEVER).into();
         Cursor {
             index,
             selector,
             matches: 0.into(),
             due: selector.skip.into(),
             left,
+            finished: false.into(),
             opens: selector.skip.into(),
             closes: NEVER.into(),
         }
@@ -79,7 +133,14 @@ impl Cursor {
         let Selector { skip, every, .. } = *self.selector;
         let steps = self.matches.load(Relaxed).saturating_sub(skip).div_ceil(every);
         let next = steps.saturating_mul(every).saturating_add(skip);
-        self.due.store(if self.left.load(Relaxed) == 0 { NEVER } else { next }, Relaxed);
+        self.due.store(if self.left.load(Relaxed) == 0 || self.finished.load(Relaxed) { NEVER } else { next }, Relaxed);
+    }
+
+    /// Starts no more ranges.
+    pub fn finish(&self) {
+        self.finished.store(true, Relaxed);
+        self.due.store(NEVER, Relaxed);
+        self.release_siblings();
     }
 
     /// Takes back a start whose range could not open, so that a later match gets it.
@@ -120,7 +181,8 @@ mod tests {
 
     /// First and last occurrence of each range over `matches` matches, where `refused` cannot open.
     fn ranges(select: &str, matches: u64, refused: &[u64]) -> Vec<(u64, u64)> {
-        let plan = Plan::new(Box::leak(Box::new(Policy { select: select.parse().unwrap(), ..Policy::default() })));
+        let plan =
+            Plan::new(Box::leak(Box::new(Policy { select: select.parse().unwrap(), ..Policy::default() })), Vec::new());
         let (cursor, mut open, mut made) = (&plan.cursors[0], None, Vec::new());
         for occurrence in (0..matches).filter_map(|_| cursor.count()) {
             let (first, last) = *open.get_or_insert_with(|| (occurrence, cursor.start(occurrence).unwrap()));

@@ -12,10 +12,9 @@ use std::time::{Duration, Instant};
 use parking_lot::Mutex;
 use rangeshim_protocol::journal::{self, Journal, Origin};
 
-use crate::log::{self, warn_once};
+use crate::log::warn_once;
 
-/// How often a changed journal is copied, and how often an unchanged one.
-const COPY_EVERY: Duration = Duration::from_secs(5);
+/// How often a journal is copied even if it has not changed.
 const HEARTBEAT: Duration = Duration::from_secs(journal::STALE_SECONDS / 3);
 
 pub struct Store {
@@ -69,22 +68,11 @@ impl Store {
         }
         let journal = create(origin.original.as_ref().unwrap_or(&path), &origin)?;
         let mirror = origin.original.map(|original| Mirror { original, copy: path, last: None });
-        let copied = mirror.is_some();
-        let store: &'static Store = Box::leak(Box::new(Store { journal, shared: true, mirror: Mutex::new(mirror) }));
-        if copied {
-            // With signals blocked, so that the job's handlers never run on our thread.
-            log::without_signals(|| {
-                std::thread::Builder::new().name("rangeshim".into()).spawn(|| store.keep_copying())
-            })?;
-        }
-        Ok(store)
+        Ok(Box::leak(Box::new(Store { journal, shared: true, mirror: Mutex::new(mirror) })))
     }
 
-    fn keep_copying(&self) {
-        loop {
-            std::thread::sleep(COPY_EVERY);
-            self.publish();
-        }
+    pub fn is_copied(&self) -> bool {
+        self.mirror.lock().is_some()
     }
 
     /// Brings the run directory's copy up to date, if it has one.

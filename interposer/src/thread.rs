@@ -55,12 +55,13 @@ impl Thread {
         ThreadId(std::ptr::from_ref(self) as usize)
     }
 
-    /// Notes calls of the rank in `slot` that the next launch will carry.
+    /// Notes calls of the rank in `slot` that the next launch will carry, and says whether they are its first.
     #[inline]
-    pub fn add_calls(&self, slot: usize, calls: u32) {
+    pub fn add_calls(&self, slot: usize, calls: u32) -> bool {
         let earlier = if self.waiting.get() & (1 << slot) == 0 { 0 } else { self.calls[slot].get() };
         self.calls[slot].set(earlier.saturating_add(calls));
         self.waiting.set(self.waiting.get() | 1 << slot);
+        earlier == 0
     }
 
     pub fn waiting(&self) -> Batch {

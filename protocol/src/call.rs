@@ -5,7 +5,7 @@ use std::fmt;
 use crate::{Dtype, Op, size};
 
 /// What a call did. It holds no pointer, so it reads the same in every replay pass.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, serde::Serialize, serde::Deserialize)]
 pub struct Call {
     pub op: Op,
     /// Bytes as nccl-tests counts them; `None` if the element type is unknown.

@@ -3,8 +3,17 @@
 use crate::spelling;
 
 /// An `ncclDataType_t` that this version knows.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, serde::Serialize, serde::Deserialize)]
+#[serde(try_from = "i32")]
 pub struct Dtype(u8);
+
+impl TryFrom<i32> for Dtype {
+    type Error = &'static str;
+
+    fn try_from(code: i32) -> Result<Dtype, Self::Error> {
+        Dtype::from_nccl(code).ok_or("an unknown element type")
+    }
+}
 
 /// Name, bytes and other spellings, in the order of NCCL's enum. `char`, `int`, `half`, `float` and
 /// `double` are NCCL's own aliases; `long` is PyTorch's.

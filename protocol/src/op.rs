@@ -25,7 +25,7 @@ enum Partner {
 macro_rules! define_op {
     ($($op:ident $name:literal $size:ident $partner:ident { $($function:ident $arguments:tt)* })*) => {
         /// An NCCL operation that enqueues work.
-        #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, serde::Serialize, serde::Deserialize)]
         pub enum Op { $($op),* }
 
         impl Op {

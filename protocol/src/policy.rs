@@ -1,10 +1,11 @@
 //! What the hooks are asked to do.
 
 use std::fmt;
+use std::path::PathBuf;
 use std::str::FromStr;
 
 use crate::spelling::{self, InputError};
-use crate::{Ranks, Selection, policy_file, vars};
+use crate::{Metrics, Ranks, Selection, policy_file, vars};
 
 /// What brackets a range.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -63,34 +64,57 @@ pub struct Policy {
     pub select: Selection,
     pub ranks: Ranks,
     pub marker: Marker,
+    /// If there are any, each range is one pass of a [reading](crate::reading).
+    pub metrics: Metrics,
+    pub cupti: Option<PathBuf>,
+    /// When it was written to its file, which makes the same request twice two requests.
+    pub serial: u64,
+}
+
+/// The parts of a policy that flags or variables have given.
+#[derive(Clone, Default)]
+pub struct Overrides {
+    pub select: Option<Selection>,
+    pub ranks: Option<Ranks>,
+    pub marker: Option<Marker>,
+    pub metrics: Option<Metrics>,
+    pub cupti: Option<PathBuf>,
+}
+
+impl Overrides {
+    /// These, and for each that is missing, its variable.
+    pub fn or_variables(self) -> Result<Overrides, InputError> {
+        Ok(Overrides {
+            select: or_variable(self.select, vars::SELECT)?,
+            ranks: or_variable(self.ranks, vars::RANKS)?,
+            marker: or_variable(self.marker, vars::MARKER)?,
+            metrics: or_variable(self.metrics, vars::METRICS)?,
+            cupti: self.cupti.or_else(|| vars::path(vars::CUPTI)),
+        })
+    }
 }
 
 impl Policy {
     /// The policy file that the environment names, if any, overridden by the variables.
     pub fn from_environment() -> Result<Policy, InputError> {
         let file = vars::path(vars::POLICY).map(|path| policy_file::read(&path)).transpose();
-        file.map_err(|error| InputError(error.to_string()))?.unwrap_or_default().overridden(None, None, None)
+        let base = file.map_err(|error| InputError(error.to_string()))?.unwrap_or_default();
+        Ok(base.overridden(Overrides::default().or_variables()?))
     }
 
-    /// This policy, with each part replaced by the one given, or else by its variable.
-    pub fn overridden(
-        self,
-        select: Option<Selection>,
-        ranks: Option<Ranks>,
-        marker: Option<Marker>,
-    ) -> Result<Policy, InputError> {
-        Ok(Policy {
-            select: first_of(select, vars::SELECT, self.select)?,
-            ranks: first_of(ranks, vars::RANKS, self.ranks)?,
-            marker: first_of(marker, vars::MARKER, self.marker)?,
-        })
+    pub fn overridden(self, given: Overrides) -> Policy {
+        Policy {
+            select: given.select.unwrap_or(self.select),
+            ranks: given.ranks.unwrap_or(self.ranks),
+            marker: given.marker.unwrap_or(self.marker),
+            metrics: given.metrics.unwrap_or(self.metrics),
+            cupti: given.cupti.or(self.cupti),
+            serial: self.serial,
+        }
     }
 }
 
-fn first_of<T: FromStr<Err = InputError>>(given: Option<T>, variable: &str, base: T) -> Result<T, InputError> {
-    match (given, vars::get(variable)) {
-        (Some(value), _) => Ok(value),
-        (None, Some(text)) => text.parse().map_err(|error| InputError(format!("{variable}: {error}"))),
-        (None, None) => Ok(base),
-    }
+fn or_variable<T: FromStr<Err = InputError>>(given: Option<T>, variable: &str) -> Result<Option<T>, InputError> {
+    let parse = |text: String| text.parse().map_err(|error| InputError(format!("{variable}: {error}")));
+    given.map(Ok).or_else(|| vars::get(variable).map(parse)).transpose()
 }

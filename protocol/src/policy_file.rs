@@ -9,7 +9,7 @@ use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 
-use crate::{InputError, Policy, Selection};
+use crate::{InputError, Metrics, Policy, Selection};
 
 const MAGIC: &[u8; 8] = b"RSHIMPOL";
 const VERSION: u32 = 1;
@@ -21,6 +21,9 @@ struct Body {
     select: String,
     ranks: String,
     marker: String,
+    metrics: String,
+    cupti: Option<PathBuf>,
+    serial: u64,
 }
 
 /// Why a policy file could not be used.
@@ -52,12 +55,18 @@ fn config() -> impl bincode::config::Config {
 }
 
 pub fn encode(policy: &Policy) -> Result<Vec<u8>, InputError> {
-    let body =
-        Body { select: policy.select.to_string(), ranks: policy.ranks.to_string(), marker: policy.marker.to_string() };
+    let body = Body {
+        select: policy.select.to_string(),
+        ranks: policy.ranks.to_string(),
+        marker: policy.marker.to_string(),
+        metrics: policy.metrics.to_string(),
+        cupti: policy.cupti.clone(),
+        serial: policy.serial,
+    };
     let body = bincode::serde::encode_to_vec(&body, config())
         .ok()
         .filter(|body| body.len() <= MAX_BODY / 2)
-        .ok_or_else(|| InputError("the rank list is too long for a policy file".into()))?;
+        .ok_or_else(|| InputError("the policy is too long for its file, or names a path that is not UTF-8".into()))?;
     let words = [VERSION, body.len() as u32, crc32fast::hash(&body)].map(u32::to_le_bytes);
     Ok([MAGIC.as_slice(), words.as_flattened(), &body].concat())
 }
@@ -87,6 +96,9 @@ pub fn decode(bytes: &[u8]) -> Result<Policy, Fault> {
         select: if body.select.is_empty() { Selection::default() } else { body.select.parse()? },
         ranks: body.ranks.parse()?,
         marker: body.marker.parse()?,
+        metrics: if body.metrics.is_empty() { Metrics::default() } else { body.metrics.parse()? },
+        cupti: body.cupti,
+        serial: body.serial,
     })
 }
 
@@ -109,7 +121,14 @@ mod tests {
     use crate::Marker;
 
     fn sample() -> Policy {
-        Policy { select: "send,skip=2;recv".parse().unwrap(), ranks: "1,4-6".parse().unwrap(), marker: Marker::Nvtx }
+        Policy {
+            select: "send,skip=2;recv".parse().unwrap(),
+            ranks: "1,4-6".parse().unwrap(),
+            marker: Marker::Nvtx,
+            metrics: "dram".parse().unwrap(),
+            cupti: Some("/cupti".into()),
+            serial: 7,
+        }
     }
 
     #[test]

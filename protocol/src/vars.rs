@@ -3,6 +3,8 @@
 pub const SELECT: &str = "RANGESHIM_SELECT";
 pub const RANKS: &str = "RANGESHIM_RANKS";
 pub const MARKER: &str = "RANGESHIM_MARKER";
+pub const METRICS: &str = "RANGESHIM_METRICS";
+pub const CUPTI: &str = "RANGESHIM_CUPTI";
 pub const POLICY: &str = "RANGESHIM_POLICY";
 pub const DIR: &str = "RANGESHIM_DIR";
 pub const RANK: &str = "RANGESHIM_RANK";

@@ -3,6 +3,7 @@
 
 mod bad_input;
 mod commands;
+mod counters;
 mod deadlocks;
 mod doctor;
 mod graphs;
@@ -11,6 +12,7 @@ mod journals;
 mod kernels;
 mod launchers;
 mod list;
+mod live;
 mod loader;
 mod mishaps;
 mod ncu;

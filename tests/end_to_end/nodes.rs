@@ -18,7 +18,7 @@ fn nodes(sandbox: &Sandbox, count: usize, variables: &[(&str, &str)], line: &str
 }
 
 /// Starts the same line as three tasks of one Slurm step.
-fn tasks(sandbox: &Sandbox, variables: &[(&str, &str)], line: &str, script: &str) -> Vec<Running> {
+pub fn tasks(sandbox: &Sandbox, variables: &[(&str, &str)], line: &str, script: &str) -> Vec<Running> {
     let step = [("SLURM_JOB_ID", "7"), ("SLURM_STEP_ID", "0"), ("SLURM_STEP_NUM_TASKS", "3")];
     let start = |task: &str| {
         let mut command = sandbox.rangeshim_command(&format!("{line} -- RANK JOB 3 {script}"));
@@ -27,7 +27,7 @@ fn tasks(sandbox: &Sandbox, variables: &[(&str, &str)], line: &str, script: &str
     ["0", "1", "2"].map(start).into()
 }
 
-fn ended(all: Vec<Running>) -> Vec<Done> {
+pub fn ended(all: Vec<Running>) -> Vec<Done> {
     all.into_iter().map(Running::wait).collect()
 }
 

@@ -119,3 +119,31 @@ fn the_table_has_every_function_of_nccl_h_that_enqueues_work_or_makes_a_communic
     }
     assert_eq!(declared, Op::ALL.iter().flat_map(|op| op.entry_points()).map(|name| name.to_string()).collect());
 }
+
+#[test]
+#[ignore = "needs CUPTI from PyPI"]
+fn passes_are_planned_with_the_real_cupti() {
+    let [newest, oldest, too_old] = ["NEWEST", "OLDEST", "TOO_OLD"]
+        .map(|which| std::env::var(format!("CUPTI_{which}")).expect("ci/outside sets these"));
+    let plan = |cupti: &str, metrics: &str| {
+        Sandbox::new()
+            .rangeshim(&format!("counters --dry-run --select send --cupti {cupti} --metrics {metrics} -- true"))
+    };
+    plan(&newest, "full").succeeded().said_once("47 metrics, in 15 passes of 2 configurations");
+    plan(&newest, "dram,pcie").succeeded().said_once("6 metrics, in 2 passes of 2 configurations");
+    plan(&too_old, "dram").failed_with("older than the CUPTI of CUDA 12.6");
+    for cupti in [&newest, &oldest] {
+        for (metrics, planned) in [
+            ("dram__bytes_read", "4 metrics, in 1 pass"),
+            ("lts__t_sector_hit_rate", "3 metrics"),
+            ("sm__throughput.avg", "2 metrics, in 8 passes"),
+            ("dram__bytes_read.sum.per_second", "1 metric, in 1 pass"),
+            ("cache", "6 metrics, in 2 passes"),
+            ("stalls", "11 metrics, in 3 passes"),
+        ] {
+            plan(cupti, metrics).succeeded().said_once(planned);
+        }
+        plan(cupti, "dram__byte_read.sum").failed_with("did you mean `dram__bytes_read.sum`?");
+        plan(cupti, "dram__bytes_read.summ").failed_with("has a suffix that CUPTI does not know");
+    }
+}

@@ -25,10 +25,11 @@ class Bench:
         assert self.binary, "put rangeshim on PATH, or name it in the variable RANGESHIM"
         self.binary = os.path.abspath(self.binary)
         self.builtin_job = [self.binary, "demo-job"]
+        self.endless_job = [*self.builtin_job, "--steps", "1000000"]
 
-    def run(self, *argv, env=None, timeout=80, status=0):
+    def start(self, *argv, env=None):
         loopback = {"NCCL_SOCKET_IFNAME": "lo", "GLOO_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1"}
-        process = subprocess.Popen(
+        return subprocess.Popen(
             [str(word) for word in argv],
             cwd=self.folder,
             env={**os.environ, **loopback, "OMP_NUM_THREADS": "1", **(env or {})},
@@ -38,6 +39,9 @@ class Bench:
             text=True,
             start_new_session=True,
         )
+
+    def run(self, *argv, env=None, timeout=80, status=0):
+        process = self.start(*argv, env=env)
         try:
             out, err = process.communicate(timeout=timeout)
         except subprocess.TimeoutExpired:
@@ -97,6 +101,10 @@ def processes_in(folder):
             if link.readlink() == folder:
                 found.append(link.parent.name)
     return found
+
+
+def losses(output):
+    return sorted(line for line in output.splitlines() if line.startswith("loss "))
 
 
 def metric(range_, name):

@@ -2,7 +2,7 @@
 
 import json
 
-from conftest import JOBS, assert_holds, assert_measured, torchrun
+from conftest import JOBS, assert_holds, assert_measured, losses, torchrun
 
 
 def test_a_reduce_scatter_is_profiled_in_one_launch(bench):
@@ -18,12 +18,9 @@ def test_a_reduce_scatter_is_profiled_in_one_launch(bench):
 
 
 def test_losses_are_the_same_bit_for_bit(bench):
-    def losses(done):
-        return sorted(line for line in done.stdout.splitlines() if line.startswith("loss "))
-
-    plain = losses(bench.run(*torchrun("train.py")))
+    plain = losses(bench.run(*torchrun("train.py")).stdout)
     select = ["--select", "op=reduce_scatter,skip=2,count=3", "--ranks", "all"]
-    assert losses(bench.rangeshim("run", *select, "--", *torchrun("train.py"))) == plain
+    assert losses(bench.rangeshim("run", *select, "--", *torchrun("train.py")).stdout) == plain
     assert len(plain) == 12
     ranges = bench.report()["ranges"]
     assert [range_["rank"] for range_ in ranges] == [0, 0, 0, 1, 1, 1]

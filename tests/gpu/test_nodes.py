@@ -10,7 +10,7 @@ from conftest import JOBS, assert_measured, mpirun, processes_in
 def test_two_torchrun_agents_finish_several_passes(bench):
     def node(number):
         place = ["--nnodes", "2", "--node-rank", number, "--master-addr", "127.0.0.1", "--master-port", "29513"]
-        flags = ["--select", "op=reduce_scatter,skip=2", "--ranks", "1", "--metrics", "default,dram", "--out", "run"]
+        flags = ["--select", "op=reduce_scatter,skip=2", "--ranks", "1", "--metrics", "default,cache", "--out", "run"]
         return bench.profile(*flags, job=["torchrun", *place, JOBS / "train.py"], timeout=150)
 
     with ThreadPoolExecutor() as pool:

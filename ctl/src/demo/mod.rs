@@ -25,7 +25,7 @@ pub const SELECTOR: &str = "op=reduce_scatter,skip=2";
 pub fn command(demo: &cli::Demo) -> Result<ExitCode> {
     let select = demo.choice.selection()?.map_or_else(|| SELECTOR.parse(), Ok)?;
     let (ranks, marker) = (demo.choice.ranks.clone().unwrap_or_default(), demo.choice.marker.unwrap_or_default());
-    let policy = Policy { select, ranks, marker };
+    let policy = Policy { select, ranks, marker, ..Policy::default() };
     if demo.profiler.ncu.is_some() {
         Ncu::find(demo.profiler.ncu.as_deref())?;
     }

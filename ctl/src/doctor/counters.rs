@@ -1,4 +1,4 @@
-//! Whether this user may read the GPU's counters, and whether another tool has them.
+//! Whether there is a CUPTI, whether this user may read the GPU's counters, and whether another tool has them.
 
 use std::path::Path;
 
@@ -17,6 +17,18 @@ const HOLDERS: [(&str, &str); 4] = [
     ("ncu", "wait for that profile to end"),
     ("nsys", "wait for that profile to end, if it samples GPU metrics"),
 ];
+
+pub fn cupti(given: Option<&Path>) -> Check {
+    match crate::counters::checks::find(given) {
+        Ok(cupti) => Check::new("cupti", Status::Ok, cupti.path.display()),
+        Err(error) if given.is_some() => {
+            Check::new("cupti", Status::Failed, error).fix("name a libcupti.so or its folder")
+        }
+        Err(error) => {
+            Check::new("cupti", Status::Warning, error).fix("only `counters` needs it, and a job may bring its own")
+        }
+    }
+}
 
 pub fn permission() -> Check {
     let parameters = std::fs::read_to_string("/proc/driver/nvidia/params").unwrap_or_default();

@@ -13,7 +13,7 @@ use serde::Serialize;
 use crate::cli::{self, Format};
 use crate::demo::machine;
 use crate::ncu::tool::Ncu;
-use crate::{embedded, output, supervise, toolkit};
+use crate::{embedded, output, supervise, tools};
 
 /// The field names are the keys of `--format json`.
 #[derive(Serialize)]
@@ -69,6 +69,7 @@ pub fn command(doctor: &cli::Doctor) -> Result<ExitCode> {
         ),
         Check::of("ncu", ncu, "install the CUDA toolkit's Nsight Compute, or conda-forge's `nsight-compute`"),
         nsys(doctor.nsys.as_deref()),
+        counters::cupti(doctor.cupti.as_deref()),
         counters::permission(),
         counters::holders(),
         nccl::check(doctor),
@@ -117,7 +118,7 @@ fn nsys(given: Option<&Path>) -> Check {
         let printed = String::from_utf8_lossy(&printed);
         Some(format!("{} at {}", printed.split_once("Nsight Systems version ")?.1.trim(), path.display()))
     };
-    match (given, given.map_or_else(|| toolkit::copies_of("nsys").find_map(|path| version(&path)), version)) {
+    match (given, given.map_or_else(|| tools::copies_of("nsys").find_map(|path| version(&path)), version)) {
         (_, Some(found)) => Check::new("nsys", Status::Ok, found),
         (Some(path), None) => Check::new("nsys", Status::Failed, format!("{} is not Nsight Systems", path.display()))
             .fix("name the program `nsys` itself"),

@@ -1,7 +1,7 @@
 //! Refuses what ncu cannot do, and warns of what it costs, before anything is launched.
 
 use anyhow::{Result, bail, ensure};
-use rangeshim_protocol::{Marker, Policy, Ranks, Target};
+use rangeshim_protocol::{Marker, Metrics, Policy, Ranks, Target};
 
 use super::metrics::Request;
 use crate::cli::{self, Replay};
@@ -20,7 +20,8 @@ const RESERVED: [(&[&str], &str); 6] = [
 
 /// The policy to profile with.
 pub fn policy(cli::Ncu { launch, profiler, .. }: &cli::Ncu) -> Result<Policy> {
-    let mut policy = launch.policy()?;
+    // ncu and the library cannot both have the counters.
+    let mut policy = Policy { metrics: Metrics::default(), cupti: None, ..launch.policy()? };
     ensure!(
         !(policy.select.is_empty() && (launch.start.dry_run || profiler.replay == Replay::Kernel)),
         "nothing is selected, which --dry-run and --replay kernel need; `rangeshim list` shows selectors"
@@ -41,8 +42,8 @@ pub fn policy(cli::Ncu { launch, profiler, .. }: &cli::Ncu) -> Result<Policy> {
     Ok(policy)
 }
 
-pub const NO_RELAUNCH: &str = "This job is a rank of srun or mpirun, and cannot be launched again. Put `rangeshim ncu` \
-    around mpirun on one node, or ask for less in each run. If the job is a script that starts torchrun, say so with \
+pub const NO_RELAUNCH: &str = "This job is a rank of srun or mpirun, and cannot be launched again. `rangeshim counters` \
+    needs one launch for any ranks and metrics; or put `rangeshim ncu` around mpirun on one node. If the job is a script that starts torchrun, say so with \
     --nodes N";
 
 /// Refuses what the other nodes or tasks rule out, and returns the task that leads.

@@ -3,72 +3,24 @@
 use std::cell::LazyCell;
 
 use anyhow::{Result, bail, ensure};
+use rangeshim_protocol::metrics::{self, COMMON, EXPRESSIONS, PRESETS, UNLISTED, Wanted, base, dropped_message};
 use rangeshim_protocol::spelling;
 
 use super::tool::Ncu;
 use crate::output;
 
-/// In every preset: the range's length, and how long its busiest SM worked.
-const COMMON: [&str; 2] = ["gpu__time_duration.sum", "sm__cycles_active.max"];
-
-/// The first three fit one pass, and the last two never do. `default` must, because each pass is a launch of the job.
-const PRESETS: [(&str, &[&str]); 6] = [
-    ("default", &["smsp__inst_executed.sum", "pcie__read_bytes.sum", "pcie__write_bytes.sum"]),
-    ("dram", &["dram__bytes_read.sum", "dram__bytes_write.sum"]),
-    ("pcie", &["pcie__read_bytes.sum", "pcie__write_bytes.sum"]),
-    ("nvlink", &["nvltx__bytes.sum", "nvltx__bytes_data_user.sum", "nvlrx__bytes.sum", "nvlrx__bytes_data_user.sum"]),
-    (
-        "cache",
-        &["l1tex__t_bytes.sum", "l1tex__t_sector_hit_rate.pct", "lts__t_bytes.sum", "lts__t_sector_hit_rate.pct"],
-    ),
-    (
-        "stalls",
-        &[
-            "smsp__warps_active.sum",
-            "smsp__warps_issue_stalled_barrier.sum",
-            "smsp__warps_issue_stalled_branch_resolving.sum",
-            "smsp__warps_issue_stalled_lg_throttle.sum",
-            "smsp__warps_issue_stalled_long_scoreboard.sum",
-            "smsp__warps_issue_stalled_membar.sum",
-            "smsp__warps_issue_stalled_no_instruction.sum",
-            "smsp__warps_issue_stalled_short_scoreboard.sum",
-            "smsp__warps_issue_stalled_wait.sum",
-        ],
-    ),
-];
-
-/// ncu expands names with these prefixes by itself.
-const EXPRESSIONS: [&str; 5] = ["regex:", "group:", "breakdown:", "pmsampling:", "warpsampling:"];
-/// Attributes and derived values, which ncu's list of counters leaves out.
-const UNLISTED: [&str; 9] =
-    ["launch__", "device__", "profiler__", "derived__", "numa__", "nvlink__", "c2clink__", "sass__", "smsp__pcsamp"];
-
 #[derive(Default)]
 pub struct Request {
-    metrics: Vec<Metric>,
+    metrics: Vec<Wanted>,
     /// `--set` and `--section`, with their names.
     groups: Vec<[String; 2]>,
     /// Metrics of presets that this GPU lacks.
     pub dropped: Vec<String>,
 }
 
-struct Metric {
-    name: String,
-    /// Only a metric that the user did not name may be dropped.
-    from_preset: bool,
-}
-
-/// A name without its suffixes: `dram__bytes_read` of `dram__bytes_read.sum.per_second`.
-fn base(name: &str) -> &str {
-    let unit = name.find("__").unwrap_or(0);
-    name[unit..].find('.').map_or(name, |dot| &name[..unit + dot])
-}
-
 impl Request {
     pub fn new(lists: &[String], ncu: &Ncu) -> Result<Request> {
-        let mut words: Vec<_> =
-            lists.iter().flat_map(|list| list.split([',', ' ', '\n'])).map(spelling::trim).collect();
-        words.retain(|word| !word.is_empty());
+        let words: Vec<_> = lists.iter().flat_map(|list| metrics::words(list)).collect();
         ensure!(lists.is_empty() || !words.is_empty(), "--metrics is empty; name a preset such as dram, or metrics");
         let sets = LazyCell::new(|| ncu.names(&["--list-sets"]));
         let sections = LazyCell::new(|| ncu.names(&["--list-sections"]));
@@ -105,10 +57,7 @@ impl Request {
     }
 
     fn add(&mut self, name: &str, from_preset: bool) {
-        match self.metrics.iter_mut().find(|metric| metric.name == name) {
-            Some(metric) => metric.from_preset &= from_preset,
-            None => self.metrics.push(Metric { name: name.into(), from_preset }),
-        }
+        metrics::add(&mut self.metrics, name, from_preset);
     }
 
     /// One unknown metric would fail the whole run, and only once the job has reached its range.
@@ -204,8 +153,4 @@ impl Request {
         let metrics = (!names.is_empty()).then(|| ["--metrics".to_owned(), names.join(",")]);
         self.groups.iter().cloned().chain(metrics).flatten().collect()
     }
-}
-
-pub fn dropped_message(names: &[String]) -> String {
-    format!("this GPU does not give {}; the rest of the preset is collected", names.join(", "))
 }

@@ -6,7 +6,7 @@ use std::process::{Command, Stdio};
 
 use anyhow::{Context, Result, bail, ensure};
 
-use crate::toolkit;
+use crate::tools;
 
 /// The first version with `--replay-mode app-range`.
 const OLDEST: (u32, u32) = (2023, 1);
@@ -25,7 +25,7 @@ impl Ncu {
             return Ncu::open(inside.as_deref().unwrap_or(path));
         }
         let mut refusals = String::new();
-        for path in toolkit::copies_of("ncu") {
+        for path in tools::copies_of("ncu") {
             match Ncu::open(&path) {
                 Ok(ncu) => return Ok(ncu),
                 Err(error) => refusals += &format!("\n  {error:#}"),

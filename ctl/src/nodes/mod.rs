@@ -2,6 +2,8 @@
 
 mod crew;
 mod follow;
+mod signpost;
 pub mod task;
 
 pub use self::crew::{Crew, Ending};
+pub use self::signpost::Signpost;

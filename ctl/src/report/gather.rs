@@ -4,15 +4,15 @@ use std::ops::RangeInclusive;
 use std::path::Path;
 
 use anyhow::Result;
-use rangeshim_protocol::journal::{self, Liveness, RangeState, Snapshot, Subject};
+use rangeshim_protocol::journal::{self, Flags, Liveness, RangeState, Snapshot, Subject};
 use rangeshim_protocol::spelling::counted;
-use rangeshim_protocol::{Marker, Ranks, silence};
+use rangeshim_protocol::{Marker, Ranks, metrics, silence};
 
-use super::journals;
 use super::model::{Range, Rank, Report};
+use super::{journals, readings};
+use crate::ncu::advice;
 use crate::ncu::profile::{Profile, Summary};
 use crate::ncu::results::Measured;
-use crate::ncu::{advice, metrics};
 use crate::rundir::{self, Manifest};
 
 pub const NO_NCCL: &str = "no process of the job made an NCCL communicator. It may have ended before that, have one rank, \
@@ -33,11 +33,20 @@ impl Report {
         }
         for journal in &journals {
             report.add_journal(journal);
-            report.ranges.extend(journal.ranges.iter().map(|range| Range::new(journal, range)).map(note_if_empty));
+            let own = journal.ranges.iter().filter(|range| !range.flags.has(Flags::PASS));
+            report.ranges.extend(own.map(|range| Range::new(journal, range)).map(note_if_empty));
         }
+        let failed = report.add_readings(run, &journals);
         report.ranges.sort_by_key(|range| range.rank);
+        report.summaries = readings::summaries(&report.ranges);
         if let Some(manifest) = manifest {
-            if profiles.is_empty() && !manifest.select.is_empty() && !journals.iter().any(|journal| journal.chosen) {
+            let nobody = !journals.iter().any(|journal| journal.chosen);
+            if manifest.command == "counters" {
+                nobody.then(|| report.errors.push(nobody_chosen(&manifest.ranks, &journals)));
+                // A rank that has failed says why, and gives no other selector its turn.
+                let unread = |journal: &&Snapshot| journal.chosen && !failed.contains(&journal.identity.rank);
+                journals.iter().filter(unread).for_each(|journal| report.fail_for_selectors_without_a_range(journal));
+            } else if profiles.is_empty() && !manifest.select.is_empty() && nobody {
                 report.warn(nobody_chosen(&manifest.ranks, &journals));
             }
             report.note_missing_ranks(&manifest);
@@ -52,7 +61,7 @@ impl Report {
         self.warnings.iter().chain(&self.errors).filter(|message| !self.said.contains(message))
     }
 
-    fn warn(&mut self, warning: String) {
+    pub(super) fn warn(&mut self, warning: String) {
         if !self.warnings.contains(&warning) {
             self.warnings.push(warning);
         }
@@ -77,7 +86,8 @@ impl Report {
             _ if journal.chosen => warnings.extend(silence::explain(journal)),
             _ => {}
         }
-        if journal.ranges_made > journal.ranges.len() as u64 {
+        let only_passes = journal.ranges.iter().all(|range| range.flags.has(Flags::PASS));
+        if journal.ranges_made > journal.ranges.len() as u64 && !only_passes {
             let (made, kept) = (journal.ranges_made, journal.ranges.len());
             warnings.push(format!("rank {rank} made {made} ranges, and its journal describes the first {kept}"));
         }
@@ -134,10 +144,7 @@ impl Report {
         } else {
             ncu_said.for_each(|error| self.warn(error));
         }
-        let rangeless = journal.selectors.iter().filter(|selector| selector.ranges == 0).cloned().collect();
-        let reasons = silence::explain(&Snapshot { selectors: rangeless, ..journal.clone() });
-        self.warnings.retain(|warning| !reasons.contains(warning));
-        self.errors.extend(reasons);
+        self.fail_for_selectors_without_a_range(journal);
 
         // Counters of different passes are added up as if they were of one collective.
         if let Some(difference) = chosen().find_map(|pass| first_difference(journal, pass)) {
@@ -179,6 +186,13 @@ impl Report {
         Ok(())
     }
 
+    fn fail_for_selectors_without_a_range(&mut self, journal: &Snapshot) {
+        let rangeless = journal.selectors.iter().filter(|selector| selector.ranges == 0).cloned().collect();
+        let reasons = silence::explain(&Snapshot { selectors: rangeless, ..journal.clone() });
+        self.warnings.retain(|warning| !reasons.contains(warning));
+        self.errors.extend(reasons);
+    }
+
     /// `rangeshim ncu` launches nothing for a listed rank that its first launch did not show.
     fn note_missing_ranks(&mut self, manifest: &Manifest) {
         let (runs, prefix) = match manifest.ranks.parse() {
@@ -192,7 +206,7 @@ impl Report {
         let missing: Vec<_> = runs.into_iter().flat_map(|run| without(run, &present)).collect();
         if !missing.is_empty() && self.ranks.iter().any(|rank| rank.chosen) {
             let message = format!("this run has nothing from the chosen ranks {prefix}{}", Ranks::Global(missing));
-            if manifest.command == "ncu" { self.errors.push(message) } else { self.warn(message) }
+            if manifest.command != "run" { self.errors.push(message) } else { self.warn(message) }
         }
     }
 }

@@ -3,6 +3,7 @@
 mod gather;
 pub mod journals;
 mod model;
+pub mod readings;
 mod render;
 
 use std::process::ExitCode;

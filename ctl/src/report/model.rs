@@ -5,6 +5,7 @@ use std::path::PathBuf;
 use rangeshim_protocol::KernelName;
 use rangeshim_protocol::journal::{self, Flags, Liveness, RangeState, Snapshot, Subject};
 use serde::Serialize;
+use serde_json::Value;
 
 use crate::ncu::results::Metric;
 
@@ -20,6 +21,8 @@ pub struct Report {
     /// Whether metrics are of single kernels, from `--replay kernel`, rather than of ranges.
     pub kernel_replay: bool,
     pub ranges: Vec<Range>,
+    /// For a call with several readings of the same counters.
+    pub summaries: Vec<Summary>,
     pub ranks: Vec<Rank>,
     pub warnings: Vec<String>,
     /// Why the run is not the result that was asked for.
@@ -70,6 +73,43 @@ pub struct Range {
     pub ncu_report: Option<String>,
     /// What a reader of its numbers must know.
     pub notes: Vec<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub counters: Option<Counters>,
+}
+
+/// How the metrics of a range came about, where the job has collected them by itself.
+#[derive(Serialize)]
+pub struct Counters {
+    /// Equal for the results of one `policy set`. It is text because JavaScript would round it.
+    pub request: String,
+    pub selector: String,
+    pub passes_needed: u32,
+    pub occurrences: Vec<u64>,
+    pub pass_times_ns: Vec<Option<u64>>,
+    pub missing: Vec<String>,
+    pub flags: Vec<&'static str>,
+    pub cupti: Option<String>,
+}
+
+#[derive(Serialize)]
+pub struct Summary {
+    pub label: String,
+    pub rank: u32,
+    /// The labels of its ranges.
+    pub results: Vec<String>,
+    pub metrics: Vec<Spread>,
+    /// Their places in the report.
+    #[serde(skip)]
+    pub members: Vec<usize>,
+}
+
+#[derive(Serialize)]
+pub struct Spread {
+    pub name: String,
+    pub median: Value,
+    pub min: Value,
+    pub max: Value,
+    pub unit: String,
 }
 
 #[derive(Serialize)]
@@ -95,16 +135,17 @@ impl Rank {
 
 impl Range {
     pub fn new(journal: &Snapshot, range: &journal::Range) -> Range {
-        let (call, rank, closed) = (range.call(), journal.identity.rank, range.state == RangeState::Closed);
+        Range::of_rank(journal.identity.rank, journal.liveness, range)
+    }
+
+    pub fn of_rank(rank: u32, liveness: Liveness, range: &journal::Range) -> Range {
+        let (call, closed) = (range.call(), range.state == RangeState::Closed);
         let notes = [
             (
-                !closed && !matches!(journal.liveness, Liveness::Copied(_)),
+                !closed && !matches!(liveness, Liveness::Copied(_)),
                 "it has not ended: the job stopped inside it, or is still there",
             ),
-            (
-                !closed && matches!(journal.liveness, Liveness::Copied(_)),
-                "it was open when its journal was last copied",
-            ),
+            (!closed && matches!(liveness, Liveness::Copied(_)), "it was open when its journal was last copied"),
             (range.flags.has(Flags::GRAPH), "it holds a whole CUDA graph, so its numbers are not those of one call"),
             (range.flags.has(Flags::CUT_SHORT), "it ended before its span's last match"),
             (range.flags.has(Flags::EXTENDED), "it could not end on time, so it may hold later work"),
@@ -140,6 +181,7 @@ impl Range {
             passes: None,
             ncu_report: None,
             notes: notes.into_iter().filter(|(applies, _)| *applies).map(|(_, note)| note.into()).collect(),
+            counters: None,
         }
     }
 

@@ -1,12 +1,13 @@
 //! A report as text and as CSV.
 
+use std::collections::HashSet;
 use std::fmt::Write;
 
 use comfy_table::CellAlignment;
 use rangeshim_protocol::spelling::counted;
 use serde_json::Value;
 
-use super::model::{Range, Report};
+use super::model::{Range, Report, Summary};
 use crate::output::{self, cell};
 
 const STAND_INS: &str = "This ran over CPU stand-ins for CUDA and NCCL. No GPU was used, and nothing was measured.";
@@ -14,16 +15,25 @@ const STAND_INS: &str = "This ran over CPU stand-ins for CUDA and NCCL. No GPU w
 const RANGE_TIME: &str = "Durations, per-second and percent-of-elapsed figures are over ncu's whole range, which can be \
 100 times\nlonger than the collective in it. Counts include any time spent spinning for a peer.";
 
+const PASS_TIME: &str = "Each pass is another occurrence of the call. Durations, per-second and percent-of-elapsed figures \
+are over\nCUPTI's whole range, which is longer than the kernel time. Caches are as the job left them.";
+
 /// Kernels listed for a range; the other formats have them all.
 const KERNELS_SHOWN: usize = 8;
 
 pub fn text(report: &Report) -> String {
-    let mut parts: Vec<String> = report.ranges.iter().map(range_text).collect();
+    let summarised: HashSet<_> = report.summaries.iter().flat_map(|summary| &summary.members).collect();
+    let ranges = report.ranges.iter().enumerate().map(|(at, range)| range_text(range, !summarised.contains(&at)));
+    let mut parts: Vec<String> = ranges.chain(report.summaries.iter().map(summary_text)).collect();
     if report.ranges.is_empty() && report.errors.is_empty() {
         parts.push("No range was made.\n".into());
     }
-    if !report.kernel_replay && report.ranges.iter().any(|range| !range.metrics.is_empty()) {
+    let measured = || report.ranges.iter().filter(|range| !range.metrics.is_empty());
+    if !report.kernel_replay && measured().any(|range| range.counters.is_none()) {
         parts.push(format!("{RANGE_TIME}\n"));
+    }
+    if measured().any(|range| range.counters.is_some()) {
+        parts.push(format!("{PASS_TIME}\n"));
     }
     if report.stand_ins {
         parts.push(format!("{STAND_INS}\n"));
@@ -36,7 +46,7 @@ pub fn text(report: &Report) -> String {
     output::plain(&parts.join("\n"))
 }
 
-fn range_text(range: &Range) -> String {
+fn range_text(range: &Range, with_metrics: bool) -> String {
     let mut text = format!("{}\n", range.label);
     let group = if range.grouped { ", launched by ncclGroupEnd" } else { "" };
     let on = range.nranks.map(|nranks| format!(" on {}", counted(nranks.into(), "rank", "ranks"))).unwrap_or_default();
@@ -51,24 +61,45 @@ fn range_text(range: &Range) -> String {
     if others > 0 {
         _ = writeln!(text, "  kernel   {} of other kernels", counted(others, "launch", "launches"));
     }
+    let mut times: Vec<_> = range.counters.iter().flat_map(|counters| &counters.pass_times_ns).flatten().collect();
+    times.sort_unstable();
+    let each = match times[..] {
+        [] => String::new(),
+        [only] => format!(", with a kernel time of {}", time(*only)),
+        [first, .., last] => format!(", with kernel times of {} to {}", time(*first), time(*last)),
+    };
     if let Some(passes) = range.passes {
-        _ = writeln!(text, "  passes   {passes}");
+        _ = writeln!(text, "  passes   {passes}{each}");
     }
     for note in &range.notes {
         _ = writeln!(text, "  note     {note}");
     }
-    if !range.metrics.is_empty() {
-        let mut table = output::table();
-        table.add_rows(
-            range
-                .metrics
-                .iter()
-                .map(|metric| [format!(" {}", metric.name), readable(&metric.value), metric.unit.clone()]),
-        );
-        table.column_mut(1).into_iter().for_each(|column| column.set_cell_alignment(CellAlignment::Right));
-        _ = writeln!(text, "{}", table.trim_fmt());
+    if with_metrics && !range.metrics.is_empty() {
+        text += &figures(range.metrics.iter().map(|it| vec![it.name.clone(), readable(&it.value), it.unit.clone()]));
     }
     text
+}
+
+fn summary_text(summary: &Summary) -> String {
+    let header = ["", "median", "min", "max", ""].map(String::from).to_vec();
+    let rows = summary
+        .metrics
+        .iter()
+        .map(|it| vec![it.name.clone(), readable(&it.median), readable(&it.min), readable(&it.max), it.unit.clone()]);
+    format!("{}, over {} results\n{}", summary.label, summary.results.len(), figures([header].into_iter().chain(rows)))
+}
+
+/// Rows of a name, numbers and a unit.
+fn figures(rows: impl Iterator<Item = Vec<String>>) -> String {
+    let mut table = output::table();
+    table.add_rows(rows.map(|row| [vec![format!(" {}", row[0])], row[1..].to_vec()].concat()));
+    let numbers = table.column_count().saturating_sub(2);
+    table.column_iter_mut().skip(1).take(numbers).for_each(|column| column.set_cell_alignment(CellAlignment::Right));
+    table.trim_fmt() + "\n"
+}
+
+pub fn time(nanoseconds: u64) -> String {
+    format!("{:.1?}", std::time::Duration::from_nanos(nanoseconds))
 }
 
 fn bare(value: &Value) -> String {
@@ -79,9 +110,13 @@ fn bare(value: &Value) -> String {
     }
 }
 
-/// With thousands separators.
+/// With thousands separators, and with two decimals at most where those tell enough.
 fn readable(value: &Value) -> String {
-    let mut text = if value.is_null() { "n/a".into() } else { bare(value) };
+    let mut text = match value.as_f64().filter(|_| value.is_f64()) {
+        Some(number) if number.abs() >= 0.1 => format!("{number:.2}"),
+        _ if value.is_null() => "n/a".into(),
+        _ => bare(value),
+    };
     let digits = if value.is_number() { text.find(|c: char| !c.is_ascii_digit()).unwrap_or(text.len()) } else { 0 };
     (1..digits).rev().filter(|at| (digits - at) % 3 == 0).for_each(|at| text.insert(at, ','));
     text

@@ -38,7 +38,8 @@ fn latest_folder(run: &Path) -> Result<PathBuf> {
     let turns = crate::ncu::profile::Profile::all_in(run)?.into_iter();
     let dated =
         turns.map(|(profile, _)| (profile.log().metadata().and_then(|log| log.modified()).ok(), profile.folder));
-    let survey = Some(run.join(crate::list::FOLDER)).filter(|folder| folder.is_dir());
+    let survey = Some(run.join(crate::list::FOLDER))
+        .filter(|folder| folder.is_dir() && rundir::journal_files(run).is_ok_and(|files| files.is_empty()));
     Ok(dated.max().map(|(_, folder)| folder).or(survey).unwrap_or(run.to_owned()))
 }
 

@@ -6,7 +6,7 @@ use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 
 use super::linked;
-use crate::driver::{Function, Stream};
+use crate::driver::{Function, Grid, Stream};
 use crate::handles::{self, Kind};
 use crate::loader::{Hook, hook};
 use crate::{app, capture, graphs, guard, launches, quiet};
@@ -16,7 +16,8 @@ type Ptr = usize;
 /// The start of `CUlaunchConfig`.
 #[repr(C)]
 struct LaunchConfig {
-    grid_block_and_shared: [c_uint; 7],
+    grid: Grid,
+    block_and_shared: [c_uint; 4],
     stream: Stream,
 }
 
@@ -55,18 +56,18 @@ define_hooks! {
     [cuLaunchKernel, cuLaunchKernel_ptsz](
         function: Function, gx: c_uint, gy: c_uint, gz: c_uint, bx: c_uint, by: c_uint, bz: c_uint, shared: c_uint,
         stream: Stream, parameters: Ptr, extra: Ptr
-    ) |_, forward| launches::launch(function, move || stream.resolve(PER_THREAD), forward);
+    ) |_, forward| launches::launch(function, move || (stream.resolve(PER_THREAD), [gx, gy, gz]), forward);
 
     [cuLaunchCooperativeKernel, cuLaunchCooperativeKernel_ptsz](
         function: Function, gx: c_uint, gy: c_uint, gz: c_uint, bx: c_uint, by: c_uint, bz: c_uint, shared: c_uint,
         stream: Stream, parameters: Ptr
-    ) |_, forward| launches::launch(function, move || stream.resolve(PER_THREAD), forward);
+    ) |_, forward| launches::launch(function, move || (stream.resolve(PER_THREAD), [gx, gy, gz]), forward);
 
     [cuLaunchKernelEx, cuLaunchKernelEx_ptsz](config: *const LaunchConfig, function: Function, parameters: Ptr, extra: Ptr)
     |_, forward| {
         // SAFETY: the driver is about to read the same structure; a null one is its to refuse.
-        let stream = move || unsafe { config.as_ref() }.map_or(Stream(0), |config| config.stream).resolve(PER_THREAD);
-        launches::launch(function, stream, forward)
+        let given = move || unsafe { config.as_ref() }.map_or((Stream(0), [0; 3]), |config| (config.stream, config.grid));
+        launches::launch(function, move || (given().0.resolve(PER_THREAD), given().1), forward)
     };
 
     [cuModuleGetFunction](out: *const usize, module: Ptr, name: Ptr) |_, forward| {

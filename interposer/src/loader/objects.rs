@@ -67,10 +67,14 @@ impl Object<'_> {
         start.unwrap_or(0)..self.segments(libc::PT_LOAD).map(|segment| segment.end).max().unwrap_or(0)
     }
 
+    pub fn path(&self) -> &[u8] {
+        // SAFETY: the loader's name for an object is a C string, empty for the program.
+        unsafe { CStr::from_ptr(self.0.dlpi_name) }.to_bytes()
+    }
+
     /// The names by which another object can ask for this one.
     pub fn names(&self) -> Vec<Vec<u8>> {
-        // SAFETY: the loader's name for an object is a C string, empty for the program.
-        let path = unsafe { CStr::from_ptr(self.0.dlpi_name) }.to_bytes();
+        let path = self.path();
         let file = path.rsplit(|byte| *byte == b'/').next().unwrap_or(path);
         self.strings(DT_SONAME).chain([path.to_vec(), file.to_vec()]).collect()
     }

@@ -1,7 +1,9 @@
 //! What a name would mean to a caller if this library were not loaded.
 
-use std::ffi::CStr;
+use std::ffi::{CStr, OsStr};
 use std::ops::Range;
+use std::os::unix::ffi::OsStrExt;
+use std::path::PathBuf;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::{Acquire, Release};
 
@@ -33,6 +35,13 @@ pub fn beside(name: &CStr, address: usize) -> Option<usize> {
         }
     });
     found
+}
+
+/// The files of the loaded libraries.
+pub fn paths() -> Vec<PathBuf> {
+    let mut paths = Vec::new();
+    objects::for_each(|object| paths.push(PathBuf::from(OsStr::from_bytes(object.path()))));
+    paths
 }
 
 /// `name` among the libraries that came with the code at `caller` through `dlopen(RTLD_LOCAL)`:

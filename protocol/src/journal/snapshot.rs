@@ -110,7 +110,7 @@ pub struct Recent {
     pub sequence: u64,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, serde::Serialize, serde::Deserialize)]
 pub enum RangeState {
     Open = 1,
     /// All its work was enqueued. This is recorded before the profiler stops, as ncu may end the
@@ -119,7 +119,7 @@ pub enum RangeState {
 }
 
 /// What else is known of a range.
-#[derive(Clone, Copy, Debug, Default, PartialEq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, serde::Serialize, serde::Deserialize)]
 pub struct Flags(pub(super) u64);
 
 impl Flags {
@@ -134,13 +134,19 @@ impl Flags {
     pub const FAILED: Flags = Flags(8);
     /// It brackets the replay of a CUDA graph, and so the whole graph.
     pub const GRAPH: Flags = Flags(16);
+    /// It is one pass of a [reading](crate::reading).
+    pub const PASS: Flags = Flags(32);
+
+    pub fn with(self, flag: Flags) -> Flags {
+        Flags(self.0 | flag.0)
+    }
 
     pub fn has(self, flag: Flags) -> bool {
         self.0 & flag.0 != 0
     }
 }
 
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, serde::Serialize, serde::Deserialize)]
 pub struct Kernel {
     /// As the driver gives it, which is mangled.
     pub name: String,
@@ -148,7 +154,7 @@ pub struct Kernel {
 }
 
 /// What opened a range.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, serde::Serialize, serde::Deserialize)]
 pub enum Subject {
     Call(Call),
     /// A launch of the kernel with this mangled name.
@@ -157,7 +163,7 @@ pub enum Subject {
     App,
 }
 
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, serde::Serialize, serde::Deserialize)]
 pub struct Range {
     pub state: RangeState,
     pub flags: Flags,

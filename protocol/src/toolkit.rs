@@ -3,7 +3,7 @@
 use std::fs;
 use std::path::PathBuf;
 
-use rangeshim_protocol::vars;
+use crate::vars;
 
 /// Folders whose subfolders are installations, and how those are named.
 const USUAL: [(&str, &str); 6] = [
@@ -28,10 +28,4 @@ pub fn folders() -> impl Iterator<Item = PathBuf> {
         folders.sort_by_key(|folder| (!folder.ends_with(prefix), std::cmp::Reverse(folder.clone())));
         folders
     }))
-}
-
-/// Every copy of a program, those on PATH first.
-pub fn copies_of(program: &'static str) -> impl Iterator<Item = PathBuf> {
-    let installed = folders().flat_map(move |folder| [folder.join("bin").join(program), folder.join(program)]);
-    which::which_all(program).into_iter().flatten().chain(installed.filter(|path| path.is_file()))
 }

@@ -1,0 +1,74 @@
+//! Follows the readings of a job that is running.
+
+use std::collections::{HashMap, HashSet};
+use std::path::{Path, PathBuf};
+
+use rangeshim_protocol::reading::{Reading, State};
+
+use crate::output;
+use crate::pace::Pace;
+use crate::report::{journals, readings};
+
+/// With more ranks than this, only the first to begin are spoken of.
+const SHOWN: usize = 8;
+
+pub struct Progress {
+    run: PathBuf,
+    pace: Pace,
+    /// Files that will not change again.
+    ended: HashSet<PathBuf>,
+    /// For each rank, what was last said of it.
+    said: HashMap<u32, String>,
+    finished: HashSet<u32>,
+}
+
+impl Progress {
+    pub fn new(run: &Path) -> Progress {
+        let (ended, said, finished) = Default::default();
+        Progress { run: run.into(), pace: Pace::default(), ended, said, finished }
+    }
+
+    /// Call this often. It prints what is new, and says when no chosen rank has more to collect.
+    pub fn is_complete(&mut self) -> bool {
+        let mut pace = self.pace;
+        let complete = pace.look(|| self.read() && self.all_have_finished());
+        self.pace = pace;
+        complete
+    }
+
+    /// Says whether another rank has finished.
+    fn read(&mut self) -> bool {
+        let (files, finished) = (readings::files(&self.run).into_iter(), self.finished.len());
+        let mut new: Vec<_> = files
+            .filter(|file| !self.ended.contains(file))
+            .filter_map(|file| Some((Reading::read(&file).ok()?, file)))
+            .collect();
+        new.sort_by_key(|(reading, _)| reading.started);
+        for (reading, file) in new {
+            let (done, needed) = (reading.passes.len(), reading.passes_needed);
+            let state = match reading.state {
+                State::Waiting => "waits for another rank, which has its GPU's counters".into(),
+                _ => format!("{done} of {needed} passes"),
+            };
+            let line = format!("{}: {state}", reading.range.label(reading.rank));
+            let is_shown = self.said.contains_key(&reading.rank) || self.said.len() < SHOWN;
+            if is_shown
+                && !matches!(reading.state, State::Failed(_))
+                && self.said.insert(reading.rank, line.clone()) != Some(line.clone())
+            {
+                output::say(line);
+            }
+            self.finished.extend(reading.last.then_some(reading.rank));
+            self.ended.extend(matches!(reading.state, State::Complete | State::Failed(_)).then_some(file));
+        }
+        self.finished.len() != finished
+    }
+
+    fn all_have_finished(&self) -> bool {
+        let mut all = true;
+        let read = journals::each(&self.run, |journal| {
+            all &= !journal.chosen || self.finished.contains(&journal.identity.rank)
+        });
+        read.is_ok() && all
+    }
+}

@@ -1,0 +1,99 @@
+#!/usr/bin/env python3
+"""Collects the same metrics of the built-in job with `rangeshim counters` and with `rangeshim ncu`.
+
+It prints how long each took from start to result, and their values side by side. It needs a GPU, and
+takes about a minute. Usage: counters_against_ncu.py [PATH_TO_RANGESHIM]
+"""
+
+import json
+import subprocess
+import sys
+import tempfile
+import time
+from dataclasses import dataclass
+
+# `full`, and the instruction mix, as ncu's own larger sets have it.
+PIPES = ["adu", "alu", "cbu", "fma", "fp64", "lsu", "tex", "uniform", "xu"]
+METRICS = [
+    "full",
+    *(f"smsp__inst_executed_pipe_{pipe}.sum" for pipe in PIPES),
+    *(f"smsp__inst_executed_op_{op}.sum" for op in ("branch", "global_ld", "global_st", "shared_ld", "shared_st")),
+    *(f"smsp__thread_inst_executed_pipe_{pipe}_pred_on.sum" for pipe in ("alu", "fma", "lsu")),
+    *(f"lts__t_sectors_op_{op}_lookup_{end}.sum" for op in ("read", "write") for end in ("hit", "miss")),
+]
+
+# A rank can send all of its part of this one without waiting, which is not so for the all-reduce.
+QUICK = "op=reduce_scatter,skip=2"
+WAITING = "op=allreduce,skip=2"
+
+# These count what the kernel does, whatever the clocks and caches are.
+MUST_AGREE = [
+    "smsp__inst_executed.sum",
+    "l1tex__t_bytes.sum",
+    "l1tex__t_bytes_pipe_lsu_mem_global_op_ld.sum",
+    "l1tex__t_bytes_pipe_lsu_mem_global_op_st.sum",
+]
+TOLERANCE = 0.02
+SPEED_UP = 10
+
+
+@dataclass
+class Result:
+    seconds: float
+    passes: int
+    values: dict[str, float | None]
+    flags: list[str]
+    notes: list[str]
+
+
+def measure(binary: str, command: str, select: str, metrics: list[str]) -> Result:
+    flags = ["--select", select, "--metrics", ",".join(metrics), "--stop-after", "--format", "json"]
+    job = [binary, "demo-job", "--steps", "100000"]
+    with tempfile.TemporaryDirectory() as folder:
+        line = [binary, command, *flags, "--stall-timeout", "60", "--out", folder, "--", *job]
+        start = time.monotonic()
+        done = subprocess.run(line, capture_output=True, text=True, check=False)
+        seconds = time.monotonic() - start
+    if done.returncode != 0:
+        sys.exit(f"rangeshim {command} failed:\n{done.stderr}")
+    (found,) = json.loads(done.stdout)["ranges"]
+    values = {metric["name"]: metric["value"] for metric in found["metrics"]}
+    return Result(seconds, found["passes"], values, found.get("counters", {}).get("flags", []), found["notes"])
+
+
+def ratio(ours: float | None, theirs: float | None) -> float | None:
+    if ours is None or theirs is None:
+        return None
+    return ours / theirs if theirs else (1.0 if ours == 0 else None)
+
+
+def shown(value: float | None, decimals: int = 2) -> str:
+    return "n/a" if value is None else f"{value:,.{decimals}f}"
+
+
+def main() -> int:
+    binary = sys.argv[1] if sys.argv[1:] else "rangeshim"
+    ours = measure(binary, "counters", QUICK, METRICS)
+    print(f"counters: {len(ours.values)} metrics, {ours.passes} passes, {ours.seconds:.1f} s, flags {ours.flags}")
+    # By name, because `full` means something else to ncu, and this GPU may lack part of it.
+    theirs = measure(binary, "ncu", QUICK, list(ours.values))
+    print(f"ncu:      {len(theirs.values)} metrics, {theirs.passes} passes, {theirs.seconds:.1f} s\n")
+
+    ratios = {name: ratio(value, theirs.values.get(name)) for name, value in ours.values.items()}
+    print(f"{'':66}{'counters':>16}{'ncu':>16}{'ratio':>8}")
+    for name, value in ours.values.items():
+        print(f"{name:66}{shown(value):>16}{shown(theirs.values.get(name)):>16}{shown(ratios[name], 3):>8}")
+
+    waiting = measure(binary, "counters", WAITING, MUST_AGREE[:1])
+    print(f"\nThe all-reduce: {shown(waiting.values[MUST_AGREE[0]], 0)} instructions", *waiting.notes, sep="\n  ")
+
+    speed_up = theirs.seconds / ours.seconds
+    goals = {f"{name} agrees within {TOLERANCE:.0%}": abs((ratios[name] or 0) - 1) <= TOLERANCE for name in MUST_AGREE}
+    goals[f"counters is {speed_up:.1f} times as fast; the goal is {SPEED_UP}"] = speed_up >= SPEED_UP
+    goals["the all-reduce is flagged, as it should be where ranks share a GPU"] = "waited" in waiting.flags
+    print("", *(f"{'met   ' if met else 'MISSED'} {goal}" for goal, met in goals.items()), sep="\n")
+    return 0 if all(goals.values()) else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,224 @@
+//! `rangeshim counters`, over a stand-in for CUPTI that takes a pass for each metric.
+
+use serde_json::{Value, json};
+
+use crate::support::{CUDA, Done, Sandbox};
+
+const TWO: &str = "--metrics dram__bytes_read.sum,lts__t_bytes.sum";
+
+/// A sandbox whose CUDA toolkit is the stand-in CUPTI.
+pub fn with_cupti() -> Sandbox {
+    let sandbox = Sandbox::new();
+    std::fs::create_dir(sandbox.path("lib64")).unwrap();
+    std::fs::rename(sandbox.compile("cupti.c", "libcupti.so.13", &[CUDA]), sandbox.path("lib64/libcupti.so.13"))
+        .unwrap();
+    sandbox
+}
+
+fn counters(sandbox: &Sandbox, variables: &[(&str, &str)], arguments: &str) -> Done {
+    let mut command = sandbox.rangeshim_command(&format!("counters --format json {arguments}"));
+    sandbox.finish(command.env("CUDA_HOME", sandbox.path("")).envs(variables.iter().copied()))
+}
+
+fn occurrences(report: &Value) -> Value {
+    report["ranges"].as_array().unwrap().iter().map(|range| range["counters"]["occurrences"].clone()).collect()
+}
+
+fn names(range: &Value) -> Vec<&str> {
+    range["metrics"].as_array().unwrap().iter().map(|metric| metric["name"].as_str().unwrap()).collect()
+}
+
+fn cupti_calls(sandbox: &Sandbox, process: u32) -> String {
+    sandbox.trace(process).iter().filter_map(|line| line.strip_prefix("cupti")).collect::<String>().trim().into()
+}
+
+#[test]
+fn each_pass_takes_an_occurrence_and_links_get_a_configuration_of_their_own() {
+    let sandbox = with_cupti();
+    let done = counters(&sandbox, &[], "--select reduce,skip=1 --metrics pcie,dram -- JOB 0/say:hello reduce*8");
+    let range = done.succeeded().said_once("hello").json()["ranges"][0].clone();
+    assert_eq!(sandbox.timeline(0), format!("Reduce {}Reduce", "[ Reduce ] ".repeat(6)));
+    assert_eq!(
+        names(&range)[2..],
+        ["pcie__read_bytes.sum", "pcie__write_bytes.sum", "dram__bytes_read.sum", "dram__bytes_write.sum"]
+    );
+    assert!(range["metrics"].as_array().unwrap().iter().all(|metric| metric["value"] == 100));
+    assert_eq!((&range["passes"], &range["label"]), (&json!(6), &json!("reduce 4B float32 peer=0 comm=0 #1 rank=0")));
+    assert_eq!(range["kernels"], json!([{"name": "ncclDevKernel_Reduce_standin", "launches": 1}]));
+    assert_eq!([0, 1].map(|rank| cupti_calls(&sandbox, rank)), ["initialize enable disable enable disable", ""]);
+    assert_eq!(sandbox.rangeshim("report --format json").json()["ranges"][0], range);
+}
+
+#[test]
+fn passes_come_only_from_the_same_work() {
+    let step = |script: &str| script.repeat(6);
+    for (select, script, expected) in [
+        ("reduce", step("reduce:1 reduce:2 "), json!([[0, 2]])),
+        ("reduce", "init reduce use:1 reduce use:0 reduce".into(), json!([[0, 2]])),
+        ("reduce,skip=1,every=3", step("reduce*2 "), json!([[1, 4]])),
+        ("reduce,count=2", step("reduce "), json!([[0, 1], [2, 3]])),
+        ("kernel=*gemm", "kernel:gemm wide:gemm kernel:sgemm kernel:gemm".into(), json!([[0, 3]])),
+        (
+            "reduce,span=2",
+            "reduce gather reduce reduce scatter reduce ".to_owned() + &step("reduce gather reduce "),
+            json!([[4, 6]]),
+        ),
+        (
+            "reduce",
+            "( gather:1 reduce ) ( gather:2 reduce ) ".to_owned() + &step("( gather:1 reduce ) "),
+            json!([[2, 3]]),
+        ),
+        ("reduce", "capture reduce kernel:gemm endcapture replay*3".into(), json!([[0, 1]])),
+        ("app", step("start reduce stop "), json!([[0, 1]])),
+        ("gather;reduce", step("reduce gather "), json!([[0, 1], [1, 2]])),
+    ] {
+        let report =
+            counters(&with_cupti(), &[], &format!("--select {select} {TWO} -- JOB {script}")).succeeded().json();
+        assert_eq!(occurrences(&report), expected, "{select} in {script}");
+    }
+    let alternating = "reduce gather reduce reduce scatter reduce ".repeat(10);
+    counters(&with_cupti(), &[], &format!("--select reduce,span=2 {TWO} -- JOB {alternating}"))
+        .failed_with("set every=");
+}
+
+#[test]
+fn several_results_have_a_median_and_a_spread() {
+    let (sandbox, script) = (with_cupti(), "start kernel:a*3 stop start kernel:a*8 stop start kernel:a stop");
+    let report = counters(&sandbox, &[], &format!("--select app,count=3 --metrics lts__t_bytes.sum -- JOB {script}"));
+    let spread = json!([{"name": "lts__t_bytes.sum", "median": 300, "min": 100, "max": 800, "unit": "byte"}]);
+    assert_eq!(report.succeeded().json()["summaries"][0]["metrics"], spread);
+    let shown = sandbox.rangeshim("report").out;
+    assert!(
+        shown.contains("app rank=0, over 3 results") && shown.contains("lts__t_bytes.sum     300  100  800  byte"),
+        "{shown}"
+    );
+}
+
+#[test]
+fn a_pass_that_waits_for_its_peer_is_flagged() {
+    let script = "allreduce 1/sleep:1500 allreduce";
+    let report = counters(&with_cupti(), &[], &format!("--select allreduce {TWO} -- JOB {script}")).succeeded().json();
+    assert_eq!(report["ranges"][0]["counters"]["flags"], json!(["passes_disagree", "waited"]));
+}
+
+#[test]
+fn ranks_collect_together_on_their_own_gpus_and_in_turn_on_a_shared_one() {
+    let line = |job: &str| format!("--select reduce --ranks all {TWO} -- JOB {job} reduce*6");
+    for job in ["-n 2", "-n 1 -g 2", "-n 1 -g 2 -t", "-b"] {
+        assert_eq!(
+            occurrences(&counters(&with_cupti(), &[], &line(job)).succeeded().json()),
+            json!([[0, 1], [0, 1]]),
+            "{job}"
+        );
+    }
+    let report =
+        counters(&with_cupti(), &[("STANDIN_ONE_GPU", "1")], &line(&"reduce sync ".repeat(2))).succeeded().json();
+    let took_turns = |rank: usize| report["ranges"][rank]["counters"]["flags"].to_string().contains("shared_gpu");
+    assert!(took_turns(0) != took_turns(1) && [0, 1].iter().all(|rank| names(&report["ranges"][rank]).len() == 2));
+}
+
+#[test]
+fn the_result_comes_while_the_job_runs_on_unless_it_is_to_stop() {
+    let sandbox = with_cupti();
+    let line = format!("counters --cupti lib64 --select reduce {TWO}");
+    let running = sandbox.start(&mut sandbox.rangeshim_command(&format!("{line} -- JOB reduce*2 await:go 0/exit:7")));
+    running.wait_for("the job runs on");
+    assert!(running.printed().contains("lts__t_bytes.sum") && cupti_calls(&sandbox, 0).ends_with("disable"));
+    std::fs::write(sandbox.path("go"), "").unwrap();
+    assert_eq!(running.wait().code, 7);
+    sandbox.rangeshim(&format!("{line} --stop-after --out run -- JOB reduce*2 await:never")).succeeded();
+    sandbox.assert_no_rank_is_left("run");
+    sandbox
+        .rangeshim("run --select reduce,count=2 --stop-after -- JOB reduce*2 await:never")
+        .succeeded()
+        .said_once("2 ranges");
+}
+
+#[test]
+fn as_the_tasks_of_a_step_one_prints_the_counters_of_all() {
+    let sandbox = with_cupti();
+    let line = format!("counters --cupti lib64 --format json --stop-after --select reduce --ranks 1-2 {TWO}");
+    let done = crate::nodes::ended(crate::nodes::tasks(&sandbox, &[], &line, "reduce*2 await:never"));
+    let [first, second, third] = <[Done; 3]>::try_from(done).unwrap().map(Done::succeeded);
+    assert_eq!((occurrences(&first.json()), second.out + &third.out), (json!([[0, 1], [0, 1]]), String::new()));
+}
+
+#[test]
+fn with_no_selector_the_busiest_collective_is_taken() {
+    let done = counters(&with_cupti(), &[], &format!("{TWO} -- JOB {}", "gather reduce:64 ".repeat(5))).succeeded();
+    assert_eq!(done.json()["ranges"][0]["label"], "reduce 256B float32 peer=0 comm=0 #2 rank=0");
+}
+
+#[test]
+fn a_job_that_ends_early_gives_only_the_metrics_whose_passes_are_complete() {
+    for ending in ["", "destroy", "kill"] {
+        let done =
+            counters(&with_cupti(), &[], &format!("--select reduce --metrics pcie -- JOB reduce*3 0/sync {ending}"));
+        let range = done.failed_with("has 3 of its 4 passes: the job ended").json()["ranges"][0].clone();
+        assert_eq!(names(&range), ["gpu__time_duration.sum", "sm__cycles_active.max"]);
+        assert_eq!(range["counters"]["missing"], json!(["pcie__read_bytes.sum", "pcie__write_bytes.sum"]));
+    }
+}
+
+#[test]
+fn each_fault_gives_its_cause_and_the_job_runs_to_its_end() {
+    for (variable, value, flags, cause) in [
+        ("CUPTI_FAILS", "ProfilerGetCounterAvailability:35", "", "--cap-add SYS_ADMIN"),
+        ("CUPTI_FAILS", "RangeProfilerEnable:26", "", "another tool holds the GPU's counters"),
+        ("CUPTI_FAILS", "RangeProfilerPushRange:7:2", "", "has 1 of its 5 passes: cuptiRangeProfilerPushRange gave"),
+        ("CUPTI_FAILS", "RangeProfilerPopRange:7", "", "cuptiRangeProfilerPopRange gave CUPTI error 7"),
+        ("CUPTI_FAILS", "RangeProfilerDecodeData:7", "", "cuptiRangeProfilerDecodeData gave"),
+        ("CUPTI_VERSION", "22", "", "older than the CUPTI of CUDA 12.6"),
+        ("", "", "--metrics nvltx__bytes.sum", "does not give `nvltx__bytes.sum`"),
+        ("", "", "--ranks 0,5", "nothing from the chosen ranks 5"),
+        ("", "", "--select send", "`op=send` matched nothing"),
+    ] {
+        let sandbox = with_cupti();
+        let variables = [(variable, value)].into_iter().filter(|(name, _)| !name.is_empty()).collect::<Vec<_>>();
+        counters(&sandbox, &variables, &format!("--select reduce {flags} -- JOB reduce*6 gather")).failed_with(cause);
+        let calls = cupti_calls(&sandbox, 0);
+        assert!(
+            sandbox.timeline(0).ends_with("Reduce Gather")
+                && calls.matches("enable").count() == calls.matches("disable").count()
+        );
+    }
+    counters(&with_cupti(), &[], "--select reduce -- JOB -n 1 reduce*6").failed_with("its communicator has one rank");
+}
+
+#[test]
+fn bad_metrics_are_refused_before_the_launch_and_a_preset_loses_what_the_gpu_lacks() {
+    let sandbox = with_cupti();
+    for (flags, cause) in [
+        ("--metrics dram__byte_read.sum", "did you mean `dram__bytes_read.sum`?"),
+        ("--metrics launch__grid_size", "only `rangeshim ncu` can collect"),
+        ("--cupti missing", "bad --cupti"),
+    ] {
+        counters(&sandbox, &[], &format!("--select reduce {flags} -- JOB reduce")).failed_with(cause);
+        assert!(!sandbox.path("rangeshim-runs").exists());
+    }
+    let done = counters(&sandbox, &[], "--select reduce --metrics nvlink,lts__t_bytes -- JOB reduce*6").succeeded();
+    assert_eq!(
+        names(&done.json()["ranges"][0])[2..],
+        ["avg", "max", "min", "sum"].map(|end| format!("lts__t_bytes.{end}"))
+    );
+    done.said_once("this GPU does not give nvltx__bytes_data_user.sum");
+}
+
+#[test]
+fn the_jobs_own_cupti_comes_before_a_toolkits() {
+    let sandbox = with_cupti();
+    for folder in ["site/nvidia/cu13/lib", "site/nvidia/nccl/lib"] {
+        std::fs::create_dir_all(sandbox.path(folder)).unwrap();
+    }
+    std::fs::copy(sandbox.path("lib64/libcupti.so.13"), sandbox.path("site/nvidia/cu13/lib/libcupti.so.13")).unwrap();
+    std::fs::copy(sandbox.path("lib64/libcupti.so.13"), sandbox.path("libcupti.so.13")).unwrap();
+    std::fs::copy(crate::support::NCCL, sandbox.path("site/nvidia/nccl/lib/libnccl.so.2")).unwrap();
+    for (loaded, used) in [
+        ("site/nvidia/nccl/lib/libnccl.so.2", "site/nvidia/cu13/lib/libcupti.so.13"),
+        ("libcupti.so.13", "libcupti.so.13"),
+    ] {
+        let preload = sandbox.path(loaded);
+        let done = counters(&sandbox, &[("LD_PRELOAD", preload.to_str().unwrap())], "--select reduce -- JOB reduce*5");
+        assert_eq!(done.succeeded().json()["ranges"][0]["counters"]["cupti"], sandbox.path(used).to_str().unwrap());
+    }
+}

@@ -1,0 +1,83 @@
+//! A running job follows its policy file.
+
+use std::fs;
+
+use serde_json::Value;
+
+use crate::counters::with_cupti;
+use crate::support::{JOB, LIBRARY, Running, Sandbox, eventually};
+
+/// A job that goes on for as long as the test does.
+fn start(sandbox: &Sandbox, settings: &str, job: &str) -> Running {
+    let mut command = sandbox.preloaded(JOB, &format!("policy=policy dir=run log=info {settings}"));
+    let running = sandbox.start(command.args(job.split_whitespace()).args(["say:ready", "paced:1000000"]));
+    running.wait_for("ready");
+    running
+}
+
+fn report_with(sandbox: &Sandbox, ranges: usize) -> Value {
+    let report = || sandbox.rangeshim("report run --format json");
+    let is_whole = |range: &&Value| range["closed"] == true && range["counters"]["missing"][0].is_null();
+    let has_them = || report().json()["ranges"].as_array().unwrap().iter().filter(is_whole).count() == ranges;
+    eventually(has_them, || report().out);
+    report().succeeded().json()
+}
+
+#[test]
+fn a_job_is_armed_again_and_again_for_markers_and_for_counters_on_other_ranks() {
+    let sandbox = with_cupti();
+    let running = start(&sandbox, "", "");
+    running.wait_for("until that file is written");
+    for ranges in 1..=2 {
+        sandbox.rangeshim("policy set policy --select allreduce").succeeded();
+        assert_eq!(report_with(&sandbox, ranges)["ranges"][ranges - 1]["rank"], 0);
+    }
+    for ranges in 3..=4 {
+        sandbox.rangeshim("policy set policy --select allreduce --ranks 1 --metrics dram --cupti lib64").succeeded();
+        let range = report_with(&sandbox, ranges)["ranges"][ranges - 1].clone();
+        assert!(range["rank"] == 1 && range["metrics"][3]["value"] == 100, "{range}");
+    }
+}
+
+#[test]
+fn ranks_that_notice_at_different_moments_pick_the_same_collective() {
+    for (job, ranks) in [("-n 3 bare 1/sleep:250 init", 3), ("-n 1 -g 2 -t", 2)] {
+        let sandbox = Sandbox::new();
+        let nfs = sandbox.compile("pretend_nfs.c", "nfs.so", &[]);
+        std::os::unix::fs::symlink("nfs", sandbox.path("run"))
+            .and_then(|()| fs::create_dir(sandbox.path("nfs")))
+            .unwrap();
+        sandbox.rangeshim("policy set policy --select send").succeeded();
+        let running = start(&sandbox, &format!("LD_PRELOAD={LIBRARY}:{}", nfs.display()), job);
+        sandbox.rangeshim("policy set policy --select allreduce,skip=2 --ranks all").succeeded();
+        let report = report_with(&sandbox, ranks);
+        assert!(
+            (0..ranks).all(|rank| report["ranges"][rank]["sequence"] == report["ranges"][0]["sequence"]),
+            "{report}"
+        );
+        drop(running);
+        sandbox.journals("nfs").iter().for_each(|it| fs::remove_file(it.origin.original.as_ref().unwrap()).unwrap());
+    }
+}
+
+#[test]
+fn clearing_releases_the_counters_and_ends_a_span_and_a_damaged_file_changes_nothing() {
+    let sandbox = with_cupti();
+    sandbox.rangeshim("policy set policy --select allreduce,every=999999 --metrics dram --cupti lib64").succeeded();
+    let running = start(&sandbox, "", "");
+    let traced = |text: &str| eventually(|| sandbox.trace(0).iter().any(|line| line == text), || text.into());
+    traced("stop gpu=0");
+    fs::write(sandbox.path("policy"), "RSHIMPOL").unwrap();
+    running.wait_for("The policy stays as it was");
+    assert!(!sandbox.trace(0).contains(&"cupti disable".into()));
+    sandbox.rangeshim("policy clear policy").succeeded();
+    traced("cupti disable");
+    let said = || sandbox.rangeshim("report run").err;
+    eventually(|| said().contains("has 1 of its 4 passes: the policy was replaced"), said);
+
+    sandbox.rangeshim("policy set policy --select allreduce,span=999999").succeeded();
+    eventually(|| sandbox.rangeshim("status run").out.contains("Inside a range"), || "the span".into());
+    sandbox.rangeshim("policy clear policy").succeeded();
+    running.wait_for("ends before its last match, because the policy was replaced");
+    eventually(|| !sandbox.rangeshim("status run").out.contains("Inside a range"), || "its end".into());
+}
