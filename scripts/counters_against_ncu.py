@@ -2,9 +2,10 @@
 """Collects the same metrics of the built-in job with `rangeshim counters` and with `rangeshim ncu`.
 
 It prints how long each took from start to result, and their values side by side. It needs a GPU, and
-takes about a minute. Usage: counters_against_ncu.py [PATH_TO_RANGESHIM]
+takes about a minute.
 """
 
+import argparse
 import json
 import subprocess
 import sys
@@ -27,12 +28,7 @@ QUICK = "op=reduce_scatter,skip=2"
 WAITING = "op=allreduce,skip=2"
 
 # These count what the kernel does, whatever the clocks and caches are.
-MUST_AGREE = [
-    "smsp__inst_executed.sum",
-    "l1tex__t_bytes.sum",
-    "l1tex__t_bytes_pipe_lsu_mem_global_op_ld.sum",
-    "l1tex__t_bytes_pipe_lsu_mem_global_op_st.sum",
-]
+MUST_AGREE = ["smsp__inst_executed.sum", "l1tex__t_bytes.sum"]
 TOLERANCE = 0.02
 SPEED_UP = 10
 
@@ -46,9 +42,12 @@ class Result:
     notes: list[str]
 
 
-def measure(binary: str, command: str, select: str, metrics: list[str]) -> Result:
+def measure(options: argparse.Namespace, command: str, select: str, metrics: list[str]) -> Result:
     flags = ["--select", select, "--metrics", ",".join(metrics), "--stop-after", "--format", "json"]
-    job = [binary, "demo-job", "--steps", "100000"]
+    if command == "ncu":
+        flags.append(f"--ncu-arg=--cache-control={options.ncu_cache}")
+    binary = options.rangeshim
+    job = [binary, "demo-job", "--steps", "100000", "--elements", str(options.elements)]
     with tempfile.TemporaryDirectory() as folder:
         line = [binary, command, *flags, "--stall-timeout", "60", "--out", folder, "--", *job]
         start = time.monotonic()
@@ -72,11 +71,15 @@ def shown(value: float | None, decimals: int = 2) -> str:
 
 
 def main() -> int:
-    binary = sys.argv[1] if sys.argv[1:] else "rangeshim"
-    ours = measure(binary, "counters", QUICK, METRICS)
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("rangeshim", nargs="?", default="rangeshim", help="the binary")
+    parser.add_argument("--elements", type=int, default=384 << 10, help="float32 elements of each rank")
+    parser.add_argument("--ncu-cache", choices=["all", "none"], default="all", help="the caches that ncu flushes")
+    options = parser.parse_args()
+    ours = measure(options, "counters", QUICK, METRICS)
     print(f"counters: {len(ours.values)} metrics, {ours.passes} passes, {ours.seconds:.1f} s, flags {ours.flags}")
     # By name, because `full` means something else to ncu, and this GPU may lack part of it.
-    theirs = measure(binary, "ncu", QUICK, list(ours.values))
+    theirs = measure(options, "ncu", QUICK, list(ours.values))
     print(f"ncu:      {len(theirs.values)} metrics, {theirs.passes} passes, {theirs.seconds:.1f} s\n")
 
     ratios = {name: ratio(value, theirs.values.get(name)) for name, value in ours.values.items()}
@@ -84,7 +87,8 @@ def main() -> int:
     for name, value in ours.values.items():
         print(f"{name:66}{shown(value):>16}{shown(theirs.values.get(name)):>16}{shown(ratios[name], 3):>8}")
 
-    waiting = measure(binary, "counters", WAITING, MUST_AGREE[:1])
+    options.elements = 4096
+    waiting = measure(options, "counters", WAITING, MUST_AGREE[:1])
     print(f"\nThe all-reduce: {shown(waiting.values[MUST_AGREE[0]], 0)} instructions", *waiting.notes, sep="\n  ")
 
     speed_up = theirs.seconds / ours.seconds

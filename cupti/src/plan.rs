@@ -139,6 +139,7 @@ fn in_ncus_words(unit: &str) -> String {
         "percent" => "%",
         "instruction" => "inst",
         "unitless" => "",
+        _ if word.ends_with("_sector") => "sector",
         _ if word.ends_with("_cycle") => "cycle",
         _ => word.rsplit("_cycle").next().unwrap_or(word),
     };

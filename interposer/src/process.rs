@@ -42,7 +42,7 @@ pub struct Process {
     /// How long a range waits for NCCL work before it opens or closes.
     pub patience: Duration,
     /// Written while we ask about the job's communicators and streams, and read while the job polls
-    /// or ends one. No other lock is held across a call to NCCL or CUDA.
+    /// or ends one. No other lock is held across a call to NCCL.
     pub probing: RwLock<()>,
     selects_kernels: AtomicBool,
 }

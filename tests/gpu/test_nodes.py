@@ -11,7 +11,7 @@ def test_two_torchrun_agents_finish_several_passes(bench):
     def node(number):
         place = ["--nnodes", "2", "--node-rank", number, "--master-addr", "127.0.0.1", "--master-port", "29513"]
         flags = ["--select", "op=reduce_scatter,skip=2", "--ranks", "1", "--metrics", "default,cache", "--out", "run"]
-        return bench.profile(*flags, job=["torchrun", *place, JOBS / "train.py"], timeout=150)
+        return bench.profile(*flags, job=["torchrun", *place, JOBS / "train.py"], timeout=110)
 
     with ThreadPoolExecutor() as pool:
         first, second = pool.map(node, [0, 1])

@@ -19,9 +19,9 @@ use rustix::process::{self, Signal};
 use super::machine;
 use crate::{cli, embedded, output, supervise};
 
-/// Elements that each rank contributes. So few that a rank can send them all without waiting, which
+/// Elements that each rank contributes by default. So few that a rank can send them all without waiting, which
 /// keeps a range short where the two share a GPU.
-pub const SHARE: usize = 4096;
+pub const SHARE: u32 = 4096;
 
 /// How the three processes talk: the GPUs in use, and NCCL's unique id.
 const GPUS: &str = "RANGESHIM_DEMO_GPUS";
@@ -33,7 +33,7 @@ pub fn command(arguments: &cli::DemoJob) -> Result<ExitCode> {
     if let Some(id) = vars::get(ID) {
         let id: Vec<c_char> = serde_json::from_str(&id)?;
         let line = std::io::stdin().as_fd().try_clone_to_owned()?.into();
-        work(1, gpus, Id::uninit(id.as_slice().try_into()?), arguments.steps, line)?;
+        work(1, gpus, Id::uninit(id.as_slice().try_into()?), arguments, line)?;
     } else {
         let id = Id::new().map_err(nccl_error)?;
         let (line, its_end) = UnixStream::pair()?;
@@ -48,7 +48,7 @@ pub fn command(arguments: &cli::DemoJob) -> Result<ExitCode> {
                 _ = process::kill_process(process::getpid(), Signal::KILL);
             }
         });
-        work(0, gpus, id, arguments.steps, line)?;
+        work(0, gpus, id, arguments, line)?;
         watcher.join().map_err(|_| anyhow!("rank 1 was lost"))?;
         output::result(format!("{} steps on 2 ranks gave the right results\n", arguments.steps))?;
     }
@@ -89,13 +89,14 @@ fn nccl_error(error: NcclError) -> anyhow::Error {
 }
 
 /// `line` leads to the other rank.
-fn work(rank: usize, gpus: usize, id: Id, steps: u32, mut line: UnixStream) -> Result<()> {
+fn work(rank: usize, gpus: usize, id: Id, job: &cli::DemoJob, mut line: UnixStream) -> Result<()> {
+    let (steps, share) = (job.steps, job.elements as usize);
     let stream = CudaContext::new(rank % gpus).context("no CUDA context could be made")?.new_stream()?;
     let comm = Comm::from_rank(stream.clone(), rank, 2, id).map_err(nccl_error)?;
-    let mine = stream.clone_htod(&vec![rank as f32 + 1.0; SHARE])?;
-    let (mut gathered, mut total) = (stream.alloc_zeros::<f32>(2 * SHARE)?, stream.alloc_zeros::<f32>(2 * SHARE)?);
-    let mut reduced = stream.alloc_zeros::<f32>(SHARE)?;
-    let mut received = [stream.alloc_zeros::<f32>(SHARE)?, stream.alloc_zeros::<f32>(SHARE)?];
+    let mine = stream.clone_htod(&vec![rank as f32 + 1.0; share])?;
+    let (mut gathered, mut total) = (stream.alloc_zeros::<f32>(2 * share)?, stream.alloc_zeros::<f32>(2 * share)?);
+    let mut reduced = stream.alloc_zeros::<f32>(share)?;
+    let mut received = [stream.alloc_zeros::<f32>(share)?, stream.alloc_zeros::<f32>(share)?];
     let mut step = || {
         comm.all_gather(&mine, &mut gathered)?;
         comm.reduce_scatter(&gathered, &mut reduced, &ReduceOp::Sum)?;
@@ -112,7 +113,7 @@ fn work(rank: usize, gpus: usize, id: Id, steps: u32, mut line: UnixStream) -> R
     }
     // cudarc ends a communicator by aborting it, which would cut off what the peer has yet to receive.
     line.write_all(b".").and_then(|()| line.read_exact(&mut [0])).context("the other rank did not finish")?;
-    let expected = [vec![2.0; SHARE], vec![4.0; SHARE]].concat();
+    let expected = [vec![2.0; share], vec![4.0; share]].concat();
     let broadcast = [stream.clone_dtoh(&received[0])?, stream.clone_dtoh(&received[1])?].concat();
     ensure!(
         steps == 0 || (stream.clone_dtoh(&total)? == expected && broadcast == expected),

@@ -16,7 +16,7 @@ const RANGE_TIME: &str = "Durations, per-second and percent-of-elapsed figures a
 100 times\nlonger than the collective in it. Counts include any time spent spinning for a peer.";
 
 const PASS_TIME: &str = "Each pass is another occurrence of the call. Durations, per-second and percent-of-elapsed figures \
-are over\nCUPTI's whole range, which is longer than the kernel time. Caches are as the job left them.";
+are over\nCUPTI's whole range, which can be 100 times longer than the kernel time. Caches are not flushed.";
 
 /// Kernels listed for a range; the other formats have them all.
 const KERNELS_SHOWN: usize = 8;
