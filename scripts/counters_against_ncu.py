@@ -19,7 +19,8 @@ METRICS = [
     "full",
     *(f"smsp__inst_executed_pipe_{pipe}.sum" for pipe in PIPES),
     *(f"smsp__inst_executed_op_{op}.sum" for op in ("branch", "global_ld", "global_st", "shared_ld", "shared_st")),
-    *(f"smsp__thread_inst_executed_pipe_{pipe}_pred_on.sum" for pipe in ("alu", "fma", "lsu")),
+    *(f"smsp__thread_inst_executed_pipe_{pipe}_pred_on.sum" for pipe in ("alu", "fma", "fp64", "lsu", "xu")),
+    *(f"smsp__inst_executed_op_{op}.sum" for op in ("local_ld", "local_st", "global_red", "shared_atom")),
     *(f"lts__t_sectors_op_{op}_lookup_{end}.sum" for op in ("read", "write") for end in ("hit", "miss")),
 ]
 
@@ -48,14 +49,18 @@ def measure(options: argparse.Namespace, command: str, select: str, metrics: lis
         flags.append(f"--ncu-arg=--cache-control={options.ncu_cache}")
     binary = options.rangeshim
     job = [binary, "demo-job", "--steps", "100000", "--elements", str(options.elements)]
-    with tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory() as folder, tempfile.TemporaryFile("w+") as said:
         line = [binary, command, *flags, "--stall-timeout", "60", "--out", folder, "--", *job]
         start = time.monotonic()
-        done = subprocess.run(line, capture_output=True, text=True, check=False)
-        seconds = time.monotonic() - start
-    if done.returncode != 0:
-        sys.exit(f"rangeshim {command} failed:\n{done.stderr}")
-    (found,) = json.loads(done.stdout)["ranges"]
+        with subprocess.Popen(line, stdout=subprocess.PIPE, stderr=said, text=True) as process:
+            assert process.stdout is not None
+            printed = process.stdout.readline()
+            seconds = time.monotonic() - start
+            printed += process.stdout.read()
+        if process.returncode != 0:
+            said.seek(0)
+            sys.exit(f"rangeshim {command} failed:\n{said.read()}")
+    (found,) = json.loads(printed)["ranges"]
     values = {metric["name"]: metric["value"] for metric in found["metrics"]}
     return Result(seconds, found["passes"], values, found.get("counters", {}).get("flags", []), found["notes"])
 

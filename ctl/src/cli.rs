@@ -28,7 +28,7 @@ pub enum Command {
     Ncu(Ncu),
     /// Collect hardware counters for the selection in one launch, without ncu
     Counters(Counters),
-    /// Only preload the library, for a profiler line of your own
+    /// Only preload the library: for a profiler line of your own, or to time collectives
     Run(Run),
     /// Show the job's collectives, each with a selector to paste
     List(List),
@@ -142,6 +142,9 @@ impl Launch {
 pub struct Run {
     #[command(flatten)]
     pub launch: Launch,
+    /// Time the chosen calls on the GPU, in place of marking them [default with this: every call, on all ranks]
+    #[arg(long)]
+    pub time: bool,
     /// End the job once the chosen ranks have made their last range
     #[arg(long)]
     pub stop_after: bool,
@@ -285,6 +288,9 @@ pub enum PolicyAction {
         choice: Choice,
         #[command(flatten)]
         collect: Collect,
+        /// Time the chosen calls on the GPU, in place of marking them [default with this: all ranks]
+        #[arg(long, conflicts_with = "metrics")]
+        time: bool,
     },
     /// Print a policy file
     Show {

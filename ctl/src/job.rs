@@ -48,7 +48,9 @@ impl Job {
             .set(vars::MARKER, policy.marker.to_string());
         policy.cupti.as_ref().map(|path| self.set(vars::CUPTI, path));
         // Blank counts as unset.
-        for (name, value) in [(vars::METRICS, policy.metrics.to_string()), (vars::POLICY, String::new())] {
+        for (name, value) in
+            [(vars::METRICS, policy.metrics.to_string()), (vars::TIME, String::new()), (vars::POLICY, String::new())]
+        {
             (!value.is_empty() || vars::get(name).is_some()).then(|| self.set(name, value));
         }
         self

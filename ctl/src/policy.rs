@@ -7,23 +7,25 @@ use std::process::ExitCode;
 
 use anyhow::{Context, Result, bail, ensure};
 use rangeshim_protocol::policy_file::{self, Fault};
-use rangeshim_protocol::{Policy, journal};
+use rangeshim_protocol::{Policy, Ranks, journal};
 
 use crate::cli::{Format, PolicyAction};
 use crate::{counters, output, rundir};
 
 pub fn command(action: &PolicyAction) -> Result<ExitCode> {
     match action {
-        PolicyAction::Set { file, choice, collect } => {
+        PolicyAction::Set { file, choice, collect, time } => {
             let policy = Policy {
                 select: choice.selection()?.unwrap_or_default(),
-                ranks: choice.ranks.clone().unwrap_or_default(),
+                ranks: choice.ranks.clone().unwrap_or(if *time { Ranks::All } else { Ranks::default() }),
                 marker: choice.marker.unwrap_or_default(),
                 metrics: collect.metrics()?.unwrap_or_default(),
                 cupti: collect.cupti()?,
+                time: *time,
                 serial: journal::now(),
             };
             ensure!(policy.cupti.is_none() || !policy.metrics.is_empty(), "--cupti is of no use without --metrics");
+            crate::run::check_timing(&policy)?;
             counters::checks::metrics(&policy, false)?;
             replace(file, &policy)?;
         }
@@ -65,13 +67,14 @@ fn replace(file: &Path, policy: &Policy) -> Result<()> {
 
 fn show(policy: &Policy, format: Format) -> Result<()> {
     let cupti = output::cell(policy.cupti.as_ref().map(|path| path.display()));
-    let names = ["select", "ranks", "marker", "metrics", "cupti"].map(String::from);
+    let names = ["select", "ranks", "marker", "metrics", "cupti", "time"].map(String::from);
     let values = [
         policy.select.to_string(),
         policy.ranks.to_string(),
         policy.marker.to_string(),
         policy.metrics.to_string(),
         cupti,
+        if policy.time { "1" } else { "" }.into(),
     ];
     match format {
         Format::Json => output::json(&names.into_iter().zip(values).collect::<BTreeMap<_, _>>()),

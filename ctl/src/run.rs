@@ -7,7 +7,7 @@ use std::process::ExitCode;
 use anyhow::{Result, ensure};
 use rangeshim_protocol::journal::RangeState;
 use rangeshim_protocol::spelling::counted;
-use rangeshim_protocol::{Policy, vars};
+use rangeshim_protocol::{Overrides, Policy, Ranks, Switch, Target, vars};
 
 use crate::job::Job;
 use crate::nodes::Signpost;
@@ -21,8 +21,15 @@ use crate::{cli, output};
 /// The exit code of `timeout`.
 pub const STALLED: u8 = 124;
 
-pub fn command(cli::Run { launch, stop_after }: &cli::Run) -> Result<ExitCode> {
-    let policy = launch.policy()?;
+pub fn command(cli::Run { launch, time, stop_after }: &cli::Run) -> Result<ExitCode> {
+    let mut defaults = Policy::default();
+    if *time {
+        (defaults.select, defaults.ranks) = ("count=all".parse()?, Ranks::All);
+    }
+    let policy =
+        launch.policy_over(defaults, Overrides { time: time.then_some(Switch(true)), ..Overrides::default() })?;
+    check_timing(&policy)?;
+    ensure!(!(policy.time && *stop_after), "--stop-after waits for ranges, and --time makes none");
     ensure!(
         !stop_after || (policy.select.total_ranges().is_some_and(|ranges| ranges != 0) && policy.metrics.is_empty()),
         "--stop-after needs a selection with a last range; for counters, use `rangeshim counters --stop-after`"
@@ -35,7 +42,12 @@ pub fn command(cli::Run { launch, stop_after }: &cli::Run) -> Result<ExitCode> {
         (vars::RANKS, launch.choice.ranks.as_ref().map(ToString::to_string)),
         (vars::MARKER, launch.choice.marker.map(|marker| marker.to_string())),
     ];
-    for (name, value) in given {
+    if *time {
+        job.set(vars::SELECT, policy.select.to_string())
+            .set(vars::RANKS, policy.ranks.to_string())
+            .set(vars::TIME, "1");
+    }
+    for (name, value) in given.into_iter().filter(|_| !time) {
         value.map(|value| job.set(name, value));
     }
     if let Some(file) = launch.policy.clone().or_else(|| vars::path(vars::POLICY)) {
@@ -76,13 +88,29 @@ pub fn command(cli::Run { launch, stop_after }: &cli::Run) -> Result<ExitCode> {
         match Report::load(&path) {
             Ok(report) => {
                 report.unsaid().for_each(output::warn);
-                let made = counted(report.ranks.iter().map(|rank| rank.ranges).sum(), "range", "ranges");
+                let made = match policy.time {
+                    true => counted(report.timings.len() as u64, "kind of call was timed", "kinds of call were timed"),
+                    false => counted(report.ranks.iter().map(|rank| rank.ranges).sum(), "range", "ranges"),
+                };
                 output::say(format_args!("{made}; see `rangeshim report {}`", path.display()));
             }
             Err(error) => output::warn(format_args!("{error:#}")),
         }
     }
     Ok(if outcome.ended_by_us { ExitCode::SUCCESS } else { exit_code(&outcome) })
+}
+
+pub fn check_timing(policy: &Policy) -> Result<()> {
+    for selector in policy.select.selectors().iter().filter(|_| policy.time) {
+        ensure!(
+            selector.target == Target::Calls && selector.span == 1,
+            "--time is for single NCCL calls, so `{selector}` can have no kernel=, app or span="
+        );
+        if selector.count == Some(1) {
+            output::warn(format_args!("`{selector}` times one call; add count=all for every match"));
+        }
+    }
+    Ok(())
 }
 
 fn has_made_every_range(run: &Path, policy: &Policy) -> bool {

@@ -26,6 +26,7 @@ pub struct Manifest {
     pub select: String,
     pub ranks: String,
     pub marker: String,
+    pub metrics: String,
     /// Whether the job ran over the CPU stand-ins.
     pub stand_ins: bool,
     /// Slurm's job and step, or MPI's name for the job.
@@ -41,6 +42,7 @@ impl Manifest {
             select: policy.select.to_string(),
             ranks: policy.ranks.to_string(),
             marker: policy.marker.to_string(),
+            metrics: policy.metrics.to_string(),
             stand_ins: false,
             step: launcher::step(),
         }
@@ -122,7 +124,8 @@ fn enter(path: &Path, manifest: &Manifest, may_share: bool) -> Result<bool> {
     }
     let Some(present) = Manifest::read(path)? else { return Ok(false) };
     let me = Task::this();
-    let request = |run: &Manifest| [&run.command, &run.select, &run.ranks, &run.marker].map(String::clone);
+    let request =
+        |run: &Manifest| [&run.command, &run.select, &run.ranks, &run.marker, &run.metrics].map(String::clone);
     let same_request = request(&present) == request(manifest) && present.step == manifest.step;
     let under_way = match manifest.step.as_ref().and(me.number) {
         // Within one step, a number that has been seen means a second command in the same task.

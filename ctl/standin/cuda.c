@@ -33,7 +33,7 @@ struct stream {
 struct context {
     int active;
     CUstream null_stream;
-    long launches;
+    long launches, resets;
 };
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
@@ -119,7 +119,7 @@ int cuDevicePrimaryCtxRetain(CUcontext *context, int device) {
     *context = &contexts[device];
     if (!contexts[device].active) {
         standin_trace("context gpu=%d", device);
-        contexts[device] = (struct context){1, new_stream(*context), 0};
+        contexts[device] = (struct context){1, new_stream(*context), 0, 0};
     }
     pthread_mutex_unlock(&lock);
     return 0;
@@ -213,21 +213,46 @@ static void enqueue(CUstream stream, CUfunction kernel, void *parameter, const c
 long standin_launches(void) { return CURRENT->launches; }
 
 /* With $STANDIN_ONE_GPU, every device is the same GPU. */
-int cuDeviceGetUuid(unsigned char *uuid, int device) { return memset(uuid, getenv("STANDIN_ONE_GPU") ? 0 : device, 16), 0; }
+int cuDeviceGetUuid(unsigned char *uuid, int device) { return memset(uuid, getenv("STANDIN_ONE_GPU") ? 1 : 1 + device, 16), 0; }
 
 /* An event is a kernel that reads the clock. */
 struct event {
     _Atomic int pending;
     struct timespec time;
+    CUcontext context;
+    long resets;
 };
 static void stamp(void *event) { clock_gettime(CLOCK_MONOTONIC, &((struct event *)event)->time), ((struct event *)event)->pending--; }
 
-int cuEventCreate(struct event **event, unsigned flags) { return *event = calloc(1, sizeof **event), CURRENT && !flags ? 0 : INVALID_CONTEXT; }
+int cuEventCreate(struct event **event, unsigned flags) {
+    if (!CURRENT || flags) return INVALID_CONTEXT;
+    *event = calloc(1, sizeof **event);
+    return (*event)->context = CURRENT, (*event)->resets = CURRENT->resets, 0;
+}
 
 int cuEventRecord(struct event *event, CUstream stream) {
     static const struct kernel clock = {"event", stamp, 0};
     ON_STREAM(if (stream->capture) abort(); event->pending++; append(&stream->queue, &clock, event));
 }
+
+/* Unless this thread has said otherwise, a question breaks every capture that is under way. */
+static __thread int capture_mode;
+int cuThreadExchangeStreamCaptureMode(int *mode) {
+    int before = capture_mode;
+    return capture_mode = *mode, *mode = before, 0;
+}
+
+int cuEventQuery(struct event *event) {
+    if (event->context->resets != event->resets) abort();
+    pthread_mutex_lock(&lock);
+    for (CUstream stream = streams; stream && capture_mode != 2; stream = stream->next)
+        if (stream->capture) stream->capture->invalidated = 1;
+    pthread_mutex_unlock(&lock);
+    return event->pending ? NOT_READY : 0;
+}
+
+/* The real one destroys streams too. Here only events die, and a question about one crashes. */
+int cuDevicePrimaryCtxReset_v2(int device) { return contexts[device].resets++, 0; }
 
 int cuEventSynchronize(struct event *event) {
     while (event->pending) usleep(100);

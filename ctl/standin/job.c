@@ -131,6 +131,7 @@ static int gpu_step(struct rank *me, const char *name, const char *text) {
     if IS("renew") return cuStreamDestroy_v2(stream) ?: cuStreamCreate(&me->streams[me->stream], 0);
     if IS("device") return cuDevicePrimaryCtxRetain(&other, atoi(text)) ?: cuCtxSetCurrent(other);
     if IS("expectdevice") return cuCtxGetCurrent(&current) ?: cuDevicePrimaryCtxRetain(&other, atoi(text)) ?: current != other;
+    if IS("reset") return cuCtxSynchronize() ?: cuDevicePrimaryCtxReset_v2(me->device);
     if IS("sync") return cuCtxSynchronize();
     if IS("start") return cuProfilerStart();
     if IS("stop") return cuProfilerStop();

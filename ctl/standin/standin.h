@@ -29,6 +29,7 @@ typedef struct {
 
 int cuGetProcAddress_v2(const char *name, void **function, int version, uint64_t flags, int *status);
 int cuDevicePrimaryCtxRetain(CUcontext *context, int device);
+int cuDevicePrimaryCtxReset_v2(int device);
 int cuCtxSetCurrent(CUcontext context);
 int cuCtxGetCurrent(CUcontext *context);
 int cuCtxSynchronize(void);

@@ -102,7 +102,10 @@ impl Chip {
 fn complete(host: &Host, bases: &[(String, Kind)], name: &str) -> Result<Vec<String>, Error> {
     let (base, suffix) = name.split_at(metrics::base(name).len());
     let Some((_, kind)) = bases.iter().find(|(known, _)| known == base) else {
-        let hint = match spelling::nearest(base, bases.iter().map(|(known, _)| known.as_str())) {
+        let hint = match spelling::nearest(
+            base,
+            bases.iter().map(|(known, _)| known.as_str()).filter(|known| !known.contains("sass")),
+        ) {
             Some(near) => format!("did you mean `{near}{suffix}`?"),
             None => "`ncu --query-metrics` lists those it has".into(),
         };

@@ -38,7 +38,7 @@ fn intercept(forward: impl FnOnce() -> c_int, instead: impl FnOnce(&Rank, &Threa
         let held = guard::contain(|| {
             let process = (!thread.in_driver.is_set()).then(Process::wake)?.filter(|_| process::observing())?;
             // With no context the driver would refuse the call, and so it should.
-            let device = Driver::get().filter(|_| process.has_selection())?.current_device()?;
+            let device = Driver::get().filter(|_| process.makes_ranges())?.current_device()?;
             instead(process.rank_on(device)?, thread, device);
             Some(())
         });

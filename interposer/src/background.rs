@@ -1,5 +1,5 @@
 //! The library's one thread. It is started with the first rank, and only if there is a policy file
-//! to watch or a journal to copy.
+//! to watch, a journal to copy or a time to read.
 
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
@@ -8,7 +8,7 @@ use crate::live::Watcher;
 use crate::log::{self, warn_once};
 use crate::process::Process;
 use crate::thread::Thread;
-use crate::{counters, guard, markers};
+use crate::{counters, guard, markers, timing};
 
 const COPY_EVERY: Duration = Duration::from_secs(5);
 const TICK: Duration = Duration::from_millis(500);
@@ -16,7 +16,8 @@ const TICK: Duration = Duration::from_millis(500);
 const LOOKS: u32 = 4000;
 
 pub fn start(process: &'static Process) {
-    let needed = process.source.is_some() || process.ranks().any(|rank| rank.store.is_copied());
+    let needed =
+        process.source.is_some() || process.ranks().any(|rank| rank.store.is_copied() || rank.plan().policy.time);
     if !needed || process.has_thread.swap(true, Relaxed) {
         return;
     }
@@ -37,6 +38,7 @@ fn run(process: &'static Process) {
     while !guard::faulted() {
         let world_size = process.rank(0).and_then(|rank| rank.identity().world_size).unwrap_or(1);
         std::thread::sleep(TICK.max(Duration::from_secs(world_size.into()) / LOOKS).min(COPY_EVERY));
+        process.ranks().for_each(timing::read);
         watcher.iter_mut().for_each(|watcher| watcher.look(process));
         if process.ranks().filter_map(|rank| Thread::with(|thread| counters::tidy(rank, thread))).count() != 0 {
             process.refresh();

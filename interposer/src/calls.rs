@@ -13,7 +13,7 @@ use crate::driver::Stream;
 use crate::graphs::{self, Node};
 use crate::ranges::{self, Event, Place};
 use crate::thread::Thread;
-use crate::{capture, guard, lifecycle, nccl, process};
+use crate::{capture, guard, lifecycle, nccl, process, timing};
 
 /// The arguments of a call that enqueues work.
 #[derive(Clone, Copy)]
@@ -76,7 +76,7 @@ fn record(request: &Request, real: usize, thread: &Thread) -> Option<()> {
 #[inline]
 pub fn count(comm: &Comm, call: Call, stream: Stream, thread: &Thread) {
     let (rank, sequence, place) = (comm.rank, comm.next_sequence(&call), Place { stream, device: comm.device });
-    rank.journal().tally(&call);
+    let first_use = rank.journal().tally(&call);
     if rank.store.shared {
         rank.journal().log_call(&call, sequence);
     }
@@ -85,8 +85,11 @@ pub fn count(comm: &Comm, call: Call, stream: Stream, thread: &Thread) {
     if !plan.sees(&call, sequence, thread.add_calls(rank.slot, 1)) {
         return;
     }
+    if plan.policy.time {
+        return timing::see(comm, plan, call, sequence, thread);
+    }
     for cursor in plan.cursors.iter().filter(|cursor| cursor.selector.matches(&call)) {
-        ranges::count(rank, thread, plan, cursor, Event::Call { call, sequence }, place);
+        ranges::count(rank, thread, plan, cursor, Event::Call { call, sequence, first_use }, place);
     }
 }
 

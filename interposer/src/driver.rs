@@ -108,6 +108,8 @@ functions! {
     device_get_uuid = c"cuDeviceGetUuid"(uuid: &mut [u8; 16], device: c_int);
     event_create = c"cuEventCreate"(timer: &mut Timer, flags: u32);
     event_record = c"cuEventRecord"(timer: Timer, stream: Stream);
+    exchange_capture_mode = c"cuThreadExchangeStreamCaptureMode"(mode: &mut c_int);
+    event_query = c"cuEventQuery"(timer: Timer);
     event_synchronize = c"cuEventSynchronize"(timer: Timer);
     event_elapsed_time = c"cuEventElapsedTime"(milliseconds: &mut f32, start: Timer, end: Timer);
     func_get_name = c"cuFuncGetName"(name: &mut *const c_char, function: Function);
@@ -221,10 +223,33 @@ impl Driver {
 
     /// In nanoseconds, once the GPU has got to both.
     pub fn time_between(&self, start: Timer, end: Timer) -> Option<u64> {
-        let mut milliseconds = 0.0;
         self.event_synchronize(start).and_then(|()| self.event_synchronize(end)).ok()?;
-        self.event_elapsed_time(&mut milliseconds, start, end).ok()?;
-        (milliseconds >= 0.0).then(|| (f64::from(milliseconds) * 1e6).round() as u64)
+        self.elapsed(start, end)?.try_into().ok()
+    }
+
+    /// Whether the GPU has got to it, or never will.
+    pub fn has_passed(&self, timer: Timer) -> bool {
+        self.event_query(timer) != Err(NOT_READY)
+    }
+
+    /// In nanoseconds, between two that the GPU has passed.
+    pub fn elapsed(&self, start: Timer, end: Timer) -> Option<i64> {
+        let mut milliseconds = 0.0;
+        self.event_elapsed_time(&mut milliseconds, start, end)
+            .ok()
+            .map(|()| (f64::from(milliseconds) * 1e6).round() as i64)
+    }
+
+    /// Runs `work`, whose calls then leave other threads' captures alone.
+    pub fn beside_captures<T>(&self, work: impl FnOnce() -> T) -> T {
+        const RELAXED: c_int = 2;
+        let mut mode = RELAXED;
+        let changed = self.exchange_capture_mode(&mut mode).is_ok();
+        let result = work();
+        if changed {
+            _ = self.exchange_capture_mode(&mut mode);
+        }
+        result
     }
 
     /// Lends `work` the mangled name of a kernel. Drivers before CUDA 12.3 cannot tell it.

@@ -16,7 +16,7 @@ use crate::driver::{Driver, Grid, Stream};
 use crate::process::{self, Process};
 use crate::ranges::{self, Place};
 use crate::thread::{Batch, Thread};
-use crate::{calls, capture, guard, launches};
+use crate::{calls, capture, guard, launches, timing};
 
 #[derive(Clone, Copy)]
 pub enum Node {
@@ -96,7 +96,10 @@ pub fn replay(graph: usize, stream: Stream, forward: impl FnOnce() -> c_int) -> 
         let launch = || after(|| tape::timed(stream, Grid::default(), forward), || launches::record(kernels, stream));
         // Inside an open group, the calls that are waiting for its end are not ours to launch.
         let batch = (thread.group_depth.get() == 0).then(|| guard::contain(|| count(&nodes, stream, thread))).flatten();
-        ranges::around(thread, batch.unwrap_or_default(), Flags::GRAPH, launch)
+        ranges::around(thread, batch.unwrap_or_default(), Flags::GRAPH, || match batch {
+            Some(_) => timing::timed(thread, stream, None, launch),
+            None => launch(),
+        })
     })
 }
 

@@ -16,7 +16,7 @@ use crate::process::{self, Process};
 use crate::ranges::{self, Event, Place};
 use crate::rank::Rank;
 use crate::thread::{Batch, Thread};
-use crate::{capture, comm, guard, quiet, siblings};
+use crate::{capture, comm, guard, quiet, siblings, timing};
 
 /// Why launches need a look: `BY_NAME`, plus `RANGE` for each open range. The first launch finds
 /// `BY_NAME` set, and reads the policy.
@@ -79,7 +79,10 @@ fn observe(function: Function, (stream, grid): (Stream, Grid), forward: &mut dyn
             return thread.in_driver.during(forward);
         };
         let launch = || {
-            let result = tape::timed(stream, grid, || thread.in_driver.during(forward));
+            let forward = || tape::timed(stream, grid, || thread.in_driver.during(forward));
+            // A kernel that the job launches inside an open group is not that group's.
+            let result =
+                if thread.in_nccl.is_set() { timing::timed(thread, stream, Some(name), forward) } else { forward() };
             if result == 0 {
                 guard::contain(|| match capture::records(stream) {
                     true => graphs::add(stream, [Node::Kernel(name)]),

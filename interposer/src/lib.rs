@@ -35,3 +35,4 @@ mod schedule;
 mod siblings;
 mod store;
 mod thread;
+mod timing;

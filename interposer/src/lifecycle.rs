@@ -10,7 +10,7 @@ use crate::log::warn_once;
 use crate::process::Process;
 use crate::schedule::fingerprint as hash;
 use crate::thread::Thread;
-use crate::{counters, guard, launches, nccl, ranges};
+use crate::{counters, guard, launches, nccl, ranges, timing};
 
 /// `NCCL_SPLIT_NOCOLOR`: this rank takes part in a split, and gets no communicator.
 const NO_COLOR: c_int = -1;
@@ -218,6 +218,7 @@ pub fn end(handle: usize, forward: impl FnOnce() -> c_int) -> c_int {
                 // The job may now reset the device, which destroys streams unseen.
                 rank.streams.clear();
                 counters::release(rank, thread);
+                timing::read(rank);
                 rank.explain_silence();
             });
         }

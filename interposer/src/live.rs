@@ -35,11 +35,12 @@ pub struct Watcher<'a> {
     last: Result<Policy, String>,
     /// By a rank's slot and a communicator's index, its count of collectives at each look.
     paces: HashMap<(usize, u32), VecDeque<u64>>,
+    looks_since_change: usize,
 }
 
 impl Watcher<'_> {
     pub fn new(source: &Source) -> Watcher<'_> {
-        Watcher { source, last: source.first.clone(), paces: HashMap::new() }
+        Watcher { source, last: source.first.clone(), paces: HashMap::new(), looks_since_change: 0 }
     }
 
     pub fn look(&mut self, process: &'static Process) {
@@ -50,15 +51,31 @@ impl Watcher<'_> {
             counts.drain(..counts.len().saturating_sub(MEMORY));
             self.paces.insert((comm.rank.slot, comm.index), counts);
         }
+        self.begin_if_overdue(process);
         // Opening the folder makes a network file system look at it afresh.
         _ = self.source.file.parent().map(fs::read_dir);
         let now = policy_file::read(&self.source.file).map_err(|error| error.to_string());
         if std::mem::replace(&mut self.last, now.clone()) == now {
             return;
         }
+        self.looks_since_change = 0;
         match now {
             Ok(policy) => self.adopt(process, policy.overridden(self.source.variables.clone())),
             Err(error) => log::warn(format_args!("{error}. The policy stays as it was")),
+        }
+    }
+
+    /// Sends and kernels begin to count with the first collective that does, and a job may have no more of those.
+    fn begin_if_overdue(&mut self, process: &Process) {
+        self.looks_since_change += 1;
+        let stands_still =
+            |counts: &VecDeque<u64>| counts.iter().rev().take(WINDOW + 1).all(|count| Some(count) == counts.back());
+        for rank in process.ranks().filter(|rank| !rank.plan().policy.select.is_empty()) {
+            let mut own = self.paces.iter().filter(|((slot, _), _)| *slot == rank.slot);
+            if self.looks_since_change >= WINDOW && own.all(|(_, counts)| stands_still(counts)) {
+                rank.plan().begin();
+            }
+            rank.journal().set_request(rank.plan().policy.serial, !rank.plan().has_begun());
         }
     }
 
@@ -82,12 +99,21 @@ impl Watcher<'_> {
     }
 
     fn agree(&self, serial: u64, comm: &Comm) -> u64 {
-        let counts = self.paces.get(&(comm.rank.slot, comm.index)).cloned().unwrap_or_default();
-        let gains = (0..counts.len()).map(|at| counts[at] - counts[at.saturating_sub(WINDOW)]);
-        let ahead = comm.collectives() + gains.max().unwrap_or(0) + 2;
+        let counts: Vec<_> = self.paces.get(&(comm.rank.slot, comm.index)).into_iter().flatten().copied().collect();
+        let ahead = comm.collectives() + lead(&counts);
         let file = self.source.directory.join(STARTS).join(format!("{serial:x}-{:x}", comm.id));
         first_word(&file, ahead).unwrap_or(ahead)
     }
+}
+
+/// The most collectives that a communicator is likely to run in one window, from its count at each
+/// look. A slow step's bursts recur, and one at start-up does not.
+fn lead(counts: &[u64]) -> u64 {
+    let ends: Vec<_> = counts.iter().rev().step_by(WINDOW).collect();
+    let mut gains: Vec<_> = ends.windows(2).map(|pair| pair[0] - pair[1]).collect();
+    gains.sort_unstable_by(|one, other| other.cmp(one));
+    let latest = counts.windows(2).rev().take(2).map(|pair| pair[1] - pair[0]).min().unwrap_or(0);
+    gains.get(2).copied().unwrap_or(0).max(latest * WINDOW as u64) + 2
 }
 
 /// The number in `file`, which is `ours` if nobody has been there first. Linking is atomic on NFS too.
@@ -101,4 +127,18 @@ fn first_word(file: &Path, ours: u64) -> Option<u64> {
         _ = fs::remove_file(draft);
         read()
     })
+}
+
+#[cfg(test)]
+mod tests {
+    fn lead(gain_at: impl Fn(u64) -> u64) -> u64 {
+        super::lead(&(0..100).map(|look| (0..=look).map(&gain_at).sum()).collect::<Vec<_>>())
+    }
+
+    #[test]
+    fn the_lead_covers_the_pace_and_bursts_that_recur_but_not_one_at_the_start() {
+        assert_eq!(lead(|_| 50), 202);
+        assert_eq!(lead(|look| if look % 20 == 1 { 300 } else { 0 }), 302);
+        assert_eq!(lead(|look| if look < 3 { 5000 } else { 50 }), 202);
+    }
 }

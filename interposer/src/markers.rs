@@ -20,6 +20,7 @@ pub fn under_ncu() -> bool {
 /// tool, waiting would only disturb the timeline.
 pub fn synchronise(policy: &Policy) -> bool {
     !policy.select.is_empty()
+        && !policy.time
         && (policy.marker.uses_profiler() || !policy.metrics.is_empty() || (policy.marker.uses_nvtx() && under_ncu()))
 }
 

@@ -18,7 +18,7 @@ use crate::live::Source;
 use crate::log::{self, warn_once};
 use crate::rank::Rank;
 use crate::thread::Thread;
-use crate::{background, capture, counters, guard, identity, launches, loader, markers, quiet, ranges};
+use crate::{background, capture, counters, guard, identity, launches, loader, markers, quiet, ranges, timing};
 
 /// GPUs that one process can drive with a rank each.
 pub const MAX_RANKS: usize = 64;
@@ -167,8 +167,9 @@ impl Process {
         quiet::set_guarding(markers::synchronise(policy) || self.ranks().any(|rank| rank.collector.holds_counters()));
     }
 
-    pub fn has_selection(&self) -> bool {
-        !self.registry.lock().policy.select.is_empty()
+    pub fn makes_ranges(&self) -> bool {
+        let policy = self.registry.lock().policy;
+        !policy.select.is_empty() && !policy.time
     }
 
     pub fn selects_kernels(&self) -> bool {
@@ -274,5 +275,6 @@ extern "C" fn in_child() {
 }
 
 extern "C" fn at_exit() {
+    guard::contain(timing::let_go);
     guard::contain(|| Process::existing().into_iter().flat_map(Process::ranks).for_each(Rank::finish));
 }

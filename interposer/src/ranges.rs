@@ -10,14 +10,14 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 use rangeshim_protocol::journal::{Flags, Range, Subject};
-use rangeshim_protocol::{Call, KernelName, vars};
+use rangeshim_protocol::{Call, KernelName, Marker, vars};
 
 use crate::driver::{Context, Driver, Grid, Stream};
 use crate::markers::Markers;
 use crate::rank::Rank;
 use crate::schedule::{Cursor, Plan};
 use crate::thread::{Batch, Thread, ThreadId};
-use crate::{capture, counters, guard, launches, log, nccl, nonblocking, quiet, siblings};
+use crate::{capture, counters, guard, launches, log, nccl, nonblocking, quiet, siblings, timing};
 
 /// Waits in vain after which a rank stops waiting, so that the job is not slowed for good.
 const MOST_WAITS: u32 = 3;
@@ -25,7 +25,7 @@ const MOST_WAITS: u32 = 3;
 /// Something that a selector can match.
 #[derive(Clone, Copy)]
 pub enum Event {
-    Call { call: Call, sequence: u64 },
+    Call { call: Call, sequence: u64, first_use: bool },
     Kernel(&'static KernelName, Grid),
     App,
 }
@@ -104,6 +104,10 @@ impl Bracket {
         result
     }
 
+    pub fn renew_patience(&self) {
+        self.vain_waits.store(0, Relaxed);
+    }
+
     fn get(&self) -> Option<Current> {
         *self.current.lock()
     }
@@ -133,7 +137,7 @@ impl Current {
 /// until the work is launched.
 #[inline]
 pub fn count(rank: &Rank, thread: &Thread, plan: &'static Plan, cursor: &'static Cursor, event: Event, place: Place) {
-    if !plan.has_begun() {
+    if !plan.has_begun() || plan.policy.time {
         return;
     }
     rank.journal().count_match(cursor.index);
@@ -179,7 +183,7 @@ pub fn around(thread: &Thread, batch: Batch, flags: Flags, forward: impl FnOnce(
         });
     }
     siblings::hold_before(batch);
-    let result = quiet::pass_gate(thread, forward);
+    let result = quiet::pass_gate(thread, || timing::around(thread, batch, forward));
     if result == nccl::IN_PROGRESS {
         nonblocking::expect();
     }
@@ -224,13 +228,14 @@ fn open(rank: &Rank, thread: &Thread, picked: &Current, flags: Flags) -> Result<
     let driver = Driver::get().ok_or_else(|| because("the CUDA driver is not loaded"))?;
     let context = driver.context_at(picked.place).ok_or_else(|| because("its stream has no CUDA context"))?;
     let (subject, sequence) = match picked.event {
-        Event::Call { call, sequence } => (Subject::Call(call), sequence),
+        Event::Call { call, sequence, .. } => (Subject::Call(call), sequence),
         Event::Kernel(name, _) => (Subject::Kernel(name.mangled.clone()), 0),
         Event::App => (Subject::App, 0),
     };
     let Current { plan, cursor, event, place, .. } = *picked;
     let pass = plan.collects.then_some(counters::Pick { plan, cursor, event, place, context });
     let flags = if plan.collects { flags.with(Flags::PASS) } else { flags };
+    let flags = if matches!(event, Event::Call { first_use: true, .. }) { flags.with(Flags::FIRST_USE) } else { flags };
     let range = Range { flags, ..Range::new(subject, sequence, cursor.index, picked.first) };
     if pass.is_some_and(|pass| !counters::admits(rank, thread, &pass, &range)) {
         return Err(None);
@@ -253,7 +258,9 @@ fn open(rank: &Rank, thread: &Thread, picked: &Current, flags: Flags) -> Result<
     let label = range.label(rank.identity().rank);
     log::info(format_args!("range opens: {label}"));
     let index = rank.bracket.with_names(None, |_| rank.journal().open_range(&range));
-    let (markers, started) = Markers::start(driver, context, picked.plan.policy.marker, &label, thread);
+    // A profiler that started inside a pass would take the counters from it.
+    let marker = if plan.collects { Marker::None } else { plan.policy.marker };
+    let (markers, started) = Markers::start(driver, context, marker, &label, thread);
     if let Err(code) = started {
         spoil(rank, index, Flags::FAILED);
         rank.warn(format!("cuProfilerStart failed with CUDA error {code}, so the profiler may miss its range"));

@@ -11,11 +11,13 @@ use rangeshim_protocol::{Policy, Ranks, silence, vars};
 use crate::claim::Claim;
 use crate::comm::Shape;
 use crate::counters::Collector;
+use crate::driver::Driver;
 use crate::process::Process;
 use crate::quiet::Streams;
 use crate::ranges::Bracket;
 use crate::schedule::Plan;
 use crate::store::Store;
+use crate::timing::Stopwatch;
 use crate::{identity, log};
 
 pub struct Rank {
@@ -32,6 +34,7 @@ pub struct Rank {
     pub bracket: Bracket,
     pub streams: Streams,
     pub collector: Collector,
+    pub stopwatch: Stopwatch,
     /// It has waited for a chosen sibling in vain.
     pub out_of_step: AtomicBool,
     state: Mutex<State>,
@@ -66,10 +69,13 @@ impl Rank {
             bracket: Bracket::default(),
             streams: Streams::default(),
             collector: Collector::default(),
+            stopwatch: Stopwatch::default(),
             out_of_step: AtomicBool::new(false),
             state: Mutex::default(),
         }));
         rank.journal().set_selection(&policy.select);
+        rank.journal().set_request(policy.serial, false);
+        rank.journal().set_gpu(Driver::get().and_then(|driver| driver.uuid(device)).unwrap_or(0));
         Some(rank)
     }
 
@@ -94,7 +100,10 @@ impl Rank {
     }
 
     pub fn follow(&self, policy: &'static Policy, starts: Vec<(u32, u64)>) {
-        let state = self.state.lock();
+        let mut state = self.state.lock();
+        state.warnings.clear();
+        self.bracket.renew_patience();
+        self.out_of_step.store(false, Relaxed);
         let chosen = policy.ranks.contains(state.identity.rank, state.identity.local_rank);
         // Neither plan may make a range on a rank that only the other has chosen.
         self.chosen.fetch_and(chosen, Relaxed);
@@ -102,6 +111,7 @@ impl Rank {
         if !policy.select.is_empty() {
             self.journal().set_selection(&policy.select);
             self.journal().set_identity(&state.identity, chosen);
+            self.journal().set_request(policy.serial, !starts.is_empty());
         }
         self.plan.store(Box::into_raw(Box::new(Plan::new(policy, starts))), Release);
         self.chosen.store(chosen, Relaxed);

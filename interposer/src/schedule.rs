@@ -21,9 +21,9 @@ pub struct Plan {
     starts: Vec<(u32, u64)>,
     /// Whether one of those has been reached. From then on, everything else counts too.
     begun: AtomicBool,
-    /// Sums of the fingerprints of all calls, and of those before the latest launch's.
-    calls: AtomicU64,
-    calls_before_launch: AtomicU64,
+    /// Sums of the fingerprints and of the sizes of all calls, and of those before the latest launch's.
+    calls: [AtomicU64; 2],
+    calls_before_launch: [AtomicU64; 2],
 }
 
 pub fn fingerprint(value: impl Hash) -> u64 {
@@ -34,26 +34,42 @@ pub fn fingerprint(value: impl Hash) -> u64 {
 
 impl Plan {
     pub fn new(policy: &'static Policy, starts: Vec<(u32, u64)>) -> Plan {
-        let (selectors, collects) = (policy.select.selectors().iter().enumerate(), !policy.metrics.is_empty());
+        let (selectors, collects) =
+            (policy.select.selectors().iter().enumerate(), !policy.metrics.is_empty() && !policy.time);
         let cursors = selectors.map(|(index, selector)| Cursor::new(index, selector, collects)).collect();
         let (synchronises, begun) = (markers::synchronise(policy), starts.is_empty().into());
-        Plan { policy, cursors, synchronises, collects, starts, begun, calls: 0.into(), calls_before_launch: 0.into() }
+        Plan {
+            policy,
+            cursors,
+            synchronises,
+            collects,
+            starts,
+            begun,
+            calls: Default::default(),
+            calls_before_launch: Default::default(),
+        }
     }
 
     /// Sees every call, and says whether selectors may count it.
     #[inline]
     pub fn sees(&self, call: &Call, sequence: u64, first_of_launch: bool) -> bool {
         if self.collects {
-            let before = self.calls.fetch_add(fingerprint(call), Relaxed);
-            first_of_launch.then(|| self.calls_before_launch.store(before, Relaxed));
+            for (at, part) in [fingerprint(call), call.size.unwrap_or(0)].into_iter().enumerate() {
+                let before = self.calls[at].fetch_add(part, Relaxed);
+                first_of_launch.then(|| self.calls_before_launch[at].store(before, Relaxed));
+            }
         }
         let start = self.starts.iter().find(|(comm, _)| *comm == call.comm && call.op.is_collective());
         match start.map(|(_, start)| sequence >= *start) {
             Some(false) => return false,
-            Some(true) => self.begun.store(true, Relaxed),
+            Some(true) => self.begin(),
             None => {}
         }
         true
+    }
+
+    pub fn begin(&self) {
+        self.begun.store(true, Relaxed);
     }
 
     #[inline]
@@ -61,9 +77,9 @@ impl Plan {
         self.begun.load(Relaxed)
     }
 
-    /// The fingerprint of the calls so far, less those of `this_launch` if so asked.
-    pub fn calls_before(&self, this_launch: bool) -> u64 {
-        if this_launch { self.calls_before_launch.load(Relaxed) } else { self.calls.load(Relaxed) }
+    /// The fingerprint and the size of the calls so far, less those of `this_launch` if so asked.
+    pub fn calls_before(&self, this_launch: bool) -> [u64; 2] {
+        if this_launch { &self.calls_before_launch } else { &self.calls }.each_ref().map(|sum| sum.load(Relaxed))
     }
 
     pub fn finish(&self) {
@@ -114,6 +130,13 @@ impl Cursor {
     pub fn count(&self) -> Option<u64> {
         let occurrence = self.matches.fetch_add(1, Relaxed);
         (occurrence >= self.due.load(Relaxed)).then_some(occurrence)
+    }
+
+    /// Counts a match that needs no range, and says whether it is one of those asked for.
+    pub fn count_and_pick(&self) -> bool {
+        let Selector { skip, every, count, .. } = *self.selector;
+        let past = self.matches.fetch_add(1, Relaxed).checked_sub(skip).filter(|_| !self.finished.load(Relaxed));
+        past.is_some_and(|past| past % every == 0 && count.is_none_or(|count| past / every < count))
     }
 
     /// Starts a range at `occurrence` if one is still due there, and returns the one that ends it.

@@ -120,12 +120,16 @@ fn create(path: &Path, origin: &Origin) -> io::Result<&'static Journal> {
     made.inspect_err(|_| _ = fs::remove_file(&partial))
 }
 
-fn map(file: &File) -> io::Result<&'static Journal> {
+/// A write past this size would kill the job with `SIGXFSZ`.
+pub fn largest_file() -> u64 {
     let mut limit = libc::rlimit { rlim_cur: 0, rlim_max: 0 };
     // SAFETY: `limit` is valid to write.
     unsafe { libc::getrlimit(libc::RLIMIT_FSIZE, &mut limit) };
-    if limit.rlim_cur < Journal::BYTES as u64 {
-        // Growing the file would kill the job with SIGXFSZ.
+    limit.rlim_cur
+}
+
+fn map(file: &File) -> io::Result<&'static Journal> {
+    if largest_file() < Journal::BYTES as u64 {
         return Err(io::ErrorKind::FileTooLarge.into());
     }
     // Blocks are reserved now, so that a disk which fills later cannot fault a hook.

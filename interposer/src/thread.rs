@@ -17,6 +17,8 @@ pub struct Thread {
     /// The ranks of the NCCL call that is launching, and whether it has yet to launch a kernel.
     pub launching: Cell<Batch>,
     pub before_first_launch: Cell<bool>,
+    /// Whether its waiting calls are known to `timing`.
+    pub times: Cell<bool>,
     /// Open `ncclGroupStart` calls. NCCL keeps this per thread too.
     pub group_depth: Cell<u32>,
     /// A bit for each of the process's ranks with calls that NCCL has not launched yet.
@@ -37,6 +39,7 @@ thread_local! {
             past_gate: Flag(Cell::new(false)),
             launching: Cell::new(Batch { slots: 0, has_calls: false }),
             before_first_launch: Cell::new(false),
+            times: Cell::new(false),
             group_depth: Cell::new(0),
             waiting: Cell::new(0),
             calls: [const { Cell::new(0) }; MAX_RANKS],

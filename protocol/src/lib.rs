@@ -21,6 +21,7 @@ pub mod silence;
 pub mod size;
 pub mod spelling;
 mod table;
+pub mod times;
 pub mod toolkit;
 pub mod vars;
 
@@ -29,7 +30,7 @@ pub use dtype::Dtype;
 pub use kernel::KernelName;
 pub use metrics::Metrics;
 pub use op::Op;
-pub use policy::{Marker, Overrides, Policy};
+pub use policy::{Marker, Overrides, Policy, Switch};
 pub use ranks::Ranks;
 pub use selector::{Selection, Selector, Target};
 pub use spelling::InputError;

@@ -72,6 +72,23 @@ impl Op {
         matches!(self.partner(), Partner::Nobody | Partner::Root)
     }
 
+    /// Whether no rank can finish this call before every other has begun it.
+    pub fn waits_for_all(self) -> bool {
+        self.partner() == Partner::Nobody
+    }
+
+    /// The bytes that a ring moves over its busiest link for each byte of the size, which is how
+    /// nccl-tests gets from algorithm to bus bandwidth.
+    pub fn bus_factor(self, nranks: u32) -> f64 {
+        let others = f64::from(nranks.saturating_sub(1)) / f64::from(nranks.max(1));
+        match (self.size_rule(), self.waits_for_all()) {
+            (SizeRule::PerRank, _) => others,
+            // Every rank's whole buffer is first scattered, and then gathered.
+            (SizeRule::Buffer, true) => 2.0 * others,
+            _ => 1.0,
+        }
+    }
+
     /// Whether this is one half of a send and its receive.
     #[inline]
     pub fn is_point_to_point(self) -> bool {

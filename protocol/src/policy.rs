@@ -67,6 +67,8 @@ pub struct Policy {
     /// If there are any, each range is one pass of a [reading](crate::reading).
     pub metrics: Metrics,
     pub cupti: Option<PathBuf>,
+    /// Whether the chosen calls are timed, in place of getting ranges.
+    pub time: bool,
     /// When it was written to its file, which makes the same request twice two requests.
     pub serial: u64,
 }
@@ -78,7 +80,23 @@ pub struct Overrides {
     pub ranks: Option<Ranks>,
     pub marker: Option<Marker>,
     pub metrics: Option<Metrics>,
+    pub time: Option<Switch>,
     pub cupti: Option<PathBuf>,
+}
+
+#[derive(Clone, Copy)]
+pub struct Switch(pub bool);
+
+impl FromStr for Switch {
+    type Err = InputError;
+
+    fn from_str(text: &str) -> Result<Self, InputError> {
+        match spelling::squash(text).as_str() {
+            "1" | "on" | "yes" | "true" => Ok(Switch(true)),
+            "0" | "off" | "no" | "false" => Ok(Switch(false)),
+            _ => Err(InputError(format!("`{text}` is neither 1 nor 0"))),
+        }
+    }
 }
 
 impl Overrides {
@@ -89,6 +107,7 @@ impl Overrides {
             ranks: or_variable(self.ranks, vars::RANKS)?,
             marker: or_variable(self.marker, vars::MARKER)?,
             metrics: or_variable(self.metrics, vars::METRICS)?,
+            time: or_variable(self.time, vars::TIME)?,
             cupti: self.cupti.or_else(|| vars::path(vars::CUPTI)),
         })
     }
@@ -109,6 +128,7 @@ impl Policy {
             marker: given.marker.unwrap_or(self.marker),
             metrics: given.metrics.unwrap_or(self.metrics),
             cupti: given.cupti.or(self.cupti),
+            time: given.time.map_or(self.time, |Switch(on)| on),
             serial: self.serial,
         }
     }

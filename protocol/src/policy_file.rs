@@ -23,6 +23,7 @@ struct Body {
     marker: String,
     metrics: String,
     cupti: Option<PathBuf>,
+    time: bool,
     serial: u64,
 }
 
@@ -61,6 +62,7 @@ pub fn encode(policy: &Policy) -> Result<Vec<u8>, InputError> {
         marker: policy.marker.to_string(),
         metrics: policy.metrics.to_string(),
         cupti: policy.cupti.clone(),
+        time: policy.time,
         serial: policy.serial,
     };
     let body = bincode::serde::encode_to_vec(&body, config())
@@ -98,6 +100,7 @@ pub fn decode(bytes: &[u8]) -> Result<Policy, Fault> {
         marker: body.marker.parse()?,
         metrics: if body.metrics.is_empty() { Metrics::default() } else { body.metrics.parse()? },
         cupti: body.cupti,
+        time: body.time,
         serial: body.serial,
     })
 }
@@ -127,6 +130,7 @@ mod tests {
             marker: Marker::Nvtx,
             metrics: "dram".parse().unwrap(),
             cupti: Some("/cupti".into()),
+            time: true,
             serial: 7,
         }
     }

@@ -25,6 +25,10 @@ pub struct Reading {
     pub selector: String,
     /// What its first pass held.
     pub range: Range,
+    /// The sizes of the calls in it, added up.
+    pub bytes: u64,
+    /// Matches since its latest pass that were other calls.
+    pub unlike: u64,
     pub state: State,
     /// Whether the rank has nothing more to collect for this request.
     pub last: bool,

@@ -19,7 +19,9 @@ pub fn explain(journal: &Snapshot) -> Vec<String> {
             continue;
         }
         let matches = counted(progress.matches, "call", "calls");
-        reasons.push(if progress.matches == 0 {
+        reasons.push(if journal.waiting && progress.matches == 0 {
+            format!("`{text}` has not begun on rank {rank}, which has yet to reach the call that the ranks agreed on")
+        } else if progress.matches == 0 {
             let seen = match &selector.target {
                 Target::Calls => calls_seen(journal),
                 Target::Kernels { any, .. } => kernels_seen(journal, &any[0]),

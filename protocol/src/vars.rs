@@ -5,6 +5,7 @@ pub const RANKS: &str = "RANGESHIM_RANKS";
 pub const MARKER: &str = "RANGESHIM_MARKER";
 pub const METRICS: &str = "RANGESHIM_METRICS";
 pub const CUPTI: &str = "RANGESHIM_CUPTI";
+pub const TIME: &str = "RANGESHIM_TIME";
 pub const POLICY: &str = "RANGESHIM_POLICY";
 pub const DIR: &str = "RANGESHIM_DIR";
 pub const RANK: &str = "RANGESHIM_RANK";

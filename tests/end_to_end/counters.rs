@@ -96,9 +96,14 @@ fn several_results_have_a_median_and_a_spread() {
 
 #[test]
 fn a_pass_that_waits_for_its_peer_is_flagged() {
-    let script = "allreduce 1/sleep:1500 allreduce";
-    let report = counters(&with_cupti(), &[], &format!("--select allreduce {TWO} -- JOB {script}")).succeeded().json();
-    assert_eq!(report["ranges"][0]["counters"]["flags"], json!(["passes_disagree", "waited"]));
+    let group = "1/sleep:1500 ( allreduce allreduce ) sync ".repeat(2);
+    for (script, expected) in
+        [("allreduce 1/sleep:1500 allreduce", json!(["passes_disagree", "waited"])), (&group, json!(["waited"]))]
+    {
+        let report =
+            counters(&with_cupti(), &[], &format!("--select allreduce {TWO} -- JOB {script}")).succeeded().json();
+        assert_eq!(report["ranges"][0]["counters"]["flags"], expected);
+    }
 }
 
 #[test]
@@ -221,4 +226,36 @@ fn the_jobs_own_cupti_comes_before_a_toolkits() {
         let done = counters(&sandbox, &[("LD_PRELOAD", preload.to_str().unwrap())], "--select reduce -- JOB reduce*5");
         assert_eq!(done.succeeded().json()["ranges"][0]["counters"]["cupti"], sandbox.path(used).to_str().unwrap());
     }
+}
+
+#[test]
+fn the_first_task_waits_for_the_others_before_it_judges_the_result() {
+    for (script, code) in [("1/kernel:gemm 1/sleep:500 1/kernel:gemm", 0), ("1/kernel:gemm 1/sleep:500", 1)] {
+        let sandbox = with_cupti();
+        let line = format!("counters --cupti lib64 --select kernel=gemm --ranks 1 {TWO}");
+        let mut all = crate::nodes::tasks(&sandbox, &[], &line, &format!("reduce sync {script} 1/say:saved"));
+        assert_eq!(all.remove(0).wait().code, code);
+        assert!(all[0].printed().contains("saved"));
+    }
+}
+
+#[test]
+fn a_first_match_that_never_comes_again_is_named_and_in_the_end_given_up() {
+    let sandbox = with_cupti();
+    counters(&sandbox, &[], "--select reduce -- JOB reduce:1 reduce:64*50").failed_with("avoid it with skip= or size=");
+    let script = format!("kernel:once {} await:never", "kernel:again*1000 ".repeat(17));
+    counters(&sandbox, &[], &format!("--select kernel=* --stop-after -- JOB {script}")).failed_with("never came again");
+}
+
+#[test]
+fn too_few_results_fail_a_rank_with_no_match_is_named_and_another_job_is_kept_out() {
+    let sandbox = with_cupti();
+    counters(&sandbox, &[], &format!("--select reduce,count=3 {TWO} -- JOB reduce*4"))
+        .failed_with("only 2 of 3 results");
+    let line = format!(
+        "counters --cupti lib64 --out run --select kernel=gemm --ranks all {TWO} -- JOB 0/kernel:gemm*2 await:never"
+    );
+    let running = sandbox.start(&mut sandbox.rangeshim_command(&line));
+    running.wait_for("has matched nothing yet on ranks 1");
+    sandbox.rangeshim(&line).failed_with("already holds a run");
 }

@@ -37,6 +37,8 @@ fn a_job_is_armed_again_and_again_for_markers_and_for_counters_on_other_ranks() 
         let range = report_with(&sandbox, ranges)["ranges"][ranges - 1].clone();
         assert!(range["rank"] == 1 && range["metrics"][3]["value"] == 100, "{range}");
     }
+    assert!(report_with(&sandbox, 4)["ranges"][2]["notes"].to_string().contains("it answers an earlier policy"));
+    assert_eq!(sandbox.journals("run")[1].ranges.len(), 1);
 }
 
 #[test]
@@ -80,4 +82,17 @@ fn clearing_releases_the_counters_and_ends_a_span_and_a_damaged_file_changes_not
     sandbox.rangeshim("policy clear policy").succeeded();
     running.wait_for("ends before its last match, because the policy was replaced");
     eventually(|| !sandbox.rangeshim("status run").out.contains("Inside a range"), || "its end".into());
+}
+
+#[test]
+fn a_policy_begins_in_a_job_that_has_no_more_collectives_and_one_that_chooses_nobody_is_named() {
+    let sandbox = Sandbox::new();
+    let script = "reduce say:ready ".to_owned() + &"( 0/send:1:1 1/recv:1:0 ) sleep:50 ".repeat(1500);
+    let running = sandbox.start(sandbox.preloaded(JOB, "policy=policy dir=run").args(script.split_whitespace()));
+    running.wait_for("ready");
+    sandbox.rangeshim("policy set policy --select send+recv --ranks all").succeeded();
+    report_with(&sandbox, 2);
+    sandbox.rangeshim("policy set policy --select send --ranks 9").succeeded();
+    let said = || sandbox.rangeshim("report run").err;
+    eventually(|| said().contains("the latest policy has chosen none of the job's ranks"), said);
 }

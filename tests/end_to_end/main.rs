@@ -24,3 +24,4 @@ mod several_gpus;
 mod signals;
 mod stalls;
 mod support;
+mod timing;

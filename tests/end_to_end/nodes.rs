@@ -121,7 +121,7 @@ fn what_needs_another_launch_is_refused_to_every_task() {
     ] {
         let sandbox = Sandbox::new();
         for done in ended(tasks(&sandbox, &[("FAKE_PASSES", "2")], &format!("ncu --ncu FAKE {flags}"), ENDLESS)) {
-            done.failed_with(why).said_once("--nodes");
+            done.failed_with(why).said_once("with --nodes");
         }
         assert_eq!(sandbox.launches(0), launches);
     }

@@ -69,7 +69,10 @@ fn a_grouped_call_is_bracketed_at_the_outermost_group_end() {
     sandbox.job("select=allgather dir=run", "( ) ( allreduce ( allgather ) kernel:early broadcast ) reduce");
     assert_eq!(sandbox.timeline(0), "early [ AllReduce ] Reduce");
     let range = &sandbox.journals("run")[0].ranges[0];
-    assert_eq!((range.flags, range.calls, range.call().unwrap().op), (Flags::GROUPED, 3, Op::AllGather));
+    assert_eq!(
+        (range.flags, range.calls, range.call().unwrap().op),
+        (Flags::GROUPED.with(Flags::FIRST_USE), 3, Op::AllGather)
+    );
 }
 
 #[test]

@@ -2,7 +2,9 @@
 
 use std::collections::{HashMap, HashSet};
 use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
 
+use rangeshim_protocol::Ranks;
 use rangeshim_protocol::reading::{Reading, State};
 
 use crate::output;
@@ -12,6 +14,9 @@ use crate::report::{journals, readings};
 /// With more ranks than this, only the first to begin are spoken of.
 const SHOWN: usize = 8;
 
+/// How long after some ranks have finished the others are named.
+const REMINDER: Duration = Duration::from_secs(3);
+
 pub struct Progress {
     run: PathBuf,
     pace: Pace,
@@ -20,18 +25,26 @@ pub struct Progress {
     /// For each rank, what was last said of it.
     said: HashMap<u32, String>,
     finished: HashSet<u32>,
+    remind_at: Option<Instant>,
 }
 
 impl Progress {
     pub fn new(run: &Path) -> Progress {
         let (ended, said, finished) = Default::default();
-        Progress { run: run.into(), pace: Pace::default(), ended, said, finished }
+        Progress { run: run.into(), pace: Pace::default(), ended, said, finished, remind_at: None }
     }
 
     /// Call this often. It prints what is new, and says when no chosen rank has more to collect.
     pub fn is_complete(&mut self) -> bool {
         let mut pace = self.pace;
-        let complete = pace.look(|| self.read() && self.all_have_finished());
+        let complete = pace.look(|| {
+            let news = self.read();
+            if news {
+                self.remind_at = Some(Instant::now() + REMINDER);
+            }
+            let remind = self.remind_at.take_if(|when| *when < Instant::now()).is_some();
+            (news || remind) && self.all_have_finished(remind)
+        });
         self.pace = pace;
         complete
     }
@@ -48,6 +61,7 @@ impl Progress {
             let (done, needed) = (reading.passes.len(), reading.passes_needed);
             let state = match reading.state {
                 State::Waiting => "waits for another rank, which has its GPU's counters".into(),
+                _ if reading.unlike >= 64 => format!("{done} of {needed} passes; {}", readings::unlike(&reading)),
                 _ => format!("{done} of {needed} passes"),
             };
             let line = format!("{}: {state}", reading.range.label(reading.rank));
@@ -64,11 +78,20 @@ impl Progress {
         self.finished.len() != finished
     }
 
-    fn all_have_finished(&self) -> bool {
-        let mut all = true;
+    fn all_have_finished(&self, remind: bool) -> bool {
+        let (mut awaited, mut idle) = (0, Vec::new());
         let read = journals::each(&self.run, |journal| {
-            all &= !journal.chosen || self.finished.contains(&journal.identity.rank)
+            if journal.chosen && !self.finished.contains(&journal.identity.rank) {
+                awaited += 1;
+                idle.extend(journal.selectors.iter().any(|it| it.matches == 0).then_some(journal.identity.rank));
+            }
         });
-        read.is_ok() && all
+        if remind && !idle.is_empty() {
+            output::say(format_args!(
+                "a selector has matched nothing yet on ranks {}, and the result waits for them; `rangeshim report` shows the rest",
+                Ranks::of(idle)
+            ));
+        }
+        read.is_ok() && awaited == 0
     }
 }

@@ -62,7 +62,11 @@ pub struct Survey {
 
 /// `job`, set to keep journals in `folder` and to make no range.
 pub fn prepare(mut job: Job, folder: &Path, options: &Options) -> Job {
-    job.set(vars::DIR, folder).set(vars::POLICY, "").set(vars::METRICS, "").set(vars::MARKER, "none");
+    job.set(vars::DIR, folder)
+        .set(vars::POLICY, "")
+        .set(vars::METRICS, "")
+        .set(vars::TIME, "")
+        .set(vars::MARKER, "none");
     job.set(vars::SELECT, if options.kernels { EVERY_KERNEL } else { "" });
     if options.kernels {
         job.set(vars::LOG, "off");

@@ -6,6 +6,7 @@ mod checks;
 mod console;
 pub mod gate;
 pub mod metrics;
+mod numbers;
 pub mod profile;
 pub mod results;
 mod session;
@@ -32,7 +33,8 @@ pub fn command(arguments: &cli::Ncu) -> Result<ExitCode> {
     reach::check(&start.job)?;
     let (job, role) = (Job::preloaded(&start.job)?, Role::of(start, arguments.nodes.count)?);
     let leader = checks::fits_role(role, &policy)?;
-    let manifest = Manifest::new("ncu", &start.job, &policy);
+    let mut manifest = Manifest::new("ncu", &start.job, &policy);
+    manifest.metrics = arguments.profiler.metrics.join(",");
     // A rank has to tell the others why it gives up, so it looks for ncu only once it has joined them.
     let is_rank = matches!(role, Role::Rank { .. }) && !start.dry_run;
     let session = (!is_rank).then(|| prepare(arguments, role, &policy, &job)).transpose()?;

@@ -75,8 +75,14 @@ impl<'a> Crew<'a> {
     }
 
     fn gather(&self) -> Result<()> {
-        let Role::Node { of } = self.role else { return Ok(()) };
-        output::say(format_args!("waiting until all {of} nodes have joined {}", self.run.display()));
+        let run = self.run.display();
+        match self.role {
+            Role::Node { of } => output::say(format_args!("waiting until all {of} nodes have joined {run}")),
+            Role::Rank { of, .. } if self.leads() => output::say(format_args!(
+                "waiting until all {of} tasks have joined {run}. If this is the only rangeshim, give it --nodes 1"
+            )),
+            _ => return Ok(()),
+        }
         self.wait(|_| true)
     }
 

@@ -1,10 +1,14 @@
 //! How a step's first task tells the others that the result is in. Unlike a [`Crew`](super::Crew),
 //! they never end a job because one of them is lost.
 
+use std::time::{Duration, Instant};
+
 use super::Ending;
 use super::task::Task;
+use crate::output;
 use crate::pace::Pace;
 use crate::rundir::RunDir;
+use crate::supervise::Supervisor;
 
 /// No launch has this number, so it cannot be taken for the end of the one that chose a selector.
 const SIGN: Option<(u32, Ending)> = Some((u32::MAX, Ending::ForAll));
@@ -23,6 +27,22 @@ impl Signpost<'_> {
     pub fn put_up(&mut self) {
         self.up = true;
         _ = self.run.task.update(|task| task.ended = SIGN);
+    }
+
+    /// Waits until every other task has ended, and says whether they have. `patience` is zero for no limit.
+    pub fn await_the_rest(&mut self, supervisor: &Supervisor, patience: Duration) -> bool {
+        let (me, began, mut said) = (self.run.task.get().clone(), Instant::now(), false);
+        let awaited = |task: &Task| task.number != me.number && !task.finished && !task.is_known_dead();
+        while !self.pace.look(|| !Task::all_in(&self.run.path).iter().any(awaited)) {
+            if supervisor.check().is_err() || (!patience.is_zero() && began.elapsed() > patience) {
+                return false;
+            }
+            if began.elapsed() > Duration::from_secs(3) && !std::mem::replace(&mut said, true) {
+                output::say("this task's part of the job has ended; waiting for the others");
+            }
+            std::thread::sleep(Duration::from_millis(25));
+        }
+        true
     }
 
     pub fn is_up(&mut self) -> bool {

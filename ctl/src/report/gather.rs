@@ -1,5 +1,6 @@
 //! Builds a report from a run directory, and judges whether it is a result.
 
+use std::collections::{BTreeMap, BTreeSet};
 use std::ops::RangeInclusive;
 use std::path::Path;
 
@@ -36,9 +37,15 @@ impl Report {
             let own = journal.ranges.iter().filter(|range| !range.flags.has(Flags::PASS));
             report.ranges.extend(own.map(|range| Range::new(journal, range)).map(note_if_empty));
         }
+        report.add_timings(run, &sharing(&journals));
         let failed = report.add_readings(run, &journals);
         report.ranges.sort_by_key(|range| range.rank);
         report.summaries = readings::summaries(&report.ranges);
+        let is_live = |journal: &Snapshot| journal.request != 0 && !journal.selectors.is_empty();
+        if journals.iter().any(is_live) && !journals.iter().any(|journal| journal.chosen) {
+            let seen = Ranks::of(journals.iter().map(|journal| journal.identity.rank));
+            report.warn(format!("the latest policy has chosen none of the job's ranks, which are {seen}"));
+        }
         if let Some(manifest) = manifest {
             let nobody = !journals.iter().any(|journal| journal.chosen);
             if manifest.command == "counters" {
@@ -86,10 +93,16 @@ impl Report {
             _ if journal.chosen => warnings.extend(silence::explain(journal)),
             _ => {}
         }
-        let only_passes = journal.ranges.iter().all(|range| range.flags.has(Flags::PASS));
-        if journal.ranges_made > journal.ranges.len() as u64 && !only_passes {
+        if journal.ranges_made > journal.ranges.len() as u64 {
             let (made, kept) = (journal.ranges_made, journal.ranges.len());
             warnings.push(format!("rank {rank} made {made} ranges, and its journal describes the first {kept}"));
+        }
+        if journal.untimed != 0 {
+            warnings.push(format!(
+                "{} of rank {rank} could not be timed: NCCL launched no kernel in the call, as on a non-blocking communicator, \
+                 or the GPU had not finished it in time",
+                counted(journal.untimed, "call", "calls")
+            ));
         }
         if journal.untallied != 0 {
             let (dropped, calls) = (journal.untallied, Rank::new(journal).calls);
@@ -209,6 +222,15 @@ impl Report {
             if manifest.command != "run" { self.errors.push(message) } else { self.warn(message) }
         }
     }
+}
+
+/// The ranks that have the same GPU as another.
+fn sharing(journals: &[Snapshot]) -> BTreeSet<u32> {
+    let mut users = BTreeMap::<_, BTreeSet<_>>::new();
+    for journal in journals {
+        journal.gpu.map(|gpu| users.entry(gpu).or_default().insert(journal.identity.rank));
+    }
+    users.into_values().filter(|ranks| ranks.len() > 1).flatten().collect()
 }
 
 /// Under kernel replay, ncu ends the job inside the last kernel's launch, before the journal has it.

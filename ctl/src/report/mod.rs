@@ -5,6 +5,7 @@ pub mod journals;
 mod model;
 pub mod readings;
 mod render;
+mod timings;
 
 use std::process::ExitCode;
 

@@ -7,6 +7,7 @@ use rangeshim_protocol::journal::{self, Flags, Liveness, RangeState, Snapshot, S
 use serde::Serialize;
 use serde_json::Value;
 
+use super::timings::Timing;
 use crate::ncu::results::Metric;
 
 #[derive(Default, Serialize)]
@@ -23,6 +24,8 @@ pub struct Report {
     pub ranges: Vec<Range>,
     /// For a call with several readings of the same counters.
     pub summaries: Vec<Summary>,
+    /// Those that took most time first.
+    pub timings: Vec<Timing>,
     pub ranks: Vec<Rank>,
     pub warnings: Vec<String>,
     /// Why the run is not the result that was asked for.

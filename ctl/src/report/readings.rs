@@ -15,8 +15,9 @@ use crate::{rundir, tree};
 
 /// Passes disagree if the longest took twice the shortest, and longer by more than launches jitter.
 const JITTER_NS: u64 = 50_000;
-/// No link is slower than a byte in a nanosecond, and no latency longer than this.
-const LATENCY_NS: u64 = 500_000;
+/// A kernel that takes longer than this latency and this bus bandwidth explain has mostly spun.
+const LATENCY_NS: f64 = 500_000.0;
+const BYTES_IN_A_NS: f64 = 10.0;
 
 pub fn files(run: &Path) -> Vec<PathBuf> {
     let entries = std::fs::read_dir(run.join(reading::FOLDER)).into_iter().flatten().flatten();
@@ -34,14 +35,16 @@ impl Report {
             }
         }
         readings.sort_by_key(|reading| (reading.rank, reading.started));
-        let latest = readings.iter().map(|reading| reading.request).max();
+        let latest = readings.iter().map(|reading| reading.request).chain(journals.iter().map(|it| it.request)).max();
         let mut series = BTreeMap::<_, Vec<&Reading>>::new();
         for reading in &readings {
             series.entry((reading.rank, reading.request, &reading.selector)).or_default().push(reading);
             if !reading.dropped.is_empty() {
                 self.warn(metrics::dropped_message(&reading.dropped));
             }
-            self.ranges.extend((!reading.passes.is_empty()).then(|| range_of(reading)));
+            let mut range = range_of(reading);
+            range.notes.extend((Some(reading.request) != latest).then(|| earlier(reading.request)));
+            self.ranges.extend((!reading.passes.is_empty()).then_some(range));
         }
         let writers: BTreeMap<_, _> = journals.iter().map(|it| ((&it.origin.host, it.origin.pid), it)).collect();
         for ((rank, request, selector), series) in series {
@@ -55,12 +58,26 @@ impl Report {
                 Some(why) if Some(request) == latest && (asked.is_some() || complete == 0) => self.errors.push(why),
                 Some(why) => self.warn(why),
                 None => asked.into_iter().for_each(|asked| {
-                    self.warn(format!("`{selector}` has only {complete} of {asked} results on rank {rank}"));
+                    let short = format!("`{selector}` has only {complete} of {asked} results on rank {rank}");
+                    if Some(request) == latest { self.errors.push(short) } else { self.warn(short) }
                 }),
             }
         }
         readings.iter().filter(|reading| reading.state != State::Complete).map(|reading| reading.rank).collect()
     }
+}
+
+fn earlier(request: u64) -> String {
+    let time = jiff::Timestamp::from_nanosecond(request.into()).ok().filter(|_| request != 0);
+    let when = time.map_or("the job's start".into(), |time| time.strftime("%Y-%m-%d %H:%M:%S UTC").to_string());
+    format!("it answers an earlier policy, of {when}")
+}
+
+pub fn unlike(reading: &Reading) -> String {
+    format!(
+        "{} or more later matches were other calls, so if this one is of start-up, avoid it with skip= or size=",
+        reading.unlike
+    )
 }
 
 fn is_running(journal: &Snapshot) -> bool {
@@ -80,6 +97,7 @@ fn shortfall(reading: &Reading, running: bool) -> Option<String> {
     let too_short = cause.starts_with("the job ended");
     let advice = match () {
         () if too_short && needed == 0 && reading.took_turns => ". It was waiting for another rank on the same GPU",
+        () if reading.unlike >= 8 => &format!(". {}", unlike(reading)),
         () if too_short => {
             ". Each pass takes another occurrence of the same call: run more steps, or ask for fewer metrics"
         }
@@ -99,7 +117,10 @@ fn range_of(reading: &Reading) -> Range {
     let times: Vec<_> = reading.passes.iter().filter_map(|pass| pass.time_ns).collect();
     let (shortest, longest) = (times.iter().copied().min().unwrap_or(0), times.iter().copied().max().unwrap_or(0));
     let (first, last) = (super::render::time(shortest), super::render::time(longest));
-    let is_one_call = range.calls == 1 && range.launches == 1 && !range.graph;
+    let moved =
+        reading.range.call().map_or(1.0, |call| call.op.bus_factor(call.nranks).max(1.0)) * reading.bytes as f64;
+    // Between several launches, the GPU may also compute, or wait for its own host.
+    let is_one_launch = range.calls != 0 && range.launches == 1;
     let doubts = [
         (
             "passes_disagree",
@@ -110,10 +131,15 @@ fn range_of(reading: &Reading) -> Range {
         ),
         (
             "waited",
-            is_one_call && range.size.is_some_and(|size| longest > LATENCY_NS.saturating_add(size)),
+            is_one_launch && longest as f64 > LATENCY_NS + moved / BYTES_IN_A_NS,
             format!(
-                "it took up to {last}, too long for its size: it waited for a peer, and its counts include the spinning"
+                "it took up to {last}, too long for its size: it waited for a peer or a slow link, and its counts include the spinning"
             ),
+        ),
+        (
+            "waiting_unknown",
+            range.calls != 0 && !is_one_launch,
+            "it holds several launches, so its time cannot tell whether one waited for a peer".into(),
         ),
         ("mixed_kernels", reading.mixed_kernels, "its passes did not all launch the same kernels".into()),
         ("shared_gpu", reading.took_turns, "it shared its GPU with another rank".into()),

@@ -8,6 +8,7 @@ use rangeshim_protocol::spelling::counted;
 use serde_json::Value;
 
 use super::model::{Range, Report, Summary};
+use super::timings::{self, Bandwidth, Timing};
 use crate::output::{self, cell};
 
 const STAND_INS: &str = "This ran over CPU stand-ins for CUDA and NCCL. No GPU was used, and nothing was measured.";
@@ -18,6 +19,13 @@ const RANGE_TIME: &str = "Durations, per-second and percent-of-elapsed figures a
 const PASS_TIME: &str = "Each pass is another occurrence of the call. Durations, per-second and percent-of-elapsed figures \
 are over\nCUPTI's whole range, which can be 100 times longer than the kernel time. Caches are not flushed.";
 
+const TIMES: &str = "Times are medians of GPU time, without each size's first use. Transfer is the time of the rank that \
+came last.\nBandwidths are GB/s by the formulas of nccl-tests, over the time on the same line.";
+
+const TIMINGS_SHOWN: usize = 20;
+/// Of more ranks than this, those with the shortest and the longest times are listed.
+const RANKS_SHOWN: usize = 8;
+
 /// Kernels listed for a range; the other formats have them all.
 const KERNELS_SHOWN: usize = 8;
 
@@ -25,7 +33,13 @@ pub fn text(report: &Report) -> String {
     let summarised: HashSet<_> = report.summaries.iter().flat_map(|summary| &summary.members).collect();
     let ranges = report.ranges.iter().enumerate().map(|(at, range)| range_text(range, !summarised.contains(&at)));
     let mut parts: Vec<String> = ranges.chain(report.summaries.iter().map(summary_text)).collect();
-    if report.ranges.is_empty() && report.errors.is_empty() {
+    parts.extend(report.timings.iter().take(TIMINGS_SHOWN).map(timing_text));
+    if let Some(more) = report.timings.len().checked_sub(TIMINGS_SHOWN).filter(|more| *more != 0) {
+        parts.push(format!("{more} more, which took less time, are in --format json and csv.\n"));
+    }
+    if !report.timings.is_empty() {
+        parts.push(format!("{TIMES}\n"));
+    } else if report.ranges.is_empty() && report.errors.is_empty() {
         parts.push("No range was made.\n".into());
     }
     let measured = || report.ranges.iter().filter(|range| !range.metrics.is_empty());
@@ -78,6 +92,35 @@ fn range_text(range: &Range, with_metrics: bool) -> String {
         text += &figures(range.metrics.iter().map(|it| vec![it.name.clone(), readable(&it.value), it.unit.clone()]));
     }
     text
+}
+
+fn timing_text(timing: &Timing) -> String {
+    let rate = |rate: Option<f64>| cell(rate.map(|rate| format!("{rate:.2}")));
+    let mut text = format!("{}, on ranks {}\n", timing.label, timing.members);
+    timing.kernels.iter().for_each(|name| _ = writeln!(text, "  kernel   {}", name.replace('\n', " ")));
+    if let Some((rank, share)) = timing.late_rank.zip(timing.late_share) {
+        _ = writeln!(text, "  late     rank {rank} came last in {:.0}% of them", 100.0 * share);
+    }
+    timing.flags.iter().for_each(|flag| _ = writeln!(text, "  note     {}", timings::explain(flag)));
+    let mut shown: Vec<_> = timing.ranks.iter().collect();
+    if shown.len() > RANKS_SHOWN {
+        shown.sort_by_key(|rank| rank.time_ns);
+        shown.drain(RANKS_SHOWN / 2..shown.len() - RANKS_SHOWN / 2);
+        _ = writeln!(text, "  note     only the ranks with the shortest and longest times are listed");
+    }
+    let row = |name: String, cells: [String; 5], rates: Bandwidth| {
+        [vec![name], cells.to_vec(), vec![rate(rates.algbw_gb_s), rate(rates.busbw_gb_s), String::new()]].concat()
+    };
+    let header = ["", "samples", "time", "min", "max", "waiting", "algbw", "busbw", ""].map(String::from).to_vec();
+    let ranks = shown.into_iter().map(|it| {
+        let cells =
+            [it.samples.to_string(), time(it.time_ns), time(it.min_ns), time(it.max_ns), cell(it.wait_ns.map(time))];
+        row(format!("rank {}", it.rank), cells, it.bandwidth)
+    });
+    let transfer = timing
+        .transfer_ns
+        .map(|ns| row("transfer".into(), ["", &time(ns), "", "", ""].map(String::from), timing.bandwidth));
+    text + &figures([header].into_iter().chain(ranks).chain(transfer))
 }
 
 fn summary_text(summary: &Summary) -> String {
@@ -147,6 +190,33 @@ pub fn rows(report: &Report) -> Vec<Vec<String>> {
             range.metrics.iter().map(|metric| [metric.name.clone(), bare(&metric.value), metric.unit.clone()]);
         let metrics = metrics.chain(range.metrics.is_empty().then(Default::default));
         rows.extend(metrics.map(|metric| [&common[..], &metric].concat()));
+    }
+    for (timing, it) in report.timings.iter().flat_map(|timing| timing.ranks.iter().map(move |rank| (timing, rank))) {
+        let notes: Vec<_> = timing.flags.iter().map(|flag| timings::explain(flag)).collect();
+        let common = [
+            it.rank.to_string(),
+            timing.label.clone(),
+            timing.op.into(),
+            cell(timing.size),
+            cell(timing.dtype),
+            timing.nranks.to_string(),
+            timing.comm.to_string(),
+            String::new(),
+            timing.kernels.iter().cloned().collect::<Vec<_>>().join("; "),
+            notes.join("; "),
+        ];
+        let figures = [
+            ("samples", it.samples.to_string(), ""),
+            ("time", it.time_ns.to_string(), "ns"),
+            ("wait", cell(it.wait_ns), "ns"),
+            ("transfer", cell(timing.transfer_ns), "ns"),
+            ("algbw_over_time", cell(it.bandwidth.algbw_gb_s), "GB/s"),
+            ("busbw_over_time", cell(it.bandwidth.busbw_gb_s), "GB/s"),
+            ("busbw_over_transfer", cell(timing.bandwidth.busbw_gb_s), "GB/s"),
+            ("late_rank", cell(timing.late_rank), ""),
+        ];
+        let known = figures.into_iter().filter(|(_, value, _)| !value.is_empty());
+        rows.extend(known.map(|(name, value, unit)| [&common[..], &[name.into(), value, unit.into()]].concat()));
     }
     rows
 }

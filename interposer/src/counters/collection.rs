@@ -15,7 +15,7 @@ use crate::driver::Driver;
 use crate::log::{self, warn_once};
 use crate::ranges::Event;
 use crate::rank::Rank;
-use crate::schedule::Plan;
+use crate::schedule::{Cursor, Plan};
 use crate::store;
 
 /// A rank that arrives first counts its own spinning, so the measured one lets its peers go ahead.
@@ -23,6 +23,9 @@ const HEAD_START: Duration = Duration::from_millis(10);
 
 /// Passes of one reading that may hold other work than its first did, before it is given up.
 const MOST_MISFITS: u32 = 8;
+
+/// More matches than a step is likely to have.
+const MOST_UNLIKE: u64 = 1 << 14;
 
 pub struct Collection {
     plan: &'static Plan,
@@ -44,8 +47,8 @@ struct Work {
     /// The configuration being collected, and the passes that came before it.
     configuration: usize,
     earlier_passes: usize,
-    /// The occurrence of the pass that is open, and the plan's fingerprint of all calls before it.
-    open: (u64, u64),
+    /// The occurrence of the pass that is open, and the plan's sums over all calls before it.
+    open: (u64, [u64; 2]),
     /// Fingerprints of the first pass's calls and of its kernels.
     pattern: Option<[u64; 2]>,
     misfits: u32,
@@ -64,6 +67,11 @@ impl Collection {
         self.work.as_ref().is_some_and(|work| work.session.is_some())
     }
 
+    /// The selector whose first match seems never to come again, as at a job's start.
+    pub fn waits_in_vain(&self) -> Option<&'static Cursor> {
+        self.work.as_ref().filter(|work| work.reading.unlike >= MOST_UNLIKE).map(|work| work.first.cursor)
+    }
+
     pub fn admits(&mut self, rank: &Rank, pick: &Pick, range: &Range) -> bool {
         let Some(directory) = &rank.process.directory else {
             rank.warn(format!("counters need {}, for their results", vars::DIR));
@@ -71,9 +79,15 @@ impl Collection {
             return false;
         };
         let work = self.work.get_or_insert_with(|| Work::new(rank, directory.join(reading::FOLDER), pick, range));
-        if !std::ptr::eq(work.first.cursor, pick.cursor) || !work.first.event.is_like(&pick.event) {
+        if !std::ptr::eq(work.first.cursor, pick.cursor) {
             return false;
         }
+        if !work.first.event.is_like(&pick.event) {
+            work.reading.unlike += 1;
+            (work.reading.unlike >= 8 && work.reading.unlike.is_power_of_two()).then(|| work.save());
+            return false;
+        }
+        work.reading.unlike = 0;
         if work.turn.is_none() {
             work.turn = Claim::of_gpu(directory, Driver::get().and_then(|driver| driver.uuid(pick.place.device)));
         }
@@ -179,6 +193,8 @@ impl Work {
             request: pick.plan.policy.serial,
             selector: pick.cursor.selector.to_string(),
             range: range.clone(),
+            bytes: 0,
+            unlike: 0,
             state: State::Waiting,
             last: false,
             passes_needed: 0,
@@ -199,7 +215,7 @@ impl Work {
             session,
             configuration: 0,
             earlier_passes: 0,
-            open: (0, 0),
+            open: (0, [0; 2]),
             pattern,
             misfits: 0,
         }
@@ -243,7 +259,8 @@ impl Work {
 
     /// Whether a pass held the same work as the first. Counters of different work must not be combined.
     fn fits(&mut self, recording: &Recording) -> Result<bool, Error> {
-        let held = [self.first.plan.calls_before(false).wrapping_sub(self.open.1), recording.fingerprint];
+        let [calls, bytes] = [0, 1].map(|at| self.first.plan.calls_before(false)[at].wrapping_sub(self.open.1[at]));
+        let held = [calls, recording.fingerprint];
         if self.pattern.is_none() && !recording.spoilt {
             let (kernels, calls, launches) = (recording.kernels.clone(), recording.calls, recording.launches);
             self.reading.range =
@@ -251,7 +268,7 @@ impl Work {
             if launches == 0 {
                 return Err(Error::Other("its range holds no GPU work".into()));
             }
-            self.pattern = Some(held);
+            (self.pattern, self.reading.bytes) = (Some(held), bytes);
         }
         let deciding = usize::from(matches!(self.first.event, Event::Kernel(..)));
         match self.pattern.filter(|pattern| !recording.spoilt && pattern[deciding] == held[deciding]) {

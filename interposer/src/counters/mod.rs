@@ -63,7 +63,13 @@ pub fn admits(rank: &Rank, thread: &Thread, pick: &Pick, range: &Range) -> bool 
     {
         return false;
     }
-    slot.get_or_insert_with(|| Collection::new(pick.plan)).admits(rank, pick, range)
+    let collection = slot.get_or_insert_with(|| Collection::new(pick.plan));
+    if let Some(cursor) = collection.waits_in_vain() {
+        cursor.finish();
+        abandon(rank, thread, collection, "the same call never came again");
+        return false;
+    }
+    collection.admits(rank, pick, range)
 }
 
 /// Starts the pass that was admitted, and says whether it could. The GPU must be quiet.

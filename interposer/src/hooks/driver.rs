@@ -9,7 +9,7 @@ use super::linked;
 use crate::driver::{Function, Grid, Stream};
 use crate::handles::{self, Kind};
 use crate::loader::{Hook, hook};
-use crate::{app, capture, graphs, guard, launches, quiet};
+use crate::{app, capture, graphs, guard, launches, quiet, timing};
 
 type Ptr = usize;
 
@@ -140,6 +140,16 @@ define_hooks! {
         forward()
     };
 
+    [cuCtxDestroy_v2](context: Ptr) |_, forward| {
+        guard::contain(timing::let_go);
+        forward()
+    };
+
+    [cuDevicePrimaryCtxReset, cuDevicePrimaryCtxReset_v2](device: c_int) |_, forward| {
+        guard::contain(timing::let_go);
+        forward()
+    };
+
     [cuStreamDestroy_v2](stream: Stream) |_, forward| {
         guard::contain(|| quiet::forget_stream(stream));
         forward()
@@ -184,9 +194,9 @@ const PER_THREAD_FLAG: u64 = 2;
 fn by_request(name: &[u8], version: c_int, flags: u64) -> Option<&'static Hook> {
     let revision: &[u8] = match (name, version) {
         (b"cuGetProcAddress" | b"cuGraphExecUpdate", 12_000..)
-        | (b"cuGraphInstantiate", 11_000..)
+        | (b"cuGraphInstantiate" | b"cuDevicePrimaryCtxReset", 11_000..)
         | (b"cuStreamBeginCapture", 10_010..)
-        | (b"cuStreamDestroy", 4_000..) => b"_v2",
+        | (b"cuStreamDestroy" | b"cuCtxDestroy", 4_000..) => b"_v2",
         _ => b"",
     };
     let find = |form: &[u8]| {

@@ -69,12 +69,16 @@ impl Journal {
                 world_size: Some(get(&header.world_size) as u32).filter(|size| *size != 0),
                 source: header.rank_source.get(),
             },
+            gpu: Some(u128::from(get(&header.gpu[0])) << 64 | u128::from(get(&header.gpu[1])))
+                .filter(|uuid| *uuid != 0),
             liveness: match (get(&header.exited), get(&header.copied)) {
                 (0, 0) => Liveness::Current,
                 (0, time) => Liveness::Copied(time),
                 _ => Liveness::Exited,
             },
             chosen: get(&header.chosen) != 0,
+            request: get(&header.request),
+            waiting: get(&header.waiting) != 0,
             joining: get(&header.joining) != 0,
             selectors: selectors
                 .map(|(text, (matches, made))| Progress {
@@ -98,6 +102,7 @@ impl Journal {
             ranges: self.ranges.iter().filter_map(|record| self.read_range(record)).collect(),
             ranges_made: get(&header.ranges),
             untallied: get(&header.untallied),
+            untimed: get(&header.untimed),
             captured: get(&header.captured),
             kernel_names: names
                 .split(|cell| cell.load(Acquire) == 0)

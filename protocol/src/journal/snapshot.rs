@@ -9,12 +9,18 @@ use crate::{Call, KernelName};
 pub struct Snapshot {
     pub origin: Origin,
     pub identity: Identity,
+    /// The UUID of the rank's GPU.
+    pub gpu: Option<u128>,
     pub liveness: Liveness,
     /// Whether the policy's rank list includes this rank.
     pub chosen: bool,
     /// Whether it is inside a call that makes a communicator.
     pub joining: bool,
     pub selectors: Vec<Progress>,
+    /// The serial number of their policy.
+    pub request: u64,
+    /// Whether that has yet to begin.
+    pub waiting: bool,
     pub comms: Vec<Communicator>,
     /// Distinct calls, those that moved most bytes first.
     pub tallies: Vec<Tally>,
@@ -25,6 +31,8 @@ pub struct Snapshot {
     pub ranges_made: u64,
     /// Calls that found no room among the tallies.
     pub untallied: u64,
+    /// Launches that were chosen to be timed, and could not be.
+    pub untimed: u64,
     /// Calls that were recorded into a CUDA graph rather than run.
     pub captured: u64,
     /// Names of kernels: those in ranges, and under a `kernel=` selector the first ones launched.
@@ -79,6 +87,7 @@ pub struct Progress {
     /// The canonical form.
     pub selector: String,
     pub matches: u64,
+    /// Or, where calls are timed, those that it has chosen.
     pub ranges: u64,
 }
 
@@ -136,6 +145,8 @@ impl Flags {
     pub const GRAPH: Flags = Flags(16);
     /// It is one pass of a [reading](crate::reading).
     pub const PASS: Flags = Flags(32);
+    /// Its call is the rank's first of that op, size, type and communicator.
+    pub const FIRST_USE: Flags = Flags(64);
 
     pub fn with(self, flag: Flags) -> Flags {
         Flags(self.0 | flag.0)

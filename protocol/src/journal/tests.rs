@@ -69,7 +69,7 @@ fn threads_share_the_tallies() {
     let journal = started();
     std::thread::scope(|scope| {
         for _ in 0..4 {
-            scope.spawn(|| (0..10_000).for_each(|n| journal.tally(&call(n % 100))));
+            scope.spawn(|| (0..10_000).for_each(|n| _ = journal.tally(&call(n % 100))));
         }
     });
     let tallies = journal.snapshot().tallies;

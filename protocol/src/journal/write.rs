@@ -50,6 +50,16 @@ impl Journal {
         self.header.matches.iter().chain(&self.header.made).for_each(|count| count.store(0, Relaxed));
     }
 
+    pub fn set_request(&self, serial: u64, waiting: bool) {
+        self.header.request.store(serial, Relaxed);
+        self.header.waiting.store(waiting.into(), Relaxed);
+    }
+
+    pub fn set_gpu(&self, uuid: u128) {
+        self.header.gpu[0].store((uuid >> 64) as u64, Relaxed);
+        self.header.gpu[1].store(uuid as u64, Relaxed);
+    }
+
     pub fn set_joining(&self, joining: bool) {
         self.header.joining.store(joining.into(), Relaxed);
     }
@@ -93,13 +103,23 @@ impl Journal {
         }
     }
 
+    pub fn count_timed(&self, selector: usize) {
+        if let Some(count) = self.header.made.get(selector) {
+            count.fetch_add(1, Relaxed);
+        }
+    }
+
+    pub fn count_untimed(&self) {
+        self.header.untimed.fetch_add(1, Relaxed);
+    }
+
     pub fn count_captured(&self) {
         self.header.captured.fetch_add(1, Relaxed);
     }
 
-    /// Adds one to the count of calls like this one.
+    /// Adds one to the count of calls like this one, and says whether it is known to be the first.
     #[inline]
-    pub fn tally(&self, call: &Call) {
+    pub fn tally(&self, call: &Call) -> bool {
         let words = layout::pack(call);
         let mix = |hash: u64, word: &u64| (hash.rotate_left(29) ^ word).wrapping_mul(0x9e37_79b9_7f4a_7c15);
         let hash = words.iter().fold(0, mix) | 1;
@@ -113,11 +133,11 @@ impl Journal {
                 }
             }
             if owner == hash {
-                record.calls.fetch_add(1, Release);
-                return;
+                return record.calls.fetch_add(1, Release) == 0;
             }
         }
         self.header.untallied.fetch_add(1, Relaxed);
+        false
     }
 
     /// Puts a call into the ring of latest calls, and makes it its communicator's latest.
@@ -140,13 +160,21 @@ impl Journal {
         }
     }
 
-    /// Records a range as open, and returns its number for the calls below.
+    /// Records a range as open, and returns its number for the calls below. Passes of counters
+    /// follow each other in one record: a long job has many, and its readings describe them.
     pub fn open_range(&self, range: &Range) -> usize {
-        let index = self.header.ranges.fetch_add(1, Relaxed) as usize;
+        let is_pass = |record: &RangeRecord| Flags(record.flags.load(Relaxed)).has(Flags::PASS);
+        let last = (self.header.ranges.load(Relaxed) as usize).checked_sub(1);
+        let reused = last.filter(|last| range.flags.has(Flags::PASS) && self.ranges.get(*last).is_none_or(is_pass));
+        let index = reused.unwrap_or_else(|| self.header.ranges.fetch_add(1, Relaxed) as usize);
         if let Some(made) = self.header.made.get(range.selector) {
             made.fetch_add(1, Relaxed);
         }
         self.with_range(index, |record| {
+            [&record.state, &record.calls, &record.launches]
+                .into_iter()
+                .chain(&record.kernels)
+                .for_each(|word| word.store(0, Relaxed));
             let subject = match &range.subject {
                 Subject::Call(call) => {
                     record.call.set(layout::pack(call));

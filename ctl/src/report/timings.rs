@@ -1,0 +1,267 @@
+//! From each rank's timed launches to a row for each collective. The field names are keys of `--format json`.
+//!
+//! A collective's kernel starts when its rank arrives, and ends on all ranks at about the same moment.
+//! So the shortest time is the last rank's, and is the transfer alone; the rest of the others' is waiting.
+
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::path::{Path, PathBuf};
+
+use rangeshim_protocol::times::{self, Header, Kind, Sample};
+use rangeshim_protocol::{Call, KernelName, Ranks};
+use serde::Serialize;
+
+use super::model::Report;
+use crate::rundir;
+
+/// A wait that is shorter than this, or than this part of the transfer, names no rank as late.
+const JITTER_NS: u64 = 20_000;
+const JITTER_PART: u64 = 10;
+
+#[derive(Serialize)]
+pub struct Timing {
+    pub label: String,
+    pub op: &'static str,
+    pub size: Option<u64>,
+    pub dtype: Option<&'static str>,
+    pub nranks: u32,
+    /// On the first of its ranks.
+    pub comm: u32,
+    pub peer: Option<u32>,
+    pub calls: u32,
+    pub kernels: BTreeSet<String>,
+    /// The ranks that were timed.
+    pub members: String,
+    /// The median over occurrences of the shortest time among all members; null unless those can be joined.
+    pub transfer_ns: Option<u64>,
+    /// Over `transfer_ns`.
+    #[serde(flatten)]
+    pub bandwidth: Bandwidth,
+    pub late_rank: Option<u32>,
+    /// The part of the joined occurrences in which it came last.
+    pub late_share: Option<f64>,
+    pub flags: Vec<&'static str>,
+    pub ranks: Vec<RankTiming>,
+}
+
+#[derive(Serialize)]
+pub struct RankTiming {
+    pub rank: u32,
+    pub samples: usize,
+    /// The median, waiting included.
+    pub time_ns: u64,
+    pub min_ns: u64,
+    pub max_ns: u64,
+    pub wait_ns: Option<u64>,
+    /// Over `time_ns`.
+    #[serde(flatten)]
+    pub bandwidth: Bandwidth,
+}
+
+/// By the formulas of nccl-tests.
+#[derive(Clone, Copy, Default, Serialize)]
+pub struct Bandwidth {
+    pub algbw_gb_s: Option<f64>,
+    pub busbw_gb_s: Option<f64>,
+}
+
+impl Bandwidth {
+    pub fn of(call: &Call, nanoseconds: Option<u64>) -> Bandwidth {
+        let rate =
+            call.size.zip(nanoseconds).filter(|(_, time)| *time != 0).map(|(size, time)| size as f64 / time as f64);
+        Bandwidth { algbw_gb_s: rate, busbw_gb_s: rate.map(|rate| rate * call.op.bus_factor(call.nranks)) }
+    }
+}
+
+pub fn files(run: &Path) -> Vec<PathBuf> {
+    let entries = std::fs::read_dir(run.join(times::FOLDER)).into_iter().flatten().flatten();
+    let mut files: Vec<_> =
+        entries.map(|entry| entry.path()).filter(|path| rundir::is_a(path, times::EXTENSION)).collect();
+    files.sort();
+    files
+}
+
+/// Whether the times of a launch on different ranks tell who came last. In a rooted operation or a
+/// send, a rank may finish before another has begun.
+pub fn is_joinable(kind: &Kind) -> bool {
+    kind.call.op.waits_for_all() && !kind.mixed && !kind.graph
+}
+
+/// One occurrence of a collective, over the ranks that timed it.
+#[derive(Clone, Copy)]
+pub struct Joined {
+    ranks: u32,
+    /// The shortest time, and whose it is.
+    shortest: (u64, u32),
+    longest: u64,
+}
+
+/// By communicator and sequence number.
+#[derive(Default)]
+pub struct Joins(HashMap<(u64, u64), Joined>);
+
+impl Joins {
+    pub fn of(files: &[PathBuf]) -> Joins {
+        let mut joins = Joins::default();
+        for file in files {
+            _ = times::read(file, |header, kinds, Sample(kind, sequence, _, time)| {
+                let (kind, own) = (&kinds[kind as usize], (time, header.rank));
+                if is_joinable(kind) {
+                    let known = joins.0.entry((kind.comm_id, sequence)).or_insert(Joined {
+                        ranks: 0,
+                        shortest: own,
+                        longest: 0,
+                    });
+                    *known = Joined {
+                        ranks: known.ranks + 1,
+                        shortest: known.shortest.min(own),
+                        longest: known.longest.max(time),
+                    };
+                }
+            });
+        }
+        joins
+    }
+
+    /// `None` unless every member has timed it: the one that is missing may be the late one.
+    fn get(&self, kind: &Kind, sequence: u64) -> Option<Joined> {
+        self.0
+            .get(&(kind.comm_id, sequence))
+            .copied()
+            .filter(|joined| is_joinable(kind) && joined.ranks == kind.call.nranks)
+    }
+}
+
+/// What the members of one communicator have timed of one kind of launch.
+#[derive(Default)]
+struct Gathered {
+    kernels: BTreeSet<String>,
+    ranks: Vec<RankTiming>,
+    /// Each rank's number for the communicator.
+    comms: BTreeMap<u32, u32>,
+    /// Each occurrence is entered once, by its last rank.
+    joined: Vec<Joined>,
+    only_first_use: bool,
+}
+
+pub fn median<T: Ord + Copy>(values: impl Iterator<Item = T>) -> Option<T> {
+    let mut values: Vec<_> = values.collect();
+    let middle = values.len().checked_sub(1)? / 2;
+    Some(*values.select_nth_unstable(middle).1)
+}
+
+impl Report {
+    /// `sharing` are the ranks that share a GPU with another.
+    pub(super) fn add_timings(&mut self, run: &Path, sharing: &BTreeSet<u32>) {
+        let files = files(run);
+        let (joins, mut all) = (Joins::of(&files), BTreeMap::<Kind, Gathered>::new());
+        for file in &files {
+            let (mut whose, mut series) = (None::<Header>, BTreeMap::<Kind, Vec<(u64, u64)>>::new());
+            let read = times::read(file, |header, kinds, Sample(kind, sequence, _, time)| {
+                whose.get_or_insert_with(|| header.clone());
+                match series.get_mut(&kinds[kind as usize]) {
+                    Some(samples) => samples.push((sequence, time)),
+                    None => _ = series.insert(kinds[kind as usize].clone(), vec![(sequence, time)]),
+                }
+            });
+            self.errors
+                .extend(read.err().map(|error| format!("{} cannot be read to its end: {error}", file.display())));
+            for (kind, samples) in series {
+                let shared = Kind { call: Call { comm: 0, ..kind.call }, kernel: String::new(), ..kind.clone() };
+                all.entry(shared).or_default().add(
+                    whose.as_ref().map_or(0, |header| header.rank),
+                    &kind,
+                    &samples,
+                    &joins,
+                );
+            }
+        }
+        self.timings = all.into_iter().map(|(kind, gathered)| gathered.finish(&kind, sharing)).collect();
+        let spent =
+            |timing: &Timing| timing.ranks.iter().map(|rank| rank.time_ns.saturating_mul(rank.samples as u64)).max();
+        self.timings.sort_by_cached_key(|timing| (std::cmp::Reverse(spent(timing)), timing.ranks[0].rank));
+    }
+}
+
+impl Gathered {
+    fn add(&mut self, rank: u32, kind: &Kind, samples: &[(u64, u64)], joins: &Joins) {
+        // NCCL sets itself up at the first use of each size, which keeps the other ranks waiting.
+        self.only_first_use |= samples.len() == 1;
+        let samples = &samples[usize::from(samples.len() > 1)..];
+        let times = || samples.iter().map(|(_, time)| *time);
+        let joined = || samples.iter().filter_map(|(sequence, time)| Some((*time, joins.get(kind, *sequence)?)));
+        self.joined.extend(joined().map(|(_, joined)| joined).filter(|joined| joined.shortest.1 == rank));
+        self.kernels.extend((!kind.graph).then(|| KernelName::new(&kind.kernel).demangled));
+        self.comms.insert(rank, kind.call.comm);
+        self.ranks.push(RankTiming {
+            rank,
+            samples: samples.len(),
+            time_ns: median(times()).unwrap_or(0),
+            min_ns: times().min().unwrap_or(0),
+            max_ns: times().max().unwrap_or(0),
+            wait_ns: median(joined().map(|(time, joined)| time.saturating_sub(joined.shortest.0))),
+            bandwidth: Bandwidth::of(&kind.call, median(times()).filter(|_| !kind.mixed && !kind.graph)),
+        });
+    }
+
+    fn finish(mut self, kind: &Kind, sharing: &BTreeSet<u32>) -> Timing {
+        self.ranks.sort_by_key(|timing| timing.rank);
+        let call = Call { comm: self.comms.values().next().copied().unwrap_or(0), ..kind.call };
+        let transfer = median(self.joined.iter().map(|joined| joined.shortest.0));
+        let is_clear =
+            |joined: &&Joined| joined.longest - joined.shortest.0 > JITTER_NS.max(joined.shortest.0 / JITTER_PART);
+        let mut last = BTreeMap::<u32, usize>::new();
+        self.joined.iter().filter(is_clear).for_each(|joined| *last.entry(joined.shortest.1).or_default() += 1);
+        let late = last
+            .into_iter()
+            .map(|(rank, times)| (rank, times as f64 / self.joined.len() as f64))
+            .find(|(_, share)| *share > 0.5);
+        let flags = [
+            ("graph", kind.graph),
+            ("mixed_group", kind.mixed && !kind.graph),
+            ("includes_waiting", transfer.is_none()),
+            ("first_use", self.only_first_use),
+            ("shared_gpu", self.comms.keys().any(|rank| sharing.contains(rank))),
+        ];
+        let label = match kind.calls {
+            calls if kind.graph => format!("whole graph with {calls} x {} comm={}", call.op.name(), call.comm),
+            1 => call.to_string(),
+            calls if kind.mixed => format!("group of {calls} different calls with {call} in all"),
+            calls => format!("group of {calls} with {call} in all"),
+        };
+        Timing {
+            label: if kind.graph && kind.mixed {
+                format!("whole graph with {} different calls", kind.calls)
+            } else {
+                label
+            },
+            op: call.op.name(),
+            size: call.size,
+            dtype: call.dtype.map(|dtype| dtype.name()),
+            nranks: call.nranks,
+            comm: call.comm,
+            peer: call.peer,
+            calls: kind.calls,
+            kernels: self.kernels,
+            members: Ranks::of(self.comms.into_keys()).to_string(),
+            transfer_ns: transfer,
+            bandwidth: Bandwidth::of(&call, transfer),
+            late_rank: late.map(|(rank, _)| rank),
+            late_share: late.map(|(_, share)| share),
+            flags: flags.into_iter().filter(|(_, holds)| *holds).map(|(flag, _)| flag).collect(),
+            ranks: self.ranks,
+        }
+    }
+}
+
+/// What a flag of a timing means for its numbers.
+pub fn explain(flag: &str) -> &'static str {
+    match flag {
+        "graph" => "a whole CUDA graph was timed, so there is no bandwidth",
+        "mixed_group" => "a group of different calls was timed as one, so there is no bandwidth",
+        "includes_waiting" => {
+            "waiting cannot be told from transfer: that takes all ranks' times of a collective with no root"
+        }
+        "first_use" => "it was timed only once, and that may include waiting for NCCL's set-up",
+        _ => "ranks took turns on one GPU, so these times say nothing of the links",
+    }
+}

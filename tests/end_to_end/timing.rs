@@ -1,0 +1,108 @@
+//! `run --time`. The stand-ins' kernels wait for their peers, so a rank that sleeps is really late.
+
+use serde_json::{Value, json};
+
+use crate::support::{Sandbox, eventually};
+
+fn timed(sandbox: &Sandbox, flags: &str, script: &str) -> Value {
+    sandbox.rangeshim(&format!("run --time {flags} -- JOB {script}")).succeeded();
+    sandbox.rangeshim("report --format json").succeeded().json()
+}
+
+fn row<'a>(report: &'a Value, label: &str) -> &'a Value {
+    let mut rows = report["timings"].as_array().unwrap().iter();
+    rows.find(|row| row["label"].as_str().unwrap().starts_with(label)).unwrap_or_else(|| panic!("{label} in {report}"))
+}
+
+#[test]
+fn the_late_rank_is_named_and_waiting_is_split_from_transfer_but_not_where_durations_do_not_tell() {
+    let step = "1/sleep:300 allreduce:1000 sync 1/sleep:50 broadcast ( 0/send:4:1 1/recv:4:0 ) sync ";
+    for (job, ranks) in [("-n 3", 3), ("-n 1 -g 2 -t", 2)] {
+        let sandbox = Sandbox::new();
+        let report = timed(&sandbox, "", &format!("{job} {}", step.repeat(4)));
+        let all = row(&report, "allreduce");
+        let figure = |value: &Value| value.as_f64().unwrap();
+        assert_eq!((&all["late_rank"], &all["ranks"][0]["samples"], &all["flags"]), (&json!(1), &json!(3), &json!([])));
+        assert!(all["ranks"][1]["wait_ns"] == 0 && figure(&all["ranks"][0]["wait_ns"]) > figure(&all["transfer_ns"]));
+        assert!((figure(&all["algbw_gb_s"]) * figure(&all["transfer_ns"]) - 4000.0).abs() < 1e-6);
+        assert!(
+            (figure(&all["busbw_gb_s"]) / figure(&all["algbw_gb_s"]) - 2.0 * (1.0 - 1.0 / f64::from(ranks))).abs()
+                < 1e-9
+        );
+        for rooted in ["broadcast", "send", "recv"].map(|op| row(&report, op)) {
+            assert!(
+                rooted["late_rank"].is_null()
+                    && rooted["transfer_ns"].is_null()
+                    && rooted["flags"] == json!(["includes_waiting"])
+            );
+        }
+        assert!(sandbox.rangeshim("report").out.contains("late     rank 1 came last in 100% of them"));
+        assert!(sandbox.rangeshim("report --format csv").out.contains("late_rank,1,"));
+    }
+}
+
+#[test]
+fn a_group_is_timed_as_one_and_a_graph_or_a_mixed_group_has_no_bandwidth() {
+    let step = "( allgather:10 kernel:gemm allgather:20 ) ( allreduce gather ) replay ".repeat(3);
+    let report = timed(&Sandbox::new(), "", &format!("capture reducescatter kernel:gemm endcapture {step}"));
+    let group = row(&report, "group of 2 with allgather 240B");
+    assert!(group["busbw_gb_s"].is_f64() && group["kernels"] == json!(["ncclDevKernel_AllGather_standin"]));
+    for (label, flag) in [("group of 2 different", "mixed_group"), ("whole graph with 1 x reducescatter", "graph")] {
+        let row = row(&report, label);
+        assert!(row["flags"][0] == flag && row["ranks"][0]["samples"] == 2 && row["ranks"][0]["algbw_gb_s"].is_null());
+    }
+}
+
+#[test]
+fn only_chosen_calls_are_timed_nothing_is_marked_and_a_missing_rank_rules_out_a_verdict() {
+    let sandbox = Sandbox::new();
+    let flags = "--select allreduce,skip=2,count=4,every=3 --ranks 0";
+    let report = timed(&sandbox, flags, "start gather allreduce*30 stop");
+    let only = row(&report, "allreduce");
+    assert_eq!((report["timings"].as_array().unwrap().len(), &only["ranks"][0]["samples"]), (1, &json!(3)));
+    assert_eq!((&only["members"], &only["transfer_ns"], &report["warnings"]), (&json!("0"), &json!(null), &json!([])));
+    sandbox.rangeshim(&format!("run --time {flags} -- JOB start allreduce*30 stop")).succeeded();
+    assert_eq!(sandbox.labelled_timeline(0), format!("[ {}]", "AllReduce ".repeat(30)));
+    sandbox.rangeshim("run --time --select kernel=gemm -- JOB").failed_with("--time is for single NCCL calls");
+}
+
+#[test]
+fn the_job_is_never_made_to_wait_and_neither_a_capture_nor_a_reset_is_harmed() {
+    // Rank 1 sends only after a collective that rank 0 enqueues behind its timed receive.
+    let posted = "0/stream:1 0/recv:1:1 0/stream:0 sleep:700 allreduce 1/sync 1/send:1:0 sync";
+    let captured = "allreduce capture sleep:1200 allreduce endcapture";
+    for script in [posted, captured, "allreduce*3 reset sleep:1200 allreduce"] {
+        assert_eq!(timed(&Sandbox::new(), "", script)["warnings"], json!([]), "{script}");
+    }
+}
+
+#[test]
+fn what_cannot_be_timed_is_said_and_a_shared_gpu_is_flagged() {
+    let sandbox = Sandbox::new();
+    assert!(
+        timed(&sandbox, "", "-b allreduce*3")["warnings"][0]
+            .as_str()
+            .unwrap()
+            .starts_with("3 calls of rank 0 could not")
+    );
+    sandbox.finish(sandbox.rangeshim_command("run --time -- JOB allreduce").env("STANDIN_ONE_GPU", "1")).succeeded();
+    assert_eq!(
+        sandbox.rangeshim("report --format json").json()["timings"][0]["flags"],
+        json!(["first_use", "shared_gpu"])
+    );
+}
+
+#[test]
+fn a_running_job_is_timed_through_its_policy_file() {
+    let sandbox = Sandbox::new();
+    sandbox.rangeshim("policy set policy --select send").succeeded();
+    let running =
+        sandbox.start(&mut sandbox.rangeshim_command("run --out run --policy policy -- JOB say:ready paced:100000"));
+    running.wait_for("ready");
+    sandbox.rangeshim("policy set policy --time --select allreduce,count=5").succeeded();
+    let report = || sandbox.rangeshim("report run --format json");
+    let is_in = |timing: &Value| {
+        timing["transfer_ns"].is_u64() && [0, 1].iter().all(|rank| timing["ranks"][rank]["samples"] == 4)
+    };
+    eventually(|| is_in(&report().json()["timings"][0]), || report().out);
+}

@@ -1,0 +1,23 @@
+"""`rangeshim run --time` against torch.profiler."""
+
+import json
+
+from conftest import torchrun
+
+WARM_UP = 6
+
+
+def test_times_agree_with_torch_profiler_and_the_late_rank_is_named(bench):
+    bench.rangeshim("run", "--time", "--out", "run", "--", *torchrun("timed.py"))
+    bench.rangeshim("report", "run")
+    pairs = []
+    for file in (bench.folder / "run/times").iterdir():
+        header, *lines = map(json.loads, file.read_text().splitlines())
+        ours = [line[3] for line in sorted((line for line in lines if isinstance(line, list)), key=lambda it: it[1])]
+        theirs = json.loads((bench.folder / f"kernels-{header['rank']}.json").read_text())
+        pairs += list(zip(ours, theirs, strict=True))[WARM_UP:]
+    apart = [(ours, theirs) for ours, theirs in pairs if abs(ours - theirs) > max(0.05 * theirs, 10_000)]
+    print("ours and torch.profiler's, in ns:", pairs, "too far apart:", apart, sep="\n")
+    (delayed,) = [row for row in bench.report("run")["timings"] if row["size"] == 64 << 10]
+    assert delayed["late_rank"] == 1
+    assert len(pairs) == 60 and apart == []
