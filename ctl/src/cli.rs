@@ -32,10 +32,10 @@ pub enum Command {
     Run(Run),
     /// Show the job's collectives, each with a selector to paste
     List(List),
-    /// Print the ranges of a run
+    /// Print what a run measured
     Report(Report),
     /// Show where each rank of a live, hung or killed job is
-    Status(Report),
+    Status(Status),
     /// Write and read the policy file that RANGESHIM_POLICY names
     #[command(subcommand)]
     Policy(PolicyAction),
@@ -269,8 +269,32 @@ pub enum Replay {
     Kernel,
 }
 
+#[derive(Clone, Copy, Default, ValueEnum)]
+pub enum ReportFormat {
+    #[default]
+    Table,
+    Json,
+    Csv,
+    /// One page that works offline
+    Html,
+    /// A trace of the timed calls, for ui.perfetto.dev
+    Perfetto,
+}
+
 #[derive(Args)]
 pub struct Report {
+    /// A run directory, or a RANGESHIM_DIR [default: the latest under ./rangeshim-runs]
+    pub run: Option<PathBuf>,
+    /// Show the figures that it has in common with this run, side by side
+    #[arg(long, value_name = "RUN")]
+    pub compare: Option<PathBuf>,
+    /// The form of the result
+    #[arg(long, value_enum, default_value_t, ignore_case = true)]
+    pub format: ReportFormat,
+}
+
+#[derive(Args)]
+pub struct Status {
     /// A run directory, or a RANGESHIM_DIR [default: the latest under ./rangeshim-runs]
     pub run: Option<PathBuf>,
     /// The form of the result

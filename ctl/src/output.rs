@@ -30,7 +30,12 @@ pub fn json(value: &impl serde::Serialize) -> Result<()> {
 
 pub fn csv(rows: impl IntoIterator<Item = Vec<String>>) -> Result<()> {
     let mut writer = csv::Writer::from_writer(Vec::new());
-    rows.into_iter().try_for_each(|row| writer.write_record(row))?;
+    // A spreadsheet would run a cell that starts like a formula.
+    let as_text = |cell: &String| match cell.starts_with(['=', '+', '-', '@']) && cell.parse::<f64>().is_err() {
+        true => format!("'{}", plain(cell)),
+        false => plain(cell),
+    };
+    rows.into_iter().try_for_each(|row| writer.write_record(row.iter().map(as_text)))?;
     result(writer.into_inner()?)
 }
 

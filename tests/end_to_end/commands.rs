@@ -51,7 +51,8 @@ fn report_prints_the_latest_run_in_each_format() {
         "label": "recv 8B float32 peer=0 comm=0 #0 rank=1", "rank": 1, "opened_by": "call", "op": "recv", "size": 8, "dtype": "float32",
         "nranks": 2, "comm": 0, "peer": 0, "sequence": 0, "occurrence": 0, "calls": 1, "grouped": true, "graph": false, "closed": true,
         "launches": 1, "kernels": [{"name": "ncclDevKernel_SendRecv_standin", "launches": 1}], "metrics": [],
-        "passes": null, "ncu_report": null, "notes": [],
+        "passes": null, "ncu_report": null, "notes": [], "flags": ["first_use"], "range_ns": null,
+        "kernel_ns": null, "rates": [], "link": null,
     });
     assert_eq!(report["ranges"][1], expected);
     assert_eq!(

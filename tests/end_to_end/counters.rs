@@ -118,8 +118,13 @@ fn ranks_collect_together_on_their_own_gpus_and_in_turn_on_a_shared_one() {
     }
     let report =
         counters(&with_cupti(), &[("STANDIN_ONE_GPU", "1")], &line(&"reduce sync ".repeat(8))).succeeded().json();
-    let took_turns = |rank: usize| report["ranges"][rank]["counters"]["flags"].to_string().contains("shared_gpu");
-    assert!(took_turns(0) != took_turns(1) && [0, 1].iter().all(|rank| names(&report["ranges"][rank]).len() == 2));
+    assert!(
+        [0, 1]
+            .map(|rank| &report["ranges"][rank])
+            .iter()
+            .all(|it| it["flags"].to_string().contains("shared_gpu") && names(it).len() == 2)
+    );
+    assert_ne!(occurrences(&report)[0], occurrences(&report)[1]);
 }
 
 #[test]

@@ -6,6 +6,7 @@ mod commands;
 mod counters;
 mod deadlocks;
 mod doctor;
+mod formats;
 mod graphs;
 mod harmless;
 mod journals;

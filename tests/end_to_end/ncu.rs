@@ -30,6 +30,7 @@ fn the_result_goes_to_stdout_and_the_job_and_the_passes_to_stderr() {
       calls    1 on 2 ranks
       kernel   1 x ncclDevKernel_Reduce_standin
       passes   2
+      time     100ns for the range; the kernel's own time is not known
       gpu__time_duration.sum   100  unit
       sm__cycles_active.max    100  unit
       smsp__inst_executed.sum  100  unit

@@ -1,6 +1,5 @@
 //! Builds a report from a run directory, and judges whether it is a result.
 
-use std::collections::{BTreeMap, BTreeSet};
 use std::ops::RangeInclusive;
 use std::path::Path;
 
@@ -37,9 +36,12 @@ impl Report {
             let own = journal.ranges.iter().filter(|range| !range.flags.has(Flags::PASS));
             report.ranges.extend(own.map(|range| Range::new(journal, range)).map(note_if_empty));
         }
-        report.add_timings(run, &sharing(&journals));
+        report.note_sharing(&journals);
+        report.add_timings(run);
         let failed = report.add_readings(run, &journals);
         report.ranges.sort_by_key(|range| range.rank);
+        let (kernel_replay, sharing) = (profiles.iter().any(|(_, summary)| summary.kernel_replay), &report.sharing);
+        report.ranges.iter_mut().for_each(|range| range.judge(kernel_replay, sharing.contains(&range.rank)));
         report.summaries = readings::summaries(&report.ranges);
         let is_live = |journal: &Snapshot| journal.request != 0 && !journal.selectors.is_empty();
         if journals.iter().any(is_live) && !journals.iter().any(|journal| journal.chosen) {
@@ -57,7 +59,7 @@ impl Report {
                 report.warn(nobody_chosen(&manifest.ranks, &journals));
             }
             report.note_missing_ranks(&manifest);
-            report.kernel_replay = profiles.iter().any(|(_, summary)| summary.kernel_replay);
+            report.kernel_replay = kernel_replay;
             (report.command, report.job, report.stand_ins) = (Some(manifest.command), manifest.job, manifest.stand_ins);
         }
         Ok(report)
@@ -116,6 +118,7 @@ impl Report {
     /// Pairs what ncu measured with the ranges in the journal of the same process.
     fn add_profile(&mut self, profile: &Profile, summary: &Summary, marker: Marker) -> Result<()> {
         let (journals, mut results) = (self.read_journals(&profile.folder)?, profile.results()?);
+        self.note_sharing(&journals);
         let measured = |journal: &&Snapshot| results.iter().any(|result| result.pid == journal.origin.pid);
         let chosen = || journals.iter().filter(|journal| journal.chosen);
         if let Some(timeout) = &summary.stalled_after {
@@ -222,15 +225,6 @@ impl Report {
             if manifest.command != "run" { self.errors.push(message) } else { self.warn(message) }
         }
     }
-}
-
-/// The ranks that have the same GPU as another.
-fn sharing(journals: &[Snapshot]) -> BTreeSet<u32> {
-    let mut users = BTreeMap::<_, BTreeSet<_>>::new();
-    for journal in journals {
-        journal.gpu.map(|gpu| users.entry(gpu).or_default().insert(journal.identity.rank));
-    }
-    users.into_values().filter(|ranks| ranks.len() > 1).flatten().collect()
 }
 
 /// Under kernel replay, ncu ends the job inside the last kernel's launch, before the journal has it.

@@ -1,12 +1,14 @@
 //! A run's results. The field names are the keys of `--format json`, and so a public interface.
 
+use std::collections::BTreeSet;
 use std::path::PathBuf;
 
-use rangeshim_protocol::KernelName;
 use rangeshim_protocol::journal::{self, Flags, Liveness, RangeState, Snapshot, Subject};
+use rangeshim_protocol::{Call, KernelName};
 use serde::Serialize;
 use serde_json::Value;
 
+use super::judge::{Link, Rate};
 use super::timings::Timing;
 use crate::ncu::results::Metric;
 
@@ -33,6 +35,9 @@ pub struct Report {
     /// The warnings that the library has printed by itself.
     #[serde(skip)]
     pub said: Vec<String>,
+    /// The ranks that have the same GPU as another.
+    #[serde(skip)]
+    pub sharing: BTreeSet<u32>,
 }
 
 fn as_text<S: serde::Serializer>(path: &std::path::Path, serializer: S) -> Result<S::Ok, S::Error> {
@@ -76,6 +81,14 @@ pub struct Range {
     pub ncu_report: Option<String>,
     /// What a reader of its numbers must know.
     pub notes: Vec<String>,
+    pub flags: Vec<&'static str>,
+    /// The length of the profiler's range, and the kernel's own time if that is sound.
+    pub range_ns: Option<u64>,
+    pub kernel_ns: Option<u64>,
+    pub rates: Vec<Rate>,
+    pub link: Option<Link>,
+    #[serde(skip)]
+    pub call: Option<Call>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub counters: Option<Counters>,
 }
@@ -184,8 +197,27 @@ impl Range {
             passes: None,
             ncu_report: None,
             notes: notes.into_iter().filter(|(applies, _)| *applies).map(|(_, note)| note.into()).collect(),
+            flags: range.flags.has(Flags::FIRST_USE).then_some("first_use").into_iter().collect(),
+            range_ns: None,
+            kernel_ns: None,
+            rates: Vec::new(),
+            link: None,
+            call,
             counters: None,
         }
+    }
+
+    /// Its label, less what differs between occurrences and ranks.
+    pub fn subject(&self) -> &str {
+        self.label.rsplit_once(" #").map_or(&self.label, |(subject, _)| subject)
+    }
+
+    /// Its notes, and its flags in words. Flags that only counters have are among the notes already.
+    pub fn caveats(&self) -> impl Iterator<Item = &str> {
+        let own = |flag: &&&str| self.counters.as_ref().is_none_or(|counters| !counters.flags.contains(flag));
+        let flags =
+            self.flags.iter().filter(|_| !self.metrics.is_empty()).filter(own).map(|flag| super::judge::explain(flag));
+        self.notes.iter().map(String::as_str).chain(flags.map(|text| -> &str { text }))
     }
 
     /// The likeliest reason why it holds no kernel.

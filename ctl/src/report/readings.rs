@@ -9,15 +9,13 @@ use rangeshim_protocol::spelling::counted;
 use rangeshim_protocol::{Selection, metrics};
 use serde_json::Value;
 
+use super::judge;
 use super::model::{Counters, Range, Report, Spread, Summary};
 use crate::ncu::results::Metric;
 use crate::{rundir, tree};
 
 /// Passes disagree if the longest took twice the shortest, and longer by more than launches jitter.
 const JITTER_NS: u64 = 50_000;
-/// A kernel that takes longer than this latency and this bus bandwidth explain has mostly spun.
-const LATENCY_NS: f64 = 500_000.0;
-const BYTES_IN_A_NS: f64 = 10.0;
 
 pub fn files(run: &Path) -> Vec<PathBuf> {
     let entries = std::fs::read_dir(run.join(reading::FOLDER)).into_iter().flatten().flatten();
@@ -117,8 +115,6 @@ fn range_of(reading: &Reading) -> Range {
     let times: Vec<_> = reading.passes.iter().filter_map(|pass| pass.time_ns).collect();
     let (shortest, longest) = (times.iter().copied().min().unwrap_or(0), times.iter().copied().max().unwrap_or(0));
     let (first, last) = (super::render::time(shortest), super::render::time(longest));
-    let moved =
-        reading.range.call().map_or(1.0, |call| call.op.bus_factor(call.nranks).max(1.0)) * reading.bytes as f64;
     // Between several launches, the GPU may also compute, or wait for its own host.
     let is_one_launch = range.calls != 0 && range.launches == 1;
     let doubts = [
@@ -131,7 +127,7 @@ fn range_of(reading: &Reading) -> Range {
         ),
         (
             "waited",
-            is_one_launch && longest as f64 > LATENCY_NS + moved / BYTES_IN_A_NS,
+            is_one_launch && longest as f64 > judge::longest_ns(range.call, reading.bytes),
             format!(
                 "it took up to {last}, too long for its size: it waited for a peer or a slow link, and its counts include the spinning"
             ),
@@ -142,7 +138,6 @@ fn range_of(reading: &Reading) -> Range {
             "it holds several launches, so its time cannot tell whether one waited for a peer".into(),
         ),
         ("mixed_kernels", reading.mixed_kernels, "its passes did not all launch the same kernels".into()),
-        ("shared_gpu", reading.took_turns, "it shared its GPU with another rank".into()),
         (
             "incomplete",
             !reading.pending.is_empty(),
@@ -187,8 +182,7 @@ pub(super) fn summaries(ranges: &[Range]) -> Vec<Summary> {
     let mut groups = BTreeMap::<_, Vec<usize>>::new();
     for (at, range) in ranges.iter().enumerate() {
         let Some(counters) = range.counters.as_ref().filter(|counters| counters.missing.is_empty()) else { continue };
-        let subject = range.label.rsplit_once(" #").map_or("", |(subject, _)| subject);
-        groups.entry((range.rank, &counters.request, &counters.selector, subject)).or_default().push(at);
+        groups.entry((range.rank, &counters.request, &counters.selector, range.subject())).or_default().push(at);
     }
     let spread = |members: &[usize], metric: &Metric| {
         let all = members.iter().flat_map(|at| &ranges[*at].metrics).filter(|other| other.name == metric.name);

@@ -7,19 +7,20 @@ use comfy_table::CellAlignment;
 use rangeshim_protocol::spelling::counted;
 use serde_json::Value;
 
+use super::judge::Rate;
 use super::model::{Range, Report, Summary};
 use super::timings::{self, Bandwidth, Timing};
 use crate::output::{self, cell};
 
-const STAND_INS: &str = "This ran over CPU stand-ins for CUDA and NCCL. No GPU was used, and nothing was measured.";
+pub const STAND_INS: &str = "This ran over CPU stand-ins for CUDA and NCCL. No GPU was used, and nothing was measured.";
 
-const RANGE_TIME: &str = "Durations, per-second and percent-of-elapsed figures are over ncu's whole range, which can be \
+pub const RANGE_TIME: &str = "Durations, per-second and percent-of-elapsed figures are over ncu's whole range, which can be \
 100 times\nlonger than the collective in it. Counts include any time spent spinning for a peer.";
 
-const PASS_TIME: &str = "Each pass is another occurrence of the call. Durations, per-second and percent-of-elapsed figures \
+pub const PASS_TIME: &str = "Each pass is another occurrence of the call. Durations, per-second and percent-of-elapsed figures \
 are over\nCUPTI's whole range, which can be 100 times longer than the kernel time. Caches are not flushed.";
 
-const TIMES: &str = "Times are medians of GPU time, without each size's first use. Transfer is the time of the rank that \
+pub const TIMES: &str = "Times are medians of GPU time, without each size's first use. Transfer is the time of the rank that \
 came last.\nBandwidths are GB/s by the formulas of nccl-tests, over the time on the same line.";
 
 const TIMINGS_SHOWN: usize = 20;
@@ -85,7 +86,20 @@ fn range_text(range: &Range, with_metrics: bool) -> String {
     if let Some(passes) = range.passes {
         _ = writeln!(text, "  passes   {passes}{each}");
     }
-    for note in &range.notes {
+    match (range.range_ns.map(time), range.kernel_ns.map(time)) {
+        (Some(whole), Some(own)) if whole != own => {
+            _ = writeln!(text, "  time     {own} for the kernel, in a range of {whole}")
+        }
+        (Some(whole), None) => {
+            _ = writeln!(text, "  time     {whole} for the range; the kernel's own time is not known")
+        }
+        _ => {}
+    }
+    range.link.iter().for_each(|link| _ = writeln!(text, "  nvlink   {link}"));
+    for Rate { name, gb_s, over } in range.rates.iter().filter(|_| with_metrics) {
+        _ = writeln!(text, "  rate     {} GB/s of {name}, over the {over}", significant(*gb_s));
+    }
+    for note in range.caveats() {
         _ = writeln!(text, "  note     {note}");
     }
     if with_metrics && !range.metrics.is_empty() {
@@ -95,7 +109,7 @@ fn range_text(range: &Range, with_metrics: bool) -> String {
 }
 
 fn timing_text(timing: &Timing) -> String {
-    let rate = |rate: Option<f64>| cell(rate.map(|rate| format!("{rate:.2}")));
+    let rate = |rate: Option<f64>| cell(rate.map(significant));
     let mut text = format!("{}, on ranks {}\n", timing.label, timing.members);
     timing.kernels.iter().for_each(|name| _ = writeln!(text, "  kernel   {}", name.replace('\n', " ")));
     if let Some((rank, share)) = timing.late_rank.zip(timing.late_share) {
@@ -141,7 +155,16 @@ fn figures(rows: impl Iterator<Item = Vec<String>>) -> String {
     table.trim_fmt() + "\n"
 }
 
+/// With three digits that tell, however small it is.
+pub fn significant(number: f64) -> String {
+    let decimals = if number.is_normal() { (2.0 - number.abs().log10().floor()).clamp(0.0, 9.0) } else { 0.0 };
+    format!("{number:.*}", decimals as usize)
+}
+
 pub fn time(nanoseconds: u64) -> String {
+    if nanoseconds < 1000 {
+        return format!("{nanoseconds}ns");
+    }
     format!("{:.1?}", std::time::Duration::from_nanos(nanoseconds))
 }
 
@@ -154,7 +177,7 @@ fn bare(value: &Value) -> String {
 }
 
 /// With thousands separators, and with two decimals at most where those tell enough.
-fn readable(value: &Value) -> String {
+pub fn readable(value: &Value) -> String {
     let mut text = match value.as_f64().filter(|_| value.is_f64()) {
         Some(number) if number.abs() >= 0.1 => format!("{number:.2}"),
         _ if value.is_null() => "n/a".into(),
@@ -172,8 +195,7 @@ pub fn rows(report: &Report) -> Vec<Vec<String>> {
     for range in &report.ranges {
         let kernels: Vec<_> =
             range.kernels.iter().map(|kernel| format!("{} x {}", kernel.launches, kernel.name)).collect();
-        let notes: Vec<_> =
-            range.notes.iter().map(String::as_str).chain(report.stand_ins.then_some(STAND_INS)).collect();
+        let notes: Vec<_> = range.caveats().chain(report.stand_ins.then_some(STAND_INS)).collect();
         let common = [
             range.rank.to_string(),
             range.label.clone(),

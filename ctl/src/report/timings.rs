@@ -129,6 +129,10 @@ impl Joins {
             .copied()
             .filter(|joined| is_joinable(kind) && joined.ranks == kind.call.nranks)
     }
+
+    pub fn transfer_ns(&self, kind: &Kind, sequence: u64) -> Option<u64> {
+        self.get(kind, sequence).map(|joined| joined.shortest.0)
+    }
 }
 
 /// What the members of one communicator have timed of one kind of launch.
@@ -150,8 +154,7 @@ pub fn median<T: Ord + Copy>(values: impl Iterator<Item = T>) -> Option<T> {
 }
 
 impl Report {
-    /// `sharing` are the ranks that share a GPU with another.
-    pub(super) fn add_timings(&mut self, run: &Path, sharing: &BTreeSet<u32>) {
+    pub(super) fn add_timings(&mut self, run: &Path) {
         let files = files(run);
         let (joins, mut all) = (Joins::of(&files), BTreeMap::<Kind, Gathered>::new());
         for file in &files {
@@ -175,7 +178,7 @@ impl Report {
                 );
             }
         }
-        self.timings = all.into_iter().map(|(kind, gathered)| gathered.finish(&kind, sharing)).collect();
+        self.timings = all.into_iter().map(|(kind, gathered)| gathered.finish(&kind, &self.sharing)).collect();
         let spent =
             |timing: &Timing| timing.ranks.iter().map(|rank| rank.time_ns.saturating_mul(rank.samples as u64)).max();
         self.timings.sort_by_cached_key(|timing| (std::cmp::Reverse(spent(timing)), timing.ranks[0].rank));
@@ -222,18 +225,8 @@ impl Gathered {
             ("first_use", self.only_first_use),
             ("shared_gpu", self.comms.keys().any(|rank| sharing.contains(rank))),
         ];
-        let label = match kind.calls {
-            calls if kind.graph => format!("whole graph with {calls} x {} comm={}", call.op.name(), call.comm),
-            1 => call.to_string(),
-            calls if kind.mixed => format!("group of {calls} different calls with {call} in all"),
-            calls => format!("group of {calls} with {call} in all"),
-        };
         Timing {
-            label: if kind.graph && kind.mixed {
-                format!("whole graph with {} different calls", kind.calls)
-            } else {
-                label
-            },
+            label: label(&Kind { call, ..kind.clone() }),
             op: call.op.name(),
             size: call.size,
             dtype: call.dtype.map(|dtype| dtype.name()),
@@ -263,5 +256,15 @@ pub fn explain(flag: &str) -> &'static str {
         }
         "first_use" => "it was timed only once, and that may include waiting for NCCL's set-up",
         _ => "ranks took turns on one GPU, so these times say nothing of the links",
+    }
+}
+
+pub fn label(&Kind { call, calls, mixed, graph, .. }: &Kind) -> String {
+    match (graph, mixed) {
+        (true, true) => format!("whole graph with {calls} different calls"),
+        (true, false) => format!("whole graph with {calls} x {} comm={}", call.op.name(), call.comm),
+        _ if calls == 1 => call.to_string(),
+        (_, true) => format!("group of {calls} different calls with {call} in all"),
+        (_, false) => format!("group of {calls} with {call} in all"),
     }
 }

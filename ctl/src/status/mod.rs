@@ -17,7 +17,7 @@ use crate::cli::{self, Format};
 use crate::report::journals;
 use crate::{output, rundir, tree};
 
-pub fn command(arguments: &cli::Report) -> Result<ExitCode> {
+pub fn command(arguments: &cli::Status) -> Result<ExitCode> {
     let run = arguments.run.clone().map_or_else(rundir::latest, Ok)?;
     let status = Status::load(&latest_folder(&run)?, &rundir::live_tasks(&run))?;
     rundir::check_is_a_run(&run, !status.ranks.is_empty() || !status.unreadable.is_empty())?;

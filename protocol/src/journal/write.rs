@@ -5,7 +5,7 @@
 
 use std::sync::atomic::Ordering::{Relaxed, Release};
 
-use zerocopy::FromZeros;
+use zerocopy::{FromZeros, IntoBytes};
 
 use super::layout::{self, Journal, RangeRecord};
 use super::{Flags, Identity, Origin, Range, RangeState, Subject};
@@ -21,6 +21,11 @@ impl Journal {
     /// A blank journal on the heap.
     pub fn in_memory() -> Option<Box<Journal>> {
         Journal::new_box_zeroed().ok()
+    }
+
+    /// As they lie in a file.
+    pub fn bytes(&mut self) -> &[u8] {
+        self.as_mut_bytes()
     }
 
     /// Turns zeroed memory into a journal.

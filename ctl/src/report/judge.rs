@@ -1,0 +1,173 @@
+//! What a range's metrics mean: which time they belong to, which rates follow, and what casts doubt on them.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::fmt;
+
+use rangeshim_protocol::journal::Snapshot;
+use rangeshim_protocol::{Call, size};
+use serde::Serialize;
+
+use super::model::{Range, Report};
+use super::timings::median;
+
+/// A kernel that takes longer than this latency and this bus bandwidth explain has mostly spun.
+const LATENCY_NS: f64 = 500_000.0;
+const BYTES_IN_A_NS: f64 = 10.0;
+/// No GPU's clock is faster, so a kernel took at least its cycles at this rate.
+const CYCLES_IN_A_NS: f64 = 3.0;
+
+#[derive(Serialize)]
+pub struct Rate {
+    pub name: String,
+    pub gb_s: f64,
+    /// Its denominator.
+    pub over: &'static str,
+}
+
+/// A rank's bytes on NVLink.
+#[derive(Serialize)]
+pub struct Link {
+    sent_user_bytes: u64,
+    sent_overhead_bytes: u64,
+    /// What it would send if NCCL used a ring, and every neighbour were on NVLink.
+    ring_bytes: Option<u64>,
+    /// A peer that came first may have delivered more before counting began.
+    received_bytes: Option<u64>,
+}
+
+impl fmt::Display for Link {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let (user, overhead) = (size::format(self.sent_user_bytes), size::format(self.sent_overhead_bytes));
+        write!(f, "sent {user} of user data and {overhead} of protocol overhead")?;
+        self.ring_bytes.map_or(Ok(()), |ring| write!(f, "; assuming a ring, it should send {}", size::format(ring)))?;
+        self.received_bytes
+            .map_or(Ok(()), |bytes| write!(f, "; received {}, which may be incomplete", size::format(bytes)))
+    }
+}
+
+/// The time past which a launch of calls with so many bytes must have waited.
+pub fn longest_ns(call: Option<Call>, bytes: u64) -> f64 {
+    LATENCY_NS + call.map_or(1.0, |call| call.op.bus_factor(call.nranks).max(1.0)) * bytes as f64 / BYTES_IN_A_NS
+}
+
+pub fn explain(flag: &str) -> &'static str {
+    match flag {
+        "first_use" => "it is the first call of its kind, so it may include NCCL's set-up; use skip=",
+        "other_kernels" => "it holds other kernels than NCCL's, and its counts are of them all",
+        "waited" => "it was busy for too long for its size: it waited for a peer, and its counts include the spinning",
+        _ => "it ran on a GPU that another rank shares, whose traffic may be in its DRAM, L2 and link counts",
+    }
+}
+
+impl Report {
+    pub(super) fn note_sharing(&mut self, journals: &[Snapshot]) {
+        let mut users = BTreeMap::<_, BTreeSet<_>>::new();
+        for journal in journals {
+            journal.gpu.map(|gpu| users.entry(gpu).or_default().insert(journal.identity.rank));
+        }
+        self.sharing.extend(users.into_values().filter(|ranks| ranks.len() > 1).flatten());
+    }
+}
+
+impl Range {
+    fn metric(&self, name: &str) -> Option<f64> {
+        self.metrics.iter().find(|metric| metric.name == name)?.value.as_f64()
+    }
+
+    pub(super) fn judge(&mut self, kernel_replay: bool, shares_its_gpu: bool) {
+        let lone_call = self.call.filter(|_| self.calls == 1 && self.launches == 1 && !self.graph);
+        let spun = |call: Call| {
+            Some(self.metric("sm__cycles_active.max")? / CYCLES_IN_A_NS > longest_ns(Some(call), call.size?))
+        };
+        let doubts = [
+            (
+                "other_kernels",
+                self.call.is_some() && self.kernels.iter().any(|kernel| !kernel.name.starts_with("nccl")),
+            ),
+            ("waited", self.counters.is_none() && lone_call.and_then(spun) == Some(true)),
+            ("shared_gpu", shares_its_gpu),
+        ];
+        self.flags.extend(doubts.into_iter().filter(|(_, holds)| *holds).map(|(flag, _)| flag));
+        self.flags.extend(self.counters.iter().flat_map(|counters| &counters.flags));
+
+        self.range_ns = self.metric("gpu__time_duration.sum").map(|time| time as u64);
+        // Under app-range only cycles are known, and not the clock that they ran at.
+        let steady = self.launches == 1 && !self.flags.iter().any(|flag| ["waited", "passes_disagree"].contains(flag));
+        self.kernel_ns = match &self.counters {
+            Some(counters) => median(counters.pass_times_ns.iter().flatten().copied()).filter(|_| steady),
+            None => self.range_ns.filter(|_| kernel_replay),
+        };
+        if let Some(time) = self.kernel_ns.filter(|time| *time != 0 && !shares_its_gpu) {
+            let totals = self.metrics.iter().filter(|metric| metric.unit == "byte" && metric.name.ends_with(".sum"));
+            let rate = |name: &String, bytes: f64| Rate {
+                name: name.clone(),
+                gb_s: bytes / time as f64,
+                over: "kernel's own time",
+            };
+            self.rates = totals.filter_map(|metric| Some(rate(&metric.name, metric.value.as_f64()?))).collect();
+        }
+        let sent = self.metric("nvltx__bytes.sum").zip(self.metric("nvltx__bytes_data_user.sum"));
+        // In a rooted operation the share of a rank depends on its place in the ring.
+        let ring = |call: Call| {
+            Some((call.size? as f64 * call.op.bus_factor(call.nranks)) as u64).filter(|_| call.op.waits_for_all())
+        };
+        self.link = sent.map(|(all, user)| Link {
+            sent_user_bytes: user as u64,
+            sent_overhead_bytes: (all - user) as u64,
+            ring_bytes: lone_call.and_then(ring),
+            received_bytes: self.metric("nvlrx__bytes.sum").map(|bytes| bytes as u64),
+        });
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use rangeshim_protocol::Op;
+    use rangeshim_protocol::journal::{self, Kernel, Liveness, Subject};
+    use serde_json::json;
+
+    use super::*;
+    use crate::ncu::results::Metric;
+
+    fn judged(kernel: &str, cycles: u64, kernel_replay: bool, shares: bool) -> Range {
+        let call = Call { op: Op::AllReduce, size: Some(4 << 20), dtype: None, comm: 0, nranks: 4, peer: None };
+        let kernels = vec![Kernel { name: kernel.into(), launches: 1 }];
+        let recorded =
+            journal::Range { calls: 1, launches: 1, kernels, ..journal::Range::new(Subject::Call(call), 0, 0, 0) };
+        let mut range = Range::of_rank(0, Liveness::Exited, &recorded);
+        let metrics = [
+            ("gpu__time_duration.sum", 1 << 20, "ns"),
+            ("sm__cycles_active.max", cycles, "cycle"),
+            ("nvltx__bytes.sum", 7 << 20, "byte"),
+            ("nvltx__bytes_data_user.sum", 6 << 20, "byte"),
+            ("nvlrx__bytes.sum", 5 << 20, "byte"),
+        ];
+        range.metrics = metrics
+            .map(|(name, value, unit)| Metric { name: name.into(), value: json!(value), unit: unit.into() })
+            .into();
+        range.judge(kernel_replay, shares);
+        range
+    }
+
+    #[test]
+    fn link_bytes_stand_beside_what_a_ring_would_send() {
+        let expected = "sent 6MiB of user data and 1MiB of protocol overhead; assuming a ring, it should send 6MiB; \
+                        received 5MiB, which may be incomplete";
+        assert_eq!(judged("ncclDevKernel", 9, false, false).link.unwrap().to_string(), expected);
+    }
+
+    #[test]
+    fn rates_need_the_kernels_own_time_and_a_gpu_of_its_own() {
+        assert_eq!(judged("ncclDevKernel", 9, true, false).rates[0].gb_s, 7.0);
+        assert!(
+            judged("ncclDevKernel", 9, false, false).rates.is_empty()
+                && judged("ncclDevKernel", 9, true, true).rates.is_empty()
+        );
+    }
+
+    #[test]
+    fn each_doubt_has_its_flag() {
+        assert_eq!(judged("ncclDevKernel", 300_000, false, false).flags, [""; 0]);
+        assert_eq!(judged("gemm", 128_000_000, false, true).flags, ["other_kernels", "waited", "shared_gpu"]);
+    }
+}

@@ -1,0 +1,105 @@
+//! `cargo bench --bench scale`: how `report` and `status` fare on the generated run directories of
+//! 1,000 and of 10,000 ranks. It needs no GPU, and 3 GB under `target/`.
+
+use std::fs;
+use std::path::Path;
+use std::process::{Command, ExitCode, Stdio};
+use std::time::Instant;
+
+use rangeshim_protocol::journal::{Identity, Journal, Origin};
+use rangeshim_protocol::times::{self, Header, Kind, Sample};
+use rangeshim_protocol::{Call, Dtype, Op};
+
+const MOST_SECONDS: f64 = 10.0;
+const MOST_MIB: i64 = 1024;
+const MOST_RATIO: f64 = 12.0;
+
+/// Each rank's calls, which fill its ring, and how many of them it has timed.
+const CALLS: u64 = 1500;
+const TIMED: u64 = 240;
+
+/// A rank of a job with tensor parallelism over 8 ranks, and data parallelism over the rest.
+fn write_rank(run: &Path, rank: u32, world: u32) -> std::io::Result<()> {
+    let mut journal = Journal::in_memory().ok_or(std::io::ErrorKind::OutOfMemory)?;
+    let (host, mut lines) = (format!("node{}", rank / 8), Vec::new());
+    journal.begin(&Origin { host: host.clone(), pid: rank, program: "python".into(), started: 1, original: None });
+    journal
+        .set_identity(&Identity { rank, local_rank: rank % 8, world_size: Some(world), source: "RANK".into() }, true);
+    journal.set_gpu(u128::from(rank) + 1);
+    let comms =
+        [(1, world, rank), (1000 + u64::from(rank / 8), 8, rank % 8), (2 + u64::from(rank % 8), world / 8, rank / 8)];
+    for (index, (id, nranks, place)) in (0..).zip(comms) {
+        journal.add_comm(index, id);
+        journal.set_comm_shape(index, nranks, place);
+    }
+    times::append(&Header { format: times::FORMAT, host, pid: rank, rank, began: 1 }, &mut lines);
+    for number in 0..CALLS {
+        let (kind, comm) = (number % 12, number as usize % 3);
+        let (op, (comm_id, nranks, _)) = ([Op::AllGather, Op::AllReduce, Op::ReduceScatter][comm], comms[comm]);
+        let call = Call {
+            op,
+            size: Some(1 << (16 + kind)),
+            dtype: Dtype::from_nccl(9),
+            comm: comm as u32,
+            nranks,
+            peer: None,
+        };
+        journal.tally(&call);
+        journal.log_call(&call, number / 3);
+        if number == kind {
+            times::append(
+                &Kind { call, comm_id, calls: 1, mixed: false, graph: false, kernel: "ncclDevKernel".into() },
+                &mut lines,
+            );
+        }
+        if number < TIMED {
+            let waited = if rank == 7 { 0 } else { 300_000 + u64::from(rank) };
+            times::append(
+                &Sample(kind as u32, number / 3, number as i64 * 9_000_000, (2000 << kind) + waited),
+                &mut lines,
+            );
+        }
+    }
+    fs::write(run.join(format!("{rank}.journal")), journal.bytes())?;
+    fs::write(run.join(times::FOLDER).join(format!("{rank}.{}", times::EXTENSION)), lines)
+}
+
+/// The seconds and the peak MiB of one command.
+fn measure(arguments: &[&str], run: &Path) -> std::io::Result<(f64, i64)> {
+    let start = Instant::now();
+    let mut command = Command::new(env!("CARGO_BIN_EXE_rangeshim"));
+    let pid = command.args(arguments).arg(run).stdout(Stdio::null()).spawn()?.id();
+    // SAFETY: `rusage` is plain data, and both it and `status` are valid to write.
+    let (status, usage) = unsafe {
+        let (mut status, mut usage) = (-1, std::mem::zeroed());
+        libc::wait4(pid as i32, &mut status, 0, &mut usage);
+        (status, usage)
+    };
+    assert_eq!(status, 0, "rangeshim {arguments:?} failed");
+    Ok((start.elapsed().as_secs_f64(), usage.ru_maxrss >> 10))
+}
+
+fn main() -> std::io::Result<ExitCode> {
+    let generate = |world: u32| {
+        let run = tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR"))?;
+        fs::create_dir(run.path().join(times::FOLDER))?;
+        (0..world).try_for_each(|rank| write_rank(run.path(), rank, world)).map(|()| run)
+    };
+    let (runs, mut met) = ([generate(1000)?, generate(10_000)?], true);
+    println!("{:24}{:>14}{:>14}{:>8}{:>10}", "best of 3", "1,000 ranks", "10,000 ranks", "ratio", "peak");
+    for arguments in [&["status"][..], &["report"], &["report", "--format", "json"], &["report", "--format", "html"]] {
+        let mut best = [(f64::MAX, 0); 2];
+        for (at, run) in runs.iter().enumerate().cycle().take(6) {
+            let (seconds, peak) = measure(arguments, run.path())?;
+            best[at] = (best[at].0.min(seconds), best[at].1.max(peak));
+        }
+        let [(small, _), (large, peak)] = best;
+        println!("{:24}{small:>12.2} s{large:>12.2} s{:>8.1}{peak:>6} MiB", arguments.join(" "), large / small);
+        met &= large < MOST_SECONDS && peak < MOST_MIB && large / small <= MOST_RATIO;
+    }
+    println!(
+        "The goal of under {MOST_SECONDS} s, under {MOST_MIB} MiB and a ratio of {MOST_RATIO} at most is {}.",
+        if met { "met" } else { "MISSED" }
+    );
+    Ok(if met { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+}
