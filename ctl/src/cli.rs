@@ -28,6 +28,8 @@ pub enum Command {
     Ncu(Ncu),
     /// Collect hardware counters for the selection in one launch, without ncu
     Counters(Counters),
+    /// Trace a short window with Nsight Systems, and let the job run on
+    Nsys(Nsys),
     /// Only preload the library: for a profiler line of your own, or to time collectives
     Run(Run),
     /// Show the job's collectives, each with a selector to paste
@@ -77,7 +79,7 @@ pub struct Choice {
     /// say which matches get a range.
     #[arg(long, value_name = "SELECTOR")]
     pub select: Vec<Selection>,
-    /// Which ranks: 0, 1,4-6, all or local:0 [default: 0]
+    /// Which ranks: 0, 1,4-6, all or local:0 [default: 0; all for nsys and --time]
     #[arg(long, value_name = "LIST", allow_negative_numbers = true)]
     pub ranks: Option<Ranks>,
     /// What marks a range: profiler, nvtx, both or none [default: both]
@@ -114,7 +116,7 @@ pub struct Start {
     #[arg(long)]
     pub dry_run: bool,
     /// End the job when no rank has progressed for this long: 90, 2s, 5m, or 0 for never [default:
-    /// 10m for ncu and list, never for run and counters]
+    /// 10m for ncu and list, otherwise never]
     #[arg(long, value_name = "TIME", value_parser = duration::parse)]
     pub stall_timeout: Option<Duration>,
     /// The job's program and arguments. No shell reads them
@@ -184,6 +186,32 @@ pub struct Counters {
     /// End the job once the result is complete
     #[arg(long)]
     pub stop_after: bool,
+    #[command(flatten)]
+    pub nodes: Nodes,
+    /// The form of the result
+    #[arg(long, value_enum, default_value_t, ignore_case = true)]
+    pub format: Format,
+}
+
+#[derive(Args)]
+pub struct Nsys {
+    #[command(flatten)]
+    pub launch: Launch,
+    /// Also sample the GPUs' metrics, which needs permission to read counters
+    #[arg(long)]
+    pub gpu_metrics: bool,
+    /// Run the job plain and under each costly feature of nsys in turn, and print what each costs
+    #[arg(long, conflicts_with = "stop_after")]
+    pub overhead: bool,
+    /// End the job once the report is saved
+    #[arg(long)]
+    pub stop_after: bool,
+    /// Which nsys to use [default: from PATH, CUDA_HOME or the usual folders]
+    #[arg(long, value_name = "PATH")]
+    pub nsys: Option<PathBuf>,
+    /// One more argument for nsys, as in --nsys-arg=--trace=cuda,nvtx,osrt. May be repeated
+    #[arg(long, value_name = "ARGUMENT", allow_hyphen_values = true)]
+    pub nsys_arg: Vec<String>,
     #[command(flatten)]
     pub nodes: Nodes,
     /// The form of the result

@@ -1,5 +1,6 @@
 //! The `rangeshim` command. It embeds the library, starts jobs under it, and reads what they left.
 
+mod attend;
 mod cli;
 mod counters;
 mod demo;
@@ -10,6 +11,7 @@ mod launcher;
 mod list;
 mod ncu;
 mod nodes;
+mod nsys;
 mod output;
 mod pace;
 mod policy;
@@ -33,6 +35,7 @@ fn main() -> ExitCode {
     let outcome = match cli::Cli::parse().command {
         Command::Ncu(arguments) => ncu::command(&arguments),
         Command::Counters(arguments) => counters::command(&arguments),
+        Command::Nsys(arguments) => nsys::command(&arguments),
         Command::Run(arguments) => run::command(&arguments),
         Command::Report(arguments) => report::command(&arguments),
         Command::List(arguments) => list::command(&arguments),

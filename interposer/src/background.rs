@@ -23,7 +23,7 @@ pub fn start(process: &'static Process) {
     }
     // Reading a variable on another thread could meet the job's `setenv`, so these read theirs now.
     log::debug(format_args!("starting the background thread"));
-    markers::under_ncu();
+    _ = (markers::under_ncu(), markers::nsys_captures_by_nvtx());
     // With signals blocked, so that the job's handlers never run on our thread.
     let thread = std::thread::Builder::new().name("rangeshim".into());
     if let Err(error) = log::without_signals(|| thread.spawn(move || guard::contain(|| run(process)))) {

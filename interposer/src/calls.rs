@@ -81,8 +81,11 @@ pub fn count(comm: &Comm, call: Call, stream: Stream, thread: &Thread) {
         rank.journal().log_call(&call, sequence);
     }
     rank.streams.note(place);
-    let plan = rank.plan();
-    if !plan.sees(&call, sequence, thread.add_calls(rank.slot, 1)) {
+    let (plan, is_first) = (rank.plan(), thread.add_calls(rank.slot, 1));
+    if plan.labels_launches && is_first {
+        thread.first_call.set(Some((call, sequence)));
+    }
+    if !plan.sees(&call, sequence, is_first) {
         return;
     }
     if plan.policy.time {

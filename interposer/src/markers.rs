@@ -4,6 +4,7 @@ use once_cell::race::OnceBool;
 use rangeshim_protocol::{Marker, Policy, vars};
 
 use crate::driver::{Context, Driver, Failure};
+use crate::guard;
 use crate::thread::{Thread, ThreadId};
 
 /// The outer NVTX range, which `--nvtx-include rangeshim/` selects.
@@ -16,12 +17,34 @@ pub fn under_ncu() -> bool {
     ANSWER.get_or_init(|| signs.into_iter().find_map(vars::get).is_some())
 }
 
-/// Whether a policy's markers wait for the GPU. NVTX ranges do under Nsight Compute; under any other
-/// tool, waiting would only disturb the timeline.
+/// Whether a policy's markers wait for the GPU. NVTX ranges do under Nsight Compute, and where they
+/// open and close a window of Nsight Systems; otherwise waiting would only disturb the timeline.
 pub fn synchronise(policy: &Policy) -> bool {
+    let by_nvtx = || policy.marker.uses_nvtx() && (under_ncu() || nsys_captures_by_nvtx());
     !policy.select.is_empty()
         && !policy.time
-        && (policy.marker.uses_profiler() || !policy.metrics.is_empty() || (policy.marker.uses_nvtx() && under_ncu()))
+        && (policy.marker.uses_profiler() || !policy.metrics.is_empty() || by_nvtx())
+}
+
+pub fn under_nsys() -> bool {
+    static ANSWER: OnceBool = OnceBool::new();
+    ANSWER.get_or_init(|| vars::get("NSYS_PROFILING_SESSION_ID").is_some())
+}
+
+/// Without this setting, nsys would not let ranges such as ours open its window.
+pub fn nsys_captures_by_nvtx() -> bool {
+    static ANSWER: OnceBool = OnceBool::new();
+    ANSWER
+        .get_or_init(|| under_nsys() && vars::get("NSYS_NVTX_PROFILER_REGISTER_ONLY").is_some_and(|value| value == "0"))
+}
+
+/// Runs `launch` inside an NVTX range that names its calls. nsys drops the labels that were pushed
+/// before its window opened, and those name only the first call anyway.
+pub fn name_launch<T>(label: Option<String>, launch: impl FnOnce() -> T) -> T {
+    let pushed = label.and_then(|label| guard::contain(|| nvtx::range_push!("{label}")));
+    let result = launch();
+    pushed.map(|_| guard::contain(|| nvtx::range_pop!()));
+    result
 }
 
 /// The markers of an open range.

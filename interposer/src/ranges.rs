@@ -13,7 +13,7 @@ use rangeshim_protocol::journal::{Flags, Range, Subject};
 use rangeshim_protocol::{Call, KernelName, Marker, vars};
 
 use crate::driver::{Context, Driver, Grid, Stream};
-use crate::markers::Markers;
+use crate::markers::{self, Markers};
 use crate::rank::Rank;
 use crate::schedule::{Cursor, Plan};
 use crate::thread::{Batch, Thread, ThreadId};
@@ -183,7 +183,8 @@ pub fn around(thread: &Thread, batch: Batch, flags: Flags, forward: impl FnOnce(
         });
     }
     siblings::hold_before(batch);
-    let result = quiet::pass_gate(thread, || timing::around(thread, batch, forward));
+    let label = engaged().find_map(|rank| guard::contain(|| launch_label(rank, thread, batch)).flatten());
+    let result = markers::name_launch(label, || quiet::pass_gate(thread, || timing::around(thread, batch, forward)));
     if result == nccl::IN_PROGRESS {
         nonblocking::expect();
     }
@@ -192,6 +193,16 @@ pub fn around(thread: &Thread, batch: Batch, flags: Flags, forward: impl FnOnce(
     }
     siblings::hold_after(batch);
     result
+}
+
+fn launch_label(rank: &Rank, thread: &Thread, batch: Batch) -> Option<String> {
+    rank.bracket.get().filter(|current| current.plan.labels_launches)?.open?;
+    let (others, (call, sequence)) = (batch.calls_of(rank, thread).checked_sub(1)?, thread.first_call.get()?);
+    Some(if others == 0 {
+        format!("{call} seq={sequence}")
+    } else {
+        format!("{call} seq={sequence} and {others} more")
+    })
 }
 
 /// Opens the range that this thread has picked, if it has, and counts `calls` into the open one.

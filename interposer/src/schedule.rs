@@ -15,6 +15,8 @@ pub struct Plan {
     pub cursors: Vec<Cursor>,
     /// Whether its markers wait for the GPU.
     pub synchronises: bool,
+    /// Whether each launch inside a range gets a label of its own.
+    pub labels_launches: bool,
     /// Whether each range is a pass of counters.
     pub collects: bool,
     /// By a communicator's index, the sequence number from which its collectives count; see `live`.
@@ -42,6 +44,7 @@ impl Plan {
             policy,
             cursors,
             synchronises,
+            labels_launches: policy.marker.uses_nvtx() && !collects && markers::under_nsys(),
             collects,
             starts,
             begun,

@@ -2,6 +2,8 @@
 
 use std::cell::Cell;
 
+use rangeshim_protocol::Call;
+
 use crate::process::{MAX_RANKS, Process};
 use crate::rank::Rank;
 
@@ -19,6 +21,8 @@ pub struct Thread {
     pub before_first_launch: Cell<bool>,
     /// Whether its waiting calls are known to `timing`.
     pub times: Cell<bool>,
+    /// The first of its waiting calls and that one's sequence number, where launches get labels.
+    pub first_call: Cell<Option<(Call, u64)>>,
     /// Open `ncclGroupStart` calls. NCCL keeps this per thread too.
     pub group_depth: Cell<u32>,
     /// A bit for each of the process's ranks with calls that NCCL has not launched yet.
@@ -40,6 +44,7 @@ thread_local! {
             launching: Cell::new(Batch { slots: 0, has_calls: false }),
             before_first_launch: Cell::new(false),
             times: Cell::new(false),
+            first_call: Cell::new(None),
             group_depth: Cell::new(0),
             waiting: Cell::new(0),
             calls: [const { Cell::new(0) }; MAX_RANKS],

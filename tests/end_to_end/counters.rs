@@ -132,7 +132,7 @@ fn the_result_comes_while_the_job_runs_on_unless_it_is_to_stop() {
     let sandbox = with_cupti();
     let line = format!("counters --cupti lib64 --select reduce {TWO}");
     let running = sandbox.start(&mut sandbox.rangeshim_command(&format!("{line} -- JOB reduce*2 await:go 0/exit:7")));
-    running.wait_for("the job runs on");
+    running.wait_for("and the job runs on");
     assert!(running.printed().contains("lts__t_bytes.sum") && cupti_calls(&sandbox, 0).ends_with("disable"));
     std::fs::write(sandbox.path("go"), "").unwrap();
     assert_eq!(running.wait().code, 7);

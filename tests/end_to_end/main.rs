@@ -18,6 +18,7 @@ mod loader;
 mod mishaps;
 mod ncu;
 mod nodes;
+mod nsys;
 mod outside;
 mod ranges;
 mod ranks;

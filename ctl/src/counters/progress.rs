@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 use rangeshim_protocol::Ranks;
 use rangeshim_protocol::reading::{Reading, State};
 
+use crate::attend::Errand;
 use crate::output;
 use crate::pace::Pace;
 use crate::report::{journals, readings};
@@ -32,21 +33,6 @@ impl Progress {
     pub fn new(run: &Path) -> Progress {
         let (ended, said, finished) = Default::default();
         Progress { run: run.into(), pace: Pace::default(), ended, said, finished, remind_at: None }
-    }
-
-    /// Call this often. It prints what is new, and says when no chosen rank has more to collect.
-    pub fn is_complete(&mut self) -> bool {
-        let mut pace = self.pace;
-        let complete = pace.look(|| {
-            let news = self.read();
-            if news {
-                self.remind_at = Some(Instant::now() + REMINDER);
-            }
-            let remind = self.remind_at.take_if(|when| *when < Instant::now()).is_some();
-            (news || remind) && self.all_have_finished(remind)
-        });
-        self.pace = pace;
-        complete
     }
 
     /// Says whether another rank has finished.
@@ -93,5 +79,22 @@ impl Progress {
             ));
         }
         read.is_ok() && awaited == 0
+    }
+}
+
+impl Errand for Progress {
+    /// It prints what is new, and says when no chosen rank has more to collect.
+    fn is_complete(&mut self) -> bool {
+        let mut pace = self.pace;
+        let complete = pace.look(|| {
+            let news = self.read();
+            if news {
+                self.remind_at = Some(Instant::now() + REMINDER);
+            }
+            let remind = self.remind_at.take_if(|when| *when < Instant::now()).is_some();
+            (news || remind) && self.all_have_finished(remind)
+        });
+        self.pace = pace;
+        complete
     }
 }

@@ -13,7 +13,8 @@ use serde::Serialize;
 use crate::cli::{self, Format};
 use crate::demo::machine;
 use crate::ncu::tool::Ncu;
-use crate::{embedded, output, supervise, tools};
+use crate::nsys::tool::Nsys;
+use crate::{embedded, output, supervise};
 
 /// The field names are the keys of `--format json`.
 #[derive(Serialize)]
@@ -113,17 +114,12 @@ fn library() -> Result<String> {
 }
 
 fn nsys(given: Option<&Path>) -> Check {
-    let version = |path: &Path| {
-        let printed = Command::new(path).arg("--version").stdin(Stdio::null()).output().ok()?.stdout;
-        let printed = String::from_utf8_lossy(&printed);
-        Some(format!("{} at {}", printed.split_once("Nsight Systems version ")?.1.trim(), path.display()))
-    };
-    match (given, given.map_or_else(|| tools::copies_of("nsys").find_map(|path| version(&path)), version)) {
-        (_, Some(found)) => Check::new("nsys", Status::Ok, found),
-        (Some(path), None) => Check::new("nsys", Status::Failed, format!("{} is not Nsight Systems", path.display()))
-            .fix("name the program `nsys` itself"),
-        (None, None) => Check::new("nsys", Status::Warning, "not found; only timelines need it")
-            .fix("install Nsight Systems, or name it with --nsys PATH"),
+    match Nsys::find(given) {
+        Ok(Nsys { path, version }) => Check::new("nsys", Status::Ok, format!("{version} at {}", path.display())),
+        Err(error) if given.is_some() => {
+            Check::new("nsys", Status::Failed, error).fix("name the program `nsys` or its folder")
+        }
+        Err(error) => Check::new("nsys", Status::Warning, error).fix("only `rangeshim nsys` needs it"),
     }
 }
 

@@ -1,5 +1,6 @@
 //! Builds a report from a run directory, and judges whether it is a result.
 
+use std::collections::BTreeSet;
 use std::ops::RangeInclusive;
 use std::path::Path;
 
@@ -13,6 +14,7 @@ use super::{journals, readings};
 use crate::ncu::advice;
 use crate::ncu::profile::{Profile, Summary};
 use crate::ncu::results::Measured;
+use crate::nsys;
 use crate::rundir::{self, Manifest};
 
 pub const NO_NCCL: &str = "no process of the job made an NCCL communicator. It may have ended before that, have one rank, \
@@ -50,7 +52,10 @@ impl Report {
         }
         if let Some(manifest) = manifest {
             let nobody = !journals.iter().any(|journal| journal.chosen);
-            if manifest.command == "counters" {
+            if manifest.command == "nsys" {
+                report.add_nsys_reports(&journals);
+            }
+            if ["counters", "nsys"].contains(&manifest.command.as_str()) {
                 nobody.then(|| report.errors.push(nobody_chosen(&manifest.ranks, &journals)));
                 // A rank that has failed says why, and gives no other selector its turn.
                 let unread = |journal: &&Snapshot| journal.chosen && !failed.contains(&journal.identity.rank);
@@ -200,6 +205,25 @@ impl Report {
             self.ranges.push(range);
         }
         Ok(())
+    }
+
+    fn add_nsys_reports(&mut self, journals: &[Snapshot]) {
+        let [reports, streams] = [nsys::REPORT, nsys::STREAM].map(|extension| nsys::files(&self.run, extension));
+        self.nsys_reports = reports.iter().map(|path| path.display().to_string()).collect();
+        let hosts: BTreeSet<_> = journals.iter().filter(|it| it.ranges_made != 0).map(|it| &it.origin.host).collect();
+        for host in hosts.into_iter().filter(|host| !reports.iter().any(|path| nsys::is_of(path, host))) {
+            self.errors.push(match streams.iter().find(|path| nsys::is_of(path, host)) {
+                Some(stream) => format!(
+                    "nsys on {host} could not make a report of {}. QdstrmImporter, from a whole Nsight Systems of the same \
+                     version, can",
+                    stream.display()
+                ),
+                None => format!(
+                    "nsys has written no report on {host}, although the window opened. Its messages may say why; it does not \
+                     follow a process that was forked with no exec"
+                ),
+            });
+        }
     }
 
     fn fail_for_selectors_without_a_range(&mut self, journal: &Snapshot) {

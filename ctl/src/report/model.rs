@@ -28,6 +28,8 @@ pub struct Report {
     pub summaries: Vec<Summary>,
     /// Those that took most time first.
     pub timings: Vec<Timing>,
+    /// The paths of Nsight Systems' reports: one for each node or task with a chosen rank.
+    pub nsys_reports: Vec<String>,
     pub ranks: Vec<Rank>,
     pub warnings: Vec<String>,
     /// Why the run is not the result that was asked for.

@@ -58,6 +58,9 @@ pub fn text(report: &Report) -> String {
     if !files.is_empty() {
         parts.push(files.iter().map(|file| format!("Nsight Compute report: {file}\n")).collect());
     }
+    if !report.nsys_reports.is_empty() {
+        parts.push(report.nsys_reports.iter().map(|file| format!("Nsight Systems report: {file}\n")).collect());
+    }
     output::plain(&parts.join("\n"))
 }
 

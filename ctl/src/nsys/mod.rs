@@ -1,0 +1,185 @@
+//! `rangeshim nsys`: a short window of Nsight Systems, in a job that runs on.
+
+mod overhead;
+pub mod tool;
+
+use std::ffi::OsString;
+use std::path::{Path, PathBuf};
+use std::process::ExitCode;
+use std::time::{Duration, Instant};
+
+use anyhow::{Result, bail, ensure};
+use rangeshim_protocol::journal::RangeState;
+use rangeshim_protocol::{Marker, Metrics, Overrides, Policy, Ranks, Switch, vars};
+
+use self::tool::Nsys;
+use crate::attend::{Attendant, Errand};
+use crate::job::Job;
+use crate::launcher::{self, Role};
+use crate::pace::Pace;
+use crate::report::journals;
+use crate::rundir::{self, Manifest, RunDir};
+use crate::{cli, reach};
+
+/// In a run directory, the reports of all nodes.
+const FOLDER: &str = "nsys";
+pub const REPORT: &str = "nsys-rep";
+pub const STREAM: &str = "qdstrm";
+
+/// nsys's options that we write.
+const RESERVED: [&str; 8] =
+    ["-o", "--output", "-c", "--capture-range", "--capture-range-end", "--kill", "-d", "--duration"];
+
+/// Our defaults, each with its other spelling.
+const LEAN: [[&str; 3]; 3] =
+    [["--trace", "-t", "cuda,nvtx"], ["--sample", "-s", "none"], ["--cpuctxsw", "--cpuctxsw", "none"]];
+
+pub fn command(arguments: &cli::Nsys) -> Result<ExitCode> {
+    let (start, mut policy) = (&arguments.launch.start, policy(arguments)?);
+    reach::check(&start.job)?;
+    let (job, nsys) = (Job::preloaded(&start.job)?, Nsys::find(arguments.nsys.as_deref())?);
+    let role = Attendant::role(start, &arguments.nodes, &policy)?;
+    ensure!(
+        !arguments.overhead || role == Role::Alone,
+        "--overhead launches the job many times, and so works on one node only"
+    );
+    let manifest = Manifest::new(if arguments.overhead { "nsys-overhead" } else { "nsys" }, &start.job, &policy);
+    if start.dry_run {
+        let (launch, run) =
+            (Launch { nsys, job, arguments, policy }, RunDir::planned(start.out.as_deref(), &manifest)?);
+        let jobs = if arguments.overhead { overhead::jobs(&launch, &run) } else { vec![launch.window(&run)] };
+        return jobs.iter().try_for_each(Job::print).map(|()| ExitCode::SUCCESS);
+    }
+    let attendant = Attendant::new(start, role, &manifest, &job, &mut policy)?;
+    let (launch, run) = (Launch { nsys, job, arguments, policy }, attendant.run.path.clone());
+    if arguments.overhead {
+        return overhead::measure(&launch, &attendant.supervisor, &run);
+    }
+    std::fs::create_dir_all(run.join(FOLDER))?;
+    let window = Window { nsys: &launch.nsys, run: &run, pace: Pace::default(), seen: None };
+    attendant.attend(launch.window(&run).command(), window, arguments.stop_after, arguments.format)
+}
+
+fn policy(arguments: &cli::Nsys) -> Result<Policy> {
+    let flags = Overrides { metrics: Some(Metrics::default()), time: Some(Switch(false)), ..Overrides::default() };
+    let policy = arguments.launch.policy_over(Policy { ranks: Ranks::All, ..Policy::default() }, flags)?;
+    ensure!(
+        policy.marker != Marker::None,
+        "with the marker `none`, nsys would see no window; use profiler, nvtx or both"
+    );
+    ensure!(
+        matches!(policy.select.total_ranges(), Some(0 | 1)),
+        "nsys takes one window, so `{}` needs one selector with count=1; span= makes the window longer",
+        policy.select
+    );
+    if let Some(option) =
+        arguments.nsys_arg.iter().map(|argument| option_of(argument)).find(|option| RESERVED.contains(option))
+    {
+        bail!(
+            "--nsys-arg cannot give {option}: rangeshim sets the window and the report's place; see --select and --out"
+        );
+    }
+    Ok(policy)
+}
+
+fn option_of(argument: &str) -> &str {
+    argument.split(['=', ' ']).next().unwrap_or(argument)
+}
+
+/// The files of one kind that nsys has left in a run directory.
+pub fn files(run: &Path, extension: &str) -> Vec<PathBuf> {
+    let entries = std::fs::read_dir(run.join(FOLDER)).into_iter().flatten().flatten().map(|entry| entry.path());
+    let mut files: Vec<_> =
+        entries.filter(|path| rundir::is_a(path, extension) && path.metadata().is_ok_and(|it| it.len() != 0)).collect();
+    files.sort();
+    files
+}
+
+/// The start of the names of a host's files.
+pub fn prefix(host: &str) -> String {
+    // nsys would take what follows a dot for an extension.
+    format!("{}-", host.replace('.', "_"))
+}
+
+/// This task's report, less its extension.
+fn output(run: &Path) -> PathBuf {
+    let task = launcher::task_number().unwrap_or_else(std::process::id);
+    run.join(FOLDER).join(format!("{}{task}", prefix(&rundir::host())))
+}
+
+struct Launch<'a> {
+    nsys: Nsys,
+    job: Job,
+    arguments: &'a cli::Nsys,
+    policy: Policy,
+}
+
+impl Launch<'_> {
+    /// The job under nsys, with `flags` in place of those defaults that they name.
+    fn traced(&self, run: &Path, policy: &Policy, flags: &[&str]) -> Job {
+        let is_given = |names: &[&str]| flags.iter().any(|flag| names.contains(&option_of(flag)));
+        let defaults =
+            LEAN.iter().filter(|option| !is_given(&option[..2])).map(|[name, _, value]| format!("{name}={value}"));
+        // nsys expands macros that start with `%` in this path.
+        let report = format!("--output={}", output(run).to_string_lossy().replace('%', "%%"));
+        let words =
+            ["profile".into()].into_iter().chain(defaults).chain(flags.iter().map(ToString::to_string)).chain([report]);
+        let mut job = self.job.clone();
+        job.argv.splice(..0, [self.nsys.path.clone().into()].into_iter().chain(words.map(OsString::from)));
+        job.set_policy(policy).set(vars::DIR, run);
+        job
+    }
+
+    fn window(&self, run: &Path) -> Job {
+        // By default the end of a capture range ends the job.
+        let mut flags = vec!["--capture-range-end=stop", "--kill=none"];
+        flags.extend(match self.policy.marker.uses_profiler() {
+            true => &["--capture-range=cudaProfilerApi"][..],
+            false => {
+                &["--capture-range=nvtx", "--nvtx-capture=rangeshim", "--env-var=NSYS_NVTX_PROFILER_REGISTER_ONLY=0"]
+            }
+        });
+        flags.extend(self.arguments.gpu_metrics.then_some(GPU_METRICS));
+        flags.extend(self.arguments.nsys_arg.iter().map(String::as_str));
+        self.traced(run, &self.policy, &flags)
+    }
+}
+
+const GPU_METRICS: &str = "--gpu-metrics-devices=cuda-visible";
+
+/// Waits for the reports, which nsys writes as soon as the window has closed.
+struct Window<'a> {
+    nsys: &'a Nsys,
+    run: &'a Path,
+    pace: Pace,
+    /// The reports' sizes, and since when they have been so.
+    seen: Option<(Vec<u64>, Instant)>,
+}
+
+impl Errand for Window<'_> {
+    fn is_complete(&mut self) -> bool {
+        const SETTLED: Duration = Duration::from_secs(2);
+        let (run, seen) = (self.run, &mut self.seen);
+        self.pace.look(|| {
+            let reports = files(run, REPORT);
+            let sizes: Vec<_> = reports.iter().map(|path| path.metadata().map_or(0, |facts| facts.len())).collect();
+            seen.take_if(|(known, _)| *known != sizes);
+            let mut all = !sizes.is_empty() && seen.get_or_insert((sizes, Instant::now())).1.elapsed() > SETTLED;
+            let has_report = |host: &str| reports.iter().any(|path| is_of(path, host));
+            let mut check = |journal: rangeshim_protocol::journal::Snapshot| {
+                let closed = journal.ranges.iter().any(|range| range.state == RangeState::Closed);
+                all &= !journal.chosen || (closed && has_report(&journal.origin.host));
+            };
+            !reports.is_empty() && journals::each(run, &mut check).is_ok() && all
+        })
+    }
+
+    fn finish(&mut self) {
+        let stream = output(self.run).with_extension(STREAM);
+        stream.exists().then(|| self.nsys.import(&stream));
+    }
+}
+
+pub fn is_of(file: &Path, host: &str) -> bool {
+    file.file_name().is_some_and(|name| name.to_string_lossy().starts_with(&prefix(host)))
+}

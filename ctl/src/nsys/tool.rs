@@ -1,0 +1,51 @@
+//! Finds Nsight Systems.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
+
+use anyhow::{Context, Result};
+use rangeshim_protocol::toolkit;
+
+use crate::tools;
+
+pub struct Nsys {
+    pub path: PathBuf,
+    pub version: String,
+}
+
+fn entries(folder: &Path) -> impl Iterator<Item = PathBuf> + use<> {
+    fs::read_dir(folder).into_iter().flatten().flatten().map(|entry| entry.path())
+}
+
+impl Nsys {
+    /// The one given, or else the first on PATH, in a toolkit, or inside Nsight Compute.
+    pub fn find(given: Option<&Path>) -> Result<Nsys> {
+        if let Some(path) = given {
+            let inside = [path.join("nsys"), path.join("bin/nsys")].into_iter().find(|path| path.is_file());
+            return Nsys::open(inside.unwrap_or(path.into()))
+                .with_context(|| format!("{} is not Nsight Systems", path.display()));
+        }
+        let bundled = toolkit::folders().flat_map(|root| entries(&root.join("host"))).map(|folder| folder.join("nsys"));
+        tools::copies_of("nsys").chain(bundled).find_map(Nsys::open).context(
+            "no nsys was found on PATH, in CUDA_HOME, or under /usr/local and /opt. Install Nsight Systems, or name it with --nsys PATH",
+        )
+    }
+
+    fn open(path: PathBuf) -> Option<Nsys> {
+        let printed = Command::new(&path).arg("--version").stdin(Stdio::null()).output().ok()?.stdout;
+        Some(Nsys {
+            version: String::from_utf8_lossy(&printed).split_once("Nsight Systems version ")?.1.trim().into(),
+            path,
+        })
+    }
+
+    /// Some installations of nsys leave a `.qdstrm`, although they have the program that makes a report of it.
+    pub fn import(&self, stream: &Path) -> Option<()> {
+        let installation = self.path.canonicalize().ok()?.parent()?.parent()?.to_owned();
+        let importer =
+            entries(&installation).map(|folder| folder.join("QdstrmImporter")).find(|path| path.is_file())?;
+        let done = Command::new(importer).arg("--input-file").arg(stream).stdin(Stdio::null()).output().ok()?;
+        done.status.success().then(|| _ = fs::remove_file(stream))
+    }
+}

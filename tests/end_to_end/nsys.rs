@@ -1,0 +1,89 @@
+//! `rangeshim nsys`. The real one records NVTX with no GPU, so there the window is marked by that.
+
+use crate::support::{JOB, Sandbox, fixture};
+
+/// A program that answers as nsys does, and then runs the job and writes an output with this extension.
+fn imitation(sandbox: &Sandbox, extension: &str) {
+    let script = format!(
+        "#!/bin/bash\n[ $1 = --version ] && exec echo NVIDIA Nsight Systems version 2025.3\n\
+         until [[ $1 == --output=* ]]; do shift; done\necho . > ${{1#*=}}.{extension}; shift\n\
+         NSYS_PROFILING_SESSION_ID=1 exec \"$@\"\n"
+    );
+    // A file that this process has open for writing cannot be run by a thread that forks meanwhile.
+    sandbox.finish(sandbox.command("sh").args(["-c", "printf %s \"$0\" > nsys; chmod +x nsys", &script])).succeeded();
+}
+
+#[test]
+fn the_flags_are_lean_and_leave_the_job_running() {
+    let sandbox = Sandbox::new();
+    imitation(&sandbox, "none");
+    let line = |flags: &str| sandbox.rangeshim(&format!("nsys --nsys ./nsys --dry-run {flags} -- JOB"));
+    let usual = line("--select send").succeeded().out.replace('\'', "");
+    let lean = "--trace=cuda,nvtx --sample=none --cpuctxsw=none --capture-range-end=stop --kill=none --capture-range=cudaProfilerApi";
+    assert!(usual.contains(lean) && usual.contains("RANGESHIM_RANKS=all"), "{usual}");
+    let more = line("--select send --gpu-metrics --nsys-arg=--sample=process-tree").succeeded().out;
+    assert!(more.contains("--gpu-metrics-devices") && !more.contains("--sample=none"));
+    line("--select send,count=2").failed_with("span= makes the window longer");
+    line("--select send --nsys-arg=--kill=sigterm").failed_with("cannot give --kill");
+}
+
+#[test]
+fn each_launch_in_the_window_has_its_label_and_a_missing_report_is_a_failure() {
+    for (extension, cause) in
+        [("nsys-rep", None), ("qdstrm", Some("QdstrmImporter")), ("none", Some("has written no report"))]
+    {
+        let sandbox = Sandbox::new();
+        imitation(&sandbox, extension);
+        let done = sandbox
+            .rangeshim("nsys --nsys ./nsys --select reduce,span=2 -- JOB reduce ( gather scatter ) reduce gather");
+        assert_eq!(sandbox.labelled_timeline(1), "< < [ < Reduce > > > < Gather > < Reduce > ] Gather");
+        assert!(sandbox.trace(0).contains(&"push gather 8B float32 peer=0 comm=0 seq=1 and 1 more".into()));
+        match cause {
+            Some(cause) => _ = done.failed_with(cause),
+            None => assert!(done.succeeded().out.contains("Nsight Systems report: ")),
+        }
+    }
+}
+
+/// Two ranks that are programs of their own: nsys does not follow a bare fork.
+fn real(sandbox: &Sandbox, flags: &str, script: &str) -> std::process::Command {
+    let nsys = std::env::var("REAL_NSYS").expect("ci/nsys sets REAL_NSYS");
+    let mut command =
+        sandbox.rangeshim_command(&format!("nsys --nsys {nsys} --marker nvtx --format json {flags} -- bash -c"));
+    let rank = format!("{} {JOB} 2 {script}", fixture("rank").display());
+    command
+        .arg(format!("RANK=1 {rank} & RANK=0 {rank} && wait"))
+        .env_remove("NVTX_INJECTION64_PATH")
+        .env("TMPDIR", sandbox.path(""));
+    command
+}
+
+#[test]
+#[ignore = "needs Nsight Systems"]
+fn the_real_window_holds_both_ranks_labels_and_is_saved_while_the_job_runs_on() {
+    let sandbox = Sandbox::new();
+    let script = "reduce reduce sync sleep:300 gather sync sleep:300 reduce reduce await:go say:ended";
+    let running = sandbox.start(&mut real(&sandbox, "--select reduce,skip=1,span=2", script));
+    running.wait_for("and the job runs on");
+    std::fs::write(sandbox.path("go"), "").unwrap();
+    let done = running.wait().succeeded();
+    assert_eq!(done.err.matches("ended\n").count(), 2, "{}", done.err);
+    let export = format!("{} export --type json --output events.json", std::env::var("REAL_NSYS").unwrap());
+    sandbox.finish(sandbox.line(&export).arg(done.json()["nsys_reports"][0].as_str().unwrap())).succeeded();
+    let events = std::fs::read_to_string(sandbox.path("events.json")).unwrap();
+    let count = |label: &str| events.matches(&format!("float32 peer=0 comm=0 seq={label}")).count();
+    assert_eq!([count("0"), count("2"), count("4")], [0, 2, 0]);
+}
+
+#[test]
+#[ignore = "needs Nsight Systems"]
+fn the_real_cost_of_each_feature_is_measured() {
+    let sandbox = Sandbox::new();
+    let done =
+        sandbox.finish(&mut real(&sandbox, "--select allreduce,skip=5 --overhead", "paced:150")).succeeded().json();
+    let launches = done["launches"].as_array().unwrap();
+    assert!(launches.iter().take(4).map(|launch| &launch["name"]).eq(["plain", "no-tracing", "window", "whole-run"]));
+    let is_whole =
+        |launch: &serde_json::Value| ["start_up_s", "steps_ratio", "export_s"].iter().all(|key| launch[key].is_f64());
+    assert!(launches.len() == 9 && launches.iter().all(is_whole) && done["virtual_machine"].is_boolean(), "{done}");
+}
