@@ -14,21 +14,25 @@ const SHOWN: usize = 8;
 /// The latest collectives of all ranks, by communicator id and sequence number.
 #[derive(Default)]
 pub struct Comparison {
-    first_seen: HashMap<(u64, u64), (u32, Call)>,
+    first_seen: HashMap<u64, BTreeMap<u64, (u32, Call)>>,
     /// For each communicator, its earliest sequence number at which two ranks differ.
     mismatches: HashMap<u64, (u64, [(u32, Call); 2])>,
 }
 
 impl Comparison {
     pub fn add(&mut self, journal: &Snapshot) {
-        for recent in journal.recent.iter().filter(|recent| recent.call.op.is_collective()) {
-            let Some(comm) = journal.comms.get(recent.call.comm as usize) else { continue };
-            let this = (journal.identity.rank, recent.call);
-            let other = *self.first_seen.entry((comm.id, recent.sequence)).or_insert(this);
-            // Each rank numbers its communicators by itself.
-            let differs = Call { comm: other.1.comm, ..this.1 } != other.1;
-            if differs && self.mismatches.get(&comm.id).is_none_or(|(known, _)| recent.sequence < *known) {
-                self.mismatches.insert(comm.id, (recent.sequence, [other.min(this), other.max(this)]));
+        for (index, comm) in (0..).zip(&journal.comms) {
+            let first_seen = self.first_seen.entry(comm.id).or_default();
+            for recent in
+                journal.recent.iter().filter(|recent| recent.call.comm == index && recent.call.op.is_collective())
+            {
+                let this = (journal.identity.rank, recent.call);
+                let other = *first_seen.entry(recent.sequence).or_insert(this);
+                // Each rank numbers its communicators by itself.
+                let differs = Call { comm: other.1.comm, ..this.1 } != other.1;
+                if differs && self.mismatches.get(&comm.id).is_none_or(|(known, _)| recent.sequence < *known) {
+                    self.mismatches.insert(comm.id, (recent.sequence, [other.min(this), other.max(this)]));
+                }
             }
         }
     }
