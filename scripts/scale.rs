@@ -48,7 +48,15 @@ fn write_rank(run: &Path, rank: u32, world: u32) -> std::io::Result<()> {
         journal.log_call(&call, number / 3);
         if number == kind {
             times::append(
-                &Kind { call, comm_id, calls: 1, mixed: false, graph: false, kernel: "ncclDevKernel".into() },
+                &Kind {
+                    call,
+                    comm_id,
+                    calls: 1,
+                    mixed: false,
+                    graph: false,
+                    graph_kernels: 0,
+                    kernel: "ncclDevKernel".into(),
+                },
                 &mut lines,
             );
         }

@@ -85,13 +85,11 @@ pub fn command(cli::Run { launch, time, stop_after }: &cli::Run) -> Result<ExitC
     }
     // Nothing that goes wrong from here on may change the job's exit code.
     if speaks && !manifest.select.is_empty() && outcome.interrupted.is_none() {
-        match Report::load(&path) {
+        match Report::without_timings(&path) {
             Ok(report) => {
                 report.unsaid().for_each(output::warn);
-                let made = match policy.time {
-                    true => counted(report.timings.len() as u64, "kind of call was timed", "kinds of call were timed"),
-                    false => counted(report.ranks.iter().map(|rank| rank.ranges).sum(), "range", "ranges"),
-                };
+                let ranges = counted(report.ranks.iter().map(|rank| rank.ranges).sum(), "range", "ranges");
+                let made = if policy.time { "the times are saved" } else { &ranges };
                 output::say(format_args!("{made}; see `rangeshim report {}`", path.display()));
             }
             Err(error) => output::warn(format_args!("{error:#}")),

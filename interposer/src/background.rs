@@ -35,11 +35,15 @@ pub fn start(process: &'static Process) {
 
 fn run(process: &'static Process) {
     let (mut watcher, mut copied) = (process.source.as_ref().map(Watcher::new), Instant::now());
+    let mut looked = copied;
     while !guard::faulted() {
-        let world_size = process.rank(0).and_then(|rank| rank.identity().world_size).unwrap_or(1);
-        std::thread::sleep(TICK.max(Duration::from_secs(world_size.into()) / LOOKS).min(COPY_EVERY));
+        std::thread::sleep(TICK);
         process.ranks().for_each(timing::read);
-        watcher.iter_mut().for_each(|watcher| watcher.look(process));
+        let world_size = process.rank(0).and_then(|rank| rank.identity().world_size).unwrap_or(1);
+        if looked.elapsed() >= (Duration::from_secs(world_size.into()) / LOOKS).min(COPY_EVERY) {
+            looked = Instant::now();
+            watcher.iter_mut().for_each(|watcher| watcher.look(process));
+        }
         if process.ranks().filter_map(|rank| Thread::with(|thread| counters::tidy(rank, thread))).count() != 0 {
             process.refresh();
         }

@@ -109,6 +109,7 @@ functions! {
     event_create = c"cuEventCreate"(timer: &mut Timer, flags: u32);
     event_record = c"cuEventRecord"(timer: Timer, stream: Stream);
     exchange_capture_mode = c"cuThreadExchangeStreamCaptureMode"(mode: &mut c_int);
+    event_destroy = c"cuEventDestroy_v2"(timer: Timer);
     event_query = c"cuEventQuery"(timer: Timer);
     event_synchronize = c"cuEventSynchronize"(timer: Timer);
     event_elapsed_time = c"cuEventElapsedTime"(milliseconds: &mut f32, start: Timer, end: Timer);
@@ -217,8 +218,12 @@ impl Driver {
         self.event_create(&mut timer, 0).ok().map(|()| timer)
     }
 
-    pub fn record(&self, timer: Timer, stream: Stream) {
-        _ = self.event_record(timer, stream);
+    pub fn destroy(&self, timer: Timer) {
+        _ = self.event_destroy(timer);
+    }
+
+    pub fn record(&self, timer: Timer, stream: Stream) -> bool {
+        self.event_record(timer, stream).is_ok()
     }
 
     /// In nanoseconds, once the GPU has got to both.

@@ -93,11 +93,12 @@ pub fn replay(graph: usize, stream: Stream, forward: impl FnOnce() -> c_int) -> 
             return after(forward, || add(stream, nodes.iter().copied()));
         }
         let kernels = nodes.iter().filter_map(|node| if let Node::Kernel(name) = node { Some(*name) } else { None });
+        let work = timing::Work::Graph(kernels.clone().count() as u32);
         let launch = || after(|| tape::timed(stream, Grid::default(), forward), || launches::record(kernels, stream));
         // Inside an open group, the calls that are waiting for its end are not ours to launch.
         let batch = (thread.group_depth.get() == 0).then(|| guard::contain(|| count(&nodes, stream, thread))).flatten();
         ranges::around(thread, batch.unwrap_or_default(), Flags::GRAPH, || match batch {
-            Some(_) => timing::timed(thread, stream, None, launch),
+            Some(_) => timing::timed(thread, stream, work, launch),
             None => launch(),
         })
     })

@@ -81,8 +81,11 @@ fn observe(function: Function, (stream, grid): (Stream, Grid), forward: &mut dyn
         let launch = || {
             let forward = || tape::timed(stream, grid, || thread.in_driver.during(forward));
             // A kernel that the job launches inside an open group is not that group's.
-            let result =
-                if thread.in_nccl.is_set() { timing::timed(thread, stream, Some(name), forward) } else { forward() };
+            let result = if thread.in_nccl.is_set() {
+                timing::timed(thread, stream, timing::Work::Kernel(name), forward)
+            } else {
+                forward()
+            };
             if result == 0 {
                 guard::contain(|| match capture::records(stream) {
                     true => graphs::add(stream, [Node::Kernel(name)]),

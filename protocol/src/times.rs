@@ -27,7 +27,7 @@ pub struct Header {
 /// What a launch held.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct Kind {
-    /// Its first chosen call, with the size of all its calls.
+    /// Its first chosen call, with the size of all its calls, and with no peer if theirs differ.
     pub call: Call,
     /// That call's communicator, as all its members know it.
     pub comm_id: u64,
@@ -35,6 +35,9 @@ pub struct Kind {
     /// Whether its calls differ in op or communicator.
     pub mixed: bool,
     pub graph: bool,
+    /// For a graph, its kernels, which tell it from another with the same calls.
+    #[serde(default)]
+    pub graph_kernels: u32,
     /// The mangled name of its first kernel; empty for a graph.
     pub kernel: String,
 }

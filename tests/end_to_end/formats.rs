@@ -10,7 +10,7 @@ const HOSTILE: &str = "<script>document.title='run'</script><img/src=x>";
 
 fn timed(sandbox: &Sandbox, run: &str, elements: u32) {
     let step = format!("1/sleep:200 allreduce:{elements} sync allgather stream:1 use:1 reduce use:0 stream:0 sync ");
-    sandbox.rangeshim(&format!("run --time --out {run} -- JOB -n 3 init {}", step.repeat(4))).succeeded();
+    sandbox.rangeshim(&format!("run --time --out {run} -- JOB -n 3 init {}", step.repeat(5))).succeeded();
 }
 
 /// No trace processor can be installed, so this checks the rules of the format that it relies on.
@@ -54,7 +54,7 @@ fn the_trace_has_a_named_track_for_each_rank_whose_slices_nest_and_end_together(
     // Each rank's end is nearer to its peers' than to the next step's.
     let steps: Vec<_> = ends.into_values().collect();
     assert!(
-        steps.len() == 4
+        steps.len() == 5
             && steps
                 .windows(2)
                 .all(|pair| pair[0].len() == 3 && pair[0].iter().all(|one| pair[1].iter().all(|next| one < next)))

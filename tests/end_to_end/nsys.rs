@@ -45,6 +45,24 @@ fn each_launch_in_the_window_has_its_label_and_a_missing_report_is_a_failure() {
     }
 }
 
+#[test]
+fn a_launch_of_overhead_that_wrote_no_report_has_no_figure() {
+    let sandbox = Sandbox::new();
+    imitation(&sandbox, "none");
+    let done = sandbox.rangeshim("nsys --nsys ./nsys --overhead --format json --select allreduce -- JOB paced:100");
+    let window = done.json()["launches"][2].clone();
+    assert!(done.code == 1 && window["fault"] == "nsys wrote no report" && window["steps_ratio"].is_null(), "{done:?}");
+}
+
+#[test]
+fn each_task_that_is_a_rank_owes_a_report() {
+    let sandbox = Sandbox::new();
+    imitation(&sandbox, "$([ $SLURM_PROCID = 2 ] || echo nsys-rep)");
+    let mut done =
+        crate::nodes::ended(crate::nodes::tasks(&sandbox, &[], "nsys --nsys ./nsys --select reduce", "reduce"));
+    done.remove(0).failed_with("has written no report for task 2").said_once("has written no report");
+}
+
 /// Two ranks that are programs of their own: nsys does not follow a bare fork.
 fn real(sandbox: &Sandbox, flags: &str, script: &str) -> std::process::Command {
     let nsys = std::env::var("REAL_NSYS").expect("ci/nsys sets REAL_NSYS");

@@ -19,10 +19,10 @@ fn the_late_rank_is_named_and_waiting_is_split_from_transfer_but_not_where_durat
     let step = "1/sleep:300 allreduce:1000 sync 1/sleep:50 broadcast ( 0/send:4:1 1/recv:4:0 ) sync ";
     for (job, ranks) in [("-n 3", 3), ("-n 1 -g 2 -t", 2)] {
         let sandbox = Sandbox::new();
-        let report = timed(&sandbox, "", &format!("{job} {}", step.repeat(4)));
+        let report = timed(&sandbox, "", &format!("{job} {}", step.repeat(5)));
         let all = row(&report, "allreduce");
         let figure = |value: &Value| value.as_f64().unwrap();
-        assert_eq!((&all["late_rank"], &all["ranks"][0]["samples"], &all["flags"]), (&json!(1), &json!(3), &json!([])));
+        assert_eq!((&all["late_rank"], &all["ranks"][0]["samples"], &all["flags"]), (&json!(1), &json!(4), &json!([])));
         assert!(all["ranks"][1]["wait_ns"] == 0 && figure(&all["ranks"][0]["wait_ns"]) > figure(&all["transfer_ns"]));
         assert!((figure(&all["algbw_gb_s"]) * figure(&all["transfer_ns"]) - 4000.0).abs() < 1e-6);
         assert!(
@@ -36,7 +36,7 @@ fn the_late_rank_is_named_and_waiting_is_split_from_transfer_but_not_where_durat
                     && rooted["flags"] == json!(["includes_waiting"])
             );
         }
-        assert!(sandbox.rangeshim("report").out.contains("late     rank 1 came last in 100% of them"));
+        assert!(sandbox.rangeshim("report").out.contains("late     rank 1, for 100% of the waiting"));
         assert!(sandbox.rangeshim("report --format csv").out.contains("late_rank,1,"));
     }
 }
@@ -45,9 +45,12 @@ fn the_late_rank_is_named_and_waiting_is_split_from_transfer_but_not_where_durat
 fn a_group_is_timed_as_one_and_a_graph_or_a_mixed_group_has_no_bandwidth() {
     let step = "( allgather:10 kernel:gemm allgather:20 ) ( allreduce gather ) replay ".repeat(3);
     let report = timed(&Sandbox::new(), "", &format!("capture reducescatter kernel:gemm endcapture {step}"));
-    let group = row(&report, "group of 2 with allgather 240B");
+    let group = row(&report, "group with 2 calls of allgather 240B");
     assert!(group["busbw_gb_s"].is_f64() && group["kernels"] == json!(["ncclDevKernel_AllGather_standin"]));
-    for (label, flag) in [("group of 2 different", "mixed_group"), ("whole graph with 1 x reducescatter", "graph")] {
+    for (label, flag) in [
+        ("group with 2 different calls of 12B", "mixed_group"),
+        ("whole graph of 2 kernels with reducescatter 8B", "graph"),
+    ] {
         let row = row(&report, label);
         assert!(row["flags"][0] == flag && row["ranks"][0]["samples"] == 2 && row["ranks"][0]["algbw_gb_s"].is_null());
     }
@@ -105,4 +108,27 @@ fn a_running_job_is_timed_through_its_policy_file() {
         timing["transfer_ns"].is_u64() && [0, 1].iter().all(|rank| timing["ranks"][rank]["samples"] == 4)
     };
     eventually(|| is_in(&report().json()["timings"][0]), || report().out);
+}
+
+#[test]
+fn the_verdict_goes_by_the_waiting_that_ranks_cause_and_needs_several_occurrences() {
+    let rare = "0/sleep:3 allreduce sync 0/sleep:3 allreduce sync 1/sleep:800 allreduce sync ".repeat(2);
+    let node = "-n 4 ".to_owned() + &"2/sleep:400 3/sleep:400 allreduce sync ".repeat(5);
+    for (script, late) in [(&rare[..], json!("1")), (&node, json!("2-3")), ("1/sleep:100 allreduce", json!(null))] {
+        assert_eq!(timed(&Sandbox::new(), "", script)["timings"][0]["late_ranks"], late);
+    }
+}
+
+#[test]
+fn graphs_are_told_apart_and_a_group_claims_no_op_or_peer_that_its_calls_do_not_share() {
+    let graphs = "capture allreduce endcapture replay capture kernel:gemm allreduce endcapture replay";
+    let report =
+        timed(&Sandbox::new(), "", &format!("-n 3 {graphs} ( gather reduce ) ( 0/send:1:1 0/send:1:2 1/recv 2/recv )"));
+    assert!(
+        ["1 kernel ", "2 kernels"].iter().all(|held| row(&report, &format!("whole graph of {held}"))["calls"] == 1)
+    );
+    assert!(
+        row(&report, "group with 2 different")["op"].is_null()
+            && row(&report, "group with 2 calls of send 8B")["peer"].is_null()
+    );
 }

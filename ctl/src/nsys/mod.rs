@@ -4,18 +4,20 @@ mod overhead;
 pub mod tool;
 
 use std::ffi::OsString;
+use std::fmt;
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail, ensure};
-use rangeshim_protocol::journal::RangeState;
+use rangeshim_protocol::journal::{Identity, RangeState, Snapshot};
 use rangeshim_protocol::{Marker, Metrics, Overrides, Policy, Ranks, Switch, vars};
 
 use self::tool::Nsys;
 use crate::attend::{Attendant, Errand};
 use crate::job::Job;
 use crate::launcher::{self, Role};
+use crate::nodes::task::Task;
 use crate::pace::Pace;
 use crate::report::journals;
 use crate::rundir::{self, Manifest, RunDir};
@@ -96,7 +98,7 @@ pub fn files(run: &Path, extension: &str) -> Vec<PathBuf> {
 }
 
 /// The start of the names of a host's files.
-pub fn prefix(host: &str) -> String {
+fn prefix(host: &str) -> String {
     // nsys would take what follows a dot for an extension.
     format!("{}-", host.replace('.', "_"))
 }
@@ -165,12 +167,13 @@ impl Errand for Window<'_> {
             let sizes: Vec<_> = reports.iter().map(|path| path.metadata().map_or(0, |facts| facts.len())).collect();
             seen.take_if(|(known, _)| *known != sizes);
             let mut all = !sizes.is_empty() && seen.get_or_insert((sizes, Instant::now())).1.elapsed() > SETTLED;
-            let has_report = |host: &str| reports.iter().any(|path| is_of(path, host));
-            let mut check = |journal: rangeshim_protocol::journal::Snapshot| {
+            let tasks = if all { Task::all_in(run) } else { return false };
+            let has_report = |owner: Owner| reports.iter().any(|path| owner.has(path));
+            let mut check = |journal: Snapshot| {
                 let closed = journal.ranges.iter().any(|range| range.state == RangeState::Closed);
-                all &= !journal.chosen || (closed && has_report(&journal.origin.host));
+                all &= !journal.chosen || (closed && has_report(Owner::of(&journal, &tasks)));
             };
-            !reports.is_empty() && journals::each(run, &mut check).is_ok() && all
+            journals::each(run, &mut check).is_ok() && all
         })
     }
 
@@ -180,6 +183,32 @@ impl Errand for Window<'_> {
     }
 }
 
-pub fn is_of(file: &Path, host: &str) -> bool {
-    file.file_name().is_some_and(|name| name.to_string_lossy().starts_with(&prefix(host)))
+/// Whose nsys owes the report of a rank: its own task's where each task is a rank, and otherwise any on its host.
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+pub struct Owner {
+    host: String,
+    task: Option<u32>,
+}
+
+impl Owner {
+    /// `tasks` are in order.
+    pub fn of(journal: &Snapshot, tasks: &[Task]) -> Owner {
+        let (host, Identity { rank, world_size, .. }) = (journal.origin.host.clone(), journal.identity.clone());
+        let own = tasks.get(rank as usize).filter(|task| task.host == host && world_size == Some(tasks.len() as u32));
+        Owner { task: own.and_then(|task| task.number), host }
+    }
+
+    pub fn has(&self, file: &Path) -> bool {
+        let stem = file.file_stem().unwrap_or_default().to_string_lossy();
+        stem.strip_prefix(&prefix(&self.host))
+            .and_then(|rest| rest.parse::<u32>().ok())
+            .is_some_and(|task| self.task.is_none_or(|own| own == task))
+    }
+}
+
+impl fmt::Display for Owner {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.task.map_or(Ok(()), |task| write!(f, "for task {task} "))?;
+        write!(f, "on {}", self.host)
+    }
 }

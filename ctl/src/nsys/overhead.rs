@@ -6,11 +6,11 @@ use std::process::{ExitCode, Stdio};
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
-use rangeshim_protocol::journal::{self, Liveness};
+use rangeshim_protocol::journal::{self, Liveness, RangeState};
 use rangeshim_protocol::{Policy, vars};
 use serde::Serialize;
 
-use super::{FOLDER, GPU_METRICS, Launch};
+use super::{FOLDER, GPU_METRICS, Launch, REPORT, STREAM};
 use crate::cli::Format;
 use crate::job::Job;
 use crate::output::{self, cell};
@@ -45,10 +45,14 @@ struct Cost {
     /// The median time from one NCCL call to the next, and that over the plain launch's.
     call_ms: Option<f64>,
     steps_ratio: Option<f64>,
+    /// The same ratio for the calls after the window alone.
+    after_window_ratio: Option<f64>,
     /// From the end of the watched rank to the end of nsys.
     export_s: Option<f64>,
     total_s: f64,
     exit_code: u8,
+    /// Why it has no figure for its steps.
+    fault: Option<&'static str>,
 }
 
 fn launches(launch: &Launch, run: &Path) -> Vec<(&'static str, PathBuf, Job)> {
@@ -96,20 +100,35 @@ pub fn measure(launch: &Launch, supervisor: &Supervisor, run: &Path) -> Result<E
         costs.extend((name != "warm-up").then_some(cost));
     }
     print(&costs, launch.arguments.format)?;
-    Ok(if costs.iter().all(|cost| cost.exit_code == 0) { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+    Ok(if costs.iter().all(|cost| cost.fault.is_none()) { ExitCode::SUCCESS } else { ExitCode::FAILURE })
 }
 
 fn print(costs: &[Cost], format: Format) -> Result<()> {
     let cpus = std::fs::read_to_string("/proc/cpuinfo").unwrap_or_default();
     let is_virtual =
         cpus.split_whitespace().any(|flag| flag == "hypervisor") || Path::new("/sys/hypervisor/type").exists();
-    let header = ["launch", "start-up (s)", "per call (ms)", "steps / plain", "export (s)", "total (s)", "exit code"]
-        .map(String::from);
+    let header = [
+        "launch",
+        "start-up (s)",
+        "per call (ms)",
+        "steps / plain",
+        "after the window",
+        "export (s)",
+        "total (s)",
+        "fault",
+    ]
+    .map(String::from);
     let cells = |it: &Cost| {
-        let figures =
-            [(it.start_up_s, 1), (it.call_ms, 3), (it.steps_ratio, 2), (it.export_s, 1), (Some(it.total_s), 1)];
+        let figures = [
+            (it.start_up_s, 1),
+            (it.call_ms, 3),
+            (it.steps_ratio, 2),
+            (it.after_window_ratio, 2),
+            (it.export_s, 1),
+            (Some(it.total_s), 1),
+        ];
         let figures = figures.map(|(figure, decimals)| cell(figure.map(|figure| format!("{figure:.decimals$}"))));
-        [&[it.name.into()], &figures[..], &[it.exit_code.to_string()]].concat()
+        [&[it.name.into()], &figures[..], &[cell(it.fault)]].concat()
     };
     match format {
         Format::Json => output::json(&serde_json::json!({ "launches": costs, "virtual_machine": is_virtual })),
@@ -136,12 +155,14 @@ struct Watch<'a> {
     began: Instant,
     /// When its count of calls was seen to have changed, and to what.
     calls: Vec<(Duration, u64)>,
+    /// How many of those came before its window had closed.
+    window: Option<usize>,
     ended: Option<Duration>,
 }
 
 impl Watch<'_> {
     fn new(folder: &Path) -> Watch<'_> {
-        Watch { folder, file: None, began: Instant::now(), calls: Vec::new(), ended: None }
+        Watch { folder, file: None, began: Instant::now(), calls: Vec::new(), window: None, ended: None }
     }
 
     fn look(&mut self) -> Option<()> {
@@ -151,12 +172,21 @@ impl Watch<'_> {
         let journal = copy.origin.original.as_ref().and_then(|original| journal::read(original).ok()).unwrap_or(copy);
         let (now, calls) = (self.began.elapsed(), journal.recent.last().map_or(0, |recent| recent.number));
         self.calls.extend((calls > self.calls.last().map_or(0, |(_, known)| *known)).then_some((now, calls)));
+        let closed = journal.ranges.iter().any(|range| range.state == RangeState::Closed);
+        self.window = self.window.or(closed.then_some(self.calls.len()));
         self.ended = (journal.liveness == Liveness::Exited || !tree::is_alive(journal.origin.pid)).then_some(now);
         Some(())
     }
 
     fn cost(&self, name: &'static str, exit_code: u8, plain: Option<&Cost>) -> Cost {
-        let (total, call_ms) = (self.began.elapsed(), pace(&self.calls).filter(|_| exit_code == 0));
+        let has_traced = [REPORT, STREAM].iter().any(|extension| !super::files(self.folder, extension).is_empty());
+        let fault = match () {
+            () if exit_code != 0 => Some("it failed"),
+            () if plain.is_some() && !has_traced => Some("nsys wrote no report"),
+            () => None,
+        };
+        let (total, call_ms) = (self.began.elapsed(), pace(&self.calls).filter(|_| fault.is_none()));
+        let after = self.window.filter(|_| fault.is_none()).and_then(|at| pace(&self.calls[at..]));
         Cost {
             name,
             start_up_s: self.calls.first().map(|(when, _)| when.as_secs_f64()),
@@ -165,6 +195,8 @@ impl Watch<'_> {
             export_s: (!self.calls.is_empty()).then(|| (total - self.ended.unwrap_or(total)).as_secs_f64()),
             total_s: total.as_secs_f64(),
             exit_code,
+            fault,
+            after_window_ratio: after.zip(plain.and_then(|plain| plain.call_ms)).map(|(own, plain)| own / plain),
         }
     }
 }

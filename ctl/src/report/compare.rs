@@ -50,7 +50,11 @@ fn figures(report: &Report) -> Figures {
         add([&subject, "busbw over the transfer", "GB/s"], timing.bandwidth.busbw_gb_s, &timing.flags);
     }
     for range in &report.ranges {
-        let subject = format!("{} rank={}", range.subject(), range.rank);
+        // Only the number of launches may differ: that can be what a change was for.
+        let source = if report.kernel_replay { ", by kernel replay" } else { "" };
+        let calls = if range.calls > 1 { format!(" and {} more", range.calls - 1) } else { String::new() };
+        let among = range.nranks.map(|nranks| format!(" of {nranks}")).unwrap_or_default();
+        let subject = format!("{}{calls}, rank {}{among}{source}", range.subject(), range.rank);
         range.metrics.iter().for_each(|it| add([&subject, &it.name, &it.unit], it.value.as_f64(), &range.flags));
     }
     figures

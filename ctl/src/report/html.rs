@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::Result;
 use minijinja::{Environment, context};
-use rangeshim_protocol::size;
+use rangeshim_protocol::{Ranks, size};
 use serde_json::{Value, json};
 
 use super::compare::Comparison;
@@ -52,8 +52,7 @@ pub fn page(report: &Report, comparison: Option<&Comparison>) -> Result<String> 
 }
 
 fn timing_row(timing: &Timing) -> Value {
-    let late =
-        timing.late_rank.zip(timing.late_share).map(|(rank, share)| format!("rank {rank} ({:.0}%)", 100.0 * share));
+    let late = timing.late_ranks.as_ref();
     json!({
         "label": timing.label,
         "members": timing.members,
@@ -105,9 +104,9 @@ fn chart(timings: &[Timing]) -> Option<Value> {
     let ([left, right, top, bottom], steps) = (AREA, (fastest / step).ceil());
     let x = |size: u64| left + (right - left) * ((size as f64).log2() - f64::from(low)) / f64::from(high - low);
     let y = |rate: f64| bottom - (bottom - top) * rate / (steps * step);
-    let ops: BTreeSet<_> = known.clone().map(|it| it.0.op).collect();
+    let ops: BTreeSet<_> = known.clone().map(|it| it.0.op.unwrap_or_default()).collect();
     let colours: BTreeMap<_, _> = ops.into_iter().zip(COLOURS.into_iter().cycle()).collect();
-    let point = |(it, size, rate): (&Timing, u64, f64)| json!({"x": x(size), "y": y(rate), "colour": colours[it.op], "title": format!("{}: {} GB/s", it.label, significant(rate))});
+    let point = |(it, size, rate): (&Timing, u64, f64)| json!({"x": x(size), "y": y(rate), "colour": colours[it.op.unwrap_or_default()], "flagged": !it.flags.is_empty(), "title": format!("{}: {} GB/s", it.label, significant(rate))});
     let sizes = (low..=high).step_by(((high - low) as usize).div_ceil(7)).map(|power| 1u64 << power);
     Some(json!({
         "area": AREA,
@@ -126,14 +125,16 @@ fn map(timings: &[Timing]) -> Option<Value> {
     let ranks: Vec<_> = ranks.into_iter().collect();
     let columns: Vec<_> = ranks.chunks(ranks.len().div_ceil(MAP_COLUMNS).max(1)).collect();
     let row = |timing: &Timing| {
+        let late: Option<Ranks> = timing.late_ranks.as_ref().and_then(|ranks| ranks.parse().ok());
         let cell = |column: &&[u32]| {
             let members =
                 timing.ranks.iter().filter(|rank| (column[0]..=column[column.len() - 1]).contains(&rank.rank));
-            let (wait, rank, whole) = members.filter_map(|it| Some((it.wait_ns?, it.rank, it.time_ns))).min()?;
+            let (wait, rank, whole) =
+                members.filter_map(|it| Some((it.wait_ns?, it.rank, it.total_ns / it.samples.max(1) as u64))).min()?;
             let share = (wait as f64 / whole.max(1) as f64).min(1.0);
             let title = format!("rank {rank} waited {} of {}", time(wait), time(whole));
             Some(
-                json!({"share": (100.0 * share).round() as u32, "text": time(wait), "title": title, "late": timing.late_rank == Some(rank)}),
+                json!({"share": (100.0 * share).round() as u32, "text": time(wait), "title": title, "late": late.as_ref().is_some_and(|late| late.contains(rank, 0))}),
             )
         };
         json!({"label": timing.label, "cells": columns.iter().map(cell).collect::<Vec<_>>()})

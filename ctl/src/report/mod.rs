@@ -7,9 +7,11 @@ pub mod journals;
 mod judge;
 mod model;
 mod perfetto;
+mod profiles;
 pub mod readings;
 mod render;
 mod timings;
+mod windows;
 
 use std::process::ExitCode;
 

@@ -20,8 +20,8 @@ pub const RANGE_TIME: &str = "Durations, per-second and percent-of-elapsed figur
 pub const PASS_TIME: &str = "Each pass is another occurrence of the call. Durations, per-second and percent-of-elapsed figures \
 are over\nCUPTI's whole range, which can be 100 times longer than the kernel time. Caches are not flushed.";
 
-pub const TIMES: &str = "Times are medians of GPU time, without each size's first use. Transfer is the time of the rank that \
-came last.\nBandwidths are GB/s by the formulas of nccl-tests, over the time on the same line.";
+pub const TIMES: &str = "Times are medians of GPU time, and waits are means, without each size's first use.\nTransfer is the time \
+of the rank that came last. Bandwidths are GB/s as in nccl-tests, over the time on their line.";
 
 const TIMINGS_SHOWN: usize = 20;
 /// Of more ranks than this, those with the shortest and the longest times are listed.
@@ -41,7 +41,7 @@ pub fn text(report: &Report) -> String {
     if !report.timings.is_empty() {
         parts.push(format!("{TIMES}\n"));
     } else if report.ranges.is_empty() && report.errors.is_empty() {
-        parts.push("No range was made.\n".into());
+        parts.push("No range was made, and no call was timed.\n".into());
     }
     let measured = || report.ranges.iter().filter(|range| !range.metrics.is_empty());
     if !report.kernel_replay && measured().any(|range| range.counters.is_none()) {
@@ -115,8 +115,9 @@ fn timing_text(timing: &Timing) -> String {
     let rate = |rate: Option<f64>| cell(rate.map(significant));
     let mut text = format!("{}, on ranks {}\n", timing.label, timing.members);
     timing.kernels.iter().for_each(|name| _ = writeln!(text, "  kernel   {}", name.replace('\n', " ")));
-    if let Some((rank, share)) = timing.late_rank.zip(timing.late_share) {
-        _ = writeln!(text, "  late     rank {rank} came last in {:.0}% of them", 100.0 * share);
+    if let Some(((rank, share), all)) = timing.late_rank.zip(timing.late_share).zip(timing.late_ranks.as_ref()) {
+        let others = if *all == rank.to_string() { String::new() } else { format!("; the late ranks are {all}") };
+        _ = writeln!(text, "  late     rank {rank}, for {:.0}% of the waiting{others}", 100.0 * share);
     }
     timing.flags.iter().for_each(|flag| _ = writeln!(text, "  note     {}", timings::explain(flag)));
     let mut shown: Vec<_> = timing.ranks.iter().collect();
@@ -128,7 +129,7 @@ fn timing_text(timing: &Timing) -> String {
     let row = |name: String, cells: [String; 5], rates: Bandwidth| {
         [vec![name], cells.to_vec(), vec![rate(rates.algbw_gb_s), rate(rates.busbw_gb_s), String::new()]].concat()
     };
-    let header = ["", "samples", "time", "min", "max", "waiting", "algbw", "busbw", ""].map(String::from).to_vec();
+    let header = ["", "samples", "time", "min", "max", "mean wait", "algbw", "busbw", ""].map(String::from).to_vec();
     let ranks = shown.into_iter().map(|it| {
         let cells =
             [it.samples.to_string(), time(it.time_ns), time(it.min_ns), time(it.max_ns), cell(it.wait_ns.map(time))];
@@ -221,7 +222,7 @@ pub fn rows(report: &Report) -> Vec<Vec<String>> {
         let common = [
             it.rank.to_string(),
             timing.label.clone(),
-            timing.op.into(),
+            cell(timing.op),
             cell(timing.size),
             cell(timing.dtype),
             timing.nranks.to_string(),

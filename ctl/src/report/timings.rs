@@ -6,21 +6,27 @@
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::path::{Path, PathBuf};
 
+use rangeshim_protocol::spelling::counted;
 use rangeshim_protocol::times::{self, Header, Kind, Sample};
-use rangeshim_protocol::{Call, KernelName, Ranks};
+use rangeshim_protocol::{Call, KernelName, Ranks, size};
 use serde::Serialize;
 
 use super::model::Report;
 use crate::rundir;
 
-/// A wait that is shorter than this, or than this part of the transfer, names no rank as late.
-const JITTER_NS: u64 = 20_000;
-const JITTER_PART: u64 = 10;
+/// Nobody is named as late on fewer occurrences than this, or where the mean wait is shorter than
+/// this time or this part of the transfer.
+const FEWEST: usize = 4;
+const JITTER_NS: u128 = 20_000;
+const JITTER_PART: u128 = 10;
+/// A late rank was still missing for this part of all the waiting. By chance, each would be for half.
+const LATE_SHARE: f64 = 0.75;
 
 #[derive(Serialize)]
 pub struct Timing {
     pub label: String,
-    pub op: &'static str,
+    /// Null for a group or a graph of different calls.
+    pub op: Option<&'static str>,
     pub size: Option<u64>,
     pub dtype: Option<&'static str>,
     pub nranks: u32,
@@ -36,9 +42,10 @@ pub struct Timing {
     /// Over `transfer_ns`.
     #[serde(flatten)]
     pub bandwidth: Bandwidth,
+    /// The latest of the `late_ranks`, and the part of all the waiting for which it was still missing.
     pub late_rank: Option<u32>,
-    /// The part of the joined occurrences in which it came last.
     pub late_share: Option<f64>,
+    pub late_ranks: Option<String>,
     pub flags: Vec<&'static str>,
     pub ranks: Vec<RankTiming>,
 }
@@ -51,7 +58,12 @@ pub struct RankTiming {
     pub time_ns: u64,
     pub min_ns: u64,
     pub max_ns: u64,
+    pub total_ns: u64,
+    /// The mean, because one long wait among many short ones is what a slow step looks like.
     pub wait_ns: Option<u64>,
+    /// By how much it came after the first rank, over all occurrences.
+    #[serde(skip)]
+    behind_ns: u128,
     /// Over `time_ns`.
     #[serde(flatten)]
     pub bandwidth: Bandwidth,
@@ -153,6 +165,10 @@ pub fn median<T: Ord + Copy>(values: impl Iterator<Item = T>) -> Option<T> {
     Some(*values.select_nth_unstable(middle).1)
 }
 
+fn sum(values: impl Iterator<Item = u64>) -> u128 {
+    values.map(u128::from).sum()
+}
+
 impl Report {
     pub(super) fn add_timings(&mut self, run: &Path) {
         let files = files(run);
@@ -179,8 +195,7 @@ impl Report {
             }
         }
         self.timings = all.into_iter().map(|(kind, gathered)| gathered.finish(&kind, &self.sharing)).collect();
-        let spent =
-            |timing: &Timing| timing.ranks.iter().map(|rank| rank.time_ns.saturating_mul(rank.samples as u64)).max();
+        let spent = |timing: &Timing| timing.ranks.iter().map(|rank| rank.total_ns).max();
         self.timings.sort_by_cached_key(|timing| (std::cmp::Reverse(spent(timing)), timing.ranks[0].rank));
     }
 }
@@ -201,7 +216,11 @@ impl Gathered {
             time_ns: median(times()).unwrap_or(0),
             min_ns: times().min().unwrap_or(0),
             max_ns: times().max().unwrap_or(0),
-            wait_ns: median(joined().map(|(time, joined)| time.saturating_sub(joined.shortest.0))),
+            total_ns: times().fold(0, u64::saturating_add),
+            wait_ns: sum(joined().map(|(time, joined)| time.saturating_sub(joined.shortest.0)))
+                .checked_div(joined().count() as u128)
+                .map(|mean| mean as u64),
+            behind_ns: sum(joined().map(|(time, joined)| joined.longest.saturating_sub(time))),
             bandwidth: Bandwidth::of(&kind.call, median(times()).filter(|_| !kind.mixed && !kind.graph)),
         });
     }
@@ -210,14 +229,14 @@ impl Gathered {
         self.ranks.sort_by_key(|timing| timing.rank);
         let call = Call { comm: self.comms.values().next().copied().unwrap_or(0), ..kind.call };
         let transfer = median(self.joined.iter().map(|joined| joined.shortest.0));
-        let is_clear =
-            |joined: &&Joined| joined.longest - joined.shortest.0 > JITTER_NS.max(joined.shortest.0 / JITTER_PART);
-        let mut last = BTreeMap::<u32, usize>::new();
-        self.joined.iter().filter(is_clear).for_each(|joined| *last.entry(joined.shortest.1).or_default() += 1);
-        let late = last
-            .into_iter()
-            .map(|(rank, times)| (rank, times as f64 / self.joined.len() as f64))
-            .find(|(_, share)| *share > 0.5);
+        let waited = sum(self.joined.iter().map(|joined| joined.longest - joined.shortest.0));
+        let jitter = (JITTER_NS * self.joined.len() as u128)
+            .max(sum(self.joined.iter().map(|joined| joined.shortest.0)) / JITTER_PART);
+        let shares = self.ranks.iter().map(|timing| (timing.rank, timing.behind_ns as f64 / waited as f64));
+        let late: Vec<_> = shares
+            .filter(|(_, share)| self.joined.len() >= FEWEST && waited > jitter && *share >= LATE_SHARE)
+            .collect();
+        let latest = late.iter().max_by(|one, other| one.1.total_cmp(&other.1));
         let flags = [
             ("graph", kind.graph),
             ("mixed_group", kind.mixed && !kind.graph),
@@ -227,7 +246,7 @@ impl Gathered {
         ];
         Timing {
             label: label(&Kind { call, ..kind.clone() }),
-            op: call.op.name(),
+            op: (!kind.mixed).then(|| call.op.name()),
             size: call.size,
             dtype: call.dtype.map(|dtype| dtype.name()),
             nranks: call.nranks,
@@ -238,8 +257,9 @@ impl Gathered {
             members: Ranks::of(self.comms.into_keys()).to_string(),
             transfer_ns: transfer,
             bandwidth: Bandwidth::of(&call, transfer),
-            late_rank: late.map(|(rank, _)| rank),
-            late_share: late.map(|(_, share)| share),
+            late_rank: latest.map(|(rank, _)| *rank),
+            late_share: latest.map(|(_, share)| *share),
+            late_ranks: latest.map(|_| Ranks::of(late.iter().map(|(rank, _)| *rank)).to_string()),
             flags: flags.into_iter().filter(|(_, holds)| *holds).map(|(flag, _)| flag).collect(),
             ranks: self.ranks,
         }
@@ -252,19 +272,22 @@ pub fn explain(flag: &str) -> &'static str {
         "graph" => "a whole CUDA graph was timed, so there is no bandwidth",
         "mixed_group" => "a group of different calls was timed as one, so there is no bandwidth",
         "includes_waiting" => {
-            "waiting cannot be told from transfer: that takes all ranks' times of a collective with no root"
+            "its bandwidth can err either way: the time includes waiting, and in a send or a rooted call, data may move outside it"
         }
         "first_use" => "it was timed only once, and that may include waiting for NCCL's set-up",
         _ => "ranks took turns on one GPU, so these times say nothing of the links",
     }
 }
 
-pub fn label(&Kind { call, calls, mixed, graph, .. }: &Kind) -> String {
-    match (graph, mixed) {
-        (true, true) => format!("whole graph with {calls} different calls"),
-        (true, false) => format!("whole graph with {calls} x {} comm={}", call.op.name(), call.comm),
-        _ if calls == 1 => call.to_string(),
-        (_, true) => format!("group of {calls} different calls with {call} in all"),
-        (_, false) => format!("group of {calls} with {call} in all"),
+pub fn label(&Kind { call, calls, mixed, graph, graph_kernels, .. }: &Kind) -> String {
+    let held = match (mixed, calls) {
+        (true, _) => format!("{calls} different calls of {} in all", crate::output::cell(call.size.map(size::format))),
+        (false, 1) => call.to_string(),
+        (false, _) => format!("{calls} calls of {call} in all"),
+    };
+    match (graph, calls) {
+        (true, _) => format!("whole graph of {} with {held}", counted(graph_kernels.into(), "kernel", "kernels")),
+        (false, 1) => held,
+        (false, _) => format!("group with {held}"),
     }
 }

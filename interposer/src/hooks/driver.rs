@@ -145,7 +145,9 @@ define_hooks! {
         forward()
     };
 
-    [cuDevicePrimaryCtxReset, cuDevicePrimaryCtxReset_v2](device: c_int) |_, forward| {
+    [cuDevicePrimaryCtxReset, cuDevicePrimaryCtxReset_v2, cuDevicePrimaryCtxRelease, cuDevicePrimaryCtxRelease_v2](
+        device: c_int
+    ) |_, forward| {
         guard::contain(timing::let_go);
         forward()
     };
@@ -194,7 +196,7 @@ const PER_THREAD_FLAG: u64 = 2;
 fn by_request(name: &[u8], version: c_int, flags: u64) -> Option<&'static Hook> {
     let revision: &[u8] = match (name, version) {
         (b"cuGetProcAddress" | b"cuGraphExecUpdate", 12_000..)
-        | (b"cuGraphInstantiate" | b"cuDevicePrimaryCtxReset", 11_000..)
+        | (b"cuGraphInstantiate" | b"cuDevicePrimaryCtxReset" | b"cuDevicePrimaryCtxRelease", 11_000..)
         | (b"cuStreamBeginCapture", 10_010..)
         | (b"cuStreamDestroy" | b"cuCtxDestroy", 4_000..) => b"_v2",
         _ => b"",

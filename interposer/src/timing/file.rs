@@ -7,7 +7,7 @@ use std::io::{self, Write};
 use rangeshim_protocol::Call;
 use rangeshim_protocol::times::{self, Header, Kind, Sample};
 
-use super::Launch;
+use super::{Launch, Work};
 use crate::driver::{Context, Driver, Timer};
 use crate::rank::Rank;
 use crate::store;
@@ -33,11 +33,20 @@ pub struct Writer {
 
 impl Writer {
     /// Says whether the GPU is done with this launch. If so, events that are free again go to `spare`.
-    pub(super) fn take(&mut self, driver: &Driver, launch: &Launch, spare: &mut Vec<(Context, Timer)>) -> bool {
+    pub(super) fn take(
+        &mut self,
+        rank: &Rank,
+        driver: &Driver,
+        launch: &Launch,
+        spare: &mut Vec<(Context, Timer)>,
+    ) -> bool {
         let Some((context, [start, end])) = launch.timers else { return true };
         driver.within(context, || {
             let passed = driver.has_passed(start) && driver.has_passed(end);
-            passed.then(|| self.describe(driver, launch, context, [start, end], spare)).is_some()
+            if passed && self.describe(driver, launch, context, [start, end], spare).is_none() {
+                rank.journal().count_untimed();
+            }
+            passed
         })
     }
 
@@ -48,7 +57,7 @@ impl Writer {
         context: Context,
         [start, end]: [Timer; 2],
         spare: &mut Vec<(Context, Timer)>,
-    ) {
+    ) -> Option<()> {
         let began = *self.began.get_or_insert(launch.enqueued);
         let chained = self
             .latest
@@ -57,14 +66,19 @@ impl Writer {
         let at = chained.unwrap_or(launch.enqueued.saturating_sub(began) as i64);
         spare.extend(self.latest.replace((context, start, at)).map(|(of, timer, _)| (of, timer)));
         spare.push((context, end));
-        let Some(time) = driver.elapsed(start, end).and_then(|time| time.try_into().ok()) else { return };
+        let time = driver.elapsed(start, end)?.try_into().ok()?;
+        let (kernel, graph) = match launch.work {
+            Work::Kernel(name) => (name.mangled.clone(), None),
+            Work::Graph(kernels) => (String::new(), Some(kernels)),
+        };
         let kind = Kind {
             call: Call { size: launch.size, ..launch.call },
             comm_id: launch.comm_id,
             calls: launch.calls,
             mixed: launch.mixed,
-            graph: launch.kernel.is_none(),
-            kernel: launch.kernel.map(|name| name.mangled.clone()).unwrap_or_default(),
+            graph: graph.is_some(),
+            graph_kernels: graph.unwrap_or(0),
+            kernel,
         };
         let number = self.kinds.get(&kind).copied().unwrap_or_else(|| {
             times::append(&kind, &mut self.lines);
@@ -73,10 +87,11 @@ impl Writer {
             self.described - 1
         });
         times::append(&Sample(number, launch.sequence, at, time), &mut self.lines);
+        Some(())
     }
 
-    pub fn forget_timers(&mut self) {
-        self.latest = None;
+    pub fn take_latest(&mut self) -> Option<Timer> {
+        self.latest.take().map(|(_, timer, _)| timer)
     }
 
     pub fn save(&mut self, rank: &Rank) {

@@ -38,6 +38,13 @@ struct State {
 }
 
 #[derive(Clone, Copy)]
+pub enum Work {
+    Kernel(&'static KernelName),
+    /// With so many kernels.
+    Graph(u32),
+}
+
+#[derive(Clone, Copy)]
 struct Launch {
     /// Its first chosen call, or else its first call.
     call: Call,
@@ -48,8 +55,8 @@ struct Launch {
     size: Option<u64>,
     mixed: bool,
     enqueued: u64,
-    /// Once a kernel has been launched: its name, which a graph lacks, and the events around it.
-    kernel: Option<&'static KernelName>,
+    /// Once something has been launched: what, and the events around it.
+    work: Work,
     timers: Option<(Context, [Timer; 2])>,
 }
 
@@ -75,7 +82,7 @@ pub fn see(comm: &Comm, plan: &Plan, call: Call, sequence: u64, thread: &Thread)
         size,
         mixed: false,
         enqueued: 0,
-        kernel: None,
+        work: Work::Graph(0),
         timers: None,
     };
     let state = &mut *rank.stopwatch.state.lock();
@@ -83,6 +90,7 @@ pub fn see(comm: &Comm, plan: &Plan, call: Call, sequence: u64, thread: &Thread)
         return state.open.push((thread.id(), new));
     };
     let mixed = launch.mixed || (launch.call.op, launch.comm_id) != (call.op, comm_id);
+    let peer = call.peer.filter(|_| launch.call.peer == call.peer);
     let size = launch.size.zip(size).and_then(|(earlier, size)| earlier.checked_add(size));
     *launch = Launch {
         calls: launch.calls.saturating_add(1),
@@ -90,6 +98,7 @@ pub fn see(comm: &Comm, plan: &Plan, call: Call, sequence: u64, thread: &Thread)
         mixed,
         ..if chosen && !launch.chosen { new } else { *launch }
     };
+    launch.call.peer = peer;
 }
 
 /// Forwards the call in which the work of `batch` is launched.
@@ -121,20 +130,15 @@ fn hand_over(rank: &Rank, thread: &Thread) {
 }
 
 /// Forwards a launch of one of NCCL's kernels, or of a graph, between the events of its timed call.
-pub fn timed(
-    thread: &Thread,
-    stream: Stream,
-    kernel: Option<&'static KernelName>,
-    forward: impl FnOnce() -> c_int,
-) -> c_int {
-    let end = thread.times.get().then(|| guard::contain(|| start(thread, stream, kernel))).flatten().flatten();
+pub fn timed(thread: &Thread, stream: Stream, work: Work, forward: impl FnOnce() -> c_int) -> c_int {
+    let end = thread.times.get().then(|| guard::contain(|| start(thread, stream, work))).flatten().flatten();
     let result = forward();
     end.map(|(driver, end)| guard::contain(|| driver.record(end, stream)));
     result
 }
 
 /// Returns the event that is to follow the kernel.
-fn start(thread: &Thread, stream: Stream, kernel: Option<&'static KernelName>) -> Option<(&'static Driver, Timer)> {
+fn start(thread: &Thread, stream: Stream, work: Work) -> Option<(&'static Driver, Timer)> {
     let driver = Driver::get().filter(|_| !capture::records(stream))?;
     let context = driver.context_of(stream)?;
     let device = driver.within(context, || driver.current_device())?;
@@ -157,9 +161,12 @@ fn start(thread: &Thread, stream: Stream, kernel: Option<&'static KernelName>) -
     };
     let timers = [take()?, take()?];
     edit(&mut |launch| {
-        (launch.kernel, launch.timers, launch.enqueued) = (kernel, Some((context, timers)), journal::now())
+        (launch.work, launch.timers, launch.enqueued) = (work, Some((context, timers)), journal::now())
     })?;
-    driver.record(timers[0], stream);
+    if !driver.record(timers[0], stream) {
+        // It would still hold the time of its last use.
+        return edit(&mut |launch| launch.timers = None).and(None);
+    }
     Some((driver, timers[1]))
 }
 
@@ -173,8 +180,9 @@ fn read_into(rank: &Rank, writer: &mut Writer) -> Option<()> {
     let driver = (!state.lock().pending.is_empty() && !capture::any()).then(Driver::get)??;
     let (waiting, mut spare) = (std::mem::take(&mut state.lock().pending), Vec::new());
     // A capture that begins meanwhile would be broken by a question from any thread in the usual mode.
-    let mut left: VecDeque<_> = driver
-        .beside_captures(|| waiting.into_iter().filter(|launch| !writer.take(driver, launch, &mut spare)).collect());
+    let mut left: VecDeque<_> = driver.beside_captures(|| {
+        waiting.into_iter().filter(|launch| !writer.take(rank, driver, launch, &mut spare)).collect()
+    });
     let mut state = state.lock();
     left.append(&mut state.pending);
     state.pending = left;
@@ -184,13 +192,17 @@ fn read_into(rank: &Rank, writer: &mut Writer) -> Option<()> {
     Some(())
 }
 
-/// A context or the process is about to end. What can be read is saved, and no event is used again.
+/// A context or the process may be about to end. What can be read is saved, and no event is used again.
 pub fn let_go() {
     for rank in Process::existing().into_iter().flat_map(Process::ranks) {
         let mut writer = rank.stopwatch.reader.lock();
         read_into(rank, &mut writer);
-        writer.forget_timers();
-        let unread = std::mem::take(&mut *rank.stopwatch.state.lock()).pending;
-        unread.iter().for_each(|_| rank.journal().count_untimed());
+        let State { pending, spare, .. } = std::mem::take(&mut *rank.stopwatch.state.lock());
+        pending.iter().for_each(|_| rank.journal().count_untimed());
+        let unread = pending.iter().filter_map(|launch| launch.timers).flat_map(|(_, timers)| timers);
+        for timer in unread.chain(spare.iter().map(|(_, timer)| *timer)).chain(writer.take_latest()) {
+            Driver::get().inspect(|driver| driver.destroy(timer));
+        }
+        rank.collector.tape.forget_timers();
     }
 }
