@@ -4,16 +4,18 @@
 //! `ncclGroupEnd`, so a range around the call itself would be empty.
 
 use std::ffi::c_int;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
 
 use rangeshim_protocol::journal::Flags;
 use rangeshim_protocol::{Call, Dtype, Op};
 
-use crate::comm::{self, Comm};
+use crate::comm::{self, Comm, Shape};
 use crate::driver::Stream;
 use crate::graphs::{self, Node};
 use crate::ranges::{self, Event, Place};
-use crate::thread::Thread;
-use crate::{capture, guard, lifecycle, nccl, process, timing};
+use crate::thread::{self, Thread};
+use crate::{capture, guard, lifecycle, loader, nccl, nonblocking, process, quiet, timing};
 
 /// The arguments of a call that enqueues work.
 #[derive(Clone, Copy)]
@@ -31,15 +33,65 @@ impl Request {
     pub fn new(op: Op) -> Request {
         Request { op, count: 0, dtype: None, peer: None, handle: 0, stream: Stream(0) }
     }
+
+    #[inline(always)]
+    fn on(&self, comm: &Comm, Shape { nranks, .. }: Shape) -> Call {
+        let Request { op, count, dtype, peer, .. } = *self;
+        Call { op, size: op.size(count, dtype, nranks), dtype, comm: comm.index, nranks, peer }
+    }
 }
 
-/// A call that enqueues work, on its way to the function at `real`.
+/// The word that is 0 while calls of this kind only need forwarding. A send or receive can stay posted
+/// for long, and the job may arm meanwhile, so its stream must be known even then (rule 8).
+pub const fn busy(op: Op) -> &'static AtomicUsize {
+    if op.is_point_to_point() { &loader::ALWAYS } else { &process::OBSERVING }
+}
+
+/// The communicator of the usual call: a collective on a known stream, outside any group, capture or range.
 #[inline(always)]
-pub fn enqueue(request: Request, real: usize, mut forward: impl FnMut() -> c_int) -> c_int {
-    if process::observing() {
-        return observe(request, real, &mut forward);
+fn usual(request: &Request, thread: &Thread) -> Option<&'static Comm> {
+    if !request.op.is_collective() || thread.in_nccl.is_set() || thread.group_depth.get() != 0 || capture::any() {
+        return None;
     }
-    // A send or receive can stay posted for long, and the job may arm meanwhile (rule 8).
+    let comm = comm::find(request.handle)?;
+    let place = Place { stream: request.stream, device: comm.device };
+    (!comm.rank.bracket.is_engaged() && comm.rank.streams.has(place)).then_some(comm)
+}
+
+/// Counts and forwards a usual call of which nobody needs to know more than its op. For any other,
+/// it does nothing and leaves the call to [`enqueue`].
+///
+/// Nothing here can panic or change `errno`, and nothing is called before `forward`.
+#[inline(always)]
+pub fn glance_at(request: Request, forward: impl FnOnce() -> c_int) -> Option<c_int> {
+    Thread::with(|thread| {
+        let comm = usual(&request, thread).filter(|comm| !comm.rank.plan().details(request.op))?;
+        let tally = comm.by_op[request.op as usize].get()?;
+        let _passage = quiet::pass_lightly(comm)?;
+        tally.fetch_add(1, Relaxed);
+        comm.next_collective();
+        Some(nonblocking::note(thread.in_nccl.raised(forward)))
+    })
+}
+
+/// The same for a usual call that must be recorded in full, and that no selector matches.
+#[inline(always)]
+pub fn pass_by(request: Request, forward: impl FnOnce() -> c_int) -> Option<c_int> {
+    Thread::with(|thread| {
+        let comm = usual(&request, thread)?;
+        let (call, plan) = (request.on(comm, comm.known_shape()?), comm.rank.plan());
+        let is_plain = plan.details(call.op) && call.size.is_some() && !plan.wants(&call);
+        let _passage = is_plain.then(|| quiet::pass_lightly(comm)).flatten()?;
+        write_down(comm, &call);
+        Some(nonblocking::note(thread.in_nccl.raised(forward)))
+    })
+}
+
+/// Any call that enqueues work, on its way to the function at `real`.
+pub fn enqueue(request: Request, real: usize, forward: &mut dyn FnMut() -> c_int) -> c_int {
+    if process::observing() {
+        return observe(request, real, forward);
+    }
     if let Some(comm) = request.op.is_point_to_point().then(|| comm::find(request.handle)).flatten() {
         comm.rank.streams.note(Place { stream: request.stream, device: comm.device });
     }
@@ -62,8 +114,7 @@ fn observe(request: Request, real: usize, forward: &mut dyn FnMut() -> c_int) ->
 
 fn record(request: &Request, real: usize, thread: &Thread) -> Option<()> {
     let comm = lifecycle::find_or_adopt(request.handle, real)?;
-    let (Request { op, count: elements, dtype, peer, stream, .. }, nranks) = (*request, comm.shape()?.nranks);
-    let call = Call { op, size: op.size(elements, dtype, nranks), dtype, comm: comm.index, nranks, peer };
+    let (call, stream) = (request.on(comm, comm.shape()?), request.stream);
     if capture::records(stream) {
         comm.rank.journal().count_captured();
         return graphs::add(stream, [Node::Call(comm, call)]);
@@ -72,18 +123,34 @@ fn record(request: &Request, real: usize, thread: &Thread) -> Option<()> {
     Some(())
 }
 
+/// Puts a call into the journal. Returns its sequence number, and whether it is the first of its kind.
+#[inline(always)]
+fn write_down(comm: &Comm, call: &Call) -> (u64, bool) {
+    let (store, sequence) = (&comm.rank.store, comm.next_sequence(call));
+    let first_use = store.journal.tally(call);
+    if store.shared {
+        store.journal.log_call(call, sequence);
+    }
+    (sequence, first_use)
+}
+
+/// The same by op alone, which is enough to say what ran in place of the ops that were asked for.
+fn jot_down(comm: &Comm, call: &Call) -> (u64, bool) {
+    let (journal, brief) = (comm.rank.journal(), Call { size: None, dtype: None, peer: None, ..*call });
+    journal.tally(&brief);
+    journal.tally_of(&brief).map(|tally| comm.by_op[call.op as usize].set(tally));
+    (comm.next_sequence(call), false)
+}
+
 /// Counts a call that is about to run, in the journal and against each selector.
 #[inline]
 pub fn count(comm: &Comm, call: Call, stream: Stream, thread: &Thread) {
-    let (rank, sequence, place) = (comm.rank, comm.next_sequence(&call), Place { stream, device: comm.device });
-    let first_use = rank.journal().tally(&call);
-    if rank.store.shared {
-        rank.journal().log_call(&call, sequence);
-    }
-    rank.streams.note(place);
+    let (rank, place) = (comm.rank, Place { stream, device: comm.device });
     let (plan, is_first) = (rank.plan(), thread.add_calls(rank.slot, 1));
+    let (sequence, first_use) = if plan.details(call.op) { write_down(comm, &call) } else { jot_down(comm, &call) };
+    rank.streams.note(place);
     if plan.labels_launches && is_first {
-        thread.first_call.set(Some((call, sequence)));
+        thread::FIRST_CALL.set(Some((call, sequence)));
     }
     if !plan.sees(&call, sequence, is_first) {
         return;

@@ -11,7 +11,7 @@ use std::time::Duration;
 use crate::driver::{Driver, Stream};
 use crate::process::Process;
 use crate::thread::Thread;
-use crate::{guard, quiet, ranges};
+use crate::{guard, launches, quiet, ranges};
 
 static CAPTURES: AtomicUsize = AtomicUsize::new(0);
 static MARKING: AtomicUsize = AtomicUsize::new(0);
@@ -54,6 +54,7 @@ pub fn begin(forward: impl FnOnce() -> c_int, begun: impl FnOnce() -> Option<()>
         if thread.in_driver.is_set() {
             return forward();
         }
+        launches::watch(launches::CAPTURE);
         CAPTURES.fetch_add(1, SeqCst);
         guard::contain(|| quiet::poll(PATIENCE, || (MARKING.load(SeqCst) == 0).then_some(())));
         let result = thread.in_driver.during(forward);
@@ -78,8 +79,9 @@ pub fn end(forward: impl FnOnce() -> c_int) -> c_int {
 }
 
 fn one_fewer(thread: &Thread) {
-    let was_last = CAPTURES.fetch_update(SeqCst, SeqCst, |count| count.checked_sub(1)) == Ok(1);
-    if let Some(process) = Process::existing().filter(|_| was_last && !thread.in_nccl.is_set()) {
+    let Ok(before) = CAPTURES.fetch_update(SeqCst, SeqCst, |count| count.checked_sub(1)) else { return };
+    launches::unwatch(launches::CAPTURE);
+    if let Some(process) = Process::existing().filter(|_| before == 1 && !thread.in_nccl.is_set()) {
         guard::contain(|| process.ranks().for_each(|rank| ranges::close_if_due(rank, thread, ranges::patience(rank))));
     }
 }

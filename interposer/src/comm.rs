@@ -1,15 +1,18 @@
 //! The job's communicators, and a lock-free table from handle to communicator.
 
 use std::ffi::c_int;
-use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::ops::Range;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::{AtomicPtr, AtomicU64, AtomicUsize};
 
-use once_cell::race::OnceBox;
+use once_cell::race::{OnceBox, OnceRef};
 use rangeshim_protocol::{Call, Op};
 
-use crate::hooks::ENTRY_POINTS;
+use crate::hooks::{self, ENTRY_POINTS};
+use crate::loader::scope;
 use crate::nccl;
 use crate::rank::Rank;
+use crate::speed::{rarely, slot_of};
 
 /// A communicator's size, and this member's place in it.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -32,6 +35,8 @@ pub struct Comm {
     handle: AtomicUsize,
     /// An address inside the copy of NCCL that made it.
     pub home: usize,
+    /// All addresses of that copy.
+    pub copy: Range<usize>,
     pub rank: &'static Rank,
     pub device: c_int,
     /// Its place in the rank's order of creation.
@@ -39,8 +44,12 @@ pub struct Comm {
     /// Equal on all its members within one launch.
     pub id: u64,
     shape: OnceBox<Shape>,
+    /// Threads that `calls::pass_by` has let into NCCL with it; see `quiet`.
+    pub passing: AtomicUsize,
     children: AtomicU64,
     collectives: AtomicU64,
+    /// Its tallies of calls that are known by their op alone, from the first such call on.
+    pub by_op: [OnceRef<'static, AtomicU64>; Op::ALL.len()],
     /// Sends to, and then receives from, each peer. One-sided calls count as sends.
     transfers: OnceBox<Vec<[AtomicU64; 2]>>,
     targets: [AtomicUsize; ENTRY_POINTS],
@@ -51,21 +60,26 @@ impl Comm {
         let comm = Box::leak(Box::new(Comm {
             handle: AtomicUsize::new(0),
             home,
+            copy: scope::extent(home),
             rank,
             device,
             index: rank.add_comm(id),
             id,
             shape: OnceBox::new(),
+            passing: AtomicUsize::new(0),
             children: AtomicU64::new(0),
             collectives: AtomicU64::new(0),
+            by_op: Default::default(),
             transfers: OnceBox::new(),
             targets: [const { AtomicUsize::new(0) }; ENTRY_POINTS],
         }));
+        rank.process.copies.meet(comm.copy.start);
         shape.map(|shape| comm.learn(shape));
         comm
     }
 
     /// The shape, if it is known without asking NCCL.
+    #[inline]
     pub fn known_shape(&self) -> Option<Shape> {
         self.shape.get().copied()
     }
@@ -98,22 +112,28 @@ impl Comm {
     }
 
     /// Numbers a call so that it has the same number on the ranks at its other ends.
-    #[inline]
+    #[inline(always)]
     pub fn next_sequence(&self, call: &Call) -> u64 {
-        if call.op.is_collective() {
-            return self.collectives.fetch_add(1, Relaxed);
-        }
+        if call.op.is_collective() { self.next_collective() } else { self.next_transfer(call) }
+    }
+
+    #[inline(always)]
+    pub fn next_collective(&self) -> u64 {
+        self.collectives.fetch_add(1, Relaxed)
+    }
+
+    fn next_transfer(&self, call: &Call) -> u64 {
         let peers = self.transfers.get_or_init(|| Box::new((0..call.nranks).map(|_| Default::default()).collect()));
         let counts = call.peer.and_then(|peer| peers.get(peer as usize));
         counts.map_or(0, |counts| counts[usize::from(call.op == Op::Recv)].fetch_add(1, Relaxed))
     }
 
-    /// The real function for an entry point, found once.
+    /// The thunk for an entry point, found once.
     #[inline]
     pub fn target(&self, entry_point: usize, find: impl FnOnce() -> Option<usize>) -> Option<usize> {
-        match self.targets[entry_point].load(Relaxed) {
-            0 => find().inspect(|real| self.targets[entry_point].store(*real, Relaxed)),
-            real => Some(real),
+        match self.targets[entry_point].load(Acquire) {
+            0 => find().inspect(|thunk| self.targets[entry_point].store(*thunk, Release)),
+            thunk => Some(thunk),
         }
     }
 }
@@ -128,7 +148,7 @@ static ENDINGS: AtomicU64 = AtomicU64::new(0);
 
 #[inline]
 fn probe(handle: usize) -> impl Iterator<Item = (&'static AtomicPtr<Comm>, Option<&'static Comm>)> {
-    let first = handle.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> (usize::BITS - SLOT_BITS);
+    let first = slot_of(handle, SLOT_BITS);
     (0..PROBES).map(move |step| {
         let slot = &TABLE[(first + step) % TABLE.len()];
         (slot, occupant(slot))
@@ -141,9 +161,16 @@ fn occupant(slot: &AtomicPtr<Comm>) -> Option<&'static Comm> {
     unsafe { slot.load(Acquire).as_ref() }
 }
 
-#[inline]
+#[inline(always)]
 pub fn find(handle: usize) -> Option<&'static Comm> {
-    probe(handle).map_while(|(_, comm)| comm).find(|comm| comm.handle.load(Relaxed) == handle && handle != 0)
+    let first = slot_of(handle, SLOT_BITS);
+    let is_it = |comm: &&Comm| comm.handle.load(Relaxed) == handle;
+    let comm = occupant(&TABLE[first]).filter(|_| handle != 0)?;
+    if is_it(&comm) {
+        return Some(comm);
+    }
+    rarely();
+    probe(handle).map_while(|(_, comm)| comm).find(is_it)
 }
 
 /// Makes `handle` mean `comm`, and says whether there was room. Callers take turns.
@@ -161,7 +188,7 @@ pub fn register(comm: &'static Comm, handle: usize) -> bool {
 pub fn remove(handle: usize) -> Option<&'static Comm> {
     let comm = find(handle).filter(|comm| comm.handle.swap(0, Relaxed) == handle)?;
     LIVE.fetch_sub(1, Relaxed);
-    ENDINGS.fetch_add(1, Relaxed);
+    end_era();
     comm.rank.end_comm(comm.index);
     Some(comm)
 }
@@ -177,7 +204,13 @@ pub fn any_made() -> bool {
 
 /// A number that stays the same while some communicator lives and none ends.
 pub fn era() -> Option<u64> {
-    (LIVE.load(Relaxed) != 0).then(|| ENDINGS.load(Relaxed))
+    (LIVE.load(Relaxed) != 0).then(|| ENDINGS.load(SeqCst))
+}
+
+/// NCCL may be unloaded after this.
+fn end_era() {
+    ENDINGS.fetch_add(1, SeqCst);
+    hooks::close_shortcuts();
 }
 
 /// In a forked child, the parent's communicators mean nothing.
@@ -187,5 +220,5 @@ pub fn forget_all() {
         .filter(|slot| !slot.load(Relaxed).is_null())
         .for_each(|slot| slot.store(std::ptr::null_mut(), Relaxed));
     LIVE.store(0, Relaxed);
-    ENDINGS.fetch_add(1, Relaxed);
+    end_era();
 }

@@ -10,7 +10,7 @@ use std::ffi::c_int;
 use parking_lot::Mutex;
 
 use crate::driver::Function;
-use crate::{guard, markers};
+use crate::{guard, markers, unmatched};
 
 #[derive(Clone, Copy)]
 pub enum Kind {
@@ -28,9 +28,13 @@ static KINDS: Mutex<BTreeMap<usize, Kind>> = Mutex::new(BTreeMap::new());
 pub unsafe fn give(kind: Kind, out: *const usize, count: usize, forward: impl FnOnce() -> c_int) -> c_int {
     let result = forward();
     guard::contain(|| {
-        if result == 0 && !out.is_null() && markers::under_ncu() {
+        if result == 0 && !out.is_null() {
             // SAFETY: the caller vouches for the array.
-            KINDS.lock().extend(unsafe { std::slice::from_raw_parts(out, count) }.iter().map(|handle| (*handle, kind)));
+            let handles = unsafe { std::slice::from_raw_parts(out, count) };
+            handles.iter().for_each(|handle| unmatched::forget(Function(*handle)));
+            if markers::under_ncu() {
+                KINDS.lock().extend(handles.iter().map(|handle| (*handle, kind)));
+            }
         }
     });
     result

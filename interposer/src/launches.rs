@@ -16,13 +16,14 @@ use crate::process::{self, Process};
 use crate::ranges::{self, Event, Place};
 use crate::rank::Rank;
 use crate::thread::{Batch, Thread};
-use crate::{capture, comm, guard, quiet, siblings, timing};
+use crate::{capture, comm, guard, quiet, siblings, timing, unmatched};
 
-/// Why launches need a look: `BY_NAME`, plus `RANGE` for each open range. The first launch finds
-/// `BY_NAME` set, and reads the policy.
-static WATCH: AtomicUsize = AtomicUsize::new(BY_NAME);
+/// Why launches need a look: `BY_NAME`, plus `RANGE` for each open range and `CAPTURE` for each capture.
+/// The first launch finds `BY_NAME` set, and reads the policy.
+pub static WATCH: AtomicUsize = AtomicUsize::new(BY_NAME);
 const BY_NAME: usize = 1;
-const RANGE: usize = 2;
+pub const RANGE: usize = 2;
+pub const CAPTURE: usize = 1 << 32;
 
 const UNNAMED: &str = "(unnamed)";
 
@@ -30,12 +31,12 @@ const STATIC_NCCL: &str = "NCCL's kernels run here, but its calls cannot be seen
     RTLD_DEEPBIND. So op= matches nothing, and NCCL's kernels get no range. kernel= still works for other kernels, and `app` \
     for the job's own markers. To profile collectives, use a build that loads libnccl.so.2, as PyTorch's wheels on PyPI do";
 
-pub fn watch() {
-    WATCH.fetch_add(RANGE, Relaxed);
+pub fn watch(reason: usize) {
+    WATCH.fetch_add(reason, Relaxed);
 }
 
-pub fn unwatch() {
-    WATCH.fetch_sub(RANGE, Relaxed);
+pub fn unwatch(reason: usize) {
+    WATCH.fetch_sub(reason, Relaxed);
 }
 
 /// Says whether every launch is to be looked at, for a `kernel=` selector or for a static NCCL.
@@ -66,7 +67,11 @@ impl Names {
 
 #[inline(always)]
 pub fn launch(function: Function, shape: impl Fn() -> (Stream, Grid), mut forward: impl FnMut() -> c_int) -> c_int {
-    if WATCH.load(Relaxed) == 0 && !capture::any() { forward() } else { observe(function, shape(), &mut forward) }
+    if WATCH.load(Relaxed) == BY_NAME && unmatched::contains(function) {
+        Thread::with(|thread| thread.before_first_launch.set(false));
+        return forward();
+    }
+    observe(function, shape(), &mut forward)
 }
 
 #[cold]
@@ -135,11 +140,17 @@ fn identify(
     thread: &Thread,
 ) -> Option<(&'static KernelName, Option<&'static Rank>)> {
     let process = Process::wake().filter(|_| process::observing() && function.0 != 0)?;
-    let driver = Driver::get()?;
+    let (driver, verdict) = (Driver::get()?, unmatched::Verdict::on(function));
     let (name, is_new) = driver.with_kernel_name(function, |name| process.names.get(name.unwrap_or(UNNAMED)));
     // From a static NCCL, or from a non-blocking communicator's thread: no call that we see ends it.
     let unenclosed = name.is_nccl() && !thread.in_nccl.is_set();
-    if WATCH.load(Relaxed) & BY_NAME == 0 || !(unenclosed || process.selects_kernels()) {
+    // NCCL's own are never passed by: what they need depends on the call that launches them.
+    let pass_by = || (!name.is_nccl()).then(|| verdict.keep());
+    if WATCH.load(Relaxed) & BY_NAME == 0 {
+        return Some((name, None));
+    }
+    if !(unenclosed || process.selects_kernels()) {
+        pass_by();
         return Some((name, None));
     }
     let place = Place { stream, device: driver.current_device()? };
@@ -161,7 +172,9 @@ fn identify(
         }
         return Some((name, None));
     }
-    Some((name, count(rank, thread, name, grid, place).then_some(rank)))
+    let matched = count(rank, thread, name, grid, place);
+    (!matched).then(pass_by);
+    Some((name, matched.then_some(rank)))
 }
 
 /// Counts a kernel against each selector, and says whether any matched.
@@ -173,7 +186,7 @@ pub fn count(rank: &Rank, thread: &Thread, name: &'static KernelName, grid: Grid
 
 /// Writes kernels that were launched on `stream` into the range that is open on its context.
 pub fn record(names: impl IntoIterator<Item = &'static KernelName> + Clone, stream: Stream) -> Option<()> {
-    let context = Driver::get().filter(|_| WATCH.load(Relaxed) >= RANGE)?.context_of(stream)?;
+    let context = Driver::get().filter(|_| WATCH.load(Relaxed) % CAPTURE >= RANGE)?.context_of(stream)?;
     for rank in Process::existing()?.ranks() {
         rank.bracket.with_names(Some(context), |range| {
             let Some(index) = range else { return };

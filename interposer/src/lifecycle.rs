@@ -1,6 +1,7 @@
 //! How communicators come and go.
 
 use std::ffi::c_int;
+use std::sync::atomic::Ordering::Relaxed;
 
 use rangeshim_protocol::journal;
 
@@ -10,7 +11,7 @@ use crate::log::warn_once;
 use crate::process::Process;
 use crate::schedule::fingerprint as hash;
 use crate::thread::Thread;
-use crate::{counters, guard, launches, nccl, ranges, timing};
+use crate::{counters, guard, launches, nccl, nonblocking, ranges, timing};
 
 /// `NCCL_SPLIT_NOCOLOR`: this rank takes part in a split, and gets no communicator.
 const NO_COLOR: c_int = -1;
@@ -70,7 +71,7 @@ fn around(forward: impl FnOnce() -> c_int, record: impl FnOnce(&'static Process,
             return forward();
         }
         let process = guard::contain(Process::get);
-        let result = thread.in_nccl.during(forward);
+        let result = nonblocking::note(thread.in_nccl.during(forward));
         if let Some(process) = process.filter(|_| nccl::accepted(result)) {
             guard::contain(|| record(process, thread));
         }
@@ -102,7 +103,11 @@ pub fn create(out: Out, home: usize, forward: impl FnOnce() -> c_int, birth: Bir
             handle if handle != 0 && (handle != before || thread.group_depth.get() == 0) => {
                 register(process, comm, handle)
             }
-            _ => process.unborn.lock().push(Unborn { out, comm }),
+            _ => {
+                let mut unborn = process.unborn.lock();
+                unborn.push(Unborn { out, comm });
+                process.has_unborn.store(true, Relaxed);
+            }
         }
     })
 }
@@ -160,12 +165,14 @@ fn register(process: &Process, comm: &'static Comm, handle: usize) {
 
 /// Picks up the handles that NCCL has written since their calls returned.
 pub fn deliver() {
-    let Some(process) = Process::existing() else { return };
-    process.unborn.lock().retain(|unborn| match unborn.out.peek() {
+    let Some(process) = Process::existing().filter(|process| process.has_unborn.load(Relaxed)) else { return };
+    let mut waiting = process.unborn.lock();
+    waiting.retain(|unborn| match unborn.out.peek() {
         0 => true,
         // Still the variable's old value, or no room.
         handle => comm::find(handle).is_some() || !comm::register(unborn.comm, handle),
     });
+    process.has_unborn.store(!waiting.is_empty(), Relaxed);
 }
 
 /// The communicator of a handle that the job is passing to the NCCL function at `home`.

@@ -6,18 +6,36 @@
 
 use std::ffi::c_int;
 use std::sync::atomic::AtomicBool;
-use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
 
 use crate::process::{self, Process};
 use crate::thread::Thread;
-use crate::{comm, guard, nccl, quiet};
+use crate::{comm, guard, hooks, nccl, quiet};
 
-/// Whether any launch was ever put off. Until then, nothing needs polling.
+/// Whether any call has ever returned unfinished, as the one that makes such a communicator does.
+/// Until then we never poll, and the job's polls take no lock.
 static EXPECTED: AtomicBool = AtomicBool::new(false);
 
-pub fn expect() {
-    EXPECTED.store(true, Relaxed);
+/// Passes on the result of an NCCL call.
+#[inline]
+pub fn note(result: c_int) -> c_int {
+    if result == nccl::IN_PROGRESS { expect(result) } else { result }
+}
+
+#[cold]
+#[inline(never)]
+fn expect(result: c_int) -> c_int {
+    if !is_expected() {
+        EXPECTED.store(true, SeqCst);
+        hooks::close_shortcuts();
+    }
+    result
+}
+
+#[inline]
+pub fn is_expected() -> bool {
+    EXPECTED.load(SeqCst)
 }
 
 /// Waits until NCCL has launched everything, and says whether it has.
@@ -26,11 +44,10 @@ pub fn wait(process: &Process, patience: Duration) -> bool {
 }
 
 pub fn all_launched(process: &Process) -> bool {
-    if !EXPECTED.load(Relaxed) {
+    if !is_expected() {
         return true;
     }
-    // Only trying, so that the job's polls never queue behind us.
-    let Some(_no_other_poll) = process.probing.try_write() else { return false };
+    let Some(_no_other_poll) = process.probe() else { return false };
     let mut used = comm::alive().filter(|(comm, _)| comm.is_used());
     Thread::with(|thread| thread.polling.during(|| used.all(|(comm, handle)| !nccl::is_in_progress(handle, comm.home))))
 }
@@ -38,7 +55,7 @@ pub fn all_launched(process: &Process) -> bool {
 /// A poll by the job, or by NCCL itself. Those may overlap each other, as they could without us.
 #[inline(always)]
 pub fn poll(mut forward: impl FnMut() -> c_int) -> c_int {
-    if process::observing() { in_turn(&mut forward) } else { forward() }
+    if is_expected() && process::observing() { in_turn(&mut forward) } else { forward() }
 }
 
 fn in_turn(forward: &mut dyn FnMut() -> c_int) -> c_int {

@@ -3,14 +3,15 @@
 use std::ffi::c_int;
 use std::path::PathBuf;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
-use std::sync::atomic::{AtomicBool, AtomicPtr};
+use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicUsize};
 use std::time::Duration;
 
 use once_cell::race::OnceRef;
-use parking_lot::{Mutex, RwLock};
+use parking_lot::{Mutex, RwLock, RwLockWriteGuard};
 use rangeshim_protocol::{Overrides, Policy, Selection, duration, journal, policy_file, vars};
 
 use crate::comm::{self, Comm, Shape};
+use crate::copies::Copies;
 use crate::graphs::Graphs;
 use crate::launches::Names;
 use crate::lifecycle::Unborn;
@@ -18,7 +19,9 @@ use crate::live::Source;
 use crate::log::{self, warn_once};
 use crate::rank::Rank;
 use crate::thread::Thread;
-use crate::{background, capture, counters, guard, identity, launches, loader, markers, quiet, ranges, timing};
+use crate::{
+    background, capture, counters, forks, guard, identity, launches, markers, quiet, ranges, timing, unmatched,
+};
 
 /// GPUs that one process can drive with a rank each.
 pub const MAX_RANKS: usize = 64;
@@ -37,6 +40,9 @@ pub struct Process {
     ranks: [OnceRef<'static, Rank>; MAX_RANKS],
     registry: Mutex<Registry>,
     pub unborn: Mutex<Vec<Unborn>>,
+    /// Whether that has any, for hooks to read without the lock.
+    pub has_unborn: AtomicBool,
+    pub copies: Copies,
     pub names: Names,
     pub graphs: Graphs,
     /// How long a range waits for NCCL work before it opens or closes.
@@ -65,20 +71,20 @@ fn patience() -> Duration {
 
 static PROCESS: AtomicPtr<Process> = AtomicPtr::new(std::ptr::null_mut());
 
-/// True until the environment has been read, so that the first call of any kind reads it.
-static OBSERVING: AtomicBool = AtomicBool::new(true);
+/// Not 0 until the environment has been read, so that the first call of any kind reads it.
+pub static OBSERVING: AtomicUsize = AtomicUsize::new(1);
 
 /// Whether NCCL's calls need more than forwarding.
 #[inline]
 pub fn observing() -> bool {
-    OBSERVING.load(Relaxed)
+    OBSERVING.load(Relaxed) != 0
 }
 
 /// After a fault of ours: leaves no range open, and looks at no further call.
 pub fn stand_down() {
     quiet::set_guarding(false);
     launches::watch_names(false);
-    OBSERVING.store(false, Relaxed);
+    OBSERVING.store(0, Relaxed);
     for rank in Process::existing().into_iter().flat_map(Process::ranks) {
         Thread::with(|thread| ranges::cut_short(rank, thread, "of an internal fault"));
     }
@@ -112,6 +118,7 @@ impl Process {
 
     #[cold]
     fn start() -> &'static Process {
+        forks::expect();
         let absolute = |name| vars::path(name).map(|path| std::path::absolute(&path).unwrap_or(path));
         let (directory, file) = (absolute(vars::DIR), absolute(vars::POLICY));
         let first = file.as_deref().map_or(Ok(Policy::default()), policy_file::read).map_err(|error| error.to_string());
@@ -128,6 +135,8 @@ impl Process {
             ranks: [const { OnceRef::new() }; MAX_RANKS],
             registry: Mutex::new(Registry { policy: Box::leak(Box::new(policy)), devices: Vec::new() }),
             unborn: Mutex::default(),
+            has_unborn: AtomicBool::new(false),
+            copies: Copies::default(),
             names: Names::default(),
             graphs: Graphs::default(),
             patience: patience(),
@@ -147,11 +156,8 @@ impl Process {
         static HANDLERS: AtomicBool = AtomicBool::new(false);
         if !HANDLERS.swap(true, Relaxed) {
             guard::quieten_panics();
-            // SAFETY: the handlers are functions of this library, which is never unloaded.
-            unsafe {
-                libc::pthread_atfork(Some(loader::before_fork), Some(loader::after_fork_in_parent), Some(in_child));
-                libc::atexit(at_exit);
-            }
+            // SAFETY: the handler is a function of this library, which is never unloaded.
+            unsafe { libc::atexit(at_exit) };
         }
         if let Some(error) = error {
             let until = if self.source.is_some() { ", until that file is written" } else { "" };
@@ -161,10 +167,17 @@ impl Process {
     }
 
     fn update_observing(&self, policy: &Policy) {
-        OBSERVING.store((self.directory.is_some() || !policy.select.is_empty()) && !guard::faulted(), Release);
+        let observing = (self.directory.is_some() || !policy.select.is_empty()) && !guard::faulted();
+        OBSERVING.store(observing.into(), Release);
         self.selects_kernels.store(policy.select.has_kernels(), Relaxed);
         launches::watch_names(policy.select.has_kernels() || !(policy.select.is_empty() || comm::any_made()));
         quiet::set_guarding(markers::synchronise(policy) || self.ranks().any(|rank| rank.collector.holds_counters()));
+    }
+
+    /// Our turn at `probing`. A thread that polls in a loop would starve a mere try. The job's polls
+    /// are recursive reads, so while one is under way the others do not queue behind us.
+    pub fn probe(&self) -> Option<RwLockWriteGuard<'_, ()>> {
+        self.probing.try_write_for(Duration::from_millis(5))
     }
 
     pub fn makes_ranges(&self) -> bool {
@@ -255,6 +268,7 @@ impl Process {
             let own = starts.iter().filter(|(comm, _)| comm.rank.slot == rank.slot);
             rank.follow(registry.policy, own.map(|(comm, start)| (comm.index, *start)).collect());
         }
+        unmatched::forget_all();
     }
 
     /// After counters have been released.
@@ -263,15 +277,17 @@ impl Process {
     }
 }
 
-/// Only stores to atomics, as is fit for the child of a threaded process.
-extern "C" fn in_child() {
-    PROCESS.store(std::ptr::null_mut(), Release);
-    OBSERVING.store(false, Relaxed);
+/// In a forked child. It only stores to atomics, as is fit for the child of a threaded process.
+pub fn abandon() {
+    if PROCESS.swap(std::ptr::null_mut(), AcqRel).is_null() {
+        return;
+    }
+    OBSERVING.store(0, Relaxed);
     comm::forget_all();
     launches::forget_all();
+    unmatched::forget_all();
     capture::forget_all();
     quiet::forget_all();
-    loader::after_fork_in_child();
 }
 
 extern "C" fn at_exit() {

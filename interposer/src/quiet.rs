@@ -8,16 +8,19 @@ use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::time::{Duration, Instant};
 
+use crate::comm::{self, Comm};
 use crate::driver::{Driver, Stream};
 use crate::process::Process;
 use crate::ranges::Place;
+use crate::speed::{rarely, slot_of};
 use crate::thread::Thread;
 use crate::{guard, nonblocking};
 
 /// Whether the policy's markers wait for the GPU. If not, the gate is never looked at.
 static GUARDING: AtomicBool = AtomicBool::new(false);
 static SHUT: AtomicBool = AtomicBool::new(false);
-/// Threads that are inside a call which launches NCCL work.
+/// Threads that are inside a call which launches NCCL work. Those in `pass_lightly` are counted by
+/// their communicators instead, so that they share no cache line.
 static PASSING: AtomicUsize = AtomicUsize::new(0);
 
 /// How long a thread stays at the gate before it takes the profiler to be stuck.
@@ -65,29 +68,41 @@ impl Drop for Hold {
 pub fn wait(process: &Process, patience: Duration) -> Option<Hold> {
     poll(patience, || {
         let hold = (!SHUT.swap(true, SeqCst)).then(|| Hold(()))?;
-        (PASSING.load(SeqCst) == 0 && nonblocking::all_launched(process) && streams_are_idle(process)).then_some(hold)
+        let gate_is_clear = PASSING.load(SeqCst) == 0 && comm::alive().all(|(comm, _)| comm.passing.load(SeqCst) == 0);
+        (gate_is_clear && nonblocking::all_launched(process) && streams_are_idle(process)).then_some(hold)
     })
 }
 
 fn streams_are_idle(process: &Process) -> bool {
-    let (Some(driver), Some(_no_stream_ends)) = (Driver::get(), process.probing.try_write()) else { return false };
+    let (Some(driver), Some(_no_stream_ends)) = (Driver::get(), process.probe()) else { return false };
     process.ranks().flat_map(|rank| rank.streams.places()).all(|place| driver.is_idle(place))
+}
+
+/// While this lives, its thread is past the gate.
+pub struct Passage<'a>(&'a AtomicUsize);
+
+impl Drop for Passage<'_> {
+    #[inline(always)]
+    fn drop(&mut self) {
+        self.0.fetch_sub(1, SeqCst);
+    }
+}
+
+/// Passes the gate if it is open, for a call in which no range can open. See `enter_unless` for the order.
+#[inline(always)]
+pub fn pass_lightly(comm: &Comm) -> Option<Passage<'_>> {
+    comm.passing.fetch_add(1, SeqCst);
+    Some(Passage(&comm.passing)).filter(|_| !SHUT.load(SeqCst))
 }
 
 /// Runs `launch` once the gate is open.
 #[inline]
 pub fn pass_gate<T>(thread: &Thread, launch: impl FnOnce() -> T) -> T {
-    struct Leave;
-    impl Drop for Leave {
-        fn drop(&mut self) {
-            PASSING.fetch_sub(1, SeqCst);
-        }
-    }
     if !guarding() {
         return launch();
     }
     enter();
-    let _leave = Leave;
+    let _leave = Passage(&PASSING);
     thread.past_gate.during(launch)
 }
 
@@ -129,20 +144,41 @@ pub fn enter_unless(inside: &AtomicUsize, patience: Duration, barred: impl Fn() 
 #[derive(Default)]
 pub struct Streams {
     /// A handle, or for a default stream a small number made of its device and its kind.
-    keys: [AtomicUsize; 32],
+    keys: [AtomicUsize; 1 << KEY_BITS],
     added: AtomicUsize,
 }
 
 /// No handle is this small.
 const DEFAULT_KEYS: usize = 4096;
 
+const KEY_BITS: u32 = 5;
+
+#[inline(always)]
+fn key_of(Place { stream, device }: Place) -> usize {
+    if !stream.is_default() {
+        return stream.0;
+    }
+    rarely();
+    ((device as usize + 1) << 2 | stream.0) % DEFAULT_KEYS
+}
+
 impl Streams {
+    #[inline(always)]
+    pub fn has(&self, place: Place) -> bool {
+        let key = key_of(place);
+        let is_it = |known: &AtomicUsize| known.load(Relaxed) == key;
+        is_it(&self.keys[slot_of(key, KEY_BITS)]) || {
+            rarely();
+            self.keys.iter().any(is_it)
+        }
+    }
+
     #[inline]
-    pub fn note(&self, Place { stream, device }: Place) {
-        let key = if stream.is_default() { ((device as usize + 1) << 2 | stream.0) % DEFAULT_KEYS } else { stream.0 };
-        if !self.keys.iter().any(|known| known.load(Relaxed) == key) {
-            let free = self.keys.iter().any(|slot| slot.compare_exchange(0, key, Relaxed, Relaxed).is_ok());
-            if !free {
+    pub fn note(&self, place: Place) {
+        if !self.has(place) {
+            let key = key_of(place);
+            let mut slots = std::iter::once(&self.keys[slot_of(key, KEY_BITS)]).chain(&self.keys);
+            if !slots.any(|slot| slot.compare_exchange(0, key, Relaxed, Relaxed).is_ok()) {
                 self.keys[self.added.fetch_add(1, Relaxed) % self.keys.len()].store(key, Relaxed);
             }
         }

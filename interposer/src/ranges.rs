@@ -16,7 +16,7 @@ use crate::driver::{Context, Driver, Grid, Stream};
 use crate::markers::{self, Markers};
 use crate::rank::Rank;
 use crate::schedule::{Cursor, Plan};
-use crate::thread::{Batch, Thread, ThreadId};
+use crate::thread::{self, Batch, Thread, ThreadId};
 use crate::{capture, counters, guard, launches, log, nccl, nonblocking, quiet, siblings, timing};
 
 /// Waits in vain after which a rank stops waiting, so that the job is not slowed for good.
@@ -185,9 +185,7 @@ pub fn around(thread: &Thread, batch: Batch, flags: Flags, forward: impl FnOnce(
     siblings::hold_before(batch);
     let label = engaged().find_map(|rank| guard::contain(|| launch_label(rank, thread, batch)).flatten());
     let result = markers::name_launch(label, || quiet::pass_gate(thread, || timing::around(thread, batch, forward)));
-    if result == nccl::IN_PROGRESS {
-        nonblocking::expect();
-    }
+    nonblocking::note(result);
     for rank in engaged() {
         guard::contain(|| after_launch(rank, thread, nccl::accepted(result)));
     }
@@ -197,7 +195,7 @@ pub fn around(thread: &Thread, batch: Batch, flags: Flags, forward: impl FnOnce(
 
 fn launch_label(rank: &Rank, thread: &Thread, batch: Batch) -> Option<String> {
     rank.bracket.get().filter(|current| current.plan.labels_launches)?.open?;
-    let (others, (call, sequence)) = (batch.calls_of(rank, thread).checked_sub(1)?, thread.first_call.get()?);
+    let (others, (call, sequence)) = (batch.calls_of(rank, thread).checked_sub(1)?, thread::FIRST_CALL.get()?);
     Some(if others == 0 {
         format!("{call} seq={sequence}")
     } else {
@@ -276,7 +274,7 @@ fn open(rank: &Rank, thread: &Thread, picked: &Current, flags: Flags) -> Result<
         spoil(rank, index, Flags::FAILED);
         rank.warn(format!("cuProfilerStart failed with CUDA error {code}, so the profiler may miss its range"));
     }
-    launches::watch();
+    launches::watch(launches::RANGE);
     Ok(Open { index, markers })
 }
 
@@ -400,7 +398,7 @@ fn close(rank: &Rank, thread: &Thread, patience: Duration) {
 }
 
 fn stop(rank: &Rank, thread: &Thread, plan: &Plan, cursor: &Cursor, open: Open) {
-    launches::unwatch();
+    launches::unwatch(launches::RANGE);
     if plan.collects {
         counters::end(rank, thread);
     }

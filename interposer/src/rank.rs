@@ -25,7 +25,7 @@ pub struct Rank {
     /// Its place among the process's ranks.
     pub slot: usize,
     pub device: c_int,
-    pub store: &'static Store,
+    pub store: Store,
     /// An immutable policy with this rank's progress in it. A replaced one is never freed.
     plan: AtomicPtr<Plan>,
     chosen: AtomicBool,
@@ -57,12 +57,13 @@ impl Rank {
         device: c_int,
         policy: &'static Policy,
     ) -> Option<&'static Rank> {
+        let store = Store::open(process.directory.as_deref(), slot)?;
         let rank = Box::leak(Box::new(Rank {
             process,
             slot,
             device,
-            store: Store::open(process.directory.as_deref(), slot)?,
-            plan: AtomicPtr::new(Box::into_raw(Box::new(Plan::new(policy, Vec::new())))),
+            plan: AtomicPtr::new(Box::into_raw(Box::new(Plan::new(policy, Vec::new(), store.shared)))),
+            store,
             chosen: AtomicBool::new(false),
             comms_made: AtomicU32::new(0),
             comms_alive: AtomicU32::new(0),
@@ -113,7 +114,7 @@ impl Rank {
             self.journal().set_identity(&state.identity, chosen);
             self.journal().set_request(policy.serial, !starts.is_empty());
         }
-        self.plan.store(Box::into_raw(Box::new(Plan::new(policy, starts))), Release);
+        self.plan.store(Box::into_raw(Box::new(Plan::new(policy, starts, self.store.shared))), Release);
         self.chosen.store(chosen, Relaxed);
     }
 

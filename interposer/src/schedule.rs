@@ -3,11 +3,12 @@
 
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
-use std::sync::atomic::{AtomicBool, AtomicU64};
+use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64};
 
-use rangeshim_protocol::{Call, Policy, Selector};
+use rangeshim_protocol::{Call, Op, Policy, Selector, Target};
 
 use crate::markers;
+use crate::speed::rarely;
 
 /// A policy, and one rank's progress through it.
 pub struct Plan {
@@ -19,6 +20,14 @@ pub struct Plan {
     pub labels_launches: bool,
     /// Whether each range is a pass of counters.
     pub collects: bool,
+    /// A bit for each op that `wants` may say yes to.
+    ops: u32,
+    /// The same for `details`.
+    detailed_ops: u32,
+    /// The least and the greatest size that `wants` may say yes to.
+    sizes: (u64, u64),
+    /// Whether calls that no selector matches matter too.
+    follows_all: bool,
     /// By a communicator's index, the sequence number from which its collectives count; see `live`.
     starts: Vec<(u32, u64)>,
     /// Whether one of those has been reached. From then on, everything else counts too.
@@ -28,6 +37,15 @@ pub struct Plan {
     calls_before_launch: [AtomicU64; 2],
 }
 
+/// `Plan::detailed_ops` of the newest plan.
+static DETAILED_OPS: AtomicU32 = AtomicU32::new(0);
+
+/// A guess at `Plan::details`, before the call's rank is known.
+#[inline(always)]
+pub fn likely_details(op: Op) -> bool {
+    DETAILED_OPS.load(Relaxed) & (1 << op as u32) != 0
+}
+
 pub fn fingerprint(value: impl Hash) -> u64 {
     let mut hasher = DefaultHasher::new();
     value.hash(&mut hasher);
@@ -35,13 +53,29 @@ pub fn fingerprint(value: impl Hash) -> u64 {
 }
 
 impl Plan {
-    pub fn new(policy: &'static Policy, starts: Vec<(u32, u64)>) -> Plan {
+    pub fn new(policy: &'static Policy, starts: Vec<(u32, u64)>, keeps_journal: bool) -> Plan {
         let (selectors, collects) =
             (policy.select.selectors().iter().enumerate(), !policy.metrics.is_empty() && !policy.time);
         let cursors = selectors.map(|(index, selector)| Cursor::new(index, selector, collects)).collect();
         let (synchronises, begun) = (markers::synchronise(policy), starts.is_empty().into());
+        let selectors = || policy.select.selectors().iter();
+        let follows_all = (collects || policy.time) && !policy.select.is_empty()
+            || selectors().any(|selector| selector.target != Target::Calls);
+        let (ops, sizes) = match follows_all || !starts.is_empty() {
+            true => (u32::MAX, (0, u64::MAX)),
+            false => selectors().fold((0, (u64::MAX, 0)), |(ops, (least, greatest)), selector| {
+                let (low, high) = selector.sizes();
+                (ops | selector.ops(), (low.min(least), high.max(greatest)))
+            }),
+        };
+        let detailed_ops = if keeps_journal { u32::MAX } else { ops };
+        DETAILED_OPS.store(detailed_ops, Relaxed);
         Plan {
             policy,
+            ops,
+            detailed_ops,
+            sizes,
+            follows_all,
             cursors,
             synchronises,
             labels_launches: policy.marker.uses_nvtx() && !collects && markers::under_nsys(),
@@ -53,7 +87,23 @@ impl Plan {
         }
     }
 
-    /// Sees every call, and says whether selectors may count it.
+    /// Whether anything needs to know more of such a call than its op.
+    #[inline(always)]
+    pub fn details(&self, op: Op) -> bool {
+        self.detailed_ops & (1 << op as u32) != 0
+    }
+
+    /// Whether a call can change anything here.
+    #[inline(always)]
+    pub fn wants(&self, call: &Call) -> bool {
+        let (least, greatest) = self.sizes;
+        self.ops & (1 << call.op as u32) != 0 && call.size.is_none_or(|size| least <= size && size <= greatest) && {
+            rarely();
+            self.follows_all || !self.has_begun() || self.cursors.iter().any(|cursor| cursor.selector.matches(call))
+        }
+    }
+
+    /// Sees every call that it wants, and says whether selectors may count it.
     #[inline]
     pub fn sees(&self, call: &Call, sequence: u64, first_of_launch: bool) -> bool {
         if self.collects {
@@ -207,8 +257,11 @@ mod tests {
 
     /// First and last occurrence of each range over `matches` matches, where `refused` cannot open.
     fn ranges(select: &str, matches: u64, refused: &[u64]) -> Vec<(u64, u64)> {
-        let plan =
-            Plan::new(Box::leak(Box::new(Policy { select: select.parse().unwrap(), ..Policy::default() })), Vec::new());
+        let plan = Plan::new(
+            Box::leak(Box::new(Policy { select: select.parse().unwrap(), ..Policy::default() })),
+            Vec::new(),
+            false,
+        );
         let (cursor, mut open, mut made) = (&plan.cursors[0], None, Vec::new());
         for occurrence in (0..matches).filter_map(|_| cursor.count()) {
             let (first, last) = *open.get_or_insert_with(|| (occurrence, cursor.start(occurrence).unwrap()));

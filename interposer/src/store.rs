@@ -45,18 +45,18 @@ pub fn origin() -> Origin {
 impl Store {
     /// A journal in `directory`. Without one, or if it is of no use, the journal stays in memory,
     /// where it still serves to explain a selector that matched nothing.
-    pub fn open(directory: Option<&Path>, slot: usize) -> Option<&'static Store> {
+    pub fn open(directory: Option<&Path>, slot: usize) -> Option<Store> {
         let on_disk = directory.and_then(|directory| {
             let fail = |error: &io::Error| warn_once!("no journal can be kept in {}: {error}", directory.display());
             Store::on_disk(directory, slot).inspect_err(fail).ok()
         });
         on_disk.or_else(|| {
             let journal = Box::leak(Journal::in_memory()?);
-            Some(&*Box::leak(Box::new(Store { journal, shared: false, mirror: Mutex::default() })))
+            Some(Store { journal, shared: false, mirror: Mutex::default() })
         })
     }
 
-    fn on_disk(directory: &Path, slot: usize) -> io::Result<&'static Store> {
+    fn on_disk(directory: &Path, slot: usize) -> io::Result<Store> {
         fs::create_dir_all(directory)?;
         let mut origin = origin();
         let name = format!("{}-{}-{slot}-{:x}.{}", origin.host, origin.pid, origin.started, journal::EXTENSION);
@@ -68,7 +68,7 @@ impl Store {
         }
         let journal = create(origin.original.as_ref().unwrap_or(&path), &origin)?;
         let mirror = origin.original.map(|original| Mirror { original, copy: path, last: None });
-        Ok(Box::leak(Box::new(Store { journal, shared: true, mirror: Mutex::new(mirror) })))
+        Ok(Store { journal, shared: true, mirror: Mutex::new(mirror) })
     }
 
     pub fn is_copied(&self) -> bool {

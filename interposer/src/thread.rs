@@ -7,6 +7,7 @@ use rangeshim_protocol::Call;
 use crate::process::{MAX_RANKS, Process};
 use crate::rank::Rank;
 
+/// Every field must be valid, and at its start, as zero bytes.
 pub struct Thread {
     /// Inside a real NCCL call, which may call NCCL's public functions again.
     pub in_nccl: Flag,
@@ -21,8 +22,6 @@ pub struct Thread {
     pub before_first_launch: Cell<bool>,
     /// Whether its waiting calls are known to `timing`.
     pub times: Cell<bool>,
-    /// The first of its waiting calls and that one's sequence number, where launches get labels.
-    pub first_call: Cell<Option<(Call, u64)>>,
     /// Open `ncclGroupStart` calls. NCCL keeps this per thread too.
     pub group_depth: Cell<u32>,
     /// A bit for each of the process's ranks with calls that NCCL has not launched yet.
@@ -35,27 +34,55 @@ pub struct Thread {
 pub struct ThreadId(pub usize);
 
 thread_local! {
-    static THREAD: Thread = const {
-        Thread {
-            in_nccl: Flag(Cell::new(false)),
-            in_driver: Flag(Cell::new(false)),
-            polling: Flag(Cell::new(false)),
-            past_gate: Flag(Cell::new(false)),
-            launching: Cell::new(Batch { slots: 0, has_calls: false }),
-            before_first_launch: Cell::new(false),
-            times: Cell::new(false),
-            first_call: Cell::new(None),
-            group_depth: Cell::new(0),
-            waiting: Cell::new(0),
-            calls: [const { Cell::new(0) }; MAX_RANKS],
-        }
-    };
+    /// The first of a thread's waiting calls and that one's sequence number, where launches get labels.
+    pub static FIRST_CALL: Cell<Option<(Call, u64)>> = const { Cell::new(None) };
+}
+
+// In a shared library, `thread_local!` calls `__tls_get_addr` on x86_64, which may lock and allocate
+// after any `dlopen`. A preloaded library's block has a fixed place, and stable Rust can only say so
+// in assembly.
+#[cfg(target_arch = "x86_64")]
+std::arch::global_asm!(
+    ".pushsection .tbss.rangeshim_thread, \"awT\", @nobits",
+    ".globl rangeshim_thread",
+    ".hidden rangeshim_thread",
+    ".type rangeshim_thread, @tls_object",
+    ".balign {align}",
+    "rangeshim_thread: .zero {size}",
+    ".popsection",
+    align = const align_of::<Thread>(),
+    size = const size_of::<Thread>(),
+);
+
+#[cfg(target_arch = "x86_64")]
+#[inline(always)]
+fn address() -> *const Thread {
+    let address;
+    // SAFETY: this is the ABI's initial-exec sequence. It reads two words that never change for a thread.
+    unsafe {
+        std::arch::asm!(
+            "mov {0}, fs:0",
+            "add {0}, [rip + rangeshim_thread@GOTTPOFF]",
+            out(reg) address,
+            options(pure, nomem, nostack),
+        );
+    }
+    address
+}
+
+#[cfg(not(target_arch = "x86_64"))]
+#[inline(always)]
+fn address() -> *const Thread {
+    // SAFETY: zero bytes are a valid `Thread`.
+    thread_local!(static THREAD: Thread = const { unsafe { std::mem::zeroed() } });
+    THREAD.with(std::ptr::from_ref)
 }
 
 impl Thread {
-    #[inline]
+    #[inline(always)]
     pub fn with<T>(work: impl FnOnce(&Thread) -> T) -> T {
-        THREAD.with(work)
+        // SAFETY: the block is this thread's own, starts as zero bytes, and lasts as long as the thread.
+        work(unsafe { &*address() })
     }
 
     #[inline]
@@ -131,13 +158,24 @@ impl Flag {
     /// Sets the flag while `work` runs, also if a C++ exception or a cancellation ends it.
     #[inline]
     pub fn during<T>(&self, work: impl FnOnce() -> T) -> T {
-        struct Restore<'a>(&'a Cell<bool>, bool);
-        impl Drop for Restore<'_> {
-            fn drop(&mut self) {
-                self.0.set(self.1);
-            }
-        }
         let _restore = Restore(&self.0, self.0.replace(true));
         work()
+    }
+
+    /// The same, for a flag that is known not to be set.
+    #[inline(always)]
+    pub fn raised<T>(&self, work: impl FnOnce() -> T) -> T {
+        let _restore = Restore(&self.0, false);
+        self.0.set(true);
+        work()
+    }
+}
+
+struct Restore<'a>(&'a Cell<bool>, bool);
+
+impl Drop for Restore<'_> {
+    #[inline(always)]
+    fn drop(&mut self) {
+        self.0.set(self.1);
     }
 }

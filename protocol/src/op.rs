@@ -41,10 +41,12 @@ macro_rules! define_op {
                 match self { $(Op::$op => &[$(stringify!($function)),*]),* }
             }
 
+            #[inline(always)]
             const fn size_rule(self) -> SizeRule {
                 match self { $(Op::$op => SizeRule::$size),* }
             }
 
+            #[inline(always)]
             const fn partner(self) -> Partner {
                 match self { $(Op::$op => Partner::$partner),* }
             }
@@ -56,7 +58,7 @@ crate::nccl_operations!(define_op);
 
 impl Op {
     /// Bytes as nccl-tests counts them, or `None` for an element type that is newer than this table.
-    #[inline]
+    #[inline(always)]
     pub fn size(self, count: u64, dtype: Option<Dtype>, nranks: u32) -> Option<u64> {
         let shares = match self.size_rule() {
             SizeRule::Empty => return Some(0),
@@ -67,7 +69,7 @@ impl Op {
     }
 
     /// Whether every rank of the communicator makes this call.
-    #[inline]
+    #[inline(always)]
     pub fn is_collective(self) -> bool {
         matches!(self.partner(), Partner::Nobody | Partner::Root)
     }
@@ -91,7 +93,7 @@ impl Op {
 
     /// Whether this is one half of a send and its receive.
     #[inline]
-    pub fn is_point_to_point(self) -> bool {
+    pub const fn is_point_to_point(self) -> bool {
         matches!(self.partner(), Partner::Destination | Partner::Source)
     }
 

@@ -28,6 +28,14 @@ fn except_leaves_kernels_out() {
 }
 
 #[test]
+fn a_kernel_that_was_passed_by_is_looked_at_again_when_its_handle_or_the_selector_changes() {
+    let sandbox = Sandbox::new();
+    let program = sandbox.compile_over_nothing("reused_handles.c");
+    let done = sandbox.finish(&mut sandbox.preloaded(program, "select=kernel=wanted,count=all")).succeeded();
+    assert_eq!(done.out, "3 3 3 3 ");
+}
+
+#[test]
 fn a_kernel_inside_an_open_group_leaves_the_groups_range_for_its_end() {
     assert_eq!(timeline("reduce;kernel=a", "( reduce kernel:a ) kernel:a"), "a [ Reduce ] [ a ]");
 }

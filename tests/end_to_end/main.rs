@@ -3,6 +3,7 @@
 
 mod bad_input;
 mod commands;
+mod cost;
 mod counters;
 mod deadlocks;
 mod doctor;
@@ -25,5 +26,6 @@ mod ranks;
 mod several_gpus;
 mod signals;
 mod stalls;
+mod stress;
 mod support;
 mod timing;

@@ -171,6 +171,11 @@ fn on_a_non_blocking_communicator_the_range_closes_only_after_the_launch() {
 }
 
 #[test]
+fn a_watchdog_that_polls_all_the_time_does_not_keep_a_range_from_opening_or_closing() {
+    assert_eq!(timeline("reduce,count=all", "-b gather ( reduce ) ( reduce )"), "Gather [ Reduce ] [ Reduce ]");
+}
+
+#[test]
 fn our_polls_do_not_overlap_those_that_nccl_makes_on_another_thread() {
     let sandbox = Sandbox::new();
     let program = sandbox.compile("polling_threads.c", "polling", &[crate::support::NCCL, crate::support::CUDA]);
@@ -182,7 +187,13 @@ fn our_polls_do_not_overlap_those_that_nccl_makes_on_another_thread() {
 fn silence_is_explained() {
     let sandbox = Sandbox::new();
     for (settings, script, reason) in [
-        ("select=send", "allreduce:256*3", "matched nothing on rank 0: it ran allreduce 1KiB float32 comm=0 (3 calls)"),
+        (
+            "select=send",
+            "allreduce:256*3 ( allreduce )",
+            "matched nothing on rank 0: it ran allreduce comm=0 (4 calls)",
+        ),
+        ("select=send dir=kept", "allreduce:256*3", "on rank 0: it ran allreduce 1KiB float32 comm=0 (3 calls)"),
+        ("select=allreduce,size=1", "allreduce:256*3", "on rank 0: it ran allreduce 1KiB float32 comm=0 (3 calls)"),
         ("select=send", "reduce destroy 0/kill 1/await:never", "matched nothing on rank 0"),
         ("select=reduce,skip=5", "reduce*3", "matched only 3 calls on rank 0, and skips them all; use skip=2"),
         ("select=reduce,count=5", "reduce*3", "made only 3 of 5 ranges"),

@@ -85,6 +85,9 @@ impl Sandbox {
         let number = STARTED.fetch_add(1, Ordering::Relaxed);
         let [out, err] = ["out", "err"].map(|stream| self.path(&format!(".{stream}{number}")));
         command.stdin(Stdio::null()).stdout(File::create(&out).unwrap()).stderr(File::create(&err).unwrap());
+        // A shell starts background jobs with Ctrl-C ignored, and the tests may be one.
+        // SAFETY: `signal` may be called between `fork` and `exec`.
+        unsafe { command.pre_exec(|| Ok(_ = libc::signal(libc::SIGINT, libc::SIG_DFL))) };
         Running { child: command.process_group(0).spawn().unwrap(), out, err }
     }
 
@@ -105,6 +108,13 @@ impl Sandbox {
         command.arg(fixture(source)).args(flags).args(["-ldl", concat!("-Wl,-rpath,", env!("OUT_DIR"))]);
         self.start(&mut command).wait().succeeded();
         self.path(product)
+    }
+
+    /// Compiles a program over an NCCL and a driver that do nothing.
+    pub fn compile_over_nothing(&self, source: &str) -> PathBuf {
+        self.compile("empty_driver.c", "libcuda.so.1", &["-Wl,-Bsymbolic"]);
+        self.compile("empty_nccl.c", "libnccl.so.2", &[]);
+        self.compile(source, "program", &["-O1", "-rdynamic", "libnccl.so.2", "libcuda.so.1"])
     }
 
     /// What the stand-ins saw of one process.

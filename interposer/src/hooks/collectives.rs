@@ -8,7 +8,7 @@ use super::linked;
 use crate::calls::{self, Request};
 use crate::driver::Stream;
 use crate::loader::{Hook, Route, hook, trampoline};
-use crate::{comm, guard};
+use crate::{comm, guard, nonblocking, schedule};
 
 /// Puts one argument into the description of its call.
 trait Argument: Copy {
@@ -65,17 +65,41 @@ macro_rules! define_hooks {
                     request
                 }
 
-                hook!($function($($argument: $type),*) |real, forward| {
-                    calls::enqueue(request($($argument),*), real, forward)
-                });
-
-                #[unsafe(export_name = stringify!($function))]
-                unsafe extern "C-unwind" fn exported($($argument: $type),*) -> c_int {
-                    match real_for(&HOOK, EntryPoint::$function, request($($argument),*).handle) {
-                        // SAFETY: `real` has this name, and the arguments are the job's own.
-                        Some(real) => unsafe { run(real, $($argument),*) },
-                        None => linked::NCCL_MISSING,
+                hook!($function($($argument: $type),*)
+                    busy(calls::busy(Op::$op))
+                    exported(|hook, call| {
+                        let handle = request($($argument),*).handle;
+                        thunk_for(hook, EntryPoint::$function, handle).map_or(linked::NCCL_MISSING, call)
+                    })
+                    |_, _forward| {
+                        // SAFETY: only thunk `INDEX` leads here, and the arguments are the job's own.
+                        unsafe {
+                            match schedule::likely_details(Op::$op) {
+                                true => pass::<INDEX, true>($($argument),*),
+                                false => pass::<INDEX, false>($($argument),*),
+                            }
+                        }
                     }
+                );
+
+                /// The two ways are functions apart, so that the brief one saves no registers for the other.
+                #[inline(never)]
+                #[allow(clippy::too_many_arguments, reason = "the C function has them")]
+                unsafe extern "C-unwind" fn pass<const INDEX: usize, const DETAILED: bool>($($argument: $type),*) -> c_int {
+                    // SAFETY: this function's caller vouches for the slot and for the arguments.
+                    let forward = || unsafe { call(HOOK.real(INDEX), $($argument),*) };
+                    let request = request($($argument),*);
+                    let result = if DETAILED { calls::pass_by(request, forward) } else { calls::glance_at(request, forward) };
+                    // SAFETY: the same.
+                    result.unwrap_or_else(|| unsafe { enqueue::<INDEX>($($argument),*) })
+                }
+
+                #[inline(never)]
+                #[allow(clippy::too_many_arguments, reason = "the C function has them")]
+                unsafe extern "C-unwind" fn enqueue<const INDEX: usize>($($argument: $type),*) -> c_int {
+                    let real = HOOK.real(INDEX);
+                    // SAFETY: this function's caller vouches for the slot and for the arguments.
+                    calls::enqueue(request($($argument),*), real, &mut || unsafe { call(real, $($argument),*) })
                 }
             }
         )*)*
@@ -89,24 +113,27 @@ rangeshim_protocol::nccl_operations!(define_hooks);
 mod async_error {
     use super::*;
 
-    hook!(ncclCommGetAsyncError(handle: usize, state: usize) |_, forward| crate::nonblocking::poll(forward));
+    hook!(ncclCommGetAsyncError(handle: usize, state: usize) |_, forward| nonblocking::poll(forward));
 
-    trampoline!(ncclCommGetAsyncError, route);
+    trampoline!(ncclCommGetAsyncError, route, HOOK);
 
+    /// The shortcut is kept for NCCL's own polls, which are part of every operation.
     extern "C" fn route(handle: usize, _: usize, caller: usize) -> Route {
-        let thunk = |comm: &comm::Comm| {
-            let find = || linked::real(&HOOK, comm.home).and_then(|real| guard::contain(|| HOOK.wrap(real)));
-            comm.target(EntryPoint::ncclCommGetAsyncError as usize, find)
-        };
-        comm::find(handle).and_then(thunk).map_or_else(|| linked::route(&HOOK, caller), Route::jump)
+        let Some(comm) = comm::find(handle) else { return linked::route(&HOOK, caller, false) };
+        if comm.copy.contains(&caller) && !HOOK.shortcuts.has_caller() && !nonblocking::is_expected() {
+            let holds = || comm::find(handle).is_some() && !nonblocking::is_expected();
+            linked::real(&HOOK, comm.home)
+                .and_then(|real| guard::contain(|| HOOK.shortcuts.open_for(comm.copy.clone(), real, holds)));
+        }
+        let thunk = comm.target(EntryPoint::ncclCommGetAsyncError as usize, || linked::thunk(&HOOK, comm.home));
+        thunk.map_or(Route::answer(linked::NCCL_MISSING as usize), Route::jump)
     }
 }
 
 /// A linked call goes to the copy of NCCL that made its communicator.
-#[inline(always)]
-fn real_for(hook: &Hook, entry_point: EntryPoint, handle: usize) -> Option<usize> {
-    match comm::find(handle) {
-        Some(comm) => comm.target(entry_point as usize, || linked::real(hook, comm.home)),
-        None => linked::real(hook, 0),
-    }
+fn thunk_for(hook: &Hook, entry_point: EntryPoint, handle: usize) -> Option<usize> {
+    let Some(comm) = comm::find(handle) else { return linked::thunk(hook, 0) };
+    let thunk = comm.target(entry_point as usize, || linked::thunk(hook, comm.home))?;
+    comm.rank.process.copies.if_only_one(|| hook.shortcuts.open_for_all(thunk));
+    Some(thunk)
 }

@@ -28,10 +28,10 @@ macro_rules! define_hooks {
                 use super::*;
 
                 hook!($function($($argument: $type),*) |$real, $forward| $body);
-                trampoline!($function, route);
+                trampoline!($function, route, HOOK);
 
                 extern "C" fn route(_: usize, _: usize, caller: usize) -> Route {
-                    linked::route(&HOOK, caller)
+                    linked::route(&HOOK, caller, true)
                 }
             }
         )*

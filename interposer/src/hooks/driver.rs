@@ -2,14 +2,12 @@
 //! them out.
 
 use std::ffi::{CStr, c_char, c_int, c_uint};
-use std::sync::atomic::AtomicUsize;
-use std::sync::atomic::Ordering::Relaxed;
 
 use super::linked;
 use crate::driver::{Function, Grid, Stream};
 use crate::handles::{self, Kind};
-use crate::loader::{Hook, hook};
-use crate::{app, capture, graphs, guard, launches, quiet, timing};
+use crate::loader::{ALWAYS, Hook, hook};
+use crate::{app, capture, graphs, guard, launches, quiet, timing, unmatched};
 
 type Ptr = usize;
 
@@ -24,11 +22,11 @@ struct LaunchConfig {
 /// Defines the hook and the export for each of a function's symbols. `PER_THREAD` tells the body
 /// whether it serves the `_ptsz` form, in which the null stream is the thread's own.
 macro_rules! define_hooks {
-    ($([$($function:ident),*] $signature:tt |$real:pat_param, $forward:ident| $body:expr;)*) => {
+    ($([$($function:ident),*] $signature:tt $(busy($busy:expr))? |$real:pat_param, $forward:ident| $body:expr;)*) => {
         pub static HOOKS: &[&Hook] = &[$($(&$function::HOOK,)*)*];
-        $($(define_hooks!(@one $function $signature |$real, $forward| $body);)*)*
+        $(define_hooks!(@forms [$($function),*] $signature ([$($busy,)? &ALWAYS][0]) |$real, $forward| $body);)*
     };
-    (@one $function:ident ($($argument:ident: $type:ty),*) |$real:pat_param, $forward:ident| $body:expr) => {
+    (@forms [$($function:ident),*] $signature:tt $busy:tt |$real:pat_param, $forward:ident| $body:expr) => {$(
         #[allow(non_snake_case, reason = "this is the driver's name")]
         mod $function {
             use super::*;
@@ -36,35 +34,26 @@ macro_rules! define_hooks {
             #[allow(dead_code, reason = "not every function takes a stream")]
             const PER_THREAD: bool = matches!(stringify!($function).as_bytes(), [.., b'p', b't', b's', b'z']);
 
-            hook!($function($($argument: $type),*) |$real, $forward| $body);
-
-            #[unsafe(export_name = stringify!($function))]
-            unsafe extern "C-unwind" fn exported($($argument: $type),*) -> c_int {
-                static KNOWN: AtomicUsize = AtomicUsize::new(0);
-                match KNOWN.load(Relaxed) {
-                    // SAFETY: `real` has this name, and the arguments are the job's own.
-                    0 => first_call(&HOOK, &KNOWN, |real| unsafe { run(real, $($argument),*) }),
-                    // SAFETY: as above.
-                    real => unsafe { run(real, $($argument),*) },
-                }
-            }
+            hook!($function $signature busy $busy exported(|hook, call| first_call(hook, call)) |$real, $forward| $body);
         }
-    };
+    )*};
 }
 
 define_hooks! {
     [cuLaunchKernel, cuLaunchKernel_ptsz](
         function: Function, gx: c_uint, gy: c_uint, gz: c_uint, bx: c_uint, by: c_uint, bz: c_uint, shared: c_uint,
         stream: Stream, parameters: Ptr, extra: Ptr
-    ) |_, forward| launches::launch(function, move || (stream.resolve(PER_THREAD), [gx, gy, gz]), forward);
+    ) busy(&launches::WATCH)
+    |_, forward| launches::launch(function, move || (stream.resolve(PER_THREAD), [gx, gy, gz]), forward);
 
     [cuLaunchCooperativeKernel, cuLaunchCooperativeKernel_ptsz](
         function: Function, gx: c_uint, gy: c_uint, gz: c_uint, bx: c_uint, by: c_uint, bz: c_uint, shared: c_uint,
         stream: Stream, parameters: Ptr
-    ) |_, forward| launches::launch(function, move || (stream.resolve(PER_THREAD), [gx, gy, gz]), forward);
+    ) busy(&launches::WATCH)
+    |_, forward| launches::launch(function, move || (stream.resolve(PER_THREAD), [gx, gy, gz]), forward);
 
     [cuLaunchKernelEx, cuLaunchKernelEx_ptsz](config: *const LaunchConfig, function: Function, parameters: Ptr, extra: Ptr)
-    |_, forward| {
+    busy(&launches::WATCH) |_, forward| {
         // SAFETY: the driver is about to read the same structure; a null one is its to refuse.
         let given = move || unsafe { config.as_ref() }.map_or((Stream(0), [0; 3]), |config| (config.stream, config.grid));
         launches::launch(function, move || (given().0.resolve(PER_THREAD), given().1), forward)
@@ -93,6 +82,13 @@ define_hooks! {
     [cuLibraryEnumerateKernels](out: *const usize, count: c_uint, library: Ptr) |_, forward| {
         // SAFETY: as above.
         unsafe { handles::give(Kind::Kernel, out, count as usize, forward) }
+    };
+
+    // The handles of its kernels may come back as other kernels'.
+    [cuModuleUnload, cuLibraryUnload](code: Ptr) |_, forward| {
+        let result = forward();
+        unmatched::forget_all();
+        result
     };
 
     [cuStreamBeginCapture_v2, cuStreamBeginCapture_v2_ptsz](stream: Stream, mode: c_int) |_, forward| {
@@ -178,11 +174,11 @@ define_hooks! {
 /// Finds an export's target. It is kept once it has worked on an initialised driver, which is never
 /// unloaded. The resolver works before that, so its target is not kept.
 #[cold]
-fn first_call(hook: &Hook, known: &AtomicUsize, call: impl FnOnce(usize) -> c_int) -> c_int {
-    let Some(real) = linked::real(hook, 0) else { return linked::CUDA_MISSING };
-    let result = call(real);
+fn first_call(hook: &Hook, call: impl FnOnce(usize) -> c_int) -> c_int {
+    let Some(thunk) = linked::thunk(hook, 0) else { return linked::CUDA_MISSING };
+    let result = call(thunk);
     if result == 0 && !hook.name.to_bytes().starts_with(b"cuGetProcAddress") {
-        known.store(real, Relaxed);
+        hook.shortcuts.open_for_all(thunk);
     }
     result
 }

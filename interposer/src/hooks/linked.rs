@@ -24,6 +24,12 @@ pub fn real(hook: &Hook, caller: usize) -> Option<usize> {
     })?
 }
 
+/// The thunk for that function.
+#[cold]
+pub fn thunk(hook: &Hook, caller: usize) -> Option<usize> {
+    real(hook, caller).map(|real| guard::contain(|| hook.wrap(real)).unwrap_or(real))
+}
+
 /// An earlier answer of [`route`], good for all callers in one object.
 #[derive(Clone, Copy)]
 struct Known {
@@ -40,7 +46,8 @@ thread_local! {
 
 /// Routes a linked NCCL call that has no communicator, by its caller: two plugins may each bring
 /// their own NCCL. Answers are kept only while a communicator lives, as NCCL may be unloaded after.
-pub fn route(hook: &'static Hook, caller: usize) -> Route {
+/// The first may also become the hook's `shortcut`.
+pub fn route(hook: &'static Hook, caller: usize, shortcut: bool) -> Route {
     let era = comm::era();
     let fits = |known: &Known| {
         std::ptr::eq(known.hook, hook) && Some(known.era) == era && (known.callers.0..known.callers.1).contains(&caller)
@@ -52,6 +59,8 @@ pub fn route(hook: &'static Hook, caller: usize) -> Route {
     let thunk = guard::contain(|| {
         let (thunk, callers) = (hook.wrap(real), scope::extent(caller));
         let callers = if callers.is_empty() { (caller, caller + 1) } else { (callers.start, callers.end) };
+        era.filter(|_| shortcut)
+            .inspect(|_| hook.shortcuts.open_for(callers.0..callers.1, thunk, || comm::era() == era));
         let newest = era.map(|era| Known { hook, callers, era, thunk });
         KNOWN.with(|known| known.iter().fold(newest, |newer, cell| cell.replace(newer)));
         thunk

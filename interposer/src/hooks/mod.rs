@@ -21,3 +21,8 @@ pub fn by_symbol(name: &CStr) -> Option<&'static Hook> {
     };
     tables.iter().copied().flatten().copied().find(|hook| hook.name == name)
 }
+
+/// Has NCCL's exports work out anew where their calls go. It only stores to atomics.
+pub fn close_shortcuts() {
+    collectives::HOOKS.iter().chain(communicators::HOOKS).for_each(|hook| hook.shortcuts.close());
+}

@@ -3,12 +3,14 @@
 mod dlsym;
 mod objects;
 pub mod scope;
+mod shortcuts;
+pub mod stubs;
 mod thunks;
 mod trampoline;
 
 pub use dlsym::lookup;
-pub use objects::{after_fork_in_child, after_fork_in_parent, before_fork};
-pub use thunks::Hook;
+pub use shortcuts::Shortcuts;
 pub(crate) use thunks::hook;
+pub use thunks::{ALWAYS, Hook};
 pub use trampoline::Route;
 pub(crate) use trampoline::trampoline;

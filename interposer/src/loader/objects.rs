@@ -5,13 +5,10 @@
 
 use std::ffi::{CStr, c_char, c_int, c_void};
 use std::ops::Range;
-use std::sync::atomic::AtomicUsize;
-use std::sync::atomic::Ordering::SeqCst;
-use std::time::Duration;
 
 use libc::{Elf64_Sym, dl_phdr_info};
 
-use crate::quiet;
+use crate::forks;
 
 const DT_NEEDED: u64 = 1;
 const DT_HASH: u64 = 4;
@@ -25,26 +22,6 @@ const STT_FUNC: u8 = 2;
 /// keeps it mapped: that is what makes reading its tables sound.
 pub struct Object<'a>(&'a dl_phdr_info);
 
-/// A child that is forked during a walk finds the loader's lock held, and hangs in its next `dlopen`.
-/// So forks and walks wait for each other, though not for long.
-static WALKS: AtomicUsize = AtomicUsize::new(0);
-static FORKS: AtomicUsize = AtomicUsize::new(0);
-const PATIENCE: Duration = Duration::from_secs(1);
-
-pub extern "C" fn before_fork() {
-    FORKS.fetch_add(1, SeqCst);
-    quiet::poll(PATIENCE, || (WALKS.load(SeqCst) == 0).then_some(()));
-}
-
-pub extern "C" fn after_fork_in_parent() {
-    FORKS.fetch_sub(1, SeqCst);
-}
-
-pub fn after_fork_in_child() {
-    FORKS.store(0, SeqCst);
-    WALKS.store(0, SeqCst);
-}
-
 /// Visits every loaded object in load order, the program first.
 pub fn for_each(mut visit: impl FnMut(&Object)) {
     type Visit<'a> = &'a mut dyn FnMut(&Object);
@@ -54,10 +31,8 @@ pub fn for_each(mut visit: impl FnMut(&Object)) {
         0
     }
     let mut visit: Visit = &mut visit;
-    quiet::enter_unless(&WALKS, PATIENCE, || FORKS.load(SeqCst) != 0);
     // SAFETY: `callback` has the signature that the loader expects, and `visit` outlives the call.
-    unsafe { libc::dl_iterate_phdr(Some(callback), (&raw mut visit).cast()) };
-    WALKS.fetch_sub(1, SeqCst);
+    forks::hold_off(|| unsafe { libc::dl_iterate_phdr(Some(callback), (&raw mut visit).cast()) });
 }
 
 impl Object<'_> {

@@ -25,8 +25,9 @@ impl Route {
 
 /// Exports `$name`, whose arguments must all be integers, pointers or passed on the stack.
 /// `$router` is an `extern "C" fn(first_argument, second_argument, return_address) -> Route`.
+/// With a `$hook`, it is not asked about the callers that have a shortcut.
 macro_rules! trampoline {
-    ($name:ident, $router:path) => {
+    ($name:ident, $router:path $(, $hook:path)?) => {
         #[cfg(target_arch = "x86_64")]
         #[unsafe(naked)]
         #[unsafe(export_name = stringify!($name))]
@@ -34,6 +35,8 @@ macro_rules! trampoline {
             std::arch::naked_asm!(
                 ".cfi_startproc",
                 "endbr64",
+                $(concat!("/* ", stringify!($hook), " */ mov rax, [rip + {hook}]"),
+                "mov r11, [rsp]", "sub r11, [rax]", "cmp r11, [rax + 8]", "jae 3f", "jmp [rax + 16]", "3:",)?
                 // Six registers and one word of padding align the stack for the call.
                 "sub rsp, 56",
                 ".cfi_adjust_cfa_offset 56",
@@ -53,6 +56,7 @@ macro_rules! trampoline {
                 "2: ret",
                 ".cfi_endproc",
                 router = sym $router,
+                $(hook = sym $hook,)?
             )
         }
 
@@ -64,6 +68,8 @@ macro_rules! trampoline {
                 ".cfi_startproc",
                 // `bti c`, spelt so that every assembler takes it.
                 "hint #34",
+                $(concat!("/* ", stringify!($hook), " */ adrp x9, {hook}"), "ldr x9, [x9, :lo12:{hook}]",
+                "ldp x10, x11, [x9]", "sub x10, x30, x10", "cmp x10, x11", "b.hs 3f", "ldr x16, [x9, #16]", "br x16", "3:",)?
                 "stp x29, x30, [sp, #-80]!",
                 ".cfi_def_cfa_offset 80", ".cfi_offset x29, -80", ".cfi_offset x30, -72",
                 "mov x29, sp",
@@ -82,6 +88,7 @@ macro_rules! trampoline {
                 "ret",
                 ".cfi_endproc",
                 router = sym $router,
+                $(hook = sym $hook,)?
             )
         }
     };

@@ -108,9 +108,9 @@ pub fn around(thread: &Thread, batch: Batch, forward: impl FnOnce() -> c_int) ->
     if !thread.times.get() || thread.group_depth.get() != 0 || thread.in_nccl.is_set() {
         return forward();
     }
-    launches::watch();
+    launches::watch(launches::RANGE);
     let result = forward();
-    launches::unwatch();
+    launches::unwatch(launches::RANGE);
     guard::contain(|| batch.ranks().for_each(|rank| hand_over(rank, thread)));
     thread.times.set(false);
     result

@@ -156,6 +156,15 @@ pub(super) fn pack(call: &Call) -> [u64; 3] {
     ]
 }
 
+/// Never 0, and its high bits are the well-mixed ones. The communicator's number stands for its size too.
+#[inline(always)]
+pub(super) fn hash(call: &Call) -> u64 {
+    const ODD: u64 = 0x9e37_79b9_7f4a_7c15;
+    let [what, who, size] = pack(call);
+    let rest = what ^ (who >> 32).wrapping_add(1) << 12 & 0xffff_f000;
+    (size.wrapping_mul(ODD).rotate_left(29) ^ rest).wrapping_mul(ODD) | 1
+}
+
 impl CallRecord {
     #[inline]
     pub fn set(&self, words: [u64; 3]) {

@@ -3,16 +3,32 @@
 //!
 //! Any thread may write at any time, except that those who pass a kernel's name must take turns.
 
+use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Relaxed, Release};
 
 use zerocopy::{FromZeros, IntoBytes};
 
-use super::layout::{self, Journal, RangeRecord};
+use super::layout::{self, Journal, RangeRecord, RingRecord};
 use super::{Flags, Identity, Origin, Range, RangeState, Subject};
 use crate::{Call, Selection};
 
 /// Slots tried before a call is left out of the tallies.
 const PROBES: usize = 16;
+
+#[cold]
+#[inline(always)]
+fn rarely() {}
+
+impl RingRecord {
+    #[inline(always)]
+    fn write(&self, number: u64, call: [u64; 3], sequence: u64) {
+        self.number.store(0, Relaxed);
+        std::sync::atomic::fence(Release);
+        self.call.set(call);
+        self.sequence.store(sequence, Relaxed);
+        self.number.store(number, Release);
+    }
+}
 
 impl Journal {
     /// The length of a journal file.
@@ -123,42 +139,47 @@ impl Journal {
     }
 
     /// Adds one to the count of calls like this one, and says whether it is known to be the first.
-    #[inline]
+    #[inline(always)]
     pub fn tally(&self, call: &Call) -> bool {
-        let words = layout::pack(call);
-        let mix = |hash: u64, word: &u64| (hash.rotate_left(29) ^ word).wrapping_mul(0x9e37_79b9_7f4a_7c15);
-        let hash = words.iter().fold(0, mix) | 1;
+        let Some(calls) = self.tally_of(call) else {
+            self.header.untallied.fetch_add(1, Relaxed);
+            return false;
+        };
+        calls.fetch_add(1, Release) == 0
+    }
+
+    /// The count of calls like this one, if there is room for it.
+    #[inline(always)]
+    pub fn tally_of(&self, call: &Call) -> Option<&AtomicU64> {
+        let hash = layout::hash(call);
+        let first = &self.tallies[(hash >> 54) as usize % layout::MAX_TALLIES];
+        if first.hash.load(Relaxed) == hash {
+            return Some(&first.calls);
+        }
+        rarely();
         for probe in 0..PROBES {
             let record = &self.tallies[((hash >> 54) as usize + probe) % layout::MAX_TALLIES];
             let mut owner = record.hash.load(Relaxed);
             if owner == 0 {
                 owner = record.hash.compare_exchange(0, hash, Relaxed, Relaxed).map_or_else(|other| other, |_| hash);
                 if owner == hash {
-                    record.call.set(words);
+                    record.call.set(layout::pack(call));
                 }
             }
             if owner == hash {
-                return record.calls.fetch_add(1, Release) == 0;
+                return Some(&record.calls);
             }
         }
-        self.header.untallied.fetch_add(1, Relaxed);
-        false
+        None
     }
 
     /// Puts a call into the ring of latest calls, and makes it its communicator's latest.
-    #[inline]
+    #[inline(always)]
     pub fn log_call(&self, call: &Call, sequence: u64) {
-        let number = self.header.calls.fetch_add(1, Relaxed) + 1;
-        let write = |record: &layout::RingRecord| {
-            record.number.store(0, Relaxed);
-            std::sync::atomic::fence(Release);
-            record.call.set(layout::pack(call));
-            record.sequence.store(sequence, Relaxed);
-            record.number.store(number, Release);
-        };
-        write(&self.ring[number as usize % layout::RING]);
+        let (number, words) = (self.header.calls.fetch_add(1, Relaxed) + 1, layout::pack(call));
+        self.ring[number as usize % layout::RING].write(number, words, sequence);
         if let Some(comm) = self.comms.get(call.comm as usize) {
-            write(&comm.latest);
+            comm.latest.write(number, words, sequence);
             if call.op.is_collective() {
                 comm.collectives.store(sequence + 1, Relaxed);
             }

@@ -72,7 +72,17 @@ impl Selector {
         }
     }
 
-    #[inline]
+    /// A bit for each [`Op`] that it can match.
+    pub fn ops(&self) -> u32 {
+        self.ops.unwrap_or(u32::MAX)
+    }
+
+    /// The least and the greatest size that it can match.
+    pub fn sizes(&self) -> (u64, u64) {
+        self.size.unwrap_or((0, u64::MAX))
+    }
+
+    #[inline(always)]
     pub fn matches(&self, call: &Call) -> bool {
         matches!(self.target, Target::Calls)
             && self.ops.is_none_or(|ops| ops & (1 << call.op as u32) != 0)

@@ -1,0 +1,35 @@
+//! Whether all communicators come from one copy of NCCL. They nearly always do, and then a linked
+//! call need not be asked which copy it is for.
+
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
+
+use parking_lot::Mutex;
+
+use crate::hooks;
+
+#[derive(Default)]
+pub struct Copies {
+    /// Where the first copy starts.
+    first: Mutex<Option<usize>>,
+    /// Written under that lock.
+    several: AtomicBool,
+}
+
+impl Copies {
+    /// The copy at `start` has made a communicator, whose handle the job does not have yet.
+    pub fn meet(&self, start: usize) {
+        let mut first = self.first.lock();
+        if *first.get_or_insert(start) != start && !self.several.swap(true, Relaxed) {
+            hooks::close_shortcuts();
+        }
+    }
+
+    /// Runs `open`, which opens a shortcut, unless there is a second copy or may be one by now.
+    pub fn if_only_one(&self, open: impl FnOnce()) {
+        let turn = (!self.several.load(Relaxed)).then(|| self.first.try_lock()).flatten();
+        if turn.is_some() && !self.several.load(Relaxed) {
+            open();
+        }
+    }
+}

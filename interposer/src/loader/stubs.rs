@@ -1,0 +1,64 @@
+//! The first instructions of thunks and exports.
+//!
+//! Each only chooses where to jump, so the arguments stay where the caller put them. Rust promises no
+//! tail call, and copies the stack arguments of a kernel launch for each call that it makes.
+
+/// The body of a naked thunk: to the real function `$index` of `$hook` while that is idle, and else
+/// to `$attend`.
+macro_rules! thunk_stub {
+    ($hook:path, $index:expr, $attend:path) => {
+        $crate::loader::stubs::per_architecture!(
+            x86_64: [
+                "mov rax, [rip + {hook} + {busy}]",
+                "cmp qword ptr [rax], 0",
+                "jne {attend}",
+                "jmp [rip + {hook} + {real}]"
+            ]
+            aarch64: [
+                "adrp x9, {hook}", "add x9, x9, :lo12:{hook}",
+                "ldr x10, [x9, #{busy}]", "ldr x10, [x10]",
+                "cbnz x10, 2f",
+                "add x9, x9, #{real}", "ldar x16, [x9]", "br x16",
+                "2: b {attend}"
+            ]
+            hook = sym $hook,
+            busy = const $crate::loader::Hook::BUSY_OFFSET,
+            real = const $crate::loader::Hook::real_offset($index),
+            attend = sym $attend
+        )
+    };
+}
+pub(crate) use thunk_stub;
+
+/// The body of a naked export: along the shortcut that `$hook` has for all callers, and else to `$find`.
+macro_rules! export_stub {
+    ($hook:path, $find:path) => {
+        $crate::loader::stubs::per_architecture!(
+            x86_64: ["mov rax, [rip + {hook} + {for_all}]", "test rax, rax", "jz {find}", "jmp rax"]
+            aarch64: [
+                "adrp x9, {hook} + {for_all}", "add x9, x9, :lo12:{hook} + {for_all}", "ldar x16, [x9]",
+                "cbz x16, 2f", "br x16",
+                "2: b {find}"
+            ]
+            hook = sym $hook,
+            for_all = const $crate::loader::Shortcuts::FOR_ALL_OFFSET,
+            find = sym $find
+        )
+    };
+}
+pub(crate) use export_stub;
+
+#[cfg(target_arch = "x86_64")]
+macro_rules! per_architecture {
+    (x86_64: [$($line:literal),*] aarch64: $other:tt $($operands:tt)*) => {
+        std::arch::naked_asm!(".cfi_startproc", "endbr64", $($line,)* ".cfi_endproc", $($operands)*)
+    };
+}
+
+#[cfg(target_arch = "aarch64")]
+macro_rules! per_architecture {
+    (x86_64: $other:tt aarch64: [$($line:literal),*] $($operands:tt)*) => {
+        std::arch::naked_asm!(".cfi_startproc", "hint #34", $($line,)* ".cfi_endproc", $($operands)*)
+    };
+}
+pub(crate) use per_architecture;
