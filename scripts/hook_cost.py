@@ -49,7 +49,11 @@ CASES = [
     Case("a match that is skipped, and the journal", None, "op=allreduce,skip=1000000000", journal=True),
 ]
 ALLREDUCE = Kind("allreduce", "ncclAllReduce")
-LAUNCHES = [Kind("resolved", "cuLaunchKernel"), Kind("resolved_ex", "cuLaunchKernelEx"), Kind("linked", "linked launch")]
+LAUNCHES = [
+    Kind("resolved", "cuLaunchKernel"),
+    Kind("resolved_ex", "cuLaunchKernelEx"),
+    Kind("linked", "linked launch"),
+]
 KINDS = [ALLREDUCE, *LAUNCHES, Kind("grouped", "group of one")]
 
 

@@ -5,7 +5,8 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::Result;
-use clap::{Args, Parser, Subcommand, ValueEnum};
+use clap::{Args, CommandFactory, Parser, Subcommand, ValueEnum};
+use clap_complete::Shell;
 use rangeshim_protocol::{
     InputError, Marker, Metrics, Overrides, Policy, Ranks, Selection, duration, policy_file, vars,
 };
@@ -16,6 +17,15 @@ use rangeshim_protocol::{
 pub struct Cli {
     #[command(subcommand)]
     pub command: Command,
+}
+
+/// Without the hidden commands, which the generator would offer too.
+pub fn completions(shell: Shell) -> Vec<u8> {
+    let (all, mut script) = (Cli::command(), Vec::new());
+    let shown = all.get_subcommands().filter(|command| !command.is_hide_set()).cloned();
+    let mut command = clap::Command::new("rangeshim").version(env!("CARGO_PKG_VERSION")).subcommands(shown);
+    clap_complete::generate(shell, &mut command, "rangeshim", &mut script);
+    script
 }
 
 const EXAMPLE: &str =
@@ -48,7 +58,14 @@ pub enum Command {
     /// Run the built-in two-rank GPU job by itself, to try a profiler line on it
     DemoJob(DemoJob),
     /// Print the library's path, for LD_PRELOAD
-    LibPath,
+    LibPath {
+        /// Put it under this folder, which other nodes or a container can see [default: $RANGESHIM_LIB_DIR, or a
+        /// private cache]
+        #[arg(long)]
+        dir: Option<PathBuf>,
+    },
+    /// Print the script that completes commands and flags in a shell
+    Completions { shell: Shell },
     #[command(hide = true)]
     PassGate(PassGate),
 }

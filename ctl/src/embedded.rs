@@ -1,4 +1,4 @@
-//! The files inside this binary, and the private folder that they are unpacked to.
+//! The files inside this binary, and the folder that they are unpacked to.
 
 use std::fs::{self, DirBuilder, Permissions};
 use std::io::Write;
@@ -7,7 +7,7 @@ use std::os::unix::fs::{DirBuilderExt, MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
-use anyhow::{Result, bail, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use rangeshim_protocol::vars;
 use rustix::fs::StatVfsMountFlags;
 
@@ -24,9 +24,19 @@ macro_rules! embed {
 const LIBRARY: Embedded = embed!("librangeshim.so");
 const STANDINS: [Embedded; 3] = [embed!("standin-job"), embed!("libcuda.so.1"), embed!("libnccl.so.2")];
 
+/// The variable that names a folder for the library, for other nodes or for a container.
+const LIB_DIR: &str = "RANGESHIM_LIB_DIR";
+
 /// The path for `LD_PRELOAD`.
 pub fn library() -> Result<PathBuf> {
-    unpack(&[LIBRARY])
+    library_in(None)
+}
+
+fn library_in(chosen: Option<PathBuf>) -> Result<PathBuf> {
+    let Some(chosen) = chosen.or_else(|| vars::path(LIB_DIR)) else { return unpack(&[LIBRARY]) };
+    let folder = std::path::absolute(&chosen)?.join(folder_name(&[LIBRARY]));
+    share(&folder).with_context(|| format!("the library cannot go in {}", chosen.display()))?;
+    Ok(folder.join(LIBRARY.0))
 }
 
 /// The stand-in job, which finds the stand-in libraries beside itself.
@@ -34,19 +44,35 @@ pub fn standin_job() -> Result<PathBuf> {
     unpack(&STANDINS)
 }
 
-pub fn print_library_path() -> Result<ExitCode> {
-    output::result([library()?.as_os_str().as_bytes(), b"\n"].concat())?;
+pub fn print_library_path(chosen: Option<PathBuf>) -> Result<ExitCode> {
+    output::result([library_in(chosen)?.as_os_str().as_bytes(), b"\n"].concat())?;
     Ok(ExitCode::SUCCESS)
 }
 
-/// Returns the first file's path. The folder is named for its content, so that an upgrade never
-/// touches a library that a running job has mapped.
-fn unpack(files: &[Embedded]) -> Result<PathBuf> {
+/// A folder is named for its content, so that an upgrade never touches a library that a running job has mapped.
+fn folder_name(files: &[Embedded]) -> String {
     let mut checksum = crc32fast::Hasher::new();
     files.iter().for_each(|(_, bytes)| checksum.update(bytes));
-    let name = format!("{}-{:08x}", env!("CARGO_PKG_VERSION"), checksum.finalize());
-    let folder = with_private_folder(&name, |folder| files.iter().try_for_each(|file| place(folder, file)))?;
-    Ok(folder.join(files[0].0))
+    format!("{}-{:08x}", env!("CARGO_PKG_VERSION"), checksum.finalize())
+}
+
+/// Returns the first file's path.
+fn unpack(files: &[Embedded]) -> Result<PathBuf> {
+    let fill = |folder: &Path| files.iter().try_for_each(|file| place(folder, file));
+    Ok(with_private_folder(&folder_name(files), fill)?.join(files[0].0))
+}
+
+/// Puts the library where the user has asked. Anyone may read it, since a container may run as another
+/// user; and it may be someone else's, or read-only, if the library is there already.
+fn share(folder: &Path) -> Result<()> {
+    check_name(folder)?;
+    if !folder.exists() {
+        DirBuilder::new().recursive(true).mode(0o755).create(folder)?;
+        // Past the umask.
+        _ = fs::set_permissions(folder, Permissions::from_mode(0o755));
+    }
+    check_folder(folder)?;
+    place(folder, &LIBRARY)
 }
 
 /// Runs `fill` on the folder `name`, in the first place where both it and loading from it work.
@@ -66,17 +92,26 @@ pub fn with_private_folder(name: &str, fill: impl Fn(&Path) -> Result<()>) -> Re
             Err(error) => refusals += &format!("\n  {}: {error}", place.display()),
         }
     }
-    bail!("there is nowhere to unpack the library; set XDG_CACHE_HOME to a folder of your own{refusals}")
+    bail!("there is nowhere to unpack the library; set {LIB_DIR} to a folder of your own{refusals}")
 }
 
-/// Code in this folder runs inside the user's jobs, so nobody else may be able to change it.
 fn make_private(folder: &Path) -> Result<()> {
-    let splits = |byte: &u8| matches!(byte, b':' | b' ');
-    ensure!(!folder.as_os_str().as_bytes().iter().any(splits), "LD_PRELOAD cannot hold a space or a colon");
+    check_name(folder)?;
     DirBuilder::new().recursive(true).mode(0o700).create(folder)?;
+    ensure!(fs::symlink_metadata(folder)?.uid() == rustix::process::geteuid().as_raw(), "it belongs to another user");
+    check_folder(folder)
+}
+
+fn check_name(folder: &Path) -> Result<()> {
+    let is_special = |byte: &u8| matches!(byte, b':' | b' ');
+    ensure!(!folder.as_os_str().as_bytes().iter().any(is_special), "LD_PRELOAD cannot hold a space or a colon");
+    Ok(())
+}
+
+/// Code in this folder runs inside the user's jobs, so only its owner may be able to change it.
+fn check_folder(folder: &Path) -> Result<()> {
     let facts = fs::symlink_metadata(folder)?;
-    ensure!(facts.is_dir(), "it is a symbolic link");
-    ensure!(facts.uid() == rustix::process::geteuid().as_raw(), "it belongs to another user");
+    ensure!(facts.is_dir(), "it is a symbolic link, or no folder");
     ensure!(facts.mode() & 0o022 == 0, "others can write to it");
     ensure!(!rustix::fs::statvfs(folder)?.f_flag.contains(StatVfsMountFlags::NOEXEC), "it is mounted noexec");
     Ok(())
@@ -88,8 +123,9 @@ fn place(folder: &Path, (name, bytes): &Embedded) -> Result<()> {
     if fs::read(&path).is_ok_and(|present| present == *bytes) {
         return Ok(());
     }
-    let mut file = tempfile::Builder::new().permissions(Permissions::from_mode(0o500)).tempfile_in(folder)?;
+    let mut file = tempfile::NamedTempFile::new_in(folder)?;
     file.write_all(bytes)?;
+    file.as_file().set_permissions(Permissions::from_mode(0o555))?;
     file.into_temp_path().persist(path)?;
     Ok(())
 }

@@ -45,7 +45,8 @@ fn main() -> ExitCode {
         Command::Demo(arguments) => demo::command(&arguments),
         Command::DemoJob(arguments) => demo::gpu_job::command(&arguments),
         Command::PassGate(arguments) => ncu::gate::command(&arguments),
-        Command::LibPath => embedded::print_library_path(),
+        Command::LibPath { dir } => embedded::print_library_path(dir),
+        Command::Completions { shell } => output::result(cli::completions(shell)).map(|()| ExitCode::SUCCESS),
     };
     outcome.unwrap_or_else(|error| {
         if let Some(signal) = error.downcast_ref::<supervise::Received>() {

@@ -1,8 +1,6 @@
-//! `run`, `report`, `policy`, `lib-path` and `demo`.
+//! `run`, `report`, `policy` and `demo`.
 
 use std::fs;
-use std::os::unix::fs::PermissionsExt;
-use std::path::PathBuf;
 
 use serde_json::json;
 
@@ -140,35 +138,6 @@ fn a_policy_file_is_set_obeyed_overridden_and_cleared() {
     assert_eq!(sandbox.rangeshim("policy show --format json new/file").json()["select"], "");
     sandbox.job("policy=new/file", "allreduce*2").said_nothing();
     assert_eq!(sandbox.timeline(1), "AllReduce AllReduce");
-}
-
-#[test]
-fn the_library_is_unpacked_privately_by_many_at_once_and_mended_if_damaged() {
-    let sandbox = Sandbox::new();
-    let racers: Vec<_> = (0..6).map(|_| sandbox.start(&mut sandbox.rangeshim_command("lib-path"))).collect();
-    let paths: Vec<_> = racers.into_iter().map(|racer| PathBuf::from(racer.wait().succeeded().out.trim())).collect();
-    let (path, folder) = (&paths[0], paths[0].parent().unwrap());
-    assert!(paths.iter().all(|other| other == path) && path.starts_with(sandbox.path("cache")));
-    assert_eq!(
-        (folder.metadata().unwrap().permissions().mode() & 0o777, fs::read_dir(folder).unwrap().count()),
-        (0o700, 1)
-    );
-    fs::remove_file(path).unwrap();
-    fs::write(path, "damaged").unwrap();
-    sandbox.rangeshim("lib-path").succeeded();
-    assert!(fs::read(path).unwrap() == fs::read(LIBRARY).unwrap());
-}
-
-#[test]
-fn a_folder_that_others_can_write_or_that_ld_preload_cannot_name_is_passed_over() {
-    let sandbox = Sandbox::new();
-    fs::create_dir_all(sandbox.path("open/rangeshim")).unwrap();
-    fs::set_permissions(sandbox.path("open/rangeshim"), fs::Permissions::from_mode(0o777)).unwrap();
-    for cache in ["open", "with space", "with:colon"] {
-        let mut command = sandbox.rangeshim_command("lib-path");
-        let done = sandbox.finish(command.env("XDG_CACHE_HOME", sandbox.path(cache)).env("HOME", sandbox.path("home")));
-        assert!(PathBuf::from(done.succeeded().out).starts_with(sandbox.path("home/.cache/rangeshim")));
-    }
 }
 
 #[test]

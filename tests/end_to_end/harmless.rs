@@ -50,6 +50,16 @@ fn errno_and_a_pending_dlerror_pass_through_every_kind_of_hook() {
 }
 
 #[test]
+fn a_thread_can_unwind_through_the_hooks() {
+    let sandbox = Sandbox::new();
+    let program = sandbox.compile_over_nothing("unwinds.c");
+    for settings in ["", "dir=run", "select=allgather", "select=count=all", "select=kernel=gemm,count=all"] {
+        let done = sandbox.finish(&mut sandbox.preloaded(&program, settings));
+        assert_eq!(done.code, 0, "`{settings}`: {}", done.err);
+    }
+}
+
+#[test]
 fn bad_settings_warn_once_and_the_job_runs_on() {
     let sandbox = Sandbox::new();
     fs::write(sandbox.path("text"), "op=allreduce").unwrap();

@@ -3,6 +3,7 @@
 
 mod bad_input;
 mod commands;
+mod compatibility;
 mod cost;
 mod counters;
 mod deadlocks;
@@ -10,6 +11,7 @@ mod doctor;
 mod formats;
 mod graphs;
 mod harmless;
+mod install;
 mod journals;
 mod kernels;
 mod launchers;

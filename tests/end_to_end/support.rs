@@ -11,12 +11,17 @@ use std::time::{Duration, Instant};
 use rangeshim_protocol::journal::{self, Snapshot};
 use rustix::process::{self, Pid, Signal};
 
-pub const RANGESHIM: &str = env!("CARGO_BIN_EXE_rangeshim");
-pub const LIBRARY: &str = concat!(env!("OUT_DIR"), "/librangeshim.so");
+pub const RANGESHIM: &str = packaged(option_env!("PACKAGED_BINARY"), env!("CARGO_BIN_EXE_rangeshim"));
+pub const LIBRARY: &str = packaged(option_env!("PACKAGED_LIBRARY"), concat!(env!("OUT_DIR"), "/librangeshim.so"));
 pub const JOB: &str = concat!(env!("OUT_DIR"), "/standin-job");
 pub const CUDA: &str = concat!(env!("OUT_DIR"), "/libcuda.so.1");
 pub const NCCL: &str = concat!(env!("OUT_DIR"), "/libnccl.so.2");
 pub const REPOSITORY: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/..");
+
+/// `ci/packages` runs these tests on the files that it has built with another linker.
+const fn packaged(path: Option<&'static str>, otherwise: &'static str) -> &'static str {
+    if let Some(path) = path { path } else { otherwise }
+}
 
 /// Long enough that only a deadlock reaches it.
 const PATIENCE: Duration = Duration::from_secs(90);

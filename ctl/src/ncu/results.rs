@@ -43,19 +43,27 @@ pub fn parse(text: &str) -> Result<Vec<Measured>> {
     let column = |name: &str| {
         header.iter().position(|title| title.contains(name)).with_context(|| format!("it has no column `{name}`"))
     };
-    let (pid, nvtx, is_details) = (column("Process ID")?, column("Push/Pop_Range").ok(), column("Metric Name").is_ok());
+    let (pid, nvtx) = (column("Process ID")?, column("Push/Pop_Range").ok());
+    let details = match column("Metric Name") {
+        Ok(name) => Some([name, column("Metric Unit")?, column("Metric Value")?]),
+        Err(_) => None,
+    };
+    // A row of details ends after the last cell that it has.
+    let whole = details.map_or(header.len(), |columns| 1 + columns.into_iter().chain(nvtx).fold(pid, usize::max));
     // Each metric of a row: its name, its unit and its value.
     let cells = |row: &csv::StringRecord| -> Result<Vec<[String; 3]>> {
-        let whole = if is_details { column("Metric Value")? + 1 } else { header.len() };
         ensure!(row.len() >= whole, "line {} is cut off", row.position().map_or(0, csv::Position::line));
-        if is_details {
-            return Ok(vec![[column("Metric Name")?, column("Metric Unit")?, whole - 1].map(|at| row[at].to_owned())]);
+        if let Some(columns) = details {
+            return Ok(vec![columns.map(|at| row[at].to_owned())]);
         }
         let metrics = (0..whole).filter(|at| header[*at].contains("__"));
         Ok(metrics.map(|at| [&header[at], rows[0].get(at).unwrap_or(""), &row[at]].map(String::from)).collect())
     };
-    let rows =
-        rows.iter().skip(usize::from(!is_details)).map(|row| Ok((row, cells(row)?))).collect::<Result<Vec<_>>>()?;
+    let rows = rows
+        .iter()
+        .skip(usize::from(details.is_none()))
+        .map(|row| Ok((row, cells(row)?)))
+        .collect::<Result<Vec<_>>>()?;
     let counters =
         rows.iter().flat_map(|(_, cells)| cells).filter(|[name, ..]| !UNLISTED.iter().any(|it| name.starts_with(it)));
     let (decimal, mut results) = (Decimal::of(counters.map(|[.., value]| value.as_str())), Vec::<Measured>::new());
@@ -135,5 +143,7 @@ mod tests {
         for text in ["fsdp-reduce-scatter.details", "fsdp-reduce-scatter.raw"].map(sample) {
             assert!(parse(&text[..text.len() - 40]).unwrap_err().to_string().contains("cut off"));
         }
+        let reordered = "\"ID\",Metric Value,Metric Unit,Metric Name,Process ID\n0,1\n";
+        assert!(parse(reordered).unwrap_err().to_string().contains("cut off"));
     }
 }

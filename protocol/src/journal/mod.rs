@@ -12,7 +12,7 @@ mod tests;
 mod write;
 
 pub use layout::{Journal, MAX_RANGES};
-pub use read::{ReadError, read};
+pub use read::{ReadError, decode, read};
 pub use snapshot::{
     Communicator, Flags, Identity, Kernel, Liveness, Origin, Progress, Range, RangeState, Recent, Snapshot, Subject,
     Tally,

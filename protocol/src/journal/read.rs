@@ -29,8 +29,13 @@ pub fn read(path: &Path) -> Result<Snapshot, ReadError> {
     if !path.metadata()?.is_file() {
         return Err(ReadError::Foreign);
     }
+    decode(File::open(path)?)
+}
+
+/// Reads at most [`Journal::BYTES`].
+pub fn decode(source: impl Read) -> Result<Snapshot, ReadError> {
     let mut journal = Journal::in_memory().ok_or(io::Error::from(io::ErrorKind::OutOfMemory))?;
-    let length = io::copy(&mut File::open(path)?.take(Journal::BYTES as u64), &mut journal.as_mut_bytes())?;
+    let length = io::copy(&mut source.take(Journal::BYTES as u64), &mut journal.as_mut_bytes())?;
     match (get(&journal.header.magic), get(&journal.header.version)) {
         (magic, _) if magic != layout::MAGIC && length >= 8 => Err(ReadError::Foreign),
         (_, version) if version > layout::VERSION => Err(ReadError::Newer(version)),

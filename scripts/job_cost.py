@@ -1,0 +1,89 @@
+#!/usr/bin/env python3
+"""Measures what rangeshim costs a real two-rank job, beside torch.profiler and NCCL's own log.
+
+It needs a GPU and PyTorch. Each round launches tests/gpu/jobs/costs.py once in every mode, and each round starts at another
+mode, so that a drift of the machine does not favour one.
+"""
+
+import argparse
+import json
+import statistics
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+JOB = Path(__file__).resolve().parent.parent / "tests/gpu/jobs/costs.py"
+STEP = "FSDP step"
+GOAL = 1.01
+PEERS = ["torch.profiler", "NCCL_DEBUG=INFO"]
+
+Figures = dict[str, float]
+
+
+def modes(binary: str) -> dict[str, list[str]]:
+    library = subprocess.run([binary, "lib-path"], stdout=subprocess.PIPE, text=True, check=True).stdout.rstrip("\n")
+    rendezvous = ["--rdzv-backend", "c10d", "--rdzv-endpoint", "127.0.0.1:0", "--local-addr", "127.0.0.1"]
+    job = ["torchrun", "--nproc-per-node", "2", *rendezvous, str(JOB)]
+    return {
+        "plain": job,
+        "idle": ["env", f"LD_PRELOAD={library}", *job],
+        "journal": [binary, "run", "--", *job],
+        "--time": [binary, "run", "--time", "--", *job],
+        PEERS[0]: [*job, "profiler"],
+        PEERS[1]: ["env", "NCCL_DEBUG=INFO", "NCCL_DEBUG_SUBSYS=COLL", "NCCL_DEBUG_FILE=nccl.%p.log", *job],
+    }
+
+
+def launch(line: list[str]) -> Figures:
+    loopback = ["NCCL_SOCKET_IFNAME=lo", "GLOO_SOCKET_IFNAME=lo", "NCCL_IB_DISABLE=1", "OMP_NUM_THREADS=1"]
+    with tempfile.TemporaryDirectory() as folder:
+        guarded = ["timeout", "--kill-after", "20", "180", "env", *loopback, *line]
+        done = subprocess.run(guarded, cwd=folder, capture_output=True, text=True)
+    printed = [text.removeprefix("costs ") for text in done.stdout.splitlines() if text.startswith("costs ")]
+    if done.returncode != 0 or not printed:
+        sys.exit(f"{' '.join(line)} failed with {done.returncode}:\n{done.stderr[-4000:]}")
+    figures: Figures = json.loads(printed[0])
+    return figures
+
+
+def show(rounds: dict[str, list[Figures]], what: str) -> Figures:
+    """Prints one table, and returns each mode's ratio to plain."""
+    times = {mode: [figures[what] / 1000 for figures in launches] for mode, launches in rounds.items()}
+    ratios = {mode: statistics.median(values) / statistics.median(times["plain"]) for mode, values in times.items()}
+    print(f"\n{what + ', µs':24}{'median':>12}{'least':>12}{'most':>12}{'ratio':>8}")
+    for mode, values in times.items():
+        print(f"{mode:24}{statistics.median(values):12.2f}{min(values):12.2f}{max(values):12.2f}{ratios[mode]:8.3f}")
+    return ratios
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("rangeshim", nargs="?", default="rangeshim", help="the binary")
+    parser.add_argument("--rounds", type=int, default=3, choices=range(2, 100), metavar="N", help="at least 2")
+    options = parser.parse_args()
+    lines = modes(str(Path(options.rangeshim).resolve()) if "/" in options.rangeshim else options.rangeshim)
+    names = list(lines)
+    rounds: dict[str, list[Figures]] = {mode: [] for mode in names}
+    for turn in range(options.rounds):
+        first = turn % len(names)
+        for mode in names[first:] + names[:first]:
+            rounds[mode].append(launch(lines[mode]))
+            print(f"round {turn + 1}, {mode}: {rounds[mode][-1]}", file=sys.stderr)
+
+    ratios = {what: show(rounds, what) for what in rounds["plain"][0]}
+    plain = [figures[STEP] for figures in rounds["plain"]]
+    print(
+        f"\nPlain steps differ by {max(plain) / min(plain) - 1:.1%} between launches; a smaller difference says nothing."
+    )
+    goals = {f"a step with the journal takes at most {GOAL} times plain": ratios[STEP]["journal"] <= GOAL}
+    for what, ratio in ratios.items():
+        goals[f"{what} with the journal is cheaper than under both peers"] = all(
+            ratio["journal"] < ratio[peer] for peer in PEERS
+        )
+    print(*(f"{'met   ' if met else 'MISSED'} {goal}" for goal, met in goals.items()), sep="\n")
+    return 0 if all(goals.values()) else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())
