@@ -94,10 +94,12 @@ fn main() -> std::io::Result<ExitCode> {
         (0..world).try_for_each(|rank| write_rank(run.path(), rank, world)).map(|()| run)
     };
     let (runs, mut met) = ([generate(1000)?, generate(10_000)?], true);
-    println!("{:24}{:>14}{:>14}{:>8}{:>10}", "best of 3", "1,000 ranks", "10,000 ranks", "ratio", "peak");
+    // Writing those out would otherwise compete with the first commands.
+    rustix::fs::sync();
+    println!("{:24}{:>14}{:>14}{:>8}{:>10}", "best of 7", "1,000 ranks", "10,000 ranks", "ratio", "peak");
     for arguments in [&["status"][..], &["report"], &["report", "--format", "json"], &["report", "--format", "html"]] {
         let mut best = [(f64::MAX, 0); 2];
-        for (at, run) in runs.iter().enumerate().cycle().take(6) {
+        for (at, run) in runs.iter().enumerate().cycle().take(14) {
             let (seconds, peak) = measure(arguments, run.path())?;
             best[at] = (best[at].0.min(seconds), best[at].1.max(peak));
         }
