@@ -18,7 +18,8 @@ libfuzzer_sys::fuzz_target!(|damage: &[u8]| {
     let (mut bytes, in_use) = (SOUND.0.clone(), &SOUND.1);
     for piece in damage.chunks_exact(11) {
         let choice = u32::from_le_bytes([piece[0], piece[1], piece[2], 0]) as usize;
-        let at = if choice % 2 == 0 { in_use[choice / 2 % in_use.len()] } else { choice / 2 * 8 % Journal::BYTES };
+        let at =
+            if choice.is_multiple_of(2) { in_use[choice / 2 % in_use.len()] } else { choice / 2 * 8 % Journal::BYTES };
         bytes[at..at + 8].copy_from_slice(&piece[3..]);
     }
     let Ok(snapshot) = journal::decode(&bytes[..]) else { return };

@@ -200,8 +200,13 @@ pub fn group_end(launches: bool, mut forward: impl FnMut() -> c_int) -> c_int {
             let simulated = |rank| ranges::pass_over(rank, thread, Some("its group was only simulated"));
             guard::contain(|| thread.waiting().ranks().for_each(simulated));
         }
-        let result = launch(thread, Flags::GROUPED, &mut forward);
-        guard::contain(lifecycle::deliver);
+        let result = match process::observing() || !thread.waiting().is_empty() {
+            true => launch(thread, Flags::GROUPED, &mut forward),
+            false => nonblocking::note(thread.in_nccl.raised(forward)),
+        };
+        if lifecycle::is_expecting() {
+            guard::contain(lifecycle::deliver);
+        }
         result
     })
 }

@@ -63,6 +63,16 @@ impl Names {
         names.insert(&name.mangled, name);
         (name, true)
     }
+
+    pub fn all(&self) -> Vec<&'static KernelName> {
+        self.0.lock().values().copied().collect()
+    }
+}
+
+/// Keeps a name to offer if a selector matches nothing. Each rank gets all that its process has seen,
+/// since a kernel that is passed by on one GPU is not looked at on another.
+pub fn suggest(rank: &Rank, name: &KernelName) {
+    rank.bracket.with_names(None, |_| rank.journal().see_kernel(&name.base));
 }
 
 #[inline(always)]
@@ -156,7 +166,7 @@ fn identify(
     let place = Place { stream, device: driver.current_device()? };
     let rank = process.rank_on(place.device)?;
     if is_new {
-        rank.bracket.with_names(None, |_| rank.journal().see_kernel(&name.base));
+        process.ranks().for_each(|rank| suggest(rank, name));
     }
     if capture::records(stream) {
         return Some((name, None));

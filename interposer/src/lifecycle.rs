@@ -165,7 +165,7 @@ fn register(process: &Process, comm: &'static Comm, handle: usize) {
 
 /// Picks up the handles that NCCL has written since their calls returned.
 pub fn deliver() {
-    let Some(process) = Process::existing().filter(|process| process.has_unborn.load(Relaxed)) else { return };
+    let Some(process) = Process::existing().filter(|_| is_expecting()) else { return };
     let mut waiting = process.unborn.lock();
     waiting.retain(|unborn| match unborn.out.peek() {
         0 => true,
@@ -173,6 +173,12 @@ pub fn deliver() {
         handle => comm::find(handle).is_some() || !comm::register(unborn.comm, handle),
     });
     process.has_unborn.store(!waiting.is_empty(), Relaxed);
+}
+
+/// Whether there is anything to `deliver`.
+#[inline]
+pub fn is_expecting() -> bool {
+    Process::existing().is_some_and(|process| process.has_unborn.load(Relaxed))
 }
 
 /// The communicator of a handle that the job is passing to the NCCL function at `home`.

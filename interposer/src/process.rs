@@ -129,6 +129,8 @@ impl Process {
         };
         let source = file.zip(directory.clone()).zip(variables.ok());
         let process: &'static Process = Box::leak(Box::new(Process {
+            // Other threads act on this as soon as they can see the process.
+            selects_kernels: policy.select.has_kernels().into(),
             directory,
             source: source.map(|((file, directory), variables)| Source { file, directory, first, variables }),
             has_thread: AtomicBool::new(false),
@@ -141,7 +143,6 @@ impl Process {
             graphs: Graphs::default(),
             patience: patience(),
             probing: RwLock::default(),
-            selects_kernels: AtomicBool::new(false),
         }));
         if PROCESS
             .compare_exchange(std::ptr::null_mut(), std::ptr::from_ref(process).cast_mut(), AcqRel, Acquire)
@@ -242,6 +243,7 @@ impl Process {
         };
         let rank = Rank::new(self, slot, device, policy)?;
         cell.get_or_init(|| rank);
+        self.names.all().into_iter().for_each(|name| launches::suggest(rank, name));
         background::start(self);
         Some(rank)
     }

@@ -136,6 +136,11 @@ impl Batch {
             .filter_map(|slots| Process::existing()?.rank(slots.trailing_zeros() as usize))
     }
 
+    #[inline]
+    pub fn is_empty(self) -> bool {
+        self.slots == 0
+    }
+
     pub fn contains(self, rank: &Rank) -> bool {
         self.slots & (1 << rank.slot) != 0
     }

@@ -36,6 +36,20 @@ fn a_kernel_that_was_passed_by_is_looked_at_again_when_its_handle_or_the_selecto
 }
 
 #[test]
+fn a_launch_while_another_thread_starts_the_library_counts() {
+    let sandbox = Sandbox::new();
+    let program = sandbox.compile_over_nothing("launches_during_start.c");
+    assert_eq!(sandbox.finish(&mut sandbox.preloaded(program, "select=kernel=wanted,count=all")).succeeded().out, "4");
+}
+
+#[test]
+fn a_near_name_is_offered_on_any_gpu_of_a_process() {
+    for script in ["-e -n 1 -g 2 kernel:gemm", "-e -n 1 bare kernel:gemm device:1 stream:3 kernel:gemm"] {
+        Sandbox::new().job("select=kernel=gem ranks=local:1", script).said_once("did you mean `gemm`?");
+    }
+}
+
+#[test]
 fn a_kernel_inside_an_open_group_leaves_the_groups_range_for_its_end() {
     assert_eq!(timeline("reduce;kernel=a", "( reduce kernel:a ) kernel:a"), "a [ Reduce ] [ a ]");
 }
