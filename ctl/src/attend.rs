@@ -77,6 +77,9 @@ impl<'a> Attendant<'a> {
         })?;
         errand.finish();
         let failed = !(outcome.ended_by_us || outcome.status.success());
+        if failed && outcome.interrupted.is_none() {
+            output::warn(format_args!("the job failed, with exit code {}", outcome.code()));
+        }
         // Other tasks may still be at work, and a launcher ends them all if one returns a failure.
         let must_wait =
             speaks && printed != Some(ExitCode::SUCCESS) && !failed && !outcome.ended_by_us && role != Role::Alone;

@@ -149,8 +149,18 @@ impl Launch {
 
     /// The same, with a command's own defaults and its own flags.
     pub fn policy_over(&self, defaults: Policy, flags: Overrides) -> Result<Policy> {
-        let file = self.policy.clone().or_else(|| vars::path(vars::POLICY));
-        let base = file.map(|path| policy_file::read(&path)).transpose()?.unwrap_or(defaults);
+        self.policy_from(
+            self.policy_file().map(|path| policy_file::read(&path)).transpose()?.unwrap_or(defaults),
+            flags,
+        )
+    }
+
+    pub fn policy_file(&self) -> Option<PathBuf> {
+        self.policy.clone().or_else(|| vars::path(vars::POLICY))
+    }
+
+    /// The same, with no look at the policy file.
+    pub fn policy_from(&self, base: Policy, flags: Overrides) -> Result<Policy> {
         let Choice { ranks, marker, .. } = &self.choice;
         let flags = Overrides { select: self.choice.selection()?, ranks: ranks.clone(), marker: *marker, ..flags };
         Ok(base.overridden(flags.or_variables()?))
@@ -330,7 +340,7 @@ pub enum ReportFormat {
 pub struct Report {
     /// A run directory, or a RANGESHIM_DIR [default: the latest under ./rangeshim-runs]
     pub run: Option<PathBuf>,
-    /// Show the figures that it has in common with this run, side by side
+    /// Show its figures beside those of this run
     #[arg(long, value_name = "RUN")]
     pub compare: Option<PathBuf>,
     /// The form of the result

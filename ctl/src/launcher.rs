@@ -45,11 +45,12 @@ impl Role {
             _ => Role::Alone,
         };
         let role = if role == (Role::Node { of: 1 }) { Role::Alone } else { role };
-        ensure!(
-            role == Role::Alone || start.out.is_some() || step().is_some() || start.dry_run,
-            "this job has other nodes or tasks, which must share a run directory: give each the same --out DIR, on a \
-             file system that they all see"
-        );
+        if role != Role::Alone && start.out.is_none() && step().is_none() {
+            let fault = "this job has other nodes or tasks, which must share a run directory: give each the same --out DIR, \
+                         on a file system that they all see";
+            ensure!(start.dry_run, fault);
+            crate::output::warn(fault);
+        }
         Ok(role)
     }
 }

@@ -26,8 +26,17 @@ pub fn command(cli::Run { launch, time, stop_after }: &cli::Run) -> Result<ExitC
     if *time {
         (defaults.select, defaults.ranks) = ("count=all".parse()?, Ranks::All);
     }
-    let policy =
-        launch.policy_over(defaults, Overrides { time: time.then_some(Switch(true)), ..Overrides::default() })?;
+    let flags = Overrides { time: time.then_some(Switch(true)), ..Overrides::default() };
+    let policy = match launch.policy_file().filter(|file| matches!(file.try_exists(), Ok(false))) {
+        Some(file) => {
+            output::warn(format_args!(
+                "there is no policy file {} yet; the job follows it once it is written",
+                file.display()
+            ));
+            launch.policy_from(defaults, flags)?
+        }
+        None => launch.policy_over(defaults, flags)?,
+    };
     check_timing(&policy)?;
     ensure!(!(policy.time && *stop_after), "--stop-after waits for ranges, and --time makes none");
     ensure!(
@@ -50,7 +59,7 @@ pub fn command(cli::Run { launch, time, stop_after }: &cli::Run) -> Result<ExitC
     for (name, value) in given.into_iter().filter(|_| !time) {
         value.map(|value| job.set(name, value));
     }
-    if let Some(file) = launch.policy.clone().or_else(|| vars::path(vars::POLICY)) {
+    if let Some(file) = launch.policy_file() {
         job.set(vars::POLICY, std::path::absolute(file)?);
     }
     if launch.start.dry_run {
@@ -89,7 +98,11 @@ pub fn command(cli::Run { launch, time, stop_after }: &cli::Run) -> Result<ExitC
             Ok(report) => {
                 report.unsaid().for_each(output::warn);
                 let ranges = counted(report.ranks.iter().map(|rank| rank.ranges).sum(), "range", "ranges");
-                let made = if policy.time { "the times are saved" } else { &ranges };
+                let made = match policy.time {
+                    true if Report::has_timings(&path) => "the times are saved",
+                    true => "no call was timed",
+                    false => &ranges,
+                };
                 output::say(format_args!("{made}; see `rangeshim report {}`", path.display()));
             }
             Err(error) => output::warn(format_args!("{error:#}")),

@@ -88,8 +88,9 @@ impl RunDir {
             }
             ensure!(
                 out.is_none(),
-                "{} already holds a run, and nothing is overwritten; choose another --out. If this is another node of that job, give each the same line, with --nodes N",
-                path.display()
+                "{} already holds a run, and nothing is overwritten; choose another --out. If this is another node of that job, give each the same line{}",
+                path.display(),
+                if manifest.command == "run" { ", while the first is still running" } else { ", with --nodes N" }
             );
             path = format!("{}-{attempt}", first.display()).into();
         }

@@ -164,7 +164,12 @@ impl Process {
             let until = if self.source.is_some() { ", until that file is written" } else { "" };
             log::warn(format_args!("{error}. The job runs on with no range{until}"));
         }
-        self.update_observing(self.registry.lock().policy);
+        let policy = self.registry.lock().policy;
+        if policy.select.is_empty() && self.source.is_none() && (policy.time || !policy.metrics.is_empty()) {
+            let (asked, select) = (if policy.time { vars::TIME } else { vars::METRICS }, vars::SELECT);
+            log::warn(format_args!("{asked} does nothing without {select}; `count=all` selects every call"));
+        }
+        self.refresh();
     }
 
     fn update_observing(&self, policy: &Policy) {
@@ -273,7 +278,7 @@ impl Process {
         unmatched::forget_all();
     }
 
-    /// After counters have been released.
+    /// At the start, and after counters have been released.
     pub fn refresh(&self) {
         self.update_observing(self.registry.lock().policy);
     }

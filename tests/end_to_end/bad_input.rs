@@ -33,7 +33,7 @@ fn bad_flags() {
         ("--select kernel=ncclDev* --replay kernel", "NCCL's kernels hang"),
         ("--select kernel=gemm,span=2 --replay kernel", "use count="),
         ("--select op=send skip=3", "unexpected argument 'skip=3'"),
-        ("--dry-run", "nothing is selected"),
+        ("--dry-run", "need a --select"),
     ] {
         refused(&sandbox, &[], &format!("ncu --ncu FAKE {flags} -- JOB"), cause);
     }

@@ -161,7 +161,7 @@ fn with_no_selector_the_busiest_collective_is_taken() {
 
 #[test]
 fn a_job_that_ends_early_gives_only_the_metrics_whose_passes_are_complete() {
-    for ending in ["", "destroy", "kill"] {
+    for ending in ["", "destroy", "0/kill"] {
         let done =
             counters(&with_cupti(), &[], &format!("--select reduce --metrics pcie -- JOB reduce*3 0/sync {ending}"));
         let range = done.failed_with("has 3 of its 4 passes: the job ended").json()["ranges"][0].clone();

@@ -69,6 +69,8 @@ fn bad_settings_warn_once_and_the_job_runs_on() {
         ("select=reduce marker=nvxt", "did you mean `nvtx`?"),
         ("select=reduce policy=text", "not a rangeshim policy file"),
         ("policy=missing", "No such file"),
+        ("time=1 dir=run", "RANGESHIM_TIME does nothing without RANGESHIM_SELECT"),
+        ("metrics=dram dir=run", "RANGESHIM_METRICS does nothing without RANGESHIM_SELECT"),
         ("log=loud", "`loud` is not a level"),
         ("rank=first", "`first` is not a rank"),
     ] {

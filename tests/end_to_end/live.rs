@@ -96,3 +96,16 @@ fn a_policy_begins_in_a_job_that_has_no_more_collectives_and_one_that_chooses_no
     let said = || sandbox.rangeshim("report run").err;
     eventually(|| said().contains("the latest policy has chosen none of the job's ranks"), said);
 }
+
+#[test]
+fn run_starts_a_job_whose_policy_file_is_written_only_later() {
+    let sandbox = Sandbox::new();
+    let running =
+        sandbox.start(&mut sandbox.rangeshim_command("run --out run --policy later -- JOB say:ready paced:100000"));
+    running.wait_for("there is no policy file later yet");
+    running.wait_for("ready");
+    sandbox.rangeshim("policy set later --select allreduce").succeeded();
+    report_with(&sandbox, 1);
+    running.signal(rustix::process::Signal::INT);
+    running.wait();
+}

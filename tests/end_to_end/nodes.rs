@@ -94,7 +94,7 @@ fn a_job_that_fails_on_one_node_is_ended_on_the_others() {
 #[test]
 fn a_node_that_never_joins_is_missed() {
     let done = Sandbox::new().rangeshim("ncu --ncu FAKE --select send --out run --nodes 3 --stall-timeout 1s -- JOB");
-    done.failed_with("only 0 of the 2 other nodes");
+    done.failed_with("2 of the 2 other nodes or tasks had still not joined");
 }
 
 #[test]

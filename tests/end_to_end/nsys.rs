@@ -55,6 +55,14 @@ fn a_launch_of_overhead_that_wrote_no_report_has_no_figure() {
 }
 
 #[test]
+fn a_job_that_fails_is_named_and_gives_its_exit_code() {
+    let sandbox = Sandbox::new();
+    imitation(&sandbox, "none");
+    let done = sandbox.rangeshim("nsys --nsys ./nsys --select reduce -- JOB exit:3");
+    assert_eq!(done.said_once("the job failed, with exit code 3").code, 3);
+}
+
+#[test]
 fn each_task_that_is_a_rank_owes_a_report() {
     let sandbox = Sandbox::new();
     imitation(&sandbox, "$([ $SLURM_PROCID = 2 ] || echo nsys-rep)");

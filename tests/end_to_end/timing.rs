@@ -132,3 +132,13 @@ fn graphs_are_told_apart_and_a_group_claims_no_op_or_peer_that_its_calls_do_not_
             && row(&report, "group with 2 calls of send 8B")["peer"].is_null()
     );
 }
+
+#[test]
+fn run_says_that_times_are_saved_only_if_there_are_some() {
+    let sandbox = Sandbox::new();
+    for (job, said) in
+        [("JOB reduce", "the times are saved"), ("JOB -b reduce", "no call was timed"), ("true", "no call was timed")]
+    {
+        sandbox.rangeshim(&format!("run --time -- {job}")).succeeded().said_once(said);
+    }
+}

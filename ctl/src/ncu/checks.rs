@@ -24,7 +24,7 @@ pub fn policy(cli::Ncu { launch, profiler, .. }: &cli::Ncu) -> Result<Policy> {
     let mut policy = Policy { metrics: Metrics::default(), cupti: None, ..launch.policy()? };
     ensure!(
         !(policy.select.is_empty() && (launch.start.dry_run || profiler.replay == Replay::Kernel)),
-        "nothing is selected, which --dry-run and --replay kernel need; `rangeshim list` shows selectors"
+        "--dry-run and --replay kernel need a --select; `rangeshim list` shows selectors"
     );
     ensure!(
         policy.marker != Marker::None,

@@ -136,9 +136,9 @@ impl<'a> Crew<'a> {
         }
         ensure!(
             view.tasks.len() >= expected || self.patience.is_zero() || view.began.elapsed() < self.patience,
-            "only {} of the {expected} other nodes or tasks awaited have joined after {:?}. Each needs the same line, \
+            "{} of the {expected} other nodes or tasks had still not joined after {:?}. Each needs the same line, \
              and {} on a file system that they all see",
-            view.tasks.len(),
+            expected - view.tasks.len(),
             self.patience,
             self.run.display()
         );

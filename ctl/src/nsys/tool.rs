@@ -18,6 +18,15 @@ fn entries(folder: &Path) -> impl Iterator<Item = PathBuf> + use<> {
     fs::read_dir(folder).into_iter().flatten().flatten().map(|entry| entry.path())
 }
 
+/// Where an nsys would be in Nsight Compute's folder, or in a toolkit or conda prefix that holds one.
+fn bundled_in(root: PathBuf) -> impl Iterator<Item = PathBuf> {
+    let is_nsight = |folder: &PathBuf| {
+        folder.file_name().is_some_and(|name| name.as_encoded_bytes().starts_with(b"nsight-compute"))
+    };
+    let installations = entries(&root).filter(is_nsight).chain([root]);
+    installations.flat_map(|folder| entries(&folder.join("host"))).map(|folder| folder.join("nsys"))
+}
+
 impl Nsys {
     /// The one given, or else the first on PATH, in a toolkit, or inside Nsight Compute.
     pub fn find(given: Option<&Path>) -> Result<Nsys> {
@@ -26,7 +35,8 @@ impl Nsys {
             return Nsys::open(inside.unwrap_or(path.into()))
                 .with_context(|| format!("{} is not Nsight Systems", path.display()));
         }
-        let bundled = toolkit::folders().flat_map(|root| entries(&root.join("host"))).map(|folder| folder.join("nsys"));
+        let prefixes = tools::copies_of("ncu").filter_map(|ncu| Some(ncu.parent()?.parent()?.to_owned()));
+        let bundled = toolkit::folders().chain(prefixes).flat_map(bundled_in);
         tools::copies_of("nsys").chain(bundled).find_map(Nsys::open).context(
             "no nsys was found on PATH, in CUDA_HOME, or under /usr/local and /opt. Install Nsight Systems, or name it with --nsys PATH",
         )
@@ -47,5 +57,19 @@ impl Nsys {
             entries(&installation).map(|folder| folder.join("QdstrmImporter")).find(|path| path.is_file())?;
         let done = Command::new(importer).arg("--input-file").arg(stream).stdin(Stdio::null()).output().ok()?;
         done.status.success().then(|| _ = fs::remove_file(stream))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn nsight_compute_is_looked_into_also_from_the_prefix_around_it() {
+        let prefix = tempfile::tempdir().unwrap();
+        let own = prefix.path().join("nsight-compute-2025.3.1");
+        let nsys = own.join("host/target-linux-x64/nsys");
+        std::fs::create_dir_all(nsys.parent().unwrap()).unwrap();
+        for root in [prefix.path().to_owned(), own] {
+            assert!(super::bundled_in(root).eq([nsys.clone()]));
+        }
     }
 }
