@@ -1,8 +1,8 @@
 #!/usr/bin/env python3
 """Measures what rangeshim costs a real two-rank job, beside torch.profiler and NCCL's own log.
 
-It needs a GPU and PyTorch. Each round launches tests/gpu/jobs/costs.py once in every mode, and each round starts at another
-mode, so that a drift of the machine does not favour one.
+It needs a GPU and PyTorch. Each round launches tests/gpu/jobs/costs.py once in every mode, and starts at another mode,
+so that a drift of the machine does not favour one.
 """
 
 import argparse
@@ -73,9 +73,7 @@ def main() -> int:
 
     ratios = {what: show(rounds, what) for what in rounds["plain"][0]}
     plain = [figures[STEP] for figures in rounds["plain"]]
-    print(
-        f"\nPlain steps differ by {max(plain) / min(plain) - 1:.1%} between launches; a smaller difference says nothing."
-    )
+    print(f"\nPlain steps differ by {max(plain) / min(plain) - 1:.1%} between launches; less than that says nothing.")
     goals = {f"a step with the journal takes at most {GOAL} times plain": ratios[STEP]["journal"] <= GOAL}
     for what, ratio in ratios.items():
         goals[f"{what} with the journal is cheaper than under both peers"] = all(
