@@ -136,9 +136,13 @@ fn write_down(comm: &Comm, call: &Call) -> (u64, bool) {
 
 /// The same by op alone, which is enough to say what ran in place of the ops that were asked for.
 fn jot_down(comm: &Comm, call: &Call) -> (u64, bool) {
-    let (journal, brief) = (comm.rank.journal(), Call { size: None, dtype: None, peer: None, ..*call });
-    journal.tally(&brief);
-    journal.tally_of(&brief).map(|tally| comm.by_op[call.op as usize].set(tally));
+    if let Some(tally) = comm.by_op[call.op as usize].get() {
+        tally.fetch_add(1, Relaxed);
+    } else {
+        let (journal, brief) = (comm.rank.journal(), Call { size: None, dtype: None, peer: None, ..*call });
+        journal.tally(&brief);
+        journal.tally_of(&brief).map(|tally| comm.by_op[call.op as usize].set(tally));
+    }
     (comm.next_sequence(call), false)
 }
 

@@ -6,13 +6,13 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::{AtomicPtr, AtomicU64, AtomicUsize};
 
 use once_cell::race::{OnceBox, OnceRef};
+use rangeshim_protocol::speed::{rarely, slot_of};
 use rangeshim_protocol::{Call, Op};
 
 use crate::hooks::{self, ENTRY_POINTS};
 use crate::loader::scope;
 use crate::nccl;
 use crate::rank::Rank;
-use crate::speed::{rarely, slot_of};
 
 /// A communicator's size, and this member's place in it.
 #[derive(Clone, Copy, Debug, PartialEq)]

@@ -35,7 +35,6 @@ mod ranges;
 mod rank;
 mod schedule;
 mod siblings;
-mod speed;
 mod store;
 mod thread;
 mod timing;

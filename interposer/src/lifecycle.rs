@@ -165,7 +165,7 @@ fn register(process: &Process, comm: &'static Comm, handle: usize) {
 
 /// Picks up the handles that NCCL has written since their calls returned.
 pub fn deliver() {
-    let Some(process) = Process::existing().filter(|_| is_expecting()) else { return };
+    let Some(process) = Process::existing() else { return };
     let mut waiting = process.unborn.lock();
     waiting.retain(|unborn| match unborn.out.peek() {
         0 => true,

@@ -8,11 +8,12 @@ use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::time::{Duration, Instant};
 
+use rangeshim_protocol::speed::{rarely, slot_of};
+
 use crate::comm::{self, Comm};
 use crate::driver::{Driver, Stream};
 use crate::process::Process;
 use crate::ranges::Place;
-use crate::speed::{rarely, slot_of};
 use crate::thread::Thread;
 use crate::{guard, nonblocking};
 

@@ -5,10 +5,10 @@ use std::hash::{DefaultHasher, Hash, Hasher};
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64};
 
+use rangeshim_protocol::speed::rarely;
 use rangeshim_protocol::{Call, Op, Policy, Selector, Target};
 
 use crate::markers;
-use crate::speed::rarely;
 
 /// A policy, and one rank's progress through it.
 pub struct Plan {
@@ -54,16 +54,15 @@ pub fn fingerprint(value: impl Hash) -> u64 {
 
 impl Plan {
     pub fn new(policy: &'static Policy, starts: Vec<(u32, u64)>, keeps_journal: bool) -> Plan {
-        let (selectors, collects) =
-            (policy.select.selectors().iter().enumerate(), !policy.metrics.is_empty() && !policy.time);
-        let cursors = selectors.map(|(index, selector)| Cursor::new(index, selector, collects)).collect();
+        let (selectors, collects) = (policy.select.selectors(), !policy.metrics.is_empty() && !policy.time);
+        let cursors =
+            selectors.iter().enumerate().map(|(index, selector)| Cursor::new(index, selector, collects)).collect();
         let (synchronises, begun) = (markers::synchronise(policy), starts.is_empty().into());
-        let selectors = || policy.select.selectors().iter();
         let follows_all = (collects || policy.time) && !policy.select.is_empty()
-            || selectors().any(|selector| selector.target != Target::Calls);
+            || selectors.iter().any(|selector| selector.target != Target::Calls);
         let (ops, sizes) = match follows_all || !starts.is_empty() {
             true => (u32::MAX, (0, u64::MAX)),
-            false => selectors().fold((0, (u64::MAX, 0)), |(ops, (least, greatest)), selector| {
+            false => selectors.iter().fold((0, (u64::MAX, 0)), |(ops, (least, greatest)), selector| {
                 let (low, high) = selector.sizes();
                 (ops | selector.ops(), (low.min(least), high.max(greatest)))
             }),

@@ -3,8 +3,9 @@
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
+use rangeshim_protocol::speed::slot_of;
+
 use crate::driver::Function;
-use crate::speed::slot_of;
 
 const SET_BITS: u32 = 11;
 const WAYS: usize = 4;

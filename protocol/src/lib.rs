@@ -19,6 +19,7 @@ pub mod reading;
 mod selector;
 pub mod silence;
 pub mod size;
+pub mod speed;
 pub mod spelling;
 mod table;
 pub mod times;

@@ -4,8 +4,6 @@
 //! So the shortest time is the last rank's, and is the transfer alone; the rest of the others' is waiting.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
-use std::fs::File;
-use std::io::{BufRead, BufReader};
 use std::path::{Path, PathBuf};
 
 use rangeshim_protocol::spelling::counted;
@@ -172,14 +170,9 @@ fn sum(values: impl Iterator<Item = u64>) -> u128 {
 }
 
 impl Report {
-    /// Without reading them all.
+    /// A rank makes its file when it has a first sample to write.
     pub fn has_timings(run: &Path) -> bool {
-        let has_sample = |file: &PathBuf| {
-            let mut lines =
-                File::open(file).into_iter().flat_map(|file| BufReader::new(file).lines().map_while(Result::ok));
-            lines.any(|line| serde_json::from_str::<Sample>(&line).is_ok())
-        };
-        files(run).iter().any(has_sample)
+        !files(run).is_empty()
     }
 
     pub(super) fn add_timings(&mut self, run: &Path) {

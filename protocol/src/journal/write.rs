@@ -10,14 +10,11 @@ use zerocopy::{FromZeros, IntoBytes};
 
 use super::layout::{self, Journal, RangeRecord, RingRecord};
 use super::{Flags, Identity, Origin, Range, RangeState, Subject};
+use crate::speed::rarely;
 use crate::{Call, Selection};
 
 /// Slots tried before a call is left out of the tallies.
 const PROBES: usize = 16;
-
-#[cold]
-#[inline(always)]
-fn rarely() {}
 
 impl RingRecord {
     #[inline(always)]
