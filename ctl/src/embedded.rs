@@ -92,7 +92,7 @@ pub fn with_private_folder(name: &str, fill: impl Fn(&Path) -> Result<()>) -> Re
             Err(error) => refusals += &format!("\n  {}: {error}", place.display()),
         }
     }
-    bail!("there is nowhere to unpack the library; set {LIB_DIR} to a folder of your own{refusals}")
+    bail!("there is nowhere to unpack the library; set XDG_CACHE_HOME to a folder of your own{refusals}")
 }
 
 fn make_private(folder: &Path) -> Result<()> {
