@@ -10,19 +10,15 @@ import os
 import statistics
 import sys
 import time
-from ctypes import Structure, byref, c_byte, c_size_t, c_void_p
+from ctypes import byref, c_size_t, c_void_p
 
 import torch
 import torch.distributed as dist
-from sharing import device_for, open_driver, open_nccl
-from torch.distributed.fsdp import fully_shard
+from sharing import UniqueId, device_for, make_id, open_driver, open_nccl
+from small_model import WIDTH, sharded
 
 FLOAT32, SUM = 7, 0
 EMPTY_KERNEL = b".version 7.0\n.target sm_70\n.address_size 64\n.visible .entry empty() { ret; }\n"
-
-
-class UniqueId(Structure):
-    _fields_ = [("bytes", c_byte * 128)]
 
 
 def median_ns(call, batch, batches):
@@ -38,9 +34,8 @@ def median_ns(call, batch, batches):
 
 
 def allreduce():
-    nccl, made, comm, data = open_nccl(), UniqueId(), c_void_p(), torch.zeros(1024, device="cuda")
-    assert rank != 0 or nccl.ncclGetUniqueId(byref(made)) == 0
-    passed = [bytes(made)]
+    nccl, comm, data = open_nccl(), c_void_p(), torch.zeros(1024, device="cuda")
+    passed = [make_id(nccl) if rank == 0 else None]
     dist.broadcast_object_list(passed)
     assert nccl.ncclCommInitRank(byref(comm), dist.get_world_size(), UniqueId.from_buffer_copy(passed[0]), rank) == 0
     arguments = c_void_p(data.data_ptr()), c_void_p(data.data_ptr()), c_size_t(1024), FLOAT32, SUM, comm, None
@@ -58,12 +53,7 @@ def launch():
 
 
 def fsdp_step():
-    torch.manual_seed(0)
-    blocks = [torch.nn.Sequential(torch.nn.Linear(512, 512), torch.nn.GELU()) for _ in range(3)]
-    model, batch = torch.nn.Sequential(*blocks).cuda(), torch.randn(32, 512, device="cuda")
-    for module in [*blocks, model]:
-        fully_shard(module)
-    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-3)
+    (model, optimizer), batch = sharded(), torch.randn(32, WIDTH, device="cuda")
 
     def step():
         torch.nn.functional.mse_loss(model(batch), batch).backward()

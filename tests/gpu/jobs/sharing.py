@@ -35,6 +35,16 @@ def open_nccl():
     return ctypes.CDLL(next((str(path) for path in wheels if path.exists()), "libnccl.so.2"))
 
 
+class UniqueId(ctypes.Structure):
+    _fields_ = [("bytes", ctypes.c_byte * 128)]
+
+
+def make_id(nccl):
+    made = UniqueId()
+    assert nccl.ncclGetUniqueId(ctypes.byref(made)) == 0
+    return bytes(made)
+
+
 def open_driver():
     """The initialised driver, and the number of GPUs."""
     driver, gpus = ctypes.CDLL("libcuda.so.1"), ctypes.c_int()

@@ -1,19 +1,8 @@
 """Takes NCCL's functions from a ctypes handle, as vLLM does, and works on a split communicator."""
 
-from ctypes import Structure, byref, c_byte, c_size_t, c_void_p
+from ctypes import byref, c_size_t, c_void_p
 
-from sharing import device_for, from_rank_0, mpi_rank, open_driver, open_nccl
-
-
-class UniqueId(Structure):
-    _fields_ = [("bytes", c_byte * 128)]
-
-
-def make_id():
-    made = UniqueId()
-    assert nccl.ncclGetUniqueId(byref(made)) == 0
-    return bytes(made)
-
+from sharing import UniqueId, device_for, from_rank_0, make_id, mpi_rank, open_driver, open_nccl
 
 FLOAT32 = 7
 rank, (driver, gpus), nccl = mpi_rank(), open_driver(), open_nccl()
@@ -21,7 +10,8 @@ context, buffers, world, split = c_void_p(), [c_void_p(), c_void_p()], c_void_p(
 assert driver.cuDevicePrimaryCtxRetain(byref(context), device_for(rank, gpus)) == 0
 assert driver.cuCtxSetCurrent(context) == 0
 assert all(driver.cuMemAlloc_v2(byref(buffer), c_size_t(8192)) == 0 for buffer in buffers)
-assert nccl.ncclCommInitRank(byref(world), 2, UniqueId.from_buffer_copy(from_rank_0(rank, make_id)), rank) == 0
+unique_id = UniqueId.from_buffer_copy(from_rank_0(rank, lambda: make_id(nccl)))
+assert nccl.ncclCommInitRank(byref(world), 2, unique_id, rank) == 0
 assert nccl.ncclCommSplit(world, 0, rank, byref(split), None) == 0
 for _ in range(3):
     assert nccl.ncclAllGather(*buffers, c_size_t(1024), FLOAT32, split, None) == 0
