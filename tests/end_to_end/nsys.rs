@@ -46,6 +46,25 @@ fn each_launch_in_the_window_has_its_label_and_a_missing_report_is_a_failure() {
 }
 
 #[test]
+fn a_stream_is_imported_while_the_job_runs_or_else_the_importer_says_why_not() {
+    let importers = [
+        ("cp $2 ${2%.*}.nsys-rep", None),
+        ("echo libdw.so.1: cannot open >&2; exit 127", Some("exit status: 127: libdw.so.1: cannot open")),
+    ];
+    for (importer, cause) in importers {
+        let sandbox = Sandbox::new();
+        imitation(&sandbox, "qdstrm");
+        let install = "mkdir host target; mv nsys target; cd host; echo \"$0\" > QdstrmImporter; chmod +x *";
+        sandbox.finish(sandbox.command("sh").args(["-c", install, &format!("#!/bin/sh\n{importer}")])).succeeded();
+        let done = sandbox.rangeshim("nsys --nsys target --stop-after --select reduce -- JOB reduce await:never");
+        match cause {
+            Some(cause) => _ = done.failed_with("could not make a report of").said_once(cause),
+            None => assert!(done.succeeded().out.contains(".nsys-rep")),
+        }
+    }
+}
+
+#[test]
 fn a_launch_of_overhead_that_wrote_no_report_has_no_figure() {
     let sandbox = Sandbox::new();
     imitation(&sandbox, "none");

@@ -2,24 +2,23 @@
 
 mod overhead;
 pub mod tool;
+mod window;
 
 use std::ffi::OsString;
 use std::fmt;
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
-use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail, ensure};
-use rangeshim_protocol::journal::{Identity, RangeState, Snapshot};
+use rangeshim_protocol::journal::{Identity, Snapshot};
 use rangeshim_protocol::{Marker, Metrics, Overrides, Policy, Ranks, Switch, vars};
 
 use self::tool::Nsys;
-use crate::attend::{Attendant, Errand};
+use self::window::Window;
+use crate::attend::Attendant;
 use crate::job::Job;
 use crate::launcher::{self, Role};
 use crate::nodes::task::Task;
-use crate::pace::Pace;
-use crate::report::journals;
 use crate::rundir::{self, Manifest, RunDir};
 use crate::{cli, reach};
 
@@ -58,7 +57,7 @@ pub fn command(arguments: &cli::Nsys) -> Result<ExitCode> {
         return overhead::measure(&launch, &attendant.supervisor, &run);
     }
     std::fs::create_dir_all(run.join(FOLDER))?;
-    let window = Window { nsys: &launch.nsys, run: &run, pace: Pace::default(), seen: None };
+    let window = Window::new(&launch.nsys, &run);
     attendant.attend(launch.window(&run).command(), window, arguments.stop_after, arguments.format)
 }
 
@@ -148,40 +147,6 @@ impl Launch<'_> {
 }
 
 const GPU_METRICS: &str = "--gpu-metrics-devices=cuda-visible";
-
-/// Waits for the reports, which nsys writes as soon as the window has closed.
-struct Window<'a> {
-    nsys: &'a Nsys,
-    run: &'a Path,
-    pace: Pace,
-    /// The reports' sizes, and since when they have been so.
-    seen: Option<(Vec<u64>, Instant)>,
-}
-
-impl Errand for Window<'_> {
-    fn is_complete(&mut self) -> bool {
-        const SETTLED: Duration = Duration::from_secs(2);
-        let (run, seen) = (self.run, &mut self.seen);
-        self.pace.look(|| {
-            let reports = files(run, REPORT);
-            let sizes: Vec<_> = reports.iter().map(|path| path.metadata().map_or(0, |facts| facts.len())).collect();
-            seen.take_if(|(known, _)| *known != sizes);
-            let mut all = !sizes.is_empty() && seen.get_or_insert((sizes, Instant::now())).1.elapsed() > SETTLED;
-            let tasks = if all { Task::all_in(run) } else { return false };
-            let has_report = |owner: Owner| reports.iter().any(|path| owner.has(path));
-            let mut check = |journal: Snapshot| {
-                let closed = journal.ranges.iter().any(|range| range.state == RangeState::Closed);
-                all &= !journal.chosen || (closed && has_report(Owner::of(&journal, &tasks)));
-            };
-            journals::each(run, &mut check).is_ok() && all
-        })
-    }
-
-    fn finish(&mut self) {
-        let stream = output(self.run).with_extension(STREAM);
-        stream.exists().then(|| self.nsys.import(&stream));
-    }
-}
 
 /// Whose nsys owes the report of a rank: its own task's where each task is a rank, and otherwise any on its host.
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
