@@ -18,6 +18,10 @@ def test_times_agree_with_torch_profiler_and_the_late_rank_is_named(bench):
         pairs += list(zip(ours, theirs, strict=True))[WARM_UP:]
     apart = [(ours, theirs) for ours, theirs in pairs if abs(ours - theirs) > max(0.05 * theirs, 10_000)]
     print("ours and torch.profiler's, in ns:", pairs, "too far apart:", apart, sep="\n")
-    (delayed,) = [row for row in bench.report("run")["timings"] if row["size"] == 64 << 10]
-    assert delayed["late_rank"] == 1
+    timings = bench.report("run")["timings"]
+    assert [row["late_rank"] for row in timings if row["size"] == 64 << 10] == [1]
+    # On a shared GPU, the other sizes wait only for their turns, which is nobody's fault.
+    assert not [
+        row for row in timings if row["size"] != 64 << 10 and "shared_gpu" in row["flags"] and row["late_ranks"]
+    ]
     assert len(pairs) == 60 and apart == []

@@ -42,7 +42,7 @@ impl Report {
         let failed = report.add_readings(run, &journals);
         report.ranges.sort_by_key(|range| range.rank);
         let (kernel_replay, sharing) = (profiles.iter().any(|(_, summary)| summary.kernel_replay), &report.sharing);
-        report.ranges.iter_mut().for_each(|range| range.judge(kernel_replay, sharing.contains(&range.rank)));
+        report.ranges.iter_mut().for_each(|range| range.judge(kernel_replay, sharing.contains_key(&range.rank)));
         report.summaries = readings::summaries(&report.ranges);
         let is_live = |journal: &Snapshot| journal.request != 0 && !journal.selectors.is_empty();
         if journals.iter().any(is_live) && !journals.iter().any(|journal| journal.chosen) {

@@ -65,7 +65,9 @@ impl Report {
         for journal in journals {
             journal.gpu.map(|gpu| users.entry(gpu).or_default().insert(journal.identity.rank));
         }
-        self.sharing.extend(users.into_values().filter(|ranks| ranks.len() > 1).flatten());
+        for ranks in users.values().filter(|ranks| ranks.len() > 1) {
+            self.sharing.extend(ranks.iter().map(|rank| (*rank, ranks.len())));
+        }
     }
 }
 

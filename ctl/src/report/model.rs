@@ -1,6 +1,6 @@
 //! A run's results. The field names are the keys of `--format json`, and so a public interface.
 
-use std::collections::BTreeSet;
+use std::collections::BTreeMap;
 use std::path::PathBuf;
 
 use rangeshim_protocol::journal::{self, Flags, Liveness, RangeState, Snapshot, Subject};
@@ -37,9 +37,9 @@ pub struct Report {
     /// The warnings that the library has printed by itself.
     #[serde(skip)]
     pub said: Vec<String>,
-    /// The ranks that have the same GPU as another.
+    /// The ranks that have the same GPU as another, each with the number of ranks on it.
     #[serde(skip)]
-    pub sharing: BTreeSet<u32>,
+    pub sharing: BTreeMap<u32, usize>,
 }
 
 fn as_text<S: serde::Serializer>(path: &std::path::Path, serializer: S) -> Result<S::Ok, S::Error> {

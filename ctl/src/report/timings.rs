@@ -19,6 +19,8 @@ use crate::rundir;
 const FEWEST: usize = 4;
 const JITTER_NS: u128 = 20_000;
 const JITTER_PART: u128 = 10;
+/// On a shared GPU, a rank that is on time still waits for each other rank's turn, which was 2.1 ms on an H100.
+const TURN_NS: u128 = 5_000_000;
 /// A late rank was still missing for this part of all the waiting. By chance, each would be for half.
 const LATE_SHARE: f64 = 0.75;
 
@@ -230,12 +232,14 @@ impl Gathered {
         });
     }
 
-    fn finish(mut self, kind: &Kind, sharing: &BTreeSet<u32>) -> Timing {
+    fn finish(mut self, kind: &Kind, sharing: &BTreeMap<u32, usize>) -> Timing {
         self.ranks.sort_by_key(|timing| timing.rank);
         let call = Call { comm: self.comms.values().next().copied().unwrap_or(0), ..kind.call };
         let transfer = median(self.joined.iter().map(|joined| joined.shortest.0));
         let waited = sum(self.joined.iter().map(|joined| joined.longest - joined.shortest.0));
-        let jitter = (JITTER_NS * self.joined.len() as u128)
+        let most_on_a_gpu = self.comms.keys().filter_map(|rank| sharing.get(rank)).max();
+        let turns = most_on_a_gpu.map_or(0, |ranks| *ranks as u128 - 1);
+        let jitter = (JITTER_NS.max(TURN_NS * turns) * self.joined.len() as u128)
             .max(sum(self.joined.iter().map(|joined| joined.shortest.0)) / JITTER_PART);
         let shares = self.ranks.iter().map(|timing| (timing.rank, timing.behind_ns as f64 / waited as f64));
         let late: Vec<_> = shares
@@ -247,7 +251,7 @@ impl Gathered {
             ("mixed_group", kind.mixed && !kind.graph),
             ("includes_waiting", transfer.is_none()),
             ("first_use", self.only_first_use),
-            ("shared_gpu", self.comms.keys().any(|rank| sharing.contains(rank))),
+            ("shared_gpu", turns != 0),
         ];
         Timing {
             label: label(&Kind { call, ..kind.clone() }),
@@ -294,5 +298,33 @@ pub fn label(&Kind { call, calls, mixed, graph, graph_kernels, .. }: &Kind) -> S
         (true, _) => format!("whole graph of {} with {held}", counted(graph_kernels.into(), "kernel", "kernels")),
         (false, 1) => held,
         (false, _) => format!("group with {held}"),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// The late rank where rank 0 takes `waiting_ns` for each all-reduce, and rank 1 takes 2.4 ms.
+    fn late(waiting_ns: u64, ranks_on_the_gpu: Option<usize>) -> Option<u32> {
+        let kind = serde_json::json!({
+            "call": {"op": "AllReduce", "size": 4096, "nranks": 2, "comm": 0},
+            "comm_id": 0, "calls": 1, "mixed": false, "graph": false, "kernel": "",
+        });
+        let kind: Kind = serde_json::from_value(kind).unwrap();
+        let joined = Joined { ranks: 2, shortest: (2_400_000, 1), longest: waiting_ns };
+        let (joins, mut gathered) = (Joins((0..8).map(|at| ((0, at), joined)).collect()), Gathered::default());
+        for (rank, time) in [(0, joined.longest), (1, joined.shortest.0)] {
+            gathered.add(rank, &kind, &(0..8).map(|at| (at, time)).collect::<Vec<_>>(), &joins);
+        }
+        let sharing = ranks_on_the_gpu.into_iter().flat_map(|ranks| [(0, ranks), (1, ranks)]).collect();
+        gathered.finish(&kind, &sharing).late_rank
+    }
+
+    #[test]
+    fn waiting_for_a_turn_on_a_shared_gpu_makes_nobody_late() {
+        assert_eq!([late(4_500_000, None), late(4_500_000, Some(2))], [Some(1), None]);
+        assert_eq!([late(9_000_000, Some(2)), late(9_000_000, Some(4))], [Some(1), None]);
+        assert_eq!(late(52_800_000, Some(4)), Some(1));
     }
 }
