@@ -14,7 +14,7 @@ import tempfile
 from pathlib import Path
 
 JOB = Path(__file__).resolve().parent.parent / "tests/gpu/jobs/costs.py"
-STEP = "FSDP step"
+DIRECT = ", direct"
 GOAL = 1.01
 PEERS = ["torch.profiler", "NCCL_DEBUG=INFO"]
 
@@ -47,20 +47,32 @@ def launch(line: list[str]) -> Figures:
     return figures
 
 
-def show(rounds: dict[str, list[Figures]], what: str) -> Figures:
-    """Prints one table, and returns each mode's ratio to plain."""
+def spread(values: list[float], decimals: int) -> str:
+    return f"{statistics.median(values):.{decimals}f} ({min(values):.{decimals}f} to {max(values):.{decimals}f})"
+
+
+def show(rounds: dict[str, list[Figures]], what: str) -> dict[str, bool]:
+    """Prints one table, and returns the goals with whether each was met."""
     times = {mode: [figures[what] / 1000 for figures in launches] for mode, launches in rounds.items()}
     ratios = {mode: statistics.median(values) / statistics.median(times["plain"]) for mode, values in times.items()}
-    print(f"\n{what + ', µs':24}{'median':>12}{'least':>12}{'most':>12}{'ratio':>8}")
+    paired = {
+        mode: [figures[what] / figures[what + DIRECT] for figures in launches if what + DIRECT in figures]
+        for mode, launches in rounds.items()
+    }
+    print(f"\n{what:18}{'µs, median (least to most)':>34}{'over plain':>12}{'over a direct call':>26}")
     for mode, values in times.items():
-        print(f"{mode:24}{statistics.median(values):12.2f}{min(values):12.2f}{max(values):12.2f}{ratios[mode]:8.3f}")
-    return ratios
+        over_direct = spread(paired[mode], 3) if paired[mode] else "-"
+        print(f"{mode:18}{spread(values, 2):>34}{ratios[mode]:12.3f}{over_direct:>26}")
+    ratio = statistics.median(paired["journal"]) if paired["journal"] else ratios["journal"]
+    goals = {f"at most {GOAL} times {'a direct call' if paired['journal'] else 'plain'}": ratio <= GOAL}
+    goals |= {f"cheaper than under {peer}": ratios["journal"] < ratios[peer] for peer in PEERS}
+    return {f"{what} with the journal: {goal}": met for goal, met in goals.items()}
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("rangeshim", nargs="?", default="rangeshim", help="the binary")
-    parser.add_argument("--rounds", type=int, default=3, choices=range(2, 100), metavar="N", help="at least 2")
+    parser.add_argument("--rounds", type=int, default=6, choices=range(2, 100), metavar="N", help="at least 2")
     options = parser.parse_args()
     lines = modes(str(Path(options.rangeshim).resolve()) if "/" in options.rangeshim else options.rangeshim)
     names = list(lines)
@@ -71,14 +83,10 @@ def main() -> int:
             rounds[mode].append(launch(lines[mode]))
             print(f"round {turn + 1}, {mode}: {rounds[mode][-1]}", file=sys.stderr)
 
-    ratios = {what: show(rounds, what) for what in rounds["plain"][0]}
-    plain = [figures[STEP] for figures in rounds["plain"]]
-    print(f"\nPlain steps differ by {max(plain) / min(plain) - 1:.1%} between launches; less than that says nothing.")
-    goals = {f"a step with the journal takes at most {GOAL} times plain": ratios[STEP]["journal"] <= GOAL}
-    for what, ratio in ratios.items():
-        goals[f"{what} with the journal is cheaper than under both peers"] = all(
-            ratio["journal"] < ratio[peer] for peer in PEERS
-        )
+    goals: dict[str, bool] = {}
+    for what in rounds["plain"][0]:
+        goals |= {} if what.endswith(DIRECT) else show(rounds, what)
+    print("\nA difference within the spread of the plain launches says nothing.")
     print(*(f"{'met   ' if met else 'MISSED'} {goal}" for goal, met in goals.items()), sep="\n")
     return 0 if all(goals.values()) else 1
 
