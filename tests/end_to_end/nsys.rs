@@ -69,7 +69,8 @@ fn a_launch_of_overhead_that_wrote_no_report_has_no_figure() {
     let sandbox = Sandbox::new();
     imitation(&sandbox, "none");
     let done = sandbox.rangeshim("nsys --nsys ./nsys --overhead --format json --select allreduce -- JOB paced:100");
-    let window = done.json()["launches"][2].clone();
+    let [unopened, window] = [2, 3].map(|at| done.json()["launches"][at].clone());
+    assert!(unopened["name"] == "unopened" && unopened["steps_ratio"].is_f64(), "{unopened}");
     assert!(done.code == 1 && window["fault"] == "nsys wrote no report" && window["steps_ratio"].is_null(), "{done:?}");
 }
 
@@ -127,8 +128,8 @@ fn the_real_cost_of_each_feature_is_measured() {
     let done =
         sandbox.finish(&mut real(&sandbox, "--select allreduce,skip=5 --overhead", "paced:150")).succeeded().json();
     let launches = done["launches"].as_array().unwrap();
-    assert!(launches.iter().take(4).map(|launch| &launch["name"]).eq(["plain", "no-tracing", "window", "whole-run"]));
+    assert!(launches.iter().take(4).map(|launch| &launch["name"]).eq(["plain", "no-tracing", "unopened", "window"]));
     let is_whole =
         |launch: &serde_json::Value| ["start_up_s", "steps_ratio", "export_s"].iter().all(|key| launch[key].is_f64());
-    assert!(launches.len() == 9 && launches.iter().all(is_whole) && done["virtual_machine"].is_boolean(), "{done}");
+    assert!(launches.len() == 10 && launches.iter().all(is_whole) && done["virtual_machine"].is_boolean(), "{done}");
 }

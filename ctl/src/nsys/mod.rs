@@ -48,7 +48,8 @@ pub fn command(arguments: &cli::Nsys) -> Result<ExitCode> {
     if start.dry_run {
         let (launch, run) =
             (Launch { nsys, job, arguments, policy }, RunDir::planned(start.out.as_deref(), &manifest)?);
-        let jobs = if arguments.overhead { overhead::jobs(&launch, &run) } else { vec![launch.window(&run)] };
+        let jobs =
+            if arguments.overhead { overhead::jobs(&launch, &run) } else { vec![launch.window(&run, &launch.policy)] };
         return jobs.iter().try_for_each(Job::print).map(|()| ExitCode::SUCCESS);
     }
     let attendant = Attendant::new(start, role, &manifest, &job, &mut policy)?;
@@ -58,7 +59,7 @@ pub fn command(arguments: &cli::Nsys) -> Result<ExitCode> {
     }
     std::fs::create_dir_all(run.join(FOLDER))?;
     let window = Window::new(&launch.nsys, &run);
-    attendant.attend(launch.window(&run).command(), window, arguments.stop_after, arguments.format)
+    attendant.attend(launch.window(&run, &launch.policy).command(), window, arguments.stop_after, arguments.format)
 }
 
 fn policy(arguments: &cli::Nsys) -> Result<Policy> {
@@ -131,7 +132,7 @@ impl Launch<'_> {
         job
     }
 
-    fn window(&self, run: &Path) -> Job {
+    fn window(&self, run: &Path, policy: &Policy) -> Job {
         // By default the end of a capture range ends the job.
         let mut flags = vec!["--capture-range-end=stop", "--kill=none"];
         flags.extend(match self.policy.marker.uses_profiler() {
@@ -142,7 +143,7 @@ impl Launch<'_> {
         });
         flags.extend(self.arguments.gpu_metrics.then_some(GPU_METRICS));
         flags.extend(self.arguments.nsys_arg.iter().map(String::as_str));
-        self.traced(run, &self.policy, &flags)
+        self.traced(run, policy, &flags)
     }
 }
 

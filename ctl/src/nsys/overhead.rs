@@ -18,8 +18,11 @@ use crate::stall::Guard;
 use crate::supervise::Supervisor;
 use crate::{rundir, tree};
 
+const WARM_UP: &str = "warm-up";
 const PLAIN: &str = "plain";
 const WINDOW: &str = "window";
+/// nsys waits for a window, and nothing is selected. That is its own cost for the steps outside one.
+const UNOPENED: &str = "unopened";
 
 /// The other launches. From `whole-run` on, all trace the whole run, and each later one adds one feature to that.
 const TRACED: [(&str, &[&str]); 8] = [
@@ -60,7 +63,8 @@ fn launches(launch: &Launch, run: &Path) -> Vec<(&'static str, PathBuf, Job)> {
     plain.set_policy(&idle).set(vars::DIR, run.join(PLAIN));
     let wanted = TRACED.iter().filter(|(_, flags)| launch.arguments.gpu_metrics || *flags != [GPU_METRICS]);
     let mut jobs: Vec<_> = wanted.map(|(name, flags)| (*name, launch.traced(&run.join(name), &idle, flags))).collect();
-    jobs.insert(1, (WINDOW, launch.window(&run.join(WINDOW))));
+    let windows = [(UNOPENED, &idle), (WINDOW, &launch.policy)];
+    jobs.splice(1..1, windows.map(|(name, policy)| (name, launch.window(&run.join(name), policy))));
     [(PLAIN, plain)].into_iter().chain(jobs).map(|(name, job)| (name, run.join(name), job)).collect()
 }
 
@@ -76,8 +80,8 @@ pub fn measure(launch: &Launch, supervisor: &Supervisor, run: &Path) -> Result<E
     ));
     // The first launch fills the page cache, and would make every later one look cheap.
     let mut warm_up = launches[0].2.clone();
-    warm_up.set(vars::DIR, run.join("warm-up"));
-    for (name, folder, job) in [("warm-up", run.join("warm-up"), warm_up)].into_iter().chain(launches) {
+    warm_up.set(vars::DIR, run.join(WARM_UP));
+    for (name, folder, job) in [(WARM_UP, run.join(WARM_UP), warm_up)].into_iter().chain(launches) {
         output::say(format_args!("launching: {name}"));
         std::fs::create_dir_all(folder.join(FOLDER))?;
         let (mut watch, mut guard) =
@@ -90,14 +94,14 @@ pub fn measure(launch: &Launch, supervisor: &Supervisor, run: &Path) -> Result<E
         })?;
         supervisor.check()?;
         let cost = watch.cost(name, outcome.code(), costs.first());
-        if ["warm-up", PLAIN].contains(&name) {
+        if [WARM_UP, PLAIN].contains(&name) {
             ensure!(outcome.status.success(), "the job ended with status {} without nsys", outcome.code());
             ensure!(
                 cost.call_ms.is_some(),
                 "the job's NCCL calls are too few or too soon over to be timed; give it more steps"
             );
         }
-        costs.extend((name != "warm-up").then_some(cost));
+        costs.extend((name != WARM_UP).then_some(cost));
     }
     print(&costs, launch.arguments.format)?;
     Ok(if costs.iter().all(|cost| cost.fault.is_none()) { ExitCode::SUCCESS } else { ExitCode::FAILURE })
@@ -182,7 +186,7 @@ impl Watch<'_> {
         let has_traced = [REPORT, STREAM].iter().any(|extension| !super::files(self.folder, extension).is_empty());
         let fault = match () {
             () if exit_code != 0 => Some("it failed"),
-            () if plain.is_some() && !has_traced => Some("nsys wrote no report"),
+            () if ![PLAIN, UNOPENED, WARM_UP].contains(&name) && !has_traced => Some("nsys wrote no report"),
             () => None,
         };
         let (total, call_ms) = (self.began.elapsed(), pace(&self.calls).filter(|_| fault.is_none()));
