@@ -72,7 +72,7 @@ def show(rounds: dict[str, list[Figures]], what: str) -> dict[str, bool]:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("rangeshim", nargs="?", default="rangeshim", help="the binary")
-    parser.add_argument("--rounds", type=int, default=6, choices=range(2, 100), metavar="N", help="at least 2")
+    parser.add_argument("--rounds", type=int, default=4, choices=range(2, 100), metavar="N", help="at least 2")
     options = parser.parse_args()
     lines = modes(str(Path(options.rangeshim).resolve()) if "/" in options.rangeshim else options.rangeshim)
     names = list(lines)

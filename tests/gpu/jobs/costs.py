@@ -1,13 +1,13 @@
 """Prints rank 0's median host time of ncclAllReduce, of a kernel launch and of an FSDP2 step, for scripts/job_cost.py.
 
-The first two are called through ctypes, so that PyTorch's own work does not hide a difference. They take turns with
+The first two are called through ctypes, so that PyTorch's own work does not hide a difference. They are mixed with
 direct calls of the same function, since launches of a job differ by more than a hook costs. With the argument
 `profiler`, everything runs under torch.profiler.
 """
 
-import contextlib
 import json
 import os
+import random
 import statistics
 import sys
 import time
@@ -22,14 +22,12 @@ FLOAT32, SUM = 7, 0
 EMPTY_KERNEL = b".version 7.0\n.target sm_70\n.address_size 64\n.visible .entry empty() { ret; }\n"
 
 
-def timed(call, batch):
-    """The nanoseconds for each call until the host is done, and until the GPU is. The GPU starts idle."""
+def host_ns(function, *arguments):
     start = time.perf_counter_ns()
-    for _ in range(batch):
-        assert not call()
-    host = time.perf_counter_ns()
-    torch.cuda.synchronize()
-    return (host - start) / batch, (time.perf_counter_ns() - start) / batch
+    status = function(*arguments)
+    taken = time.perf_counter_ns() - start
+    assert not status
+    return taken
 
 
 def warm_median(values):
@@ -47,10 +45,12 @@ def with_direct(library, name):
 
 def call_costs(library, name, arguments, batch, batches):
     functions, times = with_direct(library, name), ([], [])
-    for turn in range(batches):
-        # Each goes first and second equally often, also if the ranks' turns on a shared GPU alternate.
-        for which in (0, 1) if turn % 4 < 2 else (1, 0):
-            times[which].append(timed(lambda function=functions[which]: function(*arguments), batch)[0])
+    for _ in range(batches):
+        # A random order, so that neither keeps step with anything that recurs in NCCL or the driver.
+        for which in random.sample([0, 1] * (batch // 2), batch):
+            times[which].append(host_ns(functions[which], *arguments))
+        # So that no call waits for room in a queue.
+        torch.cuda.synchronize()
     return {name: warm_median(times[0]), f"{name}, direct": warm_median(times[1])}
 
 
@@ -60,7 +60,7 @@ def allreduce():
     dist.broadcast_object_list(passed)
     assert nccl.ncclCommInitRank(byref(comm), dist.get_world_size(), UniqueId.from_buffer_copy(passed[0]), rank) == 0
     arguments = c_void_p(data.data_ptr()), c_void_p(data.data_ptr()), c_size_t(1024), FLOAT32, SUM, comm, None
-    figures = call_costs(nccl, "ncclAllReduce", arguments, 10, 60)
+    figures = call_costs(nccl, "ncclAllReduce", arguments, 20, 50)
     assert nccl.ncclCommDestroy(comm) == 0
     return figures
 
@@ -69,7 +69,7 @@ def launch():
     (driver, _), module, kernel = open_driver(), c_void_p(), c_void_p()
     assert driver.cuModuleLoadData(byref(module), EMPTY_KERNEL) == 0
     assert driver.cuModuleGetFunction(byref(kernel), module, b"empty") == 0
-    return call_costs(driver, "cuLaunchKernel", (kernel, 1, 1, 1, 1, 1, 1, 0, None, None, None), 100, 100)
+    return call_costs(driver, "cuLaunchKernel", (kernel, 1, 1, 1, 1, 1, 1, 0, None, None, None), 100, 60)
 
 
 def fsdp_step():
@@ -79,16 +79,21 @@ def fsdp_step():
         torch.nn.functional.mse_loss(model(batch), batch).backward()
         optimizer.step()
         optimizer.zero_grad()
+        torch.cuda.synchronize()
 
-    host, whole = zip(*(timed(step, 1) for _ in range(100)), strict=True)
-    return {"FSDP step, host": warm_median(host), "FSDP step": warm_median(whole)}
+    return {"FSDP step": warm_median([host_ns(step) for _ in range(100)])}
 
 
 rank = int(os.environ["RANK"])
 torch.cuda.set_device(device_for(rank, torch.cuda.device_count()))
 dist.init_process_group("nccl")
-with torch.profiler.profile() if sys.argv[1:] == ["profiler"] else contextlib.nullcontext():
-    figures = allreduce() | launch() | fsdp_step()
+profiler = torch.profiler.profile() if sys.argv[1:] == ["profiler"] else None
+if profiler:
+    profiler.start()
+figures = allreduce() | launch() | fsdp_step()
 if rank == 0:
-    print("costs", json.dumps(figures))
+    print("costs", json.dumps(figures), flush=True)
 dist.destroy_process_group()
+if profiler:
+    # Stopping it would sort out its events, which takes long and is not what is measured.
+    os._exit(0)
