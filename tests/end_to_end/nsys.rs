@@ -1,5 +1,7 @@
 //! `rangeshim nsys`. The real one records NVTX with no GPU, so there the window is marked by that.
 
+use rustix::process::Signal;
+
 use crate::support::{JOB, Sandbox, fixture};
 
 /// A program that answers as nsys does, and then runs the job and writes an output with this extension.
@@ -72,6 +74,21 @@ fn a_launch_of_overhead_that_wrote_no_report_has_no_figure() {
     let [unopened, window] = [2, 3].map(|at| done.json()["launches"][at].clone());
     assert!(unopened["name"] == "unopened" && unopened["steps_ratio"].is_f64(), "{unopened}");
     assert!(done.code == 1 && window["fault"] == "nsys wrote no report" && window["steps_ratio"].is_null(), "{done:?}");
+}
+
+#[test]
+fn overhead_that_is_interrupted_shows_the_launches_that_have_ended() {
+    let sandbox = Sandbox::new();
+    imitation(&sandbox, "nsys-rep");
+    let mut command = sandbox.rangeshim_command("nsys --nsys ./nsys --overhead --format json --select allreduce --");
+    let job = format!("[[ $RANGESHIM_DIR == */window ]] && exec {JOB} say:held await:never; exec {JOB} paced:100");
+    let running = sandbox.start(command.args(["bash", "-c", &job]));
+    running.wait_for("held\n");
+    running.signal(Signal::TERM);
+    let done = running.wait().said_once("not every launch has ended");
+    let launches = done.json()["launches"].as_array().unwrap().clone();
+    assert!(launches.iter().map(|launch| &launch["name"]).eq(["plain", "no-tracing", "unopened"]), "{done:?}");
+    assert_eq!(done.code, 128 + Signal::TERM.as_raw());
 }
 
 #[test]

@@ -73,16 +73,27 @@ pub fn jobs(launch: &Launch, run: &Path) -> Vec<Job> {
 }
 
 pub fn measure(launch: &Launch, supervisor: &Supervisor, run: &Path) -> Result<ExitCode> {
-    let (launches, mut costs) = (launches(launch, run), Vec::<Cost>::new());
-    output::warn(format_args!(
-        "the job runs to its end {} times, so it may write or resume checkpoints",
-        launches.len() + 1
-    ));
+    let mut costs = Vec::new();
+    let ending = launch_each(launch, supervisor, run, &mut costs);
+    // Each launch can take many minutes of a whole node, so those that have ended are shown whatever came after.
+    if ending.is_err() && !costs.is_empty() {
+        output::warn("not every launch has ended; the result has those that have");
+    }
+    let printed = if costs.is_empty() { Ok(()) } else { print(&costs, launch.arguments.format) };
+    ending.and(printed)?;
+    Ok(if costs.iter().all(|cost| cost.fault.is_none()) { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+}
+
+fn launch_each(launch: &Launch, supervisor: &Supervisor, run: &Path, costs: &mut Vec<Cost>) -> Result<()> {
+    let launches = launches(launch, run);
+    let count = launches.len() + 1;
+    output::warn(format_args!("the job runs to its end {count} times, so it may write or resume checkpoints"));
     // The first launch fills the page cache, and would make every later one look cheap.
     let mut warm_up = launches[0].2.clone();
     warm_up.set(vars::DIR, run.join(WARM_UP));
-    for (name, folder, job) in [(WARM_UP, run.join(WARM_UP), warm_up)].into_iter().chain(launches) {
-        output::say(format_args!("launching: {name}"));
+    for (number, (name, folder, job)) in (1..).zip([(WARM_UP, run.join(WARM_UP), warm_up)].into_iter().chain(launches))
+    {
+        output::say(format_args!("launch {number} of {count}: {name}"));
         std::fs::create_dir_all(folder.join(FOLDER))?;
         let (mut watch, mut guard) =
             (Watch::new(&folder), Guard::for_job(&folder, launch.arguments.launch.start.stall_timeout));
@@ -103,8 +114,7 @@ pub fn measure(launch: &Launch, supervisor: &Supervisor, run: &Path) -> Result<E
         }
         costs.extend((name != WARM_UP).then_some(cost));
     }
-    print(&costs, launch.arguments.format)?;
-    Ok(if costs.iter().all(|cost| cost.fault.is_none()) { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+    Ok(())
 }
 
 fn print(costs: &[Cost], format: Format) -> Result<()> {
