@@ -2,11 +2,13 @@
 """Measures what rangeshim costs a real two-rank job, beside torch.profiler and NCCL's own log.
 
 It needs a GPU and PyTorch. Each round launches tests/gpu/jobs/costs.py once in every mode, and starts at another mode,
-so that a drift of the machine does not favour one.
+so that a drift of the machine does not favour one. A round takes about two minutes. After an interruption or a
+failure, the tables are of the rounds that have ended.
 """
 
 import argparse
 import json
+import signal
 import statistics
 import subprocess
 import sys
@@ -19,6 +21,10 @@ GOAL = 1.01
 PEERS = ["torch.profiler", "NCCL_DEBUG=INFO"]
 
 Figures = dict[str, float]
+
+
+class LaunchError(Exception):
+    """A launch that gave no figures."""
 
 
 def modes(binary: str) -> dict[str, list[str]]:
@@ -39,10 +45,17 @@ def launch(line: list[str]) -> Figures:
     loopback = ["NCCL_SOCKET_IFNAME=lo", "GLOO_SOCKET_IFNAME=lo", "NCCL_IB_DISABLE=1", "OMP_NUM_THREADS=1"]
     with tempfile.TemporaryDirectory() as folder:
         guarded = ["timeout", "--kill-after", "20", "180", "env", *loopback, *line]
-        done = subprocess.run(guarded, cwd=folder, capture_output=True, text=True)
-    printed = [text.removeprefix("costs ") for text in done.stdout.splitlines() if text.startswith("costs ")]
-    if done.returncode != 0 or not printed:
-        sys.exit(f"{' '.join(line)} failed with {done.returncode}:\n{done.stderr[-4000:]}")
+        with subprocess.Popen(guarded, cwd=folder, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as job:
+            try:
+                out, err = job.communicate()
+            except KeyboardInterrupt:
+                # `timeout` passes this on to the job, and would leave it running if it were killed.
+                job.terminate()
+                job.communicate()
+                raise
+    printed = [text.removeprefix("costs ") for text in out.splitlines() if text.startswith("costs ")]
+    if job.returncode != 0 or not printed:
+        raise LaunchError(f"{' '.join(line)} failed with {job.returncode}:\n{err[-4000:]}")
     figures: Figures = json.loads(printed[0])
     return figures
 
@@ -77,18 +90,27 @@ def main() -> int:
     lines = modes(str(Path(options.rangeshim).resolve()) if "/" in options.rangeshim else options.rangeshim)
     names = list(lines)
     rounds: dict[str, list[Figures]] = {mode: [] for mode in names}
-    for turn in range(options.rounds):
-        first = turn % len(names)
-        for mode in names[first:] + names[:first]:
-            rounds[mode].append(launch(lines[mode]))
-            print(f"round {turn + 1}, {mode}: {rounds[mode][-1]}", file=sys.stderr)
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        for turn in range(options.rounds):
+            first = turn % len(names)
+            for mode in names[first:] + names[:first]:
+                rounds[mode].append(launch(lines[mode]))
+                print(f"round {turn + 1}, {mode}: {rounds[mode][-1]}", file=sys.stderr)
+    except (KeyboardInterrupt, LaunchError) as cause:
+        print(str(cause) or "Interrupted.", file=sys.stderr)
+    whole = min(len(launches) for launches in rounds.values())
+    print(f"{whole} of {options.rounds} rounds have ended.")
+    if whole == 0:
+        return 1
+    rounds = {mode: launches[:whole] for mode, launches in rounds.items()}
 
     goals: dict[str, bool] = {}
     for what in rounds["plain"][0]:
         goals |= {} if what.endswith(DIRECT) else show(rounds, what)
     print("\nA difference within the spread of the plain launches says nothing.")
     print(*(f"{'met   ' if met else 'MISSED'} {goal}" for goal, met in goals.items()), sep="\n")
-    return 0 if all(goals.values()) else 1
+    return 0 if all(goals.values()) and whole == options.rounds else 1
 
 
 if __name__ == "__main__":
