@@ -20,8 +20,14 @@ pub trait Errand {
     /// Asked often, of one task alone.
     fn is_complete(&mut self) -> bool;
 
-    /// On every task, once its job has ended.
-    fn finish(&mut self) {}
+    /// Why a complete result cannot be printed until `finish` has run.
+    fn left_to_finish(&self) -> Option<&'static str> {
+        None
+    }
+
+    /// Of the same task, once the job has ended with no result printed. Slow work belongs here, where it holds up
+    /// neither signals for the job nor the stall guard.
+    fn finish(&mut self, _: &Supervisor) {}
 }
 
 pub struct Attendant<'a> {
@@ -63,19 +69,20 @@ impl<'a> Attendant<'a> {
         let Attendant { start, role, supervisor, run } = self;
         command.stdout(Stdio::from(std::io::stderr()));
         let (speaks, mut guard) = (run.is_first_task(), Guard::for_job(&run.path, start.stall_timeout));
-        let (mut signpost, mut printed, mut stalled) = (Signpost::new(&run), None, false);
+        let (mut signpost, mut complete, mut printed, mut stalled) = (Signpost::new(&run), false, None, false);
         let outcome = supervisor.run(command, &mut |tree| {
-            if speaks && printed.is_none() && errand.is_complete() {
-                printed = Some(print(&run.path, format));
+            if speaks && !complete && errand.is_complete() {
+                let left = errand.left_to_finish();
+                (complete, printed) = (true, left.is_none().then(|| print(&run.path, format)));
                 signpost.put_up();
                 if !stop_after {
-                    output::say("the result is complete, and the job runs on; --stop-after would end it here");
+                    let state = left.unwrap_or("the result is complete");
+                    output::say(format_args!("{state}, and the job runs on; --stop-after would end it here"));
                 }
             }
             stalled = (speaks || start.stall_timeout.is_some()) && guard.must_end(tree);
             stalled || (stop_after && signpost.is_up())
         })?;
-        errand.finish();
         let failed = !(outcome.ended_by_us || outcome.status.success());
         if failed && outcome.interrupted.is_none() {
             output::warn(format_args!("the job failed, with exit code {}", outcome.code()));
@@ -84,6 +91,9 @@ impl<'a> Attendant<'a> {
         let must_wait =
             speaks && printed != Some(ExitCode::SUCCESS) && !failed && !outcome.ended_by_us && role != Role::Alone;
         let all_ended = !must_wait || signpost.await_the_rest(&supervisor, stall::patience(start.stall_timeout));
+        if speaks && printed.is_none() {
+            errand.finish(&supervisor);
+        }
         let path = run.path.clone();
         drop(run);
         let verdict = printed.unwrap_or_else(|| if speaks { print(&path, format) } else { ExitCode::SUCCESS });

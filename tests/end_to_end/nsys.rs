@@ -2,6 +2,7 @@
 
 use rustix::process::Signal;
 
+use crate::nodes;
 use crate::support::{JOB, Sandbox, fixture};
 
 /// A program that answers as nsys does, and then runs the job and writes an output with this extension.
@@ -47,23 +48,58 @@ fn each_launch_in_the_window_has_its_label_and_a_missing_report_is_a_failure() {
     }
 }
 
+/// An nsys in `target` that leaves streams, and beside it an importer that runs this script.
+fn with_importer(script: &str) -> Sandbox {
+    let sandbox = Sandbox::new();
+    imitation(&sandbox, "qdstrm");
+    let install = "mkdir host target; mv nsys target; cd host; printf %s \"$0\" > QdstrmImporter; chmod +x *";
+    sandbox.finish(sandbox.command("sh").args(["-c", install, &format!("#!/bin/sh\n{script}\n")])).succeeded();
+    sandbox
+}
+
+const COPY: &str = "cp $2 ${2%.*}.nsys-rep";
+const STOPPING: &str = "nsys --nsys target --stop-after --format json --select reduce";
+const ENDLESS: &str = "reduce await:never";
+
 #[test]
-fn a_stream_is_imported_while_the_job_runs_or_else_the_importer_says_why_not() {
-    let importers = [
-        ("cp $2 ${2%.*}.nsys-rep", None),
-        ("echo libdw.so.1: cannot open >&2; exit 127", Some("exit status: 127: libdw.so.1: cannot open")),
-    ];
-    for (importer, cause) in importers {
-        let sandbox = Sandbox::new();
-        imitation(&sandbox, "qdstrm");
-        let install = "mkdir host target; mv nsys target; cd host; echo \"$0\" > QdstrmImporter; chmod +x *";
-        sandbox.finish(sandbox.command("sh").args(["-c", install, &format!("#!/bin/sh\n{importer}")])).succeeded();
-        let done = sandbox.rangeshim("nsys --nsys target --stop-after --select reduce -- JOB reduce await:never");
-        match cause {
-            Some(cause) => _ = done.failed_with("could not make a report of").said_once(cause),
-            None => assert!(done.succeeded().out.contains(".nsys-rep")),
-        }
+fn a_stream_ends_the_wait_and_is_imported_for_every_task() {
+    for ranks in ["all", "1"] {
+        let sandbox = with_importer(COPY);
+        let mut done = nodes::ended(nodes::tasks(&sandbox, &[], &format!("{STOPPING} --ranks {ranks}"), ENDLESS));
+        // The imitation writes a stream also where no window has opened.
+        assert_eq!(done.remove(0).succeeded().json()["nsys_reports"].as_array().unwrap().len(), 3);
     }
+}
+
+#[test]
+fn an_importer_that_fails_says_why_and_leaves_the_stream_and_no_half_report() {
+    let sandbox = with_importer(&format!("{COPY}; echo libdw.so.1: cannot open >&2; exit 127"));
+    let done = sandbox.rangeshim(&format!("{STOPPING} --out run -- JOB {ENDLESS}"));
+    let done = done.failed_with("could not make a report of").said_once("libdw.so.1").said_once("status 127");
+    let left: Vec<_> = sandbox.path("run/nsys").read_dir().unwrap().map(|entry| entry.unwrap().path()).collect();
+    assert!(matches!(&left[..], [only] if only.extension().unwrap() == "qdstrm"), "{left:?} after {done:?}");
+}
+
+#[test]
+fn the_import_waits_for_the_end_of_a_job_that_runs_on_and_can_be_interrupted() {
+    let sandbox = with_importer(&format!("{COPY}; echo importing; exec sleep 987"));
+    let running =
+        sandbox.start(&mut sandbox.rangeshim_command("nsys --nsys target --select reduce -- JOB reduce await:go"));
+    running.wait_for("to be imported at the end, and the job runs on");
+    assert!(!running.printed().contains("importing"));
+    std::fs::write(sandbox.path("go"), "").unwrap();
+    running.wait_for("importing");
+    running.signal(Signal::TERM);
+    running.wait().failed_with("could not make a report of");
+}
+
+#[test]
+fn a_report_that_is_there_before_any_rank_is_no_result() {
+    let sandbox = Sandbox::new();
+    imitation(&sandbox, "nsys-rep");
+    let mut command = sandbox.rangeshim_command("nsys --nsys ./nsys --stop-after --select reduce -- sh -c");
+    let done = sandbox.finish(command.arg(format!("sleep 3; exec {JOB} {ENDLESS}"))).succeeded();
+    assert!(done.out.contains("Nsight Systems report: "), "{done:?}");
 }
 
 #[test]
@@ -103,8 +139,7 @@ fn a_job_that_fails_is_named_and_gives_its_exit_code() {
 fn each_task_that_is_a_rank_owes_a_report() {
     let sandbox = Sandbox::new();
     imitation(&sandbox, "$([ $SLURM_PROCID = 2 ] || echo nsys-rep)");
-    let mut done =
-        crate::nodes::ended(crate::nodes::tasks(&sandbox, &[], "nsys --nsys ./nsys --select reduce", "reduce"));
+    let mut done = nodes::ended(nodes::tasks(&sandbox, &[], "nsys --nsys ./nsys --select reduce", "reduce"));
     done.remove(0).failed_with("has written no report for task 2").said_once("has written no report");
 }
 

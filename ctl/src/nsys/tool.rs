@@ -4,7 +4,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 use rangeshim_protocol::toolkit;
 
 use crate::tools;
@@ -51,18 +51,9 @@ impl Nsys {
     }
 
     /// Some installations of nsys leave a `.qdstrm`, although they have the program that makes a report of it.
-    /// Where that cannot run, nsys says only "an unknown error occurred", so the error has the importer's own words.
-    pub fn import(&self, stream: &Path) -> Result<()> {
-        let program = self.path.canonicalize()?;
-        let folders = program.ancestors().nth(2).into_iter().flat_map(entries);
-        let importer = folders.map(|folder| folder.join("QdstrmImporter")).find(|path| path.is_file());
-        let importer = importer.with_context(|| format!("{} has no QdstrmImporter beside it", program.display()))?;
-        let done = Command::new(&importer).arg("--input-file").arg(stream).stdin(Stdio::null()).output();
-        let done = done.with_context(|| format!("{} cannot be run", importer.display()))?;
-        let said = String::from_utf8_lossy(&done.stderr);
-        ensure!(done.status.success(), "nsys's importer ended with {}: {}", done.status, said.trim());
-        _ = fs::remove_file(stream);
-        Ok(())
+    pub fn importer(&self) -> Option<PathBuf> {
+        let installation = self.path.canonicalize().ok()?.parent()?.parent()?.to_owned();
+        entries(&installation).map(|folder| folder.join("QdstrmImporter")).find(|path| path.is_file())
     }
 }
 
