@@ -13,16 +13,24 @@ fn timed(sandbox: &Sandbox, run: &str, elements: u32) {
     sandbox.rangeshim(&format!("run --time --out {run} -- JOB -n 3 init {}", step.repeat(5))).succeeded();
 }
 
-/// No trace processor can be installed, so this checks the rules of the format that it relies on.
+/// Perfetto's own PyPI package lacks the trace processor, so this checks the rules of the format that it relies on.
 #[test]
 fn the_trace_has_a_named_track_for_each_rank_whose_slices_nest_and_end_together() {
     let sandbox = Sandbox::new();
     timed(&sandbox, "run", 1000);
     let trace = sandbox.rangeshim("report run --format perfetto").succeeded().json();
     let (mut open, mut named, mut ends) = (BTreeMap::<_, Vec<f64>>::new(), Vec::new(), BTreeMap::<_, Vec<f64>>::new());
+    let (mut order, mut titles) = (BTreeMap::new(), BTreeMap::new());
     for event in trace["traceEvents"].as_array().unwrap() {
         let lane = (event["pid"].as_u64().unwrap(), event["tid"].as_u64());
         assert!(event["name"].is_string() && event["args"].is_object() && lane.0 != 0);
+        if event["name"] == "process_sort_index" {
+            order.insert(event["args"]["sort_index"].as_u64().unwrap(), lane.0);
+            continue;
+        }
+        if event["name"] == "process_name" {
+            titles.insert(lane.0, event["args"]["name"].as_str().unwrap());
+        }
         if event["ph"] == "M" {
             assert!(
                 ["process_name", "thread_name"].contains(&event["name"].as_str().unwrap())
@@ -51,6 +59,8 @@ fn the_trace_has_a_named_track_for_each_rank_whose_slices_nest_and_end_together(
         }
     }
     assert_eq!(named.iter().filter(|(_, tid)| tid.is_none()).count(), 3);
+    let from_the_top: Vec<_> = order.values().map(|pid| titles[pid].split_once(" on ").unwrap().0).collect();
+    assert_eq!(from_the_top, ["rank 0", "rank 1", "rank 2"]);
     // Each rank's end is nearer to its peers' than to the next step's.
     let steps: Vec<_> = ends.into_values().collect();
     assert!(

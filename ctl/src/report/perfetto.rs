@@ -40,6 +40,8 @@ fn write(report: &Report, mut out: impl Write) -> io::Result<()> {
         emit(
             json!({"ph": "M", "name": "process_name", "pid": pid, "args": {"name": format!("rank {} on {}", header.rank, header.host)}}),
         )?;
+        // Without this Perfetto puts the rank with most slices first, which is one that waited.
+        emit(json!({"ph": "M", "name": "process_sort_index", "pid": pid, "args": {"sort_index": header.rank}}))?;
         let names: Vec<_> =
             kinds.iter().map(|kind| (timings::label(kind), KernelName::new(&kind.kernel).demangled)).collect();
         samples.sort_by_key(|Sample(_, _, start, _)| *start);
