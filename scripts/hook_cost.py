@@ -58,10 +58,12 @@ KINDS = [ALLREDUCE, *LAUNCHES, Kind("grouped", "group of one")]
 
 
 class Loop:
-    """tests/fixtures/hot_loop.c, built in a folder."""
+    """tests/fixtures/hot_loop.c, built in a folder, and the library of a rangeshim binary."""
 
-    def __init__(self, folder: Path, library: str) -> None:
-        self.folder, self.library = folder, library
+    def __init__(self, folder: Path, rangeshim: str) -> None:
+        printed = subprocess.run([rangeshim, "lib-path"], stdout=subprocess.PIPE, text=True, check=True).stdout
+        # Resolved, as callgrind names it.
+        self.folder, self.library = folder, str(Path(printed.rstrip("\n")).resolve())
         self.compile("empty_driver.c", "libcuda.so.1", "-shared", "-Wl,-soname,libcuda.so.1,-Bsymbolic")
         self.compile("empty_nccl.c", "libnccl.so.2", "-shared", "-Wl,-soname,libnccl.so.2")
         self.compile("hot_loop.c", "loop", "libnccl.so.2", "libcuda.so.1", "-ldl", "-Wl,-rpath,$ORIGIN")
@@ -133,9 +135,8 @@ def main() -> int:
     parser.add_argument("rangeshim", nargs="?", default="rangeshim", help="the binary")
     parser.add_argument("--no-threads", action="store_true", help="only count, which gives the same result every time")
     options = parser.parse_args()
-    library = subprocess.run([options.rangeshim, "lib-path"], stdout=subprocess.PIPE, text=True, check=True).stdout
     with tempfile.TemporaryDirectory() as folder:
-        loop = Loop(Path(folder), library.rstrip("\n"))
+        loop = Loop(Path(folder), options.rangeshim)
         missed = count(loop) + ([] if options.no_threads else race(loop))
     print("", *(f"MISSED {goal}" for goal in missed) if missed else ["Every goal is met."], sep="\n")
     return 1 if missed else 0

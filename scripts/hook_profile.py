@@ -6,7 +6,6 @@ Like hook_cost.py, it needs only valgrind and a C compiler.
 
 import argparse
 import statistics
-import subprocess
 import tempfile
 from collections import Counter
 from pathlib import Path
@@ -62,10 +61,9 @@ def show_times(loop: Loop) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("rangeshim", nargs="?", default="rangeshim", help="the binary")
-    asked = [parser.parse_args().rangeshim, "lib-path"]
-    library = subprocess.run(asked, stdout=subprocess.PIPE, text=True, check=True).stdout.rstrip("\n")
+    options = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
-        loop = Loop(Path(folder), str(Path(library).resolve()))
+        loop = Loop(Path(folder), options.rangeshim)
         show_code(loop)
         show_times(loop)
 
