@@ -42,6 +42,9 @@ class Result:
     flags: list[str]
     notes: list[str]
 
+    def summary(self) -> str:
+        return f"{len(self.values)} metrics, {self.passes} passes, {self.seconds:.1f} s, flags {self.flags}"
+
 
 def measure(options: argparse.Namespace, command: str, select: str, metrics: list[str]) -> Result:
     flags = ["--select", select, "--metrics", ",".join(metrics), "--stop-after", "--format", "json"]
@@ -62,7 +65,7 @@ def measure(options: argparse.Namespace, command: str, select: str, metrics: lis
             sys.exit(f"rangeshim {command} failed:\n{said.read()}")
     (found,) = json.loads(printed)["ranges"]
     values = {metric["name"]: metric["value"] for metric in found["metrics"]}
-    return Result(seconds, found["passes"], values, found.get("counters", {}).get("flags", []), found["notes"])
+    return Result(seconds, found["passes"], values, found["flags"], found["notes"])
 
 
 def ratio(ours: float | None, theirs: float | None) -> float | None:
@@ -82,10 +85,10 @@ def main() -> int:
     parser.add_argument("--ncu-cache", choices=["all", "none"], default="all", help="the caches that ncu flushes")
     options = parser.parse_args()
     ours = measure(options, "counters", QUICK, METRICS)
-    print(f"counters: {len(ours.values)} metrics, {ours.passes} passes, {ours.seconds:.1f} s, flags {ours.flags}")
+    print(f"counters: {ours.summary()}")
     # By name, because `full` means something else to ncu, and this GPU may lack part of it.
     theirs = measure(options, "ncu", QUICK, list(ours.values))
-    print(f"ncu:      {len(theirs.values)} metrics, {theirs.passes} passes, {theirs.seconds:.1f} s\n")
+    print(f"ncu:      {theirs.summary()}\n")
 
     ratios = {name: ratio(value, theirs.values.get(name)) for name, value in ours.values.items()}
     print(f"{'':66}{'counters':>16}{'ncu':>16}{'ratio':>8}")
