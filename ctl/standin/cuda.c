@@ -31,9 +31,9 @@ struct stream {
     int destroyed;
 };
 struct context {
-    int active;
+    int active, references;
     CUstream null_stream;
-    long launches, resets;
+    long launches, lifetime;
 };
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
@@ -92,7 +92,7 @@ static CUstream new_stream(CUcontext context) {
 
 /* The real driver may crash on a destroyed stream; this one always does. */
 static CUstream resolve(CUstream stream) {
-    if ((uintptr_t)stream <= 2) return CURRENT ? CURRENT->null_stream : NULL;
+    if ((uintptr_t)stream <= 2) return CURRENT && CURRENT->active ? CURRENT->null_stream : NULL;
     if (stream->destroyed) abort();
     return stream;
 }
@@ -119,13 +119,35 @@ int cuDevicePrimaryCtxRetain(CUcontext *context, int device) {
     *context = &contexts[device];
     if (!contexts[device].active) {
         standin_trace("context gpu=%d", device);
-        contexts[device] = (struct context){1, new_stream(*context), 0, 0};
+        contexts[device].active = 1;
+        contexts[device].null_stream = new_stream(*context);
     }
+    contexts[device].references++;
     pthread_mutex_unlock(&lock);
     return 0;
 }
 
-int cuDevicePrimaryCtxRelease_v2(int device) { return device < 0 ? INVALID_VALUE : 0; }
+/* A context takes its streams and events with it. The real driver may crash on those; this one always does. */
+static int destroy(CUcontext context) {
+    pthread_mutex_lock(&lock);
+    for (CUstream stream = streams; stream; stream = stream->next) stream->destroyed |= stream->context == context;
+    context->active = 0;
+    context->lifetime++;
+    pthread_mutex_unlock(&lock);
+    return 0;
+}
+
+int cuCtxDestroy_v2(CUcontext context) { return destroy(context); }
+int cuDevicePrimaryCtxReset_v2(int device) { return destroy(&contexts[device]); }
+
+int cuDevicePrimaryCtxRelease_v2(int device) {
+    if (device < 0 || device >= MAX_DEVICES) return INVALID_VALUE;
+    pthread_mutex_lock(&lock);
+    int references = contexts[device].references ? contexts[device].references-- : 0;
+    pthread_mutex_unlock(&lock);
+    return references == 1 ? destroy(&contexts[device]) : references ? 0 : INVALID_CONTEXT;
+}
+
 int cuDevicePrimaryCtxGetState(int device, unsigned *flags, int *active) { return *flags = 0, *active = contexts[device].active, 0; }
 int cuCtxSetCurrent(CUcontext context) { return CURRENT = context, 0; }
 int cuCtxGetCurrent(CUcontext *context) { return *context = CURRENT, 0; }
@@ -133,10 +155,14 @@ int cuCtxPushCurrent_v2(CUcontext context) { return stack[++top] = context, 0; }
 int cuCtxPopCurrent_v2(CUcontext *context) { return top ? (*context = stack[top--], 0) : INVALID_CONTEXT; }
 int cuCtxGetDevice(int *device) { return CURRENT ? (*device = CURRENT - contexts, 0) : INVALID_CONTEXT; }
 int cuCtxSynchronize(void) { return CURRENT ? (drain(CURRENT), 0) : INVALID_CONTEXT; }
-int cuFuncGetName(const char **name, CUfunction kernel) { return kernel->in_library ? INVALID_VALUE : (*name = kernel->name, 0); }
 int cuKernelGetName(const char **name, CUfunction kernel) { return kernel->in_library ? (*name = kernel->name, 0) : INVALID_VALUE; }
 int cuKernelGetFunction(CUfunction *function, CUfunction kernel) { return *function = kernel, 0; }
 int cuStreamDestroy_v2(CUstream stream) { return resolve(stream)->destroyed = 1, 0; }
+
+int cuFuncGetName(const char **name, CUfunction kernel) {
+    INTERCEPT(__func__);
+    return kernel->in_library ? INVALID_VALUE : (*name = kernel->name, 0);
+}
 
 int cuLibraryGetKernel(CUfunction *out, void *library, const char *name) {
     struct kernel *kernel = malloc(sizeof *kernel);
@@ -166,12 +192,14 @@ int cuStreamGetCtx(CUstream stream, CUcontext *context) { ON_STREAM(*context = s
 int cuStreamIsCapturing(CUstream stream, int *status) { ON_STREAM(*status = stream->capture != NULL); }
 
 int cuStreamQuery(CUstream stream) {
+    INTERCEPT(__func__);
     ON_STREAM(if (stream->capture) stream->capture->invalidated = 1;
               result = stream->capture ? CAPTURE_UNSUPPORTED : stream->queue.first ? NOT_READY : 0);
 }
 
 int cuStreamBeginCapture_v2(CUstream stream, int mode) {
     static unsigned long long captures;
+    INTERCEPT(__func__);
     ON_STREAM(if (stream->capture || mode < 0) result = ILLEGAL_STATE;
               else (stream->capture = calloc(1, sizeof(struct graph)))->id = ++captures);
 }
@@ -211,6 +239,7 @@ static void enqueue(CUstream stream, CUfunction kernel, void *parameter, const c
 }
 
 long standin_launches(void) { return CURRENT->launches; }
+long standin_lifetime(void) { return CURRENT->lifetime; }
 
 /* With $STANDIN_ONE_GPU, every device is the same GPU. */
 int cuDeviceGetUuid(unsigned char *uuid, int device) { return memset(uuid, getenv("STANDIN_ONE_GPU") ? 1 : 1 + device, 16), 0; }
@@ -220,18 +249,27 @@ struct event {
     _Atomic int pending;
     struct timespec time;
     CUcontext context;
-    long resets;
+    long lifetime;
+    int destroyed;
 };
+
+static void must_be_alive(struct event *event) {
+    if (event->destroyed || event->lifetime != event->context->lifetime) abort();
+}
+
 static void stamp(void *event) { clock_gettime(CLOCK_MONOTONIC, &((struct event *)event)->time), ((struct event *)event)->pending--; }
 
 int cuEventCreate(struct event **event, unsigned flags) {
     if (!CURRENT || flags) return INVALID_CONTEXT;
     *event = calloc(1, sizeof **event);
-    return (*event)->context = CURRENT, (*event)->resets = CURRENT->resets, 0;
+    return (*event)->context = CURRENT, (*event)->lifetime = CURRENT->lifetime, 0;
 }
+
+int cuEventDestroy_v2(struct event *event) { return must_be_alive(event), event->destroyed = 1, 0; }
 
 int cuEventRecord(struct event *event, CUstream stream) {
     static const struct kernel clock = {"event", stamp, 0};
+    must_be_alive(event);
     ON_STREAM(if (stream->capture) abort(); event->pending++; append(&stream->queue, &clock, event));
 }
 
@@ -243,7 +281,8 @@ int cuThreadExchangeStreamCaptureMode(int *mode) {
 }
 
 int cuEventQuery(struct event *event) {
-    if (event->context->resets != event->resets) abort();
+    INTERCEPT(__func__);
+    must_be_alive(event);
     pthread_mutex_lock(&lock);
     for (CUstream stream = streams; stream && capture_mode != 2; stream = stream->next)
         if (stream->capture) stream->capture->invalidated = 1;
@@ -251,15 +290,14 @@ int cuEventQuery(struct event *event) {
     return event->pending ? NOT_READY : 0;
 }
 
-/* The real one destroys streams too. Here only events die, and a question about one crashes. */
-int cuDevicePrimaryCtxReset_v2(int device) { return contexts[device].resets++, 0; }
-
 int cuEventSynchronize(struct event *event) {
+    must_be_alive(event);
     while (event->pending) usleep(100);
     return 0;
 }
 
 int cuEventElapsedTime(float *milliseconds, struct event *start, struct event *end) {
+    must_be_alive(start), must_be_alive(end);
     *milliseconds = (end->time.tv_sec - start->time.tv_sec) * 1e3 + (end->time.tv_nsec - start->time.tv_nsec) / 1e6;
     return start->pending || end->pending ? NOT_READY : 0;
 }
@@ -270,6 +308,7 @@ int cuGraphLaunch(CUgraph executable, CUstream stream) {
 }
 
 static int launch(CUfunction kernel, CUstream stream, void **parameters, const char *route) {
+    INTERCEPT(route);
     if (!kernel) return INVALID_VALUE;
     ON_STREAM(enqueue(stream, kernel, parameters ? parameters[0] : NULL, route));
 }
@@ -292,7 +331,8 @@ LAUNCHES(_ptsz)
 
 /* Under Nsight Compute both calls wait for the whole GPU, in every context. */
 int standin_mark(const char *what) {
-    if (!CURRENT) return INVALID_CONTEXT;
+    INTERCEPT(what);
+    if (!CURRENT || !CURRENT->active) return INVALID_CONTEXT;
     drain(NULL);
     standin_trace("%s gpu=%d", what, (int)(CURRENT - contexts));
     return 0;

@@ -24,7 +24,7 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
-enum { MAX_COMMS = 16, STREAMS = 4 };
+enum { MAX_COMMS = 16, STREAMS = 128, NULL_STREAM = 3 };
 
 struct rank {
     int number, device, comm, made, inits, stream;
@@ -123,15 +123,39 @@ static int communicator(struct rank *me, const char *name, int a) {
     return UNKNOWN;
 }
 
+/* Makes the rank's context current, with new streams. Those past the null stream are made at their first use. */
+static int set_up_gpu(struct rank *me) {
+    int result = cuDevicePrimaryCtxRetain(&me->context, me->device) ?: cuCtxSetCurrent(me->context);
+    memset(me->streams, 0, sizeof me->streams);
+    for (int stream = 0; stream < NULL_STREAM; stream++) result = result ?: cuStreamCreate(&me->streams[stream], 0);
+    return result;
+}
+
+static int use_stream(struct rank *me, int number) {
+    me->stream = number % STREAMS;
+    return me->stream > NULL_STREAM && !me->streams[me->stream] ? cuStreamCreate(&me->streams[me->stream], 0) : 0;
+}
+
+static int release_every_reference(int device) {
+    int active, result = 0;
+    while (!result && !cuDevicePrimaryCtxGetState(device, &(unsigned){0}, &active) && active)
+        result = cuDevicePrimaryCtxRelease_v2(device);
+    return result;
+}
+
 static int gpu_step(struct rank *me, const char *name, const char *text) {
     CUstream stream = me->streams[me->stream];
     CUgraph graph, parent;
     CUcontext other, current;
-    if IS("stream") return me->stream = atoi(text), 0; /* The last one is the null stream. */
+    if IS("stream") return use_stream(me, atoi(text));
     if IS("renew") return cuStreamDestroy_v2(stream) ?: cuStreamCreate(&me->streams[me->stream], 0);
     if IS("device") return cuDevicePrimaryCtxRetain(&other, atoi(text)) ?: cuCtxSetCurrent(other);
     if IS("expectdevice") return cuCtxGetCurrent(&current) ?: cuDevicePrimaryCtxRetain(&other, atoi(text)) ?: current != other;
-    if IS("reset") return cuCtxSynchronize() ?: cuDevicePrimaryCtxReset_v2(me->device);
+    /* Three ways to lose the context and start again, and a release that leaves it alive. */
+    if IS("reset") return cuCtxSynchronize() ?: cuDevicePrimaryCtxReset_v2(me->device) ?: set_up_gpu(me);
+    if IS("destroycontext") return cuCtxSynchronize() ?: cuCtxDestroy_v2(me->context) ?: set_up_gpu(me);
+    if IS("releaseall") return cuCtxSynchronize() ?: release_every_reference(me->device) ?: set_up_gpu(me);
+    if IS("borrow") return cuDevicePrimaryCtxRetain(&other, me->device) ?: cuDevicePrimaryCtxRelease_v2(me->device);
     if IS("sync") return cuCtxSynchronize();
     if IS("start") return cuProfilerStart();
     if IS("stop") return cuProfilerStop();
@@ -236,9 +260,7 @@ static void be_process(int process) {
         struct rank *me = &ranks[gpu];
         me->number = process * gpus + gpu;
         me->device = me->number % MAX_DEVICES;
-        cuDevicePrimaryCtxRetain(&me->context, me->device);
-        cuCtxSetCurrent(me->context);
-        for (int stream = 0; stream < STREAMS - 1; stream++) cuStreamCreate(&me->streams[stream], 0);
+        set_up_gpu(me);
     }
     if (nonblocking) pthread_create(&poller, NULL, watchdog, NULL);
     if (!threaded) follow(ranks), exit(0);

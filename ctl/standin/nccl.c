@@ -199,6 +199,7 @@ int ncclGetUniqueId(ncclUniqueId *id) {
 }
 
 static int init(ncclComm_t *out, int nranks, ncclUniqueId id, int rank, int device, ncclConfig_t *config) {
+    INTERCEPT("ncclCommInitRank");
     if (!out || rank < 0 || rank >= nranks || nranks > MAX_RANKS) return ncclInvalidArgument;
     *out = attach(id, nranks, rank, device, !config || config->blocking);
     return submit((struct operation){.kind = JOIN, .comm = *out});

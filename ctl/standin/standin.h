@@ -29,7 +29,10 @@ typedef struct {
 
 int cuGetProcAddress_v2(const char *name, void **function, int version, uint64_t flags, int *status);
 int cuDevicePrimaryCtxRetain(CUcontext *context, int device);
+int cuDevicePrimaryCtxRelease_v2(int device);
 int cuDevicePrimaryCtxReset_v2(int device);
+int cuDevicePrimaryCtxGetState(int device, unsigned *flags, int *active);
+int cuCtxDestroy_v2(CUcontext context);
 int cuCtxSetCurrent(CUcontext context);
 int cuCtxGetCurrent(CUcontext *context);
 int cuCtxSynchronize(void);
@@ -54,9 +57,20 @@ int cuLaunchKernel(CUfunction kernel, unsigned gx, unsigned gy, unsigned gz, uns
 
 /* Appends a line to the file $STANDIN_TRACE, behind $STANDIN_PROCESS. */
 void standin_trace(const char *format, ...) __attribute__((format(printf, 1, 2)));
-/* For the stand-in CUPTI: what a profiler's start or stop does, and the current context's launches so far. */
+/* For the stand-in CUPTI: what a profiler's start or stop does, the current context's launches so far, and
+ * how often that context has been destroyed. */
 int standin_mark(const char *what);
 long standin_launches(void);
+long standin_lifetime(void);
+
+/* A test program may define this, to pause a thread inside a stand-in function, or to make the function fail.
+ * It gets the function's name, and a result other than 0 is returned in place of running the function. */
+int standin_intercept(const char *function) __attribute__((weak));
+#define INTERCEPT(function)                                                                                            \
+    do {                                                                                                               \
+        int intercepted = standin_intercept ? standin_intercept(function) : 0;                                         \
+        if (intercepted) return intercepted;                                                                           \
+    } while (0)
 
 typedef struct comm *ncclComm_t;
 typedef struct { char bytes[128]; } ncclUniqueId;
