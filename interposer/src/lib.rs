@@ -6,36 +6,14 @@
 //!
 //! The library has no constructor: nothing happens until a hooked function is called.
 
-mod app;
-mod background;
-mod calls;
-mod capture;
-mod claim;
-mod comm;
-mod copies;
-mod counters;
-mod driver;
-mod forks;
-mod graphs;
-mod guard;
-mod handles;
+mod backends;
+mod base;
+mod control;
+mod cuda;
+mod files;
 mod hooks;
-mod identity;
-mod launches;
-mod lifecycle;
-mod live;
 mod loader;
-mod log;
-mod markers;
-mod nccl;
-mod nonblocking;
-mod process;
-mod quiet;
 mod ranges;
-mod rank;
-mod schedule;
-mod siblings;
-mod store;
-mod thread;
-mod timing;
-mod unmatched;
+mod sources;
+mod state;
+mod sync;

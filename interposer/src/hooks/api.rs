@@ -4,8 +4,8 @@ use std::ffi::{CStr, c_char, c_int};
 
 use rangeshim_protocol::Selection;
 
-use crate::process::Process;
-use crate::{guard, log};
+use crate::base::{guard, log};
+use crate::state::process::Process;
 
 const OK: c_int = 0;
 const INVALID: c_int = 2;

@@ -5,10 +5,12 @@ use std::ffi::c_int;
 use rangeshim_protocol::{Dtype, Op};
 
 use super::linked;
-use crate::calls::{self, Request};
-use crate::driver::Stream;
+use crate::base::guard;
+use crate::cuda::driver::Stream;
 use crate::loader::{Hook, Route, hook, trampoline};
-use crate::{comm, guard, nonblocking, schedule};
+use crate::sources::calls::{self, Request};
+use crate::state::{comm, schedule};
+use crate::sync::nonblocking;
 
 /// Puts one argument into the description of its call.
 trait Argument: Copy {

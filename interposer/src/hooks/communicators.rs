@@ -5,10 +5,10 @@
 use std::ffi::c_int;
 
 use super::linked;
-use crate::calls;
-use crate::comm::Shape;
-use crate::lifecycle::{self, Birth, Out};
 use crate::loader::{Hook, Route, hook, trampoline};
+use crate::sources::calls;
+use crate::sources::communicators::{self, Birth, Out};
+use crate::state::comm::Shape;
 
 /// `ncclUniqueId`, which is passed by value.
 #[derive(Clone, Copy)]
@@ -44,32 +44,32 @@ define_hooks! {
     ncclGroupSimulateEnd(info: Ptr) |_, forward| calls::group_end(false, forward);
 
     ncclCommInitRank(out: Out, nranks: c_int, id: UniqueId, rank: c_int) |real, forward| {
-        lifecycle::create(out, real, forward, Birth::from_id(&id.0, Shape::new(nranks, rank)))
+        communicators::create(out, real, forward, Birth::from_id(&id.0, Shape::new(nranks, rank)))
     };
     ncclCommInitRankConfig(out: Out, nranks: c_int, id: UniqueId, rank: c_int, config: Ptr) |real, forward| {
-        lifecycle::create(out, real, forward, Birth::from_id(&id.0, Shape::new(nranks, rank)))
+        communicators::create(out, real, forward, Birth::from_id(&id.0, Shape::new(nranks, rank)))
     };
     ncclCommInitRankScalable(out: Out, nranks: c_int, rank: c_int, id_count: c_int, ids: *const UniqueId, config: Ptr)
     |real, forward| {
         // SAFETY: NCCL is about to read the same list, unless it refuses it as null or empty.
         let first = if id_count > 0 { unsafe { ids.as_ref() } } else { None };
-        lifecycle::create(out, real, forward, Birth::from_id(first.map_or(&[], |id| &id.0), Shape::new(nranks, rank)))
+        communicators::create(out, real, forward, Birth::from_id(first.map_or(&[], |id| &id.0), Shape::new(nranks, rank)))
     };
     ncclCommInitAll(out: Out, count: c_int, devices: *const c_int) |real, forward| {
         // SAFETY: the closure runs only after NCCL has accepted the list, with an index below `count`.
         let device = |index: usize| if devices.is_null() { index as c_int } else { unsafe { *devices.add(index) } };
-        lifecycle::create_all(out, count, real, forward, device)
+        communicators::create_all(out, count, real, forward, device)
     };
     ncclCommSplit(parent: Handle, color: c_int, key: c_int, out: Out, config: Ptr) |real, forward| {
-        lifecycle::create(out, real, forward, Birth::Child { parent, color })
+        communicators::create(out, real, forward, Birth::Child { parent, color })
     };
     ncclCommShrink(parent: Handle, excluded: Ptr, count: c_int, out: Out, config: Ptr, flags: c_int) |real, forward| {
-        lifecycle::create(out, real, forward, Birth::Child { parent, color: 0 })
+        communicators::create(out, real, forward, Birth::Child { parent, color: 0 })
     };
     ncclCommGrow(parent: Handle, nranks: c_int, id: Ptr, rank: c_int, out: Out, config: Ptr) |real, forward| {
-        lifecycle::create(out, real, forward, Birth::Grown { parent, nranks, rank })
+        communicators::create(out, real, forward, Birth::Grown { parent, nranks, rank })
     };
 
-    ncclCommDestroy(handle: Handle) |_, forward| lifecycle::end(handle, forward);
-    ncclCommAbort(handle: Handle) |_, forward| lifecycle::end(handle, forward);
+    ncclCommDestroy(handle: Handle) |_, forward| communicators::end(handle, forward);
+    ncclCommAbort(handle: Handle) |_, forward| communicators::end(handle, forward);
 }

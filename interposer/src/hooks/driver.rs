@@ -4,10 +4,14 @@
 use std::ffi::{CStr, c_char, c_int, c_uint};
 
 use super::linked;
-use crate::driver::{Function, Grid, Stream};
-use crate::handles::{self, Kind};
+use crate::backends::timing;
+use crate::base::guard;
+use crate::cuda::driver::{Function, Grid, Stream};
+use crate::cuda::kernel_kinds::{self, Kind};
+use crate::cuda::kernel_skip_cache;
 use crate::loader::{ALWAYS, Hook, hook};
-use crate::{app, capture, graphs, guard, launches, quiet, timing, unmatched};
+use crate::sources::{app, graphs, kernels};
+use crate::sync::{capture, gate};
 
 type Ptr = usize;
 
@@ -43,51 +47,51 @@ define_hooks! {
     [cuLaunchKernel, cuLaunchKernel_ptsz](
         function: Function, gx: c_uint, gy: c_uint, gz: c_uint, bx: c_uint, by: c_uint, bz: c_uint, shared: c_uint,
         stream: Stream, parameters: Ptr, extra: Ptr
-    ) busy(&launches::WATCH)
-    |_, forward| launches::launch(function, move || (stream.resolve(PER_THREAD), [gx, gy, gz]), forward);
+    ) busy(&kernels::WATCH)
+    |_, forward| kernels::launch(function, move || (stream.resolve(PER_THREAD), [gx, gy, gz]), forward);
 
     [cuLaunchCooperativeKernel, cuLaunchCooperativeKernel_ptsz](
         function: Function, gx: c_uint, gy: c_uint, gz: c_uint, bx: c_uint, by: c_uint, bz: c_uint, shared: c_uint,
         stream: Stream, parameters: Ptr
-    ) busy(&launches::WATCH)
-    |_, forward| launches::launch(function, move || (stream.resolve(PER_THREAD), [gx, gy, gz]), forward);
+    ) busy(&kernels::WATCH)
+    |_, forward| kernels::launch(function, move || (stream.resolve(PER_THREAD), [gx, gy, gz]), forward);
 
     [cuLaunchKernelEx, cuLaunchKernelEx_ptsz](config: *const LaunchConfig, function: Function, parameters: Ptr, extra: Ptr)
-    busy(&launches::WATCH) |_, forward| {
+    busy(&kernels::WATCH) |_, forward| {
         // SAFETY: the driver is about to read the same structure; a null one is its to refuse.
         let given = move || unsafe { config.as_ref() }.map_or((Stream(0), [0; 3]), |config| (config.stream, config.grid));
-        launches::launch(function, move || (given().0.resolve(PER_THREAD), given().1), forward)
+        kernels::launch(function, move || (given().0.resolve(PER_THREAD), given().1), forward)
     };
 
     [cuModuleGetFunction](out: *const usize, module: Ptr, name: Ptr) |_, forward| {
         // SAFETY: the driver writes one handle there.
-        unsafe { handles::give(Kind::Function, out, 1, forward) }
+        unsafe { kernel_kinds::give(Kind::Function, out, 1, forward) }
     };
 
     [cuKernelGetFunction](out: *const usize, kernel: Ptr) |_, forward| {
         // SAFETY: as above.
-        unsafe { handles::give(Kind::Function, out, 1, forward) }
+        unsafe { kernel_kinds::give(Kind::Function, out, 1, forward) }
     };
 
     [cuLibraryGetKernel](out: *const usize, library: Ptr, name: Ptr) |_, forward| {
         // SAFETY: as above.
-        unsafe { handles::give(Kind::Kernel, out, 1, forward) }
+        unsafe { kernel_kinds::give(Kind::Kernel, out, 1, forward) }
     };
 
     [cuModuleEnumerateFunctions](out: *const usize, count: c_uint, module: Ptr) |_, forward| {
         // SAFETY: the job has told the driver that the array is this long.
-        unsafe { handles::give(Kind::Function, out, count as usize, forward) }
+        unsafe { kernel_kinds::give(Kind::Function, out, count as usize, forward) }
     };
 
     [cuLibraryEnumerateKernels](out: *const usize, count: c_uint, library: Ptr) |_, forward| {
         // SAFETY: as above.
-        unsafe { handles::give(Kind::Kernel, out, count as usize, forward) }
+        unsafe { kernel_kinds::give(Kind::Kernel, out, count as usize, forward) }
     };
 
     // The handles of its kernels may come back as other kernels'.
     [cuModuleUnload, cuLibraryUnload](code: Ptr) |_, forward| {
         let result = forward();
-        unmatched::forget_all();
+        kernel_skip_cache::forget_all();
         result
     };
 
@@ -149,7 +153,7 @@ define_hooks! {
     };
 
     [cuStreamDestroy_v2](stream: Stream) |_, forward| {
-        guard::contain(|| quiet::forget_stream(stream));
+        guard::contain(|| gate::forget_stream(stream));
         forward()
     };
 

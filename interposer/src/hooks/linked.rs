@@ -3,9 +3,10 @@
 use std::cell::Cell;
 use std::ffi::c_int;
 
+use crate::base::guard;
+use crate::base::log::warn_once;
 use crate::loader::{Hook, Route, scope};
-use crate::log::warn_once;
-use crate::{comm, guard};
+use crate::state::comm;
 
 /// `ncclInvalidUsage` and `CUDA_ERROR_NOT_FOUND`.
 pub const NCCL_MISSING: c_int = 5;

@@ -9,7 +9,8 @@ use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 
 use super::{Hook, Route, scope, trampoline};
-use crate::{guard, hooks};
+use crate::base::guard;
+use crate::hooks;
 
 type Dlsym = unsafe extern "C" fn(*mut c_void, *const c_char) -> *mut c_void;
 

@@ -8,7 +8,7 @@ use std::ops::Range;
 
 use libc::{Elf64_Sym, dl_phdr_info};
 
-use crate::forks;
+use crate::base::forks;
 
 const DT_NEEDED: u64 = 1;
 const DT_HASH: u64 = 4;

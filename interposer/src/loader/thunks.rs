@@ -10,7 +10,7 @@ use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::{AcqRel, Acquire};
 
 use super::{Shortcuts, scope};
-use crate::log::warn_once;
+use crate::base::log::warn_once;
 
 /// Real functions that one hook can stand in for.
 pub const THUNKS: usize = 8;

@@ -1,0 +1,6 @@
+//! What every other layer uses: logging, fault containment, thread-local state and bounded waits.
+
+pub mod forks;
+pub mod guard;
+pub mod log;
+pub mod thread;

@@ -1,0 +1,186 @@
+//! What each thread remembers. Nothing here allocates or needs a destructor.
+
+use std::cell::Cell;
+
+use rangeshim_protocol::Call;
+
+use crate::state::process::{MAX_RANKS, Process};
+use crate::state::rank::Rank;
+
+/// Every field must be valid, and at its start, as zero bytes.
+pub struct Thread {
+    /// Inside a real NCCL call, which may call NCCL's public functions again.
+    pub in_nccl: Flag,
+    /// Inside a real driver call, which another tool's hook may route through us again.
+    pub in_driver: Flag,
+    /// Inside a poll of our own; see `nonblocking`.
+    pub polling: Flag,
+    /// Counted among the threads that are launching; see `quiet`.
+    pub past_gate: Flag,
+    /// The ranks of the NCCL call that is launching, and whether it has yet to launch a kernel.
+    pub launching: Cell<Batch>,
+    pub before_first_launch: Cell<bool>,
+    /// Whether its waiting calls are known to `timing`.
+    pub times: Cell<bool>,
+    /// Open `ncclGroupStart` calls. NCCL keeps this per thread too.
+    pub group_depth: Cell<u32>,
+    /// A bit for each of the process's ranks with calls that NCCL has not launched yet.
+    waiting: Cell<u64>,
+    calls: [Cell<u32>; MAX_RANKS],
+}
+
+/// Tells live threads apart.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct ThreadId(pub usize);
+
+thread_local! {
+    /// The first of a thread's waiting calls and that one's sequence number, where launches get labels.
+    pub static FIRST_CALL: Cell<Option<(Call, u64)>> = const { Cell::new(None) };
+}
+
+// In a shared library, `thread_local!` calls `__tls_get_addr` on x86_64, which may lock and allocate
+// after any `dlopen`. A preloaded library's block has a fixed place, and stable Rust can only say so
+// in assembly.
+#[cfg(target_arch = "x86_64")]
+std::arch::global_asm!(
+    ".pushsection .tbss.rangeshim_thread, \"awT\", @nobits",
+    ".globl rangeshim_thread",
+    ".hidden rangeshim_thread",
+    ".type rangeshim_thread, @tls_object",
+    ".balign {align}",
+    "rangeshim_thread: .zero {size}",
+    ".popsection",
+    align = const align_of::<Thread>(),
+    size = const size_of::<Thread>(),
+);
+
+#[cfg(target_arch = "x86_64")]
+#[inline(always)]
+fn address() -> *const Thread {
+    let address;
+    // SAFETY: this is the ABI's initial-exec sequence. It reads two words that never change for a thread.
+    unsafe {
+        std::arch::asm!(
+            "mov {0}, fs:0",
+            "add {0}, [rip + rangeshim_thread@GOTTPOFF]",
+            out(reg) address,
+            options(pure, nomem, nostack),
+        );
+    }
+    address
+}
+
+#[cfg(not(target_arch = "x86_64"))]
+#[inline(always)]
+fn address() -> *const Thread {
+    // SAFETY: zero bytes are a valid `Thread`.
+    thread_local!(static THREAD: Thread = const { unsafe { std::mem::zeroed() } });
+    THREAD.with(std::ptr::from_ref)
+}
+
+impl Thread {
+    #[inline(always)]
+    pub fn with<T>(work: impl FnOnce(&Thread) -> T) -> T {
+        // SAFETY: the block is this thread's own, starts as zero bytes, and lasts as long as the thread.
+        work(unsafe { &*address() })
+    }
+
+    #[inline]
+    pub fn id(&self) -> ThreadId {
+        ThreadId(std::ptr::from_ref(self) as usize)
+    }
+
+    /// Notes calls of the rank in `slot` that the next launch will carry, and says whether they are its first.
+    #[inline]
+    pub fn add_calls(&self, slot: usize, calls: u32) -> bool {
+        let earlier = if self.waiting.get() & (1 << slot) == 0 { 0 } else { self.calls[slot].get() };
+        self.calls[slot].set(earlier.saturating_add(calls));
+        self.waiting.set(self.waiting.get() | 1 << slot);
+        earlier == 0
+    }
+
+    pub fn waiting(&self) -> Batch {
+        Batch { slots: self.waiting.get(), has_calls: true }
+    }
+
+    /// The ranks with calls waiting, which are now forgotten.
+    #[inline]
+    pub fn take_batch(&self) -> Batch {
+        Batch { slots: self.waiting.take(), has_calls: true }
+    }
+
+    /// How many calls the rank in `slot` had in the last batch that it was part of.
+    pub fn calls_of(&self, slot: usize) -> u64 {
+        self.calls[slot].get().into()
+    }
+}
+
+/// The ranks whose work one call launches.
+#[derive(Clone, Copy, Default)]
+pub struct Batch {
+    slots: u64,
+    has_calls: bool,
+}
+
+impl Batch {
+    /// A lone kernel of `rank`.
+    pub fn of(rank: &Rank) -> Batch {
+        Batch { slots: 1 << rank.slot, has_calls: false }
+    }
+
+    #[inline]
+    pub fn ranks(self) -> impl Iterator<Item = &'static Rank> {
+        let remaining = std::iter::successors(Some(self.slots), |slots| Some(slots & slots.wrapping_sub(1)));
+        remaining
+            .take_while(|slots| *slots != 0)
+            .filter_map(|slots| Process::existing()?.rank(slots.trailing_zeros() as usize))
+    }
+
+    #[inline]
+    pub fn is_empty(self) -> bool {
+        self.slots == 0
+    }
+
+    pub fn contains(self, rank: &Rank) -> bool {
+        self.slots & (1 << rank.slot) != 0
+    }
+
+    /// The NCCL calls of `rank` in it.
+    pub fn calls_of(self, rank: &Rank, thread: &Thread) -> u64 {
+        if self.has_calls { thread.calls_of(rank.slot) } else { 0 }
+    }
+}
+
+/// Guards against re-entry.
+pub struct Flag(Cell<bool>);
+
+impl Flag {
+    #[inline]
+    pub fn is_set(&self) -> bool {
+        self.0.get()
+    }
+
+    /// Sets the flag while `work` runs, also if a C++ exception or a cancellation ends it.
+    #[inline]
+    pub fn during<T>(&self, work: impl FnOnce() -> T) -> T {
+        let _restore = Restore(&self.0, self.0.replace(true));
+        work()
+    }
+
+    /// The same, for a flag that is known not to be set.
+    #[inline(always)]
+    pub fn raised<T>(&self, work: impl FnOnce() -> T) -> T {
+        let _restore = Restore(&self.0, false);
+        self.0.set(true);
+        work()
+    }
+}
+
+struct Restore<'a>(&'a Cell<bool>, bool);
+
+impl Drop for Restore<'_> {
+    #[inline(always)]
+    fn drop(&mut self) {
+        self.0.set(self.1);
+    }
+}

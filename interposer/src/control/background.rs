@@ -1,0 +1,56 @@
+//! The library's one thread. It is started with the first rank, and only if there is a policy file
+//! to watch, a journal to copy or a time to read.
+
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::{Duration, Instant};
+
+use crate::backends::{counters, markers, timing};
+use crate::base::guard;
+use crate::base::log::{self, warn_once};
+use crate::base::thread::Thread;
+use crate::control::policy_watch::Watcher;
+use crate::state::process::Process;
+
+const COPY_EVERY: Duration = Duration::from_secs(5);
+const TICK: Duration = Duration::from_millis(500);
+/// Looks at the policy file that a whole job makes in a second, at most. More could slow a file server.
+const LOOKS: u32 = 4000;
+
+pub fn start(process: &'static Process) {
+    let needed =
+        process.source.is_some() || process.ranks().any(|rank| rank.store.is_copied() || rank.plan().policy.time);
+    if !needed || process.has_thread.swap(true, Relaxed) {
+        return;
+    }
+    // Reading a variable on another thread could meet the job's `setenv`, so these read theirs now.
+    log::debug(format_args!("starting the background thread"));
+    _ = (markers::under_ncu(), markers::nsys_captures_by_nvtx());
+    // With signals blocked, so that the job's handlers never run on our thread.
+    let thread = std::thread::Builder::new().name("rangeshim".into());
+    if let Err(error) = log::without_signals(|| thread.spawn(move || guard::contain(|| run(process)))) {
+        warn_once!(
+            "no thread could be started, so the policy file is not watched and journals are copied late: {error}"
+        );
+    }
+}
+
+fn run(process: &'static Process) {
+    let (mut watcher, mut copied) = (process.source.as_ref().map(Watcher::new), Instant::now());
+    let mut looked = copied;
+    while !guard::faulted() {
+        std::thread::sleep(TICK);
+        process.ranks().for_each(timing::read);
+        let world_size = process.rank(0).and_then(|rank| rank.identity().world_size).unwrap_or(1);
+        if looked.elapsed() >= (Duration::from_secs(world_size.into()) / LOOKS).min(COPY_EVERY) {
+            looked = Instant::now();
+            watcher.iter_mut().for_each(|watcher| watcher.look(process));
+        }
+        if process.ranks().filter_map(|rank| Thread::with(|thread| counters::tidy(rank, thread))).count() != 0 {
+            process.refresh();
+        }
+        if copied.elapsed() >= COPY_EVERY {
+            process.ranks().for_each(|rank| rank.store.publish());
+            copied = Instant::now();
+        }
+    }
+}

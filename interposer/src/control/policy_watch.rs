@@ -1,0 +1,146 @@
+//! Follows the policy file while the job runs.
+//!
+//! Ranks notice a new policy at different moments. So where several are chosen, the first to notice
+//! names, for each communicator, a sequence number that is still ahead of them all, and all count
+//! their matches from there.
+
+use std::collections::{HashMap, VecDeque};
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use rangeshim_protocol::{Overrides, Policy, Ranks, policy_file};
+
+use crate::base::log;
+use crate::files::store;
+use crate::ranges;
+use crate::state::comm::{self, Comm};
+use crate::state::process::Process;
+use crate::state::rank::Rank;
+
+/// In the run directory, the sequence numbers that ranks have agreed on.
+const STARTS: &str = "starts";
+/// Looks within which every rank has noticed, and looks for which a communicator's pace is remembered.
+const WINDOW: usize = 4;
+const MEMORY: usize = 240;
+
+/// Where a process has its policy from.
+pub struct Source {
+    pub file: PathBuf,
+    pub directory: PathBuf,
+    /// What the file held at the start.
+    pub first: Result<Policy, String>,
+    pub variables: Overrides,
+}
+
+pub struct Watcher<'a> {
+    source: &'a Source,
+    last: Result<Policy, String>,
+    /// By a rank's slot and a communicator's index, its count of collectives at each look.
+    paces: HashMap<(usize, u32), VecDeque<u64>>,
+    looks_since_change: usize,
+}
+
+impl Watcher<'_> {
+    pub fn new(source: &Source) -> Watcher<'_> {
+        Watcher { source, last: source.first.clone(), paces: HashMap::new(), looks_since_change: 0 }
+    }
+
+    pub fn look(&mut self, process: &'static Process) {
+        let mut before = std::mem::take(&mut self.paces);
+        for (comm, _) in comm::alive() {
+            let mut counts = before.remove(&(comm.rank.slot, comm.index)).unwrap_or_else(|| [0].into());
+            counts.push_back(comm.collectives());
+            counts.drain(..counts.len().saturating_sub(MEMORY));
+            self.paces.insert((comm.rank.slot, comm.index), counts);
+        }
+        self.begin_if_overdue(process);
+        // Opening the folder makes a network file system look at it afresh.
+        _ = self.source.file.parent().map(fs::read_dir);
+        let now = policy_file::read(&self.source.file).map_err(|error| error.to_string());
+        if std::mem::replace(&mut self.last, now.clone()) == now {
+            return;
+        }
+        self.looks_since_change = 0;
+        match now {
+            Ok(policy) => self.adopt(process, policy.overridden(self.source.variables.clone())),
+            Err(error) => log::warn(format_args!("{error}. The policy stays as it was")),
+        }
+    }
+
+    /// Sends and kernels begin to count with the first collective that does, and a job may have no more of those.
+    fn begin_if_overdue(&mut self, process: &Process) {
+        self.looks_since_change += 1;
+        let stands_still =
+            |counts: &VecDeque<u64>| counts.iter().rev().take(WINDOW + 1).all(|count| Some(count) == counts.back());
+        for rank in process.ranks().filter(|rank| !rank.plan().policy.select.is_empty()) {
+            let mut own = self.paces.iter().filter(|((slot, _), _)| *slot == rank.slot);
+            if self.looks_since_change >= WINDOW && own.all(|(_, counts)| stands_still(counts)) {
+                rank.plan().begin();
+            }
+            rank.journal().set_request(rank.plan().policy.serial, !rank.plan().has_begun());
+        }
+    }
+
+    fn adopt(&self, process: &'static Process, policy: Policy) {
+        log::info(format_args!("new policy: `{}` on ranks {}", policy.select, policy.ranks));
+        let is_chosen = |rank: &Rank| policy.ranks.contains(rank.identity().rank, rank.identity().local_rank);
+        let alone = matches!(&policy.ranks, Ranks::Global(runs) if policy.ranks == Ranks::only(*runs[0].start()));
+        // Threads of one process wait for each other by their counts of matches, so they must agree too.
+        let must_agree =
+            !policy.select.is_empty() && process.ranks().any(is_chosen) && (!alone || process.rank(1).is_some());
+        let comms = comm::alive().map(|(comm, _)| comm).filter(|comm| must_agree && comm.collectives() != 0);
+        let starts: Vec<_> = comms.map(|comm| (comm, self.agree(policy.serial, comm))).collect();
+        process.install(policy, &starts);
+        // Closing is left to the job's own threads, whose NVTX ranges these are.
+        process.ranks().for_each(|rank| ranges::give_up(rank, "the policy was replaced"));
+        for (comm, _) in starts.iter().filter(|(comm, start)| comm.collectives() > *start) {
+            let rank = comm.rank.identity().rank;
+            comm.rank
+                .warn(format!("rank {rank} noticed a new policy late, and may pick other collectives than the rest"));
+        }
+    }
+
+    fn agree(&self, serial: u64, comm: &Comm) -> u64 {
+        let counts: Vec<_> = self.paces.get(&(comm.rank.slot, comm.index)).into_iter().flatten().copied().collect();
+        let ahead = comm.collectives() + lead(&counts);
+        let file = self.source.directory.join(STARTS).join(format!("{serial:x}-{:x}", comm.id));
+        first_word(&file, ahead).unwrap_or(ahead)
+    }
+}
+
+/// The most collectives that a communicator is likely to run in one window, from its count at each
+/// look. A slow step's bursts recur, and one at start-up does not.
+fn lead(counts: &[u64]) -> u64 {
+    let ends: Vec<_> = counts.iter().rev().step_by(WINDOW).collect();
+    let mut gains: Vec<_> = ends.windows(2).map(|pair| pair[0] - pair[1]).collect();
+    gains.sort_unstable_by(|one, other| other.cmp(one));
+    let latest = counts.windows(2).rev().take(2).map(|pair| pair[1] - pair[0]).min().unwrap_or(0);
+    gains.get(2).copied().unwrap_or(0).max(latest * WINDOW as u64) + 2
+}
+
+/// The number in `file`, which is `ours` if nobody has been there first. Linking is atomic on NFS too.
+fn first_word(file: &Path, ours: u64) -> Option<u64> {
+    let read = || fs::read_to_string(file).ok()?.parse().ok();
+    read().or_else(|| {
+        let origin = store::origin();
+        let draft = file.with_file_name(format!("{}-{}.partial", origin.host, origin.pid));
+        fs::create_dir_all(file.parent()?).and_then(|()| fs::write(&draft, ours.to_string())).ok()?;
+        _ = fs::hard_link(&draft, file);
+        _ = fs::remove_file(draft);
+        read()
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    fn lead(gain_at: impl Fn(u64) -> u64) -> u64 {
+        super::lead(&(0..100).map(|look| (0..=look).map(&gain_at).sum()).collect::<Vec<_>>())
+    }
+
+    #[test]
+    fn the_lead_covers_the_pace_and_bursts_that_recur_but_not_one_at_the_start() {
+        assert_eq!(lead(|_| 50), 202);
+        assert_eq!(lead(|look| if look % 20 == 1 { 300 } else { 0 }), 302);
+        assert_eq!(lead(|look| if look < 3 { 5000 } else { 50 }), 202);
+    }
+}

@@ -1,0 +1,270 @@
+//! Our own calls to the CUDA driver. None of them loads it or creates a context (rule 2).
+
+use std::ffi::{CStr, c_char, c_int};
+
+use once_cell::race::OnceBox;
+
+use crate::cuda::kernel_kinds::{self, Kind};
+use crate::loader;
+use crate::ranges::Place;
+
+/// A `CUstream`.
+#[derive(Clone, Copy, Debug, PartialEq)]
+#[repr(transparent)]
+pub struct Stream(pub usize);
+
+/// A `CUfunction`, or the `CUkernel` that launches accept in its place.
+#[derive(Clone, Copy, Debug, PartialEq)]
+#[repr(transparent)]
+pub struct Function(pub usize);
+
+/// A `CUcontext`.
+#[derive(Clone, Copy, Debug, PartialEq)]
+#[repr(transparent)]
+pub struct Context(usize);
+
+/// A `CUevent` that keeps time.
+#[derive(Clone, Copy)]
+#[repr(transparent)]
+pub struct Timer(usize);
+
+/// A launch's blocks in each dimension; zeros inside a graph, where they are not known.
+pub type Grid = [u32; 3];
+
+impl Context {
+    pub fn address(self) -> usize {
+        self.0
+    }
+}
+
+impl Stream {
+    const PER_THREAD: Stream = Stream(2);
+
+    /// Names the stream that null means in a `_ptsz` function.
+    pub fn resolve(self, per_thread: bool) -> Stream {
+        if per_thread && self.0 == 0 { Stream::PER_THREAD } else { self }
+    }
+
+    /// Default streams have no context of their own.
+    pub fn is_default(self) -> bool {
+        self.0 <= Stream::PER_THREAD.0
+    }
+}
+
+/// A `CUresult` other than success.
+pub type Failure = c_int;
+const NOT_FOUND: Failure = 500;
+const NOT_READY: Failure = 600;
+
+/// Declares driver functions, and a method for each that gives `NOT_FOUND` if the driver lacks it.
+macro_rules! functions {
+    ($($method:ident = $symbol:literal ($($argument:ident: $type:ty),*);)*) => {
+        pub struct Driver {
+            $($method: Option<unsafe extern "C" fn($($type),*) -> c_int>,)*
+        }
+
+        impl Driver {
+            /// # Safety
+            /// `handle` must be the driver's, from `dlopen`.
+            unsafe fn from_handle(handle: *mut libc::c_void) -> Driver {
+                // SAFETY: each symbol has the signature that `cuda.h` gives it, and 0 becomes `None`.
+                unsafe {
+                    Driver {
+                        $($method: std::mem::transmute::<usize, Option<unsafe extern "C" fn($($type),*) -> c_int>>(
+                            loader::lookup(handle, $symbol),
+                        ),)*
+                    }
+                }
+            }
+
+            $(fn $method(&self, $($argument: $type),*) -> Result<(), Failure> {
+                // SAFETY: results go through references, and each handle is one that the driver has
+                // just given us, or that the job is using in the call that we are in.
+                match self.$method.map_or(NOT_FOUND, |function| unsafe { function($($argument),*) }) {
+                    0 => Ok(()),
+                    failure => Err(failure),
+                }
+            })*
+        }
+    };
+}
+
+functions! {
+    profiler_start = c"cuProfilerStart"();
+    profiler_stop = c"cuProfilerStop"();
+    ctx_get_current = c"cuCtxGetCurrent"(context: &mut Context);
+    ctx_get_device = c"cuCtxGetDevice"(device: &mut c_int);
+    ctx_push = c"cuCtxPushCurrent_v2"(context: Context);
+    ctx_pop = c"cuCtxPopCurrent_v2"(context: &mut Context);
+    primary_state = c"cuDevicePrimaryCtxGetState"(device: c_int, flags: &mut u32, active: &mut c_int);
+    primary_retain = c"cuDevicePrimaryCtxRetain"(context: &mut Context, device: c_int);
+    primary_release = c"cuDevicePrimaryCtxRelease_v2"(device: c_int);
+    stream_get_ctx = c"cuStreamGetCtx"(stream: Stream, context: &mut Context);
+    stream_is_capturing = c"cuStreamIsCapturing"(stream: Stream, status: &mut c_int);
+    stream_query = c"cuStreamQuery"(stream: Stream);
+    capture_info = c"cuStreamGetCaptureInfo_v2"(
+        stream: Stream, status: &mut c_int, id: &mut u64, graph: &mut usize, nodes: usize, count: usize
+    );
+    device_get_uuid = c"cuDeviceGetUuid"(uuid: &mut [u8; 16], device: c_int);
+    event_create = c"cuEventCreate"(timer: &mut Timer, flags: u32);
+    event_record = c"cuEventRecord"(timer: Timer, stream: Stream);
+    exchange_capture_mode = c"cuThreadExchangeStreamCaptureMode"(mode: &mut c_int);
+    event_destroy = c"cuEventDestroy_v2"(timer: Timer);
+    event_query = c"cuEventQuery"(timer: Timer);
+    event_synchronize = c"cuEventSynchronize"(timer: Timer);
+    event_elapsed_time = c"cuEventElapsedTime"(milliseconds: &mut f32, start: Timer, end: Timer);
+    func_get_name = c"cuFuncGetName"(name: &mut *const c_char, function: Function);
+    kernel_get_name = c"cuKernelGetName"(name: &mut *const c_char, function: Function);
+}
+
+impl Driver {
+    /// The driver, if the job has loaded it.
+    ///
+    /// It is asked for by name, as the job asks: Nsight Compute answers that with its own library,
+    /// and would not see a `cuProfilerStart` that was taken from the driver's file.
+    pub fn get() -> Option<&'static Driver> {
+        static DRIVER: OnceBox<Driver> = OnceBox::new();
+        let open = || {
+            // SAFETY: with RTLD_NOLOAD nothing is loaded, the handle is used only if there is one,
+            // and `dlerror` clears what functions missing from an older driver have left.
+            unsafe {
+                let handle = libc::dlopen(c"libcuda.so.1".as_ptr(), libc::RTLD_LAZY | libc::RTLD_NOLOAD);
+                let driver = (!handle.is_null()).then(|| Box::new(Driver::from_handle(handle)));
+                libc::dlerror();
+                driver.ok_or(())
+            }
+        };
+        DRIVER.get_or_try_init(open).ok()
+    }
+
+    pub fn start_profiler(&self) -> Result<(), Failure> {
+        self.profiler_start()
+    }
+
+    pub fn stop_profiler(&self) -> Result<(), Failure> {
+        self.profiler_stop()
+    }
+
+    pub fn current_device(&self) -> Option<c_int> {
+        let mut device = 0;
+        self.current_context()?;
+        self.ctx_get_device(&mut device).ok().map(|()| device)
+    }
+
+    fn current_context(&self) -> Option<Context> {
+        let mut context = Context(0);
+        self.ctx_get_current(&mut context).ok().map(|()| context).filter(|context| context.0 != 0)
+    }
+
+    /// The context in which this thread's launch on `stream` runs.
+    pub fn context_of(&self, stream: Stream) -> Option<Context> {
+        if stream.is_default() {
+            return self.current_context();
+        }
+        let mut context = Context(0);
+        self.stream_get_ctx(stream, &mut context).ok().map(|()| context)
+    }
+
+    /// The context in which work for a device and stream runs. NCCL switches device by itself,
+    /// so the caller's context may be another GPU's, or none.
+    pub fn context_at(&self, Place { stream, device }: Place) -> Option<Context> {
+        if !stream.is_default() || self.current_device() == Some(device) {
+            return self.context_of(stream);
+        }
+        let (mut context, mut active) = (Context(0), 0);
+        self.primary_state(device, &mut 0, &mut active).ok().filter(|()| active != 0)?;
+        // The job holds an active context, so this pair neither creates nor destroys it.
+        self.primary_retain(&mut context, device).ok()?;
+        _ = self.primary_release(device);
+        Some(context)
+    }
+
+    /// Runs `work` with `context` current, and then puts the job's own back.
+    pub fn within<T>(&self, context: Context, work: impl FnOnce() -> T) -> T {
+        let pushed = self.current_context() != Some(context) && self.ctx_push(context).is_ok();
+        let result = work();
+        if pushed {
+            _ = self.ctx_pop(&mut Context(0));
+        }
+        result
+    }
+
+    pub fn is_capturing(&self, stream: Stream) -> bool {
+        let mut status = 0;
+        self.stream_is_capturing(stream, &mut status).is_ok() && status != 0
+    }
+
+    /// The graph that `stream` is being captured into.
+    pub fn capture_graph(&self, stream: Stream) -> Option<usize> {
+        let (mut status, mut graph) = (0, 0);
+        self.capture_info(stream, &mut status, &mut 0, &mut graph, 0, 0).ok()?;
+        (status != 0 && graph != 0).then_some(graph)
+    }
+
+    /// Whether all work there has ended, or failed. No capture may be under way.
+    pub fn is_idle(&self, place: Place) -> bool {
+        let ended = || self.stream_query(place.stream) != Err(NOT_READY);
+        self.context_at(place).is_none_or(|context| self.within(context, ended))
+    }
+
+    pub fn uuid(&self, device: c_int) -> Option<u128> {
+        let mut uuid = [0; 16];
+        self.device_get_uuid(&mut uuid, device).ok().map(|()| u128::from_be_bytes(uuid))
+    }
+
+    /// In the current context.
+    pub fn new_timer(&self) -> Option<Timer> {
+        let mut timer = Timer(0);
+        self.event_create(&mut timer, 0).ok().map(|()| timer)
+    }
+
+    pub fn destroy(&self, timer: Timer) {
+        _ = self.event_destroy(timer);
+    }
+
+    pub fn record(&self, timer: Timer, stream: Stream) -> bool {
+        self.event_record(timer, stream).is_ok()
+    }
+
+    /// In nanoseconds, once the GPU has got to both.
+    pub fn time_between(&self, start: Timer, end: Timer) -> Option<u64> {
+        self.event_synchronize(start).and_then(|()| self.event_synchronize(end)).ok()?;
+        self.elapsed(start, end)?.try_into().ok()
+    }
+
+    /// Whether the GPU has got to it, or never will.
+    pub fn has_passed(&self, timer: Timer) -> bool {
+        self.event_query(timer) != Err(NOT_READY)
+    }
+
+    /// In nanoseconds, between two that the GPU has passed.
+    pub fn elapsed(&self, start: Timer, end: Timer) -> Option<i64> {
+        let mut milliseconds = 0.0;
+        self.event_elapsed_time(&mut milliseconds, start, end)
+            .ok()
+            .map(|()| (f64::from(milliseconds) * 1e6).round() as i64)
+    }
+
+    /// Runs `work`, whose calls then leave other threads' captures alone.
+    pub fn beside_captures<T>(&self, work: impl FnOnce() -> T) -> T {
+        const RELAXED: c_int = 2;
+        let mut mode = RELAXED;
+        let changed = self.exchange_capture_mode(&mut mode).is_ok();
+        let result = work();
+        if changed {
+            _ = self.exchange_capture_mode(&mut mode);
+        }
+        result
+    }
+
+    /// Lends `work` the mangled name of a kernel. Drivers before CUDA 12.3 cannot tell it.
+    pub fn with_kernel_name<T>(&self, function: Function, work: impl FnOnce(Option<&str>) -> T) -> T {
+        let mut name = std::ptr::null();
+        let known = kernel_kinds::kinds_of(function).iter().any(|kind| match kind {
+            Kind::Function => self.func_get_name(&mut name, function).is_ok(),
+            Kind::Kernel => self.kernel_get_name(&mut name, function).is_ok(),
+        });
+        // SAFETY: the driver's answer is a C string that lives as long as the kernel is loaded.
+        work((known && !name.is_null()).then(|| unsafe { CStr::from_ptr(name) }.to_string_lossy()).as_deref())
+    }
+}

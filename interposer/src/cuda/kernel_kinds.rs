@@ -1,0 +1,53 @@
+//! Whether a launched handle is a `CUfunction` or a `CUkernel`.
+//!
+//! Launches take either, and each has its own call for its name. The driver refuses the wrong one,
+//! so both can be tried; but Nsight Compute's range replay looks into the handle first, and crashes.
+//! Under that tool we note what the job was given, and ask about no other handle.
+
+use std::collections::BTreeMap;
+use std::ffi::c_int;
+
+use parking_lot::Mutex;
+
+use crate::backends::markers;
+use crate::base::guard;
+use crate::cuda::driver::Function;
+use crate::cuda::kernel_skip_cache;
+
+#[derive(Clone, Copy)]
+pub enum Kind {
+    Function,
+    Kernel,
+}
+
+/// A forked child never gets here: CUDA is of no use to it once its parent has loaded a kernel.
+static KINDS: Mutex<BTreeMap<usize, Kind>> = Mutex::new(BTreeMap::new());
+
+/// Forwards a call that writes up to `count` handles to `out`.
+///
+/// # Safety
+/// `out` must be null, or valid for `count` handles if the call succeeds.
+pub unsafe fn give(kind: Kind, out: *const usize, count: usize, forward: impl FnOnce() -> c_int) -> c_int {
+    let result = forward();
+    guard::contain(|| {
+        if result == 0 && !out.is_null() {
+            // SAFETY: the caller vouches for the array.
+            let handles = unsafe { std::slice::from_raw_parts(out, count) };
+            handles.iter().for_each(|handle| kernel_skip_cache::forget(Function(*handle)));
+            if markers::under_ncu() {
+                KINDS.lock().extend(handles.iter().map(|handle| (*handle, kind)));
+            }
+        }
+    });
+    result
+}
+
+/// What a handle may safely be taken for, in the order to try.
+pub fn kinds_of(function: Function) -> &'static [Kind] {
+    match markers::under_ncu().then(|| KINDS.lock().get(&function.0).copied()) {
+        None => &[Kind::Function, Kind::Kernel],
+        Some(Some(Kind::Function)) => &[Kind::Function],
+        Some(Some(Kind::Kernel)) => &[Kind::Kernel],
+        Some(None) => &[],
+    }
+}

@@ -1,0 +1,57 @@
+//! The kernels that no selector matches, by handle, so that launching one needs no look at its name.
+
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+
+use rangeshim_protocol::speed::slot_of;
+
+use crate::cuda::driver::Function;
+
+const SET_BITS: u32 = 11;
+const WAYS: usize = 4;
+const STEP: usize = 0x9e37_79b9_7f4a_7c15;
+
+/// Each entry is a handle plus the salt of its time, so a new salt empties the table.
+static SETS: [[AtomicUsize; WAYS]; 1 << SET_BITS] = [const { [const { AtomicUsize::new(0) }; WAYS] }; 1 << SET_BITS];
+static SALT: AtomicUsize = AtomicUsize::new(STEP);
+static KEPT: AtomicUsize = AtomicUsize::new(0);
+
+/// Taken before the policy is consulted, so that the answer of a replaced one counts for nothing.
+pub struct Verdict {
+    set: &'static [AtomicUsize; WAYS],
+    entry: usize,
+}
+
+impl Verdict {
+    #[inline(always)]
+    pub fn on(function: Function) -> Verdict {
+        Verdict { set: &SETS[slot_of(function.0, SET_BITS)], entry: function.0.wrapping_add(SALT.load(Acquire)) }
+    }
+
+    #[inline(always)]
+    fn ways(&self) -> impl Iterator<Item = &AtomicUsize> {
+        self.set.iter().filter(|way| way.load(Relaxed) == self.entry)
+    }
+
+    pub fn keep(&self) {
+        if self.ways().next().is_none() {
+            let free = self.set.iter().find(|way| way.load(Relaxed) == 0);
+            free.unwrap_or_else(|| &self.set[KEPT.fetch_add(1, Relaxed) % WAYS]).store(self.entry, Relaxed);
+        }
+    }
+}
+
+#[inline(always)]
+pub fn contains(function: Function) -> bool {
+    Verdict::on(function).ways().next().is_some()
+}
+
+/// The driver has handed out this handle, which may have been another kernel's before an unload.
+pub fn forget(function: Function) {
+    Verdict::on(function).ways().for_each(|way| way.store(0, Relaxed));
+}
+
+/// After a new policy is in place, or kernels have been unloaded.
+pub fn forget_all() {
+    SALT.fetch_add(STEP, Release);
+}

@@ -1,0 +1,4 @@
+//! A rank's files in the run directory.
+
+pub mod claim;
+pub mod store;

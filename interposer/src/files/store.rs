@@ -1,0 +1,168 @@
+//! Where a rank's journal lives.
+//!
+//! A page of a network file that cannot be written back kills the process with `SIGBUS`, and
+//! touching one can stall it. So only local files are mapped; a run directory elsewhere gets copies.
+
+use std::fs::{self, File};
+use std::io;
+use std::os::fd::AsRawFd;
+use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
+
+use parking_lot::Mutex;
+use rangeshim_protocol::journal::{self, Journal, Origin};
+
+use crate::base::log::warn_once;
+
+/// How often a journal is copied even if it has not changed.
+const HEARTBEAT: Duration = Duration::from_secs(journal::STALE_SECONDS / 3);
+
+pub struct Store {
+    pub journal: &'static Journal,
+    /// Whether anyone outside this process can read it.
+    pub shared: bool,
+    mirror: Mutex<Option<Mirror>>,
+}
+
+struct Mirror {
+    original: PathBuf,
+    copy: PathBuf,
+    last: Option<(Instant, Vec<u8>)>,
+}
+
+/// This process, as of now.
+pub fn origin() -> Origin {
+    let line = |path: &str| fs::read_to_string(path).map_or("unknown".into(), |text| text.trim().replace('/', "_"));
+    Origin {
+        host: line("/proc/sys/kernel/hostname"),
+        pid: std::process::id(),
+        program: line("/proc/self/comm"),
+        started: journal::now(),
+        original: None,
+    }
+}
+
+impl Store {
+    /// A journal in `directory`. Without one, or if it is of no use, the journal stays in memory,
+    /// where it still serves to explain a selector that matched nothing.
+    pub fn open(directory: Option<&Path>, slot: usize) -> Option<Store> {
+        let on_disk = directory.and_then(|directory| {
+            let fail = |error: &io::Error| warn_once!("no journal can be kept in {}: {error}", directory.display());
+            Store::on_disk(directory, slot).inspect_err(fail).ok()
+        });
+        on_disk.or_else(|| {
+            let journal = Box::leak(Journal::in_memory()?);
+            Some(Store { journal, shared: false, mirror: Mutex::default() })
+        })
+    }
+
+    fn on_disk(directory: &Path, slot: usize) -> io::Result<Store> {
+        fs::create_dir_all(directory)?;
+        let mut origin = origin();
+        let name = format!("{}-{}-{slot}-{:x}.{}", origin.host, origin.pid, origin.started, journal::EXTENSION);
+        let path = directory.join(&name);
+        if !is_local(directory) {
+            let scratch = [PathBuf::from("/dev/shm"), std::env::temp_dir()].into_iter().find(|folder| is_local(folder));
+            let scratch = scratch.ok_or_else(|| io::Error::other("this node has no local folder to map it in"))?;
+            origin.original = Some(scratch.join(format!("rangeshim-{name}")));
+        }
+        let journal = create(origin.original.as_ref().unwrap_or(&path), &origin)?;
+        let mirror = origin.original.map(|original| Mirror { original, copy: path, last: None });
+        Ok(Store { journal, shared: true, mirror: Mutex::new(mirror) })
+    }
+
+    pub fn is_copied(&self) -> bool {
+        self.mirror.lock().is_some()
+    }
+
+    /// Brings the run directory's copy up to date, if it has one.
+    pub fn publish(&self) {
+        if let Some(mirror) = self.mirror.lock().as_mut()
+            && let Err(error) = mirror.publish()
+        {
+            warn_once!("the journal could not be copied to {}: {error}", mirror.copy.display());
+        }
+    }
+
+    pub fn finish(&self) {
+        self.journal.set_exited();
+        if let Some(mut mirror) = self.mirror.lock().take()
+            && mirror.publish().is_ok()
+        {
+            _ = fs::remove_file(&mirror.original);
+        }
+    }
+}
+
+impl Mirror {
+    fn publish(&mut self) -> io::Result<()> {
+        let bytes = fs::read(&self.original)?;
+        if self.last.as_ref().is_some_and(|(when, last)| *last == bytes && when.elapsed() < HEARTBEAT) {
+            return Ok(());
+        }
+        let (mut stamped, partial) = (bytes.clone(), self.copy.with_extension("partial"));
+        Journal::stamp_copy(&mut stamped, journal::now());
+        fs::write(&partial, stamped)?;
+        fs::rename(partial, &self.copy)?;
+        self.last = Some((Instant::now(), bytes));
+        Ok(())
+    }
+}
+
+/// Makes the file whole under another name, so that no reader sees it blank.
+fn create(path: &Path, origin: &Origin) -> io::Result<&'static Journal> {
+    let partial = path.with_extension("partial");
+    let file = File::options().read(true).write(true).create_new(true).open(&partial)?;
+    let made = map(&file).and_then(|journal| {
+        journal.begin(origin);
+        fs::rename(&partial, path).map(|()| journal)
+    });
+    made.inspect_err(|_| _ = fs::remove_file(&partial))
+}
+
+/// A write past this size would kill the job with `SIGXFSZ`.
+pub fn largest_file() -> u64 {
+    let mut limit = libc::rlimit { rlim_cur: 0, rlim_max: 0 };
+    // SAFETY: `limit` is valid to write.
+    unsafe { libc::getrlimit(libc::RLIMIT_FSIZE, &mut limit) };
+    limit.rlim_cur
+}
+
+fn map(file: &File) -> io::Result<&'static Journal> {
+    if largest_file() < Journal::BYTES as u64 {
+        return Err(io::ErrorKind::FileTooLarge.into());
+    }
+    // Blocks are reserved now, so that a disk which fills later cannot fault a hook.
+    // SAFETY: the descriptor is open.
+    match unsafe { libc::posix_fallocate(file.as_raw_fd(), 0, Journal::BYTES as i64) } {
+        0 => {}
+        code => return Err(io::Error::from_raw_os_error(code)),
+    }
+    let protection = libc::PROT_READ | libc::PROT_WRITE;
+    // SAFETY: this makes a new mapping, of a file that has just been given this length.
+    match unsafe { libc::mmap(std::ptr::null_mut(), Journal::BYTES, protection, libc::MAP_SHARED, file.as_raw_fd(), 0) }
+    {
+        libc::MAP_FAILED => Err(io::Error::last_os_error()),
+        // SAFETY: the mapping is aligned, long enough and never unmapped. A journal is atomics
+        // throughout, so any bytes are valid and any thread may write them.
+        address => Ok(unsafe { &*address.cast::<Journal>() }),
+    }
+}
+
+/// Whether `folder` is on a file system that is known to be this node's own.
+fn is_local(folder: &Path) -> bool {
+    const LOCAL: [libc::c_long; 8] = [
+        libc::EXT4_SUPER_MAGIC,
+        libc::XFS_SUPER_MAGIC,
+        libc::BTRFS_SUPER_MAGIC,
+        libc::TMPFS_MAGIC,
+        libc::OVERLAYFS_SUPER_MAGIC,
+        libc::F2FS_SUPER_MAGIC,
+        0x2fc1_2fc1, // ZFS
+        0x8584_58f6, // ramfs
+    ];
+    let Ok(folder) = File::open(folder) else { return false };
+    let mut facts = std::mem::MaybeUninit::uninit();
+    // SAFETY: the descriptor is open, and `facts` is read only after `fstatfs` has filled it.
+    unsafe { libc::fstatfs(folder.as_raw_fd(), facts.as_mut_ptr()) == 0 && LOCAL.contains(&facts.assume_init().f_type) }
+}

@@ -1,0 +1,222 @@
+//! Follows NCCL calls to the moment when NCCL launches their work (rule 3).
+//!
+//! An ungrouped call launches before it returns. A grouped one launches in the outermost
+//! `ncclGroupEnd`, so a range around the call itself would be empty.
+
+use std::ffi::c_int;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
+
+use rangeshim_protocol::journal::Flags;
+use rangeshim_protocol::{Call, Dtype, Op};
+
+use crate::backends::timing;
+use crate::base::guard;
+use crate::base::thread::{self, Thread};
+use crate::cuda::driver::Stream;
+use crate::cuda::nccl;
+use crate::loader;
+use crate::ranges::{self, Event, Place};
+use crate::sources::communicators;
+use crate::sources::graphs::{self, Node};
+use crate::state::comm::{self, Comm, Shape};
+use crate::state::process;
+use crate::sync::{capture, gate, nonblocking};
+
+/// The arguments of a call that enqueues work.
+#[derive(Clone, Copy)]
+pub struct Request {
+    op: Op,
+    pub count: u64,
+    pub dtype: Option<Dtype>,
+    pub peer: Option<u32>,
+    pub handle: usize,
+    pub stream: Stream,
+}
+
+impl Request {
+    #[inline(always)]
+    pub fn new(op: Op) -> Request {
+        Request { op, count: 0, dtype: None, peer: None, handle: 0, stream: Stream(0) }
+    }
+
+    #[inline(always)]
+    fn on(&self, comm: &Comm, Shape { nranks, .. }: Shape) -> Call {
+        let Request { op, count, dtype, peer, .. } = *self;
+        Call { op, size: op.size(count, dtype, nranks), dtype, comm: comm.index, nranks, peer }
+    }
+}
+
+/// The word that is 0 while calls of this kind only need forwarding. A send or receive can stay posted
+/// for long, and the job may arm meanwhile, so its stream must be known even then (rule 8).
+pub const fn busy(op: Op) -> &'static AtomicUsize {
+    if op.is_point_to_point() { &loader::ALWAYS } else { &process::OBSERVING }
+}
+
+/// The communicator of the usual call: a collective on a known stream, outside any group, capture or range.
+#[inline(always)]
+fn usual(request: &Request, thread: &Thread) -> Option<&'static Comm> {
+    if !request.op.is_collective() || thread.in_nccl.is_set() || thread.group_depth.get() != 0 || capture::any() {
+        return None;
+    }
+    let comm = comm::find(request.handle)?;
+    let place = Place { stream: request.stream, device: comm.device };
+    (!comm.rank.bracket.is_engaged() && comm.rank.streams.has(place)).then_some(comm)
+}
+
+/// Counts and forwards a usual call of which nobody needs to know more than its op. For any other,
+/// it does nothing and leaves the call to [`enqueue`].
+///
+/// Nothing here can panic or change `errno`, and nothing is called before `forward`.
+#[inline(always)]
+pub fn glance_at(request: Request, forward: impl FnOnce() -> c_int) -> Option<c_int> {
+    Thread::with(|thread| {
+        let comm = usual(&request, thread).filter(|comm| !comm.rank.plan().details(request.op))?;
+        let tally = comm.by_op[request.op as usize].get()?;
+        let _passage = gate::pass_lightly(comm)?;
+        tally.fetch_add(1, Relaxed);
+        comm.next_collective();
+        Some(nonblocking::note(thread.in_nccl.raised(forward)))
+    })
+}
+
+/// The same for a usual call that must be recorded in full, and that no selector matches.
+#[inline(always)]
+pub fn pass_by(request: Request, forward: impl FnOnce() -> c_int) -> Option<c_int> {
+    Thread::with(|thread| {
+        let comm = usual(&request, thread)?;
+        let (call, plan) = (request.on(comm, comm.known_shape()?), comm.rank.plan());
+        let is_plain = plan.details(call.op) && call.size.is_some() && !plan.wants(&call);
+        let _passage = is_plain.then(|| gate::pass_lightly(comm)).flatten()?;
+        write_down(comm, &call);
+        Some(nonblocking::note(thread.in_nccl.raised(forward)))
+    })
+}
+
+/// Any call that enqueues work, on its way to the function at `real`.
+pub fn enqueue(request: Request, real: usize, forward: &mut dyn FnMut() -> c_int) -> c_int {
+    if process::observing() {
+        return observe(request, real, forward);
+    }
+    if let Some(comm) = request.op.is_point_to_point().then(|| comm::find(request.handle)).flatten() {
+        comm.rank.streams.note(Place { stream: request.stream, device: comm.device });
+    }
+    forward()
+}
+
+fn observe(request: Request, real: usize, forward: &mut dyn FnMut() -> c_int) -> c_int {
+    Thread::with(|thread| {
+        // `ncclBcast` calls `ncclBroadcast`, and that is still one call.
+        if thread.in_nccl.is_set() {
+            return forward();
+        }
+        guard::contain(|| record(&request, real, thread));
+        match thread.group_depth.get() {
+            0 => launch(thread, Flags::NONE, forward),
+            _ => thread.in_nccl.during(forward),
+        }
+    })
+}
+
+fn record(request: &Request, real: usize, thread: &Thread) -> Option<()> {
+    let comm = communicators::find_or_adopt(request.handle, real)?;
+    let (call, stream) = (request.on(comm, comm.shape()?), request.stream);
+    if capture::records(stream) {
+        comm.rank.journal().count_captured();
+        return graphs::add(stream, [Node::Call(comm, call)]);
+    }
+    count(comm, call, stream, thread);
+    Some(())
+}
+
+/// Puts a call into the journal. Returns its sequence number, and whether it is the first of its kind.
+#[inline(always)]
+fn write_down(comm: &Comm, call: &Call) -> (u64, bool) {
+    let (store, sequence) = (&comm.rank.store, comm.next_sequence(call));
+    let first_use = store.journal.tally(call);
+    if store.shared {
+        store.journal.log_call(call, sequence);
+    }
+    (sequence, first_use)
+}
+
+/// The same by op alone, which is enough to say what ran in place of the ops that were asked for.
+fn jot_down(comm: &Comm, call: &Call) -> (u64, bool) {
+    if let Some(tally) = comm.by_op[call.op as usize].get() {
+        tally.fetch_add(1, Relaxed);
+    } else {
+        let (journal, brief) = (comm.rank.journal(), Call { size: None, dtype: None, peer: None, ..*call });
+        journal.tally(&brief);
+        journal.tally_of(&brief).map(|tally| comm.by_op[call.op as usize].set(tally));
+    }
+    (comm.next_sequence(call), false)
+}
+
+/// Counts a call that is about to run, in the journal and against each selector.
+#[inline]
+pub fn count(comm: &Comm, call: Call, stream: Stream, thread: &Thread) {
+    let (rank, place) = (comm.rank, Place { stream, device: comm.device });
+    let (plan, is_first) = (rank.plan(), thread.add_calls(rank.slot, 1));
+    let (sequence, first_use) = if plan.details(call.op) { write_down(comm, &call) } else { jot_down(comm, &call) };
+    rank.streams.note(place);
+    if plan.labels_launches && is_first {
+        thread::FIRST_CALL.set(Some((call, sequence)));
+    }
+    if !plan.sees(&call, sequence, is_first) {
+        return;
+    }
+    if plan.policy.time {
+        return timing::see(comm, plan, call, sequence, thread);
+    }
+    for cursor in plan.cursors.iter().filter(|cursor| cursor.selector.matches(&call)) {
+        ranges::count(rank, thread, plan, cursor, Event::Call { call, sequence, first_use }, place);
+    }
+}
+
+/// Forwards the call in which NCCL launches this thread's waiting work.
+fn launch(thread: &Thread, flags: Flags, forward: &mut dyn FnMut() -> c_int) -> c_int {
+    let batch = thread.take_batch();
+    ranges::around(thread, batch, flags, || {
+        thread.launching.set(batch);
+        thread.before_first_launch.set(true);
+        let result = thread.in_nccl.during(forward);
+        thread.before_first_launch.set(false);
+        result
+    })
+}
+
+/// Depth is followed even when idle, because a program can arm inside a group.
+pub fn group_start(forward: impl FnOnce() -> c_int) -> c_int {
+    Thread::with(|thread| {
+        let nested = thread.in_nccl.is_set();
+        let result = thread.in_nccl.during(forward);
+        if !nested && nccl::accepted(result) {
+            thread.group_depth.set(thread.group_depth.get().saturating_add(1));
+        }
+        result
+    })
+}
+
+/// `ncclGroupEnd`, or `ncclGroupSimulateEnd`, which ends a group and `launches` nothing.
+pub fn group_end(launches: bool, mut forward: impl FnMut() -> c_int) -> c_int {
+    Thread::with(|thread| {
+        if thread.in_nccl.is_set() {
+            return forward();
+        }
+        if thread.group_depth.replace(thread.group_depth.get().saturating_sub(1)) != 1 {
+            return thread.in_nccl.during(forward);
+        }
+        if !launches {
+            let simulated = |rank| ranges::pass_over(rank, thread, Some("its group was only simulated"));
+            guard::contain(|| thread.waiting().ranks().for_each(simulated));
+        }
+        let result = match process::observing() || !thread.waiting().is_empty() {
+            true => launch(thread, Flags::GROUPED, &mut forward),
+            false => nonblocking::note(thread.in_nccl.raised(forward)),
+        };
+        if communicators::is_expecting() {
+            guard::contain(communicators::deliver);
+        }
+        result
+    })
+}

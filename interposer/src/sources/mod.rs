@@ -1,0 +1,7 @@
+//! Where events come from. Each module follows one kind of activity of the job, and counts it against the selectors.
+
+pub mod app;
+pub mod calls;
+pub mod communicators;
+pub mod graphs;
+pub mod kernels;

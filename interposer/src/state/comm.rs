@@ -1,0 +1,224 @@
+//! The job's communicators, and a lock-free table from handle to communicator.
+
+use std::ffi::c_int;
+use std::ops::Range;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
+use std::sync::atomic::{AtomicPtr, AtomicU64, AtomicUsize};
+
+use once_cell::race::{OnceBox, OnceRef};
+use rangeshim_protocol::speed::{rarely, slot_of};
+use rangeshim_protocol::{Call, Op};
+
+use crate::cuda::nccl;
+use crate::hooks::{self, ENTRY_POINTS};
+use crate::loader::scope;
+use crate::state::rank::Rank;
+
+/// A communicator's size, and this member's place in it.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Shape {
+    pub nranks: u32,
+    pub rank: u32,
+}
+
+impl Shape {
+    pub fn new(nranks: c_int, rank: c_int) -> Option<Shape> {
+        (0..nranks).contains(&rank).then_some(Shape { nranks: nranks as u32, rank: rank as u32 })
+    }
+}
+
+/// One communicator. It is never freed, because `ncclCommAbort` may come from another thread while
+/// a hook is using it. Each has its own cache lines, so threads do not slow each other.
+#[repr(align(128))]
+pub struct Comm {
+    /// NCCL's handle; 0 until it is known, and again once the communicator has ended.
+    handle: AtomicUsize,
+    /// An address inside the copy of NCCL that made it.
+    pub home: usize,
+    /// All addresses of that copy.
+    pub copy: Range<usize>,
+    pub rank: &'static Rank,
+    pub device: c_int,
+    /// Its place in the rank's order of creation.
+    pub index: u32,
+    /// Equal on all its members within one launch.
+    pub id: u64,
+    shape: OnceBox<Shape>,
+    /// Threads that `calls::pass_by` has let into NCCL with it; see `quiet`.
+    pub passing: AtomicUsize,
+    children: AtomicU64,
+    collectives: AtomicU64,
+    /// Its tallies of calls that are known by their op alone, from the first such call on.
+    pub by_op: [OnceRef<'static, AtomicU64>; Op::ALL.len()],
+    /// Sends to, and then receives from, each peer. One-sided calls count as sends.
+    transfers: OnceBox<Vec<[AtomicU64; 2]>>,
+    targets: [AtomicUsize; ENTRY_POINTS],
+}
+
+impl Comm {
+    pub fn new(rank: &'static Rank, device: c_int, id: u64, shape: Option<Shape>, home: usize) -> &'static Comm {
+        let comm = Box::leak(Box::new(Comm {
+            handle: AtomicUsize::new(0),
+            home,
+            copy: scope::extent(home),
+            rank,
+            device,
+            index: rank.add_comm(id),
+            id,
+            shape: OnceBox::new(),
+            passing: AtomicUsize::new(0),
+            children: AtomicU64::new(0),
+            collectives: AtomicU64::new(0),
+            by_op: Default::default(),
+            transfers: OnceBox::new(),
+            targets: [const { AtomicUsize::new(0) }; ENTRY_POINTS],
+        }));
+        rank.process.copies.meet(comm.copy.start);
+        shape.map(|shape| comm.learn(shape));
+        comm
+    }
+
+    /// The shape, if it is known without asking NCCL.
+    #[inline]
+    pub fn known_shape(&self) -> Option<Shape> {
+        self.shape.get().copied()
+    }
+
+    /// The shape. A split does not state it, and a communicator answers only once it is ready, so
+    /// NCCL is asked when the job first uses it.
+    #[inline]
+    pub fn shape(&self) -> Option<Shape> {
+        self.known_shape().or_else(|| Some(self.learn(nccl::shape(self.handle.load(Relaxed), self.home)?)))
+    }
+
+    #[cold]
+    fn learn(&self, shape: Shape) -> Shape {
+        self.rank.journal().set_comm_shape(self.index, shape.nranks, shape.rank);
+        *self.shape.get_or_init(|| Box::new(shape))
+    }
+
+    /// Whether the job has enqueued anything on it, which shows that it is past its set-up.
+    pub fn is_used(&self) -> bool {
+        self.collectives.load(Relaxed) != 0 || self.transfers.get().is_some()
+    }
+
+    pub fn collectives(&self) -> u64 {
+        self.collectives.load(Relaxed)
+    }
+
+    /// Counts a split, shrink or grow, as every member does.
+    pub fn next_child(&self) -> u64 {
+        self.children.fetch_add(1, Relaxed)
+    }
+
+    /// Numbers a call so that it has the same number on the ranks at its other ends.
+    #[inline(always)]
+    pub fn next_sequence(&self, call: &Call) -> u64 {
+        if call.op.is_collective() { self.next_collective() } else { self.next_transfer(call) }
+    }
+
+    #[inline(always)]
+    pub fn next_collective(&self) -> u64 {
+        self.collectives.fetch_add(1, Relaxed)
+    }
+
+    fn next_transfer(&self, call: &Call) -> u64 {
+        let peers = self.transfers.get_or_init(|| Box::new((0..call.nranks).map(|_| Default::default()).collect()));
+        let counts = call.peer.and_then(|peer| peers.get(peer as usize));
+        counts.map_or(0, |counts| counts[usize::from(call.op == Op::Recv)].fetch_add(1, Relaxed))
+    }
+
+    /// The thunk for an entry point, found once.
+    #[inline]
+    pub fn target(&self, entry_point: usize, find: impl FnOnce() -> Option<usize>) -> Option<usize> {
+        match self.targets[entry_point].load(Acquire) {
+            0 => find().inspect(|thunk| self.targets[entry_point].store(*thunk, Release)),
+            thunk => Some(thunk),
+        }
+    }
+}
+
+const SLOT_BITS: u32 = 12;
+const PROBES: usize = 64;
+
+/// Open addressing. An ended communicator stays as a tombstone until its slot is taken again.
+static TABLE: [AtomicPtr<Comm>; 1 << SLOT_BITS] = [const { AtomicPtr::new(std::ptr::null_mut()) }; 1 << SLOT_BITS];
+static LIVE: AtomicUsize = AtomicUsize::new(0);
+static ENDINGS: AtomicU64 = AtomicU64::new(0);
+
+#[inline]
+fn probe(handle: usize) -> impl Iterator<Item = (&'static AtomicPtr<Comm>, Option<&'static Comm>)> {
+    let first = slot_of(handle, SLOT_BITS);
+    (0..PROBES).map(move |step| {
+        let slot = &TABLE[(first + step) % TABLE.len()];
+        (slot, occupant(slot))
+    })
+}
+
+#[inline]
+fn occupant(slot: &AtomicPtr<Comm>) -> Option<&'static Comm> {
+    // SAFETY: a slot is null or points to a communicator, and those are never freed.
+    unsafe { slot.load(Acquire).as_ref() }
+}
+
+#[inline(always)]
+pub fn find(handle: usize) -> Option<&'static Comm> {
+    let first = slot_of(handle, SLOT_BITS);
+    let is_it = |comm: &&Comm| comm.handle.load(Relaxed) == handle;
+    let comm = occupant(&TABLE[first]).filter(|_| handle != 0)?;
+    if is_it(&comm) {
+        return Some(comm);
+    }
+    rarely();
+    probe(handle).map_while(|(_, comm)| comm).find(is_it)
+}
+
+/// Makes `handle` mean `comm`, and says whether there was room. Callers take turns.
+pub fn register(comm: &'static Comm, handle: usize) -> bool {
+    // An address that is still in the table belonged to a communicator whose end we did not see.
+    remove(handle);
+    let free = probe(handle).find(|(_, comm)| comm.is_none_or(|comm| comm.handle.load(Relaxed) == 0));
+    let Some((slot, _)) = free else { return false };
+    comm.handle.store(handle, Relaxed);
+    slot.store(std::ptr::from_ref(comm).cast_mut(), Release);
+    LIVE.fetch_add(1, Relaxed);
+    true
+}
+
+pub fn remove(handle: usize) -> Option<&'static Comm> {
+    let comm = find(handle).filter(|comm| comm.handle.swap(0, Relaxed) == handle)?;
+    LIVE.fetch_sub(1, Relaxed);
+    end_era();
+    comm.rank.end_comm(comm.index);
+    Some(comm)
+}
+
+/// Each live communicator, with its handle.
+pub fn alive() -> impl Iterator<Item = (&'static Comm, usize)> {
+    TABLE.iter().filter_map(occupant).map(|comm| (comm, comm.handle.load(Relaxed))).filter(|(_, handle)| *handle != 0)
+}
+
+pub fn any_made() -> bool {
+    LIVE.load(Relaxed) != 0 || ENDINGS.load(Relaxed) != 0
+}
+
+/// A number that stays the same while some communicator lives and none ends.
+pub fn era() -> Option<u64> {
+    (LIVE.load(Relaxed) != 0).then(|| ENDINGS.load(SeqCst))
+}
+
+/// NCCL may be unloaded after this.
+fn end_era() {
+    ENDINGS.fetch_add(1, SeqCst);
+    hooks::close_shortcuts();
+}
+
+/// In a forked child, the parent's communicators mean nothing.
+pub fn forget_all() {
+    TABLE
+        .iter()
+        .filter(|slot| !slot.load(Relaxed).is_null())
+        .for_each(|slot| slot.store(std::ptr::null_mut(), Relaxed));
+    LIVE.store(0, Relaxed);
+    end_era();
+}

@@ -1,0 +1,92 @@
+//! Which rank a process is (rule 6).
+
+use rangeshim_protocol::journal::Identity;
+use rangeshim_protocol::vars;
+
+use crate::base::log::warn_once;
+use crate::state::comm::Shape;
+
+/// A launcher's variables for the rank, the number of ranks, and the rank on this node.
+struct Source(&'static str, &'static [&'static str], &'static str);
+
+/// Inner launchers first: under `srun torchrun`, Slurm's variables number the agents.
+const SOURCES: [Source; 8] = [
+    Source(vars::RANK, &[], "LOCAL_RANK"),
+    Source("RANK", &["WORLD_SIZE"], "LOCAL_RANK"),
+    Source("OMPI_COMM_WORLD_RANK", &["OMPI_COMM_WORLD_SIZE"], "OMPI_COMM_WORLD_LOCAL_RANK"),
+    Source("MV2_COMM_WORLD_RANK", &["MV2_COMM_WORLD_SIZE"], "MV2_COMM_WORLD_LOCAL_RANK"),
+    Source("PMI_RANK", &["PMI_SIZE"], "MPI_LOCALRANKID"),
+    Source("PALS_RANKID", &[], "PALS_LOCAL_RANKID"),
+    Source("PMIX_RANK", &["SLURM_STEP_NUM_TASKS"], "SLURM_LOCALID"),
+    Source("SLURM_PROCID", &["SLURM_STEP_NUM_TASKS", "SLURM_NTASKS"], "SLURM_LOCALID"),
+];
+
+pub const COMMUNICATOR: &str = "communicator";
+pub const DEFAULT: &str = "default";
+
+/// The rank of the process that drives `device`, where `shape` is its newest communicator.
+pub fn identify(variable: impl Fn(&str) -> Option<String>, shape: Option<Shape>, device: u32) -> Identity {
+    let number = |name: &str| {
+        let text = variable(name)?;
+        if text.parse::<u32>().is_err() && name == vars::RANK {
+            warn_once!("{name}: `{text}` is not a rank; it is ignored");
+        }
+        text.parse::<u32>().ok()
+    };
+    let nranks = shape.map_or(1, |shape| shape.nranks);
+    for Source(name, sizes, local) in SOURCES {
+        let world_size = sizes.iter().find_map(|name| number(name));
+        if let Some(rank) = number(name).filter(|_| world_size.is_none_or(|size| size >= nranks)) {
+            let local_rank = number(local).or_else(|| number("SLURM_LOCALID").filter(|_| name != "RANK"));
+            return Identity { rank, local_rank: local_rank.unwrap_or(device), world_size, source: name.into() };
+        }
+    }
+    Identity { local_rank: number("LOCAL_RANK").unwrap_or(device), ..from_communicator(shape, device) }
+}
+
+/// The rank when the environment cannot tell, as for one of several GPUs in a process.
+pub fn from_communicator(shape: Option<Shape>, device: u32) -> Identity {
+    let (rank, source) = match shape {
+        Some(shape) if shape.nranks > 1 => (shape.rank, COMMUNICATOR),
+        _ => (0, DEFAULT),
+    };
+    Identity { rank, local_rank: device, world_size: None, source: source.into() }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Rank, local rank and source for member 3 of `nranks`, on GPU 7.
+    fn identity(environment: &str, nranks: i32) -> (u32, u32, String) {
+        let variable = |name: &str| {
+            environment.split(' ').find_map(|pair| Some(pair.strip_prefix(name)?.strip_prefix('=')?.to_owned()))
+        };
+        let found = identify(variable, Shape::new(nranks, 3.min(nranks - 1)), 7);
+        (found.rank, found.local_rank, found.source)
+    }
+
+    #[test]
+    fn sources_are_tried_in_order() {
+        let slurm = "SLURM_PROCID=4 SLURM_NTASKS=8 SLURM_LOCALID=0";
+        let mpi = format!("{slurm} OMPI_COMM_WORLD_RANK=5 OMPI_COMM_WORLD_LOCAL_RANK=1");
+        let torch = format!("{mpi} RANK=6 WORLD_SIZE=8 LOCAL_RANK=2");
+        assert_eq!(identity("", 8), (3, 7, "communicator".into()));
+        assert_eq!(identity(slurm, 8), (4, 0, "SLURM_PROCID".into()));
+        assert_eq!(identity(&mpi, 8), (5, 1, "OMPI_COMM_WORLD_RANK".into()));
+        assert_eq!(identity(&torch, 8), (6, 2, "RANK".into()));
+        assert_eq!(identity(&format!("{torch} RANGESHIM_RANK=9"), 8), (9, 2, "RANGESHIM_RANK".into()));
+    }
+
+    #[test]
+    fn a_source_that_is_too_small_or_no_number_is_skipped() {
+        assert_eq!(identity("SLURM_PROCID=0 SLURM_NTASKS=2 SLURM_LOCALID=0", 8), (3, 7, "communicator".into()));
+        assert_eq!(identity("RANK=0 WORLD_SIZE=1 PMI_RANK=2 PMI_SIZE=8", 8).2, "PMI_RANK");
+        assert_eq!(identity("RANK=-1 LOCAL_RANK=1", 8), (3, 1, "communicator".into()));
+    }
+
+    #[test]
+    fn a_communicator_of_one_tells_nothing() {
+        assert_eq!(identity("", 1), (0, 7, "default".into()));
+    }
+}

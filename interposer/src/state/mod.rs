@@ -1,0 +1,9 @@
+//! What the library knows of the job: the process, its ranks, their communicators and their progress through
+//! the policy. Nothing here waits for the GPU or starts a profiler.
+
+pub mod comm;
+pub mod identity;
+pub mod nccl_copies;
+pub mod process;
+pub mod rank;
+pub mod schedule;

@@ -1,0 +1,257 @@
+//! One rank: who it is, what it was asked for, and where it records.
+
+use std::ffi::c_int;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU32};
+
+use parking_lot::Mutex;
+use rangeshim_protocol::journal::{Identity, Journal, RangeState};
+use rangeshim_protocol::{Policy, Ranks, silence, vars};
+
+use crate::backends::counters::Collector;
+use crate::backends::timing::Stopwatch;
+use crate::base::log;
+use crate::cuda::driver::Driver;
+use crate::files::claim::Claim;
+use crate::files::store::Store;
+use crate::ranges::Bracket;
+use crate::state::comm::Shape;
+use crate::state::identity;
+use crate::state::process::Process;
+use crate::state::schedule::Plan;
+use crate::sync::gate::Streams;
+
+pub struct Rank {
+    pub process: &'static Process,
+    /// Its place among the process's ranks.
+    pub slot: usize,
+    pub device: c_int,
+    pub store: Store,
+    /// An immutable policy with this rank's progress in it. A replaced one is never freed.
+    plan: AtomicPtr<Plan>,
+    chosen: AtomicBool,
+    comms_made: AtomicU32,
+    comms_alive: AtomicU32,
+    pub bracket: Bracket,
+    pub streams: Streams,
+    pub collector: Collector,
+    pub stopwatch: Stopwatch,
+    /// It has waited for a chosen sibling in vain.
+    pub out_of_step: AtomicBool,
+    state: Mutex<State>,
+}
+
+#[derive(Default)]
+struct State {
+    identity: Identity,
+    /// Whether a communicator with several ranks has confirmed the identity.
+    settled: bool,
+    memberships: Vec<(u64, Shape)>,
+    claim: Option<Claim>,
+    warnings: Vec<String>,
+}
+
+impl Rank {
+    pub fn new(
+        process: &'static Process,
+        slot: usize,
+        device: c_int,
+        policy: &'static Policy,
+    ) -> Option<&'static Rank> {
+        let store = Store::open(process.directory.as_deref(), slot)?;
+        let rank = Box::leak(Box::new(Rank {
+            process,
+            slot,
+            device,
+            plan: AtomicPtr::new(Box::into_raw(Box::new(Plan::new(policy, Vec::new(), store.shared)))),
+            store,
+            chosen: AtomicBool::new(false),
+            comms_made: AtomicU32::new(0),
+            comms_alive: AtomicU32::new(0),
+            bracket: Bracket::default(),
+            streams: Streams::default(),
+            collector: Collector::default(),
+            stopwatch: Stopwatch::default(),
+            out_of_step: AtomicBool::new(false),
+            state: Mutex::default(),
+        }));
+        rank.journal().set_selection(&policy.select);
+        rank.journal().set_request(policy.serial, false);
+        rank.journal().set_gpu(Driver::get().and_then(|driver| driver.uuid(device)).unwrap_or(0));
+        Some(rank)
+    }
+
+    #[inline]
+    pub fn journal(&self) -> &'static Journal {
+        self.store.journal
+    }
+
+    #[inline]
+    pub fn plan(&self) -> &'static Plan {
+        // SAFETY: the pointer always leads to a plan, and plans are never freed.
+        unsafe { &*self.plan.load(Acquire) }
+    }
+
+    #[inline]
+    pub fn is_chosen(&self) -> bool {
+        self.chosen.load(Relaxed)
+    }
+
+    pub fn identity(&self) -> Identity {
+        self.state.lock().identity.clone()
+    }
+
+    pub fn follow(&self, policy: &'static Policy, starts: Vec<(u32, u64)>) {
+        let mut state = self.state.lock();
+        state.warnings.clear();
+        self.bracket.renew_patience();
+        self.out_of_step.store(false, Relaxed);
+        let chosen = policy.ranks.contains(state.identity.rank, state.identity.local_rank);
+        // Neither plan may make a range on a rank that only the other has chosen.
+        self.chosen.fetch_and(chosen, Relaxed);
+        // After a disarm, the journal goes on showing how the last selection fared.
+        if !policy.select.is_empty() {
+            self.journal().set_selection(&policy.select);
+            self.journal().set_identity(&state.identity, chosen);
+            self.journal().set_request(policy.serial, !starts.is_empty());
+        }
+        self.plan.store(Box::into_raw(Box::new(Plan::new(policy, starts, self.store.shared))), Release);
+        self.chosen.store(chosen, Relaxed);
+    }
+
+    /// Takes part in a new communicator, which may tell who this rank is.
+    pub fn join(&self, id: u64, shape: Option<Shape>, identity: Identity) {
+        let mut state = self.state.lock();
+        let membership = shape.map(|shape| (id, shape)).filter(|new| state.memberships.last() != Some(new));
+        state.memberships.extend(membership);
+        if !state.settled {
+            state.settled = shape.is_some_and(|shape| shape.nranks > 1);
+            let (guess, rank) = (state.identity.rank, identity.rank);
+            self.assume(&mut state, identity);
+            drop(state);
+            if guess != rank && self.journal().has_ranges() {
+                self.warn(format!(
+                    "rank {rank} made a range as rank {guess}, before a communicator told it its rank; set {} in each process, or use skip=",
+                    vars::RANK
+                ));
+            }
+        }
+    }
+
+    /// This rank's place in the communicator `id`.
+    pub fn shape_in(&self, id: u64) -> Option<Shape> {
+        self.state.lock().memberships.iter().find(|(known, _)| *known == id).map(|(_, shape)| *shape)
+    }
+
+    pub fn shares_a_comm_with(&self, other: &Rank) -> bool {
+        let ids: Vec<_> = self.state.lock().memberships.iter().map(|(id, _)| *id).collect();
+        ids.into_iter().any(|id| other.shape_in(id).is_some())
+    }
+
+    /// Another GPU of this process is in the same communicator, so the process's rank is not ours.
+    pub fn share_process(&self, shape: Shape) {
+        let mut state = self.state.lock();
+        let own = identity::from_communicator(Some(shape), self.device as u32);
+        let kept = state.identity.source == identity::COMMUNICATOR;
+        let identity = Identity { rank: if kept { state.identity.rank } else { own.rank }, ..own };
+        self.assume(&mut state, identity);
+    }
+
+    fn assume(&self, state: &mut State, identity: Identity) {
+        if state.identity == identity {
+            return;
+        }
+        let chosen = self.plan().policy.ranks.contains(identity.rank, identity.local_rank);
+        log::info(format_args!(
+            "rank {} by {}, {}chosen",
+            identity.rank,
+            identity.source,
+            if chosen { "" } else { "not " }
+        ));
+        self.chosen.store(chosen, Relaxed);
+        self.journal().set_identity(&identity, chosen);
+        self.store.publish();
+        state.claim = None;
+        state.identity = identity;
+    }
+
+    /// Numbers a new communicator.
+    pub fn add_comm(&self, id: u64) -> u32 {
+        let index = self.comms_made.fetch_add(1, Relaxed);
+        self.comms_alive.fetch_add(1, Relaxed);
+        self.journal().add_comm(index, id);
+        index
+    }
+
+    pub fn end_comm(&self, index: u32) {
+        self.comms_alive.fetch_sub(1, Relaxed);
+        self.journal().end_comm(index);
+    }
+
+    pub fn has_comms(&self) -> bool {
+        self.comms_alive.load(Relaxed) != 0
+    }
+
+    /// Makes sure that no other process acts as this rank. If one does, this one is chosen no more.
+    pub fn claim(&self) -> bool {
+        let mut state = self.state.lock();
+        let (Some(directory), None) = (&self.process.directory, &state.claim) else { return true };
+        let by_node = matches!(self.plan().policy.ranks, Ranks::Local(_));
+        match Claim::take(directory, &state.identity, by_node) {
+            Ok(claim) => {
+                state.claim = Some(claim);
+                true
+            }
+            Err(refusal) => {
+                self.chosen.store(false, Relaxed);
+                self.journal().set_identity(&state.identity, false);
+                drop(state);
+                self.warn(refusal);
+                false
+            }
+        }
+    }
+
+    /// Warns on standard error and in the journal, unless this was said before.
+    pub fn warn(&self, message: String) {
+        const MOST: usize = 16;
+        let mut state = self.state.lock();
+        if state.warnings.len() < MOST && !state.warnings.contains(&message) {
+            state.warnings.push(message.clone());
+            drop(state);
+            self.journal().note(&message);
+            log::warn(format_args!("{message}"));
+        }
+    }
+
+    /// Rule 9. It is also said at the last communicator, as not every process leaves through `exit`.
+    pub fn explain_silence(&self) {
+        let policy = self.plan().policy;
+        if policy.select.is_empty() {
+            return;
+        }
+        let snapshot = self.journal().snapshot();
+        if self.is_chosen() {
+            silence::explain(&snapshot).into_iter().for_each(|reason| self.warn(reason));
+        } else if let (Ranks::Global(runs), 0) = (&policy.ranks, snapshot.identity.rank) {
+            let largest = snapshot.comms.iter().map(|comm| comm.nranks).max();
+            let world_size = snapshot.identity.world_size.or(largest).unwrap_or(1);
+            if runs.iter().all(|run| *run.start() >= world_size) {
+                self.warn(format!(
+                    "no range was made: the chosen ranks are {}, and the job has {world_size}",
+                    policy.ranks
+                ));
+            }
+        }
+    }
+
+    /// At `exit`. An open range is left open: stopping waits for the GPU, and peers may be gone.
+    pub fn finish(&self) {
+        let snapshot = self.journal().snapshot();
+        for range in snapshot.ranges.iter().filter(|range| range.state == RangeState::Open) {
+            self.warn(format!("the job ended inside the range `{}`", range.label(snapshot.identity.rank)));
+        }
+        self.explain_silence();
+        self.store.finish();
+    }
+}

@@ -1,0 +1,300 @@
+//! Which matches get a range. It depends on nothing but the order of calls, so that every replay
+//! pass, and every member of a communicator, picks the same collective.
+
+use std::hash::{DefaultHasher, Hash, Hasher};
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64};
+
+use rangeshim_protocol::speed::rarely;
+use rangeshim_protocol::{Call, Op, Policy, Selector, Target};
+
+use crate::backends::markers;
+
+/// A policy, and one rank's progress through it.
+pub struct Plan {
+    pub policy: &'static Policy,
+    pub cursors: Vec<Cursor>,
+    /// Whether its markers wait for the GPU.
+    pub synchronises: bool,
+    /// Whether each launch inside a range gets a label of its own.
+    pub labels_launches: bool,
+    /// Whether each range is a pass of counters.
+    pub collects: bool,
+    /// A bit for each op that `wants` may say yes to.
+    ops: u32,
+    /// The same for `details`.
+    detailed_ops: u32,
+    /// The least and the greatest size that `wants` may say yes to.
+    sizes: (u64, u64),
+    /// Whether calls that no selector matches matter too.
+    follows_all: bool,
+    /// By a communicator's index, the sequence number from which its collectives count; see `live`.
+    starts: Vec<(u32, u64)>,
+    /// Whether one of those has been reached. From then on, everything else counts too.
+    begun: AtomicBool,
+    /// Sums of the fingerprints and of the sizes of all calls, and of those before the latest launch's.
+    calls: [AtomicU64; 2],
+    calls_before_launch: [AtomicU64; 2],
+}
+
+/// `Plan::detailed_ops` of the newest plan.
+static DETAILED_OPS: AtomicU32 = AtomicU32::new(0);
+
+/// A guess at `Plan::details`, before the call's rank is known.
+#[inline(always)]
+pub fn likely_details(op: Op) -> bool {
+    DETAILED_OPS.load(Relaxed) & (1 << op as u32) != 0
+}
+
+pub fn fingerprint(value: impl Hash) -> u64 {
+    let mut hasher = DefaultHasher::new();
+    value.hash(&mut hasher);
+    hasher.finish()
+}
+
+impl Plan {
+    pub fn new(policy: &'static Policy, starts: Vec<(u32, u64)>, keeps_journal: bool) -> Plan {
+        let (selectors, collects) = (policy.select.selectors(), !policy.metrics.is_empty() && !policy.time);
+        let cursors =
+            selectors.iter().enumerate().map(|(index, selector)| Cursor::new(index, selector, collects)).collect();
+        let (synchronises, begun) = (markers::synchronise(policy), starts.is_empty().into());
+        let follows_all = (collects || policy.time) && !policy.select.is_empty()
+            || selectors.iter().any(|selector| selector.target != Target::Calls);
+        let (ops, sizes) = match follows_all || !starts.is_empty() {
+            true => (u32::MAX, (0, u64::MAX)),
+            false => selectors.iter().fold((0, (u64::MAX, 0)), |(ops, (least, greatest)), selector| {
+                let (low, high) = selector.sizes();
+                (ops | selector.ops(), (low.min(least), high.max(greatest)))
+            }),
+        };
+        let detailed_ops = if keeps_journal { u32::MAX } else { ops };
+        DETAILED_OPS.store(detailed_ops, Relaxed);
+        Plan {
+            policy,
+            ops,
+            detailed_ops,
+            sizes,
+            follows_all,
+            cursors,
+            synchronises,
+            labels_launches: policy.marker.uses_nvtx() && !collects && markers::under_nsys(),
+            collects,
+            starts,
+            begun,
+            calls: Default::default(),
+            calls_before_launch: Default::default(),
+        }
+    }
+
+    /// Whether anything needs to know more of such a call than its op.
+    #[inline(always)]
+    pub fn details(&self, op: Op) -> bool {
+        self.detailed_ops & (1 << op as u32) != 0
+    }
+
+    /// Whether a call can change anything here.
+    #[inline(always)]
+    pub fn wants(&self, call: &Call) -> bool {
+        let (least, greatest) = self.sizes;
+        self.ops & (1 << call.op as u32) != 0 && call.size.is_none_or(|size| least <= size && size <= greatest) && {
+            rarely();
+            self.follows_all || !self.has_begun() || self.cursors.iter().any(|cursor| cursor.selector.matches(call))
+        }
+    }
+
+    /// Sees every call that it wants, and says whether selectors may count it.
+    #[inline]
+    pub fn sees(&self, call: &Call, sequence: u64, first_of_launch: bool) -> bool {
+        if self.collects {
+            for (at, part) in [fingerprint(call), call.size.unwrap_or(0)].into_iter().enumerate() {
+                let before = self.calls[at].fetch_add(part, Relaxed);
+                first_of_launch.then(|| self.calls_before_launch[at].store(before, Relaxed));
+            }
+        }
+        let start = self.starts.iter().find(|(comm, _)| *comm == call.comm && call.op.is_collective());
+        match start.map(|(_, start)| sequence >= *start) {
+            Some(false) => return false,
+            Some(true) => self.begin(),
+            None => {}
+        }
+        true
+    }
+
+    pub fn begin(&self) {
+        self.begun.store(true, Relaxed);
+    }
+
+    #[inline]
+    pub fn has_begun(&self) -> bool {
+        self.begun.load(Relaxed)
+    }
+
+    /// The fingerprint and the size of the calls so far, less those of `this_launch` if so asked.
+    pub fn calls_before(&self, this_launch: bool) -> [u64; 2] {
+        if this_launch { &self.calls_before_launch } else { &self.calls }.each_ref().map(|sum| sum.load(Relaxed))
+    }
+
+    pub fn finish(&self) {
+        self.cursors.iter().for_each(Cursor::finish);
+    }
+
+    pub fn is_finished(&self) -> bool {
+        self.cursors.iter().all(|cursor| cursor.finished.load(Relaxed))
+    }
+}
+
+const NEVER: u64 = u64::MAX;
+
+/// Progress through one selector. `start`, `advance` and `retry` need the rank's lock.
+pub struct Cursor {
+    /// The selector's place in the policy.
+    pub index: usize,
+    pub selector: &'static Selector,
+    matches: AtomicU64,
+    /// The next occurrence that starts or ends a range.
+    due: AtomicU64,
+    /// Ranges still to make.
+    left: AtomicU64,
+    finished: AtomicBool,
+    /// The occurrences at which a range has yet to open, and to close. Sibling threads wait there.
+    opens: AtomicU64,
+    closes: AtomicU64,
+}
+
+impl Cursor {
+    /// For counters, `count=` counts readings, and the ranges go on until those are complete.
+    fn new(index: usize, selector: &'static Selector, collects: bool) -> Cursor {
+        let left = selector.count.filter(|_| !collects).unwrap_or(NEVER).into();
+        Cursor {
+            index,
+            selector,
+            matches: 0.into(),
+            due: selector.skip.into(),
+            left,
+            finished: false.into(),
+            opens: selector.skip.into(),
+            closes: NEVER.into(),
+        }
+    }
+
+    /// Counts a match, and returns its occurrence if that starts or ends a range.
+    #[inline]
+    pub fn count(&self) -> Option<u64> {
+        let occurrence = self.matches.fetch_add(1, Relaxed);
+        (occurrence >= self.due.load(Relaxed)).then_some(occurrence)
+    }
+
+    /// Counts a match that needs no range, and says whether it is one of those asked for.
+    pub fn count_and_pick(&self) -> bool {
+        let Selector { skip, every, count, .. } = *self.selector;
+        let past = self.matches.fetch_add(1, Relaxed).checked_sub(skip).filter(|_| !self.finished.load(Relaxed));
+        past.is_some_and(|past| past % every == 0 && count.is_none_or(|count| past / every < count))
+    }
+
+    /// Starts a range at `occurrence` if one is still due there, and returns the one that ends it.
+    pub fn start(&self, occurrence: u64) -> Option<u64> {
+        if occurrence < self.due.load(Relaxed) {
+            return None;
+        }
+        let last = occurrence.saturating_add(self.selector.span - 1);
+        self.left.fetch_sub(1, Relaxed);
+        self.due.store(last, Relaxed);
+        Some(last)
+    }
+
+    /// Moves on to the next start that lies ahead: after a range's last match, or after a start that
+    /// fell inside another range. Starts stay a multiple of `every` apart.
+    pub fn advance(&self) {
+        let Selector { skip, every, .. } = *self.selector;
+        let steps = self.matches.load(Relaxed).saturating_sub(skip).div_ceil(every);
+        let next = steps.saturating_mul(every).saturating_add(skip);
+        self.due.store(if self.left.load(Relaxed) == 0 || self.finished.load(Relaxed) { NEVER } else { next }, Relaxed);
+    }
+
+    /// Starts no more ranges.
+    pub fn finish(&self) {
+        self.finished.store(true, Relaxed);
+        self.due.store(NEVER, Relaxed);
+        self.release_siblings();
+    }
+
+    /// Takes back a start whose range could not open, so that a later match gets it.
+    pub fn retry(&self) {
+        self.left.fetch_add(1, Relaxed);
+        self.advance();
+    }
+
+    /// A range has opened, and will close after the occurrence `last` if that is known.
+    pub fn hold_siblings_after(&self, last: Option<u64>) {
+        self.closes.store(last.unwrap_or(NEVER), SeqCst);
+        self.opens.store(NEVER, SeqCst);
+    }
+
+    /// Siblings may go on, up to the next start.
+    pub fn release_siblings(&self) {
+        self.opens.store(self.due.load(Relaxed), SeqCst);
+        self.closes.store(NEVER, SeqCst);
+    }
+
+    /// Whether this rank has yet to open a range at a match that `sibling` has reached.
+    #[inline]
+    pub fn opens_before(&self, sibling: &Cursor) -> bool {
+        self.opens.load(SeqCst) < sibling.matches.load(Relaxed)
+    }
+
+    #[inline]
+    pub fn closes_before(&self, sibling: &Cursor) -> bool {
+        self.closes.load(SeqCst) < sibling.matches.load(Relaxed)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    /// First and last occurrence of each range over `matches` matches, where `refused` cannot open.
+    fn ranges(select: &str, matches: u64, refused: &[u64]) -> Vec<(u64, u64)> {
+        let plan = Plan::new(
+            Box::leak(Box::new(Policy { select: select.parse().unwrap(), ..Policy::default() })),
+            Vec::new(),
+            false,
+        );
+        let (cursor, mut open, mut made) = (&plan.cursors[0], None, Vec::new());
+        for occurrence in (0..matches).filter_map(|_| cursor.count()) {
+            let (first, last) = *open.get_or_insert_with(|| (occurrence, cursor.start(occurrence).unwrap()));
+            if refused.contains(&first) {
+                cursor.retry();
+                open = None;
+            } else if occurrence == last {
+                cursor.advance();
+                made.extend(open.take());
+            }
+        }
+        made
+    }
+
+    #[test]
+    fn skip_count_every_and_span() {
+        assert_eq!(ranges("skip=10,count=3,every=100", 999, &[]), [(10, 10), (110, 110), (210, 210)]);
+        assert_eq!(ranges("count=all", 3, &[]), [(0, 0), (1, 1), (2, 2)]);
+        assert_eq!(ranges("span=4,count=2", 99, &[]), [(0, 3), (4, 7)]);
+        assert_eq!(ranges("span=4,count=2,every=3", 99, &[]), [(0, 3), (6, 9)]);
+        assert_eq!(ranges("skip=18446744073709551615,span=9", 99, &[]), []);
+    }
+
+    #[test]
+    fn a_refused_start_goes_to_the_next_in_step() {
+        assert_eq!(ranges("skip=1,count=2,every=5,span=2", 99, &[1]), [(6, 7), (11, 12)]);
+    }
+
+    proptest! {
+        #[test]
+        fn ranges_never_overlap_and_keep_their_step(skip in 0u64..9, count in 1u64..9, every in 1u64..9, span in 1u64..9) {
+            let stride = span.div_ceil(every) * every;
+            let expected: Vec<_> = (0..count).map(|n| (skip + n * stride, skip + n * stride + span - 1)).collect();
+            prop_assert_eq!(ranges(&format!("skip={skip},count={count},every={every},span={span}"), 500, &[]), expected);
+        }
+    }
+}

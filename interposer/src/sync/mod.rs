@@ -1,0 +1,6 @@
+//! Finds the moments at which a profiler can start or stop without a deadlock or a broken capture.
+
+pub mod capture;
+pub mod gate;
+pub mod nonblocking;
+pub mod siblings;

@@ -1,0 +1,54 @@
+//! Keeps the threads of one process, a GPU each, in step around a range (rule 8).
+//!
+//! If a sibling launches its half of the chosen collective first, that kernel waits for the chosen
+//! rank, whose start waits for that kernel. If it goes on to the next collective, the stop hangs in
+//! the same way. Every rank counts matches, so a sibling knows when it has got that far, and waits.
+//! Other processes are never held back.
+
+use std::sync::atomic::Ordering::Relaxed;
+
+use crate::base::thread::Batch;
+use crate::base::{guard, log};
+use crate::state::rank::Rank;
+use crate::state::schedule::Cursor;
+use crate::sync::gate;
+
+/// Before a launch: until the chosen ranks have opened the ranges that start with it.
+#[inline]
+pub fn hold_before(batch: Batch) {
+    hold(batch, Cursor::opens_before);
+}
+
+/// After a launch: until they have closed those that end with it.
+#[inline]
+pub fn hold_after(batch: Batch) {
+    hold(batch, Cursor::closes_before);
+}
+
+#[inline]
+fn hold(batch: Batch, is_due: fn(&Cursor, &Cursor) -> bool) {
+    if gate::guarding() {
+        for rank in batch.ranks().filter(|rank| rank.process.rank(1).is_some() && !rank.out_of_step.load(Relaxed)) {
+            let leaders = || rank.process.ranks().filter(|leader| leader.is_chosen() && !batch.contains(leader));
+            let lags = |leader: &&Rank| {
+                leader.plan().cursors.iter().zip(&rank.plan().cursors).any(|(theirs, ours)| is_due(theirs, ours))
+            };
+            if leaders().any(|leader| lags(&leader)) {
+                guard::contain(|| wait(rank, || !leaders().filter(lags).any(|leader| leader.shares_a_comm_with(rank))));
+            }
+        }
+    }
+}
+
+/// The chosen rank may itself wait in vain once, and starting the profiler takes time too.
+#[cold]
+fn wait(rank: &Rank, released: impl Fn() -> bool) {
+    let patience = rank.process.patience * 2 + std::time::Duration::from_secs(2);
+    if gate::poll(patience, || released().then_some(())).is_none() {
+        rank.out_of_step.store(true, Relaxed);
+        log::info(format_args!(
+            "rank {} does not match in step with the chosen rank, and waits for it no more",
+            rank.identity().rank
+        ));
+    }
+}
