@@ -11,7 +11,7 @@ use crate::sync::gate;
 /// in its next `dlopen`. So forks and walks wait for each other, though not for long.
 static WALKS: AtomicUsize = AtomicUsize::new(0);
 static FORKS: AtomicUsize = AtomicUsize::new(0);
-const PATIENCE: Duration = Duration::from_secs(1);
+const TIMEOUT: Duration = Duration::from_secs(1);
 
 /// Must come before anything that takes a lock. Threads that get here together each install the
 /// handlers, which does no harm; waiting for the first could hang a child.
@@ -27,14 +27,14 @@ pub fn expect() {
 /// Runs `walk`, which holds the loader's lock, while no thread forks.
 pub fn hold_off<T>(walk: impl FnOnce() -> T) {
     expect();
-    gate::enter_unless(&WALKS, PATIENCE, || FORKS.load(SeqCst) != 0);
+    gate::enter_unless(&WALKS, TIMEOUT, || FORKS.load(SeqCst) != 0);
     walk();
     WALKS.fetch_sub(1, SeqCst);
 }
 
 extern "C" fn before() {
     FORKS.fetch_add(1, SeqCst);
-    gate::poll(PATIENCE, || (WALKS.load(SeqCst) == 0).then_some(()));
+    gate::poll(TIMEOUT, || (WALKS.load(SeqCst) == 0).then_some(()));
 }
 
 extern "C" fn in_parent() {

@@ -16,7 +16,7 @@ pub struct Thread {
     /// Inside a poll of our own; see `nonblocking`.
     pub polling: Flag,
     /// Counted among the threads that are launching; see `quiet`.
-    pub past_gate: Flag,
+    pub inside_gate: Flag,
     /// The ranks of the NCCL call that is launching, and whether it has yet to launch a kernel.
     pub launching: Cell<Batch>,
     pub before_first_launch: Cell<bool>,
@@ -169,7 +169,7 @@ impl Flag {
 
     /// The same, for a flag that is known not to be set.
     #[inline(always)]
-    pub fn raised<T>(&self, work: impl FnOnce() -> T) -> T {
+    pub fn during_unset<T>(&self, work: impl FnOnce() -> T) -> T {
         let _restore = Restore(&self.0, false);
         self.0.set(true);
         work()

@@ -18,7 +18,7 @@ const LOOKS: u32 = 4000;
 
 pub fn start(process: &'static Process) {
     let needed =
-        process.source.is_some() || process.ranks().any(|rank| rank.store.is_copied() || rank.plan().policy.time);
+        process.policy_file.is_some() || process.ranks().any(|rank| rank.store.is_copied() || rank.plan().policy.time);
     if !needed || process.has_thread.swap(true, Relaxed) {
         return;
     }
@@ -35,7 +35,7 @@ pub fn start(process: &'static Process) {
 }
 
 fn run(process: &'static Process) {
-    let (mut watcher, mut copied) = (process.source.as_ref().map(Watcher::new), Instant::now());
+    let (mut watcher, mut copied) = (process.policy_file.as_ref().map(Watcher::new), Instant::now());
     let mut looked = copied;
     while !guard::faulted() {
         std::thread::sleep(TICK);

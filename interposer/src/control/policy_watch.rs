@@ -24,7 +24,7 @@ const WINDOW: usize = 4;
 const MEMORY: usize = 240;
 
 /// Where a process has its policy from.
-pub struct Source {
+pub struct PolicyFile {
     pub file: PathBuf,
     pub directory: PathBuf,
     /// What the file held at the start.
@@ -33,7 +33,7 @@ pub struct Source {
 }
 
 pub struct Watcher<'a> {
-    source: &'a Source,
+    policy_file: &'a PolicyFile,
     last: Result<Policy, String>,
     /// By a rank's slot and a communicator's index, its count of collectives at each look.
     paces: HashMap<(usize, u32), VecDeque<u64>>,
@@ -41,8 +41,8 @@ pub struct Watcher<'a> {
 }
 
 impl Watcher<'_> {
-    pub fn new(source: &Source) -> Watcher<'_> {
-        Watcher { source, last: source.first.clone(), paces: HashMap::new(), looks_since_change: 0 }
+    pub fn new(policy_file: &PolicyFile) -> Watcher<'_> {
+        Watcher { policy_file, last: policy_file.first.clone(), paces: HashMap::new(), looks_since_change: 0 }
     }
 
     pub fn look(&mut self, process: &'static Process) {
@@ -55,14 +55,14 @@ impl Watcher<'_> {
         }
         self.begin_if_overdue(process);
         // Opening the folder makes a network file system look at it afresh.
-        _ = self.source.file.parent().map(fs::read_dir);
-        let now = policy_file::read(&self.source.file).map_err(|error| error.to_string());
+        _ = self.policy_file.file.parent().map(fs::read_dir);
+        let now = policy_file::read(&self.policy_file.file).map_err(|error| error.to_string());
         if std::mem::replace(&mut self.last, now.clone()) == now {
             return;
         }
         self.looks_since_change = 0;
         match now {
-            Ok(policy) => self.adopt(process, policy.overridden(self.source.variables.clone())),
+            Ok(policy) => self.adopt(process, policy.overridden(self.policy_file.variables.clone())),
             Err(error) => log::warn(format_args!("{error}. The policy stays as it was")),
         }
     }
@@ -103,8 +103,8 @@ impl Watcher<'_> {
     fn agree(&self, serial: u64, comm: &Comm) -> u64 {
         let counts: Vec<_> = self.paces.get(&(comm.rank.slot, comm.index)).into_iter().flatten().copied().collect();
         let ahead = comm.collectives() + lead(&counts);
-        let file = self.source.directory.join(STARTS).join(format!("{serial:x}-{:x}", comm.id));
-        first_word(&file, ahead).unwrap_or(ahead)
+        let file = self.policy_file.directory.join(STARTS).join(format!("{serial:x}-{:x}", comm.id));
+        publish_first(&file, ahead).unwrap_or(ahead)
     }
 }
 
@@ -119,7 +119,7 @@ fn lead(counts: &[u64]) -> u64 {
 }
 
 /// The number in `file`, which is `ours` if nobody has been there first. Linking is atomic on NFS too.
-fn first_word(file: &Path, ours: u64) -> Option<u64> {
+fn publish_first(file: &Path, ours: u64) -> Option<u64> {
     let read = || fs::read_to_string(file).ok()?.parse().ok();
     read().or_else(|| {
         let origin = store::origin();

@@ -6,7 +6,7 @@ use once_cell::race::OnceBox;
 
 use crate::cuda::kernel_kinds::{self, Kind};
 use crate::loader;
-use crate::ranges::Place;
+use crate::ranges::DeviceStream;
 
 /// A `CUstream`.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -40,7 +40,7 @@ impl Context {
 impl Stream {
     const PER_THREAD: Stream = Stream(2);
 
-    /// Names the stream that null means in a `_ptsz` function.
+    /// KernelNames the stream that null means in a `_ptsz` function.
     pub fn resolve(self, per_thread: bool) -> Stream {
         if per_thread && self.0 == 0 { Stream::PER_THREAD } else { self }
     }
@@ -167,7 +167,7 @@ impl Driver {
 
     /// The context in which work for a device and stream runs. NCCL switches device by itself,
     /// so the caller's context may be another GPU's, or none.
-    pub fn context_at(&self, Place { stream, device }: Place) -> Option<Context> {
+    pub fn context_at(&self, DeviceStream { stream, device }: DeviceStream) -> Option<Context> {
         if !stream.is_default() || self.current_device() == Some(device) {
             return self.context_of(stream);
         }
@@ -202,7 +202,7 @@ impl Driver {
     }
 
     /// Whether all work there has ended, or failed. No capture may be under way.
-    pub fn is_idle(&self, place: Place) -> bool {
+    pub fn is_idle(&self, place: DeviceStream) -> bool {
         let ended = || self.stream_query(place.stream) != Err(NOT_READY);
         self.context_at(place).is_none_or(|context| self.within(context, ended))
     }

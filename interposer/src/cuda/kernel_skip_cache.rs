@@ -17,15 +17,15 @@ static SALT: AtomicUsize = AtomicUsize::new(STEP);
 static KEPT: AtomicUsize = AtomicUsize::new(0);
 
 /// Taken before the policy is consulted, so that the answer of a replaced one counts for nothing.
-pub struct Verdict {
+pub struct Entry {
     set: &'static [AtomicUsize; WAYS],
     entry: usize,
 }
 
-impl Verdict {
+impl Entry {
     #[inline(always)]
-    pub fn on(function: Function) -> Verdict {
-        Verdict { set: &SETS[slot_of(function.0, SET_BITS)], entry: function.0.wrapping_add(SALT.load(Acquire)) }
+    pub fn on(function: Function) -> Entry {
+        Entry { set: &SETS[slot_of(function.0, SET_BITS)], entry: function.0.wrapping_add(SALT.load(Acquire)) }
     }
 
     #[inline(always)]
@@ -43,12 +43,12 @@ impl Verdict {
 
 #[inline(always)]
 pub fn contains(function: Function) -> bool {
-    Verdict::on(function).ways().next().is_some()
+    Entry::on(function).ways().next().is_some()
 }
 
 /// The driver has handed out this handle, which may have been another kernel's before an unload.
 pub fn forget(function: Function) {
-    Verdict::on(function).ways().for_each(|way| way.store(0, Relaxed));
+    Entry::on(function).ways().for_each(|way| way.store(0, Relaxed));
 }
 
 /// After a new policy is in place, or kernels have been unloaded.

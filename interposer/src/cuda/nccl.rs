@@ -14,24 +14,24 @@ pub fn accepted(result: c_int) -> bool {
     matches!(result, SUCCESS | IN_PROGRESS)
 }
 
-/// The size of a communicator that the job is passing to the NCCL at `home`, and this rank in it.
-pub fn shape(handle: usize, home: usize) -> Option<Shape> {
-    Shape::new(query(c"ncclCommCount", handle, home)?, query(c"ncclCommUserRank", handle, home)?)
+/// The size of a communicator that the job is inside_gate to the NCCL at `nccl_address`, and this rank in it.
+pub fn shape(handle: usize, nccl_address: usize) -> Option<Shape> {
+    Shape::new(query(c"ncclCommCount", handle, nccl_address)?, query(c"ncclCommUserRank", handle, nccl_address)?)
 }
 
 /// The GPU of such a communicator.
-pub fn device(handle: usize, home: usize) -> Option<c_int> {
-    query(c"ncclCommCuDevice", handle, home)
+pub fn device(handle: usize, nccl_address: usize) -> Option<c_int> {
+    query(c"ncclCommCuDevice", handle, nccl_address)
 }
 
-/// Whether a non-blocking communicator is still busy. The caller holds `Process::probing`.
-pub fn is_in_progress(handle: usize, home: usize) -> bool {
-    query(c"ncclCommGetAsyncError", handle, home) == Some(IN_PROGRESS)
+/// Whether a non-blocking communicator is still busy. The caller holds `Process::query_lock`.
+pub fn is_in_progress(handle: usize, nccl_address: usize) -> bool {
+    query(c"ncclCommGetAsyncError", handle, nccl_address) == Some(IN_PROGRESS)
 }
 
-fn query(name: &CStr, handle: usize, home: usize) -> Option<c_int> {
+fn query(name: &CStr, handle: usize, nccl_address: usize) -> Option<c_int> {
     type Query = unsafe extern "C" fn(usize, &mut c_int) -> c_int;
-    let function = scope::beside(name, home).or_else(|| scope::binding(name, home))?;
+    let function = scope::beside(name, nccl_address).or_else(|| scope::binding(name, nccl_address))?;
     let mut value = 0;
     // SAFETY: the queries above share this signature. The handle is one that the job is about to use
     // itself, or one that cannot end while the caller holds its lock.

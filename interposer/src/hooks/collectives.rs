@@ -76,7 +76,7 @@ macro_rules! define_hooks {
                     |_, _forward| {
                         // SAFETY: only thunk `INDEX` leads here, and the arguments are the job's own.
                         unsafe {
-                            match schedule::likely_details(Op::$op) {
+                            match schedule::likely_needs_full_record(Op::$op) {
                                 true => pass::<INDEX, true>($($argument),*),
                                 false => pass::<INDEX, false>($($argument),*),
                             }
@@ -91,7 +91,7 @@ macro_rules! define_hooks {
                     // SAFETY: this function's caller vouches for the slot and for the arguments.
                     let forward = || unsafe { call(HOOK.real(INDEX), $($argument),*) };
                     let request = request($($argument),*);
-                    let result = if DETAILED { calls::pass_by(request, forward) } else { calls::glance_at(request, forward) };
+                    let result = if DETAILED { calls::forward_journaled(request, forward) } else { calls::forward_counting_op(request, forward) };
                     // SAFETY: the same.
                     result.unwrap_or_else(|| unsafe { enqueue::<INDEX>($($argument),*) })
                 }
@@ -124,10 +124,10 @@ mod async_error {
         let Some(comm) = comm::find(handle) else { return linked::route(&HOOK, caller, false) };
         if comm.copy.contains(&caller) && !HOOK.shortcuts.has_caller() && !nonblocking::is_expected() {
             let holds = || comm::find(handle).is_some() && !nonblocking::is_expected();
-            linked::real(&HOOK, comm.home)
+            linked::real(&HOOK, comm.nccl_address)
                 .and_then(|real| guard::contain(|| HOOK.shortcuts.open_for(comm.copy.clone(), real, holds)));
         }
-        let thunk = comm.target(EntryPoint::ncclCommGetAsyncError as usize, || linked::thunk(&HOOK, comm.home));
+        let thunk = comm.target(EntryPoint::ncclCommGetAsyncError as usize, || linked::thunk(&HOOK, comm.nccl_address));
         thunk.map_or(Route::answer(linked::NCCL_MISSING as usize), Route::jump)
     }
 }
@@ -135,7 +135,7 @@ mod async_error {
 /// A linked call goes to the copy of NCCL that made its communicator.
 fn thunk_for(hook: &Hook, entry_point: EntryPoint, handle: usize) -> Option<usize> {
     let Some(comm) = comm::find(handle) else { return linked::thunk(hook, 0) };
-    let thunk = comm.target(entry_point as usize, || linked::thunk(hook, comm.home))?;
-    comm.rank.process.copies.if_only_one(|| hook.shortcuts.open_for_all(thunk));
+    let thunk = comm.target(entry_point as usize, || linked::thunk(hook, comm.nccl_address))?;
+    comm.rank.process.nccl_copies.if_only_one(|| hook.shortcuts.open_for_all(thunk));
     Some(thunk)
 }

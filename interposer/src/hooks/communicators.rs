@@ -7,7 +7,7 @@ use std::ffi::c_int;
 use super::linked;
 use crate::loader::{Hook, Route, hook, trampoline};
 use crate::sources::calls;
-use crate::sources::communicators::{self, Birth, Out};
+use crate::sources::communicators::{self, CommOrigin, HandleSlot};
 use crate::state::comm::Shape;
 
 /// `ncclUniqueId`, which is passed by value.
@@ -43,31 +43,31 @@ define_hooks! {
     ncclGroupEnd() |_, forward| calls::group_end(true, forward);
     ncclGroupSimulateEnd(info: Ptr) |_, forward| calls::group_end(false, forward);
 
-    ncclCommInitRank(out: Out, nranks: c_int, id: UniqueId, rank: c_int) |real, forward| {
-        communicators::create(out, real, forward, Birth::from_id(&id.0, Shape::new(nranks, rank)))
+    ncclCommInitRank(out: HandleSlot, nranks: c_int, id: UniqueId, rank: c_int) |real, forward| {
+        communicators::create(out, real, forward, CommOrigin::from_id(&id.0, Shape::new(nranks, rank)))
     };
-    ncclCommInitRankConfig(out: Out, nranks: c_int, id: UniqueId, rank: c_int, config: Ptr) |real, forward| {
-        communicators::create(out, real, forward, Birth::from_id(&id.0, Shape::new(nranks, rank)))
+    ncclCommInitRankConfig(out: HandleSlot, nranks: c_int, id: UniqueId, rank: c_int, config: Ptr) |real, forward| {
+        communicators::create(out, real, forward, CommOrigin::from_id(&id.0, Shape::new(nranks, rank)))
     };
-    ncclCommInitRankScalable(out: Out, nranks: c_int, rank: c_int, id_count: c_int, ids: *const UniqueId, config: Ptr)
+    ncclCommInitRankScalable(out: HandleSlot, nranks: c_int, rank: c_int, id_count: c_int, ids: *const UniqueId, config: Ptr)
     |real, forward| {
         // SAFETY: NCCL is about to read the same list, unless it refuses it as null or empty.
         let first = if id_count > 0 { unsafe { ids.as_ref() } } else { None };
-        communicators::create(out, real, forward, Birth::from_id(first.map_or(&[], |id| &id.0), Shape::new(nranks, rank)))
+        communicators::create(out, real, forward, CommOrigin::from_id(first.map_or(&[], |id| &id.0), Shape::new(nranks, rank)))
     };
-    ncclCommInitAll(out: Out, count: c_int, devices: *const c_int) |real, forward| {
+    ncclCommInitAll(out: HandleSlot, count: c_int, devices: *const c_int) |real, forward| {
         // SAFETY: the closure runs only after NCCL has accepted the list, with an index below `count`.
         let device = |index: usize| if devices.is_null() { index as c_int } else { unsafe { *devices.add(index) } };
         communicators::create_all(out, count, real, forward, device)
     };
-    ncclCommSplit(parent: Handle, color: c_int, key: c_int, out: Out, config: Ptr) |real, forward| {
-        communicators::create(out, real, forward, Birth::Child { parent, color })
+    ncclCommSplit(parent: Handle, color: c_int, key: c_int, out: HandleSlot, config: Ptr) |real, forward| {
+        communicators::create(out, real, forward, CommOrigin::Child { parent, color })
     };
-    ncclCommShrink(parent: Handle, excluded: Ptr, count: c_int, out: Out, config: Ptr, flags: c_int) |real, forward| {
-        communicators::create(out, real, forward, Birth::Child { parent, color: 0 })
+    ncclCommShrink(parent: Handle, excluded: Ptr, count: c_int, out: HandleSlot, config: Ptr, flags: c_int) |real, forward| {
+        communicators::create(out, real, forward, CommOrigin::Child { parent, color: 0 })
     };
-    ncclCommGrow(parent: Handle, nranks: c_int, id: Ptr, rank: c_int, out: Out, config: Ptr) |real, forward| {
-        communicators::create(out, real, forward, Birth::Grown { parent, nranks, rank })
+    ncclCommGrow(parent: Handle, nranks: c_int, id: Ptr, rank: c_int, out: HandleSlot, config: Ptr) |real, forward| {
+        communicators::create(out, real, forward, CommOrigin::Grown { parent, nranks, rank })
     };
 
     ncclCommDestroy(handle: Handle) |_, forward| communicators::end(handle, forward);

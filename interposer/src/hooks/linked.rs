@@ -36,7 +36,7 @@ pub fn thunk(hook: &Hook, caller: usize) -> Option<usize> {
 struct Known {
     hook: *const Hook,
     callers: (usize, usize),
-    era: u64,
+    generation: u64,
     thunk: usize,
 }
 
@@ -49,9 +49,11 @@ thread_local! {
 /// their own NCCL. Answers are kept only while a communicator lives, as NCCL may be unloaded after.
 /// The first may also become the hook's `shortcut`.
 pub fn route(hook: &'static Hook, caller: usize, shortcut: bool) -> Route {
-    let era = comm::era();
+    let generation = comm::generation();
     let fits = |known: &Known| {
-        std::ptr::eq(known.hook, hook) && Some(known.era) == era && (known.callers.0..known.callers.1).contains(&caller)
+        std::ptr::eq(known.hook, hook)
+            && Some(known.generation) == generation
+            && (known.callers.0..known.callers.1).contains(&caller)
     };
     if let Some(known) = KNOWN.with(|known| known.iter().filter_map(Cell::get).find(fits)) {
         return Route::jump(known.thunk);
@@ -60,9 +62,10 @@ pub fn route(hook: &'static Hook, caller: usize, shortcut: bool) -> Route {
     let thunk = guard::contain(|| {
         let (thunk, callers) = (hook.wrap(real), scope::extent(caller));
         let callers = if callers.is_empty() { (caller, caller + 1) } else { (callers.start, callers.end) };
-        era.filter(|_| shortcut)
-            .inspect(|_| hook.shortcuts.open_for(callers.0..callers.1, thunk, || comm::era() == era));
-        let newest = era.map(|era| Known { hook, callers, era, thunk });
+        generation
+            .filter(|_| shortcut)
+            .inspect(|_| hook.shortcuts.open_for(callers.0..callers.1, thunk, || comm::generation() == generation));
+        let newest = generation.map(|generation| Known { hook, callers, generation, thunk });
         KNOWN.with(|known| known.iter().fold(newest, |newer, cell| cell.replace(newer)));
         thunk
     });

@@ -49,7 +49,7 @@ impl Event {
 
 /// Where an event's work goes.
 #[derive(Clone, Copy)]
-pub struct Place {
+pub struct DeviceStream {
     pub stream: Stream,
     pub device: c_int,
 }
@@ -68,7 +68,7 @@ struct Current {
     plan: &'static Plan,
     cursor: &'static Cursor,
     event: Event,
-    place: Place,
+    place: DeviceStream,
     /// The occurrences that start and end it.
     first: u64,
     last: u64,
@@ -126,8 +126,8 @@ impl Bracket {
 }
 
 /// How long `rank` waits for NCCL work.
-pub fn patience(rank: &Rank) -> Duration {
-    if rank.bracket.vain_waits.load(Relaxed) < MOST_WAITS { rank.process.patience } else { Duration::ZERO }
+pub fn wait_limit(rank: &Rank) -> Duration {
+    if rank.bracket.vain_waits.load(Relaxed) < MOST_WAITS { rank.process.timeout } else { Duration::ZERO }
 }
 
 impl Current {
@@ -140,7 +140,14 @@ impl Current {
 /// Counts a match of `cursor`, and starts or ends a range there if one is due. Nothing is marked
 /// until the work is launched.
 #[inline]
-pub fn count(rank: &Rank, thread: &Thread, plan: &'static Plan, cursor: &'static Cursor, event: Event, place: Place) {
+pub fn count(
+    rank: &Rank,
+    thread: &Thread,
+    plan: &'static Plan,
+    cursor: &'static Cursor,
+    event: Event,
+    place: DeviceStream,
+) {
     if !plan.has_begun() || plan.policy.time {
         return;
     }
@@ -218,7 +225,7 @@ pub fn before_launch(rank: &Rank, thread: &Thread, flags: Flags, calls: u64) {
     }
     if let Some(open) = rank.bracket.get().and_then(|current| current.open) {
         rank.journal().add_range_calls(open.index, calls);
-        rank.collector.tape.edit(|recording| recording.calls += calls);
+        rank.collector.recorder.edit(|recording| recording.calls += calls);
     }
 }
 
@@ -256,11 +263,11 @@ fn open(rank: &Rank, thread: &Thread, picked: &Current, flags: Flags) -> Result<
     let _no_capture = capture::exclude()
         .filter(|_| !driver.is_capturing(picked.place.stream))
         .ok_or_else(|| because("a CUDA graph was being captured, which starting a profiler would break"))?;
-    let _quiet = await_quiet(rank, picked.plan, patience(rank)).map_err(|()| {
+    let _quiet = await_quiet(rank, picked.plan, wait_limit(rank)).map_err(|()| {
         Some(format!(
             "earlier NCCL work had not ended after {:?}, and starting the profiler would wait for it. It may need this \
              thread to go on, as a posted receive does. If it is only slow, raise {}",
-            rank.process.patience,
+            rank.process.timeout,
             vars::WAIT
         ))
     })?;
@@ -285,16 +292,16 @@ fn open(rank: &Rank, thread: &Thread, picked: &Current, flags: Flags) -> Result<
 /// Records that a range does not hold just what it should.
 fn spoil(rank: &Rank, index: usize, flag: Flags) {
     rank.journal().flag_range(index, flag);
-    rank.collector.tape.edit(|recording| recording.spoilt = true);
+    rank.collector.recorder.edit(|recording| recording.is_unsound = true);
 }
 
 /// Rule 8, where the markers will wait for the GPU.
-fn await_quiet(rank: &Rank, plan: &Plan, patience: Duration) -> Result<Option<gate::Hold>, ()> {
+fn await_quiet(rank: &Rank, plan: &Plan, timeout: Duration) -> Result<Option<gate::GateClosed>, ()> {
     if !plan.synchronises {
         return Ok(None);
     }
-    let hold = gate::wait(rank.process, patience);
-    hold.map(Some).ok_or_else(|| _ = rank.bracket.vain_waits.fetch_add((!patience.is_zero()).into(), Relaxed))
+    let hold = gate::wait(rank.process, timeout);
+    hold.map(Some).ok_or_else(|| _ = rank.bracket.vain_waits.fetch_add((!timeout.is_zero()).into(), Relaxed))
 }
 
 /// Gives the range that this thread has picked, if it has, to a later match.
@@ -318,7 +325,7 @@ fn after_launch(rank: &Rank, thread: &Thread, accepted: bool) {
     }
     if current.ending == Ending::Due || (current.ending == Ending::After(thread.id()) && current.is_launched_by(thread))
     {
-        close(rank, thread, patience(rank));
+        close(rank, thread, wait_limit(rank));
     }
     // If it is still open, it goes on past this launch.
     if let Some(open) = rank.bracket.get().and_then(|current| current.open) {
@@ -347,14 +354,14 @@ fn make_due(rank: &Rank, wanted: impl FnOnce(&Current) -> bool) -> Option<(Curre
 /// The job has stopped the profiler.
 pub fn end_app(rank: &Rank, thread: &Thread) {
     if make_due(rank, |current| matches!(current.event, Event::App)).is_some() {
-        close(rank, thread, patience(rank));
+        close(rank, thread, wait_limit(rank));
     }
 }
 
 /// Ends a range whose last match will never come.
 pub fn cut_short(rank: &Rank, thread: &Thread, because: &str) {
     give_up(rank, because);
-    close_if_due(rank, thread, patience(rank));
+    close_if_due(rank, thread, wait_limit(rank));
 }
 
 /// Has such a range end at the rank's next launch.
@@ -365,13 +372,13 @@ pub fn give_up(rank: &Rank, because: &str) {
     }
 }
 
-pub fn close_if_due(rank: &Rank, thread: &Thread, patience: Duration) {
+pub fn close_if_due(rank: &Rank, thread: &Thread, timeout: Duration) {
     if rank.bracket.get().is_some_and(|current| current.ending == Ending::Due) {
-        close(rank, thread, patience);
+        close(rank, thread, timeout);
     }
 }
 
-fn close(rank: &Rank, thread: &Thread, patience: Duration) {
+fn close(rank: &Rank, thread: &Thread, timeout: Duration) {
     let Some(Current { plan, cursor, open: Some(open), .. }) = rank.bracket.get() else { return };
     let clearance = || {
         open.markers
@@ -380,8 +387,8 @@ fn close(rank: &Rank, thread: &Thread, patience: Duration) {
             .ok_or("NVTX ranges can end only on the thread where they began")?;
         let no_capture = capture::exclude().ok_or("a CUDA graph was being captured")?;
         let quiet =
-            await_quiet(rank, plan, patience).or(Err("NCCL work that needs this thread to go on was still running"))?;
-        let launched = quiet.is_some() || nonblocking::wait(rank.process, patience);
+            await_quiet(rank, plan, timeout).or(Err("NCCL work that needs this thread to go on was still running"))?;
+        let launched = quiet.is_some() || nonblocking::wait(rank.process, timeout);
         launched.then_some((no_capture, quiet)).ok_or("a non-blocking communicator had not launched yet")
     };
     let clearance = clearance();

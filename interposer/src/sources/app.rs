@@ -11,13 +11,13 @@ use rangeshim_protocol::journal::Flags;
 use crate::base::guard;
 use crate::base::thread::Thread;
 use crate::cuda::driver::{Driver, Stream};
-use crate::ranges::{self, Event, Place};
+use crate::ranges::{self, DeviceStream, Event};
 use crate::state::process::{self, Process};
 use crate::state::rank::Rank;
 
 pub fn start(forward: impl FnOnce() -> c_int) -> c_int {
     intercept(forward, |rank, thread, device| {
-        let (plan, place) = (rank.plan(), Place { stream: Stream(0), device });
+        let (plan, place) = (rank.plan(), DeviceStream { stream: Stream(0), device });
         let cursors = plan.cursors.iter().filter(|cursor| cursor.selector.target == Target::App);
         let wanted = cursors.map(|cursor| ranges::count(rank, thread, plan, cursor, Event::App, place)).count() != 0;
         if ranges::has_picked(rank, thread) {

@@ -16,7 +16,7 @@ use crate::base::thread::{self, Thread};
 use crate::cuda::driver::Stream;
 use crate::cuda::nccl;
 use crate::loader;
-use crate::ranges::{self, Event, Place};
+use crate::ranges::{self, DeviceStream, Event};
 use crate::sources::communicators;
 use crate::sources::graphs::{self, Node};
 use crate::state::comm::{self, Comm, Shape};
@@ -60,7 +60,7 @@ fn usual(request: &Request, thread: &Thread) -> Option<&'static Comm> {
         return None;
     }
     let comm = comm::find(request.handle)?;
-    let place = Place { stream: request.stream, device: comm.device };
+    let place = DeviceStream { stream: request.stream, device: comm.device };
     (!comm.rank.bracket.is_engaged() && comm.rank.streams.has(place)).then_some(comm)
 }
 
@@ -69,42 +69,42 @@ fn usual(request: &Request, thread: &Thread) -> Option<&'static Comm> {
 ///
 /// Nothing here can panic or change `errno`, and nothing is called before `forward`.
 #[inline(always)]
-pub fn glance_at(request: Request, forward: impl FnOnce() -> c_int) -> Option<c_int> {
+pub fn forward_counting_op(request: Request, forward: impl FnOnce() -> c_int) -> Option<c_int> {
     Thread::with(|thread| {
-        let comm = usual(&request, thread).filter(|comm| !comm.rank.plan().details(request.op))?;
+        let comm = usual(&request, thread).filter(|comm| !comm.rank.plan().needs_full_record(request.op))?;
         let tally = comm.by_op[request.op as usize].get()?;
-        let _passage = gate::pass_lightly(comm)?;
+        let _passage = gate::try_enter_fast(comm)?;
         tally.fetch_add(1, Relaxed);
         comm.next_collective();
-        Some(nonblocking::note(thread.in_nccl.raised(forward)))
+        Some(nonblocking::note(thread.in_nccl.during_unset(forward)))
     })
 }
 
 /// The same for a usual call that must be recorded in full, and that no selector matches.
 #[inline(always)]
-pub fn pass_by(request: Request, forward: impl FnOnce() -> c_int) -> Option<c_int> {
+pub fn forward_journaled(request: Request, forward: impl FnOnce() -> c_int) -> Option<c_int> {
     Thread::with(|thread| {
         let comm = usual(&request, thread)?;
         let (call, plan) = (request.on(comm, comm.known_shape()?), comm.rank.plan());
-        let is_plain = plan.details(call.op) && call.size.is_some() && !plan.wants(&call);
-        let _passage = is_plain.then(|| gate::pass_lightly(comm)).flatten()?;
-        write_down(comm, &call);
-        Some(nonblocking::note(thread.in_nccl.raised(forward)))
+        let is_plain = plan.needs_full_record(call.op) && call.size.is_some() && !plan.may_match(&call);
+        let _passage = is_plain.then(|| gate::try_enter_fast(comm)).flatten()?;
+        journal_call(comm, &call);
+        Some(nonblocking::note(thread.in_nccl.during_unset(forward)))
     })
 }
 
 /// Any call that enqueues work, on its way to the function at `real`.
 pub fn enqueue(request: Request, real: usize, forward: &mut dyn FnMut() -> c_int) -> c_int {
     if process::observing() {
-        return observe(request, real, forward);
+        return forward_general(request, real, forward);
     }
     if let Some(comm) = request.op.is_point_to_point().then(|| comm::find(request.handle)).flatten() {
-        comm.rank.streams.note(Place { stream: request.stream, device: comm.device });
+        comm.rank.streams.note(DeviceStream { stream: request.stream, device: comm.device });
     }
     forward()
 }
 
-fn observe(request: Request, real: usize, forward: &mut dyn FnMut() -> c_int) -> c_int {
+fn forward_general(request: Request, real: usize, forward: &mut dyn FnMut() -> c_int) -> c_int {
     Thread::with(|thread| {
         // `ncclBcast` calls `ncclBroadcast`, and that is still one call.
         if thread.in_nccl.is_set() {
@@ -131,7 +131,7 @@ fn record(request: &Request, real: usize, thread: &Thread) -> Option<()> {
 
 /// Puts a call into the journal. Returns its sequence number, and whether it is the first of its kind.
 #[inline(always)]
-fn write_down(comm: &Comm, call: &Call) -> (u64, bool) {
+fn journal_call(comm: &Comm, call: &Call) -> (u64, bool) {
     let (store, sequence) = (&comm.rank.store, comm.next_sequence(call));
     let first_use = store.journal.tally(call);
     if store.shared {
@@ -141,7 +141,7 @@ fn write_down(comm: &Comm, call: &Call) -> (u64, bool) {
 }
 
 /// The same by op alone, which is enough to say what ran in place of the ops that were asked for.
-fn jot_down(comm: &Comm, call: &Call) -> (u64, bool) {
+fn tally_op(comm: &Comm, call: &Call) -> (u64, bool) {
     if let Some(tally) = comm.by_op[call.op as usize].get() {
         tally.fetch_add(1, Relaxed);
     } else {
@@ -155,9 +155,10 @@ fn jot_down(comm: &Comm, call: &Call) -> (u64, bool) {
 /// Counts a call that is about to run, in the journal and against each selector.
 #[inline]
 pub fn count(comm: &Comm, call: Call, stream: Stream, thread: &Thread) {
-    let (rank, place) = (comm.rank, Place { stream, device: comm.device });
+    let (rank, place) = (comm.rank, DeviceStream { stream, device: comm.device });
     let (plan, is_first) = (rank.plan(), thread.add_calls(rank.slot, 1));
-    let (sequence, first_use) = if plan.details(call.op) { write_down(comm, &call) } else { jot_down(comm, &call) };
+    let (sequence, first_use) =
+        if plan.needs_full_record(call.op) { journal_call(comm, &call) } else { tally_op(comm, &call) };
     rank.streams.note(place);
     if plan.labels_launches && is_first {
         thread::FIRST_CALL.set(Some((call, sequence)));
@@ -212,10 +213,10 @@ pub fn group_end(launches: bool, mut forward: impl FnMut() -> c_int) -> c_int {
         }
         let result = match process::observing() || !thread.waiting().is_empty() {
             true => launch(thread, Flags::GROUPED, &mut forward),
-            false => nonblocking::note(thread.in_nccl.raised(forward)),
+            false => nonblocking::note(thread.in_nccl.during_unset(forward)),
         };
-        if communicators::is_expecting() {
-            guard::contain(communicators::deliver);
+        if communicators::has_pending() {
+            guard::contain(communicators::register_pending);
         }
         result
     })

@@ -24,9 +24,9 @@ const NO_COLOR: c_int = -1;
 /// Where NCCL writes a new handle. Only hooks make one, from the job's own argument.
 #[derive(Clone, Copy)]
 #[repr(transparent)]
-pub struct Out(usize);
+pub struct HandleSlot(usize);
 
-impl Out {
+impl HandleSlot {
     /// The handle there, or 0. NCCL may write it after the call has returned, and by then we cannot
     /// know that the memory is still the job's; so the kernel reads it, which cannot fault.
     fn peek(self) -> usize {
@@ -46,21 +46,21 @@ impl Out {
 }
 
 /// What a call says about the communicator that it makes.
-pub enum Birth {
+pub enum CommOrigin {
     New { id: u64, shape: Option<Shape> },
     Child { parent: usize, color: c_int },
     Grown { parent: usize, nranks: c_int, rank: c_int },
 }
 
-impl Birth {
-    pub fn from_id(unique_id: &[u8], shape: Option<Shape>) -> Birth {
-        Birth::New { id: hash(unique_id), shape }
+impl CommOrigin {
+    pub fn from_id(unique_id: &[u8], shape: Option<Shape>) -> CommOrigin {
+        CommOrigin::New { id: hash(unique_id), shape }
     }
 }
 
 /// A communicator whose handle NCCL has yet to write: it was made in a group, or does not block.
-pub struct Unborn {
-    out: Out,
+pub struct PendingComm {
+    out: HandleSlot,
     comm: &'static Comm,
 }
 
@@ -84,11 +84,11 @@ fn around(forward: impl FnOnce() -> c_int, record: impl FnOnce(&'static Process,
     })
 }
 
-pub fn create(out: Out, home: usize, forward: impl FnOnce() -> c_int, birth: Birth) -> c_int {
+pub fn create(out: HandleSlot, nccl_address: usize, forward: impl FnOnce() -> c_int, origin: CommOrigin) -> c_int {
     // A sibling thread's call may return first, and it must know by then that this rank exists.
     // A hang inside the call then shows in the journal, too.
-    let early = match birth {
-        Birth::New { id, shape: shape @ Some(_) } => {
+    let early = match origin {
+        CommOrigin::New { id, shape: shape @ Some(_) } => {
             guard::contain(|| Process::get().rank_for(Driver::get()?.current_device()?, id, shape)).flatten()
         }
         _ => None,
@@ -102,16 +102,16 @@ pub fn create(out: Out, home: usize, forward: impl FnOnce() -> c_int, birth: Bir
     };
     let before = out.read();
     around(forward, |process, thread| {
-        let Some(comm) = conceive(process, birth, home) else { return };
+        let Some(comm) = new_comm(process, origin, nccl_address) else { return };
         // In a group, NCCL 2.12 leaves the old value in place until the group ends.
         match out.read() {
             handle if handle != 0 && (handle != before || thread.group_depth.get() == 0) => {
                 register(process, comm, handle)
             }
             _ => {
-                let mut unborn = process.unborn.lock();
-                unborn.push(Unborn { out, comm });
-                process.has_unborn.store(true, Relaxed);
+                let mut pending = process.pending_comms.lock();
+                pending.push(PendingComm { out, comm });
+                process.has_pending_comms.store(true, Relaxed);
             }
         }
     })
@@ -119,28 +119,28 @@ pub fn create(out: Out, home: usize, forward: impl FnOnce() -> c_int, birth: Bir
 
 /// `ncclCommInitAll`: a communicator for each of `count` GPUs.
 pub fn create_all(
-    out: Out,
+    out: HandleSlot,
     count: c_int,
-    home: usize,
+    nccl_address: usize,
     forward: impl FnOnce() -> c_int,
     device: impl Fn(usize) -> c_int,
 ) -> c_int {
     around(forward, |process, _| {
         let id = private_id();
         for rank in 0..count {
-            let (shape, out) = (Shape::new(count, rank), Out(out.0 + rank as usize * size_of::<usize>()));
+            let (shape, out) = (Shape::new(count, rank), HandleSlot(out.0 + rank as usize * size_of::<usize>()));
             if let Some(owner) = process.rank_for(device(rank as usize), id, shape) {
-                register(process, Comm::new(owner, device(rank as usize), id, shape, home), out.read());
+                register(process, Comm::new(owner, device(rank as usize), id, shape, nccl_address), out.read());
             }
         }
     })
 }
 
-fn conceive(process: &'static Process, birth: Birth, home: usize) -> Option<&'static Comm> {
-    let (id, shape, parent) = match birth {
-        Birth::New { id, shape } => (id, shape, None),
-        Birth::Child { parent, color } => {
-            let parent = find_or_adopt(parent, home)?;
+fn new_comm(process: &'static Process, origin: CommOrigin, nccl_address: usize) -> Option<&'static Comm> {
+    let (id, shape, parent) = match origin {
+        CommOrigin::New { id, shape } => (id, shape, None),
+        CommOrigin::Child { parent, color } => {
+            let parent = find_or_adopt(parent, nccl_address)?;
             let id = hash((parent.id, parent.next_child(), color));
             if color == NO_COLOR {
                 return None;
@@ -148,8 +148,8 @@ fn conceive(process: &'static Process, birth: Birth, home: usize) -> Option<&'st
             (id, None, Some(parent))
         }
         // Old members may lack the unique id, and new ones lack the parent. All know the size.
-        Birth::Grown { parent, nranks, rank } => {
-            let parent = find_or_adopt(parent, home).inspect(|parent| _ = parent.next_child());
+        CommOrigin::Grown { parent, nranks, rank } => {
+            let parent = find_or_adopt(parent, nccl_address).inspect(|parent| _ = parent.next_child());
             let rank = parent.and_then(Comm::known_shape).map_or(rank, |shape| shape.rank as c_int);
             (hash(("grown", nranks)), Shape::new(nranks, rank), parent)
         }
@@ -157,11 +157,11 @@ fn conceive(process: &'static Process, birth: Birth, home: usize) -> Option<&'st
     let device =
         parent.map_or_else(|| Driver::get().and_then(Driver::current_device).unwrap_or(0), |parent| parent.device);
     let rank = parent.map(|parent| parent.rank).or_else(|| process.rank_for(device, id, shape))?;
-    Some(Comm::new(rank, device, id, shape, home))
+    Some(Comm::new(rank, device, id, shape, nccl_address))
 }
 
 fn register(process: &Process, comm: &'static Comm, handle: usize) {
-    let _turn = process.unborn.lock();
+    let _turn = process.pending_comms.lock();
     if !comm::register(comm, handle) {
         warn_once!("too many communicators are alive; calls on the newest are not seen");
     }
@@ -169,49 +169,49 @@ fn register(process: &Process, comm: &'static Comm, handle: usize) {
 }
 
 /// Picks up the handles that NCCL has written since their calls returned.
-pub fn deliver() {
+pub fn register_pending() {
     let Some(process) = Process::existing() else { return };
-    let mut waiting = process.unborn.lock();
-    waiting.retain(|unborn| match unborn.out.peek() {
+    let mut waiting = process.pending_comms.lock();
+    waiting.retain(|pending| match pending.out.peek() {
         0 => true,
         // Still the variable's old value, or no room.
-        handle => comm::find(handle).is_some() || !comm::register(unborn.comm, handle),
+        handle => comm::find(handle).is_some() || !comm::register(pending.comm, handle),
     });
-    process.has_unborn.store(!waiting.is_empty(), Relaxed);
+    process.has_pending_comms.store(!waiting.is_empty(), Relaxed);
 }
 
-/// Whether there is anything to `deliver`.
+/// Whether there is anything to `register_pending`.
 #[inline]
-pub fn is_expecting() -> bool {
-    Process::existing().is_some_and(|process| process.has_unborn.load(Relaxed))
+pub fn has_pending() -> bool {
+    Process::existing().is_some_and(|process| process.has_pending_comms.load(Relaxed))
 }
 
-/// The communicator of a handle that the job is passing to the NCCL function at `home`.
+/// The communicator of a handle that the job is inside_gate to the NCCL function at `nccl_address`.
 #[inline]
-pub fn find_or_adopt(handle: usize, home: usize) -> Option<&'static Comm> {
-    comm::find(handle).or_else(|| adopt(handle, home))
+pub fn find_or_adopt(handle: usize, nccl_address: usize) -> Option<&'static Comm> {
+    comm::find(handle).or_else(|| adopt(handle, nccl_address))
 }
 
 /// Meets a handle that we did not see being written, or being made at all.
 #[cold]
-fn adopt(handle: usize, home: usize) -> Option<&'static Comm> {
+fn adopt(handle: usize, nccl_address: usize) -> Option<&'static Comm> {
     if handle == 0 {
         return None;
     }
-    deliver();
+    register_pending();
     if let Some(comm) = comm::find(handle) {
         return Some(comm);
     }
-    let (process, shape) = (Process::get(), nccl::shape(handle, home)?);
-    let device = nccl::device(handle, home).unwrap_or(0);
+    let (process, shape) = (Process::get(), nccl::shape(handle, nccl_address)?);
+    let device = nccl::device(handle, nccl_address).unwrap_or(0);
     let oldest = {
-        let mut unborn = process.unborn.lock();
+        let mut pending = process.pending_comms.lock();
         let fits = |comm: &Comm| comm.device == device && comm.known_shape().is_none_or(|known| known == shape);
-        unborn.iter().position(|unborn| fits(unborn.comm)).map(|at| unborn.remove(at).comm)
+        pending.iter().position(|pending| fits(pending.comm)).map(|at| pending.remove(at).comm)
     };
     let comm = oldest.or_else(|| {
         let id = private_id();
-        Some(Comm::new(process.rank_for(device, id, Some(shape))?, device, id, Some(shape), home))
+        Some(Comm::new(process.rank_for(device, id, Some(shape))?, device, id, Some(shape), nccl_address))
     })?;
     register(process, comm, handle);
     Some(comm)
@@ -225,8 +225,8 @@ pub fn end(handle: usize, forward: impl FnOnce() -> c_int) -> c_int {
         }
         // First, because another thread may be given the same address as soon as it is free.
         let comm = guard::contain(|| {
-            deliver();
-            let _no_probe = Process::existing().map(|process| process.probing.read_recursive());
+            register_pending();
+            let _no_query = Process::existing().map(|process| process.query_lock.read_recursive());
             comm::remove(handle)
         });
         let result = thread.in_nccl.during(forward);

@@ -15,7 +15,7 @@ use crate::backends::timing;
 use crate::base::guard;
 use crate::base::thread::{Batch, Thread};
 use crate::cuda::driver::{Driver, Grid, Stream};
-use crate::ranges::{self, Place};
+use crate::ranges::{self, DeviceStream};
 use crate::sources::{calls, kernels};
 use crate::state::comm::Comm;
 use crate::state::process::{self, Process};
@@ -112,7 +112,7 @@ fn count(nodes: &[Node], stream: Stream, thread: &Thread) -> Batch {
     let for_kernels = || {
         let (process, device) =
             (Process::existing().filter(|process| process.selects_kernels())?, Driver::get()?.current_device()?);
-        Some((process.rank_on(device)?, Place { stream, device }))
+        Some((process.rank_on(device)?, DeviceStream { stream, device }))
     };
     let for_kernels = for_kernels();
     for node in nodes {

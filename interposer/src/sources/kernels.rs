@@ -15,7 +15,7 @@ use crate::base::guard;
 use crate::base::thread::{Batch, Thread};
 use crate::cuda::driver::{Driver, Function, Grid, Stream};
 use crate::cuda::kernel_skip_cache;
-use crate::ranges::{self, Event, Place};
+use crate::ranges::{self, DeviceStream, Event};
 use crate::sources::graphs::{self, Node};
 use crate::state::comm;
 use crate::state::process::{self, Process};
@@ -54,9 +54,9 @@ pub fn forget_all() {
 
 /// Each distinct kernel's name, demangled once. Handles are no key: they are reused after an unload.
 #[derive(Default)]
-pub struct Names(Mutex<HashMap<&'static str, &'static KernelName>>);
+pub struct KernelNames(Mutex<HashMap<&'static str, &'static KernelName>>);
 
-impl Names {
+impl KernelNames {
     /// The name, and whether it is new.
     fn get(&self, mangled: &str) -> (&'static KernelName, bool) {
         let mut names = self.0.lock();
@@ -138,7 +138,7 @@ fn open_inside_nccl(rank: &Rank, thread: &Thread, first: bool) {
         });
         return;
     }
-    gate::step_back(thread, || {
+    gate::outside_gate(thread, || {
         if ranges::has_picked(rank, thread) {
             ranges::before_launch(rank, thread, Flags::NONE, thread.calls_of(rank.slot));
         }
@@ -154,20 +154,20 @@ fn identify(
     thread: &Thread,
 ) -> Option<(&'static KernelName, Option<&'static Rank>)> {
     let process = Process::wake().filter(|_| process::observing() && function.0 != 0)?;
-    let (driver, verdict) = (Driver::get()?, kernel_skip_cache::Verdict::on(function));
-    let (name, is_new) = driver.with_kernel_name(function, |name| process.names.get(name.unwrap_or(UNNAMED)));
+    let (driver, cache_entry) = (Driver::get()?, kernel_skip_cache::Entry::on(function));
+    let (name, is_new) = driver.with_kernel_name(function, |name| process.kernel_names.get(name.unwrap_or(UNNAMED)));
     // From a static NCCL, or from a non-blocking communicator's thread: no call that we see ends it.
     let unenclosed = name.is_nccl() && !thread.in_nccl.is_set();
     // NCCL's own are never passed by: what they need depends on the call that launches them.
-    let pass_by = || (!name.is_nccl()).then(|| verdict.keep());
+    let skip_later = || (!name.is_nccl()).then(|| cache_entry.keep());
     if WATCH.load(Relaxed) & BY_NAME == 0 {
         return Some((name, None));
     }
     if !(unenclosed || process.selects_kernels()) {
-        pass_by();
+        skip_later();
         return Some((name, None));
     }
-    let place = Place { stream, device: driver.current_device()? };
+    let place = DeviceStream { stream, device: driver.current_device()? };
     let rank = process.rank_on(place.device)?;
     if is_new {
         process.ranks().for_each(|rank| suggest(rank, name));
@@ -187,12 +187,12 @@ fn identify(
         return Some((name, None));
     }
     let matched = count(rank, thread, name, grid, place);
-    (!matched).then(pass_by);
+    (!matched).then(skip_later);
     Some((name, matched.then_some(rank)))
 }
 
 /// Counts a kernel against each selector, and says whether any matched.
-pub fn count(rank: &Rank, thread: &Thread, name: &'static KernelName, grid: Grid, place: Place) -> bool {
+pub fn count(rank: &Rank, thread: &Thread, name: &'static KernelName, grid: Grid, place: DeviceStream) -> bool {
     let plan = rank.plan();
     let matching = plan.cursors.iter().filter(|cursor| cursor.selector.matches_kernel(name));
     matching.map(|cursor| ranges::count(rank, thread, plan, cursor, Event::Kernel(name, grid), place)).count() != 0
@@ -206,7 +206,7 @@ pub fn record(names: impl IntoIterator<Item = &'static KernelName> + Clone, stre
             let Some(index) = range else { return };
             for name in names.clone() {
                 rank.journal().add_range_kernel(index, &name.mangled);
-                rank.collector.tape.add_kernel(&name.mangled);
+                rank.collector.recorder.add_kernel(&name.mangled);
             }
         });
     }

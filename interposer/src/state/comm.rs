@@ -34,7 +34,7 @@ pub struct Comm {
     /// NCCL's handle; 0 until it is known, and again once the communicator has ended.
     handle: AtomicUsize,
     /// An address inside the copy of NCCL that made it.
-    pub home: usize,
+    pub nccl_address: usize,
     /// All addresses of that copy.
     pub copy: Range<usize>,
     pub rank: &'static Rank,
@@ -44,8 +44,8 @@ pub struct Comm {
     /// Equal on all its members within one launch.
     pub id: u64,
     shape: OnceBox<Shape>,
-    /// Threads that `calls::pass_by` has let into NCCL with it; see `quiet`.
-    pub passing: AtomicUsize,
+    /// Threads that `calls::forward_journaled` has let into NCCL with it; see `quiet`.
+    pub inside_gate: AtomicUsize,
     children: AtomicU64,
     collectives: AtomicU64,
     /// Its tallies of calls that are known by their op alone, from the first such call on.
@@ -56,24 +56,30 @@ pub struct Comm {
 }
 
 impl Comm {
-    pub fn new(rank: &'static Rank, device: c_int, id: u64, shape: Option<Shape>, home: usize) -> &'static Comm {
+    pub fn new(
+        rank: &'static Rank,
+        device: c_int,
+        id: u64,
+        shape: Option<Shape>,
+        nccl_address: usize,
+    ) -> &'static Comm {
         let comm = Box::leak(Box::new(Comm {
             handle: AtomicUsize::new(0),
-            home,
-            copy: scope::extent(home),
+            nccl_address,
+            copy: scope::extent(nccl_address),
             rank,
             device,
             index: rank.add_comm(id),
             id,
             shape: OnceBox::new(),
-            passing: AtomicUsize::new(0),
+            inside_gate: AtomicUsize::new(0),
             children: AtomicU64::new(0),
             collectives: AtomicU64::new(0),
             by_op: Default::default(),
             transfers: OnceBox::new(),
             targets: [const { AtomicUsize::new(0) }; ENTRY_POINTS],
         }));
-        rank.process.copies.meet(comm.copy.start);
+        rank.process.nccl_copies.meet(comm.copy.start);
         shape.map(|shape| comm.learn(shape));
         comm
     }
@@ -88,7 +94,7 @@ impl Comm {
     /// NCCL is asked when the job first uses it.
     #[inline]
     pub fn shape(&self) -> Option<Shape> {
-        self.known_shape().or_else(|| Some(self.learn(nccl::shape(self.handle.load(Relaxed), self.home)?)))
+        self.known_shape().or_else(|| Some(self.learn(nccl::shape(self.handle.load(Relaxed), self.nccl_address)?)))
     }
 
     #[cold]
@@ -188,7 +194,7 @@ pub fn register(comm: &'static Comm, handle: usize) -> bool {
 pub fn remove(handle: usize) -> Option<&'static Comm> {
     let comm = find(handle).filter(|comm| comm.handle.swap(0, Relaxed) == handle)?;
     LIVE.fetch_sub(1, Relaxed);
-    end_era();
+    next_generation();
     comm.rank.end_comm(comm.index);
     Some(comm)
 }
@@ -203,12 +209,12 @@ pub fn any_made() -> bool {
 }
 
 /// A number that stays the same while some communicator lives and none ends.
-pub fn era() -> Option<u64> {
+pub fn generation() -> Option<u64> {
     (LIVE.load(Relaxed) != 0).then(|| ENDINGS.load(SeqCst))
 }
 
 /// NCCL may be unloaded after this.
-fn end_era() {
+fn next_generation() {
     ENDINGS.fetch_add(1, SeqCst);
     hooks::close_shortcuts();
 }
@@ -220,5 +226,5 @@ pub fn forget_all() {
         .filter(|slot| !slot.load(Relaxed).is_null())
         .for_each(|slot| slot.store(std::ptr::null_mut(), Relaxed));
     LIVE.store(0, Relaxed);
-    end_era();
+    next_generation();
 }

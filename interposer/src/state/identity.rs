@@ -7,18 +7,18 @@ use crate::base::log::warn_once;
 use crate::state::comm::Shape;
 
 /// A launcher's variables for the rank, the number of ranks, and the rank on this node.
-struct Source(&'static str, &'static [&'static str], &'static str);
+struct Launcher(&'static str, &'static [&'static str], &'static str);
 
 /// Inner launchers first: under `srun torchrun`, Slurm's variables number the agents.
-const SOURCES: [Source; 8] = [
-    Source(vars::RANK, &[], "LOCAL_RANK"),
-    Source("RANK", &["WORLD_SIZE"], "LOCAL_RANK"),
-    Source("OMPI_COMM_WORLD_RANK", &["OMPI_COMM_WORLD_SIZE"], "OMPI_COMM_WORLD_LOCAL_RANK"),
-    Source("MV2_COMM_WORLD_RANK", &["MV2_COMM_WORLD_SIZE"], "MV2_COMM_WORLD_LOCAL_RANK"),
-    Source("PMI_RANK", &["PMI_SIZE"], "MPI_LOCALRANKID"),
-    Source("PALS_RANKID", &[], "PALS_LOCAL_RANKID"),
-    Source("PMIX_RANK", &["SLURM_STEP_NUM_TASKS"], "SLURM_LOCALID"),
-    Source("SLURM_PROCID", &["SLURM_STEP_NUM_TASKS", "SLURM_NTASKS"], "SLURM_LOCALID"),
+const LAUNCHERS: [Launcher; 8] = [
+    Launcher(vars::RANK, &[], "LOCAL_RANK"),
+    Launcher("RANK", &["WORLD_SIZE"], "LOCAL_RANK"),
+    Launcher("OMPI_COMM_WORLD_RANK", &["OMPI_COMM_WORLD_SIZE"], "OMPI_COMM_WORLD_LOCAL_RANK"),
+    Launcher("MV2_COMM_WORLD_RANK", &["MV2_COMM_WORLD_SIZE"], "MV2_COMM_WORLD_LOCAL_RANK"),
+    Launcher("PMI_RANK", &["PMI_SIZE"], "MPI_LOCALRANKID"),
+    Launcher("PALS_RANKID", &[], "PALS_LOCAL_RANKID"),
+    Launcher("PMIX_RANK", &["SLURM_STEP_NUM_TASKS"], "SLURM_LOCALID"),
+    Launcher("SLURM_PROCID", &["SLURM_STEP_NUM_TASKS", "SLURM_NTASKS"], "SLURM_LOCALID"),
 ];
 
 pub const COMMUNICATOR: &str = "communicator";
@@ -34,7 +34,7 @@ pub fn identify(variable: impl Fn(&str) -> Option<String>, shape: Option<Shape>,
         text.parse::<u32>().ok()
     };
     let nranks = shape.map_or(1, |shape| shape.nranks);
-    for Source(name, sizes, local) in SOURCES {
+    for Launcher(name, sizes, local) in LAUNCHERS {
         let world_size = sizes.iter().find_map(|name| number(name));
         if let Some(rank) = number(name).filter(|_| world_size.is_none_or(|size| size >= nranks)) {
             let local_rank = number(local).or_else(|| number("SLURM_LOCALID").filter(|_| name != "RANK"));

@@ -9,14 +9,14 @@ use parking_lot::Mutex;
 use crate::hooks;
 
 #[derive(Default)]
-pub struct Copies {
+pub struct NcclCopies {
     /// Where the first copy starts.
     first: Mutex<Option<usize>>,
     /// Written under that lock.
     several: AtomicBool,
 }
 
-impl Copies {
+impl NcclCopies {
     /// The copy at `start` has made a communicator, whose handle the job does not have yet.
     pub fn meet(&self, start: usize) {
         let mut first = self.first.lock();

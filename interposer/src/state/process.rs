@@ -15,15 +15,15 @@ use crate::base::log::{self, warn_once};
 use crate::base::thread::Thread;
 use crate::base::{forks, guard};
 use crate::control::background;
-use crate::control::policy_watch::Source;
+use crate::control::policy_watch::PolicyFile;
 use crate::cuda::kernel_skip_cache;
 use crate::ranges;
-use crate::sources::communicators::Unborn;
+use crate::sources::communicators::PendingComm;
 use crate::sources::graphs::Graphs;
-use crate::sources::kernels::{self, Names};
+use crate::sources::kernels::{self, KernelNames};
 use crate::state::comm::{self, Comm, Shape};
 use crate::state::identity;
-use crate::state::nccl_copies::Copies;
+use crate::state::nccl_copies::NcclCopies;
 use crate::state::rank::Rank;
 use crate::sync::{capture, gate};
 
@@ -39,21 +39,21 @@ pub struct Process {
     /// Where journals go.
     pub directory: Option<PathBuf>,
     /// The policy file, if it is to be watched.
-    pub source: Option<Source>,
+    pub policy_file: Option<PolicyFile>,
     pub has_thread: AtomicBool,
     ranks: [OnceRef<'static, Rank>; MAX_RANKS],
     registry: Mutex<Registry>,
-    pub unborn: Mutex<Vec<Unborn>>,
+    pub pending_comms: Mutex<Vec<PendingComm>>,
     /// Whether that has any, for hooks to read without the lock.
-    pub has_unborn: AtomicBool,
-    pub copies: Copies,
-    pub names: Names,
+    pub has_pending_comms: AtomicBool,
+    pub nccl_copies: NcclCopies,
+    pub kernel_names: KernelNames,
     pub graphs: Graphs,
     /// How long a range waits for NCCL work before it opens or closes.
-    pub patience: Duration,
+    pub timeout: Duration,
     /// Written while we ask about the job's communicators and streams, and read while the job polls
     /// or ends one. No other lock is held across a call to NCCL.
-    pub probing: RwLock<()>,
+    pub query_lock: RwLock<()>,
     selects_kernels: AtomicBool,
 }
 
@@ -68,7 +68,7 @@ impl Registry {
     }
 }
 
-fn patience() -> Duration {
+fn timeout() -> Duration {
     let given = vars::get(vars::WAIT).map(|text| duration::parse(&text)).transpose();
     given.inspect_err(|error| warn_once!("{}: {error}", vars::WAIT)).ok().flatten().unwrap_or(DEFAULT_WAIT)
 }
@@ -131,22 +131,27 @@ impl Process {
             Ok(policy) => (policy, None),
             Err(error) => (Policy::default(), Some(error)),
         };
-        let source = file.zip(directory.clone()).zip(variables.ok());
+        let policy_file = file.zip(directory.clone()).zip(variables.ok());
         let process: &'static Process = Box::leak(Box::new(Process {
             // Other threads act on this as soon as they can see the process.
             selects_kernels: policy.select.has_kernels().into(),
             directory,
-            source: source.map(|((file, directory), variables)| Source { file, directory, first, variables }),
+            policy_file: policy_file.map(|((file, directory), variables)| PolicyFile {
+                file,
+                directory,
+                first,
+                variables,
+            }),
             has_thread: AtomicBool::new(false),
             ranks: [const { OnceRef::new() }; MAX_RANKS],
             registry: Mutex::new(Registry { policy: Box::leak(Box::new(policy)), devices: Vec::new() }),
-            unborn: Mutex::default(),
-            has_unborn: AtomicBool::new(false),
-            copies: Copies::default(),
-            names: Names::default(),
+            pending_comms: Mutex::default(),
+            has_pending_comms: AtomicBool::new(false),
+            nccl_copies: NcclCopies::default(),
+            kernel_names: KernelNames::default(),
             graphs: Graphs::default(),
-            patience: patience(),
-            probing: RwLock::default(),
+            timeout: timeout(),
+            query_lock: RwLock::default(),
         }));
         if PROCESS
             .compare_exchange(std::ptr::null_mut(), std::ptr::from_ref(process).cast_mut(), AcqRel, Acquire)
@@ -165,11 +170,11 @@ impl Process {
             unsafe { libc::atexit(at_exit) };
         }
         if let Some(error) = error {
-            let until = if self.source.is_some() { ", until that file is written" } else { "" };
+            let until = if self.policy_file.is_some() { ", until that file is written" } else { "" };
             log::warn(format_args!("{error}. The job runs on with no range{until}"));
         }
         let policy = self.registry.lock().policy;
-        if policy.select.is_empty() && self.source.is_none() && (policy.time || !policy.metrics.is_empty()) {
+        if policy.select.is_empty() && self.policy_file.is_none() && (policy.time || !policy.metrics.is_empty()) {
             let (asked, select) = (if policy.time { vars::TIME } else { vars::METRICS }, vars::SELECT);
             log::warn(format_args!("{asked} does nothing without {select}; `count=all` selects every call"));
         }
@@ -184,10 +189,10 @@ impl Process {
         gate::set_guarding(markers::synchronise(policy) || self.ranks().any(|rank| rank.collector.holds_counters()));
     }
 
-    /// Our turn at `probing`. A thread that polls in a loop would starve a mere try. The job's polls
+    /// Our turn at `query_lock`. A thread that polls in a loop would starve a mere try. The job's polls
     /// are recursive reads, so while one is under way the others do not queue behind us.
-    pub fn probe(&self) -> Option<RwLockWriteGuard<'_, ()>> {
-        self.probing.try_write_for(Duration::from_millis(5))
+    pub fn lock_queries(&self) -> Option<RwLockWriteGuard<'_, ()>> {
+        self.query_lock.try_write_for(Duration::from_millis(5))
     }
 
     pub fn makes_ranges(&self) -> bool {
@@ -252,7 +257,7 @@ impl Process {
         };
         let rank = Rank::new(self, slot, device, policy)?;
         cell.get_or_init(|| rank);
-        self.names.all().into_iter().for_each(|name| kernels::suggest(rank, name));
+        self.kernel_names.all().into_iter().for_each(|name| kernels::suggest(rank, name));
         background::start(self);
         Some(rank)
     }

@@ -20,11 +20,11 @@ pub struct Plan {
     pub labels_launches: bool,
     /// Whether each range is a pass of counters.
     pub collects: bool,
-    /// A bit for each op that `wants` may say yes to.
+    /// A bit for each op that `may_match` may say yes to.
     ops: u32,
     /// The same for `details`.
     detailed_ops: u32,
-    /// The least and the greatest size that `wants` may say yes to.
+    /// The least and the greatest size that `may_match` may say yes to.
     sizes: (u64, u64),
     /// Whether calls that no selector matches matter too.
     follows_all: bool,
@@ -42,7 +42,7 @@ static DETAILED_OPS: AtomicU32 = AtomicU32::new(0);
 
 /// A guess at `Plan::details`, before the call's rank is known.
 #[inline(always)]
-pub fn likely_details(op: Op) -> bool {
+pub fn likely_needs_full_record(op: Op) -> bool {
     DETAILED_OPS.load(Relaxed) & (1 << op as u32) != 0
 }
 
@@ -88,13 +88,13 @@ impl Plan {
 
     /// Whether anything needs to know more of such a call than its op.
     #[inline(always)]
-    pub fn details(&self, op: Op) -> bool {
+    pub fn needs_full_record(&self, op: Op) -> bool {
         self.detailed_ops & (1 << op as u32) != 0
     }
 
     /// Whether a call can change anything here.
     #[inline(always)]
-    pub fn wants(&self, call: &Call) -> bool {
+    pub fn may_match(&self, call: &Call) -> bool {
         let (least, greatest) = self.sizes;
         self.ops & (1 << call.op as u32) != 0 && call.size.is_none_or(|size| least <= size && size <= greatest) && {
             rarely();

@@ -20,7 +20,7 @@ static CAPTURES: AtomicUsize = AtomicUsize::new(0);
 static MARKING: AtomicUsize = AtomicUsize::new(0);
 
 /// How long a capture is held back while another thread starts or stops the profiler.
-const PATIENCE: Duration = Duration::from_secs(30);
+const TIMEOUT: Duration = Duration::from_secs(30);
 
 /// Success, and the errors after which the capture is over all the same: invalidated, and unjoined.
 const ENDED: [c_int; 3] = [0, 901, 904];
@@ -59,7 +59,7 @@ pub fn begin(forward: impl FnOnce() -> c_int, begun: impl FnOnce() -> Option<()>
         }
         kernels::watch(kernels::CAPTURE);
         CAPTURES.fetch_add(1, SeqCst);
-        guard::contain(|| gate::poll(PATIENCE, || (MARKING.load(SeqCst) == 0).then_some(())));
+        guard::contain(|| gate::poll(TIMEOUT, || (MARKING.load(SeqCst) == 0).then_some(())));
         let result = thread.in_driver.during(forward);
         if result == 0 {
             guard::contain(begun);
@@ -85,7 +85,9 @@ fn one_fewer(thread: &Thread) {
     let Ok(before) = CAPTURES.fetch_update(SeqCst, SeqCst, |count| count.checked_sub(1)) else { return };
     kernels::unwatch(kernels::CAPTURE);
     if let Some(process) = Process::existing().filter(|_| before == 1 && !thread.in_nccl.is_set()) {
-        guard::contain(|| process.ranks().for_each(|rank| ranges::close_if_due(rank, thread, ranges::patience(rank))));
+        guard::contain(|| {
+            process.ranks().for_each(|rank| ranges::close_if_due(rank, thread, ranges::wait_limit(rank)))
+        });
     }
 }
 

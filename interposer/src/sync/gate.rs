@@ -13,20 +13,20 @@ use rangeshim_protocol::speed::{rarely, slot_of};
 use crate::base::guard;
 use crate::base::thread::Thread;
 use crate::cuda::driver::{Driver, Stream};
-use crate::ranges::Place;
+use crate::ranges::DeviceStream;
 use crate::state::comm::{self, Comm};
 use crate::state::process::Process;
 use crate::sync::nonblocking;
 
 /// Whether the policy's markers wait for the GPU. If not, the gate is never looked at.
 static GUARDING: AtomicBool = AtomicBool::new(false);
-static SHUT: AtomicBool = AtomicBool::new(false);
-/// Threads that are inside a call which launches NCCL work. Those in `pass_lightly` are counted by
+static CLOSED: AtomicBool = AtomicBool::new(false);
+/// Threads that are inside a call which launches NCCL work. Those in `try_enter_fast` are counted by
 /// their communicators instead, so that they share no cache line.
-static PASSING: AtomicUsize = AtomicUsize::new(0);
+static INSIDE: AtomicUsize = AtomicUsize::new(0);
 
 /// How long a thread stays at the gate before it takes the profiler to be stuck.
-const AT_THE_GATE: Duration = Duration::from_secs(60);
+const GATE_TIMEOUT: Duration = Duration::from_secs(60);
 
 pub fn set_guarding(guarding: bool) {
     GUARDING.store(guarding, Relaxed);
@@ -39,16 +39,16 @@ pub fn guarding() -> bool {
 
 pub fn forget_all() {
     GUARDING.store(false, Relaxed);
-    SHUT.store(false, Relaxed);
-    PASSING.store(0, Relaxed);
+    CLOSED.store(false, Relaxed);
+    INSIDE.store(0, Relaxed);
 }
 
-/// Tries `attempt` until it gives something, or `patience` has passed. It is tried at least once.
-pub fn poll<T>(patience: Duration, mut attempt: impl FnMut() -> Option<T>) -> Option<T> {
+/// Tries `attempt` until it gives something, or `timeout` has passed. It is tried at least once.
+pub fn poll<T>(timeout: Duration, mut attempt: impl FnMut() -> Option<T>) -> Option<T> {
     let start = Instant::now();
     loop {
         match (attempt(), start.elapsed()) {
-            (None, waited) if waited < patience => {
+            (None, waited) if waited < timeout => {
                 // Short at first, because the wait before a stop is inside the range.
                 std::thread::sleep((waited / 16).clamp(Duration::from_micros(10), Duration::from_millis(2)));
             }
@@ -58,32 +58,33 @@ pub fn poll<T>(patience: Duration, mut attempt: impl FnMut() -> Option<T>) -> Op
 }
 
 /// While this lives, no NCCL work of this process is running, and no thread launches any.
-pub struct Hold(());
+pub struct GateClosed(());
 
-impl Drop for Hold {
+impl Drop for GateClosed {
     fn drop(&mut self) {
-        SHUT.store(false, SeqCst);
+        CLOSED.store(false, SeqCst);
     }
 }
 
 /// The gate opens between tries: what is running may need a launch from another thread.
-pub fn wait(process: &Process, patience: Duration) -> Option<Hold> {
-    poll(patience, || {
-        let hold = (!SHUT.swap(true, SeqCst)).then(|| Hold(()))?;
-        let gate_is_clear = PASSING.load(SeqCst) == 0 && comm::alive().all(|(comm, _)| comm.passing.load(SeqCst) == 0);
+pub fn wait(process: &Process, timeout: Duration) -> Option<GateClosed> {
+    poll(timeout, || {
+        let hold = (!CLOSED.swap(true, SeqCst)).then(|| GateClosed(()))?;
+        let gate_is_clear =
+            INSIDE.load(SeqCst) == 0 && comm::alive().all(|(comm, _)| comm.inside_gate.load(SeqCst) == 0);
         (gate_is_clear && nonblocking::all_launched(process) && streams_are_idle(process)).then_some(hold)
     })
 }
 
 fn streams_are_idle(process: &Process) -> bool {
-    let (Some(driver), Some(_no_stream_ends)) = (Driver::get(), process.probe()) else { return false };
+    let (Some(driver), Some(_no_stream_ends)) = (Driver::get(), process.lock_queries()) else { return false };
     process.ranks().flat_map(|rank| rank.streams.places()).all(|place| driver.is_idle(place))
 }
 
 /// While this lives, its thread is past the gate.
-pub struct Passage<'a>(&'a AtomicUsize);
+pub struct InsideGate<'a>(&'a AtomicUsize);
 
-impl Drop for Passage<'_> {
+impl Drop for InsideGate<'_> {
     #[inline(always)]
     fn drop(&mut self) {
         self.0.fetch_sub(1, SeqCst);
@@ -92,9 +93,9 @@ impl Drop for Passage<'_> {
 
 /// Passes the gate if it is open, for a call in which no range can open. See `enter_unless` for the order.
 #[inline(always)]
-pub fn pass_lightly(comm: &Comm) -> Option<Passage<'_>> {
-    comm.passing.fetch_add(1, SeqCst);
-    Some(Passage(&comm.passing)).filter(|_| !SHUT.load(SeqCst))
+pub fn try_enter_fast(comm: &Comm) -> Option<InsideGate<'_>> {
+    comm.inside_gate.fetch_add(1, SeqCst);
+    Some(InsideGate(&comm.inside_gate)).filter(|_| !CLOSED.load(SeqCst))
 }
 
 /// Runs `launch` once the gate is open.
@@ -104,14 +105,14 @@ pub fn pass_gate<T>(thread: &Thread, launch: impl FnOnce() -> T) -> T {
         return launch();
     }
     enter();
-    let _leave = Passage(&PASSING);
-    thread.past_gate.during(launch)
+    let _leave = InsideGate(&INSIDE);
+    thread.inside_gate.during(launch)
 }
 
 /// Runs `work`, which may wait for quiet itself, as if this thread were not past the gate.
-pub fn step_back(thread: &Thread, work: impl FnOnce()) {
-    let past = thread.past_gate.is_set();
-    PASSING.fetch_sub(past.into(), SeqCst);
+pub fn outside_gate(thread: &Thread, work: impl FnOnce()) {
+    let past = thread.inside_gate.is_set();
+    INSIDE.fetch_sub(past.into(), SeqCst);
     guard::contain(work);
     if past {
         enter();
@@ -120,15 +121,15 @@ pub fn step_back(thread: &Thread, work: impl FnOnce()) {
 
 #[inline]
 fn enter() {
-    enter_unless(&PASSING, AT_THE_GATE, || SHUT.load(SeqCst));
+    enter_unless(&INSIDE, GATE_TIMEOUT, || CLOSED.load(SeqCst));
 }
 
-/// Adds one to `inside` at a moment when it is not `barred`, or else once `patience` has passed.
+/// Adds one to `inside` at a moment when it is not `barred`, or else once `timeout` has passed.
 ///
 /// A thread counts itself before it looks at the bar. Whoever sets the bar looks at the count only
 /// after that, so at least one of them sees the other.
 #[inline]
-pub fn enter_unless(inside: &AtomicUsize, patience: Duration, barred: impl Fn() -> bool) {
+pub fn enter_unless(inside: &AtomicUsize, timeout: Duration, barred: impl Fn() -> bool) {
     let try_enter = || {
         inside.fetch_add(1, SeqCst);
         let barred = barred();
@@ -137,7 +138,7 @@ pub fn enter_unless(inside: &AtomicUsize, patience: Duration, barred: impl Fn() 
         }
         (!barred).then_some(())
     };
-    if try_enter().is_none() && guard::contain(|| poll(patience, try_enter)).flatten().is_none() {
+    if try_enter().is_none() && guard::contain(|| poll(timeout, try_enter)).flatten().is_none() {
         inside.fetch_add(1, SeqCst);
     }
 }
@@ -156,7 +157,7 @@ const DEFAULT_KEYS: usize = 4096;
 const KEY_BITS: u32 = 5;
 
 #[inline(always)]
-fn key_of(Place { stream, device }: Place) -> usize {
+fn key_of(DeviceStream { stream, device }: DeviceStream) -> usize {
     if !stream.is_default() {
         return stream.0;
     }
@@ -166,7 +167,7 @@ fn key_of(Place { stream, device }: Place) -> usize {
 
 impl Streams {
     #[inline(always)]
-    pub fn has(&self, place: Place) -> bool {
+    pub fn has(&self, place: DeviceStream) -> bool {
         let key = key_of(place);
         let is_it = |known: &AtomicUsize| known.load(Relaxed) == key;
         is_it(&self.keys[slot_of(key, KEY_BITS)]) || {
@@ -176,7 +177,7 @@ impl Streams {
     }
 
     #[inline]
-    pub fn note(&self, place: Place) {
+    pub fn note(&self, place: DeviceStream) {
         if !self.has(place) {
             let key = key_of(place);
             let mut slots = std::iter::once(&self.keys[slot_of(key, KEY_BITS)]).chain(&self.keys);
@@ -190,10 +191,10 @@ impl Streams {
         self.keys.iter().for_each(|key| key.store(0, Relaxed));
     }
 
-    fn places(&self) -> impl Iterator<Item = Place> {
+    fn places(&self) -> impl Iterator<Item = DeviceStream> {
         self.keys.iter().map(|key| key.load(Relaxed)).filter(|key| *key != 0).map(|key| match key {
-            ..DEFAULT_KEYS => Place { stream: Stream(key & 3), device: (key >> 2) as i32 - 1 },
-            handle => Place { stream: Stream(handle), device: 0 },
+            ..DEFAULT_KEYS => DeviceStream { stream: Stream(key & 3), device: (key >> 2) as i32 - 1 },
+            handle => DeviceStream { stream: Stream(handle), device: 0 },
         })
     }
 }
@@ -201,7 +202,7 @@ impl Streams {
 /// The job is about to destroy `stream`, and asking about it after that could crash the driver.
 pub fn forget_stream(stream: Stream) {
     let Some(process) = Process::existing() else { return };
-    let _no_probe = process.probing.read_recursive();
+    let _no_query = process.query_lock.read_recursive();
     for key in process.ranks().flat_map(|rank| &rank.streams.keys) {
         _ = key.compare_exchange(stream.0, 0, Relaxed, Relaxed);
     }

@@ -1,7 +1,7 @@
 //! Non-blocking communicators, whose kernels NCCL launches later, on a thread of its own (rule 3).
 //!
 //! `ncclCommGetAsyncError` tells when that has happened. It also frees memory without a lock, so our
-//! polls must never overlap the job's. `Process::probing` sees to that, and is the one lock that is
+//! polls must never overlap the job's. `Process::query_lock` sees to that, and is the one lock that is
 //! held across a call to NCCL.
 
 use std::ffi::c_int;
@@ -43,17 +43,19 @@ pub fn is_expected() -> bool {
 }
 
 /// Waits until NCCL has launched everything, and says whether it has.
-pub fn wait(process: &Process, patience: Duration) -> bool {
-    gate::poll(patience, || all_launched(process).then_some(())).is_some()
+pub fn wait(process: &Process, timeout: Duration) -> bool {
+    gate::poll(timeout, || all_launched(process).then_some(())).is_some()
 }
 
 pub fn all_launched(process: &Process) -> bool {
     if !is_expected() {
         return true;
     }
-    let Some(_no_other_poll) = process.probe() else { return false };
+    let Some(_no_other_poll) = process.lock_queries() else { return false };
     let mut used = comm::alive().filter(|(comm, _)| comm.is_used());
-    Thread::with(|thread| thread.polling.during(|| used.all(|(comm, handle)| !nccl::is_in_progress(handle, comm.home))))
+    Thread::with(|thread| {
+        thread.polling.during(|| used.all(|(comm, handle)| !nccl::is_in_progress(handle, comm.nccl_address)))
+    })
 }
 
 /// A poll by the job, or by NCCL itself. Those may overlap each other, as they could without us.
@@ -64,6 +66,6 @@ pub fn poll(mut forward: impl FnMut() -> c_int) -> c_int {
 
 fn in_turn(forward: &mut dyn FnMut() -> c_int) -> c_int {
     let process = Process::existing().filter(|_| !Thread::with(|thread| thread.polling.is_set()));
-    let _no_probe = process.and_then(|process| guard::contain(|| process.probing.read_recursive()));
+    let _no_query = process.and_then(|process| guard::contain(|| process.query_lock.read_recursive()));
     forward()
 }

@@ -43,8 +43,8 @@ fn hold(batch: Batch, is_due: fn(&Cursor, &Cursor) -> bool) {
 /// The chosen rank may itself wait in vain once, and starting the profiler takes time too.
 #[cold]
 fn wait(rank: &Rank, released: impl Fn() -> bool) {
-    let patience = rank.process.patience * 2 + std::time::Duration::from_secs(2);
-    if gate::poll(patience, || released().then_some(())).is_none() {
+    let timeout = rank.process.timeout * 2 + std::time::Duration::from_secs(2);
+    if gate::poll(timeout, || released().then_some(())).is_none() {
         rank.out_of_step.store(true, Relaxed);
         log::info(format_args!(
             "rank {} does not match in step with the chosen rank, and waits for it no more",

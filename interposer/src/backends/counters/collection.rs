@@ -68,7 +68,7 @@ impl Collection {
     }
 
     /// The selector whose first match seems never to come again, as at a job's start.
-    pub fn waits_in_vain(&self) -> Option<&'static Cursor> {
+    pub fn never_recurring(&self) -> Option<&'static Cursor> {
         self.work.as_ref().filter(|work| work.reading.unlike >= MOST_UNLIKE).map(|work| work.first.cursor)
     }
 
@@ -106,10 +106,10 @@ impl Collection {
         driver
             .within(pick.context, || {
                 self.prepare(pick)?;
-                rank.collector.tape.start(driver, pick.context);
+                rank.collector.recorder.start(driver, pick.context);
                 std::thread::sleep(HEAD_START);
                 let session = self.work.as_mut().and_then(|work| work.session.as_mut());
-                session.map_or(Ok(()), Session::begin_pass).inspect_err(|_| _ = rank.collector.tape.stop())
+                session.map_or(Ok(()), Session::begin_pass).inspect_err(|_| _ = rank.collector.recorder.stop())
             })
             .map_err(|error| self.fail(&error))
             .is_ok()
@@ -144,7 +144,7 @@ impl Collection {
 
     pub fn end_pass(&mut self, rank: &Rank) {
         let (Some(driver), Some(work), Some(tools)) = (Driver::get(), &mut self.work, &self.tools) else { return };
-        let Some(recording) = rank.collector.tape.stop() else { return };
+        let Some(recording) = rank.collector.recorder.stop() else { return };
         if let Err(error) = driver.within(work.first.context, || work.end_pass(driver, tools, &recording)) {
             return self.fail(&error);
         }
@@ -261,7 +261,7 @@ impl Work {
     fn fits(&mut self, recording: &Recording) -> Result<bool, Error> {
         let [calls, bytes] = [0, 1].map(|at| self.first.plan.calls_before(false)[at].wrapping_sub(self.open.1[at]));
         let held = [calls, recording.fingerprint];
-        if self.pattern.is_none() && !recording.spoilt {
+        if self.pattern.is_none() && !recording.is_unsound {
             let (kernels, calls, launches) = (recording.kernels.clone(), recording.calls, recording.launches);
             self.reading.range =
                 Range { state: RangeState::Closed, kernels, calls, launches, ..self.reading.range.clone() };
@@ -271,13 +271,13 @@ impl Work {
             (self.pattern, self.reading.bytes) = (Some(held), bytes);
         }
         let deciding = usize::from(matches!(self.first.event, Event::Kernel(..)));
-        match self.pattern.filter(|pattern| !recording.spoilt && pattern[deciding] == held[deciding]) {
+        match self.pattern.filter(|pattern| !recording.is_unsound && pattern[deciding] == held[deciding]) {
             Some(pattern) => self.reading.mixed_kernels |= pattern[1] != held[1],
             None if self.misfits < MOST_MISFITS => {
                 self.misfits += 1;
                 return Ok(false);
             }
-            None if recording.spoilt => {
+            None if recording.is_unsound => {
                 return Err(Error::Other("its ranges kept failing, or could not end on time".into()));
             }
             None => {

@@ -13,10 +13,10 @@ use parking_lot::Mutex;
 use rangeshim_protocol::journal::Range;
 
 use self::collection::Collection;
-use self::recorder::Tape;
+use self::recorder::PassRecorder;
 use crate::base::thread::Thread;
 use crate::cuda::driver::Context;
-use crate::ranges::{Event, Place};
+use crate::ranges::{DeviceStream, Event};
 use crate::state::rank::Rank;
 use crate::state::schedule::{Cursor, Plan};
 use crate::sync::{capture, gate};
@@ -29,7 +29,7 @@ pub struct Collector {
     /// Held across calls to CUPTI, by the thread whose range it is. Any other only tries it.
     collection: Mutex<Option<Collection>>,
     holds_counters: AtomicBool,
-    pub tape: Tape,
+    pub recorder: PassRecorder,
 }
 
 impl Collector {
@@ -51,7 +51,7 @@ pub struct Pick {
     pub plan: &'static Plan,
     pub cursor: &'static Cursor,
     pub event: Event,
-    pub place: Place,
+    pub place: DeviceStream,
     pub context: Context,
 }
 
@@ -64,7 +64,7 @@ pub fn admits(rank: &Rank, thread: &Thread, pick: &Pick, range: &Range) -> bool 
         return false;
     }
     let collection = slot.get_or_insert_with(|| Collection::new(pick.plan));
-    if let Some(cursor) = collection.waits_in_vain() {
+    if let Some(cursor) = collection.never_recurring() {
         cursor.finish();
         abandon(rank, thread, collection, "the same call never came again");
         return false;
@@ -95,7 +95,7 @@ pub fn tidy(rank: &Rank, thread: &Thread) -> Option<()> {
 /// The rank's last communicator has ended, and the job may now reset its device.
 pub fn release(rank: &Rank, thread: &Thread) -> Option<()> {
     let mut slot = rank.collector.collection.try_lock().filter(|_| !rank.bracket.is_engaged())?;
-    rank.collector.tape.forget_timers();
+    rank.collector.recorder.forget_timers();
     abandon(rank, thread, slot.as_mut()?, "the job ended its last communicator")
 }
 

@@ -20,7 +20,7 @@ static RUNNING: AtomicUsize = AtomicUsize::new(0);
 const NAMES: usize = 32;
 
 #[derive(Default)]
-pub struct Tape {
+pub struct PassRecorder {
     recording: Mutex<Option<Recording>>,
     /// Never destroyed, because another thread may be about to record on one.
     timers: Mutex<Vec<(Context, [Timer; 2])>>,
@@ -36,18 +36,26 @@ pub struct Recording {
     /// Of the kernels' names and grids, in whatever order threads have launched them.
     pub fingerprint: u64,
     /// The range failed, or did not end where it should.
-    pub spoilt: bool,
+    pub is_unsound: bool,
 }
 
-impl Tape {
+impl PassRecorder {
     /// `context` must be current.
     pub fn start(&self, driver: &Driver, context: Context) {
         let known = self.timers.lock().iter().find(|(of, _)| *of == context).map(|(_, timers)| *timers);
         let make = || Some([driver.new_timer()?, driver.new_timer()?]);
         let timers = known.or_else(|| make().inspect(|timers| self.timers.lock().push((context, *timers))));
         let (kernels, launches, calls, fingerprint) = (Vec::new(), 0, 0, 0);
-        *self.recording.lock() =
-            Some(Recording { context, timers, started: false, kernels, launches, calls, fingerprint, spoilt: false });
+        *self.recording.lock() = Some(Recording {
+            context,
+            timers,
+            started: false,
+            kernels,
+            launches,
+            calls,
+            fingerprint,
+            is_unsound: false,
+        });
         RUNNING.fetch_add(1, Relaxed);
     }
 
@@ -92,7 +100,7 @@ pub fn timed(stream: Stream, grid: Grid, forward: impl FnOnce() -> c_int) -> c_i
         let driver = Driver::get().filter(|_| !capture::records(stream))?;
         let context = driver.context_of(stream)?;
         let (first, [start, end]) = Process::existing()?.ranks().find_map(|rank| {
-            let mut recording = rank.collector.tape.recording.lock();
+            let mut recording = rank.collector.recorder.recording.lock();
             let recording = recording.as_mut().filter(|recording| recording.context == context)?;
             recording.fingerprint = recording.fingerprint.wrapping_add(schedule::fingerprint(grid));
             Some((!std::mem::replace(&mut recording.started, true), recording.timers?))

@@ -205,6 +205,6 @@ pub fn let_go() {
         for timer in unread.chain(spare.iter().map(|(_, timer)| *timer)).chain(writer.take_latest()) {
             Driver::get().inspect(|driver| driver.destroy(timer));
         }
-        rank.collector.tape.forget_timers();
+        rank.collector.recorder.forget_timers();
     }
 }
