@@ -96,7 +96,7 @@ impl Store {
 
 impl Mirror {
     fn publish(&mut self) -> io::Result<()> {
-        let bytes = fs::read(&self.original)?;
+        let bytes = journal::copy(&self.original).map_err(io::Error::other)?.bytes().to_vec();
         if self.last.as_ref().is_some_and(|(when, last)| *last == bytes && when.elapsed() < HEARTBEAT) {
             return Ok(());
         }

@@ -5,6 +5,7 @@
 //! [`Snapshot`] is the same content as ordinary values.
 
 mod layout;
+mod live;
 mod read;
 mod snapshot;
 #[cfg(test)]
@@ -12,7 +13,7 @@ mod tests;
 mod write;
 
 pub use layout::{Journal, MAX_RANGES};
-pub use read::{ReadError, decode, read};
+pub use read::{ReadError, copy, decode, read};
 pub use snapshot::{
     Communicator, Flags, Identity, Kernel, Liveness, Origin, Progress, Range, RangeState, Recent, Snapshot, Subject,
     Tally,

@@ -3,6 +3,7 @@
 use std::cmp::Reverse;
 use std::fs::File;
 use std::io::{self, Read};
+use std::os::unix::fs::FileExt;
 use std::path::Path;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Acquire;
@@ -10,6 +11,7 @@ use std::sync::atomic::Ordering::Acquire;
 use zerocopy::IntoBytes;
 
 use super::layout::{self, Journal, RangeRecord};
+use super::live;
 use super::snapshot::*;
 
 #[derive(Debug, thiserror::Error)]
@@ -26,21 +28,35 @@ pub enum ReadError {
 
 /// Reads a journal file. It is copied rather than mapped, so it may be on any file system.
 pub fn read(path: &Path) -> Result<Snapshot, ReadError> {
+    Ok(copy(path)?.snapshot())
+}
+
+/// Copies a journal file into memory. A record that its rank was writing meanwhile is left out.
+pub fn copy(path: &Path) -> Result<Box<Journal>, ReadError> {
     if !path.metadata()?.is_file() {
         return Err(ReadError::Foreign);
     }
-    decode(File::open(path)?)
+    let file = File::open(path)?;
+    let mut journal = load(&file)?;
+    if get(&journal.header.exited) == 0 && get(&journal.header.copied) == 0 {
+        live::drop_torn_records(&mut journal, |bytes, offset| file.read_exact_at(bytes, offset as u64))?;
+    }
+    Ok(journal)
 }
 
-/// Reads at most [`Journal::BYTES`].
+/// Reads a journal that nobody is writing. It takes at most [`Journal::BYTES`].
 pub fn decode(source: impl Read) -> Result<Snapshot, ReadError> {
+    Ok(load(source)?.snapshot())
+}
+
+fn load(source: impl Read) -> Result<Box<Journal>, ReadError> {
     let mut journal = Journal::in_memory().ok_or(io::Error::from(io::ErrorKind::OutOfMemory))?;
     let length = io::copy(&mut source.take(Journal::BYTES as u64), &mut journal.as_mut_bytes())?;
     match (get(&journal.header.magic), get(&journal.header.version)) {
         (magic, _) if magic != layout::MAGIC && length >= 8 => Err(ReadError::Foreign),
         (_, version) if version > layout::VERSION => Err(ReadError::Newer(version)),
         _ if length < Journal::BYTES as u64 => Err(ReadError::CutOff(length)),
-        _ => Ok(journal.snapshot()),
+        _ => Ok(journal),
     }
 }
 
@@ -59,6 +75,8 @@ impl Journal {
         let select = header.select.get();
         let selectors = select.split_terminator(';').zip(header.matches.iter().zip(&header.made));
         let comms = self.comms.iter().take(get(&header.comms) as usize);
+        let recent = self.read_ring();
+        let latest_in_ring = |comm: u32| recent.iter().rfind(|entry| entry.call.comm == comm).copied();
         let names = &self.names[..self.names.len().min(get(&header.name_bytes) as usize)];
         Snapshot {
             origin: Origin {
@@ -92,18 +110,19 @@ impl Journal {
                     ranges: get(made),
                 })
                 .collect(),
-            comms: comms
-                .map(|record| Communicator {
+            comms: (0..)
+                .zip(comms)
+                .map(|(index, record)| Communicator {
                     id: get(&record.id),
                     nranks: get(&record.nranks) as u32,
                     rank: get(&record.rank) as u32,
                     ended: get(&record.ended) != 0,
                     collectives: get(&record.collectives),
-                    latest: read_call(&record.latest),
+                    latest: read_call(&record.latest).or_else(|| latest_in_ring(index)),
                 })
                 .collect(),
             tallies: self.read_tallies(),
-            recent: self.read_ring(),
+            recent,
             ranges: self.ranges.iter().filter_map(|record| self.read_range(record)).collect(),
             ranges_made: get(&header.ranges),
             untallied: get(&header.untallied),
