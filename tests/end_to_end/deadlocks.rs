@@ -17,6 +17,15 @@ fn a_posted_receive_makes_the_range_go_to_a_later_match() {
 }
 
 #[test]
+fn a_posted_receive_is_remembered_however_many_streams_are_used_after_it() {
+    let sandbox = Sandbox::new();
+    let others: String = (4..128).map(|stream| format!("0/stream:{stream} reduce ")).collect();
+    let script = POSTED_RECEIVE.replace("0/stream:0", &format!("{others} 0/stream:0")) + "allreduce";
+    sandbox.job("select=allreduce wait=1s", &script).said_once("was passed over");
+    assert!(sandbox.timeline(0).ends_with("Reduce AllReduce [ AllReduce ]"));
+}
+
+#[test]
 fn a_rank_stops_waiting_after_three_waits_in_vain() {
     let sandbox = Sandbox::new();
     // Each further wait would take a second, and the test would run out of time.

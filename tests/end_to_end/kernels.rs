@@ -1,5 +1,7 @@
 //! `kernel=` and `app` selectors, and an NCCL whose calls cannot be seen.
 
+use rangeshim_protocol::journal::Flags;
+
 use crate::support::{CUDA, REPOSITORY, Sandbox, timeline};
 
 #[test]
@@ -105,4 +107,12 @@ fn a_static_nccl_is_recognised_and_other_kernels_can_still_be_profiled() {
     let mut job = sandbox.preloaded(sandbox.path("static"), "select=kernel=gemm+nccl* wait=1s");
     sandbox.finish(job.args(script.split(' '))).succeeded().said_once("linked statically");
     assert_eq!(sandbox.timeline(0), "SendRecv gemm Reduce [ gemm ]");
+}
+
+#[test]
+fn a_cuda_error_is_not_read_as_a_result_of_nccl() {
+    let sandbox = Sandbox::new();
+    let program = sandbox.compile("launch_fails.c", "program", &["-rdynamic", CUDA]);
+    sandbox.finish(&mut sandbox.preloaded(program, "select=kernel=gemm dir=run")).succeeded();
+    assert!(sandbox.journals("run")[0].ranges[0].flags.has(Flags::FAILED));
 }

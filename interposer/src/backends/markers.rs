@@ -1,21 +1,14 @@
 //! What a profiler sees of a range: NVTX labels, and the profiler's start and stop.
 
-use once_cell::race::OnceBool;
-use rangeshim_protocol::{Marker, Policy, vars};
+use rangeshim_protocol::{Marker, Policy};
 
 use crate::base::guard;
+use crate::base::profilers::{nsys_captures_by_nvtx, under_ncu};
 use crate::base::thread::{Thread, ThreadId};
 use crate::cuda::driver::{Context, Driver, Failure};
 
 /// The outer NVTX range, which `--nvtx-include rangeshim/` selects.
 const OUTER: &str = "rangeshim";
-
-/// Nsight Compute sets one of these variables in its targets.
-pub fn under_ncu() -> bool {
-    static ANSWER: OnceBool = OnceBool::new();
-    let signs = ["NV_COMPUTE_PROFILER_PERFWORKS_DIR", "NV_NSIGHT_INJECTION_PORT_BASE"];
-    ANSWER.get_or_init(|| signs.into_iter().find_map(vars::get).is_some())
-}
 
 /// Whether a policy's markers wait for the GPU. NVTX ranges do under Nsight Compute, and where they
 /// open and close a window of Nsight Systems; otherwise waiting would only disturb the timeline.
@@ -24,18 +17,6 @@ pub fn synchronise(policy: &Policy) -> bool {
     !policy.select.is_empty()
         && !policy.time
         && (policy.marker.uses_profiler() || !policy.metrics.is_empty() || by_nvtx())
-}
-
-pub fn under_nsys() -> bool {
-    static ANSWER: OnceBool = OnceBool::new();
-    ANSWER.get_or_init(|| vars::get("NSYS_PROFILING_SESSION_ID").is_some())
-}
-
-/// Without this setting, nsys would not let ranges such as ours open its window.
-pub fn nsys_captures_by_nvtx() -> bool {
-    static ANSWER: OnceBool = OnceBool::new();
-    ANSWER
-        .get_or_init(|| under_nsys() && vars::get("NSYS_NVTX_PROFILER_REGISTER_ONLY").is_some_and(|value| value == "0"))
 }
 
 /// Runs `launch` inside an NVTX range that names its calls. nsys drops the labels that were pushed

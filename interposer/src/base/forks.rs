@@ -4,8 +4,9 @@ use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::time::Duration;
 
-use crate::state::process;
-use crate::sync::gate;
+use once_cell::race::OnceBox;
+
+use crate::base::wait;
 
 /// A child that is forked during a walk over the loaded objects finds the loader's lock held, and hangs
 /// in its next `dlopen`. So forks and walks wait for each other, though not for long.
@@ -13,9 +14,17 @@ static WALKS: AtomicUsize = AtomicUsize::new(0);
 static FORKS: AtomicUsize = AtomicUsize::new(0);
 const TIMEOUT: Duration = Duration::from_secs(1);
 
+static RESET_CHILD: OnceBox<fn()> = OnceBox::new();
+
+/// Names the function that runs in each forked child. It must be safe there: no lock and no allocation.
+pub fn in_each_child(reset: fn()) {
+    RESET_CHILD.get_or_init(|| Box::new(reset));
+    install_handlers();
+}
+
 /// Must come before anything that takes a lock. Threads that get here together each install the
 /// handlers, which does no harm; waiting for the first could hang a child.
-pub fn expect() {
+fn install_handlers() {
     static INSTALLED: AtomicBool = AtomicBool::new(false);
     if !INSTALLED.load(SeqCst) {
         // SAFETY: the handlers are functions of this library, which is never unloaded.
@@ -26,15 +35,15 @@ pub fn expect() {
 
 /// Runs `walk`, which holds the loader's lock, while no thread forks.
 pub fn hold_off<T>(walk: impl FnOnce() -> T) {
-    expect();
-    gate::enter_unless(&WALKS, TIMEOUT, || FORKS.load(SeqCst) != 0);
+    install_handlers();
+    wait::enter_unless(&WALKS, TIMEOUT, || FORKS.load(SeqCst) != 0);
     walk();
     WALKS.fetch_sub(1, SeqCst);
 }
 
 extern "C" fn before() {
     FORKS.fetch_add(1, SeqCst);
-    gate::poll(TIMEOUT, || (WALKS.load(SeqCst) == 0).then_some(()));
+    wait::until(TIMEOUT, || WALKS.load(SeqCst) == 0);
 }
 
 extern "C" fn in_parent() {
@@ -44,5 +53,7 @@ extern "C" fn in_parent() {
 extern "C" fn in_child() {
     FORKS.store(0, SeqCst);
     WALKS.store(0, SeqCst);
-    process::abandon();
+    if let Some(reset) = RESET_CHILD.get() {
+        reset();
+    }
 }

@@ -5,9 +5,17 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 
-use crate::base::log;
+use once_cell::race::OnceBox;
+
+use crate::base::{log, switches};
 
 static FAULTED: AtomicBool = AtomicBool::new(false);
+static CLEAN_UP: OnceBox<fn()> = OnceBox::new();
+
+/// Names the function that runs after the first panic, once the hooks have been switched off.
+pub fn after_fault(clean_up: fn()) {
+    CLEAN_UP.get_or_init(|| Box::new(clean_up));
+}
 
 /// Runs `work` and leaves `errno` as it was. A panic ends here, and turns the library into a plain
 /// forwarder. The job's own call must be made outside, so that its exceptions can pass.
@@ -30,7 +38,10 @@ fn fault(panic: &(dyn Any + Send)) {
     let text = text.unwrap_or("unknown");
     _ = catch_unwind(|| {
         log::warn(format_args!("internal fault ({text}); from here on, calls are only forwarded. Please report this"));
-        crate::state::process::stand_down();
+        switches::turn_off();
+        if let Some(clean_up) = CLEAN_UP.get() {
+            clean_up();
+        }
     });
 }
 
@@ -59,6 +70,6 @@ mod tests {
         });
         assert_eq!(std::io::Error::last_os_error().raw_os_error(), Some(libc::ENOENT));
         assert_eq!(outcome, None);
-        assert!(faulted() && !crate::state::process::observing());
+        assert!(faulted() && !switches::observing());
     }
 }

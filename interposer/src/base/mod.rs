@@ -2,5 +2,9 @@
 
 pub mod forks;
 pub mod guard;
+pub mod hash;
 pub mod log;
+pub mod profilers;
+pub mod switches;
 pub mod thread;
+pub mod wait;

@@ -4,8 +4,8 @@ use std::cell::Cell;
 
 use rangeshim_protocol::Call;
 
-use crate::state::process::{MAX_RANKS, Process};
-use crate::state::rank::Rank;
+/// GPUs that one process can drive with a rank each. A [`Batch`] has a bit for each.
+pub const MAX_RANKS: usize = 64;
 
 /// Every field must be valid, and at its start, as zero bytes.
 pub struct Thread {
@@ -13,9 +13,9 @@ pub struct Thread {
     pub in_nccl: Flag,
     /// Inside a real driver call, which another tool's hook may route through us again.
     pub in_driver: Flag,
-    /// Inside a poll of our own; see `nonblocking`.
+    /// Inside a poll of our own; see `sync::nonblocking`.
     pub polling: Flag,
-    /// Counted among the threads that are launching; see `quiet`.
+    /// Counted among the threads that are launching; see `sync::gate`.
     pub inside_gate: Flag,
     /// The ranks of the NCCL call that is launching, and whether it has yet to launch a kernel.
     pub launching: Cell<Batch>,
@@ -123,17 +123,15 @@ pub struct Batch {
 }
 
 impl Batch {
-    /// A lone kernel of `rank`.
-    pub fn of(rank: &Rank) -> Batch {
-        Batch { slots: 1 << rank.slot, has_calls: false }
+    /// A lone kernel of the rank in `slot`.
+    pub fn kernel_of(slot: usize) -> Batch {
+        Batch { slots: 1 << slot, has_calls: false }
     }
 
     #[inline]
-    pub fn ranks(self) -> impl Iterator<Item = &'static Rank> {
+    pub fn slots(self) -> impl Iterator<Item = usize> {
         let remaining = std::iter::successors(Some(self.slots), |slots| Some(slots & slots.wrapping_sub(1)));
-        remaining
-            .take_while(|slots| *slots != 0)
-            .filter_map(|slots| Process::existing()?.rank(slots.trailing_zeros() as usize))
+        remaining.take_while(|slots| *slots != 0).map(|slots| slots.trailing_zeros() as usize)
     }
 
     #[inline]
@@ -141,13 +139,13 @@ impl Batch {
         self.slots == 0
     }
 
-    pub fn contains(self, rank: &Rank) -> bool {
-        self.slots & (1 << rank.slot) != 0
+    pub fn contains(self, slot: usize) -> bool {
+        self.slots & (1 << slot) != 0
     }
 
-    /// The NCCL calls of `rank` in it.
-    pub fn calls_of(self, rank: &Rank, thread: &Thread) -> u64 {
-        if self.has_calls { thread.calls_of(rank.slot) } else { 0 }
+    /// How many NCCL calls the rank in `slot` has in this batch of `thread`.
+    pub fn calls_of(self, slot: usize, thread: &Thread) -> u64 {
+        if self.has_calls { thread.calls_of(slot) } else { 0 }
     }
 }
 
@@ -167,7 +165,7 @@ impl Flag {
         work()
     }
 
-    /// The same, for a flag that is known not to be set.
+    /// A cheaper [`Flag::during`], for a flag that is known not to be set.
     #[inline(always)]
     pub fn during_unset<T>(&self, work: impl FnOnce() -> T) -> T {
         let _restore = Restore(&self.0, false);

@@ -4,10 +4,11 @@
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
-use crate::backends::{counters, markers, timing};
-use crate::base::guard;
+use crate::backends::{counters, timing};
 use crate::base::log::{self, warn_once};
 use crate::base::thread::Thread;
+use crate::base::{guard, profilers};
+use crate::control::policy;
 use crate::control::policy_watch::Watcher;
 use crate::state::process::Process;
 
@@ -17,14 +18,14 @@ const TICK: Duration = Duration::from_millis(500);
 const LOOKS: u32 = 4000;
 
 pub fn start(process: &'static Process) {
-    let needed =
-        process.policy_file.is_some() || process.ranks().any(|rank| rank.store.is_copied() || rank.plan().policy.time);
-    if !needed || process.has_thread.swap(true, Relaxed) {
+    let needed = process.settings.policy_file.is_some()
+        || process.ranks().any(|rank| rank.store.is_copied || rank.plan().policy.time);
+    if !needed || process.has_background_thread.swap(true, Relaxed) {
         return;
     }
     // Reading a variable on another thread could meet the job's `setenv`, so these read theirs now.
     log::debug(format_args!("starting the background thread"));
-    _ = (markers::under_ncu(), markers::nsys_captures_by_nvtx());
+    _ = (profilers::under_ncu(), profilers::nsys_captures_by_nvtx());
     // With signals blocked, so that the job's handlers never run on our thread.
     let thread = std::thread::Builder::new().name("rangeshim".into());
     if let Err(error) = log::without_signals(|| thread.spawn(move || guard::contain(|| run(process)))) {
@@ -35,7 +36,7 @@ pub fn start(process: &'static Process) {
 }
 
 fn run(process: &'static Process) {
-    let (mut watcher, mut copied) = (process.policy_file.as_ref().map(Watcher::new), Instant::now());
+    let (mut watcher, mut copied) = (process.settings.policy_file.as_ref().map(Watcher::new), Instant::now());
     let mut looked = copied;
     while !guard::faulted() {
         std::thread::sleep(TICK);
@@ -46,7 +47,7 @@ fn run(process: &'static Process) {
             watcher.iter_mut().for_each(|watcher| watcher.look(process));
         }
         if process.ranks().filter_map(|rank| Thread::with(|thread| counters::tidy(rank, thread))).count() != 0 {
-            process.refresh();
+            policy::refresh_switches(process);
         }
         if copied.elapsed() >= COPY_EVERY {
             process.ranks().for_each(|rank| rank.store.publish());

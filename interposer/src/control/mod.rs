@@ -1,4 +1,7 @@
 //! Starts the library, gives it its ranks, and changes its policy while the job runs.
 
 pub mod background;
+pub mod membership;
+pub mod policy;
 pub mod policy_watch;
+pub mod startup;

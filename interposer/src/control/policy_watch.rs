@@ -6,15 +6,16 @@
 
 use std::collections::{HashMap, VecDeque};
 use std::fs;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
-use rangeshim_protocol::{Overrides, Policy, Ranks, policy_file};
+use rangeshim_protocol::{Policy, Ranks, policy_file};
 
 use crate::base::log;
+use crate::control::policy;
 use crate::files::store;
 use crate::ranges;
 use crate::state::comm::{self, Comm};
-use crate::state::process::Process;
+use crate::state::process::{PolicyFile, Process};
 use crate::state::rank::Rank;
 
 /// In the run directory, the sequence numbers that ranks have agreed on.
@@ -22,15 +23,6 @@ const STARTS: &str = "starts";
 /// Looks within which every rank has noticed, and looks for which a communicator's pace is remembered.
 const WINDOW: usize = 4;
 const MEMORY: usize = 240;
-
-/// Where a process has its policy from.
-pub struct PolicyFile {
-    pub file: PathBuf,
-    pub directory: PathBuf,
-    /// What the file held at the start.
-    pub first: Result<Policy, String>,
-    pub variables: Overrides,
-}
 
 pub struct Watcher<'a> {
     policy_file: &'a PolicyFile,
@@ -87,10 +79,10 @@ impl Watcher<'_> {
         let alone = matches!(&policy.ranks, Ranks::Global(runs) if policy.ranks == Ranks::only(*runs[0].start()));
         // Threads of one process wait for each other by their counts of matches, so they must agree too.
         let must_agree =
-            !policy.select.is_empty() && process.ranks().any(is_chosen) && (!alone || process.rank(1).is_some());
+            !policy.select.is_empty() && process.ranks().any(is_chosen) && (!alone || process.has_several_ranks());
         let comms = comm::alive().map(|(comm, _)| comm).filter(|comm| must_agree && comm.collectives() != 0);
         let starts: Vec<_> = comms.map(|comm| (comm, self.agree(policy.serial, comm))).collect();
-        process.install(policy, &starts);
+        policy::install(process, policy, &starts);
         // Closing is left to the job's own threads, whose NVTX ranges these are.
         process.ranks().for_each(|rank| ranges::give_up(rank, "the policy was replaced"));
         for (comm, _) in starts.iter().filter(|(comm, start)| comm.collectives() > *start) {

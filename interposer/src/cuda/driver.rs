@@ -5,13 +5,19 @@ use std::ffi::{CStr, c_char, c_int};
 use once_cell::race::OnceBox;
 
 use crate::cuda::kernel_kinds::{self, Kind};
-use crate::loader;
-use crate::ranges::DeviceStream;
+use crate::loader::dlsym;
 
 /// A `CUstream`.
 #[derive(Clone, Copy, Debug, PartialEq)]
 #[repr(transparent)]
 pub struct Stream(pub usize);
+
+/// A stream with its GPU, which a default stream's handle does not tell.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct DeviceStream {
+    pub stream: Stream,
+    pub device: c_int,
+}
 
 /// A `CUfunction`, or the `CUkernel` that launches accept in its place.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -21,7 +27,7 @@ pub struct Function(pub usize);
 /// A `CUcontext`.
 #[derive(Clone, Copy, Debug, PartialEq)]
 #[repr(transparent)]
-pub struct Context(usize);
+pub struct Context(pub usize);
 
 /// A `CUevent` that keeps time.
 #[derive(Clone, Copy)]
@@ -51,7 +57,21 @@ impl Stream {
     }
 }
 
-/// A `CUresult` other than success.
+/// A `CUresult`, as a hooked function of the driver returns it to the job.
+#[derive(Clone, Copy, Debug, PartialEq)]
+#[repr(transparent)]
+pub struct CudaResult(pub c_int);
+
+impl CudaResult {
+    pub const SUCCESS: CudaResult = CudaResult(0);
+    pub const NOT_FOUND: CudaResult = CudaResult(NOT_FOUND);
+
+    pub fn is_success(self) -> bool {
+        self == CudaResult::SUCCESS
+    }
+}
+
+/// The code of a `CUresult` other than success, from one of our own calls.
 pub type Failure = c_int;
 const NOT_FOUND: Failure = 500;
 const NOT_READY: Failure = 600;
@@ -71,7 +91,7 @@ macro_rules! functions {
                 unsafe {
                     Driver {
                         $($method: std::mem::transmute::<usize, Option<unsafe extern "C" fn($($type),*) -> c_int>>(
-                            loader::lookup(handle, $symbol),
+                            dlsym::lookup(handle, $symbol),
                         ),)*
                     }
                 }

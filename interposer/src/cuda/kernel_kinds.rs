@@ -5,13 +5,11 @@
 //! Under that tool we note what the job was given, and ask about no other handle.
 
 use std::collections::BTreeMap;
-use std::ffi::c_int;
 
 use parking_lot::Mutex;
 
-use crate::backends::markers;
-use crate::base::guard;
-use crate::cuda::driver::Function;
+use crate::base::{guard, profilers};
+use crate::cuda::driver::{CudaResult, Function};
 use crate::cuda::kernel_skip_cache;
 
 #[derive(Clone, Copy)]
@@ -27,14 +25,19 @@ static KINDS: Mutex<BTreeMap<usize, Kind>> = Mutex::new(BTreeMap::new());
 ///
 /// # Safety
 /// `out` must be null, or valid for `count` handles if the call succeeds.
-pub unsafe fn give(kind: Kind, out: *const usize, count: usize, forward: impl FnOnce() -> c_int) -> c_int {
+pub unsafe fn note_handles(
+    kind: Kind,
+    out: *const usize,
+    count: usize,
+    forward: impl FnOnce() -> CudaResult,
+) -> CudaResult {
     let result = forward();
     guard::contain(|| {
-        if result == 0 && !out.is_null() {
+        if result.is_success() && !out.is_null() {
             // SAFETY: the caller vouches for the array.
             let handles = unsafe { std::slice::from_raw_parts(out, count) };
             handles.iter().for_each(|handle| kernel_skip_cache::forget(Function(*handle)));
-            if markers::under_ncu() {
+            if profilers::under_ncu() {
                 KINDS.lock().extend(handles.iter().map(|handle| (*handle, kind)));
             }
         }
@@ -44,7 +47,7 @@ pub unsafe fn give(kind: Kind, out: *const usize, count: usize, forward: impl Fn
 
 /// What a handle may safely be taken for, in the order to try.
 pub fn kinds_of(function: Function) -> &'static [Kind] {
-    match markers::under_ncu().then(|| KINDS.lock().get(&function.0).copied()) {
+    match profilers::under_ncu().then(|| KINDS.lock().get(&function.0).copied()) {
         None => &[Kind::Function, Kind::Kernel],
         Some(Some(Kind::Function)) => &[Kind::Function],
         Some(Some(Kind::Kernel)) => &[Kind::Kernel],

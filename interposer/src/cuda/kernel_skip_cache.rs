@@ -16,7 +16,8 @@ static SETS: [[AtomicUsize; WAYS]; 1 << SET_BITS] = [const { [const { AtomicUsiz
 static SALT: AtomicUsize = AtomicUsize::new(STEP);
 static KEPT: AtomicUsize = AtomicUsize::new(0);
 
-/// Taken before the policy is consulted, so that the answer of a replaced one counts for nothing.
+/// A kernel's place in the cache. It is taken before the policy is consulted: if the policy is replaced meanwhile,
+/// the entry has the old salt, and keeping it has no effect.
 pub struct Entry {
     set: &'static [AtomicUsize; WAYS],
     entry: usize,
@@ -51,7 +52,7 @@ pub fn forget(function: Function) {
     Entry::on(function).ways().for_each(|way| way.store(0, Relaxed));
 }
 
-/// After a new policy is in place, or kernels have been unloaded.
+/// Empties the cache, after a new policy is in place or kernels have been unloaded.
 pub fn forget_all() {
     SALT.fetch_add(STEP, Release);
 }

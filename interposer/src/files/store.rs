@@ -7,6 +7,8 @@ use std::fs::{self, File};
 use std::io;
 use std::os::fd::AsRawFd;
 use std::path::{Path, PathBuf};
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
@@ -21,6 +23,10 @@ pub struct Store {
     pub journal: &'static Journal,
     /// Whether anyone outside this process can read it.
     pub shared: bool,
+    /// Whether the run directory has a copy, and the journal itself lies elsewhere.
+    pub is_copied: bool,
+    /// The file that is mapped.
+    file: Option<PathBuf>,
     mirror: Mutex<Option<Mirror>>,
 }
 
@@ -42,37 +48,47 @@ pub fn origin() -> Origin {
     }
 }
 
+/// A name that no other file of the run has. `number` tells apart those that one process makes at one time.
+pub fn file_name(origin: &Origin, number: usize, extension: &str) -> String {
+    format!("{}-{}-{number}-{:x}.{extension}", origin.host, origin.pid, origin.started)
+}
+
 impl Store {
     /// A journal in `directory`. Without one, or if it is of no use, the journal stays in memory,
     /// where it still serves to explain a selector that matched nothing.
-    pub fn open(directory: Option<&Path>, slot: usize) -> Option<Store> {
-        let on_disk = directory.and_then(|directory| {
-            let fail = |error: &io::Error| warn_once!("no journal can be kept in {}: {error}", directory.display());
-            Store::on_disk(directory, slot).inspect_err(fail).ok()
-        });
-        on_disk.or_else(|| {
-            let journal = Box::leak(Journal::in_memory()?);
-            Some(Store { journal, shared: false, mirror: Mutex::default() })
-        })
+    pub fn open(directory: Option<&Path>) -> Option<Store> {
+        if let Some(directory) = directory {
+            match Store::on_disk(directory) {
+                Ok(store) => return Some(store),
+                Err(error) => warn_once!("no journal can be kept in {}: {error}", directory.display()),
+            }
+        }
+        let journal = Box::leak(Journal::in_memory()?);
+        Some(Store { journal, shared: false, is_copied: false, file: None, mirror: Mutex::default() })
     }
 
-    fn on_disk(directory: &Path, slot: usize) -> io::Result<Store> {
+    fn on_disk(directory: &Path) -> io::Result<Store> {
+        static JOURNALS: AtomicUsize = AtomicUsize::new(0);
         fs::create_dir_all(directory)?;
         let mut origin = origin();
-        let name = format!("{}-{}-{slot}-{:x}.{}", origin.host, origin.pid, origin.started, journal::EXTENSION);
+        let name = file_name(&origin, JOURNALS.fetch_add(1, Relaxed), journal::EXTENSION);
         let path = directory.join(&name);
         if !is_local(directory) {
             let scratch = [PathBuf::from("/dev/shm"), std::env::temp_dir()].into_iter().find(|folder| is_local(folder));
             let scratch = scratch.ok_or_else(|| io::Error::other("this node has no local folder to map it in"))?;
             origin.original = Some(scratch.join(format!("rangeshim-{name}")));
         }
-        let journal = create(origin.original.as_ref().unwrap_or(&path), &origin)?;
+        let file = origin.original.as_ref().unwrap_or(&path).clone();
+        let journal = create(&file, &origin)?;
         let mirror = origin.original.map(|original| Mirror { original, copy: path, last: None });
-        Ok(Store { journal, shared: true, mirror: Mutex::new(mirror) })
+        Ok(Store { journal, shared: true, is_copied: mirror.is_some(), file: Some(file), mirror: Mutex::new(mirror) })
     }
 
-    pub fn is_copied(&self) -> bool {
-        self.mirror.lock().is_some()
+    /// Removes a journal that no rank has taken.
+    pub fn discard(self) {
+        if let Some(file) = self.file {
+            _ = fs::remove_file(file);
+        }
     }
 
     /// Brings the run directory's copy up to date, if it has one.
@@ -117,10 +133,13 @@ fn create(path: &Path, origin: &Origin) -> io::Result<&'static Journal> {
         journal.begin(origin);
         fs::rename(&partial, path).map(|()| journal)
     });
-    made.inspect_err(|_| _ = fs::remove_file(&partial))
+    if made.is_err() {
+        _ = fs::remove_file(&partial);
+    }
+    made
 }
 
-/// A write past this size would kill the job with `SIGXFSZ`.
+/// The process's limit on the size of a file. A write past it would kill the job with `SIGXFSZ`.
 pub fn largest_file() -> u64 {
     let mut limit = libc::rlimit { rlim_cur: 0, rlim_max: 0 };
     // SAFETY: `limit` is valid to write.

@@ -7,6 +7,7 @@ use rangeshim_protocol::{Dtype, Op};
 use super::linked;
 use crate::base::guard;
 use crate::cuda::driver::Stream;
+use crate::cuda::nccl::{EntryPoint, NcclResult};
 use crate::loader::{Hook, Route, hook, trampoline};
 use crate::sources::calls::{self, Request};
 use crate::state::{comm, schedule};
@@ -48,10 +49,6 @@ macro_rules! define_hooks {
     ($($op:ident $_name:literal $_size:ident $_partner:ident {
         $($function:ident($($argument:ident: $type:ident),*))*
     })*) => {
-        #[allow(non_camel_case_types, clippy::enum_variant_names, reason = "these are NCCL's names")]
-        enum EntryPoint { $($($function,)*)* ncclCommGetAsyncError }
-
-        pub const ENTRY_POINTS: usize = EntryPoint::ncclCommGetAsyncError as usize + 1;
         pub static HOOKS: &[&Hook] = &[$($(&$function::HOOK,)*)* &async_error::HOOK];
 
         $($(
@@ -67,7 +64,7 @@ macro_rules! define_hooks {
                     request
                 }
 
-                hook!($function($($argument: $type),*)
+                hook!($function($($argument: $type),*) -> NcclResult;
                     busy(calls::busy(Op::$op))
                     exported(|hook, call| {
                         let handle = request($($argument),*).handle;
@@ -84,21 +81,22 @@ macro_rules! define_hooks {
                     }
                 );
 
-                /// The two ways are functions apart, so that the brief one saves no registers for the other.
+                /// The fast path. It is compiled apart for each value of `DETAILED`, so that counting by op alone
+                /// saves no registers for the journal.
                 #[inline(never)]
                 #[allow(clippy::too_many_arguments, reason = "the C function has them")]
-                unsafe extern "C-unwind" fn pass<const INDEX: usize, const DETAILED: bool>($($argument: $type),*) -> c_int {
+                unsafe extern "C-unwind" fn pass<const INDEX: usize, const DETAILED: bool>($($argument: $type),*) -> NcclResult {
                     // SAFETY: this function's caller vouches for the slot and for the arguments.
                     let forward = || unsafe { call(HOOK.real(INDEX), $($argument),*) };
                     let request = request($($argument),*);
                     let result = if DETAILED { calls::forward_journaled(request, forward) } else { calls::forward_counting_op(request, forward) };
-                    // SAFETY: the same.
+                    // SAFETY: this function's caller vouches for the slot and for the arguments.
                     result.unwrap_or_else(|| unsafe { enqueue::<INDEX>($($argument),*) })
                 }
 
                 #[inline(never)]
                 #[allow(clippy::too_many_arguments, reason = "the C function has them")]
-                unsafe extern "C-unwind" fn enqueue<const INDEX: usize>($($argument: $type),*) -> c_int {
+                unsafe extern "C-unwind" fn enqueue<const INDEX: usize>($($argument: $type),*) -> NcclResult {
                     let real = HOOK.real(INDEX);
                     // SAFETY: this function's caller vouches for the slot and for the arguments.
                     calls::enqueue(request($($argument),*), real, &mut || unsafe { call(real, $($argument),*) })
@@ -115,7 +113,7 @@ rangeshim_protocol::nccl_operations!(define_hooks);
 mod async_error {
     use super::*;
 
-    hook!(ncclCommGetAsyncError(handle: usize, state: usize) |_, forward| nonblocking::poll(forward));
+    hook!(ncclCommGetAsyncError(handle: usize, state: usize) -> NcclResult; |_, forward| nonblocking::poll(forward));
 
     trampoline!(ncclCommGetAsyncError, route, HOOK);
 
@@ -124,18 +122,19 @@ mod async_error {
         let Some(comm) = comm::find(handle) else { return linked::route(&HOOK, caller, false) };
         if comm.copy.contains(&caller) && !HOOK.shortcuts.has_caller() && !nonblocking::is_expected() {
             let holds = || comm::find(handle).is_some() && !nonblocking::is_expected();
-            linked::real(&HOOK, comm.nccl_address)
-                .and_then(|real| guard::contain(|| HOOK.shortcuts.open_for(comm.copy.clone(), real, holds)));
+            if let Some(real) = linked::real(&HOOK, comm.nccl_address) {
+                guard::contain(|| HOOK.shortcuts.open_for(comm.copy.clone(), real, holds));
+            }
         }
-        let thunk = comm.target(EntryPoint::ncclCommGetAsyncError as usize, || linked::thunk(&HOOK, comm.nccl_address));
-        thunk.map_or(Route::answer(linked::NCCL_MISSING as usize), Route::jump)
+        let thunk = comm.target(EntryPoint::ncclCommGetAsyncError, || linked::thunk(&HOOK, comm.nccl_address));
+        thunk.map_or(Route::answer(linked::NCCL_MISSING.0 as usize), Route::jump)
     }
 }
 
 /// A linked call goes to the copy of NCCL that made its communicator.
-fn thunk_for(hook: &Hook, entry_point: EntryPoint, handle: usize) -> Option<usize> {
+fn thunk_for(hook: &'static Hook, entry_point: EntryPoint, handle: usize) -> Option<usize> {
     let Some(comm) = comm::find(handle) else { return linked::thunk(hook, 0) };
-    let thunk = comm.target(entry_point as usize, || linked::thunk(hook, comm.nccl_address))?;
+    let thunk = comm.target(entry_point, || linked::thunk(hook, comm.nccl_address))?;
     comm.rank.process.nccl_copies.if_only_one(|| hook.shortcuts.open_for_all(thunk));
     Some(thunk)
 }

@@ -5,10 +5,11 @@
 use std::ffi::c_int;
 
 use super::linked;
+use crate::cuda::nccl::{NcclResult, Shape};
 use crate::loader::{Hook, Route, hook, trampoline};
 use crate::sources::calls;
-use crate::sources::communicators::{self, CommOrigin, HandleSlot};
-use crate::state::comm::Shape;
+use crate::sources::communicators::{self, CommOrigin};
+use crate::state::pending_comms::HandleSlot;
 
 /// `ncclUniqueId`, which is passed by value.
 #[derive(Clone, Copy)]
@@ -27,7 +28,7 @@ macro_rules! define_hooks {
             mod $function {
                 use super::*;
 
-                hook!($function($($argument: $type),*) |$real, $forward| $body);
+                hook!($function($($argument: $type),*) -> NcclResult; |$real, $forward| $body);
                 trampoline!($function, route, HOOK);
 
                 extern "C" fn route(_: usize, _: usize, caller: usize) -> Route {

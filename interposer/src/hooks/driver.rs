@@ -5,13 +5,12 @@ use std::ffi::{CStr, c_char, c_int, c_uint};
 
 use super::linked;
 use crate::backends::timing;
-use crate::base::guard;
-use crate::cuda::driver::{Function, Grid, Stream};
+use crate::base::{guard, switches};
+use crate::cuda::driver::{CudaResult, Function, Grid, Stream};
 use crate::cuda::kernel_kinds::{self, Kind};
 use crate::cuda::kernel_skip_cache;
 use crate::loader::{ALWAYS, Hook, hook};
-use crate::sources::{app, graphs, kernels};
-use crate::sync::{capture, gate};
+use crate::sources::{app, captures, graphs, kernels, streams};
 
 type Ptr = usize;
 
@@ -38,7 +37,7 @@ macro_rules! define_hooks {
             #[allow(dead_code, reason = "not every function takes a stream")]
             const PER_THREAD: bool = matches!(stringify!($function).as_bytes(), [.., b'p', b't', b's', b'z']);
 
-            hook!($function $signature busy $busy exported(|hook, call| first_call(hook, call)) |$real, $forward| $body);
+            hook!($function $signature -> CudaResult; busy $busy exported(|hook, call| first_call(hook, call)) |$real, $forward| $body);
         }
     )*};
 }
@@ -47,17 +46,17 @@ define_hooks! {
     [cuLaunchKernel, cuLaunchKernel_ptsz](
         function: Function, gx: c_uint, gy: c_uint, gz: c_uint, bx: c_uint, by: c_uint, bz: c_uint, shared: c_uint,
         stream: Stream, parameters: Ptr, extra: Ptr
-    ) busy(&kernels::WATCH)
+    ) busy(&switches::LAUNCH_WATCH)
     |_, forward| kernels::launch(function, move || (stream.resolve(PER_THREAD), [gx, gy, gz]), forward);
 
     [cuLaunchCooperativeKernel, cuLaunchCooperativeKernel_ptsz](
         function: Function, gx: c_uint, gy: c_uint, gz: c_uint, bx: c_uint, by: c_uint, bz: c_uint, shared: c_uint,
         stream: Stream, parameters: Ptr
-    ) busy(&kernels::WATCH)
+    ) busy(&switches::LAUNCH_WATCH)
     |_, forward| kernels::launch(function, move || (stream.resolve(PER_THREAD), [gx, gy, gz]), forward);
 
     [cuLaunchKernelEx, cuLaunchKernelEx_ptsz](config: *const LaunchConfig, function: Function, parameters: Ptr, extra: Ptr)
-    busy(&kernels::WATCH) |_, forward| {
+    busy(&switches::LAUNCH_WATCH) |_, forward| {
         // SAFETY: the driver is about to read the same structure; a null one is its to refuse.
         let given = move || unsafe { config.as_ref() }.map_or((Stream(0), [0; 3]), |config| (config.stream, config.grid));
         kernels::launch(function, move || (given().0.resolve(PER_THREAD), given().1), forward)
@@ -65,27 +64,27 @@ define_hooks! {
 
     [cuModuleGetFunction](out: *const usize, module: Ptr, name: Ptr) |_, forward| {
         // SAFETY: the driver writes one handle there.
-        unsafe { kernel_kinds::give(Kind::Function, out, 1, forward) }
+        unsafe { kernel_kinds::note_handles(Kind::Function, out, 1, forward) }
     };
 
     [cuKernelGetFunction](out: *const usize, kernel: Ptr) |_, forward| {
         // SAFETY: as above.
-        unsafe { kernel_kinds::give(Kind::Function, out, 1, forward) }
+        unsafe { kernel_kinds::note_handles(Kind::Function, out, 1, forward) }
     };
 
     [cuLibraryGetKernel](out: *const usize, library: Ptr, name: Ptr) |_, forward| {
         // SAFETY: as above.
-        unsafe { kernel_kinds::give(Kind::Kernel, out, 1, forward) }
+        unsafe { kernel_kinds::note_handles(Kind::Kernel, out, 1, forward) }
     };
 
     [cuModuleEnumerateFunctions](out: *const usize, count: c_uint, module: Ptr) |_, forward| {
         // SAFETY: the job has told the driver that the array is this long.
-        unsafe { kernel_kinds::give(Kind::Function, out, count as usize, forward) }
+        unsafe { kernel_kinds::note_handles(Kind::Function, out, count as usize, forward) }
     };
 
     [cuLibraryEnumerateKernels](out: *const usize, count: c_uint, library: Ptr) |_, forward| {
         // SAFETY: as above.
-        unsafe { kernel_kinds::give(Kind::Kernel, out, count as usize, forward) }
+        unsafe { kernel_kinds::note_handles(Kind::Kernel, out, count as usize, forward) }
     };
 
     // The handles of its kernels may come back as other kernels'.
@@ -96,42 +95,42 @@ define_hooks! {
     };
 
     [cuStreamBeginCapture_v2, cuStreamBeginCapture_v2_ptsz](stream: Stream, mode: c_int) |_, forward| {
-        capture::begin(forward, || graphs::begin(stream.resolve(PER_THREAD)))
+        captures::begin(forward, || graphs::begin(stream.resolve(PER_THREAD)))
     };
 
     [cuStreamBeginCaptureToGraph, cuStreamBeginCaptureToGraph_ptsz](
         stream: Stream, graph: Ptr, nodes: Ptr, edges: Ptr, count: usize, mode: c_int
-    ) |_, forward| capture::begin(forward, || None);
+    ) |_, forward| captures::begin(forward, || ());
 
-    [cuStreamEndCapture, cuStreamEndCapture_ptsz](stream: Stream, graph: Ptr) |_, forward| capture::end(forward);
+    [cuStreamEndCapture, cuStreamEndCapture_ptsz](stream: Stream, graph: Ptr) |_, forward| captures::end(forward);
 
     [cuGraphInstantiate_v2](out: *mut usize, graph: Ptr, node: Ptr, log: Ptr, length: usize) |_, forward| {
         // SAFETY: the closure runs only after the driver has written through `out`.
-        graphs::after(forward, || graphs::copy(unsafe { *out }, graph))
+        graphs::edit(forward, |graphs| graphs.copy(unsafe { *out }, graph))
     };
 
     [cuGraphInstantiateWithFlags, cuGraphInstantiateWithParams, cuGraphInstantiateWithParams_ptsz](
         out: *mut usize, graph: Ptr, options: usize
     ) |_, forward| {
         // SAFETY: as above.
-        graphs::after(forward, || graphs::copy(unsafe { *out }, graph))
+        graphs::edit(forward, |graphs| graphs.copy(unsafe { *out }, graph))
     };
 
     [cuGraphClone](out: *mut usize, graph: Ptr) |_, forward| {
         // SAFETY: as above.
-        graphs::after(forward, || graphs::copy(unsafe { *out }, graph))
+        graphs::edit(forward, |graphs| graphs.copy(unsafe { *out }, graph))
     };
 
     [cuGraphExecUpdate](executable: Ptr, graph: Ptr, node: Ptr, result: Ptr) |_, forward| {
-        graphs::after(forward, || graphs::copy(executable, graph))
+        graphs::edit(forward, |graphs| graphs.copy(executable, graph))
     };
 
     [cuGraphExecUpdate_v2](executable: Ptr, graph: Ptr, result: Ptr) |_, forward| {
-        graphs::after(forward, || graphs::copy(executable, graph))
+        graphs::edit(forward, |graphs| graphs.copy(executable, graph))
     };
 
     [cuGraphAddChildGraphNode](node: Ptr, graph: Ptr, after: Ptr, count: usize, child: Ptr) |_, forward| {
-        graphs::after(forward, || graphs::embed(graph, child))
+        graphs::edit(forward, |graphs| graphs.embed(graph, child))
     };
 
     // These forget first, because another thread may be given the address as soon as it is free.
@@ -153,7 +152,7 @@ define_hooks! {
     };
 
     [cuStreamDestroy_v2](stream: Stream) |_, forward| {
-        guard::contain(|| gate::forget_stream(stream));
+        guard::contain(|| streams::forget(stream));
         forward()
     };
 
@@ -178,11 +177,11 @@ define_hooks! {
 /// Finds an export's target. It is kept once it has worked on an initialised driver, which is never
 /// unloaded. The resolver works before that, so its target is not kept.
 #[cold]
-fn first_call(hook: &Hook, call: impl FnOnce(usize) -> c_int) -> c_int {
+fn first_call(hook: &Hook, call: impl FnOnce(usize) -> CudaResult) -> CudaResult {
     let Some(thunk) = linked::thunk(hook, 0) else { return linked::CUDA_MISSING };
     let result = call(thunk);
-    if result == 0 && !hook.name.to_bytes().starts_with(b"cuGetProcAddress") {
-        hook.shortcuts.open_for_all(thunk);
+    if result.is_success() && !hook.name.to_bytes().starts_with(b"cuGetProcAddress") {
+        hook.shortcuts.open_for_good(thunk);
     }
     result
 }
@@ -213,20 +212,20 @@ fn by_request(name: &[u8], version: c_int, flags: u64) -> Option<&'static Hook> 
 /// # Safety
 /// The arguments must be those with which the resolver `real` has just returned `result`.
 unsafe fn wrap_answer(
-    result: c_int,
+    result: CudaResult,
     real: usize,
     name: *const c_char,
     out: *mut usize,
     version: c_int,
     flags: u64,
-) -> c_int {
-    if result != 0 || name.is_null() || out.is_null() {
+) -> CudaResult {
+    if !result.is_success() || name.is_null() || out.is_null() {
         return result;
     }
     // SAFETY: the resolver has read the name as a C string, and has written through `out`.
     let (name, answer) = unsafe { (CStr::from_ptr(name), &mut *out) };
     guard::contain(|| {
-        let hook = by_request(name.to_bytes(), version, flags)?;
+        let Some(hook) = by_request(name.to_bytes(), version, flags) else { return };
         // A later version may give the name a new signature, and then also a new function.
         if version > CHECKED_VERSION {
             type Resolver = unsafe extern "C" fn(*const c_char, *mut usize, c_int, u64, Ptr) -> c_int;
@@ -235,10 +234,11 @@ unsafe fn wrap_answer(
             unsafe {
                 std::mem::transmute::<usize, Resolver>(real)(name.as_ptr(), &mut checked, CHECKED_VERSION, flags, 0)
             };
-            (checked == *answer).then_some(())?;
+            if checked != *answer {
+                return;
+            }
         }
         *answer = hook.wrap(*answer);
-        Some(())
     });
     result
 }

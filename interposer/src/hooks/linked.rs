@@ -1,16 +1,17 @@
 //! Where an export goes when its arguments do not tell which library it was meant for.
 
 use std::cell::Cell;
-use std::ffi::c_int;
 
 use crate::base::guard;
 use crate::base::log::warn_once;
+use crate::cuda::driver::CudaResult;
+use crate::cuda::nccl::NcclResult;
 use crate::loader::{Hook, Route, scope};
 use crate::state::comm;
 
-/// `ncclInvalidUsage` and `CUDA_ERROR_NOT_FOUND`.
-pub const NCCL_MISSING: c_int = 5;
-pub const CUDA_MISSING: c_int = 500;
+/// What the job gets from a function that no loaded library has.
+pub const NCCL_MISSING: NcclResult = NcclResult::INVALID_USAGE;
+pub const CUDA_MISSING: CudaResult = CudaResult::NOT_FOUND;
 
 /// The function that a linked call from `caller` was meant for. A weak reference finds our export
 /// even where no library has the function, so there may be none.
@@ -25,7 +26,7 @@ pub fn real(hook: &Hook, caller: usize) -> Option<usize> {
     })?
 }
 
-/// The thunk for that function.
+/// The thunk for the function that [`real`] finds.
 #[cold]
 pub fn thunk(hook: &Hook, caller: usize) -> Option<usize> {
     real(hook, caller).map(|real| guard::contain(|| hook.wrap(real)).unwrap_or(real))
@@ -58,15 +59,19 @@ pub fn route(hook: &'static Hook, caller: usize, shortcut: bool) -> Route {
     if let Some(known) = KNOWN.with(|known| known.iter().filter_map(Cell::get).find(fits)) {
         return Route::jump(known.thunk);
     }
-    let Some(real) = real(hook, caller) else { return Route::answer(NCCL_MISSING as usize) };
+    let Some(real) = real(hook, caller) else { return Route::answer(NCCL_MISSING.0 as usize) };
     let thunk = guard::contain(|| {
         let (thunk, callers) = (hook.wrap(real), scope::extent(caller));
         let callers = if callers.is_empty() { (caller, caller + 1) } else { (callers.start, callers.end) };
-        generation
-            .filter(|_| shortcut)
-            .inspect(|_| hook.shortcuts.open_for(callers.0..callers.1, thunk, || comm::generation() == generation));
-        let newest = generation.map(|generation| Known { hook, callers, generation, thunk });
-        KNOWN.with(|known| known.iter().fold(newest, |newer, cell| cell.replace(newer)));
+        if shortcut && generation.is_some() {
+            hook.shortcuts.open_for(callers.0..callers.1, thunk, || comm::generation() == generation);
+        }
+        let mut newer = generation.map(|generation| Known { hook, callers, generation, thunk });
+        KNOWN.with(|known| {
+            for cell in known {
+                newer = cell.replace(newer);
+            }
+        });
         thunk
     });
     Route::jump(thunk.unwrap_or(real))

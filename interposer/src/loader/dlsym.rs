@@ -1,38 +1,22 @@
-//! The exported `dlsym`.
-//!
-//! NCCL and the CUDA runtime never link to the driver; they look it up. So without this hook no
-//! kernel launch is seen at all. Allocators and other libraries' constructors call `dlsym` at any
-//! time, so a name that we do not hook takes no lock, no allocation and no thread-local.
+//! What `dlsym` should answer for a hooked name, and the way to the real `dlsym`.
 
 use std::ffi::{CStr, c_char, c_void};
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 
-use super::{Hook, Route, scope, trampoline};
-use crate::base::guard;
-use crate::hooks;
+use super::{Hook, scope};
 
 type Dlsym = unsafe extern "C" fn(*mut c_void, *const c_char) -> *mut c_void;
 
 /// The oldest version of `dlsym`, which every glibc for this processor has.
 const BASE_VERSION: &CStr = if cfg!(target_arch = "aarch64") { c"GLIBC_2.17" } else { c"GLIBC_2.2.5" };
 
-trampoline!(dlsym, route);
-
-unsafe extern "C" fn route(handle: *mut c_void, name: *const c_char, caller: usize) -> Route {
-    // SAFETY: `dlsym`'s caller passes a C string.
-    let hook = (!name.is_null()).then(|| hooks::by_symbol(unsafe { CStr::from_ptr(name) })).flatten();
-    // SAFETY: the handle is the one that `dlsym`'s caller vouches for.
-    let answer = hook.and_then(|hook| guard::contain(|| unsafe { answer(hook, handle, caller) }).flatten());
-    answer.map_or_else(|| Route::jump(next() as usize), Route::answer)
-}
-
 /// The answer for a hooked name, or `None` to leave the lookup to the next `dlsym`. On every path
 /// the last `dl*` call leaves `dlerror` as the answer needs it: Triton checks that, not the pointer.
 ///
 /// # Safety
 /// `handle` must be valid for `dlsym`.
-unsafe fn answer(hook: &Hook, handle: *mut c_void, caller: usize) -> Option<usize> {
+pub unsafe fn answer(hook: &Hook, handle: *mut c_void, caller: usize) -> Option<usize> {
     if handle == libc::RTLD_NEXT {
         return (scope::next_is_ours(hook.name, caller) && after_us(hook.name).is_none()).then_some(0);
     }
@@ -81,7 +65,7 @@ fn glibc() -> Dlsym {
 }
 
 /// The `dlsym` of a library that was preloaded after us, and otherwise glibc's.
-fn next() -> Dlsym {
+pub fn next() -> Dlsym {
     static FOUND: AtomicUsize = AtomicUsize::new(0);
     cached(&FOUND, || after_us(c"dlsym").unwrap_or(glibc() as usize))
 }

@@ -1,6 +1,6 @@
 //! How calls reach our hooks, and how the hooks find the functions that they stand in for.
 
-mod dlsym;
+pub mod dlsym;
 mod objects;
 pub mod scope;
 mod shortcuts;
@@ -8,8 +8,7 @@ pub mod stubs;
 mod thunks;
 mod trampoline;
 
-pub use dlsym::lookup;
-pub use shortcuts::Shortcuts;
+pub use shortcuts::{Shortcuts, close_shortcuts};
 pub(crate) use thunks::hook;
 pub use thunks::{ALWAYS, Hook};
 pub use trampoline::Route;

@@ -67,7 +67,8 @@ impl Hook {
     }
 }
 
-/// Defines, in the current module, `HOOK` for the C function `$name`. Its thunks run `$body`, where
+/// Defines, in the current module, `HOOK` for the C function `$name`, whose `$result` wraps a C `int`.
+/// Its thunks run `$body`, where
 /// `$real` is the real function's address, and `$forward` is a closure that calls it with the
 /// arguments unchanged. While the word `$busy` is 0, they jump straight to the real function.
 ///
@@ -75,7 +76,8 @@ impl Hook {
 /// for all callers, `$find` must find a thunk and pass it to `$call`.
 macro_rules! hook {
     (
-        $name:ident($($argument:ident: $type:ty),*) $(busy($busy:expr))? $(exported(|$hook:ident, $call:ident| $find:expr))?
+        $name:ident($($argument:ident: $type:ty),*) -> $result:ty;
+        $(busy($busy:expr))? $(exported(|$hook:ident, $call:ident| $find:expr))?
         |$real:pat_param, $forward:ident| $body:expr
     ) => {
         pub static HOOK: $crate::loader::Hook = $crate::loader::Hook::new(
@@ -89,8 +91,8 @@ macro_rules! hook {
         /// `target` must be a function with this signature, and the arguments must be valid for it.
         #[inline(always)]
         #[allow(clippy::too_many_arguments, reason = "the C function has them")]
-        unsafe fn call(target: usize, $($argument: $type),*) -> std::ffi::c_int {
-            type Target = unsafe extern "C-unwind" fn($($type),*) -> std::ffi::c_int;
+        unsafe fn call(target: usize, $($argument: $type),*) -> $result {
+            type Target = unsafe extern "C-unwind" fn($($type),*) -> $result;
             // SAFETY: this function's caller vouches for the address and for the arguments.
             unsafe { std::mem::transmute::<usize, Target>(target)($($argument),*) }
         }
@@ -101,7 +103,7 @@ macro_rules! hook {
             $crate::loader::stubs::thunk_stub!(HOOK, INDEX, attend::<INDEX>)
         }
 
-        unsafe extern "C-unwind" fn attend<const INDEX: usize>($($argument: $type),*) -> std::ffi::c_int {
+        unsafe extern "C-unwind" fn attend<const INDEX: usize>($($argument: $type),*) -> $result {
             let real = HOOK.real(INDEX);
             // SAFETY: only its thunk leads here, so `real` has this name, and the arguments are the job's own.
             let $forward = move || unsafe { call(real, $($argument),*) };
@@ -109,17 +111,17 @@ macro_rules! hook {
             $body
         }
 
-        $crate::loader::hook!(@export $name($($argument: $type),*) $(|$hook, $call| $find)?);
+        $crate::loader::hook!(@export $name($($argument: $type),*) -> $result; $(|$hook, $call| $find)?);
     };
-    (@export $name:ident $signature:tt) => {};
-    (@export $name:ident($($argument:ident: $type:ty),*) |$hook:ident, $call:ident| $find:expr) => {
+    (@export $name:ident $signature:tt -> $result:ty;) => {};
+    (@export $name:ident($($argument:ident: $type:ty),*) -> $result:ty; |$hook:ident, $call:ident| $find:expr) => {
         #[unsafe(naked)]
         #[unsafe(export_name = stringify!($name))]
         unsafe extern "C" fn exported() {
             $crate::loader::stubs::export_stub!(HOOK, find_and_call)
         }
 
-        unsafe extern "C-unwind" fn find_and_call($($argument: $type),*) -> std::ffi::c_int {
+        unsafe extern "C-unwind" fn find_and_call($($argument: $type),*) -> $result {
             // SAFETY: it is given only what `HOOK.wrap` has returned, and the arguments are the job's own.
             let ($hook, $call) = (&HOOK, move |thunk| unsafe { call(thunk, $($argument),*) });
             $find

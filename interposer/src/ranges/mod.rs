@@ -3,7 +3,6 @@
 //!
 //! A rank has one range at a time. Its lock is never held across a call to NCCL or CUDA.
 
-use std::ffi::c_int;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU32};
 use std::time::Duration;
@@ -15,10 +14,10 @@ use rangeshim_protocol::{Call, KernelName, Marker, vars};
 use crate::backends::markers::{self, Markers};
 use crate::backends::{counters, timing};
 use crate::base::thread::{self, Batch, Thread, ThreadId};
-use crate::base::{guard, log};
-use crate::cuda::driver::{Context, Driver, Grid, Stream};
-use crate::cuda::nccl;
-use crate::sources::kernels;
+use crate::base::{guard, log, switches};
+use crate::cuda::driver::{Context, CudaResult, DeviceStream, Driver, Grid};
+use crate::cuda::nccl::NcclResult;
+use crate::state::process;
 use crate::state::rank::Rank;
 use crate::state::schedule::{Cursor, Plan};
 use crate::sync::{capture, gate, nonblocking, siblings};
@@ -45,13 +44,6 @@ impl Event {
             (one, other) => matches!((one, other), (Event::App, Event::App)),
         }
     }
-}
-
-/// Where an event's work goes.
-#[derive(Clone, Copy)]
-pub struct DeviceStream {
-    pub stream: Stream,
-    pub device: c_int,
 }
 
 /// A rank's present range.
@@ -127,7 +119,7 @@ impl Bracket {
 
 /// How long `rank` waits for NCCL work.
 pub fn wait_limit(rank: &Rank) -> Duration {
-    if rank.bracket.vain_waits.load(Relaxed) < MOST_WAITS { rank.process.timeout } else { Duration::ZERO }
+    if rank.bracket.vain_waits.load(Relaxed) < MOST_WAITS { rank.process.settings.timeout } else { Duration::ZERO }
 }
 
 impl Current {
@@ -182,23 +174,39 @@ fn reach(rank: &Rank, new: Current) {
     }
 }
 
+/// The result of a function that launches work. NCCL and the driver number their errors differently.
+pub trait LaunchResult: Copy {
+    fn has_launched(self) -> bool;
+}
+
+impl LaunchResult for NcclResult {
+    fn has_launched(self) -> bool {
+        self.is_accepted()
+    }
+}
+
+impl LaunchResult for CudaResult {
+    fn has_launched(self) -> bool {
+        self.is_success()
+    }
+}
+
 /// Runs `forward`, which launches the work of `batch`, inside the ranges that are due.
 #[inline]
-pub fn around(thread: &Thread, batch: Batch, flags: Flags, forward: impl FnOnce() -> c_int) -> c_int {
-    let engaged = || batch.ranks().filter(|rank| rank.bracket.is_engaged());
+pub fn around<R: LaunchResult>(thread: &Thread, batch: Batch, flags: Flags, forward: impl FnOnce() -> R) -> R {
+    let engaged = || process::ranks_in(batch).filter(|rank| rank.bracket.is_engaged());
     for rank in engaged() {
         guard::contain(|| {
             // After the launch the GPU is busy again, so this is the better chance.
             close_if_due(rank, thread, Duration::ZERO);
-            before_launch(rank, thread, flags, batch.calls_of(rank, thread));
+            before_launch(rank, thread, flags, batch.calls_of(rank.slot, thread));
         });
     }
     siblings::hold_before(batch);
     let label = engaged().find_map(|rank| guard::contain(|| launch_label(rank, thread, batch)).flatten());
-    let result = markers::name_launch(label, || gate::pass_gate(thread, || timing::around(thread, batch, forward)));
-    nonblocking::note(result);
+    let result = markers::name_launch(label, || gate::pass(thread, || timing::around(thread, batch, forward)));
     for rank in engaged() {
-        guard::contain(|| after_launch(rank, thread, nccl::accepted(result)));
+        guard::contain(|| after_launch(rank, thread, result.has_launched()));
     }
     siblings::hold_after(batch);
     result
@@ -206,7 +214,7 @@ pub fn around(thread: &Thread, batch: Batch, flags: Flags, forward: impl FnOnce(
 
 fn launch_label(rank: &Rank, thread: &Thread, batch: Batch) -> Option<String> {
     rank.bracket.get().filter(|current| current.plan.labels_launches)?.open?;
-    let (others, (call, sequence)) = (batch.calls_of(rank, thread).checked_sub(1)?, thread::FIRST_CALL.get()?);
+    let (others, (call, sequence)) = (batch.calls_of(rank.slot, thread).checked_sub(1)?, thread::FIRST_CALL.get()?);
     Some(if others == 0 {
         format!("{call} seq={sequence}")
     } else {
@@ -267,7 +275,7 @@ fn open(rank: &Rank, thread: &Thread, picked: &Current, flags: Flags) -> Result<
         Some(format!(
             "earlier NCCL work had not ended after {:?}, and starting the profiler would wait for it. It may need this \
              thread to go on, as a posted receive does. If it is only slow, raise {}",
-            rank.process.timeout,
+            rank.process.settings.timeout,
             vars::WAIT
         ))
     })?;
@@ -285,7 +293,7 @@ fn open(rank: &Rank, thread: &Thread, picked: &Current, flags: Flags) -> Result<
         spoil(rank, index, Flags::FAILED);
         rank.warn(format!("cuProfilerStart failed with CUDA error {code}, so the profiler may miss its range"));
     }
-    kernels::watch(kernels::RANGE);
+    switches::watch_launches(switches::Reason::Measuring);
     Ok(Open { index, markers })
 }
 
@@ -300,7 +308,7 @@ fn await_quiet(rank: &Rank, plan: &Plan, timeout: Duration) -> Result<Option<gat
     if !plan.synchronises {
         return Ok(None);
     }
-    let hold = gate::wait(rank.process, timeout);
+    let hold = gate::close_when_idle(rank.process, timeout);
     hold.map(Some).ok_or_else(|| _ = rank.bracket.vain_waits.fetch_add((!timeout.is_zero()).into(), Relaxed))
 }
 
@@ -388,7 +396,7 @@ fn close(rank: &Rank, thread: &Thread, timeout: Duration) {
         let no_capture = capture::exclude().ok_or("a CUDA graph was being captured")?;
         let quiet =
             await_quiet(rank, plan, timeout).or(Err("NCCL work that needs this thread to go on was still running"))?;
-        let launched = quiet.is_some() || nonblocking::wait(rank.process, timeout);
+        let launched = quiet.is_some() || nonblocking::await_launches(rank.process, timeout);
         launched.then_some((no_capture, quiet)).ok_or("a non-blocking communicator had not launched yet")
     };
     let clearance = clearance();
@@ -409,7 +417,7 @@ fn close(rank: &Rank, thread: &Thread, timeout: Duration) {
 }
 
 fn stop(rank: &Rank, thread: &Thread, plan: &Plan, cursor: &Cursor, open: Open) {
-    kernels::unwatch(kernels::RANGE);
+    switches::unwatch_launches(switches::Reason::Measuring);
     if plan.collects {
         counters::end(rank, thread);
     }

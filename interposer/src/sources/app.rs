@@ -3,45 +3,58 @@
 //! While a selection is active they would open and close ranges beside ours, and on every rank, so
 //! they are held back. The selector `app` turns them into a range on the chosen rank.
 
-use std::ffi::c_int;
-
 use rangeshim_protocol::Target;
 use rangeshim_protocol::journal::Flags;
 
-use crate::base::guard;
 use crate::base::thread::Thread;
-use crate::cuda::driver::{Driver, Stream};
-use crate::ranges::{self, DeviceStream, Event};
-use crate::state::process::{self, Process};
+use crate::base::{guard, switches};
+use crate::control::{membership, startup};
+use crate::cuda::driver::{CudaResult, DeviceStream, Driver, Stream};
+use crate::ranges::{self, Event};
 use crate::state::rank::Rank;
 
-pub fn start(forward: impl FnOnce() -> c_int) -> c_int {
-    intercept(forward, |rank, thread, device| {
-        let (plan, place) = (rank.plan(), DeviceStream { stream: Stream(0), device });
-        let cursors = plan.cursors.iter().filter(|cursor| cursor.selector.target == Target::App);
-        let wanted = cursors.map(|cursor| ranges::count(rank, thread, plan, cursor, Event::App, place)).count() != 0;
+const HELD_BACK: &str = "the job's own profiler start and stop calls are held back while a selection is active; \
+    `--select app` lets them through";
+
+pub fn start(forward: impl FnOnce() -> CudaResult) -> CudaResult {
+    intercept(forward, |rank, thread, stream| {
+        let (plan, mut is_selected) = (rank.plan(), false);
+        for cursor in plan.cursors.iter().filter(|cursor| cursor.selector.target == Target::App) {
+            ranges::count(rank, thread, plan, cursor, Event::App, stream);
+            is_selected = true;
+        }
         if ranges::has_picked(rank, thread) {
             ranges::before_launch(rank, thread, Flags::NONE, 0);
-        } else if !wanted && rank.is_chosen() {
-            rank.warn("the job's own profiler start and stop calls are held back while a selection is active; `--select app` lets them through".into());
+        } else if !is_selected && rank.is_chosen() {
+            rank.warn(HELD_BACK.into());
         }
     })
 }
 
-pub fn stop(forward: impl FnOnce() -> c_int) -> c_int {
+pub fn stop(forward: impl FnOnce() -> CudaResult) -> CudaResult {
     intercept(forward, |rank, thread, _| ranges::end_app(rank, thread))
 }
 
-/// Runs `instead` and answers success, or forwards if nothing is selected.
-fn intercept(forward: impl FnOnce() -> c_int, instead: impl FnOnce(&Rank, &Thread, c_int)) -> c_int {
+/// Runs `instead` and answers success, or forwards if the policy makes no ranges.
+fn intercept(forward: impl FnOnce() -> CudaResult, instead: impl FnOnce(&Rank, &Thread, DeviceStream)) -> CudaResult {
     Thread::with(|thread| {
-        let held = guard::contain(|| {
-            let process = (!thread.in_driver.is_set()).then(Process::wake)?.filter(|_| process::observing())?;
-            // With no context the driver would refuse the call, and so it should.
-            let device = Driver::get().filter(|_| process.makes_ranges())?.current_device()?;
-            instead(process.rank_on(device)?, thread, device);
-            Some(())
-        });
-        held.flatten().map_or_else(forward, |()| 0)
+        let Some((rank, stream)) = guard::contain(|| caller_to_hold_back(thread)).flatten() else { return forward() };
+        guard::contain(|| instead(rank, thread, stream));
+        CudaResult::SUCCESS
     })
+}
+
+/// The calling thread's rank and default stream, if its call is not to reach the driver.
+fn caller_to_hold_back(thread: &Thread) -> Option<(&'static Rank, DeviceStream)> {
+    if thread.in_driver.is_set() {
+        return None;
+    }
+    let process = startup::process_if_selecting()?;
+    let policy = process.policy();
+    if !switches::observing() || policy.select.is_empty() || policy.time {
+        return None;
+    }
+    // With no context the driver would refuse the call, and so it should.
+    let device = Driver::get()?.current_device()?;
+    Some((membership::rank_on(process, device)?, DeviceStream { stream: Stream(0), device }))
 }

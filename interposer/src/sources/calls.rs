@@ -3,7 +3,6 @@
 //! An ungrouped call launches before it returns. A grouped one launches in the outermost
 //! `ncclGroupEnd`, so a range around the call itself would be empty.
 
-use std::ffi::c_int;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 
@@ -11,15 +10,15 @@ use rangeshim_protocol::journal::Flags;
 use rangeshim_protocol::{Call, Dtype, Op};
 
 use crate::backends::timing;
-use crate::base::guard;
 use crate::base::thread::{self, Thread};
-use crate::cuda::driver::Stream;
-use crate::cuda::nccl;
+use crate::base::{guard, switches};
+use crate::cuda::driver::{DeviceStream, Stream};
+use crate::cuda::nccl::{NcclResult, Shape};
 use crate::loader;
-use crate::ranges::{self, DeviceStream, Event};
-use crate::sources::communicators;
-use crate::sources::graphs::{self, Node};
-use crate::state::comm::{self, Comm, Shape};
+use crate::ranges::{self, Event};
+use crate::sources::{communicators, graphs, streams};
+use crate::state::comm::{self, Comm};
+use crate::state::graphs::Node;
 use crate::state::process;
 use crate::sync::{capture, gate, nonblocking};
 
@@ -50,7 +49,7 @@ impl Request {
 /// The word that is 0 while calls of this kind only need forwarding. A send or receive can stay posted
 /// for long, and the job may arm meanwhile, so its stream must be known even then (rule 8).
 pub const fn busy(op: Op) -> &'static AtomicUsize {
-    if op.is_point_to_point() { &loader::ALWAYS } else { &process::OBSERVING }
+    if op.is_point_to_point() { &loader::ALWAYS } else { &switches::OBSERVING }
 }
 
 /// The communicator of the usual call: a collective on a known stream, outside any group, capture or range.
@@ -69,42 +68,47 @@ fn usual(request: &Request, thread: &Thread) -> Option<&'static Comm> {
 ///
 /// Nothing here can panic or change `errno`, and nothing is called before `forward`.
 #[inline(always)]
-pub fn forward_counting_op(request: Request, forward: impl FnOnce() -> c_int) -> Option<c_int> {
+pub fn forward_counting_op(request: Request, forward: impl FnOnce() -> NcclResult) -> Option<NcclResult> {
     Thread::with(|thread| {
         let comm = usual(&request, thread).filter(|comm| !comm.rank.plan().needs_full_record(request.op))?;
         let tally = comm.by_op[request.op as usize].get()?;
-        let _passage = gate::try_enter_fast(comm)?;
+        let _inside = gate::try_enter_fast(comm)?;
         tally.fetch_add(1, Relaxed);
         comm.next_collective();
         Some(nonblocking::note(thread.in_nccl.during_unset(forward)))
     })
 }
 
-/// The same for a usual call that must be recorded in full, and that no selector matches.
+/// Journals and forwards a usual call that must be recorded in full, and that no selector matches. For any other,
+/// it does nothing and leaves the call to [`enqueue`].
 #[inline(always)]
-pub fn forward_journaled(request: Request, forward: impl FnOnce() -> c_int) -> Option<c_int> {
+pub fn forward_journaled(request: Request, forward: impl FnOnce() -> NcclResult) -> Option<NcclResult> {
     Thread::with(|thread| {
         let comm = usual(&request, thread)?;
         let (call, plan) = (request.on(comm, comm.known_shape()?), comm.rank.plan());
-        let is_plain = plan.needs_full_record(call.op) && call.size.is_some() && !plan.may_match(&call);
-        let _passage = is_plain.then(|| gate::try_enter_fast(comm)).flatten()?;
+        if !plan.needs_full_record(call.op) || call.size.is_none() || plan.may_match(&call) {
+            return None;
+        }
+        let _inside = gate::try_enter_fast(comm)?;
         journal_call(comm, &call);
         Some(nonblocking::note(thread.in_nccl.during_unset(forward)))
     })
 }
 
 /// Any call that enqueues work, on its way to the function at `real`.
-pub fn enqueue(request: Request, real: usize, forward: &mut dyn FnMut() -> c_int) -> c_int {
-    if process::observing() {
+pub fn enqueue(request: Request, real: usize, forward: &mut dyn FnMut() -> NcclResult) -> NcclResult {
+    if switches::observing() {
         return forward_general(request, real, forward);
     }
-    if let Some(comm) = request.op.is_point_to_point().then(|| comm::find(request.handle)).flatten() {
-        comm.rank.streams.note(DeviceStream { stream: request.stream, device: comm.device });
+    if request.op.is_point_to_point()
+        && let Some(comm) = comm::find(request.handle)
+    {
+        streams::note(comm.rank, DeviceStream { stream: request.stream, device: comm.device });
     }
     forward()
 }
 
-fn forward_general(request: Request, real: usize, forward: &mut dyn FnMut() -> c_int) -> c_int {
+fn forward_general(request: Request, real: usize, forward: &mut dyn FnMut() -> NcclResult) -> NcclResult {
     Thread::with(|thread| {
         // `ncclBcast` calls `ncclBroadcast`, and that is still one call.
         if thread.in_nccl.is_set() {
@@ -118,15 +122,16 @@ fn forward_general(request: Request, real: usize, forward: &mut dyn FnMut() -> c
     })
 }
 
-fn record(request: &Request, real: usize, thread: &Thread) -> Option<()> {
-    let comm = communicators::find_or_adopt(request.handle, real)?;
-    let (call, stream) = (request.on(comm, comm.shape()?), request.stream);
+fn record(request: &Request, real: usize, thread: &Thread) {
+    let Some(comm) = communicators::find_or_adopt(request.handle, real) else { return };
+    let Some(shape) = comm.shape() else { return };
+    let (call, stream) = (request.on(comm, shape), request.stream);
     if capture::records(stream) {
         comm.rank.journal().count_captured();
-        return graphs::add(stream, [Node::Call(comm, call)]);
+        graphs::add(stream, [Node::Call(comm, call)]);
+    } else {
+        count(comm, call, stream, thread);
     }
-    count(comm, call, stream, thread);
-    Some(())
 }
 
 /// Puts a call into the journal. Returns its sequence number, and whether it is the first of its kind.
@@ -140,14 +145,17 @@ fn journal_call(comm: &Comm, call: &Call) -> (u64, bool) {
     (sequence, first_use)
 }
 
-/// The same by op alone, which is enough to say what ran in place of the ops that were asked for.
+/// A cheaper `journal_call` that counts by op alone, which is enough to say what ran in place of the ops that were
+/// asked for.
 fn tally_op(comm: &Comm, call: &Call) -> (u64, bool) {
     if let Some(tally) = comm.by_op[call.op as usize].get() {
         tally.fetch_add(1, Relaxed);
     } else {
         let (journal, brief) = (comm.rank.journal(), Call { size: None, dtype: None, peer: None, ..*call });
         journal.tally(&brief);
-        journal.tally_of(&brief).map(|tally| comm.by_op[call.op as usize].set(tally));
+        if let Some(tally) = journal.tally_of(&brief) {
+            _ = comm.by_op[call.op as usize].set(tally);
+        }
     }
     (comm.next_sequence(call), false)
 }
@@ -159,7 +167,7 @@ pub fn count(comm: &Comm, call: Call, stream: Stream, thread: &Thread) {
     let (plan, is_first) = (rank.plan(), thread.add_calls(rank.slot, 1));
     let (sequence, first_use) =
         if plan.needs_full_record(call.op) { journal_call(comm, &call) } else { tally_op(comm, &call) };
-    rank.streams.note(place);
+    streams::note(rank, place);
     if plan.labels_launches && is_first {
         thread::FIRST_CALL.set(Some((call, sequence)));
     }
@@ -175,23 +183,22 @@ pub fn count(comm: &Comm, call: Call, stream: Stream, thread: &Thread) {
 }
 
 /// Forwards the call in which NCCL launches this thread's waiting work.
-fn launch(thread: &Thread, flags: Flags, forward: &mut dyn FnMut() -> c_int) -> c_int {
+fn launch(thread: &Thread, flags: Flags, forward: &mut dyn FnMut() -> NcclResult) -> NcclResult {
     let batch = thread.take_batch();
     ranges::around(thread, batch, flags, || {
         thread.launching.set(batch);
         thread.before_first_launch.set(true);
-        let result = thread.in_nccl.during(forward);
-        thread.before_first_launch.set(false);
-        result
+        scopeguard::defer!(thread.before_first_launch.set(false));
+        nonblocking::note(thread.in_nccl.during(forward))
     })
 }
 
-/// Depth is followed even when idle, because a program can arm inside a group.
-pub fn group_start(forward: impl FnOnce() -> c_int) -> c_int {
+/// `ncclGroupStart`. The depth of groups is followed even when idle, because a program can arm inside a group.
+pub fn group_start(forward: impl FnOnce() -> NcclResult) -> NcclResult {
     Thread::with(|thread| {
         let nested = thread.in_nccl.is_set();
         let result = thread.in_nccl.during(forward);
-        if !nested && nccl::accepted(result) {
+        if !nested && result.is_accepted() {
             thread.group_depth.set(thread.group_depth.get().saturating_add(1));
         }
         result
@@ -199,7 +206,7 @@ pub fn group_start(forward: impl FnOnce() -> c_int) -> c_int {
 }
 
 /// `ncclGroupEnd`, or `ncclGroupSimulateEnd`, which ends a group and `launches` nothing.
-pub fn group_end(launches: bool, mut forward: impl FnMut() -> c_int) -> c_int {
+pub fn group_end(launches: bool, mut forward: impl FnMut() -> NcclResult) -> NcclResult {
     Thread::with(|thread| {
         if thread.in_nccl.is_set() {
             return forward();
@@ -209,9 +216,9 @@ pub fn group_end(launches: bool, mut forward: impl FnMut() -> c_int) -> c_int {
         }
         if !launches {
             let simulated = |rank| ranges::pass_over(rank, thread, Some("its group was only simulated"));
-            guard::contain(|| thread.waiting().ranks().for_each(simulated));
+            guard::contain(|| process::ranks_in(thread.waiting()).for_each(simulated));
         }
-        let result = match process::observing() || !thread.waiting().is_empty() {
+        let result = match switches::observing() || !thread.waiting().is_empty() {
             true => launch(thread, Flags::GROUPED, &mut forward),
             false => nonblocking::note(thread.in_nccl.during_unset(forward)),
         };

@@ -1,106 +1,86 @@
-//! What each CUDA graph holds, so that its calls and kernels count when it is replayed (rule 5).
-//!
-//! A replay never enters NCCL, and launches no kernel through the launch functions.
+//! Follows CUDA graphs from capture to replay. A graph's calls and kernels count at each replay (rule 5).
 
-use std::collections::HashMap;
-use std::ffi::c_int;
-use std::sync::Arc;
-
-use parking_lot::Mutex;
 use rangeshim_protocol::journal::Flags;
-use rangeshim_protocol::{Call, KernelName};
 
 use crate::backends::counters::recorder;
 use crate::backends::timing;
-use crate::base::guard;
 use crate::base::thread::{Batch, Thread};
-use crate::cuda::driver::{Driver, Grid, Stream};
-use crate::ranges::{self, DeviceStream};
+use crate::base::{guard, switches};
+use crate::control::membership;
+use crate::cuda::driver::{CudaResult, DeviceStream, Driver, Grid, Stream};
+use crate::ranges;
 use crate::sources::{calls, kernels};
-use crate::state::comm::Comm;
-use crate::state::process::{self, Process};
+use crate::state::graphs::{Graphs, Node};
+use crate::state::process::Process;
+use crate::state::rank::Rank;
 use crate::sync::capture;
 
-#[derive(Clone, Copy)]
-pub enum Node {
-    Call(&'static Comm, Call),
-    Kernel(&'static KernelName),
+fn graphs() -> Option<&'static Graphs> {
+    Process::existing().filter(|_| switches::observing()).map(|process| &process.graphs)
 }
 
-/// Graphs and executable graphs, by handle. Those with nothing that we know of are left out.
-#[derive(Default)]
-pub struct Graphs(Mutex<HashMap<usize, Nodes>>);
-
-type Nodes = Arc<Vec<Node>>;
-
-fn graphs() -> Option<&'static Mutex<HashMap<usize, Nodes>>> {
-    Process::existing().filter(|_| process::observing()).map(|process| &process.graphs.0)
-}
-
-fn nodes(graph: usize) -> Option<Nodes> {
-    graphs()?.lock().get(&graph).cloned()
+/// The table of graphs, and the graph that `stream` is being captured into.
+fn captured_into(stream: Stream) -> Option<(&'static Graphs, usize)> {
+    Some((graphs()?, Driver::get()?.capture_graph(stream)?))
 }
 
 /// Records nodes in the graph that `stream` is being captured into.
-pub fn add(stream: Stream, new: impl IntoIterator<Item = Node>) -> Option<()> {
-    extend(Driver::get()?.capture_graph(stream)?, new)
-}
-
-fn extend(graph: usize, new: impl IntoIterator<Item = Node>) -> Option<()> {
-    Arc::make_mut(graphs()?.lock().entry(graph).or_default()).extend(new);
-    Some(())
+pub fn add(stream: Stream, nodes: impl IntoIterator<Item = Node>) {
+    if let Some((graphs, graph)) = captured_into(stream) {
+        graphs.extend(graph, nodes);
+    }
 }
 
 /// A capture has begun. Its graph may have the address of one that a failed capture freed.
-pub fn begin(stream: Stream) -> Option<()> {
-    graphs()?;
-    forget(Driver::get()?.capture_graph(stream)?)
+pub fn begin(stream: Stream) {
+    if let Some((graphs, graph)) = captured_into(stream) {
+        graphs.forget(graph);
+    }
 }
 
-pub fn forget(graph: usize) -> Option<()> {
-    graphs()?.lock().remove(&graph).map(drop)
+pub fn forget(graph: usize) {
+    if let Some(graphs) = graphs() {
+        graphs.forget(graph);
+    }
 }
 
-/// `to` was instantiated, cloned or updated from `from`.
-pub fn copy(to: usize, from: usize) -> Option<()> {
-    forget(to);
-    let nodes = nodes(from)?;
-    graphs()?.lock().insert(to, nodes).map(drop)
+/// Forwards a driver call that makes or changes a graph, and if it succeeds, runs `update` on the table.
+pub fn edit(forward: impl FnOnce() -> CudaResult, update: impl FnOnce(&Graphs)) -> CudaResult {
+    on_success(forward, || {
+        if let Some(graphs) = graphs() {
+            update(graphs);
+        }
+    })
 }
 
-/// `child` has become a node of `parent`.
-pub fn embed(parent: usize, child: usize) -> Option<()> {
-    extend(parent, nodes(child)?.iter().copied())
-}
-
-/// Forwards a driver call, and if it succeeds, runs `update` once however many tools it passed.
-pub fn after(forward: impl FnOnce() -> c_int, update: impl FnOnce() -> Option<()>) -> c_int {
+/// Forwards a driver call, and if it succeeds, runs `then` once, however many tools route the call through us.
+fn on_success(forward: impl FnOnce() -> CudaResult, then: impl FnOnce()) -> CudaResult {
     Thread::with(|thread| {
         let nested = thread.in_driver.is_set();
         let result = thread.in_driver.during(forward);
-        if result == 0 && !nested {
-            guard::contain(update);
+        if result.is_success() && !nested {
+            guard::contain(then);
         }
         result
     })
 }
 
 /// `cuGraphLaunch`. A range that starts or ends in a graph holds all of it.
-pub fn replay(graph: usize, stream: Stream, forward: impl FnOnce() -> c_int) -> c_int {
-    let Some(nodes) = guard::contain(|| nodes(graph)).flatten() else { return forward() };
+pub fn replay(graph: usize, stream: Stream, forward: impl FnOnce() -> CudaResult) -> CudaResult {
+    let Some(nodes) = guard::contain(|| graphs()?.nodes(graph)).flatten() else { return forward() };
     Thread::with(|thread| {
         if thread.in_driver.is_set() {
             return forward();
         }
         if guard::contain(|| capture::records(stream)) == Some(true) {
-            return after(forward, || add(stream, nodes.iter().copied()));
+            return on_success(forward, || add(stream, nodes.iter().copied()));
         }
-        let kernels = nodes.iter().filter_map(|node| if let Node::Kernel(name) = node { Some(*name) } else { None });
-        let work = timing::Work::Graph(kernels.clone().count() as u32);
-        let launch =
-            || after(|| recorder::timed(stream, Grid::default(), forward), || kernels::record(kernels, stream));
         // Inside an open group, the calls that are waiting for its end are not ours to launch.
-        let batch = (thread.group_depth.get() == 0).then(|| guard::contain(|| count(&nodes, stream, thread))).flatten();
+        let batch = if thread.group_depth.get() == 0 { guard::contain(|| count(&nodes, stream, thread)) } else { None };
+        let names = nodes.iter().filter_map(|node| if let Node::Kernel(name) = node { Some(*name) } else { None });
+        let work = timing::Work::Graph(names.clone().count() as u32);
+        let launch =
+            || on_success(|| recorder::timed(stream, Grid::default(), forward), || kernels::record(names, stream));
         ranges::around(thread, batch.unwrap_or_default(), Flags::GRAPH, || match batch {
             Some(_) => timing::timed(thread, stream, work, launch),
             None => launch(),
@@ -108,18 +88,14 @@ pub fn replay(graph: usize, stream: Stream, forward: impl FnOnce() -> c_int) -> 
     })
 }
 
+/// Counts a graph's nodes against the selectors, and returns the ranks whose work the replay launches.
 fn count(nodes: &[Node], stream: Stream, thread: &Thread) -> Batch {
-    let for_kernels = || {
-        let (process, device) =
-            (Process::existing().filter(|process| process.selects_kernels())?, Driver::get()?.current_device()?);
-        Some((process.rank_on(device)?, DeviceStream { stream, device }))
-    };
-    let for_kernels = for_kernels();
+    let for_kernels = rank_for_kernels(stream);
     for node in nodes {
         match (*node, for_kernels) {
             (Node::Call(comm, call), _) => calls::count(comm, call, stream, thread),
-            (Node::Kernel(name), Some((rank, place))) => {
-                if kernels::count(rank, thread, name, Grid::default(), place) {
+            (Node::Kernel(name), Some((rank, stream))) => {
+                if kernels::count(rank, thread, name, Grid::default(), stream) {
                     thread.add_calls(rank.slot, 0);
                 }
             }
@@ -127,4 +103,11 @@ fn count(nodes: &[Node], stream: Stream, thread: &Thread) -> Batch {
         }
     }
     thread.take_batch()
+}
+
+/// The rank whose `kernel=` selectors count what this thread launches, if the policy has any.
+fn rank_for_kernels(stream: Stream) -> Option<(&'static Rank, DeviceStream)> {
+    let process = Process::existing().filter(|process| process.selects_kernels())?;
+    let device = Driver::get()?.current_device()?;
+    Some((membership::rank_on(process, device)?, DeviceStream { stream, device }))
 }

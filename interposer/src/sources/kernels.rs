@@ -1,33 +1,21 @@
 //! Kernel launches: which are inside a range, and which a `kernel=` selector picks.
 
-use std::collections::HashMap;
-use std::ffi::c_int;
-use std::sync::atomic::AtomicUsize;
-use std::sync::atomic::Ordering::Relaxed;
-
-use parking_lot::Mutex;
 use rangeshim_protocol::KernelName;
 use rangeshim_protocol::journal::Flags;
 
 use crate::backends::counters::recorder;
 use crate::backends::timing;
-use crate::base::guard;
 use crate::base::thread::{Batch, Thread};
-use crate::cuda::driver::{Driver, Function, Grid, Stream};
+use crate::base::{guard, switches};
+use crate::control::{membership, startup};
+use crate::cuda::driver::{CudaResult, DeviceStream, Driver, Function, Grid, Stream};
 use crate::cuda::kernel_skip_cache;
-use crate::ranges::{self, DeviceStream, Event};
-use crate::sources::graphs::{self, Node};
-use crate::state::comm;
-use crate::state::process::{self, Process};
+use crate::ranges::{self, Event};
+use crate::sources::{graphs, streams};
+use crate::state::graphs::Node;
 use crate::state::rank::Rank;
+use crate::state::{comm, process};
 use crate::sync::{capture, gate, siblings};
-
-/// Why launches need a look: `BY_NAME`, plus `RANGE` for each open range and `CAPTURE` for each capture.
-/// The first launch finds `BY_NAME` set, and reads the policy.
-pub static WATCH: AtomicUsize = AtomicUsize::new(BY_NAME);
-const BY_NAME: usize = 1;
-pub const RANGE: usize = 2;
-pub const CAPTURE: usize = 1 << 32;
 
 const UNNAMED: &str = "(unnamed)";
 
@@ -35,53 +23,17 @@ const STATIC_NCCL: &str = "NCCL's kernels run here, but its calls cannot be seen
     RTLD_DEEPBIND. So op= matches nothing, and NCCL's kernels get no range. kernel= still works for other kernels, and `app` \
     for the job's own markers. To profile collectives, use a build that loads libnccl.so.2, as PyTorch's wheels on PyPI do";
 
-pub fn watch(reason: usize) {
-    WATCH.fetch_add(reason, Relaxed);
-}
+const NONBLOCKING_NCCL: &str =
+    "NCCL's kernels on a non-blocking communicator do not match kernel=; select their calls by op=";
 
-pub fn unwatch(reason: usize) {
-    WATCH.fetch_sub(reason, Relaxed);
-}
-
-/// Says whether every launch is to be looked at, for a `kernel=` selector or for a static NCCL.
-pub fn watch_names(wanted: bool) {
-    _ = if wanted { WATCH.fetch_or(BY_NAME, Relaxed) } else { WATCH.fetch_and(!BY_NAME, Relaxed) };
-}
-
-pub fn forget_all() {
-    WATCH.store(0, Relaxed);
-}
-
-/// Each distinct kernel's name, demangled once. Handles are no key: they are reused after an unload.
-#[derive(Default)]
-pub struct KernelNames(Mutex<HashMap<&'static str, &'static KernelName>>);
-
-impl KernelNames {
-    /// The name, and whether it is new.
-    fn get(&self, mangled: &str) -> (&'static KernelName, bool) {
-        let mut names = self.0.lock();
-        if let Some(name) = names.get(mangled) {
-            return (name, false);
-        }
-        let name: &'static KernelName = Box::leak(Box::new(KernelName::new(mangled)));
-        names.insert(&name.mangled, name);
-        (name, true)
-    }
-
-    pub fn all(&self) -> Vec<&'static KernelName> {
-        self.0.lock().values().copied().collect()
-    }
-}
-
-/// Keeps a name to offer if a selector matches nothing. Each rank gets all that its process has seen,
-/// since a kernel that is passed by on one GPU is not looked at on another.
-pub fn suggest(rank: &Rank, name: &KernelName) {
-    rank.bracket.with_names(None, |_| rank.journal().see_kernel(&name.base));
-}
-
+/// Any of the driver's launch functions. `shape` is a closure so that a kernel which is skipped costs no look at it.
 #[inline(always)]
-pub fn launch(function: Function, shape: impl Fn() -> (Stream, Grid), mut forward: impl FnMut() -> c_int) -> c_int {
-    if WATCH.load(Relaxed) == BY_NAME && kernel_skip_cache::contains(function) {
+pub fn launch(
+    function: Function,
+    shape: impl Fn() -> (Stream, Grid),
+    mut forward: impl FnMut() -> CudaResult,
+) -> CudaResult {
+    if switches::watching_names_only() && kernel_skip_cache::contains(function) {
         Thread::with(|thread| thread.before_first_launch.set(false));
         return forward();
     }
@@ -89,7 +41,7 @@ pub fn launch(function: Function, shape: impl Fn() -> (Stream, Grid), mut forwar
 }
 
 #[cold]
-fn observe(function: Function, (stream, grid): (Stream, Grid), forward: &mut dyn FnMut() -> c_int) -> c_int {
+fn observe(function: Function, (stream, grid): (Stream, Grid), forward: &mut dyn FnMut() -> CudaResult) -> CudaResult {
     Thread::with(|thread| {
         if thread.in_driver.is_set() {
             return forward();
@@ -105,7 +57,7 @@ fn observe(function: Function, (stream, grid): (Stream, Grid), forward: &mut dyn
             } else {
                 forward()
             };
-            if result == 0 {
+            if result.is_success() {
                 guard::contain(|| match capture::records(stream) {
                     true => graphs::add(stream, [Node::Kernel(name)]),
                     false => record([name], stream),
@@ -113,22 +65,22 @@ fn observe(function: Function, (stream, grid): (Stream, Grid), forward: &mut dyn
             }
             result
         };
-        let first = thread.before_first_launch.replace(false);
+        let is_first = thread.before_first_launch.replace(false);
         match matched {
-            Some(rank) if !thread.in_nccl.is_set() => ranges::around(thread, Batch::of(rank), Flags::NONE, launch),
-            Some(rank) => {
-                open_inside_nccl(rank, thread, first);
+            Some(rank) if thread.in_nccl.is_set() => {
+                open_inside_nccl(rank, thread, is_first);
                 launch()
             }
+            Some(rank) => ranges::around(thread, Batch::kernel_of(rank.slot), Flags::NONE, launch),
             None => launch(),
         }
     })
 }
 
-/// Rule 4. NCCL posts its network work and its other GPUs' kernels after a launch, so nothing may
-/// wait here once it has begun launching. The enclosing call closes the range when it returns.
-fn open_inside_nccl(rank: &Rank, thread: &Thread, first: bool) {
-    if !first {
+/// Opens the range of a kernel that NCCL is launching. NCCL posts its network work and its other GPUs' kernels after
+/// a launch, so nothing may wait once it has begun launching (rule 4). The enclosing call closes the range.
+fn open_inside_nccl(rank: &Rank, thread: &Thread, is_first_launch: bool) {
+    if !is_first_launch {
         guard::contain(|| {
             ranges::pass_over(
                 rank,
@@ -153,55 +105,63 @@ fn identify(
     grid: Grid,
     thread: &Thread,
 ) -> Option<(&'static KernelName, Option<&'static Rank>)> {
-    let process = Process::wake().filter(|_| process::observing() && function.0 != 0)?;
+    let process = startup::process_if_selecting().filter(|_| switches::observing() && function.0 != 0)?;
     let (driver, cache_entry) = (Driver::get()?, kernel_skip_cache::Entry::on(function));
     let (name, is_new) = driver.with_kernel_name(function, |name| process.kernel_names.get(name.unwrap_or(UNNAMED)));
-    // From a static NCCL, or from a non-blocking communicator's thread: no call that we see ends it.
-    let unenclosed = name.is_nccl() && !thread.in_nccl.is_set();
-    // NCCL's own are never passed by: what they need depends on the call that launches them.
-    let skip_later = || (!name.is_nccl()).then(|| cache_entry.keep());
-    if WATCH.load(Relaxed) & BY_NAME == 0 {
+    if !switches::watching_names() {
         return Some((name, None));
     }
-    if !(unenclosed || process.selects_kernels()) {
-        skip_later();
-        return Some((name, None));
-    }
-    let place = DeviceStream { stream, device: driver.current_device()? };
-    let rank = process.rank_on(place.device)?;
-    if is_new {
-        process.ranks().for_each(|rank| suggest(rank, name));
-    }
-    if capture::records(stream) {
-        return Some((name, None));
-    }
-    if unenclosed {
-        rank.streams.note(place);
-        if rank.is_chosen() && !comm::any_made() {
-            rank.warn(STATIC_NCCL.into());
-        } else if rank.is_chosen() && rank.plan().cursors.iter().any(|cursor| cursor.selector.matches_kernel(name)) {
-            rank.warn(
-                "NCCL's kernels on a non-blocking communicator do not match kernel=; select their calls by op=".into(),
-            );
+    let is_unenclosed = name.is_nccl() && !thread.in_nccl.is_set();
+    let mut matched = None;
+    if is_unenclosed || process.selects_kernels() {
+        let device = driver.current_device()?;
+        let (rank, place) = (membership::rank_on(process, device)?, DeviceStream { stream, device });
+        // Every rank is told, since a kernel that is skipped on one GPU is not looked at on another.
+        for rank in process.ranks().filter(|_| is_new) {
+            rank.suggest_kernel(name);
         }
-        return Some((name, None));
+        if capture::records(stream) {
+            return Some((name, None));
+        } else if is_unenclosed {
+            note_unenclosed(rank, name, place);
+        } else if count(rank, thread, name, grid, place) {
+            matched = Some(rank);
+        }
     }
-    let matched = count(rank, thread, name, grid, place);
-    (!matched).then(skip_later);
-    Some((name, matched.then_some(rank)))
+    // NCCL's own kernels are never skipped: what they need depends on the call that launches them.
+    if matched.is_none() && !name.is_nccl() {
+        cache_entry.keep();
+    }
+    Some((name, matched))
+}
+
+/// One of NCCL's kernels is launched outside any NCCL call that we see: by a static NCCL, or by the thread of a
+/// non-blocking communicator. It gets no range, because no call's return would tell when one can close.
+fn note_unenclosed(rank: &Rank, name: &KernelName, stream: DeviceStream) {
+    streams::note(rank, stream);
+    if rank.is_chosen() && !comm::any_made() {
+        rank.warn(STATIC_NCCL.into());
+    } else if rank.is_chosen() && rank.plan().cursors.iter().any(|cursor| cursor.selector.matches_kernel(name)) {
+        rank.warn(NONBLOCKING_NCCL.into());
+    }
 }
 
 /// Counts a kernel against each selector, and says whether any matched.
-pub fn count(rank: &Rank, thread: &Thread, name: &'static KernelName, grid: Grid, place: DeviceStream) -> bool {
-    let plan = rank.plan();
-    let matching = plan.cursors.iter().filter(|cursor| cursor.selector.matches_kernel(name));
-    matching.map(|cursor| ranges::count(rank, thread, plan, cursor, Event::Kernel(name, grid), place)).count() != 0
+pub fn count(rank: &Rank, thread: &Thread, name: &'static KernelName, grid: Grid, stream: DeviceStream) -> bool {
+    let (plan, mut matched) = (rank.plan(), false);
+    for cursor in plan.cursors.iter().filter(|cursor| cursor.selector.matches_kernel(name)) {
+        ranges::count(rank, thread, plan, cursor, Event::Kernel(name, grid), stream);
+        matched = true;
+    }
+    matched
 }
 
 /// Writes kernels that were launched on `stream` into the range that is open on its context.
-pub fn record(names: impl IntoIterator<Item = &'static KernelName> + Clone, stream: Stream) -> Option<()> {
-    let context = Driver::get().filter(|_| WATCH.load(Relaxed) % CAPTURE >= RANGE)?.context_of(stream)?;
-    for rank in Process::existing()?.ranks() {
+pub fn record(names: impl IntoIterator<Item = &'static KernelName> + Clone, stream: Stream) {
+    let Some(context) = Driver::get().filter(|_| switches::measuring()).and_then(|it| it.context_of(stream)) else {
+        return;
+    };
+    for rank in process::all_ranks() {
         rank.bracket.with_names(Some(context), |range| {
             let Some(index) = range else { return };
             for name in names.clone() {
@@ -210,5 +170,4 @@ pub fn record(names: impl IntoIterator<Item = &'static KernelName> + Clone, stre
             }
         });
     }
-    Some(())
 }

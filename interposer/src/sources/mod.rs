@@ -2,6 +2,8 @@
 
 pub mod app;
 pub mod calls;
+pub mod captures;
 pub mod communicators;
 pub mod graphs;
 pub mod kernels;
+pub mod streams;

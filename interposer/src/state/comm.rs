@@ -9,23 +9,9 @@ use once_cell::race::{OnceBox, OnceRef};
 use rangeshim_protocol::speed::{rarely, slot_of};
 use rangeshim_protocol::{Call, Op};
 
-use crate::cuda::nccl;
-use crate::hooks::{self, ENTRY_POINTS};
-use crate::loader::scope;
+use crate::cuda::nccl::{self, EntryPoint, Shape};
+use crate::loader::{self, scope};
 use crate::state::rank::Rank;
-
-/// A communicator's size, and this member's place in it.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Shape {
-    pub nranks: u32,
-    pub rank: u32,
-}
-
-impl Shape {
-    pub fn new(nranks: c_int, rank: c_int) -> Option<Shape> {
-        (0..nranks).contains(&rank).then_some(Shape { nranks: nranks as u32, rank: rank as u32 })
-    }
-}
 
 /// One communicator. It is never freed, because `ncclCommAbort` may come from another thread while
 /// a hook is using it. Each has its own cache lines, so threads do not slow each other.
@@ -44,7 +30,7 @@ pub struct Comm {
     /// Equal on all its members within one launch.
     pub id: u64,
     shape: OnceBox<Shape>,
-    /// Threads that `calls::forward_journaled` has let into NCCL with it; see `quiet`.
+    /// Threads that `sync::gate::try_enter_fast` has let into NCCL with it.
     pub inside_gate: AtomicUsize,
     children: AtomicU64,
     collectives: AtomicU64,
@@ -52,7 +38,7 @@ pub struct Comm {
     pub by_op: [OnceRef<'static, AtomicU64>; Op::ALL.len()],
     /// Sends to, and then receives from, each peer. One-sided calls count as sends.
     transfers: OnceBox<Vec<[AtomicU64; 2]>>,
-    targets: [AtomicUsize; ENTRY_POINTS],
+    targets: [AtomicUsize; EntryPoint::COUNT],
 }
 
 impl Comm {
@@ -77,10 +63,12 @@ impl Comm {
             collectives: AtomicU64::new(0),
             by_op: Default::default(),
             transfers: OnceBox::new(),
-            targets: [const { AtomicUsize::new(0) }; ENTRY_POINTS],
+            targets: [const { AtomicUsize::new(0) }; EntryPoint::COUNT],
         }));
         rank.process.nccl_copies.meet(comm.copy.start);
-        shape.map(|shape| comm.learn(shape));
+        if let Some(shape) = shape {
+            comm.learn(shape);
+        }
         comm
     }
 
@@ -136,9 +124,14 @@ impl Comm {
 
     /// The thunk for an entry point, found once.
     #[inline]
-    pub fn target(&self, entry_point: usize, find: impl FnOnce() -> Option<usize>) -> Option<usize> {
-        match self.targets[entry_point].load(Acquire) {
-            0 => find().inspect(|thunk| self.targets[entry_point].store(*thunk, Release)),
+    pub fn target(&self, entry_point: EntryPoint, find: impl FnOnce() -> Option<usize>) -> Option<usize> {
+        let target = &self.targets[entry_point as usize];
+        match target.load(Acquire) {
+            0 => {
+                let thunk = find()?;
+                target.store(thunk, Release);
+                Some(thunk)
+            }
             thunk => Some(thunk),
         }
     }
@@ -192,7 +185,10 @@ pub fn register(comm: &'static Comm, handle: usize) -> bool {
 }
 
 pub fn remove(handle: usize) -> Option<&'static Comm> {
-    let comm = find(handle).filter(|comm| comm.handle.swap(0, Relaxed) == handle)?;
+    let comm = find(handle)?;
+    if comm.handle.swap(0, Relaxed) != handle {
+        return None;
+    }
     LIVE.fetch_sub(1, Relaxed);
     next_generation();
     comm.rank.end_comm(comm.index);
@@ -208,19 +204,19 @@ pub fn any_made() -> bool {
     LIVE.load(Relaxed) != 0 || ENDINGS.load(Relaxed) != 0
 }
 
-/// A number that stays the same while some communicator lives and none ends.
+/// A number that stays the same while some communicator lives and none ends. NCCL cannot be unloaded meanwhile.
 pub fn generation() -> Option<u64> {
     (LIVE.load(Relaxed) != 0).then(|| ENDINGS.load(SeqCst))
 }
 
-/// NCCL may be unloaded after this.
+/// A communicator has ended, so its copy of NCCL may now be unloaded.
 fn next_generation() {
     ENDINGS.fetch_add(1, SeqCst);
-    hooks::close_shortcuts();
+    loader::close_shortcuts();
 }
 
 /// In a forked child, the parent's communicators mean nothing.
-pub fn forget_all() {
+pub fn reset_after_fork() {
     TABLE
         .iter()
         .filter(|slot| !slot.load(Relaxed).is_null())

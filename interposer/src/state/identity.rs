@@ -4,7 +4,7 @@ use rangeshim_protocol::journal::Identity;
 use rangeshim_protocol::vars;
 
 use crate::base::log::warn_once;
-use crate::state::comm::Shape;
+use crate::cuda::nccl::Shape;
 
 /// A launcher's variables for the rank, the number of ranks, and the rank on this node.
 struct Launcher(&'static str, &'static [&'static str], &'static str);

@@ -2,8 +2,12 @@
 //! the policy. Nothing here waits for the GPU or starts a profiler.
 
 pub mod comm;
+pub mod graphs;
 pub mod identity;
+pub mod kernel_names;
 pub mod nccl_copies;
+pub mod pending_comms;
 pub mod process;
 pub mod rank;
 pub mod schedule;
+pub mod streams;

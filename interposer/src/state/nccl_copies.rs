@@ -6,13 +6,13 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use parking_lot::Mutex;
 
-use crate::hooks;
+use crate::loader;
 
 #[derive(Default)]
 pub struct NcclCopies {
     /// Where the first copy starts.
     first: Mutex<Option<usize>>,
-    /// Written under that lock.
+    /// Written under the lock of `first`.
     several: AtomicBool,
 }
 
@@ -21,14 +21,16 @@ impl NcclCopies {
     pub fn meet(&self, start: usize) {
         let mut first = self.first.lock();
         if *first.get_or_insert(start) != start && !self.several.swap(true, Relaxed) {
-            hooks::close_shortcuts();
+            loader::close_shortcuts();
         }
     }
 
     /// Runs `open`, which opens a shortcut, unless there is a second copy or may be one by now.
     pub fn if_only_one(&self, open: impl FnOnce()) {
-        let turn = (!self.several.load(Relaxed)).then(|| self.first.try_lock()).flatten();
-        if turn.is_some() && !self.several.load(Relaxed) {
+        if !self.several.load(Relaxed)
+            && let Some(_turn) = self.first.try_lock()
+            && !self.several.load(Relaxed)
+        {
             open();
         }
     }

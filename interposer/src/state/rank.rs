@@ -6,20 +6,19 @@ use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU32};
 
 use parking_lot::Mutex;
 use rangeshim_protocol::journal::{Identity, Journal, RangeState};
-use rangeshim_protocol::{Policy, Ranks, silence, vars};
+use rangeshim_protocol::{KernelName, Policy, Ranks, silence, vars};
 
 use crate::backends::counters::Collector;
 use crate::backends::timing::Stopwatch;
 use crate::base::log;
-use crate::cuda::driver::Driver;
+use crate::cuda::nccl::Shape;
 use crate::files::claim::Claim;
 use crate::files::store::Store;
 use crate::ranges::Bracket;
-use crate::state::comm::Shape;
 use crate::state::identity;
 use crate::state::process::Process;
 use crate::state::schedule::Plan;
-use crate::sync::gate::Streams;
+use crate::state::streams::Streams;
 
 pub struct Rank {
     pub process: &'static Process,
@@ -36,7 +35,7 @@ pub struct Rank {
     pub streams: Streams,
     pub collector: Collector,
     pub stopwatch: Stopwatch,
-    /// It has waited for a chosen sibling in vain.
+    /// Whether it has waited for a chosen sibling in vain, and so waits for none again.
     pub out_of_step: AtomicBool,
     state: Mutex<State>,
 }
@@ -46,6 +45,8 @@ struct State {
     identity: Identity,
     /// Whether a communicator with several ranks has confirmed the identity.
     settled: bool,
+    /// The rank that it had taken itself for, while a change of identity has yet to be announced.
+    former_rank: Option<u32>,
     memberships: Vec<(u64, Shape)>,
     claim: Option<Claim>,
     warnings: Vec<String>,
@@ -56,9 +57,9 @@ impl Rank {
         process: &'static Process,
         slot: usize,
         device: c_int,
+        store: Store,
         policy: &'static Policy,
-    ) -> Option<&'static Rank> {
-        let store = Store::open(process.directory.as_deref(), slot)?;
+    ) -> &'static Rank {
         let rank = Box::leak(Box::new(Rank {
             process,
             slot,
@@ -77,8 +78,7 @@ impl Rank {
         }));
         rank.journal().set_selection(&policy.select);
         rank.journal().set_request(policy.serial, false);
-        rank.journal().set_gpu(Driver::get().and_then(|driver| driver.uuid(device)).unwrap_or(0));
-        Some(rank)
+        rank
     }
 
     #[inline]
@@ -126,15 +126,22 @@ impl Rank {
         state.memberships.extend(membership);
         if !state.settled {
             state.settled = shape.is_some_and(|shape| shape.nranks > 1);
-            let (guess, rank) = (state.identity.rank, identity.rank);
             self.assume(&mut state, identity);
-            drop(state);
-            if guess != rank && self.journal().has_ranges() {
-                self.warn(format!(
-                    "rank {rank} made a range as rank {guess}, before a communicator told it its rank; set {} in each process, or use skip=",
-                    vars::RANK
-                ));
-            }
+        }
+    }
+
+    /// Logs and publishes a change of identity. That writes files, so it is kept apart from the change itself,
+    /// which happens under the registry's lock.
+    pub fn announce_identity(&self) {
+        let Some(former) = self.state.lock().former_rank.take() else { return };
+        let Identity { rank, source, .. } = self.identity();
+        log::info(format_args!("rank {rank} by {source}, {}chosen", if self.is_chosen() { "" } else { "not " }));
+        self.store.publish();
+        if former != rank && self.journal().has_ranges() {
+            self.warn(format!(
+                "rank {rank} made a range as rank {former}, before a communicator told it its rank; set {} in each process, or use skip=",
+                vars::RANK
+            ));
         }
     }
 
@@ -155,6 +162,8 @@ impl Rank {
         let kept = state.identity.source == identity::COMMUNICATOR;
         let identity = Identity { rank: if kept { state.identity.rank } else { own.rank }, ..own };
         self.assume(&mut state, identity);
+        // The launcher's rank was no guess, so a range that was made under it needs no warning.
+        state.former_rank = state.former_rank.and(Some(state.identity.rank));
     }
 
     fn assume(&self, state: &mut State, identity: Identity) {
@@ -162,17 +171,16 @@ impl Rank {
             return;
         }
         let chosen = self.plan().policy.ranks.contains(identity.rank, identity.local_rank);
-        log::info(format_args!(
-            "rank {} by {}, {}chosen",
-            identity.rank,
-            identity.source,
-            if chosen { "" } else { "not " }
-        ));
         self.chosen.store(chosen, Relaxed);
         self.journal().set_identity(&identity, chosen);
-        self.store.publish();
+        state.former_rank = state.former_rank.or(Some(state.identity.rank));
         state.claim = None;
         state.identity = identity;
+    }
+
+    /// Keeps a kernel's name, to offer if a selector matches nothing.
+    pub fn suggest_kernel(&self, name: &KernelName) {
+        self.bracket.with_names(None, |_| self.journal().see_kernel(&name.base));
     }
 
     /// Numbers a new communicator.
@@ -193,19 +201,22 @@ impl Rank {
     }
 
     /// Makes sure that no other process acts as this rank. If one does, this one is chosen no more.
+    /// Only the thread that is opening the rank's range calls this.
     pub fn claim(&self) -> bool {
-        let mut state = self.state.lock();
-        let (Some(directory), None) = (&self.process.directory, &state.claim) else { return true };
-        let by_node = matches!(self.plan().policy.ranks, Ranks::Local(_));
-        match Claim::take(directory, &state.identity, by_node) {
+        let Some(directory) = &self.process.settings.directory else { return true };
+        if self.state.lock().claim.is_some() {
+            return true;
+        }
+        let identity = self.identity();
+        match Claim::take(directory, &identity, matches!(self.plan().policy.ranks, Ranks::Local(_))) {
             Ok(claim) => {
-                state.claim = Some(claim);
+                let mut state = self.state.lock();
+                state.claim = Some(claim).filter(|_| state.identity == identity);
                 true
             }
             Err(refusal) => {
                 self.chosen.store(false, Relaxed);
-                self.journal().set_identity(&state.identity, false);
-                drop(state);
+                self.journal().set_identity(&identity, false);
                 self.warn(refusal);
                 false
             }
@@ -224,7 +235,7 @@ impl Rank {
         }
     }
 
-    /// Rule 9. It is also said at the last communicator, as not every process leaves through `exit`.
+    /// Says why nothing was selected (rule 9). This is also done at the last communicator's end, as not every process leaves through `exit`.
     pub fn explain_silence(&self) {
         let policy = self.plan().policy;
         if policy.select.is_empty() {

@@ -1,7 +1,6 @@
 //! Which matches get a range. It depends on nothing but the order of calls, so that every replay
 //! pass, and every member of a communicator, picks the same collective.
 
-use std::hash::{DefaultHasher, Hash, Hasher};
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64};
 
@@ -9,6 +8,8 @@ use rangeshim_protocol::speed::rarely;
 use rangeshim_protocol::{Call, Op, Policy, Selector, Target};
 
 use crate::backends::markers;
+use crate::base::hash::fingerprint;
+use crate::base::profilers;
 
 /// A policy, and one rank's progress through it.
 pub struct Plan {
@@ -46,12 +47,6 @@ pub fn likely_needs_full_record(op: Op) -> bool {
     DETAILED_OPS.load(Relaxed) & (1 << op as u32) != 0
 }
 
-pub fn fingerprint(value: impl Hash) -> u64 {
-    let mut hasher = DefaultHasher::new();
-    value.hash(&mut hasher);
-    hasher.finish()
-}
-
 impl Plan {
     pub fn new(policy: &'static Policy, starts: Vec<(u32, u64)>, keeps_journal: bool) -> Plan {
         let (selectors, collects) = (policy.select.selectors(), !policy.metrics.is_empty() && !policy.time);
@@ -77,7 +72,7 @@ impl Plan {
             follows_all,
             cursors,
             synchronises,
-            labels_launches: policy.marker.uses_nvtx() && !collects && markers::under_nsys(),
+            labels_launches: policy.marker.uses_nvtx() && !collects && profilers::under_nsys(),
             collects,
             starts,
             begun,

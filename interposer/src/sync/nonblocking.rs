@@ -4,35 +4,33 @@
 //! polls must never overlap the job's. `Process::query_lock` sees to that, and is the one lock that is
 //! held across a call to NCCL.
 
-use std::ffi::c_int;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
 
-use crate::base::guard;
 use crate::base::thread::Thread;
-use crate::cuda::nccl;
-use crate::hooks;
+use crate::base::{guard, switches, wait};
+use crate::cuda::nccl::{self, NcclResult};
+use crate::loader;
 use crate::state::comm;
-use crate::state::process::{self, Process};
-use crate::sync::gate;
+use crate::state::process::Process;
 
 /// Whether any call has ever returned unfinished, as the one that makes such a communicator does.
 /// Until then we never poll, and the job's polls take no lock.
 static EXPECTED: AtomicBool = AtomicBool::new(false);
 
-/// Passes on the result of an NCCL call.
+/// Passes on the result of an NCCL call, after noting whether it shows a non-blocking communicator.
 #[inline]
-pub fn note(result: c_int) -> c_int {
-    if result == nccl::IN_PROGRESS { expect(result) } else { result }
+pub fn note(result: NcclResult) -> NcclResult {
+    if result == NcclResult::IN_PROGRESS { expect(result) } else { result }
 }
 
 #[cold]
 #[inline(never)]
-fn expect(result: c_int) -> c_int {
+fn expect(result: NcclResult) -> NcclResult {
     if !is_expected() {
         EXPECTED.store(true, SeqCst);
-        hooks::close_shortcuts();
+        loader::close_shortcuts();
     }
     result
 }
@@ -43,8 +41,8 @@ pub fn is_expected() -> bool {
 }
 
 /// Waits until NCCL has launched everything, and says whether it has.
-pub fn wait(process: &Process, timeout: Duration) -> bool {
-    gate::poll(timeout, || all_launched(process).then_some(())).is_some()
+pub fn await_launches(process: &Process, timeout: Duration) -> bool {
+    wait::until(timeout, || all_launched(process))
 }
 
 pub fn all_launched(process: &Process) -> bool {
@@ -60,11 +58,11 @@ pub fn all_launched(process: &Process) -> bool {
 
 /// A poll by the job, or by NCCL itself. Those may overlap each other, as they could without us.
 #[inline(always)]
-pub fn poll(mut forward: impl FnMut() -> c_int) -> c_int {
-    if is_expected() && process::observing() { in_turn(&mut forward) } else { forward() }
+pub fn poll(mut forward: impl FnMut() -> NcclResult) -> NcclResult {
+    if is_expected() && switches::observing() { in_turn(&mut forward) } else { forward() }
 }
 
-fn in_turn(forward: &mut dyn FnMut() -> c_int) -> c_int {
+fn in_turn(forward: &mut dyn FnMut() -> NcclResult) -> NcclResult {
     let process = Process::existing().filter(|_| !Thread::with(|thread| thread.polling.is_set()));
     let _no_query = process.and_then(|process| guard::contain(|| process.query_lock.read_recursive()));
     forward()

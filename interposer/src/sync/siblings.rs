@@ -8,18 +8,18 @@
 use std::sync::atomic::Ordering::Relaxed;
 
 use crate::base::thread::Batch;
-use crate::base::{guard, log};
+use crate::base::{guard, log, switches, wait};
+use crate::state::process;
 use crate::state::rank::Rank;
 use crate::state::schedule::Cursor;
-use crate::sync::gate;
 
-/// Before a launch: until the chosen ranks have opened the ranges that start with it.
+/// Before a launch, waits until the chosen ranks have opened the ranges that start with it.
 #[inline]
 pub fn hold_before(batch: Batch) {
     hold(batch, Cursor::opens_before);
 }
 
-/// After a launch: until they have closed those that end with it.
+/// After a launch, waits until the chosen ranks have closed the ranges that end with it.
 #[inline]
 pub fn hold_after(batch: Batch) {
     hold(batch, Cursor::closes_before);
@@ -27,24 +27,28 @@ pub fn hold_after(batch: Batch) {
 
 #[inline]
 fn hold(batch: Batch, is_due: fn(&Cursor, &Cursor) -> bool) {
-    if gate::guarding() {
-        for rank in batch.ranks().filter(|rank| rank.process.rank(1).is_some() && !rank.out_of_step.load(Relaxed)) {
-            let leaders = || rank.process.ranks().filter(|leader| leader.is_chosen() && !batch.contains(leader));
-            let lags = |leader: &&Rank| {
-                leader.plan().cursors.iter().zip(&rank.plan().cursors).any(|(theirs, ours)| is_due(theirs, ours))
-            };
-            if leaders().any(|leader| lags(&leader)) {
-                guard::contain(|| wait(rank, || !leaders().filter(lags).any(|leader| leader.shares_a_comm_with(rank))));
-            }
+    if !switches::gate_in_use() {
+        return;
+    }
+    for rank in process::ranks_in(batch) {
+        if !rank.process.has_several_ranks() || rank.out_of_step.load(Relaxed) {
+            continue;
+        }
+        let leaders = || rank.process.ranks().filter(|leader| leader.is_chosen() && !batch.contains(leader.slot));
+        let lags = |leader: &&Rank| {
+            leader.plan().cursors.iter().zip(&rank.plan().cursors).any(|(theirs, ours)| is_due(theirs, ours))
+        };
+        if leaders().any(|leader| lags(&leader)) {
+            guard::contain(|| wait(rank, || !leaders().filter(lags).any(|leader| leader.shares_a_comm_with(rank))));
         }
     }
 }
 
-/// The chosen rank may itself wait in vain once, and starting the profiler takes time too.
+/// The limit is generous: the chosen rank may itself wait in vain once, and starting the profiler takes time too.
 #[cold]
 fn wait(rank: &Rank, released: impl Fn() -> bool) {
-    let timeout = rank.process.timeout * 2 + std::time::Duration::from_secs(2);
-    if gate::poll(timeout, || released().then_some(())).is_none() {
+    let timeout = rank.process.settings.timeout * 2 + std::time::Duration::from_secs(2);
+    if !wait::until(timeout, released) {
         rank.out_of_step.store(true, Relaxed);
         log::info(format_args!(
             "rank {} does not match in step with the chosen rank, and waits for it no more",

@@ -73,7 +73,7 @@ impl Collection {
     }
 
     pub fn admits(&mut self, rank: &Rank, pick: &Pick, range: &Range) -> bool {
-        let Some(directory) = &rank.process.directory else {
+        let Some(directory) = &rank.process.settings.directory else {
             rank.warn(format!("counters need {}, for their results", vars::DIR));
             self.plan.finish();
             return false;

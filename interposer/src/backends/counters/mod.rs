@@ -15,8 +15,8 @@ use rangeshim_protocol::journal::Range;
 use self::collection::Collection;
 use self::recorder::PassRecorder;
 use crate::base::thread::Thread;
-use crate::cuda::driver::Context;
-use crate::ranges::{DeviceStream, Event};
+use crate::cuda::driver::{Context, DeviceStream};
+use crate::ranges::Event;
 use crate::state::rank::Rank;
 use crate::state::schedule::{Cursor, Plan};
 use crate::sync::{capture, gate};
@@ -107,7 +107,7 @@ fn let_go(rank: &Rank, thread: &Thread, slot: &mut Option<Collection>, because: 
 /// Releasing the counters may wait for the GPU as a stop does, so it is left for later unless that falls quiet soon.
 fn abandon(rank: &Rank, thread: &Thread, collection: &mut Collection, because: &str) -> Option<()> {
     let _clearance = match collection.holds_counters() {
-        true => Some((capture::exclude()?, gate::wait(rank.process, Duration::from_millis(200))?)),
+        true => Some((capture::exclude()?, gate::close_when_idle(rank.process, Duration::from_millis(200))?)),
         false => None,
     };
     rank.collector.with(collection, thread, |collection| collection.abandon(because));

@@ -1,6 +1,5 @@
 //! What the launch hooks see during one pass: its kernels, and how long they take.
 
-use std::ffi::c_int;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 
@@ -8,9 +7,9 @@ use parking_lot::Mutex;
 use rangeshim_protocol::journal::Kernel;
 
 use crate::base::guard;
+use crate::base::hash::fingerprint;
 use crate::cuda::driver::{Context, Driver, Grid, Stream, Timer};
 use crate::state::process::Process;
-use crate::state::schedule;
 use crate::sync::capture;
 
 /// Passes under way in this process.
@@ -75,7 +74,7 @@ impl PassRecorder {
     pub fn add_kernel(&self, name: &str) {
         self.edit(|recording| {
             recording.launches += 1;
-            recording.fingerprint = recording.fingerprint.wrapping_add(schedule::fingerprint(name));
+            recording.fingerprint = recording.fingerprint.wrapping_add(fingerprint(name));
             match recording.kernels.iter().position(|kernel| kernel.name == name) {
                 Some(at) => recording.kernels[at].launches += 1,
                 None if recording.kernels.len() < NAMES => {
@@ -95,14 +94,14 @@ impl Recording {
 }
 
 /// Forwards a launch, between the timers of the pass that it belongs to. Recording one never waits (rule 4).
-pub fn timed(stream: Stream, grid: Grid, forward: impl FnOnce() -> c_int) -> c_int {
+pub fn timed<T>(stream: Stream, grid: Grid, forward: impl FnOnce() -> T) -> T {
     let before = || {
         let driver = Driver::get().filter(|_| !capture::records(stream))?;
         let context = driver.context_of(stream)?;
         let (first, [start, end]) = Process::existing()?.ranks().find_map(|rank| {
             let mut recording = rank.collector.recorder.recording.lock();
             let recording = recording.as_mut().filter(|recording| recording.context == context)?;
-            recording.fingerprint = recording.fingerprint.wrapping_add(schedule::fingerprint(grid));
+            recording.fingerprint = recording.fingerprint.wrapping_add(fingerprint(grid));
             Some((!std::mem::replace(&mut recording.started, true), recording.timers?))
         })?;
         if first {

@@ -114,6 +114,7 @@ impl Writer {
             none => {
                 let folder = rank
                     .process
+                    .settings
                     .directory
                     .as_ref()
                     .ok_or(io::Error::other("RANGESHIM_DIR is not set"))?

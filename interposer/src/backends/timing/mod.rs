@@ -4,18 +4,16 @@
 mod file;
 
 use std::collections::VecDeque;
-use std::ffi::c_int;
 
 use parking_lot::Mutex;
 use rangeshim_protocol::{Call, KernelName, journal};
 
 use self::file::Writer;
-use crate::base::guard;
 use crate::base::thread::{Batch, Thread, ThreadId};
+use crate::base::{guard, switches};
 use crate::cuda::driver::{Context, Driver, Stream, Timer};
-use crate::sources::kernels;
 use crate::state::comm::Comm;
-use crate::state::process::Process;
+use crate::state::process::{self, Process};
 use crate::state::rank::Rank;
 use crate::state::schedule::Plan;
 use crate::sync::capture;
@@ -105,15 +103,15 @@ pub fn see(comm: &Comm, plan: &Plan, call: Call, sequence: u64, thread: &Thread)
 
 /// Forwards the call in which the work of `batch` is launched.
 #[inline]
-pub fn around(thread: &Thread, batch: Batch, forward: impl FnOnce() -> c_int) -> c_int {
+pub fn around<T>(thread: &Thread, batch: Batch, forward: impl FnOnce() -> T) -> T {
     // A graph or a kernel can be launched inside an open group, whose calls go on waiting.
     if !thread.times.get() || thread.group_depth.get() != 0 || thread.in_nccl.is_set() {
         return forward();
     }
-    kernels::watch(kernels::RANGE);
+    switches::watch_launches(switches::Reason::Measuring);
     let result = forward();
-    kernels::unwatch(kernels::RANGE);
-    guard::contain(|| batch.ranks().for_each(|rank| hand_over(rank, thread)));
+    switches::unwatch_launches(switches::Reason::Measuring);
+    guard::contain(|| process::ranks_in(batch).for_each(|rank| hand_over(rank, thread)));
     thread.times.set(false);
     result
 }
@@ -132,7 +130,7 @@ fn hand_over(rank: &Rank, thread: &Thread) {
 }
 
 /// Forwards a launch of one of NCCL's kernels, or of a graph, between the events of its timed call.
-pub fn timed(thread: &Thread, stream: Stream, work: Work, forward: impl FnOnce() -> c_int) -> c_int {
+pub fn timed<T>(thread: &Thread, stream: Stream, work: Work, forward: impl FnOnce() -> T) -> T {
     let end = thread.times.get().then(|| guard::contain(|| start(thread, stream, work))).flatten().flatten();
     let result = forward();
     end.map(|(driver, end)| guard::contain(|| driver.record(end, stream)));

@@ -1,0 +1,23 @@
+//! Which of NVIDIA's profilers the job runs under, as their environment variables tell. Each answer is read once.
+
+use once_cell::race::OnceBool;
+use rangeshim_protocol::vars;
+
+/// Nsight Compute sets one of these variables in its targets.
+pub fn under_ncu() -> bool {
+    static ANSWER: OnceBool = OnceBool::new();
+    let signs = ["NV_COMPUTE_PROFILER_PERFWORKS_DIR", "NV_NSIGHT_INJECTION_PORT_BASE"];
+    ANSWER.get_or_init(|| signs.into_iter().find_map(vars::get).is_some())
+}
+
+pub fn under_nsys() -> bool {
+    static ANSWER: OnceBool = OnceBool::new();
+    ANSWER.get_or_init(|| vars::get("NSYS_PROFILING_SESSION_ID").is_some())
+}
+
+/// Whether nsys lets NVTX ranges with unregistered names, as ours are, open its capture window.
+pub fn nsys_captures_by_nvtx() -> bool {
+    static ANSWER: OnceBool = OnceBool::new();
+    ANSWER
+        .get_or_init(|| under_nsys() && vars::get("NSYS_NVTX_PROFILER_REGISTER_ONLY").is_some_and(|value| value == "0"))
+}

@@ -1,0 +1,98 @@
+//! The few words that decide whether a hook does more than forward its call. Thunks read them in assembly.
+//!
+//! `control::policy` derives them from the policy.
+
+use std::sync::atomic::Ordering::{Relaxed, Release};
+use std::sync::atomic::{AtomicBool, AtomicUsize};
+
+/// Not 0 while NCCL's calls are looked at. It starts at 1, so that the first call of any kind reads the environment.
+pub static OBSERVING: AtomicUsize = AtomicUsize::new(1);
+
+/// Not 0 while kernel launches are looked at: the sum of `BY_NAME` and of each [`Reason`] that holds. It starts at
+/// `BY_NAME`, so that the first launch reads the environment.
+pub static LAUNCH_WATCH: AtomicUsize = AtomicUsize::new(BY_NAME);
+
+/// Every kernel's name is checked, for a `kernel=` selector or for signs of a static NCCL.
+const BY_NAME: usize = 1;
+
+static GATE_IN_USE: AtomicBool = AtomicBool::new(false);
+
+/// A passing reason to look at kernel launches. Each is counted in bits of its own.
+#[derive(Clone, Copy)]
+pub enum Reason {
+    /// A range is open, or a timed call is launching.
+    Measuring,
+    /// A stream is being captured into a graph.
+    Capturing,
+}
+
+impl Reason {
+    /// What one of them adds to [`LAUNCH_WATCH`].
+    const fn unit(self) -> usize {
+        match self {
+            Reason::Measuring => 2,
+            Reason::Capturing => 1 << 32,
+        }
+    }
+}
+
+#[inline]
+pub fn observing() -> bool {
+    OBSERVING.load(Relaxed) != 0
+}
+
+pub fn set_observing(observing: bool) {
+    OBSERVING.store(observing.into(), Release);
+}
+
+pub fn watch_launches(reason: Reason) {
+    LAUNCH_WATCH.fetch_add(reason.unit(), Relaxed);
+}
+
+pub fn unwatch_launches(reason: Reason) {
+    LAUNCH_WATCH.fetch_sub(reason.unit(), Relaxed);
+}
+
+pub fn measuring() -> bool {
+    LAUNCH_WATCH.load(Relaxed) % Reason::Capturing.unit() >= Reason::Measuring.unit()
+}
+
+pub fn set_watching_names(wanted: bool) {
+    if wanted {
+        LAUNCH_WATCH.fetch_or(BY_NAME, Relaxed);
+    } else {
+        LAUNCH_WATCH.fetch_and(!BY_NAME, Relaxed);
+    }
+}
+
+pub fn watching_names() -> bool {
+    LAUNCH_WATCH.load(Relaxed) & BY_NAME != 0
+}
+
+#[inline(always)]
+pub fn watching_names_only() -> bool {
+    LAUNCH_WATCH.load(Relaxed) == BY_NAME
+}
+
+/// Whether a back end may wait for the GPU, so that NCCL's launches must go through `sync::gate`.
+#[inline]
+pub fn gate_in_use() -> bool {
+    GATE_IN_USE.load(Relaxed)
+}
+
+pub fn set_gate_in_use(in_use: bool) {
+    GATE_IN_USE.store(in_use, Relaxed);
+}
+
+/// Makes the library a plain forwarder, apart from the ranges and captures that are under way.
+pub fn turn_off() {
+    set_gate_in_use(false);
+    set_watching_names(false);
+    set_observing(false);
+}
+
+/// In a forked child, nothing of the parent's is under way.
+pub fn reset_after_fork() {
+    turn_off();
+    LAUNCH_WATCH.store(0, Relaxed);
+}

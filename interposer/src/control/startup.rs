@@ -1,0 +1,129 @@
+//! The library's start, and what it does at a fault, a fork and the process's exit.
+//!
+//! The environment is read at the first hooked call and not at load, because launchers set it late.
+
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+
+use rangeshim_protocol::{Overrides, Policy, duration, policy_file, vars};
+
+use crate::backends::timing;
+use crate::base::log::{self, warn_once};
+use crate::base::thread::Thread;
+use crate::base::{forks, guard, switches};
+use crate::control::policy;
+use crate::cuda::kernel_skip_cache;
+use crate::ranges;
+use crate::state::comm;
+use crate::state::process::{self, PolicyFile, Process, Settings};
+use crate::sync::{capture, gate};
+
+/// Longer than the 4 s that a collective takes under ncu when its ranks share one GPU.
+const DEFAULT_WAIT: Duration = Duration::from_secs(10);
+
+/// The process, which is started if this is the first call.
+pub fn process() -> &'static Process {
+    Process::existing().unwrap_or_else(start)
+}
+
+/// The process, for the driver's hooks. A job can launch kernels long before it makes a communicator, or never
+/// make one; so if nothing is selected yet, the library does not start, and the environment is read again later.
+pub fn process_if_selecting() -> Option<&'static Process> {
+    if let Some(process) = Process::existing() {
+        return Some(process);
+    }
+    if !Policy::from_environment().is_ok_and(|policy| policy.select.is_empty()) {
+        return Some(process());
+    }
+    switches::set_watching_names(false);
+    // Another thread may have started the library meanwhile, with a policy that needs the names.
+    if let Some(process) = Process::existing() {
+        policy::refresh_switches(process);
+    }
+    None
+}
+
+#[cold]
+fn start() -> &'static Process {
+    forks::in_each_child(reset_after_fork);
+    guard::after_fault(close_ranges_after_fault);
+    let absolute = |name| vars::path(name).map(|path| std::path::absolute(&path).unwrap_or(path));
+    let (directory, file) = (absolute(vars::DIR), absolute(vars::POLICY));
+    let first = file.as_deref().map_or(Ok(Policy::default()), policy_file::read).map_err(|error| error.to_string());
+    let variables = Overrides::default().or_variables().map_err(|error| error.to_string());
+    let (policy, error) = match first.clone().and_then(|base| Ok(base.overridden(variables.clone()?))) {
+        Ok(policy) => (policy, None),
+        Err(error) => (Policy::default(), Some(error)),
+    };
+    let policy_file = match (file, directory.clone(), variables) {
+        (Some(file), Some(directory), Ok(variables)) => Some(PolicyFile { file, directory, first, variables }),
+        _ => None,
+    };
+    match Process::create(Settings { directory, policy_file, timeout: timeout() }, policy) {
+        Ok(process) => {
+            install_handlers();
+            warn_of_settings(process, error);
+            policy::refresh_switches(process);
+            process
+        }
+        Err(earlier) => earlier,
+    }
+}
+
+fn timeout() -> Duration {
+    match vars::get(vars::WAIT).map(|text| duration::parse(&text)) {
+        Some(Ok(timeout)) => timeout,
+        Some(Err(error)) => {
+            warn_once!("{}: {error}", vars::WAIT);
+            DEFAULT_WAIT
+        }
+        None => DEFAULT_WAIT,
+    }
+}
+
+/// A forked child that starts the library again inherits the handlers.
+fn install_handlers() {
+    static INSTALLED: AtomicBool = AtomicBool::new(false);
+    if !INSTALLED.swap(true, Relaxed) {
+        guard::quieten_panics();
+        // SAFETY: the handler is a function of this library, which is never unloaded.
+        unsafe { libc::atexit(at_exit) };
+    }
+}
+
+fn warn_of_settings(process: &Process, error: Option<String>) {
+    let (policy, is_watched) = (process.policy(), process.settings.policy_file.is_some());
+    if let Some(error) = error {
+        let until = if is_watched { ", until that file is written" } else { "" };
+        log::warn(format_args!("{error}. The job runs on with no range{until}"));
+    }
+    if policy.select.is_empty() && !is_watched && (policy.time || !policy.metrics.is_empty()) {
+        let (asked, select) = (if policy.time { vars::TIME } else { vars::METRICS }, vars::SELECT);
+        log::warn(format_args!("{asked} does nothing without {select}; `count=all` selects every call"));
+    }
+}
+
+fn close_ranges_after_fault() {
+    for rank in process::all_ranks() {
+        Thread::with(|thread| ranges::cut_short(rank, thread, "of an internal fault"));
+    }
+}
+
+/// It only stores to atomics, as is fit for the child of a threaded process.
+fn reset_after_fork() {
+    if Process::abandon() {
+        switches::reset_after_fork();
+        comm::reset_after_fork();
+        kernel_skip_cache::forget_all();
+        capture::reset_after_fork();
+        gate::reset_after_fork();
+    }
+}
+
+extern "C" fn at_exit() {
+    guard::contain(timing::let_go);
+    for rank in process::all_ranks() {
+        guard::contain(|| rank.finish());
+    }
+}

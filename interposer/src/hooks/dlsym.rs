@@ -1,0 +1,31 @@
+//! The exported `dlsym`.
+//!
+//! NCCL and the CUDA runtime never link to the driver; they look it up. So without this hook no
+//! kernel launch is seen at all. Allocators and other libraries' constructors call `dlsym` at any
+//! time, so a name that we do not hook takes no lock, no allocation and no thread-local.
+
+use std::ffi::{CStr, c_char, c_void};
+
+use super::{collectives, communicators, driver};
+use crate::base::guard;
+use crate::loader::{Hook, Route, dlsym, trampoline};
+
+trampoline!(dlsym, route);
+
+unsafe extern "C" fn route(handle: *mut c_void, name: *const c_char, caller: usize) -> Route {
+    // SAFETY: `dlsym`'s caller passes a C string.
+    let hook = if name.is_null() { None } else { by_symbol(unsafe { CStr::from_ptr(name) }) };
+    // SAFETY: the handle is the one that `dlsym`'s caller vouches for.
+    let answer = hook.and_then(|hook| guard::contain(|| unsafe { dlsym::answer(hook, handle, caller) }).flatten());
+    answer.map_or_else(|| Route::jump(dlsym::next() as usize), Route::answer)
+}
+
+/// The hook for an exact symbol name. A prefix is not enough: `cudnnCreate` starts with `cu` too.
+fn by_symbol(name: &CStr) -> Option<&'static Hook> {
+    let tables: &[&[&Hook]] = match name.to_bytes() {
+        [b'n', b'c', b'c', b'l', ..] => &[collectives::HOOKS, communicators::HOOKS],
+        [b'c', b'u', ..] => &[driver::HOOKS],
+        _ => return None,
+    };
+    tables.iter().copied().flatten().copied().find(|hook| hook.name == name)
+}

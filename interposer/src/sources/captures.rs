@@ -1,0 +1,50 @@
+//! The begin and the end of stream capture (rule 5).
+
+use scopeguard::ScopeGuard;
+
+use crate::base::guard;
+use crate::base::thread::Thread;
+use crate::cuda::driver::CudaResult;
+use crate::ranges;
+use crate::state::process;
+use crate::sync::capture;
+
+/// Success, and the errors after which the capture is over all the same: invalidated, and unjoined.
+const ENDED: [CudaResult; 3] = [CudaResult::SUCCESS, CudaResult(901), CudaResult(904)];
+
+/// Forwards a call that begins a capture, and runs `begun` if it has.
+pub fn begin(forward: impl FnOnce() -> CudaResult, begun: impl FnOnce()) -> CudaResult {
+    Thread::with(|thread| {
+        if thread.in_driver.is_set() {
+            return forward();
+        }
+        capture::count_begin();
+        let unless_begun = scopeguard::guard(thread, ended);
+        let result = thread.in_driver.during(forward);
+        if result.is_success() {
+            ScopeGuard::into_inner(unless_begun);
+            guard::contain(begun);
+        }
+        result
+    })
+}
+
+pub fn end(forward: impl FnOnce() -> CudaResult) -> CudaResult {
+    Thread::with(|thread| {
+        let nested = thread.in_driver.is_set();
+        let result = thread.in_driver.during(forward);
+        if !nested && ENDED.contains(&result) {
+            ended(thread);
+        }
+        result
+    })
+}
+
+/// The end of the last capture is the first chance to close the ranges that captures have kept open.
+fn ended(thread: &Thread) {
+    if capture::count_end() && !thread.in_nccl.is_set() {
+        for rank in process::all_ranks() {
+            guard::contain(|| ranges::close_if_due(rank, thread, ranges::wait_limit(rank)));
+        }
+    }
+}

@@ -1,0 +1,34 @@
+//! Keeps each rank's set of streams up to date.
+
+use crate::base::guard;
+use crate::cuda::driver::{DeviceStream, Driver, Stream};
+use crate::state::process::Process;
+use crate::state::rank::Rank;
+use crate::sync::capture;
+
+/// The job is about to run NCCL work of `rank` on `stream`.
+#[inline]
+pub fn note(rank: &Rank, stream: DeviceStream) {
+    if !rank.streams.has(stream) {
+        add(rank, stream);
+    }
+}
+
+/// The context is asked for now, because only while the job uses a stream is its handle sure to be valid.
+#[cold]
+fn add(rank: &Rank, stream: DeviceStream) {
+    guard::contain(|| {
+        let may_ask = !stream.stream.is_default() && !capture::records(stream.stream);
+        let context = if may_ask { Driver::get().and_then(|driver| driver.context_of(stream.stream)) } else { None };
+        rank.streams.add(stream, context);
+    });
+}
+
+/// The job is about to destroy `stream`, and asking about it after that could crash the driver.
+pub fn forget(stream: Stream) {
+    let Some(process) = Process::existing() else { return };
+    let _no_query = process.query_lock.read_recursive();
+    for rank in process.ranks() {
+        rank.streams.remove(stream);
+    }
+}

@@ -1,0 +1,49 @@
+//! What each CUDA graph holds. A replay never enters NCCL, and launches no kernel through the launch functions, so
+//! this is the only way to know what it runs.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+use rangeshim_protocol::{Call, KernelName};
+
+use crate::state::comm::Comm;
+
+#[derive(Clone, Copy)]
+pub enum Node {
+    Call(&'static Comm, Call),
+    Kernel(&'static KernelName),
+}
+
+/// Graphs and executable graphs, by handle. Those with nothing that we know of are left out.
+#[derive(Default)]
+pub struct Graphs(Mutex<HashMap<usize, Arc<Vec<Node>>>>);
+
+impl Graphs {
+    pub fn nodes(&self, graph: usize) -> Option<Arc<Vec<Node>>> {
+        self.0.lock().get(&graph).cloned()
+    }
+
+    pub fn extend(&self, graph: usize, nodes: impl IntoIterator<Item = Node>) {
+        Arc::make_mut(self.0.lock().entry(graph).or_default()).extend(nodes);
+    }
+
+    pub fn forget(&self, graph: usize) {
+        self.0.lock().remove(&graph);
+    }
+
+    /// `to` was instantiated, cloned or updated from `from`.
+    pub fn copy(&self, to: usize, from: usize) {
+        self.forget(to);
+        if let Some(nodes) = self.nodes(from) {
+            self.0.lock().insert(to, nodes);
+        }
+    }
+
+    /// `child` has become a node of `parent`.
+    pub fn embed(&self, parent: usize, child: usize) {
+        if let Some(nodes) = self.nodes(child) {
+            self.extend(parent, nodes.iter().copied());
+        }
+    }
+}

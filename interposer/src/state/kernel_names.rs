@@ -1,0 +1,27 @@
+//! The names of the kernels that the process has launched.
+
+use std::collections::HashMap;
+
+use parking_lot::Mutex;
+use rangeshim_protocol::KernelName;
+
+/// Each distinct kernel's name, demangled once. Handles are no key: they are reused after an unload.
+#[derive(Default)]
+pub struct KernelNames(Mutex<HashMap<&'static str, &'static KernelName>>);
+
+impl KernelNames {
+    /// The name, and whether it is new.
+    pub fn get(&self, mangled: &str) -> (&'static KernelName, bool) {
+        let mut names = self.0.lock();
+        if let Some(name) = names.get(mangled) {
+            return (name, false);
+        }
+        let name: &'static KernelName = Box::leak(Box::new(KernelName::new(mangled)));
+        names.insert(&name.mangled, name);
+        (name, true)
+    }
+
+    pub fn all(&self) -> Vec<&'static KernelName> {
+        self.0.lock().values().copied().collect()
+    }
+}

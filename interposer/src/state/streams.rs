@@ -1,0 +1,149 @@
+//! The streams on which a rank has run NCCL work. Before a profiler starts or stops, all of them must be idle, so
+//! none may be forgotten while it lives, and none may be remembered once it is destroyed.
+//!
+//! Hooks search the set without a lock. It is a chain of hash tables, each four times the size of the one before.
+
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
+
+use once_cell::race::OnceBox;
+use rangeshim_protocol::speed::{rarely, slot_of};
+
+use crate::cuda::driver::{Context, DeviceStream, Stream};
+
+const FIRST_BITS: u32 = 5;
+/// Entries of a table in which one key may lie.
+const PROBES: usize = 8;
+/// Keys below this stand for default streams. No handle is this small.
+const DEFAULT_KEYS: usize = 4096;
+
+#[derive(Default)]
+pub struct Streams {
+    /// The first table lies here, so that the usual search follows no pointer.
+    first: [Entry; 1 << FIRST_BITS],
+    overflow: OnceBox<Overflow>,
+}
+
+struct Overflow {
+    entries: Vec<Entry>,
+    next: OnceBox<Overflow>,
+}
+
+#[derive(Default)]
+struct Entry {
+    /// A handle, or for a default stream a small number made of its device and its kind. 0 while the entry is free.
+    key: AtomicUsize,
+    /// The address of the stream's context, or 0 if that is not known.
+    context: AtomicUsize,
+}
+
+#[inline(always)]
+fn key_of(DeviceStream { stream, device }: DeviceStream) -> usize {
+    if !stream.is_default() {
+        return stream.0;
+    }
+    rarely();
+    ((device as usize + 1) << 2 | stream.0) % DEFAULT_KEYS
+}
+
+fn candidates(table: &[Entry], key: usize) -> impl Iterator<Item = &Entry> {
+    let first = slot_of(key, table.len().trailing_zeros());
+    (0..PROBES).map(move |step| &table[(first + step) & (table.len() - 1)])
+}
+
+impl Streams {
+    #[inline(always)]
+    pub fn has(&self, stream: DeviceStream) -> bool {
+        let key = key_of(stream);
+        self.first[slot_of(key, FIRST_BITS)].key.load(Relaxed) == key || {
+            rarely();
+            self.tables().any(|table| candidates(table, key).any(|entry| entry.key.load(Relaxed) == key))
+        }
+    }
+
+    /// Two threads may add the same stream at once. It then has two entries, which does no harm.
+    pub fn add(&self, stream: DeviceStream, context: Option<Context>) {
+        let key = key_of(stream);
+        let (mut table, mut next) = (&self.first[..], &self.overflow);
+        loop {
+            for entry in candidates(table, key) {
+                if entry.key.compare_exchange(0, key, Relaxed, Relaxed).is_ok() {
+                    return entry.context.store(context.map_or(0, Context::address), Relaxed);
+                }
+            }
+            let entries = || (0..4 * table.len()).map(|_| Entry::default()).collect();
+            let larger = next.get_or_init(|| Box::new(Overflow { entries: entries(), next: OnceBox::new() }));
+            (table, next) = (&larger.entries, &larger.next);
+        }
+    }
+
+    pub fn all(&self) -> impl Iterator<Item = DeviceStream> {
+        let keys = self.tables().flatten().map(|entry| entry.key.load(Relaxed));
+        keys.filter(|key| *key != 0).map(|key| match key {
+            ..DEFAULT_KEYS => DeviceStream { stream: Stream(key & 3), device: (key >> 2) as i32 - 1 },
+            handle => DeviceStream { stream: Stream(handle), device: 0 },
+        })
+    }
+
+    pub fn remove(&self, stream: Stream) {
+        for entry in self.tables().flat_map(|table| candidates(table, stream.0)) {
+            _ = entry.key.compare_exchange(stream.0, 0, Relaxed, Relaxed);
+        }
+    }
+
+    /// Removes the streams that `context` took with it, and those whose context is not known.
+    pub fn remove_context(&self, context: Context) {
+        for entry in self.tables().flatten() {
+            if entry.key.load(Relaxed) >= DEFAULT_KEYS && [0, context.address()].contains(&entry.context.load(Relaxed))
+            {
+                entry.key.store(0, Relaxed);
+            }
+        }
+    }
+
+    pub fn clear(&self) {
+        for entry in self.tables().flatten() {
+            entry.key.store(0, Relaxed);
+        }
+    }
+
+    #[inline(always)]
+    fn tables(&self) -> impl Iterator<Item = &[Entry]> {
+        let overflows = std::iter::successors(self.overflow.get(), |overflow| overflow.next.get());
+        std::iter::once(&self.first[..]).chain(overflows.map(|overflow| &overflow.entries[..]))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn stream(number: usize) -> DeviceStream {
+        DeviceStream { stream: Stream(0x7f00_0000_0000 + 0x1c0 * number), device: 0 }
+    }
+
+    #[test]
+    fn every_stream_is_kept_until_it_is_removed() {
+        let streams = Streams::default();
+        for number in 0..5000 {
+            streams.add(stream(number), None);
+        }
+        for number in (0..5000).step_by(2) {
+            streams.remove(stream(number).stream);
+        }
+        assert!((0..5000).all(|number| streams.has(stream(number)) == (number % 2 == 1)));
+        assert_eq!(streams.all().count(), 2500);
+    }
+
+    #[test]
+    fn a_context_takes_only_its_own_streams_and_those_of_unknown_context() {
+        let (streams, default) = (Streams::default(), DeviceStream { stream: Stream(0), device: 3 });
+        streams.add(stream(0), Some(Context(0x10)));
+        streams.add(stream(1), Some(Context(0x20)));
+        streams.add(stream(2), None);
+        streams.add(default, None);
+        streams.remove_context(Context(0x10));
+        assert_eq!([stream(0), stream(1), stream(2), default].map(|it| streams.has(it)), [false, true, false, true]);
+        assert!(streams.all().any(|known| known == default));
+    }
+}
