@@ -149,10 +149,11 @@ impl Launch {
 
     /// The same, with a command's own defaults and its own flags.
     pub fn policy_over(&self, defaults: Policy, flags: Overrides) -> Result<Policy> {
-        self.policy_from(
-            self.policy_file().map(|path| policy_file::read(&path)).transpose()?.unwrap_or(defaults),
-            flags,
-        )
+        self.policy_from(self.policy_in_file()?.unwrap_or(defaults), flags)
+    }
+
+    pub fn policy_in_file(&self) -> Result<Option<Policy>> {
+        Ok(self.policy_file().map(|path| policy_file::read(&path)).transpose()?)
     }
 
     pub fn policy_file(&self) -> Option<PathBuf> {

@@ -7,7 +7,7 @@ use std::path::Path;
 use std::process::Command;
 
 use anyhow::{Context, Result, bail, ensure};
-use rangeshim_protocol::{Policy, duration, vars};
+use rangeshim_protocol::{Mode, Policy, duration, vars};
 
 use crate::{embedded, output};
 
@@ -46,12 +46,17 @@ impl Job {
         self.set(vars::SELECT, policy.select.to_string())
             .set(vars::RANKS, policy.ranks.to_string())
             .set(vars::MARKER, policy.marker.to_string());
-        policy.cupti.as_ref().map(|path| self.set(vars::CUPTI, path));
-        // Blank counts as unset.
+        if let Some(path) = policy.mode.cupti() {
+            self.set(vars::CUPTI, path);
+        }
+        let time = if policy.mode == Mode::Time { "1" } else { "" };
         for (name, value) in
-            [(vars::METRICS, policy.metrics.to_string()), (vars::TIME, String::new()), (vars::POLICY, String::new())]
+            [(vars::METRICS, &*policy.mode.metrics().to_string()), (vars::TIME, time), (vars::POLICY, "")]
         {
-            (!value.is_empty() || vars::get(name).is_some()).then(|| self.set(name, value));
+            // Blank counts as unset, so it is needed only to hide a variable of the user's.
+            if !value.is_empty() || vars::get(name).is_some() {
+                self.set(name, value);
+            }
         }
         self
     }

@@ -7,7 +7,7 @@ use std::process::ExitCode;
 
 use anyhow::{Context, Result, bail, ensure};
 use rangeshim_protocol::policy_file::{self, Fault};
-use rangeshim_protocol::{Policy, Ranks, journal};
+use rangeshim_protocol::{Mode, Policy, Ranks, journal};
 
 use crate::cli::{Format, PolicyAction};
 use crate::{counters, output, rundir};
@@ -19,12 +19,13 @@ pub fn command(action: &PolicyAction) -> Result<ExitCode> {
                 select: choice.selection()?.unwrap_or_default(),
                 ranks: choice.ranks.clone().unwrap_or(if *time { Ranks::All } else { Ranks::default() }),
                 marker: choice.marker.unwrap_or_default(),
-                metrics: collect.metrics()?.unwrap_or_default(),
-                cupti: collect.cupti()?,
-                time: *time,
+                mode: Mode::from_settings(*time, collect.metrics()?.unwrap_or_default(), collect.cupti()?),
                 serial: journal::now(),
             };
-            ensure!(policy.cupti.is_none() || !policy.metrics.is_empty(), "--cupti is of no use without --metrics");
+            ensure!(
+                collect.cupti()?.is_none() || policy.mode.cupti().is_some(),
+                "--cupti is of no use without --metrics"
+            );
             crate::run::check_timing(&policy)?;
             counters::checks::metrics(&policy, false)?;
             replace(file, &policy)?;
@@ -66,15 +67,15 @@ fn replace(file: &Path, policy: &Policy) -> Result<()> {
 }
 
 fn show(policy: &Policy, format: Format) -> Result<()> {
-    let cupti = output::cell(policy.cupti.as_ref().map(|path| path.display()));
+    let cupti = output::cell(policy.mode.cupti().map(Path::display));
     let names = ["select", "ranks", "marker", "metrics", "cupti", "time"].map(String::from);
     let values = [
         policy.select.to_string(),
         policy.ranks.to_string(),
         policy.marker.to_string(),
-        policy.metrics.to_string(),
+        policy.mode.metrics().to_string(),
         cupti,
-        if policy.time { "1" } else { "" }.into(),
+        if policy.mode == Mode::Time { "1" } else { "" }.into(),
     ];
     match format {
         Format::Json => output::json(&names.into_iter().zip(values).collect::<BTreeMap<_, _>>()),

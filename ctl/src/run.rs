@@ -7,7 +7,7 @@ use std::process::ExitCode;
 use anyhow::{Result, ensure};
 use rangeshim_protocol::journal::RangeState;
 use rangeshim_protocol::spelling::counted;
-use rangeshim_protocol::{Overrides, Policy, Ranks, Switch, Target, vars};
+use rangeshim_protocol::{Mode, Overrides, Policy, Ranks, Switch, Target, vars};
 
 use crate::job::Job;
 use crate::nodes::Signpost;
@@ -38,9 +38,9 @@ pub fn command(cli::Run { launch, time, stop_after }: &cli::Run) -> Result<ExitC
         None => launch.policy_over(defaults, flags)?,
     };
     check_timing(&policy)?;
-    ensure!(!(policy.time && *stop_after), "--stop-after waits for ranges, and --time makes none");
+    ensure!(!(policy.mode == Mode::Time && *stop_after), "--stop-after waits for ranges, and --time makes none");
     ensure!(
-        !stop_after || (policy.select.total_ranges().is_some_and(|ranges| ranges != 0) && policy.metrics.is_empty()),
+        !stop_after || (policy.select.total_ranges().is_some_and(|ranges| ranges != 0) && policy.mode == Mode::Markers),
         "--stop-after needs a selection with a last range; for counters, use `rangeshim counters --stop-after`"
     );
     let manifest = Manifest::new("run", &launch.start.job, &policy);
@@ -98,7 +98,7 @@ pub fn command(cli::Run { launch, time, stop_after }: &cli::Run) -> Result<ExitC
             Ok(report) => {
                 report.unsaid().for_each(output::warn);
                 let ranges = counted(report.ranks.iter().map(|rank| rank.ranges).sum(), "range", "ranges");
-                let made = match policy.time {
+                let made = match policy.mode == Mode::Time {
                     true if Report::has_timings(&path) => "the times are saved",
                     true => "no call was timed",
                     false => &ranges,
@@ -112,7 +112,7 @@ pub fn command(cli::Run { launch, time, stop_after }: &cli::Run) -> Result<ExitC
 }
 
 pub fn check_timing(policy: &Policy) -> Result<()> {
-    for selector in policy.select.selectors().iter().filter(|_| policy.time) {
+    for selector in policy.select.selectors().iter().filter(|_| policy.mode == Mode::Time) {
         ensure!(
             selector.target == Target::Calls && selector.span == 1,
             "--time is for single NCCL calls, so `{selector}` can have no kernel=, app or span="

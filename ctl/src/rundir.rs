@@ -42,7 +42,7 @@ impl Manifest {
             select: policy.select.to_string(),
             ranks: policy.ranks.to_string(),
             marker: policy.marker.to_string(),
-            metrics: policy.metrics.to_string(),
+            metrics: policy.mode.metrics().to_string(),
             stand_ins: false,
             step: launcher::step(),
         }

@@ -1,19 +1,28 @@
 //! `librangeshim.so`: profiler ranges around chosen NCCL calls of a job that was not changed.
 //!
-//! [`loader`] gets calls to arrive here, [`hooks`] turn their C arguments into values, and the
-//! modules beside them decide. `docs/architecture.md` follows one `ncclAllReduce` through all of
-//! it, and lists the rules that comments cite by number.
+//! The modules below are layers, lowest first, and each imports only those before it. `docs/architecture.md`
+//! describes them, follows one `ncclAllReduce` through them, and lists the rules that comments cite by number.
 //!
 //! The library has no constructor: nothing happens until a hooked function is called.
 
-mod backends;
 mod base;
-mod control;
-mod cuda;
-mod files;
-mod hooks;
+
 mod loader;
-mod ranges;
-mod sources;
+
+mod files;
+
+mod cuda;
+
 mod state;
+
 mod sync;
+
+mod backends;
+
+mod ranges;
+
+mod control;
+
+mod sources;
+
+mod hooks;

@@ -31,7 +31,7 @@ pub use dtype::Dtype;
 pub use kernel::KernelName;
 pub use metrics::Metrics;
 pub use op::Op;
-pub use policy::{Marker, Overrides, Policy, Switch};
+pub use policy::{Marker, Mode, Overrides, Policy, Switch};
 pub use ranks::Ranks;
 pub use selector::{Selection, Selector, Target};
 pub use spelling::InputError;

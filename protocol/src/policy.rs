@@ -1,7 +1,7 @@
 //! What the hooks are asked to do.
 
 use std::fmt;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::str::FromStr;
 
 use crate::spelling::{self, InputError};
@@ -58,17 +58,46 @@ impl fmt::Display for Marker {
     }
 }
 
-/// Which calls get a range, on which ranks, marked how. The default selects nothing.
+/// What is done with the events that a policy selects. The library has one back end for each mode.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub enum Mode {
+    /// They get ranges, which the policy's [`Marker`] shows to a profiler.
+    #[default]
+    Markers,
+    /// Each range is one pass of a [reading](crate::reading) of `metrics`, which is never empty.
+    Counters { metrics: Metrics, cupti: Option<PathBuf> },
+    /// They are timed on the GPU, and get no ranges.
+    Time,
+}
+
+impl Mode {
+    /// Variables, flags and policy files have no word for the mode: timing comes first, and then any metrics.
+    pub fn from_settings(time: bool, metrics: Metrics, cupti: Option<PathBuf>) -> Mode {
+        match (time, metrics.is_empty()) {
+            (true, _) => Mode::Time,
+            (false, false) => Mode::Counters { metrics, cupti },
+            (false, true) => Mode::Markers,
+        }
+    }
+
+    /// Empty unless the mode is [`Mode::Counters`].
+    pub fn metrics(&self) -> Metrics {
+        if let Mode::Counters { metrics, .. } = self { metrics.clone() } else { Metrics::default() }
+    }
+
+    pub fn cupti(&self) -> Option<&Path> {
+        if let Mode::Counters { cupti, .. } = self { cupti.as_deref() } else { None }
+    }
+}
+
+/// Which events are selected, on which ranks, and what is done with them. The default selects nothing.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Policy {
     pub select: Selection,
     pub ranks: Ranks,
+    pub mode: Mode,
+    /// It has an effect in [`Mode::Markers`] alone, but a policy file keeps it in every mode.
     pub marker: Marker,
-    /// If there are any, each range is one pass of a [reading](crate::reading).
-    pub metrics: Metrics,
-    pub cupti: Option<PathBuf>,
-    /// Whether the chosen calls are timed, in place of getting ranges.
-    pub time: bool,
     /// When it was written to its file, which makes the same request twice two requests.
     pub serial: u64,
 }
@@ -126,9 +155,11 @@ impl Policy {
             select: given.select.unwrap_or(self.select),
             ranks: given.ranks.unwrap_or(self.ranks),
             marker: given.marker.unwrap_or(self.marker),
-            metrics: given.metrics.unwrap_or(self.metrics),
-            cupti: given.cupti.or(self.cupti),
-            time: given.time.map_or(self.time, |Switch(on)| on),
+            mode: Mode::from_settings(
+                given.time.map_or(self.mode == Mode::Time, |Switch(on)| on),
+                given.metrics.unwrap_or_else(|| self.mode.metrics()),
+                given.cupti.or_else(|| self.mode.cupti().map(Path::to_owned)),
+            ),
             serial: self.serial,
         }
     }
@@ -137,4 +168,25 @@ impl Policy {
 fn or_variable<T: FromStr<Err = InputError>>(given: Option<T>, variable: &str) -> Result<Option<T>, InputError> {
     let parse = |text: String| text.parse().map_err(|error| InputError(format!("{variable}: {error}")));
     given.map(Ok).or_else(|| vars::get(variable).map(parse)).transpose()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn overrides_change_the_mode_and_keep_what_they_do_not_name() {
+        let counters =
+            |metrics: &str| Mode::Counters { metrics: metrics.parse().unwrap(), cupti: Some("/cupti".into()) };
+        let mode = |mode: Mode, time: Option<bool>, metrics: Option<&str>| {
+            let metrics = metrics.map(|text| text.parse().unwrap());
+            let given = Overrides { time: time.map(Switch), metrics, ..Overrides::default() };
+            Policy { mode, ..Policy::default() }.overridden(given).mode
+        };
+        assert_eq!(mode(counters("dram"), None, Some("pcie")), counters("pcie"));
+        assert_eq!(mode(counters("dram"), Some(false), None), counters("dram"));
+        assert_eq!(mode(counters("dram"), Some(true), None), Mode::Time);
+        assert_eq!(mode(Mode::Time, None, Some("dram")), Mode::Time);
+        assert_eq!(mode(Mode::Time, Some(false), None), Mode::Markers);
+    }
 }

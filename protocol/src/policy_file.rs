@@ -9,7 +9,7 @@ use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 
-use crate::{InputError, Metrics, Policy, Selection};
+use crate::{InputError, Metrics, Mode, Policy, Selection};
 
 const MAGIC: &[u8; 8] = b"RSHIMPOL";
 const VERSION: u32 = 1;
@@ -60,9 +60,9 @@ pub fn encode(policy: &Policy) -> Result<Vec<u8>, InputError> {
         select: policy.select.to_string(),
         ranks: policy.ranks.to_string(),
         marker: policy.marker.to_string(),
-        metrics: policy.metrics.to_string(),
-        cupti: policy.cupti.clone(),
-        time: policy.time,
+        metrics: policy.mode.metrics().to_string(),
+        cupti: policy.mode.cupti().map(Path::to_owned),
+        time: policy.mode == Mode::Time,
         serial: policy.serial,
     };
     let body = bincode::serde::encode_to_vec(&body, config())
@@ -94,13 +94,12 @@ pub fn decode(bytes: &[u8]) -> Result<Policy, Fault> {
         return Err(Fault::Damaged);
     }
     let (body, _): (Body, _) = bincode::serde::decode_from_slice(body, config()).map_err(|_| Fault::Damaged)?;
+    let metrics = if body.metrics.is_empty() { Metrics::default() } else { body.metrics.parse()? };
     Ok(Policy {
         select: if body.select.is_empty() { Selection::default() } else { body.select.parse()? },
         ranks: body.ranks.parse()?,
         marker: body.marker.parse()?,
-        metrics: if body.metrics.is_empty() { Metrics::default() } else { body.metrics.parse()? },
-        cupti: body.cupti,
-        time: body.time,
+        mode: Mode::from_settings(body.time, metrics, body.cupti),
         serial: body.serial,
     })
 }
@@ -128,16 +127,14 @@ mod tests {
             select: "send,skip=2;recv".parse().unwrap(),
             ranks: "1,4-6".parse().unwrap(),
             marker: Marker::Nvtx,
-            metrics: "dram".parse().unwrap(),
-            cupti: Some("/cupti".into()),
-            time: true,
+            mode: Mode::Counters { metrics: "dram".parse().unwrap(), cupti: Some("/cupti".into()) },
             serial: 7,
         }
     }
 
     #[test]
     fn a_policy_reads_back() {
-        for policy in [sample(), Policy::default()] {
+        for policy in [sample(), Policy { mode: Mode::Time, ..sample() }, Policy::default()] {
             assert_eq!(decode(&encode(&policy).unwrap()).unwrap(), policy);
         }
     }

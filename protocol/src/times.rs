@@ -12,6 +12,8 @@ use crate::Call;
 /// The folder of these files, inside the one of journals.
 pub const FOLDER: &str = "times";
 pub const EXTENSION: &str = "jsonl";
+/// Timed launches that may wait to be read on one rank. Each holds two CUDA events.
+pub const MOST_PENDING: usize = 1 << 14;
 pub const FORMAT: u32 = 1;
 
 #[derive(Clone, Debug, Serialize, Deserialize)]

@@ -20,12 +20,12 @@ pub fn find(given: Option<&Path>) -> Result<&'static Cupti, Error> {
 }
 
 pub fn metrics(policy: &Policy, show_passes: bool) -> Result<()> {
-    let wanted = policy.metrics.wanted();
-    if !show_passes && policy.cupti.is_none() && wanted.iter().all(|metric| metric.from_preset) {
+    let wanted = policy.mode.metrics().wanted();
+    if !show_passes && policy.mode.cupti().is_none() && wanted.iter().all(|metric| metric.from_preset) {
         return Ok(());
     }
-    let cupti = match find(policy.cupti.as_deref()) {
-        Err(error) if policy.cupti.is_some() => bail!("bad --cupti: {error}"),
+    let cupti = match find(policy.mode.cupti()) {
+        Err(error) if policy.mode.cupti().is_some() => bail!("bad --cupti: {error}"),
         // The job may bring its own.
         Err(_) => return Ok(()),
         Ok(cupti) => cupti,

@@ -6,7 +6,7 @@ mod progress;
 use std::process::ExitCode;
 
 use anyhow::{Result, ensure};
-use rangeshim_protocol::{Overrides, Policy, Switch, vars};
+use rangeshim_protocol::{Mode, Overrides, Policy, Switch, vars};
 
 use self::progress::Progress;
 use crate::attend::Attendant;
@@ -42,6 +42,9 @@ fn policy(cli::Counters { launch, collect, .. }: &cli::Counters) -> Result<Polic
         time: Some(Switch(false)),
         ..Overrides::default()
     };
-    let policy = launch.policy_over(Policy::default(), given)?;
-    Ok(if policy.metrics.is_empty() { Policy { metrics: "default".parse()?, ..policy } } else { policy })
+    let mut base = launch.policy_in_file()?.unwrap_or_default();
+    if !matches!(base.mode, Mode::Counters { .. }) {
+        base.mode = Mode::Counters { metrics: "default".parse()?, cupti: None };
+    }
+    launch.policy_from(base, given)
 }

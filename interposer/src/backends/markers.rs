@@ -1,89 +1,124 @@
-//! What a profiler sees of a range: NVTX labels, and the profiler's start and stop.
+//! Shows ranges to a profiler: with NVTX labels, and with the profiler's start and stop.
 
-use rangeshim_protocol::{Marker, Policy};
+use std::cell::Cell;
 
-use crate::base::guard;
-use crate::base::profilers::{nsys_captures_by_nvtx, under_ncu};
+use parking_lot::Mutex;
+use rangeshim_protocol::journal::Flags;
+use rangeshim_protocol::{Call, Marker};
+
+use crate::base::profilers;
 use crate::base::thread::{Thread, ThreadId};
-use crate::cuda::driver::{Context, Driver, Failure};
+use crate::state::backend::{Backend, Closing, Needs, Opening, SeenCall};
+use crate::state::rank::Rank;
+use crate::state::refusal::Delay;
+use crate::state::schedule::Plan;
 
 /// The outer NVTX range, which `--nvtx-include rangeshim/` selects.
 const OUTER: &str = "rangeshim";
 
-/// Whether a policy's markers wait for the GPU. NVTX ranges do under Nsight Compute, and where they
-/// open and close a window of Nsight Systems; otherwise waiting would only disturb the timeline.
-pub fn synchronise(policy: &Policy) -> bool {
-    let by_nvtx = || policy.marker.uses_nvtx() && (under_ncu() || nsys_captures_by_nvtx());
-    !policy.select.is_empty()
-        && !policy.time
-        && (policy.marker.uses_profiler() || !policy.metrics.is_empty() || by_nvtx())
+thread_local! {
+    /// The first call of the batch that this thread is putting together, and its sequence number.
+    static FIRST_CALL: Cell<Option<(Call, u64)>> = const { Cell::new(None) };
+    static BATCH_IS_LABELLED: Cell<bool> = const { Cell::new(false) };
 }
 
-/// Runs `launch` inside an NVTX range that names its calls. nsys drops the labels that were pushed
-/// before its window opened, and those name only the first call anyway.
-pub fn name_launch<T>(label: Option<String>, launch: impl FnOnce() -> T) -> T {
-    let pushed = label.and_then(|label| guard::contain(|| nvtx::range_push!("{label}")));
-    let result = launch();
-    pushed.map(|_| guard::contain(|| nvtx::range_pop!()));
-    result
+pub fn needs(marker: Marker) -> Needs {
+    // NVTX ranges wait for the GPU under Nsight Compute, and where they open and close a window of Nsight Systems.
+    // Otherwise waiting would only disturb the timeline.
+    let nvtx_waits = profilers::under_ncu() || profilers::nsys_captures_by_nvtx();
+    Needs {
+        ranges: true,
+        idle_gpu: marker.uses_profiler() || (marker.uses_nvtx() && nvtx_waits),
+        // nsys drops the labels that were pushed before its window opened, and those name only the first call
+        // anyway. So under nsys each batch inside a range gets a label of its own.
+        calls: marker.uses_nvtx() && profilers::under_nsys(),
+        ..Needs::default()
+    }
 }
 
-/// The markers of an open range.
-#[derive(Clone, Copy)]
+#[derive(Default)]
 pub struct Markers {
-    driver: &'static Driver,
-    pub context: Context,
-    marker: Marker,
-    /// The thread whose NVTX stack holds the labels. No other can pop them.
-    labelled_on: Option<ThreadId>,
+    /// The thread whose NVTX stack holds the open range's labels. No other can pop them.
+    labelled_on: Mutex<Option<ThreadId>>,
 }
 
 impl Markers {
+    fn pop_labels(&self, thread: &Thread) {
+        let was_ours = self.labelled_on.lock().take_if(|owner| *owner == thread.id()).is_some();
+        if was_ours {
+            nvtx::range_pop!();
+            nvtx::range_pop!();
+        }
+    }
+}
+
+impl Backend for Markers {
     /// Labels come first: Nsight Compute names a range by what is pushed when the profiler starts.
-    pub fn start(
-        driver: &'static Driver,
-        context: Context,
-        marker: Marker,
-        label: &str,
-        thread: &Thread,
-    ) -> (Markers, Result<(), Failure>) {
-        let started = driver.within(context, || {
+    fn after_open(&self, rank: &Rank, Opening { start, record, driver, context, thread }: &Opening) -> Flags {
+        let (marker, label) = (start.plan.policy.marker, record.label(rank.identity().rank));
+        *self.labelled_on.lock() = marker.uses_nvtx().then_some(thread.id());
+        let started = driver.within(*context, || {
             if marker.uses_nvtx() {
                 nvtx::range_push!("{OUTER}");
                 nvtx::range_push!("{label}");
             }
-            if marker.uses_profiler() { thread.in_driver.during(|| driver.start_profiler()) } else { Ok(()) }
+            if marker.uses_profiler() { driver.start_profiler() } else { Ok(()) }
         });
-        (Markers { driver, context, marker, labelled_on: marker.uses_nvtx().then(|| thread.id()) }, started)
+        let Err(code) = started else { return Flags::NONE };
+        rank.warn(format!("cuProfilerStart failed with CUDA error {code}, so the profiler may miss its range"));
+        Flags::FAILED
     }
 
-    /// After a span's opening call. Where the profiler marks the span, the labels end here, so that
-    /// it may go on to another thread, and so that they do not tangle with the job's own.
-    pub fn end_label(self, thread: &Thread) -> Markers {
-        if self.marker.uses_profiler() { self.pop(thread) } else { self }
+    /// Where the profiler marks a span, the labels end after its first launch, so that it may go on to another
+    /// thread, and so that they do not tangle with the job's own.
+    fn range_continues(&self, plan: &Plan, thread: &Thread) {
+        if plan.policy.marker.uses_profiler() {
+            self.pop_labels(thread);
+        }
     }
 
-    pub fn can_stop_on(&self, thread: &Thread) -> bool {
-        self.marker.uses_profiler() || self.labelled_on.is_none_or(|owner| owner == thread.id())
+    fn may_close(&self, plan: &Plan, thread: &Thread) -> Result<(), Delay> {
+        let is_elsewhere = self.labelled_on.lock().is_some_and(|owner| owner != thread.id());
+        if is_elsewhere && !plan.policy.marker.uses_profiler() { Err(Delay::OtherThread) } else { Ok(()) }
     }
 
-    pub fn stop(self, thread: &Thread) -> Result<(), Failure> {
-        self.driver.within(self.context, || {
-            let stopped = if self.marker.uses_profiler() {
-                thread.in_driver.during(|| self.driver.stop_profiler())
-            } else {
-                Ok(())
-            };
-            self.pop(thread);
+    fn after_close(&self, rank: &Rank, Closing { plan, driver, context, thread, .. }: &Closing) {
+        let Some(context) = context else { return self.pop_labels(thread) };
+        let stopped = driver.within(*context, || {
+            let stopped = if plan.policy.marker.uses_profiler() { driver.stop_profiler() } else { Ok(()) };
+            self.pop_labels(thread);
             stopped
-        })
+        });
+        if let Err(code) = stopped {
+            rank.warn(format!("cuProfilerStop failed with CUDA error {code}"));
+        }
     }
 
-    fn pop(mut self, thread: &Thread) -> Markers {
-        if self.labelled_on.take_if(|owner| *owner == thread.id()).is_some() {
-            nvtx::range_pop!();
+    fn call(&self, _: &Thread, seen: &SeenCall) {
+        if seen.is_first_of_batch {
+            FIRST_CALL.set(Some((seen.call, seen.sequence)));
+        }
+    }
+
+    fn before_batch(&self, rank: &Rank, _: &Thread, calls: u64) {
+        let is_open = || rank.range.active().is_some_and(|range| range.placement().is_some());
+        if calls != 0
+            && rank.range.is_engaged()
+            && is_open()
+            && let Some((call, sequence)) = FIRST_CALL.take()
+        {
+            match calls - 1 {
+                0 => nvtx::range_push!("{call} seq={sequence}"),
+                others => nvtx::range_push!("{call} seq={sequence} and {others} more"),
+            };
+            BATCH_IS_LABELLED.set(true);
+        }
+    }
+
+    fn after_batch(&self, _: &Rank, _: &Thread) {
+        FIRST_CALL.set(None);
+        if BATCH_IS_LABELLED.take() {
             nvtx::range_pop!();
         }
-        self
     }
 }

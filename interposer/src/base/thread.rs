@@ -2,8 +2,6 @@
 
 use std::cell::Cell;
 
-use rangeshim_protocol::Call;
-
 /// GPUs that one process can drive with a rank each. A [`Batch`] has a bit for each.
 pub const MAX_RANKS: usize = 64;
 
@@ -11,7 +9,8 @@ pub const MAX_RANKS: usize = 64;
 pub struct Thread {
     /// Inside a real NCCL call, which may call NCCL's public functions again.
     pub in_nccl: Flag,
-    /// Inside a real driver call, which another tool's hook may route through us again.
+    /// Inside a real driver call, which another tool's hook may route through us again, or inside a back end, whose
+    /// calls to the driver are not the job's.
     pub in_driver: Flag,
     /// Inside a poll of our own; see `sync::nonblocking`.
     pub polling: Flag,
@@ -20,8 +19,8 @@ pub struct Thread {
     /// The ranks of the NCCL call that is launching, and whether it has yet to launch a kernel.
     pub launching: Cell<Batch>,
     pub before_first_launch: Cell<bool>,
-    /// Whether its waiting calls are known to `timing`.
-    pub times: Cell<bool>,
+    /// Whether a back end has been told of its waiting calls, and so must be told of their launch.
+    pub has_followed_calls: Cell<bool>,
     /// Open `ncclGroupStart` calls. NCCL keeps this per thread too.
     pub group_depth: Cell<u32>,
     /// A bit for each of the process's ranks with calls that NCCL has not launched yet.
@@ -33,9 +32,11 @@ pub struct Thread {
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct ThreadId(pub usize);
 
-thread_local! {
-    /// The first of a thread's waiting calls and that one's sequence number, where launches get labels.
-    pub static FIRST_CALL: Cell<Option<(Call, u64)>> = const { Cell::new(None) };
+/// A thread, as far as the life of a range depends on it.
+#[derive(Clone, Copy)]
+pub struct Caller {
+    pub thread: ThreadId,
+    pub is_in_group: bool,
 }
 
 // In a shared library, `thread_local!` calls `__tls_get_addr` on x86_64, which may lock and allocate
@@ -88,6 +89,10 @@ impl Thread {
     #[inline]
     pub fn id(&self) -> ThreadId {
         ThreadId(std::ptr::from_ref(self) as usize)
+    }
+
+    pub fn as_caller(&self) -> Caller {
+        Caller { thread: self.id(), is_in_group: self.group_depth.get() != 0 }
     }
 
     /// Notes calls of the rank in `slot` that the next launch will carry, and says whether they are its first.

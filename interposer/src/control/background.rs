@@ -1,16 +1,16 @@
 //! The library's one thread. It is started with the first rank, and only if there is a policy file
-//! to watch, a journal to copy or a time to read.
+//! to watch, a journal to copy or a back end that needs it.
 
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
-use crate::backends::{counters, timing};
 use crate::base::log::{self, warn_once};
 use crate::base::thread::Thread;
 use crate::base::{guard, profilers};
 use crate::control::policy;
 use crate::control::policy_watch::Watcher;
 use crate::state::process::Process;
+use crate::state::rank::Rank;
 
 const COPY_EVERY: Duration = Duration::from_secs(5);
 const TICK: Duration = Duration::from_millis(500);
@@ -19,7 +19,7 @@ const LOOKS: u32 = 4000;
 
 pub fn start(process: &'static Process) {
     let needed = process.settings.policy_file.is_some()
-        || process.ranks().any(|rank| rank.store.is_copied || rank.plan().policy.time);
+        || process.ranks().any(|rank| rank.store.is_copied || rank.plan().needs.ticks);
     if !needed || process.has_background_thread.swap(true, Relaxed) {
         return;
     }
@@ -40,18 +40,29 @@ fn run(process: &'static Process) {
     let mut looked = copied;
     while !guard::faulted() {
         std::thread::sleep(TICK);
-        process.ranks().for_each(timing::read);
         let world_size = process.rank(0).and_then(|rank| rank.identity().world_size).unwrap_or(1);
         if looked.elapsed() >= (Duration::from_secs(world_size.into()) / LOOKS).min(COPY_EVERY) {
             looked = Instant::now();
-            watcher.iter_mut().for_each(|watcher| watcher.look(process));
+            if let Some(watcher) = &mut watcher {
+                watcher.look(process);
+            }
         }
-        if process.ranks().filter_map(|rank| Thread::with(|thread| counters::tidy(rank, thread))).count() != 0 {
-            policy::refresh_switches(process);
+        for rank in process.ranks() {
+            tick_backends(rank);
         }
         if copied.elapsed() >= COPY_EVERY {
             process.ranks().for_each(|rank| rank.store.publish());
             copied = Instant::now();
         }
+    }
+}
+
+fn tick_backends(rank: &Rank) {
+    let held_gpu = rank.holds_gpu();
+    for backend in rank.backends {
+        Thread::with(|thread| thread.in_driver.during(|| backend.tick(rank)));
+    }
+    if held_gpu && !rank.holds_gpu() {
+        policy::refresh_switches(rank.process);
     }
 }

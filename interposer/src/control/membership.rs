@@ -8,6 +8,7 @@ use std::ffi::c_int;
 use rangeshim_protocol::journal::Identity;
 use rangeshim_protocol::vars;
 
+use crate::backends;
 use crate::base::log::warn_once;
 use crate::base::thread::MAX_RANKS;
 use crate::control::background;
@@ -17,6 +18,7 @@ use crate::files::store::Store;
 use crate::state::identity;
 use crate::state::process::Process;
 use crate::state::rank::Rank;
+use crate::state::schedule::Plan;
 
 /// A GPU's part in a new communicator.
 #[derive(Clone, Copy)]
@@ -93,7 +95,10 @@ fn assign(
         Some(shared) => shared,
         None => {
             let slot = Some(process.ranks().count()).filter(|slot| *slot < MAX_RANKS)?;
-            Rank::new(process, slot, device, store.take()?, registry.policy)
+            let (store, backends) = (store.take()?, backends::for_new_rank());
+            let plan =
+                Plan::new(registry.policy, backends::choose(backends, registry.policy), Vec::new(), store.shared);
+            Rank::new(process, slot, device, store, backends, plan)
         }
     };
     rank.join(comm_id, shape, identity);

@@ -4,36 +4,46 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use rangeshim_protocol::{Policy, Selection, journal};
 
-use crate::backends::{counters, markers};
 use crate::base::thread::Thread;
 use crate::base::{guard, switches};
 use crate::cuda::kernel_skip_cache;
-use crate::ranges;
+use crate::state::backend::Release;
 use crate::state::comm::{self, Comm};
 use crate::state::process::{Process, Registry};
+use crate::state::rank::Rank;
+use crate::state::refusal::EarlyEnd;
+use crate::state::schedule::Plan;
+use crate::{backends, ranges};
 
 /// `rangeshim_arm`: replaces the selectors, and counts their matches from here.
 pub fn select(process: &Process, select: Selection) {
-    install(process, Policy { select, serial: journal::now(), ..process.policy().clone() }, &[]);
-    for rank in process.ranks() {
-        Thread::with(|thread| {
-            ranges::cut_short(rank, thread, "the selection was replaced");
-            counters::tidy(rank, thread);
-        });
-    }
+    let policy = Policy { select, serial: journal::now(), ..process.policy().clone() };
+    install(process, policy, &[], EarlyEnd::SelectionReplaced);
+    Thread::with(|thread| {
+        for rank in process.ranks() {
+            ranges::close_if_due(rank, thread, ranges::wait_limit(rank));
+            rank.release_backends(thread, Release::PolicyReplaced);
+        }
+    });
 }
 
-/// Replaces the policy. Its matches count from a sequence number on the communicators in `starts`.
-pub fn install(process: &Process, policy: Policy, starts: &[(&Comm, u64)]) {
+/// Replaces the policy. Its matches count from a sequence number on the communicators in `starts`. A range of the old
+/// policy is cut short, and left for one of the job's threads to close, because its NVTX labels are that thread's.
+pub fn install(process: &Process, policy: Policy, starts: &[(&Comm, u64)], why: EarlyEnd) {
     let mut registry = process.registry.lock();
-    registry.policy = Box::leak(Box::new(policy));
+    let policy = &*Box::leak(Box::new(policy));
+    registry.policy = policy;
     // First, so that launches are at the gate by the time that a range can open.
     set_switches(process, &registry);
     for rank in process.ranks() {
         let own = starts.iter().filter(|(comm, _)| comm.rank.slot == rank.slot);
-        rank.follow(registry.policy, own.map(|(comm, start)| (comm.index, *start)).collect());
+        let own = own.map(|(comm, start)| (comm.index, *start)).collect();
+        let plan = Plan::new(policy, backends::choose(rank.backends, policy), own, rank.store.shared);
+        ranges::replace_plan(rank, plan, why);
     }
     kernel_skip_cache::forget_all();
+    drop(registry);
+    process.ranks().for_each(ranges::report_early_end);
 }
 
 /// Works the switches out again, after something other than the policy has changed what they depend on.
@@ -48,7 +58,5 @@ fn set_switches(process: &Process, Registry { policy, .. }: &Registry) {
     process.selects_kernels.store(policy.select.has_kernels(), Relaxed);
     // Until a communicator is seen to be made, kernel names are the only sign of a static NCCL.
     switches::set_watching_names(policy.select.has_kernels() || (selects && !comm::any_made()));
-    switches::set_gate_in_use(
-        markers::synchronise(policy) || process.ranks().any(|rank| rank.collector.holds_counters()),
-    );
+    switches::set_gate_in_use(backends::needs(policy).idle_gpu || process.ranks().any(Rank::holds_gpu));
 }

@@ -13,15 +13,16 @@ use rangeshim_protocol::{Policy, Ranks, policy_file};
 use crate::base::log;
 use crate::control::policy;
 use crate::files::store;
-use crate::ranges;
 use crate::state::comm::{self, Comm};
 use crate::state::process::{PolicyFile, Process};
 use crate::state::rank::Rank;
+use crate::state::refusal::EarlyEnd;
 
 /// In the run directory, the sequence numbers that ranks have agreed on.
 const STARTS: &str = "starts";
-/// Looks within which every rank has noticed, and looks for which a communicator's pace is remembered.
+/// Within this many looks at the policy file, every rank has noticed a change.
 const WINDOW: usize = 4;
+/// For this many looks, a communicator's pace is remembered.
 const MEMORY: usize = 240;
 
 pub struct Watcher<'a> {
@@ -49,9 +50,10 @@ impl Watcher<'_> {
         // Opening the folder makes a network file system look at it afresh.
         _ = self.policy_file.file.parent().map(fs::read_dir);
         let now = policy_file::read(&self.policy_file.file).map_err(|error| error.to_string());
-        if std::mem::replace(&mut self.last, now.clone()) == now {
+        if self.last == now {
             return;
         }
+        self.last = now.clone();
         self.looks_since_change = 0;
         match now {
             Ok(policy) => self.adopt(process, policy.overridden(self.policy_file.variables.clone())),
@@ -59,7 +61,8 @@ impl Watcher<'_> {
         }
     }
 
-    /// Sends and kernels begin to count with the first collective that does, and a job may have no more of those.
+    /// Sends and kernels begin to count when the first collective reaches its agreed start. A job may make no more
+    /// collectives, so the plan also begins once all communicators have stood still for a window.
     fn begin_if_overdue(&mut self, process: &Process) {
         self.looks_since_change += 1;
         let stands_still =
@@ -82,9 +85,7 @@ impl Watcher<'_> {
             !policy.select.is_empty() && process.ranks().any(is_chosen) && (!alone || process.has_several_ranks());
         let comms = comm::alive().map(|(comm, _)| comm).filter(|comm| must_agree && comm.collectives() != 0);
         let starts: Vec<_> = comms.map(|comm| (comm, self.agree(policy.serial, comm))).collect();
-        policy::install(process, policy, &starts);
-        // Closing is left to the job's own threads, whose NVTX ranges these are.
-        process.ranks().for_each(|rank| ranges::give_up(rank, "the policy was replaced"));
+        policy::install(process, policy, &starts, EarlyEnd::PolicyReplaced);
         for (comm, _) in starts.iter().filter(|(comm, start)| comm.collectives() > *start) {
             let rank = comm.rank.identity().rank;
             comm.rank
@@ -92,6 +93,7 @@ impl Watcher<'_> {
         }
     }
 
+    /// The sequence number on `comm` from which the policy `serial` counts, on all its members.
     fn agree(&self, serial: u64, comm: &Comm) -> u64 {
         let counts: Vec<_> = self.paces.get(&(comm.rank.slot, comm.index)).into_iter().flatten().copied().collect();
         let ahead = comm.collectives() + lead(&counts);

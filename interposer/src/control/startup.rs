@@ -6,17 +6,18 @@ use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use rangeshim_protocol::{Overrides, Policy, duration, policy_file, vars};
+use rangeshim_protocol::{Mode, Overrides, Policy, duration, policy_file, vars};
 
-use crate::backends::timing;
 use crate::base::log::{self, warn_once};
 use crate::base::thread::Thread;
 use crate::base::{forks, guard, switches};
 use crate::control::policy;
 use crate::cuda::kernel_skip_cache;
 use crate::ranges;
+use crate::state::backend::Release;
 use crate::state::comm;
 use crate::state::process::{self, PolicyFile, Process, Settings};
+use crate::state::refusal::EarlyEnd;
 use crate::sync::{capture, gate};
 
 /// Longer than the 4 s that a collective takes under ncu when its ranks share one GPU.
@@ -98,15 +99,19 @@ fn warn_of_settings(process: &Process, error: Option<String>) {
         let until = if is_watched { ", until that file is written" } else { "" };
         log::warn(format_args!("{error}. The job runs on with no range{until}"));
     }
-    if policy.select.is_empty() && !is_watched && (policy.time || !policy.metrics.is_empty()) {
-        let (asked, select) = (if policy.time { vars::TIME } else { vars::METRICS }, vars::SELECT);
-        log::warn(format_args!("{asked} does nothing without {select}; `count=all` selects every call"));
+    let asked = match policy.mode {
+        Mode::Markers => return,
+        Mode::Counters { .. } => vars::METRICS,
+        Mode::Time => vars::TIME,
+    };
+    if policy.select.is_empty() && !is_watched {
+        log::warn(format_args!("{asked} does nothing without {}; `count=all` selects every call", vars::SELECT));
     }
 }
 
 fn close_ranges_after_fault() {
     for rank in process::all_ranks() {
-        Thread::with(|thread| ranges::cut_short(rank, thread, "of an internal fault"));
+        Thread::with(|thread| ranges::cut_short(rank, thread, EarlyEnd::Fault));
     }
 }
 
@@ -122,8 +127,8 @@ fn reset_after_fork() {
 }
 
 extern "C" fn at_exit() {
-    guard::contain(timing::let_go);
     for rank in process::all_ranks() {
+        guard::contain(|| Thread::with(|thread| rank.release_backends(thread, Release::Exit)));
         guard::contain(|| rank.finish());
     }
 }

@@ -4,6 +4,7 @@ use std::ffi::{CStr, c_char, c_int};
 
 use once_cell::race::OnceBox;
 
+use crate::base::thread::Thread;
 use crate::cuda::kernel_kinds::{self, Kind};
 use crate::loader::dlsym;
 
@@ -98,8 +99,8 @@ macro_rules! functions {
             }
 
             $(fn $method(&self, $($argument: $type),*) -> Result<(), Failure> {
-                // SAFETY: results go through references, and each handle is one that the driver has
-                // just given us, or that the job is using in the call that we are in.
+                // SAFETY: results go through references. Each handle is one that the job is using in the call that we
+                // are in, or one that we remember and drop when it ends: see `sources::streams` and `sources::contexts`.
                 match self.$method.map_or(NOT_FOUND, |function| unsafe { function($($argument),*) }) {
                     0 => Ok(()),
                     failure => Err(failure),
@@ -129,7 +130,6 @@ functions! {
     event_create = c"cuEventCreate"(timer: &mut Timer, flags: u32);
     event_record = c"cuEventRecord"(timer: Timer, stream: Stream);
     exchange_capture_mode = c"cuThreadExchangeStreamCaptureMode"(mode: &mut c_int);
-    event_destroy = c"cuEventDestroy_v2"(timer: Timer);
     event_query = c"cuEventQuery"(timer: Timer);
     event_synchronize = c"cuEventSynchronize"(timer: Timer);
     event_elapsed_time = c"cuEventElapsedTime"(milliseconds: &mut f32, start: Timer, end: Timer);
@@ -191,12 +191,27 @@ impl Driver {
         if !stream.is_default() || self.current_device() == Some(device) {
             return self.context_of(stream);
         }
-        let (mut context, mut active) = (Context(0), 0);
-        self.primary_state(device, &mut 0, &mut active).ok().filter(|()| active != 0)?;
+        self.primary_context(device)
+    }
+
+    pub fn has_primary_context(&self, device: c_int) -> bool {
+        let mut active = 0;
+        self.primary_state(device, &mut 0, &mut active).is_ok() && active != 0
+    }
+
+    /// The primary context of `device`, if the job has one.
+    pub fn primary_context(&self, device: c_int) -> Option<Context> {
+        if !self.has_primary_context(device) {
+            return None;
+        }
         // The job holds an active context, so this pair neither creates nor destroys it.
-        self.primary_retain(&mut context, device).ok()?;
-        _ = self.primary_release(device);
-        Some(context)
+        let borrow = || {
+            let mut context = Context(0);
+            self.primary_retain(&mut context, device).ok()?;
+            _ = self.primary_release(device);
+            Some(context)
+        };
+        Thread::with(|thread| thread.in_driver.during(borrow))
     }
 
     /// Runs `work` with `context` current, and then puts the job's own back.
@@ -221,7 +236,7 @@ impl Driver {
         (status != 0 && graph != 0).then_some(graph)
     }
 
-    /// Whether all work there has ended, or failed. No capture may be under way.
+    /// Whether all work on a stream has ended, or failed. No capture may be under way.
     pub fn is_idle(&self, place: DeviceStream) -> bool {
         let ended = || self.stream_query(place.stream) != Err(NOT_READY);
         self.context_at(place).is_none_or(|context| self.within(context, ended))
@@ -232,32 +247,28 @@ impl Driver {
         self.device_get_uuid(&mut uuid, device).ok().map(|()| u128::from_be_bytes(uuid))
     }
 
-    /// In the current context.
+    /// A new event in the current context.
     pub fn new_timer(&self) -> Option<Timer> {
         let mut timer = Timer(0);
         self.event_create(&mut timer, 0).ok().map(|()| timer)
-    }
-
-    pub fn destroy(&self, timer: Timer) {
-        _ = self.event_destroy(timer);
     }
 
     pub fn record(&self, timer: Timer, stream: Stream) -> bool {
         self.event_record(timer, stream).is_ok()
     }
 
-    /// In nanoseconds, once the GPU has got to both.
+    /// Nanoseconds between two events, for which it waits.
     pub fn time_between(&self, start: Timer, end: Timer) -> Option<u64> {
         self.event_synchronize(start).and_then(|()| self.event_synchronize(end)).ok()?;
         self.elapsed(start, end)?.try_into().ok()
     }
 
-    /// Whether the GPU has got to it, or never will.
+    /// Whether the GPU has got to `timer`, or never will.
     pub fn has_passed(&self, timer: Timer) -> bool {
         self.event_query(timer) != Err(NOT_READY)
     }
 
-    /// In nanoseconds, between two that the GPU has passed.
+    /// Nanoseconds between two events that the GPU has passed.
     pub fn elapsed(&self, start: Timer, end: Timer) -> Option<i64> {
         let mut milliseconds = 0.0;
         self.event_elapsed_time(&mut milliseconds, start, end)

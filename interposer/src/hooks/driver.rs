@@ -4,12 +4,12 @@
 use std::ffi::{CStr, c_char, c_int, c_uint};
 
 use super::linked;
-use crate::backends::timing;
 use crate::base::{guard, switches};
-use crate::cuda::driver::{CudaResult, Function, Grid, Stream};
+use crate::cuda::driver::{Context, CudaResult, Function, Grid, Stream};
 use crate::cuda::kernel_kinds::{self, Kind};
 use crate::cuda::kernel_skip_cache;
 use crate::loader::{ALWAYS, Hook, hook};
+use crate::sources::contexts::{self, ContextCall};
 use crate::sources::{app, captures, graphs, kernels, streams};
 
 type Ptr = usize;
@@ -139,16 +139,14 @@ define_hooks! {
         forward()
     };
 
-    [cuCtxDestroy_v2](context: Ptr) |_, forward| {
-        guard::contain(timing::let_go);
-        forward()
+    [cuCtxDestroy_v2](context: Context) |_, forward| contexts::end(ContextCall::Destroy(context), forward);
+
+    [cuDevicePrimaryCtxReset, cuDevicePrimaryCtxReset_v2](device: c_int) |_, forward| {
+        contexts::end(ContextCall::ResetPrimary { device }, forward)
     };
 
-    [cuDevicePrimaryCtxReset, cuDevicePrimaryCtxReset_v2, cuDevicePrimaryCtxRelease, cuDevicePrimaryCtxRelease_v2](
-        device: c_int
-    ) |_, forward| {
-        guard::contain(timing::let_go);
-        forward()
+    [cuDevicePrimaryCtxRelease, cuDevicePrimaryCtxRelease_v2](device: c_int) |_, forward| {
+        contexts::end(ContextCall::ReleasePrimary { device }, forward)
     };
 
     [cuStreamDestroy_v2](stream: Stream) |_, forward| {

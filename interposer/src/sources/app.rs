@@ -10,8 +10,9 @@ use crate::base::thread::Thread;
 use crate::base::{guard, switches};
 use crate::control::{membership, startup};
 use crate::cuda::driver::{CudaResult, DeviceStream, Driver, Stream};
-use crate::ranges::{self, Event};
+use crate::state::event::Event;
 use crate::state::rank::Rank;
+use crate::{backends, ranges};
 
 const HELD_BACK: &str = "the job's own profiler start and stop calls are held back while a selection is active; \
     `--select app` lets them through";
@@ -20,12 +21,11 @@ pub fn start(forward: impl FnOnce() -> CudaResult) -> CudaResult {
     intercept(forward, |rank, thread, stream| {
         let (plan, mut is_selected) = (rank.plan(), false);
         for cursor in plan.cursors.iter().filter(|cursor| cursor.selector.target == Target::App) {
-            ranges::count(rank, thread, plan, cursor, Event::App, stream);
+            ranges::count_match(rank, thread, plan, cursor, Event::App, stream);
             is_selected = true;
         }
-        if ranges::has_picked(rank, thread) {
-            ranges::before_launch(rank, thread, Flags::NONE, 0);
-        } else if !is_selected && rank.is_chosen() {
+        let was_picked = ranges::open_if_picked(rank, thread, Flags::NONE);
+        if !was_picked && !is_selected && rank.is_chosen() {
             rank.warn(HELD_BACK.into());
         }
     })
@@ -50,8 +50,7 @@ fn caller_to_hold_back(thread: &Thread) -> Option<(&'static Rank, DeviceStream)>
         return None;
     }
     let process = startup::process_if_selecting()?;
-    let policy = process.policy();
-    if !switches::observing() || policy.select.is_empty() || policy.time {
+    if !switches::observing() || !backends::needs(process.policy()).ranges {
         return None;
     }
     // With no context the driver would refuse the call, and so it should.

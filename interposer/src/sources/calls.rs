@@ -9,18 +9,19 @@ use std::sync::atomic::Ordering::Relaxed;
 use rangeshim_protocol::journal::Flags;
 use rangeshim_protocol::{Call, Dtype, Op};
 
-use crate::backends::timing;
-use crate::base::thread::{self, Thread};
+use crate::base::thread::Thread;
 use crate::base::{guard, switches};
 use crate::cuda::driver::{DeviceStream, Stream};
 use crate::cuda::nccl::{NcclResult, Shape};
-use crate::loader;
-use crate::ranges::{self, Event};
 use crate::sources::{communicators, graphs, streams};
+use crate::state::backend::SeenCall;
 use crate::state::comm::{self, Comm};
+use crate::state::event::Event;
 use crate::state::graphs::Node;
 use crate::state::process;
+use crate::state::refusal::Refusal;
 use crate::sync::{capture, gate, nonblocking};
+use crate::{loader, ranges};
 
 /// The arguments of a call that enqueues work.
 #[derive(Clone, Copy)]
@@ -60,7 +61,7 @@ fn usual(request: &Request, thread: &Thread) -> Option<&'static Comm> {
     }
     let comm = comm::find(request.handle)?;
     let place = DeviceStream { stream: request.stream, device: comm.device };
-    (!comm.rank.bracket.is_engaged() && comm.rank.streams.has(place)).then_some(comm)
+    (!comm.rank.range.is_engaged() && comm.rank.streams.has_in_first_table(place)).then_some(comm)
 }
 
 /// Counts and forwards a usual call of which nobody needs to know more than its op. For any other,
@@ -164,28 +165,27 @@ fn tally_op(comm: &Comm, call: &Call) -> (u64, bool) {
 #[inline]
 pub fn count(comm: &Comm, call: Call, stream: Stream, thread: &Thread) {
     let (rank, place) = (comm.rank, DeviceStream { stream, device: comm.device });
-    let (plan, is_first) = (rank.plan(), thread.add_calls(rank.slot, 1));
+    let (plan, is_first_of_batch) = (rank.plan(), thread.add_calls(rank.slot, 1));
     let (sequence, first_use) =
         if plan.needs_full_record(call.op) { journal_call(comm, &call) } else { tally_op(comm, &call) };
     streams::note(rank, place);
-    if plan.labels_launches && is_first {
-        thread::FIRST_CALL.set(Some((call, sequence)));
+    let is_countable = plan.advance_and_admit(&call, sequence);
+    if plan.needs.calls {
+        thread.has_followed_calls.set(true);
+        plan.backend.call(thread, &SeenCall { comm, plan, call, sequence, is_first_of_batch, is_countable });
     }
-    if !plan.sees(&call, sequence, is_first) {
+    if !is_countable || !plan.needs.ranges {
         return;
     }
-    if plan.policy.time {
-        return timing::see(comm, plan, call, sequence, thread);
-    }
     for cursor in plan.cursors.iter().filter(|cursor| cursor.selector.matches(&call)) {
-        ranges::count(rank, thread, plan, cursor, Event::Call { call, sequence, first_use }, place);
+        ranges::count_match(rank, thread, plan, cursor, Event::Call { call, sequence, first_use }, place);
     }
 }
 
 /// Forwards the call in which NCCL launches this thread's waiting work.
 fn launch(thread: &Thread, flags: Flags, forward: &mut dyn FnMut() -> NcclResult) -> NcclResult {
     let batch = thread.take_batch();
-    ranges::around(thread, batch, flags, || {
+    ranges::around_batch(thread, batch, flags, || {
         thread.launching.set(batch);
         thread.before_first_launch.set(true);
         scopeguard::defer!(thread.before_first_launch.set(false));
@@ -215,7 +215,7 @@ pub fn group_end(launches: bool, mut forward: impl FnMut() -> NcclResult) -> Ncc
             return thread.in_nccl.during(forward);
         }
         if !launches {
-            let simulated = |rank| ranges::pass_over(rank, thread, Some("its group was only simulated"));
+            let simulated = |rank| ranges::pass_over(rank, thread, Refusal::Simulated);
             guard::contain(|| process::ranks_in(thread.waiting()).for_each(simulated));
         }
         let result = match switches::observing() || !thread.waiting().is_empty() {

@@ -5,7 +5,6 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use rangeshim_protocol::journal;
 
-use crate::backends::{counters, timing};
 use crate::base::guard;
 use crate::base::hash::fingerprint;
 use crate::base::log::warn_once;
@@ -14,9 +13,11 @@ use crate::control::{membership, policy, startup};
 use crate::cuda::driver::Driver;
 use crate::cuda::nccl::{self, NcclResult, Shape};
 use crate::ranges;
+use crate::state::backend::Release;
 use crate::state::comm::{self, Comm};
 use crate::state::pending_comms::{HandleSlot, PendingComm};
 use crate::state::process::Process;
+use crate::state::refusal::EarlyEnd;
 use crate::sync::nonblocking;
 
 /// `NCCL_SPLIT_NOCOLOR`: this rank takes part in a split, and gets no communicator.
@@ -219,11 +220,9 @@ pub fn end(handle: usize, forward: impl FnOnce() -> NcclResult) -> NcclResult {
         let result = thread.in_nccl.during(forward);
         if let Some(rank) = comm.flatten().map(|comm| comm.rank).filter(|rank| !rank.has_comms()) {
             guard::contain(|| {
-                ranges::cut_short(rank, thread, "its rank's last communicator ended");
-                // The job may now reset the device, which destroys streams unseen.
+                ranges::cut_short(rank, thread, EarlyEnd::LastCommunicatorEnded);
                 rank.streams.clear();
-                counters::release(rank, thread);
-                timing::read(rank);
+                rank.release_backends(thread, Release::LastCommunicatorEnded);
                 rank.explain_silence();
             });
         }

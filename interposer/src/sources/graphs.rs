@@ -2,14 +2,13 @@
 
 use rangeshim_protocol::journal::Flags;
 
-use crate::backends::counters::recorder;
-use crate::backends::timing;
 use crate::base::thread::{Batch, Thread};
 use crate::base::{guard, switches};
 use crate::control::membership;
 use crate::cuda::driver::{CudaResult, DeviceStream, Driver, Grid, Stream};
 use crate::ranges;
 use crate::sources::{calls, kernels};
+use crate::state::backend::NcclWork;
 use crate::state::graphs::{Graphs, Node};
 use crate::state::process::Process;
 use crate::state::rank::Rank;
@@ -78,12 +77,10 @@ pub fn replay(graph: usize, stream: Stream, forward: impl FnOnce() -> CudaResult
         // Inside an open group, the calls that are waiting for its end are not ours to launch.
         let batch = if thread.group_depth.get() == 0 { guard::contain(|| count(&nodes, stream, thread)) } else { None };
         let names = nodes.iter().filter_map(|node| if let Node::Kernel(name) = node { Some(*name) } else { None });
-        let work = timing::Work::Graph(names.clone().count() as u32);
-        let launch =
-            || on_success(|| recorder::timed(stream, Grid::default(), forward), || kernels::record(names, stream));
-        ranges::around(thread, batch.unwrap_or_default(), Flags::GRAPH, || match batch {
-            Some(_) => timing::timed(thread, stream, work, launch),
-            None => launch(),
+        let work = batch.map(|_| NcclWork::Graph { kernels: names.clone().count() as u32 });
+        ranges::around_batch(thread, batch.unwrap_or_default(), Flags::GRAPH, || {
+            let launch = || on_success(forward, || ranges::record_kernels(names, stream));
+            ranges::around_kernel(thread, (stream, Grid::default()), work, launch)
         })
     })
 }

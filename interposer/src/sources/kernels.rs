@@ -3,18 +3,19 @@
 use rangeshim_protocol::KernelName;
 use rangeshim_protocol::journal::Flags;
 
-use crate::backends::counters::recorder;
-use crate::backends::timing;
 use crate::base::thread::{Batch, Thread};
 use crate::base::{guard, switches};
 use crate::control::{membership, startup};
 use crate::cuda::driver::{CudaResult, DeviceStream, Driver, Function, Grid, Stream};
 use crate::cuda::kernel_skip_cache;
-use crate::ranges::{self, Event};
+use crate::ranges;
 use crate::sources::{graphs, streams};
+use crate::state::backend::NcclWork;
+use crate::state::comm;
+use crate::state::event::Event;
 use crate::state::graphs::Node;
 use crate::state::rank::Rank;
-use crate::state::{comm, process};
+use crate::state::refusal::Refusal;
 use crate::sync::{capture, gate, siblings};
 
 const UNNAMED: &str = "(unnamed)";
@@ -50,17 +51,13 @@ fn observe(function: Function, (stream, grid): (Stream, Grid), forward: &mut dyn
             return thread.in_driver.during(forward);
         };
         let launch = || {
-            let forward = || recorder::timed(stream, grid, || thread.in_driver.during(forward));
-            // A kernel that the job launches inside an open group is not that group's.
-            let result = if thread.in_nccl.is_set() {
-                timing::timed(thread, stream, timing::Work::Kernel(name), forward)
-            } else {
-                forward()
-            };
+            // A kernel that the job itself launches inside an open group is not that group's.
+            let work = thread.in_nccl.is_set().then_some(NcclWork::Kernel(name));
+            let result = ranges::around_kernel(thread, (stream, grid), work, || thread.in_driver.during(forward));
             if result.is_success() {
                 guard::contain(|| match capture::records(stream) {
                     true => graphs::add(stream, [Node::Kernel(name)]),
-                    false => record([name], stream),
+                    false => ranges::record_kernels([name], stream),
                 });
             }
             result
@@ -71,7 +68,7 @@ fn observe(function: Function, (stream, grid): (Stream, Grid), forward: &mut dyn
                 open_inside_nccl(rank, thread, is_first);
                 launch()
             }
-            Some(rank) => ranges::around(thread, Batch::kernel_of(rank.slot), Flags::NONE, launch),
+            Some(rank) => ranges::around_batch(thread, Batch::kernel_of(rank.slot), Flags::NONE, launch),
             None => launch(),
         }
     })
@@ -81,18 +78,12 @@ fn observe(function: Function, (stream, grid): (Stream, Grid), forward: &mut dyn
 /// a launch, so nothing may wait once it has begun launching (rule 4). The enclosing call closes the range.
 fn open_inside_nccl(rank: &Rank, thread: &Thread, is_first_launch: bool) {
     if !is_first_launch {
-        guard::contain(|| {
-            ranges::pass_over(
-                rank,
-                thread,
-                Some("it was not the first launch of its NCCL call; select the call by op="),
-            )
-        });
+        guard::contain(|| ranges::pass_over(rank, thread, Refusal::NotFirstLaunch));
         return;
     }
     gate::outside_gate(thread, || {
-        if ranges::has_picked(rank, thread) {
-            ranges::before_launch(rank, thread, Flags::NONE, thread.calls_of(rank.slot));
+        if ranges::open_if_picked(rank, thread, Flags::NONE) {
+            ranges::add_calls(rank, thread.calls_of(rank.slot));
         }
         siblings::hold_before(thread.launching.get());
     });
@@ -150,24 +141,8 @@ fn note_unenclosed(rank: &Rank, name: &KernelName, stream: DeviceStream) {
 pub fn count(rank: &Rank, thread: &Thread, name: &'static KernelName, grid: Grid, stream: DeviceStream) -> bool {
     let (plan, mut matched) = (rank.plan(), false);
     for cursor in plan.cursors.iter().filter(|cursor| cursor.selector.matches_kernel(name)) {
-        ranges::count(rank, thread, plan, cursor, Event::Kernel(name, grid), stream);
+        ranges::count_match(rank, thread, plan, cursor, Event::Kernel(name, grid), stream);
         matched = true;
     }
     matched
-}
-
-/// Writes kernels that were launched on `stream` into the range that is open on its context.
-pub fn record(names: impl IntoIterator<Item = &'static KernelName> + Clone, stream: Stream) {
-    let Some(context) = Driver::get().filter(|_| switches::measuring()).and_then(|it| it.context_of(stream)) else {
-        return;
-    };
-    for rank in process::all_ranks() {
-        rank.bracket.with_names(Some(context), |range| {
-            let Some(index) = range else { return };
-            for name in names.clone() {
-                rank.journal().add_range_kernel(index, &name.mangled);
-                rank.collector.recorder.add_kernel(&name.mangled);
-            }
-        });
-    }
 }

@@ -4,6 +4,7 @@ pub mod app;
 pub mod calls;
 pub mod captures;
 pub mod communicators;
+pub mod contexts;
 pub mod graphs;
 pub mod kernels;
 pub mod streams;

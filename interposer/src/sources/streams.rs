@@ -9,7 +9,7 @@ use crate::sync::capture;
 /// The job is about to run NCCL work of `rank` on `stream`.
 #[inline]
 pub fn note(rank: &Rank, stream: DeviceStream) {
-    if !rank.streams.has(stream) {
+    if !rank.streams.has_in_first_table(stream) && !rank.streams.has(stream) {
         add(rank, stream);
     }
 }

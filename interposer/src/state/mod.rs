@@ -1,13 +1,17 @@
 //! What the library knows of the job: the process, its ranks, their communicators and their progress through
 //! the policy. Nothing here waits for the GPU or starts a profiler.
 
+pub mod backend;
 pub mod comm;
+pub mod event;
 pub mod graphs;
 pub mod identity;
 pub mod kernel_names;
 pub mod nccl_copies;
 pub mod pending_comms;
 pub mod process;
+pub mod range_slot;
 pub mod rank;
+pub mod refusal;
 pub mod schedule;
 pub mod streams;

@@ -3,7 +3,7 @@
 use std::ffi::c_int;
 use std::path::PathBuf;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed};
-use std::sync::atomic::{AtomicBool, AtomicPtr};
+use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicUsize};
 use std::time::Duration;
 
 use once_cell::race::OnceRef;
@@ -34,6 +34,8 @@ pub struct Process {
     /// Whether `pending_comms` has any, for hooks to read without the lock.
     pub has_pending_comms: AtomicBool,
     pub has_background_thread: AtomicBool,
+    /// Calls of the job that are under way and may end a context. The background thread uses no event meanwhile.
+    pub contexts_ending: AtomicUsize,
     pub nccl_copies: NcclCopies,
     pub kernel_names: KernelNames,
     pub graphs: Graphs,
@@ -91,6 +93,7 @@ impl Process {
             pending_comms: Mutex::default(),
             has_pending_comms: AtomicBool::new(false),
             has_background_thread: AtomicBool::new(false),
+            contexts_ending: AtomicUsize::new(0),
             nccl_copies: NcclCopies::default(),
             kernel_names: KernelNames::default(),
             graphs: Graphs::default(),

@@ -1,22 +1,22 @@
 //! One rank: who it is, what it was asked for, and where it records.
 
 use std::ffi::c_int;
-use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::Ordering::{self, Acquire, Relaxed};
 use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU32};
 
 use parking_lot::Mutex;
 use rangeshim_protocol::journal::{Identity, Journal, RangeState};
-use rangeshim_protocol::{KernelName, Policy, Ranks, silence, vars};
+use rangeshim_protocol::{KernelName, Ranks, silence, vars};
 
-use crate::backends::counters::Collector;
-use crate::backends::timing::Stopwatch;
 use crate::base::log;
+use crate::base::thread::Thread;
 use crate::cuda::nccl::Shape;
 use crate::files::claim::Claim;
 use crate::files::store::Store;
-use crate::ranges::Bracket;
+use crate::state::backend::{Backend, Release};
 use crate::state::identity;
 use crate::state::process::Process;
+use crate::state::range_slot::SharedSlot;
 use crate::state::schedule::Plan;
 use crate::state::streams::Streams;
 
@@ -26,15 +26,17 @@ pub struct Rank {
     pub slot: usize,
     pub device: c_int,
     pub store: Store,
-    /// An immutable policy with this rank's progress in it. A replaced one is never freed.
+    /// The policy, with this rank's progress in it.
     plan: AtomicPtr<Plan>,
     chosen: AtomicBool,
     comms_made: AtomicU32,
     comms_alive: AtomicU32,
-    pub bracket: Bracket,
+    pub range: SharedSlot,
+    /// Waits for NCCL work that have timed out under this plan.
+    pub vain_waits: AtomicU32,
     pub streams: Streams,
-    pub collector: Collector,
-    pub stopwatch: Stopwatch,
+    /// One for each mode. Those of earlier plans may still hold something.
+    pub backends: &'static [&'static dyn Backend],
     /// Whether it has waited for a chosen sibling in vain, and so waits for none again.
     pub out_of_step: AtomicBool,
     state: Mutex<State>,
@@ -53,31 +55,33 @@ struct State {
 }
 
 impl Rank {
+    /// Ranks are never freed.
     pub fn new(
         process: &'static Process,
         slot: usize,
         device: c_int,
         store: Store,
-        policy: &'static Policy,
+        backends: &'static [&'static dyn Backend],
+        plan: &'static Plan,
     ) -> &'static Rank {
         let rank = Box::leak(Box::new(Rank {
             process,
             slot,
             device,
-            plan: AtomicPtr::new(Box::into_raw(Box::new(Plan::new(policy, Vec::new(), store.shared)))),
+            plan: AtomicPtr::new(std::ptr::from_ref(plan).cast_mut()),
             store,
             chosen: AtomicBool::new(false),
             comms_made: AtomicU32::new(0),
             comms_alive: AtomicU32::new(0),
-            bracket: Bracket::default(),
+            range: SharedSlot::default(),
+            vain_waits: AtomicU32::new(0),
             streams: Streams::default(),
-            collector: Collector::default(),
-            stopwatch: Stopwatch::default(),
+            backends,
             out_of_step: AtomicBool::new(false),
             state: Mutex::default(),
         }));
-        rank.journal().set_selection(&policy.select);
-        rank.journal().set_request(policy.serial, false);
+        rank.journal().set_selection(&plan.policy.select);
+        rank.journal().set_request(plan.policy.serial, false);
         rank
     }
 
@@ -101,10 +105,10 @@ impl Rank {
         self.state.lock().identity.clone()
     }
 
-    pub fn follow(&self, policy: &'static Policy, starts: Vec<(u32, u64)>) {
-        let mut state = self.state.lock();
+    pub fn set_plan(&self, plan: &'static Plan) {
+        let (policy, mut state) = (plan.policy, self.state.lock());
         state.warnings.clear();
-        self.bracket.renew_patience();
+        self.vain_waits.store(0, Relaxed);
         self.out_of_step.store(false, Relaxed);
         let chosen = policy.ranks.contains(state.identity.rank, state.identity.local_rank);
         // Neither plan may make a range on a rank that only the other has chosen.
@@ -113,9 +117,9 @@ impl Rank {
         if !policy.select.is_empty() {
             self.journal().set_selection(&policy.select);
             self.journal().set_identity(&state.identity, chosen);
-            self.journal().set_request(policy.serial, !starts.is_empty());
+            self.journal().set_request(policy.serial, !plan.has_begun());
         }
-        self.plan.store(Box::into_raw(Box::new(Plan::new(policy, starts, self.store.shared))), Release);
+        self.plan.store(std::ptr::from_ref(plan).cast_mut(), Ordering::Release);
         self.chosen.store(chosen, Relaxed);
     }
 
@@ -180,7 +184,19 @@ impl Rank {
 
     /// Keeps a kernel's name, to offer if a selector matches nothing.
     pub fn suggest_kernel(&self, name: &KernelName) {
-        self.bracket.with_names(None, |_| self.journal().see_kernel(&name.base));
+        self.range.with(|_| self.journal().see_kernel(&name.base));
+    }
+
+    /// Tells every back end.
+    pub fn release_backends(&self, thread: &Thread, why: Release) {
+        for backend in self.backends {
+            thread.in_driver.during(|| backend.release(self, why));
+        }
+    }
+
+    /// Whether a back end holds something whose release waits for the GPU.
+    pub fn holds_gpu(&self) -> bool {
+        self.backends.iter().any(|backend| backend.holds_gpu())
     }
 
     /// Numbers a new communicator.

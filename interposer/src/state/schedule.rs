@@ -7,54 +7,53 @@ use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64};
 use rangeshim_protocol::speed::rarely;
 use rangeshim_protocol::{Call, Op, Policy, Selector, Target};
 
-use crate::backends::markers;
-use crate::base::hash::fingerprint;
-use crate::base::profilers;
+use crate::state::backend::{Backend, Needs};
 
 /// A policy, and one rank's progress through it.
 pub struct Plan {
     pub policy: &'static Policy,
+    /// One for each selector.
     pub cursors: Vec<Cursor>,
-    /// Whether its markers wait for the GPU.
-    pub synchronises: bool,
-    /// Whether each launch inside a range gets a label of its own.
-    pub labels_launches: bool,
-    /// Whether each range is a pass of counters.
-    pub collects: bool,
+    /// The rank's back end for the policy's mode.
+    pub backend: &'static dyn Backend,
+    pub needs: Needs,
+    /// Greater for each plan that is made later.
+    pub generation: u64,
     /// A bit for each op that `may_match` may say yes to.
     ops: u32,
-    /// The same for `details`.
+    /// A bit for each op that `needs_full_record` says yes to.
     detailed_ops: u32,
     /// The least and the greatest size that `may_match` may say yes to.
     sizes: (u64, u64),
     /// Whether calls that no selector matches matter too.
     follows_all: bool,
-    /// By a communicator's index, the sequence number from which its collectives count; see `live`.
+    /// By a communicator's index, the sequence number from which its collectives count; see `control::policy_watch`.
     starts: Vec<(u32, u64)>,
-    /// Whether one of those has been reached. From then on, everything else counts too.
+    /// Whether one of `starts` has been reached. From then on, all other events count too.
     begun: AtomicBool,
-    /// Sums of the fingerprints and of the sizes of all calls, and of those before the latest launch's.
-    calls: [AtomicU64; 2],
-    calls_before_launch: [AtomicU64; 2],
 }
 
 /// `Plan::detailed_ops` of the newest plan.
 static DETAILED_OPS: AtomicU32 = AtomicU32::new(0);
 
-/// A guess at `Plan::details`, before the call's rank is known.
+/// A guess at `Plan::needs_full_record`, before the call's rank is known.
 #[inline(always)]
 pub fn likely_needs_full_record(op: Op) -> bool {
     DETAILED_OPS.load(Relaxed) & (1 << op as u32) != 0
 }
 
 impl Plan {
-    pub fn new(policy: &'static Policy, starts: Vec<(u32, u64)>, keeps_journal: bool) -> Plan {
-        let (selectors, collects) = (policy.select.selectors(), !policy.metrics.is_empty() && !policy.time);
-        let cursors =
-            selectors.iter().enumerate().map(|(index, selector)| Cursor::new(index, selector, collects)).collect();
-        let (synchronises, begun) = (markers::synchronise(policy), starts.is_empty().into());
-        let follows_all = (collects || policy.time) && !policy.select.is_empty()
-            || selectors.iter().any(|selector| selector.target != Target::Calls);
+    /// Plans are never freed, because a hook may still be using one that has been replaced.
+    pub fn new(
+        policy: &'static Policy,
+        (backend, needs): (&'static dyn Backend, Needs),
+        starts: Vec<(u32, u64)>,
+        keeps_journal: bool,
+    ) -> &'static Plan {
+        static GENERATIONS: AtomicU64 = AtomicU64::new(0);
+        let selectors = policy.select.selectors();
+        let cursors = selectors.iter().enumerate().map(|(index, selector)| Cursor::new(index, selector, needs.passes));
+        let follows_all = needs.every_call || selectors.iter().any(|selector| selector.target != Target::Calls);
         let (ops, sizes) = match follows_all || !starts.is_empty() {
             true => (u32::MAX, (0, u64::MAX)),
             false => selectors.iter().fold((0, (u64::MAX, 0)), |(ops, (least, greatest)), selector| {
@@ -64,30 +63,36 @@ impl Plan {
         };
         let detailed_ops = if keeps_journal { u32::MAX } else { ops };
         DETAILED_OPS.store(detailed_ops, Relaxed);
-        Plan {
+        Box::leak(Box::new(Plan {
             policy,
+            cursors: cursors.collect(),
+            backend,
+            needs,
+            generation: GENERATIONS.fetch_add(1, Relaxed),
             ops,
             detailed_ops,
             sizes,
             follows_all,
-            cursors,
-            synchronises,
-            labels_launches: policy.marker.uses_nvtx() && !collects && profilers::under_nsys(),
-            collects,
+            begun: starts.is_empty().into(),
             starts,
-            begun,
-            calls: Default::default(),
-            calls_before_launch: Default::default(),
-        }
+        }))
     }
 
-    /// Whether anything needs to know more of such a call than its op.
+    #[cfg(test)]
+    pub fn for_test(select: &str) -> &'static Plan {
+        struct Nothing;
+        impl Backend for Nothing {}
+        let policy = Box::leak(Box::new(Policy { select: select.parse().unwrap(), ..Policy::default() }));
+        Plan::new(policy, (&Nothing, Needs::default()), Vec::new(), false)
+    }
+
+    /// Whether the journal or a selector needs to know more of a call than its `op`.
     #[inline(always)]
     pub fn needs_full_record(&self, op: Op) -> bool {
         self.detailed_ops & (1 << op as u32) != 0
     }
 
-    /// Whether a call can change anything here.
+    /// Whether a call can change anything in this plan. If not, it takes the fast path.
     #[inline(always)]
     pub fn may_match(&self, call: &Call) -> bool {
         let (least, greatest) = self.sizes;
@@ -97,15 +102,9 @@ impl Plan {
         }
     }
 
-    /// Sees every call that it wants, and says whether selectors may count it.
+    /// Says whether selectors may count this call. If it has reached its communicator's start, the plan begins.
     #[inline]
-    pub fn sees(&self, call: &Call, sequence: u64, first_of_launch: bool) -> bool {
-        if self.collects {
-            for (at, part) in [fingerprint(call), call.size.unwrap_or(0)].into_iter().enumerate() {
-                let before = self.calls[at].fetch_add(part, Relaxed);
-                first_of_launch.then(|| self.calls_before_launch[at].store(before, Relaxed));
-            }
-        }
+    pub fn advance_and_admit(&self, call: &Call, sequence: u64) -> bool {
         let start = self.starts.iter().find(|(comm, _)| *comm == call.comm && call.op.is_collective());
         match start.map(|(_, start)| sequence >= *start) {
             Some(false) => return false,
@@ -124,11 +123,6 @@ impl Plan {
         self.begun.load(Relaxed)
     }
 
-    /// The fingerprint and the size of the calls so far, less those of `this_launch` if so asked.
-    pub fn calls_before(&self, this_launch: bool) -> [u64; 2] {
-        if this_launch { &self.calls_before_launch } else { &self.calls }.each_ref().map(|sum| sum.load(Relaxed))
-    }
-
     pub fn finish(&self) {
         self.cursors.iter().for_each(Cursor::finish);
     }
@@ -140,7 +134,7 @@ impl Plan {
 
 const NEVER: u64 = u64::MAX;
 
-/// Progress through one selector. `start`, `advance` and `retry` need the rank's lock.
+/// Progress through one selector. `start`, `advance` and `retry` need the lock of the rank's range slot.
 pub struct Cursor {
     /// The selector's place in the policy.
     pub index: usize,
@@ -157,9 +151,9 @@ pub struct Cursor {
 }
 
 impl Cursor {
-    /// For counters, `count=` counts readings, and the ranges go on until those are complete.
-    fn new(index: usize, selector: &'static Selector, collects: bool) -> Cursor {
-        let left = selector.count.filter(|_| !collects).unwrap_or(NEVER).into();
+    /// Where ranges are `passes`, `count=` counts readings, and the ranges go on until those are complete.
+    fn new(index: usize, selector: &'static Selector, passes: bool) -> Cursor {
+        let left = selector.count.filter(|_| !passes).unwrap_or(NEVER).into();
         Cursor {
             index,
             selector,
@@ -237,6 +231,7 @@ impl Cursor {
         self.opens.load(SeqCst) < sibling.matches.load(Relaxed)
     }
 
+    /// Whether this rank has yet to close a range at a match that `sibling` has passed.
     #[inline]
     pub fn closes_before(&self, sibling: &Cursor) -> bool {
         self.closes.load(SeqCst) < sibling.matches.load(Relaxed)
@@ -251,11 +246,7 @@ mod tests {
 
     /// First and last occurrence of each range over `matches` matches, where `refused` cannot open.
     fn ranges(select: &str, matches: u64, refused: &[u64]) -> Vec<(u64, u64)> {
-        let plan = Plan::new(
-            Box::leak(Box::new(Policy { select: select.parse().unwrap(), ..Policy::default() })),
-            Vec::new(),
-            false,
-        );
+        let plan = Plan::for_test(select);
         let (cursor, mut open, mut made) = (&plan.cursors[0], None, Vec::new());
         for occurrence in (0..matches).filter_map(|_| cursor.count()) {
             let (first, last) = *open.get_or_insert_with(|| (occurrence, cursor.start(occurrence).unwrap()));

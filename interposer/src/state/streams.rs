@@ -13,7 +13,7 @@ use crate::cuda::driver::{Context, DeviceStream, Stream};
 
 const FIRST_BITS: u32 = 5;
 /// Entries of a table in which one key may lie.
-const PROBES: usize = 8;
+const PROBES: usize = 1 << FIRST_BITS;
 /// Keys below this stand for default streams. No handle is this small.
 const DEFAULT_KEYS: usize = 4096;
 
@@ -52,12 +52,19 @@ fn candidates(table: &[Entry], key: usize) -> impl Iterator<Item = &Entry> {
 }
 
 impl Streams {
-    #[inline(always)]
     pub fn has(&self, stream: DeviceStream) -> bool {
         let key = key_of(stream);
-        self.first[slot_of(key, FIRST_BITS)].key.load(Relaxed) == key || {
+        self.tables().any(|table| candidates(table, key).any(|entry| entry.key.load(Relaxed) == key))
+    }
+
+    /// [`Streams::has`] for the fast path. It looks at the first table alone, which has room for most jobs' streams.
+    #[inline(always)]
+    pub fn has_in_first_table(&self, stream: DeviceStream) -> bool {
+        let key = key_of(stream);
+        let is_it = |entry: &Entry| entry.key.load(Relaxed) == key;
+        is_it(&self.first[slot_of(key, FIRST_BITS)]) || {
             rarely();
-            self.tables().any(|table| candidates(table, key).any(|entry| entry.key.load(Relaxed) == key))
+            self.first.iter().any(is_it)
         }
     }
 
@@ -107,7 +114,6 @@ impl Streams {
         }
     }
 
-    #[inline(always)]
     fn tables(&self) -> impl Iterator<Item = &[Entry]> {
         let overflows = std::iter::successors(self.overflow.get(), |overflow| overflow.next.get());
         std::iter::once(&self.first[..]).chain(overflows.map(|overflow| &overflow.entries[..]))

@@ -3,113 +3,149 @@
 
 mod collection;
 mod library;
-pub mod recorder;
+mod reading;
+mod recorder;
 
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use parking_lot::Mutex;
-use rangeshim_protocol::journal::Range;
+use rangeshim_protocol::KernelName;
 
 use self::collection::Collection;
 use self::recorder::PassRecorder;
 use crate::base::thread::Thread;
-use crate::cuda::driver::{Context, DeviceStream};
-use crate::ranges::Event;
+use crate::cuda::driver::Timer;
+use crate::state::backend::{Backend, Closing, KernelLaunch, Needs, Opening, Release, SeenCall};
 use crate::state::rank::Rank;
-use crate::state::schedule::{Cursor, Plan};
+use crate::state::refusal::Refusal;
+use crate::state::schedule::Plan;
 use crate::sync::{capture, gate};
 
-const REPLACED: &str = "the policy was replaced";
+const POLICY_REPLACED: &str = "the policy was replaced";
+const CONTEXT_ENDED: &str = "the job ended its CUDA context";
 
-/// One rank's part.
-#[derive(Default)]
-pub struct Collector {
-    /// Held across calls to CUPTI, by the thread whose range it is. Any other only tries it.
-    collection: Mutex<Option<Collection>>,
-    holds_counters: AtomicBool,
-    pub recorder: PassRecorder,
+/// How long releasing the counters waits for NCCL work to end, before it is left for later.
+const RELEASE_TIMEOUT: Duration = Duration::from_millis(200);
+
+pub fn needs() -> Needs {
+    Needs { ranges: true, passes: true, idle_gpu: true, calls: true, every_call: true, ticks: false }
 }
 
-impl Collector {
-    pub fn holds_counters(&self) -> bool {
-        self.holds_counters.load(Relaxed)
-    }
+#[derive(Default)]
+pub struct Counters {
+    /// Held across calls to CUPTI. Only a thread that opens or closes the range, or ends a context, waits for it.
+    collection: Mutex<Option<Collection>>,
+    /// Whether `collection` has a session, for other threads to read without its lock.
+    has_session: AtomicBool,
+    recorder: PassRecorder,
+}
 
-    /// CUPTI's own calls to the driver are not the job's.
-    fn with<T>(&self, collection: &mut Collection, thread: &Thread, work: impl FnOnce(&mut Collection) -> T) -> T {
-        let result = thread.in_driver.during(|| work(collection));
-        self.holds_counters.store(collection.holds_counters(), Relaxed);
+impl Counters {
+    fn with<T>(&self, collection: &mut Collection, work: impl FnOnce(&mut Collection) -> T) -> T {
+        let result = work(collection);
+        self.has_session.store(collection.has_session(), Relaxed);
         result
     }
-}
 
-/// A match that is to be a pass.
-#[derive(Clone, Copy)]
-pub struct Pick {
-    pub plan: &'static Plan,
-    pub cursor: &'static Cursor,
-    pub event: Event,
-    pub place: DeviceStream,
-    pub context: Context,
-}
-
-/// Whether this match can be the next pass. It is asked before anything waits for the GPU.
-pub fn admits(rank: &Rank, thread: &Thread, pick: &Pick, range: &Range) -> bool {
-    let Some(mut slot) = rank.collector.collection.try_lock() else { return false };
-    if slot.as_ref().is_some_and(|known| !known.is_for(pick.plan))
-        && let_go(rank, thread, &mut slot, REPLACED).is_none()
-    {
-        return false;
+    /// Gives up the reading that is under way, and says whether it could. Releasing the counters may wait for the
+    /// GPU as a profiler's stop does, so it is left for later unless the GPU soon falls idle.
+    fn abandon_reading(&self, rank: &Rank, collection: &mut Collection, because: &str) -> bool {
+        let safe_moment = || Some((capture::exclude()?, gate::close_when_idle(rank.process, RELEASE_TIMEOUT)?));
+        let held = if collection.has_session() { safe_moment() } else { None };
+        if collection.has_session() && held.is_none() {
+            return false;
+        }
+        self.with(collection, |collection| collection.abandon(because));
+        true
     }
-    let collection = slot.get_or_insert_with(|| Collection::new(pick.plan));
-    if let Some(cursor) = collection.never_recurring() {
-        cursor.finish();
-        abandon(rank, thread, collection, "the same call never came again");
-        return false;
+
+    /// Drops the collection in `slot` unless it belongs to `plan`, and says whether no stale one is left.
+    fn drop_stale(&self, rank: &Rank, slot: &mut Option<Collection>, plan: &Plan) -> bool {
+        let Some(stale) = slot.as_mut().filter(|collection| !collection.is_for(plan)) else { return true };
+        let is_released = self.abandon_reading(rank, stale, POLICY_REPLACED);
+        if is_released {
+            *slot = None;
+        }
+        is_released
     }
-    collection.admits(rank, pick, range)
-}
 
-/// Starts the pass that was admitted, and says whether it could. The GPU must be quiet.
-pub fn begin(rank: &Rank, thread: &Thread, pick: &Pick) -> bool {
-    let mut slot = rank.collector.collection.lock();
-    slot.as_mut().is_some_and(|collection| rank.collector.with(collection, thread, |it| it.begin_pass(rank, pick)))
-}
-
-/// Ends the pass that is under way. The GPU must be quiet.
-pub fn end(rank: &Rank, thread: &Thread) {
-    if let Some(collection) = rank.collector.collection.lock().as_mut() {
-        rank.collector.with(collection, thread, |collection| collection.end_pass(rank));
+    /// Runs `work` unless a pass is open or another thread has the collection.
+    fn between_passes(&self, rank: &Rank, work: impl FnOnce(&mut Option<Collection>)) {
+        if let Some(mut slot) = self.collection.try_lock().filter(|_| !rank.range.is_engaged()) {
+            work(&mut slot);
+        }
     }
 }
 
-/// Gives up what a policy that has been replaced was collecting, and says whether it has.
-pub fn tidy(rank: &Rank, thread: &Thread) -> Option<()> {
-    let mut slot = rank.collector.collection.try_lock().filter(|_| !rank.bracket.is_engaged())?;
-    slot.as_ref().filter(|collection| !collection.is_for(rank.plan()))?;
-    let_go(rank, thread, &mut slot, REPLACED)
-}
+impl Backend for Counters {
+    fn admit(&self, rank: &Rank, opening: &Opening) -> Result<(), Refusal> {
+        let mut slot = self.collection.try_lock().ok_or(Refusal::Declined)?;
+        if !self.drop_stale(rank, &mut slot, opening.start.plan) {
+            return Err(Refusal::Declined);
+        }
+        let collection = slot.get_or_insert_with(|| Collection::new(opening.start.plan));
+        if let Some(cursor) = collection.never_recurring() {
+            cursor.finish();
+            self.abandon_reading(rank, collection, "the same call never came again");
+            return Err(Refusal::Declined);
+        }
+        collection.admit(rank, opening, self.recorder.calls_before(opening.start.event))
+    }
 
-/// The rank's last communicator has ended, and the job may now reset its device.
-pub fn release(rank: &Rank, thread: &Thread) -> Option<()> {
-    let mut slot = rank.collector.collection.try_lock().filter(|_| !rank.bracket.is_engaged())?;
-    rank.collector.recorder.forget_timers();
-    abandon(rank, thread, slot.as_mut()?, "the job ended its last communicator")
-}
+    fn before_open(&self, _: &Rank, opening: &Opening) -> Result<(), Refusal> {
+        let mut slot = self.collection.lock();
+        self.with(slot.as_mut().ok_or(Refusal::Declined)?, |collection| collection.begin_pass(opening, &self.recorder))
+    }
 
-fn let_go(rank: &Rank, thread: &Thread, slot: &mut Option<Collection>, because: &str) -> Option<()> {
-    abandon(rank, thread, slot.as_mut()?, because)?;
-    slot.take().map(drop)
-}
+    fn kernel_in_range(&self, name: &KernelName) {
+        self.recorder.add_kernel(&name.mangled);
+    }
 
-/// Releasing the counters may wait for the GPU as a stop does, so it is left for later unless that falls quiet soon.
-fn abandon(rank: &Rank, thread: &Thread, collection: &mut Collection, because: &str) -> Option<()> {
-    let _clearance = match collection.holds_counters() {
-        true => Some((capture::exclude()?, gate::close_when_idle(rank.process, Duration::from_millis(200))?)),
-        false => None,
-    };
-    rank.collector.with(collection, thread, |collection| collection.abandon(because));
-    Some(())
+    fn before_close(&self, _: &Rank, closing: &Closing) {
+        if let (Some(recording), Some(collection)) = (self.recorder.stop(), self.collection.lock().as_mut()) {
+            self.with(collection, |collection| collection.end_pass(closing, &recording));
+        }
+    }
+
+    fn call(&self, _: &Thread, seen: &SeenCall) {
+        self.recorder.add_call(&seen.call, seen.is_first_of_batch);
+    }
+
+    fn before_kernel(&self, _: &Rank, _: &Thread, launch: &KernelLaunch) -> Option<Timer> {
+        self.recorder.before_kernel(launch)
+    }
+
+    fn tick(&self, rank: &Rank) {
+        self.release(rank, Release::PolicyReplaced);
+    }
+
+    fn release(&self, rank: &Rank, why: Release) {
+        match why {
+            Release::PolicyReplaced => self.between_passes(rank, |slot| _ = self.drop_stale(rank, slot, rank.plan())),
+            Release::LastCommunicatorEnded => self.between_passes(rank, |slot| {
+                if let Some(collection) = slot {
+                    self.abandon_reading(rank, collection, "the job ended its last communicator");
+                }
+            }),
+            Release::ContextWillEnd(context) => self.between_passes(rank, |slot| {
+                if let Some(collection) = slot.as_mut().filter(|collection| collection.uses(context)) {
+                    self.abandon_reading(rank, collection, CONTEXT_ENDED);
+                }
+            }),
+            Release::ContextEnded(context) => {
+                self.recorder.forget_context(context);
+                if let Some(collection) = self.collection.lock().as_mut().filter(|collection| collection.uses(context))
+                {
+                    self.with(collection, |collection| collection.abandon_without_context(CONTEXT_ENDED));
+                }
+            }
+            Release::ContextMayEnd(_) | Release::Exit => {}
+        }
+    }
+
+    fn holds_gpu(&self) -> bool {
+        self.has_session.load(Relaxed)
+    }
 }

@@ -1,0 +1,90 @@
+//! Turns the events of finished batches into lines for a rank's file of times.
+
+use std::collections::HashMap;
+
+use rangeshim_protocol::Call;
+use rangeshim_protocol::times::{self, Kind, Sample};
+
+use super::batch::{Calls, Launched};
+use crate::cuda::driver::{Context, Driver, Timer};
+use crate::state::backend::NcclWork;
+use crate::state::rank::Rank;
+
+/// Kinds that are remembered. A later one is described again each time.
+const MOST_KINDS: usize = 4096;
+
+#[derive(Default)]
+pub struct EventReader {
+    /// Lines that have yet to be written.
+    pub lines: Vec<u8>,
+    /// When the first sample was enqueued.
+    pub began: Option<u64>,
+    /// Events that are free again.
+    pub spare: Vec<(Context, Timer)>,
+    kinds: HashMap<Kind, u32>,
+    described: u32,
+    /// The latest sample's start. CUDA gives only the time between two events, and too coarsely over a long one.
+    latest: Option<(Context, Timer, i64)>,
+}
+
+impl EventReader {
+    /// Takes the time of a batch if the GPU is done with it, and says whether it is.
+    pub fn try_read(&mut self, rank: &Rank, driver: &Driver, calls: &Calls, launched: &Launched) -> bool {
+        let Launched { context, start, end, enqueued, work } = *launched;
+        driver.within(context, || {
+            if !(driver.has_passed(start) && driver.has_passed(end)) {
+                return false;
+            }
+            let began = *self.began.get_or_insert(enqueued);
+            let previous = self.latest.filter(|(of, ..)| *of == context);
+            let chained = previous.and_then(|(_, timer, at)| Some(at + driver.elapsed(timer, start)?));
+            let at = chained.unwrap_or(enqueued.saturating_sub(began) as i64);
+            if let Some((of, timer, _)) = self.latest.replace((context, start, at)) {
+                self.spare.push((of, timer));
+            }
+            self.spare.push((context, end));
+            match driver.elapsed(start, end).and_then(|time| time.try_into().ok()) {
+                Some(time) => {
+                    let kind = self.number_of(kind_of(calls, work));
+                    times::append(&Sample(kind, calls.sequence, at, time), &mut self.lines);
+                }
+                None => rank.journal().count_untimed(),
+            }
+            true
+        })
+    }
+
+    /// The number by which samples refer to `kind`. A new kind gets a line.
+    fn number_of(&mut self, kind: Kind) -> u32 {
+        if let Some(number) = self.kinds.get(&kind) {
+            return *number;
+        }
+        times::append(&kind, &mut self.lines);
+        if self.kinds.len() < MOST_KINDS {
+            self.kinds.insert(kind, self.described);
+        }
+        self.described += 1;
+        self.described - 1
+    }
+
+    /// `context` has ended, and its events with it.
+    pub fn forget_context(&mut self, context: Context) {
+        self.latest.take_if(|(of, ..)| *of == context);
+    }
+}
+
+fn kind_of(calls: &Calls, work: NcclWork) -> Kind {
+    let (kernel, graph_kernels) = match work {
+        NcclWork::Kernel(name) => (name.mangled.clone(), None),
+        NcclWork::Graph { kernels } => (String::new(), Some(kernels)),
+    };
+    Kind {
+        call: Call { size: calls.size, ..calls.call },
+        comm_id: calls.comm_id,
+        calls: calls.count,
+        mixed: calls.is_mixed,
+        graph: graph_kernels.is_some(),
+        graph_kernels: graph_kernels.unwrap_or(0),
+        kernel,
+    }
+}

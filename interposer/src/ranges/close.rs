@@ -1,0 +1,111 @@
+//! Closes a range, at its end or before it.
+
+use std::time::Duration;
+
+use super::{TimedOut, await_idle_gpu, update, wait_limit};
+use crate::base::log;
+use crate::base::switches::{self, Reason};
+use crate::base::thread::Thread;
+use crate::cuda::driver::Driver;
+use crate::state::backend::Closing;
+use crate::state::range_slot::{ActiveRange, RangeId, RangeSlot};
+use crate::state::rank::Rank;
+use crate::state::refusal::{Delay, EarlyEnd};
+use crate::state::schedule::Plan;
+use crate::sync::capture::{self, Exclusion};
+use crate::sync::gate::GateClosed;
+use crate::sync::nonblocking;
+
+/// The job has stopped the profiler.
+pub fn end_app(rank: &Rank, thread: &Thread) {
+    if rank.range.with(RangeSlot::end_app) {
+        close_if_due(rank, thread, wait_limit(rank));
+    }
+}
+
+/// Ends a range whose last match will never come.
+pub fn cut_short(rank: &Rank, thread: &Thread, why: EarlyEnd) {
+    update(rank, |slot| slot.cut_short(why));
+    report_early_end(rank);
+    close_if_due(rank, thread, wait_limit(rank));
+}
+
+/// Ends an open range whose context is gone. There is no GPU work left to wait for, and no profiler to stop.
+pub fn close_without_context(rank: &Rank, thread: &Thread, id: RangeId) {
+    update(rank, |slot| slot.cut_short(EarlyEnd::ContextEnded));
+    finish(rank, thread, id, false);
+}
+
+/// Gives `rank` a new plan. A range of the old one becomes due, and closes at the rank's next launch. This writes no
+/// message, so that it can run under the registry's lock; [`report_early_end`] must follow.
+pub fn replace_plan(rank: &Rank, plan: &'static Plan, why: EarlyEnd) {
+    update(rank, |slot| slot.replace_plan(plan, why));
+    rank.set_plan(plan);
+}
+
+/// Warns of a range that has been cut short, unless that has been done.
+pub fn report_early_end(rank: &Rank) {
+    if let Some((cursor, why)) = rank.range.with(RangeSlot::take_unreported) {
+        rank.warn(format!(
+            "a range of `{}` ends before its last match, because {}",
+            cursor.selector,
+            why.explanation()
+        ));
+    }
+}
+
+pub fn close_if_due(rank: &Rank, thread: &Thread, timeout: Duration) {
+    if let Some(range) = rank.range.active().filter(ActiveRange::is_due) {
+        close(rank, thread, &range, timeout);
+    }
+}
+
+/// Closes `range`, unless another thread does so first. If that cannot be done safely now, it stays open and is due.
+pub(super) fn close(rank: &Rank, thread: &Thread, range: &ActiveRange, timeout: Duration) {
+    match await_safe_moment(rank, thread, range.start.plan, timeout) {
+        Ok(_held_until_closed) => finish(rank, thread, range.id, true),
+        Err(delay) => {
+            if update(rank, |slot| slot.postpone_closing(range.id)) {
+                let (selector, why) = (range.start.cursor.selector, delay.explanation());
+                rank.warn(format!("a range of `{selector}` stays open past its last match, because {why}"));
+            }
+        }
+    }
+}
+
+fn await_safe_moment(
+    rank: &Rank,
+    thread: &Thread,
+    plan: &Plan,
+    timeout: Duration,
+) -> Result<(Exclusion, Option<GateClosed>), Delay> {
+    plan.backend.may_close(plan, thread)?;
+    let no_capture = capture::exclude().ok_or(Delay::Capturing)?;
+    let gate = await_idle_gpu(rank, plan, timeout).map_err(|TimedOut| Delay::GpuIsBusy)?;
+    if gate.is_none() && !nonblocking::await_launches(rank.process, timeout) {
+        return Err(Delay::NotLaunched);
+    }
+    Ok((no_capture, gate))
+}
+
+fn finish(rank: &Rank, thread: &Thread, id: RangeId, context_lives: bool) {
+    report_early_end(rank);
+    let Some(range) = rank.range.with(|slot| slot.begin_closing(id)) else { return };
+    scopeguard::defer!(rank.range.with(RangeSlot::closed));
+    switches::unwatch_launches(Reason::Measuring);
+    let (Some(placement), Some(driver)) = (range.placement(), Driver::get()) else { return };
+    let (plan, context) = (range.start.plan, Some(placement.context).filter(|_| context_lives));
+    let closing = Closing { plan, flags: range.flags, calls: range.calls, driver, context, thread };
+
+    thread.in_driver.during(|| plan.backend.before_close(rank, &closing));
+    // The journal comes before the profiler's stop, inside which Nsight Compute's `--kill` ends the process.
+    if rank.journal().close_range(placement.journal_index) == Some(0) {
+        rank.warn(format!(
+            "no kernel was launched in a range of `{}`, so a profiler has no GPU work to show for it",
+            range.start.cursor.selector
+        ));
+    }
+    rank.store.publish();
+    thread.in_driver.during(|| plan.backend.after_close(rank, &closing));
+    log::info(format_args!("range closed"));
+}

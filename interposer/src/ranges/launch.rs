@@ -1,0 +1,159 @@
+//! What happens around a call that launches work. Whatever is begun before the call is undone by a drop guard, since
+//! a C++ exception or a thread's cancellation may unwind through it.
+
+use std::time::Duration;
+
+use rangeshim_protocol::KernelName;
+use rangeshim_protocol::journal::Flags;
+
+use super::close::close;
+use super::{close_if_due, open_if_picked, update, wait_limit};
+use crate::base::thread::{Batch, Thread};
+use crate::base::{guard, switches};
+use crate::cuda::driver::{CudaResult, Driver, Grid, Stream, Timer};
+use crate::cuda::nccl::NcclResult;
+use crate::state::backend::{KernelLaunch, NcclWork};
+use crate::state::process;
+use crate::state::rank::Rank;
+use crate::sync::{capture, gate, siblings};
+
+/// The result of a function that launches work. NCCL and the driver number their errors differently.
+pub trait LaunchResult: Copy {
+    fn has_launched(self) -> bool;
+}
+
+impl LaunchResult for NcclResult {
+    fn has_launched(self) -> bool {
+        self.is_accepted()
+    }
+}
+
+impl LaunchResult for CudaResult {
+    fn has_launched(self) -> bool {
+        self.is_success()
+    }
+}
+
+/// Runs `forward`, which launches the work of `batch`, inside the ranges that are due.
+#[inline]
+pub fn around_batch<R: LaunchResult>(thread: &Thread, batch: Batch, flags: Flags, forward: impl FnOnce() -> R) -> R {
+    let engaged = || process::ranks_in(batch).filter(|rank| rank.range.is_engaged());
+    for rank in engaged() {
+        guard::contain(|| before_launch(rank, thread, flags, batch.calls_of(rank.slot, thread)));
+    }
+    siblings::hold_before(batch);
+    let mut has_launched = scopeguard::guard(false, |has_launched| {
+        for rank in engaged() {
+            guard::contain(|| after_launch(rank, thread, has_launched));
+        }
+        siblings::hold_after(batch);
+    });
+    let result = gate::pass(thread, || tell_backends(thread, batch, forward));
+    *has_launched = result.has_launched();
+    result
+}
+
+#[cold]
+fn before_launch(rank: &Rank, thread: &Thread, flags: Flags, calls: u64) {
+    // After the launch the GPU is busy again, so this is the better chance to close an overdue range.
+    close_if_due(rank, thread, Duration::ZERO);
+    open_if_picked(rank, thread, flags);
+    add_calls(rank, calls);
+}
+
+/// Counts NCCL calls into the open range, if there is one.
+pub fn add_calls(rank: &Rank, calls: u64) {
+    rank.range.with(|slot| {
+        if let Some(placement) = slot.add_calls(calls) {
+            rank.journal().add_range_calls(placement.journal_index, calls);
+        }
+    });
+}
+
+#[cold]
+fn after_launch(rank: &Rank, thread: &Thread, has_launched: bool) {
+    let open_range = || rank.range.active().filter(|range| range.placement().is_some());
+    let Some(range) = open_range() else { return };
+    if !has_launched {
+        update(rank, |slot| slot.flag(range.id, Flags::FAILED));
+    }
+    if range.ends_after(thread.as_caller()) {
+        close(rank, thread, &range, wait_limit(rank));
+    }
+    if let Some(range) = open_range() {
+        range.start.plan.backend.range_continues(range.start.plan, thread);
+    }
+}
+
+/// Runs `forward` between `before_batch` and `after_batch`, if a back end has been told of the calls that it launches.
+#[inline]
+fn tell_backends<R>(thread: &Thread, batch: Batch, forward: impl FnOnce() -> R) -> R {
+    // A graph or a kernel can be launched inside an open group, whose calls go on waiting.
+    if !thread.has_followed_calls.get() || thread.group_depth.get() != 0 || thread.in_nccl.is_set() {
+        return forward();
+    }
+    let backends =
+        || process::ranks_in(batch).flat_map(|rank| rank.backends.iter().map(move |backend| (rank, backend)));
+    guard::contain(|| {
+        for (rank, backend) in backends() {
+            backend.before_batch(rank, thread, batch.calls_of(rank.slot, thread));
+        }
+    });
+    scopeguard::defer! {
+        thread.has_followed_calls.set(false);
+        guard::contain(|| backends().for_each(|(rank, backend)| backend.after_batch(rank, thread)));
+    }
+    forward()
+}
+
+/// Forwards the launch of one kernel or graph, between the events of a back end that is timing it.
+pub fn around_kernel(
+    thread: &Thread,
+    (stream, grid): (Stream, Grid),
+    work: Option<NcclWork>,
+    forward: impl FnOnce() -> CudaResult,
+) -> CudaResult {
+    let end = guard::contain(|| start_timer(thread, stream, grid, work)).flatten();
+    scopeguard::defer! {
+        if let Some((driver, end)) = end {
+            guard::contain(|| driver.record(end, stream));
+        }
+    }
+    forward()
+}
+
+fn start_timer(
+    thread: &Thread,
+    stream: Stream,
+    grid: Grid,
+    work: Option<NcclWork>,
+) -> Option<(&'static Driver, Timer)> {
+    let driver = Driver::get().filter(|_| switches::measuring() && !capture::records(stream))?;
+    let launch = KernelLaunch { driver, context: driver.context_of(stream)?, stream, grid, work };
+    for rank in process::all_ranks() {
+        for backend in rank.backends {
+            if let Some(end) = backend.before_kernel(rank, thread, &launch) {
+                return Some((driver, end));
+            }
+        }
+    }
+    None
+}
+
+/// Writes kernels that were launched on `stream` into the range that is open on its context.
+pub fn record_kernels(names: impl IntoIterator<Item = &'static KernelName> + Clone, stream: Stream) {
+    let Some(driver) = Driver::get().filter(|_| switches::measuring()) else { return };
+    let context = driver.context_of(stream);
+    for rank in process::all_ranks().filter(|rank| rank.range.is_engaged()) {
+        rank.range.with(|slot| {
+            let Some(range) = slot.active() else { return };
+            let Some(placement) = range.placement().filter(|placement| Some(placement.context) == context) else {
+                return;
+            };
+            for name in names.clone() {
+                rank.journal().add_range_kernel(placement.journal_index, &name.mangled);
+                range.start.plan.backend.kernel_in_range(name);
+            }
+        });
+    }
+}

@@ -1,0 +1,84 @@
+//! Opens a range that has been picked, or gives it to a later match.
+
+use rangeshim_protocol::journal::{Flags, Range};
+
+use super::{TimedOut, await_idle_gpu, report_early_end, update, wait_limit};
+use crate::base::log;
+use crate::base::switches::{self, Reason};
+use crate::base::thread::Thread;
+use crate::cuda::driver::Driver;
+use crate::state::backend::Opening;
+use crate::state::event::{Event, Match};
+use crate::state::range_slot::{ActiveRange, Placement};
+use crate::state::rank::Rank;
+use crate::state::refusal::Refusal;
+use crate::sync::capture;
+
+/// Opens the range that waits for this thread's launch, and says whether there was one, even if it was refused.
+/// `flags` tell what kind of launch it is.
+pub fn open_if_picked(rank: &Rank, thread: &Thread, flags: Flags) -> bool {
+    let Some(range) = rank.range.with(|slot| slot.begin_opening(thread.as_caller())) else { return false };
+    match thread.in_driver.during(|| open(rank, thread, &range, flags)) {
+        Ok(()) => report_early_end(rank),
+        Err(refusal) => refuse(rank, &range, refusal),
+    }
+    true
+}
+
+/// Gives the range that waits for this thread's launch, if one does, to a later match.
+pub fn pass_over(rank: &Rank, thread: &Thread, refusal: Refusal) {
+    if let Some(range) = rank.range.with(|slot| slot.begin_opening(thread.as_caller())) {
+        refuse(rank, &range, refusal);
+    }
+}
+
+fn refuse(rank: &Rank, range: &ActiveRange, refusal: Refusal) {
+    rank.range.with(|slot| slot.refused());
+    if let Some(why) = refusal.explanation() {
+        rank.warn(format!("a match of `{}` was passed over: {why}", range.start.cursor.selector));
+    }
+}
+
+fn open(
+    rank: &Rank,
+    thread: &Thread,
+    &ActiveRange { id, start, .. }: &ActiveRange,
+    flags: Flags,
+) -> Result<(), Refusal> {
+    if !rank.claim() {
+        return Err(Refusal::RankIsTaken);
+    }
+    let driver = Driver::get().ok_or(Refusal::NoDriver)?;
+    let context = driver.context_at(start.stream).ok_or(Refusal::NoContext)?;
+    let (backend, record) = (start.plan.backend, describe(&start, flags));
+    let opening = Opening { start, record: &record, driver, context, thread };
+    backend.admit(rank, &opening)?;
+
+    let _no_capture =
+        capture::exclude().filter(|_| !driver.is_capturing(start.stream.stream)).ok_or(Refusal::Capturing)?;
+    let _gate = await_idle_gpu(rank, start.plan, wait_limit(rank))
+        .map_err(|TimedOut| Refusal::GpuIsBusy(rank.process.settings.timeout))?;
+
+    backend.before_open(rank, &opening)?;
+    log::info(format_args!("range opens: {}", record.label(rank.identity().rank)));
+    let journal_index = rank.range.with(|_| rank.journal().open_range(&record));
+    let flags = backend.after_open(rank, &opening);
+    switches::watch_launches(Reason::Measuring);
+    update(rank, |slot| {
+        slot.opened(Placement { journal_index, context });
+        slot.flag(id, flags);
+    });
+    Ok(())
+}
+
+/// The journal's record for a range that starts at this match.
+fn describe(start: &Match, mut flags: Flags) -> Range {
+    if start.plan.needs.passes {
+        flags = flags.with(Flags::PASS);
+    }
+    if matches!(start.event, Event::Call { first_use: true, .. }) {
+        flags = flags.with(Flags::FIRST_USE);
+    }
+    let (subject, sequence) = start.event.subject();
+    Range { flags, ..Range::new(subject, sequence, start.cursor.index, start.occurrence) }
+}

@@ -1,0 +1,91 @@
+//! The end of a CUDA context, which takes its streams, its events and its profiler sessions with it. The driver may
+//! crash if one of those is used again.
+
+use std::ffi::c_int;
+use std::sync::atomic::Ordering::SeqCst;
+
+use crate::base::guard;
+use crate::base::thread::Thread;
+use crate::cuda::driver::{Context, CudaResult, Driver};
+use crate::cuda::kernel_skip_cache;
+use crate::ranges;
+use crate::state::backend::Release;
+use crate::state::process::Process;
+use crate::state::range_slot::RangeId;
+use crate::state::rank::Rank;
+use crate::state::refusal::EarlyEnd;
+use crate::sync::gate;
+
+/// A call of the job that may end a context.
+#[derive(Clone, Copy)]
+pub enum ContextCall {
+    Destroy(Context),
+    ResetPrimary {
+        device: c_int,
+    },
+    /// It ends the context only if this is the last reference, which cannot be known beforehand.
+    ReleasePrimary {
+        device: c_int,
+    },
+}
+
+pub fn end(call: ContextCall, forward: impl FnOnce() -> CudaResult) -> CudaResult {
+    Thread::with(|thread| {
+        let Some((process, driver, context)) = guard::contain(|| affected(call, thread)).flatten() else {
+            return forward();
+        };
+        if !matches!(call, ContextCall::ReleasePrimary { .. }) {
+            guard::contain(|| process.ranks().for_each(|rank| close_while_it_lives(rank, thread, context)));
+        }
+        // From here until the context's handles are forgotten, no other thread of ours uses a stream or an event.
+        let _inside = gate::enter();
+        process.contexts_ending.fetch_add(1, SeqCst);
+        scopeguard::defer!(process.contexts_ending.fetch_sub(1, SeqCst););
+        guard::contain(|| {
+            process.ranks().for_each(|rank| rank.release_backends(thread, Release::ContextMayEnd(context)))
+        });
+
+        let result = thread.in_driver.during(forward);
+        guard::contain(|| {
+            let lives = matches!(call, ContextCall::ReleasePrimary { device } if driver.has_primary_context(device));
+            if result.is_success() && !lives {
+                process.ranks().for_each(|rank| forget(rank, thread, context));
+                kernel_skip_cache::forget_all();
+            }
+        });
+        result
+    })
+}
+
+/// The context that `call` is about, if the library may hold anything of it.
+fn affected(call: ContextCall, thread: &Thread) -> Option<(&'static Process, &'static Driver, Context)> {
+    let process = Process::existing().filter(|process| process.rank(0).is_some() && !thread.in_driver.is_set())?;
+    let driver = Driver::get()?;
+    let context = match call {
+        ContextCall::Destroy(context) => context,
+        ContextCall::ResetPrimary { device } | ContextCall::ReleasePrimary { device } => {
+            driver.primary_context(device)?
+        }
+    };
+    Some((process, driver, context))
+}
+
+fn range_open_on(rank: &Rank, context: Context) -> Option<RangeId> {
+    let range = rank.range.active()?;
+    (range.placement()?.context == context).then_some(range.id)
+}
+
+fn close_while_it_lives(rank: &Rank, thread: &Thread, context: Context) {
+    if range_open_on(rank, context).is_some() {
+        ranges::cut_short(rank, thread, EarlyEnd::ContextEnded);
+    }
+    rank.release_backends(thread, Release::ContextWillEnd(context));
+}
+
+fn forget(rank: &Rank, thread: &Thread, context: Context) {
+    rank.streams.remove_context(context);
+    rank.release_backends(thread, Release::ContextEnded(context));
+    if let Some(id) = range_open_on(rank, context) {
+        ranges::close_without_context(rank, thread, id);
+    }
+}

@@ -1,0 +1,161 @@
+//! What a back end must do, and when it is asked to. The back ends themselves are in `backends`.
+//!
+//! Each rank has one instance of each. None of these methods runs for a call that takes the fast path. All have a
+//! default that does nothing, so a back end implements only what it needs.
+
+use rangeshim_protocol::journal::{Flags, Range};
+use rangeshim_protocol::{Call, KernelName};
+
+use crate::base::thread::Thread;
+use crate::cuda::driver::{Context, Driver, Grid, Stream, Timer};
+use crate::state::comm::Comm;
+use crate::state::event::Match;
+use crate::state::rank::Rank;
+use crate::state::refusal::{Delay, Refusal};
+use crate::state::schedule::Plan;
+
+/// What a back end needs of the rest of the library, under one policy.
+#[derive(Clone, Copy, Default)]
+pub struct Needs {
+    /// Matches get ranges.
+    pub ranges: bool,
+    /// Its ranges are passes of a reading: they go on until it finishes their selector, whatever `count=` says.
+    pub passes: bool,
+    /// It waits for the whole GPU as a range opens or closes, so no NCCL work may be running then (rule 8).
+    pub idle_gpu: bool,
+    /// It is told of calls, through [`Backend::call`], and of the batches in which they launch.
+    pub calls: bool,
+    /// No call may take the fast path, because it must be told of every one.
+    pub every_call: bool,
+    /// The background thread must run, for [`Backend::tick`].
+    pub ticks: bool,
+}
+
+#[allow(unused_variables, reason = "the defaults do nothing, and the names document the arguments")]
+pub trait Backend: Sync {
+    // The life of a range, in this order, on the back end of the range's plan.
+
+    /// Whether this match may have a range. It is asked before anything waits for the GPU.
+    fn admit(&self, rank: &Rank, opening: &Opening) -> Result<(), Refusal> {
+        Ok(())
+    }
+
+    /// The GPU is ready, and the journal does not have the range yet.
+    fn before_open(&self, rank: &Rank, opening: &Opening) -> Result<(), Refusal> {
+        Ok(())
+    }
+
+    /// The journal has the range. Returns flags to add to it.
+    fn after_open(&self, rank: &Rank, opening: &Opening) -> Flags {
+        Flags::NONE
+    }
+
+    /// A kernel was launched inside the range. The range's lock is held.
+    fn kernel_in_range(&self, name: &KernelName) {}
+
+    /// The range goes on past a launch of `thread`.
+    fn range_continues(&self, plan: &Plan, thread: &Thread) {}
+
+    /// Whether `thread` may close the range. It is asked before anything waits for the GPU.
+    fn may_close(&self, plan: &Plan, thread: &Thread) -> Result<(), Delay> {
+        Ok(())
+    }
+
+    /// The GPU is ready, and the journal still shows the range as open.
+    fn before_close(&self, rank: &Rank, closing: &Closing) {}
+
+    /// The journal shows the range as closed. A profiler may end the process in here.
+    fn after_close(&self, rank: &Rank, closing: &Closing) {}
+
+    // Calls and launches.
+
+    /// A call is about to be enqueued, under a plan of this back end that [needs calls](Needs::calls).
+    fn call(&self, thread: &Thread, seen: &SeenCall) {}
+
+    /// `thread` is about to launch a batch with such calls. Every back end is told, as the plan may have changed.
+    fn before_batch(&self, rank: &Rank, thread: &Thread, calls: u64) {}
+
+    /// That launch has returned, or has been unwound.
+    fn after_batch(&self, rank: &Rank, thread: &Thread) {}
+
+    /// A kernel or graph is about to be launched while something is being measured. Returns an event to record on
+    /// its stream just after. It must not wait (rule 4).
+    fn before_kernel(&self, rank: &Rank, thread: &Thread, launch: &KernelLaunch) -> Option<Timer> {
+        None
+    }
+
+    // Upkeep, on every back end, whatever the plan.
+
+    /// Twice a second, on the background thread, if that runs.
+    fn tick(&self, rank: &Rank) {}
+
+    fn release(&self, rank: &Rank, why: Release) {}
+
+    /// Whether it holds something whose release waits for the GPU, so that the gate must stay in use.
+    fn holds_gpu(&self) -> bool {
+        false
+    }
+}
+
+/// A range that is about to open.
+pub struct Opening<'a> {
+    pub start: Match,
+    /// As the journal will describe it.
+    pub record: &'a Range,
+    pub driver: &'static Driver,
+    pub context: Context,
+    pub thread: &'a Thread,
+}
+
+/// A range that is about to close.
+pub struct Closing<'a> {
+    pub plan: &'static Plan,
+    pub flags: Flags,
+    /// The NCCL calls that it holds.
+    pub calls: u64,
+    pub driver: &'static Driver,
+    /// `None` if the range's context has ended, and so may not be used.
+    pub context: Option<Context>,
+    pub thread: &'a Thread,
+}
+
+pub struct SeenCall<'a> {
+    pub comm: &'a Comm,
+    pub plan: &'a Plan,
+    pub call: Call,
+    pub sequence: u64,
+    /// Whether it is the first call of its rank in the batch that this thread is putting together.
+    pub is_first_of_batch: bool,
+    /// Whether selectors may count it. They may not before the start on which the ranks have agreed.
+    pub is_countable: bool,
+}
+
+pub struct KernelLaunch {
+    pub driver: &'static Driver,
+    pub context: Context,
+    pub stream: Stream,
+    pub grid: Grid,
+    /// `None` unless it carries this thread's NCCL calls.
+    pub work: Option<NcclWork>,
+}
+
+/// The form in which NCCL calls reach the GPU.
+#[derive(Clone, Copy)]
+pub enum NcclWork {
+    Kernel(&'static KernelName),
+    Graph { kernels: u32 },
+}
+
+/// Why a back end may have to give up what it holds.
+#[derive(Clone, Copy)]
+pub enum Release {
+    PolicyReplaced,
+    LastCommunicatorEnded,
+    /// The job is about to end this context. Waiting for the GPU is allowed.
+    ContextWillEnd(Context),
+    /// The job is about to drop a reference to this context, or to end it. Waiting is not allowed.
+    ContextMayEnd(Context),
+    /// This context has ended, with its streams, events and profiler sessions. None may be used again.
+    ContextEnded(Context),
+    Exit,
+}

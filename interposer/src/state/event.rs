@@ -1,0 +1,56 @@
+//! What selectors match, whichever source it comes from.
+
+use rangeshim_protocol::journal::Subject;
+use rangeshim_protocol::{Call, KernelName};
+
+use crate::base::thread::ThreadId;
+use crate::cuda::driver::{DeviceStream, Grid};
+use crate::state::schedule::{Cursor, Plan};
+
+#[derive(Clone, Copy)]
+pub enum Event {
+    /// An NCCL call that enqueues work. `first_use` says that the rank has made none like it before.
+    Call {
+        call: Call,
+        sequence: u64,
+        first_use: bool,
+    },
+    Kernel(&'static KernelName, Grid),
+    /// The job's own call to start the profiler.
+    App,
+}
+
+impl Event {
+    /// Whether `other` is another occurrence of the same call or kernel.
+    pub fn is_like(&self, other: &Event) -> bool {
+        match (self, other) {
+            (Event::Call { call, .. }, Event::Call { call: other, .. }) => call == other,
+            (Event::Kernel(name, grid), Event::Kernel(other, its_grid)) => {
+                name.mangled == other.mangled && grid == its_grid
+            }
+            (one, other) => matches!((one, other), (Event::App, Event::App)),
+        }
+    }
+
+    /// How the journal describes it: a subject, and a sequence number.
+    pub fn subject(&self) -> (Subject, u64) {
+        match *self {
+            Event::Call { call, sequence, .. } => (Subject::Call(call), sequence),
+            Event::Kernel(name, _) => (Subject::Kernel(name.mangled.clone()), 0),
+            Event::App => (Subject::App, 0),
+        }
+    }
+}
+
+/// An event that a selector has matched.
+#[derive(Clone, Copy)]
+pub struct Match {
+    pub plan: &'static Plan,
+    pub cursor: &'static Cursor,
+    /// How many matches the selector had before this one.
+    pub occurrence: u64,
+    pub event: Event,
+    /// Where the event's work will run.
+    pub stream: DeviceStream,
+    pub thread: ThreadId,
+}

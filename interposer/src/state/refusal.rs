@@ -1,0 +1,87 @@
+//! Why a range cannot open or close where it should, and how that is put to the user.
+
+use std::time::Duration;
+
+use rangeshim_protocol::vars;
+
+/// Why a match gets no range. A later match gets it instead.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Refusal {
+    /// Another process acts as this rank.
+    RankIsTaken,
+    /// The back end has no use for this match, or has failed.
+    Declined,
+    NoDriver,
+    NoContext,
+    Capturing,
+    /// NCCL work was still running after this long.
+    GpuIsBusy(Duration),
+    /// It is a kernel of NCCL's, and its call has launched another before it (rule 4).
+    NotFirstLaunch,
+    /// Its group was ended by `ncclGroupSimulateEnd`.
+    Simulated,
+}
+
+impl Refusal {
+    /// `None` where whoever refused has already said what there is to say.
+    pub fn explanation(self) -> Option<String> {
+        Some(match self {
+            Refusal::RankIsTaken | Refusal::Declined => return None,
+            Refusal::NoDriver => "the CUDA driver is not loaded".into(),
+            Refusal::NoContext => "its stream has no CUDA context".into(),
+            Refusal::Capturing => "a CUDA graph was being captured, which starting a profiler would break".into(),
+            Refusal::GpuIsBusy(timeout) => format!(
+                "earlier NCCL work had not ended after {timeout:?}, and starting the profiler would wait for it. It may \
+                 need this thread to go on, as a posted receive does. If it is only slow, raise {}",
+                vars::WAIT
+            ),
+            Refusal::NotFirstLaunch => "it was not the first launch of its NCCL call; select the call by op=".into(),
+            Refusal::Simulated => "its group was only simulated".into(),
+        })
+    }
+}
+
+/// Why a range stays open past its last match. It closes at the next chance.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Delay {
+    OtherThread,
+    Capturing,
+    GpuIsBusy,
+    NotLaunched,
+}
+
+impl Delay {
+    pub fn explanation(self) -> &'static str {
+        match self {
+            Delay::OtherThread => "NVTX ranges can end only on the thread where they began",
+            Delay::Capturing => "a CUDA graph was being captured",
+            Delay::GpuIsBusy => "NCCL work that needs this thread to go on was still running",
+            Delay::NotLaunched => "a non-blocking communicator had not launched yet",
+        }
+    }
+}
+
+/// Why a range ends before its last match.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum EarlyEnd {
+    /// By `rangeshim_arm` or `rangeshim_disarm`.
+    SelectionReplaced,
+    /// Through the policy file.
+    PolicyReplaced,
+    LastCommunicatorEnded,
+    ContextEnded,
+    Fault,
+}
+
+impl EarlyEnd {
+    /// It follows the word "because".
+    pub fn explanation(self) -> &'static str {
+        match self {
+            EarlyEnd::SelectionReplaced => "the selection was replaced",
+            EarlyEnd::PolicyReplaced => "the policy was replaced",
+            EarlyEnd::LastCommunicatorEnded => "its rank's last communicator ended",
+            EarlyEnd::ContextEnded => "its CUDA context ended",
+            EarlyEnd::Fault => "of an internal fault",
+        }
+    }
+}
