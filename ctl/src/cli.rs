@@ -425,9 +425,9 @@ pub struct Demo {
 #[derive(Args)]
 pub struct DemoJob {
     /// Steps to run. Each is an all-gather, a reduce-scatter, a group of two broadcasts and an all-reduce
-    #[arg(long, default_value_t = crate::demo::STEPS)]
+    #[arg(long, default_value_t = crate::commands::demo::STEPS)]
     pub steps: u32,
     /// The float32 elements that each rank contributes
-    #[arg(long, default_value_t = crate::demo::gpu_job::SHARE, value_parser = clap::value_parser!(u32).range(1..=1 << 28))]
+    #[arg(long, default_value_t = crate::commands::demo::gpu_job::SHARE, value_parser = clap::value_parser!(u32).range(1..=1 << 28))]
     pub elements: u32,
 }

@@ -1,35 +1,23 @@
 //! The `rangeshim` command. It embeds the library, starts jobs under it, and reads what they left.
 
-mod attend;
+mod analysis;
+mod base;
 mod cli;
-mod counters;
-mod demo;
-mod doctor;
-mod embedded;
-mod job;
-mod launcher;
-mod list;
-mod ncu;
-mod nodes;
-mod nsys;
-mod output;
-mod pace;
-mod policy;
-mod reach;
+mod commands;
+mod launch;
+mod nvidia;
 mod report;
-mod run;
 mod rundir;
-mod stall;
-mod status;
-mod supervise;
-mod tools;
-mod tree;
 
 use std::process::ExitCode;
 
 use clap::Parser;
 
-use cli::Command;
+use crate::analysis::status;
+use crate::base::{embedded, output};
+use crate::cli::Command;
+use crate::commands::{counters, demo, doctor, list, ncu, nsys, policy, run};
+use crate::launch::supervise;
 
 fn main() -> ExitCode {
     let outcome = match cli::Cli::parse().command {

@@ -2,10 +2,10 @@
 
 #![no_main]
 
-#[path = "../../ctl/src/ncu/numbers.rs"]
-mod numbers;
+#[path = "../../ctl/src/nvidia/ncu_numbers.rs"]
+mod ncu_numbers;
 #[allow(dead_code, reason = "only the parser is fuzzed")]
-#[path = "../../ctl/src/ncu/results.rs"]
+#[path = "../../ctl/src/nvidia/ncu_csv.rs"]
 mod results;
 
 libfuzzer_sys::fuzz_target!(|text: &str| drop(results::parse(text)));

@@ -5,10 +5,10 @@ use std::collections::{BTreeMap, BTreeSet};
 use anyhow::{Result, ensure};
 use serde::Serialize;
 
-use super::model::Report;
-use super::render;
+use crate::base::output::{self, cell};
 use crate::cli::Format;
-use crate::output::{self, cell};
+use crate::report::model::Report;
+use crate::report::render;
 
 #[derive(Serialize)]
 pub struct Comparison {

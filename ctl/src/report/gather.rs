@@ -8,10 +8,10 @@ use rangeshim_protocol::journal::{self, Flags, Liveness, Snapshot};
 use rangeshim_protocol::spelling::counted;
 use rangeshim_protocol::{Ranks, silence};
 
-use super::model::{Range, Rank, Report};
-use super::{journals, readings};
-use crate::ncu::profile::Profile;
-use crate::rundir::{self, Manifest};
+use crate::report::model::{Range, Rank, Report};
+use crate::report::readings;
+use crate::rundir::ncu::Profile;
+use crate::rundir::{self, Manifest, journals};
 
 pub const NO_NCCL: &str = "no process of the job made an NCCL communicator. It may have ended before that, have one rank, \
                        or have been started in a way that drops LD_PRELOAD";

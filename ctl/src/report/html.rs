@@ -7,11 +7,11 @@ use minijinja::{Environment, context};
 use rangeshim_protocol::{Ranks, size};
 use serde_json::{Value, json};
 
-use super::compare::Comparison;
-use super::model::{Range, Report};
-use super::render::{self, significant, time};
-use super::timings::{self, Timing};
-use crate::output::cell;
+use crate::base::output::cell;
+use crate::report::compare::Comparison;
+use crate::report::model::{Range, Report};
+use crate::report::render::{self, significant, time};
+use crate::report::timings::{self, Timing};
 
 /// Colours that stay apart for readers who are colour-blind.
 const COLOURS: [&str; 6] = ["#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9"];

@@ -7,8 +7,8 @@ use rangeshim_protocol::journal::Snapshot;
 use rangeshim_protocol::{Call, size};
 use serde::Serialize;
 
-use super::model::{Range, Report};
-use super::timings::median;
+use crate::report::model::{Range, Report};
+use crate::report::timings::median;
 
 /// A kernel that takes longer than this latency and this bus bandwidth explain has mostly spun.
 const LATENCY_NS: f64 = 500_000.0;
@@ -129,7 +129,7 @@ mod tests {
     use serde_json::json;
 
     use super::*;
-    use crate::ncu::results::Metric;
+    use crate::nvidia::ncu_csv::Metric;
 
     fn judged(kernel: &str, cycles: u64, kernel_replay: bool, shares: bool) -> Range {
         let call = Call { op: Op::AllReduce, size: Some(4 << 20), dtype: None, comm: 0, nranks: 4, peer: None };

@@ -3,7 +3,6 @@
 mod compare;
 mod gather;
 mod html;
-pub mod journals;
 mod judge;
 mod model;
 mod perfetto;
@@ -19,8 +18,9 @@ use anyhow::{Result, ensure};
 
 pub use self::gather::NO_NCCL;
 pub use self::model::Report;
+use crate::base::output;
 use crate::cli::{self, Format, ReportFormat};
-use crate::{output, rundir};
+use crate::rundir;
 
 pub fn command(arguments: &cli::Report) -> Result<ExitCode> {
     let load = |run| Report::load(&std::path::absolute(run)?);

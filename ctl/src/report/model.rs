@@ -8,9 +8,9 @@ use rangeshim_protocol::{Call, KernelName};
 use serde::Serialize;
 use serde_json::Value;
 
-use super::judge::{Link, Rate};
-use super::timings::Timing;
-use crate::ncu::results::Metric;
+use crate::nvidia::ncu_csv::Metric;
+use crate::report::judge::{Link, Rate};
+use crate::report::timings::Timing;
 
 #[derive(Default, Serialize)]
 pub struct Report {

@@ -10,8 +10,8 @@ use rangeshim_protocol::KernelName;
 use rangeshim_protocol::times::{self, Kind, Sample};
 use serde_json::{Value, json};
 
-use super::model::Report;
-use super::timings::{self, Joins};
+use crate::report::model::Report;
+use crate::report::timings::{self, Joins};
 
 pub fn print(report: &Report) -> Result<()> {
     ensure!(!report.timings.is_empty(), "this run has no times for a trace; `rangeshim run --time` takes them");

@@ -5,11 +5,11 @@ use rangeshim_protocol::journal::{self, RangeState, Snapshot, Subject};
 use rangeshim_protocol::spelling::counted;
 use rangeshim_protocol::{Marker, metrics};
 
-use super::gather::nobody_chosen;
-use super::model::{Range, Report};
-use crate::ncu::advice;
-use crate::ncu::profile::{Profile, Summary};
-use crate::ncu::results::Measured;
+use crate::nvidia::ncu_advice;
+use crate::nvidia::ncu_csv::Measured;
+use crate::report::gather::nobody_chosen;
+use crate::report::model::{Range, Report};
+use crate::rundir::ncu::{Profile, Summary};
 
 /// Metrics that are zero only if no kernel ran.
 const SIGNS_OF_WORK: [&str; 3] = ["smsp__inst_executed.sum", "sm__cycles_active.max", "sm__cycles_active.avg"];
@@ -37,7 +37,7 @@ impl Report {
             ));
             return Ok(());
         }
-        let ncu_said = summary.errors.iter().map(|error| advice::explain(error));
+        let ncu_said = summary.errors.iter().map(|error| ncu_advice::explain(error));
         let Some(journal) = chosen().find(measured).or_else(|| chosen().next()) else {
             // If ncu or the job failed before NCCL started, that is the whole reason.
             let nobody =

@@ -9,10 +9,11 @@ use rangeshim_protocol::spelling::counted;
 use rangeshim_protocol::{Selection, metrics};
 use serde_json::Value;
 
-use super::judge;
-use super::model::{Counters, Range, Report, Spread, Summary};
-use crate::ncu::results::Metric;
-use crate::{rundir, tree};
+use crate::base::process_tree;
+use crate::nvidia::ncu_csv::Metric;
+use crate::report::judge;
+use crate::report::model::{Counters, Range, Report, Spread, Summary};
+use crate::rundir;
 
 /// Passes disagree if the longest took twice the shortest, and longer by more than launches jitter.
 const JITTER_NS: u64 = 50_000;
@@ -80,7 +81,7 @@ pub fn unlike(reading: &Reading) -> String {
 
 fn is_running(journal: &Snapshot) -> bool {
     journal.liveness != Liveness::Exited
-        && (journal.origin.host != rundir::host() || tree::is_alive(journal.origin.pid))
+        && (journal.origin.host != rundir::host() || process_tree::is_alive(journal.origin.pid))
 }
 
 /// Why a reading is not complete, if it is not.

@@ -7,10 +7,10 @@ use comfy_table::CellAlignment;
 use rangeshim_protocol::spelling::counted;
 use serde_json::Value;
 
-use super::judge::Rate;
-use super::model::{Range, Report, Summary};
-use super::timings::{self, Bandwidth, Timing};
-use crate::output::{self, cell};
+use crate::base::output::{self, cell};
+use crate::report::judge::Rate;
+use crate::report::model::{Range, Report, Summary};
+use crate::report::timings::{self, Bandwidth, Timing};
 
 pub const STAND_INS: &str = "This ran over CPU stand-ins for CUDA and NCCL. No GPU was used, and nothing was measured.";
 

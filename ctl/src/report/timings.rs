@@ -11,7 +11,7 @@ use rangeshim_protocol::times::{self, Header, Kind, Sample};
 use rangeshim_protocol::{Call, KernelName, Ranks, size};
 use serde::Serialize;
 
-use super::model::Report;
+use crate::report::model::Report;
 use crate::rundir;
 
 /// Nobody is named as late on fewer occurrences than this, or where the mean wait is shorter than
@@ -290,7 +290,9 @@ pub fn explain(flag: &str) -> &'static str {
 
 pub fn label(&Kind { call, calls, mixed, graph, graph_kernels, .. }: &Kind) -> String {
     let held = match (mixed, calls) {
-        (true, _) => format!("{calls} different calls of {} in all", crate::output::cell(call.size.map(size::format))),
+        (true, _) => {
+            format!("{calls} different calls of {} in all", crate::base::output::cell(call.size.map(size::format)))
+        }
         (false, 1) => call.to_string(),
         (false, _) => format!("{calls} calls of {call} in all"),
     };

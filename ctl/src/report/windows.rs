@@ -4,9 +4,9 @@ use std::collections::BTreeSet;
 
 use rangeshim_protocol::journal::Snapshot;
 
-use super::model::Report;
-use crate::nodes::task::Task;
-use crate::nsys::{self, Owner};
+use crate::commands::nsys::{self, Owner};
+use crate::report::model::Report;
+use crate::rundir::task::Task;
 
 impl Report {
     pub(super) fn add_nsys_reports(&mut self, journals: &[Snapshot]) {

@@ -1,0 +1,5 @@
+//! What the journals of a job say about it. Nothing here starts a process or prints.
+
+pub mod listing;
+pub mod status;
+pub mod steps;

@@ -1,0 +1,7 @@
+//! What every other layer uses: output, the embedded files, the process tree and the launcher's variables.
+
+pub mod embedded;
+pub mod launcher;
+pub mod output;
+pub mod process_tree;
+pub mod throttle;

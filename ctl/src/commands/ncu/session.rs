@@ -1,0 +1,184 @@
+//! Runs the job under ncu, once for each chosen rank.
+
+use std::ffi::OsString;
+use std::fs;
+use std::path::Path;
+use std::process::ExitCode;
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use rangeshim_protocol::journal::{Identity, Snapshot};
+use rangeshim_protocol::{Marker, Policy, Ranks, vars};
+
+use crate::base::launcher::Role;
+use crate::cli::{self, Replay};
+use crate::commands::ncu::attempt::Attempt;
+use crate::commands::ncu::metrics::Request;
+use crate::launch::job::Job;
+use crate::launch::peers::Crew;
+use crate::launch::stall::Guard;
+use crate::nvidia::ncu::Ncu;
+use crate::rundir::journals;
+use crate::rundir::ncu::{Profile, Summary};
+
+/// PyTorch's switches for ending a job whose ranks wait long, as they do for the profiled one.
+const WATCHDOGS: [&str; 2] = ["TORCH_NCCL_ASYNC_ERROR_HANDLING", "TORCH_NCCL_ENABLE_MONITORING"];
+
+/// Rule 7: ncu hangs if two ranks are in a range at once, so each has the job to itself. For `all`,
+/// the first launch tells who else there is.
+pub fn turns(ranks: &Ranks) -> Box<dyn Iterator<Item = Ranks>> {
+    match ranks.clone() {
+        Ranks::All => Box::new(std::iter::once(Ranks::only(0))),
+        Ranks::Global(runs) => Box::new(runs.into_iter().flatten().map(Ranks::only)),
+        Ranks::Local(runs) => Box::new(runs.into_iter().flatten().map(|rank| Ranks::Local(vec![rank..=rank]))),
+    }
+}
+
+pub fn profile_of(run: &Path, turn: &Ranks) -> Profile {
+    Profile { folder: run.join(format!("rank-{turn}").replace(':', "-")) }
+}
+
+pub struct Session<'a> {
+    pub ncu: Ncu,
+    pub request: Request,
+    pub policy: Policy,
+    pub job: Job,
+    pub options: &'a cli::Profiler,
+    pub stall_timeout: Option<Duration>,
+}
+
+/// The job, set to make the ranges of one turn.
+fn job_for(job: &Job, policy: &Policy, turn: &Ranks, profile: &Profile) -> Job {
+    let mut job = job.clone();
+    for watchdog in WATCHDOGS.into_iter().filter(|name| vars::get(name).is_none()) {
+        job.set(watchdog, "0");
+    }
+    job.set_policy(&Policy { ranks: turn.clone(), ..policy.clone() }).set(vars::DIR, &profile.folder);
+    job
+}
+
+/// For a task of `srun` or `mpirun` that is not the chosen rank. It goes to the same meetings as
+/// that rank's [`Session`], and so does not exit before the result is saved and printed. A job that is to
+/// run `to_end` has that stall timeout.
+pub fn follow_the_chosen_rank(
+    crew: &Crew,
+    job: &Job,
+    policy: &Policy,
+    run: &Path,
+    to_end: Option<Duration>,
+) -> Result<ExitCode> {
+    crew.meet()?;
+    crew.next_launch()?;
+    let profile = profile_of(run, &policy.ranks);
+    let guard = to_end.map(|timeout| Guard::for_profiler(&profile.folder, Some(timeout)));
+    crew.follow(&job_for(job, policy, &policy.ranks, &profile), guard)?;
+    crew.meet_while(Attempt::default(), || Ok(()))?;
+    crew.meet()?;
+    crew.meet().map(|()| ExitCode::SUCCESS)
+}
+
+impl Session<'_> {
+    pub fn profile_each_rank(&mut self, crew: &Crew, run: &Path) -> Result<()> {
+        let mut pending = turns(&self.policy.ranks);
+        let mut first = true;
+        while let Some(turn) = pending.next() {
+            let profile = profile_of(run, &turn);
+            if self.profile(crew, &turn, &profile)?.stalled_after.is_some() {
+                break;
+            }
+            if std::mem::take(&mut first) && !matches!(crew.role, Role::Rank { .. }) {
+                let others = crew.leads().then(|| self.worth_a_turn(&turn, &profile)).transpose()?;
+                pending = Box::new(crew.agree(others)?.into_iter().flatten().map(Ranks::only));
+            }
+        }
+        Ok(())
+    }
+
+    /// The other chosen ranks, as far as the first turn has shown them. A launch for a rank that the
+    /// job lacks, or that is known to match nothing, would run the job to its end in vain.
+    fn worth_a_turn(&self, first: &Ranks, profile: &Profile) -> Result<Vec<u32>> {
+        let seen = journals::load(&profile.folder)?.snapshots;
+        let failed = profile.results()?.is_empty();
+        if failed && seen.iter().any(|journal| journal.ranges_made != 0) {
+            // ncu could not profile a range, and would fail for the next rank too.
+            return Ok(Vec::new());
+        }
+        let may_match = |journal: &&Snapshot| !failed || journal.selectors.iter().any(|selector| selector.matches != 0);
+        let is_in = |ranks: &Ranks, identity: &Identity| ranks.contains(identity.rank, identity.local_rank);
+        let identities = seen.iter().filter(may_match).map(|journal| &journal.identity);
+        let others = identities.filter(|identity| is_in(&self.policy.ranks, identity) && !is_in(first, identity));
+        let mut others: Vec<_> = others.map(|identity| identity.rank).collect();
+        others.dedup();
+        Ok(others)
+    }
+
+    /// Profiles one rank, again if ncu refuses part of a preset.
+    fn profile(&mut self, crew: &Crew, turn: &Ranks, profile: &Profile) -> Result<Summary> {
+        loop {
+            let summary = Summary {
+                ranks: turn.to_string(),
+                ncu_version: format!("{}.{}", self.ncu.version.0, self.ncu.version.1),
+                kernel_replay: self.options.replay == Replay::Kernel,
+                dropped_metrics: self.request.dropped.clone(),
+                ..Summary::default()
+            };
+            if crew.leads() {
+                _ = fs::remove_dir_all(&profile.folder);
+                fs::create_dir(&profile.folder).with_context(|| format!("cannot make {}", profile.folder.display()))?;
+                profile.write_summary(&summary)?;
+            }
+            crew.meet()?;
+            crew.next_launch()?;
+            let own = self.attempt(crew, turn, profile)?;
+            let guard = || self.options.to_end.then(|| Guard::for_profiler(&profile.folder, self.stall_timeout));
+            let all = crew.meet_while(own, || crew.follow(&self.job_for(turn, profile), guard()))?;
+            let Attempt { findings, stalled_after } = Attempt::merge(all);
+            if self.request.drop_refused(&findings.refused) {
+                ensure!(
+                    !matches!(crew.role, Role::Rank { .. }),
+                    "a task cannot be launched again without those metrics; leave their preset out of --metrics"
+                );
+                continue;
+            }
+            let (passes, errors) = (findings.passes, findings.errors);
+            let summary = Summary { finished: true, stalled_after, passes, errors, ..summary };
+            crew.leads().then(|| profile.write_summary(&summary)).transpose()?;
+            return crew.meet().map(|()| summary);
+        }
+    }
+
+    pub fn job_for(&self, turn: &Ranks, profile: &Profile) -> Job {
+        job_for(&self.job, &self.policy, turn, profile)
+    }
+
+    /// ncu and its flags. It goes around the whole launcher, and only the chosen rank marks a range.
+    pub fn ncu_words(&self, report: &Path) -> Vec<OsString> {
+        let clocks = if self.options.lock_clocks { "base" } else { "none" };
+        let (marker, by_kernel) = (self.policy.marker, self.options.replay == Replay::Kernel);
+        let mode = if by_kernel { "kernel" } else { "app-range" };
+        let mut flags = vec!["--replay-mode", mode, "--target-processes", "all", "--clock-control", clocks];
+        flags.extend(marker.uses_nvtx().then_some("--nvtx"));
+        if marker == Marker::Nvtx || (by_kernel && marker == Marker::Both) {
+            flags.extend(["--nvtx-include", "rangeshim/"]);
+        }
+        if by_kernel {
+            flags.extend(["--profile-from-start", if marker.uses_profiler() { "off" } else { "on" }]);
+            // The selectors leave NCCL's kernels out, but a graph may bring them in.
+            flags.extend(["--kernel-name", "regex:^(?!nccl)"]);
+        }
+        let count = self.policy.select.total_ranges().filter(|_| !self.options.to_end).map(|count| count.to_string());
+        flags.extend(count.iter().flat_map(|count| ["--kill", "yes", "--launch-count", count]));
+        // NCCL's machine code adds megabytes to a report. `--import-source` needs it, though.
+        let decided = self.options.ncu_arg.iter().any(|argument| argument.starts_with("--import-s"));
+        if !self.request.wants_source() && !decided && self.ncu.has_option("--import-sass") {
+            flags.extend(["--import-sass", "no"]);
+        }
+
+        let mut argv: Vec<OsString> = vec![self.ncu.path.clone().into()];
+        argv.extend(flags.into_iter().map(OsString::from));
+        argv.extend(self.request.flags().into_iter().chain(self.options.ncu_arg.iter().cloned()).map(OsString::from));
+        // ncu expands macros that start with `%` in this path.
+        argv.extend(["--export".into(), report.to_string_lossy().replace('%', "%%").into()]);
+        argv
+    }
+}

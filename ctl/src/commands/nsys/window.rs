@@ -1,0 +1,88 @@
+//! Waits for the reports, which nsys writes as soon as the window has closed.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, ensure};
+use rangeshim_protocol::journal::{RangeState, Snapshot};
+
+use crate::base::output;
+use crate::base::throttle::Pace;
+use crate::commands::nsys::{Owner, REPORT, STREAM, files};
+use crate::launch::attend::Errand;
+use crate::launch::supervise::Supervisor;
+use crate::nvidia::nsys::Nsys;
+use crate::rundir::journals;
+use crate::rundir::task::Task;
+
+const SETTLED: Duration = Duration::from_secs(2);
+
+pub struct Window<'a> {
+    nsys: &'a Nsys,
+    run: &'a Path,
+    pace: Pace,
+    /// The sizes of nsys's files, and since when they have been so.
+    seen: Option<(Vec<u64>, Instant)>,
+}
+
+impl<'a> Window<'a> {
+    pub fn new(nsys: &'a Nsys, run: &'a Path) -> Self {
+        Window { nsys, run, pace: Pace::default(), seen: None }
+    }
+
+    fn streams_without_a_report(&self) -> impl Iterator<Item = PathBuf> {
+        files(self.run, STREAM).into_iter().filter(|stream| !stream.with_extension(REPORT).exists())
+    }
+
+    /// Where the importer cannot run, nsys says only "an unknown error occurred". Here it speaks for itself.
+    fn import(&self, stream: &Path, supervisor: &Supervisor) -> Result<()> {
+        supervisor.check()?;
+        let lacking = || format!("{} has no QdstrmImporter beside it", self.nsys.path.display());
+        let mut command = Command::new(self.nsys.importer().with_context(lacking)?);
+        command.arg("--input-file").arg(stream).stdin(Stdio::null()).stdout(std::io::stderr());
+        let outcome = supervisor.run(command, &mut |_| false)?;
+        let report = stream.with_extension(REPORT);
+        let is_whole = outcome.status.success() && outcome.interrupted.is_none() && report.exists();
+        // Half a report would pass for a whole one.
+        _ = fs::remove_file(if is_whole { stream } else { &report });
+        ensure!(is_whole, "nsys's importer made no report, and ended with status {}", outcome.code());
+        Ok(())
+    }
+}
+
+fn every_chosen_rank_has_its_file(run: &Path, written: &[PathBuf]) -> bool {
+    let (tasks, mut any, mut all) = (Task::all_in(run), false, true);
+    let has_file = |owner: Owner| written.iter().any(|path| owner.has(path));
+    let mut check = |journal: Snapshot| {
+        let closed = journal.ranges.iter().any(|range| range.state == RangeState::Closed);
+        any |= journal.chosen;
+        all &= !journal.chosen || (closed && has_file(Owner::of(&journal, &tasks)));
+    };
+    journals::each(run, &mut check).is_ok() && any && all
+}
+
+impl Errand for Window<'_> {
+    /// nsys puts a stream into the run directory only when it has given up making a report of it.
+    fn is_complete(&mut self) -> bool {
+        let (run, seen) = (self.run, &mut self.seen);
+        self.pace.look(|| {
+            let written = [files(run, REPORT), files(run, STREAM)].concat();
+            let sizes: Vec<_> = written.iter().map(|path| path.metadata().map_or(0, |facts| facts.len())).collect();
+            seen.take_if(|(known, _)| *known != sizes);
+            let has_settled = !sizes.is_empty() && seen.get_or_insert((sizes, Instant::now())).1.elapsed() > SETTLED;
+            has_settled && every_chosen_rank_has_its_file(run, &written)
+        })
+    }
+
+    fn left_to_finish(&self) -> Option<&'static str> {
+        self.streams_without_a_report().next().map(|_| "nsys has left a .qdstrm, to be imported at the end")
+    }
+
+    fn finish(&mut self, supervisor: &Supervisor) {
+        if let Err(error) = self.streams_without_a_report().try_for_each(|stream| self.import(&stream, supervisor)) {
+            output::warn(format_args!("{error:#}"));
+        }
+    }
+}

@@ -1,0 +1,118 @@
+//! A command to launch, and the environment that puts the library into it.
+
+use std::ffi::{OsStr, OsString};
+use std::io::Read;
+use std::os::unix::ffi::{OsStrExt, OsStringExt};
+use std::path::Path;
+use std::process::Command;
+
+use anyhow::{Context, Result, bail, ensure};
+use rangeshim_protocol::{Mode, Policy, duration, vars};
+
+use crate::base::{embedded, output};
+
+/// An argument vector, with the variables that are set for it.
+#[derive(Clone)]
+pub struct Job {
+    pub argv: Vec<OsString>,
+    variables: Vec<(&'static str, OsString)>,
+}
+
+impl Job {
+    /// Checks that the program can be started, and puts the library in front of `LD_PRELOAD`. It
+    /// must be first: a `dlsym` hook ahead of ours could go straight to glibc.
+    pub fn preloaded(argv: &[OsString]) -> Result<Job> {
+        check_program(&argv[0])?;
+        if let Some(rank) = vars::get(vars::RANK).filter(|rank| rank.parse::<u32>().is_err()) {
+            bail!("{}: `{rank}` is not a rank", vars::RANK);
+        }
+        vars::get(vars::WAIT).map(|text| duration::parse(&text)).transpose().context(vars::WAIT)?;
+        let (library, users) = (embedded::library()?, std::env::var_os("LD_PRELOAD").unwrap_or_default());
+        // A second copy of the library would give each call two ranges.
+        let is_ours = |entry: &[u8]| Path::new(OsStr::from_bytes(entry)).file_name() == library.file_name();
+        let kept =
+            users.as_bytes().split(|byte| b": ".contains(byte)).filter(|entry| !entry.is_empty() && !is_ours(entry));
+        let entries: Vec<_> = std::iter::once(library.as_os_str().as_bytes()).chain(kept).collect();
+        Ok(Job { argv: argv.to_vec(), variables: vec![("LD_PRELOAD", OsString::from_vec(entries.join(&b':')))] })
+    }
+
+    pub fn set(&mut self, name: &'static str, value: impl Into<OsString>) -> &mut Job {
+        self.variables.push((name, value.into()));
+        self
+    }
+
+    /// Sets every part of a policy, so that none comes from the environment or a policy file.
+    pub fn set_policy(&mut self, policy: &Policy) -> &mut Job {
+        self.set(vars::SELECT, policy.select.to_string())
+            .set(vars::RANKS, policy.ranks.to_string())
+            .set(vars::MARKER, policy.marker.to_string());
+        if let Some(path) = policy.mode.cupti() {
+            self.set(vars::CUPTI, path);
+        }
+        let time = if policy.mode == Mode::Time { "1" } else { "" };
+        for (name, value) in
+            [(vars::METRICS, &*policy.mode.metrics().to_string()), (vars::TIME, time), (vars::POLICY, "")]
+        {
+            // Blank counts as unset, so it is needed only to hide a variable of the user's.
+            if !value.is_empty() || vars::get(name).is_some() {
+                self.set(name, value);
+            }
+        }
+        self
+    }
+
+    pub fn command(&self) -> Command {
+        let mut command = Command::new(&self.argv[0]);
+        command.args(&self.argv[1..]).envs(self.variables.iter().cloned());
+        command
+    }
+
+    /// Prints a line that a shell runs to the same effect.
+    pub fn print(&self) -> Result<()> {
+        let mut words = Vec::new();
+        for (name, value) in &self.variables {
+            words.push([name.as_bytes(), b"=", &quote(value)?].concat());
+        }
+        for argument in &self.argv {
+            words.push(quote(argument)?);
+        }
+        output::result([words.join(&b' '), b"\n".to_vec()].concat())
+    }
+}
+
+fn quote(word: &OsStr) -> Result<Vec<u8>> {
+    Ok(shlex::bytes::try_quote(word.as_bytes())?.into_owned())
+}
+
+fn check_program(program: &OsStr) -> Result<()> {
+    if let Ok(found) = which::which(program) {
+        let mut start = Vec::new();
+        _ = std::fs::File::open(&found).and_then(|file| file.take(256).read_to_end(&mut start));
+        let first_line = start.split(|byte| *byte == b'\n').next().unwrap_or_default();
+        ensure!(
+            !(first_line.starts_with(b"#!") && first_line.ends_with(b"\r")),
+            "the job {} cannot be started: it has Windows line ends",
+            found.display()
+        );
+        return Ok(());
+    }
+    let (path, shown) = (Path::new(program), program.to_string_lossy());
+    let why = if path.is_dir() {
+        "it is a directory".to_owned()
+    } else if path.is_file() && shown.ends_with(".py") {
+        format!("it is a script, so name what runs it: `-- torchrun … {shown}` or `-- python {shown}`")
+    } else if path.is_file() && !shown.contains('/') {
+        format!("it is not on PATH; for the file in this folder, write ./{shown}")
+    } else if path.is_file() {
+        "it is not executable".to_owned()
+    } else if shown.contains(' ') {
+        "no program has that name. No shell reads the job, so drop the quotes or use `-- bash -c '…'`".to_owned()
+    } else if shown.contains('=') {
+        format!("no shell reads the job, so set variables in front of rangeshim, or use `-- env {shown} …`")
+    } else if shown.contains('/') {
+        "no such file".to_owned()
+    } else {
+        "it was not found on PATH".to_owned()
+    };
+    bail!("the job `{shown}` cannot be started: {why}")
+}

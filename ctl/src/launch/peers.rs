@@ -1,0 +1,261 @@
+//! Keeps the nodes of a job in step: they launch together, end together, and notice when one is lost.
+
+use std::cell::RefCell;
+use std::collections::HashMap;
+use std::path::PathBuf;
+use std::time::{Duration, Instant};
+
+use anyhow::{Result, bail, ensure};
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+
+use crate::base::launcher::Role;
+use crate::base::output;
+use crate::launch::supervise::Supervisor;
+use crate::rundir::task::{Own, Task};
+use crate::rundir::{self, RunDir};
+
+/// How long a node may show no sign of life. NFS can hide a change for some seconds.
+const SILENCE: Duration = Duration::from_secs(30);
+/// A profiler that ends a pass makes the job fail on other nodes, maybe before it has told of its range.
+const BENEFIT_OF_DOUBT: Duration = Duration::from_secs(10);
+const TICK: Duration = Duration::from_millis(25);
+
+/// How a launch ended on one node.
+#[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
+pub enum Ending {
+    /// The others may finish theirs.
+    Quietly,
+    /// The others need not go on.
+    ForAll,
+    Failed,
+}
+
+pub struct Crew<'a> {
+    pub supervisor: &'a Supervisor,
+    pub role: Role,
+    run: PathBuf,
+    own: Own,
+    /// Among ranks of `srun` or `mpirun`, the one that the others look at, and that alone looks at all.
+    leader: u32,
+    /// How long another may take to join; zero for no limit.
+    patience: Duration,
+    view: RefCell<View>,
+}
+
+/// The other tasks, as last read.
+struct View {
+    tasks: Vec<Task>,
+    began: Instant,
+    next_look: Instant,
+    /// Each one's latest beat, and when we first saw that.
+    beats: HashMap<(String, u32), (u64, Instant)>,
+    /// A launch that has failed elsewhere, and since when we know.
+    failure: Option<(u32, Instant)>,
+}
+
+impl<'a> Crew<'a> {
+    /// Runs `work` as one of the crew. If it fails, the others are told why.
+    pub fn with<T>(
+        supervisor: &'a Supervisor,
+        run: &RunDir,
+        (role, leader): (Role, u32),
+        patience: Duration,
+        work: impl FnOnce(&Crew) -> Result<T>,
+    ) -> Result<T> {
+        let now = Instant::now();
+        let view = View { tasks: Vec::new(), began: now, next_look: now, beats: HashMap::new(), failure: None };
+        let (own, view) = (run.task.clone(), view.into());
+        let crew = Crew { supervisor, role, run: run.path.clone(), own, leader, patience, view };
+        if role != Role::Alone {
+            crew.own.keep_beating();
+        }
+        let outcome = crew.gather().and_then(|()| work(&crew));
+        outcome.inspect_err(|error| _ = crew.own.update(|task| task.error = Some(format!("{error:#}"))))
+    }
+
+    fn gather(&self) -> Result<()> {
+        let run = self.run.display();
+        match self.role {
+            Role::Node { of } => output::say(format_args!("waiting until all {of} nodes have joined {run}")),
+            Role::Rank { of, .. } if self.leads() => output::say(format_args!(
+                "waiting until all {of} tasks have joined {run}. If this is the only rangeshim, give it --nodes 1"
+            )),
+            _ => return Ok(()),
+        }
+        self.wait(|_| true)
+    }
+
+    /// Whether this is the one that acts for all.
+    pub fn leads(&self) -> bool {
+        let key = |task: &Task| (task.number, task.host.clone(), task.pid);
+        match self.role {
+            Role::Rank { number, .. } => number == self.leader,
+            _ => self.view.borrow().tasks.iter().all(|other| key(&self.own.get()) < key(other)),
+        }
+    }
+
+    /// Tells nodes apart in file names.
+    pub fn name(&self) -> String {
+        let own = self.own.get();
+        format!("{}-{}", own.host, own.pid)
+    }
+
+    /// Gives `ask` the others once all have joined, and fails if its answer is `None` and one of them is lost.
+    fn look<T>(&self, ask: impl FnOnce(&[Task]) -> Option<T>) -> Result<Option<T>> {
+        let view = &mut *self.view.borrow_mut();
+        let expected = match self.role {
+            Role::Alone => return Ok(ask(&[])),
+            Role::Rank { .. } if !self.leads() => 1,
+            Role::Node { of } | Role::Rank { of, .. } => of as usize - 1,
+        };
+        let (now, ask) = (Instant::now(), |others: &[Task]| (others.len() >= expected).then(|| ask(others))?);
+        if now < view.next_look {
+            return Ok(ask(&view.tasks));
+        }
+        // One that died after its last words must not be mistaken for one that died before them.
+        let dead: Vec<_> = view.tasks.iter().filter(|task| task.is_known_dead()).map(|task| task.pid).collect();
+        let (tasks, me) = (self.read(), self.own.get().clone());
+        // A file that is being replaced on another node can fail to open.
+        if tasks.len() > view.tasks.len() {
+            view.tasks = tasks.into_iter().filter(|task| (&task.host, task.pid) != (&me.host, me.pid)).collect();
+        }
+        view.next_look = now + (now.elapsed() * 10).max(4 * TICK);
+        if let Some(answer) = ask(&view.tasks) {
+            return Ok(Some(answer));
+        }
+        for task in &view.tasks {
+            let seen = view.beats.entry((task.host.clone(), task.pid)).or_insert((task.beat, now));
+            *seen = if seen.0 == task.beat { *seen } else { (task.beat, now) };
+            if let Some(error) = &task.error {
+                bail!("{task} has stopped: {error}");
+            }
+            ensure!(!task.finished, "{task} has stopped");
+            ensure!(!(task.host == me.host && dead.contains(&task.pid)), "{task} has died");
+            ensure!(now - seen.1 < SILENCE, "{task} has shown no sign of life for {SILENCE:?}");
+        }
+        ensure!(
+            view.tasks.len() >= expected || self.patience.is_zero() || view.began.elapsed() < self.patience,
+            "{} of the {expected} other nodes or tasks had still not joined after {:?}. Each needs the same line, \
+             and {} on a file system that they all see",
+            expected - view.tasks.len(),
+            self.patience,
+            self.run.display()
+        );
+        Ok(None)
+    }
+
+    /// The tasks that concern this one, and itself.
+    fn read(&self) -> Vec<Task> {
+        match self.role {
+            Role::Rank { number, .. } if number != self.leader => {
+                Task::numbered(&self.run, self.leader).into_iter().chain([self.own.get().clone()]).collect()
+            }
+            _ => Task::all_in(&self.run),
+        }
+    }
+
+    fn wait_for<T>(&self, ask: impl Fn(&[Task]) -> Option<T>) -> Result<T> {
+        loop {
+            self.supervisor.check()?;
+            if let Some(answer) = self.look(&ask)? {
+                return Ok(answer);
+            }
+            std::thread::sleep(TICK);
+        }
+    }
+
+    fn wait(&self, holds: impl Fn(&[Task]) -> bool) -> Result<()> {
+        self.wait_for(|others| holds(others).then_some(()))
+    }
+
+    fn launch(&self) -> u32 {
+        self.own.get().launch
+    }
+
+    /// Says that no process of the job is left here, and that the next launch may begin.
+    pub fn next_launch(&self) -> Result<()> {
+        self.own.update(|task| task.launch += 1)
+    }
+
+    /// Whether every node is ready for this launch. If not, a new rank could meet an old one.
+    pub fn all_are_ready(&self) -> Result<bool> {
+        let launch = self.launch();
+        Ok(self.look(|others| others.iter().all(|other| other.launch >= launch).then_some(()))?.is_some())
+    }
+
+    pub fn note_range(&self) {
+        _ = self.own.update(|task| task.ranged = task.launch);
+    }
+
+    /// Whether another node has got to a range in this launch.
+    pub fn ranged_elsewhere(&self) -> bool {
+        self.view.borrow().tasks.iter().any(|other| other.ranged == self.launch())
+    }
+
+    /// Says how this launch has ended here, once the journals of its killed ranks are in place.
+    pub fn end_launch(&self, ending: Ending) -> Result<()> {
+        rundir::collect_journals(&self.run);
+        self.own.update(|task| task.ended = Some((task.launch, ending)))
+    }
+
+    /// Whether to end this launch here. With `to_end`, another node's wish for the next one waits.
+    pub fn is_over(&self, to_end: bool) -> Result<bool> {
+        let me = self.own.get().clone();
+        let ended = |task: &&Task, how| task.ended == Some((me.launch, how));
+        let over = |other: &Task| (other.launch > me.launch && !to_end) || ended(&other, Ending::ForAll);
+        if self.look(|others| others.iter().any(over).then_some(()))?.is_some() {
+            return Ok(true);
+        }
+        let expected = me.ranged == me.launch || self.ranged_elsewhere();
+        let view = &mut *self.view.borrow_mut();
+        let Some(failed) = view.tasks.iter().find(|other| !expected && ended(other, Ending::Failed)) else {
+            return Ok(false);
+        };
+        view.failure.take_if(|(launch, _)| *launch != me.launch);
+        let sure = view.failure.get_or_insert((me.launch, Instant::now())).1.elapsed() > BENEFIT_OF_DOUBT;
+        if sure {
+            output::say(format_args!("the job has failed under {failed}; ending it here too"));
+        }
+        Ok(sure)
+    }
+
+    /// Brings `value` to the next meeting. Until all have come, `relaunch` runs the job for each
+    /// launch that another node begins. Returns the values in the same order on every node.
+    pub fn meet_while<T: Serialize + DeserializeOwned>(
+        &self,
+        value: T,
+        mut relaunch: impl FnMut() -> Result<()>,
+    ) -> Result<Vec<T>> {
+        let value = serde_json::to_value(value)?;
+        let meeting = self.own.get().said.len();
+        self.own.update(|task| task.said.push(value))?;
+        loop {
+            let launch = self.launch();
+            let all_came = self.wait_for(|others| match others.iter().all(|other| other.said.len() > meeting) {
+                true => Some(true),
+                false => {
+                    others.iter().any(|other| other.said.len() <= meeting && other.launch > launch).then_some(false)
+                }
+            })?;
+            if all_came {
+                break;
+            }
+            self.next_launch()?;
+            self.wait(|others| others.iter().all(|other| other.launch > launch))?;
+            relaunch()?;
+        }
+        let mut tasks: Vec<_> = self.view.borrow().tasks.iter().cloned().chain([self.own.get().clone()]).collect();
+        tasks.sort_by_key(|task| (task.number, task.host.clone(), task.pid));
+        tasks.into_iter().map(|mut task| Ok(serde_json::from_value(task.said.swap_remove(meeting))?)).collect()
+    }
+
+    /// Waits for all, and returns what the first of them to have a value has brought.
+    pub fn agree<T: Serialize + DeserializeOwned>(&self, value: Option<T>) -> Result<Option<T>> {
+        Ok(self.meet_while(value, || Ok(()))?.into_iter().flatten().next())
+    }
+
+    pub fn meet(&self) -> Result<()> {
+        self.agree(None::<()>).map(drop)
+    }
+}

@@ -1,0 +1,110 @@
+//! The stall guard: notices that no rank is getting anywhere, and says where each one is.
+
+use std::collections::HashMap;
+use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
+
+use rangeshim_protocol::journal::{RangeState, Snapshot};
+
+use crate::analysis::status::Status;
+use crate::base::output;
+use crate::base::process_tree::Tree;
+use crate::rundir::journals;
+
+/// Long enough for a slow start, a compilation, and ncu's own pauses.
+const DEFAULT: Duration = Duration::from_secs(600);
+
+/// A process that writes this many bytes a second is taken to be saving a checkpoint.
+const CHECKPOINT_RATE: f64 = 1e6;
+
+/// How long a profiling command waits for its job to get anywhere; zero for no limit.
+pub fn patience(given: Option<Duration>) -> Duration {
+    given.unwrap_or(DEFAULT)
+}
+
+pub struct Guard {
+    folder: PathBuf,
+    timeout: Duration,
+    ends_the_job: bool,
+    /// Whether ranks that are level with each other, and inside nothing, count as stalled.
+    even_if_idle: bool,
+    progress: u64,
+    written: HashMap<i32, u64>,
+    looked: Instant,
+    /// `None` once this stall has been reported.
+    since: Option<Instant>,
+}
+
+impl Guard {
+    /// For a job that runs only to be profiled, and is of no use if it never gets to its range.
+    pub fn for_profiler(folder: &Path, given: Option<Duration>) -> Guard {
+        Guard { even_if_idle: true, ..Guard::for_job(folder, Some(patience(given))) }
+    }
+
+    /// For a job that is its owner's to end, unless they have given a timeout. 0 is none.
+    pub fn for_job(folder: &Path, given: Option<Duration>) -> Guard {
+        let given = given.filter(|timeout| !timeout.is_zero());
+        Guard {
+            folder: folder.to_owned(),
+            timeout: given.unwrap_or(DEFAULT),
+            ends_the_job: given.is_some(),
+            even_if_idle: false,
+            progress: 0,
+            written: HashMap::new(),
+            looked: Instant::now(),
+            since: Some(Instant::now()),
+        }
+    }
+
+    pub fn timeout(&self) -> Duration {
+        self.timeout
+    }
+
+    /// Call this often. It prints the diagnosis of a stall, and says whether to end the job.
+    pub fn must_end(&mut self, tree: &Tree) -> bool {
+        let longest = Duration::from_secs(if self.ends_the_job { 5 } else { 60 });
+        if self.looked.elapsed() < (self.timeout / 10).clamp(Duration::from_millis(50), longest) {
+            return false;
+        }
+        if self.has_moved() | self.is_writing(tree) {
+            self.since = Some(Instant::now());
+        }
+        self.looked = Instant::now();
+        if self.since.take_if(|since| since.elapsed() >= self.timeout).is_none() {
+            return false;
+        }
+        let Ok(status) = Status::load(&self.folder, &[std::process::id()]) else { return false };
+        // A job that never uses NCCL is no stall either, unless its owner said that it would be.
+        let stalled = self.even_if_idle || !status.findings.is_empty() || (status.is_blank() && self.ends_the_job);
+        if stalled {
+            let verdict = if self.ends_the_job { "ending the job" } else { "the job is left running" };
+            output::say(format_args!("no rank has progressed for {:?}; {verdict}\n{status}", self.timeout));
+        }
+        stalled && self.ends_the_job
+    }
+
+    fn has_moved(&mut self) -> bool {
+        let mut progress = 0u64;
+        _ = journals::each(&self.folder, |journal| progress = steps(&journal).fold(progress, u64::wrapping_add));
+        std::mem::replace(&mut self.progress, progress) != progress
+    }
+
+    fn is_writing(&mut self, tree: &Tree) -> bool {
+        let enough = (CHECKPOINT_RATE * self.looked.elapsed().as_secs_f64()) as u64;
+        let now = tree.members().iter().filter_map(|member| Some((member.pid(), member.bytes_written()?))).collect();
+        let before = std::mem::replace(&mut self.written, now);
+        self.written.iter().any(|(pid, written)| written.saturating_sub(*before.get(pid).unwrap_or(&0)) > enough)
+    }
+}
+
+/// Counts of which at least one grows whenever a rank gets anywhere.
+fn steps(journal: &Snapshot) -> impl Iterator<Item = u64> {
+    let calls = journal.recent.last().map_or(0, |recent| recent.number);
+    let ranges =
+        journal.ranges.iter().map(|range| range.launches.wrapping_add((range.state == RangeState::Closed).into()));
+    let matches = journal.selectors.iter().map(|selector| selector.matches);
+    [1, calls, journal.captured, journal.comms.len() as u64, journal.ranges_made]
+        .into_iter()
+        .chain(ranges)
+        .chain(matches)
+}

@@ -1,0 +1,106 @@
+//! Finds Nsight Compute, and asks it questions.
+
+use std::ffi::OsStr;
+use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
+
+use anyhow::{Context, Result, bail, ensure};
+
+use crate::nvidia::programs;
+
+/// The first version with `--replay-mode app-range`.
+const OLDEST: (u32, u32) = (2023, 1);
+
+pub struct Ncu {
+    pub path: PathBuf,
+    pub version: (u32, u32),
+}
+
+impl Ncu {
+    /// The one given, or else the first that is new enough on PATH, in the toolkit, or in the usual
+    /// folders. npm has a program of the same name, which is passed over.
+    pub fn find(given: Option<&Path>) -> Result<Ncu> {
+        if let Some(path) = given {
+            let inside = [path.join("ncu"), path.join("bin/ncu")].into_iter().find(|path| path.is_file());
+            return Ncu::open(inside.as_deref().unwrap_or(path));
+        }
+        let mut refusals = String::new();
+        for path in programs::copies_of("ncu") {
+            match Ncu::open(&path) {
+                Ok(ncu) => return Ok(ncu),
+                Err(error) => refusals += &format!("\n  {error:#}"),
+            }
+        }
+        bail!(
+            "no usable ncu was found on PATH, in CUDA_HOME, or under /usr/local and /opt. Install Nsight Compute {}.{} \
+             or later, or name it with --ncu PATH{refusals}",
+            OLDEST.0,
+            OLDEST.1
+        )
+    }
+
+    fn open(path: &Path) -> Result<Ncu> {
+        let mut ncu = Ncu { path: path.to_owned(), version: (0, 0) };
+        let version = parse_version(&ncu.ask(["--version"])?);
+        ncu.version = version.with_context(|| format!("{} is not Nsight Compute", path.display()))?;
+        let ((year, release), (oldest_year, oldest_release)) = (ncu.version, OLDEST);
+        ensure!(
+            ncu.version >= OLDEST,
+            "{} is Nsight Compute {year}.{release}, and range profiling needs {oldest_year}.{oldest_release} or later",
+            path.display()
+        );
+        Ok(ncu)
+    }
+
+    /// What ncu prints for arguments that launch nothing.
+    pub fn ask(&self, arguments: impl IntoIterator<Item = impl AsRef<OsStr>>) -> Result<String> {
+        // Its numbers follow the locale.
+        let output = Command::new(&self.path).args(arguments).env("LC_ALL", "C").stdin(Stdio::null()).output();
+        let output = output.with_context(|| format!("cannot run ncu at {}", self.path.display()))?;
+        let text = String::from_utf8_lossy(&output.stdout).into_owned();
+        let complaint = || [text.trim(), String::from_utf8_lossy(&output.stderr).trim()].concat();
+        ensure!(output.status.success(), "{} failed: {}", self.path.display(), complaint());
+        Ok(text)
+    }
+
+    /// The names in the first column of one of ncu's lists; none if this ncu cannot give that list.
+    pub fn names(&self, arguments: &[&str]) -> Vec<String> {
+        first_column(&self.ask(arguments.iter().chain(&["--csv"])).unwrap_or_default())
+    }
+
+    pub fn has_option(&self, option: &str) -> bool {
+        self.ask(["--help"]).is_ok_and(|help| help.contains(option))
+    }
+}
+
+fn parse_version(text: &str) -> Option<(u32, u32)> {
+    let mut numbers = text.split_once("Nsight Compute")?.1.split_once("Version ")?.1.split(['.', ' ', '\n']);
+    Some((numbers.next()?.parse().ok()?, numbers.next()?.parse().ok()?))
+}
+
+/// Older versions print a padded table even when asked for CSV.
+fn first_column(text: &str) -> Vec<String> {
+    let cells = text.lines().filter_map(|line| line.strip_prefix('"').unwrap_or(line).split(['"', ' ']).next());
+    let is_name = |cell: &&str| {
+        cell.starts_with(char::is_alphabetic) && !["Identifier", "Metric", "Device", "Chip"].contains(cell)
+    };
+    cells.filter(is_name).map(String::from).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_version_is_read_and_other_programs_are_not_mistaken() {
+        let banner = "NVIDIA (R) Nsight Compute Command Line Profiler\nCopyright\nVersion 2025.3.1.0 (build 1)\n";
+        assert_eq!(parse_version(banner), Some((2025, 3)));
+        assert_eq!(parse_version("17.1.3\n"), None);
+    }
+
+    #[test]
+    fn lists_are_read_as_csv_and_as_tables() {
+        assert_eq!(first_column("\"Identifier\",\"Sections\"\n\"basic\",\"A, B\"\n"), ["basic"]);
+        assert_eq!(first_column("Chip gh100\n---\nMetric Name  Type\nsm__a  Counter\n       more text\n"), ["sm__a"]);
+    }
+}

@@ -1,0 +1,149 @@
+//! Reads ncu's CSV.
+
+use anyhow::{Context, Result, ensure};
+use rangeshim_protocol::metrics::UNLISTED;
+use serde::Serialize;
+use serde_json::Value;
+
+use super::ncu_numbers::Decimal;
+
+/// The arguments that make ncu print what [`parse`] reads, after `--import FILE`.
+pub const EXPORT: [&str; 7] = ["--csv", "--page", "details", "--print-units", "base", "--print-metric-name", "name"];
+
+/// What ncu measured in one range.
+#[derive(Debug)]
+pub struct Measured {
+    id: String,
+    pub pid: u32,
+    /// ncu's text for the NVTX ranges that were open at its start.
+    nvtx: String,
+    pub metrics: Vec<Metric>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize)]
+pub struct Metric {
+    pub name: String,
+    /// A number, text such as `PolicySpread`, or null where ncu has no value.
+    pub value: Value,
+    pub unit: String,
+}
+
+impl Measured {
+    pub fn has_label(&self, label: &str) -> bool {
+        self.nvtx.contains(&format!(":{label}:"))
+    }
+}
+
+/// Either page: `details`, with a row for each metric, or `raw`, with a row of units and a column for each.
+pub fn parse(text: &str) -> Result<Vec<Measured>> {
+    // Warnings may come before the header, and there is none if nothing was profiled.
+    let Some(start) = text.find("\"ID\",") else { return Ok(Vec::new()) };
+    let mut reader = csv::ReaderBuilder::new().flexible(true).from_reader(&text.as_bytes()[start..]);
+    let (header, rows) = (reader.headers()?.clone(), reader.records().collect::<Result<Vec<_>, _>>()?);
+    let column = |name: &str| {
+        header.iter().position(|title| title.contains(name)).with_context(|| format!("it has no column `{name}`"))
+    };
+    let (pid, nvtx) = (column("Process ID")?, column("Push/Pop_Range").ok());
+    let details = match column("Metric Name") {
+        Ok(name) => Some([name, column("Metric Unit")?, column("Metric Value")?]),
+        Err(_) => None,
+    };
+    // A row of details ends after the last cell that it has.
+    let whole = details.map_or(header.len(), |columns| 1 + columns.into_iter().chain(nvtx).fold(pid, usize::max));
+    // Each metric of a row: its name, its unit and its value.
+    let cells = |row: &csv::StringRecord| -> Result<Vec<[String; 3]>> {
+        ensure!(row.len() >= whole, "line {} is cut off", row.position().map_or(0, csv::Position::line));
+        if let Some(columns) = details {
+            return Ok(vec![columns.map(|at| row[at].to_owned())]);
+        }
+        let metrics = (0..whole).filter(|at| header[*at].contains("__"));
+        Ok(metrics.map(|at| [&header[at], rows[0].get(at).unwrap_or(""), &row[at]].map(String::from)).collect())
+    };
+    let rows = rows
+        .iter()
+        .skip(usize::from(details.is_none()))
+        .map(|row| Ok((row, cells(row)?)))
+        .collect::<Result<Vec<_>>>()?;
+    let counters =
+        rows.iter().flat_map(|(_, cells)| cells).filter(|[name, ..]| !UNLISTED.iter().any(|it| name.starts_with(it)));
+    let (decimal, mut results) = (Decimal::of(counters.map(|[.., value]| value.as_str())), Vec::<Measured>::new());
+    for (row, cells) in rows {
+        if results.last().is_none_or(|last| last.id != row[0]) {
+            let (pid, nvtx) = (row[pid].parse().context("a process id is no number")?, nvtx.map_or("", |at| &row[at]));
+            results.push(Measured { id: row[0].into(), pid, nvtx: nvtx.into(), metrics: Vec::new() });
+        }
+        let Some(result) = results.last_mut() else { continue };
+        for [name, unit, value] in cells {
+            // Rows without a name hold the advice of ncu's rules, and sections repeat each other's metrics.
+            if !name.is_empty() && result.metrics.iter().all(|known| known.name != name) {
+                let (value, unit) = decimal.read(&value, &unit);
+                result.metrics.push(Metric { name, value, unit });
+            }
+        }
+    }
+    Ok(results)
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    fn sample(name: &str) -> String {
+        std::fs::read_to_string(format!("{}/../tests/ncu-samples/{name}.csv", env!("CARGO_MANIFEST_DIR"))).unwrap()
+    }
+
+    /// As ncu writes it under a locale such as German.
+    fn with_decimal_commas(text: &str) -> String {
+        let is_number = |cell: &str| cell.chars().all(|c| c.is_ascii_digit() || ".,".contains(c)) && cell.len() > 1;
+        let swap = |cell: &str| cell.replace('.', ";").replace(',', ".").replace(';', ",");
+        text.split('"')
+            .map(|cell| if is_number(cell) { swap(cell) } else { cell.into() })
+            .collect::<Vec<_>>()
+            .join("\"")
+    }
+
+    #[test]
+    fn every_sample_is_read_in_either_locale() {
+        for (file, ranges, name, unit, last) in [
+            ("fsdp-reduce-scatter.details", 1, "dram__bytes_read.sum", "byte", json!(3_250_000)),
+            ("fsdp-reduce-scatter.details", 1, "gpu__time_duration.sum", "ns", json!(6_260_000)),
+            ("fsdp-reduce-scatter.details", 1, "smsp__inst_executed.sum", "inst", json!(112_503)),
+            ("fsdp-reduce-scatter.raw", 1, "dram__bytes_read.sum", "byte", json!(3_250_944)),
+            ("fsdp-reduce-scatter.raw", 1, "sm__cycles_elapsed.sum.per_second", "hz", json!(13_082_552_569.05)),
+            ("allgather-three-ranges.raw", 3, "sm__cycles_active.avg", "cycle", json!(742.26)),
+            ("allgather-three-ranges.raw", 3, "launch__func_cache_config", "", json!("CachePreferNone")),
+            ("allgather-thousands-separators.raw", 3, "gpu__time_duration.sum", "ns", json!(3_007_232)),
+            ("allgather-thousands-separators.raw", 3, "launch__stack_size", "", json!(1744)),
+            ("allgather-thousands-separators.raw", 3, "smsp__inst_executed.avg", "inst", json!(85.13)),
+        ] {
+            for text in [sample(file), with_decimal_commas(&sample(file))] {
+                let results = parse(&format!("==WARNING== before the header\n{text}")).unwrap();
+                let found = results[results.len() - 1].metrics.iter().find(|metric| metric.name == name).unwrap();
+                assert_eq!(
+                    (results.len(), &found.value, found.unit.as_str()),
+                    (ranges, &last, unit),
+                    "{name} in {file}"
+                );
+            }
+        }
+    }
+
+    #[test]
+    fn a_result_has_its_process_and_its_label() {
+        for file in ["fsdp-reduce-scatter.details", "fsdp-reduce-scatter.raw"] {
+            let result = parse(&sample(file)).unwrap().remove(0);
+            assert!(result.pid == 1461 && result.has_label("ReduceScatter #2") && !result.has_label("ReduceScatter #"));
+        }
+    }
+
+    #[test]
+    fn a_cut_off_export_is_an_error() {
+        for text in ["fsdp-reduce-scatter.details", "fsdp-reduce-scatter.raw"].map(sample) {
+            assert!(parse(&text[..text.len() - 40]).unwrap_err().to_string().contains("cut off"));
+        }
+        let reordered = "\"ID\",Metric Value,Metric Unit,Metric Name,Process ID\n0,1\n";
+        assert!(parse(reordered).unwrap_err().to_string().contains("cut off"));
+    }
+}

@@ -1,0 +1,76 @@
+//! One rank's turn under ncu, as a folder of the run directory.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result};
+use serde::{Deserialize, Serialize};
+
+use crate::nvidia::ncu_csv::{self, Measured};
+use crate::rundir;
+
+/// The folder also holds the journals of every rank in every pass.
+pub struct Profile {
+    pub folder: PathBuf,
+}
+
+/// How the turn went.
+#[derive(Default, Serialize, Deserialize)]
+pub struct Summary {
+    /// The rank list that it was for.
+    pub ranks: String,
+    pub ncu_version: String,
+    /// False while it runs, and if it was interrupted or killed.
+    pub finished: bool,
+    /// The timeout, if the stall guard ended it.
+    pub stalled_after: Option<String>,
+    pub kernel_replay: bool,
+    pub passes: u32,
+    pub dropped_metrics: Vec<String>,
+    /// What ncu reported as errors.
+    pub errors: Vec<String>,
+}
+
+impl Profile {
+    const SUMMARY: &str = "ncu.json";
+
+    /// The profiles in a run directory.
+    pub fn all_in(run: &Path) -> Result<Vec<(Profile, Summary)>> {
+        let mut profiles = Vec::new();
+        for entry in fs::read_dir(run).with_context(|| format!("cannot read the run directory {}", run.display()))? {
+            let profile = Profile { folder: entry?.path() };
+            profiles.extend(profile.summary()?.map(|summary| (profile, summary)));
+        }
+        profiles.sort_by_key(|(profile, _)| profile.folder.clone());
+        Ok(profiles)
+    }
+
+    pub fn report(&self) -> PathBuf {
+        self.folder.join("profile.ncu-rep")
+    }
+
+    pub fn log(&self) -> PathBuf {
+        self.folder.join("ncu.log")
+    }
+
+    /// Kept so that `rangeshim report` works where there is no ncu.
+    pub fn export(&self) -> PathBuf {
+        self.folder.join("metrics.csv")
+    }
+
+    pub fn summary(&self) -> Result<Option<Summary>> {
+        rundir::read_json(&self.folder.join(Profile::SUMMARY))
+    }
+
+    pub fn write_summary(&self, summary: &Summary) -> Result<()> {
+        rundir::write_json(&self.folder.join(Profile::SUMMARY), summary)
+    }
+
+    pub fn results(&self) -> Result<Vec<Measured>> {
+        if !self.export().exists() {
+            return Ok(Vec::new());
+        }
+        let read = || ncu_csv::parse(&fs::read_to_string(self.export())?);
+        read().with_context(|| format!("cannot read {}", self.export().display()))
+    }
+}

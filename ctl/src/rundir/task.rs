@@ -1,0 +1,116 @@
+//! The file in which one `rangeshim` process says who it is and how far it has come.
+
+use std::fmt;
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::Duration;
+
+use anyhow::Result;
+use serde::{Deserialize, Serialize};
+
+use crate::base::{launcher, process_tree};
+use crate::launch::peers::Ending;
+use crate::rundir;
+
+pub const FOLDER: &str = "tasks";
+const BEAT: Duration = Duration::from_secs(2);
+
+#[derive(Clone, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Task {
+    pub host: String,
+    pub pid: u32,
+    /// Its number within the launcher's step.
+    pub number: Option<u32>,
+    pub finished: bool,
+    /// Grows while it lives. Clocks and file times of different nodes cannot be compared.
+    pub beat: u64,
+    /// The launch of the job that it is in or ready for, from 1. All nodes count alike.
+    pub launch: u32,
+    /// The latest launch in which its ncu got to a range.
+    pub ranged: u32,
+    /// The latest launch that has ended here, and how.
+    pub ended: Option<(u32, Ending)>,
+    /// What it has brought to each meeting so far.
+    pub said: Vec<serde_json::Value>,
+    /// Why it gave up.
+    pub error: Option<String>,
+}
+
+impl Task {
+    pub fn this() -> Task {
+        Task { host: rundir::host(), pid: std::process::id(), number: launcher::task_number(), ..Task::default() }
+    }
+
+    /// Within a step the name is the task's number, so that thousands of tasks need not read each other's.
+    pub fn file(&self, run: &Path) -> PathBuf {
+        let name = self.number.map_or_else(|| format!("{}-{}", self.host, self.pid), |number| number.to_string());
+        run.join(FOLDER).join(name + ".json")
+    }
+
+    /// Only a task on this node can be known to be dead.
+    pub fn is_known_dead(&self) -> bool {
+        self.host == rundir::host() && !process_tree::is_alive(self.pid)
+    }
+
+    /// The tasks of a run, in the same order on every node.
+    pub fn all_in(run: &Path) -> Vec<Task> {
+        let files = fs::read_dir(run.join(FOLDER)).into_iter().flatten().flatten().map(|entry| entry.path());
+        let files = files.filter(|file| rundir::is_a(file, "json"));
+        let mut tasks: Vec<Task> = files.filter_map(|file| rundir::read_json(&file).ok()?).collect();
+        tasks.sort_by_key(|task| (task.number, task.host.clone(), task.pid));
+        tasks
+    }
+
+    pub fn numbered(run: &Path, number: u32) -> Option<Task> {
+        // Opening the folder makes a network file system look at it afresh.
+        _ = fs::read_dir(run.join(FOLDER));
+        rundir::read_json(&Task { number: Some(number), ..Task::default() }.file(run)).ok()?
+    }
+}
+
+impl fmt::Display for Task {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self.number {
+            Some(number) => write!(f, "task {number} on {}", self.host),
+            None => write!(f, "{} (pid {})", self.host, self.pid),
+        }
+    }
+}
+
+/// This process's file.
+#[derive(Clone)]
+pub struct Own {
+    file: PathBuf,
+    task: Arc<Mutex<Task>>,
+}
+
+impl Own {
+    pub fn create(run: &Path) -> Result<Own> {
+        let task = Task::this();
+        let own = Own { file: task.file(run), task: Arc::new(task.into()) };
+        own.update(|_| ()).map(|()| own)
+    }
+
+    pub fn get(&self) -> MutexGuard<'_, Task> {
+        self.task.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    pub fn update(&self, change: impl FnOnce(&mut Task)) -> Result<()> {
+        let mut task = self.get();
+        change(&mut task);
+        rundir::write_json(&self.file, &*task)
+    }
+
+    /// On a thread, because saving a large report can keep the main one for minutes.
+    pub fn keep_beating(&self) {
+        let own = self.clone();
+        std::thread::spawn(move || {
+            while !own.get().finished {
+                _ = own.update(|task| task.beat += 1);
+                std::thread::sleep(BEAT);
+            }
+        });
+    }
+}
