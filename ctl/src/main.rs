@@ -37,7 +37,7 @@ fn main() -> ExitCode {
         Command::Completions { shell } => output::result(cli::completions(shell)).map(|()| ExitCode::SUCCESS),
     };
     outcome.unwrap_or_else(|error| {
-        if let Some(signal) = error.downcast_ref::<supervise::Received>() {
+        if let Some(signal) = error.downcast_ref::<supervise::ReceivedSignal>() {
             return signal.exit();
         }
         output::say(format_args!("error: {error:#}"));

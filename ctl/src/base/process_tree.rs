@@ -9,7 +9,7 @@ use anyhow::{Context, Result};
 use procfs::process::{Process, Stat};
 use rustix::process::{self, Pid, Signal};
 
-pub struct Tree {
+pub struct ProcessTree {
     /// Children that we had before the job, such as the `tee` of `2> >(tee log)`, and their start times.
     inherited: Vec<(i32, u64)>,
 }
@@ -17,12 +17,12 @@ pub struct Tree {
 /// A process of the job.
 pub struct Member(Stat);
 
-impl Tree {
+impl ProcessTree {
     /// Call this before the job is started.
-    pub fn new() -> Result<Tree> {
+    pub fn new() -> Result<ProcessTree> {
         process::set_child_subreaper(Some(process::getpid())).context("could not become the job's subreaper")?;
         let children = by_parent().remove(&process::getpid().as_raw_pid()).unwrap_or_default();
-        Ok(Tree { inherited: children.iter().map(|child| (child.pid, child.starttime)).collect() })
+        Ok(ProcessTree { inherited: children.iter().map(|child| (child.pid, child.starttime)).collect() })
     }
 
     /// Those that are alive, parents first.

@@ -5,9 +5,9 @@ use std::time::{Duration, Instant};
 const SHORTEST: Duration = Duration::from_millis(100);
 
 #[derive(Clone, Copy, Default)]
-pub struct Pace(Option<Instant>);
+pub struct Throttle(Option<Instant>);
 
-impl Pace {
+impl Throttle {
     /// What `look` says if it is time for one, and otherwise false.
     pub fn look(&mut self, look: impl FnOnce() -> bool) -> bool {
         let now = Instant::now();

@@ -14,7 +14,7 @@ use crate::base::launcher::Role;
 use crate::base::output;
 use crate::cli::{self, Format};
 use crate::launch::job::Job;
-use crate::launch::peers::Crew;
+use crate::launch::peers::Peers;
 use crate::launch::supervise::Supervisor;
 use crate::launch::survey::{self, Ending, Options, Survey};
 use crate::launch::{remote_launchers, stall};
@@ -40,12 +40,12 @@ pub fn command(list: &cli::List) -> Result<ExitCode> {
     }
     let supervisor = Supervisor::new()?;
     let run = RunDir::open(start.out.as_deref(), &manifest, role != Role::Alone)?;
-    Crew::with(&supervisor, &run, (role, 0), stall::patience(start.stall_timeout), |crew| {
-        let code = match survey::run(crew, job, &run.path, &options)? {
+    Peers::with(&supervisor, &run, (role, 0), stall::timeout(start.stall_timeout), |peers| {
+        let code = match survey::run(peers, job, &run.path, &options)? {
             Some(survey) => print(&survey, list)?,
             None => ExitCode::SUCCESS,
         };
-        crew.meet().map(|()| code)
+        peers.barrier().map(|()| code)
     })
 }
 
@@ -71,12 +71,18 @@ fn print(survey: &Survey, list: &cli::List) -> Result<ExitCode> {
 }
 
 /// For a command that was given no selector: the collective of `ranks` that moves most bytes in a step.
-pub fn choose(crew: &Crew, job: &Job, ranks: &Ranks, run: &Path, stall_timeout: Option<Duration>) -> Result<Selection> {
+pub fn choose(
+    peers: &Peers,
+    job: &Job,
+    ranks: &Ranks,
+    run: &Path,
+    stall_timeout: Option<Duration>,
+) -> Result<Selection> {
     output::say("nothing is selected, so the job runs once first, until its collectives repeat");
     let options = Options { settle: SETTLE, limit: LIMIT, stall_timeout, kernels: false };
-    let survey = survey::run(crew, job.clone(), &run.join(FOLDER), &options)?;
-    crew.supervisor.check()?;
-    let choice = crew.agree(survey.map(|survey| busiest(&survey, ranks)).transpose()?)?;
+    let survey = survey::run(peers, job.clone(), &run.join(FOLDER), &options)?;
+    peers.supervisor.check()?;
+    let choice = peers.agree(survey.map(|survey| busiest(&survey, ranks)).transpose()?)?;
     Ok(choice.context("no node has chosen a selector")?.parse()?)
 }
 

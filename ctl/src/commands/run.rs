@@ -10,12 +10,12 @@ use rangeshim_protocol::spelling::counted;
 use rangeshim_protocol::{Mode, Overrides, Policy, Ranks, Switch, Target, vars};
 
 use crate::base::output;
-use crate::base::throttle::Pace;
+use crate::base::throttle::Throttle;
 use crate::cli;
-use crate::launch::done_signal::Signpost;
+use crate::launch::done_signal::DoneSignal;
 use crate::launch::job::Job;
-use crate::launch::stall::Guard;
-use crate::launch::supervise::{Outcome, Received, Supervisor};
+use crate::launch::stall::StallGuard;
+use crate::launch::supervise::{Outcome, ReceivedSignal, Supervisor};
 use crate::report::Report;
 use crate::rundir::{Manifest, RunDir, journals};
 
@@ -77,16 +77,16 @@ pub fn command(cli::Run { launch, time, stop_after }: &cli::Run) -> Result<ExitC
         run => run?,
     };
     // Each task would read the journals of all, and say the same.
-    let speaks = run.is_first_task();
-    let watches = speaks || launch.start.stall_timeout.is_some();
-    let mut guard = Guard::for_job(&run.path, launch.start.stall_timeout);
-    let (mut signpost, mut pace, mut stalled) = (Signpost::new(&run), Pace::default(), false);
+    let is_reporter = run.is_first_task();
+    let watches = is_reporter || launch.start.stall_timeout.is_some();
+    let mut guard = StallGuard::for_job(&run.path, launch.start.stall_timeout);
+    let (mut done, mut throttle, mut stalled) = (DoneSignal::new(&run), Throttle::default(), false);
     let outcome = supervisor.run(job.set(vars::DIR, &run.path).command(), &mut |tree| {
-        if *stop_after && speaks && pace.look(|| has_made_every_range(&run.path, &policy)) {
-            signpost.put_up();
+        if *stop_after && is_reporter && throttle.look(|| has_made_every_range(&run.path, &policy)) {
+            done.raise();
         }
         stalled = watches && guard.must_end(tree);
-        stalled || (*stop_after && signpost.is_up())
+        stalled || (*stop_after && done.is_raised())
     })?;
     let path = run.path.clone();
     drop(run);
@@ -94,10 +94,10 @@ pub fn command(cli::Run { launch, time, stop_after }: &cli::Run) -> Result<ExitC
         return Ok(STALLED.into());
     }
     // Nothing that goes wrong from here on may change the job's exit code.
-    if speaks && !manifest.select.is_empty() && outcome.interrupted.is_none() {
+    if is_reporter && !manifest.select.is_empty() && outcome.interrupted.is_none() {
         match Report::without_timings(&path) {
             Ok(report) => {
-                report.unsaid().for_each(output::warn);
+                report.unprinted().for_each(output::warn);
                 let ranges = counted(report.ranks.iter().map(|rank| rank.ranges).sum(), "range", "ranges");
                 let made = match policy.mode == Mode::Time {
                     true if Report::has_timings(&path) => "the times are saved",
@@ -135,7 +135,10 @@ fn has_made_every_range(run: &Path, policy: &Policy) -> bool {
 }
 
 pub fn exit_code(outcome: &Outcome) -> ExitCode {
-    outcome.interrupted.filter(|signal| signal.code() == outcome.code()).map_or(outcome.code().into(), Received::exit)
+    outcome
+        .interrupted
+        .filter(|signal| signal.code() == outcome.code())
+        .map_or(outcome.code().into(), ReceivedSignal::exit)
 }
 
 /// A job that has waited in a queue for hours must not fail for want of a journal.

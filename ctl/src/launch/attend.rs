@@ -10,16 +10,16 @@ use crate::base::launcher::Role;
 use crate::base::output;
 use crate::cli;
 use crate::commands::{list, run};
-use crate::launch::done_signal::Signpost;
+use crate::launch::done_signal::DoneSignal;
 use crate::launch::job::Job;
-use crate::launch::peers::Crew;
-use crate::launch::stall::{self, Guard};
+use crate::launch::peers::Peers;
+use crate::launch::stall::{self, StallGuard};
 use crate::launch::supervise::Supervisor;
 use crate::report::{self, Report};
 use crate::rundir::{Manifest, RunDir};
 
 /// What a command adds to that.
-pub trait Errand {
+pub trait ResultProbe {
     /// Asked often, of one task alone.
     fn is_complete(&mut self) -> bool;
 
@@ -56,8 +56,8 @@ impl<'a> Attendant<'a> {
         let supervisor = Supervisor::new()?;
         let run = RunDir::open(start.out.as_deref(), manifest, role != Role::Alone)?;
         if policy.select.is_empty() {
-            let choose = |crew: &Crew| list::choose(crew, job, &policy.ranks, &run.path, start.stall_timeout);
-            policy.select = Crew::with(&supervisor, &run, (role, 0), stall::patience(start.stall_timeout), choose)?;
+            let choose = |peers: &Peers| list::choose(peers, job, &policy.ranks, &run.path, start.stall_timeout);
+            policy.select = Peers::with(&supervisor, &run, (role, 0), stall::timeout(start.stall_timeout), choose)?;
         }
         Ok(Attendant { start, role, supervisor, run })
     }
@@ -65,26 +65,26 @@ impl<'a> Attendant<'a> {
     pub fn attend(
         self,
         mut command: Command,
-        mut errand: impl Errand,
+        mut probe: impl ResultProbe,
         stop_after: bool,
         format: cli::Format,
     ) -> Result<ExitCode> {
         let Attendant { start, role, supervisor, run } = self;
         command.stdout(Stdio::from(std::io::stderr()));
-        let (speaks, mut guard) = (run.is_first_task(), Guard::for_job(&run.path, start.stall_timeout));
-        let (mut signpost, mut complete, mut printed, mut stalled) = (Signpost::new(&run), false, None, false);
+        let (is_reporter, mut guard) = (run.is_first_task(), StallGuard::for_job(&run.path, start.stall_timeout));
+        let (mut done, mut complete, mut printed, mut stalled) = (DoneSignal::new(&run), false, None, false);
         let outcome = supervisor.run(command, &mut |tree| {
-            if speaks && !complete && errand.is_complete() {
-                let left = errand.left_to_finish();
+            if is_reporter && !complete && probe.is_complete() {
+                let left = probe.left_to_finish();
                 (complete, printed) = (true, left.is_none().then(|| print(&run.path, format)));
-                signpost.put_up();
+                done.raise();
                 if !stop_after {
                     let state = left.unwrap_or("the result is complete");
                     output::say(format_args!("{state}, and the job runs on; --stop-after would end it here"));
                 }
             }
-            stalled = (speaks || start.stall_timeout.is_some()) && guard.must_end(tree);
-            stalled || (stop_after && signpost.is_up())
+            stalled = (is_reporter || start.stall_timeout.is_some()) && guard.must_end(tree);
+            stalled || (stop_after && done.is_raised())
         })?;
         let failed = !(outcome.ended_by_us || outcome.status.success());
         if failed && outcome.interrupted.is_none() {
@@ -92,14 +92,14 @@ impl<'a> Attendant<'a> {
         }
         // Other tasks may still be at work, and a launcher ends them all if one returns a failure.
         let must_wait =
-            speaks && printed != Some(ExitCode::SUCCESS) && !failed && !outcome.ended_by_us && role != Role::Alone;
-        let all_ended = !must_wait || signpost.await_the_rest(&supervisor, stall::patience(start.stall_timeout));
-        if speaks && printed.is_none() {
-            errand.finish(&supervisor);
+            is_reporter && printed != Some(ExitCode::SUCCESS) && !failed && !outcome.ended_by_us && role != Role::Alone;
+        let all_ended = !must_wait || done.await_the_rest(&supervisor, stall::timeout(start.stall_timeout));
+        if is_reporter && printed.is_none() {
+            probe.finish(&supervisor);
         }
         let path = run.path.clone();
         drop(run);
-        let verdict = printed.unwrap_or_else(|| if speaks { print(&path, format) } else { ExitCode::SUCCESS });
+        let verdict = printed.unwrap_or_else(|| if is_reporter { print(&path, format) } else { ExitCode::SUCCESS });
         Ok(match () {
             () if stalled => run::STALLED.into(),
             () if failed || !all_ended => run::exit_code(&outcome),

@@ -1,40 +1,40 @@
-//! How a step's first task tells the others that the result is in. Unlike a [`Crew`](super::Crew),
+//! How a step's first task tells the others that the result is in. Unlike a [`Peers`](super::Peers),
 //! they never end a job because one of them is lost.
 
 use std::time::{Duration, Instant};
 
 use crate::base::output;
-use crate::base::throttle::Pace;
-use crate::launch::peers::Ending;
+use crate::base::throttle::Throttle;
+use crate::launch::peers::LaunchEnd;
 use crate::launch::supervise::Supervisor;
 use crate::rundir::RunDir;
 use crate::rundir::task::Task;
 
 /// No launch has this number, so it cannot be taken for the end of the one that chose a selector.
-const SIGN: Option<(u32, Ending)> = Some((u32::MAX, Ending::ForAll));
+const DONE: Option<(u32, LaunchEnd)> = Some((u32::MAX, LaunchEnd::ForAll));
 
-pub struct Signpost<'a> {
+pub struct DoneSignal<'a> {
     run: &'a RunDir,
-    pace: Pace,
+    throttle: Throttle,
     up: bool,
 }
 
-impl Signpost<'_> {
-    pub fn new(run: &RunDir) -> Signpost<'_> {
-        Signpost { run, pace: Pace::default(), up: false }
+impl DoneSignal<'_> {
+    pub fn new(run: &RunDir) -> DoneSignal<'_> {
+        DoneSignal { run, throttle: Throttle::default(), up: false }
     }
 
-    pub fn put_up(&mut self) {
+    pub fn raise(&mut self) {
         self.up = true;
-        _ = self.run.task.update(|task| task.ended = SIGN);
+        _ = self.run.task.update(|task| task.ended = DONE);
     }
 
-    /// Waits until every other task has ended, and says whether they have. `patience` is zero for no limit.
-    pub fn await_the_rest(&mut self, supervisor: &Supervisor, patience: Duration) -> bool {
+    /// Waits until every other task has ended, and says whether they have. `timeout` is zero for no limit.
+    pub fn await_the_rest(&mut self, supervisor: &Supervisor, timeout: Duration) -> bool {
         let (me, began, mut said) = (self.run.task.get().clone(), Instant::now(), false);
         let awaited = |task: &Task| task.number != me.number && !task.finished && !task.is_known_dead();
-        while !self.pace.look(|| !Task::all_in(&self.run.path).iter().any(awaited)) {
-            if supervisor.check().is_err() || (!patience.is_zero() && began.elapsed() > patience) {
+        while !self.throttle.look(|| !Task::all_in(&self.run.path).iter().any(awaited)) {
+            if supervisor.check().is_err() || (!timeout.is_zero() && began.elapsed() > timeout) {
                 return false;
             }
             if began.elapsed() > Duration::from_secs(3) && !std::mem::replace(&mut said, true) {
@@ -45,8 +45,8 @@ impl Signpost<'_> {
         true
     }
 
-    pub fn is_up(&mut self) -> bool {
-        let look = || Task::numbered(&self.run.path, 0).is_some_and(|first| first.ended == SIGN);
-        self.up || (!self.run.is_first_task() && self.pace.look(look))
+    pub fn is_raised(&mut self) -> bool {
+        let look = || Task::numbered(&self.run.path, 0).is_some_and(|first| first.ended == DONE);
+        self.up || (!self.run.is_first_task() && self.throttle.look(look))
     }
 }

@@ -6,13 +6,13 @@ use std::io::Write;
 use anyhow::Result;
 
 use crate::launch::job::Job;
-use crate::launch::peers::{Crew, Ending};
-use crate::launch::stall::Guard;
+use crate::launch::peers::{LaunchEnd, Peers};
+use crate::launch::stall::StallGuard;
 
-impl Crew<'_> {
+impl Peers<'_> {
     /// Runs `job` until it ends, or the others have no more use for this launch. A job that is to
     /// outlive theirs needs a guard of its own.
-    pub fn follow(&self, job: &Job, mut guard: Option<Guard>) -> Result<()> {
+    pub fn follow(&self, job: &Job, mut guard: Option<StallGuard>) -> Result<()> {
         let to_end = guard.is_some();
         let (mut over, quiet) = (Ok(false), Cell::new(false));
         let mut must_end = |tree: &_| {
@@ -26,6 +26,10 @@ impl Crew<'_> {
         let outcome = self.supervisor.run_captured(job.command(), &mut must_end, &mut show)?;
         self.supervisor.check()?;
         over?;
-        self.end_launch(if outcome.ended_by_us || outcome.status.success() { Ending::Quietly } else { Ending::Failed })
+        self.end_launch(if outcome.ended_by_us || outcome.status.success() {
+            LaunchEnd::Quietly
+        } else {
+            LaunchEnd::Failed
+        })
     }
 }

@@ -12,18 +12,18 @@ use serde::{Deserialize, Serialize};
 use crate::base::launcher::Role;
 use crate::base::output;
 use crate::launch::supervise::Supervisor;
-use crate::rundir::task::{Own, Task};
+use crate::rundir::task::{OwnTask, Task};
 use crate::rundir::{self, RunDir};
 
 /// How long a node may show no sign of life. NFS can hide a change for some seconds.
 const SILENCE: Duration = Duration::from_secs(30);
 /// A profiler that ends a pass makes the job fail on other nodes, maybe before it has told of its range.
-const BENEFIT_OF_DOUBT: Duration = Duration::from_secs(10);
+const FAILURE_GRACE: Duration = Duration::from_secs(10);
 const TICK: Duration = Duration::from_millis(25);
 
 /// How a launch ended on one node.
 #[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
-pub enum Ending {
+pub enum LaunchEnd {
     /// The others may finish theirs.
     Quietly,
     /// The others need not go on.
@@ -31,15 +31,15 @@ pub enum Ending {
     Failed,
 }
 
-pub struct Crew<'a> {
+pub struct Peers<'a> {
     pub supervisor: &'a Supervisor,
     pub role: Role,
     run: PathBuf,
-    own: Own,
+    own: OwnTask,
     /// Among ranks of `srun` or `mpirun`, the one that the others look at, and that alone looks at all.
     leader: u32,
     /// How long another may take to join; zero for no limit.
-    patience: Duration,
+    timeout: Duration,
     view: RefCell<View>,
 }
 
@@ -54,27 +54,27 @@ struct View {
     failure: Option<(u32, Instant)>,
 }
 
-impl<'a> Crew<'a> {
-    /// Runs `work` as one of the crew. If it fails, the others are told why.
+impl<'a> Peers<'a> {
+    /// Runs `work` as one of the peers. If it fails, the others are told why.
     pub fn with<T>(
         supervisor: &'a Supervisor,
         run: &RunDir,
         (role, leader): (Role, u32),
-        patience: Duration,
-        work: impl FnOnce(&Crew) -> Result<T>,
+        timeout: Duration,
+        work: impl FnOnce(&Peers) -> Result<T>,
     ) -> Result<T> {
         let now = Instant::now();
         let view = View { tasks: Vec::new(), began: now, next_look: now, beats: HashMap::new(), failure: None };
         let (own, view) = (run.task.clone(), view.into());
-        let crew = Crew { supervisor, role, run: run.path.clone(), own, leader, patience, view };
+        let peers = Peers { supervisor, role, run: run.path.clone(), own, leader, timeout, view };
         if role != Role::Alone {
-            crew.own.keep_beating();
+            peers.own.start_heartbeat();
         }
-        let outcome = crew.gather().and_then(|()| work(&crew));
-        outcome.inspect_err(|error| _ = crew.own.update(|task| task.error = Some(format!("{error:#}"))))
+        let outcome = peers.await_all().and_then(|()| work(&peers));
+        outcome.inspect_err(|error| _ = peers.own.update(|task| task.error = Some(format!("{error:#}"))))
     }
 
-    fn gather(&self) -> Result<()> {
+    fn await_all(&self) -> Result<()> {
         let run = self.run.display();
         match self.role {
             Role::Node { of } => output::say(format_args!("waiting until all {of} nodes have joined {run}")),
@@ -135,11 +135,11 @@ impl<'a> Crew<'a> {
             ensure!(now - seen.1 < SILENCE, "{task} has shown no sign of life for {SILENCE:?}");
         }
         ensure!(
-            view.tasks.len() >= expected || self.patience.is_zero() || view.began.elapsed() < self.patience,
+            view.tasks.len() >= expected || self.timeout.is_zero() || view.began.elapsed() < self.timeout,
             "{} of the {expected} other nodes or tasks had still not joined after {:?}. Each needs the same line, \
              and {} on a file system that they all see",
             expected - view.tasks.len(),
-            self.patience,
+            self.timeout,
             self.run.display()
         );
         Ok(None)
@@ -178,7 +178,7 @@ impl<'a> Crew<'a> {
         self.own.update(|task| task.launch += 1)
     }
 
-    /// Whether every node is ready for this launch. If not, a new rank could meet an old one.
+    /// Whether every node is ready for this launch. If not, a new rank could barrier an old one.
     pub fn all_are_ready(&self) -> Result<bool> {
         let launch = self.launch();
         Ok(self.look(|others| others.iter().all(|other| other.launch >= launch).then_some(()))?.is_some())
@@ -194,7 +194,7 @@ impl<'a> Crew<'a> {
     }
 
     /// Says how this launch has ended here, once the journals of its killed ranks are in place.
-    pub fn end_launch(&self, ending: Ending) -> Result<()> {
+    pub fn end_launch(&self, ending: LaunchEnd) -> Result<()> {
         rundir::collect_journals(&self.run);
         self.own.update(|task| task.ended = Some((task.launch, ending)))
     }
@@ -203,41 +203,43 @@ impl<'a> Crew<'a> {
     pub fn is_over(&self, to_end: bool) -> Result<bool> {
         let me = self.own.get().clone();
         let ended = |task: &&Task, how| task.ended == Some((me.launch, how));
-        let over = |other: &Task| (other.launch > me.launch && !to_end) || ended(&other, Ending::ForAll);
+        let over = |other: &Task| (other.launch > me.launch && !to_end) || ended(&other, LaunchEnd::ForAll);
         if self.look(|others| others.iter().any(over).then_some(()))?.is_some() {
             return Ok(true);
         }
         let expected = me.ranged == me.launch || self.ranged_elsewhere();
         let view = &mut *self.view.borrow_mut();
-        let Some(failed) = view.tasks.iter().find(|other| !expected && ended(other, Ending::Failed)) else {
+        let Some(failed) = view.tasks.iter().find(|other| !expected && ended(other, LaunchEnd::Failed)) else {
             return Ok(false);
         };
         view.failure.take_if(|(launch, _)| *launch != me.launch);
-        let sure = view.failure.get_or_insert((me.launch, Instant::now())).1.elapsed() > BENEFIT_OF_DOUBT;
+        let sure = view.failure.get_or_insert((me.launch, Instant::now())).1.elapsed() > FAILURE_GRACE;
         if sure {
             output::say(format_args!("the job has failed under {failed}; ending it here too"));
         }
         Ok(sure)
     }
 
-    /// Brings `value` to the next meeting. Until all have come, `relaunch` runs the job for each
+    /// Brings `value` to the next barrier. Until all have come, `relaunch` runs the job for each
     /// launch that another node begins. Returns the values in the same order on every node.
-    pub fn meet_while<T: Serialize + DeserializeOwned>(
+    pub fn barrier_while<T: Serialize + DeserializeOwned>(
         &self,
         value: T,
         mut relaunch: impl FnMut() -> Result<()>,
     ) -> Result<Vec<T>> {
         let value = serde_json::to_value(value)?;
-        let meeting = self.own.get().said.len();
-        self.own.update(|task| task.said.push(value))?;
+        let barrier = self.own.get().barrier_values.len();
+        self.own.update(|task| task.barrier_values.push(value))?;
         loop {
             let launch = self.launch();
-            let all_came = self.wait_for(|others| match others.iter().all(|other| other.said.len() > meeting) {
-                true => Some(true),
-                false => {
-                    others.iter().any(|other| other.said.len() <= meeting && other.launch > launch).then_some(false)
-                }
-            })?;
+            let all_came =
+                self.wait_for(|others| match others.iter().all(|other| other.barrier_values.len() > barrier) {
+                    true => Some(true),
+                    false => others
+                        .iter()
+                        .any(|other| other.barrier_values.len() <= barrier && other.launch > launch)
+                        .then_some(false),
+                })?;
             if all_came {
                 break;
             }
@@ -247,15 +249,18 @@ impl<'a> Crew<'a> {
         }
         let mut tasks: Vec<_> = self.view.borrow().tasks.iter().cloned().chain([self.own.get().clone()]).collect();
         tasks.sort_by_key(|task| (task.number, task.host.clone(), task.pid));
-        tasks.into_iter().map(|mut task| Ok(serde_json::from_value(task.said.swap_remove(meeting))?)).collect()
+        tasks
+            .into_iter()
+            .map(|mut task| Ok(serde_json::from_value(task.barrier_values.swap_remove(barrier))?))
+            .collect()
     }
 
     /// Waits for all, and returns what the first of them to have a value has brought.
     pub fn agree<T: Serialize + DeserializeOwned>(&self, value: Option<T>) -> Result<Option<T>> {
-        Ok(self.meet_while(value, || Ok(()))?.into_iter().flatten().next())
+        Ok(self.barrier_while(value, || Ok(()))?.into_iter().flatten().next())
     }
 
-    pub fn meet(&self) -> Result<()> {
+    pub fn barrier(&self) -> Result<()> {
         self.agree(None::<()>).map(drop)
     }
 }

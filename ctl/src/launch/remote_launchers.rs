@@ -3,9 +3,9 @@
 use anyhow::{Result, bail};
 
 /// A launcher's options that take no value: the letters, and the long names.
-struct Switches(&'static str, &'static [&'static str]);
+struct NoValueOptions(&'static str, &'static [&'static str]);
 
-const SRUN: Switches = Switches(
+const SRUN: NoValueOptions = NoValueOptions(
     "EHIKOQVXZhklsuv",
     &[
         "container-mount-home",
@@ -32,13 +32,13 @@ const SRUN: Switches = Switches(
         "verbose",
     ],
 );
-const DOCKER: Switches = Switches(
+const DOCKER: NoValueOptions = NoValueOptions(
     "Pdiqt",
     &["detach", "init", "interactive", "privileged", "publish-all", "quiet", "read-only", "rm", "tty"],
 );
-const SSH: Switches = Switches("46ACGKMNTVXYafgknqstvxy", &[]);
+const SSH: NoValueOptions = NoValueOptions("46ACGKMNTVXYafgknqstvxy", &[]);
 
-impl Switches {
+impl NoValueOptions {
     /// The place of the first word from `at` on that is neither an option nor an option's value.
     fn skip(&self, words: &[String], mut at: usize) -> usize {
         while let Some(option) = words.get(at).and_then(|word| word.strip_prefix('-')) {

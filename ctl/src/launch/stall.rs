@@ -8,7 +8,7 @@ use rangeshim_protocol::journal::{RangeState, Snapshot};
 
 use crate::analysis::status::Status;
 use crate::base::output;
-use crate::base::process_tree::Tree;
+use crate::base::process_tree::ProcessTree;
 use crate::rundir::journals;
 
 /// Long enough for a slow start, a compilation, and ncu's own pauses.
@@ -18,11 +18,11 @@ const DEFAULT: Duration = Duration::from_secs(600);
 const CHECKPOINT_RATE: f64 = 1e6;
 
 /// How long a profiling command waits for its job to get anywhere; zero for no limit.
-pub fn patience(given: Option<Duration>) -> Duration {
+pub fn timeout(given: Option<Duration>) -> Duration {
     given.unwrap_or(DEFAULT)
 }
 
-pub struct Guard {
+pub struct StallGuard {
     folder: PathBuf,
     timeout: Duration,
     ends_the_job: bool,
@@ -35,16 +35,16 @@ pub struct Guard {
     since: Option<Instant>,
 }
 
-impl Guard {
+impl StallGuard {
     /// For a job that runs only to be profiled, and is of no use if it never gets to its range.
-    pub fn for_profiler(folder: &Path, given: Option<Duration>) -> Guard {
-        Guard { even_if_idle: true, ..Guard::for_job(folder, Some(patience(given))) }
+    pub fn for_profiler(folder: &Path, given: Option<Duration>) -> StallGuard {
+        StallGuard { even_if_idle: true, ..StallGuard::for_job(folder, Some(timeout(given))) }
     }
 
     /// For a job that is its owner's to end, unless they have given a timeout. 0 is none.
-    pub fn for_job(folder: &Path, given: Option<Duration>) -> Guard {
+    pub fn for_job(folder: &Path, given: Option<Duration>) -> StallGuard {
         let given = given.filter(|timeout| !timeout.is_zero());
-        Guard {
+        StallGuard {
             folder: folder.to_owned(),
             timeout: given.unwrap_or(DEFAULT),
             ends_the_job: given.is_some(),
@@ -61,7 +61,7 @@ impl Guard {
     }
 
     /// Call this often. It prints the diagnosis of a stall, and says whether to end the job.
-    pub fn must_end(&mut self, tree: &Tree) -> bool {
+    pub fn must_end(&mut self, tree: &ProcessTree) -> bool {
         let longest = Duration::from_secs(if self.ends_the_job { 5 } else { 60 });
         if self.looked.elapsed() < (self.timeout / 10).clamp(Duration::from_millis(50), longest) {
             return false;
@@ -89,7 +89,7 @@ impl Guard {
         std::mem::replace(&mut self.progress, progress) != progress
     }
 
-    fn is_writing(&mut self, tree: &Tree) -> bool {
+    fn is_writing(&mut self, tree: &ProcessTree) -> bool {
         let enough = (CHECKPOINT_RATE * self.looked.elapsed().as_secs_f64()) as u64;
         let now = tree.members().iter().filter_map(|member| Some((member.pid(), member.bytes_written()?))).collect();
         let before = std::mem::replace(&mut self.written, now);

@@ -14,7 +14,7 @@ use signal_hook::iterator::exfiltrator::WithOrigin;
 use signal_hook::low_level::siginfo::Cause;
 
 use crate::base::output;
-use crate::base::process_tree::{Member, Tree};
+use crate::base::process_tree::{Member, ProcessTree};
 
 /// Signals that ask the job to end, and those that are only passed on.
 const ENDING: [Signal; 4] = [Signal::INT, Signal::TERM, Signal::HUP, Signal::QUIT];
@@ -26,26 +26,26 @@ const PROFILER_GRACE: Duration = Duration::from_secs(8);
 /// How long a job that we end gets. If it has stalled, it will not react at all.
 const ENDING_GRACE: Duration = Duration::from_secs(4);
 /// What such a job is sent first. Nsight Compute saves its report on SIGINT.
-const POLITELY: Received = Received { signal: Signal::INT, from_terminal: false };
+const POLITELY: ReceivedSignal = ReceivedSignal { signal: Signal::INT, from_terminal: false };
 /// How long leftover processes get after each signal.
 const LEFTOVER_GRACE: Duration = Duration::from_secs(2);
 /// The same under `run`, while one of them handles the signal and so may be saving a checkpoint.
 const CHECKPOINT_GRACE: Duration = Duration::from_secs(30);
 
 /// Asked often while a job runs; the job is ended when it says so.
-pub type MustEnd<'a> = &'a mut dyn FnMut(&Tree) -> bool;
+pub type MustEnd<'a> = &'a mut dyn FnMut(&ProcessTree) -> bool;
 
 pub struct Supervisor {
-    tree: Tree,
-    signals: Receiver<Received>,
+    tree: ProcessTree,
+    signals: Receiver<ReceivedSignal>,
     /// The first request to end.
-    asked: Cell<Option<Received>>,
+    asked: Cell<Option<ReceivedSignal>>,
 }
 
 /// A signal. As an error, it ends the command with that signal's exit code.
 #[derive(Clone, Copy, Debug, thiserror::Error)]
 #[error("it was interrupted")]
-pub struct Received {
+pub struct ReceivedSignal {
     signal: Signal,
     /// The terminal has sent it to the whole process group.
     from_terminal: bool,
@@ -54,7 +54,7 @@ pub struct Received {
 pub struct Outcome {
     pub status: ExitStatus,
     /// The signal by which we were asked to end.
-    pub interrupted: Option<Received>,
+    pub interrupted: Option<ReceivedSignal>,
     /// Whether the caller had the job ended.
     pub ended_by_us: bool,
 }
@@ -66,7 +66,7 @@ impl Outcome {
     }
 }
 
-impl Received {
+impl ReceivedSignal {
     /// Our exit code after this signal. After a Ctrl-C we die of it instead, because only then does
     /// a shell stop the script or the loop that we are part of.
     pub fn exit(self) -> ExitCode {
@@ -100,10 +100,10 @@ impl Supervisor {
             for origin in &mut incoming {
                 let signal = Signal::from_named_raw(origin.signal);
                 let from_terminal = origin.cause == Cause::Kernel;
-                signal.map(|signal| sender.send(Received { signal, from_terminal }));
+                signal.map(|signal| sender.send(ReceivedSignal { signal, from_terminal }));
             }
         });
-        Ok(Supervisor { tree: Tree::new()?, signals, asked: Cell::new(None) })
+        Ok(Supervisor { tree: ProcessTree::new()?, signals, asked: Cell::new(None) })
     }
 
     /// Runs a job with our own streams. It decides by itself how long it takes to end.
@@ -139,13 +139,13 @@ impl Supervisor {
     }
 
     /// Fails if we have been asked to end, whether or not a job was running then.
-    pub fn check(&self) -> Result<(), Received> {
+    pub fn check(&self) -> Result<(), ReceivedSignal> {
         self.interrupted();
         self.asked.get().map_or(Ok(()), Err)
     }
 
     /// A new request to end.
-    fn interrupted(&self) -> Option<Received> {
+    fn interrupted(&self) -> Option<ReceivedSignal> {
         let received = self.signals.try_iter().find(|received| ENDING.contains(&received.signal));
         self.asked.set(self.asked.get().or(received));
         received
@@ -163,7 +163,7 @@ impl Supervisor {
         // It holds the pipe's writing end, and the reader would never see the end of the output.
         drop(command);
         let (root, mut lines) = (Pid::from_child(&child), lines.clone());
-        let (mut interrupted, mut hinted): (Option<(Received, Instant)>, bool) = (None, false);
+        let (mut interrupted, mut hinted): (Option<(ReceivedSignal, Instant)>, bool) = (None, false);
         let mut ending: Option<Instant> = None;
         loop {
             select! {
@@ -197,7 +197,7 @@ impl Supervisor {
                 self.forward(root, POLITELY);
                 ending = Some(Instant::now());
             }
-            let Some((Received { signal, .. }, since)) = interrupted else { continue };
+            let Some((ReceivedSignal { signal, .. }, since)) = interrupted else { continue };
             if grace.is_some_and(|grace| since.elapsed() > grace) {
                 self.signal_all(Signal::KILL);
             } else if !hinted && signal == Signal::INT && since.elapsed() > LEFTOVER_GRACE {
@@ -208,7 +208,7 @@ impl Supervisor {
     }
 
     /// Nobody gets a signal twice: a second one would break into the handling of the first.
-    fn forward(&self, root: Pid, received: Received) {
+    fn forward(&self, root: Pid, received: ReceivedSignal) {
         let wants = |member: &&Member| match received.is_for_the_group() && member.shares_our_group() {
             true => !received.from_terminal,
             false => member.pid() == root.as_raw_pid(),
@@ -221,7 +221,7 @@ impl Supervisor {
     }
 
     /// Ends what is left of a job whose first process is gone, politely first.
-    fn sweep(&self, cause: Option<Received>, handling: Duration) {
+    fn sweep(&self, cause: Option<ReceivedSignal>, handling: Duration) {
         let mut signals: Vec<_> =
             cause.map(|cause| cause.signal).into_iter().chain([Signal::TERM, Signal::KILL]).collect();
         signals.dedup();

@@ -12,10 +12,10 @@ use rangeshim_protocol::{Call, vars};
 
 use crate::analysis::steps;
 use crate::base::output;
-use crate::base::process_tree::Tree;
+use crate::base::process_tree::ProcessTree;
 use crate::launch::job::Job;
-use crate::launch::peers::{self, Crew};
-use crate::launch::stall::Guard;
+use crate::launch::peers::{self, Peers};
+use crate::launch::stall::StallGuard;
 use crate::launch::supervise::Outcome;
 use crate::rundir::journals;
 
@@ -75,19 +75,19 @@ pub fn prepare(mut job: Job, folder: &Path, options: &Options) -> Job {
 }
 
 /// One node reads the journals of all. The others only run their part, and get `None`.
-pub fn run(crew: &Crew, job: Job, folder: &Path, options: &Options) -> Result<Option<Survey>> {
+pub fn run(peers: &Peers, job: Job, folder: &Path, options: &Options) -> Result<Option<Survey>> {
     std::fs::create_dir_all(folder)?;
-    crew.next_launch()?;
+    peers.next_launch()?;
     let job = prepare(job, folder, options);
-    if !crew.leads() {
+    if !peers.leads() {
         output::say("the first node or task prints what is found");
-        return crew.follow(&job, None).and_then(|()| crew.meet()).map(|()| None);
+        return peers.follow(&job, None).and_then(|()| peers.barrier()).map(|()| None);
     }
     let mut over = Ok(false);
     let (mut histories, ending) = (BTreeMap::new(), Cell::new(Ending::JobEnded));
-    let (mut guard, started) = (Guard::for_profiler(folder, options.stall_timeout), Instant::now());
+    let (mut guard, started) = (StallGuard::for_profiler(folder, options.stall_timeout), Instant::now());
     let mut next_look = started;
-    let mut must_end = |tree: &Tree| {
+    let mut must_end = |tree: &ProcessTree| {
         if Instant::now() >= next_look {
             let look = Instant::now();
             _ = update(&mut histories, folder, options.settle);
@@ -101,16 +101,16 @@ pub fn run(crew: &Crew, job: Job, folder: &Path, options: &Options) -> Result<Op
             () if guard.must_end(tree) => Ending::Stalled,
             () => Ending::JobEnded,
         });
-        over = crew.is_over(false);
+        over = peers.is_over(false);
         ending.get() != Ending::JobEnded || !matches!(over, Ok(false))
     };
     // What a job prints because we stop it would only look like a failure.
     let mut show = |line: &[u8]| _ = (ending.get() == Ending::JobEnded).then(|| std::io::stderr().write_all(line));
-    let outcome = crew.supervisor.run_captured(job.command(), &mut must_end, &mut show)?;
+    let outcome = peers.supervisor.run_captured(job.command(), &mut must_end, &mut show)?;
     over?;
-    crew.end_launch(peers::Ending::ForAll)?;
+    peers.end_launch(peers::LaunchEnd::ForAll)?;
     if outcome.interrupted.is_none() {
-        crew.meet()?;
+        peers.barrier()?;
     }
     update(&mut histories, folder, options.settle)?;
     Ok(Some(Survey { histories: histories.into_values().collect(), ending: ending.get(), outcome }))

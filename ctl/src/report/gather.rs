@@ -70,8 +70,8 @@ impl Report {
     }
 
     /// The warnings and errors that nobody has seen yet.
-    pub fn unsaid(&self) -> impl Iterator<Item = &String> {
-        self.warnings.iter().chain(&self.errors).filter(|message| !self.said.contains(message))
+    pub fn unprinted(&self) -> impl Iterator<Item = &String> {
+        self.warnings.iter().chain(&self.errors).filter(|message| !self.printed.contains(message))
     }
 
     pub(super) fn warn(&mut self, warning: String) {
@@ -89,7 +89,7 @@ impl Report {
     pub(super) fn add_journal(&mut self, journal: &Snapshot) {
         let rank = journal.identity.rank;
         self.ranks.push(Rank::new(journal));
-        self.said.extend_from_slice(&journal.notes);
+        self.printed.extend_from_slice(&journal.notes);
         let mut warnings = journal.notes.clone();
         match journal.liveness {
             _ if journal.is_stale(journal::now()) => {

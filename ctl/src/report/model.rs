@@ -36,7 +36,7 @@ pub struct Report {
     pub errors: Vec<String>,
     /// The warnings that the library has printed by itself.
     #[serde(skip)]
-    pub said: Vec<String>,
+    pub printed: Vec<String>,
     /// The ranks that have the same GPU as another, each with the number of ranks on it.
     #[serde(skip)]
     pub sharing: BTreeMap<u32, usize>,

@@ -52,7 +52,7 @@ impl Report {
             .flat_map(|other| &other.notes)
             .for_each(|note| self.warn(note.clone()));
         if !summary.dropped_metrics.is_empty() {
-            self.said.push(metrics::dropped_message(&summary.dropped_metrics));
+            self.printed.push(metrics::dropped_message(&summary.dropped_metrics));
             self.warn(metrics::dropped_message(&summary.dropped_metrics));
         }
         if results.is_empty() {

@@ -69,7 +69,7 @@ impl Manifest {
 /// A run directory that this process takes part in, until it is dropped.
 pub struct RunDir {
     pub path: PathBuf,
-    pub task: task::Own,
+    pub task: task::OwnTask,
 }
 
 impl RunDir {
@@ -98,10 +98,10 @@ impl RunDir {
             );
             path = format!("{}-{attempt}", first.display()).into();
         }
-        Ok(RunDir { task: task::Own::create(&path)?, path })
+        Ok(RunDir { task: task::OwnTask::create(&path)?, path })
     }
 
-    /// Whether this is the one task that speaks for a step.
+    /// Whether this is the one task that prints for a step.
     pub fn is_first_task(&self) -> bool {
         self.task.get().number.is_none_or(|number| number == 0)
     }

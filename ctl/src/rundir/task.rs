@@ -10,7 +10,7 @@ use anyhow::Result;
 use serde::{Deserialize, Serialize};
 
 use crate::base::{launcher, process_tree};
-use crate::launch::peers::Ending;
+use crate::launch::peers::LaunchEnd;
 use crate::rundir;
 
 pub const FOLDER: &str = "tasks";
@@ -31,9 +31,10 @@ pub struct Task {
     /// The latest launch in which its ncu got to a range.
     pub ranged: u32,
     /// The latest launch that has ended here, and how.
-    pub ended: Option<(u32, Ending)>,
-    /// What it has brought to each meeting so far.
-    pub said: Vec<serde_json::Value>,
+    pub ended: Option<(u32, LaunchEnd)>,
+    /// What it has brought to each barrier so far.
+    #[serde(rename = "said")]
+    pub barrier_values: Vec<serde_json::Value>,
     /// Why it gave up.
     pub error: Option<String>,
 }
@@ -81,15 +82,15 @@ impl fmt::Display for Task {
 
 /// This process's file.
 #[derive(Clone)]
-pub struct Own {
+pub struct OwnTask {
     file: PathBuf,
     task: Arc<Mutex<Task>>,
 }
 
-impl Own {
-    pub fn create(run: &Path) -> Result<Own> {
+impl OwnTask {
+    pub fn create(run: &Path) -> Result<OwnTask> {
         let task = Task::this();
-        let own = Own { file: task.file(run), task: Arc::new(task.into()) };
+        let own = OwnTask { file: task.file(run), task: Arc::new(task.into()) };
         own.update(|_| ()).map(|()| own)
     }
 
@@ -104,7 +105,7 @@ impl Own {
     }
 
     /// On a thread, because saving a large report can keep the main one for minutes.
-    pub fn keep_beating(&self) {
+    pub fn start_heartbeat(&self) {
         let own = self.clone();
         std::thread::spawn(move || {
             while !own.get().finished {

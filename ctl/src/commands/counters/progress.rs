@@ -8,8 +8,8 @@ use rangeshim_protocol::Ranks;
 use rangeshim_protocol::reading::{Reading, State};
 
 use crate::base::output;
-use crate::base::throttle::Pace;
-use crate::launch::attend::Errand;
+use crate::base::throttle::Throttle;
+use crate::launch::attend::ResultProbe;
 use crate::report::readings;
 use crate::rundir::journals;
 
@@ -21,7 +21,7 @@ const REMINDER: Duration = Duration::from_secs(3);
 
 pub struct Progress {
     run: PathBuf,
-    pace: Pace,
+    throttle: Throttle,
     /// Files that will not change again.
     ended: HashSet<PathBuf>,
     /// For each rank, what was last said of it.
@@ -33,7 +33,7 @@ pub struct Progress {
 impl Progress {
     pub fn new(run: &Path) -> Progress {
         let (ended, said, finished) = Default::default();
-        Progress { run: run.into(), pace: Pace::default(), ended, said, finished, remind_at: None }
+        Progress { run: run.into(), throttle: Throttle::default(), ended, said, finished, remind_at: None }
     }
 
     /// Says whether another rank has finished.
@@ -83,11 +83,11 @@ impl Progress {
     }
 }
 
-impl Errand for Progress {
+impl ResultProbe for Progress {
     /// It prints what is new, and says when no chosen rank has more to collect.
     fn is_complete(&mut self) -> bool {
-        let mut pace = self.pace;
-        let complete = pace.look(|| {
+        let mut throttle = self.throttle;
+        let complete = throttle.look(|| {
             let news = self.read();
             if news {
                 self.remind_at = Some(Instant::now() + REMINDER);
@@ -95,7 +95,7 @@ impl Errand for Progress {
             let remind = self.remind_at.take_if(|when| *when < Instant::now()).is_some();
             (news || remind) && self.all_have_finished(remind)
         });
-        self.pace = pace;
+        self.throttle = throttle;
         complete
     }
 }

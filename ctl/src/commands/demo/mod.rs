@@ -13,7 +13,7 @@ use crate::base::{embedded, output};
 use crate::cli::{self, Format};
 use crate::commands::ncu;
 use crate::launch::job::Job;
-use crate::launch::stall::Guard;
+use crate::launch::stall::StallGuard;
 use crate::launch::supervise::Supervisor;
 use crate::nvidia::machine;
 use crate::nvidia::ncu::Ncu;
@@ -71,7 +71,7 @@ fn on_standins(demo: &cli::Demo, policy: &Policy) -> Result<ExitCode> {
     let run = RunDir::open(demo.out.as_deref(), &manifest, false)?;
     let mut command = job.set(vars::DIR, &run.path).command();
     command.env_remove(vars::POLICY).env_remove(vars::RANK).env(vars::LOG, "off");
-    let mut guard = Guard::for_profiler(&run.path, None);
+    let mut guard = StallGuard::for_profiler(&run.path, None);
     let outcome = supervisor
         .run_captured(command, &mut |tree| guard.must_end(tree), &mut |line| _ = std::io::stderr().write_all(line))?;
     supervisor.check()?;

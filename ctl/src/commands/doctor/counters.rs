@@ -4,7 +4,7 @@ use std::path::Path;
 
 use procfs::process::Process;
 
-use crate::commands::doctor::{Check, Status};
+use crate::commands::doctor::{Check, Verdict};
 
 const CAP_SYS_ADMIN: u64 = 1 << 21;
 /// Drivers from R565 on accept it in place of `CAP_SYS_ADMIN`.
@@ -20,12 +20,12 @@ const HOLDERS: [(&str, &str); 4] = [
 
 pub fn cupti(given: Option<&Path>) -> Check {
     match crate::commands::counters::checks::find(given) {
-        Ok(cupti) => Check::new("cupti", Status::Ok, cupti.path.display()),
+        Ok(cupti) => Check::new("cupti", Verdict::Ok, cupti.path.display()),
         Err(error) if given.is_some() => {
-            Check::new("cupti", Status::Failed, error).fix("name a libcupti.so or its folder")
+            Check::new("cupti", Verdict::Failed, error).fix("name a libcupti.so or its folder")
         }
         Err(error) => {
-            Check::new("cupti", Status::Warning, error).fix("only `counters` needs it, and a job may bring its own")
+            Check::new("cupti", Verdict::Warning, error).fix("only `counters` needs it, and a job may bring its own")
         }
     }
 }
@@ -47,13 +47,13 @@ fn judge(parameters: &str, capabilities: u64, in_container: bool) -> Check {
         }
     };
     match parameters.lines().find_map(|line| line.strip_prefix("RmProfilingAdminOnly:")).map(str::trim) {
-        None => check(Status::Skipped, "the driver's settings cannot be read here"),
-        Some("0") => check(Status::Ok, "every user may read the counters"),
-        _ if capabilities & CAP_SYS_ADMIN != 0 => check(Status::Ok, "this process has CAP_SYS_ADMIN"),
+        None => check(Verdict::Skipped, "the driver's settings cannot be read here"),
+        Some("0") => check(Verdict::Ok, "every user may read the counters"),
+        _ if capabilities & CAP_SYS_ADMIN != 0 => check(Verdict::Ok, "this process has CAP_SYS_ADMIN"),
         _ if capabilities & CAP_PERFMON != 0 => {
-            check(Status::Warning, "this process has CAP_PERFMON, which only recent drivers accept").fix(grant)
+            check(Verdict::Warning, "this process has CAP_PERFMON, which only recent drivers accept").fix(grant)
         }
-        _ => check(Status::Failed, "only administrators may read the counters").fix(grant),
+        _ => check(Verdict::Failed, "only administrators may read the counters").fix(grant),
     }
 }
 
@@ -69,8 +69,8 @@ pub fn holders() -> Check {
     fixes.sort_unstable();
     fixes.dedup();
     match found.is_empty() {
-        true => Check::new("counters", Status::Ok, "no other profiler and no DCGM is among the processes seen here"),
-        false => Check::new("counters", Status::Warning, format!("they may be held by {}", found.join(", ")))
+        true => Check::new("counters", Verdict::Ok, "no other profiler and no DCGM is among the processes seen here"),
+        false => Check::new("counters", Verdict::Warning, format!("they may be held by {}", found.join(", ")))
             .fix(fixes.join("; ")),
     }
 }
@@ -82,12 +82,12 @@ mod tests {
     #[test]
     fn the_fix_fits_where_we_are() {
         let closed = "ResmanDebugLevel: 4\nRmProfilingAdminOnly: 1\n";
-        assert_eq!(judge("RmProfilingAdminOnly: 0", 0, true).status, Status::Ok);
-        assert_eq!(judge(closed, CAP_SYS_ADMIN, true).status, Status::Ok);
-        assert_eq!(judge("", 0, true).status, Status::Skipped);
+        assert_eq!(judge("RmProfilingAdminOnly: 0", 0, true).status, Verdict::Ok);
+        assert_eq!(judge(closed, CAP_SYS_ADMIN, true).status, Verdict::Ok);
+        assert_eq!(judge("", 0, true).status, Verdict::Skipped);
         for (in_container, fix) in [(true, "--cap-add SYS_ADMIN"), (false, "RestrictProfilingToAdminUsers=0")] {
             let check = judge(closed, !(CAP_SYS_ADMIN | CAP_PERFMON), in_container);
-            assert!(check.status == Status::Failed && check.fix.unwrap().contains(fix));
+            assert!(check.status == Verdict::Failed && check.fix.unwrap().contains(fix));
         }
     }
 }

@@ -21,14 +21,14 @@ use crate::nvidia::nsys::Nsys;
 #[derive(Serialize)]
 struct Check {
     name: &'static str,
-    status: Status,
+    status: Verdict,
     found: String,
     fix: Option<String>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize)]
 #[serde(rename_all = "lowercase")]
-enum Status {
+enum Verdict {
     Ok,
     /// It may get in the way, or only some commands need it.
     Warning,
@@ -37,7 +37,7 @@ enum Status {
 }
 
 impl Check {
-    fn new(name: &'static str, status: Status, found: impl ToString) -> Check {
+    fn new(name: &'static str, status: Verdict, found: impl ToString) -> Check {
         Check { name, status, found: found.to_string(), fix: None }
     }
 
@@ -47,8 +47,8 @@ impl Check {
 
     fn of(name: &'static str, outcome: Result<String>, fix: &str) -> Check {
         match outcome {
-            Ok(found) => Check::new(name, Status::Ok, found),
-            Err(error) => Check::new(name, Status::Failed, format!("{error:#}")).fix(fix),
+            Ok(found) => Check::new(name, Verdict::Ok, found),
+            Err(error) => Check::new(name, Verdict::Failed, format!("{error:#}")).fix(fix),
         }
     }
 
@@ -76,10 +76,10 @@ pub fn command(doctor: &cli::Doctor) -> Result<ExitCode> {
         counters::holders(),
         nccl::check(doctor),
     ];
-    let is_ok = |name| checks.iter().any(|check| check.name == name && check.status == Status::Ok);
+    let is_ok = |name| checks.iter().any(|check| check.name == name && check.status == Verdict::Ok);
     checks.push(match path.filter(|_| is_ok("library") && is_ok("gpus")) {
         Some(ncu) if machine::nccl().is_ok() => range(&ncu)?,
-        _ => Check::new("range", Status::Skipped, "the built-in job needs the library, a GPU, ncu and libnccl.so.2"),
+        _ => Check::new("range", Verdict::Skipped, "the built-in job needs the library, a GPU, ncu and libnccl.so.2"),
     });
     match doctor.format {
         Format::Json => output::json(&serde_json::json!({ "checks": checks }))?,
@@ -89,7 +89,7 @@ pub fn command(doctor: &cli::Doctor) -> Result<ExitCode> {
         }
         Format::Table => output::result(output::plain(&text(&checks)))?,
     }
-    Ok(if checks.iter().any(|check| check.status == Status::Failed) { ExitCode::FAILURE } else { ExitCode::SUCCESS })
+    Ok(if checks.iter().any(|check| check.status == Verdict::Failed) { ExitCode::FAILURE } else { ExitCode::SUCCESS })
 }
 
 fn text(checks: &[Check]) -> String {
@@ -116,11 +116,11 @@ fn library() -> Result<String> {
 
 fn nsys(given: Option<&Path>) -> Check {
     match Nsys::find(given) {
-        Ok(Nsys { path, version }) => Check::new("nsys", Status::Ok, format!("{version} at {}", path.display())),
+        Ok(Nsys { path, version }) => Check::new("nsys", Verdict::Ok, format!("{version} at {}", path.display())),
         Err(error) if given.is_some() => {
-            Check::new("nsys", Status::Failed, error).fix("name the program `nsys` or its folder")
+            Check::new("nsys", Verdict::Failed, error).fix("name the program `nsys` or its folder")
         }
-        Err(error) => Check::new("nsys", Status::Warning, error).fix("only `rangeshim nsys` needs it"),
+        Err(error) => Check::new("nsys", Verdict::Warning, error).fix("only `rangeshim nsys` needs it"),
     }
 }
 
@@ -140,9 +140,9 @@ fn range(ncu: &Path) -> Result<Check> {
     Ok(match metrics.find(|metric| metric["name"] == "smsp__inst_executed.sum").filter(|_| done.status.success()) {
         Some(metric) => {
             let kernel = range["kernels"][0]["name"].as_str().unwrap_or("a kernel");
-            Check::new("range", Status::Ok, format!("ncu counted {} instructions of {kernel}", metric["value"]))
+            Check::new("range", Verdict::Ok, format!("ncu counted {} instructions of {kernel}", metric["value"]))
         }
-        None => Check::new("range", Status::Failed, String::from_utf8_lossy(&done.stderr).trim())
+        None => Check::new("range", Verdict::Failed, String::from_utf8_lossy(&done.stderr).trim())
             .fix("see the lines above; `NCCL_DEBUG=WARN rangeshim demo-job` runs the job with no profiler"),
     })
 }

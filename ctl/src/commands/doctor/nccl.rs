@@ -8,7 +8,7 @@ use std::process::{Command, Stdio};
 use anyhow::{Context, Result, ensure};
 
 use crate::cli;
-use crate::commands::doctor::{Check, Status};
+use crate::commands::doctor::{Check, Verdict};
 use crate::nvidia::machine;
 
 const OLDEST: (u32, u32) = (2, 12);
@@ -31,7 +31,7 @@ pub fn check(doctor: &cli::Doctor) -> Check {
         (None, None) => of_python(Path::new("python3")).or_else(|_| shared(&machine::nccl()?, "on the library path")),
     };
     found.unwrap_or_else(|error| {
-        Check::new("nccl", Status::Failed, format!("{error:#}"))
+        Check::new("nccl", Verdict::Failed, format!("{error:#}"))
             .fix("name your job's interpreter with --python PATH, or its program with --binary PATH")
     })
 }
@@ -61,16 +61,16 @@ fn of_file(file: &Path) -> Result<Check> {
             return shared(&path, &format!("linked by {}", file.display()));
         }
         let found = format!("{} needs {}, which the loader does not find", file.display(), name.trim());
-        return Ok(Check::new("nccl", Status::Failed, found).fix("add NCCL's folder to LD_LIBRARY_PATH"));
+        return Ok(Check::new("nccl", Verdict::Failed, found).fix("add NCCL's folder to LD_LIBRARY_PATH"));
     }
     Ok(match version_in(file)? {
         Some(version) => Check::new(
             "nccl",
-            Status::Failed,
+            Verdict::Failed,
             format!("{version} is linked statically into {}, so its calls cannot be seen", file.display()),
         )
         .fix("use a build that loads libnccl.so.2, as PyTorch's wheels on PyPI do; kernel= works for other kernels"),
-        None => Check::new("nccl", Status::Warning, format!("{} is not linked with NCCL", file.display()))
+        None => Check::new("nccl", Verdict::Warning, format!("{} is not linked with NCCL", file.display()))
             .fix("if it loads NCCL later, that works too: `rangeshim list -- JOB` tells"),
     })
 }
@@ -81,9 +81,9 @@ fn shared(library: &Path, how: &str) -> Result<Check> {
     let check = |status| Check::new("nccl", status, format!("{version}, shared, at {}, {how}", library.display()));
     Ok(match numbers.next().zip(numbers.next()) {
         Some(known) if known < OLDEST => {
-            check(Status::Failed).fix(format!("use NCCL {}.{} or later", OLDEST.0, OLDEST.1))
+            check(Verdict::Failed).fix(format!("use NCCL {}.{} or later", OLDEST.0, OLDEST.1))
         }
-        _ => check(Status::Ok),
+        _ => check(Verdict::Ok),
     })
 }
 

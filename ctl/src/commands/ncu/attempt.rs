@@ -14,8 +14,8 @@ use crate::commands::ncu::checks::NO_RELAUNCH;
 use crate::commands::ncu::console::{Console, Findings};
 use crate::commands::ncu::gate::Gate;
 use crate::commands::ncu::session::Session;
-use crate::launch::peers::{Crew, Ending};
-use crate::launch::stall::Guard;
+use crate::launch::peers::{LaunchEnd, Peers};
+use crate::launch::stall::StallGuard;
 use crate::nvidia::ncu_csv;
 use crate::rundir::ncu::Profile;
 
@@ -39,7 +39,7 @@ impl Attempt {
 
 /// Lets each pass begin once every node is ready for it.
 struct Lockstep<'a> {
-    crew: &'a Crew<'a>,
+    peers: &'a Peers<'a>,
     gate: Gate,
     announced: u32,
 }
@@ -50,44 +50,44 @@ impl Lockstep<'_> {
         if self.gate.has_a_launch_waiting() {
             if self.gate.passed == self.announced {
                 ensure!(
-                    matches!(self.crew.role, Role::Node { .. }),
+                    matches!(self.peers.role, Role::Node { .. }),
                     "ncu needs another pass for these metrics. {NO_RELAUNCH}"
                 );
-                self.crew.end_launch(Ending::Quietly).and_then(|()| self.crew.next_launch())?;
+                self.peers.end_launch(LaunchEnd::Quietly).and_then(|()| self.peers.next_launch())?;
                 self.announced += 1;
             }
-            if self.gate.passed == 0 || self.crew.all_are_ready()? {
+            if self.gate.passed == 0 || self.peers.all_are_ready()? {
                 self.gate.open()?;
             }
         }
-        self.crew.is_over(to_end)
+        self.peers.is_over(to_end)
     }
 }
 
 impl Session<'_> {
     /// Nobody knows beforehand which node has the chosen rank, so each runs ncu, and the one that
     /// gets a range goes on to the other passes.
-    pub(super) fn attempt(&self, crew: &Crew, turn: &Ranks, profile: &Profile) -> Result<Attempt> {
-        let gate = (crew.role != Role::Alone).then(Gate::new).transpose()?;
-        let report = gate.as_ref().map_or(profile.report(), |_| profile.folder.join(crew.name() + ".ncu-rep"));
+    pub(super) fn attempt(&self, peers: &Peers, turn: &Ranks, profile: &Profile) -> Result<Attempt> {
+        let gate = (peers.role != Role::Alone).then(Gate::new).transpose()?;
+        let report = gate.as_ref().map_or(profile.report(), |_| profile.folder.join(peers.name() + ".ncu-rep"));
         let mut job = self.job_for(turn, profile);
         job.argv.splice(..0, gate.as_ref().map(Gate::words).transpose()?.into_iter().flatten());
         job.argv.splice(..0, self.ncu_words(&report));
 
         let log = File::options().create(true).append(true).open(profile.log())?;
         let console = RefCell::new(Console::new(format!("rank {turn}"), log));
-        let mut guard = Guard::for_profiler(&profile.folder, self.stall_timeout);
-        let mut lockstep = gate.map(|gate| Lockstep { crew, gate, announced: 1 });
+        let mut guard = StallGuard::for_profiler(&profile.folder, self.stall_timeout);
+        let mut lockstep = gate.map(|gate| Lockstep { peers, gate, announced: 1 });
         let (mut over, mut stalled, to_end) = (Ok(false), false, self.options.to_end);
         let mut must_end = |tree: &_| {
             over = lockstep.as_mut().map_or(Ok(false), |lockstep| lockstep.must_end(to_end));
             let end = !matches!(over, Ok(false));
-            console.borrow_mut().quiet = end || (!to_end && crew.ranged_elsewhere());
+            console.borrow_mut().quiet = end || (!to_end && peers.ranged_elsewhere());
             stalled = !end && guard.must_end(tree);
             end || stalled
         };
-        let mut on_line = |line: &[u8]| _ = console.borrow_mut().line(line).then(|| crew.note_range());
-        let outcome = crew.supervisor.run_captured(job.command(), &mut must_end, &mut on_line)?;
+        let mut on_line = |line: &[u8]| _ = console.borrow_mut().line(line).then(|| peers.note_range());
+        let outcome = peers.supervisor.run_captured(job.command(), &mut must_end, &mut on_line)?;
         let mut findings = console.into_inner().finish();
         if outcome.ended_by_us {
             findings.errors.clear();
@@ -96,17 +96,17 @@ impl Session<'_> {
         }
         // Without its last passes, a report has no metric to trust.
         over?;
-        let saved = report.exists() && (findings.passes != 0 || crew.role == Role::Alone);
+        let saved = report.exists() && (findings.passes != 0 || peers.role == Role::Alone);
         if saved {
             self.export(&report, profile).unwrap_or_else(|error| findings.errors.push(format!("{error:#}")));
         }
-        crew.supervisor.check()?;
-        crew.end_launch(match () {
+        peers.supervisor.check()?;
+        peers.end_launch(match () {
             () if stalled || !findings.refused.is_empty() || (findings.passes != 0 && !(to_end && saved)) => {
-                Ending::ForAll
+                LaunchEnd::ForAll
             }
-            () if !saved && !findings.errors.is_empty() => Ending::Failed,
-            () => Ending::Quietly,
+            () if !saved && !findings.errors.is_empty() => LaunchEnd::Failed,
+            () => LaunchEnd::Quietly,
         })?;
         Ok(Attempt { findings, stalled_after: stalled.then(|| format!("{:?}", guard.timeout())) })
     }

@@ -19,8 +19,8 @@ use crate::commands::list;
 use crate::commands::ncu::metrics::Request;
 use crate::commands::ncu::session::{Session, profile_of, turns};
 use crate::launch::job::Job;
-use crate::launch::peers::Crew;
-use crate::launch::supervise::{Received, Supervisor};
+use crate::launch::peers::Peers;
+use crate::launch::supervise::{ReceivedSignal, Supervisor};
 use crate::launch::{remote_launchers, stall};
 use crate::nvidia::ncu::Ncu;
 use crate::report::{self, Report};
@@ -49,25 +49,25 @@ pub fn command(arguments: &cli::Ncu) -> Result<ExitCode> {
 
     let supervisor = Supervisor::new()?;
     let run = RunDir::open(start.out.as_deref(), &manifest, role != Role::Alone)?;
-    let patience = stall::patience(start.stall_timeout);
-    let outcome = Crew::with(&supervisor, &run, (role, leader), patience, |crew| {
-        if is_rank && !crew.leads() {
-            let to_end = arguments.profiler.to_end.then_some(patience);
-            return session::follow_the_chosen_rank(crew, &job, &policy, &run.path, to_end);
+    let timeout = stall::timeout(start.stall_timeout);
+    let outcome = Peers::with(&supervisor, &run, (role, leader), timeout, |peers| {
+        if is_rank && !peers.leads() {
+            let to_end = arguments.profiler.to_end.then_some(timeout);
+            return session::follow_the_chosen_rank(peers, &job, &policy, &run.path, to_end);
         }
         let mut session = session.map_or_else(|| prepare(arguments, role, &policy, &job), Ok)?;
         if policy.select.is_empty() {
-            session.policy.select = list::choose(crew, &job, &policy.ranks, &run.path, start.stall_timeout)?;
+            session.policy.select = list::choose(peers, &job, &policy.ranks, &run.path, start.stall_timeout)?;
         }
-        session.profile_each_rank(crew, &run.path)?;
+        session.profile_each_rank(peers, &run.path)?;
         // A launcher joins its tasks' output, and may end them all as soon as one has ended.
-        let speaks = crew.leads() || manifest.step.is_none();
+        let is_reporter = peers.leads() || manifest.step.is_none();
         let code =
-            speaks.then(|| report::conclude(&Report::load(&run.path)?, arguments.profiler.format)).transpose()?;
-        crew.meet()?;
+            is_reporter.then(|| report::conclude(&Report::load(&run.path)?, arguments.profiler.format)).transpose()?;
+        peers.barrier()?;
         Ok(code.unwrap_or(ExitCode::SUCCESS))
     });
-    if outcome.as_ref().is_err_and(|error| error.is::<Received>()) {
+    if outcome.as_ref().is_err_and(|error| error.is::<ReceivedSignal>()) {
         output::say(format_args!("interrupted; what was finished is in {}", run.path.display()));
     }
     outcome

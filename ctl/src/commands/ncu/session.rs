@@ -15,8 +15,8 @@ use crate::cli::{self, Replay};
 use crate::commands::ncu::attempt::Attempt;
 use crate::commands::ncu::metrics::Request;
 use crate::launch::job::Job;
-use crate::launch::peers::Crew;
-use crate::launch::stall::Guard;
+use crate::launch::peers::Peers;
+use crate::launch::stall::StallGuard;
 use crate::nvidia::ncu::Ncu;
 use crate::rundir::journals;
 use crate::rundir::ncu::{Profile, Summary};
@@ -61,34 +61,34 @@ fn job_for(job: &Job, policy: &Policy, turn: &Ranks, profile: &Profile) -> Job {
 /// that rank's [`Session`], and so does not exit before the result is saved and printed. A job that is to
 /// run `to_end` has that stall timeout.
 pub fn follow_the_chosen_rank(
-    crew: &Crew,
+    peers: &Peers,
     job: &Job,
     policy: &Policy,
     run: &Path,
     to_end: Option<Duration>,
 ) -> Result<ExitCode> {
-    crew.meet()?;
-    crew.next_launch()?;
+    peers.barrier()?;
+    peers.next_launch()?;
     let profile = profile_of(run, &policy.ranks);
-    let guard = to_end.map(|timeout| Guard::for_profiler(&profile.folder, Some(timeout)));
-    crew.follow(&job_for(job, policy, &policy.ranks, &profile), guard)?;
-    crew.meet_while(Attempt::default(), || Ok(()))?;
-    crew.meet()?;
-    crew.meet().map(|()| ExitCode::SUCCESS)
+    let guard = to_end.map(|timeout| StallGuard::for_profiler(&profile.folder, Some(timeout)));
+    peers.follow(&job_for(job, policy, &policy.ranks, &profile), guard)?;
+    peers.barrier_while(Attempt::default(), || Ok(()))?;
+    peers.barrier()?;
+    peers.barrier().map(|()| ExitCode::SUCCESS)
 }
 
 impl Session<'_> {
-    pub fn profile_each_rank(&mut self, crew: &Crew, run: &Path) -> Result<()> {
+    pub fn profile_each_rank(&mut self, peers: &Peers, run: &Path) -> Result<()> {
         let mut pending = turns(&self.policy.ranks);
         let mut first = true;
         while let Some(turn) = pending.next() {
             let profile = profile_of(run, &turn);
-            if self.profile(crew, &turn, &profile)?.stalled_after.is_some() {
+            if self.profile(peers, &turn, &profile)?.stalled_after.is_some() {
                 break;
             }
-            if std::mem::take(&mut first) && !matches!(crew.role, Role::Rank { .. }) {
-                let others = crew.leads().then(|| self.worth_a_turn(&turn, &profile)).transpose()?;
-                pending = Box::new(crew.agree(others)?.into_iter().flatten().map(Ranks::only));
+            if std::mem::take(&mut first) && !matches!(peers.role, Role::Rank { .. }) {
+                let others = peers.leads().then(|| self.worth_a_turn(&turn, &profile)).transpose()?;
+                pending = Box::new(peers.agree(others)?.into_iter().flatten().map(Ranks::only));
             }
         }
         Ok(())
@@ -113,7 +113,7 @@ impl Session<'_> {
     }
 
     /// Profiles one rank, again if ncu refuses part of a preset.
-    fn profile(&mut self, crew: &Crew, turn: &Ranks, profile: &Profile) -> Result<Summary> {
+    fn profile(&mut self, peers: &Peers, turn: &Ranks, profile: &Profile) -> Result<Summary> {
         loop {
             let summary = Summary {
                 ranks: turn.to_string(),
@@ -122,28 +122,28 @@ impl Session<'_> {
                 dropped_metrics: self.request.dropped.clone(),
                 ..Summary::default()
             };
-            if crew.leads() {
+            if peers.leads() {
                 _ = fs::remove_dir_all(&profile.folder);
                 fs::create_dir(&profile.folder).with_context(|| format!("cannot make {}", profile.folder.display()))?;
                 profile.write_summary(&summary)?;
             }
-            crew.meet()?;
-            crew.next_launch()?;
-            let own = self.attempt(crew, turn, profile)?;
-            let guard = || self.options.to_end.then(|| Guard::for_profiler(&profile.folder, self.stall_timeout));
-            let all = crew.meet_while(own, || crew.follow(&self.job_for(turn, profile), guard()))?;
+            peers.barrier()?;
+            peers.next_launch()?;
+            let own = self.attempt(peers, turn, profile)?;
+            let guard = || self.options.to_end.then(|| StallGuard::for_profiler(&profile.folder, self.stall_timeout));
+            let all = peers.barrier_while(own, || peers.follow(&self.job_for(turn, profile), guard()))?;
             let Attempt { findings, stalled_after } = Attempt::merge(all);
             if self.request.drop_refused(&findings.refused) {
                 ensure!(
-                    !matches!(crew.role, Role::Rank { .. }),
+                    !matches!(peers.role, Role::Rank { .. }),
                     "a task cannot be launched again without those metrics; leave their preset out of --metrics"
                 );
                 continue;
             }
             let (passes, errors) = (findings.passes, findings.errors);
             let summary = Summary { finished: true, stalled_after, passes, errors, ..summary };
-            crew.leads().then(|| profile.write_summary(&summary)).transpose()?;
-            return crew.meet().map(|()| summary);
+            peers.leads().then(|| profile.write_summary(&summary)).transpose()?;
+            return peers.barrier().map(|()| summary);
         }
     }
 

@@ -47,13 +47,13 @@ pub fn command(arguments: &cli::Nsys) -> Result<ExitCode> {
     let manifest = Manifest::new(if arguments.overhead { "nsys-overhead" } else { "nsys" }, &start.job, &policy);
     if start.dry_run {
         let (launch, run) =
-            (Launch { nsys, job, arguments, policy }, RunDir::planned(start.out.as_deref(), &manifest)?);
+            (Tracer { nsys, job, arguments, policy }, RunDir::planned(start.out.as_deref(), &manifest)?);
         let jobs =
             if arguments.overhead { overhead::jobs(&launch, &run) } else { vec![launch.window(&run, &launch.policy)] };
         return jobs.iter().try_for_each(Job::print).map(|()| ExitCode::SUCCESS);
     }
     let attendant = Attendant::new(start, role, &manifest, &job, &mut policy)?;
-    let (launch, run) = (Launch { nsys, job, arguments, policy }, attendant.run.path.clone());
+    let (launch, run) = (Tracer { nsys, job, arguments, policy }, attendant.run.path.clone());
     if arguments.overhead {
         return overhead::measure(&launch, &attendant.supervisor, &run);
     }
@@ -109,14 +109,14 @@ fn output(run: &Path) -> PathBuf {
     run.join(FOLDER).join(format!("{}{task}", prefix(&rundir::host())))
 }
 
-struct Launch<'a> {
+struct Tracer<'a> {
     nsys: Nsys,
     job: Job,
     arguments: &'a cli::Nsys,
     policy: Policy,
 }
 
-impl Launch<'_> {
+impl Tracer<'_> {
     /// The job under nsys, with `flags` in place of those defaults that they name.
     fn traced(&self, run: &Path, policy: &Policy, flags: &[&str]) -> Job {
         let is_given = |names: &[&str]| flags.iter().any(|flag| names.contains(&option_of(flag)));

@@ -13,9 +13,9 @@ use serde::Serialize;
 use crate::base::output::{self, cell};
 use crate::base::process_tree;
 use crate::cli::Format;
-use crate::commands::nsys::{FOLDER, GPU_METRICS, Launch, REPORT, STREAM};
+use crate::commands::nsys::{FOLDER, GPU_METRICS, REPORT, STREAM, Tracer};
 use crate::launch::job::Job;
-use crate::launch::stall::Guard;
+use crate::launch::stall::StallGuard;
 use crate::launch::supervise::Supervisor;
 use crate::rundir;
 
@@ -59,7 +59,7 @@ struct Cost {
     fault: Option<&'static str>,
 }
 
-fn launches(launch: &Launch, run: &Path) -> Vec<(&'static str, PathBuf, Job)> {
+fn launches(launch: &Tracer, run: &Path) -> Vec<(&'static str, PathBuf, Job)> {
     let (idle, mut plain) = (Policy::default(), launch.job.clone());
     plain.set_policy(&idle).set(vars::DIR, run.join(PLAIN));
     let wanted = TRACED.iter().filter(|(_, flags)| launch.arguments.gpu_metrics || *flags != [GPU_METRICS]);
@@ -69,11 +69,11 @@ fn launches(launch: &Launch, run: &Path) -> Vec<(&'static str, PathBuf, Job)> {
     [(PLAIN, plain)].into_iter().chain(jobs).map(|(name, job)| (name, run.join(name), job)).collect()
 }
 
-pub fn jobs(launch: &Launch, run: &Path) -> Vec<Job> {
+pub fn jobs(launch: &Tracer, run: &Path) -> Vec<Job> {
     launches(launch, run).into_iter().map(|(.., job)| job).collect()
 }
 
-pub fn measure(launch: &Launch, supervisor: &Supervisor, run: &Path) -> Result<ExitCode> {
+pub fn measure(launch: &Tracer, supervisor: &Supervisor, run: &Path) -> Result<ExitCode> {
     let mut costs = Vec::new();
     let ending = launch_each(launch, supervisor, run, &mut costs);
     // Each launch can take many minutes of a whole node, so those that have ended are shown whatever came after.
@@ -85,7 +85,7 @@ pub fn measure(launch: &Launch, supervisor: &Supervisor, run: &Path) -> Result<E
     Ok(if costs.iter().all(|cost| cost.fault.is_none()) { ExitCode::SUCCESS } else { ExitCode::FAILURE })
 }
 
-fn launch_each(launch: &Launch, supervisor: &Supervisor, run: &Path, costs: &mut Vec<Cost>) -> Result<()> {
+fn launch_each(launch: &Tracer, supervisor: &Supervisor, run: &Path, costs: &mut Vec<Cost>) -> Result<()> {
     let launches = launches(launch, run);
     let count = launches.len() + 1;
     output::warn(format_args!("the job runs to its end {count} times, so it may write or resume checkpoints"));
@@ -97,7 +97,7 @@ fn launch_each(launch: &Launch, supervisor: &Supervisor, run: &Path, costs: &mut
         output::say(format_args!("launch {number} of {count}: {name}"));
         std::fs::create_dir_all(folder.join(FOLDER))?;
         let (mut watch, mut guard) =
-            (Watch::new(&folder), Guard::for_job(&folder, launch.arguments.launch.start.stall_timeout));
+            (Watch::new(&folder), StallGuard::for_job(&folder, launch.arguments.launch.start.stall_timeout));
         let mut command = job.command();
         command.stdout(Stdio::from(std::io::stderr()));
         let outcome = supervisor.run(command, &mut |tree| {

@@ -9,9 +9,9 @@ use anyhow::{Context, Result, ensure};
 use rangeshim_protocol::journal::{RangeState, Snapshot};
 
 use crate::base::output;
-use crate::base::throttle::Pace;
+use crate::base::throttle::Throttle;
 use crate::commands::nsys::{Owner, REPORT, STREAM, files};
-use crate::launch::attend::Errand;
+use crate::launch::attend::ResultProbe;
 use crate::launch::supervise::Supervisor;
 use crate::nvidia::nsys::Nsys;
 use crate::rundir::journals;
@@ -22,21 +22,21 @@ const SETTLED: Duration = Duration::from_secs(2);
 pub struct Window<'a> {
     nsys: &'a Nsys,
     run: &'a Path,
-    pace: Pace,
+    throttle: Throttle,
     /// The sizes of nsys's files, and since when they have been so.
     seen: Option<(Vec<u64>, Instant)>,
 }
 
 impl<'a> Window<'a> {
     pub fn new(nsys: &'a Nsys, run: &'a Path) -> Self {
-        Window { nsys, run, pace: Pace::default(), seen: None }
+        Window { nsys, run, throttle: Throttle::default(), seen: None }
     }
 
     fn streams_without_a_report(&self) -> impl Iterator<Item = PathBuf> {
         files(self.run, STREAM).into_iter().filter(|stream| !stream.with_extension(REPORT).exists())
     }
 
-    /// Where the importer cannot run, nsys says only "an unknown error occurred". Here it speaks for itself.
+    /// Where the importer cannot run, nsys says only "an unknown error occurred". Here it says why.
     fn import(&self, stream: &Path, supervisor: &Supervisor) -> Result<()> {
         supervisor.check()?;
         let lacking = || format!("{} has no QdstrmImporter beside it", self.nsys.path.display());
@@ -63,11 +63,11 @@ fn every_chosen_rank_has_its_file(run: &Path, written: &[PathBuf]) -> bool {
     journals::each(run, &mut check).is_ok() && any && all
 }
 
-impl Errand for Window<'_> {
+impl ResultProbe for Window<'_> {
     /// nsys puts a stream into the run directory only when it has given up making a report of it.
     fn is_complete(&mut self) -> bool {
         let (run, seen) = (self.run, &mut self.seen);
-        self.pace.look(|| {
+        self.throttle.look(|| {
             let written = [files(run, REPORT), files(run, STREAM)].concat();
             let sizes: Vec<_> = written.iter().map(|path| path.metadata().map_or(0, |facts| facts.len())).collect();
             seen.take_if(|(known, _)| *known != sizes);
