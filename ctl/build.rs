@@ -9,12 +9,21 @@ use std::process::Command;
 const SOURCES: [&str; 7] =
     ["../interposer", "../cupti", "../protocol", "../include", "../Cargo.toml", "../Cargo.lock", "standin"];
 
+/// Names a target directory for the library, so that several builds of this package can share one build of it.
+const SHARED_DIRECTORY: &str = "EMBEDDED_TARGET_DIR";
+
 fn main() {
     for source in SOURCES {
         println!("cargo::rerun-if-changed={source}");
     }
     let out = PathBuf::from(variable("OUT_DIR"));
-    build_library(&out);
+    println!("cargo::rerun-if-env-changed={SHARED_DIRECTORY}");
+    if cfg!(clippy) {
+        // Nothing that the linter builds is ever run, and it lints the library by itself.
+        std::fs::write(out.join("librangeshim.so"), "").expect("Cargo has made this folder");
+    } else {
+        build_library(&out);
+    }
     build_standins(&out);
 }
 
@@ -31,13 +40,13 @@ fn build_library(out: &Path) {
     let target = variable("TARGET");
     assert!(target.ends_with("-linux-gnu"), "rangeshim needs Linux with glibc, and {target} is not that");
     // The outer Cargo holds the lock on its own target directory.
-    let directory = out.join("library");
+    let directory = env::var_os(SHARED_DIRECTORY).map_or_else(|| out.join("library"), PathBuf::from);
     run(Command::new(variable("CARGO"))
         .args(["build", "--locked", "--profile=embedded", "--package=rangeshim-interposer", "--target", &target])
         .arg("--target-dir")
         .arg(&directory)
         .env("CARGO_BUILD_BUILD_DIR", &directory)
-        // Under clippy this names the linter, which the outer Cargo already runs on the library.
+        // The fuzzers' build instruments the workspace's crates with this, and the library must not be.
         .env_remove("RUSTC_WORKSPACE_WRAPPER"));
     let built = directory.join(target).join("embedded/librangeshim.so");
     std::fs::copy(built, out.join("librangeshim.so")).expect("the library was just built");

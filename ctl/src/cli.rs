@@ -113,7 +113,7 @@ impl Choice {
 }
 
 #[derive(Args)]
-pub struct Launch {
+pub struct PolicyAndJob {
     #[command(flatten)]
     pub choice: Choice,
     /// A policy file to start from [default: $RANGESHIM_POLICY]
@@ -141,13 +141,13 @@ pub struct Start {
     pub job: Vec<OsString>,
 }
 
-impl Launch {
+impl PolicyAndJob {
     /// The policy that the library will arrive at.
     pub fn policy(&self) -> Result<Policy> {
         self.policy_over(Policy::default(), Overrides::default())
     }
 
-    /// The same, with a command's own defaults and its own flags.
+    /// The policy from the file or else from `defaults`, overridden by variables and by flags, a command's own included.
     pub fn policy_over(&self, defaults: Policy, flags: Overrides) -> Result<Policy> {
         self.policy_from(self.policy_in_file()?.unwrap_or(defaults), flags)
     }
@@ -160,7 +160,7 @@ impl Launch {
         self.policy.clone().or_else(|| vars::path(vars::POLICY))
     }
 
-    /// The same, with no look at the policy file.
+    /// `base`, overridden by variables and by flags, a command's own included.
     pub fn policy_from(&self, base: Policy, flags: Overrides) -> Result<Policy> {
         let Choice { ranks, marker, .. } = &self.choice;
         let flags = Overrides { select: self.choice.selection()?, ranks: ranks.clone(), marker: *marker, ..flags };
@@ -171,7 +171,7 @@ impl Launch {
 #[derive(Args)]
 pub struct Run {
     #[command(flatten)]
-    pub launch: Launch,
+    pub launch: PolicyAndJob,
     /// Time the chosen calls on the GPU, in place of marking them [default with this: every call, on all ranks]
     #[arg(long)]
     pub time: bool,
@@ -208,7 +208,7 @@ impl Collect {
 #[derive(Args)]
 pub struct Counters {
     #[command(flatten)]
-    pub launch: Launch,
+    pub launch: PolicyAndJob,
     #[command(flatten)]
     pub collect: Collect,
     /// End the job once the result is complete
@@ -224,7 +224,7 @@ pub struct Counters {
 #[derive(Args)]
 pub struct Nsys {
     #[command(flatten)]
-    pub launch: Launch,
+    pub launch: PolicyAndJob,
     /// Also sample the GPUs' metrics, which needs permission to read counters
     #[arg(long)]
     pub gpu_metrics: bool,
@@ -270,7 +270,7 @@ pub struct List {
 #[derive(Args)]
 pub struct Ncu {
     #[command(flatten)]
-    pub launch: Launch,
+    pub launch: PolicyAndJob,
     #[command(flatten)]
     pub nodes: Nodes,
     #[command(flatten)]
@@ -422,12 +422,16 @@ pub struct Demo {
     pub profiler: Profiler,
 }
 
+pub const DEMO_STEPS: u32 = 4;
+/// So few that a rank can send them all without waiting, which keeps a range short where two ranks share a GPU.
+pub const DEMO_ELEMENTS: u32 = 4096;
+
 #[derive(Args)]
 pub struct DemoJob {
     /// Steps to run. Each is an all-gather, a reduce-scatter, a group of two broadcasts and an all-reduce
-    #[arg(long, default_value_t = crate::commands::demo::STEPS)]
+    #[arg(long, default_value_t = DEMO_STEPS)]
     pub steps: u32,
     /// The float32 elements that each rank contributes
-    #[arg(long, default_value_t = crate::commands::demo::gpu_job::SHARE, value_parser = clap::value_parser!(u32).range(1..=1 << 28))]
+    #[arg(long, default_value_t = DEMO_ELEMENTS, value_parser = clap::value_parser!(u32).range(1..=1 << 28))]
     pub elements: u32,
 }

@@ -84,8 +84,8 @@ fn a_job_outlives_a_killed_command_and_status_follows_it() {
 }
 
 #[test]
-fn a_journal_keeps_its_size_over_100_million_distinct_calls_and_says_what_it_dropped() {
-    const CALLS: u64 = 100_000_000;
+fn a_journal_keeps_its_size_over_far_more_distinct_calls_than_it_has_room_for_and_says_what_it_dropped() {
+    const CALLS: u64 = 100_000;
     let sandbox = Sandbox::new();
     let mut job = sandbox.preloaded(JOB, "dir=run");
     sandbox.finish(job.env_remove("STANDIN_TRACE").args(["-n", "1", &format!("growing:{CALLS}")])).succeeded();

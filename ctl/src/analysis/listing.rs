@@ -7,8 +7,8 @@ use rangeshim_protocol::journal::Tally;
 use rangeshim_protocol::{Call, Selector};
 use serde::Serialize;
 
-use crate::analysis::steps::{self, Pattern};
-use crate::launch::survey::History;
+use super::history::History;
+use super::steps::{self, Pattern};
 
 /// Calls at the end of a job that need not belong to its step.
 const SHUTDOWN: usize = 32;
@@ -92,7 +92,9 @@ impl Row {
 fn rows_of(history: &History, pattern: Option<Pattern>) -> Vec<Row> {
     let count = |calls: &[Call]| {
         let mut counts = BTreeMap::<Call, u64>::new();
-        calls.iter().for_each(|call| *counts.entry(*call).or_default() += 1);
+        for call in calls {
+            *counts.entry(*call).or_default() += 1;
+        }
         counts
     };
     let warm = pattern.map(|pattern| {

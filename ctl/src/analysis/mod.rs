@@ -1,5 +1,6 @@
 //! What the journals of a job say about it. Nothing here starts a process or prints.
 
+pub mod history;
 pub mod listing;
 pub mod status;
 pub mod steps;

@@ -11,7 +11,7 @@ use anyhow::{Context, Result, bail, ensure};
 use rangeshim_protocol::vars;
 use rustix::fs::StatVfsMountFlags;
 
-use crate::base::output;
+use super::output;
 
 type Embedded = (&'static str, &'static [u8]);
 

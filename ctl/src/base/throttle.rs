@@ -4,18 +4,37 @@ use std::time::{Duration, Instant};
 
 const SHORTEST: Duration = Duration::from_millis(100);
 
-#[derive(Clone, Copy, Default)]
-pub struct Throttle(Option<Instant>);
+#[derive(Clone, Copy)]
+pub struct Throttle {
+    next: Option<Instant>,
+    /// Looks take at most one part in this many of the time.
+    parts: u32,
+}
+
+impl Default for Throttle {
+    fn default() -> Throttle {
+        Throttle::one_part_in(10)
+    }
+}
 
 impl Throttle {
-    /// What `look` says if it is time for one, and otherwise false.
-    pub fn look(&mut self, look: impl FnOnce() -> bool) -> bool {
+    pub fn one_part_in(parts: u32) -> Throttle {
+        Throttle { next: None, parts }
+    }
+
+    /// Runs `look` if it is time for one.
+    pub fn run<T>(&mut self, look: impl FnOnce() -> T) -> Option<T> {
         let now = Instant::now();
-        if self.0.is_some_and(|next| now < next) {
-            return false;
+        if self.next.is_some_and(|next| now < next) {
+            return None;
         }
         let answer = look();
-        self.0 = Some(now + SHORTEST.max(now.elapsed() * 10));
-        answer
+        self.next = Some(now + SHORTEST.max(now.elapsed() * self.parts));
+        Some(answer)
+    }
+
+    /// What `look` says if it is time for one, and otherwise false.
+    pub fn look(&mut self, look: impl FnOnce() -> bool) -> bool {
+        self.run(look) == Some(true)
     }
 }

@@ -11,7 +11,7 @@ use rangeshim_protocol::{Mode, Policy, Ranks, journal};
 
 use crate::base::output;
 use crate::cli::{Format, PolicyAction};
-use crate::commands::counters;
+use crate::nvidia::cupti;
 use crate::rundir;
 
 pub fn command(action: &PolicyAction) -> Result<ExitCode> {
@@ -29,7 +29,7 @@ pub fn command(action: &PolicyAction) -> Result<ExitCode> {
                 "--cupti is of no use without --metrics"
             );
             crate::commands::run::check_timing(&policy)?;
-            counters::checks::metrics(&policy, false)?;
+            cupti::check_metrics(&policy, false)?;
             replace(file, &policy)?;
         }
         // The file stays, because a job that is started with it would warn if it were gone.
@@ -42,7 +42,7 @@ pub fn command(action: &PolicyAction) -> Result<ExitCode> {
     Ok(ExitCode::SUCCESS)
 }
 
-/// By rename, so that a job reads either the old policy or the new one.
+/// Writes the file by rename, so that a job reads either the old policy or the new one.
 fn replace(file: &Path, policy: &Policy) -> Result<()> {
     match policy_file::read(file).map_err(|error| error.fault) {
         Err(Fault::Foreign) => {
@@ -61,7 +61,9 @@ fn replace(file: &Path, policy: &Policy) -> Result<()> {
         std::fs::create_dir_all(folder)?;
         let mut draft = rundir::draft_in(folder)?;
         draft.write_all(&policy_file::encode(policy)?)?;
-        file.metadata().map_or(Ok(()), |old| draft.as_file().set_permissions(old.permissions()))?;
+        if let Ok(old) = file.metadata() {
+            draft.as_file().set_permissions(old.permissions())?;
+        }
         draft.as_file().sync_all()?;
         anyhow::Ok(draft.persist(&file).map_err(|failure| failure.error)?)
     };

@@ -12,19 +12,48 @@ use rangeshim_protocol::{Mode, Overrides, Policy, Ranks, Switch, Target, vars};
 use crate::base::output;
 use crate::base::throttle::Throttle;
 use crate::cli;
-use crate::launch::done_signal::DoneSignal;
+use crate::launch::attend::JobWatcher;
 use crate::launch::job::Job;
-use crate::launch::stall::StallGuard;
-use crate::launch::supervise::{Outcome, ReceivedSignal, Supervisor};
+use crate::launch::supervise::Supervisor;
+use crate::launch::watcher::Unwatched;
+use crate::launch::{Launch, Scope, stall};
 use crate::report::Report;
-use crate::rundir::{Manifest, RunDir, journals};
+use crate::rundir::{self, Manifest, Owed, journals};
 
-/// The exit code of `timeout`.
-pub const STALLED: u8 = 124;
+pub fn command(arguments: &cli::Run) -> Result<ExitCode> {
+    let (start, policy) = (&arguments.launch.start, policy(arguments)?);
+    let launch = Launch::prepare(start, Scope::Independent, Manifest::new("run", &start.job, &policy, Owed::NOTHING))?;
+    let mut job = with_flags(launch.job.clone(), arguments, &policy)?;
+    if launch.is_dry_run() {
+        return launch.dry_run(|folder| [job.set(vars::DIR, folder).clone()]);
+    }
+    let supervisor = Supervisor::new()?;
+    let run = match launch.open(&supervisor) {
+        Err(error) if is_the_disks_fault(&error) => {
+            output::warn(format_args!("{error:#}. The job runs with no journal"));
+            return Ok(supervisor.run(job.set(vars::DIR, "").command(), &mut Unwatched)?.exit_code());
+        }
+        run => run?,
+    };
+    let (path, is_reporter, mut throttle) = (run.dir.path.clone(), run.dir.is_first_task(), Throttle::default());
+    let is_complete = || arguments.stop_after && throttle.look(|| has_made_every_range(&path, &policy));
+    let command = job.set(vars::DIR, &path).command();
+    let outcome = supervisor.run(command, &mut JobWatcher::new(&run, arguments.stop_after, is_complete))?;
+    drop(run);
+    if outcome.has_stalled() {
+        return Ok(stall::EXIT_CODE.into());
+    }
+    if is_reporter && !policy.select.is_empty() && outcome.interrupted.is_none() {
+        // Nothing that goes wrong here may change the job's exit code.
+        summarise(&path, &policy).unwrap_or_else(|error| output::warn(format_args!("{error:#}")));
+    }
+    Ok(if outcome.stopped.is_some() { ExitCode::SUCCESS } else { outcome.exit_code() })
+}
 
-pub fn command(cli::Run { launch, time, stop_after }: &cli::Run) -> Result<ExitCode> {
+/// The policy that the library will arrive at.
+fn policy(&cli::Run { ref launch, time, stop_after }: &cli::Run) -> Result<Policy> {
     let mut defaults = Policy::default();
-    if *time {
+    if time {
         (defaults.select, defaults.ranks) = ("count=all".parse()?, Ranks::All);
     }
     let flags = Overrides { time: time.then_some(Switch(true)), ..Overrides::default() };
@@ -39,77 +68,43 @@ pub fn command(cli::Run { launch, time, stop_after }: &cli::Run) -> Result<ExitC
         None => launch.policy_over(defaults, flags)?,
     };
     check_timing(&policy)?;
-    ensure!(!(policy.mode == Mode::Time && *stop_after), "--stop-after waits for ranges, and --time makes none");
+    ensure!(!(policy.mode == Mode::Time && stop_after), "--stop-after waits for ranges, and --time makes none");
     ensure!(
         !stop_after || (policy.select.total_ranges().is_some_and(|ranges| ranges != 0) && policy.mode == Mode::Markers),
         "--stop-after needs a selection with a last range; for counters, use `rangeshim counters --stop-after`"
     );
-    let manifest = Manifest::new("run", &launch.start.job, &policy);
-    let mut job = Job::preloaded(&launch.start.job)?;
-    // Only what a flag gave is set, so that a policy file still decides the rest.
-    let given = [
-        (vars::SELECT, launch.choice.selection()?.map(|select| select.to_string())),
-        (vars::RANKS, launch.choice.ranks.as_ref().map(ToString::to_string)),
-        (vars::MARKER, launch.choice.marker.map(|marker| marker.to_string())),
-    ];
-    if *time {
-        job.set(vars::SELECT, policy.select.to_string())
-            .set(vars::RANKS, policy.ranks.to_string())
-            .set(vars::TIME, "1");
+    Ok(policy)
+}
+
+/// Sets only what a flag gave, so that a policy file still decides the rest.
+fn with_flags(mut job: Job, cli::Run { launch, time, .. }: &cli::Run, policy: &Policy) -> Result<Job> {
+    if *time || !launch.choice.select.is_empty() {
+        job.set(vars::SELECT, policy.select.to_string());
     }
-    for (name, value) in given.into_iter().filter(|_| !time) {
-        value.map(|value| job.set(name, value));
+    if *time || launch.choice.ranks.is_some() {
+        job.set(vars::RANKS, policy.ranks.to_string());
+    }
+    if *time {
+        job.set(vars::TIME, "1");
+    } else if let Some(marker) = launch.choice.marker {
+        job.set(vars::MARKER, marker.to_string());
     }
     if let Some(file) = launch.policy_file() {
         job.set(vars::POLICY, std::path::absolute(file)?);
     }
-    if launch.start.dry_run {
-        job.set(vars::DIR, RunDir::planned(launch.start.out.as_deref(), &manifest)?).print()?;
-        return Ok(ExitCode::SUCCESS);
-    }
+    Ok(job)
+}
 
-    let supervisor = Supervisor::new()?;
-    let run = match RunDir::open(launch.start.out.as_deref(), &manifest, true) {
-        Err(error) if is_the_disks_fault(&error) => {
-            output::warn(format_args!("{error:#}. The job runs with no journal"));
-            return Ok(exit_code(&supervisor.run(job.set(vars::DIR, "").command(), &mut |_| false)?));
-        }
-        run => run?,
+fn summarise(run: &Path, policy: &Policy) -> Result<()> {
+    let report = Report::without_timings(run)?;
+    report.unprinted().for_each(output::warn);
+    let made = match policy.mode {
+        Mode::Time if rundir::time_files(run).is_empty() => "no call was timed".into(),
+        Mode::Time => "the times are saved".into(),
+        _ => counted(report.ranks.iter().map(|rank| rank.ranges).sum(), "range", "ranges"),
     };
-    // Each task would read the journals of all, and say the same.
-    let is_reporter = run.is_first_task();
-    let watches = is_reporter || launch.start.stall_timeout.is_some();
-    let mut guard = StallGuard::for_job(&run.path, launch.start.stall_timeout);
-    let (mut done, mut throttle, mut stalled) = (DoneSignal::new(&run), Throttle::default(), false);
-    let outcome = supervisor.run(job.set(vars::DIR, &run.path).command(), &mut |tree| {
-        if *stop_after && is_reporter && throttle.look(|| has_made_every_range(&run.path, &policy)) {
-            done.raise();
-        }
-        stalled = watches && guard.must_end(tree);
-        stalled || (*stop_after && done.is_raised())
-    })?;
-    let path = run.path.clone();
-    drop(run);
-    if stalled {
-        return Ok(STALLED.into());
-    }
-    // Nothing that goes wrong from here on may change the job's exit code.
-    if is_reporter && !manifest.select.is_empty() && outcome.interrupted.is_none() {
-        match Report::without_timings(&path) {
-            Ok(report) => {
-                report.unprinted().for_each(output::warn);
-                let ranges = counted(report.ranks.iter().map(|rank| rank.ranges).sum(), "range", "ranges");
-                let made = match policy.mode == Mode::Time {
-                    true if Report::has_timings(&path) => "the times are saved",
-                    true => "no call was timed",
-                    false => &ranges,
-                };
-                output::say(format_args!("{made}; see `rangeshim report {}`", path.display()));
-            }
-            Err(error) => output::warn(format_args!("{error:#}")),
-        }
-    }
-    Ok(if outcome.ended_by_us { ExitCode::SUCCESS } else { exit_code(&outcome) })
+    output::say(format_args!("{made}; see `rangeshim report {}`", run.display()));
+    Ok(())
 }
 
 pub fn check_timing(policy: &Policy) -> Result<()> {
@@ -129,16 +124,11 @@ fn has_made_every_range(run: &Path, policy: &Policy) -> bool {
     let mut done = Vec::new();
     let read = journals::each(run, |journal| {
         let closed = journal.ranges.iter().all(|range| range.state == RangeState::Closed);
-        done.extend(journal.chosen.then(|| closed && Some(journal.ranges_made) >= policy.select.total_ranges()));
+        if journal.chosen {
+            done.push(closed && Some(journal.ranges_made) >= policy.select.total_ranges());
+        }
     });
-    read.is_ok() && done.into_iter().min() == Some(true)
-}
-
-pub fn exit_code(outcome: &Outcome) -> ExitCode {
-    outcome
-        .interrupted
-        .filter(|signal| signal.code() == outcome.code())
-        .map_or(outcome.code().into(), ReceivedSignal::exit)
+    read.is_ok() && !done.is_empty() && done.iter().all(|done| *done)
 }
 
 /// A job that has waited in a queue for hours must not fail for want of a journal.

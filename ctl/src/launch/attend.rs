@@ -1,111 +1,116 @@
-//! Stays with a job that runs for its owner's sake, and prints a result as soon as there is one.
+//! Stays with a job that runs for its owner's sake, and is not ended unless they ask for that.
 
 use std::path::Path;
 use std::process::{Command, ExitCode, Stdio};
 
-use anyhow::{Result, ensure};
-use rangeshim_protocol::Policy;
+use anyhow::Result;
 
-use crate::base::launcher::Role;
+use super::Run;
+use super::done_signal::DoneSignal;
+use super::role::Role;
+use super::stall::{self, StallGuard};
+use super::supervise::Supervisor;
+use super::watcher::{StopReason, Watcher};
 use crate::base::output;
+use crate::base::process_tree::ProcessTree;
 use crate::cli;
-use crate::commands::{list, run};
-use crate::launch::done_signal::DoneSignal;
-use crate::launch::job::Job;
-use crate::launch::peers::Peers;
-use crate::launch::stall::{self, StallGuard};
-use crate::launch::supervise::Supervisor;
 use crate::report::{self, Report};
-use crate::rundir::{Manifest, RunDir};
 
-/// What a command adds to that.
+/// Watches for a stall and for the result. Only a step's first task looks for the result, because each would read the
+/// journals of all and say the same; it signals the others.
+pub struct JobWatcher<'a, F> {
+    /// Asked often until it says yes. `None` after that, and on every other task.
+    is_complete: Option<F>,
+    stop_after: bool,
+    done: DoneSignal<'a>,
+    guard: Option<StallGuard>,
+}
+
+impl<'a, F: FnMut() -> bool> JobWatcher<'a, F> {
+    pub fn new(run: &'a Run, stop_after: bool, is_complete: F) -> Self {
+        let is_reporter = run.dir.is_first_task();
+        let guard = StallGuard::for_job(&run.dir.path, run.stall_timeout);
+        JobWatcher {
+            is_complete: is_reporter.then_some(is_complete),
+            stop_after,
+            done: DoneSignal::new(&run.dir),
+            guard: (is_reporter || run.stall_timeout.is_some()).then_some(guard),
+        }
+    }
+}
+
+impl<F: FnMut() -> bool> Watcher for JobWatcher<'_, F> {
+    fn check(&mut self, processes: &ProcessTree) -> Result<Option<StopReason>> {
+        if self.is_complete.as_mut().is_some_and(|is_complete| is_complete()) {
+            self.is_complete = None;
+            self.done.raise();
+        }
+        let stalled = self.guard.check(processes)?;
+        Ok(stalled.or((self.stop_after && self.done.is_raised()).then_some(StopReason::Complete)))
+    }
+}
+
+/// Tells [`attend`] when a command's result is there. It is asked on a step's first task alone.
 pub trait ResultProbe {
-    /// Asked often, of one task alone.
+    /// Asked often while the job runs, so it must be quick.
     fn is_complete(&mut self) -> bool;
 
-    /// Why a complete result cannot be printed until `finish` has run.
+    /// Why a complete result cannot be printed until `finish` has run, if it cannot.
     fn left_to_finish(&self) -> Option<&'static str> {
         None
     }
 
-    /// Of the same task, once the job has ended with no result printed. Slow work belongs here, where it holds up
-    /// neither signals for the job nor the stall guard.
+    /// Runs once the job has ended, if no result has been printed. Slow work belongs here, where it holds up neither
+    /// signals for the job nor the stall guard.
     fn finish(&mut self, _: &Supervisor) {}
 }
 
-pub struct Attendant<'a> {
-    start: &'a cli::Start,
-    role: Role,
-    pub supervisor: Supervisor,
-    pub run: RunDir,
-}
-
-impl<'a> Attendant<'a> {
-    /// Refuses what cannot be done, before any directory is made.
-    pub fn role(start: &cli::Start, nodes: &cli::Nodes, policy: &Policy) -> Result<Role> {
-        let role = Role::of(start, nodes.count)?;
-        ensure!(
-            !(policy.select.is_empty() && (matches!(role, Role::Rank { .. }) || start.dry_run)),
-            "nothing is selected, and choosing takes a launch of its own; `rangeshim list` in the same place shows selectors"
-        );
-        Ok(role)
+/// Runs a job, and prints the run's report as soon as it is complete, or else when the job ends.
+pub fn attend(
+    run: Run,
+    mut command: Command,
+    mut probe: impl ResultProbe,
+    stop_after: bool,
+    format: cli::Format,
+) -> Result<ExitCode> {
+    let (path, is_reporter, mut printed) = (run.dir.path.clone(), run.dir.is_first_task(), None);
+    let print_if_complete = || {
+        if !probe.is_complete() {
+            return false;
+        }
+        let left = probe.left_to_finish();
+        if left.is_none() {
+            printed = Some(print(&path, format));
+        }
+        if !stop_after {
+            let state = left.unwrap_or("the result is complete");
+            output::say(format_args!("{state}, and the job runs on; --stop-after would end it here"));
+        }
+        true
+    };
+    command.stdout(Stdio::from(std::io::stderr()));
+    let outcome = run.supervisor.run(command, &mut JobWatcher::new(&run, stop_after, print_if_complete))?;
+    if outcome.has_failed() && outcome.interrupted.is_none() {
+        output::warn(format_args!("the job failed, with exit code {}", outcome.code()));
     }
 
-    /// Opens the run directory, and fills in the selection if there is none.
-    pub fn new(start: &'a cli::Start, role: Role, manifest: &Manifest, job: &Job, policy: &mut Policy) -> Result<Self> {
-        let supervisor = Supervisor::new()?;
-        let run = RunDir::open(start.out.as_deref(), manifest, role != Role::Alone)?;
-        if policy.select.is_empty() {
-            let choose = |peers: &Peers| list::choose(peers, job, &policy.ranks, &run.path, start.stall_timeout);
-            policy.select = Peers::with(&supervisor, &run, (role, 0), stall::timeout(start.stall_timeout), choose)?;
-        }
-        Ok(Attendant { start, role, supervisor, run })
+    // Other tasks may still be at work, and a launcher ends them all if one returns a failure.
+    let ended_well = outcome.stopped.is_none() && outcome.status.success();
+    let must_wait = is_reporter && printed != Some(ExitCode::SUCCESS) && ended_well && run.role != Role::Alone;
+    let all_ended =
+        !must_wait || DoneSignal::new(&run.dir).await_the_rest(run.supervisor, stall::timeout(run.stall_timeout));
+    if is_reporter && printed.is_none() {
+        probe.finish(run.supervisor);
     }
-
-    pub fn attend(
-        self,
-        mut command: Command,
-        mut probe: impl ResultProbe,
-        stop_after: bool,
-        format: cli::Format,
-    ) -> Result<ExitCode> {
-        let Attendant { start, role, supervisor, run } = self;
-        command.stdout(Stdio::from(std::io::stderr()));
-        let (is_reporter, mut guard) = (run.is_first_task(), StallGuard::for_job(&run.path, start.stall_timeout));
-        let (mut done, mut complete, mut printed, mut stalled) = (DoneSignal::new(&run), false, None, false);
-        let outcome = supervisor.run(command, &mut |tree| {
-            if is_reporter && !complete && probe.is_complete() {
-                let left = probe.left_to_finish();
-                (complete, printed) = (true, left.is_none().then(|| print(&run.path, format)));
-                done.raise();
-                if !stop_after {
-                    let state = left.unwrap_or("the result is complete");
-                    output::say(format_args!("{state}, and the job runs on; --stop-after would end it here"));
-                }
-            }
-            stalled = (is_reporter || start.stall_timeout.is_some()) && guard.must_end(tree);
-            stalled || (stop_after && done.is_raised())
-        })?;
-        let failed = !(outcome.ended_by_us || outcome.status.success());
-        if failed && outcome.interrupted.is_none() {
-            output::warn(format_args!("the job failed, with exit code {}", outcome.code()));
-        }
-        // Other tasks may still be at work, and a launcher ends them all if one returns a failure.
-        let must_wait =
-            is_reporter && printed != Some(ExitCode::SUCCESS) && !failed && !outcome.ended_by_us && role != Role::Alone;
-        let all_ended = !must_wait || done.await_the_rest(&supervisor, stall::timeout(start.stall_timeout));
-        if is_reporter && printed.is_none() {
-            probe.finish(&supervisor);
-        }
-        let path = run.path.clone();
-        drop(run);
-        let verdict = printed.unwrap_or_else(|| if is_reporter { print(&path, format) } else { ExitCode::SUCCESS });
-        Ok(match () {
-            () if stalled => run::STALLED.into(),
-            () if failed || !all_ended => run::exit_code(&outcome),
-            () => verdict,
-        })
-    }
+    drop(run);
+    let verdict = printed.unwrap_or_else(|| if is_reporter { print(&path, format) } else { ExitCode::SUCCESS });
+    Ok(if outcome.has_stalled() {
+        stall::EXIT_CODE.into()
+    } else if outcome.has_failed() || !all_ended {
+        outcome.exit_code()
+    } else {
+        verdict
+    })
 }
 
 /// A result that cannot be printed is no reason to leave the job.

@@ -1,31 +1,30 @@
-//! How a step's first task tells the others that the result is in. Unlike a [`Peers`](super::Peers),
+//! How a step's first task tells the others that the result is in. Unlike [`Peers`](super::peers::Peers),
 //! they never end a job because one of them is lost.
 
 use std::time::{Duration, Instant};
 
+use super::supervise::Supervisor;
 use crate::base::output;
 use crate::base::throttle::Throttle;
-use crate::launch::peers::LaunchEnd;
-use crate::launch::supervise::Supervisor;
 use crate::rundir::RunDir;
-use crate::rundir::task::Task;
+use crate::rundir::task::{LaunchEnd, Task};
 
-/// No launch has this number, so it cannot be taken for the end of the one that chose a selector.
+/// The signal is the end of a launch in the first task's file. No real launch has this number, so it cannot be taken for the end of the one that chose a selector.
 const DONE: Option<(u32, LaunchEnd)> = Some((u32::MAX, LaunchEnd::ForAll));
 
 pub struct DoneSignal<'a> {
     run: &'a RunDir,
     throttle: Throttle,
-    up: bool,
+    is_raised: bool,
 }
 
 impl DoneSignal<'_> {
     pub fn new(run: &RunDir) -> DoneSignal<'_> {
-        DoneSignal { run, throttle: Throttle::default(), up: false }
+        DoneSignal { run, throttle: Throttle::default(), is_raised: false }
     }
 
     pub fn raise(&mut self) {
-        self.up = true;
+        self.is_raised = true;
         _ = self.run.task.update(|task| task.ended = DONE);
     }
 
@@ -37,7 +36,8 @@ impl DoneSignal<'_> {
             if supervisor.check().is_err() || (!timeout.is_zero() && began.elapsed() > timeout) {
                 return false;
             }
-            if began.elapsed() > Duration::from_secs(3) && !std::mem::replace(&mut said, true) {
+            if began.elapsed() > Duration::from_secs(3) && !said {
+                said = true;
                 output::say("this task's part of the job has ended; waiting for the others");
             }
             std::thread::sleep(Duration::from_millis(25));
@@ -47,6 +47,6 @@ impl DoneSignal<'_> {
 
     pub fn is_raised(&mut self) -> bool {
         let look = || Task::numbered(&self.run.path, 0).is_some_and(|first| first.ended == DONE);
-        self.up || (!self.run.is_first_task() && self.throttle.look(look))
+        self.is_raised || (!self.run.is_first_task() && self.throttle.look(look))
     }
 }

@@ -1,35 +1,39 @@
 //! Runs this node's part of a job for which another node does the work.
 
-use std::cell::Cell;
-use std::io::Write;
-
 use anyhow::Result;
 
-use crate::launch::job::Job;
-use crate::launch::peers::{LaunchEnd, Peers};
-use crate::launch::stall::StallGuard;
+use super::job::Job;
+use super::peers::Peers;
+use super::stall::StallGuard;
+use super::watcher::{self, StopReason, Watcher};
+use crate::base::process_tree::ProcessTree;
+use crate::rundir::task::LaunchEnd;
+
+struct Follower<'a> {
+    peers: &'a Peers<'a>,
+    /// There is one only if the job is to outlive the others' use for it.
+    guard: Option<StallGuard>,
+}
+
+impl Watcher for Follower<'_> {
+    fn check(&mut self, processes: &ProcessTree) -> Result<Option<StopReason>> {
+        if self.peers.is_over(self.guard.is_some())? { Ok(Some(StopReason::Peer)) } else { self.guard.check(processes) }
+    }
+
+    /// What a job prints because it or its peers are being ended would only look like a failure.
+    fn line(&mut self, line: &[u8], stopping: Option<StopReason>) {
+        if stopping.is_none() && (self.guard.is_some() || !self.peers.ranged_elsewhere()) {
+            watcher::show(line);
+        }
+    }
+}
 
 impl Peers<'_> {
     /// Runs `job` until it ends, or the others have no more use for this launch. A job that is to
     /// outlive theirs needs a guard of its own.
-    pub fn follow(&self, job: &Job, mut guard: Option<StallGuard>) -> Result<()> {
-        let to_end = guard.is_some();
-        let (mut over, quiet) = (Ok(false), Cell::new(false));
-        let mut must_end = |tree: &_| {
-            over = self.is_over(to_end);
-            let end = !matches!(over, Ok(false)) || guard.as_mut().is_some_and(|guard| guard.must_end(tree));
-            quiet.set(end || (!to_end && self.ranged_elsewhere()));
-            end
-        };
-        // What a job prints because its peers were ended would only look like a failure.
-        let mut show = |line: &[u8]| _ = (!quiet.get()).then(|| std::io::stderr().write_all(line));
-        let outcome = self.supervisor.run_captured(job.command(), &mut must_end, &mut show)?;
+    pub fn follow(&self, job: &Job, guard: Option<StallGuard>) -> Result<()> {
+        let outcome = self.supervisor.run_captured(job.command(), &mut Follower { peers: self, guard });
         self.supervisor.check()?;
-        over?;
-        self.end_launch(if outcome.ended_by_us || outcome.status.success() {
-            LaunchEnd::Quietly
-        } else {
-            LaunchEnd::Failed
-        })
+        self.end_launch(if outcome?.has_failed() { LaunchEnd::Failed } else { LaunchEnd::Quietly })
     }
 }

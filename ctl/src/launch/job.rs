@@ -42,7 +42,7 @@ impl Job {
     }
 
     /// Sets every part of a policy, so that none comes from the environment or a policy file.
-    pub fn set_policy(&mut self, policy: &Policy) -> &mut Job {
+    fn set_policy(&mut self, policy: &Policy) -> &mut Job {
         self.set(vars::SELECT, policy.select.to_string())
             .set(vars::RANKS, policy.ranks.to_string())
             .set(vars::MARKER, policy.marker.to_string());
@@ -59,6 +59,13 @@ impl Job {
             }
         }
         self
+    }
+
+    /// A copy of this job that follows `policy`, and keeps its journals in `folder`.
+    pub fn with_policy(&self, policy: &Policy, folder: &Path) -> Job {
+        let mut job = self.clone();
+        job.set_policy(policy).set(vars::DIR, folder);
+        job
     }
 
     pub fn command(&self) -> Command {

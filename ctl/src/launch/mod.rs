@@ -1,11 +1,98 @@
-//! Prepares, starts, watches and ends a job.
+//! Prepares, starts, watches and ends a job. Every command that has one takes the same steps:
+//!
+//! 1. [`Launch::prepare`] refuses what cannot work, before anything is written.
+//! 2. With `--dry-run`, [`Launch::dry_run`] prints the lines, and that is all.
+//! 3. [`Launch::open`] makes or joins the run directory.
+//! 4. The [`Supervisor`] runs the job under a [`Watcher`](watcher::Watcher), which may have it ended.
 
 pub mod attend;
-pub mod done_signal;
-pub mod follow;
+pub mod choose;
+mod done_signal;
+mod follow;
 pub mod job;
 pub mod peers;
-pub mod remote_launchers;
+mod remote_launchers;
+pub mod role;
+pub mod signals;
 pub mod stall;
 pub mod supervise;
 pub mod survey;
+pub mod watcher;
+
+use std::path::Path;
+use std::process::ExitCode;
+use std::time::Duration;
+
+use anyhow::Result;
+
+use self::job::Job;
+use self::role::Role;
+use self::supervise::Supervisor;
+use crate::cli;
+use crate::rundir::{Manifest, RunDir, Sharing};
+
+/// How a command relates to the `rangeshim` processes on its job's other nodes and tasks.
+#[derive(Clone, Copy)]
+pub enum Scope<'a> {
+    /// There are none.
+    Alone,
+    /// They share a run directory, and no more. The job's processes need not be our children.
+    Independent,
+    /// They keep in step, and must be able to end their job's processes.
+    Peers(&'a cli::Nodes),
+}
+
+/// A job that can be started.
+pub struct Launch<'a> {
+    start: &'a cli::Start,
+    sharing: Sharing,
+    /// With the library preloaded, and nothing else set.
+    pub job: Job,
+    pub role: Role,
+    pub manifest: Manifest,
+}
+
+/// A run that this process has joined. Its part in it ends when this is dropped.
+pub struct Run<'a> {
+    pub supervisor: &'a Supervisor,
+    pub dir: RunDir,
+    pub role: Role,
+    /// `--stall-timeout`, as given.
+    pub stall_timeout: Option<Duration>,
+}
+
+impl<'a> Launch<'a> {
+    pub fn prepare(start: &'a cli::Start, scope: Scope, manifest: Manifest) -> Result<Launch<'a>> {
+        if let Scope::Peers(_) = scope {
+            remote_launchers::check(&start.job)?;
+        }
+        let job = Job::preloaded(&start.job)?;
+        let (role, sharing) = match scope {
+            Scope::Alone => (Role::Alone, Sharing::Nobody),
+            Scope::Independent => (Role::Alone, Sharing::Anyone),
+            Scope::Peers(nodes) => match Role::of(start, nodes.count)? {
+                Role::Alone => (Role::Alone, Sharing::Nobody),
+                role => (role, Sharing::Peers),
+            },
+        };
+        Ok(Launch { start, sharing, job, role, manifest })
+    }
+
+    pub fn is_dry_run(&self) -> bool {
+        self.start.dry_run
+    }
+
+    /// Prints a shell line for each job that `jobs_in` would launch in the run directory.
+    pub fn dry_run<J: IntoIterator<Item = Job>>(&self, jobs_in: impl FnOnce(&Path) -> J) -> Result<ExitCode> {
+        for job in jobs_in(&RunDir::planned(self.start.out.as_deref(), &self.manifest)?) {
+            job.print()?;
+        }
+        Ok(ExitCode::SUCCESS)
+    }
+
+    /// The supervisor comes first, so that a signal cannot end us with our part in the run left open.
+    pub fn open<'s>(&self, supervisor: &'s Supervisor) -> Result<Run<'s>> {
+        let dir = RunDir::open(self.start.out.as_deref(), &self.manifest, self.sharing)?;
+        Ok(Run { supervisor, dir, role: self.role, stall_timeout: self.start.stall_timeout })
+    }
+}

@@ -6,30 +6,21 @@ use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail, ensure};
+use serde::Serialize;
 use serde::de::DeserializeOwned;
-use serde::{Deserialize, Serialize};
 
-use crate::base::launcher::Role;
+use super::role::Role;
+use super::supervise::Supervisor;
+use super::{Run, stall};
 use crate::base::output;
-use crate::launch::supervise::Supervisor;
-use crate::rundir::task::{OwnTask, Task};
-use crate::rundir::{self, RunDir};
+use crate::rundir;
+use crate::rundir::task::{LaunchEnd, OwnTask, Task};
 
 /// How long a node may show no sign of life. NFS can hide a change for some seconds.
 const SILENCE: Duration = Duration::from_secs(30);
 /// A profiler that ends a pass makes the job fail on other nodes, maybe before it has told of its range.
 const FAILURE_GRACE: Duration = Duration::from_secs(10);
 const TICK: Duration = Duration::from_millis(25);
-
-/// How a launch ended on one node.
-#[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
-pub enum LaunchEnd {
-    /// The others may finish theirs.
-    Quietly,
-    /// The others need not go on.
-    ForAll,
-    Failed,
-}
 
 pub struct Peers<'a> {
     pub supervisor: &'a Supervisor,
@@ -55,23 +46,22 @@ struct View {
 }
 
 impl<'a> Peers<'a> {
-    /// Runs `work` as one of the peers. If it fails, the others are told why.
-    pub fn with<T>(
-        supervisor: &'a Supervisor,
-        run: &RunDir,
-        (role, leader): (Role, u32),
-        timeout: Duration,
-        work: impl FnOnce(&Peers) -> Result<T>,
-    ) -> Result<T> {
+    /// Runs `work` once all peers have joined. If it fails, they are told why. Where the peers are ranks of `srun` or
+    /// `mpirun`, the one numbered `leader` acts for all.
+    pub fn with<T>(run: &Run<'a>, leader: u32, work: impl FnOnce(&Peers) -> Result<T>) -> Result<T> {
+        let (supervisor, role, timeout) = (run.supervisor, run.role, stall::timeout(run.stall_timeout));
         let now = Instant::now();
         let view = View { tasks: Vec::new(), began: now, next_look: now, beats: HashMap::new(), failure: None };
-        let (own, view) = (run.task.clone(), view.into());
-        let peers = Peers { supervisor, role, run: run.path.clone(), own, leader, timeout, view };
+        let (own, view) = (run.dir.task.clone(), view.into());
+        let peers = Peers { supervisor, role, run: run.dir.path.clone(), own, leader, timeout, view };
         if role != Role::Alone {
             peers.own.start_heartbeat();
         }
         let outcome = peers.await_all().and_then(|()| work(&peers));
-        outcome.inspect_err(|error| _ = peers.own.update(|task| task.error = Some(format!("{error:#}"))))
+        if let Err(error) = &outcome {
+            _ = peers.own.update(|task| task.error = Some(format!("{error:#}")));
+        }
+        outcome
     }
 
     fn await_all(&self) -> Result<()> {
@@ -109,11 +99,12 @@ impl<'a> Peers<'a> {
             Role::Rank { .. } if !self.leads() => 1,
             Role::Node { of } | Role::Rank { of, .. } => of as usize - 1,
         };
-        let (now, ask) = (Instant::now(), |others: &[Task]| (others.len() >= expected).then(|| ask(others))?);
+        let (now, ask) = (Instant::now(), |others: &[Task]| if others.len() >= expected { ask(others) } else { None });
         if now < view.next_look {
             return Ok(ask(&view.tasks));
         }
-        // One that died after its last words must not be mistaken for one that died before them.
+        // Deaths are noted before the files are read, so that a task which wrote its answer and then exited is not
+        // taken for one that died without answering.
         let dead: Vec<_> = view.tasks.iter().filter(|task| task.is_known_dead()).map(|task| task.pid).collect();
         let (tasks, me) = (self.read(), self.own.get().clone());
         // A file that is being replaced on another node can fail to open.

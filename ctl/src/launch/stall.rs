@@ -4,12 +4,17 @@ use std::collections::HashMap;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
+use anyhow::Result;
 use rangeshim_protocol::journal::{RangeState, Snapshot};
 
+use super::watcher::{StopReason, Watcher};
 use crate::analysis::status::Status;
 use crate::base::output;
 use crate::base::process_tree::ProcessTree;
 use crate::rundir::journals;
+
+/// The exit code after a stall, which is that of `timeout`.
+pub const EXIT_CODE: u8 = 124;
 
 /// Long enough for a slow start, a compilation, and ncu's own pauses.
 const DEFAULT: Duration = Duration::from_secs(600);
@@ -60,13 +65,15 @@ impl StallGuard {
         self.timeout
     }
 
-    /// Call this often. It prints the diagnosis of a stall, and says whether to end the job.
-    pub fn must_end(&mut self, tree: &ProcessTree) -> bool {
+    /// Prints the diagnosis of a stall, and says whether to end the job.
+    fn must_end(&mut self, tree: &ProcessTree) -> bool {
         let longest = Duration::from_secs(if self.ends_the_job { 5 } else { 60 });
         if self.looked.elapsed() < (self.timeout / 10).clamp(Duration::from_millis(50), longest) {
             return false;
         }
-        if self.has_moved() | self.is_writing(tree) {
+        // Both take a new sample, so both must run.
+        let (has_moved, is_writing) = (self.has_moved(), self.is_writing(tree));
+        if has_moved || is_writing {
             self.since = Some(Instant::now());
         }
         self.looked = Instant::now();
@@ -94,6 +101,12 @@ impl StallGuard {
         let now = tree.members().iter().filter_map(|member| Some((member.pid(), member.bytes_written()?))).collect();
         let before = std::mem::replace(&mut self.written, now);
         self.written.iter().any(|(pid, written)| written.saturating_sub(*before.get(pid).unwrap_or(&0)) > enough)
+    }
+}
+
+impl Watcher for StallGuard {
+    fn check(&mut self, processes: &ProcessTree) -> Result<Option<StopReason>> {
+        Ok(self.must_end(processes).then_some(StopReason::Stalled))
     }
 }
 

@@ -1,62 +1,45 @@
-//! Runs a job until its calls repeat, and keeps more of them than a journal's ring holds.
+//! Runs a job until its calls repeat, to learn what they are.
 
-use std::cell::Cell;
 use std::collections::BTreeMap;
-use std::io::Write;
 use std::path::Path;
 use std::time::{Duration, Instant};
 
-use anyhow::Result;
+use anyhow::{Result, bail};
 use rangeshim_protocol::journal::Snapshot;
-use rangeshim_protocol::{Call, vars};
+use rangeshim_protocol::vars;
 
-use crate::analysis::steps;
+use super::job::Job;
+use super::peers::Peers;
+use super::stall::StallGuard;
+use super::supervise::Outcome;
+use super::watcher::{self, StopReason, Watcher};
+use crate::analysis::history::History;
+use crate::analysis::listing::Listing;
 use crate::base::output;
 use crate::base::process_tree::ProcessTree;
-use crate::launch::job::Job;
-use crate::launch::peers::{self, Peers};
-use crate::launch::stall::StallGuard;
-use crate::launch::supervise::Outcome;
+use crate::base::throttle::Throttle;
+use crate::report;
 use crate::rundir::journals;
-
-const LOOK_EVERY: Duration = Duration::from_millis(100);
-/// Calls kept for each rank.
-const KEPT: usize = 1 << 17;
+use crate::rundir::task::LaunchEnd;
 
 /// Matches every kernel and gives none a range, so that the journal gets their names.
 const EVERY_KERNEL: &str = "kernel=*,skip=18446744073709551615";
 
+pub const SETTLE: Duration = Duration::from_secs(5);
+pub const LIMIT: Duration = Duration::from_secs(900);
+
 pub struct Options {
     /// How long one pattern must go on repeating.
     pub settle: Duration,
+    /// How long the job may run at most; zero for no limit.
     pub limit: Duration,
     pub stall_timeout: Option<Duration>,
     pub kernels: bool,
 }
 
-/// What one rank has done.
-pub struct History {
-    pub journal: Snapshot,
-    /// Its latest calls with no gap, and how many it made before those.
-    pub calls: Vec<Call>,
-    pub earlier: u64,
-    /// The period that it is repeating, since when, and whether it has lasted.
-    repeating: Option<(usize, Instant)>,
-    settled: bool,
-}
-
-#[derive(Clone, Copy, PartialEq)]
-pub enum Ending {
-    Repeated,
-    Limit,
-    Stalled,
-    JobEnded,
-}
-
 pub struct Survey {
     /// By rank.
     pub histories: Vec<History>,
-    pub ending: Ending,
     pub outcome: Outcome,
 }
 
@@ -81,81 +64,112 @@ pub fn run(peers: &Peers, job: Job, folder: &Path, options: &Options) -> Result<
     let job = prepare(job, folder, options);
     if !peers.leads() {
         output::say("the first node or task prints what is found");
-        return peers.follow(&job, None).and_then(|()| peers.barrier()).map(|()| None);
+        peers.follow(&job, None)?;
+        peers.barrier()?;
+        return Ok(None);
     }
-    let mut over = Ok(false);
-    let (mut histories, ending) = (BTreeMap::new(), Cell::new(Ending::JobEnded));
-    let (mut guard, started) = (StallGuard::for_profiler(folder, options.stall_timeout), Instant::now());
-    let mut next_look = started;
-    let mut must_end = |tree: &ProcessTree| {
-        if Instant::now() >= next_look {
-            let look = Instant::now();
-            _ = update(&mut histories, folder, options.settle);
-            // Reading must not take the processor from a large job.
-            next_look = look + LOOK_EVERY.max(look.elapsed() * 4);
-        }
-        let active = || histories.values().filter(|history: &&History| !history.calls.is_empty());
-        ending.set(match () {
-            () if active().next().is_some() && active().all(|history| history.settled) => Ending::Repeated,
-            () if !options.limit.is_zero() && started.elapsed() > options.limit => Ending::Limit,
-            () if guard.must_end(tree) => Ending::Stalled,
-            () => Ending::JobEnded,
-        });
-        over = peers.is_over(false);
-        ending.get() != Ending::JobEnded || !matches!(over, Ok(false))
+    let mut surveyor = Surveyor {
+        peers,
+        folder,
+        options,
+        histories: BTreeMap::new(),
+        guard: StallGuard::for_profiler(folder, options.stall_timeout),
+        started: Instant::now(),
+        // More often than other looks, or a journal's ring would go round between two.
+        throttle: Throttle::one_part_in(4),
     };
-    // What a job prints because we stop it would only look like a failure.
-    let mut show = |line: &[u8]| _ = (ending.get() == Ending::JobEnded).then(|| std::io::stderr().write_all(line));
-    let outcome = peers.supervisor.run_captured(job.command(), &mut must_end, &mut show)?;
-    over?;
-    peers.end_launch(peers::LaunchEnd::ForAll)?;
+    let outcome = peers.supervisor.run_captured(job.command(), &mut surveyor)?;
+    peers.end_launch(LaunchEnd::ForAll)?;
     if outcome.interrupted.is_none() {
         peers.barrier()?;
     }
-    update(&mut histories, folder, options.settle)?;
-    Ok(Some(Survey { histories: histories.into_values().collect(), ending: ending.get(), outcome }))
+    update(&mut surveyor.histories, folder, options.settle)?;
+    Ok(Some(Survey { histories: surveyor.histories.into_values().collect(), outcome }))
+}
+
+struct Surveyor<'a> {
+    peers: &'a Peers<'a>,
+    folder: &'a Path,
+    options: &'a Options,
+    histories: BTreeMap<u32, History>,
+    guard: StallGuard,
+    started: Instant,
+    throttle: Throttle,
+}
+
+impl Watcher for Surveyor<'_> {
+    fn check(&mut self, processes: &ProcessTree) -> Result<Option<StopReason>> {
+        self.throttle.run(|| update(&mut self.histories, self.folder, self.options.settle));
+        let active = || self.histories.values().filter(|history| !history.calls.is_empty());
+        if active().next().is_some() && active().all(|history| history.settled) {
+            return Ok(Some(StopReason::Complete));
+        }
+        if !self.options.limit.is_zero() && self.started.elapsed() > self.options.limit {
+            return Ok(Some(StopReason::TimeLimit));
+        }
+        Ok(self.guard.check(processes)?.or(self.peers.is_over(false)?.then_some(StopReason::Peer)))
+    }
+
+    /// What a job prints because we stop it would only look like a failure.
+    fn line(&mut self, line: &[u8], stopping: Option<StopReason>) {
+        if matches!(stopping, None | Some(StopReason::Peer)) {
+            watcher::show(line);
+        }
+    }
 }
 
 fn update(histories: &mut BTreeMap<u32, History>, folder: &Path, settle: Duration) -> Result<()> {
     let mut newest = BTreeMap::<u32, Snapshot>::new();
     journals::each(folder, |journal| journals::keep_newest(&mut newest, journal))?;
     let mut before = std::mem::take(histories);
-    histories.extend(newest.into_iter().map(|(rank, journal)| {
+    for (rank, journal) in newest {
         let known = before.remove(&rank).filter(|known| known.journal.origin == journal.origin);
-        (rank, History::extended(known, journal, settle))
-    }));
+        histories.insert(rank, History::extended(known, journal, settle));
+    }
     Ok(())
 }
 
-impl History {
-    fn extended(known: Option<History>, mut journal: Snapshot, settle: Duration) -> History {
-        let recent = std::mem::take(&mut journal.recent);
-        let mut history = match known {
-            Some(known) => History { journal, ..known },
-            None => History { journal, calls: Vec::new(), earlier: 0, repeating: None, settled: false },
-        };
-        let seen = history.earlier + history.calls.len() as u64;
-        for entry in recent.iter().filter(|entry| entry.number > seen) {
-            // The ring has gone round since the last look.
-            if entry.number != history.earlier + history.calls.len() as u64 + 1 {
-                history.calls.clear();
-                history.earlier = entry.number - 1;
+impl Survey {
+    /// Whether the job failed by itself, here or on another node.
+    pub fn job_failed(&self) -> bool {
+        matches!(self.outcome.stopped, None | Some(StopReason::Peer)) && !self.outcome.status.success()
+    }
+
+    /// Fails, with the likeliest reason, if the job made no NCCL call.
+    pub fn check_has_calls(&self, listing: &Listing) -> Result<()> {
+        let lone = |history: &History| history.journal.comms.iter().all(|comm| comm.nranks <= 1);
+        match self.outcome.stopped {
+            _ if !listing.collectives.is_empty() => Ok(()),
+            Some(StopReason::Stalled) => bail!("the job stalled before its first NCCL operation"),
+            Some(StopReason::TimeLimit) => bail!("the time limit passed before the job's first NCCL operation"),
+            _ if !self.outcome.status.success() => {
+                bail!("the job ended with status {} before its first NCCL operation", self.outcome.code())
             }
-            history.calls.push(entry.call);
+            _ if self.histories.is_empty() => bail!("{}, or link NCCL statically", report::NO_NCCL),
+            _ if self.histories.iter().all(lone) => {
+                bail!("the job ran no NCCL operation: every communicator had one rank; run 2 ranks or more")
+            }
+            _ => bail!("the job made communicators, but ran no NCCL operation"),
         }
-        let excess = history.calls.len().saturating_sub(KEPT);
-        history.calls.drain(..excess);
-        history.earlier += excess as u64;
-        // Only new calls settle it: a pause after a run of equal start-up calls is no step.
-        if history.earlier + history.calls.len() as u64 != seen {
-            let period = steps::find(&history.calls, 0).map(|pattern| pattern.period);
-            let since = history
-                .repeating
-                .filter(|(known, _)| Some(*known) == period)
-                .map_or_else(Instant::now, |(_, since)| since);
-            history.repeating = period.map(|period| (period, since));
-            history.settled = period.is_some() && since.elapsed() >= settle;
+    }
+
+    /// Warns of whatever makes the listing less than a whole picture of the job's step.
+    pub fn warn_of_gaps(&self, listing: &Listing) {
+        if listing.steps.is_empty() {
+            output::warn("no pattern of calls repeated, so no step is known and a selector may fall in warm-up");
         }
-        history
+        match self.outcome.stopped {
+            Some(StopReason::TimeLimit) => output::warn("the job was stopped at the time limit"),
+            Some(StopReason::Stalled) => output::warn("the job stalled, and was ended"),
+            _ if self.job_failed() && self.outcome.interrupted.is_none() => {
+                output::warn(format_args!("the job ended with status {}", self.outcome.code()));
+            }
+            _ => {}
+        }
+        if let Some(calls @ 1..) = self.histories.iter().map(|history| history.journal.untallied).max() {
+            output::warn(format_args!(
+                "there are too many distinct calls to list: {calls} calls of one rank are left out"
+            ));
+        }
     }
 }

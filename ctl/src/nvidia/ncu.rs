@@ -6,7 +6,7 @@ use std::process::{Command, Stdio};
 
 use anyhow::{Context, Result, bail, ensure};
 
-use crate::nvidia::programs;
+use super::programs;
 
 /// The first version with `--replay-mode app-range`.
 const OLDEST: (u32, u32) = (2023, 1);

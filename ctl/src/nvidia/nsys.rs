@@ -7,7 +7,7 @@ use std::process::{Command, Stdio};
 use anyhow::{Context, Result};
 use rangeshim_protocol::toolkit;
 
-use crate::nvidia::programs;
+use super::programs;
 
 pub struct Nsys {
     pub path: PathBuf,

@@ -5,10 +5,10 @@ use std::collections::{BTreeMap, BTreeSet};
 use anyhow::{Result, ensure};
 use serde::Serialize;
 
+use super::model::Report;
+use super::{flags, render};
 use crate::base::output::{self, cell};
 use crate::cli::Format;
-use crate::report::model::Report;
-use crate::report::render;
 
 #[derive(Serialize)]
 pub struct Comparison {
@@ -44,10 +44,11 @@ fn figures(report: &Report) -> Figures {
     };
     for timing in &report.timings {
         let subject = format!("{}, on ranks {}", timing.label, timing.members);
+        let flags = flags::names(&timing.flags);
         let slowest = timing.ranks.iter().map(|rank| rank.time_ns).max();
-        add([&subject, "time of the slowest rank", "ns"], slowest.map(|time| time as f64), &timing.flags);
-        add([&subject, "transfer", "ns"], timing.transfer_ns.map(|time| time as f64), &timing.flags);
-        add([&subject, "busbw over the transfer", "GB/s"], timing.bandwidth.busbw_gb_s, &timing.flags);
+        add([&subject, "time of the slowest rank", "ns"], slowest.map(|time| time as f64), &flags);
+        add([&subject, "transfer", "ns"], timing.transfer_ns.map(|time| time as f64), &flags);
+        add([&subject, "busbw over the transfer", "GB/s"], timing.bandwidth.busbw_gb_s, &flags);
     }
     for range in &report.ranges {
         // Only the number of launches may differ: that can be what a change was for.
@@ -55,7 +56,9 @@ fn figures(report: &Report) -> Figures {
         let calls = if range.calls > 1 { format!(" and {} more", range.calls - 1) } else { String::new() };
         let among = range.nranks.map(|nranks| format!(" of {nranks}")).unwrap_or_default();
         let subject = format!("{}{calls}, rank {}{among}{source}", range.subject(), range.rank);
-        range.metrics.iter().for_each(|it| add([&subject, &it.name, &it.unit], it.value.as_f64(), &range.flags));
+        for metric in &range.metrics {
+            add([&subject, &metric.name, &metric.unit], metric.value.as_f64(), &flags::names(&range.flags));
+        }
     }
     figures
 }

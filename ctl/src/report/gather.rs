@@ -6,10 +6,10 @@ use std::path::Path;
 use anyhow::Result;
 use rangeshim_protocol::journal::{self, Flags, Liveness, Snapshot};
 use rangeshim_protocol::spelling::counted;
-use rangeshim_protocol::{Ranks, silence};
+use rangeshim_protocol::{Ranks, silence, times};
 
-use crate::report::model::{Range, Rank, Report};
-use crate::report::readings;
+use super::model::{Range, Rank, Report};
+use super::readings;
 use crate::rundir::ncu::Profile;
 use crate::rundir::{self, Manifest, journals};
 
@@ -23,7 +23,7 @@ impl Report {
         Ok(report)
     }
 
-    /// A long job's times can take minutes to read.
+    /// [`Report::load`] less the timings: a long job's times can take minutes to read.
     pub fn without_timings(run: &Path) -> Result<Report> {
         let (manifest, profiles) = (Manifest::read(run)?, Profile::all_in(run)?);
         let mut report = Report { run: run.to_owned(), ..Report::default() };
@@ -51,14 +51,17 @@ impl Report {
         }
         if let Some(manifest) = manifest {
             let nobody = !journals.iter().any(|journal| journal.chosen);
-            if manifest.command == "nsys" {
+            if manifest.owed().nsys_reports {
                 report.add_nsys_reports(&journals);
             }
-            if ["counters", "nsys"].contains(&manifest.command.as_str()) {
-                nobody.then(|| report.errors.push(nobody_chosen(&manifest.ranks, &journals)));
+            if manifest.owed().ranges {
+                if nobody {
+                    report.errors.push(nobody_chosen(&manifest.ranks, &journals));
+                }
                 // A rank that has failed says why, and gives no other selector its turn.
-                let unread = |journal: &&Snapshot| journal.chosen && !failed.contains(&journal.identity.rank);
-                journals.iter().filter(unread).for_each(|journal| report.fail_for_selectors_without_a_range(journal));
+                for journal in journals.iter().filter(|it| it.chosen && !failed.contains(&it.identity.rank)) {
+                    report.fail_for_selectors_without_a_range(journal);
+                }
             } else if profiles.is_empty() && !manifest.select.is_empty() && nobody {
                 report.warn(nobody_chosen(&manifest.ranks, &journals));
             }
@@ -106,8 +109,9 @@ impl Report {
         if journal.untimed != 0 {
             warnings.push(format!(
                 "{} of rank {rank} could not be timed: NCCL launched no kernel in the call, as on a non-blocking communicator, \
-                 or more than 16,384 were waiting to be read, or the GPU had not finished it at the end",
-                counted(journal.untimed, "call", "calls")
+                 or more than {} were waiting to be read, or the GPU had not finished it at the end",
+                counted(journal.untimed, "call", "calls"),
+                indicatif::HumanCount(times::MOST_PENDING as u64)
             ));
         }
         if journal.untallied != 0 {
@@ -126,7 +130,8 @@ impl Report {
         self.errors.extend(reasons);
     }
 
-    /// `rangeshim ncu` launches nothing for a listed rank that its first launch did not show.
+    /// Names the listed ranks that have left no journal. `rangeshim ncu` launches nothing for one that its
+    /// first launch did not show.
     fn note_missing_ranks(&mut self, manifest: &Manifest) {
         let (runs, prefix) = match manifest.ranks.parse() {
             Ok(Ranks::Global(runs)) => (runs, ""),
@@ -139,7 +144,7 @@ impl Report {
         let missing: Vec<_> = runs.into_iter().flat_map(|run| without(run, &present)).collect();
         if !missing.is_empty() && self.ranks.iter().any(|rank| rank.chosen) {
             let message = format!("this run has nothing from the chosen ranks {prefix}{}", Ranks::Global(missing));
-            if manifest.command != "run" { self.errors.push(message) } else { self.warn(message) }
+            if manifest.owed().listed_ranks { self.errors.push(message) } else { self.warn(message) }
         }
     }
 }
@@ -149,7 +154,9 @@ fn without(run: RangeInclusive<u32>, taken: &[u32]) -> Vec<RangeInclusive<u32>> 
     let (mut parts, mut next) = (Vec::new(), u64::from(*run.start()));
     let cuts = taken.iter().filter(|number| run.contains(number)).map(|number| u64::from(*number));
     for cut in cuts.chain([u64::from(*run.end()) + 1]) {
-        parts.extend((next < cut).then(|| next as u32..=(cut - 1) as u32));
+        if next < cut {
+            parts.push(next as u32..=(cut - 1) as u32);
+        }
         next = cut + 1;
     }
     parts

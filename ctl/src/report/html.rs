@@ -7,11 +7,11 @@ use minijinja::{Environment, context};
 use rangeshim_protocol::{Ranks, size};
 use serde_json::{Value, json};
 
+use super::compare::Comparison;
+use super::model::{Range, Report};
+use super::render::{self, significant, time};
+use super::timings::Timing;
 use crate::base::output::cell;
-use crate::report::compare::Comparison;
-use crate::report::model::{Range, Report};
-use crate::report::render::{self, significant, time};
-use crate::report::timings::{self, Timing};
 
 /// Colours that stay apart for readers who are colour-blind.
 const COLOURS: [&str; 6] = ["#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9"];
@@ -32,7 +32,8 @@ pub fn page(report: &Report, comparison: Option<&Comparison>) -> Result<String> 
         (measured().any(|range| range.counters.is_some()), render::PASS_TIME),
     ];
     let timings = &report.timings[..report.timings.len().min(ROWS)];
-    let flags: BTreeSet<_> = timings.iter().flat_map(|timing| &timing.flags).collect();
+    let flags = timings.iter().flat_map(|timing| &timing.flags);
+    let flags: BTreeSet<(&str, &str)> = flags.map(|flag| ((*flag).into(), flag.explain())).collect();
     Ok(environment.get_template("report.html")?.render(context! {
         job => report.job.join(" "),
         run => report.run.file_name().unwrap_or_default().to_string_lossy(),
@@ -42,7 +43,7 @@ pub fn page(report: &Report, comparison: Option<&Comparison>) -> Result<String> 
         chart => chart(timings),
         map => map(timings),
         timings => timings.iter().map(timing_row).collect::<Vec<_>>(),
-        timing_notes => flags.into_iter().map(|flag| format!("{flag}: {}.", timings::explain(flag))).collect::<Vec<_>>(),
+        timing_notes => flags.into_iter().map(|(name, meaning)| format!("{name}: {meaning}.")).collect::<Vec<_>>(),
         times => render::TIMES,
         ranges => report.ranges.iter().take(ROWS).map(range).collect::<Vec<_>>(),
         footnotes => footnotes.into_iter().filter(|(applies, _)| *applies).map(|(_, text)| text).collect::<Vec<_>>(),

@@ -7,8 +7,9 @@ use rangeshim_protocol::journal::Snapshot;
 use rangeshim_protocol::{Call, size};
 use serde::Serialize;
 
-use crate::report::model::{Range, Report};
-use crate::report::timings::median;
+use super::flags::RangeFlag;
+use super::model::{Range, Report};
+use super::timings::median;
 
 /// A kernel that takes longer than this latency and this bus bandwidth explain has mostly spun.
 const LATENCY_NS: f64 = 500_000.0;
@@ -50,20 +51,13 @@ pub fn longest_ns(call: Option<Call>, bytes: u64) -> f64 {
     LATENCY_NS + call.map_or(1.0, |call| call.op.bus_factor(call.nranks).max(1.0)) * bytes as f64 / BYTES_IN_A_NS
 }
 
-pub fn explain(flag: &str) -> &'static str {
-    match flag {
-        "first_use" => "it is the first call of its kind, so it may include NCCL's set-up; use skip=",
-        "other_kernels" => "it holds other kernels than NCCL's, and its counts are of them all",
-        "waited" => "it was busy for too long for its size: it waited for a peer, and its counts include the spinning",
-        _ => "it ran on a GPU that another rank shares, whose traffic may be in its DRAM, L2 and link counts",
-    }
-}
-
 impl Report {
     pub(super) fn note_sharing(&mut self, journals: &[Snapshot]) {
         let mut users = BTreeMap::<_, BTreeSet<_>>::new();
         for journal in journals {
-            journal.gpu.map(|gpu| users.entry(gpu).or_default().insert(journal.identity.rank));
+            if let Some(gpu) = journal.gpu {
+                users.entry(gpu).or_default().insert(journal.identity.rank);
+            }
         }
         for ranks in users.values().filter(|ranks| ranks.len() > 1) {
             self.sharing.extend(ranks.iter().map(|rank| (*rank, ranks.len())));
@@ -83,18 +77,19 @@ impl Range {
         };
         let doubts = [
             (
-                "other_kernels",
+                RangeFlag::OtherKernels,
                 self.call.is_some() && self.kernels.iter().any(|kernel| !kernel.name.starts_with("nccl")),
             ),
-            ("waited", self.counters.is_none() && lone_call.and_then(spun) == Some(true)),
-            ("shared_gpu", shares_its_gpu),
+            (RangeFlag::Waited, self.counters.is_none() && lone_call.and_then(spun) == Some(true)),
+            (RangeFlag::SharedGpu, shares_its_gpu),
         ];
         self.flags.extend(doubts.into_iter().filter(|(_, holds)| *holds).map(|(flag, _)| flag));
         self.flags.extend(self.counters.iter().flat_map(|counters| &counters.flags));
 
         self.range_ns = self.metric("gpu__time_duration.sum").map(|time| time as u64);
         // Under app-range only cycles are known, and not the clock that they ran at.
-        let steady = self.launches == 1 && !self.flags.iter().any(|flag| ["waited", "passes_disagree"].contains(flag));
+        let steady = self.launches == 1
+            && !self.flags.iter().any(|flag| [RangeFlag::Waited, RangeFlag::PassesDisagree].contains(flag));
         self.kernel_ns = match &self.counters {
             Some(counters) => median(counters.pass_times_ns.iter().flatten().copied()).filter(|_| steady),
             None => self.range_ns.filter(|_| kernel_replay),
@@ -169,7 +164,10 @@ mod tests {
 
     #[test]
     fn each_doubt_has_its_flag() {
-        assert_eq!(judged("ncclDevKernel", 300_000, false, false).flags, [""; 0]);
-        assert_eq!(judged("gemm", 128_000_000, false, true).flags, ["other_kernels", "waited", "shared_gpu"]);
+        assert_eq!(judged("ncclDevKernel", 300_000, false, false).flags, []);
+        assert_eq!(
+            judged("gemm", 128_000_000, false, true).flags,
+            [RangeFlag::OtherKernels, RangeFlag::Waited, RangeFlag::SharedGpu]
+        );
     }
 }

@@ -8,9 +8,10 @@ use rangeshim_protocol::{Call, KernelName};
 use serde::Serialize;
 use serde_json::Value;
 
+use super::flags::RangeFlag;
+use super::judge::{Link, Rate};
+use super::timings::Timing;
 use crate::nvidia::ncu_csv::Metric;
-use crate::report::judge::{Link, Rate};
-use crate::report::timings::Timing;
 
 #[derive(Default, Serialize)]
 pub struct Report {
@@ -83,7 +84,7 @@ pub struct Range {
     pub ncu_report: Option<String>,
     /// What a reader of its numbers must know.
     pub notes: Vec<String>,
-    pub flags: Vec<&'static str>,
+    pub flags: Vec<RangeFlag>,
     /// The length of the profiler's range, and the kernel's own time if that is sound.
     pub range_ns: Option<u64>,
     pub kernel_ns: Option<u64>,
@@ -105,7 +106,7 @@ pub struct Counters {
     pub occurrences: Vec<u64>,
     pub pass_times_ns: Vec<Option<u64>>,
     pub missing: Vec<String>,
-    pub flags: Vec<&'static str>,
+    pub flags: Vec<RangeFlag>,
     pub cupti: Option<String>,
 }
 
@@ -199,7 +200,7 @@ impl Range {
             passes: None,
             ncu_report: None,
             notes: notes.into_iter().filter(|(applies, _)| *applies).map(|(_, note)| note.into()).collect(),
-            flags: range.flags.has(Flags::FIRST_USE).then_some("first_use").into_iter().collect(),
+            flags: range.flags.has(Flags::FIRST_USE).then_some(RangeFlag::FirstUse).into_iter().collect(),
             range_ns: None,
             kernel_ns: None,
             rates: Vec::new(),
@@ -216,10 +217,9 @@ impl Range {
 
     /// Its notes, and its flags in words. Flags that only counters have are among the notes already.
     pub fn caveats(&self) -> impl Iterator<Item = &str> {
-        let own = |flag: &&&str| self.counters.as_ref().is_none_or(|counters| !counters.flags.contains(flag));
-        let flags =
-            self.flags.iter().filter(|_| !self.metrics.is_empty()).filter(own).map(|flag| super::judge::explain(flag));
-        self.notes.iter().map(String::as_str).chain(flags.map(|text| -> &str { text }))
+        let has_note = |flag: &RangeFlag| self.counters.as_ref().is_some_and(|counters| counters.flags.contains(flag));
+        let flags = self.flags.iter().filter(move |flag| !self.metrics.is_empty() && !has_note(flag));
+        self.notes.iter().map(String::as_str).chain(flags.filter_map(|flag| -> Option<&str> { flag.explain() }))
     }
 
     /// The likeliest reason why it holds no kernel.

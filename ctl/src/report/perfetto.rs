@@ -10,8 +10,9 @@ use rangeshim_protocol::KernelName;
 use rangeshim_protocol::times::{self, Kind, Sample};
 use serde_json::{Value, json};
 
-use crate::report::model::Report;
-use crate::report::timings::{self, Joins};
+use super::model::Report;
+use super::timings::{self, Joins};
+use crate::rundir;
 
 pub fn print(report: &Report) -> Result<()> {
     ensure!(!report.timings.is_empty(), "this run has no times for a trace; `rangeshim run --time` takes them");
@@ -22,7 +23,7 @@ pub fn print(report: &Report) -> Result<()> {
 }
 
 fn write(report: &Report, mut out: impl Write) -> io::Result<()> {
-    let files = timings::files(&report.run);
+    let files = rundir::time_files(&report.run);
     let (joins, mut clock, mut separator) = (Joins::of(&files), Clock::default(), "");
     write!(out, "{{\"displayTimeUnit\": \"ns\", \"traceEvents\": [")?;
     let mut emit = |event: Value| write!(out, "{}\n{event}", std::mem::replace(&mut separator, ","));

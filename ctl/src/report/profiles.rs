@@ -5,10 +5,10 @@ use rangeshim_protocol::journal::{self, RangeState, Snapshot, Subject};
 use rangeshim_protocol::spelling::counted;
 use rangeshim_protocol::{Marker, metrics};
 
+use super::gather::nobody_chosen;
+use super::model::{Range, Report};
 use crate::nvidia::ncu_advice;
 use crate::nvidia::ncu_csv::Measured;
-use crate::report::gather::nobody_chosen;
-use crate::report::model::{Range, Report};
 use crate::rundir::ncu::{Profile, Summary};
 
 /// Metrics that are zero only if no kernel ran.

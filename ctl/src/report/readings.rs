@@ -1,7 +1,7 @@
 //! Counters that the job has collected by itself, and whether they can be trusted.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use rangeshim_protocol::journal::{Liveness, Snapshot};
 use rangeshim_protocol::reading::{self, Reading, State};
@@ -9,25 +9,21 @@ use rangeshim_protocol::spelling::counted;
 use rangeshim_protocol::{Selection, metrics};
 use serde_json::Value;
 
+use super::flags::RangeFlag;
+use super::judge;
+use super::model::{Counters, Range, Report, Spread, Summary};
 use crate::base::process_tree;
 use crate::nvidia::ncu_csv::Metric;
-use crate::report::judge;
-use crate::report::model::{Counters, Range, Report, Spread, Summary};
 use crate::rundir;
 
 /// Passes disagree if the longest took twice the shortest, and longer by more than launches jitter.
 const JITTER_NS: u64 = 50_000;
 
-pub fn files(run: &Path) -> Vec<PathBuf> {
-    let entries = std::fs::read_dir(run.join(reading::FOLDER)).into_iter().flatten().flatten();
-    entries.map(|entry| entry.path()).filter(|path| rundir::is_a(path, "json")).collect()
-}
-
 impl Report {
-    /// Returns the ranks that have one which is not complete.
+    /// Adds a range for each reading, and returns the ranks that have a reading which is not complete.
     pub(super) fn add_readings(&mut self, run: &Path, journals: &[Snapshot]) -> BTreeSet<u32> {
         let mut readings = Vec::new();
-        for file in files(run) {
+        for file in rundir::reading_files(run) {
             match Reading::read(&file) {
                 Ok(reading) => readings.push(reading),
                 Err(error) => self.errors.push(format!("{} cannot be read: {error}", file.display())),
@@ -42,8 +38,12 @@ impl Report {
                 self.warn(metrics::dropped_message(&reading.dropped));
             }
             let mut range = range_of(reading);
-            range.notes.extend((Some(reading.request) != latest).then(|| earlier(reading.request)));
-            self.ranges.extend((!reading.passes.is_empty()).then_some(range));
+            if Some(reading.request) != latest {
+                range.notes.push(earlier(reading.request));
+            }
+            if !reading.passes.is_empty() {
+                self.ranges.push(range);
+            }
         }
         let writers: BTreeMap<_, _> = journals.iter().map(|it| ((&it.origin.host, it.origin.pid), it)).collect();
         for ((rank, request, selector), series) in series {
@@ -56,10 +56,11 @@ impl Report {
                 // With `count=all` there is always one that the job's end cuts off.
                 Some(why) if Some(request) == latest && (asked.is_some() || complete == 0) => self.errors.push(why),
                 Some(why) => self.warn(why),
-                None => asked.into_iter().for_each(|asked| {
+                None => {
+                    let Some(asked) = asked else { continue };
                     let short = format!("`{selector}` has only {complete} of {asked} results on rank {rank}");
                     if Some(request) == latest { self.errors.push(short) } else { self.warn(short) }
-                }),
+                }
             }
         }
         readings.iter().filter(|reading| reading.state != State::Complete).map(|reading| reading.rank).collect()
@@ -120,27 +121,27 @@ fn range_of(reading: &Reading) -> Range {
     let is_one_launch = range.calls != 0 && range.launches == 1;
     let doubts = [
         (
-            "passes_disagree",
+            RangeFlag::PassesDisagree,
             longest > 2 * shortest && longest - shortest > JITTER_NS,
             format!(
                 "its passes disagree: they took {first} to {last}. Waiting for a peer swamps the counts of a slow one"
             ),
         ),
         (
-            "waited",
+            RangeFlag::Waited,
             is_one_launch && longest as f64 > judge::longest_ns(range.call, reading.bytes),
             format!(
                 "it took up to {last}, too long for its size: it waited for a peer or a slow link, and its counts include the spinning"
             ),
         ),
         (
-            "waiting_unknown",
+            RangeFlag::WaitingUnknown,
             range.calls != 0 && !is_one_launch,
             "it holds several launches, so its time cannot tell whether one waited for a peer".into(),
         ),
-        ("mixed_kernels", reading.mixed_kernels, "its passes did not all launch the same kernels".into()),
+        (RangeFlag::MixedKernels, reading.mixed_kernels, "its passes did not all launch the same kernels".into()),
         (
-            "incomplete",
+            RangeFlag::Incomplete,
             !reading.pending.is_empty(),
             format!(
                 "{} left out, because passes are missing",

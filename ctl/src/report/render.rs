@@ -7,10 +7,10 @@ use comfy_table::CellAlignment;
 use rangeshim_protocol::spelling::counted;
 use serde_json::Value;
 
+use super::judge::Rate;
+use super::model::{Range, Report, Summary};
+use super::timings::{Bandwidth, Timing};
 use crate::base::output::{self, cell};
-use crate::report::judge::Rate;
-use crate::report::model::{Range, Report, Summary};
-use crate::report::timings::{self, Bandwidth, Timing};
 
 pub const STAND_INS: &str = "This ran over CPU stand-ins for CUDA and NCCL. No GPU was used, and nothing was measured.";
 
@@ -119,7 +119,7 @@ fn timing_text(timing: &Timing) -> String {
         let others = if *all == rank.to_string() { String::new() } else { format!("; the late ranks are {all}") };
         _ = writeln!(text, "  late     rank {rank}, for {:.0}% of the waiting{others}", 100.0 * share);
     }
-    timing.flags.iter().for_each(|flag| _ = writeln!(text, "  note     {}", timings::explain(flag)));
+    timing.flags.iter().for_each(|flag| _ = writeln!(text, "  note     {}", flag.explain()));
     let mut shown: Vec<_> = timing.ranks.iter().collect();
     if shown.len() > RANKS_SHOWN {
         shown.sort_by_key(|rank| rank.time_ns);
@@ -218,7 +218,7 @@ pub fn rows(report: &Report) -> Vec<Vec<String>> {
         rows.extend(metrics.map(|metric| [&common[..], &metric].concat()));
     }
     for (timing, it) in report.timings.iter().flat_map(|timing| timing.ranks.iter().map(move |rank| (timing, rank))) {
-        let notes: Vec<_> = timing.flags.iter().map(|flag| timings::explain(flag)).collect();
+        let notes: Vec<_> = timing.flags.iter().map(|flag| flag.explain()).collect();
         let common = [
             it.rank.to_string(),
             timing.label.clone(),

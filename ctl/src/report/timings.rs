@@ -11,7 +11,8 @@ use rangeshim_protocol::times::{self, Header, Kind, Sample};
 use rangeshim_protocol::{Call, KernelName, Ranks, size};
 use serde::Serialize;
 
-use crate::report::model::Report;
+use super::flags::TimingFlag;
+use super::model::Report;
 use crate::rundir;
 
 /// Nobody is named as late on fewer occurrences than this, or where the mean wait is shorter than
@@ -48,7 +49,7 @@ pub struct Timing {
     pub late_rank: Option<u32>,
     pub late_share: Option<f64>,
     pub late_ranks: Option<String>,
-    pub flags: Vec<&'static str>,
+    pub flags: Vec<TimingFlag>,
     pub ranks: Vec<RankTiming>,
 }
 
@@ -84,14 +85,6 @@ impl Bandwidth {
             call.size.zip(nanoseconds).filter(|(_, time)| *time != 0).map(|(size, time)| size as f64 / time as f64);
         Bandwidth { algbw_gb_s: rate, busbw_gb_s: rate.map(|rate| rate * call.op.bus_factor(call.nranks)) }
     }
-}
-
-pub fn files(run: &Path) -> Vec<PathBuf> {
-    let entries = std::fs::read_dir(run.join(times::FOLDER)).into_iter().flatten().flatten();
-    let mut files: Vec<_> =
-        entries.map(|entry| entry.path()).filter(|path| rundir::is_a(path, times::EXTENSION)).collect();
-    files.sort();
-    files
 }
 
 /// Whether the times of a launch on different ranks tell who came last. In a rooted operation or a
@@ -172,13 +165,8 @@ fn sum(values: impl Iterator<Item = u64>) -> u128 {
 }
 
 impl Report {
-    /// A rank makes its file when it has a first sample to write.
-    pub fn has_timings(run: &Path) -> bool {
-        !files(run).is_empty()
-    }
-
     pub(super) fn add_timings(&mut self, run: &Path) {
-        let files = files(run);
+        let files = rundir::time_files(run);
         let (joins, mut all) = (Joins::of(&files), BTreeMap::<Kind, Gathered>::new());
         for file in &files {
             let (mut whose, mut series) = (None::<Header>, BTreeMap::<Kind, Vec<(u64, u64)>>::new());
@@ -189,8 +177,9 @@ impl Report {
                     None => _ = series.insert(kinds[kind as usize].clone(), vec![(sequence, time)]),
                 }
             });
-            self.errors
-                .extend(read.err().map(|error| format!("{} cannot be read to its end: {error}", file.display())));
+            if let Err(error) = read {
+                self.errors.push(format!("{} cannot be read to its end: {error}", file.display()));
+            }
             for (kind, samples) in series {
                 let shared = Kind { call: Call { comm: 0, ..kind.call }, kernel: String::new(), ..kind.clone() };
                 all.entry(shared).or_default().add(
@@ -215,7 +204,9 @@ impl Gathered {
         let times = || samples.iter().map(|(_, time)| *time);
         let joined = || samples.iter().filter_map(|(sequence, time)| Some((*time, joins.get(kind, *sequence)?)));
         self.joined.extend(joined().map(|(_, joined)| joined).filter(|joined| joined.shortest.1 == rank));
-        self.kernels.extend((!kind.graph).then(|| KernelName::new(&kind.kernel).demangled));
+        if !kind.graph {
+            self.kernels.insert(KernelName::new(&kind.kernel).demangled);
+        }
         self.comms.insert(rank, kind.call.comm);
         self.ranks.push(RankTiming {
             rank,
@@ -247,11 +238,11 @@ impl Gathered {
             .collect();
         let latest = late.iter().max_by(|one, other| one.1.total_cmp(&other.1));
         let flags = [
-            ("graph", kind.graph),
-            ("mixed_group", kind.mixed && !kind.graph),
-            ("includes_waiting", transfer.is_none()),
-            ("first_use", self.only_first_use),
-            ("shared_gpu", turns != 0),
+            (TimingFlag::Graph, kind.graph),
+            (TimingFlag::MixedGroup, kind.mixed && !kind.graph),
+            (TimingFlag::IncludesWaiting, transfer.is_none()),
+            (TimingFlag::FirstUse, self.only_first_use),
+            (TimingFlag::SharedGpu, turns != 0),
         ];
         Timing {
             label: label(&Kind { call, ..kind.clone() }),
@@ -272,19 +263,6 @@ impl Gathered {
             flags: flags.into_iter().filter(|(_, holds)| *holds).map(|(flag, _)| flag).collect(),
             ranks: self.ranks,
         }
-    }
-}
-
-/// What a flag of a timing means for its numbers.
-pub fn explain(flag: &str) -> &'static str {
-    match flag {
-        "graph" => "a whole CUDA graph was timed, so there is no bandwidth",
-        "mixed_group" => "a group of different calls was timed as one, so there is no bandwidth",
-        "includes_waiting" => {
-            "its bandwidth can err either way: the time includes waiting, and in a send or a rooted call, data may move outside it"
-        }
-        "first_use" => "it was timed only once, and that may include waiting for NCCL's set-up",
-        _ => "ranks took turns on one GPU, so these times say nothing of the links",
     }
 }
 

@@ -4,8 +4,8 @@ use std::collections::BTreeSet;
 
 use rangeshim_protocol::journal::Snapshot;
 
-use crate::commands::nsys::{self, Owner};
-use crate::report::model::Report;
+use super::model::Report;
+use crate::rundir::nsys::{self, Owner};
 use crate::rundir::task::Task;
 
 impl Report {

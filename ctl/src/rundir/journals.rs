@@ -15,7 +15,7 @@ pub struct Journals {
     pub faults: Vec<String>,
 }
 
-/// Without their latest calls, which would take much memory in a large job.
+/// Every journal in `folder`, without its latest calls, which would take much memory in a large job.
 pub fn load(folder: &Path) -> Result<Journals> {
     let mut snapshots = Vec::new();
     let faults = each(folder, |snapshot| snapshots.push(Snapshot { recent: Vec::new(), ..snapshot }))?;
@@ -32,9 +32,12 @@ pub fn keep_newest(by_rank: &mut BTreeMap<u32, Snapshot>, journal: Snapshot) {
 
 /// Gives `visit` each journal that can be read, and returns a sentence for each that cannot.
 pub fn each(folder: &Path, mut visit: impl FnMut(Snapshot)) -> Result<Vec<String>> {
-    let faults = rundir::journal_files(folder)?.into_iter().filter_map(|path| {
-        let error = journal::read(&path).map(&mut visit).err()?;
-        Some(format!("the journal {} cannot be read: {error}", path.display()))
-    });
-    Ok(faults.collect())
+    let mut faults = Vec::new();
+    for path in rundir::journal_files(folder)? {
+        match journal::read(&path) {
+            Ok(journal) => visit(journal),
+            Err(error) => faults.push(format!("the journal {} cannot be read: {error}", path.display())),
+        }
+    }
+    Ok(faults)
 }

@@ -1,75 +1,43 @@
 //! The run directory: what was asked, who took part, and where their journals and results lie.
 
 pub mod journals;
+mod json;
+mod manifest;
 pub mod ncu;
+pub mod nsys;
 pub mod task;
 
-use std::ffi::OsString;
 use std::fs;
-use std::io::{ErrorKind, Write};
+use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, bail, ensure};
-use rangeshim_protocol::{Policy, journal};
-use serde::de::DeserializeOwned;
-use serde::{Deserialize, Serialize};
+use anyhow::{Context, Result, ensure};
+use rangeshim_protocol::{journal, reading, times};
 
-use crate::base::{launcher, process_tree};
-use crate::rundir::task::Task;
+pub use self::json::{draft_in, read_json, write_json};
+pub use self::manifest::{Manifest, Owed};
+use self::task::{OwnTask, Task};
+use crate::base::process_tree;
 
 const ROOT: &str = "rangeshim-runs";
-const MANIFEST: &str = "run.json";
-const FORMAT: u32 = 1;
 
-/// What was asked. The first task writes it, and it never changes.
-#[derive(Serialize, Deserialize)]
-pub struct Manifest {
-    format: u32,
-    pub command: String,
-    pub job: Vec<String>,
-    pub select: String,
-    pub ranks: String,
-    pub marker: String,
-    pub metrics: String,
-    /// Whether the job ran over the CPU stand-ins.
-    pub stand_ins: bool,
-    /// Slurm's job and step, or MPI's name for the job.
-    pub step: Option<String>,
-}
+/// In a run directory, the journals of the launch that chose the selector.
+pub const SURVEY_FOLDER: &str = "list";
 
-impl Manifest {
-    pub fn new(command: &str, job: &[OsString], policy: &Policy) -> Manifest {
-        Manifest {
-            format: FORMAT,
-            command: command.into(),
-            job: job.iter().map(|word| word.to_string_lossy().into_owned()).collect(),
-            select: policy.select.to_string(),
-            ranks: policy.ranks.to_string(),
-            marker: policy.marker.to_string(),
-            metrics: policy.mode.metrics().to_string(),
-            stand_ins: false,
-            step: launcher::step(),
-        }
-    }
-
-    /// The manifest of a run directory. One that only the library wrote has none.
-    pub fn read(directory: &Path) -> Result<Option<Manifest>> {
-        let Some(value) = read_json::<serde_json::Value>(&directory.join(MANIFEST))? else { return Ok(None) };
-        if let Some(newer) = value["format"].as_u64().filter(|format| *format > FORMAT.into()) {
-            bail!(
-                "{} has format {newer}, newer than the {FORMAT} that this rangeshim reads; upgrade rangeshim",
-                directory.display()
-            );
-        }
-        serde_json::from_value(value)
-            .with_context(|| format!("{} is not rangeshim's", directory.join(MANIFEST).display()))
-    }
+/// Who else may be using a run directory.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Sharing {
+    Nobody,
+    /// The job's other nodes or tasks, which wait for each other.
+    Peers,
+    /// Whichever other nodes or tasks come while this one runs.
+    Anyone,
 }
 
 /// A run directory that this process takes part in, until it is dropped.
 pub struct RunDir {
     pub path: PathBuf,
-    pub task: task::OwnTask,
+    pub task: OwnTask,
 }
 
 impl RunDir {
@@ -80,12 +48,12 @@ impl RunDir {
         Ok(std::path::absolute(out.map_or_else(default, Path::to_owned))?)
     }
 
-    /// If it is `shared`, other nodes and tasks of the job may be there already.
-    pub fn open(out: Option<&Path>, manifest: &Manifest, shared: bool) -> Result<RunDir> {
+    /// Starts a run, or joins the one that another node or task of the job has started.
+    pub fn open(out: Option<&Path>, manifest: &Manifest, sharing: Sharing) -> Result<RunDir> {
         let first = RunDir::planned(out, manifest)?;
         let mut path = first.clone();
         for attempt in 2.. {
-            let may_share = shared && (out.is_some() || manifest.step.is_some());
+            let may_share = sharing != Sharing::Nobody && (out.is_some() || manifest.step.is_some());
             let entered = enter(&path, manifest, may_share);
             if entered.with_context(|| format!("cannot use the run directory {}", path.display()))? {
                 break;
@@ -94,11 +62,11 @@ impl RunDir {
                 out.is_none(),
                 "{} already holds a run, and nothing is overwritten; choose another --out. If this is another node of that job, give each the same line{}",
                 path.display(),
-                if manifest.command == "run" { ", while the first is still running" } else { ", with --nodes N" }
+                if sharing == Sharing::Anyone { ", while the first is still running" } else { ", with --nodes N" }
             );
             path = format!("{}-{attempt}", first.display()).into();
         }
-        Ok(RunDir { task: task::OwnTask::create(&path)?, path })
+        Ok(RunDir { task: OwnTask::create(&path)?, path })
     }
 
     /// Whether this is the one task that prints for a step.
@@ -117,12 +85,12 @@ impl Drop for RunDir {
 /// Starts a run in `path`, or joins the one there if it is the same job and still under way.
 fn enter(path: &Path, manifest: &Manifest, may_share: bool) -> Result<bool> {
     fs::create_dir_all(path)?;
-    if !path.join(MANIFEST).exists() && !journal_files(path)?.is_empty() {
+    if !path.join(manifest::FILE).exists() && !journal_files(path)?.is_empty() {
         return Ok(false);
     }
     fs::create_dir_all(path.join(task::FOLDER))?;
-    let draft = draft_json(path, manifest)?;
-    match draft.persist_noclobber(path.join(MANIFEST)) {
+    let draft = json::draft_json(path, manifest)?;
+    match draft.persist_noclobber(path.join(manifest::FILE)) {
         Ok(_) => return Ok(true),
         Err(error) if error.error.kind() == ErrorKind::AlreadyExists => {}
         Err(error) => return Err(error.error.into()),
@@ -164,12 +132,41 @@ pub fn check_is_a_run(run: &Path, has_journals: bool) -> Result<()> {
 /// The newest run under `./rangeshim-runs`.
 pub fn latest() -> Result<PathBuf> {
     let runs = fs::read_dir(ROOT).into_iter().flatten().flatten().map(|entry| entry.path());
-    let dated = runs.filter_map(|run| Some((run.join(MANIFEST).metadata().ok()?.modified().ok()?, run)));
+    let dated = runs.filter_map(|run| Some((run.join(manifest::FILE).metadata().ok()?.modified().ok()?, run)));
     dated.max().map(|(_, run)| run).with_context(|| format!("there is no run under ./{ROOT}; name a run directory"))
 }
 
-pub fn is_a(path: &Path, extension: &str) -> bool {
+fn is_a(path: &Path, extension: &str) -> bool {
     path.extension().is_some_and(|actual| actual == extension)
+}
+
+/// The files with this extension in a folder that may not exist, in order.
+pub fn files_in(folder: &Path, extension: &str) -> Vec<PathBuf> {
+    let entries = fs::read_dir(folder).into_iter().flatten().flatten();
+    let mut files: Vec<_> = entries.map(|entry| entry.path()).filter(|path| is_a(path, extension)).collect();
+    files.sort();
+    files
+}
+
+/// A file for each reading of counters.
+pub fn reading_files(run: &Path) -> Vec<PathBuf> {
+    files_in(&run.join(reading::FOLDER), "json")
+}
+
+/// A file for each rank that has timed a call.
+pub fn time_files(run: &Path) -> Vec<PathBuf> {
+    files_in(&run.join(times::FOLDER), times::EXTENSION)
+}
+
+/// The folder with the journals of a run's latest launch. That is the run directory, unless it has launched the job
+/// for turns under ncu, or so far only to choose a selector.
+pub fn latest_launch(run: &Path) -> Result<PathBuf> {
+    let turns = ncu::Profile::all_in(run)?.into_iter();
+    let dated =
+        turns.map(|(profile, _)| (profile.log().metadata().and_then(|log| log.modified()).ok(), profile.folder));
+    let survey = Some(run.join(SURVEY_FOLDER))
+        .filter(|folder| folder.is_dir() && journal_files(run).is_ok_and(|files| files.is_empty()));
+    Ok(dated.max().map(|(_, folder)| folder).or(survey).unwrap_or(run.to_owned()))
 }
 
 pub fn journal_files(folder: &Path) -> Result<Vec<PathBuf>> {
@@ -189,40 +186,21 @@ pub fn collect_journals(run: &Path) {
         .map(|entry| entry.path());
     for copy in inner.chain([run.to_owned()]).flat_map(|folder| journal_files(&folder).unwrap_or_default()) {
         let name = copy.file_name().unwrap_or_default().to_string_lossy().into_owned();
-        let Some(origin) = name.starts_with(&host).then(|| journal::read(&copy).ok()).flatten().map(|read| read.origin)
-        else {
+        if !name.starts_with(&host) {
             continue;
-        };
+        }
+        let Ok(journal::Snapshot { origin, .. }) = journal::read(&copy) else { continue };
         let ended = origin.host == host && !process_tree::is_alive(origin.pid);
-        let original = origin.original.filter(|path| ended && path.ends_with(format!("rangeshim-{name}")));
-        let partial = copy.with_extension("partial");
-        _ = original.map(|path| {
-            fs::copy(&path, &partial).and_then(|_| fs::rename(&partial, &copy)).and_then(|()| fs::remove_file(path))
-        });
+        if let Some(original) = origin.original.filter(|path| ended && path.ends_with(format!("rangeshim-{name}"))) {
+            _ = replace_with(&copy, &original);
+        }
     }
 }
 
-fn draft_json(folder: &Path, value: &impl Serialize) -> Result<tempfile::NamedTempFile> {
-    let mut draft = draft_in(folder)?;
-    draft.write_all(&serde_json::to_vec_pretty(value)?)?;
-    Ok(draft)
-}
-
-/// A file to fill and then rename, with the permissions that a new file normally gets.
-pub fn draft_in(folder: &Path) -> std::io::Result<tempfile::NamedTempFile> {
-    tempfile::Builder::new().permissions(std::os::unix::fs::PermissionsExt::from_mode(0o666)).tempfile_in(folder)
-}
-
-pub fn write_json(path: &Path, value: &impl Serialize) -> Result<()> {
-    let write = || anyhow::Ok(draft_json(path.parent().unwrap_or(path), value)?.persist(path)?);
-    write().map(drop).with_context(|| format!("cannot write {}", path.display()))
-}
-
-/// `None` if there is no such file.
-pub fn read_json<T: DeserializeOwned>(path: &Path) -> Result<Option<T>> {
-    match fs::read(path) {
-        Err(error) if matches!(error.kind(), ErrorKind::NotFound | ErrorKind::NotADirectory) => Ok(None),
-        bytes => (|| anyhow::Ok(serde_json::from_slice(&bytes?)?))()
-            .with_context(|| format!("cannot read {}", path.display())),
-    }
+/// Moves `original` over `copy`, from another file system.
+fn replace_with(copy: &Path, original: &Path) -> std::io::Result<()> {
+    let partial = copy.with_extension("partial");
+    fs::copy(original, &partial)?;
+    fs::rename(&partial, copy)?;
+    fs::remove_file(original)
 }

@@ -39,7 +39,9 @@ impl Profile {
         let mut profiles = Vec::new();
         for entry in fs::read_dir(run).with_context(|| format!("cannot read the run directory {}", run.display()))? {
             let profile = Profile { folder: entry?.path() };
-            profiles.extend(profile.summary()?.map(|summary| (profile, summary)));
+            if let Some(summary) = profile.summary()? {
+                profiles.push((profile, summary));
+            }
         }
         profiles.sort_by_key(|(profile, _)| profile.folder.clone());
         Ok(profiles)

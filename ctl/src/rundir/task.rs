@@ -10,11 +10,20 @@ use anyhow::Result;
 use serde::{Deserialize, Serialize};
 
 use crate::base::{launcher, process_tree};
-use crate::launch::peers::LaunchEnd;
 use crate::rundir;
 
 pub const FOLDER: &str = "tasks";
 const BEAT: Duration = Duration::from_secs(2);
+
+/// How a launch ended on one node.
+#[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
+pub enum LaunchEnd {
+    /// The others may finish theirs.
+    Quietly,
+    /// The others need not go on.
+    ForAll,
+    Failed,
+}
 
 #[derive(Clone, Default, Serialize, Deserialize)]
 #[serde(default)]
@@ -57,8 +66,7 @@ impl Task {
 
     /// The tasks of a run, in the same order on every node.
     pub fn all_in(run: &Path) -> Vec<Task> {
-        let files = fs::read_dir(run.join(FOLDER)).into_iter().flatten().flatten().map(|entry| entry.path());
-        let files = files.filter(|file| rundir::is_a(file, "json"));
+        let files = rundir::files_in(&run.join(FOLDER), "json").into_iter();
         let mut tasks: Vec<Task> = files.filter_map(|file| rundir::read_json(&file).ok()?).collect();
         tasks.sort_by_key(|task| (task.number, task.host.clone(), task.pid));
         tasks
@@ -80,7 +88,7 @@ impl fmt::Display for Task {
     }
 }
 
-/// This process's file.
+/// This process's task, whose file is written at each change.
 #[derive(Clone)]
 pub struct OwnTask {
     file: PathBuf,
@@ -91,7 +99,8 @@ impl OwnTask {
     pub fn create(run: &Path) -> Result<OwnTask> {
         let task = Task::this();
         let own = OwnTask { file: task.file(run), task: Arc::new(task.into()) };
-        own.update(|_| ()).map(|()| own)
+        own.update(|_| ())?;
+        Ok(own)
     }
 
     pub fn get(&self) -> MutexGuard<'_, Task> {
@@ -104,7 +113,7 @@ impl OwnTask {
         rundir::write_json(&self.file, &*task)
     }
 
-    /// On a thread, because saving a large report can keep the main one for minutes.
+    /// Keeps `beat` growing, on a thread of its own, because saving a large report can keep the main one for minutes.
     pub fn start_heartbeat(&self) {
         let own = self.clone();
         std::thread::spawn(move || {

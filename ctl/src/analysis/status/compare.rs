@@ -6,7 +6,7 @@ use std::collections::{BTreeMap, HashMap, HashSet};
 use rangeshim_protocol::journal::{self, RangeState, Snapshot};
 use rangeshim_protocol::{Call, Ranks};
 
-use crate::analysis::status::named;
+use super::named;
 
 /// Findings of one kind that are shown. In a large job, one late rank makes many groups wait.
 const SHOWN: usize = 8;

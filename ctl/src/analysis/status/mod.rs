@@ -1,65 +1,37 @@
-//! `rangeshim status`: where each rank of a live, hung or killed job is, and what looks wrong.
+//! Where each rank of a live, hung or killed job is, and what looks wrong.
 
 mod compare;
 
 use std::collections::BTreeMap;
 use std::fmt;
-use std::path::{Path, PathBuf};
-use std::process::ExitCode;
+use std::path::Path;
 
 use anyhow::Result;
 use rangeshim_protocol::Ranks;
 use rangeshim_protocol::journal::{self, Liveness, RangeState, Snapshot};
 use serde::Serialize;
 
-use crate::analysis::status::compare::Comparison;
-use crate::base::{output, process_tree};
-use crate::cli::{self, Format};
+use self::compare::Comparison;
+use crate::base::process_tree;
 use crate::rundir::{self, journals};
-
-pub fn command(arguments: &cli::Status) -> Result<ExitCode> {
-    let run = arguments.run.clone().map_or_else(rundir::latest, Ok)?;
-    let status = Status::load(&latest_folder(&run)?, &rundir::live_tasks(&run))?;
-    rundir::check_is_a_run(&run, !status.ranks.is_empty() || !status.unreadable.is_empty())?;
-    match arguments.format {
-        Format::Table => output::result(output::plain(&status.to_string()))?,
-        Format::Json => output::json(&status)?,
-        Format::Csv => {
-            let rows =
-                status.ranks.iter().map(|group| vec![group.ranks.clone(), group.state.into(), group.latest.join("; ")]);
-            output::csv([["ranks", "state", "latest"].map(String::from).to_vec()].into_iter().chain(rows))?;
-        }
-    }
-    Ok(ExitCode::SUCCESS)
-}
-
-/// Under `ncu`, the folder of the latest turn.
-fn latest_folder(run: &Path) -> Result<PathBuf> {
-    let turns = crate::rundir::ncu::Profile::all_in(run)?.into_iter();
-    let dated =
-        turns.map(|(profile, _)| (profile.log().metadata().and_then(|log| log.modified()).ok(), profile.folder));
-    let survey = Some(run.join(crate::commands::list::FOLDER))
-        .filter(|folder| folder.is_dir() && rundir::journal_files(run).is_ok_and(|files| files.is_empty()));
-    Ok(dated.max().map(|(_, folder)| folder).or(survey).unwrap_or(run.to_owned()))
-}
 
 /// The field names are the keys of `--format json`.
 #[derive(Serialize)]
 pub struct Status {
-    ranks: Vec<Group>,
+    pub ranks: Vec<Group>,
     /// Ranks that are behind, disagree, or are inside something. None for a job that is only idle.
     pub findings: Vec<String>,
     /// The job's processes on this node, while some rank has yet to reach NCCL.
     processes: Vec<String>,
-    unreadable: Vec<String>,
+    pub unreadable: Vec<String>,
 }
 
 /// Ranks of which the same is to be said.
 #[derive(Serialize)]
-struct Group {
-    ranks: String,
-    state: &'static str,
-    latest: Vec<String>,
+pub struct Group {
+    pub ranks: String,
+    pub state: &'static str,
+    pub latest: Vec<String>,
 }
 
 impl Status {

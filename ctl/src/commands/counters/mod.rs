@@ -1,39 +1,38 @@
 //! `rangeshim counters`: hardware counters for the selection, in one launch and without ncu.
 
-pub mod checks;
 mod progress;
 
 use std::process::ExitCode;
 
 use anyhow::{Result, ensure};
-use rangeshim_protocol::{Mode, Overrides, Policy, Switch, vars};
+use rangeshim_protocol::{Mode, Overrides, Policy, Switch};
 
+use self::progress::Progress;
 use crate::cli;
-use crate::commands::counters::progress::Progress;
-use crate::launch::attend::Attendant;
-use crate::launch::job::Job;
-use crate::launch::remote_launchers;
-use crate::rundir::{Manifest, RunDir};
+use crate::launch::attend::attend;
+use crate::launch::supervise::Supervisor;
+use crate::launch::{Launch, Scope, choose};
+use crate::nvidia::cupti;
+use crate::rundir::{Manifest, Owed};
 
 pub fn command(arguments: &cli::Counters) -> Result<ExitCode> {
     let (start, mut policy) = (&arguments.launch.start, policy(arguments)?);
-    remote_launchers::check(&start.job)?;
-    let mut job = Job::preloaded(&start.job)?;
-    checks::metrics(&policy, start.dry_run)?;
-    let (manifest, role) =
-        (Manifest::new("counters", &start.job, &policy), Attendant::role(start, &arguments.nodes, &policy)?);
+    let manifest = Manifest::new("counters", &start.job, &policy, Owed::RANGES);
+    let launch = Launch::prepare(start, Scope::Peers(&arguments.nodes), manifest)?;
+    cupti::check_metrics(&policy, launch.is_dry_run())?;
+    choose::check_possible(&launch, &policy)?;
     ensure!(
         !arguments.stop_after || policy.select.total_ranges().is_some(),
         "with count=all there is no last result to --stop-after"
     );
-    if start.dry_run {
-        job.set_policy(&policy).set(vars::DIR, RunDir::planned(start.out.as_deref(), &manifest)?).print()?;
-        return Ok(ExitCode::SUCCESS);
+    if launch.is_dry_run() {
+        return launch.dry_run(|folder| [launch.job.with_policy(&policy, folder)]);
     }
-    let attendant = Attendant::new(start, role, &manifest, &job, &mut policy)?;
-    let (command, progress) =
-        (job.set_policy(&policy).set(vars::DIR, &attendant.run.path).command(), Progress::new(&attendant.run.path));
-    attendant.attend(command, progress, arguments.stop_after, arguments.format)
+    let supervisor = Supervisor::new()?;
+    let run = launch.open(&supervisor)?;
+    choose::fill_in(&run, &launch.job, &mut policy)?;
+    let (command, progress) = (launch.job.with_policy(&policy, &run.dir.path).command(), Progress::new(&run.dir.path));
+    attend(run, command, progress, arguments.stop_after, arguments.format)
 }
 
 fn policy(cli::Counters { launch, collect, .. }: &cli::Counters) -> Result<Policy> {

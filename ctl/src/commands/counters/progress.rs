@@ -11,7 +11,7 @@ use crate::base::output;
 use crate::base::throttle::Throttle;
 use crate::launch::attend::ResultProbe;
 use crate::report::readings;
-use crate::rundir::journals;
+use crate::rundir::{self, journals};
 
 /// With more ranks than this, only the first to begin are spoken of.
 const SHOWN: usize = 8;
@@ -36,9 +36,9 @@ impl Progress {
         Progress { run: run.into(), throttle: Throttle::default(), ended, said, finished, remind_at: None }
     }
 
-    /// Says whether another rank has finished.
+    /// Prints what is new in the readings, and says whether another rank has finished.
     fn read(&mut self) -> bool {
-        let (files, finished) = (readings::files(&self.run).into_iter(), self.finished.len());
+        let (files, finished) = (rundir::reading_files(&self.run).into_iter(), self.finished.len());
         let mut new: Vec<_> = files
             .filter(|file| !self.ended.contains(file))
             .filter_map(|file| Some((Reading::read(&file).ok()?, file)))
@@ -53,14 +53,17 @@ impl Progress {
             };
             let line = format!("{}: {state}", reading.range.label(reading.rank));
             let is_shown = self.said.contains_key(&reading.rank) || self.said.len() < SHOWN;
-            if is_shown
-                && !matches!(reading.state, State::Failed(_))
-                && self.said.insert(reading.rank, line.clone()) != Some(line.clone())
-            {
-                output::say(line);
+            let is_new = self.said.get(&reading.rank) != Some(&line);
+            if is_shown && is_new && !matches!(reading.state, State::Failed(_)) {
+                output::say(&line);
+                self.said.insert(reading.rank, line);
             }
-            self.finished.extend(reading.last.then_some(reading.rank));
-            self.ended.extend(matches!(reading.state, State::Complete | State::Failed(_)).then_some(file));
+            if reading.last {
+                self.finished.insert(reading.rank);
+            }
+            if matches!(reading.state, State::Complete | State::Failed(_)) {
+                self.ended.insert(file);
+            }
         }
         self.finished.len() != finished
     }
@@ -70,7 +73,9 @@ impl Progress {
         let read = journals::each(&self.run, |journal| {
             if journal.chosen && !self.finished.contains(&journal.identity.rank) {
                 awaited += 1;
-                idle.extend(journal.selectors.iter().any(|it| it.matches == 0).then_some(journal.identity.rank));
+                if journal.selectors.iter().any(|it| it.matches == 0) {
+                    idle.push(journal.identity.rank);
+                }
             }
         });
         if remind && !idle.is_empty() {

@@ -18,12 +18,8 @@ use rustix::process::{self, Signal};
 
 use crate::base::{embedded, output};
 use crate::cli;
-use crate::launch::supervise;
+use crate::launch::signals;
 use crate::nvidia::machine;
-
-/// Elements that each rank contributes by default. So few that a rank can send them all without waiting, which
-/// keeps a range short where the two share a GPU.
-pub const SHARE: u32 = 4096;
 
 /// How the three processes talk: the GPUs in use, and NCCL's unique id.
 const GPUS: &str = "RANGESHIM_DEMO_GPUS";
@@ -82,7 +78,7 @@ fn rank_process(rank: usize, gpus: usize) -> Result<Command> {
         // NCCL refuses two ranks on one GPU, unless it takes them for different hosts.
         command.env("NCCL_HOSTID", format!("rangeshim-demo-{rank}"));
     }
-    supervise::signal_when_we_end(&mut command, Signal::KILL);
+    signals::signal_when_we_end(&mut command, Signal::KILL);
     Ok(command)
 }
 

@@ -3,7 +3,6 @@
 pub mod gpu_job;
 
 use std::ffi::OsString;
-use std::io::Write;
 use std::process::ExitCode;
 
 use anyhow::{Result, ensure};
@@ -12,15 +11,14 @@ use rangeshim_protocol::{Policy, journal, vars};
 use crate::base::{embedded, output};
 use crate::cli::{self, Format};
 use crate::commands::ncu;
-use crate::launch::job::Job;
 use crate::launch::stall::StallGuard;
 use crate::launch::supervise::Supervisor;
+use crate::launch::{Launch, Scope};
 use crate::nvidia::machine;
 use crate::nvidia::ncu::Ncu;
 use crate::report::{self, Report};
-use crate::rundir::{self, Manifest, RunDir};
+use crate::rundir::{self, Manifest, Owed, RunDir};
 
-pub const STEPS: u32 = 4;
 pub const SELECTOR: &str = "op=reduce_scatter,skip=2";
 
 pub fn command(demo: &cli::Demo) -> Result<ExitCode> {
@@ -31,49 +29,50 @@ pub fn command(demo: &cli::Demo) -> Result<ExitCode> {
         Ncu::find(demo.profiler.ncu.as_deref())?;
     }
     let ready = || machine::gpus().and_then(|_| machine::nccl()).and_then(|_| Ncu::find(demo.profiler.ncu.as_deref()));
-    match (!demo.stand_ins).then(ready) {
-        Some(Ok(_)) => return on_gpu(demo, policy),
-        Some(Err(missing)) => output::say(format_args!("{missing:#}")),
-        None => {}
+    if !demo.stand_ins {
+        match ready() {
+            Ok(_) => return on_gpu(demo, policy),
+            Err(missing) => output::say(format_args!("{missing:#}")),
+        }
     }
     output::say("running the real library over CPU stand-ins for CUDA and NCCL");
     on_standins(demo, &policy)
 }
 
+fn start(demo: &cli::Demo, job: Vec<OsString>) -> cli::Start {
+    cli::Start { out: demo.out.clone(), dry_run: demo.dry_run, stall_timeout: None, job }
+}
+
 fn on_gpu(demo: &cli::Demo, policy: Policy) -> Result<ExitCode> {
     output::say(format_args!("the demo is: rangeshim ncu --select {} -- rangeshim demo-job", policy.select));
     let choice = cli::Choice { select: vec![policy.select], ranks: Some(policy.ranks), marker: Some(policy.marker) };
-    let job = vec![std::env::current_exe()?.into(), "demo-job".into()];
-    let start = cli::Start { out: demo.out.clone(), dry_run: demo.dry_run, stall_timeout: None, job };
-    let launch = cli::Launch { choice, policy: None, start };
+    let start = start(demo, vec![std::env::current_exe()?.into(), "demo-job".into()]);
+    let launch = cli::PolicyAndJob { choice, policy: None, start };
     ncu::command(&cli::Ncu { launch, nodes: cli::Nodes { count: Some(1) }, profiler: demo.profiler.clone() })
 }
 
 fn on_standins(demo: &cli::Demo, policy: &Policy) -> Result<ExitCode> {
     let program = embedded::standin_job()?;
-    let (share, whole) = (gpu_job::SHARE, 2 * gpu_job::SHARE);
+    let (share, whole) = (cli::DEMO_ELEMENTS, 2 * cli::DEMO_ELEMENTS);
     let step = format!(
         "allgather:{share} reducescatter:{share} ( broadcast:{share}:0 broadcast:{share}:1 ) allreduce:{whole} "
     );
     let mut argv = vec![program.clone().into_os_string()];
-    argv.extend(step.repeat(STEPS as usize).split_whitespace().map(OsString::from));
-    let mut manifest = Manifest::new("demo", &argv[..1], policy);
+    argv.extend(step.repeat(cli::DEMO_STEPS as usize).split_whitespace().map(OsString::from));
+    let mut manifest = Manifest::new("demo", &argv[..1], policy, Owed::RANKS);
     manifest.stand_ins = true;
-    let mut job = Job::preloaded(&argv)?;
+    let start = start(demo, argv);
+    let mut launch = Launch::prepare(&start, Scope::Alone, manifest)?;
     // It comes before the job's own search path, and could lead to a real driver or NCCL.
-    job.set("LD_LIBRARY_PATH", program.parent().unwrap_or(&program)).set_policy(policy);
-    if demo.dry_run {
-        job.set(vars::DIR, RunDir::planned(demo.out.as_deref(), &manifest)?).print()?;
-        return Ok(ExitCode::SUCCESS);
+    launch.job.set("LD_LIBRARY_PATH", program.parent().unwrap_or(&program));
+    if launch.is_dry_run() {
+        return launch.dry_run(|folder| [launch.job.with_policy(policy, folder)]);
     }
-
     let supervisor = Supervisor::new()?;
-    let run = RunDir::open(demo.out.as_deref(), &manifest, false)?;
-    let mut command = job.set(vars::DIR, &run.path).command();
+    let run = launch.open(&supervisor)?.dir;
+    let mut command = launch.job.with_policy(policy, &run.path).command();
     command.env_remove(vars::POLICY).env_remove(vars::RANK).env(vars::LOG, "off");
-    let mut guard = StallGuard::for_profiler(&run.path, None);
-    let outcome = supervisor
-        .run_captured(command, &mut |tree| guard.must_end(tree), &mut |line| _ = std::io::stderr().write_all(line))?;
+    let outcome = supervisor.run_captured(command, &mut StallGuard::for_profiler(&run.path, None))?;
     supervisor.check()?;
     ensure!(outcome.status.success(), "the stand-in job ended with status {}", outcome.code());
     if demo.profiler.format == Format::Table {

@@ -4,7 +4,7 @@ use std::path::Path;
 
 use procfs::process::Process;
 
-use crate::commands::doctor::{Check, Verdict};
+use super::{Check, Verdict};
 
 const CAP_SYS_ADMIN: u64 = 1 << 21;
 /// Drivers from R565 on accept it in place of `CAP_SYS_ADMIN`.
@@ -19,7 +19,7 @@ const HOLDERS: [(&str, &str); 4] = [
 ];
 
 pub fn cupti(given: Option<&Path>) -> Check {
-    match crate::commands::counters::checks::find(given) {
+    match crate::nvidia::cupti::find(given) {
         Ok(cupti) => Check::new("cupti", Verdict::Ok, cupti.path.display()),
         Err(error) if given.is_some() => {
             Check::new("cupti", Verdict::Failed, error).fix("name a libcupti.so or its folder")

@@ -12,7 +12,7 @@ use serde::Serialize;
 
 use crate::base::{embedded, output};
 use crate::cli::{self, Format};
-use crate::launch::supervise;
+use crate::launch::signals;
 use crate::nvidia::machine;
 use crate::nvidia::ncu::Ncu;
 use crate::nvidia::nsys::Nsys;
@@ -132,7 +132,7 @@ fn range(ncu: &Path) -> Result<Check> {
     command.args(["ncu", "--select", crate::commands::demo::SELECTOR, "--ranks", "0", "--marker", "both"]);
     command.args(["--format", "json", "--stall-timeout", "60", "--nodes", "1", "--ncu"]).arg(ncu);
     command.arg("--out").arg(folder.path()).arg("--").arg(&program).arg("demo-job").stdin(Stdio::null());
-    supervise::signal_when_we_end(&mut command, rustix::process::Signal::TERM);
+    signals::signal_when_we_end(&mut command, rustix::process::Signal::TERM);
     let done = command.output().context("could not start the built-in job")?;
     let report: serde_json::Value = serde_json::from_slice(&done.stdout).unwrap_or_default();
     let range = &report["ranges"][0];

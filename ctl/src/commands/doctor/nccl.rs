@@ -7,8 +7,8 @@ use std::process::{Command, Stdio};
 
 use anyhow::{Context, Result, ensure};
 
+use super::{Check, Verdict};
 use crate::cli;
-use crate::commands::doctor::{Check, Verdict};
 use crate::nvidia::machine;
 
 const OLDEST: (u32, u32) = (2, 12);

@@ -1,6 +1,5 @@
 //! One run of ncu on this node, with all the passes that it takes.
 
-use std::cell::RefCell;
 use std::ffi::OsString;
 use std::fs::{self, File};
 use std::path::Path;
@@ -9,15 +8,18 @@ use anyhow::{Result, ensure};
 use rangeshim_protocol::Ranks;
 use serde::{Deserialize, Serialize};
 
-use crate::base::launcher::Role;
-use crate::commands::ncu::checks::NO_RELAUNCH;
-use crate::commands::ncu::console::{Console, Findings};
-use crate::commands::ncu::gate::Gate;
-use crate::commands::ncu::session::Session;
-use crate::launch::peers::{LaunchEnd, Peers};
+use super::checks::NO_RELAUNCH;
+use super::console::{Console, Findings};
+use super::gate::Gate;
+use super::session::Session;
+use crate::base::process_tree::ProcessTree;
+use crate::launch::peers::Peers;
+use crate::launch::role::Role;
 use crate::launch::stall::StallGuard;
+use crate::launch::watcher::{StopReason, Watcher};
 use crate::nvidia::ncu_csv;
 use crate::rundir::ncu::Profile;
+use crate::rundir::task::LaunchEnd;
 
 /// What one node's ncu came to.
 #[derive(Default, Serialize, Deserialize)]
@@ -53,7 +55,8 @@ impl Lockstep<'_> {
                     matches!(self.peers.role, Role::Node { .. }),
                     "ncu needs another pass for these metrics. {NO_RELAUNCH}"
                 );
-                self.peers.end_launch(LaunchEnd::Quietly).and_then(|()| self.peers.next_launch())?;
+                self.peers.end_launch(LaunchEnd::Quietly)?;
+                self.peers.next_launch()?;
                 self.announced += 1;
             }
             if self.gate.passed == 0 || self.peers.all_are_ready()? {
@@ -64,51 +67,76 @@ impl Lockstep<'_> {
     }
 }
 
+struct NcuWatcher<'a> {
+    peers: &'a Peers<'a>,
+    console: Console,
+    guard: StallGuard,
+    /// `None` on a single node.
+    lockstep: Option<Lockstep<'a>>,
+    to_end: bool,
+}
+
+impl Watcher for NcuWatcher<'_> {
+    fn check(&mut self, processes: &ProcessTree) -> Result<Option<StopReason>> {
+        if let Some(lockstep) = &mut self.lockstep
+            && lockstep.must_end(self.to_end)?
+        {
+            return Ok(Some(StopReason::Peer));
+        }
+        self.guard.check(processes)
+    }
+
+    /// What a job prints because another node has taken over would only look like a failure.
+    fn line(&mut self, line: &[u8], stopping: Option<StopReason>) {
+        let is_taken_over = matches!(stopping, Some(StopReason::Peer | StopReason::Error));
+        self.console.quiet = is_taken_over || (!self.to_end && self.peers.ranged_elsewhere());
+        if self.console.line(line) {
+            self.peers.note_range();
+        }
+    }
+}
+
 impl Session<'_> {
     /// Nobody knows beforehand which node has the chosen rank, so each runs ncu, and the one that
     /// gets a range goes on to the other passes.
     pub(super) fn attempt(&self, peers: &Peers, turn: &Ranks, profile: &Profile) -> Result<Attempt> {
-        let gate = (peers.role != Role::Alone).then(Gate::new).transpose()?;
+        let gate = if peers.role == Role::Alone { None } else { Some(Gate::new()?) };
         let report = gate.as_ref().map_or(profile.report(), |_| profile.folder.join(peers.name() + ".ncu-rep"));
         let mut job = self.job_for(turn, profile);
         job.argv.splice(..0, gate.as_ref().map(Gate::words).transpose()?.into_iter().flatten());
         job.argv.splice(..0, self.ncu_words(&report));
 
         let log = File::options().create(true).append(true).open(profile.log())?;
-        let console = RefCell::new(Console::new(format!("rank {turn}"), log));
-        let mut guard = StallGuard::for_profiler(&profile.folder, self.stall_timeout);
-        let mut lockstep = gate.map(|gate| Lockstep { peers, gate, announced: 1 });
-        let (mut over, mut stalled, to_end) = (Ok(false), false, self.options.to_end);
-        let mut must_end = |tree: &_| {
-            over = lockstep.as_mut().map_or(Ok(false), |lockstep| lockstep.must_end(to_end));
-            let end = !matches!(over, Ok(false));
-            console.borrow_mut().quiet = end || (!to_end && peers.ranged_elsewhere());
-            stalled = !end && guard.must_end(tree);
-            end || stalled
+        let mut watcher = NcuWatcher {
+            peers,
+            console: Console::new(format!("rank {turn}"), log),
+            guard: StallGuard::for_profiler(&profile.folder, self.stall_timeout),
+            lockstep: gate.map(|gate| Lockstep { peers, gate, announced: 1 }),
+            to_end: self.options.to_end,
         };
-        let mut on_line = |line: &[u8]| _ = console.borrow_mut().line(line).then(|| peers.note_range());
-        let outcome = peers.supervisor.run_captured(job.command(), &mut must_end, &mut on_line)?;
-        let mut findings = console.into_inner().finish();
-        if outcome.ended_by_us {
+        let outcome = peers.supervisor.run_captured(job.command(), &mut watcher);
+        let mut findings = watcher.console.finish();
+        // After an error the last passes are missing, and a report without them has no metric to trust.
+        let outcome = outcome?;
+        if outcome.stopped.is_some() {
             findings.errors.clear();
         } else if !outcome.status.success() && findings.errors.is_empty() && !report.exists() {
             findings.errors.push(format!("it ended with status {}", outcome.code()));
         }
-        // Without its last passes, a report has no metric to trust.
-        over?;
         let saved = report.exists() && (findings.passes != 0 || peers.role == Role::Alone);
         if saved {
             self.export(&report, profile).unwrap_or_else(|error| findings.errors.push(format!("{error:#}")));
         }
         peers.supervisor.check()?;
-        peers.end_launch(match () {
-            () if stalled || !findings.refused.is_empty() || (findings.passes != 0 && !(to_end && saved)) => {
-                LaunchEnd::ForAll
-            }
-            () if !saved && !findings.errors.is_empty() => LaunchEnd::Failed,
-            () => LaunchEnd::Quietly,
+        let needs_no_peer = findings.passes != 0 && !(self.options.to_end && saved);
+        peers.end_launch(if outcome.has_stalled() || !findings.refused.is_empty() || needs_no_peer {
+            LaunchEnd::ForAll
+        } else if !saved && !findings.errors.is_empty() {
+            LaunchEnd::Failed
+        } else {
+            LaunchEnd::Quietly
         })?;
-        Ok(Attempt { findings, stalled_after: stalled.then(|| format!("{:?}", guard.timeout())) })
+        Ok(Attempt { findings, stalled_after: outcome.has_stalled().then(|| format!("{:?}", watcher.guard.timeout())) })
     }
 
     fn export(&self, report: &Path, profile: &Profile) -> Result<()> {

@@ -3,10 +3,10 @@
 use anyhow::{Result, bail, ensure};
 use rangeshim_protocol::{Marker, Mode, Policy, Ranks, Target};
 
-use crate::base::launcher::Role;
+use super::metrics::Request;
 use crate::base::output;
 use crate::cli::{self, Replay};
-use crate::commands::ncu::metrics::Request;
+use crate::launch::role::Role;
 
 /// ncu's options that we write, and what to use in their place.
 const RESERVED: [(&[&str], &str); 6] = [

@@ -81,7 +81,7 @@ impl Console {
         if self.spinner.is_hidden() { output::say(message) } else { self.spinner.set_message(message) }
     }
 
-    /// Says whether the line began a pass.
+    /// Logs a line and shows what the user should see of it. Says whether it began a pass.
     pub fn line(&mut self, line: &[u8]) -> bool {
         _ = self.log.write_all(line);
         // ncu's line may follow one that the job has left unfinished.

@@ -12,71 +12,71 @@ use std::process::ExitCode;
 use anyhow::Result;
 use rangeshim_protocol::Policy;
 
-use crate::base::launcher::Role;
+use self::metrics::Request;
+use self::session::{Session, profile_of, turns};
 use crate::base::output;
 use crate::cli;
-use crate::commands::list;
-use crate::commands::ncu::metrics::Request;
-use crate::commands::ncu::session::{Session, profile_of, turns};
-use crate::launch::job::Job;
 use crate::launch::peers::Peers;
-use crate::launch::supervise::{ReceivedSignal, Supervisor};
-use crate::launch::{remote_launchers, stall};
+use crate::launch::role::Role;
+use crate::launch::signals::ReceivedSignal;
+use crate::launch::supervise::Supervisor;
+use crate::launch::{Launch, Scope, choose, stall};
 use crate::nvidia::ncu::Ncu;
 use crate::report::{self, Report};
-use crate::rundir::{Manifest, RunDir};
+use crate::rundir::{Manifest, Owed};
 
 pub fn command(arguments: &cli::Ncu) -> Result<ExitCode> {
     let (start, policy) = (&arguments.launch.start, checks::policy(arguments)?);
-    remote_launchers::check(&start.job)?;
-    let (job, role) = (Job::preloaded(&start.job)?, Role::of(start, arguments.nodes.count)?);
-    let leader = checks::fits_role(role, &policy)?;
-    let mut manifest = Manifest::new("ncu", &start.job, &policy);
+    let mut manifest = Manifest::new("ncu", &start.job, &policy, Owed::RANKS);
     manifest.metrics = arguments.profiler.metrics.join(",");
-    // A rank has to tell the others why it gives up, so it looks for ncu only once it has joined them.
-    let is_rank = matches!(role, Role::Rank { .. }) && !start.dry_run;
-    let session = (!is_rank).then(|| prepare(arguments, role, &policy, &job)).transpose()?;
-    if let Some(session) = session.as_ref().filter(|_| start.dry_run) {
-        let run = RunDir::planned(start.out.as_deref(), &manifest)?;
-        for turn in turns(&policy.ranks) {
-            let profile = profile_of(&run, &turn);
-            let mut job = session.job_for(&turn, &profile);
-            job.argv.splice(..0, session.ncu_words(&profile.report()));
-            job.print()?;
-        }
-        return Ok(ExitCode::SUCCESS);
+    let launch = Launch::prepare(start, Scope::Peers(&arguments.nodes), manifest)?;
+    let leader = checks::fits_role(launch.role, &policy)?;
+    if launch.is_dry_run() {
+        let session = new_session(arguments, &launch, &policy)?;
+        return launch.dry_run(|folder| {
+            let folder = folder.to_owned();
+            turns(&policy.ranks).map(move |turn| {
+                let profile = profile_of(&folder, &turn);
+                let mut job = session.job_for(&turn, &profile);
+                job.argv.splice(..0, session.ncu_words(&profile.report()));
+                job
+            })
+        });
     }
+    // A rank has to tell the others why it gives up, so it looks for ncu only once it has joined them.
+    let is_rank = matches!(launch.role, Role::Rank { .. });
+    let session = if is_rank { None } else { Some(new_session(arguments, &launch, &policy)?) };
 
     let supervisor = Supervisor::new()?;
-    let run = RunDir::open(start.out.as_deref(), &manifest, role != Role::Alone)?;
-    let timeout = stall::timeout(start.stall_timeout);
-    let outcome = Peers::with(&supervisor, &run, (role, leader), timeout, |peers| {
+    let run = launch.open(&supervisor)?;
+    let outcome = Peers::with(&run, leader, |peers| {
         if is_rank && !peers.leads() {
-            let to_end = arguments.profiler.to_end.then_some(timeout);
-            return session::follow_the_chosen_rank(peers, &job, &policy, &run.path, to_end);
+            let to_end = arguments.profiler.to_end.then_some(stall::timeout(run.stall_timeout));
+            return session::follow_the_chosen_rank(peers, &launch.job, &policy, &run.dir.path, to_end);
         }
-        let mut session = session.map_or_else(|| prepare(arguments, role, &policy, &job), Ok)?;
+        let mut session = session.map_or_else(|| new_session(arguments, &launch, &policy), Ok)?;
         if policy.select.is_empty() {
-            session.policy.select = list::choose(peers, &job, &policy.ranks, &run.path, start.stall_timeout)?;
+            session.policy.select = choose::selection(&run, peers, &launch.job, &policy.ranks)?;
         }
-        session.profile_each_rank(peers, &run.path)?;
+        session.profile_each_rank(peers, &run.dir.path)?;
         // A launcher joins its tasks' output, and may end them all as soon as one has ended.
-        let is_reporter = peers.leads() || manifest.step.is_none();
-        let code =
-            is_reporter.then(|| report::conclude(&Report::load(&run.path)?, arguments.profiler.format)).transpose()?;
+        let code = match peers.leads() || launch.manifest.step.is_none() {
+            true => report::conclude(&Report::load(&run.dir.path)?, arguments.profiler.format)?,
+            false => ExitCode::SUCCESS,
+        };
         peers.barrier()?;
-        Ok(code.unwrap_or(ExitCode::SUCCESS))
+        Ok(code)
     });
     if outcome.as_ref().is_err_and(|error| error.is::<ReceivedSignal>()) {
-        output::say(format_args!("interrupted; what was finished is in {}", run.path.display()));
+        output::say(format_args!("interrupted; what was finished is in {}", run.dir.path.display()));
     }
     outcome
 }
 
-fn prepare<'a>(arguments: &'a cli::Ncu, role: Role, policy: &Policy, job: &Job) -> Result<Session<'a>> {
+fn new_session<'a>(arguments: &'a cli::Ncu, launch: &Launch, policy: &Policy) -> Result<Session<'a>> {
     let (options, stall_timeout) = (&arguments.profiler, arguments.launch.start.stall_timeout);
     let ncu = Ncu::find(options.ncu.as_deref())?;
     let request = Request::new(&options.metrics, &ncu)?;
-    checks::passes(role, options, &request)?;
-    Ok(Session { ncu, request, policy: policy.clone(), job: job.clone(), options, stall_timeout })
+    checks::passes(launch.role, options, &request)?;
+    Ok(Session { ncu, request, policy: policy.clone(), job: launch.job.clone(), options, stall_timeout })
 }

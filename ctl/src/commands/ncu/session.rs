@@ -10,12 +10,12 @@ use anyhow::{Context, Result, ensure};
 use rangeshim_protocol::journal::{Identity, Snapshot};
 use rangeshim_protocol::{Marker, Policy, Ranks, vars};
 
-use crate::base::launcher::Role;
+use super::attempt::Attempt;
+use super::metrics::Request;
 use crate::cli::{self, Replay};
-use crate::commands::ncu::attempt::Attempt;
-use crate::commands::ncu::metrics::Request;
 use crate::launch::job::Job;
 use crate::launch::peers::Peers;
+use crate::launch::role::Role;
 use crate::launch::stall::StallGuard;
 use crate::nvidia::ncu::Ncu;
 use crate::rundir::journals;
@@ -24,7 +24,8 @@ use crate::rundir::ncu::{Profile, Summary};
 /// PyTorch's switches for ending a job whose ranks wait long, as they do for the profiled one.
 const WATCHDOGS: [&str; 2] = ["TORCH_NCCL_ASYNC_ERROR_HANDLING", "TORCH_NCCL_ENABLE_MONITORING"];
 
-/// Rule 7: ncu hangs if two ranks are in a range at once, so each has the job to itself. For `all`,
+/// The rank of each launch. ncu hangs if two ranks are in a range at once, so each has the job to itself (rule 7).
+/// For `all`,
 /// the first launch tells who else there is.
 pub fn turns(ranks: &Ranks) -> Box<dyn Iterator<Item = Ranks>> {
     match ranks.clone() {
@@ -53,11 +54,10 @@ fn job_for(job: &Job, policy: &Policy, turn: &Ranks, profile: &Profile) -> Job {
     for watchdog in WATCHDOGS.into_iter().filter(|name| vars::get(name).is_none()) {
         job.set(watchdog, "0");
     }
-    job.set_policy(&Policy { ranks: turn.clone(), ..policy.clone() }).set(vars::DIR, &profile.folder);
-    job
+    job.with_policy(&Policy { ranks: turn.clone(), ..policy.clone() }, &profile.folder)
 }
 
-/// For a task of `srun` or `mpirun` that is not the chosen rank. It goes to the same meetings as
+/// For a task of `srun` or `mpirun` that is not the chosen rank. It goes to the same barriers as
 /// that rank's [`Session`], and so does not exit before the result is saved and printed. A job that is to
 /// run `to_end` has that stall timeout.
 pub fn follow_the_chosen_rank(
@@ -74,7 +74,8 @@ pub fn follow_the_chosen_rank(
     peers.follow(&job_for(job, policy, &policy.ranks, &profile), guard)?;
     peers.barrier_while(Attempt::default(), || Ok(()))?;
     peers.barrier()?;
-    peers.barrier().map(|()| ExitCode::SUCCESS)
+    peers.barrier()?;
+    Ok(ExitCode::SUCCESS)
 }
 
 impl Session<'_> {
@@ -87,7 +88,7 @@ impl Session<'_> {
                 break;
             }
             if std::mem::take(&mut first) && !matches!(peers.role, Role::Rank { .. }) {
-                let others = peers.leads().then(|| self.worth_a_turn(&turn, &profile)).transpose()?;
+                let others = if peers.leads() { Some(self.worth_a_turn(&turn, &profile)?) } else { None };
                 pending = Box::new(peers.agree(others)?.into_iter().flatten().map(Ranks::only));
             }
         }
@@ -142,8 +143,11 @@ impl Session<'_> {
             }
             let (passes, errors) = (findings.passes, findings.errors);
             let summary = Summary { finished: true, stalled_after, passes, errors, ..summary };
-            peers.leads().then(|| profile.write_summary(&summary)).transpose()?;
-            return peers.barrier().map(|()| summary);
+            if peers.leads() {
+                profile.write_summary(&summary)?;
+            }
+            peers.barrier()?;
+            return Ok(summary);
         }
     }
 

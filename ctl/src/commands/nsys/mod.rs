@@ -4,28 +4,21 @@ mod overhead;
 mod window;
 
 use std::ffi::OsString;
-use std::fmt;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::process::ExitCode;
 
 use anyhow::{Result, bail, ensure};
-use rangeshim_protocol::journal::{Identity, Snapshot};
-use rangeshim_protocol::{Marker, Metrics, Overrides, Policy, Ranks, Switch, vars};
+use rangeshim_protocol::{Marker, Metrics, Overrides, Policy, Ranks, Switch};
 
-use crate::base::launcher::{self, Role};
+use self::window::Window;
 use crate::cli;
-use crate::commands::nsys::window::Window;
-use crate::launch::attend::Attendant;
+use crate::launch::attend::attend;
 use crate::launch::job::Job;
-use crate::launch::remote_launchers;
+use crate::launch::role::Role;
+use crate::launch::supervise::Supervisor;
+use crate::launch::{Launch, Scope, choose};
 use crate::nvidia::nsys::Nsys;
-use crate::rundir::task::Task;
-use crate::rundir::{self, Manifest, RunDir};
-
-/// In a run directory, the reports of all nodes.
-const FOLDER: &str = "nsys";
-pub const REPORT: &str = "nsys-rep";
-pub const STREAM: &str = "qdstrm";
+use crate::rundir::{self, Manifest, Owed};
 
 /// nsys's options that we write.
 const RESERVED: [&str; 8] =
@@ -36,30 +29,33 @@ const LEAN: [[&str; 3]; 3] =
     [["--trace", "-t", "cuda,nvtx"], ["--sample", "-s", "none"], ["--cpuctxsw", "--cpuctxsw", "none"]];
 
 pub fn command(arguments: &cli::Nsys) -> Result<ExitCode> {
-    let (start, mut policy) = (&arguments.launch.start, policy(arguments)?);
-    remote_launchers::check(&start.job)?;
-    let (job, nsys) = (Job::preloaded(&start.job)?, Nsys::find(arguments.nsys.as_deref())?);
-    let role = Attendant::role(start, &arguments.nodes, &policy)?;
+    let (start, policy) = (&arguments.launch.start, policy(arguments)?);
+    let (name, owed) = if arguments.overhead { ("nsys-overhead", Owed::RANKS) } else { ("nsys", Owed::NSYS_REPORTS) };
+    let launch =
+        Launch::prepare(start, Scope::Peers(&arguments.nodes), Manifest::new(name, &start.job, &policy, owed))?;
+    let nsys = Nsys::find(arguments.nsys.as_deref())?;
+    choose::check_possible(&launch, &policy)?;
     ensure!(
-        !arguments.overhead || role == Role::Alone,
+        !arguments.overhead || launch.role == Role::Alone,
         "--overhead launches the job many times, and so works on one node only"
     );
-    let manifest = Manifest::new(if arguments.overhead { "nsys-overhead" } else { "nsys" }, &start.job, &policy);
-    if start.dry_run {
-        let (launch, run) =
-            (Tracer { nsys, job, arguments, policy }, RunDir::planned(start.out.as_deref(), &manifest)?);
-        let jobs =
-            if arguments.overhead { overhead::jobs(&launch, &run) } else { vec![launch.window(&run, &launch.policy)] };
-        return jobs.iter().try_for_each(Job::print).map(|()| ExitCode::SUCCESS);
+    let mut tracer = Tracer { nsys, job: launch.job.clone(), arguments, policy };
+    if launch.is_dry_run() {
+        return launch.dry_run(|folder| match arguments.overhead {
+            true => overhead::jobs(&tracer, folder),
+            false => vec![tracer.window(folder, &tracer.policy)],
+        });
     }
-    let attendant = Attendant::new(start, role, &manifest, &job, &mut policy)?;
-    let (launch, run) = (Tracer { nsys, job, arguments, policy }, attendant.run.path.clone());
+    let supervisor = Supervisor::new()?;
+    let run = launch.open(&supervisor)?;
+    choose::fill_in(&run, &launch.job, &mut tracer.policy)?;
+    let folder = run.dir.path.clone();
     if arguments.overhead {
-        return overhead::measure(&launch, &attendant.supervisor, &run);
+        return overhead::measure(&tracer, &supervisor, &folder);
     }
-    std::fs::create_dir_all(run.join(FOLDER))?;
-    let window = Window::new(&launch.nsys, &run);
-    attendant.attend(launch.window(&run, &launch.policy).command(), window, arguments.stop_after, arguments.format)
+    std::fs::create_dir_all(folder.join(rundir::nsys::FOLDER))?;
+    let (command, window) = (tracer.window(&folder, &tracer.policy).command(), Window::new(&tracer.nsys, &folder));
+    attend(run, command, window, arguments.stop_after, arguments.format)
 }
 
 fn policy(arguments: &cli::Nsys) -> Result<Policy> {
@@ -88,27 +84,7 @@ fn option_of(argument: &str) -> &str {
     argument.split(['=', ' ']).next().unwrap_or(argument)
 }
 
-/// The files of one kind that nsys has left in a run directory.
-pub fn files(run: &Path, extension: &str) -> Vec<PathBuf> {
-    let entries = std::fs::read_dir(run.join(FOLDER)).into_iter().flatten().flatten().map(|entry| entry.path());
-    let mut files: Vec<_> =
-        entries.filter(|path| rundir::is_a(path, extension) && path.metadata().is_ok_and(|it| it.len() != 0)).collect();
-    files.sort();
-    files
-}
-
-/// The start of the names of a host's files.
-fn prefix(host: &str) -> String {
-    // nsys would take what follows a dot for an extension.
-    format!("{}-", host.replace('.', "_"))
-}
-
-/// This task's report, less its extension.
-fn output(run: &Path) -> PathBuf {
-    let task = launcher::task_number().unwrap_or_else(std::process::id);
-    run.join(FOLDER).join(format!("{}{task}", prefix(&rundir::host())))
-}
-
+/// Puts nsys in front of a job.
 struct Tracer<'a> {
     nsys: Nsys,
     job: Job,
@@ -123,15 +99,15 @@ impl Tracer<'_> {
         let defaults =
             LEAN.iter().filter(|option| !is_given(&option[..2])).map(|[name, _, value]| format!("{name}={value}"));
         // nsys expands macros that start with `%` in this path.
-        let report = format!("--output={}", output(run).to_string_lossy().replace('%', "%%"));
+        let report = format!("--output={}", rundir::nsys::output(run).to_string_lossy().replace('%', "%%"));
         let words =
             ["profile".into()].into_iter().chain(defaults).chain(flags.iter().map(ToString::to_string)).chain([report]);
-        let mut job = self.job.clone();
+        let mut job = self.job.with_policy(policy, run);
         job.argv.splice(..0, [self.nsys.path.clone().into()].into_iter().chain(words.map(OsString::from)));
-        job.set_policy(policy).set(vars::DIR, run);
         job
     }
 
+    /// The job under an nsys that traces only inside a range.
     fn window(&self, run: &Path, policy: &Policy) -> Job {
         // By default the end of a capture range ends the job.
         let mut flags = vec!["--capture-range-end=stop", "--kill=none"];
@@ -148,33 +124,3 @@ impl Tracer<'_> {
 }
 
 const GPU_METRICS: &str = "--gpu-metrics-devices=cuda-visible";
-
-/// Whose nsys owes the report of a rank: its own task's where each task is a rank, and otherwise any on its host.
-#[derive(PartialEq, Eq, PartialOrd, Ord)]
-pub struct Owner {
-    host: String,
-    task: Option<u32>,
-}
-
-impl Owner {
-    /// `tasks` are in order.
-    pub fn of(journal: &Snapshot, tasks: &[Task]) -> Owner {
-        let (host, Identity { rank, world_size, .. }) = (journal.origin.host.clone(), journal.identity.clone());
-        let own = tasks.get(rank as usize).filter(|task| task.host == host && world_size == Some(tasks.len() as u32));
-        Owner { task: own.and_then(|task| task.number), host }
-    }
-
-    pub fn has(&self, file: &Path) -> bool {
-        let stem = file.file_stem().unwrap_or_default().to_string_lossy();
-        stem.strip_prefix(&prefix(&self.host))
-            .and_then(|rest| rest.parse::<u32>().ok())
-            .is_some_and(|task| self.task.is_none_or(|own| own == task))
-    }
-}
-
-impl fmt::Display for Owner {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.task.map_or(Ok(()), |task| write!(f, "for task {task} "))?;
-        write!(f, "on {}", self.host)
-    }
-}

@@ -10,14 +10,16 @@ use rangeshim_protocol::journal::{self, Liveness, RangeState};
 use rangeshim_protocol::{Policy, vars};
 use serde::Serialize;
 
+use super::{GPU_METRICS, Tracer};
 use crate::base::output::{self, cell};
-use crate::base::process_tree;
+use crate::base::process_tree::{self, ProcessTree};
 use crate::cli::Format;
-use crate::commands::nsys::{FOLDER, GPU_METRICS, REPORT, STREAM, Tracer};
 use crate::launch::job::Job;
 use crate::launch::stall::StallGuard;
 use crate::launch::supervise::Supervisor;
+use crate::launch::watcher::{StopReason, Watcher};
 use crate::rundir;
+use crate::rundir::nsys::{FOLDER, REPORT, STREAM};
 
 const WARM_UP: &str = "warm-up";
 const PLAIN: &str = "plain";
@@ -59,34 +61,34 @@ struct Cost {
     fault: Option<&'static str>,
 }
 
-fn launches(launch: &Tracer, run: &Path) -> Vec<(&'static str, PathBuf, Job)> {
-    let (idle, mut plain) = (Policy::default(), launch.job.clone());
-    plain.set_policy(&idle).set(vars::DIR, run.join(PLAIN));
-    let wanted = TRACED.iter().filter(|(_, flags)| launch.arguments.gpu_metrics || *flags != [GPU_METRICS]);
-    let mut jobs: Vec<_> = wanted.map(|(name, flags)| (*name, launch.traced(&run.join(name), &idle, flags))).collect();
-    let windows = [(UNOPENED, &idle), (WINDOW, &launch.policy)];
-    jobs.splice(1..1, windows.map(|(name, policy)| (name, launch.window(&run.join(name), policy))));
+fn launches(tracer: &Tracer, run: &Path) -> Vec<(&'static str, PathBuf, Job)> {
+    let idle = Policy::default();
+    let plain = tracer.job.with_policy(&idle, &run.join(PLAIN));
+    let wanted = TRACED.iter().filter(|(_, flags)| tracer.arguments.gpu_metrics || *flags != [GPU_METRICS]);
+    let mut jobs: Vec<_> = wanted.map(|(name, flags)| (*name, tracer.traced(&run.join(name), &idle, flags))).collect();
+    let windows = [(UNOPENED, &idle), (WINDOW, &tracer.policy)];
+    jobs.splice(1..1, windows.map(|(name, policy)| (name, tracer.window(&run.join(name), policy))));
     [(PLAIN, plain)].into_iter().chain(jobs).map(|(name, job)| (name, run.join(name), job)).collect()
 }
 
-pub fn jobs(launch: &Tracer, run: &Path) -> Vec<Job> {
-    launches(launch, run).into_iter().map(|(.., job)| job).collect()
+pub fn jobs(tracer: &Tracer, run: &Path) -> Vec<Job> {
+    launches(tracer, run).into_iter().map(|(.., job)| job).collect()
 }
 
-pub fn measure(launch: &Tracer, supervisor: &Supervisor, run: &Path) -> Result<ExitCode> {
+pub fn measure(tracer: &Tracer, supervisor: &Supervisor, run: &Path) -> Result<ExitCode> {
     let mut costs = Vec::new();
-    let ending = launch_each(launch, supervisor, run, &mut costs);
+    let ending = launch_each(tracer, supervisor, run, &mut costs);
     // Each launch can take many minutes of a whole node, so those that have ended are shown whatever came after.
     if ending.is_err() && !costs.is_empty() {
         output::warn("not every launch has ended; the result has those that have");
     }
-    let printed = if costs.is_empty() { Ok(()) } else { print(&costs, launch.arguments.format) };
+    let printed = if costs.is_empty() { Ok(()) } else { print(&costs, tracer.arguments.format) };
     ending.and(printed)?;
     Ok(if costs.iter().all(|cost| cost.fault.is_none()) { ExitCode::SUCCESS } else { ExitCode::FAILURE })
 }
 
-fn launch_each(launch: &Tracer, supervisor: &Supervisor, run: &Path, costs: &mut Vec<Cost>) -> Result<()> {
-    let launches = launches(launch, run);
+fn launch_each(tracer: &Tracer, supervisor: &Supervisor, run: &Path, costs: &mut Vec<Cost>) -> Result<()> {
+    let launches = launches(tracer, run);
     let count = launches.len() + 1;
     output::warn(format_args!("the job runs to its end {count} times, so it may write or resume checkpoints"));
     // The first launch fills the page cache, and would make every later one look cheap.
@@ -96,14 +98,10 @@ fn launch_each(launch: &Tracer, supervisor: &Supervisor, run: &Path, costs: &mut
     {
         output::say(format_args!("launch {number} of {count}: {name}"));
         std::fs::create_dir_all(folder.join(FOLDER))?;
-        let (mut watch, mut guard) =
-            (Watch::new(&folder), StallGuard::for_job(&folder, launch.arguments.launch.start.stall_timeout));
+        let mut watch = PaceWatcher::new(&folder, tracer.arguments.launch.start.stall_timeout);
         let mut command = job.command();
         command.stdout(Stdio::from(std::io::stderr()));
-        let outcome = supervisor.run(command, &mut |tree| {
-            watch.look();
-            guard.must_end(tree)
-        })?;
+        let outcome = supervisor.run(command, &mut watch)?;
         supervisor.check()?;
         let cost = watch.cost(name, outcome.code(), costs.first());
         if [WARM_UP, PLAIN].contains(&name) {
@@ -113,7 +111,9 @@ fn launch_each(launch: &Tracer, supervisor: &Supervisor, run: &Path, costs: &mut
                 "the job's NCCL calls are too few or too soon over to be timed; give it more steps"
             );
         }
-        costs.extend((name != WARM_UP).then_some(cost));
+        if name != WARM_UP {
+            costs.push(cost);
+        }
     }
     Ok(())
 }
@@ -164,8 +164,9 @@ fn print(costs: &[Cost], format: Format) -> Result<()> {
 }
 
 /// Follows one rank's journal from outside, which costs the job nothing.
-struct Watch<'a> {
+struct PaceWatcher<'a> {
     folder: &'a Path,
+    guard: StallGuard,
     file: Option<PathBuf>,
     began: Instant,
     /// When its count of calls was seen to have changed, and to what.
@@ -175,27 +176,35 @@ struct Watch<'a> {
     ended: Option<Duration>,
 }
 
-impl Watch<'_> {
-    fn new(folder: &Path) -> Watch<'_> {
-        Watch { folder, file: None, began: Instant::now(), calls: Vec::new(), window: None, ended: None }
+impl PaceWatcher<'_> {
+    fn new(folder: &Path, stall_timeout: Option<Duration>) -> PaceWatcher<'_> {
+        let guard = StallGuard::for_job(folder, stall_timeout);
+        PaceWatcher { folder, guard, file: None, began: Instant::now(), calls: Vec::new(), window: None, ended: None }
     }
 
-    fn look(&mut self) -> Option<()> {
-        self.file = self.file.take().or_else(|| rundir::journal_files(self.folder).ok()?.into_iter().min());
-        let copy = journal::read(self.file.as_ref().filter(|_| self.ended.is_none())?).ok()?;
+    fn look(&mut self) {
+        if self.file.is_none() {
+            self.file = rundir::journal_files(self.folder).unwrap_or_default().into_iter().min();
+        }
+        let (Some(file), None) = (&self.file, self.ended) else { return };
+        let Ok(copy) = journal::read(file) else { return };
         // A copy on a network file system is seconds old.
         let journal = copy.origin.original.as_ref().and_then(|original| journal::read(original).ok()).unwrap_or(copy);
         let (now, calls) = (self.began.elapsed(), journal.recent.last().map_or(0, |recent| recent.number));
-        self.calls.extend((calls > self.calls.last().map_or(0, |(_, known)| *known)).then_some((now, calls)));
-        let closed = journal.ranges.iter().any(|range| range.state == RangeState::Closed);
-        self.window = self.window.or(closed.then_some(self.calls.len()));
-        self.ended =
-            (journal.liveness == Liveness::Exited || !process_tree::is_alive(journal.origin.pid)).then_some(now);
-        Some(())
+        if calls > self.calls.last().map_or(0, |(_, known)| *known) {
+            self.calls.push((now, calls));
+        }
+        if self.window.is_none() && journal.ranges.iter().any(|range| range.state == RangeState::Closed) {
+            self.window = Some(self.calls.len());
+        }
+        if journal.liveness == Liveness::Exited || !process_tree::is_alive(journal.origin.pid) {
+            self.ended = Some(now);
+        }
     }
 
     fn cost(&self, name: &'static str, exit_code: u8, plain: Option<&Cost>) -> Cost {
-        let has_traced = [REPORT, STREAM].iter().any(|extension| !super::files(self.folder, extension).is_empty());
+        let has_traced =
+            [REPORT, STREAM].iter().any(|extension| !rundir::nsys::files(self.folder, extension).is_empty());
         let fault = match () {
             () if exit_code != 0 => Some("it failed"),
             () if ![PLAIN, UNOPENED, WARM_UP].contains(&name) && !has_traced => Some("nsys wrote no report"),
@@ -214,6 +223,13 @@ impl Watch<'_> {
             fault,
             after_window_ratio: after.zip(plain.and_then(|plain| plain.call_ms)).map(|(own, plain)| own / plain),
         }
+    }
+}
+
+impl Watcher for PaceWatcher<'_> {
+    fn check(&mut self, processes: &ProcessTree) -> Result<Option<StopReason>> {
+        self.look();
+        self.guard.check(processes)
     }
 }
 

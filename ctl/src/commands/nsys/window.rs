@@ -10,11 +10,12 @@ use rangeshim_protocol::journal::{RangeState, Snapshot};
 
 use crate::base::output;
 use crate::base::throttle::Throttle;
-use crate::commands::nsys::{Owner, REPORT, STREAM, files};
 use crate::launch::attend::ResultProbe;
 use crate::launch::supervise::Supervisor;
+use crate::launch::watcher::Unwatched;
 use crate::nvidia::nsys::Nsys;
 use crate::rundir::journals;
+use crate::rundir::nsys::{Owner, REPORT, STREAM, files};
 use crate::rundir::task::Task;
 
 const SETTLED: Duration = Duration::from_secs(2);
@@ -36,13 +37,14 @@ impl<'a> Window<'a> {
         files(self.run, STREAM).into_iter().filter(|stream| !stream.with_extension(REPORT).exists())
     }
 
-    /// Where the importer cannot run, nsys says only "an unknown error occurred". Here it says why.
+    /// Makes a report of a stream. Where the importer cannot run, nsys says only "an unknown error occurred"; run from
+    /// here, it says why.
     fn import(&self, stream: &Path, supervisor: &Supervisor) -> Result<()> {
         supervisor.check()?;
         let lacking = || format!("{} has no QdstrmImporter beside it", self.nsys.path.display());
         let mut command = Command::new(self.nsys.importer().with_context(lacking)?);
         command.arg("--input-file").arg(stream).stdin(Stdio::null()).stdout(std::io::stderr());
-        let outcome = supervisor.run(command, &mut |_| false)?;
+        let outcome = supervisor.run(command, &mut Unwatched)?;
         let report = stream.with_extension(REPORT);
         let is_whole = outcome.status.success() && outcome.interrupted.is_none() && report.exists();
         // Half a report would pass for a whole one.

@@ -1,5 +1,4 @@
-//! Refuses a misspelt metric before the launch, if a CUPTI can be found to ask. Which GPU the job
-//! gets is not known yet, so a name passes if some recent chip has it.
+//! Finds CUPTI, and asks it about metrics before any job is launched.
 
 use std::path::Path;
 
@@ -8,18 +7,21 @@ use rangeshim_cupti::{Chip, Cupti, Error};
 use rangeshim_protocol::Policy;
 use rangeshim_protocol::spelling::counted;
 
+use super::machine;
 use crate::base::output;
-use crate::nvidia::machine;
 
 const CHIPS: [&str; 6] = ["GH100", "GA100", "GB100", "AD102", "GB202", "TU104"];
 
 /// CUPTI as a job that runs `python3` would be likely to find it.
 pub fn find(given: Option<&Path>) -> Result<&'static Cupti, Error> {
+    // Lazily, because starting Python is slow.
     let packages = std::iter::once(()).flat_map(|()| machine::python_path(Path::new("python3")).unwrap_or_default());
     Cupti::find(given, rangeshim_cupti::in_toolkits().chain(packages.flat_map(|it| rangeshim_cupti::in_wheels(&it))))
 }
 
-pub fn metrics(policy: &Policy, show_passes: bool) -> Result<()> {
+/// Refuses a misspelt metric, if a CUPTI can be found to ask. Which GPU the job gets is not known yet, so a name passes
+/// if some recent chip has it.
+pub fn check_metrics(policy: &Policy, show_passes: bool) -> Result<()> {
     let wanted = policy.mode.metrics().wanted();
     if !show_passes && policy.mode.cupti().is_none() && wanted.iter().all(|metric| metric.from_preset) {
         return Ok(());

@@ -1,0 +1,69 @@
+//! The signals that we get while a job runs.
+
+use std::os::unix::process::CommandExt;
+use std::process::{Command, ExitCode};
+
+use anyhow::Result;
+use crossbeam_channel::Receiver;
+use rustix::process::{self, Signal};
+use signal_hook::iterator::SignalsInfo;
+use signal_hook::iterator::exfiltrator::WithOrigin;
+use signal_hook::low_level::siginfo::Cause;
+
+/// Signals that ask the job to end, and those that are only passed on.
+pub(super) const ENDING: [Signal; 4] = [Signal::INT, Signal::TERM, Signal::HUP, Signal::QUIT];
+const OTHERS: [Signal; 2] = [Signal::USR1, Signal::USR2];
+
+/// A signal. As an error, it ends the command with that signal's exit code.
+#[derive(Clone, Copy, Debug, thiserror::Error)]
+#[error("it was interrupted")]
+pub struct ReceivedSignal {
+    pub(super) signal: Signal,
+    /// The terminal has sent it to the whole process group.
+    pub(super) from_terminal: bool,
+}
+
+impl ReceivedSignal {
+    /// Our exit code after this signal. After a Ctrl-C we die of it instead, because only then does
+    /// a shell stop the script or the loop that we are part of.
+    pub fn exit(self) -> ExitCode {
+        if self.from_terminal {
+            _ = signal_hook::low_level::emulate_default_handler(self.signal.as_raw());
+        }
+        ExitCode::from(self.code())
+    }
+
+    pub fn code(self) -> u8 {
+        128 + self.signal.as_raw() as u8
+    }
+
+    /// Whether it goes to our whole process group, from the terminal or from us. We pass SIGINT on
+    /// as a terminal would, because a shell script acts on it only once its child has.
+    pub(super) fn is_for_the_group(self) -> bool {
+        self.signal == Signal::INT || (self.from_terminal && self.signal == Signal::QUIT)
+    }
+}
+
+/// Takes over the signals that are ours to handle.
+pub(super) fn listen() -> Result<Receiver<ReceivedSignal>> {
+    // A signal that `nohup` or a shell has set to be ignored stays so, for us and for the job.
+    let ignored = procfs::process::Process::myself().and_then(|me| me.status()).map_or(0, |status| status.sigign);
+    let wanted = ENDING.iter().chain(&OTHERS).map(|signal| signal.as_raw()).filter(|raw| ignored >> (raw - 1) & 1 == 0);
+    // With SIGCHLD ignored the kernel would discard the job's exit status, so it gets a handler.
+    let mut incoming = SignalsInfo::<WithOrigin>::new(wanted.chain([Signal::CHILD.as_raw()]))?;
+    let (sender, signals) = crossbeam_channel::unbounded();
+    std::thread::spawn(move || {
+        for origin in &mut incoming {
+            if let Some(signal) = Signal::from_named_raw(origin.signal) {
+                _ = sender.send(ReceivedSignal { signal, from_terminal: origin.cause == Cause::Kernel });
+            }
+        }
+    });
+    Ok(signals)
+}
+
+/// Has the kernel send `signal` to the command's process if we end before it, even by SIGKILL.
+pub fn signal_when_we_end(command: &mut Command, signal: Signal) {
+    // SAFETY: the closure makes one system call, which is allowed between fork and exec.
+    unsafe { command.pre_exec(move || Ok(process::set_parent_process_death_signal(Some(signal))?)) };
+}

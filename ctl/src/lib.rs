@@ -1,0 +1,20 @@
+//! The `rangeshim` command. It embeds the library, starts jobs under it, and reads what they left.
+//!
+//! The modules below are layers, lowest first, and each imports only those before it; `docs/architecture.md` describes
+//! them. They are public for the binary, the fuzzers and the benchmarks, and are no stable interface.
+
+pub mod base;
+
+pub mod cli;
+
+pub mod nvidia;
+
+pub mod rundir;
+
+pub mod analysis;
+
+pub mod report;
+
+pub mod launch;
+
+pub mod commands;

@@ -1,0 +1,34 @@
+//! JSON files that appear whole or not at all, because other nodes read them while they are written.
+
+use std::fs;
+use std::io::{ErrorKind, Write};
+use std::path::Path;
+
+use anyhow::{Context, Result};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+pub(super) fn draft_json(folder: &Path, value: &impl Serialize) -> Result<tempfile::NamedTempFile> {
+    let mut draft = draft_in(folder)?;
+    draft.write_all(&serde_json::to_vec_pretty(value)?)?;
+    Ok(draft)
+}
+
+/// A file to fill and then rename, with the permissions that a new file normally gets.
+pub fn draft_in(folder: &Path) -> std::io::Result<tempfile::NamedTempFile> {
+    tempfile::Builder::new().permissions(std::os::unix::fs::PermissionsExt::from_mode(0o666)).tempfile_in(folder)
+}
+
+pub fn write_json(path: &Path, value: &impl Serialize) -> Result<()> {
+    let write = || anyhow::Ok(draft_json(path.parent().unwrap_or(path), value)?.persist(path)?);
+    write().map(drop).with_context(|| format!("cannot write {}", path.display()))
+}
+
+/// `None` if there is no such file.
+pub fn read_json<T: DeserializeOwned>(path: &Path) -> Result<Option<T>> {
+    match fs::read(path) {
+        Err(error) if matches!(error.kind(), ErrorKind::NotFound | ErrorKind::NotADirectory) => Ok(None),
+        bytes => (|| anyhow::Ok(serde_json::from_slice(&bytes?)?))()
+            .with_context(|| format!("cannot read {}", path.display())),
+    }
+}

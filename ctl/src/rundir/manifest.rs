@@ -1,0 +1,105 @@
+//! `run.json`: what was asked of a run. The first task writes it, and it never changes.
+
+use std::ffi::OsString;
+use std::path::Path;
+
+use anyhow::{Context, Result, bail};
+use rangeshim_protocol::Policy;
+use serde::{Deserialize, Serialize};
+
+use super::json::read_json;
+use crate::base::launcher;
+
+pub(super) const FILE: &str = "run.json";
+const FORMAT: u32 = 1;
+
+/// What a run must hold to be the result that was asked for. Its report has an error for each part that is missing.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Owed {
+    /// A journal of each rank that was chosen by its number.
+    pub listed_ranks: bool,
+    /// Some chosen rank, and on each a range for every selector. Each turn under ncu owes that by itself.
+    pub ranges: bool,
+    /// A report of Nsight Systems for each rank whose window opened.
+    pub nsys_reports: bool,
+}
+
+impl Owed {
+    pub const NOTHING: Owed = Owed { listed_ranks: false, ranges: false, nsys_reports: false };
+    pub const RANKS: Owed = Owed { listed_ranks: true, ..Owed::NOTHING };
+    pub const RANGES: Owed = Owed { ranges: true, ..Owed::RANKS };
+    pub const NSYS_REPORTS: Owed = Owed { nsys_reports: true, ..Owed::RANGES };
+
+    /// For a manifest that does not say what is owed, as those of version 0.1.0 do not.
+    fn implied_by(command: &str) -> Owed {
+        match command {
+            "run" => Owed::NOTHING,
+            "counters" => Owed::RANGES,
+            "nsys" => Owed::NSYS_REPORTS,
+            _ => Owed::RANKS,
+        }
+    }
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct Manifest {
+    format: u32,
+    pub command: String,
+    pub job: Vec<String>,
+    pub select: String,
+    pub ranks: String,
+    pub marker: String,
+    pub metrics: String,
+    /// Whether the job ran over the CPU stand-ins.
+    pub stand_ins: bool,
+    /// Slurm's job and step, or MPI's name for the job.
+    pub step: Option<String>,
+    owed: Option<Owed>,
+}
+
+impl Manifest {
+    pub fn new(command: &str, job: &[OsString], policy: &Policy, owed: Owed) -> Manifest {
+        Manifest {
+            format: FORMAT,
+            command: command.into(),
+            job: job.iter().map(|word| word.to_string_lossy().into_owned()).collect(),
+            select: policy.select.to_string(),
+            ranks: policy.ranks.to_string(),
+            marker: policy.marker.to_string(),
+            metrics: policy.mode.metrics().to_string(),
+            stand_ins: false,
+            step: launcher::step(),
+            owed: Some(owed),
+        }
+    }
+
+    pub fn owed(&self) -> Owed {
+        self.owed.unwrap_or_else(|| Owed::implied_by(&self.command))
+    }
+
+    /// The manifest of a run directory. One that only the library wrote has none.
+    pub fn read(directory: &Path) -> Result<Option<Manifest>> {
+        let Some(value) = read_json::<serde_json::Value>(&directory.join(FILE))? else { return Ok(None) };
+        if let Some(newer) = value["format"].as_u64().filter(|format| *format > FORMAT.into()) {
+            bail!(
+                "{} has format {newer}, newer than the {FORMAT} that this rangeshim reads; upgrade rangeshim",
+                directory.display()
+            );
+        }
+        serde_json::from_value(value).with_context(|| format!("{} is not rangeshim's", directory.join(FILE).display()))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn what_is_owed_comes_from_the_command_only_if_the_manifest_does_not_say() {
+        let mut json = serde_json::to_value(Manifest::new("nsys", &[], &Policy::default(), Owed::RANKS)).unwrap();
+        assert_eq!(serde_json::from_value::<Manifest>(json.clone()).unwrap().owed(), Owed::RANKS);
+        json.as_object_mut().unwrap().remove("owed");
+        assert_eq!(serde_json::from_value::<Manifest>(json).unwrap().owed(), Owed::NSYS_REPORTS);
+    }
+}
