@@ -99,7 +99,10 @@ impl Session {
             let pushed = call!(self.cupti, cuptiRangeProfilerPushRange(CUpti_RangeProfiler_PushRange_Params {
                 pRangeProfilerObject: self.object as _, pRangeName: c"rangeshim".as_ptr()
             } pRangeName));
-            pushed.map(drop).inspect_err(|_| _ = self.stop())
+            if pushed.is_err() {
+                _ = self.stop();
+            }
+            pushed.map(drop)
         }
     }
 

@@ -11,7 +11,7 @@ use crate::spelling::{self, InputError};
 pub enum Ranks {
     All,
     Global(Vec<RangeInclusive<u32>>),
-    /// By place on each node.
+    /// Ranks by their place on each node.
     Local(Vec<RangeInclusive<u32>>),
 }
 

@@ -34,9 +34,9 @@ pub struct Reading {
     pub last: bool,
     pub passes_needed: u32,
     pub passes: Vec<Pass>,
-    /// Those whose passes are complete.
+    /// The metrics whose passes are complete.
     pub metrics: Vec<Value>,
-    /// Those whose passes are not.
+    /// The metrics that still lack a pass.
     pub pending: Vec<String>,
     /// Metrics of presets that this GPU lacks.
     pub dropped: Vec<String>,
@@ -50,7 +50,7 @@ pub struct Reading {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum State {
-    /// For another rank, on the same GPU.
+    /// Another rank on the same GPU has its counters.
     Waiting,
     Collecting,
     Complete,

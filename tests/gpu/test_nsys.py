@@ -1,6 +1,7 @@
 """`rangeshim nsys` on FSDP2. It needs a whole Nsight Systems: one without its importer writes no report."""
 
 import json
+import os
 import sqlite3
 
 import pytest
@@ -27,6 +28,10 @@ def test_the_window_holds_the_chosen_collectives_of_both_ranks_with_their_labels
     assert database.execute(labels).fetchall() == [(2,), (2,), (2,)]
 
 
+@pytest.mark.skipif(
+    os.environ.get("RANGESHIM_TEST_GPU_METRICS") != "1",
+    reason="sampling is reported to lock the GPU's clocks; set RANGESHIM_TEST_GPU_METRICS=1 to allow it",
+)
 def test_gpu_metrics_are_sampled_during_the_windows_kernels(bench):
     samples = """select count(*) from GPU_METRICS, CUPTI_ACTIVITY_KIND_KERNEL
         where timestamp between start and end and value > 0"""

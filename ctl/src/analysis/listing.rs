@@ -15,7 +15,7 @@ const SHUTDOWN: usize = 32;
 
 #[derive(Serialize)]
 pub struct Listing {
-    /// Those of the step first, by their bytes in it.
+    /// The collectives of the step come first, in the order of their bytes in it.
     pub collectives: Vec<Row>,
     pub steps: Vec<Step>,
     #[serde(skip_serializing_if = "Option::is_none")]

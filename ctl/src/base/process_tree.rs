@@ -25,7 +25,7 @@ impl ProcessTree {
         Ok(ProcessTree { inherited: children.iter().map(|child| (child.pid, child.starttime)).collect() })
     }
 
-    /// Those that are alive, parents first.
+    /// The processes of the job that are alive, parents first.
     pub fn members(&self) -> Vec<Member> {
         let mut children = by_parent();
         let mut found = children.remove(&process::getpid().as_raw_pid()).unwrap_or_default();

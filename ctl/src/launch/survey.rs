@@ -38,7 +38,7 @@ pub struct Options {
 }
 
 pub struct Survey {
-    /// By rank.
+    /// One for each rank, in order.
     pub histories: Vec<History>,
     pub outcome: Outcome,
 }

@@ -27,7 +27,7 @@ pub struct Report {
     pub ranges: Vec<Range>,
     /// For a call with several readings of the same counters.
     pub summaries: Vec<Summary>,
-    /// Those that took most time first.
+    /// A row for each timed collective. Those that took most time come first.
     pub timings: Vec<Timing>,
     /// The paths of Nsight Systems' reports: one for each node or task with a chosen rank.
     pub nsys_reports: Vec<String>,

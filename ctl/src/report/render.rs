@@ -98,7 +98,9 @@ fn range_text(range: &Range, with_metrics: bool) -> String {
         }
         _ => {}
     }
-    range.link.iter().for_each(|link| _ = writeln!(text, "  nvlink   {link}"));
+    if let Some(link) = &range.link {
+        _ = writeln!(text, "  nvlink   {link}");
+    }
     for Rate { name, gb_s, over } in range.rates.iter().filter(|_| with_metrics) {
         _ = writeln!(text, "  rate     {} GB/s of {name}, over the {over}", significant(*gb_s));
     }
@@ -114,12 +116,16 @@ fn range_text(range: &Range, with_metrics: bool) -> String {
 fn timing_text(timing: &Timing) -> String {
     let rate = |rate: Option<f64>| cell(rate.map(significant));
     let mut text = format!("{}, on ranks {}\n", timing.label, timing.members);
-    timing.kernels.iter().for_each(|name| _ = writeln!(text, "  kernel   {}", name.replace('\n', " ")));
+    for name in &timing.kernels {
+        _ = writeln!(text, "  kernel   {}", name.replace('\n', " "));
+    }
     if let Some(((rank, share), all)) = timing.late_rank.zip(timing.late_share).zip(timing.late_ranks.as_ref()) {
         let others = if *all == rank.to_string() { String::new() } else { format!("; the late ranks are {all}") };
         _ = writeln!(text, "  late     rank {rank}, for {:.0}% of the waiting{others}", 100.0 * share);
     }
-    timing.flags.iter().for_each(|flag| _ = writeln!(text, "  note     {}", flag.explain()));
+    for flag in &timing.flags {
+        _ = writeln!(text, "  note     {}", flag.explain());
+    }
     let mut shown: Vec<_> = timing.ranks.iter().collect();
     if shown.len() > RANKS_SHOWN {
         shown.sort_by_key(|rank| rank.time_ns);

@@ -72,7 +72,7 @@ pub struct RankTiming {
     pub bandwidth: Bandwidth,
 }
 
-/// By the formulas of nccl-tests.
+/// Algorithm and bus bandwidth, by the formulas of nccl-tests.
 #[derive(Clone, Copy, Default, Serialize)]
 pub struct Bandwidth {
     pub algbw_gb_s: Option<f64>,
@@ -102,7 +102,7 @@ pub struct Joined {
     longest: u64,
 }
 
-/// By communicator and sequence number.
+/// The occurrences of collectives, by communicator and sequence number.
 #[derive(Default)]
 pub struct Joins(HashMap<(u64, u64), Joined>);
 

@@ -48,7 +48,9 @@ impl Watcher<'_> {
         }
         self.begin_if_overdue(process);
         // Opening the folder makes a network file system look at it afresh.
-        _ = self.policy_file.file.parent().map(fs::read_dir);
+        if let Some(folder) = self.policy_file.file.parent() {
+            _ = fs::read_dir(folder);
+        }
         let now = policy_file::read(&self.policy_file.file).map_err(|error| error.to_string());
         if self.last == now {
             return;

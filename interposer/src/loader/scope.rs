@@ -13,7 +13,9 @@ use super::{dlsym, objects};
 pub fn binding(name: &CStr, caller: usize) -> Option<usize> {
     let (mut found, mut past_us) = (Vec::new(), false);
     objects::for_each(|object| {
-        found.extend(past_us.then(|| object.function(name)).flatten());
+        if past_us {
+            found.extend(object.function(name));
+        }
         past_us |= object.addresses().contains(&our_address());
     });
     match found[..] {

@@ -75,7 +75,7 @@ pub trait Backend: Sync {
     /// `thread` is about to launch a batch with such calls. Every back end is told, as the plan may have changed.
     fn before_batch(&self, rank: &Rank, thread: &Thread, calls: u64) {}
 
-    /// That launch has returned, or has been unwound.
+    /// The launch that `before_batch` announced has returned, or has been unwound.
     fn after_batch(&self, rank: &Rank, thread: &Thread) {}
 
     /// A kernel or graph is about to be launched while something is being measured. Returns an event to record on

@@ -263,7 +263,9 @@ impl Journal {
     }
 
     fn with_range(&self, index: usize, change: impl FnOnce(&RangeRecord)) {
-        self.ranges.get(index).map(change);
+        if let Some(record) = self.ranges.get(index) {
+            change(record);
+        }
     }
 
     /// The offset of `name` among the kernel names, where it is added if it is new and fits.

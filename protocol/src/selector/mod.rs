@@ -108,7 +108,9 @@ impl fmt::Display for Selector {
             Target::App => terms.push("app".into()),
             Target::Kernels { any, except } => {
                 terms.push(format!("kernel={}", any.join("+")));
-                terms.extend((!except.is_empty()).then(|| format!("except={}", except.join("+"))));
+                if !except.is_empty() {
+                    terms.push(format!("except={}", except.join("+")));
+                }
             }
         }
         if let Some(set) = self.ops {

@@ -25,15 +25,15 @@ pub struct Progress {
     /// Files that will not change again.
     ended: HashSet<PathBuf>,
     /// For each rank, what was last said of it.
-    said: HashMap<u32, String>,
+    last_lines: HashMap<u32, String>,
     finished: HashSet<u32>,
     remind_at: Option<Instant>,
 }
 
 impl Progress {
     pub fn new(run: &Path) -> Progress {
-        let (ended, said, finished) = Default::default();
-        Progress { run: run.into(), throttle: Throttle::default(), ended, said, finished, remind_at: None }
+        let (ended, last_lines, finished) = Default::default();
+        Progress { run: run.into(), throttle: Throttle::default(), ended, last_lines, finished, remind_at: None }
     }
 
     /// Prints what is new in the readings, and says whether another rank has finished.
@@ -52,11 +52,11 @@ impl Progress {
                 _ => format!("{done} of {needed} passes"),
             };
             let line = format!("{}: {state}", reading.range.label(reading.rank));
-            let is_shown = self.said.contains_key(&reading.rank) || self.said.len() < SHOWN;
-            let is_new = self.said.get(&reading.rank) != Some(&line);
+            let is_shown = self.last_lines.contains_key(&reading.rank) || self.last_lines.len() < SHOWN;
+            let is_new = self.last_lines.get(&reading.rank) != Some(&line);
             if is_shown && is_new && !matches!(reading.state, State::Failed(_)) {
                 output::say(&line);
-                self.said.insert(reading.rank, line);
+                self.last_lines.insert(reading.rank, line);
             }
             if reading.last {
                 self.finished.insert(reading.rank);

@@ -161,7 +161,9 @@ impl Session<'_> {
         let (marker, by_kernel) = (self.policy.marker, self.options.replay == Replay::Kernel);
         let mode = if by_kernel { "kernel" } else { "app-range" };
         let mut flags = vec!["--replay-mode", mode, "--target-processes", "all", "--clock-control", clocks];
-        flags.extend(marker.uses_nvtx().then_some("--nvtx"));
+        if marker.uses_nvtx() {
+            flags.push("--nvtx");
+        }
         if marker == Marker::Nvtx || (by_kernel && marker == Marker::Both) {
             flags.extend(["--nvtx-include", "rangeshim/"]);
         }

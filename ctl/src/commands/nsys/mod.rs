@@ -117,7 +117,9 @@ impl Tracer<'_> {
                 &["--capture-range=nvtx", "--nvtx-capture=rangeshim", "--env-var=NSYS_NVTX_PROFILER_REGISTER_ONLY=0"]
             }
         });
-        flags.extend(self.arguments.gpu_metrics.then_some(GPU_METRICS));
+        if self.arguments.gpu_metrics {
+            flags.push(GPU_METRICS);
+        }
         flags.extend(self.arguments.nsys_arg.iter().map(String::as_str));
         self.traced(run, policy, &flags)
     }

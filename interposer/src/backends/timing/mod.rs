@@ -40,7 +40,7 @@ pub struct Timing {
 struct Batches {
     /// For each thread, the batch that it is putting together or launching.
     open: Vec<OpenBatch>,
-    /// Those that wait to be read.
+    /// Batches that have been launched, and wait to be read.
     pending: VecDeque<(Calls, Launched)>,
     spare: Vec<(Context, Timer)>,
 }

@@ -45,7 +45,11 @@ impl World {
         while self.step < step {
             match self.step % STEPS_PER_CALL {
                 0 => self.loaded = self.plan,
-                1 => _ = call_of(self.loaded, 0, WORKER.thread).map(|due| self.slot.on_due_match(due)),
+                1 => {
+                    if let Some(due) = call_of(self.loaded, 0, WORKER.thread) {
+                        self.slot.on_due_match(due);
+                    }
+                }
                 2 => _ = self.slot.begin_opening(WORKER),
                 3 => self.slot.opened(PLACEMENT),
                 4 => _ = self.slot.add_calls(1),
