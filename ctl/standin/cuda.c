@@ -145,10 +145,13 @@ int cuDevicePrimaryCtxRelease_v2(int device) {
     pthread_mutex_lock(&lock);
     int references = contexts[device].references ? contexts[device].references-- : 0;
     pthread_mutex_unlock(&lock);
-    return references == 1 ? destroy(&contexts[device]) : references ? 0 : INVALID_CONTEXT;
+    if (references == 1) destroy(&contexts[device]);
+    INTERCEPT(__func__);
+    return references ? 0 : INVALID_CONTEXT;
 }
 
 int cuDevicePrimaryCtxGetState(int device, unsigned *flags, int *active) { return *flags = 0, *active = contexts[device].active, 0; }
+int cuCtxGetId(CUcontext context, unsigned long long *id) { return *id = context->lifetime * MAX_DEVICES + (context - contexts), 0; }
 int cuCtxSetCurrent(CUcontext context) { return CURRENT = context, 0; }
 int cuCtxGetCurrent(CUcontext *context) { return *context = CURRENT, 0; }
 int cuCtxPushCurrent_v2(CUcontext context) { return stack[++top] = context, 0; }

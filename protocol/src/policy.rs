@@ -72,6 +72,7 @@ pub enum Mode {
 
 impl Mode {
     /// Variables, flags and policy files have no word for the mode: timing comes first, and then any metrics.
+    /// Overrides and the policy file rebuild the mode with this, so a new mode needs a setting here and in both.
     pub fn from_settings(time: bool, metrics: Metrics, cupti: Option<PathBuf>) -> Mode {
         match (time, metrics.is_empty()) {
             (true, _) => Mode::Time,
@@ -82,7 +83,10 @@ impl Mode {
 
     /// Empty unless the mode is [`Mode::Counters`].
     pub fn metrics(&self) -> Metrics {
-        if let Mode::Counters { metrics, .. } = self { metrics.clone() } else { Metrics::default() }
+        match self {
+            Mode::Counters { metrics, .. } => metrics.clone(),
+            Mode::Markers | Mode::Time => Metrics::default(),
+        }
     }
 
     pub fn cupti(&self) -> Option<&Path> {

@@ -70,3 +70,19 @@ fn a_journal_that_is_read_while_it_is_written_has_no_torn_record() {
     }
     assert!(records > 60_000, "only {records} records were kept");
 }
+
+#[test]
+fn other_threads_are_held_while_a_range_of_a_selection_that_is_gone_stops() {
+    let sandbox = Sandbox::new();
+    let program = sandbox.compile("launches_during_disarm.c", "program", &LINKED);
+    sandbox.finish(&mut sandbox.preloaded(program, "select=send,span=9")).succeeded();
+    assert_eq!(sandbox.timeline(0), "[ SendRecv ] SendRecv");
+}
+
+#[test]
+fn a_primary_context_that_is_made_again_at_once_is_not_taken_for_the_old_one() {
+    let sandbox = Sandbox::new();
+    let program = sandbox.compile("retains_at_once.c", "program", &LINKED);
+    sandbox.finish(&mut sandbox.preloaded(program, "select=send")).succeeded();
+    assert_eq!(sandbox.timeline(0), "[ SendRecv ]");
+}

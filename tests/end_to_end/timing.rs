@@ -142,3 +142,11 @@ fn run_says_that_times_are_saved_only_if_there_are_some() {
         sandbox.rangeshim(&format!("run --time -- {job}")).succeeded().said_once(said);
     }
 }
+
+#[test]
+fn times_are_read_while_a_job_runs_that_has_armed_itself() {
+    let sandbox = Sandbox::new();
+    let mut job = sandbox.preloaded(crate::support::JOB, "time=1 dir=run");
+    let _running = sandbox.start(job.args(["arm:count=all", "allreduce", "await:never"]));
+    crate::support::eventually(|| sandbox.path("run/times").exists(), || "a file of times".into());
+}

@@ -1,4 +1,4 @@
-//! Stays with a job that runs for its owner's sake, and is not ended unless they ask for that.
+//! Watches a job that the user wants to run on, as under `run`, `counters` and `nsys`. It is ended only on request.
 
 use std::path::Path;
 use std::process::{Command, ExitCode, Stdio};

@@ -11,7 +11,7 @@ use crate::rundir::task::LaunchEnd;
 
 struct Follower<'a> {
     peers: &'a Peers<'a>,
-    /// There is one only if the job is to outlive the others' use for it.
+    /// Given only if the job is to run to its end, whether or not the other nodes still need it.
     guard: Option<StallGuard>,
 }
 

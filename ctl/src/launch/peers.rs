@@ -169,7 +169,7 @@ impl<'a> Peers<'a> {
         self.own.update(|task| task.launch += 1)
     }
 
-    /// Whether every node is ready for this launch. If not, a new rank could barrier an old one.
+    /// Whether every node is ready for this launch. If not, a new rank could meet an old one.
     pub fn all_are_ready(&self) -> Result<bool> {
         let launch = self.launch();
         Ok(self.look(|others| others.iter().all(|other| other.launch >= launch).then_some(()))?.is_some())
@@ -190,7 +190,7 @@ impl<'a> Peers<'a> {
         self.own.update(|task| task.ended = Some((task.launch, ending)))
     }
 
-    /// Whether to end this launch here. With `to_end`, another node's wish for the next one waits.
+    /// Whether to end this launch here. With `to_end`, it is not ended just because another node is ready for the next.
     pub fn is_over(&self, to_end: bool) -> Result<bool> {
         let me = self.own.get().clone();
         let ended = |task: &&Task, how| task.ended == Some((me.launch, how));

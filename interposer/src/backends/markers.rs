@@ -83,7 +83,8 @@ impl Backend for Markers {
     }
 
     fn after_close(&self, rank: &Rank, Closing { plan, driver, context, thread, .. }: &Closing) {
-        let Some(context) = context else { return self.pop_labels(thread) };
+        // Only where the gate is closed is the context sure to live on, and only there does a profiler need it.
+        let Some(context) = context.as_ref().filter(|_| plan.needs.idle_gpu) else { return self.pop_labels(thread) };
         let stopped = driver.within(*context, || {
             let stopped = if plan.policy.marker.uses_profiler() { driver.stop_profiler() } else { Ok(()) };
             self.pop_labels(thread);

@@ -1,4 +1,4 @@
-//! The library's one thread. It is started with the first rank, and only if there is a policy file
+//! The library's one thread. It is started only once there is a rank, and a policy file
 //! to watch, a journal to copy or a back end that needs it.
 
 use std::sync::atomic::Ordering::Relaxed;
@@ -10,7 +10,6 @@ use crate::base::{guard, profilers};
 use crate::control::policy;
 use crate::control::policy_watch::Watcher;
 use crate::state::process::Process;
-use crate::state::rank::Rank;
 
 const COPY_EVERY: Duration = Duration::from_secs(5);
 const TICK: Duration = Duration::from_millis(500);
@@ -20,7 +19,7 @@ const LOOKS: u32 = 4000;
 pub fn start(process: &'static Process) {
     let needed = process.settings.policy_file.is_some()
         || process.ranks().any(|rank| rank.store.is_copied || rank.plan().needs.ticks);
-    if !needed || process.has_background_thread.swap(true, Relaxed) {
+    if !needed || process.rank(0).is_none() || process.has_background_thread.swap(true, Relaxed) {
         return;
     }
     // Reading a variable on another thread could meet the job's `setenv`, so these read theirs now.
@@ -48,21 +47,15 @@ fn run(process: &'static Process) {
             }
         }
         for rank in process.ranks() {
-            tick_backends(rank);
+            for backend in rank.backends {
+                Thread::with(|thread| thread.in_driver.during(|| backend.tick(rank)));
+            }
         }
+        // What an earlier policy had left open may have ended by now.
+        policy::refresh_switches(process);
         if copied.elapsed() >= COPY_EVERY {
             process.ranks().for_each(|rank| rank.store.publish());
             copied = Instant::now();
         }
-    }
-}
-
-fn tick_backends(rank: &Rank) {
-    let held_gpu = rank.holds_gpu();
-    for backend in rank.backends {
-        Thread::with(|thread| thread.in_driver.during(|| backend.tick(rank)));
-    }
-    if held_gpu && !rank.holds_gpu() {
-        policy::refresh_switches(rank.process);
     }
 }

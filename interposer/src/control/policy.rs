@@ -6,6 +6,7 @@ use rangeshim_protocol::{Policy, Selection, journal};
 
 use crate::base::thread::Thread;
 use crate::base::{guard, switches};
+use crate::control::background;
 use crate::cuda::kernel_skip_cache;
 use crate::state::backend::Release;
 use crate::state::comm::{self, Comm};
@@ -16,7 +17,7 @@ use crate::state::schedule::Plan;
 use crate::{backends, ranges};
 
 /// `rangeshim_arm`: replaces the selectors, and counts their matches from here.
-pub fn select(process: &Process, select: Selection) {
+pub fn select(process: &'static Process, select: Selection) {
     let policy = Policy { select, serial: journal::now(), ..process.policy().clone() };
     install(process, policy, &[], EarlyEnd::SelectionReplaced);
     Thread::with(|thread| {
@@ -25,6 +26,8 @@ pub fn select(process: &Process, select: Selection) {
             rank.release_backends(thread, Release::PolicyReplaced);
         }
     });
+    refresh_switches(process);
+    background::start(process);
 }
 
 /// Replaces the policy. Its matches count from a sequence number on the communicators in `starts`. A range of the old
@@ -41,6 +44,8 @@ pub fn install(process: &Process, policy: Policy, starts: &[(&Comm, u64)], why: 
         let plan = Plan::new(policy, backends::choose(rank.backends, policy), own, rank.store.shared);
         ranges::replace_plan(rank, plan, why);
     }
+    // Again, now that no plan of the old policy is in force.
+    set_switches(process, &registry);
     kernel_skip_cache::forget_all();
     drop(registry);
     process.ranks().for_each(ranges::report_early_end);
@@ -54,9 +59,10 @@ pub fn refresh_switches(process: &Process) {
 /// The registry's lock is held throughout, so that a thread which has seen an older policy cannot write last.
 fn set_switches(process: &Process, Registry { policy, .. }: &Registry) {
     let selects = !policy.select.is_empty();
-    switches::set_observing((process.settings.directory.is_some() || selects) && !guard::faulted());
+    let needs_gate = backends::needs(policy).idle_gpu || process.ranks().any(Rank::may_wait_for_gpu);
+    switches::set_observing((process.settings.directory.is_some() || selects || needs_gate) && !guard::faulted());
     process.selects_kernels.store(policy.select.has_kernels(), Relaxed);
     // Until a communicator is seen to be made, kernel names are the only sign of a static NCCL.
     switches::set_watching_names(policy.select.has_kernels() || (selects && !comm::any_made()));
-    switches::set_gate_in_use(backends::needs(policy).idle_gpu || process.ranks().any(Rank::holds_gpu));
+    switches::set_gate_in_use(needs_gate);
 }

@@ -111,6 +111,7 @@ fn lead(counts: &[u64]) -> u64 {
     let mut gains: Vec<_> = ends.windows(2).map(|pair| pair[0] - pair[1]).collect();
     gains.sort_unstable_by(|one, other| other.cmp(one));
     let latest = counts.windows(2).rev().take(2).map(|pair| pair[1] - pair[0]).min().unwrap_or(0);
+    // The third greatest gain leaves out bursts that came only once or twice. The last two calls are a margin.
     gains.get(2).copied().unwrap_or(0).max(latest * WINDOW as u64) + 2
 }
 

@@ -47,7 +47,7 @@ impl Context {
 impl Stream {
     const PER_THREAD: Stream = Stream(2);
 
-    /// KernelNames the stream that null means in a `_ptsz` function.
+    /// Names the stream that null means in a `_ptsz` function.
     pub fn resolve(self, per_thread: bool) -> Stream {
         if per_thread && self.0 == 0 { Stream::PER_THREAD } else { self }
     }
@@ -115,6 +115,7 @@ functions! {
     profiler_stop = c"cuProfilerStop"();
     ctx_get_current = c"cuCtxGetCurrent"(context: &mut Context);
     ctx_get_device = c"cuCtxGetDevice"(device: &mut c_int);
+    ctx_get_id = c"cuCtxGetId"(context: Context, id: &mut u64);
     ctx_push = c"cuCtxPushCurrent_v2"(context: Context);
     ctx_pop = c"cuCtxPopCurrent_v2"(context: &mut Context);
     primary_state = c"cuDevicePrimaryCtxGetState"(device: c_int, flags: &mut u32, active: &mut c_int);
@@ -194,7 +195,13 @@ impl Driver {
         self.primary_context(device)
     }
 
-    pub fn has_primary_context(&self, device: c_int) -> bool {
+    /// Differs for each life of a context, although a primary context keeps its handle. It needs CUDA 12.
+    pub fn context_id(&self, context: Context) -> Option<u64> {
+        let mut id = 0;
+        self.ctx_get_id(context, &mut id).ok().map(|()| id)
+    }
+
+    fn has_primary_context(&self, device: c_int) -> bool {
         let mut active = 0;
         self.primary_state(device, &mut 0, &mut active).is_ok() && active != 0
     }

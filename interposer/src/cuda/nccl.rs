@@ -49,7 +49,7 @@ impl Shape {
     }
 }
 
-/// The size of a communicator that the job is inside_gate to the NCCL at `nccl_address`, and this rank in it.
+/// The size of a communicator that the job is passing to the NCCL at `nccl_address`, and this rank in it.
 pub fn shape(handle: usize, nccl_address: usize) -> Option<Shape> {
     Shape::new(query(c"ncclCommCount", handle, nccl_address)?, query(c"ncclCommUserRank", handle, nccl_address)?)
 }

@@ -72,6 +72,7 @@ pub fn add_calls(rank: &Rank, calls: u64) {
 
 #[cold]
 fn after_launch(rank: &Rank, thread: &Thread, has_launched: bool) {
+    rank.range.with(|slot| slot.launched(thread.as_caller()));
     let open_range = || rank.range.active().filter(|range| range.placement().is_some());
     let Some(range) = open_range() else { return };
     if !has_launched {

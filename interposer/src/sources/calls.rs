@@ -47,7 +47,8 @@ impl Request {
     }
 }
 
-/// The word that is 0 while calls of this kind only need forwarding. A send or receive can stay posted
+/// The switch that the thunk for `op` reads: while it is 0, calls are only forwarded.
+/// A send or receive can stay posted
 /// for long, and the job may arm meanwhile, so its stream must be known even then (rule 8).
 pub const fn busy(op: Op) -> &'static AtomicUsize {
     if op.is_point_to_point() { &loader::ALWAYS } else { &switches::OBSERVING }

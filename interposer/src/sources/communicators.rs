@@ -174,7 +174,7 @@ pub fn has_pending() -> bool {
     Process::existing().is_some_and(|process| process.has_pending_comms.load(Relaxed))
 }
 
-/// The communicator of a handle that the job is inside_gate to the NCCL function at `nccl_address`.
+/// The communicator of a handle that the job is passing to the NCCL function at `nccl_address`.
 #[inline]
 pub fn find_or_adopt(handle: usize, nccl_address: usize) -> Option<&'static Comm> {
     comm::find(handle).or_else(|| adopt(handle, nccl_address))

@@ -45,9 +45,12 @@ pub fn end(call: ContextCall, forward: impl FnOnce() -> CudaResult) -> CudaResul
             process.ranks().for_each(|rank| rank.release_backends(thread, Release::ContextMayEnd(context)))
         });
 
+        let id = guard::contain(|| driver.context_id(context)).flatten();
         let result = thread.in_driver.during(forward);
         guard::contain(|| {
-            let lives = matches!(call, ContextCall::ReleasePrimary { device } if driver.has_primary_context(device));
+            // Another thread may already have made the device a new primary context.
+            let is_the_same = |primary: Context| driver.context_id(primary) == id;
+            let lives = matches!(call, ContextCall::ReleasePrimary { device } if driver.primary_context(device).is_some_and(is_the_same));
             if result.is_success() && !lives {
                 process.ranks().for_each(|rank| forget(rank, thread, context));
                 kernel_skip_cache::forget_all();

@@ -23,12 +23,12 @@ pub enum Event {
 impl Event {
     /// Whether `other` is another occurrence of the same call or kernel.
     pub fn is_like(&self, other: &Event) -> bool {
-        match (self, other) {
-            (Event::Call { call, .. }, Event::Call { call: other, .. }) => call == other,
-            (Event::Kernel(name, grid), Event::Kernel(other, its_grid)) => {
-                name.mangled == other.mangled && grid == its_grid
+        match *self {
+            Event::Call { call, .. } => matches!(other, Event::Call { call: other, .. } if call == *other),
+            Event::Kernel(name, grid) => {
+                matches!(other, Event::Kernel(other, its_grid) if name.mangled == other.mangled && grid == *its_grid)
             }
-            (one, other) => matches!((one, other), (Event::App, Event::App)),
+            Event::App => matches!(other, Event::App),
         }
     }
 

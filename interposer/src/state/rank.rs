@@ -194,9 +194,11 @@ impl Rank {
         }
     }
 
-    /// Whether a back end holds something whose release waits for the GPU.
-    pub fn holds_gpu(&self) -> bool {
-        self.backends.iter().any(|backend| backend.holds_gpu())
+    /// Whether its plan, a range of an earlier plan, or something that a back end still holds may wait for the GPU.
+    pub fn may_wait_for_gpu(&self) -> bool {
+        self.plan().needs.idle_gpu
+            || self.range.active().is_some_and(|range| range.start.plan.needs.idle_gpu)
+            || self.backends.iter().any(|backend| backend.holds_gpu())
     }
 
     /// Numbers a new communicator.

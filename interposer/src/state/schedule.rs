@@ -227,13 +227,13 @@ impl Cursor {
 
     /// Whether this rank has yet to open a range at a match that `sibling` has reached.
     #[inline]
-    pub fn opens_before(&self, sibling: &Cursor) -> bool {
+    pub fn has_yet_to_open(&self, sibling: &Cursor) -> bool {
         self.opens.load(SeqCst) < sibling.matches.load(Relaxed)
     }
 
     /// Whether this rank has yet to close a range at a match that `sibling` has passed.
     #[inline]
-    pub fn closes_before(&self, sibling: &Cursor) -> bool {
+    pub fn has_yet_to_close(&self, sibling: &Cursor) -> bool {
         self.closes.load(SeqCst) < sibling.matches.load(Relaxed)
     }
 }

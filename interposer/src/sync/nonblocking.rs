@@ -1,8 +1,7 @@
 //! Non-blocking communicators, whose kernels NCCL launches later, on a thread of its own (rule 3).
 //!
 //! `ncclCommGetAsyncError` tells when that has happened. It also frees memory without a lock, so our
-//! polls must never overlap the job's. `Process::query_lock` sees to that, and is the one lock that is
-//! held across a call to NCCL.
+//! polls must never overlap the job's. We write-lock `Process::query_lock` for ours, and the job's polls read-lock it.
 
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::SeqCst;

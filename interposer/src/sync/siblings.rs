@@ -16,13 +16,13 @@ use crate::state::schedule::Cursor;
 /// Before a launch, waits until the chosen ranks have opened the ranges that start with it.
 #[inline]
 pub fn hold_before(batch: Batch) {
-    hold(batch, Cursor::opens_before);
+    hold(batch, Cursor::has_yet_to_open);
 }
 
 /// After a launch, waits until the chosen ranks have closed the ranges that end with it.
 #[inline]
 pub fn hold_after(batch: Batch) {
-    hold(batch, Cursor::closes_before);
+    hold(batch, Cursor::has_yet_to_close);
 }
 
 #[inline]

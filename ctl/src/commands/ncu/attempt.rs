@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 
 use super::checks::NO_RELAUNCH;
 use super::console::{Console, Findings};
-use super::gate::Gate;
+use super::pass_gate::Gate;
 use super::session::Session;
 use crate::base::process_tree::ProcessTree;
 use crate::launch::peers::Peers;

@@ -3,8 +3,8 @@
 mod attempt;
 mod checks;
 mod console;
-pub mod gate;
 pub mod metrics;
+pub mod pass_gate;
 mod session;
 
 use std::process::ExitCode;

@@ -20,7 +20,8 @@ use crate::state::schedule::{Cursor, Plan};
 /// A rank that arrives first counts its own spinning, so the measured one lets its peers go ahead.
 const HEAD_START: Duration = Duration::from_millis(10);
 
-/// More matches than a step is likely to have.
+/// Matches in a row that may differ from a reading's first call, before that call is taken never to come again. It is
+/// more than a training step is likely to have.
 const MOST_UNLIKE: u64 = 1 << 14;
 
 pub struct Collection {
@@ -74,15 +75,15 @@ impl Collection {
             return Err(Refusal::Declined);
         }
         active.reading.unlike = 0;
-        if active.turn.is_none() {
-            active.turn = Claim::of_gpu(directory, opening.driver.uuid(opening.start.stream.device));
+        if active.gpu_claim.is_none() {
+            active.gpu_claim = Claim::of_gpu(directory, opening.driver.uuid(opening.start.stream.device));
         }
-        if active.turn.is_none() && !active.reading.took_turns {
+        if active.gpu_claim.is_none() && !active.reading.took_turns {
             active.reading.took_turns = true;
             active.save();
         }
         active.expect_pass(opening.record, sums_before);
-        if active.turn.is_some() { Ok(()) } else { Err(Refusal::Declined) }
+        if active.gpu_claim.is_some() { Ok(()) } else { Err(Refusal::Declined) }
     }
 
     pub fn begin_pass(&mut self, opening: &Opening, recorder: &PassRecorder) -> Result<(), Refusal> {
@@ -168,7 +169,7 @@ impl Collection {
         if let (Some(driver), Some(session)) = (Driver::get(), active.session.take()) {
             driver.within(active.context, || drop(session));
         }
-        (active.reading.state, active.reading.last, active.turn) = (state, self.plan.is_finished(), None);
+        (active.reading.state, active.reading.last, active.gpu_claim) = (state, self.plan.is_finished(), None);
         active.save();
     }
 }

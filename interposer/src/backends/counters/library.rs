@@ -15,7 +15,7 @@ pub fn load(given: Option<&Path>) -> Result<&'static Cupti, Error> {
     let installed = wheels.collect::<BTreeSet<_>>().into_iter().flat_map(rangeshim_cupti::in_wheels);
     let usual = loaded.iter().filter(is_cupti).cloned().chain(installed).chain(rangeshim_cupti::in_toolkits());
     let found = Cupti::find(given, usual);
-    // NcclCopies that were refused must leave no message for the job to find.
+    // Copies that were refused must leave no message for the job to find.
     // SAFETY: `dlerror` has no preconditions, and its result is not used.
     unsafe { libc::dlerror() };
     found

@@ -25,7 +25,7 @@ pub struct ActiveReading {
     pub first: Match,
     pub context: Context,
     /// Only one process at a time can have a GPU's counters.
-    pub turn: Option<Claim>,
+    pub gpu_claim: Option<Claim>,
     pub session: Option<Session>,
     /// The configuration being collected, and the passes that came before it.
     pub configuration: usize,
@@ -76,7 +76,7 @@ impl ActiveReading {
             file,
             first,
             context: opening.context,
-            turn: None,
+            gpu_claim: None,
             session: None,
             configuration: 0,
             earlier_passes: 0,

@@ -172,6 +172,20 @@ impl RangeSlot {
         }
     }
 
+    /// `caller` has made a launch. If that held the last match of a range which another thread has yet to open, the
+    /// range will lack it, and ends after its first launch.
+    pub fn launched(&mut self, caller: Caller) {
+        let is_early = |range: &&mut ActiveRange| matches!(range.phase, Phase::Picked | Phase::Opening);
+        if let Some(range) = self.active.as_mut().filter(is_early)
+            && range.ending == Ending::AfterLaunchOf(caller.thread)
+            && range.start.thread != caller.thread
+            && range.is_launched_by(caller)
+        {
+            (range.ending, range.flags) =
+                (Ending::AfterLaunchOf(range.start.thread), range.flags.with(Flags::CUT_SHORT));
+        }
+    }
+
     /// Counts NCCL calls into the open range.
     pub fn add_calls(&mut self, calls: u64) -> Option<Placement> {
         let range = self.active.as_mut()?;

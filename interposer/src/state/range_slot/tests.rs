@@ -154,3 +154,16 @@ fn a_range_whose_matches_have_all_been_counted_outlives_its_plan() {
     world.work_until(STEPS_PER_CALL);
     assert_eq!(world.closed.iter().map(|range| (range.calls, range.flags)).collect::<Vec<_>>(), [(1, Flags::NONE)]);
 }
+
+#[test]
+fn a_range_whose_last_match_was_launched_before_it_opened_ends_after_its_first_launch() {
+    let (mut slot, plan, other) =
+        (RangeSlot::default(), Plan::for_test("span=2"), Caller { thread: ThreadId(2), ..WORKER });
+    slot.on_due_match(call_of(plan, 0, WORKER.thread).unwrap());
+    slot.on_due_match(call_of(plan, 0, other.thread).unwrap());
+    slot.launched(other);
+    slot.begin_opening(WORKER);
+    slot.opened(PLACEMENT);
+    let range = slot.active().unwrap();
+    assert!(range.ends_after(WORKER) && range.flags.has(Flags::CUT_SHORT));
+}
