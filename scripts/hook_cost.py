@@ -30,6 +30,7 @@ class Case:
     limit: int | None
     select: str = ""
     journal: bool = False
+    group_limit: int | None = None
 
 
 @dataclass(frozen=True)
@@ -43,8 +44,8 @@ CASES = [
     Case("no policy", 20),
     Case("a selector for another op", 100, "op=allgather"),
     Case("a selector for another size", 200, OTHER_SIZE),
-    Case("that and the journal", 300, OTHER_SIZE, journal=True),
-    Case("the journal alone", 300, journal=True),
+    Case("that and the journal", 350, OTHER_SIZE, journal=True, group_limit=450),
+    Case("the journal alone", 350, journal=True, group_limit=450),
     Case("another kernel, and the journal", 300, "kernel=gemm*", journal=True),
     Case("a match that is skipped, and the journal", None, "op=allreduce,skip=1000000000", journal=True),
 ]
@@ -54,7 +55,8 @@ LAUNCHES = [
     Kind("resolved_ex", "cuLaunchKernelEx"),
     Kind("linked", "linked launch"),
 ]
-KINDS = [ALLREDUCE, *LAUNCHES, Kind("grouped", "group of one")]
+GROUP = Kind("grouped", "group of one")
+KINDS = [ALLREDUCE, *LAUNCHES, GROUP]
 
 
 class Loop:
@@ -106,7 +108,8 @@ def count(loop: Loop) -> list[str]:
             added = {kind: round(total - base) for kind, total, base in zip(KINDS, totals, direct, strict=True)}
             print(f"{case.name:42}{case.limit or '':>6}", *(f"{figure:17}" for figure in added.values()), sep="")
             limited = LAUNCHES if case.select.startswith("kernel=") else [ALLREDUCE, *LAUNCHES]
-            over = (kind for kind in limited if case.limit and added[kind] > case.limit)
+            limits = dict.fromkeys(limited, case.limit) | {GROUP: case.group_limit}
+            over = (kind for kind, limit in limits.items() if limit and added[kind] > limit)
             missed += [f"{kind.name} with {case.name}" for kind in over]
     return missed
 

@@ -434,4 +434,7 @@ pub struct DemoJob {
     /// The float32 elements that each rank contributes
     #[arg(long, default_value_t = DEMO_ELEMENTS, value_parser = clap::value_parser!(u32).range(1..=1 << 28))]
     pub elements: u32,
+    /// Run both ranks as threads on one GPU, so that their kernels overlap. It needs NCCL 2.30 or later
+    #[arg(long)]
+    pub overlap: bool,
 }

@@ -1,8 +1,9 @@
 /* The stand-in job: a launcher, and ranks that follow a script given as arguments.
  *
- *   job [-n PROCESSES] [-g GPUS_EACH] [-t] [-e] [-b] [-m NAME] STEP...
+ *   job [-n PROCESSES] [-g GPUS_EACH] [-t] [-s] [-e] [-b] [-m NAME] STEP...
  *
  *   -t  a thread for each GPU; otherwise one thread drives them all, with each call in a group
+ *   -s  the ranks of a process share one GPU
  *   -e  set no RANK, LOCAL_RANK or WORLD_SIZE
  *   -b  non-blocking communicators, with a watchdog thread that polls them as PyTorch's does
  *   -m  be one of the PROCESSES that torchrun, mpirun or srun has started, which meet under NAME
@@ -35,7 +36,7 @@ struct rank {
     const char *step;
 };
 
-static int processes = 2, gpus = 1, threaded, anonymous, nonblocking, world;
+static int processes = 2, gpus = 1, threaded, sharing, anonymous, nonblocking, world;
 static char **script, *meeting;
 static ncclUniqueId ids[MAX_COMMS];
 static struct rank ranks[MAX_DEVICES];
@@ -143,6 +144,8 @@ static int release_every_reference(int device) {
     return result;
 }
 
+static void stay_busy(void *milliseconds) { usleep(1000 * (intptr_t)milliseconds); }
+
 static int gpu_step(struct rank *me, const char *name, const char *text) {
     CUstream stream = me->streams[me->stream];
     CUgraph graph, parent;
@@ -165,6 +168,8 @@ static int gpu_step(struct rank *me, const char *name, const char *text) {
     if IS("endnested") /* As a child of another graph, which is then cloned. */
         return cuStreamEndCapture(stream, &graph) ?: cuGraphCreate(&parent, 0) ?: cuGraphAddChildGraphNode(NULL, parent, NULL, 0, graph)
             ?: cuGraphClone(&graph, parent) ?: cuGraphInstantiateWithFlags(&me->graph, graph, 0);
+    static const struct kernel busy = {"busy", stay_busy, 0};
+    if IS("busy") return cuLaunchKernel(&busy, 1, 2, 3, 4, 5, 6, 7, stream, (void *[]){(void *)atol(text)}, NULL);
     if IS("replay") return cuGraphLaunch(me->graph, stream);
     if (!IS("kernel") && !IS("wide")) return UNKNOWN;
     CUfunction kernel;
@@ -232,7 +237,7 @@ static void *follow(void *argument) {
     cuCtxSetCurrent(first->context);
     if (*script && !strcmp(*script, "initall")) {
         ncclComm_t comms[MAX_DEVICES];
-        settle(ncclCommInitAll(comms, gpus, NULL), *script);
+        settle(ncclCommInitAll(comms, gpus, sharing ? (int[MAX_DEVICES]){0} : NULL), *script);
         for (int gpu = 0; gpu < gpus; gpu++) ranks[gpu].comms[ranks[gpu].made++] = comms[gpu];
     } else if (!*script || strcmp(*script, "bare")) {
         take(first, count, "init");
@@ -259,7 +264,7 @@ static void be_process(int process) {
     for (int gpu = 0; gpu < gpus; gpu++) {
         struct rank *me = &ranks[gpu];
         me->number = process * gpus + gpu;
-        me->device = me->number % MAX_DEVICES;
+        me->device = (sharing ? process : me->number) % MAX_DEVICES;
         set_up_gpu(me);
     }
     if (nonblocking) pthread_create(&poller, NULL, watchdog, NULL);
@@ -277,12 +282,12 @@ static void tidy_and_die(int signal_number) {
 }
 
 int main(int count, char **arguments) {
-    for (int option; (option = getopt(count, arguments, "+n:g:tebm:")) != -1;) {
+    for (int option; (option = getopt(count, arguments, "+n:g:tsebm:")) != -1;) {
         if (option == '?') return 2;
         if (option == 'n') processes = atoi(optarg);
         if (option == 'm') meeting = optarg;
         if (option == 'g') gpus = atoi(optarg);
-        threaded |= option == 't', anonymous |= option == 'e', nonblocking |= option == 'b';
+        threaded |= option == 't', sharing |= option == 's', anonymous |= option == 'e', nonblocking |= option == 'b';
     }
     script = arguments + optind;
     world = processes * gpus;

@@ -8,6 +8,7 @@
 mod call;
 mod dtype;
 pub mod duration;
+pub mod enqueued;
 pub mod journal;
 mod kernel;
 pub mod metrics;

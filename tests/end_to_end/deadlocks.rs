@@ -55,6 +55,23 @@ fn a_range_that_a_slow_peer_kept_open_closes_before_the_next_launch() {
 }
 
 #[test]
+fn work_that_every_member_has_enqueued_is_waited_for_past_the_timeout() {
+    for (select, expected) in [("reduce", "[ Reduce ] Gather"), ("gather", "Reduce [ Gather ]")] {
+        let sandbox = Sandbox::new();
+        let done = sandbox.job(&format!("select={select} wait=1s dir=run"), "1/busy:3000 reduce gather");
+        done.said_once("it is slow and not stuck");
+        assert_eq!(sandbox.timeline(0), expected);
+    }
+}
+
+#[test]
+fn work_that_every_member_has_enqueued_behind_a_call_that_needs_us_is_not() {
+    let sandbox = Sandbox::new();
+    let crossed = "init 0/reduce use:1 0/stream:1 gather 1/use:0 1/reduce";
+    sandbox.job("select=reduce wait=1s dir=run", crossed).said_once("not every member is known to have enqueued it");
+}
+
+#[test]
 fn a_receive_that_was_posted_before_the_job_armed_is_waited_for() {
     let sandbox = Sandbox::new();
     let script = POSTED_RECEIVE.replace("allreduce", "arm:allreduce allreduce") + "allreduce";

@@ -24,6 +24,7 @@ mod ncu;
 mod nodes;
 mod nsys;
 mod outside;
+mod overlapping;
 mod races;
 mod ranges;
 mod ranks;

@@ -83,7 +83,7 @@ fn the_job_is_never_made_to_wait_and_neither_a_capture_nor_a_reset_is_harmed() {
 fn what_cannot_be_timed_is_said_and_a_shared_gpu_is_flagged() {
     let sandbox = Sandbox::new();
     assert!(
-        timed(&sandbox, "", "-b allreduce*3")["warnings"][0]
+        timed(&sandbox, "", "allreduce:0*3")["warnings"][0]
             .as_str()
             .unwrap()
             .starts_with("3 calls of rank 0 could not")
@@ -137,7 +137,7 @@ fn graphs_are_told_apart_and_a_group_claims_no_op_or_peer_that_its_calls_do_not_
 fn run_says_that_times_are_saved_only_if_there_are_some() {
     let sandbox = Sandbox::new();
     for (job, said) in
-        [("JOB reduce", "the times are saved"), ("JOB -b reduce", "no call was timed"), ("true", "no call was timed")]
+        [("JOB reduce", "the times are saved"), ("JOB reduce:0", "no call was timed"), ("true", "no call was timed")]
     {
         sandbox.rangeshim(&format!("run --time -- {job}")).succeeded().said_once(said);
     }
@@ -149,4 +149,14 @@ fn times_are_read_while_a_job_runs_that_has_armed_itself() {
     let mut job = sandbox.preloaded(crate::support::JOB, "time=1 dir=run");
     let _running = sandbox.start(job.args(["arm:count=all", "allreduce", "await:never"]));
     crate::support::eventually(|| sandbox.path("run/times").exists(), || "a file of times".into());
+}
+
+#[test]
+fn calls_on_a_non_blocking_communicator_are_timed() {
+    let report =
+        timed(&Sandbox::new(), "", &format!("-b {}", "1/busy:100 allreduce sync ( gather gather ) ".repeat(6)));
+    let rows = report["timings"].as_array().unwrap().iter();
+    let seen: Vec<_> =
+        rows.map(|row| json!([row["op"], row["calls"], row["ranks"][0]["samples"], row["late_rank"]])).collect();
+    assert_eq!(json!([seen, report["warnings"]]), json!([[["allreduce", 1, 5, 1], ["gather", 2, 5, null]], []]));
 }

@@ -2,6 +2,8 @@
 
 import contextlib
 import csv
+import ctypes
+import functools
 import io
 import json
 import os
@@ -14,6 +16,32 @@ from pathlib import Path
 import pytest
 
 JOBS = Path(__file__).parent / "jobs"
+
+# A libnccl.so.2 to use in place of PyTorch's own.
+CHOSEN_NCCL = os.environ.get("RANGESHIM_TEST_NCCL")
+
+
+def from_wheels(pattern):
+    return next(str(path) for folder in sys.path for path in Path(folder).glob(f"nvidia/{pattern}"))
+
+
+def nccl_path():
+    return os.path.abspath(CHOSEN_NCCL or from_wheels("nccl/lib/libnccl.so.2"))
+
+
+@functools.cache
+def nccl_version():
+    version = ctypes.c_int()
+    assert ctypes.CDLL(nccl_path()).ncclGetVersion(ctypes.byref(version)) == 0
+    return version.value // 10_000, version.value // 100 % 100
+
+
+def nccl_variables():
+    """PyTorch opens its own NCCL by path, so another must be loaded before it."""
+    if not CHOSEN_NCCL:
+        return {}
+    search = [os.path.dirname(nccl_path()), *filter(None, [os.environ.get("LD_LIBRARY_PATH")])]
+    return {"LD_PRELOAD": nccl_path(), "LD_LIBRARY_PATH": ":".join(search)}
 
 
 class Bench:
@@ -32,7 +60,7 @@ class Bench:
         return subprocess.Popen(
             [str(word) for word in argv],
             cwd=self.folder,
-            env={**os.environ, **loopback, "OMP_NUM_THREADS": "1", **(env or {})},
+            env={**os.environ, **loopback, **nccl_variables(), "OMP_NUM_THREADS": "1", **(env or {})},
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,
@@ -125,3 +153,17 @@ def assert_measured(range_, kernel):
 @pytest.fixture
 def bench(tmp_path):
     return Bench(tmp_path)
+
+
+@pytest.fixture(scope="session")
+def overlapping(tmp_path_factory):
+    """The program of jobs/overlapping.c."""
+    if nccl_version() < (2, 30):
+        found = ".".join(map(str, nccl_version()))
+        pytest.skip(f"ranks can overlap from NCCL 2.30 on, and this is {found}; name one in RANGESHIM_TEST_NCCL")
+    program = tmp_path_factory.mktemp("jobs") / "overlapping"
+    ctypes.CDLL("libcuda.so.1")
+    driver = next(word for word in Path("/proc/self/maps").read_text().split() if "/libcuda.so" in word)
+    libraries = [nccl_path(), driver, "-ldl", f"-Wl,-rpath,{os.path.dirname(nccl_path())}"]
+    subprocess.run(["cc", "-O2", "-pthread", JOBS / "overlapping.c", *libraries, "-o", program], check=True, timeout=60)
+    return program

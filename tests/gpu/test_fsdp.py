@@ -11,6 +11,7 @@ def test_a_reduce_scatter_is_profiled_in_one_launch(bench):
     (range_,) = bench.report()["ranges"]
     assert range_["label"] == "reducescatter 1026KiB float32 comm=0 #2 rank=0"
     assert range_["passes"] == 1
+    assert 0 < range_["kernel_ns"] < range_["range_ns"] and range_["rates"]
     assert_measured(range_, "ncclDevKernel_ReduceScatter")
     for expected in (range_["label"], "ncclDevKernel_ReduceScatter", "smsp__inst_executed.sum", range_["ncu_report"]):
         assert expected in printed

@@ -1,5 +1,6 @@
 //! Finds NVIDIA's driver, libraries and profilers on this machine, and reads what ncu prints.
 
+pub mod clock;
 pub mod cupti;
 pub mod machine;
 pub mod ncu;

@@ -7,6 +7,8 @@ use serde::Serialize;
 pub enum RangeFlag {
     FirstUse,
     OtherKernels,
+    OtherRanks,
+    ClockVaried,
     Waited,
     SharedGpu,
     PassesDisagree,
@@ -20,6 +22,8 @@ impl From<RangeFlag> for &'static str {
         match flag {
             RangeFlag::FirstUse => "first_use",
             RangeFlag::OtherKernels => "other_kernels",
+            RangeFlag::OtherRanks => "other_ranks",
+            RangeFlag::ClockVaried => "clock_varied",
             RangeFlag::Waited => "waited",
             RangeFlag::SharedGpu => "shared_gpu",
             RangeFlag::PassesDisagree => "passes_disagree",
@@ -31,8 +35,7 @@ impl From<RangeFlag> for &'static str {
 }
 
 impl RangeFlag {
-    /// What it means for the range's numbers. `None` for those that only a reading of counters has: `readings` gives
-    /// each a note with its figures.
+    /// What it means for the range's numbers. `None` for those that come with a note of their own.
     pub fn explain(self) -> Option<&'static str> {
         Some(match self {
             RangeFlag::FirstUse => "it is the first call of its kind, so it may include NCCL's set-up; use skip=",
@@ -43,7 +46,12 @@ impl RangeFlag {
             RangeFlag::SharedGpu => {
                 "it ran on a GPU that another rank shares, whose traffic may be in its DRAM, L2 and link counts"
             }
-            RangeFlag::PassesDisagree | RangeFlag::WaitingUnknown | RangeFlag::MixedKernels | RangeFlag::Incomplete => {
+            RangeFlag::ClockVaried => "the GPU's clock changed meanwhile, so the kernel's cycles give no time",
+            RangeFlag::OtherRanks
+            | RangeFlag::PassesDisagree
+            | RangeFlag::WaitingUnknown
+            | RangeFlag::MixedKernels
+            | RangeFlag::Incomplete => {
                 return None;
             }
         })
@@ -82,7 +90,7 @@ impl TimingFlag {
                 "its bandwidth can err either way: the time includes waiting, and in a send or a rooted call, data may move outside it"
             }
             TimingFlag::FirstUse => "it was timed only once, and that may include waiting for NCCL's set-up",
-            TimingFlag::SharedGpu => "ranks took turns on one GPU, so these times say nothing of the links",
+            TimingFlag::SharedGpu => "ranks shared one GPU, so these times say nothing of the links",
         }
     }
 }

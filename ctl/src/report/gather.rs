@@ -108,7 +108,7 @@ impl Report {
         }
         if journal.untimed != 0 {
             warnings.push(format!(
-                "{} of rank {rank} could not be timed: NCCL launched no kernel in the call, as on a non-blocking communicator, \
+                "{} of rank {rank} could not be timed: NCCL launched no kernel that could be told to be the call's, \
                  or more than {} were waiting to be read, or the GPU had not finished it at the end",
                 counted(journal.untimed, "call", "calls"),
                 indicatif::HumanCount(times::MOST_PENDING as u64)

@@ -53,14 +53,15 @@ pub fn longest_ns(call: Option<Call>, bytes: u64) -> f64 {
 
 impl Report {
     pub(super) fn note_sharing(&mut self, journals: &[Snapshot]) {
-        let mut users = BTreeMap::<_, BTreeSet<_>>::new();
+        let mut users = BTreeMap::<_, BTreeMap<_, _>>::new();
         for journal in journals {
             if let Some(gpu) = journal.gpu {
-                users.entry(gpu).or_default().insert(journal.identity.rank);
+                users.entry(gpu).or_default().insert(journal.identity.rank, journal.origin.pid);
             }
         }
         for ranks in users.values().filter(|ranks| ranks.len() > 1) {
-            self.sharing.extend(ranks.iter().map(|rank| (*rank, ranks.len())));
+            let processes = ranks.values().collect::<BTreeSet<_>>().len();
+            self.sharing.extend(ranks.keys().map(|rank| (*rank, processes)));
         }
     }
 }
@@ -68,6 +69,11 @@ impl Report {
 impl Range {
     fn metric(&self, name: &str) -> Option<f64> {
         self.metrics.iter().find(|metric| metric.name == name)?.value.as_f64()
+    }
+
+    /// For how long the busiest SM worked, from its cycles and the clock that was measured.
+    fn busy_ns(&self) -> Option<u64> {
+        Some((self.metric("sm__cycles_active.max")? / self.sm_clock?.steady_ghz()?) as u64)
     }
 
     pub(super) fn judge(&mut self, kernel_replay: bool, shares_its_gpu: bool) {
@@ -82,19 +88,20 @@ impl Range {
             ),
             (RangeFlag::Waited, self.counters.is_none() && lone_call.and_then(spun) == Some(true)),
             (RangeFlag::SharedGpu, shares_its_gpu),
+            (RangeFlag::ClockVaried, !kernel_replay && self.sm_clock.is_some_and(|clock| clock.steady_ghz().is_none())),
         ];
         self.flags.extend(doubts.into_iter().filter(|(_, holds)| *holds).map(|(flag, _)| flag));
         self.flags.extend(self.counters.iter().flat_map(|counters| &counters.flags));
 
         self.range_ns = self.metric("gpu__time_duration.sum").map(|time| time as u64);
-        // Under app-range only cycles are known, and not the clock that they ran at.
         let steady = self.launches == 1
             && !self.flags.iter().any(|flag| [RangeFlag::Waited, RangeFlag::PassesDisagree].contains(flag));
         self.kernel_ns = match &self.counters {
             Some(counters) => median(counters.pass_times_ns.iter().flatten().copied()).filter(|_| steady),
-            None => self.range_ns.filter(|_| kernel_replay),
+            None if kernel_replay => self.range_ns,
+            None => self.busy_ns().filter(|_| steady),
         };
-        if let Some(time) = self.kernel_ns.filter(|time| *time != 0 && !shares_its_gpu) {
+        if let Some(time) = self.kernel_ns.filter(|time| *time != 0 && (!shares_its_gpu || self.busy_ns().is_some())) {
             let totals = self.metrics.iter().filter(|metric| metric.unit == "byte" && metric.name.ends_with(".sum"));
             let rate = |name: &String, bytes: f64| Rate {
                 name: name.clone(),
@@ -124,9 +131,16 @@ mod tests {
     use serde_json::json;
 
     use super::*;
+    use crate::nvidia::clock::ClockRange;
     use crate::nvidia::ncu_csv::Metric;
 
     fn judged(kernel: &str, cycles: u64, kernel_replay: bool, shares: bool) -> Range {
+        let mut range = measured(kernel, cycles);
+        range.judge(kernel_replay, shares);
+        range
+    }
+
+    fn measured(kernel: &str, cycles: u64) -> Range {
         let call = Call { op: Op::AllReduce, size: Some(4 << 20), dtype: None, comm: 0, nranks: 4, peer: None };
         let kernels = vec![Kernel { name: kernel.into(), launches: 1 }];
         let recorded =
@@ -142,7 +156,6 @@ mod tests {
         range.metrics = metrics
             .map(|(name, value, unit)| Metric { name: name.into(), value: json!(value), unit: unit.into() })
             .into();
-        range.judge(kernel_replay, shares);
         range
     }
 
@@ -160,6 +173,19 @@ mod tests {
             judged("ncclDevKernel", 9, false, false).rates.is_empty()
                 && judged("ncclDevKernel", 9, true, true).rates.is_empty()
         );
+    }
+
+    #[test]
+    fn cycles_give_the_kernels_time_only_at_a_steady_clock_and_without_waiting() {
+        let timed = |cycles, least_mhz| {
+            let mut range = measured("ncclDevKernel", cycles);
+            range.sm_clock = Some(ClockRange { least_mhz, greatest_mhz: 2000 });
+            range.judge(false, false);
+            (range.kernel_ns, range.rates.first().map(|rate| rate.gb_s), range.flags)
+        };
+        assert_eq!(timed(1 << 18, 2000), (Some(1 << 17), Some(56.0), vec![]));
+        assert_eq!(timed(1 << 18, 1500), (None, None, vec![RangeFlag::ClockVaried]));
+        assert_eq!(timed(128_000_000, 2000), (None, None, vec![RangeFlag::Waited]));
     }
 
     #[test]

@@ -11,6 +11,7 @@ use serde_json::Value;
 use super::flags::RangeFlag;
 use super::judge::{Link, Rate};
 use super::timings::Timing;
+use crate::nvidia::clock::ClockRange;
 use crate::nvidia::ncu_csv::Metric;
 
 #[derive(Default, Serialize)]
@@ -38,7 +39,8 @@ pub struct Report {
     /// The warnings that the library has printed by itself.
     #[serde(skip)]
     pub printed: Vec<String>,
-    /// The ranks that have the same GPU as another, each with the number of ranks on it.
+    /// The ranks that have the same GPU as another, each with the number of processes on it. Those take turns
+    /// there, while the ranks of one process run together.
     #[serde(skip)]
     pub sharing: BTreeMap<u32, usize>,
 }
@@ -92,6 +94,8 @@ pub struct Range {
     pub link: Option<Link>,
     #[serde(skip)]
     pub call: Option<Call>,
+    #[serde(skip)]
+    pub sm_clock: Option<ClockRange>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub counters: Option<Counters>,
 }
@@ -169,7 +173,12 @@ impl Range {
             (range.flags.has(Flags::CUT_SHORT), "it ended before its span's last match"),
             (range.flags.has(Flags::EXTENDED), "it could not end on time, so it may hold later work"),
             (range.flags.has(Flags::FAILED), "NCCL or the profiler returned an error inside it"),
+            (
+                range.flags.has(Flags::SIBLINGS),
+                "it also holds the NCCL kernels of another rank on its GPU, and its counts are of them all",
+            ),
         ];
+        let flags = [(Flags::FIRST_USE, RangeFlag::FirstUse), (Flags::SIBLINGS, RangeFlag::OtherRanks)];
         let kernels = range
             .kernels
             .iter()
@@ -200,12 +209,13 @@ impl Range {
             passes: None,
             ncu_report: None,
             notes: notes.into_iter().filter(|(applies, _)| *applies).map(|(_, note)| note.into()).collect(),
-            flags: range.flags.has(Flags::FIRST_USE).then_some(RangeFlag::FirstUse).into_iter().collect(),
+            flags: flags.into_iter().filter(|(flag, _)| range.flags.has(*flag)).map(|(_, flag)| flag).collect(),
             range_ns: None,
             kernel_ns: None,
             rates: Vec::new(),
             link: None,
             call,
+            sm_clock: None,
             counters: None,
         }
     }

@@ -86,6 +86,7 @@ impl Report {
             match if mixed { Err(why_mixed.into()) } else { judge(&range, result) } {
                 Ok(result) => {
                     (range.metrics, range.passes) = (result.metrics, Some(summary.passes).filter(|_| summary.finished));
+                    range.sm_clock = summary.sm_clock;
                     range.ncu_report = Some(profile.report().display().to_string());
                 }
                 Err(why) => {

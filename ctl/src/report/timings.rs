@@ -229,7 +229,7 @@ impl Gathered {
         let transfer = median(self.joined.iter().map(|joined| joined.shortest.0));
         let waited = sum(self.joined.iter().map(|joined| joined.longest - joined.shortest.0));
         let most_on_a_gpu = self.comms.keys().filter_map(|rank| sharing.get(rank)).max();
-        let turns = most_on_a_gpu.map_or(0, |ranks| *ranks as u128 - 1);
+        let turns = most_on_a_gpu.map_or(0, |processes| *processes as u128 - 1);
         let jitter = (JITTER_NS.max(TURN_NS * turns) * self.joined.len() as u128)
             .max(sum(self.joined.iter().map(|joined| joined.shortest.0)) / JITTER_PART);
         let shares = self.ranks.iter().map(|timing| (timing.rank, timing.behind_ns as f64 / waited as f64));
@@ -242,7 +242,7 @@ impl Gathered {
             (TimingFlag::MixedGroup, kind.mixed && !kind.graph),
             (TimingFlag::IncludesWaiting, transfer.is_none()),
             (TimingFlag::FirstUse, self.only_first_use),
-            (TimingFlag::SharedGpu, turns != 0),
+            (TimingFlag::SharedGpu, most_on_a_gpu.is_some()),
         ];
         Timing {
             label: label(&Kind { call, ..kind.clone() }),

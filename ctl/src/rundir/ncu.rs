@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result};
 use serde::{Deserialize, Serialize};
 
+use crate::nvidia::clock::ClockRange;
 use crate::nvidia::ncu_csv::{self, Measured};
 use crate::rundir;
 
@@ -29,6 +30,8 @@ pub struct Summary {
     pub dropped_metrics: Vec<String>,
     /// What ncu reported as errors.
     pub errors: Vec<String>,
+    /// The profiled GPU's clock while its ranges were open, if it could be read.
+    pub sm_clock: Option<ClockRange>,
 }
 
 impl Profile {

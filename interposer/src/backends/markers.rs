@@ -7,7 +7,7 @@ use rangeshim_protocol::journal::Flags;
 use rangeshim_protocol::{Call, Marker};
 
 use crate::base::profilers;
-use crate::base::thread::{Thread, ThreadId};
+use crate::base::thread::{Batch, Thread, ThreadId};
 use crate::state::backend::{Backend, Closing, Needs, Opening, SeenCall};
 use crate::state::rank::Rank;
 use crate::state::refusal::Delay;
@@ -101,7 +101,8 @@ impl Backend for Markers {
         }
     }
 
-    fn before_batch(&self, rank: &Rank, _: &Thread, calls: u64) {
+    fn before_batch(&self, rank: &Rank, thread: &Thread, batch: Batch) {
+        let calls = batch.calls_of(rank.slot, thread);
         let is_open = || rank.range.active().is_some_and(|range| range.placement().is_some());
         if calls != 0
             && rank.range.is_engaged()

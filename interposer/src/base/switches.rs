@@ -12,7 +12,8 @@ pub static OBSERVING: AtomicUsize = AtomicUsize::new(1);
 /// `BY_NAME`, so that the first launch reads the environment.
 pub static LAUNCH_WATCH: AtomicUsize = AtomicUsize::new(BY_NAME);
 
-/// Every kernel's name is checked, for a `kernel=` selector or for signs of a static NCCL.
+/// Every kernel's name is checked, for a `kernel=` selector, for signs of a static NCCL, or to find the kernels of a
+/// non-blocking communicator.
 const BY_NAME: usize = 1;
 
 static GATE_IN_USE: AtomicBool = AtomicBool::new(false);

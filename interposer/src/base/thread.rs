@@ -2,7 +2,7 @@
 
 use std::cell::Cell;
 
-/// GPUs that one process can drive with a rank each. A [`Batch`] has a bit for each.
+/// Ranks that one process can hold. A [`Batch`] has a bit for each.
 pub const MAX_RANKS: usize = 64;
 
 /// Every field must be valid, and at its start, as zero bytes.
@@ -23,6 +23,8 @@ pub struct Thread {
     pub has_followed_calls: Cell<bool>,
     /// Open `ncclGroupStart` calls. NCCL keeps this per thread too.
     pub group_depth: Cell<u32>,
+    /// The ranks for which it has made a communicator, as a bit for each.
+    pub made_comms_for: Cell<u64>,
     /// A bit for each of the process's ranks with calls that NCCL has not launched yet.
     waiting: Cell<u64>,
     calls: [Cell<u32>; MAX_RANKS],
@@ -142,6 +144,11 @@ impl Batch {
     #[inline]
     pub fn is_empty(self) -> bool {
         self.slots == 0
+    }
+
+    /// Whether it has the work of more than one rank.
+    pub fn has_several(self) -> bool {
+        self.slots.count_ones() > 1
     }
 
     pub fn contains(self, slot: usize) -> bool {

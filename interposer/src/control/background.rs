@@ -27,10 +27,11 @@ pub fn start(process: &'static Process) {
     _ = (profilers::under_ncu(), profilers::nsys_captures_by_nvtx());
     // With signals blocked, so that the job's handlers never run on our thread.
     let thread = std::thread::Builder::new().name("rangeshim".into());
-    if let Err(error) = log::without_signals(|| thread.spawn(move || guard::contain(|| run(process)))) {
-        warn_once!(
+    match log::without_signals(|| thread.spawn(move || guard::contain(|| run(process)))) {
+        Ok(handle) => _ = process.background_thread.set(Box::new(handle.thread().clone())),
+        Err(error) => warn_once!(
             "no thread could be started, so the policy file is not watched and journals are copied late: {error}"
-        );
+        ),
     }
 }
 
@@ -38,7 +39,11 @@ fn run(process: &'static Process) {
     let (mut watcher, mut copied) = (process.settings.policy_file.as_ref().map(Watcher::new), Instant::now());
     let mut looked = copied;
     while !guard::faulted() {
-        std::thread::sleep(TICK);
+        let next_tick = Instant::now() + TICK;
+        while let Some(left) = next_tick.checked_duration_since(Instant::now()) {
+            std::thread::park_timeout(left);
+            tick_backends(process);
+        }
         let world_size = process.rank(0).and_then(|rank| rank.identity().world_size).unwrap_or(1);
         if looked.elapsed() >= (Duration::from_secs(world_size.into()) / LOOKS).min(COPY_EVERY) {
             looked = Instant::now();
@@ -46,16 +51,19 @@ fn run(process: &'static Process) {
                 watcher.look(process);
             }
         }
-        for rank in process.ranks() {
-            for backend in rank.backends {
-                Thread::with(|thread| thread.in_driver.during(|| backend.tick(rank)));
-            }
-        }
         // What an earlier policy had left open may have ended by now.
         policy::refresh_switches(process);
         if copied.elapsed() >= COPY_EVERY {
             process.ranks().for_each(|rank| rank.store.publish());
             copied = Instant::now();
+        }
+    }
+}
+
+fn tick_backends(process: &Process) {
+    for rank in process.ranks() {
+        for backend in rank.backends {
+            Thread::with(|thread| thread.in_driver.during(|| backend.tick(rank)));
         }
     }
 }

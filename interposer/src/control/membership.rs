@@ -1,8 +1,9 @@
-//! Which rank a GPU and its communicators belong to. Ranks are made here.
+//! Which rank a communicator or a kernel belongs to. Ranks are made here.
 //!
-//! GPUs have a rank each, unless the launcher gave this process one rank: that stands until two of its GPUs meet in
-//! one communicator.
+//! Two members of one communicator are two ranks, even on one GPU. Otherwise a GPU has one rank; and if the launcher
+//! gave this process a rank, that one serves all its GPUs until two of them meet in a communicator.
 
+use std::cmp::Reverse;
 use std::ffi::c_int;
 
 use rangeshim_protocol::journal::Identity;
@@ -10,28 +11,46 @@ use rangeshim_protocol::vars;
 
 use crate::backends;
 use crate::base::log::warn_once;
-use crate::base::thread::MAX_RANKS;
+use crate::base::thread::{MAX_RANKS, Thread};
 use crate::control::background;
-use crate::cuda::driver::Driver;
+use crate::cuda::driver::{DeviceStream, Driver};
 use crate::cuda::nccl::Shape;
 use crate::files::store::Store;
 use crate::state::identity;
-use crate::state::process::Process;
+use crate::state::process::{Process, Registry};
 use crate::state::rank::Rank;
 use crate::state::schedule::Plan;
 
-/// A GPU's part in a new communicator.
+/// One member of a new communicator.
 #[derive(Clone, Copy)]
 struct Member {
     device: c_int,
     comm_id: u64,
     shape: Option<Shape>,
+    may_share_gpu: bool,
 }
 
-/// The rank that drives `device`, which may have no communicator yet.
-pub fn rank_on(process: &'static Process, device: c_int) -> Option<&'static Rank> {
-    let known = process.registry.lock().rank_on(device);
-    known.or_else(|| rank_for(process, device, 0, None))
+/// The rank of work that this thread puts on `stream` outside NCCL's calls. It may have no communicator yet.
+pub fn rank_on(process: &'static Process, thread: &Thread, stream: DeviceStream) -> Option<&'static Rank> {
+    let candidates = ranks_on(process, &process.registry.lock(), stream.device);
+    if candidates.len() > 1 {
+        let signs = |rank: &&Rank| {
+            let is_threads = thread.launching.get().contains(rank.slot);
+            (is_threads, rank.streams.has(stream), has_made_comms_for(thread, rank), Reverse(rank.identity().rank))
+        };
+        return candidates.into_iter().max_by_key(signs);
+    }
+    candidates.first().copied().or_else(|| rank_for(process, stream.device, 0, None))
+}
+
+fn ranks_on(process: &Process, registry: &Registry, device: c_int) -> Vec<&'static Rank> {
+    let own: Vec<_> = process.ranks().filter(|rank| rank.device == device).collect();
+    let borrowers = registry.borrowed.iter().filter(|(borrowed, _)| *borrowed == device).map(|(_, rank)| *rank);
+    if own.is_empty() { borrowers.collect() } else { own }
+}
+
+fn has_made_comms_for(thread: &Thread, rank: &Rank) -> bool {
+    thread.made_comms_for.get() & (1 << rank.slot) != 0
 }
 
 /// The rank that owns a new communicator on `device`.
@@ -39,11 +58,15 @@ pub fn rank_on(process: &'static Process, device: c_int) -> Option<&'static Rank
 /// Opening a journal and starting a thread may take the dynamic loader's lock, so neither happens under the
 /// registry's. If a new rank is needed, its journal is opened first, and the choice is then made again.
 pub fn rank_for(process: &'static Process, device: c_int, comm_id: u64, shape: Option<Shape>) -> Option<&'static Rank> {
-    let member = Member { device, comm_id, shape };
+    // With this variable every communicator has the same id, so equal ids would not show two ranks on one GPU.
+    let member = Member { device, comm_id, shape, may_share_gpu: vars::get("NCCL_COMM_ID").is_none() };
     let by_launcher = identity::identify(vars::get, shape, device as u32);
     let rank = assign(process, member, &by_launcher, &mut None).or_else(|| add_rank(process, member, &by_launcher));
     for rank in process.ranks() {
         rank.announce_identity();
+    }
+    if let Some(rank) = rank.filter(|_| shape.is_some_and(|shape| shape.nranks > 1)) {
+        Thread::with(|thread| thread.made_comms_for.set(thread.made_comms_for.get() | 1 << rank.slot));
     }
     rank
 }
@@ -51,7 +74,7 @@ pub fn rank_for(process: &'static Process, device: c_int, comm_id: u64, shape: O
 #[cold]
 fn add_rank(process: &'static Process, member: Member, by_launcher: &Identity) -> Option<&'static Rank> {
     if process.ranks().count() == MAX_RANKS {
-        warn_once!("this process drives more than {MAX_RANKS} GPUs; the later ones are not seen");
+        warn_once!("this process holds more than {MAX_RANKS} ranks; the later ones are not seen");
         return None;
     }
     let store = Store::open(process.settings.directory.as_deref())?;
@@ -72,13 +95,17 @@ fn add_rank(process: &'static Process, member: Member, by_launcher: &Identity) -
 /// Gives `member` to its rank. If that must be a new one, it takes `store`, and without a store nothing is done.
 fn assign(
     process: &'static Process,
-    Member { device, comm_id, shape }: Member,
+    Member { device, comm_id, shape, may_share_gpu }: Member,
     by_launcher: &Identity,
     store: &mut Option<Store>,
 ) -> Option<&'static Rank> {
     let mut registry = process.registry.lock();
-    let other_member = |rank: &'static Rank| Some((rank, rank.shape_in(comm_id).filter(|its| Some(*its) != shape)?));
-    let sibling = process.ranks().filter(|rank| rank.device != device).find_map(other_member);
+    let other_member = |rank: &'static Rank| {
+        let its = rank.shape_in(comm_id).filter(|its| Some(*its) != shape)?;
+        let is_on_one_gpu = may_share_gpu && shape.is_some_and(|shape| shape.nranks == its.nranks);
+        (rank.device != device || is_on_one_gpu).then_some((rank, its))
+    };
+    let sibling = process.ranks().find_map(other_member);
     let identity = match sibling {
         Some((sibling, its_shape)) => {
             sibling.share_process(its_shape);
@@ -86,7 +113,18 @@ fn assign(
         }
         None => by_launcher.clone(),
     };
-    if let Some(known) = registry.rank_on(device).filter(|rank| rank.device == device || sibling.is_none()) {
+    let candidates = ranks_on(process, &registry, device);
+    // A thread that has made the communicators of just one rank is that rank's. Otherwise the member's number tells.
+    let threads_own = Thread::with(|thread| {
+        let mut own = candidates.iter().filter(|rank| has_made_comms_for(thread, rank));
+        own.next().filter(|_| own.next().is_none()).map(|rank| rank.slot)
+    });
+    let signs = |rank: &&Rank| {
+        let (number, has_joined) = (rank.identity().rank, shape.is_some() && rank.shape_in(comm_id) == shape);
+        (has_joined, threads_own == Some(rank.slot), shape.is_some_and(|shape| shape.rank == number), Reverse(number))
+    };
+    let is_free = |rank: &&'static Rank| other_member(rank).is_none() && (rank.device == device || sibling.is_none());
+    if let Some(known) = candidates.iter().copied().filter(is_free).max_by_key(signs) {
         known.join(comm_id, shape, identity);
         return Some(known);
     }
@@ -103,6 +141,8 @@ fn assign(
     };
     rank.join(comm_id, shape, identity);
     process.add_rank(rank);
-    registry.devices.insert(0, (device, rank));
+    if rank.device != device {
+        registry.borrowed.push((device, rank));
+    }
     Some(rank)
 }

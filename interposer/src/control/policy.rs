@@ -14,6 +14,7 @@ use crate::state::process::{Process, Registry};
 use crate::state::rank::Rank;
 use crate::state::refusal::EarlyEnd;
 use crate::state::schedule::Plan;
+use crate::sync::nonblocking;
 use crate::{backends, ranges};
 
 /// `rangeshim_arm`: replaces the selectors, and counts their matches from here.
@@ -63,6 +64,8 @@ fn set_switches(process: &Process, Registry { policy, .. }: &Registry) {
     switches::set_observing((process.settings.directory.is_some() || selects || needs_gate) && !guard::faulted());
     process.selects_kernels.store(policy.select.has_kernels(), Relaxed);
     // Until a communicator is seen to be made, kernel names are the only sign of a static NCCL.
-    switches::set_watching_names(policy.select.has_kernels() || (selects && !comm::any_made()));
+    let may_be_static = selects && !comm::any_made();
+    let has_deferred_kernels = backends::needs(policy).deferred_kernels && nonblocking::is_expected();
+    switches::set_watching_names(policy.select.has_kernels() || may_be_static || has_deferred_kernels);
     switches::set_gate_in_use(needs_gate);
 }

@@ -1,8 +1,11 @@
 //! The kernels that no selector matches, by handle, so that launching one needs no look at its name.
+//! NCCL's own kernels are never skipped, so their names are cached instead.
 
+use std::cell::Cell;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
+use rangeshim_protocol::KernelName;
 use rangeshim_protocol::speed::slot_of;
 
 use crate::cuda::driver::Function;
@@ -15,6 +18,14 @@ const STEP: usize = 0x9e37_79b9_7f4a_7c15;
 static SETS: [[AtomicUsize; WAYS]; 1 << SET_BITS] = [const { [const { AtomicUsize::new(0) }; WAYS] }; 1 << SET_BITS];
 static SALT: AtomicUsize = AtomicUsize::new(STEP);
 static KEPT: AtomicUsize = AtomicUsize::new(0);
+
+const NAME_BITS: u32 = 4;
+
+thread_local! {
+    /// The latest of NCCL's kernels that this thread has launched, each with its entry.
+    static NCCL_NAMES: [Cell<Option<(usize, &'static KernelName)>>; 1 << NAME_BITS] =
+        const { [const { Cell::new(None) }; 1 << NAME_BITS] };
+}
 
 /// A kernel's place in the cache. It is taken before the policy is consulted: if the policy is replaced meanwhile,
 /// the entry has the old salt, and keeping it has no effect.
@@ -32,6 +43,15 @@ impl Entry {
     #[inline(always)]
     fn ways(&self) -> impl Iterator<Item = &AtomicUsize> {
         self.set.iter().filter(|way| way.load(Relaxed) == self.entry)
+    }
+
+    pub fn nccl_name(&self) -> Option<&'static KernelName> {
+        let (entry, name) = NCCL_NAMES.with(|names| names[slot_of(self.entry, NAME_BITS)].get())?;
+        (entry == self.entry).then_some(name)
+    }
+
+    pub fn keep_nccl_name(&self, name: &'static KernelName) {
+        NCCL_NAMES.with(|names| names[slot_of(self.entry, NAME_BITS)].set(Some((self.entry, name))));
     }
 
     pub fn keep(&self) {

@@ -10,6 +10,7 @@ use std::os::fd::AsRawFd;
 use std::path::Path;
 use std::time::Duration;
 
+use parking_lot::Mutex;
 use rangeshim_protocol::journal::Identity;
 use rangeshim_protocol::vars;
 
@@ -44,13 +45,39 @@ impl Claim {
             }
         }
     }
+}
 
-    /// The turn at a GPU's counters, unless another rank of this run has it.
-    pub fn of_gpu(directory: &Path, uuid: Option<u128>) -> Option<Claim> {
-        match uuid.and_then(|uuid| lock(&directory.join(format!(".gpu-{uuid:032x}.claim")), "").ok()) {
-            Some(attempt) => attempt.ok().map(|file| Claim(Some(file))),
-            None => Some(Claim(None)),
+/// The GPUs whose counters a rank of this process has. A record lock does not keep threads of one process apart.
+static CLAIMED_GPUS: Mutex<Vec<Option<u128>>> = Mutex::new(Vec::new());
+
+/// The right to use a GPU's counters, which one rank at a time can have.
+pub struct GpuClaim {
+    uuid: Option<u128>,
+    file: Option<File>,
+}
+
+impl GpuClaim {
+    /// `None` if another rank of this run has it.
+    pub fn take(directory: &Path, uuid: Option<u128>) -> Option<GpuClaim> {
+        let mut claimed = CLAIMED_GPUS.lock();
+        if claimed.contains(&uuid) {
+            return None;
         }
+        claimed.push(uuid);
+        drop(claimed);
+        let mut claim = GpuClaim { uuid, file: None };
+        if let Some(attempt) = uuid.and_then(|uuid| lock(&directory.join(format!(".gpu-{uuid:032x}.claim")), "").ok()) {
+            claim.file = Some(attempt.ok()?);
+        }
+        Some(claim)
+    }
+}
+
+impl Drop for GpuClaim {
+    fn drop(&mut self) {
+        // First, because closing the file would also release the lock of a sibling that had just taken it.
+        self.file = None;
+        CLAIMED_GPUS.lock().retain(|uuid| *uuid != self.uuid);
     }
 }
 

@@ -91,6 +91,16 @@ macro_rules! define_hooks {
                     let request = request($($argument),*);
                     let result = if DETAILED { calls::forward_journaled(request, forward) } else { calls::forward_counting_op(request, forward) };
                     // SAFETY: this function's caller vouches for the slot and for the arguments.
+                    result.unwrap_or_else(|| unsafe { pass_grouped::<INDEX>($($argument),*) })
+                }
+
+                #[inline(never)]
+                #[allow(clippy::too_many_arguments, reason = "the C function has them")]
+                unsafe extern "C-unwind" fn pass_grouped<const INDEX: usize>($($argument: $type),*) -> NcclResult {
+                    // SAFETY: this function's caller vouches for the slot and for the arguments.
+                    let forward = || unsafe { call(HOOK.real(INDEX), $($argument),*) };
+                    let result = calls::forward_grouped(request($($argument),*), forward);
+                    // SAFETY: this function's caller vouches for the slot and for the arguments.
                     result.unwrap_or_else(|| unsafe { enqueue::<INDEX>($($argument),*) })
                 }
 

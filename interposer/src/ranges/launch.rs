@@ -10,12 +10,12 @@ use super::close::close;
 use super::{close_if_due, open_if_picked, update, wait_limit};
 use crate::base::thread::{Batch, Thread};
 use crate::base::{guard, switches};
-use crate::cuda::driver::{CudaResult, Driver, Grid, Stream, Timer};
+use crate::cuda::driver::{Context, CudaResult, DeviceStream, Driver, Grid, Stream, Timer};
 use crate::cuda::nccl::NcclResult;
 use crate::state::backend::{KernelLaunch, NcclWork};
 use crate::state::process;
 use crate::state::rank::Rank;
-use crate::sync::{capture, gate, siblings};
+use crate::sync::{capture, gate, nonblocking, siblings};
 
 /// The result of a function that launches work. NCCL and the driver number their errors differently.
 pub trait LaunchResult: Copy {
@@ -57,7 +57,7 @@ pub fn around_batch<R: LaunchResult>(thread: &Thread, batch: Batch, flags: Flags
 fn before_launch(rank: &Rank, thread: &Thread, flags: Flags, calls: u64) {
     // After the launch the GPU is busy again, so this is the better chance to close an overdue range.
     close_if_due(rank, thread, Duration::ZERO);
-    open_if_picked(rank, thread, flags);
+    open_if_picked(rank, thread, flags, calls);
     add_calls(rank, calls);
 }
 
@@ -97,7 +97,7 @@ fn tell_backends<R>(thread: &Thread, batch: Batch, forward: impl FnOnce() -> R) 
         || process::ranks_in(batch).flat_map(|rank| rank.backends.iter().map(move |backend| (rank, backend)));
     guard::contain(|| {
         for (rank, backend) in backends() {
-            backend.before_batch(rank, thread, batch.calls_of(rank.slot, thread));
+            backend.before_batch(rank, thread, batch);
         }
     });
     scopeguard::defer! {
@@ -129,8 +129,10 @@ fn start_timer(
     grid: Grid,
     work: Option<NcclWork>,
 ) -> Option<(&'static Driver, Timer)> {
-    let driver = Driver::get().filter(|_| switches::measuring() && !capture::records(stream))?;
-    let launch = KernelLaunch { driver, context: driver.context_of(stream)?, stream, grid, work };
+    // A non-blocking communicator launches on a thread of its own, when the call that measures may have returned.
+    let may_be_measured = switches::measuring() || (work.is_some() && nonblocking::is_expected());
+    let driver = Driver::get().filter(|_| may_be_measured && !capture::records(stream))?;
+    let launch = KernelLaunch { driver, context: context_of(driver, stream)?, stream, grid, work };
     for rank in process::all_ranks() {
         for backend in rank.backends {
             if let Some(end) = backend.before_kernel(rank, thread, &launch) {
@@ -141,12 +143,18 @@ fn start_timer(
     None
 }
 
+/// Asking the driver takes a lock that all threads of the context share, so known streams are looked up instead.
+fn context_of(driver: &Driver, stream: Stream) -> Option<Context> {
+    process::all_ranks().find_map(|rank| rank.streams.context_of(stream)).or_else(|| driver.context_of(stream))
+}
+
 /// Writes kernels that were launched on `stream` into the range that is open on its context.
 pub fn record_kernels(names: impl IntoIterator<Item = &'static KernelName> + Clone, stream: Stream) {
     let Some(driver) = Driver::get().filter(|_| switches::measuring()) else { return };
-    let context = driver.context_of(stream);
     for rank in process::all_ranks().filter(|rank| rank.range.is_engaged()) {
-        rank.range.with(|slot| {
+        let context = context_of(driver, stream);
+        let is_siblings = names.clone().into_iter().any(KernelName::is_nccl) && is_stream_of_sibling(rank, stream);
+        update(rank, |slot| {
             let Some(range) = slot.active() else { return };
             let Some(placement) = range.placement().filter(|placement| Some(placement.context) == context) else {
                 return;
@@ -155,6 +163,15 @@ pub fn record_kernels(names: impl IntoIterator<Item = &'static KernelName> + Clo
                 rank.journal().add_range_kernel(placement.journal_index, &name.mangled);
                 range.start.plan.backend.kernel_in_range(name);
             }
+            if is_siblings {
+                slot.flag(range.id, Flags::SIBLINGS);
+            }
         });
     }
+}
+
+/// Whether another rank on the same GPU runs NCCL work on `stream`.
+fn is_stream_of_sibling(rank: &Rank, stream: Stream) -> bool {
+    let mut siblings = rank.process.ranks().filter(|other| other.slot != rank.slot && other.device == rank.device);
+    siblings.any(|sibling| sibling.streams.has(DeviceStream { stream, device: rank.device }))
 }

@@ -18,6 +18,7 @@ use crate::state::range_slot::RangeSlot;
 use crate::state::rank::Rank;
 use crate::state::schedule::{Cursor, Plan};
 use crate::sync::gate::{self, GateClosed};
+use crate::sync::slow_work;
 
 /// Waits in vain after which a rank stops waiting, so that the job is not slowed for good.
 const MOST_VAIN_WAITS: u32 = 3;
@@ -71,14 +72,21 @@ fn update<T>(rank: &Rank, step: impl FnOnce(&mut RangeSlot) -> T) -> T {
 /// NCCL work was still running when a wait ended.
 struct TimedOut;
 
-/// If the plan's back end will wait for the GPU, closes the gate once no NCCL work is running (rule 8).
-fn await_idle_gpu(rank: &Rank, plan: &Plan, timeout: Duration) -> Result<Option<GateClosed>, TimedOut> {
+/// If the plan's back end will wait for the GPU, closes the gate once no NCCL work is running (rule 8). The latest
+/// `unlaunched` calls of the rank wait for this thread.
+fn await_idle_gpu(
+    rank: &Rank,
+    plan: &Plan,
+    timeout: Duration,
+    unlaunched: u64,
+) -> Result<Option<GateClosed>, TimedOut> {
     if !plan.needs.idle_gpu {
         return Ok(None);
     }
-    let closed = gate::close_when_idle(rank.process, timeout);
+    let mut closed = gate::close_when_idle(rank.process, timeout);
     if closed.is_none() && !timeout.is_zero() {
-        rank.vain_waits.fetch_add(1, Relaxed);
+        closed = slow_work::keep_waiting(rank, unlaunched, timeout);
+        rank.vain_waits.fetch_add(closed.is_none().into(), Relaxed);
     }
     closed.map(Some).ok_or(TimedOut)
 }

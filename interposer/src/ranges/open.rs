@@ -15,10 +15,10 @@ use crate::state::refusal::Refusal;
 use crate::sync::capture;
 
 /// Opens the range that waits for this thread's launch, and says whether there was one, even if it was refused.
-/// `flags` tell what kind of launch it is.
-pub fn open_if_picked(rank: &Rank, thread: &Thread, flags: Flags) -> bool {
+/// `flags` tell what kind of launch it is, and `calls` how many NCCL calls of the rank it holds.
+pub fn open_if_picked(rank: &Rank, thread: &Thread, flags: Flags, calls: u64) -> bool {
     let Some(range) = rank.range.with(|slot| slot.begin_opening(thread.as_caller())) else { return false };
-    match thread.in_driver.during(|| open(rank, thread, &range, flags)) {
+    match thread.in_driver.during(|| open(rank, thread, &range, flags, calls)) {
         Ok(()) => report_early_end(rank),
         Err(refusal) => refuse(rank, &range, refusal),
     }
@@ -44,6 +44,7 @@ fn open(
     thread: &Thread,
     &ActiveRange { id, start, .. }: &ActiveRange,
     flags: Flags,
+    calls: u64,
 ) -> Result<(), Refusal> {
     if !rank.claim() {
         return Err(Refusal::RankIsTaken);
@@ -56,7 +57,7 @@ fn open(
 
     let _no_capture =
         capture::exclude().filter(|_| !driver.is_capturing(start.stream.stream)).ok_or(Refusal::Capturing)?;
-    let _gate = await_idle_gpu(rank, start.plan, wait_limit(rank))
+    let _gate = await_idle_gpu(rank, start.plan, wait_limit(rank), calls)
         .map_err(|TimedOut| Refusal::GpuIsBusy(rank.process.settings.timeout))?;
 
     backend.before_open(rank, &opening)?;

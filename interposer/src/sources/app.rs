@@ -24,7 +24,7 @@ pub fn start(forward: impl FnOnce() -> CudaResult) -> CudaResult {
             ranges::count_match(rank, thread, plan, cursor, Event::App, stream);
             is_selected = true;
         }
-        let was_picked = ranges::open_if_picked(rank, thread, Flags::NONE);
+        let was_picked = ranges::open_if_picked(rank, thread, Flags::NONE, 0);
         if !was_picked && !is_selected && rank.is_chosen() {
             rank.warn(HELD_BACK.into());
         }
@@ -54,6 +54,6 @@ fn caller_to_hold_back(thread: &Thread) -> Option<(&'static Rank, DeviceStream)>
         return None;
     }
     // With no context the driver would refuse the call, and so it should.
-    let device = Driver::get()?.current_device()?;
-    Some((membership::rank_on(process, device)?, DeviceStream { stream: Stream(0), device }))
+    let stream = DeviceStream { stream: Stream(0), device: Driver::get()?.current_device()? };
+    Some((membership::rank_on(process, thread, stream)?, stream))
 }

@@ -18,7 +18,8 @@ use crate::state::backend::SeenCall;
 use crate::state::comm::{self, Comm};
 use crate::state::event::Event;
 use crate::state::graphs::Node;
-use crate::state::process;
+use crate::state::process::{self, Process};
+use crate::state::rank::Rank;
 use crate::state::refusal::Refusal;
 use crate::sync::{capture, gate, nonblocking};
 use crate::{loader, ranges};
@@ -47,9 +48,8 @@ impl Request {
     }
 }
 
-/// The switch that the thunk for `op` reads: while it is 0, calls are only forwarded.
-/// A send or receive can stay posted
-/// for long, and the job may arm meanwhile, so its stream must be known even then (rule 8).
+/// The switch that the thunk for `op` reads: while it is 0, calls are only forwarded. A send or receive can stay
+/// posted for long, and the job may arm meanwhile, so its stream must be known even then (rule 8).
 pub const fn busy(op: Op) -> &'static AtomicUsize {
     if op.is_point_to_point() { &loader::ALWAYS } else { &switches::OBSERVING }
 }
@@ -94,6 +94,32 @@ pub fn forward_journaled(request: Request, forward: impl FnOnce() -> NcclResult)
         let _inside = gate::try_enter_fast(comm)?;
         journal_call(comm, &call);
         Some(nonblocking::note(thread.in_nccl.during_unset(forward)))
+    })
+}
+
+/// Records and forwards a call inside a group, if no selector matches it and no back end follows it. For any other,
+/// it does nothing and leaves the call to [`enqueue`]. Nothing is launched yet, so the gate is no concern here.
+#[inline(always)]
+pub fn forward_grouped(request: Request, forward: impl FnOnce() -> NcclResult) -> Option<NcclResult> {
+    Thread::with(|thread| {
+        if thread.group_depth.get() == 0 || thread.in_nccl.is_set() || capture::any() || !switches::observing() {
+            return None;
+        }
+        let comm = comm::find(request.handle)?;
+        let (call, plan) = (request.on(comm, comm.known_shape()?), comm.rank.plan());
+        let is_known =
+            comm.rank.streams.has_in_first_table(DeviceStream { stream: request.stream, device: comm.device });
+        if !is_known || plan.needs.calls || plan.may_match(&call) || !comm.can_number(call.op) {
+            return None;
+        }
+        if plan.needs_full_record(call.op) {
+            journal_call(comm, &call);
+        } else {
+            comm.by_op[call.op as usize].get()?.fetch_add(1, Relaxed);
+            comm.next_sequence(&call);
+        }
+        thread.add_calls(comm.rank.slot, 1);
+        Some(thread.in_nccl.during_unset(forward))
     })
 }
 
@@ -173,7 +199,7 @@ pub fn count(comm: &Comm, call: Call, stream: Stream, thread: &Thread) {
     let is_countable = plan.advance_and_admit(&call, sequence);
     if plan.needs.calls {
         thread.has_followed_calls.set(true);
-        plan.backend.call(thread, &SeenCall { comm, plan, call, sequence, is_first_of_batch, is_countable });
+        plan.backend.call(thread, &SeenCall { comm, plan, call, sequence, stream, is_first_of_batch, is_countable });
     }
     if !is_countable || !plan.needs.ranges {
         return;
@@ -192,6 +218,16 @@ fn launch(thread: &Thread, flags: Flags, forward: &mut dyn FnMut() -> NcclResult
         scopeguard::defer!(thread.before_first_launch.set(false));
         nonblocking::note(thread.in_nccl.during(forward))
     })
+}
+
+/// Whether this thread's waiting calls need nothing but the gate: no range, sibling, back end or `kernel=` selector
+/// has a part in their launch.
+#[inline(always)]
+fn is_plain_batch(thread: &Thread) -> bool {
+    let is_plain = |rank: &Rank| !rank.range.is_engaged() && !rank.process.has_several_ranks();
+    !thread.has_followed_calls.get()
+        && !switches::watching_names()
+        && Process::existing().and_then(|process| process.rank(0)).is_none_or(is_plain)
 }
 
 /// `ncclGroupStart`. The depth of groups is followed even when idle, because a program can arm inside a group.
@@ -220,6 +256,10 @@ pub fn group_end(launches: bool, mut forward: impl FnMut() -> NcclResult) -> Ncc
             guard::contain(|| process::ranks_in(thread.waiting()).for_each(simulated));
         }
         let result = match switches::observing() || !thread.waiting().is_empty() {
+            true if is_plain_batch(thread) => {
+                thread.take_batch();
+                gate::pass(thread, || nonblocking::note(thread.in_nccl.during_unset(&mut forward)))
+            }
             true => launch(thread, Flags::GROUPED, &mut forward),
             false => nonblocking::note(thread.in_nccl.during_unset(forward)),
         };

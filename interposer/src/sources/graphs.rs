@@ -87,7 +87,7 @@ pub fn replay(graph: usize, stream: Stream, forward: impl FnOnce() -> CudaResult
 
 /// Counts a graph's nodes against the selectors, and returns the ranks whose work the replay launches.
 fn count(nodes: &[Node], stream: Stream, thread: &Thread) -> Batch {
-    let for_kernels = rank_for_kernels(stream);
+    let for_kernels = rank_for_kernels(stream, thread);
     for node in nodes {
         match (*node, for_kernels) {
             (Node::Call(comm, call), _) => calls::count(comm, call, stream, thread),
@@ -103,8 +103,8 @@ fn count(nodes: &[Node], stream: Stream, thread: &Thread) -> Batch {
 }
 
 /// The rank whose `kernel=` selectors count what this thread launches, if the policy has any.
-fn rank_for_kernels(stream: Stream) -> Option<(&'static Rank, DeviceStream)> {
+fn rank_for_kernels(stream: Stream, thread: &Thread) -> Option<(&'static Rank, DeviceStream)> {
     let process = Process::existing().filter(|process| process.selects_kernels())?;
-    let device = Driver::get()?.current_device()?;
-    Some((membership::rank_on(process, device)?, DeviceStream { stream, device }))
+    let stream = DeviceStream { stream, device: Driver::get()?.current_device()? };
+    Some((membership::rank_on(process, thread, stream)?, stream))
 }

@@ -52,7 +52,7 @@ fn observe(function: Function, (stream, grid): (Stream, Grid), forward: &mut dyn
         };
         let launch = || {
             // A kernel that the job itself launches inside an open group is not that group's.
-            let work = thread.in_nccl.is_set().then_some(NcclWork::Kernel(name));
+            let work = (thread.in_nccl.is_set() || name.is_nccl()).then_some(NcclWork::Kernel(name));
             let result = ranges::around_kernel(thread, (stream, grid), work, || thread.in_driver.during(forward));
             if result.is_success() {
                 guard::contain(|| match capture::records(stream) {
@@ -82,8 +82,9 @@ fn open_inside_nccl(rank: &Rank, thread: &Thread, is_first_launch: bool) {
         return;
     }
     gate::outside_gate(thread, || {
-        if ranges::open_if_picked(rank, thread, Flags::NONE) {
-            ranges::add_calls(rank, thread.calls_of(rank.slot));
+        let calls = thread.calls_of(rank.slot);
+        if ranges::open_if_picked(rank, thread, Flags::NONE, calls) {
+            ranges::add_calls(rank, calls);
         }
         siblings::hold_before(thread.launching.get());
     });
@@ -98,15 +99,21 @@ fn identify(
 ) -> Option<(&'static KernelName, Option<&'static Rank>)> {
     let process = startup::process_if_selecting().filter(|_| switches::observing() && function.0 != 0)?;
     let (driver, cache_entry) = (Driver::get()?, kernel_skip_cache::Entry::on(function));
-    let (name, is_new) = driver.with_kernel_name(function, |name| process.kernel_names.get(name.unwrap_or(UNNAMED)));
+    let (name, is_new) = match cache_entry.nccl_name() {
+        Some(name) => (name, false),
+        None => driver.with_kernel_name(function, |name| process.kernel_names.get(name.unwrap_or(UNNAMED))),
+    };
+    if thread.in_nccl.is_set() && name.is_nccl() {
+        cache_entry.keep_nccl_name(name);
+    }
     if !switches::watching_names() {
         return Some((name, None));
     }
     let is_unenclosed = name.is_nccl() && !thread.in_nccl.is_set();
     let mut matched = None;
     if is_unenclosed || process.selects_kernels() {
-        let device = driver.current_device()?;
-        let (rank, place) = (membership::rank_on(process, device)?, DeviceStream { stream, device });
+        let place = DeviceStream { stream, device: driver.current_device()? };
+        let rank = membership::rank_on(process, thread, place)?;
         // Every rank is told, since a kernel that is skipped on one GPU is not looked at on another.
         for rank in process.ranks().filter(|_| is_new) {
             rank.suggest_kernel(name);
@@ -129,7 +136,10 @@ fn identify(
 /// One of NCCL's kernels is launched outside any NCCL call that we see: by a static NCCL, or by the thread of a
 /// non-blocking communicator. It gets no range, because no call's return would tell when one can close.
 fn note_unenclosed(rank: &Rank, name: &KernelName, stream: DeviceStream) {
-    streams::note(rank, stream);
+    // On a GPU with several ranks, `rank` is a guess, and the stream is known already if its call was seen.
+    if !rank.process.ranks().any(|known| known.streams.has(stream)) {
+        streams::note(rank, stream);
+    }
     if rank.is_chosen() && !comm::any_made() {
         rank.warn(STATIC_NCCL.into());
     } else if rank.is_chosen() && rank.plan().cursors.iter().any(|cursor| cursor.selector.matches_kernel(name)) {

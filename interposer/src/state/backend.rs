@@ -6,7 +6,7 @@
 use rangeshim_protocol::journal::{Flags, Range};
 use rangeshim_protocol::{Call, KernelName};
 
-use crate::base::thread::Thread;
+use crate::base::thread::{Batch, Thread};
 use crate::cuda::driver::{Context, Driver, Grid, Stream, Timer};
 use crate::state::comm::Comm;
 use crate::state::event::Match;
@@ -27,6 +27,8 @@ pub struct Needs {
     pub calls: bool,
     /// No call may take the fast path, because it must be told of every one.
     pub every_call: bool,
+    /// It is also told of the kernels that a non-blocking communicator launches after its call has returned.
+    pub deferred_kernels: bool,
     /// The background thread must run, for [`Backend::tick`].
     pub ticks: bool,
 }
@@ -73,7 +75,7 @@ pub trait Backend: Sync {
     fn call(&self, thread: &Thread, seen: &SeenCall) {}
 
     /// `thread` is about to launch a batch with such calls. Every back end is told, as the plan may have changed.
-    fn before_batch(&self, rank: &Rank, thread: &Thread, calls: u64) {}
+    fn before_batch(&self, rank: &Rank, thread: &Thread, batch: Batch) {}
 
     /// The launch that `before_batch` announced has returned, or has been unwound.
     fn after_batch(&self, rank: &Rank, thread: &Thread) {}
@@ -86,7 +88,7 @@ pub trait Backend: Sync {
 
     // Upkeep, on every back end, whatever the plan.
 
-    /// Twice a second, on the background thread, if that runs.
+    /// On the background thread, if that runs: twice a second, and whenever it is woken.
     fn tick(&self, rank: &Rank) {}
 
     fn release(&self, rank: &Rank, why: Release) {}
@@ -124,6 +126,7 @@ pub struct SeenCall<'a> {
     pub plan: &'a Plan,
     pub call: Call,
     pub sequence: u64,
+    pub stream: Stream,
     /// Whether it is the first call of its rank in the batch that this thread is putting together.
     pub is_first_of_batch: bool,
     /// Whether selectors may count it. They may not before the start on which the ranks have agreed.
@@ -135,7 +138,7 @@ pub struct KernelLaunch {
     pub context: Context,
     pub stream: Stream,
     pub grid: Grid,
-    /// `None` unless it carries this thread's NCCL calls.
+    /// `None` unless it carries NCCL calls: this thread's, or those of a non-blocking communicator.
     pub work: Option<NcclWork>,
 }
 

@@ -105,6 +105,12 @@ impl Comm {
         self.children.fetch_add(1, Relaxed)
     }
 
+    /// Whether [`Comm::next_sequence`] can number such a call without allocating.
+    #[inline(always)]
+    pub fn can_number(&self, op: Op) -> bool {
+        op.is_collective() || self.transfers.get().is_some()
+    }
+
     /// Numbers a call so that it has the same number on the ranks at its other ends.
     #[inline(always)]
     pub fn next_sequence(&self, call: &Call) -> u64 {

@@ -1,4 +1,4 @@
-//! What the whole process shares: the policy, and a rank for each GPU. `control` fills it in.
+//! What the whole process shares: the policy, and its ranks. `control` fills it in.
 
 use std::ffi::c_int;
 use std::path::PathBuf;
@@ -6,7 +6,7 @@ use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed};
 use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicUsize};
 use std::time::Duration;
 
-use once_cell::race::OnceRef;
+use once_cell::race::{OnceBox, OnceRef};
 use parking_lot::{Mutex, RwLock, RwLockWriteGuard};
 use rangeshim_protocol::{Overrides, Policy};
 
@@ -34,6 +34,9 @@ pub struct Process {
     /// Whether `pending_comms` has any, for hooks to read without the lock.
     pub has_pending_comms: AtomicBool,
     pub has_background_thread: AtomicBool,
+    pub background_thread: OnceBox<std::thread::Thread>,
+    /// Threads that wait past the timeout, for NCCL work that is slow and not stuck.
+    pub slow_waits: AtomicUsize,
     /// Calls of the job that are under way and may end a context. The background thread uses no event meanwhile.
     pub contexts_ending: AtomicUsize,
     pub nccl_copies: NcclCopies,
@@ -65,14 +68,8 @@ pub struct PolicyFile {
 
 pub struct Registry {
     pub policy: &'static Policy,
-    /// Which rank drives each GPU. The newest entry for a GPU comes first, and is the one that counts.
-    pub devices: Vec<(c_int, &'static Rank)>,
-}
-
-impl Registry {
-    pub fn rank_on(&self, device: c_int) -> Option<&'static Rank> {
-        self.devices.iter().find(|(known, _)| *known == device).map(|(_, rank)| *rank)
-    }
+    /// GPUs that a rank uses beside its own, as a launcher's rank may.
+    pub borrowed: Vec<(c_int, &'static Rank)>,
 }
 
 impl Process {
@@ -89,10 +86,12 @@ impl Process {
             ranks: [const { OnceRef::new() }; MAX_RANKS],
             // Other threads act on this as soon as they can see the process.
             selects_kernels: policy.select.has_kernels().into(),
-            registry: Mutex::new(Registry { policy: Box::leak(Box::new(policy)), devices: Vec::new() }),
+            registry: Mutex::new(Registry { policy: Box::leak(Box::new(policy)), borrowed: Vec::new() }),
             pending_comms: Mutex::default(),
             has_pending_comms: AtomicBool::new(false),
             has_background_thread: AtomicBool::new(false),
+            background_thread: OnceBox::new(),
+            slow_waits: AtomicUsize::new(0),
             contexts_ending: AtomicUsize::new(0),
             nccl_copies: NcclCopies::default(),
             kernel_names: KernelNames::default(),
@@ -136,6 +135,13 @@ impl Process {
     #[inline]
     pub fn has_several_ranks(&self) -> bool {
         self.rank(1).is_some()
+    }
+
+    /// Has the background thread give the back ends a tick now, if it runs.
+    pub fn wake_background_thread(&self) {
+        if let Some(thread) = self.background_thread.get() {
+            thread.unpark();
+        }
     }
 
     /// Makes `rank` visible to every thread. The caller holds `registry`, and has given it the first free slot.

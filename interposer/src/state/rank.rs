@@ -159,7 +159,7 @@ impl Rank {
         ids.into_iter().any(|id| other.shape_in(id).is_some())
     }
 
-    /// Another GPU of this process is in the same communicator, so the process's rank is not ours.
+    /// Another rank of this process is in the same communicator, so the process's rank is not ours.
     pub fn share_process(&self, shape: Shape) {
         let mut state = self.state.lock();
         let own = identity::from_communicator(Some(shape), self.device as u32);

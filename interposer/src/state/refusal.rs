@@ -55,7 +55,10 @@ impl Delay {
         match self {
             Delay::OtherThread => "NVTX ranges can end only on the thread where they began",
             Delay::Capturing => "a CUDA graph was being captured",
-            Delay::GpuIsBusy => "NCCL work that needs this thread to go on was still running",
+            Delay::GpuIsBusy => {
+                "NCCL work was still running, and not every member is known to have enqueued it. It may need this thread \
+                 to go on; if a peer is only late, raise RANGESHIM_WAIT"
+            }
             Delay::NotLaunched => "a non-blocking communicator had not launched yet",
         }
     }

@@ -4,7 +4,7 @@
 //! Hooks search the set without a lock. It is a chain of hash tables, each four times the size of the one before.
 
 use std::sync::atomic::AtomicUsize;
-use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use once_cell::race::OnceBox;
 use rangeshim_protocol::speed::{rarely, slot_of};
@@ -35,6 +35,13 @@ struct Entry {
     key: AtomicUsize,
     /// The address of the stream's context, or 0 if that is not known.
     context: AtomicUsize,
+}
+
+impl Entry {
+    fn free(&self) {
+        self.context.store(0, Relaxed);
+        self.key.store(0, Release);
+    }
 }
 
 #[inline(always)]
@@ -68,13 +75,20 @@ impl Streams {
         }
     }
 
+    /// The context of a stream that is in the set with one.
+    pub fn context_of(&self, stream: Stream) -> Option<Context> {
+        let mut entries = self.tables().flat_map(|table| candidates(table, stream.0));
+        let entry = entries.find(|entry| !stream.is_default() && entry.key.load(Relaxed) == stream.0)?;
+        Some(Context(entry.context.load(Relaxed))).filter(|context| context.address() != 0)
+    }
+
     /// Two threads may add the same stream at once. It then has two entries, which does no harm.
     pub fn add(&self, stream: DeviceStream, context: Option<Context>) {
         let key = key_of(stream);
         let (mut table, mut next) = (&self.first[..], &self.overflow);
         loop {
             for entry in candidates(table, key) {
-                if entry.key.compare_exchange(0, key, Relaxed, Relaxed).is_ok() {
+                if entry.key.compare_exchange(0, key, Acquire, Relaxed).is_ok() {
                     return entry.context.store(context.map_or(0, Context::address), Relaxed);
                 }
             }
@@ -94,7 +108,9 @@ impl Streams {
 
     pub fn remove(&self, stream: Stream) {
         for entry in self.tables().flat_map(|table| candidates(table, stream.0)) {
-            _ = entry.key.compare_exchange(stream.0, 0, Relaxed, Relaxed);
+            if entry.key.load(Relaxed) == stream.0 {
+                entry.free();
+            }
         }
     }
 
@@ -103,14 +119,14 @@ impl Streams {
         for entry in self.tables().flatten() {
             if entry.key.load(Relaxed) >= DEFAULT_KEYS && [0, context.address()].contains(&entry.context.load(Relaxed))
             {
-                entry.key.store(0, Relaxed);
+                entry.free();
             }
         }
     }
 
     pub fn clear(&self) {
         for entry in self.tables().flatten() {
-            entry.key.store(0, Relaxed);
+            entry.free();
         }
     }
 

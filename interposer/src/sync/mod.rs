@@ -4,3 +4,4 @@ pub mod capture;
 pub mod gate;
 pub mod nonblocking;
 pub mod siblings;
+pub mod slow_work;

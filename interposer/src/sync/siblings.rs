@@ -1,4 +1,4 @@
-//! Keeps the threads of one process, a GPU each, in step around a range (rule 8).
+//! Keeps the threads of one process, a rank each, in step around a range (rule 8).
 //!
 //! If a sibling launches its half of the chosen collective first, that kernel waits for the chosen
 //! rank, whose start waits for that kernel. If it goes on to the next collective, the stop hangs in
@@ -6,6 +6,7 @@
 //! Other processes are never held back.
 
 use std::sync::atomic::Ordering::Relaxed;
+use std::time::{Duration, Instant};
 
 use crate::base::thread::Batch;
 use crate::base::{guard, log, switches, wait};
@@ -47,8 +48,17 @@ fn hold(batch: Batch, is_due: fn(&Cursor, &Cursor) -> bool) {
 /// The limit is generous: the chosen rank may itself wait in vain once, and starting the profiler takes time too.
 #[cold]
 fn wait(rank: &Rank, released: impl Fn() -> bool) {
-    let timeout = rank.process.settings.timeout * 2 + std::time::Duration::from_secs(2);
-    if !wait::until(timeout, released) {
+    let timeout = rank.process.settings.timeout * 2 + Duration::from_secs(2);
+    let mut deadline = Instant::now() + timeout;
+    let has_waited_enough = || {
+        // While the chosen rank waits for slow work, the time does not count.
+        if rank.process.slow_waits.load(Relaxed) != 0 {
+            deadline = Instant::now() + timeout;
+        }
+        released() || Instant::now() > deadline
+    };
+    wait::until(Duration::MAX, has_waited_enough);
+    if !released() {
         rank.out_of_step.store(true, Relaxed);
         log::info(format_args!(
             "rank {} does not match in step with the chosen rank, and waits for it no more",

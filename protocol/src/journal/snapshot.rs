@@ -147,6 +147,8 @@ impl Flags {
     pub const PASS: Flags = Flags(32);
     /// Its call is the rank's first of that op, size, type and communicator.
     pub const FIRST_USE: Flags = Flags(64);
+    /// It also holds NCCL kernels of another rank of its process, which has the same CUDA context.
+    pub const SIBLINGS: Flags = Flags(128);
 
     pub fn with(self, flag: Flags) -> Flags {
         Flags(self.0 | flag.0)

@@ -30,7 +30,9 @@ def from_rank_0(rank, make):
 
 
 def open_nccl():
-    """NCCL from its wheel, or else the system's."""
+    """The NCCL that the tests were given, or the one from its wheel, or else the system's."""
+    if chosen := os.environ.get("RANGESHIM_TEST_NCCL"):
+        return ctypes.CDLL(chosen)
     wheels = (Path(folder, "nvidia/nccl/lib/libnccl.so.2") for folder in sys.path)
     return ctypes.CDLL(next((str(path) for path in wheels if path.exists()), "libnccl.so.2"))
 

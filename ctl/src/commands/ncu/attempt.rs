@@ -9,6 +9,7 @@ use rangeshim_protocol::Ranks;
 use serde::{Deserialize, Serialize};
 
 use super::checks::NO_RELAUNCH;
+use super::clock_watch::ClockWatch;
 use super::console::{Console, Findings};
 use super::pass_gate::Gate;
 use super::session::Session;
@@ -17,6 +18,7 @@ use crate::launch::peers::Peers;
 use crate::launch::role::Role;
 use crate::launch::stall::StallGuard;
 use crate::launch::watcher::{StopReason, Watcher};
+use crate::nvidia::clock::ClockRange;
 use crate::nvidia::ncu_csv;
 use crate::rundir::ncu::Profile;
 use crate::rundir::task::LaunchEnd;
@@ -27,15 +29,17 @@ pub struct Attempt {
     pub findings: Findings,
     /// The timeout, if the stall guard ended it.
     pub stalled_after: Option<String>,
+    pub sm_clock: Option<ClockRange>,
 }
 
 impl Attempt {
     /// What the node with most to say has found: the chosen rank's, if it got that far.
     pub fn merge(all: Vec<Attempt>) -> Attempt {
         let stalled_after = all.iter().find_map(|attempt| attempt.stalled_after.clone());
+        let sm_clock = all.iter().find_map(|attempt| attempt.sm_clock);
         let weight = |found: &Findings| (found.passes, found.refused.len(), found.errors.len());
         let findings = all.into_iter().map(|attempt| attempt.findings).max_by_key(weight).unwrap_or_default();
-        Attempt { findings, stalled_after }
+        Attempt { findings, stalled_after, sm_clock }
     }
 }
 
@@ -71,6 +75,7 @@ struct NcuWatcher<'a> {
     peers: &'a Peers<'a>,
     console: Console,
     guard: StallGuard,
+    clock: ClockWatch<'a>,
     /// `None` on a single node.
     lockstep: Option<Lockstep<'a>>,
     to_end: bool,
@@ -83,6 +88,7 @@ impl Watcher for NcuWatcher<'_> {
         {
             return Ok(Some(StopReason::Peer));
         }
+        self.clock.look();
         self.guard.check(processes)
     }
 
@@ -111,6 +117,7 @@ impl Session<'_> {
             peers,
             console: Console::new(format!("rank {turn}"), log),
             guard: StallGuard::for_profiler(&profile.folder, self.stall_timeout),
+            clock: ClockWatch::new(&profile.folder),
             lockstep: gate.map(|gate| Lockstep { peers, gate, announced: 1 }),
             to_end: self.options.to_end,
         };
@@ -136,7 +143,11 @@ impl Session<'_> {
         } else {
             LaunchEnd::Quietly
         })?;
-        Ok(Attempt { findings, stalled_after: outcome.has_stalled().then(|| format!("{:?}", watcher.guard.timeout())) })
+        Ok(Attempt {
+            findings,
+            sm_clock: watcher.clock.seen,
+            stalled_after: outcome.has_stalled().then(|| format!("{:?}", watcher.guard.timeout())),
+        })
     }
 
     fn export(&self, report: &Path, profile: &Profile) -> Result<()> {

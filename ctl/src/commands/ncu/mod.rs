@@ -2,6 +2,7 @@
 
 mod attempt;
 mod checks;
+mod clock_watch;
 mod console;
 pub mod metrics;
 pub mod pass_gate;

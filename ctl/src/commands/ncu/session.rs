@@ -133,7 +133,7 @@ impl Session<'_> {
             let own = self.attempt(peers, turn, profile)?;
             let guard = || self.options.to_end.then(|| StallGuard::for_profiler(&profile.folder, self.stall_timeout));
             let all = peers.barrier_while(own, || peers.follow(&self.job_for(turn, profile), guard()))?;
-            let Attempt { findings, stalled_after } = Attempt::merge(all);
+            let Attempt { findings, stalled_after, sm_clock } = Attempt::merge(all);
             if self.request.drop_refused(&findings.refused) {
                 ensure!(
                     !matches!(peers.role, Role::Rank { .. }),
@@ -142,7 +142,7 @@ impl Session<'_> {
                 continue;
             }
             let (passes, errors) = (findings.passes, findings.errors);
-            let summary = Summary { finished: true, stalled_after, passes, errors, ..summary };
+            let summary = Summary { finished: true, stalled_after, passes, errors, sm_clock, ..summary };
             if peers.leads() {
                 profile.write_summary(&summary)?;
             }

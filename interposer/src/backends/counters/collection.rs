@@ -11,7 +11,7 @@ use super::reading::ActiveReading;
 use super::recorder::{CallSums, PassRecorder, Recording};
 use crate::base::log;
 use crate::cuda::driver::{Context, Driver};
-use crate::files::claim::Claim;
+use crate::files::claim::GpuClaim;
 use crate::state::backend::{Closing, Opening};
 use crate::state::rank::Rank;
 use crate::state::refusal::Refusal;
@@ -76,7 +76,7 @@ impl Collection {
         }
         active.reading.unlike = 0;
         if active.gpu_claim.is_none() {
-            active.gpu_claim = Claim::of_gpu(directory, opening.driver.uuid(opening.start.stream.device));
+            active.gpu_claim = GpuClaim::take(directory, opening.driver.uuid(opening.start.stream.device));
         }
         if active.gpu_claim.is_none() && !active.reading.took_turns {
             active.reading.took_turns = true;

@@ -9,7 +9,7 @@ use rangeshim_protocol::reading::{self, Pass, Reading, State, Value};
 use super::recorder::{CallSums, Recording};
 use crate::base::log::warn_once;
 use crate::cuda::driver::Context;
-use crate::files::claim::Claim;
+use crate::files::claim::GpuClaim;
 use crate::files::store;
 use crate::state::backend::{Closing, Opening};
 use crate::state::event::{Event, Match};
@@ -24,8 +24,8 @@ pub struct ActiveReading {
     file: PathBuf,
     pub first: Match,
     pub context: Context,
-    /// Only one process at a time can have a GPU's counters.
-    pub gpu_claim: Option<Claim>,
+    /// Only one rank at a time can have a GPU's counters.
+    pub gpu_claim: Option<GpuClaim>,
     pub session: Option<Session>,
     /// The configuration being collected, and the passes that came before it.
     pub configuration: usize,
@@ -141,6 +141,9 @@ impl ActiveReading {
             let (kernels, calls, launches) = (recording.kernels.clone(), closing.calls, recording.launches);
             self.reading.range =
                 Range { state: RangeState::Closed, kernels, calls, launches, ..self.reading.range.clone() };
+            if closing.flags.has(Flags::SIBLINGS) {
+                self.reading.range.flags = self.reading.range.flags.with(Flags::SIBLINGS);
+            }
             if launches == 0 {
                 return Err(Error::Other("its range holds no GPU work".into()));
             }

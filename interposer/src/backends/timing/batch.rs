@@ -2,7 +2,8 @@
 
 use rangeshim_protocol::Call;
 
-use crate::cuda::driver::{Context, Timer};
+use crate::base::thread::ThreadId;
+use crate::cuda::driver::{Context, Stream, Timer};
 use crate::state::backend::NcclWork;
 
 #[derive(Clone, Copy)]
@@ -43,8 +44,73 @@ pub struct Launched {
     pub work: NcclWork,
     pub enqueued: u64,
     pub context: Context,
+    pub stream: Stream,
     pub start: Timer,
     pub end: Timer,
+}
+
+/// Streams of one batch that are remembered. NCCL launches on the first of each communicator.
+const MOST_STREAMS: usize = 8;
+
+/// A batch whose time is not yet known to be complete.
+pub struct OpenBatch {
+    pub calls: Calls,
+    streams: [Option<Stream>; MOST_STREAMS],
+    pub phase: Phase,
+    /// Whether a kernel of it has been seen, and whether that was on a thread of NCCL's own.
+    pub has_kernel: bool,
+    pub is_deferred: bool,
+    /// Whether an earlier batch may yet launch on its stream, so that a kernel there could be either's.
+    pub is_ambiguous: bool,
+    pub launched: Option<Launched>,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Phase {
+    Collecting(ThreadId),
+    /// Its thread is inside the call that launches it. With `has_siblings`, that also launches other ranks' kernels.
+    Launching {
+        thread: ThreadId,
+        has_siblings: bool,
+    },
+    /// That call has returned, and a non-blocking communicator may still launch for it, under the plan `generation`.
+    Returned {
+        generation: u64,
+    },
+}
+
+impl OpenBatch {
+    pub fn new(thread: ThreadId, calls: Calls, stream: Stream) -> OpenBatch {
+        let mut streams = [None; MOST_STREAMS];
+        streams[0] = Some(stream);
+        let phase = Phase::Collecting(thread);
+        OpenBatch { calls, streams, phase, has_kernel: false, is_deferred: false, is_ambiguous: false, launched: None }
+    }
+
+    pub fn add(&mut self, calls: Calls, stream: Stream) {
+        self.calls = self.calls.and(calls);
+        if let Some(slot) = self.streams.iter_mut().find(|slot| slot.is_none_or(|known| known == stream)) {
+            *slot = Some(stream);
+        }
+    }
+
+    pub fn is_of(&self, thread: ThreadId) -> bool {
+        matches!(self.phase, Phase::Collecting(own) | Phase::Launching { thread: own, .. } if own == thread)
+    }
+
+    pub fn uses(&self, stream: Stream) -> bool {
+        self.streams.contains(&Some(stream))
+    }
+
+    /// Whether this batch has returned without the kernel that it should have, on a stream that `next` uses too.
+    pub fn may_launch_into(&self, next: &OpenBatch) -> bool {
+        let needs_kernel =
+            self.calls.size != Some(0) && (self.calls.call.nranks > 1 || self.calls.call.op.is_point_to_point());
+        matches!(self.phase, Phase::Returned { .. })
+            && needs_kernel
+            && !self.has_kernel
+            && next.streams.iter().flatten().any(|stream| self.uses(*stream))
+    }
 }
 
 #[cfg(test)]

@@ -1,29 +1,35 @@
-//! Times chosen calls with CUDA events around their kernels. The job's threads only record events;
-//! the background thread reads them once the GPU has got that far. Nothing here ever waits for the GPU.
+//! Times chosen calls with CUDA events around their kernels. The job's threads only record events; the background
+//! thread makes them, and reads them once the GPU has got that far. Nothing here ever waits for the GPU.
 
 mod batch;
 mod file;
+mod queue;
 mod reader;
 
-use std::collections::VecDeque;
 use std::sync::atomic::Ordering::SeqCst;
 
 use parking_lot::Mutex;
 use rangeshim_protocol::journal;
 use rangeshim_protocol::times::MOST_PENDING;
 
-use self::batch::{Calls, Launched};
+use self::batch::{Calls, Launched, OpenBatch, Phase};
 use self::file::TimesFile;
+use self::queue::Queue;
 use self::reader::EventReader;
 use crate::base::switches::{self, Reason};
-use crate::base::thread::{Thread, ThreadId};
+use crate::base::thread::{Batch, Thread};
 use crate::cuda::driver::{Context, Driver, Timer};
-use crate::state::backend::{Backend, KernelLaunch, Needs, Release, SeenCall};
+use crate::state::backend::{Backend, KernelLaunch, NcclWork, Needs, Release, SeenCall};
 use crate::state::rank::Rank;
-use crate::sync::capture;
+use crate::sync::{capture, nonblocking};
+
+/// The background thread is woken whenever so many more batches wait, so that their events are soon free again.
+const READ_EVERY: usize = 256;
+/// Events that it makes whenever a rank has run out.
+const EVENTS_AT_ONCE: usize = 4 * READ_EVERY;
 
 pub fn needs() -> Needs {
-    Needs { calls: true, every_call: true, ticks: true, ..Needs::default() }
+    Needs { calls: true, every_call: true, deferred_kernels: true, ticks: true, ..Needs::default() }
 }
 
 /// The locks are taken in this order.
@@ -31,38 +37,9 @@ pub fn needs() -> Needs {
 pub struct Timing {
     /// Held across writes, which may be slow.
     file: Mutex<TimesFile>,
-    /// Held across questions to the driver, which never wait.
+    /// Held across calls to the driver, which never wait for the GPU.
     reader: Mutex<EventReader>,
-    batches: Mutex<Batches>,
-}
-
-#[derive(Default)]
-struct Batches {
-    /// For each thread, the batch that it is putting together or launching.
-    open: Vec<OpenBatch>,
-    /// Batches that have been launched, and wait to be read.
-    pending: VecDeque<(Calls, Launched)>,
-    spare: Vec<(Context, Timer)>,
-}
-
-#[derive(Clone, Copy)]
-struct OpenBatch {
-    thread: ThreadId,
-    calls: Calls,
-    /// Whether it is chosen and between `before_batch` and `after_batch`.
-    is_launching: bool,
-    launched: Option<Launched>,
-}
-
-impl Batches {
-    fn of(&mut self, thread: &Thread) -> Option<&mut OpenBatch> {
-        self.open.iter_mut().find(|batch| batch.thread == thread.id())
-    }
-
-    fn take_spare(&mut self, context: Context) -> Option<Timer> {
-        let at = self.spare.iter().rposition(|(of, _)| *of == context)?;
-        Some(self.spare.swap_remove(at).1)
-    }
+    queue: Mutex<Queue>,
 }
 
 impl Timing {
@@ -70,24 +47,35 @@ impl Timing {
     fn read(&self, rank: &Rank, only: Option<Context>) {
         let mut reader = self.reader.lock();
         let events_may_vanish = only.is_none() && rank.process.contexts_ending.load(SeqCst) != 0;
-        if events_may_vanish || capture::any() || self.batches.lock().pending.is_empty() {
+        if events_may_vanish || capture::any() || self.queue.lock().pending.is_empty() {
             return;
         }
         let Some(driver) = Driver::get() else { return };
-        let (waiting, mut left) = (std::mem::take(&mut self.batches.lock().pending), VecDeque::new());
+        let (waiting, mut left) = (std::mem::take(&mut self.queue.lock().pending), Vec::new());
         // A capture that begins meanwhile would be broken by a question from any thread in the usual mode.
         driver.beside_captures(|| {
-            for (calls, launched) in waiting {
-                let is_wanted = only.is_none_or(|context| context == launched.context);
-                if !(is_wanted && reader.try_read(rank, driver, &calls, &launched)) {
-                    left.push_back((calls, launched));
+            for batches in waiting.chunk_by(|(_, one), (_, next)| one.context == next.context) {
+                let (context, mut busy_streams) = (batches[0].1.context, Vec::new());
+                if only.is_some_and(|only| only != context) {
+                    left.extend_from_slice(batches);
+                    continue;
                 }
+                driver.within(context, || {
+                    for (calls, launched) in batches {
+                        if busy_streams.contains(&launched.stream) {
+                            left.push((*calls, *launched));
+                        } else if !reader.try_read(rank, driver, calls, launched) {
+                            busy_streams.push(launched.stream);
+                            left.push((*calls, *launched));
+                        }
+                    }
+                });
             }
         });
-        let mut batches = self.batches.lock();
-        left.append(&mut batches.pending);
-        batches.pending = left;
-        batches.spare.append(&mut reader.spare);
+        let mut queue = self.queue.lock();
+        left.append(&mut queue.pending);
+        queue.pending = left;
+        queue.spare.append(&mut reader.spare);
     }
 
     fn read_and_save(&self, rank: &Rank) {
@@ -99,20 +87,52 @@ impl Timing {
         file.append(rank, &lines, began);
     }
 
-    /// Gives up the events of the contexts that are `gone`, and counts the batches that had them as untimed.
-    fn forget(&self, rank: &Rank, gone: impl Fn(Context) -> bool) {
-        let mut batches = self.batches.lock();
-        let before = batches.pending.len();
-        batches.pending.retain(|(_, launched)| !gone(launched.context));
-        for _ in batches.pending.len()..before {
-            rank.journal().count_untimed();
+    /// Makes events for a context that has run out of them, unless reading has freed enough.
+    fn make_events(&self, rank: &Rank) {
+        // The reader's lock keeps a context from ending meanwhile.
+        let _reader = self.reader.lock();
+        let (Some(driver), 0, false) = (Driver::get(), rank.process.contexts_ending.load(SeqCst), capture::any())
+        else {
+            return;
+        };
+        let mut queue = self.queue.lock();
+        let Some(context) = queue.short_of_events.take() else { return };
+        let missing = EVENTS_AT_ONCE.saturating_sub(queue.spare.iter().filter(|(of, _)| *of == context).count());
+        drop(queue);
+        let make = || (0..missing).map_while(|_| driver.new_timer()).map(|timer| (context, timer)).collect();
+        let mut made: Vec<_> = driver.beside_captures(|| driver.within(context, make));
+        self.queue.lock().spare.append(&mut made);
+    }
+
+    /// The place among the open batches of the one that `launch` belongs to.
+    fn owner(queue: &Queue, rank: &Rank, thread: &Thread, launch: &KernelLaunch) -> Option<usize> {
+        if !thread.in_nccl.is_set() && matches!(launch.work?, NcclWork::Kernel(_)) {
+            return queue.deferred_on(launch.stream, rank.plan().generation).filter(|_| is_on_gpu_of(rank, launch));
         }
-        batches.spare.retain(|(of, _)| !gone(*of));
+        let at = queue.position_of(thread)?;
+        let Phase::Launching { has_siblings, .. } = queue.open[at].phase else { return None };
+        // Old NCCLs launch a group on streams of their own, but never have two ranks on one GPU.
+        let is_alone_on_gpu =
+            || rank.process.ranks().all(|other| other.slot == rank.slot || other.device != rank.device);
+        let is_own = || match queue.open[at].uses(launch.stream) {
+            true => is_on_gpu_of(rank, launch),
+            false => is_alone_on_gpu() && device_of(launch) == Some(rank.device),
+        };
+        (!has_siblings || is_own()).then_some(at)
     }
 }
 
+/// For a launch on a stream that `rank` uses. Only a default stream's handle can also be another GPU's.
+fn is_on_gpu_of(rank: &Rank, launch: &KernelLaunch) -> bool {
+    !launch.stream.is_default() || !rank.process.has_several_ranks() || device_of(launch) == Some(rank.device)
+}
+
+fn device_of(launch: &KernelLaunch) -> Option<std::ffi::c_int> {
+    launch.driver.within(launch.context, || launch.driver.current_device())
+}
+
 impl Backend for Timing {
-    fn call(&self, thread: &Thread, &SeenCall { comm, plan, call, sequence, is_countable, .. }: &SeenCall) {
+    fn call(&self, thread: &Thread, &SeenCall { comm, plan, call, sequence, stream, is_countable, .. }: &SeenCall) {
         if !is_countable {
             return;
         }
@@ -124,76 +144,100 @@ impl Backend for Timing {
                 is_chosen = true;
             }
         }
-        let (calls, mut batches) = (Calls::one(call, comm.id, sequence, is_chosen), self.batches.lock());
-        match batches.of(thread) {
-            Some(batch) => batch.calls = batch.calls.and(calls),
-            None => batches.open.push(OpenBatch { thread: thread.id(), calls, is_launching: false, launched: None }),
+        let (calls, mut queue) = (Calls::one(call, comm.id, sequence, is_chosen), self.queue.lock());
+        // NCCL takes a call only once it has launched the communicator's earlier ones.
+        queue.complete_returned(rank, |batch| batch.calls.comm_id == comm.id);
+        match queue.position_of(thread) {
+            Some(at) => queue.open[at].add(calls, stream),
+            None => queue.open.push(OpenBatch::new(thread.id(), calls, stream)),
         }
     }
 
-    fn before_batch(&self, _: &Rank, thread: &Thread, _: u64) {
-        if let Some(batch) = self.batches.lock().of(thread).filter(|batch| batch.calls.is_chosen) {
-            batch.is_launching = true;
+    fn before_batch(&self, _: &Rank, thread: &Thread, batch: Batch) {
+        let mut queue = self.queue.lock();
+        let Some(at) = queue.position_of(thread) else { return };
+        let is_ambiguous = queue.open.iter().any(|earlier| earlier.may_launch_into(&queue.open[at]));
+        let open = &mut queue.open[at];
+        open.is_ambiguous = is_ambiguous;
+        open.phase = Phase::Launching { thread: thread.id(), has_siblings: batch.has_several() };
+        if open.calls.is_chosen {
             switches::watch_launches(Reason::Measuring);
         }
     }
 
     fn after_batch(&self, rank: &Rank, thread: &Thread) {
-        let mut batches = self.batches.lock();
-        let Some(at) = batches.open.iter().position(|batch| batch.thread == thread.id()) else { return };
-        let OpenBatch { calls, launched, is_launching, .. } = batches.open.swap_remove(at);
-        if is_launching {
+        let mut queue = self.queue.lock();
+        let Some(at) = queue.position_of(thread) else { return };
+        let open = &mut queue.open[at];
+        if open.calls.is_chosen && matches!(open.phase, Phase::Launching { .. }) {
             switches::unwatch_launches(Reason::Measuring);
-            match launched {
-                Some(launched) => batches.pending.push_back((calls, launched)),
-                None => rank.journal().count_untimed(),
-            }
+        }
+        if nonblocking::is_expected() && (open.is_deferred || !open.has_kernel) {
+            open.phase = Phase::Returned { generation: rank.plan().generation };
+        } else {
+            queue.complete(rank, at);
+        }
+        let is_time_to_read = queue.pending.len() % READ_EVERY == READ_EVERY - 1;
+        drop(queue);
+        if is_time_to_read {
+            rank.process.wake_background_thread();
         }
     }
 
     /// The start is recorded before a batch's first kernel, and the end again after each.
     fn before_kernel(&self, rank: &Rank, thread: &Thread, launch: &KernelLaunch) -> Option<Timer> {
         let (&KernelLaunch { driver, context, stream, .. }, work) = (launch, launch.work?);
-        let mut batches = self.batches.lock();
-        let batch = *batches.of(thread).filter(|batch| batch.is_launching)?;
-        if let Some(launched) = batch.launched {
+        let mut queue = self.queue.lock();
+        let (at, has_room) = (Timing::owner(&queue, rank, thread, launch)?, queue.pending.len() < MOST_PENDING);
+        let open = &mut queue.open[at];
+        let is_first = !std::mem::replace(&mut open.has_kernel, true);
+        open.is_deferred = !open.is_of(thread.id());
+        if let Some(launched) = open.launched {
             return (launched.context == context).then_some(launched.end);
         }
-        let has_room = batches.pending.len() < MOST_PENDING;
-        drop(batches);
-        let is_ours = || driver.within(context, || driver.current_device()) == Some(rank.device);
-        if !has_room || (rank.process.has_several_ranks() && !is_ours()) {
+        if !(is_first && has_room && open.calls.is_chosen) || open.is_ambiguous {
             return None;
         }
-        let take = || {
-            let spare = self.batches.lock().take_spare(context);
-            spare.or_else(|| driver.within(context, || driver.new_timer()))
+        let mut take = || {
+            queue.take_spare(context).or_else(|| {
+                if queue.short_of_events.replace(context).is_none() {
+                    rank.process.wake_background_thread();
+                }
+                driver.within(context, || driver.new_timer())
+            })
         };
         let (start, end, enqueued) = (take()?, take()?, journal::now());
-        // An event that could not be recorded would still hold the time of its last use.
+        // The lock is kept, so that the batch stays where it is. An event that could not be recorded would still hold
+        // the time of its last use.
         if !driver.record(start, stream) {
             return None;
         }
-        self.batches.lock().of(thread)?.launched = Some(Launched { work, enqueued, context, start, end });
+        queue.open[at].launched = Some(Launched { work, enqueued, context, stream, start, end });
         Some(end)
     }
 
     fn tick(&self, rank: &Rank) {
+        self.queue.lock().complete_old(rank);
         self.read_and_save(rank);
+        self.make_events(rank);
     }
 
     fn release(&self, rank: &Rank, why: Release) {
+        if matches!(why, Release::LastCommunicatorEnded | Release::ContextWillEnd(_) | Release::Exit) {
+            self.queue.lock().complete_returned(rank, |_| true);
+        }
         match why {
             Release::PolicyReplaced | Release::ContextWillEnd(_) => {}
             Release::LastCommunicatorEnded => self.read_and_save(rank),
             Release::ContextMayEnd(context) => self.read(rank, Some(context)),
             Release::ContextEnded(context) => {
                 self.reader.lock().forget_context(context);
-                self.forget(rank, |of| of == context);
+                self.queue.lock().forget(rank, |of| of == context);
             }
             Release::Exit => {
                 self.read_and_save(rank);
-                self.forget(rank, |_| true);
+                let _no_event_is_being_made = self.reader.lock();
+                self.queue.lock().forget(rank, |_| true);
             }
         }
     }

@@ -28,30 +28,30 @@ pub struct EventReader {
 }
 
 impl EventReader {
-    /// Takes the time of a batch if the GPU is done with it, and says whether it is.
+    /// Takes the time of a batch if the GPU is done with it, and says whether it is. Its context must be current.
     pub fn try_read(&mut self, rank: &Rank, driver: &Driver, calls: &Calls, launched: &Launched) -> bool {
-        let Launched { context, start, end, enqueued, work } = *launched;
-        driver.within(context, || {
-            if !(driver.has_passed(start) && driver.has_passed(end)) {
-                return false;
+        let Launched { context, start, end, enqueued, work, .. } = *launched;
+        let elapsed = driver.elapsed(start, end);
+        if elapsed.is_none() && !(driver.has_passed(start) && driver.has_passed(end)) {
+            return false;
+        }
+        let began = *self.began.get_or_insert(enqueued);
+        let previous = self.latest.filter(|(of, ..)| *of == context);
+        let chained = previous.and_then(|(_, timer, at)| Some(at + driver.elapsed(timer, start)?));
+        let at = chained.unwrap_or(enqueued.saturating_sub(began) as i64);
+        if let Some((of, timer, _)) = self.latest.replace((context, start, at)) {
+            self.spare.push((of, timer));
+        }
+        self.spare.push((context, end));
+        // The GPU may have finished since the first question.
+        match elapsed.or_else(|| driver.elapsed(start, end)).and_then(|time| time.try_into().ok()) {
+            Some(time) => {
+                let kind = self.number_of(kind_of(calls, work));
+                times::append(&Sample(kind, calls.sequence, at, time), &mut self.lines);
             }
-            let began = *self.began.get_or_insert(enqueued);
-            let previous = self.latest.filter(|(of, ..)| *of == context);
-            let chained = previous.and_then(|(_, timer, at)| Some(at + driver.elapsed(timer, start)?));
-            let at = chained.unwrap_or(enqueued.saturating_sub(began) as i64);
-            if let Some((of, timer, _)) = self.latest.replace((context, start, at)) {
-                self.spare.push((of, timer));
-            }
-            self.spare.push((context, end));
-            match driver.elapsed(start, end).and_then(|time| time.try_into().ok()) {
-                Some(time) => {
-                    let kind = self.number_of(kind_of(calls, work));
-                    times::append(&Sample(kind, calls.sequence, at, time), &mut self.lines);
-                }
-                None => rank.journal().count_untimed(),
-            }
-            true
-        })
+            None => rank.journal().count_untimed(),
+        }
+        true
     }
 
     /// The number by which samples refer to `kind`. A new kind gets a line.

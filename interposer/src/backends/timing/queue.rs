@@ -1,0 +1,75 @@
+//! A rank's timed batches, from their first call until they are read, and the events that are free.
+
+use rangeshim_protocol::journal;
+
+use super::batch::{Calls, Launched, OpenBatch, Phase};
+use crate::base::thread::Thread;
+use crate::cuda::driver::{Context, Stream, Timer};
+use crate::state::rank::Rank;
+
+/// A non-blocking communicator is taken to have launched all of a batch's kernels so long after its first.
+const LAUNCHING_NS: u64 = 400_000_000;
+
+#[derive(Default)]
+pub struct Queue {
+    /// Oldest first. There is one for each thread, and one for each non-blocking communicator.
+    pub open: Vec<OpenBatch>,
+    /// Batches that have been launched, and wait to be read.
+    pub pending: Vec<(Calls, Launched)>,
+    pub spare: Vec<(Context, Timer)>,
+    /// A context for which the background thread is to make events, which takes far longer than recording one.
+    pub short_of_events: Option<Context>,
+}
+
+impl Queue {
+    pub fn position_of(&self, thread: &Thread) -> Option<usize> {
+        self.open.iter().position(|batch| batch.is_of(thread.id()))
+    }
+
+    /// The batch for which a thread of NCCL's own launches on `stream`.
+    pub fn deferred_on(&self, stream: Stream, generation: u64) -> Option<usize> {
+        self.open.iter().rposition(|batch| {
+            let is_launching = matches!(batch.phase, Phase::Launching { .. });
+            (is_launching || batch.phase == Phase::Returned { generation }) && batch.uses(stream)
+        })
+    }
+
+    pub fn take_spare(&mut self, context: Context) -> Option<Timer> {
+        let at = self.spare.iter().rposition(|(of, _)| *of == context)?;
+        Some(self.spare.swap_remove(at).1)
+    }
+
+    /// No more kernels will come for the open batch at `at`.
+    pub fn complete(&mut self, rank: &Rank, at: usize) {
+        match self.open.remove(at) {
+            OpenBatch { calls, launched: Some(launched), .. } => self.pending.push((calls, launched)),
+            OpenBatch { calls, .. } if calls.is_chosen => rank.journal().count_untimed(),
+            _ => {}
+        }
+    }
+
+    /// Completes those batches whose calls have returned, and for which `is_over` holds.
+    pub fn complete_returned(&mut self, rank: &Rank, is_over: impl Fn(&OpenBatch) -> bool) {
+        let can_go = |batch: &OpenBatch| matches!(batch.phase, Phase::Returned { .. }) && is_over(batch);
+        while let Some(at) = self.open.iter().position(can_go) {
+            self.complete(rank, at);
+        }
+    }
+
+    pub fn complete_old(&mut self, rank: &Rank) {
+        let now = journal::now();
+        self.complete_returned(rank, |batch| {
+            batch.launched.is_some_and(|it| now.saturating_sub(it.enqueued) > LAUNCHING_NS)
+        });
+    }
+
+    /// Gives up the events of the contexts that are `gone`, and counts the batches that had them as untimed.
+    pub fn forget(&mut self, rank: &Rank, gone: impl Fn(Context) -> bool) {
+        self.complete_returned(rank, |batch| batch.launched.is_some_and(|launched| gone(launched.context)));
+        for _ in self.pending.extract_if(.., |(_, launched)| gone(launched.context)) {
+            rank.journal().count_untimed();
+        }
+        self.spare.retain(|(of, _)| !gone(*of));
+        self.short_of_events.take_if(|context| gone(*context));
+    }
+}

@@ -1,0 +1,65 @@
+//! Waits past the timeout for NCCL work that is slow and not stuck: the journals show that it can end without us.
+
+use std::path::Path;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::{Duration, Instant};
+
+use rangeshim_protocol::enqueued::{self, Member};
+use rangeshim_protocol::journal::{self, Liveness, Snapshot};
+
+use crate::base::log;
+use crate::files::store;
+use crate::state::rank::Rank;
+use crate::sync::gate::{self, GateClosed};
+
+/// Journals do not show what else a stream waits for, so even this wait has an end. It comes before the ten minutes
+/// of PyTorch's watchdog and of the stall guard.
+const LONGEST: Duration = Duration::from_secs(8 * 60);
+const LOOK_EVERY: Duration = Duration::from_secs(10);
+
+/// Reading more journals than this, on every chosen rank, could slow a file server.
+const MOST_JOURNALS: usize = 256;
+
+/// Goes on with a wait for the gate that has lasted `waited`, for as long as the work is known to be merely slow. The
+/// latest `unlaunched` calls of `rank` are counted in its journal, and not yet on the GPU.
+pub fn keep_waiting(rank: &Rank, unlaunched: u64, waited: Duration) -> Option<GateClosed> {
+    let (process, began) = (rank.process, Instant::now());
+    process.slow_waits.fetch_add(1, Relaxed);
+    scopeguard::defer!(process.slow_waits.fetch_sub(1, Relaxed););
+    while began.elapsed() < LONGEST && can_end(rank, unlaunched) {
+        log::warn(format_args!(
+            "rank {} has waited {} s for NCCL work that every member has enqueued; it is slow and not stuck, so the wait goes on",
+            rank.identity().rank,
+            (waited + began.elapsed()).as_secs()
+        ));
+        if let Some(closed) = gate::close_when_idle(process, LOOK_EVERY) {
+            return Some(closed);
+        }
+    }
+    None
+}
+
+fn can_end(rank: &Rank, unlaunched: u64) -> bool {
+    let Some(directory) = rank.process.settings.directory.as_deref().filter(|_| rank.store.shared) else {
+        return false;
+    };
+    let own: Vec<_> = rank.process.ranks().map(|rank| rank.journal().snapshot()).collect();
+    let others = journals_of_others(directory, &own[0]);
+    let mut members: Vec<_> = own.iter().chain(&others).map(|journal| Member { journal, unlaunched: 0 }).collect();
+    members[rank.slot].unlaunched = unlaunched;
+    enqueued::can_end(&members, &Vec::from_iter(0..own.len()))
+}
+
+/// The journals of the other processes that are still running.
+fn journals_of_others(directory: &Path, own: &Snapshot) -> Vec<Snapshot> {
+    let files = store::journal_files(directory);
+    if files.len() > MOST_JOURNALS {
+        return Vec::new();
+    }
+    let is_running_elsewhere = |journal: &Snapshot| {
+        let (is_here, pid) = (journal.origin.host == own.origin.host, journal.origin.pid);
+        let is_gone = is_here && (pid == own.origin.pid || !Path::new(&format!("/proc/{pid}")).exists());
+        !is_gone && journal.liveness != Liveness::Exited && !journal.is_stale(journal::now())
+    };
+    files.iter().filter_map(|file| journal::read(file).ok()).filter(is_running_elsewhere).collect()
+}
