@@ -44,7 +44,7 @@ fn a_range_on_a_gpu_of_its_own_holds_no_kernel_of_a_sibling() {
 
 #[test]
 fn each_is_timed_by_itself_and_the_late_one_is_named() {
-    for form in FORMS.into_iter().chain(["-n 1 -g 2 -s -t -b"]) {
+    for form in FORMS.into_iter().chain(["-n 1 -g 2 -s -t -b", "-n 1 -g 2 -s -b"]) {
         let sandbox = Sandbox::new();
         let script = "1/busy:100 allreduce:256 ".repeat(6);
         sandbox.rangeshim(&format!("run --time -- JOB {form} {script}")).succeeded();

@@ -30,8 +30,15 @@ def test_ncu_profiles_each_rank(bench, overlapping, form, size):
     report = bench.profile("--select", "op=allreduce,skip=8", "--ranks", "all", job=[overlapping, form, size, 10])
     assert_each_rank_has_a_range_of_both_kernels(report, size)
     assert [range_["occurrence"] for range_ in report["ranges"]] == [8, 8]
+
+    bench.rangeshim("run", "--time", "--", overlapping, form, size, 100)
+    timed = bench.report()["timings"][0]["transfer_ns"]
     for range_ in report["ranges"]:
-        print("own time:", form, size, range_["kernel_ns"], range_["flags"], range_["metrics"])
+        print("own time:", form, size, range_["kernel_ns"], "against", timed, range_["flags"])
+        if {"launched_apart", "waited"} & set(range_["flags"]):
+            assert range_["kernel_ns"] is None and (form, size) != ("group", LARGE)
+        else:
+            assert range_["kernel_ns"] == pytest.approx(timed, rel=0.1)
 
 
 @every_form

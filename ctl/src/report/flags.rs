@@ -8,6 +8,7 @@ pub enum RangeFlag {
     FirstUse,
     OtherKernels,
     OtherRanks,
+    LaunchedApart,
     ClockVaried,
     Waited,
     SharedGpu,
@@ -23,6 +24,7 @@ impl From<RangeFlag> for &'static str {
             RangeFlag::FirstUse => "first_use",
             RangeFlag::OtherKernels => "other_kernels",
             RangeFlag::OtherRanks => "other_ranks",
+            RangeFlag::LaunchedApart => "launched_apart",
             RangeFlag::ClockVaried => "clock_varied",
             RangeFlag::Waited => "waited",
             RangeFlag::SharedGpu => "shared_gpu",
@@ -45,6 +47,9 @@ impl RangeFlag {
             }
             RangeFlag::SharedGpu => {
                 "it ran on a GPU that another rank shares, whose traffic may be in its DRAM, L2 and link counts"
+            }
+            RangeFlag::LaunchedApart => {
+                "the first rank's kernel spun until the last was launched, so their cycles give no time"
             }
             RangeFlag::ClockVaried => "the GPU's clock changed meanwhile, so the kernel's cycles give no time",
             RangeFlag::OtherRanks

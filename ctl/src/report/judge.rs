@@ -17,6 +17,9 @@ const BYTES_IN_A_NS: f64 = 10.0;
 /// No GPU's clock is faster, so a kernel took at least its cycles at this rate.
 const CYCLES_IN_A_NS: f64 = 3.0;
 
+/// By how much a kernel's own time may be off, as a part of it.
+const MOST_DOUBT: f64 = 0.1;
+
 #[derive(Serialize)]
 pub struct Rate {
     pub name: String,
@@ -72,12 +75,28 @@ impl Range {
     }
 
     /// For how long the busiest SM worked, from its cycles and the clock that was measured.
-    fn busy_ns(&self) -> Option<u64> {
-        Some((self.metric("sm__cycles_active.max")? / self.sm_clock?.steady_ghz()?) as u64)
+    fn busy_ns(&self) -> Option<f64> {
+        Some(self.metric("sm__cycles_active.max")? / self.sm_clock?.steady_ghz()?)
+    }
+
+    /// Whether it holds one collective of several ranks on one GPU, and nothing else.
+    fn is_one_call_of_siblings(&self) -> bool {
+        let is_all_nccl = self.kernels.iter().all(|kernel| kernel.name.starts_with("nccl"));
+        self.flags.contains(&RangeFlag::OtherRanks) && self.calls == 1 && is_all_nccl && !self.graph
+    }
+
+    /// The kernel's own time under app-range. Of several ranks' kernels the first works or spins until the last is
+    /// launched, so the true time lies within half that skew of the one that is given.
+    fn own_time_ns(&self) -> Option<u64> {
+        let (busy, doubt) = (self.busy_ns()?, f64::from(self.skew_ns) / 2.0);
+        // Only one pass's skew is known, and it need not be the pass that counted the cycles.
+        let is_known = self.skew_ns == 0 || self.passes == Some(1);
+        (is_known && doubt <= MOST_DOUBT * (busy - 2.0 * doubt)).then_some((busy - doubt) as u64)
     }
 
     pub(super) fn judge(&mut self, kernel_replay: bool, shares_its_gpu: bool) {
-        let lone_call = self.call.filter(|_| self.calls == 1 && self.launches == 1 && !self.graph);
+        let is_one_launch = self.launches == 1 || (self.counters.is_none() && self.is_one_call_of_siblings());
+        let lone_call = self.call.filter(|_| self.calls == 1 && is_one_launch && !self.graph);
         let spun = |call: Call| {
             Some(self.metric("sm__cycles_active.max")? / CYCLES_IN_A_NS > longest_ns(Some(call), call.size?))
         };
@@ -88,18 +107,19 @@ impl Range {
             ),
             (RangeFlag::Waited, self.counters.is_none() && lone_call.and_then(spun) == Some(true)),
             (RangeFlag::SharedGpu, shares_its_gpu),
+            (RangeFlag::LaunchedApart, is_one_launch && self.busy_ns().is_some() && self.own_time_ns().is_none()),
             (RangeFlag::ClockVaried, !kernel_replay && self.sm_clock.is_some_and(|clock| clock.steady_ghz().is_none())),
         ];
         self.flags.extend(doubts.into_iter().filter(|(_, holds)| *holds).map(|(flag, _)| flag));
         self.flags.extend(self.counters.iter().flat_map(|counters| &counters.flags));
 
         self.range_ns = self.metric("gpu__time_duration.sum").map(|time| time as u64);
-        let steady = self.launches == 1
+        let steady = is_one_launch
             && !self.flags.iter().any(|flag| [RangeFlag::Waited, RangeFlag::PassesDisagree].contains(flag));
         self.kernel_ns = match &self.counters {
             Some(counters) => median(counters.pass_times_ns.iter().flatten().copied()).filter(|_| steady),
             None if kernel_replay => self.range_ns,
-            None => self.busy_ns().filter(|_| steady),
+            None => self.own_time_ns().filter(|_| steady),
         };
         if let Some(time) = self.kernel_ns.filter(|time| *time != 0 && (!shares_its_gpu || self.busy_ns().is_some())) {
             let totals = self.metrics.iter().filter(|metric| metric.unit == "byte" && metric.name.ends_with(".sum"));
@@ -186,6 +206,22 @@ mod tests {
         assert_eq!(timed(1 << 18, 2000), (Some(1 << 17), Some(56.0), vec![]));
         assert_eq!(timed(1 << 18, 1500), (None, None, vec![RangeFlag::ClockVaried]));
         assert_eq!(timed(128_000_000, 2000), (None, None, vec![RangeFlag::Waited]));
+    }
+
+    #[test]
+    fn the_kernels_of_two_ranks_give_a_time_only_if_they_were_launched_close_together() {
+        let timed = |skew_ns, passes| {
+            let mut range = measured("ncclDevKernel", 560_000);
+            range.sm_clock = Some(ClockRange { least_mhz: 2000, greatest_mhz: 2000 });
+            (range.launches, range.flags, range.skew_ns, range.passes) =
+                (2, vec![RangeFlag::OtherRanks], skew_ns, Some(passes));
+            range.judge(false, false);
+            (range.kernel_ns, range.flags.contains(&RangeFlag::LaunchedApart))
+        };
+        assert_eq!(
+            [timed(40_000, 1), timed(50_000, 1), timed(40_000, 2)],
+            [(Some(260_000), false), (None, true), (None, true)]
+        );
     }
 
     #[test]

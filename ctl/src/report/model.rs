@@ -96,6 +96,9 @@ pub struct Range {
     pub call: Option<Call>,
     #[serde(skip)]
     pub sm_clock: Option<ClockRange>,
+    /// Where it holds the kernels of several ranks, how long after the first the last was launched.
+    #[serde(skip)]
+    pub skew_ns: u32,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub counters: Option<Counters>,
 }
@@ -216,6 +219,7 @@ impl Range {
             link: None,
             call,
             sm_clock: None,
+            skew_ns: range.skew_ns,
             counters: None,
         }
     }

@@ -98,7 +98,7 @@ impl Thread {
     }
 
     /// Notes calls of the rank in `slot` that the next launch will carry, and says whether they are its first.
-    #[inline]
+    #[inline(always)]
     pub fn add_calls(&self, slot: usize, calls: u32) -> bool {
         let earlier = if self.waiting.get() & (1 << slot) == 0 { 0 } else { self.calls[slot].get() };
         self.calls[slot].set(earlier.saturating_add(calls));
@@ -106,6 +106,7 @@ impl Thread {
         earlier == 0
     }
 
+    #[inline(always)]
     pub fn waiting(&self) -> Batch {
         Batch { slots: self.waiting.get(), has_calls: true }
     }

@@ -4,7 +4,7 @@
 use std::time::Duration;
 
 use rangeshim_protocol::KernelName;
-use rangeshim_protocol::journal::Flags;
+use rangeshim_protocol::journal::{self, Flags};
 
 use super::close::close;
 use super::{close_if_due, open_if_picked, update, wait_limit};
@@ -152,7 +152,7 @@ fn context_of(driver: &Driver, stream: Stream) -> Option<Context> {
 pub fn record_kernels(names: impl IntoIterator<Item = &'static KernelName> + Clone, stream: Stream) {
     let Some(driver) = Driver::get().filter(|_| switches::measuring()) else { return };
     for rank in process::all_ranks().filter(|rank| rank.range.is_engaged()) {
-        let context = context_of(driver, stream);
+        let (now, context) = (journal::now(), context_of(driver, stream));
         let is_siblings = names.clone().into_iter().any(KernelName::is_nccl) && is_stream_of_sibling(rank, stream);
         update(rank, |slot| {
             let Some(range) = slot.active() else { return };
@@ -163,8 +163,10 @@ pub fn record_kernels(names: impl IntoIterator<Item = &'static KernelName> + Clo
                 rank.journal().add_range_kernel(placement.journal_index, &name.mangled);
                 range.start.plan.backend.kernel_in_range(name);
             }
-            if is_siblings {
+            let skew_ns = slot.note_kernel(now).try_into().unwrap_or(u32::MAX);
+            if is_siblings || range.flags.has(Flags::SIBLINGS) {
                 slot.flag(range.id, Flags::SIBLINGS);
+                rank.journal().set_range_skew(placement.journal_index, skew_ns);
             }
         });
     }

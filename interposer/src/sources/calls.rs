@@ -11,6 +11,7 @@ use rangeshim_protocol::{Call, Dtype, Op};
 
 use crate::base::thread::Thread;
 use crate::base::{guard, switches};
+use crate::control::policy;
 use crate::cuda::driver::{DeviceStream, Stream};
 use crate::cuda::nccl::{NcclResult, Shape};
 use crate::sources::{communicators, graphs, streams};
@@ -199,6 +200,10 @@ pub fn count(comm: &Comm, call: Call, stream: Stream, thread: &Thread) {
     let is_countable = plan.advance_and_admit(&call, sequence);
     if plan.needs.calls {
         thread.has_followed_calls.set(true);
+        // A communicator that was made in a group shows that it does not block only after it has been registered.
+        if plan.needs.deferred_kernels && nonblocking::is_expected() && !switches::watching_names() {
+            policy::refresh_switches(rank.process);
+        }
         plan.backend.call(thread, &SeenCall { comm, plan, call, sequence, stream, is_first_of_batch, is_countable });
     }
     if !is_countable || !plan.needs.ranges {
@@ -210,6 +215,7 @@ pub fn count(comm: &Comm, call: Call, stream: Stream, thread: &Thread) {
 }
 
 /// Forwards the call in which NCCL launches this thread's waiting work.
+#[inline(never)]
 fn launch(thread: &Thread, flags: Flags, forward: &mut dyn FnMut() -> NcclResult) -> NcclResult {
     let batch = thread.take_batch();
     ranges::around_batch(thread, batch, flags, || {
@@ -243,6 +249,7 @@ pub fn group_start(forward: impl FnOnce() -> NcclResult) -> NcclResult {
 }
 
 /// `ncclGroupEnd`, or `ncclGroupSimulateEnd`, which ends a group and `launches` nothing.
+#[inline(always)]
 pub fn group_end(launches: bool, mut forward: impl FnMut() -> NcclResult) -> NcclResult {
     Thread::with(|thread| {
         if thread.in_nccl.is_set() {
@@ -256,11 +263,13 @@ pub fn group_end(launches: bool, mut forward: impl FnMut() -> NcclResult) -> Ncc
             guard::contain(|| process::ranks_in(thread.waiting()).for_each(simulated));
         }
         let result = match switches::observing() || !thread.waiting().is_empty() {
-            true if is_plain_batch(thread) => {
-                thread.take_batch();
-                gate::pass(thread, || nonblocking::note(thread.in_nccl.during_unset(&mut forward)))
-            }
-            true => launch(thread, Flags::GROUPED, &mut forward),
+            true => match if is_plain_batch(thread) { gate::try_enter() } else { None } {
+                Some(_inside) => {
+                    thread.take_batch();
+                    nonblocking::note(thread.in_nccl.during_unset(forward))
+                }
+                None => launch(thread, Flags::GROUPED, &mut forward),
+            },
             false => nonblocking::note(thread.in_nccl.during_unset(forward)),
         };
         if communicators::has_pending() {

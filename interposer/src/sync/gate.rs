@@ -65,11 +65,23 @@ impl Drop for InsideGate<'_> {
     }
 }
 
-/// Enters the gate if it is open, for a call in which no range can open. See `wait::enter_unless` for the order.
+/// Enters the gate if it is open, for a call on `comm` in which no range can open.
 #[inline(always)]
 pub fn try_enter_fast(comm: &Comm) -> Option<InsideGate<'_>> {
-    comm.inside_gate.fetch_add(1, SeqCst);
-    let inside = InsideGate(&comm.inside_gate);
+    try_enter_counted_by(&comm.inside_gate)
+}
+
+/// Enters the gate if it is open, for a group in which no range can open.
+#[inline(always)]
+pub fn try_enter() -> Option<InsideGate<'static>> {
+    try_enter_counted_by(&INSIDE)
+}
+
+/// See `wait::enter_unless` for the order.
+#[inline(always)]
+fn try_enter_counted_by(count: &AtomicUsize) -> Option<InsideGate<'_>> {
+    count.fetch_add(1, SeqCst);
+    let inside = InsideGate(count);
     if CLOSED.load(SeqCst) { None } else { Some(inside) }
 }
 

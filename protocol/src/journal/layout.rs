@@ -102,6 +102,7 @@ records! {
     pub(super) struct RangeRecord {
         /// A `RangeState`; 0 while the record is being written.
         pub state: AtomicU64,
+        /// In the low half its `Flags`, in the high half `Range::skew_ns`.
         pub flags: AtomicU64,
         /// `CALL`, `APP`, or `KERNEL` plus the offset of the kernel's name.
         pub subject: AtomicU64,
@@ -166,9 +167,11 @@ pub(super) fn hash(call: &Call) -> u64 {
 }
 
 impl CallRecord {
-    #[inline]
-    pub fn set(&self, words: [u64; 3]) {
-        self.0.iter().zip(words).for_each(|(cell, word)| cell.store(word, Relaxed));
+    #[inline(always)]
+    pub fn set(&self, [what, who, size]: [u64; 3]) {
+        self.0[0].store(what, Relaxed);
+        self.0[1].store(who, Relaxed);
+        self.0[2].store(size, Relaxed);
     }
 
     pub fn get(&self) -> Option<Call> {

@@ -160,7 +160,8 @@ impl Journal {
         });
         Some(Range {
             state,
-            flags: Flags(get(&record.flags)),
+            flags: Flags(get(&record.flags) & u64::from(u32::MAX)),
+            skew_ns: (get(&record.flags) >> 32) as u32,
             subject: match get(&record.subject) {
                 layout::CALL => Subject::Call(record.call.get()?),
                 layout::APP => Subject::App,

@@ -180,6 +180,9 @@ pub enum Subject {
 pub struct Range {
     pub state: RangeState,
     pub flags: Flags,
+    /// With [`Flags::SIBLINGS`], the host's time from its first launch to its last.
+    #[serde(default)]
+    pub skew_ns: u32,
     pub subject: Subject,
     /// For a call, its number on its communicator.
     pub sequence: u64,
@@ -198,7 +201,18 @@ impl Range {
     /// A range that is about to open.
     pub fn new(subject: Subject, sequence: u64, selector: usize, occurrence: u64) -> Range {
         let (state, flags) = (RangeState::Open, Flags::NONE);
-        Range { state, flags, subject, sequence, selector, occurrence, calls: 0, launches: 0, kernels: Vec::new() }
+        Range {
+            state,
+            flags,
+            skew_ns: 0,
+            subject,
+            sequence,
+            selector,
+            occurrence,
+            calls: 0,
+            launches: 0,
+            kernels: Vec::new(),
+        }
     }
 
     pub fn call(&self) -> Option<Call> {

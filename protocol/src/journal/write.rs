@@ -224,6 +224,14 @@ impl Journal {
         self.with_range(index, |record| _ = record.flags.fetch_or(flag.0, Relaxed));
     }
 
+    /// Callers take turns, with each other and with `flag_range`.
+    pub fn set_range_skew(&self, index: usize, skew_ns: u32) {
+        self.with_range(index, |record| {
+            let flags = record.flags.load(Relaxed) & u64::from(u32::MAX);
+            record.flags.store(u64::from(skew_ns) << 32 | flags, Relaxed);
+        });
+    }
+
     pub fn add_range_calls(&self, index: usize, calls: u64) {
         self.with_range(index, |record| _ = record.calls.fetch_add(calls, Relaxed));
     }

@@ -18,7 +18,7 @@ use self::queue::Queue;
 use self::reader::EventReader;
 use crate::base::switches::{self, Reason};
 use crate::base::thread::{Batch, Thread};
-use crate::cuda::driver::{Context, Driver, Timer};
+use crate::cuda::driver::{Context, DeviceStream, Driver, Timer};
 use crate::state::backend::{Backend, KernelLaunch, NcclWork, Needs, Release, SeenCall};
 use crate::state::rank::Rank;
 use crate::sync::{capture, nonblocking};
@@ -145,6 +145,13 @@ impl Backend for Timing {
             }
         }
         let (calls, mut queue) = (Calls::one(call, comm.id, sequence, is_chosen), self.queue.lock());
+        // NCCL connects to its peers in the first call, which gives the time to make events.
+        if is_chosen && !queue.has_seen_a_call {
+            queue.has_seen_a_call = true;
+            queue.short_of_events =
+                Driver::get().and_then(|it| it.context_at(DeviceStream { stream, device: comm.device }));
+            rank.process.wake_background_thread();
+        }
         // NCCL takes a call only once it has launched the communicator's earlier ones.
         queue.complete_returned(rank, |batch| batch.calls.comm_id == comm.id);
         match queue.position_of(thread) {

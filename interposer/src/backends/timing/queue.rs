@@ -19,6 +19,7 @@ pub struct Queue {
     pub spare: Vec<(Context, Timer)>,
     /// A context for which the background thread is to make events, which takes far longer than recording one.
     pub short_of_events: Option<Context>,
+    pub has_seen_a_call: bool,
 }
 
 impl Queue {

@@ -41,6 +41,8 @@ pub struct ActiveRange {
     /// What has gone wrong since it was picked.
     pub flags: Flags,
     pub calls: u64,
+    /// When its first kernel was launched.
+    first_launch: Option<u64>,
     phase: Phase,
     ending: Ending,
     /// Why it was cut short, until the user has been told.
@@ -127,6 +129,7 @@ impl RangeSlot {
                 last,
                 flags: Flags::NONE,
                 calls: 0,
+                first_launch: None,
                 phase,
                 ending,
                 unreported: None,
@@ -192,6 +195,11 @@ impl RangeSlot {
         let placement = range.placement()?;
         range.calls += calls;
         Some(placement)
+    }
+
+    /// A kernel was launched in the range at the time `now`. Returns how long after its first.
+    pub fn note_kernel(&mut self, now: u64) -> u64 {
+        self.active.as_mut().map_or(0, |range| now.saturating_sub(*range.first_launch.get_or_insert(now)))
     }
 
     pub fn flag(&mut self, id: RangeId, flags: Flags) {
