@@ -72,6 +72,14 @@ fn work_that_every_member_has_enqueued_behind_a_call_that_needs_us_is_not() {
 }
 
 #[test]
+fn work_that_needs_a_call_of_a_sibling_that_is_held_is_not_taken_for_slow() {
+    let sandbox = Sandbox::new();
+    let script = "-n 1 -g 2 -t 0/recv:1:1 0/stream:1 0/send:1:1 1/send:1:0 1/recv:1:0";
+    let done = sandbox.job("select=send wait=1s dir=run", script).said_once("was passed over");
+    assert!(!done.err.contains("slow and not stuck"), "{}", done.err);
+}
+
+#[test]
 fn a_receive_that_was_posted_before_the_job_armed_is_waited_for() {
     let sandbox = Sandbox::new();
     let script = POSTED_RECEIVE.replace("allreduce", "arm:allreduce allreduce") + "allreduce";

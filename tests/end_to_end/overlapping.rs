@@ -79,3 +79,13 @@ fn a_kernel_belongs_to_the_rank_of_its_thread() {
     assert_eq!(matches, [1, 1]);
     assert!(sandbox.journals("run")[1].ranges[0].label(1).contains("our_gemm"));
 }
+
+#[test]
+fn splits_and_transfers_stay_with_their_rank() {
+    let sandbox = Sandbox::new();
+    let script = "-n 2 -g 2 -s -t split:2 use:1 allreduce:8 allreduce:9 use:0 0/send:4:1 1/recv:4:0";
+    sandbox.job("select=comm=1,skip=1 ranks=3 dir=run", script).said_nothing();
+    let journals = sandbox.journals("run");
+    let seen = journals.iter().map(|it| (it.identity.rank, it.comms[1].rank, it.recent.len(), it.ranges.len()));
+    assert_eq!(seen.collect::<Vec<_>>(), [(0, 0, 3, 0), (1, 0, 3, 0), (2, 1, 2, 0), (3, 1, 2, 1)]);
+}

@@ -10,6 +10,7 @@ use rangeshim_protocol::journal::Identity;
 use rangeshim_protocol::vars;
 
 use crate::backends;
+use crate::base::hash::fingerprint;
 use crate::base::log::warn_once;
 use crate::base::thread::{MAX_RANKS, Thread};
 use crate::control::background;
@@ -53,13 +54,22 @@ fn has_made_comms_for(thread: &Thread, rank: &Rank) -> bool {
     thread.made_comms_for.get() & (1 << rank.slot) != 0
 }
 
+/// The id of a communicator from `ncclCommGrow`. Old members may lack the unique id, and new ones lack the parent, but
+/// all know the size.
+pub fn grown_id(nranks: c_int) -> u64 {
+    fingerprint(("grown", nranks))
+}
+
 /// The rank that owns a new communicator on `device`.
 ///
 /// Opening a journal and starting a thread may take the dynamic loader's lock, so neither happens under the
 /// registry's. If a new rank is needed, its journal is opened first, and the choice is then made again.
 pub fn rank_for(process: &'static Process, device: c_int, comm_id: u64, shape: Option<Shape>) -> Option<&'static Rank> {
-    // With this variable every communicator has the same id, so equal ids would not show two ranks on one GPU.
-    let member = Member { device, comm_id, shape, may_share_gpu: vars::get("NCCL_COMM_ID").is_none() };
+    // With this variable every communicator has the same id, and so have all that were grown to one size. Equal ids
+    // then do not show two ranks on one GPU.
+    let is_unique =
+        vars::get("NCCL_COMM_ID").is_none() && shape.is_none_or(|shape| comm_id != grown_id(shape.nranks as c_int));
+    let member = Member { device, comm_id, shape, may_share_gpu: is_unique };
     let by_launcher = identity::identify(vars::get, shape, device as u32);
     let rank = assign(process, member, &by_launcher, &mut None).or_else(|| add_rank(process, member, &by_launcher));
     for rank in process.ranks() {

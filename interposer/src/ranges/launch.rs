@@ -114,6 +114,7 @@ pub fn around_kernel(
     work: Option<NcclWork>,
     forward: impl FnOnce() -> CudaResult,
 ) -> CudaResult {
+    let _launching = (work.is_some() && !thread.in_nccl.is_set()).then(nonblocking::count_launch);
     let end = guard::contain(|| start_timer(thread, stream, grid, work)).flatten();
     scopeguard::defer! {
         if let Some((driver, end)) = end {

@@ -18,7 +18,7 @@ use crate::state::range_slot::RangeSlot;
 use crate::state::rank::Rank;
 use crate::state::schedule::{Cursor, Plan};
 use crate::sync::gate::{self, GateClosed};
-use crate::sync::slow_work;
+use crate::sync::slow_work::{self, Unlaunched};
 
 /// Waits in vain after which a rank stops waiting, so that the job is not slowed for good.
 const MOST_VAIN_WAITS: u32 = 3;
@@ -83,6 +83,7 @@ fn await_idle_gpu(
     if !plan.needs.idle_gpu {
         return Ok(None);
     }
+    let unlaunched = Unlaunched::latest(rank, unlaunched);
     let mut closed = gate::close_when_idle(rank.process, timeout);
     if closed.is_none() && !timeout.is_zero() {
         closed = slow_work::keep_waiting(rank, unlaunched, timeout);

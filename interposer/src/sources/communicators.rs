@@ -127,14 +127,13 @@ fn new_comm(process: &'static Process, origin: CommOrigin, nccl_address: usize) 
             }
             (id, None, Some(parent))
         }
-        // Old members may lack the unique id, and new ones lack the parent. All know the size.
         CommOrigin::Grown { parent, nranks, rank } => {
             let parent = find_or_adopt(parent, nccl_address);
             if let Some(parent) = parent {
                 parent.next_child();
             }
             let rank = parent.and_then(Comm::known_shape).map_or(rank, |shape| shape.rank as c_int);
-            (fingerprint(("grown", nranks)), Shape::new(nranks, rank), parent)
+            (membership::grown_id(nranks), Shape::new(nranks, rank), parent)
         }
     };
     let device =

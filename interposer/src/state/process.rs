@@ -37,6 +37,8 @@ pub struct Process {
     pub background_thread: OnceBox<std::thread::Thread>,
     /// Threads that wait past the timeout, for NCCL work that is slow and not stuck.
     pub slow_waits: AtomicUsize,
+    /// Threads that wait for a chosen sibling with calls that are counted and not launched.
+    pub held_before_launch: AtomicUsize,
     /// Calls of the job that are under way and may end a context. The background thread uses no event meanwhile.
     pub contexts_ending: AtomicUsize,
     pub nccl_copies: NcclCopies,
@@ -92,6 +94,7 @@ impl Process {
             has_background_thread: AtomicBool::new(false),
             background_thread: OnceBox::new(),
             slow_waits: AtomicUsize::new(0),
+            held_before_launch: AtomicUsize::new(0),
             contexts_ending: AtomicUsize::new(0),
             nccl_copies: NcclCopies::default(),
             kernel_names: KernelNames::default(),

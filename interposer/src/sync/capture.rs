@@ -3,8 +3,8 @@
 //! Starting or stopping a profiler synchronises the GPU, and that invalidates a capture on any
 //! stream, in any thread. So captures are counted for the whole process.
 
-use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::time::Duration;
 
 use crate::base::switches::{self, Reason};
@@ -12,6 +12,7 @@ use crate::base::{guard, wait};
 use crate::cuda::driver::{Driver, Stream};
 
 static CAPTURES: AtomicUsize = AtomicUsize::new(0);
+static OVERTAKEN: AtomicBool = AtomicBool::new(false);
 static EXCLUSIONS: AtomicUsize = AtomicUsize::new(0);
 
 /// How long a capture is held back while another thread starts or stops the profiler.
@@ -48,17 +49,26 @@ impl Drop for Exclusion {
 pub fn count_begin() {
     switches::watch_launches(Reason::Capturing);
     CAPTURES.fetch_add(1, SeqCst);
-    guard::contain(|| wait::until(TIMEOUT, || EXCLUSIONS.load(SeqCst) == 0));
+    if guard::contain(|| wait::until(TIMEOUT, || EXCLUSIONS.load(SeqCst) == 0)) == Some(false) {
+        OVERTAKEN.store(true, SeqCst);
+    }
+}
+
+/// Whether a capture has tired of being held back and is under way, in spite of an [`Exclusion`].
+pub fn has_overtaken() -> bool {
+    OVERTAKEN.load(SeqCst)
 }
 
 /// Counts a capture as over, and says whether it was the only one.
 pub fn count_end() -> bool {
     let Ok(before) = CAPTURES.fetch_update(SeqCst, SeqCst, |count| count.checked_sub(1)) else { return false };
     switches::unwatch_launches(Reason::Capturing);
+    OVERTAKEN.fetch_and(before != 1, SeqCst);
     before == 1
 }
 
 pub fn reset_after_fork() {
     CAPTURES.store(0, Relaxed);
+    OVERTAKEN.store(false, Relaxed);
     EXCLUSIONS.store(0, Relaxed);
 }

@@ -13,7 +13,7 @@ use crate::base::{guard, switches, wait};
 use crate::cuda::driver::Driver;
 use crate::state::comm::{self, Comm};
 use crate::state::process::Process;
-use crate::sync::nonblocking;
+use crate::sync::{capture, nonblocking};
 
 static CLOSED: AtomicBool = AtomicBool::new(false);
 /// Threads that are inside a call which launches NCCL work. Those that came through `try_enter_fast` are counted
@@ -41,7 +41,8 @@ impl Drop for GateClosed {
 /// tries, because what is running may need a launch from another thread.
 pub fn close_when_idle(process: &Process, timeout: Duration) -> Option<GateClosed> {
     wait::poll(timeout, || {
-        if CLOSED.swap(true, SeqCst) {
+        // A question about a stream would break a capture on it.
+        if capture::has_overtaken() || CLOSED.swap(true, SeqCst) {
             return None;
         }
         let closed = GateClosed(());

@@ -3,8 +3,8 @@
 //! `ncclCommGetAsyncError` tells when that has happened. It also frees memory without a lock, so our
 //! polls must never overlap the job's. We write-lock `Process::query_lock` for ours, and the job's polls read-lock it.
 
-use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::SeqCst;
+use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::time::Duration;
 
 use crate::base::thread::Thread;
@@ -17,6 +17,19 @@ use crate::state::process::Process;
 /// Whether any call has ever returned unfinished, as the one that makes such a communicator does.
 /// Until then we never poll, and the job's polls take no lock.
 static EXPECTED: AtomicBool = AtomicBool::new(false);
+
+/// Kernel launches that threads of NCCL's own are inside.
+static LAUNCHING: AtomicUsize = AtomicUsize::new(0);
+
+/// Counts a launch by a thread of NCCL's own, until the result is dropped.
+pub fn count_launch() -> impl Drop {
+    LAUNCHING.fetch_add(1, SeqCst);
+    scopeguard::guard((), |()| _ = LAUNCHING.fetch_sub(1, SeqCst))
+}
+
+pub fn is_launching() -> bool {
+    LAUNCHING.load(SeqCst) != 0
+}
 
 /// Passes on the result of an NCCL call, after noting whether it shows a non-blocking communicator.
 #[inline]

@@ -17,17 +17,17 @@ use crate::state::schedule::Cursor;
 /// Before a launch, waits until the chosen ranks have opened the ranges that start with it.
 #[inline]
 pub fn hold_before(batch: Batch) {
-    hold(batch, Cursor::has_yet_to_open);
+    hold(batch, Cursor::has_yet_to_open, true);
 }
 
 /// After a launch, waits until the chosen ranks have closed the ranges that end with it.
 #[inline]
 pub fn hold_after(batch: Batch) {
-    hold(batch, Cursor::has_yet_to_close);
+    hold(batch, Cursor::has_yet_to_close, false);
 }
 
 #[inline]
-fn hold(batch: Batch, is_due: fn(&Cursor, &Cursor) -> bool) {
+fn hold(batch: Batch, is_due: fn(&Cursor, &Cursor) -> bool, is_before_launch: bool) {
     if !switches::gate_in_use() {
         return;
     }
@@ -40,6 +40,9 @@ fn hold(batch: Batch, is_due: fn(&Cursor, &Cursor) -> bool) {
             leader.plan().cursors.iter().zip(&rank.plan().cursors).any(|(theirs, ours)| is_due(theirs, ours))
         };
         if leaders().any(|leader| lags(&leader)) {
+            let held = &rank.process.held_before_launch;
+            held.fetch_add(is_before_launch.into(), Relaxed);
+            scopeguard::defer!(held.fetch_sub(is_before_launch.into(), Relaxed););
             guard::contain(|| wait(rank, || !leaders().filter(lags).any(|leader| leader.shares_a_comm_with(rank))));
         }
     }

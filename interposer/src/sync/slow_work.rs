@@ -10,6 +10,7 @@ use rangeshim_protocol::journal::{self, Liveness, Snapshot};
 use crate::base::log;
 use crate::files::store;
 use crate::state::rank::Rank;
+use crate::sync::capture;
 use crate::sync::gate::{self, GateClosed};
 
 /// Journals do not show what else a stream waits for, so even this wait has an end. It comes before the ten minutes
@@ -20,13 +21,34 @@ const LOOK_EVERY: Duration = Duration::from_secs(10);
 /// Reading more journals than this, on every chosen rank, could slow a file server.
 const MOST_JOURNALS: usize = 256;
 
-/// Goes on with a wait for the gate that has lasted `waited`, for as long as the work is known to be merely slow. The
-/// latest `unlaunched` calls of `rank` are counted in its journal, and not yet on the GPU.
-pub fn keep_waiting(rank: &Rank, unlaunched: u64, waited: Duration) -> Option<GateClosed> {
+/// Calls that a rank has counted in its journal and not yet launched, because its thread is waiting.
+#[derive(Clone, Copy)]
+pub struct Unlaunched {
+    calls: u64,
+    /// The rank's count of calls when the wait began. While that holds, they are its latest.
+    of: u64,
+}
+
+impl Unlaunched {
+    pub fn latest(rank: &Rank, calls: u64) -> Unlaunched {
+        Unlaunched { calls, of: rank.journal().logged_calls() }
+    }
+
+    /// Whether the journals can tell all unlaunched calls of the process. A sibling's are not known, and it has some
+    /// while it is held before a launch, or may have if it shares the waiting thread's batch.
+    fn is_all(self, rank: &Rank) -> bool {
+        let is_exact = self.of == rank.journal().logged_calls() && !rank.process.has_several_ranks();
+        rank.process.held_before_launch.load(Relaxed) == 0 && (self.calls == 0 || is_exact)
+    }
+}
+
+/// Goes on with a wait for the gate that has lasted `waited`, for as long as the work is known to be merely slow, and
+/// no thread is kept from beginning a capture.
+pub fn keep_waiting(rank: &Rank, unlaunched: Unlaunched, waited: Duration) -> Option<GateClosed> {
     let (process, began) = (rank.process, Instant::now());
     process.slow_waits.fetch_add(1, Relaxed);
     scopeguard::defer!(process.slow_waits.fetch_sub(1, Relaxed););
-    while began.elapsed() < LONGEST && can_end(rank, unlaunched) {
+    while began.elapsed() < LONGEST && !capture::any() && unlaunched.is_all(rank) && can_end(rank, unlaunched.calls) {
         log::warn(format_args!(
             "rank {} has waited {} s for NCCL work that every member has enqueued; it is slow and not stuck, so the wait goes on",
             rank.identity().rank,

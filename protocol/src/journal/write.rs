@@ -216,6 +216,11 @@ impl Journal {
         index
     }
 
+    /// How many calls [`Journal::log_call`] has been given.
+    pub fn logged_calls(&self) -> u64 {
+        self.header.calls.load(Relaxed)
+    }
+
     pub fn has_ranges(&self) -> bool {
         self.header.ranges.load(Relaxed) != 0
     }

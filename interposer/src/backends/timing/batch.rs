@@ -102,13 +102,13 @@ impl OpenBatch {
         self.streams.contains(&Some(stream))
     }
 
-    /// Whether this batch has returned without the kernel that it should have, on a stream that `next` uses too.
+    /// Whether this batch has returned and may still owe a kernel, on a stream that `next` uses too.
     pub fn may_launch_into(&self, next: &OpenBatch) -> bool {
         let needs_kernel =
             self.calls.size != Some(0) && (self.calls.call.nranks > 1 || self.calls.call.op.is_point_to_point());
         matches!(self.phase, Phase::Returned { .. })
             && needs_kernel
-            && !self.has_kernel
+            && (!self.has_kernel || self.is_ambiguous)
             && next.streams.iter().flatten().any(|stream| self.uses(*stream))
     }
 }

@@ -224,7 +224,10 @@ impl Backend for Timing {
     }
 
     fn tick(&self, rank: &Rank) {
-        self.queue.lock().complete_old(rank);
+        // A launch that is stuck has yet to record its end.
+        if !nonblocking::is_launching() {
+            self.queue.lock().complete_old(rank);
+        }
         self.read_and_save(rank);
         self.make_events(rank);
     }
