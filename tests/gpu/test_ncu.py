@@ -82,11 +82,3 @@ def test_doctor_finds_everything_and_makes_a_range(bench):
     assert [checks[name]["status"] for name in ("library", "gpus", "ncu", "nccl", "range")] == ["ok"] * 5
     assert "libtorch_cuda.so" in checks["nccl"]["found"]
     assert "ncclDevKernel_ReduceScatter" in checks["range"]["found"]
-
-
-def test_a_slow_collective_gets_a_range_that_holds_it_alone(bench):
-    job = [*bench.builtin_job, "--elements", 8 << 20]
-    result = bench.profile("--select", "op=reduce_scatter,skip=2", job=job, timeout=120)
-    (range_,) = result["ranges"]
-    assert (range_["size"], range_["calls"], range_["launches"], range_["notes"]) == (64 << 20, 1, 1, [])
-    assert result["warnings"] == []

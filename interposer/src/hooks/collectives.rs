@@ -73,9 +73,14 @@ macro_rules! define_hooks {
                     |_, _forward| {
                         // SAFETY: only thunk `INDEX` leads here, and the arguments are the job's own.
                         unsafe {
-                            match schedule::likely_needs_full_record(Op::$op) {
-                                true => pass::<INDEX, true>($($argument),*),
-                                false => pass::<INDEX, false>($($argument),*),
+                            // Thunks past the second serve a third copy of NCCL at the earliest. Fast paths for them
+                            // too would double the library's size.
+                            match (INDEX, schedule::likely_needs_full_record(Op::$op)) {
+                                (0, true) => pass::<0, true>($($argument),*),
+                                (0, false) => pass::<0, false>($($argument),*),
+                                (1, true) => pass::<1, true>($($argument),*),
+                                (1, false) => pass::<1, false>($($argument),*),
+                                _ => enqueue::<INDEX>($($argument),*),
                             }
                         }
                     }
@@ -94,6 +99,7 @@ macro_rules! define_hooks {
                     result.unwrap_or_else(|| unsafe { pass_grouped::<INDEX>($($argument),*) })
                 }
 
+                /// The fast path inside a group.
                 #[inline(never)]
                 #[allow(clippy::too_many_arguments, reason = "the C function has them")]
                 unsafe extern "C-unwind" fn pass_grouped<const INDEX: usize>($($argument: $type),*) -> NcclResult {
