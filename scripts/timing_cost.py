@@ -1,8 +1,8 @@
 #!/usr/bin/env python3
 """Sets what `--time` adds to an all-reduce beside what two bare event records add, on a GPU.
 
-The job is tests/gpu/jobs/overlapping.c, built as its tests build it. In one process it makes bursts of 4 KiB
-all-reduces plain, between bare records, and timed, in turn.
+The job is tests/gpu/jobs/overlapping.c, built with `cc -O2 -pthread`, libnccl.so.2 and libcuda.so.1. In one process
+it makes bursts of 4 KiB all-reduces plain, between bare records, and timed, in turn.
 """
 
 import argparse

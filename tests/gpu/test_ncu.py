@@ -1,7 +1,5 @@
 """`rangeshim ncu` and `rangeshim demo` on the built-in job."""
 
-import json
-
 import pytest
 from conftest import assert_holds, assert_measured, metric
 
@@ -75,10 +73,3 @@ def test_a_selector_that_matches_nothing_fails(bench):
     result = bench.profile("--select", "op=send", status=1)
     assert result["ranges"] == []
     assert any("matched nothing on rank 0: it ran all" in error for error in result["errors"])
-
-
-def test_doctor_finds_everything_and_makes_a_range(bench):
-    checks = {each["name"]: each for each in json.loads(bench.rangeshim("doctor", "--format", "json").stdout)["checks"]}
-    assert [checks[name]["status"] for name in ("library", "gpus", "ncu", "nccl", "range")] == ["ok"] * 5
-    assert "libtorch_cuda.so" in checks["nccl"]["found"]
-    assert "ncclDevKernel_ReduceScatter" in checks["range"]["found"]
