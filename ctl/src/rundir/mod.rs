@@ -170,8 +170,7 @@ pub fn latest_launch(run: &Path) -> Result<PathBuf> {
 }
 
 pub fn journal_files(folder: &Path) -> Result<Vec<PathBuf>> {
-    let entries = fs::read_dir(folder).with_context(|| format!("cannot read {}", folder.display()))?;
-    Ok(entries.flatten().map(|entry| entry.path()).filter(|path| is_a(path, journal::EXTENSION)).collect())
+    journal::files_in(folder).with_context(|| format!("cannot read {}", folder.display()))
 }
 
 /// On a network file system a journal is a copy, and a rank that was killed leaves the node-local

@@ -19,7 +19,7 @@ const LOOKS: u32 = 4000;
 pub fn start(process: &'static Process) {
     let needed = process.settings.policy_file.is_some()
         || process.ranks().any(|rank| rank.store.is_copied || rank.plan().needs.ticks);
-    if !needed || process.rank(0).is_none() || process.has_background_thread.swap(true, Relaxed) {
+    if !needed || process.rank(0).is_none() || process.is_background_thread_claimed.swap(true, Relaxed) {
         return;
     }
     // Reading a variable on another thread could meet the job's `setenv`, so these read theirs now.

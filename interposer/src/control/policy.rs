@@ -59,13 +59,13 @@ pub fn refresh_switches(process: &Process) {
 
 /// The registry's lock is held throughout, so that a thread which has seen an older policy cannot write last.
 fn set_switches(process: &Process, Registry { policy, .. }: &Registry) {
-    let selects = !policy.select.is_empty();
-    let needs_gate = backends::needs(policy).idle_gpu || process.ranks().any(Rank::may_wait_for_gpu);
+    let (selects, needs) = (!policy.select.is_empty(), backends::needs(policy));
+    let needs_gate = needs.idle_gpu || process.ranks().any(Rank::may_wait_for_gpu);
     switches::set_observing((process.settings.directory.is_some() || selects || needs_gate) && !guard::faulted());
     process.selects_kernels.store(policy.select.has_kernels(), Relaxed);
     // Until a communicator is seen to be made, kernel names are the only sign of a static NCCL.
     let may_be_static = selects && !comm::any_made();
-    let has_deferred_kernels = backends::needs(policy).deferred_kernels && nonblocking::is_expected();
+    let has_deferred_kernels = needs.deferred_kernels && nonblocking::is_expected();
     switches::set_watching_names(policy.select.has_kernels() || may_be_static || has_deferred_kernels);
     switches::set_gate_in_use(needs_gate);
 }

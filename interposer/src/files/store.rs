@@ -53,11 +53,6 @@ pub fn file_name(origin: &Origin, number: usize, extension: &str) -> String {
     format!("{}-{}-{number}-{:x}.{extension}", origin.host, origin.pid, origin.started)
 }
 
-pub fn journal_files(directory: &Path) -> Vec<PathBuf> {
-    let files = fs::read_dir(directory).into_iter().flatten().flatten().map(|entry| entry.path());
-    files.filter(|file| file.extension().is_some_and(|extension| extension == journal::EXTENSION)).collect()
-}
-
 impl Store {
     /// A journal in `directory`. Without one, or if it is of no use, the journal stays in memory,
     /// where it still serves to explain a selector that matched nothing.

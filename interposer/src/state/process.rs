@@ -33,7 +33,8 @@ pub struct Process {
     pub pending_comms: Mutex<Vec<PendingComm>>,
     /// Whether `pending_comms` has any, for hooks to read without the lock.
     pub has_pending_comms: AtomicBool,
-    pub has_background_thread: AtomicBool,
+    /// Set by the one thread that goes on to start the background thread.
+    pub is_background_thread_claimed: AtomicBool,
     pub background_thread: OnceBox<std::thread::Thread>,
     /// Threads that wait past the timeout, for NCCL work that is slow and not stuck.
     pub slow_waits: AtomicUsize,
@@ -91,7 +92,7 @@ impl Process {
             registry: Mutex::new(Registry { policy: Box::leak(Box::new(policy)), borrowed: Vec::new() }),
             pending_comms: Mutex::default(),
             has_pending_comms: AtomicBool::new(false),
-            has_background_thread: AtomicBool::new(false),
+            is_background_thread_claimed: AtomicBool::new(false),
             background_thread: OnceBox::new(),
             slow_waits: AtomicUsize::new(0),
             held_before_launch: AtomicUsize::new(0),

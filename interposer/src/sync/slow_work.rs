@@ -8,7 +8,6 @@ use rangeshim_protocol::enqueued::{self, Member};
 use rangeshim_protocol::journal::{self, Liveness, Snapshot};
 
 use crate::base::log;
-use crate::files::store;
 use crate::state::rank::Rank;
 use crate::sync::capture;
 use crate::sync::gate::{self, GateClosed};
@@ -74,7 +73,7 @@ fn can_end(rank: &Rank, unlaunched: u64) -> bool {
 
 /// The journals of the other processes that are still running.
 fn journals_of_others(directory: &Path, own: &Snapshot) -> Vec<Snapshot> {
-    let files = store::journal_files(directory);
+    let files = journal::files_in(directory).unwrap_or_default();
     if files.len() > MOST_JOURNALS {
         return Vec::new();
     }

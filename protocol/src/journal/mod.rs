@@ -13,7 +13,7 @@ mod tests;
 mod write;
 
 pub use layout::{Journal, MAX_RANGES};
-pub use read::{ReadError, copy, decode, read};
+pub use read::{ReadError, copy, decode, files_in, read};
 pub use snapshot::{
     Communicator, Flags, Identity, Kernel, Liveness, Origin, Progress, Range, RangeState, Recent, Snapshot, Subject,
     Tally,

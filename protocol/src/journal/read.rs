@@ -4,7 +4,7 @@ use std::cmp::Reverse;
 use std::fs::File;
 use std::io::{self, Read};
 use std::os::unix::fs::FileExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Acquire;
 
@@ -24,6 +24,12 @@ pub enum ReadError {
     Newer(u64),
     #[error("it is cut off after {0} of {all} bytes", all = Journal::BYTES)]
     CutOff(u64),
+}
+
+/// The journal files in `folder`.
+pub fn files_in(folder: &Path) -> io::Result<Vec<PathBuf>> {
+    let files = std::fs::read_dir(folder)?.flatten().map(|entry| entry.path());
+    Ok(files.filter(|file| file.extension().is_some_and(|extension| extension == super::EXTENSION)).collect())
 }
 
 /// Reads a journal file. It is copied rather than mapped, so it may be on any file system.

@@ -30,11 +30,11 @@ pub fn command(arguments: &cli::DemoJob) -> Result<ExitCode> {
     let gpus: usize = gpus.parse()?;
     if arguments.overlap {
         overlap(arguments)?;
-        output::result(format!("{} steps on 2 ranks gave the right results\n", arguments.steps))?;
     } else if let Some(id) = vars::get(ID) {
         let id: Vec<c_char> = serde_json::from_str(&id)?;
         let line = std::io::stdin().as_fd().try_clone_to_owned()?.into();
         work(1, gpus, Id::uninit(id.as_slice().try_into()?), arguments, line)?;
+        return Ok(ExitCode::SUCCESS);
     } else {
         let id = Id::new().map_err(nccl_error)?;
         let (line, its_end) = UnixStream::pair()?;
@@ -51,8 +51,8 @@ pub fn command(arguments: &cli::DemoJob) -> Result<ExitCode> {
         });
         work(0, gpus, id, arguments, line)?;
         watcher.join().map_err(|_| anyhow!("rank 1 was lost"))?;
-        output::result(format!("{} steps on 2 ranks gave the right results\n", arguments.steps))?;
     }
+    output::result(format!("{} steps on 2 ranks gave the right results\n", arguments.steps))?;
     Ok(ExitCode::SUCCESS)
 }
 

@@ -2,40 +2,59 @@
 //! processes share a GPU, even its own elapsed cycles leave out the others' turns.
 
 use std::cell::LazyCell;
-use std::path::Path;
+use std::collections::HashSet;
+use std::path::{Path, PathBuf};
 
-use rangeshim_protocol::journal::{RangeState, Snapshot};
+use rangeshim_protocol::journal::{self, RangeState};
 
 use crate::base::process_tree;
 use crate::base::throttle::Throttle;
 use crate::nvidia::clock::{ClockRange, Nvml};
-use crate::rundir::{self, journals};
+use crate::rundir;
 
 pub struct ClockWatch<'a> {
     folder: &'a Path,
     nvml: LazyCell<Option<Nvml>>,
     throttle: Throttle,
+    /// The journals of other nodes, of ranks that are not chosen, and of passes that have ended.
+    irrelevant: HashSet<PathBuf>,
     pub seen: Option<ClockRange>,
 }
 
 impl ClockWatch<'_> {
     pub fn new(folder: &Path) -> ClockWatch<'_> {
-        ClockWatch { folder, nvml: LazyCell::new(Nvml::open), throttle: Throttle::default(), seen: None }
+        ClockWatch {
+            folder,
+            nvml: LazyCell::new(Nvml::open),
+            throttle: Throttle::default(),
+            irrelevant: HashSet::new(),
+            seen: None,
+        }
     }
 
     /// The journal shows a range as open while ncu starts it, which takes about a second, so looks need not be frequent.
     pub fn look(&mut self) {
-        let host = rundir::host();
-        let read = |journal: Snapshot| {
-            let is_in_range = journal.ranges.last().is_some_and(|range| range.state == RangeState::Open);
-            if is_in_range
-                && journal.origin.host == host
-                && process_tree::is_alive(journal.origin.pid)
-                && let Some(mhz) = journal.gpu.and_then(|gpu| self.nvml.as_ref()?.sm_clock_mhz(gpu))
-            {
-                self.seen = Some(ClockRange::with(self.seen, mhz));
+        let read_clocks = || {
+            for file in journal::files_in(self.folder).unwrap_or_default() {
+                if self.irrelevant.contains(&file) {
+                    continue;
+                }
+                let Ok(journal) = journal::read(&file) else { continue };
+                // A rank knows whether it is chosen by the time that it has made a call.
+                let is_passed_over =
+                    !journal.chosen && journal.comms.iter().any(|comm| comm.nranks > 1 && comm.latest.is_some());
+                if is_passed_over
+                    || journal.origin.host != rundir::host()
+                    || !process_tree::is_alive(journal.origin.pid)
+                {
+                    self.irrelevant.insert(file);
+                } else if journal.ranges.last().is_some_and(|range| range.state == RangeState::Open)
+                    && let Some(mhz) = journal.gpu.and_then(|gpu| self.nvml.as_ref()?.sm_clock_mhz(gpu))
+                {
+                    self.seen = Some(ClockRange::with(self.seen, mhz));
+                }
             }
         };
-        self.throttle.run(|| journals::each(self.folder, read));
+        self.throttle.run(read_clocks);
     }
 }
