@@ -276,6 +276,22 @@ int cuEventRecord(struct event *event, CUstream stream) {
     ON_STREAM(if (stream->capture) abort(); event->pending++; append(&stream->queue, &clock, event));
 }
 
+static void await_event(void *event) {
+    while (((struct event *)event)->pending) usleep(100);
+}
+
+int cuStreamWaitEvent(CUstream stream, struct event *event, unsigned flags) {
+    static const struct kernel wait = {"wait", await_event, 0};
+    must_be_alive(event);
+    ON_STREAM(if (stream->capture || flags) abort(); standin_trace("wait for event"); append(&stream->queue, &wait, event));
+}
+
+int cuLaunchHostFunc(CUstream stream, void (*function)(void *), void *data) {
+    struct kernel *call = malloc(sizeof *call);
+    *call = (struct kernel){"host function", function, 0};
+    ON_STREAM(if (stream->capture) abort(); standin_trace("host function"); append(&stream->queue, call, data));
+}
+
 /* Unless this thread has said otherwise, a question breaks every capture that is under way. */
 static __thread int capture_mode;
 int cuThreadExchangeStreamCaptureMode(int *mode) {
@@ -294,9 +310,7 @@ int cuEventQuery(struct event *event) {
 }
 
 int cuEventSynchronize(struct event *event) {
-    must_be_alive(event);
-    while (event->pending) usleep(100);
-    return 0;
+    return must_be_alive(event), await_event(event), 0;
 }
 
 int cuEventElapsedTime(float *milliseconds, struct event *start, struct event *end) {

@@ -89,3 +89,41 @@ fn splits_and_transfers_stay_with_their_rank() {
     let seen = journals.iter().map(|it| (it.identity.rank, it.comms[1].rank, it.recent.len(), it.ranges.len()));
     assert_eq!(seen.collect::<Vec<_>>(), [(0, 0, 3, 0), (1, 0, 3, 0), (2, 1, 2, 0), (3, 1, 2, 1)]);
 }
+
+const UNDER_NCU: &str = "select=allreduce,skip=1 dir=run NV_NSIGHT_INJECTION_PORT_BASE=1";
+
+fn holds_and_launches(sandbox: &Sandbox) -> String {
+    let trace = sandbox.trace(0);
+    let words = trace.iter().filter_map(|line| line.split(' ').next());
+    words.filter(|word| ["host", "wait", "launch", "start", "stop"].contains(word)).collect::<Vec<_>>().join(" ")
+}
+
+#[test]
+fn under_ncu_their_kernels_in_a_range_wait_for_the_last_launch() {
+    for form in FORMS {
+        let sandbox = Sandbox::new();
+        sandbox.job(UNDER_NCU, &format!("{form} allreduce*3")).said_nothing();
+        let seen = holds_and_launches(&sandbox);
+        let forms = ["host launch wait launch", "host wait launch launch"];
+        assert!(
+            forms.map(|inside| format!("launch launch start {inside} stop launch launch")).contains(&seen),
+            "{seen}"
+        );
+    }
+}
+
+#[test]
+fn a_sibling_that_comes_too_late_is_not_waited_for_and_the_range_keeps_the_skew() {
+    let sandbox = Sandbox::new();
+    sandbox.job(UNDER_NCU, "-n 1 -g 2 -s -t allreduce 1/sleep:2000 allreduce*2").said_nothing();
+    assert!(sandbox.journals("run")[0].ranges[0].skew_ns > 100_000_000);
+}
+
+#[test]
+fn no_kernel_is_held_without_a_profiler_that_counts_or_on_a_gpu_of_its_own() {
+    for (settings, form) in [("select=allreduce", "-n 1 -g 2 -s"), (UNDER_NCU, "-n 1 -g 2")] {
+        let sandbox = Sandbox::new();
+        sandbox.job(settings, &format!("{form} allreduce*2"));
+        assert!(!holds_and_launches(&sandbox).contains("host"), "{form}");
+    }
+}

@@ -49,7 +49,7 @@ impl RangeFlag {
                 "it ran on a GPU that another rank shares, whose traffic may be in its DRAM, L2 and link counts"
             }
             RangeFlag::LaunchedApart => {
-                "the first rank's kernel spun until the last was launched, so their cycles give no time"
+                "the first rank's kernel may have spun for over a tenth of its time, until the last started, so their cycles give no time"
             }
             RangeFlag::ClockVaried => "the GPU's clock changed meanwhile, so the kernel's cycles give no time",
             RangeFlag::OtherRanks

@@ -20,6 +20,9 @@ const CYCLES_IN_A_NS: f64 = 3.0;
 /// By how much a kernel's own time may be off, as a part of it.
 const MOST_DOUBT: f64 = 0.1;
 
+/// How far apart the kernels of two streams may start although they were let go together.
+const STREAM_SKEW_NS: f64 = 5_000.0;
+
 #[derive(Serialize)]
 pub struct Rate {
     pub name: String,
@@ -85,13 +88,12 @@ impl Range {
         self.flags.contains(&RangeFlag::OtherRanks) && self.calls == 1 && is_all_nccl && !self.graph
     }
 
-    /// The kernel's own time under app-range. Of several ranks' kernels the first works or spins until the last is
-    /// launched, so the true time lies within half that skew of the one that is given.
+    /// The kernel's own time under app-range. Of several ranks' kernels the first works or spins until the last has
+    /// started, so the true time is at most that skew shorter than the one that is given.
     fn own_time_ns(&self) -> Option<u64> {
-        let (busy, doubt) = (self.busy_ns()?, f64::from(self.skew_ns) / 2.0);
-        // Only one pass's skew is known, and it need not be the pass that counted the cycles.
-        let is_known = self.skew_ns == 0 || self.passes == Some(1);
-        (is_known && doubt <= MOST_DOUBT * (busy - 2.0 * doubt)).then_some((busy - doubt) as u64)
+        let has_several = self.flags.contains(&RangeFlag::OtherRanks);
+        let (busy, skew) = (self.busy_ns()?, f64::from(self.skew_ns) + if has_several { STREAM_SKEW_NS } else { 0.0 });
+        (skew <= MOST_DOUBT * (busy - skew)).then_some(busy as u64)
     }
 
     pub(super) fn judge(&mut self, kernel_replay: bool, shares_its_gpu: bool) {
@@ -209,18 +211,17 @@ mod tests {
     }
 
     #[test]
-    fn the_kernels_of_two_ranks_give_a_time_only_if_they_were_launched_close_together() {
-        let timed = |skew_ns, passes| {
-            let mut range = measured("ncclDevKernel", 560_000);
+    fn the_kernels_of_two_ranks_give_a_time_only_if_their_skew_is_a_small_part_of_it() {
+        let timed = |cycles, skew_ns| {
+            let mut range = measured("ncclDevKernel", cycles);
             range.sm_clock = Some(ClockRange { least_mhz: 2000, greatest_mhz: 2000 });
-            (range.launches, range.flags, range.skew_ns, range.passes) =
-                (2, vec![RangeFlag::OtherRanks], skew_ns, Some(passes));
+            (range.launches, range.flags, range.skew_ns) = (2, vec![RangeFlag::OtherRanks], skew_ns);
             range.judge(false, false);
             (range.kernel_ns, range.flags.contains(&RangeFlag::LaunchedApart))
         };
         assert_eq!(
-            [timed(40_000, 1), timed(50_000, 1), timed(40_000, 2)],
-            [(Some(260_000), false), (None, true), (None, true)]
+            [timed(560_000, 0), timed(560_000, 25_000), timed(20_000, 0)],
+            [(Some(280_000), false), (None, true), (None, true)]
         );
     }
 

@@ -72,7 +72,7 @@ impl Report {
         // With NVTX alone, ncu starts at the outer range, before there is a label. Without labels only
         // the order tells results apart, and then none may be missing or extra.
         let in_order = marker != Marker::Both && results.len() as u64 == journal.ranges_made;
-        for recorded in &journal.ranges {
+        for (at, recorded) in journal.ranges.iter().enumerate() {
             let label = recorded.label(journal.identity.rank);
             let result =
                 results.iter().position(|result| in_order || result.has_label(&label)).map(|at| results.remove(at));
@@ -87,6 +87,9 @@ impl Report {
                 Ok(result) => {
                     (range.metrics, range.passes) = (result.metrics, Some(summary.passes).filter(|_| summary.finished));
                     range.sm_clock = summary.sm_clock;
+                    // Any of the passes may be the one that counted the cycles.
+                    let skews = chosen().filter_map(|pass| Some(pass.ranges.get(at)?.skew_ns));
+                    range.skew_ns = skews.max().unwrap_or(0);
                     range.ncu_report = Some(profile.report().display().to_string());
                 }
                 Err(why) => {

@@ -29,6 +29,7 @@ pub fn needs(marker: Marker) -> Needs {
     Needs {
         ranges: true,
         idle_gpu: marker.uses_profiler() || (marker.uses_nvtx() && nvtx_waits),
+        common_start: profilers::under_ncu(),
         // nsys drops the labels that were pushed before its window opened, and those name only the first call
         // anyway. So under nsys each batch inside a range gets a label of its own.
         calls: marker.uses_nvtx() && profilers::under_nsys(),

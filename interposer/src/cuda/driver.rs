@@ -1,9 +1,10 @@
 //! Our own calls to the CUDA driver. None of them loads it or creates a context (rule 2).
 
-use std::ffi::{CStr, c_char, c_int};
+use std::ffi::{CStr, c_char, c_int, c_void};
 
 use once_cell::race::OnceBox;
 
+use crate::base::guard;
 use crate::base::thread::Thread;
 use crate::cuda::kernel_kinds::{self, Kind};
 use crate::loader::dlsym;
@@ -87,7 +88,7 @@ macro_rules! functions {
         impl Driver {
             /// # Safety
             /// `handle` must be the driver's, from `dlopen`.
-            unsafe fn from_handle(handle: *mut libc::c_void) -> Driver {
+            unsafe fn from_handle(handle: *mut c_void) -> Driver {
                 // SAFETY: each symbol has the signature that `cuda.h` gives it, and 0 becomes `None`.
                 unsafe {
                     Driver {
@@ -129,6 +130,9 @@ functions! {
     );
     device_get_uuid = c"cuDeviceGetUuid"(uuid: &mut [u8; 16], device: c_int);
     event_create = c"cuEventCreate"(timer: &mut Timer, flags: u32);
+    event_destroy = c"cuEventDestroy_v2"(timer: Timer);
+    stream_wait_event = c"cuStreamWaitEvent"(stream: Stream, timer: Timer, flags: u32);
+    launch_host_func = c"cuLaunchHostFunc"(stream: Stream, function: unsafe extern "C" fn(*mut c_void), data: *mut c_void);
     event_record = c"cuEventRecord"(timer: Timer, stream: Stream);
     exchange_capture_mode = c"cuThreadExchangeStreamCaptureMode"(mode: &mut c_int);
     event_query = c"cuEventQuery"(timer: Timer);
@@ -262,6 +266,25 @@ impl Driver {
 
     pub fn record(&self, timer: Timer, stream: Stream) -> bool {
         self.event_record(timer, stream).is_ok()
+    }
+
+    /// The driver frees it once the GPU has no more need of it.
+    pub fn destroy_timer(&self, timer: Timer) {
+        _ = self.event_destroy(timer);
+    }
+
+    /// Makes later work on `stream` wait for `timer`.
+    pub fn make_wait(&self, stream: Stream, timer: Timer) -> bool {
+        self.stream_wait_event(stream, timer, 0).is_ok()
+    }
+
+    /// Has a thread of the driver run `work` in the order of `stream`. It must not call CUDA, and must end soon.
+    pub fn run_on_host<Work: FnOnce() + Send + 'static>(&self, stream: Stream, work: Work) -> bool {
+        unsafe extern "C" fn run<Work: FnOnce()>(work: *mut c_void) {
+            // SAFETY: this is the box from below, and the driver calls a host function at most once.
+            guard::contain(unsafe { Box::from_raw(work.cast::<Work>()) });
+        }
+        self.launch_host_func(stream, run::<Work>, Box::into_raw(Box::new(work)).cast()).is_ok()
     }
 
     /// Nanoseconds between two events, for which it waits.

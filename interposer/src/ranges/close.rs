@@ -94,6 +94,7 @@ fn finish(rank: &Rank, thread: &Thread, id: RangeId, context_lives: bool) {
     let Some(range) = rank.range.with(|slot| slot.begin_closing(id)) else { return };
     scopeguard::defer!(rank.range.with(RangeSlot::closed));
     switches::unwatch_launches(Reason::Measuring);
+    *rank.common_start.lock() = None;
     let (Some(placement), Some(driver)) = (range.placement(), Driver::get()) else { return };
     let (plan, context) = (range.start.plan, Some(placement.context).filter(|_| context_lives));
     let closing = Closing { plan, flags: range.flags, calls: range.calls, driver, context, thread };

@@ -15,7 +15,7 @@ use crate::cuda::nccl::NcclResult;
 use crate::state::backend::{KernelLaunch, NcclWork};
 use crate::state::process;
 use crate::state::rank::Rank;
-use crate::sync::{capture, gate, nonblocking, siblings};
+use crate::sync::{capture, common_start, gate, nonblocking, siblings};
 
 /// The result of a function that launches work. NCCL and the driver number their errors differently.
 pub trait LaunchResult: Copy {
@@ -115,7 +115,7 @@ pub fn around_kernel(
     forward: impl FnOnce() -> CudaResult,
 ) -> CudaResult {
     let _launching = (work.is_some() && !thread.in_nccl.is_set()).then(nonblocking::count_launch);
-    let end = guard::contain(|| start_timer(thread, stream, grid, work)).flatten();
+    let end = guard::contain(|| before_kernel(thread, stream, grid, work)).flatten();
     scopeguard::defer! {
         if let Some((driver, end)) = end {
             guard::contain(|| driver.record(end, stream));
@@ -124,7 +124,8 @@ pub fn around_kernel(
     forward()
 }
 
-fn start_timer(
+/// Returns the event with which a back end ends its timing of the kernel.
+fn before_kernel(
     thread: &Thread,
     stream: Stream,
     grid: Grid,
@@ -134,6 +135,9 @@ fn start_timer(
     let may_be_measured = switches::measuring() || (work.is_some() && nonblocking::is_expected());
     let driver = Driver::get().filter(|_| may_be_measured && !capture::records(stream))?;
     let launch = KernelLaunch { driver, context: context_of(driver, stream)?, stream, grid, work };
+    for rank in process::all_ranks().filter(|rank| work.is_some() && rank.range.is_engaged()) {
+        common_start::before_launch(rank, driver, launch.context, stream);
+    }
     for rank in process::all_ranks() {
         for backend in rank.backends {
             if let Some(end) = backend.before_kernel(rank, thread, &launch) {
@@ -154,7 +158,10 @@ pub fn record_kernels(names: impl IntoIterator<Item = &'static KernelName> + Clo
     let Some(driver) = Driver::get().filter(|_| switches::measuring()) else { return };
     for rank in process::all_ranks().filter(|rank| rank.range.is_engaged()) {
         let (now, context) = (journal::now(), context_of(driver, stream));
-        let is_siblings = names.clone().into_iter().any(KernelName::is_nccl) && is_stream_of_sibling(rank, stream);
+        let is_nccl = names.clone().into_iter().any(KernelName::is_nccl);
+        let is_siblings = is_nccl && is_stream_of_sibling(rank, stream);
+        let start_together =
+            is_nccl && context.is_some_and(|context| common_start::after_launch(rank, driver, context));
         update(rank, |slot| {
             let Some(range) = slot.active() else { return };
             let Some(placement) = range.placement().filter(|placement| Some(placement.context) == context) else {
@@ -164,7 +171,8 @@ pub fn record_kernels(names: impl IntoIterator<Item = &'static KernelName> + Clo
                 rank.journal().add_range_kernel(placement.journal_index, &name.mangled);
                 range.start.plan.backend.kernel_in_range(name);
             }
-            let skew_ns = slot.note_kernel(now).try_into().unwrap_or(u32::MAX);
+            let launched_apart_ns = slot.note_kernel(now).try_into().unwrap_or(u32::MAX);
+            let skew_ns = if start_together { 0 } else { launched_apart_ns };
             if is_siblings || range.flags.has(Flags::SIBLINGS) {
                 slot.flag(range.id, Flags::SIBLINGS);
                 rank.journal().set_range_skew(placement.journal_index, skew_ns);

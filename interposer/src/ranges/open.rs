@@ -12,7 +12,7 @@ use crate::state::event::{Event, Match};
 use crate::state::range_slot::{ActiveRange, Placement};
 use crate::state::rank::Rank;
 use crate::state::refusal::Refusal;
-use crate::sync::capture;
+use crate::sync::{capture, common_start};
 
 /// Opens the range that waits for this thread's launch, and says whether there was one, even if it was refused.
 /// `flags` tell what kind of launch it is, and `calls` how many NCCL calls of the rank it holds.
@@ -64,6 +64,9 @@ fn open(
     log::info(format_args!("range opens: {}", record.label(rank.identity().rank)));
     let journal_index = rank.range.with(|_| rank.journal().open_range(&record));
     let flags = backend.after_open(rank, &opening);
+    if !record.flags.has(Flags::GRAPH) {
+        common_start::expect(rank, &start, context);
+    }
     switches::watch_launches(Reason::Measuring);
     update(rank, |slot| {
         slot.opened(Placement { journal_index, context });

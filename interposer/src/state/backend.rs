@@ -23,6 +23,8 @@ pub struct Needs {
     pub passes: bool,
     /// It waits for the whole GPU as a range opens or closes, so no NCCL work may be running then (rule 8).
     pub idle_gpu: bool,
+    /// It counts what kernels do, so those of ranks that share a context must start together.
+    pub common_start: bool,
     /// It is told of calls, through [`Backend::call`], and of the batches in which they launch.
     pub calls: bool,
     /// No call may take the fast path, because it must be told of every one.

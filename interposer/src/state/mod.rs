@@ -3,6 +3,7 @@
 
 pub mod backend;
 pub mod comm;
+pub mod common_start;
 pub mod event;
 pub mod graphs;
 pub mod identity;

@@ -14,6 +14,7 @@ use crate::cuda::nccl::Shape;
 use crate::files::claim::Claim;
 use crate::files::store::Store;
 use crate::state::backend::{Backend, Release};
+use crate::state::common_start::CommonStart;
 use crate::state::identity;
 use crate::state::process::Process;
 use crate::state::range_slot::SharedSlot;
@@ -32,6 +33,7 @@ pub struct Rank {
     comms_made: AtomicU32,
     comms_alive: AtomicU32,
     pub range: SharedSlot,
+    pub common_start: Mutex<Option<CommonStart>>,
     /// Waits for NCCL work that have timed out under this plan.
     pub vain_waits: AtomicU32,
     pub streams: Streams,
@@ -74,6 +76,7 @@ impl Rank {
             comms_made: AtomicU32::new(0),
             comms_alive: AtomicU32::new(0),
             range: SharedSlot::default(),
+            common_start: Mutex::default(),
             vain_waits: AtomicU32::new(0),
             streams: Streams::default(),
             backends,

@@ -1,6 +1,7 @@
 //! Finds the moments at which a profiler can start or stop without a deadlock or a broken capture.
 
 pub mod capture;
+pub mod common_start;
 pub mod gate;
 pub mod nonblocking;
 pub mod siblings;

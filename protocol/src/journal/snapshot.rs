@@ -180,7 +180,7 @@ pub enum Subject {
 pub struct Range {
     pub state: RangeState,
     pub flags: Flags,
-    /// With [`Flags::SIBLINGS`], the host's time from its first launch to its last.
+    /// With [`Flags::SIBLINGS`], the host's time from its first launch to its last; 0 if they were held, to start together.
     #[serde(default)]
     pub skew_ns: u32,
     pub subject: Subject,

@@ -30,7 +30,15 @@ const CONTEXT_ENDED: &str = "the job ended its CUDA context";
 const RELEASE_TIMEOUT: Duration = Duration::from_millis(200);
 
 pub fn needs() -> Needs {
-    Needs { ranges: true, passes: true, idle_gpu: true, calls: true, every_call: true, ..Needs::default() }
+    Needs {
+        ranges: true,
+        passes: true,
+        idle_gpu: true,
+        common_start: true,
+        calls: true,
+        every_call: true,
+        ..Needs::default()
+    }
 }
 
 #[derive(Default)]

@@ -1,0 +1,66 @@
+//! Makes the kernels of ranks that share a CUDA context start together, in a range that counts what they do.
+//!
+//! A profiler slows each launch, so the first kernel would spin for its peer, and that would be counted as work. It is
+//! therefore launched behind a host function, which returns once the last has been launched, and the others behind
+//! an event that follows that function. None of the job's threads waits (rule 4).
+
+use std::sync::Arc;
+use std::sync::atomic::AtomicU8;
+use std::sync::atomic::Ordering::SeqCst;
+use std::time::Duration;
+
+use crate::base::wait;
+use crate::cuda::driver::{Context, Driver, Stream};
+use crate::state::comm;
+use crate::state::common_start::{CommonStart, HOLDING, RELEASED, TIMED_OUT};
+use crate::state::event::{Event, Match};
+use crate::state::rank::Rank;
+
+/// The host function returns after this long in any case, since NCCL's own host functions queue behind it.
+const LONGEST_HOLD: Duration = Duration::from_millis(100);
+
+/// A range has opened at `start`. If that is a collective with several members on this GPU, their kernels will be held.
+pub fn expect(rank: &Rank, start: &Match, context: Context) {
+    let Event::Call { call, .. } = start.event else { return };
+    let own = comm::alive().find(|(comm, _)| comm.rank.slot == rank.slot && comm.index == call.comm);
+    let Some((own, _)) = own.filter(|_| start.plan.needs.common_start && call.op.waits_for_all()) else { return };
+    let missing = comm::alive().filter(|(comm, _)| (comm.id, comm.device) == (own.id, own.device)).count();
+    if missing > 1 {
+        *rank.common_start.lock() = Some(CommonStart { context, missing, barrier: None, outcome: Arc::default() });
+    }
+}
+
+/// One of NCCL's kernels is about to be launched on `stream`.
+pub fn before_launch(rank: &Rank, driver: &Driver, context: Context, stream: Stream) {
+    let mut slot = rank.common_start.lock();
+    let Some(start) = slot.as_mut().filter(|start| start.context == context) else { return };
+    let is_held = driver.within(context, || match start.barrier {
+        Some(barrier) => driver.make_wait(stream, barrier),
+        None => {
+            let outcome = Arc::clone(&start.outcome);
+            start.barrier = driver.new_timer();
+            start.barrier.is_some_and(|barrier| {
+                driver.run_on_host(stream, move || hold(&outcome)) && driver.record(barrier, stream)
+            })
+        }
+    });
+    if !is_held {
+        start.outcome.store(TIMED_OUT, SeqCst);
+    }
+}
+
+fn hold(outcome: &AtomicU8) {
+    wait::until(LONGEST_HOLD, || outcome.load(SeqCst) != HOLDING);
+    _ = outcome.compare_exchange(HOLDING, TIMED_OUT, SeqCst, SeqCst);
+}
+
+/// That kernel has been launched. Says whether it was the last, and all are now let go together.
+pub fn after_launch(rank: &Rank, driver: &Driver, context: Context) -> bool {
+    let last = rank.common_start.lock().take_if(|start| {
+        start.missing -= usize::from(start.context == context);
+        start.missing == 0
+    });
+    let Some(CommonStart { barrier: Some(barrier), outcome, .. }) = last else { return false };
+    driver.destroy_timer(barrier);
+    outcome.compare_exchange(HOLDING, RELEASED, SeqCst, SeqCst).is_ok()
+}
