@@ -51,8 +51,10 @@ fn of_python(python: &Path) -> Result<Check> {
 }
 
 fn of_file(file: &Path) -> Result<Check> {
-    let listed =
-        Command::new("ldd").arg(file).env("LC_ALL", "C").stdin(Stdio::null()).output().context("cannot run ldd")?;
+    // A preloaded NCCL would take the place of the one that `file` needs, and ldd would then not name that.
+    let mut ldd = Command::new("ldd");
+    ldd.arg(file).env("LC_ALL", "C").env_remove("LD_PRELOAD").stdin(Stdio::null());
+    let listed = ldd.output().context("cannot run ldd")?;
     let listed = String::from_utf8_lossy(&listed.stdout);
     let line = listed.lines().find(|line| line.trim_start().starts_with("libnccl"));
     if let Some((name, path)) = line.and_then(|line| line.split_once(" => ")) {
