@@ -81,11 +81,14 @@ def test_the_late_rank_is_named(bench, overlapping):
 
 
 @every_form
-def test_times_agree_with_cupti(bench, overlapping, form):
-    cupti = f"cupti={from_wheels('*/lib/libcupti.so.*')}"
-    job = json.loads(bench.rangeshim("run", "--time", "--", overlapping, form, LARGE, 100, cupti).stdout)
-    theirs = statistics.median(map(min, *job["kernels_ns"]))
-    assert bench.report()["timings"][0]["transfer_ns"] == pytest.approx(theirs, rel=0.05)
+@pytest.mark.parametrize("size", [SMALL, 1 << 20, 8 << 20, LARGE])
+def test_times_agree_with_cupti(bench, overlapping, form, size):
+    """In two launches, since CUPTI's tracing puts work of its own between the events."""
+    job = json.loads(bench.run(overlapping, form, size, 400, f"cupti={from_wheels('*/lib/libcupti.so.*')}").stdout)
+    bench.rangeshim("run", "--time", "--", overlapping, form, size, 400)
+    ours, theirs = bench.report()["timings"][0]["transfer_ns"], statistics.median(map(min, *job["kernels_ns"]))
+    print("against CUPTI:", form, size, ours, theirs)
+    assert ours == pytest.approx(theirs, rel=0.05, abs=3000)
 
 
 def test_the_built_in_job_can_overlap(bench, overlapping):

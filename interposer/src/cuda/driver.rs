@@ -32,7 +32,7 @@ pub struct Function(pub usize);
 pub struct Context(pub usize);
 
 /// A `CUevent` that keeps time.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq)]
 #[repr(transparent)]
 pub struct Timer(usize);
 

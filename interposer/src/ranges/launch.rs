@@ -12,7 +12,7 @@ use crate::base::thread::{Batch, Thread};
 use crate::base::{guard, switches};
 use crate::cuda::driver::{Context, CudaResult, DeviceStream, Driver, Grid, Stream, Timer};
 use crate::cuda::nccl::NcclResult;
-use crate::state::backend::{KernelLaunch, NcclWork};
+use crate::state::backend::{Backend, KernelLaunch, NcclWork};
 use crate::state::process;
 use crate::state::rank::Rank;
 use crate::sync::{capture, common_start, gate, nonblocking, siblings};
@@ -117,20 +117,24 @@ pub fn around_kernel(
     let _launching = (work.is_some() && !thread.in_nccl.is_set()).then(nonblocking::count_launch);
     let end = guard::contain(|| before_kernel(thread, stream, grid, work)).flatten();
     scopeguard::defer! {
-        if let Some((driver, end)) = end {
-            guard::contain(|| driver.record(end, stream));
+        if let Some((driver, backend, end)) = end {
+            guard::contain(|| {
+                let returned = journal::now();
+                driver.record(end, stream);
+                backend.after_kernel(driver, end, returned);
+            });
         }
     }
     forward()
 }
 
-/// Returns the event with which a back end ends its timing of the kernel.
+/// Returns the back end that times the kernel, if one does, and the event with which that time ends.
 fn before_kernel(
     thread: &Thread,
     stream: Stream,
     grid: Grid,
     work: Option<NcclWork>,
-) -> Option<(&'static Driver, Timer)> {
+) -> Option<(&'static Driver, &'static dyn Backend, Timer)> {
     // A non-blocking communicator launches on a thread of its own, when the call that measures may have returned.
     let may_be_measured = switches::measuring() || (work.is_some() && nonblocking::is_expected());
     let driver = Driver::get().filter(|_| may_be_measured && !capture::records(stream))?;
@@ -141,7 +145,7 @@ fn before_kernel(
     for rank in process::all_ranks() {
         for backend in rank.backends {
             if let Some(end) = backend.before_kernel(rank, thread, &launch) {
-                return Some((driver, end));
+                return Some((driver, *backend, end));
             }
         }
     }

@@ -88,6 +88,9 @@ pub trait Backend: Sync {
         None
     }
 
+    /// That event, `end`, has been recorded. The launch itself had returned at the time `returned`.
+    fn after_kernel(&self, driver: &Driver, end: Timer, returned: u64) {}
+
     // Upkeep, on every back end, whatever the plan.
 
     /// On the background thread, if that runs: twice a second, and whenever it is woken.

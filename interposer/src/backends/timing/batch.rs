@@ -2,6 +2,7 @@
 
 use rangeshim_protocol::Call;
 
+use super::overhead::HostLaunch;
 use crate::base::thread::ThreadId;
 use crate::cuda::driver::{Context, Stream, Timer};
 use crate::state::backend::NcclWork;
@@ -42,11 +43,16 @@ impl Calls {
 #[derive(Clone, Copy)]
 pub struct Launched {
     pub work: NcclWork,
+    /// When `start` had been recorded.
     pub enqueued: u64,
     pub context: Context,
     pub stream: Stream,
+    /// An event just before `start`, in the samples that measure what events cost.
+    pub before_start: Option<Timer>,
     pub start: Timer,
     pub end: Timer,
+    /// `None` until the launch of the first kernel has returned.
+    pub host_launch: Option<HostLaunch>,
 }
 
 /// Streams of one batch that are remembered. NCCL launches on the first of each communicator.

@@ -3,6 +3,7 @@
 
 mod batch;
 mod file;
+mod overhead;
 mod queue;
 mod reader;
 
@@ -14,6 +15,7 @@ use rangeshim_protocol::times::MOST_PENDING;
 
 use self::batch::{Calls, Launched, OpenBatch, Phase};
 use self::file::TimesFile;
+use self::overhead::{ASK_EVERY_NS, HostLaunch, Overhead};
 use self::queue::Queue;
 use self::reader::EventReader;
 use crate::base::switches::{self, Reason};
@@ -205,6 +207,8 @@ impl Backend for Timing {
         if !(is_first && has_room && open.calls.is_chosen) || open.is_ambiguous {
             return None;
         }
+        let measures_overhead = Overhead::is_measured_at(queue.samples);
+        queue.samples += 1;
         let mut take = || {
             queue.take_spare(context).or_else(|| {
                 if queue.short_of_events.replace(context).is_none() {
@@ -213,14 +217,30 @@ impl Backend for Timing {
                 driver.within(context, || driver.new_timer())
             })
         };
-        let (start, end, enqueued) = (take()?, take()?, journal::now());
+        let (start, end) = (take()?, take()?);
+        let before_start = if measures_overhead { take().filter(|it| driver.record(*it, stream)) } else { None };
         // The lock is kept, so that the batch stays where it is. An event that could not be recorded would still hold
         // the time of its last use.
         if !driver.record(start, stream) {
             return None;
         }
-        queue.open[at].launched = Some(Launched { work, enqueued, context, stream, start, end });
+        let enqueued = journal::now();
+        queue.open[at].launched =
+            Some(Launched { work, enqueued, context, stream, before_start, start, end, host_launch: None });
         Some(end)
+    }
+
+    /// A GPU that has passed the start event by now had nothing else to do, and so waited for the launch.
+    fn after_kernel(&self, driver: &Driver, end: Timer, returned: u64) {
+        let Queue { open, asked, .. } = &mut *self.queue.lock();
+        let mut launches = open.iter_mut().filter_map(|open| open.launched.as_mut());
+        let Some(launched) = launches.find(|it| it.end == end && it.host_launch.is_none()) else { return };
+        let mut was_idle = None;
+        if returned.abs_diff(*asked) >= ASK_EVERY_NS {
+            *asked = returned;
+            was_idle = Some(driver.beside_captures(|| driver.has_passed(launched.start)));
+        }
+        launched.host_launch = Some(HostLaunch { took_ns: returned.saturating_sub(launched.enqueued), was_idle });
     }
 
     fn tick(&self, rank: &Rank) {

@@ -20,6 +20,10 @@ pub struct Queue {
     /// A context for which the background thread is to make events, which takes far longer than recording one.
     pub short_of_events: Option<Context>,
     pub has_seen_a_call: bool,
+    /// How many batches have been given events.
+    pub samples: u64,
+    /// When the GPU was last asked whether it was idle.
+    pub asked: u64,
 }
 
 impl Queue {

@@ -6,6 +6,7 @@ use rangeshim_protocol::Call;
 use rangeshim_protocol::times::{self, Kind, Sample};
 
 use super::batch::{Calls, Launched};
+use super::overhead::Overhead;
 use crate::cuda::driver::{Context, Driver, Timer};
 use crate::state::backend::NcclWork;
 use crate::state::rank::Rank;
@@ -23,6 +24,7 @@ pub struct EventReader {
     pub spare: Vec<(Context, Timer)>,
     kinds: HashMap<Kind, u32>,
     described: u32,
+    overhead: Overhead,
     /// The latest sample's start. CUDA gives only the time between two events, and too coarsely over a long one.
     latest: Option<(Context, Timer, i64)>,
 }
@@ -30,7 +32,7 @@ pub struct EventReader {
 impl EventReader {
     /// Takes the time of a batch if the GPU is done with it, and says whether it is. Its context must be current.
     pub fn try_read(&mut self, rank: &Rank, driver: &Driver, calls: &Calls, launched: &Launched) -> bool {
-        let Launched { context, start, end, enqueued, work, .. } = *launched;
+        let Launched { context, before_start, start, end, enqueued, host_launch, work, .. } = *launched;
         let elapsed = driver.elapsed(start, end);
         if elapsed.is_none() && !(driver.has_passed(start) && driver.has_passed(end)) {
             return false;
@@ -38,16 +40,26 @@ impl EventReader {
         let began = *self.began.get_or_insert(enqueued);
         let previous = self.latest.filter(|(of, ..)| *of == context);
         let chained = previous.and_then(|(_, timer, at)| Some(at + driver.elapsed(timer, start)?));
+        if chained.is_none() {
+            self.overhead.forget_clock();
+        }
         let at = chained.unwrap_or(enqueued.saturating_sub(began) as i64);
         if let Some((of, timer, _)) = self.latest.replace((context, start, at)) {
             self.spare.push((of, timer));
         }
         self.spare.push((context, end));
+        if let Some(before_start) = before_start {
+            if let Some(elapsed) = driver.elapsed(before_start, start).and_then(|time| time.try_into().ok()) {
+                self.overhead.note_empty_pair(elapsed);
+            }
+            self.spare.push((context, before_start));
+        }
         // The GPU may have finished since the first question.
         match elapsed.or_else(|| driver.elapsed(start, end)).and_then(|time| time.try_into().ok()) {
             Some(time) => {
                 let kind = self.number_of(kind_of(calls, work));
-                times::append(&Sample(kind, calls.sequence, at, time), &mut self.lines);
+                let overhead = self.overhead.of(time, enqueued, at, host_launch);
+                times::append(&Sample(kind, calls.sequence, at + overhead as i64, time - overhead), &mut self.lines);
             }
             None => rank.journal().count_untimed(),
         }

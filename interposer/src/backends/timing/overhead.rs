@@ -1,0 +1,111 @@
+//! Finds the part of the time between two events in which no kernel ran.
+//!
+//! The events themselves take some of it. And a GPU that is idle passes the first event at once, and then waits while
+//! the host launches the kernel. Asking whether it was idle is dear, so only some samples do. For those in between,
+//! it shows in how long after its recording the GPU passed the event.
+
+use std::collections::VecDeque;
+
+/// A sample asks whether the GPU was idle if none has for so long.
+pub const ASK_EVERY_NS: u64 = 2_000_000;
+/// Over this time, the clocks of the host and the GPU drift apart by about a microsecond.
+const COMPARABLE_NS: u64 = 50_000_000;
+/// A launch that took this much longer than the median of the latest may have been held up after the GPU had the kernel.
+const UNUSUAL_NS: u64 = 2000;
+const LATEST: usize = 15;
+
+/// What the host saw of the launch of a sample's first kernel.
+#[derive(Clone, Copy)]
+pub struct HostLaunch {
+    /// From the recording of the start event until the launch returned.
+    pub took_ns: u64,
+    /// Whether the GPU had passed that event by then, if it was asked.
+    pub was_idle: Option<bool>,
+}
+
+#[derive(Default)]
+pub struct Overhead {
+    /// The least that two events with nothing between them have read.
+    between_events_ns: Option<u64>,
+    /// When the GPU was last known to be idle, and by how much the time of its events was then ahead of the host's.
+    idle: Option<(u64, i64)>,
+    launches_ns: VecDeque<u64>,
+}
+
+impl Overhead {
+    /// Whether a rank's sample with this number, from 0, also measures two events with nothing between them.
+    pub fn is_measured_at(sample: u64) -> bool {
+        sample < 8 || sample.is_multiple_of(256)
+    }
+
+    pub fn note_empty_pair(&mut self, elapsed_ns: u64) {
+        self.between_events_ns = Some(self.between_events_ns.map_or(elapsed_ns, |least| least.min(elapsed_ns)));
+    }
+
+    /// The GPU's times start afresh, and cannot be compared with earlier ones.
+    pub fn forget_clock(&mut self) {
+        self.idle = None;
+    }
+
+    /// The part of `elapsed_ns` in which no kernel ran, for a start event that was `recorded` by the host's clock and
+    /// `passed` by the GPU's.
+    pub fn of(&mut self, elapsed_ns: u64, recorded: u64, passed: i64, launch: Option<HostLaunch>) -> u64 {
+        let idle = launch.map_or(0, |launch| self.idle_ns(recorded, passed.wrapping_sub(recorded as i64), launch));
+        let events = self.between_events_ns.unwrap_or(0);
+        [idle + events, events].into_iter().find(|overhead| *overhead < elapsed_ns).unwrap_or(0)
+    }
+
+    fn idle_ns(&mut self, recorded: u64, lead: i64, HostLaunch { took_ns, was_idle }: HostLaunch) -> u64 {
+        self.idle.take_if(|(when, _)| when.abs_diff(recorded) > COMPARABLE_NS);
+        if was_idle == Some(true) {
+            self.idle = Some((recorded, lead));
+        }
+        let usual_ns = self.usual_launch_ns(took_ns);
+        let Some((_, idle_lead)) = self.idle.filter(|_| was_idle != Some(false)) else { return 0 };
+        let queued_ns = lead.saturating_sub(idle_lead).try_into().unwrap_or(0);
+        took_ns.min(usual_ns + UNUSUAL_NS).saturating_sub(queued_ns)
+    }
+
+    fn usual_launch_ns(&mut self, took_ns: u64) -> u64 {
+        self.launches_ns.truncate(LATEST - 1);
+        self.launches_ns.push_front(took_ns);
+        let mut latest = Vec::from(self.launches_ns.clone());
+        *latest.select_nth_unstable((self.launches_ns.len() - 1) / 2).1
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// The overheads of 20 µs samples, each given as the microseconds at which its start was recorded, for which that
+    /// was queued, and that its launch took; and the GPU's answer.
+    fn overheads<const N: usize>(samples: [(u64, i64, u64, Option<bool>); N]) -> [u64; N] {
+        let mut overhead = Overhead::default();
+        for elapsed_ns in [1800, 1300, 2_400_000] {
+            overhead.note_empty_pair(elapsed_ns);
+        }
+        samples.map(|(recorded, queued, took, was_idle)| {
+            let launch = HostLaunch { took_ns: took * 1000, was_idle };
+            overhead.of(20_000, recorded * 1000, (recorded as i64 + queued - 777) * 1000, Some(launch))
+        })
+    }
+
+    #[test]
+    fn a_launch_is_taken_off_as_far_as_the_gpu_waited_for_it() {
+        let samples = [(0, 0, 4, Some(true)), (30, 0, 4, None), (60, 3, 4, None), (90, 500, 4, None)];
+        assert_eq!(overheads(samples), [5300, 5300, 2300, 1300]);
+    }
+
+    #[test]
+    fn only_the_events_are_taken_off_unless_the_gpu_was_lately_seen_idle() {
+        let samples = [(0, 900, 4, Some(false)), (30, 900, 4, None), (5000, 0, 4, Some(true)), (99_000, 0, 4, None)];
+        assert_eq!(overheads(samples), [1300, 1300, 5300, 1300]);
+    }
+
+    #[test]
+    fn a_host_that_was_held_up_leaves_the_kernel_its_time() {
+        assert_eq!(overheads([(0, 0, 4, Some(true)), (30, 0, 18, None)]), [5300, 7300]);
+        assert_eq!(overheads([(0, 0, 19, Some(true))]), [1300]);
+    }
+}
