@@ -14,6 +14,21 @@ def device_for(rank, gpus):
     return rank % gpus
 
 
+def join():
+    """Joins the job that torchrun has started. Returns this rank, and the number of ranks."""
+    import torch  # Only here, since some jobs must run without it.
+
+    rank = int(os.environ["RANK"])
+    torch.cuda.set_device(device_for(rank, torch.cuda.device_count()))
+    torch.distributed.init_process_group("nccl")
+    return rank, torch.distributed.get_world_size()
+
+
+def print_loss(rank, step, loss):
+    """With every bit, and in one write, so that the lines of ranks do not mix."""
+    os.write(1, f"loss rank={rank} step={step} {loss.item().hex()}\n".encode())
+
+
 def mpi_rank():
     return int(os.environ.get("OMPI_COMM_WORLD_RANK") or os.environ["PMI_RANK"])
 
