@@ -1,26 +1,26 @@
 //! `cargo bench --bench scale`: how `report` and `status` fare on the generated run directories of
-//! 1,000 and of 10,000 ranks. It needs no GPU, and 3 GB under `target/`.
+//! 1,000 and of 10,000 ranks. It needs no GPU, and 6 GB under `target/`.
 
 use std::fs;
 use std::path::Path;
 use std::process::{Command, ExitCode, Stdio};
 use std::time::Instant;
 
-use rangeshim_protocol::journal::{Identity, Journal, Origin};
+use rangeshim_protocol::journal::{Details, Identity, Journal, Origin};
 use rangeshim_protocol::times::{self, Header, Kind, Sample};
-use rangeshim_protocol::{Call, Dtype, Op};
+use rangeshim_protocol::{Call, Dtype, Op, Site};
 
 const MOST_SECONDS: f64 = 10.0;
 const MOST_MIB: i64 = 1024;
 const MOST_RATIO: f64 = 12.0;
 
 /// Each rank's calls, which fill its ring, and how many of them it has timed.
-const CALLS: u64 = 1500;
+const CALLS: u64 = 2500;
 const TIMED: u64 = 240;
 
 /// A rank of a job with tensor parallelism over 8 ranks, and data parallelism over the rest.
 fn write_rank(run: &Path, rank: u32, world: u32) -> std::io::Result<()> {
-    let mut journal = Journal::in_memory().ok_or(std::io::ErrorKind::OutOfMemory)?;
+    let mut journal = Journal::in_memory(Journal::DEFAULT_CALLS).ok_or(std::io::ErrorKind::OutOfMemory)?;
     let (host, mut lines) = (format!("node{}", rank / 8), Vec::new());
     journal.begin(&Origin { host: host.clone(), pid: rank, program: "python".into(), started: 1, original: None });
     journal
@@ -28,9 +28,9 @@ fn write_rank(run: &Path, rank: u32, world: u32) -> std::io::Result<()> {
     journal.set_gpu(u128::from(rank) + 1);
     let comms =
         [(1, world, rank), (1000 + u64::from(rank / 8), 8, rank % 8), (2 + u64::from(rank % 8), world / 8, rank / 8)];
-    for (index, (id, nranks, place)) in (0..).zip(comms) {
-        journal.add_comm(index, id);
-        journal.set_comm_shape(index, nranks, place);
+    let slots = [0, 1, 2].map(|index| journal.add_comm(index, comms[index as usize].0, ""));
+    for (slot, (_, nranks, place)) in slots.into_iter().zip(comms) {
+        journal.set_comm_shape(slot, nranks, place);
     }
     times::append(&Header { format: times::FORMAT, host, pid: rank, rank, began: 1 }, &mut lines);
     for number in 0..CALLS {
@@ -45,17 +45,25 @@ fn write_rank(run: &Path, rank: u32, world: u32) -> std::io::Result<()> {
             peer: None,
         };
         journal.tally(&call);
-        journal.log_call(&call, number / 3);
+        journal.log_call(slots[comm], &call, number / 3, &Details { time: number * 9_000_000, ..Details::default() });
         if number == kind {
             times::append(
                 &Kind {
-                    call,
+                    call: Call { size: None, ..call },
                     comm_id,
                     calls: 1,
                     mixed: false,
+                    uneven: false,
                     graph: false,
                     graph_kernels: 0,
                     kernel: "ncclDevKernel".into(),
+                    site: Some(Site {
+                        file: "/home/run/train.py".into(),
+                        line: Some(42),
+                        function: "step".into(),
+                        via: None,
+                    }),
+                    choice: None,
                 },
                 &mut lines,
             );
@@ -63,7 +71,7 @@ fn write_rank(run: &Path, rank: u32, world: u32) -> std::io::Result<()> {
         if number < TIMED {
             let waited = if rank == 7 { 0 } else { 300_000 + u64::from(rank) };
             times::append(
-                &Sample(kind as u32, number / 3, number as i64 * 9_000_000, (2000 << kind) + waited),
+                &Sample(kind as u32, number / 3, number as i64 * 9_000_000, (2000 << kind) + waited, call.size),
                 &mut lines,
             );
         }

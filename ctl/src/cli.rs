@@ -256,7 +256,8 @@ pub struct List {
     /// Also list the names of the job's kernels
     #[arg(long)]
     pub kernels: bool,
-    /// Stop the job once one pattern of calls has been repeating for this long [default: 5s]
+    /// Stop the job once one pattern of calls has been repeating for this long [default: 5s, or 30s while it
+    /// could still be a micro-batch]
     #[arg(long, value_name = "TIME", value_parser = duration::parse)]
     pub settle: Option<Duration>,
     /// Stop the job after this long in any case; 0 for never [default: 15m]

@@ -33,7 +33,7 @@ struct rank {
     ncclComm_t comms[MAX_COMMS];
     CUstream streams[STREAMS];
     CUgraph graph;
-    const char *step;
+    const char *step, *comm_name;
 };
 
 static int processes = 2, gpus = 1, threaded, sharing, anonymous, nonblocking, world;
@@ -99,17 +99,18 @@ static int operation(const char *name, size_t count, int peer, TAIL) {
     return UNKNOWN;
 }
 
-/* Each new communicator takes the next number, for `use:N`. */
-static int communicator(struct rank *me, const char *name, int a) {
-    ncclConfig_t config = {.blocking = !nonblocking};
+/* Each new communicator takes the next number, for `use:N`, and the name of the latest `named:NAME`. */
+static int communicator(struct rank *me, const char *name, const char *text, int a) {
+    ncclConfig_t config = {sizeof config, 0xcafebeef, 22700, !nonblocking, {0}, me->comm_name};
     ncclComm_t *out = &me->comms[me->made], *used = &me->comms[me->comm], comm = *used;
     ncclUniqueId *id = &ids[me->inits];
     int leaves = me->number == a;
+    if IS("named") return me->comm_name = *text ? strdup(text) : NULL, 0;
     if IS("use") return me->comm = a, 0;
     if IS("destroy") return cuCtxSynchronize(), *used = NULL, ncclCommDestroy(comm);
     if IS("abort") return *used = NULL, ncclCommAbort(comm);
     me->made++;
-    if IS("split") return ncclCommSplit(comm, me->number % a, 0, out, NULL);
+    if IS("split") return ncclCommSplit(comm, me->number % a, 0, out, me->comm_name ? &config : NULL);
     if IS("without") return ncclCommSplit(comm, leaves ? -1 : 0, 0, out, NULL);
     if IS("shrink") return leaves ? 0 : ncclCommShrink(comm, &a, 1, out, NULL, 0);
     me->inits++;
@@ -204,7 +205,7 @@ static void *perform(void *argument) {
     /* NCCL polls inside its calls too, so PyTorch keeps its watchdog out of those. */
     if (nonblocking) pthread_mutex_lock(&poll_lock);
     int result = operation(name, a, b, me->comms[me->comm], me->streams[me->stream]);
-    if (result == UNKNOWN) result = communicator(me, name, a);
+    if (result == UNKNOWN) result = communicator(me, name, text, a);
     if (nonblocking) pthread_mutex_unlock(&poll_lock);
     if (result == UNKNOWN) result = gpu_step(me, name, text);
     if (result == UNKNOWN) result = process_step(me, name, text);

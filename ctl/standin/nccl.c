@@ -31,7 +31,8 @@ struct comm {
     const char *copy;
     struct shared *shared;
     ncclUniqueId id;
-    int nranks, rank, device, blocking, splits;
+    int nranks, rank, device, blocking, splits, shrinks[MAX_RANKS];
+    void *plugin_context;
     atomic_int busy, polling, aborted;
     struct comm *next_free;
 };
@@ -43,6 +44,8 @@ struct operation {
     ncclComm_t comm, *out;
     CUstream stream;
     int peer;
+    const char *function;
+    size_t count;
 };
 struct batch {
     int count;
@@ -76,9 +79,61 @@ static void load_driver(void) {
     driver.trace = dlsym(library, "standin_trace");
 }
 
+/* The profiler plugin, as far as the events of collectives go. The two versions differ in the order of init's arguments. */
+static struct { const char *name; int (*init)(), (*start)(void *, void **, void *); } *plugin;
+static int plugin_version, plugin_events;
+
+/* NCCL's way: the variable or its line in a file, or else the default name, or else the network plugin's library. */
+static void load_plugin(void) {
+    char line[300], in_file[256] = "", symbol[32];
+    FILE *file = fopen(getenv("NCCL_CONF_FILE") ?: "", "r");
+    while (file && fgets(line, sizeof line, file)) sscanf(line, "NCCL_PROFILER_PLUGIN=%255s", in_file);
+    if (file) fclose(file);
+    const char *name = getenv("NCCL_PROFILER_PLUGIN") ?: *in_file ? in_file : "libnccl-profiler.so";
+    void *library = dlopen(strcmp(name, "STATIC_PLUGIN") ? name : NULL, RTLD_NOW) ?: dlopen(getenv("NCCL_NET_PLUGIN") ?: "libnccl-net.so", RTLD_NOW);
+    plugin_version = atoi(getenv("STANDIN_PLUGIN_VERSION") ?: "5");
+    snprintf(symbol, sizeof symbol, "ncclProfiler_v%d", plugin_version);
+    if (library && (plugin = dlsym(library, symbol))) driver.trace("plugin %s", plugin->name);
+    dlerror();
+}
+
+static void start_plugin(ncclComm_t comm) {
+    if (plugin && plugin_version == 4) plugin->init(&comm->plugin_context, &plugin_events, NULL, 1ul, 1, comm->nranks, comm->rank, NULL);
+    if (plugin && plugin_version == 5) plugin->init(&comm->plugin_context, 1ul, &plugin_events, NULL, 1, comm->nranks, comm->rank, NULL);
+}
+
+/* A small collective is TREE LL on one channel, and a large one RING SIMPLE on four. An all-gather is told in bytes. */
+static void tell_plugin(const struct operation *each) {
+    enum { GROUP = 1, COLLECTIVES = 2 };
+    struct {
+        uint64_t kind;
+        void *parent;
+        int rank;
+        uint64_t sequence;
+        const char *function;
+        void *buffers[2];
+        size_t count;
+        int root;
+        const char *type;
+        uint8_t channels, warps;
+        const char *algorithm, *protocol;
+    } event = {.kind = GROUP, .rank = each->comm->rank};
+    void *handle;
+    if (!(plugin_events & COLLECTIVES) || each->kind != COLLECTIVE) return;
+    plugin->start(each->comm->plugin_context, &handle, &event);
+    int in_bytes = !strcmp(each->function, "AllGather"), is_small = each->count < 1024;
+    /* Version 4's kind is one byte, and padding follows it. */
+    event.kind = COLLECTIVES | (plugin_version == 4 ? ~0xfful : 0), event.function = each->function;
+    event.count = each->count * (in_bytes ? 4 : 1), event.type = in_bytes ? "ncclInt8" : "ncclFloat32";
+    event.channels = is_small ? 1 : 4, event.algorithm = is_small ? "TREE" : "RING", event.protocol = is_small ? "LL" : "SIMPLE";
+    plugin->start(each->comm->plugin_context, &handle, &event);
+}
+
+static void load(void) { load_driver(), load_plugin(); }
+
 static ncclComm_t attach(ncclUniqueId id, int nranks, int rank, int device, int blocking) {
     static pthread_once_t once = PTHREAD_ONCE_INIT;
-    pthread_once(&once, load_driver);
+    pthread_once(&once, load);
     if (device < 0 && driver.device(&device)) device = 0;
     int file = shm_open(id.bytes, O_RDWR | O_CREAT, 0600);
     if (file < 0 || ftruncate(file, sizeof(struct shared))) abort();
@@ -91,6 +146,7 @@ static ncclComm_t attach(ncclUniqueId id, int nranks, int rank, int device, int 
     pool = pool ? pool->next_free : NULL;
     pthread_mutex_unlock(&pool_lock);
     *comm = (struct comm){.copy = COPY, .shared = shared, .id = id, .nranks = nranks, .rank = rank, .device = device, .blocking = blocking};
+    start_plugin(comm);
     return comm;
 }
 
@@ -158,6 +214,7 @@ static void *launch_all(void *parameter) {
         driver.function(&first->kernel, first->kernel);
         driver.launch(&config, first->kernel, (void **)&kernels[i], NULL);
         driver.set_current(callers);
+        for (int at = kernels[i]->count; at--;) tell_plugin(first + at);
     }
     for (int i = 0; i < count; i++) kernels[i]->proxy_posted = 1;
     for (int i = 0; i < all->count; i++) all->operations[i].comm->busy = 0;
@@ -227,15 +284,11 @@ int ncclCommInitAll(ncclComm_t *out, int count, const int *devices) {
     return ncclGroupEnd();
 }
 
-static void declare(ncclComm_t parent, int rank, int color) {
-    parent->shared->splits[parent->splits][rank].color = color;
-    parent->shared->splits[parent->splits][rank].present = 1;
-}
-
 /* The handle is written last: in a group or without blocking, after the call has returned. */
 static int split(ncclComm_t parent, int color, ncclComm_t *out) {
     *out = NULL;
-    declare(parent, parent->rank, color);
+    parent->shared->splits[parent->splits][parent->rank].color = color;
+    parent->shared->splits[parent->splits][parent->rank].present = 1;
     return submit((struct operation){.kind = SPLIT, .comm = parent, .out = out, .peer = parent->splits++});
 }
 
@@ -244,9 +297,10 @@ int ncclCommSplit(ncclComm_t parent, int color, int key, ncclComm_t *out, ncclCo
 }
 
 int ncclCommShrink(ncclComm_t parent, int *excluded, int count, ncclComm_t *out, ncclConfig_t *config, int flags) {
-    if (check(parent) || config || flags) return ncclInvalidArgument;
-    while (count--) declare(parent, excluded[count], -1);
-    return split(parent, 0, out);
+    if (check(parent) || count != 1 || config || flags) return ncclInvalidArgument;
+    ncclUniqueId id = {{0}};
+    snprintf(id.bytes, sizeof id.bytes, "%.100s.without-%d.%d", parent->id.bytes, *excluded, parent->shrinks[*excluded]++);
+    return init(out, parent->nranks - 1, id, parent->rank - (parent->rank > *excluded), parent->device, &(ncclConfig_t){.blocking = parent->blocking});
 }
 
 int ncclCommDestroy(ncclComm_t comm) {
@@ -280,16 +334,16 @@ int ncclCommGetAsyncError(ncclComm_t comm, int *state) {
 }
 
 /* With one rank, or no elements, a collective launches no kernel. */
-static int enqueue(enum kind kind, CUfunction kernel, size_t count, int peer, TAIL) {
+static int enqueue(enum kind kind, const char *function, CUfunction kernel, size_t count, int peer, TAIL) {
     if (check(comm) || peer < 0 || peer >= comm->nranks) return ncclInvalidArgument;
     if (kind == ONE_SIDED || (kind == COLLECTIVE && (!count || comm->nranks == 1))) kernel = NULL;
-    return submit((struct operation){kind, kernel, comm, NULL, stream, peer});
+    return submit((struct operation){kind, kernel, comm, NULL, stream, peer, function, count});
 }
 
 #define TRACE(format, ...) if (driver.trace) driver.trace("call %s " format, __func__, __VA_ARGS__)
 #define ENQUEUE(kind, name, count, peer)                                                                               \
     static const struct kernel kernel = {"ncclDevKernel_" #name "_" COPY, run, 0};                                     \
-    return enqueue(kind, &kernel, count, peer, comm, stream)
+    return enqueue(kind, #name, &kernel, count, peer, comm, stream)
 #define UNPACK(...) __VA_ARGS__
 #define COLLECTIVE(name, middle, op, root)                                                                             \
     int nccl##name(BUFFERS, UNPACK middle TAIL) {                                                                      \
@@ -318,7 +372,7 @@ int ncclBcast(void *buffer, size_t count, int type, int root, TAIL) {
 static int transfer(enum kind kind, size_t count, int peer, TAIL) {
     static const struct kernel kernel = {"ncclDevKernel_SendRecv_" COPY, run, 0};
     ncclGroupStart();
-    int result = enqueue(kind, &kernel, count, peer, comm, stream), ended = ncclGroupEnd();
+    int result = enqueue(kind, NULL, &kernel, count, peer, comm, stream), ended = ncclGroupEnd();
     return result ?: ended;
 }
 
@@ -335,15 +389,15 @@ int ncclRecv(void *buffer, size_t count, int type, int peer, TAIL) {
 int ncclPutSignal(const void *buffer, size_t count, int type, int peer, void *window, size_t offset, int signal,
                   int context, unsigned flags, TAIL) {
     TRACE("%p %zu %d %d %p %zu %d %d %u", buffer, count, type, peer, window, offset, signal, context, flags);
-    return enqueue(ONE_SIDED, NULL, count, peer, comm, stream);
+    return enqueue(ONE_SIDED, NULL, NULL, count, peer, comm, stream);
 }
 
 int ncclSignal(int peer, int signal, int context, unsigned flags, TAIL) {
     TRACE("%d %d %d %u", peer, signal, context, flags);
-    return enqueue(ONE_SIDED, NULL, 0, peer, comm, stream);
+    return enqueue(ONE_SIDED, NULL, NULL, 0, peer, comm, stream);
 }
 
 int ncclWaitSignal(int count, void *descriptors, TAIL) {
     TRACE("%d %p", count, descriptors);
-    return enqueue(ONE_SIDED, NULL, 0, 0, comm, stream);
+    return enqueue(ONE_SIDED, NULL, NULL, 0, 0, comm, stream);
 }

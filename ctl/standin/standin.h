@@ -74,7 +74,7 @@ int standin_intercept(const char *function) __attribute__((weak));
 
 typedef struct comm *ncclComm_t;
 typedef struct { char bytes[128]; } ncclUniqueId;
-typedef struct { size_t size; unsigned magic, version; int blocking; } ncclConfig_t;
+typedef struct { size_t size; unsigned magic, version; int blocking, others[7]; const char *name; } ncclConfig_t;
 enum { ncclSuccess = 0, ncclInvalidArgument = 4, ncclInvalidUsage = 5, ncclInProgress = 7 };
 enum { ncclFloat32 = 7 };
 

@@ -5,21 +5,26 @@
 
 use std::sync::LazyLock;
 
-use rangeshim_protocol::journal::{self, Journal, MAX_RANGES};
+use rangeshim_protocol::journal::{self, MAX_RANGES};
 use rangeshim_protocol::silence;
 
-static SOUND: LazyLock<(Vec<u8>, Vec<usize>)> = LazyLock::new(|| {
-    let bytes = std::fs::read(std::env::var("SOUND_JOURNAL").expect("ci/fuzz sets SOUND_JOURNAL")).expect("a file");
-    let in_use = (0..bytes.len()).step_by(8).filter(|at| bytes[*at..at + 8] != [0; 8]).collect();
-    (bytes, in_use)
+/// A journal of each format, with the offsets of its words that are in use.
+static SOUND: LazyLock<Vec<(Vec<u8>, Vec<usize>)>> = LazyLock::new(|| {
+    let read = |file| {
+        let bytes = std::fs::read(file).expect("a file");
+        let in_use = (0..bytes.len()).step_by(8).filter(|at| bytes[*at..at + 8] != [0; 8]).collect();
+        (bytes, in_use)
+    };
+    std::env::var("SOUND_JOURNALS").expect("ci/fuzz sets SOUND_JOURNALS").split(':').map(read).collect()
 });
 
 libfuzzer_sys::fuzz_target!(|damage: &[u8]| {
-    let (mut bytes, in_use) = (SOUND.0.clone(), &SOUND.1);
+    let (sound, in_use) = &SOUND[damage.len() % SOUND.len()];
+    let mut bytes = sound.clone();
     for piece in damage.chunks_exact(11) {
         let choice = u32::from_le_bytes([piece[0], piece[1], piece[2], 0]) as usize;
         let at =
-            if choice.is_multiple_of(2) { in_use[choice / 2 % in_use.len()] } else { choice / 2 * 8 % Journal::BYTES };
+            if choice.is_multiple_of(2) { in_use[choice / 2 % in_use.len()] } else { choice / 2 * 8 % bytes.len() };
         bytes[at..at + 8].copy_from_slice(&piece[3..]);
     }
     let Ok(snapshot) = journal::decode(&bytes[..]) else { return };

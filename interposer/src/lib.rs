@@ -13,6 +13,8 @@ mod files;
 
 mod cuda;
 
+mod sites;
+
 mod state;
 
 mod sync;

@@ -18,15 +18,17 @@ pub struct Call {
     pub peer: Option<u32>,
 }
 
+impl Call {
+    /// As it is displayed, with other words for its size.
+    pub fn with_size_as(&self, size: Option<String>) -> String {
+        let sized = size.zip(self.dtype).map(|(size, dtype)| format!(" {size} {}", dtype.name())).unwrap_or_default();
+        let peer = self.peer.map(|peer| format!(" peer={peer}")).unwrap_or_default();
+        format!("{}{sized}{peer} comm={}", self.op.name(), self.comm)
+    }
+}
+
 impl fmt::Display for Call {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(self.op.name())?;
-        if let (Some(bytes), Some(dtype)) = (self.size, self.dtype) {
-            write!(f, " {} {}", size::format(bytes), dtype.name())?;
-        }
-        if let Some(peer) = self.peer {
-            write!(f, " peer={peer}")?;
-        }
-        write!(f, " comm={}", self.comm)
+        f.write_str(&self.with_size_as(self.size.map(size::format)))
     }
 }

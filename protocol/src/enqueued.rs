@@ -35,7 +35,7 @@ impl Member<'_> {
 
     /// `None` for a call on a communicator that has ended.
     fn sequence_of(&self, call: &Call) -> Option<Sequence> {
-        let comm = self.journal.comms.get(call.comm as usize).filter(|comm| !comm.ended)?;
+        let comm = self.journal.comm(call.comm).filter(|comm| !comm.ended)?;
         let kind = match (call.op, call.peer) {
             (op, _) if op.is_collective() => Kind::Collective,
             (Op::Send, Some(peer)) => Kind::SendTo(peer),
@@ -121,9 +121,9 @@ mod tests {
     fn can_end(ranks: &[&str], unlaunched: u64) -> bool {
         let nranks = ranks.len() as u32;
         let journal = |(rank, calls): (u32, &&str)| {
-            let (journal, mut sequences) = (Journal::in_memory().unwrap(), HashMap::new());
-            for comm in 0..2 {
-                journal.add_comm(comm, comm.into());
+            let (journal, mut sequences) = (Journal::in_memory(Journal::FEWEST_CALLS).unwrap(), HashMap::new());
+            let comms = [0, 1].map(|comm| journal.add_comm(comm, comm.into(), ""));
+            for comm in comms {
                 journal.set_comm_shape(comm, nranks, rank);
             }
             for word in calls.split_whitespace() {
@@ -136,7 +136,7 @@ mod tests {
                 let (call, sequence) =
                     (Call { op, size: Some(4), dtype: None, comm, nranks, peer }, sequences.entry(word).or_insert(0));
                 journal.tally(&call);
-                journal.log_call(&call, *sequence);
+                journal.log_call(comms[comm as usize], &call, *sequence, &Default::default());
                 *sequence += 1;
             }
             journal.snapshot()

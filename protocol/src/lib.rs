@@ -6,9 +6,11 @@
 #![forbid(unsafe_code)]
 
 mod call;
+mod choice;
 mod dtype;
 pub mod duration;
 pub mod enqueued;
+mod exchange;
 pub mod journal;
 mod kernel;
 pub mod metrics;
@@ -19,6 +21,7 @@ mod ranks;
 pub mod reading;
 mod selector;
 pub mod silence;
+mod site;
 pub mod size;
 pub mod speed;
 pub mod spelling;
@@ -28,11 +31,14 @@ pub mod toolkit;
 pub mod vars;
 
 pub use call::Call;
+pub use choice::Choice;
 pub use dtype::Dtype;
+pub use exchange::Exchange;
 pub use kernel::KernelName;
 pub use metrics::Metrics;
-pub use op::Op;
+pub use op::{Op, Reduction};
 pub use policy::{Marker, Mode, Overrides, Policy, Switch};
 pub use ranks::Ranks;
 pub use selector::{Selection, Selector, Target};
+pub use site::{Frame, Site};
 pub use spelling::InputError;

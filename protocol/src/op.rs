@@ -97,6 +97,16 @@ impl Op {
         matches!(self.partner(), Partner::Destination | Partner::Source)
     }
 
+    /// Whether NCCL chooses an algorithm and a protocol for it. It does the others as sends and receives.
+    pub fn has_algorithm(self) -> bool {
+        self.reduces() || matches!(self, Op::AllGather | Op::Broadcast)
+    }
+
+    /// Whether it combines the members' data, as a gradient's synchronisation does.
+    pub fn reduces(self) -> bool {
+        matches!(self, Op::AllReduce | Op::ReduceScatter | Op::Reduce)
+    }
+
     /// Reads `all_reduce`, `All-Reduce`, `ncclAllReduce` and the like.
     pub fn parse(text: &str) -> Option<Op> {
         let word = spelling::squash(text);
@@ -107,6 +117,32 @@ impl Op {
         Op::ALL.iter().copied().find(|op| {
             op.name() == word || op.entry_points().iter().any(|name| name["nccl".len()..].eq_ignore_ascii_case(word))
         })
+    }
+}
+
+/// How a reducing call combines elements. Journals store these numbers.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub enum Reduction {
+    Sum = 1,
+    Prod,
+    Max,
+    Min,
+    Avg,
+    /// One that the job has made, whose number may differ between ranks.
+    Custom,
+}
+
+impl Reduction {
+    const ALL: [Reduction; 6] = [Self::Sum, Self::Prod, Self::Max, Self::Min, Self::Avg, Self::Custom];
+
+    /// From an `ncclRedOp_t`.
+    #[inline(always)]
+    pub fn from_nccl(code: i32) -> Reduction {
+        Reduction::ALL[(code as u32).min(5) as usize]
+    }
+
+    pub(crate) fn from_code(code: u8) -> Option<Reduction> {
+        Reduction::ALL.get(usize::from(code).checked_sub(1)?).copied()
     }
 }
 

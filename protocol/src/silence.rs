@@ -1,9 +1,11 @@
 //! Why a rank made fewer ranges than it was asked for (rule 9). The library says this as the job
 //! ends, and the commands say it from the journal.
 
-use crate::journal::Snapshot;
+use std::collections::BTreeSet;
+
+use crate::journal::{Recent, Snapshot};
 use crate::spelling::{self, counted};
-use crate::{KernelName, Selection, Target};
+use crate::{Exchange, KernelName, Op, Selection, Selector, Site, Target};
 
 /// Distinct calls that an explanation lists.
 const SHOWN: usize = 6;
@@ -23,7 +25,7 @@ pub fn explain(journal: &Snapshot) -> Vec<String> {
             format!("`{text}` has not begun on rank {rank}, which has yet to reach the call that the ranks agreed on")
         } else if progress.matches == 0 {
             let seen = match &selector.target {
-                Target::Calls => calls_seen(journal),
+                Target::Calls => why_no_call_matched(journal, selector),
                 Target::Kernels { any, .. } => kernels_seen(journal, &any[0]),
                 Target::App => "the job never called cudaProfilerStart or cuProfilerStart".into(),
             };
@@ -53,6 +55,49 @@ fn kernels_seen(journal: &Snapshot, glob: &str) -> String {
         }
         _ if names.is_empty() => "it launched no kernel".into(),
         _ => format!("its kernels include {}", names[..names.len().min(2 * SHOWN)].join(", ")),
+    }
+}
+
+fn why_no_call_matched(journal: &Snapshot, selector: &Selector) -> String {
+    let mut names = journal.comms.iter().map(|comm| comm.name.as_deref());
+    if !journal.comms.is_empty() && !names.any(|name| selector.matches_group(name)) {
+        return match journal.comms.iter().filter_map(|comm| comm.name.clone()).collect::<BTreeSet<_>>() {
+            names if names.is_empty() => {
+                "the job gave NCCL no name for any communicator; select by comm= or nranks=".into()
+            }
+            names => format!("its groups are named {}", some_of(names)),
+        };
+    }
+    if !selector.places.is_empty() && !journal.sites.is_empty() {
+        let sites = journal.sites.values().map(Site::short_text);
+        return format!("the calls that its other terms match came from {}", some_of(sites.collect()));
+    }
+    let ran = |op: Op| journal.tallies.iter().any(|tally| tally.call.op == op);
+    let advice = match () {
+        () if selector.names(Op::AllToAll) && ran(Op::Send) && ran(Op::Recv) => match has_exchanges(journal) {
+            true => {
+                ". Its sends and receives were exchanges, which is how PyTorch does an uneven all-to-all: use op=alltoallv"
+            }
+            false => ". PyTorch can do an all-to-all as a group of sends and receives, which op=alltoallv matches",
+        },
+        () if selector.names(Op::AllToAllV) && ran(Op::AllToAll) => ". An even all-to-all is op=alltoall",
+        () => "",
+    };
+    calls_seen(journal) + advice
+}
+
+fn has_exchanges(journal: &Snapshot) -> bool {
+    journal.recent.chunk_by(Recent::is_grouped_with).any(|group| {
+        let comm = group[0].call.comm;
+        Exchange::in_group(group, comm, journal.comm(comm).map(|comm| comm.rank)).is_some()
+    })
+}
+
+fn some_of(names: BTreeSet<String>) -> String {
+    let shown = names.iter().take(2 * SHOWN).cloned().collect::<Vec<_>>().join(", ");
+    match names.len().saturating_sub(2 * SHOWN) {
+        0 => shown,
+        more => format!("{shown} and {more} more"),
     }
 }
 

@@ -13,16 +13,16 @@ macro_rules! nccl_operations {
     ($consumer:ident) => {
         $consumer! {
             AllReduce "allreduce" Buffer Nobody {
-                ncclAllReduce(send: Ptr, recv: Ptr, count: Count, dtype: Type, op: Int, comm: Handle, stream: Queue)
-                ncclAllReduceConfig(send: Ptr, recv: Ptr, count: Count, dtype: Type, op: Int, comm: Handle, stream: Queue, config: Ptr)
+                ncclAllReduce(send: Ptr, recv: Ptr, count: Count, dtype: Type, op: Operator, comm: Handle, stream: Queue)
+                ncclAllReduceConfig(send: Ptr, recv: Ptr, count: Count, dtype: Type, op: Operator, comm: Handle, stream: Queue, config: Ptr)
             }
             AllGather "allgather" PerRank Nobody {
                 ncclAllGather(send: Ptr, recv: Ptr, count: Count, dtype: Type, comm: Handle, stream: Queue)
                 ncclAllGatherConfig(send: Ptr, recv: Ptr, count: Count, dtype: Type, comm: Handle, stream: Queue, config: Ptr)
             }
             ReduceScatter "reducescatter" PerRank Nobody {
-                ncclReduceScatter(send: Ptr, recv: Ptr, count: Count, dtype: Type, op: Int, comm: Handle, stream: Queue)
-                ncclReduceScatterConfig(send: Ptr, recv: Ptr, count: Count, dtype: Type, op: Int, comm: Handle, stream: Queue, config: Ptr)
+                ncclReduceScatter(send: Ptr, recv: Ptr, count: Count, dtype: Type, op: Operator, comm: Handle, stream: Queue)
+                ncclReduceScatterConfig(send: Ptr, recv: Ptr, count: Count, dtype: Type, op: Operator, comm: Handle, stream: Queue, config: Ptr)
             }
             Broadcast "broadcast" Buffer Root {
                 ncclBroadcast(send: Ptr, recv: Ptr, count: Count, dtype: Type, root: Peer, comm: Handle, stream: Queue)
@@ -30,8 +30,8 @@ macro_rules! nccl_operations {
                 ncclBcast(buffer: Ptr, count: Count, dtype: Type, root: Peer, comm: Handle, stream: Queue)
             }
             Reduce "reduce" Buffer Root {
-                ncclReduce(send: Ptr, recv: Ptr, count: Count, dtype: Type, op: Int, root: Peer, comm: Handle, stream: Queue)
-                ncclReduceConfig(send: Ptr, recv: Ptr, count: Count, dtype: Type, op: Int, root: Peer, comm: Handle, stream: Queue, config: Ptr)
+                ncclReduce(send: Ptr, recv: Ptr, count: Count, dtype: Type, op: Operator, root: Peer, comm: Handle, stream: Queue)
+                ncclReduceConfig(send: Ptr, recv: Ptr, count: Count, dtype: Type, op: Operator, root: Peer, comm: Handle, stream: Queue, config: Ptr)
             }
             AllToAll "alltoall" PerRank Nobody {
                 ncclAlltoAll(send: Ptr, recv: Ptr, count: Count, dtype: Type, comm: Handle, stream: Queue)
@@ -60,6 +60,8 @@ macro_rules! nccl_operations {
             WaitSignal "waitsignal" Empty OneSided {
                 ncclWaitSignal(descriptors: Int, list: Ptr, comm: Handle, stream: Queue)
             }
+            // An [`Exchange`](crate::Exchange) is no call of NCCL's, but a group of them.
+            AllToAllV "alltoallv" PerRank Nobody {}
         }
     };
 }

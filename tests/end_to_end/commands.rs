@@ -4,7 +4,7 @@ use std::fs;
 
 use serde_json::json;
 
-use crate::support::{LIBRARY, Sandbox};
+use crate::support::{JOB, LIBRARY, Sandbox};
 
 #[test]
 fn run_leaves_the_jobs_arguments_streams_and_exit_code_alone() {
@@ -39,10 +39,15 @@ fn report_prints_the_latest_run_in_each_format() {
       kernel   2 x ncclDevKernel_Reduce_standin
       kernel   1 x gemm<float>
       kernel   1 x a,�[31m
+      protocol TREE LL, 1 channel
+      group    ranks 0-1
+      site     operation
 
     recv 8B float32 peer=0 comm=0 #0 rank=1
       calls    1 on 2 ranks, launched by ncclGroupEnd
       kernel   1 x ncclDevKernel_SendRecv_standin
+      group    ranks 0-1
+      site     operation
     ");
     let report = sandbox.rangeshim("report --format json").json();
     let expected = json!({
@@ -50,7 +55,8 @@ fn report_prints_the_latest_run_in_each_format() {
         "nranks": 2, "comm": 0, "peer": 0, "sequence": 0, "occurrence": 0, "calls": 1, "grouped": true, "graph": false, "closed": true,
         "launches": 1, "kernels": [{"name": "ncclDevKernel_SendRecv_standin", "launches": 1}], "metrics": [],
         "passes": null, "ncu_report": null, "notes": [], "flags": ["first_use"], "range_ns": null,
-        "kernel_ns": null, "rates": [], "link": null,
+        "kernel_ns": null, "rates": [], "link": null, "members": "0-1", "group": null, "algorithm": null, "protocol": null,
+        "channels": null, "choices": [], "sites": [{"file": JOB, "line": null, "function": "operation", "via": null}],
     });
     assert_eq!(report["ranges"][1], expected);
     assert_eq!(
@@ -59,7 +65,7 @@ fn report_prints_the_latest_run_in_each_format() {
     );
     let csv = sandbox.rangeshim("report --format csv").out;
     assert!(csv.ends_with(
-        "1,recv 8B float32 peer=0 comm=0 #0 rank=1,recv,8,float32,2,0,0,1 x ncclDevKernel_SendRecv_standin,,,,\n"
+        "1,recv 8B float32 peer=0 comm=0 #0 rank=1,recv,8,float32,2,0,0,1 x ncclDevKernel_SendRecv_standin,,,,,,operation,,,\n"
     ));
 }
 

@@ -74,9 +74,10 @@ fn a_stale_copy_reads_as_unknown_and_a_damaged_journal_is_named() {
     let sandbox = Sandbox::new();
     sandbox.finish(sandbox.preloaded(JOB, "select=send dir=run").args(["-n", "1", "kill"]));
     let file = std::fs::read_dir(sandbox.path("run")).unwrap().next().unwrap().unwrap().path();
-    let mut bytes = std::fs::read(&file).unwrap();
-    rangeshim_protocol::journal::Journal::stamp_copy(&mut bytes, 1);
-    std::fs::write(&file, &bytes).unwrap();
+    let mut copy = rangeshim_protocol::journal::copy(&file).unwrap();
+    copy.set_copied(1);
+    let bytes = copy.bytes();
+    std::fs::write(&file, bytes).unwrap();
     let done = sandbox.rangeshim("report run").succeeded().said_once("what it did after that is unknown");
     assert!(!done.err.contains("matched nothing"));
     std::fs::write(&file, &bytes[..100]).unwrap();

@@ -18,19 +18,21 @@ fn rows(listing: &Value) -> &Vec<Value> {
 
 #[test]
 fn the_step_and_the_start_up_are_shown_apart() {
-    insta::assert_snapshot!(Sandbox::new().rangeshim(&format!("list --kernels -- {}", training())).succeeded().said_nothing().out, @r"
+    let table = Sandbox::new().rangeshim(&format!("list --kernels -- {}", training())).succeeded().said_nothing().out;
+    let time = table.split_once("calls in ").unwrap().1.split_once(',').unwrap().0;
+    insta::assert_snapshot!(table.replace(time, "TIME"), @r"
     In each step
-     op             size  dtype    nranks  comm  calls  per_step  share  ranks  selector
-     allgather      2KiB  float32  2       0     20     4         66.6%  0-1    op=allgather,size=2KiB,dtype=float32,nranks=2,comm=0,skip=8
-     reducescatter  4KiB  float32  2       0     5      1         33.3%  0-1    op=reducescatter,size=4KiB,dtype=float32,nranks=2,comm=0,skip=2
-     allreduce      4B    float32  2       0     6      1         0.0%   0-1    op=allreduce,size=4B,dtype=float32,nranks=2,comm=0,skip=3
+     op             size  dtype    per_step  share  ranks  group      protocol  site       selector
+     allgather      2KiB  float32  4         66.6%  0-1    ranks 0-1  TREE LL   operation  op=allgather,size=2KiB,dtype=float32,nranks=2,comm=0,skip=8
+     reducescatter  4KiB  float32  1         33.3%  0-1    ranks 0-1  TREE LL   operation  op=reducescatter,size=4KiB,dtype=float32,nranks=2,comm=0,skip=2
+     allreduce      4B    float32  1         0.0%   0-1    ranks 0-1  TREE LL   operation  op=allreduce,size=4B,dtype=float32,nranks=2,comm=0,skip=3
 
     Start-up and other calls
-     op         size   dtype    nranks  comm  calls  per_step  share  ranks  selector
-     broadcast  16KiB  float32  2       0     2      0         0.0%   0-1    op=broadcast,size=16KiB,dtype=float32,nranks=2,peer=0,comm=0,skip=1
-     reduce     4B     float32  2       0     1      0         0.0%   0-1    op=reduce,size=4B,dtype=float32,nranks=2,peer=0,comm=0
+     op         size   dtype    calls  share  ranks  group      protocol     site       selector
+     broadcast  16KiB  float32  2      0.0%   0-1    ranks 0-1  RING SIMPLE  operation  op=broadcast,size=16KiB,dtype=float32,nranks=2,peer=0,comm=0,skip=1
+     reduce     4B     float32  1      0.0%   0-1    ranks 0-1  TREE LL      operation  op=reduce,size=4B,dtype=float32,nranks=2,peer=0,comm=0
 
-    One whole step (6 calls, seen 5 times, on ranks 0-1): --select skip=15,span=6
+    One whole step (6 calls in TIME, seen 5 times, on ranks 0-1): --select skip=15,span=6
 
     Kernels
      kernel=gemm

@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use rangeshim_protocol::journal::Journal;
 use rustix::process::{self, Pid, Signal};
 
 use crate::support::{JOB, LIBRARY, Sandbox, eventually};
@@ -84,15 +85,19 @@ fn a_job_outlives_a_killed_command_and_status_follows_it() {
 }
 
 #[test]
-fn a_journal_keeps_its_size_over_far_more_distinct_calls_than_it_has_room_for_and_says_what_it_dropped() {
+fn a_journal_keeps_its_size_over_far_more_distinct_calls_than_it_has_room_for_and_counts_them_all() {
     const CALLS: u64 = 100_000;
     let sandbox = Sandbox::new();
     let mut job = sandbox.preloaded(JOB, "dir=run");
     sandbox.finish(job.env_remove("STANDIN_TRACE").args(["-n", "1", &format!("growing:{CALLS}")])).succeeded();
     let file = std::fs::read_dir(sandbox.path("run")).unwrap().next().unwrap().unwrap();
-    assert_eq!(file.metadata().unwrap().len(), rangeshim_protocol::journal::Journal::BYTES as u64);
+    assert_eq!(file.metadata().unwrap().len(), Journal::bytes_for(Journal::DEFAULT_CALLS) as u64);
     let journal = sandbox.journals("run").remove(0);
     assert_eq!(journal.recent.last().unwrap().call.size, Some(4 * CALLS));
-    let dropped = format!("{} of rank 0's {CALLS} calls", CALLS - journal.tallies.len() as u64);
-    sandbox.rangeshim("report run").succeeded().said_once(&dropped);
+    let others = journal.tallies.last().unwrap();
+    assert_eq!((others.call.size, others.calls), (None, CALLS + 1 - journal.tallies.len() as u64));
+    assert_eq!(
+        sandbox.rangeshim("report run --format json").succeeded().said_nothing().json()["ranks"][0]["calls"],
+        CALLS
+    );
 }

@@ -29,6 +29,9 @@ fn the_result_goes_to_stdout_and_the_job_and_the_passes_to_stderr() {
     reduce 4B float32 peer=0 comm=0 #1 rank=0
       calls    1 on 2 ranks
       kernel   1 x ncclDevKernel_Reduce_standin
+      protocol TREE LL, 1 channel
+      group    ranks 0-1
+      site     operation
       passes   2
       time     100ns for the range; the kernel's own time is not known
       gpu__time_duration.sum   100  unit

@@ -111,9 +111,9 @@ def end(process):
     return "its output is still held open"
 
 
-def torchrun(script, *arguments):
+def torchrun(script, *arguments, ranks=2):
     rendezvous = ["--rdzv-backend", "c10d", "--rdzv-endpoint", "127.0.0.1:0", "--local-addr", "127.0.0.1"]
-    return ["torchrun", "--nproc-per-node", "2", *rendezvous, JOBS / script, *arguments]
+    return ["torchrun", "--nproc-per-node", str(ranks), *rendezvous, JOBS / script, *arguments]
 
 
 def mpirun(script):

@@ -1,6 +1,8 @@
 //! What the journals of a job say about it. Nothing here starts a process or prints.
 
+pub mod facts;
 pub mod history;
 pub mod listing;
+pub mod model;
+mod selectors;
 pub mod status;
-pub mod steps;

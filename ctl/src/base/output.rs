@@ -49,6 +49,13 @@ pub fn plain(text: &str) -> String {
     text.chars().map(|c| if c.is_control() && c != '\n' { char::REPLACEMENT_CHARACTER } else { c }).collect()
 }
 
+pub fn time(nanoseconds: u64) -> String {
+    if nanoseconds < 1000 {
+        return format!("{nanoseconds}ns");
+    }
+    format!("{:.1?}", std::time::Duration::from_nanos(nanoseconds))
+}
+
 /// Aligned columns with no rules.
 pub fn table() -> Table {
     let mut table = Table::new();

@@ -5,7 +5,7 @@ use std::path::Path;
 use std::process::ExitCode;
 
 use anyhow::{Result, ensure};
-use rangeshim_protocol::journal::RangeState;
+use rangeshim_protocol::journal::{Calls, RangeState};
 use rangeshim_protocol::spelling::counted;
 use rangeshim_protocol::{Mode, Overrides, Policy, Ranks, Switch, Target, vars};
 
@@ -122,7 +122,7 @@ pub fn check_timing(policy: &Policy) -> Result<()> {
 
 fn has_made_every_range(run: &Path, policy: &Policy) -> bool {
     let mut done = Vec::new();
-    let read = journals::each(run, |journal| {
+    let read = journals::each(run, Calls::None, |journal| {
         let closed = journal.ranges.iter().all(|range| range.state == RangeState::Closed);
         if journal.chosen {
             done.push(closed && Some(journal.ranges_made) >= policy.select.total_ranges());

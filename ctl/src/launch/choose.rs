@@ -32,8 +32,7 @@ pub fn fill_in(run: &Run, job: &Job, policy: &mut Policy) -> Result<()> {
 /// The collective of `ranks` that moves most bytes in a step.
 pub fn selection(run: &Run, peers: &Peers, job: &Job, ranks: &Ranks) -> Result<Selection> {
     output::say("nothing is selected, so the job runs once first, until its collectives repeat");
-    let options =
-        Options { settle: survey::SETTLE, limit: survey::LIMIT, stall_timeout: run.stall_timeout, kernels: false };
+    let options = Options { settle: None, limit: survey::LIMIT, stall_timeout: run.stall_timeout, kernels: false };
     let survey = survey::run(peers, job.clone(), &run.dir.path.join(rundir::SURVEY_FOLDER), &options)?;
     peers.supervisor.check()?;
     let own = match survey {

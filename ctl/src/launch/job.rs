@@ -7,7 +7,8 @@ use std::path::Path;
 use std::process::Command;
 
 use anyhow::{Context, Result, bail, ensure};
-use rangeshim_protocol::{Mode, Policy, duration, vars};
+use rangeshim_protocol::journal::Journal;
+use rangeshim_protocol::{Mode, Policy, Switch, duration, vars};
 
 use crate::base::{embedded, output};
 
@@ -27,6 +28,10 @@ impl Job {
             bail!("{}: `{rank}` is not a rank", vars::RANK);
         }
         vars::get(vars::WAIT).map(|text| duration::parse(&text)).transpose().context(vars::WAIT)?;
+        vars::get(vars::CALLS).map(|text| Journal::parse_capacity(&text)).transpose().context(vars::CALLS)?;
+        for name in [vars::SITES, vars::PLUGIN] {
+            vars::get(name).map(|text| text.parse::<Switch>()).transpose().context(name)?;
+        }
         let (library, users) = (embedded::library()?, std::env::var_os("LD_PRELOAD").unwrap_or_default());
         // A second copy of the library would give each call two ranges.
         let is_ours = |entry: &[u8]| Path::new(OsStr::from_bytes(entry)).file_name() == library.file_name();

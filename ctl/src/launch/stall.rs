@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
-use rangeshim_protocol::journal::{RangeState, Snapshot};
+use rangeshim_protocol::journal::{Calls, RangeState, Snapshot};
 
 use super::watcher::{StopReason, Watcher};
 use crate::analysis::status::Status;
@@ -92,7 +92,9 @@ impl StallGuard {
 
     fn has_moved(&mut self) -> bool {
         let mut progress = 0u64;
-        _ = journals::each(&self.folder, |journal| progress = steps(&journal).fold(progress, u64::wrapping_add));
+        _ = journals::each(&self.folder, Calls::None, |journal| {
+            progress = steps(&journal).fold(progress, u64::wrapping_add)
+        });
         std::mem::replace(&mut self.progress, progress) != progress
     }
 
@@ -112,11 +114,10 @@ impl Watcher for StallGuard {
 
 /// Counts of which at least one grows whenever a rank gets anywhere.
 fn steps(journal: &Snapshot) -> impl Iterator<Item = u64> {
-    let calls = journal.recent.last().map_or(0, |recent| recent.number);
     let ranges =
         journal.ranges.iter().map(|range| range.launches.wrapping_add((range.state == RangeState::Closed).into()));
     let matches = journal.selectors.iter().map(|selector| selector.matches);
-    [1, calls, journal.captured, journal.comms.len() as u64, journal.ranges_made]
+    [1, journal.logged_calls, journal.captured, journal.comms_made, journal.ranges_made]
         .into_iter()
         .chain(ranges)
         .chain(matches)

@@ -1,11 +1,12 @@
 //! Runs a job until its calls repeat, to learn what they are.
 
 use std::collections::BTreeMap;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail};
-use rangeshim_protocol::journal::Snapshot;
+use indicatif::HumanCount;
+use rangeshim_protocol::journal::{self, Calls};
 use rangeshim_protocol::vars;
 
 use super::job::Job;
@@ -13,24 +14,28 @@ use super::peers::Peers;
 use super::stall::StallGuard;
 use super::supervise::Outcome;
 use super::watcher::{self, StopReason, Watcher};
-use crate::analysis::history::History;
+use crate::analysis::history::{History, Patience};
 use crate::analysis::listing::Listing;
+use crate::analysis::model::steps;
 use crate::base::output;
 use crate::base::process_tree::ProcessTree;
 use crate::base::throttle::Throttle;
 use crate::report;
-use crate::rundir::journals;
+use crate::rundir;
 use crate::rundir::task::LaunchEnd;
 
 /// Matches every kernel and gives none a range, so that the journal gets their names.
 const EVERY_KERNEL: &str = "kernel=*,skip=18446744073709551615";
 
-pub const SETTLE: Duration = Duration::from_secs(5);
+/// Three steps of the greatest length that is followed, or over a second of calls at the fastest pace.
+const CALLS: usize = 1 << 17;
+
+const PATIENCE: Patience = Patience { least: Duration::from_secs(5), in_doubt: Duration::from_secs(30) };
 pub const LIMIT: Duration = Duration::from_secs(900);
 
 pub struct Options {
-    /// How long one pattern must go on repeating.
-    pub settle: Duration,
+    /// How long one pattern must go on repeating, if the user has said.
+    pub settle: Option<Duration>,
     /// How long the job may run at most; zero for no limit.
     pub limit: Duration,
     pub stall_timeout: Option<Duration>,
@@ -51,6 +56,9 @@ pub fn prepare(mut job: Job, folder: &Path, options: &Options) -> Job {
         .set(vars::TIME, "")
         .set(vars::MARKER, "none");
     job.set(vars::SELECT, if options.kernels { EVERY_KERNEL } else { "" });
+    for (name, value) in [(vars::SITES, "1".to_owned()), (vars::CALLS, CALLS.to_string())] {
+        job.set(name, vars::get(name).unwrap_or(value));
+    }
     if options.kernels {
         job.set(vars::LOG, "off");
     }
@@ -76,32 +84,39 @@ pub fn run(peers: &Peers, job: Job, folder: &Path, options: &Options) -> Result<
         guard: StallGuard::for_profiler(folder, options.stall_timeout),
         started: Instant::now(),
         // More often than other looks, or a journal's ring would go round between two.
-        throttle: Throttle::one_part_in(4),
+        reading: Throttle::one_part_in(4),
+        judging: Throttle::one_part_in(4),
     };
     let outcome = peers.supervisor.run_captured(job.command(), &mut surveyor)?;
     peers.end_launch(LaunchEnd::ForAll)?;
     if outcome.interrupted.is_none() {
         peers.barrier()?;
     }
-    update(&mut surveyor.histories, folder, options.settle)?;
-    Ok(Some(Survey { histories: surveyor.histories.into_values().collect(), outcome }))
+    rundir::collect_journals(folder);
+    update(&mut surveyor.histories, folder)?;
+    let mut histories = Vec::from_iter(surveyor.histories.into_values());
+    histories.sort_by_key(|history| (history.journal.identity.rank, std::cmp::Reverse(history.journal.origin.started)));
+    histories.dedup_by_key(|history| history.journal.identity.rank);
+    Ok(Some(Survey { histories, outcome }))
 }
 
 struct Surveyor<'a> {
     peers: &'a Peers<'a>,
     folder: &'a Path,
     options: &'a Options,
-    histories: BTreeMap<u32, History>,
+    /// By their journal's file.
+    histories: BTreeMap<PathBuf, History>,
     guard: StallGuard,
     started: Instant,
-    throttle: Throttle,
+    reading: Throttle,
+    judging: Throttle,
 }
 
 impl Watcher for Surveyor<'_> {
     fn check(&mut self, processes: &ProcessTree) -> Result<Option<StopReason>> {
-        self.throttle.run(|| update(&mut self.histories, self.folder, self.options.settle));
-        let active = || self.histories.values().filter(|history| !history.calls.is_empty());
-        if active().next().is_some() && active().all(|history| history.settled) {
+        self.reading.run(|| update(&mut self.histories, self.folder));
+        let patience = self.options.settle.map_or(PATIENCE, |given| Patience { least: given, in_doubt: given });
+        if self.judging.run(|| have_settled(&mut self.histories, patience)) == Some(true) {
             return Ok(Some(StopReason::Complete));
         }
         if !self.options.limit.is_zero() && self.started.elapsed() > self.options.limit {
@@ -118,15 +133,26 @@ impl Watcher for Surveyor<'_> {
     }
 }
 
-fn update(histories: &mut BTreeMap<u32, History>, folder: &Path, settle: Duration) -> Result<()> {
-    let mut newest = BTreeMap::<u32, Snapshot>::new();
-    journals::each(folder, |journal| journals::keep_newest(&mut newest, journal))?;
-    let mut before = std::mem::take(histories);
-    for (rank, journal) in newest {
-        let known = before.remove(&rank).filter(|known| known.journal.origin == journal.origin);
-        histories.insert(rank, History::extended(known, journal, settle));
+fn update(histories: &mut BTreeMap<PathBuf, History>, folder: &Path) -> Result<()> {
+    for file in rundir::journal_files(folder)? {
+        let seen = histories.get(&file).map_or(0, History::seen);
+        if let Ok(journal) = journal::read_with(&file, Calls::After(seen)) {
+            histories.entry(file).or_default().extend(journal);
+        }
     }
     Ok(())
+}
+
+/// Whether the step is known on every rank that has made a call. After a restart, only a rank's latest launch counts.
+fn have_settled(histories: &mut BTreeMap<PathBuf, History>, patience: Patience) -> bool {
+    let mut by_start = Vec::from_iter(histories.values_mut());
+    by_start.sort_by_key(|history| history.journal.origin.started);
+    let mut latest: BTreeMap<_, _> =
+        by_start.into_iter().map(|history| (history.journal.identity.rank, history)).collect();
+    latest.retain(|_, history| history.seen() != 0);
+    let now = Instant::now();
+    latest.values_mut().for_each(|history| history.judge(patience, now));
+    !latest.is_empty() && latest.values().all(|history| history.is_settled)
 }
 
 impl Survey {
@@ -156,7 +182,13 @@ impl Survey {
     /// Warns of whatever makes the listing less than a whole picture of the job's step.
     pub fn warn_of_gaps(&self, listing: &Listing) {
         if listing.steps.is_empty() {
-            output::warn("no pattern of calls repeated, so no step is known and a selector may fall in warm-up");
+            let limit = match self.histories.iter().any(History::is_partial) {
+                true => format!(" within {} calls", HumanCount(steps::LONGEST as u64)),
+                false => String::new(),
+            };
+            output::warn(format_args!(
+                "no pattern of calls repeated{limit}, so no step is known and a selector may fall in warm-up"
+            ));
         }
         match self.outcome.stopped {
             Some(StopReason::TimeLimit) => output::warn("the job was stopped at the time limit"),
@@ -166,10 +198,21 @@ impl Survey {
             }
             _ => {}
         }
-        if let Some(calls @ 1..) = self.histories.iter().map(|history| history.journal.untallied).max() {
+        if listing.steps.iter().any(|step| step.may_be_part) {
+            output::warn("other calls came between the steps too seldom to tell whether they belong to a longer one");
+        }
+        if let Some(most) = self.histories.iter().max_by_key(|history| history.lost).filter(|most| most.lost != 0) {
+            let (lost, rank) = (HumanCount(most.lost), most.journal.identity.rank);
             output::warn(format_args!(
-                "there are too many distinct calls to list: {calls} calls of one rank are left out"
+                "{lost} calls of rank {rank} came faster than they could be read; raise {}",
+                vars::CALLS
             ));
+        }
+        if !listing.is_exact && !listing.steps.is_empty() {
+            output::warn("the step was not seen among the first calls, so a row's selector may pick a call before it");
+        }
+        if self.histories.iter().any(|history| history.journal.lost_texts != 0) {
+            output::warn("the job calls NCCL from more lines than a journal has room for, so some sites are missing");
         }
     }
 }

@@ -43,7 +43,7 @@ fn figures(report: &Report) -> Figures {
         known.1.extend(flags);
     };
     for timing in &report.timings {
-        let subject = format!("{}, on ranks {}", timing.label, timing.members);
+        let subject = format!("{}, on ranks {}", timing.subject, timing.members);
         let flags = flags::names(&timing.flags);
         let slowest = timing.ranks.iter().map(|rank| rank.time_ns).max();
         add([&subject, "time of the slowest rank", "ns"], slowest.map(|time| time as f64), &flags);

@@ -36,7 +36,7 @@ impl Report {
         for journal in &journals {
             report.add_journal(journal);
             let own = journal.ranges.iter().filter(|range| !range.flags.has(Flags::PASS));
-            report.ranges.extend(own.map(|range| Range::new(journal, range)).map(note_if_empty));
+            report.ranges.extend(own.map(|range| Range::new(journal, range, &report.groups)).map(note_if_empty));
         }
         report.note_sharing(&journals);
         let failed = report.add_readings(run, &journals);
@@ -86,6 +86,7 @@ impl Report {
     pub(super) fn read_journals(&mut self, folder: &Path) -> Result<Vec<Snapshot>> {
         let journals = journals::load(folder)?;
         self.errors.extend(journals.faults);
+        journals.snapshots.iter().for_each(|journal| self.groups.add(journal));
         Ok(journals.snapshots)
     }
 
@@ -118,6 +119,11 @@ impl Report {
             let (dropped, calls) = (journal.untallied, Rank::new(journal).calls);
             warnings.push(format!(
                 "a journal's room for distinct calls ran out: {dropped} of rank {rank}'s {calls} calls are only counted"
+            ));
+        }
+        if journal.lost_texts != 0 {
+            warnings.push(format!(
+                "rank {rank} called NCCL from more lines than its journal has room for, so some sites are missing"
             ));
         }
         warnings.into_iter().for_each(|warning| self.warn(warning));

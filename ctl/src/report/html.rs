@@ -9,9 +9,9 @@ use serde_json::{Value, json};
 
 use super::compare::Comparison;
 use super::model::{Range, Report};
-use super::render::{self, significant, time};
+use super::render::{self, significant};
 use super::timings::Timing;
-use crate::base::output::cell;
+use crate::base::output::{cell, time};
 
 /// Colours that stay apart for readers who are colour-blind.
 const COLOURS: [&str; 6] = ["#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9"];
@@ -58,6 +58,7 @@ fn timing_row(timing: &Timing) -> Value {
         "label": timing.label,
         "members": timing.members,
         "kernels": timing.kernels,
+        "facts": timing.facts.lines(timing.kernels.iter()),
         "flags": timing.flags,
         "figures": [
             cell(timing.ranks.iter().map(|rank| rank.samples).max()),
@@ -89,14 +90,16 @@ fn range(range: &Range) -> Value {
         range.kernel_ns.map(|ns| format!("kernel: {}", time(ns))),
         range.link.as_ref().map(|link| format!("NVLink: {link}")),
     ];
-    let facts: Vec<_> = facts.into_iter().flatten().collect();
+    let known = range.facts.lines(range.kernels.iter().map(|kernel| &kernel.name));
+    let facts: Vec<_> =
+        known.iter().map(|(name, text)| format!("{name}: {text}")).chain(facts.into_iter().flatten()).collect();
     json!({"label": range.label, "kernels": range.kernels, "facts": facts, "notes": range.caveats().collect::<Vec<_>>(), "metrics": metrics})
 }
 
 /// Bus bandwidth over the transfer, against size on a logarithmic axis.
 fn chart(timings: &[Timing]) -> Option<Value> {
     let known =
-        timings.iter().filter_map(|it| Some((it, it.size.filter(|size| *size != 0)?, it.bandwidth.busbw_gb_s?)));
+        timings.iter().filter_map(|it| Some((it, it.sizes.size.filter(|size| *size != 0)?, it.bandwidth.busbw_gb_s?)));
     let (smallest, largest) = (known.clone().map(|it| it.1).min()?, known.clone().map(|it| it.1).max()?);
     let (low, high) = (smallest.ilog2().saturating_sub(1), (largest.ilog2() + 2).min(63));
     let fastest = known.clone().map(|it| it.2).fold(f64::MIN_POSITIVE, f64::max);

@@ -9,7 +9,7 @@ use serde::Serialize;
 
 use super::flags::RangeFlag;
 use super::model::{Range, Report};
-use super::timings::median;
+use crate::analysis::model::median;
 
 /// A kernel that takes longer than this latency and this bus bandwidth explain has mostly spun.
 const LATENCY_NS: f64 = 500_000.0;

@@ -5,12 +5,14 @@ pub mod compare;
 mod flags;
 mod gather;
 pub mod html;
+mod joins;
 mod judge;
 mod model;
 pub mod perfetto;
 mod profiles;
 pub mod readings;
 mod render;
+mod timed_series;
 mod timings;
 mod windows;
 

@@ -11,6 +11,8 @@ use serde_json::Value;
 use super::flags::RangeFlag;
 use super::judge::{Link, Rate};
 use super::timings::Timing;
+use crate::analysis::facts::CallFacts;
+use crate::analysis::model::groups::Groups;
 use crate::nvidia::clock::ClockRange;
 use crate::nvidia::ncu_csv::Metric;
 
@@ -43,6 +45,8 @@ pub struct Report {
     /// there, while the ranks of one process run together.
     #[serde(skip)]
     pub sharing: BTreeMap<u32, usize>,
+    #[serde(skip)]
+    pub groups: Groups,
 }
 
 fn as_text<S: serde::Serializer>(path: &std::path::Path, serializer: S) -> Result<S::Ok, S::Error> {
@@ -65,7 +69,7 @@ pub struct Rank {
 pub struct Range {
     pub label: String,
     pub rank: u32,
-    /// What opened it: `call`, `kernel` or `app`. Only a call has the next seven.
+    /// What opened it: `call`, `kernel` or `app`. Only a call has the fields from here to `facts`.
     pub opened_by: &'static str,
     pub op: Option<&'static str>,
     pub size: Option<u64>,
@@ -74,6 +78,9 @@ pub struct Range {
     pub comm: Option<u32>,
     pub peer: Option<u32>,
     pub sequence: Option<u64>,
+    pub members: Option<String>,
+    #[serde(flatten)]
+    pub facts: CallFacts,
     pub occurrence: u64,
     pub calls: u64,
     pub grouped: bool,
@@ -160,8 +167,16 @@ impl Rank {
 }
 
 impl Range {
-    pub fn new(journal: &Snapshot, range: &journal::Range) -> Range {
-        Range::of_rank(journal.identity.rank, journal.liveness, range)
+    pub fn new(journal: &Snapshot, range: &journal::Range, groups: &Groups) -> Range {
+        let mut range = Range::of_rank(journal.identity.rank, journal.liveness, range);
+        range.set_group(journal, groups);
+        range
+    }
+
+    pub fn set_group(&mut self, journal: &Snapshot, groups: &Groups) {
+        let group = self.comm.and_then(|comm| groups.of(journal, comm));
+        self.members = group.and_then(|group| group.members()).map(|members| members.to_string());
+        self.facts.set_group(group);
     }
 
     pub fn of_rank(rank: u32, liveness: Liveness, range: &journal::Range) -> Range {
@@ -186,6 +201,8 @@ impl Range {
             .kernels
             .iter()
             .map(|kernel| Kernel { name: KernelName::new(&kernel.name).demangled, launches: kernel.launches });
+        let mut facts = CallFacts { sites: range.site.iter().cloned().collect(), ..CallFacts::default() };
+        facts.set_choices(range.choice.iter().map(|choice| (None, choice)));
         Range {
             label: range.label(rank),
             rank,
@@ -201,6 +218,8 @@ impl Range {
             comm: call.map(|call| call.comm),
             peer: call.and_then(|call| call.peer),
             sequence: call.map(|_| range.sequence),
+            members: None,
+            facts,
             occurrence: range.occurrence,
             calls: range.calls,
             grouped: range.flags.has(Flags::GROUPED),

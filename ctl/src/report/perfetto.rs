@@ -6,12 +6,15 @@ use std::collections::hash_map::Entry;
 use std::io::{self, BufWriter, Write};
 
 use anyhow::{Context, Result, ensure};
-use rangeshim_protocol::KernelName;
-use rangeshim_protocol::times::{self, Kind, Sample};
+use rangeshim_protocol::times::{Kind, Sample};
+use rangeshim_protocol::{KernelName, size};
 use serde_json::{Value, json};
 
+use super::joins::{self, Joins, OperationId};
 use super::model::Report;
-use super::timings::{self, Joins};
+use super::timed_series::Timed;
+use super::timings;
+use crate::analysis::model::median;
 use crate::rundir;
 
 pub fn print(report: &Report) -> Result<()> {
@@ -28,14 +31,8 @@ fn write(report: &Report, mut out: impl Write) -> io::Result<()> {
     write!(out, "{{\"displayTimeUnit\": \"ns\", \"traceEvents\": [")?;
     let mut emit = |event: Value| write!(out, "{}\n{event}", std::mem::replace(&mut separator, ","));
     for file in &files {
-        let (mut whose, mut kinds, mut samples) = (None, Vec::new(), Vec::new());
         // The report has said what is wrong with a damaged file.
-        _ = times::read(file, |header, known, sample| {
-            whose.get_or_insert_with(|| header.clone());
-            kinds.extend_from_slice(&known[kinds.len()..]);
-            samples.push(sample);
-        });
-        let Some(header) = whose else { continue };
+        let (Timed { header: Some(header), kinds, mut samples }, _) = Timed::read(file) else { continue };
         // Perfetto takes process 0 for the kernel's idle task.
         let (pid, offset) = (u64::from(header.rank) + 1, clock.offset(header.began, &kinds, &samples));
         emit(
@@ -43,12 +40,11 @@ fn write(report: &Report, mut out: impl Write) -> io::Result<()> {
         )?;
         // Without this Perfetto puts the rank with most slices first, which is one that waited.
         emit(json!({"ph": "M", "name": "process_sort_index", "pid": pid, "args": {"sort_index": header.rank}}))?;
-        let names: Vec<_> =
-            kinds.iter().map(|kind| (timings::label(kind), KernelName::new(&kind.kernel).demangled)).collect();
-        samples.sort_by_key(|Sample(_, _, start, _)| *start);
+        let names: Vec<_> = kinds.iter().map(|kind| KernelName::new(&kind.kernel).demangled).collect();
+        samples.sort_by_key(|Sample(_, _, start, ..)| *start);
         let mut lanes = Lanes::default();
-        for Sample(kind, sequence, start, time) in samples {
-            let ((label, kernel), kind, start) =
+        for Sample(kind, sequence, start, time, bytes) in samples {
+            let (kernel, kind, start) =
                 (&names[kind as usize], &kinds[kind as usize], start.saturating_add(offset).max(0));
             let (tid, start, is_new) = lanes.place(kind.call.comm, start, start.saturating_add_unsigned(time));
             let tid = (pid << 8) + tid;
@@ -60,9 +56,10 @@ fn write(report: &Report, mut out: impl Write) -> io::Result<()> {
             let waited = joins.transfer_ns(kind, sequence).map(|transfer| time.saturating_sub(transfer));
             let slice = |name: &str, time: u64, args: Value| json!({"ph": "X", "name": name, "pid": pid, "tid": tid, "ts": start as f64 / 1e3, "dur": time as f64 / 1e3, "args": args});
             emit(slice(
-                label,
+                &timings::label(kind, bytes.map(size::format)),
                 time,
-                json!({"sequence": sequence, "bytes": kind.call.size, "kernel": kernel, "waiting_ns": waited}),
+                json!({"sequence": sequence, "bytes": bytes, "kernel": kernel, "waiting_ns": waited,
+                       "site": kind.site.as_ref().map(ToString::to_string), "protocol": kind.choice.as_ref().map(ToString::to_string)}),
             ))?;
             waited
                 .filter(|waited| *waited != 0)
@@ -78,7 +75,7 @@ fn write(report: &Report, mut out: impl Write) -> io::Result<()> {
 struct Clock {
     /// The time of day of the first rank's first sample.
     zero: Option<u64>,
-    ends: HashMap<(u64, u64), i64>,
+    ends: HashMap<OperationId, i64>,
 }
 
 impl Clock {
@@ -86,12 +83,10 @@ impl Clock {
     const MARGIN_NS: i64 = 60_000_000_000;
 
     fn offset(&mut self, began: u64, kinds: &[Kind], samples: &[Sample]) -> i64 {
-        let joinable = samples.iter().filter(|Sample(kind, ..)| timings::is_joinable(&kinds[*kind as usize]));
-        let ends = joinable.map(|&Sample(kind, sequence, start, time)| {
-            ((kinds[kind as usize].comm_id, sequence), start.saturating_add_unsigned(time))
+        let ends = samples.iter().filter_map(|&Sample(kind, sequence, start, time, _)| {
+            Some((joins::id_of(&kinds[kind as usize], sequence)?, start.saturating_add_unsigned(time)))
         });
-        let by_ends =
-            timings::median(ends.clone().filter_map(|(key, end)| Some(self.ends.get(&key)?.saturating_sub(end))));
+        let by_ends = median(ends.clone().filter_map(|(key, end)| Some(self.ends.get(&key)?.saturating_sub(end))));
         let by_day = (began.wrapping_sub(*self.zero.get_or_insert(began)) as i64).saturating_add(Clock::MARGIN_NS);
         let offset = by_ends.unwrap_or(by_day);
         for (key, end) in ends {

@@ -65,7 +65,7 @@ impl Report {
         // Counters of different passes are added up as if they were of one collective.
         if let Some(difference) = chosen().find_map(|pass| first_difference(journal, pass)) {
             self.errors.push(format!("the passes did not choose the same work, so no metric is shown: {difference}"));
-            self.ranges.extend(journal.ranges.iter().map(|range| Range::new(journal, range)));
+            self.ranges.extend(journal.ranges.iter().map(|range| Range::new(journal, range, &self.groups)));
             return Ok(());
         }
         results.retain(|result| result.pid == journal.origin.pid);
@@ -77,8 +77,8 @@ impl Report {
             let result =
                 results.iter().position(|result| in_order || result.has_label(&label)).map(|at| results.remove(at));
             let mut range = match summary.kernel_replay && result.is_some() {
-                true => Range::new(journal, &as_replayed(recorded)),
-                false => Range::new(journal, recorded),
+                true => Range::new(journal, &as_replayed(recorded), &self.groups),
+                false => Range::new(journal, recorded, &self.groups),
             };
             let mixed = summary.kernel_replay && range.graph;
             let why_mixed =

@@ -12,7 +12,7 @@ use serde_json::Value;
 use super::flags::RangeFlag;
 use super::judge;
 use super::model::{Counters, Range, Report, Spread, Summary};
-use crate::base::process_tree;
+use crate::base::{output, process_tree};
 use crate::nvidia::ncu_csv::Metric;
 use crate::rundir;
 
@@ -38,6 +38,12 @@ impl Report {
                 self.warn(metrics::dropped_message(&reading.dropped));
             }
             let mut range = range_of(reading);
+            let is_its = |it: &&Snapshot| {
+                (it.origin.pid, it.identity.rank) == (reading.pid, reading.rank) && it.origin.host == reading.host
+            };
+            if let Some(journal) = journals.iter().find(is_its) {
+                range.set_group(journal, &self.groups);
+            }
             if Some(reading.request) != latest {
                 range.notes.push(earlier(reading.request));
             }
@@ -116,7 +122,7 @@ fn range_of(reading: &Reading) -> Range {
     let mut range = Range::of_rank(reading.rank, Liveness::Exited, &reading.range);
     let times: Vec<_> = reading.passes.iter().filter_map(|pass| pass.time_ns).collect();
     let (shortest, longest) = (times.iter().copied().min().unwrap_or(0), times.iter().copied().max().unwrap_or(0));
-    let (first, last) = (super::render::time(shortest), super::render::time(longest));
+    let (first, last) = (output::time(shortest), output::time(longest));
     // Between several launches, the GPU may also compute, or wait for its own host.
     let is_one_launch = range.calls != 0 && range.launches == 1;
     let doubts = [

@@ -10,7 +10,8 @@ use serde_json::Value;
 use super::judge::Rate;
 use super::model::{Range, Report, Summary};
 use super::timings::{Bandwidth, Timing};
-use crate::base::output::{self, cell};
+use crate::analysis::facts::CallFacts;
+use crate::base::output::{self, cell, time};
 
 pub const STAND_INS: &str = "This ran over CPU stand-ins for CUDA and NCCL. No GPU was used, and nothing was measured.";
 
@@ -20,7 +21,7 @@ pub const RANGE_TIME: &str = "Durations, per-second and percent-of-elapsed figur
 pub const PASS_TIME: &str = "Each pass is another occurrence of the call. Durations, per-second and percent-of-elapsed figures \
 are over\nCUPTI's whole range, which can be 100 times longer than the kernel time. Caches are not flushed.";
 
-pub const TIMES: &str = "Times are medians of GPU time, and waits are means, without each size's first use.\nTransfer is the time \
+pub const TIMES: &str = "Times are medians of GPU time, and waits are means, without each row's first use.\nTransfer is the time \
 of the rank that came last. Bandwidths are GB/s as in nccl-tests, over the time on their line.";
 
 const TIMINGS_SHOWN: usize = 20;
@@ -79,6 +80,7 @@ fn range_text(range: &Range, with_metrics: bool) -> String {
     if others > 0 {
         _ = writeln!(text, "  kernel   {} of other kernels", counted(others, "launch", "launches"));
     }
+    text += &facts_text(&range.facts, shown.iter().map(|kernel| &kernel.name));
     let mut times: Vec<_> = range.counters.iter().flat_map(|counters| &counters.pass_times_ns).flatten().collect();
     times.sort_unstable();
     let each = match times[..] {
@@ -113,12 +115,17 @@ fn range_text(range: &Range, with_metrics: bool) -> String {
     text
 }
 
+fn facts_text<'a>(facts: &CallFacts, kernels: impl Iterator<Item = &'a String>) -> String {
+    facts.lines(kernels).into_iter().map(|(name, text)| format!("  {name:<8} {text}\n")).collect()
+}
+
 fn timing_text(timing: &Timing) -> String {
     let rate = |rate: Option<f64>| cell(rate.map(significant));
     let mut text = format!("{}, on ranks {}\n", timing.label, timing.members);
     for name in &timing.kernels {
         _ = writeln!(text, "  kernel   {}", name.replace('\n', " "));
     }
+    text += &facts_text(&timing.facts, timing.kernels.iter());
     if let Some(((rank, share), all)) = timing.late_rank.zip(timing.late_share).zip(timing.late_ranks.as_ref()) {
         let others = if *all == rank.to_string() { String::new() } else { format!("; the late ranks are {all}") };
         _ = writeln!(text, "  late     rank {rank}, for {:.0}% of the waiting{others}", 100.0 * share);
@@ -171,13 +178,6 @@ pub fn significant(number: f64) -> String {
     format!("{number:.*}", decimals as usize)
 }
 
-pub fn time(nanoseconds: u64) -> String {
-    if nanoseconds < 1000 {
-        return format!("{nanoseconds}ns");
-    }
-    format!("{:.1?}", std::time::Duration::from_nanos(nanoseconds))
-}
-
 fn bare(value: &Value) -> String {
     match value {
         Value::Null => String::new(),
@@ -201,7 +201,7 @@ pub fn readable(value: &Value) -> String {
 /// A row for each metric of each range, or one for a range without metrics.
 pub fn rows(report: &Report) -> Vec<Vec<String>> {
     let header = "rank,label,op,size,dtype,nranks,comm,occurrence,kernels,notes,metric,value,unit";
-    let mut rows = vec![header.split(',').map(String::from).collect::<Vec<_>>()];
+    let mut rows = vec![header.split(',').chain(CallFacts::COLUMNS).map(String::from).collect::<Vec<_>>()];
     for range in &report.ranges {
         let kernels: Vec<_> =
             range.kernels.iter().map(|kernel| format!("{} x {}", kernel.launches, kernel.name)).collect();
@@ -221,7 +221,7 @@ pub fn rows(report: &Report) -> Vec<Vec<String>> {
         let metrics =
             range.metrics.iter().map(|metric| [metric.name.clone(), bare(&metric.value), metric.unit.clone()]);
         let metrics = metrics.chain(range.metrics.is_empty().then(Default::default));
-        rows.extend(metrics.map(|metric| [&common[..], &metric].concat()));
+        rows.extend(metrics.map(|metric| [&common[..], &metric, &range.facts.cells()].concat()));
     }
     for (timing, it) in report.timings.iter().flat_map(|timing| timing.ranks.iter().map(move |rank| (timing, rank))) {
         let notes: Vec<_> = timing.flags.iter().map(|flag| flag.explain()).collect();
@@ -229,7 +229,7 @@ pub fn rows(report: &Report) -> Vec<Vec<String>> {
             it.rank.to_string(),
             timing.label.clone(),
             cell(timing.op),
-            cell(timing.size),
+            cell(timing.sizes.size),
             cell(timing.dtype),
             timing.nranks.to_string(),
             timing.comm.to_string(),
@@ -248,7 +248,9 @@ pub fn rows(report: &Report) -> Vec<Vec<String>> {
             ("late_rank", cell(timing.late_rank), ""),
         ];
         let known = figures.into_iter().filter(|(_, value, _)| !value.is_empty());
-        rows.extend(known.map(|(name, value, unit)| [&common[..], &[name.into(), value, unit.into()]].concat()));
+        rows.extend(known.map(|(name, value, unit)| {
+            [&common[..], &[name.into(), value, unit.into()], &timing.facts.cells()].concat()
+        }));
     }
     rows
 }

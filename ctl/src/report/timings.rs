@@ -1,18 +1,20 @@
-//! From each rank's timed launches to a row for each collective. The field names are keys of `--format json`.
-//!
-//! A collective's kernel starts when its rank arrives, and ends on all ranks at about the same moment.
-//! So the shortest time is the last rank's, and is the transfer alone; the rest of the others' is waiting.
+//! From each rank's timed launches to a row for each series. The field names are keys of `--format json`.
 
-use std::collections::{BTreeMap, BTreeSet, HashMap};
-use std::path::{Path, PathBuf};
+use std::cmp::Reverse;
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::Path;
 
 use rangeshim_protocol::spelling::counted;
-use rangeshim_protocol::times::{self, Header, Kind, Sample};
-use rangeshim_protocol::{Call, KernelName, Ranks, size};
+use rangeshim_protocol::times::{Kind, Sample};
+use rangeshim_protocol::{Call, KernelName, Op, Ranks};
 use serde::Serialize;
 
 use super::flags::TimingFlag;
+use super::joins::{Joined, Joins};
 use super::model::Report;
+use super::timed_series::{SeriesId, Timed};
+use crate::analysis::facts::{CallFacts, SizeRange};
+use crate::analysis::model::median;
 use crate::rundir;
 
 /// Nobody is named as late on fewer occurrences than this, or where the mean wait is shorter than
@@ -28,9 +30,13 @@ const LATE_SHARE: f64 = 0.75;
 #[derive(Serialize)]
 pub struct Timing {
     pub label: String,
+    /// Its label, less the sizes that another run may draw differently.
+    #[serde(skip)]
+    pub subject: String,
     /// Null for a group or a graph of different calls.
     pub op: Option<&'static str>,
-    pub size: Option<u64>,
+    #[serde(flatten)]
+    pub sizes: SizeRange,
     pub dtype: Option<&'static str>,
     pub nranks: u32,
     /// On the first of its ranks.
@@ -40,9 +46,11 @@ pub struct Timing {
     pub kernels: BTreeSet<String>,
     /// The ranks that were timed.
     pub members: String,
+    #[serde(flatten)]
+    pub facts: CallFacts,
     /// The median over occurrences of the shortest time among all members; null unless those can be joined.
     pub transfer_ns: Option<u64>,
-    /// Over `transfer_ns`.
+    /// The median over occurrences.
     #[serde(flatten)]
     pub bandwidth: Bandwidth,
     /// The latest of the `late_ranks`, and the part of all the waiting for which it was still missing.
@@ -67,7 +75,7 @@ pub struct RankTiming {
     /// By how much it came after the first rank, over all occurrences.
     #[serde(skip)]
     behind_ns: u128,
-    /// Over `time_ns`.
+    /// The median over its samples.
     #[serde(flatten)]
     pub bandwidth: Bandwidth,
 }
@@ -80,84 +88,29 @@ pub struct Bandwidth {
 }
 
 impl Bandwidth {
-    pub fn of(call: &Call, nanoseconds: Option<u64>) -> Bandwidth {
-        let rate =
-            call.size.zip(nanoseconds).filter(|(_, time)| *time != 0).map(|(size, time)| size as f64 / time as f64);
-        Bandwidth { algbw_gb_s: rate, busbw_gb_s: rate.map(|rate| rate * call.op.bus_factor(call.nranks)) }
+    /// The median for launches like `kind`, each given as its size and its nanoseconds.
+    fn of(kind: &Kind, launches: impl Iterator<Item = (Option<u64>, u64)>) -> Bandwidth {
+        let known = launches.filter(|(_, time)| *time != 0 && !kind.mixed && !kind.graph);
+        // Floats that are not negative are in the order of their bits. Reversed, the median is that of the times.
+        let rates = known.filter_map(|(size, time)| Some(Reverse((size? as f64 / time as f64).to_bits())));
+        let rate = median(rates).map(|Reverse(bits)| f64::from_bits(bits));
+        Bandwidth { algbw_gb_s: rate, busbw_gb_s: rate.map(|rate| rate * kind.call.op.bus_factor(kind.call.nranks)) }
     }
 }
 
-/// Whether the times of a launch on different ranks tell who came last. In a rooted operation or a
-/// send, a rank may finish before another has begun.
-pub fn is_joinable(kind: &Kind) -> bool {
-    kind.call.op.waits_for_all() && !kind.mixed && !kind.graph
-}
-
-/// One occurrence of a collective, over the ranks that timed it.
-#[derive(Clone, Copy)]
-pub struct Joined {
-    ranks: u32,
-    /// The shortest time, and whose it is.
-    shortest: (u64, u32),
-    longest: u64,
-}
-
-/// The occurrences of collectives, by communicator and sequence number.
-#[derive(Default)]
-pub struct Joins(HashMap<(u64, u64), Joined>);
-
-impl Joins {
-    pub fn of(files: &[PathBuf]) -> Joins {
-        let mut joins = Joins::default();
-        for file in files {
-            _ = times::read(file, |header, kinds, Sample(kind, sequence, _, time)| {
-                let (kind, own) = (&kinds[kind as usize], (time, header.rank));
-                if is_joinable(kind) {
-                    let known = joins.0.entry((kind.comm_id, sequence)).or_insert(Joined {
-                        ranks: 0,
-                        shortest: own,
-                        longest: 0,
-                    });
-                    *known = Joined {
-                        ranks: known.ranks + 1,
-                        shortest: known.shortest.min(own),
-                        longest: known.longest.max(time),
-                    };
-                }
-            });
-        }
-        joins
-    }
-
-    /// `None` unless every member has timed it: the one that is missing may be the late one.
-    fn get(&self, kind: &Kind, sequence: u64) -> Option<Joined> {
-        self.0
-            .get(&(kind.comm_id, sequence))
-            .copied()
-            .filter(|joined| is_joinable(kind) && joined.ranks == kind.call.nranks)
-    }
-
-    pub fn transfer_ns(&self, kind: &Kind, sequence: u64) -> Option<u64> {
-        self.get(kind, sequence).map(|joined| joined.shortest.0)
-    }
-}
-
-/// What the members of one communicator have timed of one kind of launch.
+/// What the members of one communicator have timed of one series.
 #[derive(Default)]
 struct Gathered {
     kernels: BTreeSet<String>,
+    /// The median size, and NCCL's choice for it, are those of the first rank that was read.
+    sizes: SizeRange,
+    facts: CallFacts,
     ranks: Vec<RankTiming>,
     /// Each rank's number for the communicator.
     comms: BTreeMap<u32, u32>,
     /// Each occurrence is entered once, by its last rank.
     joined: Vec<Joined>,
     only_first_use: bool,
-}
-
-pub fn median<T: Ord + Copy>(values: impl Iterator<Item = T>) -> Option<T> {
-    let mut values: Vec<_> = values.collect();
-    let middle = values.len().checked_sub(1)? / 2;
-    Some(*values.select_nth_unstable(middle).1)
 }
 
 fn sum(values: impl Iterator<Item = u64>) -> u128 {
@@ -167,46 +120,37 @@ fn sum(values: impl Iterator<Item = u64>) -> u128 {
 impl Report {
     pub(super) fn add_timings(&mut self, run: &Path) {
         let files = rundir::time_files(run);
-        let (joins, mut all) = (Joins::of(&files), BTreeMap::<Kind, Gathered>::new());
+        let (joins, mut all) = (Joins::of(&files), BTreeMap::<SeriesId, Gathered>::new());
         for file in &files {
-            let (mut whose, mut series) = (None::<Header>, BTreeMap::<Kind, Vec<(u64, u64)>>::new());
-            let read = times::read(file, |header, kinds, Sample(kind, sequence, _, time)| {
-                whose.get_or_insert_with(|| header.clone());
-                match series.get_mut(&kinds[kind as usize]) {
-                    Some(samples) => samples.push((sequence, time)),
-                    None => _ = series.insert(kinds[kind as usize].clone(), vec![(sequence, time)]),
-                }
-            });
-            if let Err(error) = read {
+            let (timed, outcome) = Timed::read(file);
+            if let Err(error) = outcome {
                 self.errors.push(format!("{} cannot be read to its end: {error}", file.display()));
             }
-            for (kind, samples) in series {
-                let shared = Kind { call: Call { comm: 0, ..kind.call }, kernel: String::new(), ..kind.clone() };
-                all.entry(shared).or_default().add(
-                    whose.as_ref().map_or(0, |header| header.rank),
-                    &kind,
-                    &samples,
-                    &joins,
-                );
+            for (id, samples) in timed.series() {
+                all.entry(id).or_default().add(&timed, &samples, &joins);
             }
         }
-        self.timings = all.into_iter().map(|(kind, gathered)| gathered.finish(&kind, &self.sharing)).collect();
+        let finish = |((kind, _), mut gathered): (SeriesId, Gathered)| {
+            gathered.facts.set_group(self.groups.by_id(kind.comm_id));
+            gathered.finish(&kind, &self.sharing)
+        };
+        self.timings = all.into_iter().map(finish).collect();
         let spent = |timing: &Timing| timing.ranks.iter().map(|rank| rank.total_ns).max();
-        self.timings.sort_by_cached_key(|timing| (std::cmp::Reverse(spent(timing)), timing.ranks[0].rank));
+        self.timings.sort_by_cached_key(|timing| (Reverse(spent(timing)), timing.ranks[0].rank));
     }
 }
 
 impl Gathered {
-    fn add(&mut self, rank: u32, kind: &Kind, samples: &[(u64, u64)], joins: &Joins) {
+    fn add(&mut self, timed: &Timed, samples: &[Sample], joins: &Joins) {
+        let (rank, kind) = (timed.header.as_ref().map_or(0, |header| header.rank), timed.kind_of(&samples[0]));
+        self.describe(timed, samples);
         // NCCL sets itself up at the first use of each size, which keeps the other ranks waiting.
         self.only_first_use |= samples.len() == 1;
         let samples = &samples[usize::from(samples.len() > 1)..];
-        let times = || samples.iter().map(|(_, time)| *time);
-        let joined = || samples.iter().filter_map(|(sequence, time)| Some((*time, joins.get(kind, *sequence)?)));
+        let times = || samples.iter().map(|Sample(.., time, _)| *time);
+        let joined =
+            || samples.iter().filter_map(|Sample(_, sequence, _, time, _)| Some((*time, joins.get(kind, *sequence)?)));
         self.joined.extend(joined().map(|(_, joined)| joined).filter(|joined| joined.shortest.1 == rank));
-        if !kind.graph {
-            self.kernels.insert(KernelName::new(&kind.kernel).demangled);
-        }
         self.comms.insert(rank, kind.call.comm);
         self.ranks.push(RankTiming {
             rank,
@@ -219,8 +163,23 @@ impl Gathered {
                 .checked_div(joined().count() as u128)
                 .map(|mean| mean as u64),
             behind_ns: sum(joined().map(|(time, joined)| joined.longest.saturating_sub(time))),
-            bandwidth: Bandwidth::of(&kind.call, median(times()).filter(|_| !kind.mixed && !kind.graph)),
+            bandwidth: Bandwidth::of(kind, samples.iter().map(|Sample(.., time, size)| (*size, *time))),
         });
+    }
+
+    fn describe(&mut self, timed: &Timed, samples: &[Sample]) {
+        let kinds: BTreeMap<_, _> = samples.iter().map(|sample| (sample.0, timed.kind_of(sample))).collect();
+        self.kernels.extend(kinds.values().filter(|kind| !kind.graph).map(|kind| kind.kernel.clone()));
+        let mut facts =
+            CallFacts { sites: kinds.values().filter_map(|kind| kind.site.clone()).collect(), ..CallFacts::default() };
+        facts.set_choices(samples.iter().filter_map(|sample| Some((sample.4, timed.kind_of(sample).choice.as_ref()?))));
+        let sizes = SizeRange::of(samples.iter().filter_map(|sample| sample.4));
+        if self.ranks.is_empty() {
+            (self.sizes, self.facts) = (sizes, facts);
+        } else {
+            self.sizes.widen(sizes);
+            self.facts.merge(facts);
+        }
     }
 
     fn finish(mut self, kind: &Kind, sharing: &BTreeMap<u32, usize>) -> Timing {
@@ -245,18 +204,23 @@ impl Gathered {
             (TimingFlag::SharedGpu, most_on_a_gpu.is_some()),
         ];
         Timing {
-            label: label(&Kind { call, ..kind.clone() }),
+            label: label(&Kind { call, ..kind.clone() }, self.sizes.text()),
+            subject: label(
+                &Kind { call, ..kind.clone() },
+                if self.sizes.varies() { Some("varying".into()) } else { self.sizes.text() },
+            ),
             op: (!kind.mixed).then(|| call.op.name()),
-            size: call.size,
+            sizes: self.sizes,
             dtype: call.dtype.map(|dtype| dtype.name()),
             nranks: call.nranks,
             comm: call.comm,
             peer: call.peer,
             calls: kind.calls,
-            kernels: self.kernels,
+            kernels: self.kernels.iter().map(|name| KernelName::new(name).demangled).collect(),
+            facts: self.facts,
             members: Ranks::of(self.comms.into_keys()).to_string(),
             transfer_ns: transfer,
-            bandwidth: Bandwidth::of(&call, transfer),
+            bandwidth: Bandwidth::of(kind, self.joined.iter().map(|joined| (joined.size(), joined.shortest.0))),
             late_rank: latest.map(|(rank, _)| *rank),
             late_share: latest.map(|(_, share)| *share),
             late_ranks: latest.map(|_| Ranks::of(late.iter().map(|(rank, _)| *rank)).to_string()),
@@ -266,13 +230,13 @@ impl Gathered {
     }
 }
 
-pub fn label(&Kind { call, calls, mixed, graph, graph_kernels, .. }: &Kind) -> String {
+/// `size` is in words.
+pub fn label(&Kind { call, calls, mixed, graph, graph_kernels, .. }: &Kind, size: Option<String>) -> String {
+    let calls = if call.op == Op::AllToAllV { 1 } else { calls };
     let held = match (mixed, calls) {
-        (true, _) => {
-            format!("{calls} different calls of {} in all", crate::base::output::cell(call.size.map(size::format)))
-        }
-        (false, 1) => call.to_string(),
-        (false, _) => format!("{calls} calls of {call} in all"),
+        (true, _) => format!("{calls} different calls of {} in all", size.unwrap_or_default()),
+        (false, 1) => call.with_size_as(size),
+        (false, _) => format!("{calls} calls of {} in all", call.with_size_as(size)),
     };
     match (graph, calls) {
         (true, _) => format!("whole graph of {} with {held}", counted(graph_kernels.into(), "kernel", "kernels")),
@@ -283,6 +247,8 @@ pub fn label(&Kind { call, calls, mixed, graph, graph_kernels, .. }: &Kind) -> S
 
 #[cfg(test)]
 mod tests {
+    use rangeshim_protocol::times::Header;
+
     use super::*;
 
     /// The late rank where rank 0 takes `waiting_ns` for each all-reduce, and rank 1 takes 2.4 ms.
@@ -292,11 +258,17 @@ mod tests {
             "comm_id": 0, "calls": 1, "mixed": false, "graph": false, "kernel": "",
         });
         let kind: Kind = serde_json::from_value(kind).unwrap();
-        let joined = Joined { ranks: 2, shortest: (2_400_000, 1), longest: waiting_ns };
-        let (joins, mut gathered) = (Joins((0..8).map(|at| ((0, at), joined)).collect()), Gathered::default());
-        for (rank, time) in [(0, joined.longest), (1, joined.shortest.0)] {
-            gathered.add(rank, &kind, &(0..8).map(|at| (at, time)).collect::<Vec<_>>(), &joins);
+        let samples = |time| (0..8).map(|at| Sample(0, at, 0, time, Some(4096))).collect();
+        let ranks = [(0, waiting_ns), (1, 2_400_000)].map(|(rank, time)| Timed {
+            header: Some(Header { format: 2, host: String::new(), pid: 0, rank, began: 0 }),
+            kinds: vec![kind.clone()],
+            samples: samples(time),
+        });
+        let (mut joins, mut gathered) = (Joins::default(), Gathered::default());
+        for (rank, timed) in (0..).zip(&ranks) {
+            timed.samples.iter().for_each(|sample| joins.add(rank, &kind, *sample));
         }
+        ranks.iter().for_each(|timed| gathered.add(timed, &timed.samples, &joins));
         let sharing = ranks_on_the_gpu.into_iter().flat_map(|ranks| [(0, ranks), (1, ranks)]).collect();
         gathered.finish(&kind, &sharing).late_rank
     }

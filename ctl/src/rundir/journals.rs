@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::path::Path;
 
 use anyhow::Result;
-use rangeshim_protocol::journal::{self, Snapshot};
+use rangeshim_protocol::journal::{self, Calls, Snapshot};
 
 use crate::rundir;
 
@@ -18,7 +18,7 @@ pub struct Journals {
 /// Every journal in `folder`, without its latest calls, which would take much memory in a large job.
 pub fn load(folder: &Path) -> Result<Journals> {
     let mut snapshots = Vec::new();
-    let faults = each(folder, |snapshot| snapshots.push(Snapshot { recent: Vec::new(), ..snapshot }))?;
+    let faults = each(folder, Calls::None, |snapshot| snapshots.push(Snapshot { recent: Vec::new(), ..snapshot }))?;
     snapshots.sort_by_key(|snapshot| (snapshot.identity.rank, snapshot.origin.started));
     Ok(Journals { snapshots, faults })
 }
@@ -31,10 +31,10 @@ pub fn keep_newest(by_rank: &mut BTreeMap<u32, Snapshot>, journal: Snapshot) {
 }
 
 /// Gives `visit` each journal that can be read, and returns a sentence for each that cannot.
-pub fn each(folder: &Path, mut visit: impl FnMut(Snapshot)) -> Result<Vec<String>> {
+pub fn each(folder: &Path, calls: Calls, mut visit: impl FnMut(Snapshot)) -> Result<Vec<String>> {
     let mut faults = Vec::new();
     for path in rundir::journal_files(folder)? {
-        match journal::read(&path) {
+        match journal::read_with(&path, calls) {
             Ok(journal) => visit(journal),
             Err(error) => faults.push(format!("the journal {} cannot be read: {error}", path.display())),
         }

@@ -188,7 +188,7 @@ pub fn collect_journals(run: &Path) {
         if !name.starts_with(&host) {
             continue;
         }
-        let Ok(journal::Snapshot { origin, .. }) = journal::read(&copy) else { continue };
+        let Ok(journal::Snapshot { origin, .. }) = journal::read_with(&copy, journal::Calls::None) else { continue };
         let ended = origin.host == host && !process_tree::is_alive(origin.pid);
         if let Some(original) = origin.original.filter(|path| ended && path.ends_with(format!("rangeshim-{name}"))) {
             _ = replace_with(&copy, &original);

@@ -39,15 +39,14 @@ pub fn needs(marker: Marker) -> Needs {
 
 #[derive(Default)]
 pub struct Markers {
-    /// The thread whose NVTX stack holds the open range's labels. No other can pop them.
-    labelled_on: Mutex<Option<ThreadId>>,
+    /// The thread whose NVTX stack holds the open range's labels, and their number. No other can pop them.
+    labelled_on: Mutex<Option<(ThreadId, usize)>>,
 }
 
 impl Markers {
     fn pop_labels(&self, thread: &Thread) {
-        let was_ours = self.labelled_on.lock().take_if(|owner| *owner == thread.id()).is_some();
-        if was_ours {
-            nvtx::range_pop!();
+        let own = self.labelled_on.lock().take_if(|(owner, _)| *owner == thread.id());
+        for _ in 0..own.map_or(0, |(_, labels)| labels) {
             nvtx::range_pop!();
         }
     }
@@ -56,11 +55,12 @@ impl Markers {
 impl Backend for Markers {
     /// Labels come first: Nsight Compute names a range by what is pushed when the profiler starts.
     fn after_open(&self, rank: &Rank, Opening { start, record, driver, context, thread }: &Opening) -> Flags {
-        let (marker, label) = (start.plan.policy.marker, record.label(rank.identity().rank));
-        *self.labelled_on.lock() = marker.uses_nvtx().then_some(thread.id());
+        let marker = start.plan.policy.marker;
+        let labels: Vec<_> =
+            [OUTER.into(), record.label(rank.identity().rank)].into_iter().chain(record.site_label()).collect();
+        *self.labelled_on.lock() = marker.uses_nvtx().then_some((thread.id(), labels.len()));
         let started = driver.within(*context, || {
-            if marker.uses_nvtx() {
-                nvtx::range_push!("{OUTER}");
+            for label in labels.iter().filter(|_| marker.uses_nvtx()) {
                 nvtx::range_push!("{label}");
             }
             if marker.uses_profiler() { driver.start_profiler() } else { Ok(()) }
@@ -79,7 +79,7 @@ impl Backend for Markers {
     }
 
     fn may_close(&self, plan: &Plan, thread: &Thread) -> Result<(), Delay> {
-        let is_elsewhere = self.labelled_on.lock().is_some_and(|owner| owner != thread.id());
+        let is_elsewhere = self.labelled_on.lock().is_some_and(|(owner, _)| owner != thread.id());
         if is_elsewhere && !plan.policy.marker.uses_profiler() { Err(Delay::OtherThread) } else { Ok(()) }
     }
 
@@ -96,10 +96,11 @@ impl Backend for Markers {
         }
     }
 
-    fn call(&self, _: &Thread, seen: &SeenCall) {
+    fn call(&self, _: &Thread, seen: &SeenCall) -> bool {
         if seen.is_first_of_batch {
             FIRST_CALL.set(Some((seen.call, seen.sequence)));
         }
+        false
     }
 
     fn before_batch(&self, rank: &Rank, thread: &Thread, batch: Batch) {

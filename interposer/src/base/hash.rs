@@ -1,10 +1,31 @@
-//! One hash for communicator ids and for the contents of ranges.
+//! Hashes for communicator ids and for the contents of ranges.
 
 use std::hash::{DefaultHasher, Hash, Hasher};
 
-/// Equal for equal values in every process that runs this build of the library.
+/// Equal for equal values within this process.
 pub fn fingerprint(value: impl Hash) -> u64 {
     let mut hasher = DefaultHasher::new();
     value.hash(&mut hasher);
     hasher.finish()
+}
+
+/// FNV-1a over `bytes` and then `numbers`. It is equal on every machine and in every build, as ids must be.
+pub fn stable_id(bytes: &[u8], numbers: impl IntoIterator<Item = u64>) -> u64 {
+    let mut hasher = fnv::FnvHasher::default();
+    hasher.write(bytes);
+    for number in numbers {
+        hasher.write(&number.to_le_bytes());
+    }
+    hasher.finish()
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn ids_never_change() {
+        assert_eq!(
+            [super::stable_id(b"a", []), super::stable_id(b"a", [1])],
+            [0xaf63_dc4c_8601_ec8c, 0xdedf_9f98_2e43_402d]
+        );
+    }
 }

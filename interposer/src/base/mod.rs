@@ -1,9 +1,11 @@
 //! What every other layer uses: logging, fault containment, thread-local state and bounded waits.
 
+pub mod clock;
 pub mod forks;
 pub mod guard;
 pub mod hash;
 pub mod log;
+pub mod memory;
 pub mod profilers;
 pub mod switches;
 pub mod thread;

@@ -19,10 +19,17 @@ pub struct Thread {
     /// The ranks of the NCCL call that is launching, and whether it has yet to launch a kernel.
     pub launching: Cell<Batch>,
     pub before_first_launch: Cell<bool>,
-    /// Whether a back end has been told of its waiting calls, and so must be told of their launch.
+    /// Whether a back end or another source has been told of its waiting calls, and so must be told of their launch.
     pub has_followed_calls: Cell<bool>,
     /// Open `ncclGroupStart` calls. NCCL keeps this per thread too.
     pub group_depth: Cell<u32>,
+    /// The outermost groups that it has ended, modulo 65,536.
+    groups: Cell<u16>,
+    /// Whether `sources::exchanges` has sends or receives of its open group.
+    pub has_transfers: Cell<bool>,
+    /// See `sites::Stacks::sample`.
+    pub stacks_sampled: Cell<u32>,
+    pub next_stack_sample: Cell<u64>,
     /// The ranks for which it has made a communicator, as a bit for each.
     pub made_comms_for: Cell<u64>,
     /// A bit for each of the process's ranks with calls that NCCL has not launched yet.
@@ -91,6 +98,17 @@ impl Thread {
     #[inline]
     pub fn id(&self) -> ThreadId {
         ThreadId(std::ptr::from_ref(self) as usize)
+    }
+
+    /// The journal's number for its open group. It is never 0, and threads start from different ones.
+    #[inline(always)]
+    pub fn group(&self) -> u16 {
+        self.groups.get().wrapping_add((self.id().0 >> 11) as u16) | 1 << 15
+    }
+
+    #[inline(always)]
+    pub fn next_group(&self) {
+        self.groups.set(self.groups.get().wrapping_add(1));
     }
 
     pub fn as_caller(&self) -> Caller {

@@ -53,6 +53,7 @@ fn run(process: &'static Process) {
         }
         // What an earlier policy had left open may have ended by now.
         policy::refresh_switches(process);
+        process.ranks().for_each(|rank| rank.store.publish_if_filling());
         if copied.elapsed() >= COPY_EVERY {
             process.ranks().for_each(|rank| rank.store.publish());
             copied = Instant::now();

@@ -10,7 +10,7 @@ use rangeshim_protocol::journal::Identity;
 use rangeshim_protocol::vars;
 
 use crate::backends;
-use crate::base::hash::fingerprint;
+use crate::base::hash::stable_id;
 use crate::base::log::warn_once;
 use crate::base::thread::{MAX_RANKS, Thread};
 use crate::control::background;
@@ -57,7 +57,7 @@ fn has_made_comms_for(thread: &Thread, rank: &Rank) -> bool {
 /// The id of a communicator from `ncclCommGrow`. Old members may lack the unique id, and new ones lack the parent, but
 /// all know the size.
 pub fn grown_id(nranks: c_int) -> u64 {
-    fingerprint(("grown", nranks))
+    stable_id(b"grown", [nranks as u64])
 }
 
 /// The rank that owns a new communicator on `device`.
@@ -87,7 +87,7 @@ fn add_rank(process: &'static Process, member: Member, by_launcher: &Identity) -
         warn_once!("this process holds more than {MAX_RANKS} ranks; the later ones are not seen");
         return None;
     }
-    let store = Store::open(process.settings.directory.as_deref())?;
+    let store = Store::open(process.settings.directory.as_deref(), process.settings.calls)?;
     store.journal.set_gpu(Driver::get().and_then(|driver| driver.uuid(member.device)).unwrap_or(0));
     let mut store = Some(store);
     let rank = assign(process, member, by_launcher, &mut store);
@@ -144,8 +144,12 @@ fn assign(
         None => {
             let slot = Some(process.ranks().count()).filter(|slot| *slot < MAX_RANKS)?;
             let (store, backends) = (store.take()?, backends::for_new_rank());
-            let plan =
-                Plan::new(registry.policy, backends::choose(backends, registry.policy), Vec::new(), store.shared);
+            let plan = Plan::new(
+                registry.policy,
+                backends::choose(backends, registry.policy),
+                Vec::new(),
+                process.recording(&store),
+            );
             Rank::new(process, slot, device, store, backends, plan)
         }
     };

@@ -42,7 +42,7 @@ pub fn install(process: &Process, policy: Policy, starts: &[(&Comm, u64)], why: 
     for rank in process.ranks() {
         let own = starts.iter().filter(|(comm, _)| comm.rank.slot == rank.slot);
         let own = own.map(|(comm, start)| (comm.index, *start)).collect();
-        let plan = Plan::new(policy, backends::choose(rank.backends, policy), own, rank.store.shared);
+        let plan = Plan::new(policy, backends::choose(rank.backends, policy), own, process.recording(&rank.store));
         ranges::replace_plan(rank, plan, why);
     }
     // Again, now that no plan of the old policy is in force.

@@ -6,9 +6,10 @@ use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use rangeshim_protocol::{Mode, Overrides, Policy, duration, policy_file, vars};
+use rangeshim_protocol::journal::Journal;
+use rangeshim_protocol::{InputError, Mode, Overrides, Policy, Switch, duration, policy_file, vars};
 
-use crate::base::log::{self, warn_once};
+use crate::base::log;
 use crate::base::thread::Thread;
 use crate::base::{forks, guard, switches};
 use crate::control::policy;
@@ -61,7 +62,16 @@ fn start() -> &'static Process {
         (Some(file), Some(directory), Ok(variables)) => Some(PolicyFile { file, directory, first, variables }),
         _ => None,
     };
-    match Process::create(Settings { directory, policy_file, timeout: timeout() }, policy) {
+    let switch = |name| setting(name, str::parse).map(|Switch(on)| on);
+    let settings = Settings {
+        sites: directory.is_some() && switch(vars::SITES) == Some(true),
+        directory,
+        policy_file,
+        timeout: setting(vars::WAIT, duration::parse).unwrap_or(DEFAULT_WAIT),
+        calls: setting(vars::CALLS, Journal::parse_capacity).unwrap_or(Journal::DEFAULT_CALLS),
+        plugin: switch(vars::PLUGIN),
+    };
+    match Process::create(settings, policy) {
         Ok(process) => {
             install_handlers();
             warn_of_settings(process, error);
@@ -72,15 +82,9 @@ fn start() -> &'static Process {
     }
 }
 
-fn timeout() -> Duration {
-    match vars::get(vars::WAIT).map(|text| duration::parse(&text)) {
-        Some(Ok(timeout)) => timeout,
-        Some(Err(error)) => {
-            warn_once!("{}: {error}", vars::WAIT);
-            DEFAULT_WAIT
-        }
-        None => DEFAULT_WAIT,
-    }
+/// A variable's value, unless it is bad.
+fn setting<T>(name: &str, parse: impl Fn(&str) -> Result<T, InputError>) -> Option<T> {
+    parse(&vars::get(name)?).inspect_err(|error| log::warn(format_args!("{name}: {error}"))).ok()
 }
 
 /// A forked child that starts the library again inherits the handlers.

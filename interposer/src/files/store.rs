@@ -6,6 +6,7 @@
 use std::fs::{self, File};
 use std::io;
 use std::os::fd::AsRawFd;
+use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
@@ -14,6 +15,7 @@ use std::time::{Duration, Instant};
 use parking_lot::Mutex;
 use rangeshim_protocol::journal::{self, Journal, Origin};
 
+use crate::base::hash::fingerprint;
 use crate::base::log::warn_once;
 
 /// How often a journal is copied even if it has not changed.
@@ -33,7 +35,10 @@ pub struct Store {
 struct Mirror {
     original: PathBuf,
     copy: PathBuf,
-    last: Option<(Instant, Vec<u8>)>,
+    /// When it was last copied, and a fingerprint of that copy.
+    last: Option<(Instant, u64)>,
+    /// The calls that had been logged by then.
+    logged: u64,
 }
 
 /// This process, as of now.
@@ -56,31 +61,36 @@ pub fn file_name(origin: &Origin, number: usize, extension: &str) -> String {
 impl Store {
     /// A journal in `directory`. Without one, or if it is of no use, the journal stays in memory,
     /// where it still serves to explain a selector that matched nothing.
-    pub fn open(directory: Option<&Path>) -> Option<Store> {
+    pub fn open(directory: Option<&Path>, calls: usize) -> Option<Store> {
         if let Some(directory) = directory {
-            match Store::on_disk(directory) {
+            match Store::on_disk(directory, calls) {
                 Ok(store) => return Some(store),
                 Err(error) => warn_once!("no journal can be kept in {}: {error}", directory.display()),
             }
         }
-        let journal = Box::leak(Journal::in_memory()?);
+        let journal = Box::leak(Journal::in_memory(0)?);
         Some(Store { journal, shared: false, is_copied: false, file: None, mirror: Mutex::default() })
     }
 
-    fn on_disk(directory: &Path) -> io::Result<Store> {
+    fn on_disk(directory: &Path, calls: usize) -> io::Result<Store> {
         static JOURNALS: AtomicUsize = AtomicUsize::new(0);
         fs::create_dir_all(directory)?;
         let mut origin = origin();
         let name = file_name(&origin, JOURNALS.fetch_add(1, Relaxed), journal::EXTENSION);
         let path = directory.join(&name);
         if !is_local(directory) {
-            let scratch = [PathBuf::from("/dev/shm"), std::env::temp_dir()].into_iter().find(|folder| is_local(folder));
+            let mut folders = [PathBuf::from("/dev/shm"), std::env::temp_dir()];
+            // A container may have only 64 MiB of shared memory, which NCCL needs.
+            if calls > Journal::DEFAULT_CALLS {
+                folders.reverse();
+            }
+            let scratch = folders.into_iter().find(|folder| is_local(folder));
             let scratch = scratch.ok_or_else(|| io::Error::other("this node has no local folder to map it in"))?;
             origin.original = Some(scratch.join(format!("rangeshim-{name}")));
         }
         let file = origin.original.as_ref().unwrap_or(&path).clone();
-        let journal = create(&file, &origin)?;
-        let mirror = origin.original.map(|original| Mirror { original, copy: path, last: None });
+        let journal = create(&file, &origin, calls)?;
+        let mirror = origin.original.map(|original| Mirror { original, copy: path, last: None, logged: 0 });
         Ok(Store { journal, shared: true, is_copied: mirror.is_some(), file: Some(file), mirror: Mutex::new(mirror) })
     }
 
@@ -100,6 +110,16 @@ impl Store {
         }
     }
 
+    /// Publishes a long journal before calls that nobody has seen are replaced. One of the default length is for
+    /// the latest calls only, and copying it so often could slow a file server.
+    pub fn publish_if_filling(&self) {
+        let (capacity, logged) = (self.journal.capacity(), self.journal.logged_calls());
+        let is_filling = |mirror: &Mirror| logged.saturating_sub(mirror.logged) >= capacity as u64 / 8;
+        if capacity > Journal::DEFAULT_CALLS && self.mirror.lock().as_ref().is_some_and(is_filling) {
+            self.publish();
+        }
+    }
+
     pub fn finish(&self) {
         self.journal.set_exited();
         if let Some(mut mirror) = self.mirror.lock().take()
@@ -112,24 +132,34 @@ impl Store {
 
 impl Mirror {
     fn publish(&mut self) -> io::Result<()> {
-        let bytes = journal::copy(&self.original).map_err(io::Error::other)?.bytes().to_vec();
-        if self.last.as_ref().is_some_and(|(when, last)| *last == bytes && when.elapsed() < HEARTBEAT) {
+        let mut journal = journal::copy(&self.original).map_err(io::Error::other)?;
+        let content = fingerprint(journal.bytes());
+        if self.last.is_some_and(|(when, last)| last == content && when.elapsed() < HEARTBEAT) {
             return Ok(());
         }
-        let (mut stamped, partial) = (bytes.clone(), self.copy.with_extension("partial"));
-        Journal::stamp_copy(&mut stamped, journal::now());
-        fs::write(&partial, stamped)?;
+        journal.set_copied(journal::now());
+        let partial = self.copy.with_extension("partial");
+        write_sparse(&partial, journal.bytes())?;
         fs::rename(partial, &self.copy)?;
-        self.last = Some((Instant::now(), bytes));
+        (self.last, self.logged) = (Some((Instant::now(), content)), journal.logged_calls());
         Ok(())
     }
 }
 
+/// Most of a journal is zeros, which need not cross the network.
+fn write_sparse(path: &Path, bytes: &[u8]) -> io::Result<()> {
+    const BLOCK: usize = 16 << 10;
+    let file = File::create(path)?;
+    file.set_len(bytes.len() as u64)?;
+    let mut used = bytes.chunks(BLOCK).enumerate().filter(|(_, block)| block.iter().any(|byte| *byte != 0));
+    used.try_for_each(|(at, block)| file.write_all_at(block, (at * BLOCK) as u64))
+}
+
 /// Makes the file whole under another name, so that no reader sees it blank.
-fn create(path: &Path, origin: &Origin) -> io::Result<&'static Journal> {
+fn create(path: &Path, origin: &Origin, calls: usize) -> io::Result<&'static Journal> {
     let partial = path.with_extension("partial");
     let file = File::options().read(true).write(true).create_new(true).open(&partial)?;
-    let made = map(&file).and_then(|journal| {
+    let made = map(&file, Journal::bytes_for(calls)).and_then(|journal| {
         journal.begin(origin);
         fs::rename(&partial, path).map(|()| journal)
     });
@@ -147,24 +177,24 @@ pub fn largest_file() -> u64 {
     limit.rlim_cur
 }
 
-fn map(file: &File) -> io::Result<&'static Journal> {
-    if largest_file() < Journal::BYTES as u64 {
+fn map(file: &File, length: usize) -> io::Result<&'static Journal> {
+    if largest_file() < length as u64 {
         return Err(io::ErrorKind::FileTooLarge.into());
     }
     // Blocks are reserved now, so that a disk which fills later cannot fault a hook.
     // SAFETY: the descriptor is open.
-    match unsafe { libc::posix_fallocate(file.as_raw_fd(), 0, Journal::BYTES as i64) } {
+    match unsafe { libc::posix_fallocate(file.as_raw_fd(), 0, length as i64) } {
         0 => {}
         code => return Err(io::Error::from_raw_os_error(code)),
     }
     let protection = libc::PROT_READ | libc::PROT_WRITE;
     // SAFETY: this makes a new mapping, of a file that has just been given this length.
-    match unsafe { libc::mmap(std::ptr::null_mut(), Journal::BYTES, protection, libc::MAP_SHARED, file.as_raw_fd(), 0) }
-    {
+    match unsafe { libc::mmap(std::ptr::null_mut(), length, protection, libc::MAP_SHARED, file.as_raw_fd(), 0) } {
         libc::MAP_FAILED => Err(io::Error::last_os_error()),
-        // SAFETY: the mapping is aligned, long enough and never unmapped. A journal is atomics
-        // throughout, so any bytes are valid and any thread may write them.
-        address => Ok(unsafe { &*address.cast::<Journal>() }),
+        // SAFETY: the mapping is this long, is never unmapped, and has no other reference. A journal is atomics
+        // throughout, so any thread may write it.
+        address => Journal::in_bytes(unsafe { std::slice::from_raw_parts_mut(address.cast(), length) })
+            .ok_or(io::ErrorKind::InvalidInput.into()),
     }
 }
 

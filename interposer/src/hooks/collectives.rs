@@ -2,7 +2,7 @@
 
 use std::ffi::c_int;
 
-use rangeshim_protocol::{Dtype, Op};
+use rangeshim_protocol::{Dtype, Op, Reduction};
 
 use super::linked;
 use crate::base::guard;
@@ -38,6 +38,7 @@ macro_rules! arguments {
 arguments! {
     Ptr(usize) |_, _| ();
     Int(c_int) |_, _| ();
+    Operator(c_int) |code, request| request.reduction = Some(Reduction::from_nccl(code));
     Count(usize) |count, request| request.count = count as u64;
     Type(c_int) |code, request| request.dtype = Dtype::from_nccl(code);
     Peer(c_int) |peer, request| request.peer = peer.try_into().ok();

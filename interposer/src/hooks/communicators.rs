@@ -2,19 +2,50 @@
 //!
 //! `ncclCommFinalize` and `ncclCommRevoke` need none: the handle lives on until it is destroyed.
 
-use std::ffi::c_int;
+use std::ffi::{CStr, c_char, c_int};
 
 use super::linked;
 use crate::cuda::nccl::{NcclResult, Shape};
 use crate::loader::{Hook, Route, hook, trampoline};
 use crate::sources::calls;
-use crate::sources::communicators::{self, CommOrigin};
+use crate::sources::communicators::{self, CommOrigin, Config};
 use crate::state::pending_comms::HandleSlot;
 
 /// `ncclUniqueId`, which is passed by value.
 #[derive(Clone, Copy)]
 #[repr(C)]
 struct UniqueId([u8; 128]);
+
+/// The start of `ncclConfig_t`, up to the name that NCCL 2.27 added.
+#[repr(C)]
+struct NcclConfig {
+    size: usize,
+    magic: u32,
+    version: u32,
+    others: [usize; 4],
+    name: *const c_char,
+}
+
+/// Only hooks make one, from the job's own argument.
+#[derive(Clone, Copy)]
+#[repr(transparent)]
+struct ConfigPointer(*const NcclConfig);
+
+impl ConfigPointer {
+    fn read(self) -> Option<Config> {
+        const MAGIC: u32 = 0xcafe_beef;
+        const NAMED_SINCE: u32 = 22_700;
+        let config = Some(self.0).filter(|config| !config.is_null())?;
+        // SAFETY: NCCL is about to read the same structure, as far as its size says, and its name as a C string.
+        let name = unsafe {
+            let has_name = (*config).size >= size_of::<NcclConfig>()
+                && (*config).magic == MAGIC
+                && (*config).version >= NAMED_SINCE;
+            (has_name && !(*config).name.is_null()).then(|| CStr::from_ptr((*config).name))
+        };
+        Some(Config { name: name.filter(|name| !name.is_empty()).map(|name| name.to_string_lossy().into_owned()) })
+    }
+}
 
 type Handle = usize;
 type Ptr = usize;
@@ -45,30 +76,34 @@ define_hooks! {
     ncclGroupSimulateEnd(info: Ptr) |_, forward| calls::group_end(false, forward);
 
     ncclCommInitRank(out: HandleSlot, nranks: c_int, id: UniqueId, rank: c_int) |real, forward| {
-        communicators::create(out, real, forward, CommOrigin::from_id(&id.0, Shape::new(nranks, rank)))
+        communicators::create(out, real, forward, CommOrigin::from_id(&id.0, Shape::new(nranks, rank)), None)
     };
-    ncclCommInitRankConfig(out: HandleSlot, nranks: c_int, id: UniqueId, rank: c_int, config: Ptr) |real, forward| {
-        communicators::create(out, real, forward, CommOrigin::from_id(&id.0, Shape::new(nranks, rank)))
+    ncclCommInitRankConfig(out: HandleSlot, nranks: c_int, id: UniqueId, rank: c_int, config: ConfigPointer) |real, forward| {
+        communicators::create(out, real, forward, CommOrigin::from_id(&id.0, Shape::new(nranks, rank)), config.read())
     };
-    ncclCommInitRankScalable(out: HandleSlot, nranks: c_int, rank: c_int, id_count: c_int, ids: *const UniqueId, config: Ptr)
+    ncclCommInitRankScalable(out: HandleSlot, nranks: c_int, rank: c_int, id_count: c_int, ids: *const UniqueId, config: ConfigPointer)
     |real, forward| {
         // SAFETY: NCCL is about to read the same list, unless it refuses it as null or empty.
         let first = if id_count > 0 { unsafe { ids.as_ref() } } else { None };
-        communicators::create(out, real, forward, CommOrigin::from_id(first.map_or(&[], |id| &id.0), Shape::new(nranks, rank)))
+        let origin = CommOrigin::from_id(first.map_or(&[], |id| &id.0), Shape::new(nranks, rank));
+        communicators::create(out, real, forward, origin, config.read())
     };
     ncclCommInitAll(out: HandleSlot, count: c_int, devices: *const c_int) |real, forward| {
         // SAFETY: the closure runs only after NCCL has accepted the list, with an index below `count`.
         let device = |index: usize| if devices.is_null() { index as c_int } else { unsafe { *devices.add(index) } };
         communicators::create_all(out, count, real, forward, device)
     };
-    ncclCommSplit(parent: Handle, color: c_int, key: c_int, out: HandleSlot, config: Ptr) |real, forward| {
-        communicators::create(out, real, forward, CommOrigin::Child { parent, color })
+    ncclCommSplit(parent: Handle, color: c_int, key: c_int, out: HandleSlot, config: ConfigPointer) |real, forward| {
+        communicators::create(out, real, forward, CommOrigin::Split { parent, color }, config.read())
     };
-    ncclCommShrink(parent: Handle, excluded: Ptr, count: c_int, out: HandleSlot, config: Ptr, flags: c_int) |real, forward| {
-        communicators::create(out, real, forward, CommOrigin::Child { parent, color: 0 })
+    ncclCommShrink(parent: Handle, excluded: *const c_int, count: c_int, out: HandleSlot, config: ConfigPointer, flags: c_int) |real, forward| {
+        let is_list = !excluded.is_null() && count > 0;
+        // SAFETY: NCCL is about to read the same list, unless it refuses it as null or empty.
+        let excluded = if is_list { unsafe { std::slice::from_raw_parts(excluded, count as usize) }.to_vec() } else { Vec::new() };
+        communicators::create(out, real, forward, CommOrigin::Shrunk { parent, excluded: &excluded }, config.read())
     };
-    ncclCommGrow(parent: Handle, nranks: c_int, id: Ptr, rank: c_int, out: HandleSlot, config: Ptr) |real, forward| {
-        communicators::create(out, real, forward, CommOrigin::Grown { parent, nranks, rank })
+    ncclCommGrow(parent: Handle, nranks: c_int, id: Ptr, rank: c_int, out: HandleSlot, config: ConfigPointer) |real, forward| {
+        communicators::create(out, real, forward, CommOrigin::Grown { parent, nranks, rank }, config.read())
     };
 
     ncclCommDestroy(handle: Handle) |_, forward| communicators::end(handle, forward);

@@ -6,15 +6,21 @@
 
 use std::ffi::{CStr, c_char, c_void};
 
-use super::{collectives, communicators, driver};
+use super::{collectives, communicators, driver, plugin};
 use crate::base::guard;
+use crate::control::plugin_slot;
 use crate::loader::{Hook, Route, dlsym, trampoline};
 
 trampoline!(dlsym, route);
 
 unsafe extern "C" fn route(handle: *mut c_void, name: *const c_char, caller: usize) -> Route {
     // SAFETY: `dlsym`'s caller passes a C string.
-    let hook = if name.is_null() { None } else { by_symbol(unsafe { CStr::from_ptr(name) }) };
+    let name = if name.is_null() { c"" } else { unsafe { CStr::from_ptr(name) } };
+    if let Some(plugin) = plugin::by_symbol(name).filter(|_| plugin_slot::is_offered_as(handle)) {
+        dlsym::clear_error();
+        return Route::answer(plugin);
+    }
+    let hook = by_symbol(name);
     // SAFETY: the handle is the one that `dlsym`'s caller vouches for.
     let answer = hook.and_then(|hook| guard::contain(|| unsafe { dlsym::answer(hook, handle, caller) }).flatten());
     answer.map_or_else(|| Route::jump(dlsym::next() as usize), Route::answer)

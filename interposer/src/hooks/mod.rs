@@ -6,3 +6,4 @@ mod communicators;
 mod dlsym;
 mod driver;
 mod linked;
+mod plugin;

@@ -52,7 +52,7 @@ pub(super) fn after_us(name: &CStr) -> Option<usize> {
     Some(std::hint::black_box(found) as usize).filter(|address| *address != 0)
 }
 
-pub(super) fn clear_error() {
+pub fn clear_error() {
     // SAFETY: `dlerror` has no preconditions, and its result is not used.
     unsafe { libc::dlerror() };
 }

@@ -42,6 +42,11 @@ impl Object<'_> {
         start.unwrap_or(0)..self.segments(libc::PT_LOAD).map(|segment| segment.end).max().unwrap_or(0)
     }
 
+    /// What the loader has added to the addresses in its file.
+    pub fn bias(&self) -> usize {
+        self.0.dlpi_addr as usize
+    }
+
     pub fn path(&self) -> &[u8] {
         // SAFETY: the loader's name for an object is a C string, empty for the program.
         unsafe { CStr::from_ptr(self.0.dlpi_name) }.to_bytes()

@@ -39,6 +39,35 @@ pub fn beside(name: &CStr, address: usize) -> Option<usize> {
     found
 }
 
+/// `name` in the first object that has it, whether or not that is in the global scope.
+pub fn anywhere(name: &CStr) -> Option<usize> {
+    let mut found = None;
+    objects::for_each(|object| found = found.or_else(|| object.function(name)));
+    found
+}
+
+/// What `address` is in the program's file, if it lies in the program.
+pub fn offset_in_program(address: usize) -> Option<usize> {
+    let mut program = None;
+    objects::for_each(|object| _ = program.get_or_insert_with(|| (object.addresses(), object.bias())));
+    program.filter(|(addresses, _)| addresses.contains(&address)).map(|(_, bias)| address - bias)
+}
+
+/// The file of the library that holds `address`.
+pub fn path_of(address: usize) -> Option<PathBuf> {
+    let mut found = None;
+    objects::for_each(|object| {
+        if object.addresses().contains(&address) {
+            found = Some(PathBuf::from(OsStr::from_bytes(object.path())));
+        }
+    });
+    found
+}
+
+pub fn own_path() -> Option<PathBuf> {
+    path_of(our_address())
+}
+
 /// The files of the loaded libraries.
 pub fn paths() -> Vec<PathBuf> {
     let mut paths = Vec::new();

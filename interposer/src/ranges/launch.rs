@@ -3,8 +3,8 @@
 
 use std::time::Duration;
 
-use rangeshim_protocol::KernelName;
 use rangeshim_protocol::journal::{self, Flags};
+use rangeshim_protocol::{Call, Choice, KernelName};
 
 use super::close::close;
 use super::{close_if_due, open_if_picked, update, wait_limit};
@@ -183,6 +183,16 @@ pub fn record_kernels(names: impl IntoIterator<Item = &'static KernelName> + Clo
             }
         });
     }
+}
+
+/// Writes NCCL's choice for a call into the range that it has opened, if there is one.
+pub fn record_choice(rank: &Rank, call: &Call, sequence: u64, choice: &'static Choice) {
+    let Some(text) = rank.text_id(choice).filter(|_| rank.range.is_engaged()) else { return };
+    rank.range.with(|slot| {
+        if let Some(placement) = slot.note_choice(call, sequence, choice) {
+            rank.journal().set_range_choice(placement.journal_index, text);
+        }
+    });
 }
 
 /// Whether another rank on the same GPU runs NCCL work on `stream`.

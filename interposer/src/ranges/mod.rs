@@ -9,7 +9,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 pub use self::close::{close_if_due, close_without_context, cut_short, end_app, replace_plan, report_early_end};
-pub use self::launch::{add_calls, around_batch, around_kernel, record_kernels};
+pub use self::launch::{add_calls, around_batch, around_kernel, record_choice, record_kernels};
 pub use self::open::{open_if_picked, pass_over};
 use crate::base::thread::Thread;
 use crate::cuda::driver::DeviceStream;

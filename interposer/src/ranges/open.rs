@@ -84,5 +84,9 @@ fn describe(start: &Match, mut flags: Flags) -> Range {
         flags = flags.with(Flags::FIRST_USE);
     }
     let (subject, sequence) = start.event.subject();
-    Range { flags, ..Range::new(subject, sequence, start.cursor.index, start.occurrence) }
+    let site = match start.event {
+        Event::Call { stack: Some(stack), .. } => Some(stack.site.clone()),
+        _ => None,
+    };
+    Range { flags, site, ..Range::new(subject, sequence, start.cursor.index, start.occurrence) }
 }

@@ -6,18 +6,19 @@
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 
-use rangeshim_protocol::journal::Flags;
-use rangeshim_protocol::{Call, Dtype, Op};
+use rangeshim_protocol::journal::{Details, Flags};
+use rangeshim_protocol::{Call, Dtype, Op, Reduction};
 
 use crate::base::thread::Thread;
-use crate::base::{guard, switches};
-use crate::control::policy;
+use crate::base::{clock, guard, switches};
+use crate::control::{plugin_slot, policy};
 use crate::cuda::driver::{DeviceStream, Stream};
 use crate::cuda::nccl::{NcclResult, Shape};
-use crate::sources::{communicators, graphs, streams};
+use crate::sources::{choices, communicators, exchanges, graphs, streams};
 use crate::state::backend::SeenCall;
+use crate::state::choices::Awaited;
 use crate::state::comm::{self, Comm};
-use crate::state::event::Event;
+use crate::state::event::{CallOrigin, Event, Transfer};
 use crate::state::graphs::Node;
 use crate::state::process::{self, Process};
 use crate::state::rank::Rank;
@@ -31,6 +32,7 @@ pub struct Request {
     op: Op,
     pub count: u64,
     pub dtype: Option<Dtype>,
+    pub reduction: Option<Reduction>,
     pub peer: Option<u32>,
     pub handle: usize,
     pub stream: Stream,
@@ -39,13 +41,18 @@ pub struct Request {
 impl Request {
     #[inline(always)]
     pub fn new(op: Op) -> Request {
-        Request { op, count: 0, dtype: None, peer: None, handle: 0, stream: Stream(0) }
+        Request { op, count: 0, dtype: None, reduction: None, peer: None, handle: 0, stream: Stream(0) }
     }
 
     #[inline(always)]
     fn on(&self, comm: &Comm, Shape { nranks, .. }: Shape) -> Call {
         let Request { op, count, dtype, peer, .. } = *self;
         Call { op, size: op.size(count, dtype, nranks), dtype, comm: comm.index, nranks, peer }
+    }
+
+    #[inline(always)]
+    fn origin(&self, group: u16) -> CallOrigin {
+        CallOrigin { reduction: self.reduction, group, is_replayed: false, stack: None }
     }
 }
 
@@ -93,7 +100,7 @@ pub fn forward_journaled(request: Request, forward: impl FnOnce() -> NcclResult)
             return None;
         }
         let _inside = gate::try_enter_fast(comm)?;
-        journal_call(comm, &call);
+        journal_call(comm, &call, request.stream, &request.origin(0));
         Some(nonblocking::note(thread.in_nccl.during_unset(forward)))
     })
 }
@@ -114,7 +121,7 @@ pub fn forward_grouped(request: Request, forward: impl FnOnce() -> NcclResult) -
             return None;
         }
         if plan.needs_full_record(call.op) {
-            journal_call(comm, &call);
+            journal_call(comm, &call, request.stream, &request.origin(thread.group()));
         } else {
             comm.by_op[call.op as usize].get()?.fetch_add(1, Relaxed);
             comm.next_sequence(&call);
@@ -155,28 +162,47 @@ fn record(request: &Request, real: usize, thread: &Thread) {
     let Some(comm) = communicators::find_or_adopt(request.handle, real) else { return };
     let Some(shape) = comm.shape() else { return };
     let (call, stream) = (request.on(comm, shape), request.stream);
+    let origin = request.origin(if thread.group_depth.get() == 0 { 0 } else { thread.group() });
     if capture::records(stream) {
-        comm.rank.journal().count_captured();
-        graphs::add(stream, [Node::Call(comm, call)]);
+        let (rank, process) = (comm.rank, comm.rank.process);
+        rank.journal().count_captured();
+        // A replay has no stack of its own.
+        let may_need_site = process.settings.sites || !rank.plan().policy.select.is_empty();
+        let stack = if may_need_site { process.stacks.current() } else { None };
+        graphs::add(stream, [Node::Call(comm, call, CallOrigin { is_replayed: true, stack, ..origin })]);
     } else {
-        count(comm, call, stream, thread);
+        count(comm, call, stream, origin, thread);
     }
 }
 
-/// Puts a call into the journal. Returns its sequence number, and whether it is the first of its kind.
+/// What the journal has made of a call.
+#[derive(Default)]
+struct Journaled {
+    sequence: u64,
+    /// Whether it is the first of its kind.
+    first_use: bool,
+    /// Its number and time in the ring, if there is one.
+    number: u64,
+    time: u64,
+}
+
 #[inline(always)]
-fn journal_call(comm: &Comm, call: &Call) -> (u64, bool) {
-    let (store, sequence) = (&comm.rank.store, comm.next_sequence(call));
-    let first_use = store.journal.tally(call);
-    if store.shared {
-        store.journal.log_call(call, sequence);
+fn journal_call(comm: &Comm, call: &Call, stream: Stream, origin: &CallOrigin) -> Journaled {
+    let (rank, &CallOrigin { reduction, group, is_replayed, stack }) = (comm.rank, origin);
+    let site = stack.and_then(|stack| rank.text_id(&stack.site));
+    let time = if rank.store.shared { clock::now() } else { 0 };
+    let (journal, sequence) = (rank.journal(), comm.next_sequence(call));
+    let mut journaled = Journaled { sequence, first_use: journal.tally(call), number: 0, time };
+    if rank.store.shared {
+        let details = Details { time, stream: stream.0 as u64, reduction, is_replayed, group, lane: comm.lane, site };
+        journaled.number = journal.log_call(comm.slot, call, sequence, &details);
     }
-    (sequence, first_use)
+    journaled
 }
 
 /// A cheaper `journal_call` that counts by op alone, which is enough to say what ran in place of the ops that were
 /// asked for.
-fn tally_op(comm: &Comm, call: &Call) -> (u64, bool) {
+fn tally_op(comm: &Comm, call: &Call) -> Journaled {
     if let Some(tally) = comm.by_op[call.op as usize].get() {
         tally.fetch_add(1, Relaxed);
     } else {
@@ -186,42 +212,69 @@ fn tally_op(comm: &Comm, call: &Call) -> (u64, bool) {
             _ = comm.by_op[call.op as usize].set(tally);
         }
     }
-    (comm.next_sequence(call), false)
+    Journaled { sequence: comm.next_sequence(call), ..Journaled::default() }
 }
 
 /// Counts a call that is about to run, in the journal and against each selector.
 #[inline]
-pub fn count(comm: &Comm, call: Call, stream: Stream, thread: &Thread) {
+pub fn count(comm: &'static Comm, call: Call, stream: Stream, origin: CallOrigin, thread: &Thread) {
     let (rank, place) = (comm.rank, DeviceStream { stream, device: comm.device });
     let (plan, is_first_of_batch) = (rank.plan(), thread.add_calls(rank.slot, 1));
-    let (sequence, first_use) =
-        if plan.needs_full_record(call.op) { journal_call(comm, &call) } else { tally_op(comm, &call) };
+    let (matches, stack) = plan.matches(comm, &call, &origin);
+    let origin = CallOrigin { stack, ..origin };
+    let Journaled { sequence, first_use, number, time } = if plan.needs_full_record(call.op) {
+        journal_call(comm, &call, stream, &origin)
+    } else {
+        tally_op(comm, &call)
+    };
     streams::note(rank, place);
     let is_countable = plan.advance_and_admit(&call, sequence);
+    if plan.follows_exchanges && origin.group != 0 && call.op.is_point_to_point() {
+        exchanges::add(thread, Transfer { thread: thread.id(), comm, call, sequence, stream, origin });
+    }
+    let mut is_measured = matches.is_range_due(comm);
     if plan.needs.calls {
         thread.has_followed_calls.set(true);
         // A communicator that was made in a group shows that it does not block only after it has been registered.
         if plan.needs.deferred_kernels && nonblocking::is_expected() && !switches::watching_names() {
             policy::refresh_switches(rank.process);
         }
-        plan.backend.call(thread, &SeenCall { comm, plan, call, sequence, stream, is_first_of_batch, is_countable });
+        let seen = SeenCall {
+            comm,
+            matches,
+            call,
+            sequence,
+            stream,
+            origin,
+            time,
+            first_use,
+            is_first_of_batch,
+            is_countable,
+        };
+        is_measured |= plan.backend.call(thread, &seen);
     }
-    if !is_countable || !plan.needs.ranges {
-        return;
+    let wants_choice = (is_measured || rank.process.settings.sites) && call.op.has_algorithm() && !origin.is_replayed;
+    if wants_choice && plugin_slot::is_offered() {
+        thread.has_followed_calls.set(true);
+        choices::expect(Awaited { comm, call, sequence, number, thread: Some(thread.id()) });
     }
-    for cursor in plan.cursors.iter().filter(|cursor| cursor.selector.matches(&call)) {
-        ranges::count_match(rank, thread, plan, cursor, Event::Call { call, sequence, first_use }, place);
+    for cursor in matches.cursors().filter(|_| is_countable) {
+        ranges::count_match(rank, thread, plan, cursor, Event::Call { call, sequence, first_use, stack }, place);
     }
 }
 
 /// Forwards the call in which NCCL launches this thread's waiting work.
 #[inline(never)]
 fn launch(thread: &Thread, flags: Flags, forward: &mut dyn FnMut() -> NcclResult) -> NcclResult {
+    guard::contain(|| exchanges::end_group(thread));
     let batch = thread.take_batch();
     ranges::around_batch(thread, batch, flags, || {
         thread.launching.set(batch);
         thread.before_first_launch.set(true);
-        scopeguard::defer!(thread.before_first_launch.set(false));
+        scopeguard::defer! {
+            thread.before_first_launch.set(false);
+            guard::contain(|| choices::launched(thread));
+        }
         nonblocking::note(thread.in_nccl.during(forward))
     })
 }
@@ -258,9 +311,13 @@ pub fn group_end(launches: bool, mut forward: impl FnMut() -> NcclResult) -> Ncc
         if thread.group_depth.replace(thread.group_depth.get().saturating_sub(1)) != 1 {
             return thread.in_nccl.during(forward);
         }
+        thread.next_group();
         if !launches {
             let simulated = |rank| ranges::pass_over(rank, thread, Refusal::Simulated);
-            guard::contain(|| process::ranks_in(thread.waiting()).for_each(simulated));
+            guard::contain(|| {
+                exchanges::end_group(thread);
+                process::ranks_in(thread.waiting()).for_each(simulated);
+            });
         }
         let result = match switches::observing() || !thread.waiting().is_empty() {
             true => match if is_plain_batch(thread) { gate::try_enter() } else { None } {

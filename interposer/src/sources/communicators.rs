@@ -6,10 +6,10 @@ use std::sync::atomic::Ordering::Relaxed;
 use rangeshim_protocol::journal;
 
 use crate::base::guard;
-use crate::base::hash::fingerprint;
+use crate::base::hash::stable_id;
 use crate::base::log::warn_once;
 use crate::base::thread::Thread;
-use crate::control::{membership, policy, startup};
+use crate::control::{membership, plugin_slot, policy, startup};
 use crate::cuda::driver::Driver;
 use crate::cuda::nccl::{self, NcclResult, Shape};
 use crate::ranges;
@@ -24,25 +24,32 @@ use crate::sync::nonblocking;
 const NO_COLOR: c_int = -1;
 
 /// What a call says about the communicator that it makes.
-pub enum CommOrigin {
+pub enum CommOrigin<'a> {
     New { id: u64, shape: Option<Shape> },
-    Child { parent: usize, color: c_int },
+    Split { parent: usize, color: c_int },
+    Shrunk { parent: usize, excluded: &'a [c_int] },
     Grown { parent: usize, nranks: c_int, rank: c_int },
 }
 
-impl CommOrigin {
-    pub fn from_id(unique_id: &[u8], shape: Option<Shape>) -> CommOrigin {
-        CommOrigin::New { id: fingerprint(unique_id), shape }
+impl CommOrigin<'_> {
+    pub fn from_id(unique_id: &[u8], shape: Option<Shape>) -> Self {
+        CommOrigin::New { id: stable_id(unique_id, []), shape }
     }
+}
+
+/// What the job's `ncclConfig_t` says. A communicator that is made from another without one has the other's.
+pub struct Config {
+    pub name: Option<String>,
 }
 
 /// An id for a communicator that no other process shares.
 fn private_id() -> u64 {
-    fingerprint((std::process::id(), journal::now()))
+    stable_id(b"private", [std::process::id().into(), journal::now()])
 }
 
 /// Forwards a call that makes communicators, and then runs `record` if it has made them.
 fn forward_and_record(
+    nccl_address: usize,
     forward: impl FnOnce() -> NcclResult,
     record: impl FnOnce(&'static Process, &Thread),
 ) -> NcclResult {
@@ -51,6 +58,9 @@ fn forward_and_record(
             return forward();
         }
         let process = guard::contain(startup::process);
+        if let Some(process) = process {
+            guard::contain(|| plugin_slot::offer(process, nccl_address));
+        }
         let result = nonblocking::note(thread.in_nccl.during(forward));
         if let Some(process) = process.filter(|_| result.is_accepted()) {
             guard::contain(|| record(process, thread));
@@ -64,6 +74,7 @@ pub fn create(
     nccl_address: usize,
     forward: impl FnOnce() -> NcclResult,
     origin: CommOrigin,
+    config: Option<Config>,
 ) -> NcclResult {
     // A sibling thread's call may return first, and it must know by then that this rank exists.
     // A hang inside the call then shows in the journal, too.
@@ -81,8 +92,8 @@ pub fn create(
         forward()
     };
     let before = out.read();
-    forward_and_record(forward, |process, thread| {
-        let Some(comm) = new_comm(process, origin, nccl_address) else { return };
+    forward_and_record(nccl_address, forward, |process, thread| {
+        let Some(comm) = new_comm(process, origin, config, nccl_address) else { return };
         // In a group, NCCL 2.12 leaves the old value in place until the group ends.
         match out.read() {
             handle if handle != 0 && (handle != before || thread.group_depth.get() == 0) => {
@@ -105,33 +116,39 @@ pub fn create_all(
     forward: impl FnOnce() -> NcclResult,
     device: impl Fn(usize) -> c_int,
 ) -> NcclResult {
-    forward_and_record(forward, |process, _| {
+    forward_and_record(nccl_address, forward, |process, _| {
         let id = private_id();
         for rank in 0..count {
             let (shape, out) = (Shape::new(count, rank), out.nth(rank as usize));
             if let Some(owner) = membership::rank_for(process, device(rank as usize), id, shape) {
-                register(process, Comm::new(owner, device(rank as usize), id, shape, nccl_address), out.read());
+                register(process, Comm::new(owner, device(rank as usize), id, shape, None, nccl_address), out.read());
             }
         }
     })
 }
 
-fn new_comm(process: &'static Process, origin: CommOrigin, nccl_address: usize) -> Option<&'static Comm> {
+fn new_comm(
+    process: &'static Process,
+    origin: CommOrigin,
+    config: Option<Config>,
+    nccl_address: usize,
+) -> Option<&'static Comm> {
     let (id, shape, parent) = match origin {
         CommOrigin::New { id, shape } => (id, shape, None),
-        CommOrigin::Child { parent, color } => {
+        CommOrigin::Split { parent, color } => {
             let parent = find_or_adopt(parent, nccl_address)?;
-            let id = fingerprint((parent.id, parent.next_child(), color));
+            let id = parent.next_split_id(color);
             if color == NO_COLOR {
                 return None;
             }
             (id, None, Some(parent))
         }
+        CommOrigin::Shrunk { parent, excluded } => {
+            let parent = find_or_adopt(parent, nccl_address)?;
+            (parent.next_shrink_id(excluded), None, Some(parent))
+        }
         CommOrigin::Grown { parent, nranks, rank } => {
             let parent = find_or_adopt(parent, nccl_address);
-            if let Some(parent) = parent {
-                parent.next_child();
-            }
             let rank = parent.and_then(Comm::known_shape).map_or(rank, |shape| shape.rank as c_int);
             (membership::grown_id(nranks), Shape::new(nranks, rank), parent)
         }
@@ -139,7 +156,8 @@ fn new_comm(process: &'static Process, origin: CommOrigin, nccl_address: usize) 
     let device =
         parent.map_or_else(|| Driver::get().and_then(Driver::current_device).unwrap_or(0), |parent| parent.device);
     let rank = parent.map(|parent| parent.rank).or_else(|| membership::rank_for(process, device, id, shape))?;
-    Some(Comm::new(rank, device, id, shape, nccl_address))
+    let name = config.map_or_else(|| parent?.name.clone(), |config| config.name);
+    Some(Comm::new(rank, device, id, shape, name, nccl_address))
 }
 
 fn register(process: &Process, comm: &'static Comm, handle: usize) {
@@ -198,7 +216,14 @@ fn adopt(handle: usize, nccl_address: usize) -> Option<&'static Comm> {
     };
     let comm = oldest.or_else(|| {
         let id = private_id();
-        Some(Comm::new(membership::rank_for(process, device, id, Some(shape))?, device, id, Some(shape), nccl_address))
+        Some(Comm::new(
+            membership::rank_for(process, device, id, Some(shape))?,
+            device,
+            id,
+            Some(shape),
+            None,
+            nccl_address,
+        ))
     })?;
     register(process, comm, handle);
     Some(comm)

@@ -7,8 +7,9 @@ use crate::base::{guard, switches};
 use crate::control::membership;
 use crate::cuda::driver::{CudaResult, DeviceStream, Driver, Grid, Stream};
 use crate::ranges;
-use crate::sources::{calls, kernels};
+use crate::sources::{calls, exchanges, kernels};
 use crate::state::backend::NcclWork;
+use crate::state::event::CallOrigin;
 use crate::state::graphs::{Graphs, Node};
 use crate::state::process::Process;
 use crate::state::rank::Rank;
@@ -88,9 +89,16 @@ pub fn replay(graph: usize, stream: Stream, forward: impl FnOnce() -> CudaResult
 /// Counts a graph's nodes against the selectors, and returns the ranks whose work the replay launches.
 fn count(nodes: &[Node], stream: Stream, thread: &Thread) -> Batch {
     let for_kernels = rank_for_kernels(stream, thread);
+    let mut open_group = 0;
     for node in nodes {
         match (*node, for_kernels) {
-            (Node::Call(comm, call), _) => calls::count(comm, call, stream, thread),
+            (Node::Call(comm, call, origin), _) => {
+                if std::mem::replace(&mut open_group, origin.group) != origin.group {
+                    end_group(thread);
+                }
+                let group = if origin.group == 0 { 0 } else { thread.group() };
+                calls::count(comm, call, stream, CallOrigin { group, ..origin }, thread);
+            }
             (Node::Kernel(name), Some((rank, stream))) => {
                 if kernels::count(rank, thread, name, Grid::default(), stream) {
                     thread.add_calls(rank.slot, 0);
@@ -99,7 +107,14 @@ fn count(nodes: &[Node], stream: Stream, thread: &Thread) -> Batch {
             (Node::Kernel(_), None) => {}
         }
     }
+    end_group(thread);
     thread.take_batch()
+}
+
+/// Each replay of a captured NCCL group is a group of its own.
+fn end_group(thread: &Thread) {
+    exchanges::end_group(thread);
+    thread.next_group();
 }
 
 /// The rank whose `kernel=` selectors count what this thread launches, if the policy has any.

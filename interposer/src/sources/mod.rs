@@ -3,8 +3,10 @@
 pub mod app;
 pub mod calls;
 pub mod captures;
+pub mod choices;
 pub mod communicators;
 pub mod contexts;
+pub mod exchanges;
 pub mod graphs;
 pub mod kernels;
 pub mod streams;

@@ -4,12 +4,13 @@
 //! default that does nothing, so a back end implements only what it needs.
 
 use rangeshim_protocol::journal::{Flags, Range};
-use rangeshim_protocol::{Call, KernelName};
+use rangeshim_protocol::{Call, Choice, Exchange, KernelName};
 
 use crate::base::thread::{Batch, Thread};
 use crate::cuda::driver::{Context, Driver, Grid, Stream, Timer};
 use crate::state::comm::Comm;
-use crate::state::event::Match;
+use crate::state::event::{CallOrigin, Match};
+use crate::state::matching::Matches;
 use crate::state::rank::Rank;
 use crate::state::refusal::{Delay, Refusal};
 use crate::state::schedule::Plan;
@@ -27,6 +28,8 @@ pub struct Needs {
     pub common_start: bool,
     /// It is told of calls, through [`Backend::call`], and of the batches in which they launch.
     pub calls: bool,
+    /// It is told of exchanges, whether or not a selector names them.
+    pub exchanges: bool,
     /// No call may take the fast path, because it must be told of every one.
     pub every_call: bool,
     /// It is also told of the kernels that a non-blocking communicator launches after its call has returned.
@@ -73,8 +76,17 @@ pub trait Backend: Sync {
 
     // Calls and launches.
 
-    /// A call is about to be enqueued, under a plan of this back end that [needs calls](Needs::calls).
-    fn call(&self, thread: &Thread, seen: &SeenCall) {}
+    /// A call is about to be enqueued, under a plan of this back end that [needs calls](Needs::calls). Says
+    /// whether it wants NCCL's choice for it.
+    fn call(&self, thread: &Thread, seen: &SeenCall) -> bool {
+        false
+    }
+
+    /// So many `calls` of the group that `thread` has just ended are an exchange.
+    fn exchange(&self, thread: &Thread, comm: &Comm, matches: Matches, exchange: &Exchange, calls: usize) {}
+
+    /// NCCL has launched the collective `call`, and says how.
+    fn choice(&self, call: &Call, sequence: u64, choice: &'static Choice) {}
 
     /// `thread` is about to launch a batch with such calls. Every back end is told, as the plan may have changed.
     fn before_batch(&self, rank: &Rank, thread: &Thread, batch: Batch) {}
@@ -120,6 +132,8 @@ pub struct Closing<'a> {
     pub flags: Flags,
     /// The NCCL calls that it holds.
     pub calls: u64,
+    /// For the call that opened it.
+    pub choice: Option<&'static Choice>,
     pub driver: &'static Driver,
     /// `None` if the range's context has ended, and so may not be used.
     pub context: Option<Context>,
@@ -128,10 +142,15 @@ pub struct Closing<'a> {
 
 pub struct SeenCall<'a> {
     pub comm: &'a Comm,
-    pub plan: &'a Plan,
+    pub matches: Matches,
     pub call: Call,
     pub sequence: u64,
     pub stream: Stream,
+    pub origin: CallOrigin,
+    /// When it was made, if the journal is a file.
+    pub time: u64,
+    /// Whether the rank has made none like it before.
+    pub first_use: bool,
     /// Whether it is the first call of its rank in the batch that this thread is putting together.
     pub is_first_of_batch: bool,
     /// Whether selectors may count it. They may not before the start on which the ranks have agreed.

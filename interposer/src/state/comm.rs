@@ -1,17 +1,21 @@
 //! The job's communicators, and a lock-free table from handle to communicator.
 
+use std::collections::BTreeSet;
 use std::ffi::c_int;
 use std::ops::Range;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::{AtomicPtr, AtomicU64, AtomicUsize};
 
 use once_cell::race::{OnceBox, OnceRef};
+use parking_lot::Mutex;
+use rangeshim_protocol::journal::CommSlot;
 use rangeshim_protocol::speed::{rarely, slot_of};
 use rangeshim_protocol::{Call, Op};
 
+use crate::base::hash::stable_id;
 use crate::cuda::nccl::{self, EntryPoint, Shape};
 use crate::loader::{self, scope};
-use crate::state::rank::Rank;
+use crate::state::rank::{CommNumbers, Rank};
 
 /// One communicator. It is never freed, because `ncclCommAbort` may come from another thread while
 /// a hook is using it. Each has its own cache lines, so threads do not slow each other.
@@ -29,10 +33,18 @@ pub struct Comm {
     pub index: u32,
     /// Equal on all its members within one launch.
     pub id: u64,
+    pub lane: u16,
+    pub slot: CommSlot,
+    /// The name that the job gave NCCL for it.
+    pub name: Option<String>,
+    /// See `Plan::for_group`.
+    pub group_matches: AtomicU64,
     shape: OnceBox<Shape>,
     /// Threads that `sync::gate::try_enter_fast` has let into NCCL with it.
     pub inside_gate: AtomicUsize,
     children: AtomicU64,
+    /// For each shrink of it, a hash of the ranks that were left out.
+    shrunk: Mutex<Vec<u64>>,
     collectives: AtomicU64,
     /// Its tallies of calls that are known by their op alone, from the first such call on.
     pub by_op: [OnceRef<'static, AtomicU64>; Op::ALL.len()],
@@ -47,15 +59,22 @@ impl Comm {
         device: c_int,
         id: u64,
         shape: Option<Shape>,
+        name: Option<String>,
         nccl_address: usize,
     ) -> &'static Comm {
+        let CommNumbers { index, lane, slot } = rank.add_comm(id, name.as_deref().unwrap_or_default());
         let comm = Box::leak(Box::new(Comm {
             handle: AtomicUsize::new(0),
             nccl_address,
             copy: scope::extent(nccl_address),
             rank,
             device,
-            index: rank.add_comm(id),
+            index,
+            lane,
+            slot,
+            name,
+            group_matches: AtomicU64::new(0),
+            shrunk: Mutex::default(),
             id,
             shape: OnceBox::new(),
             inside_gate: AtomicUsize::new(0),
@@ -87,7 +106,7 @@ impl Comm {
 
     #[cold]
     fn learn(&self, shape: Shape) -> Shape {
-        self.rank.journal().set_comm_shape(self.index, shape.nranks, shape.rank);
+        self.rank.journal().set_comm_shape(self.slot, shape.nranks, shape.rank);
         *self.shape.get_or_init(|| Box::new(shape))
     }
 
@@ -100,9 +119,19 @@ impl Comm {
         self.collectives.load(Relaxed)
     }
 
-    /// Counts a split, shrink or grow, as every member does.
-    pub fn next_child(&self) -> u64 {
-        self.children.fetch_add(1, Relaxed)
+    /// Counts a split, as every member does, and gives the id of its communicator with this colour.
+    pub fn next_split_id(&self, color: c_int) -> u64 {
+        stable_id(b"split", [self.id, self.children.fetch_add(1, Relaxed), color as u64])
+    }
+
+    /// The id of a communicator that is shrunk from this one. The `excluded` make no call, so only the shrinks that
+    /// leave out the same ranks are counted.
+    pub fn next_shrink_id(&self, excluded: &[c_int]) -> u64 {
+        let ranks: BTreeSet<_> = excluded.iter().map(|rank| *rank as u64).collect();
+        let (first, mut shrunk) = (stable_id(b"shrink", [self.id].into_iter().chain(ranks)), self.shrunk.lock());
+        let earlier = shrunk.iter().filter(|known| **known == first).count();
+        shrunk.push(first);
+        stable_id(b"", [first, earlier as u64])
     }
 
     /// Whether [`Comm::next_sequence`] can number such a call without allocating.
@@ -197,7 +226,7 @@ pub fn remove(handle: usize) -> Option<&'static Comm> {
     }
     LIVE.fetch_sub(1, Relaxed);
     next_generation();
-    comm.rank.end_comm(comm.index);
+    comm.rank.end_comm(comm.lane, comm.slot);
     Some(comm)
 }
 

@@ -1,19 +1,22 @@
 //! What selectors match, whichever source it comes from.
 
 use rangeshim_protocol::journal::Subject;
-use rangeshim_protocol::{Call, KernelName};
+use rangeshim_protocol::{Call, KernelName, Reduction};
 
 use crate::base::thread::ThreadId;
-use crate::cuda::driver::{DeviceStream, Grid};
+use crate::cuda::driver::{DeviceStream, Grid, Stream};
+use crate::sites::Stack;
+use crate::state::comm::Comm;
 use crate::state::schedule::{Cursor, Plan};
 
 #[derive(Clone, Copy)]
 pub enum Event {
-    /// An NCCL call that enqueues work. `first_use` says that the rank has made none like it before.
+    /// An NCCL call that enqueues work, or an exchange. `first_use` says that the rank has made none like it before.
     Call {
         call: Call,
         sequence: u64,
         first_use: bool,
+        stack: Option<&'static Stack>,
     },
     Kernel(&'static KernelName, Grid),
     /// The job's own call to start the profiler.
@@ -40,6 +43,28 @@ impl Event {
             Event::App => (Subject::App, 0),
         }
     }
+}
+
+/// How the job made a call. For one in a CUDA graph, that was at the capture.
+#[derive(Clone, Copy)]
+pub struct CallOrigin {
+    pub reduction: Option<Reduction>,
+    /// As in the journal: 0 outside a group.
+    pub group: u16,
+    pub is_replayed: bool,
+    /// `None` until it has been read.
+    pub stack: Option<&'static Stack>,
+}
+
+/// A send or receive in a group that is still open.
+#[derive(Clone, Copy)]
+pub struct Transfer {
+    pub thread: ThreadId,
+    pub comm: &'static Comm,
+    pub call: Call,
+    pub sequence: u64,
+    pub stream: Stream,
+    pub origin: CallOrigin,
 }
 
 /// An event that a selector has matched.

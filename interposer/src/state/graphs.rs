@@ -8,10 +8,11 @@ use parking_lot::Mutex;
 use rangeshim_protocol::{Call, KernelName};
 
 use crate::state::comm::Comm;
+use crate::state::event::CallOrigin;
 
 #[derive(Clone, Copy)]
 pub enum Node {
-    Call(&'static Comm, Call),
+    Call(&'static Comm, Call, CallOrigin),
     Kernel(&'static KernelName),
 }
 

@@ -2,12 +2,14 @@
 //! the policy. Nothing here waits for the GPU or starts a profiler.
 
 pub mod backend;
+pub mod choices;
 pub mod comm;
 pub mod common_start;
 pub mod event;
 pub mod graphs;
 pub mod identity;
 pub mod kernel_names;
+pub mod matching;
 pub mod nccl_copies;
 pub mod pending_comms;
 pub mod process;

@@ -1,5 +1,6 @@
 //! Communicators whose handle NCCL has yet to write: they were made in a group, or do not block.
 
+use crate::base::memory;
 use crate::state::comm::Comm;
 
 pub struct PendingComm {
@@ -21,12 +22,7 @@ impl HandleSlot {
     /// The handle there, or 0. NCCL may write it after the call has returned, and by then we cannot
     /// know that the memory is still the job's; so the kernel reads it, which cannot fault.
     pub fn peek(self) -> usize {
-        let mut handle = 0usize;
-        let local = libc::iovec { iov_base: (&raw mut handle).cast(), iov_len: size_of::<usize>() };
-        let remote = libc::iovec { iov_base: self.0 as _, iov_len: size_of::<usize>() };
-        // SAFETY: the kernel writes to `handle` alone, and checks the other address.
-        unsafe { libc::process_vm_readv(libc::getpid(), &local, 1, &remote, 1, 0) };
-        handle
+        memory::read_word(self.0).unwrap_or(0)
     }
 
     /// The handle there, inside the hook that was given this address.

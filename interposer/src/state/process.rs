@@ -11,11 +11,15 @@ use parking_lot::{Mutex, RwLock, RwLockWriteGuard};
 use rangeshim_protocol::{Overrides, Policy};
 
 use crate::base::thread::{Batch, MAX_RANKS};
+use crate::files::store::Store;
+use crate::sites::Stacks;
+use crate::state::choices::Choices;
 use crate::state::graphs::Graphs;
 use crate::state::kernel_names::KernelNames;
 use crate::state::nccl_copies::NcclCopies;
 use crate::state::pending_comms::PendingComm;
 use crate::state::rank::Rank;
+use crate::state::schedule::Recording;
 
 static PROCESS: AtomicPtr<Process> = AtomicPtr::new(std::ptr::null_mut());
 
@@ -45,6 +49,10 @@ pub struct Process {
     pub nccl_copies: NcclCopies,
     pub kernel_names: KernelNames,
     pub graphs: Graphs,
+    pub stacks: Stacks,
+    pub choices: Choices,
+    /// Whether the plugin has been offered to NCCL, or its slot found taken.
+    pub has_tried_plugin: AtomicBool,
     /// Written while we ask about the job's communicators and streams, and read while the job polls or ends one.
     pub query_lock: RwLock<()>,
 }
@@ -56,6 +64,12 @@ pub struct Settings {
     pub policy_file: Option<PolicyFile>,
     /// How long a range waits for NCCL work before it opens or closes.
     pub timeout: Duration,
+    /// How many of its latest calls each journal holds.
+    pub calls: usize,
+    /// Whether the journal gets the site and NCCL's choice for every call.
+    pub sites: bool,
+    /// Whether to be NCCL's profiler plugin, if the user has said.
+    pub plugin: Option<bool>,
 }
 
 /// A policy file that is to be watched.
@@ -100,6 +114,9 @@ impl Process {
             nccl_copies: NcclCopies::default(),
             kernel_names: KernelNames::default(),
             graphs: Graphs::default(),
+            stacks: Stacks::default(),
+            choices: Choices::default(),
+            has_tried_plugin: AtomicBool::new(false),
             query_lock: RwLock::default(),
         }));
         match PROCESS.compare_exchange(std::ptr::null_mut(), std::ptr::from_ref(process).cast_mut(), AcqRel, Acquire) {
@@ -115,6 +132,15 @@ impl Process {
 
     pub fn policy(&self) -> &'static Policy {
         self.registry.lock().policy
+    }
+
+    /// What a rank with this store records of each call.
+    pub fn recording(&self, store: &Store) -> Recording {
+        match (store.shared, self.settings.sites) {
+            (false, _) => Recording::Ops,
+            (true, false) => Recording::Calls,
+            (true, true) => Recording::Sites,
+        }
     }
 
     pub fn selects_kernels(&self) -> bool {

@@ -1,11 +1,12 @@
 //! One rank: who it is, what it was asked for, and where it records.
 
+use std::collections::HashMap;
 use std::ffi::c_int;
 use std::sync::atomic::Ordering::{self, Acquire, Relaxed};
 use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU32};
 
 use parking_lot::Mutex;
-use rangeshim_protocol::journal::{Identity, Journal, RangeState};
+use rangeshim_protocol::journal::{CommSlot, Identity, Journal, RangeState, TextId};
 use rangeshim_protocol::{KernelName, Ranks, silence, vars};
 
 use crate::base::log;
@@ -15,11 +16,20 @@ use crate::files::claim::Claim;
 use crate::files::store::Store;
 use crate::state::backend::{Backend, Release};
 use crate::state::common_start::CommonStart;
+use crate::state::event::Transfer;
 use crate::state::identity;
 use crate::state::process::Process;
 use crate::state::range_slot::SharedSlot;
 use crate::state::schedule::Plan;
 use crate::state::streams::Streams;
+
+/// How a rank and its journal know one of its communicators.
+#[derive(Clone, Copy)]
+pub struct CommNumbers {
+    pub index: u32,
+    pub lane: u16,
+    pub slot: CommSlot,
+}
 
 pub struct Rank {
     pub process: &'static Process,
@@ -37,6 +47,10 @@ pub struct Rank {
     /// Waits for NCCL work that have timed out under this plan.
     pub vain_waits: AtomicU32,
     pub streams: Streams,
+    /// Those of its threads' open groups, if the plan follows exchanges.
+    pub transfers: Mutex<Vec<Transfer>>,
+    /// What the journal calls each site and choice, by its address.
+    texts: Mutex<HashMap<usize, Option<TextId>>>,
     /// One for each mode. Those of earlier plans may still hold something.
     pub backends: &'static [&'static dyn Backend],
     /// Whether it has waited for a chosen sibling in vain, and so waits for none again.
@@ -52,6 +66,8 @@ struct State {
     /// The rank that it had taken itself for, while a change of identity has yet to be announced.
     former_rank: Option<u32>,
     memberships: Vec<(u64, Shape)>,
+    /// Whether a live communicator has each lane.
+    lanes: Vec<bool>,
     claim: Option<Claim>,
     warnings: Vec<String>,
 }
@@ -79,6 +95,8 @@ impl Rank {
             common_start: Mutex::default(),
             vain_waits: AtomicU32::new(0),
             streams: Streams::default(),
+            transfers: Mutex::default(),
+            texts: Mutex::default(),
             backends,
             out_of_step: AtomicBool::new(false),
             state: Mutex::default(),
@@ -205,16 +223,25 @@ impl Rank {
     }
 
     /// Numbers a new communicator.
-    pub fn add_comm(&self, id: u64) -> u32 {
+    pub fn add_comm(&self, id: u64, name: &str) -> CommNumbers {
         let index = self.comms_made.fetch_add(1, Relaxed);
         self.comms_alive.fetch_add(1, Relaxed);
-        self.journal().add_comm(index, id);
-        index
+        let lanes = &mut self.state.lock().lanes;
+        let lane = lanes.iter().position(|is_taken| !is_taken).unwrap_or(lanes.len());
+        lanes.resize(lanes.len().max(lane + 1), false);
+        lanes[lane] = true;
+        CommNumbers { index, lane: lane as u16, slot: self.journal().add_comm(index, id, name) }
     }
 
-    pub fn end_comm(&self, index: u32) {
+    pub fn end_comm(&self, lane: u16, slot: CommSlot) {
         self.comms_alive.fetch_sub(1, Relaxed);
-        self.journal().end_comm(index);
+        self.state.lock().lanes[usize::from(lane)] = false;
+        self.journal().end_comm(slot);
+    }
+
+    /// Keeps a site or a choice in the journal.
+    pub fn text_id(&self, text: &'static impl serde::Serialize) -> Option<TextId> {
+        *self.texts.lock().entry(std::ptr::from_ref(text) as usize).or_insert_with(|| self.journal().add_text(text))
     }
 
     pub fn has_comms(&self) -> bool {

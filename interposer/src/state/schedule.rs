@@ -27,10 +27,21 @@ pub struct Plan {
     sizes: (u64, u64),
     /// Whether calls that no selector matches matter too.
     follows_all: bool,
+    pub follows_exchanges: bool,
     /// By a communicator's index, the sequence number from which its collectives count; see `control::policy_watch`.
     starts: Vec<(u32, u64)>,
     /// Whether one of `starts` has been reached. From then on, all other events count too.
     begun: AtomicBool,
+}
+
+/// What a journal keeps of the calls that no selector matches.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Recording {
+    /// How many there were of each op.
+    Ops,
+    Calls,
+    /// The calls, each with its site and NCCL's choice.
+    Sites,
 }
 
 /// `Plan::detailed_ops` of the newest plan.
@@ -48,20 +59,26 @@ impl Plan {
         policy: &'static Policy,
         (backend, needs): (&'static dyn Backend, Needs),
         starts: Vec<(u32, u64)>,
-        keeps_journal: bool,
+        recording: Recording,
     ) -> &'static Plan {
         static GENERATIONS: AtomicU64 = AtomicU64::new(0);
         let selectors = policy.select.selectors();
         let cursors = selectors.iter().enumerate().map(|(index, selector)| Cursor::new(index, selector, needs.passes));
-        let follows_all = needs.every_call || selectors.iter().any(|selector| selector.target != Target::Calls);
+        let follows_exchanges = needs.exchanges || selectors.iter().any(|selector| selector.names(Op::AllToAllV));
+        let follows_all = needs.every_call
+            || recording == Recording::Sites
+            || selectors.iter().any(|selector| selector.target != Target::Calls);
         let (ops, sizes) = match follows_all || !starts.is_empty() {
             true => (u32::MAX, (0, u64::MAX)),
             false => selectors.iter().fold((0, (u64::MAX, 0)), |(ops, (least, greatest)), selector| {
-                let (low, high) = selector.sizes();
-                (ops | selector.ops(), (low.min(least), high.max(greatest)))
+                let (transfers, (low, high)) = match selector.names(Op::AllToAllV) {
+                    true => (1 << Op::Send as u32 | 1 << Op::Recv as u32, (0, u64::MAX)),
+                    false => (0, selector.sizes()),
+                };
+                (ops | transfers | selector.ops(), (low.min(least), high.max(greatest)))
             }),
         };
-        let detailed_ops = if keeps_journal { u32::MAX } else { ops };
+        let detailed_ops = if recording != Recording::Ops { u32::MAX } else { ops };
         DETAILED_OPS.store(detailed_ops, Relaxed);
         Box::leak(Box::new(Plan {
             policy,
@@ -73,6 +90,7 @@ impl Plan {
             detailed_ops,
             sizes,
             follows_all,
+            follows_exchanges,
             begun: starts.is_empty().into(),
             starts,
         }))
@@ -83,7 +101,7 @@ impl Plan {
         struct Nothing;
         impl Backend for Nothing {}
         let policy = Box::leak(Box::new(Policy { select: select.parse().unwrap(), ..Policy::default() }));
-        Plan::new(policy, (&Nothing, Needs::default()), Vec::new(), false)
+        Plan::new(policy, (&Nothing, Needs::default()), Vec::new(), Recording::Ops)
     }
 
     /// Whether the journal or a selector needs to know more of a call than its `op`.
@@ -98,7 +116,10 @@ impl Plan {
         let (least, greatest) = self.sizes;
         self.ops & (1 << call.op as u32) != 0 && call.size.is_none_or(|size| least <= size && size <= greatest) && {
             rarely();
-            self.follows_all || !self.has_begun() || self.cursors.iter().any(|cursor| cursor.selector.matches(call))
+            self.follows_all
+                || (self.follows_exchanges && call.op.is_point_to_point())
+                || !self.has_begun()
+                || self.cursors.iter().any(|cursor| cursor.selector.matches(call))
         }
     }
 
@@ -171,6 +192,21 @@ impl Cursor {
     pub fn count(&self) -> Option<u64> {
         let occurrence = self.matches.fetch_add(1, Relaxed);
         (occurrence >= self.due.load(Relaxed)).then_some(occurrence)
+    }
+
+    pub fn is_due_next(&self) -> bool {
+        self.matches.load(Relaxed) >= self.due.load(Relaxed)
+    }
+
+    /// Whether no later match can matter. A rank that is not chosen makes no ranges, and goes by where they would end.
+    pub fn is_exhausted(&self, makes_ranges: bool) -> bool {
+        let (Selector { skip, every, count, span, .. }, matches) = (self.selector, self.matches.load(Relaxed));
+        let needed =
+            count.map(|count| count.saturating_mul(span.div_ceil(*every).saturating_mul(*every)).saturating_add(*skip));
+        match makes_ranges {
+            true => matches != 0 && self.due.load(Relaxed) == NEVER,
+            false => needed.is_some_and(|needed| matches >= needed),
+        }
     }
 
     /// Counts a match that needs no range, and says whether it is one of those asked for.

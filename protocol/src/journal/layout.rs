@@ -1,23 +1,31 @@
-//! Format 1 of the journal, byte for byte. Words are little-endian, and all zeros means empty.
+//! Format 2 of the journal, byte for byte. Words are little-endian, and all zeros means empty.
 
+use std::mem::offset_of;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicU8, AtomicU64};
 
 use zerocopy::{FromBytes, IntoBytes, KnownLayout};
 
-use crate::{Call, Dtype, Op, Selection};
+use super::{Details, TextId};
+use crate::{Call, Dtype, Op, Reduction, Selection};
 
 pub(super) const MAGIC: u64 = u64::from_le_bytes(*b"RSHIMJNL");
-pub(super) const VERSION: u64 = 1;
+pub(super) const VERSION: u64 = 2;
 
 /// Ranges past this many are still marked and counted, but not described.
 pub const MAX_RANGES: usize = 256;
-pub(super) const MAX_COMMS: usize = 256;
+/// Communicators that are described at one time.
+pub const MAX_COMMS: usize = 1024;
 pub(super) const MAX_TALLIES: usize = 1024;
-pub(super) const RING: usize = 1024;
 pub(super) const MAX_NOTES: usize = 16;
 pub(super) const KERNELS_PER_RANGE: usize = 32;
 pub(super) const NAME_BYTES: usize = 48 << 10;
+pub(super) const TEXT_BYTES: usize = 64 << 10;
+
+pub(super) const CAPACITY_AT: usize = offset_of!(Header, capacity);
+pub(super) const CALLS_AT: usize = offset_of!(Header, calls);
+pub(super) const RING_AT: usize = offset_of!(Journal, texts) + TEXT_BYTES;
+const _: () = assert!(RING_AT.is_multiple_of(size_of::<RingRecord>()), "each call has a cache line to itself");
 
 pub(super) const CALL: u64 = 0;
 pub(super) const APP: u64 = 1;
@@ -34,11 +42,16 @@ records! {
         pub(super) comms: [CommRecord; MAX_COMMS],
         /// A hash table of distinct calls.
         pub(super) tallies: [TallyRecord; MAX_TALLIES],
-        pub(super) ring: [RingRecord; RING],
+        /// The same for calls that found no room there, with their sizes left out.
+        pub(super) tallies_of_other_sizes: [TallyRecord; 256],
         pub(super) ranges: [RangeRecord; MAX_RANGES],
         pub(super) notes: [Text<384>; MAX_NOTES],
         /// Kernel names, each ended by a zero byte.
         pub(super) names: [AtomicU8; NAME_BYTES],
+        /// Sites and choices as JSON, each after a zero byte. A [`TextId`] is an offset in here.
+        pub(super) texts: [AtomicU8; TEXT_BYTES],
+        /// The latest calls, each at its number modulo the length, which is a power of two.
+        pub(super) ring: [RingRecord],
     }
 
     pub(super) struct Header {
@@ -75,15 +88,27 @@ records! {
         pub ranges: AtomicU64,
         pub notes: AtomicU64,
         pub name_bytes: AtomicU64,
+        pub text_bytes: AtomicU64,
+        /// Sites and choices that found no room.
+        pub lost_texts: AtomicU64,
+        /// The length of the ring.
+        pub capacity: AtomicU64,
+        pub unused: [AtomicU64; 1],
     }
 
     pub(super) struct CommRecord {
+        /// One more than its place in the order of creation; 0 while the record is being written.
+        pub number: AtomicU64,
         pub id: AtomicU64,
         pub nranks: AtomicU64,
         pub rank: AtomicU64,
         pub ended: AtomicU64,
         pub collectives: AtomicU64,
-        pub latest: RingRecord,
+        /// As in the ring, for its latest call.
+        pub latest_number: AtomicU64,
+        pub latest: CallRecord,
+        pub latest_sequence: AtomicU64,
+        pub name: Text<64>,
     }
 
     pub(super) struct TallyRecord {
@@ -92,11 +117,16 @@ records! {
         pub calls: AtomicU64,
     }
 
-    pub(super) struct RingRecord {
+    pub struct RingRecord {
         /// The call's number on this rank, from 1; 0 while the record is being written.
-        pub number: AtomicU64,
-        pub call: CallRecord,
-        pub sequence: AtomicU64,
+        pub(super) number: AtomicU64,
+        /// The third and fourth bytes hold its reduction, and whether a graph has replayed it.
+        pub(super) call: CallRecord,
+        pub(super) sequence: AtomicU64,
+        pub(super) time: AtomicU64,
+        pub(super) stream: AtomicU64,
+        /// From the low end, 16 bits each: its group, its communicator's lane, its site and NCCL's choice.
+        pub(super) links: AtomicU64,
     }
 
     pub(super) struct RangeRecord {
@@ -112,6 +142,8 @@ records! {
         pub occurrence: AtomicU64,
         pub calls: AtomicU64,
         pub launches: AtomicU64,
+        pub site: AtomicU64,
+        pub choice: AtomicU64,
         /// In the high half a name's offset, in the low half its launches.
         pub kernels: [AtomicU64; KERNELS_PER_RANGE],
     }
@@ -155,6 +187,33 @@ pub(super) fn pack(call: &Call) -> [u64; 3] {
         u64::from(call.nranks) | u64::from(call.peer.unwrap_or(NO_PEER)) << 32,
         call.size.unwrap_or(NO_SIZE),
     ]
+}
+
+pub(super) const CHOICE_SHIFT: u32 = 48;
+
+#[inline(always)]
+pub(super) fn pack_manner(details: &Details) -> u64 {
+    details.reduction.map_or(0, |reduction| reduction as u64) << 16 | u64::from(details.is_replayed) << 24
+}
+
+#[inline(always)]
+pub(super) fn pack_links(details: &Details) -> u64 {
+    u64::from(details.group) | u64::from(details.lane) << 16 | u64::from(details.site.map_or(0, TextId::get)) << 32
+}
+
+impl RingRecord {
+    pub(super) fn details(&self) -> Details {
+        let (what, links) = (self.call.0[0].load(Relaxed), self.links.load(Relaxed));
+        Details {
+            time: self.time.load(Relaxed),
+            stream: self.stream.load(Relaxed),
+            reduction: Reduction::from_code((what >> 16) as u8),
+            is_replayed: what >> 24 & 1 != 0,
+            group: links as u16,
+            lane: (links >> 16) as u16,
+            site: TextId::new((links >> 32) as u16),
+        }
+    }
 }
 
 /// Never 0, and its high bits are the well-mixed ones. The communicator's number stands for its size too.

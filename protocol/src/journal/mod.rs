@@ -1,9 +1,12 @@
-//! The journal: one fixed-size record of what a rank did.
+//! The journal: one preallocated record of what a rank did.
 //!
 //! [`Journal`] is the file's layout. Every field is atomic, so hooks on any thread write it in
 //! mapped memory with no lock and no system call, and whatever they wrote outlives the process.
 //! [`Snapshot`] is the same content as ordinary values.
 
+mod calls;
+mod file;
+mod format1;
 mod layout;
 mod live;
 mod read;
@@ -12,11 +15,12 @@ mod snapshot;
 mod tests;
 mod write;
 
-pub use layout::{Journal, MAX_RANGES};
-pub use read::{ReadError, copy, decode, files_in, read};
+pub use calls::CommSlot;
+pub use file::{Calls, ReadError, copy, decode, files_in, read, read_with};
+pub use layout::{Journal, MAX_COMMS, MAX_RANGES};
 pub use snapshot::{
-    Communicator, Flags, Identity, Kernel, Liveness, Origin, Progress, Range, RangeState, Recent, Snapshot, Subject,
-    Tally,
+    Communicator, Details, Flags, Identity, Kernel, Liveness, Origin, Progress, Range, RangeState, Recent, Snapshot,
+    Subject, Tally, TextId,
 };
 
 /// The ending of a journal's file name.

@@ -1,78 +1,60 @@
 //! From a journal's bytes to a [`Snapshot`]. No count or offset in the file is trusted.
 
 use std::cmp::Reverse;
-use std::fs::File;
-use std::io::{self, Read};
-use std::os::unix::fs::FileExt;
-use std::path::{Path, PathBuf};
+use std::collections::BTreeMap;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Acquire;
 
-use zerocopy::IntoBytes;
+use serde::de::DeserializeOwned;
 
-use super::layout::{self, Journal, RangeRecord};
-use super::live;
+use super::layout::{self, CommRecord, Journal, RangeRecord, RingRecord, TallyRecord};
 use super::snapshot::*;
-
-#[derive(Debug, thiserror::Error)]
-pub enum ReadError {
-    #[error("{0}")]
-    Io(#[from] io::Error),
-    #[error("it is not a rangeshim journal")]
-    Foreign,
-    #[error("it has format version {0}, newer than the {v} that this rangeshim reads; upgrade rangeshim", v = layout::VERSION)]
-    Newer(u64),
-    #[error("it is cut off after {0} of {all} bytes", all = Journal::BYTES)]
-    CutOff(u64),
-}
-
-/// The journal files in `folder`.
-pub fn files_in(folder: &Path) -> io::Result<Vec<PathBuf>> {
-    let files = std::fs::read_dir(folder)?.flatten().map(|entry| entry.path());
-    Ok(files.filter(|file| file.extension().is_some_and(|extension| extension == super::EXTENSION)).collect())
-}
-
-/// Reads a journal file. It is copied rather than mapped, so it may be on any file system.
-pub fn read(path: &Path) -> Result<Snapshot, ReadError> {
-    Ok(copy(path)?.snapshot())
-}
-
-/// Copies a journal file into memory. A record that its rank was writing meanwhile is left out.
-pub fn copy(path: &Path) -> Result<Box<Journal>, ReadError> {
-    if !path.metadata()?.is_file() {
-        return Err(ReadError::Foreign);
-    }
-    let file = File::open(path)?;
-    let mut journal = load(&file)?;
-    if get(&journal.header.exited) == 0 && get(&journal.header.copied) == 0 {
-        live::drop_torn_records(&mut journal, |bytes, offset| file.read_exact_at(bytes, offset as u64))?;
-    }
-    Ok(journal)
-}
-
-/// Reads a journal that nobody is writing. It takes at most [`Journal::BYTES`].
-pub fn decode(source: impl Read) -> Result<Snapshot, ReadError> {
-    Ok(load(source)?.snapshot())
-}
-
-fn load(source: impl Read) -> Result<Box<Journal>, ReadError> {
-    let mut journal = Journal::in_memory().ok_or(io::Error::from(io::ErrorKind::OutOfMemory))?;
-    let length = io::copy(&mut source.take(Journal::BYTES as u64), &mut journal.as_mut_bytes())?;
-    match (get(&journal.header.magic), get(&journal.header.version)) {
-        (magic, _) if magic != layout::MAGIC && length >= 8 => Err(ReadError::Foreign),
-        (_, version) if version > layout::VERSION => Err(ReadError::Newer(version)),
-        _ if length < Journal::BYTES as u64 => Err(ReadError::CutOff(length)),
-        _ => Ok(journal),
-    }
-}
 
 fn get(cell: &AtomicU64) -> u64 {
     cell.load(Acquire)
 }
 
-fn read_call(record: &layout::RingRecord) -> Option<Recent> {
+fn read_call(record: &RingRecord) -> Option<Recent> {
     let number = Some(get(&record.number)).filter(|number| *number != 0)?;
-    Some(Recent { number, call: record.call.get()?, sequence: get(&record.sequence) })
+    let choice = TextId::new((get(&record.links) >> layout::CHOICE_SHIFT) as u16);
+    Some(Recent {
+        number,
+        call: record.call.get()?,
+        sequence: get(&record.sequence),
+        details: record.details(),
+        choice,
+    })
+}
+
+/// `recent` are the journal's latest calls.
+fn read_comm(record: &CommRecord, recent: &[Recent]) -> Option<Communicator> {
+    let index = get(&record.number).checked_sub(1)? as u32;
+    let latest = match (get(&record.latest_number), record.latest.get()) {
+        (number @ 1.., Some(call)) => {
+            let (sequence, details) = (get(&record.latest_sequence), Details::default());
+            let logged = recent.binary_search_by_key(&number, |recent| recent.number).ok();
+            Some(logged.map_or(Recent { number, call, sequence, details, choice: None }, |at| recent[at]))
+        }
+        _ => recent.iter().rfind(|recent| recent.call.comm == index).copied(),
+    };
+    Some(Communicator {
+        index,
+        id: get(&record.id),
+        name: Some(record.name.get()).filter(|name| !name.is_empty()),
+        nranks: get(&record.nranks) as u32,
+        rank: get(&record.rank) as u32,
+        ended: get(&record.ended) != 0,
+        collectives: get(&record.collectives),
+        latest,
+    })
+}
+
+fn read_tallies(table: &[TallyRecord]) -> Vec<Tally> {
+    let used = table.iter().filter(|record| get(&record.calls) != 0);
+    let mut tallies: Vec<_> =
+        used.filter_map(|record| Some(Tally { call: record.call.get()?, calls: get(&record.calls) })).collect();
+    tallies.sort_by_key(|tally| (Reverse(tally.call.size.unwrap_or(0).saturating_mul(tally.calls)), tally.call));
+    tallies
 }
 
 impl Journal {
@@ -80,9 +62,10 @@ impl Journal {
         let header = &self.header;
         let select = header.select.get();
         let selectors = select.split_terminator(';').zip(header.matches.iter().zip(&header.made));
-        let comms = self.comms.iter().take(get(&header.comms) as usize);
         let recent = self.read_ring();
-        let latest_in_ring = |comm: u32| recent.iter().rfind(|entry| entry.call.comm == comm).copied();
+        let used = self.comms.iter().take(get(&header.comms) as usize);
+        let mut comms: Vec<_> = used.filter_map(|record| read_comm(record, &recent)).collect();
+        comms.sort_by_key(|comm| comm.index);
         let names = &self.names[..self.names.len().min(get(&header.name_bytes) as usize)];
         Snapshot {
             origin: Origin {
@@ -100,11 +83,7 @@ impl Journal {
             },
             gpu: Some(u128::from(get(&header.gpu[0])) << 64 | u128::from(get(&header.gpu[1])))
                 .filter(|uuid| *uuid != 0),
-            liveness: match (get(&header.exited), get(&header.copied)) {
-                (0, 0) => Liveness::Current,
-                (0, time) => Liveness::Copied(time),
-                _ => Liveness::Exited,
-            },
+            liveness: Liveness::of(get(&header.exited) != 0, get(&header.copied)),
             chosen: get(&header.chosen) != 0,
             request: get(&header.request),
             waiting: get(&header.waiting) != 0,
@@ -116,19 +95,14 @@ impl Journal {
                     ranges: get(made),
                 })
                 .collect(),
-            comms: (0..)
-                .zip(comms)
-                .map(|(index, record)| Communicator {
-                    id: get(&record.id),
-                    nranks: get(&record.nranks) as u32,
-                    rank: get(&record.rank) as u32,
-                    ended: get(&record.ended) != 0,
-                    collectives: get(&record.collectives),
-                    latest: read_call(&record.latest).or_else(|| latest_in_ring(index)),
-                })
-                .collect(),
-            tallies: self.read_tallies(),
+            comms,
+            comms_made: get(&header.comms),
+            tallies: [&self.tallies[..], &self.tallies_of_other_sizes].map(read_tallies).concat(),
             recent,
+            logged_calls: get(&header.calls),
+            sites: self.read_texts(),
+            choices: self.read_texts(),
+            lost_texts: get(&header.lost_texts),
             ranges: self.ranges.iter().filter_map(|record| self.read_range(record)).collect(),
             ranges_made: get(&header.ranges),
             untallied: get(&header.untallied),
@@ -143,12 +117,19 @@ impl Journal {
         }
     }
 
-    fn read_tallies(&self) -> Vec<Tally> {
-        let used = self.tallies.iter().filter(|record| get(&record.calls) != 0);
-        let mut tallies: Vec<_> =
-            used.filter_map(|record| Some(Tally { call: record.call.get()?, calls: get(&record.calls) })).collect();
-        tallies.sort_by_key(|tally| (Reverse(tally.call.size.unwrap_or(0).saturating_mul(tally.calls)), tally.call));
-        tallies
+    /// Each site and choice, as JSON.
+    pub(super) fn texts(&self) -> impl Iterator<Item = (TextId, String)> {
+        let used = &self.texts[..self.texts.len().min(get(&self.header.text_bytes) as usize)];
+        let starts = (1..used.len()).filter(|at| used[at - 1].load(Acquire) == 0 && used[*at].load(Acquire) != 0);
+        starts.filter_map(|at| Some((TextId::new(at as u16)?, layout::text_at(&used[at..]))))
+    }
+
+    fn read_texts<T: DeserializeOwned>(&self) -> BTreeMap<TextId, T> {
+        self.texts().filter_map(|(id, text)| Some((id, serde_json::from_str(&text).ok()?))).collect()
+    }
+
+    fn read_text<T: DeserializeOwned>(&self, id: &AtomicU64) -> Option<T> {
+        serde_json::from_str(&layout::text_at(self.texts.get(get(id) as usize..)?)).ok()
     }
 
     fn read_ring(&self) -> Vec<Recent> {
@@ -179,6 +160,8 @@ impl Journal {
             calls: get(&record.calls),
             launches: get(&record.launches),
             kernels: kernels.collect(),
+            site: self.read_text(&record.site),
+            choice: self.read_text(&record.choice),
         })
     }
 }

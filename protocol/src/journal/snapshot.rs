@@ -1,11 +1,12 @@
 //! A journal's content as ordinary values.
 
+use std::collections::BTreeMap;
 use std::path::PathBuf;
 
-use crate::{Call, KernelName};
+use crate::{Call, Choice, KernelName, Reduction, Site};
 
 /// Everything that one journal held at one moment.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq)]
 pub struct Snapshot {
     pub origin: Origin,
     pub identity: Identity,
@@ -21,11 +22,19 @@ pub struct Snapshot {
     pub request: u64,
     /// Whether that has yet to begin.
     pub waiting: bool,
+    /// In their order of creation. Those that have ended may have given way to later ones.
     pub comms: Vec<Communicator>,
-    /// Distinct calls, those that moved most bytes first.
+    pub comms_made: u64,
+    /// Distinct calls, those that moved most bytes first. Last come those whose sizes found no room, without a size.
     pub tallies: Vec<Tally>,
     /// The latest calls, oldest first. Empty unless the journal is a file.
     pub recent: Vec<Recent>,
+    /// The number of the latest call.
+    pub logged_calls: u64,
+    pub sites: BTreeMap<TextId, Site>,
+    pub choices: BTreeMap<TextId, Choice>,
+    /// Sites and choices that found no room.
+    pub lost_texts: u64,
     pub ranges: Vec<Range>,
     /// All ranges, with those past the journal's capacity.
     pub ranges_made: u64,
@@ -42,6 +51,11 @@ pub struct Snapshot {
 }
 
 impl Snapshot {
+    /// The communicator that calls know by `index`.
+    pub fn comm(&self, index: u32) -> Option<&Communicator> {
+        self.comms.binary_search_by_key(&index, |comm| comm.index).ok().map(|at| &self.comms[at])
+    }
+
     /// Whether it is a copy too old to say anything of its rank at the time `now`.
     pub fn is_stale(&self, now: u64) -> bool {
         matches!(self.liveness, Liveness::Copied(time) if now.saturating_sub(time) / 1_000_000_000 > super::STALE_SECONDS)
@@ -71,14 +85,26 @@ pub struct Identity {
 }
 
 /// How far a snapshot can be taken for the rank's present state.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub enum Liveness {
     /// The process left through `exit`, and this is its last word.
     Exited,
     /// Read from the memory that the hooks write: complete, even if the process was killed.
+    #[default]
     Current,
     /// A copy taken at this time. What happened later is unknown.
     Copied(u64),
+}
+
+impl Liveness {
+    /// From a journal's header, in which `copied` is 0 unless it is a copy.
+    pub(super) fn of(has_exited: bool, copied: u64) -> Liveness {
+        match (has_exited, copied) {
+            (true, _) => Liveness::Exited,
+            (false, 0) => Liveness::Current,
+            (false, time) => Liveness::Copied(time),
+        }
+    }
 }
 
 /// How one selector has fared.
@@ -91,8 +117,12 @@ pub struct Progress {
     pub ranges: u64,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct Communicator {
+    /// Its place in the rank's order of creation.
+    pub index: u32,
+    /// The name that the job gave NCCL for it.
+    pub name: Option<String>,
     /// Equal on all members within one launch, and different in every launch.
     pub id: u64,
     /// 0 for a communicator from a split that was never used.
@@ -117,6 +147,36 @@ pub struct Recent {
     pub call: Call,
     /// Its number on its communicator, from 0; per peer and direction for a send or receive.
     pub sequence: u64,
+    pub details: Details,
+    pub choice: Option<TextId>,
+}
+
+impl Recent {
+    /// Whether `next` was made in the same NCCL group.
+    pub fn is_grouped_with(&self, next: &Recent) -> bool {
+        self.details.group != 0 && self.details.group == next.details.group
+    }
+}
+
+/// Names a site or a choice within one journal.
+pub type TextId = std::num::NonZeroU16;
+
+/// How a call was made. Format 1 has none of this.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Details {
+    /// When the host made it, in the unit of [`now`](super::now).
+    pub time: u64,
+    /// The handle of its stream.
+    pub stream: u64,
+    pub reduction: Option<Reduction>,
+    /// Whether a CUDA graph has replayed it.
+    pub is_replayed: bool,
+    /// Equal for the calls of one NCCL group, and different in the next; 0 outside any.
+    pub group: u16,
+    /// The least number that no other live communicator of the rank had when its own was made. A job that makes a
+    /// communicator anew for each step has the same lane each time.
+    pub lane: u16,
+    pub site: Option<TextId>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, serde::Serialize, serde::Deserialize)]
@@ -195,6 +255,11 @@ pub struct Range {
     /// Kernel launches inside the range, with any that `kernels` had no room for.
     pub launches: u64,
     pub kernels: Vec<Kernel>,
+    /// Of the call that opened it.
+    #[serde(default)]
+    pub site: Option<Site>,
+    #[serde(default)]
+    pub choice: Option<Choice>,
 }
 
 impl Range {
@@ -212,11 +277,19 @@ impl Range {
             calls: 0,
             launches: 0,
             kernels: Vec::new(),
+            site: None,
+            choice: None,
         }
     }
 
     pub fn call(&self) -> Option<Call> {
         if let Subject::Call(call) = self.subject { Some(call) } else { None }
+    }
+
+    /// A further NVTX label, for a line of Python. ncu puts quotes around it.
+    pub fn site_label(&self) -> Option<String> {
+        let site = self.site.as_ref().filter(|site| site.line.is_some())?;
+        Some(format!("at {site}").replace('"', "?"))
     }
 
     /// The inner NVTX label. It avoids the characters that mean something in ncu's NVTX filters.

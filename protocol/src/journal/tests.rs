@@ -2,14 +2,14 @@ use proptest::prelude::*;
 use zerocopy::IntoBytes;
 
 use super::*;
-use crate::{Call, Dtype, Op};
+use crate::{Call, Choice, Dtype, Op, Reduction, Site};
 
 fn call(size: u64) -> Call {
     Call { op: Op::Send, size: Some(size), dtype: Dtype::parse("bf16"), comm: 3, nranks: 8, peer: Some(0) }
 }
 
 fn started() -> Box<Journal> {
-    let journal = Journal::in_memory().unwrap();
+    let journal = Journal::in_memory(Journal::FEWEST_CALLS).unwrap();
     journal.begin(&Origin { host: "node1".into(), pid: 42, program: "python".into(), started: 7, original: None });
     journal
 }
@@ -50,18 +50,81 @@ fn what_is_written_reads_back() {
 #[test]
 fn overflow_is_counted_and_never_lost_in_silence() {
     let journal = started();
+    let comm = journal.add_comm(3, 1, "");
     for size in 0..3000 {
         journal.tally(&call(size));
-        journal.log_call(&call(size), size);
+        journal.log_call(comm, &call(size), size, &Details::default());
         let index = journal.open_range(&Range::new(Subject::Call(call(size)), size, 0, size));
         journal.add_range_kernel(0, &format!("{index:0>100}"));
     }
     let snapshot = journal.snapshot();
-    assert_eq!(snapshot.tallies.len() as u64 + snapshot.untallied, 3000);
+    let others = snapshot.tallies.last().unwrap();
+    assert_eq!(
+        (others.call.size, snapshot.tallies.len() as u64 - 1 + others.calls, snapshot.untallied),
+        (None, 3000, 0)
+    );
     assert!(snapshot.tallies.len() > 1000);
     assert!(snapshot.recent.iter().map(|recent| recent.sequence).eq(3000 - 1024..3000));
     assert_eq!((snapshot.ranges.len(), snapshot.ranges_made), (MAX_RANGES, 3000));
     assert_eq!((snapshot.ranges[0].kernels.len(), snapshot.ranges[0].launches), (32, 3000));
+}
+
+#[test]
+fn a_call_reads_back_with_how_it_was_made_and_how_nccl_ran_it() {
+    let mut journal = started();
+    let site = Site { file: "a\0\"b.py".into(), line: Some(7), function: "f".into(), via: None };
+    let choice = Choice { algorithm: "RING".into(), protocol: "LL".into(), channels: 2 };
+    let (comm, id) = (journal.add_comm(3, 1, "tp"), journal.add_text(&site));
+    let details =
+        Details { time: 1, stream: 2, reduction: Some(Reduction::Avg), is_replayed: true, group: 3, lane: 4, site: id };
+    journal.set_call_choice(journal.log_call(comm, &call(8), 5, &details), journal.add_text(&choice).unwrap());
+    assert_eq!(journal.add_text(&site), id);
+
+    let snapshot = through_a_file(journal.bytes()).unwrap();
+    let recent = snapshot.recent[0];
+    assert_eq!((recent.call, recent.details), (call(8), details));
+    assert_eq!((&snapshot.sites[&id.unwrap()], &snapshot.choices[&recent.choice.unwrap()]), (&site, &choice));
+}
+
+#[test]
+fn a_long_ring_is_read_from_any_call_on() {
+    let (mut journal, file) = (Journal::in_memory(1 << 14).unwrap(), tempfile::NamedTempFile::new().unwrap());
+    journal.begin(&Origin::default());
+    let comm = journal.add_comm(0, 1, "");
+    for sequence in 0..20_000 {
+        journal.log_call(comm, &call(8), sequence, &Details::default());
+    }
+    std::fs::write(file.path(), journal.bytes()).unwrap();
+    let oldest = 20_001 - (1 << 14);
+    for (calls, first) in [
+        (Calls::None, 20_001),
+        (Calls::Latest, 20_001 - 2048),
+        (Calls::After(9), oldest),
+        (Calls::After(16_000), 16_001),
+    ] {
+        assert!(read_with(file.path(), calls).unwrap().recent.iter().map(|recent| recent.number).eq(first..=20_000));
+    }
+}
+
+#[test]
+fn communicators_that_have_ended_give_way_to_new_ones_and_live_ones_stay() {
+    let journal = started();
+    for index in 0..5000 {
+        let comm = journal.add_comm(index, index.into(), "");
+        if index % 1000 != 7 {
+            journal.end_comm(comm);
+        }
+    }
+    let snapshot = journal.snapshot();
+    assert!(snapshot.comms.iter().filter(|comm| !comm.ended).map(|comm| comm.id).eq([7, 1007, 2007, 3007, 4007]));
+    assert_eq!((snapshot.comms_made, snapshot.comm(4999).unwrap().id), (5000, 4999));
+}
+
+#[test]
+fn texts_past_their_room_are_counted() {
+    let journal = started();
+    let kept = (0..100).filter(|number| journal.add_text(&format!("{number:1000}")).is_some()).count();
+    assert_eq!((kept, journal.snapshot().lost_texts), (65, 35));
 }
 
 #[test]
@@ -79,8 +142,8 @@ fn threads_share_the_tallies() {
 
 #[test]
 fn a_copy_carries_its_time_until_the_process_exits() {
-    let mut journal = started();
-    Journal::stamp_copy(journal.as_mut_bytes(), 99);
+    let journal = started();
+    journal.set_copied(99);
     assert_eq!(journal.snapshot().liveness, Liveness::Copied(99));
     journal.set_exited();
     assert_eq!(journal.snapshot().liveness, Liveness::Exited);
@@ -90,11 +153,11 @@ fn a_copy_carries_its_time_until_the_process_exits() {
 fn bad_files_are_told_apart() {
     let mut journal = started();
     let bytes = journal.as_mut_bytes();
-    assert!(matches!(through_a_file(&bytes[..1000]), Err(ReadError::CutOff(1000))));
-    assert!(matches!(through_a_file(b""), Err(ReadError::CutOff(0))));
+    assert!(matches!(through_a_file(&bytes[..1000]), Err(ReadError::CutOff(1000, _))));
+    assert!(matches!(through_a_file(b""), Err(ReadError::CutOff(0, _))));
     assert!(matches!(through_a_file(b"something else"), Err(ReadError::Foreign)));
-    bytes[8] = 2;
-    assert!(matches!(through_a_file(bytes), Err(ReadError::Newer(2))));
+    bytes[8] = 3;
+    assert!(matches!(through_a_file(bytes), Err(ReadError::Newer(3))));
 }
 
 proptest! {

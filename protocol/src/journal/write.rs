@@ -3,37 +3,42 @@
 //!
 //! Any thread may write at any time, except that those who pass a kernel's name must take turns.
 
-use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Relaxed, Release};
 
-use zerocopy::{FromZeros, IntoBytes};
+use serde::Serialize;
+use zerocopy::{FromBytes, FromZeros, IntoBytes};
 
 use super::layout::{self, Journal, RangeRecord, RingRecord};
-use super::{Flags, Identity, Origin, Range, RangeState, Subject};
-use crate::speed::rarely;
-use crate::{Call, Selection};
-
-/// Slots tried before a call is left out of the tallies.
-const PROBES: usize = 16;
-
-impl RingRecord {
-    #[inline(always)]
-    fn write(&self, number: u64, call: [u64; 3], sequence: u64) {
-        self.number.store(0, Relaxed);
-        std::sync::atomic::fence(Release);
-        self.call.set(call);
-        self.sequence.store(sequence, Relaxed);
-        self.number.store(number, Release);
-    }
-}
+use super::{Flags, Identity, Origin, Range, RangeState, Subject, TextId};
+use crate::{InputError, Selection, spelling};
 
 impl Journal {
-    /// The length of a journal file.
-    pub const BYTES: usize = size_of::<Journal>();
+    /// How many of its latest calls a journal holds by default, and can be asked to.
+    pub const DEFAULT_CALLS: usize = 1 << 11;
+    pub const FEWEST_CALLS: usize = 1 << 10;
+    pub const MOST_CALLS: usize = 1 << 22;
 
-    /// A blank journal on the heap.
-    pub fn in_memory() -> Option<Box<Journal>> {
-        Journal::new_box_zeroed().ok()
+    /// Reads a number of calls for a journal to hold, and rounds it up to one that it can.
+    pub fn parse_capacity(text: &str) -> Result<usize, InputError> {
+        match spelling::whole(text).map_err(InputError)? {
+            calls @ ..=Journal::MOST_CALLS => Ok(calls.max(Journal::FEWEST_CALLS).next_power_of_two()),
+            _ => Err(InputError(format!("a journal holds at most {} calls", Journal::MOST_CALLS))),
+        }
+    }
+
+    /// The length of a journal that holds `capacity` calls.
+    pub const fn bytes_for(capacity: usize) -> usize {
+        layout::RING_AT + capacity * size_of::<RingRecord>()
+    }
+
+    /// A blank journal on the heap. `capacity` is a power of two, or 0 if no call will be logged.
+    pub fn in_memory(capacity: usize) -> Option<Box<Journal>> {
+        Journal::new_box_zeroed_with_elems(capacity).ok()
+    }
+
+    /// The journal that lies in `bytes`, if they are aligned and have the length of one.
+    pub fn in_bytes(bytes: &mut [u8]) -> Option<&Journal> {
+        Journal::mut_from_bytes(bytes).ok().map(|journal| &*journal)
     }
 
     /// As they lie in a file.
@@ -49,6 +54,7 @@ impl Journal {
         header.host.set(&origin.host);
         header.program.set(&origin.program);
         header.original.set(origin.original.as_ref().and_then(|path| path.to_str()).unwrap_or(""));
+        header.capacity.store(self.ring.len() as u64, Relaxed);
         header.version.store(layout::VERSION, Relaxed);
         header.magic.store(layout::MAGIC, Release);
     }
@@ -86,32 +92,9 @@ impl Journal {
         self.header.exited.store(1, Release);
     }
 
-    /// Marks `bytes`, which were read from a journal's file, as a copy taken at `time`.
-    pub fn stamp_copy(bytes: &mut [u8], time: u64) {
-        let at = std::mem::offset_of!(layout::Header, copied);
-        if let Some(field) = bytes.get_mut(at..at + 8) {
-            field.copy_from_slice(&time.to_le_bytes());
-        }
-    }
-
-    pub fn add_comm(&self, index: u32, id: u64) {
-        if let Some(record) = self.comms.get(index as usize) {
-            record.id.store(id, Relaxed);
-        }
-        self.header.comms.fetch_max(u64::from(index) + 1, Release);
-    }
-
-    pub fn set_comm_shape(&self, index: u32, nranks: u32, rank: u32) {
-        if let Some(record) = self.comms.get(index as usize) {
-            record.rank.store(rank.into(), Relaxed);
-            record.nranks.store(nranks.into(), Relaxed);
-        }
-    }
-
-    pub fn end_comm(&self, index: u32) {
-        if let Some(record) = self.comms.get(index as usize) {
-            record.ended.store(1, Relaxed);
-        }
+    /// Marks this as a copy taken at `time`.
+    pub fn set_copied(&self, time: u64) {
+        self.header.copied.store(time, Relaxed);
     }
 
     #[inline]
@@ -135,54 +118,6 @@ impl Journal {
         self.header.captured.fetch_add(1, Relaxed);
     }
 
-    /// Adds one to the count of calls like this one, and says whether it is known to be the first.
-    #[inline(always)]
-    pub fn tally(&self, call: &Call) -> bool {
-        let Some(calls) = self.tally_of(call) else {
-            self.header.untallied.fetch_add(1, Relaxed);
-            return false;
-        };
-        calls.fetch_add(1, Release) == 0
-    }
-
-    /// The count of calls like this one, if there is room for it.
-    #[inline(always)]
-    pub fn tally_of(&self, call: &Call) -> Option<&AtomicU64> {
-        let hash = layout::hash(call);
-        let first = &self.tallies[(hash >> 54) as usize % layout::MAX_TALLIES];
-        if first.hash.load(Relaxed) == hash {
-            return Some(&first.calls);
-        }
-        rarely();
-        for probe in 0..PROBES {
-            let record = &self.tallies[((hash >> 54) as usize + probe) % layout::MAX_TALLIES];
-            let mut owner = record.hash.load(Relaxed);
-            if owner == 0 {
-                owner = record.hash.compare_exchange(0, hash, Relaxed, Relaxed).map_or_else(|other| other, |_| hash);
-                if owner == hash {
-                    record.call.set(layout::pack(call));
-                }
-            }
-            if owner == hash {
-                return Some(&record.calls);
-            }
-        }
-        None
-    }
-
-    /// Puts a call into the ring of latest calls, and makes it its communicator's latest.
-    #[inline(always)]
-    pub fn log_call(&self, call: &Call, sequence: u64) {
-        let (number, words) = (self.header.calls.fetch_add(1, Relaxed) + 1, layout::pack(call));
-        self.ring[number as usize % layout::RING].write(number, words, sequence);
-        if let Some(comm) = self.comms.get(call.comm as usize) {
-            comm.latest.write(number, words, sequence);
-            if call.op.is_collective() {
-                comm.collectives.store(sequence + 1, Relaxed);
-            }
-        }
-    }
-
     /// Records a range as open, and returns its number for the calls below. Passes of counters
     /// follow each other in one record: a long job has many, and its readings describe them.
     pub fn open_range(&self, range: &Range) -> usize {
@@ -194,7 +129,7 @@ impl Journal {
             made.fetch_add(1, Relaxed);
         }
         self.with_range(index, |record| {
-            [&record.state, &record.calls, &record.launches]
+            [&record.state, &record.calls, &record.launches, &record.choice]
                 .into_iter()
                 .chain(&record.kernels)
                 .for_each(|word| word.store(0, Relaxed));
@@ -207,6 +142,8 @@ impl Journal {
                 Subject::App => layout::APP,
             };
             record.subject.store(subject, Relaxed);
+            let site = range.site.as_ref().and_then(|site| self.add_text(site));
+            record.site.store(site.map_or(0, TextId::get).into(), Relaxed);
             record.flags.store(range.flags.0, Relaxed);
             record.sequence.store(range.sequence, Relaxed);
             record.selector.store(range.selector as u64, Relaxed);
@@ -214,11 +151,6 @@ impl Journal {
             record.state.store(RangeState::Open as u64, Release);
         });
         index
-    }
-
-    /// How many calls [`Journal::log_call`] has been given.
-    pub fn logged_calls(&self) -> u64 {
-        self.header.calls.load(Relaxed)
     }
 
     pub fn has_ranges(&self) -> bool {
@@ -235,6 +167,10 @@ impl Journal {
             let flags = record.flags.load(Relaxed) & u64::from(u32::MAX);
             record.flags.store(u64::from(skew_ns) << 32 | flags, Relaxed);
         });
+    }
+
+    pub fn set_range_choice(&self, index: usize, choice: TextId) {
+        self.with_range(index, |record| record.choice.store(choice.get().into(), Relaxed));
     }
 
     pub fn add_range_calls(&self, index: usize, calls: u64) {
@@ -273,6 +209,23 @@ impl Journal {
         if let Some(slot) = self.notes.get(self.header.notes.fetch_add(1, Relaxed) as usize) {
             slot.set(text);
         }
+    }
+
+    /// Keeps a site or a choice, unless it is there already. This searches all texts, so callers remember the answer.
+    pub fn add_text(&self, value: &impl Serialize) -> Option<TextId> {
+        let text = serde_json::to_string(value).ok()?;
+        if let Some((known, _)) = self.texts().find(|(_, known)| *known == text) {
+            return Some(known);
+        }
+        let after = |used: u64| Some(used + 1 + text.len() as u64).filter(|end| *end < layout::TEXT_BYTES as u64);
+        let Ok(used) = self.header.text_bytes.fetch_update(Relaxed, Relaxed, after) else {
+            self.header.lost_texts.fetch_add(1, Relaxed);
+            return None;
+        };
+        for (cell, byte) in self.texts[used as usize + 1..].iter().zip(text.bytes()) {
+            cell.store(byte, Relaxed);
+        }
+        TextId::new(used as u16 + 1)
     }
 
     fn with_range(&self, index: usize, change: impl FnOnce(&RangeRecord)) {

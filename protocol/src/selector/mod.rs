@@ -6,7 +6,9 @@ mod tests;
 
 use std::fmt;
 
-use crate::{Call, Dtype, KernelName, Op, size};
+use wildmatch::WildMatch;
+
+use crate::{Call, Dtype, Frame, KernelName, Op, size};
 
 /// What a selector counts.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -32,6 +34,9 @@ pub struct Selector {
     nranks: Option<u32>,
     peer: Option<u32>,
     comm: Option<u32>,
+    /// Globs on the communicator's name, and on the frames of the call's stack. One of each must match, if there are any.
+    pub groups: Vec<String>,
+    pub places: Vec<String>,
     /// Matches to pass over before the first range.
     pub skip: u64,
     /// Ranges to make; `None` for `count=all`.
@@ -52,6 +57,8 @@ impl Selector {
         nranks: None,
         peer: None,
         comm: None,
+        groups: Vec::new(),
+        places: Vec::new(),
         skip: 0,
         count: Some(1),
         every: 1,
@@ -72,9 +79,25 @@ impl Selector {
         }
     }
 
-    /// A bit for each [`Op`] that it can match.
+    /// The same, for calls of these sizes, or of any.
+    pub fn with_sizes(self, size: Option<(u64, u64)>) -> Selector {
+        Selector { size, ..self }
+    }
+
+    /// The same, on any communicator.
+    pub fn on_any_comm(self) -> Selector {
+        Selector { comm: None, ..self }
+    }
+
+    /// A bit for each [`Op`] that it can match. An exchange matches only where it is named, as its calls match too.
+    #[inline(always)]
     pub fn ops(&self) -> u32 {
-        self.ops.unwrap_or(u32::MAX)
+        self.ops.unwrap_or(!(1 << Op::AllToAllV as u32))
+    }
+
+    /// Whether it has an `op` term with this one.
+    pub fn names(&self, op: Op) -> bool {
+        self.ops.is_some_and(|ops| ops & (1 << op as u32) != 0)
     }
 
     /// The least and the greatest size that it can match.
@@ -82,15 +105,25 @@ impl Selector {
         self.size.unwrap_or((0, u64::MAX))
     }
 
+    /// Whether `call` passes every filter but `group` and `at`.
     #[inline(always)]
     pub fn matches(&self, call: &Call) -> bool {
         matches!(self.target, Target::Calls)
-            && self.ops.is_none_or(|ops| ops & (1 << call.op as u32) != 0)
+            && self.ops() & (1 << call.op as u32) != 0
             && self.size.is_none_or(|(low, high)| call.size.is_some_and(|size| low <= size && size <= high))
             && self.dtypes.is_none_or(|set| call.dtype.is_some_and(|dtype| set & (1 << dtype.code()) != 0))
             && self.nranks.is_none_or(|nranks| nranks == call.nranks)
             && self.peer.is_none_or(|peer| Some(peer) == call.peer)
             && self.comm.is_none_or(|comm| comm == call.comm)
+    }
+
+    pub fn matches_group(&self, name: Option<&str>) -> bool {
+        let has_name = |glob: &String| name.is_some_and(|name| WildMatch::new_case_insensitive(glob).matches(name));
+        self.groups.is_empty() || self.groups.iter().any(has_name)
+    }
+
+    pub fn matches_stack(&self, frames: &[Frame]) -> bool {
+        self.places.is_empty() || self.places.iter().any(|glob| frames.iter().any(|frame| frame.matches(glob)))
     }
 
     pub fn matches_kernel(&self, name: &KernelName) -> bool {
@@ -129,6 +162,11 @@ impl fmt::Display for Selector {
         }
         for (key, value) in [("nranks", self.nranks), ("peer", self.peer), ("comm", self.comm)] {
             terms.extend(value.map(|value| format!("{key}={value}")));
+        }
+        for (key, globs) in [("group", &self.groups), ("at", &self.places)] {
+            if !globs.is_empty() {
+                terms.push(format!("{key}={}", globs.join("+")));
+            }
         }
         if self.skip != 0 {
             terms.push(format!("skip={}", self.skip));

@@ -6,11 +6,16 @@ use super::{Selection, Selector, Target};
 use crate::spelling::{self, InputError};
 use crate::{Dtype, Op, size};
 
-const KEYS: [&str; 12] =
-    ["op", "size", "dtype", "nranks", "peer", "comm", "kernel", "except", "skip", "count", "every", "span"];
+const KEYS: [&str; 14] = [
+    "op", "size", "dtype", "nranks", "peer", "comm", "group", "at", "kernel", "except", "skip", "count", "every",
+    "span",
+];
 
 /// Sets of keys that cannot be in one selector, because they count different things.
-const KINDS: [&[&str]; 3] = [&["op", "size", "dtype", "nranks", "peer", "comm"], &["kernel", "except"], &["app"]];
+const KINDS: [&[&str]; 3] =
+    [&["op", "size", "dtype", "nranks", "peer", "comm", "group", "at"], &["kernel", "except"], &["app"]];
+
+const GLOBS: [&str; 4] = ["kernel", "except", "group", "at"];
 
 impl FromStr for Selection {
     type Err = InputError;
@@ -61,7 +66,7 @@ impl Draft {
         if let Some(other) = self.given.iter().find(|other| clash(key, other)) {
             return Err(format!("`{key}` cannot go with `{other}`; separate selectors with `;`"));
         }
-        if value.contains('=') || (value.contains(['<', '>']) && !KINDS[1].contains(&key)) {
+        if value.contains('=') || (value.contains(['<', '>']) && !GLOBS.contains(&key)) {
             return Err("it holds more than one comparison; separate terms with a comma".into());
         }
         if key == "size" {
@@ -73,7 +78,7 @@ impl Draft {
         }
         if self.given.contains(&key) {
             return Err(match key {
-                "op" | "dtype" | "kernel" | "except" => {
+                "op" | "dtype" | "kernel" | "except" | "group" | "at" => {
                     format!("`{key}` is given twice; join alternatives with `+`, as in op=send+recv")
                 }
                 _ => format!("`{key}` is given twice; separate selectors with `;`"),
@@ -86,6 +91,8 @@ impl Draft {
             "dtype" => selector.dtypes = any_of(value, dtype_bit)?,
             "app" => selector.target = Target::App,
             "kernel" | "except" => self.add_globs(key, value)?,
+            "group" => selector.groups = globs(value, "*tp*")?,
+            "at" => selector.places = globs(value, "train.py:42")?,
             "nranks" => selector.nranks = Some(positive(value)?),
             "peer" => selector.peer = Some(spelling::whole(value)?),
             "comm" => selector.comm = Some(spelling::whole(value)?),
@@ -99,10 +106,7 @@ impl Draft {
     }
 
     fn add_globs(&mut self, key: &str, value: &str) -> Result<(), String> {
-        let globs: Vec<_> = value.split(['+', '|']).map(|glob| glob.trim().to_owned()).collect();
-        if globs.iter().any(|glob| glob.is_empty() || glob.contains(char::is_control)) {
-            return Err("each name must be a glob such as gemm*".into());
-        }
+        let globs = globs(value, "gemm*")?;
         if value.matches('<').count() > value.matches('>').count() && !value.ends_with('*') {
             return Err("a comma ends a term; write `?` for one inside a kernel's name".into());
         }
@@ -146,6 +150,14 @@ impl Draft {
         self.selector.size = Some((low, high));
         Ok(())
     }
+}
+
+fn globs(value: &str, example: &str) -> Result<Vec<String>, String> {
+    let globs: Vec<_> = value.split(['+', '|']).map(|glob| glob.trim().to_owned()).collect();
+    if globs.iter().any(|glob| glob.is_empty() || glob.contains(char::is_control)) {
+        return Err(format!("each name must be a glob such as {example}"));
+    }
+    Ok(globs)
 }
 
 /// Whether two keys cannot be in one selector. The job's own stop ends a range of `app`.

@@ -21,18 +21,14 @@ pub struct Comparison {
 
 impl Comparison {
     pub fn add(&mut self, journal: &Snapshot) {
-        for (index, comm) in (0..).zip(&journal.comms) {
-            let first_seen = self.first_seen.entry(comm.id).or_default();
-            for recent in
-                journal.recent.iter().filter(|recent| recent.call.comm == index && recent.call.op.is_collective())
-            {
-                let this = (journal.identity.rank, recent.call);
-                let other = *first_seen.entry(recent.sequence).or_insert(this);
-                // Each rank numbers its communicators by itself.
-                let differs = Call { comm: other.1.comm, ..this.1 } != other.1;
-                if differs && self.mismatches.get(&comm.id).is_none_or(|(known, _)| recent.sequence < *known) {
-                    self.mismatches.insert(comm.id, (recent.sequence, [other.min(this), other.max(this)]));
-                }
+        for recent in journal.recent.iter().filter(|recent| recent.call.op.is_collective()) {
+            let Some(comm) = journal.comm(recent.call.comm) else { continue };
+            let this = (journal.identity.rank, recent.call);
+            let other = *self.first_seen.entry(comm.id).or_default().entry(recent.sequence).or_insert(this);
+            // Each rank numbers its communicators by itself.
+            let differs = Call { comm: other.1.comm, ..this.1 } != other.1;
+            if differs && self.mismatches.get(&comm.id).is_none_or(|(known, _)| recent.sequence < *known) {
+                self.mismatches.insert(comm.id, (recent.sequence, [other.min(this), other.max(this)]));
             }
         }
     }
@@ -75,10 +71,10 @@ pub fn absent(journals: &[Snapshot]) -> Option<Ranks> {
 fn behind(journals: &[Snapshot]) -> Vec<String> {
     let (mut members, now) = (HashMap::<u64, BTreeMap<u64, Vec<_>>>::new(), journal::now());
     for journal in journals.iter().filter(|journal| !journal.is_stale(now)) {
-        for (index, comm) in journal.comms.iter().enumerate() {
+        for comm in &journal.comms {
             members.entry(comm.id).or_default().entry(comm.collectives).or_default().push((
                 journal.identity.rank,
-                index,
+                comm.index,
                 comm,
             ));
         }

@@ -8,7 +8,7 @@ use std::path::Path;
 
 use anyhow::Result;
 use rangeshim_protocol::Ranks;
-use rangeshim_protocol::journal::{self, Liveness, RangeState, Snapshot};
+use rangeshim_protocol::journal::{self, Calls, Liveness, RangeState, Snapshot};
 use serde::Serialize;
 
 use self::compare::Comparison;
@@ -38,7 +38,7 @@ impl Status {
     /// `launchers` are the `rangeshim` processes on this node that the job runs under.
     pub fn load(folder: &Path, launchers: &[u32]) -> Result<Status> {
         let (mut newest, mut comparison) = (BTreeMap::<u32, Snapshot>::new(), Comparison::default());
-        let unreadable = journals::each(folder, |mut journal| {
+        let unreadable = journals::each(folder, Calls::Latest, |mut journal| {
             comparison.add(&journal);
             (journal.recent, journal.tallies) = (Vec::new(), Vec::new());
             journals::keep_newest(&mut newest, journal);

@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use rangeshim_protocol::Ranks;
+use rangeshim_protocol::journal::Calls;
 use rangeshim_protocol::reading::{Reading, State};
 
 use crate::base::output;
@@ -70,7 +71,7 @@ impl Progress {
 
     fn all_have_finished(&self, remind: bool) -> bool {
         let (mut awaited, mut idle) = (0, Vec::new());
-        let read = journals::each(&self.run, |journal| {
+        let read = journals::each(&self.run, Calls::None, |journal| {
             if journal.chosen && !self.finished.contains(&journal.identity.rank) {
                 awaited += 1;
                 if journal.selectors.iter().any(|it| it.matches == 0) {

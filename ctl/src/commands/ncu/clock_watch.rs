@@ -5,7 +5,7 @@ use std::cell::LazyCell;
 use std::collections::HashSet;
 use std::path::{Path, PathBuf};
 
-use rangeshim_protocol::journal::{self, RangeState};
+use rangeshim_protocol::journal::{self, Calls, RangeState};
 
 use crate::base::process_tree;
 use crate::base::throttle::Throttle;
@@ -39,7 +39,7 @@ impl ClockWatch<'_> {
                 if self.irrelevant.contains(&file) {
                     continue;
                 }
-                let Ok(journal) = journal::read(&file) else { continue };
+                let Ok(journal) = journal::read_with(&file, Calls::None) else { continue };
                 // A rank knows whether it is chosen by the time that it has made a call.
                 let is_passed_over =
                     !journal.chosen && journal.comms.iter().any(|comm| comm.nranks > 1 && comm.latest.is_some());

@@ -190,7 +190,7 @@ impl PaceWatcher<'_> {
         let Ok(copy) = journal::read(file) else { return };
         // A copy on a network file system is seconds old.
         let journal = copy.origin.original.as_ref().and_then(|original| journal::read(original).ok()).unwrap_or(copy);
-        let (now, calls) = (self.began.elapsed(), journal.recent.last().map_or(0, |recent| recent.number));
+        let (now, calls) = (self.began.elapsed(), journal.logged_calls);
         if calls > self.calls.last().map_or(0, |(_, known)| *known) {
             self.calls.push((now, calls));
         }

@@ -6,7 +6,7 @@ use std::process::{Command, Stdio};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
-use rangeshim_protocol::journal::{RangeState, Snapshot};
+use rangeshim_protocol::journal::{Calls, RangeState, Snapshot};
 
 use crate::base::output;
 use crate::base::throttle::Throttle;
@@ -62,7 +62,7 @@ fn every_chosen_rank_has_its_file(run: &Path, written: &[PathBuf]) -> bool {
         any |= journal.chosen;
         all &= !journal.chosen || (closed && has_file(Owner::of(&journal, &tasks)));
     };
-    journals::each(run, &mut check).is_ok() && any && all
+    journals::each(run, Calls::None, &mut check).is_ok() && any && all
 }
 
 impl ResultProbe for Window<'_> {

@@ -117,8 +117,9 @@ impl Backend for Counters {
         }
     }
 
-    fn call(&self, _: &Thread, seen: &SeenCall) {
+    fn call(&self, _: &Thread, seen: &SeenCall) -> bool {
         self.recorder.add_call(&seen.call, seen.is_first_of_batch);
+        false
     }
 
     fn before_kernel(&self, _: &Rank, _: &Thread, launch: &KernelLaunch) -> Option<Timer> {

@@ -141,6 +141,7 @@ impl ActiveReading {
             let (kernels, calls, launches) = (recording.kernels.clone(), closing.calls, recording.launches);
             self.reading.range =
                 Range { state: RangeState::Closed, kernels, calls, launches, ..self.reading.range.clone() };
+            self.reading.range.choice = closing.choice.cloned();
             if closing.flags.has(Flags::SIBLINGS) {
                 self.reading.range.flags = self.reading.range.flags.with(Flags::SIBLINGS);
             }

@@ -1,6 +1,6 @@
 //! What is timed: the calls that one thread launches together on one rank.
 
-use rangeshim_protocol::Call;
+use rangeshim_protocol::{Call, Choice, Exchange, Site, times};
 
 use super::overhead::HostLaunch;
 use crate::base::thread::ThreadId;
@@ -19,11 +19,27 @@ pub struct Calls {
     pub size: Option<u64>,
     /// Whether they differ in op or communicator.
     pub is_mixed: bool,
+    /// Whether they are an exchange whose shares differ in size.
+    pub is_uneven: bool,
+    /// Of `call`.
+    pub site: Option<&'static Site>,
+    pub choice: Option<&'static Choice>,
 }
 
 impl Calls {
     pub fn one(call: Call, comm_id: u64, sequence: u64, is_chosen: bool) -> Calls {
-        Calls { call, comm_id, sequence, is_chosen, count: 1, size: call.size, is_mixed: false }
+        Calls {
+            call,
+            comm_id,
+            sequence,
+            is_chosen,
+            count: 1,
+            size: call.size,
+            is_mixed: false,
+            is_uneven: false,
+            site: None,
+            choice: None,
+        }
     }
 
     /// These calls, followed by the single call `next`.
@@ -34,8 +50,15 @@ impl Calls {
             count: self.count.saturating_add(1),
             size: self.size.zip(next.size).and_then(|(earlier, size)| earlier.checked_add(size)),
             is_mixed: self.is_mixed || (self.call.op, self.comm_id) != (next.call.op, next.comm_id),
+            site: named.site.or(self.site),
             ..named
         }
+    }
+
+    /// These calls, which have turned out to be one exchange.
+    pub fn as_exchange(self, Exchange { call, sequence, is_uneven }: Exchange) -> Calls {
+        let sequence = sequence.unwrap_or(times::NO_SEQUENCE);
+        Calls { call, sequence, size: call.size, is_mixed: false, is_uneven, ..self }
     }
 }
 
@@ -110,8 +133,8 @@ impl OpenBatch {
 
     /// Whether this batch has returned and may still owe a kernel, on a stream that `next` uses too.
     pub fn may_launch_into(&self, next: &OpenBatch) -> bool {
-        let needs_kernel =
-            self.calls.size != Some(0) && (self.calls.call.nranks > 1 || self.calls.call.op.is_point_to_point());
+        let Call { op, nranks, .. } = self.calls.call;
+        let needs_kernel = self.calls.size != Some(0) && (nranks > 1 || op.is_point_to_point());
         matches!(self.phase, Phase::Returned { .. })
             && needs_kernel
             && (!self.has_kernel || self.is_ambiguous)

@@ -10,8 +10,8 @@ mod reader;
 use std::sync::atomic::Ordering::SeqCst;
 
 use parking_lot::Mutex;
-use rangeshim_protocol::journal;
 use rangeshim_protocol::times::MOST_PENDING;
+use rangeshim_protocol::{Call, Choice, Exchange, journal};
 
 use self::batch::{Calls, Launched, OpenBatch, Phase};
 use self::file::TimesFile;
@@ -22,6 +22,8 @@ use crate::base::switches::{self, Reason};
 use crate::base::thread::{Batch, Thread};
 use crate::cuda::driver::{Context, DeviceStream, Driver, Timer};
 use crate::state::backend::{Backend, KernelLaunch, NcclWork, Needs, Release, SeenCall};
+use crate::state::comm::Comm;
+use crate::state::matching::Matches;
 use crate::state::rank::Rank;
 use crate::sync::{capture, nonblocking};
 
@@ -31,7 +33,7 @@ const READ_EVERY: usize = 256;
 const EVENTS_AT_ONCE: usize = 4 * READ_EVERY;
 
 pub fn needs() -> Needs {
-    Needs { calls: true, every_call: true, deferred_kernels: true, ticks: true, ..Needs::default() }
+    Needs { calls: true, exchanges: true, every_call: true, deferred_kernels: true, ticks: true, ..Needs::default() }
 }
 
 /// The locks are taken in this order.
@@ -124,6 +126,19 @@ impl Timing {
     }
 }
 
+/// Counts a match of each of these selectors, and says whether one of them wants it timed.
+fn count_and_pick(rank: &Rank, matches: Matches) -> bool {
+    let mut is_chosen = false;
+    for cursor in matches.cursors() {
+        rank.journal().count_match(cursor.index);
+        if cursor.count_and_pick() && rank.is_chosen() {
+            rank.journal().count_timed(cursor.index);
+            is_chosen = true;
+        }
+    }
+    is_chosen
+}
+
 /// For a launch on a stream that `rank` uses. Only a default stream's handle can also be another GPU's.
 fn is_on_gpu_of(rank: &Rank, launch: &KernelLaunch) -> bool {
     !launch.stream.is_default() || !rank.process.has_several_ranks() || device_of(launch) == Some(rank.device)
@@ -134,19 +149,23 @@ fn device_of(launch: &KernelLaunch) -> Option<std::ffi::c_int> {
 }
 
 impl Backend for Timing {
-    fn call(&self, thread: &Thread, &SeenCall { comm, plan, call, sequence, stream, is_countable, .. }: &SeenCall) {
-        if !is_countable {
-            return;
+    fn call(&self, thread: &Thread, seen: &SeenCall) -> bool {
+        let &SeenCall { comm, matches, call, sequence, stream, origin, .. } = seen;
+        if !seen.is_countable {
+            return false;
         }
-        let (rank, mut is_chosen) = (comm.rank, false);
-        for cursor in plan.cursors.iter().filter(|cursor| cursor.selector.matches(&call)) {
-            rank.journal().count_match(cursor.index);
-            if cursor.count_and_pick() && rank.is_chosen() {
-                rank.journal().count_timed(cursor.index);
-                is_chosen = true;
-            }
-        }
-        let (calls, mut queue) = (Calls::one(call, comm.id, sequence, is_chosen), self.queue.lock());
+        let (rank, is_chosen) = (comm.rank, count_and_pick(comm.rank, matches));
+        // Reading a stack takes longer than timing a call, so few are read. The first call of a group speaks for it.
+        let may_be_timed =
+            is_chosen || (rank.is_chosen() && rank.plan().follows_exchanges && call.op.is_point_to_point());
+        let stack = match origin.stack {
+            None if !may_be_timed || !seen.is_first_of_batch || origin.is_replayed => None,
+            None if seen.first_use => rank.process.stacks.current(),
+            None => rank.process.stacks.sample(thread, seen.time),
+            known => known,
+        };
+        let calls = Calls { site: stack.map(|stack| &stack.site), ..Calls::one(call, comm.id, sequence, is_chosen) };
+        let mut queue = self.queue.lock();
         // NCCL connects to its peers in the first call, which gives the time to make events.
         if is_chosen && !queue.has_seen_a_call {
             queue.has_seen_a_call = true;
@@ -159,6 +178,26 @@ impl Backend for Timing {
         match queue.position_of(thread) {
             Some(at) => queue.open[at].add(calls, stream),
             None => queue.open.push(OpenBatch::new(thread.id(), calls, stream)),
+        }
+        is_chosen
+    }
+
+    fn exchange(&self, thread: &Thread, comm: &Comm, matches: Matches, exchange: &Exchange, calls: usize) {
+        let (is_chosen, mut queue) = (count_and_pick(comm.rank, matches), self.queue.lock());
+        let Some(open) = queue.position_of(thread).map(|at| &mut queue.open[at]) else { return };
+        open.calls.is_chosen |= is_chosen;
+        if open.calls.count as usize == calls {
+            open.calls = open.calls.as_exchange(*exchange);
+        }
+    }
+
+    /// The calls of a group may each be run in another way, so only a lone one gets a choice.
+    fn choice(&self, call: &Call, sequence: u64, choice: &'static Choice) {
+        let mut queue = self.queue.lock();
+        let is_it =
+            |open: &&mut OpenBatch| (open.calls.call, open.calls.sequence, open.calls.count) == (*call, sequence, 1);
+        if let Some(open) = queue.open.iter_mut().find(is_it) {
+            open.calls.choice = Some(choice);
         }
     }
 

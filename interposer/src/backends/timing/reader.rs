@@ -59,7 +59,10 @@ impl EventReader {
             Some(time) => {
                 let kind = self.number_of(kind_of(calls, work));
                 let overhead = self.overhead.of(time, enqueued, at, host_launch);
-                times::append(&Sample(kind, calls.sequence, at + overhead as i64, time - overhead), &mut self.lines);
+                times::append(
+                    &Sample(kind, calls.sequence, at + overhead as i64, time - overhead, calls.size),
+                    &mut self.lines,
+                );
             }
             None => rank.journal().count_untimed(),
         }
@@ -91,12 +94,15 @@ fn kind_of(calls: &Calls, work: NcclWork) -> Kind {
         NcclWork::Graph { kernels } => (String::new(), Some(kernels)),
     };
     Kind {
-        call: Call { size: calls.size, ..calls.call },
+        call: Call { size: None, ..calls.call },
         comm_id: calls.comm_id,
         calls: calls.count,
         mixed: calls.is_mixed,
+        uneven: calls.is_uneven,
         graph: graph_kernels.is_some(),
         graph_kernels: graph_kernels.unwrap_or(0),
         kernel,
+        site: calls.site.cloned(),
+        choice: calls.choice.cloned(),
     }
 }

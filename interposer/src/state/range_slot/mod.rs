@@ -11,8 +11,8 @@ use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 
 use parking_lot::Mutex;
-use rangeshim_protocol::Selector;
 use rangeshim_protocol::journal::Flags;
+use rangeshim_protocol::{Call, Choice, Selector};
 
 use crate::base::thread::{Caller, ThreadId};
 use crate::cuda::driver::Context;
@@ -41,6 +41,8 @@ pub struct ActiveRange {
     /// What has gone wrong since it was picked.
     pub flags: Flags,
     pub calls: u64,
+    /// For the call that opened it.
+    pub choice: Option<&'static Choice>,
     /// When its first kernel was launched.
     first_launch: Option<u64>,
     phase: Phase,
@@ -129,6 +131,7 @@ impl RangeSlot {
                 last,
                 flags: Flags::NONE,
                 calls: 0,
+                choice: None,
                 first_launch: None,
                 phase,
                 ending,
@@ -200,6 +203,15 @@ impl RangeSlot {
     /// A kernel was launched in the range at the time `now`. Returns how long after its first.
     pub fn note_kernel(&mut self, now: u64) -> u64 {
         self.active.as_mut().map_or(0, |range| now.saturating_sub(*range.first_launch.get_or_insert(now)))
+    }
+
+    /// Notes NCCL's choice for a call, if that has opened the range.
+    pub fn note_choice(&mut self, call: &Call, sequence: u64, choice: &'static Choice) -> Option<Placement> {
+        let range = self.active.as_mut()?;
+        let Event::Call { call: own, sequence: own_sequence, .. } = range.start.event else { return None };
+        let placement = range.placement().filter(|_| (own, own_sequence) == (*call, sequence))?;
+        range.choice = Some(choice);
+        Some(placement)
     }
 
     pub fn flag(&mut self, id: RangeId, flags: Flags) {

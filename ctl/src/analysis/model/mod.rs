@@ -1,0 +1,41 @@
+//! One model of a job, built from its journals by pure code: its groups, and for each rank its operations, its step
+//! and its series. Commands read this, and none finds steps or series by itself.
+
+mod evaluation;
+pub mod groups;
+pub mod operations;
+mod periods;
+pub mod series;
+pub mod steps;
+#[cfg(test)]
+mod tests;
+
+use self::operations::Operation;
+use self::series::Series;
+use self::steps::Step;
+
+/// What one rank did over a stretch with no gap.
+pub struct Timeline {
+    pub operations: Vec<Operation>,
+    pub step: Option<Step>,
+    /// Each operation is in one of them.
+    pub series: Vec<Series>,
+}
+
+impl Timeline {
+    pub fn new(operations: Vec<Operation>) -> Timeline {
+        // Past this length, the first steps stand for the rest.
+        let step = steps::find(&operations[..operations.len().min(steps::WINDOW)]);
+        Timeline::with_step(operations, step)
+    }
+
+    pub fn with_step(operations: Vec<Operation>, step: Option<Step>) -> Timeline {
+        Timeline { series: series::of(&operations, step.as_ref()), operations, step }
+    }
+}
+
+pub fn median<T: Ord + Copy>(values: impl Iterator<Item = T>) -> Option<T> {
+    let mut values: Vec<_> = values.collect();
+    let middle = values.len().checked_sub(1)? / 2;
+    Some(*values.select_nth_unstable(middle).1)
+}

@@ -1,0 +1,176 @@
+//! Finds the training step in a rank's operations: the longest pattern that repeats, whether or not its sizes do.
+//!
+//! Patterns are first sought by kind and site alone. Sizes then lengthen one that only they can tell from a layer or a
+//! bucket, and `evaluation` shortens one that holds many steps and an evaluation or a checkpoint.
+
+use std::cmp::Reverse;
+use std::collections::{HashMap, HashSet};
+use std::hash::Hash;
+
+use rangeshim_protocol::Op;
+
+use super::operations::Operation;
+use super::periods::{self, Pattern, REPEATS, SLACK};
+use super::{evaluation, median};
+
+/// The most calls or operations that are searched at once, and the longest step that is sure to be found among them.
+pub const WINDOW: usize = 1 << 18;
+pub const LONGEST: usize = 40_000;
+
+/// A pattern that has been interrupted so often, and is part of nothing longer, is a step with irregular pauses.
+const IRREGULAR_RUNS: usize = 6;
+
+/// Fewer operations of one kind and of several sizes are only a list of them.
+const LONE_REPEATS: usize = 16;
+
+#[derive(Clone, Debug)]
+pub struct Step {
+    pub pattern: Pattern,
+    /// Whether the rank was still repeating it at the end.
+    pub is_current: bool,
+    /// Whether it says little: it is a single operation, or none of its sizes is fixed.
+    pub is_weak: bool,
+    /// Whether something else has come between its repeats that may yet prove regular, as an optimizer's step does
+    /// between micro-batches.
+    pub may_be_part: bool,
+}
+
+impl Step {
+    pub fn length(&self) -> usize {
+        self.pattern.period
+    }
+
+    pub fn repeats(&self) -> usize {
+        self.pattern.starts.len()
+    }
+
+    /// Where the first step past warm-up begins. The first use of each size sets NCCL up, and DDP rebuilds its buckets
+    /// after one step.
+    pub fn warm(&self) -> usize {
+        let starts = &self.pattern.starts;
+        starts[(REPEATS - 1).min(starts.len() - 1)]
+    }
+
+    pub fn time_ns(&self, operations: &[Operation]) -> Option<u64> {
+        time_ns(&self.pattern, operations)
+    }
+}
+
+/// The median time from one repeat to the next, where nothing comes between.
+pub(super) fn time_ns(pattern: &Pattern, operations: &[Operation]) -> Option<u64> {
+    let pairs = pattern.runs().flat_map(|run| run.windows(2));
+    median(pairs.filter_map(|pair| operations[pair[1]].time.checked_sub(operations[pair[0]].time)))
+}
+
+/// The sizes at one place of a pattern. The first repeat is left out, since frameworks adapt after it.
+pub(super) fn sizes_at<'a>(
+    pattern: &'a Pattern,
+    place: usize,
+    operations: &'a [Operation],
+) -> impl Iterator<Item = Option<u64>> + Clone + 'a {
+    pattern.starts.iter().skip(1).map(move |start| operations[start + place].call.size)
+}
+
+pub fn find(operations: &[Operation]) -> Option<Step> {
+    let shapes = tokens(operations.iter().map(|it| (it.kind, it.site, it.reduces_scalars())));
+    let patterns = periods::patterns(&shapes);
+    let (_, best) =
+        patterns.iter().map(|it| (score(it, operations), it)).max_by(|one, other| one.0.total_cmp(&other.0))?;
+    // An evaluation adds to a layer's repeats and not to the step's, so the step need not have the best score.
+    let around = patterns.iter().filter(|it| it.holds(best) && 2 * it.coverage() >= best.coverage());
+    let by_shape = around.max_by_key(|it| it.period).unwrap_or(best).clone();
+    let (tokens, longest) = by_sizes(&by_shape, &shapes, operations).unwrap_or((shapes, by_shape));
+    let inner = evaluation::step_inside(&longest, &tokens, operations);
+    let runs: Vec<_> = longest.runs().map(<[usize]>::len).collect();
+    let (last, earlier) = runs.split_last()?;
+    let may_be_part = runs.len() < IRREGULAR_RUNS && earlier.iter().any(|run| *last < 2 * run);
+    let is_current = is_current(&longest, operations);
+    let pattern = inner.unwrap_or(longest);
+    let is_most = 2 * pattern.coverage() >= pattern.end() - pattern.starts.first()?;
+    let is_chance = pattern.period == 1 && pattern.starts.len() < LONE_REPEATS && !is_fixed(&pattern, 0, operations);
+    (is_most && !is_chance).then(|| Step { is_current, is_weak: is_weak(&pattern, operations), may_be_part, pattern })
+}
+
+/// A number for each key, which is equal for equal keys.
+fn tokens<Key: Hash + Eq + Copy>(keys: impl Iterator<Item = Key>) -> Vec<u32> {
+    let mut known = HashMap::new();
+    let token = |key| {
+        let next = known.len() as u32;
+        *known.entry(key).or_insert(next)
+    };
+    keys.map(token).collect()
+}
+
+fn is_current(pattern: &Pattern, operations: &[Operation]) -> bool {
+    operations.len() - pattern.end() <= pattern.period + SLACK
+}
+
+fn is_fixed(pattern: &Pattern, place: usize, operations: &[Operation]) -> bool {
+    let mut sizes = sizes_at(pattern, place, operations);
+    sizes.next().is_none_or(|first| sizes.all(|size| size == first))
+}
+
+fn is_weak(pattern: &Pattern, operations: &[Operation]) -> bool {
+    pattern.period == 1 || !(0..pattern.period).any(|place| is_fixed(pattern, place, operations))
+}
+
+/// How well a pattern stands for the job. Loading a model, warming NCCL up and saving a checkpoint repeat too, and can
+/// take more calls than a short job's steps. But they are over sooner, are plainer, or only move data.
+fn score(pattern: &Pattern, operations: &[Operation]) -> f64 {
+    let trains = |it: &Operation| it.reduces_tensors() || it.call.op.is_point_to_point() || it.call.op == Op::AllToAllV;
+    let has_training = operations[pattern.starts[0]..][..pattern.period].iter().any(trains);
+    let by_age = match (is_current(pattern, operations), is_weak(pattern, operations)) {
+        (true, _) => 1.0,
+        (false, false) => 0.25,
+        (false, true) => 0.002,
+    };
+    pattern.coverage() as f64 * by_age * if has_training { 1.0 } else { 0.05 }
+}
+
+/// A longer pattern that the sizes of `by_shape` show, with its tokens. DDP's buckets, for one, differ in size alone.
+///
+/// A pattern that has fixed sizes beside others that go round is a step over data of several lengths, and stays as it is.
+fn by_sizes(by_shape: &Pattern, shapes: &[u32], operations: &[Operation]) -> Option<(Vec<u32>, Pattern)> {
+    let varying: Vec<_> = (0..by_shape.period).filter(|place| !is_fixed(by_shape, *place, operations)).collect();
+    let is_mostly_fixed = |place: &usize| {
+        let sizes = sizes_at(by_shape, *place, operations);
+        let usual = median(sizes.clone());
+        2 * sizes.filter(|size| Some(*size) == usual).count() > by_shape.starts.len()
+    };
+    if varying.is_empty() || (varying.len() < by_shape.period && !varying.iter().all(is_mostly_fixed)) {
+        return None;
+    }
+    let sized = tokens(shapes.iter().zip(operations).map(|(shape, it)| (shape, it.call.size)));
+    // Where most sizes vary, one that is fixed may still mark each step.
+    let mut returns = HashMap::<u32, usize>::new();
+    for place in &varying {
+        let column: Vec<_> = by_shape.starts.iter().map(|start| sized[start + place]).collect();
+        for burst in column.chunk_by(u32::eq) {
+            *returns.entry(burst[0]).or_default() += 1;
+        }
+    }
+    let mut marks = Vec::from_iter(returns.into_iter().filter(|(_, count)| *count >= REPEATS));
+    marks.sort_by_key(|(token, count)| (Reverse(*count), *token));
+    let marked =
+        |mark: u32| shapes.iter().zip(&sized).map(|(shape, token)| 2 * shape + u32::from(*token == mark)).collect();
+    let trials = std::iter::once(sized.clone()).chain(marks.iter().take(3).map(|(mark, _)| marked(*mark)));
+    trials.into_iter().find_map(|tokens: Vec<u32>| {
+        let is_sound = |it: &Pattern| {
+            let explains_most = it.period > by_shape.period && 10 * it.coverage() >= 6 * by_shape.coverage();
+            explains_most || follows_start_up(it, by_shape, &tokens, operations)
+        };
+        let longest = periods::patterns(&tokens).into_iter().filter(is_sound).max_by_key(|it| it.period)?;
+        Some((tokens, longest))
+    })
+}
+
+/// Whether `pattern` ends the operations, and is like `by_shape` only because a start-up of many sizes is.
+fn follows_start_up(pattern: &Pattern, by_shape: &Pattern, tokens: &[u32], operations: &[Operation]) -> bool {
+    let (before, word) = (&tokens[..pattern.starts[0]], &tokens[pattern.starts[0]..][..pattern.period]);
+    let distinct: HashSet<_> = before.iter().collect();
+    let is_sweep = 10 * distinct.len() >= 9 * before.len();
+    let word: HashSet<_> = word.iter().collect();
+    let is_new = 4 * before.iter().filter(|token| word.contains(token)).count() <= pattern.coverage();
+    let is_more = pattern.period > by_shape.period || (pattern.period == by_shape.period && is_sweep);
+    is_current(pattern, operations) && is_more && (is_new || is_sweep)
+}

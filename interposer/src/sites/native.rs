@@ -1,0 +1,61 @@
+//! The native stack, for a thread that has no Python frame.
+
+use std::ffi::{CStr, c_int, c_void};
+use std::fs::File;
+
+use object::read::elf::ElfFile64;
+use object::{NativeEndian, Object, ObjectSymbol, ReadCache, SymbolKind};
+use rangeshim_protocol::{Frame, KernelName};
+
+use crate::base::forks;
+use crate::loader::scope;
+
+/// Enough to get past PyTorch's dispatcher.
+const DEEPEST: usize = 48;
+
+unsafe extern "C" {
+    fn _Unwind_Backtrace(visit: unsafe extern "C" fn(*mut c_void, *mut c_void) -> c_int, data: *mut c_void) -> c_int;
+    fn _Unwind_GetIP(frame: *mut c_void) -> usize;
+}
+
+/// Innermost first, without those in this library.
+pub fn return_addresses() -> Vec<usize> {
+    const GO_ON: c_int = 0;
+    const STOP: c_int = 5;
+    unsafe extern "C" fn visit(frame: *mut c_void, addresses: *mut c_void) -> c_int {
+        // SAFETY: the unwinder passes a valid frame, and `addresses` is the list below.
+        let (address, addresses) = unsafe { (_Unwind_GetIP(frame), &mut *addresses.cast::<Vec<usize>>()) };
+        addresses.push(address);
+        if addresses.len() < DEEPEST { GO_ON } else { STOP }
+    }
+    let mut addresses = Vec::<usize>::with_capacity(DEEPEST);
+    // SAFETY: `visit` has the signature that the unwinder expects, and `addresses` outlives the call.
+    forks::hold_off(|| unsafe { _Unwind_Backtrace(visit, (&raw mut addresses).cast()) });
+    addresses.retain(|address| *address != 0 && !scope::is_ours(*address));
+    addresses
+}
+
+/// `None` for a function that a library does not export, or that has been stripped from the program.
+pub fn frame(return_address: usize) -> Option<Frame> {
+    // A call can be its function's last instruction.
+    let address = return_address - 1;
+    // SAFETY: `Dl_info` is plain data. Its names are C strings or null, in an object that this thread is running in.
+    let (file, exported) = unsafe {
+        let mut info: libc::Dl_info = std::mem::zeroed();
+        libc::dladdr(address as _, &mut info);
+        let text =
+            |name: *const libc::c_char| (!name.is_null()).then(|| CStr::from_ptr(name).to_string_lossy().into_owned());
+        (text(info.dli_fname)?, text(info.dli_sname))
+    };
+    let mangled = exported.or_else(|| in_program(scope::offset_in_program(address)? as u64))?;
+    Some(Frame { file, line: None, function: KernelName::new(&mangled).demangled })
+}
+
+/// A program exports few of its functions, so its file is asked.
+fn in_program(offset: u64) -> Option<String> {
+    let file = ReadCache::new(File::open("/proc/self/exe").ok()?);
+    let program = ElfFile64::<NativeEndian, _>::parse(&file).ok()?;
+    let mut functions = program.symbols().filter(|symbol| symbol.kind() == SymbolKind::Text);
+    let function = functions.find(|it| offset.checked_sub(it.address()).is_some_and(|inside| inside < it.size()))?;
+    function.name().ok().map(String::from)
+}

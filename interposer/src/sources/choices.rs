@@ -1,0 +1,64 @@
+//! Joins what NCCL's profiler plugin tells of a collective to the call that made it.
+//!
+//! NCCL tells it after the launch: on the calling thread, or for a non-blocking communicator on one of its own. It
+//! sorts the calls of a group, so they are known by their op and size.
+
+use rangeshim_protocol::{Choice, Op};
+
+use crate::base::thread::Thread;
+use crate::cuda::nccl::Shape;
+use crate::ranges;
+use crate::state::choices::Awaited;
+use crate::state::process::Process;
+use crate::sync::nonblocking;
+
+/// A collective that NCCL has launched.
+pub struct Collective {
+    pub op: Op,
+    pub size: Option<u64>,
+    pub shape: Shape,
+    pub choice: Choice,
+}
+
+/// A call is about to be enqueued, and its choice is wanted.
+pub fn expect(call: Awaited) {
+    call.comm.rank.process.choices.with_awaited(|awaited| {
+        // NCCL takes a call only once it has launched the communicator's earlier ones.
+        awaited.retain(|earlier| earlier.thread.is_some() || !std::ptr::eq(earlier.comm, call.comm));
+        awaited.push(call);
+    });
+}
+
+/// The launch of this thread's calls has returned. Some ways of running a collective tell the plugin nothing.
+#[inline]
+pub fn launched(thread: &Thread) {
+    let Some(process) = Process::existing().filter(|process| process.choices.has_awaited()) else { return };
+    process.choices.with_awaited(|awaited| {
+        awaited
+            .retain_mut(|call| call.thread.take_if(|its| *its == thread.id()).is_none() || nonblocking::is_expected());
+    });
+}
+
+/// `describe` runs only if some call waits.
+pub fn report(describe: impl FnOnce() -> Option<Collective>) {
+    let Some(process) = Process::existing().filter(|process| process.choices.has_awaited()) else { return };
+    let Some(Collective { op, size, shape, choice }) = describe() else { return };
+    let caller = Thread::with(|thread| Some(thread.id()).filter(|_| thread.in_nccl.is_set()));
+    let is_it = |it: &Awaited| {
+        let is_its_thread = if caller.is_some() { it.thread == caller } else { nonblocking::is_expected() };
+        is_its_thread && (it.call.op, it.call.size, it.comm.known_shape()) == (op, size, Some(shape))
+    };
+    let found = process.choices.with_awaited(|awaited| {
+        let at = awaited.iter().position(is_it)?;
+        // Equal calls on two communicators of one shape cannot be told apart.
+        let is_certain = awaited.iter().filter(|it| is_it(it)).all(|it| std::ptr::eq(it.comm, awaited[at].comm));
+        is_certain.then(|| awaited.remove(at))
+    });
+    let Some(Awaited { comm, call, sequence, number, .. }) = found else { return };
+    let (rank, choice) = (comm.rank, process.choices.intern(choice));
+    if let Some(text) = rank.text_id(choice) {
+        rank.journal().set_call_choice(number, text);
+    }
+    ranges::record_choice(rank, &call, sequence, choice);
+    rank.plan().backend.choice(&call, sequence, choice);
+}

@@ -1,0 +1,42 @@
+//! Finds the exchanges among a thread's grouped sends and receives, at the end of their group.
+
+use rangeshim_protocol::Exchange;
+
+use crate::base::thread::Thread;
+use crate::cuda::driver::DeviceStream;
+use crate::ranges;
+use crate::state::event::{Event, Transfer};
+use crate::state::process;
+
+/// A send or receive is made inside a group, under a plan that follows exchanges.
+pub fn add(thread: &Thread, transfer: Transfer) {
+    thread.has_transfers.set(true);
+    thread.has_followed_calls.set(true);
+    transfer.comm.rank.transfers.lock().push(transfer);
+}
+
+/// Counts each exchange of the group that `thread` has just ended against the selectors.
+#[inline]
+pub fn end_group(thread: &Thread) {
+    if thread.has_transfers.take() {
+        for rank in process::ranks_in(thread.waiting()) {
+            let mut own: Vec<_> = rank.transfers.lock().extract_if(.., |it| it.thread == thread.id()).collect();
+            own.sort_by_key(|transfer| transfer.comm.index);
+            own.chunk_by(|one, next| one.comm.index == next.comm.index).for_each(|transfers| count(thread, transfers));
+        }
+    }
+}
+
+fn count(thread: &Thread, transfers: &[Transfer]) {
+    let Transfer { comm, stream, sequence, origin, .. } = transfers[0];
+    let calls: Vec<_> = transfers.iter().map(|transfer| (transfer.call, transfer.sequence)).collect();
+    let Some(exchange) = Exchange::of(&calls, comm.known_shape().map(|shape| shape.rank)) else { return };
+    let (rank, plan) = (comm.rank, comm.rank.plan());
+    let (matches, stack) = plan.matches(comm, &exchange.call, &origin);
+    plan.backend.exchange(thread, comm, matches, &exchange, calls.len());
+    let sequence = exchange.sequence.unwrap_or(sequence);
+    let event = Event::Call { call: exchange.call, sequence, first_use: sequence == 0, stack };
+    for cursor in matches.cursors() {
+        ranges::count_match(rank, thread, plan, cursor, event, DeviceStream { stream, device: comm.device });
+    }
+}

@@ -1,0 +1,70 @@
+//! Which of a plan's selectors match a call. Its stack is read only if one of them needs that.
+
+use std::sync::atomic::Ordering::Relaxed;
+
+use rangeshim_protocol::{Call, Selection};
+
+use crate::sites::Stack;
+use crate::state::comm::Comm;
+use crate::state::event::CallOrigin;
+use crate::state::schedule::{Cursor, Plan};
+
+/// Some of a plan's selectors, as a bit for each.
+#[derive(Clone, Copy)]
+pub struct Matches {
+    plan: &'static Plan,
+    bits: u16,
+}
+
+const _: () = assert!(Selection::MAX_SELECTORS <= u16::BITS as usize);
+
+impl Matches {
+    pub fn cursors(self) -> impl Iterator<Item = &'static Cursor> {
+        self.plan.cursors.iter().filter(move |cursor| self.bits & 1 << cursor.index != 0)
+    }
+
+    pub fn filter(self, keep: impl Fn(&Cursor) -> bool) -> Matches {
+        Matches {
+            bits: self.cursors().filter(|cursor| keep(cursor)).fold(0, |bits, cursor| bits | 1 << cursor.index),
+            ..self
+        }
+    }
+
+    /// Whether a range starts or ends at the next match of one of them.
+    pub fn is_range_due(self, comm: &Comm) -> bool {
+        self.plan.needs.ranges && comm.rank.is_chosen() && self.cursors().any(Cursor::is_due_next)
+    }
+}
+
+impl Plan {
+    /// The selectors that match, and the call's stack if it is known, or is needed by one of them or by the journal.
+    pub fn matches(&'static self, comm: &Comm, call: &Call, origin: &CallOrigin) -> (Matches, Option<&'static Stack>) {
+        let asks_where = |cursor: &Cursor| !cursor.selector.places.is_empty();
+        // Reading stacks for a selector that has had its last range would slow the job for good.
+        // Siblings of a chosen rank keep in step with it by their matches.
+        let makes_ranges = self.needs.ranges && (comm.rank.is_chosen() || comm.rank.process.has_several_ranks());
+        let candidates = self
+            .for_group(comm)
+            .filter(|it| it.selector.matches(call) && !(asks_where(it) && it.is_exhausted(makes_ranges)));
+        let process = comm.rank.process;
+        let is_needed = process.settings.sites || candidates.cursors().any(asks_where) || candidates.is_range_due(comm);
+        let stack = match origin.stack {
+            None if is_needed && !origin.is_replayed => process.stacks.current(),
+            known => known,
+        };
+        let frames = stack.map_or(&[][..], |stack| &stack.frames);
+        (candidates.filter(|cursor| cursor.selector.matches_stack(frames)), stack)
+    }
+
+    /// The selectors that a communicator's name passes. It remembers the answer for this plan.
+    fn for_group(&'static self, comm: &Comm) -> Matches {
+        let (known, stamp) = (comm.group_matches.load(Relaxed), self.generation + 1);
+        if known >> u16::BITS == stamp {
+            return Matches { plan: self, bits: known as u16 };
+        }
+        let matches =
+            Matches { plan: self, bits: u16::MAX }.filter(|it| it.selector.matches_group(comm.name.as_deref()));
+        comm.group_matches.store(stamp << u16::BITS | u64::from(matches.bits), Relaxed);
+        matches
+    }
+}

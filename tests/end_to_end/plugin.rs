@@ -1,0 +1,85 @@
+//! The library as NCCL's profiler plugin, and the other plugins that it makes way for.
+
+use serde_json::{Value, json};
+
+use crate::counters::with_cupti;
+use crate::support::{JOB, LIBRARY, Sandbox};
+
+/// The stand-in runs the first with `TREE LL` on 1 channel, and the second with `RING SIMPLE` on 4.
+const STEP: &str = "allreduce:4 allgather:100000 ";
+
+fn choices(rows: &Value) -> Value {
+    let mut all = Vec::from_iter(
+        rows.as_array().unwrap().iter().map(|it| json!([it["op"], it["algorithm"], it["protocol"], it["channels"]])),
+    );
+    all.sort_by_key(Value::to_string);
+    json!(all)
+}
+
+#[test]
+fn rows_timings_and_ranges_have_nccls_own_choice_in_either_version_and_however_calls_are_launched() {
+    let expected = json!([["allgather", "RING", "SIMPLE", 4], ["allreduce", "TREE", "LL", 1]]);
+    for (version, form) in [("5", ""), ("4", ""), ("5", "-b"), ("5", "-n 1 -g 2")] {
+        let sandbox = Sandbox::new();
+        let run = |line: &str| {
+            let mut command = sandbox.rangeshim_command(&format!("{line} -- JOB {form} {}", STEP.repeat(3)));
+            sandbox.finish(command.env("STANDIN_PLUGIN_VERSION", version)).succeeded()
+        };
+        assert_eq!(choices(&run("list --format json").json()["collectives"]), expected, "{form}");
+        for (line, key) in [("run --time", "timings"), ("run --select skip=2,count=2", "ranges")] {
+            run(line);
+            assert_eq!(choices(&sandbox.rangeshim("report --format json").json()[key]), expected, "{line} {form}");
+        }
+    }
+}
+
+#[test]
+fn the_calls_of_a_group_and_a_reading_of_counters_get_theirs() {
+    let sandbox = with_cupti();
+    let listing = sandbox.rangeshim(&format!("list --format json -- JOB ( {STEP} )")).succeeded().json();
+    assert_eq!(choices(&listing["collectives"])[0], json!(["allgather", "RING", "SIMPLE", 4]));
+    sandbox.job("select=allreduce metrics=dram__bytes_read.sum cupti=lib64 dir=run", &STEP.repeat(9));
+    assert!(sandbox.rangeshim("report run").out.contains("  protocol TREE LL, 1 channel\n  group    ranks 0-1\n"));
+}
+
+#[test]
+fn another_plugin_keeps_the_slot_by_whichever_way_nccl_finds_it() {
+    for way in [
+        "NCCL_PROFILER_PLUGIN=./other.so",
+        "NCCL_CONF_FILE=nccl.conf",
+        "LD_LIBRARY_PATH=default",
+        "NCCL_NET_PLUGIN=./other.so",
+        &format!("NCCL_PROFILER_PLUGIN=STATIC_PLUGIN LD_PRELOAD={LIBRARY}:./other.so"),
+    ] {
+        let sandbox = Sandbox::new();
+        let other = sandbox.compile("profiler_plugin.c", "other.so", &[]);
+        std::fs::create_dir(sandbox.path("default")).unwrap();
+        std::fs::copy(other, sandbox.path("default/libnccl-profiler.so")).unwrap();
+        std::fs::write(sandbox.path("nccl.conf"), "NCCL_DEBUG=WARN\nNCCL_PROFILER_PLUGIN=./other.so\n").unwrap();
+        let done = sandbox.job(&format!("select=allreduce dir=run {way}"), STEP);
+        assert_eq!(done.out, "the other plugin runs\n".repeat(2), "{way}");
+        assert!(
+            sandbox.rangeshim("report run").out.contains("protocol not known, and the kernel's name does not tell")
+        );
+    }
+}
+
+#[test]
+fn it_is_offered_only_where_something_is_selected_and_not_under_nsys() {
+    let is_loaded = |settings: &str| {
+        let sandbox = Sandbox::new();
+        sandbox.finish(sandbox.preloaded(JOB, settings).arg("allreduce")).succeeded();
+        sandbox.trace(0).contains(&"plugin rangeshim".to_owned())
+    };
+    let never = [
+        "",
+        "dir=run",
+        "select=allreduce",
+        "select=allreduce dir=run plugin=0",
+        "select=allreduce dir=run NSYS_PROFILING_SESSION_ID=1",
+    ];
+    assert_eq!(
+        (never.map(is_loaded), ["select=allreduce dir=run", "dir=run plugin=1"].map(is_loaded)),
+        ([false; 5], [true; 2])
+    );
+}

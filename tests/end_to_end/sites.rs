@@ -1,0 +1,105 @@
+//! Where calls come from. The tests that need Python are ignored, and `ci/outside` runs them.
+
+use serde_json::{Value, json};
+
+use crate::support::{CUDA, Done, NCCL, Sandbox, fixture};
+
+const ODD_FILE: &str = "=<b>\"ü\u{1b}[2J\n.py";
+
+fn pythons(variable: &str) -> Vec<String> {
+    std::env::var(variable).expect("ci/outside sets it").split(':').map(String::from).collect()
+}
+
+fn with_python(sandbox: &Sandbox, flags: &str, python: &str) -> Done {
+    let mut command = sandbox.rangeshim_command(&format!("{flags} -- {python}"));
+    sandbox.finish(command.arg(fixture("sites.py")).args([CUDA, NCCL, ODD_FILE])).succeeded()
+}
+
+/// The line of `sites.py` that ends with this comment.
+fn line_of(comment: &str) -> usize {
+    let source = std::fs::read_to_string(fixture("sites.py")).unwrap();
+    1 + source.lines().position(|line| line.ends_with(&format!("# {comment}"))).unwrap()
+}
+
+#[test]
+#[ignore = "needs Python"]
+fn each_row_names_the_users_lines_or_the_hook_of_a_thread_that_has_none() {
+    let site = |comment, function| json!({"file": fixture("sites.py"), "line": line_of(comment), "function": function, "via": "all_reduce"});
+    let hook = "/venv/lib/python3/site-packages/torch/distributed/c10d.py";
+    let expected = [
+        json!([site("first", "<module>"), site("second", "<module>")]),
+        json!([{"file": ODD_FILE, "line": 2, "function": "größeπ", "via": "all_reduce"}]),
+        json!([{"file": hook, "line": 5, "function": "post_backward", "via": "all_reduce"}]),
+        json!([site("generator", "batches")]),
+        json!([site("constructor", "__init__")]),
+    ];
+    for python in pythons("KNOWN_PYTHONS") {
+        let listing = with_python(&Sandbox::new(), "list --settle 1h --format json", &python).json();
+        let sites: Vec<_> = listing["collectives"].as_array().unwrap().iter().map(|row| row["sites"].clone()).collect();
+        assert_eq!((&sites[..], &listing["steps"][0]["calls"]), (&expected[..], &json!(6)), "{python}");
+    }
+}
+
+#[test]
+#[ignore = "needs Python"]
+fn a_line_or_a_function_of_any_frame_selects_and_the_range_is_labelled_with_its_site() {
+    for python in pythons("KNOWN_PYTHONS") {
+        let sandbox = Sandbox::new();
+        let select = format!("at=*sites.py:{},skip=1;at=post_backward", line_of("second"));
+        with_python(&sandbox, &format!("run --select {select}"), &python);
+        let label = format!("push at sites.py:{}, via all_reduce", line_of("second"));
+        let trace = sandbox.trace(0);
+        assert!(trace.contains(&label) && trace.iter().filter(|line| *line == "pop").count() == 6, "{trace:?}");
+        let ranges = sandbox.rangeshim("report --format json").json()["ranges"].clone();
+        assert_eq!([&ranges[0]["sequence"], &ranges[1]["sequence"]], [4, 9]);
+        with_python(&sandbox, "run --select at=site.py:1", &python)
+            .said_once(&format!("sites.py:{} in batches", line_of("generator")));
+    }
+}
+
+#[test]
+#[ignore = "needs Python"]
+fn names_stay_text_in_every_format() {
+    let (sandbox, python) = (Sandbox::new(), &pythons("KNOWN_PYTHONS")[0]);
+    let [table, csv] = ["table", "csv"]
+        .map(|format| with_python(&sandbox, &format!("list --settle 1h --format {format}"), python).out);
+    assert!(
+        table.contains("=<b>\"ü?[2J?.py:2 in größeπ") && csv.contains("\"'=<b>\"\"ü\u{fffd}[2J\n.py:2\""),
+        "{table}{csv}"
+    );
+    with_python(&sandbox, "run --select size=5", python);
+    assert!(sandbox.rangeshim("report --format html").out.contains("=&lt;b&gt;&quot;ü?[2J?.py:2"));
+}
+
+#[test]
+#[ignore = "needs Python"]
+fn a_free_threaded_interpreter_gives_no_site() {
+    for python in pythons("UNKNOWN_PYTHONS") {
+        let listing = with_python(&Sandbox::new(), "list --settle 1h --format json", &python).json();
+        assert!(listing["collectives"].as_array().unwrap().iter().all(|row| row["sites"] == json!([])), "{listing}");
+    }
+}
+
+fn sites_of(sandbox: &Sandbox, variables: &[(&str, &str)]) -> Value {
+    let mut command = sandbox.rangeshim_command("list --format json -- JOB reduce*3");
+    sandbox.finish(command.envs(variables.iter().copied())).succeeded().json()["collectives"][0]["sites"].clone()
+}
+
+#[test]
+fn an_interpreter_that_is_not_what_it_claims_gives_no_site_and_no_crash() {
+    let sandbox = Sandbox::new();
+    sandbox.compile("odd_python.c", "python.so", &[]);
+    for version in ["3.9.1", "3.10.1", "3.11.1", "3.12.1", "3.13.1", "3.14.1", "3.15.0", "3.100.0"] {
+        assert_eq!(sites_of(&sandbox, &[("LD_PRELOAD", "./python.so"), ("CLAIMED_VERSION", version)]), json!([]));
+    }
+}
+
+#[test]
+fn without_python_the_site_is_a_native_function_and_that_selects_too() {
+    let sandbox = Sandbox::new();
+    let site = &sites_of(&sandbox, &[])[0];
+    assert_eq!(json!([site["function"], site["line"]]), json!(["operation", null]));
+    sandbox.job("select=at=follow,count=all", "reduce ~gather scatter").said_nothing();
+    assert_eq!(sandbox.timeline(0), "[ Reduce ] Gather [ Scatter ]");
+    sandbox.job("select=at=operatoin", "reduce").said_once("came from operation");
+}
