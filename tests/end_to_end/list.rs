@@ -87,6 +87,18 @@ fn ranks_that_differ_get_rows_of_their_own() {
 }
 
 #[test]
+fn a_pipeline_stage_whose_own_calls_show_no_step_takes_its_neighbours() {
+    let (first, last) =
+        ("0/send:8:1*3 0/stream:1 0/recv:8:1*3 0/stream:0 ", "1/recv:8:0 1/stream:1 1/send:8:0 1/stream:0 ".repeat(3));
+    let listing = Sandbox::new()
+        .rangeshim(&format!("list --format json -- JOB {}", (first.to_owned() + &last).repeat(4)))
+        .succeeded()
+        .json();
+    assert_eq!(json!([listing["steps"][0]["calls"], listing["steps"][0]["ranks"]]), json!([6, [0, 1]]));
+    assert!(rows(&listing).iter().all(|row| row["per_step"] == 3));
+}
+
+#[test]
 fn a_job_with_nothing_to_list_or_no_pattern_says_so() {
     let sandbox = Sandbox::new();
     sandbox.rangeshim("list -- true").failed_with("no process of the job made an NCCL communicator");

@@ -9,6 +9,7 @@ use serde::Serialize;
 
 use super::facts::{CallFacts, SizeRange};
 use super::history::{History, Stretch};
+use super::model::agreement;
 use super::model::groups::Groups;
 use super::model::series::{Series, Sizes};
 use super::selectors;
@@ -81,8 +82,10 @@ impl Listing {
             (BTreeMap::<_, Row>::new(), BTreeMap::<_, Step>::new(), Groups::default());
         histories.iter().for_each(|history| groups.add(&history.journal));
         let mut is_exact = true;
-        for history in histories {
-            let (journal, stretch) = (&history.journal, history.stretch());
+        let stretches: Vec<_> = histories.iter().map(|history| (&history.journal, history.stretch())).collect();
+        let traffic: Vec<_> = stretches.iter().map(|(journal, it)| agreement::traffic(&it.timeline, journal)).collect();
+        for ((journal, mut stretch), times) in stretches.into_iter().zip(agreement::multiples(&traffic)) {
+            stretch.timeline.lengthen_step(times);
             // Without the first calls, each rank's step seems to start somewhere else.
             let exact = |selector: &String| stretch.is_from_start().then(|| selector.clone());
             is_exact &= stretch.is_from_start();

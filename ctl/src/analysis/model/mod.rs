@@ -1,6 +1,7 @@
 //! One model of a job, built from its journals by pure code: its groups, and for each rank its operations, its step
 //! and its series. Commands read this, and none finds steps or series by itself.
 
+pub mod agreement;
 mod evaluation;
 pub mod groups;
 pub mod operations;
@@ -27,6 +28,14 @@ impl Timeline {
         // Past this length, the first steps stand for the rest.
         let step = steps::find(&operations[..operations.len().min(steps::WINDOW)]);
         Timeline::with_step(operations, step)
+    }
+
+    /// Takes so many of its steps for one. There is none if it has not made that many in a row.
+    pub fn lengthen_step(&mut self, times: usize) {
+        if times > 1 {
+            self.step = self.step.take().and_then(|step| step.times(times));
+            self.series = series::of(&self.operations, self.step.as_ref());
+        }
     }
 
     pub fn with_step(operations: Vec<Operation>, step: Option<Step>) -> Timeline {

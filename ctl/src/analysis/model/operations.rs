@@ -18,6 +18,8 @@ pub struct Operation {
     pub time: u64,
     /// Whether it is an exchange whose shares differ, so that its size differs between ranks.
     pub is_uneven: bool,
+    /// Whether it is in one NCCL group with the one before.
+    pub joins_group: bool,
     pub site: Option<TextId>,
     pub choice: Option<TextId>,
 }
@@ -37,7 +39,7 @@ impl Operation {
     /// Operations with another `class` are never in one series.
     pub fn new(call: Call, class: u32, number: u64, time: u64) -> Operation {
         let kind = Kind { op: call.op, dtype: call.dtype, nranks: call.nranks, peer: call.peer, class };
-        Operation { call, kind, number, time, is_uneven: false, site: None, choice: None }
+        Operation { call, kind, number, time, is_uneven: false, joins_group: false, site: None, choice: None }
     }
 
     /// `call`, made where and when `recent` was.
@@ -62,6 +64,7 @@ pub fn of(calls: &[Recent], journal: &Snapshot) -> Vec<Operation> {
     let mut comms = Vec::<(u32, bool)>::new();
     for group in calls.chunk_by(Recent::is_grouped_with) {
         comms.clear();
+        let first = operations.len();
         for recent in group {
             let comm = recent.call.comm;
             if recent.call.op.is_point_to_point() && group.len() > 1 && !comms.iter().any(|(known, _)| *known == comm) {
@@ -73,6 +76,9 @@ pub fn of(calls: &[Recent], journal: &Snapshot) -> Vec<Operation> {
             if !(recent.call.op.is_point_to_point() && comms.contains(&(comm, true))) {
                 operations.push(Operation::at(recent, recent.call));
             }
+        }
+        for later in &mut operations[first + 1..] {
+            later.joins_group = true;
         }
     }
     operations

@@ -1,6 +1,6 @@
 //! Finds the training step in a rank's operations: the longest pattern that repeats, whether or not its sizes do.
 //!
-//! Patterns are first sought by kind and site alone. Sizes then lengthen one that only they can tell from a layer or a
+//! Patterns are first sought by kind, site and grouping alone. Sizes then lengthen one that only they can tell from a layer or a
 //! bucket, and `evaluation` shortens one that holds many steps and an evaluation or a checkpoint.
 
 use std::cmp::Reverse;
@@ -51,6 +51,14 @@ impl Step {
         starts[(REPEATS - 1).min(starts.len() - 1)]
     }
 
+    /// The step that is so many of this one in a row.
+    pub(super) fn times(self, times: usize) -> Option<Step> {
+        let starts: Vec<_> =
+            self.pattern.runs().flat_map(|run| run.chunks_exact(times)).map(|steps| steps[0]).collect();
+        let period = self.length().saturating_mul(times);
+        (starts.len() > 1).then_some(Step { pattern: Pattern { period, starts }, ..self })
+    }
+
     pub fn time_ns(&self, operations: &[Operation]) -> Option<u64> {
         time_ns(&self.pattern, operations)
     }
@@ -72,7 +80,7 @@ pub(super) fn sizes_at<'a>(
 }
 
 pub fn find(operations: &[Operation]) -> Option<Step> {
-    let shapes = tokens(operations.iter().map(|it| (it.kind, it.site, it.reduces_scalars())));
+    let shapes = tokens(operations.iter().map(|it| (it.kind, it.site, it.joins_group, it.reduces_scalars())));
     let patterns = periods::patterns(&shapes);
     let (_, best) =
         patterns.iter().map(|it| (score(it, operations), it)).max_by(|one, other| one.0.total_cmp(&other.0))?;

@@ -10,9 +10,11 @@ use std::collections::VecDeque;
 pub const ASK_EVERY_NS: u64 = 2_000_000;
 /// Over this time, the clocks of the host and the GPU drift apart by about a microsecond.
 const COMPARABLE_NS: u64 = 50_000_000;
-/// A launch that took this much longer than the median of the latest may have been held up after the GPU had the kernel.
-const UNUSUAL_NS: u64 = 2000;
-const LATEST: usize = 15;
+/// A launch that took this much longer than the quickest of the latest may have been held up after the GPU had the kernel.
+const UNUSUAL_NS: u64 = 3000;
+const LATEST: usize = 16;
+/// A rank's first launches load code, and say nothing of what is usual.
+const FIRST_LAUNCHES: usize = 3;
 
 /// What the host saw of the launch of a sample's first kernel.
 #[derive(Clone, Copy)]
@@ -51,7 +53,8 @@ impl Overhead {
     /// `passed` by the GPU's.
     pub fn of(&mut self, elapsed_ns: u64, recorded: u64, passed: i64, launch: Option<HostLaunch>) -> u64 {
         let idle = launch.map_or(0, |launch| self.idle_ns(recorded, passed.wrapping_sub(recorded as i64), launch));
-        let events = self.between_events_ns.unwrap_or(0);
+        // The GPU goes from the first event to the kernel, and from that to the second.
+        let events = 2 * self.between_events_ns.unwrap_or(0);
         [idle + events, events].into_iter().find(|overhead| *overhead < elapsed_ns).unwrap_or(0)
     }
 
@@ -60,17 +63,15 @@ impl Overhead {
         if was_idle == Some(true) {
             self.idle = Some((recorded, lead));
         }
-        let usual_ns = self.usual_launch_ns(took_ns);
-        let Some((_, idle_lead)) = self.idle.filter(|_| was_idle != Some(false)) else { return 0 };
-        let queued_ns = lead.saturating_sub(idle_lead).try_into().unwrap_or(0);
-        took_ns.min(usual_ns + UNUSUAL_NS).saturating_sub(queued_ns)
-    }
-
-    fn usual_launch_ns(&mut self, took_ns: u64) -> u64 {
         self.launches_ns.truncate(LATEST - 1);
         self.launches_ns.push_front(took_ns);
-        let mut latest = Vec::from(self.launches_ns.clone());
-        *latest.select_nth_unstable((self.launches_ns.len() - 1) / 2).1
+        let Some(quickest_ns) = self.launches_ns.iter().min().filter(|_| self.launches_ns.len() > FIRST_LAUNCHES)
+        else {
+            return 0;
+        };
+        let Some((_, idle_lead)) = self.idle.filter(|_| was_idle != Some(false)) else { return 0 };
+        let queued_ns = lead.saturating_sub(idle_lead).try_into().unwrap_or(0);
+        took_ns.min(quickest_ns + UNUSUAL_NS).saturating_sub(queued_ns)
     }
 }
 
@@ -85,6 +86,9 @@ mod tests {
         for elapsed_ns in [1800, 1300, 2_400_000] {
             overhead.note_empty_pair(elapsed_ns);
         }
+        for _ in 0..FIRST_LAUNCHES {
+            assert_eq!(overhead.of(20_000, 0, 0, Some(HostLaunch { took_ns: 19_000, was_idle: None })), 2600);
+        }
         samples.map(|(recorded, queued, took, was_idle)| {
             let launch = HostLaunch { took_ns: took * 1000, was_idle };
             overhead.of(20_000, recorded * 1000, (recorded as i64 + queued - 777) * 1000, Some(launch))
@@ -94,18 +98,18 @@ mod tests {
     #[test]
     fn a_launch_is_taken_off_as_far_as_the_gpu_waited_for_it() {
         let samples = [(0, 0, 4, Some(true)), (30, 0, 4, None), (60, 3, 4, None), (90, 500, 4, None)];
-        assert_eq!(overheads(samples), [5300, 5300, 2300, 1300]);
+        assert_eq!(overheads(samples), [6600, 6600, 3600, 2600]);
     }
 
     #[test]
     fn only_the_events_are_taken_off_unless_the_gpu_was_lately_seen_idle() {
         let samples = [(0, 900, 4, Some(false)), (30, 900, 4, None), (5000, 0, 4, Some(true)), (99_000, 0, 4, None)];
-        assert_eq!(overheads(samples), [1300, 1300, 5300, 1300]);
+        assert_eq!(overheads(samples), [2600, 2600, 6600, 2600]);
     }
 
     #[test]
     fn a_host_that_was_held_up_leaves_the_kernel_its_time() {
-        assert_eq!(overheads([(0, 0, 4, Some(true)), (30, 0, 18, None)]), [5300, 7300]);
-        assert_eq!(overheads([(0, 0, 19, Some(true))]), [1300]);
+        assert_eq!(overheads([(0, 0, 4, Some(true)), (30, 0, 18, None)]), [6600, 9600]);
+        assert_eq!(overheads([(0, 0, 19, Some(true))]), [2600]);
     }
 }
