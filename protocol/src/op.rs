@@ -138,7 +138,14 @@ impl Reduction {
     /// From an `ncclRedOp_t`.
     #[inline(always)]
     pub fn from_nccl(code: i32) -> Reduction {
-        Reduction::ALL[(code as u32).min(5) as usize]
+        match code {
+            0 => Reduction::Sum,
+            1 => Reduction::Prod,
+            2 => Reduction::Max,
+            3 => Reduction::Min,
+            4 => Reduction::Avg,
+            _ => Reduction::Custom,
+        }
     }
 
     pub(crate) fn from_code(code: u8) -> Option<Reduction> {

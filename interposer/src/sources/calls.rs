@@ -93,42 +93,48 @@ pub fn forward_counting_op(request: Request, forward: impl FnOnce() -> NcclResul
 /// it does nothing and leaves the call to [`enqueue`].
 #[inline(always)]
 pub fn forward_journaled(request: Request, forward: impl FnOnce() -> NcclResult) -> Option<NcclResult> {
-    Thread::with(|thread| {
-        let comm = usual(&request, thread)?;
-        let (call, plan) = (request.on(comm, comm.known_shape()?), comm.rank.plan());
-        if !plan.needs_full_record(call.op) || call.size.is_none() || plan.may_match(&call) {
-            return None;
-        }
-        let _inside = gate::try_enter_fast(comm)?;
-        journal_call(comm, &call, request.stream, &request.origin(0));
-        Some(nonblocking::note(thread.in_nccl.during_unset(forward)))
-    })
+    Thread::with(
+        #[inline(always)]
+        |thread| {
+            let comm = usual(&request, thread)?;
+            let (call, plan) = (request.on(comm, comm.known_shape()?), comm.rank.plan());
+            if !plan.needs_full_record(call.op) || call.size.is_none() || plan.may_match(&call) {
+                return None;
+            }
+            let _inside = gate::try_enter_fast(comm)?;
+            journal_call(comm, &call, request.stream, &request.origin(0));
+            Some(nonblocking::note(thread.in_nccl.during_unset(forward)))
+        },
+    )
 }
 
 /// Records and forwards a call inside a group, if no selector matches it and no back end follows it. For any other,
 /// it does nothing and leaves the call to [`enqueue`]. Nothing is launched yet, so the gate is no concern here.
 #[inline(always)]
 pub fn forward_grouped(request: Request, forward: impl FnOnce() -> NcclResult) -> Option<NcclResult> {
-    Thread::with(|thread| {
-        if thread.group_depth.get() == 0 || thread.in_nccl.is_set() || capture::any() || !switches::observing() {
-            return None;
-        }
-        let comm = comm::find(request.handle)?;
-        let (call, plan) = (request.on(comm, comm.known_shape()?), comm.rank.plan());
-        let is_known =
-            comm.rank.streams.has_in_first_table(DeviceStream { stream: request.stream, device: comm.device });
-        if !is_known || plan.needs.calls || plan.may_match(&call) || !comm.can_number(call.op) {
-            return None;
-        }
-        if plan.needs_full_record(call.op) {
-            journal_call(comm, &call, request.stream, &request.origin(thread.group()));
-        } else {
-            comm.by_op[call.op as usize].get()?.fetch_add(1, Relaxed);
-            comm.next_sequence(&call);
-        }
-        thread.add_calls(comm.rank.slot, 1);
-        Some(thread.in_nccl.during_unset(forward))
-    })
+    Thread::with(
+        #[inline(always)]
+        |thread| {
+            if thread.group_depth.get() == 0 || thread.in_nccl.is_set() || capture::any() || !switches::observing() {
+                return None;
+            }
+            let comm = comm::find(request.handle)?;
+            let (call, plan) = (request.on(comm, comm.known_shape()?), comm.rank.plan());
+            let is_known =
+                comm.rank.streams.has_in_first_table(DeviceStream { stream: request.stream, device: comm.device });
+            if !is_known || plan.needs.calls || plan.may_match(&call) || !comm.can_number(call.op) {
+                return None;
+            }
+            if plan.needs_full_record(call.op) {
+                journal_call(comm, &call, request.stream, &request.origin(thread.group()));
+            } else {
+                comm.by_op[call.op as usize].get()?.fetch_add(1, Relaxed);
+                comm.next_sequence(&call);
+            }
+            thread.add_calls(comm.rank.slot, 1);
+            Some(thread.in_nccl.during_unset(forward))
+        },
+    )
 }
 
 /// Any call that enqueues work, on its way to the function at `real`.
