@@ -185,6 +185,7 @@ static int process_step(struct rank *me, const char *name, const char *text) {
     if IS("arm") return rangeshim_arm(text);
     if IS("sleep") return usleep(1000 * atoi(text));
     if IS("say") return printf("%s\n", text), fflush(stdout);
+    if IS("getenv") return printf("%s\n", getenv(text) ?: "unset"), fflush(stdout);
     if IS("setenv") return putenv(strdup(text));
     if IS("await") { while (access(text, F_OK)) usleep(1000); return 0; }
     if IS("exit") exit(atoi(text));

@@ -121,6 +121,7 @@ static void tell_plugin(const struct operation *each) {
     void *handle;
     if (!(plugin_events & COLLECTIVES) || each->kind != COLLECTIVE) return;
     plugin->start(each->comm->plugin_context, &handle, &event);
+    if (!handle) return; /* As in 2.27. */
     int in_bytes = !strcmp(each->function, "AllGather"), is_small = each->count < 1024;
     /* Version 4's kind is one byte, and padding follows it. */
     event.kind = COLLECTIVES | (plugin_version == 4 ? ~0xfful : 0), event.function = each->function;
@@ -246,6 +247,8 @@ static int submit(struct operation operation) {
 int ncclGroupStart(void) { return depth++, ncclSuccess; }
 int ncclGroupEnd(void) { return !depth ? ncclInvalidUsage : --depth ? ncclSuccess : flush(0); }
 int ncclGroupSimulateEnd(void *info) { return (void)info, !depth ? ncclInvalidUsage : --depth ? ncclSuccess : flush(1); }
+
+int ncclGetVersion(int *version) { return *version = 29900, ncclSuccess; }
 
 int ncclGetUniqueId(ncclUniqueId *id) {
     struct timespec now;

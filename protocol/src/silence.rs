@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 
 use crate::journal::{Recent, Snapshot};
 use crate::spelling::{self, counted};
-use crate::{Exchange, KernelName, Op, Selection, Selector, Site, Target};
+use crate::{Exchange, KernelName, Op, Selection, Selector, Target};
 
 /// Distinct calls that an explanation lists.
 const SHOWN: usize = 6;
@@ -68,9 +68,13 @@ fn why_no_call_matched(journal: &Snapshot, selector: &Selector) -> String {
             names => format!("its groups are named {}", some_of(names)),
         };
     }
-    if !selector.places.is_empty() && !journal.sites.is_empty() {
-        let sites = journal.sites.values().map(Site::short_text);
-        return format!("the calls that its other terms match came from {}", some_of(sites.collect()));
+    // A journal in memory has no calls, and only the sites of those that some selector has asked about.
+    let matching = journal.recent.iter().filter(|it| selector.matches(&it.call) || selector.names(Op::AllToAllV));
+    let ids: BTreeSet<_> = matching.filter_map(|recent| recent.details.site).collect();
+    let sites = journal.sites.iter().filter(|(id, _)| ids.contains(id) || journal.recent.is_empty());
+    let sites: BTreeSet<_> = sites.map(|(_, site)| site.short_text()).collect();
+    if !selector.places.is_empty() && !sites.is_empty() {
+        return format!("the calls that its other terms match came from {}", some_of(sites));
     }
     let ran = |op: Op| journal.tallies.iter().any(|tally| tally.call.op == op);
     let advice = match () {

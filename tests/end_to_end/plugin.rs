@@ -83,3 +83,17 @@ fn it_is_offered_only_where_something_is_selected_and_not_under_nsys() {
         ([false; 5], [true; 2])
     );
 }
+
+#[test]
+fn the_variable_is_gone_once_nccl_has_read_it() {
+    let sandbox = Sandbox::new();
+    assert_eq!(sandbox.job("select=allreduce dir=run", "allreduce getenv:NCCL_PROFILER_PLUGIN").out, "unset\nunset\n");
+    assert!(sandbox.journals("run")[0].ranges[0].choice.is_some());
+}
+
+#[test]
+fn a_call_whose_group_holds_others_that_await_no_choice_gets_none() {
+    let sandbox = Sandbox::new();
+    sandbox.job("select=comm=1 dir=run", "init ( allreduce use:1 allreduce )");
+    assert_eq!(sandbox.journals("run")[0].ranges[0].choice, None);
+}

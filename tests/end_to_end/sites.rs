@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 
-use crate::support::{CUDA, Done, NCCL, Sandbox, fixture};
+use crate::support::{CUDA, Done, LIBRARY, NCCL, Sandbox, fixture};
 
 const ODD_FILE: &str = "=<b>\"ü\u{1b}[2J\n.py";
 
@@ -92,6 +92,8 @@ fn an_interpreter_that_is_not_what_it_claims_gives_no_site_and_no_crash() {
     for version in ["3.9.1", "3.10.1", "3.11.1", "3.12.1", "3.13.1", "3.14.1", "3.15.0", "3.100.0"] {
         assert_eq!(sites_of(&sandbox, &[("LD_PRELOAD", "./python.so"), ("CLAIMED_VERSION", version)]), json!([]));
     }
+    let settings = format!("select=at=main LD_PRELOAD={LIBRARY}:./python.so CLAIMED_VERSION=3.9.1");
+    sandbox.job(&settings, "-n 1 reduce*2").said_once("their stacks could not be read");
 }
 
 #[test]

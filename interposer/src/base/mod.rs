@@ -1,6 +1,7 @@
 //! What every other layer uses: logging, fault containment, thread-local state and bounded waits.
 
 pub mod clock;
+pub mod environment;
 pub mod forks;
 pub mod guard;
 pub mod hash;

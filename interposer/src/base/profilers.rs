@@ -1,4 +1,4 @@
-//! Which of NVIDIA's profilers the job runs under, as their environment variables tell. Each answer is read once.
+//! Which of NVIDIA's profilers and aids the job runs under, as their environment variables tell. Each answer is read once.
 
 use once_cell::race::OnceBool;
 use rangeshim_protocol::vars;
@@ -20,4 +20,10 @@ pub fn nsys_captures_by_nvtx() -> bool {
     static ANSWER: OnceBool = OnceBool::new();
     ANSWER
         .get_or_init(|| under_nsys() && vars::get("NSYS_NVTX_PROFILER_REGISTER_ONLY").is_some_and(|value| value == "0"))
+}
+
+/// Whether each launch returns only once its kernel has ended.
+pub fn launches_block() -> bool {
+    static ANSWER: OnceBool = OnceBool::new();
+    ANSWER.get_or_init(|| vars::get("CUDA_LAUNCH_BLOCKING").is_some_and(|value| value != "0"))
 }

@@ -2,6 +2,7 @@
 
 pub mod background;
 pub mod membership;
+mod other_plugins;
 pub mod plugin_slot;
 pub mod policy;
 pub mod policy_watch;

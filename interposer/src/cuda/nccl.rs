@@ -59,6 +59,15 @@ pub fn device(handle: usize, nccl_address: usize) -> Option<c_int> {
     query(c"ncclCommCuDevice", handle, nccl_address)
 }
 
+/// The version of the NCCL at `nccl_address`, as 22809 for 2.28.9.
+pub fn version(nccl_address: usize) -> Option<c_int> {
+    type GetVersion = extern "C" fn(&mut c_int) -> NcclResult;
+    let (function, mut version) = (scope::beside(c"ncclGetVersion", nccl_address)?, 0);
+    // SAFETY: that is the function's signature.
+    (unsafe { std::mem::transmute::<usize, GetVersion>(function) }(&mut version) == NcclResult::SUCCESS)
+        .then_some(version)
+}
+
 /// Whether a non-blocking communicator is still busy. The caller holds `Process::query_lock`.
 pub fn is_in_progress(handle: usize, nccl_address: usize) -> bool {
     query(c"ncclCommGetAsyncError", handle, nccl_address) == Some(NcclResult::IN_PROGRESS.0)

@@ -8,10 +8,12 @@ use std::sync::atomic::Ordering::Relaxed;
 use rangeshim_protocol::{Choice, Dtype, Op};
 
 use crate::base::guard;
+use crate::control::plugin_slot;
 use crate::cuda::nccl::Shape;
 use crate::sources::choices::{self, Collective};
 
 const SUCCESS: c_int = 0;
+const GROUP: u8 = 1;
 const COLLECTIVE: u8 = 1 << 1;
 
 type Ptr = usize;
@@ -90,6 +92,7 @@ extern "C" fn init_v5(
 ) -> c_int {
     *context = nranks as Ptr;
     events.store(COLLECTIVE.into(), Relaxed);
+    guard::contain(plugin_slot::withdraw_variable);
     SUCCESS
 }
 
@@ -99,9 +102,11 @@ unsafe extern "C" fn start_event<Type: Copy + Into<u64>>(
     handle: &mut Ptr,
     event: *const Event<Type>,
 ) -> c_int {
-    *handle = 0;
     // SAFETY: every description starts with its kind.
-    if unsafe { (*event).kind }.into() != u64::from(COLLECTIVE) {
+    let kind: u64 = unsafe { (*event).kind }.into();
+    // NCCL 2.27 tells of a collective only if its group has a handle.
+    *handle = (kind == u64::from(GROUP)).into();
+    if kind != u64::from(COLLECTIVE) {
         return SUCCESS;
     }
     // SAFETY: it is a collective's, whose names are null or static C strings.
@@ -109,9 +114,16 @@ unsafe extern "C" fn start_event<Type: Copy + Into<u64>>(
         unsafe { (&*event, |name: *const c_char| name.as_ref().and_then(|_| CStr::from_ptr(name).to_str().ok())) };
     let describe = || {
         let (op, shape) = (Op::parse(text(event.function)?)?, Shape::new(nranks as c_int, event.rank)?);
-        let size = op.size(event.count as u64, Dtype::parse(text(event.dtype)?), shape.nranks);
+        let dtype = Dtype::parse(text(event.dtype)?);
+        let size = op.size(event.count as u64, dtype, shape.nranks);
         let (algorithm, protocol) = (text(event.algorithm)?.into(), text(event.protocol)?.into());
-        Some(Collective { op, size, shape, choice: Choice { algorithm, protocol, channels: event.channels.into() } })
+        Some(Collective {
+            op,
+            size,
+            dtype,
+            shape,
+            choice: Choice { algorithm, protocol, channels: event.channels.into() },
+        })
     };
     guard::contain(|| choices::report(describe));
     SUCCESS

@@ -14,7 +14,7 @@ use crate::state::refusal::{Delay, EarlyEnd};
 use crate::state::schedule::Plan;
 use crate::sync::capture::{self, Exclusion};
 use crate::sync::gate::GateClosed;
-use crate::sync::nonblocking;
+use crate::sync::{common_start, nonblocking};
 
 /// The job has stopped the profiler.
 pub fn end_app(rank: &Rank, thread: &Thread) {
@@ -94,7 +94,7 @@ fn finish(rank: &Rank, thread: &Thread, id: RangeId, context_lives: bool) {
     let Some(range) = rank.range.with(|slot| slot.begin_closing(id)) else { return };
     scopeguard::defer!(rank.range.with(RangeSlot::closed));
     switches::unwatch_launches(Reason::Measuring);
-    *rank.common_start.lock() = None;
+    common_start::end(rank, context_lives);
     let (Some(placement), Some(driver)) = (range.placement(), Driver::get()) else { return };
     let (plan, context) = (range.start.plan, Some(placement.context).filter(|_| context_lives));
     let closing =

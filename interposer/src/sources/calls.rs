@@ -274,6 +274,7 @@ pub fn count(comm: &'static Comm, call: Call, stream: Stream, origin: CallOrigin
 fn launch(thread: &Thread, flags: Flags, forward: &mut dyn FnMut() -> NcclResult) -> NcclResult {
     guard::contain(|| exchanges::end_group(thread));
     let batch = thread.take_batch();
+    guard::contain(|| choices::launching(thread, batch));
     ranges::around_batch(thread, batch, flags, || {
         thread.launching.set(batch);
         thread.before_first_launch.set(true);

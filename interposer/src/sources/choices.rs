@@ -3,9 +3,9 @@
 //! NCCL tells it after the launch: on the calling thread, or for a non-blocking communicator on one of its own. It
 //! sorts the calls of a group, so they are known by their op and size.
 
-use rangeshim_protocol::{Choice, Op};
+use rangeshim_protocol::{Choice, Dtype, Op};
 
-use crate::base::thread::Thread;
+use crate::base::thread::{Batch, Thread};
 use crate::cuda::nccl::Shape;
 use crate::ranges;
 use crate::state::choices::Awaited;
@@ -16,6 +16,8 @@ use crate::sync::nonblocking;
 pub struct Collective {
     pub op: Op,
     pub size: Option<u64>,
+    /// NCCL keeps it only for a reduction.
+    pub dtype: Option<Dtype>,
     pub shape: Shape,
     pub choice: Choice,
 }
@@ -26,6 +28,20 @@ pub fn expect(call: Awaited) {
         // NCCL takes a call only once it has launched the communicator's earlier ones.
         awaited.retain(|earlier| earlier.thread.is_some() || !std::ptr::eq(earlier.comm, call.comm));
         awaited.push(call);
+    });
+}
+
+/// This thread's calls are about to be launched. If some of them await no choice, theirs could be taken for the others'.
+#[inline]
+pub fn launching(thread: &Thread, batch: Batch) {
+    let Some(process) = Process::existing().filter(|process| process.choices.has_awaited()) else { return };
+    process.choices.with_awaited(|awaited| {
+        for slot in batch.slots() {
+            let is_own = |call: &Awaited| call.thread == Some(thread.id()) && call.comm.rank.slot == slot;
+            if awaited.iter().filter(|call| is_own(call)).count() as u64 != thread.calls_of(slot) {
+                awaited.retain(|call| !is_own(call));
+            }
+        }
     });
 }
 
@@ -42,11 +58,13 @@ pub fn launched(thread: &Thread) {
 /// `describe` runs only if some call waits.
 pub fn report(describe: impl FnOnce() -> Option<Collective>) {
     let Some(process) = Process::existing().filter(|process| process.choices.has_awaited()) else { return };
-    let Some(Collective { op, size, shape, choice }) = describe() else { return };
+    let Some(Collective { op, size, dtype, shape, choice }) = describe() else { return };
     let caller = Thread::with(|thread| Some(thread.id()).filter(|_| thread.in_nccl.is_set()));
     let is_it = |it: &Awaited| {
         let is_its_thread = if caller.is_some() { it.thread == caller } else { nonblocking::is_expected() };
-        is_its_thread && (it.call.op, it.call.size, it.comm.known_shape()) == (op, size, Some(shape))
+        is_its_thread
+            && (!op.reduces() || it.call.dtype == dtype)
+            && (it.call.op, it.call.size, it.comm.known_shape()) == (op, size, Some(shape))
     };
     let found = process.choices.with_awaited(|awaited| {
         let at = awaited.iter().position(is_it)?;

@@ -7,7 +7,11 @@ use rangeshim_protocol::{Call, Selection};
 use crate::sites::Stack;
 use crate::state::comm::Comm;
 use crate::state::event::CallOrigin;
+use crate::state::rank::Rank;
 use crate::state::schedule::{Cursor, Plan};
+
+const NO_STACK: &str = "at= cannot match some calls, because their stacks could not be read: that needs CPython 3.10 to 3.14 \
+    with the GIL, and fewer than 8,192 different stacks";
 
 /// Some of a plan's selectors, as a bit for each.
 #[derive(Clone, Copy)]
@@ -41,19 +45,27 @@ impl Plan {
     pub fn matches(&'static self, comm: &Comm, call: &Call, origin: &CallOrigin) -> (Matches, Option<&'static Stack>) {
         let asks_where = |cursor: &Cursor| !cursor.selector.places.is_empty();
         // Reading stacks for a selector that has had its last range would slow the job for good.
-        // Siblings of a chosen rank keep in step with it by their matches.
-        let makes_ranges = self.needs.ranges && (comm.rank.is_chosen() || comm.rank.process.has_several_ranks());
         let candidates = self
             .for_group(comm)
-            .filter(|it| it.selector.matches(call) && !(asks_where(it) && it.is_exhausted(makes_ranges)));
+            .filter(|it| it.selector.matches(call) && !(asks_where(it) && self.is_exhausted(it, comm.rank)));
         let process = comm.rank.process;
         let is_needed = process.settings.sites || candidates.cursors().any(asks_where) || candidates.is_range_due(comm);
         let stack = match origin.stack {
             None if is_needed && !origin.is_replayed => process.stacks.current(),
             known => known,
         };
+        if stack.is_none() && candidates.cursors().any(asks_where) {
+            comm.rank.warn(NO_STACK.into());
+        }
         let frames = stack.map_or(&[][..], |stack| &stack.frames);
         (candidates.filter(|cursor| cursor.selector.matches_stack(frames)), stack)
+    }
+
+    /// Whether no later match of `cursor` can matter. Siblings keep in step with a chosen rank by their matches.
+    fn is_exhausted(&self, cursor: &Cursor, rank: &Rank) -> bool {
+        let chosen = rank.process.ranks().filter(|rank| rank.is_chosen() && self.needs.ranges);
+        let mut leaders = chosen.filter_map(|rank| rank.plan().cursors.get(cursor.index)).peekable();
+        if leaders.peek().is_some() { leaders.all(Cursor::has_no_more_ranges) } else { cursor.is_past_its_count() }
     }
 
     /// The selectors that a communicator's name passes. It remembers the answer for this plan.

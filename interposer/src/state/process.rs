@@ -51,8 +51,6 @@ pub struct Process {
     pub graphs: Graphs,
     pub stacks: Stacks,
     pub choices: Choices,
-    /// Whether the plugin has been offered to NCCL, or its slot found taken.
-    pub has_tried_plugin: AtomicBool,
     /// Written while we ask about the job's communicators and streams, and read while the job polls or ends one.
     pub query_lock: RwLock<()>,
 }
@@ -116,7 +114,6 @@ impl Process {
             graphs: Graphs::default(),
             stacks: Stacks::default(),
             choices: Choices::default(),
-            has_tried_plugin: AtomicBool::new(false),
             query_lock: RwLock::default(),
         }));
         match PROCESS.compare_exchange(std::ptr::null_mut(), std::ptr::from_ref(process).cast_mut(), AcqRel, Acquire) {

@@ -198,15 +198,16 @@ impl Cursor {
         self.matches.load(Relaxed) >= self.due.load(Relaxed)
     }
 
-    /// Whether no later match can matter. A rank that is not chosen makes no ranges, and goes by where they would end.
-    pub fn is_exhausted(&self, makes_ranges: bool) -> bool {
-        let (Selector { skip, every, count, span, .. }, matches) = (self.selector, self.matches.load(Relaxed));
+    pub fn has_no_more_ranges(&self) -> bool {
+        self.matches.load(Relaxed) != 0 && self.due.load(Relaxed) == NEVER
+    }
+
+    /// Whether it has passed the last match that its selector asks for, if none was passed over.
+    pub fn is_past_its_count(&self) -> bool {
+        let Selector { skip, every, count, span, .. } = *self.selector;
         let needed =
-            count.map(|count| count.saturating_mul(span.div_ceil(*every).saturating_mul(*every)).saturating_add(*skip));
-        match makes_ranges {
-            true => matches != 0 && self.due.load(Relaxed) == NEVER,
-            false => needed.is_some_and(|needed| matches >= needed),
-        }
+            count.map(|count| count.saturating_mul(span.div_ceil(every).saturating_mul(every)).saturating_add(skip));
+        needed.is_some_and(|needed| self.matches.load(Relaxed) >= needed)
     }
 
     /// Counts a match that needs no range, and says whether it is one of those asked for.

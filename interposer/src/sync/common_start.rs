@@ -64,3 +64,11 @@ pub fn after_launch(rank: &Rank, driver: &Driver, context: Context) -> bool {
     driver.destroy_timer(barrier);
     outcome.compare_exchange(HOLDING, RELEASED, SeqCst, SeqCst).is_ok()
 }
+
+/// The range has ended, perhaps before every kernel came.
+pub fn end(rank: &Rank, context_lives: bool) {
+    let barrier = rank.common_start.lock().take().and_then(|start| start.barrier);
+    if let Some((driver, barrier)) = Driver::get().zip(barrier).filter(|_| context_lives) {
+        driver.destroy_timer(barrier);
+    }
+}

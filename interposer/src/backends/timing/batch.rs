@@ -74,7 +74,7 @@ pub struct Launched {
     pub before_start: Option<Timer>,
     pub start: Timer,
     pub end: Timer,
-    /// `None` until the launch of the first kernel has returned.
+    /// `None` until the launch of the first kernel has returned, and where that tells nothing.
     pub host_launch: Option<HostLaunch>,
 }
 

@@ -18,6 +18,7 @@ use self::file::TimesFile;
 use self::overhead::{ASK_EVERY_NS, HostLaunch, Overhead};
 use self::queue::Queue;
 use self::reader::EventReader;
+use crate::base::profilers;
 use crate::base::switches::{self, Reason};
 use crate::base::thread::{Batch, Thread};
 use crate::cuda::driver::{Context, DeviceStream, Driver, Timer};
@@ -274,6 +275,10 @@ impl Backend for Timing {
         let Queue { open, asked, .. } = &mut *self.queue.lock();
         let mut launches = open.iter_mut().filter_map(|open| open.launched.as_mut());
         let Some(launched) = launches.find(|it| it.end == end && it.host_launch.is_none()) else { return };
+        // The GPU may be at work long before such a launch returns.
+        if matches!(launched.work, NcclWork::Graph { .. }) || profilers::launches_block() {
+            return;
+        }
         let mut was_idle = None;
         if returned.abs_diff(*asked) >= ASK_EVERY_NS {
             *asked = returned;

@@ -12,6 +12,8 @@ pub const ASK_EVERY_NS: u64 = 2_000_000;
 const COMPARABLE_NS: u64 = 50_000_000;
 /// A launch that took this much longer than the quickest of the latest may have been held up after the GPU had the kernel.
 const UNUSUAL_NS: u64 = 3000;
+/// A tool that waits for each kernel makes every launch long, so no more than this is ever taken off.
+const LONGEST_LAUNCH_NS: u64 = 20_000;
 const LATEST: usize = 16;
 /// A rank's first launches load code, and say nothing of what is usual.
 const FIRST_LAUNCHES: usize = 3;
@@ -71,7 +73,7 @@ impl Overhead {
         };
         let Some((_, idle_lead)) = self.idle.filter(|_| was_idle != Some(false)) else { return 0 };
         let queued_ns = lead.saturating_sub(idle_lead).try_into().unwrap_or(0);
-        took_ns.min(quickest_ns + UNUSUAL_NS).saturating_sub(queued_ns)
+        took_ns.min(quickest_ns + UNUSUAL_NS).min(LONGEST_LAUNCH_NS).saturating_sub(queued_ns)
     }
 }
 
