@@ -105,3 +105,10 @@ fn without_python_the_site_is_a_native_function_and_that_selects_too() {
     assert_eq!(sandbox.timeline(0), "[ Reduce ] Gather [ Scatter ]");
     sandbox.job("select=at=operatoin", "reduce").said_once("came from operation");
 }
+
+#[test]
+fn an_exchange_is_selected_by_the_site_of_its_transfers() {
+    let sandbox = Sandbox::new();
+    sandbox.job("select=op=alltoallv,at=operation", "reduce ( send:2:0 recv:2:0 send:2:1 recv:2:1 )").said_nothing();
+    assert_eq!(sandbox.timeline(0), "Reduce [ SendRecv ]");
+}

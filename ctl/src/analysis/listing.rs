@@ -68,6 +68,11 @@ pub struct Step {
     pub selector: String,
     #[serde(skip)]
     pub may_be_part: bool,
+    #[serde(skip)]
+    pub doubtful_parts: Option<usize>,
+    /// Of the bytes from the first step to the last, the part that calls of other series moved.
+    #[serde(skip)]
+    pub share_outside: f64,
 }
 
 #[derive(Serialize)]
@@ -112,6 +117,11 @@ fn step_of(Stretch { calls, timeline }: &Stretch) -> Option<Step> {
     let (step, operations) = (timeline.step.as_ref()?, &timeline.operations);
     let first = operations[step.warm()].number;
     let next = operations.get(step.warm() + step.length()).map_or(calls.last()?.number + 1, |next| next.number);
+    let bytes = |in_step: bool| -> f64 {
+        let members = timeline.series.iter().filter(|it| it.in_step.is_empty() != in_step).flat_map(|it| &it.members);
+        let amid_steps = members.filter(|at| (step.warm()..step.pattern.end()).contains(at));
+        amid_steps.map(|at| operations[*at].call.size.unwrap_or(0) as f64).sum()
+    };
     Some(Step {
         calls: next - first,
         repeats: step.repeats(),
@@ -119,6 +129,8 @@ fn step_of(Stretch { calls, timeline }: &Stretch) -> Option<Step> {
         ranks: Vec::new(),
         selector: format!("skip={},span={}", first - 1, next - first),
         may_be_part: step.may_be_part,
+        doubtful_parts: step.doubtful_parts,
+        share_outside: bytes(false) / (bytes(false) + bytes(true)).max(1.0),
     })
 }
 

@@ -201,6 +201,18 @@ impl Survey {
         if listing.steps.iter().any(|step| step.may_be_part) {
             output::warn("other calls came between the steps too seldom to tell whether they belong to a longer one");
         }
+        if let Some(parts) = listing.steps.iter().find_map(|step| step.doubtful_parts) {
+            output::say(format_args!(
+                "the step is {parts} equal parts and a few more calls, taken for micro-batches and the optimizer; \
+                 if those few are for logging or a checkpoint, each part is a step"
+            ));
+        }
+        if let Some(step) = listing.steps.iter().find(|step| step.share_outside > 0.5) {
+            let percent = 100.0 * step.share_outside;
+            output::warn(format_args!(
+                "calls between the steps, which are listed apart, moved {percent:.0}% of the bytes"
+            ));
+        }
         if let Some(most) = self.histories.iter().max_by_key(|history| history.lost).filter(|most| most.lost != 0) {
             let (lost, rank) = (HumanCount(most.lost), most.journal.identity.rank);
             output::warn(format_args!(

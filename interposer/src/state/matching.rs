@@ -2,7 +2,7 @@
 
 use std::sync::atomic::Ordering::Relaxed;
 
-use rangeshim_protocol::{Call, Selection};
+use rangeshim_protocol::{Call, Op, Selection};
 
 use crate::sites::Stack;
 use crate::state::comm::Comm;
@@ -49,7 +49,14 @@ impl Plan {
             .for_group(comm)
             .filter(|it| it.selector.matches(call) && !(asks_where(it) && self.is_exhausted(it, comm.rank)));
         let process = comm.rank.process;
-        let is_needed = process.settings.sites || candidates.cursors().any(asks_where) || candidates.is_range_due(comm);
+        // An exchange has the site of its first transfer, and is known for one only when its group has ended.
+        let may_begin_exchange = self.follows_exchanges && origin.group != 0 && call.op.is_point_to_point();
+        let asks_for_exchanges =
+            |it: &Cursor| asks_where(it) && it.selector.names(Op::AllToAllV) && !self.is_exhausted(it, comm.rank);
+        let is_needed = process.settings.sites
+            || candidates.cursors().any(asks_where)
+            || candidates.is_range_due(comm)
+            || (may_begin_exchange && self.for_group(comm).cursors().any(asks_for_exchanges));
         let stack = match origin.stack {
             None if is_needed && !origin.is_replayed => process.stacks.current(),
             known => known,

@@ -14,6 +14,8 @@ use super::steps;
 /// Evaluations and checkpoints are at least so many steps apart, and take less than this part of the operations.
 const FEWEST_STEPS: usize = 4;
 const LARGEST_PART: f64 = 0.25;
+/// They may take this much beside steps that reduce both gradients and a loss, which no model's layers do.
+const LARGEST_PART_BESIDE_A_LOSS: f64 = 0.6;
 /// With so many repeats, a pattern that reduces a loss or a norm of its own is taken for a step.
 const STEPS_WITH_A_LOSS: usize = 8;
 /// Few jobs accumulate over so many micro-batches, and then pause.
@@ -22,11 +24,25 @@ const STEPS_BEFORE_A_PAUSE: usize = 100;
 const LAYER_NS: u64 = 1_000_000;
 const LAYERS: usize = 200;
 
+/// What a pattern is, most of whose operations are those of a shorter one.
+pub enum Inside {
+    Step(Pattern),
+    /// So many, and then calls that reduce no gradients: a logger's or a checkpoint's, or else an optimizer's.
+    StepsOrMicroBatches(usize),
+}
+
 /// The step, if `outer` is many of them and something that happens only now and then.
-pub fn step_inside(outer: &Pattern, tokens: &[u32], operations: &[Operation]) -> Option<Pattern> {
+pub fn step_inside(outer: &Pattern, tokens: &[u32], operations: &[Operation]) -> Option<Inside> {
     let start = *outer.starts.get(1)?;
     let (word, once) = (&tokens[start..][..outer.period], &operations[start..][..outer.period]);
-    let is_most = |it: &Pattern| it.coverage() as f64 >= (1.0 - LARGEST_PART) * outer.period as f64;
+    let is_most = |it: &Pattern| {
+        let own = &once[it.starts[0]..][..it.period];
+        let is_whole = it.starts.len() >= STEPS_WITH_A_LOSS
+            && own.iter().any(Operation::reduces_scalars)
+            && own.iter().any(Operation::reduces_tensors);
+        let largest = if is_whole { LARGEST_PART_BESIDE_A_LOSS } else { LARGEST_PART };
+        it.coverage() as f64 >= (1.0 - largest) * outer.period as f64
+    };
     let inner = periods::patterns(word).into_iter().filter(is_most).max_by_key(|it| it.period)?;
     let (step, repeats) = (&once[inner.starts[0]..][..inner.period], inner.starts.len());
     let step_ns = steps::time_ns(&inner, once)?;
@@ -47,5 +63,9 @@ pub fn step_inside(outer: &Pattern, tokens: &[u32], operations: &[Operation]) ->
     let rest_ns = steps::time_ns(outer, operations)?.saturating_sub(repeats as u64 * step_ns);
     let pauses = repeats >= STEPS_BEFORE_A_PAUSE && rest_ns > 10 * step_ns && !is_pipeline;
     let is_step = !synchronises_gradients && (has_forward_passes || has_loss || pauses);
-    is_step.then(|| periods::repeats_of(&word[inner.starts[0]..][..inner.period], tokens))
+    if is_step {
+        return Some(Inside::Step(periods::repeats_of(&word[inner.starts[0]..][..inner.period], tokens)));
+    }
+    let is_doubtful = repeats >= STEPS_WITH_A_LOSS && !synchronises_gradients && !is_pipeline;
+    is_doubtful.then_some(Inside::StepsOrMicroBatches(repeats))
 }

@@ -8,6 +8,7 @@ pub mod operations;
 mod periods;
 pub mod series;
 pub mod steps;
+mod sweeps;
 #[cfg(test)]
 mod tests;
 

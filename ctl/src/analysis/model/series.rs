@@ -8,14 +8,12 @@ use std::collections::{BTreeMap, HashMap, HashSet};
 use super::median;
 use super::operations::{Kind, Operation};
 use super::steps::{self, Step};
+use super::sweeps::is_swept;
 
 /// Varying sizes are of two series if the least of one is more than so many times the greatest of the other.
 const APART: u64 = 4;
 /// Outside the step, a kind has a series for each of its sizes if it has no more than these.
 const FEW_SIZES: usize = 8;
-/// A benchmark goes through at most so many sizes, and stays at each for some calls.
-const SWEPT_SIZES: usize = 128;
-const SWEPT_CALLS: usize = 3;
 
 /// What tells a series from the others of its kind. It is the same on all ranks that do the same.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -59,16 +57,6 @@ pub fn of(operations: &[Operation], step: Option<&Step>) -> Vec<Series> {
     all.into_values().collect()
 }
 
-/// Whether sizes change as a benchmark's do, seldom and mostly in one direction, or not at all.
-fn is_swept(sizes: impl Iterator<Item = Option<u64>>) -> bool {
-    let sizes: Vec<_> = sizes.collect();
-    let stays: Vec<_> = sizes.chunk_by(Option::eq).collect();
-    let (changes, rises) =
-        (stays.len().saturating_sub(1), stays.windows(2).filter(|pair| pair[0][0] < pair[1][0]).count());
-    let stays_long = median(stays.iter().map(|stay| stay.len())) >= Some(SWEPT_CALLS);
-    changes == 0 || (changes <= SWEPT_SIZES && stays_long && rises.min(changes - rises) <= 1 + changes / 8)
-}
-
 /// Joins ranges of sizes that lie close together.
 fn merge(mut bands: Bands) -> Bands {
     for ranges in bands.values_mut() {
@@ -88,6 +76,14 @@ fn band_of(bands: &Bands, operation: &Operation) -> Option<usize> {
     bands.get(&operation.kind)?.iter().position(|(least, greatest)| least / 2 <= size && size / 2 <= *greatest)
 }
 
+/// The size that most have, if all others are far from it. A model that decodes token by token has one, beside its prompts.
+fn usual_and_apart(sizes: impl Iterator<Item = Option<u64>> + Clone) -> Option<u64> {
+    let usual = median(sizes.clone())??;
+    let mut others = sizes.clone().flatten().filter(|size| *size != usual);
+    let is_most = 4 * others.clone().count() <= sizes.count();
+    (is_most && others.all(|size| size.max(usual) / APART > size.min(usual))).then_some(usual)
+}
+
 fn classify_by_step(operations: &[Operation], step: &Step, classes: &mut [Option<Sizes>]) {
     let (pattern, mut bands, mut fixed, mut varying) = (&step.pattern, Bands::new(), HashSet::new(), Vec::new());
     for place in 0..step.length() {
@@ -95,14 +91,17 @@ fn classify_by_step(operations: &[Operation], step: &Step, classes: &mut [Option
         if !warm.is_uneven && is_swept(sizes.clone()) {
             fixed.extend(sizes.map(|size| (warm.kind, size)));
         } else {
-            let sizes = sizes.map(|size| size.unwrap_or(0));
+            let usual = usual_and_apart(sizes.clone()).filter(|_| !warm.is_uneven);
+            fixed.extend(usual.map(|size| (warm.kind, Some(size))));
+            let sizes = sizes.map(|size| size.unwrap_or(0)).filter(|size| Some(*size) != usual);
             bands.entry(warm.kind).or_default().extend(sizes.clone().min().zip(sizes.max()));
-            varying.push(place);
+            varying.push((place, usual));
         }
     }
     let bands = merge(bands);
-    for at in pattern.starts.iter().flat_map(|start| varying.iter().map(move |place| start + place)) {
-        classes[at] = band_of(&bands, &operations[at]).map(Sizes::Varying);
+    for (at, usual) in pattern.starts.iter().flat_map(|start| varying.iter().map(move |it| (start + it.0, it.1))) {
+        let is_usual = usual.is_some() && operations[at].call.size == usual;
+        classes[at] = band_of(&bands, &operations[at]).filter(|_| !is_usual).map(Sizes::Varying);
     }
     // These are the step's fixed places, and operations between steps or past the last one that was followed.
     for (at, operation) in operations.iter().enumerate() {
@@ -120,10 +119,14 @@ fn classify_the_rest(operations: &[Operation], classes: &mut [Option<Sizes>]) {
         by_kind.entry(operations[at].kind).or_default().push(at);
     }
     for (kind, members) in by_kind {
-        let sizes = || members.iter().map(|at| operations[*at].call.size);
-        let distinct: HashSet<_> = sizes().collect();
+        let distinct: HashSet<_> = members.iter().map(|at| operations[*at].call.size).collect();
         let is_even = !members.iter().any(|at| operations[*at].is_uneven);
-        let keeps_sizes = is_even && (distinct.len() <= FEW_SIZES || is_swept(sizes()));
+        let without_barriers = members.iter().map(|at| &operations[*at]).filter(|it| !it.reduces_scalars());
+        // In a short run of a pipeline, each transfer may have a length of its own.
+        let is_drawn =
+            kind.op.is_point_to_point() && distinct.len() > FEW_SIZES / 2 && members.len() < 2 * distinct.len();
+        let keeps_sizes = is_even
+            && ((distinct.len() <= FEW_SIZES && !is_drawn) || is_swept(without_barriers.map(|it| it.call.size)));
         let bands =
             merge(Bands::from([(kind, distinct.iter().map(|size| (size.unwrap_or(0), size.unwrap_or(0))).collect())]));
         for &at in &members {

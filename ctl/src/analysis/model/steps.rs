@@ -9,9 +9,10 @@ use std::hash::Hash;
 
 use rangeshim_protocol::Op;
 
+use super::evaluation::Inside;
 use super::operations::Operation;
 use super::periods::{self, Pattern, REPEATS, SLACK};
-use super::{evaluation, median};
+use super::{evaluation, median, sweeps};
 
 /// The most calls or operations that are searched at once, and the longest step that is sure to be found among them.
 pub const WINDOW: usize = 1 << 18;
@@ -28,11 +29,14 @@ pub struct Step {
     pub pattern: Pattern,
     /// Whether the rank was still repeating it at the end.
     pub is_current: bool,
-    /// Whether it says little: it is a single operation, or none of its sizes is fixed.
+    /// Whether it says little: it is a single operation, or none of its sizes is fixed, or it only moves data, as
+    /// loading a model does.
     pub is_weak: bool,
     /// Whether something else has come between its repeats that may yet prove regular, as an optimizer's step does
     /// between micro-batches.
     pub may_be_part: bool,
+    /// How many micro-batches it was taken to hold, where each might as well be a step.
+    pub doubtful_parts: Option<usize>,
 }
 
 impl Step {
@@ -87,16 +91,26 @@ pub fn find(operations: &[Operation]) -> Option<Step> {
     // An evaluation adds to a layer's repeats and not to the step's, so the step need not have the best score.
     let around = patterns.iter().filter(|it| it.holds(best) && 2 * it.coverage() >= best.coverage());
     let by_shape = around.max_by_key(|it| it.period).unwrap_or(best).clone();
+    if sweeps::is_benchmark(&operations[by_shape.starts[0]..by_shape.end()]) {
+        return None;
+    }
     let (tokens, longest) = by_sizes(&by_shape, &shapes, operations).unwrap_or((shapes, by_shape));
-    let inner = evaluation::step_inside(&longest, &tokens, operations);
+    // Buckets that differ in size alone make no shorter pattern until their sizes count.
+    let inner = evaluation::step_inside(&longest, &tokens, operations)
+        .or_else(|| evaluation::step_inside(&longest, &with_sizes(&tokens, operations), operations));
     let runs: Vec<_> = longest.runs().map(<[usize]>::len).collect();
     let (last, earlier) = runs.split_last()?;
     let may_be_part = runs.len() < IRREGULAR_RUNS && earlier.iter().any(|run| *last < 2 * run);
     let is_current = is_current(&longest, operations);
-    let pattern = inner.unwrap_or(longest);
+    let (pattern, doubtful_parts) = match inner {
+        Some(Inside::Step(step)) => (step, None),
+        Some(Inside::StepsOrMicroBatches(count)) => (longest, Some(count)),
+        None => (longest, None),
+    };
     let is_most = 2 * pattern.coverage() >= pattern.end() - pattern.starts.first()?;
     let is_chance = pattern.period == 1 && pattern.starts.len() < LONE_REPEATS && !is_fixed(&pattern, 0, operations);
-    (is_most && !is_chance).then(|| Step { is_current, is_weak: is_weak(&pattern, operations), may_be_part, pattern })
+    let is_weak = is_weak(&pattern, operations) || !trains(&pattern, operations);
+    (is_most && !is_chance).then_some(Step { pattern, is_current, is_weak, may_be_part, doubtful_parts })
 }
 
 /// A number for each key, which is equal for equal keys.
@@ -107,6 +121,10 @@ fn tokens<Key: Hash + Eq + Copy>(keys: impl Iterator<Item = Key>) -> Vec<u32> {
         *known.entry(key).or_insert(next)
     };
     keys.map(token).collect()
+}
+
+fn with_sizes(shapes: &[u32], operations: &[Operation]) -> Vec<u32> {
+    tokens(shapes.iter().zip(operations).map(|(shape, it)| (shape, it.call.size)))
 }
 
 fn is_current(pattern: &Pattern, operations: &[Operation]) -> bool {
@@ -122,17 +140,20 @@ fn is_weak(pattern: &Pattern, operations: &[Operation]) -> bool {
     pattern.period == 1 || !(0..pattern.period).any(|place| is_fixed(pattern, place, operations))
 }
 
+fn trains(pattern: &Pattern, operations: &[Operation]) -> bool {
+    let trains = |it: &Operation| it.reduces_tensors() || it.call.op.is_point_to_point() || it.call.op == Op::AllToAllV;
+    operations[pattern.starts[0]..][..pattern.period].iter().any(trains)
+}
+
 /// How well a pattern stands for the job. Loading a model, warming NCCL up and saving a checkpoint repeat too, and can
 /// take more calls than a short job's steps. But they are over sooner, are plainer, or only move data.
 fn score(pattern: &Pattern, operations: &[Operation]) -> f64 {
-    let trains = |it: &Operation| it.reduces_tensors() || it.call.op.is_point_to_point() || it.call.op == Op::AllToAllV;
-    let has_training = operations[pattern.starts[0]..][..pattern.period].iter().any(trains);
     let by_age = match (is_current(pattern, operations), is_weak(pattern, operations)) {
         (true, _) => 1.0,
         (false, false) => 0.25,
         (false, true) => 0.002,
     };
-    pattern.coverage() as f64 * by_age * if has_training { 1.0 } else { 0.05 }
+    pattern.coverage() as f64 * by_age * if trains(pattern, operations) { 1.0 } else { 0.05 }
 }
 
 /// A longer pattern that the sizes of `by_shape` show, with its tokens. DDP's buckets, for one, differ in size alone.
@@ -148,28 +169,41 @@ fn by_sizes(by_shape: &Pattern, shapes: &[u32], operations: &[Operation]) -> Opt
     if varying.is_empty() || (varying.len() < by_shape.period && !varying.iter().all(is_mostly_fixed)) {
         return None;
     }
-    let sized = tokens(shapes.iter().zip(operations).map(|(shape, it)| (shape, it.call.size)));
-    // Where most sizes vary, one that is fixed may still mark each step.
-    let mut returns = HashMap::<u32, usize>::new();
-    for place in &varying {
-        let column: Vec<_> = by_shape.starts.iter().map(|start| sized[start + place]).collect();
-        for burst in column.chunk_by(u32::eq) {
-            *returns.entry(burst[0]).or_default() += 1;
-        }
-    }
-    let mut marks = Vec::from_iter(returns.into_iter().filter(|(_, count)| *count >= REPEATS));
-    marks.sort_by_key(|(token, count)| (Reverse(*count), *token));
+    let sized = with_sizes(shapes, operations);
     let marked =
         |mark: u32| shapes.iter().zip(&sized).map(|(shape, token)| 2 * shape + u32::from(*token == mark)).collect();
-    let trials = std::iter::once(sized.clone()).chain(marks.iter().take(3).map(|(mark, _)| marked(*mark)));
-    trials.into_iter().find_map(|tokens: Vec<u32>| {
-        let is_sound = |it: &Pattern| {
-            let explains_most = it.period > by_shape.period && 10 * it.coverage() >= 6 * by_shape.coverage();
-            explains_most || follows_start_up(it, by_shape, &tokens, operations)
-        };
-        let longest = periods::patterns(&tokens).into_iter().filter(is_sound).max_by_key(|it| it.period)?;
+    let longest = |tokens: Vec<u32>, is_sound: &dyn Fn(&Pattern, &[u32]) -> bool| {
+        let longest =
+            periods::patterns(&tokens).into_iter().filter(|it| is_sound(it, &tokens)).max_by_key(|it| it.period)?;
         Some((tokens, longest))
+    };
+    let explains_most =
+        |it: &Pattern, _: &[u32]| it.period > by_shape.period && 10 * it.coverage() >= 6 * by_shape.coverage();
+    let marks = marks(by_shape, &varying, &sized);
+    let trials = || std::iter::once(sized.clone()).chain(marks.iter().map(|mark| marked(*mark)));
+    trials().find_map(|tokens| longest(tokens, &explains_most)).or_else(|| {
+        trials().find_map(|tokens| longest(tokens, &|it, tokens| follows_start_up(it, by_shape, tokens, operations)))
     })
+}
+
+/// Where most sizes vary, one that is fixed may still mark each step. These are the tokens at the `varying` places that
+/// come back at one interval for longest.
+fn marks(pattern: &Pattern, varying: &[usize], sized: &[u32]) -> Vec<u32> {
+    const MOST: usize = 3;
+    let mut intervals = HashMap::<(u32, usize), usize>::new();
+    for place in varying {
+        let column: Vec<_> = pattern.starts.iter().map(|start| start + place).collect();
+        let mut latest = HashMap::new();
+        for at in column.chunk_by(|one, next| sized[*one] == sized[*next]).map(|burst| burst[0]) {
+            if let Some(before) = latest.insert(sized[at], at) {
+                *intervals.entry((sized[at], at - before)).or_default() += 1;
+            }
+        }
+    }
+    let mut regular = Vec::from_iter(intervals.into_iter().filter(|(_, count)| *count >= REPEATS - 1));
+    regular.sort_by_key(|((token, interval), count)| (Reverse(interval * (count - 1)), *token));
+    let mut known = HashSet::new();
+    regular.into_iter().map(|((token, _), _)| token).filter(|token| known.insert(*token)).take(MOST).collect()
 }
 
 /// Whether `pattern` ends the operations, and is like `by_shape` only because a start-up of many sizes is.

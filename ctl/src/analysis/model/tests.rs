@@ -137,7 +137,13 @@ fn a_pipelines_step_holds_its_filling_and_draining() {
 
 #[test]
 fn an_evaluation_or_a_checkpoint_is_no_part_of_the_step_however_regular() {
-    for (between, every) in [(EVALUATION, 5), (EVALUATION, 25), ("a4", 10), ("a4 b900 b900 g7000", 50)] {
+    for (between, every) in [
+        (EVALUATION, 5),
+        (&format!("{} a8", "g900 g800 g800 g800 g800 ".repeat(20)), 10),
+        (EVALUATION, 25),
+        ("a4", 10),
+        ("a4 b900 b900 g7000", 50),
+    ] {
         let mut job = Job::new(0);
         for _ in 0..5 {
             job.run(FSDP, every).run(between, 1);
@@ -157,11 +163,55 @@ fn a_long_start_up_or_a_last_checkpoint_does_not_hide_a_few_steps() {
 
 #[test]
 fn a_benchmarks_sizes_keep_a_series_each() {
-    let mut job = Job::new(0);
-    for power in 7..30 {
-        job.run(&format!("a{}", 1 << power), 25);
+    for barrier in ["", "a4"] {
+        let mut job = Job::new(0);
+        for power in (7..30).flat_map(|power| [power; 2]) {
+            job.run(barrier, 1).run(&format!("a{}", 1 << power), 25);
+        }
+        let sizes = job.series().into_iter().map(|(sizes, _)| sizes).filter(|sizes| *sizes != Sizes::Fixed(Some(4)));
+        assert!(sizes.eq((7..30).map(|power| Sizes::Fixed(Some(1 << power)))));
+        assert_eq!(job.step(), None);
     }
-    assert!(job.series().iter().map(|(sizes, _)| *sizes).eq((7..30).map(|power| Sizes::Fixed(Some(1 << power)))));
+}
+
+#[test]
+fn the_layers_of_the_last_step_are_not_taken_for_it() {
+    let few_lengths = |job: &mut Job| 1000 << job.below(3);
+    let any_length = |job: &mut Job| 1000 + job.below(9000);
+    for (draw, steps) in [few_lengths, any_length].into_iter().flat_map(|draw| [6, 30, 100].map(|steps| (draw, steps)))
+    {
+        let mut job = Job::new(1);
+        for _ in 0..steps {
+            let length = draw(&mut job);
+            job.run(&format!("a{} a{length}", 1000 * length), 4).run("a26214400", 3);
+        }
+        assert_eq!(job.length(), Some(11), "{steps} steps");
+    }
+}
+
+#[test]
+fn a_few_transfers_of_as_many_lengths_are_one_series() {
+    assert_eq!(Job::new(0).run("s500 s300 s700 s400 s900 s600", 1).series(), [(Sizes::Assorted(0), 0)]);
+}
+
+#[test]
+fn decoding_and_prompts_are_two_series() {
+    let mut job = Job::new(0);
+    for _ in 0..30 {
+        let tokens = 5 + job.below(30);
+        job.run("! t? t? t? g800", 1).run("t100 t100 t100 g800", tokens);
+    }
+    let sizes: Vec<_> = job.series().into_iter().map(|(sizes, _)| sizes).collect();
+    assert_eq!(sizes, [Sizes::Fixed(Some(100)), Sizes::Varying(0), Sizes::Fixed(Some(800))]);
+}
+
+#[test]
+fn logging_after_every_tenth_step_is_left_in_doubt_and_loading_says_little() {
+    let step = |script: &str| Job::new(0).run(script, 5).timeline().step.unwrap();
+    assert_eq!(step(&format!("{} a4", "g800 r800 ".repeat(10))).doubtful_parts, Some(10));
+    assert_eq!(step(&format!("{} a4", "a100 a2500 a2500 ".repeat(10))).doubtful_parts, Some(10));
+    assert_eq!(step(&format!("{} a9000", "g800 r800 ".repeat(10))).doubtful_parts, None);
+    assert_eq!([step("b100 b200 g300").is_weak, step(FSDP).is_weak], [true, false]);
 }
 
 #[test]
