@@ -114,13 +114,16 @@ impl Plan {
     #[inline(always)]
     pub fn may_match(&self, call: &Call) -> bool {
         let (least, greatest) = self.sizes;
-        self.ops & (1 << call.op as u32) != 0 && call.size.is_none_or(|size| least <= size && size <= greatest) && {
-            rarely();
-            self.follows_all
+        self.ops & (1 << call.op as u32) != 0
+            && call.size.is_none_or(|size| least <= size && size <= greatest)
+            && {
+                rarely();
+                self.follows_all
                 || (self.follows_exchanges && call.op.is_point_to_point())
                 || !self.has_begun()
-                || self.cursors.iter().any(|cursor| cursor.selector.matches(call))
-        }
+                // A copy, so that the usual path need not put the call in memory.
+                || { let call = Call { ..*call }; self.cursors.iter().any(move |cursor| cursor.selector.matches(&call)) }
+            }
     }
 
     /// Says whether selectors may count this call. If it has reached its communicator's start, the plan begins.
