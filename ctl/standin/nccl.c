@@ -24,6 +24,8 @@ const char standin_banner[] = "NCCL version 2.99.0+standin";
 struct shared {
     atomic_int joined;
     atomic_long arrived[MAX_RANKS], sent[MAX_RANKS][MAX_RANKS], posted[MAX_RANKS][MAX_RANKS];
+    /* What each rank gave to its latest operations, by their turn. */
+    atomic_uint called[MAX_RANKS][128], offered[MAX_RANKS][MAX_RANKS][128], expected[MAX_RANKS][MAX_RANKS][128];
     struct { atomic_int present, color; } splits[16][MAX_RANKS];
 };
 
@@ -156,7 +158,15 @@ static int check(ncclComm_t comm) {
     return ncclCommGetAsyncError(comm, &state) ?: state == ncclInProgress ? ncclInvalidArgument : ncclSuccess;
 }
 
-/* The fused kernel: first announce every operation, then wait for all of them. */
+/* Equal for operations that can end together. */
+static unsigned signature(const struct operation *each) {
+    unsigned hash = each->count;
+    if (each->kind != COLLECTIVE) return hash;
+    for (const char *letter = each->function; *letter; letter++) hash = hash * 31 + *letter;
+    return hash * 31 + each->peer;
+}
+
+/* The fused kernel: first announce every operation, then wait for all of them. One that disagrees never ends. */
 static void run(void *parameter) {
     struct batch *batch = parameter;
     ncclComm_t comm = batch->operations[0].comm;
@@ -166,14 +176,19 @@ static void run(void *parameter) {
     WAIT_UNTIL(batch->proxy_posted);
     for (int i = 0; i < batch->count; i++) {
         int kind = batch->operations[i].kind, peer = batch->operations[i].peer;
-        turn[i] = ++*(kind == SEND ? &shared->sent[me][peer] : kind == RECV ? &shared->posted[peer][me] : &shared->arrived[me]);
+        atomic_long *made = kind == SEND ? &shared->sent[me][peer] : kind == RECV ? &shared->posted[peer][me] : &shared->arrived[me];
+        atomic_uint *given = kind == SEND ? shared->offered[me][peer] : kind == RECV ? shared->expected[peer][me] : shared->called[me];
+        turn[i] = *made + 1;
+        given[turn[i] % 128] = signature(&batch->operations[i]);
+        ++*made;
     }
     for (int i = 0; i < batch->count; i++) {
-        int kind = batch->operations[i].kind, peer = batch->operations[i].peer;
-        if (kind == SEND) WAIT_UNTIL(comm->aborted || shared->posted[me][peer] >= turn[i]);
-        if (kind == RECV) WAIT_UNTIL(comm->aborted || shared->sent[peer][me] >= turn[i]);
+        int kind = batch->operations[i].kind, peer = batch->operations[i].peer, at = turn[i] % 128;
+        unsigned own = signature(&batch->operations[i]);
+        if (kind == SEND) WAIT_UNTIL(comm->aborted || (shared->posted[me][peer] >= turn[i] && shared->expected[me][peer][at] == own));
+        if (kind == RECV) WAIT_UNTIL(comm->aborted || (shared->sent[peer][me] >= turn[i] && shared->offered[peer][me][at] == own));
         for (int rank = 0; kind == COLLECTIVE && rank < comm->nranks; rank++)
-            WAIT_UNTIL(comm->aborted || shared->arrived[rank] >= turn[i]);
+            WAIT_UNTIL(comm->aborted || (shared->arrived[rank] >= turn[i] && shared->called[rank][at] == own));
     }
 }
 

@@ -85,7 +85,7 @@ fn a_journal_that_cannot_be_kept_costs_neither_the_job_nor_the_range() {
     let unusable = sandbox.job("select=reduce dir=/dev/null/run", "reduce");
     assert_eq!(sandbox.timeline(0), "[ Reduce ]");
     let mut limited = sandbox.preloaded("bash", "select=reduce dir=run");
-    let limited = sandbox.finish(limited.args(["-c", "ulimit -f 64; exec $0 reduce", JOB])).succeeded();
+    let limited = sandbox.finish(limited.args(["-c", "ulimit -f 320; exec $0 reduce", JOB])).succeeded();
     assert_eq!(sandbox.timeline(0), "[ Reduce ]");
     for done in [unusable, limited] {
         assert_eq!(done.err.matches("no journal can be kept").count(), 2, "{}", done.err);

@@ -2,37 +2,137 @@
 
 use std::fs;
 
-use crate::support::{JOB, Sandbox, eventually};
+use serde_json::{Value, json};
 
-/// The status of a job whose ranks have all got to the end of `script`, and hang there.
+use crate::support::{CUDA, JOB, NCCL, Sandbox, eventually, fixture};
+
+/// The status of a job that hangs at the end of `script` or before, once it has a verdict.
 fn status_of(sandbox: &Sandbox, ranks: usize, script: &str) -> String {
-    let running =
-        sandbox.start(&mut sandbox.rangeshim_command(&format!("run -- JOB -n {ranks} {script} say:there await:never")));
-    eventually(|| running.printed().matches("there").count() == ranks, || running.printed());
-    sandbox.rangeshim("status").succeeded().out
+    let _running =
+        sandbox.start(&mut sandbox.rangeshim_command(&format!("run -- JOB -n {ranks} {script} await:never")));
+    let status = || sandbox.rangeshim("status").out;
+    eventually(|| status().contains("Waiting:"), status);
+    status()
+}
+
+/// The kind, culprits and victims of each verdict that the guard has saved, after it has ended this job.
+fn ended_for(job: &str) -> Value {
+    let sandbox = Sandbox::new();
+    assert_eq!(sandbox.rangeshim(&format!("run --stall-timeout 2s -- JOB {job} sync await:never")).code, 124, "{job}");
+    let status = sandbox.rangeshim("status --format json").succeeded().json();
+    assert_eq!(status["saved"], true);
+    status["verdicts"].as_array().unwrap().iter().map(|it| json!([it["kind"], it["culprits"], it["waiting"]])).collect()
+}
+
+fn shell(sandbox: &Sandbox, flags: &str, script: &str) -> crate::support::Done {
+    sandbox.finish(sandbox.rangeshim_command(&format!("{flags} -- sh -c")).arg(script.replace("JOB", JOB)))
 }
 
 #[test]
 fn equal_ranks_fold_and_the_one_behind_is_named_also_after_a_kill() {
     let sandbox = Sandbox::new();
-    let live = status_of(&sandbox, 4, "allreduce:256*3 0/allreduce:256 1/allreduce:256 3/allreduce:256");
+    let live = status_of(&sandbox, 4, "allreduce:256*3 2/await:never allreduce:256");
     insta::assert_snapshot!(live, @r"
+    Missing: rank 2 is running outside NCCL, and never came to allreduce 1KiB float32 comm=0 #3 (ranks 0-3) of rank 0.
+      Waiting: ranks 0-1,3.
+
     ranks 0-1,3 (running): allreduce 1KiB float32 comm=0 #3
     rank 2 (running): allreduce 1KiB float32 comm=0 #2
-
-    Behind on comm=0: rank 2 made 3 of the 4 collective calls of ranks 0-1,3, up to allreduce 1KiB float32 comm=0 #3.
     ");
-    let expected = live.replace("running", "killed, or left without `exit`");
+    let expected = live
+        .replace("is running outside NCCL", "stayed outside NCCL until the job ended")
+        .replace("running", "killed, or left without `exit`");
     eventually(|| sandbox.rangeshim("status").out == expected, || sandbox.rangeshim("status").out);
 }
 
 #[test]
 fn the_earliest_mismatch_is_named_although_ranks_number_the_communicator_differently() {
+    let script =
+        "1/alone split:1 0/use:1 1/use:2 2/use:1 allreduce 0/allreduce:2 1/allreduce:4 2/allreduce:2 0/reduce 1/gather";
+    let expected = "Mismatch at collective #1 (ranks 0-2): rank 1 called allreduce 16B float32 comm=2, and ranks 0,2 called allreduce 8B float32 comm=1.";
+    assert_eq!(status_of(&Sandbox::new(), 3, script).lines().next(), Some(expected));
+}
+
+#[test]
+fn transfers_that_cannot_end_are_told_apart() {
+    assert_eq!(ended_for("0/send:8:1 1/send:8:0 sync"), json!([["cycle", [0, 1], []]]));
+    assert_eq!(ended_for("0/send:8:1"), json!([["missing", [1], [0]]]));
+    assert_eq!(ended_for("0/send:8:1 1/recv:9:0"), json!([["mismatch", [0, 1], []]]));
+}
+
+#[test]
+fn a_fault_among_crossed_groups_and_a_pipeline_has_one_culprit() {
+    let step = "use:1 allgather:8 use:0 0/send:4:1 1/recv:4:0 2/send:4:3 3/recv:4:2 allreduce:64 sync ";
+    for (fault, kind, culprit) in [
+        ("2/await:never", "missing", 2),
+        ("use:1 1/allreduce:100", "mismatch", 1),
+        ("3/allreduce:64", "cycle", 3),
+        ("0/split:2", "cycle", 0),
+    ] {
+        let victims = Vec::from_iter((0..4).filter(|rank| *rank != culprit));
+        let job = format!("-n 4 split:2 {} {fault} {step}", step.repeat(4));
+        assert_eq!(ended_for(&job), json!([[kind, [culprit], victims]]), "{fault}");
+    }
+}
+
+#[test]
+fn level_ranks_whose_gpus_never_finish_are_stuck_unless_they_go_on_launching() {
+    assert_eq!(ended_for("reduce busy:100000 reduce"), json!([["stuck", [], [0, 1]]]));
+    let computing = format!("run --stall-timeout 1s -- JOB reduce busy:3000 {}", "kernel sleep:100 ".repeat(30));
+    Sandbox::new().rangeshim(&computing).succeeded().said_nothing();
+}
+
+#[test]
+fn asking_about_streams_spares_a_capture_and_a_context_that_has_ended() {
+    let script = "reduce sync capture reduce sleep:700 endcapture replay sync destroy reset sleep:1500";
+    Sandbox::new().rangeshim(&format!("run -- JOB {script}")).succeeded().said_nothing();
+}
+
+#[test]
+fn an_earlier_attempt_or_the_lack_of_journals_ends_no_job() {
+    for script in [
+        "JOB -n 4 reduce*9 sync 3/kill reduce sync; JOB reduce sleep:3000",
+        "JOB 0/reduce sleep:3000 1/reduce & sleep 0.5; rm -f $RANGESHIM_DIR/*.journal; wait",
+        "sleep 3",
+    ] {
+        let done = shell(&Sandbox::new(), "run --stall-timeout 2s", script).succeeded();
+        assert!(!done.err.contains("progressed"), "{}", done.err);
+    }
+}
+
+#[test]
+fn a_second_group_of_workers_hides_nothing_of_the_first() {
     let sandbox = Sandbox::new();
-    let script = "1/alone split:1 0/use:1 1/use:2 allreduce 0/allreduce:2 1/allreduce:4 0/reduce 1/gather";
-    let shown = status_of(&sandbox, 2, script);
-    let expected = "Mismatch at collective #1: rank 0 called allreduce 8B float32 comm=1, and rank 1 called allreduce 16B float32 comm=2.";
-    assert_eq!(shown.lines().last(), Some(expected));
+    let script = "JOB reduce 1/await:never reduce sync & sleep 0.5; JOB gather await:never";
+    assert_eq!(shell(&sandbox, "run --stall-timeout 2s", script).code, 124);
+    let status = sandbox.rangeshim("status --format json").json();
+    assert_eq!(status["worlds"], json!([{"ranks": "0-1", "replaced": false}, {"ranks": "0-1", "replaced": false}]));
+    assert_eq!(json!([status["verdicts"][0]["world"], status["verdicts"][0]["culprits"]]), json!([0, [1]]));
+    let report = sandbox.rangeshim("report --format json").json();
+    assert_eq!(Vec::from_iter(report["ranks"].as_array().unwrap().iter().map(|it| it["world"].clone())), [0, 1, 0, 1]);
+}
+
+#[test]
+fn list_has_each_group_of_workers_and_no_earlier_attempt() {
+    let script =
+        "JOB -n 3 scatter*9; JOB gather:9*9 await:second & sleep 0.5; JOB reduce*9 sleep:500; touch second; wait";
+    let listing = shell(&Sandbox::new(), "list --format json", script).succeeded().json();
+    let rows =
+        listing["collectives"].as_array().unwrap().iter().map(|row| json!([row["op"], row["world"], row["ranks"]]));
+    assert_eq!(Value::from_iter(rows), json!([["gather", 1, [0, 1]], ["reduce", 2, [0, 1]]]));
+}
+
+#[test]
+#[ignore = "needs Python"]
+fn the_guard_takes_the_culprits_python_stack_before_it_ends_the_job() {
+    for python in std::env::var("KNOWN_PYTHONS").expect("ci/outside sets it").split(':') {
+        let sandbox = Sandbox::new();
+        let mut command = sandbox.rangeshim_command(&format!("run --stall-timeout 1s -- {python}"));
+        let line = format!("load_batch ({}:15)", fixture("hangs.py").display());
+        sandbox.finish(command.arg(fixture("hangs.py")).args([CUDA, NCCL])).said_once(&line);
+        let stack = &sandbox.rangeshim("status --format json").json()["stacks"][0];
+        assert_eq!(json!([stack["ranks"], stack["frames"][0]]), json!([[1], line]), "{python}");
+    }
 }
 
 #[test]
@@ -42,10 +142,8 @@ fn a_quiet_communicator_keeps_its_latest_call_and_a_damaged_journal_hides_no_oth
     fs::write(sandbox.path("run/cut.journal"), "RSHIMJNL").unwrap();
     let status = sandbox.rangeshim("status run --format json").succeeded().json();
     let latest = ["gather 8B float32 peer=0 comm=0 #0", "reduce 4B float32 peer=0 comm=1 #1099"];
-    assert_eq!(status["ranks"], serde_json::json!([{"ranks": "0-1", "state": "exited", "latest": latest}]));
-    assert!(
-        status["unreadable"][0].as_str().unwrap().contains("cut off") && status["findings"] == serde_json::json!([])
-    );
+    assert_eq!(status["ranks"], json!([{"ranks": "0-1", "state": "exited", "latest": latest, "world": 0}]));
+    assert!(status["unreadable"][0].as_str().unwrap().contains("cut off") && status["findings"] == json!([]));
 }
 
 #[test]
@@ -54,7 +152,7 @@ fn a_rank_that_skips_a_collective_ends_the_job_with_its_name() {
         let sandbox = Sandbox::new();
         let done = sandbox
             .rangeshim(&format!("{command} --out run --stall-timeout 2s -- JOB reduce 0/gather sync await:never"));
-        let done = done.said_once("Behind on comm=0: rank 1 made 1 of the 2 collective calls of rank 0, up to gather");
+        let done = done.said_once("Missing: rank 1 is running outside NCCL, and never came to gather");
         assert_eq!(done.code, code);
         let journals = sandbox.journals(if code == 1 { "run/rank-0" } else { "run" });
         assert!(
@@ -78,7 +176,7 @@ fn a_child_that_is_stuck_before_nccl_is_shown_with_what_it_waits_on() {
 #[test]
 fn a_rank_that_never_joins_is_named() {
     let done = Sandbox::new().rangeshim("run --stall-timeout 2s -- JOB -n 3 bare 1/await:never init");
-    done.said_once("Making a communicator: ranks 0,2.").said_once("Not seen in NCCL: rank 1.");
+    done.said_once("Joining: rank 1 never reached NCCL").said_once("Waiting: ranks 0,2.");
 }
 
 #[test]

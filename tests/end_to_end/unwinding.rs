@@ -34,5 +34,5 @@ fn a_timed_call_leaves_later_launches_as_cheap_as_before() {
 fn a_rank_is_no_longer_shown_as_making_a_communicator() {
     let sandbox = Sandbox::new();
     unwind_from(&sandbox, "ncclCommInitRank", "dir=run");
-    assert!(!sandbox.journals("run")[0].joining);
+    assert_eq!(sandbox.journals("run")[0].joining, None);
 }

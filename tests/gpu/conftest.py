@@ -121,6 +121,12 @@ def mpirun(script):
     return ["env", *as_root, "mpirun", "-np", "2", sys.executable, JOBS / script]
 
 
+def line(script, comment):
+    """The line of a job that ends with this comment."""
+    lines = (JOBS / script).read_text().splitlines()
+    return script, 1 + next(at for at, text in enumerate(lines) if text.endswith(f"# {comment}"))
+
+
 def processes_in(folder):
     """The pids of the processes that work in a folder."""
     found = []

@@ -5,16 +5,10 @@ import json
 import re
 
 import pytest
-from conftest import JOBS, assert_measured, losses, nccl_version, torchrun
+from conftest import JOBS, assert_measured, line, losses, nccl_version, torchrun
 
 ENDLESS = 100_000
 needs_plugin = pytest.mark.skipif(nccl_version() < (2, 27), reason="NCCL tells its choices from 2.27 on")
-
-
-def line(script, comment):
-    """The line of a job that ends with this comment."""
-    lines = (JOBS / script).read_text().splitlines()
-    return script, 1 + next(at for at, text in enumerate(lines) if text.endswith(f"# {comment}"))
 
 
 def places(row):
@@ -29,7 +23,9 @@ def listed(bench, job, calls_by_rank):
     """The step's rows, after checking its length on each rank, NCCL's choices, and the length of the table."""
     log = {"NCCL_DEBUG": "INFO", "NCCL_DEBUG_SUBSYS": "TUNING", "NCCL_DEBUG_FILE": "%p.nccl"}
     listing = json.loads(bench.rangeshim("list", "--settle", "4s", "--format", "json", "--", *job, env=log).stdout)
-    assert {rank: step["calls"] for step in listing["steps"] for rank in step["ranks"]} == dict(enumerate(calls_by_rank))
+    assert {rank: step["calls"] for step in listing["steps"] for rank in step["ranks"]} == dict(
+        enumerate(calls_by_rank)
+    )
     assert all(step["time_ns"] > 0 for step in listing["steps"])
     rows = [row for row in listing["collectives"] if row["per_step"]]
     if nccl_version() >= (2, 27):

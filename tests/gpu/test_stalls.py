@@ -8,7 +8,7 @@ from conftest import processes_in, torchrun
 def test_a_rank_that_skips_a_collective(bench):
     job = torchrun("skips_one.py")
     done = bench.rangeshim("ncu", "--select", "op=send", "--stall-timeout", "25s", "--", *job, status=1)
-    assert "rank 1 made 2 of the 3 collective calls of rank 0, up to allreduce 1KiB" in done.stderr
+    assert "Missing: rank 1 is running outside NCCL, and never came to allreduce 1KiB" in done.stderr
     waited = time.time() - (bench.folder / "stuck").stat().st_mtime
     print(f"ended {waited:.1f} s after the hang began")
     assert waited < 25 + 10

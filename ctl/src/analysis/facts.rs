@@ -16,6 +16,8 @@ const SITES_SHOWN: usize = 4;
 pub struct CallFacts {
     /// The communicator's name.
     pub group: Option<String>,
+    /// Null where the run has only one.
+    pub world: Option<usize>,
     pub sites: BTreeSet<Site>,
     /// For the call of median size.
     pub algorithm: Option<String>,
@@ -31,6 +33,7 @@ pub struct CallFacts {
 impl CallFacts {
     pub fn set_group(&mut self, group: Option<&Group>) {
         (self.group, self.group_text) = (group.and_then(|group| group.name.clone()), group.map(Group::to_string));
+        self.world = group.and_then(|group| group.world);
     }
 
     /// Takes the choices for some calls, each with its size.

@@ -65,6 +65,8 @@ pub struct Step {
     /// The median from one step's first call to the next's, on the first of `ranks`.
     pub time_ns: Option<u64>,
     pub ranks: Vec<u32>,
+    /// Null where the job has only one.
+    pub world: Option<usize>,
     pub selector: String,
     #[serde(skip)]
     pub may_be_part: bool,
@@ -85,28 +87,41 @@ impl Listing {
     pub fn new(histories: &[History], with_kernels: bool) -> Listing {
         let (mut rows, mut steps, mut groups) =
             (BTreeMap::<_, Row>::new(), BTreeMap::<_, Step>::new(), Groups::default());
-        histories.iter().for_each(|history| groups.add(&history.journal));
+        histories.iter().for_each(|history| groups.add(&history.journal, history.world));
         let mut is_exact = true;
         let stretches: Vec<_> = histories.iter().map(|history| (&history.journal, history.stretch())).collect();
         let traffic: Vec<_> = stretches.iter().map(|(journal, it)| agreement::traffic(&it.timeline, journal)).collect();
-        for ((journal, mut stretch), times) in stretches.into_iter().zip(agreement::multiples(&traffic)) {
+        let worlds = histories.iter().map(|history| history.world);
+        for (((journal, mut stretch), times), world) in
+            stretches.into_iter().zip(agreement::multiples(&traffic)).zip(worlds)
+        {
             stretch.timeline.lengthen_step(times);
             // Without the first calls, each rank's step seems to start somewhere else.
             let exact = |selector: &String| stretch.is_from_start().then(|| selector.clone());
             is_exact &= stretch.is_from_start();
             for row in rows_of(journal, &stretch, &groups) {
-                match rows.entry((Call { size: None, ..row.call }, row.series, row.per_step, exact(&row.selector))) {
+                match rows.entry((
+                    world,
+                    Call { size: None, ..row.call },
+                    row.series,
+                    row.per_step,
+                    exact(&row.selector),
+                )) {
                     Entry::Vacant(entry) => _ = entry.insert(row),
                     Entry::Occupied(known) => known.into_mut().merge(row),
                 }
             }
             if let Some(step) = step_of(&stretch) {
-                steps.entry((step.calls, exact(&step.selector))).or_insert(step).ranks.push(journal.identity.rank);
+                steps
+                    .entry((world, step.calls, exact(&step.selector)))
+                    .or_insert(Step { world, ..step })
+                    .ranks
+                    .push(journal.identity.rank);
             }
         }
         let (mut collectives, mut steps) = (Vec::from_iter(rows.into_values()), Vec::from_iter(steps.into_values()));
         collectives.sort_by_key(|row| (row.per_step == Some(0), std::cmp::Reverse(row.bytes), row.call));
-        steps.sort_by_key(|step| step.ranks[0]);
+        steps.sort_by_key(|step| (step.world, step.ranks[0]));
         let names: BTreeSet<_> = histories.iter().flat_map(|history| &history.journal.kernel_names).collect();
         let kernels = names.into_iter().map(|name| Kernel { name: name.clone(), selector: format!("kernel={name}") });
         Listing { collectives, steps, kernels: with_kernels.then(|| kernels.collect()), is_exact }
@@ -127,6 +142,7 @@ fn step_of(Stretch { calls, timeline }: &Stretch) -> Option<Step> {
         repeats: step.repeats(),
         time_ns: step.time_ns(operations),
         ranks: Vec::new(),
+        world: None,
         selector: format!("skip={},span={}", first - 1, next - first),
         may_be_part: step.may_be_part,
         doubtful_parts: step.doubtful_parts,

@@ -1,6 +1,7 @@
 //! What the journals of a job say about it. Nothing here starts a process or prints.
 
 pub mod facts;
+pub mod hangs;
 pub mod history;
 pub mod listing;
 pub mod model;

@@ -146,9 +146,10 @@ fn text(listing: &Listing) -> String {
     for step in &listing.steps {
         let (calls, ranks) = (counted(step.calls, "call", "calls"), Ranks::of(step.ranks.iter().copied()));
         let time = step.time_ns.map(|time| format!(" in {}", output::time(time))).unwrap_or_default();
+        let world = step.world.map(|world| format!(" of world {world}")).unwrap_or_default();
         _ = writeln!(
             text,
-            "One whole step ({calls}{time}, seen {} times, on ranks {ranks}): --select {}",
+            "One whole step ({calls}{time}, seen {} times, on ranks {ranks}{world}): --select {}",
             step.repeats, step.selector
         );
     }

@@ -9,6 +9,7 @@ use rangeshim_protocol::journal::{Calls, RangeState, Snapshot};
 
 use super::watcher::{StopReason, Watcher};
 use crate::analysis::status::Status;
+use crate::analysis::status::lives::Lives;
 use crate::base::output;
 use crate::base::process_tree::ProcessTree;
 use crate::rundir::journals;
@@ -34,10 +35,13 @@ pub struct StallGuard {
     /// Whether ranks that are level with each other, and inside nothing, count as stalled.
     even_if_idle: bool,
     progress: u64,
+    lives: Lives,
     written: HashMap<i32, u64>,
     looked: Instant,
     /// `None` once this stall has been reported.
     since: Option<Instant>,
+    /// When a pause was last found to be no hang. It may become one with no further call, as when a rank dies.
+    judged: Option<Instant>,
 }
 
 impl StallGuard {
@@ -55,9 +59,11 @@ impl StallGuard {
             ends_the_job: given.is_some(),
             even_if_idle: false,
             progress: 0,
+            lives: Lives::watched(),
             written: HashMap::new(),
             looked: Instant::now(),
             since: Some(Instant::now()),
+            judged: None,
         }
     }
 
@@ -77,22 +83,35 @@ impl StallGuard {
             self.since = Some(Instant::now());
         }
         self.looked = Instant::now();
-        if self.since.take_if(|since| since.elapsed() >= self.timeout).is_none() {
+        let is_due = |since: Instant| since.elapsed() >= self.timeout;
+        if !self.since.is_some_and(is_due) || self.judged.is_some_and(|when| when.elapsed() < self.timeout / 2) {
             return false;
         }
-        let Ok(status) = Status::load(&self.folder, &[std::process::id()]) else { return false };
-        // A job that never uses NCCL is no stall either, unless its owner said that it would be.
-        let stalled = self.even_if_idle || !status.findings.is_empty() || (status.is_blank() && self.ends_the_job);
-        if stalled {
-            let verdict = if self.ends_the_job { "ending the job" } else { "the job is left running" };
-            output::say(format_args!("no rank has progressed for {:?}; {verdict}\n{status}", self.timeout));
+        self.judged = Some(Instant::now());
+        let Ok(mut status) = Status::load(&self.folder, &[std::process::id()], &self.lives) else { return false };
+        if !(self.even_if_idle || status.shows_a_hang()) {
+            return false;
         }
-        stalled && self.ends_the_job
+        self.since = None;
+        let outcome = if self.ends_the_job { "ending the job" } else { "the job is left running" };
+        output::say(format_args!(
+            "no rank has progressed for {:?}; {outcome}\n{}",
+            self.timeout,
+            output::plain(&status.to_string())
+        ));
+        if self.ends_the_job
+            && !status.is_blank()
+            && let Err(error) = status.save(&self.folder)
+        {
+            output::warn(format_args!("{error:#}"));
+        }
+        self.ends_the_job
     }
 
     fn has_moved(&mut self) -> bool {
         let mut progress = 0u64;
         _ = journals::each(&self.folder, Calls::None, |journal| {
+            self.lives.watch(&journal);
             progress = steps(&journal).fold(progress, u64::wrapping_add)
         });
         std::mem::replace(&mut self.progress, progress) != progress
@@ -117,7 +136,7 @@ fn steps(journal: &Snapshot) -> impl Iterator<Item = u64> {
     let ranges =
         journal.ranges.iter().map(|range| range.launches.wrapping_add((range.state == RangeState::Closed).into()));
     let matches = journal.selectors.iter().map(|selector| selector.matches);
-    [1, journal.logged_calls, journal.captured, journal.comms_made, journal.ranges_made]
+    [1, journal.logged_calls, journal.captured, journal.comms_made, journal.ranges_made, journal.nccl_launches]
         .into_iter()
         .chain(ranges)
         .chain(matches)

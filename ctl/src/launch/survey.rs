@@ -1,12 +1,12 @@
 //! Runs a job until its calls repeat, to learn what they are.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail};
 use indicatif::HumanCount;
-use rangeshim_protocol::journal::{self, Calls};
+use rangeshim_protocol::journal::{self, Calls, Snapshot};
 use rangeshim_protocol::vars;
 
 use super::job::Job;
@@ -14,9 +14,12 @@ use super::peers::Peers;
 use super::stall::StallGuard;
 use super::supervise::Outcome;
 use super::watcher::{self, StopReason, Watcher};
+use crate::analysis::hangs::member::Life;
 use crate::analysis::history::{History, Patience};
 use crate::analysis::listing::Listing;
 use crate::analysis::model::steps;
+use crate::analysis::model::worlds::{self, World};
+use crate::analysis::status::lives::Lives;
 use crate::base::output;
 use crate::base::process_tree::ProcessTree;
 use crate::base::throttle::Throttle;
@@ -43,7 +46,7 @@ pub struct Options {
 }
 
 pub struct Survey {
-    /// One for each rank, in order.
+    /// One for each rank of each world, in order.
     pub histories: Vec<History>,
     pub outcome: Outcome,
 }
@@ -94,9 +97,15 @@ pub fn run(peers: &Peers, job: Job, folder: &Path, options: &Options) -> Result<
     }
     rundir::collect_journals(folder);
     update(&mut surveyor.histories, folder)?;
-    let mut histories = Vec::from_iter(surveyor.histories.into_values());
-    histories.sort_by_key(|history| (history.journal.identity.rank, std::cmp::Reverse(history.journal.origin.started)));
-    histories.dedup_by_key(|history| history.journal.identity.rank);
+    let worlds = current_worlds(&surveyor.histories, |_| true);
+    let (mut all, mut histories) = (Vec::from_iter(surveyor.histories.into_values()), Vec::new());
+    for (number, world) in &worlds {
+        for member in &world.members {
+            let mut history = std::mem::take(&mut all[*member]);
+            history.world = (worlds.len() > 1).then_some(*number);
+            histories.push(history);
+        }
+    }
     Ok(Some(Survey { histories, outcome }))
 }
 
@@ -143,16 +152,25 @@ fn update(histories: &mut BTreeMap<PathBuf, History>, folder: &Path) -> Result<(
     Ok(())
 }
 
-/// Whether the step is known on every rank that has made a call. After a restart, only a rank's latest launch counts.
+/// The worlds that no later attempt has replaced, with their numbers.
+fn current_worlds(
+    histories: &BTreeMap<PathBuf, History>,
+    has_ended: impl Fn(&Snapshot) -> bool,
+) -> Vec<(usize, World)> {
+    let journals: Vec<_> = histories.values().map(|history| &history.journal).collect();
+    let all = worlds::of(&journals, |at| has_ended(journals[at]));
+    all.into_iter().enumerate().filter(|(_, world)| !world.is_replaced).collect()
+}
+
+/// Whether the step is known on every rank that has made a call, apart from those of earlier attempts.
 fn have_settled(histories: &mut BTreeMap<PathBuf, History>, patience: Patience) -> bool {
-    let mut by_start = Vec::from_iter(histories.values_mut());
-    by_start.sort_by_key(|history| history.journal.origin.started);
-    let mut latest: BTreeMap<_, _> =
-        by_start.into_iter().map(|history| (history.journal.identity.rank, history)).collect();
-    latest.retain(|_, history| history.seen() != 0);
-    let now = Instant::now();
-    latest.values_mut().for_each(|history| history.judge(patience, now));
-    !latest.is_empty() && latest.values().all(|history| history.is_settled)
+    let lives = Lives::at_a_glance();
+    let worlds = current_worlds(histories, |journal| lives.of(journal) != Life::Alive);
+    let current: BTreeSet<_> = worlds.into_iter().flat_map(|(_, world)| world.members).collect();
+    let counts = |(at, history): &(usize, &mut History)| current.contains(at) && history.seen() != 0;
+    let (mut counted, now) = (Vec::from_iter(histories.values_mut().enumerate().filter(counts)), Instant::now());
+    counted.iter_mut().for_each(|(_, history)| history.judge(patience, now));
+    !counted.is_empty() && counted.iter().all(|(_, history)| history.is_settled)
 }
 
 impl Survey {

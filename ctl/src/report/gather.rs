@@ -10,6 +10,7 @@ use rangeshim_protocol::{Ranks, silence, times};
 
 use super::model::{Range, Rank, Report};
 use super::readings;
+use crate::analysis::model::worlds;
 use crate::rundir::ncu::Profile;
 use crate::rundir::{self, Manifest, journals};
 
@@ -28,13 +29,14 @@ impl Report {
         let (manifest, profiles) = (Manifest::read(run)?, Profile::all_in(run)?);
         let mut report = Report { run: run.to_owned(), ..Report::default() };
         let journals = report.read_journals(run)?;
+        let worlds = report.add_worlds(&journals);
         rundir::check_is_a_run(run, !journals.is_empty() || !report.errors.is_empty())?;
         let marker = manifest.as_ref().and_then(|manifest| manifest.marker.parse().ok()).unwrap_or_default();
         for (profile, summary) in &profiles {
             report.add_profile(profile, summary, marker)?;
         }
-        for journal in &journals {
-            report.add_journal(journal);
+        for (journal, world) in journals.iter().zip(worlds) {
+            report.add_journal(journal, world);
             let own = journal.ranges.iter().filter(|range| !range.flags.has(Flags::PASS));
             report.ranges.extend(own.map(|range| Range::new(journal, range, &report.groups)).map(note_if_empty));
         }
@@ -86,13 +88,24 @@ impl Report {
     pub(super) fn read_journals(&mut self, folder: &Path) -> Result<Vec<Snapshot>> {
         let journals = journals::load(folder)?;
         self.errors.extend(journals.faults);
-        journals.snapshots.iter().for_each(|journal| self.groups.add(journal));
         Ok(journals.snapshots)
     }
 
-    pub(super) fn add_journal(&mut self, journal: &Snapshot) {
+    /// Takes the groups of `journals`, and returns each one's world, if there are several.
+    fn add_worlds(&mut self, journals: &[Snapshot]) -> Vec<Option<usize>> {
+        let (worlds, mut numbers) = (worlds::of(&Vec::from_iter(journals), |_| false), vec![None; journals.len()]);
+        for (number, world) in worlds.iter().enumerate() {
+            for &member in &world.members {
+                numbers[member] = (worlds.len() > 1).then_some(number);
+                self.groups.add(&journals[member], numbers[member]);
+            }
+        }
+        numbers
+    }
+
+    pub(super) fn add_journal(&mut self, journal: &Snapshot, world: Option<usize>) {
         let rank = journal.identity.rank;
-        self.ranks.push(Rank::new(journal));
+        self.ranks.push(Rank { world, ..Rank::new(journal) });
         self.printed.extend_from_slice(&journal.notes);
         let mut warnings = journal.notes.clone();
         match journal.liveness {

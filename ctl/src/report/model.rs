@@ -56,6 +56,8 @@ fn as_text<S: serde::Serializer>(path: &std::path::Path, serializer: S) -> Resul
 #[derive(Serialize)]
 pub struct Rank {
     pub rank: u32,
+    /// Null where the run has only one.
+    pub world: Option<usize>,
     pub local_rank: u32,
     pub rank_source: String,
     pub host: String,
@@ -155,6 +157,7 @@ impl Rank {
     pub fn new(journal: &Snapshot) -> Rank {
         Rank {
             rank: journal.identity.rank,
+            world: None,
             local_rank: journal.identity.local_rank,
             rank_source: journal.identity.source.clone(),
             host: journal.origin.host.clone(),

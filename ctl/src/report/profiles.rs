@@ -18,6 +18,8 @@ impl Report {
     /// Pairs what ncu measured with the ranges in the journal of the same process.
     pub(super) fn add_profile(&mut self, profile: &Profile, summary: &Summary, marker: Marker) -> Result<()> {
         let (journals, mut results) = (self.read_journals(&profile.folder)?, profile.results()?);
+        // Each replay pass is a world of its own, and all stand for the same one.
+        journals.iter().for_each(|journal| self.groups.add(journal, None));
         self.note_sharing(&journals);
         let measured = |journal: &&Snapshot| results.iter().any(|result| result.pid == journal.origin.pid);
         let chosen = || journals.iter().filter(|journal| journal.chosen);
@@ -45,7 +47,7 @@ impl Report {
             self.errors.extend(ncu_said.chain(nobody));
             return Ok(());
         };
-        self.add_journal(journal);
+        self.add_journal(journal, None);
         journals
             .iter()
             .filter(|other| !other.chosen)

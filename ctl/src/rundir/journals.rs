@@ -1,6 +1,5 @@
 //! Reads the journals in a folder.
 
-use std::collections::BTreeMap;
 use std::path::Path;
 
 use anyhow::Result;
@@ -21,13 +20,6 @@ pub fn load(folder: &Path) -> Result<Journals> {
     let faults = each(folder, Calls::None, |snapshot| snapshots.push(Snapshot { recent: Vec::new(), ..snapshot }))?;
     snapshots.sort_by_key(|snapshot| (snapshot.identity.rank, snapshot.origin.started));
     Ok(Journals { snapshots, faults })
-}
-
-/// Keeps the latest launch of each rank: a replay pass, or a restart, leaves another journal.
-pub fn keep_newest(by_rank: &mut BTreeMap<u32, Snapshot>, journal: Snapshot) {
-    if by_rank.get(&journal.identity.rank).is_none_or(|known| known.origin.started < journal.origin.started) {
-        by_rank.insert(journal.identity.rank, journal);
-    }
 }
 
 /// Gives `visit` each journal that can be read, and returns a sentence for each that cannot.

@@ -20,6 +20,7 @@ use self::task::{OwnTask, Task};
 use crate::base::process_tree;
 
 const ROOT: &str = "rangeshim-runs";
+const DIAGNOSIS_EXTENSION: &str = "diagnosis";
 
 /// In a run directory, the journals of the launch that chose the selector.
 pub const SURVEY_FOLDER: &str = "list";
@@ -167,6 +168,19 @@ pub fn latest_launch(run: &Path) -> Result<PathBuf> {
     let survey = Some(run.join(SURVEY_FOLDER))
         .filter(|folder| folder.is_dir() && journal_files(run).is_ok_and(|files| files.is_empty()));
     Ok(dated.max().map(|(_, folder)| folder).or(survey).unwrap_or(run.to_owned()))
+}
+
+/// Where this process's stall guard saves what it saw.
+pub fn diagnosis_file(folder: &Path) -> PathBuf {
+    folder.join(format!("{}-{}.{DIAGNOSIS_EXTENSION}", host(), std::process::id()))
+}
+
+/// The saved diagnoses, in order of their names.
+pub fn diagnosis_files(folder: &Path) -> Vec<PathBuf> {
+    let files = fs::read_dir(folder).into_iter().flatten().flatten().map(|entry| entry.path());
+    let mut files: Vec<_> = files.filter(|file| file.extension().is_some_and(|it| it == DIAGNOSIS_EXTENSION)).collect();
+    files.sort();
+    files
 }
 
 pub fn journal_files(folder: &Path) -> Result<Vec<PathBuf>> {

@@ -8,13 +8,16 @@ use std::sync::atomic::{AtomicBool, AtomicUsize};
 /// Not 0 while NCCL's calls are looked at. It starts at 1, so that the first call of any kind reads the environment.
 pub static OBSERVING: AtomicUsize = AtomicUsize::new(1);
 
-/// Not 0 while kernel launches are looked at: the sum of `BY_NAME` and of each [`Reason`] that holds. It starts at
+/// Not 0 while kernel launches are looked at: the sum of `BY_NAME`, `AWAITED` and each [`Reason`] that holds. It starts at
 /// `BY_NAME`, so that the first launch reads the environment.
 pub static LAUNCH_WATCH: AtomicUsize = AtomicUsize::new(BY_NAME);
 
 /// Every kernel's name is checked, for a `kernel=` selector, for signs of a static NCCL, or to find the kernels of a
 /// non-blocking communicator.
 const BY_NAME: usize = 1;
+
+/// The background thread wants to know whether any kernel is launched. The next launch clears this.
+const AWAITED: usize = 1 << 63;
 
 static GATE_IN_USE: AtomicBool = AtomicBool::new(false);
 
@@ -54,6 +57,15 @@ pub fn unwatch_launches(reason: Reason) {
     LAUNCH_WATCH.fetch_sub(reason.unit(), Relaxed);
 }
 
+pub fn await_a_launch() {
+    LAUNCH_WATCH.fetch_or(AWAITED, Relaxed);
+}
+
+/// Says whether a launch was still awaited.
+pub fn stop_awaiting_a_launch() -> bool {
+    LAUNCH_WATCH.load(Relaxed) & AWAITED != 0 && LAUNCH_WATCH.fetch_and(!AWAITED, Relaxed) & AWAITED != 0
+}
+
 pub fn measuring() -> bool {
     LAUNCH_WATCH.load(Relaxed) % Reason::Capturing.unit() >= Reason::Measuring.unit()
 }
@@ -75,7 +87,7 @@ pub fn watching_names_only() -> bool {
     LAUNCH_WATCH.load(Relaxed) == BY_NAME
 }
 
-/// Whether a back end may wait for the GPU, so that NCCL's launches must go through `sync::gate`.
+/// Whether a back end may wait for the GPU, and close `sync::gate` for that.
 #[inline]
 pub fn gate_in_use() -> bool {
     GATE_IN_USE.load(Relaxed)

@@ -1,5 +1,5 @@
 //! The library's one thread. It is started only once there is a rank, and a policy file
-//! to watch, a journal to copy or a back end that needs it.
+//! to watch, a journal in a run directory or a back end that needs it.
 
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
@@ -9,6 +9,7 @@ use crate::base::thread::Thread;
 use crate::base::{guard, profilers};
 use crate::control::policy;
 use crate::control::policy_watch::Watcher;
+use crate::control::pulse::{self, Pulse};
 use crate::state::process::Process;
 
 const COPY_EVERY: Duration = Duration::from_secs(5);
@@ -18,7 +19,7 @@ const LOOKS: u32 = 4000;
 
 pub fn start(process: &'static Process) {
     let needed = process.settings.policy_file.is_some()
-        || process.ranks().any(|rank| rank.store.is_copied || rank.plan().needs.ticks);
+        || process.ranks().any(|rank| rank.store.shared || rank.plan().needs.ticks);
     if !needed || process.rank(0).is_none() || process.is_background_thread_claimed.swap(true, Relaxed) {
         return;
     }
@@ -30,19 +31,23 @@ pub fn start(process: &'static Process) {
     match log::without_signals(|| thread.spawn(move || guard::contain(|| run(process)))) {
         Ok(handle) => _ = process.background_thread.set(Box::new(handle.thread().clone())),
         Err(error) => warn_once!(
-            "no thread could be started, so the policy file is not watched and journals are copied late: {error}"
+            "no thread could be started, so the policy file is not watched, journals are copied late, and the stall guard ends nothing: {error}"
         ),
     }
 }
 
 fn run(process: &'static Process) {
     let (mut watcher, mut copied) = (process.settings.policy_file.as_ref().map(Watcher::new), Instant::now());
-    let mut looked = copied;
+    let (mut looked, mut pulse, mut next_beat) = (copied, Pulse::new(), copied);
     while !guard::faulted() {
         let next_tick = Instant::now() + TICK;
         while let Some(left) = next_tick.checked_duration_since(Instant::now()) {
-            std::thread::park_timeout(left);
+            std::thread::park_timeout(left.min(next_beat.saturating_duration_since(Instant::now())));
             tick_backends(process);
+            if Instant::now() >= next_beat {
+                pulse.beat(process);
+                next_beat = Instant::now() + pulse::INTERVAL;
+            }
         }
         let world_size = process.rank(0).and_then(|rank| rank.identity().world_size).unwrap_or(1);
         if looked.elapsed() >= (Duration::from_secs(world_size.into()) / LOOKS).min(COPY_EVERY) {

@@ -6,4 +6,5 @@ mod other_plugins;
 pub mod plugin_slot;
 pub mod policy;
 pub mod policy_watch;
+mod pulse;
 pub mod startup;

@@ -3,7 +3,7 @@
 //! The environment is read at the first hooked call and not at load, because launchers set it late.
 
 use std::sync::atomic::AtomicBool;
-use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::time::Duration;
 
 use rangeshim_protocol::journal::Journal;
@@ -131,6 +131,11 @@ fn reset_after_fork() {
 }
 
 extern "C" fn at_exit() {
+    // The driver's own handlers may free what a question about a stream would use.
+    if let Some(process) = Process::existing() {
+        process.is_exiting.store(true, SeqCst);
+        drop(process.pulse_lock.try_read_recursive_for(Duration::from_secs(1)));
+    }
     for rank in process::all_ranks() {
         guard::contain(|| Thread::with(|thread| rank.release_backends(thread, Release::Exit)));
         guard::contain(|| rank.finish());

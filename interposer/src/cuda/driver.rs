@@ -46,7 +46,7 @@ impl Context {
 }
 
 impl Stream {
-    const PER_THREAD: Stream = Stream(2);
+    pub const PER_THREAD: Stream = Stream(2);
 
     /// Names the stream that null means in a `_ptsz` function.
     pub fn resolve(self, per_thread: bool) -> Stream {

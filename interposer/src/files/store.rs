@@ -10,23 +10,18 @@ use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
-use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 use rangeshim_protocol::journal::{self, Journal, Origin};
+use rangeshim_protocol::vars;
 
-use crate::base::hash::fingerprint;
+use crate::base::clock;
 use crate::base::log::warn_once;
-
-/// How often a journal is copied even if it has not changed.
-const HEARTBEAT: Duration = Duration::from_secs(journal::STALE_SECONDS / 3);
 
 pub struct Store {
     pub journal: &'static Journal,
     /// Whether anyone outside this process can read it.
     pub shared: bool,
-    /// Whether the run directory has a copy, and the journal itself lies elsewhere.
-    pub is_copied: bool,
     /// The file that is mapped.
     file: Option<PathBuf>,
     mirror: Mutex<Option<Mirror>>,
@@ -35,9 +30,7 @@ pub struct Store {
 struct Mirror {
     original: PathBuf,
     copy: PathBuf,
-    /// When it was last copied, and a fingerprint of that copy.
-    last: Option<(Instant, u64)>,
-    /// The calls that had been logged by then.
+    /// The calls that had been logged when it was last copied.
     logged: u64,
 }
 
@@ -51,6 +44,12 @@ pub fn origin() -> Origin {
         started: journal::now(),
         original: None,
     }
+}
+
+/// Grows with each attempt of a job. Slurm requeues torchrun, whose own count then starts again.
+fn restarts() -> u32 {
+    let count = |name| vars::get(name).and_then(|text| text.parse::<u16>().ok()).map_or(0, u32::from);
+    count("SLURM_RESTART_COUNT") << u16::BITS | count("TORCHELASTIC_RESTART_COUNT")
 }
 
 /// A name that no other file of the run has. `number` tells apart those that one process makes at one time.
@@ -69,7 +68,7 @@ impl Store {
             }
         }
         let journal = Box::leak(Journal::in_memory(0)?);
-        Some(Store { journal, shared: false, is_copied: false, file: None, mirror: Mutex::default() })
+        Some(Store { journal, shared: false, file: None, mirror: Mutex::default() })
     }
 
     fn on_disk(directory: &Path, calls: usize) -> io::Result<Store> {
@@ -90,8 +89,8 @@ impl Store {
         }
         let file = origin.original.as_ref().unwrap_or(&path).clone();
         let journal = create(&file, &origin, calls)?;
-        let mirror = origin.original.map(|original| Mirror { original, copy: path, last: None, logged: 0 });
-        Ok(Store { journal, shared: true, is_copied: mirror.is_some(), file: Some(file), mirror: Mutex::new(mirror) })
+        let mirror = origin.original.map(|original| Mirror { original, copy: path, logged: 0 });
+        Ok(Store { journal, shared: true, file: Some(file), mirror: Mutex::new(mirror) })
     }
 
     /// Removes a journal that no rank has taken.
@@ -133,15 +132,11 @@ impl Store {
 impl Mirror {
     fn publish(&mut self) -> io::Result<()> {
         let mut journal = journal::copy(&self.original).map_err(io::Error::other)?;
-        let content = fingerprint(journal.bytes());
-        if self.last.is_some_and(|(when, last)| last == content && when.elapsed() < HEARTBEAT) {
-            return Ok(());
-        }
         journal.set_copied(journal::now());
         let partial = self.copy.with_extension("partial");
         write_sparse(&partial, journal.bytes())?;
         fs::rename(partial, &self.copy)?;
-        (self.last, self.logged) = (Some((Instant::now(), content)), journal.logged_calls());
+        self.logged = journal.logged_calls();
         Ok(())
     }
 }
@@ -161,6 +156,7 @@ fn create(path: &Path, origin: &Origin, calls: usize) -> io::Result<&'static Jou
     let file = File::options().read(true).write(true).create_new(true).open(&partial)?;
     let made = map(&file, Journal::bytes_for(calls)).and_then(|journal| {
         journal.begin(origin);
+        journal.begin_pulse(journal::machine(), restarts(), clock::uptime());
         fs::rename(&partial, path).map(|()| journal)
     });
     if made.is_err() {

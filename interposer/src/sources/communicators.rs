@@ -3,7 +3,7 @@
 use std::ffi::c_int;
 use std::sync::atomic::Ordering::Relaxed;
 
-use rangeshim_protocol::journal;
+use rangeshim_protocol::journal::{self, Joining};
 
 use crate::base::guard;
 use crate::base::hash::stable_id;
@@ -78,17 +78,21 @@ pub fn create(
 ) -> NcclResult {
     // A sibling thread's call may return first, and it must know by then that this rank exists.
     // A hang inside the call then shows in the journal, too.
-    let joining = match origin {
-        CommOrigin::New { id, shape: shape @ Some(_) } => {
-            let rank = || membership::rank_for(startup::process(), Driver::get()?.current_device()?, id, shape);
-            guard::contain(rank).flatten()
+    let joining = guard::contain(|| match origin {
+        CommOrigin::New { id, shape: Some(shape) } => {
+            let rank = membership::rank_for(startup::process(), Driver::get()?.current_device()?, id, Some(shape))?;
+            Some((rank, Joining { id, nranks: shape.nranks, is_split: false }))
         }
+        CommOrigin::Split { parent, .. } => comm::find(parent).map(|parent| {
+            let nranks = parent.known_shape().map_or(0, |shape| shape.nranks);
+            (parent.rank, Joining { id: parent.id, nranks, is_split: true })
+        }),
         _ => None,
-    };
+    });
     let forward = || {
-        let Some(rank) = joining else { return forward() };
-        rank.journal().set_joining(true);
-        scopeguard::defer!(rank.journal().set_joining(false));
+        let Some((rank, joining)) = joining.flatten() else { return forward() };
+        rank.journal().set_joining(Some(joining));
+        scopeguard::defer!(rank.journal().set_joining(None));
         forward()
     };
     let before = out.read();

@@ -67,6 +67,7 @@ fn on_success(forward: impl FnOnce() -> CudaResult, then: impl FnOnce()) -> Cuda
 
 /// `cuGraphLaunch`. A range that starts or ends in a graph holds all of it.
 pub fn replay(graph: usize, stream: Stream, forward: impl FnOnce() -> CudaResult) -> CudaResult {
+    switches::stop_awaiting_a_launch();
     let Some(nodes) = guard::contain(|| graphs()?.nodes(graph)).flatten() else { return forward() };
     Thread::with(|thread| {
         if thread.in_driver.is_set() {

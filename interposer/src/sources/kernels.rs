@@ -43,6 +43,7 @@ pub fn launch(
 
 #[cold]
 fn observe(function: Function, (stream, grid): (Stream, Grid), forward: &mut dyn FnMut() -> CudaResult) -> CudaResult {
+    switches::stop_awaiting_a_launch();
     Thread::with(|thread| {
         if thread.in_driver.is_set() {
             return forward();
@@ -136,6 +137,7 @@ fn identify(
 /// One of NCCL's kernels is launched outside any NCCL call that we see: by a static NCCL, or by the thread of a
 /// non-blocking communicator. It gets no range, because no call's return would tell when one can close.
 fn note_unenclosed(rank: &Rank, name: &KernelName, stream: DeviceStream) {
+    rank.journal().count_nccl_launch();
     // On a GPU with several ranks, `rank` is a guess, and the stream is known already if its call was seen.
     if !rank.process.ranks().any(|known| known.streams.has(stream)) {
         streams::note(rank, stream);

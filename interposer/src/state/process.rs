@@ -53,6 +53,10 @@ pub struct Process {
     pub choices: Choices,
     /// Written while we ask about the job's communicators and streams, and read while the job polls or ends one.
     pub query_lock: RwLock<()>,
+    /// Written while the background thread asks about streams, and read before the job ends one, a context, or the
+    /// process. The driver can keep that thread waiting in a hang, so polls and `ncclCommAbort` never take this.
+    pub pulse_lock: RwLock<()>,
+    pub is_exiting: AtomicBool,
 }
 
 /// What the environment says, apart from the policy.
@@ -115,6 +119,8 @@ impl Process {
             stacks: Stacks::default(),
             choices: Choices::default(),
             query_lock: RwLock::default(),
+            pulse_lock: RwLock::default(),
+            is_exiting: AtomicBool::new(false),
         }));
         match PROCESS.compare_exchange(std::ptr::null_mut(), std::ptr::from_ref(process).cast_mut(), AcqRel, Acquire) {
             Ok(_) => Ok(process),

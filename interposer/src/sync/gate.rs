@@ -9,7 +9,7 @@ use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::time::Duration;
 
 use crate::base::thread::Thread;
-use crate::base::{guard, switches, wait};
+use crate::base::{guard, wait};
 use crate::cuda::driver::Driver;
 use crate::state::comm::{self, Comm};
 use crate::state::process::Process;
@@ -46,9 +46,13 @@ pub fn close_when_idle(process: &Process, timeout: Duration) -> Option<GateClose
             return None;
         }
         let closed = GateClosed(());
-        let is_clear = INSIDE.load(SeqCst) == 0 && comm::alive().all(|(comm, _)| comm.inside_gate.load(SeqCst) == 0);
-        (is_clear && nonblocking::all_launched(process) && streams_are_idle(process)).then_some(closed)
+        (is_empty() && nonblocking::all_launched(process) && streams_are_idle(process)).then_some(closed)
     })
+}
+
+/// Whether no thread is inside a call that launches NCCL work.
+pub fn is_empty() -> bool {
+    INSIDE.load(SeqCst) == 0 && comm::alive().all(|(comm, _)| comm.inside_gate.load(SeqCst) == 0)
 }
 
 fn streams_are_idle(process: &Process) -> bool {
@@ -86,12 +90,9 @@ fn try_enter_counted_by(count: &AtomicUsize) -> Option<InsideGate<'_>> {
     if CLOSED.load(SeqCst) { None } else { Some(inside) }
 }
 
-/// Runs `launch` inside the gate, if the policy makes use of it.
+/// Runs `launch` inside the gate.
 #[inline]
 pub fn pass<T>(thread: &Thread, launch: impl FnOnce() -> T) -> T {
-    if !switches::gate_in_use() {
-        return launch();
-    }
     let _inside = enter();
     thread.inside_gate.during(launch)
 }

@@ -159,7 +159,7 @@ pub fn snapshot(words: &[u64]) -> Option<Snapshot> {
         chosen: header.chosen != 0,
         request: header.request,
         waiting: header.waiting != 0,
-        joining: header.joining != 0,
+        joining: (header.joining != 0).then(super::Joining::default),
         selectors: selectors
             .map(|(text, (matches, ranges))| Progress { selector: text.into(), matches, ranges })
             .collect(),

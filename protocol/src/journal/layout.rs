@@ -73,6 +73,7 @@ records! {
         /// The GPU's UUID; zeros if it is not known.
         pub gpu: [AtomicU64; 2],
         pub chosen: AtomicU64,
+        /// Bit 0 while it makes a communicator, bit 1 if that is a split, and in the high half the ranks that take part.
         pub joining: AtomicU64,
         pub select: Text<{ Selection::MAX_TEXT }>,
         /// The serial number of the policy, and whether it is waiting for the start that ranks have agreed on.
@@ -93,7 +94,21 @@ records! {
         pub lost_texts: AtomicU64,
         /// The length of the ring.
         pub capacity: AtomicU64,
-        pub unused: [AtomicU64; 1],
+        pub pulse: PulseRecord,
+    }
+
+    pub(super) struct PulseRecord {
+        pub machine: AtomicU64,
+        pub restarts: AtomicU64,
+        pub first: AtomicU64,
+        pub latest: AtomicU64,
+        /// A `Pause`, and the rank's activity when that was found.
+        pub pause: AtomicU64,
+        pub pause_at: AtomicU64,
+        /// How often the rank has begun or ceased to make a communicator.
+        pub joins: AtomicU64,
+        pub joining_id: AtomicU64,
+        pub nccl_launches: AtomicU64,
     }
 
     pub(super) struct CommRecord {

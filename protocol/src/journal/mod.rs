@@ -9,6 +9,7 @@ mod file;
 mod format1;
 mod layout;
 mod live;
+mod pulse;
 mod read;
 mod snapshot;
 #[cfg(test)]
@@ -18,6 +19,7 @@ mod write;
 pub use calls::CommSlot;
 pub use file::{Calls, ReadError, copy, decode, files_in, read, read_with};
 pub use layout::{Journal, MAX_COMMS, MAX_RANGES};
+pub use pulse::{Joining, Pause, Pulse, Streams, machine};
 pub use snapshot::{
     Communicator, Details, Flags, Identity, Kernel, Liveness, Origin, Progress, Range, RangeState, Recent, Snapshot,
     Subject, Tally, TextId,

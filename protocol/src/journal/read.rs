@@ -87,7 +87,9 @@ impl Journal {
             chosen: get(&header.chosen) != 0,
             request: get(&header.request),
             waiting: get(&header.waiting) != 0,
-            joining: get(&header.joining) != 0,
+            joining: self.read_joining(),
+            pulse: self.read_pulse(),
+            nccl_launches: get(&header.pulse.nccl_launches),
             selectors: selectors
                 .map(|(text, (matches, made))| Progress {
                     selector: text.into(),

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::path::PathBuf;
 
+use super::{Joining, Pulse};
 use crate::{Call, Choice, KernelName, Reduction, Site};
 
 /// Everything that one journal held at one moment.
@@ -15,8 +16,11 @@ pub struct Snapshot {
     pub liveness: Liveness,
     /// Whether the policy's rank list includes this rank.
     pub chosen: bool,
-    /// Whether it is inside a call that makes a communicator.
-    pub joining: bool,
+    pub joining: Option<Joining>,
+    /// Format 1 has none.
+    pub pulse: Option<Pulse>,
+    /// NCCL's kernels that were seen outside its calls, as those of a static NCCL are.
+    pub nccl_launches: u64,
     pub selectors: Vec<Progress>,
     /// The serial number of their policy.
     pub request: u64,

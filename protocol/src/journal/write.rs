@@ -84,10 +84,6 @@ impl Journal {
         self.header.gpu[1].store(uuid as u64, Relaxed);
     }
 
-    pub fn set_joining(&self, joining: bool) {
-        self.header.joining.store(joining.into(), Relaxed);
-    }
-
     pub fn set_exited(&self) {
         self.header.exited.store(1, Release);
     }

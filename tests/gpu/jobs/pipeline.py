@@ -1,4 +1,4 @@
-"""A pipeline with a stage on each rank, under PyTorch's one-forward-one-backward schedule. Its argument is the steps."""
+"""A pipeline with a stage on each rank, under PyTorch's 1F1B schedule. Its argument is the steps."""
 
 import sys
 

@@ -3,17 +3,10 @@
 
 use std::collections::HashMap;
 
-use rangeshim_protocol::Op;
 use rangeshim_protocol::journal::Snapshot;
 
 use super::Timeline;
-
-/// Operations of which every rank that takes part makes the same number, on the communicator with this id.
-#[derive(Clone, Copy, PartialEq, Eq, Hash)]
-pub enum Link {
-    Collectives(u64),
-    Transfers { comm: u64, from: u32, to: u32 },
-}
+use super::links::Link;
 
 /// A rank's operations in one of its steps.
 pub type Traffic = HashMap<Link, usize>;
@@ -22,12 +15,8 @@ pub fn traffic(timeline: &Timeline, journal: &Snapshot) -> Traffic {
     let mut traffic = Traffic::new();
     let Some(step) = &timeline.step else { return traffic };
     for operation in &timeline.operations[step.warm()..][..step.length()] {
-        let Some(comm) = journal.comm(operation.call.comm) else { continue };
-        let link = match (operation.call.op, operation.call.peer) {
-            (Op::Send, Some(to)) => Link::Transfers { comm: comm.id, from: comm.rank, to },
-            (Op::Recv, Some(from)) => Link::Transfers { comm: comm.id, from, to: comm.rank },
-            (op, _) if op.is_collective() => Link::Collectives(comm.id),
-            _ => continue,
+        let Some(link) = journal.comm(operation.call.comm).and_then(|comm| Link::of(&operation.call, comm)) else {
+            continue;
         };
         *traffic.entry(link).or_default() += 1;
     }

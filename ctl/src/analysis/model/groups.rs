@@ -12,6 +12,8 @@ const LONGEST_LIST: usize = 32;
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Group {
     pub name: Option<String>,
+    /// `None` where there is only one.
+    pub world: Option<usize>,
     nranks: u32,
     /// The members that have left a journal.
     seen: BTreeSet<u32>,
@@ -22,10 +24,11 @@ pub struct Group {
 pub struct Groups(HashMap<u64, Group>);
 
 impl Groups {
-    pub fn add(&mut self, journal: &Snapshot) {
+    pub fn add(&mut self, journal: &Snapshot, world: Option<usize>) {
         for comm in &journal.comms {
             let group = self.0.entry(comm.id).or_default();
             group.seen.insert(journal.identity.rank);
+            group.world = world;
             group.nranks = group.nranks.max(comm.nranks);
             group.name = group.name.take().or_else(|| comm.name.clone());
         }
@@ -51,6 +54,9 @@ impl Group {
 /// As `tp: ranks 0-7` or `every 8th from 3`.
 impl fmt::Display for Group {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        if let Some(world) = self.world {
+            write!(f, "[world {world}] ")?;
+        }
         if let Some(name) = &self.name {
             write!(f, "{}: ", name.escape_debug())?;
         }
@@ -83,7 +89,7 @@ mod tests {
     use super::*;
 
     fn text(name: Option<&str>, nranks: u32, seen: impl IntoIterator<Item = u32>) -> String {
-        Group { name: name.map(String::from), nranks, seen: seen.into_iter().collect() }.to_string()
+        Group { name: name.map(String::from), world: None, nranks, seen: seen.into_iter().collect() }.to_string()
     }
 
     #[test]

@@ -1,16 +1,19 @@
-//! One model of a job, built from its journals by pure code: its groups, and for each rank its operations, its step
+//! One model of a job, built from its journals by pure code: its worlds and groups, and for each rank its operations, its step
 //! and its series. Commands read this, and none finds steps or series by itself.
 
 pub mod agreement;
 mod evaluation;
 pub mod groups;
+pub mod links;
 pub mod operations;
-mod periods;
+pub mod periods;
+pub mod replay;
 pub mod series;
 pub mod steps;
 mod sweeps;
 #[cfg(test)]
 mod tests;
+pub mod worlds;
 
 use self::operations::Operation;
 use self::series::Series;

@@ -49,12 +49,16 @@ impl Operation {
     }
 
     pub fn reduces_scalars(&self) -> bool {
-        self.call.op.reduces() && self.call.size.is_some_and(|size| size <= SCALAR_BYTES)
+        reduces_scalars(&self.call)
     }
 
     pub fn reduces_tensors(&self) -> bool {
         self.call.op.reduces() && !self.reduces_scalars()
     }
+}
+
+pub fn reduces_scalars(call: &Call) -> bool {
+    call.op.reduces() && call.size.is_some_and(|size| size <= SCALAR_BYTES)
 }
 
 /// `calls` are some of those that the rank of `journal` has made, with no gap.

@@ -56,14 +56,11 @@ pub fn patterns(tokens: &[u32]) -> Vec<Pattern> {
     found
 }
 
-/// The start and the period of the longest stretch at the end in which each number equals the one a period before it.
-///
-/// This is the Z algorithm, run backwards: `agree[period]` counts how far back from the end the numbers equal those
-/// `period` earlier.
-fn ending_at(tokens: &[u32]) -> Option<(usize, usize)> {
-    let end = tokens.len();
-    let (mut agree, mut known, mut best) = (vec![0; end / REPEATS + 1], 0..0, None::<(usize, usize)>);
-    for period in 1..agree.len() {
+/// For each period below `periods`, how far back from the end the numbers equal those that much earlier. This is the
+/// Z algorithm, run backwards.
+fn agreements(tokens: &[u32], periods: usize) -> Vec<usize> {
+    let (end, mut agree, mut known) = (tokens.len(), vec![0; periods], 0..0);
+    for period in 1..periods {
         let mut length = if period < known.end { agree[period - known.start].min(known.end - period) } else { 0 };
         while period + length < end && tokens[end - 1 - length] == tokens[end - 1 - period - length] {
             length += 1;
@@ -72,12 +69,20 @@ fn ending_at(tokens: &[u32]) -> Option<(usize, usize)> {
         if period + length > known.end {
             known = period..period + length;
         }
-        let start = end - length - period;
-        if length >= (REPEATS - 1) * period && best.is_none_or(|(earliest, _)| start < earliest) {
-            best = Some((start, period));
-        }
     }
-    best
+    agree
+}
+
+/// The length of the longest ending that has come before.
+pub fn repeated_ending(tokens: &[u32]) -> usize {
+    agreements(tokens, tokens.len()).into_iter().max().unwrap_or(0)
+}
+
+/// The start and the period of the longest stretch at the end in which each number equals the one a period before it.
+fn ending_at(tokens: &[u32]) -> Option<(usize, usize)> {
+    let lengths = agreements(tokens, tokens.len() / REPEATS + 1).into_iter().enumerate().skip(1);
+    let repeating = lengths.filter(|(period, length)| *length >= (REPEATS - 1) * period);
+    repeating.map(|(period, length)| (tokens.len() - length - period, period)).min()
 }
 
 /// The repeats of `word`, turned so that it begins where its first run does. It must come twice in a row somewhere.

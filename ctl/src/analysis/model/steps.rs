@@ -114,7 +114,7 @@ pub fn find(operations: &[Operation]) -> Option<Step> {
 }
 
 /// A number for each key, which is equal for equal keys.
-fn tokens<Key: Hash + Eq + Copy>(keys: impl Iterator<Item = Key>) -> Vec<u32> {
+pub fn tokens<Key: Hash + Eq + Copy>(keys: impl Iterator<Item = Key>) -> Vec<u32> {
     let mut known = HashMap::new();
     let token = |key| {
         let next = known.len() as u32;

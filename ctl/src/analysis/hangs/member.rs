@@ -1,0 +1,69 @@
+//! A rank as a diagnosis sees it: its journal, and whether its process lives.
+
+use std::time::Duration;
+
+use rangeshim_protocol::journal::{Pause, Recent, Snapshot, Streams};
+
+/// A rank that has made a call within this time is taken to be on its way.
+const SHORTEST_PAUSE: Duration = Duration::from_millis(500);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Life {
+    Alive,
+    Killed,
+    Exited,
+    /// Its journal is no longer brought up to date, or is on another machine.
+    Unknown,
+}
+
+pub struct Member {
+    pub journal: Snapshot,
+    pub life: Life,
+}
+
+impl Member {
+    pub fn rank(&self) -> u32 {
+        self.journal.identity.rank
+    }
+
+    pub fn has_ended(&self) -> bool {
+        matches!(self.life, Life::Killed | Life::Exited)
+    }
+
+    /// For a process that has ended, the one that it was in at the end.
+    pub fn pause(&self) -> Option<Pause> {
+        self.journal.pulse?.pause
+    }
+
+    /// Whether it is not about to make its next call, as far as its journal tells.
+    pub fn is_at_rest(&self) -> bool {
+        self.life != Life::Alive
+            || self.journal.pulse.is_none()
+            || self.pause().is_some_and(|it| it.length >= SHORTEST_PAUSE)
+    }
+
+    /// Whether it is known to wait for nothing of NCCL's.
+    pub fn is_idle(&self) -> bool {
+        self.pause().is_some_and(|it| !it.is_inside_nccl && it.streams == Streams::Idle)
+            && self.journal.joining.is_none()
+    }
+
+    /// Whether it is, or was at its end, at rest with something of NCCL's that may be unfinished.
+    pub fn may_be_waiting(&self) -> bool {
+        self.is_at_rest() && !self.is_idle() && (self.pause().is_some() || self.journal.pulse.is_none())
+    }
+
+    /// Whether NCCL or the GPU holds it up. Streams are also busy while a job computes on them, but then it launches.
+    pub fn is_held(&self) -> bool {
+        let is_held = |it: Pause| it.is_inside_nccl || (it.streams == Streams::Busy && !it.launches_kernels);
+        self.is_at_rest() && self.pause().is_some_and(is_held)
+    }
+
+    /// Whether one of its calls is known to hold it up no longer. Ending a communicator ends its work, unless the rank
+    /// is waiting for just that.
+    pub fn is_past(&self, recent: &Recent) -> bool {
+        let is_waiting_for_it =
+            || self.is_held() && self.journal.recent.last().is_some_and(|it| it.call.comm == recent.call.comm);
+        self.is_idle() || (self.journal.comm(recent.call.comm).is_some_and(|comm| comm.ended) && !is_waiting_for_it())
+    }
+}

@@ -1,0 +1,120 @@
+//! Verdicts on made-up jobs.
+
+mod job;
+mod seeded;
+
+use rangeshim_protocol::journal::{Joining, Pause, Streams};
+use rangeshim_protocol::{Op, Reduction};
+
+use self::job::{Act, Job};
+use super::member::{Life, Member};
+use super::{Kind, diagnose};
+
+const ALL: usize = usize::MAX;
+
+fn found(members: &[Member]) -> Vec<(Kind, Vec<u32>, Vec<u32>)> {
+    diagnose(members, 0).into_iter().map(|it| (it.kind, it.culprits, it.waiting)).collect()
+}
+
+fn pause(member: &mut Member) -> &mut Pause {
+    member.journal.pulse.as_mut().unwrap().pause.as_mut().unwrap()
+}
+
+/// So many ranks that have all made so many all-reduces.
+fn level(ranks: usize, calls: usize) -> Job {
+    let mut job = Job::new(ranks);
+    (0..calls).for_each(|step| job.collective(step, Op::AllReduce, 0, 64));
+    job
+}
+
+#[test]
+fn waits_are_followed_through_crossed_groups_to_one_rank() {
+    let mut job = Job::new(4);
+    job.groups.extend([vec![0, 1], vec![2, 3], vec![0, 2], vec![1, 3]]);
+    (1..5).for_each(|group| job.collective(0, Op::AllReduce, group, 64));
+    let verdicts = diagnose(&job.run(&[ALL, ALL, 0, ALL]).0, 0);
+    assert_eq!((verdicts.len(), &verdicts[0].culprits[..], &verdicts[0].waiting[..]), (1, &[2][..], &[0, 1, 3][..]));
+    assert!(verdicts[0].text.starts_with("Missing: rank 2 is running outside NCCL"), "{}", verdicts[0].text);
+}
+
+#[test]
+fn two_communicators_in_opposite_orders_are_a_cycle_whose_minority_is_named() {
+    for (ranks, culprits, waiting) in [(2, vec![0, 1], vec![]), (3, vec![1], vec![0, 2])] {
+        let mut job = Job::new(ranks);
+        job.groups.push(job.groups[0].clone());
+        (0..2).for_each(|group| job.collective(0, Op::AllReduce, group, 64));
+        job.programs[1].reverse();
+        let mut members = job.run(&[ALL; 3]).0;
+        assert_eq!(found(&members), [(Kind::Cycle, culprits, waiting)]);
+        // On a stream each, both can run.
+        for recent in members.iter_mut().flat_map(|member| &mut member.journal.recent) {
+            recent.details.stream = recent.call.comm.into();
+        }
+        assert_eq!(found(&members)[0].0, Kind::Stuck);
+    }
+}
+
+#[test]
+fn a_job_that_relies_on_buffered_sends_has_no_cycle() {
+    let mut job = Job::new(2);
+    for (step, rank) in (0..3).flat_map(|step| [(step, 0), (step, 1)]) {
+        let act = |op| (0, vec![Act { op, group: 0, size: 8 + step, peer: Some(1 - rank) }]);
+        job.programs[rank].extend([act(Op::Send), act(Op::Recv)]);
+    }
+    job.collective(0, Op::AllReduce, 0, 64);
+    let mut members = job.run(&[ALL, 6]).0;
+    pause(&mut members[1]).launches_kernels = true;
+    assert_eq!(found(&members), [(Kind::Missing, vec![1], vec![0])]);
+    assert_eq!(found(&job.run(&[2, 2]).0), [(Kind::Cycle, vec![0, 1], vec![])]);
+}
+
+#[test]
+fn another_reduction_is_told_and_ends_no_job() {
+    let mut members = level(3, 2).run(&[ALL; 3]).0;
+    for (member, reduction) in members.iter_mut().zip([Reduction::Sum, Reduction::Max, Reduction::Sum]) {
+        member.journal.recent[0].details.reduction = Some(reduction);
+    }
+    let verdicts = diagnose(&members, 0);
+    assert_eq!((verdicts.len(), &verdicts[0].culprits[..], verdicts[0].holds_a_live_rank), (1, &[1][..], false));
+    assert!(verdicts[0].text.contains("rank 1 called allreduce 64B float32 comm=0 with max"), "{}", verdicts[0].text);
+}
+
+#[test]
+fn level_ranks_are_stuck_only_while_nccl_or_the_gpu_holds_them() {
+    let mut members = level(3, 2).run(&[ALL; 3]).0;
+    assert_eq!(found(&members), []);
+    members.iter_mut().for_each(|member| pause(member).streams = Streams::Busy);
+    assert_eq!(found(&members), [(Kind::Stuck, vec![], vec![0, 1, 2])]);
+    pause(&mut members[1]).is_inside_nccl = true;
+    assert_eq!(found(&members), [(Kind::Stuck, vec![1], vec![0, 2])]);
+    (members[1].life, members[1].journal.pulse.as_mut().unwrap().pause) = (Life::Killed, None);
+    assert_eq!(found(&members), [(Kind::Missing, vec![1], vec![0, 2])]);
+    [0, 2].into_iter().for_each(|rank| pause(&mut members[rank]).launches_kernels = true);
+    assert_eq!(found(&members), []);
+}
+
+#[test]
+fn a_rank_without_a_journal_is_not_blamed_and_dead_ranks_end_no_job() {
+    let mut members = level(3, 2).run(&[ALL, ALL, 1]).0;
+    assert_eq!(found(&members[..2]), [(Kind::Stuck, vec![], vec![0, 1])]);
+    members.iter_mut().for_each(|member| member.life = Life::Killed);
+    let verdicts = diagnose(&members, 0);
+    assert_eq!((&verdicts[0].culprits[..], verdicts[0].holds_a_live_rank), (&[2][..], false));
+}
+
+#[test]
+fn a_rank_far_behind_is_found_although_the_others_journals_no_longer_reach_back() {
+    let mut job = Job::new(2);
+    (0..50).for_each(|_| job.collective(0, Op::AllReduce, 0, 64));
+    let mut members = job.run(&[ALL, 5]).0;
+    members[0].journal.recent.drain(..40);
+    members[1].journal.recent.clear();
+    assert_eq!(found(&members), [(Kind::Missing, vec![1], vec![0])]);
+}
+
+#[test]
+fn one_rank_that_makes_a_communicator_out_of_turn_is_the_odd_one() {
+    let mut members = level(3, 9).run(&[ALL, 8, ALL]).0;
+    members[1].journal.joining = Some(Joining { id: 7, nranks: 3, is_split: false });
+    assert_eq!(found(&members), [(Kind::Cycle, vec![1], vec![0, 2])]);
+}

@@ -1,0 +1,71 @@
+//! Whether the process that wrote a journal is alive.
+
+use std::collections::HashMap;
+use std::time::{Duration, Instant};
+
+use rangeshim_protocol::journal::{self, Liveness, Snapshot};
+
+use crate::analysis::hangs::member::Life;
+use crate::base::process_tree;
+use crate::rundir;
+
+/// Several times as long as a journal on a network file system goes without a copy.
+const LONGEST_SILENCE: Duration = Duration::from_secs(30);
+
+/// Asks the kernel about processes of this machine, and goes by the pulse for the others.
+pub struct Lives {
+    host: String,
+    machine: u64,
+    /// For one who keeps watch: each journal's latest beat, and when it was last seen to change.
+    beats: Option<HashMap<(u64, u32, u64), (u64, Option<Instant>)>>,
+}
+
+impl Lives {
+    /// For a single look, at which a copy's date is all that tells whether it is kept up.
+    pub fn at_a_glance() -> Lives {
+        Lives { host: rundir::host(), machine: journal::machine(), beats: None }
+    }
+
+    /// For one who calls [`Lives::watch`] again and again, and so needs no other node's clock.
+    pub fn watched() -> Lives {
+        Lives { beats: Some(HashMap::new()), ..Lives::at_a_glance() }
+    }
+
+    pub fn watch(&mut self, journal: &Snapshot) {
+        let Some((beats, pulse)) = self.beats.as_mut().zip(journal.pulse) else { return };
+        let known = beats.entry((pulse.machine, journal.origin.pid, pulse.first_ns)).or_insert((pulse.latest_ns, None));
+        if known.0 != pulse.latest_ns {
+            *known = (pulse.latest_ns, Some(Instant::now()));
+        }
+    }
+
+    pub fn is_here(&self, journal: &Snapshot) -> bool {
+        journal.pulse.map_or(journal.origin.host == self.host, |pulse| pulse.machine == self.machine)
+    }
+
+    pub fn of(&self, journal: &Snapshot) -> Life {
+        let (pid, alive_or) = (journal.origin.pid, |is_alive, other| if is_alive { Life::Alive } else { other });
+        match (journal.liveness, journal.pulse, &self.beats) {
+            (Liveness::Exited, ..) => Life::Exited,
+            (_, pulse, _) if self.is_here(journal) => {
+                alive_or(process_tree::has_lived_since(pid, pulse.map_or(u64::MAX, |it| it.first_ns)), Life::Killed)
+            }
+            (_, Some(pulse), Some(beats)) => {
+                let changed = beats.get(&(pulse.machine, pid, pulse.first_ns)).and_then(|(_, changed)| *changed);
+                alive_or(changed.is_some_and(|when| when.elapsed() < LONGEST_SILENCE), Life::Unknown)
+            }
+            _ => alive_or(!journal.is_stale(journal::now()), Life::Unknown),
+        }
+    }
+
+    /// As `status` says it.
+    pub fn state(&self, journal: &Snapshot, life: Life) -> &'static str {
+        match life {
+            Life::Exited => "exited",
+            Life::Killed => "killed, or left without `exit`",
+            Life::Unknown => "unknown: its journal is a stale copy",
+            Life::Alive if journal.liveness == Liveness::Current && !self.is_here(journal) => "on another node",
+            Life::Alive => "running",
+        }
+    }
+}

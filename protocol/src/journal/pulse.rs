@@ -1,0 +1,153 @@
+//! Signs of life that a rank's background thread leaves in its journal, and what it finds while the rank makes no call.
+
+use std::os::unix::fs::MetadataExt;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::time::Duration;
+
+use super::layout::Journal;
+
+/// Times are nanoseconds since the machine booted, so they compare only within one [`machine`].
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Pulse {
+    pub machine: u64,
+    /// How often the launcher says that it has restarted the job.
+    pub restarts: u32,
+    pub first_ns: u64,
+    pub latest_ns: u64,
+    /// `None` unless the rank has made no call since this was found.
+    pub pause: Option<Pause>,
+}
+
+/// A time in which a rank has made no NCCL call.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Pause {
+    pub length: Duration,
+    /// Whether a thread of its process is inside a call that launches NCCL's work.
+    pub is_inside_nccl: bool,
+    pub streams: Streams,
+    /// Whether its process has launched a kernel in the last second or so.
+    pub launches_kernels: bool,
+}
+
+/// Whether the streams on which a rank has called NCCL have work left.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub enum Streams {
+    #[default]
+    Unknown,
+    Idle,
+    Busy,
+}
+
+/// A communicator that a rank is inside the call to make.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Joining {
+    /// The new communicator's, or for a split its parent's. Format 1 has 0 here and in `nranks`.
+    pub id: u64,
+    /// The ranks that must make the call.
+    pub nranks: u32,
+    pub is_split: bool,
+}
+
+/// Equal for processes that have one uptime clock and see the same process ids. It is never 0.
+pub fn machine() -> u64 {
+    let boot = std::fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default();
+    let boot = u128::from_str_radix(&boot.trim().replace('-', ""), 16).unwrap_or(0) as u64;
+    let namespace = std::fs::metadata("/proc/self/ns/pid").map_or(0, |file| file.ino());
+    (boot ^ namespace << 1) | 1
+}
+
+const FOUND: u64 = 1;
+const INSIDE: u64 = 2;
+const LAUNCHES: u64 = 4;
+const STREAMS_SHIFT: u32 = 3;
+const MILLISECONDS_SHIFT: u32 = 8;
+
+impl Journal {
+    pub fn begin_pulse(&self, machine: u64, restarts: u32, now_ns: u64) {
+        let pulse = &self.header.pulse;
+        pulse.restarts.store(restarts.into(), Relaxed);
+        pulse.first.store(now_ns, Relaxed);
+        pulse.latest.store(now_ns, Relaxed);
+        pulse.machine.store(machine, Release);
+    }
+
+    pub fn beat(&self, now_ns: u64) {
+        self.header.pulse.latest.store(now_ns, Relaxed);
+    }
+
+    /// A count that grows whenever the rank makes a call or a communicator, or NCCL launches a kernel by itself.
+    pub fn activity(&self) -> u64 {
+        let header = &self.header;
+        let counts = [&header.calls, &header.captured, &header.comms, &header.pulse.joins, &header.pulse.nccl_launches];
+        counts.into_iter().fold(0, |sum, count| sum.wrapping_add(count.load(Relaxed)))
+    }
+
+    /// `pause` holds for as long as the journal has this `activity`.
+    pub fn set_pause(&self, activity: u64, pause: Pause) {
+        let flags = FOUND | (u64::from(pause.is_inside_nccl) * INSIDE) | (u64::from(pause.launches_kernels) * LAUNCHES);
+        let word =
+            flags | (pause.streams as u64) << STREAMS_SHIFT | (pause.length.as_millis() as u64) << MILLISECONDS_SHIFT;
+        self.header.pulse.pause.store(word, Relaxed);
+        self.header.pulse.pause_at.store(activity, Release);
+    }
+
+    pub fn set_joining(&self, joining: Option<Joining>) {
+        let (pulse, Joining { id, nranks, is_split }) = (&self.header.pulse, joining.unwrap_or_default());
+        pulse.joins.fetch_add(1, Relaxed);
+        pulse.joining_id.store(id, Relaxed);
+        let word = u64::from(nranks) << 32 | u64::from(is_split) << 1 | u64::from(joining.is_some());
+        self.header.joining.store(word, Release);
+    }
+
+    /// Counts one of NCCL's kernels that no visible call has launched.
+    pub fn count_nccl_launch(&self) {
+        self.header.pulse.nccl_launches.fetch_add(1, Relaxed);
+    }
+
+    pub(super) fn read_joining(&self) -> Option<Joining> {
+        let (word, id) = (self.header.joining.load(Acquire), self.header.pulse.joining_id.load(Relaxed));
+        (word & 1 != 0).then_some(Joining { id, nranks: (word >> 32) as u32, is_split: word & 2 != 0 })
+    }
+
+    pub(super) fn read_pulse(&self) -> Option<Pulse> {
+        let pulse = &self.header.pulse;
+        let machine = Some(pulse.machine.load(Acquire)).filter(|machine| *machine != 0)?;
+        let (is_current, word) = (pulse.pause_at.load(Acquire) == self.activity(), pulse.pause.load(Relaxed));
+        let streams = [Streams::Idle, Streams::Busy].into_iter().find(|it| *it as u64 == word >> STREAMS_SHIFT & 3);
+        Some(Pulse {
+            machine,
+            restarts: pulse.restarts.load(Relaxed) as u32,
+            first_ns: pulse.first.load(Relaxed),
+            latest_ns: pulse.latest.load(Relaxed),
+            pause: (is_current && word & FOUND != 0).then_some(Pause {
+                length: Duration::from_millis(word >> MILLISECONDS_SHIFT),
+                is_inside_nccl: word & INSIDE != 0,
+                streams: streams.unwrap_or_default(),
+                launches_kernels: word & LAUNCHES != 0,
+            }),
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_pause_is_read_back_until_the_rank_does_something() {
+        let journal = Journal::in_memory(0).unwrap();
+        assert_eq!(journal.snapshot().pulse, None);
+        journal.begin_pulse(7, 2, 100);
+        journal.beat(300);
+        let length = Duration::from_millis(1234);
+        let pause = Pause { length, is_inside_nccl: true, streams: Streams::Busy, launches_kernels: false };
+        journal.set_pause(journal.activity(), pause);
+        let pulse = Pulse { machine: 7, restarts: 2, first_ns: 100, latest_ns: 300, pause: Some(pause) };
+        assert_eq!(journal.snapshot().pulse, Some(pulse));
+
+        let joining = Some(Joining { id: 9, nranks: 4, is_split: true });
+        journal.set_joining(joining);
+        let snapshot = journal.snapshot();
+        assert_eq!((snapshot.pulse, snapshot.joining), (Some(Pulse { pause: None, ..pulse }), joining));
+    }
+}

@@ -1,0 +1,34 @@
+"""The stall guard and `status` name the one rank at fault in real jobs."""
+
+import json
+
+import pytest
+from conftest import line, processes_in, torchrun
+
+
+def diagnosis(bench, job, status):
+    bench.rangeshim("run", "--stall-timeout", "8s", "--", *job, status=status, timeout=100)
+    assert processes_in(bench.folder) == []
+    return json.loads(bench.rangeshim("status", "--format", "json").stdout)
+
+
+def assert_is_at(found, rank, script, comment):
+    frames = [frame for stack in found["stacks"] if rank in stack["ranks"] for frame in stack["frames"]]
+    assert any(frame.endswith("/{}:{})".format(*line(script, comment))) for frame in frames), frames
+
+
+@pytest.mark.parametrize("fault", ["sleeps", "dies", "calls"])
+@pytest.mark.parametrize(
+    "job", [["llama.py", 99, "tp"], ["pipeline.py", 99], ["experts.py", 99]], ids=lambda job: job[0]
+)
+def test_one_rank_of_four_goes_wrong(bench, job, fault):
+    found = diagnosis(bench, torchrun("faulty.py", fault, 2, *job, ranks=4), status=1 if fault == "dies" else 124)
+    assert [verdict["culprits"] for verdict in found["verdicts"]] == [[2]], found["findings"]
+    if fault != "dies":
+        assert_is_at(found, 2, "faulty.py", fault)
+
+
+def test_a_crossed_send_and_receive(bench):
+    found = diagnosis(bench, torchrun("crossed.py"), status=124)
+    assert [(verdict["kind"], verdict["culprits"]) for verdict in found["verdicts"]] == [("cycle", [1])]
+    assert_is_at(found, 1, "crossed.py", "waits")
