@@ -4,9 +4,9 @@
 use std::fs;
 use std::path::Path;
 use std::process::{Command, ExitCode, Stdio};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
-use rangeshim_protocol::journal::{Details, Identity, Journal, Origin};
+use rangeshim_protocol::journal::{Details, Identity, Journal, Origin, Pause, Streams};
 use rangeshim_protocol::times::{self, Header, Kind, Sample};
 use rangeshim_protocol::{Call, Dtype, Op, Site};
 
@@ -18,7 +18,10 @@ const MOST_RATIO: f64 = 12.0;
 const CALLS: u64 = 2500;
 const TIMED: u64 = 240;
 
-/// A rank of a job with tensor parallelism over 8 ranks, and data parallelism over the rest.
+/// The rank that has stopped before its last calls, and for which all others wait.
+const CULPRIT: u32 = 77;
+
+/// A rank of a job with three crossed groups: 8 neighbours, every 8th of 200 ranks, and every 200th of all.
 fn write_rank(run: &Path, rank: u32, world: u32) -> std::io::Result<()> {
     let mut journal = Journal::in_memory(Journal::DEFAULT_CALLS).ok_or(std::io::ErrorKind::OutOfMemory)?;
     let (host, mut lines) = (format!("node{}", rank / 8), Vec::new());
@@ -26,14 +29,18 @@ fn write_rank(run: &Path, rank: u32, world: u32) -> std::io::Result<()> {
     journal
         .set_identity(&Identity { rank, local_rank: rank % 8, world_size: Some(world), source: "RANK".into() }, true);
     journal.set_gpu(u128::from(rank) + 1);
-    let comms =
-        [(1, world, rank), (1000 + u64::from(rank / 8), 8, rank % 8), (2 + u64::from(rank % 8), world / 8, rank / 8)];
+    journal.begin_pulse(2, 0, 1);
+    let comms = [
+        (100_000 + u64::from(rank % 200), world / 200, rank / 200),
+        (1000 + u64::from(rank / 8), 8, rank % 8),
+        (10_000 + u64::from(rank / 200 * 8 + rank % 8), 25, rank % 200 / 8),
+    ];
     let slots = [0, 1, 2].map(|index| journal.add_comm(index, comms[index as usize].0, ""));
     for (slot, (_, nranks, place)) in slots.into_iter().zip(comms) {
         journal.set_comm_shape(slot, nranks, place);
     }
     times::append(&Header { format: times::FORMAT, host, pid: rank, rank, began: 1 }, &mut lines);
-    for number in 0..CALLS {
+    for number in 0..if rank == CULPRIT { CALLS - 12 } else { CALLS } {
         let (kind, comm) = (number % 12, number as usize % 3);
         let (op, (comm_id, nranks, _)) = ([Op::AllGather, Op::AllReduce, Op::ReduceScatter][comm], comms[comm]);
         let call = Call {
@@ -45,7 +52,12 @@ fn write_rank(run: &Path, rank: u32, world: u32) -> std::io::Result<()> {
             peer: None,
         };
         journal.tally(&call);
-        journal.log_call(slots[comm], &call, number / 3, &Details { time: number * 9_000_000, ..Details::default() });
+        journal.log_call(
+            slots[comm],
+            &call,
+            number / 3,
+            &Details { time: 1 + number * 9_000_000, ..Details::default() },
+        );
         if number == kind {
             times::append(
                 &Kind {
@@ -76,6 +88,8 @@ fn write_rank(run: &Path, rank: u32, world: u32) -> std::io::Result<()> {
             );
         }
     }
+    let streams = if rank == CULPRIT { Streams::Idle } else { Streams::Busy };
+    journal.set_pause(journal.activity(), Pause { length: Duration::from_secs(9), streams, ..Pause::default() });
     fs::write(run.join(format!("{rank}.journal")), journal.bytes())?;
     fs::write(run.join(times::FOLDER).join(format!("{rank}.{}", times::EXTENSION)), lines)
 }
@@ -104,6 +118,18 @@ fn main() -> std::io::Result<ExitCode> {
     let (runs, mut met) = ([generate(1000)?, generate(10_000)?], true);
     // Writing those out would otherwise compete with the first commands.
     rustix::fs::sync();
+    let status = Command::new(env!("CARGO_BIN_EXE_rangeshim"))
+        .args(["status", "--format", "json"])
+        .arg(runs[1].path())
+        .output()?;
+    let verdicts = serde_json::from_slice::<serde_json::Value>(&status.stdout)?["verdicts"].take();
+    let found: Vec<_> = verdicts
+        .as_array()
+        .into_iter()
+        .flatten()
+        .map(|it| (it["culprits"].clone(), it["waiting"].as_array().map(Vec::len)))
+        .collect();
+    assert_eq!(found, [(serde_json::json!([CULPRIT]), Some(9999))]);
     println!("{:24}{:>14}{:>14}{:>8}{:>10}", "best of 7", "1,000 ranks", "10,000 ranks", "ratio", "peak");
     for arguments in [&["status"][..], &["report"], &["report", "--format", "json"], &["report", "--format", "html"]] {
         let mut best = [(f64::MAX, 0); 2];

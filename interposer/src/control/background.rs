@@ -38,15 +38,16 @@ pub fn start(process: &'static Process) {
 
 fn run(process: &'static Process) {
     let (mut watcher, mut copied) = (process.settings.policy_file.as_ref().map(Watcher::new), Instant::now());
-    let (mut looked, mut pulse, mut next_beat) = (copied, Pulse::new(), copied);
+    let (mut looked, mut pulse) = (copied, Pulse::new());
     while !guard::faulted() {
         let next_tick = Instant::now() + TICK;
         while let Some(left) = next_tick.checked_duration_since(Instant::now()) {
-            std::thread::park_timeout(left.min(next_beat.saturating_duration_since(Instant::now())));
-            tick_backends(process);
-            if Instant::now() >= next_beat {
-                pulse.beat(process);
-                next_beat = Instant::now() + pulse::INTERVAL;
+            let is_read = process.ranks().any(|rank| rank.store.shared);
+            let nap = if is_read { left.min(pulse::INTERVAL) } else { left };
+            std::thread::park_timeout(nap);
+            pulse.beat(process);
+            if process.is_tick_wanted.swap(false, Relaxed) || Instant::now() >= next_tick {
+                tick_backends(process);
             }
         }
         let world_size = process.rank(0).and_then(|rank| rank.identity().world_size).unwrap_or(1);

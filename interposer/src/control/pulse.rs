@@ -13,7 +13,9 @@ use crate::state::process::Process;
 use crate::state::rank::Rank;
 use crate::sync::{capture, gate, nonblocking};
 
-pub const INTERVAL: Duration = Duration::from_millis(200);
+/// Short enough to tell a rank that has crashed from those that its launcher then ends.
+pub const INTERVAL: Duration = Duration::from_millis(25);
+const LOOK_EVERY: Duration = Duration::from_millis(200);
 
 /// Streams that were idle are asked about this seldom, and a kernel's launch is remembered this long.
 const AGAIN: Duration = Duration::from_secs(1);
@@ -24,29 +26,39 @@ struct Watched {
     since: Instant,
     /// When its streams were last found idle.
     idle: Option<Instant>,
+    was_held_long: bool,
 }
 
 pub struct Pulse {
     ranks: [Option<Watched>; MAX_RANKS],
     is_awaiting_a_launch: bool,
     launched: Option<Instant>,
+    looked: Instant,
 }
 
 impl Pulse {
     pub fn new() -> Pulse {
-        Pulse { ranks: [None; MAX_RANKS], is_awaiting_a_launch: false, launched: None }
+        Pulse { ranks: [None; MAX_RANKS], is_awaiting_a_launch: false, launched: None, looked: Instant::now() }
     }
 
     pub fn beat(&mut self, process: &Process) {
+        process.ranks().for_each(|rank| rank.journal().beat(clock::uptime()));
+        if self.looked.elapsed() >= LOOK_EVERY && !process.is_exiting.load(SeqCst) {
+            self.look_for_pauses(process);
+            self.looked = Instant::now();
+        }
+    }
+
+    fn look_for_pauses(&mut self, process: &Process) {
         if self.is_awaiting_a_launch && !switches::stop_awaiting_a_launch() {
             self.launched = Some(Instant::now());
         }
         self.is_awaiting_a_launch = false;
         for rank in process.ranks().filter(|rank| rank.store.shared) {
             let (journal, activity) = (rank.journal(), rank.journal().activity());
-            journal.beat(clock::uptime());
             let Some(watched) = self.ranks[rank.slot].as_mut().filter(|it| it.activity == activity) else {
-                self.ranks[rank.slot] = Some(Watched { activity, since: Instant::now(), idle: None });
+                self.ranks[rank.slot] =
+                    Some(Watched { activity, since: Instant::now(), idle: None, was_held_long: false });
                 continue;
             };
             let mut pause = Pause {
@@ -54,12 +66,15 @@ impl Pulse {
                 is_inside_nccl: !gate::is_empty(),
                 streams: Streams::Idle,
                 launches_kernels: self.launched.is_some_and(|when| when.elapsed() < AGAIN),
+                was_held_long: false,
             };
             if pause.is_inside_nccl || watched.idle.is_none_or(|when| when.elapsed() >= AGAIN) {
                 pause.streams = ask_about_streams(rank, pause.is_inside_nccl).unwrap_or(Streams::Unknown);
                 watched.idle = (pause.streams == Streams::Idle).then(Instant::now);
             }
-            journal.set_pause(activity, pause);
+            watched.was_held_long |=
+                pause.length >= Pause::LONG && (pause.is_inside_nccl || pause.streams == Streams::Busy);
+            journal.set_pause(activity, Pause { was_held_long: watched.was_held_long, ..pause });
             self.is_awaiting_a_launch |= pause.streams == Streams::Busy;
         }
         // Busy streams may hold the job's own kernels, of which it then goes on launching more.

@@ -40,6 +40,7 @@ pub struct Process {
     /// Set by the one thread that goes on to start the background thread.
     pub is_background_thread_claimed: AtomicBool,
     pub background_thread: OnceBox<std::thread::Thread>,
+    pub is_tick_wanted: AtomicBool,
     /// Threads that wait past the timeout, for NCCL work that is slow and not stuck.
     pub slow_waits: AtomicUsize,
     /// Threads that wait for a chosen sibling with calls that are counted and not launched.
@@ -110,6 +111,7 @@ impl Process {
             has_pending_comms: AtomicBool::new(false),
             is_background_thread_claimed: AtomicBool::new(false),
             background_thread: OnceBox::new(),
+            is_tick_wanted: AtomicBool::new(false),
             slow_waits: AtomicUsize::new(0),
             held_before_launch: AtomicUsize::new(0),
             contexts_ending: AtomicUsize::new(0),
@@ -173,6 +175,7 @@ impl Process {
     /// Has the background thread give the back ends a tick now, if it runs.
     pub fn wake_background_thread(&self) {
         if let Some(thread) = self.background_thread.get() {
+            self.is_tick_wanted.store(true, Relaxed);
             thread.unpark();
         }
     }

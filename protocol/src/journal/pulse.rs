@@ -27,6 +27,13 @@ pub struct Pause {
     pub streams: Streams,
     /// Whether its process has launched a kernel in the last second or so.
     pub launches_kernels: bool,
+    /// Whether NCCL or its streams were still busy [`Pause::LONG`] into it. An abort makes them idle again.
+    pub was_held_long: bool,
+}
+
+impl Pause {
+    /// A host that is only ahead of its GPU waits too, but not for this long.
+    pub const LONG: Duration = Duration::from_secs(3);
 }
 
 /// Whether the streams on which a rank has called NCCL have work left.
@@ -59,7 +66,8 @@ pub fn machine() -> u64 {
 const FOUND: u64 = 1;
 const INSIDE: u64 = 2;
 const LAUNCHES: u64 = 4;
-const STREAMS_SHIFT: u32 = 3;
+const HELD_LONG: u64 = 8;
+const STREAMS_SHIFT: u32 = 4;
 const MILLISECONDS_SHIFT: u32 = 8;
 
 impl Journal {
@@ -84,7 +92,9 @@ impl Journal {
 
     /// `pause` holds for as long as the journal has this `activity`.
     pub fn set_pause(&self, activity: u64, pause: Pause) {
-        let flags = FOUND | (u64::from(pause.is_inside_nccl) * INSIDE) | (u64::from(pause.launches_kernels) * LAUNCHES);
+        let flags =
+            [(INSIDE, pause.is_inside_nccl), (LAUNCHES, pause.launches_kernels), (HELD_LONG, pause.was_held_long)];
+        let flags = flags.into_iter().filter(|(_, holds)| *holds).fold(FOUND, |all, (flag, _)| all | flag);
         let word =
             flags | (pause.streams as u64) << STREAMS_SHIFT | (pause.length.as_millis() as u64) << MILLISECONDS_SHIFT;
         self.header.pulse.pause.store(word, Relaxed);
@@ -124,6 +134,7 @@ impl Journal {
                 is_inside_nccl: word & INSIDE != 0,
                 streams: streams.unwrap_or_default(),
                 launches_kernels: word & LAUNCHES != 0,
+                was_held_long: word & HELD_LONG != 0,
             }),
         })
     }
@@ -140,7 +151,13 @@ mod tests {
         journal.begin_pulse(7, 2, 100);
         journal.beat(300);
         let length = Duration::from_millis(1234);
-        let pause = Pause { length, is_inside_nccl: true, streams: Streams::Busy, launches_kernels: false };
+        let pause = Pause {
+            length,
+            is_inside_nccl: true,
+            streams: Streams::Busy,
+            launches_kernels: false,
+            was_held_long: true,
+        };
         journal.set_pause(journal.activity(), pause);
         let pulse = Pulse { machine: 7, restarts: 2, first_ns: 100, latest_ns: 300, pause: Some(pause) };
         assert_eq!(journal.snapshot().pulse, Some(pulse));

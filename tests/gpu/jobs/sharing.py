@@ -1,6 +1,7 @@
 """What the jobs share: two real NCCL ranks, also on a machine with a single GPU."""
 
 import ctypes
+import datetime
 import os
 import sys
 import time
@@ -20,7 +21,8 @@ def join():
 
     rank = int(os.environ["RANK"])
     torch.cuda.set_device(device_for(rank, torch.cuda.device_count()))
-    torch.distributed.init_process_group("nccl")
+    timeout = datetime.timedelta(seconds=int(os.environ.get("WATCHDOG_SECONDS", 600)))
+    torch.distributed.init_process_group("nccl", timeout=timeout)
     return rank, torch.distributed.get_world_size()
 
 

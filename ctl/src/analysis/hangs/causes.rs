@@ -6,7 +6,7 @@ use rangeshim_protocol::journal::Recent;
 
 use super::member::{Life, Member};
 use super::waits::{Obstacle, Root, Waits};
-use super::{Kind, Verdict, habits, named};
+use super::{Kind, Verdict, endings, habits, named};
 use crate::analysis::model::groups::Groups;
 use crate::analysis::model::links::Link;
 use crate::analysis::model::replay::{Part, Signature};
@@ -40,9 +40,38 @@ impl<'a> Causes<'a> {
 
     /// `differing` are the calls of operations that have ended although they disagree.
     pub fn verdicts(&self, differing: &[Vec<Part>]) -> Vec<Verdict> {
+        let mut verdicts = match self.crash() {
+            Some(verdict) => vec![verdict],
+            None => merged(self.of_roots()).into_iter().filter_map(|cause| self.verdict(cause)).collect(),
+        };
+        for cause in merged(differing.iter().map(|calls| self.mismatch(calls, Vec::new())).collect()) {
+            let verdict = self.with_victims(cause, &BTreeSet::new());
+            if !verdicts.iter().any(|known| (known.kind, &known.culprits) == (verdict.kind, &verdict.culprits)) {
+                verdicts.push(verdict);
+            }
+        }
+        verdicts
+    }
+
+    /// If the whole world has ended after some of its ranks did, the others were cut off wherever they happened to be.
+    fn crash(&self) -> Option<Verdict> {
+        let is_awaited = |member| self.waits.awaiting(member).next().is_some();
+        let culprits =
+            self.members.iter().all(Member::has_ended).then(|| endings::first_to_end(self.members, is_awaited))?;
+        let how = if self.members[*culprits.first()?].life == Life::Killed { "died" } else { "exited" };
+        let text = format!("Missing: {} {how} first, and the other ranks ended afterwards.", self.named(&culprits));
+        let behind = self.waits.behind(&culprits, &[]);
+        Some(self.with_victims(
+            Cause { kind: Kind::Missing, culprits, members: Vec::new(), obstacles: Vec::new(), text },
+            &behind,
+        ))
+    }
+
+    fn of_roots(&self) -> Vec<Cause> {
         let (mut causes, mut missing, mut cycles) = (Vec::new(), BTreeMap::<Life, Vec<usize>>::new(), 0);
         // Ranks that have come to everything that they started, and are held up all the same.
-        let is_stuck = |member: &usize| self.members[*member].is_held() && self.waits.holding(*member).next().is_none();
+        let is_stuck =
+            |member: &usize| self.members[*member].is_stuck() && self.waits.holding(*member).next().is_none();
         let stuck: Vec<_> = (0..self.members.len()).filter(is_stuck).collect();
         for root in self.waits.roots() {
             match root {
@@ -57,7 +86,8 @@ impl<'a> Causes<'a> {
             }
         }
         // A rank may have died between making a call and running it.
-        let killed = self.killed_beside(&stuck);
+        let killed =
+            self.killed_beside(&Vec::from_iter(stuck.iter().copied().filter(|it| !self.members[*it].has_ended())));
         if !killed.is_empty() {
             missing.entry(Life::Killed).or_default().extend(&killed);
         }
@@ -68,14 +98,7 @@ impl<'a> Causes<'a> {
         if killed.is_empty() && !stuck.is_empty() {
             causes.push(self.stuck(stuck));
         }
-        let mut verdicts: Vec<_> = merged(causes).into_iter().filter_map(|cause| self.verdict(cause)).collect();
-        for cause in merged(differing.iter().map(|calls| self.mismatch(calls, Vec::new())).collect()) {
-            let verdict = self.with_victims(cause, &BTreeSet::new());
-            if !verdicts.iter().any(|known| (known.kind, &known.culprits) == (verdict.kind, &verdict.culprits)) {
-                verdicts.push(verdict);
-            }
-        }
-        verdicts
+        causes
     }
 
     /// `None` while the ranks concerned are still making calls.
@@ -140,7 +163,7 @@ impl<'a> Causes<'a> {
         let comms = |member: usize| self.members[member].journal.comms.iter().filter(|it| !it.ended).map(|it| it.id);
         let theirs: BTreeSet<_> = stuck.iter().flat_map(|member| comms(*member)).collect();
         let died_at_work =
-            |member: &usize| self.members[*member].life == Life::Killed && !self.members[*member].may_be_waiting();
+            |member: &usize| self.members[*member].life == Life::Killed && !self.members[*member].had_been_waiting();
         (0..self.members.len())
             .filter(died_at_work)
             .filter(|member| comms(*member).any(|id| theirs.contains(&id)))
@@ -148,17 +171,20 @@ impl<'a> Causes<'a> {
     }
 
     fn missing(&self, life: Life, mut culprits: Vec<usize>, also_behind: &[usize]) -> Option<Cause> {
-        culprits.retain(|member| self.members[*member].is_at_rest());
+        // One that was ended in mid-step together with the others may have been about to come.
+        let is_gone = self.members.iter().all(Member::has_ended);
+        let was_cut_off = |it: &Member| is_gone && it.journal.pulse.is_some_and(|pulse| pulse.pause.is_none());
+        culprits.retain(|member| self.members[*member].is_at_rest() && !was_cut_off(&self.members[*member]));
         culprits.sort_unstable();
         culprits.dedup();
-        let first = *culprits.first()?;
+        culprits.first()?;
         let obstacle = culprits.iter().find_map(|member| self.waits.awaiting(*member).next());
         let waiter = obstacle.and_then(|it| it.waiting().first().copied()).or(also_behind.first().copied())?;
         let is = if culprits.len() == 1 { "is" } else { "are" };
         let state = match life {
             Life::Alive => format!("{is} running outside NCCL"),
             Life::Unknown => format!("{is} no longer heard from"),
-            _ if !self.outlived(waiter, first) => "stayed outside NCCL until the job ended".into(),
+            _ if is_gone => "stayed outside NCCL until the job ended".into(),
             Life::Killed => "died first".into(),
             Life::Exited => "exited first".into(),
         };
@@ -171,19 +197,6 @@ impl<'a> Causes<'a> {
         };
         let text = format!("{kind:?}: {} {state}, and never came to {awaited}.", self.named(&culprits));
         Some(Cause { kind, members: [&culprits, also_behind].concat(), culprits, obstacles: Vec::new(), text })
-    }
-
-    /// Whether `one` is known to have lived on after `other`, which has ended.
-    fn outlived(&self, one: usize, other: usize) -> bool {
-        /// Longer than a launcher takes to end all its workers.
-        const MARGIN_NS: u64 = 1_000_000_000;
-        let (one, other) = (&self.members[one], &self.members[other]);
-        let pulses = one.journal.pulse.zip(other.journal.pulse);
-        one.life == Life::Alive
-            || pulses.is_some_and(|(own, its)| {
-                its.pause.is_none()
-                    || (own.machine == its.machine && own.latest_ns > its.latest_ns.saturating_add(MARGIN_NS))
-            })
     }
 
     fn obstacle(&self, at: usize) -> Option<Cause> {

@@ -35,22 +35,31 @@ impl Member {
         self.journal.pulse?.pause
     }
 
+    fn has_paused(&self) -> bool {
+        self.pause().is_some_and(|it| it.length >= SHORTEST_PAUSE)
+    }
+
     /// Whether it is not about to make its next call, as far as its journal tells.
     pub fn is_at_rest(&self) -> bool {
-        self.life != Life::Alive
-            || self.journal.pulse.is_none()
-            || self.pause().is_some_and(|it| it.length >= SHORTEST_PAUSE)
+        self.life != Life::Alive || self.journal.pulse.is_none() || self.has_paused()
     }
 
     /// Whether it is known to wait for nothing of NCCL's.
     pub fn is_idle(&self) -> bool {
         self.pause().is_some_and(|it| !it.is_inside_nccl && it.streams == Streams::Idle)
             && self.journal.joining.is_none()
+            && !self.had_been_waiting()
     }
 
     /// Whether it is, or was at its end, at rest with something of NCCL's that may be unfinished.
     pub fn may_be_waiting(&self) -> bool {
-        self.is_at_rest() && !self.is_idle() && (self.pause().is_some() || self.journal.pulse.is_none())
+        self.is_at_rest() && !self.is_idle() && (self.has_paused() || self.journal.pulse.is_none())
+    }
+
+    /// Whether it has ended after a long wait, as a rank does that its watchdog aborts.
+    pub fn had_been_waiting(&self) -> bool {
+        let is_long = |it: Pause| it.was_held_long || (it.length >= Pause::LONG && it.streams != Streams::Idle);
+        self.has_ended() && (self.journal.pulse.is_none() || self.pause().is_some_and(is_long))
     }
 
     /// Whether NCCL or the GPU holds it up. Streams are also busy while a job computes on them, but then it launches.
@@ -59,11 +68,16 @@ impl Member {
         self.is_at_rest() && self.pause().is_some_and(is_held)
     }
 
+    /// Whether it is held, or had been for long when it ended.
+    pub fn is_stuck(&self) -> bool {
+        self.is_held() && (!self.has_ended() || self.had_been_waiting())
+    }
+
     /// Whether one of its calls is known to hold it up no longer. Ending a communicator ends its work, unless the rank
     /// is waiting for just that.
     pub fn is_past(&self, recent: &Recent) -> bool {
-        let is_waiting_for_it =
-            || self.is_held() && self.journal.recent.last().is_some_and(|it| it.call.comm == recent.call.comm);
+        let is_latest = || self.journal.recent.last().is_some_and(|it| it.call.comm == recent.call.comm);
+        let is_waiting_for_it = || (self.is_held() || self.had_been_waiting()) && is_latest();
         self.is_idle() || (self.journal.comm(recent.call.comm).is_some_and(|comm| comm.ended) && !is_waiting_for_it())
     }
 }

@@ -1,6 +1,7 @@
 //! Why a world hangs: replays its ranks' calls, and follows the waits to their roots.
 
 mod causes;
+mod endings;
 mod habits;
 pub mod member;
 #[cfg(test)]

@@ -61,8 +61,9 @@ impl Waits {
         for _ in 0..members.len() + obstacles.len() {
             graph.add_node(());
         }
-        // A rank that ended without having waited is a cause, whatever it had left undone.
-        let waits = |member: &usize| !members[*member].has_ended() || members[*member].may_be_waiting();
+        // A rank that has left the others in mid-step is a cause, whatever it had left undone.
+        let is_gone = members.iter().all(Member::has_ended);
+        let waits = |member: &usize| is_gone || !members[*member].has_ended() || members[*member].had_been_waiting();
         for (node, obstacle) in (members.len()..).map(NodeIndex::new).zip(&obstacles) {
             graph.extend_with_edges(obstacle.waiting().into_iter().filter(waits).map(|it| (NodeIndex::new(it), node)));
             graph.extend_with_edges(obstacle.awaited().iter().map(|it| (node, NodeIndex::new(*it))));

@@ -16,9 +16,12 @@ const LONGEST_SILENCE: Duration = Duration::from_secs(30);
 pub struct Lives {
     host: String,
     machine: u64,
-    /// For one who keeps watch: each journal's latest beat, and when it was last seen to change.
-    beats: Option<HashMap<(u64, u32, u64), (u64, Option<Instant>)>>,
+    /// For one who keeps watch, by a journal's machine, process and first beat.
+    beats: Option<HashMap<(u64, u32, u64), Beat>>,
 }
+
+/// A journal's latest beat, and when that was last seen to change.
+type Beat = (u64, Option<Instant>);
 
 impl Lives {
     /// For a single look, at which a copy's date is all that tells whether it is kept up.

@@ -103,6 +103,35 @@ fn a_rank_without_a_journal_is_not_blamed_and_dead_ranks_end_no_job() {
 }
 
 #[test]
+fn after_a_crash_the_rank_that_ended_first_is_named_and_after_an_interrupt_nobody() {
+    let ending_at = |life, milliseconds: [u64; 4]| {
+        let mut members = level(4, 2).run(&[ALL, 1, ALL, ALL]).0;
+        for (member, time) in members.iter_mut().zip(milliseconds) {
+            let pulse = member.journal.pulse.as_mut().unwrap();
+            (member.life, pulse.pause, pulse.latest_ns) = (life, None, time * 1_000_000);
+        }
+        Vec::from_iter(found(&members).into_iter().map(|(_, culprits, _)| culprits))
+    };
+    assert_eq!(ending_at(Life::Killed, [400, 410, 100, 420]), [[2]]);
+    assert_eq!(ending_at(Life::Exited, [400, 100, 410, 420]), [[1]]);
+    assert!(
+        ending_at(Life::Exited, [400, 410, 100, 420]).is_empty()
+            && ending_at(Life::Killed, [400, 390, 410, 420]).is_empty()
+    );
+}
+
+#[test]
+fn a_rank_that_its_watchdog_has_aborted_is_a_victim_although_it_died_first() {
+    let mut members = level(3, 2).run(&[ALL, ALL, 1]).0;
+    for (member, time) in members.iter_mut().zip([1, 5, 5]) {
+        (member.life, member.journal.pulse.as_mut().unwrap().latest_ns) = (Life::Killed, time * 1_000_000_000);
+    }
+    members[0].journal.comms[0].ended = true;
+    (pause(&mut members[0]).streams, pause(&mut members[0]).was_held_long) = (Streams::Idle, true);
+    assert_eq!(found(&members), [(Kind::Missing, vec![2], vec![0, 1])]);
+}
+
+#[test]
 fn a_rank_far_behind_is_found_although_the_others_journals_no_longer_reach_back() {
     let mut job = Job::new(2);
     (0..50).for_each(|_| job.collective(0, Op::AllReduce, 0, 64));
