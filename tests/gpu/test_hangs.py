@@ -31,7 +31,8 @@ def test_one_rank_of_four_goes_wrong(bench, job, fault):
 def test_the_watchdogs_victim_is_not_blamed(bench):
     """PyTorch aborts a rank that has waited too long, and torchrun then ends the rest."""
     job = torchrun("faulty.py", "sleeps", 2, "experts.py", 99, ranks=4)
-    bench.rangeshim("run", "--", *job, env={"WATCHDOG_SECONDS": "12", "TORCH_NCCL_DUMP_ON_TIMEOUT": "0"}, status=1)
+    impatient = {"WATCHDOG_SECONDS": "12", "TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC": "500"}
+    bench.rangeshim("run", "--", *job, env=impatient, status=1)
     found = json.loads(bench.rangeshim("status", "--format", "json").stdout)
     assert [verdict["culprits"] for verdict in found["verdicts"]] == [[2]], found["findings"]
 
