@@ -55,7 +55,7 @@ fn report_prints_the_latest_run_in_each_format() {
         "nranks": 2, "comm": 0, "peer": 0, "sequence": 0, "occurrence": 0, "calls": 1, "grouped": true, "graph": false, "closed": true,
         "launches": 1, "kernels": [{"name": "ncclDevKernel_SendRecv_standin", "launches": 1}], "metrics": [],
         "passes": null, "ncu_report": null, "notes": [], "flags": ["first_use"], "range_ns": null,
-        "kernel_ns": null, "rates": [], "link": null, "members": "0-1", "group": null, "algorithm": null, "protocol": null,
+        "kernel_ns": null, "rates": [], "link": null, "members": "0-1", "group": null, "world": null, "algorithm": null, "protocol": null,
         "channels": null, "choices": [], "sites": [{"file": JOB, "line": null, "function": "operation", "via": null}],
     });
     assert_eq!(report["ranges"][1], expected);
