@@ -94,7 +94,8 @@ fn role(parameter: &str) -> &'static str {
         ("ncclDataType_t", _) => "Type",
         ("size_t", name) if name.ends_with("count") => "Count",
         ("int", "root" | "peer") => "Peer",
-        ("int" | "unsigned int" | "ncclRedOp_t", _) => "Int",
+        ("ncclRedOp_t", _) => "Operator",
+        ("int" | "unsigned int", _) => "Int",
         _ => "Ptr",
     }
 }
