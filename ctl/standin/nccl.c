@@ -24,6 +24,8 @@ const char standin_banner[] = "NCCL version 2.99.0+standin";
 struct shared {
     atomic_int joined;
     atomic_long arrived[MAX_RANKS], sent[MAX_RANKS][MAX_RANKS], posted[MAX_RANKS][MAX_RANKS];
+    /* Whether some rank has used several streams. Its kernels then start in any order, and cannot be compared. */
+    atomic_int unordered;
     /* What each rank gave to its latest operations, by their turn. */
     atomic_uint called[MAX_RANKS][128], offered[MAX_RANKS][MAX_RANKS][128], expected[MAX_RANKS][MAX_RANKS][128];
     struct { atomic_int present, color; } splits[16][MAX_RANKS];
@@ -35,6 +37,8 @@ struct comm {
     ncclUniqueId id;
     int nranks, rank, device, blocking, splits, shrinks[MAX_RANKS];
     void *plugin_context;
+    int has_stream;
+    CUstream stream;
     atomic_int busy, polling, aborted;
     struct comm *next_free;
 };
@@ -178,17 +182,16 @@ static void run(void *parameter) {
         int kind = batch->operations[i].kind, peer = batch->operations[i].peer;
         atomic_long *made = kind == SEND ? &shared->sent[me][peer] : kind == RECV ? &shared->posted[peer][me] : &shared->arrived[me];
         atomic_uint *given = kind == SEND ? shared->offered[me][peer] : kind == RECV ? shared->expected[peer][me] : shared->called[me];
-        turn[i] = *made + 1;
+        turn[i] = ++*made;
         given[turn[i] % 128] = signature(&batch->operations[i]);
-        ++*made;
     }
     for (int i = 0; i < batch->count; i++) {
         int kind = batch->operations[i].kind, peer = batch->operations[i].peer, at = turn[i] % 128;
         unsigned own = signature(&batch->operations[i]);
-        if (kind == SEND) WAIT_UNTIL(comm->aborted || (shared->posted[me][peer] >= turn[i] && shared->expected[me][peer][at] == own));
-        if (kind == RECV) WAIT_UNTIL(comm->aborted || (shared->sent[peer][me] >= turn[i] && shared->offered[peer][me][at] == own));
+        if (kind == SEND) WAIT_UNTIL(comm->aborted || (shared->posted[me][peer] >= turn[i] && (shared->unordered || shared->expected[me][peer][at] == own)));
+        if (kind == RECV) WAIT_UNTIL(comm->aborted || (shared->sent[peer][me] >= turn[i] && (shared->unordered || shared->offered[peer][me][at] == own)));
         for (int rank = 0; kind == COLLECTIVE && rank < comm->nranks; rank++)
-            WAIT_UNTIL(comm->aborted || (shared->arrived[rank] >= turn[i] && shared->called[rank][at] == own));
+            WAIT_UNTIL(comm->aborted || (shared->arrived[rank] >= turn[i] && (shared->unordered || shared->called[rank][at] == own)));
     }
 }
 
@@ -354,6 +357,8 @@ int ncclCommGetAsyncError(ncclComm_t comm, int *state) {
 /* With one rank, or no elements, a collective launches no kernel. */
 static int enqueue(enum kind kind, const char *function, CUfunction kernel, size_t count, int peer, TAIL) {
     if (check(comm) || peer < 0 || peer >= comm->nranks) return ncclInvalidArgument;
+    if (comm->has_stream && comm->stream != stream) comm->shared->unordered = 1;
+    comm->has_stream = 1, comm->stream = stream;
     if (kind == ONE_SIDED || (kind == COLLECTIVE && (!count || comm->nranks == 1))) kernel = NULL;
     return submit((struct operation){kind, kernel, comm, NULL, stream, peer, function, count});
 }
