@@ -1,5 +1,5 @@
 //! `cargo bench --bench scale`: how `report` and `status` fare on the generated run directories of
-//! 1,000 and of 10,000 ranks. It needs no GPU, and 6 GB under `target/`.
+//! 1,000 and of 10,000 ranks, and of a long run. It needs no GPU, and 7 GB under `target/`.
 
 use std::fs;
 use std::path::Path;
@@ -18,16 +18,22 @@ const MOST_RATIO: f64 = 12.0;
 const CALLS: u64 = 2500;
 const TIMED: u64 = 240;
 
+/// The calls of each rank in the long run, which are all timed.
+const LONG_RUN: u64 = 2_000_000;
+
 /// The rank that has stopped before its last calls, and for which all others wait.
 const CULPRIT: u32 = 77;
 
 /// A rank of a job with three crossed groups: 8 neighbours, every 8th of 200 ranks, and every 200th of all.
+/// Eight ranks are in all three together, and make the long run.
 fn write_rank(run: &Path, rank: u32, world: u32) -> std::io::Result<()> {
     let mut journal = Journal::in_memory(Journal::DEFAULT_CALLS).ok_or(std::io::ErrorKind::OutOfMemory)?;
     let (host, mut lines) = (format!("node{}", rank / 8), Vec::new());
     journal.begin(&Origin { host: host.clone(), pid: rank, program: "python".into(), started: 1, original: None });
     journal
         .set_identity(&Identity { rank, local_rank: rank % 8, world_size: Some(world), source: "RANK".into() }, true);
+    journal.set_selection(&"count=all".parse().map_err(std::io::Error::other)?);
+    journal.count_timed(0);
     journal.set_gpu(u128::from(rank) + 1);
     journal.begin_pulse(2, 0, 1);
     let comms = [
@@ -35,12 +41,17 @@ fn write_rank(run: &Path, rank: u32, world: u32) -> std::io::Result<()> {
         (1000 + u64::from(rank / 8), 8, rank % 8),
         (10_000 + u64::from(rank / 200 * 8 + rank % 8), 25, rank % 200 / 8),
     ];
+    let (comms, calls, timed) = match world {
+        8 => ([1, 2, 3].map(|id| (id, 8, rank)), LONG_RUN, LONG_RUN),
+        _ => (comms, CALLS, TIMED),
+    };
+    let name = format!("{host}-{rank}-0-1");
     let slots = [0, 1, 2].map(|index| journal.add_comm(index, comms[index as usize].0, ""));
     for (slot, (_, nranks, place)) in slots.into_iter().zip(comms) {
         journal.set_comm_shape(slot, nranks, place);
     }
     times::append(&Header { format: times::FORMAT, host, pid: rank, rank, began: 1 }, &mut lines);
-    for number in 0..if rank == CULPRIT { CALLS - 12 } else { CALLS } {
+    for number in 0..if rank == CULPRIT { calls - 12 } else { calls } {
         let (kind, comm) = (number % 12, number as usize % 3);
         let (op, (comm_id, nranks, _)) = ([Op::AllGather, Op::AllReduce, Op::ReduceScatter][comm], comms[comm]);
         let call = Call {
@@ -80,18 +91,25 @@ fn write_rank(run: &Path, rank: u32, world: u32) -> std::io::Result<()> {
                 &mut lines,
             );
         }
-        if number < TIMED {
+        if number < timed {
             let waited = if rank == 7 { 0 } else { 300_000 + u64::from(rank) };
             times::append(
-                &Sample(kind as u32, number / 3, number as i64 * 9_000_000, (2000 << kind) + waited, call.size),
+                &Sample {
+                    kind: kind as u32,
+                    sequence: number / 3,
+                    start: number as i64 * 9_000_000 - waited as i64,
+                    time: (2000 << kind) + waited,
+                    size: call.size,
+                    extra: None,
+                },
                 &mut lines,
             );
         }
     }
     let streams = if rank == CULPRIT { Streams::Idle } else { Streams::Busy };
     journal.set_pause(journal.activity(), Pause { length: Duration::from_secs(9), streams, ..Pause::default() });
-    fs::write(run.join(format!("{rank}.journal")), journal.bytes())?;
-    fs::write(run.join(times::FOLDER).join(format!("{rank}.{}", times::EXTENSION)), lines)
+    fs::write(run.join(format!("{name}.journal")), journal.bytes())?;
+    fs::write(run.join(times::FOLDER).join(format!("{name}.{}", times::EXTENSION)), lines)
 }
 
 /// The seconds and the peak MiB of one command.
@@ -141,6 +159,10 @@ fn main() -> std::io::Result<ExitCode> {
         println!("{:24}{small:>12.2} s{large:>12.2} s{:>8.1}{peak:>6} MiB", arguments.join(" "), large / small);
         met &= large < MOST_SECONDS && peak < MOST_MIB && large / small <= MOST_RATIO;
     }
+    let long_run = generate(8)?;
+    let (seconds, peak) = measure(&["report"], long_run.path())?;
+    println!("report of 8 ranks with {LONG_RUN} timed calls each: {seconds:.2} s and {peak} MiB");
+    met &= seconds < MOST_SECONDS;
     println!(
         "The goal of under {MOST_SECONDS} s, under {MOST_MIB} MiB and a ratio of {MOST_RATIO} at most is {}.",
         if met { "met" } else { "MISSED" }

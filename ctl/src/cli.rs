@@ -8,7 +8,7 @@ use anyhow::Result;
 use clap::{Args, CommandFactory, Parser, Subcommand, ValueEnum};
 use clap_complete::Shell;
 use rangeshim_protocol::{
-    InputError, Marker, Metrics, Overrides, Policy, Ranks, Selection, duration, policy_file, vars,
+    InputError, Marker, Metrics, Overrides, Policy, Ranks, Selection, Steps, duration, policy_file, vars,
 };
 
 /// Profile one NCCL collective of an unchanged multi-GPU job, without a hang.
@@ -33,6 +33,8 @@ const EXAMPLE: &str =
 
 #[derive(Subcommand)]
 pub enum Command {
+    /// Show where a step's time goes, which rank slows it, and what to profile next
+    Explain(Explain),
     /// Profile the selection under Nsight Compute
     #[command(after_help = EXAMPLE)]
     Ncu(Ncu),
@@ -183,11 +185,15 @@ pub struct Run {
 /// The counters that a job is to collect by itself.
 #[derive(Args)]
 pub struct Collect {
-    /// Presets (default, dram, pcie, nvlink, cache, stalls, full) or metric names, separated by commas
+    /// Presets (default, dram, pcie, nvlink, paths, cache, stalls, full) or metric names, separated by commas
     ///
     /// Each pass that they need takes another occurrence of the chosen collective.
     #[arg(long, value_name = "LIST")]
     metrics: Vec<Metrics>,
+    /// Read every series of the step, or those that --select leaves, and with kernel= every matching kernel [default
+    /// metrics with this: paths]
+    #[arg(long)]
+    pub each: bool,
     /// Which CUPTI to use, as a file or its folder [default: the job's own, or a CUDA toolkit's]
     #[arg(long, value_name = "PATH")]
     cupti: Option<PathBuf>,
@@ -200,9 +206,38 @@ impl Collect {
         (!texts.is_empty()).then(|| texts.join(",").parse()).transpose()
     }
 
+    /// What is collected if no metrics are named.
+    pub fn usual_metrics(&self) -> Result<Metrics, InputError> {
+        if self.each { "paths" } else { "default" }.parse()
+    }
+
     pub fn cupti(&self) -> std::io::Result<Option<PathBuf>> {
         self.cupti.as_ref().map(std::path::absolute).transpose()
     }
+}
+
+#[derive(Args)]
+pub struct Explain {
+    #[command(flatten)]
+    pub start: Start,
+    /// How many steps the figures are of [default: 3]
+    #[arg(long, value_name = "N", value_parser = steps())]
+    pub steps: Option<u32>,
+    /// Which CUPTI to use, as a file or its folder [default: the job's own, or a CUDA toolkit's]
+    #[arg(long, value_name = "PATH")]
+    pub cupti: Option<PathBuf>,
+    /// End the job once the result is complete
+    #[arg(long)]
+    pub stop_after: bool,
+    #[command(flatten)]
+    pub nodes: Nodes,
+    /// The form of the result
+    #[arg(long, value_enum, default_value_t, ignore_case = true)]
+    pub format: Format,
+}
+
+fn steps() -> clap::builder::RangedI64ValueParser<u32> {
+    clap::value_parser!(u32).range(1..=i64::from(Steps::MOST))
 }
 
 #[derive(Args)]
@@ -281,7 +316,7 @@ pub struct Ncu {
 #[derive(Args, Clone)]
 #[command(next_help_heading = "Nsight Compute")]
 pub struct Profiler {
-    /// Presets (default, dram, pcie, nvlink, cache, stalls), or ncu's metrics, sets and sections
+    /// Presets (default, dram, pcie, nvlink, paths, cache, stalls), or ncu's metrics, sets and sections
     ///
     /// Separate them with commas. Write set:NAME or section:NAME where a name could be either. ncu
     /// launches the job once for each pass that they need; the default preset needs one.
@@ -334,7 +369,7 @@ pub enum ReportFormat {
     Csv,
     /// One page that works offline
     Html,
-    /// A trace of the timed calls, for ui.perfetto.dev
+    /// A trace of the timed calls and the traced kernels, for ui.perfetto.dev
     Perfetto,
 }
 
@@ -362,7 +397,7 @@ pub struct Status {
 #[derive(Subcommand)]
 pub enum PolicyAction {
     /// Write a policy file, or replace one atomically, also under a running job
-    #[command(mut_arg("select", |select| select.required(true)))]
+    #[command(mut_arg("select", |select| select.required_unless_present_any(["explain", "each", "steps"])))]
     Set {
         file: PathBuf,
         #[command(flatten)]
@@ -370,8 +405,14 @@ pub enum PolicyAction {
         #[command(flatten)]
         collect: Collect,
         /// Time the chosen calls on the GPU, in place of marking them [default with this: all ranks]
-        #[arg(long, conflicts_with = "metrics")]
+        #[arg(long, conflicts_with_all = ["metrics", "each"])]
         time: bool,
+        /// Have the job trace a few steps, as `rangeshim explain` does; `rangeshim report` then shows them
+        #[arg(long, conflicts_with_all = ["select", "ranks", "marker", "metrics", "each", "time"])]
+        explain: bool,
+        /// With --explain, how many steps the figures are of [default: 3]
+        #[arg(long, value_name = "N", value_parser = steps(), requires = "explain", conflicts_with = "select")]
+        steps: Option<u32>,
     },
     /// Print a policy file
     Show {

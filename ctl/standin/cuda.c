@@ -18,6 +18,7 @@ struct task {
     CUfunction kernel;
     void *parameter;
     struct task *next;
+    unsigned correlation, node; /* 0 unless its launch was traced. */
 };
 struct graph {
     struct task *first, *last;
@@ -60,9 +61,27 @@ void standin_trace(const char *format, ...) {
     close(file);
 }
 
+void (*_Atomic standin_tracer)(const struct standin_activity *);
+
+uint64_t standin_now(void) {
+    struct timespec time;
+    return clock_gettime(CLOCK_MONOTONIC, &time), time.tv_sec * 1000000000ull + time.tv_nsec;
+}
+
+static void tell_tracer(struct standin_activity activity) {
+    void (*tracer)(const struct standin_activity *) = standin_tracer;
+    activity.end = standin_now();
+    if (tracer && activity.correlation) tracer(&activity);
+}
+
+static unsigned next_correlation(void) {
+    static _Atomic unsigned launches;
+    return standin_tracer ? ++launches : 0;
+}
+
 static void append(struct graph *list, CUfunction kernel, void *parameter) {
     struct task *task = malloc(sizeof *task);
-    *task = (struct task){kernel, parameter, NULL};
+    *task = (struct task){kernel, parameter, NULL, 0, 0};
     *(list->first ? &list->last->next : &list->first) = task;
     list->last = task;
 }
@@ -73,7 +92,10 @@ static void *serve(void *argument) {
         while (!stream->queue.first) pthread_cond_wait(&changed, &lock);
         struct task *task = stream->queue.first;
         pthread_mutex_unlock(&lock);
+        uint64_t start = standin_now();
         if (task->kernel->body) task->kernel->body(task->parameter);
+        tell_tracer((struct standin_activity){task->kernel->name, start, 0, task->node, task->correlation,
+                                              stream->context - contexts, (uintptr_t)stream});
         pthread_mutex_lock(&lock);
         stream->queue.first = task->next;
         free(task);
@@ -207,6 +229,11 @@ int cuStreamBeginCapture_v2(CUstream stream, int mode) {
               else (stream->capture = calloc(1, sizeof(struct graph)))->id = ++captures);
 }
 
+int cuStreamBeginRecaptureToGraph(CUstream stream, int mode, CUgraph graph, void *callback, void *data) {
+    ON_STREAM(if (stream->capture || mode < 0 || callback || data) result = ILLEGAL_STATE;
+              else stream->capture = graph, graph->first = NULL);
+}
+
 int cuStreamGetCaptureInfo_v2(CUstream stream, int *status, unsigned long long *id, CUgraph *graph, void *nodes, void *count) {
     ON_STREAM((void)nodes, (void)count; *status = stream->capture != NULL;
               if (id && *status) *id = stream->capture->id;
@@ -234,11 +261,12 @@ int cuGraphAddChildGraphNode(void *node, CUgraph graph, void *after, size_t coun
     return node || after || count ? INVALID_VALUE : 0;
 }
 
-static void enqueue(CUstream stream, CUfunction kernel, void *parameter, const char *route) {
+static void enqueue(CUstream stream, CUfunction kernel, void *parameter, const char *route, unsigned correlation, unsigned node) {
     const char *verb = stream->capture ? "capture" : "launch";
     standin_trace("%s %s gpu=%d by %s", verb, kernel->name, (int)(stream->context - contexts), route);
     stream->context->launches += !stream->capture;
     append(stream->capture ? stream->capture : &stream->queue, kernel, parameter);
+    if (!stream->capture) stream->queue.last->correlation = correlation, stream->queue.last->node = node;
 }
 
 long standin_launches(void) { return CURRENT->launches; }
@@ -320,14 +348,15 @@ int cuEventElapsedTime(float *milliseconds, struct event *start, struct event *e
 }
 
 int cuGraphLaunch(CUgraph executable, CUstream stream) {
+    unsigned correlation = next_correlation(), node = 0;
     ON_STREAM(for (struct task *task = executable->first; task; task = task->next)
-                  enqueue(stream, task->kernel, task->parameter, "cuGraphLaunch"));
+                  enqueue(stream, task->kernel, task->parameter, "cuGraphLaunch", correlation, ++node));
 }
 
 static int launch(CUfunction kernel, CUstream stream, void **parameters, const char *route) {
     INTERCEPT(route);
     if (!kernel) return INVALID_VALUE;
-    ON_STREAM(enqueue(stream, kernel, parameters ? parameters[0] : NULL, route));
+    ON_STREAM(enqueue(stream, kernel, parameters ? parameters[0] : NULL, route, next_correlation(), 0));
 }
 
 #define SHAPE unsigned gx, unsigned gy, unsigned gz, unsigned bx, unsigned by, unsigned bz, unsigned shared

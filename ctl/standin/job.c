@@ -25,7 +25,7 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
-enum { MAX_COMMS = 16, STREAMS = 128, NULL_STREAM = 3 };
+enum { MAX_INITS = 16, STREAMS = 128, NULL_STREAM = 3 };
 
 struct rank {
     int number, device, comm, made, inits, stream;
@@ -38,7 +38,7 @@ struct rank {
 
 static int processes = 2, gpus = 1, threaded, sharing, anonymous, nonblocking, world;
 static char **script, *meeting;
-static ncclUniqueId ids[MAX_COMMS];
+static ncclUniqueId ids[MAX_INITS];
 static struct rank ranks[MAX_DEVICES];
 static pthread_mutex_t poll_lock = PTHREAD_MUTEX_INITIALIZER;
 
@@ -66,7 +66,7 @@ static void *watchdog(void *unused) {
 static void settle(int result, const char *step) {
     if (result != ncclSuccess && result != ncclInProgress) fail(step, result);
     for (int gpu = 0; result == ncclInProgress && gpu < gpus; gpu++)
-        for (int comm = 0; comm < MAX_COMMS; comm++)
+        for (int comm = 0; comm < ranks[gpu].made; comm++)
             while (poll_once(ranks[gpu].comms[comm]) == ncclInProgress) usleep(100);
 }
 
@@ -100,17 +100,20 @@ static int operation(const char *name, size_t count, int peer, TAIL) {
 }
 
 /* Each new communicator takes the next number, for `use:N`, and the name of the latest `named:NAME`. */
-static int communicator(struct rank *me, const char *name, const char *text, int a) {
+static int communicator(struct rank *me, const char *name, const char *text, int a, int b) {
     ncclConfig_t config = {sizeof config, 0xcafebeef, 22700, !nonblocking, {0}, me->comm_name};
     ncclComm_t *out = &me->comms[me->made], *used = &me->comms[me->comm], comm = *used;
     ncclUniqueId *id = &ids[me->inits];
     int leaves = me->number == a;
     if IS("named") return me->comm_name = *text ? strdup(text) : NULL, 0;
     if IS("use") return me->comm = a, 0;
+    if IS("destroyearly") return *used = NULL, ncclCommDestroy(comm);
     if IS("destroy") return cuCtxSynchronize(), *used = NULL, ncclCommDestroy(comm);
     if IS("abort") return *used = NULL, ncclCommAbort(comm);
     me->made++;
     if IS("split") return ncclCommSplit(comm, me->number % a, 0, out, me->comm_name ? &config : NULL);
+    if IS("cut") /* Groups of B ranks that are A apart. */
+        return ncclCommSplit(comm, me->number - me->number / a % b * a, 0, out, NULL);
     if IS("without") return ncclCommSplit(comm, leaves ? -1 : 0, 0, out, NULL);
     if IS("shrink") return leaves ? 0 : ncclCommShrink(comm, &a, 1, out, NULL, 0);
     me->inits++;
@@ -164,6 +167,7 @@ static int gpu_step(struct rank *me, const char *name, const char *text) {
     if IS("start") return cuProfilerStart();
     if IS("stop") return cuProfilerStop();
     if IS("capture") return cuStreamBeginCapture_v2(stream, 0);
+    if IS("recapture") return cuStreamEndCapture(stream, &graph) ?: cuStreamBeginRecaptureToGraph(stream, 0, graph, NULL, NULL);
     if IS("endcapture") return cuStreamEndCapture(stream, &graph) ?: cuGraphInstantiateWithFlags(&me->graph, graph, 0) ?: cuGraphDestroy(graph);
     if IS("endupdate") return cuStreamEndCapture(stream, &graph) ?: cuGraphExecUpdate_v2(me->graph, graph, NULL);
     if IS("endnested") /* As a child of another graph, which is then cloned. */
@@ -187,6 +191,7 @@ static int process_step(struct rank *me, const char *name, const char *text) {
     if IS("say") return printf("%s\n", text), fflush(stdout);
     if IS("getenv") return printf("%s\n", getenv(text) ?: "unset"), fflush(stdout);
     if IS("setenv") return putenv(strdup(text));
+    if IS("private") return prctl(PR_SET_DUMPABLE, 0);
     if IS("await") { while (access(text, F_OK)) usleep(1000); return 0; }
     if IS("exit") exit(atoi(text));
     if IS("kill") cuCtxSynchronize(), raise(SIGKILL);
@@ -206,7 +211,7 @@ static void *perform(void *argument) {
     /* NCCL polls inside its calls too, so PyTorch keeps its watchdog out of those. */
     if (nonblocking) pthread_mutex_lock(&poll_lock);
     int result = operation(name, a, b, me->comms[me->comm], me->streams[me->stream]);
-    if (result == UNKNOWN) result = communicator(me, name, text, a);
+    if (result == UNKNOWN) result = communicator(me, name, text, a, b);
     if (nonblocking) pthread_mutex_unlock(&poll_lock);
     if (result == UNKNOWN) result = gpu_step(me, name, text);
     if (result == UNKNOWN) result = process_step(me, name, text);
@@ -278,7 +283,7 @@ static void be_process(int process) {
 
 /* A communicator that some rank never joined still has its shared memory. */
 static void tidy_and_die(int signal_number) {
-    for (int id = 0; id < MAX_COMMS; id++) shm_unlink(ids[id].bytes);
+    for (int id = 0; id < MAX_INITS; id++) shm_unlink(ids[id].bytes);
     signal(signal_number, SIG_DFL);
     raise(signal_number);
 }
@@ -294,8 +299,8 @@ int main(int count, char **arguments) {
     script = arguments + optind;
     world = processes * gpus;
     if (processes < 1 || gpus < 1 || gpus > MAX_DEVICES || world > MAX_RANKS) return 2;
-    for (int id = 0; id < MAX_COMMS; id++) ncclGetUniqueId(&ids[id]), ids[id].bytes[strlen(ids[id].bytes)] = 'a' + id;
-    for (int id = 0; meeting && id < MAX_COMMS; id++) {
+    for (int id = 0; id < MAX_INITS; id++) ncclGetUniqueId(&ids[id]), ids[id].bytes[strlen(ids[id].bytes)] = 'a' + id;
+    for (int id = 0; meeting && id < MAX_INITS; id++) {
         memset(&ids[id], 0, sizeof ids[id]);
         snprintf(ids[id].bytes, sizeof ids[id].bytes, "/rangeshim-standin-%s-%d", meeting, id);
     }

@@ -28,7 +28,7 @@ struct shared {
     atomic_int unordered;
     /* What each rank gave to its latest operations, by their turn. */
     atomic_uint called[MAX_RANKS][128], offered[MAX_RANKS][MAX_RANKS][128], expected[MAX_RANKS][MAX_RANKS][128];
-    struct { atomic_int present, color; } splits[16][MAX_RANKS];
+    struct { atomic_int present, color; } splits[MAX_COMMS][MAX_RANKS];
 };
 
 struct comm {
@@ -280,7 +280,9 @@ static int init(ncclComm_t *out, int nranks, ncclUniqueId id, int rank, int devi
     INTERCEPT("ncclCommInitRank");
     if (!out || rank < 0 || rank >= nranks || nranks > MAX_RANKS) return ncclInvalidArgument;
     *out = attach(id, nranks, rank, device, !config || config->blocking);
-    return submit((struct operation){.kind = JOIN, .comm = *out});
+    int result = submit((struct operation){.kind = JOIN, .comm = *out});
+    if (rank == 1 && getenv("STANDIN_SLOW_INIT")) usleep(1000000);
+    return result;
 }
 
 int ncclCommInitRank(ncclComm_t *out, int nranks, ncclUniqueId id, int rank) { return init(out, nranks, id, rank, -1, NULL); }

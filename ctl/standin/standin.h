@@ -7,7 +7,7 @@
 #include <stddef.h>
 #include <stdint.h>
 
-enum { MAX_DEVICES = 8, MAX_RANKS = 16 };
+enum { MAX_DEVICES = 8, MAX_RANKS = 16, MAX_COMMS = 300 };
 
 typedef struct context *CUcontext;
 typedef struct stream *CUstream;
@@ -41,6 +41,7 @@ int cuDeviceGetUuid(unsigned char *uuid, int device);
 int cuStreamCreate(CUstream *stream, unsigned flags);
 int cuStreamDestroy_v2(CUstream stream);
 int cuStreamBeginCapture_v2(CUstream stream, int mode);
+int cuStreamBeginRecaptureToGraph(CUstream stream, int mode, CUgraph graph, void *callback, void *data);
 int cuStreamEndCapture(CUstream stream, CUgraph *graph);
 int cuGraphInstantiateWithFlags(CUgraph *executable, CUgraph graph, unsigned long long flags);
 int cuGraphExecUpdate_v2(CUgraph executable, CUgraph graph, void *result);
@@ -62,6 +63,15 @@ void standin_trace(const char *format, ...) __attribute__((format(printf, 1, 2))
 int standin_mark(const char *what);
 long standin_launches(void);
 long standin_lifetime(void);
+
+/* While the stand-in CUPTI has set this, it is told of each kernel that was launched meanwhile, once it has run. */
+struct standin_activity {
+    const char *name;
+    uint64_t start, end, node;
+    unsigned correlation, device, stream;
+};
+extern void (*_Atomic standin_tracer)(const struct standin_activity *);
+uint64_t standin_now(void);
 
 /* A test program may define this, to pause a thread inside a stand-in function, or to make the function fail.
  * It gets the function's name, and a result other than 0 is returned in place of running the function. */

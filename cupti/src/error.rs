@@ -9,6 +9,8 @@ pub enum Error {
     /// The user has asked for something that cannot be had.
     #[error("{0}")]
     Metric(String),
+    #[error("this CUPTI is 13.2 or later, which answers nothing without a working driver for CUDA 13")]
+    NoDriver,
     #[error("{0}")]
     Other(String),
 }

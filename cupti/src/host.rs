@@ -3,8 +3,12 @@
 use std::ffi::{CStr, CString, c_char};
 
 use cudarc::cupti::sys::{CUpti_MetricType, CUpti_Profiler_Host_Object};
+use parking_lot::{ReentrantMutex, ReentrantMutexGuard};
 
 use crate::{Cupti, Error};
+
+/// CUPTI fails if two threads make host objects at once, as two ranks of one process would.
+static ONE_THREAD: ReentrantMutex<()> = ReentrantMutex::new(());
 
 /// A kind of GPU, as far as one machine lets it be seen.
 pub struct Chip {
@@ -58,13 +62,14 @@ impl Chip {
 
     pub(crate) fn host(&self) -> Result<Host, Error> {
         let image = self.availability.as_ref().map_or(std::ptr::null(), Vec::as_ptr);
+        let held = ONE_THREAD.lock();
         // SAFETY: the name and the image outlive the call. Type 0 is the range profiler.
         let made = unsafe {
             call!(self.cupti, cuptiProfilerHostInitialize(CUpti_Profiler_Host_Initialize_Params {
                 pChipName: self.name.as_ptr(), pCounterAvailabilityImage: image
             } pHostObject))
         };
-        Ok(Host { cupti: self.cupti, object: made?.pHostObject })
+        Ok(Host { cupti: self.cupti, object: made?.pHostObject, _held: held })
     }
 }
 
@@ -72,6 +77,7 @@ impl Chip {
 pub(crate) struct Host {
     cupti: &'static Cupti,
     object: *mut CUpti_Profiler_Host_Object,
+    _held: ReentrantMutexGuard<'static, ()>,
 }
 
 impl Host {

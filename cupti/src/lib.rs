@@ -1,7 +1,8 @@
-//! CUPTI's range profiler, which takes one pass for each occurrence of a collective.
+//! CUPTI's range profiler, which takes one pass for each occurrence of a collective, and its activity records.
 //!
 //! [`Cupti`] is the loaded library. [`Chip`] plans which metrics share which passes, and needs no
-//! GPU. [`Session`] holds a GPU's counters for the passes of one [`Configuration`].
+//! GPU. [`Session`] holds a GPU's counters, and adds passes to the [`Partial`] result of a [`Configuration`].
+//! [`Tracer`] records kernels and copies.
 
 /// Calls a CUPTI function, all of which take one structure that starts with its own size, and
 /// returns that structure. `$last` is its last field; fields that are not given are zero.
@@ -16,14 +17,17 @@ macro_rules! call {
     }};
 }
 
+mod activity;
 mod error;
 mod host;
 mod library;
 mod plan;
+mod records;
 mod session;
 
+pub use activity::Tracer;
 pub use error::Error;
 pub use host::Chip;
 pub use library::{Cupti, in_toolkits, in_wheels};
 pub use plan::{Configuration, Plan};
-pub use session::Session;
+pub use session::{Partial, Session};

@@ -1,6 +1,7 @@
 //! Finds and loads CUPTI.
 
 use std::ffi::{c_int, c_void};
+use std::mem::ManuallyDrop;
 use std::path::{Path, PathBuf};
 
 use libloading::os::unix::{Library, RTLD_LOCAL, RTLD_NOW};
@@ -11,6 +12,11 @@ use crate::Error;
 /// The API version of CUDA 12.6, the first with the range profiler.
 const OLDEST: u32 = 24;
 
+/// A function that came with CUPTI 13.2. From that version on, no call works without a driver: 13.2 overflows the stack,
+/// and later ones answer 999.
+const SIGN_OF_13_2: &str = "cuptiProfilerHostGetSinglePassSets";
+const DRIVER_13_0: c_int = 13_000;
+
 /// CUPTI opens these by their bare names, and so finds those beside it only if they are loaded.
 const HELPERS: [&str; 2] = ["libnvperf_host.so", "libnvperf_target.so"];
 
@@ -18,7 +24,25 @@ const HELPERS: [&str; 2] = ["libnvperf_host.so", "libnvperf_target.so"];
 pub struct Cupti {
     library: Library,
     pub path: PathBuf,
-    pub(crate) version: u32,
+    /// `None` if it cannot be called here, for want of a driver.
+    pub(crate) version: Option<u32>,
+}
+
+/// Whether this machine has a driver that a CUPTI of CUDA 13 can start.
+fn has_usable_driver() -> bool {
+    // SAFETY: the driver is made to be loaded into a running process, and these are the signatures in cuda.h. It is never
+    // unloaded, and initialising it again changes nothing.
+    unsafe {
+        let Ok(driver) = Library::open(Some("libcuda.so.1"), RTLD_NOW | RTLD_LOCAL).map(ManuallyDrop::new) else {
+            return false;
+        };
+        let init = driver.get::<unsafe extern "C" fn(u32) -> c_int>("cuInit");
+        let (get_version, mut version) =
+            (driver.get::<unsafe extern "C" fn(&mut c_int) -> c_int>("cuDriverGetVersion"), 0);
+        get_version.is_ok_and(|get| get(&mut version) == 0)
+            && version >= DRIVER_13_0
+            && init.is_ok_and(|init| init(0) == 0)
+    }
 }
 
 /// The copies of CUPTI in a folder, the newest first.
@@ -75,16 +99,38 @@ impl Cupti {
             let cause = std::error::Error::source(&error).map_or_else(|| error.to_string(), ToString::to_string);
             refuse(&format!("cannot be loaded: {cause}"))
         })?;
-        let cupti = Box::leak(Box::new(Cupti { library, path: path.into(), version: 0 }));
+        let cupti = Box::leak(Box::new(Cupti { library, path: path.into(), version: Some(0) }));
+        // SAFETY: the function is only looked up.
+        if unsafe { cupti.function::<*const c_void>(SIGN_OF_13_2) }.is_ok() && !has_usable_driver() {
+            cupti.version = None;
+            return Ok(cupti);
+        }
         let mut version = 0u32;
         // SAFETY: the function writes one such number.
-        unsafe { cupti.call("cuptiGetVersion", &mut version) }.map_err(|_| refuse("is not CUPTI"))?;
+        unsafe { cupti.call("cuptiGetVersion", &mut version) }.map_err(|error| match error {
+            Error::Call { code, .. } => refuse(&format!("does not start here: it answers with error {code}")),
+            _ => refuse("is not CUPTI"),
+        })?;
         if version < OLDEST {
             return Err(refuse("is older than the CUPTI of CUDA 12.6, the oldest that works"));
         }
-        cupti.version = version;
+        cupti.version = Some(version);
         HELPERS.iter().filter_map(|name| load(&path.with_file_name(name)).ok()).for_each(std::mem::forget);
         Ok(cupti)
+    }
+
+    /// Fails if it needs a driver that this machine lacks. So does every call then.
+    pub fn check_driver(&self) -> Result<(), Error> {
+        self.version.map(drop).ok_or(Error::NoDriver)
+    }
+
+    /// # Safety
+    /// `F` must be the type of a pointer to the function.
+    pub(crate) unsafe fn function<F: Copy>(&self, name: &'static str) -> Result<F, Error> {
+        self.check_driver()?;
+        // SAFETY: the caller vouches for the type, and the library is never unloaded.
+        let found = unsafe { self.library.get::<F>(name) };
+        found.map(|symbol| *symbol).map_err(|_| Error::Other(format!("this CUPTI lacks {name}")))
     }
 
     /// # Safety
@@ -93,10 +139,7 @@ impl Cupti {
         // SAFETY: the caller vouches for the signature and the argument. The result is taken as a
         // plain integer, because a newer CUPTI has more values.
         let code = unsafe {
-            let found = self.library.get::<unsafe extern "C" fn(*mut c_void) -> c_int>(function);
-            found.map_err(|_| Error::Other(format!("this CUPTI lacks {function}")))?(
-                std::ptr::from_mut(argument).cast(),
-            )
+            self.function::<unsafe extern "C" fn(*mut c_void) -> c_int>(function)?(std::ptr::from_mut(argument).cast())
         };
         if code == 0 { Ok(()) } else { Err(Error::Call { function, code }) }
     }

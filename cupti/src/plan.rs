@@ -23,6 +23,8 @@ pub struct Plan {
     pub metrics: Vec<(String, String)>,
     /// Metrics of presets that this GPU lacks.
     pub dropped: Vec<String>,
+    /// Metrics that take several passes, if each configuration is to be one.
+    pub left_out: Vec<String>,
 }
 
 /// Metrics that are collected together. None has a value until all its passes are done.
@@ -44,7 +46,9 @@ impl Chip {
         let (host, mut list, mut unknown) = (self.host()?, Vec::new(), Vec::new());
         let bases = host.bases()?;
         for Wanted { name, from_preset } in wanted {
-            match complete(&host, &bases, name) {
+            let has = |name: &String| bases.iter().any(|(known, _)| known == metrics::base(name));
+            let own = metrics::spellings(name).find(has).filter(|_| *from_preset);
+            match complete(&host, &bases, own.as_ref().unwrap_or(name)) {
                 Ok(names) => names.iter().for_each(|name| metrics::add(&mut list, name, *from_preset)),
                 Err(_) if *from_preset => unknown.push(name.clone()),
                 Err(error) => return Err(error),
@@ -63,7 +67,22 @@ impl Chip {
         }
         let with_unit = |Wanted { name, .. }| Ok((in_ncus_words(&host.unit(&name)?), name));
         let metrics = had.into_iter().map(with_unit).map(|pair| pair.map(|(unit, name)| (name, unit)));
-        Ok(Plan { configurations, metrics: metrics.collect::<Result<_, Error>>()?, dropped })
+        Ok(Plan { configurations, metrics: metrics.collect::<Result<_, Error>>()?, dropped, left_out: Vec::new() })
+    }
+
+    /// The metrics of `whole`, in configurations of one pass each, for work that differs from pass to pass.
+    pub fn plan_single_passes(&self, whole: &Plan) -> Result<Plan, Error> {
+        let (mut configurations, mut left_out) = (Vec::new(), Vec::new());
+        let is_wanted = |name: &&str| whole.metrics.iter().any(|(known, _)| known == name);
+        for (name, _) in &whole.metrics {
+            let together =
+                metrics::companion(name).filter(is_wanted).map(String::from).into_iter().chain([name.clone()]);
+            if !self.place(&Vec::from_iter(together), 1, &mut configurations)? {
+                left_out.push(name.clone());
+            }
+        }
+        let metrics = whole.metrics.iter().filter(|(name, _)| !left_out.contains(name)).cloned().collect();
+        Ok(Plan { configurations, metrics, dropped: whole.dropped.clone(), left_out })
     }
 
     /// Splits what is refused as a whole, and returns the metrics that are refused even alone.
@@ -77,18 +96,28 @@ impl Chip {
         let (mut parts, mut refused) = (BTreeMap::<_, Vec<_>>::new(), Vec::new());
         names.iter().for_each(|name| parts.entry(part_of(name)).or_default().push(name.clone()));
         for part in parts.into_values() {
-            if !self.place(&part, into)? {
+            if !self.place(&part, u32::MAX, into)? {
                 refused.extend(self.place_in_parts(part, finer, into)?);
             }
         }
         Ok(refused)
     }
 
-    /// Adds metrics to the first configuration that takes them, or to a new one, and says whether any did.
-    fn place(&self, names: &[String], configurations: &mut Vec<Configuration>) -> Result<bool, Error> {
+    /// Adds metrics to the first configuration that takes them within `most_passes`, or to a new one, and says whether
+    /// any did.
+    fn place(
+        &self,
+        names: &[String],
+        most_passes: u32,
+        configurations: &mut Vec<Configuration>,
+    ) -> Result<bool, Error> {
         for at in 0..=configurations.len() {
-            let metrics = [configurations.get(at).map_or(&[][..], |known| &known.metrics), names].concat();
-            if let Ok((image, passes)) = self.host()?.configure(&metrics) {
+            let known = configurations.get(at).map_or(&[][..], |known| &known.metrics);
+            let metrics =
+                known.iter().chain(names.iter().filter(|name| !known.contains(name))).cloned().collect::<Vec<_>>();
+            if let Ok((image, passes)) = self.host()?.configure(&metrics)
+                && passes <= most_passes
+            {
                 let replaced = at..configurations.len().min(at + 1);
                 configurations.splice(replaced, [Configuration { metrics, passes, image }]);
                 return Ok(true);

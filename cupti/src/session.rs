@@ -1,8 +1,10 @@
 //! CUPTI's target half: a real GPU's counters. All of it needs the GPU's context to be current.
 
 use std::ffi::c_int;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
 
-use cudarc::cupti::sys::{CUpti_ProfilerRange, CUpti_ProfilerReplayMode};
+use cudarc::cupti::sys::{CUpti_ProfilerRange, CUpti_ProfilerReplayMode, CUpti_RangeProfiler_Stop_Params};
 
 use crate::host::{self, Names};
 use crate::{Chip, Configuration, Cupti, Error};
@@ -44,50 +46,108 @@ impl Chip {
                 cupti.call("cuptiProfilerGetCounterAvailability", &mut query).map(|()| image)
             }
         };
-        let widest = (cupti.version >= CUDA_13_1).then(|| availability(true).ok()).flatten();
+        let widest = (cupti.version >= Some(CUDA_13_1)).then(|| availability(true).ok()).flatten();
         Ok(Chip::new(cupti, &name, Some(widest.map_or_else(|| availability(false), Ok)?)))
     }
 }
 
-/// A GPU's counters, held for the passes of one configuration and released when this is dropped.
-/// Each call below passes CUPTI's object, which lives until then, as do the two images.
+/// What the passes of one configuration have counted so far. It outlasts sessions, and never changes: a pass makes a
+/// new one, so a bad pass is forgotten by keeping the old.
+pub struct Partial {
+    id: u64,
+    data: Vec<u8>,
+    /// CUPTI's numbers for the next pass.
+    next: (usize, u16),
+    pub is_whole: bool,
+}
+
+impl Partial {
+    fn new(data: Vec<u8>, next: (usize, u16), is_whole: bool) -> Partial {
+        static MADE: AtomicU64 = AtomicU64::new(0);
+        Partial { id: MADE.fetch_add(1, Relaxed), data, next, is_whole }
+    }
+
+    /// Once it is whole, the value of each of the configuration's metrics.
+    pub fn values(&self, chip: &Chip, configuration: &Configuration) -> Result<Vec<f64>, Error> {
+        // SAFETY: the image has this length.
+        let held = unsafe {
+            call!(chip.cupti, cuptiRangeProfilerGetCounterDataInfo(CUpti_RangeProfiler_GetCounterDataInfo_Params {
+                pCounterDataImage: self.data.as_ptr(), counterDataImageSize: self.data.len()
+            } numTotalRanges))?
+        };
+        match held.numTotalRanges {
+            1 => chip.host()?.evaluate(&self.data, &configuration.metrics),
+            held => Err(Error::Other(format!("CUPTI kept {held} ranges, of the one made"))),
+        }
+    }
+}
+
+/// A GPU's counters, held for passes of one configuration and released when this is dropped. Each call below passes
+/// CUPTI's object, which lives until then, as do the two images.
+///
+/// Other passes need another session, although its first pass takes long to start: with CUPTI 13.0, a second `SetConfig`
+/// on one object ends the job.
 pub struct Session {
     cupti: &'static Cupti,
     object: usize,
     configuration: Vec<u8>,
     data: Vec<u8>,
+    /// The result of its latest pass.
+    latest: Option<u64>,
 }
 
 impl Session {
+    /// Goes on from `earlier` passes, if there are any.
+    ///
     /// # Safety
     /// `context` must be the current `CUcontext`.
-    pub unsafe fn open(chip: &Chip, context: usize, configuration: &Configuration) -> Result<Session, Error> {
-        let (cupti, mut names) = (chip.cupti, Names::new(&configuration.metrics));
-        // SAFETY: see `Session`. The caller vouches for the context, and the data image has the size
-        // that CUPTI has asked for.
+    pub unsafe fn open(
+        chip: &Chip,
+        context: usize,
+        configuration: &Configuration,
+        earlier: Option<&Partial>,
+    ) -> Result<Session, Error> {
+        let (cupti, (pass, nesting)) = (chip.cupti, earlier.map_or((0, 0), |partial| partial.next));
+        // SAFETY: see `Session`. The caller vouches for the context.
         unsafe {
             let enabled = call!(cupti, cuptiRangeProfilerEnable(CUpti_RangeProfiler_Enable_Params {
                 ctx: context as _
             } pRangeProfilerObject))?;
             let (object, image) = (enabled.pRangeProfilerObject, configuration.image.clone());
-            let mut session = Session { cupti, object: object as usize, configuration: image, data: Vec::new() };
-            let size = call!(cupti, cuptiRangeProfilerGetCounterDataSize(CUpti_RangeProfiler_GetCounterDataSize_Params {
-                pRangeProfilerObject: object, pMetricNames: names.pointers.as_mut_ptr(), numMetrics: names.pointers.len(),
-                maxNumOfRanges: 2, maxNumRangeTreeNodes: 2
-            } counterDataSize))?;
-            session.data = vec![0; size.counterDataSize];
-            call!(cupti, cuptiRangeProfilerCounterDataImageInitialize(CUpti_RangeProfiler_CounterDataImage_Initialize_Params {
-                pRangeProfilerObject: object, counterDataSize: session.data.len(), pCounterData: session.data.as_mut_ptr()
-            } pCounterData))?;
+            let mut session =
+                Session { cupti, object: object as usize, configuration: image, data: Vec::new(), latest: None };
+            session.data = earlier.map_or_else(|| session.blank(configuration), |partial| Ok(partial.data.clone()))?;
             call!(cupti, cuptiRangeProfilerSetConfig(CUpti_RangeProfiler_SetConfig_Params {
                 pRangeProfilerObject: object,
                 configSize: session.configuration.len(), pConfig: session.configuration.as_ptr(),
                 counterDataImageSize: session.data.len(), pCounterDataImage: session.data.as_mut_ptr(),
                 range: CUpti_ProfilerRange::CUPTI_UserRange, replayMode: CUpti_ProfilerReplayMode::CUPTI_UserReplay,
-                maxRangesPerPass: 2, numNestingLevels: 1, minNestingLevel: 1
+                maxRangesPerPass: 2, numNestingLevels: 1, minNestingLevel: 1, passIndex: pass, targetNestingLevel: nesting
             } targetNestingLevel))?;
             Ok(session)
         }
+    }
+
+    /// The data of no passes.
+    fn blank(&self, configuration: &Configuration) -> Result<Vec<u8>, Error> {
+        let (object, mut names) = (self.object as _, Names::new(&configuration.metrics));
+        // SAFETY: see `Session`. The data image has the size that CUPTI has asked for.
+        unsafe {
+            let size = call!(self.cupti, cuptiRangeProfilerGetCounterDataSize(CUpti_RangeProfiler_GetCounterDataSize_Params {
+                pRangeProfilerObject: object, pMetricNames: names.pointers.as_mut_ptr(), numMetrics: names.pointers.len(),
+                maxNumOfRanges: 2, maxNumRangeTreeNodes: 2
+            } counterDataSize))?;
+            let mut data = vec![0; size.counterDataSize];
+            call!(self.cupti, cuptiRangeProfilerCounterDataImageInitialize(CUpti_RangeProfiler_CounterDataImage_Initialize_Params {
+                pRangeProfilerObject: object, counterDataSize: data.len(), pCounterData: data.as_mut_ptr()
+            } pCounterData))?;
+            Ok(data)
+        }
+    }
+
+    /// Whether its next pass would add to `partial`.
+    pub fn continues(&self, partial: &Partial) -> bool {
+        self.latest == Some(partial.id)
     }
 
     pub fn begin_pass(&mut self) -> Result<(), Error> {
@@ -106,44 +166,36 @@ impl Session {
         }
     }
 
-    /// Says whether this was the last pass.
-    pub fn end_pass(&mut self) -> Result<bool, Error> {
+    /// What its passes and the earlier ones have counted.
+    pub fn end_pass(&mut self) -> Result<Partial, Error> {
         // SAFETY: see `Session`.
         let popped = unsafe {
             call!(self.cupti, cuptiRangeProfilerPopRange(CUpti_RangeProfiler_PopRange_Params {
                 pRangeProfilerObject: self.object as _
             } pRangeProfilerObject))
         };
-        popped.and(self.stop())
+        let stopped = popped.and(self.stop())?;
+        // SAFETY: see `Session`.
+        let decoded = unsafe {
+            call!(self.cupti, cuptiRangeProfilerDecodeData(CUpti_RangeProfiler_DecodeData_Params {
+                pRangeProfilerObject: self.object as _
+            } numOfRangeDropped))?
+        };
+        if decoded.numOfRangeDropped != 0 {
+            return Err(Error::Other("CUPTI dropped the range of a pass".into()));
+        }
+        let next = (stopped.passIndex, stopped.targetNestingLevel as u16);
+        let partial = Partial::new(self.data.clone(), next, stopped.isAllPassSubmitted != 0);
+        self.latest = Some(partial.id);
+        Ok(partial)
     }
 
-    fn stop(&mut self) -> Result<bool, Error> {
+    fn stop(&mut self) -> Result<CUpti_RangeProfiler_Stop_Params, Error> {
         // SAFETY: see `Session`.
-        let stopped = unsafe {
+        unsafe {
             call!(self.cupti, cuptiRangeProfilerStop(CUpti_RangeProfiler_Stop_Params {
                 pRangeProfilerObject: self.object as _
             } isAllPassSubmitted))
-        };
-        Ok(stopped?.isAllPassSubmitted != 0)
-    }
-
-    /// After the last pass, the value of each of the configuration's metrics.
-    pub fn finish(self, chip: &Chip, configuration: &Configuration) -> Result<Vec<f64>, Error> {
-        // SAFETY: see `Session`.
-        let (decoded, held) = unsafe {
-            let decoded = call!(self.cupti, cuptiRangeProfilerDecodeData(CUpti_RangeProfiler_DecodeData_Params {
-                pRangeProfilerObject: self.object as _
-            } numOfRangeDropped))?;
-            let held = call!(self.cupti, cuptiRangeProfilerGetCounterDataInfo(CUpti_RangeProfiler_GetCounterDataInfo_Params {
-                pCounterDataImage: self.data.as_ptr(), counterDataImageSize: self.data.len()
-            } numTotalRanges))?;
-            (decoded, held)
-        };
-        match (held.numTotalRanges, decoded.numOfRangeDropped) {
-            (1, 0) => chip.host()?.evaluate(&self.data, &configuration.metrics),
-            (held, dropped) => {
-                Err(Error::Other(format!("CUPTI kept {held} ranges and dropped {dropped}, of the one made")))
-            }
         }
     }
 }

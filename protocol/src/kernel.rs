@@ -3,7 +3,7 @@
 use cpp_demangle::{DemangleOptions, Symbol};
 
 /// How the kernels of NCCL's collectives, sends and receives begin, in new and old versions.
-const NCCL_PREFIXES: [&str; 3] = ["ncclDevKernel", "ncclSymkDevKernel", "ncclKernel"];
+const NCCL_PREFIXES: [&str; 4] = ["ncclDevKernel", "ncclSymDevKernel", "ncclSymkDevKernel", "ncclKernel"];
 
 /// A kernel's name.
 #[derive(Clone, Debug, PartialEq)]
@@ -42,6 +42,11 @@ impl KernelName {
         [&self.base, &self.demangled, &self.signature, &self.mangled].iter().any(|form| glob.matches(form))
     }
 
+    /// The base name, unless that is one of CUTLASS's wrappers, which only their template arguments tell apart.
+    pub fn short(&self) -> &str {
+        if matches!(&*self.base, "Kernel" | "Kernel2" | "device_kernel") { &self.demangled } else { &self.base }
+    }
+
     pub fn is_nccl(&self) -> bool {
         NCCL_PREFIXES.iter().any(|prefix| self.base.starts_with(prefix))
     }
@@ -74,10 +79,17 @@ mod tests {
     }
 
     #[test]
+    fn a_short_name_is_the_functions_own_unless_that_says_nothing() {
+        assert_eq!(KernelName::new("_ZN4vllm12cross_reduceIfLi8EEEvPT_").short(), "cross_reduce");
+        assert_eq!(KernelName::new("_ZN7cutlass7Kernel2I4gemmEEvT_").short(), "cutlass::Kernel2<gemm>");
+    }
+
+    #[test]
     fn nccl_is_known_by_its_kernels_and_a_plain_name_stays() {
         let name =
             KernelName::new("_Z43ncclDevKernel_ReduceScatter_Sum_f32_RING_LL24ncclDevKernelArgsStorageILm4096EE");
         assert_eq!(name.demangled, "ncclDevKernel_ReduceScatter_Sum_f32_RING_LL");
+        assert!(KernelName::new("ncclSymDevKernel_AllReduce_AGxLL_R_sum_f32").is_nccl());
         assert!(name.is_nccl() && !KernelName::new("my_ncclKernel").is_nccl());
         assert_eq!(KernelName::new("f").demangled, "f");
     }

@@ -10,11 +10,26 @@ pub const COMMON: [&str; 2] = ["gpu__time_duration.sum", "sm__cycles_active.max"
 
 /// Under ncu the first three fit one pass, and the last two never do. `default` must, because each
 /// pass is a launch of the job.
-pub const PRESETS: [(&str, &[&str]); 6] = [
+pub const PRESETS: [(&str, &[&str]); 7] = [
     ("default", &["smsp__inst_executed.sum", "pcie__read_bytes.sum", "pcie__write_bytes.sum"]),
     ("dram", &["dram__bytes_read.sum", "dram__bytes_write.sum"]),
     ("pcie", &["pcie__read_bytes.sum", "pcie__write_bytes.sum"]),
     ("nvlink", &["nvltx__bytes.sum", "nvltx__bytes_data_user.sum", "nvlrx__bytes.sum", "nvlrx__bytes_data_user.sum"]),
+    (
+        "paths",
+        &[
+            "sm__ctas_launched.sum",
+            "smsp__inst_executed.sum",
+            "dram__bytes_read.sum",
+            "dram__bytes_write.sum",
+            "lts__t_bytes.sum",
+            "lts__t_sectors_aperture_peer.sum",
+            "lts__t_sectors_aperture_sysmem.sum",
+            "lts__t_sectors_aperture_sysmem_op_write.sum",
+            "pcie__read_bytes.sum",
+            "pcie__write_bytes.sum",
+        ],
+    ),
     (
         "cache",
         &["l1tex__t_bytes.sum", "l1tex__t_sector_hit_rate.pct", "lts__t_bytes.sum", "lts__t_sector_hit_rate.pct"],
@@ -48,9 +63,9 @@ const ALSO_IN_FULL: [&str; 23] = [
     "lts__t_sectors_op_read.sum",
     "lts__t_sectors_op_write.sum",
     "lts__t_sectors_aperture_device.sum",
-    "lts__t_sectors_aperture_peer.sum",
-    "lts__t_sectors_aperture_sysmem.sum",
-    "sm__ctas_launched.sum",
+    "pcie__read_bytes.sum.peak_sustained_elapsed.per_second",
+    "pcie__write_bytes.sum.peak_sustained_elapsed.per_second",
+    "nvltx__bytes.sum.peak_sustained_elapsed.per_second",
     "sm__warps_launched.sum",
     "sm__warps_active.avg.pct_of_peak_sustained_active",
     "smsp__issue_active.avg.pct_of_peak_sustained_active",
@@ -63,6 +78,17 @@ const ALSO_IN_FULL: [&str; 23] = [
     "smsp__warps_issue_stalled_sleeping.sum",
 ];
 
+/// How names of the presets begin, and how they do on the chips that lack those.
+const OTHER_SPELLINGS: [(&str, &str); 3] = [
+    ("dram__bytes_read", "dram__bytes_op_read"),
+    ("dram__bytes_write", "dram__bytes_op_write"),
+    ("lts__t_sectors_aperture_", "syslts__t_sectors_aperture_"),
+];
+
+pub const STALL_PREFIX: &str = "smsp__warps_issue_stalled_";
+/// What stalls are shares of.
+pub const ACTIVE_WARPS: &str = "smsp__warps_active.sum";
+
 /// ncu expands names with these prefixes by itself.
 pub const EXPRESSIONS: [&str; 5] = ["regex:", "group:", "breakdown:", "pmsampling:", "warpsampling:"];
 /// Attributes and derived values, which are no hardware counters.
@@ -73,6 +99,22 @@ pub const UNLISTED: [&str; 9] =
 pub fn base(name: &str) -> &str {
     let unit = name.find("__").unwrap_or(0);
     name[unit..].find('.').map_or(name, |dot| &name[..unit + dot])
+}
+
+/// A name of the presets, and then what some chips call it instead.
+pub fn spellings(name: &str) -> impl Iterator<Item = String> {
+    let others =
+        OTHER_SPELLINGS.iter().filter_map(move |(usual, other)| Some([other, name.strip_prefix(usual)?].concat()));
+    std::iter::once(name.to_owned()).chain(others)
+}
+
+/// The metric that this one is divided by or taken from. Where sizes vary, the two must be counted in one pass.
+pub fn companion(name: &str) -> Option<&'static str> {
+    match name {
+        "nvltx__bytes_data_user.sum" => Some("nvltx__bytes.sum"),
+        "nvlrx__bytes_data_user.sum" => Some("nvlrx__bytes.sum"),
+        _ => (name.starts_with(STALL_PREFIX) && name.ends_with(".sum")).then_some(ACTIVE_WARPS),
+    }
 }
 
 /// The words of a list, however it is separated.

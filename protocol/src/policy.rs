@@ -64,33 +64,72 @@ pub enum Mode {
     /// They get ranges, which the policy's [`Marker`] shows to a profiler.
     #[default]
     Markers,
-    /// Each range is one pass of a [reading](crate::reading) of `metrics`, which is never empty.
-    Counters { metrics: Metrics, cupti: Option<PathBuf> },
+    /// Each range is one pass of a [reading](crate::reading) of `metrics`, which is never empty. With `each`, every
+    /// series of the step and every kernel among the matches gets a reading.
+    Counters { metrics: Metrics, each: bool, cupti: Option<PathBuf> },
     /// They are timed on the GPU, and get no ranges.
     Time,
+    /// The library finds the job's step, and [traces](crate::trace) so many steps on all ranks. It selects by itself.
+    Explain { steps: u32, cupti: Option<PathBuf> },
 }
 
 impl Mode {
-    /// Variables, flags and policy files have no word for the mode: timing comes first, and then any metrics.
-    /// Overrides and the policy file rebuild the mode with this, so a new mode needs a setting here and in both.
-    pub fn from_settings(time: bool, metrics: Metrics, cupti: Option<PathBuf>) -> Mode {
-        match (time, metrics.is_empty()) {
-            (true, _) => Mode::Time,
-            (false, false) => Mode::Counters { metrics, cupti },
-            (false, true) => Mode::Markers,
+    /// Variables, flags and policy files have no word for the mode: steps to explain come first, then timing, and then any
+    /// metrics. Overrides and the policy file rebuild the mode with this, so a new mode needs a setting here and in both.
+    pub fn from_settings(
+        Steps(steps): Steps,
+        time: bool,
+        metrics: Metrics,
+        each: bool,
+        cupti: Option<PathBuf>,
+    ) -> Mode {
+        match (steps, time, metrics.is_empty()) {
+            (1.., ..) => Mode::Explain { steps, cupti },
+            (0, true, _) => Mode::Time,
+            (0, false, false) => Mode::Counters { metrics, each, cupti },
+            (0, false, true) => Mode::Markers,
         }
     }
 
     /// Empty unless the mode is [`Mode::Counters`].
     pub fn metrics(&self) -> Metrics {
-        match self {
-            Mode::Counters { metrics, .. } => metrics.clone(),
-            Mode::Markers | Mode::Time => Metrics::default(),
-        }
+        if let Mode::Counters { metrics, .. } = self { metrics.clone() } else { Metrics::default() }
+    }
+
+    pub fn reads_each(&self) -> bool {
+        matches!(self, Mode::Counters { each: true, .. })
     }
 
     pub fn cupti(&self) -> Option<&Path> {
-        if let Mode::Counters { cupti, .. } = self { cupti.as_deref() } else { None }
+        if let Mode::Counters { cupti, .. } | Mode::Explain { cupti, .. } = self { cupti.as_deref() } else { None }
+    }
+
+    /// 0 unless the mode is [`Mode::Explain`].
+    pub fn steps(&self) -> Steps {
+        if let Mode::Explain { steps, .. } = self { Steps(*steps) } else { Steps::NONE }
+    }
+
+    pub fn explains(&self) -> bool {
+        self.steps() != Steps::NONE
+    }
+}
+
+/// How many steps to explain.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Steps(pub u32);
+
+impl Steps {
+    pub const NONE: Steps = Steps(0);
+    pub const USUAL: Steps = Steps(3);
+    pub const MOST: u32 = 100;
+}
+
+impl FromStr for Steps {
+    type Err = InputError;
+
+    fn from_str(text: &str) -> Result<Self, InputError> {
+        let steps = spelling::trim(text).parse().ok().filter(|steps| *steps <= Steps::MOST).map(Steps);
+        steps.ok_or_else(|| InputError(format!("`{text}` is not a number of steps, up to {}", Steps::MOST)))
     }
 }
 
@@ -113,7 +152,9 @@ pub struct Overrides {
     pub ranks: Option<Ranks>,
     pub marker: Option<Marker>,
     pub metrics: Option<Metrics>,
+    pub each: Option<Switch>,
     pub time: Option<Switch>,
+    pub explain: Option<Steps>,
     pub cupti: Option<PathBuf>,
 }
 
@@ -140,7 +181,9 @@ impl Overrides {
             ranks: or_variable(self.ranks, vars::RANKS)?,
             marker: or_variable(self.marker, vars::MARKER)?,
             metrics: or_variable(self.metrics, vars::METRICS)?,
+            each: or_variable(self.each, vars::EACH)?,
             time: or_variable(self.time, vars::TIME)?,
+            explain: or_variable(self.explain, vars::EXPLAIN)?,
             cupti: self.cupti.or_else(|| vars::path(vars::CUPTI)),
         })
     }
@@ -155,17 +198,25 @@ impl Policy {
     }
 
     pub fn overridden(self, given: Overrides) -> Policy {
-        Policy {
-            select: given.select.unwrap_or(self.select),
-            ranks: given.ranks.unwrap_or(self.ranks),
-            marker: given.marker.unwrap_or(self.marker),
-            mode: Mode::from_settings(
-                given.time.map_or(self.mode == Mode::Time, |Switch(on)| on),
-                given.metrics.unwrap_or_else(|| self.mode.metrics()),
-                given.cupti.or_else(|| self.mode.cupti().map(Path::to_owned)),
-            ),
-            serial: self.serial,
-        }
+        let has_other_mode = given.time.is_some_and(|Switch(on)| on) || given.metrics.is_some();
+        let mode = Mode::from_settings(
+            given.explain.unwrap_or(if has_other_mode { Steps::NONE } else { self.mode.steps() }),
+            given.time.map_or(self.mode == Mode::Time, |Switch(on)| on),
+            given.metrics.unwrap_or_else(|| self.mode.metrics()),
+            given.each.map_or(self.mode.reads_each(), |Switch(on)| on),
+            given.cupti.or_else(|| self.mode.cupti().map(Path::to_owned)),
+        );
+        let (select, ranks) = match mode.explains() {
+            true => (Selection::default(), Ranks::All),
+            false => (given.select.unwrap_or(self.select), given.ranks.unwrap_or(self.ranks)),
+        };
+        let select = if mode.reads_each() && select.is_empty() { Selection::every_call() } else { select };
+        Policy { select, ranks, mode, marker: given.marker.unwrap_or(self.marker), serial: self.serial }
+    }
+
+    /// Whether it has anything done, now or once the step is known.
+    pub fn asks_anything(&self) -> bool {
+        !self.select.is_empty() || self.mode.explains()
     }
 }
 
@@ -180,8 +231,11 @@ mod tests {
 
     #[test]
     fn overrides_change_the_mode_and_keep_what_they_do_not_name() {
-        let counters =
-            |metrics: &str| Mode::Counters { metrics: metrics.parse().unwrap(), cupti: Some("/cupti".into()) };
+        let counters = |metrics: &str| Mode::Counters {
+            metrics: metrics.parse().unwrap(),
+            each: true,
+            cupti: Some("/cupti".into()),
+        };
         let mode = |mode: Mode, time: Option<bool>, metrics: Option<&str>| {
             let metrics = metrics.map(|text| text.parse().unwrap());
             let given = Overrides { time: time.map(Switch), metrics, ..Overrides::default() };
@@ -192,5 +246,14 @@ mod tests {
         assert_eq!(mode(counters("dram"), Some(true), None), Mode::Time);
         assert_eq!(mode(Mode::Time, None, Some("dram")), Mode::Time);
         assert_eq!(mode(Mode::Time, Some(false), None), Mode::Markers);
+        let explain = || Mode::Explain { steps: 3, cupti: None };
+        assert_eq!([mode(explain(), Some(false), None), mode(explain(), Some(true), None)], [explain(), Mode::Time]);
+    }
+
+    #[test]
+    fn explaining_takes_every_rank_and_no_selector() {
+        let given = Overrides { explain: Some(Steps(5)), select: "send".parse().ok(), ..Overrides::default() };
+        let expected = Policy { ranks: Ranks::All, mode: Mode::Explain { steps: 5, cupti: None }, ..Policy::default() };
+        assert_eq!(Policy::default().overridden(given), expected);
     }
 }

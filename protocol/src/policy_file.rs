@@ -2,14 +2,15 @@
 //!
 //! A file is the magic number, then three little-endian `u32` (format version, length of the body,
 //! CRC-32 of the body), then the body. The body holds the policy's parts as canonical text, so the
-//! selector language can grow without a new format version.
+//! selector language can grow without a new format version. For `--explain` and `--each`, the body ends in two more
+//! such `u32`: the number of steps, and 1 for `--each`. Version 0.1.0 passes those over.
 
 use std::io::{self, Read};
 use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 
-use crate::{InputError, Metrics, Mode, Policy, Selection};
+use crate::{InputError, Metrics, Mode, Policy, Selection, Steps};
 
 const MAGIC: &[u8; 8] = b"RSHIMPOL";
 const VERSION: u32 = 1;
@@ -65,10 +66,13 @@ pub fn encode(policy: &Policy) -> Result<Vec<u8>, InputError> {
         time: policy.mode == Mode::Time,
         serial: policy.serial,
     };
-    let body = bincode::serde::encode_to_vec(&body, config())
+    let mut body = bincode::serde::encode_to_vec(&body, config())
         .ok()
         .filter(|body| body.len() <= MAX_BODY / 2)
         .ok_or_else(|| InputError("the policy is too long for its file, or names a path that is not UTF-8".into()))?;
+    if policy.mode.explains() || policy.mode.reads_each() {
+        body.extend([policy.mode.steps().0, policy.mode.reads_each().into()].map(u32::to_le_bytes).as_flattened());
+    }
     let words = [VERSION, body.len() as u32, crc32fast::hash(&body)].map(u32::to_le_bytes);
     Ok([MAGIC.as_slice(), words.as_flattened(), &body].concat())
 }
@@ -93,15 +97,22 @@ pub fn decode(bytes: &[u8]) -> Result<Policy, Fault> {
     if body.len() != length || crc32fast::hash(body) != checksum {
         return Err(Fault::Damaged);
     }
-    let (body, _): (Body, _) = bincode::serde::decode_from_slice(body, config()).map_err(|_| Fault::Damaged)?;
+    let (body, used): (Body, _) = bincode::serde::decode_from_slice(body, config()).map_err(|_| Fault::Damaged)?;
+    let (words, _) = bytes[HEADER + used..].as_chunks();
+    let [steps, each] = [0, 1].map(|at| words.get(at).copied().map_or(0, u32::from_le_bytes));
     let metrics = if body.metrics.is_empty() { Metrics::default() } else { body.metrics.parse()? };
     Ok(Policy {
         select: if body.select.is_empty() { Selection::default() } else { body.select.parse()? },
         ranks: body.ranks.parse()?,
         marker: body.marker.parse()?,
-        mode: Mode::from_settings(body.time, metrics, body.cupti),
+        mode: Mode::from_settings(Steps(steps.min(Steps::MOST)), body.time, metrics, each != 0, body.cupti),
         serial: body.serial,
     })
+}
+
+/// Whether there is no such file yet, or only an empty one, as `touch` makes.
+pub fn is_unwritten(path: &Path) -> bool {
+    matches!(path.try_exists(), Ok(false)) || path.metadata().is_ok_and(|file| file.is_file() && file.len() == 0)
 }
 
 pub fn read(path: &Path) -> Result<Policy, Error> {
@@ -127,14 +138,15 @@ mod tests {
             select: "send,skip=2;recv".parse().unwrap(),
             ranks: "1,4-6".parse().unwrap(),
             marker: Marker::Nvtx,
-            mode: Mode::Counters { metrics: "dram".parse().unwrap(), cupti: Some("/cupti".into()) },
+            mode: Mode::Counters { metrics: "dram".parse().unwrap(), each: true, cupti: Some("/cupti".into()) },
             serial: 7,
         }
     }
 
     #[test]
     fn a_policy_reads_back() {
-        for policy in [sample(), Policy { mode: Mode::Time, ..sample() }, Policy::default()] {
+        let explain = Policy { mode: Mode::Explain { steps: 4, cupti: Some("/cupti".into()) }, ..Policy::default() };
+        for policy in [sample(), Policy { mode: Mode::Time, ..sample() }, explain, Policy::default()] {
             assert_eq!(decode(&encode(&policy).unwrap()).unwrap(), policy);
         }
     }

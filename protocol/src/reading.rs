@@ -6,11 +6,19 @@ use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 
+use crate::Choice;
 use crate::journal::Range;
 
 /// The folder of readings, inside the one of journals.
 pub const FOLDER: &str = "counters";
-pub const FORMAT: u32 = 1;
+pub const FORMAT: u32 = 2;
+
+/// How a rank's note in its journal begins, if it could not write a reading.
+pub const UNSAVED: &str = "counters cannot be saved";
+/// Why a reading has failed whose calls launch no kernel.
+pub const NO_GPU_WORK: &str = "its range holds no GPU work";
+/// Why a reading of `--each` has failed that was still under way when the others had long been complete.
+pub const TOO_RARE: &str = "it did not come often enough";
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Reading {
@@ -45,6 +53,28 @@ pub struct Reading {
     /// Whether another rank had this GPU's counters first.
     pub took_turns: bool,
     pub cupti: Option<PathBuf>,
+    #[serde(default, flatten)]
+    pub series: Series,
+}
+
+/// What a reading tells of the calls that it is of. Format 1 has none of this.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Series {
+    /// Whether it is one of the readings of `--each`.
+    pub is_one_of_each: bool,
+    /// Under `--each`, how often its batch comes in a step, where that is known; 0 if it has proved to be no part of the step.
+    pub per_step: Option<u64>,
+    /// Whether its sizes vary, so that each metric is of one pass, and of that pass's payload.
+    pub varies: bool,
+    /// The least and the greatest size that its first call has had so far, if that varies. Its passes may span fewer.
+    pub sizes: Option<(u64, u64)>,
+    /// Under `--each`, whether its latest match was refused a range.
+    pub is_passed_over: bool,
+    /// Metrics that need equal work in several passes, which it cannot give them.
+    pub left_out: Vec<String>,
+    /// Passes that were taken again because they had waited.
+    pub retakes: u32,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -57,12 +87,35 @@ pub enum State {
     Failed(String),
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
 pub struct Pass {
     /// The selector's matches before this one.
     pub occurrence: u64,
     /// GPU time from the start of its first kernel to the end of the last one launched.
     pub time_ns: Option<u64>,
+    /// The payload of its calls, and the thread blocks of its kernels.
+    pub bytes: Option<u64>,
+    pub blocks: Option<u64>,
+    /// What its exchanges took in, if it had one. Their payload is what they sent.
+    pub received: Option<u64>,
+    pub choice: Option<Choice>,
+    /// How long after its launch the last peer arrived, where that is known.
+    pub wait_ns: Option<u64>,
+    /// The peer that was last to be ready, and how long after this rank, if it was later.
+    pub late_peer: Option<(u32, u64)>,
+    /// How long opening and closing it held the job's thread.
+    pub pause_ns: Option<u64>,
+}
+
+impl Pass {
+    /// Ranks that start together are this far apart.
+    const JITTER_NS: u64 = 20_000;
+
+    /// Whether it is known to have spun for a peer for over a tenth of its time.
+    pub fn has_waited(&self) -> bool {
+        self.wait_ns.is_some_and(|wait| wait > Pass::JITTER_NS.max(self.time_ns.unwrap_or(0) / 10))
+    }
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -71,19 +124,27 @@ pub struct Value {
     /// `None` where there is no number, as for a hit rate of no accesses.
     pub value: Option<f64>,
     pub unit: String,
+    /// Where sizes vary, the place of the pass that counted it. A metric that others are divided by comes once for each.
+    #[serde(default)]
+    pub pass: Option<usize>,
 }
 
 impl Reading {
+    /// Whether `--each` took it for a part of the step, which it has proved not to be.
+    pub fn is_outside_step(&self) -> bool {
+        self.series.per_step == Some(0)
+    }
+
     /// By rename, so that a reader never sees half of it.
     pub fn write(&self, path: &Path) -> io::Result<()> {
         let partial = path.with_extension("partial");
         std::fs::create_dir_all(path.parent().unwrap_or(path))?;
-        std::fs::write(&partial, serde_json::to_vec_pretty(self)?)?;
+        std::fs::write(&partial, serde_json::to_vec(self)?)?;
         std::fs::rename(partial, path)
     }
 
     pub fn read(path: &Path) -> io::Result<Reading> {
-        let value: serde_json::Value = serde_json::from_slice(&std::fs::read(path)?)?;
+        let value: serde_json::Value = serde_json::from_slice(&crate::files::read(path)?)?;
         if value["format"].as_u64().is_some_and(|format| format > FORMAT.into()) {
             return Err(io::Error::other("it has a newer format than this rangeshim reads; upgrade rangeshim"));
         }

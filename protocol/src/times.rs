@@ -2,10 +2,10 @@
 //!
 //! The first line says whose it is. A [`Kind`] comes before the first [`Sample`] that has its number.
 
-use std::io::{self, BufRead, BufReader};
+use std::io::{self, BufRead, BufReader, Read};
 use std::path::Path;
 
-use serde::{Deserialize, Serialize};
+use serde::{Deserialize, Serialize, Serializer};
 
 use crate::{Call, Choice, Site};
 
@@ -17,8 +17,11 @@ pub const MOST_PENDING: usize = 1 << 14;
 /// The sequence number of an exchange that cannot be matched with those of the other ranks.
 pub const NO_SEQUENCE: u64 = u64::MAX;
 pub const FORMAT: u32 = 2;
+/// Of one file, no more lines are read, and none that is longer.
+const MOST_LINES: usize = 1 << 24;
+const LONGEST_LINE: u64 = 16 << 20;
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Header {
     pub format: u32,
     pub host: String,
@@ -55,33 +58,112 @@ pub struct Kind {
     pub choice: Option<Choice>,
 }
 
-/// Its kind's number; its call's sequence number; its start, in nanoseconds of GPU time after the
-/// first sample's; the nanoseconds from there to the end of its last kernel; and the size of all its calls.
+/// One timed launch. Its line is an array of these fields.
+#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+pub struct Sample {
+    /// The number of its kind.
+    pub kind: u32,
+    /// Of its kind's call.
+    pub sequence: u64,
+    /// In nanoseconds of GPU time after the first sample's.
+    pub start: i64,
+    /// From there to the end of its last kernel.
+    pub time: u64,
+    /// Of all its calls.
+    #[serde(default)]
+    pub size: Option<u64>,
+    #[serde(default)]
+    pub extra: Option<Box<Extra>>,
+}
+
+impl Serialize for Sample {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        let Sample { kind, sequence, start, time, size, extra } = self;
+        match extra {
+            None => (kind, sequence, start, time, size).serialize(serializer),
+            Some(extra) => (kind, sequence, start, time, size, extra).serialize(serializer),
+        }
+    }
+}
+
+impl Sample {
+    pub fn end(&self) -> i64 {
+        self.start.saturating_add_unsigned(self.time)
+    }
+
+    pub fn launch(&self) -> Option<Launch> {
+        self.extra.as_ref()?.launch
+    }
+
+    pub fn transfers(&self) -> &[Transfer] {
+        self.extra.as_ref().map_or(&[], |extra| &extra.transfers)
+    }
+}
+
+/// What only some samples have.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Extra {
+    /// Its sends and receives, if it has only a few, all on its kind's communicator, and nothing else.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub transfers: Vec<Transfer>,
+    /// Within the window of a [trace](crate::trace).
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub launch: Option<Launch>,
+    /// Within such a window, the size of the first of several calls, by which a selector finds them.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub first_size: Option<u64>,
+    /// Within such a window, the batches of a graph, in order and with no times.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub parts: Vec<Sample>,
+}
+
+/// The same at both ends of a send: the places of the sender and the receiver in their communicator, and its sequence
+/// number.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub struct Transfer(pub u32, pub u32, pub u64);
+
+/// What ties a sample to its rank's journal and to its process's trace.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Sample(pub u32, pub u64, pub i64, pub u64, #[serde(default)] pub Option<u64>);
+pub struct Launch {
+    /// The journal's number for its first call.
+    pub number: u64,
+    /// The thread that launched its kernels, and the times of day between which it did.
+    pub thread: u32,
+    pub from: u64,
+    pub to: u64,
+}
 
 /// Gives `visit` each sample with the kinds so far. A last line that was cut off is left out.
-pub fn read(path: &Path, mut visit: impl FnMut(&Header, &[Kind], Sample)) -> io::Result<()> {
-    let (mut file, mut line, mut kinds) = (BufReader::new(std::fs::File::open(path)?), Vec::new(), Vec::<Kind>::new());
+pub fn read(path: &Path, visit: &mut dyn FnMut(&Header, &[Kind], Sample)) -> io::Result<()> {
+    crate::files::length(path)?;
+    let mut file = BufReader::with_capacity(128 << 10, std::fs::File::open(path)?);
+    let (mut line, mut kinds) = (Vec::new(), Vec::<Kind>::new());
     let mut header: Option<Header> = None;
-    while file.read_until(b'\n', &mut line)? != 0 && line.ends_with(b"\n") {
+    for _ in 0..MOST_LINES {
+        if (&mut file).take(LONGEST_LINE).read_until(b'\n', &mut line)? as u64 == LONGEST_LINE {
+            return Err(io::Error::other(format!("it has a line of over {}", crate::size::format(LONGEST_LINE))));
+        } else if !line.ends_with(b"\n") {
+            return Ok(());
+        }
         match &header {
             None => header = Some(serde_json::from_slice(&line)?),
             Some(header) if header.format > FORMAT => {
                 return Err(io::Error::other("it has a newer format than this rangeshim reads; upgrade rangeshim"));
             }
             Some(_) if line.starts_with(b"{") => kinds.push(serde_json::from_slice(&line)?),
-            Some(header) => match serde_json::from_slice(&line)? {
-                Sample(kind, sequence, start, time, size) if (kind as usize) < kinds.len() => {
-                    let size = size.or(kinds[kind as usize].call.size);
-                    visit(header, &kinds, Sample(kind, sequence, start, time, size));
-                }
-                _ => return Err(io::Error::other("a sample is of a kind that the file has not described")),
-            },
+            Some(header) => {
+                let sample: Sample = serde_json::from_slice(&line)?;
+                let mut parts = sample.extra.iter().flat_map(|extra| &extra.parts);
+                let kind = kinds.get(sample.kind as usize).filter(|_| parts.all(|it| (it.kind as usize) < kinds.len()));
+                let kind =
+                    kind.ok_or_else(|| io::Error::other("a sample is of a kind that the file has not described"))?;
+                visit(header, &kinds, Sample { size: sample.size.or(kind.call.size), ..sample });
+            }
         }
         line.clear();
     }
-    Ok(())
+    Err(io::Error::other(format!("only its first {MOST_LINES} lines are read")))
 }
 
 pub fn append(line: &impl Serialize, to: &mut Vec<u8>) {

@@ -55,7 +55,7 @@ fn report_prints_the_latest_run_in_each_format() {
         "nranks": 2, "comm": 0, "peer": 0, "sequence": 0, "occurrence": 0, "calls": 1, "grouped": true, "graph": false, "closed": true,
         "launches": 1, "kernels": [{"name": "ncclDevKernel_SendRecv_standin", "launches": 1}], "metrics": [],
         "passes": null, "ncu_report": null, "notes": [], "flags": ["first_use"], "range_ns": null,
-        "kernel_ns": null, "rates": [], "link": null, "members": "0-1", "group": null, "world": null, "algorithm": null, "protocol": null,
+        "kernel_ns": null, "size_min": 8, "size_max": 8, "figures": [], "findings": [], "rates": [], "link": null, "members": "0-1", "group": null, "world": null, "algorithm": null, "protocol": null,
         "channels": null, "choices": [], "sites": [{"file": JOB, "line": null, "function": "operation", "via": null}],
     });
     assert_eq!(report["ranges"][1], expected);
@@ -87,7 +87,8 @@ fn a_finished_run_is_never_overwritten() {
     sandbox.job("dir=plain", "reduce");
     for folder in ["mine", "plain"] {
         let before = sandbox.journals(folder);
-        sandbox.rangeshim(&format!("run --out {folder} -- JOB gather")).failed_with("already holds a run");
+        sandbox.rangeshim(&format!("list --out {folder} -- JOB gather")).failed_with("already holds a run");
+        sandbox.rangeshim(&format!("run --out {folder} -- JOB gather")).succeeded().said_once("already holds a run");
         assert_eq!(sandbox.journals(folder), before);
     }
 }
@@ -109,8 +110,8 @@ fn nodes_join_a_run_that_is_under_way() {
     let first = sandbox.start(&mut sandbox.rangeshim_command("run --out shared -- JOB -n 1 say:ready await:go"));
     first.wait_for("ready");
     sandbox.rangeshim("run --out shared -- JOB -n 1").succeeded();
-    sandbox.rangeshim("run --out shared --select send -- JOB -n 1").failed_with("already holds a run");
-    sandbox.rangeshim("run --out shared --ranks 1 -- JOB -n 1").failed_with("already holds a run");
+    sandbox.rangeshim("run --out shared --select send -- JOB -n 1").succeeded().said_once("already holds a run");
+    sandbox.rangeshim("run --out shared --ranks 1 -- JOB -n 1").succeeded().said_once("already holds a run");
     fs::write(sandbox.path("go"), "").unwrap();
     first.wait().succeeded();
     assert_eq!(sandbox.journals("shared").len(), 2);

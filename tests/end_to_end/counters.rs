@@ -2,9 +2,9 @@
 
 use serde_json::{Value, json};
 
-use crate::support::{CUDA, Done, Sandbox};
+use crate::support::{CUDA, Done, JOB, Sandbox};
 
-const TWO: &str = "--metrics dram__bytes_read.sum,lts__t_bytes.sum";
+pub const TWO: &str = "--metrics dram__bytes_read.sum,lts__t_bytes.sum";
 
 /// A sandbox whose CUDA toolkit is the stand-in CUPTI.
 pub fn with_cupti() -> Sandbox {
@@ -15,16 +15,16 @@ pub fn with_cupti() -> Sandbox {
     sandbox
 }
 
-fn counters(sandbox: &Sandbox, variables: &[(&str, &str)], arguments: &str) -> Done {
+pub fn counters(sandbox: &Sandbox, variables: &[(&str, &str)], arguments: &str) -> Done {
     let mut command = sandbox.rangeshim_command(&format!("counters --format json {arguments}"));
     sandbox.finish(command.env("CUDA_HOME", sandbox.path("")).envs(variables.iter().copied()))
 }
 
-fn occurrences(report: &Value) -> Value {
+pub fn occurrences(report: &Value) -> Value {
     report["ranges"].as_array().unwrap().iter().map(|range| range["counters"]["occurrences"].clone()).collect()
 }
 
-fn names(range: &Value) -> Vec<&str> {
+pub fn names(range: &Value) -> Vec<&str> {
     range["metrics"].as_array().unwrap().iter().map(|metric| metric["name"].as_str().unwrap()).collect()
 }
 
@@ -61,24 +61,23 @@ fn passes_come_only_from_the_same_work() {
         (
             "reduce,span=2",
             "reduce gather reduce reduce scatter reduce ".to_owned() + &step("reduce gather reduce "),
-            json!([[4, 6]]),
+            json!([[0, 4]]),
         ),
         (
             "reduce",
             "( gather:1 reduce ) ( gather:2 reduce ) ".to_owned() + &step("( gather:1 reduce ) "),
-            json!([[2, 3]]),
+            json!([[0, 2]]),
         ),
         ("reduce", "capture reduce kernel:gemm endcapture replay*3".into(), json!([[0, 1]])),
         ("app", step("start reduce stop "), json!([[0, 1]])),
-        ("gather;reduce", step("reduce gather "), json!([[0, 1], [1, 2]])),
+        ("gather;reduce", step("reduce gather "), json!([[0, 1], [0, 1]])),
     ] {
         let report =
             counters(&with_cupti(), &[], &format!("--select {select} {TWO} -- JOB {script}")).succeeded().json();
         assert_eq!(occurrences(&report), expected, "{select} in {script}");
     }
-    let alternating = "reduce gather reduce reduce scatter reduce ".repeat(10);
-    counters(&with_cupti(), &[], &format!("--select reduce,span=2 {TWO} -- JOB {alternating}"))
-        .failed_with("set every=");
+    let growing: String = (1..12).map(|more| format!("reduce gather*{more} reduce ")).collect();
+    counters(&with_cupti(), &[], &format!("--select reduce,span=2 {TWO} -- JOB {growing}")).failed_with("set every=");
 }
 
 #[test]
@@ -95,14 +94,93 @@ fn several_results_have_a_median_and_a_spread() {
 }
 
 #[test]
-fn a_pass_that_waits_for_its_peer_is_flagged() {
-    let group = "1/sleep:1500 ( allreduce allreduce ) sync ".repeat(2);
-    for (script, expected) in
-        [("allreduce 1/sleep:1500 allreduce", json!(["passes_disagree", "waited"])), (&group, json!(["waited"]))]
+fn a_pass_begins_when_its_peer_has_arrived_and_the_late_peer_is_named() {
+    let exchange = "( send:9:0 send:9:1 recv:9:0 recv:9:1 )";
+    let late = ["allreduce", "( allreduce allreduce )", exchange].map(|call| format!("1/sleep:200 {call}"));
+    for call in late.iter().map(String::as_str).chain(["( allreduce 1/sleep:200 )"]) {
+        let script = format!("{call} sync 0/sleep:1 ").repeat(3);
+        let range = &counters(&with_cupti(), &[], &format!("--select count=1 {TWO} -- JOB {script}"))
+            .succeeded()
+            .json()["ranges"][0];
+        let counters = &range["counters"];
+        assert_eq!((&counters["pass_waits_ns"], &counters["late_peer"]["rank"]), (&json!([0, 0]), &json!(1)), "{call}");
+        assert_eq!(range["findings"][0]["rule"], "late_peer");
+    }
+}
+
+#[test]
+fn a_peer_that_is_still_making_the_communicator_at_the_first_pass_is_found_after_it() {
+    let line = format!("--select allreduce {TWO} -- JOB {}", "1/sleep:200 allreduce sync 0/sleep:1 ".repeat(3));
+    let report = counters(&with_cupti(), &[("STANDIN_SLOW_INIT", "1")], &line).succeeded().json();
+    let counters = &report["ranges"][0]["counters"];
+    assert_eq!((&counters["retakes"], &counters["pass_waits_ns"]), (&json!(1), &json!([0, 0])));
+    assert_eq!(counters["late_peer"]["rank"], 1);
+}
+
+#[test]
+fn a_pass_that_waited_is_taken_again_and_after_three_such_is_kept_and_flagged() {
+    let sandbox = with_cupti();
+    let late = "1/sleep:2500 allreduce sync ";
+    let line = |script: String| format!("--select allreduce {TWO} -- JOB allreduce sync {script}");
+    let once = counters(&sandbox, &[], &line(format!("{late} allreduce"))).succeeded().json();
+    assert_eq!((occurrences(&once), &once["ranges"][0]["counters"]["retakes"]), (json!([[0, 2]]), &json!(1)));
+    let always = counters(&sandbox, &[], &line(late.repeat(4))).succeeded().json();
+    assert_eq!(
+        (occurrences(&always), &always["ranges"][0]["counters"]["flags"]),
+        (json!([[0, 4]]), &json!(["passes_disagree", "waited"]))
+    );
+    assert!(always["ranges"][0]["metrics"].as_array().unwrap().iter().all(|metric| metric["value"] == 100));
+}
+
+#[test]
+fn where_arrivals_cannot_tell_a_long_pass_is_flagged_and_a_short_one_is_in_doubt() {
+    let report =
+        counters(&with_cupti(), &[("STANDIN_ONE_GPU", "1")], &format!("--select reduce {TWO} -- JOB reduce:100000*2"));
+    let counters = &report.succeeded().json()["ranges"][0]["counters"];
+    assert_eq!(counters["pass_waits_ns"], json!([null, null]));
+    assert!(counters["flags"].as_array().unwrap().iter().any(|flag| flag == "waited" || flag == "waiting_unknown"));
+}
+
+#[test]
+fn stop_after_ends_with_the_result_and_keeps_the_launchers_last_words() {
+    let sandbox = with_cupti();
+    let script = format!("trap 'echo Traceback; exit 1' INT; echo started; {JOB} reduce*2 await:never");
+    for (out, flags, result) in
+        [("counters", format!("--cupti lib64 {TWO}"), "lts__t_bytes.sum"), ("run", String::new(), "started")]
     {
-        let report =
-            counters(&with_cupti(), &[], &format!("--select allreduce {TWO} -- JOB {script}")).succeeded().json();
-        assert_eq!(report["ranges"][0]["counters"]["flags"], expected);
+        let mut line =
+            sandbox.rangeshim_command(&format!("{out} {flags} --out {out} --select reduce --stop-after -- bash -c"));
+        let done = sandbox.finish(line.arg(&script)).succeeded();
+        let all = format!("{}{}", done.out, done.err);
+        assert!(done.out.contains(result) && all.contains("started") && !all.contains("Traceback"), "{done:?}");
+        assert!(std::fs::read_to_string(sandbox.path(&format!("{out}/ending-0.log"))).unwrap().contains("Traceback"));
+    }
+}
+
+#[test]
+fn under_stop_after_a_slow_reader_gets_all_output_and_one_that_has_left_ends_the_job() {
+    let sandbox = Sandbox::new();
+    for (rest, printed) in [("seq 18000 | (sleep 3; wc -l)", "18000\n"), ("yes | head -1", "y\n")] {
+        let line = format!("{} run --select reduce --stop-after -- {rest}", crate::support::RANGESHIM);
+        assert_eq!(sandbox.finish(sandbox.command("sh").args(["-c", &line])).out, printed);
+    }
+}
+
+#[test]
+fn a_result_that_cannot_be_saved_or_is_gone_fails_the_run() {
+    let sandbox = with_cupti();
+    for (flags, script, cause) in [
+        ("", format!("touch $RANGESHIM_DIR/counters; {JOB} reduce*4"), "error: counters cannot be saved"),
+        (
+            "--stop-after",
+            format!("touch $RANGESHIM_DIR/counters; {JOB} reduce*4 await:never"),
+            "error: counters cannot be saved",
+        ),
+        ("", format!("{JOB} reduce; rm -r $RANGESHIM_DIR/counters"), "the run has no result of them"),
+    ] {
+        let mut line =
+            sandbox.rangeshim_command(&format!("counters --cupti lib64 --select reduce {flags} {TWO} -- bash -c"));
+        sandbox.finish(line.arg(script)).failed_with(cause);
     }
 }
 

@@ -51,3 +51,11 @@ fn a_span_lists_the_kernels_of_a_graph_inside_it() {
     sandbox.job("select=reduce,span=2 dir=run", "capture kernel:gemm endcapture reduce replay*2 reduce");
     assert_eq!(sandbox.journals("run")[0].ranges[0].kernels[1].launches, 2);
 }
+
+#[test]
+fn a_graph_that_is_captured_again_gets_no_range_meanwhile_and_holds_its_calls_once() {
+    let sandbox = Sandbox::new();
+    sandbox.job("select=reduce,count=all dir=run", "capture reduce recapture reduce endcapture replay*2");
+    let journal = sandbox.journals("run").remove(0);
+    assert_eq!((journal.logged_calls, journal.captured, journal.ranges.len()), (2, 2, 2));
+}

@@ -102,7 +102,7 @@ fn run_starts_a_job_whose_policy_file_is_written_only_later() {
     let sandbox = Sandbox::new();
     let running =
         sandbox.start(&mut sandbox.rangeshim_command("run --out run --policy later -- JOB say:ready paced:100000"));
-    running.wait_for("there is no policy file later yet");
+    running.wait_for("there is no policy in later yet");
     running.wait_for("ready");
     sandbox.rangeshim("policy set later --select allreduce").succeeded();
     report_with(&sandbox, 1);

@@ -1,15 +1,21 @@
 //! Real processes under the real library, over the stand-ins. They prove rangeshim's logic, and
 //! never how a GPU or a profiler behaves: `tests/gpu` does that.
 
+#![recursion_limit = "256"]
+
 mod bad_input;
+mod clusters;
 mod commands;
 mod compatibility;
 mod contexts;
 mod cost;
 mod counters;
+mod damage;
 mod deadlocks;
 mod doctor;
+mod each;
 mod exchanges;
+mod explain;
 mod formats;
 mod graphs;
 mod groups;
@@ -27,6 +33,7 @@ mod nodes;
 mod nsys;
 mod outside;
 mod overlapping;
+mod own_workers;
 mod plugin;
 mod races;
 mod ranges;

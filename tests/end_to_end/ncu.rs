@@ -34,13 +34,23 @@ fn the_result_goes_to_stdout_and_the_job_and_the_passes_to_stderr() {
       site     operation
       passes   2
       time     100ns for the range; the kernel's own time is not known
+      note     only one of its 2 passes was judged for waiting; the others' counts may include spinning
+      finding  The LL protocol's flags double the bytes sent. It suits small messages; NCCL_PROTO can force it on large ones. Seen: NCCL chose LL.
+
+      PCIe in       25 B/B                from pcie__read_bytes.sum
+      PCIe out      25 B/B                from pcie__write_bytes.sum
+      instructions  25600 inst/KiB        from smsp__inst_executed.sum
+      SMs held      1 SM                  from NCCL's channels
+
       gpu__time_duration.sum   100  unit
       sm__cycles_active.max    100  unit
       smsp__inst_executed.sum  100  unit
       pcie__read_bytes.sum     100  unit
       pcie__write_bytes.sum    100  unit
 
-    Durations, per-second and percent-of-elapsed figures are over ncu's whole range, which can be 100 times
+    B/B is bytes moved for each byte of payload. GB/s and shares of a peak are over the kernel's own time.
+
+    Raw durations, per-second and percent-of-elapsed metrics are over ncu's whole range, which can be 100 times
     longer than the collective in it. Counts include any time spent spinning for a peer.
 
     Nsight Compute report: run/rank-0/profile.ncu-rep
@@ -69,6 +79,23 @@ fn the_flags_follow_from_what_was_asked() {
         "{mixed}"
     );
     assert!(!sandbox.path("ncu-launches.txt").exists() && !sandbox.path("rangeshim-runs").exists());
+}
+
+#[test]
+fn a_preset_takes_the_chips_spelling_and_a_metric_that_cannot_be_listed_is_left_to_ncu() {
+    let sandbox = Sandbox::new();
+    let dry_run =
+        |variable, metrics| ncu(&sandbox, &[variable], &format!("--dry-run --select send --metrics {metrics} -- JOB"));
+    let gb202 = "gpu__time_duration sm__cycles_active smsp__inst_executed dram__bytes_op_read dram__bytes_op_write";
+    assert!(
+        dry_run(("FAKE_COUNTERS", gb202), "dram")
+            .succeeded()
+            .out
+            .contains("dram__bytes_op_read.sum,dram__bytes_op_write.sum")
+    );
+    let source_metric = "memory_l2_theoretical_sectors_global";
+    assert!(dry_run(("FAKE_NO_DRIVER", "1"), source_metric).succeeded().out.contains(source_metric));
+    dry_run(("FAKE_VERSION", "2025.3"), source_metric).failed_with("is no preset");
 }
 
 /// Rule 7.

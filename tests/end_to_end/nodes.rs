@@ -134,3 +134,27 @@ fn one_task_lists_the_calls_of_all() {
     assert_eq!(first.json()["collectives"][0]["ranks"], serde_json::json!([0, 1, 2]));
     assert_eq!(second.out + &third.out, "");
 }
+
+#[test]
+fn a_node_that_is_refused_stops_the_others_whichever_comes_first_and_a_mended_line_is_not_stopped() {
+    let line = |ncu: &str| format!("ncu --ncu {ncu} --select reduce --out run --nodes 2 -- JOB {ENDLESS}");
+    let sandbox = Sandbox::new();
+    let waiting = sandbox.start(&mut sandbox.rangeshim_command(&line("FAKE")));
+    waiting.wait_for("waiting until all 2 nodes");
+    sandbox.rangeshim(&line("/bin/true")).failed_with("is not Nsight Compute");
+    waiting.wait().failed_with("has stopped: /bin/true is not Nsight Compute");
+
+    let sandbox = Sandbox::new();
+    sandbox
+        .finish(sandbox.rangeshim_command(&line("FAKE")).env("RANGESHIM_WAIT", "soon"))
+        .failed_with("RANGESHIM_WAIT");
+    sandbox.rangeshim(&line("FAKE")).failed_with("has stopped: RANGESHIM_WAIT");
+
+    for (wrong, why) in [(line("/bin/true"), "is not Nsight Compute"), (line("FAKE").replace("JOB", "typo"), "typo")] {
+        let sandbox = Sandbox::new();
+        sandbox.rangeshim(&wrong).failed_with(why);
+        ended(nodes(&sandbox, 2, &[], "ncu --ncu FAKE --select reduce", ENDLESS))
+            .into_iter()
+            .for_each(|done| _ = done.succeeded());
+    }
+}

@@ -185,3 +185,24 @@ fn the_real_cost_of_each_feature_is_measured() {
         |launch: &serde_json::Value| ["start_up_s", "steps_ratio", "export_s"].iter().all(|key| launch[key].is_f64());
     assert!(launches.len() == 10 && launches.iter().all(is_whole) && done["virtual_machine"].is_boolean(), "{done}");
 }
+
+#[test]
+fn an_old_nsys_gets_its_own_flag_and_none_waits_for_detached_processes() {
+    let sandbox = Sandbox::new();
+    imitation(&sandbox, "none");
+    sandbox.finish(&mut sandbox.line("sed -i s/2025.3/2023.1.2/ nsys")).succeeded();
+    let line = sandbox.rangeshim("nsys --nsys ./nsys --dry-run --select send --gpu-metrics -- JOB").succeeded().out;
+    assert!(line.contains("--gpu-metrics-device=all") && line.contains("--wait=primary"), "{line}");
+}
+
+#[test]
+fn doctor_passes_only_an_nsys_that_gives_a_report() {
+    for (importer, status) in [(COPY, "ok"), ("echo libdw.so.1 is missing; exit 1", "failed")] {
+        let checks = with_importer(importer).rangeshim("doctor --format json --nsys target").json();
+        let check = checks["checks"].as_array().unwrap().iter().find(|check| check["name"] == "nsys").unwrap();
+        assert!(
+            check["status"] == status && check["found"].to_string().contains("libdw") == (status == "failed"),
+            "{check}"
+        );
+    }
+}

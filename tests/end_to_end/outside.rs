@@ -124,13 +124,13 @@ fn the_table_has_every_function_of_nccl_h_that_enqueues_work_or_makes_a_communic
 #[test]
 #[ignore = "needs CUPTI from PyPI"]
 fn passes_are_planned_with_the_real_cupti() {
-    let [newest, oldest, too_old] = ["NEWEST", "OLDEST", "TOO_OLD"]
+    let [newest, oldest, too_old] = ["13_0", "OLDEST", "TOO_OLD"]
         .map(|which| std::env::var(format!("CUPTI_{which}")).expect("ci/outside sets these"));
     let plan = |cupti: &str, metrics: &str| {
         Sandbox::new()
             .rangeshim(&format!("counters --dry-run --select send --cupti {cupti} --metrics {metrics} -- true"))
     };
-    plan(&newest, "full").succeeded().said_once("47 metrics, in 15 passes of 2 configurations");
+    plan(&newest, "full").succeeded().said_once("51 metrics, in 15 passes of 2 configurations");
     plan(&newest, "dram,pcie").succeeded().said_once("6 metrics, in 2 passes of 2 configurations");
     plan(&too_old, "dram").failed_with("older than the CUPTI of CUDA 12.6");
     for cupti in [&newest, &oldest] {
@@ -146,5 +146,21 @@ fn passes_are_planned_with_the_real_cupti() {
         }
         plan(cupti, "dram__byte_read.sum").failed_with("did you mean `dram__bytes_read.sum`?");
         plan(cupti, "dram__bytes_read.summ").failed_with("has a suffix that CUPTI does not know");
+    }
+}
+
+#[test]
+#[ignore = "needs CUPTI from PyPI"]
+fn a_cupti_that_needs_a_driver_is_not_called_without_one() {
+    for which in ["CUPTI_13_2", "CUPTI_NEWEST"] {
+        let (sandbox, cupti) = (Sandbox::new(), std::env::var(which).expect("ci/outside sets these"));
+        let run = |line: &str| sandbox.finish(sandbox.rangeshim_command(line).env("CUDA_VISIBLE_DEVICES", ""));
+        let why = "answers nothing without a working driver";
+        assert!(run(&format!("doctor --cupti {cupti}")).out.contains(why));
+        run(&format!("counters --dry-run --select send --cupti {cupti} -- true")).succeeded().said_once(why);
+        let done = run(&format!("counters --select reduce --cupti {cupti} -- JOB reduce*3 0/say:finished"));
+        done.failed_with(why).said_once("finished");
+        let done = run(&format!("explain --cupti {cupti} -- JOB {}", crate::explain::STEP.repeat(20)));
+        assert!(done.succeeded().err.contains(why));
     }
 }

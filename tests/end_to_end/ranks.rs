@@ -40,7 +40,7 @@ fn with_no_usable_variable_the_first_communicator_of_several_ranks_tells() {
 fn a_second_claimant_of_a_rank_is_refused_by_name_in_each_launch() {
     let sandbox = Sandbox::new();
     for _launch in 0..2 {
-        let done = sandbox.job("select=reduce dir=run SLURM_PROCID=0 SLURM_NTASKS=2", "-e reduce*2");
+        let done = sandbox.job("select=reduce dir=run RANGESHIM_RANK=0", "-e reduce*2");
         assert_eq!(marking(&sandbox, 2).len(), 1);
         let refusal = done.said_once("has already claimed rank 0").err;
         assert_eq!(refusal.matches("standin-job (pid ").count(), 2, "{refusal}");

@@ -1,10 +1,11 @@
 //! `status`, and the stall guard.
 
 use std::fs;
+use std::os::unix::process::CommandExt;
 
 use serde_json::{Value, json};
 
-use crate::support::{CUDA, JOB, NCCL, Sandbox, eventually, fixture};
+use crate::support::{CUDA, JOB, NCCL, RANGESHIM, REPOSITORY, Sandbox, eventually, fixture};
 
 /// The status of a job that hangs at the end of `script` or before, once it has a verdict.
 fn status_of(sandbox: &Sandbox, ranks: usize, script: &str) -> String {
@@ -83,6 +84,46 @@ fn level_ranks_whose_gpus_never_finish_are_stuck_unless_they_go_on_launching() {
 }
 
 #[test]
+fn a_job_in_which_some_rank_goes_on_launching_kernels_is_not_ended() {
+    let evaluation = format!("reduce sync {} reduce sync", "0/kernel 0/sleep:100 ".repeat(40));
+    for script in [evaluation, format!("reduce sync {} reduce", "busy:1500 sync ".repeat(3))] {
+        Sandbox::new().rangeshim(&format!("run --stall-timeout 2s -- JOB {script}")).succeeded().said_nothing();
+    }
+}
+
+#[test]
+fn a_kernel_that_is_launched_between_two_looks_of_the_guard_is_progress() {
+    // The guard looks every 1.5 s, and a rank shows for 1 s that it has launched.
+    let script = format!("reduce sync {} reduce sync", "0/kernel 0/sleep:6000 ".repeat(3));
+    Sandbox::new().rangeshim(&format!("run --stall-timeout 15s -- JOB {script}")).succeeded().said_nothing();
+}
+
+#[test]
+fn ranks_that_wait_in_or_just_after_the_making_of_a_communicator_are_not_blamed() {
+    assert_eq!(ended_for("-n 4 cut:1:4 use:1 2/recv:8:0"), json!([["missing", [0], [2]]]));
+    assert_eq!(ended_for("-g 2 allreduce sync 3/await:never split:2"), json!([["stuck", [], [0, 1]]]));
+    assert_eq!(ended_for("-n 4 reduce sync 3/exit:0 2/await:never shrink:3"), json!([["joining", [2], [0, 1]]]));
+}
+
+#[test]
+fn a_frozen_rank_is_named_and_one_that_was_shrunk_away_is_not() {
+    for (script, then, verdict) in [
+        ("paced:9000", "sleep 1; kill -STOP $!;", "Missing: rank 2 is stopped or frozen"),
+        ("reduce sync 2/kill shrink:2 use:1 reduce busy:100000 reduce sync", "", "Stuck: ranks 0-1"),
+    ] {
+        let rank = fixture("rank");
+        let job = format!("for r in 0 1 2; do RANK=$r {} JOB 3 {script} & done; {then} wait", rank.display());
+        shell(&Sandbox::new(), "run --stall-timeout 2s", &job).said_once(verdict);
+    }
+}
+
+#[test]
+fn a_helper_job_that_has_come_and_gone_replaces_no_world_that_hangs() {
+    let script = "JOB -n 3 reduce sync 2/exit:0 reduce sync & sleep 1; JOB reduce; wait";
+    shell(&Sandbox::new(), "run --stall-timeout 2s", script).said_once("[world 0] Missing: rank 2 exited first");
+}
+
+#[test]
 fn asking_about_streams_spares_a_capture_and_a_context_that_has_ended() {
     let script = "reduce sync capture reduce sleep:700 endcapture replay sync destroy reset sleep:1500";
     Sandbox::new().rangeshim(&format!("run -- JOB {script}")).succeeded().said_nothing();
@@ -93,6 +134,9 @@ fn an_earlier_attempt_or_the_lack_of_journals_ends_no_job() {
     for script in [
         "JOB -n 4 reduce*9 sync 3/kill reduce sync; JOB reduce sleep:3000",
         "JOB 0/reduce sleep:3000 1/reduce & sleep 0.5; rm -f $RANGESHIM_DIR/*.journal; wait",
+        "JOB 0/await:gone 0/sleep:4000 allreduce sync & until [ $(ls $RANGESHIM_DIR/*.journal | wc -l) = 2 ]; do sleep 0.1; done; \
+         rm $(ls $RANGESHIM_DIR/*.journal | head -1); touch gone; wait",
+        "touch $RANGESHIM_DIR/stray.diagnosis; JOB 0/sleep:1200 allreduce sync",
         "sleep 3",
     ] {
         let done = shell(&Sandbox::new(), "run --stall-timeout 2s", script).succeeded();
@@ -122,16 +166,71 @@ fn list_has_each_group_of_workers_and_no_earlier_attempt() {
     assert_eq!(Value::from_iter(rows), json!([["gather", 1, [0, 1]], ["reduce", 2, [0, 1]]]));
 }
 
+/// The shell line of one rank of `hangs.py`.
+fn hanging_rank(sandbox: &Sandbox, python: &str, rank: u32) -> String {
+    let meeting = sandbox.path("").file_name().unwrap().to_owned();
+    format!("RANK={rank} {python} {} {CUDA} {NCCL} {}", fixture("hangs.py").display(), meeting.display())
+}
+
+#[track_caller]
+fn assert_has_the_culprits_line(status: &Value) {
+    let stacks = status["stacks"].as_array().unwrap().iter().map(|it| json!([it["ranks"], it["frames"][0]]));
+    assert_eq!(Value::from_iter(stacks), json!([[[1], format!("load_batch ({}:14)", fixture("hangs.py").display())]]));
+}
+
 #[test]
 #[ignore = "needs Python"]
 fn the_guard_takes_the_culprits_python_stack_before_it_ends_the_job() {
     for python in std::env::var("KNOWN_PYTHONS").expect("ci/outside sets it").split(':') {
         let sandbox = Sandbox::new();
-        let mut command = sandbox.rangeshim_command(&format!("run --stall-timeout 1s -- {python}"));
-        let line = format!("load_batch ({}:15)", fixture("hangs.py").display());
-        sandbox.finish(command.arg(fixture("hangs.py")).args([CUDA, NCCL])).said_once(&line);
-        let stack = &sandbox.rangeshim("status --format json").json()["stacks"][0];
-        assert_eq!(json!([stack["ranks"], stack["frames"][0]]), json!([[1], line]), "{python}");
+        let script = [0, 1].map(|rank| hanging_rank(&sandbox, python, rank)).join(" & ");
+        shell(&sandbox, "run --stall-timeout 1s", &script).said_once("load_batch (");
+        assert_has_the_culprits_line(&sandbox.rangeshim("status --format json").json());
+    }
+}
+
+#[test]
+#[ignore = "needs Python, and namespaces"]
+fn the_guard_that_finds_a_hang_lets_another_nodes_guard_read_its_culprit() {
+    let sandbox = Sandbox::new();
+    let node = |rank: u32, timeout: &str| {
+        // Processes that see other process ids are on another node, for all that rangeshim can tell.
+        let apart = "unshare --map-root-user --uts --pid --fork --kill-child --mount-proc sh -c";
+        let line = format!("hostname node{rank}; {RANGESHIM} run --out run --stall-timeout {timeout} -- sh -c \"$0\"");
+        sandbox.start(sandbox.line(apart).args([line, hanging_rank(&sandbox, "/usr/bin/python3", rank)]))
+    };
+    // The second would find nothing by itself before the test gives up.
+    let codes = [node(0, "6s"), node(1, "10m")].map(|node| node.wait().code);
+    assert_eq!(codes, [124, 124]);
+    assert_has_the_culprits_line(&sandbox.rangeshim("status run --format json").json());
+}
+
+#[test]
+fn without_permission_to_read_a_culprit_status_says_how_to_get_it() {
+    const CAP_SYS_PTRACE: libc::c_ulong = 19;
+    let sandbox = Sandbox::new();
+    let _running = sandbox.start(&mut sandbox.rangeshim_command("run -- JOB 1/private 0/reduce await:never"));
+    let status = || {
+        let mut command = sandbox.rangeshim_command("status");
+        // SAFETY: `prctl` may be called between `fork` and `exec`. It fails for a user who lacks the right anyway.
+        unsafe { command.pre_exec(|| Ok(_ = libc::prctl(libc::PR_CAPBSET_DROP, CAP_SYS_PTRACE))) };
+        sandbox.finish(&mut command).out
+    };
+    eventually(|| status().contains("No stack of rank 1: no permission to read the process; run this as root"), status);
+}
+
+#[test]
+fn a_rank_that_is_behind_on_its_257th_communicator_is_named() {
+    assert_eq!(ended_for("split:1*256 use:256 reduce 0/reduce"), json!([["missing", [1], [0]]]));
+}
+
+#[test]
+fn a_job_with_a_static_nccl_is_not_ended() {
+    let sandbox = Sandbox::new();
+    sandbox.compile("../../ctl/standin/job.c", "static", &[&format!("{REPOSITORY}/ctl/standin/nccl.c"), CUDA, "-lrt"]);
+    for flags in ["", "--select kernel=gemm"] {
+        let done = sandbox.rangeshim(&format!("run --stall-timeout 1s {flags} -- ./static paced:200")).succeeded();
+        assert!(!done.err.contains("progressed"), "{}", done.err);
     }
 }
 

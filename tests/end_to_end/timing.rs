@@ -82,12 +82,8 @@ fn the_job_is_never_made_to_wait_and_neither_a_capture_nor_a_reset_is_harmed() {
 #[test]
 fn what_cannot_be_timed_is_said_and_a_shared_gpu_is_flagged() {
     let sandbox = Sandbox::new();
-    assert!(
-        timed(&sandbox, "", "allreduce:0*3")["warnings"][0]
-            .as_str()
-            .unwrap()
-            .starts_with("3 calls of rank 0 could not")
-    );
+    sandbox.rangeshim("run --time -- JOB allreduce:0*3").succeeded();
+    sandbox.rangeshim("report").failed_with("measured nothing").said_once("3 calls of rank 0 could not");
     sandbox.finish(sandbox.rangeshim_command("run --time -- JOB allreduce").env("STANDIN_ONE_GPU", "1")).succeeded();
     assert_eq!(
         sandbox.rangeshim("report --format json").json()["timings"][0]["flags"],

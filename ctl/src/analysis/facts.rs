@@ -2,6 +2,7 @@
 
 use std::collections::BTreeSet;
 
+use rangeshim_protocol::timeline::median;
 use rangeshim_protocol::{Choice, Site};
 use serde::Serialize;
 
@@ -38,7 +39,7 @@ impl CallFacts {
 
     /// Takes the choices for some calls, each with its size.
     pub fn set_choices<'a>(&mut self, calls: impl Iterator<Item = (Option<u64>, &'a Choice)> + Clone) {
-        if let Some((_, usual)) = super::model::median(calls.clone()) {
+        if let Some((_, usual)) = median(calls.clone()) {
             (self.algorithm, self.protocol) = (Some(usual.algorithm.clone()), Some(usual.protocol.clone()));
             self.channels = Some(usual.channels);
         }
@@ -106,7 +107,7 @@ pub struct SizeRange {
 
 impl SizeRange {
     pub fn of(sizes: impl Iterator<Item = u64> + Clone) -> SizeRange {
-        SizeRange { size: super::model::median(sizes.clone()), size_min: sizes.clone().min(), size_max: sizes.max() }
+        SizeRange { size: median(sizes.clone()), size_min: sizes.clone().min(), size_max: sizes.max() }
     }
 
     /// Takes in the least and the greatest of `other`, and keeps the median.

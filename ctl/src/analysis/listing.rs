@@ -4,14 +4,14 @@ use std::collections::btree_map::Entry;
 use std::collections::{BTreeMap, BTreeSet, HashSet};
 
 use rangeshim_protocol::journal::Snapshot;
+use rangeshim_protocol::timeline::history::{History, Stretch};
+use rangeshim_protocol::timeline::series::{Series, Sizes};
 use rangeshim_protocol::{Call, Selector};
 use serde::Serialize;
 
 use super::facts::{CallFacts, SizeRange};
-use super::history::{History, Stretch};
 use super::model::agreement;
 use super::model::groups::Groups;
-use super::model::series::{Series, Sizes};
 use super::selectors;
 
 #[derive(Serialize)]

@@ -2,8 +2,8 @@
 
 pub mod facts;
 pub mod hangs;
-pub mod history;
 pub mod listing;
 pub mod model;
 mod selectors;
 pub mod status;
+pub mod times;

@@ -25,7 +25,7 @@ const LIBRARY: Embedded = embed!("librangeshim.so");
 const STANDINS: [Embedded; 3] = [embed!("standin-job"), embed!("libcuda.so.1"), embed!("libnccl.so.2")];
 
 /// The variable that names a folder for the library, for other nodes or for a container.
-const LIB_DIR: &str = "RANGESHIM_LIB_DIR";
+pub const LIB_DIR: &str = "RANGESHIM_LIB_DIR";
 
 /// The path for `LD_PRELOAD`.
 pub fn library() -> Result<PathBuf> {

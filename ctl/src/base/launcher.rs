@@ -13,7 +13,20 @@ const TASKS: [(&str, &str); 4] = [
 
 /// This task's number, and the number of tasks.
 pub fn task() -> Option<(u32, u32)> {
-    TASKS.into_iter().find_map(|(number, of)| Some((vars::get(number)?.parse().ok()?, vars::get(of)?.parse().ok()?)))
+    let read = |(number, of)| Some((vars::get(number)?.parse().ok()?, vars::get(of)?.parse().ok()?));
+    let is_by_mpirun = ["OMPI_COMM_WORLD_RANK", "MPI_LOCALRANKID"].into_iter().any(|name| vars::get(name).is_some());
+    TASKS.into_iter().find_map(read).filter(|_| is_by_mpirun || !is_typed_in_a_step())
+}
+
+/// Whether this line was typed into the shell of `srun --pty bash`. That is task 0 of a step whose other tasks have no
+/// terminal, and run nothing.
+fn is_typed_in_a_step() -> bool {
+    let task = vars::get("SLURM_TASK_PID").and_then(|pid| pid.parse::<i32>().ok());
+    let words = || task.and_then(|pid| procfs::process::Process::new(pid).ok()?.cmdline().ok()).unwrap_or_default();
+    vars::get("SLURM_PTY_PORT").is_some()
+        && vars::get("SLURM_PROCID").as_deref() == Some("0")
+        && task != Some(std::process::id() as i32)
+        && words().iter().skip(1).all(|word| word.starts_with('-'))
 }
 
 /// This process's number among those that one `srun` or `mpirun` started.
@@ -26,6 +39,7 @@ pub fn task_number() -> Option<u32> {
 pub fn step() -> Option<String> {
     let slurm =
         vars::get("SLURM_JOB_ID").zip(vars::get("SLURM_STEP_ID")).map(|(job, step)| format!("slurm-{job}.{step}"));
+    let slurm = slurm.filter(|_| !is_typed_in_a_step());
     let step = vars::get("PMIX_NAMESPACE")
         .filter(|name| !name.starts_with("slurm."))
         .map(|name| format!("mpi-{name}"))

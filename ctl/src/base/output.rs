@@ -5,6 +5,7 @@ use std::io::{self, Write};
 
 use anyhow::{Context, Result};
 use comfy_table::{Table, presets};
+pub use rangeshim_protocol::spelling::plain;
 
 /// A message. Nobody can be told that standard error is closed, so that is ignored.
 pub fn say(message: impl Display) {
@@ -44,11 +45,6 @@ pub fn cell(value: Option<impl ToString>) -> String {
     value.map(|value| value.to_string()).unwrap_or_default()
 }
 
-/// Text that came from a job, with nothing in it that a terminal would obey.
-pub fn plain(text: &str) -> String {
-    text.chars().map(|c| if c.is_control() && c != '\n' { char::REPLACEMENT_CHARACTER } else { c }).collect()
-}
-
 pub fn time(nanoseconds: u64) -> String {
     if nanoseconds < 1000 {
         return format!("{nanoseconds}ns");
@@ -61,4 +57,10 @@ pub fn table() -> Table {
     let mut table = Table::new();
     table.load_style(presets::NOTHING);
     table
+}
+
+/// With three digits that tell, however small it is.
+pub fn significant(number: f64) -> String {
+    let decimals = if number.is_normal() { (2.0 - number.abs().log10().floor()).clamp(0.0, 9.0) } else { 0.0 };
+    format!("{number:.*}", decimals as usize)
 }

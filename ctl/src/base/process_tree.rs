@@ -40,7 +40,7 @@ impl ProcessTree {
 }
 
 pub fn is_alive(pid: u32) -> bool {
-    Process::new(pid as i32).and_then(|process| process.stat()).is_ok_and(|stat| is_running(&stat))
+    has_lived_since(pid, u64::MAX)
 }
 
 /// Whether the process that had `pid` at the uptime `then_ns` is alive, and not another that was given its id later.
@@ -113,7 +113,9 @@ impl Member {
 
     /// Whether a terminal's Ctrl-C, which goes to our process group, reaches it.
     pub fn shares_our_group(&self) -> bool {
-        self.0.pgrp == process::getpgrp().as_raw_pid()
+        // In a container the group's leader may be out of sight, which makes its id 0. rustix panics at that.
+        // SAFETY: `getpgrp` has no preconditions.
+        self.0.pgrp == unsafe { libc::getpgrp() }
     }
 
     pub fn bytes_written(&self) -> Option<u64> {

@@ -7,7 +7,7 @@ use std::process::ExitCode;
 
 use anyhow::{Context, Result, bail, ensure};
 use rangeshim_protocol::policy_file::{self, Fault};
-use rangeshim_protocol::{Mode, Policy, Ranks, journal};
+use rangeshim_protocol::{Mode, Policy, Ranks, Selection, Steps, journal};
 
 use crate::base::output;
 use crate::cli::{Format, PolicyAction};
@@ -16,19 +16,30 @@ use crate::rundir;
 
 pub fn command(action: &PolicyAction) -> Result<ExitCode> {
     match action {
-        PolicyAction::Set { file, choice, collect, time } => {
+        PolicyAction::Set { file, collect, explain: true, steps, .. } => {
+            replace(file, &Policy { serial: journal::now(), ..super::explain::policy(*steps, collect.cupti()?)? })?;
+        }
+        PolicyAction::Set { file, choice, collect, time, .. } => {
+            let metrics = collect.metrics()?.or(collect.each.then(|| collect.usual_metrics()).transpose()?);
             let policy = Policy {
-                select: choice.selection()?.unwrap_or_default(),
+                select: choice.selection()?.unwrap_or_else(Selection::every_call),
                 ranks: choice.ranks.clone().unwrap_or(if *time { Ranks::All } else { Ranks::default() }),
                 marker: choice.marker.unwrap_or_default(),
-                mode: Mode::from_settings(*time, collect.metrics()?.unwrap_or_default(), collect.cupti()?),
+                mode: Mode::from_settings(
+                    Steps::NONE,
+                    *time,
+                    metrics.unwrap_or_default(),
+                    collect.each,
+                    collect.cupti()?,
+                ),
                 serial: journal::now(),
             };
             ensure!(
                 collect.cupti()?.is_none() || policy.mode.cupti().is_some(),
-                "--cupti is of no use without --metrics"
+                "--cupti is of no use without --metrics or --explain"
             );
-            crate::commands::run::check_timing(&policy)?;
+            super::run::check_timing(&policy)?;
+            super::counters::check_each(&policy)?;
             cupti::check_metrics(&policy, false)?;
             replace(file, &policy)?;
         }
@@ -72,7 +83,7 @@ fn replace(file: &Path, policy: &Policy) -> Result<()> {
 
 fn show(policy: &Policy, format: Format) -> Result<()> {
     let cupti = output::cell(policy.mode.cupti().map(Path::display));
-    let names = ["select", "ranks", "marker", "metrics", "cupti", "time"].map(String::from);
+    let names = ["select", "ranks", "marker", "metrics", "cupti", "time", "explain", "each"].map(String::from);
     let values = [
         policy.select.to_string(),
         policy.ranks.to_string(),
@@ -80,13 +91,15 @@ fn show(policy: &Policy, format: Format) -> Result<()> {
         policy.mode.metrics().to_string(),
         cupti,
         if policy.mode == Mode::Time { "1" } else { "" }.into(),
+        output::cell(policy.mode.explains().then(|| policy.mode.steps().0)),
+        if policy.mode.reads_each() { "1" } else { "" }.into(),
     ];
     match format {
         Format::Json => output::json(&names.into_iter().zip(values).collect::<BTreeMap<_, _>>()),
         Format::Csv => output::csv([names.to_vec(), values.to_vec()]),
         Format::Table => {
             let line = |(name, value): (String, String)| match value.as_str() {
-                "" if name == "select" => "select  (nothing)\n".into(),
+                "" if name == "select" && !policy.mode.explains() => "select  (nothing)\n".into(),
                 "" => String::new(),
                 value => format!("{name:<8}{value}\n"),
             };

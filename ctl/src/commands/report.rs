@@ -12,6 +12,11 @@ use crate::rundir;
 pub fn command(arguments: &cli::Report) -> Result<ExitCode> {
     let load = |run| Report::load(&std::path::absolute(run)?);
     let report = load(arguments.run.clone().map_or_else(rundir::latest, Ok)?)?;
+    if arguments.compare.is_none()
+        && let Some(note) = arguments.run.as_deref().and_then(rundir::later_attempt)
+    {
+        output::warn(note);
+    }
     let other = arguments.compare.clone().map(load).transpose()?;
     let comparison = other.as_ref().map(|other| compare::Comparison::new(&report, other)).transpose()?;
     let format = match arguments.format {

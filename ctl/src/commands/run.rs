@@ -1,18 +1,17 @@
 //! `rangeshim run`: preloads the library, and otherwise stays out of the job's way.
 
-use std::io::ErrorKind;
 use std::path::Path;
 use std::process::ExitCode;
 
 use anyhow::{Result, ensure};
 use rangeshim_protocol::journal::{Calls, RangeState};
 use rangeshim_protocol::spelling::counted;
-use rangeshim_protocol::{Mode, Overrides, Policy, Ranks, Switch, Target, vars};
+use rangeshim_protocol::{Mode, Overrides, Policy, Ranks, Selection, Switch, Target, policy_file, vars};
 
-use crate::base::output;
 use crate::base::throttle::Throttle;
+use crate::base::{embedded, output};
 use crate::cli;
-use crate::launch::attend::JobWatcher;
+use crate::launch::attend::{self, JobOutput};
 use crate::launch::job::Job;
 use crate::launch::supervise::Supervisor;
 use crate::launch::watcher::Unwatched;
@@ -22,6 +21,12 @@ use crate::rundir::{self, Manifest, Owed, journals};
 
 pub fn command(arguments: &cli::Run) -> Result<ExitCode> {
     let (start, policy) = (&arguments.launch.start, policy(arguments)?);
+    if let Some(error) = embedded::library().err().filter(|_| !start.dry_run && vars::path(embedded::LIB_DIR).is_none())
+    {
+        let job = Job::plain(&start.job)?;
+        output::warn(format_args!("{error:#}. The job runs without the library"));
+        return Ok(Supervisor::new()?.run(job.command(), &mut Unwatched)?.exit_code());
+    }
     let launch = Launch::prepare(start, Scope::Independent, Manifest::new("run", &start.job, &policy, Owed::NOTHING))?;
     let mut job = with_flags(launch.job.clone(), arguments, &policy)?;
     if launch.is_dry_run() {
@@ -29,16 +34,24 @@ pub fn command(arguments: &cli::Run) -> Result<ExitCode> {
     }
     let supervisor = Supervisor::new()?;
     let run = match launch.open(&supervisor) {
-        Err(error) if is_the_disks_fault(&error) => {
+        // A job that has waited in a queue for hours must not fail for want of a journal.
+        Err(error) => {
             output::warn(format_args!("{error:#}. The job runs with no journal"));
             return Ok(supervisor.run(job.set(vars::DIR, "").command(), &mut Unwatched)?.exit_code());
         }
-        run => run?,
+        Ok(run) => run,
     };
+    if let Some(out) = start.out.as_ref().filter(|out| std::path::absolute(out).is_ok_and(|out| out != run.dir.path)) {
+        output::warn(format_args!(
+            "{} already holds a run, which is kept; this one is in {}",
+            out.display(),
+            run.dir.path.display()
+        ));
+    }
     let (path, is_reporter, mut throttle) = (run.dir.path.clone(), run.dir.is_first_task(), Throttle::default());
     let is_complete = || arguments.stop_after && throttle.look(|| has_made_every_range(&path, &policy));
     let command = job.set(vars::DIR, &path).command();
-    let outcome = supervisor.run(command, &mut JobWatcher::new(&run, arguments.stop_after, is_complete))?;
+    let outcome = attend::watch(&run, (command, JobOutput::Own), arguments.stop_after, is_complete, || ())?;
     drop(run);
     if outcome.has_stalled() {
         return Ok(stall::EXIT_CODE.into());
@@ -54,13 +67,13 @@ pub fn command(arguments: &cli::Run) -> Result<ExitCode> {
 fn policy(&cli::Run { ref launch, time, stop_after }: &cli::Run) -> Result<Policy> {
     let mut defaults = Policy::default();
     if time {
-        (defaults.select, defaults.ranks) = ("count=all".parse()?, Ranks::All);
+        (defaults.select, defaults.ranks) = (Selection::every_call(), Ranks::All);
     }
     let flags = Overrides { time: time.then_some(Switch(true)), ..Overrides::default() };
-    let policy = match launch.policy_file().filter(|file| matches!(file.try_exists(), Ok(false))) {
+    let policy = match launch.policy_file().filter(|file| policy_file::is_unwritten(file)) {
         Some(file) => {
             output::warn(format_args!(
-                "there is no policy file {} yet; the job follows it once it is written",
+                "there is no policy in {} yet; the job follows it once it is written",
                 file.display()
             ));
             launch.policy_from(defaults, flags)?
@@ -85,6 +98,7 @@ fn with_flags(mut job: Job, cli::Run { launch, time, .. }: &cli::Run, policy: &P
         job.set(vars::RANKS, policy.ranks.to_string());
     }
     if *time {
+        job = job.keeping_a_long_step();
         job.set(vars::TIME, "1");
     } else if let Some(marker) = launch.choice.marker {
         job.set(vars::MARKER, marker.to_string());
@@ -103,7 +117,7 @@ fn summarise(run: &Path, policy: &Policy) -> Result<()> {
         Mode::Time => "the times are saved".into(),
         _ => counted(report.ranks.iter().map(|rank| rank.ranges).sum(), "range", "ranges"),
     };
-    output::say(format_args!("{made}; see `rangeshim report {}`", run.display()));
+    output::say(format_args!("{made}; see `{}`", rundir::report_line(run)));
     Ok(())
 }
 
@@ -129,11 +143,4 @@ fn has_made_every_range(run: &Path, policy: &Policy) -> bool {
         }
     });
     read.is_ok() && !done.is_empty() && done.iter().all(|done| *done)
-}
-
-/// A job that has waited in a queue for hours must not fail for want of a journal.
-fn is_the_disks_fault(error: &anyhow::Error) -> bool {
-    let kinds =
-        [ErrorKind::StorageFull, ErrorKind::QuotaExceeded, ErrorKind::ReadOnlyFilesystem, ErrorKind::PermissionDenied];
-    error.chain().filter_map(|cause| cause.downcast_ref::<std::io::Error>()).any(|cause| kinds.contains(&cause.kind()))
 }

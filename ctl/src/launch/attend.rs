@@ -1,5 +1,6 @@
 //! Watches a job that the user wants to run on, as under `run`, `counters` and `nsys`. It is ended only on request.
 
+use std::cell::RefCell;
 use std::path::Path;
 use std::process::{Command, ExitCode, Stdio};
 
@@ -7,9 +8,10 @@ use anyhow::Result;
 
 use super::Run;
 use super::done_signal::DoneSignal;
+use super::relay::Relay;
 use super::role::Role;
 use super::stall::{self, StallGuard};
-use super::supervise::Supervisor;
+use super::supervise::{Outcome, Supervisor};
 use super::watcher::{StopReason, Watcher};
 use crate::base::output;
 use crate::base::process_tree::ProcessTree;
@@ -18,36 +20,63 @@ use crate::report::{self, Report};
 
 /// Watches for a stall and for the result. Only a step's first task looks for the result, because each would read the
 /// journals of all and say the same; it signals the others.
-pub struct JobWatcher<'a, F> {
-    /// Asked often until it says yes. `None` after that, and on every other task.
-    is_complete: Option<F>,
-    stop_after: bool,
+struct JobWatcher<'a> {
+    /// Asked often until it says yes, and then `on_complete` runs. `None` after that, and on every other task.
+    is_complete: Option<&'a mut dyn FnMut() -> bool>,
+    on_complete: &'a mut dyn FnMut(),
+    /// With `--stop-after`.
+    relay: Option<&'a Relay>,
     done: DoneSignal<'a>,
     guard: Option<StallGuard>,
 }
 
-impl<'a, F: FnMut() -> bool> JobWatcher<'a, F> {
-    pub fn new(run: &'a Run, stop_after: bool, is_complete: F) -> Self {
-        let is_reporter = run.dir.is_first_task();
-        let guard = StallGuard::for_job(&run.dir.path, run.stall_timeout);
-        JobWatcher {
-            is_complete: is_reporter.then_some(is_complete),
-            stop_after,
-            done: DoneSignal::new(&run.dir),
-            guard: (is_reporter || run.stall_timeout.is_some()).then_some(guard),
-        }
-    }
-}
-
-impl<F: FnMut() -> bool> Watcher for JobWatcher<'_, F> {
+impl Watcher for JobWatcher<'_> {
     fn check(&mut self, processes: &ProcessTree) -> Result<Option<StopReason>> {
         if self.is_complete.as_mut().is_some_and(|is_complete| is_complete()) {
             self.is_complete = None;
+            self.relay.inspect(|relay| relay.divert(true));
+            (self.on_complete)();
             self.done.raise();
         }
         let stalled = self.guard.check(processes)?;
-        Ok(stalled.or((self.stop_after && self.done.is_raised()).then_some(StopReason::Complete)))
+        let Some(relay) = self.relay.filter(|_| stalled.is_none() && self.done.is_raised()) else { return Ok(stalled) };
+        relay.divert(false);
+        Ok(Some(StopReason::Complete))
     }
+}
+
+/// Where a job's standard output goes.
+#[derive(Clone, Copy, PartialEq)]
+pub enum JobOutput {
+    Own,
+    /// To standard error, which leaves standard output to the result.
+    Merged,
+}
+
+/// Runs a job to its end, or with `stop_after` until it `is_complete`.
+pub fn watch(
+    run: &Run,
+    (mut command, job_output): (Command, JobOutput),
+    stop_after: bool,
+    mut is_complete: impl FnMut() -> bool,
+    mut on_complete: impl FnMut(),
+) -> Result<Outcome> {
+    let (is_reporter, merges) = (run.dir.is_first_task(), job_output == JobOutput::Merged);
+    if merges {
+        command.stdout(Stdio::from(std::io::stderr()));
+    }
+    let relay = stop_after.then(|| Relay::attach(&mut command, &run.dir, merges)).transpose()?;
+    let guard = StallGuard::for_job(&run.dir.path, run.stall_timeout);
+    let mut watcher = JobWatcher {
+        is_complete: is_reporter.then_some(&mut is_complete),
+        on_complete: &mut on_complete,
+        relay: relay.as_ref(),
+        done: DoneSignal::new(&run.dir),
+        guard: (is_reporter || run.stall_timeout.is_some()).then_some(guard),
+    };
+    let outcome = run.supervisor.run(command, &mut watcher);
+    relay.inspect(Relay::drain);
+    outcome
 }
 
 /// Tells [`attend`] when a command's result is there. It is asked on a step's first task alone.
@@ -68,17 +97,15 @@ pub trait ResultProbe {
 /// Runs a job, and prints the run's report as soon as it is complete, or else when the job ends.
 pub fn attend(
     run: Run,
-    mut command: Command,
-    mut probe: impl ResultProbe,
+    command: Command,
+    probe: impl ResultProbe,
     stop_after: bool,
     format: cli::Format,
 ) -> Result<ExitCode> {
     let (path, is_reporter, mut printed) = (run.dir.path.clone(), run.dir.is_first_task(), None);
-    let print_if_complete = || {
-        if !probe.is_complete() {
-            return false;
-        }
-        let left = probe.left_to_finish();
+    let probe = RefCell::new(probe);
+    let on_complete = || {
+        let left = probe.borrow().left_to_finish();
         if left.is_none() {
             printed = Some(print(&path, format));
         }
@@ -86,10 +113,9 @@ pub fn attend(
             let state = left.unwrap_or("the result is complete");
             output::say(format_args!("{state}, and the job runs on; --stop-after would end it here"));
         }
-        true
     };
-    command.stdout(Stdio::from(std::io::stderr()));
-    let outcome = run.supervisor.run(command, &mut JobWatcher::new(&run, stop_after, print_if_complete))?;
+    let outcome =
+        watch(&run, (command, JobOutput::Merged), stop_after, || probe.borrow_mut().is_complete(), on_complete)?;
     if outcome.has_failed() && outcome.interrupted.is_none() {
         output::warn(format_args!("the job failed, with exit code {}", outcome.code()));
     }
@@ -100,7 +126,7 @@ pub fn attend(
     let all_ended =
         !must_wait || DoneSignal::new(&run.dir).await_the_rest(run.supervisor, stall::timeout(run.stall_timeout));
     if is_reporter && printed.is_none() {
-        probe.finish(run.supervisor);
+        probe.into_inner().finish(run.supervisor);
     }
     drop(run);
     let verdict = printed.unwrap_or_else(|| if is_reporter { print(&path, format) } else { ExitCode::SUCCESS });

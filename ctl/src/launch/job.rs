@@ -1,5 +1,6 @@
 //! A command to launch, and the environment that puts the library into it.
 
+use std::borrow::Cow;
 use std::ffi::{OsStr, OsString};
 use std::io::Read;
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
@@ -10,6 +11,7 @@ use anyhow::{Context, Result, bail, ensure};
 use rangeshim_protocol::journal::Journal;
 use rangeshim_protocol::{Mode, Policy, Switch, duration, vars};
 
+use super::signals;
 use crate::base::{embedded, output};
 
 /// An argument vector, with the variables that are set for it.
@@ -20,6 +22,12 @@ pub struct Job {
 }
 
 impl Job {
+    /// Without the library.
+    pub fn plain(argv: &[OsString]) -> Result<Job> {
+        check_program(&argv[0])?;
+        Ok(Job { argv: argv.to_vec(), variables: Vec::new() })
+    }
+
     /// Checks that the program can be started, and puts the library in front of `LD_PRELOAD`. It
     /// must be first: a `dlsym` hook ahead of ours could go straight to glibc.
     pub fn preloaded(argv: &[OsString]) -> Result<Job> {
@@ -55,9 +63,14 @@ impl Job {
             self.set(vars::CUPTI, path);
         }
         let time = if policy.mode == Mode::Time { "1" } else { "" };
-        for (name, value) in
-            [(vars::METRICS, &*policy.mode.metrics().to_string()), (vars::TIME, time), (vars::POLICY, "")]
-        {
+        let (metrics, steps) = (policy.mode.metrics(), policy.mode.explains().then(|| policy.mode.steps().0));
+        for (name, value) in [
+            (vars::METRICS, &*metrics.to_string()),
+            (vars::EACH, if policy.mode.reads_each() { "1" } else { "" }),
+            (vars::TIME, time),
+            (vars::EXPLAIN, &output::cell(steps)),
+            (vars::POLICY, ""),
+        ] {
             // Blank counts as unset, so it is needed only to hide a variable of the user's.
             if !value.is_empty() || vars::get(name).is_some() {
                 self.set(name, value);
@@ -73,9 +86,26 @@ impl Job {
         job
     }
 
+    /// Has its journals hold three steps of 10,000 calls, unless the user has chosen their length.
+    pub fn keeping_a_long_step(mut self) -> Job {
+        if vars::get(vars::CALLS).is_none() {
+            self.set(vars::CALLS, (1 << 15).to_string());
+        }
+        self
+    }
+
+    /// The variables that are set for it, less blank ones.
+    pub fn variables(&self) -> impl Iterator<Item = (&str, Cow<'_, str>)> {
+        self.variables
+            .iter()
+            .filter(|(_, value)| !value.is_empty())
+            .map(|(name, value)| (*name, value.to_string_lossy()))
+    }
+
     pub fn command(&self) -> Command {
         let mut command = Command::new(&self.argv[0]);
         command.args(&self.argv[1..]).envs(self.variables.iter().cloned());
+        signals::pass_on_sigpipe(&mut command);
         command
     }
 

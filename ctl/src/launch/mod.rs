@@ -10,7 +10,9 @@ pub mod choose;
 mod done_signal;
 mod follow;
 pub mod job;
+mod own_workers;
 pub mod peers;
+mod relay;
 mod remote_launchers;
 pub mod role;
 pub mod signals;
@@ -23,13 +25,15 @@ use std::path::Path;
 use std::process::ExitCode;
 use std::time::Duration;
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
+use rangeshim_protocol::{Mode, Policy, Steps};
 
 use self::job::Job;
 use self::role::Role;
 use self::supervise::Supervisor;
+use crate::base::output;
 use crate::cli;
-use crate::rundir::{Manifest, RunDir, Sharing};
+use crate::rundir::{Manifest, RunDir, Sharing, refusals};
 
 /// How a command relates to the `rangeshim` processes on its job's other nodes and tasks.
 #[derive(Clone, Copy)]
@@ -67,6 +71,7 @@ impl<'a> Launch<'a> {
             remote_launchers::check(&start.job)?;
         }
         let job = Job::preloaded(&start.job)?;
+        check_workers(start, scope, &manifest, &job)?;
         let (role, sharing) = match scope {
             Scope::Alone => (Role::Alone, Sharing::Nobody),
             Scope::Independent => (Role::Alone, Sharing::Anyone),
@@ -94,5 +99,35 @@ impl<'a> Launch<'a> {
     pub fn open<'s>(&self, supervisor: &'s Supervisor) -> Result<Run<'s>> {
         let dir = RunDir::open(self.start.out.as_deref(), &self.manifest, self.sharing)?;
         Ok(Run { supervisor, dir, role: self.role, stall_timeout: self.start.stall_timeout })
+    }
+}
+
+/// Refuses a job whose workers are sure not to get the library, unless it must run in any case.
+fn check_workers(start: &cli::Start, scope: Scope, manifest: &Manifest, job: &Job) -> Result<()> {
+    let asked = manifest.policy.clone();
+    let (policy, instead) = match manifest.command.as_str() {
+        "run" | "counters" | "explain" if asked.asks_anything() || manifest.command == "run" => (asked, ""),
+        "ncu" | "counters" => {
+            let mode = Mode::Counters { metrics: "paths".parse()?, each: asked.select.is_empty(), cupti: None };
+            (Policy { mode, ..asked }, "That collects counters without a profiler. ")
+        }
+        _ => (
+            Policy { mode: Mode::Explain { steps: Steps::USUAL.0, cupti: None }, ..Policy::default() },
+            "That explains the job's step. ",
+        ),
+    };
+    let folder = RunDir::planned(start.out.as_deref(), manifest)?;
+    let Some(advice) = own_workers::advice(&job.with_policy(&policy, &folder)) else { return Ok(()) };
+    let text = format!("{} {instead}`{}` then prints the result", advice.text, crate::rundir::report_line(&folder));
+    ensure!(!advice.is_certain || !matches!(scope, Scope::Peers(_)), text);
+    output::warn(text);
+    Ok(())
+}
+
+/// Tells a job's other nodes or tasks why this one will not take part.
+pub fn announce_refusal(start: &cli::Start, nodes: &cli::Nodes, why: &str) {
+    if !start.dry_run && Role::of(start, nodes.count).is_ok_and(|role| role != Role::Alone) {
+        let manifest = Manifest::new("", &start.job, &Policy::default(), Default::default());
+        _ = RunDir::planned(start.out.as_deref(), &manifest).and_then(|run| refusals::write(&run, why));
     }
 }

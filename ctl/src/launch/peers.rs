@@ -13,8 +13,8 @@ use super::role::Role;
 use super::supervise::Supervisor;
 use super::{Run, stall};
 use crate::base::output;
-use crate::rundir;
 use crate::rundir::task::{LaunchEnd, OwnTask, Task};
+use crate::rundir::{self, refusals};
 
 /// How long a node may show no sign of life. NFS can hide a change for some seconds.
 const SILENCE: Duration = Duration::from_secs(30);
@@ -124,6 +124,9 @@ impl<'a> Peers<'a> {
             ensure!(!task.finished, "{task} has stopped");
             ensure!(!(task.host == me.host && dead.contains(&task.pid)), "{task} has died");
             ensure!(now - seen.1 < SILENCE, "{task} has shown no sign of life for {SILENCE:?}");
+        }
+        if let Some(refusal) = (view.tasks.len() < expected).then(|| refusals::find(&self.run)).flatten() {
+            bail!(refusal);
         }
         ensure!(
             view.tasks.len() >= expected || self.timeout.is_zero() || view.began.elapsed() < self.timeout,

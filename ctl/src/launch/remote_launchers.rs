@@ -3,40 +3,69 @@
 use anyhow::{Result, bail};
 
 /// A launcher's options that take no value: the letters, and the long names.
-struct NoValueOptions(&'static str, &'static [&'static str]);
+struct NoValueOptions(&'static str, &'static str);
 
+/// With those of the pyxis plugin.
 const SRUN: NoValueOptions = NoValueOptions(
     "EHIKOQVXZhklsuv",
-    &[
-        "container-mount-home",
-        "container-remap-root",
-        "container-writable",
-        "contiguous",
-        "disable-status",
-        "exact",
-        "exclusive",
-        "immediate",
-        "kill-on-bad-exit",
-        "label",
-        "no-container-mount-home",
-        "no-container-remap-root",
-        "no-kill",
-        "overcommit",
-        "overlap",
-        "oversubscribe",
-        "preserve-env",
-        "pty",
-        "quiet",
-        "spread-job",
-        "unbuffered",
-        "verbose",
-    ],
+    "container-entrypoint container-entrypoint-log container-mount-home container-readonly container-remap-root \
+     container-writable contiguous disable-status exact exclusive external-launcher immediate kill-on-bad-exit label \
+     multi-prog nice overcommit overlap oversubscribe preserve-env propagate pty quiet quit-on-interrupt reboot resv-ports \
+     spread-job test-only unbuffered use-min-nodes verbose x11",
 );
-const DOCKER: NoValueOptions = NoValueOptions(
-    "Pdiqt",
-    &["detach", "init", "interactive", "privileged", "publish-all", "quiet", "read-only", "rm", "tty"],
-);
-const SSH: NoValueOptions = NoValueOptions("46ACGKMNTVXYafgknqstvxy", &[]);
+const DOCKER: NoValueOptions =
+    NoValueOptions("Pdiqt", "detach init interactive privileged publish-all quiet read-only rm tty");
+const SSH: NoValueOptions = NoValueOptions("46ACGKMNTVXYafgknqstvxy", "");
+
+/// How the long options end whose value can look like a program.
+const NAMING_ENDS: &str = "bbf bcast conf container dir entrypoint epilog error export file image input mounts name output prolog save volume";
+
+/// Programs that run the rest of their line.
+const WRAPPERS: [&str; 11] =
+    ["env", "ionice", "nice", "nohup", "numactl", "setsid", "stdbuf", "sudo", "taskset", "time", "timeout"];
+
+/// The place of the program that a job's line comes down to.
+pub fn program_in(job: &[String]) -> usize {
+    let mut at = 0;
+    while job.get(at).is_some_and(|word| WRAPPERS.contains(&base_name(word))) {
+        at += 1;
+        let is_own = |at: usize| {
+            let is_value =
+                ["-u", "-C", "-s", "-n", "--signal", "--unset", "--chdir", "--user"].contains(&job[at - 1].as_str());
+            is_value || job[at].contains('=') || job[at].starts_with(|c: char| c == '-' || c.is_ascii_digit())
+        };
+        at = (at..job.len()).find(|at| !is_own(*at)).unwrap_or(job.len());
+    }
+    at.min(job.len().saturating_sub(1))
+}
+
+pub fn base_name(word: &str) -> &str {
+    word.rsplit('/').next().unwrap_or(word)
+}
+
+/// The value of the first option with one of these names, in either spelling: `--name value` or `--name=value`.
+pub fn value_of<'a>(words: &'a [impl AsRef<str>], names: &[&str]) -> Option<&'a str> {
+    let mut parts = words.iter().flat_map(|word| word.as_ref().splitn(2, '='));
+    parts.find(|part| names.contains(part)).and(parts.next())
+}
+
+/// Whether a word is likelier to begin a command than to be an option's value.
+fn is_program(word: &str) -> bool {
+    let name = base_name(word);
+    ["bash", "sh", "torchrun", "deepspeed", "accelerate"].contains(&name)
+        || name.strip_prefix("python").is_some_and(|version| version.chars().all(|c| c == '.' || c.is_ascii_digit()))
+        || word.starts_with("./")
+        || name.ends_with(".py")
+}
+
+/// As a shell line. Quoting `op=send,skip=2` would be right, but harder to read.
+pub fn line<'a>(words: impl IntoIterator<Item = &'a str>) -> String {
+    let plain = |word: &str| !word.is_empty() && word.chars().all(|c| c.is_alphanumeric() || "-_=,./:+@%".contains(c));
+    let quoted = words
+        .into_iter()
+        .map(|word| if plain(word) { word.into() } else { shlex::try_quote(word).unwrap_or_default() });
+    quoted.collect::<Vec<_>>().join(" ")
+}
 
 impl NoValueOptions {
     /// The place of the first word from `at` on that is neither an option nor an option's value.
@@ -44,8 +73,21 @@ impl NoValueOptions {
         while let Some(option) = words.get(at).and_then(|word| word.strip_prefix('-')) {
             let takes_next = match option.strip_prefix('-') {
                 Some("") => return at + 1,
-                Some(long) => !long.contains('=') && !self.1.contains(&long),
-                None => option.find(|letter| !self.0.contains(letter)).is_some_and(|first| first + 1 == option.len()),
+                Some(long)
+                    if long.contains('=') || long.starts_with("no-") || self.1.split(' ').any(|it| it == long) =>
+                {
+                    false
+                }
+                // A site's plugins add switches of their own.
+                Some(long) => words.get(at + 1).is_some_and(|next| {
+                    !next.starts_with('-')
+                        && (NAMING_ENDS.split(' ').any(|end| long.ends_with(end)) || !is_program(next))
+                }),
+                // A digit is the value that some switches may have, as in `-K1`.
+                None => {
+                    let rest = option.trim_start_matches(|letter| self.0.contains(letter));
+                    matches!(rest.as_bytes(), [letter] if letter.is_ascii_alphabetic())
+                }
             };
             at += 1 + usize::from(takes_next);
         }
@@ -59,27 +101,23 @@ pub fn check(job: &[std::ffi::OsString]) -> Result<()> {
     let [ours, job] =
         [&ours[..], job].map(|words| words.iter().map(|word| word.to_string_lossy().into()).collect::<Vec<_>>());
     let Some(advice) = advice(&ours, &job) else { return Ok(()) };
-    bail!("the processes of `{}` are not its children, so rangeshim cannot reach them; {advice}", job[0])
+    bail!("the processes of `{}` are not its children, so rangeshim cannot reach them; {advice}", job[program_in(&job)])
 }
 
 fn advice(ours: &[String], job: &[String]) -> Option<String> {
     let line = |before: &[String], after: &[String]| {
         let words = before.iter().chain(ours).map(String::as_str).chain(["--"]).chain(after.iter().map(String::as_str));
-        // Quoting `op=send,skip=2` would be right, but harder to read.
-        let plain =
-            |word: &str| !word.is_empty() && word.chars().all(|c| c.is_alphanumeric() || "-_=,./:+@%".contains(c));
-        let quoted =
-            words.map(|word| if plain(word) { word.into() } else { shlex::try_quote(word).unwrap_or_default() });
-        quoted.collect::<Vec<_>>().join(" ")
+        line(words)
     };
     const FAR: &str = "run it on the far side, where it must be installed";
-    let (how, command) = match job[0].rsplit('/').next()? {
-        "srun" => ("put it inside each task", SRUN.skip(job, 1)),
+    let launcher = program_in(job);
+    let (how, command) = match base_name(&job[launcher]) {
+        "srun" => ("put it inside each task", SRUN.skip(job, launcher + 1)),
         "docker" | "podman" => {
             let verb = job.iter().position(|word| word == "run" || word == "exec").unwrap_or(job.len());
             (FAR, DOCKER.skip(job, verb + 1) + 1)
         }
-        "ssh" => (FAR, SSH.skip(job, 1) + 1),
+        "ssh" => (FAR, SSH.skip(job, launcher + 1) + 1),
         "kubectl" => (FAR, job.iter().position(|word| word == "--").map_or(job.len(), |at| at + 1)),
         "sbatch" => {
             let line = line(&["srun".into()], &["COMMAND".into()]);
@@ -97,11 +135,26 @@ fn advice(ours: &[String], job: &[String]) -> Option<String> {
 #[cfg(test)]
 mod tests {
     #[test]
+    fn a_launchers_name_among_another_programs_arguments_means_nothing() {
+        for job in ["env A=1 python srun", "echo ssh node", "env"] {
+            assert_eq!(super::advice(&[], &Vec::from_iter(job.split(' ').map(String::from))), None);
+        }
+    }
+
+    #[test]
     fn rangeshim_goes_between_the_launchers_options_and_its_command() {
         for expected in [
             "srun -N 2 -n8 -lu --gres gpu:8 --mpi=pmix --exclusive rangeshim list -- torchrun -m train",
             "srun -p gpu -- rangeshim list -- app",
+            "env -u B A=1 timeout 60 /usr/bin/srun -n2 rangeshim list -- app",
+            "srun --container-image=a.sqsh --no-container-entrypoint --container-readonly rangeshim list -- ./app",
+            "srun --of-a-plugin --job-name python --another rangeshim list -- python train.py",
             "docker run --rm -it --gpus all -v /a:/b image rangeshim list -- python train.py",
+            "srun --container ./bundle --export PY=/usr/bin/python rangeshim list -- app",
+            "srun -K1 rangeshim list -- python train.py",
+            "srun --container-image /images/python3.sqsh --output python --prolog ./a.py rangeshim list -- python3.12 a.py",
+            "taskset -c 0 timeout --signal KILL 60 srun --of-a-plugin rangeshim list -- ./all_reduce_perf -b 8",
+            "docker run --workdir /opt/deepspeed --volume ./a:/b image rangeshim list -- python train.py",
             "docker container exec -e A=1 box rangeshim list -- app",
             "ssh -t -p 22 node rangeshim list -- app",
             "kubectl exec pod -- rangeshim list -- app",

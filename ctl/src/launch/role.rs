@@ -5,6 +5,7 @@ use std::ffi::OsString;
 use anyhow::{Result, ensure};
 use rangeshim_protocol::vars;
 
+use super::remote_launchers::{base_name, value_of};
 use crate::base::{launcher, output};
 use crate::cli;
 
@@ -29,9 +30,11 @@ pub enum Role {
 impl Role {
     pub fn of(start: &cli::Start, nodes: Option<u32>) -> Result<Role> {
         let words: Vec<_> = start.job.iter().map(|word| word.to_string_lossy()).collect();
-        let agent = words.iter().position(|word| AGENTS.contains(&word.rsplit('/').next().unwrap_or(word)));
+        let agent = words.iter().position(|word| AGENTS.contains(&base_name(word)));
         let role = match (nodes, launcher::task().filter(|(_, of)| *of > 1), agent) {
-            (Some(of), ..) | (_, Some((_, of)), Some(_)) => Role::Node { of },
+            (Some(of), ..) => Role::Node { of },
+            (.., Some(agent)) if own_words(&start.job[agent..]).contains(&"--standalone") => Role::Alone,
+            (_, Some((_, of)), Some(_)) => Role::Node { of },
             (_, Some((number, of)), None) => Role::Rank { number, of },
             (.., Some(agent)) => Role::Node { of: stated_nodes(&start.job[agent..])? },
             _ => Role::Alone,
@@ -47,10 +50,22 @@ impl Role {
     }
 }
 
+/// The words of a launcher's line up to its script, whose own arguments may have the same names.
+fn own_words(argv: &[OsString]) -> Vec<&str> {
+    const NO_VALUE: [&str; 7] =
+        ["-m", "--module", "--standalone", "--no-python", "--no_python", "--run-path", "--run_path"];
+    let words: Vec<_> = argv.iter().map(|word| word.to_str().unwrap_or("")).collect();
+    let is_script = |pair: &[&str]| {
+        let is_value = pair[0].starts_with('-') && !pair[0].contains('=') && !NO_VALUE.contains(&pair[0]);
+        !pair[1].starts_with('-') && pair[1] != "launch" && (!is_value || pair[1].ends_with(".py"))
+    };
+    words[..words.windows(2).position(is_script).map_or(words.len(), |at| at + 1)].to_vec()
+}
+
 /// The number of nodes that a launcher's arguments name.
 fn stated_nodes(argv: &[OsString]) -> Result<u32> {
-    let mut words = argv.iter().flat_map(|word| word.to_str().unwrap_or("").splitn(2, '='));
-    let given = words.find(|word| ["--nnodes", "--num_machines", "--num-machines"].contains(word)).and(words.next());
+    let words = own_words(argv);
+    let given = value_of(&words, &["--nnodes", "--num_machines", "--num-machines"]);
     let text = given.map(String::from).or_else(|| vars::get("PET_NNODES")).unwrap_or_default();
     let (fewest, most) = text.split_once(':').unwrap_or((&text, &text));
     ensure!(fewest == most, "this job may have {fewest} to {most} nodes; say how many it will have with --nodes N");
@@ -68,6 +83,14 @@ mod tests {
         assert_eq!(nodes("torchrun --nnodes 4 train.py --nnodes 9"), Some(4));
         assert_eq!(nodes("torchrun --nnodes=2:2 train.py"), Some(2));
         assert_eq!(nodes("accelerate launch --num_machines 3 train.py"), Some(3));
+        for script in [
+            "--nproc-per-node 8 train.py",
+            "--nproc-per-node=8 -m train",
+            "--standalone train.sh",
+            "--verbose train.py",
+        ] {
+            assert_eq!(nodes(&format!("torchrun {script} --nnodes 9")), Some(1), "{script}");
+        }
         assert_eq!(nodes("torchrun --nnodes=1:4 train.py"), None);
     }
 }

@@ -2,6 +2,8 @@
 
 use std::os::unix::process::CommandExt;
 use std::process::{Command, ExitCode};
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 
 use anyhow::Result;
 use crossbeam_channel::Receiver;
@@ -66,4 +68,35 @@ pub(super) fn listen() -> Result<Receiver<ReceivedSignal>> {
 pub fn signal_when_we_end(command: &mut Command, signal: Signal) {
     // SAFETY: the closure makes one system call, which is allowed between fork and exec.
     unsafe { command.pre_exec(move || Ok(process::set_parent_process_death_signal(Some(signal))?)) };
+}
+
+static WAS_SIGPIPE_IGNORED: AtomicBool = AtomicBool::new(false);
+
+/// Rust ignores SIGPIPE before `main`, and resets it in each child. So how we got it is noted earlier still.
+#[used]
+#[unsafe(link_section = ".init_array")]
+static NOTE_SIGPIPE: extern "C" fn() = {
+    extern "C" fn note() {
+        // SAFETY: a `sigaction` is valid as zeros, and with no new action the call only fills it.
+        let action = unsafe {
+            let mut action: libc::sigaction = std::mem::zeroed();
+            libc::sigaction(libc::SIGPIPE, std::ptr::null(), &mut action);
+            action
+        };
+        WAS_SIGPIPE_IGNORED.store(action.sa_sigaction == libc::SIG_IGN, Relaxed);
+    }
+    note
+};
+
+/// Has the command's process ignore SIGPIPE if whoever started us did.
+pub(super) fn pass_on_sigpipe(command: &mut Command) {
+    if WAS_SIGPIPE_IGNORED.load(Relaxed) {
+        // SAFETY: the closure makes one system call, which is allowed between fork and exec.
+        unsafe {
+            command.pre_exec(|| {
+                libc::signal(libc::SIGPIPE, libc::SIG_IGN);
+                Ok(())
+            })
+        };
+    }
 }

@@ -23,6 +23,9 @@ const DEFAULT: Duration = Duration::from_secs(600);
 /// A process that writes this many bytes a second is taken to be saving a checkpoint.
 const CHECKPOINT_RATE: f64 = 1e6;
 
+/// How long another node's guard takes to see a saved diagnosis, and to read its own ranks' stacks.
+const TIME_FOR_STACKS: Duration = Duration::from_secs(9);
+
 /// How long a profiling command waits for its job to get anywhere; zero for no limit.
 pub fn timeout(given: Option<Duration>) -> Duration {
     given.unwrap_or(DEFAULT)
@@ -38,10 +41,15 @@ pub struct StallGuard {
     lives: Lives,
     written: HashMap<i32, u64>,
     looked: Instant,
-    /// `None` once this stall has been reported.
-    since: Option<Instant>,
+    since: Instant,
+    /// What has been said of this stall.
+    reported: Option<Vec<String>>,
     /// When a pause was last found to be no hang. It may become one with no further call, as when a rank dies.
     judged: Option<Instant>,
+    /// Those that were saved before this launch.
+    earlier_diagnoses: usize,
+    /// When to end the job, once that is decided.
+    end_at: Option<Instant>,
 }
 
 impl StallGuard {
@@ -62,8 +70,11 @@ impl StallGuard {
             lives: Lives::watched(),
             written: HashMap::new(),
             looked: Instant::now(),
-            since: Some(Instant::now()),
+            since: Instant::now(),
+            reported: None,
             judged: None,
+            earlier_diagnoses: Status::count_saved_in(folder),
+            end_at: None,
         }
     }
 
@@ -71,48 +82,63 @@ impl StallGuard {
         self.timeout
     }
 
-    /// Prints the diagnosis of a stall, and says whether to end the job.
+    fn time_between_looks(&self) -> Duration {
+        (self.timeout / 10)
+            .clamp(Duration::from_millis(50), Duration::from_secs(if self.ends_the_job { 5 } else { 60 }))
+    }
+
     fn must_end(&mut self, tree: &ProcessTree) -> bool {
-        let longest = Duration::from_secs(if self.ends_the_job { 5 } else { 60 });
-        if self.looked.elapsed() < (self.timeout / 10).clamp(Duration::from_millis(50), longest) {
-            return false;
+        if self.end_at.is_none() && self.looked.elapsed() >= self.time_between_looks() && self.is_due(tree) {
+            self.judge();
         }
+        self.end_at.is_some_and(|when| Instant::now() >= when)
+    }
+
+    /// Whether the job has stood still for long enough, here or as another node's guard sees it.
+    fn is_due(&mut self, tree: &ProcessTree) -> bool {
         // Both take a new sample, so both must run.
         let (has_moved, is_writing) = (self.has_moved(), self.is_writing(tree));
-        if has_moved || is_writing {
-            self.since = Some(Instant::now());
-        }
         self.looked = Instant::now();
-        let is_due = |since: Instant| since.elapsed() >= self.timeout;
-        if !self.since.is_some_and(is_due) || self.judged.is_some_and(|when| when.elapsed() < self.timeout / 2) {
-            return false;
+        if has_moved || is_writing {
+            (self.since, self.reported) = (self.looked, None);
         }
+        let is_judged = self.judged.is_some_and(|when| when.elapsed() < self.timeout / 2);
+        (self.ends_the_job && Status::count_saved_in(&self.folder) > self.earlier_diagnoses)
+            || (self.since.elapsed() >= self.timeout && !is_judged)
+    }
+
+    /// Prints the diagnosis of a stall unless it has done so, and decides whether to end the job.
+    fn judge(&mut self) {
         self.judged = Some(Instant::now());
-        let Ok(mut status) = Status::load(&self.folder, &[std::process::id()], &self.lives) else { return false };
-        if !(self.even_if_idle || status.shows_a_hang()) {
-            return false;
+        let Ok(status) = Status::load(&self.folder, &[std::process::id()], &self.lives) else { return };
+        if !(self.even_if_idle || status.shows_a_hang()) || self.reported.as_ref() == Some(&status.findings) {
+            return;
         }
-        self.since = None;
+        self.reported = Some(status.findings.clone());
         let outcome = if self.ends_the_job { "ending the job" } else { "the job is left running" };
         output::say(format_args!(
             "no rank has progressed for {:?}; {outcome}\n{}",
             self.timeout,
             output::plain(&status.to_string())
         ));
-        if self.ends_the_job
-            && !status.is_blank()
-            && let Err(error) = status.save(&self.folder)
-        {
-            output::warn(format_args!("{error:#}"));
+        if !self.ends_the_job {
+            return;
         }
-        self.ends_the_job
+        // Ranks on other nodes fail once these have ended, and their guards must read their stacks before that.
+        let grace = if status.lacks_a_stack { TIME_FOR_STACKS } else { Duration::ZERO };
+        if !status.is_blank() {
+            status.save(&self.folder).unwrap_or_else(|error| output::warn(format_args!("{error:#}")));
+        }
+        self.end_at = Some(Instant::now() + grace);
     }
 
     fn has_moved(&mut self) -> bool {
         let mut progress = 0u64;
         _ = journals::each(&self.folder, Calls::None, |journal| {
             self.lives.watch(&journal);
-            progress = steps(&journal).fold(progress, u64::wrapping_add)
+            let pause = journal.pulse.and_then(|pulse| pulse.pause).filter(|_| !self.even_if_idle);
+            let launches = pause.map(|pause| pause.launches_found.into());
+            progress = steps(&journal).chain(launches).fold(progress, u64::wrapping_add)
         });
         std::mem::replace(&mut self.progress, progress) != progress
     }

@@ -7,6 +7,8 @@ use std::time::{Duration, Instant};
 use anyhow::{Result, bail};
 use indicatif::HumanCount;
 use rangeshim_protocol::journal::{self, Calls, Snapshot};
+use rangeshim_protocol::timeline::history::{History, Patience};
+use rangeshim_protocol::timeline::steps;
 use rangeshim_protocol::vars;
 
 use super::job::Job;
@@ -15,17 +17,14 @@ use super::stall::StallGuard;
 use super::supervise::Outcome;
 use super::watcher::{self, StopReason, Watcher};
 use crate::analysis::hangs::member::Life;
-use crate::analysis::history::{History, Patience};
 use crate::analysis::listing::Listing;
-use crate::analysis::model::steps;
 use crate::analysis::model::worlds::{self, World};
 use crate::analysis::status::lives::Lives;
 use crate::base::output;
 use crate::base::process_tree::ProcessTree;
 use crate::base::throttle::Throttle;
-use crate::report;
-use crate::rundir;
 use crate::rundir::task::LaunchEnd;
+use crate::{report, rundir};
 
 /// Matches every kernel and gives none a range, so that the journal gets their names.
 const EVERY_KERNEL: &str = "kernel=*,skip=18446744073709551615";
@@ -33,7 +32,6 @@ const EVERY_KERNEL: &str = "kernel=*,skip=18446744073709551615";
 /// Three steps of the greatest length that is followed, or over a second of calls at the fastest pace.
 const CALLS: usize = 1 << 17;
 
-const PATIENCE: Patience = Patience { least: Duration::from_secs(5), in_doubt: Duration::from_secs(30) };
 pub const LIMIT: Duration = Duration::from_secs(900);
 
 pub struct Options {
@@ -57,6 +55,7 @@ pub fn prepare(mut job: Job, folder: &Path, options: &Options) -> Job {
         .set(vars::POLICY, "")
         .set(vars::METRICS, "")
         .set(vars::TIME, "")
+        .set(vars::EXPLAIN, "")
         .set(vars::MARKER, "none");
     job.set(vars::SELECT, if options.kernels { EVERY_KERNEL } else { "" });
     for (name, value) in [(vars::SITES, "1".to_owned()), (vars::CALLS, CALLS.to_string())] {
@@ -124,7 +123,7 @@ struct Surveyor<'a> {
 impl Watcher for Surveyor<'_> {
     fn check(&mut self, processes: &ProcessTree) -> Result<Option<StopReason>> {
         self.reading.run(|| update(&mut self.histories, self.folder));
-        let patience = self.options.settle.map_or(PATIENCE, |given| Patience { least: given, in_doubt: given });
+        let patience = self.options.settle.map_or(Patience::USUAL, |given| Patience { least: given, in_doubt: given });
         if self.judging.run(|| have_settled(&mut self.histories, patience)) == Some(true) {
             return Ok(Some(StopReason::Complete));
         }
@@ -165,7 +164,7 @@ fn current_worlds(
 /// Whether the step is known on every rank that has made a call, apart from those of earlier attempts.
 fn have_settled(histories: &mut BTreeMap<PathBuf, History>, patience: Patience) -> bool {
     let lives = Lives::at_a_glance();
-    let worlds = current_worlds(histories, |journal| lives.of(journal) != Life::Alive);
+    let worlds = current_worlds(histories, |journal| !matches!(lives.of(journal), Life::Alive | Life::Frozen));
     let current: BTreeSet<_> = worlds.into_iter().flat_map(|(_, world)| world.members).collect();
     let counts = |(at, history): &(usize, &mut History)| current.contains(at) && history.seen() != 0;
     let (mut counted, now) = (Vec::from_iter(histories.values_mut().enumerate().filter(counts)), Instant::now());
@@ -207,6 +206,9 @@ impl Survey {
             output::warn(format_args!(
                 "no pattern of calls repeated{limit}, so no step is known and a selector may fall in warm-up"
             ));
+        }
+        if listing.kernels.is_some() && self.histories.iter().any(|history| history.journal.may_lack_kernel_names()) {
+            output::warn("a journal's room for names of kernels ran out, so the kernels that came last are not listed");
         }
         match self.outcome.stopped {
             Some(StopReason::TimeLimit) => output::warn("the job was stopped at the time limit"),

@@ -32,6 +32,10 @@ pub fn check_metrics(policy: &Policy, show_passes: bool) -> Result<()> {
         Err(_) => return Ok(()),
         Ok(cupti) => cupti,
     };
+    if let Err(why) = cupti.check_driver() {
+        output::say(format_args!("the metrics are left for the job to check, since {why}"));
+        return Ok(());
+    }
     let mut refusal = None;
     for chip in CHIPS {
         let named = Chip::named(cupti, chip);

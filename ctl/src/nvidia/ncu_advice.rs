@@ -1,7 +1,14 @@
 //! What to do about ncu's usual errors.
 
 /// A part of ncu's message, and the fix.
-const FIXES: [(&str, &str); 7] = [
+const FIXES: [(&str, &str); 9] = [
+    // Releases of 2023 have one message for both causes.
+    (
+        "unavailable or the user does not have permission",
+        "run as root, or have the nvidia module loaded with NVreg_RestrictProfilingToAdminUsers=0; a container needs \
+         --cap-add SYS_ADMIN. If you may read counters, end other profilers, and pause DCGM with `dcgmi profile --pause`",
+    ),
+    ("Counters on the target vGPU", "have profiling turned on for this virtual GPU in its hypervisor"),
     (
         "driver resource was unavailable",
         "only one tool can hold a GPU's counters: end other profilers, pause DCGM with `dcgmi profile --pause`, and check \
@@ -33,5 +40,17 @@ pub fn explain(error: &str) -> String {
     match FIXES.iter().find(|(sign, _)| error.contains(sign)) {
         Some((_, fix)) => format!("ncu: {error}\n  {fix}"),
         None => format!("ncu: {error}"),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn each_releases_words_for_a_missing_permission_get_its_fix() {
+        let denied = "user does not have permission to access NVIDIA GPU Performance Counters";
+        let of_2023 = format!("Profiling failed because a driver resource was unavailable or the {denied}.");
+        for error in [of_2023, format!("ERR_NVGPUCTRPERM - The {denied} on the target device 0.")] {
+            assert!(super::explain(&error).contains("NVreg_RestrictProfilingToAdminUsers=0"), "{error}");
+        }
     }
 }

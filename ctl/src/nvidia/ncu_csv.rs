@@ -2,6 +2,7 @@
 
 use anyhow::{Context, Result, ensure};
 use rangeshim_protocol::metrics::UNLISTED;
+use rangeshim_protocol::spelling;
 use serde::Serialize;
 use serde_json::Value;
 
@@ -34,11 +35,26 @@ impl Measured {
     }
 }
 
+/// Where the header begins, and what separates its cells. A spreadsheet saves it with its own quoting and separators.
+fn find_header(text: &str) -> Option<(usize, u8)> {
+    let mut starts =
+        [0].into_iter().chain(text.match_indices(['\n', '\r', '\u{feff}']).map(|(at, end)| at + end.len()));
+    starts.find_map(|start| {
+        let rest = text[start..].strip_prefix("\"ID\"").or_else(|| text[start..].strip_prefix("ID"))?;
+        Some((start, rest.bytes().next().filter(|byte| b",;\t|".contains(byte))?))
+    })
+}
+
 /// Either page: `details`, with a row for each metric, or `raw`, with a row of units and a column for each.
 pub fn parse(text: &str) -> Result<Vec<Measured>> {
     // Warnings may come before the header, and there is none if nothing was profiled.
-    let Some(start) = text.find("\"ID\",") else { return Ok(Vec::new()) };
-    let mut reader = csv::ReaderBuilder::new().flexible(true).from_reader(&text.as_bytes()[start..]);
+    let is_message = |line: &str| line.starts_with("==") || spelling::trim(line).is_empty();
+    let Some((start, separator)) = find_header(text) else {
+        ensure!(text.lines().next().is_none_or(is_message), "it has no header that begins with the column `ID`");
+        return Ok(Vec::new());
+    };
+    let mut reader =
+        csv::ReaderBuilder::new().flexible(true).delimiter(separator).from_reader(&text.as_bytes()[start..]);
     let (header, rows) = (reader.headers()?.clone(), reader.records().collect::<Result<Vec<_>, _>>()?);
     let column = |name: &str| {
         header.iter().position(|title| title.contains(name)).with_context(|| format!("it has no column `{name}`"))
@@ -136,6 +152,23 @@ mod tests {
             let result = parse(&sample(file)).unwrap().remove(0);
             assert!(result.pid == 1461 && result.has_label("ReduceScatter #2") && !result.has_label("ReduceScatter #"));
         }
+    }
+
+    #[test]
+    fn an_export_that_a_spreadsheet_has_saved_again_reads_the_same_and_another_file_is_named_as_such() {
+        let text = sample("fsdp-reduce-scatter.raw");
+        for separator in *b",;\t" {
+            let mut writer = csv::WriterBuilder::new()
+                .delimiter(separator)
+                .terminator(csv::Terminator::CRLF)
+                .from_writer(Vec::new());
+            let mut reader = csv::ReaderBuilder::new().has_headers(false).from_reader(text.as_bytes());
+            reader.records().for_each(|row| writer.write_record(&row.unwrap()).unwrap());
+            let saved = format!("\u{feff}{}", String::from_utf8(writer.into_inner().unwrap()).unwrap());
+            assert_eq!(parse(&saved).unwrap()[0].metrics, parse(&text).unwrap()[0].metrics);
+        }
+        assert!(parse("Name,Value\na,1\n").unwrap_err().to_string().contains("no header"));
+        assert!(parse("==WARNING== No kernels were profiled.\n").unwrap().is_empty());
     }
 
     #[test]

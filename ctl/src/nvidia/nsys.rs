@@ -1,10 +1,11 @@
 //! Finds Nsight Systems.
 
+use std::ffi::OsString;
 use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use rangeshim_protocol::toolkit;
 
 use super::programs;
@@ -25,6 +26,10 @@ fn bundled_in(root: PathBuf) -> impl Iterator<Item = PathBuf> {
     };
     let installations = entries(&root).filter(is_nsight).chain([root]);
     installations.flat_map(|folder| entries(&folder.join("host"))).map(|folder| folder.join("nsys"))
+}
+
+pub fn output_flag(report: &Path) -> OsString {
+    OsString::from_iter(["--output=".into(), programs::without_macros(report)])
 }
 
 impl Nsys {
@@ -50,10 +55,43 @@ impl Nsys {
         })
     }
 
+    /// Releases before 2025 may know only an earlier spelling, which cannot leave hidden GPUs out.
+    pub fn gpu_metrics_flag(&self) -> &'static str {
+        if self.version.as_str() < "2025" { "--gpu-metrics-device=all" } else { "--gpu-metrics-devices=cuda-visible" }
+    }
+
+    /// Traces a program that does nothing, and fails unless that gives a report.
+    pub fn try_a_report(&self) -> Result<()> {
+        let folder = tempfile::tempdir()?;
+        let [report, stream] =
+            ["nsys-rep", "qdstrm"].map(|extension| folder.path().join("trial").with_extension(extension));
+        let mut command = Command::new(&self.path);
+        command
+            .args(["profile", "--trace=nvtx", "--sample=none", "--cpuctxsw=none"])
+            .arg(output_flag(&report.with_extension("")))
+            .arg("true");
+        let mut last = command.env("TMPDIR", folder.path()).stdin(Stdio::null()).output()?;
+        if let Some(mut importer) = self.import_command(&stream).filter(|_| stream.exists() && !report.exists()) {
+            last = importer.output()?;
+        }
+        let said = String::from_utf8_lossy(&[last.stdout, last.stderr].concat()).into_owned();
+        ensure!(
+            report.exists(),
+            "{} writes no report: {}",
+            self.path.display(),
+            said.trim().lines().last().unwrap_or("it gives no reason")
+        );
+        Ok(())
+    }
+
     /// Some installations of nsys leave a `.qdstrm`, although they have the program that makes a report of it.
-    pub fn importer(&self) -> Option<PathBuf> {
+    pub fn import_command(&self, stream: &Path) -> Option<Command> {
         let installation = self.path.canonicalize().ok()?.parent()?.parent()?.to_owned();
-        entries(&installation).map(|folder| folder.join("QdstrmImporter")).find(|path| path.is_file())
+        let importer =
+            entries(&installation).map(|folder| folder.join("QdstrmImporter")).find(|path| path.is_file())?;
+        let mut command = Command::new(importer);
+        command.arg("--input-file").arg(stream).stdin(Stdio::null());
+        Some(command)
     }
 }
 

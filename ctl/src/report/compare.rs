@@ -6,7 +6,7 @@ use anyhow::{Result, ensure};
 use serde::Serialize;
 
 use super::model::Report;
-use super::{flags, render};
+use super::{flags, step_text};
 use crate::base::output::{self, cell};
 use crate::cli::Format;
 
@@ -42,6 +42,9 @@ fn figures(report: &Report) -> Figures {
         known.0.push(value);
         known.1.extend(flags);
     };
+    for (_, subject, name, time) in step_text::figures(report).iter().filter(|(rank, ..)| rank.is_none()) {
+        add([subject, name, "ns"], Some(*time as f64), &[]);
+    }
     for timing in &report.timings {
         let subject = format!("{}, on ranks {}", timing.subject, timing.members);
         let flags = flags::names(&timing.flags);
@@ -55,8 +58,14 @@ fn figures(report: &Report) -> Figures {
         let source = if report.kernel_replay { ", by kernel replay" } else { "" };
         let calls = if range.calls > 1 { format!(" and {} more", range.calls - 1) } else { String::new() };
         let among = range.nranks.map(|nranks| format!(" of {nranks}")).unwrap_or_default();
-        let subject = format!("{}{calls}, rank {}{among}{source}", range.subject(), range.rank);
-        for metric in &range.metrics {
+        let varying = range.call.filter(|_| range.varies()).map(|call| call.with_size_as(Some("varying".into())));
+        let subject =
+            format!("{}{calls}, rank {}{among}{source}", varying.as_deref().unwrap_or(range.subject()), range.rank);
+        for figure in &range.figures {
+            add([&subject, &figure.name, figure.unit], Some(figure.value), &flags::names(&range.flags));
+        }
+        // Where sizes vary, raw counts are of whichever size their pass had.
+        for metric in range.metrics.iter().filter(|_| !range.varies()) {
             add([&subject, &metric.name, &metric.unit], metric.value.as_f64(), &flags::names(&range.flags));
         }
     }
@@ -85,8 +94,9 @@ impl Comparison {
             let [subject, figure, unit] = key.clone();
             Row { subject, figure, unit, value, other_value, ratio, flags }
         };
-        let keys: BTreeSet<_> = both.iter().flat_map(BTreeMap::keys).collect();
-        Ok(Comparison { rows: keys.into_iter().map(row).collect(), run, other_run })
+        let keys: BTreeSet<_> =
+            both.iter().flat_map(BTreeMap::keys).map(|key| (!key[0].starts_with("step"), key)).collect();
+        Ok(Comparison { rows: keys.into_iter().map(|(_, key)| row(key)).collect(), run, other_run })
     }
 
     /// The rows, with each number as `show` gives it.
@@ -107,7 +117,7 @@ impl Comparison {
             ),
             Format::Table => {
                 let mut table = output::table();
-                table.set_header(Self::COLUMNS).add_rows(self.cells(render::significant));
+                table.set_header(Self::COLUMNS).add_rows(self.cells(output::significant));
                 output::result(output::plain(&format!(
                     "This run:  {}\nOther run: {}\n\n{}\n",
                     self.run,

@@ -17,23 +17,31 @@ use crate::rundir::{self, Manifest, journals};
 pub const NO_NCCL: &str = "no process of the job made an NCCL communicator. It may have ended before that, have one rank, \
                        or have been started in a way that drops LD_PRELOAD";
 
+const NOTHING_MEASURED: &str = "this run had a selection, and measured nothing";
+
 impl Report {
     pub fn load(run: &Path) -> Result<Report> {
         let mut report = Report::without_timings(run)?;
-        report.add_timings(run);
+        report.add_times(run);
         Ok(report)
     }
 
     /// [`Report::load`] less the timings: a long job's times can take minutes to read.
     pub fn without_timings(run: &Path) -> Result<Report> {
-        let (manifest, profiles) = (Manifest::read(run)?, Profile::all_in(run)?);
+        let ((manifest, fault), (profiles, faults)) = (Manifest::read_if_whole(run)?, Profile::all_in(run)?);
         let mut report = Report { run: run.to_owned(), ..Report::default() };
         let journals = report.read_journals(run)?;
-        let worlds = report.add_worlds(&journals);
+        let (has_unreadable, worlds) = (!report.errors.is_empty(), report.add_worlds(&journals));
+        report.is_under_way =
+            journals.iter().any(|it| readings::is_running(it) || matches!(it.liveness, Liveness::Copied(_)))
+                || !rundir::live_tasks(run).is_empty();
         rundir::check_is_a_run(run, !journals.is_empty() || !report.errors.is_empty())?;
+        report.errors.extend(fault.into_iter().chain(faults));
         let marker = manifest.as_ref().and_then(|manifest| manifest.marker.parse().ok()).unwrap_or_default();
         for (profile, summary) in &profiles {
-            report.add_profile(profile, summary, marker)?;
+            if let Err(error) = report.add_profile(profile, summary, marker) {
+                report.errors.push(format!("{error:#}"));
+            }
         }
         for (journal, world) in journals.iter().zip(worlds) {
             report.add_journal(journal, world);
@@ -43,13 +51,20 @@ impl Report {
         report.note_sharing(&journals);
         let failed = report.add_readings(run, &journals);
         report.ranges.sort_by_key(|range| range.rank);
-        let (kernel_replay, sharing) = (profiles.iter().any(|(_, summary)| summary.kernel_replay), &report.sharing);
-        report.ranges.iter_mut().for_each(|range| range.judge(kernel_replay, sharing.contains_key(&range.rank)));
+        let kernel_replay = profiles.iter().any(|(_, summary)| summary.kernel_replay);
+        for range in &mut report.ranges {
+            let (sharing, limits) = (report.sharing.get(&range.rank).copied(), report.gpu_limits.get(&range.rank));
+            range.judge(kernel_replay, sharing);
+            range.interpret(limits.copied().unwrap_or_default(), sharing > Some(1));
+        }
         report.summaries = readings::summaries(&report.ranges);
         let is_live = |journal: &Snapshot| journal.request != 0 && !journal.selectors.is_empty();
         if journals.iter().any(is_live) && !journals.iter().any(|journal| journal.chosen) {
             let seen = Ranks::of(journals.iter().map(|journal| journal.identity.rank));
             report.warn(format!("the latest policy has chosen none of the job's ranks, which are {seen}"));
+        }
+        if manifest.as_ref().is_none_or(|manifest| manifest.command == "run") {
+            report.fail_if_nothing_was_measured(manifest.as_ref(), &journals);
         }
         if let Some(manifest) = manifest {
             let nobody = !journals.iter().any(|journal| journal.chosen);
@@ -57,7 +72,8 @@ impl Report {
                 report.add_nsys_reports(&journals);
             }
             if manifest.owed().ranges {
-                if nobody {
+                // Journals that cannot be read have been named, and may be the chosen ranks'.
+                if nobody && !has_unreadable {
                     report.errors.push(nobody_chosen(&manifest.ranks, &journals));
                 }
                 // A rank that has failed says why, and gives no other selector its turn.
@@ -68,15 +84,32 @@ impl Report {
                 report.warn(nobody_chosen(&manifest.ranks, &journals));
             }
             report.note_missing_ranks(&manifest);
-            report.kernel_replay = kernel_replay;
+            (report.kernel_replay, report.owes_a_step) = (kernel_replay, manifest.owed().step);
             (report.command, report.job, report.stand_ins) = (Some(manifest.command), manifest.job, manifest.stand_ins);
         }
         Ok(report)
     }
 
+    /// For a run that owes nothing, since its job had to run in any case.
+    fn fail_if_nothing_was_measured(&mut self, manifest: Option<&Manifest>, journals: &[Snapshot]) {
+        let was_asked =
+            manifest.is_some_and(|it| !it.select.is_empty()) || journals.iter().any(|it| !it.selectors.is_empty());
+        if was_asked
+            && !self.is_under_way
+            && self.errors.is_empty()
+            && self.ranges.is_empty()
+            && rundir::time_files(&self.run).is_empty()
+        {
+            self.errors.push(NOTHING_MEASURED.into());
+        }
+    }
+
     /// The warnings and errors that nobody has seen yet.
     pub fn unprinted(&self) -> impl Iterator<Item = &String> {
-        self.warnings.iter().chain(&self.errors).filter(|message| !self.printed.contains(message))
+        self.warnings
+            .iter()
+            .chain(&self.errors)
+            .filter(|message| !self.printed.contains(message) && *message != NOTHING_MEASURED)
     }
 
     pub(super) fn warn(&mut self, warning: String) {
@@ -106,15 +139,20 @@ impl Report {
     pub(super) fn add_journal(&mut self, journal: &Snapshot, world: Option<usize>) {
         let rank = journal.identity.rank;
         self.ranks.push(Rank { world, ..Rank::new(journal) });
-        self.printed.extend_from_slice(&journal.notes);
-        let mut warnings = journal.notes.clone();
+        // A journal keeps only the start of a long note. Those of a selector's silence can be made again whole.
+        let reasons = if journal.chosen { silence::explain(journal) } else { Vec::new() };
+        let whole = |note: &String| {
+            let start = note.trim_end_matches(char::REPLACEMENT_CHARACTER);
+            reasons.iter().find(|reason| reason.starts_with(start)).unwrap_or(note).clone()
+        };
+        let mut warnings: Vec<_> = journal.notes.iter().map(whole).collect();
+        self.printed.extend_from_slice(&warnings);
         match journal.liveness {
             _ if journal.is_stale(journal::now()) => {
                 warnings.push(format!("rank {rank}'s journal is a stale copy, so what it did after that is unknown"));
             }
             Liveness::Copied(_) => {}
-            _ if journal.chosen => warnings.extend(silence::explain(journal)),
-            _ => {}
+            _ => warnings.extend(reasons),
         }
         if journal.ranges_made > journal.ranges.len() as u64 {
             let (made, kept) = (journal.ranges_made, journal.ranges.len());

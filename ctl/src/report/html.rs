@@ -8,10 +8,11 @@ use rangeshim_protocol::{Ranks, size};
 use serde_json::{Value, json};
 
 use super::compare::Comparison;
+use super::each::Table;
 use super::model::{Range, Report};
-use super::render::{self, significant};
 use super::timings::Timing;
-use crate::base::output::{cell, time};
+use super::{range_text, render, step_html};
+use crate::base::output::{cell, significant, time};
 
 /// Colours that stay apart for readers who are colour-blind.
 const COLOURS: [&str; 6] = ["#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9"];
@@ -26,11 +27,7 @@ const ROWS: usize = 500;
 pub fn page(report: &Report, comparison: Option<&Comparison>) -> Result<String> {
     let mut environment = Environment::new();
     environment.add_template("report.html", include_str!("report.html"))?;
-    let measured = || report.ranges.iter().filter(|range| !range.metrics.is_empty());
-    let footnotes = [
-        (!report.kernel_replay && measured().any(|range| range.counters.is_none()), render::RANGE_TIME),
-        (measured().any(|range| range.counters.is_some()), render::PASS_TIME),
-    ];
+    environment.add_template("step.html", include_str!("step.html"))?;
     let timings = &report.timings[..report.timings.len().min(ROWS)];
     let flags = timings.iter().flat_map(|timing| &timing.flags);
     let flags: BTreeSet<(&str, &str)> = flags.map(|flag| ((*flag).into(), flag.explain())).collect();
@@ -38,6 +35,9 @@ pub fn page(report: &Report, comparison: Option<&Comparison>) -> Result<String> 
         job => report.job.join(" "),
         run => report.run.file_name().unwrap_or_default().to_string_lossy(),
         ranks => report.ranks.len(),
+        conclusions => report.conclusions(),
+        next => report.next,
+        step => report.step.as_ref().map(|step| step_html::context(report, step)),
         errors => report.errors,
         warnings => report.warnings.iter().map(String::as_str).chain(report.stand_ins.then_some(render::STAND_INS)).take(ROWS).collect::<Vec<_>>(),
         chart => chart(timings),
@@ -46,7 +46,9 @@ pub fn page(report: &Report, comparison: Option<&Comparison>) -> Result<String> 
         timing_notes => flags.into_iter().map(|(name, meaning)| format!("{name}: {meaning}.")).collect::<Vec<_>>(),
         times => render::TIMES,
         ranges => report.ranges.iter().take(ROWS).map(range).collect::<Vec<_>>(),
-        footnotes => footnotes.into_iter().filter(|(applies, _)| *applies).map(|(_, text)| text).collect::<Vec<_>>(),
+        footnotes => render::footnotes(report),
+        each_note => render::EACH,
+        each => Table::of(&report.ranges),
         left_out => report.timings.len().saturating_sub(ROWS) + report.ranges.len().saturating_sub(ROWS),
         comparison => comparison.map(|it| json!({"other": it.other_run, "columns": Comparison::COLUMNS, "rows": it.cells(significant)})),
     })?)
@@ -72,18 +74,6 @@ fn timing_row(timing: &Timing) -> Value {
 }
 
 fn range(range: &Range) -> Value {
-    let rate = |name: &str| {
-        range
-            .rates
-            .iter()
-            .find(|rate| rate.name == name)
-            .map(|rate| format!("{} GB/s over the {}", significant(rate.gb_s), rate.over))
-    };
-    let metrics: Vec<_> = range
-        .metrics
-        .iter()
-        .map(|it| [it.name.clone(), render::readable(&it.value), it.unit.clone(), cell(rate(&it.name))])
-        .collect();
     let facts = [
         range.passes.map(|passes| format!("passes: {passes}")),
         range.range_ns.map(|ns| format!("range: {}", time(ns))),
@@ -93,7 +83,16 @@ fn range(range: &Range) -> Value {
     let known = range.facts.lines(range.kernels.iter().map(|kernel| &kernel.name));
     let facts: Vec<_> =
         known.iter().map(|(name, text)| format!("{name}: {text}")).chain(facts.into_iter().flatten()).collect();
-    json!({"label": range.label, "kernels": range.kernels, "facts": facts, "notes": range.caveats().collect::<Vec<_>>(), "metrics": metrics})
+    json!({
+        "label": range.label,
+        "kernels": range.kernels,
+        "facts": facts,
+        "notes": range.caveats().collect::<Vec<_>>(),
+        "findings": range.findings,
+        "figures": range_text::figure_rows(range),
+        "metrics": range_text::metric_rows(range),
+        "folded": range.is_one_of_each(),
+    })
 }
 
 /// Bus bandwidth over the transfer, against size on a logarithmic axis.

@@ -4,12 +4,13 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 
 use rangeshim_protocol::journal::Snapshot;
-use rangeshim_protocol::{Call, size};
+use rangeshim_protocol::timeline::median;
+use rangeshim_protocol::{Call, Op, size};
 use serde::Serialize;
 
+use super::figures::counts::{self, Sample};
 use super::flags::RangeFlag;
 use super::model::{Range, Report};
-use crate::analysis::model::median;
 
 /// A kernel that takes longer than this latency and this bus bandwidth explain has mostly spun.
 const LATENCY_NS: f64 = 500_000.0;
@@ -61,6 +62,7 @@ impl Report {
     pub(super) fn note_sharing(&mut self, journals: &[Snapshot]) {
         let mut users = BTreeMap::<_, BTreeMap<_, _>>::new();
         for journal in journals {
+            self.gpu_limits.insert(journal.identity.rank, journal.gpu_limits);
             if let Some(gpu) = journal.gpu {
                 users.entry(gpu).or_default().insert(journal.identity.rank, journal.origin.pid);
             }
@@ -82,10 +84,16 @@ impl Range {
         Some(self.metric("sm__cycles_active.max")? / self.sm_clock?.steady_ghz()?)
     }
 
-    /// Whether it holds one collective of several ranks on one GPU, and nothing else.
-    fn is_one_call_of_siblings(&self) -> bool {
-        let is_all_nccl = self.kernels.iter().all(|kernel| kernel.name.starts_with("nccl"));
-        self.flags.contains(&RangeFlag::OtherRanks) && self.calls == 1 && is_all_nccl && !self.graph
+    /// Whether it holds NCCL's kernels alone.
+    pub(super) fn is_all_nccl(&self) -> bool {
+        !self.graph && !self.kernels.is_empty() && self.kernels.iter().all(|kernel| kernel.name.starts_with("nccl"))
+    }
+
+    /// How many ranks have a kernel in it, if each has just one. Several are those of one collective, on one GPU.
+    pub(super) fn ranks_with_one_launch(&self) -> Option<u64> {
+        let is_one_call_of_siblings =
+            self.flags.contains(&RangeFlag::OtherRanks) && self.calls == 1 && self.is_all_nccl();
+        (self.launches == 1 || is_one_call_of_siblings).then_some(self.launches)
     }
 
     /// The kernel's own time under app-range. Of several ranks' kernels the first works or spins until the last has
@@ -96,8 +104,9 @@ impl Range {
         (skew <= MOST_DOUBT * (busy - skew)).then_some(busy as u64)
     }
 
-    pub(super) fn judge(&mut self, kernel_replay: bool, shares_its_gpu: bool) {
-        let is_one_launch = self.launches == 1 || (self.counters.is_none() && self.is_one_call_of_siblings());
+    /// `sharing` is the number of processes on its GPU, if another rank has the same.
+    pub(super) fn judge(&mut self, kernel_replay: bool, sharing: Option<usize>) {
+        let is_one_launch = self.ranks_with_one_launch().is_some();
         let lone_call = self.call.filter(|_| self.calls == 1 && is_one_launch && !self.graph);
         let spun = |call: Call| {
             Some(self.metric("sm__cycles_active.max")? / CYCLES_IN_A_NS > longest_ns(Some(call), call.size?))
@@ -108,31 +117,37 @@ impl Range {
                 self.call.is_some() && self.kernels.iter().any(|kernel| !kernel.name.starts_with("nccl")),
             ),
             (RangeFlag::Waited, self.counters.is_none() && lone_call.and_then(spun) == Some(true)),
-            (RangeFlag::SharedGpu, shares_its_gpu),
+            (RangeFlag::SharedGpu, sharing.is_some()),
             (RangeFlag::LaunchedApart, is_one_launch && self.busy_ns().is_some() && self.own_time_ns().is_none()),
             (RangeFlag::ClockVaried, !kernel_replay && self.sm_clock.is_some_and(|clock| clock.steady_ghz().is_none())),
         ];
+        let has_cycles = lone_call.and_then(spun).is_some();
         self.flags.extend(doubts.into_iter().filter(|(_, holds)| *holds).map(|(flag, _)| flag));
+        if self.counters.is_none() && self.calls != 0 && !self.metrics.is_empty() {
+            self.notes.extend(self.how_far_judged(has_cycles));
+        }
         self.flags.extend(self.counters.iter().flat_map(|counters| &counters.flags));
 
         self.range_ns = self.metric("gpu__time_duration.sum").map(|time| time as u64);
-        let steady = is_one_launch
-            && !self.flags.iter().any(|flag| [RangeFlag::Waited, RangeFlag::PassesDisagree].contains(flag));
+        let steady = is_one_launch && !self.has_spun();
         self.kernel_ns = match &self.counters {
             Some(counters) => median(counters.pass_times_ns.iter().flatten().copied()).filter(|_| steady),
             None if kernel_replay => self.range_ns,
             None => self.own_time_ns().filter(|_| steady),
         };
-        if let Some(time) = self.kernel_ns.filter(|time| *time != 0 && (!shares_its_gpu || self.busy_ns().is_some())) {
-            let totals = self.metrics.iter().filter(|metric| metric.unit == "byte" && metric.name.ends_with(".sum"));
-            let rate = |name: &String, bytes: f64| Rate {
+        let takes_turns = sharing.is_some_and(|processes| processes > 1);
+        self.set_samples(self.kernel_ns.filter(|_| !takes_turns || self.busy_ns().is_some()));
+        let totals = self.metrics.iter().filter(|metric| metric.unit == "byte" && metric.name.ends_with(".sum"));
+        let rate = |name: &String| {
+            Some(Rate {
                 name: name.clone(),
-                gb_s: bytes / time as f64,
+                gb_s: counts::find(&self.samples, name)?.per_ns()?,
                 over: "kernel's own time",
-            };
-            self.rates = totals.filter_map(|metric| Some(rate(&metric.name, metric.value.as_f64()?))).collect();
-        }
-        let sent = self.metric("nvltx__bytes.sum").zip(self.metric("nvltx__bytes_data_user.sum"));
+            })
+        };
+        self.rates = totals.filter_map(|metric| rate(&metric.name)).collect();
+        let sent =
+            self.metric("nvltx__bytes.sum").zip(self.metric("nvltx__bytes_data_user.sum")).filter(|_| !self.varies());
         // In a rooted operation the share of a rank depends on its place in the ring.
         let ring = |call: Call| {
             Some((call.size? as f64 * call.op.bus_factor(call.nranks)) as u64).filter(|_| call.op.waits_for_all())
@@ -144,11 +159,46 @@ impl Range {
             received_bytes: self.metric("nvlrx__bytes.sum").map(|bytes| bytes as u64),
         });
     }
+
+    /// ncu has the cycles of one pass, and each of the others is another launch of the job, with waits of its own.
+    fn how_far_judged(&self, has_cycles: bool) -> Option<String> {
+        match (has_cycles, self.passes.unwrap_or(1)) {
+            (true, ..=1) => None,
+            (true, passes) => Some(format!(
+                "only one of its {passes} passes was judged for waiting; the others' counts may include spinning"
+            )),
+            (false, _) => Some("it was not judged for waiting, so its counts may include spinning for a peer".into()),
+        }
+    }
+
+    /// Leaves its samples with a time only if `time_ns` says that there is a sound one, and with the payload of all the
+    /// ranks that were counted only if nothing else was.
+    fn set_samples(&mut self, time_ns: Option<u64>) {
+        if self.counters.is_none() {
+            let values = self.metrics.iter().filter_map(|it| Some((it.name.clone(), it.value.as_f64()?))).collect();
+            self.samples = vec![Sample { values, payload: self.lone_operation().and_then(|call| call.size), time_ns }];
+        }
+        let ranks = if self.flags.contains(&RangeFlag::OtherRanks) { self.ranks_with_one_launch() } else { Some(1) };
+        let ranks = ranks.filter(|_| self.is_all_nccl());
+        for sample in &mut self.samples {
+            sample.time_ns = time_ns.and(sample.time_ns);
+            sample.payload = sample
+                .payload
+                .zip(ranks)
+                .and_then(|(bytes, ranks)| bytes.checked_mul(ranks))
+                .filter(|bytes| *bytes != 0);
+        }
+    }
+
+    /// The call or the exchange, if it holds just one.
+    pub(super) fn lone_operation(&self) -> Option<Call> {
+        let most_calls = |call: &Call| if call.op == Op::AllToAllV { 2 * u64::from(call.nranks) } else { 1 };
+        self.call.filter(|call| self.calls <= most_calls(call) && !self.graph)
+    }
 }
 
 #[cfg(test)]
 mod tests {
-    use rangeshim_protocol::Op;
     use rangeshim_protocol::journal::{self, Kernel, Liveness, Subject};
     use serde_json::json;
 
@@ -158,7 +208,7 @@ mod tests {
 
     fn judged(kernel: &str, cycles: u64, kernel_replay: bool, shares: bool) -> Range {
         let mut range = measured(kernel, cycles);
-        range.judge(kernel_replay, shares);
+        range.judge(kernel_replay, shares.then_some(2));
         range
     }
 
@@ -202,7 +252,7 @@ mod tests {
         let timed = |cycles, least_mhz| {
             let mut range = measured("ncclDevKernel", cycles);
             range.sm_clock = Some(ClockRange { least_mhz, greatest_mhz: 2000 });
-            range.judge(false, false);
+            range.judge(false, None);
             (range.kernel_ns, range.rates.first().map(|rate| rate.gb_s), range.flags)
         };
         assert_eq!(timed(1 << 18, 2000), (Some(1 << 17), Some(56.0), vec![]));
@@ -216,12 +266,28 @@ mod tests {
             let mut range = measured("ncclDevKernel", cycles);
             range.sm_clock = Some(ClockRange { least_mhz: 2000, greatest_mhz: 2000 });
             (range.launches, range.flags, range.skew_ns) = (2, vec![RangeFlag::OtherRanks], skew_ns);
-            range.judge(false, false);
+            range.judge(false, None);
             (range.kernel_ns, range.flags.contains(&RangeFlag::LaunchedApart))
         };
         assert_eq!(
             [timed(560_000, 0), timed(560_000, 25_000), timed(20_000, 0)],
             [(Some(280_000), false), (None, true), (None, true)]
+        );
+    }
+
+    #[test]
+    fn under_ncu_it_is_said_how_many_passes_were_judged() {
+        let notes = |passes, metrics: usize| {
+            let mut range = Range { passes: Some(passes), ..measured("ncclDevKernel", 9) };
+            range.notes.clear();
+            range.metrics.truncate(metrics);
+            range.judge(false, None);
+            range.notes.join(" ")
+        };
+        assert!(
+            notes(1, 2).is_empty()
+                && notes(8, 2).starts_with("only one of its 8")
+                && notes(1, 1).contains("not judged")
         );
     }
 

@@ -2,17 +2,28 @@
 //! `html` and `perfetto` show it.
 
 pub mod compare;
+mod conclusions;
+mod each;
+mod figures;
+mod first_look;
 mod flags;
 mod gather;
 pub mod html;
-mod joins;
+mod interpret;
 mod judge;
 mod model;
+mod passes;
 pub mod perfetto;
 mod profiles;
+mod range_text;
 pub mod readings;
 mod render;
-mod timed_series;
+mod step;
+mod step_html;
+mod step_selectors;
+mod step_text;
+mod study;
+mod timed_files;
 mod timings;
 mod windows;
 

@@ -3,16 +3,22 @@
 use std::collections::BTreeMap;
 use std::path::PathBuf;
 
-use rangeshim_protocol::journal::{self, Flags, Liveness, RangeState, Snapshot, Subject};
-use rangeshim_protocol::{Call, KernelName};
+use rangeshim_protocol::journal::{self, Flags, GpuLimits, Liveness, RangeState, Snapshot, Subject};
+use rangeshim_protocol::trace::Window;
+use rangeshim_protocol::{Call, KernelName, Selection, Selector};
 use serde::Serialize;
 use serde_json::Value;
 
+use super::figures::Figure;
+use super::figures::counts::Sample;
+use super::figures::findings::Finding;
 use super::flags::RangeFlag;
 use super::judge::{Link, Rate};
+use super::step::Step;
 use super::timings::Timing;
-use crate::analysis::facts::CallFacts;
+use crate::analysis::facts::{CallFacts, SizeRange};
 use crate::analysis::model::groups::Groups;
+use crate::analysis::times::stragglers::{Pause, Straggler};
 use crate::nvidia::clock::ClockRange;
 use crate::nvidia::ncu_csv::Metric;
 
@@ -32,6 +38,16 @@ pub struct Report {
     pub summaries: Vec<Summary>,
     /// A row for each timed collective. Those that took most time come first.
     pub timings: Vec<Timing>,
+    /// Null unless `explain` has traced all ranks.
+    pub step: Option<Step>,
+    /// Worst first.
+    pub stragglers: Vec<Straggler>,
+    /// Why it cannot be told whether there are any, if calls were timed and it cannot.
+    pub stragglers_unknown: Option<String>,
+    /// Longest first.
+    pub pauses: Vec<Pause>,
+    /// After `explain`, the shell line that profiles the most exposed series.
+    pub next: Option<String>,
     /// The paths of Nsight Systems' reports: one for each node or task with a chosen rank.
     pub nsys_reports: Vec<String>,
     pub ranks: Vec<Rank>,
@@ -47,6 +63,16 @@ pub struct Report {
     pub sharing: BTreeMap<u32, usize>,
     #[serde(skip)]
     pub groups: Groups,
+    #[serde(skip)]
+    pub gpu_limits: BTreeMap<u32, GpuLimits>,
+    #[serde(skip)]
+    pub owes_a_step: bool,
+    /// The window of `explain` that the figures are of.
+    #[serde(skip)]
+    pub window: Option<Window>,
+    /// Whether a rank or a command may still add to the run.
+    #[serde(skip)]
+    pub is_under_way: bool,
 }
 
 fn as_text<S: serde::Serializer>(path: &std::path::Path, serializer: S) -> Result<S::Ok, S::Error> {
@@ -65,6 +91,9 @@ pub struct Rank {
     pub chosen: bool,
     pub calls: u64,
     pub ranges: u64,
+    /// Whether its latest policy does, from some call on.
+    #[serde(skip)]
+    pub selects_every_call: bool,
 }
 
 #[derive(Serialize)]
@@ -74,7 +103,8 @@ pub struct Range {
     /// What opened it: `call`, `kernel` or `app`. Only a call has the fields from here to `facts`.
     pub opened_by: &'static str,
     pub op: Option<&'static str>,
-    pub size: Option<u64>,
+    #[serde(flatten)]
+    pub sizes: SizeRange,
     pub dtype: Option<&'static str>,
     pub nranks: Option<u32>,
     pub comm: Option<u32>,
@@ -90,6 +120,8 @@ pub struct Range {
     pub closed: bool,
     pub launches: u64,
     pub kernels: Vec<Kernel>,
+    pub findings: Vec<Finding>,
+    pub figures: Vec<Figure>,
     pub metrics: Vec<Metric>,
     pub passes: Option<u32>,
     pub ncu_report: Option<String>,
@@ -103,6 +135,9 @@ pub struct Range {
     pub link: Option<Link>,
     #[serde(skip)]
     pub call: Option<Call>,
+    /// Its metrics again, grouped by the pass that took them, with one rank's payload in that pass.
+    #[serde(skip)]
+    pub samples: Vec<Sample>,
     #[serde(skip)]
     pub sm_clock: Option<ClockRange>,
     /// Where it holds the kernels of several ranks, how long after the first the last was launched.
@@ -121,9 +156,32 @@ pub struct Counters {
     pub passes_needed: u32,
     pub occurrences: Vec<u64>,
     pub pass_times_ns: Vec<Option<u64>>,
+    pub pass_bytes: Vec<Option<u64>>,
+    pub pass_waits_ns: Vec<Option<u64>>,
+    pub pass_pauses_ns: Vec<Option<u64>>,
+    pub retakes: u32,
+    pub late_peer: Option<LatePeer>,
+    pub each: bool,
+    pub per_step: Option<u64>,
+    pub varies: bool,
+    /// Where sizes vary, the payload of the pass that counted each of the range's metrics.
+    pub payloads: BTreeMap<String, u64>,
     pub missing: Vec<String>,
+    pub left_out: Vec<String>,
     pub flags: Vec<RangeFlag>,
     pub cupti: Option<String>,
+    /// Of the median pass.
+    #[serde(skip)]
+    pub blocks: Option<u64>,
+    /// The most that the exchanges of one pass took in.
+    #[serde(skip)]
+    pub received: Option<u64>,
+}
+
+#[derive(Clone, Copy, Serialize)]
+pub struct LatePeer {
+    pub rank: u32,
+    pub late_ns: u64,
 }
 
 #[derive(Serialize)]
@@ -155,6 +213,7 @@ pub struct Kernel {
 
 impl Rank {
     pub fn new(journal: &Snapshot) -> Rank {
+        let mut selections = journal.selectors.iter().filter_map(|progress| progress.selector.parse().ok());
         Rank {
             rank: journal.identity.rank,
             world: None,
@@ -165,6 +224,8 @@ impl Rank {
             chosen: journal.chosen,
             calls: journal.tallies.iter().map(|tally| tally.calls).fold(journal.untallied, u64::saturating_add),
             ranges: journal.ranges_made,
+            selects_every_call: journal.chosen
+                && selections.any(|it: Selection| it.selectors().iter().any(Selector::picks_every_call)),
         }
     }
 }
@@ -215,7 +276,7 @@ impl Range {
                 Subject::App => "app",
             },
             op: call.map(|call| call.op.name()),
-            size: call.and_then(|call| call.size),
+            sizes: SizeRange::of(call.and_then(|call| call.size).into_iter()),
             dtype: call.and_then(|call| call.dtype).map(|dtype| dtype.name()),
             nranks: call.map(|call| call.nranks),
             comm: call.map(|call| call.comm),
@@ -230,7 +291,10 @@ impl Range {
             closed,
             launches: range.launches,
             kernels: kernels.collect(),
+            findings: Vec::new(),
+            figures: Vec::new(),
             metrics: Vec::new(),
+            samples: Vec::new(),
             passes: None,
             ncu_report: None,
             notes: notes.into_iter().filter(|(applies, _)| *applies).map(|(_, note)| note.into()).collect(),
@@ -244,6 +308,20 @@ impl Range {
             skew_ns: range.skew_ns,
             counters: None,
         }
+    }
+
+    pub fn varies(&self) -> bool {
+        self.counters.as_ref().is_some_and(|counters| counters.varies)
+    }
+
+    /// Whether it is a row in the table of `--each`.
+    pub fn is_one_of_each(&self) -> bool {
+        self.counters.as_ref().is_some_and(|counters| counters.each)
+    }
+
+    /// Whether its counts are likely to include spinning for a peer.
+    pub fn has_spun(&self) -> bool {
+        self.flags.iter().any(|flag| [RangeFlag::Waited, RangeFlag::PassesDisagree].contains(flag))
     }
 
     /// Its label, less what differs between occurrences and ranks.
@@ -260,7 +338,7 @@ impl Range {
 
     /// The likeliest reason why it holds no kernel.
     pub fn why_empty(&self) -> &'static str {
-        match (self.nranks, self.size, self.op) {
+        match (self.nranks, self.sizes.size, self.op) {
             (None, ..) => "no kernel was launched in it",
             (Some(1), ..) => {
                 "its communicator has one rank, for which NCCL launches no kernel; add nranks= to the selector"

@@ -1,21 +1,22 @@
-//! The timed launches as a trace in Chrome's JSON format, which Perfetto opens: a track for each
-//! rank, with a lane for each communicator.
+//! The timed launches as a trace in Chrome's JSON format, which Perfetto opens: a track for each rank, with a lane for
+//! each communicator, and after `explain` for its other kernels and its copies.
 
-use std::collections::HashMap;
-use std::collections::hash_map::Entry;
 use std::io::{self, BufWriter, Write};
+use std::ops::Range;
 
 use anyhow::{Context, Result, ensure};
-use rangeshim_protocol::times::{Kind, Sample};
 use rangeshim_protocol::{KernelName, size};
 use serde_json::{Value, json};
 
-use super::joins::{self, Joins, OperationId};
 use super::model::Report;
-use super::timed_series::Timed;
+use super::timed_files::TimedFiles;
 use super::timings;
-use crate::analysis::model::median;
-use crate::rundir;
+use crate::analysis::times::joins::Joins;
+use crate::analysis::times::overview::Overview;
+use crate::analysis::times::timed::Timed;
+
+/// Room for ranks whose first sample lies before the first rank's.
+const MARGIN_NS: i64 = 60_000_000_000;
 
 pub fn print(report: &Report) -> Result<()> {
     ensure!(!report.timings.is_empty(), "this run has no times for a trace; `rangeshim run --time` takes them");
@@ -25,96 +26,99 @@ pub fn print(report: &Report) -> Result<()> {
     }
 }
 
+/// The report has said what is wrong with a damaged file.
 fn write(report: &Report, mut out: impl Write) -> io::Result<()> {
-    let files = rundir::time_files(&report.run);
-    let (joins, mut clock, mut separator) = (Joins::of(&files), Clock::default(), "");
-    write!(out, "{{\"displayTimeUnit\": \"ns\", \"traceEvents\": [")?;
+    let (mut files, mut overview) = (TimedFiles::of(&report.run, report.window.clone()), Overview::default());
+    files.first_look(|timed| overview.add(timed));
+    overview.finish(0);
+    let mut written = write!(out, "{{\"displayTimeUnit\": \"ns\", \"traceEvents\": [");
+    let (mut first_zero, mut separator) = (None, "");
     let mut emit = |event: Value| write!(out, "{}\n{event}", std::mem::replace(&mut separator, ","));
-    for file in &files {
-        // The report has said what is wrong with a damaged file.
-        let (Timed { header: Some(header), kinds, mut samples }, _) = Timed::read(file) else { continue };
-        // Perfetto takes process 0 for the kernel's idle task.
-        let (pid, offset) = (u64::from(header.rank) + 1, clock.offset(header.began, &kinds, &samples));
-        emit(
-            json!({"ph": "M", "name": "process_name", "pid": pid, "args": {"name": format!("rank {} on {}", header.rank, header.host)}}),
-        )?;
-        // Without this Perfetto puts the rank with most slices first, which is one that waited.
-        emit(json!({"ph": "M", "name": "process_sort_index", "pid": pid, "args": {"sort_index": header.rank}}))?;
-        let names: Vec<_> = kinds.iter().map(|kind| KernelName::new(&kind.kernel).demangled).collect();
-        samples.sort_by_key(|Sample(_, _, start, ..)| *start);
-        let mut lanes = Lanes::default();
-        for Sample(kind, sequence, start, time, bytes) in samples {
-            let (kernel, kind, start) =
-                (&names[kind as usize], &kinds[kind as usize], start.saturating_add(offset).max(0));
-            let (tid, start, is_new) = lanes.place(kind.call.comm, start, start.saturating_add_unsigned(time));
-            let tid = (pid << 8) + tid;
-            if is_new {
-                emit(
-                    json!({"ph": "M", "name": "thread_name", "pid": pid, "tid": tid, "args": {"name": format!("comm={}", kind.call.comm)}}),
-                )?;
+    files.second_look(
+        |timed| timed,
+        |timed| {
+            let zero = overview.zero_of(&timed);
+            let offset = zero.wrapping_sub(*first_zero.get_or_insert(zero)).saturating_add(MARGIN_NS);
+            // Perfetto takes process 0 for the kernel's idle task.
+            let track = Track { emit: &mut emit, pid: u64::from(timed.header.rank) + 1, offset, lanes: Vec::new() };
+            if written.is_ok() {
+                written = track.write(timed, &overview.joins);
             }
-            let waited = joins.transfer_ns(kind, sequence).map(|transfer| time.saturating_sub(transfer));
-            let slice = |name: &str, time: u64, args: Value| json!({"ph": "X", "name": name, "pid": pid, "tid": tid, "ts": start as f64 / 1e3, "dur": time as f64 / 1e3, "args": args});
-            emit(slice(
-                &timings::label(kind, bytes.map(size::format)),
-                time,
-                json!({"sequence": sequence, "bytes": bytes, "kernel": kernel, "waiting_ns": waited,
-                       "site": kind.site.as_ref().map(ToString::to_string), "protocol": kind.choice.as_ref().map(ToString::to_string)}),
-            ))?;
-            waited
-                .filter(|waited| *waited != 0)
-                .map_or(Ok(()), |waited| emit(slice("waiting for peers", waited, json!({}))))?;
-        }
-    }
+        },
+    );
+    written?;
     writeln!(out, "\n]}}")?;
     out.flush()
 }
 
-/// Puts all ranks on one time axis. Their clocks differ, but a collective ends on all at about the same moment.
-#[derive(Default)]
-struct Clock {
-    /// The time of day of the first rank's first sample.
-    zero: Option<u64>,
-    ends: HashMap<OperationId, i64>,
+/// One rank's events.
+struct Track<'a> {
+    emit: &'a mut dyn FnMut(Value) -> io::Result<()>,
+    pid: u64,
+    /// What puts its times on the common axis.
+    offset: i64,
+    /// Slices in one lane must not overlap. Each lane has its name, and the end of its latest slice.
+    lanes: Vec<(String, i64)>,
 }
 
-impl Clock {
-    /// Room for ranks whose first sample lies before the first rank's.
-    const MARGIN_NS: i64 = 60_000_000_000;
-
-    fn offset(&mut self, began: u64, kinds: &[Kind], samples: &[Sample]) -> i64 {
-        let ends = samples.iter().filter_map(|&Sample(kind, sequence, start, time, _)| {
-            Some((joins::id_of(&kinds[kind as usize], sequence)?, start.saturating_add_unsigned(time)))
-        });
-        let by_ends = median(ends.clone().filter_map(|(key, end)| Some(self.ends.get(&key)?.saturating_sub(end))));
-        let by_day = (began.wrapping_sub(*self.zero.get_or_insert(began)) as i64).saturating_add(Clock::MARGIN_NS);
-        let offset = by_ends.unwrap_or(by_day);
-        for (key, end) in ends {
-            if let Entry::Vacant(entry) = self.ends.entry(key) {
-                entry.insert(end.saturating_add(offset));
-            }
-        }
-        offset
-    }
-}
-
-/// Slices in one lane must not overlap. Each lane has its communicator, and the end of its latest slice.
-#[derive(Default)]
-struct Lanes(Vec<(u32, i64)>);
-
-impl Lanes {
+impl Track<'_> {
     /// The rounding of starts that follow each other.
     const SLACK_NS: i64 = 100;
 
-    /// The slice's lane, its start there, and whether the lane is new.
-    fn place(&mut self, comm: u32, start: i64, end: i64) -> (u64, i64, bool) {
-        let free = self.0.iter().position(|(of, busy)| *of == comm && busy.saturating_sub(Lanes::SLACK_NS) <= start);
-        let lane = free.unwrap_or_else(|| {
-            self.0.push((comm, i64::MIN));
-            self.0.len() - 1
-        });
-        let shifted = start.max(self.0[lane].1.saturating_add(2));
-        self.0[lane].1 = end.saturating_add(shifted - start);
-        (lane as u64, shifted, free.is_none())
+    fn write(mut self, Timed { header, kinds, mut samples, activity }: Timed, joins: &Joins) -> io::Result<()> {
+        let (pid, name) = (self.pid, format!("rank {} on {}", header.rank, header.host));
+        (self.emit)(json!({"ph": "M", "name": "process_name", "pid": pid, "args": {"name": name}}))?;
+        // Without this Perfetto puts the rank with most slices first, which is one that waited.
+        (self.emit)(json!({"ph": "M", "name": "process_sort_index", "pid": pid, "args": {"sort_index": header.rank}}))?;
+        let mut activity = activity.unwrap_or_default();
+        activity.kernels.sort_by_key(|kernel| kernel.during.start);
+        for kernel in activity.kernels {
+            let args = json!({"kernel": kernel.name.demangled, "blocks": kernel.blocks});
+            self.add("compute", kernel.during, &kernel.name.base, args)?;
+        }
+        for (lane, name, mut all) in
+            [("copies", "copy", activity.copies), ("other NCCL", "NCCL kernel", activity.other_nccl)]
+        {
+            all.sort_by_key(|during| during.start);
+            all.into_iter().try_for_each(|during| self.add(lane, during, name, json!({})).map(drop))?;
+        }
+        let names: Vec<_> = kinds.iter().map(|kind| KernelName::new(&kind.kernel).demangled).collect();
+        samples.sort_by_key(|sample| sample.start);
+        for sample in samples {
+            let (kernel, kind) = (&names[sample.kind as usize], &kinds[sample.kind as usize]);
+            let waited = joins.waiting(kind, &sample).map(|waiting| waiting.own_ns);
+            let args = json!({"sequence": sample.sequence, "bytes": sample.size, "kernel": kernel, "waiting_ns": waited,
+                "site": kind.site.as_ref().map(ToString::to_string), "protocol": kind.choice.as_ref().map(ToString::to_string)});
+            let label = timings::label(kind, sample.size.map(size::format));
+            let place = self.add(&format!("comm={}", kind.call.comm), sample.start..sample.end(), &label, args)?;
+            if let Some(waited @ 1..) = waited {
+                self.slice(place, waited, "waiting for peers", json!({}))?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Puts a slice in the first free lane of that name. Returns that lane, and the slice's start in it.
+    fn add(&mut self, lane: &str, during: Range<i64>, name: &str, args: Value) -> io::Result<(u64, i64)> {
+        let (start, time) = (during.start.saturating_add(self.offset).max(0), during.end.abs_diff(during.start));
+        let free = self.lanes.iter().position(|(of, busy)| of == lane && busy.saturating_sub(Track::SLACK_NS) <= start);
+        let at = free.unwrap_or(self.lanes.len());
+        let tid = (self.pid << 8) + at as u64;
+        if free.is_none() {
+            self.lanes.push((lane.into(), i64::MIN));
+            (self.emit)(
+                json!({"ph": "M", "name": "thread_name", "pid": self.pid, "tid": tid, "args": {"name": lane}}),
+            )?;
+        }
+        let start = start.max(self.lanes[at].1.saturating_add(2));
+        self.lanes[at].1 = start.saturating_add_unsigned(time);
+        self.slice((tid, start), time, name, args).map(|()| (tid, start))
+    }
+
+    fn slice(&mut self, (tid, start): (u64, i64), time: u64, name: &str, args: Value) -> io::Result<()> {
+        let (start, time) = (start as f64 / 1e3, time as f64 / 1e3);
+        (self.emit)(
+            json!({"ph": "X", "name": name, "pid": self.pid, "tid": tid, "ts": start, "dur": time, "args": args}),
+        )
     }
 }

@@ -1,23 +1,18 @@
-//! Counters that the job has collected by itself, and whether they can be trusted.
+//! Counters that the job has collected by itself, and whether they are all that was asked for.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 
-use rangeshim_protocol::journal::{Liveness, Snapshot};
-use rangeshim_protocol::reading::{self, Reading, State};
+use rangeshim_protocol::journal::{Flags, Liveness, Snapshot};
+use rangeshim_protocol::reading::{NO_GPU_WORK, Reading, State, TOO_RARE, UNSAVED};
 use rangeshim_protocol::spelling::counted;
-use rangeshim_protocol::{Selection, metrics};
-use serde_json::Value;
+use rangeshim_protocol::{Op, Selection, metrics};
 
-use super::flags::RangeFlag;
-use super::judge;
-use super::model::{Counters, Range, Report, Spread, Summary};
-use crate::base::{output, process_tree};
+use super::model::{Range, Report, Spread, Summary};
+use super::passes::{number, range_of};
+use crate::base::process_tree;
 use crate::nvidia::ncu_csv::Metric;
 use crate::rundir;
-
-/// Passes disagree if the longest took twice the shortest, and longer by more than launches jitter.
-const JITTER_NS: u64 = 50_000;
 
 impl Report {
     /// Adds a range for each reading, and returns the ranks that have a reading which is not complete.
@@ -29,8 +24,11 @@ impl Report {
                 Err(error) => self.errors.push(format!("{} cannot be read: {error}", file.display())),
             }
         }
+        drop_false_starts(&mut readings);
+        self.fail_for_lost_readings(&readings, journals);
         readings.sort_by_key(|reading| (reading.rank, reading.started));
         let latest = readings.iter().map(|reading| reading.request).chain(journals.iter().map(|it| it.request)).max();
+        let latest_process: BTreeMap<_, _> = readings.iter().map(|it| (it.rank, process_of(it))).collect();
         let mut series = BTreeMap::<_, Vec<&Reading>>::new();
         for reading in &readings {
             series.entry((reading.rank, reading.request, &reading.selector)).or_default().push(reading);
@@ -46,6 +44,8 @@ impl Report {
             }
             if Some(reading.request) != latest {
                 range.notes.push(earlier(reading.request));
+            } else if reading.series.is_one_of_each && latest_process[&reading.rank] != process_of(reading) {
+                range.notes.push("it is of an earlier process of this rank".into());
             }
             if !reading.passes.is_empty() {
                 self.ranges.push(range);
@@ -57,6 +57,12 @@ impl Report {
             let asked = selector.parse::<Selection>().ok().and_then(|selection| selection.total_ranges());
             let last = series[series.len() - 1];
             let running = writers.get(&(&last.host, last.pid)).is_some_and(|journal| is_running(journal));
+            if last.series.is_one_of_each {
+                let (own, earlier): (Vec<_>, Vec<_>) = series.iter().partition(|it| process_of(it) == process_of(last));
+                self.note_incomplete_rows(&earlier, false, false);
+                self.note_incomplete_rows(&own, running, Some(request) == latest);
+                continue;
+            }
             match shortfall(last, running) {
                 _ if asked.is_some_and(|asked| complete >= asked) => {}
                 // With `count=all` there is always one that the job's end cuts off.
@@ -70,6 +76,59 @@ impl Report {
             }
         }
         readings.iter().filter(|reading| reading.state != State::Complete).map(|reading| reading.rank).collect()
+    }
+
+    /// A journal has its room from the start, so it can tell of readings that a full disk did not take.
+    fn fail_for_lost_readings(&mut self, readings: &[Reading], journals: &[Snapshot]) {
+        for journal in journals {
+            let unsaved: Vec<_> = journal.notes.iter().filter(|note| note.starts_with(UNSAVED)).cloned().collect();
+            let has_passes = journal.ranges.iter().any(|range| range.flags.has(Flags::PASS));
+            let has_readings =
+                readings.iter().any(|it| (it.pid, &it.host) == (journal.origin.pid, &journal.origin.host));
+            if has_passes && !has_readings && unsaved.is_empty() {
+                self.errors.push(format!(
+                    "rank {} took passes of counters, and the run has no result of them",
+                    journal.identity.rank
+                ));
+            }
+            self.warnings.retain(|warning| !unsaved.contains(warning));
+            self.errors.extend(unsaved);
+        }
+    }
+
+    /// Of the readings of one `--each`. Kernels are found by coming twice, so some may well not come often enough.
+    fn note_incomplete_rows(&mut self, readings: &[&Reading], running: bool, is_latest: bool) {
+        let has_result = readings.iter().any(|reading| reading.state == State::Complete);
+        let is_excused = |reading: &Reading| match &reading.state {
+            State::Failed(why) if why == NO_GPU_WORK => true,
+            State::Failed(why) if why != TOO_RARE && !why.starts_with("the job ended") => false,
+            _ => reading.series.per_step.is_none(),
+        };
+        for excused in [false, true] {
+            let some = readings.iter().filter(|reading| (has_result && is_excused(reading)) == excused);
+            let mut reasons = some.filter_map(|reading| shortfall(reading, running));
+            let message = match (reasons.next(), reasons.count() as u64) {
+                (None, _) => continue,
+                (Some(first), 0) => first,
+                (Some(first), more) => format!("{first}. {} incomplete", counted(more, "more row is", "more rows are")),
+            };
+            if is_latest && !excused { self.errors.push(message) } else { self.warn(message) }
+        }
+    }
+}
+
+fn process_of(reading: &Reading) -> (&str, u32) {
+    (&reading.host, reading.pid)
+}
+
+/// Drops what `--each` began to read before it knew the step. Whole rows of an earlier phase stay, unless all are
+/// broadcasts, with which a job hands out its weights.
+fn drop_false_starts(readings: &mut Vec<Reading>) {
+    readings.retain(|reading| !reading.is_outside_step() || reading.state == State::Complete);
+    let is_broadcast = |reading: &Reading| reading.range.call().is_some_and(|call| call.op == Op::Broadcast);
+    let is_start_up = readings.iter().filter(|reading| reading.is_outside_step()).all(is_broadcast);
+    if is_start_up && readings.iter().any(|reading| !reading.is_outside_step()) {
+        readings.retain(|reading| !reading.is_outside_step());
     }
 }
 
@@ -86,7 +145,7 @@ pub fn unlike(reading: &Reading) -> String {
     )
 }
 
-fn is_running(journal: &Snapshot) -> bool {
+pub(super) fn is_running(journal: &Snapshot) -> bool {
     journal.liveness != Liveness::Exited
         && (journal.origin.host != rundir::host() || process_tree::is_alive(journal.origin.pid))
 }
@@ -95,6 +154,7 @@ fn is_running(journal: &Snapshot) -> bool {
 fn shortfall(reading: &Reading, running: bool) -> Option<String> {
     let cause = match &reading.state {
         State::Complete => return None,
+        _ if reading.series.is_passed_over => "its calls were passed over, and a warning says why",
         State::Failed(why) => why,
         _ if running => "it is still under way",
         _ => "the job ended",
@@ -118,78 +178,14 @@ fn shortfall(reading: &Reading, running: bool) -> Option<String> {
     })
 }
 
-fn range_of(reading: &Reading) -> Range {
-    let mut range = Range::of_rank(reading.rank, Liveness::Exited, &reading.range);
-    let times: Vec<_> = reading.passes.iter().filter_map(|pass| pass.time_ns).collect();
-    let (shortest, longest) = (times.iter().copied().min().unwrap_or(0), times.iter().copied().max().unwrap_or(0));
-    let (first, last) = (output::time(shortest), output::time(longest));
-    // Between several launches, the GPU may also compute, or wait for its own host.
-    let is_one_launch = range.calls != 0 && range.launches == 1;
-    let doubts = [
-        (
-            RangeFlag::PassesDisagree,
-            longest > 2 * shortest && longest - shortest > JITTER_NS,
-            format!(
-                "its passes disagree: they took {first} to {last}. Waiting for a peer swamps the counts of a slow one"
-            ),
-        ),
-        (
-            RangeFlag::Waited,
-            is_one_launch && longest as f64 > judge::longest_ns(range.call, reading.bytes),
-            format!(
-                "it took up to {last}, too long for its size: it waited for a peer or a slow link, and its counts include the spinning"
-            ),
-        ),
-        (
-            RangeFlag::WaitingUnknown,
-            range.calls != 0 && !is_one_launch,
-            "it holds several launches, so its time cannot tell whether one waited for a peer".into(),
-        ),
-        (RangeFlag::MixedKernels, reading.mixed_kernels, "its passes did not all launch the same kernels".into()),
-        (
-            RangeFlag::Incomplete,
-            !reading.pending.is_empty(),
-            format!(
-                "{} left out, because passes are missing",
-                counted(reading.pending.len() as u64, "metric is", "metrics are")
-            ),
-        ),
-    ];
-    let (flags, notes): (_, Vec<_>) =
-        doubts.into_iter().filter(|doubt| doubt.1).map(|(flag, _, note)| (flag, note)).unzip();
-    range.notes.extend(notes);
-    let metric = |found: &reading::Value| Metric {
-        name: found.name.clone(),
-        value: number(found.value),
-        unit: found.unit.clone(),
-    };
-    (range.metrics, range.passes) = (reading.metrics.iter().map(metric).collect(), Some(reading.passes.len() as u32));
-    range.counters = Some(Counters {
-        request: reading.request.to_string(),
-        selector: reading.selector.clone(),
-        passes_needed: reading.passes_needed,
-        occurrences: reading.passes.iter().map(|pass| pass.occurrence).collect(),
-        pass_times_ns: reading.passes.iter().map(|pass| pass.time_ns).collect(),
-        missing: reading.pending.clone(),
-        flags,
-        cupti: reading.cupti.as_ref().map(|path| path.display().to_string()),
-    });
-    range
-}
-
-/// Whole numbers stay whole, as in ncu's results.
-fn number(value: Option<f64>) -> Value {
-    match value {
-        Some(value) if value.fract() == 0.0 && value.abs() < 1e15 => (value as i64).into(),
-        other => other.into(),
-    }
-}
-
 /// For each call with several complete results on one rank.
 pub(super) fn summaries(ranges: &[Range]) -> Vec<Summary> {
     let mut groups = BTreeMap::<_, Vec<usize>>::new();
     for (at, range) in ranges.iter().enumerate() {
-        let Some(counters) = range.counters.as_ref().filter(|counters| counters.missing.is_empty()) else { continue };
+        let Some(counters) = range.counters.as_ref().filter(|it| it.missing.is_empty() && !it.varies && !it.each)
+        else {
+            continue;
+        };
         groups.entry((range.rank, &counters.request, &counters.selector, range.subject())).or_default().push(at);
     }
     let spread = |members: &[usize], metric: &Metric| {

@@ -4,53 +4,67 @@ use std::collections::HashSet;
 use std::fmt::Write;
 
 use comfy_table::CellAlignment;
-use rangeshim_protocol::spelling::counted;
 use serde_json::Value;
 
-use super::judge::Rate;
-use super::model::{Range, Report, Summary};
+use super::each::Table;
+use super::figures::PER_BYTE;
+use super::model::Report;
 use super::timings::{Bandwidth, Timing};
+use super::{range_text, step_text};
 use crate::analysis::facts::CallFacts;
-use crate::base::output::{self, cell, time};
+use crate::base::output::{self, cell, significant, time};
 
 pub const STAND_INS: &str = "This ran over CPU stand-ins for CUDA and NCCL. No GPU was used, and nothing was measured.";
 
-pub const RANGE_TIME: &str = "Durations, per-second and percent-of-elapsed figures are over ncu's whole range, which can be \
+const NOTHING_YET: &str =
+    "Nothing has been measured yet, and the job is still running. A new policy can take a minute.\n";
+
+pub const EACH: &str = "Paths show the bytes moved for each byte of payload, which are many where the payload is tiny. Times are \
+medians over the passes.\nCaches are not flushed. All figures and raw metrics are in `rangeshim report --format html`, json and csv.";
+
+const FIGURES: &str =
+    "B/B is bytes moved for each byte of payload. GB/s and shares of a peak are over the kernel's own time.";
+
+const RANGE_TIME: &str = "Raw durations, per-second and percent-of-elapsed metrics are over ncu's whole range, which can be \
 100 times\nlonger than the collective in it. Counts include any time spent spinning for a peer.";
 
-pub const PASS_TIME: &str = "Each pass is another occurrence of the call. Durations, per-second and percent-of-elapsed figures \
+const PASS_TIME: &str = "Each pass is another occurrence of the call. Raw durations, per-second and percent-of-elapsed metrics \
 are over\nCUPTI's whole range, which can be 100 times longer than the kernel time. Caches are not flushed.";
 
 pub const TIMES: &str = "Times are medians of GPU time, and waits are means, without each row's first use.\nTransfer is the time \
 of the rank that came last. Bandwidths are GB/s as in nccl-tests, over the time on their line.";
 
 const TIMINGS_SHOWN: usize = 20;
+/// Where it has no trace, and must still fit one screen.
+const TIMINGS_SHOWN_BY_EXPLAIN: usize = 1;
 /// Of more ranks than this, those with the shortest and the longest times are listed.
 const RANKS_SHOWN: usize = 8;
 
-/// Kernels listed for a range; the other formats have them all.
-const KERNELS_SHOWN: usize = 8;
-
 pub fn text(report: &Report) -> String {
     let summarised: HashSet<_> = report.summaries.iter().flat_map(|summary| &summary.members).collect();
-    let ranges = report.ranges.iter().enumerate().map(|(at, range)| range_text(range, !summarised.contains(&at)));
-    let mut parts: Vec<String> = ranges.chain(report.summaries.iter().map(summary_text)).collect();
-    parts.extend(report.timings.iter().take(TIMINGS_SHOWN).map(timing_text));
-    if let Some(more) = report.timings.len().checked_sub(TIMINGS_SHOWN).filter(|more| *more != 0) {
-        parts.push(format!("{more} more, which took less time, are in --format json and csv.\n"));
-    }
-    if !report.timings.is_empty() {
+    let single = report.ranges.iter().enumerate().filter(|(_, range)| !range.is_one_of_each());
+    let ranges = single.map(|(at, range)| range_text::range(range, !summarised.contains(&at)));
+    let conclusions = Some(report.conclusions().join("\n") + "\n").filter(|text| text != "\n");
+    let mut parts: Vec<String> =
+        conclusions.into_iter().chain(ranges).chain(report.summaries.iter().map(range_text::summary)).collect();
+    parts.extend(Table::of(&report.ranges).as_ref().map(range_text::each));
+    if let Some(step) = &report.step {
+        parts.extend(step_text::paragraphs(report, step));
+    } else if !report.timings.is_empty() {
+        let shown = if report.owes_a_step { TIMINGS_SHOWN_BY_EXPLAIN } else { TIMINGS_SHOWN };
+        parts.extend(report.timings.iter().take(shown).map(timing_text));
+        if let Some(more) = report.timings.len().checked_sub(shown).filter(|more| *more != 0) {
+            parts.push(format!("{more} more, which took less time, are in --format json and csv.\n"));
+        }
         parts.push(format!("{TIMES}\n"));
     } else if report.ranges.is_empty() && report.errors.is_empty() {
-        parts.push("No range was made, and no call was timed.\n".into());
+        parts
+            .push(if report.is_under_way { NOTHING_YET } else { "No range was made, and no call was timed.\n" }.into());
     }
-    let measured = || report.ranges.iter().filter(|range| !range.metrics.is_empty());
-    if !report.kernel_replay && measured().any(|range| range.counters.is_none()) {
-        parts.push(format!("{RANGE_TIME}\n"));
+    if report.ranges.iter().any(|range| !range.metrics.is_empty() && range.is_one_of_each()) {
+        parts.push(format!("{EACH}\n"));
     }
-    if measured().any(|range| range.counters.is_some()) {
-        parts.push(format!("{PASS_TIME}\n"));
-    }
+    parts.extend(footnotes(report).into_iter().map(|note| format!("{note}\n")));
     if report.stand_ins {
         parts.push(format!("{STAND_INS}\n"));
     }
@@ -62,60 +76,25 @@ pub fn text(report: &Report) -> String {
     if !report.nsys_reports.is_empty() {
         parts.push(report.nsys_reports.iter().map(|file| format!("Nsight Systems report: {file}\n")).collect());
     }
+    if let Some(next) = &report.next {
+        let note = report.step.as_ref().and(report.sharing_note()).map(|note| format!("{note}\n")).unwrap_or_default();
+        parts.push(format!("{note}To profile the series that costs most:\n{next}\n"));
+    }
     output::plain(&parts.join("\n"))
 }
 
-fn range_text(range: &Range, with_metrics: bool) -> String {
-    let mut text = format!("{}\n", range.label);
-    let group = if range.grouped { ", launched by ncclGroupEnd" } else { "" };
-    let on = range.nranks.map(|nranks| format!(" on {}", counted(nranks.into(), "rank", "ranks"))).unwrap_or_default();
-    if range.calls != 0 {
-        _ = writeln!(text, "  calls    {}{on}{group}", range.calls);
-    }
-    let shown = &range.kernels[..range.kernels.len().min(KERNELS_SHOWN)];
-    for kernel in shown {
-        _ = writeln!(text, "  kernel   {} x {}", kernel.launches, kernel.name.replace('\n', " "));
-    }
-    let others = shown.iter().fold(range.launches, |left, kernel| left.saturating_sub(kernel.launches));
-    if others > 0 {
-        _ = writeln!(text, "  kernel   {} of other kernels", counted(others, "launch", "launches"));
-    }
-    text += &facts_text(&range.facts, shown.iter().map(|kernel| &kernel.name));
-    let mut times: Vec<_> = range.counters.iter().flat_map(|counters| &counters.pass_times_ns).flatten().collect();
-    times.sort_unstable();
-    let each = match times[..] {
-        [] => String::new(),
-        [only] => format!(", with a kernel time of {}", time(*only)),
-        [first, .., last] => format!(", with kernel times of {} to {}", time(*first), time(*last)),
-    };
-    if let Some(passes) = range.passes {
-        _ = writeln!(text, "  passes   {passes}{each}");
-    }
-    match (range.range_ns.map(time), range.kernel_ns.map(time)) {
-        (Some(whole), Some(own)) if whole != own => {
-            _ = writeln!(text, "  time     {own} for the kernel, in a range of {whole}")
-        }
-        (Some(whole), None) => {
-            _ = writeln!(text, "  time     {whole} for the range; the kernel's own time is not known")
-        }
-        _ => {}
-    }
-    if let Some(link) = &range.link {
-        _ = writeln!(text, "  nvlink   {link}");
-    }
-    for Rate { name, gb_s, over } in range.rates.iter().filter(|_| with_metrics) {
-        _ = writeln!(text, "  rate     {} GB/s of {name}, over the {over}", significant(*gb_s));
-    }
-    for note in range.caveats() {
-        _ = writeln!(text, "  note     {note}");
-    }
-    if with_metrics && !range.metrics.is_empty() {
-        text += &figures(range.metrics.iter().map(|it| vec![it.name.clone(), readable(&it.value), it.unit.clone()]));
-    }
-    text
+/// What a reader must know of the kinds of metrics that the report has.
+pub fn footnotes(report: &Report) -> Vec<&'static str> {
+    let single = Vec::from_iter(report.ranges.iter().filter(|it| !it.metrics.is_empty() && !it.is_one_of_each()));
+    let all = [
+        (single.iter().flat_map(|range| &range.figures).any(|figure| figure.unit == PER_BYTE), FIGURES),
+        (!report.kernel_replay && single.iter().any(|range| range.counters.is_none()), RANGE_TIME),
+        (single.iter().any(|range| range.counters.is_some()), PASS_TIME),
+    ];
+    all.into_iter().filter(|(applies, _)| *applies).map(|(_, text)| text).collect()
 }
 
-fn facts_text<'a>(facts: &CallFacts, kernels: impl Iterator<Item = &'a String>) -> String {
+pub(super) fn facts_text<'a>(facts: &CallFacts, kernels: impl Iterator<Item = &'a String>) -> String {
     facts.lines(kernels).into_iter().map(|(name, text)| format!("  {name:<8} {text}\n")).collect()
 }
 
@@ -151,31 +130,16 @@ fn timing_text(timing: &Timing) -> String {
     let transfer = timing
         .transfer_ns
         .map(|ns| row("transfer".into(), ["", &time(ns), "", "", ""].map(String::from), timing.bandwidth));
-    text + &figures([header].into_iter().chain(ranks).chain(transfer))
-}
-
-fn summary_text(summary: &Summary) -> String {
-    let header = ["", "median", "min", "max", ""].map(String::from).to_vec();
-    let rows = summary
-        .metrics
-        .iter()
-        .map(|it| vec![it.name.clone(), readable(&it.median), readable(&it.min), readable(&it.max), it.unit.clone()]);
-    format!("{}, over {} results\n{}", summary.label, summary.results.len(), figures([header].into_iter().chain(rows)))
+    text + &columns([header].into_iter().chain(ranks).chain(transfer))
 }
 
 /// Rows of a name, numbers and a unit.
-fn figures(rows: impl Iterator<Item = Vec<String>>) -> String {
+pub(super) fn columns(rows: impl Iterator<Item = Vec<String>>) -> String {
     let mut table = output::table();
     table.add_rows(rows.map(|row| [vec![format!(" {}", row[0])], row[1..].to_vec()].concat()));
     let numbers = table.column_count().saturating_sub(2);
     table.column_iter_mut().skip(1).take(numbers).for_each(|column| column.set_cell_alignment(CellAlignment::Right));
     table.trim_fmt() + "\n"
-}
-
-/// With three digits that tell, however small it is.
-pub fn significant(number: f64) -> String {
-    let decimals = if number.is_normal() { (2.0 - number.abs().log10().floor()).clamp(0.0, 9.0) } else { 0.0 };
-    format!("{number:.*}", decimals as usize)
 }
 
 fn bare(value: &Value) -> String {
@@ -186,10 +150,12 @@ fn bare(value: &Value) -> String {
     }
 }
 
-/// With thousands separators, and with two decimals at most where those tell enough.
+/// With thousands separators, and with no more decimals than tell something.
 pub fn readable(value: &Value) -> String {
     let mut text = match value.as_f64().filter(|_| value.is_f64()) {
-        Some(number) if number.abs() >= 0.1 => format!("{number:.2}"),
+        Some(number) if number.abs() >= 1000.0 => format!("{number:.0}"),
+        Some(number) if number.abs() >= 1.0 => format!("{number:.2}"),
+        Some(number) => significant(number),
         _ if value.is_null() => "n/a".into(),
         _ => bare(value),
     };
@@ -198,7 +164,7 @@ pub fn readable(value: &Value) -> String {
     text
 }
 
-/// A row for each metric of each range, or one for a range without metrics.
+/// A row for each metric and figure of each range, or one for a range without metrics.
 pub fn rows(report: &Report) -> Vec<Vec<String>> {
     let header = "rank,label,op,size,dtype,nranks,comm,occurrence,kernels,notes,metric,value,unit";
     let mut rows = vec![header.split(',').chain(CallFacts::COLUMNS).map(String::from).collect::<Vec<_>>()];
@@ -210,7 +176,7 @@ pub fn rows(report: &Report) -> Vec<Vec<String>> {
             range.rank.to_string(),
             range.label.clone(),
             cell(range.op),
-            cell(range.size),
+            cell(range.sizes.size),
             cell(range.dtype),
             cell(range.nranks),
             cell(range.comm),
@@ -220,8 +186,15 @@ pub fn rows(report: &Report) -> Vec<Vec<String>> {
         ];
         let metrics =
             range.metrics.iter().map(|metric| [metric.name.clone(), bare(&metric.value), metric.unit.clone()]);
-        let metrics = metrics.chain(range.metrics.is_empty().then(Default::default));
-        rows.extend(metrics.map(|metric| [&common[..], &metric, &range.facts.cells()].concat()));
+        let figures = range.figures.iter().map(|it| [it.name.clone(), it.value.to_string(), it.unit.into()]);
+        for metric in metrics.chain(figures).chain(range.metrics.is_empty().then(Default::default)) {
+            let mut row = [&common[..], &metric, &range.facts.cells()].concat();
+            // Where sizes vary, a metric is of one pass.
+            if let Some(bytes) = range.counters.as_ref().and_then(|counters| counters.payloads.get(&metric[0])) {
+                row[3] = bytes.to_string();
+            }
+            rows.push(row);
+        }
     }
     for (timing, it) in report.timings.iter().flat_map(|timing| timing.ranks.iter().map(move |rank| (timing, rank))) {
         let notes: Vec<_> = timing.flags.iter().map(|flag| flag.explain()).collect();
@@ -252,6 +225,11 @@ pub fn rows(report: &Report) -> Vec<Vec<String>> {
             [&common[..], &[name.into(), value, unit.into()], &timing.facts.cells()].concat()
         }));
     }
+    for (rank, label, name, time) in step_text::figures(report) {
+        let mut row = vec![String::new(); rows[0].len()];
+        (row[0], row[1], row[10], row[11], row[12]) = (cell(rank), label, name.into(), time.to_string(), "ns".into());
+        rows.push(row);
+    }
     rows
 }
 
@@ -261,8 +239,16 @@ mod tests {
 
     #[test]
     fn numbers_are_grouped_and_text_is_not() {
-        let shown = [json!(0), json!(999), json!(1000), json!(1234567.25), json!("12345"), json!(null)]
-            .map(|value| super::readable(&value));
-        assert_eq!(shown, ["0", "999", "1,000", "1,234,567.25", "12345", "n/a"]);
+        let shown = [
+            json!(0),
+            json!(999),
+            json!(1000),
+            json!(1234567.25),
+            json!(0.020855479665947262),
+            json!("12345"),
+            json!(null),
+        ]
+        .map(|value| super::readable(&value));
+        assert_eq!(shown, ["0", "999", "1,000", "1,234,567", "0.0209", "12345", "n/a"]);
     }
 }

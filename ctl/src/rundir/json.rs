@@ -1,6 +1,5 @@
 //! JSON files that appear whole or not at all, because other nodes read them while they are written.
 
-use std::fs;
 use std::io::{ErrorKind, Write};
 use std::path::Path;
 
@@ -26,9 +25,9 @@ pub fn write_json(path: &Path, value: &impl Serialize) -> Result<()> {
 
 /// `None` if there is no such file.
 pub fn read_json<T: DeserializeOwned>(path: &Path) -> Result<Option<T>> {
-    match fs::read(path) {
+    match rangeshim_protocol::files::read(path) {
         Err(error) if matches!(error.kind(), ErrorKind::NotFound | ErrorKind::NotADirectory) => Ok(None),
-        bytes => (|| anyhow::Ok(serde_json::from_slice(&bytes?)?))()
+        bytes => (|| anyhow::Ok(serde_json::from_str(str::from_utf8(&bytes?)?.trim_start_matches('\u{feff}'))?))()
             .with_context(|| format!("cannot read {}", path.display())),
     }
 }

@@ -1,9 +1,9 @@
 //! `run.json`: what was asked of a run. The first task writes it, and it never changes.
 
 use std::ffi::OsString;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result};
 use rangeshim_protocol::Policy;
 use serde::{Deserialize, Serialize};
 
@@ -23,10 +23,13 @@ pub struct Owed {
     pub ranges: bool,
     /// A report of Nsight Systems for each rank whose window opened.
     pub nsys_reports: bool,
+    /// Times of at least one step that all ranks have covered.
+    pub step: bool,
 }
 
 impl Owed {
-    pub const NOTHING: Owed = Owed { listed_ranks: false, ranges: false, nsys_reports: false };
+    pub const NOTHING: Owed = Owed { listed_ranks: false, ranges: false, nsys_reports: false, step: false };
+    pub const STEP: Owed = Owed { step: true, ..Owed::NOTHING };
     pub const RANKS: Owed = Owed { listed_ranks: true, ..Owed::NOTHING };
     pub const RANGES: Owed = Owed { ranges: true, ..Owed::RANKS };
     pub const NSYS_REPORTS: Owed = Owed { nsys_reports: true, ..Owed::RANGES };
@@ -42,6 +45,10 @@ impl Owed {
     }
 }
 
+#[derive(Debug, thiserror::Error)]
+#[error("{} has format {}, newer than the {FORMAT} that this rangeshim reads; upgrade rangeshim", .0.display(), .1)]
+struct TooNew(PathBuf, u64);
+
 #[derive(Serialize, Deserialize)]
 pub struct Manifest {
     format: u32,
@@ -56,6 +63,9 @@ pub struct Manifest {
     /// Slurm's job and step, or MPI's name for the job.
     pub step: Option<String>,
     owed: Option<Owed>,
+    /// Only of a run that this process starts.
+    #[serde(skip)]
+    pub policy: Policy,
 }
 
 impl Manifest {
@@ -71,6 +81,7 @@ impl Manifest {
             stand_ins: false,
             step: launcher::step(),
             owed: Some(owed),
+            policy: policy.clone(),
         }
     }
 
@@ -78,14 +89,19 @@ impl Manifest {
         self.owed.unwrap_or_else(|| Owed::implied_by(&self.command))
     }
 
+    /// The manifest, or why it cannot be read. The rest of a run can be read without it, unless its format is too new.
+    pub fn read_if_whole(directory: &Path) -> Result<(Option<Manifest>, Option<String>)> {
+        match Manifest::read(directory) {
+            Err(error) if !error.is::<TooNew>() => Ok((None, Some(format!("{error:#}")))),
+            read => Ok((read?, None)),
+        }
+    }
+
     /// The manifest of a run directory. One that only the library wrote has none.
     pub fn read(directory: &Path) -> Result<Option<Manifest>> {
         let Some(value) = read_json::<serde_json::Value>(&directory.join(FILE))? else { return Ok(None) };
         if let Some(newer) = value["format"].as_u64().filter(|format| *format > FORMAT.into()) {
-            bail!(
-                "{} has format {newer}, newer than the {FORMAT} that this rangeshim reads; upgrade rangeshim",
-                directory.display()
-            );
+            return Err(TooNew(directory.into(), newer).into());
         }
         serde_json::from_value(value).with_context(|| format!("{} is not rangeshim's", directory.join(FILE).display()))
     }

@@ -5,14 +5,16 @@ mod json;
 mod manifest;
 pub mod ncu;
 pub mod nsys;
+pub mod refusals;
 pub mod task;
+pub mod traces;
 
 use std::fs;
 use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
-use rangeshim_protocol::{journal, reading, times};
+use rangeshim_protocol::{files, journal, reading, times};
 
 pub use self::json::{draft_in, read_json, write_json};
 pub use self::manifest::{Manifest, Owed};
@@ -31,7 +33,8 @@ pub enum Sharing {
     Nobody,
     /// The job's other nodes or tasks, which wait for each other.
     Peers,
-    /// Whichever other nodes or tasks come while this one runs.
+    /// Whichever other nodes or tasks come while this one runs. Its job must start, even if it is a requeued one whose
+    /// `--out` holds an earlier attempt.
     Anyone,
 }
 
@@ -60,14 +63,18 @@ impl RunDir {
                 break;
             }
             ensure!(
-                out.is_none(),
-                "{} already holds a run, and nothing is overwritten; choose another --out. If this is another node of that job, give each the same line{}",
+                out.is_none() || sharing == Sharing::Anyone,
+                "{} already holds a run, and nothing is overwritten; choose another --out. If this is another node of that job, give each the same line, with --nodes N",
                 path.display(),
-                if sharing == Sharing::Anyone { ", while the first is still running" } else { ", with --nodes N" }
             );
-            path = format!("{}-{attempt}", first.display()).into();
+            path = attempt_beside(&first, attempt);
         }
         Ok(RunDir { task: OwnTask::create(&path)?, path })
+    }
+
+    /// Where this task keeps what its job prints while `--stop-after` ends it.
+    pub fn ending_log(&self) -> PathBuf {
+        self.path.join(format!("ending-{}.log", self.task.get().number.unwrap_or(0)))
     }
 
     /// Whether this is the one task that prints for a step.
@@ -83,6 +90,20 @@ impl Drop for RunDir {
     }
 }
 
+fn attempt_beside(first: &Path, attempt: u32) -> PathBuf {
+    let mut name = first.components().as_path().as_os_str().to_owned();
+    name.push(format!("-{attempt}"));
+    name.into()
+}
+
+/// A sentence that points to the latest attempt, if `run` has been started again with this folder.
+pub fn later_attempt(run: &Path) -> Option<String> {
+    let is_of_run =
+        |folder: &PathBuf| matches!(Manifest::read(folder), Ok(Some(manifest)) if manifest.command == "run");
+    let latest = (2..).map(|attempt| attempt_beside(run, attempt)).take_while(is_of_run).last()?;
+    Some(format!("a later attempt is in {}", latest.display()))
+}
+
 /// Starts a run in `path`, or joins the one there if it is the same job and still under way.
 fn enter(path: &Path, manifest: &Manifest, may_share: bool) -> Result<bool> {
     fs::create_dir_all(path)?;
@@ -96,7 +117,7 @@ fn enter(path: &Path, manifest: &Manifest, may_share: bool) -> Result<bool> {
         Err(error) if error.error.kind() == ErrorKind::AlreadyExists => {}
         Err(error) => return Err(error.error.into()),
     }
-    let Some(present) = Manifest::read(path)? else { return Ok(false) };
+    let Ok(Some(present)) = Manifest::read(path) else { return Ok(false) };
     let me = Task::this();
     let request =
         |run: &Manifest| [&run.command, &run.select, &run.ranks, &run.marker, &run.metrics].map(String::clone);
@@ -114,6 +135,11 @@ fn enter(path: &Path, manifest: &Manifest, may_share: bool) -> Result<bool> {
     Ok(may_share && same_request && under_way)
 }
 
+/// The command that prints a run's result, ready to paste.
+pub fn report_line(run: &Path) -> String {
+    format!("rangeshim report {}", shlex::try_quote(&run.to_string_lossy()).unwrap_or_default())
+}
+
 pub fn host() -> String {
     rustix::system::uname().nodename().to_string_lossy().replace('/', "_")
 }
@@ -125,7 +151,7 @@ pub fn live_tasks(run: &Path) -> Vec<u32> {
 }
 
 pub fn check_is_a_run(run: &Path, has_journals: bool) -> Result<()> {
-    let is_a_run = Manifest::read(run)?.is_some() || has_journals;
+    let is_a_run = has_journals || Manifest::read(run)?.is_some();
     ensure!(is_a_run, "{} is not a run directory: it has no run.json and no journal", run.display());
     Ok(())
 }
@@ -137,16 +163,9 @@ pub fn latest() -> Result<PathBuf> {
     dated.max().map(|(_, run)| run).with_context(|| format!("there is no run under ./{ROOT}; name a run directory"))
 }
 
-fn is_a(path: &Path, extension: &str) -> bool {
-    path.extension().is_some_and(|actual| actual == extension)
-}
-
 /// The files with this extension in a folder that may not exist, in order.
 pub fn files_in(folder: &Path, extension: &str) -> Vec<PathBuf> {
-    let entries = fs::read_dir(folder).into_iter().flatten().flatten();
-    let mut files: Vec<_> = entries.map(|entry| entry.path()).filter(|path| is_a(path, extension)).collect();
-    files.sort();
-    files
+    files::with_extension(folder, extension).unwrap_or_default()
 }
 
 /// A file for each reading of counters.
@@ -162,7 +181,7 @@ pub fn time_files(run: &Path) -> Vec<PathBuf> {
 /// The folder with the journals of a run's latest launch. That is the run directory, unless it has launched the job
 /// for turns under ncu, or so far only to choose a selector.
 pub fn latest_launch(run: &Path) -> Result<PathBuf> {
-    let turns = ncu::Profile::all_in(run)?.into_iter();
+    let turns = ncu::Profile::all_in(run)?.0.into_iter();
     let dated =
         turns.map(|(profile, _)| (profile.log().metadata().and_then(|log| log.modified()).ok(), profile.folder));
     let survey = Some(run.join(SURVEY_FOLDER))
@@ -177,10 +196,7 @@ pub fn diagnosis_file(folder: &Path) -> PathBuf {
 
 /// The saved diagnoses, in order of their names.
 pub fn diagnosis_files(folder: &Path) -> Vec<PathBuf> {
-    let files = fs::read_dir(folder).into_iter().flatten().flatten().map(|entry| entry.path());
-    let mut files: Vec<_> = files.filter(|file| file.extension().is_some_and(|it| it == DIAGNOSIS_EXTENSION)).collect();
-    files.sort();
-    files
+    files_in(folder, DIAGNOSIS_EXTENSION)
 }
 
 pub fn journal_files(folder: &Path) -> Result<Vec<PathBuf>> {

@@ -4,6 +4,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
+use rangeshim_protocol::files;
 use serde::{Deserialize, Serialize};
 
 use crate::nvidia::clock::ClockRange;
@@ -34,20 +35,23 @@ pub struct Summary {
     pub sm_clock: Option<ClockRange>,
 }
 
+pub type Turn = (Profile, Summary);
+
 impl Profile {
     const SUMMARY: &str = "ncu.json";
 
-    /// The profiles in a run directory.
-    pub fn all_in(run: &Path) -> Result<Vec<(Profile, Summary)>> {
-        let mut profiles = Vec::new();
+    /// The profiles in a run directory, and a sentence for each that cannot be read.
+    pub fn all_in(run: &Path) -> Result<(Vec<Turn>, Vec<String>)> {
+        let (mut profiles, mut faults) = (Vec::new(), Vec::new());
         for entry in fs::read_dir(run).with_context(|| format!("cannot read the run directory {}", run.display()))? {
             let profile = Profile { folder: entry?.path() };
-            if let Some(summary) = profile.summary()? {
-                profiles.push((profile, summary));
+            match profile.summary() {
+                Ok(summary) => profiles.extend(summary.map(|summary| (profile, summary))),
+                Err(error) => faults.push(format!("{error:#}")),
             }
         }
         profiles.sort_by_key(|(profile, _)| profile.folder.clone());
-        Ok(profiles)
+        Ok((profiles, faults))
     }
 
     pub fn report(&self) -> PathBuf {
@@ -75,7 +79,7 @@ impl Profile {
         if !self.export().exists() {
             return Ok(Vec::new());
         }
-        let read = || ncu_csv::parse(&fs::read_to_string(self.export())?);
+        let read = || ncu_csv::parse(&String::from_utf8(files::read(&self.export())?).context("it is not UTF-8")?);
         read().with_context(|| format!("cannot read {}", self.export().display()))
     }
 }

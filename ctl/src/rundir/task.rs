@@ -1,10 +1,9 @@
 //! The file in which one `rangeshim` process says who it is and how far it has come.
 
-use std::fmt;
-use std::fs;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
+use std::{fmt, fs};
 
 use anyhow::Result;
 use serde::{Deserialize, Serialize};

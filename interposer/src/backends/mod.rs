@@ -1,9 +1,10 @@
 //! What is done with a selected event. Each mode of the policy has one back end, behind `state::backend::Backend`.
-//! This file is the only one that names them.
+//! This file is the only one that names them. `explain` uses timing for NCCL's calls, and `tracing` for all other work.
 
 mod counters;
 mod markers;
 mod timing;
+pub mod tracing;
 
 use rangeshim_protocol::{Mode, Policy};
 
@@ -22,7 +23,7 @@ fn position_and_needs(policy: &Policy) -> (usize, Needs) {
         _ if policy.select.is_empty() => (0, Needs::default()),
         Mode::Markers => (0, markers::needs(policy.marker)),
         Mode::Counters { .. } => (1, counters::needs()),
-        Mode::Time => (2, timing::needs()),
+        Mode::Time | Mode::Explain { .. } => (2, timing::needs()),
     }
 }
 

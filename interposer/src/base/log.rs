@@ -52,7 +52,7 @@ fn write(needed: u8, message: Arguments) {
     if level() < needed {
         return;
     }
-    let line = format!("rangeshim[{}]: {message}\n", std::process::id());
+    let line = format!("rangeshim[{}]: {}\n", std::process::id(), spelling::plain(&message.to_string()));
     without_signals(|| {
         // SAFETY: the pointer and the length describe `line`.
         let written = unsafe { libc::write(libc::STDERR_FILENO, line.as_ptr().cast(), line.len()) };
@@ -62,12 +62,14 @@ fn write(needed: u8, message: Arguments) {
     });
 }
 
-/// Runs `work` with every signal blocked on this thread, and on any thread that it starts.
+/// Runs `work` with signals blocked on this thread, and on any thread that it starts. `SIGBUS` is left open: blocked, it
+/// would kill the process, with no chance for `files::truncation`.
 pub fn without_signals<T>(work: impl FnOnce() -> T) -> T {
     let (mut all, mut before) = (MaybeUninit::uninit(), MaybeUninit::uninit());
     // SAFETY: `sigfillset` initialises `all`, and `pthread_sigmask` then initialises `before`.
     unsafe {
         libc::sigfillset(all.as_mut_ptr());
+        libc::sigdelset(all.as_mut_ptr(), libc::SIGBUS);
         libc::pthread_sigmask(libc::SIG_BLOCK, all.as_ptr(), before.as_mut_ptr());
     }
     let result = work();

@@ -28,6 +28,8 @@ pub enum Reason {
     Measuring,
     /// A stream is being captured into a graph.
     Capturing,
+    /// `explain` is tracing the process.
+    Tracing,
 }
 
 impl Reason {
@@ -36,6 +38,7 @@ impl Reason {
         match self {
             Reason::Measuring => 2,
             Reason::Capturing => 1 << 32,
+            Reason::Tracing => 1 << 62,
         }
     }
 }
@@ -68,6 +71,10 @@ pub fn stop_awaiting_a_launch() -> bool {
 
 pub fn measuring() -> bool {
     LAUNCH_WATCH.load(Relaxed) % Reason::Capturing.unit() >= Reason::Measuring.unit()
+}
+
+pub fn tracing() -> bool {
+    LAUNCH_WATCH.load(Relaxed) & Reason::Tracing.unit() != 0
 }
 
 pub fn set_watching_names(wanted: bool) {

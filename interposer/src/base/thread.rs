@@ -100,6 +100,12 @@ impl Thread {
         ThreadId(std::ptr::from_ref(self) as usize)
     }
 
+    /// What a trace calls the calling thread.
+    pub fn short_id() -> u32 {
+        // SAFETY: the function has no preconditions.
+        unsafe { libc::pthread_self() as u32 }
+    }
+
     /// The journal's number for its open group. It is never 0, and threads start from different ones.
     #[inline(always)]
     pub fn group(&self) -> u16 {

@@ -1,20 +1,22 @@
-//! The library's one thread. It is started only once there is a rank, and a policy file
-//! to watch, a journal in a run directory or a back end that needs it.
+//! The library's threads. The background thread is started only once there is a rank, and a policy file to watch, a
+//! journal in a run directory or a back end that needs it. It starts the pulse once there is such a journal.
 
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
+use rangeshim_protocol::journal::Pulse;
+
 use crate::base::log::{self, warn_once};
 use crate::base::thread::Thread;
-use crate::base::{guard, profilers};
-use crate::control::policy;
+use crate::base::{clock, guard, profilers};
+use crate::control::pauses::{self, Pauses};
 use crate::control::policy_watch::Watcher;
-use crate::control::pulse::{self, Pulse};
+use crate::control::{explain, policy};
 use crate::state::process::Process;
 
 const COPY_EVERY: Duration = Duration::from_secs(5);
 const TICK: Duration = Duration::from_millis(500);
-/// Looks at the policy file that a whole job makes in a second, at most. More could slow a file server.
+/// Looks at one file that a whole job makes in a second, at most. More could slow a file server.
 const LOOKS: u32 = 4000;
 
 pub fn start(process: &'static Process) {
@@ -25,7 +27,7 @@ pub fn start(process: &'static Process) {
     }
     // Reading a variable on another thread could meet the job's `setenv`, so these read theirs now.
     log::debug(format_args!("starting the background thread"));
-    _ = (profilers::under_ncu(), profilers::nsys_captures_by_nvtx());
+    _ = (profilers::under_ncu(), profilers::under_nsys(), profilers::nsys_captures_by_nvtx());
     // With signals blocked, so that the job's handlers never run on our thread.
     let thread = std::thread::Builder::new().name("rangeshim".into());
     match log::without_signals(|| thread.spawn(move || guard::contain(|| run(process)))) {
@@ -38,20 +40,25 @@ pub fn start(process: &'static Process) {
 
 fn run(process: &'static Process) {
     let (mut watcher, mut copied) = (process.settings.policy_file.as_ref().map(Watcher::new), Instant::now());
-    let (mut looked, mut pulse) = (copied, Pulse::new());
+    let (mut looked, mut pauses, mut has_pulse) = (copied, Pauses::new(), false);
+    let first_request = process.policy().serial;
     while !guard::faulted() {
         let next_tick = Instant::now() + TICK;
         while let Some(left) = next_tick.checked_duration_since(Instant::now()) {
             let is_read = process.ranks().any(|rank| rank.store.shared);
-            let nap = if is_read { left.min(pulse::INTERVAL) } else { left };
-            std::thread::park_timeout(nap);
-            pulse.beat(process);
+            if is_read && !has_pulse {
+                has_pulse = std::thread::Builder::new().name("rangeshim-pulse".into()).spawn(|| beat(process)).is_ok();
+            }
+            let explains = explain::look(process, process.policy().serial == first_request);
+            std::thread::park_timeout(
+                explains.or(is_read.then_some(pauses::LOOK_EVERY)).map_or(left, |it| it.min(left)),
+            );
+            pauses.look_if_due(process);
             if process.is_tick_wanted.swap(false, Relaxed) || Instant::now() >= next_tick {
                 tick_backends(process);
             }
         }
-        let world_size = process.rank(0).and_then(|rank| rank.identity().world_size).unwrap_or(1);
-        if looked.elapsed() >= (Duration::from_secs(world_size.into()) / LOOKS).min(COPY_EVERY) {
+        if looked.elapsed() >= look_interval(process) {
             looked = Instant::now();
             if let Some(watcher) = &mut watcher {
                 watcher.look(process);
@@ -67,7 +74,22 @@ fn run(process: &'static Process) {
     }
 }
 
-fn tick_backends(process: &Process) {
+/// The least time between two looks at a file that all ranks watch.
+pub fn look_interval(process: &Process) -> Duration {
+    let world_size = process.rank(0).and_then(|rank| rank.identity().world_size).unwrap_or(1);
+    (Duration::from_secs(world_size.into()) / LOOKS).min(COPY_EVERY)
+}
+
+/// Leaves signs of life in the journals. It has a thread of its own because the driver or a file server can hold the
+/// other up, and a rank would then seem to have died early. All processes of a machine beat at the same moments.
+fn beat(process: &Process) {
+    loop {
+        std::thread::sleep(Duration::from_nanos(Pulse::INTERVAL_NS - clock::uptime() % Pulse::INTERVAL_NS));
+        process.ranks().for_each(|rank| rank.journal().beat(clock::uptime()));
+    }
+}
+
+pub fn tick_backends(process: &Process) {
     for rank in process.ranks() {
         for backend in rank.backends {
             Thread::with(|thread| thread.in_driver.during(|| backend.tick(rank)));

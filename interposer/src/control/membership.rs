@@ -88,7 +88,10 @@ fn add_rank(process: &'static Process, member: Member, by_launcher: &Identity) -
         return None;
     }
     let store = Store::open(process.settings.directory.as_deref(), process.settings.calls)?;
-    store.journal.set_gpu(Driver::get().and_then(|driver| driver.uuid(member.device)).unwrap_or(0));
+    if let Some(driver) = Driver::get() {
+        store.journal.set_gpu(driver.uuid(member.device).unwrap_or(0));
+        store.journal.set_gpu_limits(driver.limits(member.device));
+    }
     let mut store = Some(store);
     let rank = assign(process, member, by_launcher, &mut store);
     if let Some(unused) = store {

@@ -39,7 +39,7 @@ fn own_path() -> Option<PathBuf> {
 
 /// The NCCL at `nccl_address` is about to make a communicator. It looks for a plugin only if it has no other.
 pub fn offer(process: &Process, nccl_address: usize) {
-    let by_default = process.settings.sites || !(process.policy().select.is_empty() || profilers::under_nsys());
+    let by_default = process.settings.sites || (process.policy().asks_anything() && !profilers::under_nsys());
     let is_wanted = process.settings.directory.is_some() && process.settings.plugin.unwrap_or(by_default);
     if !is_wanted || comm::generation().is_some() || nccl::version(nccl_address) < Some(OLDEST_NCCL) {
         return;

@@ -17,8 +17,11 @@ use crate::state::schedule::Plan;
 use crate::sync::nonblocking;
 use crate::{backends, ranges};
 
-/// `rangeshim_arm`: replaces the selectors, and counts their matches from here.
+/// `rangeshim_arm`: replaces the selectors, and counts their matches from here. Under `explain` it does nothing.
 pub fn select(process: &'static Process, select: Selection) {
+    if process.policy().mode.explains() {
+        return;
+    }
     let policy = Policy { select, serial: journal::now(), ..process.policy().clone() };
     install(process, policy, &[], EarlyEnd::SelectionReplaced);
     Thread::with(|thread| {

@@ -9,9 +9,8 @@ use std::time::Duration;
 use rangeshim_protocol::journal::Journal;
 use rangeshim_protocol::{InputError, Mode, Overrides, Policy, Switch, duration, policy_file, vars};
 
-use crate::base::log;
 use crate::base::thread::Thread;
-use crate::base::{forks, guard, switches};
+use crate::base::{forks, guard, log, switches};
 use crate::control::policy;
 use crate::cuda::kernel_skip_cache;
 use crate::ranges;
@@ -54,8 +53,12 @@ fn start() -> &'static Process {
     let (directory, file) = (absolute(vars::DIR), absolute(vars::POLICY));
     let first = file.as_deref().map_or(Ok(Policy::default()), policy_file::read).map_err(|error| error.to_string());
     let variables = Overrides::default().or_variables().map_err(|error| error.to_string());
-    let (policy, error) = match first.clone().and_then(|base| Ok(base.overridden(variables.clone()?))) {
-        Ok(policy) => (policy, None),
+    // Until a file is written, the variables are in force by themselves.
+    let is_unwritten = file.as_deref().is_some_and(policy_file::is_unwritten);
+    let base = if is_unwritten { Ok(Policy::default()) } else { first.clone() };
+    let (policy, error) = match base.and_then(|base| Ok(base.overridden(variables.clone()?))) {
+        Ok(policy) if policy.asks_anything() => (policy, None),
+        Ok(policy) => (policy, first.clone().err()),
         Err(error) => (Policy::default(), Some(error)),
     };
     let policy_file = match (file, directory.clone(), variables) {
@@ -105,6 +108,8 @@ fn warn_of_settings(process: &Process, error: Option<String>) {
     }
     let asked = match policy.mode {
         Mode::Markers => return,
+        Mode::Explain { .. } if process.settings.directory.is_some() => return,
+        Mode::Explain { .. } => return log::warn(format_args!("{} does nothing without {}", vars::EXPLAIN, vars::DIR)),
         Mode::Counters { .. } => vars::METRICS,
         Mode::Time => vars::TIME,
     };
@@ -134,7 +139,7 @@ extern "C" fn at_exit() {
     // The driver's own handlers may free what a question about a stream would use.
     if let Some(process) = Process::existing() {
         process.is_exiting.store(true, SeqCst);
-        drop(process.pulse_lock.try_read_recursive_for(Duration::from_secs(1)));
+        drop(process.pause_lock.try_read_recursive_for(Duration::from_secs(1)));
     }
     for rank in process::all_ranks() {
         guard::contain(|| Thread::with(|thread| rank.release_backends(thread, Release::Exit)));

@@ -3,6 +3,7 @@
 use std::ffi::{CStr, c_char, c_int, c_void};
 
 use once_cell::race::OnceBox;
+use rangeshim_protocol::journal::GpuLimits;
 
 use crate::base::guard;
 use crate::base::thread::Thread;
@@ -129,6 +130,7 @@ functions! {
         stream: Stream, status: &mut c_int, id: &mut u64, graph: &mut usize, nodes: usize, count: usize
     );
     device_get_uuid = c"cuDeviceGetUuid"(uuid: &mut [u8; 16], device: c_int);
+    device_attribute = c"cuDeviceGetAttribute"(value: &mut c_int, attribute: c_int, device: c_int);
     event_create = c"cuEventCreate"(timer: &mut Timer, flags: u32);
     event_destroy = c"cuEventDestroy_v2"(timer: Timer);
     stream_wait_event = c"cuStreamWaitEvent"(stream: Stream, timer: Timer, flags: u32);
@@ -256,6 +258,21 @@ impl Driver {
     pub fn uuid(&self, device: c_int) -> Option<u128> {
         let mut uuid = [0; 16];
         self.device_get_uuid(&mut uuid, device).ok().map(|()| u128::from_be_bytes(uuid))
+    }
+
+    pub fn limits(&self, device: c_int) -> GpuLimits {
+        const SMS: c_int = 16;
+        const MEMORY_KHZ: c_int = 36;
+        const MEMORY_BITS: c_int = 37;
+        let [sms, khz, bits] = [SMS, MEMORY_KHZ, MEMORY_BITS].map(|attribute| {
+            let mut value = 0;
+            self.device_attribute(&mut value, attribute, device).ok().and_then(|()| u64::try_from(value).ok())
+        });
+        // Memory moves data on both edges of its clock.
+        GpuLimits {
+            sms,
+            dram_bytes_a_second: khz.zip(bits).and_then(|(khz, bits)| (2 * 1000 * khz).checked_mul(bits / 8)),
+        }
     }
 
     /// A new event in the current context.

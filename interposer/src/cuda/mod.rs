@@ -1,5 +1,6 @@
 //! The library's own calls to the CUDA driver and to NCCL, and what it knows of their handles.
 
+pub mod cupti;
 pub mod driver;
 pub mod kernel_kinds;
 pub mod kernel_skip_cache;

@@ -15,6 +15,7 @@ use parking_lot::Mutex;
 use rangeshim_protocol::journal::{self, Journal, Origin};
 use rangeshim_protocol::vars;
 
+use super::truncation;
 use crate::base::clock;
 use crate::base::log::warn_once;
 
@@ -91,6 +92,18 @@ impl Store {
         let journal = create(&file, &origin, calls)?;
         let mirror = origin.original.map(|original| Mirror { original, copy: path, logged: 0 });
         Ok(Store { journal, shared: true, file: Some(file), mirror: Mutex::new(mirror) })
+    }
+
+    /// The files of the journals that processes of this node have mapped beside this one, itself included.
+    pub fn neighbours(&self) -> Vec<PathBuf> {
+        let Some(folder) = self.file.as_deref().and_then(Path::parent) else { return Vec::new() };
+        let (mut files, host) = (journal::files_in(folder).unwrap_or_default(), origin().host + "-");
+        files.retain(|file| file.file_name().is_some_and(|name| name.to_string_lossy().contains(&host)));
+        files
+    }
+
+    pub fn file(&self) -> Option<&Path> {
+        self.file.as_deref()
     }
 
     /// Removes a journal that no rank has taken.
@@ -187,10 +200,13 @@ fn map(file: &File, length: usize) -> io::Result<&'static Journal> {
     // SAFETY: this makes a new mapping, of a file that has just been given this length.
     match unsafe { libc::mmap(std::ptr::null_mut(), length, protection, libc::MAP_SHARED, file.as_raw_fd(), 0) } {
         libc::MAP_FAILED => Err(io::Error::last_os_error()),
-        // SAFETY: the mapping is this long, is never unmapped, and has no other reference. A journal is atomics
-        // throughout, so any thread may write it.
-        address => Journal::in_bytes(unsafe { std::slice::from_raw_parts_mut(address.cast(), length) })
-            .ok_or(io::ErrorKind::InvalidInput.into()),
+        address => {
+            truncation::guard(address as usize, length);
+            // SAFETY: the mapping is this long, is never unmapped, and has no other reference. A journal is atomics
+            // throughout, so any thread may write it.
+            let bytes = unsafe { std::slice::from_raw_parts_mut(address.cast(), length) };
+            Journal::in_bytes(bytes).ok_or(io::ErrorKind::InvalidInput.into())
+        }
     }
 }
 

@@ -6,7 +6,7 @@
 
 use std::ffi::{CStr, c_char, c_void};
 
-use super::{collectives, communicators, driver, plugin};
+use super::{collectives, communicators, cupti, driver, plugin};
 use crate::base::guard;
 use crate::control::plugin_slot;
 use crate::loader::{Hook, Route, dlsym, trampoline};
@@ -30,7 +30,7 @@ unsafe extern "C" fn route(handle: *mut c_void, name: *const c_char, caller: usi
 fn by_symbol(name: &CStr) -> Option<&'static Hook> {
     let tables: &[&[&Hook]] = match name.to_bytes() {
         [b'n', b'c', b'c', b'l', ..] => &[collectives::HOOKS, communicators::HOOKS],
-        [b'c', b'u', ..] => &[driver::HOOKS],
+        [b'c', b'u', ..] => &[driver::HOOKS, cupti::HOOKS],
         _ => return None,
     };
     tables.iter().copied().flatten().copied().find(|hook| hook.name == name)

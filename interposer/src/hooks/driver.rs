@@ -102,6 +102,10 @@ define_hooks! {
         stream: Stream, graph: Ptr, nodes: Ptr, edges: Ptr, count: usize, mode: c_int
     ) |_, forward| captures::begin(forward, || ());
 
+    [cuStreamBeginRecaptureToGraph, cuStreamBeginRecaptureToGraph_ptsz](
+        stream: Stream, mode: c_int, graph: Ptr, callback: Ptr, data: Ptr
+    ) |_, forward| captures::begin(forward, || graphs::begin(stream.resolve(PER_THREAD)));
+
     [cuStreamEndCapture, cuStreamEndCapture_ptsz](stream: Stream, graph: Ptr) |_, forward| captures::end(forward);
 
     [cuGraphInstantiate_v2](out: *mut usize, graph: Ptr, node: Ptr, log: Ptr, length: usize) |_, forward| {
@@ -185,7 +189,7 @@ fn first_call(hook: &Hook, call: impl FnOnce(usize) -> CudaResult) -> CudaResult
 }
 
 /// The newest CUDA version whose signatures the hooks above were checked against.
-const CHECKED_VERSION: c_int = 13_000;
+const CHECKED_VERSION: c_int = 13_050;
 const PER_THREAD_FLAG: u64 = 2;
 
 /// The resolver is asked for a name with no suffix: the version picks the signature, and the flags

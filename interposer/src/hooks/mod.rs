@@ -3,6 +3,7 @@
 mod api;
 mod collectives;
 mod communicators;
+mod cupti;
 mod dlsym;
 mod driver;
 mod linked;

@@ -46,6 +46,18 @@ pub fn anywhere(name: &CStr) -> Option<usize> {
     found
 }
 
+/// The file of a library that has `name` and comes before this one, so that calls never get here.
+pub fn library_ahead_with(name: &CStr) -> Option<PathBuf> {
+    let (mut found, mut past_us) = (None, false);
+    objects::for_each(|object| {
+        past_us |= object.addresses().contains(&our_address());
+        if !past_us && found.is_none() && !object.path().is_empty() && object.function(name).is_some() {
+            found = Some(PathBuf::from(OsStr::from_bytes(object.path())));
+        }
+    });
+    found
+}
+
 /// What `address` is in the program's file, if it lies in the program.
 pub fn offset_in_program(address: usize) -> Option<usize> {
     let mut program = None;

@@ -97,8 +97,8 @@ fn finish(rank: &Rank, thread: &Thread, id: RangeId, context_lives: bool) {
     common_start::end(rank, context_lives);
     let (Some(placement), Some(driver)) = (range.placement(), Driver::get()) else { return };
     let (plan, context) = (range.start.plan, Some(placement.context).filter(|_| context_lives));
-    let closing =
-        Closing { plan, flags: range.flags, calls: range.calls, choice: range.choice, driver, context, thread };
+    let ActiveRange { flags, calls, choice, skew_ns, .. } = range;
+    let closing = Closing { plan, flags, calls, choice, skew_ns, driver, context, thread };
 
     thread.in_driver.during(|| plan.backend.before_close(rank, &closing));
     // The journal comes before the profiler's stop, inside which Nsight Compute's `--kill` ends the process.

@@ -175,8 +175,7 @@ pub fn record_kernels(names: impl IntoIterator<Item = &'static KernelName> + Clo
                 rank.journal().add_range_kernel(placement.journal_index, &name.mangled);
                 range.start.plan.backend.kernel_in_range(name);
             }
-            let launched_apart_ns = slot.note_kernel(now).try_into().unwrap_or(u32::MAX);
-            let skew_ns = if start_together { 0 } else { launched_apart_ns };
+            let skew_ns = slot.note_kernel(now, start_together);
             if is_siblings || range.flags.has(Flags::SIBLINGS) {
                 slot.flag(range.id, Flags::SIBLINGS);
                 rank.journal().set_range_skew(placement.journal_index, skew_ns);

@@ -173,7 +173,7 @@ fn record(request: &Request, real: usize, thread: &Thread) {
         let (rank, process) = (comm.rank, comm.rank.process);
         rank.journal().count_captured();
         // A replay has no stack of its own.
-        let may_need_site = process.settings.sites || !rank.plan().policy.select.is_empty();
+        let may_need_site = process.settings.sites || rank.plan().policy.asks_anything();
         let stack = if may_need_site { process.stacks.current() } else { None };
         graphs::add(stream, [Node::Call(comm, call, CallOrigin { is_replayed: true, stack, ..origin })]);
     } else {
@@ -252,6 +252,7 @@ pub fn count(comm: &'static Comm, call: Call, stream: Stream, origin: CallOrigin
             sequence,
             stream,
             origin,
+            number,
             time,
             first_use,
             is_first_of_batch,
@@ -274,6 +275,9 @@ pub fn count(comm: &'static Comm, call: Call, stream: Stream, origin: CallOrigin
 fn launch(thread: &Thread, flags: Flags, forward: &mut dyn FnMut() -> NcclResult) -> NcclResult {
     guard::contain(|| exchanges::end_group(thread));
     let batch = thread.take_batch();
+    if flags.has(Flags::GROUPED) && thread.has_followed_calls.get() {
+        guard::contain(|| process::ranks_in(batch).for_each(|rank| rank.plan().backend.group_ends(rank, thread)));
+    }
     guard::contain(|| choices::launching(thread, batch));
     ranges::around_batch(thread, batch, flags, || {
         thread.launching.set(batch);

@@ -87,6 +87,10 @@ pub fn create(
             let nranks = parent.known_shape().map_or(0, |shape| shape.nranks);
             (parent.rank, Joining { id: parent.id, nranks, is_split: true })
         }),
+        CommOrigin::Shrunk { parent, excluded } => comm::find(parent).and_then(|parent| {
+            let nranks = parent.known_shape()?.nranks.checked_sub(excluded.len() as u32)?;
+            Some((parent.rank, Joining { id: stable_id(b"shrinking", [parent.id]), nranks, is_split: false }))
+        }),
         _ => None,
     });
     let forward = || {

@@ -1,7 +1,9 @@
 //! Follows CUDA graphs from capture to replay. A graph's calls and kernels count at each replay (rule 5).
 
 use rangeshim_protocol::journal::Flags;
+use rangeshim_protocol::trace::Launched;
 
+use crate::backends::tracing;
 use crate::base::thread::{Batch, Thread};
 use crate::base::{guard, switches};
 use crate::control::membership;
@@ -31,7 +33,7 @@ pub fn add(stream: Stream, nodes: impl IntoIterator<Item = Node>) {
     }
 }
 
-/// A capture has begun. Its graph may have the address of one that a failed capture freed.
+/// A capture has begun. Its graph may be one that is captured again, or have the address of one that a failed capture freed.
 pub fn begin(stream: Stream) {
     if let Some((graphs, graph)) = captured_into(stream) {
         graphs.forget(graph);
@@ -81,6 +83,10 @@ pub fn replay(graph: usize, stream: Stream, forward: impl FnOnce() -> CudaResult
         let names = nodes.iter().filter_map(|node| if let Node::Kernel(name) = node { Some(*name) } else { None });
         let work = batch.map(|_| NcclWork::Graph { kernels: names.clone().count() as u32 });
         ranges::around_batch(thread, batch.unwrap_or_default(), Flags::GRAPH, || {
+            let has_nccl = switches::tracing() && names.clone().any(|name| name.is_nccl());
+            let forward = || {
+                tracing::around_launch(stream, if has_nccl { Launched::NcclGraph } else { Launched::Other }, forward)
+            };
             let launch = || on_success(forward, || ranges::record_kernels(names, stream));
             ranges::around_kernel(thread, (stream, Grid::default()), work, launch)
         })

@@ -1,13 +1,17 @@
 //! Kernel launches: which are inside a range, and which a `kernel=` selector picks.
 
+use once_cell::race::OnceBox;
 use rangeshim_protocol::KernelName;
 use rangeshim_protocol::journal::Flags;
+use rangeshim_protocol::trace::Launched;
 
+use crate::backends::tracing;
 use crate::base::thread::{Batch, Thread};
 use crate::base::{guard, switches};
 use crate::control::{membership, startup};
 use crate::cuda::driver::{CudaResult, DeviceStream, Driver, Function, Grid, Stream};
 use crate::cuda::kernel_skip_cache;
+use crate::loader::scope;
 use crate::ranges;
 use crate::sources::{graphs, streams};
 use crate::state::backend::NcclWork;
@@ -54,7 +58,9 @@ fn observe(function: Function, (stream, grid): (Stream, Grid), forward: &mut dyn
         let launch = || {
             // A kernel that the job itself launches inside an open group is not that group's.
             let work = (thread.in_nccl.is_set() || name.is_nccl()).then_some(NcclWork::Kernel(name));
-            let result = ranges::around_kernel(thread, (stream, grid), work, || thread.in_driver.during(forward));
+            let launched = if name.is_nccl() { Launched::NcclKernel } else { Launched::Other };
+            let forward = || tracing::around_launch(stream, launched, || thread.in_driver.during(forward));
+            let result = ranges::around_kernel(thread, (stream, grid), work, forward);
             if result.is_success() {
                 guard::contain(|| match capture::records(stream) {
                     true => graphs::add(stream, [Node::Kernel(name)]),
@@ -143,10 +149,23 @@ fn note_unenclosed(rank: &Rank, name: &KernelName, stream: DeviceStream) {
         streams::note(rank, stream);
     }
     if rank.is_chosen() && !comm::any_made() {
-        rank.warn(STATIC_NCCL.into());
+        rank.warn(why_calls_are_unseen().into());
     } else if rank.is_chosen() && rank.plan().cursors.iter().any(|cursor| cursor.selector.matches_kernel(name)) {
         rank.warn(NONBLOCKING_NCCL.into());
     }
+}
+
+fn why_calls_are_unseen() -> &'static str {
+    static WHY: OnceBox<String> = OnceBox::new();
+    WHY.get_or_init(|| {
+        Box::new(scope::library_ahead_with(c"ncclAllReduce").map_or(STATIC_NCCL.into(), |nccl| {
+            format!(
+                "NCCL's calls cannot be seen, because another library is ahead of rangeshim's in LD_PRELOAD. Add yours at \
+                 the end, as in LD_PRELOAD=$LD_PRELOAD:{}",
+                nccl.display()
+            )
+        }))
+    })
 }
 
 /// Counts a kernel against each selector, and says whether any matched.

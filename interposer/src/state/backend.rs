@@ -85,6 +85,9 @@ pub trait Backend: Sync {
     /// So many `calls` of the group that `thread` has just ended are an exchange.
     fn exchange(&self, thread: &Thread, comm: &Comm, matches: Matches, exchange: &Exchange, calls: usize) {}
 
+    /// `thread` has ended a group with calls of this rank. Its exchanges have been told, and no range has opened for it yet.
+    fn group_ends(&self, rank: &Rank, thread: &Thread) {}
+
     /// NCCL has launched the collective `call`, and says how.
     fn choice(&self, call: &Call, sequence: u64, choice: &'static Choice) {}
 
@@ -110,6 +113,12 @@ pub trait Backend: Sync {
 
     fn release(&self, rank: &Rank, why: Release) {}
 
+    /// If the GPU has yet to finish some of its work, as far as the last tick saw: the number of the latest call that it has
+    /// finished for a trace.
+    fn backlog(&self) -> Option<u64> {
+        None
+    }
+
     /// Whether it holds something whose release waits for the GPU, so that the gate must stay in use.
     fn holds_gpu(&self) -> bool {
         false
@@ -134,6 +143,8 @@ pub struct Closing<'a> {
     pub calls: u64,
     /// For the call that opened it.
     pub choice: Option<&'static Choice>,
+    /// With [`Flags::SIBLINGS`], how long after its first kernel the last could start.
+    pub skew_ns: u32,
     pub driver: &'static Driver,
     /// `None` if the range's context has ended, and so may not be used.
     pub context: Option<Context>,
@@ -147,7 +158,8 @@ pub struct SeenCall<'a> {
     pub sequence: u64,
     pub stream: Stream,
     pub origin: CallOrigin,
-    /// When it was made, if the journal is a file.
+    /// Its number on the rank and when it was made, if the journal is a file.
+    pub number: u64,
     pub time: u64,
     /// Whether the rank has made none like it before.
     pub first_use: bool,

@@ -34,7 +34,19 @@ pub fn identify(variable: impl Fn(&str) -> Option<String>, shape: Option<Shape>,
         text.parse::<u32>().ok()
     };
     let nranks = shape.map_or(1, |shape| shape.nranks);
+    // Slurm calls a batch script and an interactive shell task 0, and whatever they start inherits that.
+    let is_in_step = ["SLURM_STEP_ID", "SLURM_STEP_NUM_TASKS"].into_iter().any(|name| variable(name).is_some());
+    let is_in_terminal = variable("SLURM_PTY_PORT").is_some() && number("SLURM_TASK_PID") != Some(std::process::id());
+    let is_inherited = |name: &str| match name {
+        "SLURM_PROCID" => !is_in_step || is_in_terminal,
+        // An `mpirun` inside that shell sets these anew, and then also the rank on the node.
+        "PMI_RANK" | "PMIX_RANK" => is_in_terminal && variable("MPI_LOCALRANKID").is_none(),
+        _ => false,
+    };
     for Launcher(name, sizes, local) in LAUNCHERS {
+        if number(name) == Some(0) && is_inherited(name) {
+            continue;
+        }
         let world_size = sizes.iter().find_map(|name| number(name));
         if let Some(rank) = number(name).filter(|_| world_size.is_none_or(|size| size >= nranks)) {
             let local_rank = number(local).or_else(|| number("SLURM_LOCALID").filter(|_| name != "RANK"));
@@ -83,6 +95,22 @@ mod tests {
         assert_eq!(identity("SLURM_PROCID=0 SLURM_NTASKS=2 SLURM_LOCALID=0", 8), (3, 7, "communicator".into()));
         assert_eq!(identity("RANK=0 WORLD_SIZE=1 PMI_RANK=2 PMI_SIZE=8", 8).2, "PMI_RANK");
         assert_eq!(identity("RANK=-1 LOCAL_RANK=1", 8), (3, 1, "communicator".into()));
+    }
+
+    #[test]
+    fn slurms_task_0_is_believed_only_in_a_task_that_srun_started() {
+        let (batch, by_communicator) = ("SLURM_PROCID=0 SLURM_NTASKS=8 SLURM_LOCALID=0", (3, 7, "communicator".into()));
+        let step = format!("{batch} SLURM_STEP_ID=0 SLURM_STEP_NUM_TASKS=8");
+        let terminal = format!("{step} PMIX_RANK=0 SLURM_PTY_PORT=1 SLURM_TASK_PID=");
+        assert_eq!(
+            [identity(batch, 8), identity("SLURM_PROCID=0", 8)],
+            [by_communicator.clone(), by_communicator.clone()]
+        );
+        assert_eq!(
+            [identity(&format!("{terminal}1"), 8), identity(&step, 8)],
+            [by_communicator, (0, 0, "SLURM_PROCID".into())]
+        );
+        assert_eq!(identity(&format!("{terminal}{}", std::process::id()), 8).2, "PMIX_RANK");
     }
 
     #[test]

@@ -27,6 +27,10 @@ impl Matches {
         self.plan.cursors.iter().filter(move |cursor| self.bits & 1 << cursor.index != 0)
     }
 
+    pub fn plan(self) -> &'static Plan {
+        self.plan
+    }
+
     pub fn filter(self, keep: impl Fn(&Cursor) -> bool) -> Matches {
         Matches {
             bits: self.cursors().filter(|cursor| keep(cursor)).fold(0, |bits, cursor| bits | 1 << cursor.index),

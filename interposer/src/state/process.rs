@@ -56,7 +56,7 @@ pub struct Process {
     pub query_lock: RwLock<()>,
     /// Written while the background thread asks about streams, and read before the job ends one, a context, or the
     /// process. The driver can keep that thread waiting in a hang, so polls and `ncclCommAbort` never take this.
-    pub pulse_lock: RwLock<()>,
+    pub pause_lock: RwLock<()>,
     pub is_exiting: AtomicBool,
 }
 
@@ -121,7 +121,7 @@ impl Process {
             stacks: Stacks::default(),
             choices: Choices::default(),
             query_lock: RwLock::default(),
-            pulse_lock: RwLock::default(),
+            pause_lock: RwLock::default(),
             is_exiting: AtomicBool::new(false),
         }));
         match PROCESS.compare_exchange(std::ptr::null_mut(), std::ptr::from_ref(process).cast_mut(), AcqRel, Acquire) {

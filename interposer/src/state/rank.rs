@@ -134,8 +134,8 @@ impl Rank {
         let chosen = policy.ranks.contains(state.identity.rank, state.identity.local_rank);
         // Neither plan may make a range on a rank that only the other has chosen.
         self.chosen.fetch_and(chosen, Relaxed);
-        // After a disarm, the journal goes on showing how the last selection fared.
-        if !policy.select.is_empty() {
+        // After a disarm, and under `explain`, the journal goes on showing how the last selection fared.
+        if !policy.select.is_empty() && !policy.mode.explains() {
             self.journal().set_selection(&policy.select);
             self.journal().set_identity(&state.identity, chosen);
             self.journal().set_request(policy.serial, !plan.has_begun());
@@ -222,6 +222,11 @@ impl Rank {
             || self.backends.iter().any(|backend| backend.holds_gpu())
     }
 
+    /// See [`Backend::backlog`].
+    pub fn backlog(&self) -> Option<u64> {
+        self.backends.iter().find_map(|backend| backend.backlog())
+    }
+
     /// Numbers a new communicator.
     pub fn add_comm(&self, id: u64, name: &str) -> CommNumbers {
         let index = self.comms_made.fetch_add(1, Relaxed);
@@ -286,7 +291,7 @@ impl Rank {
     /// Says why nothing was selected (rule 9). This is also done at the last communicator's end, as not every process leaves through `exit`.
     pub fn explain_silence(&self) {
         let policy = self.plan().policy;
-        if policy.select.is_empty() {
+        if policy.select.is_empty() || policy.mode.explains() {
             return;
         }
         let snapshot = self.journal().snapshot();

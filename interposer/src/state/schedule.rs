@@ -201,6 +201,11 @@ impl Cursor {
         self.matches.load(Relaxed) >= self.due.load(Relaxed)
     }
 
+    /// Whether its next match is past those that it skips.
+    pub fn is_past_its_skip(&self) -> bool {
+        self.matches.load(Relaxed) >= self.selector.skip
+    }
+
     pub fn has_no_more_ranges(&self) -> bool {
         self.matches.load(Relaxed) != 0 && self.due.load(Relaxed) == NEVER
     }

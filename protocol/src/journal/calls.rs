@@ -1,8 +1,7 @@
 //! What the hooks record of each call, and of the communicators that calls are made on.
 
-use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Relaxed, Release};
-use std::sync::atomic::fence;
+use std::sync::atomic::{AtomicU64, fence};
 
 use super::layout::{self, Journal, TallyRecord};
 use super::{Details, TextId};

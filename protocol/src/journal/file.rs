@@ -35,8 +35,7 @@ pub enum Calls {
 
 /// The journal files in `folder`.
 pub fn files_in(folder: &Path) -> io::Result<Vec<PathBuf>> {
-    let files = std::fs::read_dir(folder)?.flatten().map(|entry| entry.path());
-    Ok(files.filter(|file| file.extension().is_some_and(|extension| extension == super::EXTENSION)).collect())
+    crate::files::with_extension(folder, super::EXTENSION)
 }
 
 /// Reads a journal file, with its latest calls.

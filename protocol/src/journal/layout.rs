@@ -18,8 +18,11 @@ pub const MAX_RANGES: usize = 256;
 pub const MAX_COMMS: usize = 1024;
 pub(super) const MAX_TALLIES: usize = 1024;
 pub(super) const MAX_NOTES: usize = 16;
+pub(super) const MAX_ARRIVALS: usize = 63;
 pub(super) const KERNELS_PER_RANGE: usize = 32;
 pub(super) const NAME_BYTES: usize = 48 << 10;
+/// Of those, what kernels outside ranges may take.
+pub(super) const SUGGESTED_NAME_BYTES: usize = NAME_BYTES / 2;
 pub(super) const TEXT_BYTES: usize = 64 << 10;
 
 pub(super) const CAPACITY_AT: usize = offset_of!(Header, capacity);
@@ -46,6 +49,8 @@ records! {
         pub(super) tallies_of_other_sizes: [TallyRecord; 256],
         pub(super) ranges: [RangeRecord; MAX_RANGES],
         pub(super) notes: [Text<384>; MAX_NOTES],
+        /// The latest operations that the rank has arrived at, each at its key modulo the length.
+        pub(super) arrivals: [ArrivalRecord; MAX_ARRIVALS],
         /// Kernel names, each ended by a zero byte.
         pub(super) names: [AtomicU8; NAME_BYTES],
         /// Sites and choices as JSON, each after a zero byte. A [`TextId`] is an offset in here.
@@ -72,7 +77,12 @@ records! {
         pub rank_source: Text<32>,
         /// The GPU's UUID; zeros if it is not known.
         pub gpu: [AtomicU64; 2],
+        /// Its SMs, and the most bytes that its DRAM moves in a second; 0 if not known.
+        pub gpu_sms: AtomicU64,
+        pub gpu_dram_peak: AtomicU64,
         pub chosen: AtomicU64,
+        /// Whether it will take no more passes of counters for its policy.
+        pub has_collected: AtomicU64,
         /// Bit 0 while it makes a communicator, bit 1 if that is a split, and in the high half the ranks that take part.
         pub joining: AtomicU64,
         pub select: Text<{ Selection::MAX_TEXT }>,
@@ -124,6 +134,13 @@ records! {
         pub latest: CallRecord,
         pub latest_sequence: AtomicU64,
         pub name: Text<64>,
+    }
+
+    pub(super) struct ArrivalRecord {
+        pub key: AtomicU64,
+        pub ready: AtomicU64,
+        /// 0 if the rank takes no pass here, 1 while it opens one, and then the time of its launch.
+        pub launch: AtomicU64,
     }
 
     pub(super) struct TallyRecord {

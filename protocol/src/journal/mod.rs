@@ -4,6 +4,7 @@
 //! mapped memory with no lock and no system call, and whatever they wrote outlives the process.
 //! [`Snapshot`] is the same content as ordinary values.
 
+mod arrivals;
 mod calls;
 mod file;
 mod format1;
@@ -16,13 +17,14 @@ mod snapshot;
 mod tests;
 mod write;
 
+pub use arrivals::{Arrival, Launch};
 pub use calls::CommSlot;
 pub use file::{Calls, ReadError, copy, decode, files_in, read, read_with};
 pub use layout::{Journal, MAX_COMMS, MAX_RANGES};
 pub use pulse::{Joining, Pause, Pulse, Streams, machine};
 pub use snapshot::{
-    Communicator, Details, Flags, Identity, Kernel, Liveness, Origin, Progress, Range, RangeState, Recent, Snapshot,
-    Subject, Tally, TextId,
+    Communicator, Details, Flags, GpuLimits, Identity, Kernel, Liveness, Origin, Progress, Range, RangeState, Recent,
+    Snapshot, Subject, Tally, TextId,
 };
 
 /// The ending of a journal's file name.

@@ -1,4 +1,4 @@
-//! Signs of life that a rank's background thread leaves in its journal, and what it finds while the rank makes no call.
+//! Signs of life that the library leaves in a rank's journal, and what it finds while the rank makes no call.
 
 use std::os::unix::fs::MetadataExt;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
@@ -18,6 +18,11 @@ pub struct Pulse {
     pub pause: Option<Pause>,
 }
 
+impl Pulse {
+    /// Short enough to tell a rank that has crashed from those that its launcher then ends.
+    pub const INTERVAL_NS: u64 = 25_000_000;
+}
+
 /// A time in which a rank has made no NCCL call.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct Pause {
@@ -27,6 +32,8 @@ pub struct Pause {
     pub streams: Streams,
     /// Whether its process has launched a kernel in the last second or so.
     pub launches_kernels: bool,
+    /// How often such a launch has been found, in any pause. It wraps, and is for readers that look more seldom than that.
+    pub launches_found: u16,
     /// Whether NCCL or its streams were still busy [`Pause::LONG`] into it. An abort makes them idle again.
     pub was_held_long: bool,
 }
@@ -69,6 +76,8 @@ const LAUNCHES: u64 = 4;
 const HELD_LONG: u64 = 8;
 const STREAMS_SHIFT: u32 = 4;
 const MILLISECONDS_SHIFT: u32 = 8;
+const MOST_MILLISECONDS: u64 = (1 << 40) - 1;
+const LAUNCHES_FOUND_SHIFT: u32 = 48;
 
 impl Journal {
     pub fn begin_pulse(&self, machine: u64, restarts: u32, now_ns: u64) {
@@ -95,8 +104,10 @@ impl Journal {
         let flags =
             [(INSIDE, pause.is_inside_nccl), (LAUNCHES, pause.launches_kernels), (HELD_LONG, pause.was_held_long)];
         let flags = flags.into_iter().filter(|(_, holds)| *holds).fold(FOUND, |all, (flag, _)| all | flag);
-        let word =
-            flags | (pause.streams as u64) << STREAMS_SHIFT | (pause.length.as_millis() as u64) << MILLISECONDS_SHIFT;
+        let word = flags
+            | (pause.streams as u64) << STREAMS_SHIFT
+            | (pause.length.as_millis() as u64).min(MOST_MILLISECONDS) << MILLISECONDS_SHIFT
+            | u64::from(pause.launches_found) << LAUNCHES_FOUND_SHIFT;
         self.header.pulse.pause.store(word, Relaxed);
         self.header.pulse.pause_at.store(activity, Release);
     }
@@ -130,10 +141,11 @@ impl Journal {
             first_ns: pulse.first.load(Relaxed),
             latest_ns: pulse.latest.load(Relaxed),
             pause: (is_current && word & FOUND != 0).then_some(Pause {
-                length: Duration::from_millis(word >> MILLISECONDS_SHIFT),
+                length: Duration::from_millis(word >> MILLISECONDS_SHIFT & MOST_MILLISECONDS),
                 is_inside_nccl: word & INSIDE != 0,
                 streams: streams.unwrap_or_default(),
                 launches_kernels: word & LAUNCHES != 0,
+                launches_found: (word >> LAUNCHES_FOUND_SHIFT) as u16,
                 was_held_long: word & HELD_LONG != 0,
             }),
         })
@@ -156,6 +168,7 @@ mod tests {
             is_inside_nccl: true,
             streams: Streams::Busy,
             launches_kernels: false,
+            launches_found: u16::MAX,
             was_held_long: true,
         };
         journal.set_pause(journal.activity(), pause);

@@ -59,10 +59,15 @@ fn read_tallies(table: &[TallyRecord]) -> Vec<Tally> {
 
 impl Journal {
     pub fn snapshot(&self) -> Snapshot {
+        self.snapshot_after(0)
+    }
+
+    /// With only those of its latest calls whose numbers are greater than `seen`.
+    pub fn snapshot_after(&self, seen: u64) -> Snapshot {
         let header = &self.header;
         let select = header.select.get();
         let selectors = select.split_terminator(';').zip(header.matches.iter().zip(&header.made));
-        let recent = self.read_ring();
+        let recent = self.read_ring(seen);
         let used = self.comms.iter().take(get(&header.comms) as usize);
         let mut comms: Vec<_> = used.filter_map(|record| read_comm(record, &recent)).collect();
         comms.sort_by_key(|comm| comm.index);
@@ -83,6 +88,11 @@ impl Journal {
             },
             gpu: Some(u128::from(get(&header.gpu[0])) << 64 | u128::from(get(&header.gpu[1])))
                 .filter(|uuid| *uuid != 0),
+            gpu_limits: GpuLimits {
+                sms: Some(get(&header.gpu_sms)).filter(|sms| *sms != 0),
+                dram_bytes_a_second: Some(get(&header.gpu_dram_peak)).filter(|peak| *peak != 0),
+            },
+            has_collected: get(&header.has_collected) != 0,
             liveness: Liveness::of(get(&header.exited) != 0, get(&header.copied)),
             chosen: get(&header.chosen) != 0,
             request: get(&header.request),
@@ -134,8 +144,9 @@ impl Journal {
         serde_json::from_str(&layout::text_at(self.texts.get(get(id) as usize..)?)).ok()
     }
 
-    fn read_ring(&self) -> Vec<Recent> {
-        let mut recent: Vec<_> = self.ring.iter().filter_map(read_call).collect();
+    fn read_ring(&self, seen: u64) -> Vec<Recent> {
+        let new = self.ring.iter().filter(|record| get(&record.number) > seen);
+        let mut recent: Vec<_> = new.filter_map(read_call).collect();
         recent.sort_by_key(|entry| entry.number);
         recent
     }

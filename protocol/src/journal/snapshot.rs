@@ -13,9 +13,12 @@ pub struct Snapshot {
     pub identity: Identity,
     /// The UUID of the rank's GPU.
     pub gpu: Option<u128>,
+    pub gpu_limits: GpuLimits,
     pub liveness: Liveness,
     /// Whether the policy's rank list includes this rank.
     pub chosen: bool,
+    /// Whether it will take no more passes of counters for its policy.
+    pub has_collected: bool,
     pub joining: Option<Joining>,
     /// Format 1 has none.
     pub pulse: Option<Pulse>,
@@ -60,10 +63,22 @@ impl Snapshot {
         self.comms.binary_search_by_key(&index, |comm| comm.index).ok().map(|at| &self.comms[at])
     }
 
+    /// Whether `kernel_names` has run out of room for kernels outside ranges.
+    pub fn may_lack_kernel_names(&self) -> bool {
+        self.kernel_names.iter().map(|name| name.len() + 1).sum::<usize>() >= super::layout::SUGGESTED_NAME_BYTES
+    }
+
     /// Whether it is a copy too old to say anything of its rank at the time `now`.
     pub fn is_stale(&self, now: u64) -> bool {
         matches!(self.liveness, Liveness::Copied(time) if now.saturating_sub(time) / 1_000_000_000 > super::STALE_SECONDS)
     }
+}
+
+/// What the driver says of a GPU. Format 1 has none of it.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct GpuLimits {
+    pub sms: Option<u64>,
+    pub dram_bytes_a_second: Option<u64>,
 }
 
 /// The process that wrote a journal.
@@ -216,6 +231,10 @@ impl Flags {
 
     pub fn with(self, flag: Flags) -> Flags {
         Flags(self.0 | flag.0)
+    }
+
+    pub fn without(self, flag: Flags) -> Flags {
+        Flags(self.0 & !flag.0)
     }
 
     pub fn has(self, flag: Flags) -> bool {

@@ -9,7 +9,7 @@ use serde::Serialize;
 use zerocopy::{FromBytes, FromZeros, IntoBytes};
 
 use super::layout::{self, Journal, RangeRecord, RingRecord};
-use super::{Flags, Identity, Origin, Range, RangeState, Subject, TextId};
+use super::{Flags, GpuLimits, Identity, Origin, Range, RangeState, Subject, TextId};
 use crate::{InputError, Selection, spelling};
 
 impl Journal {
@@ -71,6 +71,7 @@ impl Journal {
     /// Names the selectors in force, and starts their counts afresh.
     pub fn set_selection(&self, selection: &Selection) {
         self.header.select.set(&selection.to_string());
+        self.header.has_collected.store(0, Relaxed);
         self.header.matches.iter().chain(&self.header.made).for_each(|count| count.store(0, Relaxed));
     }
 
@@ -82,6 +83,15 @@ impl Journal {
     pub fn set_gpu(&self, uuid: u128) {
         self.header.gpu[0].store((uuid >> 64) as u64, Relaxed);
         self.header.gpu[1].store(uuid as u64, Relaxed);
+    }
+
+    pub fn set_gpu_limits(&self, limits: GpuLimits) {
+        self.header.gpu_sms.store(limits.sms.unwrap_or(0), Relaxed);
+        self.header.gpu_dram_peak.store(limits.dram_bytes_a_second.unwrap_or(0), Relaxed);
+    }
+
+    pub fn set_collected(&self) {
+        self.header.has_collected.store(1, Relaxed);
     }
 
     pub fn set_exited(&self) {
@@ -188,7 +198,7 @@ impl Journal {
 
     /// Keeps a kernel's name to suggest, as long as that leaves most of the room to ranges.
     pub fn see_kernel(&self, name: &str) {
-        if (self.header.name_bytes.load(Relaxed) as usize) < layout::NAME_BYTES / 8 {
+        if (self.header.name_bytes.load(Relaxed) as usize) < layout::SUGGESTED_NAME_BYTES {
             self.intern(name);
         }
     }

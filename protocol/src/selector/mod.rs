@@ -95,6 +95,11 @@ impl Selector {
         self.ops.unwrap_or(!(1 << Op::AllToAllV as u32))
     }
 
+    /// Whether it leaves no call out, between the first that it picks and the last.
+    pub fn picks_every_call(&self) -> bool {
+        *self == Selector { skip: self.skip, count: self.count, ..Selector::FIRST_CALL }
+    }
+
     /// Whether it has an `op` term with this one.
     pub fn names(&self, op: Op) -> bool {
         self.ops.is_some_and(|ops| ops & (1 << op as u32) != 0)
@@ -197,6 +202,10 @@ impl Selection {
     pub const MAX_SELECTORS: usize = 16;
     /// The journal has this many bytes for the canonical form.
     pub const MAX_TEXT: usize = 2048;
+
+    pub fn every_call() -> Selection {
+        Selection(vec![Selector { count: None, ..Selector::FIRST_CALL }])
+    }
 
     pub fn selectors(&self) -> &[Selector] {
         &self.0

@@ -122,6 +122,9 @@ impl Draft {
     /// `size` may come twice, as in `size>=1M,size<=8M`.
     fn narrow_size(&mut self, relation: &str, value: &str) -> Result<(), String> {
         let (low, high) = match (relation, value.split_once("..")) {
+            (_, Some((low, high))) if high.starts_with('.') => {
+                return Err(format!("write a range with two dots: size={low}..{}", high.trim_start_matches('.')));
+            }
             ("=", Some((low, high))) => (
                 if low.trim().is_empty() { 0 } else { size::parse(low)?.1 },
                 if high.trim().is_empty() { u64::MAX } else { size::parse(high)?.0 },

@@ -74,6 +74,7 @@ fn an_error_points_at_the_term_and_suggests_a_fix() {
         ("op=send skip=2", "op=send skip=2", "comma"),
         ("size=1,048,576", "048", "1_048_576"),
         ("size=8M..1M", "size=8M..1M", "no size is at least 8MiB and at most 1MiB"),
+        ("size=512K...8M", "size=512K...8M", "size=512K..8M"),
         ("size=1M-8M", "size=1M-8M", "size=1M..8M"),
         ("size=1MiBB", "size=1MiBB", "did you mean `MiB`?"),
         ("size=0.3", "size=0.3", "whole number of bytes"),

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use rangeshim_protocol::journal::{Pause, Recent, Snapshot, Streams};
+use rangeshim_protocol::journal::{Communicator, Pause, Recent, Snapshot, Streams};
 
 /// A rank that has made a call within this time is taken to be on its way.
 const SHORTEST_PAUSE: Duration = Duration::from_millis(500);
@@ -10,6 +10,8 @@ const SHORTEST_PAUSE: Duration = Duration::from_millis(500);
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Life {
     Alive,
+    /// Its process exists and its pulse has stopped, as under a debugger or after `SIGSTOP`.
+    Frozen,
     Killed,
     Exited,
     /// Its journal is no longer brought up to date, or is on another machine.
@@ -71,6 +73,16 @@ impl Member {
     /// Whether it is held, or had been for long when it ended.
     pub fn is_stuck(&self) -> bool {
         self.is_held() && (!self.has_ended() || self.had_been_waiting())
+    }
+
+    /// Whether it has gone over to a newer communicator since its latest call on `comm`, as after a shrink.
+    pub fn has_left(&self, comm: &Communicator) -> bool {
+        let latest = comm.latest.map_or(0, |it| it.number);
+        let is_successor = |index: u32| {
+            let first = self.journal.recent.iter().find(|it| it.call.comm == index);
+            index > comm.index && first.is_some_and(|it| it.number > latest)
+        };
+        comm.ended || self.journal.recent.last().is_some_and(|it| is_successor(it.call.comm))
     }
 
     /// Whether one of its calls is known to hold it up no longer. Ending a communicator ends its work, unless the rank

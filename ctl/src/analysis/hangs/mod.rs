@@ -1,6 +1,8 @@
 //! Why a world hangs: replays its ranks' calls, and follows the waits to their roots.
 
+mod cause;
 mod causes;
+mod disagreements;
 mod endings;
 mod habits;
 pub mod member;
@@ -60,11 +62,11 @@ pub fn diagnose(members: &[Member], world: usize) -> Vec<Verdict> {
     };
     let (mut waits, mut differing) = play(false);
     // A cycle through a small send may never have held anyone up. If something later does, that is the cause.
-    let sends = sends_in_cycles(members, &waits);
-    if !sends.is_empty() {
+    let sends = sends_in_cycles(members, &waits).into_iter();
+    let fewest_repeats = sends.map(|send| repeats_of(members, send)).min().unwrap_or(0);
+    if fewest_repeats > 0 {
         let (later, its_differing) = play(true);
-        let fewest_repeats = sends.iter().map(|send| repeats_of(members, *send)).min().unwrap_or(0);
-        if fewest_repeats >= LATER_SENDS || (fewest_repeats > 0 && has_other_roots(members, &later)) {
+        if fewest_repeats >= LATER_SENDS || has_other_roots(members, &later) {
             (waits, differing) = (later, its_differing);
         }
     }

@@ -47,6 +47,8 @@ pub enum Root {
 
 pub struct Waits {
     pub obstacles: Vec<Obstacle>,
+    /// Whether every rank has ended.
+    pub is_gone: bool,
     /// Its nodes are the members, and then the obstacles.
     graph: DiGraph<(), ()>,
     members: usize,
@@ -68,7 +70,7 @@ impl Waits {
             graph.extend_with_edges(obstacle.waiting().into_iter().filter(waits).map(|it| (NodeIndex::new(it), node)));
             graph.extend_with_edges(obstacle.awaited().iter().map(|it| (node, NodeIndex::new(*it))));
         }
-        Waits { obstacles, graph, members: members.len() }
+        Waits { obstacles, is_gone, graph, members: members.len() }
     }
 
     /// By their lowest rank.
@@ -145,6 +147,10 @@ fn communicators_being_made(members: &[Member], held_up: &BTreeSet<usize>) -> Ve
                     && members[*member].life != Life::Unknown
             };
             absent.extend(others.filter(|member| is_free(member) && !has(member, joining.id)));
+            // A shrink leaves out the ranks that have died.
+            if absent.len() + present.len() > joining.nranks as usize {
+                absent.retain(|member| !members[*member].has_ended());
+            }
             if absent.len() + present.len() > joining.nranks as usize
                 || world.is_some_and(|size| size as usize > members.len())
             {

@@ -4,8 +4,8 @@
 use std::collections::HashMap;
 
 use rangeshim_protocol::journal::Snapshot;
+use rangeshim_protocol::timeline::Timeline;
 
-use super::Timeline;
 use super::links::Link;
 
 /// A rank's operations in one of its steps.

@@ -142,14 +142,20 @@ impl<'a> Sides<'a> {
     }
 }
 
-/// A member that has never used a communicator from a split does not know its place there. It can have only the one
-/// that is left, if there is but one such member.
+/// A member that has never used a communicator from a split does not know its place there. Places are taken to follow
+/// the order of ranks if all that are known do. Otherwise only a lone such member has one: the one that is left.
 fn member_at<'a>(members: &[(usize, &'a Communicator)], place: u32) -> Option<(usize, &'a Communicator)> {
     let (placed, unplaced) = members.split_at(members.partition_point(|(_, comm)| comm.nranks != 0));
-    match (placed.binary_search_by_key(&place, |(_, comm)| comm.rank), unplaced) {
-        (Ok(at), _) => Some(placed[at]),
-        (Err(_), [only]) if members.len() == placed.first()?.1.nranks as usize => Some(*only),
-        _ => None,
+    if let Ok(at) = placed.binary_search_by_key(&place, |(_, comm)| comm.rank) {
+        return Some(placed[at]);
+    }
+    let mut by_rank = members.to_vec();
+    by_rank.sort_by_key(|(member, _)| *member);
+    let is_in_order = (0..).zip(&by_rank).all(|(at, (_, comm))| comm.nranks == 0 || comm.rank == at);
+    match unplaced {
+        _ if members.len() != placed.first()?.1.nranks as usize => None,
+        [only] => Some(*only),
+        _ => by_rank.get(place as usize).copied().filter(|_| is_in_order),
     }
 }
 

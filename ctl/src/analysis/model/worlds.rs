@@ -25,8 +25,9 @@ pub fn of(journals: &[&Snapshot], has_ended: impl Fn(usize) -> bool) -> Vec<Worl
         // A world that has lost a rank may be one of several that work side by side. Then the others were there before.
         let began_after = |pulse: Pulse| Some(*firsts_of_last.get(&pulse.machine)? > pulse.latest_ns);
         let orders: Vec<_> = ended.iter().filter_map(|member| began_after(journals[**member].pulse?)).collect();
+        let has_outlived_it = ended.len() < worlds[at].len() && last.iter().all(|member| has_ended(*member));
         restarts(journals[last[0]]) > restarts(journals[worlds[at][0]])
-            || orders.contains(&true)
+            || (orders.contains(&true) && !has_outlived_it)
             || (orders.is_empty() && ended.len() == worlds[at].len())
     };
     let replaced: Vec<_> = (0..worlds.len()).map(is_replaced).collect();
@@ -79,7 +80,9 @@ fn merge_parts(journals: &[&Snapshot], parts: Vec<Vec<usize>>) -> Vec<Vec<usize>
     for part in parts {
         let ranks: BTreeSet<_> = part.iter().map(|at| journals[*at].identity.rank).collect();
         let launch = (journals[part[0]].identity.world_size, restarts(journals[part[0]]));
-        match latest.get(&launch).map(|at: &usize| &mut worlds[*at]).filter(|(known, _)| known.is_disjoint(&ranks)) {
+        let known = latest.get(&launch).map(|at: &usize| &mut worlds[*at]);
+        match known.filter(|(known, members)| known.is_disjoint(&ranks) && !are_two_attempts(journals, &part, members))
+        {
             Some((known, members)) => {
                 known.extend(ranks);
                 members.extend(part);
@@ -91,6 +94,20 @@ fn merge_parts(journals: &[&Snapshot], parts: Vec<Vec<usize>>) -> Vec<Vec<usize>
         }
     }
     worlds.into_iter().map(|(_, members)| members).collect()
+}
+
+/// Whether one part began after all of the other had ended, and each was making a communicator of the whole world.
+fn are_two_attempts(journals: &[&Snapshot], one: &[usize], other: &[usize]) -> bool {
+    let makes_the_world = |at: &usize| {
+        journals[*at].joining.is_some_and(|it| !it.is_split && Some(it.nranks) == journals[*at].identity.world_size)
+    };
+    let are_in_order = |earlier: &[usize], later: &[usize]| {
+        let firsts = firsts_by_machine(journals, later);
+        let had_ended = |pulse: Pulse| firsts.get(&pulse.machine).is_some_and(|first| *first > pulse.latest_ns);
+        earlier.iter().all(|at| journals[*at].pulse.is_some_and(had_ended))
+    };
+    [one, other].iter().all(|part| part.iter().any(makes_the_world))
+        && (are_in_order(one, other) || are_in_order(other, one))
 }
 
 /// By the launcher's count of restarts, then by the uptime of machines that several worlds have used. The time of day,
@@ -116,7 +133,7 @@ fn put_in_order(journals: &[&Snapshot], worlds: &mut Vec<Vec<usize>>) {
 
 #[cfg(test)]
 mod tests {
-    use rangeshim_protocol::journal::Communicator;
+    use rangeshim_protocol::journal::{Communicator, Joining};
 
     use super::*;
 
@@ -169,6 +186,17 @@ mod tests {
         let mut journals = [journal(0, 1, 7, 5), journal(0, 1, 8, 50)];
         journals[0].pulse = Some(Pulse { machine: 2, restarts: 1, ..Pulse::default() });
         assert_eq!(worlds(&journals, &[]), [(vec![1], true), (vec![0], false)]);
+    }
+
+    #[test]
+    fn attempts_that_never_got_past_joining_are_apart_if_one_followed_the_other() {
+        let joining = |rank, id, uptime| {
+            let joining = Some(Joining { id, nranks: 3, is_split: false });
+            Snapshot { comms: Vec::new(), joining, ..journal(rank, 3, id, uptime) }
+        };
+        let second_at = |uptime| [joining(2, 7, 5), joining(0, 8, uptime), joining(1, 8, uptime)];
+        assert_eq!(worlds(&second_at(50), &[0]), [(vec![0], true), (vec![1, 2], false)]);
+        assert_eq!(worlds(&second_at(6), &[]), [(vec![1, 2, 0], false)]);
     }
 
     #[test]

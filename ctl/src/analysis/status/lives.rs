@@ -3,7 +3,8 @@
 use std::collections::HashMap;
 use std::time::{Duration, Instant};
 
-use rangeshim_protocol::journal::{self, Liveness, Snapshot};
+use procfs::{Current, Uptime};
+use rangeshim_protocol::journal::{self, Liveness, Pulse, Snapshot};
 
 use crate::analysis::hangs::member::Life;
 use crate::base::process_tree;
@@ -50,6 +51,13 @@ impl Lives {
         let (pid, alive_or) = (journal.origin.pid, |is_alive, other| if is_alive { Life::Alive } else { other });
         match (journal.liveness, journal.pulse, &self.beats) {
             (Liveness::Exited, ..) => Life::Exited,
+            (Liveness::Current, Some(pulse), _) if self.is_here(journal) && has_stopped(pulse) => {
+                if process_tree::has_lived_since(pid, pulse.first_ns) {
+                    Life::Frozen
+                } else {
+                    Life::Killed
+                }
+            }
             (_, pulse, _) if self.is_here(journal) => {
                 alive_or(process_tree::has_lived_since(pid, pulse.map_or(u64::MAX, |it| it.first_ns)), Life::Killed)
             }
@@ -65,10 +73,38 @@ impl Lives {
     pub fn state(&self, journal: &Snapshot, life: Life) -> &'static str {
         match life {
             Life::Exited => "exited",
+            Life::Frozen => "stopped or frozen",
             Life::Killed => "killed, or left without `exit`",
             Life::Unknown => "unknown: its journal is a stale copy",
             Life::Alive if journal.liveness == Liveness::Current && !self.is_here(journal) => "on another node",
             Life::Alive => "running",
+        }
+    }
+}
+
+/// For the pulse of a process on this machine, which has just been read.
+fn has_stopped(pulse: Pulse) -> bool {
+    const LONGEST_GAP: Duration = Duration::from_secs(3);
+    Uptime::current().is_ok_and(|now| now.uptime_duration() > Duration::from_nanos(pulse.latest_ns) + LONGEST_GAP)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn one_who_keeps_watch_goes_by_another_nodes_pulse_and_not_by_its_clock() {
+        for copied in [1, u64::MAX] {
+            let at = |latest_ns| {
+                let pulse = Some(Pulse { machine: journal::machine() ^ 2, latest_ns, ..Pulse::default() });
+                Snapshot { liveness: Liveness::Copied(copied), pulse, ..Snapshot::default() }
+            };
+            let mut lives = Lives::watched();
+            let seen = [5, 5, 6].map(|latest_ns| {
+                lives.watch(&at(latest_ns));
+                lives.of(&at(latest_ns))
+            });
+            assert_eq!(seen, [Life::Unknown, Life::Unknown, Life::Alive]);
         }
     }
 }

@@ -5,7 +5,7 @@ mod stacks;
 
 use std::collections::BTreeMap;
 use std::fmt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 use rangeshim_protocol::Ranks;
@@ -17,7 +17,7 @@ use self::stacks::Stack;
 use super::hangs::member::{Life, Member};
 use super::hangs::{self, Kind, Verdict, named};
 use super::model::worlds;
-use crate::base::process_tree;
+use crate::base::{output, process_tree};
 use crate::rundir::{self, journals};
 
 /// The calls of all ranks together that are kept in memory, and the fewest of each.
@@ -46,6 +46,9 @@ pub struct Status {
     /// Whether a live rank has been inside a range, with no call, for some time.
     #[serde(skip)]
     is_held_in_a_range: bool,
+    /// Whether a stack is wanted that only a command on another node can read.
+    #[serde(skip)]
+    pub lacks_a_stack: bool,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -109,13 +112,12 @@ impl Status {
         let is_suspect = |member: &&Member| {
             let suspects =
                 |it: &Verdict| if it.culprits.is_empty() { &it.waiting } else { &it.culprits }.contains(&member.rank());
-            member.life == Life::Alive
-                && lives.is_here(&member.journal)
-                && member.is_at_rest()
-                && verdicts.iter().any(suspects)
+            matches!(member.life, Life::Alive | Life::Frozen) && member.is_at_rest() && verdicts.iter().any(suspects)
         };
-        let suspects = members.iter().filter(is_suspect).map(|member| (member.rank(), member.journal.origin.pid));
-        self.stacks.extend(stacks::read(world, suspects.take(STACKS)));
+        let (here, elsewhere): (Vec<_>, Vec<_>) =
+            members.iter().filter(is_suspect).partition(|member| lives.is_here(&member.journal));
+        self.stacks.extend(stacks::read(world, here.iter().take(STACKS).map(|it| (it.rank(), it.journal.origin.pid))));
+        self.lacks_a_stack |= !elsewhere.is_empty();
         self.findings.extend(verdicts.iter().map(|verdict| verdict.text.clone()));
         self.verdicts.extend(verdicts);
 
@@ -137,23 +139,28 @@ impl Status {
     }
 
     /// Keeps this for later, when the journals will show only how the job was ended.
-    pub fn save(&mut self, folder: &Path) -> Result<()> {
-        self.saved = true;
-        let written = rundir::write_json(&rundir::diagnosis_file(folder), self);
-        self.saved = false;
-        written
+    pub fn save(self, folder: &Path) -> Result<()> {
+        rundir::write_json(&rundir::diagnosis_file(folder), &Status { saved: true, ..self })
+    }
+
+    /// How many stall guards have saved one. A file that only has such a name does not count.
+    pub fn count_saved_in(folder: &Path) -> usize {
+        let is_whole = |file: &&PathBuf| matches!(rundir::read_json::<Status>(file), Ok(Some(_)));
+        rundir::diagnosis_files(folder).iter().filter(is_whole).count()
     }
 
     /// What the stall guards have saved, with the stacks that each took on its node.
-    pub fn saved_in(folder: &Path) -> Result<Option<Status>> {
+    pub fn saved_in(folder: &Path) -> Option<Status> {
         let mut all = Vec::<Status>::new();
         for file in rundir::diagnosis_files(folder) {
-            all.extend(rundir::read_json(&file)?);
+            all.extend(
+                rundir::read_json(&file).inspect_err(|error| output::warn(format_args!("{error:#}"))).ok().flatten(),
+            );
         }
-        Ok(all.into_iter().reduce(|mut first, other| {
-            first.stacks.extend(other.stacks);
+        all.into_iter().reduce(|mut first, other| {
+            stacks::merge(&mut first.stacks, other.stacks);
             first
-        }))
+        })
     }
 
     fn heading(&self, world: usize) -> String {

@@ -1,6 +1,6 @@
 //! Where in its Python code each culprit is.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 
 use serde::{Deserialize, Serialize};
@@ -43,6 +43,25 @@ pub fn read(world: usize, processes: impl Iterator<Item = (u32, u32)>) -> Vec<St
         .collect()
 }
 
+/// Adds what another command has read. Several tasks on one node each try all its ranks, and may read only their own.
+pub fn merge(stacks: &mut Vec<Stack>, others: Vec<Stack>) {
+    for other in others {
+        let is_equal = |it: &&mut Stack| {
+            (it.world, &it.thread, &it.frames, &it.error) == (other.world, &other.thread, &other.frames, &other.error)
+        };
+        match stacks.iter_mut().find(is_equal) {
+            Some(known) => known.ranks = Vec::from_iter(BTreeSet::from_iter([&known.ranks[..], &other.ranks].concat())),
+            None => stacks.push(other),
+        }
+    }
+    let readable = stacks.iter().filter(|it| it.error.is_none());
+    let read: BTreeSet<_> = readable.flat_map(|it| it.ranks.iter().map(|rank| (it.world, *rank))).collect();
+    for stack in stacks.iter_mut().filter(|it| it.error.is_some()) {
+        stack.ranks.retain(|rank| !read.contains(&(stack.world, *rank)));
+    }
+    stacks.retain(|stack| !stack.ranks.is_empty());
+}
+
 impl Stack {
     /// Whether it is that of a helper thread which only waits for work.
     pub fn is_asleep(&self) -> bool {
@@ -65,5 +84,28 @@ impl fmt::Display for Stack {
             0 => Ok(()),
             more => write!(f, "\n  ({more} more frames are in --format json)"),
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn equal_stacks_of_several_tasks_are_shown_once_and_replace_a_refusal() {
+        let stack = |ranks: &[u32], error: Option<&str>| Stack {
+            world: 0,
+            ranks: ranks.to_vec(),
+            thread: "MainThread".into(),
+            frames: Vec::from_iter(error.is_none().then(|| "load (train.py:3)".into())),
+            error: error.map(String::from),
+        };
+        let mut stacks = vec![stack(&[2], None), stack(&[1, 3], Some("no permission"))];
+        merge(&mut stacks, vec![stack(&[1, 2], None), stack(&[3], Some("no permission"))]);
+        let shown = Vec::from_iter(stacks.iter().map(Stack::to_string));
+        assert_eq!(
+            shown,
+            ["Stack of ranks 1-2, in MainThread:\n  load (train.py:3)", "No stack of rank 3: no permission."]
+        );
     }
 }

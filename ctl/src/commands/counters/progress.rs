@@ -17,7 +17,8 @@ use crate::rundir::{self, journals};
 /// With more ranks than this, only the first to begin are spoken of.
 const SHOWN: usize = 8;
 
-/// How long after some ranks have finished the others are named.
+/// How long after some ranks have finished the others are named. Journals are looked at as often for ranks that have
+/// finished and could not write that down.
 const REMINDER: Duration = Duration::from_secs(3);
 
 pub struct Progress {
@@ -29,12 +30,21 @@ pub struct Progress {
     last_lines: HashMap<u32, String>,
     finished: HashSet<u32>,
     remind_at: Option<Instant>,
+    journals_read: Instant,
 }
 
 impl Progress {
     pub fn new(run: &Path) -> Progress {
-        let (ended, last_lines, finished) = Default::default();
-        Progress { run: run.into(), throttle: Throttle::default(), ended, last_lines, finished, remind_at: None }
+        let (throttle, ended, last_lines, finished) = Default::default();
+        Progress {
+            run: run.into(),
+            throttle,
+            ended,
+            last_lines,
+            finished,
+            remind_at: None,
+            journals_read: Instant::now(),
+        }
     }
 
     /// Prints what is new in the readings, and says whether another rank has finished.
@@ -45,34 +55,53 @@ impl Progress {
             .filter_map(|file| Some((Reading::read(&file).ok()?, file)))
             .collect();
         new.sort_by_key(|(reading, _)| reading.started);
+        let mut rows = Vec::new();
         for (reading, file) in new {
-            let (done, needed) = (reading.passes.len(), reading.passes_needed);
-            let state = match reading.state {
-                State::Waiting => "waits for another rank, which has its GPU's counters".into(),
-                _ if reading.unlike >= 64 => format!("{done} of {needed} passes; {}", readings::unlike(&reading)),
-                _ => format!("{done} of {needed} passes"),
-            };
-            let line = format!("{}: {state}", reading.range.label(reading.rank));
-            let is_shown = self.last_lines.contains_key(&reading.rank) || self.last_lines.len() < SHOWN;
-            let is_new = self.last_lines.get(&reading.rank) != Some(&line);
-            if is_shown && is_new && !matches!(reading.state, State::Failed(_)) {
-                output::say(&line);
-                self.last_lines.insert(reading.rank, line);
-            }
             if reading.last {
                 self.finished.insert(reading.rank);
+            }
+            if reading.series.is_one_of_each {
+                rows.extend((!reading.is_outside_step()).then_some(reading));
+                continue;
+            }
+            if !matches!(reading.state, State::Failed(_)) {
+                self.say(reading.rank, line_of(&reading));
             }
             if matches!(reading.state, State::Complete | State::Failed(_)) {
                 self.ended.insert(file);
             }
         }
+        rows.sort_by_key(|reading| reading.rank);
+        self.sum_up(&rows);
         self.finished.len() != finished
     }
 
+    fn say(&mut self, rank: u32, line: String) {
+        let is_shown = self.last_lines.contains_key(&rank) || self.last_lines.len() < SHOWN;
+        if is_shown && self.last_lines.get(&rank) != Some(&line) {
+            output::say(&line);
+            self.last_lines.insert(rank, line);
+        }
+    }
+
+    /// A line for each rank of `--each`, which has too many readings for a line each.
+    fn sum_up(&mut self, rows: &[Reading]) {
+        for own in rows.chunk_by(|one, next| one.rank == next.rank) {
+            let (rank, done) = (own[0].rank, own.iter().filter(|it| it.state == State::Complete).count());
+            let watching = if done == own.len() && !self.finished.contains(&rank) {
+                "; it takes up to 30 s more to be sure that those are all"
+            } else {
+                ""
+            };
+            self.say(rank, format!("rank {rank}: {done} of {} rows are complete{watching}", own.len()));
+        }
+    }
+
     fn all_have_finished(&self, remind: bool) -> bool {
-        let (mut awaited, mut idle) = (0, Vec::new());
+        let (mut chosen, mut awaited, mut idle) = (0, 0, Vec::new());
         let read = journals::each(&self.run, Calls::None, |journal| {
-            if journal.chosen && !self.finished.contains(&journal.identity.rank) {
+            chosen += usize::from(journal.chosen);
+            if journal.chosen && !journal.has_collected && !self.finished.contains(&journal.identity.rank) {
                 awaited += 1;
                 if journal.selectors.iter().any(|it| it.matches == 0) {
                     idle.push(journal.identity.rank);
@@ -85,8 +114,18 @@ impl Progress {
                 Ranks::of(idle)
             ));
         }
-        read.is_ok() && awaited == 0
+        read.is_ok() && chosen != 0 && awaited == 0
     }
+}
+
+fn line_of(reading: &Reading) -> String {
+    let (done, needed) = (reading.passes.len(), reading.passes_needed);
+    let state = match reading.state {
+        State::Waiting => "waits for another rank, which has its GPU's counters".into(),
+        _ if reading.unlike >= 64 => format!("{done} of {needed} passes; {}", readings::unlike(reading)),
+        _ => format!("{done} of {needed} passes"),
+    };
+    format!("{}: {state}", reading.range.label(reading.rank))
 }
 
 impl ResultProbe for Progress {
@@ -99,7 +138,11 @@ impl ResultProbe for Progress {
                 self.remind_at = Some(Instant::now() + REMINDER);
             }
             let remind = self.remind_at.take_if(|when| *when < Instant::now()).is_some();
-            (news || remind) && self.all_have_finished(remind)
+            let is_due = news || remind || self.journals_read.elapsed() > REMINDER;
+            if is_due {
+                self.journals_read = Instant::now();
+            }
+            is_due && self.all_have_finished(remind)
         });
         self.throttle = throttle;
         complete

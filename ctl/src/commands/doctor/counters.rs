@@ -20,13 +20,16 @@ const HOLDERS: [(&str, &str); 4] = [
 
 pub fn cupti(given: Option<&Path>) -> Check {
     match crate::nvidia::cupti::find(given) {
-        Ok(cupti) => Check::new("cupti", Verdict::Ok, cupti.path.display()),
+        Ok(cupti) => match cupti.check_driver() {
+            Ok(()) => Check::new("cupti", Verdict::Ok, cupti.path.display()),
+            Err(why) => Check::new("cupti", Verdict::Warning, format!("{}: {why}", cupti.path.display()))
+                .fix("run this on a machine with a GPU, or name an older CUPTI"),
+        },
         Err(error) if given.is_some() => {
             Check::new("cupti", Verdict::Failed, error).fix("name a libcupti.so or its folder")
         }
-        Err(error) => {
-            Check::new("cupti", Verdict::Warning, error).fix("only `counters` needs it, and a job may bring its own")
-        }
+        Err(error) => Check::new("cupti", Verdict::Warning, error)
+            .fix("only `counters` and `explain` need it, and a job may bring its own"),
     }
 }
 

@@ -116,7 +116,11 @@ fn library() -> Result<String> {
 
 fn nsys(given: Option<&Path>) -> Check {
     match Nsys::find(given) {
-        Ok(Nsys { path, version }) => Check::new("nsys", Verdict::Ok, format!("{version} at {}", path.display())),
+        Ok(nsys) => match nsys.try_a_report() {
+            Ok(()) => Check::new("nsys", Verdict::Ok, format!("{} at {}", nsys.version, nsys.path.display())),
+            Err(error) => Check::new("nsys", if given.is_some() { Verdict::Failed } else { Verdict::Warning }, format!("{error:#}"))
+                .fix("install the libraries that its QdstrmImporter needs, or a whole Nsight Systems; only `rangeshim nsys` needs it"),
+        },
         Err(error) if given.is_some() => {
             Check::new("nsys", Verdict::Failed, error).fix("name the program `nsys` or its folder")
         }

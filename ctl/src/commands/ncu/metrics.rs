@@ -9,6 +9,8 @@ use rangeshim_protocol::spelling;
 use crate::base::output;
 use crate::nvidia::ncu::Ncu;
 
+const CHIPS: [&str; 4] = ["gh100", "gb100", "gb202", "ga100"];
+
 #[derive(Default)]
 pub struct Request {
     metrics: Vec<Wanted>,
@@ -36,7 +38,7 @@ impl Request {
                 request.groups.push(["--set".into(), set]);
             } else if let Some(section) = named(&sections, word.strip_prefix("section:").unwrap_or(word)) {
                 request.groups.push(["--section".into(), section]);
-            } else if named(&ncu.names(&["--query-metrics-collection", "source"]), word).is_some() {
+            } else if may_be_source_metric(word, ncu) {
                 request.add(word, false);
             } else {
                 let (presets, counters) = (PRESETS.map(|(name, _)| name), ncu.names(&["--query-metrics"]));
@@ -66,7 +68,9 @@ impl Request {
         // Without a GPU or without permission, what it prints is advice.
         known.retain(|name| name.contains("__"));
         let on_this_gpu = !known.is_empty();
-        let listed = |name: &&str| !EXPRESSIONS.iter().chain(&UNLISTED).any(|prefix| name.starts_with(prefix));
+        let listed = |name: &&str| {
+            name.contains("__") && !EXPRESSIONS.iter().chain(&UNLISTED).any(|prefix| name.starts_with(prefix))
+        };
         let named: Vec<_> = self
             .metrics
             .iter()
@@ -75,13 +79,20 @@ impl Request {
             .filter(listed)
             .collect();
         // With no GPU to ask, as for a dry run on a login node, a recent one stands in.
-        let chip: &[&str] = if on_this_gpu { &[] } else { &["--chips", "gh100"] };
+        let chip: &[&str] = if on_this_gpu { &[] } else { &["--chips", CHIPS[0]] };
         if !on_this_gpu && !named.is_empty() {
             known = ncu.names(&[&["--query-metrics"], chip].concat());
         }
         let is_known = |name: &str| known.iter().any(|known| known == base(name));
-        if let Some(name) = named.iter().find(|name| !known.is_empty() && !is_known(name))
-            && !ncu.names(&["--query-metrics-collection", "source"]).iter().any(|known| known == name)
+        // The job's GPU may be another than the one that stands in.
+        let is_on_another_chip = |name: &str| {
+            !on_this_gpu
+                && CHIPS[1..]
+                    .iter()
+                    .any(|chip| ncu.names(&["--query-metrics", "--chips", chip]).iter().any(|it| it == base(name)))
+        };
+        if let Some(name) = named.iter().find(|name| !known.is_empty() && !is_known(name) && !is_on_another_chip(name))
+            && !source_metrics(ncu).iter().any(|known| known == name)
         {
             let hint = match spelling::nearest(base(name), known.iter().map(String::as_str)) {
                 Some(near) => format!("did you mean `{near}{}`?", &name[base(name).len()..]),
@@ -104,6 +115,10 @@ impl Request {
             }
         }
         if on_this_gpu {
+            for metric in self.metrics.iter_mut().filter(|metric| metric.from_preset) {
+                let own = metrics::spellings(&metric.name).find(|name| is_known(name));
+                metric.name = own.unwrap_or_else(|| metric.name.clone());
+            }
             self.drop_where(|name| !is_known(name));
         }
         Ok(())
@@ -132,7 +147,8 @@ impl Request {
     /// Whether it is known to fit one pass.
     pub fn takes_one_pass(&self) -> bool {
         let within = |names: &[&str]| {
-            self.metrics.iter().all(|metric| COMMON.iter().chain(names).any(|name| *name == metric.name))
+            let spelt = || COMMON.iter().chain(names).flat_map(|name| metrics::spellings(name));
+            self.metrics.iter().all(|metric| spelt().any(|name| name == metric.name))
         };
         self.groups.is_empty() && PRESETS[..3].iter().any(|(_, names)| within(names))
     }
@@ -140,7 +156,7 @@ impl Request {
     /// Whether it is known not to fit. Of other requests, only ncu can tell.
     pub fn takes_several_passes(&self) -> bool {
         let has_all = |names: &[&str]| names.iter().all(|name| self.metrics.iter().any(|metric| metric.name == *name));
-        !self.groups.is_empty() || PRESETS[4..].iter().any(|(_, names)| has_all(names))
+        !self.groups.is_empty() || PRESETS[5..].iter().any(|(_, names)| has_all(names))
     }
 
     /// Whether ncu's source view could have anything to show.
@@ -153,4 +169,19 @@ impl Request {
         let metrics = (!names.is_empty()).then(|| ["--metrics".to_owned(), names.join(",")]);
         self.groups.iter().cloned().chain(metrics).flatten().collect()
     }
+}
+
+/// Empty where ncu cannot list them, as without a driver.
+fn source_metrics(ncu: &Ncu) -> Vec<String> {
+    let mut names = ncu.names(&["--query-metrics-collection", "source"]);
+    names.retain(|name| name.contains('_'));
+    names
+}
+
+/// Source metrics have no `__` in their names. If they cannot be listed, a word that looks like one is left to ncu.
+fn may_be_source_metric(word: &str, ncu: &Ncu) -> bool {
+    let known = source_metrics(ncu);
+    let looks_like_one =
+        word.contains('_') && word.chars().all(|c| c.is_ascii_lowercase() || c.is_ascii_digit() || c == '_');
+    known.iter().any(|known| known.eq_ignore_ascii_case(word)) || (known.is_empty() && looks_like_one)
 }

@@ -18,6 +18,7 @@ use crate::launch::peers::Peers;
 use crate::launch::role::Role;
 use crate::launch::stall::StallGuard;
 use crate::nvidia::ncu::Ncu;
+use crate::nvidia::programs;
 use crate::rundir::journals;
 use crate::rundir::ncu::{Profile, Summary};
 
@@ -25,8 +26,7 @@ use crate::rundir::ncu::{Profile, Summary};
 const WATCHDOGS: [&str; 2] = ["TORCH_NCCL_ASYNC_ERROR_HANDLING", "TORCH_NCCL_ENABLE_MONITORING"];
 
 /// The rank of each launch. ncu hangs if two ranks are in a range at once, so each has the job to itself (rule 7).
-/// For `all`,
-/// the first launch tells who else there is.
+/// For `all`, the first launch tells who else there is.
 pub fn turns(ranks: &Ranks) -> Box<dyn Iterator<Item = Ranks>> {
     match ranks.clone() {
         Ranks::All => Box::new(std::iter::once(Ranks::only(0))),
@@ -183,8 +183,7 @@ impl Session<'_> {
         let mut argv: Vec<OsString> = vec![self.ncu.path.clone().into()];
         argv.extend(flags.into_iter().map(OsString::from));
         argv.extend(self.request.flags().into_iter().chain(self.options.ncu_arg.iter().cloned()).map(OsString::from));
-        // ncu expands macros that start with `%` in this path.
-        argv.extend(["--export".into(), report.to_string_lossy().replace('%', "%%").into()]);
+        argv.extend(["--export".into(), programs::without_macros(report)]);
         argv
     }
 }

@@ -8,7 +8,7 @@ use std::path::Path;
 use std::process::ExitCode;
 
 use anyhow::{Result, bail, ensure};
-use rangeshim_protocol::{Marker, Metrics, Overrides, Policy, Ranks, Switch};
+use rangeshim_protocol::{Marker, Metrics, Overrides, Policy, Ranks, Steps, Switch};
 
 use self::window::Window;
 use crate::cli;
@@ -17,7 +17,7 @@ use crate::launch::job::Job;
 use crate::launch::role::Role;
 use crate::launch::supervise::Supervisor;
 use crate::launch::{Launch, Scope, choose};
-use crate::nvidia::nsys::Nsys;
+use crate::nvidia::nsys::{self, Nsys};
 use crate::rundir::{self, Manifest, Owed};
 
 /// nsys's options that we write.
@@ -59,7 +59,12 @@ pub fn command(arguments: &cli::Nsys) -> Result<ExitCode> {
 }
 
 fn policy(arguments: &cli::Nsys) -> Result<Policy> {
-    let flags = Overrides { metrics: Some(Metrics::default()), time: Some(Switch(false)), ..Overrides::default() };
+    let flags = Overrides {
+        metrics: Some(Metrics::default()),
+        time: Some(Switch(false)),
+        explain: Some(Steps::NONE),
+        ..Overrides::default()
+    };
     let policy = arguments.launch.policy_over(Policy { ranks: Ranks::All, ..Policy::default() }, flags)?;
     ensure!(
         policy.marker != Marker::None,
@@ -98,12 +103,13 @@ impl Tracer<'_> {
         let is_given = |names: &[&str]| flags.iter().any(|flag| names.contains(&option_of(flag)));
         let defaults =
             LEAN.iter().filter(|option| !is_given(&option[..2])).map(|[name, _, value]| format!("{name}={value}"));
-        // nsys expands macros that start with `%` in this path.
-        let report = format!("--output={}", rundir::nsys::output(run).to_string_lossy().replace('%', "%%"));
+        // By default nsys also waits for processes that the job has detached.
+        let wait = (!is_given(&["--wait"])).then(|| "--wait=primary".into());
         let words =
-            ["profile".into()].into_iter().chain(defaults).chain(flags.iter().map(ToString::to_string)).chain([report]);
+            ["profile".into()].into_iter().chain(defaults).chain(flags.iter().map(ToString::to_string)).chain(wait);
         let mut job = self.job.with_policy(policy, run);
-        job.argv.splice(..0, [self.nsys.path.clone().into()].into_iter().chain(words.map(OsString::from)));
+        let words = words.map(OsString::from).chain([nsys::output_flag(&rundir::nsys::output(run))]);
+        job.argv.splice(..0, [self.nsys.path.clone().into()].into_iter().chain(words));
         job
     }
 
@@ -118,11 +124,9 @@ impl Tracer<'_> {
             }
         });
         if self.arguments.gpu_metrics {
-            flags.push(GPU_METRICS);
+            flags.push(self.nsys.gpu_metrics_flag());
         }
         flags.extend(self.arguments.nsys_arg.iter().map(String::as_str));
         self.traced(run, policy, &flags)
     }
 }
-
-const GPU_METRICS: &str = "--gpu-metrics-devices=cuda-visible";

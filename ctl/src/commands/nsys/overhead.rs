@@ -10,7 +10,7 @@ use rangeshim_protocol::journal::{self, Liveness, RangeState};
 use rangeshim_protocol::{Policy, vars};
 use serde::Serialize;
 
-use super::{GPU_METRICS, Tracer};
+use super::Tracer;
 use crate::base::output::{self, cell};
 use crate::base::process_tree::{self, ProcessTree};
 use crate::cli::Format;
@@ -28,7 +28,7 @@ const WINDOW: &str = "window";
 const UNOPENED: &str = "unopened";
 
 /// The other launches. From `whole-run` on, all trace the whole run, and each later one adds one feature to that.
-const TRACED: [(&str, &[&str]); 8] = [
+const TRACED: [(&str, &[&str]); 7] = [
     ("no-tracing", &["--trace=none"]),
     ("whole-run", &[]),
     ("cpu-sampling", &["--sample=process-tree", "--cpuctxsw=process-tree"]),
@@ -36,7 +36,6 @@ const TRACED: [(&str, &[&str]); 8] = [
     ("os-runtime", &["--trace=cuda,nvtx,osrt"]),
     ("cublas-cudnn", &["--trace=cuda,nvtx,cublas,cudnn"]),
     ("memory-usage", &["--cuda-memory-usage=true"]),
-    ("gpu-metrics", &[GPU_METRICS]),
 ];
 
 /// The job's calls are cut into this many parts, whose median is its pace. The first holds warm-up,
@@ -64,8 +63,9 @@ struct Cost {
 fn launches(tracer: &Tracer, run: &Path) -> Vec<(&'static str, PathBuf, Job)> {
     let idle = Policy::default();
     let plain = tracer.job.with_policy(&idle, &run.join(PLAIN));
-    let wanted = TRACED.iter().filter(|(_, flags)| tracer.arguments.gpu_metrics || *flags != [GPU_METRICS]);
-    let mut jobs: Vec<_> = wanted.map(|(name, flags)| (*name, tracer.traced(&run.join(name), &idle, flags))).collect();
+    let sampling = [tracer.nsys.gpu_metrics_flag()];
+    let wanted = TRACED.into_iter().chain(tracer.arguments.gpu_metrics.then_some(("gpu-metrics", &sampling[..])));
+    let mut jobs: Vec<_> = wanted.map(|(name, flags)| (name, tracer.traced(&run.join(name), &idle, flags))).collect();
     let windows = [(UNOPENED, &idle), (WINDOW, &tracer.policy)];
     jobs.splice(1..1, windows.map(|(name, policy)| (name, tracer.window(&run.join(name), policy))));
     [(PLAIN, plain)].into_iter().chain(jobs).map(|(name, job)| (name, run.join(name), job)).collect()

@@ -2,7 +2,6 @@
 
 use std::fs;
 use std::path::{Path, PathBuf};
-use std::process::{Command, Stdio};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
@@ -42,8 +41,8 @@ impl<'a> Window<'a> {
     fn import(&self, stream: &Path, supervisor: &Supervisor) -> Result<()> {
         supervisor.check()?;
         let lacking = || format!("{} has no QdstrmImporter beside it", self.nsys.path.display());
-        let mut command = Command::new(self.nsys.importer().with_context(lacking)?);
-        command.arg("--input-file").arg(stream).stdin(Stdio::null()).stdout(std::io::stderr());
+        let mut command = self.nsys.import_command(stream).with_context(lacking)?;
+        command.stdout(std::io::stderr());
         let outcome = supervisor.run(command, &mut Unwatched)?;
         let report = stream.with_extension(REPORT);
         let is_whole = outcome.status.success() && outcome.interrupted.is_none() && report.exists();

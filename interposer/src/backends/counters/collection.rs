@@ -1,41 +1,53 @@
-//! One rank's readings for one policy, pass by pass.
+//! Takes one rank's passes for one policy.
 
-use std::time::Duration;
+use std::path::Path;
+use std::time::{Duration, Instant};
 
-use rangeshim_cupti::{Chip, Error, Session};
-use rangeshim_protocol::reading::{FOLDER, State};
-use rangeshim_protocol::vars;
+use rangeshim_cupti::Error;
+use rangeshim_protocol::journal::{Flags, Launch, Range};
+use rangeshim_protocol::reading::{FOLDER, Pass, State};
 
-use super::library;
-use super::reading::ActiveReading;
-use super::recorder::{CallSums, PassRecorder, Recording};
+use super::gpu::{Gpu, Plans};
+use super::peers::{MemberTable, Peers, Waiting};
+use super::reading::Taken;
+use super::readings::Readings;
+use super::recorder::{Candidate, PassRecorder, Recording};
 use crate::base::log;
-use crate::cuda::driver::{Context, Driver};
+use crate::cuda::driver::Context;
 use crate::files::claim::GpuClaim;
 use crate::state::backend::{Closing, Opening};
+use crate::state::event::Event;
 use crate::state::rank::Rank;
 use crate::state::refusal::Refusal;
-use crate::state::schedule::{Cursor, Plan};
+use crate::state::schedule::Plan;
 
-/// A rank that arrives first counts its own spinning, so the measured one lets its peers go ahead.
-const HEAD_START: Duration = Duration::from_millis(10);
-
-/// Matches in a row that may differ from a reading's first call, before that call is taken never to come again. It is
-/// more than a training step is likely to have.
-const MOST_UNLIKE: u64 = 1 << 14;
+const ONLY_SEVERAL_PASSES: &str = "its sizes vary, and each of these metrics needs equal work in several passes";
 
 pub struct Collection {
     plan: &'static Plan,
-    /// For each selector, its complete readings.
-    complete: Vec<u64>,
-    /// The GPU's chip, and the passes that the metrics need on it. Made at the first pass.
-    chip_plan: Option<(Chip, rangeshim_cupti::Plan)>,
-    active: Option<ActiveReading>,
+    directory: &'static Path,
+    pub readings: Readings,
+    plans: Option<Plans>,
+    /// Only one rank at a time can have a GPU's counters, so they are held only while a reading is under way.
+    gpu: Option<Gpu>,
+    members: MemberTable,
+    next: Option<NextPass>,
+}
+
+/// The pass that has been admitted, or is open.
+struct NextPass {
+    /// The place of its reading.
+    reading: usize,
+    candidate: Candidate,
+    range: Range,
+    peers: Option<Peers>,
+    opening_took: Duration,
 }
 
 impl Collection {
-    pub fn new(plan: &'static Plan) -> Collection {
-        Collection { plan, complete: vec![0; plan.cursors.len()], chip_plan: None, active: None }
+    pub fn new(plan: &'static Plan, directory: &'static Path) -> Collection {
+        let readings = Readings::new(plan, directory.join(FOLDER));
+        Collection { plan, directory, readings, plans: None, gpu: None, members: MemberTable::default(), next: None }
     }
 
     pub fn is_for(&self, plan: &Plan) -> bool {
@@ -43,133 +55,169 @@ impl Collection {
     }
 
     pub fn has_session(&self) -> bool {
-        self.active.as_ref().is_some_and(|active| active.session.is_some())
+        self.gpu.as_ref().is_some_and(Gpu::has_session)
     }
 
-    /// Whether the reading that is under way has its passes in `context`.
+    /// Whether it has its passes in `context`.
     pub fn uses(&self, context: Context) -> bool {
-        self.active.as_ref().is_some_and(|active| active.context == context)
+        self.gpu.as_ref().is_some_and(|gpu| gpu.context == context)
     }
 
-    /// The selector whose first match seems never to come again, as at a job's start.
-    pub fn never_recurring(&self) -> Option<&'static Cursor> {
-        self.active.as_ref().filter(|active| active.reading.unlike >= MOST_UNLIKE).map(|active| active.first.cursor)
+    /// Whether it has the GPU's counters and no more use for them.
+    pub fn is_idle(&self) -> bool {
+        self.gpu.is_some() && (self.plan.is_finished() || !self.readings.any_under_way())
     }
 
-    /// Whether this match can be the next pass: it is like the reading's first, and the GPU's counters are free.
-    pub fn admit(&mut self, rank: &Rank, opening: &Opening, sums_before: CallSums) -> Result<(), Refusal> {
-        let Some(directory) = &rank.process.settings.directory else {
-            rank.warn(format!("counters need {}, for their results", vars::DIR));
-            self.plan.finish();
-            return Err(Refusal::Declined);
-        };
-        let active = self.active.get_or_insert_with(|| ActiveReading::new(rank, &directory.join(FOLDER), opening));
-        if !std::ptr::eq(active.first.cursor, opening.start.cursor) {
+    pub fn release_gpu(&mut self) {
+        self.gpu = None;
+    }
+
+    /// Whether this match can be a pass: a reading wants it, and the GPU's counters are free.
+    pub fn admit(&mut self, rank: &Rank, opening: &Opening, candidate: Candidate) -> Result<(), Refusal> {
+        if self.gpu.is_some() && !self.uses(opening.context) {
             return Err(Refusal::Declined);
         }
-        if !active.first.event.is_like(&opening.start.event) {
-            active.reading.unlike += 1;
-            if active.reading.unlike >= 8 && active.reading.unlike.is_power_of_two() {
-                active.save();
+        let at = self.readings.assign(rank, opening, &candidate.work).ok_or(Refusal::Declined)?;
+        if self.gpu.is_none() {
+            let claim = GpuClaim::take(self.directory, opening.driver.uuid(opening.start.stream.device));
+            self.gpu = claim.map(|claim| Gpu::new(opening.context, claim));
+        }
+        if self.gpu.is_none() {
+            if !std::mem::replace(&mut self.readings.all[at].reading.took_turns, true) {
+                self.readings.save(rank, at);
             }
             return Err(Refusal::Declined);
         }
-        active.reading.unlike = 0;
-        if active.gpu_claim.is_none() {
-            active.gpu_claim = GpuClaim::take(directory, opening.driver.uuid(opening.start.stream.device));
-        }
-        if active.gpu_claim.is_none() && !active.reading.took_turns {
-            active.reading.took_turns = true;
-            active.save();
-        }
-        active.expect_pass(opening.record, sums_before);
-        if active.gpu_claim.is_some() { Ok(()) } else { Err(Refusal::Declined) }
+        self.readings.all[at].unopened += 1;
+        let range = self.readings.range_of(opening, &candidate.work, self.readings.all[at].pattern.varies);
+        self.next = Some(NextPass { reading: at, candidate, range, peers: None, opening_took: Duration::ZERO });
+        Ok(())
     }
 
-    pub fn begin_pass(&mut self, opening: &Opening, recorder: &PassRecorder) -> Result<(), Refusal> {
+    pub fn begin_pass(&mut self, rank: &Rank, opening: &Opening, recorder: &PassRecorder) -> Result<(), Refusal> {
+        let (began, mut next) = (Instant::now(), self.next.take().ok_or(Refusal::Declined)?);
+        self.readings.note_pass(rank, next.reading);
+        let meeting = next.candidate.meeting.filter(|_| opening.start.cursor.selector.span == 1);
+        let peers = self.members.peers(rank, meeting);
+        peers.set_launch(Launch::Held);
         let begun = opening.driver.within(opening.context, || {
-            self.open_session(opening)?;
-            recorder.start(opening.driver, opening.context);
-            std::thread::sleep(HEAD_START);
-            self.active.as_mut().and_then(|active| active.session.as_mut()).map_or(Ok(()), Session::begin_pass)
+            recorder.start(opening.driver, opening.context, meeting);
+            self.start_counting(rank, opening, next.reading, &peers)
         });
-        if let Err(error) = begun {
+        peers.start_together();
+        if let Err(error) = &begun {
+            self.fail(rank, error);
+        }
+        if !matches!(begun, Ok(true)) {
             recorder.stop();
-            self.fail(&error);
+            if self.is_idle() {
+                self.release_gpu();
+            }
             return Err(Refusal::Declined);
         }
+        (next.peers, next.opening_took) = (Some(peers), began.elapsed());
+        self.next = Some(next);
         Ok(())
     }
 
-    /// Opens a session for the reading's next configuration, unless it has one. The range's context must be current.
-    fn open_session(&mut self, opening: &Opening) -> Result<(), Error> {
-        let Some(active) = self.active.as_mut().filter(|active| active.session.is_none()) else { return Ok(()) };
-        let mode = &self.plan.policy.mode;
-        let (chip, plan) = match &mut self.chip_plan {
+    /// Says whether the reading at this place has anything to count. The range's context must be current.
+    fn start_counting(&mut self, rank: &Rank, opening: &Opening, at: usize, peers: &Peers) -> Result<bool, Error> {
+        let plans = match &mut self.plans {
             Some(known) => known,
-            none => {
-                let chip = Chip::of(library::load(mode.cupti())?, opening.start.stream.device)?;
-                let plan = chip.plan(&mode.metrics().wanted())?;
-                none.insert((chip, plan))
-            }
+            none => none.insert(Plans::new(&self.plan.policy.mode, opening.start.stream.device)?),
         };
-        if active.reading.state == State::Waiting {
-            let reading = &mut active.reading;
-            (reading.state, reading.passes_needed, reading.cupti) =
-                (State::Collecting, plan.passes(), Some(chip.library().into()));
-            reading.pending = plan.metrics.iter().map(|(name, _)| name.clone()).collect();
-            reading.dropped = plan.dropped.clone();
-            active.save();
+        let (chip, plan) = plans.get(self.readings.all[at].pattern.varies)?;
+        if self.readings.all[at].reading.state == State::Waiting {
+            self.readings.all[at].begin(chip, plan);
+            if plan.configurations.is_empty() {
+                self.readings.all[at].reading.state = State::Failed(ONLY_SEVERAL_PASSES.into());
+            }
+            self.readings.record(rank, at);
         }
-        let none = || Error::Other("this GPU gives none of these metrics".into());
-        let configuration = plan.configurations.get(active.configuration).ok_or_else(none)?;
-        // SAFETY: the caller has made this context current.
-        active.session = Some(unsafe { Session::open(chip, opening.context.address(), configuration) }?);
-        active.context = opening.context;
-        Ok(())
+        let own = &self.readings.all[at];
+        let Some((gpu, configuration)) = self.gpu.as_mut().zip(plan.configurations.get(own.configuration)) else {
+            return Ok(false);
+        };
+        let session = gpu.session_for(chip, configuration, own.partial.as_ref())?;
+        let is_compute = matches!(opening.start.event, Event::Kernel(name, _) if !name.is_nccl());
+        if !is_compute {
+            peers.await_arrival();
+        }
+        session.begin_pass()?;
+        Ok(true)
     }
 
-    pub fn end_pass(&mut self, closing: &Closing, recording: &Recording) {
-        let (Some(active), Some(chip_plan)) = (&mut self.active, &self.chip_plan) else { return };
-        if let Err(error) = closing.driver.within(active.context, || active.end_pass(chip_plan, closing, recording)) {
-            return self.fail(&error);
+    pub fn end_pass(&mut self, rank: &Rank, closing: &Closing, recording: &Recording) {
+        let Some((next, context)) = self.next.take().zip(self.gpu.as_ref().map(|gpu| gpu.context)) else { return };
+        let at = next.reading;
+        let outcome = closing.driver.within(context, || self.stop_counting(rank, next, closing, recording));
+        // The result is saved only once the counters are free, so that whoever reads it can have them.
+        self.gpu.take_if(|_| outcome.is_err() || !self.readings.any_under_way());
+        match outcome {
+            Ok(()) => self.readings.record(rank, at),
+            Err(error) => self.fail(rank, &error),
         }
-        if active.configuration < chip_plan.1.configurations.len() {
-            return active.save();
-        }
-        let cursor = active.first.cursor;
-        self.complete[cursor.index] += 1;
-        if Some(self.complete[cursor.index]) == cursor.selector.count {
-            cursor.finish();
-        }
-        self.close(State::Complete);
+    }
+
+    /// The range's context must be current.
+    fn stop_counting(
+        &mut self,
+        rank: &Rank,
+        next: NextPass,
+        closing: &Closing,
+        recording: &Recording,
+    ) -> Result<(), Error> {
+        let began = Instant::now();
+        let Some((partial, plans)) = self.gpu.as_mut().and_then(Gpu::end_pass).zip(self.plans.as_mut()) else {
+            return Ok(());
+        };
+        let skew_ns = closing.flags.has(Flags::SIBLINGS).then_some(closing.skew_ns);
+        let judged = next.peers.map(|peers| self.members.judge(rank, peers, recording.launched, skew_ns));
+        let (Waiting { wait_ns, late_peer, was_too_early }, calls) =
+            (judged.unwrap_or_default(), recording.sums.since(next.candidate.sums_before));
+        let pass = Pass {
+            occurrence: next.range.occurrence,
+            time_ns: recording.time_ns(closing.driver),
+            bytes: Some(calls.payload()).filter(|bytes| *bytes != 0),
+            received: calls.received(),
+            blocks: Some(recording.blocks).filter(|blocks| *blocks != 0),
+            choice: closing.choice.cloned(),
+            wait_ns,
+            late_peer,
+            pause_ns: Some((next.opening_took + began.elapsed()).as_nanos() as u64),
+        };
+        let own = &mut self.readings.all[next.reading];
+        let (chip, plan) = plans.get(own.pattern.varies)?;
+        own.add(
+            chip,
+            plan,
+            Taken { pass, was_too_early, range: next.range, calls, partial: partial?, recording, closing },
+        )
     }
 
     /// Nothing more is tried for this policy: the cause would only repeat, and slow the job.
-    fn fail(&mut self, error: &Error) {
+    fn fail(&mut self, rank: &Rank, error: &Error) {
         log::warn(format_args!("no more counters are collected, and the job runs on: {error}"));
         self.plan.finish();
-        self.close(State::Failed(error.to_string()));
+        self.abandon(rank, &error.to_string());
     }
 
-    /// Fails the reading that is under way. A later match starts a new one.
-    pub fn abandon(&mut self, because: &str) {
-        self.close(State::Failed(because.into()));
+    /// Releases the counters, and fails the readings that are under way.
+    pub fn abandon(&mut self, rank: &Rank, because: &str) {
+        (self.gpu, self.next) = (None, None);
+        self.readings.fail_all(rank, because);
     }
 
-    /// [`Collection::abandon`] after the reading's context has ended. Dropping its session would make CUPTI use that
-    /// context, so the session is leaked.
-    pub fn abandon_without_context(&mut self, because: &str) {
-        std::mem::forget(self.active.as_mut().and_then(|active| active.session.take()));
-        self.abandon(because);
+    /// [`Collection::abandon`] after the context of its passes has ended.
+    pub fn abandon_without_context(&mut self, rank: &Rank, because: &str) {
+        self.gpu.iter_mut().for_each(Gpu::forget_session);
+        self.abandon(rank, because);
     }
 
-    fn close(&mut self, state: State) {
-        let Some(mut active) = self.active.take() else { return };
-        if let (Some(driver), Some(session)) = (Driver::get(), active.session.take()) {
-            driver.within(active.context, || drop(session));
+    /// Tells the rank's peers and the command, once it will take no more passes.
+    pub fn announce_if_finished(&self, rank: &Rank) {
+        if self.plan.is_finished() && self.is_for(rank.plan()) {
+            rank.journal().set_collected();
         }
-        (active.reading.state, active.reading.last, active.gpu_claim) = (state, self.plan.is_finished(), None);
-        active.save();
     }
 }

@@ -1,30 +1,42 @@
 //! Hardware counters without a profiler: each range is one pass of CUPTI's, and the passes of one
 //! reading come from later and later occurrences of the same collective.
 
+mod arrivals;
+mod batches;
+mod catalog;
 mod collection;
-mod library;
+mod each;
+mod gpu;
+mod peers;
 mod reading;
+mod readings;
 mod recorder;
+mod work;
 
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use parking_lot::Mutex;
-use rangeshim_protocol::KernelName;
+use rangeshim_protocol::{Exchange, KernelName, vars};
 
+use self::arrivals::{Arrivals, Meeting};
 use self::collection::Collection;
 use self::recorder::PassRecorder;
 use crate::base::thread::Thread;
 use crate::cuda::driver::Timer;
 use crate::state::backend::{Backend, Closing, KernelLaunch, Needs, Opening, Release, SeenCall};
+use crate::state::comm::Comm;
+use crate::state::matching::Matches;
 use crate::state::rank::Rank;
 use crate::state::refusal::Refusal;
-use crate::state::schedule::Plan;
+use crate::state::schedule::{Cursor, Plan};
 use crate::sync::{capture, gate};
 
 const POLICY_REPLACED: &str = "the policy was replaced";
 const CONTEXT_ENDED: &str = "the job ended its CUDA context";
+const NO_STEP: &str = "--each found no step: the calls that it matches must come in a pattern that repeats at least three \
+    times. `rangeshim list` shows what the job calls";
 
 /// How long releasing the counters waits for NCCL work to end, before it is left for later.
 const RELEASE_TIMEOUT: Duration = Duration::from_millis(200);
@@ -36,6 +48,7 @@ pub fn needs() -> Needs {
         idle_gpu: true,
         common_start: true,
         calls: true,
+        exchanges: true,
         every_call: true,
         ..Needs::default()
     }
@@ -48,31 +61,56 @@ pub struct Counters {
     /// Whether `collection` has a session, for other threads to read without its lock.
     has_session: AtomicBool,
     recorder: PassRecorder,
+    arrivals: Arrivals,
 }
 
 impl Counters {
-    fn with<T>(&self, collection: &mut Collection, work: impl FnOnce(&mut Collection) -> T) -> T {
+    fn with<T>(&self, rank: &Rank, collection: &mut Collection, work: impl FnOnce(&mut Collection) -> T) -> T {
         let result = work(collection);
         self.has_session.store(collection.has_session(), Relaxed);
+        collection.announce_if_finished(rank);
         result
     }
 
-    /// Gives up the reading that is under way, and says whether it could. Releasing the counters may wait for the
-    /// GPU as a profiler's stop does, so it is left for later unless the GPU soon falls idle.
-    fn abandon_reading(&self, rank: &Rank, collection: &mut Collection, because: &str) -> bool {
+    /// Runs `work`, which releases the counters, and says whether it could. That may wait for the GPU as a profiler's
+    /// stop does, so it is left for later unless the GPU soon falls idle.
+    fn at_a_safe_moment(&self, rank: &Rank, collection: &mut Collection, work: impl FnOnce(&mut Collection)) -> bool {
         let safe_moment = || Some((capture::exclude()?, gate::close_when_idle(rank.process, RELEASE_TIMEOUT)?));
         let held = if collection.has_session() { safe_moment() } else { None };
         if collection.has_session() && held.is_none() {
             return false;
         }
-        self.with(collection, |collection| collection.abandon(because));
+        self.with(rank, collection, work);
         true
+    }
+
+    /// Gives up the readings that are under way, and says whether it could.
+    fn abandon_readings(&self, rank: &Rank, collection: &mut Collection, because: &str) -> bool {
+        self.at_a_safe_moment(rank, collection, |collection| collection.abandon(rank, because))
+    }
+
+    fn release_if_idle(&self, rank: &Rank, collection: &mut Collection) {
+        if collection.is_idle() {
+            self.at_a_safe_moment(rank, collection, Collection::release_gpu);
+        }
+    }
+
+    /// Whether this rank or a peer may yet take a pass.
+    fn follows_calls(&self, rank: &Rank, plan: &Plan) -> bool {
+        (rank.is_chosen() && !plan.is_finished()) || self.arrivals.is_needed(plan)
+    }
+
+    /// The rank's latest batch is whole, and is about to be launched.
+    fn arrive(&self, rank: &Rank, thread: &Thread) {
+        if let Some((meeting, place)) = self.recorder.take_arrival() {
+            self.arrivals.mark(rank, rank.plan(), thread, meeting, place);
+        }
     }
 
     /// Drops the collection in `slot` unless it belongs to `plan`, and says whether no stale one is left.
     fn drop_stale(&self, rank: &Rank, slot: &mut Option<Collection>, plan: &Plan) -> bool {
         let Some(stale) = slot.as_mut().filter(|collection| !collection.is_for(plan)) else { return true };
-        let is_released = self.abandon_reading(rank, stale, POLICY_REPLACED);
+        let is_released = self.abandon_readings(rank, stale, POLICY_REPLACED);
         if is_released {
             *slot = None;
         }
@@ -93,61 +131,97 @@ impl Backend for Counters {
         if !self.drop_stale(rank, &mut slot, opening.start.plan) {
             return Err(Refusal::Declined);
         }
-        let collection = slot.get_or_insert_with(|| Collection::new(opening.start.plan));
-        if let Some(cursor) = collection.never_recurring() {
-            cursor.finish();
-            self.abandon_reading(rank, collection, "the same call never came again");
+        let Some(directory) = &rank.process.settings.directory else {
+            rank.warn(format!("counters need {}, for their results", vars::DIR));
+            opening.start.plan.finish();
             return Err(Refusal::Declined);
+        };
+        let collection = slot.get_or_insert_with(|| Collection::new(opening.start.plan, directory));
+        let candidate = self.recorder.candidate(opening.start.event);
+        let admitted = self.with(rank, collection, |collection| collection.admit(rank, opening, candidate));
+        if admitted.is_err() {
+            self.release_if_idle(rank, collection);
         }
-        collection.admit(rank, opening, self.recorder.calls_before(opening.start.event))
+        admitted
     }
 
-    fn before_open(&self, _: &Rank, opening: &Opening) -> Result<(), Refusal> {
+    fn before_open(&self, rank: &Rank, opening: &Opening) -> Result<(), Refusal> {
         let mut slot = self.collection.lock();
-        self.with(slot.as_mut().ok_or(Refusal::Declined)?, |collection| collection.begin_pass(opening, &self.recorder))
+        let collection = slot.as_mut().ok_or(Refusal::Declined)?;
+        self.with(rank, collection, |collection| collection.begin_pass(rank, opening, &self.recorder))
     }
 
     fn kernel_in_range(&self, name: &KernelName) {
         self.recorder.add_kernel(&name.mangled);
     }
 
-    fn before_close(&self, _: &Rank, closing: &Closing) {
+    fn before_close(&self, rank: &Rank, closing: &Closing) {
         if let (Some(recording), Some(collection)) = (self.recorder.stop(), self.collection.lock().as_mut()) {
-            self.with(collection, |collection| collection.end_pass(closing, &recording));
+            self.with(rank, collection, |collection| collection.end_pass(rank, closing, &recording));
         }
     }
 
-    fn call(&self, _: &Thread, seen: &SeenCall) -> bool {
-        self.recorder.add_call(&seen.call, seen.is_first_of_batch);
+    fn call(&self, thread: &Thread, seen: &SeenCall) -> bool {
+        let (rank, plan) = (seen.comm.rank, seen.matches.plan());
+        if self.follows_calls(rank, plan) {
+            self.recorder.add_call(seen, seen.matches.cursors().any(Cursor::is_past_its_skip));
+            if seen.origin.group == 0 {
+                self.arrive(rank, thread);
+            }
+        }
         false
     }
 
-    fn before_kernel(&self, _: &Rank, _: &Thread, launch: &KernelLaunch) -> Option<Timer> {
-        self.recorder.before_kernel(launch)
+    fn exchange(&self, _: &Thread, comm: &Comm, matches: Matches, exchange: &Exchange, _: usize) {
+        let &Exchange { call, sequence, .. } = exchange;
+        if self.follows_calls(comm.rank, matches.plan()) {
+            let meeting = sequence.map(|sequence| Meeting::new(comm, call.nranks, true, sequence));
+            self.recorder.add_exchange((call, sequence), meeting, matches.cursors().any(Cursor::is_past_its_skip));
+        }
+    }
+
+    fn group_ends(&self, rank: &Rank, thread: &Thread) {
+        self.arrive(rank, thread);
+    }
+
+    fn before_kernel(&self, rank: &Rank, _: &Thread, launch: &KernelLaunch) -> Option<Timer> {
+        self.recorder.before_kernel(rank.journal(), launch)
     }
 
     fn tick(&self, rank: &Rank) {
         self.release(rank, Release::PolicyReplaced);
+        self.between_passes(rank, |slot| {
+            if let Some(collection) = slot {
+                self.with(rank, collection, |collection| collection.readings.end_if_matches_have_stopped(rank));
+                self.release_if_idle(rank, collection);
+            }
+        });
+        self.arrivals.tick(rank);
     }
 
     fn release(&self, rank: &Rank, why: Release) {
+        if matches!(why, Release::LastCommunicatorEnded | Release::Exit)
+            && self.collection.try_lock().is_some_and(|slot| slot.as_ref().is_some_and(|it| it.readings.lacks_a_step()))
+        {
+            rank.warn(NO_STEP.into());
+        }
         match why {
             Release::PolicyReplaced => self.between_passes(rank, |slot| _ = self.drop_stale(rank, slot, rank.plan())),
             Release::LastCommunicatorEnded => self.between_passes(rank, |slot| {
                 if let Some(collection) = slot {
-                    self.abandon_reading(rank, collection, "the job ended its last communicator");
+                    self.abandon_readings(rank, collection, "the job ended its last communicator");
                 }
             }),
             Release::ContextWillEnd(context) => self.between_passes(rank, |slot| {
                 if let Some(collection) = slot.as_mut().filter(|collection| collection.uses(context)) {
-                    self.abandon_reading(rank, collection, CONTEXT_ENDED);
+                    self.abandon_readings(rank, collection, CONTEXT_ENDED);
                 }
             }),
             Release::ContextEnded(context) => {
                 self.recorder.forget_context(context);
                 if let Some(collection) = self.collection.lock().as_mut().filter(|collection| collection.uses(context))
                 {
-                    self.with(collection, |collection| collection.abandon_without_context(CONTEXT_ENDED));
+                    self.with(rank, collection, |collection| collection.abandon_without_context(rank, CONTEXT_ENDED));
                 }
             }
             Release::ContextMayEnd(_) | Release::Exit => {}

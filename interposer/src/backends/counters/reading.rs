@@ -1,40 +1,41 @@
-//! The reading that is under way: which passes count towards it, and the metrics that they give.
+//! A reading that a rank has begun: which passes count towards it, and the metrics that they give.
 
+use std::io;
 use std::path::{Path, PathBuf};
 
-use rangeshim_cupti::{Chip, Error, Session};
+use rangeshim_cupti::{Chip, Error, Partial, Plan};
 use rangeshim_protocol::journal::{Flags, Range, RangeState};
-use rangeshim_protocol::reading::{self, Pass, Reading, State, Value};
+use rangeshim_protocol::reading::{self, Pass, Reading, Series, State, Value};
 
-use super::recorder::{CallSums, Recording};
-use crate::base::log::warn_once;
-use crate::cuda::driver::Context;
-use crate::files::claim::GpuClaim;
+use super::recorder::Recording;
+use super::work::{CallSums, Pattern};
 use crate::files::store;
-use crate::state::backend::{Closing, Opening};
+use crate::state::backend::Closing;
 use crate::state::event::{Event, Match};
 use crate::state::rank::Rank;
+use crate::state::schedule::Cursor;
 
 /// Passes of one reading that may hold other work than its first did, before it is given up.
 const MOST_MISFITS: u32 = 8;
+/// Passes of one reading that are taken again because they waited. Later ones are kept, and flagged.
+const MOST_RETAKES: u32 = 3;
 
-pub struct ActiveReading {
+pub struct OwnReading {
     /// As it is saved.
     pub reading: Reading,
     file: PathBuf,
-    pub first: Match,
-    pub context: Context,
-    /// Only one rank at a time can have a GPU's counters.
-    pub gpu_claim: Option<GpuClaim>,
-    pub session: Option<Session>,
-    /// The configuration being collected, and the passes that came before it.
+    pub cursor: &'static Cursor,
+    pub pattern: Pattern,
+    /// Matches since its latest pass that differed from it in nothing but sizes.
+    pub misses: u64,
+    /// Ranges in a row that it has been admitted to, and that have not opened.
+    pub unopened: u32,
+    /// The configuration being collected, what it has counted so far, and the passes that came before it.
     pub configuration: usize,
+    pub partial: Option<Partial>,
     earlier_passes: usize,
-    /// The occurrence of the pass that is open, and the sums over all calls before it.
-    occurrence: u64,
-    sums_before: CallSums,
     /// What the first sound pass held.
-    pattern: Option<Contents>,
+    contents: Option<Contents>,
     misfits: u32,
 }
 
@@ -45,9 +46,22 @@ struct Contents {
     kernels: u64,
 }
 
-impl ActiveReading {
-    pub fn new(rank: &Rank, folder: &Path, opening: &Opening) -> ActiveReading {
-        let (origin, first) = (store::origin(), opening.start);
+/// A pass that has ended.
+pub struct Taken<'a> {
+    pub pass: Pass,
+    /// Whether it was launched before a peer was ready.
+    pub was_too_early: bool,
+    /// The range as it opened.
+    pub range: Range,
+    pub calls: CallSums,
+    pub partial: Partial,
+    pub recording: &'a Recording,
+    pub closing: &'a Closing<'a>,
+}
+
+impl OwnReading {
+    pub fn new(rank: &Rank, folder: &Path, first: &Match, range: Range, pattern: Pattern) -> OwnReading {
+        let origin = store::origin();
         let file = folder.join(store::file_name(&origin, rank.slot, "json"));
         let reading = Reading {
             format: reading::FORMAT,
@@ -57,7 +71,7 @@ impl ActiveReading {
             started: origin.started,
             request: first.plan.policy.serial,
             selector: first.cursor.selector.to_string(),
-            range: opening.record.clone(),
+            range,
             bytes: 0,
             unlike: 0,
             state: State::Waiting,
@@ -70,106 +84,137 @@ impl ActiveReading {
             mixed_kernels: false,
             took_turns: false,
             cupti: None,
+            series: Series {
+                is_one_of_each: first.plan.policy.mode.reads_each(),
+                varies: pattern.varies,
+                sizes: pattern.sizes(),
+                ..Series::default()
+            },
         };
-        ActiveReading {
+        let cursor = first.cursor;
+        OwnReading {
             reading,
             file,
-            first,
-            context: opening.context,
-            gpu_claim: None,
-            session: None,
+            cursor,
+            pattern,
+            misses: 0,
+            unopened: 0,
             configuration: 0,
+            partial: None,
             earlier_passes: 0,
-            occurrence: 0,
-            sums_before: CallSums::default(),
-            pattern: None,
+            contents: None,
             misfits: 0,
         }
     }
 
-    pub fn save(&self) {
-        if let Err(error) = self.reading.write(&self.file) {
-            warn_once!("counters cannot be saved in {}: {error}", self.file.display());
-        }
+    pub fn is_under_way(&self) -> bool {
+        matches!(self.reading.state, State::Waiting | State::Collecting)
     }
 
-    /// Notes where the next pass starts. The reading describes its first sound pass.
-    pub fn expect_pass(&mut self, range: &Range, sums_before: CallSums) {
-        if self.pattern.is_none() {
-            self.reading.range = range.clone();
-        }
-        (self.occurrence, self.sums_before) = (range.occurrence, sums_before);
+    pub fn save(&self) -> io::Result<()> {
+        self.reading.write(&self.file)
     }
 
-    /// Ends the open pass, and takes the metrics of a configuration that it completes. The context must be current.
-    pub fn end_pass(
-        &mut self,
-        (chip, plan): &(Chip, rangeshim_cupti::Plan),
-        closing: &Closing,
-        recording: &Recording,
-    ) -> Result<(), Error> {
-        let Some(mut session) = self.session.take() else { return Ok(()) };
-        let (was_last, configuration) = (session.end_pass()?, &plan.configurations[self.configuration]);
-        if !self.fits(closing, recording)? {
-            // CUPTI cannot forget one pass, so this configuration starts again.
-            self.reading.passes.truncate(self.earlier_passes);
-            return Ok(());
+    /// Takes it out of the run, since it has proved to be of no series.
+    pub fn withdraw(&self) {
+        _ = std::fs::remove_file(&self.file);
+    }
+
+    /// Notes what it needs, before its first pass.
+    pub fn begin(&mut self, chip: &Chip, plan: &Plan) {
+        let reading = &mut self.reading;
+        (reading.state, reading.passes_needed) = (State::Collecting, plan.passes());
+        reading.cupti = Some(chip.library().into());
+        reading.pending = plan.metrics.iter().map(|(name, _)| name.clone()).collect();
+        (reading.dropped, reading.series.left_out) = (plan.dropped.clone(), plan.left_out.clone());
+    }
+
+    /// Counts a pass unless it must be taken again, and ends the reading if that is whole or hopeless.
+    pub fn add(&mut self, chip: &Chip, plan: &Plan, taken: Taken) -> Result<(), Error> {
+        match self.fits(&taken) {
+            Ok(true)
+                if taken.was_too_early && taken.pass.has_waited() && self.reading.series.retakes < MOST_RETAKES =>
+            {
+                self.reading.series.retakes += 1;
+            }
+            Ok(true) => self.keep(chip, plan, taken)?,
+            Ok(false) => {}
+            Err(why) => self.reading.state = State::Failed(why.into()),
         }
-        self.reading.passes.push(Pass { occurrence: self.occurrence, time_ns: recording.time_ns(closing.driver) });
-        if !was_last {
-            self.session = Some(session);
-            let endless = self.reading.passes.len() > self.earlier_passes + 2 * configuration.passes as usize;
-            return if endless { Err(Error::Other("CUPTI keeps asking for more passes".into())) } else { Ok(()) };
+        Ok(())
+    }
+
+    fn keep(&mut self, chip: &Chip, plan: &Plan, Taken { pass, partial, .. }: Taken) -> Result<(), Error> {
+        let (reading, configuration) = (&mut self.reading, &plan.configurations[self.configuration]);
+        reading.passes.push(pass);
+        if !partial.is_whole {
+            self.partial = Some(partial);
+            let is_endless = reading.passes.len() > self.earlier_passes + 2 * configuration.passes as usize;
+            return if is_endless { Err(Error::Other("CUPTI keeps asking for more passes".into())) } else { Ok(()) };
         }
-        for (name, value) in configuration.metrics.iter().zip(session.finish(chip, configuration)?) {
+        let pass = reading.series.varies.then_some(reading.passes.len() - 1);
+        for (name, value) in configuration.metrics.iter().zip(partial.values(chip, configuration)?) {
             let unit = plan.metrics.iter().find(|(known, _)| known == name).map(|(_, unit)| unit.clone());
             let value = Some(value).filter(|value| value.is_finite());
-            self.reading.metrics.push(Value { name: name.clone(), value, unit: unit.unwrap_or_default() });
+            reading.metrics.push(Value { name: name.clone(), value, unit: unit.unwrap_or_default(), pass });
         }
-        self.reading.metrics.sort_by_key(|metric| plan.metrics.iter().position(|(name, _)| *name == metric.name));
-        self.reading.pending.retain(|name| !configuration.metrics.contains(name));
-        (self.configuration, self.earlier_passes) = (self.configuration + 1, self.reading.passes.len());
+        reading.metrics.sort_by_key(|metric| plan.metrics.iter().position(|(name, _)| *name == metric.name));
+        reading.pending.retain(|name| !configuration.metrics.contains(name));
+        (self.configuration, self.partial, self.earlier_passes) = (self.configuration + 1, None, reading.passes.len());
+        if self.configuration == plan.configurations.len() {
+            reading.state = State::Complete;
+        }
         Ok(())
     }
 
     /// Whether a pass held the same work as the first. Counters of different work must not be combined.
-    fn fits(&mut self, closing: &Closing, recording: &Recording) -> Result<bool, Error> {
+    fn fits(&mut self, taken: &Taken) -> Result<bool, &'static str> {
+        let Taken { calls, recording, closing, .. } = taken;
         let is_sound = ![Flags::FAILED, Flags::CUT_SHORT, Flags::EXTENDED].iter().any(|flag| closing.flags.has(*flag));
-        let sums = recording.sums.since(self.sums_before);
-        let held = Contents { calls: sums.fingerprint, kernels: recording.fingerprint };
-        if self.pattern.is_none() && is_sound {
-            let (kernels, calls, launches) = (recording.kernels.clone(), closing.calls, recording.launches);
-            self.reading.range =
-                Range { state: RangeState::Closed, kernels, calls, launches, ..self.reading.range.clone() };
-            self.reading.range.choice = closing.choice.cloned();
-            if closing.flags.has(Flags::SIBLINGS) {
-                self.reading.range.flags = self.reading.range.flags.with(Flags::SIBLINGS);
+        let held = Contents {
+            calls: if self.pattern.varies { calls.shape } else { calls.sized },
+            kernels: recording.fingerprint,
+        };
+        if self.reading.passes.is_empty() && is_sound {
+            self.describe(taken);
+            if recording.launches == 0 {
+                return Err(reading::NO_GPU_WORK);
             }
-            if launches == 0 {
-                return Err(Error::Other("its range holds no GPU work".into()));
-            }
-            (self.pattern, self.reading.bytes) = (Some(held), sums.bytes);
+            self.contents = Some(held);
         }
         // NCCL may choose another kernel for equal calls, so only a `kernel=` reading is decided by its kernels.
-        let is_same = |pattern: &Contents| match self.first.event {
-            Event::Kernel(..) => pattern.kernels == held.kernels,
-            _ => pattern.calls == held.calls,
+        let is_same = |first: &Contents| match self.pattern.first.lead {
+            Event::Kernel(..) => first.kernels == held.kernels,
+            _ => first.calls == held.calls && recording.launches != 0,
         };
-        match self.pattern.filter(|pattern| is_sound && is_same(pattern)) {
-            Some(pattern) => self.reading.mixed_kernels |= pattern.kernels != held.kernels,
+        match self.contents.filter(|first| is_sound && is_same(first)) {
+            Some(first) => self.reading.mixed_kernels |= first.kernels != held.kernels && !self.pattern.varies,
             None if self.misfits < MOST_MISFITS => {
                 self.misfits += 1;
                 return Ok(false);
             }
-            None if !is_sound => {
-                return Err(Error::Other("its ranges kept failing, or could not end on time".into()));
-            }
+            None if !is_sound => return Err("its ranges kept failing, or could not end on time"),
             None => {
-                let why =
-                    "its ranges kept holding different work; set every= to its matches in one step, or in several";
-                return Err(Error::Other(why.into()));
+                return Err(
+                    "its ranges kept holding different work; set every= to its matches in one step, or in several",
+                );
             }
         }
         Ok(true)
+    }
+
+    /// A reading describes its first pass.
+    fn describe(&mut self, Taken { range, calls, recording, closing, .. }: &Taken) {
+        let siblings = if closing.flags.has(Flags::SIBLINGS) { Flags::SIBLINGS } else { Flags::NONE };
+        self.reading.bytes = calls.payload();
+        self.reading.range = Range {
+            state: RangeState::Closed,
+            flags: range.flags.with(siblings),
+            kernels: recording.kernels.clone(),
+            calls: closing.calls,
+            launches: recording.launches,
+            choice: closing.choice.cloned(),
+            ..range.clone()
+        };
     }
 }

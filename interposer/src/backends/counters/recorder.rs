@@ -1,15 +1,15 @@
 //! What the hooks see during one pass: its calls, its kernels, and how long those take.
 
-use std::sync::atomic::AtomicU64;
-use std::sync::atomic::Ordering::Relaxed;
-
 use parking_lot::Mutex;
 use rangeshim_protocol::Call;
-use rangeshim_protocol::journal::Kernel;
+use rangeshim_protocol::journal::{Journal, Kernel, Launch};
 
+use super::arrivals::Meeting;
+use super::work::{CallSums, Work};
+use crate::base::clock;
 use crate::base::hash::fingerprint;
-use crate::cuda::driver::{Context, Driver, Timer};
-use crate::state::backend::KernelLaunch;
+use crate::cuda::driver::{Context, DeviceStream, Driver, Timer};
+use crate::state::backend::{KernelLaunch, SeenCall};
 use crate::state::event::Event;
 
 /// Kernel names that a reading keeps.
@@ -20,37 +20,61 @@ pub struct PassRecorder {
     recording: Mutex<Option<Recording>>,
     /// A pair for each context. They are never destroyed, because another thread may be about to record on one.
     timers: Mutex<Vec<(Context, [Timer; 2])>>,
-    /// The parts of a [`CallSums`] over all calls so far, and over those before the latest batch.
-    sums: [AtomicU64; 2],
-    sums_before_batch: [AtomicU64; 2],
+    calls: Mutex<Calls>,
 }
 
-/// Wrapping sums over a rank's calls. The difference between two describes the calls in between, in any order.
-#[derive(Clone, Copy, Default)]
-pub struct CallSums {
-    pub fingerprint: u64,
-    pub bytes: u64,
+#[derive(Default)]
+struct Calls {
+    /// Over all calls so far.
+    sums: CallSums,
+    batch: LatestBatch,
 }
 
-impl CallSums {
-    fn load([fingerprint, bytes]: &[AtomicU64; 2]) -> CallSums {
-        CallSums { fingerprint: fingerprint.load(Relaxed), bytes: bytes.load(Relaxed) }
-    }
+#[derive(Default)]
+struct LatestBatch {
+    sums_before: CallSums,
+    /// The communicator of its first call, and whether it has calls on another.
+    comm: u32,
+    has_several_comms: bool,
+    /// Of its latest call.
+    place: Option<DeviceStream>,
+    is_replayed: bool,
+    /// Whether a selector has matched any of its calls.
+    has_match: bool,
+    /// Its first exchange, with that one's sequence number.
+    exchange: Option<(Call, Option<u64>)>,
+    meeting: Option<Meeting>,
+    /// Where it goes to that meeting, until its peers have been told.
+    arrival: Option<DeviceStream>,
+}
 
-    pub fn since(self, earlier: CallSums) -> CallSums {
-        CallSums {
-            fingerprint: self.fingerprint.wrapping_sub(earlier.fingerprint),
-            bytes: self.bytes.wrapping_sub(earlier.bytes),
+impl LatestBatch {
+    /// Its meeting is the first that it is offered. A replay has none.
+    fn meet(&mut self, meeting: Meeting) {
+        if !self.is_replayed && self.meeting.is_none() {
+            (self.meeting, self.arrival) = (Some(meeting), self.place);
         }
     }
 }
 
+/// A match, before its pass.
+pub struct Candidate {
+    pub work: Work,
+    /// Over all calls before the pass.
+    pub sums_before: CallSums,
+    /// The one operation that all its peers take part in, if there is one.
+    pub meeting: Option<Meeting>,
+}
+
 pub struct Recording {
     context: Context,
+    meeting: Option<Meeting>,
     timers: Option<[Timer; 2]>,
-    has_started: bool,
+    /// When its first kernel was launched.
+    pub launched: Option<u64>,
     pub kernels: Vec<Kernel>,
     pub launches: u64,
+    pub blocks: u64,
     /// Of the kernels' names and grids, in whatever order threads have launched them.
     pub fingerprint: u64,
     /// Over all calls up to the end of the pass.
@@ -58,22 +82,62 @@ pub struct Recording {
 }
 
 impl PassRecorder {
-    pub fn add_call(&self, call: &Call, is_first_of_batch: bool) {
-        for (at, part) in [fingerprint(call), call.size.unwrap_or(0)].into_iter().enumerate() {
-            let before = self.sums[at].fetch_add(part, Relaxed);
-            if is_first_of_batch {
-                self.sums_before_batch[at].store(before, Relaxed);
-            }
+    pub fn add_call(&self, seen: &SeenCall, matches: bool) {
+        let (mut calls, call) = (self.calls.lock(), &seen.call);
+        if seen.is_first_of_batch {
+            calls.batch = LatestBatch { sums_before: calls.sums, comm: call.comm, ..LatestBatch::default() };
+        }
+        calls.sums.add_call(call);
+        let batch = &mut calls.batch;
+        batch.place = Some(DeviceStream { stream: seen.stream, device: seen.comm.device });
+        batch.is_replayed = seen.origin.is_replayed;
+        batch.has_several_comms |= call.comm != batch.comm;
+        batch.has_match |= matches;
+        if matches && call.op.is_collective() {
+            batch.meet(Meeting::new(seen.comm, call.nranks, false, seen.sequence));
         }
     }
 
-    /// The sums before a pass that starts at `event`. A call's pass holds its whole batch, which is counted by now.
-    pub fn calls_before(&self, event: Event) -> CallSums {
-        CallSums::load(if matches!(event, Event::Call { .. }) { &self.sums_before_batch } else { &self.sums })
+    pub fn add_exchange(&self, (call, sequence): (Call, Option<u64>), meeting: Option<Meeting>, matches: bool) {
+        let mut calls = self.calls.lock();
+        calls.sums.add_exchange(&call);
+        let batch = &mut calls.batch;
+        batch.exchange.get_or_insert((call, sequence));
+        if let Some(meeting) = meeting.filter(|_| matches || batch.has_match) {
+            batch.meet(meeting);
+        }
+    }
+
+    /// The latest batch's meeting and its stream, once.
+    pub fn take_arrival(&self) -> Option<(Meeting, DeviceStream)> {
+        let batch = &mut self.calls.lock().batch;
+        batch.meeting.zip(batch.arrival.take())
+    }
+
+    /// A call's pass holds its whole batch, which has been counted by now.
+    pub fn candidate(&self, event: Event) -> Candidate {
+        let Calls { sums, batch } = &*self.calls.lock();
+        let meeting = batch.meeting.filter(|_| !batch.has_several_comms);
+        let Event::Call { call, sequence, stack, .. } = event else {
+            return Candidate {
+                work: Work { lead: event, batch: CallSums::default(), is_graph: false },
+                sums_before: *sums,
+                meeting: None,
+            };
+        };
+        let exchange = batch.exchange.filter(|(exchange, _)| call.op.is_point_to_point() && exchange.comm == call.comm);
+        let lead = exchange.map_or(event, |(call, own)| Event::Call {
+            call,
+            sequence: own.unwrap_or(sequence),
+            first_use: false,
+            stack,
+        });
+        let work = Work { lead, batch: sums.since(batch.sums_before), is_graph: batch.is_replayed };
+        Candidate { work, sums_before: batch.sums_before, meeting }
     }
 
     /// `context` must be current.
-    pub fn start(&self, driver: &Driver, context: Context) {
+    pub fn start(&self, driver: &Driver, context: Context, meeting: Option<Meeting>) {
         let mut timers = self.timers.lock().iter().find(|(of, _)| *of == context).map(|(_, timers)| *timers);
         if timers.is_none()
             && let (Some(start), Some(end)) = (driver.new_timer(), driver.new_timer())
@@ -82,13 +146,22 @@ impl PassRecorder {
             timers = Some([start, end]);
         }
         let (kernels, sums) = (Vec::new(), CallSums::default());
-        *self.recording.lock() =
-            Some(Recording { context, timers, has_started: false, kernels, launches: 0, fingerprint: 0, sums });
+        *self.recording.lock() = Some(Recording {
+            context,
+            meeting,
+            timers,
+            launched: None,
+            kernels,
+            launches: 0,
+            blocks: 0,
+            fingerprint: 0,
+            sums,
+        });
     }
 
     pub fn stop(&self) -> Option<Recording> {
         let recording = self.recording.lock().take()?;
-        Some(Recording { sums: CallSums::load(&self.sums), ..recording })
+        Some(Recording { sums: self.calls.lock().sums, ..recording })
     }
 
     /// `context` has ended, and its events with it.
@@ -98,11 +171,18 @@ impl PassRecorder {
     }
 
     /// Starts the clock at the pass's first kernel, and returns the event that is to follow each.
-    pub fn before_kernel(&self, launch: &KernelLaunch) -> Option<Timer> {
+    pub fn before_kernel(&self, journal: &Journal, launch: &KernelLaunch) -> Option<Timer> {
         let mut slot = self.recording.lock();
         let recording = slot.as_mut().filter(|recording| recording.context == launch.context)?;
         recording.fingerprint = recording.fingerprint.wrapping_add(fingerprint(launch.grid));
-        let (had_started, [start, end]) = (std::mem::replace(&mut recording.has_started, true), recording.timers?);
+        recording.blocks =
+            recording.blocks.saturating_add(launch.grid.into_iter().map(u64::from).fold(1, u64::saturating_mul));
+        let had_started = recording.launched.is_some();
+        let launched = *recording.launched.get_or_insert_with(clock::now);
+        if let Some(meeting) = recording.meeting {
+            journal.set_launch(meeting.key, Launch::At(launched));
+        }
+        let [start, end] = recording.timers?;
         drop(slot);
         if !had_started {
             launch.driver.record(start, launch.stream);
@@ -128,6 +208,6 @@ impl PassRecorder {
 impl Recording {
     /// From the start of the pass's first kernel to the end of its last, for which this waits.
     pub fn time_ns(&self, driver: &Driver) -> Option<u64> {
-        self.timers.filter(|_| self.has_started).and_then(|[start, end]| driver.time_between(start, end))
+        self.launched.and(self.timers).and_then(|[start, end]| driver.time_between(start, end))
     }
 }

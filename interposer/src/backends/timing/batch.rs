@@ -1,11 +1,15 @@
 //! What is timed: the calls that one thread launches together on one rank.
 
-use rangeshim_protocol::{Call, Choice, Exchange, Site, times};
+use rangeshim_protocol::times::{self, Transfer};
+use rangeshim_protocol::{Call, Choice, Exchange, Op, Site};
 
 use super::overhead::HostLaunch;
 use crate::base::thread::ThreadId;
 use crate::cuda::driver::{Context, Stream, Timer};
 use crate::state::backend::NcclWork;
+
+/// The sends and receives of a batch that are matched with their other ends. A pipeline's stage makes up to four.
+const MOST_TRANSFERS: usize = 4;
 
 #[derive(Clone, Copy)]
 pub struct Calls {
@@ -24,10 +28,19 @@ pub struct Calls {
     /// Of `call`.
     pub site: Option<&'static Site>,
     pub choice: Option<&'static Choice>,
+    /// One for each call, or else none.
+    pub transfers: [Option<Transfer>; MOST_TRANSFERS],
 }
 
 impl Calls {
-    pub fn one(call: Call, comm_id: u64, sequence: u64, is_chosen: bool) -> Calls {
+    /// `member` is the rank's place in the communicator.
+    pub fn one(call: Call, (comm_id, member): (u64, Option<u32>), sequence: u64, is_chosen: bool) -> Calls {
+        let mut transfers = [None; MOST_TRANSFERS];
+        transfers[0] = member.zip(call.peer).and_then(|(member, peer)| match call.op {
+            Op::Send => Some(Transfer(member, peer, sequence)),
+            Op::Recv => Some(Transfer(peer, member, sequence)),
+            _ => None,
+        });
         Calls {
             call,
             comm_id,
@@ -39,13 +52,22 @@ impl Calls {
             is_uneven: false,
             site: None,
             choice: None,
+            transfers,
         }
     }
 
     /// These calls, followed by the single call `next`.
     pub fn and(self, next: Calls) -> Calls {
         let named = if next.is_chosen && !self.is_chosen { next } else { self };
+        let mut transfers = self.transfers;
+        match transfers.get_mut(self.count as usize) {
+            Some(free) if self.transfers[0].and(next.transfers[0]).is_some() && self.comm_id == next.comm_id => {
+                *free = next.transfers[0];
+            }
+            _ => transfers.fill(None),
+        }
         Calls {
+            transfers,
             call: Call { peer: next.call.peer.filter(|_| self.call.peer == next.call.peer), ..named.call },
             count: self.count.saturating_add(1),
             size: self.size.zip(next.size).and_then(|(earlier, size)| earlier.checked_add(size)),
@@ -58,8 +80,34 @@ impl Calls {
     /// These calls, which have turned out to be one exchange.
     pub fn as_exchange(self, Exchange { call, sequence, is_uneven }: Exchange) -> Calls {
         let sequence = sequence.unwrap_or(times::NO_SEQUENCE);
-        Calls { call, sequence, size: call.size, is_mixed: false, is_uneven, ..self }
+        Calls { call, sequence, size: call.size, is_mixed: false, is_uneven, transfers: [None; MOST_TRANSFERS], ..self }
     }
+}
+
+/// What is kept of a batch only for a trace.
+#[derive(Clone, Default)]
+pub struct Traced {
+    /// The journal's number for its first call.
+    pub number: u64,
+    /// For a graph, the batches that were captured into it, each with the number of its NCCL group.
+    pub parts: Vec<(u16, Calls)>,
+}
+
+impl Traced {
+    pub fn add_replayed(&mut self, group: u16, call: Calls) {
+        match self.parts.last_mut().filter(|(known, _)| group != 0 && *known == group) {
+            Some((_, calls)) => *calls = calls.and(call),
+            None => self.parts.push((group, call)),
+        }
+    }
+}
+
+/// A batch that has been launched.
+#[derive(Clone)]
+pub struct Pending {
+    pub calls: Calls,
+    pub traced: Option<Traced>,
+    pub launched: Launched,
 }
 
 /// A batch's work on the GPU, and the events around it.
@@ -68,6 +116,9 @@ pub struct Launched {
     pub work: NcclWork,
     /// When `start` had been recorded.
     pub enqueued: u64,
+    /// The thread that launched it, and when the launch of its last kernel returned.
+    pub thread: u32,
+    pub returned: u64,
     pub context: Context,
     pub stream: Stream,
     /// An event just before `start`, in the samples that measure what events cost.
@@ -84,6 +135,7 @@ const MOST_STREAMS: usize = 8;
 /// A batch whose time is not yet known to be complete.
 pub struct OpenBatch {
     pub calls: Calls,
+    pub traced: Option<Traced>,
     streams: [Option<Stream>; MOST_STREAMS],
     pub phase: Phase,
     /// Whether a kernel of it has been seen, and whether that was on a thread of NCCL's own.
@@ -109,11 +161,20 @@ pub enum Phase {
 }
 
 impl OpenBatch {
-    pub fn new(thread: ThreadId, calls: Calls, stream: Stream) -> OpenBatch {
+    pub fn new(thread: ThreadId, calls: Calls, traced: Option<Traced>, stream: Stream) -> OpenBatch {
         let mut streams = [None; MOST_STREAMS];
         streams[0] = Some(stream);
         let phase = Phase::Collecting(thread);
-        OpenBatch { calls, streams, phase, has_kernel: false, is_deferred: false, is_ambiguous: false, launched: None }
+        OpenBatch {
+            calls,
+            traced,
+            streams,
+            phase,
+            has_kernel: false,
+            is_deferred: false,
+            is_ambiguous: false,
+            launched: None,
+        }
     }
 
     pub fn add(&mut self, calls: Calls, stream: Stream) {
@@ -144,18 +205,22 @@ impl OpenBatch {
 
 #[cfg(test)]
 mod tests {
-    use rangeshim_protocol::Op;
-
     use super::*;
 
     #[test]
     fn a_batch_is_named_after_its_first_chosen_call_and_has_the_size_of_all() {
         let call = |op, peer, sequence, is_chosen| {
             let call = Call { op, size: Some(8), dtype: None, comm: 0, nranks: 4, peer: Some(peer) };
-            Calls::one(call, 1, sequence, is_chosen)
+            Calls::one(call, (1, Some(2)), sequence, is_chosen)
         };
         let all = call(Op::Send, 1, 5, false).and(call(Op::Recv, 3, 6, true)).and(call(Op::Recv, 3, 7, true));
         assert_eq!((all.call.op, all.sequence, all.call.peer), (Op::Recv, 6, None));
         assert_eq!((all.count, all.size, all.is_mixed), (3, Some(24), true));
+        assert_eq!(all.transfers, [Some(Transfer(2, 1, 5)), Some(Transfer(3, 2, 6)), Some(Transfer(3, 2, 7)), None]);
+        for too_much in
+            [all.and(call(Op::Reduce, 0, 0, true)), all.and(call(Op::Send, 1, 6, true)).and(call(Op::Send, 1, 7, true))]
+        {
+            assert_eq!(too_much.and(call(Op::Send, 1, 8, true)).transfers, [None; MOST_TRANSFERS]);
+        }
     }
 }

@@ -13,7 +13,7 @@ use parking_lot::Mutex;
 use rangeshim_protocol::times::MOST_PENDING;
 use rangeshim_protocol::{Call, Choice, Exchange, journal};
 
-use self::batch::{Calls, Launched, OpenBatch, Phase};
+use self::batch::{Calls, Launched, OpenBatch, Phase, Traced};
 use self::file::TimesFile;
 use self::overhead::{ASK_EVERY_NS, HostLaunch, Overhead};
 use self::queue::Queue;
@@ -59,19 +59,19 @@ impl Timing {
         let (waiting, mut left) = (std::mem::take(&mut self.queue.lock().pending), Vec::new());
         // A capture that begins meanwhile would be broken by a question from any thread in the usual mode.
         driver.beside_captures(|| {
-            for batches in waiting.chunk_by(|(_, one), (_, next)| one.context == next.context) {
-                let (context, mut busy_streams) = (batches[0].1.context, Vec::new());
+            for batches in waiting.chunk_by(|one, next| one.launched.context == next.launched.context) {
+                let (context, mut busy_streams) = (batches[0].launched.context, Vec::new());
                 if only.is_some_and(|only| only != context) {
                     left.extend_from_slice(batches);
                     continue;
                 }
                 driver.within(context, || {
-                    for (calls, launched) in batches {
-                        if busy_streams.contains(&launched.stream) {
-                            left.push((*calls, *launched));
-                        } else if !reader.try_read(rank, driver, calls, launched) {
-                            busy_streams.push(launched.stream);
-                            left.push((*calls, *launched));
+                    for batch in batches {
+                        if busy_streams.contains(&batch.launched.stream) {
+                            left.push(batch.clone());
+                        } else if !reader.try_read(rank, driver, batch) {
+                            busy_streams.push(batch.launched.stream);
+                            left.push(batch.clone());
                         }
                     }
                 });
@@ -130,6 +130,10 @@ impl Timing {
 /// Counts a match of each of these selectors, and says whether one of them wants it timed.
 fn count_and_pick(rank: &Rank, matches: Matches) -> bool {
     let mut is_chosen = false;
+    // The journal goes on showing how the user's own selection has fared, if there was one.
+    if rank.plan().policy.mode.explains() {
+        return matches.cursors().next().is_some();
+    }
     for cursor in matches.cursors() {
         rank.journal().count_match(cursor.index);
         if cursor.count_and_pick() && rank.is_chosen() {
@@ -156,16 +160,19 @@ impl Backend for Timing {
             return false;
         }
         let (rank, is_chosen) = (comm.rank, count_and_pick(comm.rank, matches));
-        // Reading a stack takes longer than timing a call, so few are read. The first call of a group speaks for it.
+        let is_traced = rank.plan().policy.mode.explains();
+        // Reading a stack takes longer than timing a call, so few are read unless the time is short. The first call of a
+        // group speaks for it.
         let may_be_timed =
             is_chosen || (rank.is_chosen() && rank.plan().follows_exchanges && call.op.is_point_to_point());
         let stack = match origin.stack {
             None if !may_be_timed || !seen.is_first_of_batch || origin.is_replayed => None,
-            None if seen.first_use => rank.process.stacks.current(),
+            None if seen.first_use || is_traced => rank.process.stacks.current(),
             None => rank.process.stacks.sample(thread, seen.time),
             known => known,
         };
-        let calls = Calls { site: stack.map(|stack| &stack.site), ..Calls::one(call, comm.id, sequence, is_chosen) };
+        let place = (comm.id, comm.known_shape().map(|shape| shape.rank));
+        let calls = Calls { site: stack.map(|stack| &stack.site), ..Calls::one(call, place, sequence, is_chosen) };
         let mut queue = self.queue.lock();
         // NCCL connects to its peers in the first call, which gives the time to make events.
         if is_chosen && !queue.has_seen_a_call {
@@ -176,9 +183,16 @@ impl Backend for Timing {
         }
         // NCCL takes a call only once it has launched the communicator's earlier ones.
         queue.complete_returned(rank, |batch| batch.calls.comm_id == comm.id);
-        match queue.position_of(thread) {
-            Some(at) => queue.open[at].add(calls, stream),
-            None => queue.open.push(OpenBatch::new(thread.id(), calls, stream)),
+        let at = queue.position_of(thread).unwrap_or(queue.open.len());
+        match queue.open.get_mut(at) {
+            Some(open) => open.add(calls, stream),
+            None => {
+                let traced = is_traced.then(|| Traced { number: seen.number, parts: Vec::new() });
+                queue.open.push(OpenBatch::new(thread.id(), calls, traced, stream));
+            }
+        }
+        if let Some(traced) = queue.open[at].traced.as_mut().filter(|_| origin.is_replayed) {
+            traced.add_replayed(origin.group, calls);
         }
         is_chosen
     }
@@ -187,8 +201,9 @@ impl Backend for Timing {
         let (is_chosen, mut queue) = (count_and_pick(comm.rank, matches), self.queue.lock());
         let Some(open) = queue.position_of(thread).map(|at| &mut queue.open[at]) else { return };
         open.calls.is_chosen |= is_chosen;
-        if open.calls.count as usize == calls {
-            open.calls = open.calls.as_exchange(*exchange);
+        let last_part = open.traced.as_mut().and_then(|traced| traced.parts.last_mut()).map(|(_, calls)| calls);
+        for whole in last_part.into_iter().chain([&mut open.calls]).filter(|it| it.count as usize == calls) {
+            *whole = whole.as_exchange(*exchange);
         }
     }
 
@@ -264,9 +279,19 @@ impl Backend for Timing {
         if !driver.record(start, stream) {
             return None;
         }
-        let enqueued = journal::now();
-        queue.open[at].launched =
-            Some(Launched { work, enqueued, context, stream, before_start, start, end, host_launch: None });
+        let (enqueued, thread) = (journal::now(), Thread::short_id());
+        queue.open[at].launched = Some(Launched {
+            work,
+            enqueued,
+            thread,
+            returned: enqueued,
+            context,
+            stream,
+            before_start,
+            start,
+            end,
+            host_launch: None,
+        });
         Some(end)
     }
 
@@ -274,9 +299,13 @@ impl Backend for Timing {
     fn after_kernel(&self, driver: &Driver, end: Timer, returned: u64) {
         let Queue { open, asked, .. } = &mut *self.queue.lock();
         let mut launches = open.iter_mut().filter_map(|open| open.launched.as_mut());
-        let Some(launched) = launches.find(|it| it.end == end && it.host_launch.is_none()) else { return };
-        // The GPU may be at work long before such a launch returns.
-        if matches!(launched.work, NcclWork::Graph { .. }) || profilers::launches_block() {
+        let Some(launched) = launches.find(|it| it.end == end) else { return };
+        launched.returned = returned;
+        // The GPU may be at work long before the launch of a graph, or one that blocks, returns.
+        if launched.host_launch.is_some()
+            || matches!(launched.work, NcclWork::Graph { .. })
+            || profilers::launches_block()
+        {
             return;
         }
         let mut was_idle = None;
@@ -294,6 +323,11 @@ impl Backend for Timing {
         }
         self.read_and_save(rank);
         self.make_events(rank);
+    }
+
+    fn backlog(&self) -> Option<u64> {
+        let finished = self.reader.lock().latest_call;
+        (!self.queue.lock().pending.is_empty()).then_some(finished)
     }
 
     fn release(&self, rank: &Rank, why: Release) {

@@ -2,7 +2,7 @@
 
 use rangeshim_protocol::journal;
 
-use super::batch::{Calls, Launched, OpenBatch, Phase};
+use super::batch::{OpenBatch, Pending, Phase};
 use crate::base::thread::Thread;
 use crate::cuda::driver::{Context, Stream, Timer};
 use crate::state::rank::Rank;
@@ -15,7 +15,7 @@ pub struct Queue {
     /// Oldest first. There is one for each thread, and one for each non-blocking communicator.
     pub open: Vec<OpenBatch>,
     /// Batches that have been launched, and wait to be read.
-    pub pending: Vec<(Calls, Launched)>,
+    pub pending: Vec<Pending>,
     pub spare: Vec<(Context, Timer)>,
     /// A context for which the background thread is to make events, which takes far longer than recording one.
     pub short_of_events: Option<Context>,
@@ -47,7 +47,9 @@ impl Queue {
     /// No more kernels will come for the open batch at `at`.
     pub fn complete(&mut self, rank: &Rank, at: usize) {
         match self.open.remove(at) {
-            OpenBatch { calls, launched: Some(launched), .. } => self.pending.push((calls, launched)),
+            OpenBatch { calls, traced, launched: Some(launched), .. } => {
+                self.pending.push(Pending { calls, traced, launched })
+            }
             OpenBatch { calls, .. } if calls.is_chosen => rank.journal().count_untimed(),
             _ => {}
         }
@@ -71,7 +73,7 @@ impl Queue {
     /// Gives up the events of the contexts that are `gone`, and counts the batches that had them as untimed.
     pub fn forget(&mut self, rank: &Rank, gone: impl Fn(Context) -> bool) {
         self.complete_returned(rank, |batch| batch.launched.is_some_and(|launched| gone(launched.context)));
-        for _ in self.pending.extract_if(.., |(_, launched)| gone(launched.context)) {
+        for _ in self.pending.extract_if(.., |it| gone(it.launched.context)) {
             rank.journal().count_untimed();
         }
         self.spare.retain(|(of, _)| !gone(*of));

@@ -3,9 +3,9 @@
 use std::collections::HashMap;
 
 use rangeshim_protocol::Call;
-use rangeshim_protocol::times::{self, Kind, Sample};
+use rangeshim_protocol::times::{self, Extra, Kind, Launch, Sample};
 
-use super::batch::{Calls, Launched};
+use super::batch::{Calls, Launched, Pending};
 use super::overhead::Overhead;
 use crate::cuda::driver::{Context, Driver, Timer};
 use crate::state::backend::NcclWork;
@@ -22,6 +22,8 @@ pub struct EventReader {
     pub began: Option<u64>,
     /// Events that are free again.
     pub spare: Vec<(Context, Timer)>,
+    /// The number of the latest call that the GPU has been seen to finish for a trace.
+    pub latest_call: u64,
     kinds: HashMap<Kind, u32>,
     described: u32,
     overhead: Overhead,
@@ -31,8 +33,8 @@ pub struct EventReader {
 
 impl EventReader {
     /// Takes the time of a batch if the GPU is done with it, and says whether it is. Its context must be current.
-    pub fn try_read(&mut self, rank: &Rank, driver: &Driver, calls: &Calls, launched: &Launched) -> bool {
-        let Launched { context, before_start, start, end, enqueued, host_launch, work, .. } = *launched;
+    pub fn try_read(&mut self, rank: &Rank, driver: &Driver, batch: &Pending) -> bool {
+        let Launched { context, before_start, start, end, enqueued, host_launch, .. } = batch.launched;
         let elapsed = driver.elapsed(start, end);
         if elapsed.is_none() && !(driver.has_passed(start) && driver.has_passed(end)) {
             return false;
@@ -57,16 +59,34 @@ impl EventReader {
         // The GPU may have finished since the first question.
         match elapsed.or_else(|| driver.elapsed(start, end)).and_then(|time| time.try_into().ok()) {
             Some(time) => {
-                let kind = self.number_of(kind_of(calls, work));
                 let overhead = self.overhead.of(time, enqueued, at, host_launch);
-                times::append(
-                    &Sample(kind, calls.sequence, at + overhead as i64, time - overhead, calls.size),
-                    &mut self.lines,
-                );
+                let sample = Sample { start: at + overhead as i64, time: time - overhead, ..self.describe(batch) };
+                times::append(&sample, &mut self.lines);
             }
             None => rank.journal().count_untimed(),
         }
         true
+    }
+
+    /// All of a batch's sample but its times.
+    fn describe(&mut self, Pending { calls, traced, launched }: &Pending) -> Sample {
+        let mut sample = self.sample_of(calls, Some(launched.work));
+        if let Some(traced) = traced {
+            let (Launched { thread, enqueued, returned, .. }, extra) =
+                (*launched, sample.extra.get_or_insert_default());
+            self.latest_call = self.latest_call.max(traced.number);
+            extra.launch = Some(Launch { number: traced.number, thread, from: enqueued, to: returned });
+            extra.first_size = calls.call.size.filter(|_| calls.count > 1);
+            extra.parts = traced.parts.iter().map(|(_, calls)| self.sample_of(calls, None)).collect();
+        }
+        sample
+    }
+
+    fn sample_of(&mut self, calls: &Calls, work: Option<NcclWork>) -> Sample {
+        let transfers: Vec<_> = calls.transfers.into_iter().flatten().collect();
+        let extra = (!transfers.is_empty()).then(|| Box::new(Extra { transfers, ..Extra::default() }));
+        let kind = self.number_of(kind_of(calls, work));
+        Sample { kind, sequence: calls.sequence, size: calls.size, extra, ..Sample::default() }
     }
 
     /// The number by which samples refer to `kind`. A new kind gets a line.
@@ -88,10 +108,12 @@ impl EventReader {
     }
 }
 
-fn kind_of(calls: &Calls, work: NcclWork) -> Kind {
+/// A part of a graph has no `work` of its own.
+fn kind_of(calls: &Calls, work: Option<NcclWork>) -> Kind {
     let (kernel, graph_kernels) = match work {
-        NcclWork::Kernel(name) => (name.mangled.clone(), None),
-        NcclWork::Graph { kernels } => (String::new(), Some(kernels)),
+        Some(NcclWork::Kernel(name)) => (name.mangled.clone(), None),
+        Some(NcclWork::Graph { kernels }) => (String::new(), Some(kernels)),
+        None => (String::new(), None),
     };
     Kind {
         call: Call { size: None, ..calls.call },

@@ -43,6 +43,8 @@ pub struct ActiveRange {
     pub calls: u64,
     /// For the call that opened it.
     pub choice: Option<&'static Choice>,
+    /// Where it holds the kernels of several ranks, how long after the first the last could start.
+    pub skew_ns: u32,
     /// When its first kernel was launched.
     first_launch: Option<u64>,
     phase: Phase,
@@ -132,6 +134,7 @@ impl RangeSlot {
                 flags: Flags::NONE,
                 calls: 0,
                 choice: None,
+                skew_ns: 0,
                 first_launch: None,
                 phase,
                 ending,
@@ -200,9 +203,13 @@ impl RangeSlot {
         Some(placement)
     }
 
-    /// A kernel was launched in the range at the time `now`. Returns how long after its first.
-    pub fn note_kernel(&mut self, now: u64) -> u64 {
-        self.active.as_mut().map_or(0, |range| now.saturating_sub(*range.first_launch.get_or_insert(now)))
+    /// A kernel was launched in the range at the time `now`. Returns the range's skew, which is none if its kernels are
+    /// known to `start_together`.
+    pub fn note_kernel(&mut self, now: u64, start_together: bool) -> u32 {
+        let Some(range) = &mut self.active else { return 0 };
+        let apart = now.saturating_sub(*range.first_launch.get_or_insert(now));
+        range.skew_ns = if start_together { 0 } else { apart.try_into().unwrap_or(u32::MAX) };
+        range.skew_ns
     }
 
     /// Notes NCCL's choice for a call, if that has opened the range.

@@ -23,6 +23,8 @@ pub type Launch = (usize, Vec<Act>);
 #[derive(Clone, Default)]
 pub struct Job {
     pub groups: Vec<Vec<usize>>,
+    /// For each way in which the world is cut into groups, how far apart their ranks are, and how many each has.
+    pub cuts: Vec<(usize, usize)>,
     pub programs: Vec<Vec<Launch>>,
 }
 
@@ -32,7 +34,7 @@ type Key = ((usize, Option<(usize, usize)>), u64);
 impl Job {
     /// Its first group is the world.
     pub fn new(ranks: usize) -> Job {
-        Job { groups: vec![(0..ranks).collect()], programs: vec![Vec::new(); ranks] }
+        Job { groups: vec![(0..ranks).collect()], cuts: Vec::new(), programs: vec![Vec::new(); ranks] }
     }
 
     pub fn collective(&mut self, step: usize, op: Op, group: usize, size: u64) {

@@ -1,6 +1,7 @@
 //! Verdicts on made-up jobs.
 
 mod job;
+mod processes;
 mod seeded;
 
 use rangeshim_protocol::journal::{Joining, Pause, Streams};
@@ -94,9 +95,30 @@ fn level_ranks_are_stuck_only_while_nccl_or_the_gpu_holds_them() {
 }
 
 #[test]
+fn the_many_that_are_stuck_are_not_blamed_for_the_few_that_are_further_on() {
+    for (calls, culprits) in [([1, 1, 2, 1], vec![]), ([2, 2, 1, 2], vec![2])] {
+        let mut members = level(4, 2).run(&calls).0;
+        members.iter_mut().for_each(|member| pause(member).streams = Streams::Busy);
+        assert_eq!(found(&members).into_iter().map(|it| (it.0, it.1)).collect::<Vec<_>>(), [(Kind::Stuck, culprits)]);
+    }
+}
+
+#[test]
+fn a_forked_worker_that_has_ended_its_communicators_and_left_early_has_not_crashed() {
+    let mut members = level(2, 2).run(&[ALL; 2]).0;
+    for (member, end_ns) in members.iter_mut().zip([2_000_000_000, 1_000_000_000]) {
+        (member.life, member.journal.pulse.as_mut().unwrap().latest_ns) = (Life::Killed, end_ns);
+    }
+    assert_eq!(found(&members), [(Kind::Missing, vec![1], vec![])]);
+    members[1].journal.comms.iter_mut().for_each(|comm| comm.ended = true);
+    assert_eq!(found(&members), []);
+}
+
+#[test]
 fn a_rank_without_a_journal_is_not_blamed_and_dead_ranks_end_no_job() {
     let mut members = level(3, 2).run(&[ALL, ALL, 1]).0;
     assert_eq!(found(&members[..2]), [(Kind::Stuck, vec![], vec![0, 1])]);
+    assert!(!diagnose(&members[..2], 0)[0].holds_a_live_rank);
     members.iter_mut().for_each(|member| member.life = Life::Killed);
     let verdicts = diagnose(&members, 0);
     assert_eq!((&verdicts[0].culprits[..], verdicts[0].holds_a_live_rank), (&[2][..], false));
@@ -113,6 +135,9 @@ fn after_a_crash_the_rank_that_ended_first_is_named_and_after_an_interrupt_nobod
         Vec::from_iter(found(&members).into_iter().map(|(_, culprits, _)| culprits))
     };
     assert_eq!(ending_at(Life::Killed, [400, 410, 100, 420]), [[2]]);
+    assert_eq!(ending_at(Life::Killed, [400, 350, 400, 400]), [[1]]);
+    assert_eq!(ending_at(Life::Killed, [400, 150, 100, 400]), [[2]]);
+    assert!(ending_at(Life::Killed, [400, 400, 350, 400]).is_empty());
     assert_eq!(ending_at(Life::Exited, [400, 100, 410, 420]), [[1]]);
     assert!(
         ending_at(Life::Exited, [400, 410, 100, 420]).is_empty()
@@ -139,6 +164,26 @@ fn a_rank_far_behind_is_found_although_the_others_journals_no_longer_reach_back(
     members[0].journal.recent.drain(..40);
     members[1].journal.recent.clear();
     assert_eq!(found(&members), [(Kind::Missing, vec![1], vec![0])]);
+    assert!(diagnose(&members, 0)[0].text.ends_with("#40 (ranks 0-1) of rank 0, or to any since #5."));
+}
+
+#[test]
+fn a_sentence_says_of_each_culprit_only_what_holds_for_it() {
+    let mut job = Job::new(4);
+    job.groups.extend([vec![0, 2], vec![1, 3]]);
+    (1..3).for_each(|group| job.collective(0, Op::AllReduce, group, 64));
+    let text = diagnose(&job.run(&[0, 0, ALL, ALL]).0, 0).remove(0).text;
+    assert!(text.starts_with("Missing: ranks 0-1 are running outside NCCL, and rank 0 never came to"), "{text}");
+    let text = diagnose(&level(4, 2).run(&[1, 1, ALL, 1]).0, 0).remove(0).text;
+    assert!(text.ends_with("Or else rank 2 has made one call more than the rest."), "{text}");
+}
+
+#[test]
+fn a_rank_that_was_killed_after_a_wait_is_missing_once_the_others_wait_for_it() {
+    let mut members = level(3, 2).run(&[ALL, ALL, 1]).0;
+    members[2].life = Life::Killed;
+    (pause(&mut members[2]).streams, pause(&mut members[2]).was_held_long) = (Streams::Busy, true);
+    assert_eq!(found(&members), [(Kind::Missing, vec![2], vec![0, 1])]);
 }
 
 #[test]

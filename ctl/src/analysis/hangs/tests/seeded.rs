@@ -5,8 +5,9 @@ use proptest::test_runner::{RngAlgorithm, TestRng};
 use rangeshim_protocol::Op;
 
 use super::job::{Act, Job};
+use super::processes;
 use crate::analysis::hangs::member::Life;
-use crate::analysis::hangs::{Kind, diagnose};
+use crate::analysis::hangs::{Kind, Verdict, diagnose};
 
 const STEPS: usize = 6;
 /// Sizes of at least this many bytes are drawn anew in each step.
@@ -32,6 +33,7 @@ fn training(random: &mut Random) -> Job {
         let firsts = (0..job.programs.len()).filter(|rank| (rank / stride).is_multiple_of(size) && size > 1);
         let groups: Vec<Vec<_>> = firsts.map(|first| (0..size).map(|at| first + at * stride).collect()).collect();
         let places = job.groups.len()..job.groups.len() + groups.len();
+        job.cuts.extend((size > 1).then_some((stride, size)));
         job.groups.extend(groups);
         places.collect()
     };
@@ -66,45 +68,113 @@ fn training(random: &mut Random) -> Job {
     job
 }
 
-#[test]
-fn each_of_a_thousand_planted_faults_gets_exactly_its_culprit() {
-    let (mut planted, mut wrong) = ([0; 6], Vec::new());
-    for seed in 0.. {
-        if planted.iter().sum::<usize>() == 1000 {
-            break;
-        }
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Fault {
+    Sleeps,
+    Dies,
+    ExtraCall,
+    SkippedCall,
+    SwappedCalls,
+    OtherSize,
+}
+
+const FAULTS: [Fault; 6] =
+    [Fault::Sleeps, Fault::Dies, Fault::ExtraCall, Fault::SkippedCall, Fault::SwappedCalls, Fault::OtherSize];
+
+/// A job that hangs.
+struct Planted {
+    seed: u32,
+    job: Job,
+    fault: Fault,
+    culprit: usize,
+    /// The launch before which each rank stops.
+    stops: Vec<usize>,
+}
+
+impl Planted {
+    fn new(seed: u32) -> Option<Planted> {
         let mut random = Random::new(seed);
         let mut job = training(&mut random);
-        let (culprit, fault) = (random.below(job.programs.len()), random.below(planted.len()));
+        let (culprit, fault) = (random.below(job.programs.len()), FAULTS[random.below(FAULTS.len())]);
         let (mut stops, program) = (vec![usize::MAX; job.programs.len()], &mut job.programs[culprit]);
         let per_step = program.len() / STEPS;
         let at = 3 * per_step + random.below(per_step);
         let (step, first) = (program[at].0, program[at].1[0]);
+        // Nothing tells which of two ranks has drawn the right length.
+        let is_untold = first.size >= DRAWN && (first.peer.is_some() || job.groups[first.group].len() == 2);
         match fault {
-            0 | 1 => stops[culprit] = at,
-            2 => program.insert(at, (step, vec![Act { op: Op::AllReduce, size: 12, peer: None, ..first }])),
-            3 => _ = program.remove(at),
-            4 => (program[at].1, program[at + 1].1) = (program[at + 1].1.clone(), program[at].1.clone()),
-            // Nothing tells which of two ranks has drawn the right length.
-            _ if first.size >= DRAWN && (first.peer.is_some() || job.groups[first.group].len() == 2) => continue,
-            _ => program[at].1[0].size += 8,
+            Fault::Sleeps | Fault::Dies => stops[culprit] = at,
+            Fault::ExtraCall => {
+                program.insert(at, (step, vec![Act { op: Op::AllReduce, size: 12, peer: None, ..first }]))
+            }
+            Fault::SkippedCall => _ = program.remove(at),
+            Fault::SwappedCalls => {
+                (program[at].1, program[at + 1].1) = (program[at + 1].1.clone(), program[at].1.clone())
+            }
+            Fault::OtherSize if is_untold => return None,
+            Fault::OtherSize => program[at].1[0].size += 8,
         }
-        let (mut members, hangs) = job.run(&stops);
-        if !hangs {
-            continue;
+        let (_, hangs) = job.run(&stops);
+        hangs.then_some(Planted { seed, job, fault, culprit, stops })
+    }
+
+    /// What is wrong with these verdicts, if anything is.
+    fn objection(&self, verdicts: &[Verdict]) -> Option<String> {
+        let is_right = |it: &Verdict| it.culprits == [self.culprit as u32] && it.holds_a_live_rank;
+        let (Planted { seed, fault, culprit, .. }, texts) = (self, Vec::from_iter(verdicts.iter().map(|it| &it.text)));
+        (verdicts.is_empty() || !verdicts.iter().all(is_right))
+            .then(|| format!("{seed}, {fault:?} {culprit}: {texts:?}"))
+    }
+}
+
+#[test]
+fn each_of_a_thousand_planted_faults_gets_exactly_its_culprit() {
+    let (mut counts, mut wrong) = ([0; FAULTS.len()], Vec::new());
+    for planted in (0..).filter_map(Planted::new).take(1000) {
+        let (mut members, _) = planted.job.run(&planted.stops);
+        if planted.fault == Fault::Dies {
+            members[planted.culprit].life = Life::Killed;
+            members[planted.culprit].journal.pulse.as_mut().unwrap().pause = None;
         }
-        if fault == 1 {
-            members[culprit].life = Life::Killed;
-            members[culprit].journal.pulse.as_mut().unwrap().pause = None;
-        }
-        planted[fault] += 1;
-        let verdicts = diagnose(&members, 0);
-        if verdicts.is_empty() || !verdicts.iter().all(|it| it.culprits == [culprit as u32] && it.holds_a_live_rank) {
-            wrong.push((seed, fault, culprit, verdicts.into_iter().map(|it| it.text).collect::<Vec<_>>()));
-        }
+        counts[planted.fault as usize] += 1;
+        wrong.extend(planted.objection(&diagnose(&members, 0)));
     }
     assert!(wrong.is_empty(), "{} are wrong, such as {:#?}", wrong.len(), &wrong[..wrong.len().min(6)]);
-    assert!(planted.iter().all(|count| *count >= 50), "{planted:?}");
+    assert!(counts.iter().all(|count| *count >= 50), "{counts:?}");
+}
+
+/// Jobs of this many ranks at most are run as processes.
+const PROCESSES: usize = 8;
+
+/// How many jobs of each kind are.
+fn sample_size() -> usize {
+    std::env::var("STRESS_CASES").map_or(2, |cases| cases.parse().unwrap())
+}
+
+#[test]
+fn a_sample_of_each_fault_gets_its_culprit_as_real_processes() {
+    for fault in FAULTS {
+        let all = (0..).filter_map(Planted::new).filter(|it| it.fault == fault && it.job.programs.len() <= PROCESSES);
+        for planted in all.take(sample_size()) {
+            let last_act = if fault == Fault::Dies { "exit:0" } else { "await:never" };
+            let running = processes::Running::start(&planted.job, &planted.stops, last_act);
+            // A busy machine can leave other ranks behind for a while, but the hang lasts.
+            running.look_until(|verdicts| planted.objection(verdicts));
+        }
+    }
+}
+
+#[test]
+fn a_sample_of_healthy_jobs_runs_to_its_end_as_real_processes_with_no_fault_found() {
+    let all = (0..).map(|seed| training(&mut Random::new(seed))).filter(|job| job.programs.len() <= PROCESSES);
+    for job in all.take(sample_size()) {
+        let mut running = processes::Running::start(&job, &[usize::MAX; PROCESSES], "");
+        while running.outcome().is_none() {
+            let verdicts = running.verdicts();
+            assert!(verdicts.iter().all(|verdict| verdict.kind == Kind::Missing), "{verdicts:?}");
+        }
+        assert!(running.outcome().unwrap().success() && running.verdicts().is_empty());
+    }
 }
 
 #[test]

@@ -1,0 +1,175 @@
+//! Plays a job's work on imagined GPUs, and gives what its ranks would have recorded.
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+use std::sync::Arc;
+
+use rangeshim_protocol::times::{Extra, Header, Kind, Launch, Sample, Transfer};
+use rangeshim_protocol::{Call, KernelName, Op};
+
+use crate::analysis::times::overview::{Beat, Overview, Steps};
+use crate::analysis::times::parts::{self, Parts, RankSteps};
+use crate::analysis::times::timed::Timed;
+use crate::analysis::times::traced::{Activity, Kernel};
+
+/// Each rank has a stream for compute, and one for the collectives that run beside it.
+pub struct Job {
+    ranks: Vec<Timed>,
+    pub now: Vec<i64>,
+    beside: Vec<i64>,
+    sequences: BTreeMap<Vec<usize>, (u64, u64)>,
+    names: BTreeMap<&'static str, Arc<KernelName>>,
+    step_starts: Vec<u64>,
+}
+
+impl Job {
+    /// Each rank is on a host of its own, whose clock is ahead by `skew_ns` times its number.
+    pub fn new(ranks: usize, skew_ns: u64) -> Job {
+        let timed = |rank| Timed {
+            header: Header { rank, host: format!("node{rank}"), began: skew_ns * u64::from(rank), ..Header::default() },
+            activity: Some(Activity::default()),
+            ..Timed::default()
+        };
+        let (sequences, names, step_starts) = Default::default();
+        let (now, beside) = (vec![0; ranks], vec![0; ranks]);
+        Job { ranks: (0..ranks as u32).map(timed).collect(), now, beside, sequences, names, step_starts }
+    }
+
+    pub fn activity(&mut self, rank: usize) -> &mut Activity {
+        self.ranks[rank].activity.as_mut().unwrap()
+    }
+
+    pub fn idle(&mut self, rank: usize, time: i64) -> Range<i64> {
+        self.now[rank] += time;
+        self.now[rank] - time..self.now[rank]
+    }
+
+    pub fn compute(&mut self, rank: usize, name: &'static str, blocks: u64, time: i64) {
+        let name = self.names.entry(name).or_insert_with(|| Arc::new(KernelName::new(name))).clone();
+        let during = self.idle(rank, time);
+        self.activity(rank).kernels.push(Kernel { name, blocks, during });
+    }
+
+    pub fn copy(&mut self, rank: usize, time: i64) {
+        let during = self.idle(rank, time);
+        self.activity(rank).copies.push(during);
+    }
+
+    fn record(&mut self, rank: usize, op: Op, members: &[usize], during: Range<i64>) {
+        let ((comm_id, sequence), timed) = (self.sequences[members], &mut self.ranks[rank]);
+        let call = Call { op, size: None, dtype: None, comm: comm_id as u32, nranks: members.len() as u32, peer: None };
+        let kind = timed.kinds.iter().position(|kind| kind.call == call).unwrap_or_else(|| {
+            let (kernel, site, choice) = Default::default();
+            timed.kinds.push(Kind {
+                call,
+                comm_id,
+                calls: 1,
+                mixed: false,
+                uneven: false,
+                graph: false,
+                graph_kernels: 0,
+                kernel,
+                site,
+                choice,
+            });
+            timed.kinds.len() - 1
+        });
+        let launch = Some(Launch { number: timed.samples.len() as u64, thread: 0, from: 0, to: 0 });
+        let transfers = Vec::from_iter(op.is_point_to_point().then_some(Transfer(0, 1, sequence)));
+        let (start, time, extra) =
+            (during.start, (during.end - during.start) as u64, Extra { launch, transfers, ..Extra::default() });
+        timed.samples.push(Sample {
+            kind: kind as u32,
+            sequence,
+            start,
+            time,
+            size: Some(8),
+            extra: Some(Box::new(extra)),
+        });
+    }
+
+    fn number(&mut self, members: &[usize]) {
+        let comms = self.sequences.len() as u64;
+        self.sequences.entry(members.into()).or_insert((comms, 0)).1 += 1;
+    }
+
+    /// One that compute does not wait for until [`Job::join`].
+    pub fn beside(&mut self, op: Op, members: &[usize], transfer: i64) {
+        self.number(members);
+        let starts: Vec<_> = members.iter().map(|rank| self.now[*rank].max(self.beside[*rank])).collect();
+        let end = starts.iter().max().unwrap() + transfer;
+        for (&rank, start) in members.iter().zip(starts) {
+            self.record(rank, op, members, start..end);
+            self.beside[rank] = end;
+        }
+    }
+
+    pub fn join(&mut self, members: &[usize]) {
+        members.iter().for_each(|rank| self.now[*rank] = self.now[*rank].max(self.beside[*rank]));
+    }
+
+    pub fn collective(&mut self, op: Op, members: &[usize], transfer: i64) {
+        if members.len() > 1 {
+            self.beside(op, members, transfer);
+            self.join(members);
+        }
+    }
+
+    /// A send that `is_buffered` ends whether or not its receive has begun.
+    pub fn send(&mut self, from: usize, to: usize, transfer: i64, is_buffered: bool) {
+        self.number(&[from, to]);
+        let end = self.now[from].max(self.now[to]) + transfer;
+        for (rank, op, end) in
+            [(from, Op::Send, if is_buffered { self.now[from] + transfer } else { end }), (to, Op::Recv, end)]
+        {
+            self.record(rank, op, &[from, to], self.now[rank]..end);
+            self.now[rank] = end;
+        }
+    }
+
+    /// A send whose receive was posted at the time `posted`, on a stream of its own.
+    pub fn send_to_posted(&mut self, from: usize, to: usize, transfer: i64, posted: i64) {
+        let needed = std::mem::replace(&mut self.now[to], posted);
+        self.send(from, to, transfer, false);
+        self.now[to] = self.now[to].max(needed);
+    }
+
+    /// All ranks send to all others, each in one launch that ends after its own time of `transfers`.
+    pub fn send_to_all(&mut self, transfers: &[i64]) {
+        let (all, last) = (Vec::from_iter(0..self.ranks.len()), *self.now.iter().max().unwrap());
+        self.number(&all);
+        for (rank, transfer) in (0..).zip(transfers) {
+            self.record(rank as usize, Op::Send, &all, self.now[rank as usize]..last + transfer);
+            self.now[rank as usize] = last + transfer;
+            let Sample { sequence, extra, .. } = self.ranks[rank as usize].samples.last_mut().unwrap();
+            let peers = (0..all.len() as u32).filter(|peer| *peer != rank);
+            extra.as_mut().unwrap().transfers =
+                peers.flat_map(|peer| [Transfer(rank, peer, *sequence), Transfer(peer, rank, *sequence)]).collect();
+        }
+    }
+
+    pub fn begin_step(&mut self) {
+        self.step_starts.push(self.ranks[0].samples.len() as u64);
+    }
+
+    /// The steps, each rank's part in them, and rank 0's series. The first and the last step are not covered.
+    pub fn study(&self, is_traced: bool) -> (Steps, Vec<RankSteps>, Vec<Parts>) {
+        let (mut overview, beat) =
+            (Overview::default(), Beat::Listed(self.step_starts.windows(2).map(|it| it[0]..it[1]).collect()));
+        for timed in &self.ranks {
+            overview.add(timed);
+            overview.study(timed, Some(&beat).filter(|_| timed.header.rank == 0));
+        }
+        let steps = overview.finish(3).unwrap();
+        let measure = |timed: &Timed| {
+            let by_kind: Vec<Vec<_>> = (0..timed.kinds.len() as u32)
+                .map(|kind| timed.samples.iter().filter(|it| it.kind == kind).collect())
+                .collect();
+            let (series, activity) =
+                (Vec::from_iter(by_kind.iter().map(Vec::as_slice)), timed.activity.as_ref().filter(|_| is_traced));
+            parts::measure((timed, activity), &series, &overview.joins, (&steps, overview.zero_of(timed)))
+        };
+        let (ranks, mut series): (_, Vec<_>) = self.ranks.iter().map(measure).unzip();
+        (steps, ranks, series.swap_remove(0))
+    }
+}

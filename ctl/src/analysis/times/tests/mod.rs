@@ -1,0 +1,188 @@
+mod job;
+mod seeded;
+
+use rangeshim_protocol::Op;
+
+use self::job::Job;
+use super::parts::Parts;
+use super::stragglers::{self, Cause, Findings, Pause};
+
+const MS: i64 = 1_000_000;
+
+/// So many steps of two ranks, whose clocks are an hour apart.
+fn pair(steps: usize, step: impl Fn(&mut Job, usize)) -> Job {
+    let mut job = Job::new(2, 3_600_000 * MS as u64);
+    for number in 0..steps + 2 {
+        job.begin_step();
+        step(&mut job, number);
+    }
+    job
+}
+
+fn findings(job: &Job, is_traced: bool) -> Findings {
+    let (steps, ranks, _) = job.study(is_traced);
+    stragglers::find(&ranks, &steps, is_traced, 1)
+}
+
+fn named(found: &Findings) -> Vec<(u32, Cause, i64)> {
+    found.stragglers.iter().map(|it| (it.rank, it.cause, it.cost_ns as i64 / MS)).collect()
+}
+
+/// Compute, exposed, waiting, hidden, copies and idle.
+fn milliseconds(it: &Parts) -> [u64; 6] {
+    [it.compute_ns, it.exposed_ns, it.exposed_wait_ns, it.hidden_ns, it.copies_ns, it.idle_ns]
+        .map(|time| time / MS as u64)
+}
+
+#[test]
+fn each_moment_counts_for_one_part_and_communication_for_its_series() {
+    let job = pair(4, |job, _| {
+        job.beside(Op::AllGather, &[0, 1], 13 * MS);
+        for rank in 0..2 {
+            job.compute(rank, "gemm", 1, 10 * MS);
+            // Its first 3 ms lie under the all-gather.
+            job.copy(rank, 5 * MS);
+            job.idle(rank, 7 * MS);
+        }
+        job.compute(1, "gemm", 1, 20 * MS);
+        job.collective(Op::AllReduce, &[0, 1], 4 * MS);
+    });
+    let (steps, ranks, series) = job.study(true);
+    assert_eq!((steps.spans.len(), steps.typical.len(), steps.spans[0].step_ns()), (4, 3, 46 * MS as u64));
+    assert_eq!([0, 1].map(|rank| milliseconds(&ranks[rank].typical)), [[10, 27, 20, 10, 2, 7], [30, 7, 0, 10, 2, 7]]);
+    assert_eq!([0, 1].map(|at| milliseconds(&series[at])), [[0, 3, 0, 10, 0, 0], [0, 24, 20, 0, 0, 0]]);
+    let gemm = &ranks[1].kernels.detailed[0];
+    assert_eq!([gemm.alone, gemm.beside].map(|runs| runs.unwrap().median_ns as i64), [20 * MS, 10 * MS]);
+}
+
+#[test]
+fn ranks_that_send_to_each_other_wait_for_a_late_third_and_not_for_one_that_is_done_sooner() {
+    let study = |late: i64, transfers: [i64; 3]| {
+        let mut job = Job::new(3, 3_600_000 * MS as u64);
+        for _ in 0..8 {
+            job.begin_step();
+            (0..3).for_each(|rank| job.compute(rank, "gemm", 1, 40 * MS));
+            job.idle(1, late);
+            job.send_to_all(&transfers);
+            job.collective(Op::AllReduce, &[0, 1, 2], MS);
+        }
+        (named(&findings(&job, true)), milliseconds(&job.study(true).1[0].typical)[2])
+    };
+    assert_eq!(study(60 * MS, [MS; 3]), (vec![(1, Cause::Host, 60)], 60));
+    assert_eq!(study(0, [60 * MS, MS, 60 * MS]), (vec![], 0));
+}
+
+#[test]
+fn a_slow_step_is_a_pause_and_is_left_out_of_the_parts() {
+    let job = pair(5, |job, number| {
+        job.idle(1, if number == 2 { 500 * MS } else { 0 });
+        (0..2).for_each(|rank| job.compute(rank, "gemm", 1, 10 * MS));
+        job.collective(Op::AllReduce, &[0, 1], MS);
+    });
+    let found = findings(&job, true);
+    assert_eq!((named(&found), found.pauses), (vec![], vec![Pause { rank: 1, times: 1, longest_ns: 500 * MS as u64 }]));
+    assert_eq!(milliseconds(&job.study(true).1[1].typical), [10, 1, 0, 0, 0, 0]);
+}
+
+#[test]
+fn a_host_that_is_behind_but_no_slower_is_no_straggler() {
+    let with_busy_host = |busy: i64| {
+        pair(5, move |job, _| {
+            let start = job.now[0];
+            job.activity(0).host_busy.push(start..start + busy);
+            job.idle(1, 30 * MS);
+            job.collective(Op::AllReduce, &[0, 1], MS);
+        })
+    };
+    assert_eq!(named(&findings(&with_busy_host(30 * MS), true)), []);
+    assert_eq!(named(&findings(&with_busy_host(10 * MS), true)), [(1, Cause::Host, 20)]);
+}
+
+#[test]
+fn a_kernel_that_is_slow_on_one_rank_is_found_among_the_shortest_of_another() {
+    let job = pair(5, |job, _| {
+        for rank in 0..2 {
+            (0..200).for_each(|blocks| job.compute(rank, "gemm", blocks, MS));
+            job.compute(rank, "copy", 1, if rank == 1 { 100 * MS } else { 1000 });
+        }
+        job.collective(Op::AllReduce, &[0, 1], MS);
+    });
+    assert_eq!(named(&findings(&job, true)), [(1, Cause::SlowKernels, 99)]);
+}
+
+#[test]
+fn turns_on_a_shared_gpu_make_no_straggler() {
+    let job = pair(5, |job, _| {
+        job.idle(1, 2 * MS);
+        job.collective(Op::AllReduce, &[0, 1], MS);
+    });
+    let (steps, ranks, _) = job.study(true);
+    assert_eq!([1, 2].map(|processes| stragglers::find(&ranks, &steps, true, processes).stragglers.len()), [1, 0]);
+}
+
+#[test]
+fn a_receive_that_is_posted_ahead_does_not_hide_its_ranks_own_time() {
+    let pipeline = |idle: [i64; 2]| {
+        pair(6, move |job, _| {
+            let posted = job.now[0];
+            for (rank, time) in idle.into_iter().enumerate() {
+                job.idle(rank, time);
+                job.compute(rank, "gemm", 1, 20 * MS);
+                if rank == 0 { job.send(0, 1, MS, false) } else { job.send_to_posted(1, 0, MS, posted) }
+            }
+            job.collective(Op::AllReduce, &[0, 1], MS);
+        })
+    };
+    assert_eq!(named(&findings(&pipeline([60 * MS, 20 * MS]), true)), [(0, Cause::Host, 40)]);
+    assert_eq!(named(&findings(&pipeline([60 * MS, 20 * MS]), false)), [(0, Cause::Unknown, 40)]);
+    assert_eq!([true, false].map(|is_traced| named(&findings(&pipeline([20 * MS; 2]), is_traced))), [[], []]);
+}
+
+#[test]
+fn a_stragglers_cause_is_told_against_its_own_stage() {
+    let pipeline = |slower: i64, later: i64| {
+        let mut job = Job::new(4, 0);
+        for _ in 0..8 {
+            job.begin_step();
+            for rank in 0..2 {
+                job.idle(rank, 50 * MS);
+                (0..2).for_each(|_| job.compute(rank, "gemm", 1, 10 * MS + if rank == 1 { slower } else { 0 }));
+                job.send(rank, rank + 2, MS, false);
+                (0..6).for_each(|_| job.compute(rank + 2, "gemm", 1, 10 * MS));
+            }
+            job.idle(3, later);
+            job.collective(Op::AllReduce, &[0, 1, 2, 3], MS);
+        }
+        named(&findings(&job, true))
+    };
+    assert_eq!([pipeline(20 * MS, 0), pipeline(0, 50 * MS)], [[(1, Cause::SlowKernels, 50)], [(3, Cause::Host, 40)]]);
+}
+
+#[test]
+fn a_rank_that_stalls_in_every_second_or_third_step_has_pauses() {
+    for (every, steps) in [(2, 5), (2, 6), (3, 6), (3, 120)] {
+        let job = pair(steps, |job, number| {
+            job.idle(1, if number % every == 1 { 150 * MS } else { 0 });
+            (0..2).for_each(|rank| job.compute(rank, "gemm", 1, 20 * MS));
+            job.collective(Op::AllReduce, &[0, 1], MS);
+        });
+        let pauses = Vec::from_iter(findings(&job, true).pauses.iter().map(|it| (it.rank, it.longest_ns)));
+        assert_eq!(pauses, [(1, 150 * MS as u64)], "every {every} of {steps}");
+    }
+}
+
+#[test]
+fn a_kernel_on_a_side_stream_does_not_make_a_receive_one_that_was_posted_ahead() {
+    let job = pair(6, |job, _| {
+        let began = job.now[1];
+        job.idle(1, 40 * MS);
+        job.compute(1, "prefetch", 1, 1000);
+        job.now[1] = began;
+        for rank in 0..2 {
+            job.compute(rank, "gemm", 1, 60 * MS);
+            job.send(rank, 1 - rank, MS, false);
+        }
+        job.collective(Op::AllReduce, &[0, 1], MS);
+    });
+    assert_eq!(named(&findings(&job, true)), []);
+}

@@ -1,0 +1,90 @@
+//! `rangeshim explain`: where a step's time goes, who slows it, and what to profile next.
+//!
+//! The library finds the step and traces it by itself, as it does for a policy file. This only waits for the traces.
+
+use std::collections::HashSet;
+use std::path::{Path, PathBuf};
+use std::process::ExitCode;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result};
+use rangeshim_protocol::trace::{self, State, Window};
+use rangeshim_protocol::{Mode, Policy, Ranks, Steps, vars};
+
+use crate::base::output;
+use crate::base::throttle::Throttle;
+use crate::cli;
+use crate::launch::attend::{ResultProbe, attend};
+use crate::launch::supervise::Supervisor;
+use crate::launch::{Launch, Scope};
+use crate::nvidia::cupti;
+use crate::rundir::{self, Manifest, Owed, traces};
+
+/// How long after the last window, besides a few steps, a process may take to save its trace.
+const SAVING: Duration = Duration::from_secs(20);
+
+pub fn command(arguments: &cli::Explain) -> Result<ExitCode> {
+    let given = arguments.cupti.clone().or_else(|| vars::path(vars::CUPTI));
+    let (start, policy) = (&arguments.start, policy(arguments.steps, given)?);
+    let manifest = Manifest::new("explain", &start.job, &policy, Owed::STEP);
+    let launch = Launch::prepare(start, Scope::Peers(&arguments.nodes), manifest)?;
+    let job_in = |folder: &Path| launch.job.with_policy(&policy, folder).keeping_a_long_step();
+    if launch.is_dry_run() {
+        return launch.dry_run(|folder| [job_in(folder)]);
+    }
+    let supervisor = Supervisor::new()?;
+    let run = launch.open(&supervisor)?;
+    let progress =
+        Progress { run: run.dir.path.clone(), throttle: Throttle::default(), has_spoken: false, closed: None };
+    let command = job_in(&run.dir.path).command();
+    attend(run, command, progress, arguments.stop_after, arguments.format)
+}
+
+pub fn policy(steps: Option<u32>, cupti: Option<PathBuf>) -> Result<Policy> {
+    let cupti = cupti.map(std::path::absolute).transpose()?;
+    cupti.as_deref().map(|path| cupti::find(Some(path))).transpose().context("bad --cupti")?;
+    Ok(Policy {
+        ranks: Ranks::All,
+        mode: Mode::Explain { steps: steps.unwrap_or(Steps::USUAL.0), cupti },
+        ..Policy::default()
+    })
+}
+
+struct Progress {
+    run: PathBuf,
+    throttle: Throttle,
+    has_spoken: bool,
+    /// When the last window was first seen to have closed.
+    closed: Option<Instant>,
+}
+
+impl Progress {
+    fn look(&mut self) -> bool {
+        let Some(window) = traces::current_window(&self.run) else { return false };
+        if window.state != State::Last {
+            if !std::mem::replace(&mut self.has_spoken, true) {
+                output::say("the job's calls have begun to repeat; it takes 5 to 30 s more to be sure of its step");
+            }
+            return false;
+        }
+        let waited = self.closed.get_or_insert_with(Instant::now).elapsed();
+        window.number == 0 || self.has_all_traces(&window) || waited > SAVING + 3 * Duration::from_nanos(window.step_ns)
+    }
+
+    /// Whether each process that has a journal has a trace too. Those of an earlier attempt never will.
+    fn has_all_traces(&self, window: &Window) -> bool {
+        let (folder, journals) = (traces::folder(&self.run), rundir::journal_files(&self.run).unwrap_or_default());
+        let saved: HashSet<_> = rundir::files_in(&folder, trace::TRACE).into_iter().collect();
+        let mut processes = journals.iter().filter_map(|file| traces::process_of(file));
+        processes.all(|(host, pid)| saved.contains(&window.trace_in(&folder, host, pid)))
+    }
+}
+
+impl ResultProbe for Progress {
+    fn is_complete(&mut self) -> bool {
+        let mut throttle = self.throttle;
+        let complete = throttle.look(|| self.look());
+        self.throttle = throttle;
+        complete
+    }
+}

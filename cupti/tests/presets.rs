@@ -1,0 +1,40 @@
+//! The presets against the real CUPTI's lists for each chip, which need no GPU. `ci/outside` runs these.
+
+use rangeshim_cupti::{Chip, Cupti, Plan};
+use rangeshim_protocol::Metrics;
+use rangeshim_protocol::metrics::{self, PRESETS};
+
+fn plan(chip: &str, preset: &str) -> (Chip, Plan) {
+    let folder = std::env::var_os("CUPTI_13_0").expect("ci/outside sets CUPTI_13_0");
+    let chip = Chip::named(Cupti::find(Some(folder.as_ref()), std::iter::empty()).unwrap(), chip);
+    let plan = chip.plan(&preset.parse::<Metrics>().unwrap().wanted()).unwrap();
+    (chip, plan)
+}
+
+#[test]
+#[ignore = "needs CUPTI from PyPI"]
+fn every_preset_is_whole_on_every_chip_but_for_what_that_does_not_have() {
+    let gone_in_blackwell = ["lts__t_sectors_aperture_device.sum", "smsp__warps_issue_stalled_imc_miss.sum"];
+    for chip in ["GA100", "GH100", "GB100", "GB202"] {
+        for preset in PRESETS.iter().map(|(name, _)| *name).chain(["full"]) {
+            let mut dropped = plan(chip, preset).1.dropped;
+            dropped.retain(|name| !(chip == "GB202" && name.starts_with("nvl")));
+            let lacks = chip.starts_with("GB") && preset == "full";
+            assert_eq!(dropped, if lacks { &gone_in_blackwell[..] } else { &[] }, "{preset} on {chip}");
+        }
+    }
+}
+
+#[test]
+#[ignore = "needs CUPTI from PyPI"]
+fn for_varying_sizes_each_metric_shares_one_pass_with_what_it_is_divided_by() {
+    let (chip, whole) = plan("GH100", "full");
+    let single = chip.plan_single_passes(&whole).unwrap();
+    for configuration in &single.configurations {
+        let mut companions = configuration.metrics.iter().filter_map(|name| metrics::companion(name));
+        assert!(configuration.passes == 1 && companions.all(|name| configuration.metrics.iter().any(|it| it == name)));
+    }
+    let left_out: Vec<_> = single.left_out.iter().map(|name| metrics::base(name)).collect();
+    assert_eq!(left_out, ["lts__t_sector_hit_rate", "sm__throughput", "gpu__compute_memory_throughput"]);
+    assert!(single.passes() <= whole.passes(), "{} against {}", single.passes(), whole.passes());
+}

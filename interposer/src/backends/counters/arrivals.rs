@@ -1,0 +1,103 @@
+//! Tells the peers on this node when a rank has arrived at an operation that one of them may be measuring.
+//!
+//! Every rank marks its own matches in its journal, for as long as a chosen peer on the node is collecting.
+
+use std::path::PathBuf;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU64};
+
+use rangeshim_protocol::journal::{self, Calls, Snapshot};
+
+use crate::base::clock;
+use crate::base::hash::stable_id;
+use crate::base::thread::Thread;
+use crate::cuda::driver::{DeviceStream, Driver};
+use crate::state::comm::Comm;
+use crate::state::rank::Rank;
+use crate::state::schedule::Plan;
+use crate::sync::capture;
+
+/// A chosen peer may begin so much later than this rank.
+const GRACE_NS: u64 = 2_000_000_000;
+
+/// One operation that all members of a communicator take part in.
+#[derive(Clone, Copy)]
+pub struct Meeting {
+    pub comm_id: u64,
+    pub nranks: u32,
+    pub key: u64,
+}
+
+impl Meeting {
+    /// Collectives and exchanges have a sequence of numbers each. Keys in a row have different places in a journal.
+    pub fn new(comm: &Comm, nranks: u32, is_exchange: bool, sequence: u64) -> Meeting {
+        Meeting {
+            comm_id: comm.id,
+            nranks,
+            key: stable_id(b"", [comm.id, is_exchange.into()]).wrapping_add(sequence).max(1),
+        }
+    }
+
+    /// How many members a rank meets.
+    pub fn others(self) -> usize {
+        self.nranks.saturating_sub(1) as usize
+    }
+}
+
+#[derive(Default)]
+pub struct Arrivals {
+    /// One more than the generation of the plan that the other fields are about.
+    plan: AtomicU64,
+    first_mark: AtomicU64,
+    has_new_marks: AtomicBool,
+    is_unneeded: AtomicBool,
+}
+
+impl Arrivals {
+    pub fn is_needed(&self, plan: &Plan) -> bool {
+        self.plan.load(Relaxed) != plan.generation + 1 || !self.is_unneeded.load(Relaxed)
+    }
+
+    /// The batch of `meeting` is about to be launched on `place`.
+    pub fn mark(&self, rank: &Rank, plan: &Plan, thread: &Thread, meeting: Meeting, place: DeviceStream) {
+        let (journal, now) = (rank.journal(), clock::now());
+        if self.plan.swap(plan.generation + 1, Relaxed) != plan.generation + 1 {
+            self.first_mark.store(now, Relaxed);
+            self.is_unneeded.store(false, Relaxed);
+        }
+        self.has_new_marks.store(true, Relaxed);
+        let Some(driver) = Driver::get().filter(|_| rank.store.shared && !capture::any()) else { return };
+        thread.in_driver.during(|| {
+            let Some(context) = driver.context_at(place) else { return };
+            if driver.beside_captures(|| driver.is_idle(place)) {
+                journal.arrive(meeting.key, now);
+            } else {
+                let arrive = move || journal.arrive(meeting.key, clock::now());
+                driver.within(context, || driver.run_on_host(place.stream, arrive));
+            }
+        });
+    }
+
+    /// Stops the marks if nobody reads them. It reads files, so it is for the background thread.
+    pub fn tick(&self, rank: &Rank) {
+        if clock::now().saturating_sub(self.first_mark.load(Relaxed)) > GRACE_NS
+            && self.has_new_marks.swap(false, Relaxed)
+        {
+            let plan = self.plan.load(Relaxed);
+            let is_read = neighbours(rank).iter().any(|(_, journal)| journal.chosen && !journal.has_collected);
+            if self.plan.load(Relaxed) == plan {
+                self.is_unneeded.store(!is_read, Relaxed);
+            }
+        }
+    }
+}
+
+/// The ranks on this node that share a communicator with `rank`, itself included, each with its mapped file.
+pub fn neighbours(rank: &Rank) -> Vec<(PathBuf, Snapshot)> {
+    let read = |file: PathBuf| Some((journal::read_with(&file, Calls::None).ok()?, file));
+    let all: Vec<_> = rank.store.neighbours().into_iter().filter_map(read).collect();
+    let own = all.iter().filter(|(_, file)| Some(&**file) == rank.store.file()).flat_map(|(journal, _)| &journal.comms);
+    let ids: std::collections::HashSet<_> = own.map(|comm| comm.id).collect();
+    let shares = |(journal, _): &(Snapshot, PathBuf)| journal.comms.iter().any(|comm| ids.contains(&comm.id));
+    all.into_iter().filter(shares).map(|(journal, file)| (file, journal)).collect()
+}

@@ -1,0 +1,173 @@
+//! The series of a rank's step, as its own journal shows them so far.
+
+use std::time::{Duration, Instant};
+
+use rangeshim_protocol::Call;
+use rangeshim_protocol::journal::Journal;
+use rangeshim_protocol::timeline::Timeline;
+use rangeshim_protocol::timeline::history::{History, Patience};
+use rangeshim_protocol::timeline::operations::Operation;
+use rangeshim_protocol::timeline::series::{Series, Sizes};
+use rangeshim_protocol::timeline::steps::Step;
+
+use super::batches::Batches;
+use super::work::{Band, Pattern, kind_of};
+
+/// The journal is read again once it has grown by one part in so many, or after so long.
+const GROWTH_PART: u64 = 8;
+const LONGEST_PAUSE: Duration = Duration::from_secs(1);
+/// That is done on the job's thread, so after the first steps it takes at most one part in so many of the time.
+const JUDGING_PART: u32 = 20;
+
+/// Until its third step, a job whose sizes are fixed and all different looks like one whose sizes vary. So a step that
+/// says little, or none, is believed only after so many matches in a row have had other sizes.
+const MISSES_IN_A_WEAK_STEP: u64 = 64;
+const MISSES_IN_NO_STEP: u64 = 256;
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Entry {
+    /// Its latest call, which has the communicator's present number.
+    call: Call,
+    /// `None` if its size is fixed.
+    pub band: Option<Band>,
+    pub per_step: u64,
+    /// Matches of other sizes that it takes to believe that its sizes vary.
+    pub misses_needed: u64,
+}
+
+#[derive(Default)]
+pub struct Catalog {
+    history: History,
+    calls_read: u64,
+    /// When it was last read, and what that took.
+    read: Option<(Instant, Duration)>,
+    /// Those of a fixed size come first.
+    entries: Vec<Entry>,
+    pub batches: Batches,
+}
+
+impl Catalog {
+    /// Reads the journal's new calls if that is due, and says whether the entries have changed.
+    pub fn catch_up(&mut self, journal: &Journal) -> bool {
+        let (new, now) = (journal.logged_calls().saturating_sub(self.history.seen()), Instant::now());
+        let is_time = self.read.is_none_or(|(when, took)| now - when >= LONGEST_PAUSE.max(JUDGING_PART * took));
+        if new == 0 || !(is_time || new > self.calls_read / GROWTH_PART) {
+            return false;
+        }
+        let snapshot = journal.snapshot_after(self.history.seen());
+        self.calls_read += snapshot.recent.len() as u64;
+        self.history.extend(snapshot);
+        self.history.judge(Patience::USUAL, now);
+        let timeline = self.history.latest_timeline();
+        let is_current = timeline.step.as_ref().is_some_and(|step| step.is_current);
+        // A step that an evaluation has interrupted stays as it was.
+        let entries = (is_current || !self.has_step()).then(|| entries_of(&timeline));
+        if let Some((entries, step)) = entries.as_ref().zip(timeline.step.as_ref().filter(|_| is_current)) {
+            let is_fixed = |call: &Call| series_of(entries, call).is_some_and(|entry| entry.band.is_none());
+            self.batches = Batches::of(latest_step(&timeline.operations, step), is_fixed);
+        }
+        self.read = Some((now, now.elapsed()));
+        entries.is_some_and(|entries| std::mem::replace(&mut self.entries, entries) != self.entries)
+    }
+
+    pub fn has_step(&self) -> bool {
+        self.entries.iter().any(|entry| entry.per_step != 0)
+    }
+
+    /// The calls of one step, once that is sure.
+    pub fn settled_step(&self) -> Option<u64> {
+        let latest = self.history.current.as_ref().filter(|_| self.history.is_settled)?.calls.last()?;
+        Some(latest.end - latest.start)
+    }
+
+    pub fn series_of(&self, call: &Call) -> Option<&Entry> {
+        series_of(&self.entries, call)
+    }
+
+    /// How often the work of a reading comes in a step, if that can be told.
+    pub fn per_step(&self, pattern: &Pattern) -> Option<u64> {
+        let calls = self.series_of(&pattern.first.call()?).map_or(0, |entry| entry.per_step);
+        match self.batches.count(pattern).min(calls) {
+            0 => (calls == 0 || pattern.first.is_one_operation()).then_some(calls),
+            batches => Some(batches),
+        }
+    }
+}
+
+/// The latest whole step, moved on so that it begins with a batch.
+fn latest_step<'a>(operations: &'a [Operation], step: &Step) -> &'a [Operation] {
+    let whole = |start: &usize| {
+        let first = start + operations.get(*start..)?.iter().position(|operation| !operation.joins_group)?;
+        operations.get(first..first + step.length())
+    };
+    step.pattern.starts.iter().rev().find_map(whole).unwrap_or_default()
+}
+
+fn series_of<'a>(entries: &'a [Entry], call: &Call) -> Option<&'a Entry> {
+    entries.iter().find(|entry| match &entry.band {
+        None => entry.call == *call,
+        Some(band) => kind_of(&entry.call) == kind_of(call) && call.size.is_some_and(|size| band.holds(size)),
+    })
+}
+
+/// The series of the step, and those outside it whose sizes vary.
+fn entries_of(Timeline { operations, step, series }: &Timeline) -> Vec<Entry> {
+    let step = step.as_ref().filter(|step| step.is_current);
+    let per_step = |series: &Series| if step.is_some() { series.in_step.len() as u64 } else { 0 };
+    let latest = |series: &Series| Some(operations[*series.members.last()?].call);
+    let (fixed, varying): (Vec<_>, Vec<_>) = series.iter().partition(|series| matches!(series.sizes, Sizes::Fixed(_)));
+    let fixed = fixed.into_iter().filter(|series| per_step(series) != 0);
+    let mut entries = Vec::from_iter(fixed.filter_map(|series| {
+        Some(Entry { call: latest(series)?, band: None, per_step: per_step(series), misses_needed: u64::MAX })
+    }));
+    let varying_entry = |series: &Series| {
+        let (call, members) = (latest(series)?, series.members.iter().map(|at| &operations[*at]));
+        let sizes = members.clone().filter_map(|operation| operation.call.size);
+        let fixed = entries.iter().filter(|it| kind_of(&it.call) == kind_of(&call)).filter_map(|it| it.call.size);
+        let band = Band { least: sizes.clone().min()?, greatest: sizes.max()?, fixed: fixed.collect() };
+        let misses_needed = match step.filter(|_| per_step(series) != 0) {
+            _ if members.clone().any(|operation| operation.is_uneven) => 0,
+            Some(step) if step.is_weak => MISSES_IN_A_WEAK_STEP,
+            Some(_) => 0,
+            None => MISSES_IN_NO_STEP,
+        };
+        Some(Entry { call, band: Some(band), per_step: per_step(series), misses_needed })
+    };
+    let mut varying = Vec::from_iter(varying.into_iter().filter_map(varying_entry));
+    varying.sort_by_key(|entry| entry.per_step == 0);
+    entries.extend(varying);
+    entries
+}
+
+#[cfg(test)]
+mod tests {
+    use rangeshim_protocol::Op;
+
+    use super::super::work::tests::call;
+    use super::*;
+
+    fn entries(calls: impl Iterator<Item = Call>) -> Vec<Entry> {
+        entries_of(&Timeline::new(calls.zip(1..).map(|(call, number)| Operation::new(call, 0, number, 0)).collect()))
+    }
+
+    #[test]
+    fn start_up_has_no_entry_and_a_fixed_size_inside_a_band_has_its_own() {
+        let step = |at: u64| {
+            let varying = call(Op::AllReduce, 1000 + at * at * 37 % 900);
+            [call(Op::AllGather, 64), varying, call(Op::AllGather, 64), call(Op::AllReduce, 1501), call(Op::Reduce, 4)]
+        };
+        let entries = entries([call(Op::Broadcast, 8)].into_iter().chain((0..9).flat_map(step)));
+        let found = |op, size| series_of(&entries, &call(op, size)).map(|it| (it.per_step, it.band.is_some()));
+        assert_eq!([found(Op::Broadcast, 8), found(Op::AllGather, 64)], [None, Some((2, false))]);
+        assert_eq!([found(Op::AllReduce, 1500), found(Op::AllReduce, 1501)], [Some((1, true)), Some((1, false))]);
+    }
+
+    #[test]
+    fn buckets_of_many_sizes_are_not_soon_believed_to_vary_and_in_the_end_are_fixed() {
+        let buckets = |steps: usize| {
+            entries((0..30).cycle().take(30 * steps).map(|at| call(Op::AllReduce, 5000 + at * at * 7 % 997)))
+        };
+        assert!(buckets(1).iter().all(|entry| entry.misses_needed > 30));
+        assert!(buckets(4).iter().all(|entry| entry.band.is_none()) && buckets(4).len() == 30);
+    }
+}

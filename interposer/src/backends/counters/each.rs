@@ -1,0 +1,106 @@
+//! Decides, under `--each`, which matches begin a reading, and when there are no more to come.
+
+use std::collections::HashSet;
+use std::time::{Duration, Instant};
+
+use super::catalog::Catalog;
+use super::reading::OwnReading;
+use super::work::{Fit, Pattern, Work};
+use crate::base::hash::fingerprint;
+use crate::state::event::Event;
+
+/// Each takes a pass in every step, which must not make a step endless.
+pub const MOST_READINGS: usize = 256;
+/// Kernels that are remembered as having come once.
+const MOST_SEEN: usize = 1 << 16;
+/// Without a step to count by, so long must pass with no pass.
+const QUIET: Duration = Duration::from_secs(30);
+const LIMIT: Duration = Duration::from_secs(15 * 60);
+/// After so long with no match and every row complete, the background thread follows the step in place of the job's.
+const LULL: Duration = Duration::from_secs(5);
+
+pub struct Each {
+    seen_kernels: HashSet<u64>,
+    /// The time of the latest match that a reading wanted, and the rank's calls by then.
+    wanted: (Instant, u64),
+    matched: Instant,
+    /// The rank's calls when the background thread last looked.
+    calls_seen: u64,
+}
+
+impl Each {
+    pub fn new() -> Each {
+        Each { seen_kernels: HashSet::new(), wanted: (Instant::now(), 0), matched: Instant::now(), calls_seen: 0 }
+    }
+
+    pub fn note_match(&mut self) {
+        self.matched = Instant::now();
+    }
+
+    /// Whether the rank, which has made so many `calls`, goes on without matches. A pause, as for a compilation, is not
+    /// that. Unless the rows are `all_complete`, a long evaluation is waited out too.
+    pub fn have_matches_stopped(&mut self, calls: u64, all_complete: bool) -> bool {
+        let is_calling = std::mem::replace(&mut self.calls_seen, calls) != calls;
+        is_calling && self.matched.elapsed() > if all_complete { LULL } else { LIMIT }
+    }
+
+    pub fn note_wanted(&mut self, calls: u64) {
+        self.wanted = (Instant::now(), calls);
+    }
+
+    /// The pattern of a new reading for `work`, which fits none of the present ones. `None` if it may never come again:
+    /// a kernel that is seen for the first time, or a call that is no part of the step.
+    pub fn pattern_for(&mut self, work: &Work, catalog: &Catalog) -> Option<Pattern> {
+        match work.lead {
+            Event::Call { call, .. } => {
+                let entry = catalog.series_of(&call).filter(|entry| entry.per_step != 0 && call.nranks > 1)?;
+                Some(Pattern::new(*work, entry.band.clone()))
+            }
+            Event::Kernel(name, grid) => {
+                let is_known = self.seen_kernels.len() == MOST_SEEN
+                    || !self.seen_kernels.insert(fingerprint((&name.mangled, grid)));
+                is_known.then(|| Pattern::new(*work, None))
+            }
+            Event::App => None,
+        }
+    }
+
+    /// Whether two whole steps have passed in which no match was wanted. `calls` are the rank's so far.
+    pub fn is_over(&self, catalog: &Catalog, calls: u64, has_readings: bool) -> bool {
+        let (when, calls_then) = self.wanted;
+        match catalog.settled_step() {
+            Some(step) => calls.saturating_sub(calls_then) >= 2 * step,
+            None if has_readings && !catalog.has_step() => when.elapsed() > QUIET,
+            None => when.elapsed() > LIMIT,
+        }
+    }
+}
+
+/// Brings readings into line with a catalog that has changed. Those that were begun on a wrong guess are withdrawn, and
+/// the places of the others that have changed are returned.
+pub fn reconcile(readings: &mut Vec<OwnReading>, catalog: &Catalog) -> Vec<usize> {
+    let (mut kept, mut changed) = (Vec::<OwnReading>::new(), Vec::new());
+    for mut own in readings.drain(..) {
+        let Some(call) = own.pattern.first.call() else {
+            kept.push(own);
+            continue;
+        };
+        let entry = catalog.series_of(&call).filter(|entry| entry.per_step != 0);
+        let is_twin = |earlier: &OwnReading| earlier.pattern.fit(&own.pattern.first) == Fit::Same;
+        if entry.is_some_and(|entry| entry.band.is_some() != own.pattern.band.is_some()) || kept.iter().any(is_twin) {
+            own.withdraw();
+            continue;
+        }
+        if let Some(entry) = entry {
+            own.pattern.band.clone_from(&entry.band);
+        }
+        let (series, known) = (&mut own.reading.series, (catalog.per_step(&own.pattern), own.pattern.sizes()));
+        if (series.per_step, series.sizes) != known {
+            (series.per_step, series.sizes) = known;
+            changed.push(kept.len());
+        }
+        kept.push(own);
+    }
+    *readings = kept;
+    changed
+}

@@ -1,0 +1,81 @@
+//! A GPU's counters while a rank has them, and the passes that the metrics need there.
+
+use rangeshim_cupti::{Chip, Configuration, Error, Partial, Plan, Session};
+use rangeshim_protocol::Mode;
+
+use crate::cuda::cupti;
+use crate::cuda::driver::{Context, Driver};
+use crate::files::claim::GpuClaim;
+
+/// Made at the first pass.
+pub struct Plans {
+    pub chip: Chip,
+    for_equal_work: Plan,
+    for_varying_work: Option<Plan>,
+}
+
+impl Plans {
+    pub fn new(mode: &Mode, device: std::ffi::c_int) -> Result<Plans, Error> {
+        let chip = Chip::of(cupti::load(mode.cupti())?, device)?;
+        Ok(Plans { for_equal_work: chip.plan(&mode.metrics().wanted())?, chip, for_varying_work: None })
+    }
+
+    pub fn get(&mut self, varies: bool) -> Result<(&Chip, &Plan), Error> {
+        let plan = match &mut self.for_varying_work {
+            _ if !varies => &self.for_equal_work,
+            Some(known) => known,
+            none => none.insert(self.chip.plan_single_passes(&self.for_equal_work)?),
+        };
+        Ok((&self.chip, plan))
+    }
+}
+
+/// Dropping it releases the counters, which may wait for the GPU.
+pub struct Gpu {
+    pub context: Context,
+    session: Option<Session>,
+    _claim: GpuClaim,
+}
+
+impl Gpu {
+    pub fn new(context: Context, claim: GpuClaim) -> Gpu {
+        Gpu { context, session: None, _claim: claim }
+    }
+
+    pub fn has_session(&self) -> bool {
+        self.session.is_some()
+    }
+
+    /// The session for the pass that follows `earlier` ones, or for the first. Its context must be current.
+    pub fn session_for(
+        &mut self,
+        chip: &Chip,
+        configuration: &Configuration,
+        earlier: Option<&Partial>,
+    ) -> Result<&mut Session, Error> {
+        self.session.take_if(|session| !earlier.is_some_and(|partial| session.continues(partial)));
+        Ok(match &mut self.session {
+            Some(open) => open,
+            // SAFETY: the caller has made this context current.
+            none => none.insert(unsafe { Session::open(chip, self.context.address(), configuration, earlier) }?),
+        })
+    }
+
+    /// Its context must be current.
+    pub fn end_pass(&mut self) -> Option<Result<Partial, Error>> {
+        self.session.as_mut().map(Session::end_pass)
+    }
+
+    /// Its context has ended. Dropping the session would make CUPTI use that context, so it is leaked.
+    pub fn forget_session(&mut self) {
+        std::mem::forget(self.session.take());
+    }
+}
+
+impl Drop for Gpu {
+    fn drop(&mut self) {
+        if let (Some(driver), Some(session)) = (Driver::get(), self.session.take()) {
+            driver.within(self.context, || drop(session));
+        }
+    }
+}

@@ -1,0 +1,241 @@
+//! One rank's readings for one policy, and which of them each match belongs to.
+
+use std::path::PathBuf;
+
+use rangeshim_protocol::journal::{Flags, Range};
+use rangeshim_protocol::reading::{State, TOO_RARE, UNSAVED};
+
+use super::catalog::Catalog;
+use super::each::{self, Each, MOST_READINGS};
+use super::reading::OwnReading;
+use super::work::{Fit, Pattern, Work};
+use crate::state::backend::Opening;
+use crate::state::rank::Rank;
+use crate::state::schedule::Plan;
+
+/// Matches in a row that may differ from a reading's first call, before that call is taken never to come again. It is
+/// more than a training step is likely to have.
+const MOST_UNLIKE: u64 = 1 << 14;
+/// Matches in a row that must differ in nothing but sizes, before a reading asks whether its sizes vary.
+const FEWEST_MISSES: u64 = 4;
+/// Matches in a row that may be refused a range, before their reading no longer keeps the result of `--each` waiting.
+const MOST_UNOPENED: u32 = 16;
+
+pub struct Readings {
+    plan: &'static Plan,
+    folder: PathBuf,
+    /// Under `--each` all that were begun. Otherwise the latest of each selector.
+    pub all: Vec<OwnReading>,
+    /// For each selector, its complete readings.
+    complete: Vec<u64>,
+    catalog: Catalog,
+    each: Option<Each>,
+}
+
+impl Readings {
+    pub fn new(plan: &'static Plan, folder: PathBuf) -> Readings {
+        let (complete, each) = (vec![0; plan.cursors.len()], plan.policy.mode.reads_each().then(Each::new));
+        Readings { plan, folder, all: Vec::new(), complete, catalog: Catalog::default(), each }
+    }
+
+    pub fn any_under_way(&self) -> bool {
+        self.all.iter().any(OwnReading::is_under_way)
+    }
+
+    /// Whether `--each` has seen calls, and no step in them.
+    pub fn lacks_a_step(&self) -> bool {
+        self.each.is_some()
+            && self.all.iter().all(|own| own.reading.is_outside_step() && own.reading.state != State::Complete)
+            && !self.plan.policy.select.has_kernels()
+    }
+
+    /// The place of the reading that wants a pass at this match, if one does.
+    pub fn assign(&mut self, rank: &Rank, opening: &Opening, work: &Work) -> Option<usize> {
+        let at = if self.each.is_some() {
+            self.assign_among_all(rank, opening, work)
+        } else {
+            self.assign_by_selector(rank, opening, work)
+        }?;
+        let own = &mut self.all[at];
+        (own.misses, own.reading.unlike) = (0, 0);
+        // A call with no elements launches nothing.
+        Some(at).filter(|_| !own.pattern.varies || work.batch.payload() != 0)
+    }
+
+    fn assign_by_selector(&mut self, rank: &Rank, opening: &Opening, work: &Work) -> Option<usize> {
+        let cursor = opening.start.cursor;
+        self.all.retain(|own| own.cursor.index != cursor.index || own.is_under_way());
+        let Some(at) = self.all.iter().position(|own| own.cursor.index == cursor.index) else {
+            return Some(self.begin(rank, opening, Pattern::new(*work, None)));
+        };
+        let fit = self.all[at].pattern.fit(work);
+        if fit == Fit::Same {
+            return Some(at);
+        }
+        if let Some(pattern) = self.as_varying(rank, at, fit).filter(|pattern| pattern.fit(work) == Fit::Same) {
+            self.all.remove(at).withdraw();
+            return Some(self.begin(rank, opening, pattern));
+        }
+        let reading = &mut self.all[at].reading;
+        reading.unlike += 1;
+        if reading.unlike >= MOST_UNLIKE {
+            reading.state = State::Failed("the same call never came again".into());
+        }
+        if reading.unlike >= 8 && reading.unlike.is_power_of_two() {
+            self.record(rank, at);
+        }
+        None
+    }
+
+    fn assign_among_all(&mut self, rank: &Rank, opening: &Opening, work: &Work) -> Option<usize> {
+        self.each.as_mut()?.note_match();
+        self.follow_step(rank);
+        let with_fit = |fit: Fit| self.all.iter().position(|own| own.pattern.fit(work) == fit);
+        let wanted = match (with_fit(Fit::Same), with_fit(Fit::OtherSizesInBatch)) {
+            (Some(at), _) => Some(at).filter(|at| self.all[*at].is_under_way()),
+            (None, Some(at)) => match [work, &self.all[at].pattern.first].map(|work| self.is_fixed(work)) {
+                // Where one of the two has fixed sizes, they are different batches of the step that begin alike.
+                [Some(true), _] => self.begin_one_more(rank, opening, work, false),
+                [Some(false), Some(true)] => self.begin_one_more(rank, opening, work, true),
+                _ => self.as_varying(rank, at, Fit::OtherSizesInBatch).map(|pattern| {
+                    self.all.remove(at).withdraw();
+                    self.begin(rank, opening, pattern)
+                }),
+            },
+            (None, None) => self.begin_one_more(rank, opening, work, false),
+        };
+        if let Some(at) = wanted.filter(|at| self.all[*at].unopened == 1) {
+            self.all[at].reading.series.is_passed_over = true;
+            self.save(rank, at);
+        }
+        if wanted.is_some_and(|at| self.all[at].unopened < MOST_UNOPENED) {
+            self.each.as_mut()?.note_wanted(rank.journal().logged_calls());
+        } else {
+            self.end_if_over(rank);
+        }
+        wanted.filter(|at| self.all[*at].is_under_way())
+    }
+
+    /// The range that the reading at this place was admitted to is opening.
+    pub fn note_pass(&mut self, rank: &Rank, at: usize) {
+        (self.all[at].unopened, self.all[at].reading.series.is_passed_over) = (0, false);
+        self.each.iter_mut().for_each(|each| each.note_wanted(rank.journal().logged_calls()));
+    }
+
+    /// For the background thread, since `--each` otherwise decides only at a match that it has all its rows.
+    pub fn end_if_matches_have_stopped(&mut self, rank: &Rank) {
+        let (calls, all_complete) = (rank.journal().logged_calls(), !self.all.is_empty() && !self.any_under_way());
+        let have_stopped = self.each.as_mut().is_some_and(|each| each.have_matches_stopped(calls, all_complete));
+        if have_stopped && !self.plan.is_finished() {
+            self.follow_step(rank);
+            self.end_if_over(rank);
+        }
+    }
+
+    fn follow_step(&mut self, rank: &Rank) {
+        if self.catalog.catch_up(rank.journal()) {
+            for at in each::reconcile(&mut self.all, &self.catalog) {
+                self.save(rank, at);
+            }
+        }
+    }
+
+    fn end_if_over(&mut self, rank: &Rank) {
+        let is_over = |each: &Each| each.is_over(&self.catalog, rank.journal().logged_calls(), !self.all.is_empty());
+        if self.each.as_ref().is_some_and(is_over) {
+            self.plan.finish();
+            self.fail_all(rank, TOO_RARE);
+        }
+    }
+
+    fn is_fixed(&self, work: &Work) -> Option<bool> {
+        if work.is_graph { Some(true) } else { self.catalog.batches.is_fixed(work.batch) }
+    }
+
+    /// `varies` says that other calls of the batch do, whatever the match itself does.
+    fn begin_one_more(&mut self, rank: &Rank, opening: &Opening, work: &Work, varies: bool) -> Option<usize> {
+        let has_work = work.call().is_none() || work.batch.payload() != 0;
+        let pattern = self.each.as_mut()?.pattern_for(work, &self.catalog).filter(|_| has_work)?;
+        if self.all.len() >= MOST_READINGS {
+            rank.warn(format!(
+                "--each reads only the first {MOST_READINGS} series and kernels; narrow it with --select"
+            ));
+            return None;
+        }
+        Some(self.begin(rank, opening, Pattern { varies: varies || pattern.varies, ..pattern }))
+    }
+
+    /// Counts a match that has missed a reading, and gives a pattern with varying sizes if the reading needs one.
+    fn as_varying(&mut self, rank: &Rank, at: usize, fit: Fit) -> Option<Pattern> {
+        let own = &mut self.all[at];
+        own.misses += u64::from(fit != Fit::Other);
+        if own.misses < FEWEST_MISSES || !own.is_under_way() {
+            return None;
+        }
+        let band = match fit {
+            Fit::OtherSizesInBatch => own.pattern.band.clone(),
+            Fit::OtherSize if own.pattern.band.is_none() => {
+                self.catalog.catch_up(rank.journal());
+                let entry = self.catalog.series_of(&own.pattern.first.call()?);
+                Some(entry.filter(|entry| own.misses >= entry.misses_needed)?.band.clone()?)
+            }
+            _ => return None,
+        };
+        Some(Pattern { first: own.pattern.first, band, varies: true })
+    }
+
+    fn begin(&mut self, rank: &Rank, opening: &Opening, pattern: Pattern) -> usize {
+        let range = self.range_of(opening, &pattern.first, pattern.varies);
+        let mut own = OwnReading::new(rank, &self.folder, &opening.start, range, pattern);
+        own.reading.series.per_step = self.each.as_ref().and_then(|_| self.catalog.per_step(&own.pattern));
+        self.all.push(own);
+        self.all.len() - 1
+    }
+
+    /// How a reading describes a pass at this match. Under `--each` an exchange goes by its own name, as in `list`.
+    pub fn range_of(&self, opening: &Opening, work: &Work, varies: bool) -> Range {
+        let mut range = opening.record.clone();
+        if self.each.is_some() {
+            (range.subject, range.sequence) = work.lead.subject();
+        }
+        if varies {
+            range.flags = range.flags.without(Flags::FIRST_USE);
+        }
+        range
+    }
+
+    /// Saves a reading that has changed. If it has ended, its selector may have too.
+    pub fn record(&mut self, rank: &Rank, at: usize) {
+        let OwnReading { cursor, reading, .. } = &self.all[at];
+        self.complete[cursor.index] += u64::from(reading.state == State::Complete);
+        let has_all = Some(self.complete[cursor.index]) == cursor.selector.count;
+        if self.each.is_none() && (has_all || matches!(reading.state, State::Failed(_))) {
+            cursor.finish();
+        }
+        self.save(rank, at);
+    }
+
+    /// Fails the readings that are under way. Unless the plan has finished, later matches begin new ones.
+    pub fn fail_all(&mut self, rank: &Rank, because: &str) {
+        let mut failed = Vec::from_iter((0..self.all.len()).filter(|at| self.all[*at].is_under_way()));
+        for &at in &failed {
+            self.all[at].reading.state = State::Failed(because.into());
+        }
+        if failed.is_empty() && self.plan.is_finished() {
+            failed.extend(self.all.len().checked_sub(1));
+        }
+        for at in failed {
+            self.save(rank, at);
+        }
+    }
+
+    /// If that cannot be done, nothing more is collected: it would slow the job and be lost.
+    pub fn save(&mut self, rank: &Rank, at: usize) {
+        let is_last = self.plan.is_finished() && !self.any_under_way();
+        self.all[at].reading.last = is_last;
+        if let Err(error) = self.all[at].save() {
+            rank.warn(format!("{UNSAVED} in {}, so no more are collected: {error}", self.folder.display()));
+            self.plan.finish();
+        }
+    }
+}

@@ -1,0 +1,222 @@
+//! Decides from one rank's calls when all ranks are traced. It is pure code.
+//!
+//! A step is sure only once it has repeated for many seconds, and a short job ends before that. So a job that is explained
+//! from its start also gets a window for each new pattern at once. The report takes the best.
+
+use std::time::{Duration, Instant};
+
+use rangeshim_protocol::timeline::history::{History, Repeats};
+use rangeshim_protocol::trace::{State, Window};
+
+/// Steps besides those that were asked for: one that is under way, one by which ranks are apart, and one that may be slow.
+const SPARE_STEPS: u64 = 3;
+const MOST_EARLY_WINDOWS: usize = 8;
+const MOST_WINDOWS: u32 = 12;
+/// The steps that a window lists at most, which bounds its file.
+const MOST_STEPS: usize = 2000;
+/// How long the step is sought.
+pub const LIMIT: Duration = Duration::from_secs(900);
+
+/// How long a window stays open although the job has stopped making its steps.
+pub fn longest(window: &Window) -> Duration {
+    let steps = Duration::from_nanos(window.step_ns.saturating_mul(4 * (u64::from(window.wanted) + SPARE_STEPS)));
+    steps.min(4 * LIMIT) + Duration::from_secs(20)
+}
+
+pub struct Leader {
+    /// Its latest window, which before the first has the number 0.
+    pub window: Window,
+    began: Instant,
+    /// The lengths of the patterns that have had an early window; `None` if there are to be none.
+    tried: Option<Vec<usize>>,
+    open: Option<Open>,
+}
+
+struct Open {
+    /// The number of the last call before it opened, and before all ranks were sure to be tracing.
+    opened_after: u64,
+    ready_after: Option<u64>,
+    ready_at: Instant,
+    ends_at: Instant,
+    /// Of the longest pattern since it opened.
+    calls_in_a_step: u64,
+    /// The number of the last call that the GPU had finished when it became due.
+    due_after: Option<u64>,
+}
+
+impl Leader {
+    /// `window` says who leads, and what is wanted.
+    pub fn new(window: Window, is_from_start: bool, now: Instant) -> Leader {
+        Leader { window, began: now, tried: is_from_start.then(Vec::new), open: None }
+    }
+
+    /// Opens a window, or gives up, if that is due. Says whether its window has changed.
+    pub fn seek(&mut self, history: &History, now: Instant) -> bool {
+        if self.window.state != State::Closed {
+            return false;
+        }
+        if now - self.began > LIMIT || self.window.number >= MOST_WINDOWS {
+            self.window.state = State::Last;
+            return true;
+        }
+        let Some(Repeats { length, time_ns, calls }) = &history.current else { return false };
+        let early = self.tried.as_mut().filter(|tried| tried.len() < MOST_EARLY_WINDOWS && !tried.contains(length));
+        let Some(latest) = calls.last().filter(|_| early.is_some() || history.is_settled) else { return false };
+        early.into_iter().for_each(|tried| tried.push(*length));
+        let (number, state) = (self.window.number + 1, State::Open);
+        self.window = Window { number, state, step_ns: *time_ns, steps: Vec::new(), ..self.window.clone() };
+        self.open = Some(Open {
+            opened_after: history.seen(),
+            ready_after: None,
+            ready_at: now,
+            ends_at: now + longest(&self.window),
+            calls_in_a_step: latest.end - latest.start,
+            due_after: None,
+        });
+        true
+    }
+
+    /// The other ranks may take until `time` to begin tracing.
+    pub fn allow_until(&mut self, time: Instant) {
+        if let Some(open) = &mut self.open {
+            (open.ends_at, open.ready_at) = (open.ends_at + (time - open.ready_at), time);
+        }
+    }
+
+    /// Whether the open window has covered its steps, now that the rank's GPU has `finished` so many calls. They count once no
+    /// rank is behind, or half the time is gone.
+    pub fn is_due(
+        &mut self,
+        history: &History,
+        finished: u64,
+        is_any_behind: impl Fn(&Window) -> bool,
+        now: Instant,
+    ) -> bool {
+        let Some(open) = self.open.as_mut().filter(|open| now >= open.ready_at) else { return false };
+        if open.ready_after.is_none()
+            && (now - open.ready_at > longest(&self.window) / 2 || !is_any_behind(&self.window))
+        {
+            open.ready_after = Some(finished.max(open.opened_after));
+        }
+        // A window that opens on the first few calls may meet the real step only later.
+        let latest = history.current.as_ref().and_then(|repeats| repeats.calls.last());
+        open.calls_in_a_step = open.calls_in_a_step.max(latest.map_or(0, |step| step.end - step.start));
+        let needed = (u64::from(self.window.wanted) + SPARE_STEPS) * open.calls_in_a_step;
+        let is_due = open.ready_after.is_some_and(|ready| finished >= ready + needed) || now > open.ends_at;
+        open.due_after = is_due.then_some(finished);
+        is_due
+    }
+
+    /// Closes the open window, if there is one. `history` has just been judged.
+    pub fn close(&mut self, history: &History, is_ending: bool) {
+        let Some(open) = self.open.take() else { return };
+        let all = history.current.as_ref().map_or(&[][..], |repeats| &repeats.calls);
+        // The host may have made many more steps, which ranks that keep in step with their GPUs have not traced.
+        let all = &all[..all.partition_point(|step| open.due_after.is_none_or(|last| step.end <= last + 1))];
+        let after = |number: u64| &all[all.partition_point(|step| step.start <= number)..];
+        let sure = open.ready_after.map(after).filter(|steps| steps.len() >= self.window.wanted as usize);
+        // Of a job that has ended early, the report finds out which steps all ranks have covered.
+        self.window.steps = sure.unwrap_or(after(open.opened_after)).iter().take(MOST_STEPS).cloned().collect();
+        if let (Some(tried), Some(repeats), Some(_)) = (&mut self.tried, &history.current, sure) {
+            tried.extend(Some(repeats.length).filter(|length| !tried.contains(length)));
+        }
+        self.window.is_settled = history.is_settled;
+        self.window.state =
+            if is_ending || (history.is_settled && sure.is_some()) { State::Last } else { State::Closed };
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use rangeshim_protocol::journal::{Details, Recent, Snapshot};
+    use rangeshim_protocol::timeline::history::Patience;
+    use rangeshim_protocol::{Call, Op};
+
+    use super::*;
+
+    /// The windows of a job that makes a call every 100 ms, and whose op at each number is `op`: for each, the second in
+    /// which it closed, its state, and the lengths of its steps.
+    fn windows(is_from_start: bool, op: impl Fn(u64) -> Op) -> Vec<(u64, State, Vec<u64>)> {
+        let (began, mut history, mut closed) = (Instant::now(), History::default(), Vec::new());
+        let mut leader = Leader::new(Window { wanted: 3, ..Window::default() }, is_from_start, began);
+        for number in 1..2000 {
+            let call = Call { op: op(number), size: Some(4096), dtype: None, comm: 0, nranks: 2, peer: None };
+            let details = Details { time: number * 100_000_000, ..Details::default() };
+            let recent = vec![Recent { number, call, sequence: number - 1, details, choice: None }];
+            let now = began + Duration::from_nanos(details.time);
+            history.extend(Snapshot { recent, ..Snapshot::default() });
+            history.judge(Patience::USUAL, now);
+            if leader.seek(&history, now) {
+                leader.allow_until(now + Duration::from_millis(200));
+            } else if leader.is_due(&history, number, |_| false, now) {
+                leader.close(&history, false);
+                let lengths = leader.window.steps.iter().map(|step| step.end - step.start).collect();
+                closed.push((number / 10, leader.window.state, lengths));
+            }
+            if leader.window.state == State::Last {
+                break;
+            }
+        }
+        closed
+    }
+
+    fn layers(number: u64) -> Op {
+        [Op::AllReduce, Op::AllGather, Op::Broadcast, Op::ReduceScatter][number as usize % 4]
+    }
+
+    #[test]
+    fn a_new_job_is_traced_at_once_and_again_when_its_step_is_sure_and_a_running_one_only_then() {
+        let summary = |is_from_start| {
+            let all = windows(is_from_start, layers);
+            assert!(all.iter().all(|(.., lengths)| lengths.len() > 3 && lengths.iter().all(|length| *length == 4)));
+            Vec::from_iter(all.into_iter().map(|(second, state, _)| (second / 10, state)))
+        };
+        assert_eq!(summary(true), [(0, State::Closed), (2, State::Last)]);
+        assert_eq!(summary(false), [(2, State::Last)]);
+    }
+
+    #[test]
+    fn the_last_window_has_whole_steps_where_the_first_had_micro_batches() {
+        let all = windows(true, |number| if number % 33 == 0 { Op::Reduce } else { layers(number % 33) });
+        let (_, state, lengths) = all.last().unwrap();
+        assert_eq!((*state, lengths[0], lengths.len() > 3), (State::Last, 33, true));
+    }
+
+    #[test]
+    fn it_gives_up_on_a_job_with_no_step_and_closes_a_window_in_which_nothing_happens() {
+        let (began, mut history) = (Instant::now(), History::default());
+        let mut leader = Leader::new(Window::default(), true, began);
+        assert!(!leader.seek(&history, began + LIMIT) && leader.seek(&history, began + 2 * LIMIT));
+        assert_eq!((leader.window.state, leader.window.number), (State::Last, 0));
+
+        history.current = Some(Repeats { length: 1, time_ns: 1000, calls: vec![1..2, 2..3] });
+        let mut leader = Leader::new(Window::default(), true, began);
+        assert!(leader.seek(&history, began));
+        assert_eq!(
+            [10, 30].map(|seconds| leader.is_due(&history, 3, |_| false, began + Duration::from_secs(seconds))),
+            [false, true]
+        );
+    }
+
+    #[test]
+    fn a_window_grows_with_its_pattern_and_lists_only_steps_that_the_gpu_has_finished() {
+        let (now, mut history) = (Instant::now(), History::default());
+        history.current = Some(Repeats { length: 1, time_ns: 1000, calls: vec![1..2, 2..3] });
+        let mut leader = Leader::new(Window { wanted: 3, ..Window::default() }, true, now);
+        assert!(leader.seek(&history, now));
+        let calls = (0..40).map(|step| 1 + 12 * step..13 + 12 * step).collect();
+        history.current = Some(Repeats { length: 12, time_ns: 1000, calls });
+        assert_eq!((0..100).find(|finished| leader.is_due(&history, *finished, |_| false, now)), Some(72));
+        leader.close(&history, false);
+        assert_eq!((leader.window.steps.len(), leader.seek(&history, now)), (6, false));
+    }
+
+    #[test]
+    fn steps_count_only_once_no_gpu_is_behind() {
+        let (now, mut history) = (Instant::now(), History::default());
+        history.current = Some(Repeats { length: 1, time_ns: 1000, calls: vec![1..2, 2..3] });
+        let mut leader = Leader::new(Window { wanted: 3, ..Window::default() }, true, now);
+        assert!(leader.seek(&history, now));
+        assert_eq!((0..100).find(|finished| leader.is_due(&history, *finished, |_| *finished < 40, now)), Some(46));
+    }
+}

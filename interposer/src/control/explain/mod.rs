@@ -1,0 +1,244 @@
+//! Carries out `explain` on the background thread. Rank 0 leads: it finds the step in its own journal, and opens and
+//! closes windows in a file. Every process watches that file, and traces itself while a window is open.
+
+mod leader;
+mod part;
+
+use std::path::PathBuf;
+use std::time::{Duration, Instant};
+
+use once_cell::race::OnceBox;
+use parking_lot::Mutex;
+use rangeshim_cupti::Cupti;
+use rangeshim_protocol::timeline::history::{History, Patience};
+use rangeshim_protocol::trace::{self, State, Window};
+use rangeshim_protocol::{Mode, journal};
+
+use self::leader::Leader;
+use self::part::Part;
+use crate::backends::tracing;
+use crate::base::guard;
+use crate::base::log::warn_once;
+use crate::control::background;
+use crate::files::store;
+use crate::state::process::Process;
+use crate::state::rank::Rank;
+use crate::sync::capture;
+
+const LOOK_EVERY: Duration = Duration::from_millis(25);
+/// Finding the step takes at most one part in so many of the time.
+const JUDGING_PART: u32 = 10;
+
+/// With the process that it belongs to. The lock is held across calls to CUPTI and file writes.
+static EXPLAINER: OnceBox<(u32, Mutex<Option<Explainer>>)> = OnceBox::new();
+
+/// Does what is due. Returns when it wants to be called again, if a request is under way.
+pub fn look(process: &'static Process, is_from_start: bool) -> Option<Duration> {
+    let policy = process.policy();
+    if EXPLAINER.get().is_none() && !policy.mode.explains() {
+        return None;
+    }
+    let (pid, explainer) = EXPLAINER.get_or_init(|| Box::new((std::process::id(), Mutex::default())));
+    let mut explainer = (*pid == std::process::id()).then(|| explainer.lock())?;
+    if let Some(old) = explainer.as_mut().filter(|it| it.request != policy.serial || !policy.mode.explains()) {
+        old.end();
+        old.look();
+        explainer.take_if(|old| old.part.is_none());
+    }
+    if let (None, Mode::Explain { steps, cupti }) = (&*explainer, &policy.mode) {
+        *explainer = Explainer::new(process, *steps, tracing::prepare(cupti.as_deref()), is_from_start);
+    }
+    explainer.as_mut()?.look()
+}
+
+/// A job may end inside its only window. This runs before CUPTI's own handlers, since it is registered after them.
+extern "C" fn at_exit() {
+    let Some((_, explainer)) = EXPLAINER.get().filter(|(pid, _)| *pid == std::process::id()) else { return };
+    guard::contain(|| {
+        let Some(mut explainer) = explainer.try_lock_for(Duration::from_secs(10)) else { return };
+        let Some(explainer) = explainer.as_mut() else { return };
+        explainer.end();
+        if let Some(part) = explainer.part.take() {
+            part.finish(explainer.process);
+        }
+    });
+}
+
+/// One process's progress with one request.
+struct Explainer {
+    process: &'static Process,
+    /// The serial number of the policy, and the steps that it asks for.
+    request: u64,
+    wanted: u32,
+    is_from_start: bool,
+    folder: PathBuf,
+    cupti: Result<&'static Cupti, String>,
+    began: Instant,
+    next_look: Instant,
+    /// A window that an earlier attempt of the job has left behind.
+    stale: Option<Window>,
+    /// The latest window in which it has taken part.
+    taken: Option<String>,
+    part: Option<Part>,
+    lead: Option<Lead>,
+    /// Whether another world's rank 0 was first to lead.
+    is_second: bool,
+    has_ended: bool,
+}
+
+struct Lead {
+    rank: &'static Rank,
+    leader: Leader,
+    history: History,
+    next_judgement: Instant,
+}
+
+impl Lead {
+    fn catch_up(&mut self, must_judge: bool) {
+        let (journal, now) = (self.rank.journal(), Instant::now());
+        if journal.logged_calls() != self.history.seen() {
+            self.history.extend(journal.snapshot_after(self.history.seen()));
+        }
+        if must_judge || now >= self.next_judgement {
+            self.history.judge(Patience::USUAL, now);
+            self.next_judgement = now + JUDGING_PART * now.elapsed();
+        }
+    }
+}
+
+impl Explainer {
+    fn new(
+        process: &'static Process,
+        wanted: u32,
+        cupti: Result<&'static Cupti, String>,
+        is_from_start: bool,
+    ) -> Option<Explainer> {
+        let (folder, now) = (process.settings.directory.as_ref()?.join(trace::FOLDER), Instant::now());
+        let stale = trace::read(&folder.join(trace::CURRENT)).ok().filter(|_| is_from_start);
+        Some(Explainer {
+            process,
+            request: process.policy().serial,
+            wanted,
+            is_from_start,
+            folder,
+            cupti,
+            began: now,
+            next_look: now,
+            stale,
+            taken: None,
+            part: None,
+            lead: None,
+            is_second: false,
+            has_ended: false,
+        })
+    }
+
+    fn look(&mut self) -> Option<Duration> {
+        let interval = background::look_interval(self.process).max(LOOK_EVERY);
+        self.part.iter_mut().for_each(|part| part.catch_up(self.process));
+        if !self.has_ended {
+            if Instant::now() >= self.next_look {
+                self.next_look = Instant::now() + interval;
+                self.follow_file();
+            }
+            self.lead(interval);
+        }
+        // A job without communicators may be about to leave, and not through `exit`.
+        let is_leaving = |part: &Part| part.has_no_backlog() && !self.process.ranks().any(Rank::has_comms);
+        if self.part.as_ref().is_some_and(|part| part.is_overdue() || is_leaving(part)) {
+            self.close_window(false);
+        }
+        if self.part.as_ref().is_some_and(|part| part.has_drained(self.process))
+            && let Some(_no_capture) = capture::exclude()
+            && let Some(part) = self.part.take_if(|part| part.try_to_end())
+        {
+            part.finish(self.process);
+        }
+        self.has_ended |= self.part.is_none() && self.began.elapsed() > 2 * leader::LIMIT;
+        (!self.has_ended || self.part.is_some()).then_some(LOOK_EVERY)
+    }
+
+    fn follow_file(&mut self) {
+        // Opening the folder makes a network file system look at it afresh.
+        _ = std::fs::read_dir(&self.folder);
+        let Ok(window) = trace::read::<Window>(&self.folder.join(trace::CURRENT)) else { return };
+        if window.request == self.request && self.stale.as_ref() != Some(&window) {
+            self.is_second |= self.lead.take_if(|lead| lead.leader.window.leader != window.leader).is_some();
+            self.follow(&window);
+        }
+    }
+
+    fn follow(&mut self, window: &Window) {
+        let is_open = window.state == State::Open;
+        match &mut self.part {
+            Some(part) if is_open && part.window.stem() == window.stem() => {}
+            Some(part) => part.close(self.process),
+            None if is_open && self.taken != Some(window.stem()) => {
+                self.part.insert(Part::new(window.clone(), &self.folder, self.cupti.clone())).catch_up(self.process);
+                if self.taken.replace(window.stem()).is_none() {
+                    // SAFETY: the handler is a function of this library, which is never unloaded.
+                    unsafe { libc::atexit(at_exit) };
+                }
+            }
+            None => {}
+        }
+        self.has_ended |= window.state == State::Last;
+    }
+
+    fn lead(&mut self, interval: Duration) {
+        if self.lead.is_none() && !self.is_second {
+            self.lead = self.take_the_lead();
+        }
+        let Some(lead) = &mut self.lead else { return };
+        let finished = lead.rank.backlog().unwrap_or(lead.rank.journal().logged_calls());
+        lead.catch_up(false);
+        let is_any_behind = |window: &Window| part::is_any_behind(window, &self.folder);
+        if lead.leader.is_due(&lead.history, finished, is_any_behind, Instant::now()) {
+            self.close_window(false);
+        } else if self.part.is_none() && lead.rank.has_comms() && lead.leader.seek(&lead.history, Instant::now()) {
+            let began = Instant::now();
+            self.announce();
+            // The others need as long to start CUPTI, after they have noticed.
+            let ready = Instant::now() + began.elapsed() + 3 * interval;
+            self.lead.iter_mut().for_each(|lead| lead.leader.allow_until(ready));
+        }
+    }
+
+    /// Before its first call, a rank may only have guessed its number.
+    fn take_the_lead(&self) -> Option<Lead> {
+        let rank = self.process.ranks().find(|it| it.journal().logged_calls() != 0 && it.identity().rank == 0)?;
+        let (journal::Origin { host, pid, started, .. }, now) = (store::origin(), Instant::now());
+        let (format, request, wanted) = (trace::FORMAT, self.request, self.wanted);
+        let window = Window { format, request, leader: started, host, pid, wanted, ..Window::default() };
+        let leader = Leader::new(window, self.is_from_start, now);
+        Some(Lead { rank, leader, history: History::default(), next_judgement: now })
+    }
+
+    fn close_window(&mut self, is_ending: bool) {
+        self.part.iter_mut().for_each(|part| part.close(self.process));
+        if let Some(lead) = self.lead.as_mut().filter(|lead| lead.leader.window.state == State::Open) {
+            lead.catch_up(true);
+            lead.leader.close(&lead.history, is_ending);
+            self.announce();
+        }
+    }
+
+    /// Tells all processes of the leader's window, and acts on it here.
+    fn announce(&mut self) {
+        let Some(window) = self.lead.as_ref().map(|lead| lead.leader.window.clone()) else { return };
+        let kept = (window.state != State::Open).then(|| window.file_in(&self.folder));
+        let mut files = kept.into_iter().chain([self.folder.join(trace::CURRENT)]);
+        match files.try_for_each(|file| trace::write(&file, &window, store::largest_file())) {
+            Ok(()) => self.follow(&window),
+            Err(error) => {
+                warn_once!("no step is explained, since {} cannot be written: {error}", self.folder.display());
+                self.has_ended = true;
+            }
+        }
+    }
+
+    fn end(&mut self) {
+        self.close_window(true);
+        self.has_ended = true;
+    }
+}

@@ -1,0 +1,113 @@
+//! While a rank makes no call, the background thread finds out whether the rank is waiting, so that a hang can be told
+//! from a job that is idle.
+
+use std::sync::atomic::Ordering::SeqCst;
+use std::time::{Duration, Instant};
+
+use rangeshim_protocol::journal::{Pause, Streams};
+
+use crate::base::thread::{MAX_RANKS, Thread};
+use crate::base::{profilers, switches};
+use crate::cuda::driver::{Driver, Stream};
+use crate::state::process::Process;
+use crate::state::rank::Rank;
+use crate::sync::{capture, gate, nonblocking};
+
+pub const LOOK_EVERY: Duration = Duration::from_millis(200);
+
+/// Streams that were idle are asked about this seldom, and a kernel's launch is remembered this long.
+const AGAIN: Duration = Duration::from_secs(1);
+
+#[derive(Clone, Copy)]
+struct Watched {
+    activity: u64,
+    since: Instant,
+    /// When its streams were last found idle.
+    idle: Option<Instant>,
+    was_held_long: bool,
+}
+
+pub struct Pauses {
+    ranks: [Option<Watched>; MAX_RANKS],
+    is_awaiting_a_launch: bool,
+    launched: Option<Instant>,
+    launches_found: u16,
+    looked: Instant,
+}
+
+impl Pauses {
+    pub fn new() -> Pauses {
+        Pauses {
+            ranks: [None; MAX_RANKS],
+            is_awaiting_a_launch: false,
+            launched: None,
+            launches_found: 0,
+            looked: Instant::now(),
+        }
+    }
+
+    pub fn look_if_due(&mut self, process: &Process) {
+        if self.looked.elapsed() >= LOOK_EVERY && !process.is_exiting.load(SeqCst) {
+            self.look_for_pauses(process);
+            self.looked = Instant::now();
+        }
+    }
+
+    fn look_for_pauses(&mut self, process: &Process) {
+        if self.is_awaiting_a_launch && !switches::stop_awaiting_a_launch() {
+            (self.launched, self.launches_found) = (Some(Instant::now()), self.launches_found.wrapping_add(1));
+        }
+        self.is_awaiting_a_launch = false;
+        for rank in process.ranks().filter(|rank| rank.store.shared) {
+            let (journal, activity) = (rank.journal(), rank.journal().activity());
+            let Some(watched) = self.ranks[rank.slot].as_mut().filter(|it| it.activity == activity) else {
+                self.ranks[rank.slot] =
+                    Some(Watched { activity, since: Instant::now(), idle: None, was_held_long: false });
+                continue;
+            };
+            let mut pause = Pause {
+                length: watched.since.elapsed(),
+                is_inside_nccl: !gate::is_empty(),
+                streams: Streams::Idle,
+                launches_kernels: self.launched.is_some_and(|when| when.elapsed() < AGAIN),
+                launches_found: self.launches_found,
+                was_held_long: false,
+            };
+            if pause.is_inside_nccl || watched.idle.is_none_or(|when| when.elapsed() >= AGAIN) {
+                pause.streams = ask_about_streams(rank, pause.is_inside_nccl).unwrap_or(Streams::Unknown);
+                watched.idle = (pause.streams == Streams::Idle).then(Instant::now);
+            }
+            watched.was_held_long |=
+                pause.length >= Pause::LONG && (pause.is_inside_nccl || pause.streams == Streams::Busy);
+            journal.set_pause(activity, Pause { was_held_long: watched.was_held_long, ..pause });
+            self.is_awaiting_a_launch = true;
+        }
+        // A rank that goes on launching kernels is at work, whatever its streams hold.
+        if self.is_awaiting_a_launch {
+            switches::await_a_launch();
+        }
+    }
+}
+
+/// `None` where asking could harm the job or a profile, or where the answer would not tell.
+fn ask_about_streams(rank: &Rank, is_inside_nccl: bool) -> Option<Streams> {
+    let (process, driver) = (rank.process, Driver::get()?);
+    if is_inside_nccl || profilers::under_ncu() || rank.range.is_engaged() {
+        return None;
+    }
+    let has_launched_all = nonblocking::all_launched(process);
+    let (_no_capture, _nothing_ends) = (capture::exclude()?, process.pause_lock.try_write()?);
+    let mut streams = Some(Streams::Idle).filter(|_| has_launched_all);
+    for place in rank.streams.all() {
+        if process.contexts_ending.load(SeqCst) != 0 || process.is_exiting.load(SeqCst) || capture::has_overtaken() {
+            return None;
+        }
+        // Only its own thread can name a thread's default stream.
+        if place.stream == Stream::PER_THREAD {
+            streams = None;
+        } else if !Thread::with(|thread| thread.in_driver.during(|| driver.is_idle(place))) {
+            return Some(Streams::Busy);
+        }
+    }
+    streams
+}

@@ -1,0 +1,276 @@
+//! `rangeshim explain`, over a stand-in for CUPTI's activity records. The stand-ins' kernels take real time, and their
+//! collectives wait for their peers.
+
+use std::collections::BTreeSet;
+use std::process::Command;
+
+use rangeshim_protocol::trace;
+use serde_json::{Value, json};
+
+use crate::support::{CUDA, Sandbox, eventually};
+
+/// Rank 1's host is late in each step.
+pub const STEP: &str = "busy:2 allgather:100 1/sync 1/sleep:60 busy:2 allreduce:1000 sync ";
+
+/// A sandbox whose CUDA toolkit is the stand-in CUPTI.
+pub fn with_cupti() -> Sandbox {
+    let sandbox = Sandbox::new();
+    std::fs::create_dir(sandbox.path("lib64")).unwrap();
+    sandbox.compile("cupti_activity.c", "libcupti.so.13", &[CUDA]);
+    std::os::unix::fs::symlink("../libcupti.so.13", sandbox.path("lib64/libcupti.so.13")).unwrap();
+    sandbox
+}
+
+pub fn command(sandbox: &Sandbox, arguments: &str) -> Command {
+    let mut command = sandbox.rangeshim_command(arguments);
+    command.env("CUDA_HOME", sandbox.path(""));
+    command
+}
+
+/// The result for a job that ends before its step is sure.
+fn explained(sandbox: &Sandbox, job: &str, step: &str, variables: &[(&str, &str)]) -> Value {
+    let arguments = format!("explain --format json -- JOB {job} {} kernel:last sync", step.repeat(30));
+    sandbox.finish(command(sandbox, &arguments).envs(variables.iter().copied())).succeeded().json()
+}
+
+fn stragglers(report: &Value) -> Value {
+    report["stragglers"].as_array().unwrap().iter().map(|it| json!([it["rank"], it["cause"]])).collect()
+}
+
+fn warns_of(report: &Value, text: &str) -> bool {
+    report["warnings"].as_array().unwrap().iter().any(|warning| warning.as_str().unwrap().contains(text))
+}
+
+#[test]
+fn it_answers_while_the_job_runs_on_and_its_last_line_works() {
+    let sandbox = with_cupti();
+    let job = format!("-n 3 {} await:go say:ended", STEP.repeat(130));
+    let running = sandbox.start(&mut command(&sandbox, &format!("explain --steps 4 -- JOB {job}")));
+    running.wait_for("the job runs on");
+    std::fs::write(sandbox.path("go"), "").unwrap();
+    let done = running.wait().succeeded();
+    let lines: Vec<_> = done.out.lines().collect();
+    assert!(lines[0].starts_with("Rank 1 is a straggler") && lines[0].contains("its host is late"), "{}", done.out);
+    assert!(lines.len() <= 24 && done.err.contains("ended") && !done.err.contains("warning"), "{done:?}");
+
+    let report = sandbox.rangeshim("report --format json").succeeded().json();
+    let (step, time) = (&report["step"], |value: &Value| value.as_u64().unwrap());
+    assert_eq!(
+        json!([step["steps"], step["settled"], step["series"][0]["op"], step["series"][0]["per_step"]]),
+        json!([4, true, "allreduce", 1])
+    );
+    for rank in step["ranks"].as_array().unwrap() {
+        let sum: u64 = ["compute_ns", "exposed_ns", "copies_ns", "idle_ns"].map(|part| time(&rank[part])).iter().sum();
+        let lost = time(&rank[if rank["rank"] == 1 { "idle_ns" } else { "exposed_wait_ns" }]);
+        assert!(sum.abs_diff(time(&step["time_ns"])) < 10 && lost > sum / 2, "{rank}");
+        // Of a step's two kernels of 2 ms, the first may begin before rank 0's step does.
+        assert!(time(&rank["compute_ns"]) >= 2_000_000, "{rank}");
+    }
+    let selector =
+        lines.last().unwrap().strip_prefix("rangeshim counters --select ").unwrap().split(' ').next().unwrap();
+    sandbox.job(&format!("select={selector}"), &format!("-n 3 {}", STEP.repeat(3)));
+    assert!(sandbox.timeline(0).ends_with("busy [ AllReduce ]"), "{}", sandbox.timeline(0));
+}
+
+#[test]
+fn a_group_is_selected_by_its_first_call_and_a_window_that_is_not_whole_gives_way() {
+    let sandbox = with_cupti();
+    let report =
+        explained(&sandbox, "", "busy:2 allreduce:1000*2 sync 1/sleep:60 ( allreduce:100 allreduce:200 ) sync ", &[]);
+    assert_eq!(report["step"]["series"][0]["selector"], "op=allreduce,size=400B,dtype=float32,nranks=2,comm=0,skip=2");
+
+    let traces = std::path::Path::new(report["run"].as_str().unwrap()).join("traces");
+    let file = rangeshim_protocol::files::with_extension(&traces, trace::WINDOW).unwrap().remove(0);
+    let untraced = trace::Window { number: 99, is_settled: true, ..trace::read(&file).unwrap() };
+    std::fs::write(traces.join("later").with_extension(trace::WINDOW), serde_json::to_vec(&untraced).unwrap()).unwrap();
+    assert_eq!(sandbox.rangeshim("report --format json").succeeded().json()["step"], report["step"]);
+}
+
+#[test]
+fn a_short_job_is_explained_in_every_format_and_beside_another() {
+    let sandbox = with_cupti();
+    let report = explained(&sandbox, "", STEP, &[]);
+    assert!(report["step"]["settled"] == false && warns_of(&report, "may be a micro-batch"));
+    let run = report["run"].as_str().unwrap();
+    let shown = |flags: &str| sandbox.rangeshim(&format!("report {flags}")).succeeded();
+    let page = shown("--format html").out;
+    let order = ["Rank 1 is a straggler", "<h2>One step", "Where the time goes", "Series, most exposed"]
+        .map(|it| page.find(it).unwrap());
+    assert!(order.is_sorted());
+    let events = shown("--format perfetto").json()["traceEvents"].take();
+    assert!(
+        ["busy", "waiting for peers"].iter().all(|name| events
+            .as_array()
+            .unwrap()
+            .iter()
+            .any(|it| it["name"] == *name))
+    );
+    assert!(shown("--format csv").out.contains("\n1,step,,,,,,,,,idle,"));
+    let first = shown(&format!("--compare {run} --format json")).json()["rows"][0].take();
+    assert_eq!((&first["subject"], &first["ratio"]), (&json!("step"), &json!(1.0)));
+}
+
+#[test]
+fn a_slow_gpu_is_found_through_graphs_pipelines_threads_and_non_blocking_communicators() {
+    let slower = "0/busy:2 1/busy:70 allgather:100 busy:2 allreduce:1000 sync ";
+    // Each `sync` would wait for the other rank's next collective too.
+    let on_one_gpu = slower.replace("sync", "sleep:74");
+    let graph = format!("capture {} endcapture", slower.replace("sync", ""));
+    let stages =
+        "0/busy:1 0/send:4:1 1/recv:4:0 1/busy:1*20 1/send:4:2 2/recv:4:1 2/busy:1 ".repeat(3) + "allreduce sync ";
+    let jobs = [
+        (&graph[..], "replay sync ", "slow_kernels"),
+        ("-n 3", &stages, "more_work"),
+        ("-n 1 -g 2 -t", slower, "slow_kernels"),
+        ("-n 1 -g 2 -t -s", &on_one_gpu, "slow_kernels"),
+        ("-b", slower, "slow_kernels"),
+    ];
+    std::thread::scope(|scope| {
+        for (job, step, cause) in jobs {
+            scope.spawn(move || {
+                let report = explained(&with_cupti(), job, step, &[]);
+                assert_eq!(stragglers(&report), json!([[1, cause]]), "{job}: {}{}", report["step"], report["warnings"]);
+                assert!(
+                    report["step"]["series"]
+                        .as_array()
+                        .unwrap()
+                        .iter()
+                        .any(|it| it["op"] == "allreduce" && it["per_step"] == 1)
+                );
+            });
+        }
+    });
+}
+
+#[test]
+fn hosts_that_have_ended_their_communicators_long_before_their_gpus_are_done_are_waited_for() {
+    let step = "sleep:15 0/busy:2 1/busy:300 allgather:100 busy:2 allreduce:1000 ";
+    let arguments = format!("explain --format json -- JOB {} destroyearly sync", step.repeat(30));
+    let sandbox = with_cupti();
+    let report = sandbox.finish(&mut command(&sandbox, &arguments)).succeeded().json();
+    assert_eq!(stragglers(&report), json!([[1, "slow_kernels"]]), "{}", report["stragglers_unknown"]);
+}
+
+#[test]
+fn without_a_whole_trace_it_says_why_and_tells_what_times_can() {
+    for (sandbox, variables, why) in [
+        (Sandbox::new(), &[][..], "no usable CUPTI"),
+        (with_cupti(), &[("CUPTI_DROPS", "1")], "records were dropped"),
+        (with_cupti(), &[("CUPTI_LOSES", "1")], "do not fit the launches"),
+    ] {
+        let report = explained(&sandbox, "", STEP, variables);
+        assert!(warns_of(&report, why) && report["step"].is_null() && report["next"].is_string(), "{report}");
+        assert_eq!(stragglers(&report), json!([[1, "unknown"]]), "{}", report["stragglers_unknown"]);
+    }
+}
+
+#[test]
+fn kernels_are_turned_on_and_off_between_the_launches_of_a_job_that_is_nearly_always_inside_one() {
+    let sandbox = with_cupti();
+    let cupti = sandbox.path("libcupti.so.13");
+    let report = explained(&sandbox, "", "kernel:a*4 allgather allreduce ", &[("LD_PRELOAD", cupti.to_str().unwrap())]);
+    assert_eq!(report["step"]["ranks"].as_array().map(Vec::len), Some(2), "{}", report["warnings"]);
+}
+
+#[test]
+fn the_jobs_own_profiler_keeps_its_records_whether_it_comes_before_or_during_a_window() {
+    let sandbox = with_cupti();
+    let profiler = sandbox.compile("own_profiler.c", "profiler.so", &[CUDA, "libcupti.so.13"]);
+    for when in ["PROFILES_EARLY", "PROFILES_LATE"] {
+        let arguments = format!("explain -- JOB {} kernel:last sync", STEP.repeat(20));
+        let done =
+            sandbox.finish(command(&sandbox, &arguments).env("LD_PRELOAD", &profiler).env(when, "1")).succeeded();
+        assert_eq!(done.err.matches("profiled to the end").count(), 2, "{done:?}");
+        done.said_once("the job uses CUPTI itself");
+    }
+}
+
+#[test]
+fn a_running_job_is_explained_through_its_policy_file() {
+    let sandbox = with_cupti();
+    sandbox.rangeshim("policy set policy --select send").succeeded();
+    let job = format!("run --out run --policy policy -- JOB say:ready {}", STEP.repeat(900));
+    let running = sandbox.start(&mut command(&sandbox, &job));
+    running.wait_for("ready");
+    sandbox.rangeshim("policy set policy --explain --steps 2").succeeded();
+    assert_eq!(sandbox.rangeshim("policy show policy --format json").json()["explain"], "2");
+    let report = || sandbox.rangeshim("report run --format json");
+    eventually(|| report().json()["step"]["ranks"][1].is_object(), || report().out);
+    // Two steps are too few to name a straggler on a busy machine.
+    let step = &report().json()["step"];
+    let idle = [0, 1].map(|rank| step["ranks"][rank]["idle_ns"].as_u64().unwrap());
+    assert!(step["steps"] == 2 && idle[1] > idle[0], "{step}");
+}
+
+#[test]
+fn two_nodes_give_one_answer_and_can_stop_after_it() {
+    let sandbox = with_cupti();
+    let meeting = format!("explain-{}", std::process::id());
+    let nodes = [0, 1].map(|rank: u32| {
+        let arguments =
+            format!("explain --out run --stop-after --format json -- JOB -m {meeting} {}", STEP.repeat(900));
+        let slurm = [
+            ("SLURM_PROCID", &rank.to_string()[..]),
+            ("SLURM_NTASKS", "2"),
+            ("SLURM_STEP_NUM_TASKS", "2"),
+            ("SLURM_JOB_ID", "7"),
+            ("SLURM_STEP_ID", "0"),
+        ]
+        .map(|(name, value)| (name, value.to_owned()));
+        sandbox.start(command(&sandbox, &arguments).envs(slurm))
+    });
+    let [first, second] = nodes.map(|node| node.wait().succeeded());
+    assert_eq!((stragglers(&first.json()), &second.out[..]), (json!([[1, "host"]]), ""));
+    sandbox.assert_no_rank_is_left("run");
+}
+
+#[test]
+fn a_job_with_no_step_and_bad_flags_are_errors_that_name_the_cause() {
+    let sandbox = with_cupti();
+    for (arguments, cause) in [
+        ("explain -- true", "no process of the job made an NCCL communicator"),
+        ("explain -- JOB allreduce gather", "no step showed"),
+        ("explain --steps 0 -- true", "1..=100"),
+        ("explain --cupti nowhere -- true", "bad --cupti"),
+        ("policy set policy --explain --select send", "cannot be used with"),
+        ("policy set policy --steps 3", "--explain"),
+    ] {
+        sandbox.rangeshim(arguments).failed_with(cause);
+    }
+}
+
+#[test]
+fn times_alone_name_the_root_of_waits_through_crossed_groups_and_none_of_its_victims() {
+    let step = "3/sleep:60 use:1 allreduce:10 use:2 allreduce:20 sync ".repeat(12);
+    let sandbox = Sandbox::new();
+    sandbox.rangeshim(&format!("run --time -- JOB -n 4 cut:1:2 cut:2:2 {step}")).succeeded();
+    let report = sandbox.rangeshim("report --format json").succeeded().json();
+    let late: BTreeSet<_> =
+        report["timings"].as_array().unwrap().iter().filter_map(|it| it["late_ranks"].as_str()).collect();
+    assert_eq!((stragglers(&report), late), (json!([[3, "unknown"]]), ["3"].into()));
+}
+
+#[test]
+fn a_series_selector_counts_the_calls_of_other_series_that_it_matches() {
+    let picked = |step: &dyn Fn(usize) -> String| {
+        let (sandbox, script) = (with_cupti(), Vec::from_iter((0..30).map(step)).join(" "));
+        let report = sandbox.finish(&mut command(&sandbox, &format!("explain --format json -- JOB {script}")));
+        let selector = report.succeeded().json()["step"]["series"][0]["selector"].as_str().unwrap().to_owned();
+        sandbox.rangeshim(&format!("run --select {selector} -- JOB {script}")).succeeded();
+        let range = &sandbox.rangeshim("report --format json").json()["ranges"][0];
+        (range["calls"].as_u64().unwrap(), range["size"].as_u64().unwrap())
+    };
+    let group = |_| "allreduce:100*3 gather sync 1/sleep:40 ( allreduce:100 allreduce:200 ) sync".to_owned();
+    assert_eq!(picked(&group), (2, 400));
+    let length = |at: usize| 800 + (230 + at * at * 37) % 499;
+    let (_, size) = picked(&|at| format!("allreduce:1000 gather sync 1/sleep:40 allreduce:{} reduce sync", length(at)));
+    assert!((0..30).any(|at| 4 * length(at) == size as usize) && size != 4000, "{size}");
+}
+
+#[test]
+fn ranks_that_no_call_links_to_rank_0_are_named() {
+    let sandbox = with_cupti();
+    let step = "busy:20 allreduce:10 allgather:20 sync ";
+    assert!(warns_of(&explained(&sandbox, "-n 4 cut:1:2 use:1", step, &[]), "links ranks 2-3 to rank 0"));
+    assert!(!warns_of(&explained(&sandbox, "-n 4", step, &[]), "links ranks"));
+}
