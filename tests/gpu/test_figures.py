@@ -1,0 +1,76 @@
+"""`counters --each`, and the figures and findings of real counters."""
+
+import json
+import statistics
+
+import pytest
+from conftest import losses, metric, torchrun
+
+# Each rank contributes 1.5 MiB, which it can send over sockets without a turn of its peer's.
+LARGE = ["--elements", 393216]
+SCATTER = ["--select", "op=reduce_scatter,skip=2"]
+COUNTS = ["smsp__inst_executed.sum", "l1tex__t_bytes.sum"]
+
+
+def counters(bench, *flags, job, env=None):
+    done = bench.rangeshim("counters", "--format", "json", *flags, "--", *job, env=env, timeout=150)
+    bench.rangeshim("report")
+    return json.loads(done.stdout)["ranges"], done.stderr
+
+
+def rules(range_):
+    return {finding["rule"] for finding in range_["findings"]}
+
+
+def figure(range_, name):
+    (value,) = [each["value"] for each in range_["figures"] if each["name"] == name]
+    return value
+
+
+def test_each_series_of_a_llama_with_varying_lengths_gets_a_row_and_the_losses_stay(bench):
+    passes = 15
+    job = torchrun("llama.py", passes + 5, "tp", ranks=4)
+    listed = bench.rangeshim("list", "--format", "json", "--", *job)
+    rows, output = counters(bench, "--each", "--metrics", "full", job=job)
+    rows = [row for row in rows if row["counters"]["per_step"]]
+    assert losses(output) == losses(listed.stderr) and len(losses(output)) == 4 * (passes + 5)
+    assert max(row["passes"] for row in rows) == passes
+
+    def key(series, per_step):
+        return series["op"], series["comm"], series["size"] * (series["size_min"] == series["size_max"]), per_step
+
+    series = [each for each in json.loads(listed.stdout)["collectives"] if each["per_step"] and 0 in each["ranks"]]
+    expected = sorted(key(each, each["per_step"]) for each in series)
+    assert sorted(key(row, row["counters"]["per_step"]) for row in rows) == expected
+    assert any(row["counters"]["varies"] for row in rows) and all(figure(row, "l2_bytes_per_byte") > 0 for row in rows)
+
+
+def test_a_row_has_the_counts_of_its_series_alone_and_of_ncu(bench):
+    job = [*bench.builtin_job, "--steps", 20, *LARGE]
+    rows, _ = counters(bench, "--each", "--metrics", "full", job=job)
+    (row,) = [each for each in rows if each["op"] == "reducescatter"]
+    (alone,), _ = counters(bench, *SCATTER, "--metrics", "full", job=job)
+    (by_ncu,) = bench.profile(*SCATTER, "--metrics", ",".join(COUNTS), job=job)["ranges"]
+    for name in COUNTS:
+        print("each, alone and by ncu:", name, [metric(each, name) for each in (row, alone, by_ncu)])
+        assert [metric(each, name) for each in (alone, by_ncu)] == [pytest.approx(metric(row, name), rel=0.02)] * 2
+
+
+def test_over_sockets_data_goes_through_host_memory_and_ll_doubles_it(bench):
+    job, found = [*bench.builtin_job, "--steps", 12, "--elements", 32768], {}
+    for protocol in ["Simple", "LL"]:
+        (found[protocol],), _ = counters(bench, *SCATTER, "--metrics", "paths", job=job, env={"NCCL_PROTO": protocol})
+    assert rules(found["Simple"]) - {"mostly_waited"} == {"through_host_memory"}
+    assert rules(found["LL"]) - {"mostly_waited"} == {"through_host_memory", "ll_flags"}
+    written = {protocol: figure(range_, "host_writes_bytes_per_byte") for protocol, range_ in found.items()}
+    assert written["LL"] == pytest.approx(2 * written["Simple"], rel=0.1)
+
+
+@pytest.mark.parametrize("late_us", [0, 200])
+def test_between_overlapping_ranks_data_stays_on_the_gpu_and_a_late_peer_is_noticed(bench, overlapping, late_us):
+    job = [overlapping, "threads", 64 << 20, 30, "paced", f"late={late_us}"]
+    (range_,), _ = counters(bench, "--select", "op=allreduce,skip=8", "--metrics", "full", job=job)
+    print("pauses:", statistics.median(range_["counters"]["pass_pauses_ns"]), "late:", range_["counters"]["late_peer"])
+    assert rules(range_) - {"near_peak"} == {"stayed_on_gpu"} | ({"late_peer"} if late_us else set())
+    if late_us:
+        assert range_["counters"]["late_peer"] == {"rank": 1, "late_ns": pytest.approx(1000 * late_us, rel=0.5)}
