@@ -4,12 +4,9 @@ use std::ffi::OsString;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use anyhow::Result;
 use clap::{Args, CommandFactory, Parser, Subcommand, ValueEnum};
 use clap_complete::Shell;
-use rangeshim_protocol::{
-    InputError, Marker, Metrics, Overrides, Policy, Ranks, Selection, Steps, duration, policy_file, vars,
-};
+use rangeshim_protocol::{InputError, Marker, Metrics, Ranks, Selection, Steps, duration};
 
 /// Profile one NCCL collective of an unchanged multi-GPU job, without a hang.
 #[derive(Parser)]
@@ -141,33 +138,6 @@ pub struct Start {
     /// The job's program and arguments. No shell reads them
     #[arg(value_name = "JOB", required = true, last = true)]
     pub job: Vec<OsString>,
-}
-
-impl PolicyAndJob {
-    /// The policy that the library will arrive at.
-    pub fn policy(&self) -> Result<Policy> {
-        self.policy_over(Policy::default(), Overrides::default())
-    }
-
-    /// The policy from the file or else from `defaults`, overridden by variables and by flags, a command's own included.
-    pub fn policy_over(&self, defaults: Policy, flags: Overrides) -> Result<Policy> {
-        self.policy_from(self.policy_in_file()?.unwrap_or(defaults), flags)
-    }
-
-    pub fn policy_in_file(&self) -> Result<Option<Policy>> {
-        Ok(self.policy_file().map(|path| policy_file::read(&path)).transpose()?)
-    }
-
-    pub fn policy_file(&self) -> Option<PathBuf> {
-        self.policy.clone().or_else(|| vars::path(vars::POLICY))
-    }
-
-    /// `base`, overridden by variables and by flags, a command's own included.
-    pub fn policy_from(&self, base: Policy, flags: Overrides) -> Result<Policy> {
-        let Choice { ranks, marker, .. } = &self.choice;
-        let flags = Overrides { select: self.choice.selection()?, ranks: ranks.clone(), marker: *marker, ..flags };
-        Ok(base.overridden(flags.or_variables()?))
-    }
 }
 
 #[derive(Args)]

@@ -12,6 +12,7 @@ mod follow;
 pub mod job;
 mod own_workers;
 pub mod peers;
+mod policy;
 mod relay;
 mod remote_launchers;
 pub mod role;
