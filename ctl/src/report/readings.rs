@@ -36,9 +36,7 @@ impl Report {
                 self.warn(metrics::dropped_message(&reading.dropped));
             }
             let mut range = range_of(reading);
-            let is_its = |it: &&Snapshot| {
-                (it.origin.pid, it.identity.rank) == (reading.pid, reading.rank) && it.origin.host == reading.host
-            };
+            let is_its = |it: &&Snapshot| writer_of(it) == process_of(reading) && it.identity.rank == reading.rank;
             if let Some(journal) = journals.iter().find(is_its) {
                 range.set_group(journal, &self.groups);
             }
@@ -51,12 +49,12 @@ impl Report {
                 self.ranges.push(range);
             }
         }
-        let writers: BTreeMap<_, _> = journals.iter().map(|it| ((&it.origin.host, it.origin.pid), it)).collect();
+        let writers: BTreeMap<_, _> = journals.iter().map(|it| (writer_of(it), it)).collect();
         for ((rank, request, selector), series) in series {
             let complete = series.iter().filter(|reading| reading.state == State::Complete).count() as u64;
             let asked = selector.parse::<Selection>().ok().and_then(|selection| selection.total_ranges());
             let last = series[series.len() - 1];
-            let running = writers.get(&(&last.host, last.pid)).is_some_and(|journal| is_running(journal));
+            let running = writers.get(&process_of(last)).is_some_and(|journal| is_running(journal));
             if last.series.is_one_of_each {
                 let (own, earlier): (Vec<_>, Vec<_>) = series.iter().partition(|it| process_of(it) == process_of(last));
                 self.note_incomplete_rows(&earlier, false, false);
@@ -83,8 +81,7 @@ impl Report {
         for journal in journals {
             let unsaved: Vec<_> = journal.notes.iter().filter(|note| note.starts_with(UNSAVED)).cloned().collect();
             let has_passes = journal.ranges.iter().any(|range| range.flags.has(Flags::PASS));
-            let has_readings =
-                readings.iter().any(|it| (it.pid, &it.host) == (journal.origin.pid, &journal.origin.host));
+            let has_readings = readings.iter().any(|it| process_of(it) == writer_of(journal));
             if has_passes && !has_readings && unsaved.is_empty() {
                 self.errors.push(format!(
                     "rank {} took passes of counters, and the run has no result of them",
@@ -119,6 +116,10 @@ impl Report {
 
 fn process_of(reading: &Reading) -> (&str, u32) {
     (&reading.host, reading.pid)
+}
+
+fn writer_of(journal: &Snapshot) -> (&str, u32) {
+    (&journal.origin.host, journal.origin.pid)
 }
 
 /// Drops what `--each` began to read before it knew the step. Whole rows of an earlier phase stay, unless all are
