@@ -135,14 +135,6 @@ impl Reading {
         self.series.per_step == Some(0)
     }
 
-    /// By rename, so that a reader never sees half of it.
-    pub fn write(&self, path: &Path) -> io::Result<()> {
-        let partial = path.with_extension("partial");
-        std::fs::create_dir_all(path.parent().unwrap_or(path))?;
-        std::fs::write(&partial, serde_json::to_vec(self)?)?;
-        std::fs::rename(partial, path)
-    }
-
     pub fn read(path: &Path) -> io::Result<Reading> {
         let value: serde_json::Value = serde_json::from_slice(&crate::files::read(path)?)?;
         if value["format"].as_u64().is_some_and(|format| format > FORMAT.into()) {

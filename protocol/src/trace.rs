@@ -2,9 +2,9 @@
 //!
 //! Rank 0 leads. It keeps its latest window in one file, which all processes watch. Times are in the journal's unit.
 
+use std::io;
 use std::ops::Range;
 use std::path::{Path, PathBuf};
-use std::{fs, io};
 
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize, Serializer};
@@ -136,18 +136,6 @@ pub enum Launched {
     NcclKernel,
     NcclGraph,
     Other,
-}
-
-/// Writes a file by rename, so that no reader sees a part of it. It fails before the file is larger than `most_bytes`.
-pub fn write(path: &Path, content: &impl Serialize, most_bytes: u64) -> io::Result<()> {
-    let (partial, bytes) =
-        (path.with_extension(format!("{}.partial", std::process::id())), serde_json::to_vec(content)?);
-    if bytes.len() as u64 > most_bytes {
-        return Err(io::ErrorKind::FileTooLarge.into());
-    }
-    path.parent().map_or(Ok(()), fs::create_dir_all)?;
-    let written = fs::write(&partial, bytes).and_then(|()| fs::rename(&partial, path));
-    written.inspect_err(|_| _ = fs::remove_file(&partial))
 }
 
 /// A [`Window`] or a [`Trace`].

@@ -342,3 +342,23 @@ fn too_few_results_fail_a_rank_with_no_match_is_named_and_another_job_is_kept_ou
     running.wait_for("has matched nothing yet on ranks 1");
     sandbox.rangeshim(&line).failed_with("already holds a run");
 }
+
+#[test]
+fn a_limit_on_the_size_of_files_loses_the_result_and_not_the_job() {
+    let limited = |bytes: u64| {
+        let sandbox = with_cupti();
+        let mut job = sandbox.preloaded(JOB, "select=reduce dir=run metrics=dram cupti=lib64");
+        let script = ["gather", "0/say:ready", "await:go", "reduce*6"];
+        let running = sandbox.start(job.env_remove("STANDIN_TRACE").args(script));
+        running.wait_for("ready");
+        // The limit comes only now, since the stand-ins' shared memory counts as a file.
+        let limit = rustix::process::Rlimit { current: Some(bytes), maximum: None };
+        let pid = rustix::process::Pid::from_raw(sandbox.journals("run")[0].origin.pid as i32);
+        rustix::process::prlimit(pid, rustix::process::Resource::Fsize, limit).unwrap();
+        std::fs::write(sandbox.path("go"), "").unwrap();
+        running.wait().succeeded()
+    };
+    limited(512).said_once("counters cannot be saved");
+    // Standard error is a file here, and now has no room for the warning either.
+    assert!(!limited(0).err.contains("cannot be saved"));
+}

@@ -56,8 +56,10 @@ fn write(needed: u8, message: Arguments) {
     without_signals(|| {
         // SAFETY: the pointer and the length describe `line`.
         let written = unsafe { libc::write(libc::STDERR_FILENO, line.as_ptr().cast(), line.len()) };
-        if written < 0 && std::io::Error::last_os_error().raw_os_error() == Some(libc::EPIPE) {
-            discard_sigpipe();
+        match std::io::Error::last_os_error().raw_os_error().filter(|_| written < 0) {
+            Some(libc::EPIPE) => discard(libc::SIGPIPE),
+            Some(libc::EFBIG) => discard(libc::SIGXFSZ),
+            _ => {}
         }
     });
 }
@@ -78,13 +80,14 @@ pub fn without_signals<T>(work: impl FnOnce() -> T) -> T {
     result
 }
 
-/// Our message must not kill a job whose standard error nobody reads.
-fn discard_sigpipe() {
+/// Takes back the blocked signal that a failed write raised. Our message must not kill a job whose standard error nobody
+/// reads, or has reached the limit on the size of a file.
+fn discard(signal: libc::c_int) {
     let mut set = MaybeUninit::uninit();
     // SAFETY: `sigemptyset` initialises `set`, and the zero timeout outlives the call.
     unsafe {
         libc::sigemptyset(set.as_mut_ptr());
-        libc::sigaddset(set.as_mut_ptr(), libc::SIGPIPE);
+        libc::sigaddset(set.as_mut_ptr(), signal);
         libc::sigtimedwait(set.as_ptr(), std::ptr::null_mut(), &libc::timespec { tv_sec: 0, tv_nsec: 0 });
     }
 }

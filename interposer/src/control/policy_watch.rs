@@ -119,9 +119,10 @@ fn lead(counts: &[u64]) -> u64 {
 fn publish_first(file: &Path, ours: u64) -> Option<u64> {
     let read = || fs::read_to_string(file).ok()?.parse().ok();
     read().or_else(|| {
-        let origin = store::origin();
+        let (origin, number) = (store::origin(), ours.to_string());
+        store::check_length(number.len()).ok()?;
         let draft = file.with_file_name(format!("{}-{}.partial", origin.host, origin.pid));
-        fs::create_dir_all(file.parent()?).and_then(|()| fs::write(&draft, ours.to_string())).ok()?;
+        fs::create_dir_all(file.parent()?).and_then(|()| fs::write(&draft, number)).ok()?;
         _ = fs::hard_link(&draft, file);
         _ = fs::remove_file(draft);
         read()

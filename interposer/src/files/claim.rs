@@ -88,7 +88,7 @@ fn lock(path: &Path, me: &str) -> io::Result<Result<File, File>> {
     let whole = libc::flock { l_type: libc::F_WRLCK as _, ..unsafe { std::mem::zeroed() } };
     // SAFETY: the descriptor is open, and `F_SETLK` takes a pointer to a `flock`.
     if unsafe { libc::fcntl(file.as_raw_fd(), libc::F_SETLK, &whole) } == 0 {
-        _ = file.set_len(0).and_then(|()| file.write_all(me.as_bytes()));
+        _ = file.set_len(0).and(store::check_length(me.len())).and_then(|()| file.write_all(me.as_bytes()));
         return Ok(Ok(file));
     }
     let error = io::Error::last_os_error();

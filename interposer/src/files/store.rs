@@ -157,6 +157,7 @@ impl Mirror {
 /// Most of a journal is zeros, which need not cross the network.
 fn write_sparse(path: &Path, bytes: &[u8]) -> io::Result<()> {
     const BLOCK: usize = 16 << 10;
+    check_length(bytes.len())?;
     let file = File::create(path)?;
     file.set_len(bytes.len() as u64)?;
     let mut used = bytes.chunks(BLOCK).enumerate().filter(|(_, block)| block.iter().any(|byte| *byte != 0));
@@ -186,10 +187,13 @@ pub fn largest_file() -> u64 {
     limit.rlim_cur
 }
 
+/// Fails if a file of this length would be larger than [`largest_file`].
+pub fn check_length(length: usize) -> io::Result<()> {
+    if largest_file() < length as u64 { Err(io::ErrorKind::FileTooLarge.into()) } else { Ok(()) }
+}
+
 fn map(file: &File, length: usize) -> io::Result<&'static Journal> {
-    if largest_file() < length as u64 {
-        return Err(io::ErrorKind::FileTooLarge.into());
-    }
+    check_length(length)?;
     // Blocks are reserved now, so that a disk which fills later cannot fault a hook.
     // SAFETY: the descriptor is open.
     match unsafe { libc::posix_fallocate(file.as_raw_fd(), 0, length as i64) } {

@@ -4,6 +4,7 @@ use std::io;
 use std::path::{Path, PathBuf};
 
 use rangeshim_cupti::{Chip, Error, Partial, Plan};
+use rangeshim_protocol::files;
 use rangeshim_protocol::journal::{Flags, Range, RangeState};
 use rangeshim_protocol::reading::{self, Pass, Reading, Series, State, Value};
 
@@ -112,7 +113,7 @@ impl OwnReading {
     }
 
     pub fn save(&self) -> io::Result<()> {
-        self.reading.write(&self.file)
+        files::write_json(&self.file, &self.reading, store::largest_file())
     }
 
     /// Takes it out of the run, since it has proved to be of no series.

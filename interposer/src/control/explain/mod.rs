@@ -12,7 +12,7 @@ use parking_lot::Mutex;
 use rangeshim_cupti::Cupti;
 use rangeshim_protocol::timeline::history::{History, Patience};
 use rangeshim_protocol::trace::{self, State, Window};
-use rangeshim_protocol::{Mode, journal};
+use rangeshim_protocol::{Mode, files, journal};
 
 use self::leader::Leader;
 use self::part::Part;
@@ -227,8 +227,8 @@ impl Explainer {
     fn announce(&mut self) {
         let Some(window) = self.lead.as_ref().map(|lead| lead.leader.window.clone()) else { return };
         let kept = (window.state != State::Open).then(|| window.file_in(&self.folder));
-        let mut files = kept.into_iter().chain([self.folder.join(trace::CURRENT)]);
-        match files.try_for_each(|file| trace::write(&file, &window, store::largest_file())) {
+        let mut targets = kept.into_iter().chain([self.folder.join(trace::CURRENT)]);
+        match targets.try_for_each(|file| files::write_json(&file, &window, store::largest_file())) {
             Ok(()) => self.follow(&window),
             Err(error) => {
                 warn_once!("no step is explained, since {} cannot be written: {error}", self.folder.display());

@@ -5,8 +5,8 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use rangeshim_cupti::Cupti;
-use rangeshim_protocol::Policy;
 use rangeshim_protocol::trace::{self, Window};
+use rangeshim_protocol::{Policy, Selection, files};
 
 use super::leader;
 use crate::backends::tracing::Recording;
@@ -55,7 +55,7 @@ impl Part {
         let is_clear = self.has_no_backlog() || self.is_stuck();
         if let (None, None, true, Some(_no_capture)) = (&self.recording, &self.closed, is_clear, capture::exclude()) {
             self.recording = Some((Recording::start(self.cupti.clone()), calls_made(process)));
-            select(process, "count=all");
+            select(process, Selection::every_call());
         }
         let is_behind = self.recording.as_ref().is_none_or(|(_, before)| !has_finished(process, before, 1));
         self.set_behind(is_behind);
@@ -103,9 +103,9 @@ impl Part {
         self.set_behind(false);
         let (Some((recording, _)), file) = (self.recording, self.file) else { return };
         let trace = recording.finish();
-        select(process, "");
+        select(process, Selection::default());
         background::tick_backends(process);
-        if let Err(error) = trace::write(&file, &trace, store::largest_file()) {
+        if let Err(error) = files::write_json(&file, &trace, store::largest_file()) {
             log::warn(format_args!("the trace {} could not be saved, and the job runs on: {error}", file.display()));
         }
     }
@@ -121,17 +121,15 @@ fn has_finished(process: &Process, calls: &[u64], past: u64) -> bool {
 }
 
 /// Changes what is selected, unless a policy of another mode has come meanwhile.
-fn select(process: &Process, selectors: &str) {
+fn select(process: &Process, select: Selection) {
     if process.policy().mode.explains() {
-        let policy = Policy { select: selectors.parse().unwrap_or_default(), ..process.policy().clone() };
+        let policy = Policy { select, ..process.policy().clone() };
         policy::install(process, policy, &[], EarlyEnd::PolicyReplaced);
     }
 }
 
 /// Whether some process's GPU has yet to reach the work that was launched in `window`.
 pub fn is_any_behind(window: &Window, folder: &Path) -> bool {
-    let names = fs::read_dir(folder).into_iter().flatten().flatten().map(|entry| entry.file_name());
-    names
-        .filter_map(|name| name.into_string().ok())
-        .any(|name| name.starts_with(&window.stem()) && name.ends_with(trace::BEHIND))
+    let signs = files::with_extension(folder, trace::BEHIND).unwrap_or_default();
+    signs.iter().filter_map(|sign| sign.file_name()?.to_str()).any(|name| name.starts_with(&window.stem()))
 }
