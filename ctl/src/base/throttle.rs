@@ -4,7 +4,6 @@ use std::time::{Duration, Instant};
 
 const SHORTEST: Duration = Duration::from_millis(100);
 
-#[derive(Clone, Copy)]
 pub struct Throttle {
     next: Option<Instant>,
     /// Looks take at most one part in this many of the time.

@@ -12,7 +12,6 @@ use rangeshim_protocol::trace::{self, State, Window};
 use rangeshim_protocol::{Mode, Policy, Ranks, Steps, vars};
 
 use crate::base::output;
-use crate::base::throttle::Throttle;
 use crate::cli;
 use crate::launch::attend::{ResultProbe, attend};
 use crate::launch::supervise::Supervisor;
@@ -34,8 +33,7 @@ pub fn command(arguments: &cli::Explain) -> Result<ExitCode> {
     }
     let supervisor = Supervisor::new()?;
     let run = launch.open(&supervisor)?;
-    let progress =
-        Progress { run: run.dir.path.clone(), throttle: Throttle::default(), has_spoken: false, closed: None };
+    let progress = Progress { run: run.dir.path.clone(), has_spoken: false, closed: None };
     let command = job_in(&run.dir.path).command();
     attend(run, command, progress, arguments.stop_after, arguments.format)
 }
@@ -52,25 +50,12 @@ pub fn policy(steps: Option<u32>, cupti: Option<PathBuf>) -> Result<Policy> {
 
 struct Progress {
     run: PathBuf,
-    throttle: Throttle,
     has_spoken: bool,
     /// When the last window was first seen to have closed.
     closed: Option<Instant>,
 }
 
 impl Progress {
-    fn look(&mut self) -> bool {
-        let Some(window) = traces::current_window(&self.run) else { return false };
-        if window.state != State::Last {
-            if !std::mem::replace(&mut self.has_spoken, true) {
-                output::say("the job's calls have begun to repeat; it takes 5 to 30 s more to be sure of its step");
-            }
-            return false;
-        }
-        let waited = self.closed.get_or_insert_with(Instant::now).elapsed();
-        window.number == 0 || self.has_all_traces(&window) || waited > SAVING + 3 * Duration::from_nanos(window.step_ns)
-    }
-
     /// Whether each process that has a journal has a trace too. Those of an earlier attempt never will.
     fn has_all_traces(&self, window: &Window) -> bool {
         let (folder, journals) = (traces::folder(&self.run), rundir::journal_files(&self.run).unwrap_or_default());
@@ -82,9 +67,14 @@ impl Progress {
 
 impl ResultProbe for Progress {
     fn is_complete(&mut self) -> bool {
-        let mut throttle = self.throttle;
-        let complete = throttle.look(|| self.look());
-        self.throttle = throttle;
-        complete
+        let Some(window) = traces::current_window(&self.run) else { return false };
+        if window.state != State::Last {
+            if !std::mem::replace(&mut self.has_spoken, true) {
+                output::say("the job's calls have begun to repeat; it takes 5 to 30 s more to be sure of its step");
+            }
+            return false;
+        }
+        let waited = self.closed.get_or_insert_with(Instant::now).elapsed();
+        window.number == 0 || self.has_all_traces(&window) || waited > SAVING + 3 * Duration::from_nanos(window.step_ns)
     }
 }

@@ -15,6 +15,7 @@ use super::supervise::{Outcome, Supervisor};
 use super::watcher::{StopReason, Watcher};
 use crate::base::output;
 use crate::base::process_tree::ProcessTree;
+use crate::base::throttle::Throttle;
 use crate::cli;
 use crate::report::{self, Report};
 
@@ -81,7 +82,7 @@ pub fn watch(
 
 /// Tells [`attend`] when a command's result is there. It is asked on a step's first task alone.
 pub trait ResultProbe {
-    /// Asked often while the job runs, so it must be quick.
+    /// Asked while the job runs, as often as a [`Throttle`] allows.
     fn is_complete(&mut self) -> bool;
 
     /// Why a complete result cannot be printed until `finish` has run, if it cannot.
@@ -103,7 +104,8 @@ pub fn attend(
     format: cli::Format,
 ) -> Result<ExitCode> {
     let (path, is_reporter, mut printed) = (run.dir.path.clone(), run.dir.is_first_task(), None);
-    let probe = RefCell::new(probe);
+    let (probe, mut throttle) = (RefCell::new(probe), Throttle::default());
+    let is_complete = || throttle.look(|| probe.borrow_mut().is_complete());
     let on_complete = || {
         let left = probe.borrow().left_to_finish();
         if left.is_none() {
@@ -114,8 +116,7 @@ pub fn attend(
             output::say(format_args!("{state}, and the job runs on; --stop-after would end it here"));
         }
     };
-    let outcome =
-        watch(&run, (command, JobOutput::Merged), stop_after, || probe.borrow_mut().is_complete(), on_complete)?;
+    let outcome = watch(&run, (command, JobOutput::Merged), stop_after, is_complete, on_complete)?;
     if outcome.has_failed() && outcome.interrupted.is_none() {
         output::warn(format_args!("the job failed, with exit code {}", outcome.code()));
     }

@@ -9,7 +9,6 @@ use rangeshim_protocol::journal::Calls;
 use rangeshim_protocol::reading::{Reading, State};
 
 use crate::base::output;
-use crate::base::throttle::Throttle;
 use crate::launch::attend::ResultProbe;
 use crate::report::readings;
 use crate::rundir::{self, journals};
@@ -23,7 +22,6 @@ const REMINDER: Duration = Duration::from_secs(3);
 
 pub struct Progress {
     run: PathBuf,
-    throttle: Throttle,
     /// Files that will not change again.
     ended: HashSet<PathBuf>,
     /// For each rank, what was last said of it.
@@ -35,16 +33,8 @@ pub struct Progress {
 
 impl Progress {
     pub fn new(run: &Path) -> Progress {
-        let (throttle, ended, last_lines, finished) = Default::default();
-        Progress {
-            run: run.into(),
-            throttle,
-            ended,
-            last_lines,
-            finished,
-            remind_at: None,
-            journals_read: Instant::now(),
-        }
+        let (ended, last_lines, finished) = Default::default();
+        Progress { run: run.into(), ended, last_lines, finished, remind_at: None, journals_read: Instant::now() }
     }
 
     /// Prints what is new in the readings, and says whether another rank has finished.
@@ -131,20 +121,15 @@ fn line_of(reading: &Reading) -> String {
 impl ResultProbe for Progress {
     /// It prints what is new, and says when no chosen rank has more to collect.
     fn is_complete(&mut self) -> bool {
-        let mut throttle = self.throttle;
-        let complete = throttle.look(|| {
-            let news = self.read();
-            if news {
-                self.remind_at = Some(Instant::now() + REMINDER);
-            }
-            let remind = self.remind_at.take_if(|when| *when < Instant::now()).is_some();
-            let is_due = news || remind || self.journals_read.elapsed() > REMINDER;
-            if is_due {
-                self.journals_read = Instant::now();
-            }
-            is_due && self.all_have_finished(remind)
-        });
-        self.throttle = throttle;
-        complete
+        let news = self.read();
+        if news {
+            self.remind_at = Some(Instant::now() + REMINDER);
+        }
+        let remind = self.remind_at.take_if(|when| *when < Instant::now()).is_some();
+        let is_due = news || remind || self.journals_read.elapsed() > REMINDER;
+        if is_due {
+            self.journals_read = Instant::now();
+        }
+        is_due && self.all_have_finished(remind)
     }
 }

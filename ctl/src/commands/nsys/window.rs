@@ -8,7 +8,6 @@ use anyhow::{Context, Result, ensure};
 use rangeshim_protocol::journal::{Calls, RangeState, Snapshot};
 
 use crate::base::output;
-use crate::base::throttle::Throttle;
 use crate::launch::attend::ResultProbe;
 use crate::launch::supervise::Supervisor;
 use crate::launch::watcher::Unwatched;
@@ -22,14 +21,13 @@ const SETTLED: Duration = Duration::from_secs(2);
 pub struct Window<'a> {
     nsys: &'a Nsys,
     run: &'a Path,
-    throttle: Throttle,
     /// The sizes of nsys's files, and since when they have been so.
     seen: Option<(Vec<u64>, Instant)>,
 }
 
 impl<'a> Window<'a> {
     pub fn new(nsys: &'a Nsys, run: &'a Path) -> Self {
-        Window { nsys, run, throttle: Throttle::default(), seen: None }
+        Window { nsys, run, seen: None }
     }
 
     fn streams_without_a_report(&self) -> impl Iterator<Item = PathBuf> {
@@ -68,13 +66,11 @@ impl ResultProbe for Window<'_> {
     /// nsys puts a stream into the run directory only when it has given up making a report of it.
     fn is_complete(&mut self) -> bool {
         let (run, seen) = (self.run, &mut self.seen);
-        self.throttle.look(|| {
-            let written = [files(run, REPORT), files(run, STREAM)].concat();
-            let sizes: Vec<_> = written.iter().map(|path| path.metadata().map_or(0, |facts| facts.len())).collect();
-            seen.take_if(|(known, _)| *known != sizes);
-            let has_settled = !sizes.is_empty() && seen.get_or_insert((sizes, Instant::now())).1.elapsed() > SETTLED;
-            has_settled && every_chosen_rank_has_its_file(run, &written)
-        })
+        let written = [files(run, REPORT), files(run, STREAM)].concat();
+        let sizes: Vec<_> = written.iter().map(|path| path.metadata().map_or(0, |facts| facts.len())).collect();
+        seen.take_if(|(known, _)| *known != sizes);
+        let has_settled = !sizes.is_empty() && seen.get_or_insert((sizes, Instant::now())).1.elapsed() > SETTLED;
+        has_settled && every_chosen_rank_has_its_file(run, &written)
     }
 
     fn left_to_finish(&self) -> Option<&'static str> {
