@@ -2,9 +2,10 @@
 
 use std::fmt::Display;
 use std::io::{self, Write};
+use std::ops::Range;
 
 use anyhow::{Context, Result};
-use comfy_table::{Table, presets};
+use comfy_table::{CellAlignment, Table, presets};
 pub use rangeshim_protocol::spelling::plain;
 
 /// A message. Nobody can be told that standard error is closed, so that is ignored.
@@ -57,6 +58,11 @@ pub fn table() -> Table {
     let mut table = Table::new();
     table.load_style(presets::NOTHING);
     table
+}
+
+pub fn align_right(table: &mut Table, columns: Range<usize>) {
+    let chosen = table.column_iter_mut().take(columns.end).skip(columns.start);
+    chosen.for_each(|column| column.set_cell_alignment(CellAlignment::Right));
 }
 
 /// With three digits that tell, however small it is.

@@ -2,7 +2,6 @@
 
 use std::fmt::Write;
 
-use comfy_table::CellAlignment;
 use rangeshim_protocol::size;
 use rangeshim_protocol::spelling::counted;
 
@@ -117,11 +116,7 @@ pub fn each(Table { heads, rows, findings, notes }: &Table) -> String {
         let figures = row.cells.iter().map(|cell| cell.text.clone());
         table.add_row(first.into_iter().chain(figures).chain([row.stall.clone(), row.site.clone()]));
     }
-    table
-        .column_iter_mut()
-        .skip(2)
-        .take(2 + heads.len())
-        .for_each(|column| column.set_cell_alignment(CellAlignment::Right));
+    output::align_right(&mut table, 2..4 + heads.len());
     let paragraphs = [findings, notes]
         .into_iter()
         .filter(|lines| !lines.is_empty())

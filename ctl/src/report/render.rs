@@ -3,7 +3,6 @@
 use std::collections::HashSet;
 use std::fmt::Write;
 
-use comfy_table::CellAlignment;
 use serde_json::Value;
 
 use super::each::Table;
@@ -137,8 +136,8 @@ fn timing_text(timing: &Timing) -> String {
 pub(super) fn columns(rows: impl Iterator<Item = Vec<String>>) -> String {
     let mut table = output::table();
     table.add_rows(rows.map(|row| [vec![format!(" {}", row[0])], row[1..].to_vec()].concat()));
-    let numbers = table.column_count().saturating_sub(2);
-    table.column_iter_mut().skip(1).take(numbers).for_each(|column| column.set_cell_alignment(CellAlignment::Right));
+    let unit = table.column_count().saturating_sub(1);
+    output::align_right(&mut table, 1..unit);
     table.trim_fmt() + "\n"
 }
 

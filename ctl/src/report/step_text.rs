@@ -1,6 +1,5 @@
 //! A step on one screen, and as rows for CSV.
 
-use comfy_table::CellAlignment;
 use rangeshim_protocol::spelling::counted;
 
 use super::conclusions::telling_ranks;
@@ -92,11 +91,7 @@ fn shortened(text: &str) -> String {
 fn table(header: &[&str], rows: impl Iterator<Item = Vec<String>>, numbers: std::ops::Range<usize>) -> String {
     let mut table = output::table();
     table.add_row(header.to_vec()).add_rows(rows);
-    table
-        .column_iter_mut()
-        .take(numbers.end)
-        .skip(numbers.start)
-        .for_each(|it| it.set_cell_alignment(CellAlignment::Right));
+    output::align_right(&mut table, numbers);
     table.trim_fmt() + "\n"
 }
 
