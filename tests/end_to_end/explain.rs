@@ -240,6 +240,18 @@ fn a_job_with_no_step_and_bad_flags_are_errors_that_name_the_cause() {
 }
 
 #[test]
+fn a_run_that_has_lost_its_times_or_traces_is_not_taken_for_one_that_ended_early() {
+    let sandbox = with_cupti();
+    let run = explained(&sandbox, "", STEP, &[])["run"].take();
+    for (folder, cause) in [("times", "times/ has been lost"), ("traces", "windows in traces/ are missing")] {
+        let (place, aside) = (std::path::Path::new(run.as_str().unwrap()).join(folder), sandbox.path(folder));
+        std::fs::rename(&place, &aside).unwrap();
+        sandbox.rangeshim("report").failed_with(cause);
+        std::fs::rename(&aside, &place).unwrap();
+    }
+}
+
+#[test]
 fn times_alone_name_the_root_of_waits_through_crossed_groups_and_none_of_its_victims() {
     let step = "3/sleep:60 use:1 allreduce:10 use:2 allreduce:20 sync ".repeat(12);
     let sandbox = Sandbox::new();

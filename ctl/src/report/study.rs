@@ -5,7 +5,7 @@ use std::path::Path;
 
 use petgraph::unionfind::UnionFind;
 use rangeshim_protocol::Ranks;
-use rangeshim_protocol::trace::{State, Window};
+use rangeshim_protocol::trace::Window;
 
 use super::first_look::{FirstLook, Studied, journal_of};
 use super::model::Report;
@@ -149,10 +149,8 @@ impl Report {
             _ if lacks_journals => "journals are missing or damaged",
             _ if self.ranks.is_empty() => super::NO_NCCL,
             None if !self.timings.is_empty() => "the run has times, and its windows in traces/ are missing",
-            Some(Window { number: 1.., state: State::Last, steps, .. })
-                if steps.len() > 3 && self.timings.is_empty() =>
-            {
-                "no call of NCCL's launched a kernel, as none does on a communicator of one rank"
+            Some(Window { number: 1.., steps, .. }) if steps.len() > 3 && self.timings.is_empty() => {
+                "no call of NCCL's launched a kernel, as none does on a communicator of one rank, or times/ has been lost"
             }
             Some(Window { number: 1.., .. }) => {
                 "the job ended, or stopped making its steps, before all ranks had traced one. Give it more steps"
