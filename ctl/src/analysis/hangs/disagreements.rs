@@ -61,7 +61,11 @@ pub fn cycle(words: &Words, waits: &Waits, members: Vec<usize>, obstacles: Vec<u
     let start = words.named(&odd.as_ref().unwrap_or(&members)[..1]);
     let blame = odd.as_ref().map(|odd| format!(" The odd one out is {}.", words.named(odd))).unwrap_or_default();
     let more = if hops.len() == MOST { ", and so on" } else { "" };
-    let text = format!("Cycle: {start} {}{more}.{blame}", hops.join(", which "));
+    let mut text = format!("Cycle: {start} {}{more}.{blame}", hops.join(", which "));
+    // Ranks that have no communicator yet are in one world only because their numbers fit together.
+    if members.iter().all(|member| words.members[*member].journal.comms.is_empty()) {
+        text += " Or else they are of different launches, each of which lacks ranks.";
+    }
     Cause { kind: Kind::Cycle, culprits: odd.unwrap_or_else(|| members.clone()), members, obstacles, text }
 }
 

@@ -192,3 +192,15 @@ fn one_rank_that_makes_a_communicator_out_of_turn_is_the_odd_one() {
     members[1].journal.joining = Some(Joining { id: 7, nranks: 3, is_split: false });
     assert_eq!(found(&members), [(Kind::Cycle, vec![1], vec![0, 2])]);
 }
+
+#[test]
+fn ranks_that_make_different_first_communicators_may_be_of_two_launches() {
+    let mut members = level(2, 0).run(&[ALL; 2]).0;
+    for (member, id) in members.iter_mut().zip([7, 8]) {
+        member.journal.joining = Some(Joining { id, nranks: 2, is_split: false });
+    }
+    let has_doubt = |members: &[Member]| diagnose(members, 0)[0].text.contains("of different launches");
+    assert_eq!((found(&members)[0].0, has_doubt(&members)), (Kind::Cycle, false));
+    members.iter_mut().for_each(|member| member.journal.comms.clear());
+    assert_eq!((found(&members)[0].0, has_doubt(&members)), (Kind::Cycle, true));
+}
