@@ -12,12 +12,10 @@ use parking_lot::Mutex;
 use rangeshim_protocol::journal;
 use rangeshim_protocol::trace::{self, Trace};
 
+use crate::buffers::Buffers;
 use crate::records::{CONCURRENT_KERNEL, COPY_KINDS, Records};
 use crate::{Cupti, Error};
 
-/// CUPTI fills a buffer for each thread and device. Without another, it drops records and counts them.
-const BUFFER_BYTES: usize = 1 << 20;
-const MOST_BUFFERS: usize = 64;
 /// `CUPTI_ACTIVITY_FLAG_FLUSH_FORCED`: also the buffers that hold a record of work which has not ended.
 const FORCED: u32 = 1;
 
@@ -25,9 +23,9 @@ type NextRecord = unsafe extern "C" fn(*mut u8, usize, *mut *const u32) -> c_int
 type Give = unsafe extern "C" fn(*mut *mut u8, *mut usize, *mut usize);
 type Take = unsafe extern "C" fn(*mut c_void, u32, *mut u8, usize, usize);
 
-/// The addresses of the free buffers, and how many there are in all. They are never freed, because CUPTI may still
-/// complete a record in one that it was forced to return.
-static BUFFERS: Mutex<(Vec<usize>, usize)> = Mutex::new((Vec::new(), 0));
+static BUFFERS: Mutex<Buffers> = Mutex::new(Buffers::NONE);
+/// The CUPTI that asks us for its buffers.
+static SERVED: Mutex<Option<&'static Cupti>> = Mutex::new(None);
 static RECORDS: Mutex<Option<(Records, NextRecord)>> = Mutex::new(None);
 
 /// Calls a CUPTI function whose arguments have these types. The caller vouches for both.
@@ -56,6 +54,7 @@ impl Tracer {
         // SAFETY: these are the signatures in cupti_activity.h, and both callbacks last as long as the process.
         let next = unsafe {
             call_with!(cupti, cuptiActivityRegisterCallbacks(give_buffer => Give, take_buffer => Take))?;
+            *SERVED.lock() = Some(cupti);
             // Records that are left of an earlier trace are thrown away.
             _ = call_with!(cupti, cuptiActivityFlushAll(FORCED => u32));
             cupti.function("cuptiActivityGetNextRecord")?
@@ -71,6 +70,14 @@ impl Tracer {
                 Err(error)
             }
         }
+    }
+
+    /// Takes back our buffers, before someone else registers for records. CUPTI asks for buffers even after a trace's last
+    /// flush, and would put the next user's records in them. No trace of ours may be running.
+    pub fn recall_buffers() {
+        let Some(cupti) = SERVED.lock().take() else { return };
+        // SAFETY: this is the function's signature.
+        _ = unsafe { call_with!(cupti, cuptiActivityFlushAll(FORCED => u32)) };
     }
 
     /// The time of day, and CUPTI's time at that moment. Of a few tries, the quickest is the most exact.
@@ -143,18 +150,14 @@ impl Tracer {
 /// # Safety
 /// All three must be valid to write.
 unsafe extern "C" fn give_buffer(buffer: *mut *mut u8, size: *mut usize, most_records: *mut usize) {
-    let (free, made) = &mut *BUFFERS.lock();
-    let address = free.pop().or_else(|| {
-        *made = Some(*made + 1).filter(|made| *made <= MOST_BUFFERS)?;
-        Some(vec![0u64; BUFFER_BYTES / size_of::<u64>()].leak().as_mut_ptr() as usize)
-    });
-    // SAFETY: CUPTI vouches for the pointers. A null buffer declines, and 0 records means as many as fit.
-    unsafe { (*buffer, *size, *most_records) = (address.unwrap_or(0) as _, address.map_or(0, |_| BUFFER_BYTES), 0) };
+    let (address, bytes) = BUFFERS.lock().lend();
+    // SAFETY: CUPTI vouches for the pointers. To it, 0 records means as many as fit.
+    unsafe { (*buffer, *size, *most_records) = (address as _, bytes, 0) };
 }
 
 /// # Safety
-/// `buffer` must be null, or one of ours in which CUPTI has filled `used` bytes.
-unsafe extern "C" fn take_buffer(_: *mut c_void, _: u32, buffer: *mut u8, _: usize, used: usize) {
+/// `buffer` must be null, or one of ours of `size` bytes, of which CUPTI has filled `used`.
+unsafe extern "C" fn take_buffer(_: *mut c_void, _: u32, buffer: *mut u8, size: usize, used: usize) {
     if buffer.is_null() {
         return;
     }
@@ -167,5 +170,5 @@ unsafe extern "C" fn take_buffer(_: *mut c_void, _: u32, buffer: *mut u8, _: usi
             }
         }
     }
-    BUFFERS.lock().0.push(buffer as usize);
+    BUFFERS.lock().take_back(buffer as usize, size);
 }

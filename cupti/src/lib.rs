@@ -18,6 +18,7 @@ macro_rules! call {
 }
 
 mod activity;
+mod buffers;
 mod error;
 mod host;
 mod library;

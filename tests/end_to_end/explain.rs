@@ -173,15 +173,18 @@ fn kernels_are_turned_on_and_off_between_the_launches_of_a_job_that_is_nearly_al
 }
 
 #[test]
-fn the_jobs_own_profiler_keeps_its_records_whether_it_comes_before_or_during_a_window() {
-    let sandbox = with_cupti();
-    let profiler = sandbox.compile("own_profiler.c", "profiler.so", &[CUDA, "libcupti.so.13"]);
-    for when in ["PROFILES_EARLY", "PROFILES_LATE"] {
-        let arguments = format!("explain -- JOB {} kernel:last sync", STEP.repeat(20));
+fn the_jobs_own_profiler_keeps_its_records_whether_it_comes_before_during_or_after_a_window() {
+    for when in ["PROFILES_BEFORE", "PROFILES_DURING", "PROFILES_AFTER"] {
+        let sandbox = with_cupti();
+        let profiler = sandbox.compile("own_profiler.c", "profiler.so", &[CUDA, "libcupti.so.13"]);
+        let ending = "0/await:profiling0 1/await:profiling1 kernel:last sync";
+        let arguments = format!("explain -- JOB {} {ending}", STEP.repeat(30));
         let done =
             sandbox.finish(command(&sandbox, &arguments).env("LD_PRELOAD", &profiler).env(when, "1")).succeeded();
-        assert_eq!(done.err.matches("profiled to the end").count(), 2, "{done:?}");
-        done.said_once("the job uses CUPTI itself");
+        assert_eq!(done.err.matches("profiled to the end").count(), 2, "{when}: {done:?}");
+        if when != "PROFILES_AFTER" {
+            done.said_once("the job uses CUPTI itself");
+        }
     }
 }
 

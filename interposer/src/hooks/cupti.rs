@@ -1,4 +1,6 @@
 //! The hook by which we learn that the job traces itself with CUPTI. Every such tracer first registers its buffers.
+//!
+//! `cuptiActivityRegisterCallbacks_v2` has no hook, because an export of that name would tell a job that its CUPTI has it.
 
 use std::ffi::c_int;
 

@@ -75,6 +75,7 @@ pub fn give_way() {
                 as_our_own(|| launches::remove_kernels(tracer));
             }
             stop(&mut current);
+            as_our_own(Tracer::recall_buffers);
         }
     }
 }
