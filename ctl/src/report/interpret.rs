@@ -22,7 +22,8 @@ impl Range {
             self.counters.as_ref().and_then(|counters| Some((counters.blocks? / ranks?, "the launch's grid")));
         let channels =
             self.facts.channels.filter(|_| ranks.is_some() && self.calls == 1).map(|it| (it.into(), "NCCL's channels"));
-        self.figures = figures::of(&self.samples, Setting { gpu, ranks, blocks: launched.or(channels) });
+        let setting = Setting { gpu, ranks, blocks: launched.or(channels), has_link_peaks: self.counters.is_some() };
+        self.figures = figures::of(&self.samples, setting);
         self.findings = findings::of(&self.figures, &self.evidence(ranks, takes_turns));
     }
 

@@ -68,10 +68,12 @@ pub struct Setting {
     /// For a range with one NCCL kernel of each rank: how many ranks, and one kernel's blocks with how they are known.
     pub ranks: Option<u64>,
     pub blocks: Option<(u64, &'static str)>,
+    /// Whether the links' `peak_sustained` metrics hold. Under ncu, PCIe's can be forty times too low.
+    pub has_link_peaks: bool,
 }
 
 pub fn of(samples: &[Sample], setting: Setting) -> Vec<Figure> {
-    let mut figures: Vec<_> = PATHS.iter().flat_map(|path| path.figures(samples, setting.gpu)).collect();
+    let mut figures: Vec<_> = PATHS.iter().flat_map(|path| path.figures(samples, setting)).collect();
     if let Some((user, all)) = counts::pair(samples, "nvltx__bytes_data_user.sum", "nvltx__bytes.sum") {
         let overhead = 100.0 * (all.value - user.value) / user.value;
         figures.push(figure("nvlink_overhead", "NVLink's own overhead", overhead, "% of its data", [all, user]));
@@ -110,7 +112,7 @@ fn figure<'a>(
 }
 
 impl Path {
-    fn figures(&self, samples: &[Sample], gpu: GpuLimits) -> Vec<Figure> {
+    fn figures(&self, samples: &[Sample], Setting { gpu, has_link_peaks, .. }: Setting) -> Vec<Figure> {
         let all_of = |names: &&[&str]| names.iter().map(|name| counts::find(samples, name)).collect::<Option<Vec<_>>>();
         let Some(parts) = self.metrics.iter().find_map(all_of) else { return Vec::new() };
         let scale = if parts[0].name.contains("_sectors") { SECTOR_BYTES } else { 1.0 };
@@ -124,6 +126,7 @@ impl Path {
             // The peaks of caches follow the cycles of the profiler's range, and can be twenty times too low.
             "l2" | "l1" => None,
             _ => counts::find(samples, &format!("{}{PEAK_SUFFIX}", parts[0].name))
+                .filter(|_| has_link_peaks)
                 .map(|peak| (scale * peak.value, peak.name)),
         };
         let share = rate.zip(peak).map(|(rate, (peak, source))| {
@@ -140,7 +143,7 @@ impl Path {
 }
 
 /// NCCL runs a block for each channel, and each block has an SM to itself.
-fn sms(samples: &[Sample], Setting { gpu, ranks, blocks }: Setting) -> Vec<Figure> {
+fn sms(samples: &[Sample], Setting { gpu, ranks, blocks, .. }: Setting) -> Vec<Figure> {
     let counted = counts::find(samples, "sm__ctas_launched.sum")
         .zip(ranks)
         .map(|(count, ranks)| (count.value / ranks as f64, count.name));

@@ -25,7 +25,7 @@ fn bytes_are_given_for_each_byte_of_payload_and_over_the_kernels_time_in_any_chi
         ("syslts__t_sectors_aperture_peer.sum", MIB / 32.0),
         ("sm__ctas_launched.sum", 32.0),
     ];
-    let figures = of(&[sample(4.0, Some(10_000), &counts)], Setting { gpu, ranks: Some(2), blocks: None });
+    let figures = of(&[sample(4.0, Some(10_000), &counts)], Setting { gpu, ranks: Some(2), ..Setting::default() });
     let expected = [
         ("dram_bytes_per_byte", 1.5),
         ("dram_rate", 629.1),
@@ -37,6 +37,16 @@ fn bytes_are_given_for_each_byte_of_payload_and_over_the_kernels_time_in_any_chi
     ];
     assert_eq!(Vec::from_iter(figures.iter().map(|it| (it.name.as_str(), it.value))), expected);
     assert_eq!(figures[0].from, ["dram__bytes_op_read.sum", "dram__bytes_op_write.sum"]);
+}
+
+#[test]
+fn a_link_has_a_share_of_its_peak_only_where_the_peak_holds() {
+    let counts = [("pcie__read_bytes.sum", 160e3), ("pcie__read_bytes.sum.peak_sustained_elapsed.per_second", 64e9)];
+    let share = |has_link_peaks| {
+        let figures = of(&[sample(1.0, Some(10_000), &counts)], Setting { has_link_peaks, ..Setting::default() });
+        value(&figures, "pcie_in_share_of_peak")
+    };
+    assert_eq!([true, false].map(share), [Some(25.0), None]);
 }
 
 #[test]
