@@ -2,7 +2,7 @@
 """Collects the same metrics of the built-in job, or of an FSDP job, with `rangeshim counters` and with `rangeshim ncu`.
 
 It prints how long each took from start to result, and their values side by side. It needs a GPU, and
-takes about a minute, or five with --fsdp.
+takes about a minute, or three with --fsdp.
 """
 
 import argparse
