@@ -24,8 +24,8 @@ type Give = unsafe extern "C" fn(*mut *mut u8, *mut usize, *mut usize);
 type Take = unsafe extern "C" fn(*mut c_void, u32, *mut u8, usize, usize);
 
 static BUFFERS: Mutex<Buffers> = Mutex::new(Buffers::NONE);
-/// The CUPTI that asks us for its buffers.
-static SERVED: Mutex<Option<&'static Cupti>> = Mutex::new(None);
+/// The CUPTI with which our callbacks are registered.
+static REGISTERED_WITH: Mutex<Option<&'static Cupti>> = Mutex::new(None);
 static RECORDS: Mutex<Option<(Records, NextRecord)>> = Mutex::new(None);
 
 /// Calls a CUPTI function whose arguments have these types. The caller vouches for both.
@@ -37,6 +37,12 @@ macro_rules! call_with {
             code => Err(Error::Call { function, code }),
         })
     }};
+}
+
+/// Has CUPTI hand its buffers to the callback that is registered.
+fn flush_all(cupti: &Cupti, flags: u32) {
+    // SAFETY: this is the function's signature.
+    _ = unsafe { call_with!(cupti, cuptiActivityFlushAll(flags => u32)) };
 }
 
 #[derive(Clone, Copy)]
@@ -54,9 +60,9 @@ impl Tracer {
         // SAFETY: these are the signatures in cupti_activity.h, and both callbacks last as long as the process.
         let next = unsafe {
             call_with!(cupti, cuptiActivityRegisterCallbacks(give_buffer => Give, take_buffer => Take))?;
-            *SERVED.lock() = Some(cupti);
+            *REGISTERED_WITH.lock() = Some(cupti);
             // Records that are left of an earlier trace are thrown away.
-            _ = call_with!(cupti, cuptiActivityFlushAll(FORCED => u32));
+            flush_all(cupti, FORCED);
             cupti.function("cuptiActivityGetNextRecord")?
         };
         let (from, zero) = tracer.read_both_clocks()?;
@@ -72,12 +78,11 @@ impl Tracer {
         }
     }
 
-    /// Takes back our buffers, before someone else registers for records. CUPTI asks for buffers even after a trace's last
+    /// Takes back our buffers, before someone else registers for records. CUPTI can hold some even after a trace's last
     /// flush, and would put the next user's records in them. No trace of ours may be running.
     pub fn recall_buffers() {
-        let Some(cupti) = SERVED.lock().take() else { return };
-        // SAFETY: this is the function's signature.
-        _ = unsafe { call_with!(cupti, cuptiActivityFlushAll(FORCED => u32)) };
+        let Some(cupti) = REGISTERED_WITH.lock().take() else { return };
+        flush_all(cupti, FORCED);
     }
 
     /// The time of day, and CUPTI's time at that moment. Of a few tries, the quickest is the most exact.
@@ -114,8 +119,7 @@ impl Tracer {
 
     /// Takes the records of work that has ended.
     pub fn flush(&self) {
-        // SAFETY: this is the function's signature.
-        _ = unsafe { call_with!(self.cupti, cuptiActivityFlushAll(0 => u32)) };
+        flush_all(self.cupti, 0);
     }
 
     /// The number by which records name a stream. The null stream is the legacy one, unless it `is_per_thread`.
@@ -137,9 +141,9 @@ impl Tracer {
         let (to, mut dropped) = (journal::now(), 0usize);
         self.flush();
         COPY_KINDS.into_iter().for_each(|kind| self.disable(kind));
-        // SAFETY: these are the functions' signatures. The null context stands for all, and `dropped` can be written.
+        flush_all(self.cupti, FORCED);
+        // SAFETY: this is the function's signature. The null context stands for all, and `dropped` can be written.
         unsafe {
-            _ = call_with!(self.cupti, cuptiActivityFlushAll(FORCED => u32));
             _ = call_with!(self.cupti, cuptiActivityGetNumDroppedRecords(0 => usize, 0 => u32, &mut dropped => *mut usize));
         }
         let trace = RECORDS.lock().take().map(|(records, _)| records.trace).unwrap_or_default();

@@ -1,4 +1,4 @@
-//! The memory that CUPTI writes its activity records in. It holds a buffer for each thread that launches.
+//! The memory that CUPTI writes its activity records in. CUPTI holds a buffer for each thread that launches.
 //!
 //! No request is declined, because that can crash CUPTI before 12.9. A process with many threads gets small buffers instead.
 
@@ -6,7 +6,7 @@ const LARGE_BYTES: usize = 1 << 20;
 const MOST_LARGE: usize = 64;
 const SMALL_BYTES: usize = 32 << 10;
 
-/// They are never freed, because CUPTI may still complete a record in one that it was forced to return.
+/// A pool of buffers. None is ever freed, because CUPTI may still complete a record in one that it was forced to return.
 pub struct Buffers {
     /// The address and size of each.
     free: Vec<(usize, usize)>,
