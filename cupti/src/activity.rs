@@ -12,20 +12,16 @@ use parking_lot::Mutex;
 use rangeshim_protocol::journal;
 use rangeshim_protocol::trace::{self, Trace};
 
-use crate::buffers::Buffers;
+use crate::buffers::{BUFFERS, Give, NextRecord, Take};
+use crate::handover::Successor;
 use crate::records::{CONCURRENT_KERNEL, COPY_KINDS, Records};
 use crate::{Cupti, Error};
 
 /// `CUPTI_ACTIVITY_FLAG_FLUSH_FORCED`: also the buffers that hold a record of work which has not ended.
 const FORCED: u32 = 1;
 
-type NextRecord = unsafe extern "C" fn(*mut u8, usize, *mut *const u32) -> c_int;
-type Give = unsafe extern "C" fn(*mut *mut u8, *mut usize, *mut usize);
-type Take = unsafe extern "C" fn(*mut c_void, u32, *mut u8, usize, usize);
-
-static BUFFERS: Mutex<Buffers> = Mutex::new(Buffers::NONE);
-/// The CUPTI with which our callbacks are registered.
-static REGISTERED_WITH: Mutex<Option<&'static Cupti>> = Mutex::new(None);
+/// The CUPTI that has had our buffers.
+static TRACED_WITH: Mutex<Option<&'static Cupti>> = Mutex::new(None);
 static RECORDS: Mutex<Option<(Records, NextRecord)>> = Mutex::new(None);
 
 /// Calls a CUPTI function whose arguments have these types. The caller vouches for both.
@@ -60,7 +56,7 @@ impl Tracer {
         // SAFETY: these are the signatures in cupti_activity.h, and both callbacks last as long as the process.
         let next = unsafe {
             call_with!(cupti, cuptiActivityRegisterCallbacks(give_buffer => Give, take_buffer => Take))?;
-            *REGISTERED_WITH.lock() = Some(cupti);
+            *TRACED_WITH.lock() = Some(cupti);
             // Records that are left of an earlier trace are thrown away.
             flush_all(cupti, FORCED);
             cupti.function("cuptiActivityGetNextRecord")?
@@ -78,11 +74,20 @@ impl Tracer {
         }
     }
 
-    /// Takes back our buffers, before someone else registers for records. CUPTI can hold some even after a trace's last
-    /// flush, and would put the next user's records in them. No trace of ours may be running.
-    pub fn recall_buffers() {
-        let Some(cupti) = REGISTERED_WITH.lock().take() else { return };
-        flush_all(cupti, FORCED);
+    /// Makes way for a profiler that is about to register, and gives the callback that it must register as its `take`.
+    /// No trace of ours may be running, or follow.
+    ///
+    /// # Safety
+    /// Its callbacks must be such as `cuptiActivityRegisterCallbacks` takes.
+    pub unsafe fn hand_over(successor: Successor) -> Take {
+        let Some(cupti) = *TRACED_WITH.lock() else { return successor.take };
+        if !Successor::has_come() {
+            // Records that are left of our trace are thrown away.
+            flush_all(cupti, FORCED);
+        }
+        // SAFETY: `NextRecord` is this function's signature.
+        let next = unsafe { cupti.function("cuptiActivityGetNextRecord") };
+        next.map_or(successor.take, |next| successor.follow(next))
     }
 
     /// The time of day, and CUPTI's time at that moment. Of a few tries, the quickest is the most exact.

@@ -2,27 +2,43 @@
 //!
 //! No request is declined, because that can crash CUPTI before 12.9. A process with many threads gets small buffers instead.
 
+use std::ffi::{c_int, c_void};
+
+use parking_lot::Mutex;
+
+pub type NextRecord = unsafe extern "C" fn(*mut u8, usize, *mut *const u32) -> c_int;
+pub type Give = unsafe extern "C" fn(*mut *mut u8, *mut usize, *mut usize);
+pub type Take = unsafe extern "C" fn(*mut c_void, u32, *mut u8, usize, usize);
+
 const LARGE_BYTES: usize = 1 << 20;
 const MOST_LARGE: usize = 64;
 const SMALL_BYTES: usize = 32 << 10;
+
+pub static BUFFERS: Mutex<Buffers> = Mutex::new(Buffers::NONE);
 
 /// A pool of buffers. None is ever freed, because CUPTI may still complete a record in one that it was forced to return.
 pub struct Buffers {
     /// The address and size of each.
     free: Vec<(usize, usize)>,
-    made: usize,
+    /// The addresses of all.
+    made: Vec<usize>,
 }
 
 impl Buffers {
-    pub const NONE: Buffers = Buffers { free: Vec::new(), made: 0 };
+    const NONE: Buffers = Buffers { free: Vec::new(), made: Vec::new() };
 
     /// An address that is aligned for records, and the size of the memory there.
     pub fn lend(&mut self) -> (usize, usize) {
         self.free.pop().unwrap_or_else(|| {
-            self.made += 1;
-            let bytes = if self.made <= MOST_LARGE { LARGE_BYTES } else { SMALL_BYTES };
-            (vec![0u64; bytes / size_of::<u64>()].leak().as_mut_ptr() as usize, bytes)
+            let bytes = if self.made.len() < MOST_LARGE { LARGE_BYTES } else { SMALL_BYTES };
+            let address = vec![0u64; bytes / size_of::<u64>()].leak().as_mut_ptr() as usize;
+            self.made.push(address);
+            (address, bytes)
         })
+    }
+
+    pub fn has_made(&self, address: usize) -> bool {
+        self.made.contains(&address)
     }
 
     pub fn take_back(&mut self, address: usize, bytes: usize) {

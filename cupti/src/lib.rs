@@ -20,6 +20,7 @@ macro_rules! call {
 mod activity;
 mod buffers;
 mod error;
+mod handover;
 mod host;
 mod library;
 mod plan;
@@ -27,7 +28,9 @@ mod records;
 mod session;
 
 pub use activity::Tracer;
+pub use buffers::{Give, Take};
 pub use error::Error;
+pub use handover::Successor;
 pub use host::Chip;
 pub use library::{Cupti, in_toolkits, in_wheels};
 pub use plan::{Configuration, Plan};

@@ -4,6 +4,8 @@
 
 use std::ffi::c_int;
 
+use rangeshim_cupti::{Give, Successor, Take};
+
 use super::linked;
 use crate::backends::tracing;
 use crate::base::guard;
@@ -11,9 +13,13 @@ use crate::loader::{Hook, Route, hook, trampoline};
 
 pub static HOOKS: &[&Hook] = &[&HOOK];
 
-hook!(cuptiActivityRegisterCallbacks(give: usize, take: usize) -> c_int; |_, forward| {
-    guard::contain(tracing::give_way);
-    forward()
+hook!(cuptiActivityRegisterCallbacks(give: Option<Give>, take: Option<Take>) -> c_int; |register, forward| {
+    // CUPTI refuses a null callback.
+    let (Some(give), Some(take)) = (give, take) else { return forward() };
+    // SAFETY: the job is registering these callbacks itself.
+    let relay = guard::contain(|| unsafe { tracing::give_way(Successor { register, give, take }) }).flatten();
+    // SAFETY: `register` is the real function, and the relay has the signature of `take`.
+    unsafe { call(register, Some(give), Some(relay.unwrap_or(take))) }
 });
 
 trampoline!(cuptiActivityRegisterCallbacks, route, HOOK);

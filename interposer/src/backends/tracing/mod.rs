@@ -9,7 +9,7 @@ use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::{AtomicBool, AtomicU32};
 
 use parking_lot::Mutex;
-use rangeshim_cupti::{Cupti, Tracer};
+use rangeshim_cupti::{Cupti, Successor, Take, Tracer};
 use rangeshim_protocol::journal;
 use rangeshim_protocol::trace::{self, Trace};
 
@@ -65,19 +65,25 @@ impl Recording {
 }
 
 /// Someone is about to register buffers with CUPTI. If that is the job, our trace ends, and none follows. Kernels stay
-/// turned on only if there is no moment to turn them off.
-pub fn give_way() {
-    if !Thread::with(|thread| thread.in_driver.is_set()) {
-        IS_USED_BY_JOB.store(true, SeqCst);
-        if OWNER.load(SeqCst) == std::process::id() {
-            let mut current = TRACER.lock();
-            if let Some(tracer) = *current {
-                as_our_own(|| launches::remove_kernels(tracer));
-            }
-            stop(&mut current);
-            as_our_own(Tracer::recall_buffers);
-        }
+/// turned on only if there is no moment to turn them off. Gives the callback to register in place of the job's `take`, if any.
+///
+/// # Safety
+/// The callbacks must be such as `cuptiActivityRegisterCallbacks` takes.
+pub unsafe fn give_way(successor: Successor) -> Option<Take> {
+    if Thread::with(|thread| thread.in_driver.is_set()) {
+        return None;
     }
+    IS_USED_BY_JOB.store(true, SeqCst);
+    if OWNER.load(SeqCst) != std::process::id() {
+        return None;
+    }
+    let mut current = TRACER.lock();
+    if let Some(tracer) = *current {
+        as_our_own(|| launches::remove_kernels(tracer));
+    }
+    stop(&mut current);
+    // SAFETY: the caller vouches for the callbacks.
+    Some(as_our_own(|| unsafe { Tracer::hand_over(successor) }))
 }
 
 fn start(cupti: &'static Cupti) -> Result<(), String> {
