@@ -1,7 +1,10 @@
 #!/usr/bin/env python3
-"""What `explain` costs a job that is bound by its host, as ratios of step times.
+"""What `explain` costs a job that is bound by its host, as ratios of step times in one process.
 
-    explain_cost.py RANGESHIM [ROUNDS]
+    explain_cost.py RANGESHIM [PAIRS]
+
+It starts PAIRS processes that are explained, and as many controls that are not. They take turns at short bursts of steps,
+before and after. Each burst is divided by the median of its round's controls, which takes out the drift of the host.
 
 It needs a GPU, PyTorch, and NCCL 2.30 or later in RANGESHIM_TEST_NCCL.
 """
@@ -16,15 +19,7 @@ import tempfile
 from pathlib import Path
 
 JOB = [sys.executable, str(Path(__file__).parent.parent / "tests/gpu/jobs/host_bound.py")]
-
-
-def starts_of(command: list[str], ask: str = "") -> dict[str, list[int]]:
-    # Preloaded, it takes the place of PyTorch's own NCCL.
-    variables = os.environ | {"ASK": ask, "NCCL_SOCKET_IFNAME": "lo", "LD_PRELOAD": os.environ["RANGESHIM_TEST_NCCL"]}
-    done = subprocess.run(command, env=variables, capture_output=True, text=True, check=True, timeout=90)
-    (line,) = (line for line in (done.stdout + done.stderr).splitlines() if line.startswith("starts "))
-    starts: dict[str, list[int]] = json.loads(line.removeprefix("starts "))
-    return starts
+ROUNDS, BURST_SECONDS = 30, 0.04
 
 
 def step_ns(starts: list[int], after: int = 0, before: int = sys.maxsize) -> float:
@@ -34,47 +29,94 @@ def step_ns(starts: list[int], after: int = 0, before: int = sys.maxsize) -> flo
     )
 
 
-def last_window(run: Path) -> tuple[int, int]:
-    trace = json.loads(max(run.glob("traces/*.trace")).read_text())
-    return trace["from"], trace["to"]
+class Job:
+    """One process under the library, with a policy file that asks for nothing. It makes steps only when told to."""
+
+    def __init__(self, rangeshim: str, folder: Path, flags: list[str]) -> None:
+        folder.mkdir()
+        self.rangeshim, self.policy, self.run = rangeshim, folder / "policy", folder / "run"
+        self.policy.touch()
+        library = subprocess.run([rangeshim, "lib-path"], capture_output=True, text=True, check=True).stdout.strip()
+        variables = {
+            # Preloaded, that NCCL takes the place of PyTorch's own.
+            "LD_PRELOAD": f"{library}:{os.environ['RANGESHIM_TEST_NCCL']}",
+            "NCCL_SOCKET_IFNAME": "lo",
+            "RANGESHIM_POLICY": str(self.policy),
+            "RANGESHIM_DIR": str(self.run),
+        }
+        self.process = subprocess.Popen(
+            [*JOB, *flags], env=os.environ | variables, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
+        )
+
+    def starts(self, phase: str, seconds: float) -> list[int]:
+        """Runs steps for so many seconds, and returns when each began."""
+        assert self.process.stdin and self.process.stdout
+        print(f"{phase}:{seconds}", file=self.process.stdin, flush=True)
+        line = next(line for line in self.process.stdout if line.startswith("starts "))
+        starts: list[int] = json.loads(line.removeprefix("starts "))[phase]
+        return starts
+
+    def explain(self) -> float:
+        """Runs steps until they have been traced, and returns their time inside the window."""
+        subprocess.run([self.rangeshim, "policy", "set", self.policy, "--explain", "--steps", "20"], check=True)
+        starts = self.starts("asked", 6.5)
+        while not (files := list(self.run.glob("traces/*.trace"))):
+            starts += self.starts("asked", 1)
+        trace = json.loads(files[0].read_text())
+        assert trace["work"], trace["unavailable"]
+        return step_ns(starts, trace["from"], trace["to"])
 
 
-def in_one_process(rangeshim: str, folder: Path) -> dict[str, float]:
-    """Through a policy file. Plain is then with the library loaded, and nothing selected."""
-    policy, run = str(folder / "policy"), folder / "asked"
-    subprocess.run([rangeshim, "policy", "set", policy, "--select", "op=gather"], check=True)
-    subprocess.run([rangeshim, "policy", "clear", policy], check=True)
-    phases = ["warm:0.5", "plain:2", "asked:8.5", "profiled:0.3"]
-    command = [rangeshim, "run", "--policy", policy, "--out", str(run), "--", *JOB, *phases]
-    starts = starts_of(command, ask=f"{rangeshim} policy set {policy} --explain")
-    (opened, closed), plain = last_window(run), step_ns(starts["plain"])
-    return {
-        "before": step_ns(starts["asked"], before=opened) / plain,
-        "inside": step_ns(starts["asked"], opened, closed) / plain,
-        "after": step_ns(starts["asked"], after=closed) / plain,
-        "torch.profiler": step_ns(starts["profiled"]) / plain,
+def take_turns(jobs: list[Job]) -> list[list[float]]:
+    """For each round, the step time of each job."""
+    return [[step_ns(job.starts("plain", BURST_SECONDS)) for job in jobs] for _ in range(ROUNDS)]
+
+
+def against_controls(rounds: list[list[float]], place: int) -> float:
+    """One job's step time over that of the other controls, which are at the odd places."""
+    controls = [other for other in range(1, len(rounds[0]), 2) if other != place]
+    return statistics.median(times[place] / statistics.median(times[it] for it in controls) for times in rounds)
+
+
+def measure(rangeshim: str, folder: Path, pairs: int, flags: list[str]) -> None:
+    jobs = [Job(rangeshim, folder / str(place), flags) for place in range(2 * pairs)]
+    try:
+        for job in jobs:
+            job.starts("warm", 0.3)
+        before = take_turns(jobs)
+        inside = [job.explain() for job in jobs[::2]]
+        after = take_turns(jobs)
+        profiled = [step_ns(job.starts("profiled", 0.2)) for job in jobs[1::2]]
+    finally:
+        for job in jobs:
+            job.process.kill()
+            job.process.wait()
+
+    places = range(len(jobs))
+    plain, later = (
+        [statistics.median(times[place] for times in rounds) for place in places] for rounds in (before, after)
+    )
+    corrected = [against_controls(after, place) / against_controls(before, place) for place in places]
+    uncorrected = [later[place] / plain[place] for place in places]
+    rows = {
+        "step before, in ms": [time / 1e6 for time in plain],
+        "inside the window": [time / own for time, own in zip(inside, plain[::2], strict=True)],
+        "under torch.profiler": [time / own for time, own in zip(profiled, plain[1::2], strict=True)],
+        "after": corrected[::2],
+        "control": corrected[1::2],
+        "after, with the drift": uncorrected[::2],
+        "control, with the drift": uncorrected[1::2],
     }
-
-
-def in_two_processes(rangeshim: str, folder: Path) -> dict[str, float]:
-    """The command, against the job without the library."""
-    run, plain = folder / "explained", step_ns(starts_of([*JOB, "warm:0.5", "plain:2"])["plain"])
-    starts = starts_of([rangeshim, "explain", "--out", str(run), "--", *JOB, "warm:0.5", "all:8"])["all"]
-    opened, closed = last_window(run)
-    spans = {"before": (0, opened), "inside": (opened, closed), "after": (closed, sys.maxsize)}
-    return {name: step_ns(starts, *span) / plain for name, span in spans.items()} | {"plain, in us": plain / 1000}
+    for name, values in rows.items():
+        print(f"  {name:24} median {statistics.median(values):6.3f} of", *(f"{it:.3f}" for it in values), flush=True)
 
 
 def main() -> None:
-    rangeshim, rounds = os.path.abspath(sys.argv[1]), int([*sys.argv, "3"][2])
-    for measure in (in_one_process, in_two_processes):
-        results = []
-        for _ in range(rounds):
-            with tempfile.TemporaryDirectory() as folder:
-                results.append(measure(rangeshim, Path(folder)))
-        print(measure.__name__.replace("_", " "))
-        for name in results[0]:
-            print(f"  {name:16}", *(f"{result[name]:8.3f}" for result in results), flush=True)
+    rangeshim, pairs = os.path.abspath(sys.argv[1]), int([*sys.argv, "4"][2])
+    for title, flags in {"kernels launched one by one": [], "graphs of 600 kernels": ["--graphs"]}.items():
+        print(title, flush=True)
+        with tempfile.TemporaryDirectory() as folder:
+            measure(rangeshim, Path(folder), pairs, flags)
 
 
 if __name__ == "__main__":

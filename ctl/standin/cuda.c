@@ -74,6 +74,16 @@ static void tell_tracer(struct standin_activity activity) {
     if (tracer && activity.correlation) tracer(&activity);
 }
 
+void (*_Atomic standin_api_observer)(const char *, int);
+
+/* Returns the result of `call`, which is the body of `function`. */
+#define OBSERVED(function, call)                                                                                       \
+    void (*observer)(const char *, int) = standin_api_observer;                                                        \
+    if (observer) observer(function, 0);                                                                               \
+    int outcome = (call);                                                                                              \
+    if (observer) observer(function, 1);                                                                               \
+    return outcome
+
 static unsigned next_correlation(void) {
     static _Atomic unsigned launches;
     return standin_tracer ? ++launches : 0;
@@ -135,6 +145,16 @@ static void drain(CUcontext only) {
     pthread_mutex_unlock(&lock);
 }
 
+int standin_has_kernels(void) {
+    int has_kernels = 0;
+    pthread_mutex_lock(&lock);
+    for (CUstream stream = streams; stream; stream = stream->next)
+        for (struct task *task = stream->queue.first; task; task = task->next)
+            has_kernels |= task->kernel->body && strcmp(task->kernel->name, "event");
+    pthread_mutex_unlock(&lock);
+    return has_kernels;
+}
+
 int cuDevicePrimaryCtxRetain(CUcontext *context, int device) {
     if (device < 0 || device >= MAX_DEVICES) return INVALID_VALUE;
     pthread_mutex_lock(&lock);
@@ -173,9 +193,10 @@ int cuDevicePrimaryCtxRelease_v2(int device) {
 }
 
 int cuDevicePrimaryCtxGetState(int device, unsigned *flags, int *active) { return *flags = 0, *active = contexts[device].active, 0; }
+int cuDeviceGetCount(int *count) { return *count = MAX_DEVICES, 0; }
 int cuCtxGetId(CUcontext context, unsigned long long *id) { return *id = context->lifetime * MAX_DEVICES + (context - contexts), 0; }
 int cuCtxSetCurrent(CUcontext context) { return CURRENT = context, 0; }
-int cuCtxGetCurrent(CUcontext *context) { return *context = CURRENT, 0; }
+int cuCtxGetCurrent(CUcontext *context) { OBSERVED(__func__, (*context = CURRENT, 0)); }
 int cuCtxPushCurrent_v2(CUcontext context) { return stack[++top] = context, 0; }
 int cuCtxPopCurrent_v2(CUcontext *context) { return top ? (*context = stack[top--], 0) : INVALID_CONTEXT; }
 int cuCtxGetDevice(int *device) { return CURRENT ? (*device = CURRENT - contexts, 0) : INVALID_CONTEXT; }
@@ -291,17 +312,32 @@ static void must_be_alive(struct event *event) {
 static void stamp(void *event) { clock_gettime(CLOCK_MONOTONIC, &((struct event *)event)->time), ((struct event *)event)->pending--; }
 
 int cuEventCreate(struct event **event, unsigned flags) {
-    if (!CURRENT || flags) return INVALID_CONTEXT;
+    enum { DISABLE_TIMING = 2 };
+    if (!CURRENT || flags & ~DISABLE_TIMING) return INVALID_CONTEXT;
     *event = calloc(1, sizeof **event);
     return (*event)->context = CURRENT, (*event)->lifetime = CURRENT->lifetime, 0;
 }
 
 int cuEventDestroy_v2(struct event *event) { return must_be_alive(event), event->destroyed = 1, 0; }
 
-int cuEventRecord(struct event *event, CUstream stream) {
-    static const struct kernel clock = {"event", stamp, 0};
+static const struct kernel event_kernel = {"event", stamp, 0};
+
+/* Like the real thing, it ruins any capture in the context. */
+int cuCtxRecordEvent(CUcontext context, struct event *event) {
     must_be_alive(event);
-    ON_STREAM(if (stream->capture) abort(); event->pending++; append(&stream->queue, &clock, event));
+    pthread_mutex_lock(&lock);
+    for (CUstream stream = streams; stream; stream = stream->next) {
+        if (stream->context != context) continue;
+        if (stream->capture) stream->capture->invalidated = 1;
+        if (stream->queue.first) event->pending++, append(&stream->queue, &event_kernel, event);
+    }
+    pthread_mutex_unlock(&lock);
+    return 0;
+}
+
+int cuEventRecord(struct event *event, CUstream stream) {
+    must_be_alive(event);
+    ON_STREAM(if (stream->capture) abort(); event->pending++; append(&stream->queue, &event_kernel, event));
 }
 
 static void await_event(void *event) {
@@ -347,16 +383,31 @@ int cuEventElapsedTime(float *milliseconds, struct event *start, struct event *e
     return start->pending || end->pending ? NOT_READY : 0;
 }
 
-int cuGraphLaunch(CUgraph executable, CUstream stream) {
+static int replay(CUgraph executable, CUstream stream) {
     unsigned correlation = next_correlation(), node = 0;
     ON_STREAM(for (struct task *task = executable->first; task; task = task->next)
                   enqueue(stream, task->kernel, task->parameter, "cuGraphLaunch", correlation, ++node));
 }
 
-static int launch(CUfunction kernel, CUstream stream, void **parameters, const char *route) {
+int cuGraphLaunch(CUgraph executable, CUstream stream) { OBSERVED(__func__, replay(executable, stream)); }
+
+static int enqueue_memset(CUstream stream) {
+    static const struct kernel nothing = {"memset", NULL, 0};
+    ON_STREAM(append(&stream->queue, &nothing, NULL));
+}
+
+int cuMemsetD8Async(uintptr_t address, unsigned char value, size_t count, CUstream stream) {
+    OBSERVED(__func__, address || value || count ? INVALID_VALUE : enqueue_memset(stream));
+}
+
+static int enqueue_kernel(CUfunction kernel, CUstream stream, void **parameters, const char *route) {
     INTERCEPT(route);
     if (!kernel) return INVALID_VALUE;
     ON_STREAM(enqueue(stream, kernel, parameters ? parameters[0] : NULL, route, next_correlation(), 0));
+}
+
+static int launch(CUfunction kernel, CUstream stream, void **parameters, const char *route) {
+    OBSERVED(route, enqueue_kernel(kernel, stream, parameters, route));
 }
 
 #define SHAPE unsigned gx, unsigned gy, unsigned gz, unsigned bx, unsigned by, unsigned bz, unsigned shared

@@ -51,6 +51,7 @@ int cuGraphAddChildGraphNode(void *node, CUgraph graph, void *after, size_t coun
 int cuGraphDestroy(CUgraph graph);
 int cuGraphLaunch(CUgraph executable, CUstream stream);
 int cuLibraryGetKernel(CUfunction *kernel, void *library, const char *name);
+int cuMemsetD8Async(uintptr_t address, unsigned char value, size_t count, CUstream stream);
 int cuProfilerStart(void);
 int cuProfilerStop(void);
 int cuLaunchKernel(CUfunction kernel, unsigned gx, unsigned gy, unsigned gz, unsigned bx, unsigned by, unsigned bz,
@@ -72,6 +73,10 @@ struct standin_activity {
 };
 extern void (*_Atomic standin_tracer)(const struct standin_activity *);
 uint64_t standin_now(void);
+/* While the stand-in CUPTI has set this, it is told when a launch, a memset or cuCtxGetCurrent begins and returns. */
+extern void (*_Atomic standin_api_observer)(const char *function, int is_exit);
+/* Whether any stream has a kernel that does something, and has not ended. */
+int standin_has_kernels(void);
 
 /* A test program may define this, to pause a thread inside a stand-in function, or to make the function fail.
  * It gets the function's name, and a result other than 0 is returned in place of running the function. */

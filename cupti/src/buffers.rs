@@ -1,12 +1,11 @@
-//! The memory that CUPTI writes its activity records in. CUPTI holds a buffer for each thread that launches.
+//! The memory that CUPTI writes its activity records in. From 13.0 on, CUPTI holds a buffer for each thread that launches.
 //!
 //! No request is declined, because that can crash CUPTI before 12.9. A process with many threads gets small buffers instead.
 
-use std::ffi::{c_int, c_void};
+use std::ffi::c_void;
 
 use parking_lot::Mutex;
 
-pub type NextRecord = unsafe extern "C" fn(*mut u8, usize, *mut *const u32) -> c_int;
 pub type Give = unsafe extern "C" fn(*mut *mut u8, *mut usize, *mut usize);
 pub type Take = unsafe extern "C" fn(*mut c_void, u32, *mut u8, usize, usize);
 
@@ -16,33 +15,41 @@ const SMALL_BYTES: usize = 32 << 10;
 
 pub static BUFFERS: Mutex<Buffers> = Mutex::new(Buffers::NONE);
 
-/// A pool of buffers. None is ever freed, because CUPTI may still complete a record in one that it was forced to return.
+/// A pool of buffers. They are of `u64`, since records must be aligned so.
 pub struct Buffers {
-    /// The address and size of each.
-    free: Vec<(usize, usize)>,
-    /// The addresses of all.
-    made: Vec<usize>,
+    lent: Vec<Vec<u64>>,
+    returned: Vec<Vec<u64>>,
 }
 
 impl Buffers {
-    const NONE: Buffers = Buffers { free: Vec::new(), made: Vec::new() };
+    const NONE: Buffers = Buffers { lent: Vec::new(), returned: Vec::new() };
 
-    /// An address that is aligned for records, and the size of the memory there.
-    pub fn lend(&mut self) -> (usize, usize) {
-        self.free.pop().unwrap_or_else(|| {
-            let bytes = if self.made.len() < MOST_LARGE { LARGE_BYTES } else { SMALL_BYTES };
-            let address = vec![0u64; bytes / size_of::<u64>()].leak().as_mut_ptr() as usize;
-            self.made.push(address);
-            (address, bytes)
-        })
+    /// An address, and the size of the memory there.
+    pub fn lend(&mut self) -> (*mut u8, usize) {
+        let new_bytes = if self.lent.len() < MOST_LARGE { LARGE_BYTES } else { SMALL_BYTES };
+        let mut buffer = self.returned.pop().unwrap_or_else(|| vec![0; new_bytes / size_of::<u64>()]);
+        let memory = (buffer.as_mut_ptr().cast(), buffer.len() * size_of::<u64>());
+        self.lent.push(buffer);
+        memory
     }
 
-    pub fn has_made(&self, address: usize) -> bool {
-        self.made.contains(&address)
+    fn place_of(&self, address: *mut u8) -> Option<usize> {
+        self.lent.iter().position(|buffer| buffer.as_ptr().cast() == address.cast_const())
     }
 
-    pub fn take_back(&mut self, address: usize, bytes: usize) {
-        self.free.push((address, bytes));
+    pub fn has_lent(&self, address: *mut u8) -> bool {
+        self.place_of(address).is_some()
+    }
+
+    pub fn take_back(&mut self, address: *mut u8) {
+        if let Some(place) = self.place_of(address) {
+            self.returned.push(self.lent.swap_remove(place));
+        }
+    }
+
+    /// CUPTI must be detached: until then it may complete a record in a buffer that it was forced to return.
+    pub fn free_returned(&mut self) {
+        self.returned = Vec::new();
     }
 }
 
@@ -58,7 +65,16 @@ mod tests {
         let lend_all = |buffers: &mut Buffers| BTreeMap::from_iter((0..1000).map(|_| buffers.lend()));
         let lent = lend_all(&mut buffers);
         assert_eq!((lent.len(), lent.values().sum::<usize>() >> 20), (1000, 93));
-        lent.iter().for_each(|(address, bytes)| buffers.take_back(*address, *bytes));
+        lent.keys().for_each(|address| buffers.take_back(*address));
         assert_eq!(lend_all(&mut buffers), lent);
+    }
+
+    #[test]
+    fn a_buffer_that_cupti_has_kept_is_not_freed() {
+        let mut buffers = Buffers::NONE;
+        let [(kept, _), (returned, _)] = [buffers.lend(), buffers.lend()];
+        buffers.take_back(returned);
+        buffers.free_returned();
+        assert_eq!((buffers.has_lent(kept), buffers.has_lent(returned), buffers.returned.len()), (true, false, 0));
     }
 }

@@ -15,6 +15,13 @@ pub enum Error {
     Other(String),
 }
 
+impl Error {
+    /// Whether CUPTI has refused because another tool is its subscriber, or has attached another copy of it.
+    pub fn is_other_subscriber(&self) -> bool {
+        matches!(self, Error::Call { code: 39, .. })
+    }
+}
+
 fn cause(code: c_int) -> &'static str {
     match code {
         35 | 40 => {

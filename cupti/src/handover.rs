@@ -1,14 +1,15 @@
-//! Leaves CUPTI's activity records to the profiler that registers after us.
+//! Leaves CUPTI to the job's own profiler in the rare case that it could not be detached first.
 //!
-//! CUPTI can hold buffers of ours after a trace's last flush, and goes on filling them for whoever registers next. A profiler
-//! throws such a buffer away, as PyTorch's does, or frees it. So its records are first copied into buffers of its own.
+//! CUPTI then still holds buffers of ours, and goes on filling them for whoever registers next. A profiler throws such a
+//! buffer away, as PyTorch's does, or frees it. So its records are first copied into buffers of the profiler's own.
 
 use std::ffi::c_void;
 use std::ops::Range;
 
 use parking_lot::Mutex;
 
-use crate::buffers::{BUFFERS, Give, NextRecord, Take};
+use crate::activity_api::ActivityApi;
+use crate::buffers::{BUFFERS, Give, Take};
 
 /// The job's own profiler.
 #[derive(Clone, Copy)]
@@ -19,37 +20,40 @@ pub struct Successor {
     pub take: Take,
 }
 
-static SUCCESSOR: Mutex<Option<(Successor, NextRecord)>> = Mutex::new(None);
+/// The CUPTI that a tracer has abandoned, and the profiler that has registered with it since.
+static HANDOVER: Mutex<Option<(ActivityApi, Option<Successor>)>> = Mutex::new(None);
+
+pub(crate) fn expect_successor(api: ActivityApi) {
+    *HANDOVER.lock() = Some((api, None));
+}
 
 impl Successor {
-    pub(crate) fn has_come() -> bool {
-        SUCCESSOR.lock().is_some()
-    }
-
-    /// The callback to register in place of its `take`. `next` walks the buffers of the CUPTI that we have traced with.
-    pub(crate) fn follow(self, next: NextRecord) -> Take {
-        let mut current = SUCCESSOR.lock();
-        if current.is_some_and(|(earlier, _)| earlier.register != self.register) {
-            return self.take;
+    /// The callback that the profiler must register as its `take`. It is its own, unless a tracer was abandoned.
+    ///
+    /// # Safety
+    /// Its callbacks must be such as `cuptiActivityRegisterCallbacks` takes.
+    pub unsafe fn callback_to_register(self) -> Take {
+        match &mut *HANDOVER.lock() {
+            Some((_, current)) if current.is_none_or(|earlier| earlier.register == self.register) => {
+                *current = Some(self);
+                relay
+            }
+            _ => self.take,
         }
-        *current = Some((self, next));
-        relay
     }
 }
 
 /// # Safety
 /// `buffer` must be null, or one of `size` bytes, of which CUPTI has filled `used`.
 unsafe extern "C" fn relay(context: *mut c_void, stream: u32, buffer: *mut u8, size: usize, used: usize) {
-    let Some((successor, next)) = *SUCCESSOR.lock() else { return };
-    if !BUFFERS.lock().has_made(buffer as usize) {
+    let Some((api, Some(successor))) = *HANDOVER.lock() else { return };
+    if !BUFFERS.lock().has_lent(buffer) {
         // SAFETY: these are the arguments that CUPTI meant for this callback.
         return unsafe { (successor.take)(context, stream, buffer, size, used) };
     }
-    let (mut bounds, mut record) = (Vec::new(), std::ptr::null());
-    // SAFETY: CUPTI's own function walks the buffer, and gives each record in turn.
-    while unsafe { next(buffer, used, &mut record) } == 0 {
-        bounds.push(record as usize - buffer as usize);
-    }
+    // SAFETY: CUPTI has just returned the buffer.
+    let records = unsafe { api.records_in(buffer, used) };
+    let mut bounds: Vec<_> = records.map(|record| record as usize - buffer as usize).collect();
     bounds.push(used);
     let mut left = &bounds[..];
     while left.len() > 1 {
@@ -66,7 +70,7 @@ unsafe extern "C" fn relay(context: *mut c_void, stream: u32, buffer: *mut u8, s
             (successor.take)(context, stream, theirs, room, part.len());
         }
     }
-    BUFFERS.lock().take_back(buffer as usize, size);
+    BUFFERS.lock().take_back(buffer);
 }
 
 /// Takes the first records that fit in `room` bytes. `bounds` has where each starts, and where the last ends.

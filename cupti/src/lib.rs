@@ -2,7 +2,7 @@
 //!
 //! [`Cupti`] is the loaded library. [`Chip`] plans which metrics share which passes, and needs no
 //! GPU. [`Session`] holds a GPU's counters, and adds passes to the [`Partial`] result of a [`Configuration`].
-//! [`Tracer`] records kernels and copies.
+//! [`Tracer`] attaches CUPTI to record kernels and copies, and detaches it again.
 
 /// Calls a CUPTI function, all of which take one structure that starts with its own size, and
 /// returns that structure. `$last` is its last field; fields that are not given are zero.
@@ -18,6 +18,7 @@ macro_rules! call {
 }
 
 mod activity;
+mod activity_api;
 mod buffers;
 mod error;
 mod handover;
@@ -26,12 +27,15 @@ mod library;
 mod plan;
 mod records;
 mod session;
+mod subscription;
 
 pub use activity::Tracer;
+pub use activity_api::ActivityApi;
 pub use buffers::{Give, Take};
 pub use error::Error;
 pub use handover::Successor;
 pub use host::Chip;
-pub use library::{Cupti, in_toolkits, in_wheels};
+pub use library::{Cupti, SearchPath, in_wheels};
 pub use plan::{Configuration, Plan};
 pub use session::{Partial, Session};
+pub use subscription::HeldSubmissions;

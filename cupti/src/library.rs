@@ -62,12 +62,26 @@ pub fn in_wheels(packages: &Path) -> Vec<PathBuf> {
     folders.into_iter().flat_map(in_folder).collect()
 }
 
-/// Those of CUDA toolkits, and those on the library path.
-pub fn in_toolkits() -> impl Iterator<Item = PathBuf> {
-    let inside = toolkit::folders().flat_map(|root| ["extras/CUPTI/lib64", "lib64", "lib"].map(|name| root.join(name)));
-    let path = std::env::split_paths(&std::env::var_os("LD_LIBRARY_PATH").unwrap_or_default()).collect::<Vec<_>>();
-    let system = PathBuf::from(format!("/usr/lib/{}-linux-gnu", std::env::consts::ARCH));
-    inside.chain(path).chain([system]).flat_map(in_folder)
+/// The folders in which the environment says to look for CUPTI. Reading them is apart from the search, because only
+/// the job's own threads may read its environment.
+pub struct SearchPath {
+    toolkits: Vec<PathBuf>,
+    libraries: Vec<PathBuf>,
+}
+
+impl SearchPath {
+    pub fn from_environment() -> SearchPath {
+        let libraries = std::env::split_paths(&std::env::var_os("LD_LIBRARY_PATH").unwrap_or_default()).collect();
+        SearchPath { toolkits: toolkit::named_folders().collect(), libraries }
+    }
+
+    /// The copies of CUPTI in CUDA toolkits, and those on the library path.
+    pub fn copies(&self) -> impl Iterator<Item = PathBuf> + use<> {
+        let toolkits = self.toolkits.clone().into_iter().chain(toolkit::usual_folders());
+        let inside = toolkits.flat_map(|root| ["extras/CUPTI/lib64", "lib64", "lib"].map(|name| root.join(name)));
+        let system = PathBuf::from(format!("/usr/lib/{}-linux-gnu", std::env::consts::ARCH));
+        inside.chain(self.libraries.clone()).chain([system]).flat_map(in_folder)
+    }
 }
 
 impl Cupti {

@@ -17,8 +17,15 @@ const USUAL: [(&str, &str); 6] = [
 
 /// The folders that variables name, and then the usual ones.
 pub fn folders() -> impl Iterator<Item = PathBuf> {
-    let named = ["CUDA_HOME", "CUDA_PATH", "CONDA_PREFIX"].into_iter().filter_map(vars::path);
-    named.chain(USUAL.into_iter().flat_map(|(parent, prefix)| {
+    named_folders().chain(usual_folders())
+}
+
+pub fn named_folders() -> impl Iterator<Item = PathBuf> {
+    ["CUDA_HOME", "CUDA_PATH", "CONDA_PREFIX"].into_iter().filter_map(vars::path)
+}
+
+pub fn usual_folders() -> impl Iterator<Item = PathBuf> {
+    USUAL.into_iter().flat_map(|(parent, prefix)| {
         let entries = fs::read_dir(parent).into_iter().flatten().flatten();
         let mut folders: Vec<_> = entries
             .filter(|entry| entry.file_name().to_string_lossy().starts_with(prefix))
@@ -27,5 +34,5 @@ pub fn folders() -> impl Iterator<Item = PathBuf> {
         // The plain `cuda` link first, and then the highest version.
         folders.sort_by_key(|folder| (!folder.ends_with(prefix), std::cmp::Reverse(folder.clone())));
         folders
-    }))
+    })
 }

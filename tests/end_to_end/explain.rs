@@ -157,6 +157,7 @@ fn without_a_whole_trace_it_says_why_and_tells_what_times_can() {
         (Sandbox::new(), &[][..], "no usable CUPTI"),
         (with_cupti(), &[("CUPTI_DROPS", "1")], "records were dropped"),
         (with_cupti(), &[("CUPTI_LOSES", "1")], "do not fit the launches"),
+        (with_cupti(), &[("CUPTI_TAKEN", "1")], "another tool is attached"),
     ] {
         let report = explained(&sandbox, "", STEP, variables);
         assert!(warns_of(&report, why) && report["step"].is_null() && report["next"].is_string(), "{report}");
@@ -165,10 +166,9 @@ fn without_a_whole_trace_it_says_why_and_tells_what_times_can() {
 }
 
 #[test]
-fn kernels_are_turned_on_and_off_between_the_launches_of_a_job_that_is_nearly_always_inside_one() {
-    let sandbox = with_cupti();
-    let cupti = sandbox.path("libcupti.so.13");
-    let report = explained(&sandbox, "", "kernel:a*4 allgather allreduce ", &[("LD_PRELOAD", cupti.to_str().unwrap())]);
+fn cupti_is_attached_and_detached_between_the_launches_of_a_job_that_is_nearly_always_inside_one() {
+    let step = "kernel:a*4 allgather allreduce sleep:20 ";
+    let report = explained(&with_cupti(), "", step, &[("CUPTI_SLOW_CALLS", "20000")]);
     assert_eq!(report["step"]["ranks"].as_array().map(Vec::len), Some(2), "{}", report["warnings"]);
 }
 

@@ -109,3 +109,15 @@ fn run_starts_a_job_whose_policy_file_is_written_only_later() {
     running.signal(rustix::process::Signal::INT);
     running.wait();
 }
+
+#[test]
+fn no_rank_speaks_of_an_empty_policy_file_and_one_of_a_missing_one() {
+    let sandbox = Sandbox::new();
+    std::fs::write(sandbox.path("empty"), "").unwrap();
+    sandbox.job("policy=empty", "-n 4 allreduce").said_nothing();
+    sandbox.job("policy=empty dir=run", "-n 4 allreduce sleep:700").said_nothing();
+    let running = sandbox.start(sandbox.preloaded(JOB, "policy=missing dir=run").args(["-n", "4", "await:stop"]));
+    running.wait_for("until that file is written");
+    std::fs::write(sandbox.path("stop"), "").unwrap();
+    running.wait().succeeded().said_once("until that file is written");
+}

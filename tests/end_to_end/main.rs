@@ -46,4 +46,5 @@ mod steps;
 mod stress;
 mod support;
 mod timing;
+mod tracing;
 mod unwinding;

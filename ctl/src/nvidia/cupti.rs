@@ -16,7 +16,12 @@ const CHIPS: [&str; 6] = ["GH100", "GA100", "GB100", "AD102", "GB202", "TU104"];
 pub fn find(given: Option<&Path>) -> Result<&'static Cupti, Error> {
     // Lazily, because starting Python is slow.
     let packages = std::iter::once(()).flat_map(|()| machine::python_path(Path::new("python3")).unwrap_or_default());
-    Cupti::find(given, rangeshim_cupti::in_toolkits().chain(packages.flat_map(|it| rangeshim_cupti::in_wheels(&it))))
+    Cupti::find(
+        given,
+        rangeshim_cupti::SearchPath::from_environment()
+            .copies()
+            .chain(packages.flat_map(|it| rangeshim_cupti::in_wheels(&it))),
+    )
 }
 
 /// Refuses a misspelt metric, if a CUPTI can be found to ask. Which GPU the job gets is not known yet, so a name passes

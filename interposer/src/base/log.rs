@@ -1,11 +1,12 @@
 //! Messages on the job's standard error.
 
 use std::fmt::Arguments;
-use std::mem::MaybeUninit;
 use std::sync::atomic::AtomicU8;
 use std::sync::atomic::Ordering::Relaxed;
 
 use rangeshim_protocol::{spelling, vars};
+
+use crate::base::signals;
 
 const LEVELS: [&str; 4] = ["off", "warn", "info", "debug"];
 static LEVEL: AtomicU8 = AtomicU8::new(UNREAD);
@@ -53,41 +54,14 @@ fn write(needed: u8, message: Arguments) {
         return;
     }
     let line = format!("rangeshim[{}]: {}\n", std::process::id(), spelling::plain(&message.to_string()));
-    without_signals(|| {
+    // Our message must not kill a job whose standard error nobody reads, or has reached the limit on the size of a file.
+    signals::blocked(|| {
         // SAFETY: the pointer and the length describe `line`.
         let written = unsafe { libc::write(libc::STDERR_FILENO, line.as_ptr().cast(), line.len()) };
         match std::io::Error::last_os_error().raw_os_error().filter(|_| written < 0) {
-            Some(libc::EPIPE) => discard(libc::SIGPIPE),
-            Some(libc::EFBIG) => discard(libc::SIGXFSZ),
+            Some(libc::EPIPE) => signals::discard(libc::SIGPIPE),
+            Some(libc::EFBIG) => signals::discard(libc::SIGXFSZ),
             _ => {}
         }
     });
-}
-
-/// Runs `work` with signals blocked on this thread, and on any thread that it starts. `SIGBUS` is left open: blocked, it
-/// would kill the process, with no chance for `files::truncation`.
-pub fn without_signals<T>(work: impl FnOnce() -> T) -> T {
-    let (mut all, mut before) = (MaybeUninit::uninit(), MaybeUninit::uninit());
-    // SAFETY: `sigfillset` initialises `all`, and `pthread_sigmask` then initialises `before`.
-    unsafe {
-        libc::sigfillset(all.as_mut_ptr());
-        libc::sigdelset(all.as_mut_ptr(), libc::SIGBUS);
-        libc::pthread_sigmask(libc::SIG_BLOCK, all.as_ptr(), before.as_mut_ptr());
-    }
-    let result = work();
-    // SAFETY: `before` was initialised above.
-    unsafe { libc::pthread_sigmask(libc::SIG_SETMASK, before.as_ptr(), std::ptr::null_mut()) };
-    result
-}
-
-/// Takes back the blocked signal that a failed write raised. Our message must not kill a job whose standard error nobody
-/// reads, or has reached the limit on the size of a file.
-fn discard(signal: libc::c_int) {
-    let mut set = MaybeUninit::uninit();
-    // SAFETY: `sigemptyset` initialises `set`, and the zero timeout outlives the call.
-    unsafe {
-        libc::sigemptyset(set.as_mut_ptr());
-        libc::sigaddset(set.as_mut_ptr(), signal);
-        libc::sigtimedwait(set.as_ptr(), std::ptr::null_mut(), &libc::timespec { tv_sec: 0, tv_nsec: 0 });
-    }
 }

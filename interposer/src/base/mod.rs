@@ -8,6 +8,7 @@ pub mod hash;
 pub mod log;
 pub mod memory;
 pub mod profilers;
+pub mod signals;
 pub mod switches;
 pub mod thread;
 pub mod wait;

@@ -8,13 +8,16 @@ use std::sync::atomic::{AtomicBool, AtomicUsize};
 /// Not 0 while NCCL's calls are looked at. It starts at 1, so that the first call of any kind reads the environment.
 pub static OBSERVING: AtomicUsize = AtomicUsize::new(1);
 
-/// Not 0 while kernel launches are looked at: the sum of `BY_NAME`, `AWAITED` and each [`Reason`] that holds. It starts at
+/// Not 0 while kernel launches are looked at: the sum of `BY_NAME`, `TRACING`, `AWAITED` and each [`Reason`] that holds. It starts at
 /// `BY_NAME`, so that the first launch reads the environment.
 pub static LAUNCH_WATCH: AtomicUsize = AtomicUsize::new(BY_NAME);
 
 /// Every kernel's name is checked, for a `kernel=` selector, for signs of a static NCCL, or to find the kernels of a
 /// non-blocking communicator.
 const BY_NAME: usize = 1;
+
+/// `explain` has CUPTI attached, or is about to attach it.
+const TRACING: usize = 1 << 62;
 
 /// The background thread wants to know whether any kernel is launched. The next launch clears this.
 const AWAITED: usize = 1 << 63;
@@ -28,8 +31,6 @@ pub enum Reason {
     Measuring,
     /// A stream is being captured into a graph.
     Capturing,
-    /// `explain` is tracing the process.
-    Tracing,
 }
 
 impl Reason {
@@ -38,7 +39,6 @@ impl Reason {
         match self {
             Reason::Measuring => 2,
             Reason::Capturing => 1 << 32,
-            Reason::Tracing => 1 << 62,
         }
     }
 }
@@ -74,14 +74,22 @@ pub fn measuring() -> bool {
 }
 
 pub fn tracing() -> bool {
-    LAUNCH_WATCH.load(Relaxed) & Reason::Tracing.unit() != 0
+    LAUNCH_WATCH.load(Relaxed) & TRACING != 0
+}
+
+pub fn set_tracing(is_tracing: bool) {
+    set_bit(TRACING, is_tracing);
 }
 
 pub fn set_watching_names(wanted: bool) {
-    if wanted {
-        LAUNCH_WATCH.fetch_or(BY_NAME, Relaxed);
+    set_bit(BY_NAME, wanted);
+}
+
+fn set_bit(bit: usize, is_set: bool) {
+    if is_set {
+        LAUNCH_WATCH.fetch_or(bit, Relaxed);
     } else {
-        LAUNCH_WATCH.fetch_and(!BY_NAME, Relaxed);
+        LAUNCH_WATCH.fetch_and(!bit, Relaxed);
     }
 }
 

@@ -7,8 +7,7 @@ use std::time::{Duration, Instant};
 use rangeshim_protocol::journal::Pulse;
 
 use crate::base::log::{self, warn_once};
-use crate::base::thread::Thread;
-use crate::base::{clock, guard, profilers};
+use crate::base::{clock, guard, profilers, signals};
 use crate::control::pauses::{self, Pauses};
 use crate::control::policy_watch::Watcher;
 use crate::control::{explain, policy};
@@ -30,7 +29,7 @@ pub fn start(process: &'static Process) {
     _ = (profilers::under_ncu(), profilers::under_nsys(), profilers::nsys_captures_by_nvtx());
     // With signals blocked, so that the job's handlers never run on our thread.
     let thread = std::thread::Builder::new().name("rangeshim".into());
-    match log::without_signals(|| thread.spawn(move || guard::contain(|| run(process)))) {
+    match signals::blocked(|| thread.spawn(move || guard::contain(|| run(process)))) {
         Ok(handle) => _ = process.background_thread.set(Box::new(handle.thread().clone())),
         Err(error) => warn_once!(
             "no thread could be started, so the policy file is not watched, journals are copied late, and the stall guard ends nothing: {error}"
@@ -55,7 +54,7 @@ fn run(process: &'static Process) {
             );
             pauses.look_if_due(process);
             if process.is_tick_wanted.swap(false, Relaxed) || Instant::now() >= next_tick {
-                tick_backends(process);
+                process.tick_backends();
             }
         }
         if looked.elapsed() >= look_interval(process) {
@@ -86,13 +85,5 @@ fn beat(process: &Process) {
     loop {
         std::thread::sleep(Duration::from_nanos(Pulse::INTERVAL_NS - clock::uptime() % Pulse::INTERVAL_NS));
         process.ranks().for_each(|rank| rank.journal().beat(clock::uptime()));
-    }
-}
-
-pub fn tick_backends(process: &Process) {
-    for rank in process.ranks() {
-        for backend in rank.backends {
-            Thread::with(|thread| thread.in_driver.during(|| backend.tick(rank)));
-        }
     }
 }

@@ -31,11 +31,18 @@ pub struct Watcher<'a> {
     /// By a rank's slot and a communicator's index, its count of collectives at each look.
     paces: HashMap<(usize, u32), VecDeque<u64>>,
     looks_since_change: usize,
+    is_first_look: bool,
 }
 
 impl Watcher<'_> {
     pub fn new(policy_file: &PolicyFile) -> Watcher<'_> {
-        Watcher { policy_file, last: policy_file.first.clone(), paces: HashMap::new(), looks_since_change: 0 }
+        Watcher {
+            policy_file,
+            last: policy_file.first.clone(),
+            paces: HashMap::new(),
+            looks_since_change: 0,
+            is_first_look: true,
+        }
     }
 
     pub fn look(&mut self, process: &'static Process) {
@@ -52,6 +59,9 @@ impl Watcher<'_> {
             _ = fs::read_dir(folder);
         }
         let now = policy_file::read(&self.policy_file.file).map_err(|error| error.to_string());
+        if std::mem::take(&mut self.is_first_look) {
+            self.warn_if_missing(process);
+        }
         if self.last == now {
             return;
         }
@@ -59,7 +69,20 @@ impl Watcher<'_> {
         self.looks_since_change = 0;
         match now {
             Ok(policy) => self.adopt(process, policy.overridden(self.policy_file.variables.clone())),
+            // `cp` and a shell's `>` empty a file before they write it.
+            Err(_) if self.policy_file.file.metadata().is_ok_and(|file| file.len() == 0) => {}
             Err(error) => log::warn(format_args!("{error}. The policy stays as it was")),
+        }
+    }
+
+    /// A missing file is allowed, but its name may be misspelt. Rank 0 alone says so.
+    fn warn_if_missing(&self, process: &Process) {
+        let (file, is_rank_0) = (&self.policy_file.file, process.ranks().any(|rank| rank.identity().rank == 0));
+        if is_rank_0 && !process.policy().asks_anything() && !file.exists() {
+            log::warn(format_args!(
+                "there is no {}. The job runs on with no range, until that file is written",
+                file.display()
+            ));
         }
     }
 

@@ -2,10 +2,12 @@
 //!
 //! The environment is read at the first hooked call and not at load, because launchers set it late.
 
+use std::path::Path;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::time::Duration;
 
+use rangeshim_cupti::SearchPath;
 use rangeshim_protocol::journal::Journal;
 use rangeshim_protocol::{InputError, Mode, Overrides, Policy, Switch, duration, policy_file, vars};
 
@@ -18,7 +20,7 @@ use crate::state::backend::Release;
 use crate::state::comm;
 use crate::state::process::{self, PolicyFile, Process, Settings};
 use crate::state::refusal::EarlyEnd;
-use crate::sync::{capture, gate};
+use crate::sync::{capture, gate, standstill};
 
 /// Longer than the 4 s that a collective takes under ncu when its ranks share one GPU.
 const DEFAULT_WAIT: Duration = Duration::from_secs(10);
@@ -56,8 +58,10 @@ fn start() -> &'static Process {
     // Until a file is written, the variables are in force by themselves.
     let is_unwritten = file.as_deref().is_some_and(policy_file::is_unwritten);
     let base = if is_unwritten { Ok(Policy::default()) } else { first.clone() };
+    // An empty file is no mistake. A missing one may be, which the watcher says once for the whole job.
+    let is_expected = is_unwritten && (directory.is_some() || file.as_deref().is_some_and(Path::exists));
     let (policy, error) = match base.and_then(|base| Ok(base.overridden(variables.clone()?))) {
-        Ok(policy) if policy.asks_anything() => (policy, None),
+        Ok(policy) if policy.asks_anything() || is_expected => (policy, None),
         Ok(policy) => (policy, first.clone().err()),
         Err(error) => (Policy::default(), Some(error)),
     };
@@ -73,6 +77,7 @@ fn start() -> &'static Process {
         timeout: setting(vars::WAIT, duration::parse).unwrap_or(DEFAULT_WAIT),
         calls: setting(vars::CALLS, Journal::parse_capacity).unwrap_or(Journal::DEFAULT_CALLS),
         plugin: switch(vars::PLUGIN),
+        cupti_search: SearchPath::from_environment(),
     };
     match Process::create(settings, policy) {
         Ok(process) => {
@@ -132,6 +137,7 @@ fn reset_after_fork() {
         kernel_skip_cache::forget_all();
         capture::reset_after_fork();
         gate::reset_after_fork();
+        standstill::reset_after_fork();
     }
 }
 

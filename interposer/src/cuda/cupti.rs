@@ -1,23 +1,77 @@
-//! Which CUPTI a job gets: the one that it has loaded or installed, or else a toolkit's.
+//! Which CUPTI a job gets: the one that it has loaded or installed, or else a toolkit's. Also keeps our two uses
+//! of it apart: a trace ends by detaching CUPTI, which would destroy a session of counters.
 
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::SeqCst;
 
-use rangeshim_cupti::{Cupti, Error};
+use rangeshim_cupti::{Cupti, Error, SearchPath};
 
 use crate::loader::scope;
 
-pub fn load(given: Option<&Path>) -> Result<&'static Cupti, Error> {
+pub fn load(given: Option<&Path>, search: &SearchPath) -> Result<&'static Cupti, Error> {
     let loaded = scope::paths();
     let is_cupti =
         |path: &&PathBuf| path.file_name().is_some_and(|name| name.as_encoded_bytes().starts_with(b"libcupti"));
     let wheels = loaded.iter().filter_map(|path| path.ancestors().find(|folder| folder.ends_with("nvidia"))?.parent());
     let installed = wheels.collect::<BTreeSet<_>>().into_iter().flat_map(rangeshim_cupti::in_wheels);
-    let in_toolkits = std::iter::once_with(rangeshim_cupti::in_toolkits).flatten();
+    let in_toolkits = std::iter::once_with(|| search.copies()).flatten();
     let usual = loaded.iter().filter(is_cupti).cloned().chain(installed).chain(in_toolkits);
     let found = Cupti::find(given, usual);
     // Copies that were refused must leave no message for the job to find.
     // SAFETY: `dlerror` has no preconditions, and its result is not used.
     unsafe { libc::dlerror() };
     found
+}
+
+/// How many ranks hold a [`CountingLease`], or `TRACING`.
+static LEASES: AtomicUsize = AtomicUsize::new(0);
+const TRACING: usize = usize::MAX;
+
+/// The right to have CUPTI attached for a trace. Nothing else of ours uses CUPTI while this lives.
+pub struct TracingLease(());
+
+impl TracingLease {
+    pub fn take() -> Option<TracingLease> {
+        LEASES.compare_exchange(0, TRACING, SeqCst, SeqCst).ok().map(|_| TracingLease(()))
+    }
+}
+
+impl Drop for TracingLease {
+    fn drop(&mut self) {
+        LEASES.store(0, SeqCst);
+    }
+}
+
+/// The right to collect counters. Several ranks can hold one at once, and none while the process is traced.
+pub struct CountingLease(());
+
+impl CountingLease {
+    pub fn take() -> Option<CountingLease> {
+        let one_more = |leases: usize| (leases != TRACING).then(|| leases + 1);
+        LEASES.fetch_update(SeqCst, SeqCst, one_more).ok().map(|_| CountingLease(()))
+    }
+}
+
+impl Drop for CountingLease {
+    fn drop(&mut self) {
+        LEASES.fetch_sub(1, SeqCst);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn counters_and_a_trace_never_have_cupti_at_once() {
+        let counting = [CountingLease::take().unwrap(), CountingLease::take().unwrap()];
+        assert!(TracingLease::take().is_none());
+        drop(counting);
+        let tracing = TracingLease::take().unwrap();
+        assert!(CountingLease::take().is_none() && TracingLease::take().is_none());
+        drop(tracing);
+        assert!(CountingLease::take().is_some());
+    }
 }

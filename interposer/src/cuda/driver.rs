@@ -118,6 +118,7 @@ functions! {
     ctx_get_current = c"cuCtxGetCurrent"(context: &mut Context);
     ctx_get_device = c"cuCtxGetDevice"(device: &mut c_int);
     ctx_get_id = c"cuCtxGetId"(context: Context, id: &mut u64);
+    ctx_record_event = c"cuCtxRecordEvent"(context: Context, event: Timer);
     ctx_push = c"cuCtxPushCurrent_v2"(context: Context);
     ctx_pop = c"cuCtxPopCurrent_v2"(context: &mut Context);
     primary_state = c"cuDevicePrimaryCtxGetState"(device: c_int, flags: &mut u32, active: &mut c_int);
@@ -129,6 +130,7 @@ functions! {
     capture_info = c"cuStreamGetCaptureInfo_v2"(
         stream: Stream, status: &mut c_int, id: &mut u64, graph: &mut usize, nodes: usize, count: usize
     );
+    device_get_count = c"cuDeviceGetCount"(count: &mut c_int);
     device_get_uuid = c"cuDeviceGetUuid"(uuid: &mut [u8; 16], device: c_int);
     device_attribute = c"cuDeviceGetAttribute"(value: &mut c_int, attribute: c_int, device: c_int);
     event_create = c"cuEventCreate"(timer: &mut Timer, flags: u32);
@@ -253,6 +255,28 @@ impl Driver {
     pub fn is_idle(&self, place: DeviceStream) -> bool {
         let ended = || self.stream_query(place.stream) != Err(NOT_READY);
         self.context_at(place).is_none_or(|context| self.within(context, ended))
+    }
+
+    pub fn count_devices(&self) -> c_int {
+        let mut count = 0;
+        self.device_get_count(&mut count).map_or(0, |()| count)
+    }
+
+    /// Whether the driver has what [`Driver::mark_all_work`] needs, as it has from CUDA 12.5 on.
+    pub fn can_mark_contexts(&self) -> bool {
+        self.ctx_record_event.is_some()
+    }
+
+    /// A new event that passes once all work now in `context` has ended, on whatever stream. The context must be
+    /// current, and no capture may be under way.
+    ///
+    /// The event keeps no time. One that does takes a place in a hardware queue, and later launches that share the queue
+    /// would wait behind it: with `CUDA_DEVICE_MAX_CONNECTIONS=1`, all of them.
+    pub fn mark_all_work(&self, context: Context) -> Option<Timer> {
+        const DISABLE_TIMING: u32 = 2;
+        let mut event = Timer(0);
+        self.event_create(&mut event, DISABLE_TIMING).ok()?;
+        self.ctx_record_event(context, event).inspect_err(|_| self.destroy_timer(event)).ok().map(|()| event)
     }
 
     pub fn uuid(&self, device: c_int) -> Option<u128> {

@@ -1,6 +1,8 @@
-//! The hook by which we learn that the job traces itself with CUPTI. Every such tracer first registers its buffers.
+//! The hooks by which we learn that the job uses CUPTI itself. They cover each function with which a tool can begin: a
+//! setting made through one of them would be lost when we detach, so we must be gone before the first.
 //!
-//! `cuptiActivityRegisterCallbacks_v2` has no hook, because an export of that name would tell a job that its CUPTI has it.
+//! The `_v2` activity functions of CUPTI 13.2 all need a subscriber, so `cuptiSubscribe_v2` reveals their users. They
+//! have no exports of their own, because a job that tests for them by a weak reference would conclude that it has them.
 
 use std::ffi::c_int;
 
@@ -11,23 +13,59 @@ use crate::backends::tracing;
 use crate::base::guard;
 use crate::loader::{Hook, Route, hook, trampoline};
 
-pub static HOOKS: &[&Hook] = &[&HOOK];
+/// What the job gets from an export if no loaded library has the function: `CUPTI_ERROR_NOT_SUPPORTED`.
+const NOT_SUPPORTED: usize = 27;
+
+/// Exports the `HOOK` of the current module. It is routed by its caller, since a process may hold two versions of CUPTI.
+macro_rules! export {
+    ($function:ident) => {
+        trampoline!($function, route, HOOK);
+
+        extern "C" fn route(_: usize, _: usize, caller: usize) -> Route {
+            linked::thunk(&HOOK, caller).map_or(Route::answer(NOT_SUPPORTED), Route::jump)
+        }
+    };
+}
+
+/// Defines hooks that give way and then forward. None of these functions has more than four arguments, and all those are
+/// passed in integer registers, so one signature serves them all.
+macro_rules! define_hooks {
+    (exported: $($exported:ident),*; found_by_dlsym: $($looked_up:ident),*;) => {
+        pub static HOOKS: &[&Hook] = &[&HOOK, $(&$exported::HOOK,)* $(&$looked_up::HOOK,)*];
+        $(define_hooks!(@one $exported export!($exported););)*
+        $(define_hooks!(@one $looked_up);)*
+    };
+    (@one $function:ident $($export:item)?) => {
+        #[allow(non_snake_case, reason = "this is CUPTI's name")]
+        mod $function {
+            use super::*;
+
+            hook!($function(first: usize, second: usize, third: usize, fourth: usize) -> c_int; |_, forward| {
+                guard::contain(tracing::give_way);
+                forward()
+            });
+            $($export)?
+        }
+    };
+}
+
+define_hooks! {
+    exported:
+        cuptiSubscribe, cuptiSubscribe_v2, cuptiActivityEnable, cuptiActivityEnableContext, cuptiActivitySetAttribute,
+        cuptiActivityFlushPeriod, cuptiActivityRegisterTimestampCallback, cuptiSetThreadIdType, cuptiProfilerInitialize,
+        cuptiPCSamplingEnable;
+    found_by_dlsym:
+        cuptiActivityRegisterCallbacks_v2, cuptiActivityEnable_v2, cuptiActivityEnableHWTrace;
+}
 
 hook!(cuptiActivityRegisterCallbacks(give: Option<Give>, take: Option<Take>) -> c_int; |register, forward| {
     // CUPTI refuses a null callback.
     let (Some(give), Some(take)) = (give, take) else { return forward() };
+    guard::contain(tracing::give_way);
     // SAFETY: the job is registering these callbacks itself.
-    let relay = guard::contain(|| unsafe { tracing::give_way(Successor { register, give, take }) }).flatten();
+    let relay = guard::contain(|| unsafe { Successor { register, give, take }.callback_to_register() });
     // SAFETY: `register` is the real function, and the relay has the signature of `take`.
     unsafe { call(register, Some(give), Some(relay.unwrap_or(take))) }
 });
 
-trampoline!(cuptiActivityRegisterCallbacks, route, HOOK);
-
-/// By its caller, since a process may hold two versions of CUPTI.
-extern "C" fn route(_: usize, _: usize, caller: usize) -> Route {
-    linked::thunk(&HOOK, caller).map_or(Route::answer(NOT_INITIALIZED), Route::jump)
-}
-
-/// What the job gets if no loaded library has the function.
-const NOT_INITIALIZED: usize = 15;
+export!(cuptiActivityRegisterCallbacks);

@@ -70,11 +70,15 @@ fn on_success(forward: impl FnOnce() -> CudaResult, then: impl FnOnce()) -> Cuda
 /// `cuGraphLaunch`. A range that starts or ends in a graph holds all of it.
 pub fn replay(graph: usize, stream: Stream, forward: impl FnOnce() -> CudaResult) -> CudaResult {
     switches::stop_awaiting_a_launch();
-    let Some(nodes) = guard::contain(|| graphs()?.nodes(graph)).flatten() else { return forward() };
+    let nodes = guard::contain(|| graphs()?.nodes(graph)).flatten();
     Thread::with(|thread| {
         if thread.in_driver.is_set() {
             return forward();
         }
+        // Nothing is known of a graph whose nodes were all added by hand, but its launch too must wait while CUPTI is switched.
+        let Some(nodes) = nodes else {
+            return tracing::around_launch(stream, Launched::Other, || thread.in_driver.during(forward));
+        };
         if guard::contain(|| capture::records(stream)) == Some(true) {
             return on_success(forward, || add(stream, nodes.iter().copied()));
         }

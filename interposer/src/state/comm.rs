@@ -112,7 +112,12 @@ impl Comm {
 
     /// Whether the job has enqueued anything on it, which shows that it is past its set-up.
     pub fn is_used(&self) -> bool {
-        self.collectives.load(Relaxed) != 0 || self.transfers.get().is_some()
+        self.collectives.load(Relaxed) != 0 || self.has_transfers()
+    }
+
+    /// Whether the job has made a send, a receive or a one-sided call on it.
+    pub fn has_transfers(&self) -> bool {
+        self.transfers.get().is_some()
     }
 
     pub fn collectives(&self) -> u64 {

@@ -8,9 +8,10 @@ use std::time::Duration;
 
 use once_cell::race::{OnceBox, OnceRef};
 use parking_lot::{Mutex, RwLock, RwLockWriteGuard};
+use rangeshim_cupti::SearchPath;
 use rangeshim_protocol::{Overrides, Policy};
 
-use crate::base::thread::{Batch, MAX_RANKS};
+use crate::base::thread::{Batch, MAX_RANKS, Thread};
 use crate::files::store::Store;
 use crate::sites::Stacks;
 use crate::state::choices::Choices;
@@ -73,6 +74,8 @@ pub struct Settings {
     pub sites: bool,
     /// Whether to be NCCL's profiler plugin, if the user has said.
     pub plugin: Option<bool>,
+    /// Read here, because on the background thread it could meet the job's `setenv`.
+    pub cupti_search: SearchPath,
 }
 
 /// A policy file that is to be watched.
@@ -170,6 +173,15 @@ impl Process {
     #[inline]
     pub fn has_several_ranks(&self) -> bool {
         self.rank(1).is_some()
+    }
+
+    /// Lets each rank's back ends do their slow work, on this thread.
+    pub fn tick_backends(&self) {
+        for rank in self.ranks() {
+            for backend in rank.backends {
+                Thread::with(|thread| thread.in_driver.during(|| backend.tick(rank)));
+            }
+        }
     }
 
     /// Has the background thread give the back ends a tick now, if it runs.

@@ -106,6 +106,12 @@ impl Streams {
         })
     }
 
+    /// The context of each stream whose context is known.
+    pub fn contexts(&self) -> impl Iterator<Item = Context> {
+        let addresses = self.tables().flatten().map(|entry| entry.context.load(Relaxed));
+        addresses.filter(|address| *address != 0).map(Context)
+    }
+
     pub fn remove(&self, stream: Stream) {
         for entry in self.tables().flat_map(|table| candidates(table, stream.0)) {
             if entry.key.load(Relaxed) == stream.0 {

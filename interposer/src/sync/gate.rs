@@ -28,7 +28,7 @@ pub fn reset_after_fork() {
     INSIDE.store(0, Relaxed);
 }
 
-/// While this lives, no NCCL work of this process is running, and no thread launches any.
+/// While this lives, no thread begins a call that launches NCCL work.
 pub struct GateClosed(());
 
 impl Drop for GateClosed {
@@ -37,15 +37,20 @@ impl Drop for GateClosed {
     }
 }
 
+/// Closes the gate at once, unless another thread has it closed. Threads may still be inside.
+pub fn close() -> Option<GateClosed> {
+    (!CLOSED.swap(true, SeqCst)).then(|| GateClosed(()))
+}
+
 /// Closes the gate at a moment when no NCCL work is running, if one comes within `timeout`. The gate opens between
 /// tries, because what is running may need a launch from another thread.
 pub fn close_when_idle(process: &Process, timeout: Duration) -> Option<GateClosed> {
     wait::poll(timeout, || {
         // A question about a stream would break a capture on it.
-        if capture::has_overtaken() || CLOSED.swap(true, SeqCst) {
+        if capture::has_overtaken() {
             return None;
         }
-        let closed = GateClosed(());
+        let closed = close()?;
         (is_empty() && nonblocking::all_launched(process) && streams_are_idle(process)).then_some(closed)
     })
 }

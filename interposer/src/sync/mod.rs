@@ -6,3 +6,4 @@ pub mod gate;
 pub mod nonblocking;
 pub mod siblings;
 pub mod slow_work;
+pub mod standstill;

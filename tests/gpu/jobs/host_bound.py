@@ -1,9 +1,10 @@
 """Two replicas of a small model on one GPU, driven by one thread, which is what bounds the step. It needs NCCL 2.30 or
 later. It prints when each step began, by the name of its phase.
 
-host_bound.py PHASE:SECONDS...
+host_bound.py [--graphs] [PHASE:SECONDS...]
 
-The phase `profiled` is under torch.profiler. The phase `asked` begins by running the command in the variable ASK.
+Without phases, it reads one from each line of its input. The phase `profiled` is under torch.profiler. `asked`
+begins by running the command in the variable ASK, if that is set. With --graphs, each replica's work is one CUDA graph.
 """
 
 import contextlib
@@ -40,7 +41,7 @@ def all_reduce(count):
     assert nccl.ncclGroupEnd() == 0
 
 
-def step():
+def launch_one_by_one():
     for first in range(0, LAYERS, 6):
         for rank, stream in enumerate(streams):
             with torch.cuda.stream(stream):
@@ -50,14 +51,43 @@ def step():
     all_reduce(1)
 
 
-starts = {}
-for name, seconds in (phase.split(":") for phase in sys.argv[1:]):
-    if name == "asked":
+def capture(value, weight):
+    """A graph of 600 small kernels."""
+    value @ weight  # cuBLAS cannot start inside a capture.
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        for _ in range(200):
+            value.copy_(torch.tanh(value @ weight))
+    return graph
+
+
+def replay_graphs():
+    for graph, stream in zip(graphs, streams, strict=True):
+        with torch.cuda.stream(stream):
+            graph.replay()
+    all_reduce(WIDTH * WIDTH)
+    all_reduce(1)
+    torch.cuda.synchronize()
+
+
+def run_phase(phase):
+    name, seconds = phase.split(":")
+    if name == "asked" and "ASK" in os.environ:
         subprocess.run(os.environ["ASK"], shell=True, check=True)
     with torch.profiler.profile() if name == "profiled" else contextlib.nullcontext():
-        starts[name], end = [], time.time() + float(seconds)
+        starts, end = [], time.time() + float(seconds)
         while time.time() < end:
-            starts[name].append(time.time_ns())
+            starts.append(time.time_ns())
             step()
         torch.cuda.synchronize()
-print("starts", json.dumps(starts))
+    return name, starts
+
+
+step = launch_one_by_one
+if "--graphs" in sys.argv:
+    graphs = [capture(value, own[0]) for value, own in zip(values, weights, strict=True)]
+    step = replay_graphs
+if phases := [word for word in sys.argv[1:] if ":" in word]:
+    print("starts", json.dumps(dict(map(run_phase, phases))))
+else:
+    for line in sys.stdin:
+        print("starts", json.dumps(dict([run_phase(line)])), flush=True)

@@ -13,6 +13,7 @@ use super::reading::Taken;
 use super::readings::Readings;
 use super::recorder::{Candidate, PassRecorder, Recording};
 use crate::base::log;
+use crate::cuda::cupti::CountingLease;
 use crate::cuda::driver::Context;
 use crate::files::claim::GpuClaim;
 use crate::state::backend::{Closing, Opening};
@@ -77,10 +78,11 @@ impl Collection {
         if self.gpu.is_some() && !self.uses(opening.context) {
             return Err(Refusal::Declined);
         }
+        let lease = CountingLease::take().ok_or(Refusal::Declined)?;
         let at = self.readings.assign(rank, opening, &candidate.work).ok_or(Refusal::Declined)?;
         if self.gpu.is_none() {
             let claim = GpuClaim::take(self.directory, opening.driver.uuid(opening.start.stream.device));
-            self.gpu = claim.map(|claim| Gpu::new(opening.context, claim));
+            self.gpu = claim.map(|claim| Gpu::new(opening.context, claim, lease));
         }
         if self.gpu.is_none() {
             if !std::mem::replace(&mut self.readings.all[at].reading.took_turns, true) {
@@ -124,7 +126,10 @@ impl Collection {
     fn start_counting(&mut self, rank: &Rank, opening: &Opening, at: usize, peers: &Peers) -> Result<bool, Error> {
         let plans = match &mut self.plans {
             Some(known) => known,
-            none => none.insert(Plans::new(&self.plan.policy.mode, opening.start.stream.device)?),
+            none => {
+                let search = &rank.process.settings.cupti_search;
+                none.insert(Plans::new(&self.plan.policy.mode, search, opening.start.stream.device)?)
+            }
         };
         let (chip, plan) = plans.get(self.readings.all[at].pattern.varies)?;
         if self.readings.all[at].reading.state == State::Waiting {

@@ -1,9 +1,9 @@
 //! A GPU's counters while a rank has them, and the passes that the metrics need there.
 
-use rangeshim_cupti::{Chip, Configuration, Error, Partial, Plan, Session};
+use rangeshim_cupti::{Chip, Configuration, Error, Partial, Plan, SearchPath, Session};
 use rangeshim_protocol::Mode;
 
-use crate::cuda::cupti;
+use crate::cuda::cupti::{self, CountingLease};
 use crate::cuda::driver::{Context, Driver};
 use crate::files::claim::GpuClaim;
 
@@ -15,8 +15,8 @@ pub struct Plans {
 }
 
 impl Plans {
-    pub fn new(mode: &Mode, device: std::ffi::c_int) -> Result<Plans, Error> {
-        let chip = Chip::of(cupti::load(mode.cupti())?, device)?;
+    pub fn new(mode: &Mode, search: &SearchPath, device: std::ffi::c_int) -> Result<Plans, Error> {
+        let chip = Chip::of(cupti::load(mode.cupti(), search)?, device)?;
         Ok(Plans { for_equal_work: chip.plan(&mode.metrics().wanted())?, chip, for_varying_work: None })
     }
 
@@ -35,11 +35,12 @@ pub struct Gpu {
     pub context: Context,
     session: Option<Session>,
     _claim: GpuClaim,
+    _lease: CountingLease,
 }
 
 impl Gpu {
-    pub fn new(context: Context, claim: GpuClaim) -> Gpu {
-        Gpu { context, session: None, _claim: claim }
+    pub fn new(context: Context, claim: GpuClaim, lease: CountingLease) -> Gpu {
+        Gpu { context, session: None, _claim: claim, _lease: lease }
     }
 
     pub fn has_session(&self) -> bool {

@@ -1,111 +1,122 @@
-//! Traces the process's kernels and copies with CUPTI, and gives way to any other user of it.
+//! Traces the process's kernels and copies with CUPTI, for one window of `explain` at a time.
 //!
-//! CUPTI has one set of buffers for a process. A profiler of the job's own would lose its records to us, or be given ours.
+//! CUPTI is attached only while a window is open. Where that cannot be done safely, the window has no trace, and says why.
 
+mod attachment;
 mod launches;
+mod search;
 
 use std::path::Path;
-use std::sync::atomic::Ordering::SeqCst;
-use std::sync::atomic::{AtomicBool, AtomicU32};
+use std::time::Duration;
 
-use parking_lot::Mutex;
-use rangeshim_cupti::{Cupti, Successor, Take, Tracer};
+use rangeshim_cupti::ActivityApi;
 use rangeshim_protocol::journal;
 use rangeshim_protocol::trace::{self, Trace};
 
+pub use self::attachment::{detach_if_unwanted, give_way};
 pub use self::launches::around_launch;
+use self::search::Search;
 use crate::base::profilers;
-use crate::base::switches::{self, Reason};
-use crate::base::thread::Thread;
 use crate::cuda::cupti;
+use crate::state::process::Process;
 
-const IN_USE: &str = "the job uses CUPTI itself, as torch.profiler does";
+/// Why a process has no trace of a window. The user reads these sentences.
+#[derive(Clone, thiserror::Error, Debug)]
+pub enum Untraced {
+    #[error("the job runs under Nsight, which has CUPTI's records")]
+    UnderNsight,
+    #[error("the job uses CUPTI itself, as torch.profiler does")]
+    JobUsesCupti,
+    #[error("another tool is attached to the job through CUPTI")]
+    OtherSubscriber,
+    #[error("the driver is older than CUDA 12.5, and cannot tell when it is safe to detach CUPTI")]
+    OldDriver,
+    #[error(
+        "CUPTI can be detached safely only while the GPU is idle, and no such moment came. A receive that stays posted \
+         has that effect, and so has a kernel that never ends"
+    )]
+    NoStandstill,
+    #[error("the window closed before there was a safe moment to attach CUPTI")]
+    WindowClosedFirst,
+    #[error("the job exited while its GPU was still at work")]
+    ExitedWhileBusy,
+    #[error("{0}")]
+    Cupti(String),
+}
 
-static IS_USED_BY_JOB: AtomicBool = AtomicBool::new(false);
-/// Held across the calls that start and stop it.
-static TRACER: Mutex<Option<Tracer>> = Mutex::new(None);
-/// The process that has taken that lock, if any has. A forked child could find it held for good.
-static OWNER: AtomicU32 = AtomicU32::new(0);
+impl From<rangeshim_cupti::Error> for Untraced {
+    fn from(error: rangeshim_cupti::Error) -> Untraced {
+        if error.is_other_subscriber() { Untraced::OtherSubscriber } else { Untraced::Cupti(error.to_string()) }
+    }
+}
 
-/// The CUPTI to trace with. Loading one takes long, and starts nothing.
-pub fn prepare(given: Option<&Path>) -> Result<&'static Cupti, String> {
+/// The CUPTI to trace with. Loading one takes long, and attaches nothing.
+pub fn prepare(process: &Process, given: Option<&Path>) -> Result<ActivityApi, Untraced> {
     if profilers::under_ncu() || profilers::under_nsys() {
-        return Err("the job runs under Nsight, which has CUPTI's records".into());
+        return Err(Untraced::UnderNsight);
     }
-    if IS_USED_BY_JOB.load(SeqCst) {
-        return Err(IN_USE.into());
+    if attachment::is_used_by_job() {
+        return Err(Untraced::JobUsesCupti);
     }
-    cupti::load(given).map_err(|error| error.to_string())
+    Ok(ActivityApi::of(cupti::load(given, &process.settings.cupti_search)?)?)
 }
 
 /// A stretch of time for which the process is traced, if it can be.
 pub struct Recording {
     from: u64,
-    started: Result<(), String>,
+    stage: Stage,
+}
+
+enum Stage {
+    Attaching(ActivityApi, Search),
+    Tracing,
+    Ended(Result<Trace, Untraced>),
 }
 
 impl Recording {
-    /// No stream may be under capture meanwhile, here or in [`Recording::finish`].
-    pub fn start(cupti: Result<&'static Cupti, String>) -> Recording {
-        Recording { started: cupti.and_then(|cupti| as_our_own(|| start(cupti))), from: journal::now() }
+    /// `step` is about how long a step of the job takes.
+    pub fn new(process: &Process, cupti: Result<ActivityApi, Untraced>, step: Duration) -> Recording {
+        let stage = match cupti {
+            Ok(api) => Stage::Attaching(api, attachment::new_search(process, step)),
+            Err(why) => Stage::Ended(Err(why)),
+        };
+        Recording { from: journal::now(), stage }
     }
 
-    /// Records no more kernels, unless a launch keeps that from it for now. Says whether [`Recording::finish`] may follow.
-    pub fn try_to_end(&self) -> bool {
-        TRACER.lock().is_none_or(|tracer| as_our_own(|| launches::remove_kernels(tracer)))
+    /// May hold the job for a moment. Returns true once the trace has begun, or it is sure that there will be none.
+    pub fn try_to_begin(&mut self, process: &Process) -> bool {
+        if let Stage::Attaching(api, search) = &mut self.stage {
+            match attachment::try_attach(process, *api, search) {
+                None => return false,
+                Some(Ok(())) => self.stage = Stage::Tracing,
+                Some(Err(why)) => self.stage = Stage::Ended(Err(why)),
+            }
+        }
+        true
     }
 
-    pub fn finish(self) -> Trace {
-        let trace = stop(&mut TRACER.lock());
-        self.started.and_then(|()| trace.ok_or(IN_USE.into())).unwrap_or_else(|why| {
-            let (format, from, to) = (trace::FORMAT, self.from, journal::now());
-            Trace { format, from, to, unavailable: Some(why), ..Trace::default() }
+    /// May hold the job for a moment. Returns true once [`Recording::finish`] has nothing left to wait for.
+    pub fn try_to_end(&mut self, process: &Process) -> bool {
+        if let Stage::Tracing = self.stage {
+            let Some(outcome) = attachment::try_detach(process) else { return false };
+            self.stage = Stage::Ended(outcome);
+        }
+        true
+    }
+
+    /// Only a process that is exiting may call this before [`Recording::try_to_end`] has returned true.
+    pub fn finish(self, process: &Process) -> Trace {
+        let outcome = match self.stage {
+            Stage::Attaching(..) => Err(Untraced::WindowClosedFirst),
+            Stage::Tracing => attachment::detach_at_exit(process),
+            Stage::Ended(outcome) => outcome,
+        };
+        outcome.unwrap_or_else(|why| Trace {
+            format: trace::FORMAT,
+            from: self.from,
+            to: journal::now(),
+            unavailable: Some(why.to_string()),
+            ..Trace::default()
         })
     }
-}
-
-/// Someone is about to register buffers with CUPTI. If that is the job, our trace ends, and none follows. Kernels stay
-/// turned on only if there is no moment to turn them off. Gives the callback to register in place of the job's `take`, if any.
-///
-/// # Safety
-/// The callbacks must be such as `cuptiActivityRegisterCallbacks` takes.
-pub unsafe fn give_way(successor: Successor) -> Option<Take> {
-    if Thread::with(|thread| thread.in_driver.is_set()) {
-        return None;
-    }
-    IS_USED_BY_JOB.store(true, SeqCst);
-    if OWNER.load(SeqCst) != std::process::id() {
-        return None;
-    }
-    let mut current = TRACER.lock();
-    if let Some(tracer) = *current {
-        as_our_own(|| launches::remove_kernels(tracer));
-    }
-    stop(&mut current);
-    // SAFETY: the caller vouches for the callbacks.
-    Some(as_our_own(|| unsafe { Tracer::hand_over(successor) }))
-}
-
-fn start(cupti: &'static Cupti) -> Result<(), String> {
-    OWNER.store(std::process::id(), SeqCst);
-    let mut current = TRACER.lock();
-    if IS_USED_BY_JOB.load(SeqCst) {
-        return Err(IN_USE.into());
-    }
-    switches::watch_launches(Reason::Tracing);
-    let tracer = Tracer::start(cupti).map_err(|error| error.to_string());
-    let tracer = *current.insert(tracer.inspect_err(|_| switches::unwatch_launches(Reason::Tracing))?);
-    launches::begin(tracer)
-}
-
-fn stop(current: &mut Option<Tracer>) -> Option<Trace> {
-    let tracer = current.take()?;
-    let mut trace = as_our_own(|| tracer.stop());
-    switches::unwatch_launches(Reason::Tracing);
-    launches::end(&mut trace);
-    Some(trace)
-}
-
-fn as_our_own<T>(work: impl FnOnce() -> T) -> T {
-    Thread::with(|thread| thread.in_driver.during(work))
 }

@@ -5,25 +5,25 @@ mod leader;
 mod part;
 
 use std::path::PathBuf;
+use std::sync::atomic::Ordering::SeqCst;
 use std::time::{Duration, Instant};
 
 use once_cell::race::OnceBox;
 use parking_lot::Mutex;
-use rangeshim_cupti::Cupti;
+use rangeshim_cupti::ActivityApi;
 use rangeshim_protocol::timeline::history::{History, Patience};
 use rangeshim_protocol::trace::{self, State, Window};
 use rangeshim_protocol::{Mode, files, journal};
 
 use self::leader::Leader;
 use self::part::Part;
-use crate::backends::tracing;
+use crate::backends::tracing::{self, Untraced};
 use crate::base::guard;
 use crate::base::log::warn_once;
 use crate::control::background;
 use crate::files::store;
 use crate::state::process::Process;
 use crate::state::rank::Rank;
-use crate::sync::capture;
 
 const LOOK_EVERY: Duration = Duration::from_millis(25);
 /// Finding the step takes at most one part in so many of the time.
@@ -40,20 +40,36 @@ pub fn look(process: &'static Process, is_from_start: bool) -> Option<Duration> 
     }
     let (pid, explainer) = EXPLAINER.get_or_init(|| Box::new((std::process::id(), Mutex::default())));
     let mut explainer = (*pid == std::process::id()).then(|| explainer.lock())?;
+    // The driver's own exit handlers may already have freed what we would use.
+    if process.is_exiting.load(SeqCst) {
+        return None;
+    }
+    let is_attached = tracing::detach_if_unwanted(process);
     if let Some(old) = explainer.as_mut().filter(|it| it.request != policy.serial || !policy.mode.explains()) {
         old.end();
         old.look();
         explainer.take_if(|old| old.part.is_none());
     }
     if let (None, Mode::Explain { steps, cupti }) = (&*explainer, &policy.mode) {
-        *explainer = Explainer::new(process, *steps, tracing::prepare(cupti.as_deref()), is_from_start);
+        *explainer = Explainer::new(process, *steps, tracing::prepare(process, cupti.as_deref()), is_from_start);
     }
-    explainer.as_mut()?.look()
+    explainer.as_mut().and_then(Explainer::look).or(is_attached.then_some(LOOK_EVERY))
 }
 
-/// A job may end inside its only window. This runs before CUPTI's own handlers, since it is registered after them.
+/// Exit handlers run in the reverse of the order in which they were registered. So this is done before CUPTI is attached,
+/// to keep an exit from overtaking that, and again afterwards, to come before the handlers that CUPTI has registered.
+fn register_at_exit() {
+    // SAFETY: the handler is a function of this library, which is never unloaded.
+    unsafe { libc::atexit(at_exit) };
+}
+
+/// Saves the trace of a job that ends inside a window.
 extern "C" fn at_exit() {
     let Some((_, explainer)) = EXPLAINER.get().filter(|(pid, _)| *pid == std::process::id()) else { return };
+    // This cuts short a wait of the background thread's for the GPU.
+    if let Some(process) = Process::existing() {
+        process.is_exiting.store(true, SeqCst);
+    }
     guard::contain(|| {
         let Some(mut explainer) = explainer.try_lock_for(Duration::from_secs(10)) else { return };
         let Some(explainer) = explainer.as_mut() else { return };
@@ -72,7 +88,7 @@ struct Explainer {
     wanted: u32,
     is_from_start: bool,
     folder: PathBuf,
-    cupti: Result<&'static Cupti, String>,
+    cupti: Result<ActivityApi, Untraced>,
     began: Instant,
     next_look: Instant,
     /// A window that an earlier attempt of the job has left behind.
@@ -110,7 +126,7 @@ impl Explainer {
     fn new(
         process: &'static Process,
         wanted: u32,
-        cupti: Result<&'static Cupti, String>,
+        cupti: Result<ActivityApi, Untraced>,
         is_from_start: bool,
     ) -> Option<Explainer> {
         let (folder, now) = (process.settings.directory.as_ref()?.join(trace::FOLDER), Instant::now());
@@ -135,7 +151,7 @@ impl Explainer {
 
     fn look(&mut self) -> Option<Duration> {
         let interval = background::look_interval(self.process).max(LOOK_EVERY);
-        self.part.iter_mut().for_each(|part| part.catch_up(self.process));
+        self.catch_up();
         if !self.has_ended {
             if Instant::now() >= self.next_look {
                 self.next_look = Instant::now() + interval;
@@ -148,14 +164,20 @@ impl Explainer {
         if self.part.as_ref().is_some_and(|part| part.is_overdue() || is_leaving(part)) {
             self.close_window(false);
         }
-        if self.part.as_ref().is_some_and(|part| part.has_drained(self.process))
-            && let Some(_no_capture) = capture::exclude()
-            && let Some(part) = self.part.take_if(|part| part.try_to_end())
-        {
+        if let Some(part) = self.part.take_if(|part| part.has_drained(self.process) && part.try_to_end(self.process)) {
             part.finish(self.process);
         }
         self.has_ended |= self.part.is_none() && self.began.elapsed() > 2 * leader::LIMIT;
         (!self.has_ended || self.part.is_some()).then_some(LOOK_EVERY)
+    }
+
+    fn catch_up(&mut self) {
+        let Some(part) = &mut self.part else { return };
+        let had_begun = part.has_begun();
+        part.catch_up(self.process);
+        if part.has_begun() && !had_begun {
+            register_at_exit();
+        }
     }
 
     fn follow_file(&mut self) {
@@ -174,11 +196,10 @@ impl Explainer {
             Some(part) if is_open && part.window.stem() == window.stem() => {}
             Some(part) => part.close(self.process),
             None if is_open && self.taken != Some(window.stem()) => {
-                self.part.insert(Part::new(window.clone(), &self.folder, self.cupti.clone())).catch_up(self.process);
-                if self.taken.replace(window.stem()).is_none() {
-                    // SAFETY: the handler is a function of this library, which is never unloaded.
-                    unsafe { libc::atexit(at_exit) };
-                }
+                self.taken = Some(window.stem());
+                register_at_exit();
+                self.part = Some(Part::new(self.process, window.clone(), &self.folder, self.cupti.clone()));
+                self.catch_up();
             }
             None => {}
         }

@@ -4,19 +4,18 @@ use std::fs;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
-use rangeshim_cupti::Cupti;
+use rangeshim_cupti::ActivityApi;
 use rangeshim_protocol::trace::{self, Window};
 use rangeshim_protocol::{Policy, Selection, files};
 
 use super::leader;
-use crate::backends::tracing::Recording;
+use crate::backends::tracing::{Recording, Untraced};
 use crate::base::log;
-use crate::control::{background, policy};
+use crate::control::policy;
 use crate::files::store;
 use crate::state::process::Process;
 use crate::state::rank::Rank;
 use crate::state::refusal::EarlyEnd;
-use crate::sync::capture;
 
 /// How long the GPU may take from one call to the next, besides two steps. A receive can stay posted for good.
 const DRAINING: Duration = Duration::from_secs(1);
@@ -24,12 +23,12 @@ const DRAINING: Duration = Duration::from_secs(1);
 pub struct Part {
     pub window: Window,
     file: PathBuf,
-    cupti: Result<&'static Cupti, String>,
     began: Instant,
     /// When a GPU was last seen to finish a call, and how far each had got.
     progress: (Instant, Vec<Option<u64>>),
-    /// With the number of each rank's last call before it.
-    recording: Option<(Recording, Vec<u64>)>,
+    recording: Recording,
+    /// The number of each rank's last call before the recording began, once it has.
+    recording_after: Option<Vec<u64>>,
     /// Whether it has told the leader to wait for its GPU.
     is_behind: bool,
     /// The number of each rank's last call when the window closed.
@@ -37,28 +36,43 @@ pub struct Part {
 }
 
 impl Part {
-    pub fn new(window: Window, folder: &Path, cupti: Result<&'static Cupti, String>) -> Part {
+    /// Begins to time every call. Tracing begins in [`Part::catch_up`].
+    pub fn new(process: &Process, window: Window, folder: &Path, cupti: Result<ActivityApi, Untraced>) -> Part {
+        log::debug(format_args!("window {} of explain is open", window.number));
         let origin = store::origin();
-        let file = window.trace_in(folder, &origin.host, origin.pid);
-        let (began, progress) = (Instant::now(), (Instant::now(), Vec::new()));
-        Part { window, file, cupti, began, progress, recording: None, is_behind: false, closed: None }
+        let mut part = Part {
+            file: window.trace_in(folder, &origin.host, origin.pid),
+            recording: Recording::new(process, cupti, Duration::from_nanos(window.step_ns)),
+            window,
+            began: Instant::now(),
+            progress: (Instant::now(), Vec::new()),
+            recording_after: None,
+            is_behind: false,
+            closed: None,
+        };
+        part.set_behind(true);
+        select(process, Selection::every_call());
+        part
     }
 
-    /// Begins to record, or reads what the GPU has finished. A host can be many steps ahead of its GPU.
+    /// Begins to trace, or reads what the GPU has finished. A host can be many steps ahead of its GPU.
     pub fn catch_up(&mut self, process: &Process) {
-        background::tick_backends(process);
+        if self.recording_after.is_none() && self.closed.is_none() && self.recording.try_to_begin(process) {
+            self.recording_after = Some(calls_made(process));
+        }
+        process.tick_backends();
         let backlogs = Vec::from_iter(process.ranks().map(Rank::backlog));
         if backlogs != self.progress.1 {
             self.progress = (Instant::now(), backlogs);
         }
-        // CUPTI would give us the kernels that are left of an earlier window as if they were of this one.
-        let is_clear = self.has_no_backlog() || self.is_stuck();
-        if let (None, None, true, Some(_no_capture)) = (&self.recording, &self.closed, is_clear, capture::exclude()) {
-            self.recording = Some((Recording::start(self.cupti.clone()), calls_made(process)));
-            select(process, Selection::every_call());
+        if self.recording_after.as_ref().is_some_and(|before| has_finished(process, before, 1)) {
+            self.set_behind(false);
         }
-        let is_behind = self.recording.as_ref().is_none_or(|(_, before)| !has_finished(process, before, 1));
-        self.set_behind(is_behind);
+    }
+
+    /// Whether it is being traced, or it is sure that it will not be.
+    pub fn has_begun(&self) -> bool {
+        self.recording_after.is_some()
     }
 
     pub fn has_no_backlog(&self) -> bool {
@@ -93,18 +107,17 @@ impl Part {
     }
 
     /// See [`Recording::try_to_end`].
-    pub fn try_to_end(&self) -> bool {
-        self.recording.as_ref().is_none_or(|(recording, _)| recording.try_to_end())
+    pub fn try_to_end(&mut self, process: &Process) -> bool {
+        self.recording.try_to_end(process)
     }
 
-    /// Saves the trace. Its file also tells that the process's times of this window are written. No stream may be under
-    /// capture meanwhile.
+    /// Saves the trace. Its file also tells that the process's times of this window are written.
     pub fn finish(mut self, process: &Process) {
         self.set_behind(false);
-        let (Some((recording, _)), file) = (self.recording, self.file) else { return };
-        let trace = recording.finish();
+        let file = self.file;
+        let trace = self.recording.finish(process);
         select(process, Selection::default());
-        background::tick_backends(process);
+        process.tick_backends();
         if let Err(error) = files::write_json(&file, &trace, store::largest_file()) {
             log::warn(format_args!("the trace {} could not be saved, and the job runs on: {error}", file.display()));
         }

@@ -1,0 +1,73 @@
+//! The functions of CUPTI that tracing calls, looked up once.
+//!
+//! A lookup takes the dynamic loader's lock. Tracing is switched while the job's threads are held, and one of those
+//! may have that lock, so nothing is looked up then.
+
+use std::ffi::{c_char, c_int, c_void};
+
+use crate::buffers::{Give, Take};
+use crate::{Cupti, Error};
+
+/// A `CUpti_SubscriberHandle`.
+pub type Subscriber = usize;
+/// A `CUpti_CallbackFunc`: user data, domain, callback id and the call's details.
+pub type ApiCallback = unsafe extern "C" fn(*mut c_void, u32, u32, *const c_void);
+
+/// Declares the functions, and a method for each that turns its result into an [`Error`].
+macro_rules! functions {
+    ($($method:ident = $symbol:ident($($argument:ident: $type:ty),*);)*) => {
+        #[derive(Clone, Copy)]
+        pub struct ActivityApi {
+            $($method: unsafe extern "C" fn($($type),*) -> c_int,)*
+        }
+
+        impl ActivityApi {
+            /// Fails if this CUPTI lacks one of the functions. It calls none of them, so CUPTI stays detached.
+            pub fn of(cupti: &'static Cupti) -> Result<ActivityApi, Error> {
+                // SAFETY: each signature is the one in CUPTI's headers.
+                unsafe { Ok(ActivityApi { $($method: cupti.function(stringify!($symbol))?,)* }) }
+            }
+
+            $(
+                /// # Safety
+                /// Handles and raw pointers must be valid for the function, and callbacks must last as long as the process.
+                pub(crate) unsafe fn $method(&self, $($argument: $type),*) -> Result<(), Error> {
+                    // SAFETY: the caller vouches for the arguments, and the library is never unloaded.
+                    match unsafe { (self.$method)($($argument),*) } {
+                        0 => Ok(()),
+                        code => Err(Error::Call { function: stringify!($symbol), code }),
+                    }
+                }
+            )*
+        }
+    };
+}
+
+functions! {
+    subscribe = cuptiSubscribe(subscriber: &mut Subscriber, callback: ApiCallback, data: usize);
+    unsubscribe = cuptiUnsubscribe(subscriber: Subscriber);
+    callback_name = cuptiGetCallbackName(domain: u32, id: u32, name: &mut *const c_char);
+    enable_callback = cuptiEnableCallback(enable: u32, subscriber: Subscriber, domain: u32, id: u32);
+    enable_domain = cuptiEnableDomain(enable: u32, subscriber: Subscriber, domain: u32);
+    register_buffers = cuptiActivityRegisterCallbacks(give: Give, take: Take);
+    enable_kind = cuptiActivityEnable(kind: u32);
+    disable_kind = cuptiActivityDisable(kind: u32);
+    flush_all = cuptiActivityFlushAll(flags: u32);
+    next_record = cuptiActivityGetNextRecord(buffer: *mut u8, used: usize, record: &mut *const u32);
+    dropped_records = cuptiActivityGetNumDroppedRecords(context: usize, stream: u32, count: &mut usize);
+    timestamp = cuptiGetTimestamp(time: &mut u64);
+    stream_id = cuptiGetStreamIdEx(context: usize, stream: usize, is_per_thread: u8, id: &mut u32);
+    finalize = cuptiFinalize();
+}
+
+impl ActivityApi {
+    /// The address of each record in a buffer.
+    ///
+    /// # Safety
+    /// CUPTI must have returned `buffer` with `used` bytes filled, and it must outlive the iterator.
+    pub(crate) unsafe fn records_in(self, buffer: *mut u8, used: usize) -> impl Iterator<Item = *const u32> {
+        let mut record = std::ptr::null();
+        // SAFETY: the caller vouches for the buffer, and `record` is null or CUPTI's previous answer.
+        std::iter::from_fn(move || unsafe { self.next_record(buffer, used, &mut record) }.ok().map(|()| record))
+    }
+}

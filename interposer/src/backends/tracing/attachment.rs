@@ -1,0 +1,232 @@
+//! Attaches CUPTI to the process and detaches it, each at a standstill, and gives way to any other user of it.
+
+use std::sync::atomic::Ordering::SeqCst;
+use std::sync::atomic::{AtomicU32, AtomicU64};
+use std::time::{Duration, Instant};
+
+use parking_lot::Mutex;
+use rangeshim_cupti::{ActivityApi, Tracer};
+use rangeshim_protocol::trace::Trace;
+
+use super::search::Search;
+use super::{Untraced, launches};
+use crate::base::log::{self, warn_once};
+use crate::base::thread::Thread;
+use crate::base::{clock, switches, wait};
+use crate::cuda::cupti::TracingLease;
+use crate::cuda::driver::Driver;
+use crate::state::comm;
+use crate::state::process::Process;
+use crate::state::rank::Rank;
+use crate::sync::standstill::{NoStandstill, Standstill};
+
+/// How long the job's own profiler is kept waiting while we detach.
+const GIVING_WAY: Duration = Duration::from_secs(10);
+/// How long copies that are under way may take to end, once all kernels have.
+const COPY_TIMEOUT: Duration = Duration::from_secs(1);
+/// How long the exiting process waits for its GPU. Its peers may be gone.
+const EXIT_TIMEOUT: Duration = Duration::from_secs(1);
+
+/// Held across calls to CUPTI. The job's threads only ever wait for it for a bounded time.
+static ATTACHMENT: Mutex<Option<Attachment>> = Mutex::new(None);
+/// The id of the process while CUPTI is attached to it or about to be, and otherwise 0. A forked child has another id.
+static ATTACHED_TO: AtomicU32 = AtomicU32::new(0);
+/// The machine's uptime at the job's own first use of CUPTI, or 0 before that.
+static FIRST_USE_BY_JOB: AtomicU64 = AtomicU64::new(0);
+
+struct Attachment {
+    tracer: Tracer,
+    step: Duration,
+    /// The search for a moment to detach, once that has begun.
+    search: Option<Search>,
+    /// Set when no window waits for the trace any more.
+    is_left_over: bool,
+    _lease: TracingLease,
+}
+
+pub fn is_used_by_job() -> bool {
+    FIRST_USE_BY_JOB.load(SeqCst) != 0
+}
+
+pub fn new_search(process: &Process, step: Duration) -> Search {
+    let may_wait_for_a_later_launch =
+        process.has_several_ranks() || comm::alive().any(|(comm, _)| comm.has_transfers());
+    Search::new(step, may_wait_for_a_later_launch, Instant::now())
+}
+
+/// Makes one try to begin a trace, if one is due. Gives an answer once the trace has begun, or never will.
+///
+/// Attaching needs no idle GPU, but detaching does. So a job that cannot be brought to a standstill is not traced at all.
+pub fn try_attach(process: &Process, api: ActivityApi, search: &mut Search) -> Option<Result<(), Untraced>> {
+    if is_used_by_job() {
+        return Some(Err(Untraced::JobUsesCupti));
+    }
+    let mut slot = ATTACHMENT.lock();
+    let lease = TracingLease::take().filter(|_| search.is_due(Instant::now()))?;
+    switches::set_tracing(true);
+    let outcome = match try_for_standstill(process, search) {
+        Ok(standstill) => Some(as_our_own(|| attach(&mut slot, &standstill, api, lease, search.step()))),
+        Err(NoStandstill::OldDriver) => Some(Err(Untraced::OldDriver)),
+        Err(_) => search.has_failed_a_round().then_some(Err(Untraced::NoStandstill)),
+    };
+    if slot.is_none() {
+        note_detached();
+    }
+    outcome
+}
+
+fn attach(
+    slot: &mut Option<Attachment>,
+    _: &Standstill,
+    api: ActivityApi,
+    lease: TracingLease,
+    step: Duration,
+) -> Result<(), Untraced> {
+    // This and `give_way` each announce themselves before they look for the other, so at least one sees the other.
+    ATTACHED_TO.store(std::process::id(), SeqCst);
+    if is_used_by_job() {
+        return Err(Untraced::JobUsesCupti);
+    }
+    let tracer = Tracer::attach(api)?;
+    let started = tracer.start();
+    *slot = Some(Attachment { tracer, step, search: None, is_left_over: started.is_err(), _lease: lease });
+    launches::begin(api, started?);
+    log::debug(format_args!("CUPTI is attached"));
+    Ok(())
+}
+
+/// Makes one try to end the trace, if one is due. Gives the trace, or why there will be none.
+pub fn try_detach(process: &Process) -> Option<Result<Trace, Untraced>> {
+    let mut slot = ATTACHMENT.lock();
+    if slot.is_none() {
+        return Some(Err(Untraced::JobUsesCupti));
+    }
+    if let Some(trace) = detach_if_due(process, &mut slot) {
+        return Some(Ok(trace));
+    }
+    let attachment = slot.as_mut().filter(|it| it.search.as_ref().is_some_and(Search::has_failed_a_round))?;
+    attachment.is_left_over = true;
+    attachment.tracer.discard_records();
+    launches::end();
+    log::warn(format_args!(
+        "the GPU has not been idle since explain's window closed, so CUPTI stays attached, and slows launches, until it is"
+    ));
+    Some(Err(Untraced::NoStandstill))
+}
+
+/// Ends the trace of a process that is exiting, with a single try.
+pub fn detach_at_exit(process: &Process) -> Result<Trace, Untraced> {
+    let mut slot = ATTACHMENT.try_lock_for(EXIT_TIMEOUT).filter(|slot| slot.is_some()).ok_or(Untraced::JobUsesCupti)?;
+    let began = Instant::now();
+    let standstill = as_our_own(|| Standstill::reach(process, || began.elapsed() < EXIT_TIMEOUT));
+    standstill.ok().and_then(|standstill| detach(&mut slot, &standstill)).ok_or(Untraced::ExitedWhileBusy)
+}
+
+/// Goes on trying to detach a CUPTI that no window needs, or that the job wants. Says whether one is still attached.
+pub fn detach_if_unwanted(process: &Process) -> bool {
+    if ATTACHED_TO.load(SeqCst) != std::process::id() {
+        return false;
+    }
+    let mut slot = ATTACHMENT.lock();
+    if slot.as_ref().is_some_and(|attachment| attachment.is_left_over || is_used_by_job()) {
+        detach_if_due(process, &mut slot);
+    }
+    slot.is_some()
+}
+
+fn detach_if_due(process: &Process, slot: &mut Option<Attachment>) -> Option<Trace> {
+    let Attachment { search, step, .. } = slot.as_mut()?;
+    let search = search.get_or_insert_with(|| new_search(process, *step));
+    let began = Instant::now();
+    if !search.is_due(began) {
+        return None;
+    }
+    let standstill = try_for_standstill(process, search).ok()?;
+    let trace = detach(slot, &standstill);
+    if let Some(Attachment { search: Some(search), .. }) = slot {
+        search.failed(began, Instant::now());
+    }
+    trace
+}
+
+/// Detaches CUPTI, unless a copy is still under way.
+fn detach(slot: &mut Option<Attachment>, standstill: &Standstill) -> Option<Trace> {
+    as_our_own(|| {
+        let held = slot.as_ref()?.tracer.hold_submissions();
+        let began = Instant::now();
+        if !held.await_returns(COPY_TIMEOUT) || standstill.await_gpu(|| began.elapsed() < COPY_TIMEOUT).is_err() {
+            return None;
+        }
+        let Attachment { tracer, _lease, .. } = slot.take()?;
+        let (mut trace, outcome) = tracer.detach(held, || _ = Driver::get().map(Driver::current_device));
+        if let Err(error) = outcome {
+            warn_once!("CUPTI could not be detached, and may go on slowing launches: {error}");
+        }
+        if let Some(log) = launches::end() {
+            trace.calls = log.calls;
+            trace.dropped += log.dropped;
+        }
+        note_detached();
+        log::debug(format_args!("CUPTI is detached"));
+        Some(trace)
+    })
+}
+
+fn note_detached() {
+    switches::set_tracing(false);
+    ATTACHED_TO.store(0, SeqCst);
+}
+
+/// Holds the job for as long as `search` allows, and for longer while its GPU goes on finishing timed calls.
+fn try_for_standstill(process: &Process, search: &mut Search) -> Result<Standstill, NoStandstill> {
+    let progress = || {
+        process.tick_backends();
+        Vec::from_iter(process.ranks().map(Rank::backlog))
+    };
+    let mut last_progress = progress();
+    let began = Instant::now();
+    let mut deadline = began + search.patience();
+    let is_worth_waiting = || {
+        if Instant::now() >= deadline {
+            let before = std::mem::replace(&mut last_progress, progress());
+            if before == last_progress {
+                return false;
+            }
+            deadline = Instant::now() + search.patience();
+        }
+        !process.is_exiting.load(SeqCst)
+    };
+    let outcome = as_our_own(|| Standstill::reach(process, is_worth_waiting));
+    if let Err(NoStandstill::GpuIsBusy) = outcome {
+        search.failed(began, Instant::now());
+    }
+    outcome
+}
+
+/// The job is about to use CUPTI itself. No trace follows, and one that is under way ends first.
+///
+/// The background thread does the detaching, and this thread only waits, for a bounded time. It may be inside a library's
+/// constructor, and so hold the dynamic loader's lock, which CUPTI takes too.
+pub fn give_way() {
+    if Thread::with(|thread| thread.in_driver.is_set()) {
+        return;
+    }
+    let now = clock::uptime();
+    let first_use = FIRST_USE_BY_JOB.compare_exchange(0, now, SeqCst, SeqCst).err().unwrap_or(now);
+    let time_left = GIVING_WAY.saturating_sub(Duration::from_nanos(now.saturating_sub(first_use)));
+    if wait::until(time_left, || ATTACHED_TO.load(SeqCst) != std::process::id()) {
+        return;
+    }
+    let Some(Attachment { tracer, .. }) = ATTACHMENT.try_lock_for(COPY_TIMEOUT).and_then(|mut slot| slot.take()) else {
+        return;
+    };
+    launches::end();
+    as_our_own(|| tracer.abandon());
+    note_detached();
+    log::warn(format_args!("the job's own profiler started while the GPU was busy, and takes CUPTI over from explain"));
+}
+
+/// Keeps our hooks from taking the calls in `work` for the job's.
+fn as_our_own<T>(work: impl FnOnce() -> T) -> T {
+    Thread::with(|thread| thread.in_driver.during(work))
+}

@@ -1,0 +1,97 @@
+//! Paces the tries for a standstill. It is pure code.
+//!
+//! A try holds the job's threads until its GPU is idle. That is free while the GPU works through its queue, and wasted
+//! if a kernel waits for a launch that we are holding: a receive that was posted ahead, or a sibling rank's half of a
+//! collective. The two look alike, so most tries are brief and a few are long:
+//!
+//! ```text
+//! try        0    1  2  3   4   5  6  7   8  ...   16    ...  64
+//! patience   4 s  8  8  8  60   8  8  8  60  ...  500 ms ...  4 s
+//! ```
+//!
+//! A process in which no kernel is known to wait for a later launch begins at try 0, and any other at try 1. After
+//! one round the job is left alone for all but a small part of the time.
+
+use std::time::{Duration, Instant};
+
+const TRIES_IN_A_ROUND: u32 = 64;
+/// Between two tries the job runs for at least this long, so that the next finds it elsewhere in its step.
+const SHORTEST_REST: Duration = Duration::from_millis(20);
+/// After the first round, the job runs this many times as long as it has been held.
+const REST_FOR_EACH_HOLD: u32 = 100;
+
+pub struct Search {
+    try_number: u32,
+    step: Duration,
+    next_try: Instant,
+}
+
+impl Search {
+    /// `step` is about how long a step of the job takes.
+    pub fn new(step: Duration, may_wait_for_a_later_launch: bool, now: Instant) -> Search {
+        Search { try_number: may_wait_for_a_later_launch.into(), step, next_try: now }
+    }
+
+    pub fn step(&self) -> Duration {
+        self.step
+    }
+
+    pub fn is_due(&self, now: Instant) -> bool {
+        now >= self.next_try
+    }
+
+    /// How long the next try waits for a GPU that finishes no NCCL call.
+    pub fn patience(&self) -> Duration {
+        match self.try_number {
+            number if number % TRIES_IN_A_ROUND == 0 => Duration::from_secs(4).saturating_add(self.step),
+            number if number % 16 == 0 => Duration::from_millis(500).saturating_add(self.step / 2),
+            number if number % 4 == 0 => Duration::from_millis(60),
+            _ => Duration::from_millis(8),
+        }
+    }
+
+    /// Notes a try that has held the job from `began` until `now` in vain.
+    pub fn failed(&mut self, began: Instant, now: Instant) {
+        self.try_number += 1;
+        let rest = if self.has_failed_a_round() { (now - began) * REST_FOR_EACH_HOLD } else { Duration::ZERO };
+        self.next_try = now + rest.max(SHORTEST_REST);
+    }
+
+    pub fn has_failed_a_round(&self) -> bool {
+        self.try_number >= TRIES_IN_A_ROUND
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Fails every try until `is_over`. Returns how long the job was held, and how long all that took.
+    fn fail_until(search: &mut Search, is_over: impl Fn(&Search) -> bool) -> (Duration, Duration) {
+        let (start, mut held) = (search.next_try, Duration::ZERO);
+        while !is_over(search) {
+            let (began, patience) = (search.next_try, search.patience());
+            search.failed(began, began + patience);
+            assert!(!search.is_due(began + patience));
+            held += patience;
+        }
+        (held, search.next_try - start)
+    }
+
+    #[test]
+    fn a_job_that_never_stands_still_is_held_for_seconds_and_then_for_a_hundredth_of_its_time() {
+        for (may_wait, first_round_ms) in [(true, 2604), (false, 6604)] {
+            let mut search = Search::new(Duration::ZERO, may_wait, Instant::now());
+            assert_eq!(fail_until(&mut search, Search::has_failed_a_round).0.as_millis(), first_round_ms);
+            let (held, total) = fail_until(&mut search, |search| search.try_number == 1000);
+            assert_eq!(total, 101 * held);
+        }
+    }
+
+    #[test]
+    fn the_first_try_outlasts_a_step_only_where_no_kernel_should_be_waiting_for_the_host() {
+        let step = Duration::from_secs(3);
+        let first = |may_wait| Search::new(step, may_wait, Instant::now()).patience();
+        assert_eq!((first(false), first(true)), (Duration::from_secs(7), Duration::from_millis(8)));
+    }
+}

@@ -1,0 +1,37 @@
+//! Keeps the job's signals away from our work, and our faults within reach of the job's handlers.
+
+use std::ffi::c_int;
+use std::mem::MaybeUninit;
+
+/// The signals by which a thread's own fault is reported. If one of them is blocked at a fault, the kernel kills the
+/// process at once: the job's crash handler prints no stack, and `files::truncation` gets no chance.
+const FAULTS: [c_int; 6] = [libc::SIGSEGV, libc::SIGBUS, libc::SIGILL, libc::SIGFPE, libc::SIGTRAP, libc::SIGSYS];
+
+/// Runs `work` with all signals but those of faults blocked. A thread that `work` starts keeps that mask, and passes it
+/// on to the threads that CUPTI starts from it.
+pub fn blocked<T>(work: impl FnOnce() -> T) -> T {
+    let (mut mask, mut before) = (MaybeUninit::uninit(), MaybeUninit::uninit());
+    // SAFETY: `sigfillset` initialises `mask`, and `pthread_sigmask` then initialises `before`.
+    unsafe {
+        libc::sigfillset(mask.as_mut_ptr());
+        for fault in FAULTS {
+            libc::sigdelset(mask.as_mut_ptr(), fault);
+        }
+        libc::pthread_sigmask(libc::SIG_SETMASK, mask.as_ptr(), before.as_mut_ptr());
+    }
+    let result = work();
+    // SAFETY: `before` was initialised above.
+    unsafe { libc::pthread_sigmask(libc::SIG_SETMASK, before.as_ptr(), std::ptr::null_mut()) };
+    result
+}
+
+/// Takes back a blocked signal that this thread has raised, as by a failed write.
+pub fn discard(signal: c_int) {
+    let mut set = MaybeUninit::uninit();
+    // SAFETY: `sigemptyset` initialises `set`, and the zero timeout outlives the call.
+    unsafe {
+        libc::sigemptyset(set.as_mut_ptr());
+        libc::sigaddset(set.as_mut_ptr(), signal);
+        libc::sigtimedwait(set.as_ptr(), std::ptr::null_mut(), &libc::timespec { tv_sec: 0, tv_nsec: 0 });
+    }
+}

@@ -1,0 +1,119 @@
+//! Brings the process's GPU work to a standstill, at which CUPTI can be attached or detached (rules 4, 5 and 8).
+//!
+//! Detaching waits for the whole GPU, without a limit. That never ends if a kernel there needs a launch from one of the
+//! job's threads, which CUPTI blocks meanwhile. So we do the waiting first, by polling, and let the job go on if it
+//! takes too long. Unlike `gate::close_when_idle`, this holds every launch and waits for every stream. It therefore also
+//! covers kernels that are not NCCL's, and works when the host is always ahead of its GPU.
+
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicUsize};
+use std::time::Duration;
+
+use crate::base::wait;
+use crate::cuda::driver::{Context, Driver};
+use crate::state::process::Process;
+use crate::sync::capture::{self, Exclusion};
+use crate::sync::gate::{self, GateClosed};
+use crate::sync::nonblocking;
+
+static LAUNCHES_HELD: AtomicBool = AtomicBool::new(false);
+/// How many threads are inside the launch of a kernel or a graph. They are counted while `switches::tracing` is on.
+static LAUNCHING: AtomicUsize = AtomicUsize::new(0);
+
+/// No wait for a standstill is longer, so that a capture which is held back meanwhile does not tire and begin.
+const LONGEST_WAIT: Duration = Duration::from_secs(20);
+/// A held launch goes on after this time, taking the holder to be stuck.
+const LONGEST_HOLD: Duration = Duration::from_secs(60);
+
+pub fn reset_after_fork() {
+    LAUNCHES_HELD.store(false, Relaxed);
+    LAUNCHING.store(0, Relaxed);
+}
+
+/// Waits while launches are held, and then counts one as under way until the result is dropped.
+pub fn enter_launch() -> impl Drop {
+    wait::enter_unless(&LAUNCHING, LONGEST_HOLD, || LAUNCHES_HELD.load(SeqCst));
+    scopeguard::guard((), |()| _ = LAUNCHING.fetch_sub(1, SeqCst))
+}
+
+struct LaunchesHeld;
+
+impl Drop for LaunchesHeld {
+    fn drop(&mut self) {
+        LAUNCHES_HELD.store(false, SeqCst);
+    }
+}
+
+pub enum NoStandstill {
+    /// A capture or a range is in the way. No thread was held.
+    NotNow,
+    /// Threads were held, and the GPU did not finish its work in time.
+    GpuIsBusy,
+    /// The driver cannot tell when a context is idle. It can from CUDA 12.5 on.
+    OldDriver,
+}
+
+/// While this lives, the GPU has no kernel of this process to run, no thread launches one, and no capture begins.
+pub struct Standstill {
+    driver: &'static Driver,
+    contexts: Vec<Context>,
+    _launches: LaunchesHeld,
+    _gate: GateClosed,
+    _no_capture: Exclusion,
+}
+
+impl Standstill {
+    /// Holds the job's threads, and waits for the GPU for as long as `is_worth_waiting` says.
+    pub fn reach(process: &Process, mut is_worth_waiting: impl FnMut() -> bool) -> Result<Standstill, NoStandstill> {
+        let driver = Driver::get().filter(|driver| driver.can_mark_contexts()).ok_or(NoStandstill::OldDriver)?;
+        let no_capture = capture::exclude().ok_or(NoStandstill::NotNow)?;
+        let closed = gate::close().ok_or(NoStandstill::NotNow)?;
+        let began = std::time::Instant::now();
+        let mut is_worth_waiting = || began.elapsed() < LONGEST_WAIT && is_worth_waiting();
+
+        // Launches are held only once NCCL has made all of its own, since it must never wait in one (rule 4).
+        wait_for(|| gate::is_empty() && nonblocking::all_launched(process), &mut is_worth_waiting)?;
+        LAUNCHES_HELD.store(true, SeqCst);
+        let launches = LaunchesHeld;
+        wait_for(|| LAUNCHING.load(SeqCst) == 0, &mut is_worth_waiting)?;
+
+        let contexts = contexts_of(process, driver);
+        let standstill = Standstill { driver, contexts, _launches: launches, _gate: closed, _no_capture: no_capture };
+        // The second round is for a launch that began before launches were counted, and waited for room in a full queue.
+        for _ in 0..2 {
+            standstill.await_gpu(&mut is_worth_waiting)?;
+        }
+        Ok(standstill)
+    }
+
+    /// Waits for all work that has been submitted so far. Copies are not held, so more may have come.
+    pub fn await_gpu(&self, mut is_worth_waiting: impl FnMut() -> bool) -> Result<(), NoStandstill> {
+        let driver = self.driver;
+        for &context in &self.contexts {
+            driver.within(context, || {
+                let mark = driver.mark_all_work(context).ok_or(NoStandstill::GpuIsBusy)?;
+                scopeguard::defer!(driver.destroy_timer(mark));
+                wait_for(|| driver.has_passed(mark), &mut is_worth_waiting)
+            })?;
+        }
+        Ok(())
+    }
+}
+
+fn wait_for(mut holds: impl FnMut() -> bool, mut is_worth_waiting: impl FnMut() -> bool) -> Result<(), NoStandstill> {
+    let outcome = wait::poll(LONGEST_WAIT, || match holds() {
+        true => Some(Ok(())),
+        false if is_worth_waiting() => None,
+        false => Some(Err(NoStandstill::GpuIsBusy)),
+    });
+    outcome.unwrap_or(Err(NoStandstill::GpuIsBusy))
+}
+
+/// Each GPU's primary context, and any other in which NCCL has run. The closed gate keeps them from ending.
+fn contexts_of(process: &Process, driver: &Driver) -> Vec<Context> {
+    let primary = (0..driver.count_devices()).filter_map(|device| driver.primary_context(device));
+    let mut contexts: Vec<_> = primary.chain(process.ranks().flat_map(|rank| rank.streams.contexts())).collect();
+    contexts.sort_by_key(|context| context.address());
+    contexts.dedup();
+    contexts
+}
