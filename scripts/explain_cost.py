@@ -3,8 +3,9 @@
 
     explain_cost.py RANGESHIM [PAIRS]
 
-It starts PAIRS processes that are explained, and as many controls that are not. They take turns at short bursts of steps,
-before and after. Each burst is divided by the median of its round's controls, which takes out the drift of the host.
+It starts PAIRS processes that are explained, and as many controls that make the same steps and are not. Before and
+after, they take turns on one core at short bursts of steps. Each burst is divided by the median of its round's
+controls, which takes out the drift of the host.
 
 It needs a GPU, PyTorch, and NCCL 2.30 or later in RANGESHIM_TEST_NCCL.
 """
@@ -16,10 +17,13 @@ import statistics
 import subprocess
 import sys
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 JOB = [sys.executable, str(Path(__file__).parent.parent / "tests/gpu/jobs/host_bound.py")]
-ROUNDS, BURST_SECONDS = 30, 0.04
+ROUNDS, BURST_SECONDS = 60, 0.02
+# Longer than `explain` needs to be sure of the step.
+ASKED_SECONDS = 6.0
 
 
 def step_ns(starts: list[int], after: int = 0, before: int = sys.maxsize) -> float:
@@ -59,7 +63,7 @@ class Job:
     def explain(self) -> float:
         """Runs steps until they have been traced, and returns their time inside the window."""
         subprocess.run([self.rangeshim, "policy", "set", self.policy, "--explain", "--steps", "20"], check=True)
-        starts = self.starts("asked", 6.5)
+        starts = self.starts("asked", ASKED_SECONDS)
         while not (files := list(self.run.glob("traces/*.trace"))):
             starts += self.starts("asked", 1)
         trace = json.loads(files[0].read_text())
@@ -69,7 +73,13 @@ class Job:
 
 def take_turns(jobs: list[Job]) -> list[list[float]]:
     """For each round, the step time of each job."""
-    return [[step_ns(job.starts("plain", BURST_SECONDS)) for job in jobs] for _ in range(ROUNDS)]
+    cores = os.sched_getaffinity(0)
+    for job in jobs:
+        os.sched_setaffinity(job.process.pid, {max(cores)})
+    rounds = [[step_ns(job.starts("plain", BURST_SECONDS)) for job in jobs] for _ in range(ROUNDS)]
+    for job in jobs:
+        os.sched_setaffinity(job.process.pid, cores)
+    return rounds
 
 
 def against_controls(rounds: list[list[float]], place: int) -> float:
@@ -84,9 +94,15 @@ def measure(rangeshim: str, folder: Path, pairs: int, flags: list[str]) -> None:
         for job in jobs:
             job.starts("warm", 0.3)
         before = take_turns(jobs)
-        inside = [job.explain() for job in jobs[::2]]
+        # The first is explained alone, for the time inside its window. The rest need not wait for each other.
+        inside = jobs[0].explain()
+        with ThreadPoolExecutor(len(jobs)) as pool:
+            explained = [pool.submit(job.explain) for job in jobs[2::2]]
+            controls = [pool.submit(job.starts, "asked", ASKED_SECONDS) for job in jobs[1::2]]
+        for each in (*explained, *controls):
+            each.result()
         after = take_turns(jobs)
-        profiled = [step_ns(job.starts("profiled", 0.2)) for job in jobs[1::2]]
+        profiled = step_ns(jobs[1].starts("profiled", 0.2))
     finally:
         for job in jobs:
             job.process.kill()
@@ -100,8 +116,8 @@ def measure(rangeshim: str, folder: Path, pairs: int, flags: list[str]) -> None:
     uncorrected = [later[place] / plain[place] for place in places]
     rows = {
         "step before, in ms": [time / 1e6 for time in plain],
-        "inside the window": [time / own for time, own in zip(inside, plain[::2], strict=True)],
-        "under torch.profiler": [time / own for time, own in zip(profiled, plain[1::2], strict=True)],
+        "inside the window": [inside / plain[0]],
+        "under torch.profiler": [profiled / plain[1]],
         "after": corrected[::2],
         "control": corrected[1::2],
         "after, with the drift": uncorrected[::2],

@@ -13,6 +13,21 @@ pub type Subscriber = usize;
 /// A `CUpti_CallbackFunc`: user data, domain, callback id and the call's details.
 pub type ApiCallback = unsafe extern "C" fn(*mut c_void, u32, u32, *const c_void);
 
+/// The API version of the CUPTI of CUDA 13.0 without updates, 13.0.48. It corrupts the heap within a few hundred windows
+/// if other threads call CUDA meanwhile, however it is switched. 12.8 and 13.0 Update 1 do not.
+const CUDA_13_0: u32 = 130_000;
+
+fn check_version(cupti: &Cupti) -> Result<(), Error> {
+    if cupti.version != Some(CUDA_13_0) {
+        return Ok(());
+    }
+    Err(Error::Other(
+        "the CUPTI of CUDA 13.0 can crash a job as it detaches. That of 13.0 Update 1 does not: get it with `pip install \
+         --target DIR nvidia-cuda-cupti==13.0.85`, and pass --cupti DIR/nvidia/cu13/lib"
+            .into(),
+    ))
+}
+
 /// Declares the functions, and a method for each that turns its result into an [`Error`].
 macro_rules! functions {
     ($($method:ident = $symbol:ident($($argument:ident: $type:ty),*);)*) => {
@@ -22,8 +37,9 @@ macro_rules! functions {
         }
 
         impl ActivityApi {
-            /// Fails if this CUPTI lacks one of the functions. It calls none of them, so CUPTI stays detached.
+            /// Fails if this CUPTI is not safe to trace with, or lacks a function. It calls none of them, so CUPTI stays detached.
             pub fn of(cupti: &'static Cupti) -> Result<ActivityApi, Error> {
+                check_version(cupti)?;
                 // SAFETY: each signature is the one in CUPTI's headers.
                 unsafe { Ok(ActivityApi { $($method: cupti.function(stringify!($symbol))?,)* }) }
             }
@@ -58,6 +74,7 @@ functions! {
     timestamp = cuptiGetTimestamp(time: &mut u64);
     stream_id = cuptiGetStreamIdEx(context: usize, stream: usize, is_per_thread: u8, id: &mut u32);
     finalize = cuptiFinalize();
+    virtualization_mode = cuptiDeviceVirtualizationMode(device: c_int, mode: &mut u32);
 }
 
 impl ActivityApi {

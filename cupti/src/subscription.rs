@@ -97,6 +97,7 @@ impl Subscription {
 
     /// Asks for the callbacks of submissions. Those of other calls would only slow the job.
     pub fn follow_submissions(&self) -> Result<(), Error> {
+        let mut is_any_followed = false;
         for id in 1..CALLBACK_IDS {
             let mut name = std::ptr::null();
             // SAFETY: CUPTI refuses an id that it does not know, and otherwise gives a C string that it keeps.
@@ -107,11 +108,12 @@ impl Subscription {
                 CStr::from_ptr(name).to_bytes()
             };
             if SUBMISSIONS.iter().any(|prefix| name.starts_with(prefix.as_bytes())) {
+                // CUPTI 13.5 names some ids that it refuses to enable.
                 // SAFETY: the subscriber is valid for as long as `self` lives.
-                unsafe { self.api.enable_callback(1, self.subscriber, DRIVER_API, id)? };
+                is_any_followed |= unsafe { self.api.enable_callback(1, self.subscriber, DRIVER_API, id) }.is_ok();
             }
         }
-        Ok(())
+        if is_any_followed { Ok(()) } else { Err(Error::Other("this CUPTI has no callbacks for launches".into())) }
     }
 
     pub fn hold_submissions(&self) -> HeldSubmissions {
@@ -132,7 +134,13 @@ impl Subscription {
         finalize_if_requested();
         let mut state = STATE.lock();
         CHANGED.wait_while_for(&mut state, |state| state.finalizing != 0, LONGEST_HOLD);
-        state.finalize_error.take().map_or(Ok(()), Err)
+        let error = state.finalize_error.take();
+        drop(state);
+        // Finalizing closes CUPTI's handle on the driver. `cuptiProfilerInitialize` does not open it again, and would fail
+        // from now on, for our counters and for the job's. This question does open it, and attaches nothing.
+        // SAFETY: the function writes one number.
+        _ = unsafe { self.api.virtualization_mode(0, &mut 0) };
+        error.map_or(Ok(()), Err)
     }
 
     /// Lets another tool subscribe, and leaves CUPTI attached.

@@ -158,6 +158,7 @@ fn without_a_whole_trace_it_says_why_and_tells_what_times_can() {
         (with_cupti(), &[("CUPTI_DROPS", "1")], "records were dropped"),
         (with_cupti(), &[("CUPTI_LOSES", "1")], "do not fit the launches"),
         (with_cupti(), &[("CUPTI_TAKEN", "1")], "another tool is attached"),
+        (with_cupti(), &[("CUPTI_VERSION", "130000")], "can crash a job as it detaches"),
     ] {
         let report = explained(&sandbox, "", STEP, variables);
         assert!(warns_of(&report, why) && report["step"].is_null() && report["next"].is_string(), "{report}");

@@ -1,8 +1,10 @@
 """What works in a process after `explain` has had CUPTI there."""
 
 import json
+import os
 import subprocess
 
+import pytest
 from conftest import assert_measured, torchrun
 from windows import START_SECONDS, Job, LeaderlessJob
 
@@ -25,10 +27,13 @@ def test_explain_counters_and_torch_profiler_each_work_after_an_explain(bench):
         line = [bench.binary, "report", "--format", "json", bench.folder / "run"]
         return json.loads(subprocess.run(line, capture_output=True, timeout=20, check=False).stdout or "{}")
 
+    def has_answer(steps):
+        step = report().get("step")
+        return step and step["steps"] == steps and len(step["ranks"]) == 2
+
     def explain(steps):
         bench.rangeshim("policy", "set", "job.policy", "--explain", "--steps", steps)
-        is_answer = lambda step: step and step["steps"] == steps and len(step["ranks"]) == 2  # noqa: E731
-        job.wait_until(lambda: is_answer(report().get("step")), f"an answer over {steps} steps")
+        job.wait_until(lambda: has_answer(steps), f"an answer over {steps} steps")
         assert all(rank["compute_ns"] > 0 for rank in report()["step"]["ranks"])
 
     def whole_readings():
@@ -60,3 +65,11 @@ def test_torch_profiler_gets_all_its_kernels_when_it_starts_inside_a_window(benc
         job.await_tracing()
         assert_profiles_itself(bench, job)
         assert all("the job uses CUPTI itself" in trace["unavailable"] for trace in job.close_window())
+
+
+@pytest.mark.skipif("RANGESHIM_TEST_CUPTI_13_0_48" not in os.environ, reason="it needs that CUPTI, named there")
+def test_with_a_cupti_that_cannot_be_detached_the_answer_comes_from_timed_calls(bench):
+    flags = ["--cupti", os.environ["RANGESHIM_TEST_CUPTI_13_0_48"], "--stop-after", "--format", "json"]
+    report = json.loads(bench.rangeshim("explain", *flags, "--", *JOB).stdout)
+    assert report["step"] is None and report["timings"] and report["next"]
+    assert any("13.0 Update 1" in warning for warning in report["warnings"])

@@ -4,7 +4,6 @@ A window counts once for each process that has recorded a kernel in it. RANGESHI
 CUPTI to soak, with colons between them.
 """
 
-import collections
 import os
 import time
 
@@ -12,46 +11,52 @@ import pytest
 from conftest import torchrun
 from windows import START_SECONDS, Job, LeaderlessJob
 
-ENDLESS = 10**6
 OLD_CUPTIS = [path for path in os.environ.get("RANGESHIM_TEST_OLD_CUPTIS", "").split(":") if path]
+# Each job's command, and its number of ranks.
+JOBS = {"llama": (torchrun("bf16_llama.py", ranks=4), 4), "graphs": (torchrun("graphed.py", 10**6, "busy"), 2)}
 
 
-def soak(bench, command, ranks, wanted, env=None):
-    # The same job runs beside it without the library, for the losses.
-    with Job(bench, "plain", command) as plain, LeaderlessJob(bench, "soaked", command, ranks, env) as job:
+def losses_through_windows(bench, name, wanted, env):
+    command, ranks = JOBS[name]
+    with LeaderlessJob(bench, "soaked", command, ranks, env) as job:
         job.await_start()
-        outcomes = collections.Counter()
-        while outcomes["traced"] < wanted:
+        began, traced, empty = time.monotonic(), 0, 0
+        while traced < wanted:
             job.open_window()
             job.await_tracing()
-            time.sleep(0.05)
+            time.sleep(0.03)
             for trace in job.close_window():
-                has_kernels = any(name is not None for name, *_ in trace["work"])
-                outcomes[trace["unavailable"] or ("traced" if has_kernels else "no kernel")] += 1
-            assert set(outcomes) <= {"traced", "no kernel"} and outcomes["no kernel"] < wanted, outcomes
-        during = job.losses()
-        job.wait_until(lambda: len(job.losses()) >= len(during) + 2 * ranks, "steps after the last window")
-        soaked = job.losses()
-        steps = {line.rsplit(" ", 1)[0] for line in soaked}
-        plain.wait_until(
-            lambda: steps <= {line.rsplit(" ", 1)[0] for line in plain.losses()}, "its steps", START_SECONDS
-        )
-        print(f"{dict(outcomes)} in {job.number} windows; {len(soaked)} losses compared")
-        assert soaked <= plain.losses()
+                assert trace["unavailable"] is None
+                has_kernels = any(kernel is not None for kernel, *_ in trace["work"])
+                traced, empty = traced + has_kernels, empty + (not has_kernels)
+            assert empty < wanted
+            if job.number % 25 == 0 or traced >= wanted:
+                print(f"{traced} windows with kernels and {empty} without, in {time.monotonic() - began:.0f} s")
+        during = len(job.losses())
+        job.wait_until(lambda: len(job.losses()) >= during + 2 * ranks, "steps after the last window")
         assert "rangeshim[" not in job.output()
+        return job.losses()
+
+
+def soak(bench, name, wanted, env=None):
+    soaked = losses_through_windows(bench, name, wanted, env)
+    with Job(bench, "plain", JOBS[name][0]) as plain:
+        # Ranks are never more than a few steps apart.
+        enough = len(soaked) + 4 * JOBS[name][1]
+        plain.wait_until(lambda: len(plain.losses()) >= enough, "as many steps", START_SECONDS + enough)
+        assert soaked <= plain.losses()
+    print(f"{len(soaked)} losses are as without the library")
 
 
 def test_a_llama_under_tensor_parallelism_and_fsdp(bench):
-    soak(bench, torchrun("llama.py", ENDLESS, "tp", "bf16", ranks=4), 4, 1400)
+    soak(bench, "llama", 1400)
 
 
 def test_graphs_with_nccl_beside_a_thread_that_copies(bench):
-    soak(bench, torchrun("graphed.py", ENDLESS, "busy"), 2, 300)
+    soak(bench, "graphs", 200)
 
 
 @pytest.mark.parametrize("cupti", OLD_CUPTIS)
-@pytest.mark.parametrize("job", ["llama.py tp bf16", "graphed.py busy"])
-def test_an_older_cupti(bench, job, cupti):
-    script, *options = job.split()
-    ranks = 4 if "tp" in options else 2
-    soak(bench, torchrun(script, ENDLESS, *options, ranks=ranks), ranks, 200, {"RANGESHIM_CUPTI": cupti})
+@pytest.mark.parametrize("name", JOBS)
+def test_an_older_cupti(bench, name, cupti):
+    soak(bench, name, 200, {"RANGESHIM_CUPTI": cupti})

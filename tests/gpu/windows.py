@@ -4,7 +4,7 @@ import json
 import subprocess
 import time
 
-from conftest import end, losses
+from conftest import losses
 
 # How long the job may take to start, and to show any progress after that.
 START_SECONDS, HANG_SECONDS = 90, 45
@@ -22,7 +22,9 @@ class Job:
 
     def __exit__(self, *_):
         if self.process.poll() is None:
-            end(self.process)
+            # At this signal torchrun ends its workers at once. At an interrupt they can stay stuck in CUDA.
+            self.process.terminate()
+            self.process.wait(HANG_SECONDS)
 
     def output(self):
         text = self.log.read_text(errors="replace") if self.log.exists() else ""

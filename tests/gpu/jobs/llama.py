@@ -1,36 +1,27 @@
 """A small Hugging Face Llama under FSDP2, with gradient accumulation.
 
-llama.py STEPS            every rank has a shard, and sequences have one length
-llama.py STEPS tp         pairs of ranks also split each layer's matrices, and sequences have random lengths
-llama.py STEPS tp bf16    the model is also wider, and in mixed precision, which makes many memsets
+llama.py STEPS       every rank has a shard, and sequences have one length
+llama.py STEPS tp    pairs of ranks also split each layer's matrices, and sequences have random lengths
 """
 
-import os
 import random
 import sys
 
 import torch
 from sharing import join, print_loss
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from transformers import LlamaConfig, LlamaForCausalLM
 
 LAYERS, MICRO_BATCHES, VOCABULARY = 2, 3, 512
 
 rank, world = join()
-width = 2 if "tp" in sys.argv else 1
-is_bf16 = "bf16" in sys.argv
-if is_bf16:
-    os.environ["CUBLAS_WORKSPACE_CONFIG"] = ":4096:8"
-    torch.use_deterministic_algorithms(True)
-precision = MixedPrecisionPolicy(torch.bfloat16, torch.float32) if is_bf16 else MixedPrecisionPolicy()
+width = 2 if sys.argv[2:] == ["tp"] else 1
 mesh = init_device_mesh("cuda", (world // width, width), mesh_dim_names=("dp", "tp"))
 
 torch.manual_seed(0)
 sizes = {"hidden_size": 128, "intermediate_size": 256, "num_attention_heads": 4, "vocab_size": VOCABULARY}
-if is_bf16:
-    sizes |= {"hidden_size": 512, "intermediate_size": 1408, "num_attention_heads": 8}
 model = LlamaForCausalLM(LlamaConfig(num_hidden_layers=LAYERS, use_cache=False, **sizes)).cuda()
 columns = ["self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj", "mlp.gate_proj", "mlp.up_proj"]
 rows = ["self_attn.o_proj", "mlp.down_proj"]
@@ -38,8 +29,8 @@ for layer in model.model.layers:
     if width > 1:
         plan = {name: ColwiseParallel() for name in columns} | {name: RowwiseParallel() for name in rows}
         parallelize_module(layer, mesh["tp"], plan)
-    fully_shard(layer, mesh=mesh["dp"], mp_policy=precision)
-fully_shard(model, mesh=mesh["dp"], mp_policy=precision)
+    fully_shard(layer, mesh=mesh["dp"])
+fully_shard(model, mesh=mesh["dp"])
 optimizer = torch.optim.SGD(model.parameters(), lr=1e-2, foreach=False)
 
 # The ranks of a pair must have the same data.
