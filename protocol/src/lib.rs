@@ -16,6 +16,7 @@ pub mod journal;
 mod kernel;
 pub mod metrics;
 mod op;
+pub mod pace;
 mod policy;
 pub mod policy_file;
 mod ranks;

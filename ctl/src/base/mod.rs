@@ -1,5 +1,6 @@
 //! What every other layer uses: output, the embedded files, the process tree, Python stacks and the launcher's variables.
 
+pub mod awake;
 pub mod embedded;
 pub mod launcher;
 pub mod output;

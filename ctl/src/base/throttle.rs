@@ -2,12 +2,15 @@
 
 use std::time::{Duration, Instant};
 
+use rangeshim_protocol::pace;
+
 const SHORTEST: Duration = Duration::from_millis(100);
 
 pub struct Throttle {
     next: Option<Instant>,
     /// Looks take at most one part in this many of the time.
     parts: u32,
+    shortest: Duration,
 }
 
 impl Default for Throttle {
@@ -18,7 +21,12 @@ impl Default for Throttle {
 
 impl Throttle {
     pub fn one_part_in(parts: u32) -> Throttle {
-        Throttle { next: None, parts }
+        Throttle { next: None, parts, shortest: SHORTEST }
+    }
+
+    /// For looks at a file that each of so many tasks watches.
+    pub fn shared_by(tasks: u32) -> Throttle {
+        Throttle { shortest: pace::poll_interval(tasks).max(SHORTEST), ..Throttle::default() }
     }
 
     /// Runs `look` if it is time for one.
@@ -28,7 +36,7 @@ impl Throttle {
             return None;
         }
         let answer = look();
-        self.next = Some(now + SHORTEST.max(now.elapsed() * self.parts));
+        self.next = Some(now + self.shortest.max(now.elapsed() * self.parts));
         Some(answer)
     }
 

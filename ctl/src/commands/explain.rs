@@ -5,12 +5,13 @@
 use std::collections::HashSet;
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use anyhow::{Context, Result};
 use rangeshim_protocol::trace::{self, State, Window};
 use rangeshim_protocol::{Mode, Policy, Ranks, Steps, vars};
 
+use crate::base::awake::AwakeInstant;
 use crate::base::output;
 use crate::cli;
 use crate::launch::attend::{ResultProbe, attend};
@@ -52,7 +53,7 @@ struct Progress {
     run: PathBuf,
     has_spoken: bool,
     /// When the last window was first seen to have closed.
-    closed: Option<Instant>,
+    closed: Option<AwakeInstant>,
 }
 
 impl Progress {
@@ -74,7 +75,7 @@ impl ResultProbe for Progress {
             }
             return false;
         }
-        let waited = self.closed.get_or_insert_with(Instant::now).elapsed();
+        let waited = self.closed.get_or_insert_with(AwakeInstant::now).elapsed();
         window.number == 0 || self.has_all_traces(&window) || waited > SAVING + 3 * Duration::from_nanos(window.step_ns)
     }
 }

@@ -1,11 +1,12 @@
 //! How a step's first task tells the others that the result is in. Unlike [`Peers`](super::peers::Peers),
 //! they never end a job because one of them is lost.
 
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use super::supervise::Supervisor;
-use crate::base::output;
+use crate::base::awake::AwakeInstant;
 use crate::base::throttle::Throttle;
+use crate::base::{launcher, output};
 use crate::rundir::RunDir;
 use crate::rundir::task::{LaunchEnd, Task};
 
@@ -20,7 +21,8 @@ pub struct DoneSignal<'a> {
 
 impl DoneSignal<'_> {
     pub fn new(run: &RunDir) -> DoneSignal<'_> {
-        DoneSignal { run, throttle: Throttle::default(), is_raised: false }
+        let tasks = launcher::task().map_or(1, |(_, tasks)| tasks);
+        DoneSignal { run, throttle: Throttle::shared_by(tasks), is_raised: false }
     }
 
     pub fn raise(&mut self) {
@@ -30,7 +32,7 @@ impl DoneSignal<'_> {
 
     /// Waits until every other task has ended, and says whether they have. `timeout` is zero for no limit.
     pub fn await_the_rest(&mut self, supervisor: &Supervisor, timeout: Duration) -> bool {
-        let (me, began, mut said) = (self.run.task.get().clone(), Instant::now(), false);
+        let (me, began, mut said) = (self.run.task.get().clone(), AwakeInstant::now(), false);
         let awaited = |task: &Task| task.number != me.number && !task.finished && !task.is_known_dead();
         while !self.throttle.look(|| !Task::all_in(&self.run.path).iter().any(awaited)) {
             if supervisor.check().is_err() || (!timeout.is_zero() && began.elapsed() > timeout) {

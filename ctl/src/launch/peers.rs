@@ -3,15 +3,17 @@
 use std::cell::RefCell;
 use std::collections::HashMap;
 use std::path::PathBuf;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use anyhow::{Result, bail, ensure};
+use rangeshim_protocol::pace;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use super::role::Role;
 use super::supervise::Supervisor;
 use super::{Run, stall};
+use crate::base::awake::AwakeInstant;
 use crate::base::output;
 use crate::rundir::task::{LaunchEnd, OwnTask, Task};
 use crate::rundir::{self, refusals};
@@ -37,12 +39,12 @@ pub struct Peers<'a> {
 /// The other tasks, as last read.
 struct View {
     tasks: Vec<Task>,
-    began: Instant,
-    next_look: Instant,
+    began: AwakeInstant,
+    next_look: AwakeInstant,
     /// Each one's latest beat, and when we first saw that.
-    beats: HashMap<(String, u32), (u64, Instant)>,
+    beats: HashMap<(String, u32), (u64, AwakeInstant)>,
     /// A launch that has failed elsewhere, and since when we know.
-    failure: Option<(u32, Instant)>,
+    failure: Option<(u32, AwakeInstant)>,
 }
 
 impl<'a> Peers<'a> {
@@ -50,7 +52,7 @@ impl<'a> Peers<'a> {
     /// `mpirun`, the one numbered `leader` acts for all.
     pub fn with<T>(run: &Run<'a>, leader: u32, work: impl FnOnce(&Peers) -> Result<T>) -> Result<T> {
         let (supervisor, role, timeout) = (run.supervisor, run.role, stall::timeout(run.stall_timeout));
-        let now = Instant::now();
+        let now = AwakeInstant::now();
         let view = View { tasks: Vec::new(), began: now, next_look: now, beats: HashMap::new(), failure: None };
         let (own, view) = (run.dir.task.clone(), view.into());
         let peers = Peers { supervisor, role, run: run.dir.path.clone(), own, leader, timeout, view };
@@ -94,12 +96,14 @@ impl<'a> Peers<'a> {
     /// Gives `ask` the others once all have joined, and fails if its answer is `None` and one of them is lost.
     fn look<T>(&self, ask: impl FnOnce(&[Task]) -> Option<T>) -> Result<Option<T>> {
         let view = &mut *self.view.borrow_mut();
+        let watchers = if let Role::Node { of } | Role::Rank { of, .. } = self.role { of } else { 1 };
         let expected = match self.role {
             Role::Alone => return Ok(ask(&[])),
             Role::Rank { .. } if !self.leads() => 1,
             Role::Node { of } | Role::Rank { of, .. } => of as usize - 1,
         };
-        let (now, ask) = (Instant::now(), |others: &[Task]| if others.len() >= expected { ask(others) } else { None });
+        let (now, ask) =
+            (AwakeInstant::now(), |others: &[Task]| if others.len() >= expected { ask(others) } else { None });
         if now < view.next_look {
             return Ok(ask(&view.tasks));
         }
@@ -111,7 +115,7 @@ impl<'a> Peers<'a> {
         if tasks.len() > view.tasks.len() {
             view.tasks = tasks.into_iter().filter(|task| (&task.host, task.pid) != (&me.host, me.pid)).collect();
         }
-        view.next_look = now + (now.elapsed() * 10).max(4 * TICK);
+        view.next_look = now + (now.elapsed() * 10).max(4 * TICK).max(pace::poll_interval(watchers));
         if let Some(answer) = ask(&view.tasks) {
             return Ok(Some(answer));
         }
@@ -122,7 +126,7 @@ impl<'a> Peers<'a> {
                 bail!("{task} has stopped: {error}");
             }
             ensure!(!task.finished, "{task} has stopped");
-            ensure!(!(task.host == me.host && dead.contains(&task.pid)), "{task} has died");
+            ensure!(!(task.is_here() && dead.contains(&task.pid)), "{task} has died");
             ensure!(now - seen.1 < SILENCE, "{task} has shown no sign of life for {SILENCE:?}");
         }
         if let Some(refusal) = (view.tasks.len() < expected).then(|| refusals::find(&self.run)).flatten() {
@@ -207,7 +211,7 @@ impl<'a> Peers<'a> {
             return Ok(false);
         };
         view.failure.take_if(|(launch, _)| *launch != me.launch);
-        let sure = view.failure.get_or_insert((me.launch, Instant::now())).1.elapsed() > FAILURE_GRACE;
+        let sure = view.failure.get_or_insert((me.launch, AwakeInstant::now())).1.elapsed() > FAILURE_GRACE;
         if sure {
             output::say(format_args!("the job has failed under {failed}; ending it here too"));
         }

@@ -4,7 +4,7 @@ use std::cell::Cell;
 use std::io::{BufRead, BufReader, PipeReader, Read};
 use std::os::unix::process::ExitStatusExt;
 use std::process::{Command, ExitCode, ExitStatus};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use anyhow::{Context, Result};
 use crossbeam_channel::{Receiver, Sender, select};
@@ -12,6 +12,7 @@ use rustix::process::{self, Pid, Signal, WaitOptions};
 
 use super::signals::{self, ENDING, ReceivedSignal};
 use super::watcher::{StopReason, Watcher};
+use crate::base::awake::AwakeInstant;
 use crate::base::output;
 use crate::base::process_tree::{Member, ProcessTree};
 
@@ -121,8 +122,8 @@ impl Supervisor {
         // It holds the pipe's writing end, and the reader would never see the end of the output.
         drop(command);
         let (root, mut lines) = (Pid::from_child(&child), lines.clone());
-        let (mut interrupted, mut hinted): (Option<(ReceivedSignal, Instant)>, bool) = (None, false);
-        let (mut ending, mut stopped, mut checked) = (None::<Instant>, None, Ok(()));
+        let (mut interrupted, mut hinted): (Option<(ReceivedSignal, AwakeInstant)>, bool) = (None, false);
+        let (mut ending, mut stopped, mut checked) = (None::<AwakeInstant>, None, Ok(()));
         loop {
             select! {
                 recv(self.signals) -> received => {
@@ -133,7 +134,7 @@ impl Supervisor {
                         self.forward(root, received);
                     }
                     if ENDING.contains(&received.signal) {
-                        interrupted.get_or_insert((received, Instant::now()));
+                        interrupted.get_or_insert((received, AwakeInstant::now()));
                         self.asked.set(self.asked.get().or(Some(received)));
                     }
                 }
@@ -161,7 +162,7 @@ impl Supervisor {
                 }
                 if stopped.is_some() {
                     self.forward(root, POLITELY);
-                    ending = Some(Instant::now());
+                    ending = Some(AwakeInstant::now());
                 }
             }
             let Some((ReceivedSignal { signal, .. }, since)) = interrupted else { continue };
@@ -198,7 +199,7 @@ impl Supervisor {
                     && cause.is_some_and(|cause| cause.signal == signal && cause.is_for_the_group())
             };
             self.tree.members().iter().filter(|member| !had_it(member)).for_each(|member| member.signal(signal));
-            let (start, mut hinted) = (Instant::now(), false);
+            let (start, mut hinted) = (AwakeInstant::now(), false);
             loop {
                 let members = self.tree.members();
                 if members.is_empty() {

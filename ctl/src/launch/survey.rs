@@ -20,6 +20,7 @@ use crate::analysis::hangs::member::Life;
 use crate::analysis::listing::Listing;
 use crate::analysis::model::worlds::{self, World};
 use crate::analysis::status::lives::Lives;
+use crate::base::awake::AwakeInstant;
 use crate::base::output;
 use crate::base::process_tree::ProcessTree;
 use crate::base::throttle::Throttle;
@@ -84,7 +85,7 @@ pub fn run(peers: &Peers, job: Job, folder: &Path, options: &Options) -> Result<
         options,
         histories: BTreeMap::new(),
         guard: StallGuard::for_profiler(folder, options.stall_timeout),
-        started: Instant::now(),
+        started: AwakeInstant::now(),
         // More often than other looks, or a journal's ring would go round between two.
         reading: Throttle::one_part_in(4),
         judging: Throttle::one_part_in(4),
@@ -115,7 +116,7 @@ struct Surveyor<'a> {
     /// By their journal's file.
     histories: BTreeMap<PathBuf, History>,
     guard: StallGuard,
-    started: Instant,
+    started: AwakeInstant,
     reading: Throttle,
     judging: Throttle,
 }

@@ -7,7 +7,7 @@ use anyhow::{Context, Result};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-pub(super) fn draft_json(folder: &Path, value: &impl Serialize) -> Result<tempfile::NamedTempFile> {
+fn draft_json(folder: &Path, value: &impl Serialize) -> Result<tempfile::NamedTempFile> {
     let mut draft = draft_in(folder)?;
     draft.write_all(&serde_json::to_vec_pretty(value)?)?;
     Ok(draft)
@@ -21,6 +21,24 @@ pub fn draft_in(folder: &Path) -> std::io::Result<tempfile::NamedTempFile> {
 pub fn write_json(path: &Path, value: &impl Serialize) -> Result<()> {
     let write = || anyhow::Ok(draft_json(path.parent().unwrap_or(path), value)?.persist(path)?);
     write().map(drop).with_context(|| format!("cannot write {}", path.display()))
+}
+
+/// Writes a file, and its folder, unless the file is there. Says whether it has.
+pub fn create_json(path: &Path, value: &impl Serialize) -> Result<bool> {
+    let folder = path.parent().unwrap_or(path);
+    std::fs::create_dir_all(folder)?;
+    match draft_json(folder, value)?.persist_noclobber(path) {
+        Ok(_) => Ok(true),
+        Err(error) if error.error.kind() == ErrorKind::AlreadyExists => Ok(false),
+        Err(error) => Err(error.error.into()),
+    }
+}
+
+/// Like [`read_json`], for a file that another node may just have written.
+pub fn read_json_afresh<T: DeserializeOwned>(path: &Path) -> Result<Option<T>> {
+    // Opening the folder makes a network file system look at it afresh.
+    _ = path.parent().map(std::fs::read_dir);
+    read_json(path)
 }
 
 /// `None` if there is no such file.

@@ -10,13 +10,13 @@ pub mod task;
 pub mod traces;
 
 use std::fs;
-use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 use rangeshim_protocol::{files, journal, reading, times};
+use rustix::fs::{FlockOperation, flock};
 
-pub use self::json::{draft_in, read_json, write_json};
+pub use self::json::{create_json, draft_in, read_json, read_json_afresh, write_json};
 pub use self::manifest::{Manifest, Owed};
 use self::task::{OwnTask, Task};
 use crate::base::process_tree;
@@ -111,11 +111,8 @@ fn enter(path: &Path, manifest: &Manifest, may_share: bool) -> Result<bool> {
         return Ok(false);
     }
     fs::create_dir_all(path.join(task::FOLDER))?;
-    let draft = json::draft_json(path, manifest)?;
-    match draft.persist_noclobber(path.join(manifest::FILE)) {
-        Ok(_) => return Ok(true),
-        Err(error) if error.error.kind() == ErrorKind::AlreadyExists => {}
-        Err(error) => return Err(error.error.into()),
+    if create_json(&path.join(manifest::FILE), manifest)? {
+        return Ok(true);
     }
     let Ok(Some(present)) = Manifest::read(path) else { return Ok(false) };
     let me = Task::this();
@@ -146,7 +143,7 @@ pub fn host() -> String {
 
 /// The `rangeshim` processes on this node that are still running their part of a job.
 pub fn live_tasks(run: &Path) -> Vec<u32> {
-    let here = Task::all_in(run).into_iter().filter(|task| !task.finished && task.host == host());
+    let here = Task::all_in(run).into_iter().filter(|task| !task.finished && task.is_here());
     here.map(|task| task.pid).filter(|pid| process_tree::is_alive(*pid)).collect()
 }
 
@@ -206,7 +203,7 @@ pub fn journal_files(folder: &Path) -> Result<Vec<PathBuf>> {
 /// On a network file system a journal is a copy, and a rank that was killed leaves the node-local
 /// original behind. This moves such originals into the run directory and the folders in it.
 pub fn collect_journals(run: &Path) {
-    let host = host();
+    let (host, machine) = (host(), journal::machine());
     let inner = fs::read_dir(run)
         .into_iter()
         .flatten()
@@ -218,12 +215,27 @@ pub fn collect_journals(run: &Path) {
         if !name.starts_with(&host) {
             continue;
         }
-        let Ok(journal::Snapshot { origin, .. }) = journal::read_with(&copy, journal::Calls::None) else { continue };
-        let ended = origin.host == host && !process_tree::is_alive(origin.pid);
-        if let Some(original) = origin.original.filter(|path| ended && path.ends_with(format!("rangeshim-{name}"))) {
+        let Ok(journal::Snapshot { origin, pulse: Some(pulse), .. }) = journal::read_with(&copy, journal::Calls::None)
+        else {
+            continue;
+        };
+        let Some(original) = origin.original.filter(|path| path.ends_with(format!("rangeshim-{name}"))) else {
+            continue;
+        };
+        // Containers can share a host name and the folder of originals, and not their process ids.
+        let has_ended = match pulse.machine == machine {
+            true => !process_tree::has_lived_since(origin.pid, pulse.first_ns),
+            false => is_unlocked(&original),
+        };
+        if has_ended {
             _ = replace_with(&copy, &original);
         }
     }
+}
+
+/// A rank keeps its node-local journal locked for as long as it lives.
+fn is_unlocked(original: &Path) -> bool {
+    fs::File::open(original).is_ok_and(|file| flock(&file, FlockOperation::NonBlockingLockShared).is_ok())
 }
 
 /// Moves `original` over `copy`, from another file system.

@@ -1,11 +1,12 @@
 //! The file in which one `rangeshim` process says who it is and how far it has come.
 
+use std::fmt;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
-use std::{fmt, fs};
 
 use anyhow::Result;
+use rangeshim_protocol::journal;
 use serde::{Deserialize, Serialize};
 
 use crate::base::{launcher, process_tree};
@@ -29,6 +30,8 @@ pub enum LaunchEnd {
 pub struct Task {
     pub host: String,
     pub pid: u32,
+    /// See [`journal::machine`].
+    pub machine: Option<u64>,
     /// Its number within the launcher's step.
     pub number: Option<u32>,
     pub finished: bool,
@@ -49,7 +52,13 @@ pub struct Task {
 
 impl Task {
     pub fn this() -> Task {
-        Task { host: rundir::host(), pid: std::process::id(), number: launcher::task_number(), ..Task::default() }
+        Task {
+            host: rundir::host(),
+            pid: std::process::id(),
+            machine: Some(journal::machine()),
+            number: launcher::task_number(),
+            ..Task::default()
+        }
     }
 
     /// Within a step the name is the task's number, so that thousands of tasks need not read each other's.
@@ -58,9 +67,14 @@ impl Task {
         run.join(FOLDER).join(name + ".json")
     }
 
+    /// Whether its pid means the same here. Containers can share a host name, and not their process ids.
+    pub fn is_here(&self) -> bool {
+        self.machine.map_or_else(|| self.host == rundir::host(), |machine| machine == journal::machine())
+    }
+
     /// Only a task on this node can be known to be dead.
     pub fn is_known_dead(&self) -> bool {
-        self.host == rundir::host() && !process_tree::is_alive(self.pid)
+        self.is_here() && !process_tree::is_alive(self.pid)
     }
 
     /// The tasks of a run, in the same order on every node.
@@ -72,9 +86,7 @@ impl Task {
     }
 
     pub fn numbered(run: &Path, number: u32) -> Option<Task> {
-        // Opening the folder makes a network file system look at it afresh.
-        _ = fs::read_dir(run.join(FOLDER));
-        rundir::read_json(&Task { number: Some(number), ..Task::default() }.file(run)).ok()?
+        rundir::read_json_afresh(&Task { number: Some(number), ..Task::default() }.file(run)).ok()?
     }
 }
 

@@ -5,18 +5,17 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use rangeshim_protocol::journal::Pulse;
+use rangeshim_protocol::pace;
 
 use crate::base::log::{self, warn_once};
 use crate::base::{clock, guard, profilers, signals};
 use crate::control::pauses::{self, Pauses};
 use crate::control::policy_watch::Watcher;
 use crate::control::{explain, policy};
+use crate::state::comm;
 use crate::state::process::Process;
 
-const COPY_EVERY: Duration = Duration::from_secs(5);
 const TICK: Duration = Duration::from_millis(500);
-/// Looks at one file that a whole job makes in a second, at most. More could slow a file server.
-const LOOKS: u32 = 4000;
 
 pub fn start(process: &'static Process) {
     let needed = process.settings.policy_file.is_some()
@@ -66,7 +65,7 @@ fn run(process: &'static Process) {
         // What an earlier policy had left open may have ended by now.
         policy::refresh_switches(process);
         process.ranks().for_each(|rank| rank.store.publish_if_filling());
-        if copied.elapsed() >= COPY_EVERY {
+        if copied.elapsed() >= pace::copy_interval(world_size(process)) {
             process.ranks().for_each(|rank| rank.store.publish());
             copied = Instant::now();
         }
@@ -75,8 +74,13 @@ fn run(process: &'static Process) {
 
 /// The least time between two looks at a file that all ranks watch.
 pub fn look_interval(process: &Process) -> Duration {
-    let world_size = process.rank(0).and_then(|rank| rank.identity().world_size).unwrap_or(1);
-    (Duration::from_secs(world_size.into()) / LOOKS).min(COPY_EVERY)
+    pace::poll_interval(world_size(process))
+}
+
+/// The launcher's count of ranks, or else the size of the largest communicator.
+fn world_size(process: &Process) -> u32 {
+    let largest = || comm::alive().filter_map(|(comm, _)| comm.known_shape()).map(|shape| shape.nranks).max();
+    process.rank(0).and_then(|rank| rank.identity().world_size).or_else(largest).unwrap_or(1)
 }
 
 /// Leaves signs of life in the journals. It has a thread of its own because the driver or a file server can hold the

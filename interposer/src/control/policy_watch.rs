@@ -13,6 +13,7 @@ use rangeshim_protocol::{Policy, Ranks, policy_file};
 use crate::base::log;
 use crate::control::policy;
 use crate::files::store;
+use crate::files::watched::WatchedFile;
 use crate::state::comm::{self, Comm};
 use crate::state::process::{PolicyFile, Process};
 use crate::state::rank::Rank;
@@ -27,6 +28,7 @@ const MEMORY: usize = 240;
 
 pub struct Watcher<'a> {
     policy_file: &'a PolicyFile,
+    file: WatchedFile,
     last: Result<Policy, String>,
     /// By a rank's slot and a communicator's index, its count of collectives at each look.
     paces: HashMap<(usize, u32), VecDeque<u64>>,
@@ -38,6 +40,7 @@ impl Watcher<'_> {
     pub fn new(policy_file: &PolicyFile) -> Watcher<'_> {
         Watcher {
             policy_file,
+            file: WatchedFile::new(policy_file.file.clone()),
             last: policy_file.first.clone(),
             paces: HashMap::new(),
             looks_since_change: 0,
@@ -54,14 +57,11 @@ impl Watcher<'_> {
             self.paces.insert((comm.rank.slot, comm.index), counts);
         }
         self.begin_if_overdue(process);
-        // Opening the folder makes a network file system look at it afresh.
-        if let Some(folder) = self.policy_file.file.parent() {
-            _ = fs::read_dir(folder);
-        }
-        let now = policy_file::read(&self.policy_file.file).map_err(|error| error.to_string());
         if std::mem::take(&mut self.is_first_look) {
             self.warn_if_missing(process);
         }
+        let Some(file) = self.file.if_changed() else { return };
+        let now = policy_file::read(file).map_err(|error| error.to_string());
         if self.last == now {
             return;
         }

@@ -3,3 +3,4 @@
 pub mod claim;
 pub mod store;
 mod truncation;
+pub mod watched;

@@ -8,11 +8,11 @@ use std::io;
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
-use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicUsize};
 
 use parking_lot::Mutex;
-use rangeshim_protocol::journal::{self, Journal, Origin};
+use rangeshim_protocol::journal::{self, Calls, Journal, Origin};
 use rangeshim_protocol::vars;
 
 use super::truncation;
@@ -26,6 +26,7 @@ pub struct Store {
     /// The file that is mapped.
     file: Option<PathBuf>,
     mirror: Mutex<Option<Mirror>>,
+    copies_all_calls: AtomicBool,
 }
 
 struct Mirror {
@@ -33,6 +34,8 @@ struct Mirror {
     copy: PathBuf,
     /// The calls that had been logged when it was last copied.
     logged: u64,
+    /// Tells a command that cannot see our process id that the original is still in use.
+    _lock: File,
 }
 
 /// This process, as of now.
@@ -69,7 +72,7 @@ impl Store {
             }
         }
         let journal = Box::leak(Journal::in_memory(0)?);
-        Some(Store { journal, shared: false, file: None, mirror: Mutex::default() })
+        Some(Store { journal, shared: false, file: None, mirror: Mutex::default(), copies_all_calls: false.into() })
     }
 
     fn on_disk(directory: &Path, calls: usize) -> io::Result<Store> {
@@ -90,8 +93,14 @@ impl Store {
         }
         let file = origin.original.as_ref().unwrap_or(&path).clone();
         let journal = create(&file, &origin, calls)?;
-        let mirror = origin.original.map(|original| Mirror { original, copy: path, logged: 0 });
-        Ok(Store { journal, shared: true, file: Some(file), mirror: Mutex::new(mirror) })
+        let mirror = origin.original.map(|original| Mirror::new(original, path)).transpose()?;
+        Ok(Store {
+            journal,
+            shared: true,
+            file: Some(file),
+            mirror: Mutex::new(mirror),
+            copies_all_calls: false.into(),
+        })
     }
 
     /// The files of the journals that processes of this node have mapped beside this one, itself included.
@@ -113,10 +122,16 @@ impl Store {
         }
     }
 
+    /// Says whether copies must hold all of a long journal's calls. If not, they hold as many as a journal does by default.
+    pub fn set_copying_all_calls(&self, is_needed: bool) {
+        self.copies_all_calls.store(is_needed, Relaxed);
+    }
+
     /// Brings the run directory's copy up to date, if it has one.
     pub fn publish(&self) {
+        let calls = if self.copies_all_calls.load(Relaxed) { Calls::After(0) } else { Calls::Latest };
         if let Some(mirror) = self.mirror.lock().as_mut()
-            && let Err(error) = mirror.publish()
+            && let Err(error) = mirror.publish(calls)
         {
             warn_once!("the journal could not be copied to {}: {error}", mirror.copy.display());
         }
@@ -127,7 +142,8 @@ impl Store {
     pub fn publish_if_filling(&self) {
         let (capacity, logged) = (self.journal.capacity(), self.journal.logged_calls());
         let is_filling = |mirror: &Mirror| logged.saturating_sub(mirror.logged) >= capacity as u64 / 8;
-        if capacity > Journal::DEFAULT_CALLS && self.mirror.lock().as_ref().is_some_and(is_filling) {
+        let is_read_whole = capacity > Journal::DEFAULT_CALLS && self.copies_all_calls.load(Relaxed);
+        if is_read_whole && self.mirror.lock().as_ref().is_some_and(is_filling) {
             self.publish();
         }
     }
@@ -135,7 +151,7 @@ impl Store {
     pub fn finish(&self) {
         self.journal.set_exited();
         if let Some(mut mirror) = self.mirror.lock().take()
-            && mirror.publish().is_ok()
+            && mirror.publish(Calls::After(0)).is_ok()
         {
             _ = fs::remove_file(&mirror.original);
         }
@@ -143,8 +159,15 @@ impl Store {
 }
 
 impl Mirror {
-    fn publish(&mut self) -> io::Result<()> {
-        let mut journal = journal::copy(&self.original).map_err(io::Error::other)?;
+    fn new(original: PathBuf, copy: PathBuf) -> io::Result<Mirror> {
+        let lock = File::open(&original)?;
+        // SAFETY: the descriptor is open. Nobody else has a lock on a file that is this new.
+        unsafe { libc::flock(lock.as_raw_fd(), libc::LOCK_EX | libc::LOCK_NB) };
+        Ok(Mirror { original, copy, logged: 0, _lock: lock })
+    }
+
+    fn publish(&mut self, calls: Calls) -> io::Result<()> {
+        let mut journal = journal::copy_with(&self.original, calls).map_err(io::Error::other)?;
         journal.set_copied(journal::now());
         let partial = self.copy.with_extension("partial");
         write_sparse(&partial, journal.bytes())?;
@@ -156,7 +179,7 @@ impl Mirror {
 
 /// Most of a journal is zeros, which need not cross the network.
 fn write_sparse(path: &Path, bytes: &[u8]) -> io::Result<()> {
-    const BLOCK: usize = 16 << 10;
+    const BLOCK: usize = 4 << 10;
     check_length(bytes.len())?;
     let file = File::create(path)?;
     file.set_len(bytes.len() as u64)?;

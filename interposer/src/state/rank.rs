@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU32};
 
 use parking_lot::Mutex;
 use rangeshim_protocol::journal::{CommSlot, Identity, Journal, RangeState, TextId};
-use rangeshim_protocol::{KernelName, Ranks, silence, vars};
+use rangeshim_protocol::{KernelName, Mode, Ranks, silence, vars};
 
 use crate::base::log;
 use crate::base::thread::Thread;
@@ -101,6 +101,7 @@ impl Rank {
             out_of_step: AtomicBool::new(false),
             state: Mutex::default(),
         }));
+        rank.choose_copied_calls(plan);
         rank.journal().set_selection(&plan.policy.select);
         rank.journal().set_request(plan.policy.serial, false);
         rank
@@ -129,6 +130,7 @@ impl Rank {
     pub fn set_plan(&self, plan: &'static Plan) {
         let (policy, mut state) = (plan.policy, self.state.lock());
         state.warnings.clear();
+        self.choose_copied_calls(plan);
         self.vain_waits.store(0, Relaxed);
         self.out_of_step.store(false, Relaxed);
         let chosen = policy.ranks.contains(state.identity.rank, state.identity.local_rank);
@@ -142,6 +144,12 @@ impl Rank {
         }
         self.plan.store(std::ptr::from_ref(plan).cast_mut(), Ordering::Release);
         self.chosen.store(chosen, Relaxed);
+    }
+
+    /// Of the commands, only `list` reads more than a journal's latest calls, and it runs its job in the mode of markers.
+    /// The other modes have a long journal for the library's own use, and copying all of it would load a file server.
+    fn choose_copied_calls(&self, plan: &Plan) {
+        self.store.set_copying_all_calls(plan.policy.mode == Mode::Markers);
     }
 
     /// Takes part in a new communicator, which may tell who this rank is.

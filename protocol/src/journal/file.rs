@@ -56,8 +56,22 @@ pub fn decode(file: &[u8]) -> Result<Snapshot, ReadError> {
 
 /// Copies a whole journal of today's format into memory. A record that its rank was writing meanwhile is left out.
 pub fn copy(path: &Path) -> Result<Box<Journal>, ReadError> {
+    copy_with(path, Calls::After(0))
+}
+
+/// Like [`copy`], but the copy is a journal whose ring is only as long as `calls` needs.
+pub fn copy_with(path: &Path, calls: Calls) -> Result<Box<Journal>, ReadError> {
     let (file, length) = open(path)?;
-    load(length, Calls::After(0), |bytes, offset| file.read_exact_at(bytes, offset as u64))
+    let journal = load(length, calls, |bytes, offset| file.read_exact_at(bytes, offset as u64))?;
+    journal.header.capacity.store(journal.capacity() as u64, Relaxed);
+    Ok(journal)
+}
+
+/// How many calls a journal of today's format has logged. It reads that one word.
+pub fn count_calls(path: &Path) -> Result<u64, ReadError> {
+    let mut calls = 0u64;
+    open(path)?.0.read_exact_at(calls.as_mut_bytes(), layout::CALLS_AT as u64)?;
+    Ok(calls)
 }
 
 fn open(path: &Path) -> Result<(File, u64), ReadError> {

@@ -19,7 +19,7 @@ mod write;
 
 pub use arrivals::{Arrival, Launch};
 pub use calls::CommSlot;
-pub use file::{Calls, ReadError, copy, decode, files_in, read, read_with};
+pub use file::{Calls, ReadError, copy, copy_with, count_calls, decode, files_in, read, read_with};
 pub use layout::{Journal, MAX_COMMS, MAX_RANGES};
 pub use pulse::{Joining, Pause, Pulse, Streams, machine};
 pub use snapshot::{

@@ -1,12 +1,13 @@
 //! Whether the process that wrote a journal is alive.
 
 use std::collections::HashMap;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use procfs::{Current, Uptime};
 use rangeshim_protocol::journal::{self, Liveness, Pulse, Snapshot};
 
 use crate::analysis::hangs::member::Life;
+use crate::base::awake::AwakeInstant;
 use crate::base::process_tree;
 use crate::rundir;
 
@@ -22,7 +23,7 @@ pub struct Lives {
 }
 
 /// A journal's latest beat, and when that was last seen to change.
-type Beat = (u64, Option<Instant>);
+type Beat = (u64, Option<AwakeInstant>);
 
 impl Lives {
     /// For a single look, at which a copy's date is all that tells whether it is kept up.
@@ -39,12 +40,17 @@ impl Lives {
         let Some((beats, pulse)) = self.beats.as_mut().zip(journal.pulse) else { return };
         let known = beats.entry((pulse.machine, journal.origin.pid, pulse.first_ns)).or_insert((pulse.latest_ns, None));
         if known.0 != pulse.latest_ns {
-            *known = (pulse.latest_ns, Some(Instant::now()));
+            *known = (pulse.latest_ns, Some(AwakeInstant::now()));
         }
     }
 
     pub fn is_here(&self, journal: &Snapshot) -> bool {
         journal.pulse.map_or(journal.origin.host == self.host, |pulse| pulse.machine == self.machine)
+    }
+
+    /// See [`journal::machine`]. It is 0 for another host's journal of format 1, which does not say.
+    pub fn machine_of(&self, journal: &Snapshot) -> u64 {
+        if self.is_here(journal) { self.machine } else { journal.pulse.map_or(0, |pulse| pulse.machine) }
     }
 
     pub fn of(&self, journal: &Snapshot) -> Life {

@@ -5,11 +5,11 @@ mod stacks;
 
 use std::collections::BTreeMap;
 use std::fmt;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use anyhow::Result;
 use rangeshim_protocol::Ranks;
-use rangeshim_protocol::journal::{Calls, RangeState, Snapshot, Tally};
+use rangeshim_protocol::journal::{self, Calls, RangeState, Snapshot, Tally};
 use serde::{Deserialize, Serialize};
 
 use self::lives::Lives;
@@ -46,9 +46,35 @@ pub struct Status {
     /// Whether a live rank has been inside a range, with no call, for some time.
     #[serde(skip)]
     is_held_in_a_range: bool,
-    /// Whether a stack is wanted that only a command on another node can read.
+    /// The processes whose stacks are wanted, on all nodes.
     #[serde(skip)]
-    pub lacks_a_stack: bool,
+    pub suspects: Vec<Suspect>,
+}
+
+/// A rank's process that may be what holds the job up.
+#[derive(Serialize, Deserialize)]
+pub struct Suspect {
+    world: usize,
+    rank: u32,
+    pid: u32,
+    /// See [`journal::machine`].
+    machine: u64,
+}
+
+impl Suspect {
+    pub fn is_here(&self) -> bool {
+        self.machine == journal::machine()
+    }
+}
+
+/// The stacks of those `suspects` that are on this machine, which come in the order of their worlds.
+fn stacks_here(suspects: &[Suspect]) -> Vec<Stack> {
+    let machine = journal::machine();
+    let of_world = |world: &[Suspect]| {
+        let here = world.iter().filter(|suspect| suspect.machine == machine).take(STACKS);
+        stacks::read(world[0].world, here.map(|suspect| (suspect.rank, suspect.pid)))
+    };
+    suspects.chunk_by(|one, next| one.world == next.world).flat_map(of_world).collect()
 }
 
 #[derive(Serialize, Deserialize)]
@@ -88,6 +114,7 @@ impl Status {
                 status.add_world(&members, number, lives);
             }
         }
+        status.stacks = stacks_here(&status.suspects);
         if !is_running || status.verdicts.iter().any(|verdict| verdict.kind == Kind::Joining) {
             status.processes = launchers.iter().flat_map(|pid| process_tree::describe(*pid)).collect();
         }
@@ -114,10 +141,12 @@ impl Status {
                 |it: &Verdict| if it.culprits.is_empty() { &it.waiting } else { &it.culprits }.contains(&member.rank());
             matches!(member.life, Life::Alive | Life::Frozen) && member.is_at_rest() && verdicts.iter().any(suspects)
         };
-        let (here, elsewhere): (Vec<_>, Vec<_>) =
-            members.iter().filter(is_suspect).partition(|member| lives.is_here(&member.journal));
-        self.stacks.extend(stacks::read(world, here.iter().take(STACKS).map(|it| (it.rank(), it.journal.origin.pid))));
-        self.lacks_a_stack |= !elsewhere.is_empty();
+        self.suspects.extend(members.iter().filter(is_suspect).map(|Member { journal, .. }| Suspect {
+            world,
+            rank: journal.identity.rank,
+            pid: journal.origin.pid,
+            machine: lives.machine_of(journal),
+        }));
         self.findings.extend(verdicts.iter().map(|verdict| verdict.text.clone()));
         self.verdicts.extend(verdicts);
 
@@ -126,6 +155,16 @@ impl Status {
         self.findings
             .extend(in_a_range().next().map(|_| format!("Inside a range: {}.", named(in_a_range().map(Member::rank)))));
         self.is_held_in_a_range |= in_a_range().any(|member| member.life == Life::Alive && member.is_held());
+    }
+
+    /// Makes another task's status this one's: adds the stacks that can be read here, and lists this task's processes in
+    /// place of the other's. Says whether any of the `suspects` is here.
+    pub fn add_view_from_here(&mut self, suspects: &[Suspect]) -> bool {
+        if !self.processes.is_empty() {
+            self.processes = process_tree::describe(std::process::id());
+        }
+        stacks::merge(&mut self.stacks, stacks_here(suspects));
+        suspects.iter().any(Suspect::is_here)
     }
 
     /// Whether nothing has reached NCCL yet.
@@ -141,12 +180,6 @@ impl Status {
     /// Keeps this for later, when the journals will show only how the job was ended.
     pub fn save(self, folder: &Path) -> Result<()> {
         rundir::write_json(&rundir::diagnosis_file(folder), &Status { saved: true, ..self })
-    }
-
-    /// How many stall guards have saved one. A file that only has such a name does not count.
-    pub fn count_saved_in(folder: &Path) -> usize {
-        let is_whole = |file: &&PathBuf| matches!(rundir::read_json::<Status>(file), Ok(Some(_)));
-        rundir::diagnosis_files(folder).iter().filter(is_whole).count()
     }
 
     /// What the stall guards have saved, with the stacks that each took on its node.

@@ -22,6 +22,7 @@ use crate::base::guard;
 use crate::base::log::warn_once;
 use crate::control::background;
 use crate::files::store;
+use crate::files::watched::WatchedFile;
 use crate::state::process::Process;
 use crate::state::rank::Rank;
 
@@ -91,6 +92,9 @@ struct Explainer {
     cupti: Result<ActivityApi, Untraced>,
     began: Instant,
     next_look: Instant,
+    /// The file of the latest window, and what it held when it was last read.
+    current_file: WatchedFile,
+    current: Option<Window>,
     /// A window that an earlier attempt of the job has left behind.
     stale: Option<Window>,
     /// The latest window in which it has taken part.
@@ -136,6 +140,8 @@ impl Explainer {
             request: process.policy().serial,
             wanted,
             is_from_start,
+            current_file: WatchedFile::new(folder.join(trace::CURRENT)),
+            current: None,
             folder,
             cupti,
             began: now,
@@ -153,11 +159,12 @@ impl Explainer {
         let interval = background::look_interval(self.process).max(LOOK_EVERY);
         self.catch_up();
         if !self.has_ended {
-            if Instant::now() >= self.next_look {
+            let may_poll = Instant::now() >= self.next_look;
+            if may_poll {
                 self.next_look = Instant::now() + interval;
                 self.follow_file();
             }
-            self.lead(interval);
+            self.lead(interval, may_poll);
         }
         // A job without communicators may be about to leave, and not through `exit`.
         let is_leaving = |part: &Part| part.has_no_backlog() && !self.process.ranks().any(Rank::has_comms);
@@ -181,9 +188,10 @@ impl Explainer {
     }
 
     fn follow_file(&mut self) {
-        // Opening the folder makes a network file system look at it afresh.
-        _ = std::fs::read_dir(&self.folder);
-        let Ok(window) = trace::read::<Window>(&self.folder.join(trace::CURRENT)) else { return };
+        if let Some(file) = self.current_file.if_changed() {
+            self.current = trace::read(file).ok();
+        }
+        let Some(window) = self.current.clone() else { return };
         if window.request == self.request && self.stale.as_ref() != Some(&window) {
             self.is_second |= self.lead.take_if(|lead| lead.leader.window.leader != window.leader).is_some();
             self.follow(&window);
@@ -206,14 +214,15 @@ impl Explainer {
         self.has_ended |= window.state == State::Last;
     }
 
-    fn lead(&mut self, interval: Duration) {
+    /// The leader lists the folder, which has files of all processes, only when it `may_poll`.
+    fn lead(&mut self, interval: Duration, may_poll: bool) {
         if self.lead.is_none() && !self.is_second {
             self.lead = self.take_the_lead();
         }
         let Some(lead) = &mut self.lead else { return };
         let finished = lead.rank.backlog().unwrap_or(lead.rank.journal().logged_calls());
         lead.catch_up(false);
-        let is_any_behind = |window: &Window| part::is_any_behind(window, &self.folder);
+        let is_any_behind = |window: &Window| !may_poll || part::is_any_behind(window, &self.folder);
         if lead.leader.is_due(&lead.history, finished, is_any_behind, Instant::now()) {
             self.close_window(false);
         } else if self.part.is_none() && lead.rank.has_comms() && lead.leader.seek(&lead.history, Instant::now()) {
@@ -250,7 +259,10 @@ impl Explainer {
         let kept = (window.state != State::Open).then(|| window.file_in(&self.folder));
         let mut targets = kept.into_iter().chain([self.folder.join(trace::CURRENT)]);
         match targets.try_for_each(|file| files::write_json(&file, &window, store::largest_file())) {
-            Ok(()) => self.follow(&window),
+            Ok(()) => {
+                self.follow(&window);
+                self.current = Some(window);
+            }
             Err(error) => {
                 warn_once!("no step is explained, since {} cannot be written: {error}", self.folder.display());
                 self.has_ended = true;

@@ -1,0 +1,36 @@
+//! How often a job's processes touch a run directory that they share, so that the load on a file server stays bounded
+//! as the job grows. `docs/nodes.md` gives the load that follows from these rules.
+
+use std::time::Duration;
+
+/// How many looks at one file a whole job makes in a second, until the interval reaches its longest.
+const LOOKS_A_SECOND: u32 = 1000;
+const LONGEST_POLL: Duration = Duration::from_secs(5);
+
+/// How many copies of journals a whole job writes in a second, between the shortest interval and the longest.
+const COPIES_A_SECOND: u32 = 200;
+const SHORTEST_COPY: Duration = Duration::from_secs(5);
+/// A guard takes a rank for lost once its copy has not changed for 30 seconds.
+const LONGEST_COPY: Duration = Duration::from_secs(20);
+
+/// The least time between one process's looks at a file that so many processes watch.
+pub fn poll_interval(watchers: u32) -> Duration {
+    (Duration::from_secs(watchers.into()) / LOOKS_A_SECOND).min(LONGEST_POLL)
+}
+
+/// The time between two copies of a rank's journal to a network file system.
+pub fn copy_interval(ranks: u32) -> Duration {
+    (Duration::from_secs(ranks.into()) / COPIES_A_SECOND).clamp(SHORTEST_COPY, LONGEST_COPY)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_load_is_what_the_manual_says() {
+        let a_second = |interval: fn(u32) -> Duration, ranks: u32| f64::from(ranks) / interval(ranks).as_secs_f64();
+        assert_eq!([1000, 10_000].map(|ranks| a_second(poll_interval, ranks)), [1000.0, 2000.0]);
+        assert_eq!([1000, 10_000].map(|ranks| a_second(copy_interval, ranks)), [200.0, 500.0]);
+    }
+}
