@@ -29,7 +29,8 @@ static inline int rangeshim_find_(const char *name, void *function) {
 }
 
 /* Replaces this process's selectors, as in rangeshim_arm("op=allreduce,count=3"). Matches are
- * counted from this call. The ranks and the marker stay as the environment set them. */
+ * counted from this call. The ranks and the marker stay as the environment set them.
+ * Arming again with one of the last 256 selections takes no memory. Each new one keeps about 1 KiB for good. */
 static inline int rangeshim_arm(const char *selectors) {
     int (*arm)(const char *);
     return rangeshim_find_("rangeshim_v1_arm", &arm) ? arm(selectors) : (int)RANGESHIM_ABSENT;

@@ -32,6 +32,16 @@ fn a_sigbus_that_is_not_a_journals_still_ends_the_job() {
 }
 
 #[test]
+fn a_sigbus_handler_that_the_job_installs_later_gets_its_own_faults_and_no_journals() {
+    let sandbox = Sandbox::new();
+    let program = sandbox.compile("handles_sigbus.c", "program", &[crate::support::NCCL, crate::support::CUDA]);
+    for function in ["sigaction", "signal", "__sysv_signal"] {
+        let done = sandbox.finish(sandbox.preloaded(&program, "dir=run").arg(function));
+        assert_eq!(done.code, 0, "{function}: {}", done.err);
+    }
+}
+
+#[test]
 fn what_is_whole_is_read_and_what_is_not_is_named() {
     let sandbox = Sandbox::new();
     sandbox.rangeshim("run --time --out run -- JOB allreduce*9 sync").succeeded();

@@ -131,3 +131,12 @@ fn the_header_works_with_the_library_and_does_nothing_without_it() {
         assert_eq!(sandbox.timeline(0), "SendRecv SendRecv [ SendRecv ] SendRecv [ SendRecv ] SendRecv");
     }
 }
+
+#[test]
+fn arming_for_each_request_keeps_no_memory_and_counts_from_each_arming() {
+    let sandbox = Sandbox::new();
+    let program = sandbox.compile("arms_often.c", "program", &[NCCL, CUDA]);
+    let kept: i64 = sandbox.finish(&mut sandbox.preloaded(program, "dir=run")).succeeded().out.trim().parse().unwrap();
+    assert!(kept < 20_000, "{kept} bytes were kept");
+    assert_eq!(sandbox.timeline(0), ["SendRecv [ SendRecv ] SendRecv"; 2].join(" "));
+}

@@ -1,5 +1,7 @@
 //! Every route to a hooked function is seen, and every lookup means what it does without us.
 
+use std::collections::BTreeSet;
+
 use std::collections::BTreeMap;
 
 use crate::support::{CUDA, Done, JOB, LIBRARY, NCCL, Sandbox};
@@ -117,7 +119,7 @@ fn nothing_is_exported_but_the_hooks_and_the_header() {
         .iter()
         .filter(|name| !["nccl", "cu", "rangeshim_v1_"].iter().any(|prefix| name.starts_with(prefix)))
         .collect();
-    assert_eq!(strays, [&"dlsym"]);
+    assert_eq!(BTreeSet::from_iter(strays), [&"__sysv_signal", &"dlsym", &"sigaction", &"signal"].into());
 }
 
 #[test]

@@ -86,3 +86,10 @@ fn a_primary_context_that_is_made_again_at_once_is_not_taken_for_the_old_one() {
     sandbox.finish(&mut sandbox.preloaded(program, "select=send")).succeeded();
     assert_eq!(sandbox.timeline(0), "[ SendRecv ]");
 }
+
+#[test]
+fn a_stream_and_a_context_can_be_destroyed_while_the_driver_leaves_our_question_unanswered() {
+    let sandbox = Sandbox::new();
+    let program = sandbox.compile("destroys_during_a_question.c", "program", &LINKED);
+    sandbox.finish(&mut sandbox.preloaded(program, "dir=run")).succeeded().said_nothing();
+}

@@ -5,7 +5,7 @@ use std::path::Path;
 
 use rustix::process::{Pid, Signal};
 
-use crate::support::{RANGESHIM, Running, Sandbox};
+use crate::support::{JOB, RANGESHIM, Running, Sandbox, eventually};
 
 /// A launcher whose worker has its own session, as torchrun's do, and ignores polite signals.
 const STUBBORN: &str = "setsid sh -c 'trap \"\" INT TERM; echo $$ > worker; echo ready; exec sleep 100' & wait";
@@ -110,4 +110,16 @@ fn a_signal_that_nohup_ignores_stays_ignored_in_the_job() {
     let mut command = sandbox.command("nohup");
     command.args([RANGESHIM, "run", "--", "sh", "-c", "kill -HUP $$ $PPID; echo survived"]);
     assert_eq!(sandbox.finish(&mut command).succeeded().out, "survived\n");
+}
+
+#[test]
+fn a_signal_reaches_the_job_while_its_result_is_being_printed() {
+    let sandbox = crate::counters::with_cupti();
+    let watcher = sandbox.compile("watches_the_command.c", "watcher.so", &[]);
+    let script = format!("trap 'touch go' USR1; {JOB} paced:50 await:go & wait; wait");
+    let mut command = sandbox.rangeshim_command("counters --select allreduce --metrics dram --cupti lib64 -- bash -c");
+    let running = sandbox.start(command.arg(script).env("LD_PRELOAD", watcher).env("HOLD_OUTPUT", "1"));
+    eventually(|| sandbox.path("printing").exists(), || running.printed());
+    running.signal(Signal::USR1);
+    assert!(running.wait().succeeded().out.contains("allreduce"));
 }

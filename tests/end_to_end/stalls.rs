@@ -2,7 +2,9 @@
 
 use std::fs;
 use std::os::unix::process::CommandExt;
+use std::time::Duration;
 
+use rustix::process::Signal;
 use serde_json::{Value, json};
 
 use crate::support::{CUDA, JOB, NCCL, RANGESHIM, REPOSITORY, Sandbox, eventually, fixture};
@@ -284,6 +286,22 @@ fn an_idle_job_and_one_that_writes_a_checkpoint_are_no_stall() {
     sandbox.rangeshim("run --stall-timeout 1s -- JOB reduce sleep:3000 reduce").succeeded().said_nothing();
     let saving = format!("(timeout 3 cat /dev/zero >/dev/null; touch saved) & {JOB} 0/await:saved reduce");
     sandbox.finish(sandbox.rangeshim_command("run --stall-timeout 1s -- sh -c").arg(saving)).succeeded().said_nothing();
+}
+
+#[test]
+fn the_time_for_which_a_job_and_its_guard_are_suspended_is_no_stall() {
+    let sandbox = Sandbox::new();
+    let line = "run --stall-timeout 5s -- JOB allreduce sync 1/await:go allreduce sync";
+    let running = sandbox.start(&mut sandbox.rangeshim_command(line));
+    let status = || sandbox.rangeshim("status").out;
+    eventually(|| status().contains("allreduce"), status);
+    std::thread::sleep(Duration::from_secs(1));
+    for (signal, seconds) in [(Signal::STOP, 6), (Signal::CONT, 1)] {
+        running.signal_group(signal);
+        std::thread::sleep(Duration::from_secs(seconds));
+    }
+    fs::write(sandbox.path("go"), "").unwrap();
+    running.wait().succeeded().said_nothing();
 }
 
 #[test]

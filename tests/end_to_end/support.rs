@@ -203,7 +203,11 @@ impl Running {
     }
 
     pub fn kill_group(&self) {
-        _ = process::kill_process_group(Pid::from_child(&self.child), Signal::KILL);
+        self.signal_group(Signal::KILL);
+    }
+
+    pub fn signal_group(&self, signal: Signal) {
+        _ = process::kill_process_group(Pid::from_child(&self.child), signal);
     }
 
     pub fn printed(&self) -> String {

@@ -10,7 +10,7 @@ use rangeshim_protocol::files;
 use rangeshim_protocol::trace::{self, State, Trace, Window};
 
 use crate::explain::with_cupti;
-use crate::support::{CUDA, JOB, NCCL, Sandbox, eventually};
+use crate::support::{CUDA, JOB, LIBRARY, NCCL, Sandbox, eventually};
 
 fn explained_job(sandbox: &Sandbox, program: impl AsRef<OsStr>, settings: &str) -> Command {
     let mut command = sandbox.preloaded(program, &format!("explain=3 dir=run rank=1 {settings}"));
@@ -64,7 +64,7 @@ fn cupti_is_detached_after_each_window_while_other_threads_make_memsets_and_repl
     let sandbox = with_cupti();
     let threads = sandbox.compile("submits_meanwhile.c", "threads.so", &[CUDA]);
     let mut command = explained_job(&sandbox, JOB, "CUPTI_SLOW_CALLS=2000");
-    command.env("LD_PRELOAD", format!("{} {}", crate::support::LIBRARY, threads.display()));
+    command.env("LD_PRELOAD", format!("{} {}", LIBRARY, threads.display()));
     let running = sandbox.start(command.arg("paced:100000"));
     for number in 1..=WINDOWS {
         open_window(&sandbox, number as u32, || {
@@ -128,29 +128,53 @@ fn a_capture_that_is_under_way_when_the_window_closes_is_left_to_end_first() {
     running.wait().succeeded().said_nothing();
 }
 
-#[test]
-fn a_tool_that_subscribes_gets_cupti_by_any_function_at_any_time() {
-    let cases = [
-        ("SUBSCRIBE_WITH=cuptiSubscribe", [2, 1]),
-        ("SUBSCRIBE_WITH=cuptiSubscribe_v2", [2, 1]),
-        ("SUBSCRIBE_WITH=cuptiSubscribe_v2 BY_DLSYM=1", [2, 1]),
-        ("SUBSCRIBE_WITH=cuptiSubscribe_v2 BEFORE=1", [1, 0]),
-        ("SUBSCRIBE_WITH=cuptiSubscribe BUSY=1", [1, 0]),
-    ];
-    for (settings, attaches_and_detaches) in cases {
-        let sandbox = with_cupti();
-        let program = sandbox.compile("subscribes.c", "subscribes", &["-fPIC", NCCL, CUDA, "libcupti.so.13"]);
-        let running = sandbox.start(&mut explained_job(&sandbox, program, &format!("log=debug {settings}")));
-        if settings.contains("BEFORE") {
-            running.wait_for("subscribed");
-        }
-        open_window(&sandbox, 1, || running.printed().contains("subscribed") && running.printed().contains("window 1"));
-        close_window(&sandbox, 1);
-        assert!(traces(&sandbox, 1)[0].unavailable.as_ref().unwrap().contains("the job uses CUPTI itself"));
-        touch(&sandbox, "stop");
-        assert_eq!(running.wait().succeeded().out, "subscribed\nhas its records\n", "{settings}");
-        assert_eq!(["attach", "detach"].map(|event| count(&sandbox, 0, event)), attaches_and_detaches, "{settings}");
+/// Runs a job that subscribes to CUPTI around a window, and checks that it gets its records. Returns how often CUPTI was
+/// attached and detached.
+fn beside_a_subscriber(settings: &str) -> [usize; 2] {
+    let sandbox = with_cupti();
+    sandbox.compile("subscribes_on_load.c", "on_load.so", &[]);
+    let program = sandbox.compile("subscribes.c", "subscribes", &["-fPIC", "-rdynamic", NCCL, CUDA, "libcupti.so.13"]);
+    let running = sandbox.start(&mut explained_job(&sandbox, program, &format!("log=debug {settings}")));
+    if settings.contains("BEFORE") {
+        running.wait_for("subscribed");
     }
+    open_window(&sandbox, 1, || running.printed().contains("subscribed") && running.printed().contains("window 1"));
+    close_window(&sandbox, 1);
+    assert!(traces(&sandbox, 1)[0].unavailable.as_ref().unwrap().contains("the job uses CUPTI itself"));
+    touch(&sandbox, "stop");
+    assert_eq!(running.wait().succeeded().out, "subscribed\nhas its records\n", "{settings}");
+    ["attach", "detach"].map(|event| count(&sandbox, 0, event))
+}
+
+#[test]
+fn cupti_is_detached_before_the_job_subscribes_by_any_function_and_never_attached_after_that() {
+    for way in ["cuptiSubscribe", "cuptiSubscribe_v2", "cuptiSubscribe_v2 BY_DLSYM=1"] {
+        assert_eq!(beside_a_subscriber(&format!("SUBSCRIBE_WITH={way}")), [2, 1], "{way}");
+        assert_eq!(beside_a_subscriber(&format!("SUBSCRIBE_WITH={way} BEFORE=1")), [1, 0], "{way}");
+    }
+}
+
+#[test]
+fn a_job_that_subscribes_while_its_gpu_is_never_idle_takes_cupti_over() {
+    assert_eq!(beside_a_subscriber("SUBSCRIBE_WITH=cuptiSubscribe BUSY=1"), [1, 0]);
+}
+
+#[test]
+fn a_job_that_subscribes_with_the_loaders_lock_held_takes_cupti_over() {
+    assert_eq!(beside_a_subscriber("SUBSCRIBE_WITH=cuptiSubscribe ON_LOAD=./on_load.so"), [1, 0]);
+}
+
+#[test]
+fn the_background_thread_reads_no_variable_of_the_jobs() {
+    let sandbox = with_cupti();
+    let watcher = sandbox.compile("watches_getenv.c", "watcher.so", &[]);
+    let mut command = explained_job(&sandbox, JOB, &format!("LD_PRELOAD={LIBRARY}:{}", watcher.display()));
+    let running = sandbox.start(command.args(["-n", "1", "allreduce", "await:stop"]));
+    open_window(&sandbox, 1, || count(&sandbox, 0, "attach") == 1);
+    close_window(&sandbox, 1);
+    assert_eq!(traces(&sandbox, 1)[0].unavailable, None);
+    touch(&sandbox, "stop");
+    running.wait().succeeded().said_nothing();
 }
 
 #[test]
@@ -158,7 +182,7 @@ fn a_fault_on_the_background_thread_reaches_the_jobs_handler() {
     let sandbox = Sandbox::new();
     let crash = sandbox.compile("crashes_in_background.c", "crash.so", &[]);
     let mut command = sandbox.preloaded(JOB, "dir=run");
-    command.env("LD_PRELOAD", format!("{} {}", crate::support::LIBRARY, crash.display()));
+    command.env("LD_PRELOAD", format!("{} {}", LIBRARY, crash.display()));
     let done = sandbox.finish(command.args(["-n", "1", "allreduce", "await:never"]));
     assert_eq!(done.succeeded().out, "the job's handler ran\n");
 }

@@ -6,4 +6,6 @@ pub mod launcher;
 pub mod output;
 pub mod process_tree;
 pub mod python_stacks;
+pub mod secrets;
+pub mod shell;
 pub mod throttle;

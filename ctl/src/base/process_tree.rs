@@ -9,6 +9,8 @@ use anyhow::{Context, Result};
 use procfs::process::{Process, Stat};
 use rustix::process::{self, Pid, Signal};
 
+use super::secrets;
+
 pub struct ProcessTree {
     /// Children that we had before the job, such as the `tee` of `2> >(tee log)`, and their start times.
     inherited: Vec<(i32, u64)>,
@@ -37,6 +39,10 @@ impl ProcessTree {
         }
         found.into_iter().filter(is_running).map(Member).collect()
     }
+
+    pub fn signal_all(&self, signal: Signal) {
+        self.members().iter().for_each(|member| member.signal(signal));
+    }
 }
 
 pub fn is_alive(pid: u32) -> bool {
@@ -64,8 +70,12 @@ pub fn describe(root: u32) -> Vec<String> {
     while let Some((stat, depth)) = pending.pop() {
         let process = Process::new(stat.pid).ok();
         let words = process.as_ref().and_then(|process| process.cmdline().ok()).filter(|words| !words.is_empty());
-        let command: String =
-            words.map_or(stat.comm.clone(), |words| words.join(" ")).replace('\n', " ").chars().take(120).collect();
+        let command: String = words
+            .map_or(stat.comm.clone(), |words| String::from_utf8_lossy(&secrets::mask(&words).join(&b' ')).into_owned())
+            .replace('\n', " ")
+            .chars()
+            .take(120)
+            .collect();
         let waits = waits_on(stat.state, &process.and_then(|process| process.wchan().ok()).unwrap_or_default());
         lines.push(format!("{}{} {command} ({waits})", "  ".repeat(depth), stat.pid));
         pending.extend(below(stat.pid, depth + 1));

@@ -90,8 +90,8 @@ pub trait ResultProbe {
         None
     }
 
-    /// Runs once the job has ended, if no result has been printed. Slow work belongs here, where it holds up neither
-    /// signals for the job nor the stall guard.
+    /// Runs once the job has ended, if no result has been printed. Slow work belongs here, where it does not hold
+    /// up the stall guard.
     fn finish(&mut self, _: &Supervisor) {}
 }
 

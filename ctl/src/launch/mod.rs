@@ -9,6 +9,7 @@ pub mod attend;
 pub mod choose;
 mod done_signal;
 mod follow;
+mod forwarding;
 pub mod job;
 mod own_workers;
 pub mod peers;
@@ -32,7 +33,7 @@ use rangeshim_protocol::{Mode, Policy, Steps};
 use self::job::Job;
 use self::role::Role;
 use self::supervise::Supervisor;
-use crate::base::output;
+use crate::base::{output, secrets};
 use crate::cli;
 use crate::rundir::{Manifest, RunDir, Sharing, refusals};
 
@@ -99,6 +100,14 @@ impl<'a> Launch<'a> {
     /// The supervisor comes first, so that a signal cannot end us with our part in the run left open.
     pub fn open<'s>(&self, supervisor: &'s Supervisor) -> Result<Run<'s>> {
         let dir = RunDir::open(self.start.out.as_deref(), &self.manifest, self.sharing)?;
+        if secrets::are_on_own_command_line() && self.manifest.is_under_nsight() {
+            dir.make_private()?;
+            output::warn(format_args!(
+                "the job's line has a secret, which Nsight's own reports will record. So only you can open {}; pass on \
+                 what `rangeshim report` prints instead",
+                dir.path.display()
+            ));
+        }
         Ok(Run { supervisor, dir, role: self.role, stall_timeout: self.start.stall_timeout })
     }
 }
@@ -129,6 +138,7 @@ fn check_workers(start: &cli::Start, scope: Scope, manifest: &Manifest, job: &Jo
 pub fn announce_refusal(start: &cli::Start, nodes: &cli::Nodes, why: &str) {
     if !start.dry_run && Role::of(start, nodes.count).is_ok_and(|role| role != Role::Alone) {
         let manifest = Manifest::new("", &start.job, &Policy::default(), Default::default());
-        _ = RunDir::planned(start.out.as_deref(), &manifest).and_then(|run| refusals::write(&run, why));
+        _ = RunDir::planned(start.out.as_deref(), &manifest)
+            .and_then(|run| refusals::write(&run, &secrets::mask_own_in(why)));
     }
 }

@@ -6,7 +6,8 @@ use std::path::Path;
 use rangeshim_protocol::vars;
 
 use super::job::Job;
-use super::remote_launchers::{base_name, line, program_in, value_of};
+use super::remote_launchers::{base_name, masked_words, program_in, value_of};
+use crate::base::shell;
 
 const LIBRARY: &str = "librangeshim.so";
 const DEEPSPEED_ENV: &str = ".deepspeed_env";
@@ -21,12 +22,12 @@ pub struct Advice {
 
 /// `None` if the job's workers inherit its variables, or are given the library already.
 pub fn advice(job: &Job) -> Option<Advice> {
-    let words: Vec<String> = job.argv.iter().map(|word| word.to_string_lossy().into()).collect();
+    let (bytes, words) = masked_words(&job.argv);
     let own = &words[program_in(&words)..];
     let program = base_name(&own[0]);
     let submit = words.windows(2).position(|pair| pair == ["job", "submit"]).filter(|_| program == "ray");
     if let Some(at) = submit {
-        return (!words.iter().any(|word| word.contains(LIBRARY))).then(|| for_ray_submit(job, &words, at + 2));
+        return (!words.iter().any(|word| word.contains(LIBRARY))).then(|| for_ray_submit(job, &bytes, at + 2));
     }
     if program == "deepspeed" || program == "ds" || value_of(own, &["--deepspeed_hostfile"]).is_some() {
         return for_deepspeed(job, own);
@@ -45,13 +46,13 @@ fn runtime_env(job: &Job) -> String {
     serde_json::json!({ "env_vars": variables }).to_string()
 }
 
-fn for_ray_submit(job: &Job, words: &[String], options_at: usize) -> Advice {
+fn for_ray_submit(job: &Job, words: &[Vec<u8>], options_at: usize) -> Advice {
     let (before, after) = words.split_at(options_at);
     let env = runtime_env(job);
-    let way = match after.iter().any(|word| word.starts_with("--runtime-env")) {
+    let way = match after.iter().any(|word| word.starts_with(b"--runtime-env")) {
         true => format!("Add these to its runtime environment:\n  {env}"),
         false => {
-            let [before, after] = [before, after].map(|words| line(words.iter().map(String::as_str)));
+            let [before, after] = [before, after].map(shell::line);
             // In single quotes the JSON stays readable; shlex would escape each of its double quotes.
             format!(
                 "This line gives it to them:\n  {before} --runtime-env-json '{}' {after}",

@@ -14,7 +14,7 @@ use super::role::Role;
 use super::supervise::Supervisor;
 use super::{Run, stall};
 use crate::base::awake::AwakeInstant;
-use crate::base::output;
+use crate::base::{output, secrets};
 use crate::rundir::task::{LaunchEnd, OwnTask, Task};
 use crate::rundir::{self, refusals};
 
@@ -61,7 +61,7 @@ impl<'a> Peers<'a> {
         }
         let outcome = peers.await_all().and_then(|()| work(&peers));
         if let Err(error) = &outcome {
-            _ = peers.own.update(|task| task.error = Some(format!("{error:#}")));
+            _ = peers.own.update(|task| task.error = Some(secrets::mask_own_in(&format!("{error:#}"))));
         }
         outcome
     }

@@ -10,7 +10,7 @@ use std::time::Duration;
 
 use crossbeam_channel::{Receiver, RecvTimeoutError, Sender};
 
-use crate::base::output;
+use crate::base::{output, secrets};
 use crate::rundir::RunDir;
 
 /// How long and how often the end of the output is waited for, which a process that has left the job may hold open.
@@ -52,7 +52,7 @@ impl Relay {
             while let Ok(length @ 1..) = pipe.read(&mut buffer) {
                 let _writing = writing.read();
                 let written = match log.get().and_then(Option::as_ref) {
-                    Some(mut file) => file.write_all(&buffer[..length]),
+                    Some(mut file) => file.write_all(&secrets::mask_own(&buffer[..length])),
                     None => shown.write_all(&buffer[..length]).and_then(|()| shown.flush()),
                 };
                 // Closing the pipe tells the job, as it would be told without us.

@@ -1,6 +1,10 @@
 //! Launchers whose processes a daemon starts, where neither a profiler nor we can reach them.
 
+use std::ffi::OsString;
+
 use anyhow::{Result, bail};
+
+use crate::base::{secrets, shell};
 
 /// A launcher's options that take no value: the letters, and the long names.
 struct NoValueOptions(&'static str, &'static str);
@@ -58,13 +62,11 @@ fn is_program(word: &str) -> bool {
         || name.ends_with(".py")
 }
 
-/// As a shell line. Quoting `op=send,skip=2` would be right, but harder to read.
-pub fn line<'a>(words: impl IntoIterator<Item = &'a str>) -> String {
-    let plain = |word: &str| !word.is_empty() && word.chars().all(|c| c.is_alphanumeric() || "-_=,./:+@%".contains(c));
-    let quoted = words
-        .into_iter()
-        .map(|word| if plain(word) { word.into() } else { shlex::try_quote(word).unwrap_or_default() });
-    quoted.collect::<Vec<_>>().join(" ")
+/// A job's words with their secrets masked, for a line of advice, and the same as text, for finding its parts.
+pub fn masked_words(job: &[OsString]) -> (Vec<Vec<u8>>, Vec<String>) {
+    let masked = secrets::mask(&Vec::from_iter(job.iter().map(|word| word.as_encoded_bytes())));
+    let texts = masked.iter().map(|word| String::from_utf8_lossy(word).into()).collect();
+    (masked, texts)
 }
 
 impl NoValueOptions {
@@ -96,19 +98,17 @@ impl NoValueOptions {
 }
 
 /// Refuses such a job, with the line that would work.
-pub fn check(job: &[std::ffi::OsString]) -> Result<()> {
+pub fn check(job: &[OsString]) -> Result<()> {
     let ours: Vec<_> = std::env::args_os().take_while(|word| word != "--").collect();
-    let [ours, job] =
-        [&ours[..], job].map(|words| words.iter().map(|word| word.to_string_lossy().into()).collect::<Vec<_>>());
-    let Some(advice) = advice(&ours, &job) else { return Ok(()) };
+    let Some(advice) = advice(&ours, job) else { return Ok(()) };
+    let (_, job) = masked_words(job);
     bail!("the processes of `{}` are not its children, so rangeshim cannot reach them; {advice}", job[program_in(&job)])
 }
 
-fn advice(ours: &[String], job: &[String]) -> Option<String> {
-    let line = |before: &[String], after: &[String]| {
-        let words = before.iter().chain(ours).map(String::as_str).chain(["--"]).chain(after.iter().map(String::as_str));
-        line(words)
-    };
+fn advice(ours: &[OsString], job: &[OsString]) -> Option<String> {
+    let (ours, _) = masked_words(ours);
+    let (words, job) = &masked_words(job);
+    let line = |before: &[Vec<u8>], after: &[Vec<u8>]| shell::line(&[before, &ours, &["--".into()], after].concat());
     const FAR: &str = "run it on the far side, where it must be installed";
     let launcher = program_in(job);
     let (how, command) = match base_name(&job[launcher]) {
@@ -125,7 +125,7 @@ fn advice(ours: &[String], job: &[String]) -> Option<String> {
         }
         _ => return None,
     };
-    let (before, after) = job.split_at(command.min(job.len()));
+    let (before, after) = words.split_at(command.min(job.len()));
     Some(format!(
         "{how}:\n  {}",
         if after.is_empty() { line(before, &["COMMAND".into()]) } else { line(before, after) }
@@ -137,7 +137,7 @@ mod tests {
     #[test]
     fn a_launchers_name_among_another_programs_arguments_means_nothing() {
         for job in ["env A=1 python srun", "echo ssh node", "env"] {
-            assert_eq!(super::advice(&[], &Vec::from_iter(job.split(' ').map(String::from))), None);
+            assert_eq!(super::advice(&[], &Vec::from_iter(job.split(' ').map(Into::into))), None);
         }
     }
 
@@ -159,7 +159,7 @@ mod tests {
             "ssh -t -p 22 node rangeshim list -- app",
             "kubectl exec pod -- rangeshim list -- app",
         ] {
-            let job: Vec<_> = expected.replace("rangeshim list -- ", "").split(' ').map(String::from).collect();
+            let job: Vec<_> = expected.replace("rangeshim list -- ", "").split(' ').map(Into::into).collect();
             let advice = super::advice(&["rangeshim".into(), "list".into()], &job).unwrap();
             assert_eq!(advice.lines().last().unwrap().trim(), expected);
         }

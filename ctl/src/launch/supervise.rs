@@ -4,12 +4,14 @@ use std::cell::Cell;
 use std::io::{BufRead, BufReader, PipeReader, Read};
 use std::os::unix::process::ExitStatusExt;
 use std::process::{Command, ExitCode, ExitStatus};
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
 use crossbeam_channel::{Receiver, Sender, select};
 use rustix::process::{self, Pid, Signal, WaitOptions};
 
+use super::forwarding::Forwarder;
 use super::signals::{self, ENDING, ReceivedSignal};
 use super::watcher::{StopReason, Watcher};
 use crate::base::awake::AwakeInstant;
@@ -98,13 +100,13 @@ impl Supervisor {
 
     /// Fails if we have been asked to end, whether or not a job was running then.
     pub fn check(&self) -> Result<(), ReceivedSignal> {
-        self.interrupted();
+        self.interrupted(&self.signals);
         self.asked.get().map_or(Ok(()), Err)
     }
 
     /// A request to end that has come since the last look.
-    fn interrupted(&self) -> Option<ReceivedSignal> {
-        let received = self.signals.try_iter().find(|received| ENDING.contains(&received.signal));
+    fn interrupted(&self, signals: &Receiver<ReceivedSignal>) -> Option<ReceivedSignal> {
+        let received = signals.try_iter().find(|received| ENDING.contains(&received.signal));
         self.asked.set(self.asked.get().or(received));
         received
     }
@@ -121,19 +123,38 @@ impl Supervisor {
         let child = command.spawn().with_context(|| format!("could not start {}", command.get_program().display()))?;
         // It holds the pipe's writing end, and the reader would never see the end of the output.
         drop(command);
-        let (root, mut lines) = (Pid::from_child(&child), lines.clone());
-        let (mut interrupted, mut hinted): (Option<(ReceivedSignal, AwakeInstant)>, bool) = (None, false);
+        let forwarder = Forwarder { tree: &self.tree, root: Pid::from_child(&child), kills_at_interrupt: false.into() };
+        let (sender, forwarded) = crossbeam_channel::unbounded();
+        let (mut outcome, checked) = std::thread::scope(|scope| {
+            let (_stops_when_dropped, stop) = crossbeam_channel::bounded(0);
+            let (forwarder, signals) = (&forwarder, &self.signals);
+            scope.spawn(move || forwarder.run(signals, &sender, &stop));
+            self.watch_until_it_ends(forwarder, &forwarded, watcher, grace, lines.clone())
+        });
+        outcome.interrupted = outcome.interrupted.or_else(|| self.interrupted(&forwarded));
+        // A terminal's signal may have ended the job before it has reached our channel.
+        if outcome.interrupted.is_none() && !outcome.status.success() {
+            std::thread::sleep(TICK);
+            outcome.interrupted = self.interrupted(&self.signals);
+        }
+        Ok((outcome, checked))
+    }
+
+    /// `forwarded` has the signals that the job has been sent.
+    fn watch_until_it_ends(
+        &self,
+        forwarder: &Forwarder,
+        forwarded: &Receiver<ReceivedSignal>,
+        watcher: &mut dyn Watcher,
+        grace: Option<Duration>,
+        mut lines: Receiver<Vec<u8>>,
+    ) -> (Outcome, Result<()>) {
+        let mut interrupted: Option<(ReceivedSignal, AwakeInstant)> = None;
         let (mut ending, mut stopped, mut checked) = (None::<AwakeInstant>, None, Ok(()));
         loop {
             select! {
-                recv(self.signals) -> received => {
-                    let received = received?;
-                    if hinted && received.signal == Signal::INT {
-                        self.signal_all(Signal::KILL);
-                    } else if received.signal != Signal::CHILD {
-                        self.forward(root, received);
-                    }
-                    if ENDING.contains(&received.signal) {
+                recv(forwarded) -> received => {
+                    if let Some(received) = received.ok().filter(|received| ENDING.contains(&received.signal)) {
                         interrupted.get_or_insert((received, AwakeInstant::now()));
                         self.asked.set(self.asked.get().or(Some(received)));
                     }
@@ -144,48 +165,35 @@ impl Supervisor {
                 },
                 default(TICK) => {}
             }
-            if let Some(status) = reap(Some(root)) {
-                let mut interrupted = interrupted.map(|(received, _)| received);
-                // A terminal's signal may have ended the job before it has reached our channel.
-                if interrupted.is_none() && !status.success() {
-                    std::thread::sleep(TICK);
-                    interrupted = self.interrupted();
-                }
-                return Ok((Outcome { status, interrupted, stopped }, checked));
+            if let Some(status) = reap(Some(forwarder.root)) {
+                return (Outcome { status, interrupted: interrupted.map(|(received, _)| received), stopped }, checked);
             }
             if ending.is_some_and(|since| since.elapsed() > ENDING_GRACE) {
-                self.signal_all(Signal::KILL);
+                self.tree.signal_all(Signal::KILL);
             } else if ending.is_none() && interrupted.is_none() {
                 match watcher.check(&self.tree) {
                     Ok(reason) => stopped = reason,
                     Err(error) => (stopped, checked) = (Some(StopReason::Error), Err(error)),
                 }
-                if stopped.is_some() {
-                    self.forward(root, POLITELY);
+                // A job that was asked to end during the check may be saving a checkpoint, and is left to that.
+                interrupted = self.interrupted(forwarded).map(|received| (received, AwakeInstant::now()));
+                if interrupted.is_some() && checked.is_ok() {
+                    stopped = None;
+                } else if stopped.is_some() {
+                    forwarder.forward(POLITELY);
                     ending = Some(AwakeInstant::now());
                 }
             }
             let Some((ReceivedSignal { signal, .. }, since)) = interrupted else { continue };
             if grace.is_some_and(|grace| since.elapsed() > grace) {
-                self.signal_all(Signal::KILL);
-            } else if !hinted && signal == Signal::INT && since.elapsed() > LEFTOVER_GRACE {
+                self.tree.signal_all(Signal::KILL);
+            } else if signal == Signal::INT
+                && since.elapsed() > LEFTOVER_GRACE
+                && !forwarder.kills_at_interrupt.swap(true, Relaxed)
+            {
                 output::say("waiting for the job to end; press Ctrl-C again to kill it");
-                hinted = true;
             }
         }
-    }
-
-    /// Passes a signal on to the job. Nobody gets it twice: a second one would break into the handling of the first.
-    fn forward(&self, root: Pid, received: ReceivedSignal) {
-        let wants = |member: &&Member| match received.is_for_the_group() && member.shares_our_group() {
-            true => !received.from_terminal,
-            false => member.pid() == root.as_raw_pid(),
-        };
-        self.tree.members().iter().filter(wants).for_each(|member| member.signal(received.signal));
-    }
-
-    fn signal_all(&self, signal: Signal) {
-        self.tree.members().iter().for_each(|member| member.signal(signal));
     }
 
     /// Ends what is left of a job whose first process is gone, politely first.
@@ -218,9 +226,9 @@ impl Supervisor {
                     }
                 }
                 if signal == Signal::KILL
-                    || self.interrupted().is_some_and(|again| hinted && again.signal == Signal::INT)
+                    || self.interrupted(&self.signals).is_some_and(|again| hinted && again.signal == Signal::INT)
                 {
-                    self.signal_all(Signal::KILL);
+                    self.tree.signal_all(Signal::KILL);
                 }
                 std::thread::sleep(TICK);
             }

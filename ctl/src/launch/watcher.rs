@@ -20,8 +20,8 @@ pub enum StopReason {
 }
 
 pub trait Watcher {
-    /// Asked many times a second, until it gives a reason to end the job. It must be quick, because signals for the
-    /// job wait meanwhile.
+    /// Asked many times a second, until it gives a reason to end the job. Signals reach the job meanwhile, but
+    /// a captured job's output waits.
     fn check(&mut self, processes: &ProcessTree) -> Result<Option<StopReason>>;
 
     /// A line that a captured job has printed. `stopping` is the reason for which we are ending it, if we are.

@@ -85,7 +85,8 @@ impl Report {
             }
             report.note_missing_ranks(&manifest);
             (report.kernel_replay, report.owes_a_step) = (kernel_replay, manifest.owed().step);
-            (report.command, report.job, report.stand_ins) = (Some(manifest.command), manifest.job, manifest.stand_ins);
+            report.job = manifest.job();
+            (report.command, report.stand_ins) = (Some(manifest.command), manifest.stand_ins);
         }
         Ok(report)
     }

@@ -32,7 +32,7 @@ pub fn page(report: &Report, comparison: Option<&Comparison>) -> Result<String> 
     let flags = timings.iter().flat_map(|timing| &timing.flags);
     let flags: BTreeSet<(&str, &str)> = flags.map(|flag| ((*flag).into(), flag.explain())).collect();
     Ok(environment.get_template("report.html")?.render(context! {
-        job => report.job.join(" "),
+        job => String::from_utf8_lossy(&report.job.join(&b' ')),
         run => report.run.file_name().unwrap_or_default().to_string_lossy(),
         ranks => report.ranks.len(),
         conclusions => report.conclusions(),

@@ -28,7 +28,9 @@ pub struct Report {
     pub run: PathBuf,
     /// The rangeshim command that made the run; null if the library alone did.
     pub command: Option<String>,
-    pub job: Vec<String>,
+    /// The job's words, with their secrets masked.
+    #[serde(serialize_with = "as_texts")]
+    pub job: Vec<Vec<u8>>,
     /// Whether the job ran over the CPU stand-ins, and so says nothing about a GPU.
     pub stand_ins: bool,
     /// Whether metrics are of single kernels, from `--replay kernel`, rather than of ranges.
@@ -73,6 +75,10 @@ pub struct Report {
     /// Whether a rank or a command may still add to the run.
     #[serde(skip)]
     pub is_under_way: bool,
+}
+
+fn as_texts<S: serde::Serializer>(words: &[Vec<u8>], serializer: S) -> Result<S::Ok, S::Error> {
+    serializer.collect_seq(words.iter().map(|word| String::from_utf8_lossy(word)))
 }
 
 fn as_text<S: serde::Serializer>(path: &std::path::Path, serializer: S) -> Result<S::Ok, S::Error> {

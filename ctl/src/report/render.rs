@@ -12,6 +12,7 @@ use super::timings::{Bandwidth, Timing};
 use super::{range_text, step_text};
 use crate::analysis::facts::CallFacts;
 use crate::base::output::{self, cell, significant, time};
+use crate::base::secrets;
 
 pub const STAND_INS: &str = "This ran over CPU stand-ins for CUDA and NCCL. No GPU was used, and nothing was measured.";
 
@@ -77,7 +78,8 @@ pub fn text(report: &Report) -> String {
     }
     if let Some(next) = &report.next {
         let note = report.step.as_ref().and(report.sharing_note()).map(|note| format!("{note}\n")).unwrap_or_default();
-        parts.push(format!("{note}To profile the series that costs most:\n{next}\n"));
+        let masked = if next.contains(secrets::MASK) { ", with your secrets in the place of ***" } else { "" };
+        parts.push(format!("{note}To profile the series that costs most{masked}:\n{next}\n"));
     }
     output::plain(&parts.join("\n"))
 }

@@ -15,6 +15,7 @@ use super::timings::{Bandwidth, Timing};
 use crate::analysis::facts::{CallFacts, SizeRange};
 use crate::analysis::times::overview::Steps;
 use crate::analysis::times::parts::{Parts, RankSteps, Slice};
+use crate::base::shell;
 
 const OVERLAPS_KEPT: usize = 20;
 
@@ -168,10 +169,10 @@ impl Series {
     }
 
     /// The shell line that profiles it in `job`.
-    pub fn command(&self, job: &[String]) -> String {
-        let job = shlex::try_join(job.iter().map(String::as_str)).ok().filter(|job| !job.is_empty());
+    pub fn command(&self, job: &[Vec<u8>]) -> String {
+        let job = Vec::from_iter(job.iter().map(|word| shell::quote(word))).join(" ");
         let ranks = if self.rank == 0 { String::new() } else { format!(" --ranks {}", self.rank) };
-        format!("rangeshim counters --select {}{ranks} -- {}", self.selector, job.as_deref().unwrap_or("JOB"))
+        format!("rangeshim counters --select {}{ranks} -- {}", self.selector, if job.is_empty() { "JOB" } else { &job })
     }
 }
 

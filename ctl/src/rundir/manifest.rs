@@ -8,7 +8,7 @@ use rangeshim_protocol::Policy;
 use serde::{Deserialize, Serialize};
 
 use super::json::read_json;
-use crate::base::launcher;
+use crate::base::{launcher, secrets};
 
 pub(super) const FILE: &str = "run.json";
 const FORMAT: u32 = 1;
@@ -53,7 +53,11 @@ struct TooNew(PathBuf, u64);
 pub struct Manifest {
     format: u32,
     pub command: String,
-    pub job: Vec<String>,
+    /// The job's words, with their secrets masked. See [`Manifest::job`].
+    job: Vec<String>,
+    /// The same as bytes, if any of them is not UTF-8.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    job_bytes: Option<Vec<Vec<u8>>>,
     pub select: String,
     pub ranks: String,
     pub marker: String,
@@ -70,10 +74,12 @@ pub struct Manifest {
 
 impl Manifest {
     pub fn new(command: &str, job: &[OsString], policy: &Policy, owed: Owed) -> Manifest {
+        let job = secrets::mask(&Vec::from_iter(job.iter().map(|word| word.as_encoded_bytes())));
         Manifest {
             format: FORMAT,
             command: command.into(),
-            job: job.iter().map(|word| word.to_string_lossy().into_owned()).collect(),
+            job: job.iter().map(|word| String::from_utf8_lossy(word).into_owned()).collect(),
+            job_bytes: job.iter().any(|word| str::from_utf8(word).is_err()).then_some(job),
             select: policy.select.to_string(),
             ranks: policy.ranks.to_string(),
             marker: policy.marker.to_string(),
@@ -83,6 +89,16 @@ impl Manifest {
             owed: Some(owed),
             policy: policy.clone(),
         }
+    }
+
+    /// The job's words. They are masked again, for a run of a release that stored them as they were.
+    pub fn job(&self) -> Vec<Vec<u8>> {
+        self.job_bytes.as_deref().map_or_else(|| secrets::mask(&self.job), secrets::mask)
+    }
+
+    /// Whether the run directory gets reports of Nsight Compute or Nsight Systems.
+    pub fn is_under_nsight(&self) -> bool {
+        self.command.starts_with("ncu") || self.command.starts_with("nsys")
     }
 
     pub fn owed(&self) -> Owed {

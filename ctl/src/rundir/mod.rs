@@ -19,7 +19,7 @@ use rustix::fs::{FlockOperation, flock};
 pub use self::json::{create_json, draft_in, read_json, read_json_afresh, write_json};
 pub use self::manifest::{Manifest, Owed};
 use self::task::{OwnTask, Task};
-use crate::base::process_tree;
+use crate::base::{process_tree, shell};
 
 const ROOT: &str = "rangeshim-runs";
 const DIAGNOSIS_EXTENSION: &str = "diagnosis";
@@ -70,6 +70,13 @@ impl RunDir {
             path = attempt_beside(&first, attempt);
         }
         Ok(RunDir { task: OwnTask::create(&path)?, path })
+    }
+
+    /// Keeps all other users out.
+    pub fn make_private(&self) -> Result<()> {
+        let owner_only = std::os::unix::fs::PermissionsExt::from_mode(0o700);
+        fs::set_permissions(&self.path, owner_only)
+            .with_context(|| format!("cannot make {} private", self.path.display()))
     }
 
     /// Where this task keeps what its job prints while `--stop-after` ends it.
@@ -134,7 +141,7 @@ fn enter(path: &Path, manifest: &Manifest, may_share: bool) -> Result<bool> {
 
 /// The command that prints a run's result, ready to paste.
 pub fn report_line(run: &Path) -> String {
-    format!("rangeshim report {}", shlex::try_quote(&run.to_string_lossy()).unwrap_or_default())
+    format!("rangeshim report {}", shell::quote(run.as_os_str().as_encoded_bytes()))
 }
 
 pub fn host() -> String {

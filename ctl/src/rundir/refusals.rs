@@ -1,5 +1,6 @@
 //! Why a node or task did not join its run. Without that, the others would wait for it until their timeout.
 
+use std::ffi::OsString;
 use std::path::Path;
 use std::time::{Duration, SystemTime};
 
@@ -7,7 +8,7 @@ use anyhow::Result;
 use serde::{Deserialize, Serialize};
 
 use super::task::Task;
-use crate::base::launcher;
+use crate::base::{launcher, secrets};
 use crate::rundir;
 
 const FOLDER: &str = "refusals";
@@ -25,7 +26,8 @@ struct Refusal {
 
 /// Without the digits of the job's words, since each node may have a number of its own there.
 fn own_line() -> Vec<String> {
-    let mut words = Vec::from_iter(std::env::args_os().skip(1).map(|word| word.to_string_lossy().into_owned()));
+    let masked = secrets::mask(&Vec::from_iter(std::env::args_os().skip(1).map(OsString::into_encoded_bytes)));
+    let mut words = Vec::from_iter(masked.iter().map(|word| String::from_utf8_lossy(word).into_owned()));
     words.iter_mut().skip_while(|word| *word != "--").for_each(|word| word.retain(|c| !c.is_ascii_digit()));
     words
 }

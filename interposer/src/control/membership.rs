@@ -152,7 +152,8 @@ fn assign(
                 backends::choose(backends, registry.policy),
                 Vec::new(),
                 process.recording(&store),
-            );
+            )
+            .start(registry.request);
             Rank::new(process, slot, device, store, backends, plan)
         }
     };

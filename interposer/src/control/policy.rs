@@ -22,8 +22,8 @@ pub fn select(process: &'static Process, select: Selection) {
     if process.policy().mode.explains() {
         return;
     }
-    let policy = Policy { select, serial: journal::now(), ..process.policy().clone() };
-    install(process, policy, &[], EarlyEnd::SelectionReplaced);
+    let policy = Policy { select, ..process.policy().clone() };
+    install(process, policy, journal::now(), &[], EarlyEnd::SelectionReplaced);
     Thread::with(|thread| {
         for rank in process.ranks() {
             ranges::close_if_due(rank, thread, ranges::wait_limit(rank));
@@ -36,17 +36,22 @@ pub fn select(process: &'static Process, select: Selection) {
 
 /// Replaces the policy. Its matches count from a sequence number on the communicators in `starts`. A range of the old
 /// policy is cut short, and left for one of the job's threads to close, because its NVTX labels are that thread's.
-pub fn install(process: &Process, policy: Policy, starts: &[(&Comm, u64)], why: EarlyEnd) {
+pub fn install(process: &Process, policy: Policy, request: u64, starts: &[(&Comm, u64)], why: EarlyEnd) {
     let mut registry = process.registry.lock();
-    let policy = &*Box::leak(Box::new(policy));
-    registry.policy = policy;
+    let earlier = registry.policy;
+    registry.retired.add(earlier);
+    let policy = registry.retired.take(|retired| *retired == policy).unwrap_or_else(|| Box::leak(Box::new(policy)));
+    (registry.policy, registry.request) = (policy, request);
     // First, so that launches are at the gate by the time that a range can open.
     set_switches(process, &registry);
     for rank in process.ranks() {
         let own = starts.iter().filter(|(comm, _)| comm.rank.slot == rank.slot);
-        let own = own.map(|(comm, start)| (comm.index, *start)).collect();
-        let plan = Plan::new(policy, backends::choose(rank.backends, policy), own, process.recording(&rank.store));
-        ranges::replace_plan(rank, plan, why);
+        let own: Vec<_> = own.map(|(comm, start)| (comm.index, *start)).collect();
+        let retired = if own.is_empty() { rank.take_retired_plan(policy) } else { None };
+        let plan = retired.unwrap_or_else(|| {
+            Plan::new(policy, backends::choose(rank.backends, policy), own, process.recording(&rank.store))
+        });
+        ranges::replace_plan(rank, plan.start(request), why);
     }
     // Again, now that no plan of the old policy is in force.
     set_switches(process, &registry);

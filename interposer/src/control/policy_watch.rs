@@ -97,7 +97,7 @@ impl Watcher<'_> {
             if self.looks_since_change >= WINDOW && own.all(|(_, counts)| stands_still(counts)) {
                 rank.plan().begin();
             }
-            rank.journal().set_request(rank.plan().policy.serial, !rank.plan().has_begun());
+            rank.journal().set_request(rank.plan().request(), !rank.plan().has_begun());
         }
     }
 
@@ -110,7 +110,8 @@ impl Watcher<'_> {
             !policy.select.is_empty() && process.ranks().any(is_chosen) && (!alone || process.has_several_ranks());
         let comms = comm::alive().map(|(comm, _)| comm).filter(|comm| must_agree && comm.collectives() != 0);
         let starts: Vec<_> = comms.map(|comm| (comm, self.agree(policy.serial, comm))).collect();
-        policy::install(process, policy, &starts, EarlyEnd::PolicyReplaced);
+        let request = policy.serial;
+        policy::install(process, policy, request, &starts, EarlyEnd::PolicyReplaced);
         for (comm, _) in starts.iter().filter(|(comm, start)| comm.collectives() > *start) {
             let rank = comm.rank.identity().rank;
             comm.rank

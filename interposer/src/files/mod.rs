@@ -2,5 +2,5 @@
 
 pub mod claim;
 pub mod store;
-mod truncation;
+pub mod truncation;
 pub mod watched;

@@ -1,77 +1,155 @@
 //! Keeps the job alive if someone truncates a journal that is mapped.
 //!
-//! The next write to it raises `SIGBUS`. The handler puts blank memory in the place of that one mapping, and the write is
-//! then made again. Any other `SIGBUS` goes where it went before.
+//! The next write to it raises `SIGBUS`. Our handler puts blank memory in the place of that one mapping, and the write is
+//! then made again. Any other `SIGBUS` goes to the job's own action.
+//!
+//! Our handler stays in front of any that the job installs later, and the job never sees it: the hooks of `sigaction` and
+//! `signal` call [`stay_in_front`] after a change, and show the job its own action in the place of ours. Everything here
+//! may run inside a signal handler.
 
 use std::ffi::{c_int, c_void};
-use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::SeqCst;
-
-use once_cell::race::OnceBox;
+use std::sync::atomic::{AtomicU32, AtomicUsize};
 
 use crate::base::thread::MAX_RANKS;
+use crate::loader::signal_functions;
 
 /// The start and the length of each mapped journal. There is room for those that ranks have made in vain.
 static MAPPINGS: [[AtomicUsize; 2]; 4 * MAX_RANKS] = [const { [const { AtomicUsize::new(0) }; 2] }; 4 * MAX_RANKS];
 static MAPPED: AtomicUsize = AtomicUsize::new(0);
-static EARLIER: OnceBox<libc::sigaction> = OnceBox::new();
+/// The process that has mapped them. A child of `vfork` shares this memory, and must not change the parent's action.
+static GUARDED_PROCESS: AtomicU32 = AtomicU32::new(0);
+/// A [`JobsAction`], packed.
+static JOBS_ACTION: AtomicUsize = AtomicUsize::new(libc::SIG_DFL);
+
+/// The parts of the job's action for `SIGBUS` that ours replaces. The kernel keeps its mask and its other flags.
+#[derive(Clone, Copy)]
+struct JobsAction {
+    handler: usize,
+    takes_info: bool,
+    is_for_one_use: bool,
+}
+
+impl JobsAction {
+    /// No handler's address has these bits. With them the action is one word, which a handler can read without a lock.
+    const TAKES_INFO: usize = 1 << 63;
+    const FOR_ONE_USE: usize = 1 << 62;
+
+    fn load() -> JobsAction {
+        let word = JOBS_ACTION.load(SeqCst);
+        JobsAction {
+            handler: word & !(Self::TAKES_INFO | Self::FOR_ONE_USE),
+            takes_info: word & Self::TAKES_INFO != 0,
+            is_for_one_use: word & Self::FOR_ONE_USE != 0,
+        }
+    }
+
+    fn store(action: &libc::sigaction) {
+        let bit_for = |flag: c_int, bit: usize| if action.sa_flags & flag != 0 { bit } else { 0 };
+        let flags = bit_for(libc::SA_SIGINFO, Self::TAKES_INFO) | bit_for(libc::SA_RESETHAND, Self::FOR_ONE_USE);
+        JOBS_ACTION.store(action.sa_sigaction | flags, SeqCst);
+    }
+}
+
+fn our_handler() -> usize {
+    handle as *const () as usize
+}
 
 /// The mapping must never be unmapped, and must hold only what is valid as zeros.
 pub fn guard(start: usize, length: usize) {
-    let number = MAPPED.fetch_add(1, SeqCst);
-    let Some([its_start, its_length]) = MAPPINGS.get(number) else { return };
+    let Some([its_start, its_length]) = MAPPINGS.get(MAPPED.fetch_add(1, SeqCst)) else { return };
     its_start.store(start, SeqCst);
     its_length.store(length, SeqCst);
-    if number == 0 {
-        // SAFETY: a `sigaction` is valid as zeros, and the handler has the signature that `SA_SIGINFO` asks for.
-        unsafe {
-            let mut action: libc::sigaction = std::mem::zeroed();
-            libc::sigaction(libc::SIGBUS, std::ptr::null(), &mut action);
-            _ = EARLIER.set(Box::new(action));
-            action.sa_sigaction = handle as *const () as usize;
-            action.sa_flags = (action.sa_flags | libc::SA_SIGINFO) & !libc::SA_RESETHAND;
-            libc::sigaction(libc::SIGBUS, &action, std::ptr::null_mut());
-        }
+    GUARDED_PROCESS.store(std::process::id(), SeqCst);
+    stay_in_front();
+}
+
+/// The action that the kernel has for `SIGBUS`.
+fn installed_action() -> libc::sigaction {
+    // SAFETY: a `sigaction` is valid as zeros, and with no new action the call only fills it.
+    unsafe {
+        let mut action = std::mem::zeroed();
+        signal_functions::sigaction(libc::SIGBUS, std::ptr::null(), &mut action);
+        action
+    }
+}
+
+/// Puts our handler in front of the action that is installed, if this process has a journal to guard.
+pub fn stay_in_front() {
+    if GUARDED_PROCESS.load(SeqCst) != std::process::id() {
+        return;
+    }
+    let mut action = installed_action();
+    if action.sa_sigaction != our_handler() {
+        JobsAction::store(&action);
+        action.sa_sigaction = our_handler();
+        action.sa_flags = (action.sa_flags | libc::SA_SIGINFO) & !libc::SA_RESETHAND;
+        // SAFETY: the handler has the signature that `SA_SIGINFO` asks for.
+        unsafe { signal_functions::sigaction(libc::SIGBUS, &action, std::ptr::null_mut()) };
+    }
+}
+
+/// The handler that the job would see in the place of `handler` without us.
+pub fn jobs_view_of_handler(handler: usize) -> usize {
+    if handler == our_handler() { JobsAction::load().handler } else { handler }
+}
+
+/// Makes `action` what the job would see without us.
+pub fn show_jobs_action(action: &mut libc::sigaction) {
+    if action.sa_sigaction == our_handler() {
+        let jobs = JobsAction::load();
+        action.sa_sigaction = jobs.handler;
+        action.sa_flags &= if jobs.takes_info { !0 } else { !libc::SA_SIGINFO };
+        action.sa_flags |= if jobs.is_for_one_use { libc::SA_RESETHAND } else { 0 };
+    }
+}
+
+/// Puts blank memory in the place of the journal at `address`, and says whether there was one.
+fn blank_journal_at(address: usize) -> bool {
+    let mut mappings = MAPPINGS.iter().map(|[start, length]| (start.load(SeqCst), length.load(SeqCst)));
+    let Some((start, length)) = mappings.find(|(start, length)| address.wrapping_sub(*start) < *length) else {
+        return false;
+    };
+    let flags = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | libc::MAP_FIXED;
+    // SAFETY: only a journal's own mapping is replaced, and that is valid as zeros. Every thread has an `errno`.
+    unsafe {
+        let errno = *libc::__errno_location();
+        let blank = libc::mmap(start as *mut c_void, length, libc::PROT_READ | libc::PROT_WRITE, flags, -1, 0);
+        *libc::__errno_location() = errno;
+        blank != libc::MAP_FAILED
     }
 }
 
 extern "C" fn handle(signal: c_int, info: *mut libc::siginfo_t, context: *mut c_void) {
-    // SAFETY: the kernel gives a valid `info`, which has an address if the code is that of a fault. Only a journal's own
-    // mapping is replaced. The earlier handler is called with the signature that its flags name.
+    // SAFETY: the kernel gives a valid `info`, which has an address if the code is that of a fault.
+    let fault = unsafe { ((*info).si_code > 0).then(|| (*info).si_addr() as usize) };
+    if fault.is_some_and(blank_journal_at) {
+        return;
+    }
+    let jobs = JobsAction::load();
+    // SAFETY: the job's handler is called with the signature that its flags name, and is installed as it gave it.
     unsafe {
-        let (is_fault, errno) = ((*info).si_code > 0, *libc::__errno_location());
-        let mut mappings = MAPPINGS.iter().map(|[start, length]| (start.load(SeqCst), length.load(SeqCst)));
-        if let Some((start, length)) =
-            mappings.find(|(start, length)| is_fault && ((*info).si_addr() as usize).wrapping_sub(*start) < *length)
-        {
-            let flags = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | libc::MAP_FIXED;
-            if libc::mmap(start as *mut c_void, length, libc::PROT_READ | libc::PROT_WRITE, flags, -1, 0)
-                != libc::MAP_FAILED
-            {
-                *libc::__errno_location() = errno;
-                return;
-            }
-        }
-        let Some(earlier) = EARLIER.get() else { return };
-        match earlier.sa_sigaction {
-            libc::SIG_IGN if !is_fault => {}
-            // Those that end the process, or are for one use only, must be in place themselves. A fault then comes again.
-            handler
-                if handler == libc::SIG_DFL
-                    || handler == libc::SIG_IGN
-                    || earlier.sa_flags & libc::SA_RESETHAND != 0 =>
-            {
-                libc::sigaction(signal, earlier, std::ptr::null_mut());
-                if !is_fault {
+        match jobs.handler {
+            libc::SIG_IGN if fault.is_none() => {}
+            // An action that ends the process must be in place itself. A fault then comes again.
+            libc::SIG_DFL | libc::SIG_IGN => {
+                let mut action = installed_action();
+                show_jobs_action(&mut action);
+                signal_functions::sigaction(signal, &action, std::ptr::null_mut());
+                if fault.is_none() {
                     libc::raise(signal);
                 }
             }
-            handler if earlier.sa_flags & libc::SA_SIGINFO != 0 => {
-                std::mem::transmute::<usize, extern "C" fn(c_int, *mut libc::siginfo_t, *mut c_void)>(handler)(
-                    signal, info, context,
-                );
+            handler => {
+                if jobs.is_for_one_use {
+                    JOBS_ACTION.store(libc::SIG_DFL, SeqCst);
+                }
+                type WithInfo = extern "C" fn(c_int, *mut libc::siginfo_t, *mut c_void);
+                match jobs.takes_info {
+                    true => std::mem::transmute::<usize, WithInfo>(handler)(signal, info, context),
+                    false => std::mem::transmute::<usize, extern "C" fn(c_int)>(handler)(signal),
+                }
             }
-            handler => std::mem::transmute::<usize, extern "C" fn(c_int)>(handler)(signal),
         }
     }
 }

@@ -16,6 +16,13 @@ use crate::loader::{Hook, Route, hook, trampoline};
 /// What the job gets from an export if no loaded library has the function: `CUPTI_ERROR_NOT_SUPPORTED`.
 const NOT_SUPPORTED: usize = 27;
 
+/// What the job gets if we cannot get out of CUPTI: `CUPTI_ERROR_MULTIPLE_SUBSCRIBERS_NOT_SUPPORTED`.
+const IN_USE: c_int = 39;
+
+fn after_giving_way(forward: impl FnOnce() -> c_int) -> c_int {
+    if guard::contain(tracing::give_way) == Some(false) { IN_USE } else { forward() }
+}
+
 /// Exports the `HOOK` of the current module. It is routed by its caller, since a process may hold two versions of CUPTI.
 macro_rules! export {
     ($function:ident) => {
@@ -41,8 +48,7 @@ macro_rules! define_hooks {
             use super::*;
 
             hook!($function(first: usize, second: usize, third: usize, fourth: usize) -> c_int; |_, forward| {
-                guard::contain(tracing::give_way);
-                forward()
+                after_giving_way(forward)
             });
             $($export)?
         }
@@ -61,11 +67,12 @@ define_hooks! {
 hook!(cuptiActivityRegisterCallbacks(give: Option<Give>, take: Option<Take>) -> c_int; |register, forward| {
     // CUPTI refuses a null callback.
     let (Some(give), Some(take)) = (give, take) else { return forward() };
-    guard::contain(tracing::give_way);
-    // SAFETY: the job is registering these callbacks itself.
-    let relay = guard::contain(|| unsafe { Successor { register, give, take }.callback_to_register() });
-    // SAFETY: `register` is the real function, and the relay has the signature of `take`.
-    unsafe { call(register, Some(give), Some(relay.unwrap_or(take))) }
+    after_giving_way(|| {
+        // SAFETY: the job is registering these callbacks itself.
+        let relay = guard::contain(|| unsafe { Successor { register, give, take }.callback_to_register() });
+        // SAFETY: `register` is the real function, and the relay has the signature of `take`.
+        unsafe { call(register, Some(give), Some(relay.unwrap_or(take))) }
+    })
 });
 
 export!(cuptiActivityRegisterCallbacks);

@@ -8,3 +8,4 @@ mod dlsym;
 mod driver;
 mod linked;
 mod plugin;
+mod signals;

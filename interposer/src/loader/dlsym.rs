@@ -52,6 +52,11 @@ pub(super) fn after_us(name: &CStr) -> Option<usize> {
     Some(std::hint::black_box(found) as usize).filter(|address| *address != 0)
 }
 
+/// Returns once no other thread holds the dynamic loader's lock, as one does while it runs a library's constructors.
+pub fn await_loader() {
+    after_us(c"dlsym");
+}
+
 pub fn clear_error() {
     // SAFETY: `dlerror` has no preconditions, and its result is not used.
     unsafe { libc::dlerror() };

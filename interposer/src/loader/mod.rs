@@ -4,6 +4,7 @@ pub mod dlsym;
 mod objects;
 pub mod scope;
 mod shortcuts;
+pub mod signal_functions;
 pub mod stubs;
 mod thunks;
 mod trampoline;

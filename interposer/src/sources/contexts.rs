@@ -41,7 +41,7 @@ pub fn end(call: ContextCall, forward: impl FnOnce() -> CudaResult) -> CudaResul
         let _inside = gate::enter();
         process.contexts_ending.fetch_add(1, SeqCst);
         scopeguard::defer!(process.contexts_ending.fetch_sub(1, SeqCst););
-        drop(process.pause_lock.read_recursive());
+        drop(process.pause_questions());
         guard::contain(|| {
             process.ranks().for_each(|rank| rank.release_backends(thread, Release::ContextMayEnd(context)))
         });

@@ -27,7 +27,7 @@ fn add(rank: &Rank, stream: DeviceStream) {
 /// The job is about to destroy `stream`, and asking about it after that could crash the driver.
 pub fn forget(stream: Stream) {
     let Some(process) = Process::existing() else { return };
-    let _no_query = (process.pause_lock.read_recursive(), process.query_lock.read_recursive());
+    let _no_query = process.pause_questions();
     for rank in process.ranks() {
         rank.streams.remove(stream);
     }

@@ -119,6 +119,11 @@ pub trait Backend: Sync {
         None
     }
 
+    /// Whether it may still use `plan`, which has been replaced. It must not wait.
+    fn holds_plan(&self, plan: &Plan) -> bool {
+        false
+    }
+
     /// Whether it holds something whose release waits for the GPU, so that the gate must stay in use.
     fn holds_gpu(&self) -> bool {
         false

@@ -81,7 +81,7 @@ impl Plan {
 
     /// The selectors that a communicator's name passes. It remembers the answer for this plan.
     fn for_group(&'static self, comm: &Comm) -> Matches {
-        let (known, stamp) = (comm.group_matches.load(Relaxed), self.generation + 1);
+        let (known, stamp) = (comm.group_matches.load(Relaxed), self.generation() + 1);
         if known >> u16::BITS == stamp {
             return Matches { plan: self, bits: known as u16 };
         }

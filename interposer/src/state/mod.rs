@@ -16,5 +16,6 @@ pub mod process;
 pub mod range_slot;
 pub mod rank;
 pub mod refusal;
+pub mod retired;
 pub mod schedule;
 pub mod streams;

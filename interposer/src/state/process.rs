@@ -20,6 +20,7 @@ use crate::state::kernel_names::KernelNames;
 use crate::state::nccl_copies::NcclCopies;
 use crate::state::pending_comms::PendingComm;
 use crate::state::rank::Rank;
+use crate::state::retired::Retired;
 use crate::state::schedule::Recording;
 
 static PROCESS: AtomicPtr<Process> = AtomicPtr::new(std::ptr::null_mut());
@@ -56,7 +57,7 @@ pub struct Process {
     /// Written while we ask about the job's communicators and streams, and read while the job polls or ends one.
     pub query_lock: RwLock<()>,
     /// Written while the background thread asks about streams, and read before the job ends one, a context, or the
-    /// process. The driver can keep that thread waiting in a hang, so polls and `ncclCommAbort` never take this.
+    /// process. The driver can keep that thread waiting in a hang, so nobody waits for this without a limit.
     pub pause_lock: RwLock<()>,
     pub is_exiting: AtomicBool,
 }
@@ -91,6 +92,9 @@ pub struct PolicyFile {
 
 pub struct Registry {
     pub policy: &'static Policy,
+    /// Tells the results of this policy from those of others: its serial number, or the time of `rangeshim_arm`.
+    pub request: u64,
+    pub retired: Retired<Policy>,
     /// GPUs that a rank uses beside its own, as a launcher's rank may.
     pub borrowed: Vec<(c_int, &'static Rank)>,
 }
@@ -109,7 +113,12 @@ impl Process {
             ranks: [const { OnceRef::new() }; MAX_RANKS],
             // Other threads act on this as soon as they can see the process.
             selects_kernels: policy.select.has_kernels().into(),
-            registry: Mutex::new(Registry { policy: Box::leak(Box::new(policy)), borrowed: Vec::new() }),
+            registry: Mutex::new(Registry {
+                request: policy.serial,
+                policy: Box::leak(Box::new(policy)),
+                retired: Retired::default(),
+                borrowed: Vec::new(),
+            }),
             pending_comms: Mutex::default(),
             has_pending_comms: AtomicBool::new(false),
             is_background_thread_claimed: AtomicBool::new(false),
@@ -159,6 +168,15 @@ impl Process {
     /// polls are recursive reads, so while one is under way the others do not queue behind us.
     pub fn lock_queries(&self) -> Option<RwLockWriteGuard<'_, ()>> {
         self.query_lock.try_write_for(Duration::from_millis(5))
+    }
+
+    /// Waits until we are asking nothing about the job's streams, and keeps it so while the result lives.
+    ///
+    /// In a hang the driver can keep a question unanswered, and the job may be aborting just because of that hang. So the wait
+    /// is bounded. A question that is that old has long since looked its stream up.
+    pub fn pause_questions(&self) -> impl Sized {
+        const TIMEOUT: Duration = Duration::from_secs(2);
+        [&self.pause_lock, &self.query_lock].map(|lock| lock.try_read_recursive_for(TIMEOUT))
     }
 
     #[inline]

@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU32};
 
 use parking_lot::Mutex;
 use rangeshim_protocol::journal::{CommSlot, Identity, Journal, RangeState, TextId};
-use rangeshim_protocol::{KernelName, Mode, Ranks, silence, vars};
+use rangeshim_protocol::{KernelName, Mode, Policy, Ranks, silence, vars};
 
 use crate::base::log;
 use crate::base::thread::Thread;
@@ -20,6 +20,7 @@ use crate::state::event::Transfer;
 use crate::state::identity;
 use crate::state::process::Process;
 use crate::state::range_slot::SharedSlot;
+use crate::state::retired::Retired;
 use crate::state::schedule::Plan;
 use crate::state::streams::Streams;
 
@@ -70,6 +71,7 @@ struct State {
     lanes: Vec<bool>,
     claim: Option<Claim>,
     warnings: Vec<String>,
+    retired_plans: Retired<Plan>,
 }
 
 impl Rank {
@@ -103,7 +105,7 @@ impl Rank {
         }));
         rank.choose_copied_calls(plan);
         rank.journal().set_selection(&plan.policy.select);
-        rank.journal().set_request(plan.policy.serial, false);
+        rank.journal().set_request(plan.request(), false);
         rank
     }
 
@@ -140,10 +142,19 @@ impl Rank {
         if !policy.select.is_empty() && !policy.mode.explains() {
             self.journal().set_selection(&policy.select);
             self.journal().set_identity(&state.identity, chosen);
-            self.journal().set_request(policy.serial, !plan.has_begun());
+            self.journal().set_request(plan.request(), !plan.has_begun());
         }
+        state.retired_plans.add(self.plan());
         self.plan.store(std::ptr::from_ref(plan).cast_mut(), Ordering::Release);
         self.chosen.store(chosen, Relaxed);
+    }
+
+    /// A plan that this rank has had for `policy`, and that neither its range nor a back end still uses.
+    pub fn take_retired_plan(&self, policy: &Policy) -> Option<&'static Plan> {
+        let of_range = self.range.active().map(|range| range.start.plan);
+        let is_free =
+            |plan: &Plan| !of_range.is_some_and(|used| std::ptr::eq(used, plan)) && !plan.backend.holds_plan(plan);
+        self.state.lock().retired_plans.take(|plan| plan.can_serve_again_for(policy) && is_free(plan))
     }
 
     /// Of the commands, only `list` reads more than a journal's latest calls, and it runs its job in the mode of markers.

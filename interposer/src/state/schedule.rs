@@ -17,8 +17,10 @@ pub struct Plan {
     /// The rank's back end for the policy's mode.
     pub backend: &'static dyn Backend,
     pub needs: Needs,
-    /// Greater for each plan that is made later.
-    pub generation: u64,
+    /// Greater for each plan that is put into force later.
+    generation: AtomicU64,
+    /// See `Registry::request`.
+    request: AtomicU64,
     /// A bit for each op that `may_match` may say yes to.
     ops: u32,
     /// A bit for each op that `needs_full_record` says yes to.
@@ -54,16 +56,15 @@ pub fn likely_needs_full_record(op: Op) -> bool {
 }
 
 impl Plan {
-    /// Plans are never freed, because a hook may still be using one that has been replaced.
+    /// Plans are never freed, because a hook may still be using one that has been replaced. [`Plan::start`] must follow.
     pub fn new(
         policy: &'static Policy,
         (backend, needs): (&'static dyn Backend, Needs),
         starts: Vec<(u32, u64)>,
         recording: Recording,
     ) -> &'static Plan {
-        static GENERATIONS: AtomicU64 = AtomicU64::new(0);
         let selectors = policy.select.selectors();
-        let cursors = selectors.iter().enumerate().map(|(index, selector)| Cursor::new(index, selector, needs.passes));
+        let cursors = selectors.iter().enumerate().map(|(index, selector)| Cursor::new(index, selector));
         let follows_exchanges = needs.exchanges || selectors.iter().any(|selector| selector.names(Op::AllToAllV));
         let follows_all = needs.every_call
             || recording == Recording::Sites
@@ -79,13 +80,13 @@ impl Plan {
             }),
         };
         let detailed_ops = if recording != Recording::Ops { u32::MAX } else { ops };
-        DETAILED_OPS.store(detailed_ops, Relaxed);
         Box::leak(Box::new(Plan {
             policy,
             cursors: cursors.collect(),
             backend,
             needs,
-            generation: GENERATIONS.fetch_add(1, Relaxed),
+            generation: 0.into(),
+            request: 0.into(),
             ops,
             detailed_ops,
             sizes,
@@ -96,12 +97,36 @@ impl Plan {
         }))
     }
 
+    /// Readies a new or retired plan to be put into force, with no match counted.
+    pub fn start(&'static self, request: u64) -> &'static Plan {
+        static GENERATIONS: AtomicU64 = AtomicU64::new(0);
+        self.generation.store(GENERATIONS.fetch_add(1, Relaxed), Relaxed);
+        self.request.store(request, Relaxed);
+        self.cursors.iter().for_each(|cursor| cursor.rewind(self.needs.passes));
+        DETAILED_OPS.store(self.detailed_ops, Relaxed);
+        self
+    }
+
+    /// Whether a plan for `policy`, with no sequence numbers to start at, would be the same as this.
+    pub fn can_serve_again_for(&self, policy: &Policy) -> bool {
+        std::ptr::eq(self.policy, policy) && self.starts.is_empty()
+    }
+
+    #[inline]
+    pub fn generation(&self) -> u64 {
+        self.generation.load(Relaxed)
+    }
+
+    pub fn request(&self) -> u64 {
+        self.request.load(Relaxed)
+    }
+
     #[cfg(test)]
     pub fn for_test(select: &str) -> &'static Plan {
         struct Nothing;
         impl Backend for Nothing {}
         let policy = Box::leak(Box::new(Policy { select: select.parse().unwrap(), ..Policy::default() }));
-        Plan::new(policy, (&Nothing, Needs::default()), Vec::new(), Recording::Ops)
+        Plan::new(policy, (&Nothing, Needs::default()), Vec::new(), Recording::Ops).start(0)
     }
 
     /// Whether the journal or a selector needs to know more of a call than its `op`.
@@ -175,19 +200,19 @@ pub struct Cursor {
 }
 
 impl Cursor {
-    /// Where ranges are `passes`, `count=` counts readings, and the ranges go on until those are complete.
-    fn new(index: usize, selector: &'static Selector, passes: bool) -> Cursor {
-        let left = selector.count.filter(|_| !passes).unwrap_or(NEVER).into();
-        Cursor {
-            index,
-            selector,
-            matches: 0.into(),
-            due: selector.skip.into(),
-            left,
-            finished: false.into(),
-            opens: selector.skip.into(),
-            closes: NEVER.into(),
-        }
+    fn new(index: usize, selector: &'static Selector) -> Cursor {
+        let [matches, due, left, opens, closes] = Default::default();
+        Cursor { index, selector, matches, due, left, finished: false.into(), opens, closes }
+    }
+
+    /// Goes to before its first match. Where ranges are `passes`, `count=` counts readings, and the ranges go on until
+    /// those are complete.
+    fn rewind(&self, passes: bool) {
+        self.matches.store(0, Relaxed);
+        self.due.store(self.selector.skip, Relaxed);
+        self.left.store(self.selector.count.filter(|_| !passes).unwrap_or(NEVER), Relaxed);
+        self.finished.store(false, Relaxed);
+        self.release_siblings();
     }
 
     /// Counts a match, and returns its occurrence if that starts or ends a range.

@@ -7,7 +7,7 @@ use std::time::Duration;
 use indicatif::{ProgressBar, ProgressStyle};
 use serde::{Deserialize, Serialize};
 
-use crate::base::output;
+use crate::base::{output, secrets};
 
 /// What ncu says on healthy runs too. It goes to the log alone.
 const ROUTINE: [&str; 7] = [
@@ -83,7 +83,7 @@ impl Console {
 
     /// Logs a line and shows what the user should see of it. Says whether it began a pass.
     pub fn line(&mut self, line: &[u8]) -> bool {
-        _ = self.log.write_all(line);
+        _ = self.log.write_all(&secrets::mask_own(line));
         // ncu's line may follow one that the job has left unfinished.
         let starts_ncu = |at: &usize| {
             [&b"==PROF=="[..], b"==ERROR==", b"==WARNING=="].iter().any(|tag| line[*at..].starts_with(tag))

@@ -55,13 +55,13 @@ pub struct Arrivals {
 
 impl Arrivals {
     pub fn is_needed(&self, plan: &Plan) -> bool {
-        self.plan.load(Relaxed) != plan.generation + 1 || !self.is_unneeded.load(Relaxed)
+        self.plan.load(Relaxed) != plan.generation() + 1 || !self.is_unneeded.load(Relaxed)
     }
 
     /// The batch of `meeting` is about to be launched on `place`.
     pub fn mark(&self, rank: &Rank, plan: &Plan, thread: &Thread, meeting: Meeting, place: DeviceStream) {
         let (journal, now) = (rank.journal(), clock::now());
-        if self.plan.swap(plan.generation + 1, Relaxed) != plan.generation + 1 {
+        if self.plan.swap(plan.generation() + 1, Relaxed) != plan.generation() + 1 {
             self.first_mark.store(now, Relaxed);
             self.is_unneeded.store(false, Relaxed);
         }

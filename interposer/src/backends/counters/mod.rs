@@ -228,6 +228,10 @@ impl Backend for Counters {
         }
     }
 
+    fn holds_plan(&self, plan: &Plan) -> bool {
+        self.collection.try_lock().is_none_or(|slot| slot.as_ref().is_some_and(|collection| collection.is_for(plan)))
+    }
+
     fn holds_gpu(&self) -> bool {
         self.has_session.load(Relaxed)
     }

@@ -70,7 +70,7 @@ impl OwnReading {
             pid: origin.pid,
             rank: rank.identity().rank,
             started: origin.started,
-            request: first.plan.policy.serial,
+            request: first.plan.request(),
             selector: first.cursor.selector.to_string(),
             range,
             bytes: 0,

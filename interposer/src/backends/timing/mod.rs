@@ -112,7 +112,7 @@ impl Timing {
     /// The place among the open batches of the one that `launch` belongs to.
     fn owner(queue: &Queue, rank: &Rank, thread: &Thread, launch: &KernelLaunch) -> Option<usize> {
         if !thread.in_nccl.is_set() && matches!(launch.work?, NcclWork::Kernel(_)) {
-            return queue.deferred_on(launch.stream, rank.plan().generation).filter(|_| is_on_gpu_of(rank, launch));
+            return queue.deferred_on(launch.stream, rank.plan().generation()).filter(|_| is_on_gpu_of(rank, launch));
         }
         let at = queue.position_of(thread)?;
         let Phase::Launching { has_siblings, .. } = queue.open[at].phase else { return None };
@@ -237,7 +237,7 @@ impl Backend for Timing {
             switches::unwatch_launches(Reason::Measuring);
         }
         if nonblocking::is_expected() && (open.is_deferred || !open.has_kernel) {
-            open.phase = Phase::Returned { generation: rank.plan().generation };
+            open.phase = Phase::Returned { generation: rank.plan().generation() };
         } else {
             queue.complete(rank, at);
         }

@@ -4,7 +4,7 @@ use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::{AtomicU32, AtomicU64};
 use std::time::{Duration, Instant};
 
-use parking_lot::Mutex;
+use parking_lot::{Mutex, MutexGuard};
 use rangeshim_cupti::{ActivityApi, Tracer};
 use rangeshim_protocol::trace::Trace;
 
@@ -15,6 +15,7 @@ use crate::base::thread::Thread;
 use crate::base::{clock, switches, wait};
 use crate::cuda::cupti::TracingLease;
 use crate::cuda::driver::Driver;
+use crate::loader::dlsym;
 use crate::state::comm;
 use crate::state::process::Process;
 use crate::state::rank::Rank;
@@ -44,8 +45,21 @@ struct Attachment {
     _lease: TracingLease,
 }
 
+/// For the background thread. CUPTI takes the dynamic loader's lock as it attaches and detaches. A thread that has that
+/// lock may be waiting in [`give_way`], and must then be able to take the attachment, so we wait for the loader first.
+fn lock_attachment() -> MutexGuard<'static, Option<Attachment>> {
+    dlsym::await_loader();
+    ATTACHMENT.lock()
+}
+
 pub fn is_used_by_job() -> bool {
     FIRST_USE_BY_JOB.load(SeqCst) != 0
+}
+
+/// `None` unless the job uses CUPTI.
+fn time_left_to_give_way() -> Option<Duration> {
+    let first_use = Some(FIRST_USE_BY_JOB.load(SeqCst)).filter(|time| *time != 0)?;
+    Some(GIVING_WAY.saturating_sub(Duration::from_nanos(clock::uptime().saturating_sub(first_use))))
 }
 
 pub fn new_search(process: &Process, step: Duration) -> Search {
@@ -61,7 +75,7 @@ pub fn try_attach(process: &Process, api: ActivityApi, search: &mut Search) -> O
     if is_used_by_job() {
         return Some(Err(Untraced::JobUsesCupti));
     }
-    let mut slot = ATTACHMENT.lock();
+    let mut slot = lock_attachment();
     let lease = TracingLease::take().filter(|_| search.is_due(Instant::now()))?;
     switches::set_tracing(true);
     let outcome = match try_for_standstill(process, search) {
@@ -97,7 +111,7 @@ fn attach(
 
 /// Makes one try to end the trace, if one is due. Gives the trace, or why there will be none.
 pub fn try_detach(process: &Process) -> Option<Result<Trace, Untraced>> {
-    let mut slot = ATTACHMENT.lock();
+    let mut slot = lock_attachment();
     if slot.is_none() {
         return Some(Err(Untraced::JobUsesCupti));
     }
@@ -127,7 +141,7 @@ pub fn detach_if_unwanted(process: &Process) -> bool {
     if ATTACHED_TO.load(SeqCst) != std::process::id() {
         return false;
     }
-    let mut slot = ATTACHMENT.lock();
+    let mut slot = lock_attachment();
     if slot.as_ref().is_some_and(|attachment| attachment.is_left_over || is_used_by_job()) {
         detach_if_due(process, &mut slot);
     }
@@ -194,7 +208,8 @@ fn try_for_standstill(process: &Process, search: &mut Search) -> Result<Standsti
             }
             deadline = Instant::now() + search.patience();
         }
-        !process.is_exiting.load(SeqCst)
+        // The job's own profiler is not kept waiting for longer than it will wait.
+        !process.is_exiting.load(SeqCst) && time_left_to_give_way().is_none_or(|left| !left.is_zero())
     };
     let outcome = as_our_own(|| Standstill::reach(process, is_worth_waiting));
     if let Err(NoStandstill::GpuIsBusy) = outcome {
@@ -203,27 +218,30 @@ fn try_for_standstill(process: &Process, search: &mut Search) -> Result<Standsti
     outcome
 }
 
-/// The job is about to use CUPTI itself. No trace follows, and one that is under way ends first.
+/// The job is about to use CUPTI itself. No trace follows, and one that is under way ends first. Returns false if we
+/// are stuck inside CUPTI, where the job's call would be too.
 ///
 /// The background thread does the detaching, and this thread only waits, for a bounded time. It may be inside a library's
 /// constructor, and so hold the dynamic loader's lock, which CUPTI takes too.
-pub fn give_way() {
+pub fn give_way() -> bool {
     if Thread::with(|thread| thread.in_driver.is_set()) {
-        return;
+        return true;
     }
-    let now = clock::uptime();
-    let first_use = FIRST_USE_BY_JOB.compare_exchange(0, now, SeqCst, SeqCst).err().unwrap_or(now);
-    let time_left = GIVING_WAY.saturating_sub(Duration::from_nanos(now.saturating_sub(first_use)));
+    _ = FIRST_USE_BY_JOB.compare_exchange(0, clock::uptime(), SeqCst, SeqCst);
+    let time_left = time_left_to_give_way().unwrap_or_default();
     if wait::until(time_left, || ATTACHED_TO.load(SeqCst) != std::process::id()) {
-        return;
+        return true;
     }
-    let Some(Attachment { tracer, .. }) = ATTACHMENT.try_lock_for(COPY_TIMEOUT).and_then(|mut slot| slot.take()) else {
-        return;
-    };
-    launches::end();
-    as_our_own(|| tracer.abandon());
-    note_detached();
-    log::warn(format_args!("the job's own profiler started while the GPU was busy, and takes CUPTI over from explain"));
+    let Some(mut slot) = ATTACHMENT.try_lock_for(GIVING_WAY / 2) else { return false };
+    if let Some(Attachment { tracer, .. }) = slot.take() {
+        launches::end();
+        as_our_own(|| tracer.abandon());
+        note_detached();
+        log::warn(format_args!(
+            "CUPTI could not be detached in time, so the job's own profiler takes it over from explain"
+        ));
+    }
+    true
 }
 
 /// Keeps our hooks from taking the calls in `work` for the job's.

@@ -137,7 +137,8 @@ fn has_finished(process: &Process, calls: &[u64], past: u64) -> bool {
 fn select(process: &Process, select: Selection) {
     if process.policy().mode.explains() {
         let policy = Policy { select, ..process.policy().clone() };
-        policy::install(process, policy, &[], EarlyEnd::PolicyReplaced);
+        let request = policy.serial;
+        policy::install(process, policy, request, &[], EarlyEnd::PolicyReplaced);
     }
 }
 

@@ -120,7 +120,7 @@ impl RangeSlot {
     /// Takes a match at which its cursor says that a range starts or ends. If it lies inside another selector's
     /// range, it gets none, and that selector is returned.
     pub fn on_due_match(&mut self, due: Match) -> Option<&'static Selector> {
-        if due.plan.generation < self.generation {
+        if due.plan.generation() < self.generation {
             return None;
         }
         if self.active.is_none() {
@@ -251,7 +251,7 @@ impl RangeSlot {
     /// can see `new`, so that the range is not one of its own.
     pub fn replace_plan(&mut self, new: &Plan, why: EarlyEnd) {
         self.cut_short(why);
-        self.generation = new.generation;
+        self.generation = new.generation();
     }
 
     /// Gives each range that was cut short once, when it is open.
