@@ -302,7 +302,7 @@ struct event {
     struct timespec time;
     CUcontext context;
     long lifetime;
-    int destroyed;
+    int destroyed, keeps_time;
 };
 
 static void must_be_alive(struct event *event) {
@@ -315,6 +315,7 @@ int cuEventCreate(struct event **event, unsigned flags) {
     enum { DISABLE_TIMING = 2 };
     if (!CURRENT || flags & ~DISABLE_TIMING) return INVALID_CONTEXT;
     *event = calloc(1, sizeof **event);
+    (*event)->keeps_time = !flags;
     return (*event)->context = CURRENT, (*event)->lifetime = CURRENT->lifetime, 0;
 }
 
@@ -336,6 +337,8 @@ int cuCtxRecordEvent(CUcontext context, struct event *event) {
 }
 
 int cuEventRecord(struct event *event, CUstream stream) {
+    /* With one hardware queue, the real driver then holds up the launches of all streams. */
+    if (event->keeps_time && getenv("CUDA_DEVICE_MAX_CONNECTIONS")) standin_trace("queue held");
     must_be_alive(event);
     ON_STREAM(if (stream->capture) abort(); event->pending++; append(&stream->queue, &event_kernel, event));
 }

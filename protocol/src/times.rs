@@ -113,6 +113,9 @@ pub struct Extra {
     /// Within such a window, the size of the first of several calls, by which a selector finds them.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub first_size: Option<u64>,
+    /// Set if no events timed it. Its time is then 0, and only its kernels in the trace can tell the real one.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub lacks_time: bool,
     /// Within such a window, the batches of a graph, in order and with no times.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub parts: Vec<Sample>,

@@ -167,6 +167,20 @@ fn without_a_whole_trace_it_says_why_and_tells_what_times_can() {
 }
 
 #[test]
+fn with_one_hardware_queue_no_event_holds_it_up_while_cupti_has_the_times_nor_ever_at_a_receive() {
+    let (one_queue, step) = ([("CUDA_DEVICE_MAX_CONNECTIONS", "1")], format!("0/send:4:1 1/recv:4:0 {STEP}"));
+    let sandbox = with_cupti();
+    assert_eq!(stragglers(&explained(&sandbox, "", &step, &one_queue)), json!([[1, "host"]]));
+    let trace = sandbox.trace(0).join("\n");
+    let traced = Vec::from_iter(trace.split("attach").skip(1).filter_map(|rest| rest.split("detach").next()));
+    assert!(!traced.is_empty() && traced.iter().all(|window| !window.contains("queue held")));
+
+    let untraced = explained(&Sandbox::new(), "", &step, &one_queue);
+    let ops = BTreeSet::from_iter(untraced["timings"].as_array().unwrap().iter().filter_map(|it| it["op"].as_str()));
+    assert_eq!(ops, ["allgather", "allreduce"].into());
+}
+
+#[test]
 fn cupti_is_attached_and_detached_between_the_launches_of_a_job_that_is_nearly_always_inside_one() {
     let step = "kernel:a*4 allgather allreduce sleep:20 ";
     let report = explained(&with_cupti(), "", step, &[("CUPTI_SLOW_CALLS", "20000")]);

@@ -36,3 +36,10 @@ def test_the_calls_in_a_graph_are_told_apart(bench):
     sites = {each["op"]: (each["per_step"], each["sites"][0]["line"]) for each in report["step"]["series"]}
     lines = {f"all{comment}": (1, line("graphed.py", comment)[1]) for comment in ["gather", "reduce"]}
     assert sites == lines and all(rank["compute_ns"] > 0 for rank in report["step"]["ranks"])
+
+
+@pytest.mark.parametrize("queues", ["1", "8"])
+def test_a_receive_that_needs_a_later_send_does_not_hang(bench, queues):
+    job = ["env", f"CUDA_DEVICE_MAX_CONNECTIONS={queues}", *torchrun("posts_ahead.py", 300)]
+    done = bench.rangeshim("explain", "--format", "json", "--", *job, timeout=40)
+    assert len(losses(done.stderr)) == 600 and len(json.loads(done.stdout)["step"]["ranks"]) == 2

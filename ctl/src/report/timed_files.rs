@@ -119,6 +119,9 @@ impl TimedFiles {
             let file = window.trace_in(&traces::folder(&self.run), &first.header.host, first.header.pid);
             process.add_trace(&file);
         }
+        for untraced in process.ranks.iter_mut().filter(|timed| timed.activity.is_none()) {
+            untraced.samples.retain(|sample| !sample.extra.as_ref().is_some_and(|extra| extra.lacks_time));
+        }
         process
     }
 }

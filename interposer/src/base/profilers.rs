@@ -27,3 +27,9 @@ pub fn launches_block() -> bool {
     static ANSWER: OnceBool = OnceBool::new();
     ANSWER.get_or_init(|| vars::get("CUDA_LAUNCH_BLOCKING").is_some_and(|value| value != "0"))
 }
+
+/// Whether all streams of a GPU share one hardware queue, as Megatron asks for.
+pub fn has_one_queue() -> bool {
+    static ANSWER: OnceBool = OnceBool::new();
+    ANSWER.get_or_init(|| vars::get("CUDA_DEVICE_MAX_CONNECTIONS").is_some_and(|value| value == "1"))
+}

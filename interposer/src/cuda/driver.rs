@@ -32,7 +32,7 @@ pub struct Function(pub usize);
 #[repr(transparent)]
 pub struct Context(pub usize);
 
-/// A `CUevent` that keeps time.
+/// A `CUevent`. It keeps time, unless it was made as a mark.
 #[derive(Clone, Copy, PartialEq)]
 #[repr(transparent)]
 pub struct Timer(usize);
@@ -267,16 +267,21 @@ impl Driver {
         self.ctx_record_event.is_some()
     }
 
-    /// A new event that passes once all work now in `context` has ended, on whatever stream. The context must be
-    /// current, and no capture may be under way.
+    /// A new event in the current context, which keeps no time.
     ///
-    /// The event keeps no time. One that does takes a place in a hardware queue, and later launches that share the queue
-    /// would wait behind it: with `CUDA_DEVICE_MAX_CONNECTIONS=1`, all of them.
-    pub fn mark_all_work(&self, context: Context) -> Option<Timer> {
+    /// An event that does keep time waits in its stream's hardware queue for the work before it, and so do all later
+    /// launches in that queue, on whatever stream. This one holds nothing up.
+    pub fn new_mark(&self) -> Option<Timer> {
         const DISABLE_TIMING: u32 = 2;
-        let mut event = Timer(0);
-        self.event_create(&mut event, DISABLE_TIMING).ok()?;
-        self.ctx_record_event(context, event).inspect_err(|_| self.destroy_timer(event)).ok().map(|()| event)
+        let mut mark = Timer(0);
+        self.event_create(&mut mark, DISABLE_TIMING).ok().map(|()| mark)
+    }
+
+    /// A new mark that passes once all work now in `context` has ended, on whatever stream. The context must be current,
+    /// and no capture may be under way.
+    pub fn mark_all_work(&self, context: Context) -> Option<Timer> {
+        let mark = self.new_mark()?;
+        self.ctx_record_event(context, mark).inspect_err(|_| self.destroy_timer(mark)).ok().map(|()| mark)
     }
 
     pub fn uuid(&self, device: c_int) -> Option<u128> {

@@ -121,6 +121,8 @@ pub struct Launched {
     pub returned: u64,
     pub context: Context,
     pub stream: Stream,
+    /// If not, `start` and `end` are one mark, which only tells when the GPU is done with the batch.
+    pub keeps_time: bool,
     /// An event just before `start`, in the samples that measure what events cost.
     pub before_start: Option<Timer>,
     pub start: Timer,

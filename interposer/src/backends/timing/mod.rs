@@ -144,6 +144,34 @@ fn count_and_pick(rank: &Rank, matches: Matches) -> bool {
     is_chosen
 }
 
+/// Where all streams share one hardware queue, an event that keeps time holds up every later launch until NCCL's kernel has
+/// ended. That ends all overlap, and hangs a job whose receive needs a later send. So there `explain` leaves times to
+/// CUPTI. Without CUPTI, it times collectives alone.
+fn must_not_keep_time(batch: &OpenBatch) -> bool {
+    let may_stay_posted = !batch.calls.call.op.is_collective() || batch.calls.is_mixed;
+    batch.traced.is_some() && profilers::has_one_queue() && (switches::tracing() || may_stay_posted)
+}
+
+/// Records the event at which a batch's time starts. Gives the event before that, if this sample measures what events
+/// cost; the start; and the event for the end.
+fn record_start(queue: &mut Queue, rank: &Rank, launch: &KernelLaunch) -> Option<(Option<Timer>, Timer, Timer)> {
+    let &KernelLaunch { driver, context, stream, .. } = launch;
+    let measures_overhead = Overhead::is_measured_at(queue.samples);
+    queue.samples += 1;
+    let mut take = || {
+        queue.take_spare(context).or_else(|| {
+            if queue.short_of_events.replace(context).is_none() {
+                rank.process.wake_background_thread();
+            }
+            driver.within(context, || driver.new_timer())
+        })
+    };
+    let (start, end) = (take()?, take()?);
+    let before_start = if measures_overhead { take().filter(|it| driver.record(*it, stream)) } else { None };
+    // An event that could not be recorded would still hold the time of its last use.
+    driver.record(start, stream).then_some((before_start, start, end))
+}
+
 /// For a launch on a stream that `rank` uses. Only a default stream's handle can also be another GPU's.
 fn is_on_gpu_of(rank: &Rank, launch: &KernelLaunch) -> bool {
     !launch.stream.is_default() || !rank.process.has_several_ranks() || device_of(launch) == Some(rank.device)
@@ -262,23 +290,12 @@ impl Backend for Timing {
         if !(is_first && has_room && open.calls.is_chosen) || open.is_ambiguous {
             return None;
         }
-        let measures_overhead = Overhead::is_measured_at(queue.samples);
-        queue.samples += 1;
-        let mut take = || {
-            queue.take_spare(context).or_else(|| {
-                if queue.short_of_events.replace(context).is_none() {
-                    rank.process.wake_background_thread();
-                }
-                driver.within(context, || driver.new_timer())
-            })
+        let keeps_time = !must_not_keep_time(open);
+        // The lock is kept, so that the batch stays where it is.
+        let (before_start, start, end) = match keeps_time {
+            true => record_start(&mut queue, rank, launch)?,
+            false => driver.within(context, || driver.new_mark()).map(|mark| (None, mark, mark))?,
         };
-        let (start, end) = (take()?, take()?);
-        let before_start = if measures_overhead { take().filter(|it| driver.record(*it, stream)) } else { None };
-        // The lock is kept, so that the batch stays where it is. An event that could not be recorded would still hold
-        // the time of its last use.
-        if !driver.record(start, stream) {
-            return None;
-        }
         let (enqueued, thread) = (journal::now(), Thread::short_id());
         queue.open[at].launched = Some(Launched {
             work,
@@ -290,6 +307,7 @@ impl Backend for Timing {
             before_start,
             start,
             end,
+            keeps_time,
             host_launch: None,
         });
         Some(end)
@@ -303,6 +321,7 @@ impl Backend for Timing {
         launched.returned = returned;
         // The GPU may be at work long before the launch of a graph, or one that blocks, returns.
         if launched.host_launch.is_some()
+            || !launched.keeps_time
             || matches!(launched.work, NcclWork::Graph { .. })
             || profilers::launches_block()
         {

@@ -34,6 +34,9 @@ pub struct EventReader {
 impl EventReader {
     /// Takes the time of a batch if the GPU is done with it, and says whether it is. Its context must be current.
     pub fn try_read(&mut self, rank: &Rank, driver: &Driver, batch: &Pending) -> bool {
+        if !batch.launched.keeps_time {
+            return self.try_read_mark(driver, batch);
+        }
         let Launched { context, before_start, start, end, enqueued, host_launch, .. } = batch.launched;
         let elapsed = driver.elapsed(start, end);
         if elapsed.is_none() && !(driver.has_passed(start) && driver.has_passed(end)) {
@@ -65,6 +68,19 @@ impl EventReader {
             }
             None => rank.journal().count_untimed(),
         }
+        true
+    }
+
+    fn try_read_mark(&mut self, driver: &Driver, batch: &Pending) -> bool {
+        let Launched { end: mark, enqueued, .. } = batch.launched;
+        if !driver.has_passed(mark) {
+            return false;
+        }
+        driver.destroy_timer(mark);
+        let start = enqueued.saturating_sub(*self.began.get_or_insert(enqueued)) as i64;
+        let mut sample = Sample { start, ..self.describe(batch) };
+        sample.extra.get_or_insert_default().lacks_time = true;
+        times::append(&sample, &mut self.lines);
         true
     }
 
