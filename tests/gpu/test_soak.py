@@ -14,6 +14,8 @@ from windows import START_SECONDS, Job, LeaderlessJob
 OLD_CUPTIS = [path for path in os.environ.get("RANGESHIM_TEST_OLD_CUPTIS", "").split(":") if path]
 # Each job's command, and its number of ranks.
 JOBS = {"llama": (torchrun("bf16_llama.py", ranks=4), 4), "graphs": (torchrun("graphed.py", 10**6, "busy"), 2)}
+# The losses of each job's longest run without the library so far.
+PLAIN_LOSSES = {name: set() for name in JOBS}
 
 
 def losses_through_windows(bench, name, wanted, env):
@@ -38,13 +40,19 @@ def losses_through_windows(bench, name, wanted, env):
         return job.losses()
 
 
+def add_plain_losses(bench, name, count):
+    with Job(bench, "plain", JOBS[name][0]) as plain:
+        plain.wait_until(lambda: len(plain.losses()) >= count, "as many steps", START_SECONDS + count)
+        PLAIN_LOSSES[name] = plain.losses()
+
+
 def soak(bench, name, wanted, env=None):
     soaked = losses_through_windows(bench, name, wanted, env)
-    with Job(bench, "plain", JOBS[name][0]) as plain:
-        # Ranks are never more than a few steps apart.
-        enough = len(soaked) + 4 * JOBS[name][1]
-        plain.wait_until(lambda: len(plain.losses()) >= enough, "as many steps", START_SECONDS + enough)
-        assert soaked <= plain.losses()
+    # Ranks are never more than a few steps apart.
+    enough = len(soaked) + 4 * JOBS[name][1]
+    if len(PLAIN_LOSSES[name]) < enough:
+        add_plain_losses(bench, name, enough)
+    assert soaked <= PLAIN_LOSSES[name]
     print(f"{len(soaked)} losses are as without the library")
 
 
