@@ -10,10 +10,9 @@ const LONGEST_POLL: Duration = Duration::from_secs(5);
 /// How many copies of journals a whole job writes in a second, between the shortest interval and the longest.
 const COPIES_A_SECOND: u32 = 200;
 const SHORTEST_COPY: Duration = Duration::from_secs(5);
-/// A guard takes a rank for lost once its copy has not changed for 30 seconds.
 const LONGEST_COPY: Duration = Duration::from_secs(20);
 
-/// The least time between one process's looks at a file that so many processes watch.
+/// The least time between one process's looks at a file, given how many processes watch it.
 pub fn poll_interval(watchers: u32) -> Duration {
     (Duration::from_secs(watchers.into()) / LOOKS_A_SECOND).min(LONGEST_POLL)
 }

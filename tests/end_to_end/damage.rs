@@ -32,6 +32,13 @@ fn a_sigbus_that_is_not_a_journals_still_ends_the_job() {
 }
 
 #[test]
+fn a_sigbus_handler_that_passes_signals_on_to_ours_is_called_once() {
+    let sandbox = Sandbox::new();
+    let program = sandbox.compile("chains_sigbus.c", "program", &[crate::support::NCCL, crate::support::CUDA]);
+    sandbox.finish(&mut sandbox.preloaded(&program, "dir=run")).succeeded();
+}
+
+#[test]
 fn a_sigbus_handler_that_the_job_installs_later_gets_its_own_faults_and_no_journals() {
     let sandbox = Sandbox::new();
     let program = sandbox.compile("handles_sigbus.c", "program", &[crate::support::NCCL, crate::support::CUDA]);

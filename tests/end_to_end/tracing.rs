@@ -25,6 +25,12 @@ fn write_window(sandbox: &Sandbox, window: Window) {
 
 /// A process ignores the window that it finds when it starts. So this one keeps changing until it `has_been_noticed`.
 fn open_window(sandbox: &Sandbox, number: u32, has_been_noticed: impl Fn() -> bool) {
+    // A process that has no communicator leaves a window at once.
+    let has_communicators = || {
+        let journals = sandbox.journals("run");
+        !journals.is_empty() && journals.iter().all(|journal| !journal.comms.is_empty())
+    };
+    eventually(has_communicators, || "communicators".into());
     let mut step_ns = 0;
     let write_and_look = || {
         step_ns += 1;
@@ -42,7 +48,7 @@ fn count(sandbox: &Sandbox, process: u32, event: &str) -> usize {
     sandbox.trace(process).iter().filter(|line| *line == event).count()
 }
 
-/// Waits until the run has so many traces.
+/// Waits until the run has this many traces.
 fn traces(sandbox: &Sandbox, expected: usize) -> Vec<Trace> {
     let saved = || files::with_extension(&sandbox.path("run/traces"), trace::TRACE).unwrap();
     eventually(|| saved().len() == expected, || format!("{expected} traces"));

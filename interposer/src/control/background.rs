@@ -12,7 +12,6 @@ use crate::base::{clock, guard, profilers, signals};
 use crate::control::pauses::{self, Pauses};
 use crate::control::policy_watch::Watcher;
 use crate::control::{explain, policy};
-use crate::state::comm;
 use crate::state::process::Process;
 
 const TICK: Duration = Duration::from_millis(500);
@@ -65,7 +64,7 @@ fn run(process: &'static Process) {
         // What an earlier policy had left open may have ended by now.
         policy::refresh_switches(process);
         process.ranks().for_each(|rank| rank.store.publish_if_filling());
-        if copied.elapsed() >= pace::copy_interval(world_size(process)) {
+        if copied.elapsed() >= pace::copy_interval(process.world_size()) {
             process.ranks().for_each(|rank| rank.store.publish());
             copied = Instant::now();
         }
@@ -74,13 +73,7 @@ fn run(process: &'static Process) {
 
 /// The least time between two looks at a file that all ranks watch.
 pub fn look_interval(process: &Process) -> Duration {
-    pace::poll_interval(world_size(process))
-}
-
-/// The launcher's count of ranks, or else the size of the largest communicator.
-fn world_size(process: &Process) -> u32 {
-    let largest = || comm::alive().filter_map(|(comm, _)| comm.known_shape()).map(|shape| shape.nranks).max();
-    process.rank(0).and_then(|rank| rank.identity().world_size).or_else(largest).unwrap_or(1)
+    pace::poll_interval(process.world_size())
 }
 
 /// Leaves signs of life in the journals. It has a thread of its own because the driver or a file server can hold the

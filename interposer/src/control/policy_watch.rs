@@ -40,7 +40,7 @@ impl Watcher<'_> {
     pub fn new(policy_file: &PolicyFile) -> Watcher<'_> {
         Watcher {
             policy_file,
-            file: WatchedFile::new(policy_file.file.clone()),
+            file: WatchedFile::new(policy_file.file.clone(), WINDOW),
             last: policy_file.first.clone(),
             paces: HashMap::new(),
             looks_since_change: 0,
@@ -60,8 +60,8 @@ impl Watcher<'_> {
         if std::mem::take(&mut self.is_first_look) {
             self.warn_if_missing(process);
         }
-        let Some(file) = self.file.if_changed() else { return };
-        let now = policy_file::read(file).map_err(|error| error.to_string());
+        let Some(now) = self.file.read_if_changed(policy_file::read) else { return };
+        let now = now.map_err(|error| error.to_string());
         if self.last == now {
             return;
         }

@@ -6,6 +6,9 @@
 //! Our handler stays in front of any that the job installs later, and the job never sees it: the hooks of `sigaction` and
 //! `signal` call [`stay_in_front`] after a change, and show the job its own action in the place of ours. Everything here
 //! may run inside a signal handler.
+//!
+//! A handler that is installed past those hooks has seen ours, and may pass signals on to it. Going in front of that one
+//! would make the two call each other for ever, so it stays in front.
 
 use std::ffi::{c_int, c_void};
 use std::sync::atomic::Ordering::SeqCst;
@@ -60,8 +63,9 @@ pub fn guard(start: usize, length: usize) {
     let Some([its_start, its_length]) = MAPPINGS.get(MAPPED.fetch_add(1, SeqCst)) else { return };
     its_start.store(start, SeqCst);
     its_length.store(length, SeqCst);
-    GUARDED_PROCESS.store(std::process::id(), SeqCst);
-    stay_in_front();
+    if GUARDED_PROCESS.swap(std::process::id(), SeqCst) != std::process::id() {
+        stay_in_front();
+    }
 }
 
 /// The action that the kernel has for `SIGBUS`.
@@ -72,6 +76,15 @@ fn installed_action() -> libc::sigaction {
         signal_functions::sigaction(libc::SIGBUS, std::ptr::null(), &mut action);
         action
     }
+}
+
+pub fn is_our_handler(handler: usize) -> bool {
+    handler == our_handler()
+}
+
+/// Whether the kernel would give a `SIGBUS` to our handler first.
+pub fn is_in_front() -> bool {
+    MAPPED.load(SeqCst) != 0 && is_our_handler(installed_action().sa_sigaction)
 }
 
 /// Puts our handler in front of the action that is installed, if this process has a journal to guard.
@@ -89,9 +102,9 @@ pub fn stay_in_front() {
     }
 }
 
-/// The handler that the job would see in the place of `handler` without us.
-pub fn jobs_view_of_handler(handler: usize) -> usize {
-    if handler == our_handler() { JobsAction::load().handler } else { handler }
+/// The handler that ours stands in front of.
+pub fn jobs_handler() -> usize {
+    JobsAction::load().handler
 }
 
 /// Makes `action` what the job would see without us.
@@ -133,8 +146,7 @@ extern "C" fn handle(signal: c_int, info: *mut libc::siginfo_t, context: *mut c_
             libc::SIG_IGN if fault.is_none() => {}
             // An action that ends the process must be in place itself. A fault then comes again.
             libc::SIG_DFL | libc::SIG_IGN => {
-                let mut action = installed_action();
-                show_jobs_action(&mut action);
+                let action = libc::sigaction { sa_sigaction: jobs.handler, sa_flags: 0, ..installed_action() };
                 signal_functions::sigaction(signal, &action, std::ptr::null_mut());
                 if fault.is_none() {
                     libc::raise(signal);

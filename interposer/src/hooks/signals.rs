@@ -10,9 +10,10 @@ use crate::loader::signal_functions::{self, SignalFunction};
 /// As for the real function.
 #[unsafe(no_mangle)]
 unsafe extern "C" fn sigaction(number: c_int, new: *const libc::sigaction, old: *mut libc::sigaction) -> c_int {
+    let was_in_front = number == libc::SIGBUS && truncation::is_in_front();
     // SAFETY: these are the job's own arguments.
     let result = unsafe { signal_functions::sigaction(number, new, old) };
-    if number == libc::SIGBUS && result == 0 {
+    if was_in_front && result == 0 {
         // SAFETY: `old` is null, or the real function has just filled it.
         if let Some(old) = unsafe { old.as_mut() } {
             truncation::show_jobs_action(old);
@@ -40,10 +41,10 @@ unsafe extern "C" fn __sysv_signal(number: c_int, handler: usize) -> usize {
 
 /// Gives what `signal` must return, where the real one has returned `old`.
 fn after_signal(number: c_int, old: usize) -> usize {
-    if number != libc::SIGBUS || old == libc::SIG_ERR {
+    if number != libc::SIGBUS || !truncation::is_our_handler(old) {
         return old;
     }
-    let old = truncation::jobs_view_of_handler(old);
+    let old = truncation::jobs_handler();
     truncation::stay_in_front();
     old
 }

@@ -1,7 +1,7 @@
 //! The functions that set a signal's action, as the job would have found them without our exports.
 //!
-//! They may be called inside a signal handler, where looking them up is not safe. So the first call, which must come
-//! before there is any handler, looks up all of them.
+//! A lookup is not safe inside a signal handler, waits for the dynamic loader's lock, and discards the message of
+//! `dlerror`. So all are looked up as the library is loaded, or at the first call if an earlier constructor makes that.
 
 use std::ffi::{CStr, c_int};
 use std::sync::atomic::AtomicUsize;
@@ -17,6 +17,15 @@ pub enum SignalFunction {
 }
 
 const NAMES: [&CStr; 3] = [c"sigaction", c"signal", c"__sysv_signal"];
+
+#[used]
+#[unsafe(link_section = ".init_array")]
+static LOOK_UP_ON_LOAD: extern "C" fn() = {
+    extern "C" fn look_up() {
+        address_of(0);
+    }
+    look_up
+};
 
 fn address_of(place: usize) -> usize {
     static ADDRESSES: [AtomicUsize; NAMES.len()] = [const { AtomicUsize::new(0) }; NAMES.len()];

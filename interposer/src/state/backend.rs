@@ -111,10 +111,13 @@ pub trait Backend: Sync {
     /// On the background thread, if that runs: twice a second, and whenever it is woken.
     fn tick(&self, rank: &Rank) {}
 
+    /// Brings [`Backend::backlog`] up to date. Unlike a tick it writes no file, so the job may be held meanwhile.
+    fn poll_gpu(&self, rank: &Rank) {}
+
     fn release(&self, rank: &Rank, why: Release) {}
 
-    /// If the GPU has yet to finish some of its work, as far as the last tick saw: the number of the latest call that it has
-    /// finished for a trace.
+    /// If the GPU has yet to finish some of its work, as far as the last tick or poll saw: the number of the latest call
+    /// that it has finished for a trace.
     fn backlog(&self) -> Option<u64> {
         None
     }

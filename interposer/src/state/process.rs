@@ -15,6 +15,7 @@ use crate::base::thread::{Batch, MAX_RANKS, Thread};
 use crate::files::store::Store;
 use crate::sites::Stacks;
 use crate::state::choices::Choices;
+use crate::state::comm;
 use crate::state::graphs::Graphs;
 use crate::state::kernel_names::KernelNames;
 use crate::state::nccl_copies::NcclCopies;
@@ -200,6 +201,12 @@ impl Process {
                 Thread::with(|thread| thread.in_driver.during(|| backend.tick(rank)));
             }
         }
+    }
+
+    /// The launcher's count of ranks, or else the size of the largest communicator.
+    pub fn world_size(&self) -> u32 {
+        let largest = || comm::alive().filter_map(|(comm, _)| comm.known_shape()).map(|shape| shape.nranks).max();
+        self.rank(0).and_then(|rank| rank.identity().world_size).or_else(largest).unwrap_or(1)
     }
 
     /// Has the background thread give the back ends a tick now, if it runs.

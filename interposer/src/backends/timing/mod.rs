@@ -28,7 +28,7 @@ use crate::state::matching::Matches;
 use crate::state::rank::Rank;
 use crate::sync::{capture, nonblocking};
 
-/// The background thread is woken whenever so many more batches wait, so that their events are soon free again.
+/// The background thread is woken whenever this many more batches wait, so that their events are soon free again.
 const READ_EVERY: usize = 256;
 /// Events that it makes whenever a rank has run out.
 const EVENTS_AT_ONCE: usize = 4 * READ_EVERY;
@@ -342,6 +342,10 @@ impl Backend for Timing {
         }
         self.read_and_save(rank);
         self.make_events(rank);
+    }
+
+    fn poll_gpu(&self, rank: &Rank) {
+        self.read(rank, None);
     }
 
     fn backlog(&self) -> Option<u64> {

@@ -65,7 +65,7 @@ fn time_left_to_give_way() -> Option<Duration> {
 pub fn new_search(process: &Process, step: Duration) -> Search {
     let may_wait_for_a_later_launch =
         process.has_several_ranks() || comm::alive().any(|(comm, _)| comm.has_transfers());
-    Search::new(step, may_wait_for_a_later_launch, Instant::now())
+    Search::new(step, process.world_size(), may_wait_for_a_later_launch, Instant::now())
 }
 
 /// Makes one try to begin a trace, if one is due. Gives an answer once the trace has begun, or never will.
@@ -194,7 +194,9 @@ fn note_detached() {
 /// Holds the job for as long as `search` allows, and for longer while its GPU goes on finishing timed calls.
 fn try_for_standstill(process: &Process, search: &mut Search) -> Result<Standstill, NoStandstill> {
     let progress = || {
-        process.tick_backends();
+        for rank in process.ranks() {
+            rank.backends.iter().for_each(|backend| as_our_own(|| backend.poll_gpu(rank)));
+        }
         Vec::from_iter(process.ranks().map(Rank::backlog))
     };
     let mut last_progress = progress();

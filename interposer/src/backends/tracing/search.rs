@@ -5,8 +5,8 @@
 //! collective. The two look alike, so most tries are brief and a few are long:
 //!
 //! ```text
-//! try        0    1  2  3   4   5  6  7   8  ...   16    ...  64
-//! patience   4 s  8  8  8  60   8  8  8  60  ...  500 ms ...  4 s
+//! try                 0  1  2  3   4  5  6  7   8  ...   16  ...    64
+//! patience in ms   4000  8  8  8  60  8  8  8  60  ...  500  ...  4000
 //! ```
 //!
 //! A process in which no kernel is known to wait for a later launch begins at try 0, and any other at try 1. After
@@ -17,19 +17,21 @@ use std::time::{Duration, Instant};
 const TRIES_IN_A_ROUND: u32 = 64;
 /// Between two tries the job runs for at least this long, so that the next finds it elsewhere in its step.
 const SHORTEST_REST: Duration = Duration::from_millis(20);
-/// After the first round, the job runs this many times as long as it has been held.
+/// After the first round, a process rests this many times as long as it has been held, times the job's number of ranks.
+/// A held rank holds up all others, so the whole job then loses one part in this many.
 const REST_FOR_EACH_HOLD: u32 = 100;
 
 pub struct Search {
     try_number: u32,
     step: Duration,
+    ranks: u32,
     next_try: Instant,
 }
 
 impl Search {
-    /// `step` is about how long a step of the job takes.
-    pub fn new(step: Duration, may_wait_for_a_later_launch: bool, now: Instant) -> Search {
-        Search { try_number: may_wait_for_a_later_launch.into(), step, next_try: now }
+    /// `step` is about how long a step of the job takes, and `ranks` is the size of the job.
+    pub fn new(step: Duration, ranks: u32, may_wait_for_a_later_launch: bool, now: Instant) -> Search {
+        Search { try_number: may_wait_for_a_later_launch.into(), step, ranks, next_try: now }
     }
 
     pub fn step(&self) -> Duration {
@@ -53,7 +55,8 @@ impl Search {
     /// Notes a try that has held the job from `began` until `now` in vain.
     pub fn failed(&mut self, began: Instant, now: Instant) {
         self.try_number += 1;
-        let rest = if self.has_failed_a_round() { (now - began) * REST_FOR_EACH_HOLD } else { Duration::ZERO };
+        let times_held = if self.has_failed_a_round() { REST_FOR_EACH_HOLD.saturating_mul(self.ranks) } else { 0 };
+        let rest = (now - began) * times_held;
         self.next_try = now + rest.max(SHORTEST_REST);
     }
 
@@ -80,18 +83,18 @@ mod tests {
 
     #[test]
     fn a_job_that_never_stands_still_is_held_for_seconds_and_then_for_a_hundredth_of_its_time() {
-        for (may_wait, first_round_ms) in [(true, 2604), (false, 6604)] {
-            let mut search = Search::new(Duration::ZERO, may_wait, Instant::now());
+        for (ranks, may_wait, first_round_ms) in [(1, true, 2604), (1000, false, 6604)] {
+            let mut search = Search::new(Duration::ZERO, ranks, may_wait, Instant::now());
             assert_eq!(fail_until(&mut search, Search::has_failed_a_round).0.as_millis(), first_round_ms);
             let (held, total) = fail_until(&mut search, |search| search.try_number == 1000);
-            assert_eq!(total, 101 * held);
+            assert_eq!(total - held, 100 * ranks * held);
         }
     }
 
     #[test]
     fn the_first_try_outlasts_a_step_only_where_no_kernel_should_be_waiting_for_the_host() {
         let step = Duration::from_secs(3);
-        let first = |may_wait| Search::new(step, may_wait, Instant::now()).patience();
+        let first = |may_wait| Search::new(step, 2, may_wait, Instant::now()).patience();
         assert_eq!((first(false), first(true)), (Duration::from_secs(7), Duration::from_millis(8)));
     }
 }

@@ -27,7 +27,9 @@ use crate::state::process::Process;
 use crate::state::rank::Rank;
 
 const LOOK_EVERY: Duration = Duration::from_millis(25);
-/// Finding the step takes at most one part in so many of the time.
+/// See [`WatchedFile::new`]. The file of the window is never changed in place, so its attributes are seldom wrong.
+const LOOKS_FOR_EACH_READ: usize = 10;
+/// After each search for the step, the leader rests this many times as long as the search took.
 const JUDGING_PART: u32 = 10;
 
 /// With the process that it belongs to. The lock is held across calls to CUPTI and file writes.
@@ -140,7 +142,7 @@ impl Explainer {
             request: process.policy().serial,
             wanted,
             is_from_start,
-            current_file: WatchedFile::new(folder.join(trace::CURRENT)),
+            current_file: WatchedFile::new(folder.join(trace::CURRENT), LOOKS_FOR_EACH_READ),
             current: None,
             folder,
             cupti,
@@ -188,8 +190,8 @@ impl Explainer {
     }
 
     fn follow_file(&mut self) {
-        if let Some(file) = self.current_file.if_changed() {
-            self.current = trace::read(file).ok();
+        if let Some(window) = self.current_file.read_if_changed(trace::read) {
+            self.current = window.ok();
         }
         let Some(window) = self.current.clone() else { return };
         if window.request == self.request && self.stale.as_ref() != Some(&window) {

@@ -128,7 +128,7 @@ fn calls_made(process: &Process) -> Vec<u64> {
     process.ranks().map(|rank| rank.journal().logged_calls()).collect()
 }
 
-/// Whether each rank's GPU has got so many calls `past` its number among `calls`, or has nothing timed left to do.
+/// Whether each rank's GPU is at least `past` calls beyond its number in `calls`, or has nothing timed left to do.
 fn has_finished(process: &Process, calls: &[u64], past: u64) -> bool {
     process.ranks().zip(calls).all(|(rank, number)| rank.backlog().is_none_or(|finished| finished >= number + past))
 }
