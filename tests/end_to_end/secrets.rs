@@ -65,9 +65,22 @@ fn logs_diagnoses_and_refusals_have_no_secret() {
 }
 
 #[test]
-fn only_its_owner_can_open_a_run_whose_nsight_reports_hold_a_secret() {
+fn a_secret_that_the_job_prints_in_two_parts_is_masked_in_the_log() {
     let sandbox = Sandbox::new();
+    let in_two_parts = "printf 'a %.3s' $0; sleep 0.2; printf '%s b SEC' ${0#???}";
+    let script = format!("leave() {{ {in_two_parts}; exit; }}; trap leave INT; {JOB} reduce await:never & wait");
+    let mut command = sandbox.rangeshim_command("run --select reduce --stop-after --out run -- sh -c");
+    sandbox.finish(command.args([&script, "SECRET2", "--api-key", "SECRET2"]));
+    assert!(fs::read_to_string(sandbox.path("run/ending-0.log")).unwrap().ends_with("a *** b SEC"));
+}
+
+#[test]
+fn only_their_owner_can_open_nsight_reports_that_hold_a_secret() {
+    let sandbox = Sandbox::new();
+    fs::create_dir(sandbox.path("run")).unwrap();
+    fs::set_permissions(sandbox.path("run"), fs::Permissions::from_mode(0o775)).unwrap();
     let done = sandbox.rangeshim("ncu --ncu FAKE --select reduce --out run -- env HF_TOKEN=hf_SECRET1 JOB reduce");
     done.succeeded().said_once("only you can open");
-    assert_eq!(sandbox.path("run").metadata().unwrap().permissions().mode() & 0o777, 0o700);
+    let mode = |folder| sandbox.path(folder).metadata().unwrap().permissions().mode() & 0o777;
+    assert_eq!(["run", "run/rank-0"].map(mode), [0o775, 0o700]);
 }

@@ -101,11 +101,9 @@ impl<'a> Launch<'a> {
     pub fn open<'s>(&self, supervisor: &'s Supervisor) -> Result<Run<'s>> {
         let dir = RunDir::open(self.start.out.as_deref(), &self.manifest, self.sharing)?;
         if secrets::are_on_own_command_line() && self.manifest.is_under_nsight() {
-            dir.make_private()?;
             output::warn(format_args!(
-                "the job's line has a secret, which Nsight's own reports will record. So only you can open {}; pass on \
-                 what `rangeshim report` prints instead",
-                dir.path.display()
+                "the job's line has a secret, which Nsight's own reports will record. So only you can open their folders; \
+                 pass on what `rangeshim report` prints instead"
             ));
         }
         Ok(Run { supervisor, dir, role: self.role, stall_timeout: self.start.stall_timeout })

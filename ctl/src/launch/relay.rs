@@ -49,16 +49,25 @@ impl Relay {
         let (log, writing) = (Arc::clone(&self.log), Arc::clone(&self.writing));
         std::thread::spawn(move || {
             let (_alive, mut buffer) = (alive, vec![0; 64 << 10]);
+            // The end of the last read, if a secret may begin there.
+            let mut held_back = Vec::new();
             while let Ok(length @ 1..) = pipe.read(&mut buffer) {
                 let _writing = writing.read();
                 let written = match log.get().and_then(Option::as_ref) {
-                    Some(mut file) => file.write_all(&secrets::mask_own(&buffer[..length])),
+                    Some(mut file) => {
+                        let mut masked = secrets::mask_own(&[&held_back, &buffer[..length]].concat());
+                        held_back = masked.split_off(masked.len() - secrets::unfinished_at_end(&masked));
+                        file.write_all(&masked)
+                    }
                     None => shown.write_all(&buffer[..length]).and_then(|()| shown.flush()),
                 };
                 // Closing the pipe tells the job, as it would be told without us.
                 if written.is_err_and(|error| error.kind() == io::ErrorKind::BrokenPipe) {
                     break;
                 }
+            }
+            if let Some(mut file) = log.get().and_then(Option::as_ref) {
+                _ = file.write_all(&held_back);
             }
         });
     }

@@ -19,7 +19,7 @@ use rustix::fs::{FlockOperation, flock};
 pub use self::json::{create_json, draft_in, read_json, read_json_afresh, write_json};
 pub use self::manifest::{Manifest, Owed};
 use self::task::{OwnTask, Task};
-use crate::base::{process_tree, shell};
+use crate::base::{output, process_tree, secrets, shell};
 
 const ROOT: &str = "rangeshim-runs";
 const DIAGNOSIS_EXTENSION: &str = "diagnosis";
@@ -72,13 +72,6 @@ impl RunDir {
         Ok(RunDir { task: OwnTask::create(&path)?, path })
     }
 
-    /// Keeps all other users out.
-    pub fn make_private(&self) -> Result<()> {
-        let owner_only = std::os::unix::fs::PermissionsExt::from_mode(0o700);
-        fs::set_permissions(&self.path, owner_only)
-            .with_context(|| format!("cannot make {} private", self.path.display()))
-    }
-
     /// Where this task keeps what its job prints while `--stop-after` ends it.
     pub fn ending_log(&self) -> PathBuf {
         self.path.join(format!("ending-{}.log", self.task.get().number.unwrap_or(0)))
@@ -95,6 +88,18 @@ impl Drop for RunDir {
         collect_journals(&self.path);
         _ = self.task.update(|task| task.finished = true);
     }
+}
+
+/// Makes a folder for reports of Nsight, which record the job's line. If that has a secret, no other user can open it.
+pub fn create_nsight_folder(path: &Path) -> Result<()> {
+    fs::create_dir_all(path).with_context(|| format!("cannot make {}", path.display()))?;
+    if secrets::are_on_own_command_line() {
+        let owner_only = std::os::unix::fs::PermissionsExt::from_mode(0o700);
+        if let Err(error) = fs::set_permissions(path, owner_only) {
+            output::warn(format_args!("{} could not be made private: {error}", path.display()));
+        }
+    }
+    Ok(())
 }
 
 fn attempt_beside(first: &Path, attempt: u32) -> PathBuf {

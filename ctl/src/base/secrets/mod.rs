@@ -9,28 +9,21 @@
 //!
 //! Only the secret itself is replaced, so the rest of the line can still be read and pasted.
 
+mod names;
+
 use std::ops::Range;
 use std::os::unix::ffi::OsStringExt;
 use std::sync::LazyLock;
 
 use regex::bytes::Regex;
 
-pub const MASK: &str = "***";
+use self::names::is_secret;
 
-/// How the last word of a secret's name ends.
-const SECRET_ENDINGS: &str =
-    "token secret password passwd passphrase apikey accesskey secretkey credential auth authorization cookie signature";
-/// Words before `key` that make it a secret. Any other key is one only if its value looks random.
-const SECRET_KEYS: &str = "api access secret private auth license account subscription master encryption signing wandb";
-/// Words before `token` that make it a language model's.
-const MODEL_TOKENS: &str =
-    "audio bos cls end eod eos eot first image last mask next pad per sep special start stop unk video";
-/// Values that are a switch's, or that only say what kind of secret follows.
-const NO_SECRETS: &str = "true false yes no on off none null 0 1 bearer basic";
+pub const MASK: &str = "***";
 
 /// A name with what stands between it and its value. The groups are the name of a setting, and that of a flag.
 static NAME: LazyLock<Regex> =
-    LazyLock::new(|| regex(r#"([A-Za-z_][\w.-]*)(?:\\?["'])?(?:=|: *)|(?:^|\s)--([\w.-]+)(?:\s|\\\n)+"#));
+    LazyLock::new(|| regex(r#"([A-Za-z_][\w.-]*)(?:\\?["'] *)?(?:=|: *)|(?:^|\s)--([\w.-]+)(?:\s|\\\n)+"#));
 /// Secrets that need no name. In each alternative, the group is the secret.
 static SHAPE: LazyLock<Regex> = LazyLock::new(|| {
     regex(concat!(
@@ -38,35 +31,19 @@ static SHAPE: LazyLock<Regex> = LazyLock::new(|| {
         r"|\b(A[KS]IA[A-Z0-9]{16}|eyJ[\w-]+\.eyJ[\w-]+\.[\w-]+)",
         r"|://[^/\s:@]*:([^/\s$][^/\s]*)@",
         r"|(?:\bBearer|(?i:authorization): *Basic) +([\w.~+/=-]+)",
-        r"|[?&]sig=([\w%+/=-]+)",
+        r"|://([A-Za-z0-9]{32,})@|[?&]sig=([\w%+/=-]+)",
+        r"|\blogin +(?:--[\w-]+ +)*([0-9a-f]{40})\b",
+        r"|(?:^|\s)(?:-u|--user) +[\w.@-]*[A-Za-z][\w.@-]*:([^\s$'\x22/][^\s'\x22]*)",
     ))
 });
 /// The next setting in a list, such as that of Slurm's `--export`.
 static NEXT_IN_LIST: LazyLock<Regex> = LazyLock::new(|| regex(r",[A-Za-z_]\w*="));
 
+/// A flag or a script, which shows that a word is a command line.
+static LATER_ARGUMENT: LazyLock<Regex> = LazyLock::new(|| regex(r" --?[A-Za-z]|\.(?:py|sh)\b"));
+
 fn regex(pattern: &str) -> Regex {
     Regex::new(&format!("(?-u){pattern}")).expect("the patterns are constant, and the tests compile each")
-}
-
-fn is_among(word: &str, list: &str) -> bool {
-    list.split(' ').any(|listed| listed.eq_ignore_ascii_case(word))
-}
-
-/// Whether `value` is a secret, going by the `name` of its variable, flag or setting.
-fn is_secret(name: &[u8], value: &[u8]) -> bool {
-    let name = String::from_utf8_lossy(name).to_ascii_lowercase();
-    let mut words = name.rsplit(|c: char| !c.is_ascii_alphabetic()).filter(|word| !word.is_empty());
-    let (last, before) = (words.next().unwrap_or_default(), words.next().unwrap_or_default());
-    let looks_random = value.len() >= 16
-        && value.iter().all(|byte| byte.is_ascii_alphanumeric() || b"-+/=".contains(byte))
-        && value.iter().filter(|byte| byte.is_ascii_digit()).count() >= 3;
-    let has_secret_name = match last {
-        "key" | "keys" => is_among(before, SECRET_KEYS) || looks_random,
-        "token" => !is_among(before, MODEL_TOKENS),
-        "pass" | "pat" => looks_random,
-        _ => SECRET_ENDINGS.split(' ').any(|ending| last.ends_with(ending)),
-    };
-    has_secret_name && !value.is_empty() && !is_among(&String::from_utf8_lossy(value), NO_SECRETS)
 }
 
 /// Where a value ends that begins at `start` inside a longer text, such as a shell script, a URL or JSON.
@@ -83,24 +60,45 @@ fn value_inside(text: &[u8], start: usize) -> Range<usize> {
     start..start + if is_reference { 0 } else { length_before(start, ends) }
 }
 
-/// Where the secrets of one word are, in order. `previous` is the word before it.
-fn secrets_in(word: &[u8], previous: &[u8]) -> Vec<Range<usize>> {
-    let is_flag = previous.starts_with(b"-") && !previous.iter().any(|byte| b"= ".contains(byte));
-    if is_flag && !word.starts_with(b"--") && is_secret(previous, word) {
+/// Where the value ends of a word that is one setting, such as `NAME=value`. That is at its end, whatever characters it has,
+/// unless a list or a command line goes on there.
+fn value_of_word(word: &[u8], start: usize) -> Range<usize> {
+    match word[start..].contains(&b' ') && LATER_ARGUMENT.is_match(&word[start..]) {
+        true => value_inside(word, start),
+        false => start..NEXT_IN_LIST.find_at(word, start).map_or(word.len(), |next| next.start()),
+    }
+}
+
+/// Whether all of `word` is a secret, going by the words `before` it.
+fn is_value_of_secret_flag(word: &[u8], before: &[&[u8]]) -> bool {
+    let is_flag = |word: &[u8]| word.starts_with(b"-") && !word.iter().any(|byte| b"= ".contains(byte));
+    let Some(place) = before.iter().rposition(|word| is_flag(word)) else { return false };
+    // A flag can take several keys, and can also be followed by a script or a model's name.
+    let is_its_value =
+        place + 1 == before.len() || before[place + 1..].iter().chain([&word]).all(|it| names::looks_like_a_key(it));
+    is_its_value && !is_flag(word) && is_secret(before[place], word)
+}
+
+/// Where the secrets of one word are, in order. `before` has the words before it.
+fn secrets_in(word: &[u8], before: &[&[u8]]) -> Vec<Range<usize>> {
+    if is_value_of_secret_flag(word, before) {
         return Vec::from_iter(Some(0..word.len()));
     }
+    let previous = before.last().copied().unwrap_or_default();
     let is_script = matches!(previous, [b'-', .., b'c'] if previous[1] != b'-');
     let named = NAME.captures_iter(word).filter_map(|found| {
         let (name, start) = (found.get(1).or(found.get(2))?, found.get(0)?.end());
-        // The value of a word that is one setting runs to its end, whatever characters it has.
-        let is_whole_word = !is_script && word[..name.start()].iter().all(|byte| b"-+".contains(byte));
-        let value = match is_whole_word {
-            true => start..NEXT_IN_LIST.find_at(word, start).map_or(word.len(), |next| next.start()),
-            false => value_inside(word, start),
-        };
+        let is_one_setting =
+            !is_script && found.get(1).is_some() && word[..name.start()].iter().all(|byte| b"-+".contains(byte));
+        let value = if is_one_setting { value_of_word(word, start) } else { value_inside(word, start) };
         (!word[value.clone()].starts_with(b"--") && is_secret(name.as_bytes(), &word[value.clone()])).then_some(value)
     });
-    let shaped = SHAPE.captures_iter(word).filter_map(|found| Some(found.iter().skip(1).flatten().next()?.range()));
+    // A shape can begin in the word before, as in `wandb login KEY`.
+    let (both, offset) = ([previous, b" ", word].concat(), previous.len() + 1);
+    let shaped = SHAPE.captures_iter(&both).filter_map(|found| {
+        let secret = found.iter().skip(1).flatten().next()?;
+        Some(secret.start().checked_sub(offset)?..secret.end() - offset)
+    });
     let mut all = Vec::from_iter(named.chain(shaped));
     all.sort_by_key(|secret| secret.start);
     all.dedup_by(|later, earlier| {
@@ -115,8 +113,10 @@ fn secrets_in(word: &[u8], previous: &[u8]) -> Vec<Range<usize>> {
 
 /// Each word of a command line, with the places of its secrets.
 fn with_secrets(words: &[impl AsRef<[u8]>]) -> impl Iterator<Item = (&[u8], Vec<Range<usize>>)> {
-    let previous = std::iter::once(&b""[..]).chain(words.iter().map(AsRef::as_ref));
-    words.iter().map(AsRef::as_ref).zip(previous).map(|(word, previous)| (word, secrets_in(word, previous)))
+    /// A flag is not taken to have more values than this.
+    const LOOK_BACK: usize = 16;
+    let words = Vec::from_iter(words.iter().map(AsRef::as_ref));
+    (0..words.len()).map(move |at| (words[at], secrets_in(words[at], &words[at.saturating_sub(LOOK_BACK)..at])))
 }
 
 /// A command line with [`MASK`] in the place of each secret.
@@ -154,6 +154,12 @@ pub fn mask_own(text: &[u8]) -> Vec<u8> {
     text
 }
 
+/// How many bytes at the end of `text` may be the start of one of this command line's secrets.
+pub fn unfinished_at_end(text: &[u8]) -> usize {
+    let starts = OWN.iter().flat_map(|secret| (1..secret.len()).map(|length| &secret[..length]));
+    starts.filter(|start| text.ends_with(start)).map(<[u8]>::len).max().unwrap_or(0)
+}
+
 /// [`mask_own`] for a message.
 pub fn mask_own_in(message: &str) -> String {
     String::from_utf8_lossy(&mask_own(message.as_bytes())).into_owned()
@@ -183,8 +189,11 @@ mod tests {
             "get|postgres://me:***@host/db|https://host/a?x=1&access_token=***&sig=***&y=2",
             "curl|-H|Authorization: ***|-H|X-Api-Key: ***",
             "sh|-c|curl -H 'Authorization: Bearer ***' host",
+            "curl|-u|me:***|--privateKey|***|--credentials|***|--db-pass|***|MYSQL_PWD=***|HF_TOKEN_WRITE=***",
+            r#"run|--config|{"api_key" : "***"}|CONNECTION=Name=a;AccountKey=***;Suffix=b|SECRET_KEY_BASE=***"#,
+            "launch|--arguments|--api-key *** --lr 3|--entry|HF_TOKEN=*** python train.py|serve|--api-key|***|***|model",
         ] {
-            assert_eq!(masked(&expected.replace(MASK, "s3cr3t")), expected);
+            assert_eq!(masked(&expected.replace(MASK, "s3cr3tV4lue9")), expected);
             assert_eq!(masked(expected), expected);
         }
         assert_eq!(masked("env|DB_PASSWORD=a b,c'd|--secret|$x y"), "env|DB_PASSWORD=***|--secret|***");
@@ -197,6 +206,9 @@ mod tests {
             assert_eq!(masked(&format!("login|{prefix}{random}|X={prefix}{random}")), "login|***|X=***");
         }
         assert_eq!(masked(&format!("MY_KEY={random}|--key|{random}")), "MY_KEY=***|--key|***");
+        for expected in ["wandb|login|***", "sh|-c|wandb login --relogin *** && run", "git|clone|https://***@host/a"] {
+            assert_eq!(masked(&expected.replace(MASK, &"0a".repeat(20))), expected);
+        }
     }
 
     #[test]
@@ -207,6 +219,9 @@ mod tests {
             "--use_auth_token|True|--add-token|--lr|3|--monkey|1|--author|me|HF_TOKEN=|hf_datasets_cache",
             "bash|-c|HF_TOKEN=$T run --api-key \"$(cat key)\" --add-token --lr 3",
             "--rdzv-endpoint|host:29500|https://host:80/a@b|--model|task-arithmetic-of-a-very-long-name",
+            "--max_token|4096|--max-new-token|128|--ignore_token|-100|--think_token|<think>|--initializer_token|toy",
+            "--no-auth|train.py|--use_auth_token|-m|--disable-token|run|--pass|forward|PWD=/home/me|-u|1000:1000",
+            "--entry|HF_TOKEN=$T python train.py --lr 3|--token-dispatcher-type|alltoall|--token_file=token2024v1.txt",
         ] {
             assert_eq!(masked(line), line);
         }

@@ -6,7 +6,7 @@ use std::path::Path;
 use std::process::ExitCode;
 use std::time::Duration;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 use rangeshim_protocol::journal::{Identity, Snapshot};
 use rangeshim_protocol::{Marker, Policy, Ranks, vars};
 
@@ -19,8 +19,8 @@ use crate::launch::role::Role;
 use crate::launch::stall::StallGuard;
 use crate::nvidia::ncu::Ncu;
 use crate::nvidia::programs;
-use crate::rundir::journals;
 use crate::rundir::ncu::{Profile, Summary};
+use crate::rundir::{self, journals};
 
 /// PyTorch's switches for ending a job whose ranks wait long, as they do for the profiled one.
 const WATCHDOGS: [&str; 2] = ["TORCH_NCCL_ASYNC_ERROR_HANDLING", "TORCH_NCCL_ENABLE_MONITORING"];
@@ -125,7 +125,7 @@ impl Session<'_> {
             };
             if peers.leads() {
                 _ = fs::remove_dir_all(&profile.folder);
-                fs::create_dir(&profile.folder).with_context(|| format!("cannot make {}", profile.folder.display()))?;
+                rundir::create_nsight_folder(&profile.folder)?;
                 profile.write_summary(&summary)?;
             }
             peers.barrier()?;

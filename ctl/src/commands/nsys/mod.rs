@@ -53,7 +53,7 @@ pub fn command(arguments: &cli::Nsys) -> Result<ExitCode> {
     if arguments.overhead {
         return overhead::measure(&tracer, &supervisor, &folder);
     }
-    std::fs::create_dir_all(folder.join(rundir::nsys::FOLDER))?;
+    rundir::create_nsight_folder(&folder.join(rundir::nsys::FOLDER))?;
     let (command, window) = (tracer.window(&folder, &tracer.policy).command(), Window::new(&tracer.nsys, &folder));
     attend(run, command, window, arguments.stop_after, arguments.format)
 }

@@ -97,7 +97,7 @@ fn launch_each(tracer: &Tracer, supervisor: &Supervisor, run: &Path, costs: &mut
     for (number, (name, folder, job)) in (1..).zip([(WARM_UP, run.join(WARM_UP), warm_up)].into_iter().chain(launches))
     {
         output::say(format_args!("launch {number} of {count}: {name}"));
-        std::fs::create_dir_all(folder.join(FOLDER))?;
+        rundir::create_nsight_folder(&folder.join(FOLDER))?;
         let mut watch = PaceWatcher::new(&folder, tracer.arguments.launch.start.stall_timeout);
         let mut command = job.command();
         command.stdout(Stdio::from(std::io::stderr()));
