@@ -10,6 +10,8 @@ use rustix::process::Signal;
 use crate::support::{JOB, LIBRARY, RANGESHIM, Running, Sandbox, eventually};
 
 const TASKS: u32 = 4;
+/// Processes that see other process ids are on another node, for all that rangeshim can tell.
+const APART: &str = "unshare --map-root-user --pid --fork --kill-child --mount-proc";
 
 /// The command of one task of a Slurm step, whose job is one rank of the stand-in job.
 fn task(sandbox: &Sandbox, number: u32, flags: &str, script: &str) -> Command {
@@ -68,6 +70,36 @@ fn a_checkpoint_that_any_task_writes_is_no_stall() {
 }
 
 #[test]
+fn the_time_between_copies_of_a_large_jobs_journals_is_no_stall() {
+    let sandbox = Sandbox::new();
+    let nfs = sandbox.compile("pretend_nfs.c", "nfs.so", &[]);
+    let mut command = sandbox
+        .rangeshim_command("list --stall-timeout 1s --out nfs -- env RANK=0 WORLD_SIZE=4000 JOB -e -n 1 paced:400");
+    let done = sandbox.finish(command.env("LD_PRELOAD", nfs)).succeeded();
+    assert!(!done.err.contains("progressed"), "{}", done.err);
+}
+
+#[test]
+#[ignore = "needs namespaces"]
+fn a_rank_that_is_killed_away_from_the_guard_that_watches_is_diagnosed_by_its_own() {
+    let sandbox = Sandbox::new();
+    let start = |number: u32| {
+        let script = "JOB allreduce sync await:go 3/kill allreduce sync; sleep 100";
+        let task = task(&sandbox, number, "--stall-timeout 4s", script);
+        let mut command = sandbox.line(if number == 3 { APART } else { "env --" });
+        command.envs(task.get_envs().filter_map(|(name, value)| Some((name, value?))));
+        sandbox.start(command.arg(task.get_program()).args(task.get_args()))
+    };
+    let first = start(0);
+    eventually(|| sandbox.path("run/guards").read_dir().is_ok_and(|mut it| it.next().is_some()), || "a lease".into());
+    let [_second, _third, last] = [1, 2, 3].map(start);
+    fs::write(sandbox.path("go"), "").unwrap();
+    last.wait().said_once("rank 3 died first");
+    first.wait();
+    assert!(sandbox.rangeshim("status run").out.contains("rank 3 died first"));
+}
+
+#[test]
 fn a_copy_has_all_calls_of_a_long_journal_only_where_a_command_reads_them() {
     for (settings, capacity) in [("explain=3", Journal::DEFAULT_CALLS), ("sites=1", 1 << 15)] {
         let sandbox = Sandbox::new();
@@ -92,16 +124,15 @@ fn a_copy_has_all_calls_of_a_long_journal_only_where_a_command_reads_them() {
 fn a_command_takes_the_journal_of_a_rank_in_another_pid_namespace_only_once_that_has_ended() {
     let sandbox = Sandbox::new();
     let nfs = sandbox.compile("pretend_nfs.c", "nfs.so", &[]);
-    let apart = "unshare --map-root-user --pid --fork --kill-child --mount-proc";
     let line = |before: &str, job: &str| {
         let mut command = sandbox.line(&format!("{before} {RANGESHIM} run --out nfs -- {job}"));
         command.env("LD_PRELOAD", &nfs);
         command
     };
-    let running = sandbox.start(&mut line("env", &format!("{apart} JOB -n 1 allreduce say:ready await:go kill")));
+    let running = sandbox.start(&mut line("env", &format!("{APART} JOB -n 1 allreduce say:ready await:go kill")));
     running.wait_for("ready");
     let original = sandbox.journals("nfs").remove(0).origin.original.unwrap();
-    sandbox.finish(&mut line(apart, "true")).succeeded();
+    sandbox.finish(&mut line(APART, "true")).succeeded();
     assert!(original.exists() && !sandbox.path("nfs-2").exists());
     running.signal(Signal::INT);
     running.wait();

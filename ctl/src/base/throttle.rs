@@ -24,7 +24,7 @@ impl Throttle {
         Throttle { next: None, parts, shortest: SHORTEST }
     }
 
-    /// For looks at a file that each of so many tasks watches.
+    /// For looks at a file that all of a job's `tasks` watch.
     pub fn shared_by(tasks: u32) -> Throttle {
         Throttle { shortest: pace::poll_interval(tasks).max(SHORTEST), ..Throttle::default() }
     }

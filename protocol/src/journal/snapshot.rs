@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
+use std::time::Duration;
 
 use super::{Joining, Pulse};
 use crate::{Call, Choice, KernelName, Reduction, Site};
@@ -61,6 +62,15 @@ impl Snapshot {
     /// The communicator that calls know by `index`.
     pub fn comm(&self, index: u32) -> Option<&Communicator> {
         self.comms.binary_search_by_key(&index, |comm| comm.index).ok().map(|at| &self.comms[at])
+    }
+
+    /// How far it can be behind a rank that is alive, which is zero unless it is a copy.
+    pub fn longest_lag(&self) -> Duration {
+        let largest = || self.comms.iter().map(|comm| comm.nranks).max();
+        match self.liveness {
+            Liveness::Copied(_) => crate::pace::copy_interval(self.identity.world_size.or_else(largest).unwrap_or(1)),
+            Liveness::Current | Liveness::Exited => Duration::ZERO,
+        }
     }
 
     /// Whether `kernel_names` has run out of room for kernels outside ranges.

@@ -3,11 +3,12 @@
 use std::time::Duration;
 
 use rangeshim_protocol::journal::{Communicator, Pause, Recent, Snapshot, Streams};
+use serde::{Deserialize, Serialize};
 
 /// A rank that has made a call within this time is taken to be on its way.
 const SHORTEST_PAUSE: Duration = Duration::from_millis(500);
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub enum Life {
     Alive,
     /// Its process exists and its pulse has stopped, as under a debugger or after `SIGSTOP`.

@@ -5,40 +5,86 @@ use std::time::Duration;
 
 use procfs::{Current, Uptime};
 use rangeshim_protocol::journal::{self, Liveness, Pulse, Snapshot};
+use serde::{Deserialize, Serialize};
 
-use crate::analysis::hangs::member::Life;
+use crate::analysis::hangs::member::{Life, Member};
 use crate::base::awake::AwakeInstant;
 use crate::base::process_tree;
 use crate::rundir;
 
-/// Several times as long as a journal on a network file system goes without a copy.
+/// How long a pulse elsewhere may seem to stand still, on top of the time that its journal goes without a copy.
 const LONGEST_SILENCE: Duration = Duration::from_secs(30);
 
-/// Asks the kernel about processes of this machine, and goes by the pulse for the others.
+/// Asks the kernel about processes of this machine, and has one of three ways to judge the others.
 pub struct Lives {
     host: String,
     machine: u64,
-    /// For one who keeps watch, by a journal's machine, process and first beat.
-    beats: Option<HashMap<(u64, u32, u64), Beat>>,
+    elsewhere: Elsewhere,
+}
+
+enum Elsewhere {
+    ByDateOfCopy,
+    ByPulse(HashMap<ProcessKey, Beat>),
+    /// All are alive but these.
+    AsTold(HashMap<ProcessKey, Life>),
+}
+
+/// Tells a process from all others of a run.
+#[derive(Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
+struct ProcessKey {
+    machine: u64,
+    pid: u32,
+    first_beat_ns: u64,
+}
+
+impl ProcessKey {
+    fn of(journal: &Snapshot) -> Option<ProcessKey> {
+        let pulse = journal.pulse?;
+        Some(ProcessKey { machine: pulse.machine, pid: journal.origin.pid, first_beat_ns: pulse.first_ns })
+    }
 }
 
 /// A journal's latest beat, and when that was last seen to change.
 type Beat = (u64, Option<AwakeInstant>);
 
+/// A process that is not known to be alive, though its journal does not say that it has exited.
+#[derive(Serialize, Deserialize)]
+pub struct Silent {
+    process: ProcessKey,
+    life: Life,
+}
+
+impl Silent {
+    pub fn of(&Member { ref journal, life }: &Member) -> Option<Silent> {
+        let process = ProcessKey::of(journal).filter(|_| !matches!(life, Life::Alive | Life::Exited))?;
+        Some(Silent { process, life })
+    }
+}
+
 impl Lives {
+    fn new(elsewhere: Elsewhere) -> Lives {
+        Lives { host: rundir::host(), machine: journal::machine(), elsewhere }
+    }
+
     /// For a single look, at which a copy's date is all that tells whether it is kept up.
     pub fn at_a_glance() -> Lives {
-        Lives { host: rundir::host(), machine: journal::machine(), beats: None }
+        Lives::new(Elsewhere::ByDateOfCopy)
     }
 
     /// For one who calls [`Lives::watch`] again and again, and so needs no other node's clock.
     pub fn watched() -> Lives {
-        Lives { beats: Some(HashMap::new()), ..Lives::at_a_glance() }
+        Lives::new(Elsewhere::ByPulse(HashMap::new()))
+    }
+
+    /// For one who has been told, by a guard that kept watch, which processes are `silent`.
+    pub fn as_told(silent: Vec<Silent>) -> Lives {
+        Lives::new(Elsewhere::AsTold(silent.into_iter().map(|it| (it.process, it.life)).collect()))
     }
 
     pub fn watch(&mut self, journal: &Snapshot) {
-        let Some((beats, pulse)) = self.beats.as_mut().zip(journal.pulse) else { return };
-        let known = beats.entry((pulse.machine, journal.origin.pid, pulse.first_ns)).or_insert((pulse.latest_ns, None));
+        let Elsewhere::ByPulse(beats) = &mut self.elsewhere else { return };
+        let Some((process, pulse)) = ProcessKey::of(journal).zip(journal.pulse) else { return };
+        let known = beats.entry(process).or_insert((pulse.latest_ns, None));
         if known.0 != pulse.latest_ns {
             *known = (pulse.latest_ns, Some(AwakeInstant::now()));
         }
@@ -54,25 +100,26 @@ impl Lives {
     }
 
     pub fn of(&self, journal: &Snapshot) -> Life {
-        let (pid, alive_or) = (journal.origin.pid, |is_alive, other| if is_alive { Life::Alive } else { other });
-        match (journal.liveness, journal.pulse, &self.beats) {
-            (Liveness::Exited, ..) => Life::Exited,
-            (Liveness::Current, Some(pulse), _) if self.is_here(journal) && has_stopped(pulse) => {
-                if process_tree::has_lived_since(pid, pulse.first_ns) {
-                    Life::Frozen
-                } else {
-                    Life::Killed
-                }
-            }
-            (_, pulse, _) if self.is_here(journal) => {
-                alive_or(process_tree::has_lived_since(pid, pulse.map_or(u64::MAX, |it| it.first_ns)), Life::Killed)
-            }
-            (_, Some(pulse), Some(beats)) => {
-                let changed = beats.get(&(pulse.machine, pid, pulse.first_ns)).and_then(|(_, changed)| *changed);
-                alive_or(changed.is_some_and(|when| when.elapsed() < LONGEST_SILENCE), Life::Unknown)
-            }
-            _ => alive_or(!journal.is_stale(journal::now()), Life::Unknown),
+        let pid = journal.origin.pid;
+        match (journal.liveness, journal.pulse) {
+            (Liveness::Exited, _) => Life::Exited,
+            _ if !self.is_here(journal) => self.of_one_elsewhere(journal),
+            (_, pulse) if !process_tree::has_lived_since(pid, pulse.map_or(u64::MAX, |it| it.first_ns)) => Life::Killed,
+            (Liveness::Current, Some(pulse)) if has_stopped(pulse) => Life::Frozen,
+            _ => Life::Alive,
         }
+    }
+
+    fn of_one_elsewhere(&self, journal: &Snapshot) -> Life {
+        let is_alive = match (&self.elsewhere, ProcessKey::of(journal)) {
+            (Elsewhere::AsTold(silent), Some(process)) => return *silent.get(&process).unwrap_or(&Life::Alive),
+            (Elsewhere::ByPulse(beats), Some(process)) => {
+                let changed = beats.get(&process).and_then(|(_, changed)| *changed);
+                changed.is_some_and(|when| when.elapsed() < LONGEST_SILENCE + journal.longest_lag())
+            }
+            _ => !journal.is_stale(journal::now()),
+        };
+        if is_alive { Life::Alive } else { Life::Unknown }
     }
 
     /// As `status` says it.

@@ -12,7 +12,7 @@ use rangeshim_protocol::Ranks;
 use rangeshim_protocol::journal::{self, Calls, RangeState, Snapshot, Tally};
 use serde::{Deserialize, Serialize};
 
-use self::lives::Lives;
+use self::lives::{Lives, Silent};
 use self::stacks::Stack;
 use super::hangs::member::{Life, Member};
 use super::hangs::{self, Kind, Verdict, named};
@@ -49,6 +49,19 @@ pub struct Status {
     /// The processes whose stacks are wanted, on all nodes.
     #[serde(skip)]
     pub suspects: Vec<Suspect>,
+    /// The processes that are not known to be alive, and have not left through `exit`.
+    #[serde(skip)]
+    pub silent: Vec<Silent>,
+}
+
+/// What one stall guard saves.
+#[derive(Serialize, Deserialize)]
+struct Diagnosis {
+    #[serde(flatten)]
+    status: Status,
+    /// Whether a suspect was on that guard's node, which alone can tell what has become of it.
+    #[serde(default)]
+    is_first_hand: bool,
 }
 
 /// A rank's process that may be what holds the job up.
@@ -102,8 +115,9 @@ impl Status {
             all.push(Member { life: lives.of(&journal), journal });
         })?;
         let worlds = worlds::of(&Vec::from_iter(all.iter().map(|it| &it.journal)), |at| all[at].has_ended());
+        let silent = all.iter().filter_map(Silent::of).collect();
         let (mut status, mut all) =
-            (Status { unreadable, ..Status::default() }, Vec::from_iter(all.into_iter().map(Some)));
+            (Status { unreadable, silent, ..Status::default() }, Vec::from_iter(all.into_iter().map(Some)));
         let mut is_running = false;
         for (number, world) in worlds.into_iter().enumerate() {
             let members: Vec<_> = world.members.iter().filter_map(|at| all[*at].take()).collect();
@@ -139,7 +153,7 @@ impl Status {
         let is_suspect = |member: &&Member| {
             let suspects =
                 |it: &Verdict| if it.culprits.is_empty() { &it.waiting } else { &it.culprits }.contains(&member.rank());
-            matches!(member.life, Life::Alive | Life::Frozen) && member.is_at_rest() && verdicts.iter().any(suspects)
+            !member.has_ended() && member.is_at_rest() && verdicts.iter().any(suspects)
         };
         self.suspects.extend(members.iter().filter(is_suspect).map(|Member { journal, .. }| Suspect {
             world,
@@ -158,13 +172,12 @@ impl Status {
     }
 
     /// Makes another task's status this one's: adds the stacks that can be read here, and lists this task's processes in
-    /// place of the other's. Says whether any of the `suspects` is here.
-    pub fn add_view_from_here(&mut self, suspects: &[Suspect]) -> bool {
+    /// place of the other's.
+    pub fn add_view_from_here(&mut self, suspects: &[Suspect]) {
         if !self.processes.is_empty() {
             self.processes = process_tree::describe(std::process::id());
         }
         stacks::merge(&mut self.stacks, stacks_here(suspects));
-        suspects.iter().any(Suspect::is_here)
     }
 
     /// Whether nothing has reached NCCL yet.
@@ -178,19 +191,21 @@ impl Status {
     }
 
     /// Keeps this for later, when the journals will show only how the job was ended.
-    pub fn save(self, folder: &Path) -> Result<()> {
-        rundir::write_json(&rundir::diagnosis_file(folder), &Status { saved: true, ..self })
+    pub fn save(self, folder: &Path, is_first_hand: bool) -> Result<()> {
+        let status = Status { saved: true, ..self };
+        rundir::write_json(&rundir::diagnosis_file(folder), &Diagnosis { status, is_first_hand })
     }
 
     /// What the stall guards have saved, with the stacks that each took on its node.
     pub fn saved_in(folder: &Path) -> Option<Status> {
-        let mut all = Vec::<Status>::new();
+        let mut all = Vec::<Diagnosis>::new();
         for file in rundir::diagnosis_files(folder) {
             all.extend(
                 rundir::read_json(&file).inspect_err(|error| output::warn(format_args!("{error:#}"))).ok().flatten(),
             );
         }
-        all.into_iter().reduce(|mut first, other| {
+        all.sort_by_key(|diagnosis| !diagnosis.is_first_hand);
+        all.into_iter().map(|diagnosis| diagnosis.status).reduce(|mut first, other| {
             stacks::merge(&mut first.stacks, other.stacks);
             first
         })

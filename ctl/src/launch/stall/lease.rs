@@ -23,16 +23,19 @@ pub struct Lease {
     file: PathBuf,
     own: Claim,
     is_held: bool,
-    /// Another guard's claim, and since when it has not changed.
-    seen: Option<(Claim, AwakeInstant)>,
-    /// How long an unchanged claim stands.
+    /// The latest claim of another guard's that could be read.
+    seen: Option<Claim>,
+    /// Since when no new claim has been read.
+    unchanged_since: Option<AwakeInstant>,
+    /// How long an unchanged claim stands. It doubles, for good, whenever the lease passes to another guard.
     patience: Duration,
 }
 
 impl Lease {
     /// `name` must differ between guards.
     pub fn new(file: PathBuf, name: String, patience: Duration) -> Lease {
-        Lease { file, own: Claim { holder: name, renewals: 0 }, is_held: false, seen: None, patience }
+        let own = Claim { holder: name, renewals: 0 };
+        Lease { file, own, is_held: false, seen: None, unchanged_since: None, patience }
     }
 
     pub fn is_held(&self) -> bool {
@@ -45,9 +48,11 @@ impl Lease {
         self.is_held = match rundir::read_json_afresh::<Claim>(&self.file) {
             Ok(None) => rundir::create_json(&self.file, &self.own).unwrap_or(true),
             Ok(Some(claim)) if claim.holder != self.own.holder => {
-                // Several may take over at once, so the one that has written last finds that out at its next look.
-                self.is_abandoned(claim, now) && rundir::write_json(&self.file, &self.own).is_err()
+                self.note(claim, now);
+                self.take_over_if_abandoned(now)
             }
+            // On NFS a read fails now and then, when the holder replaces the file meanwhile.
+            Err(_) if !self.is_held => self.take_over_if_abandoned(now),
             _ => {
                 _ = rundir::write_json(&self.file, &self.own);
                 true
@@ -55,18 +60,22 @@ impl Lease {
         };
     }
 
-    fn is_abandoned(&mut self, claim: Claim, now: AwakeInstant) -> bool {
-        let (since, is_new_holder) = match &self.seen {
-            Some((seen, since)) if *seen == claim => (*since, false),
-            Some((seen, _)) => (now, seen.holder != claim.holder),
-            None => (now, self.is_held),
-        };
+    fn note(&mut self, claim: Claim, now: AwakeInstant) {
+        if self.seen.as_ref() == Some(&claim) {
+            return;
+        }
         // The last holder may only have been busy with a large job's journals, and so would each of its successors be.
-        if is_new_holder {
+        if self.seen.as_ref().map_or(self.is_held, |seen| seen.holder != claim.holder) {
             self.patience = self.patience.saturating_mul(2);
         }
-        self.seen = Some((claim, since));
-        now - since > self.patience
+        (self.seen, self.unchanged_since) = (Some(claim), Some(now));
+    }
+
+    /// Returns whether this guard must watch from now on. Several may write their claims at once, so each learns only at
+    /// its next renewal whether it has won. One that cannot write its claim watches at once, by itself.
+    fn take_over_if_abandoned(&mut self, now: AwakeInstant) -> bool {
+        let is_abandoned = now - *self.unchanged_since.get_or_insert(now) > self.patience;
+        is_abandoned && rundir::write_json(&self.file, &self.own).is_err()
     }
 }
 
@@ -101,5 +110,17 @@ mod tests {
         assert!(holders_after(&mut guards[1..], 11..14).is_empty());
         assert_eq!(holders_after(&mut guards[1..], 14..30), ["2"]);
         assert_eq!(holders_after(&mut guards, 30..32), ["2"]);
+    }
+
+    #[test]
+    fn a_claim_that_cannot_be_read_stands_as_long_as_one_that_does_not_change() {
+        let (file, start) = (tempfile::NamedTempFile::new().unwrap(), AwakeInstant::now());
+        fs::write(&file, "unreadable").unwrap();
+        let mut lease = Lease::new(file.path().into(), "follower".into(), Duration::from_secs(3));
+        let is_held = [0, 1, 3, 4, 5].map(|second| {
+            lease.renew(start + Duration::from_secs(second));
+            lease.is_held()
+        });
+        assert_eq!(is_held, [false, false, false, false, true]);
     }
 }

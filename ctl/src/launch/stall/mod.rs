@@ -17,6 +17,7 @@ use serde::{Deserialize, Serialize};
 use self::lease::Lease;
 use self::progress::Progress;
 use super::watcher::{StopReason, Watcher};
+use crate::analysis::status::lives::{Lives, Silent};
 use crate::analysis::status::{Status, Suspect};
 use crate::base::awake::AwakeInstant;
 use crate::base::output;
@@ -37,6 +38,9 @@ const LONGEST_BETWEEN_LOOKS: Duration = Duration::from_secs(5);
 /// How long another node's guard takes to see an alarm, and to read its own ranks' stacks.
 const TIME_FOR_STACKS: Duration = Duration::from_secs(9);
 
+/// With more suspects than this, their nodes do not each read all journals.
+const MOST_SUSPECTS_TO_JUDGE_AGAIN: usize = 16;
+
 /// The folder of the files through which guards talk, inside the one of journals.
 const FOLDER: &str = "guards";
 const ALARM_FILE: &str = "alarm.json";
@@ -56,6 +60,8 @@ struct Alarm {
     timeout: Duration,
     status: Status,
     suspects: Vec<Suspect>,
+    /// The processes that it could not find alive.
+    silent: Vec<Silent>,
 }
 
 pub struct StallGuard {
@@ -163,7 +169,7 @@ impl StallGuard {
             return;
         }
         let is_judged = self.judged.is_some_and(|when| now - when < self.timeout / 2);
-        let is_due = now - self.moved >= self.timeout && !is_judged;
+        let is_due = now - self.moved >= self.timeout.saturating_add(self.progress.longest_lag) && !is_judged;
         if is_writing || self.has_moved(now, is_due) {
             (self.moved, self.reported) = (AwakeInstant::now(), None);
         } else if is_due {
@@ -205,18 +211,25 @@ impl StallGuard {
         if !self.ends_the_job {
             return;
         }
-        let suspects = std::mem::take(&mut status.suspects);
-        let alarm = Alarm { raised_by: self.name.clone(), timeout: self.timeout, status, suspects };
+        let (suspects, silent) = (std::mem::take(&mut status.suspects), std::mem::take(&mut status.silent));
+        let alarm = Alarm { raised_by: self.name.clone(), timeout: self.timeout, status, suspects, silent };
         // Without the alarm, the other guards find the stall by themselves once this one has left.
         _ = rundir::write_json(&self.folder.join(FOLDER).join(ALARM_FILE), &alarm);
         self.end(&alarm.suspects, Some(alarm.status));
     }
 
-    /// Acts on another guard's alarm, without reading any journal.
-    fn follow(&mut self, Alarm { timeout, mut status, suspects, .. }: Alarm) {
-        let has_new_stacks = status.add_view_from_here(&suspects);
+    /// Acts on another guard's alarm. Only a suspect's own node can tell whether it is running, frozen or killed, so the
+    /// journals are judged again there.
+    fn follow(&mut self, Alarm { timeout, mut status, suspects, silent, .. }: Alarm) {
+        let has_suspects = suspects.iter().any(Suspect::is_here);
+        let first_hand = (has_suspects && suspects.len() <= MOST_SUSPECTS_TO_JUDGE_AGAIN)
+            .then(|| Status::load(&self.folder, &[std::process::id()], &Lives::as_told(silent)).ok());
+        match first_hand.flatten().filter(Status::shows_a_hang) {
+            Some(first_hand) => status = first_hand,
+            None => status.add_view_from_here(&suspects),
+        }
         self.print(timeout, &status);
-        self.end(&suspects, has_new_stacks.then_some(status));
+        self.end(&suspects, has_suspects.then_some(status));
     }
 
     fn print(&self, timeout: Duration, status: &Status) {
@@ -227,7 +240,8 @@ impl StallGuard {
 
     fn end(&mut self, suspects: &[Suspect], to_save: Option<Status>) {
         if let Some(status) = to_save.filter(|status| !status.is_blank()) {
-            status.save(&self.folder).unwrap_or_else(|error| output::warn(format_args!("{error:#}")));
+            let is_first_hand = suspects.iter().any(Suspect::is_here);
+            status.save(&self.folder, is_first_hand).unwrap_or_else(|error| output::warn(format_args!("{error:#}")));
         }
         // Ranks on other nodes fail once these have ended, and their guards must read their stacks before that.
         let grace = if suspects.iter().all(Suspect::is_here) { Duration::ZERO } else { TIME_FOR_STACKS };

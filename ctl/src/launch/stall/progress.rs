@@ -5,6 +5,7 @@
 
 use std::collections::HashMap;
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 use rangeshim_protocol::journal::{self, Calls, RangeState, Snapshot};
 
@@ -19,6 +20,8 @@ pub struct Progress {
     marks: HashMap<PathBuf, u64>,
     /// A journal that has moved, and its count of calls when it was last read.
     witness: Option<(PathBuf, u64)>,
+    /// How long it can take a rank's progress to show in its journal.
+    pub longest_lag: Duration,
     pub lives: Lives,
 }
 
@@ -29,6 +32,7 @@ impl Progress {
             counts_kernels,
             marks: HashMap::new(),
             witness: None,
+            longest_lag: Duration::ZERO,
             lives: Lives::watched(),
         }
     }
@@ -44,6 +48,7 @@ impl Progress {
         for file in rundir::journal_files(&self.folder).unwrap_or_default() {
             let Ok(journal) = journal::read_with(&file, Calls::None) else { continue };
             self.lives.watch(&journal);
+            self.longest_lag = self.longest_lag.max(journal.longest_lag());
             let mark = self.mark_of(&journal);
             if before.get(&file) != Some(&mark) {
                 self.witness = Some((file.clone(), journal.logged_calls));
