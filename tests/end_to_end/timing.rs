@@ -42,6 +42,24 @@ fn the_late_rank_is_named_and_waiting_is_split_from_transfer_but_not_where_durat
 }
 
 #[test]
+fn with_one_hardware_queue_no_event_is_put_behind_a_send_or_a_receive() {
+    let run = |script: &str| {
+        let sandbox = Sandbox::new();
+        sandbox.rangeshim(&format!("run --time -- env CUDA_DEVICE_MAX_CONNECTIONS=1 JOB {script}")).succeeded();
+        let is_held = sandbox.trace(1).iter().any(|line| line.contains("queue held"));
+        (is_held, sandbox.rangeshim("report --format json").json())
+    };
+    for script in ["0/send:4:1 1/recv:4:0 sync", "( allreduce 0/send:4:1 1/recv:4:0 ) sync"] {
+        assert!(!run(script).0, "{script}");
+    }
+    assert!(run("( allreduce allgather ) sync").0);
+    let (is_held, report) = run("0/send:4:1 1/recv:4:0 allreduce sync");
+    let ops = Vec::from_iter(report["timings"].as_array().unwrap().iter().map(|row| &row["op"]));
+    assert!(is_held && ops == ["allreduce"], "{report}");
+    assert!(report["warnings"].to_string().contains("under CUDA_DEVICE_MAX_CONNECTIONS=1"), "{report}");
+}
+
+#[test]
 fn a_group_is_timed_as_one_and_a_graph_or_a_mixed_group_has_no_bandwidth() {
     let step = "( allgather:10 kernel:gemm allgather:20 ) ( allreduce gather ) replay ".repeat(3);
     let report = timed(&Sandbox::new(), "", &format!("capture reducescatter kernel:gemm endcapture {step}"));

@@ -2,7 +2,7 @@
 
 import json
 
-from conftest import torchrun
+from conftest import losses, torchrun
 
 WARM_UP = 6
 
@@ -25,3 +25,9 @@ def test_times_agree_with_torch_profiler_and_the_late_rank_is_named(bench):
         row for row in timings if row["size"] != 64 << 10 and "shared_gpu" in row["flags"] and row["late_ranks"]
     ]
     assert len(pairs) == 60 and apart == []
+
+
+def test_with_one_queue_a_receive_that_needs_a_later_send_does_not_hang(bench):
+    job = ["env", "CUDA_DEVICE_MAX_CONNECTIONS=1", *torchrun("posts_ahead.py", 50)]
+    assert len(losses(bench.rangeshim("run", "--time", "--", *job, timeout=25).stdout)) == 100
+    assert [(row["op"], row["members"]) for row in bench.report()["timings"]] == [("allreduce", "0-1")]

@@ -162,7 +162,8 @@ impl Report {
         if journal.untimed != 0 {
             warnings.push(format!(
                 "{} of rank {rank} could not be timed: NCCL launched no kernel that could be told to be the call's, \
-                 or more than {} were waiting to be read, or the GPU had not finished it at the end",
+                 or more than {} were waiting to be read, or the GPU had not finished it at the end, or it was a send or \
+                 a receive under CUDA_DEVICE_MAX_CONNECTIONS=1, where timing one can hang the job",
                 counted(journal.untimed, "call", "calls"),
                 indicatif::HumanCount(times::MOST_PENDING as u64)
             ));

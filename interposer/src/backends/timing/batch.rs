@@ -23,6 +23,8 @@ pub struct Calls {
     pub size: Option<u64>,
     /// Whether they differ in op or communicator.
     pub is_mixed: bool,
+    /// Whether one of them is no collective, and so may wait on the GPU for a call that this rank has yet to make.
+    pub may_stay_posted: bool,
     /// Whether they are an exchange whose shares differ in size.
     pub is_uneven: bool,
     /// Of `call`.
@@ -49,6 +51,7 @@ impl Calls {
             count: 1,
             size: call.size,
             is_mixed: false,
+            may_stay_posted: !call.op.is_collective(),
             is_uneven: false,
             site: None,
             choice: None,
@@ -72,6 +75,7 @@ impl Calls {
             count: self.count.saturating_add(1),
             size: self.size.zip(next.size).and_then(|(earlier, size)| earlier.checked_add(size)),
             is_mixed: self.is_mixed || (self.call.op, self.comm_id) != (next.call.op, next.comm_id),
+            may_stay_posted: self.may_stay_posted || next.may_stay_posted,
             site: named.site.or(self.site),
             ..named
         }
@@ -80,7 +84,16 @@ impl Calls {
     /// These calls, which have turned out to be one exchange.
     pub fn as_exchange(self, Exchange { call, sequence, is_uneven }: Exchange) -> Calls {
         let sequence = sequence.unwrap_or(times::NO_SEQUENCE);
-        Calls { call, sequence, size: call.size, is_mixed: false, is_uneven, transfers: [None; MOST_TRANSFERS], ..self }
+        Calls {
+            call,
+            sequence,
+            size: call.size,
+            is_mixed: false,
+            may_stay_posted: !call.op.is_collective(),
+            is_uneven,
+            transfers: [None; MOST_TRANSFERS],
+            ..self
+        }
     }
 }
 

@@ -145,11 +145,10 @@ fn count_and_pick(rank: &Rank, matches: Matches) -> bool {
 }
 
 /// Where all streams share one hardware queue, an event that keeps time holds up every later launch until NCCL's kernel has
-/// ended. That ends all overlap, and hangs a job whose receive needs a later send. So there `explain` leaves times to
-/// CUPTI. Without CUPTI, it times collectives alone.
+/// ended. That ends all overlap, and hangs a job whose receive needs a later send. So there, events never time a send or a
+/// receive, and time nothing while CUPTI has the times.
 fn must_not_keep_time(batch: &OpenBatch) -> bool {
-    let may_stay_posted = !batch.calls.call.op.is_collective() || batch.calls.is_mixed;
-    batch.traced.is_some() && profilers::has_one_queue() && (switches::tracing() || may_stay_posted)
+    profilers::has_one_queue() && (batch.calls.may_stay_posted || (batch.traced.is_some() && switches::tracing()))
 }
 
 /// Records the event at which a batch's time starts. Gives the event before that, if this sample measures what events
@@ -291,6 +290,10 @@ impl Backend for Timing {
             return None;
         }
         let keeps_time = !must_not_keep_time(open);
+        // Only a trace has use for a launch without its time.
+        if !keeps_time && open.traced.is_none() {
+            return None;
+        }
         // The lock is kept, so that the batch stays where it is.
         let (before_start, start, end) = match keeps_time {
             true => record_start(&mut queue, rank, launch)?,
