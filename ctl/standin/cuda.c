@@ -330,7 +330,9 @@ int cuCtxRecordEvent(CUcontext context, struct event *event) {
     for (CUstream stream = streams; stream; stream = stream->next) {
         if (stream->context != context) continue;
         if (stream->capture) stream->capture->invalidated = 1;
-        if (stream->queue.first) event->pending++, append(&stream->queue, &event_kernel, event);
+        if (!stream->queue.first) continue;
+        event->pending++;
+        append(&stream->queue, &event_kernel, event);
     }
     pthread_mutex_unlock(&lock);
     return 0;
