@@ -99,8 +99,10 @@ def measure(rangeshim: str, folder: Path, pairs: int, flags: list[str]) -> None:
         with ThreadPoolExecutor(len(jobs)) as pool:
             explained = [pool.submit(job.explain) for job in jobs[2::2]]
             controls = [pool.submit(job.starts, "asked", ASKED_SECONDS) for job in jobs[1::2]]
-        for each in (*explained, *controls):
-            each.result()
+        for window in explained:
+            window.result()
+        for control in controls:
+            control.result()
         after = take_turns(jobs)
         profiled = step_ns(jobs[1].starts("profiled", 0.2))
     finally:
