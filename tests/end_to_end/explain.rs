@@ -182,8 +182,10 @@ fn with_one_hardware_queue_no_event_holds_it_up_while_cupti_has_the_times_nor_ev
 
 #[test]
 fn cupti_is_attached_and_detached_between_the_launches_of_a_job_that_is_nearly_always_inside_one() {
-    let step = "kernel:a*4 allgather allreduce sleep:20 ";
-    let report = explained(&with_cupti(), "", step, &[("CUPTI_SLOW_CALLS", "20000")]);
+    let sandbox = with_cupti();
+    let slow_launches = sandbox.compile("slow_launches.c", "slow_launches.so", &[]);
+    let variables = [("LD_PRELOAD", slow_launches.to_str().unwrap()), ("CUPTI_SLOW_CALLS", "20000")];
+    let report = explained(&sandbox, "", "kernel:a*4 allgather allreduce ", &variables);
     assert_eq!(report["step"]["ranks"].as_array().map(Vec::len), Some(2), "{}", report["warnings"]);
 }
 

@@ -6,10 +6,10 @@
 //! covers kernels that are not NCCL's, and works when the host is always ahead of its GPU.
 
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
-use std::sync::atomic::{AtomicBool, AtomicUsize};
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
 use std::time::Duration;
 
-use crate::base::wait;
+use crate::base::{clock, switches, wait};
 use crate::cuda::driver::{Context, Driver};
 use crate::state::process::Process;
 use crate::sync::capture::{self, Exclusion};
@@ -19,7 +19,12 @@ use crate::sync::nonblocking;
 static LAUNCHES_HELD: AtomicBool = AtomicBool::new(false);
 /// How many threads are inside the launch of a kernel or a graph. They are counted while `switches::tracing` is on.
 static LAUNCHING: AtomicUsize = AtomicUsize::new(0);
+/// The uptime until which a launch that began before the counting may still be under way. The job's next launch is taken
+/// as the sign that it has returned, and sets this to 0.
+static UNCOUNTED_UNTIL: AtomicU64 = AtomicU64::new(0);
 
+/// How long a launch is given to return, if it began before launches were counted.
+const UNCOUNTED_LAUNCH: Duration = Duration::from_millis(100);
 /// No wait for a standstill is longer, so that a capture which is held back meanwhile does not tire and begin.
 const LONGEST_WAIT: Duration = Duration::from_secs(20);
 /// A held launch goes on after this time, taking the holder to be stuck.
@@ -30,8 +35,14 @@ pub fn reset_after_fork() {
     LAUNCHING.store(0, Relaxed);
 }
 
+pub fn begin_counting_launches() {
+    UNCOUNTED_UNTIL.store(clock::uptime() + UNCOUNTED_LAUNCH.as_nanos() as u64, Relaxed);
+    switches::set_tracing(true);
+}
+
 /// Waits while launches are held, and then counts one as under way until the result is dropped.
 pub fn enter_launch() -> impl Drop {
+    UNCOUNTED_UNTIL.store(0, Relaxed);
     wait::enter_unless(&LAUNCHING, LONGEST_HOLD, || LAUNCHES_HELD.load(SeqCst));
     scopeguard::guard((), |()| _ = LAUNCHING.fetch_sub(1, SeqCst))
 }
@@ -79,10 +90,11 @@ impl Standstill {
 
         let contexts = contexts_of(process, driver);
         let standstill = Standstill { driver, contexts, _launches: launches, _gate: closed, _no_capture: no_capture };
-        // The second round is for a launch that began before launches were counted, and waited for room in a full queue.
-        for _ in 0..2 {
-            standstill.await_gpu(&mut is_worth_waiting)?;
-        }
+        standstill.await_gpu(&mut is_worth_waiting)?;
+        // A launch that began before launches were counted may have been waiting for room in a full queue. It has room
+        // now, so let it return, and then wait for its kernel too.
+        wait::until(UNCOUNTED_LAUNCH, || clock::uptime() >= UNCOUNTED_UNTIL.load(Relaxed));
+        standstill.await_gpu(&mut is_worth_waiting)?;
         Ok(standstill)
     }
 

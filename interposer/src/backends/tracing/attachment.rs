@@ -19,7 +19,7 @@ use crate::loader::dlsym;
 use crate::state::comm;
 use crate::state::process::Process;
 use crate::state::rank::Rank;
-use crate::sync::standstill::{NoStandstill, Standstill};
+use crate::sync::standstill::{self, NoStandstill, Standstill};
 
 /// How long the job's own profiler is kept waiting while we detach.
 const GIVING_WAY: Duration = Duration::from_secs(10);
@@ -77,7 +77,7 @@ pub fn try_attach(process: &Process, api: ActivityApi, search: &mut Search) -> O
     }
     let mut slot = lock_attachment();
     let lease = TracingLease::take().filter(|_| search.is_due(Instant::now()))?;
-    switches::set_tracing(true);
+    standstill::begin_counting_launches();
     let outcome = match try_for_standstill(process, search) {
         Ok(standstill) => Some(as_our_own(|| attach(&mut slot, &standstill, api, lease, search.step()))),
         Err(NoStandstill::OldDriver) => Some(Err(Untraced::OldDriver)),
