@@ -1,8 +1,6 @@
 //! Every route to a hooked function is seen, and every lookup means what it does without us.
 
-use std::collections::BTreeSet;
-
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use crate::support::{CUDA, Done, JOB, LIBRARY, NCCL, Sandbox};
 

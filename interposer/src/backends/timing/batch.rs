@@ -23,7 +23,8 @@ pub struct Calls {
     pub size: Option<u64>,
     /// Whether they differ in op or communicator.
     pub is_mixed: bool,
-    /// Whether one of them is no collective, and so may wait on the GPU for a call that this rank has yet to make.
+    /// Whether the calls include a send, a receive or a one-sided call. Its kernel can stay on the GPU until a peer
+    /// answers, and the peer may first need a call that this rank has yet to make.
     pub may_stay_posted: bool,
     /// Whether they are an exchange whose shares differ in size.
     pub is_uneven: bool,

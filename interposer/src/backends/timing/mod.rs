@@ -290,7 +290,7 @@ impl Backend for Timing {
             return None;
         }
         let keeps_time = !must_not_keep_time(open);
-        // Only a trace has use for a launch without its time.
+        // Under `explain`, a launch that events do not time gets its time from CUPTI. Under `--time` it stays untimed.
         if !keeps_time && open.traced.is_none() {
             return None;
         }
