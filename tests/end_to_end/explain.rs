@@ -272,6 +272,17 @@ fn a_run_that_has_lost_its_times_or_traces_is_not_taken_for_one_that_ended_early
 }
 
 #[test]
+fn ranks_that_ended_before_they_saved_a_trace_are_not_said_to_have_launched_no_kernel() {
+    let sandbox = with_cupti();
+    let run = explained(&sandbox, "", STEP, &[])["run"].take();
+    let traces = std::path::Path::new(run.as_str().unwrap()).join(trace::FOLDER);
+    for file in rangeshim_protocol::files::with_extension(&traces, trace::TRACE).unwrap() {
+        std::fs::remove_file(file).unwrap();
+    }
+    sandbox.rangeshim("report").failed_with("before all ranks had traced one");
+}
+
+#[test]
 fn times_alone_name_the_root_of_waits_through_crossed_groups_and_none_of_its_victims() {
     let step = "3/sleep:60 use:1 allreduce:10 use:2 allreduce:20 sync ".repeat(12);
     let sandbox = Sandbox::new();

@@ -11,6 +11,7 @@ use super::first_look::{FirstLook, Studied, journal_of};
 use super::model::Report;
 use super::step::{self, Step};
 use super::step_selectors::Selectors;
+use super::timed_files::TimedFiles;
 use super::timings::{Gathered, Timing};
 use crate::analysis::times::overview::{Overview, Steps};
 use crate::analysis::times::parts::{self, Parts, RankSteps};
@@ -75,7 +76,7 @@ impl Report {
                 self.step = (!overview.lacks_a_trace).then(|| Step::new(window, world, &steps, ranks, series));
             }
             None if self.owes_a_step || files.window.is_some() => {
-                self.note_that_no_step_was_covered(files.window.as_ref(), lacks_journals)
+                self.note_that_no_step_was_covered(&files, lacks_journals)
             }
             None => {}
         }
@@ -144,12 +145,12 @@ impl Report {
         }
     }
 
-    fn note_that_no_step_was_covered(&mut self, window: Option<&Window>, lacks_journals: bool) {
-        let why = match window {
+    fn note_that_no_step_was_covered(&mut self, files: &TimedFiles, lacks_journals: bool) {
+        let why = match &files.window {
             _ if lacks_journals => "journals are missing or damaged",
             _ if self.ranks.is_empty() => super::NO_NCCL,
             None if !self.timings.is_empty() => "the run has times, and its windows in traces/ are missing",
-            Some(Window { number: 1.., steps, .. }) if steps.len() > 3 && self.timings.is_empty() => {
+            Some(Window { number: 1.., steps, .. }) if steps.len() > 3 && !files.has_timed_calls => {
                 "no call of NCCL's launched a kernel, as none does on a communicator of one rank, or times/ has been lost"
             }
             Some(Window { number: 1.., .. }) => {

@@ -31,6 +31,8 @@ pub struct TimedFiles {
     kept: Vec<Process>,
     looked_at: usize,
     progress_shown: Instant,
+    /// Whether the first look has met a rank that timed a call, in this window or outside it.
+    pub has_timed_calls: bool,
     /// What could not be read.
     pub faults: Vec<String>,
     /// Why ranks have no trace of the window, with those ranks.
@@ -53,7 +55,17 @@ impl TimedFiles {
         };
         let processes = files.chunk_by(is_same).map(<[_]>::to_vec).collect();
         let (run, progress_shown, (kept, faults, untraced)) = (run.into(), Instant::now(), Default::default());
-        TimedFiles { run, window, processes, kept, looked_at: 0, progress_shown, faults, untraced }
+        TimedFiles {
+            run,
+            window,
+            processes,
+            kept,
+            looked_at: 0,
+            progress_shown,
+            has_timed_calls: false,
+            faults,
+            untraced,
+        }
     }
 
     pub fn is_empty(&self) -> bool {
@@ -67,6 +79,7 @@ impl TimedFiles {
             for mut process in self.processes[some.clone()].par_iter().map(|files| self.read(files)).collect::<Vec<_>>()
             {
                 process.timed().for_each(&mut take);
+                self.has_timed_calls |= !process.ranks.is_empty();
                 self.faults.append(&mut process.faults);
                 if let Some(why) = process.untraced.take() {
                     self.untraced.entry(why).or_default().extend(process.ranks.iter().map(|timed| timed.header.rank));
