@@ -35,6 +35,7 @@ pub fn reset_after_fork() {
     LAUNCHING.store(0, Relaxed);
 }
 
+/// From now on each launch passes through [`enter_launch`], so that a standstill can hold it and wait for it to return.
 pub fn begin_counting_launches() {
     UNCOUNTED_UNTIL.store(clock::uptime() + UNCOUNTED_LAUNCH.as_nanos() as u64, Relaxed);
     switches::set_tracing(true);

@@ -24,7 +24,8 @@ pub struct Calls {
     /// Whether they differ in op or communicator.
     pub is_mixed: bool,
     /// Whether the calls include a send, a receive or a one-sided call. Its kernel can stay on the GPU until a peer
-    /// answers, and the peer may first need a call that this rank has yet to make.
+    /// answers, and the peer may first need a call that this rank has yet to make. An exchange, in which every member
+    /// takes part, counts as a collective and not as its sends and receives.
     pub may_stay_posted: bool,
     /// Whether they are an exchange whose shares differ in size.
     pub is_uneven: bool,
