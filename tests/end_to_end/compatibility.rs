@@ -8,6 +8,10 @@ use serde_json::Value;
 
 use crate::support::{REPOSITORY, Sandbox};
 
+/// For each format, the runs that have a report, and those that have a status.
+const FROZEN_RUNS: [(u32, &str, &str); 2] =
+    [(1, "run time counters ncu", "run"), (2, "run time explain counters each ncu", "run hung")];
+
 struct Frozen {
     format: u32,
     sandbox: Sandbox,
@@ -21,12 +25,22 @@ impl Frozen {
         Frozen { format, sandbox }
     }
 
+    /// All that a command prints, with the paths that the run had when it was made.
+    fn printed(&self, arguments: &str) -> String {
+        let done = self.sandbox.rangeshim(arguments).succeeded();
+        self.with_original_paths(&(done.out + &done.err))
+    }
+
+    fn with_original_paths(&self, text: &str) -> String {
+        let here = self.sandbox.path("");
+        text.replace(here.to_str().unwrap().trim_end_matches('/'), &format!("/tmp/format-{}", self.format))
+    }
+
     /// Checks what `command` prints for each of `names` against the file `NAME.EXTENSION`.
     fn assert_prints(&self, command: impl Fn(&str) -> String, names: &str, extension: &str) {
-        let (here, there) = (self.sandbox.path(""), format!("/tmp/format-{}", self.format));
         for name in names.split(' ') {
             let now = self.sandbox.rangeshim(&format!("{} --format json", command(name))).succeeded().out;
-            let now = now.replace(here.to_str().unwrap().trim_end_matches('/'), &there);
+            let now = self.with_original_paths(&now);
             let file = format!("{name}.{extension}");
             let then = std::fs::read_to_string(self.sandbox.path(&file)).unwrap();
             assert_keeps(&now.parse().unwrap(), &then.parse().unwrap(), &file);
@@ -55,12 +69,27 @@ fn assert_keeps(now: &Value, then: &Value, at: &str) {
 
 #[test]
 fn run_directories_open_whole() {
-    for (format, reports, statuses) in
-        [(1, "run time counters ncu", "run"), (2, "run time explain counters each ncu", "run hung")]
-    {
+    for (format, reports, statuses) in FROZEN_RUNS {
         let frozen = Frozen::unpack(format);
         frozen.assert_prints(|run| format!("report {run}"), reports, "report.json");
         frozen.assert_prints(|run| format!("status {run}"), statuses, "status.json");
+    }
+}
+
+/// The snapshots change only when a view is changed on purpose. `INSTA_UPDATE=always cargo test` writes them anew.
+#[test]
+fn text_csv_and_html_of_the_frozen_runs_stay_as_they_are() {
+    for (format, reports, statuses) in FROZEN_RUNS {
+        let frozen = Frozen::unpack(format);
+        for run in reports.split(' ') {
+            for view in ["table", "csv", "html"] {
+                let printed = frozen.printed(&format!("report {run} --format {view}"));
+                insta::assert_snapshot!(format!("format-{format}-{run}-{view}"), printed);
+            }
+        }
+        for run in statuses.split(' ') {
+            insta::assert_snapshot!(format!("format-{format}-{run}-status"), frozen.printed(&format!("status {run}")));
+        }
     }
 }
 
