@@ -6,8 +6,16 @@ use std::env;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-const SOURCES: [&str; 7] =
-    ["../interposer", "../cupti", "../protocol", "../include", "../Cargo.toml", "../Cargo.lock", "standin"];
+const SOURCES: [&str; 8] = [
+    "../interposer",
+    "../cupti",
+    "../protocol",
+    "../timeline",
+    "../include",
+    "../Cargo.toml",
+    "../Cargo.lock",
+    "standin",
+];
 
 /// Names a target directory for the library, so that several builds of this package can share one build of it.
 const SHARED_DIRECTORY: &str = "EMBEDDED_TARGET_DIR";

@@ -1,10 +1,10 @@
-//! The top modules of the library and of the command are layers. Each `lib.rs` lists them, lowest first, and none may
+//! The top modules of the protocol, the library and the command are layers. Each `lib.rs` lists them, lowest first, and none may
 //! use one that comes later.
 
 use std::fs;
 use std::path::{Path, PathBuf};
 
-const CRATES: [&str; 2] = ["interposer", "ctl"];
+const CRATES: [&str; 3] = ["protocol", "interposer", "ctl"];
 
 fn source_folder(name: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("..").join(name).join("src")

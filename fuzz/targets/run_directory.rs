@@ -14,7 +14,7 @@ use rangeshim_ctl::analysis::status::Status;
 use rangeshim_ctl::analysis::status::lives::Lives;
 use rangeshim_ctl::report::{Report, html};
 use rangeshim_protocol::journal;
-use rangeshim_protocol::timeline::history::History;
+use rangeshim_timeline::history::History;
 
 use self::damage::Sound;
 

@@ -5,44 +5,25 @@
 
 #![forbid(unsafe_code)]
 
-mod call;
-mod choice;
-mod dtype;
-pub mod duration;
-pub mod enqueued;
-mod exchange;
-pub mod files;
-pub mod journal;
-mod kernel;
-pub mod metrics;
-mod op;
-pub mod pace;
-mod policy;
-pub mod policy_file;
-mod ranks;
-pub mod reading;
-mod selector;
-pub mod silence;
-mod site;
-pub mod size;
-pub mod speed;
-pub mod spelling;
-mod table;
-pub mod timeline;
-pub mod times;
-pub mod toolkit;
-pub mod trace;
+// The top modules are layers: each may use only those above it here.
+
+pub mod fast_path;
+
+mod text;
+
 pub mod vars;
 
-pub use call::Call;
-pub use choice::Choice;
-pub use dtype::Dtype;
-pub use exchange::Exchange;
-pub use kernel::KernelName;
-pub use metrics::Metrics;
-pub use op::{Op, Reduction};
-pub use policy::{Marker, Mode, Overrides, Policy, Steps, Switch};
-pub use ranks::Ranks;
-pub use selector::{Selection, Selector, Target};
-pub use site::{Frame, Site};
-pub use spelling::InputError;
+pub mod toolkit;
+
+mod call;
+
+mod policy;
+
+mod run;
+
+pub use call::{Call, Choice, Dtype, Exchange, Frame, KernelName, Op, Reduction, Site};
+pub use policy::{Marker, Metrics, Mode, Overrides, Policy, Ranks, Selection, Selector, Steps, Switch, Target};
+pub use policy::{file as policy_file, metrics};
+pub use run::{files, journal, pace, reading, silence, times, trace};
+pub use text::spelling::InputError;
+pub use text::{duration, size, spelling};

@@ -2,8 +2,8 @@
 
 use std::collections::BTreeSet;
 
-use rangeshim_protocol::timeline::median;
 use rangeshim_protocol::{Choice, Site};
+use rangeshim_timeline::median;
 use serde::Serialize;
 
 use super::model::groups::Group;

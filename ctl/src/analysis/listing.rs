@@ -4,9 +4,9 @@ use std::collections::btree_map::Entry;
 use std::collections::{BTreeMap, BTreeSet, HashSet};
 
 use rangeshim_protocol::journal::Snapshot;
-use rangeshim_protocol::timeline::history::{History, Stretch};
-use rangeshim_protocol::timeline::series::{Series, Sizes};
 use rangeshim_protocol::{Call, Selector};
+use rangeshim_timeline::history::{History, Stretch};
+use rangeshim_timeline::series::{Series, Sizes};
 use serde::Serialize;
 
 use super::facts::{CallFacts, SizeRange};

@@ -2,9 +2,9 @@
 
 use std::collections::{HashMap, HashSet};
 
-use rangeshim_protocol::timeline::history::Stretch;
-use rangeshim_protocol::timeline::series::{Series, Sizes};
 use rangeshim_protocol::{Call, Op, Selector};
+use rangeshim_timeline::history::Stretch;
+use rangeshim_timeline::series::{Series, Sizes};
 
 /// Which terms a selector leaves out, because the series' operations differ in them.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]

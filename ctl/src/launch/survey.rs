@@ -7,9 +7,9 @@ use std::time::{Duration, Instant};
 use anyhow::{Result, bail};
 use indicatif::HumanCount;
 use rangeshim_protocol::journal::{self, Calls, Snapshot};
-use rangeshim_protocol::timeline::history::{History, Patience};
-use rangeshim_protocol::timeline::steps;
 use rangeshim_protocol::vars;
+use rangeshim_timeline::history::{History, Patience};
+use rangeshim_timeline::steps;
 
 use super::job::Job;
 use super::peers::Peers;

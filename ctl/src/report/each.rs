@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use rangeshim_protocol::Ranks;
-use rangeshim_protocol::timeline::median;
+use rangeshim_timeline::median;
 use serde::Serialize;
 
 use super::figures::findings::Rule;

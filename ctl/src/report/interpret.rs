@@ -2,7 +2,7 @@
 
 use rangeshim_protocol::Op;
 use rangeshim_protocol::journal::GpuLimits;
-use rangeshim_protocol::timeline::median;
+use rangeshim_timeline::median;
 
 use super::figures::findings::{self, Evidence};
 use super::figures::{self, Setting};

@@ -4,8 +4,8 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 
 use rangeshim_protocol::journal::Snapshot;
-use rangeshim_protocol::timeline::median;
 use rangeshim_protocol::{Call, Op, size};
+use rangeshim_timeline::median;
 use serde::Serialize;
 
 use super::figures::counts::{self, Sample};

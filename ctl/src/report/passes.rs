@@ -5,8 +5,8 @@ use std::collections::HashSet;
 use rangeshim_protocol::journal::Liveness;
 use rangeshim_protocol::reading::{self, Pass, Reading};
 use rangeshim_protocol::spelling::counted;
-use rangeshim_protocol::timeline::median;
 use rangeshim_protocol::{Op, size};
+use rangeshim_timeline::median;
 use serde_json::Value;
 
 use super::figures::counts::Sample;

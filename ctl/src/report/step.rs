@@ -4,9 +4,9 @@ use std::cmp::Reverse;
 use std::collections::BTreeMap;
 
 use rangeshim_protocol::Call;
-use rangeshim_protocol::timeline::series::Sizes;
 use rangeshim_protocol::times::Kind;
 use rangeshim_protocol::trace::Window;
+use rangeshim_timeline::series::Sizes;
 use serde::Serialize;
 
 use super::flags::TimingFlag;

@@ -3,8 +3,8 @@
 use std::collections::HashMap;
 
 use rangeshim_protocol::journal::Recent;
-use rangeshim_protocol::timeline::series::Sizes;
 use rangeshim_protocol::{Call, Op, Selector};
+use rangeshim_timeline::series::Sizes;
 
 use super::timings::Timing;
 use crate::analysis::facts::SizeRange;

@@ -4,9 +4,9 @@ use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
 
 use rangeshim_protocol::spelling::counted;
-use rangeshim_protocol::timeline::median;
 use rangeshim_protocol::times::{Kind, Sample};
 use rangeshim_protocol::{Call, KernelName, Op, Ranks};
+use rangeshim_timeline::median;
 use serde::Serialize;
 
 use super::flags::TimingFlag;
@@ -294,8 +294,8 @@ pub fn label(&Kind { call, calls, mixed, graph, graph_kernels, .. }: &Kind, size
 
 #[cfg(test)]
 mod tests {
-    use rangeshim_protocol::timeline::series::Sizes;
     use rangeshim_protocol::times::Header;
+    use rangeshim_timeline::series::Sizes;
 
     use super::*;
 

@@ -6,7 +6,7 @@ use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use rangeshim_protocol::KernelName;
-use rangeshim_protocol::speed::slot_of;
+use rangeshim_protocol::fast_path::slot_of;
 
 use crate::cuda::driver::Function;
 

@@ -8,8 +8,8 @@ use std::sync::atomic::{AtomicPtr, AtomicU64, AtomicUsize};
 
 use once_cell::race::{OnceBox, OnceRef};
 use parking_lot::Mutex;
+use rangeshim_protocol::fast_path::{rarely, slot_of};
 use rangeshim_protocol::journal::CommSlot;
-use rangeshim_protocol::speed::{rarely, slot_of};
 use rangeshim_protocol::{Call, Op};
 
 use crate::base::hash::stable_id;

@@ -4,7 +4,7 @@
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64};
 
-use rangeshim_protocol::speed::rarely;
+use rangeshim_protocol::fast_path::rarely;
 use rangeshim_protocol::{Call, Op, Policy, Selector, Target};
 
 use crate::state::backend::{Backend, Needs};

@@ -7,7 +7,7 @@ use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use once_cell::race::OnceBox;
-use rangeshim_protocol::speed::{rarely, slot_of};
+use rangeshim_protocol::fast_path::{rarely, slot_of};
 
 use crate::cuda::driver::{Context, DeviceStream, Stream};
 

@@ -2,6 +2,7 @@
 
 pub mod capture;
 pub mod common_start;
+mod enqueued;
 pub mod gate;
 pub mod nonblocking;
 pub mod siblings;

@@ -4,9 +4,9 @@ use std::path::Path;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
-use rangeshim_protocol::enqueued::{self, Member};
 use rangeshim_protocol::journal::{self, Liveness, Snapshot};
 
+use super::enqueued::{self, Member};
 use crate::base::log;
 use crate::state::rank::Rank;
 use crate::sync::capture;

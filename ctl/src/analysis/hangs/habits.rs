@@ -2,8 +2,8 @@
 //! majority decides, that is what shows which of them went wrong.
 
 use rangeshim_protocol::journal::Recent;
-use rangeshim_protocol::timeline::steps::tokens;
-use rangeshim_protocol::timeline::{operations, periods};
+use rangeshim_timeline::steps::tokens;
+use rangeshim_timeline::{operations, periods};
 
 /// Those of the `suspects` that have broken their habits, if they are at most half. Each is given as its calls up to
 /// the one in question, and whether it then began to make a communicator.

@@ -4,7 +4,7 @@
 use std::collections::HashMap;
 
 use rangeshim_protocol::journal::Snapshot;
-use rangeshim_protocol::timeline::Timeline;
+use rangeshim_timeline::Timeline;
 
 use super::links::Link;
 

@@ -5,7 +5,7 @@
 use std::collections::BTreeMap;
 use std::hash::BuildHasher;
 
-use rangeshim_protocol::timeline::median;
+use rangeshim_timeline::median;
 use rustc_hash::{FxBuildHasher, FxHashMap};
 
 use super::joins::{self, OperationId};

@@ -7,7 +7,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use rangeshim_protocol::KernelName;
-use rangeshim_protocol::timeline::median;
+use rangeshim_timeline::median;
 use rustc_hash::FxBuildHasher;
 
 use super::cover::Cover;

@@ -5,8 +5,8 @@ use std::ops::Range;
 
 use rangeshim_protocol::Call;
 use rangeshim_protocol::journal::Snapshot;
-use rangeshim_protocol::timeline::{Timeline, median, operations};
 use rangeshim_protocol::times::Sample;
+use rangeshim_timeline::{Timeline, median, operations};
 
 use super::clocks::{Clocks, Origin};
 use super::joins::Joins;

@@ -7,7 +7,7 @@
 use std::cmp::Reverse;
 use std::collections::{BTreeSet, HashMap};
 
-use rangeshim_protocol::timeline::median;
+use rangeshim_timeline::median;
 use serde::Serialize;
 
 use super::kernels;

@@ -5,11 +5,11 @@ use std::io;
 use std::ops::Range;
 use std::path::Path;
 
-use rangeshim_protocol::timeline::Timeline;
-use rangeshim_protocol::timeline::operations::Operation;
-use rangeshim_protocol::timeline::series::Sizes;
 use rangeshim_protocol::times::{self, Header, Kind, Sample};
 use rangeshim_protocol::{Call, Op};
+use rangeshim_timeline::Timeline;
+use rangeshim_timeline::operations::Operation;
+use rangeshim_timeline::series::Sizes;
 
 use super::traced::Activity;
 

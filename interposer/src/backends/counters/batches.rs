@@ -1,7 +1,7 @@
 //! The batches of a rank's step: its calls, as they are launched together. A pass holds a whole batch.
 
 use rangeshim_protocol::Call;
-use rangeshim_protocol::timeline::operations::Operation;
+use rangeshim_timeline::operations::Operation;
 
 use super::work::{CallSums, Fit, Pattern};
 

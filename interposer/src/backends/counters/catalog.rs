@@ -4,11 +4,11 @@ use std::time::{Duration, Instant};
 
 use rangeshim_protocol::Call;
 use rangeshim_protocol::journal::Journal;
-use rangeshim_protocol::timeline::Timeline;
-use rangeshim_protocol::timeline::history::{History, Patience};
-use rangeshim_protocol::timeline::operations::Operation;
-use rangeshim_protocol::timeline::series::{Series, Sizes};
-use rangeshim_protocol::timeline::steps::Step;
+use rangeshim_timeline::Timeline;
+use rangeshim_timeline::history::{History, Patience};
+use rangeshim_timeline::operations::Operation;
+use rangeshim_timeline::series::{Series, Sizes};
+use rangeshim_timeline::steps::Step;
 
 use super::batches::Batches;
 use super::work::{Band, Pattern, kind_of};

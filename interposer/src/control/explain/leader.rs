@@ -5,8 +5,8 @@
 
 use std::time::{Duration, Instant};
 
-use rangeshim_protocol::timeline::history::{History, Repeats};
 use rangeshim_protocol::trace::{State, Window};
+use rangeshim_timeline::history::{History, Repeats};
 
 /// Steps besides those that were asked for: one that is under way, one by which ranks are apart, and one that may be slow.
 const SPARE_STEPS: u64 = 3;
@@ -129,8 +129,8 @@ impl Leader {
 #[cfg(test)]
 mod tests {
     use rangeshim_protocol::journal::{Details, Recent, Snapshot};
-    use rangeshim_protocol::timeline::history::Patience;
     use rangeshim_protocol::{Call, Op};
+    use rangeshim_timeline::history::Patience;
 
     use super::*;
 

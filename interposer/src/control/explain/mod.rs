@@ -11,9 +11,9 @@ use std::time::{Duration, Instant};
 use once_cell::race::OnceBox;
 use parking_lot::Mutex;
 use rangeshim_cupti::ActivityApi;
-use rangeshim_protocol::timeline::history::{History, Patience};
 use rangeshim_protocol::trace::{self, State, Window};
 use rangeshim_protocol::{Mode, files, journal};
+use rangeshim_timeline::history::{History, Patience};
 
 use self::leader::Leader;
 use self::part::Part;

@@ -1,0 +1,67 @@
+//! The one description of every NCCL call that enqueues work.
+
+/// Hands the table of operations to the macro `$consumer`.
+///
+/// A row gives the [`Op`](crate::call::Op) variant, its selector name, its size rule, what its integer
+/// rank argument means, and the C entry points that perform it. [`Op`](crate::call::Op) is built from the
+/// first part and the library's hooks from the second, so a new collective is one new row.
+///
+/// An argument's type names its role; the library defines each as a transparent wrapper of the C
+/// type. Journals store an operation as its row number, so rows are only ever appended.
+#[macro_export]
+macro_rules! nccl_operations {
+    ($consumer:ident) => {
+        $consumer! {
+            AllReduce "allreduce" Buffer Nobody {
+                ncclAllReduce(send: Ptr, recv: Ptr, count: Count, dtype: Type, op: Operator, comm: Handle, stream: Queue)
+                ncclAllReduceConfig(send: Ptr, recv: Ptr, count: Count, dtype: Type, op: Operator, comm: Handle, stream: Queue, config: Ptr)
+            }
+            AllGather "allgather" PerRank Nobody {
+                ncclAllGather(send: Ptr, recv: Ptr, count: Count, dtype: Type, comm: Handle, stream: Queue)
+                ncclAllGatherConfig(send: Ptr, recv: Ptr, count: Count, dtype: Type, comm: Handle, stream: Queue, config: Ptr)
+            }
+            ReduceScatter "reducescatter" PerRank Nobody {
+                ncclReduceScatter(send: Ptr, recv: Ptr, count: Count, dtype: Type, op: Operator, comm: Handle, stream: Queue)
+                ncclReduceScatterConfig(send: Ptr, recv: Ptr, count: Count, dtype: Type, op: Operator, comm: Handle, stream: Queue, config: Ptr)
+            }
+            Broadcast "broadcast" Buffer Root {
+                ncclBroadcast(send: Ptr, recv: Ptr, count: Count, dtype: Type, root: Peer, comm: Handle, stream: Queue)
+                ncclBroadcastConfig(send: Ptr, recv: Ptr, count: Count, dtype: Type, root: Peer, comm: Handle, stream: Queue, config: Ptr)
+                ncclBcast(buffer: Ptr, count: Count, dtype: Type, root: Peer, comm: Handle, stream: Queue)
+            }
+            Reduce "reduce" Buffer Root {
+                ncclReduce(send: Ptr, recv: Ptr, count: Count, dtype: Type, op: Operator, root: Peer, comm: Handle, stream: Queue)
+                ncclReduceConfig(send: Ptr, recv: Ptr, count: Count, dtype: Type, op: Operator, root: Peer, comm: Handle, stream: Queue, config: Ptr)
+            }
+            AllToAll "alltoall" PerRank Nobody {
+                ncclAlltoAll(send: Ptr, recv: Ptr, count: Count, dtype: Type, comm: Handle, stream: Queue)
+                ncclAlltoAllConfig(send: Ptr, recv: Ptr, count: Count, dtype: Type, comm: Handle, stream: Queue, config: Ptr)
+            }
+            Gather "gather" PerRank Root {
+                ncclGather(send: Ptr, recv: Ptr, count: Count, dtype: Type, root: Peer, comm: Handle, stream: Queue)
+                ncclGatherConfig(send: Ptr, recv: Ptr, count: Count, dtype: Type, root: Peer, comm: Handle, stream: Queue, config: Ptr)
+            }
+            Scatter "scatter" PerRank Root {
+                ncclScatter(send: Ptr, recv: Ptr, count: Count, dtype: Type, root: Peer, comm: Handle, stream: Queue)
+                ncclScatterConfig(send: Ptr, recv: Ptr, count: Count, dtype: Type, root: Peer, comm: Handle, stream: Queue, config: Ptr)
+            }
+            Send "send" Buffer Destination {
+                ncclSend(buffer: Ptr, count: Count, dtype: Type, peer: Peer, comm: Handle, stream: Queue)
+            }
+            Recv "recv" Buffer Source {
+                ncclRecv(buffer: Ptr, count: Count, dtype: Type, peer: Peer, comm: Handle, stream: Queue)
+            }
+            PutSignal "putsignal" Buffer OneSided {
+                ncclPutSignal(buffer: Ptr, count: Count, dtype: Type, peer: Peer, window: Ptr, offset: Ptr, signal: Int, context: Int, flags: Int, comm: Handle, stream: Queue)
+            }
+            Signal "signal" Empty OneSided {
+                ncclSignal(peer: Peer, signal: Int, context: Int, flags: Int, comm: Handle, stream: Queue)
+            }
+            WaitSignal "waitsignal" Empty OneSided {
+                ncclWaitSignal(descriptors: Int, list: Ptr, comm: Handle, stream: Queue)
+            }
+            // An [`Exchange`](crate::call::Exchange) is no call of NCCL's, but a group of them.
+            AllToAllV "alltoallv" PerRank Nobody {}
+        }
+    };
+}

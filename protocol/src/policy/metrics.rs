@@ -1,0 +1,220 @@
+//! Metric names and presets, as ncu and CUPTI both spell them.
+
+use std::fmt;
+use std::str::FromStr;
+
+use crate::text::spelling::{self, InputError};
+
+/// In every preset: the range's length, and how long its busiest SM worked.
+pub const COMMON: [&str; 2] = ["gpu__time_duration.sum", "sm__cycles_active.max"];
+
+/// Under ncu the first three fit one pass, and the last two never do. `default` must, because each
+/// pass is a launch of the job.
+pub const PRESETS: [(&str, &[&str]); 7] = [
+    ("default", &["smsp__inst_executed.sum", "pcie__read_bytes.sum", "pcie__write_bytes.sum"]),
+    ("dram", &["dram__bytes_read.sum", "dram__bytes_write.sum"]),
+    ("pcie", &["pcie__read_bytes.sum", "pcie__write_bytes.sum"]),
+    ("nvlink", &["nvltx__bytes.sum", "nvltx__bytes_data_user.sum", "nvlrx__bytes.sum", "nvlrx__bytes_data_user.sum"]),
+    (
+        "paths",
+        &[
+            "sm__ctas_launched.sum",
+            "smsp__inst_executed.sum",
+            "dram__bytes_read.sum",
+            "dram__bytes_write.sum",
+            "lts__t_bytes.sum",
+            "lts__t_sectors_aperture_peer.sum",
+            "lts__t_sectors_aperture_sysmem.sum",
+            "lts__t_sectors_aperture_sysmem_op_write.sum",
+            "pcie__read_bytes.sum",
+            "pcie__write_bytes.sum",
+        ],
+    ),
+    (
+        "cache",
+        &["l1tex__t_bytes.sum", "l1tex__t_sector_hit_rate.pct", "lts__t_bytes.sum", "lts__t_sector_hit_rate.pct"],
+    ),
+    (
+        "stalls",
+        &[
+            "smsp__warps_active.sum",
+            "smsp__warps_issue_stalled_barrier.sum",
+            "smsp__warps_issue_stalled_branch_resolving.sum",
+            "smsp__warps_issue_stalled_lg_throttle.sum",
+            "smsp__warps_issue_stalled_long_scoreboard.sum",
+            "smsp__warps_issue_stalled_membar.sum",
+            "smsp__warps_issue_stalled_no_instruction.sum",
+            "smsp__warps_issue_stalled_short_scoreboard.sum",
+            "smsp__warps_issue_stalled_wait.sum",
+        ],
+    ),
+];
+
+/// `full` is every preset and these. Under ncu the word means its own set.
+const FULL: &str = "full";
+const ALSO_IN_FULL: [&str; 23] = [
+    "sm__throughput.avg.pct_of_peak_sustained_elapsed",
+    "gpu__compute_memory_throughput.avg.pct_of_peak_sustained_elapsed",
+    "gpu__dram_throughput.avg.pct_of_peak_sustained_elapsed",
+    "l1tex__t_bytes_pipe_lsu_mem_global_op_ld.sum",
+    "l1tex__t_bytes_pipe_lsu_mem_global_op_st.sum",
+    "l1tex__t_bytes_pipe_lsu_mem_local_op_ld.sum",
+    "l1tex__t_bytes_pipe_lsu_mem_local_op_st.sum",
+    "lts__t_sectors_op_read.sum",
+    "lts__t_sectors_op_write.sum",
+    "lts__t_sectors_aperture_device.sum",
+    "pcie__read_bytes.sum.peak_sustained_elapsed.per_second",
+    "pcie__write_bytes.sum.peak_sustained_elapsed.per_second",
+    "nvltx__bytes.sum.peak_sustained_elapsed.per_second",
+    "sm__warps_launched.sum",
+    "sm__warps_active.avg.pct_of_peak_sustained_active",
+    "smsp__issue_active.avg.pct_of_peak_sustained_active",
+    "smsp__warps_issue_stalled_dispatch_stall.sum",
+    "smsp__warps_issue_stalled_drain.sum",
+    "smsp__warps_issue_stalled_imc_miss.sum",
+    "smsp__warps_issue_stalled_math_pipe_throttle.sum",
+    "smsp__warps_issue_stalled_mio_throttle.sum",
+    "smsp__warps_issue_stalled_not_selected.sum",
+    "smsp__warps_issue_stalled_sleeping.sum",
+];
+
+/// How names of the presets begin, and how they do on the chips that lack those.
+const OTHER_SPELLINGS: [(&str, &str); 3] = [
+    ("dram__bytes_read", "dram__bytes_op_read"),
+    ("dram__bytes_write", "dram__bytes_op_write"),
+    ("lts__t_sectors_aperture_", "syslts__t_sectors_aperture_"),
+];
+
+pub const STALL_PREFIX: &str = "smsp__warps_issue_stalled_";
+/// What stalls are shares of.
+pub const ACTIVE_WARPS: &str = "smsp__warps_active.sum";
+
+/// ncu expands names with these prefixes by itself.
+pub const EXPRESSIONS: [&str; 5] = ["regex:", "group:", "breakdown:", "pmsampling:", "warpsampling:"];
+/// Attributes and derived values, which are no hardware counters.
+pub const UNLISTED: [&str; 9] =
+    ["launch__", "device__", "profiler__", "derived__", "numa__", "nvlink__", "c2clink__", "sass__", "smsp__pcsamp"];
+
+/// A name without its suffixes: `dram__bytes_read` of `dram__bytes_read.sum.per_second`.
+pub fn base(name: &str) -> &str {
+    let unit = name.find("__").unwrap_or(0);
+    name[unit..].find('.').map_or(name, |dot| &name[..unit + dot])
+}
+
+/// A name of the presets, and then what some chips call it instead.
+pub fn spellings(name: &str) -> impl Iterator<Item = String> {
+    let others =
+        OTHER_SPELLINGS.iter().filter_map(move |(usual, other)| Some([other, name.strip_prefix(usual)?].concat()));
+    std::iter::once(name.to_owned()).chain(others)
+}
+
+/// The metric that this one is divided by or taken from. Where sizes vary, the two must be counted in one pass.
+pub fn companion(name: &str) -> Option<&'static str> {
+    match name {
+        "nvltx__bytes_data_user.sum" => Some("nvltx__bytes.sum"),
+        "nvlrx__bytes_data_user.sum" => Some("nvlrx__bytes.sum"),
+        _ => (name.starts_with(STALL_PREFIX) && name.ends_with(".sum")).then_some(ACTIVE_WARPS),
+    }
+}
+
+/// The words of a list, however it is separated.
+pub fn words(list: &str) -> impl Iterator<Item = &str> {
+    list.split([',', ' ', '\n']).map(spelling::trim).filter(|word| !word.is_empty())
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Wanted {
+    pub name: String,
+    /// Only a metric that the user did not name may be dropped.
+    pub from_preset: bool,
+}
+
+pub fn add(list: &mut Vec<Wanted>, name: &str, from_preset: bool) {
+    match list.iter_mut().find(|metric| metric.name == name) {
+        Some(metric) => metric.from_preset &= from_preset,
+        None => list.push(Wanted { name: name.into(), from_preset }),
+    }
+}
+
+pub fn dropped_message(names: &[String]) -> String {
+    format!("this GPU does not give {}; the rest of the preset is collected", names.join(", "))
+}
+
+/// Presets and names of counters for the job to collect by itself. The default asks for none.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Metrics(Vec<String>);
+
+impl Metrics {
+    const MAX_TEXT: usize = 16 << 10;
+
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
+    pub fn wanted(&self) -> Vec<Wanted> {
+        let mut list = Vec::new();
+        for word in &self.0 {
+            let presets = PRESETS.iter().filter(|(name, _)| word == name || word == FULL);
+            let names = presets.flat_map(|(_, names)| COMMON.iter().chain(*names));
+            names.chain(ALSO_IN_FULL.iter().filter(|_| word == FULL)).for_each(|name| add(&mut list, name, true));
+            if word.contains("__") {
+                add(&mut list, word, false);
+            }
+        }
+        list
+    }
+}
+
+impl FromStr for Metrics {
+    type Err = InputError;
+
+    fn from_str(text: &str) -> Result<Self, InputError> {
+        let presets: Vec<_> = PRESETS.iter().map(|(name, _)| *name).chain([FULL]).collect();
+        let read = |word: &str| {
+            // Metrics with `sass` in their name are counted by rewriting the job's kernels.
+            let prefixes = EXPRESSIONS.iter().chain(&UNLISTED).chain(&["set:", "section:"]);
+            if prefixes.into_iter().any(|prefix| word.starts_with(prefix)) || word.contains("sass") {
+                Err(format!("only `rangeshim ncu` can collect `{word}`"))
+            } else if word.contains("__") && word.chars().all(|c| c.is_ascii_alphanumeric() || "_.".contains(c)) {
+                Ok(word.to_owned())
+            } else {
+                let preset = presets.iter().find(|preset| preset.eq_ignore_ascii_case(word));
+                preset.map(|preset| preset.to_string()).ok_or_else(|| {
+                    let hint = spelling::suggest(word, &presets);
+                    format!("`{word}` is no preset or counter, and only `rangeshim ncu` has sets and sections; {hint}")
+                })
+            }
+        };
+        match words(text).map(read).collect::<Result<Vec<_>, _>>().map_err(InputError)? {
+            _ if text.len() > Metrics::MAX_TEXT => Err(InputError("the list of metrics is longer than 16 KiB".into())),
+            none if none.is_empty() => Err(InputError("no metric is named; try a preset such as dram".into())),
+            words => Ok(Metrics(words)),
+        }
+    }
+}
+
+impl fmt::Display for Metrics {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.0.join(","))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_named_metric_stays_named_when_a_preset_has_it_too() {
+        let metrics: Metrics = "DRAM, dram__bytes_read.sum\r".parse().unwrap();
+        assert_eq!(metrics.to_string(), "dram,dram__bytes_read.sum");
+        assert!(metrics.wanted().iter().map(|metric| metric.from_preset).eq([true, true, false, true]));
+    }
+
+    #[test]
+    fn what_only_ncu_has_is_named_as_such() {
+        for word in ["launch__grid_size", "smsp__sass_inst_executed.sum", "regex:.*", "SpeedOfLight", "set:basic"] {
+            assert!(word.parse::<Metrics>().unwrap_err().0.contains("only `rangeshim ncu`"), "{word}");
+        }
+        assert!("drma".parse::<Metrics>().unwrap_err().0.contains("did you mean `dram`?"));
+    }
+}

@@ -1,0 +1,243 @@
+//! The selector language: which calls match, and which matches get a range.
+
+mod parse;
+#[cfg(test)]
+mod tests;
+
+use std::fmt;
+
+use wildmatch::WildMatch;
+
+use crate::call::{Call, Dtype, Frame, KernelName, Op};
+use crate::text::size;
+
+/// What a selector counts.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Target {
+    /// NCCL calls.
+    Calls,
+    /// Launches of kernels whose name matches one of the globs `any`, and none of `except`.
+    Kernels { any: Vec<String>, except: Vec<String> },
+    /// The job's own calls to start the profiler.
+    App,
+}
+
+/// One selector. Every filter must hold for a call to match.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Selector {
+    pub target: Target,
+    /// A bit for each accepted [`Op`].
+    ops: Option<u32>,
+    /// Smallest and largest size, both included.
+    size: Option<(u64, u64)>,
+    /// A bit for each accepted [`Dtype`].
+    dtypes: Option<u32>,
+    nranks: Option<u32>,
+    peer: Option<u32>,
+    comm: Option<u32>,
+    /// Globs on the communicator's name, and on the frames of the call's stack. One of each must match, if there are any.
+    pub groups: Vec<String>,
+    pub places: Vec<String>,
+    /// Matches to pass over before the first range.
+    pub skip: u64,
+    /// Ranges to make; `None` for `count=all`.
+    pub count: Option<u64>,
+    /// Matches from the start of one range to the start of the next.
+    pub every: u64,
+    /// Matches that one range runs through.
+    pub span: u64,
+}
+
+impl Selector {
+    /// The selector without terms: the first call of any kind.
+    const FIRST_CALL: Selector = Selector {
+        target: Target::Calls,
+        ops: None,
+        size: None,
+        dtypes: None,
+        nranks: None,
+        peer: None,
+        comm: None,
+        groups: Vec::new(),
+        places: Vec::new(),
+        skip: 0,
+        count: Some(1),
+        every: 1,
+        span: 1,
+    };
+
+    /// The selector that matches calls like this one and no others, and passes over `skip` of them.
+    pub fn for_calls_like(call: &Call, skip: u64) -> Selector {
+        Selector {
+            ops: Some(1 << call.op as u32),
+            size: call.size.map(|size| (size, size)),
+            dtypes: call.dtype.map(|dtype| 1 << dtype.code()),
+            nranks: Some(call.nranks),
+            peer: call.peer,
+            comm: Some(call.comm),
+            skip,
+            ..Selector::FIRST_CALL
+        }
+    }
+
+    /// The same, for calls of these sizes, or of any.
+    pub fn with_sizes(self, size: Option<(u64, u64)>) -> Selector {
+        Selector { size, ..self }
+    }
+
+    /// The same, on any communicator.
+    pub fn on_any_comm(self) -> Selector {
+        Selector { comm: None, ..self }
+    }
+
+    /// A bit for each [`Op`] that it can match. An exchange matches only where it is named, as its calls match too.
+    #[inline(always)]
+    pub fn ops(&self) -> u32 {
+        self.ops.unwrap_or(!(1 << Op::AllToAllV as u32))
+    }
+
+    /// Whether it leaves no call out, between the first that it picks and the last.
+    pub fn picks_every_call(&self) -> bool {
+        *self == Selector { skip: self.skip, count: self.count, ..Selector::FIRST_CALL }
+    }
+
+    /// Whether it has an `op` term with this one.
+    pub fn names(&self, op: Op) -> bool {
+        self.ops.is_some_and(|ops| ops & (1 << op as u32) != 0)
+    }
+
+    /// The least and the greatest size that it can match.
+    pub fn sizes(&self) -> (u64, u64) {
+        self.size.unwrap_or((0, u64::MAX))
+    }
+
+    /// Whether `call` passes every filter but `group` and `at`.
+    #[inline(always)]
+    pub fn matches(&self, call: &Call) -> bool {
+        matches!(self.target, Target::Calls)
+            && self.ops() & (1 << call.op as u32) != 0
+            && self.size.is_none_or(|(low, high)| call.size.is_some_and(|size| low <= size && size <= high))
+            && self.dtypes.is_none_or(|set| call.dtype.is_some_and(|dtype| set & (1 << dtype.code()) != 0))
+            && self.nranks.is_none_or(|nranks| nranks == call.nranks)
+            && self.peer.is_none_or(|peer| Some(peer) == call.peer)
+            && self.comm.is_none_or(|comm| comm == call.comm)
+    }
+
+    pub fn matches_group(&self, name: Option<&str>) -> bool {
+        let has_name = |glob: &String| name.is_some_and(|name| WildMatch::new_case_insensitive(glob).matches(name));
+        self.groups.is_empty() || self.groups.iter().any(has_name)
+    }
+
+    pub fn matches_stack(&self, frames: &[Frame]) -> bool {
+        self.places.is_empty() || self.places.iter().any(|glob| frames.iter().any(|frame| frame.matches(glob)))
+    }
+
+    pub fn matches_kernel(&self, name: &KernelName) -> bool {
+        let among = |globs: &[String]| globs.iter().any(|glob| name.matches(glob));
+        matches!(&self.target, Target::Kernels { any, except } if among(any) && !among(except))
+    }
+}
+
+/// The canonical form, which parses back to the same selector. Only a glob in it can need quoting.
+impl fmt::Display for Selector {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let mut terms = Vec::new();
+        match &self.target {
+            Target::Calls => {}
+            Target::App => terms.push("app".into()),
+            Target::Kernels { any, except } => {
+                terms.push(format!("kernel={}", any.join("+")));
+                if !except.is_empty() {
+                    terms.push(format!("except={}", except.join("+")));
+                }
+            }
+        }
+        if let Some(set) = self.ops {
+            let names = Op::ALL.iter().filter(|op| set & (1 << **op as u32) != 0).map(|op| op.name());
+            terms.push(format!("op={}", names.collect::<Vec<_>>().join("+")));
+        }
+        terms.extend(self.size.map(|bounds| match bounds {
+            (low, high) if low == high => format!("size={}", size::format(low)),
+            (low, u64::MAX) => format!("size={}..", size::format(low)),
+            (0, high) => format!("size=..{}", size::format(high)),
+            (low, high) => format!("size={}..{}", size::format(low), size::format(high)),
+        }));
+        if let Some(set) = self.dtypes {
+            let names = Dtype::all().filter(|dtype| set & (1 << dtype.code()) != 0).map(Dtype::name);
+            terms.push(format!("dtype={}", names.collect::<Vec<_>>().join("+")));
+        }
+        for (key, value) in [("nranks", self.nranks), ("peer", self.peer), ("comm", self.comm)] {
+            terms.extend(value.map(|value| format!("{key}={value}")));
+        }
+        for (key, globs) in [("group", &self.groups), ("at", &self.places)] {
+            if !globs.is_empty() {
+                terms.push(format!("{key}={}", globs.join("+")));
+            }
+        }
+        if self.skip != 0 {
+            terms.push(format!("skip={}", self.skip));
+        }
+        match self.count {
+            None => terms.push("count=all".into()),
+            Some(1) => {}
+            Some(count) => terms.push(format!("count={count}")),
+        }
+        for (key, value) in [("every", self.every), ("span", self.span)] {
+            if value != 1 {
+                terms.push(format!("{key}={value}"));
+            }
+        }
+        if terms.is_empty() {
+            terms.push("count=1".into());
+        }
+        f.write_str(&terms.join(","))
+    }
+}
+
+/// The selectors of one policy. The default is empty, and selects nothing.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Selection(Vec<Selector>);
+
+impl Selection {
+    /// The journal has this many counters of matches.
+    pub const MAX_SELECTORS: usize = 16;
+    /// The journal has this many bytes for the canonical form.
+    pub const MAX_TEXT: usize = 2048;
+
+    pub fn every_call() -> Selection {
+        Selection(vec![Selector { count: None, ..Selector::FIRST_CALL }])
+    }
+
+    pub fn selectors(&self) -> &[Selector] {
+        &self.0
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
+    pub fn has_kernels(&self) -> bool {
+        self.0.iter().any(|selector| matches!(selector.target, Target::Kernels { .. }))
+    }
+
+    /// The same, with kernels that match `glob` left out.
+    pub fn except_kernels(mut self, glob: &str) -> Selection {
+        for selector in &mut self.0 {
+            if let Target::Kernels { except, .. } = &mut selector.target {
+                except.push(glob.into());
+            }
+        }
+        self
+    }
+
+    /// The ranges that one rank is asked for; `None` if there is no last one.
+    pub fn total_ranges(&self) -> Option<u64> {
+        self.0.iter().try_fold(0u64, |total, selector| total.checked_add(selector.count?))
+    }
+}
+
+impl fmt::Display for Selection {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.0.iter().map(Selector::to_string).collect::<Vec<_>>().join(";"))
+    }
+}

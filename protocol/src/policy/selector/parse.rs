@@ -1,0 +1,255 @@
+//! From what people type to a [`Selection`].
+
+use std::str::FromStr;
+
+use super::{Selection, Selector, Target};
+use crate::call::{Dtype, Op};
+use crate::text::size;
+use crate::text::spelling::{self, InputError};
+
+const KEYS: [&str; 14] = [
+    "op", "size", "dtype", "nranks", "peer", "comm", "group", "at", "kernel", "except", "skip", "count", "every",
+    "span",
+];
+
+/// Sets of keys that cannot be in one selector, because they count different things.
+const KINDS: [&[&str]; 3] =
+    [&["op", "size", "dtype", "nranks", "peer", "comm", "group", "at"], &["kernel", "except"], &["app"]];
+
+const GLOBS: [&str; 4] = ["kernel", "except", "group", "at"];
+
+impl FromStr for Selection {
+    type Err = InputError;
+
+    fn from_str(text: &str) -> Result<Self, InputError> {
+        let mut selectors = Vec::new();
+        for part in text.split([';', '\n']) {
+            let terms: Vec<_> = part.split(',').map(spelling::trim).filter(|term| !term.is_empty()).collect();
+            if terms.is_empty() {
+                continue;
+            }
+            let mut draft = Draft { selector: Selector::FIRST_CALL, given: Vec::new() };
+            for term in terms {
+                draft.add(term).map_err(|why| InputError(format!("bad selector term `{term}`: {why}")))?;
+            }
+            if draft.given.contains(&"except") && !draft.given.contains(&"kernel") {
+                return Err(InputError(format!("bad selector `{}`: `except` needs a `kernel` term", part.trim())));
+            }
+            selectors.push(draft.selector);
+        }
+        let selection = Selection(selectors);
+        if selection.is_empty() {
+            Err(InputError("the selector is empty; write one like op=allreduce,skip=10".into()))
+        } else if selection.0.len() > Self::MAX_SELECTORS || selection.to_string().len() > Self::MAX_TEXT {
+            Err(InputError(format!(
+                "too many selectors: the limit is {}, and {} characters in all",
+                Self::MAX_SELECTORS,
+                Self::MAX_TEXT
+            )))
+        } else {
+            Ok(selection)
+        }
+    }
+}
+
+/// A selector while its terms are read.
+struct Draft {
+    selector: Selector,
+    given: Vec<&'static str>,
+}
+
+impl Draft {
+    fn add(&mut self, term: &str) -> Result<(), String> {
+        let (key, relation, value) = split(term)?;
+        if value.is_empty() {
+            return Err(format!("`{key}` needs a value"));
+        }
+        if let Some(other) = self.given.iter().find(|other| clash(key, other)) {
+            return Err(format!("`{key}` cannot go with `{other}`; separate selectors with `;`"));
+        }
+        if value.contains('=') || (value.contains(['<', '>']) && !GLOBS.contains(&key)) {
+            return Err("it holds more than one comparison; separate terms with a comma".into());
+        }
+        if key == "size" {
+            self.given.push(key);
+            return self.narrow_size(relation, value);
+        }
+        if relation != "=" {
+            return Err(format!("only `size` can be compared; write {key}={value}"));
+        }
+        if self.given.contains(&key) {
+            return Err(match key {
+                "op" | "dtype" | "kernel" | "except" | "group" | "at" => {
+                    format!("`{key}` is given twice; join alternatives with `+`, as in op=send+recv")
+                }
+                _ => format!("`{key}` is given twice; separate selectors with `;`"),
+            });
+        }
+        self.given.push(key);
+        let selector = &mut self.selector;
+        match key {
+            "op" => selector.ops = any_of(value, op_bit)?,
+            "dtype" => selector.dtypes = any_of(value, dtype_bit)?,
+            "app" => selector.target = Target::App,
+            "kernel" | "except" => self.add_globs(key, value)?,
+            "group" => selector.groups = globs(value, "*tp*")?,
+            "at" => selector.places = globs(value, "train.py:42")?,
+            "nranks" => selector.nranks = Some(positive(value)?),
+            "peer" => selector.peer = Some(spelling::whole(value)?),
+            "comm" => selector.comm = Some(spelling::whole(value)?),
+            "skip" => selector.skip = spelling::whole(value)?,
+            "count" if value.eq_ignore_ascii_case("all") => selector.count = None,
+            "count" => selector.count = Some(positive(value).map_err(|why| why + "; `all` also works")?),
+            "every" => selector.every = positive(value)?,
+            _ => selector.span = positive(value)?,
+        }
+        Ok(())
+    }
+
+    fn add_globs(&mut self, key: &str, value: &str) -> Result<(), String> {
+        let globs = globs(value, "gemm*")?;
+        if value.matches('<').count() > value.matches('>').count() && !value.ends_with('*') {
+            return Err("a comma ends a term; write `?` for one inside a kernel's name".into());
+        }
+        let (any, except) = match std::mem::replace(&mut self.selector.target, Target::Calls) {
+            Target::Kernels { any, except } => (any, except),
+            _ => Default::default(),
+        };
+        let (any, except) = if key == "kernel" { (globs, except) } else { (any, globs) };
+        self.selector.target = Target::Kernels { any, except };
+        Ok(())
+    }
+
+    /// `size` may come twice, as in `size>=1M,size<=8M`.
+    fn narrow_size(&mut self, relation: &str, value: &str) -> Result<(), String> {
+        let (low, high) = match (relation, value.split_once("..")) {
+            (_, Some((low, high))) if high.starts_with('.') => {
+                return Err(format!("write a range with two dots: size={low}..{}", high.trim_start_matches('.')));
+            }
+            ("=", Some((low, high))) => (
+                if low.trim().is_empty() { 0 } else { size::parse(low)?.1 },
+                if high.trim().is_empty() { u64::MAX } else { size::parse(high)?.0 },
+            ),
+            (_, Some(_)) => return Err(format!("write a range as size={value}")),
+            (_, None) => {
+                if value.contains('-') && !value.starts_with('-') {
+                    return Err(format!("write a range with two dots: size={}", value.replace('-', "..")));
+                }
+                let (floor, ceiling) = size::parse(value)?;
+                match relation {
+                    "=" if floor != ceiling => return Err(format!("`{value}` is not a whole number of bytes")),
+                    "=" => (floor, floor),
+                    ">=" => (ceiling, u64::MAX),
+                    "<=" => (0, floor),
+                    ">" => (floor.saturating_add(1), u64::MAX),
+                    _ => (0, ceiling.checked_sub(1).ok_or("no size is below 0")?),
+                }
+            }
+        };
+        let (old_low, old_high) = self.selector.size.unwrap_or((0, u64::MAX));
+        let (low, high) = (low.max(old_low), high.min(old_high));
+        if low > high {
+            return Err(format!("no size is at least {} and at most {}", size::format(low), size::format(high)));
+        }
+        self.selector.size = Some((low, high));
+        Ok(())
+    }
+}
+
+fn globs(value: &str, example: &str) -> Result<Vec<String>, String> {
+    let globs: Vec<_> = value.split(['+', '|']).map(|glob| glob.trim().to_owned()).collect();
+    if globs.iter().any(|glob| glob.is_empty() || glob.contains(char::is_control)) {
+        return Err(format!("each name must be a glob such as {example}"));
+    }
+    Ok(globs)
+}
+
+/// Whether two keys cannot be in one selector. The job's own stop ends a range of `app`.
+fn clash(one: &str, other: &str) -> bool {
+    let kind = |key: &str| KINDS.iter().position(|keys| keys.contains(&key));
+    kind(one).zip(kind(other)).is_some_and(|(one, other)| one != other)
+        || matches!((one, other), ("app", "span") | ("span", "app"))
+}
+
+/// A term's key, relation and value. A term with no relation is a list of ops.
+fn split(term: &str) -> Result<(&'static str, &'static str, &str), String> {
+    let Some(at) = term.find(['=', '<', '>']) else {
+        return match any_of(term, op_bit) {
+            _ if term.eq_ignore_ascii_case("app") => Ok(("app", "=", term)),
+            Ok(_) => Ok(("op", "=", term)),
+            Err(why) => Err(explain_bare_word(term).unwrap_or(why)),
+        };
+    };
+    let (written, rest) = term.split_at(at);
+    let (relation, value) = [(">=", ">="), ("<=", "<="), ("==", "="), (">", ">"), ("<", "<")]
+        .iter()
+        .find_map(|(typed, meant)| Some((*meant, rest.strip_prefix(typed)?)))
+        .unwrap_or(("=", &rest[1..]));
+    let key = match spelling::squash(written).as_str() {
+        "root" => "peer",
+        "rank" | "ranks" => {
+            return Err("ranks are chosen with --ranks or RANGESHIM_RANKS; `nranks` is a communicator's size".into());
+        }
+        word => KEYS
+            .into_iter()
+            .find(|key| *key == word)
+            .ok_or_else(|| format!("`{}` is not a selector key; {}", written.trim(), spelling::suggest(word, &KEYS)))?,
+    };
+    Ok((key, relation, value.trim()))
+}
+
+/// Says what a word that is no op was probably meant to be.
+fn explain_bare_word(term: &str) -> Option<String> {
+    let (first, rest) = term.split_once([':', ' ']).unwrap_or((term, "VALUE"));
+    if KEYS.contains(&spelling::squash(first).as_str()) {
+        Some(format!("did you mean `{first}={}`?", rest.trim()))
+    } else if Dtype::parse(term).is_some() {
+        Some(format!("did you mean `dtype={term}`?"))
+    } else if term.starts_with(|c: char| c.is_ascii_digit()) {
+        Some("a number needs a key, and a comma ends a term: write size=1_048_576 or size=0.5MiB".into())
+    } else {
+        None
+    }
+}
+
+/// The bits of `a+b+c`, or `None` for `all`.
+fn any_of(value: &str, bit: fn(&str) -> Result<u32, String>) -> Result<Option<u32>, String> {
+    if matches!(spelling::squash(value).as_str(), "all" | "any" | "*") {
+        return Ok(None);
+    }
+    value.split(['+', '|']).try_fold(0, |set, name| Ok(set | (1 << bit(name.trim())?))).map(Some)
+}
+
+fn op_bit(name: &str) -> Result<u32, String> {
+    Op::parse(name).map(|op| op as u32).ok_or_else(|| {
+        let names: Vec<_> = Op::ALL.iter().map(|op| op.name()).collect();
+        let word = spelling::squash(name);
+        let hint = match word.as_str() {
+            "barrier" => "PyTorch's barrier is op=allreduce,size=4".into(),
+            "sendrecv" | "p2p" => "did you mean `send+recv`?".into(),
+            _ => spelling::suggest(word.strip_prefix("nccl").unwrap_or(&word), &names),
+        };
+        format!("`{name}` is not an NCCL operation; {hint}")
+    })
+}
+
+fn dtype_bit(name: &str) -> Result<u32, String> {
+    Dtype::parse(name).map(|dtype| dtype.code().into()).ok_or_else(|| {
+        let bare = name.rsplit('.').next().unwrap_or(name);
+        let hint = match spelling::nearest(bare, Dtype::all().flat_map(Dtype::spellings)) {
+            _ if matches!(spelling::squash(bare).as_str(), "fp8" | "float8") => {
+                "did you mean `float8e4m3+float8e5m2`?".into()
+            }
+            Some(near) => format!("did you mean `{near}`?"),
+            None => spelling::suggest(bare, &Dtype::all().map(Dtype::name).collect::<Vec<_>>()),
+        };
+        format!("`{name}` is not an element type; {hint}")
+    })
+}
+
+fn positive<T: FromStr + Default + PartialEq>(value: &str) -> Result<T, String> {
+    match spelling::whole::<T>(value)? {
+        zero if zero == T::default() => Err("it must be 1 or more".into()),
+        number => Ok(number),
+    }
+}

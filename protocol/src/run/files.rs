@@ -1,0 +1,45 @@
+//! Finds, reads and writes the files of a run directory, where users and their tools may have left anything.
+
+use std::path::{Path, PathBuf};
+use std::{fs, io};
+
+use serde::Serialize;
+
+/// No file that is read whole comes near this.
+pub const MOST_BYTES: u64 = 256 << 20;
+
+/// The files with this extension in `folder`, in order. Hidden ones are left out, such as the `._` files of macOS.
+pub fn with_extension(folder: &Path, extension: &str) -> io::Result<Vec<PathBuf>> {
+    let shown = fs::read_dir(folder)?.flatten().filter(|entry| !entry.file_name().as_encoded_bytes().starts_with(b"."));
+    let mut files = Vec::from_iter(
+        shown.map(|entry| entry.path()).filter(|file| file.extension().is_some_and(|its| its == extension)),
+    );
+    files.sort();
+    Ok(files)
+}
+
+/// Refuses what would block, as a FIFO does, or would fill the memory.
+pub fn read(path: &Path) -> io::Result<Vec<u8>> {
+    if length(path)? > MOST_BYTES {
+        return Err(io::Error::other(format!("it is larger than {}", crate::text::size::format(MOST_BYTES))));
+    }
+    fs::read(path)
+}
+
+/// Fails unless it is a plain file.
+pub fn length(path: &Path) -> io::Result<u64> {
+    let facts = path.metadata()?;
+    if facts.is_file() { Ok(facts.len()) } else { Err(io::Error::other("it is not a file")) }
+}
+
+/// Writes a file by rename, so that no reader sees a part of it. It fails before the file is larger than `most_bytes`.
+pub fn write_json(path: &Path, content: &impl Serialize, most_bytes: u64) -> io::Result<()> {
+    let (partial, bytes) =
+        (path.with_extension(format!("{}.partial", std::process::id())), serde_json::to_vec(content)?);
+    if bytes.len() as u64 > most_bytes {
+        return Err(io::ErrorKind::FileTooLarge.into());
+    }
+    path.parent().map_or(Ok(()), fs::create_dir_all)?;
+    let written = fs::write(&partial, bytes).and_then(|()| fs::rename(&partial, path));
+    written.inspect_err(|_| _ = fs::remove_file(&partial))
+}

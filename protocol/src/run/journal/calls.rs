@@ -1,0 +1,143 @@
+//! What the hooks record of each call, and of the communicators that calls are made on.
+
+use std::sync::atomic::Ordering::{Relaxed, Release};
+use std::sync::atomic::{AtomicU64, fence};
+
+use super::layout::{self, Journal, TallyRecord};
+use super::{Details, TextId};
+use crate::call::Call;
+use crate::fast_path::rarely;
+
+/// Slots of a table of tallies that are tried for one call.
+const PROBES: usize = 16;
+
+/// Where a journal describes a communicator, if it had room.
+#[derive(Clone, Copy)]
+pub struct CommSlot(usize);
+
+impl Journal {
+    /// Describes a new communicator in a record that is unused, or else in that of one which has ended.
+    pub fn add_comm(&self, index: u32, id: u64, name: &str) -> CommSlot {
+        self.header.comms.fetch_max(u64::from(index) + 1, Release);
+        let slots = (0..layout::MAX_COMMS).map(|step| (index as usize + step) % layout::MAX_COMMS);
+        let take = |slot: &usize| {
+            (index as usize) < layout::MAX_COMMS
+                || self.comms[*slot].ended.compare_exchange(1, 0, Relaxed, Relaxed).is_ok()
+        };
+        let Some(slot) = slots.into_iter().find(take) else { return CommSlot(usize::MAX) };
+        let record = &self.comms[slot];
+        for word in [&record.number, &record.latest_number, &record.nranks, &record.rank, &record.collectives] {
+            word.store(0, Relaxed);
+        }
+        fence(Release);
+        record.id.store(id, Relaxed);
+        record.name.set(name);
+        record.number.store(u64::from(index) + 1, Release);
+        CommSlot(slot)
+    }
+
+    pub fn set_comm_shape(&self, CommSlot(slot): CommSlot, nranks: u32, rank: u32) {
+        if let Some(record) = self.comms.get(slot) {
+            record.rank.store(rank.into(), Relaxed);
+            record.nranks.store(nranks.into(), Relaxed);
+        }
+    }
+
+    pub fn end_comm(&self, CommSlot(slot): CommSlot) {
+        if let Some(record) = self.comms.get(slot) {
+            record.ended.store(1, Relaxed);
+        }
+    }
+
+    /// Adds one to the count of calls like this one, and says whether it is known to be the first. A size for which
+    /// there is no room is counted with the other such sizes of its op, type, communicator and peer.
+    #[inline(always)]
+    pub fn tally(&self, call: &Call) -> bool {
+        if let Some(calls) = self.tally_of(call) {
+            return calls.fetch_add(1, Release) == 0;
+        }
+        rarely();
+        let calls = find_or_add(&self.tallies_of_other_sizes, &Call { size: None, ..*call });
+        calls.unwrap_or(&self.header.untallied).fetch_add(1, Release);
+        false
+    }
+
+    /// The count of calls like this one, if there is room for it.
+    #[inline(always)]
+    pub fn tally_of(&self, call: &Call) -> Option<&AtomicU64> {
+        find_or_add(&self.tallies, call)
+    }
+
+    /// Puts a call into the ring of latest calls, and makes it its communicator's latest. Returns its number.
+    #[inline(always)]
+    pub fn log_call(&self, CommSlot(slot): CommSlot, call: &Call, sequence: u64, details: &Details) -> u64 {
+        let (number, words) = (self.header.calls.fetch_add(1, Relaxed) + 1, layout::pack(call));
+        if let Some(record) = self.ring_record(number) {
+            record.number.store(0, Relaxed);
+            fence(Release);
+            record.call.set([words[0] | layout::pack_manner(details), words[1], words[2]]);
+            record.sequence.store(sequence, Relaxed);
+            record.time.store(details.time, Relaxed);
+            record.stream.store(details.stream, Relaxed);
+            record.links.store(layout::pack_links(details), Relaxed);
+            record.number.store(number, Release);
+        }
+        if let Some(comm) = self.comms.get(slot) {
+            comm.latest_number.store(0, Relaxed);
+            fence(Release);
+            comm.latest.set(words);
+            comm.latest_sequence.store(sequence, Relaxed);
+            comm.latest_number.store(number, Release);
+            if call.op.is_collective() {
+                comm.collectives.store(sequence + 1, Relaxed);
+            }
+        }
+        number
+    }
+
+    /// Adds NCCL's choice to the call `number`, if the ring still has that.
+    pub fn set_call_choice(&self, number: u64, choice: TextId) {
+        if let Some(record) = self.ring_record(number).filter(|record| record.number.load(Relaxed) == number) {
+            record.links.fetch_or(u64::from(choice.get()) << layout::CHOICE_SHIFT, Relaxed);
+        }
+    }
+
+    /// How many calls [`Journal::log_call`] has been given.
+    pub fn logged_calls(&self) -> u64 {
+        self.header.calls.load(Relaxed)
+    }
+
+    /// How many calls the ring holds.
+    pub fn capacity(&self) -> usize {
+        self.ring.len()
+    }
+
+    #[inline(always)]
+    pub(super) fn ring_record(&self, number: u64) -> Option<&layout::RingRecord> {
+        self.ring.get(number as usize & self.ring.len().wrapping_sub(1))
+    }
+}
+
+#[inline(always)]
+fn find_or_add<'a, const N: usize>(table: &'a [TallyRecord; N], call: &Call) -> Option<&'a AtomicU64> {
+    let hash = layout::hash(call);
+    let first = &table[(hash >> 54) as usize % N];
+    if first.hash.load(Relaxed) == hash {
+        return Some(&first.calls);
+    }
+    rarely();
+    for probe in 0..PROBES {
+        let record = &table[((hash >> 54) as usize + probe) % N];
+        let mut owner = record.hash.load(Relaxed);
+        if owner == 0 {
+            owner = record.hash.compare_exchange(0, hash, Relaxed, Relaxed).map_or_else(|other| other, |_| hash);
+            if owner == hash {
+                record.call.set(layout::pack(call));
+            }
+        }
+        if owner == hash {
+            return Some(&record.calls);
+        }
+    }
+    None
+}

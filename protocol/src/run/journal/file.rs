@@ -1,0 +1,142 @@
+//! Reads journal files of every format. They are copied rather than mapped, so they may be on any file system.
+
+use std::fs::File;
+use std::io::{self, Read};
+use std::os::unix::fs::FileExt;
+use std::path::{Path, PathBuf};
+use std::sync::atomic::Ordering::Relaxed;
+
+use zerocopy::IntoBytes;
+
+use super::layout::{self, Journal};
+use super::{Snapshot, format1, live};
+
+#[derive(Debug, thiserror::Error)]
+pub enum ReadError {
+    #[error("{0}")]
+    Io(#[from] io::Error),
+    #[error("it is not a rangeshim journal")]
+    Foreign,
+    #[error("it has format version {0}, newer than the {v} that this rangeshim reads; upgrade rangeshim", v = layout::VERSION)]
+    Newer(u64),
+    #[error("it is cut off after {0} of {1} bytes")]
+    CutOff(u64, u64),
+}
+
+/// Which of a journal's calls to read.
+#[derive(Clone, Copy)]
+pub enum Calls {
+    None,
+    /// As many of the latest as a journal holds by default.
+    Latest,
+    /// All that it still holds past this number.
+    After(u64),
+}
+
+/// The journal files in `folder`.
+pub fn files_in(folder: &Path) -> io::Result<Vec<PathBuf>> {
+    crate::run::files::with_extension(folder, super::EXTENSION)
+}
+
+/// Reads a journal file, with its latest calls.
+pub fn read(path: &Path) -> Result<Snapshot, ReadError> {
+    read_with(path, Calls::Latest)
+}
+
+pub fn read_with(path: &Path, calls: Calls) -> Result<Snapshot, ReadError> {
+    let (file, length) = open(path)?;
+    snapshot(length, calls, |bytes, offset| file.read_exact_at(bytes, offset as u64))
+}
+
+/// Reads the bytes of a journal file.
+pub fn decode(file: &[u8]) -> Result<Snapshot, ReadError> {
+    let read_at = |bytes: &mut [u8], offset: usize| file.get(offset..).unwrap_or_default().read_exact(bytes);
+    snapshot(file.len() as u64, Calls::After(0), read_at)
+}
+
+/// Copies a whole journal of today's format into memory. A record that its rank was writing meanwhile is left out.
+pub fn copy(path: &Path) -> Result<Box<Journal>, ReadError> {
+    copy_with(path, Calls::After(0))
+}
+
+/// Like [`copy`], but the copy is a journal whose ring is only as long as `calls` needs.
+pub fn copy_with(path: &Path, calls: Calls) -> Result<Box<Journal>, ReadError> {
+    let (file, length) = open(path)?;
+    let journal = load(length, calls, |bytes, offset| file.read_exact_at(bytes, offset as u64))?;
+    journal.header.capacity.store(journal.capacity() as u64, Relaxed);
+    Ok(journal)
+}
+
+/// How many calls a journal of today's format has logged. It reads that one word.
+pub fn count_calls(path: &Path) -> Result<u64, ReadError> {
+    let mut calls = 0u64;
+    open(path)?.0.read_exact_at(calls.as_mut_bytes(), layout::CALLS_AT as u64)?;
+    Ok(calls)
+}
+
+fn open(path: &Path) -> Result<(File, u64), ReadError> {
+    if !path.metadata()?.is_file() {
+        return Err(ReadError::Foreign);
+    }
+    let file = File::open(path)?;
+    let length = file.metadata()?.len();
+    Ok((file, length))
+}
+
+/// `read_at` fills a buffer from an offset in a file of `length` bytes.
+fn snapshot(length: u64, calls: Calls, mut read_at: impl live::ReadAt) -> Result<Snapshot, ReadError> {
+    let mut start = [0u64; 2];
+    read_at(&mut start.as_mut_bytes()[..length.min(16) as usize], 0)?;
+    match start {
+        [magic, _] if magic != layout::MAGIC && length >= 8 => Err(ReadError::Foreign),
+        [_, version] if version > layout::VERSION => Err(ReadError::Newer(version)),
+        [_, 1] if length < format1::BYTES as u64 => Err(ReadError::CutOff(length, format1::BYTES as u64)),
+        [_, 1] => {
+            let mut words = vec![0u64; format1::BYTES / 8];
+            read_at(words.as_mut_bytes(), 0)?;
+            format1::snapshot(&words).ok_or(ReadError::Foreign)
+        }
+        _ => {
+            let mut snapshot = load(length, calls, read_at)?.snapshot();
+            if let Calls::After(number) = calls {
+                snapshot.recent.retain(|recent| recent.number > number);
+            }
+            Ok(snapshot)
+        }
+    }
+}
+
+/// The copy's ring may be smaller than the file's.
+pub(super) fn load(length: u64, calls: Calls, mut read_at: impl live::ReadAt) -> Result<Box<Journal>, ReadError> {
+    let check_length = |capacity: usize| match Journal::bytes_for(capacity) as u64 {
+        all if length < all => Err(ReadError::CutOff(length, all)),
+        _ => Ok(()),
+    };
+    check_length(Journal::FEWEST_CALLS)?;
+    let mut word_at = |offset: usize| {
+        let mut word = 0u64;
+        read_at(word.as_mut_bytes(), offset).map(|()| word)
+    };
+    let (capacity, logged) = (word_at(layout::CAPACITY_AT)? as usize, word_at(layout::CALLS_AT)?);
+    if !capacity.is_power_of_two() || capacity > Journal::MOST_CALLS {
+        return Err(ReadError::Foreign);
+    }
+    check_length(capacity)?;
+    let wanted = match calls {
+        Calls::None => 0,
+        Calls::Latest => Journal::DEFAULT_CALLS,
+        Calls::After(0) => capacity,
+        // More may have been logged by the time that the ring is read.
+        Calls::After(number) => {
+            (logged.saturating_sub(number).min(capacity as u64) as usize + Journal::DEFAULT_CALLS).next_power_of_two()
+        }
+    };
+    let mut journal = Journal::in_memory(wanted.min(capacity)).ok_or(io::Error::from(io::ErrorKind::OutOfMemory))?;
+    read_at(&mut journal.as_mut_bytes()[..layout::RING_AT], 0)?;
+    let is_live = journal.header.exited.load(Relaxed) == 0 && journal.header.copied.load(Relaxed) == 0;
+    live::read_ring(&mut journal, capacity, is_live, &mut read_at)?;
+    if is_live {
+        live::drop_torn_records(&mut journal, read_at)?;
+    }
+    Ok(journal)
+}

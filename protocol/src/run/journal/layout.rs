@@ -1,0 +1,280 @@
+//! Format 2 of the journal, byte for byte. Words are little-endian, and all zeros means empty.
+
+use std::mem::offset_of;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicU8, AtomicU64};
+
+use zerocopy::{FromBytes, IntoBytes, KnownLayout};
+
+use super::{Details, TextId};
+use crate::call::{Call, Dtype, Op, Reduction};
+use crate::policy::Selection;
+
+pub(super) const MAGIC: u64 = u64::from_le_bytes(*b"RSHIMJNL");
+pub(super) const VERSION: u64 = 2;
+
+/// Ranges past this many are still marked and counted, but not described.
+pub const MAX_RANGES: usize = 256;
+/// Communicators that are described at one time.
+pub const MAX_COMMS: usize = 1024;
+pub(super) const MAX_TALLIES: usize = 1024;
+pub(super) const MAX_NOTES: usize = 16;
+pub(super) const MAX_ARRIVALS: usize = 63;
+pub(super) const KERNELS_PER_RANGE: usize = 32;
+pub(super) const NAME_BYTES: usize = 48 << 10;
+/// Of those, what kernels outside ranges may take.
+pub(super) const SUGGESTED_NAME_BYTES: usize = NAME_BYTES / 2;
+pub(super) const TEXT_BYTES: usize = 64 << 10;
+
+pub(super) const CAPACITY_AT: usize = offset_of!(Header, capacity);
+pub(super) const CALLS_AT: usize = offset_of!(Header, calls);
+pub(super) const RING_AT: usize = offset_of!(Journal, texts) + TEXT_BYTES;
+const _: () = assert!(RING_AT.is_multiple_of(size_of::<RingRecord>()), "each call has a cache line to itself");
+
+pub(super) const CALL: u64 = 0;
+pub(super) const APP: u64 = 1;
+pub(super) const KERNEL: u64 = 2;
+
+macro_rules! records {
+    ($($record:item)*) => { $(#[derive(FromBytes, IntoBytes, KnownLayout)] #[repr(C)] $record)* };
+}
+
+records! {
+    /// A journal as it lies in a file or in mapped memory.
+    pub struct Journal {
+        pub(super) header: Header,
+        pub(super) comms: [CommRecord; MAX_COMMS],
+        /// A hash table of distinct calls.
+        pub(super) tallies: [TallyRecord; MAX_TALLIES],
+        /// The same for calls that found no room there, with their sizes left out.
+        pub(super) tallies_of_other_sizes: [TallyRecord; 256],
+        pub(super) ranges: [RangeRecord; MAX_RANGES],
+        pub(super) notes: [Text<384>; MAX_NOTES],
+        /// The latest operations that the rank has arrived at, each at its key modulo the length.
+        pub(super) arrivals: [ArrivalRecord; MAX_ARRIVALS],
+        /// Kernel names, each ended by a zero byte.
+        pub(super) names: [AtomicU8; NAME_BYTES],
+        /// Sites and choices as JSON, each after a zero byte. A [`TextId`] is an offset in here.
+        pub(super) texts: [AtomicU8; TEXT_BYTES],
+        /// The latest calls, each at its number modulo the length, which is a power of two.
+        pub(super) ring: [RingRecord],
+    }
+
+    pub(super) struct Header {
+        pub magic: AtomicU64,
+        pub version: AtomicU64,
+        pub pid: AtomicU64,
+        pub started: AtomicU64,
+        pub exited: AtomicU64,
+        /// When this copy was taken; 0 in the journal that the hooks write.
+        pub copied: AtomicU64,
+        pub host: Text<72>,
+        pub program: Text<64>,
+        /// The node-local file that this one is a copy of.
+        pub original: Text<256>,
+        pub rank: AtomicU64,
+        pub local_rank: AtomicU64,
+        pub world_size: AtomicU64,
+        pub rank_source: Text<32>,
+        /// The GPU's UUID; zeros if it is not known.
+        pub gpu: [AtomicU64; 2],
+        /// Its SMs, and the most bytes that its DRAM moves in a second; 0 if not known.
+        pub gpu_sms: AtomicU64,
+        pub gpu_dram_peak: AtomicU64,
+        pub chosen: AtomicU64,
+        /// Whether it will take no more passes of counters for its policy.
+        pub has_collected: AtomicU64,
+        /// Bit 0 while it makes a communicator, bit 1 if that is a split, and in the high half the ranks that take part.
+        pub joining: AtomicU64,
+        pub select: Text<{ Selection::MAX_TEXT }>,
+        /// The serial number of the policy, and whether it is waiting for the start that ranks have agreed on.
+        pub request: AtomicU64,
+        pub waiting: AtomicU64,
+        pub matches: [AtomicU64; Selection::MAX_SELECTORS],
+        pub made: [AtomicU64; Selection::MAX_SELECTORS],
+        pub calls: AtomicU64,
+        pub untallied: AtomicU64,
+        pub untimed: AtomicU64,
+        pub captured: AtomicU64,
+        pub comms: AtomicU64,
+        pub ranges: AtomicU64,
+        pub notes: AtomicU64,
+        pub name_bytes: AtomicU64,
+        pub text_bytes: AtomicU64,
+        /// Sites and choices that found no room.
+        pub lost_texts: AtomicU64,
+        /// The length of the ring.
+        pub capacity: AtomicU64,
+        pub pulse: PulseRecord,
+    }
+
+    pub(super) struct PulseRecord {
+        pub machine: AtomicU64,
+        pub restarts: AtomicU64,
+        pub first: AtomicU64,
+        pub latest: AtomicU64,
+        /// A `Pause`, and the rank's activity when that was found.
+        pub pause: AtomicU64,
+        pub pause_at: AtomicU64,
+        /// How often the rank has begun or ceased to make a communicator.
+        pub joins: AtomicU64,
+        pub joining_id: AtomicU64,
+        pub nccl_launches: AtomicU64,
+    }
+
+    pub(super) struct CommRecord {
+        /// One more than its place in the order of creation; 0 while the record is being written.
+        pub number: AtomicU64,
+        pub id: AtomicU64,
+        pub nranks: AtomicU64,
+        pub rank: AtomicU64,
+        pub ended: AtomicU64,
+        pub collectives: AtomicU64,
+        /// As in the ring, for its latest call.
+        pub latest_number: AtomicU64,
+        pub latest: CallRecord,
+        pub latest_sequence: AtomicU64,
+        pub name: Text<64>,
+    }
+
+    pub(super) struct ArrivalRecord {
+        pub key: AtomicU64,
+        pub ready: AtomicU64,
+        /// 0 if the rank takes no pass here, 1 while it opens one, and then the time of its launch.
+        pub launch: AtomicU64,
+    }
+
+    pub(super) struct TallyRecord {
+        pub hash: AtomicU64,
+        pub call: CallRecord,
+        pub calls: AtomicU64,
+    }
+
+    pub struct RingRecord {
+        /// The call's number on this rank, from 1; 0 while the record is being written.
+        pub(super) number: AtomicU64,
+        /// The third and fourth bytes hold its reduction, and whether a graph has replayed it.
+        pub(super) call: CallRecord,
+        pub(super) sequence: AtomicU64,
+        pub(super) time: AtomicU64,
+        pub(super) stream: AtomicU64,
+        /// From the low end, 16 bits each: its group, its communicator's lane, its site and NCCL's choice.
+        pub(super) links: AtomicU64,
+    }
+
+    pub(super) struct RangeRecord {
+        /// A `RangeState`; 0 while the record is being written.
+        pub state: AtomicU64,
+        /// In the low half its `Flags`, in the high half `Range::skew_ns`.
+        pub flags: AtomicU64,
+        /// `CALL`, `APP`, or `KERNEL` plus the offset of the kernel's name.
+        pub subject: AtomicU64,
+        pub call: CallRecord,
+        pub sequence: AtomicU64,
+        pub selector: AtomicU64,
+        pub occurrence: AtomicU64,
+        pub calls: AtomicU64,
+        pub launches: AtomicU64,
+        pub site: AtomicU64,
+        pub choice: AtomicU64,
+        /// In the high half a name's offset, in the low half its launches.
+        pub kernels: [AtomicU64; KERNELS_PER_RANGE],
+    }
+
+    /// A [`Call`]: op, type and communicator; communicator size and peer; bytes.
+    pub(super) struct CallRecord([AtomicU64; 3]);
+}
+
+/// UTF-8, padded with zero bytes.
+#[derive(FromBytes, IntoBytes, KnownLayout)]
+#[repr(transparent)]
+pub(super) struct Text<const N: usize>([AtomicU8; N]);
+
+impl<const N: usize> Text<N> {
+    /// Stores as much of `text` as fits.
+    pub fn set(&self, text: &str) {
+        let bytes = text.bytes().chain(std::iter::repeat(0));
+        self.0.iter().zip(bytes).for_each(|(cell, byte)| cell.store(byte, Relaxed));
+    }
+
+    pub fn get(&self) -> String {
+        text_at(&self.0)
+    }
+}
+
+/// The text up to the first zero byte.
+pub(super) fn text_at(cells: &[AtomicU8]) -> String {
+    let bytes: Vec<u8> = cells.iter().map(|cell| cell.load(Relaxed)).take_while(|byte| *byte != 0).collect();
+    String::from_utf8_lossy(&bytes).into_owned()
+}
+
+const NO_DTYPE: u8 = u8::MAX;
+const NO_PEER: u32 = u32::MAX;
+const NO_SIZE: u64 = u64::MAX;
+
+#[inline]
+pub(super) fn pack(call: &Call) -> [u64; 3] {
+    let dtype = call.dtype.map_or(NO_DTYPE, Dtype::code);
+    [
+        (call.op as u64 + 1) | u64::from(dtype) << 8 | u64::from(call.comm) << 32,
+        u64::from(call.nranks) | u64::from(call.peer.unwrap_or(NO_PEER)) << 32,
+        call.size.unwrap_or(NO_SIZE),
+    ]
+}
+
+pub(super) const CHOICE_SHIFT: u32 = 48;
+
+#[inline(always)]
+pub(super) fn pack_manner(details: &Details) -> u64 {
+    details.reduction.map_or(0, |reduction| reduction as u64) << 16 | u64::from(details.is_replayed) << 24
+}
+
+#[inline(always)]
+pub(super) fn pack_links(details: &Details) -> u64 {
+    u64::from(details.group) | u64::from(details.lane) << 16 | u64::from(details.site.map_or(0, TextId::get)) << 32
+}
+
+impl RingRecord {
+    pub(super) fn details(&self) -> Details {
+        let (what, links) = (self.call.0[0].load(Relaxed), self.links.load(Relaxed));
+        Details {
+            time: self.time.load(Relaxed),
+            stream: self.stream.load(Relaxed),
+            reduction: Reduction::from_code((what >> 16) as u8),
+            is_replayed: what >> 24 & 1 != 0,
+            group: links as u16,
+            lane: (links >> 16) as u16,
+            site: TextId::new((links >> 32) as u16),
+        }
+    }
+}
+
+/// Never 0, and its high bits are the well-mixed ones. The communicator's number stands for its size too.
+#[inline(always)]
+pub(super) fn hash(call: &Call) -> u64 {
+    const ODD: u64 = 0x9e37_79b9_7f4a_7c15;
+    let [what, who, size] = pack(call);
+    let rest = what ^ (who >> 32).wrapping_add(1) << 12 & 0xffff_f000;
+    (size.wrapping_mul(ODD).rotate_left(29) ^ rest).wrapping_mul(ODD) | 1
+}
+
+impl CallRecord {
+    #[inline(always)]
+    pub fn set(&self, [what, who, size]: [u64; 3]) {
+        self.0[0].store(what, Relaxed);
+        self.0[1].store(who, Relaxed);
+        self.0[2].store(size, Relaxed);
+    }
+
+    pub fn get(&self) -> Option<Call> {
+        let [what, who, size] = self.0.each_ref().map(|cell| cell.load(Relaxed));
+        Some(Call {
+            op: *Op::ALL.get(usize::from(what as u8).checked_sub(1)?)?,
+            dtype: Dtype::from_nccl(((what >> 8) as u8).into()),
+            comm: (what >> 32) as u32,
+            nranks: who as u32,
+            peer: Some((who >> 32) as u32).filter(|peer| *peer != NO_PEER),
+            size: Some(size).filter(|size| *size != NO_SIZE),
+        })
+    }
+}

@@ -1,0 +1,170 @@
+//! Copies a journal while its rank is writing it.
+//!
+//! One `read` copies its bytes in no fixed order, so it can return half of an old record and half of a new one.
+//! Each table is therefore read three times. A record of the second copy is whole if its version, which the writer
+//! changes before and after everything else, is the same in all three.
+
+use std::io;
+use std::mem::offset_of;
+use std::ops::Range;
+use std::sync::atomic::Ordering::Relaxed;
+
+use zerocopy::{FromBytes, FromZeros, IntoBytes};
+
+use super::layout::{self, CommRecord, Journal, MAX_COMMS, RangeRecord, RingRecord, TallyRecord};
+
+/// Tries at a record that keeps changing, before it is left out.
+const ATTEMPTS: usize = 4;
+
+/// Fills a buffer from an offset in a journal's file.
+pub(super) trait ReadAt: FnMut(&mut [u8], usize) -> io::Result<()> {}
+impl<F: FnMut(&mut [u8], usize) -> io::Result<()>> ReadAt for F {}
+
+/// Fills the ring of `journal`, whose header has been read, with the latest calls of a file that holds `capacity`.
+pub(super) fn read_ring(
+    journal: &mut Journal,
+    capacity: usize,
+    is_live: bool,
+    read_at: &mut impl ReadAt,
+) -> io::Result<()> {
+    let (logged, kept) = (journal.logged_calls(), journal.ring.len() as u64);
+    let wanted = logged.saturating_sub(kept)..logged;
+    read_calls(&mut journal.ring, wanted.clone(), capacity, read_at)?;
+    let mut overwritten = 0;
+    if is_live {
+        // A call whose number the first reading has seen was whole before the second began. It still is, unless the
+        // ring has come round to it by the end.
+        let numbers: Vec<_> = journal.ring.iter().map(|record| record.number.load(Relaxed)).collect();
+        read_calls(&mut journal.ring, wanted.clone(), capacity, read_at)?;
+        for (record, _) in
+            journal.ring.iter_mut().zip(numbers).filter(|(record, first)| record.number.load(Relaxed) != *first)
+        {
+            record.zero();
+        }
+        read_at(overwritten.as_mut_bytes(), layout::CALLS_AT)?;
+        overwritten = u64::saturating_sub(overwritten, capacity as u64);
+    }
+    let is_sound = |number: u64| number > overwritten && wanted.contains(&(number - 1));
+    for record in journal.ring.iter_mut().filter(|record| !is_sound(record.number.load(Relaxed))) {
+        record.zero();
+    }
+    Ok(())
+}
+
+/// Reads the calls whose numbers are one more than those in `wanted`.
+fn read_calls(
+    ring: &mut [RingRecord],
+    wanted: Range<u64>,
+    capacity: usize,
+    read_at: &mut impl ReadAt,
+) -> io::Result<()> {
+    let mut done = wanted.start;
+    while done < wanted.end {
+        let (to, from) = ((done + 1) as usize % ring.len(), (done + 1) as usize % capacity);
+        let count = (ring.len() - to).min((wanted.end - done) as usize);
+        read_at(ring[to..to + count].as_mut_bytes(), Journal::bytes_for(from))?;
+        done += count as u64;
+    }
+    Ok(())
+}
+
+/// Makes every record in the tables of `journal` whole or blank.
+pub(super) fn drop_torn_records(journal: &mut Journal, mut read_at: impl ReadAt) -> io::Result<()> {
+    let mut again = vec![0; offset_of!(Journal, notes)];
+    read_at(&mut again, 0)?;
+    if journal.as_mut_bytes().starts_with(&again) {
+        return Ok(());
+    }
+    let comm_version = |comm: &CommRecord| [&comm.number, &comm.latest_number].map(|it| it.load(Relaxed));
+    let used = MAX_COMMS.min(journal.header.comms.load(Relaxed) as usize);
+    for index in reread(&mut journal.comms[..used], offset_of!(Journal, comms), comm_version, &mut read_at)? {
+        journal.comms[index].latest_number.zero();
+    }
+    for (tallies, offset) in [
+        (&mut journal.tallies[..], offset_of!(Journal, tallies)),
+        (&mut journal.tallies_of_other_sizes, offset_of!(Journal, tallies_of_other_sizes)),
+    ] {
+        for index in reread(tallies, offset, |tally: &TallyRecord| tally.calls.load(Relaxed) != 0, &mut read_at)? {
+            tallies[index].zero();
+        }
+    }
+    let range_version =
+        |range: &RangeRecord| [&range.state, &range.selector, &range.occurrence].map(|it| it.load(Relaxed));
+    for index in reread(&mut journal.ranges, offset_of!(Journal, ranges), range_version, &mut read_at)? {
+        journal.ranges[index].zero();
+    }
+    // Last, because the other records refer to kernel names and texts by offset.
+    read_at(journal.header.text_bytes.as_mut_bytes(), offset_of!(layout::Header, text_bytes))?;
+    read_at(&mut journal.as_mut_bytes()[offset_of!(Journal, names)..layout::RING_AT], offset_of!(Journal, names))
+}
+
+/// Reads `table` again from `offset`, and returns the indices of the records that changed during every attempt.
+fn reread<Record: FromBytes + IntoBytes, Version: PartialEq>(
+    table: &mut [Record],
+    offset: usize,
+    version: impl Fn(&Record) -> Version,
+    read_at: &mut impl ReadAt,
+) -> io::Result<Vec<usize>> {
+    let mut copies = [(); 3].map(|()| table.iter().map(|_| Record::new_zeroed()).collect::<Vec<_>>());
+    let mut torn: Vec<_> = (0..table.len()).collect();
+    for _ in 0..ATTEMPTS {
+        for copy in &mut copies {
+            read_at(copy.as_mut_bytes(), offset)?;
+        }
+        let [before, middle, after] = &mut copies;
+        for index in std::mem::take(&mut torn) {
+            std::mem::swap(&mut table[index], &mut middle[index]);
+            if [&before[index], &after[index]].map(&version).iter().any(|other| *other != version(&table[index])) {
+                torn.push(index);
+            }
+        }
+        if torn.is_empty() {
+            break;
+        }
+    }
+    Ok(torn)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::call::{Call, Op};
+    use crate::run::journal::{Calls, CommSlot, Details, file};
+
+    const RING: usize = Journal::FEWEST_CALLS;
+
+    /// Logs a call whose size and time equal its sequence number.
+    fn log(journal: &Journal, comm: CommSlot, sequence: u64) {
+        let call = Call { op: Op::AllReduce, size: Some(sequence), dtype: None, comm: 0, nranks: 2, peer: None };
+        journal.log_call(comm, &call, sequence, &Details { time: sequence, ..Details::default() });
+    }
+
+    #[test]
+    fn no_record_is_torn_at_whichever_word_a_write_interrupts_each_read() {
+        let watched = [offset_of!(Journal, comms), layout::RING_AT];
+        for word in watched.into_iter().flat_map(|start| (start..).step_by(8).take(24)) {
+            let mut written = Journal::in_memory(RING).unwrap();
+            written.begin(&Default::default());
+            let comm = written.add_comm(0, 1, "");
+            let mut calls = 0..;
+            for sequence in calls.by_ref().take(RING - 1) {
+                log(&written, comm, sequence);
+            }
+            let read_at = |bytes: &mut [u8], offset: usize| {
+                let (early, late) = bytes.split_at_mut(word.saturating_sub(offset).min(bytes.len()));
+                early.copy_from_slice(&written.bytes()[offset..][..early.len()]);
+                if !late.is_empty() && word >= offset {
+                    log(&written, comm, calls.next().unwrap());
+                }
+                late.copy_from_slice(&written.bytes()[offset + early.len()..][..late.len()]);
+                Ok(())
+            };
+            let snapshot = file::load(Journal::bytes_for(RING) as u64, Calls::Latest, read_at).unwrap().snapshot();
+            assert!(snapshot.recent.iter().all(|recent| recent.details.time == recent.sequence));
+            assert!(snapshot.recent.len() >= RING - 5);
+            for recent in snapshot.recent.iter().chain([&snapshot.comms[0].latest.unwrap()]) {
+                assert_eq!((recent.number - 1, recent.call.size), (recent.sequence, Some(recent.sequence)), "{word}");
+            }
+        }
+    }
+}

@@ -1,0 +1,260 @@
+//! What the hooks record. Each record's marker word is stored last, so that a process which is
+//! killed half-way leaves no half record behind.
+//!
+//! Any thread may write at any time, except that those who pass a kernel's name must take turns.
+
+use std::sync::atomic::Ordering::{Relaxed, Release};
+
+use serde::Serialize;
+use zerocopy::{FromBytes, FromZeros, IntoBytes};
+
+use super::layout::{self, Journal, RangeRecord, RingRecord};
+use super::{Flags, GpuLimits, Identity, Origin, Range, RangeState, Subject, TextId};
+use crate::policy::Selection;
+use crate::text::spelling;
+use crate::text::spelling::InputError;
+
+impl Journal {
+    /// How many of its latest calls a journal holds by default, and can be asked to.
+    pub const DEFAULT_CALLS: usize = 1 << 11;
+    pub const FEWEST_CALLS: usize = 1 << 10;
+    pub const MOST_CALLS: usize = 1 << 22;
+
+    /// Reads a number of calls for a journal to hold, and rounds it up to one that it can.
+    pub fn parse_capacity(text: &str) -> Result<usize, InputError> {
+        match spelling::whole(text).map_err(InputError)? {
+            calls @ ..=Journal::MOST_CALLS => Ok(calls.max(Journal::FEWEST_CALLS).next_power_of_two()),
+            _ => Err(InputError(format!("a journal holds at most {} calls", Journal::MOST_CALLS))),
+        }
+    }
+
+    /// The length of a journal that holds `capacity` calls.
+    pub const fn bytes_for(capacity: usize) -> usize {
+        layout::RING_AT + capacity * size_of::<RingRecord>()
+    }
+
+    /// A blank journal on the heap. `capacity` is a power of two, or 0 if no call will be logged.
+    pub fn in_memory(capacity: usize) -> Option<Box<Journal>> {
+        Journal::new_box_zeroed_with_elems(capacity).ok()
+    }
+
+    /// The journal that lies in `bytes`, if they are aligned and have the length of one.
+    pub fn in_bytes(bytes: &mut [u8]) -> Option<&Journal> {
+        Journal::mut_from_bytes(bytes).ok().map(|journal| &*journal)
+    }
+
+    /// As they lie in a file.
+    pub fn bytes(&mut self) -> &[u8] {
+        self.as_mut_bytes()
+    }
+
+    /// Turns zeroed memory into a journal.
+    pub fn begin(&self, origin: &Origin) {
+        let header = &self.header;
+        header.pid.store(origin.pid.into(), Relaxed);
+        header.started.store(origin.started, Relaxed);
+        header.host.set(&origin.host);
+        header.program.set(&origin.program);
+        header.original.set(origin.original.as_ref().and_then(|path| path.to_str()).unwrap_or(""));
+        header.capacity.store(self.ring.len() as u64, Relaxed);
+        header.version.store(layout::VERSION, Relaxed);
+        header.magic.store(layout::MAGIC, Release);
+    }
+
+    pub fn set_identity(&self, identity: &Identity, chosen: bool) {
+        let header = &self.header;
+        header.rank.store(identity.rank.into(), Relaxed);
+        header.local_rank.store(identity.local_rank.into(), Relaxed);
+        header.world_size.store(identity.world_size.unwrap_or(0).into(), Relaxed);
+        header.rank_source.set(&identity.source);
+        header.chosen.store(chosen.into(), Relaxed);
+    }
+
+    /// Names the selectors in force, and starts their counts afresh.
+    pub fn set_selection(&self, selection: &Selection) {
+        self.header.select.set(&selection.to_string());
+        self.header.has_collected.store(0, Relaxed);
+        self.header.matches.iter().chain(&self.header.made).for_each(|count| count.store(0, Relaxed));
+    }
+
+    pub fn set_request(&self, serial: u64, waiting: bool) {
+        self.header.request.store(serial, Relaxed);
+        self.header.waiting.store(waiting.into(), Relaxed);
+    }
+
+    pub fn set_gpu(&self, uuid: u128) {
+        self.header.gpu[0].store((uuid >> 64) as u64, Relaxed);
+        self.header.gpu[1].store(uuid as u64, Relaxed);
+    }
+
+    pub fn set_gpu_limits(&self, limits: GpuLimits) {
+        self.header.gpu_sms.store(limits.sms.unwrap_or(0), Relaxed);
+        self.header.gpu_dram_peak.store(limits.dram_bytes_a_second.unwrap_or(0), Relaxed);
+    }
+
+    pub fn set_collected(&self) {
+        self.header.has_collected.store(1, Relaxed);
+    }
+
+    pub fn set_exited(&self) {
+        self.header.exited.store(1, Release);
+    }
+
+    /// Marks this as a copy taken at `time`.
+    pub fn set_copied(&self, time: u64) {
+        self.header.copied.store(time, Relaxed);
+    }
+
+    #[inline]
+    pub fn count_match(&self, selector: usize) {
+        if let Some(count) = self.header.matches.get(selector) {
+            count.fetch_add(1, Relaxed);
+        }
+    }
+
+    pub fn count_timed(&self, selector: usize) {
+        if let Some(count) = self.header.made.get(selector) {
+            count.fetch_add(1, Relaxed);
+        }
+    }
+
+    pub fn count_untimed(&self) {
+        self.header.untimed.fetch_add(1, Relaxed);
+    }
+
+    pub fn count_captured(&self) {
+        self.header.captured.fetch_add(1, Relaxed);
+    }
+
+    /// Records a range as open, and returns its number for the calls below. Passes of counters
+    /// follow each other in one record: a long job has many, and its readings describe them.
+    pub fn open_range(&self, range: &Range) -> usize {
+        let is_pass = |record: &RangeRecord| Flags(record.flags.load(Relaxed)).has(Flags::PASS);
+        let last = (self.header.ranges.load(Relaxed) as usize).checked_sub(1);
+        let reused = last.filter(|last| range.flags.has(Flags::PASS) && self.ranges.get(*last).is_none_or(is_pass));
+        let index = reused.unwrap_or_else(|| self.header.ranges.fetch_add(1, Relaxed) as usize);
+        if let Some(made) = self.header.made.get(range.selector) {
+            made.fetch_add(1, Relaxed);
+        }
+        self.with_range(index, |record| {
+            [&record.state, &record.calls, &record.launches, &record.choice]
+                .into_iter()
+                .chain(&record.kernels)
+                .for_each(|word| word.store(0, Relaxed));
+            let subject = match &range.subject {
+                Subject::Call(call) => {
+                    record.call.set(layout::pack(call));
+                    layout::CALL
+                }
+                Subject::Kernel(name) => layout::KERNEL + self.intern(name).unwrap_or(layout::NAME_BYTES as u64),
+                Subject::App => layout::APP,
+            };
+            record.subject.store(subject, Relaxed);
+            let site = range.site.as_ref().and_then(|site| self.add_text(site));
+            record.site.store(site.map_or(0, TextId::get).into(), Relaxed);
+            record.flags.store(range.flags.0, Relaxed);
+            record.sequence.store(range.sequence, Relaxed);
+            record.selector.store(range.selector as u64, Relaxed);
+            record.occurrence.store(range.occurrence, Relaxed);
+            record.state.store(RangeState::Open as u64, Release);
+        });
+        index
+    }
+
+    pub fn has_ranges(&self) -> bool {
+        self.header.ranges.load(Relaxed) != 0
+    }
+
+    pub fn flag_range(&self, index: usize, flag: Flags) {
+        self.with_range(index, |record| _ = record.flags.fetch_or(flag.0, Relaxed));
+    }
+
+    /// Callers take turns, with each other and with `flag_range`.
+    pub fn set_range_skew(&self, index: usize, skew_ns: u32) {
+        self.with_range(index, |record| {
+            let flags = record.flags.load(Relaxed) & u64::from(u32::MAX);
+            record.flags.store(u64::from(skew_ns) << 32 | flags, Relaxed);
+        });
+    }
+
+    pub fn set_range_choice(&self, index: usize, choice: TextId) {
+        self.with_range(index, |record| record.choice.store(choice.get().into(), Relaxed));
+    }
+
+    pub fn add_range_calls(&self, index: usize, calls: u64) {
+        self.with_range(index, |record| _ = record.calls.fetch_add(calls, Relaxed));
+    }
+
+    /// Records a launch inside a range.
+    pub fn add_range_kernel(&self, index: usize, name: &str) {
+        self.with_range(index, |record| {
+            record.launches.fetch_add(1, Relaxed);
+            let Some(offset) = self.intern(name) else { return };
+            let fits = |word: u64| word == 0 || word >> 32 == offset;
+            if let Some(cell) = record.kernels.iter().find(|cell| fits(cell.load(Relaxed))) {
+                let launches = (cell.load(Relaxed) as u32).saturating_add(1);
+                cell.store(offset << 32 | u64::from(launches), Release);
+            }
+        });
+    }
+
+    /// Keeps a kernel's name to suggest, as long as that leaves most of the room to ranges.
+    pub fn see_kernel(&self, name: &str) {
+        if (self.header.name_bytes.load(Relaxed) as usize) < layout::SUGGESTED_NAME_BYTES {
+            self.intern(name);
+        }
+    }
+
+    /// Returns the range's launches, if the journal had room for it.
+    pub fn close_range(&self, index: usize) -> Option<u64> {
+        let record = self.ranges.get(index)?;
+        record.state.store(RangeState::Closed as u64, Release);
+        Some(record.launches.load(Relaxed))
+    }
+
+    /// Keeps a warning for whoever reads the journal. Only the first few are kept.
+    pub fn note(&self, text: &str) {
+        if let Some(slot) = self.notes.get(self.header.notes.fetch_add(1, Relaxed) as usize) {
+            slot.set(text);
+        }
+    }
+
+    /// Keeps a site or a choice, unless it is there already. This searches all texts, so callers remember the answer.
+    pub fn add_text(&self, value: &impl Serialize) -> Option<TextId> {
+        let text = serde_json::to_string(value).ok()?;
+        if let Some((known, _)) = self.texts().find(|(_, known)| *known == text) {
+            return Some(known);
+        }
+        let after = |used: u64| Some(used + 1 + text.len() as u64).filter(|end| *end < layout::TEXT_BYTES as u64);
+        let Ok(used) = self.header.text_bytes.fetch_update(Relaxed, Relaxed, after) else {
+            self.header.lost_texts.fetch_add(1, Relaxed);
+            return None;
+        };
+        for (cell, byte) in self.texts[used as usize + 1..].iter().zip(text.bytes()) {
+            cell.store(byte, Relaxed);
+        }
+        TextId::new(used as u16 + 1)
+    }
+
+    fn with_range(&self, index: usize, change: impl FnOnce(&RangeRecord)) {
+        if let Some(record) = self.ranges.get(index) {
+            change(record);
+        }
+    }
+
+    /// The offset of `name` among the kernel names, where it is added if it is new and fits.
+    fn intern(&self, name: &str) -> Option<u64> {
+        let used = (self.header.name_bytes.load(Relaxed) as usize).min(layout::NAME_BYTES);
+        let mut offset = 0;
+        for known in self.names[..used].split_inclusive(|cell| cell.load(Relaxed) == 0) {
+            if known.len() == name.len() + 1 && known.iter().zip(name.bytes()).all(|(a, b)| a.load(Relaxed) == b) {
+                return Some(offset as u64);
+            }
+            offset += known.len();
+        }
+        let room = self.names.get(used..=used + name.len())?;
+        room.iter().zip(name.bytes()).for_each(|(cell, byte)| cell.store(byte, Relaxed));
+        self.header.name_bytes.store((used + room.len()) as u64, Release);
+        Some(used as u64)
+    }
+}

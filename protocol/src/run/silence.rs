@@ -1,0 +1,126 @@
+//! Why a rank made fewer ranges than it was asked for (rule 9). The library says this as the job
+//! ends, and the commands say it from the journal.
+
+use std::collections::BTreeSet;
+
+use crate::call::{KernelName, Op};
+use crate::policy::{Selection, Selector, Target};
+use crate::run::journal::{Recent, Snapshot};
+use crate::text::spelling::{self, counted};
+
+/// Distinct calls that an explanation lists.
+const SHOWN: usize = 6;
+
+/// A sentence for each selector that fell short on this rank.
+pub fn explain(journal: &Snapshot) -> Vec<String> {
+    let rank = journal.identity.rank;
+    let mut reasons = Vec::new();
+    for progress in &journal.selectors {
+        let Ok(selection) = progress.selector.parse::<Selection>() else { continue };
+        let (text, selector) = (&progress.selector, &selection.selectors()[0]);
+        if progress.ranges >= selector.count.unwrap_or(1) {
+            continue;
+        }
+        let matches = counted(progress.matches, "call", "calls");
+        reasons.push(if journal.waiting && progress.matches == 0 {
+            format!("`{text}` has not begun on rank {rank}, which has yet to reach the call that the ranks agreed on")
+        } else if progress.matches == 0 {
+            let seen = match &selector.target {
+                Target::Calls => why_no_call_matched(journal, selector),
+                Target::Kernels { any, .. } => kernels_seen(journal, &any[0]),
+                Target::App => "the job never called cudaProfilerStart or cuProfilerStart".into(),
+            };
+            format!("`{text}` matched nothing on rank {rank}: {seen}")
+        } else if progress.matches <= selector.skip {
+            let most = progress.matches - 1;
+            format!("`{text}` matched only {matches} on rank {rank}, and skips them all; use skip={most} or less")
+        } else if progress.ranges == 0 {
+            format!("`{text}` matched {matches} on rank {rank}, but none of them could be given a range")
+        } else {
+            let (made, wanted) = (progress.ranges, selector.count.unwrap_or(1));
+            format!("`{text}` made only {made} of {wanted} ranges on rank {rank}, where it matched {matches}")
+        });
+    }
+    reasons
+}
+
+fn kernels_seen(journal: &Snapshot, glob: &str) -> String {
+    let mut names: Vec<_> = journal.kernel_names.iter().map(|name| KernelName::new(name).base).collect();
+    names.sort();
+    names.dedup();
+    let word = glob.replace('*', "").to_lowercase();
+    let near = names.iter().map(String::as_str).find(|name| name.to_lowercase().contains(&word));
+    match near.or_else(|| spelling::nearest(&word, names.iter().map(String::as_str))) {
+        Some(name) if !KernelName::new(name).matches(glob) => {
+            format!("a glob must match a whole name; did you mean `{name}`?")
+        }
+        _ if names.is_empty() => "it launched no kernel".into(),
+        _ => format!("its kernels include {}", names[..names.len().min(2 * SHOWN)].join(", ")),
+    }
+}
+
+fn why_no_call_matched(journal: &Snapshot, selector: &Selector) -> String {
+    let mut names = journal.comms.iter().map(|comm| comm.name.as_deref());
+    if !journal.comms.is_empty() && !names.any(|name| selector.matches_group(name)) {
+        return match journal.comms.iter().filter_map(|comm| comm.name.clone()).collect::<BTreeSet<_>>() {
+            names if names.is_empty() => {
+                "the job gave NCCL no name for any communicator; select by comm= or nranks=".into()
+            }
+            names => format!("its groups are named {}", some_of(names)),
+        };
+    }
+    // A journal in memory has no calls, and only the sites of those that some selector has asked about.
+    let matching = journal.recent.iter().filter(|it| selector.matches(&it.call) || selector.names(Op::AllToAllV));
+    let ids: BTreeSet<_> = matching.filter_map(|recent| recent.details.site).collect();
+    let sites = journal.sites.iter().filter(|(id, _)| ids.contains(id) || journal.recent.is_empty());
+    let sites: BTreeSet<_> = sites.map(|(_, site)| site.short_text()).collect();
+    if !selector.places.is_empty() && !sites.is_empty() {
+        return format!("the calls that its other terms match came from {}", some_of(sites));
+    }
+    let ran = |op: Op| journal.tallies.iter().any(|tally| tally.call.op == op);
+    let advice = match () {
+        () if selector.names(Op::AllToAll) && ran(Op::Send) && ran(Op::Recv) => match has_exchanges(journal) {
+            true => {
+                ". Its sends and receives were exchanges, which is how PyTorch does an uneven all-to-all: use op=alltoallv"
+            }
+            false => ". PyTorch can do an all-to-all as a group of sends and receives, which op=alltoallv matches",
+        },
+        () if selector.names(Op::AllToAllV) && ran(Op::AllToAll) => ". An even all-to-all is op=alltoall",
+        () => "",
+    };
+    calls_seen(journal) + advice
+}
+
+fn has_exchanges(journal: &Snapshot) -> bool {
+    let mut groups = journal.recent.chunk_by(Recent::is_grouped_with);
+    groups.any(|group| journal.exchange_in(group, group[0].call.comm).is_some())
+}
+
+fn some_of(names: BTreeSet<String>) -> String {
+    let shown = names.iter().take(2 * SHOWN).cloned().collect::<Vec<_>>().join(", ");
+    match names.len().saturating_sub(2 * SHOWN) {
+        0 => shown,
+        more => format!("{shown} and {more} more"),
+    }
+}
+
+fn calls_seen(journal: &Snapshot) -> String {
+    let shown = journal.tallies.iter().take(SHOWN);
+    let calls: Vec<_> =
+        shown.map(|tally| format!("{} ({})", tally.call, counted(tally.calls, "call", "calls"))).collect();
+    let mut text = match journal.tallies.len() {
+        0 => "it ran no NCCL operation".to_owned(),
+        1..=SHOWN => format!("it ran {}", calls.join(", ")),
+        all => format!("it ran {} and {} more kinds", calls.join(", "), all - SHOWN),
+    };
+    if journal.comms.is_empty() {
+        text += ", and made no NCCL communicator that could be seen";
+    } else if journal.comms.iter().all(|comm| comm.nranks <= 1) {
+        text += ". Every communicator had one rank, where frameworks skip their collectives: run 2 ranks or more";
+    }
+    if journal.captured != 0 {
+        let captured = counted(journal.captured, "call was", "calls were");
+        text += &format!(". {captured} captured into CUDA graphs, where a call counts only when its graph is replayed");
+    }
+    text
+}

@@ -1,0 +1,176 @@
+//! A rank's file of timed launches: a JSON value on each line, appended as the GPU gets through them.
+//!
+//! The first line says whose it is. A [`Kind`] comes before the first [`Sample`] that has its number.
+
+use std::io::{self, BufRead, BufReader, Read};
+use std::path::Path;
+
+use serde::{Deserialize, Serialize, Serializer};
+
+use crate::call::{Call, Choice, Site};
+
+/// The folder of these files, inside the one of journals.
+pub const FOLDER: &str = "times";
+pub const EXTENSION: &str = "jsonl";
+/// Timed launches that may wait to be read on one rank. Each holds two CUDA events.
+pub const MOST_PENDING: usize = 1 << 14;
+/// The sequence number of an exchange that cannot be matched with those of the other ranks.
+pub const NO_SEQUENCE: u64 = u64::MAX;
+pub const FORMAT: u32 = 2;
+/// Of one file, no more lines are read, and none that is longer.
+const MOST_LINES: usize = 1 << 24;
+const LONGEST_LINE: u64 = 16 << 20;
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Header {
+    pub format: u32,
+    pub host: String,
+    pub pid: u32,
+    pub rank: u32,
+    /// The time of day when the first sample was enqueued, in the journal's unit.
+    pub began: u64,
+}
+
+/// What a launch held.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub struct Kind {
+    /// Its first chosen call, with no peer if those of its calls differ; or the exchange that it was. Only format 1 has
+    /// the size here, and not in each sample.
+    pub call: Call,
+    /// That call's communicator, as all its members know it.
+    pub comm_id: u64,
+    pub calls: u32,
+    /// Whether its calls differ in op or communicator.
+    pub mixed: bool,
+    /// Whether it is an exchange whose shares differ in size.
+    #[serde(default)]
+    pub uneven: bool,
+    pub graph: bool,
+    /// For a graph, its kernels, which tell it from another with the same calls.
+    #[serde(default)]
+    pub graph_kernels: u32,
+    /// The mangled name of its first kernel; empty for a graph.
+    pub kernel: String,
+    /// Of that call, where they are known.
+    #[serde(default)]
+    pub site: Option<Site>,
+    #[serde(default)]
+    pub choice: Option<Choice>,
+}
+
+/// One timed launch. Its line is an array of these fields.
+#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+pub struct Sample {
+    /// The number of its kind.
+    pub kind: u32,
+    /// Of its kind's call.
+    pub sequence: u64,
+    /// In nanoseconds of GPU time after the first sample's.
+    pub start: i64,
+    /// From there to the end of its last kernel.
+    pub time: u64,
+    /// Of all its calls.
+    #[serde(default)]
+    pub size: Option<u64>,
+    #[serde(default)]
+    pub extra: Option<Box<Extra>>,
+}
+
+impl Serialize for Sample {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        let Sample { kind, sequence, start, time, size, extra } = self;
+        match extra {
+            None => (kind, sequence, start, time, size).serialize(serializer),
+            Some(extra) => (kind, sequence, start, time, size, extra).serialize(serializer),
+        }
+    }
+}
+
+impl Sample {
+    pub fn end(&self) -> i64 {
+        self.start.saturating_add_unsigned(self.time)
+    }
+
+    pub fn launch(&self) -> Option<Launch> {
+        self.extra.as_ref()?.launch
+    }
+
+    pub fn transfers(&self) -> &[Transfer] {
+        self.extra.as_ref().map_or(&[], |extra| &extra.transfers)
+    }
+}
+
+/// What only some samples have.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Extra {
+    /// Its sends and receives, if it has only a few, all on its kind's communicator, and nothing else.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub transfers: Vec<Transfer>,
+    /// Within the window of a [trace](crate::run::trace).
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub launch: Option<Launch>,
+    /// Within such a window, the size of the first of several calls, by which a selector finds them.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub first_size: Option<u64>,
+    /// Set if no events timed it. Its time is then 0, and only its kernels in the trace can tell the real one.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub lacks_time: bool,
+    /// Within such a window, the batches of a graph, in order and with no times.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub parts: Vec<Sample>,
+}
+
+/// The same at both ends of a send: the places of the sender and the receiver in their communicator, and its sequence
+/// number.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub struct Transfer(pub u32, pub u32, pub u64);
+
+/// What ties a sample to its rank's journal and to its process's trace.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Launch {
+    /// The journal's number for its first call.
+    pub number: u64,
+    /// The thread that launched its kernels, and the times of day between which it did.
+    pub thread: u32,
+    pub from: u64,
+    pub to: u64,
+}
+
+/// Gives `visit` each sample with the kinds so far. A last line that was cut off is left out.
+pub fn read(path: &Path, visit: &mut dyn FnMut(&Header, &[Kind], Sample)) -> io::Result<()> {
+    crate::run::files::length(path)?;
+    let mut file = BufReader::with_capacity(128 << 10, std::fs::File::open(path)?);
+    let (mut line, mut kinds) = (Vec::new(), Vec::<Kind>::new());
+    let mut header: Option<Header> = None;
+    for _ in 0..MOST_LINES {
+        if (&mut file).take(LONGEST_LINE).read_until(b'\n', &mut line)? as u64 == LONGEST_LINE {
+            return Err(io::Error::other(format!("it has a line of over {}", crate::text::size::format(LONGEST_LINE))));
+        } else if !line.ends_with(b"\n") {
+            return Ok(());
+        }
+        match &header {
+            None => header = Some(serde_json::from_slice(&line)?),
+            Some(header) if header.format > FORMAT => {
+                return Err(io::Error::other("it has a newer format than this rangeshim reads; upgrade rangeshim"));
+            }
+            Some(_) if line.starts_with(b"{") => kinds.push(serde_json::from_slice(&line)?),
+            Some(header) => {
+                let sample: Sample = serde_json::from_slice(&line)?;
+                let mut parts = sample.extra.iter().flat_map(|extra| &extra.parts);
+                let kind = kinds.get(sample.kind as usize).filter(|_| parts.all(|it| (it.kind as usize) < kinds.len()));
+                let kind =
+                    kind.ok_or_else(|| io::Error::other("a sample is of a kind that the file has not described"))?;
+                visit(header, &kinds, Sample { size: sample.size.or(kind.call.size), ..sample });
+            }
+        }
+        line.clear();
+    }
+    Err(io::Error::other(format!("only its first {MOST_LINES} lines are read")))
+}
+
+pub fn append(line: &impl Serialize, to: &mut Vec<u8>) {
+    if serde_json::to_writer(&mut *to, line).is_ok() {
+        to.push(b'\n');
+    }
+}
