@@ -7,7 +7,7 @@ use std::process::{Command, ExitCode, Stdio};
 use std::time::{Duration, Instant};
 
 use rangeshim_protocol::journal::{Details, Identity, Journal, Origin, Pause, Streams};
-use rangeshim_protocol::times::{self, Header, Kind, Sample};
+use rangeshim_protocol::times::{self, Header, LaunchKind, Sample};
 use rangeshim_protocol::{Call, Dtype, Op, Site};
 
 const MOST_SECONDS: f64 = 10.0;
@@ -71,7 +71,7 @@ fn write_rank(run: &Path, rank: u32, world: u32) -> std::io::Result<()> {
         );
         if number == kind {
             times::append(
-                &Kind {
+                &LaunchKind {
                     call: Call { size: None, ..call },
                     comm_id,
                     calls: 1,

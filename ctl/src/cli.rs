@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use clap::{Args, CommandFactory, Parser, Subcommand, ValueEnum};
 use clap_complete::Shell;
-use rangeshim_protocol::{InputError, Marker, Metrics, Ranks, Selection, Steps, duration};
+use rangeshim_protocol::{InputError, Marker, Metrics, Ranks, Selection, StepCount, duration};
 
 /// Profile one NCCL collective of an unchanged multi-GPU job, without a hang.
 #[derive(Parser)]
@@ -207,7 +207,7 @@ pub struct Explain {
 }
 
 fn steps() -> clap::builder::RangedI64ValueParser<u32> {
-    clap::value_parser!(u32).range(1..=i64::from(Steps::MOST))
+    clap::value_parser!(u32).range(1..=i64::from(StepCount::MOST))
 }
 
 #[derive(Args)]

@@ -22,7 +22,7 @@ mod policy;
 mod run;
 
 pub use call::{Call, Choice, Dtype, Exchange, Frame, KernelName, Op, Reduction, Site};
-pub use policy::{Marker, Metrics, Mode, Overrides, Policy, Ranks, Selection, Selector, Steps, Switch, Target};
+pub use policy::{Marker, Metrics, Mode, Overrides, Policy, Ranks, Selection, Selector, StepCount, Switch, Target};
 pub use policy::{file as policy_file, metrics};
 pub use run::{files, journal, pace, reading, silence, times, trace};
 pub use text::spelling::InputError;

@@ -11,7 +11,7 @@ const SCALAR_BYTES: u64 = 64;
 pub struct Operation {
     pub call: Call,
     /// Equal for operations that can be in one series.
-    pub kind: Kind,
+    pub kind: OperationKind,
     /// The number of its first call on the rank.
     pub number: u64,
     /// When it was made, in nanoseconds.
@@ -26,7 +26,7 @@ pub struct Operation {
 
 /// All that tells an operation from another, but its size.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub struct Kind {
+pub struct OperationKind {
     pub op: Op,
     dtype: Option<Dtype>,
     nranks: u32,
@@ -38,7 +38,7 @@ pub struct Kind {
 impl Operation {
     /// Operations with another `class` are never in one series.
     pub fn new(call: Call, class: u32, number: u64, time: u64) -> Operation {
-        let kind = Kind { op: call.op, dtype: call.dtype, nranks: call.nranks, peer: call.peer, class };
+        let kind = OperationKind { op: call.op, dtype: call.dtype, nranks: call.nranks, peer: call.peer, class };
         Operation { call, kind, number, time, is_uneven: false, joins_group: false, site: None, choice: None }
     }
 

@@ -6,7 +6,7 @@
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::median;
-use super::operations::{Kind, Operation};
+use super::operations::{Operation, OperationKind};
 use super::steps::{self, Step};
 use super::sweeps::{has_many_stays, is_swept};
 
@@ -17,7 +17,7 @@ const FEW_SIZES: usize = 8;
 
 /// What tells a series from the others of its kind. It is the same on all ranks that do the same.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub enum Sizes {
+pub enum SizeClass {
     Fixed(Option<u64>),
     /// Its place among the step's varying series of the kind, from the smallest sizes up.
     Varying(usize),
@@ -27,7 +27,7 @@ pub enum Sizes {
 
 #[derive(Debug)]
 pub struct Series {
-    pub sizes: Sizes,
+    pub sizes: SizeClass,
     /// Its operations' places among the rank's, in order.
     pub members: Vec<usize>,
     /// Those in the first step past warm-up.
@@ -35,7 +35,7 @@ pub struct Series {
 }
 
 /// For each kind, the least and the greatest size of each of its varying series, in order.
-type Bands = FxHashMap<Kind, Vec<(u64, u64)>>;
+type Bands = FxHashMap<OperationKind, Vec<(u64, u64)>>;
 
 pub fn of(operations: &[Operation], step: Option<&Step>) -> Vec<Series> {
     let mut classes = vec![None; operations.len()];
@@ -44,7 +44,7 @@ pub fn of(operations: &[Operation], step: Option<&Step>) -> Vec<Series> {
     }
     classify_the_rest(operations, &mut classes);
     let warm = step.map_or(0..0, |step| step.warm()..step.warm() + step.length());
-    let mut all = FxHashMap::<(Kind, Sizes), Series>::default();
+    let mut all = FxHashMap::<(OperationKind, SizeClass), Series>::default();
     for (at, (operation, sizes)) in operations.iter().zip(classes.into_iter().flatten()).enumerate() {
         let series = all.entry((operation.kind, sizes)).or_insert_with(|| Series {
             sizes,
@@ -86,7 +86,7 @@ fn usual_and_apart(sizes: impl Iterator<Item = Option<u64>> + Clone) -> Option<u
     (is_most && others.all(|size| size.max(usual) / APART > size.min(usual))).then_some(usual)
 }
 
-fn classify_by_step(operations: &[Operation], step: &Step, classes: &mut [Option<Sizes>]) {
+fn classify_by_step(operations: &[Operation], step: &Step, classes: &mut [Option<SizeClass>]) {
     let (pattern, mut bands, mut fixed, mut varying) =
         (&step.pattern, Bands::default(), FxHashSet::default(), Vec::new());
     let has_fixed_work = (0..step.length()).any(|place| {
@@ -108,20 +108,20 @@ fn classify_by_step(operations: &[Operation], step: &Step, classes: &mut [Option
     let bands = merge(bands);
     for (at, usual) in pattern.starts.iter().flat_map(|start| varying.iter().map(move |it| (start + it.0, it.1))) {
         let is_usual = usual.is_some() && operations[at].call.size == usual;
-        classes[at] = band_of(&bands, &operations[at]).filter(|_| !is_usual).map(Sizes::Varying);
+        classes[at] = band_of(&bands, &operations[at]).filter(|_| !is_usual).map(SizeClass::Varying);
     }
     // These are the step's fixed places, and operations between steps or past the last one that was followed.
     for (at, operation) in operations.iter().enumerate() {
         let size = operation.call.size;
         classes[at] = classes[at].or_else(|| match fixed.contains(&(operation.kind, size)) {
-            true => Some(Sizes::Fixed(size)),
-            false => band_of(&bands, operation).filter(|_| at >= pattern.starts[0]).map(Sizes::Varying),
+            true => Some(SizeClass::Fixed(size)),
+            false => band_of(&bands, operation).filter(|_| at >= pattern.starts[0]).map(SizeClass::Varying),
         });
     }
 }
 
-fn classify_the_rest(operations: &[Operation], classes: &mut [Option<Sizes>]) {
-    let mut by_kind = FxHashMap::<Kind, Vec<usize>>::default();
+fn classify_the_rest(operations: &[Operation], classes: &mut [Option<SizeClass>]) {
+    let mut by_kind = FxHashMap::<OperationKind, Vec<usize>>::default();
     for at in (0..operations.len()).filter(|at| classes[*at].is_none()) {
         by_kind.entry(operations[at].kind).or_default().push(at);
     }
@@ -140,7 +140,7 @@ fn classify_the_rest(operations: &[Operation], classes: &mut [Option<Sizes>]) {
         )]));
         for &at in &members {
             let assorted = band_of(&bands, &operations[at]).filter(|_| !keeps_sizes);
-            classes[at] = Some(assorted.map_or(Sizes::Fixed(operations[at].call.size), Sizes::Assorted));
+            classes[at] = Some(assorted.map_or(SizeClass::Fixed(operations[at].call.size), SizeClass::Assorted));
         }
     }
 }

@@ -3,7 +3,7 @@
 use proptest::prelude::*;
 use proptest::test_runner::{RngAlgorithm, TestRng};
 
-use super::series::Sizes;
+use super::series::SizeClass;
 use super::*;
 use rangeshim_protocol::{Call, Op};
 
@@ -71,7 +71,7 @@ impl Job {
     }
 
     /// Each series' sizes, and its operations in a step.
-    fn series(&self) -> Vec<(Sizes, usize)> {
+    fn series(&self) -> Vec<(SizeClass, usize)> {
         self.timeline().series.iter().map(|series| (series.sizes, series.in_step.len())).collect()
     }
 }
@@ -97,11 +97,11 @@ fn two_repeats_are_no_step() {
 fn sizes_that_vary_are_one_series_beside_the_fixed_ones() {
     let mut job = Job::new(0);
     job.run("! g800 t? t? g800 t? t? r800 t50000000 a4", 20);
-    let fixed = |size| Sizes::Fixed(Some(size));
+    let fixed = |size| SizeClass::Fixed(Some(size));
     assert_eq!(job.step(), Some((0, 9, 20)));
     assert_eq!(
         job.series(),
-        [(fixed(4), 1), (fixed(50_000_000), 1), (Sizes::Varying(0), 4), (fixed(800), 2), (fixed(800), 1)]
+        [(fixed(4), 1), (fixed(50_000_000), 1), (SizeClass::Varying(0), 4), (fixed(800), 2), (fixed(800), 1)]
     );
 }
 
@@ -158,7 +158,7 @@ fn a_long_start_up_or_a_last_checkpoint_does_not_hide_a_few_steps() {
     assert_eq!(Job::new(0).sweep(1100).run("a700001 a700002 a700003", 5).step(), Some((1100, 3, 5)));
     assert_eq!(Job::new(0).sweep(1100).run("a700001", 9).step(), Some((1100, 1, 9)));
     assert_eq!(Job::new(0).run(FSDP, 10).run("g800 g700", 150).length(), Some(14));
-    assert_eq!(Job::new(0).sweep(1100).run("g8 r800", 5).series()[0], (Sizes::Assorted(0), 0));
+    assert_eq!(Job::new(0).sweep(1100).run("g8 r800", 5).series()[0], (SizeClass::Assorted(0), 0));
 }
 
 #[test]
@@ -168,8 +168,9 @@ fn a_benchmarks_sizes_keep_a_series_each() {
         for power in (7..30).flat_map(|power| [power; 2]) {
             job.run(barrier, 1).run(&format!("a{}", 1 << power), 25);
         }
-        let sizes = job.series().into_iter().map(|(sizes, _)| sizes).filter(|sizes| *sizes != Sizes::Fixed(Some(4)));
-        assert!(sizes.eq((7..30).map(|power| Sizes::Fixed(Some(1 << power)))));
+        let sizes =
+            job.series().into_iter().map(|(sizes, _)| sizes).filter(|sizes| *sizes != SizeClass::Fixed(Some(4)));
+        assert!(sizes.eq((7..30).map(|power| SizeClass::Fixed(Some(1 << power)))));
         assert_eq!(job.step(), None);
     }
 }
@@ -181,14 +182,14 @@ fn a_length_that_rises_in_stairs_beside_fixed_sizes_is_one_series() {
         (1..=stairs).for_each(|stair| _ = job.run(&format!("g5120 t{} r2560", 4000 * stair), 8));
         job.series()
             .into_iter()
-            .filter(|(sizes, _)| !matches!(sizes, Sizes::Fixed(Some(5120 | 2560))))
+            .filter(|(sizes, _)| !matches!(sizes, SizeClass::Fixed(Some(5120 | 2560))))
             .collect::<Vec<_>>()
     };
-    assert_eq!(series(15), [(Sizes::Varying(0), 1)]);
+    assert_eq!(series(15), [(SizeClass::Varying(0), 1)]);
     let mut benchmark = Job::new(0);
     (10..20).for_each(|power| _ = benchmark.run(&format!("a{} g16", 1 << power), 10));
-    assert!(benchmark.series().iter().all(|(sizes, _)| matches!(sizes, Sizes::Fixed(_))));
-    assert!(series(2).iter().all(|(sizes, _)| matches!(sizes, Sizes::Fixed(_))));
+    assert!(benchmark.series().iter().all(|(sizes, _)| matches!(sizes, SizeClass::Fixed(_))));
+    assert!(series(2).iter().all(|(sizes, _)| matches!(sizes, SizeClass::Fixed(_))));
 }
 
 #[test]
@@ -208,7 +209,7 @@ fn the_layers_of_the_last_step_are_not_taken_for_it() {
 
 #[test]
 fn a_few_transfers_of_as_many_lengths_are_one_series() {
-    assert_eq!(Job::new(0).run("s500 s300 s700 s400 s900 s600", 1).series(), [(Sizes::Assorted(0), 0)]);
+    assert_eq!(Job::new(0).run("s500 s300 s700 s400 s900 s600", 1).series(), [(SizeClass::Assorted(0), 0)]);
 }
 
 #[test]
@@ -219,7 +220,7 @@ fn decoding_and_prompts_are_two_series() {
         job.run("! t? t? t? g800", 1).run("t100 t100 t100 g800", tokens);
     }
     let sizes: Vec<_> = job.series().into_iter().map(|(sizes, _)| sizes).collect();
-    assert_eq!(sizes, [Sizes::Fixed(Some(100)), Sizes::Varying(0), Sizes::Fixed(Some(800))]);
+    assert_eq!(sizes, [SizeClass::Fixed(Some(100)), SizeClass::Varying(0), SizeClass::Fixed(Some(800))]);
 }
 
 #[test]

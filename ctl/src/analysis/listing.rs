@@ -6,7 +6,7 @@ use std::collections::{BTreeMap, BTreeSet, HashSet};
 use rangeshim_protocol::journal::Snapshot;
 use rangeshim_protocol::{Call, Selector};
 use rangeshim_timeline::history::{History, Stretch};
-use rangeshim_timeline::series::{Series, Sizes};
+use rangeshim_timeline::series::{Series, SizeClass};
 use serde::Serialize;
 
 use super::facts::{CallFacts, SizeRange};
@@ -32,7 +32,7 @@ pub struct Row {
     #[serde(skip)]
     pub call: Call,
     #[serde(skip)]
-    series: Sizes,
+    series: SizeClass,
     /// In a step, or in one call where there is no step to count by.
     #[serde(skip)]
     bytes: u64,
@@ -201,7 +201,7 @@ impl Row {
         facts.set_group(group);
         Row {
             call,
-            series: Sizes::Fixed(call.size),
+            series: SizeClass::Fixed(call.size),
             bytes: call.size.unwrap_or(0),
             op: call.op.name(),
             sizes: SizeRange::of(call.size.into_iter()),

@@ -4,7 +4,7 @@ use std::collections::{HashMap, HashSet};
 
 use rangeshim_protocol::{Call, Op, Selector};
 use rangeshim_timeline::history::Stretch;
-use rangeshim_timeline::series::{Series, Sizes};
+use rangeshim_timeline::series::{Series, SizeClass};
 
 /// Which terms a selector leaves out, because the series' operations differ in them.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
@@ -30,7 +30,7 @@ pub fn example(series: &Series) -> usize {
 pub fn for_each_series(stretch: &Stretch) -> Vec<Selector> {
     let (operations, all) = (&stretch.timeline.operations, &stretch.timeline.series);
     let omits = |series: &Series| Omits {
-        size: !matches!(series.sizes, Sizes::Fixed(_)),
+        size: !matches!(series.sizes, SizeClass::Fixed(_)),
         comm: series.members.iter().any(|at| operations[*at].call.comm != operations[example(series)].call.comm),
     };
     let omitted: Vec<_> = all.iter().map(omits).collect();

@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use rangeshim_protocol::trace::{self, State, Window};
-use rangeshim_protocol::{Mode, Policy, Ranks, Steps, vars};
+use rangeshim_protocol::{Mode, Policy, Ranks, StepCount, vars};
 
 use crate::base::awake::AwakeInstant;
 use crate::base::output;
@@ -44,7 +44,7 @@ pub fn policy(steps: Option<u32>, cupti: Option<PathBuf>) -> Result<Policy> {
     cupti.as_deref().map(|path| cupti::find(Some(path))).transpose().context("bad --cupti")?;
     Ok(Policy {
         ranks: Ranks::All,
-        mode: Mode::Explain { steps: steps.unwrap_or(Steps::USUAL.0), cupti },
+        mode: Mode::Explain { steps: steps.unwrap_or(StepCount::USUAL.0), cupti },
         ..Policy::default()
     })
 }

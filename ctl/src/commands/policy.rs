@@ -7,7 +7,7 @@ use std::process::ExitCode;
 
 use anyhow::{Context, Result, bail, ensure};
 use rangeshim_protocol::policy_file::{self, Fault};
-use rangeshim_protocol::{Mode, Policy, Ranks, Selection, Steps, journal};
+use rangeshim_protocol::{Mode, Policy, Ranks, Selection, StepCount, journal};
 
 use crate::base::output;
 use crate::cli::{Format, PolicyAction};
@@ -26,7 +26,7 @@ pub fn command(action: &PolicyAction) -> Result<ExitCode> {
                 ranks: choice.ranks.clone().unwrap_or(if *time { Ranks::All } else { Ranks::default() }),
                 marker: choice.marker.unwrap_or_default(),
                 mode: Mode::from_settings(
-                    Steps::NONE,
+                    StepCount::NONE,
                     *time,
                     metrics.unwrap_or_default(),
                     collect.each,

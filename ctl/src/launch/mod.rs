@@ -28,7 +28,7 @@ use std::process::ExitCode;
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
-use rangeshim_protocol::{Mode, Policy, Steps};
+use rangeshim_protocol::{Mode, Policy, StepCount};
 
 use self::job::Job;
 use self::role::Role;
@@ -120,7 +120,7 @@ fn check_workers(start: &cli::Start, scope: Scope, manifest: &Manifest, job: &Jo
             (Policy { mode, ..asked }, "That collects counters without a profiler. ")
         }
         _ => (
-            Policy { mode: Mode::Explain { steps: Steps::USUAL.0, cupti: None }, ..Policy::default() },
+            Policy { mode: Mode::Explain { steps: StepCount::USUAL.0, cupti: None }, ..Policy::default() },
             "That explains the job's step. ",
         ),
     };

@@ -199,7 +199,7 @@ impl Range {
 
 #[cfg(test)]
 mod tests {
-    use rangeshim_protocol::journal::{self, Kernel, Liveness, Subject};
+    use rangeshim_protocol::journal::{self, Liveness, RangeKernel, Subject};
     use serde_json::json;
 
     use super::*;
@@ -214,7 +214,7 @@ mod tests {
 
     fn measured(kernel: &str, cycles: u64) -> Range {
         let call = Call { op: Op::AllReduce, size: Some(4 << 20), dtype: None, comm: 0, nranks: 4, peer: None };
-        let kernels = vec![Kernel { name: kernel.into(), launches: 1 }];
+        let kernels = vec![RangeKernel { name: kernel.into(), launches: 1 }];
         let recorded =
             journal::Range { calls: 1, launches: 1, kernels, ..journal::Range::new(Subject::Call(call), 0, 0, 0) };
         let mut range = Range::of_rank(0, Liveness::Exited, &recorded);

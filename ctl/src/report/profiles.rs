@@ -112,7 +112,7 @@ impl Report {
 /// Under kernel replay, ncu ends the job inside the last kernel's launch, before the journal has it.
 fn as_replayed(range: &journal::Range) -> journal::Range {
     let (Subject::Kernel(name), 0) = (&range.subject, range.launches) else { return range.clone() };
-    let kernels = vec![journal::Kernel { name: name.clone(), launches: 1 }];
+    let kernels = vec![journal::RangeKernel { name: name.clone(), launches: 1 }];
     journal::Range { state: RangeState::Closed, launches: 1, kernels, ..range.clone() }
 }
 

@@ -4,9 +4,9 @@ use std::cmp::Reverse;
 use std::collections::BTreeMap;
 
 use rangeshim_protocol::Call;
-use rangeshim_protocol::times::Kind;
+use rangeshim_protocol::times::LaunchKind;
 use rangeshim_protocol::trace::Window;
-use rangeshim_timeline::series::Sizes;
+use rangeshim_timeline::series::SizeClass;
 use serde::Serialize;
 
 use super::flags::TimingFlag;
@@ -123,8 +123,8 @@ pub fn series(timings: &[Timing], ranks: usize, selectors: &mut Selectors) -> Ve
     let mut alike = BTreeMap::<_, Vec<&Timing>>::new();
     for timing in timings.iter().filter(|timing| timing.share != Parts::default()) {
         let (kind, sizes) = &timing.id;
-        let sizes = if let Sizes::Assorted(band) = *sizes { Sizes::Varying(band) } else { *sizes };
-        let kind = Kind { call: Call { comm: timing.comm, peer: None, ..kind.call }, comm_id: 0, ..kind.clone() };
+        let sizes = if let SizeClass::Assorted(band) = *sizes { SizeClass::Varying(band) } else { *sizes };
+        let kind = LaunchKind { call: Call { comm: timing.comm, peer: None, ..kind.call }, comm_id: 0, ..kind.clone() };
         alike.entry((kind, sizes)).or_default().push(timing);
     }
     let mut all: Vec<_> =
@@ -147,7 +147,7 @@ impl Series {
         let groups = timings.iter().map(|timing| timing.id.0.comm_id).collect::<std::collections::BTreeSet<_>>();
         // One series of sends has a timing for each peer.
         let peer = worst.peer.filter(|_| timings.iter().all(|timing| timing.peer == worst.peer));
-        let kind = Kind { call: Call { comm: worst.comm, peer, ..worst.id.0.call }, ..worst.id.0.clone() };
+        let kind = LaunchKind { call: Call { comm: worst.comm, peer, ..worst.id.0.call }, ..worst.id.0.clone() };
         Some(Series {
             label: super::timings::label(&kind, sizes.text()),
             subject: super::timings::subject(&kind, sizes),

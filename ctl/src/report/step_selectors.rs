@@ -4,7 +4,7 @@ use std::collections::HashMap;
 
 use rangeshim_protocol::journal::Recent;
 use rangeshim_protocol::{Call, Op, Selector};
-use rangeshim_timeline::series::Sizes;
+use rangeshim_timeline::series::SizeClass;
 
 use super::timings::Timing;
 use crate::analysis::facts::SizeRange;
@@ -51,13 +51,14 @@ impl<'a> Selectors<'a> {
         }
         let calls = self.calls.entry(rank).or_insert_with(|| (self.read_calls)(rank).unwrap_or_default());
         calls.first().filter(|first| first.number == 1)?;
-        let varies = !matches!(sizes, Sizes::Fixed(_));
+        let varies = !matches!(sizes, SizeClass::Fixed(_));
         let is_sibling = |other: &&Timing| {
             let other = &other.id.0;
             (other.comm_id, other.call.op, other.calls) == (kind.comm_id, kind.call.op, kind.calls)
         };
         let siblings = self.timings.iter().filter(is_sibling);
-        let fixed = Vec::from_iter(siblings.filter(|it| matches!(it.id.1, Sizes::Fixed(_))).map(|it| it.sizes.size));
+        let fixed =
+            Vec::from_iter(siblings.filter(|it| matches!(it.id.1, SizeClass::Fixed(_))).map(|it| it.sizes.size));
         let is_own = |launch: &[Recent]| {
             let size = launch.iter().try_fold(0u64, |sum, it| sum.checked_add(it.call.size?));
             let has_its_size = if varies { !fixed.contains(&size) } else { size == timing.sizes.size };

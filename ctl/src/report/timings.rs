@@ -4,7 +4,7 @@ use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
 
 use rangeshim_protocol::spelling::counted;
-use rangeshim_protocol::times::{Kind, Sample};
+use rangeshim_protocol::times::{LaunchKind, Sample};
 use rangeshim_protocol::{Call, KernelName, Op, Ranks};
 use rangeshim_timeline::median;
 use serde::Serialize;
@@ -96,7 +96,7 @@ pub struct Bandwidth {
 
 impl Bandwidth {
     /// The median for launches like `kind`, each given as its size and its nanoseconds.
-    fn of(kind: &Kind, launches: impl Iterator<Item = (Option<u64>, u64)>) -> Bandwidth {
+    fn of(kind: &LaunchKind, launches: impl Iterator<Item = (Option<u64>, u64)>) -> Bandwidth {
         let known = launches.filter(|(_, time)| *time != 0 && !kind.mixed && !kind.graph);
         // Floats that are not negative are in the order of their bits. Reversed, the median is that of the times.
         let rates = known.filter_map(|(size, time)| Some(Reverse((size? as f64 / time as f64).to_bits())));
@@ -231,7 +231,7 @@ impl Gathered {
     fn finish(mut self, id: SeriesId, sharing: &BTreeMap<u32, usize>, suspects: Option<&BTreeSet<u32>>) -> Timing {
         self.ranks.sort_by_key(|timing| timing.rank);
         let call = Call { comm: self.comms.values().next().copied().unwrap_or(0), ..id.0.call };
-        let kind = &Kind { call, ..id.0.clone() };
+        let kind = &LaunchKind { call, ..id.0.clone() };
         let transfer = median(self.transfers.iter().map(|(_, time)| *time));
         let most_on_a_gpu = self.comms.keys().filter_map(|rank| sharing.get(rank)).max();
         let mut late = self.late(most_on_a_gpu.map_or(0, |processes| *processes as u128 - 1));
@@ -273,12 +273,15 @@ impl Gathered {
 }
 
 /// A label, less the sizes that another run may draw differently.
-pub fn subject(kind: &Kind, sizes: SizeRange) -> String {
+pub fn subject(kind: &LaunchKind, sizes: SizeRange) -> String {
     label(kind, if sizes.varies() { Some("varying".into()) } else { sizes.text() })
 }
 
 /// `size` is in words.
-pub fn label(&Kind { call, calls, mixed, graph, graph_kernels, .. }: &Kind, size: Option<String>) -> String {
+pub fn label(
+    &LaunchKind { call, calls, mixed, graph, graph_kernels, .. }: &LaunchKind,
+    size: Option<String>,
+) -> String {
     let calls = if call.op == Op::AllToAllV { 1 } else { calls };
     let held = match (mixed, calls) {
         (true, _) => format!("{calls} different calls of {} in all", size.unwrap_or_default()),
@@ -295,7 +298,7 @@ pub fn label(&Kind { call, calls, mixed, graph, graph_kernels, .. }: &Kind, size
 #[cfg(test)]
 mod tests {
     use rangeshim_protocol::times::Header;
-    use rangeshim_timeline::series::Sizes;
+    use rangeshim_timeline::series::SizeClass;
 
     use super::*;
 
@@ -309,7 +312,7 @@ mod tests {
             "call": {"op": "AllReduce", "size": 4096, "nranks": 2, "comm": 0},
             "comm_id": 0, "calls": 1, "mixed": false, "graph": false, "kernel": "",
         });
-        let kind: Kind = serde_json::from_value(kind).unwrap();
+        let kind: LaunchKind = serde_json::from_value(kind).unwrap();
         let ranks = [0, 1].map(|rank| {
             let time = |sequence| if rank == 0 { waiting_ns(sequence) } else { 2_400_000 };
             let samples =
@@ -322,7 +325,7 @@ mod tests {
             gathered.merge(Gathered::of(timed, &Vec::from_iter(&timed.samples), &joins, Parts::default()));
         }
         let sharing = ranks_on_the_gpu.into_iter().flat_map(|ranks| [(0, ranks), (1, ranks)]).collect();
-        gathered.finish((kind, Sizes::Fixed(None)), &sharing, suspects.map(|rank| [rank].into()).as_ref()).late_rank
+        gathered.finish((kind, SizeClass::Fixed(None)), &sharing, suspects.map(|rank| [rank].into()).as_ref()).late_rank
     }
 
     fn late(waiting_ns: u64, ranks_on_the_gpu: Option<usize>) -> Option<u32> {

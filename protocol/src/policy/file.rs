@@ -10,7 +10,7 @@ use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 
-use crate::policy::{Metrics, Mode, Policy, Selection, Steps};
+use crate::policy::{Metrics, Mode, Policy, Selection, StepCount};
 use crate::text::spelling::InputError;
 
 const MAGIC: &[u8; 8] = b"RSHIMPOL";
@@ -106,7 +106,7 @@ pub fn decode(bytes: &[u8]) -> Result<Policy, Fault> {
         select: if body.select.is_empty() { Selection::default() } else { body.select.parse()? },
         ranks: body.ranks.parse()?,
         marker: body.marker.parse()?,
-        mode: Mode::from_settings(Steps(steps.min(Steps::MOST)), body.time, metrics, each != 0, body.cupti),
+        mode: Mode::from_settings(StepCount(steps.min(StepCount::MOST)), body.time, metrics, each != 0, body.cupti),
         serial: body.serial,
     })
 }

@@ -85,7 +85,7 @@ impl Mode {
     /// Variables, flags and policy files have no word for the mode: steps to explain come first, then timing, and then any
     /// metrics. Overrides and the policy file rebuild the mode with this, so a new mode needs a setting here and in both.
     pub fn from_settings(
-        Steps(steps): Steps,
+        StepCount(steps): StepCount,
         time: bool,
         metrics: Metrics,
         each: bool,
@@ -113,31 +113,31 @@ impl Mode {
     }
 
     /// 0 unless the mode is [`Mode::Explain`].
-    pub fn steps(&self) -> Steps {
-        if let Mode::Explain { steps, .. } = self { Steps(*steps) } else { Steps::NONE }
+    pub fn steps(&self) -> StepCount {
+        if let Mode::Explain { steps, .. } = self { StepCount(*steps) } else { StepCount::NONE }
     }
 
     pub fn explains(&self) -> bool {
-        self.steps() != Steps::NONE
+        self.steps() != StepCount::NONE
     }
 }
 
 /// How many steps to explain.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Steps(pub u32);
+pub struct StepCount(pub u32);
 
-impl Steps {
-    pub const NONE: Steps = Steps(0);
-    pub const USUAL: Steps = Steps(3);
+impl StepCount {
+    pub const NONE: StepCount = StepCount(0);
+    pub const USUAL: StepCount = StepCount(3);
     pub const MOST: u32 = 100;
 }
 
-impl FromStr for Steps {
+impl FromStr for StepCount {
     type Err = InputError;
 
     fn from_str(text: &str) -> Result<Self, InputError> {
-        let steps = spelling::trim(text).parse().ok().filter(|steps| *steps <= Steps::MOST).map(Steps);
-        steps.ok_or_else(|| InputError(format!("`{text}` is not a number of steps, up to {}", Steps::MOST)))
+        let steps = spelling::trim(text).parse().ok().filter(|steps| *steps <= StepCount::MOST).map(StepCount);
+        steps.ok_or_else(|| InputError(format!("`{text}` is not a number of steps, up to {}", StepCount::MOST)))
     }
 }
 
@@ -162,7 +162,7 @@ pub struct Overrides {
     pub metrics: Option<Metrics>,
     pub each: Option<Switch>,
     pub time: Option<Switch>,
-    pub explain: Option<Steps>,
+    pub explain: Option<StepCount>,
     pub cupti: Option<PathBuf>,
 }
 
@@ -208,7 +208,7 @@ impl Policy {
     pub fn overridden(self, given: Overrides) -> Policy {
         let has_other_mode = given.time.is_some_and(|Switch(on)| on) || given.metrics.is_some();
         let mode = Mode::from_settings(
-            given.explain.unwrap_or(if has_other_mode { Steps::NONE } else { self.mode.steps() }),
+            given.explain.unwrap_or(if has_other_mode { StepCount::NONE } else { self.mode.steps() }),
             given.time.map_or(self.mode == Mode::Time, |Switch(on)| on),
             given.metrics.unwrap_or_else(|| self.mode.metrics()),
             given.each.map_or(self.mode.reads_each(), |Switch(on)| on),
@@ -260,7 +260,7 @@ mod tests {
 
     #[test]
     fn explaining_takes_every_rank_and_no_selector() {
-        let given = Overrides { explain: Some(Steps(5)), select: "send".parse().ok(), ..Overrides::default() };
+        let given = Overrides { explain: Some(StepCount(5)), select: "send".parse().ok(), ..Overrides::default() };
         let expected = Policy { ranks: Ranks::All, mode: Mode::Explain { steps: 5, cupti: None }, ..Policy::default() };
         assert_eq!(Policy::default().overridden(given), expected);
     }

@@ -54,13 +54,13 @@ pub struct Reading {
     pub took_turns: bool,
     pub cupti: Option<PathBuf>,
     #[serde(default, flatten)]
-    pub series: Series,
+    pub series: SeriesFacts,
 }
 
 /// What a reading tells of the calls that it is of. Format 1 has none of this.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(default)]
-pub struct Series {
+pub struct SeriesFacts {
     /// Whether it is one of the readings of `--each`.
     pub is_one_of_each: bool,
     /// Under `--each`, how often its batch comes in a step, where that is known; 0 if it has proved to be no part of the step.

@@ -1,6 +1,6 @@
 //! A rank's file of timed launches: a JSON value on each line, appended as the GPU gets through them.
 //!
-//! The first line says whose it is. A [`Kind`] comes before the first [`Sample`] that has its number.
+//! The first line says whose it is. A [`LaunchKind`] comes before the first [`Sample`] that has its number.
 
 use std::io::{self, BufRead, BufReader, Read};
 use std::path::Path;
@@ -33,7 +33,7 @@ pub struct Header {
 
 /// What a launch held.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
-pub struct Kind {
+pub struct LaunchKind {
     /// Its first chosen call, with no peer if those of its calls differ; or the exchange that it was. Only format 1 has
     /// the size here, and not in each sample.
     pub call: Call,
@@ -91,11 +91,11 @@ impl Sample {
         self.start.saturating_add_unsigned(self.time)
     }
 
-    pub fn launch(&self) -> Option<Launch> {
+    pub fn launch(&self) -> Option<WindowLaunch> {
         self.extra.as_ref()?.launch
     }
 
-    pub fn transfers(&self) -> &[Transfer] {
+    pub fn transfers(&self) -> &[TransferEnds] {
         self.extra.as_ref().map_or(&[], |extra| &extra.transfers)
     }
 }
@@ -106,10 +106,10 @@ impl Sample {
 pub struct Extra {
     /// Its sends and receives, if it has only a few, all on its kind's communicator, and nothing else.
     #[serde(skip_serializing_if = "Vec::is_empty")]
-    pub transfers: Vec<Transfer>,
+    pub transfers: Vec<TransferEnds>,
     /// Within the window of a [trace](crate::run::trace).
     #[serde(skip_serializing_if = "Option::is_none")]
-    pub launch: Option<Launch>,
+    pub launch: Option<WindowLaunch>,
     /// Within such a window, the size of the first of several calls, by which a selector finds them.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub first_size: Option<u64>,
@@ -124,11 +124,11 @@ pub struct Extra {
 /// The same at both ends of a send: the places of the sender and the receiver in their communicator, and its sequence
 /// number.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
-pub struct Transfer(pub u32, pub u32, pub u64);
+pub struct TransferEnds(pub u32, pub u32, pub u64);
 
 /// What ties a sample to its rank's journal and to its process's trace.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Launch {
+pub struct WindowLaunch {
     /// The journal's number for its first call.
     pub number: u64,
     /// The thread that launched its kernels, and the times of day between which it did.
@@ -138,10 +138,10 @@ pub struct Launch {
 }
 
 /// Gives `visit` each sample with the kinds so far. A last line that was cut off is left out.
-pub fn read(path: &Path, visit: &mut dyn FnMut(&Header, &[Kind], Sample)) -> io::Result<()> {
+pub fn read(path: &Path, visit: &mut dyn FnMut(&Header, &[LaunchKind], Sample)) -> io::Result<()> {
     crate::run::files::length(path)?;
     let mut file = BufReader::with_capacity(128 << 10, std::fs::File::open(path)?);
-    let (mut line, mut kinds) = (Vec::new(), Vec::<Kind>::new());
+    let (mut line, mut kinds) = (Vec::new(), Vec::<LaunchKind>::new());
     let mut header: Option<Header> = None;
     for _ in 0..MOST_LINES {
         if (&mut file).take(LONGEST_LINE).read_until(b'\n', &mut line)? as u64 == LONGEST_LINE {

@@ -4,7 +4,7 @@ use rangeshim_protocol::journal::Recent;
 
 use super::member::Member;
 use super::waits::Obstacle;
-use super::{Kind, named};
+use super::{VerdictKind, named};
 use crate::analysis::model::groups::Groups;
 use crate::analysis::model::links::Link;
 use crate::analysis::model::replay::{Blocked, Part};
@@ -14,7 +14,7 @@ pub const MOST: usize = 8;
 
 /// A verdict before its victims are known. Ranks are given by their place among the members.
 pub struct Cause {
-    pub kind: Kind,
+    pub kind: VerdictKind,
     pub culprits: Vec<usize>,
     /// What its victims wait for.
     pub members: Vec<usize>,

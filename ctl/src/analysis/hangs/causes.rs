@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet, HashMap};
 use super::cause::{Cause, MOST, Words};
 use super::member::{Life, Member};
 use super::waits::{Obstacle, Root, Waits};
-use super::{Kind, Verdict, disagreements, endings, named};
+use super::{Verdict, VerdictKind, disagreements, endings, named};
 use crate::analysis::model::replay::Part;
 
 const LOOK_FOR: &str = "Look for a fault in the network or a GPU, or for a kernel that never ends.";
@@ -48,7 +48,7 @@ impl<'a> Causes<'a> {
             format!("Missing: {} {how} first, and the other ranks ended afterwards.", self.words.named(&culprits));
         let behind = self.waits.behind(&culprits, &[]);
         Some(self.with_victims(
-            Cause { kind: Kind::Missing, culprits, members: Vec::new(), obstacles: Vec::new(), text },
+            Cause { kind: VerdictKind::Missing, culprits, members: Vec::new(), obstacles: Vec::new(), text },
             &behind,
         ))
     }
@@ -92,10 +92,10 @@ impl<'a> Causes<'a> {
     fn verdict(&self, cause: Cause) -> Option<Verdict> {
         let behind = self.waits.behind(&cause.members, &cause.obstacles);
         let is_at_rest = cause.members.iter().all(|member| self.members[*member].is_at_rest());
-        let is_victim = |member: &&usize| cause.kind != Kind::Missing || !cause.culprits.contains(member);
+        let is_victim = |member: &&usize| cause.kind != VerdictKind::Missing || !cause.culprits.contains(member);
         let waiting = || behind.iter().filter(is_victim).map(|it| &self.members[*it]).filter(|it| it.may_be_waiting());
-        let is_certain = cause.kind == Kind::Mismatch || (is_at_rest && waiting().next().is_some());
-        let may_await_unseen = cause.kind == Kind::Stuck && self.lack_a_peers_journal(&cause.members);
+        let is_certain = cause.kind == VerdictKind::Mismatch || (is_at_rest && waiting().next().is_some());
+        let may_await_unseen = cause.kind == VerdictKind::Stuck && self.lack_a_peers_journal(&cause.members);
         let holds_a_live_rank =
             is_at_rest && !may_await_unseen && waiting().any(|it| it.life == Life::Alive && it.pause().is_some());
         is_certain.then(|| Verdict { holds_a_live_rank, ..self.with_victims(cause, &behind) })
@@ -123,7 +123,7 @@ impl<'a> Causes<'a> {
         let ranks = |members: &mut dyn Iterator<Item = &usize>| members.map(|it| self.members[*it].rank()).collect();
         let (waiting, mut culprits): (_, Vec<_>) =
             (ranks(&mut behind.difference(&culprits)), ranks(&mut culprits.iter()));
-        for obstacle in cause.obstacles.iter().filter(|_| cause.kind == Kind::Joining) {
+        for obstacle in cause.obstacles.iter().filter(|_| cause.kind == VerdictKind::Joining) {
             if let Obstacle::Making { unseen, .. } = &self.waits.obstacles[*obstacle] {
                 culprits.extend(unseen);
             }
@@ -164,16 +164,20 @@ impl<'a> Causes<'a> {
         };
         let (kind, awaited) = match obstacle {
             Some(obstacle) => {
-                let kind = if matches!(obstacle, Obstacle::Making { .. }) { Kind::Joining } else { Kind::Missing };
+                let kind = if matches!(obstacle, Obstacle::Making { .. }) {
+                    VerdictKind::Joining
+                } else {
+                    VerdictKind::Missing
+                };
                 (kind, self.words.missed_text(obstacle, waiter, &culprits))
             }
-            None => (Kind::Missing, format!("the latest calls of {}", self.words.named(&[waiter]))),
+            None => (VerdictKind::Missing, format!("the latest calls of {}", self.words.named(&[waiter]))),
         };
         let absent =
             Vec::from_iter(culprits.iter().copied().filter(|it| obstacle.is_none_or(|at| at.awaited().contains(it))));
         let who = if absent == culprits { String::new() } else { format!(" {}", self.words.named(&absent)) };
         let mut text = format!("{kind:?}: {} {state}, and{who} never came to {awaited}.", self.words.named(&culprits));
-        if absent.len() > 1 && obstacle.is_some_and(|it| kind == Kind::Missing && it.waiting().len() == 1) {
+        if absent.len() > 1 && obstacle.is_some_and(|it| kind == VerdictKind::Missing && it.waiting().len() == 1) {
             text += &format!(" Or else {} has made one call more than the rest.", self.words.named(&[waiter]));
         }
         Some(Cause { kind, members: [&culprits, also_behind].concat(), culprits, obstacles: Vec::new(), text })
@@ -200,7 +204,13 @@ impl<'a> Causes<'a> {
                 )
             }
         };
-        Some(Cause { kind: Kind::Joining, culprits: Vec::new(), members: present.clone(), obstacles: vec![at], text })
+        Some(Cause {
+            kind: VerdictKind::Joining,
+            culprits: Vec::new(),
+            members: present.clone(),
+            obstacles: vec![at],
+            text,
+        })
     }
 
     fn stuck(&self, stuck: Vec<usize>) -> Cause {
@@ -231,7 +241,7 @@ impl<'a> Causes<'a> {
         };
         let level = if is_awaited || rest != LOOK_FOR { "" } else { ", although all that have a journal have come" };
         let text = format!("Stuck: {}{level}. {rest}", Vec::from_iter(told).join(", and "));
-        Cause { kind: Kind::Stuck, culprits, members: stuck, obstacles: Vec::new(), text }
+        Cause { kind: VerdictKind::Stuck, culprits, members: stuck, obstacles: Vec::new(), text }
     }
 }
 

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use super::cause::{Cause, MOST, Words};
 use super::waits::{Obstacle, Waits};
-use super::{Kind, habits};
+use super::{VerdictKind, habits};
 use crate::analysis::model::replay::{Part, Signature};
 
 pub fn mismatch(words: &Words, calls: &[Part], obstacles: Vec<usize>) -> Cause {
@@ -33,7 +33,7 @@ pub fn mismatch(words: &Words, calls: &[Part], obstacles: Vec<usize>) -> Cause {
     let what = if first.call.op.is_collective() { "collective" } else { "transfer" };
     let group = journal.comm(first.call.comm).map(|comm| words.group_text(comm.id)).unwrap_or_default();
     let text = format!("Mismatch at {what} #{}{group}: {}.", first.sequence, Vec::from_iter(told).join(", and "));
-    Cause { kind: Kind::Mismatch, culprits, members: Vec::new(), obstacles, text }
+    Cause { kind: VerdictKind::Mismatch, culprits, members: Vec::new(), obstacles, text }
 }
 
 pub fn cycle(words: &Words, waits: &Waits, members: Vec<usize>, obstacles: Vec<usize>) -> Cause {
@@ -66,7 +66,7 @@ pub fn cycle(words: &Words, waits: &Waits, members: Vec<usize>, obstacles: Vec<u
     if members.iter().all(|member| words.members[*member].journal.comms.is_empty()) {
         text += " Or else they are of different launches, each of which lacks ranks.";
     }
-    Cause { kind: Kind::Cycle, culprits: odd.unwrap_or_else(|| members.clone()), members, obstacles, text }
+    Cause { kind: VerdictKind::Cycle, culprits: odd.unwrap_or_else(|| members.clone()), members, obstacles, text }
 }
 
 /// The smaller party, if there are two and each waits for just the other.

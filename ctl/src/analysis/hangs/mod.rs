@@ -27,7 +27,7 @@ const LATER_SENDS: usize = 16;
 /// One root cause. The field names are keys of `--format json`.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Verdict {
-    pub kind: Kind,
+    pub kind: VerdictKind,
     /// Empty where the journals cannot tell.
     pub culprits: Vec<u32>,
     pub waiting: Vec<u32>,
@@ -40,7 +40,7 @@ pub struct Verdict {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Kind {
+pub enum VerdictKind {
     Missing,
     Mismatch,
     Cycle,

@@ -15,7 +15,7 @@ use serde::{Deserialize, Serialize};
 use self::lives::{Lives, Silent};
 use self::stacks::Stack;
 use super::hangs::member::{Life, Member};
-use super::hangs::{self, Kind, Verdict, named};
+use super::hangs::{self, Verdict, VerdictKind, named};
 use super::model::worlds;
 use crate::base::{output, process_tree};
 use crate::rundir::{self, journals};
@@ -129,7 +129,7 @@ impl Status {
             }
         }
         status.stacks = stacks_here(&status.suspects);
-        if !is_running || status.verdicts.iter().any(|verdict| verdict.kind == Kind::Joining) {
+        if !is_running || status.verdicts.iter().any(|verdict| verdict.kind == VerdictKind::Joining) {
             status.processes = launchers.iter().flat_map(|pid| process_tree::describe(*pid)).collect();
         }
         Ok(status)

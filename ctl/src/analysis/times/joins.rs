@@ -4,7 +4,7 @@
 //! So the shortest time is the last rank's, and is the transfer alone; the rest of the others' is waiting.
 
 use rangeshim_protocol::Op;
-use rangeshim_protocol::times::{Kind, NO_SEQUENCE, Sample, Transfer};
+use rangeshim_protocol::times::{LaunchKind, NO_SEQUENCE, Sample, TransferEnds};
 use rustc_hash::FxHashMap;
 
 use super::timed::Timed;
@@ -12,14 +12,14 @@ use super::timed::Timed;
 /// The same on all members: the communicator, whether it is an exchange, and the sequence number.
 pub type OperationId = (u64, bool, u64);
 
-fn id_of(kind: &Kind, sequence: u64) -> Option<OperationId> {
+fn id_of(kind: &LaunchKind, sequence: u64) -> Option<OperationId> {
     let is_joinable = kind.call.op.is_collective() && !kind.graph && sequence != NO_SEQUENCE;
     is_joinable.then_some((kind.comm_id, kind.call.op == Op::AllToAllV, sequence))
 }
 
 /// `None` unless the launch ends on all members together, so that its shortest time is that of the whole transfer. In a
 /// rooted operation or a send, a rank may finish before another has begun.
-pub fn exact_id_of(kind: &Kind, sequence: u64) -> Option<OperationId> {
+pub fn exact_id_of(kind: &LaunchKind, sequence: u64) -> Option<OperationId> {
     id_of(kind, sequence).filter(|_| kind.call.op.waits_for_all() && !kind.mixed)
 }
 
@@ -80,7 +80,7 @@ fn place_of((comm, is_exchange, sequence): OperationId) -> (OperationId, usize) 
 pub struct Joins {
     /// By the id of a page's first operation. Neighbours lie together, or a long run would miss the cache at each one.
     collectives: FxHashMap<OperationId, Box<[Joined; PAGE]>>,
-    transfers: FxHashMap<(u64, Transfer), Pair>,
+    transfers: FxHashMap<(u64, TransferEnds), Pair>,
     ranks_added: usize,
 }
 
@@ -111,18 +111,18 @@ impl Joins {
     }
 
     /// `None` unless every member has timed it: the one that is missing may be the late one.
-    fn of_all(&self, kind: &Kind, id: OperationId) -> Option<Joined> {
+    fn of_all(&self, kind: &LaunchKind, id: OperationId) -> Option<Joined> {
         let (page, at) = place_of(id);
         Some(self.collectives.get(&page)?[at]).filter(|joined| joined.ranks == kind.call.nranks.max(1))
     }
 
     /// Only where its shortest time is that of the whole transfer.
-    pub fn exact(&self, kind: &Kind, sequence: u64) -> Option<Joined> {
+    pub fn exact(&self, kind: &LaunchKind, sequence: u64) -> Option<Joined> {
         self.of_all(kind, exact_id_of(kind, sequence)?)
     }
 
     /// For any launch whose peers were all timed.
-    pub fn waiting(&self, kind: &Kind, sample: &Sample) -> Option<Waiting> {
+    pub fn waiting(&self, kind: &LaunchKind, sample: &Sample) -> Option<Waiting> {
         let (transfer, longest) = match id_of(kind, sample.sequence) {
             Some(id) => self.of_all(kind, id).map(|joined| (joined.shortest, joined.longest))?,
             None if sample.transfers().is_empty() => return None,
@@ -135,7 +135,7 @@ impl Joins {
     ///
     /// It lasts as long as the slowest of them. But a peer's time may itself be waiting for a third rank, so the transfer
     /// is never more than the time of a peer that came late and ended with this launch.
-    fn of_transfers(&self, kind: &Kind, sample: &Sample) -> Option<(u64, u64)> {
+    fn of_transfers(&self, kind: &LaunchKind, sample: &Sample) -> Option<(u64, u64)> {
         let (mut slowest, mut at_most, mut longest) = (0, u64::MAX, 0);
         for transfer in sample.transfers() {
             let Pair { joined, ended_together, .. } =

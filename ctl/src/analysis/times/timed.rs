@@ -5,11 +5,11 @@ use std::io;
 use std::ops::Range;
 use std::path::Path;
 
-use rangeshim_protocol::times::{self, Header, Kind, Sample};
+use rangeshim_protocol::times::{self, Header, LaunchKind, Sample};
 use rangeshim_protocol::{Call, Op};
 use rangeshim_timeline::Timeline;
 use rangeshim_timeline::operations::Operation;
-use rangeshim_timeline::series::Sizes;
+use rangeshim_timeline::series::SizeClass;
 
 use super::traced::Activity;
 
@@ -17,19 +17,19 @@ use super::traced::Activity;
 #[derive(Default)]
 pub struct Timed {
     pub header: Header,
-    pub kinds: Vec<Kind>,
+    pub kinds: Vec<LaunchKind>,
     pub samples: Vec<Sample>,
     /// The rank's other work, if it was traced.
     pub activity: Option<Activity>,
 }
 
 /// Names a series alike on all members of its communicator.
-pub type SeriesId = (Kind, Sizes);
+pub type SeriesId = (LaunchKind, SizeClass);
 
 /// `kind`, less what may differ between the launches or the ranks of one series.
-fn common_part(kind: &Kind) -> Kind {
+fn common_part(kind: &LaunchKind) -> LaunchKind {
     let call = Call { comm: 0, size: None, ..kind.call };
-    Kind { call, kernel: String::new(), uneven: false, site: None, choice: None, ..*kind }
+    LaunchKind { call, kernel: String::new(), uneven: false, site: None, choice: None, ..*kind }
 }
 
 impl Timed {
@@ -53,7 +53,7 @@ impl Timed {
         self.samples.len() + 3 * extras + 8 * self.kinds.len() + traced
     }
 
-    pub fn kind_of(&self, sample: &Sample) -> &Kind {
+    pub fn kind_of(&self, sample: &Sample) -> &LaunchKind {
         &self.kinds[sample.kind as usize]
     }
 
@@ -69,7 +69,7 @@ impl Timed {
     pub fn series(&self) -> Vec<(SeriesId, Vec<&Sample>)> {
         let common: Vec<_> = self.kinds.iter().map(common_part).collect();
         let class_of = first_equals(common.iter());
-        let sequence_of = first_equals(self.kinds.iter().map(|Kind { call, comm_id, .. }| {
+        let sequence_of = first_equals(self.kinds.iter().map(|LaunchKind { call, comm_id, .. }| {
             let has_own_numbers = !call.op.is_collective() || call.op == Op::AllToAllV;
             (comm_id, has_own_numbers.then_some((call.op, call.peer)))
         }));

@@ -6,7 +6,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use rangeshim_protocol::KernelName;
-use rangeshim_protocol::times::{Extra, Kind, Launch, Sample};
+use rangeshim_protocol::times::{Extra, LaunchKind, Sample, WindowLaunch};
 use rangeshim_protocol::trace::{HostCall, Launched, Trace, Work};
 
 use super::timed::Timed;
@@ -124,7 +124,7 @@ impl<'a> Index<'a> {
         self.names.get(work.name? as usize)
     }
 
-    fn kernels_of(&self, Launch { thread, from, to, .. }: Launch) -> Vec<usize> {
+    fn kernels_of(&self, WindowLaunch { thread, from, to, .. }: WindowLaunch) -> Vec<usize> {
         let [from, to] = [from, to].map(|time| time.wrapping_sub(self.trace.from) as i64);
         self.launches.range((thread, from)..=(thread, to.max(from))).flat_map(|(_, kernels)| kernels).copied().collect()
     }
@@ -197,6 +197,6 @@ impl<'a> Index<'a> {
     }
 }
 
-fn has_kernel(kind: &Kind, sample: &Sample) -> bool {
+fn has_kernel(kind: &LaunchKind, sample: &Sample) -> bool {
     sample.size != Some(0) && (kind.call.nranks > 1 || !kind.call.op.is_collective())
 }

@@ -5,7 +5,7 @@ mod progress;
 use std::process::ExitCode;
 
 use anyhow::{Result, ensure};
-use rangeshim_protocol::{Mode, Overrides, Policy, Steps, Switch, Target};
+use rangeshim_protocol::{Mode, Overrides, Policy, StepCount, Switch, Target};
 
 use self::progress::Progress;
 use crate::cli;
@@ -42,7 +42,7 @@ fn policy(cli::Counters { launch, collect, .. }: &cli::Counters) -> Result<Polic
         each: collect.each.then_some(Switch(true)),
         cupti: collect.cupti()?,
         time: Some(Switch(false)),
-        explain: Some(Steps::NONE),
+        explain: Some(StepCount::NONE),
         ..Overrides::default()
     };
     let mut base = launch.policy_in_file()?.unwrap_or_default();

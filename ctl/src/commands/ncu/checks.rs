@@ -1,7 +1,7 @@
 //! Refuses what ncu cannot do, and warns of what it costs, before anything is launched.
 
 use anyhow::{Result, bail, ensure};
-use rangeshim_protocol::{Marker, Mode, Overrides, Policy, Ranks, Steps, Target};
+use rangeshim_protocol::{Marker, Mode, Overrides, Policy, Ranks, StepCount, Target};
 
 use super::metrics::Request;
 use crate::base::output;
@@ -21,7 +21,7 @@ const RESERVED: [(&[&str], &str); 6] = [
 /// The policy to profile with.
 pub fn policy(cli::Ncu { launch, profiler, .. }: &cli::Ncu) -> Result<Policy> {
     // ncu and the library cannot both have the counters.
-    let flags = Overrides { explain: Some(Steps::NONE), ..Overrides::default() };
+    let flags = Overrides { explain: Some(StepCount::NONE), ..Overrides::default() };
     let mut policy = Policy { mode: Mode::Markers, ..launch.policy_over(Policy::default(), flags)? };
     ensure!(
         !(policy.select.is_empty() && (launch.start.dry_run || profiler.replay == Replay::Kernel)),

@@ -8,7 +8,7 @@ use std::path::Path;
 use std::process::ExitCode;
 
 use anyhow::{Result, bail, ensure};
-use rangeshim_protocol::{Marker, Metrics, Overrides, Policy, Ranks, Steps, Switch};
+use rangeshim_protocol::{Marker, Metrics, Overrides, Policy, Ranks, StepCount, Switch};
 
 use self::window::Window;
 use crate::cli;
@@ -62,7 +62,7 @@ fn policy(arguments: &cli::Nsys) -> Result<Policy> {
     let flags = Overrides {
         metrics: Some(Metrics::default()),
         time: Some(Switch(false)),
-        explain: Some(Steps::NONE),
+        explain: Some(StepCount::NONE),
         ..Overrides::default()
     };
     let policy = arguments.launch.policy_over(Policy { ranks: Ranks::All, ..Policy::default() }, flags)?;

@@ -7,7 +7,7 @@ use rangeshim_protocol::journal::Journal;
 use rangeshim_timeline::Timeline;
 use rangeshim_timeline::history::{History, Patience};
 use rangeshim_timeline::operations::Operation;
-use rangeshim_timeline::series::{Series, Sizes};
+use rangeshim_timeline::series::{Series, SizeClass};
 use rangeshim_timeline::steps::Step;
 
 use super::batches::Batches;
@@ -115,7 +115,8 @@ fn entries_of(Timeline { operations, step, series }: &Timeline) -> Vec<Entry> {
     let step = step.as_ref().filter(|step| step.is_current);
     let per_step = |series: &Series| if step.is_some() { series.in_step.len() as u64 } else { 0 };
     let latest = |series: &Series| Some(operations[*series.members.last()?].call);
-    let (fixed, varying): (Vec<_>, Vec<_>) = series.iter().partition(|series| matches!(series.sizes, Sizes::Fixed(_)));
+    let (fixed, varying): (Vec<_>, Vec<_>) =
+        series.iter().partition(|series| matches!(series.sizes, SizeClass::Fixed(_)));
     let fixed = fixed.into_iter().filter(|series| per_step(series) != 0);
     let mut entries = Vec::from_iter(fixed.filter_map(|series| {
         Some(Entry { call: latest(series)?, band: None, per_step: per_step(series), misses_needed: u64::MAX })

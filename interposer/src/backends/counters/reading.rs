@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use rangeshim_cupti::{Chip, Error, Partial, Plan};
 use rangeshim_protocol::files;
 use rangeshim_protocol::journal::{Flags, Range, RangeState};
-use rangeshim_protocol::reading::{self, Pass, Reading, Series, State, Value};
+use rangeshim_protocol::reading::{self, Pass, Reading, SeriesFacts, State, Value};
 
 use super::recorder::Recording;
 use super::work::{CallSums, Pattern};
@@ -85,11 +85,11 @@ impl OwnReading {
             mixed_kernels: false,
             took_turns: false,
             cupti: None,
-            series: Series {
+            series: SeriesFacts {
                 is_one_of_each: first.plan.policy.mode.reads_each(),
                 varies: pattern.varies,
                 sizes: pattern.sizes(),
-                ..Series::default()
+                ..SeriesFacts::default()
             },
         };
         let cursor = first.cursor;

@@ -2,7 +2,7 @@
 
 use parking_lot::Mutex;
 use rangeshim_protocol::Call;
-use rangeshim_protocol::journal::{Journal, Kernel, Launch};
+use rangeshim_protocol::journal::{Journal, Launch, RangeKernel};
 
 use super::arrivals::Meeting;
 use super::work::{CallSums, Work};
@@ -72,7 +72,7 @@ pub struct Recording {
     timers: Option<[Timer; 2]>,
     /// When its first kernel was launched.
     pub launched: Option<u64>,
-    pub kernels: Vec<Kernel>,
+    pub kernels: Vec<RangeKernel>,
     pub launches: u64,
     pub blocks: u64,
     /// Of the kernels' names and grids, in whatever order threads have launched them.
@@ -198,7 +198,7 @@ impl PassRecorder {
         match recording.kernels.iter().position(|kernel| kernel.name == name) {
             Some(at) => recording.kernels[at].launches += 1,
             None if recording.kernels.len() < MOST_NAMES => {
-                recording.kernels.push(Kernel { name: name.into(), launches: 1 })
+                recording.kernels.push(RangeKernel { name: name.into(), launches: 1 })
             }
             None => {}
         }

@@ -1,6 +1,6 @@
 //! What is timed: the calls that one thread launches together on one rank.
 
-use rangeshim_protocol::times::{self, Transfer};
+use rangeshim_protocol::times::{self, TransferEnds};
 use rangeshim_protocol::{Call, Choice, Exchange, Op, Site};
 
 use super::overhead::HostLaunch;
@@ -33,7 +33,7 @@ pub struct Calls {
     pub site: Option<&'static Site>,
     pub choice: Option<&'static Choice>,
     /// One for each call, or else none.
-    pub transfers: [Option<Transfer>; MOST_TRANSFERS],
+    pub transfers: [Option<TransferEnds>; MOST_TRANSFERS],
 }
 
 impl Calls {
@@ -41,8 +41,8 @@ impl Calls {
     pub fn one(call: Call, (comm_id, member): (u64, Option<u32>), sequence: u64, is_chosen: bool) -> Calls {
         let mut transfers = [None; MOST_TRANSFERS];
         transfers[0] = member.zip(call.peer).and_then(|(member, peer)| match call.op {
-            Op::Send => Some(Transfer(member, peer, sequence)),
-            Op::Recv => Some(Transfer(peer, member, sequence)),
+            Op::Send => Some(TransferEnds(member, peer, sequence)),
+            Op::Recv => Some(TransferEnds(peer, member, sequence)),
             _ => None,
         });
         Calls {
@@ -233,7 +233,10 @@ mod tests {
         let all = call(Op::Send, 1, 5, false).and(call(Op::Recv, 3, 6, true)).and(call(Op::Recv, 3, 7, true));
         assert_eq!((all.call.op, all.sequence, all.call.peer), (Op::Recv, 6, None));
         assert_eq!((all.count, all.size, all.is_mixed), (3, Some(24), true));
-        assert_eq!(all.transfers, [Some(Transfer(2, 1, 5)), Some(Transfer(3, 2, 6)), Some(Transfer(3, 2, 7)), None]);
+        assert_eq!(
+            all.transfers,
+            [Some(TransferEnds(2, 1, 5)), Some(TransferEnds(3, 2, 6)), Some(TransferEnds(3, 2, 7)), None]
+        );
         for too_much in
             [all.and(call(Op::Reduce, 0, 0, true)), all.and(call(Op::Send, 1, 6, true)).and(call(Op::Send, 1, 7, true))]
         {

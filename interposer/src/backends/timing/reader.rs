@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 
 use rangeshim_protocol::Call;
-use rangeshim_protocol::times::{self, Extra, Kind, Launch, Sample};
+use rangeshim_protocol::times::{self, Extra, LaunchKind, Sample, WindowLaunch};
 
 use super::batch::{Calls, Launched, Pending};
 use super::overhead::Overhead;
@@ -24,7 +24,7 @@ pub struct EventReader {
     pub spare: Vec<(Context, Timer)>,
     /// The number of the latest call that the GPU has been seen to finish for a trace.
     pub latest_call: u64,
-    kinds: HashMap<Kind, u32>,
+    kinds: HashMap<LaunchKind, u32>,
     described: u32,
     overhead: Overhead,
     /// The latest sample's start. CUDA gives only the time between two events, and too coarsely over a long one.
@@ -91,7 +91,7 @@ impl EventReader {
             let (Launched { thread, enqueued, returned, .. }, extra) =
                 (*launched, sample.extra.get_or_insert_default());
             self.latest_call = self.latest_call.max(traced.number);
-            extra.launch = Some(Launch { number: traced.number, thread, from: enqueued, to: returned });
+            extra.launch = Some(WindowLaunch { number: traced.number, thread, from: enqueued, to: returned });
             extra.first_size = calls.call.size.filter(|_| calls.count > 1);
             extra.parts = traced.parts.iter().map(|(_, calls)| self.sample_of(calls, None)).collect();
         }
@@ -106,7 +106,7 @@ impl EventReader {
     }
 
     /// The number by which samples refer to `kind`. A new kind gets a line.
-    fn number_of(&mut self, kind: Kind) -> u32 {
+    fn number_of(&mut self, kind: LaunchKind) -> u32 {
         if let Some(number) = self.kinds.get(&kind) {
             return *number;
         }
@@ -125,13 +125,13 @@ impl EventReader {
 }
 
 /// A part of a graph has no `work` of its own.
-fn kind_of(calls: &Calls, work: Option<NcclWork>) -> Kind {
+fn kind_of(calls: &Calls, work: Option<NcclWork>) -> LaunchKind {
     let (kernel, graph_kernels) = match work {
         Some(NcclWork::Kernel(name)) => (name.mangled.clone(), None),
         Some(NcclWork::Graph { kernels }) => (String::new(), Some(kernels)),
         None => (String::new(), None),
     };
-    Kind {
+    LaunchKind {
         call: Call { size: None, ..calls.call },
         comm_id: calls.comm_id,
         calls: calls.count,

@@ -113,7 +113,7 @@ fn range(record: &RangeRecord, names: &[u8]) -> Option<Range> {
         calls: record.calls,
         launches: record.launches,
         kernels: used
-            .filter_map(|word| Some(Kernel { name: name(word >> 32)?, launches: (*word as u32).into() }))
+            .filter_map(|word| Some(RangeKernel { name: name(word >> 32)?, launches: (*word as u32).into() }))
             .collect(),
         ..Range::new(subject, record.sequence, record.selector as usize, record.occurrence)
     })

@@ -23,8 +23,8 @@ pub use file::{Calls, ReadError, copy, copy_with, count_calls, decode, files_in,
 pub use layout::{Journal, MAX_COMMS, MAX_RANGES};
 pub use pulse::{Joining, Pause, Pulse, Streams, machine};
 pub use snapshot::{
-    Communicator, Details, Flags, GpuLimits, Identity, Kernel, Liveness, Origin, Progress, Range, RangeState, Recent,
-    Snapshot, Subject, Tally, TextId,
+    Communicator, Details, Flags, GpuLimits, Identity, Liveness, Origin, Progress, Range, RangeKernel, RangeState,
+    Recent, Snapshot, Subject, Tally, TextId,
 };
 
 /// The ending of a journal's file name.

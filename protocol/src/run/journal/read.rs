@@ -156,7 +156,7 @@ impl Journal {
             [RangeState::Open, RangeState::Closed].into_iter().find(|state| *state as u64 == get(&record.state))?;
         let kernels = record.kernels.iter().map(get).filter(|word| *word != 0).filter_map(|word| {
             let name = layout::text_at(self.names.get((word >> 32) as usize..)?);
-            Some(Kernel { name, launches: (word as u32).into() })
+            Some(RangeKernel { name, launches: (word as u32).into() })
         });
         Some(Range {
             state,

@@ -262,7 +262,7 @@ impl Flags {
 }
 
 #[derive(Clone, Debug, PartialEq, serde::Serialize, serde::Deserialize)]
-pub struct Kernel {
+pub struct RangeKernel {
     /// As the driver gives it, which is mangled.
     pub name: String,
     pub launches: u64,
@@ -296,7 +296,7 @@ pub struct Range {
     pub calls: u64,
     /// Kernel launches inside the range, with any that `kernels` had no room for.
     pub launches: u64,
-    pub kernels: Vec<Kernel>,
+    pub kernels: Vec<RangeKernel>,
     /// Of the call that opened it.
     #[serde(default)]
     pub site: Option<Site>,

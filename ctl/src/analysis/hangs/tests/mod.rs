@@ -9,11 +9,11 @@ use rangeshim_protocol::{Op, Reduction};
 
 use self::job::{Act, Job};
 use super::member::{Life, Member};
-use super::{Kind, diagnose};
+use super::{VerdictKind, diagnose};
 
 const ALL: usize = usize::MAX;
 
-fn found(members: &[Member]) -> Vec<(Kind, Vec<u32>, Vec<u32>)> {
+fn found(members: &[Member]) -> Vec<(VerdictKind, Vec<u32>, Vec<u32>)> {
     diagnose(members, 0).into_iter().map(|it| (it.kind, it.culprits, it.waiting)).collect()
 }
 
@@ -46,12 +46,12 @@ fn two_communicators_in_opposite_orders_are_a_cycle_whose_minority_is_named() {
         (0..2).for_each(|group| job.collective(0, Op::AllReduce, group, 64));
         job.programs[1].reverse();
         let mut members = job.run(&[ALL; 3]).0;
-        assert_eq!(found(&members), [(Kind::Cycle, culprits, waiting)]);
+        assert_eq!(found(&members), [(VerdictKind::Cycle, culprits, waiting)]);
         // On a stream each, both can run.
         for recent in members.iter_mut().flat_map(|member| &mut member.journal.recent) {
             recent.details.stream = recent.call.comm.into();
         }
-        assert_eq!(found(&members)[0].0, Kind::Stuck);
+        assert_eq!(found(&members)[0].0, VerdictKind::Stuck);
     }
 }
 
@@ -65,8 +65,8 @@ fn a_job_that_relies_on_buffered_sends_has_no_cycle() {
     job.collective(0, Op::AllReduce, 0, 64);
     let mut members = job.run(&[ALL, 6]).0;
     pause(&mut members[1]).launches_kernels = true;
-    assert_eq!(found(&members), [(Kind::Missing, vec![1], vec![0])]);
-    assert_eq!(found(&job.run(&[2, 2]).0), [(Kind::Cycle, vec![0, 1], vec![])]);
+    assert_eq!(found(&members), [(VerdictKind::Missing, vec![1], vec![0])]);
+    assert_eq!(found(&job.run(&[2, 2]).0), [(VerdictKind::Cycle, vec![0, 1], vec![])]);
 }
 
 #[test]
@@ -85,11 +85,11 @@ fn level_ranks_are_stuck_only_while_nccl_or_the_gpu_holds_them() {
     let mut members = level(3, 2).run(&[ALL; 3]).0;
     assert_eq!(found(&members), []);
     members.iter_mut().for_each(|member| pause(member).streams = Streams::Busy);
-    assert_eq!(found(&members), [(Kind::Stuck, vec![], vec![0, 1, 2])]);
+    assert_eq!(found(&members), [(VerdictKind::Stuck, vec![], vec![0, 1, 2])]);
     pause(&mut members[1]).is_inside_nccl = true;
-    assert_eq!(found(&members), [(Kind::Stuck, vec![1], vec![0, 2])]);
+    assert_eq!(found(&members), [(VerdictKind::Stuck, vec![1], vec![0, 2])]);
     (members[1].life, members[1].journal.pulse.as_mut().unwrap().pause) = (Life::Killed, None);
-    assert_eq!(found(&members), [(Kind::Missing, vec![1], vec![0, 2])]);
+    assert_eq!(found(&members), [(VerdictKind::Missing, vec![1], vec![0, 2])]);
     [0, 2].into_iter().for_each(|rank| pause(&mut members[rank]).launches_kernels = true);
     assert_eq!(found(&members), []);
 }
@@ -99,7 +99,10 @@ fn the_many_that_are_stuck_are_not_blamed_for_the_few_that_are_further_on() {
     for (calls, culprits) in [([1, 1, 2, 1], vec![]), ([2, 2, 1, 2], vec![2])] {
         let mut members = level(4, 2).run(&calls).0;
         members.iter_mut().for_each(|member| pause(member).streams = Streams::Busy);
-        assert_eq!(found(&members).into_iter().map(|it| (it.0, it.1)).collect::<Vec<_>>(), [(Kind::Stuck, culprits)]);
+        assert_eq!(
+            found(&members).into_iter().map(|it| (it.0, it.1)).collect::<Vec<_>>(),
+            [(VerdictKind::Stuck, culprits)]
+        );
     }
 }
 
@@ -109,7 +112,7 @@ fn a_forked_worker_that_has_ended_its_communicators_and_left_early_has_not_crash
     for (member, end_ns) in members.iter_mut().zip([2_000_000_000, 1_000_000_000]) {
         (member.life, member.journal.pulse.as_mut().unwrap().latest_ns) = (Life::Killed, end_ns);
     }
-    assert_eq!(found(&members), [(Kind::Missing, vec![1], vec![])]);
+    assert_eq!(found(&members), [(VerdictKind::Missing, vec![1], vec![])]);
     members[1].journal.comms.iter_mut().for_each(|comm| comm.ended = true);
     assert_eq!(found(&members), []);
 }
@@ -117,7 +120,7 @@ fn a_forked_worker_that_has_ended_its_communicators_and_left_early_has_not_crash
 #[test]
 fn a_rank_without_a_journal_is_not_blamed_and_dead_ranks_end_no_job() {
     let mut members = level(3, 2).run(&[ALL, ALL, 1]).0;
-    assert_eq!(found(&members[..2]), [(Kind::Stuck, vec![], vec![0, 1])]);
+    assert_eq!(found(&members[..2]), [(VerdictKind::Stuck, vec![], vec![0, 1])]);
     assert!(!diagnose(&members[..2], 0)[0].holds_a_live_rank);
     members.iter_mut().for_each(|member| member.life = Life::Killed);
     let verdicts = diagnose(&members, 0);
@@ -153,7 +156,7 @@ fn a_rank_that_its_watchdog_has_aborted_is_a_victim_although_it_died_first() {
     }
     members[0].journal.comms[0].ended = true;
     (pause(&mut members[0]).streams, pause(&mut members[0]).was_held_long) = (Streams::Idle, true);
-    assert_eq!(found(&members), [(Kind::Missing, vec![2], vec![0, 1])]);
+    assert_eq!(found(&members), [(VerdictKind::Missing, vec![2], vec![0, 1])]);
 }
 
 #[test]
@@ -163,7 +166,7 @@ fn a_rank_far_behind_is_found_although_the_others_journals_no_longer_reach_back(
     let mut members = job.run(&[ALL, 5]).0;
     members[0].journal.recent.drain(..40);
     members[1].journal.recent.clear();
-    assert_eq!(found(&members), [(Kind::Missing, vec![1], vec![0])]);
+    assert_eq!(found(&members), [(VerdictKind::Missing, vec![1], vec![0])]);
     assert!(diagnose(&members, 0)[0].text.ends_with("#40 (ranks 0-1) of rank 0, or to any since #5."));
 }
 
@@ -183,14 +186,14 @@ fn a_rank_that_was_killed_after_a_wait_is_missing_once_the_others_wait_for_it() 
     let mut members = level(3, 2).run(&[ALL, ALL, 1]).0;
     members[2].life = Life::Killed;
     (pause(&mut members[2]).streams, pause(&mut members[2]).was_held_long) = (Streams::Busy, true);
-    assert_eq!(found(&members), [(Kind::Missing, vec![2], vec![0, 1])]);
+    assert_eq!(found(&members), [(VerdictKind::Missing, vec![2], vec![0, 1])]);
 }
 
 #[test]
 fn one_rank_that_makes_a_communicator_out_of_turn_is_the_odd_one() {
     let mut members = level(3, 9).run(&[ALL, 8, ALL]).0;
     members[1].journal.joining = Some(Joining { id: 7, nranks: 3, is_split: false });
-    assert_eq!(found(&members), [(Kind::Cycle, vec![1], vec![0, 2])]);
+    assert_eq!(found(&members), [(VerdictKind::Cycle, vec![1], vec![0, 2])]);
 }
 
 #[test]
@@ -200,7 +203,7 @@ fn ranks_that_make_different_first_communicators_may_be_of_two_launches() {
         member.journal.joining = Some(Joining { id, nranks: 2, is_split: false });
     }
     let has_doubt = |members: &[Member]| diagnose(members, 0)[0].text.contains("of different launches");
-    assert_eq!((found(&members)[0].0, has_doubt(&members)), (Kind::Cycle, false));
+    assert_eq!((found(&members)[0].0, has_doubt(&members)), (VerdictKind::Cycle, false));
     members.iter_mut().for_each(|member| member.journal.comms.clear());
-    assert_eq!((found(&members)[0].0, has_doubt(&members)), (Kind::Cycle, true));
+    assert_eq!((found(&members)[0].0, has_doubt(&members)), (VerdictKind::Cycle, true));
 }

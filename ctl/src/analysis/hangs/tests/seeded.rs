@@ -7,7 +7,7 @@ use rangeshim_protocol::Op;
 use super::job::{Act, Job};
 use super::processes;
 use crate::analysis::hangs::member::Life;
-use crate::analysis::hangs::{Kind, Verdict, diagnose};
+use crate::analysis::hangs::{Verdict, VerdictKind, diagnose};
 
 const STEPS: usize = 6;
 /// Sizes of at least this many bytes are drawn anew in each step.
@@ -171,7 +171,7 @@ fn a_sample_of_healthy_jobs_runs_to_its_end_as_real_processes_with_no_fault_foun
         let mut running = processes::Running::start(&job, &[usize::MAX; PROCESSES], "");
         while running.outcome().is_none() {
             let verdicts = running.verdicts();
-            assert!(verdicts.iter().all(|verdict| verdict.kind == Kind::Missing), "{verdicts:?}");
+            assert!(verdicts.iter().all(|verdict| verdict.kind == VerdictKind::Missing), "{verdicts:?}");
         }
         assert!(running.outcome().unwrap().success() && running.verdicts().is_empty());
     }
@@ -184,7 +184,7 @@ fn none_of_a_thousand_healthy_jobs_gets_a_verdict_that_would_end_it() {
         let job = training(&mut random);
         let stops: Vec<_> = job.programs.iter().map(|program| random.below(program.len() + 1)).collect();
         let (mut members, _) = job.run(&stops);
-        assert!(diagnose(&members, 0).iter().all(|verdict| verdict.kind == Kind::Missing), "seed {seed}");
+        assert!(diagnose(&members, 0).iter().all(|verdict| verdict.kind == VerdictKind::Missing), "seed {seed}");
         // Those that wait for nobody are about to make their next call.
         for member in members.iter_mut().filter(|member| member.is_idle()) {
             member.journal.pulse.as_mut().unwrap().pause = None;

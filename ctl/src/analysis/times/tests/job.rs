@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 use std::sync::Arc;
 
-use rangeshim_protocol::times::{Extra, Header, Kind, Launch, Sample, Transfer};
+use rangeshim_protocol::times::{Extra, Header, LaunchKind, Sample, TransferEnds, WindowLaunch};
 use rangeshim_protocol::{Call, KernelName, Op};
 
 use crate::analysis::times::overview::{Beat, Overview, Steps};
@@ -60,7 +60,7 @@ impl Job {
         let call = Call { op, size: None, dtype: None, comm: comm_id as u32, nranks: members.len() as u32, peer: None };
         let kind = timed.kinds.iter().position(|kind| kind.call == call).unwrap_or_else(|| {
             let (kernel, site, choice) = Default::default();
-            timed.kinds.push(Kind {
+            timed.kinds.push(LaunchKind {
                 call,
                 comm_id,
                 calls: 1,
@@ -74,8 +74,8 @@ impl Job {
             });
             timed.kinds.len() - 1
         });
-        let launch = Some(Launch { number: timed.samples.len() as u64, thread: 0, from: 0, to: 0 });
-        let transfers = Vec::from_iter(op.is_point_to_point().then_some(Transfer(0, 1, sequence)));
+        let launch = Some(WindowLaunch { number: timed.samples.len() as u64, thread: 0, from: 0, to: 0 });
+        let transfers = Vec::from_iter(op.is_point_to_point().then_some(TransferEnds(0, 1, sequence)));
         let (start, time, extra) =
             (during.start, (during.end - during.start) as u64, Extra { launch, transfers, ..Extra::default() });
         timed.samples.push(Sample {
@@ -143,8 +143,9 @@ impl Job {
             self.now[rank as usize] = last + transfer;
             let Sample { sequence, extra, .. } = self.ranks[rank as usize].samples.last_mut().unwrap();
             let peers = (0..all.len() as u32).filter(|peer| *peer != rank);
-            extra.as_mut().unwrap().transfers =
-                peers.flat_map(|peer| [Transfer(rank, peer, *sequence), Transfer(peer, rank, *sequence)]).collect();
+            extra.as_mut().unwrap().transfers = peers
+                .flat_map(|peer| [TransferEnds(rank, peer, *sequence), TransferEnds(peer, rank, *sequence)])
+                .collect();
         }
     }
 
