@@ -50,7 +50,10 @@ fn write_rank(run: &Path, rank: u32, world: u32) -> std::io::Result<()> {
     for (slot, (_, nranks, place)) in slots.into_iter().zip(comms) {
         journal.set_comm_shape(slot, nranks, place);
     }
-    times::append(&Header { format: times::FORMAT, host, pid: rank, rank, began: 1 }, &mut lines);
+    times::append(
+        &Header { format: times::FORMAT, host, pid: rank, rank, journal: Some(1), request: None, began: 1 },
+        &mut lines,
+    );
     for number in 0..if rank == CULPRIT { calls - 12 } else { calls } {
         let (kind, comm) = (number % 12, number as usize % 3);
         let (op, (comm_id, nranks, _)) = ([Op::AllGather, Op::AllReduce, Op::ReduceScatter][comm], comms[comm]);

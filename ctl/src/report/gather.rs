@@ -58,7 +58,7 @@ impl Report {
             range.interpret(limits.copied().unwrap_or_default(), sharing > Some(1));
         }
         report.summaries = readings::summaries(&report.ranges);
-        let is_live = |journal: &Snapshot| journal.request != 0 && !journal.selectors.is_empty();
+        let is_live = |journal: &Snapshot| journal.selection_serial != 0 && !journal.selectors.is_empty();
         if journals.iter().any(is_live) && !journals.iter().any(|journal| journal.chosen) {
             let seen = Ranks::of(journals.iter().map(|journal| journal.identity.rank));
             report.warn(format!("the latest policy has chosen none of the job's ranks, which are {seen}"));
@@ -146,7 +146,7 @@ impl Report {
             let start = note.trim_end_matches(char::REPLACEMENT_CHARACTER);
             reasons.iter().find(|reason| reason.starts_with(start)).unwrap_or(note).clone()
         };
-        let mut warnings: Vec<_> = journal.notes.iter().map(whole).collect();
+        let mut warnings: Vec<_> = journal.notes.iter().map(|note| whole(&note.text)).collect();
         self.printed.extend_from_slice(&warnings);
         match journal.liveness {
             _ if journal.is_stale(journal::now()) => {

@@ -61,7 +61,7 @@ pub fn range_of(reading: &Reading) -> Range {
     range.samples = samples(reading);
     let each = |field: fn(&Pass) -> Option<u64>| passes.iter().map(field).collect();
     range.counters = Some(Counters {
-        request: reading.request.to_string(),
+        request: reading.selection_serial.to_string(),
         selector: reading.selector.clone(),
         passes_needed: reading.passes_needed,
         occurrences: passes.iter().map(|pass| pass.occurrence).collect(),

@@ -52,6 +52,7 @@ impl Report {
             .iter()
             .filter(|other| !other.chosen)
             .flat_map(|other| &other.notes)
+            .map(|note| &note.text)
             .for_each(|note| self.warn(note.clone()));
         if !summary.dropped_metrics.is_empty() {
             self.printed.push(metrics::dropped_message(&summary.dropped_metrics));

@@ -4,7 +4,8 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 
 use rangeshim_protocol::journal::{Flags, Liveness, Snapshot};
-use rangeshim_protocol::reading::{NO_GPU_WORK, Reading, State, TOO_RARE, UNSAVED};
+use rangeshim_protocol::note::{FailureKind, NoteKind};
+use rangeshim_protocol::reading::{Reading, State};
 use rangeshim_protocol::spelling::counted;
 use rangeshim_protocol::{Op, Selection, metrics};
 
@@ -27,11 +28,15 @@ impl Report {
         drop_false_starts(&mut readings);
         self.fail_for_lost_readings(&readings, journals);
         readings.sort_by_key(|reading| (reading.rank, reading.started));
-        let latest = readings.iter().map(|reading| reading.request).chain(journals.iter().map(|it| it.request)).max();
+        let latest = readings
+            .iter()
+            .map(|reading| reading.selection_serial)
+            .chain(journals.iter().map(|it| it.selection_serial))
+            .max();
         let latest_process: BTreeMap<_, _> = readings.iter().map(|it| (it.rank, process_of(it))).collect();
         let mut series = BTreeMap::<_, Vec<&Reading>>::new();
         for reading in &readings {
-            series.entry((reading.rank, reading.request, &reading.selector)).or_default().push(reading);
+            series.entry((reading.rank, reading.selection_serial, &reading.selector)).or_default().push(reading);
             if !reading.dropped.is_empty() {
                 self.warn(metrics::dropped_message(&reading.dropped));
             }
@@ -40,8 +45,8 @@ impl Report {
             if let Some(journal) = journals.iter().find(is_its) {
                 range.set_group(journal, &self.groups);
             }
-            if Some(reading.request) != latest {
-                range.notes.push(earlier(reading.request));
+            if Some(reading.selection_serial) != latest {
+                range.notes.push(earlier(reading.selection_serial));
             } else if reading.series.is_one_of_each && latest_process[&reading.rank] != process_of(reading) {
                 range.notes.push("it is of an earlier process of this rank".into());
             }
@@ -79,7 +84,12 @@ impl Report {
     /// A journal has its room from the start, so it can tell of readings that a full disk did not take.
     fn fail_for_lost_readings(&mut self, readings: &[Reading], journals: &[Snapshot]) {
         for journal in journals {
-            let unsaved: Vec<_> = journal.notes.iter().filter(|note| note.starts_with(UNSAVED)).cloned().collect();
+            let unsaved: Vec<_> = journal
+                .notes
+                .iter()
+                .filter(|note| note.kind == NoteKind::CountersUnsaved)
+                .map(|note| note.text.clone())
+                .collect();
             let has_passes = journal.ranges.iter().any(|range| range.flags.has(Flags::PASS));
             let has_readings = readings.iter().any(|it| process_of(it) == writer_of(journal));
             if has_passes && !has_readings && unsaved.is_empty() {
@@ -97,8 +107,8 @@ impl Report {
     fn note_incomplete_rows(&mut self, readings: &[&Reading], running: bool, is_latest: bool) {
         let has_result = readings.iter().any(|reading| reading.state == State::Complete);
         let is_excused = |reading: &Reading| match &reading.state {
-            State::Failed(why) if why == NO_GPU_WORK => true,
-            State::Failed(why) if why != TOO_RARE && !why.starts_with("the job ended") => false,
+            State::Failed(why) if why.kind == FailureKind::NoGpuWork => true,
+            State::Failed(why) if why.kind == FailureKind::Other => false,
             _ => reading.series.per_step.is_none(),
         };
         for excused in [false, true] {
@@ -156,7 +166,7 @@ fn shortfall(reading: &Reading, running: bool) -> Option<String> {
     let cause = match &reading.state {
         State::Complete => return None,
         _ if reading.series.is_passed_over => "its calls were passed over, and a warning says why",
-        State::Failed(why) => why,
+        State::Failed(why) => &why.text,
         _ if running => "it is still under way",
         _ => "the job ended",
     };

@@ -13,6 +13,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
+use rangeshim_protocol::process::Machine;
 use rangeshim_protocol::{files, journal, reading, times};
 use rustix::fs::{FlockOperation, flock};
 
@@ -215,7 +216,7 @@ pub fn journal_files(folder: &Path) -> Result<Vec<PathBuf>> {
 /// On a network file system a journal is a copy, and a rank that was killed leaves the node-local
 /// original behind. This moves such originals into the run directory and the folders in it.
 pub fn collect_journals(run: &Path) {
-    let (host, machine) = (host(), journal::machine());
+    let (host, machine) = (host(), Machine::this().id);
     let inner = fs::read_dir(run)
         .into_iter()
         .flatten()
@@ -227,15 +228,14 @@ pub fn collect_journals(run: &Path) {
         if !name.starts_with(&host) {
             continue;
         }
-        let Ok(journal::Snapshot { origin, pulse: Some(pulse), .. }) = journal::read_with(&copy, journal::Calls::None)
-        else {
+        let Ok(journal::Snapshot { origin, pulse, .. }) = journal::read_with(&copy, journal::Calls::None) else {
             continue;
         };
         let Some(original) = origin.original.filter(|path| path.ends_with(format!("rangeshim-{name}"))) else {
             continue;
         };
         // Containers can share a host name and the folder of originals, and not their process ids.
-        let has_ended = match pulse.machine == machine {
+        let has_ended = match pulse.clock == machine {
             true => !process_tree::has_lived_since(origin.pid, pulse.first_ns),
             false => is_unlocked(&original),
         };

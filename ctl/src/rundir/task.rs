@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 use anyhow::Result;
-use rangeshim_protocol::journal;
+use rangeshim_protocol::process::Machine;
 use serde::{Deserialize, Serialize};
 
 use crate::base::{launcher, process_tree};
@@ -30,7 +30,7 @@ pub enum LaunchEnd {
 pub struct Task {
     pub host: String,
     pub pid: u32,
-    /// See [`journal::machine`].
+    /// See [`Machine::id`].
     pub machine: Option<u64>,
     /// Its number within the launcher's step.
     pub number: Option<u32>,
@@ -55,7 +55,7 @@ impl Task {
         Task {
             host: rundir::host(),
             pid: std::process::id(),
-            machine: Some(journal::machine()),
+            machine: Some(Machine::this().id),
             number: launcher::task_number(),
             ..Task::default()
         }
@@ -69,7 +69,7 @@ impl Task {
 
     /// Whether its pid means the same here. Containers can share a host name, and not their process ids.
     pub fn is_here(&self) -> bool {
-        self.machine.map_or_else(|| self.host == rundir::host(), |machine| machine == journal::machine())
+        self.machine.map_or_else(|| self.host == rundir::host(), |machine| machine == Machine::this().id)
     }
 
     /// Only a task on this node can be known to be dead.

@@ -97,7 +97,7 @@ impl Watcher<'_> {
             if self.looks_since_change >= WINDOW && own.all(|(_, counts)| stands_still(counts)) {
                 rank.plan().begin();
             }
-            rank.journal().set_request(rank.plan().request(), !rank.plan().has_begun());
+            rank.journal().set_selection_state(rank.plan().request(), !rank.plan().has_begun());
         }
     }
 

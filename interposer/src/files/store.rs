@@ -13,6 +13,7 @@ use std::sync::atomic::{AtomicBool, AtomicUsize};
 
 use parking_lot::Mutex;
 use rangeshim_protocol::journal::{self, Calls, Journal, Origin};
+use rangeshim_protocol::process::Machine;
 use rangeshim_protocol::vars;
 
 use super::truncation;
@@ -193,7 +194,7 @@ fn create(path: &Path, origin: &Origin, calls: usize) -> io::Result<&'static Jou
     let file = File::options().read(true).write(true).create_new(true).open(&partial)?;
     let made = map(&file, Journal::bytes_for(calls)).and_then(|journal| {
         journal.begin(origin);
-        journal.begin_pulse(journal::machine(), restarts(), clock::uptime());
+        journal.begin_pulse(Machine::this().id, restarts(), clock::uptime());
         fs::rename(&partial, path).map(|()| journal)
     });
     if made.is_err() {

@@ -7,6 +7,7 @@ use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU32};
 
 use parking_lot::Mutex;
 use rangeshim_protocol::journal::{CommSlot, Identity, Journal, RangeState, TextId};
+use rangeshim_protocol::note::NoteKind;
 use rangeshim_protocol::{KernelName, Mode, Policy, Ranks, silence, vars};
 
 use crate::base::log;
@@ -105,7 +106,7 @@ impl Rank {
         }));
         rank.choose_copied_calls(plan);
         rank.journal().set_selection(&plan.policy.select);
-        rank.journal().set_request(plan.request(), false);
+        rank.journal().set_selection_state(plan.request(), false);
         rank
     }
 
@@ -142,7 +143,7 @@ impl Rank {
         if !policy.select.is_empty() && !policy.mode.explains() {
             self.journal().set_selection(&policy.select);
             self.journal().set_identity(&state.identity, chosen);
-            self.journal().set_request(plan.request(), !plan.has_begun());
+            self.journal().set_selection_state(plan.request(), !plan.has_begun());
         }
         state.retired_plans.add(self.plan());
         self.plan.store(std::ptr::from_ref(plan).cast_mut(), Ordering::Release);
@@ -297,12 +298,17 @@ impl Rank {
 
     /// Warns on standard error and in the journal, unless this was said before.
     pub fn warn(&self, message: String) {
+        self.note(NoteKind::Warning, message);
+    }
+
+    /// Like [`Rank::warn`], for a warning of a `kind` on which commands act.
+    pub fn note(&self, kind: NoteKind, message: String) {
         const MOST: usize = 16;
         let mut state = self.state.lock();
         if state.warnings.len() < MOST && !state.warnings.contains(&message) {
             state.warnings.push(message.clone());
             drop(state);
-            self.journal().note(&message);
+            self.journal().note(kind, &message);
             log::warn(format_args!("{message}"));
         }
     }
@@ -315,7 +321,7 @@ impl Rank {
         }
         let snapshot = self.journal().snapshot();
         if self.is_chosen() {
-            silence::explain(&snapshot).into_iter().for_each(|reason| self.warn(reason));
+            silence::explain(&snapshot).into_iter().for_each(|reason| self.note(NoteKind::SelectorFellShort, reason));
         } else if let (Ranks::Global(runs), 0) = (&policy.ranks, snapshot.identity.rank) {
             let largest = snapshot.comms.iter().map(|comm| comm.nranks).max();
             let world_size = snapshot.identity.world_size.or(largest).unwrap_or(1);

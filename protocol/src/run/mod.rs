@@ -1,9 +1,14 @@
 //! The files that ranks write in a run directory, and that commands read.
 
 pub mod files;
+mod format2;
 pub mod journal;
+pub mod life;
+pub mod note;
 pub mod pace;
+pub mod process;
 pub mod reading;
+pub mod request;
 pub mod silence;
 pub mod times;
 pub mod trace;

@@ -5,20 +5,17 @@ use std::io;
 use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
+use serde_json::json;
 
+use super::format2;
+use super::note::Failure;
+use super::request::Request;
 use crate::call::Choice;
 use crate::run::journal::Range;
 
 /// The folder of readings, inside the one of journals.
 pub const FOLDER: &str = "counters";
-pub const FORMAT: u32 = 2;
-
-/// How a rank's note in its journal begins, if it could not write a reading.
-pub const UNSAVED: &str = "counters cannot be saved";
-/// Why a reading has failed whose calls launch no kernel.
-pub const NO_GPU_WORK: &str = "its range holds no GPU work";
-/// Why a reading of `--each` has failed that was still under way when the others had long been complete.
-pub const TOO_RARE: &str = "it did not come often enough";
+pub const FORMAT: u32 = 3;
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Reading {
@@ -28,8 +25,13 @@ pub struct Reading {
     pub rank: u32,
     /// When it was begun, in the journal's unit of time.
     pub started: u64,
-    /// The serial number of the policy that asked for it.
-    pub request: u64,
+    /// The [`Origin::started`](super::journal::Origin::started) of the rank's journal, which tells it from the other ranks
+    /// of its process. Formats 1 and 2 have only `rank` for that.
+    #[serde(default)]
+    pub journal: Option<u64>,
+    pub request: Request,
+    /// The [`Snapshot::selection_serial`](super::journal::Snapshot::selection_serial) of its selector.
+    pub selection_serial: u64,
     pub selector: String,
     /// What its first pass held.
     pub range: Range,
@@ -84,7 +86,7 @@ pub enum State {
     Waiting,
     Collecting,
     Complete,
-    Failed(String),
+    Failed(Failure),
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -136,10 +138,25 @@ impl Reading {
     }
 
     pub fn read(path: &Path) -> io::Result<Reading> {
-        let value: serde_json::Value = serde_json::from_slice(&crate::run::files::read(path)?)?;
-        if value["format"].as_u64().is_some_and(|format| format > FORMAT.into()) {
-            return Err(io::Error::other("it has a newer format than this rangeshim reads; upgrade rangeshim"));
+        let mut reading: serde_json::Value = serde_json::from_slice(&crate::run::files::read(path)?)?;
+        match reading["format"].as_u64() {
+            Some(..=2) => upgrade_from_format_2(&mut reading),
+            Some(format) if format > FORMAT.into() => {
+                return Err(io::Error::other("it has a newer format than this rangeshim reads; upgrade rangeshim"));
+            }
+            _ => {}
         }
-        Ok(serde_json::from_value(value)?)
+        Ok(serde_json::from_value(reading)?)
+    }
+}
+
+/// Formats 1 and 2 have a serial number for the request, and a sentence for a failure.
+fn upgrade_from_format_2(reading: &mut serde_json::Value) {
+    if let Some(serial) = reading["request"].as_u64() {
+        reading["request"] = json!(Request::from_serial(serial));
+        reading["selection_serial"] = json!(serial);
+    }
+    if let Some(text) = reading["state"]["failed"].as_str() {
+        reading["state"] = json!(State::Failed(format2::failure(text.to_owned())));
     }
 }

@@ -7,7 +7,8 @@ use std::path::Path;
 
 use serde::{Deserialize, Serialize, Serializer};
 
-use crate::call::{Call, Choice, Site};
+use super::request::Request;
+use crate::call::{Call, Choice, Numbering, OperationKey, Site};
 
 /// The folder of these files, inside the one of journals.
 pub const FOLDER: &str = "times";
@@ -16,7 +17,7 @@ pub const EXTENSION: &str = "jsonl";
 pub const MOST_PENDING: usize = 1 << 14;
 /// The sequence number of an exchange that cannot be matched with those of the other ranks.
 pub const NO_SEQUENCE: u64 = u64::MAX;
-pub const FORMAT: u32 = 2;
+pub const FORMAT: u32 = 3;
 /// Of one file, no more lines are read, and none that is longer.
 const MOST_LINES: usize = 1 << 24;
 const LONGEST_LINE: u64 = 16 << 20;
@@ -26,7 +27,15 @@ pub struct Header {
     pub format: u32,
     pub host: String,
     pub pid: u32,
+    /// The rank's number when the file was begun.
     pub rank: u32,
+    /// The [`Origin::started`](super::journal::Origin::started) of the rank's journal, which tells it from the other ranks
+    /// of its process. Formats 1 and 2 have only `rank` for that.
+    #[serde(default)]
+    pub journal: Option<u64>,
+    /// The one request that the file answers. In formats 1 and 2, a file holds the times of all the rank's requests.
+    #[serde(default)]
+    pub request: Option<Request>,
     /// The time of day when the first sample was enqueued, in the journal's unit.
     pub began: u64,
 }
@@ -125,6 +134,14 @@ pub struct Extra {
 /// number.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct TransferEnds(pub u32, pub u32, pub u64);
+
+impl TransferEnds {
+    /// The transfer's key, given the id of its communicator.
+    pub fn key(self, comm: u64) -> OperationKey {
+        let TransferEnds(from, to, sequence) = self;
+        OperationKey { numbering: Numbering::Transfers { comm, from, to }, sequence }
+    }
+}
 
 /// What ties a sample to its rank's journal and to its process's trace.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]

@@ -9,6 +9,8 @@ use std::path::{Path, PathBuf};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize, Serializer};
 
+use super::request::{Request, RequestKind};
+
 /// The folder of these files, inside the one of journals.
 pub const FOLDER: &str = "traces";
 /// In it, the latest window.
@@ -20,13 +22,16 @@ pub const TRACE: &str = "trace";
 pub const BEHIND: &str = "behind";
 /// The work that one process keeps of one window, and as many of its launches.
 pub const MOST_RECORDS: usize = 1 << 19;
-pub const FORMAT: u32 = 2;
+pub const FORMAT: u32 = 3;
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Window {
     pub format: u32,
     /// The serial number of the policy that asked for it.
     pub request: u64,
+    /// The leader's [`Request::ordinal`] for that policy.
+    #[serde(default)]
+    pub ordinal: u64,
     /// When its leader began to look for the step, which tells leaders apart.
     pub leader: u64,
     /// Its place among that leader's windows.
@@ -55,6 +60,14 @@ pub enum State {
 }
 
 impl Window {
+    /// The request that the window answers.
+    pub fn answers(&self) -> Request {
+        match self.format {
+            ..=2 => Request::from_serial(self.request),
+            _ => Request { serial: self.request, ordinal: self.ordinal, kind: Some(RequestKind::Explain) },
+        }
+    }
+
     /// How the names of its files begin. They sort by leader and number.
     pub fn stem(&self) -> String {
         format!("{:016x}-{:03}-", self.leader, self.number)

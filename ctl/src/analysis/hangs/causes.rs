@@ -146,7 +146,7 @@ impl<'a> Causes<'a> {
     fn missing(&self, life: Life, mut culprits: Vec<usize>, also_behind: &[usize]) -> Option<Cause> {
         // One that was ended in mid-step together with the others may have been about to come.
         let is_gone = self.waits.is_gone;
-        let was_cut_off = |it: &Member| is_gone && it.journal.pulse.is_some_and(|pulse| pulse.pause.is_none());
+        let was_cut_off = |it: &Member| is_gone && it.pause().is_none();
         culprits.retain(|member| self.members[*member].is_at_rest() && !was_cut_off(&self.members[*member]));
         culprits.sort_unstable();
         culprits.dedup();

@@ -14,8 +14,8 @@ const CLEAR_NS: u64 = Pulse::INTERVAL_NS * 5 / 2;
 /// has made a call that lacks theirs.
 pub fn first_to_end(members: &[Member], is_awaited: impl Fn(usize) -> bool) -> Vec<usize> {
     let mut machines = BTreeMap::<u64, Vec<(u64, usize)>>::new();
-    for (member, pulse) in members.iter().enumerate().filter_map(|(at, it)| Some((at, it.journal.pulse?))) {
-        machines.entry(pulse.machine).or_default().push((pulse.latest_ns, member));
+    for (member, pulse) in members.iter().enumerate().map(|(at, it)| (at, it.journal.pulse)) {
+        machines.entry(pulse.clock).or_default().push((pulse.latest_ns, member));
     }
     // Each machine has a first of its own, and a rank may exit early because it is done. So may a forked worker, which
     // leaves without `exit`.

@@ -35,7 +35,7 @@ impl Member {
 
     /// For a process that has ended, the one that it was in at the end.
     pub fn pause(&self) -> Option<Pause> {
-        self.journal.pulse?.pause
+        self.journal.pulse.pause
     }
 
     fn has_paused(&self) -> bool {
@@ -44,7 +44,7 @@ impl Member {
 
     /// Whether it is not about to make its next call, as far as its journal tells.
     pub fn is_at_rest(&self) -> bool {
-        self.life != Life::Alive || self.journal.pulse.is_none() || self.has_paused()
+        self.life != Life::Alive || self.has_paused()
     }
 
     /// Whether it is known to wait for nothing of NCCL's.
@@ -56,13 +56,13 @@ impl Member {
 
     /// Whether it is, or was at its end, at rest with something of NCCL's that may be unfinished.
     pub fn may_be_waiting(&self) -> bool {
-        self.is_at_rest() && !self.is_idle() && (self.has_paused() || self.journal.pulse.is_none())
+        self.is_at_rest() && !self.is_idle() && self.has_paused()
     }
 
     /// Whether it has ended after a long wait, as a rank does that its watchdog aborts.
     pub fn had_been_waiting(&self) -> bool {
         let is_long = |it: Pause| it.was_held_long || (it.length >= Pause::LONG && it.streams != Streams::Idle);
-        self.has_ended() && (self.journal.pulse.is_none() || self.pause().is_some_and(is_long))
+        self.has_ended() && self.pause().is_some_and(is_long)
     }
 
     /// Whether NCCL or the GPU holds it up. Streams are also busy while a job computes on them, but then it launches.

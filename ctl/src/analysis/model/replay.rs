@@ -204,10 +204,8 @@ impl Replay<'_> {
         let (mut latest, mut at) = (HashMap::new(), 0);
         for group in self.journals[member].recent.chunk_by(Recent::is_grouped_with) {
             let (own, mut left) = (self.launches.len(), 0);
-            // A call with no time is of format 1, which has no streams or groups either. Only its link orders it.
-            let ordered = group.iter().filter(|it| it.details.time != 0 || it.call.op.is_collective());
-            let streams = group.iter().filter(|it| it.details.time != 0).map(|it| Queue::Stream(it.details.stream));
-            for queue in streams.chain(ordered.map(|it| Queue::Comm(it.call.comm))) {
+            let streams = group.iter().map(|it| Queue::Stream(it.details.stream));
+            for queue in streams.chain(group.iter().map(|it| Queue::Comm(it.call.comm))) {
                 let Some(before) = latest.insert(queue, own).filter(|before| *before != own) else { continue };
                 let followers: &mut Vec<_> = &mut self.launches[before].followers;
                 if followers.last() != Some(&own) {

@@ -23,8 +23,8 @@ pub fn of(journals: &[&Snapshot], has_ended: impl Fn(usize) -> bool) -> Vec<Worl
         let Some(last) = worlds[at + 1..].last() else { return false };
         let ended: Vec<_> = worlds[at].iter().filter(|member| has_ended(**member)).collect();
         // A world that has lost a rank may be one of several that work side by side. Then the others were there before.
-        let began_after = |pulse: Pulse| Some(*firsts_of_last.get(&pulse.machine)? > pulse.latest_ns);
-        let orders: Vec<_> = ended.iter().filter_map(|member| began_after(journals[**member].pulse?)).collect();
+        let began_after = |pulse: Pulse| Some(*firsts_of_last.get(&pulse.clock)? > pulse.latest_ns);
+        let orders: Vec<_> = ended.iter().filter_map(|member| began_after(journals[**member].pulse)).collect();
         let has_outlived_it = ended.len() < worlds[at].len() && last.iter().all(|member| has_ended(*member));
         restarts(journals[last[0]]) > restarts(journals[worlds[at][0]])
             || (orders.contains(&true) && !has_outlived_it)
@@ -39,14 +39,14 @@ pub fn of(journals: &[&Snapshot], has_ended: impl Fn(usize) -> bool) -> Vec<Worl
 }
 
 fn restarts(journal: &Snapshot) -> u32 {
-    journal.pulse.map_or(0, |pulse| pulse.restarts)
+    journal.pulse.restarts
 }
 
 /// The uptime at which each machine saw the first of `members` begin.
 fn firsts_by_machine(journals: &[&Snapshot], members: &[usize]) -> HashMap<u64, u64> {
     let mut firsts = HashMap::new();
-    for pulse in members.iter().filter_map(|member| journals[*member].pulse) {
-        firsts.entry(pulse.machine).and_modify(|known| *known = pulse.first_ns.min(*known)).or_insert(pulse.first_ns);
+    for pulse in members.iter().map(|member| journals[*member].pulse) {
+        firsts.entry(pulse.clock).and_modify(|known| *known = pulse.first_ns.min(*known)).or_insert(pulse.first_ns);
     }
     firsts
 }
@@ -103,8 +103,8 @@ fn are_two_attempts(journals: &[&Snapshot], one: &[usize], other: &[usize]) -> b
     };
     let are_in_order = |earlier: &[usize], later: &[usize]| {
         let firsts = firsts_by_machine(journals, later);
-        let had_ended = |pulse: Pulse| firsts.get(&pulse.machine).is_some_and(|first| *first > pulse.latest_ns);
-        earlier.iter().all(|at| journals[*at].pulse.is_some_and(had_ended))
+        let had_ended = |pulse: Pulse| firsts.get(&pulse.clock).is_some_and(|first| *first > pulse.latest_ns);
+        earlier.iter().all(|at| had_ended(journals[*at].pulse))
     };
     [one, other].iter().all(|part| part.iter().any(makes_the_world))
         && (are_in_order(one, other) || are_in_order(other, one))
@@ -142,7 +142,7 @@ mod tests {
         let mut journal = Snapshot::default();
         (journal.identity.rank, journal.identity.world_size, journal.origin.started) =
             (rank, Some(size), 1000 - uptime);
-        journal.pulse = Some(Pulse { machine: 1, first_ns: uptime, latest_ns: uptime + 10, ..Pulse::default() });
+        journal.pulse = Pulse { clock: 1, first_ns: uptime, latest_ns: uptime + 10, ..Pulse::default() };
         journal.comms = vec![Communicator {
             index: 0,
             name: None,
@@ -184,7 +184,7 @@ mod tests {
     #[test]
     fn the_launchers_count_of_restarts_comes_first() {
         let mut journals = [journal(0, 1, 7, 5), journal(0, 1, 8, 50)];
-        journals[0].pulse = Some(Pulse { machine: 2, restarts: 1, ..Pulse::default() });
+        journals[0].pulse = Pulse { clock: 2, restarts: 1, ..Pulse::default() };
         assert_eq!(worlds(&journals, &[]), [(vec![1], true), (vec![0], false)]);
     }
 

@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use procfs::{Current, Uptime};
 use rangeshim_protocol::journal::{self, Liveness, Pulse, Snapshot};
+use rangeshim_protocol::process::Machine;
 use serde::{Deserialize, Serialize};
 
 use crate::analysis::hangs::member::{Life, Member};
@@ -39,8 +40,8 @@ struct ProcessKey {
 
 impl ProcessKey {
     fn of(journal: &Snapshot) -> Option<ProcessKey> {
-        let pulse = journal.pulse?;
-        Some(ProcessKey { machine: pulse.machine, pid: journal.origin.pid, first_beat_ns: pulse.first_ns })
+        let pulse = journal.pulse;
+        Some(ProcessKey { machine: journal.machine?, pid: journal.origin.pid, first_beat_ns: pulse.first_ns })
     }
 }
 
@@ -63,7 +64,7 @@ impl Silent {
 
 impl Lives {
     fn new(elsewhere: Elsewhere) -> Lives {
-        Lives { host: rundir::host(), machine: journal::machine(), elsewhere }
+        Lives { host: rundir::host(), machine: Machine::this().id, elsewhere }
     }
 
     /// For a single look, at which a copy's date is all that tells whether it is kept up.
@@ -83,7 +84,8 @@ impl Lives {
 
     pub fn watch(&mut self, journal: &Snapshot) {
         let Elsewhere::ByPulse(beats) = &mut self.elsewhere else { return };
-        let Some((process, pulse)) = ProcessKey::of(journal).zip(journal.pulse) else { return };
+        let Some(process) = ProcessKey::of(journal) else { return };
+        let pulse = journal.pulse;
         let known = beats.entry(process).or_insert((pulse.latest_ns, None));
         if known.0 != pulse.latest_ns {
             *known = (pulse.latest_ns, Some(AwakeInstant::now()));
@@ -91,17 +93,17 @@ impl Lives {
     }
 
     pub fn is_here(&self, journal: &Snapshot) -> bool {
-        journal.pulse.map_or(journal.origin.host == self.host, |pulse| pulse.machine == self.machine)
+        journal.machine.map_or(journal.origin.host == self.host, |machine| machine == self.machine)
     }
 
-    /// See [`journal::machine`]. It is 0 for another host's journal of format 1, which does not say.
+    /// See [`Machine::id`]. It is 0 for another host's journal of format 1, which does not say.
     pub fn machine_of(&self, journal: &Snapshot) -> u64 {
-        if self.is_here(journal) { self.machine } else { journal.pulse.map_or(0, |pulse| pulse.machine) }
+        if self.is_here(journal) { self.machine } else { journal.machine.unwrap_or(0) }
     }
 
     pub fn of(&self, journal: &Snapshot) -> Life {
         let pid = journal.origin.pid;
-        match (journal.liveness, journal.pulse) {
+        match (journal.liveness, journal.machine.map(|_| journal.pulse)) {
             (Liveness::Exited, _) => Life::Exited,
             _ if !self.is_here(journal) => self.of_one_elsewhere(journal),
             (_, pulse) if !process_tree::has_lived_since(pid, pulse.map_or(u64::MAX, |it| it.first_ns)) => Life::Killed,
@@ -149,8 +151,13 @@ mod tests {
     fn one_who_keeps_watch_goes_by_another_nodes_pulse_and_not_by_its_clock() {
         for copied in [1, u64::MAX] {
             let at = |latest_ns| {
-                let pulse = Some(Pulse { machine: journal::machine() ^ 2, latest_ns, ..Pulse::default() });
-                Snapshot { liveness: Liveness::Copied(copied), pulse, ..Snapshot::default() }
+                let pulse = Pulse { latest_ns, ..Pulse::default() };
+                Snapshot {
+                    liveness: Liveness::Copied(copied),
+                    pulse,
+                    machine: Some(Machine::this().id ^ 2),
+                    ..Snapshot::default()
+                }
             };
             let mut lives = Lives::watched();
             let seen = [5, 5, 6].map(|latest_ns| {

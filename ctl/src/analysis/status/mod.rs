@@ -9,7 +9,8 @@ use std::path::Path;
 
 use anyhow::Result;
 use rangeshim_protocol::Ranks;
-use rangeshim_protocol::journal::{self, Calls, RangeState, Snapshot, Tally};
+use rangeshim_protocol::journal::{Calls, RangeState, Snapshot, Tally};
+use rangeshim_protocol::process::Machine;
 use serde::{Deserialize, Serialize};
 
 use self::lives::{Lives, Silent};
@@ -70,19 +71,19 @@ pub struct Suspect {
     world: usize,
     rank: u32,
     pid: u32,
-    /// See [`journal::machine`].
+    /// See [`Machine::id`].
     machine: u64,
 }
 
 impl Suspect {
     pub fn is_here(&self) -> bool {
-        self.machine == journal::machine()
+        self.machine == Machine::this().id
     }
 }
 
 /// The stacks of those `suspects` that are on this machine, which come in the order of their worlds.
 fn stacks_here(suspects: &[Suspect]) -> Vec<Stack> {
-    let machine = journal::machine();
+    let machine = Machine::this().id;
     let of_world = |world: &[Suspect]| {
         let here = world.iter().filter(|suspect| suspect.machine == machine).take(STACKS);
         stacks::read(world[0].world, here.map(|suspect| (suspect.rank, suspect.pid)))

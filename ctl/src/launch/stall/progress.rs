@@ -63,7 +63,7 @@ impl Progress {
         let ranges =
             journal.ranges.iter().map(|range| range.launches.wrapping_add((range.state == RangeState::Closed).into()));
         let matches = journal.selectors.iter().map(|selector| selector.matches);
-        let pause = journal.pulse.and_then(|pulse| pulse.pause).filter(|_| self.counts_kernels);
+        let pause = journal.pulse.pause.filter(|_| self.counts_kernels);
         [journal.logged_calls, journal.captured, journal.comms_made, journal.ranges_made, journal.nccl_launches]
             .into_iter()
             .chain(ranges)

@@ -5,6 +5,7 @@ use std::time::{Duration, Instant};
 
 use rangeshim_cupti::Error;
 use rangeshim_protocol::journal::{Flags, Launch, Range};
+use rangeshim_protocol::note::Failure;
 use rangeshim_protocol::reading::{FOLDER, Pass, State};
 
 use super::gpu::{Gpu, Plans};
@@ -135,7 +136,7 @@ impl Collection {
         if self.readings.all[at].reading.state == State::Waiting {
             self.readings.all[at].begin(chip, plan);
             if plan.configurations.is_empty() {
-                self.readings.all[at].reading.state = State::Failed(ONLY_SEVERAL_PASSES.into());
+                self.readings.all[at].reading.state = State::Failed(Failure::other(ONLY_SEVERAL_PASSES));
             }
             self.readings.record(rank, at);
         }
@@ -204,17 +205,17 @@ impl Collection {
     fn fail(&mut self, rank: &Rank, error: &Error) {
         log::warn(format_args!("no more counters are collected, and the job runs on: {error}"));
         self.plan.finish();
-        self.abandon(rank, &error.to_string());
+        self.abandon(rank, &Failure::other(error.to_string()));
     }
 
     /// Releases the counters, and fails the readings that are under way.
-    pub fn abandon(&mut self, rank: &Rank, because: &str) {
+    pub fn abandon(&mut self, rank: &Rank, because: &Failure) {
         (self.gpu, self.next) = (None, None);
         self.readings.fail_all(rank, because);
     }
 
     /// [`Collection::abandon`] after the context of its passes has ended.
-    pub fn abandon_without_context(&mut self, rank: &Rank, because: &str) {
+    pub fn abandon_without_context(&mut self, rank: &Rank, because: &Failure) {
         self.gpu.iter_mut().for_each(Gpu::forget_session);
         self.abandon(rank, because);
     }

@@ -18,6 +18,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use parking_lot::Mutex;
+use rangeshim_protocol::note::{Failure, FailureKind};
 use rangeshim_protocol::{Exchange, KernelName, vars};
 
 use self::arrivals::{Arrivals, Meeting};
@@ -85,7 +86,7 @@ impl Counters {
     }
 
     /// Gives up the readings that are under way, and says whether it could.
-    fn abandon_readings(&self, rank: &Rank, collection: &mut Collection, because: &str) -> bool {
+    fn abandon_readings(&self, rank: &Rank, collection: &mut Collection, because: &Failure) -> bool {
         self.at_a_safe_moment(rank, collection, |collection| collection.abandon(rank, because))
     }
 
@@ -110,7 +111,7 @@ impl Counters {
     /// Drops the collection in `slot` unless it belongs to `plan`, and says whether no stale one is left.
     fn drop_stale(&self, rank: &Rank, slot: &mut Option<Collection>, plan: &Plan) -> bool {
         let Some(stale) = slot.as_mut().filter(|collection| !collection.is_for(plan)) else { return true };
-        let is_released = self.abandon_readings(rank, stale, POLICY_REPLACED);
+        let is_released = self.abandon_readings(rank, stale, &Failure::other(POLICY_REPLACED));
         if is_released {
             *slot = None;
         }
@@ -209,19 +210,25 @@ impl Backend for Counters {
             Release::PolicyReplaced => self.between_passes(rank, |slot| _ = self.drop_stale(rank, slot, rank.plan())),
             Release::LastCommunicatorEnded => self.between_passes(rank, |slot| {
                 if let Some(collection) = slot {
-                    self.abandon_readings(rank, collection, "the job ended its last communicator");
+                    self.abandon_readings(
+                        rank,
+                        collection,
+                        &Failure::new(FailureKind::JobEnded, "the job ended its last communicator"),
+                    );
                 }
             }),
             Release::ContextWillEnd(context) => self.between_passes(rank, |slot| {
                 if let Some(collection) = slot.as_mut().filter(|collection| collection.uses(context)) {
-                    self.abandon_readings(rank, collection, CONTEXT_ENDED);
+                    self.abandon_readings(rank, collection, &Failure::new(FailureKind::JobEnded, CONTEXT_ENDED));
                 }
             }),
             Release::ContextEnded(context) => {
                 self.recorder.forget_context(context);
                 if let Some(collection) = self.collection.lock().as_mut().filter(|collection| collection.uses(context))
                 {
-                    self.with(rank, collection, |collection| collection.abandon_without_context(rank, CONTEXT_ENDED));
+                    self.with(rank, collection, |collection| {
+                        collection.abandon_without_context(rank, &Failure::new(FailureKind::JobEnded, CONTEXT_ENDED))
+                    });
                 }
             }
             Release::ContextMayEnd(_) | Release::Exit => {}

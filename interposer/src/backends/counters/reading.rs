@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 use rangeshim_cupti::{Chip, Error, Partial, Plan};
 use rangeshim_protocol::files;
 use rangeshim_protocol::journal::{Flags, Range, RangeState};
+use rangeshim_protocol::note::{Failure, FailureKind};
 use rangeshim_protocol::reading::{self, Pass, Reading, SeriesFacts, State, Value};
 
 use super::recorder::Recording;
@@ -70,7 +71,9 @@ impl OwnReading {
             pid: origin.pid,
             rank: rank.identity().rank,
             started: origin.started,
-            request: first.plan.request(),
+            journal: Some(rank.journal().started()),
+            request: rank.journal().request(),
+            selection_serial: first.plan.request(),
             selector: first.cursor.selector.to_string(),
             range,
             bytes: 0,
@@ -140,7 +143,7 @@ impl OwnReading {
             }
             Ok(true) => self.keep(chip, plan, taken)?,
             Ok(false) => {}
-            Err(why) => self.reading.state = State::Failed(why.into()),
+            Err(why) => self.reading.state = State::Failed(why),
         }
         Ok(())
     }
@@ -169,7 +172,7 @@ impl OwnReading {
     }
 
     /// Whether a pass held the same work as the first. Counters of different work must not be combined.
-    fn fits(&mut self, taken: &Taken) -> Result<bool, &'static str> {
+    fn fits(&mut self, taken: &Taken) -> Result<bool, Failure> {
         let Taken { calls, recording, closing, .. } = taken;
         let is_sound = ![Flags::FAILED, Flags::CUT_SHORT, Flags::EXTENDED].iter().any(|flag| closing.flags.has(*flag));
         let held = Contents {
@@ -179,7 +182,7 @@ impl OwnReading {
         if self.reading.passes.is_empty() && is_sound {
             self.describe(taken);
             if recording.launches == 0 {
-                return Err(reading::NO_GPU_WORK);
+                return Err(Failure::new(FailureKind::NoGpuWork, "its range holds no GPU work"));
             }
             self.contents = Some(held);
         }
@@ -194,11 +197,11 @@ impl OwnReading {
                 self.misfits += 1;
                 return Ok(false);
             }
-            None if !is_sound => return Err("its ranges kept failing, or could not end on time"),
+            None if !is_sound => return Err(Failure::other("its ranges kept failing, or could not end on time")),
             None => {
-                return Err(
+                return Err(Failure::other(
                     "its ranges kept holding different work; set every= to its matches in one step, or in several",
-                );
+                ));
             }
         }
         Ok(true)

@@ -3,7 +3,8 @@
 use std::path::PathBuf;
 
 use rangeshim_protocol::journal::{Flags, Range};
-use rangeshim_protocol::reading::{State, TOO_RARE, UNSAVED};
+use rangeshim_protocol::note::{Failure, FailureKind, NoteKind};
+use rangeshim_protocol::reading::State;
 
 use super::catalog::Catalog;
 use super::each::{self, Each, MOST_READINGS};
@@ -79,7 +80,7 @@ impl Readings {
         let reading = &mut self.all[at].reading;
         reading.unlike += 1;
         if reading.unlike >= MOST_UNLIKE {
-            reading.state = State::Failed("the same call never came again".into());
+            reading.state = State::Failed(Failure::other("the same call never came again"));
         }
         if reading.unlike >= 8 && reading.unlike.is_power_of_two() {
             self.record(rank, at);
@@ -144,7 +145,7 @@ impl Readings {
         let is_over = |each: &Each| each.is_over(&self.catalog, rank.journal().logged_calls(), !self.all.is_empty());
         if self.each.as_ref().is_some_and(is_over) {
             self.plan.finish();
-            self.fail_all(rank, TOO_RARE);
+            self.fail_all(rank, &Failure::new(FailureKind::TooRare, "it did not come often enough"));
         }
     }
 
@@ -216,10 +217,10 @@ impl Readings {
     }
 
     /// Fails the readings that are under way. Unless the plan has finished, later matches begin new ones.
-    pub fn fail_all(&mut self, rank: &Rank, because: &str) {
+    pub fn fail_all(&mut self, rank: &Rank, because: &Failure) {
         let mut failed = Vec::from_iter((0..self.all.len()).filter(|at| self.all[*at].is_under_way()));
         for &at in &failed {
-            self.all[at].reading.state = State::Failed(because.into());
+            self.all[at].reading.state = State::Failed(because.clone());
         }
         if failed.is_empty() && self.plan.is_finished() {
             failed.extend(self.all.len().checked_sub(1));
@@ -234,7 +235,11 @@ impl Readings {
         let is_last = self.plan.is_finished() && !self.any_under_way();
         self.all[at].reading.last = is_last;
         if let Err(error) = self.all[at].save() {
-            rank.warn(format!("{UNSAVED} in {}, so no more are collected: {error}", self.folder.display()));
+            let folder = self.folder.display();
+            rank.note(
+                NoteKind::CountersUnsaved,
+                format!("counters cannot be saved in {folder}, so no more are collected: {error}"),
+            );
             self.plan.finish();
         }
     }

@@ -51,8 +51,15 @@ fn create(rank: &Rank, began: u64) -> io::Result<File> {
     let (folder, origin, mut line) = (directory.join(times::FOLDER), store::origin(), Vec::new());
     fs::create_dir_all(&folder)?;
     let mut file = File::create_new(folder.join(store::file_name(&origin, rank.slot, times::EXTENSION)))?;
-    let header =
-        Header { format: times::FORMAT, host: origin.host, pid: origin.pid, rank: rank.identity().rank, began };
+    let header = Header {
+        format: times::FORMAT,
+        host: origin.host,
+        pid: origin.pid,
+        rank: rank.identity().rank,
+        journal: Some(rank.journal().started()),
+        request: None,
+        began,
+    };
     times::append(&header, &mut line);
     file.write_all(&line)?;
     Ok(file)

@@ -5,7 +5,10 @@ use std::cmp::Reverse;
 use zerocopy::{FromBytes, Immutable, KnownLayout};
 
 use super::snapshot::*;
+use super::{Pause, Pulse};
 use crate::call::{Call, Dtype, Op};
+use crate::run::format2;
+use crate::run::request::Request;
 
 pub const BYTES: usize = size_of::<File>();
 
@@ -92,9 +95,27 @@ fn call([what, who, size]: [u64; 3]) -> Option<Call> {
     })
 }
 
+/// Format 1 has no pulse. All that it tells is when the journal was begun, by its host's time of day. So the rank is taken
+/// to have made no call for long, and to have streams of which nothing is known.
+fn pulse(header: &Header) -> Pulse {
+    let clock = crc32fast::hash(&header.host).into();
+    let pause = Some(Pause { length: Pause::LONG, ..Pause::default() });
+    Pulse { clock, restarts: 0, first_ns: header.started, latest_ns: header.started, pause }
+}
+
+/// Format 1 does not record NCCL's groups. Sends and receives in a row are taken for one group, because calls that are
+/// taken for separate launches could seem to deadlock.
+fn group_transfers(calls: &mut [Recent]) {
+    let runs = calls.chunk_by_mut(|one, next| one.call.op.is_point_to_point() && next.call.op.is_point_to_point());
+    for (group, run) in (1..).zip(runs.filter(|run| run.len() > 1)) {
+        run.iter_mut().for_each(|transfer| transfer.details.group = group);
+    }
+}
+
+/// Format 1 does not record streams. Each communicator is given one of its own, which adds no order to NCCL's.
 fn recent(record: &RingRecord) -> Option<Recent> {
     let call = call(record.call).filter(|_| record.number != 0)?;
-    let details = Details { lane: call.comm as u16, ..Details::default() };
+    let details = Details { lane: call.comm as u16, stream: call.comm.into(), ..Details::default() };
     Some(Recent { number: record.number, call, sequence: record.sequence, details, choice: None })
 }
 
@@ -126,6 +147,7 @@ pub fn snapshot(words: &[u64]) -> Option<Snapshot> {
     let selectors = select.split_terminator(';').zip(header.matches.into_iter().zip(header.made));
     let mut latest_calls: Vec<_> = file.ring.iter().filter_map(recent).collect();
     latest_calls.sort_by_key(|recent| recent.number);
+    group_transfers(&mut latest_calls);
     let comm = |(index, record): (u32, &CommRecord)| Communicator {
         index,
         id: record.id,
@@ -157,7 +179,9 @@ pub fn snapshot(words: &[u64]) -> Option<Snapshot> {
         gpu: Some(u128::from(header.gpu[0]) << 64 | u128::from(header.gpu[1])).filter(|uuid| *uuid != 0),
         liveness: Liveness::of(header.exited != 0, header.copied),
         chosen: header.chosen != 0,
-        request: header.request,
+        request: Request::from_serial(header.request),
+        selection_serial: header.request,
+        pulse: pulse(header),
         waiting: header.waiting != 0,
         joining: (header.joining != 0).then(super::Joining::default),
         selectors: selectors
@@ -174,7 +198,7 @@ pub fn snapshot(words: &[u64]) -> Option<Snapshot> {
         untimed: header.untimed,
         captured: header.captured,
         kernel_names: names.map(text).filter(|name| !name.is_empty()).collect(),
-        notes: file.notes.iter().map(|note| text(note)).filter(|note| !note.is_empty()).collect(),
+        notes: file.notes.iter().map(|note| text(note)).filter(|note| !note.is_empty()).map(format2::note).collect(),
         ..Snapshot::default()
     })
 }

@@ -1,4 +1,6 @@
-//! Format 2 of the journal, byte for byte. Words are little-endian, and all zeros means empty.
+//! Format 3 of the journal, byte for byte. Words are little-endian, and all zeros means empty.
+//!
+//! Format 2 has the same layout, with zeros in [`RequestRecord`], and with text in place of each note's kind.
 
 use std::mem::offset_of;
 use std::sync::atomic::Ordering::Relaxed;
@@ -11,7 +13,7 @@ use crate::call::{Call, Dtype, Op, Reduction};
 use crate::policy::Selection;
 
 pub(super) const MAGIC: u64 = u64::from_le_bytes(*b"RSHIMJNL");
-pub(super) const VERSION: u64 = 2;
+pub(super) const VERSION: u64 = 3;
 
 /// Ranges past this many are still marked and counted, but not described.
 pub const MAX_RANGES: usize = 256;
@@ -49,7 +51,7 @@ records! {
         /// The same for calls that found no room there, with their sizes left out.
         pub(super) tallies_of_other_sizes: [TallyRecord; 256],
         pub(super) ranges: [RangeRecord; MAX_RANGES],
-        pub(super) notes: [Text<384>; MAX_NOTES],
+        pub(super) notes: [NoteRecord; MAX_NOTES],
         /// The latest operations that the rank has arrived at, each at its key modulo the length.
         pub(super) arrivals: [ArrivalRecord; MAX_ARRIVALS],
         /// Kernel names, each ended by a zero byte.
@@ -69,7 +71,8 @@ records! {
         /// When this copy was taken; 0 in the journal that the hooks write.
         pub copied: AtomicU64,
         pub host: Text<72>,
-        pub program: Text<64>,
+        pub program: Text<40>,
+        pub request: RequestRecord,
         /// The node-local file that this one is a copy of.
         pub original: Text<256>,
         pub rank: AtomicU64,
@@ -87,8 +90,9 @@ records! {
         /// Bit 0 while it makes a communicator, bit 1 if that is a split, and in the high half the ranks that take part.
         pub joining: AtomicU64,
         pub select: Text<{ Selection::MAX_TEXT }>,
-        /// The serial number of the policy, and whether it is waiting for the start that ranks have agreed on.
-        pub request: AtomicU64,
+        /// See `Snapshot::selection_serial`.
+        pub selection_serial: AtomicU64,
+        /// Whether the selectors are waiting for the start that the ranks have agreed on.
         pub waiting: AtomicU64,
         pub matches: [AtomicU64; Selection::MAX_SELECTORS],
         pub made: [AtomicU64; Selection::MAX_SELECTORS],
@@ -106,6 +110,20 @@ records! {
         /// The length of the ring.
         pub capacity: AtomicU64,
         pub pulse: PulseRecord,
+    }
+
+    /// A `Request`.
+    pub(super) struct RequestRecord {
+        pub serial: AtomicU64,
+        pub ordinal: AtomicU64,
+        /// A `RequestKind`, or 0 while nothing has been asked of the rank.
+        pub kind: AtomicU64,
+    }
+
+    pub(super) struct NoteRecord {
+        pub text: Text<383>,
+        /// A `NoteKind`.
+        pub kind: AtomicU8,
     }
 
     pub(super) struct PulseRecord {

@@ -21,7 +21,7 @@ pub use arrivals::{Arrival, Launch};
 pub use calls::CommSlot;
 pub use file::{Calls, ReadError, copy, copy_with, count_calls, decode, files_in, read, read_with};
 pub use layout::{Journal, MAX_COMMS, MAX_RANGES};
-pub use pulse::{Joining, Pause, Pulse, Streams, machine};
+pub use pulse::{Joining, Pause, Pulse, Streams};
 pub use snapshot::{
     Communicator, Details, Flags, GpuLimits, Identity, Liveness, Origin, Progress, Range, RangeKernel, RangeState,
     Recent, Snapshot, Subject, Tally, TextId,

@@ -1,15 +1,15 @@
 //! Signs of life that the library leaves in a rank's journal, and what it finds while the rank makes no call.
 
-use std::os::unix::fs::MetadataExt;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::time::Duration;
 
 use super::layout::Journal;
 
-/// Times are nanoseconds since the machine booted, so they compare only within one [`machine`].
+/// When a rank was first and last known to run. Its times are nanoseconds since its machine booted.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct Pulse {
-    pub machine: u64,
+    /// Names the clock of `first_ns` and `latest_ns`. Times of different clocks cannot be compared.
+    pub clock: u64,
     /// How often the launcher says that it has restarted the job.
     pub restarts: u32,
     pub first_ns: u64,
@@ -60,14 +60,6 @@ pub struct Joining {
     /// The ranks that must make the call.
     pub nranks: u32,
     pub is_split: bool,
-}
-
-/// Equal for processes that have one uptime clock and see the same process ids. It is never 0.
-pub fn machine() -> u64 {
-    let boot = std::fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default();
-    let boot = u128::from_str_radix(&boot.trim().replace('-', ""), 16).unwrap_or(0) as u64;
-    let namespace = std::fs::metadata("/proc/self/ns/pid").map_or(0, |file| file.ino());
-    (boot ^ namespace << 1) | 1
 }
 
 const FOUND: u64 = 1;
@@ -130,13 +122,13 @@ impl Journal {
         (word & 1 != 0).then_some(Joining { id, nranks: (word >> 32) as u32, is_split: word & 2 != 0 })
     }
 
-    pub(super) fn read_pulse(&self) -> Option<Pulse> {
+    pub(super) fn read_pulse(&self) -> Pulse {
         let pulse = &self.header.pulse;
-        let machine = Some(pulse.machine.load(Acquire)).filter(|machine| *machine != 0)?;
+        let clock = pulse.machine.load(Acquire);
         let (is_current, word) = (pulse.pause_at.load(Acquire) == self.activity(), pulse.pause.load(Relaxed));
         let streams = [Streams::Idle, Streams::Busy].into_iter().find(|it| *it as u64 == word >> STREAMS_SHIFT & 3);
-        Some(Pulse {
-            machine,
+        Pulse {
+            clock,
             restarts: pulse.restarts.load(Relaxed) as u32,
             first_ns: pulse.first.load(Relaxed),
             latest_ns: pulse.latest.load(Relaxed),
@@ -148,7 +140,7 @@ impl Journal {
                 launches_found: (word >> LAUNCHES_FOUND_SHIFT) as u16,
                 was_held_long: word & HELD_LONG != 0,
             }),
-        })
+        }
     }
 }
 
@@ -159,7 +151,7 @@ mod tests {
     #[test]
     fn a_pause_is_read_back_until_the_rank_does_something() {
         let journal = Journal::in_memory(0).unwrap();
-        assert_eq!(journal.snapshot().pulse, None);
+        assert_eq!(journal.snapshot().pulse, Pulse::default());
         journal.begin_pulse(7, 2, 100);
         journal.beat(300);
         let length = Duration::from_millis(1234);
@@ -172,12 +164,12 @@ mod tests {
             was_held_long: true,
         };
         journal.set_pause(journal.activity(), pause);
-        let pulse = Pulse { machine: 7, restarts: 2, first_ns: 100, latest_ns: 300, pause: Some(pause) };
-        assert_eq!(journal.snapshot().pulse, Some(pulse));
+        let pulse = Pulse { clock: 7, restarts: 2, first_ns: 100, latest_ns: 300, pause: Some(pause) };
+        assert_eq!(journal.snapshot().pulse, pulse);
 
         let joining = Some(Joining { id: 9, nranks: 4, is_split: true });
         journal.set_joining(joining);
         let snapshot = journal.snapshot();
-        assert_eq!((snapshot.pulse, snapshot.joining), (Some(Pulse { pause: None, ..pulse }), joining));
+        assert_eq!((snapshot.pulse, snapshot.joining), (Pulse { pause: None, ..pulse }, joining));
     }
 }

@@ -7,8 +7,11 @@ use std::sync::atomic::Ordering::Acquire;
 
 use serde::de::DeserializeOwned;
 
-use super::layout::{self, CommRecord, Journal, RangeRecord, RingRecord, TallyRecord};
+use super::layout::{self, CommRecord, Journal, NoteRecord, RangeRecord, RingRecord, TallyRecord};
 use super::snapshot::*;
+use crate::run::format2;
+use crate::run::note::{Note, NoteKind};
+use crate::run::request::{Request, RequestKind};
 
 fn get(cell: &AtomicU64) -> u64 {
     cell.load(Acquire)
@@ -95,9 +98,11 @@ impl Journal {
             has_collected: get(&header.has_collected) != 0,
             liveness: Liveness::of(get(&header.exited) != 0, get(&header.copied)),
             chosen: get(&header.chosen) != 0,
-            request: get(&header.request),
+            request: self.request(),
+            selection_serial: get(&header.selection_serial),
             waiting: get(&header.waiting) != 0,
             joining: self.read_joining(),
+            machine: Some(get(&header.pulse.machine)).filter(|machine| *machine != 0),
             pulse: self.read_pulse(),
             nccl_launches: get(&header.pulse.nccl_launches),
             selectors: selectors
@@ -125,8 +130,31 @@ impl Journal {
                 .map(layout::text_at)
                 .filter(|name| !name.is_empty())
                 .collect(),
-            notes: self.notes.iter().map(|note| note.get()).filter(|note| !note.is_empty()).collect(),
+            notes: self.read_notes(),
         }
+    }
+
+    /// See [`Origin::started`].
+    pub fn started(&self) -> u64 {
+        get(&self.header.started)
+    }
+
+    /// See [`Snapshot::request`].
+    pub fn request(&self) -> Request {
+        let header = &self.header;
+        if get(&header.version) == 2 {
+            return Request::from_serial(get(&header.selection_serial));
+        }
+        let kind = RequestKind::from_code(get(&header.request.kind));
+        Request { serial: get(&header.request.serial), ordinal: get(&header.request.ordinal), kind }
+    }
+
+    fn read_notes(&self) -> Vec<Note> {
+        let read = |record: &NoteRecord| match get(&self.header.version) {
+            2 => format2::note(record.text.get()),
+            _ => Note { kind: NoteKind::from_code(record.kind.load(Acquire)), text: record.text.get() },
+        };
+        self.notes.iter().map(read).filter(|note| !note.text.is_empty()).collect()
     }
 
     /// Each site and choice, as JSON.

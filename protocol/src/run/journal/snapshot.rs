@@ -6,6 +6,9 @@ use std::time::Duration;
 
 use super::{Joining, Pulse};
 use crate::call::{Call, Choice, Exchange, KernelName, Reduction, Site};
+use crate::run::note::Note;
+use crate::run::process::ProcessId;
+use crate::run::request::Request;
 
 /// Everything that one journal held at one moment.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -21,14 +24,17 @@ pub struct Snapshot {
     /// Whether it will take no more passes of counters for its policy.
     pub has_collected: bool,
     pub joining: Option<Joining>,
-    /// Format 1 has none.
-    pub pulse: Option<Pulse>,
+    /// The [`Machine::id`](crate::run::process::Machine::id) of the process's machine, if the journal has recorded it.
+    pub machine: Option<u64>,
+    pub pulse: Pulse,
     /// NCCL's kernels that were seen outside its calls, as those of a static NCCL are.
     pub nccl_launches: u64,
     pub selectors: Vec<Progress>,
-    /// The serial number of their policy.
-    pub request: u64,
-    /// Whether that has yet to begin.
+    /// The latest policy that asked anything of the rank. Clearing the policy leaves this as it is.
+    pub request: Request,
+    /// Names the selectors in force: by their policy's serial number, or by the time of the `rangeshim_arm` that set them.
+    pub selection_serial: u64,
+    /// Whether the selectors are waiting for the start that the ranks have agreed on.
     pub waiting: bool,
     /// In their order of creation. Those that have ended may have given way to later ones.
     pub comms: Vec<Communicator>,
@@ -55,10 +61,16 @@ pub struct Snapshot {
     /// Names of kernels: those in ranges, and under a `kernel=` selector the first ones launched.
     pub kernel_names: Vec<String>,
     /// What the library warned of.
-    pub notes: Vec<String>,
+    pub notes: Vec<Note>,
 }
 
 impl Snapshot {
+    /// The process that wrote the journal.
+    pub fn process(&self) -> ProcessId {
+        let existed_at_ns = self.machine.map(|_| self.pulse.first_ns);
+        ProcessId { host: self.origin.host.clone(), machine: self.machine, pid: self.origin.pid, existed_at_ns }
+    }
+
     /// The communicator that calls know by `index`.
     pub fn comm(&self, index: u32) -> Option<&Communicator> {
         self.comms.binary_search_by_key(&index, |comm| comm.index).ok().map(|at| &self.comms[at])
@@ -199,7 +211,7 @@ impl Recent {
 /// Names a site or a choice within one journal.
 pub type TextId = std::num::NonZeroU16;
 
-/// How a call was made. Format 1 has none of this.
+/// How a call was made.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct Details {
     /// When the host made it, in the unit of [`now`](super::now).

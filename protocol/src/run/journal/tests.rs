@@ -3,6 +3,7 @@ use zerocopy::IntoBytes;
 
 use super::*;
 use crate::call::{Call, Choice, Dtype, Op, Reduction, Site};
+use crate::run::note::{Note, NoteKind};
 
 fn call(size: u64) -> Call {
     Call { op: Op::Send, size: Some(size), dtype: Dtype::parse("bf16"), comm: 3, nranks: 8, peer: Some(0) }
@@ -33,7 +34,7 @@ fn what_is_written_reads_back() {
         journal.add_range_kernel(index, name);
     }
     journal.close_range(index);
-    journal.note("careful");
+    journal.note(NoteKind::TimingStopped, "careful");
 
     let snapshot = through_a_file(journal.as_mut_bytes()).unwrap();
     assert_eq!((snapshot.origin.pid, snapshot.origin.host.as_str()), (42, "node1"));
@@ -44,7 +45,7 @@ fn what_is_written_reads_back() {
     assert_eq!((range.state, range.flags, range.sequence, range.launches), (RangeState::Closed, Flags::GROUPED, 9, 3));
     let kernels: Vec<_> = range.kernels.iter().map(|kernel| (kernel.name.as_str(), kernel.launches)).collect();
     assert_eq!(kernels, [("first", 2), ("first_not", 1)]);
-    assert_eq!(snapshot.notes, ["careful"]);
+    assert_eq!(snapshot.notes, [Note { kind: NoteKind::TimingStopped, text: "careful".into() }]);
 }
 
 #[test]
@@ -156,8 +157,8 @@ fn bad_files_are_told_apart() {
     assert!(matches!(through_a_file(&bytes[..1000]), Err(ReadError::CutOff(1000, _))));
     assert!(matches!(through_a_file(b""), Err(ReadError::CutOff(0, _))));
     assert!(matches!(through_a_file(b"something else"), Err(ReadError::Foreign)));
-    bytes[8] = 3;
-    assert!(matches!(through_a_file(bytes), Err(ReadError::Newer(3))));
+    bytes[8] = 4;
+    assert!(matches!(through_a_file(bytes), Err(ReadError::Newer(4))));
 }
 
 proptest! {

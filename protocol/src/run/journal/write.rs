@@ -11,6 +11,8 @@ use zerocopy::{FromBytes, FromZeros, IntoBytes};
 use super::layout::{self, Journal, RangeRecord, RingRecord};
 use super::{Flags, GpuLimits, Identity, Origin, Range, RangeState, Subject, TextId};
 use crate::policy::Selection;
+use crate::run::note::NoteKind;
+use crate::run::request::Request;
 use crate::text::spelling;
 use crate::text::spelling::InputError;
 
@@ -77,8 +79,17 @@ impl Journal {
         self.header.matches.iter().chain(&self.header.made).for_each(|count| count.store(0, Relaxed));
     }
 
-    pub fn set_request(&self, serial: u64, waiting: bool) {
-        self.header.request.store(serial, Relaxed);
+    /// Records that the rank has adopted a policy which asks for something.
+    pub fn set_request(&self, request: Request) {
+        let record = &self.header.request;
+        record.serial.store(request.serial, Relaxed);
+        record.ordinal.store(request.ordinal, Relaxed);
+        record.kind.store(request.kind.map_or(0, |kind| kind as u64), Release);
+    }
+
+    /// Names the selectors in force by `serial`, and says whether they are still `waiting` for their agreed start.
+    pub fn set_selection_state(&self, serial: u64, waiting: bool) {
+        self.header.selection_serial.store(serial, Relaxed);
         self.header.waiting.store(waiting.into(), Relaxed);
     }
 
@@ -213,9 +224,10 @@ impl Journal {
     }
 
     /// Keeps a warning for whoever reads the journal. Only the first few are kept.
-    pub fn note(&self, text: &str) {
+    pub fn note(&self, kind: NoteKind, text: &str) {
         if let Some(slot) = self.notes.get(self.header.notes.fetch_add(1, Relaxed) as usize) {
-            slot.set(text);
+            slot.kind.store(kind as u8, Relaxed);
+            slot.text.set(text);
         }
     }
 

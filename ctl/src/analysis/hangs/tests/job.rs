@@ -147,7 +147,7 @@ impl Job {
         }
         let streams = if is_busy { Streams::Busy } else { Streams::Idle };
         let pause = Some(Pause { length: Duration::from_secs(9), streams, ..Pause::default() });
-        journal.pulse = Some(Pulse { machine: 1, pause, ..Pulse::default() });
+        journal.pulse = Pulse { clock: 1, pause, ..Pulse::default() };
         Member { journal, life: Life::Alive }
     }
 }

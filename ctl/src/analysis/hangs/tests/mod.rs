@@ -18,7 +18,7 @@ fn found(members: &[Member]) -> Vec<(VerdictKind, Vec<u32>, Vec<u32>)> {
 }
 
 fn pause(member: &mut Member) -> &mut Pause {
-    member.journal.pulse.as_mut().unwrap().pause.as_mut().unwrap()
+    member.journal.pulse.pause.as_mut().unwrap()
 }
 
 /// So many ranks that have all made so many all-reduces.
@@ -88,7 +88,7 @@ fn level_ranks_are_stuck_only_while_nccl_or_the_gpu_holds_them() {
     assert_eq!(found(&members), [(VerdictKind::Stuck, vec![], vec![0, 1, 2])]);
     pause(&mut members[1]).is_inside_nccl = true;
     assert_eq!(found(&members), [(VerdictKind::Stuck, vec![1], vec![0, 2])]);
-    (members[1].life, members[1].journal.pulse.as_mut().unwrap().pause) = (Life::Killed, None);
+    (members[1].life, members[1].journal.pulse.pause) = (Life::Killed, None);
     assert_eq!(found(&members), [(VerdictKind::Missing, vec![1], vec![0, 2])]);
     [0, 2].into_iter().for_each(|rank| pause(&mut members[rank]).launches_kernels = true);
     assert_eq!(found(&members), []);
@@ -110,7 +110,7 @@ fn the_many_that_are_stuck_are_not_blamed_for_the_few_that_are_further_on() {
 fn a_forked_worker_that_has_ended_its_communicators_and_left_early_has_not_crashed() {
     let mut members = level(2, 2).run(&[ALL; 2]).0;
     for (member, end_ns) in members.iter_mut().zip([2_000_000_000, 1_000_000_000]) {
-        (member.life, member.journal.pulse.as_mut().unwrap().latest_ns) = (Life::Killed, end_ns);
+        (member.life, member.journal.pulse.latest_ns) = (Life::Killed, end_ns);
     }
     assert_eq!(found(&members), [(VerdictKind::Missing, vec![1], vec![])]);
     members[1].journal.comms.iter_mut().for_each(|comm| comm.ended = true);
@@ -132,7 +132,7 @@ fn after_a_crash_the_rank_that_ended_first_is_named_and_after_an_interrupt_nobod
     let ending_at = |life, milliseconds: [u64; 4]| {
         let mut members = level(4, 2).run(&[ALL, 1, ALL, ALL]).0;
         for (member, time) in members.iter_mut().zip(milliseconds) {
-            let pulse = member.journal.pulse.as_mut().unwrap();
+            let pulse = &mut member.journal.pulse;
             (member.life, pulse.pause, pulse.latest_ns) = (life, None, time * 1_000_000);
         }
         Vec::from_iter(found(&members).into_iter().map(|(_, culprits, _)| culprits))
@@ -152,7 +152,7 @@ fn after_a_crash_the_rank_that_ended_first_is_named_and_after_an_interrupt_nobod
 fn a_rank_that_its_watchdog_has_aborted_is_a_victim_although_it_died_first() {
     let mut members = level(3, 2).run(&[ALL, ALL, 1]).0;
     for (member, time) in members.iter_mut().zip([1, 5, 5]) {
-        (member.life, member.journal.pulse.as_mut().unwrap().latest_ns) = (Life::Killed, time * 1_000_000_000);
+        (member.life, member.journal.pulse.latest_ns) = (Life::Killed, time * 1_000_000_000);
     }
     members[0].journal.comms[0].ended = true;
     (pause(&mut members[0]).streams, pause(&mut members[0]).was_held_long) = (Streams::Idle, true);

@@ -134,7 +134,7 @@ fn each_of_a_thousand_planted_faults_gets_exactly_its_culprit() {
         let (mut members, _) = planted.job.run(&planted.stops);
         if planted.fault == Fault::Dies {
             members[planted.culprit].life = Life::Killed;
-            members[planted.culprit].journal.pulse.as_mut().unwrap().pause = None;
+            members[planted.culprit].journal.pulse.pause = None;
         }
         counts[planted.fault as usize] += 1;
         wrong.extend(planted.objection(&diagnose(&members, 0)));
@@ -187,7 +187,7 @@ fn none_of_a_thousand_healthy_jobs_gets_a_verdict_that_would_end_it() {
         assert!(diagnose(&members, 0).iter().all(|verdict| verdict.kind == VerdictKind::Missing), "seed {seed}");
         // Those that wait for nobody are about to make their next call.
         for member in members.iter_mut().filter(|member| member.is_idle()) {
-            member.journal.pulse.as_mut().unwrap().pause = None;
+            member.journal.pulse.pause = None;
         }
         assert!(diagnose(&members, 0).is_empty(), "seed {seed}");
     }

@@ -1,0 +1,28 @@
+//! Formats 1 and 2 stored a sentence where later formats also store a kind. Their readers get the kind from here.
+//!
+//! This file is frozen: it quotes what those releases wrote, whatever the library says today.
+
+use super::note::{Failure, FailureKind, Note, NoteKind};
+
+pub fn note(text: String) -> Note {
+    let is_about_a_selector =
+        ["` matched ", "` made only ", "` has not begun "].iter().any(|words| text.contains(words));
+    let kind = if text.starts_with("counters cannot be saved") {
+        NoteKind::CountersUnsaved
+    } else if text.starts_with('`') && is_about_a_selector {
+        NoteKind::SelectorFellShort
+    } else {
+        NoteKind::Warning
+    };
+    Note { kind, text }
+}
+
+pub fn failure(text: String) -> Failure {
+    let kind = match text.as_str() {
+        "its range holds no GPU work" => FailureKind::NoGpuWork,
+        "it did not come often enough" => FailureKind::TooRare,
+        _ if text.starts_with("the job ended") => FailureKind::JobEnded,
+        _ => FailureKind::Other,
+    };
+    Failure { kind, text }
+}

@@ -1,0 +1,112 @@
+//! The one test of whether the process that wrote a journal is alive.
+//!
+//! | The journal | On its own machine | Elsewhere, as on a login node |
+//! |---|---|---|
+//! | was closed by `exit` | exited | exited |
+//! | was fetched from its node after the process had ended | killed | killed |
+//! | is the one that the hooks write | the kernel tells | alive while its pulse is fresh, and then unknown |
+//! | is a copy on a network file system | the kernel tells | alive while the copy is fresh, and then unknown |
+//!
+//! Silence never proves a death: a run directory may have been copied while its job ran.
+
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use super::journal::{self, Liveness, Pulse, Snapshot};
+use super::process::Machine;
+
+/// A pulse that has missed 120 beats has stopped. A busy machine does not delay a sleeping thread for this long.
+const LONGEST_GAP_IN_A_PULSE: Duration = Duration::from_secs(3);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub enum Life {
+    Alive,
+    /// The process exists and its pulse has stopped, as under a debugger or after `SIGSTOP`.
+    Frozen,
+    /// The process is gone, and did not leave through `exit`.
+    Killed,
+    Exited,
+    /// The process ran on another machine, and its journal is no longer brought up to date.
+    Unknown,
+}
+
+impl Life {
+    /// What one look at `journal` tells, from the machine `here`.
+    pub fn of(journal: &Snapshot, here: &Machine) -> Life {
+        if journal.liveness == Liveness::Exited {
+            return Life::Exited;
+        }
+        let shows_its_pulse = journal.liveness == Liveness::Current && journal.machine.is_some();
+        match here.is_running(&journal.process()) {
+            Some(false) => Life::Killed,
+            Some(true) if shows_its_pulse && !beats_by_uptime(journal.pulse, here) => Life::Frozen,
+            Some(true) => Life::Alive,
+            None => Life::of_one_elsewhere(journal, here),
+        }
+    }
+
+    fn of_one_elsewhere(journal: &Snapshot, here: &Machine) -> Life {
+        let is_heard_from = match journal.liveness {
+            Liveness::Copied(_) => !journal.is_stale(journal::now()),
+            // A node-local journal gets into the run directory only once its process is known to have ended.
+            _ if journal.origin.original.is_some() => return Life::Killed,
+            // A container of this host has our uptime. Any other machine can only be compared by the time of day.
+            _ => beats_by_uptime(journal.pulse, here) || beats_by_date(journal),
+        };
+        if is_heard_from { Life::Alive } else { Life::Unknown }
+    }
+
+    /// Whether the process is known to be gone.
+    pub fn has_ended(self) -> bool {
+        matches!(self, Life::Killed | Life::Exited)
+    }
+
+    /// Whether the process is known to exist, so that it may still add to the run.
+    pub fn is_running(self) -> bool {
+        matches!(self, Life::Alive | Life::Frozen)
+    }
+}
+
+fn beats_by_uptime(pulse: Pulse, here: &Machine) -> bool {
+    here.uptime().is_none_or(|now| now.abs_diff(Duration::from_nanos(pulse.latest_ns)) <= LONGEST_GAP_IN_A_PULSE)
+}
+
+fn beats_by_date(journal: &Snapshot) -> bool {
+    let lifetime_ns = journal.pulse.latest_ns.saturating_sub(journal.pulse.first_ns);
+    let latest_beat = journal.origin.started.saturating_add(lifetime_ns);
+    Duration::from_nanos(journal::now().abs_diff(latest_beat)) <= LONGEST_GAP_IN_A_PULSE
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const MINUTE_NS: u64 = 60_000_000_000;
+
+    /// The journal of another machine's process, which began ten minutes ago and whose pulse beat for `minutes`.
+    fn elsewhere(liveness: Liveness, minutes: u64) -> Snapshot {
+        let first_ns = u64::MAX / 2;
+        let latest_ns = first_ns + minutes * MINUTE_NS;
+        let pulse = Pulse { first_ns, latest_ns, ..Pulse::default() };
+        let mut journal = Snapshot { liveness, pulse, machine: Some(Machine::this().id ^ 2), ..Snapshot::default() };
+        journal.origin.started = journal::now() - 10 * MINUTE_NS;
+        journal
+    }
+
+    #[test]
+    fn a_process_elsewhere_is_alive_only_while_it_is_heard_from() {
+        let here = Machine::this();
+        let life = |liveness, minutes| Life::of(&elsewhere(liveness, minutes), &here);
+        assert_eq!([life(Liveness::Current, 10), life(Liveness::Current, 9)], [Life::Alive, Life::Unknown]);
+        let copies = [0, 2].map(|age| life(Liveness::Copied(journal::now() - age * MINUTE_NS), 1));
+        assert_eq!(copies, [Life::Alive, Life::Unknown]);
+    }
+
+    #[test]
+    fn a_journal_that_was_fetched_from_its_node_is_that_of_a_killed_process() {
+        let mut journal = elsewhere(Liveness::Current, 10);
+        journal.origin.original = Some("/dev/shm/rangeshim-a.journal".into());
+        assert_eq!(Life::of(&journal, &Machine::this()), Life::Killed);
+    }
+}

@@ -1,0 +1,52 @@
+//! A request: one policy that asks for something, from when a rank adopts it until another takes its place.
+//!
+//! Every result names its request, so that a report never mixes the answers to two.
+
+use serde::{Deserialize, Serialize};
+
+use crate::policy::Mode;
+
+/// Which request a journal or a result belongs to.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Request {
+    /// The policy's serial number, which is the same on all ranks. It is 0 where there is no policy file.
+    pub serial: u64,
+    /// Grows with each request that the process adopts. Unlike `serial`, it depends on no clock.
+    pub ordinal: u64,
+    /// `None` while nothing has been asked of a rank, and in formats 1 and 2, which did not record the kind.
+    pub kind: Option<RequestKind>,
+}
+
+impl Request {
+    /// A request as formats 1 and 2 knew it: by its serial number alone, which is the time at which it was written.
+    pub(super) fn from_serial(serial: u64) -> Request {
+        Request { serial, ordinal: serial, kind: None }
+    }
+}
+
+/// What a request asks for: its [`Mode`], without the settings.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum RequestKind {
+    Markers = 1,
+    Counters = 2,
+    Time = 3,
+    Explain = 4,
+}
+
+impl RequestKind {
+    pub fn of(mode: &Mode) -> RequestKind {
+        match mode {
+            Mode::Markers => RequestKind::Markers,
+            Mode::Counters { .. } => RequestKind::Counters,
+            Mode::Time => RequestKind::Time,
+            Mode::Explain { .. } => RequestKind::Explain,
+        }
+    }
+
+    /// The kind that a journal stores as `code`.
+    pub(super) fn from_code(code: u64) -> Option<RequestKind> {
+        let all = [RequestKind::Markers, RequestKind::Counters, RequestKind::Time, RequestKind::Explain];
+        all.into_iter().find(|kind| *kind as u64 == code)
+    }
+}
