@@ -1,29 +1,49 @@
 //! What a run measured. `gather` fills in the `model` from a run directory, whose manifest says what is owed; `render`,
 //! `html` and `perfetto` show it.
 
+#[path = "../views/compare.rs"]
 pub mod compare;
+#[path = "../views/words/conclusions.rs"]
 mod conclusions;
+#[path = "../views/each.rs"]
 mod each;
+#[path = "../../../analysis/src/counters/figures/mod.rs"]
 mod figures;
 mod first_look;
+#[path = "../views/words/flags.rs"]
 mod flags;
+#[path = "../../../analysis/src/report/journals.rs"]
 mod gather;
+#[path = "../views/html/mod.rs"]
 pub mod html;
 mod interpret;
+#[path = "../../../analysis/src/counters/judge.rs"]
 mod judge;
 mod model;
+#[path = "../../../analysis/src/counters/passes.rs"]
 mod passes;
+#[path = "../views/perfetto.rs"]
 pub mod perfetto;
+#[path = "../../../analysis/src/report/profiles.rs"]
 mod profiles;
+#[path = "../views/text/ranges.rs"]
 mod range_text;
+#[path = "../../../analysis/src/report/readings.rs"]
 pub mod readings;
+#[path = "../views/text/report.rs"]
 mod render;
+#[path = "../../../analysis/src/times/step.rs"]
 mod step;
+#[path = "../views/html/step.rs"]
 mod step_html;
 mod step_selectors;
+#[path = "../views/text/step.rs"]
 mod step_text;
+#[path = "../../../analysis/src/times/study.rs"]
 mod study;
+#[path = "../rundir/times.rs"]
 mod timed_files;
+#[path = "../../../analysis/src/times/timings.rs"]
 mod timings;
 mod windows;
 
