@@ -51,6 +51,7 @@ records! {
         /// The same for calls that found no room there, with their sizes left out.
         pub(super) tallies_of_other_sizes: [TallyRecord; 256],
         pub(super) ranges: [RangeRecord; MAX_RANGES],
+        /// The latest notes. Each lies at its number modulo the length.
         pub(super) notes: [NoteRecord; MAX_NOTES],
         /// The latest operations that the rank has arrived at, each at its key modulo the length.
         pub(super) arrivals: [ArrivalRecord; MAX_ARRIVALS],
@@ -102,6 +103,7 @@ records! {
         pub captured: AtomicU64,
         pub comms: AtomicU64,
         pub ranges: AtomicU64,
+        /// The low half counts all notes so far. The high half counts the notes from before the latest request.
         pub notes: AtomicU64,
         pub name_bytes: AtomicU64,
         pub text_bytes: AtomicU64,
@@ -122,7 +124,7 @@ records! {
 
     pub(super) struct NoteRecord {
         pub text: Text<383>,
-        /// A `NoteKind`.
+        /// The low four bits are a `NoteKind`. The high four are a stamp, which `notes.rs` describes.
         pub kind: AtomicU8,
     }
 

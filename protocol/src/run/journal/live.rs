@@ -11,7 +11,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use zerocopy::{FromBytes, FromZeros, IntoBytes};
 
-use super::layout::{self, CommRecord, Journal, MAX_COMMS, RangeRecord, RingRecord, TallyRecord};
+use super::layout::{self, CommRecord, Journal, MAX_COMMS, NoteRecord, RangeRecord, RingRecord, TallyRecord};
 
 /// Tries at a record that keeps changing, before it is left out.
 const ATTEMPTS: usize = 4;
@@ -70,7 +70,7 @@ fn read_calls(
 
 /// Makes every record in the tables of `journal` whole or blank.
 pub(super) fn drop_torn_records(journal: &mut Journal, mut read_at: impl ReadAt) -> io::Result<()> {
-    let mut again = vec![0; offset_of!(Journal, notes)];
+    let mut again = vec![0; offset_of!(Journal, arrivals)];
     read_at(&mut again, 0)?;
     if journal.as_mut_bytes().starts_with(&again) {
         return Ok(());
@@ -93,6 +93,11 @@ pub(super) fn drop_torn_records(journal: &mut Journal, mut read_at: impl ReadAt)
     for index in reread(&mut journal.ranges, offset_of!(Journal, ranges), range_version, &mut read_at)? {
         journal.ranges[index].zero();
     }
+    let note_version = |note: &NoteRecord| note.kind.load(Relaxed);
+    for index in reread(&mut journal.notes, offset_of!(Journal, notes), note_version, &mut read_at)? {
+        journal.notes[index].zero();
+    }
+    read_at(journal.header.notes.as_mut_bytes(), offset_of!(layout::Header, notes))?;
     // Last, because the other records refer to kernel names and texts by offset.
     read_at(journal.header.text_bytes.as_mut_bytes(), offset_of!(layout::Header, text_bytes))?;
     read_at(&mut journal.as_mut_bytes()[offset_of!(Journal, names)..layout::RING_AT], offset_of!(Journal, names))

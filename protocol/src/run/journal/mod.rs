@@ -10,6 +10,7 @@ mod file;
 mod format1;
 mod layout;
 mod live;
+mod notes;
 mod pulse;
 mod read;
 mod snapshot;

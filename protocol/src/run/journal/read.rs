@@ -7,10 +7,8 @@ use std::sync::atomic::Ordering::Acquire;
 
 use serde::de::DeserializeOwned;
 
-use super::layout::{self, CommRecord, Journal, NoteRecord, RangeRecord, RingRecord, TallyRecord};
+use super::layout::{self, CommRecord, Journal, RangeRecord, RingRecord, TallyRecord};
 use super::snapshot::*;
-use crate::run::format2;
-use crate::run::note::{Note, NoteKind};
 use crate::run::request::{Request, RequestKind};
 
 fn get(cell: &AtomicU64) -> u64 {
@@ -75,6 +73,7 @@ impl Journal {
         let mut comms: Vec<_> = used.filter_map(|record| read_comm(record, &recent)).collect();
         comms.sort_by_key(|comm| comm.index);
         let names = &self.names[..self.names.len().min(get(&header.name_bytes) as usize)];
+        let notes = self.read_notes();
         Snapshot {
             origin: Origin {
                 host: header.host.get(),
@@ -130,7 +129,8 @@ impl Journal {
                 .map(layout::text_at)
                 .filter(|name| !name.is_empty())
                 .collect(),
-            notes: self.read_notes(),
+            notes: notes.all,
+            earlier_notes: notes.earlier,
         }
     }
 
@@ -147,14 +147,6 @@ impl Journal {
         }
         let kind = RequestKind::from_code(get(&header.request.kind));
         Request { serial: get(&header.request.serial), ordinal: get(&header.request.ordinal), kind }
-    }
-
-    fn read_notes(&self) -> Vec<Note> {
-        let read = |record: &NoteRecord| match get(&self.header.version) {
-            2 => format2::note(record.text.get()),
-            _ => Note { kind: NoteKind::from_code(record.kind.load(Acquire)), text: record.text.get() },
-        };
-        self.notes.iter().map(read).filter(|note| !note.text.is_empty()).collect()
     }
 
     /// Each site and choice, as JSON.

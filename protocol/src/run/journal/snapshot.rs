@@ -60,11 +60,18 @@ pub struct Snapshot {
     pub captured: u64,
     /// Names of kernels: those in ranges, and under a `kernel=` selector the first ones launched.
     pub kernel_names: Vec<String>,
-    /// What the library warned of.
+    /// The library's latest warnings, oldest first.
     pub notes: Vec<Note>,
+    /// How many of `notes` were made before `request` began. Formats 1 and 2 do not tell, and have 0 here.
+    pub earlier_notes: usize,
 }
 
 impl Snapshot {
+    /// The warnings that the library has given since the rank's latest request began.
+    pub fn notes_of_request(&self) -> &[Note] {
+        self.notes.get(self.earlier_notes..).unwrap_or_default()
+    }
+
     /// The process that wrote the journal.
     pub fn process(&self) -> ProcessId {
         let existed_at_ns = self.machine.map(|_| self.pulse.first_ns);

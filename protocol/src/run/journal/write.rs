@@ -11,7 +11,6 @@ use zerocopy::{FromBytes, FromZeros, IntoBytes};
 use super::layout::{self, Journal, RangeRecord, RingRecord};
 use super::{Flags, GpuLimits, Identity, Origin, Range, RangeState, Subject, TextId};
 use crate::policy::Selection;
-use crate::run::note::NoteKind;
 use crate::run::request::Request;
 use crate::text::spelling;
 use crate::text::spelling::InputError;
@@ -81,6 +80,7 @@ impl Journal {
 
     /// Records that the rank has adopted a policy which asks for something.
     pub fn set_request(&self, request: Request) {
+        self.mark_notes_as_earlier();
         let record = &self.header.request;
         record.serial.store(request.serial, Relaxed);
         record.ordinal.store(request.ordinal, Relaxed);
@@ -221,14 +221,6 @@ impl Journal {
         let record = self.ranges.get(index)?;
         record.state.store(RangeState::Closed as u64, Release);
         Some(record.launches.load(Relaxed))
-    }
-
-    /// Keeps a warning for whoever reads the journal. Only the first few are kept.
-    pub fn note(&self, kind: NoteKind, text: &str) {
-        if let Some(slot) = self.notes.get(self.header.notes.fetch_add(1, Relaxed) as usize) {
-            slot.kind.store(kind as u8, Relaxed);
-            slot.text.set(text);
-        }
     }
 
     /// Keeps a site or a choice, unless it is there already. This searches all texts, so callers remember the answer.
