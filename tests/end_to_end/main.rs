@@ -38,6 +38,7 @@ mod plugin;
 mod races;
 mod ranges;
 mod ranks;
+mod requests;
 mod secrets;
 mod several_gpus;
 mod shared_directory;

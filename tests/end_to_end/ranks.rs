@@ -1,6 +1,12 @@
 //! Who is which rank (rule 6), and how communicators are known.
 
-use crate::support::Sandbox;
+use std::fs;
+use std::process::Command;
+
+use rangeshim_protocol::journal::{Flags, RangeState, Snapshot};
+
+use crate::requests::{await_last_window, windows};
+use crate::support::{CUDA, NCCL, Sandbox, eventually};
 
 /// The processes that made a range.
 fn marking(sandbox: &Sandbox, processes: u32) -> Vec<u32> {
@@ -34,6 +40,52 @@ fn with_no_usable_variable_the_first_communicator_of_several_ranks_tells() {
     let identities: Vec<_> =
         sandbox.journals("run").into_iter().map(|each| (each.identity.rank, each.identity.source)).collect();
     assert_eq!(identities, [(0, "communicator".into()), (1, "communicator".into())]);
+}
+
+/// The command for `pairs_then_all.c`, whose four workers first meet in pairs.
+fn server(sandbox: &Sandbox, settings: &str) -> Command {
+    let program = sandbox.compile("pairs_then_all.c", "server", &[NCCL, CUDA]);
+    sandbox.preloaded(program, &format!("dir=run {settings}"))
+}
+
+/// Runs that server briefly, and returns its journals in the order of its workers.
+fn served(settings: &str) -> Vec<Snapshot> {
+    let sandbox = crate::counters::with_cupti();
+    for file in ["warm", "stop"] {
+        fs::write(sandbox.path(file), "").unwrap();
+    }
+    sandbox.finish(&mut server(&sandbox, settings)).succeeded();
+    let mut journals = sandbox.journals("run");
+    journals.sort_by_key(|journal| journal.comms[1].rank);
+    journals
+}
+
+#[test]
+fn without_a_launcher_the_largest_communicator_numbers_the_ranks() {
+    let journals = served("select=count=1 ranks=2");
+    let outcome = Vec::from_iter(journals.iter().map(|it| (it.identity.rank, it.chosen, it.ranges.len())));
+    assert_eq!(outcome, [(0, false, 0), (1, false, 0), (2, true, 1), (3, false, 0)]);
+}
+
+#[test]
+fn a_rank_that_loses_its_number_ends_its_range_and_leaves_the_claim_to_the_rank_that_keeps_the_number() {
+    let journals = served("select=span=999 ranks=0");
+    assert_eq!(Vec::from_iter(journals.iter().map(|it| it.chosen)), [true, false, false, false]);
+    let (warm_up, wanted) = (&journals[2].ranges[0], &journals[0].ranges[0]);
+    assert!(warm_up.state == RangeState::Closed && warm_up.flags.has(Flags::CUT_SHORT), "{warm_up:?}");
+    assert_eq!(wanted.call().unwrap().nranks, 4);
+}
+
+#[test]
+fn a_rank_that_loses_the_number_0_hands_the_lead_of_explain_over() {
+    let sandbox = crate::explain::with_cupti();
+    let _running = sandbox.start(&mut server(&sandbox, "explain=3 cupti=lib64"));
+    eventually(|| !windows(&sandbox).is_empty(), || "a window of the second pair".into());
+    fs::write(sandbox.path("warm"), "").unwrap();
+    let last = await_last_window(&sandbox);
+    let journals = sandbox.journals("run");
+    let leader = journals.iter().find(|journal| journal.origin.pid == last.pid).unwrap();
+    assert_eq!((leader.identity.rank, leader.comms[1].rank), (0, 0));
 }
 
 #[test]

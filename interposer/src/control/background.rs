@@ -38,7 +38,7 @@ pub fn start(process: &'static Process) {
 fn run(process: &'static Process) {
     let (mut watcher, mut copied) = (process.settings.policy_file.as_ref().map(Watcher::new), Instant::now());
     let (mut looked, mut pauses, mut has_pulse) = (copied, Pauses::new(), false);
-    let first_request = process.policy().serial;
+    let first_request = process.request();
     while !guard::faulted() {
         let next_tick = Instant::now() + TICK;
         while let Some(left) = next_tick.checked_duration_since(Instant::now()) {
@@ -46,7 +46,7 @@ fn run(process: &'static Process) {
             if is_read && !has_pulse {
                 has_pulse = std::thread::Builder::new().name("rangeshim-pulse".into()).spawn(|| beat(process)).is_ok();
             }
-            let explains = explain::look(process, process.policy().serial == first_request);
+            let explains = explain::look(process, process.request() == first_request);
             std::thread::park_timeout(
                 explains.or(is_read.then_some(pauses::LOOK_EVERY)).map_or(left, |it| it.min(left)),
             );

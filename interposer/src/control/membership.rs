@@ -9,7 +9,6 @@ use std::ffi::c_int;
 use rangeshim_protocol::journal::Identity;
 use rangeshim_protocol::vars;
 
-use crate::backends;
 use crate::base::hash::stable_id;
 use crate::base::log::warn_once;
 use crate::base::thread::{MAX_RANKS, Thread};
@@ -17,10 +16,13 @@ use crate::control::background;
 use crate::cuda::driver::{DeviceStream, Driver};
 use crate::cuda::nccl::Shape;
 use crate::files::store::Store;
+use crate::state::comm::Comm;
 use crate::state::identity;
 use crate::state::process::{Process, Registry};
 use crate::state::rank::Rank;
+use crate::state::refusal::EarlyEnd;
 use crate::state::schedule::Plan;
+use crate::{backends, ranges};
 
 /// One member of a new communicator.
 #[derive(Clone, Copy)]
@@ -72,13 +74,33 @@ pub fn rank_for(process: &'static Process, device: c_int, comm_id: u64, shape: O
     let member = Member { device, comm_id, shape, may_share_gpu: is_unique };
     let by_launcher = identity::identify(vars::get, shape, device as u32);
     let rank = assign(process, member, &by_launcher, &mut None).or_else(|| add_rank(process, member, &by_launcher));
-    for rank in process.ranks() {
-        rank.announce_identity();
-    }
+    announce_identities(process);
     if let Some(rank) = rank.filter(|_| shape.is_some_and(|shape| shape.nranks > 1)) {
         Thread::with(|thread| thread.made_comms_for.set(thread.made_comms_for.get() | 1 << rank.slot));
     }
     rank
+}
+
+/// The rank of `parent` has become a member of the communicator that was grown from it, with this `shape`.
+pub fn grow(parent: &Comm, shape: Shape) {
+    let rank = parent.rank;
+    let identity = if rank.process.has_several_ranks() {
+        identity::from_communicator(Some(shape), parent.device as u32)
+    } else {
+        identity::identify(vars::get, Some(shape), parent.device as u32)
+    };
+    rank.join_grown(parent.id, grown_id(shape.nranks as c_int), shape, identity);
+    announce_identities(rank.process);
+}
+
+/// Tells of each change of identity. A rank that is no longer chosen counts no matches, so its range must end now.
+fn announce_identities(process: &Process) {
+    for rank in process.ranks() {
+        let is_renumbered = rank.announce_identity();
+        if is_renumbered && !rank.is_chosen() && rank.range.is_engaged() {
+            Thread::with(|thread| ranges::cut_short(rank, thread, EarlyEnd::Renumbered));
+        }
+    }
 }
 
 #[cold]
@@ -121,7 +143,7 @@ fn assign(
     let sibling = process.ranks().find_map(other_member);
     let identity = match sibling {
         Some((sibling, its_shape)) => {
-            sibling.share_process(its_shape);
+            sibling.share_process(comm_id, its_shape);
             identity::from_communicator(shape, device as u32)
         }
         None => by_launcher.clone(),
@@ -149,11 +171,12 @@ fn assign(
             let (store, backends) = (store.take()?, backends::for_new_rank());
             let plan = Plan::new(
                 registry.policy,
+                registry.request,
                 backends::choose(backends, registry.policy),
                 Vec::new(),
-                process.recording(&store),
+                process.recording(&registry, &store),
             )
-            .start(registry.request);
+            .start(registry.selection_serial);
             Rank::new(process, slot, device, store, backends, plan)
         }
     };

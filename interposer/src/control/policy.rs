@@ -2,6 +2,8 @@
 
 use std::sync::atomic::Ordering::Relaxed;
 
+use parking_lot::MutexGuard;
+use rangeshim_protocol::request::Request;
 use rangeshim_protocol::{Policy, Selection, journal};
 
 use crate::base::thread::Thread;
@@ -19,11 +21,13 @@ use crate::{backends, ranges};
 
 /// `rangeshim_arm`: replaces the selectors, and counts their matches from here. Under `explain` it does nothing.
 pub fn select(process: &'static Process, select: Selection) {
-    if process.policy().mode.explains() {
+    let mut registry = process.registry.lock();
+    if registry.policy.mode.explains() {
         return;
     }
-    let policy = Policy { select, ..process.policy().clone() };
-    install(process, policy, journal::now(), &[], EarlyEnd::SelectionReplaced);
+    registry.selection_serial = journal::now();
+    let policy = Policy { select, ..registry.policy.clone() };
+    install(process, registry, policy, &[], EarlyEnd::SelectionReplaced);
     Thread::with(|thread| {
         for rank in process.ranks() {
             ranges::close_if_due(rank, thread, ranges::wait_limit(rank));
@@ -34,24 +38,58 @@ pub fn select(process: &'static Process, select: Selection) {
     background::start(process);
 }
 
-/// Replaces the policy. Its matches count from a sequence number on the communicators in `starts`. A range of the old
-/// policy is cut short, and left for one of the job's threads to close, because its NVTX labels are that thread's.
-pub fn install(process: &Process, policy: Policy, request: u64, starts: &[(&Comm, u64)], why: EarlyEnd) {
+/// Puts a policy from the policy file into force. On each communicator in `starts`, its matches count from the sequence
+/// number that is given there.
+pub fn adopt(process: &Process, policy: Policy, starts: &[(&Comm, u64)]) {
     let mut registry = process.registry.lock();
+    registry.count_request(&policy);
+    registry.selection_serial = policy.serial;
+    install(process, registry, policy, starts, EarlyEnd::PolicyReplaced);
+}
+
+/// Sets the calls that `explain` times, unless a policy of another mode has come meanwhile.
+pub fn select_for_window(process: &Process, select: Selection) {
+    let registry = process.registry.lock();
+    if registry.policy.mode.explains() {
+        let policy = Policy { select, ..registry.policy.clone() };
+        install(process, registry, policy, &[], EarlyEnd::PolicyReplaced);
+    }
+}
+
+/// `explain` has done all that `request` asks for, so calls need no sites any more, and can take the fast path again.
+pub fn end_explaining(process: &Process, request: Request) {
+    let mut registry = process.registry.lock();
+    if registry.request == request && registry.policy.mode.explains() && !registry.is_explained {
+        registry.is_explained = true;
+        let policy = registry.policy.clone();
+        install(process, registry, policy, &[], EarlyEnd::PolicyReplaced);
+    }
+}
+
+/// Gives each rank a plan for `policy`, and releases the registry. A range of the old plan is cut short, and left for
+/// one of the job's threads to close, because its NVTX labels are that thread's.
+fn install(
+    process: &Process,
+    mut registry: MutexGuard<Registry>,
+    policy: Policy,
+    starts: &[(&Comm, u64)],
+    why: EarlyEnd,
+) {
     let earlier = registry.policy;
     registry.retired.add(earlier);
     let policy = registry.retired.take(|retired| *retired == policy).unwrap_or_else(|| Box::leak(Box::new(policy)));
-    (registry.policy, registry.request) = (policy, request);
+    registry.policy = policy;
     // First, so that launches are at the gate by the time that a range can open.
     set_switches(process, &registry);
     for rank in process.ranks() {
         let own = starts.iter().filter(|(comm, _)| comm.rank.slot == rank.slot);
         let own: Vec<_> = own.map(|(comm, start)| (comm.index, *start)).collect();
-        let retired = if own.is_empty() { rank.take_retired_plan(policy) } else { None };
+        let recording = process.recording(&registry, &rank.store);
+        let retired = if own.is_empty() { rank.take_retired_plan(policy, registry.request, recording) } else { None };
         let plan = retired.unwrap_or_else(|| {
-            Plan::new(policy, backends::choose(rank.backends, policy), own, process.recording(&rank.store))
+            Plan::new(policy, registry.request, backends::choose(rank.backends, policy), own, recording)
         });
-        ranges::replace_plan(rank, plan.start(request), why);
+        ranges::replace_plan(rank, plan.start(registry.selection_serial), why);
     }
     // Again, now that no plan of the old policy is in force.
     set_switches(process, &registry);

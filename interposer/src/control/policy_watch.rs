@@ -17,7 +17,6 @@ use crate::files::watched::WatchedFile;
 use crate::state::comm::{self, Comm};
 use crate::state::process::{PolicyFile, Process};
 use crate::state::rank::Rank;
-use crate::state::refusal::EarlyEnd;
 
 /// In the run directory, the sequence numbers that ranks have agreed on.
 const STARTS: &str = "starts";
@@ -97,12 +96,11 @@ impl Watcher<'_> {
             if self.looks_since_change >= WINDOW && own.all(|(_, counts)| stands_still(counts)) {
                 rank.plan().begin();
             }
-            rank.journal().set_selection_state(rank.plan().request(), !rank.plan().has_begun());
+            rank.journal().set_selection_state(rank.plan().selection_serial(), !rank.plan().has_begun());
         }
     }
 
     fn adopt(&self, process: &'static Process, policy: Policy) {
-        log::info(format_args!("new policy: `{}` on ranks {}", policy.select, policy.ranks));
         let is_chosen = |rank: &Rank| policy.ranks.contains(rank.identity().rank, rank.identity().local_rank);
         let alone = matches!(&policy.ranks, Ranks::Global(runs) if policy.ranks == Ranks::only(*runs[0].start()));
         // Threads of one process wait for each other by their counts of matches, so they must agree too.
@@ -110,13 +108,17 @@ impl Watcher<'_> {
             !policy.select.is_empty() && process.ranks().any(is_chosen) && (!alone || process.has_several_ranks());
         let comms = comm::alive().map(|(comm, _)| comm).filter(|comm| must_agree && comm.collectives() != 0);
         let starts: Vec<_> = comms.map(|comm| (comm, self.agree(policy.serial, comm))).collect();
-        let request = policy.serial;
-        policy::install(process, policy, request, &starts, EarlyEnd::PolicyReplaced);
+        policy::adopt(process, policy.clone(), &starts);
         for (comm, _) in starts.iter().filter(|(comm, start)| comm.collectives() > *start) {
             let rank = comm.rank.identity().rank;
             comm.rank
                 .warn(format!("rank {rank} noticed a new policy late, and may pick other collectives than the rest"));
         }
+        // Until the copies on a network file system name the new request, a report would be of the previous one.
+        if policy.asks_anything() {
+            process.ranks().for_each(|rank| rank.store.publish());
+        }
+        log::info(format_args!("new policy: `{}` on ranks {}", policy.select, policy.ranks));
     }
 
     /// The sequence number on `comm` from which the policy `serial` counts, on all its members.

@@ -153,12 +153,18 @@ fn new_comm(
         }
         CommOrigin::Shrunk { parent, excluded } => {
             let parent = find_or_adopt(parent, nccl_address)?;
-            (parent.next_shrink_id(excluded), None, Some(parent))
+            let id = parent.next_shrink_id(excluded);
+            parent.rank.join_shrunk(parent.id, id);
+            (id, None, Some(parent))
         }
         CommOrigin::Grown { parent, nranks, rank } => {
             let parent = find_or_adopt(parent, nccl_address);
             let rank = parent.and_then(Comm::known_shape).map_or(rank, |shape| shape.rank as c_int);
-            (membership::grown_id(nranks), Shape::new(nranks, rank), parent)
+            let shape = Shape::new(nranks, rank);
+            if let Some((parent, shape)) = parent.zip(shape) {
+                membership::grow(parent, shape);
+            }
+            (membership::grown_id(nranks), shape, parent)
         }
     };
     let device =

@@ -65,9 +65,91 @@ pub fn from_communicator(shape: Option<Shape>, device: u32) -> Identity {
     Identity { rank, local_rank: device, world_size: None, source: source.into() }
 }
 
+/// Where a rank's number comes from, which decides whether a later communicator changes the number.
+///
+/// Without a launcher, the largest communicator numbers the ranks. Take the last of a job's four workers:
+///
+/// ```text
+/// joins                                      as member   its number   why
+/// a tensor-parallel pair                     1 of 2      1            the first with several ranks
+/// all workers                                3 of 4      3            larger
+/// all workers, in reverse order              0 of 4      3            the first among equals stays
+/// the second one, shrunk by a dead worker    2 of 3      3            the survivors' numbers still differ
+/// that one, grown by a new worker            2 of 4      2            the newcomer has the number 3
+/// ```
+///
+/// A split is never larger than its parent, which the rank has joined before, so a split changes no number.
+#[derive(Debug, Default, PartialEq)]
+pub enum NumberSource {
+    /// The rank has yet to join a communicator with several ranks, which may confirm or change its number.
+    #[default]
+    Guess,
+    /// A launcher's variable gave the number, which never changes.
+    Launcher,
+    Communicator {
+        nranks: u32,
+        /// The ids of the communicator that gave the number, and of all that have been shrunk from it.
+        lineage: Vec<u64>,
+    },
+}
+
+impl NumberSource {
+    /// Returns the source of `identity`, which a rank has been given on joining the communicator `id`.
+    pub fn of(identity: &Identity, id: u64, shape: Option<Shape>) -> NumberSource {
+        match shape {
+            Some(Shape { nranks: nranks @ 2.., .. }) if identity.source == COMMUNICATOR => {
+                NumberSource::Communicator { nranks, lineage: vec![id] }
+            }
+            Some(Shape { nranks: 2.., .. }) => NumberSource::Launcher,
+            _ => NumberSource::Guess,
+        }
+    }
+
+    /// Makes the new communicator `id` the source, if it is larger than the present one. Returns whether it was.
+    pub fn take_if_larger(&mut self, id: u64, shape: Shape) -> bool {
+        let is_larger = matches!(self, NumberSource::Communicator { nranks, .. } if shape.nranks > *nranks);
+        if is_larger {
+            *self = NumberSource::Communicator { nranks: shape.nranks, lineage: vec![id] };
+        }
+        is_larger
+    }
+
+    /// Notes that the communicator `parent` has been shrunk to the communicator `id`.
+    pub fn follow_shrink(&mut self, parent: u64, id: u64) {
+        if let NumberSource::Communicator { lineage, .. } = self
+            && lineage.contains(&parent)
+        {
+            lineage.push(id);
+        }
+    }
+
+    /// Like [`NumberSource::take_if_larger`], for a communicator that was grown from `parent`. One that descends from
+    /// the present source takes over whatever its size, because its newcomers know no other numbering.
+    pub fn take_grown(&mut self, parent: u64, id: u64, shape: Shape) -> bool {
+        if matches!(self, NumberSource::Communicator { lineage, .. } if lineage.contains(&parent)) {
+            *self = NumberSource::Communicator { nranks: shape.nranks, lineage: vec![id] };
+            return true;
+        }
+        self.take_if_larger(id, shape)
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn only_a_larger_communicator_or_a_regrown_one_changes_a_number_and_none_changes_a_launchers() {
+        let of_size = |nranks| Shape::new(nranks, 0).unwrap();
+        let mut source = NumberSource::of(&from_communicator(Some(of_size(2)), 0), 1, Some(of_size(2)));
+        assert!(source.take_if_larger(2, of_size(4)));
+        assert!(!source.take_if_larger(3, of_size(4)));
+        assert!(!source.take_grown(1, 4, of_size(3)));
+        source.follow_shrink(2, 5);
+        assert!(source.take_grown(5, 6, of_size(4)));
+        assert!(!NumberSource::Launcher.take_if_larger(7, of_size(99)));
+        assert!(!NumberSource::Launcher.take_grown(7, 8, of_size(99)));
+    }
 
     /// Rank, local rank and source for member 3 of `nranks`, on GPU 7.
     fn identity(environment: &str, nranks: i32) -> (u32, u32, String) {

@@ -2,8 +2,9 @@
 
 use std::sync::atomic::Ordering::Relaxed;
 
-use rangeshim_protocol::{Call, Op, Selection};
+use rangeshim_protocol::{Call, Mode, Op, Selection};
 
+use crate::base::clock;
 use crate::sites::Stack;
 use crate::state::comm::Comm;
 use crate::state::event::CallOrigin;
@@ -62,7 +63,9 @@ impl Plan {
             || candidates.is_range_due(comm)
             || (may_begin_exchange && self.for_group(comm).cursors().any(asks_for_exchanges));
         let stack = match origin.stack {
-            None if is_needed && !origin.is_replayed => process.stacks.current(),
+            None if origin.is_replayed => None,
+            None if self.reads_sites_for_step() && comm.rank.is_chosen() => self.read_stack_for_step(comm.rank),
+            None if is_needed => process.stacks.current(),
             known => known,
         };
         if stack.is_none() && candidates.cursors().any(asks_where) {
@@ -70,6 +73,16 @@ impl Plan {
         }
         let frames = stack.map_or(&[][..], |stack| &stack.frames);
         (candidates.filter(|cursor| cursor.selector.matches_stack(frames)), stack)
+    }
+
+    /// Reads the calling thread's stack. Under `--time`, which may stay on for good, the cost of that is limited.
+    fn read_stack_for_step(&self, rank: &Rank) -> Option<&'static Stack> {
+        let began = clock::now();
+        let stack = rank.process.stacks.current();
+        if self.policy.mode == Mode::Time && !rank.site_budget.charge(began, clock::now()) {
+            self.stop_reading_sites();
+        }
+        stack
     }
 
     /// Whether no later match of `cursor` can matter. Siblings keep in step with a chosen rank by their matches.

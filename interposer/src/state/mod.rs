@@ -18,4 +18,5 @@ pub mod rank;
 pub mod refusal;
 pub mod retired;
 pub mod schedule;
+pub mod site_budget;
 pub mod streams;

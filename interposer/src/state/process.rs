@@ -9,6 +9,7 @@ use std::time::Duration;
 use once_cell::race::{OnceBox, OnceRef};
 use parking_lot::{Mutex, RwLock, RwLockWriteGuard};
 use rangeshim_cupti::SearchPath;
+use rangeshim_protocol::request::{Request, RequestKind};
 use rangeshim_protocol::{Overrides, Policy};
 
 use crate::base::thread::{Batch, MAX_RANKS, Thread};
@@ -93,11 +94,39 @@ pub struct PolicyFile {
 
 pub struct Registry {
     pub policy: &'static Policy,
-    /// Tells the results of this policy from those of others: its serial number, or the time of `rangeshim_arm`.
-    pub request: u64,
+    /// The latest policy that asked for anything. Clearing the policy and `rangeshim_arm` leave this as it is.
+    pub request: Request,
+    /// Set once `explain` has closed its last window for `request`.
+    pub is_explained: bool,
+    /// Tells the selectors in force from earlier ones: by the policy's serial number, or by the time of `rangeshim_arm`.
+    pub selection_serial: u64,
     pub retired: Retired<Policy>,
     /// GPUs that a rank uses beside its own, as a launcher's rank may.
     pub borrowed: Vec<(c_int, &'static Rank)>,
+}
+
+impl Registry {
+    fn new(policy: &'static Policy) -> Registry {
+        let mut registry = Registry {
+            policy,
+            request: Request::default(),
+            is_explained: false,
+            selection_serial: policy.serial,
+            retired: Retired::default(),
+            borrowed: Vec::new(),
+        };
+        registry.count_request(policy);
+        registry
+    }
+
+    /// Makes `policy` the process's next request, if the policy asks for anything.
+    pub fn count_request(&mut self, policy: &Policy) {
+        if policy.asks_anything() {
+            let kind = Some(RequestKind::of(&policy.mode));
+            self.request = Request { serial: policy.serial, ordinal: self.request.ordinal + 1, kind };
+            self.is_explained = false;
+        }
+    }
 }
 
 impl Process {
@@ -114,12 +143,7 @@ impl Process {
             ranks: [const { OnceRef::new() }; MAX_RANKS],
             // Other threads act on this as soon as they can see the process.
             selects_kernels: policy.select.has_kernels().into(),
-            registry: Mutex::new(Registry {
-                request: policy.serial,
-                policy: Box::leak(Box::new(policy)),
-                retired: Retired::default(),
-                borrowed: Vec::new(),
-            }),
+            registry: Mutex::new(Registry::new(Box::leak(Box::new(policy)))),
             pending_comms: Mutex::default(),
             has_pending_comms: AtomicBool::new(false),
             is_background_thread_claimed: AtomicBool::new(false),
@@ -152,12 +176,20 @@ impl Process {
         self.registry.lock().policy
     }
 
-    /// What a rank with this store records of each call.
-    pub fn recording(&self, store: &Store) -> Recording {
-        match (store.shared, self.settings.sites) {
-            (false, _) => Recording::Ops,
-            (true, false) => Recording::Calls,
-            (true, true) => Recording::Sites,
+    pub fn request(&self) -> Request {
+        self.registry.lock().request
+    }
+
+    /// Returns what a rank whose journal is in `store` records of each call, under the registry's policy.
+    pub fn recording(&self, registry: &Registry, store: &Store) -> Recording {
+        if !store.shared {
+            Recording::Ops
+        } else if self.settings.sites {
+            Recording::Sites
+        } else if registry.policy.seeks_the_step() && !registry.is_explained {
+            Recording::SitesForStep
+        } else {
+            Recording::Calls
         }
     }
 

@@ -3,11 +3,12 @@
 use std::collections::HashMap;
 use std::ffi::c_int;
 use std::sync::atomic::Ordering::{self, Acquire, Relaxed};
-use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU32};
+use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU32, AtomicU64};
 
 use parking_lot::Mutex;
 use rangeshim_protocol::journal::{CommSlot, Identity, Journal, RangeState, TextId};
-use rangeshim_protocol::note::NoteKind;
+use rangeshim_protocol::note::{Note, NoteKind};
+use rangeshim_protocol::request::Request;
 use rangeshim_protocol::{KernelName, Mode, Policy, Ranks, silence, vars};
 
 use crate::base::log;
@@ -18,11 +19,12 @@ use crate::files::store::Store;
 use crate::state::backend::{Backend, Release};
 use crate::state::common_start::CommonStart;
 use crate::state::event::Transfer;
-use crate::state::identity;
+use crate::state::identity::{self, NumberSource};
 use crate::state::process::Process;
 use crate::state::range_slot::SharedSlot;
 use crate::state::retired::Retired;
-use crate::state::schedule::Plan;
+use crate::state::schedule::{Plan, Recording};
+use crate::state::site_budget::SiteBudget;
 use crate::state::streams::Streams;
 
 /// How a rank and its journal know one of its communicators.
@@ -57,21 +59,23 @@ pub struct Rank {
     pub backends: &'static [&'static dyn Backend],
     /// Whether it has waited for a chosen sibling in vain, and so waits for none again.
     pub out_of_step: AtomicBool,
+    pub site_budget: SiteBudget,
+    /// The number of the rank's last call before it began to journal the site of every call.
+    last_call_without_site: AtomicU64,
     state: Mutex<State>,
 }
 
 #[derive(Default)]
 struct State {
     identity: Identity,
-    /// Whether a communicator with several ranks has confirmed the identity.
-    settled: bool,
+    number_source: NumberSource,
     /// The rank that it had taken itself for, while a change of identity has yet to be announced.
     former_rank: Option<u32>,
     memberships: Vec<(u64, Shape)>,
     /// Whether a live communicator has each lane.
     lanes: Vec<bool>,
     claim: Option<Claim>,
-    warnings: Vec<String>,
+    warnings: Vec<Note>,
     retired_plans: Retired<Plan>,
 }
 
@@ -102,11 +106,14 @@ impl Rank {
             texts: Mutex::default(),
             backends,
             out_of_step: AtomicBool::new(false),
+            site_budget: SiteBudget::default(),
+            last_call_without_site: AtomicU64::new(0),
             state: Mutex::default(),
         }));
         rank.choose_copied_calls(plan);
         rank.journal().set_selection(&plan.policy.select);
-        rank.journal().set_selection_state(plan.request(), false);
+        rank.journal().set_selection_state(plan.selection_serial(), false);
+        rank.journal().set_request(plan.request);
         rank
     }
 
@@ -143,19 +150,39 @@ impl Rank {
         if !policy.select.is_empty() && !policy.mode.explains() {
             self.journal().set_selection(&policy.select);
             self.journal().set_identity(&state.identity, chosen);
-            self.journal().set_selection_state(plan.request(), !plan.has_begun());
+            self.journal().set_selection_state(plan.selection_serial(), !plan.has_begun());
+        }
+        if plan.request != self.plan().request {
+            self.journal().set_request(plan.request);
         }
         state.retired_plans.add(self.plan());
+        self.note_where_sites_begin();
         self.plan.store(std::ptr::from_ref(plan).cast_mut(), Ordering::Release);
         self.chosen.store(chosen, Relaxed);
     }
 
+    /// Must precede any change of the plan or of `chosen`, since the rank may then begin to journal every site.
+    fn note_where_sites_begin(&self) {
+        let has_begun = self.process.settings.sites || (self.is_chosen() && self.plan().reads_sites_for_step());
+        if !has_begun {
+            self.last_call_without_site.store(self.journal().logged_calls(), Relaxed);
+        }
+    }
+
+    /// The search for the step must leave out the calls up to this number, since those were journalled without sites.
+    pub fn last_call_without_site(&self) -> u64 {
+        self.last_call_without_site.load(Relaxed)
+    }
+
     /// A plan that this rank has had for `policy`, and that neither its range nor a back end still uses.
-    pub fn take_retired_plan(&self, policy: &Policy) -> Option<&'static Plan> {
+    pub fn take_retired_plan(&self, policy: &Policy, request: Request, recording: Recording) -> Option<&'static Plan> {
         let of_range = self.range.active().map(|range| range.start.plan);
         let is_free =
             |plan: &Plan| !of_range.is_some_and(|used| std::ptr::eq(used, plan)) && !plan.backend.holds_plan(plan);
-        self.state.lock().retired_plans.take(|plan| plan.can_serve_again_for(policy) && is_free(plan))
+        self.state
+            .lock()
+            .retired_plans
+            .take(|plan| plan.can_serve_again_for(policy, request, recording) && is_free(plan))
     }
 
     /// Of the commands, only `list` reads more than a journal's latest calls, and it runs its job in the mode of markers.
@@ -169,16 +196,46 @@ impl Rank {
         let mut state = self.state.lock();
         let membership = shape.map(|shape| (id, shape)).filter(|new| state.memberships.last() != Some(new));
         state.memberships.extend(membership);
-        if !state.settled {
-            state.settled = shape.is_some_and(|shape| shape.nranks > 1);
+        if state.number_source == NumberSource::Guess {
+            state.number_source = NumberSource::of(&identity, id, shape);
             self.assume(&mut state, identity);
+        } else if let Some(shape) = shape
+            && state.number_source.take_if_larger(id, shape)
+        {
+            self.renumber(&mut state, shape);
         }
+    }
+
+    /// The rank's communicator `parent` has been shrunk to the communicator `id`. The rank keeps its number.
+    pub fn join_shrunk(&self, parent: u64, id: u64) {
+        self.state.lock().number_source.follow_shrink(parent, id);
+    }
+
+    /// The rank's communicator `parent` has been grown to the communicator `id`. `identity` is as for [`Rank::join`].
+    pub fn join_grown(&self, parent: u64, id: u64, shape: Shape, identity: Identity) {
+        let mut state = self.state.lock();
+        if state.number_source == NumberSource::Guess {
+            state.number_source = NumberSource::of(&identity, id, Some(shape));
+            self.assume(&mut state, identity);
+        } else if state.number_source.take_grown(parent, id, shape) {
+            self.renumber(&mut state, shape);
+        }
+    }
+
+    /// Takes the rank's number from its place in a communicator.
+    fn renumber(&self, state: &mut State, shape: Shape) {
+        let identity = Identity { rank: shape.rank, ..state.identity.clone() };
+        // Even with the same number, a rank that was refused its claim tries again: its rival may have another number now.
+        self.choose_as(&identity);
+        self.assume(state, identity);
     }
 
     /// Logs and publishes a change of identity. That writes files, so it is kept apart from the change itself,
     /// which happens under the registry's lock.
-    pub fn announce_identity(&self) {
-        let Some(former) = self.state.lock().former_rank.take() else { return };
+    ///
+    /// Returns whether the rank's number has changed.
+    pub fn announce_identity(&self) -> bool {
+        let Some(former) = self.state.lock().former_rank.take() else { return false };
         let Identity { rank, source, .. } = self.identity();
         log::info(format_args!("rank {rank} by {source}, {}chosen", if self.is_chosen() { "" } else { "not " }));
         self.store.publish();
@@ -188,6 +245,7 @@ impl Rank {
                 vars::RANK
             ));
         }
+        former != rank
     }
 
     /// This rank's place in the communicator `id`.
@@ -201,11 +259,14 @@ impl Rank {
     }
 
     /// Another rank of this process is in the same communicator, so the process's rank is not ours.
-    pub fn share_process(&self, shape: Shape) {
+    pub fn share_process(&self, id: u64, shape: Shape) {
         let mut state = self.state.lock();
         let own = identity::from_communicator(Some(shape), self.device as u32);
         let kept = state.identity.source == identity::COMMUNICATOR;
         let identity = Identity { rank: if kept { state.identity.rank } else { own.rank }, ..own };
+        if !kept {
+            state.number_source = NumberSource::of(&identity, id, Some(shape));
+        }
         self.assume(&mut state, identity);
         // The launcher's rank was no guess, so a range that was made under it needs no warning.
         state.former_rank = state.former_rank.and(Some(state.identity.rank));
@@ -215,12 +276,18 @@ impl Rank {
         if state.identity == identity {
             return;
         }
-        let chosen = self.plan().policy.ranks.contains(identity.rank, identity.local_rank);
-        self.chosen.store(chosen, Relaxed);
-        self.journal().set_identity(&identity, chosen);
+        self.choose_as(&identity);
         state.former_rank = state.former_rank.or(Some(state.identity.rank));
         state.claim = None;
         state.identity = identity;
+    }
+
+    /// Decides whether the policy chooses a rank with this identity, and writes both in the journal.
+    fn choose_as(&self, identity: &Identity) {
+        let chosen = self.plan().policy.ranks.contains(identity.rank, identity.local_rank);
+        self.note_where_sites_begin();
+        self.chosen.store(chosen, Relaxed);
+        self.journal().set_identity(identity, chosen);
     }
 
     /// Keeps a kernel's name, to offer if a selector matches nothing.
@@ -303,13 +370,16 @@ impl Rank {
 
     /// Like [`Rank::warn`], for a warning of a `kind` on which commands act.
     pub fn note(&self, kind: NoteKind, message: String) {
-        const MOST: usize = 16;
+        /// Under one plan, a rank gives at most this many warnings of each kind.
+        const MOST_OF_A_KIND: usize = 16;
+        let note = Note { kind, text: message };
         let mut state = self.state.lock();
-        if state.warnings.len() < MOST && !state.warnings.contains(&message) {
-            state.warnings.push(message.clone());
+        let of_its_kind = state.warnings.iter().filter(|earlier| earlier.kind == kind).count();
+        if of_its_kind < MOST_OF_A_KIND && !state.warnings.contains(&note) {
+            self.journal().note(kind, &note.text);
+            state.warnings.push(note.clone());
             drop(state);
-            self.journal().note(kind, &message);
-            log::warn(format_args!("{message}"));
+            log::warn(format_args!("{}", note.text));
         }
     }
 

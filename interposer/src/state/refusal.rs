@@ -71,6 +71,8 @@ pub enum EarlyEnd {
     SelectionReplaced,
     /// Through the policy file.
     PolicyReplaced,
+    /// A larger communicator has given the rank a number that the policy does not choose.
+    Renumbered,
     LastCommunicatorEnded,
     ContextEnded,
     Fault,
@@ -82,6 +84,7 @@ impl EarlyEnd {
         match self {
             EarlyEnd::SelectionReplaced => "the selection was replaced",
             EarlyEnd::PolicyReplaced => "the policy was replaced",
+            EarlyEnd::Renumbered => "a larger communicator gave its rank a number that is not chosen",
             EarlyEnd::LastCommunicatorEnded => "its rank's last communicator ended",
             EarlyEnd::ContextEnded => "its CUDA context ended",
             EarlyEnd::Fault => "of an internal fault",

@@ -5,6 +5,7 @@ use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64};
 
 use rangeshim_protocol::fast_path::rarely;
+use rangeshim_protocol::request::Request;
 use rangeshim_protocol::{Call, Op, Policy, Selector, Target};
 
 use crate::state::backend::{Backend, Needs};
@@ -19,8 +20,13 @@ pub struct Plan {
     pub needs: Needs,
     /// Greater for each plan that is put into force later.
     generation: AtomicU64,
-    /// See `Registry::request`.
-    request: AtomicU64,
+    /// The request that the plan's results answer.
+    pub request: Request,
+    /// The value of `Registry::selection_serial` when the plan was put into force.
+    selection_serial: AtomicU64,
+    pub recording: Recording,
+    /// Set once [`Recording::SitesForStep`] has served its purpose, or has proved too costly.
+    has_stopped_reading_sites: AtomicBool,
     /// A bit for each op that `may_match` may say yes to.
     ops: u32,
     /// A bit for each op that `needs_full_record` says yes to.
@@ -44,6 +50,9 @@ pub enum Recording {
     Calls,
     /// The calls, each with its site and NCCL's choice.
     Sites,
+    /// The calls, with their sites on chosen ranks for as long as the step is sought. Equal calls from different lines
+    /// of the job must be told apart, or one layer would be taken for the step.
+    SitesForStep,
 }
 
 /// `Plan::detailed_ops` of the newest plan.
@@ -59,6 +68,7 @@ impl Plan {
     /// Plans are never freed, because a hook may still be using one that has been replaced. [`Plan::start`] must follow.
     pub fn new(
         policy: &'static Policy,
+        request: Request,
         (backend, needs): (&'static dyn Backend, Needs),
         starts: Vec<(u32, u64)>,
         recording: Recording,
@@ -67,7 +77,7 @@ impl Plan {
         let cursors = selectors.iter().enumerate().map(|(index, selector)| Cursor::new(index, selector));
         let follows_exchanges = needs.exchanges || selectors.iter().any(|selector| selector.names(Op::AllToAllV));
         let follows_all = needs.every_call
-            || recording == Recording::Sites
+            || matches!(recording, Recording::Sites | Recording::SitesForStep)
             || selectors.iter().any(|selector| selector.target != Target::Calls);
         let (ops, sizes) = match follows_all || !starts.is_empty() {
             true => (u32::MAX, (0, u64::MAX)),
@@ -86,7 +96,10 @@ impl Plan {
             backend,
             needs,
             generation: 0.into(),
-            request: 0.into(),
+            request,
+            selection_serial: 0.into(),
+            recording,
+            has_stopped_reading_sites: false.into(),
             ops,
             detailed_ops,
             sizes,
@@ -98,18 +111,22 @@ impl Plan {
     }
 
     /// Readies a new or retired plan to be put into force, with no match counted.
-    pub fn start(&'static self, request: u64) -> &'static Plan {
+    pub fn start(&'static self, selection_serial: u64) -> &'static Plan {
         static GENERATIONS: AtomicU64 = AtomicU64::new(0);
         self.generation.store(GENERATIONS.fetch_add(1, Relaxed), Relaxed);
-        self.request.store(request, Relaxed);
+        self.selection_serial.store(selection_serial, Relaxed);
+        self.has_stopped_reading_sites.store(false, Relaxed);
         self.cursors.iter().for_each(|cursor| cursor.rewind(self.needs.passes));
         DETAILED_OPS.store(self.detailed_ops, Relaxed);
         self
     }
 
-    /// Whether a plan for `policy`, with no sequence numbers to start at, would be the same as this.
-    pub fn can_serve_again_for(&self, policy: &Policy) -> bool {
-        std::ptr::eq(self.policy, policy) && self.starts.is_empty()
+    /// Whether a new plan with these arguments, and with no agreed starts, would be the same as this plan.
+    pub fn can_serve_again_for(&self, policy: &Policy, request: Request, recording: Recording) -> bool {
+        std::ptr::eq(self.policy, policy)
+            && self.request == request
+            && self.recording == recording
+            && self.starts.is_empty()
     }
 
     #[inline]
@@ -117,8 +134,18 @@ impl Plan {
         self.generation.load(Relaxed)
     }
 
-    pub fn request(&self) -> u64 {
-        self.request.load(Relaxed)
+    pub fn selection_serial(&self) -> u64 {
+        self.selection_serial.load(Relaxed)
+    }
+
+    /// Whether a chosen rank is still to journal the site of every call, for the search for the step.
+    #[inline]
+    pub fn reads_sites_for_step(&self) -> bool {
+        self.recording == Recording::SitesForStep && !self.has_stopped_reading_sites.load(Relaxed)
+    }
+
+    pub fn stop_reading_sites(&self) {
+        self.has_stopped_reading_sites.store(true, Relaxed);
     }
 
     #[cfg(test)]
@@ -126,7 +153,7 @@ impl Plan {
         struct Nothing;
         impl Backend for Nothing {}
         let policy = Box::leak(Box::new(Policy { select: select.parse().unwrap(), ..Policy::default() }));
-        Plan::new(policy, (&Nothing, Needs::default()), Vec::new(), Recording::Ops).start(0)
+        Plan::new(policy, Request::default(), (&Nothing, Needs::default()), Vec::new(), Recording::Ops).start(0)
     }
 
     /// Whether the journal or a selector needs to know more of a call than its `op`.
@@ -174,6 +201,7 @@ impl Plan {
 
     pub fn finish(&self) {
         self.cursors.iter().for_each(Cursor::finish);
+        self.stop_reading_sites();
     }
 
     pub fn is_finished(&self) -> bool {

@@ -222,6 +222,17 @@ impl Policy {
         Policy { select, ranks, mode, marker: given.marker.unwrap_or(self.marker), serial: self.serial }
     }
 
+    /// Whether the policy's result depends on finding the job's step in the journals' calls.
+    pub fn seeks_the_step(&self) -> bool {
+        let picks_all = |selector: &Selector| selector.picks_every_call() && selector.count.is_none();
+        match self.mode {
+            Mode::Markers => false,
+            Mode::Counters { each, .. } => each && !self.select.is_empty(),
+            Mode::Time => self.select.selectors().iter().any(picks_all),
+            Mode::Explain { .. } => true,
+        }
+    }
+
     /// Whether it has anything done, now or once the step is known.
     pub fn asks_anything(&self) -> bool {
         !self.select.is_empty() || self.mode.explains()

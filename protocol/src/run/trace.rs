@@ -47,6 +47,9 @@ pub struct Window {
     pub steps: Vec<Range<u64>>,
     /// Whether the step had by then repeated for long enough to be sure.
     pub is_settled: bool,
+    /// Set if the leader has stopped leading, because a larger communicator has given it another number than 0.
+    #[serde(default)]
+    pub has_resigned: bool,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]

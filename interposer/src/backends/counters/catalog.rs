@@ -3,7 +3,6 @@
 use std::time::{Duration, Instant};
 
 use rangeshim_protocol::Call;
-use rangeshim_protocol::journal::Journal;
 use rangeshim_timeline::Timeline;
 use rangeshim_timeline::history::{History, Patience};
 use rangeshim_timeline::operations::Operation;
@@ -12,6 +11,7 @@ use rangeshim_timeline::steps::Step;
 
 use super::batches::Batches;
 use super::work::{Band, Pattern, kind_of};
+use crate::state::rank::Rank;
 
 /// The journal is read again once it has grown by one part in so many, or after so long.
 const GROWTH_PART: u64 = 8;
@@ -48,13 +48,16 @@ pub struct Catalog {
 
 impl Catalog {
     /// Reads the journal's new calls if that is due, and says whether the entries have changed.
-    pub fn catch_up(&mut self, journal: &Journal) -> bool {
-        let (new, now) = (journal.logged_calls().saturating_sub(self.history.seen()), Instant::now());
+    pub fn catch_up(&mut self, rank: &Rank) -> bool {
+        let journal = rank.journal();
+        let seen = self.history.seen().max(rank.last_call_without_site());
+        let new = journal.logged_calls().saturating_sub(seen);
+        let now = Instant::now();
         let is_time = self.read.is_none_or(|(when, took)| now - when >= LONGEST_PAUSE.max(JUDGING_PART * took));
         if new == 0 || !(is_time || new > self.calls_read / GROWTH_PART) {
             return false;
         }
-        let snapshot = journal.snapshot_after(self.history.seen());
+        let snapshot = journal.snapshot_after(seen);
         self.calls_read += snapshot.recent.len() as u64;
         self.history.extend(snapshot);
         self.history.judge(Patience::USUAL, now);

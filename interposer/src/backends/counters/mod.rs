@@ -193,6 +193,10 @@ impl Backend for Counters {
         self.release(rank, Release::PolicyReplaced);
         self.between_passes(rank, |slot| {
             if let Some(collection) = slot {
+                // A larger communicator has given the rank a number that the user did not ask about.
+                if !rank.is_chosen() && collection.is_for(rank.plan()) {
+                    collection.readings.withdraw_unfinished();
+                }
                 self.with(rank, collection, |collection| collection.readings.end_if_matches_have_stopped(rank));
                 self.release_if_idle(rank, collection);
             }

@@ -134,7 +134,7 @@ impl Readings {
     }
 
     fn follow_step(&mut self, rank: &Rank) {
-        if self.catalog.catch_up(rank.journal()) {
+        if self.catalog.catch_up(rank) {
             for at in each::reconcile(&mut self.all, &self.catalog) {
                 self.save(rank, at);
             }
@@ -176,7 +176,7 @@ impl Readings {
         let band = match fit {
             Fit::OtherSizesInBatch => own.pattern.band.clone(),
             Fit::OtherSize if own.pattern.band.is_none() => {
-                self.catalog.catch_up(rank.journal());
+                self.catalog.catch_up(rank);
                 let entry = self.catalog.series_of(&own.pattern.first.call()?);
                 Some(entry.filter(|entry| own.misses >= entry.misses_needed)?.band.clone()?)
             }
@@ -230,10 +230,16 @@ impl Readings {
         }
     }
 
+    /// Takes the readings that are under way out of the run.
+    pub fn withdraw_unfinished(&mut self) {
+        self.all.extract_if(.., |own| own.is_under_way()).for_each(|own| own.withdraw());
+    }
+
     /// If that cannot be done, nothing more is collected: it would slow the job and be lost.
     pub fn save(&mut self, rank: &Rank, at: usize) {
         let is_last = self.plan.is_finished() && !self.any_under_way();
         self.all[at].reading.last = is_last;
+        self.all[at].reading.rank = rank.identity().rank;
         if let Err(error) = self.all[at].save() {
             let folder = self.folder.display();
             rank.note(

@@ -1,5 +1,6 @@
 //! What is timed: the calls that one thread launches together on one rank.
 
+use rangeshim_protocol::request::Request;
 use rangeshim_protocol::times::{self, TransferEnds};
 use rangeshim_protocol::{Call, Choice, Exchange, Op, Site};
 
@@ -120,6 +121,8 @@ impl Traced {
 /// A batch that has been launched.
 #[derive(Clone)]
 pub struct Pending {
+    /// The request that had the batch timed.
+    pub request: Request,
     pub calls: Calls,
     pub traced: Option<Traced>,
     pub launched: Launched,
@@ -151,6 +154,8 @@ const MOST_STREAMS: usize = 8;
 
 /// A batch whose time is not yet known to be complete.
 pub struct OpenBatch {
+    /// The request under which the batch's first call was made.
+    pub request: Request,
     pub calls: Calls,
     pub traced: Option<Traced>,
     streams: [Option<Stream>; MOST_STREAMS],
@@ -178,11 +183,12 @@ pub enum Phase {
 }
 
 impl OpenBatch {
-    pub fn new(thread: ThreadId, calls: Calls, traced: Option<Traced>, stream: Stream) -> OpenBatch {
+    pub fn new(request: Request, thread: ThreadId, calls: Calls, traced: Option<Traced>, stream: Stream) -> OpenBatch {
         let mut streams = [None; MOST_STREAMS];
         streams[0] = Some(stream);
         let phase = Phase::Collecting(thread);
         OpenBatch {
+            request,
             calls,
             traced,
             streams,

@@ -1,66 +1,168 @@
-//! A rank's file of times.
+//! A rank's files of times: one for each request that has timed anything.
 
+use std::collections::BTreeMap;
 use std::fs::{self, File};
 use std::io::{self, Write};
+use std::path::{Path, PathBuf};
 
 use rangeshim_protocol::times::{self, Header};
 
 use crate::files::store;
-use crate::state::rank::Rank;
 
-/// What one rank writes at most: about two million launches.
+/// No file grows larger than this, which is about two million launches. The files of earlier requests are deleted, oldest
+/// first, until together they are no larger either.
 const MOST_BYTES: u64 = 64 << 20;
-/// Far more than the header takes.
+/// A rank keeps the files of at most this many requests.
+pub const MOST_FILES: usize = 8;
+/// A file's header takes far less room than this.
 const HEADER_ROOM: u64 = 4096;
 
+pub struct TimesFiles {
+    /// The files that the rank keeps, by the ordinal of their request.
+    files: BTreeMap<u64, TimesFile>,
+    /// The files of requests with a lower ordinal than this have been deleted, and must not be begun again.
+    oldest_kept: u64,
+    most_bytes: u64,
+}
+
 #[derive(Default)]
-pub struct TimesFile {
-    file: Option<File>,
+struct TimesFile {
+    /// The file and its path, once it has been created.
+    created: Option<(File, PathBuf)>,
     written: u64,
     has_failed: bool,
 }
 
-impl TimesFile {
-    /// Appends `lines`. `began` is when the rank's first sample was enqueued. A failure ends the rank's timing.
-    pub fn append(&mut self, rank: &Rank, lines: &[u8], began: u64) {
-        if !self.has_failed
-            && !lines.is_empty()
-            && let Err(error) = self.write(rank, lines, began)
+/// Where a new file goes, and how it begins.
+pub struct NewFile {
+    pub path: PathBuf,
+    pub header: Header,
+}
+
+impl Default for TimesFiles {
+    fn default() -> TimesFiles {
+        TimesFiles { files: BTreeMap::new(), oldest_kept: 0, most_bytes: MOST_BYTES }
+    }
+}
+
+impl TimesFiles {
+    /// Appends `lines` to the file of the request with this `ordinal`. `describe` is called if that has no file yet.
+    ///
+    /// Only a file's first failure is returned. Its request's later lines are dropped.
+    pub fn append(
+        &mut self,
+        ordinal: u64,
+        lines: &[u8],
+        describe: impl FnOnce() -> io::Result<NewFile>,
+    ) -> io::Result<()> {
+        let is_latest_request = self.files.last_key_value().is_none_or(|(latest, _)| ordinal > *latest);
+        if is_latest_request {
+            self.make_room();
+        }
+        if ordinal < self.oldest_kept {
+            return Ok(());
+        }
+        let file = self.files.entry(ordinal).or_default();
+        if file.has_failed {
+            return Ok(());
+        }
+        let outcome = file.write(lines, self.most_bytes, describe);
+        file.has_failed = outcome.is_err();
+        outcome
+    }
+
+    /// Deletes the oldest files, until there is room for another.
+    fn make_room(&mut self) {
+        while (self.files.len() >= MOST_FILES || self.bytes_written() > self.most_bytes)
+            && let Some((ordinal, oldest)) = self.files.pop_first()
         {
-            self.has_failed = true;
-            rank.plan().finish();
-            rank.warn(format!("timing has stopped, and the job runs on: {error}"));
+            self.oldest_kept = ordinal + 1;
+            if let Some((_, path)) = oldest.created {
+                _ = fs::remove_file(path);
+            }
         }
     }
 
-    fn write(&mut self, rank: &Rank, lines: &[u8], began: u64) -> io::Result<()> {
-        self.written += lines.len() as u64;
-        if self.written + HEADER_ROOM > MOST_BYTES.min(store::largest_file()) {
+    fn bytes_written(&self) -> u64 {
+        self.files.values().map(|file| file.written).sum()
+    }
+}
+
+impl TimesFile {
+    fn write(
+        &mut self,
+        lines: &[u8],
+        most_bytes: u64,
+        describe: impl FnOnce() -> io::Result<NewFile>,
+    ) -> io::Result<()> {
+        let length = self.written + lines.len() as u64;
+        if length + HEADER_ROOM > most_bytes.min(store::largest_file()) {
             return Err(io::Error::other("its file is full; use every= to time fewer calls"));
         }
-        let file = match &mut self.file {
-            Some(file) => file,
-            none => none.insert(create(rank, began)?),
+        let (file, _) = match &mut self.created {
+            Some(created) => created,
+            none => {
+                let NewFile { path, header } = describe()?;
+                none.insert((create(&path, &header)?, path))
+            }
         };
+        self.written = length;
         file.write_all(lines)
     }
 }
 
-fn create(rank: &Rank, began: u64) -> io::Result<File> {
-    let directory = rank.process.settings.directory.as_ref().ok_or(io::Error::other("RANGESHIM_DIR is not set"))?;
-    let (folder, origin, mut line) = (directory.join(times::FOLDER), store::origin(), Vec::new());
-    fs::create_dir_all(&folder)?;
-    let mut file = File::create_new(folder.join(store::file_name(&origin, rank.slot, times::EXTENSION)))?;
-    let header = Header {
-        format: times::FORMAT,
-        host: origin.host,
-        pid: origin.pid,
-        rank: rank.identity().rank,
-        journal: Some(rank.journal().started()),
-        request: None,
-        began,
-    };
-    times::append(&header, &mut line);
+fn create(path: &Path, header: &Header) -> io::Result<File> {
+    path.parent().map_or(Ok(()), fs::create_dir_all)?;
+    let mut file = File::create_new(path)?;
+    let mut line = Vec::new();
+    times::append(header, &mut line);
     file.write_all(&line)?;
     Ok(file)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Files that hold 10,000 bytes each, and are named by their ordinals.
+    struct SmallFiles {
+        files: TimesFiles,
+        folder: tempfile::TempDir,
+    }
+
+    impl SmallFiles {
+        fn new() -> SmallFiles {
+            let files = TimesFiles { most_bytes: 10_000 + HEADER_ROOM, ..TimesFiles::default() };
+            SmallFiles { files, folder: tempfile::tempdir().unwrap() }
+        }
+
+        fn append(&mut self, ordinal: u64, bytes: usize) -> io::Result<()> {
+            let path = self.folder.path().join(ordinal.to_string());
+            self.files.append(ordinal, &vec![b'\n'; bytes], || Ok(NewFile { path, header: Header::default() }))
+        }
+
+        fn kept(&self) -> Vec<u64> {
+            (0..100).filter(|ordinal| self.folder.path().join(ordinal.to_string()).exists()).collect()
+        }
+    }
+
+    #[test]
+    fn a_full_file_fails_once_and_the_next_request_has_all_its_room() {
+        let mut files = SmallFiles::new();
+        let outcomes =
+            [(1, 9000), (1, 2000), (1, 2000), (2, 10_000)].map(|(ordinal, bytes)| files.append(ordinal, bytes));
+        assert_eq!(outcomes.map(|outcome| outcome.is_ok()), [true, false, true, true]);
+        assert_eq!(files.kept(), [1, 2]);
+    }
+
+    #[test]
+    fn the_oldest_files_give_way_by_size_and_by_number_and_a_late_sample_brings_none_back() {
+        let mut files = SmallFiles::new();
+        (1..=4).for_each(|ordinal| files.append(ordinal, 9000).unwrap());
+        assert_eq!(files.kept(), [3, 4]);
+        files.append(1, 10).unwrap();
+        assert_eq!(files.kept(), [3, 4]);
+        (5..=20).for_each(|ordinal| files.append(ordinal, 10).unwrap());
+        assert_eq!(files.kept(), Vec::from_iter(13..=20));
+    }
 }

@@ -3,18 +3,24 @@
 
 mod batch;
 mod file;
+mod lines;
 mod overhead;
 mod queue;
 mod reader;
 
+use std::io;
+use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::SeqCst;
 
 use parking_lot::Mutex;
-use rangeshim_protocol::times::MOST_PENDING;
+use rangeshim_protocol::note::NoteKind;
+use rangeshim_protocol::request::Request;
+use rangeshim_protocol::times::{self, Header, MOST_PENDING};
 use rangeshim_protocol::{Call, Choice, Exchange, journal};
 
 use self::batch::{Calls, Launched, OpenBatch, Phase, Traced};
-use self::file::TimesFile;
+use self::file::{NewFile, TimesFiles};
+use self::lines::UnwrittenLines;
 use self::overhead::{ASK_EVERY_NS, HostLaunch, Overhead};
 use self::queue::Queue;
 use self::reader::EventReader;
@@ -22,6 +28,7 @@ use crate::base::profilers;
 use crate::base::switches::{self, Reason};
 use crate::base::thread::{Batch, Thread};
 use crate::cuda::driver::{Context, DeviceStream, Driver, Timer};
+use crate::files::store;
 use crate::state::backend::{Backend, KernelLaunch, NcclWork, Needs, Release, SeenCall};
 use crate::state::comm::Comm;
 use crate::state::matching::Matches;
@@ -41,10 +48,12 @@ pub fn needs() -> Needs {
 #[derive(Default)]
 pub struct Timing {
     /// Held across writes, which may be slow.
-    file: Mutex<TimesFile>,
+    files: Mutex<TimesFiles>,
     /// Held across calls to the driver, which never wait for the GPU.
     reader: Mutex<EventReader>,
     queue: Mutex<Queue>,
+    /// Requests with a lower ordinal than this time nothing more, because a file of times has failed.
+    first_unstopped: AtomicU64,
 }
 
 impl Timing {
@@ -85,11 +94,47 @@ impl Timing {
 
     fn read_and_save(&self, rank: &Rank) {
         self.read(rank, None);
-        let mut file = self.file.lock();
-        let mut reader = self.reader.lock();
-        let (lines, began) = (std::mem::take(&mut reader.lines), reader.began.unwrap_or(0));
-        drop(reader);
-        file.append(rank, &lines, began);
+        let mut files = self.files.lock();
+        let unwritten = self.reader.lock().take_unwritten();
+        for lines in unwritten {
+            if let Err(error) = files.append(lines.request.ordinal, &lines.bytes, || new_file(rank, &lines)) {
+                self.stop(rank, lines.request, &error);
+            }
+        }
+    }
+
+    /// Times nothing more for `request`, whose file has failed with `error`.
+    fn stop(&self, rank: &Rank, request: Request, error: &io::Error) {
+        self.first_unstopped.fetch_max(request.ordinal + 1, SeqCst);
+        let plan = rank.plan();
+        if plan.request == request {
+            if !plan.policy.mode.explains() {
+                plan.stop_reading_sites();
+            }
+            rank.note(NoteKind::TimingStopped, format!("timing has stopped, and the job runs on: {error}"));
+        }
+    }
+
+    fn has_stopped(&self, request: Request) -> bool {
+        request.ordinal < self.first_unstopped.load(SeqCst)
+    }
+
+    /// Counts a match of each of these selectors, and says whether one of them wants it timed.
+    fn count_and_pick(&self, rank: &Rank, matches: Matches) -> bool {
+        let may_time = !self.has_stopped(matches.plan().request);
+        // The journal goes on showing how the user's own selection has fared, if there was one.
+        if matches.plan().policy.mode.explains() {
+            return may_time && matches.cursors().next().is_some();
+        }
+        let mut is_chosen = false;
+        for cursor in matches.cursors() {
+            rank.journal().count_match(cursor.index);
+            if cursor.count_and_pick() && may_time && rank.is_chosen() {
+                rank.journal().count_timed(cursor.index);
+                is_chosen = true;
+            }
+        }
+        is_chosen
     }
 
     /// Makes events for a context that has run out of them, unless reading has freed enough.
@@ -127,21 +172,21 @@ impl Timing {
     }
 }
 
-/// Counts a match of each of these selectors, and says whether one of them wants it timed.
-fn count_and_pick(rank: &Rank, matches: Matches) -> bool {
-    let mut is_chosen = false;
-    // The journal goes on showing how the user's own selection has fared, if there was one.
-    if rank.plan().policy.mode.explains() {
-        return matches.cursors().next().is_some();
-    }
-    for cursor in matches.cursors() {
-        rank.journal().count_match(cursor.index);
-        if cursor.count_and_pick() && rank.is_chosen() {
-            rank.journal().count_timed(cursor.index);
-            is_chosen = true;
-        }
-    }
-    is_chosen
+/// Describes the file with which `rank` answers the request of `lines`.
+fn new_file(rank: &Rank, lines: &UnwrittenLines) -> io::Result<NewFile> {
+    let directory = rank.process.settings.directory.as_ref().ok_or(io::Error::other("RANGESHIM_DIR is not set"))?;
+    let origin = store::origin();
+    let path = directory.join(times::FOLDER).join(store::file_name(&origin, rank.slot, times::EXTENSION));
+    let header = Header {
+        format: times::FORMAT,
+        host: origin.host,
+        pid: origin.pid,
+        rank: rank.identity().rank,
+        journal: Some(rank.journal().started()),
+        request: Some(lines.request),
+        began: lines.began,
+    };
+    Ok(NewFile { path, header })
 }
 
 /// Where all streams share one hardware queue, an event that keeps time holds up every later launch until NCCL's kernel has
@@ -186,8 +231,8 @@ impl Backend for Timing {
         if !seen.is_countable {
             return false;
         }
-        let (rank, is_chosen) = (comm.rank, count_and_pick(comm.rank, matches));
-        let is_traced = rank.plan().policy.mode.explains();
+        let (rank, is_chosen) = (comm.rank, self.count_and_pick(comm.rank, matches));
+        let is_traced = matches.plan().policy.mode.explains();
         // Reading a stack takes longer than timing a call, so few are read unless the time is short. The first call of a
         // group speaks for it.
         let may_be_timed =
@@ -215,7 +260,7 @@ impl Backend for Timing {
             Some(open) => open.add(calls, stream),
             None => {
                 let traced = is_traced.then(|| Traced { number: seen.number, parts: Vec::new() });
-                queue.open.push(OpenBatch::new(thread.id(), calls, traced, stream));
+                queue.open.push(OpenBatch::new(matches.plan().request, thread.id(), calls, traced, stream));
             }
         }
         if let Some(traced) = queue.open[at].traced.as_mut().filter(|_| origin.is_replayed) {
@@ -225,7 +270,7 @@ impl Backend for Timing {
     }
 
     fn exchange(&self, thread: &Thread, comm: &Comm, matches: Matches, exchange: &Exchange, calls: usize) {
-        let (is_chosen, mut queue) = (count_and_pick(comm.rank, matches), self.queue.lock());
+        let (is_chosen, mut queue) = (self.count_and_pick(comm.rank, matches), self.queue.lock());
         let Some(open) = queue.position_of(thread).map(|at| &mut queue.open[at]) else { return };
         open.calls.is_chosen |= is_chosen;
         let last_part = open.traced.as_mut().and_then(|traced| traced.parts.last_mut()).map(|(_, calls)| calls);

@@ -47,8 +47,8 @@ impl Queue {
     /// No more kernels will come for the open batch at `at`.
     pub fn complete(&mut self, rank: &Rank, at: usize) {
         match self.open.remove(at) {
-            OpenBatch { calls, traced, launched: Some(launched), .. } => {
-                self.pending.push(Pending { calls, traced, launched })
+            OpenBatch { request, calls, traced, launched: Some(launched), .. } => {
+                self.pending.push(Pending { request, calls, traced, launched })
             }
             OpenBatch { calls, .. } if calls.is_chosen => rank.journal().count_untimed(),
             _ => {}

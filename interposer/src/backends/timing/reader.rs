@@ -1,57 +1,72 @@
-//! Turns the events of finished batches into lines for a rank's file of times.
+//! Reads the CUDA events of batches that the GPU has finished.
+//!
+//! CUDA gives only the time between two events, and too coarsely over a long stretch. So each sample's start is found from
+//! the start of the sample before it, in a chain that begins anew with each request and each context:
+//!
+//! ```text
+//! sample   enqueued, by the host   from the previous start event   start in the file
+//! 0        1,000,000                                               0
+//! 1        1,000,400               5,000                           5,000
+//! 2        1,000,900               7,000                           12,000
+//! ```
 
-use std::collections::HashMap;
+use std::collections::BTreeMap;
 
-use rangeshim_protocol::Call;
-use rangeshim_protocol::times::{self, Extra, LaunchKind, Sample, WindowLaunch};
-
-use super::batch::{Calls, Launched, Pending};
+use super::batch::{Launched, Pending};
+use super::file::MOST_FILES;
+use super::lines::{RequestLines, UnwrittenLines};
 use super::overhead::Overhead;
 use crate::cuda::driver::{Context, Driver, Timer};
-use crate::state::backend::NcclWork;
 use crate::state::rank::Rank;
-
-/// Kinds that are remembered. A later one is described again each time.
-const MOST_KINDS: usize = 4096;
 
 #[derive(Default)]
 pub struct EventReader {
-    /// Lines that have yet to be written.
-    pub lines: Vec<u8>,
-    /// When the first sample was enqueued.
-    pub began: Option<u64>,
-    /// Events that are free again.
+    /// The events that have been read, and can be recorded again.
     pub spare: Vec<(Context, Timer)>,
-    /// The number of the latest call that the GPU has been seen to finish for a trace.
+    /// The journal's number for the latest call that the GPU has been seen to finish in a window of `explain`.
     pub latest_call: u64,
-    kinds: HashMap<LaunchKind, u32>,
-    described: u32,
+    /// What has been read for the latest requests, by their ordinals.
+    requests: BTreeMap<u64, RequestTimes>,
     overhead: Overhead,
-    /// The latest sample's start. CUDA gives only the time between two events, and too coarsely over a long one.
-    latest: Option<(Context, Timer, i64)>,
+    /// The ordinal of the request whose sample was read last. `overhead` knows the GPU's clock by that request's chain.
+    latest_ordinal: u64,
+}
+
+struct RequestTimes {
+    lines: RequestLines,
+    latest: Option<ChainLink>,
+}
+
+/// The start of a request's latest sample.
+#[derive(Clone, Copy)]
+struct ChainLink {
+    context: Context,
+    event: Timer,
+    /// When the GPU passed `event`, in nanoseconds after the request's first sample.
+    passed: i64,
 }
 
 impl EventReader {
-    /// Takes the time of a batch if the GPU is done with it, and says whether it is. Its context must be current.
+    /// Takes the time of `batch` if the GPU has finished it, and returns whether it has. Its context must be current.
     pub fn try_read(&mut self, rank: &Rank, driver: &Driver, batch: &Pending) -> bool {
-        if !batch.launched.keeps_time {
-            return self.try_read_mark(driver, batch);
+        let is_finished = if batch.launched.keeps_time {
+            self.try_read_events(rank, driver, batch)
+        } else {
+            self.try_read_mark(driver, batch)
+        };
+        if is_finished && let Some(traced) = &batch.traced {
+            self.latest_call = self.latest_call.max(traced.number);
         }
+        is_finished
+    }
+
+    fn try_read_events(&mut self, rank: &Rank, driver: &Driver, batch: &Pending) -> bool {
         let Launched { context, before_start, start, end, enqueued, host_launch, .. } = batch.launched;
         let elapsed = driver.elapsed(start, end);
         if elapsed.is_none() && !(driver.has_passed(start) && driver.has_passed(end)) {
             return false;
         }
-        let began = *self.began.get_or_insert(enqueued);
-        let previous = self.latest.filter(|(of, ..)| *of == context);
-        let chained = previous.and_then(|(_, timer, at)| Some(at + driver.elapsed(timer, start)?));
-        if chained.is_none() {
-            self.overhead.forget_clock();
-        }
-        let at = chained.unwrap_or(enqueued.saturating_sub(began) as i64);
-        if let Some((of, timer, _)) = self.latest.replace((context, start, at)) {
-            self.spare.push((of, timer));
-        }
+        let passed = self.extend_chain(driver, batch);
         self.spare.push((context, end));
         if let Some(before_start) = before_start {
             if let Some(elapsed) = driver.elapsed(before_start, start).and_then(|time| time.try_into().ok()) {
@@ -59,88 +74,68 @@ impl EventReader {
             }
             self.spare.push((context, before_start));
         }
-        // The GPU may have finished since the first question.
+        // The GPU may have finished only after `elapsed` was asked for.
         match elapsed.or_else(|| driver.elapsed(start, end)).and_then(|time| time.try_into().ok()) {
             Some(time) => {
-                let overhead = self.overhead.of(time, enqueued, at, host_launch);
-                let sample = Sample { start: at + overhead as i64, time: time - overhead, ..self.describe(batch) };
-                times::append(&sample, &mut self.lines);
+                let overhead = self.overhead.of(time, enqueued, passed, host_launch);
+                self.times_of(batch).lines.add(batch, passed + overhead as i64, Some(time - overhead));
             }
             None => rank.journal().count_untimed(),
         }
         true
     }
 
+    /// Makes the start event of `batch` the latest link of its request's chain. Returns when the GPU passed that event.
+    fn extend_chain(&mut self, driver: &Driver, batch: &Pending) -> i64 {
+        let Launched { context, start, enqueued, .. } = batch.launched;
+        let times = self.times_of(batch);
+        let previous = times.latest.filter(|link| link.context == context);
+        let chained = previous.and_then(|link| Some(link.passed + driver.elapsed(link.event, start)?));
+        let passed = chained.unwrap_or(enqueued.saturating_sub(times.lines.began) as i64);
+        if let Some(replaced) = times.latest.replace(ChainLink { context, event: start, passed }) {
+            self.spare.push((replaced.context, replaced.event));
+        }
+        if chained.is_none() || self.latest_ordinal != batch.request.ordinal {
+            self.overhead.forget_clock();
+        }
+        self.latest_ordinal = batch.request.ordinal;
+        passed
+    }
+
+    /// Like [`EventReader::try_read_events`], for a batch whose one event tells only that it has finished.
     fn try_read_mark(&mut self, driver: &Driver, batch: &Pending) -> bool {
         let Launched { end: mark, enqueued, .. } = batch.launched;
         if !driver.has_passed(mark) {
             return false;
         }
         driver.destroy_timer(mark);
-        let start = enqueued.saturating_sub(*self.began.get_or_insert(enqueued)) as i64;
-        let mut sample = Sample { start, ..self.describe(batch) };
-        sample.extra.get_or_insert_default().lacks_time = true;
-        times::append(&sample, &mut self.lines);
+        let lines = &mut self.times_of(batch).lines;
+        lines.add(batch, enqueued.saturating_sub(lines.began) as i64, None);
         true
     }
 
-    /// All of a batch's sample but its times.
-    fn describe(&mut self, Pending { calls, traced, launched }: &Pending) -> Sample {
-        let mut sample = self.sample_of(calls, Some(launched.work));
-        if let Some(traced) = traced {
-            let (Launched { thread, enqueued, returned, .. }, extra) =
-                (*launched, sample.extra.get_or_insert_default());
-            self.latest_call = self.latest_call.max(traced.number);
-            extra.launch = Some(WindowLaunch { number: traced.number, thread, from: enqueued, to: returned });
-            extra.first_size = calls.call.size.filter(|_| calls.count > 1);
-            extra.parts = traced.parts.iter().map(|(_, calls)| self.sample_of(calls, None)).collect();
-        }
-        sample
+    /// Returns what has been read for the request that timed `batch`.
+    fn times_of(&mut self, batch: &Pending) -> &mut RequestTimes {
+        let first = || RequestTimes { lines: RequestLines::new(batch.request, batch.launched.enqueued), latest: None };
+        self.requests.entry(batch.request.ordinal).or_insert_with(first)
     }
 
-    fn sample_of(&mut self, calls: &Calls, work: Option<NcclWork>) -> Sample {
-        let transfers: Vec<_> = calls.transfers.into_iter().flatten().collect();
-        let extra = (!transfers.is_empty()).then(|| Box::new(Extra { transfers, ..Extra::default() }));
-        let kind = self.number_of(kind_of(calls, work));
-        Sample { kind, sequence: calls.sequence, size: calls.size, extra, ..Sample::default() }
-    }
-
-    /// The number by which samples refer to `kind`. A new kind gets a line.
-    fn number_of(&mut self, kind: LaunchKind) -> u32 {
-        if let Some(number) = self.kinds.get(&kind) {
-            return *number;
+    /// Takes the lines that have yet to be written, oldest request first. Requests that are too old to keep their files
+    /// are forgotten.
+    pub fn take_unwritten(&mut self) -> Vec<UnwrittenLines> {
+        while self.requests.len() > MOST_FILES
+            && let Some((_, oldest)) = self.requests.pop_first()
+        {
+            self.spare.extend(oldest.latest.map(|link| (link.context, link.event)));
         }
-        times::append(&kind, &mut self.lines);
-        if self.kinds.len() < MOST_KINDS {
-            self.kinds.insert(kind, self.described);
-        }
-        self.described += 1;
-        self.described - 1
+        self.requests.values_mut().filter_map(|times| times.lines.take_unwritten()).collect()
     }
 
     /// `context` has ended, and its events with it.
     pub fn forget_context(&mut self, context: Context) {
-        self.latest.take_if(|(of, ..)| *of == context);
-    }
-}
-
-/// A part of a graph has no `work` of its own.
-fn kind_of(calls: &Calls, work: Option<NcclWork>) -> LaunchKind {
-    let (kernel, graph_kernels) = match work {
-        Some(NcclWork::Kernel(name)) => (name.mangled.clone(), None),
-        Some(NcclWork::Graph { kernels }) => (String::new(), Some(kernels)),
-        None => (String::new(), None),
-    };
-    LaunchKind {
-        call: Call { size: None, ..calls.call },
-        comm_id: calls.comm_id,
-        calls: calls.count,
-        mixed: calls.is_mixed,
-        uneven: calls.is_uneven,
-        graph: graph_kernels.is_some(),
-        graph_kernels: graph_kernels.unwrap_or(0),
-        kernel,
-        site: calls.site.cloned(),
-        choice: calls.choice.cloned(),
+        self.spare.retain(|(owner, _)| *owner != context);
+        for times in self.requests.values_mut() {
+            times.latest.take_if(|link| link.context == context);
+        }
     }
 }

@@ -107,6 +107,13 @@ impl Leader {
         is_due
     }
 
+    /// Stops leading. A window that is open closes, and lists no steps.
+    pub fn resign(&mut self) {
+        self.open = None;
+        self.window.state = State::Closed;
+        self.window.has_resigned = true;
+    }
+
     /// Closes the open window, if there is one. `history` has just been judged.
     pub fn close(&mut self, history: &History, is_ending: bool) {
         let Some(open) = self.open.take() else { return };

@@ -11,6 +11,7 @@ use std::time::{Duration, Instant};
 use once_cell::race::OnceBox;
 use parking_lot::Mutex;
 use rangeshim_cupti::ActivityApi;
+use rangeshim_protocol::request::Request;
 use rangeshim_protocol::trace::{self, State, Window};
 use rangeshim_protocol::{Mode, files, journal};
 use rangeshim_timeline::history::{History, Patience};
@@ -20,7 +21,7 @@ use self::part::Part;
 use crate::backends::tracing::{self, Untraced};
 use crate::base::guard;
 use crate::base::log::warn_once;
-use crate::control::background;
+use crate::control::{background, policy};
 use crate::files::store;
 use crate::files::watched::WatchedFile;
 use crate::state::process::Process;
@@ -48,7 +49,7 @@ pub fn look(process: &'static Process, is_from_start: bool) -> Option<Duration> 
         return None;
     }
     let is_attached = tracing::detach_if_unwanted(process);
-    if let Some(old) = explainer.as_mut().filter(|it| it.request != policy.serial || !policy.mode.explains()) {
+    if let Some(old) = explainer.as_mut().filter(|it| it.request != process.request() || !policy.mode.explains()) {
         old.end();
         old.look();
         explainer.take_if(|old| old.part.is_none());
@@ -86,8 +87,8 @@ extern "C" fn at_exit() {
 /// One process's progress with one request.
 struct Explainer {
     process: &'static Process,
-    /// The serial number of the policy, and the steps that it asks for.
-    request: u64,
+    request: Request,
+    /// How many steps the request asks for.
     wanted: u32,
     is_from_start: bool,
     folder: PathBuf,
@@ -118,8 +119,9 @@ struct Lead {
 impl Lead {
     fn catch_up(&mut self, must_judge: bool) {
         let (journal, now) = (self.rank.journal(), Instant::now());
-        if journal.logged_calls() != self.history.seen() {
-            self.history.extend(journal.snapshot_after(self.history.seen()));
+        let seen = self.history.seen().max(self.rank.last_call_without_site());
+        if journal.logged_calls() != seen {
+            self.history.extend(journal.snapshot_after(seen));
         }
         if must_judge || now >= self.next_judgement {
             self.history.judge(Patience::USUAL, now);
@@ -139,7 +141,7 @@ impl Explainer {
         let stale = trace::read(&folder.join(trace::CURRENT)).ok().filter(|_| is_from_start);
         Some(Explainer {
             process,
-            request: process.policy().serial,
+            request: process.request(),
             wanted,
             is_from_start,
             current_file: WatchedFile::new(folder.join(trace::CURRENT), LOOKS_FOR_EACH_READ),
@@ -165,6 +167,7 @@ impl Explainer {
             if may_poll {
                 self.next_look = Instant::now() + interval;
                 self.follow_file();
+                self.resign_if_renumbered();
             }
             self.lead(interval, may_poll);
         }
@@ -177,7 +180,11 @@ impl Explainer {
             part.finish(self.process);
         }
         self.has_ended |= self.part.is_none() && self.began.elapsed() > 2 * leader::LIMIT;
-        (!self.has_ended || self.part.is_some()).then_some(LOOK_EVERY)
+        if self.has_ended && self.part.is_none() {
+            policy::end_explaining(self.process, self.request);
+            return None;
+        }
+        Some(LOOK_EVERY)
     }
 
     fn catch_up(&mut self) {
@@ -194,10 +201,26 @@ impl Explainer {
             self.current = window.ok();
         }
         let Some(window) = self.current.clone() else { return };
-        if window.request == self.request && self.stale.as_ref() != Some(&window) {
-            self.is_second |= self.lead.take_if(|lead| lead.leader.window.leader != window.leader).is_some();
-            self.follow(&window);
+        if window.request != self.request.serial || self.stale.as_ref() == Some(&window) {
+            return;
         }
+        if window.has_resigned {
+            self.is_second = false;
+        } else if self.lead.take_if(|lead| lead.leader.window.leader != window.leader).is_some() {
+            self.is_second = true;
+        }
+        self.follow(&window);
+    }
+
+    /// Gives up the lead if a larger communicator has given the leading rank another number than 0. The process that is
+    /// still rank 0 may have given way to this one, so it is told that the lead is free.
+    fn resign_if_renumbered(&mut self) {
+        let Some(lead) = self.lead.as_mut().filter(|lead| lead.rank.identity().rank != 0) else { return };
+        if lead.leader.window.number != 0 && !self.has_ended {
+            lead.leader.resign();
+            self.announce();
+        }
+        self.lead = None;
     }
 
     fn follow(&mut self, window: &Window) {
@@ -240,8 +263,16 @@ impl Explainer {
     fn take_the_lead(&self) -> Option<Lead> {
         let rank = self.process.ranks().find(|it| it.journal().logged_calls() != 0 && it.identity().rank == 0)?;
         let (journal::Origin { host, pid, started, .. }, now) = (store::origin(), Instant::now());
-        let (format, request, wanted) = (trace::FORMAT, self.request, self.wanted);
-        let window = Window { format, request, leader: started, host, pid, wanted, ..Window::default() };
+        let window = Window {
+            format: trace::FORMAT,
+            request: self.request.serial,
+            ordinal: self.request.ordinal,
+            leader: started,
+            host,
+            pid,
+            wanted: self.wanted,
+            ..Window::default()
+        };
         let leader = Leader::new(window, self.is_from_start, now);
         Some(Lead { rank, leader, history: History::default(), next_judgement: now })
     }

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use rangeshim_cupti::ActivityApi;
 use rangeshim_protocol::trace::{self, Window};
-use rangeshim_protocol::{Policy, Selection, files};
+use rangeshim_protocol::{Selection, files};
 
 use super::leader;
 use crate::backends::tracing::{Recording, Untraced};
@@ -15,7 +15,6 @@ use crate::control::policy;
 use crate::files::store;
 use crate::state::process::Process;
 use crate::state::rank::Rank;
-use crate::state::refusal::EarlyEnd;
 
 /// How long the GPU may take from one call to the next, besides two steps. A receive can stay posted for good.
 const DRAINING: Duration = Duration::from_secs(1);
@@ -51,7 +50,7 @@ impl Part {
             closed: None,
         };
         part.set_behind(true);
-        select(process, Selection::every_call());
+        policy::select_for_window(process, Selection::every_call());
         part
     }
 
@@ -116,7 +115,7 @@ impl Part {
         self.set_behind(false);
         let file = self.file;
         let trace = self.recording.finish(process);
-        select(process, Selection::default());
+        policy::select_for_window(process, Selection::default());
         process.tick_backends();
         if let Err(error) = files::write_json(&file, &trace, store::largest_file()) {
             log::warn(format_args!("the trace {} could not be saved, and the job runs on: {error}", file.display()));
@@ -131,15 +130,6 @@ fn calls_made(process: &Process) -> Vec<u64> {
 /// Whether each rank's GPU is at least `past` calls beyond its number in `calls`, or has nothing timed left to do.
 fn has_finished(process: &Process, calls: &[u64], past: u64) -> bool {
     process.ranks().zip(calls).all(|(rank, number)| rank.backlog().is_none_or(|finished| finished >= number + past))
-}
-
-/// Changes what is selected, unless a policy of another mode has come meanwhile.
-fn select(process: &Process, select: Selection) {
-    if process.policy().mode.explains() {
-        let policy = Policy { select, ..process.policy().clone() };
-        let request = policy.serial;
-        policy::install(process, policy, request, &[], EarlyEnd::PolicyReplaced);
-    }
 }
 
 /// Whether some process's GPU has yet to reach the work that was launched in `window`.

@@ -1,0 +1,108 @@
+//! Turns timed batches into the lines of one request's file of times.
+
+use std::collections::HashMap;
+
+use rangeshim_protocol::Call;
+use rangeshim_protocol::request::Request;
+use rangeshim_protocol::times::{self, Extra, LaunchKind, Sample, WindowLaunch};
+
+use super::batch::{Calls, Pending};
+use crate::state::backend::NcclWork;
+
+/// This many kinds of launch are remembered. Any further kind is described again before each of its samples.
+const MOST_KINDS: usize = 4096;
+
+pub struct RequestLines {
+    request: Request,
+    /// The time of day at which the request's first sample was enqueued. The samples' starts count from here.
+    pub began: u64,
+    /// The lines that have yet to be written to the file.
+    unwritten: Vec<u8>,
+    /// The number of each kind that has a line.
+    kinds: HashMap<LaunchKind, u32>,
+    kinds_described: u32,
+}
+
+/// Lines that are on their way to the file of `request`.
+pub struct UnwrittenLines {
+    pub request: Request,
+    /// The value of [`RequestLines::began`], for the file's header.
+    pub began: u64,
+    pub bytes: Vec<u8>,
+}
+
+impl RequestLines {
+    pub fn new(request: Request, began: u64) -> RequestLines {
+        RequestLines { request, began, unwritten: Vec::new(), kinds: HashMap::new(), kinds_described: 0 }
+    }
+
+    pub fn take_unwritten(&mut self) -> Option<UnwrittenLines> {
+        let bytes = std::mem::take(&mut self.unwritten);
+        (!bytes.is_empty()).then_some(UnwrittenLines { request: self.request, began: self.began, bytes })
+    }
+
+    /// Adds the line of `batch`, which started `start` nanoseconds after the first sample. `time` is how long it ran, or
+    /// `None` if no events timed it.
+    pub fn add(&mut self, batch: &Pending, start: i64, time: Option<u64>) {
+        let Pending { calls, traced, launched, .. } = batch;
+        let mut sample = Sample { start, time: time.unwrap_or(0), ..self.sample_of(calls, Some(launched.work)) };
+        if let Some(traced) = traced {
+            let extra = sample.extra.get_or_insert_default();
+            extra.launch = Some(WindowLaunch {
+                number: traced.number,
+                thread: launched.thread,
+                from: launched.enqueued,
+                to: launched.returned,
+            });
+            extra.first_size = if calls.count > 1 { calls.call.size } else { None };
+            extra.parts = traced.parts.iter().map(|(_, calls)| self.sample_of(calls, None)).collect();
+        }
+        if time.is_none() {
+            sample.extra.get_or_insert_default().lacks_time = true;
+        }
+        times::append(&sample, &mut self.unwritten);
+    }
+
+    /// Returns the sample for `calls`, without its times.
+    fn sample_of(&mut self, calls: &Calls, work: Option<NcclWork>) -> Sample {
+        let transfers: Vec<_> = calls.transfers.into_iter().flatten().collect();
+        let extra = (!transfers.is_empty()).then(|| Box::new(Extra { transfers, ..Extra::default() }));
+        let kind = self.number_of(kind_of(calls, work));
+        Sample { kind, sequence: calls.sequence, size: calls.size, extra, ..Sample::default() }
+    }
+
+    /// Returns the number by which samples refer to `kind`. A new kind gets a line.
+    fn number_of(&mut self, kind: LaunchKind) -> u32 {
+        if let Some(number) = self.kinds.get(&kind) {
+            return *number;
+        }
+        times::append(&kind, &mut self.unwritten);
+        let number = self.kinds_described;
+        self.kinds_described += 1;
+        if self.kinds.len() < MOST_KINDS {
+            self.kinds.insert(kind, number);
+        }
+        number
+    }
+}
+
+/// Describes a launch of `calls`. `work` is `None` for a batch inside a graph, which has no launch of its own.
+fn kind_of(calls: &Calls, work: Option<NcclWork>) -> LaunchKind {
+    let (kernel, graph_kernels) = match work {
+        Some(NcclWork::Kernel(name)) => (name.mangled.clone(), None),
+        Some(NcclWork::Graph { kernels }) => (String::new(), Some(kernels)),
+        None => (String::new(), None),
+    };
+    LaunchKind {
+        call: Call { size: None, ..calls.call },
+        comm_id: calls.comm_id,
+        calls: calls.count,
+        mixed: calls.is_mixed,
+        uneven: calls.is_uneven,
+        graph: graph_kernels.is_some(),
+        graph_kernels: graph_kernels.unwrap_or(0),
+        kernel,
+        site: calls.site.cloned(),
+        choice: calls.choice.cloned(),
+    }
+}

@@ -1,0 +1,54 @@
+//! Limits what `--time` spends on reading the stack of every call.
+//!
+//! The report finds the step best if every call has its site. A training job hardly notices that, but a benchmark of small
+//! collectives would, and its times would then be wrong. So the cost is added up over each period of calls. Once it is
+//! too great a share of a period, no more stacks are read for the step. Reading only some would be worse than reading
+//! none, because a call with a site and the same call without one look like different calls.
+
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
+
+/// The cost is judged once in this many calls.
+const CALLS_IN_A_PERIOD: u64 = 4096;
+/// Reading stacks may take one part in this many of a period's time.
+const AFFORDABLE_PART: u64 = 50;
+/// No reading is charged more than this. A longer one has met a new stack, or has lost its processor, and is not typical.
+const HIGHEST_CHARGE_NS: u64 = 50_000;
+
+#[derive(Default)]
+pub struct SiteBudget {
+    calls: AtomicU64,
+    spent_ns: AtomicU64,
+    period_began: AtomicU64,
+}
+
+impl SiteBudget {
+    /// Charges for a stack that was read between the times `from` and `to`. Returns false if the job cannot afford more.
+    pub fn charge(&self, from: u64, to: u64) -> bool {
+        let place_in_period = self.calls.fetch_add(1, Relaxed) % CALLS_IN_A_PERIOD;
+        if place_in_period == 0 {
+            self.period_began.store(from, Relaxed);
+            self.spent_ns.store(0, Relaxed);
+        }
+        let spent_ns = self.spent_ns.fetch_add(to.saturating_sub(from).min(HIGHEST_CHARGE_NS), Relaxed);
+        let period_ns = to.saturating_sub(self.period_began.load(Relaxed));
+        place_in_period != CALLS_IN_A_PERIOD - 1 || spent_ns <= period_ns / AFFORDABLE_PART
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// The call at which the budget runs out, if each stack takes 2 µs to read.
+    fn first_refusal(ns_between_calls: u64) -> Option<u64> {
+        let budget = SiteBudget::default();
+        (0..100_000).find(|call| !budget.charge(call * ns_between_calls, call * ns_between_calls + 2000))
+    }
+
+    #[test]
+    fn a_training_job_can_afford_every_site_and_a_benchmark_only_one_period() {
+        assert_eq!(first_refusal(200_000), None);
+        assert_eq!(first_refusal(20_000), Some(CALLS_IN_A_PERIOD - 1));
+    }
+}
