@@ -121,3 +121,40 @@ fn no_rank_speaks_of_an_empty_policy_file_and_one_of_a_missing_one() {
     std::fs::write(sandbox.path("stop"), "").unwrap();
     running.wait().succeeded().said_once("until that file is written");
 }
+
+#[test]
+fn a_policy_that_has_begun_in_a_pause_counts_the_very_next_collectives() {
+    let sandbox = Sandbox::new();
+    let script = "reduce say:ready await:go allgather*2";
+    let running = sandbox.start(sandbox.preloaded(JOB, "policy=policy dir=run").args(script.split_whitespace()));
+    running.wait_for("ready");
+    sandbox.rangeshim("policy set policy --select allgather,count=all --ranks all").succeeded();
+    let have_begun = || sandbox.journals("run").iter().all(|it| it.request.ordinal == 1 && !it.waiting);
+    eventually(have_begun, || "the policy to begin".into());
+    fs::write(sandbox.path("go"), "").unwrap();
+    let done = running.wait().succeeded();
+    assert!(sandbox.journals("run").iter().all(|journal| journal.ranges.len() == 2), "{}", done.err);
+}
+
+#[test]
+fn timing_counts_no_send_and_no_exchange_before_the_agreed_start() {
+    let sandbox = Sandbox::new();
+    let step = "reduce ( send:1:0 recv:1:0 send:1:1 recv:1:1 ) sync sleep:30 ";
+    let script = format!("reduce say:ready {}", step.repeat(3000));
+    let running = sandbox.start(sandbox.preloaded(JOB, "policy=policy dir=run").args(script.split_whitespace()));
+    running.wait_for("ready");
+
+    // The test is first to name the start, and names one that the job never reaches.
+    sandbox.rangeshim("policy set draft --time --select send,count=all --select alltoallv,count=all").succeeded();
+    let serial = rangeshim_protocol::policy_file::read(&sandbox.path("draft")).unwrap().serial;
+    let comm = sandbox.journals("run")[0].comms[0].id;
+    fs::create_dir(sandbox.path("run/starts")).unwrap();
+    fs::write(sandbox.path(&format!("run/starts/{serial:x}-{comm:x}")), "1000000").unwrap();
+    fs::rename(sandbox.path("draft"), sandbox.path("policy")).unwrap();
+
+    let journal = || sandbox.journals("run").remove(0);
+    eventually(|| journal().request.serial == serial, || "the new policy".into());
+    let calls_then = journal().logged_calls;
+    eventually(|| journal().logged_calls > calls_then + 20, || "more calls".into());
+    assert_eq!(Vec::from_iter(journal().selectors.iter().map(|selector| selector.matches)), [0, 0]);
+}

@@ -10,6 +10,7 @@ use crate::base::thread::Thread;
 use crate::base::{guard, switches};
 use crate::control::background;
 use crate::cuda::kernel_skip_cache;
+use crate::state::agreed_start::CommStart;
 use crate::state::backend::Release;
 use crate::state::comm::{self, Comm};
 use crate::state::process::{Process, Registry};
@@ -83,7 +84,7 @@ fn install(
     set_switches(process, &registry);
     for rank in process.ranks() {
         let own = starts.iter().filter(|(comm, _)| comm.rank.slot == rank.slot);
-        let own: Vec<_> = own.map(|(comm, start)| (comm.index, *start)).collect();
+        let own: Vec<_> = own.map(|(comm, start)| CommStart::new(comm.index, *start)).collect();
         let recording = process.recording(&registry, &rank.store);
         let retired = if own.is_empty() { rank.take_retired_plan(policy, registry.request, recording) } else { None };
         let plan = retired.unwrap_or_else(|| {

@@ -85,18 +85,17 @@ impl Watcher<'_> {
         }
     }
 
-    /// Sends and kernels begin to count when the first collective reaches its agreed start. A job may make no more
-    /// collectives, so the plan also begins once all communicators have stood still for a window.
+    /// A job may pause, or make no more collectives, and so not reach the start that its ranks have agreed on. A rank
+    /// therefore waives that start once every rank has had time to notice the policy, and its communicators have all stopped.
     fn begin_if_overdue(&mut self, process: &Process) {
         self.looks_since_change += 1;
-        let stands_still =
-            |counts: &VecDeque<u64>| counts.iter().rev().take(WINDOW + 1).all(|count| Some(count) == counts.back());
         for rank in process.ranks().filter(|rank| !rank.plan().policy.select.is_empty()) {
-            let mut own = self.paces.iter().filter(|((slot, _), _)| *slot == rank.slot);
-            if self.looks_since_change >= WINDOW && own.all(|(_, counts)| stands_still(counts)) {
-                rank.plan().begin();
+            let plan = rank.plan();
+            let mut own_paces = self.paces.iter().filter(|((slot, _), _)| *slot == rank.slot);
+            if self.looks_since_change >= WINDOW && own_paces.all(|(_, counts)| has_stopped(counts)) {
+                plan.agreed_start.waive();
             }
-            rank.journal().set_selection_state(rank.plan().selection_serial(), !rank.plan().has_begun());
+            rank.journal().set_selection_state(plan.selection_serial(), plan.agreed_start.is_waiting());
         }
     }
 
@@ -130,6 +129,19 @@ impl Watcher<'_> {
     }
 }
 
+/// Whether a communicator has stood still for a window longer than it usually does, given its count at each look.
+///
+/// A job with long steps stands still between its bursts of calls. Ranks would waive their start there at different moments,
+/// and one might do so only after the next burst had begun. So a gap that has come twice before is no stop.
+fn has_stopped(counts: &VecDeque<u64>) -> bool {
+    let counts = Vec::from_iter(counts.iter().copied());
+    let mut gaps = Vec::from_iter(counts.chunk_by(u64::eq).map(|unchanged| unchanged.len() - 1));
+    let present_gap = gaps.pop().unwrap_or(0);
+    gaps.sort_unstable();
+    let usual_gap = gaps.iter().nth_back(1).copied().unwrap_or(0);
+    present_gap >= usual_gap + WINDOW
+}
+
 /// The most collectives that a communicator is likely to run in one window, from its count at each
 /// look. A slow step's bursts recur, and one at start-up does not.
 fn lead(counts: &[u64]) -> u64 {
@@ -159,6 +171,15 @@ fn publish_first(file: &Path, ours: u64) -> Option<u64> {
 mod tests {
     fn lead(gain_at: impl Fn(u64) -> u64) -> u64 {
         super::lead(&(0..100).map(|look| (0..=look).map(&gain_at).sum()).collect::<Vec<_>>())
+    }
+
+    #[test]
+    fn a_communicator_has_stopped_only_once_its_gap_is_longer_than_those_between_its_steps() {
+        let first_stop = |count_at: fn(u64) -> u64| {
+            (1..200).find(|last_look| super::has_stopped(&(0..=*last_look).map(count_at).collect()))
+        };
+        assert_eq!(first_stop(|look| look.min(50)), Some(54));
+        assert_eq!(first_stop(|look| if look < 10 { look } else { 10 + (look.min(100) - 10) / 3 }), Some(106));
     }
 
     #[test]

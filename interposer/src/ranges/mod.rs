@@ -2,6 +2,7 @@
 //! launch. `state::range_slot` decides each step; this layer does the waiting, the journal and the back end's part.
 
 mod close;
+mod counting;
 mod launch;
 mod open;
 
@@ -9,47 +10,17 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 pub use self::close::{close_if_due, close_without_context, cut_short, end_app, replace_plan, report_early_end};
+pub use self::counting::count_matches;
 pub use self::launch::{add_calls, around_batch, around_kernel, record_choice, record_kernels};
 pub use self::open::{open_if_picked, pass_over};
-use crate::base::thread::Thread;
-use crate::cuda::driver::DeviceStream;
-use crate::state::event::{Event, Match};
 use crate::state::range_slot::RangeSlot;
 use crate::state::rank::Rank;
-use crate::state::schedule::{Cursor, Plan};
+use crate::state::schedule::Plan;
 use crate::sync::gate::{self, GateClosed};
 use crate::sync::slow_work::{self, Unlaunched};
 
 /// Waits in vain after which a rank stops waiting, so that the job is not slowed for good.
 const MOST_VAIN_WAITS: u32 = 3;
-
-/// Counts a match of `cursor`, and picks a range or its end there if one is due. Nothing is marked until the work is
-/// launched. Every source of events calls this.
-#[inline]
-pub fn count_match(
-    rank: &Rank,
-    thread: &Thread,
-    plan: &'static Plan,
-    cursor: &'static Cursor,
-    event: Event,
-    stream: DeviceStream,
-) {
-    if !plan.has_begun() || !plan.needs.ranges {
-        return;
-    }
-    rank.journal().count_match(cursor.index);
-    if let Some(occurrence) = cursor.count().filter(|_| rank.is_chosen()) {
-        on_due_match(rank, Match { plan, cursor, occurrence, event, stream, thread: thread.id() });
-    }
-}
-
-#[cold]
-fn on_due_match(rank: &Rank, due: Match) {
-    if let Some(other) = rank.range.with(|slot| slot.on_due_match(due)) {
-        let selector = due.cursor.selector;
-        rank.warn(format!("a match of `{selector}` lay inside a range of `{other}`, and was passed over"));
-    }
-}
 
 /// How long `rank` waits for NCCL work to end.
 pub fn wait_limit(rank: &Rank) -> Duration {

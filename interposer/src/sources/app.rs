@@ -19,13 +19,10 @@ const HELD_BACK: &str = "the job's own profiler start and stop calls are held ba
 
 pub fn start(forward: impl FnOnce() -> CudaResult) -> CudaResult {
     intercept(forward, |rank, thread, stream| {
-        let (plan, mut is_selected) = (rank.plan(), false);
-        for cursor in plan.cursors.iter().filter(|cursor| cursor.selector.target == Target::App) {
-            ranges::count_match(rank, thread, plan, cursor, Event::App, stream);
-            is_selected = true;
-        }
+        let matches = rank.plan().selectors_where(|selector| selector.target == Target::App);
+        ranges::count_matches(rank, thread, matches, Event::App, stream);
         let was_picked = ranges::open_if_picked(rank, thread, Flags::NONE, 0);
-        if !was_picked && !is_selected && rank.is_chosen() {
+        if !was_picked && matches.is_empty() && rank.is_chosen() {
             rank.warn(HELD_BACK.into());
         }
     })

@@ -234,11 +234,11 @@ pub fn count(comm: &'static Comm, call: Call, stream: Stream, origin: CallOrigin
         tally_op(comm, &call)
     };
     streams::note(rank, place);
-    let is_countable = plan.advance_and_admit(&call, sequence);
     if plan.follows_exchanges && origin.group != 0 && call.op.is_point_to_point() {
         exchanges::add(thread, Transfer { thread: thread.id(), comm, call, sequence, stream, origin });
     }
     let mut is_measured = matches.is_range_due(comm);
+    let counted = ranges::count_matches(rank, thread, matches, Event::Call { call, sequence, first_use, stack }, place);
     if plan.needs.calls {
         thread.has_followed_calls.set(true);
         // A communicator that was made in a group shows that it does not block only after it has been registered.
@@ -247,7 +247,8 @@ pub fn count(comm: &'static Comm, call: Call, stream: Stream, origin: CallOrigin
         }
         let seen = SeenCall {
             comm,
-            matches,
+            plan,
+            counted,
             call,
             sequence,
             stream,
@@ -256,7 +257,6 @@ pub fn count(comm: &'static Comm, call: Call, stream: Stream, origin: CallOrigin
             time,
             first_use,
             is_first_of_batch,
-            is_countable,
         };
         is_measured |= plan.backend.call(thread, &seen);
     }
@@ -264,9 +264,6 @@ pub fn count(comm: &'static Comm, call: Call, stream: Stream, origin: CallOrigin
     if wants_choice && plugin_slot::is_offered() {
         thread.has_followed_calls.set(true);
         choices::expect(Awaited { comm, call, sequence, number, thread: Some(thread.id()) });
-    }
-    for cursor in matches.cursors().filter(|_| is_countable) {
-        ranges::count_match(rank, thread, plan, cursor, Event::Call { call, sequence, first_use, stack }, place);
     }
 }
 

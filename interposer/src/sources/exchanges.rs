@@ -33,10 +33,8 @@ fn count(thread: &Thread, transfers: &[Transfer]) {
     let Some(exchange) = Exchange::of(&calls, comm.known_shape().map(|shape| shape.rank)) else { return };
     let (rank, plan) = (comm.rank, comm.rank.plan());
     let (matches, stack) = plan.matches(comm, &exchange.call, &origin);
-    plan.backend.exchange(thread, comm, matches, &exchange, calls.len());
     let sequence = exchange.sequence.unwrap_or(sequence);
     let event = Event::Call { call: exchange.call, sequence, first_use: sequence == 0, stack };
-    for cursor in matches.cursors() {
-        ranges::count_match(rank, thread, plan, cursor, event, DeviceStream { stream, device: comm.device });
-    }
+    let counted = ranges::count_matches(rank, thread, matches, event, DeviceStream { stream, device: comm.device });
+    plan.backend.exchange(thread, comm, counted, &exchange, calls.len());
 }

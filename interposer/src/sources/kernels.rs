@@ -170,10 +170,7 @@ fn why_calls_are_unseen() -> &'static str {
 
 /// Counts a kernel against each selector, and says whether any matched.
 pub fn count(rank: &Rank, thread: &Thread, name: &'static KernelName, grid: Grid, stream: DeviceStream) -> bool {
-    let (plan, mut matched) = (rank.plan(), false);
-    for cursor in plan.cursors.iter().filter(|cursor| cursor.selector.matches_kernel(name)) {
-        ranges::count_match(rank, thread, plan, cursor, Event::Kernel(name, grid), stream);
-        matched = true;
-    }
-    matched
+    let matches = rank.plan().selectors_where(|selector| selector.matches_kernel(name));
+    ranges::count_matches(rank, thread, matches, Event::Kernel(name, grid), stream);
+    !matches.is_empty()
 }

@@ -10,7 +10,7 @@ use crate::base::thread::{Batch, Thread};
 use crate::cuda::driver::{Context, Driver, Grid, Stream, Timer};
 use crate::state::comm::Comm;
 use crate::state::event::{CallOrigin, Match};
-use crate::state::matching::Matches;
+use crate::state::matching::Counted;
 use crate::state::rank::Rank;
 use crate::state::refusal::{Delay, Refusal};
 use crate::state::schedule::Plan;
@@ -83,7 +83,7 @@ pub trait Backend: Sync {
     }
 
     /// So many `calls` of the group that `thread` has just ended are an exchange.
-    fn exchange(&self, thread: &Thread, comm: &Comm, matches: Matches, exchange: &Exchange, calls: usize) {}
+    fn exchange(&self, thread: &Thread, comm: &Comm, counted: Counted, exchange: &Exchange, calls: usize) {}
 
     /// `thread` has ended a group with calls of this rank. Its exchanges have been told, and no range has opened for it yet.
     fn group_ends(&self, rank: &Rank, thread: &Thread) {}
@@ -161,7 +161,8 @@ pub struct Closing<'a> {
 
 pub struct SeenCall<'a> {
     pub comm: &'a Comm,
-    pub matches: Matches,
+    pub plan: &'static Plan,
+    pub counted: Counted,
     pub call: Call,
     pub sequence: u64,
     pub stream: Stream,
@@ -173,8 +174,6 @@ pub struct SeenCall<'a> {
     pub first_use: bool,
     /// Whether it is the first call of its rank in the batch that this thread is putting together.
     pub is_first_of_batch: bool,
-    /// Whether selectors may count it. They may not before the start on which the ranks have agreed.
-    pub is_countable: bool,
 }
 
 pub struct KernelLaunch {

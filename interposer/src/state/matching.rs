@@ -2,7 +2,7 @@
 
 use std::sync::atomic::Ordering::Relaxed;
 
-use rangeshim_protocol::{Call, Mode, Op, Selection};
+use rangeshim_protocol::{Call, Mode, Op, Selection, Selector};
 
 use crate::base::clock;
 use crate::sites::Stack;
@@ -28,6 +28,10 @@ impl Matches {
         self.plan.cursors.iter().filter(move |cursor| self.bits & 1 << cursor.index != 0)
     }
 
+    pub fn is_empty(self) -> bool {
+        self.bits == 0
+    }
+
     pub fn plan(self) -> &'static Plan {
         self.plan
     }
@@ -45,7 +49,21 @@ impl Matches {
     }
 }
 
+/// What became of an event's matches.
+#[derive(Clone, Copy, Default)]
+pub struct Counted {
+    /// Whether a selector has passed the matches that it skips, so that a peer may be measuring this event.
+    pub is_past_a_skip: bool,
+    /// Whether the event is to be timed. That happens only under a policy that makes no ranges.
+    pub is_to_be_timed: bool,
+}
+
 impl Plan {
+    /// The selectors for which `is_match` holds.
+    pub fn selectors_where(&'static self, is_match: impl Fn(&Selector) -> bool) -> Matches {
+        Matches { plan: self, bits: u16::MAX }.filter(|cursor| is_match(cursor.selector))
+    }
+
     /// The selectors that match, and the call's stack if it is known, or is needed by one of them or by the journal.
     pub fn matches(&'static self, comm: &Comm, call: &Call, origin: &CallOrigin) -> (Matches, Option<&'static Stack>) {
         let asks_where = |cursor: &Cursor| !cursor.selector.places.is_empty();
@@ -98,8 +116,7 @@ impl Plan {
         if known >> u16::BITS == stamp {
             return Matches { plan: self, bits: known as u16 };
         }
-        let matches =
-            Matches { plan: self, bits: u16::MAX }.filter(|it| it.selector.matches_group(comm.name.as_deref()));
+        let matches = self.selectors_where(|selector| selector.matches_group(comm.name.as_deref()));
         comm.group_matches.store(stamp << u16::BITS | u64::from(matches.bits), Relaxed);
         matches
     }

@@ -1,6 +1,7 @@
 //! What the library knows of the job: the process, its ranks, their communicators and their progress through
 //! the policy. Nothing here waits for the GPU or starts a profiler.
 
+pub mod agreed_start;
 pub mod backend;
 pub mod choices;
 pub mod comm;

@@ -60,6 +60,8 @@ pub struct Rank {
     /// Whether it has waited for a chosen sibling in vain, and so waits for none again.
     pub out_of_step: AtomicBool,
     pub site_budget: SiteBudget,
+    /// Requests with a lower ordinal than this time nothing more, because a file of times has failed.
+    first_request_to_time: AtomicU64,
     /// The number of the rank's last call before it began to journal the site of every call.
     last_call_without_site: AtomicU64,
     state: Mutex<State>,
@@ -106,6 +108,7 @@ impl Rank {
             texts: Mutex::default(),
             backends,
             out_of_step: AtomicBool::new(false),
+            first_request_to_time: AtomicU64::new(0),
             site_budget: SiteBudget::default(),
             last_call_without_site: AtomicU64::new(0),
             state: Mutex::default(),
@@ -150,7 +153,7 @@ impl Rank {
         if !policy.select.is_empty() && !policy.mode.explains() {
             self.journal().set_selection(&policy.select);
             self.journal().set_identity(&state.identity, chosen);
-            self.journal().set_selection_state(plan.selection_serial(), !plan.has_begun());
+            self.journal().set_selection_state(plan.selection_serial(), plan.agreed_start.is_waiting());
         }
         if plan.request != self.plan().request {
             self.journal().set_request(plan.request);
@@ -312,6 +315,15 @@ impl Rank {
     /// See [`Backend::backlog`].
     pub fn backlog(&self) -> Option<u64> {
         self.backends.iter().find_map(|backend| backend.backlog())
+    }
+
+    /// Times no more calls for `request`, or for any earlier one.
+    pub fn stop_timing(&self, request: Request) {
+        self.first_request_to_time.fetch_max(request.ordinal + 1, Relaxed);
+    }
+
+    pub fn may_time_for(&self, request: Request) -> bool {
+        request.ordinal >= self.first_request_to_time.load(Relaxed)
     }
 
     /// Numbers a new communicator.

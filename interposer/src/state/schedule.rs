@@ -8,6 +8,7 @@ use rangeshim_protocol::fast_path::rarely;
 use rangeshim_protocol::request::Request;
 use rangeshim_protocol::{Call, Op, Policy, Selector, Target};
 
+use crate::state::agreed_start::{AgreedStart, CommStart};
 use crate::state::backend::{Backend, Needs};
 
 /// A policy, and one rank's progress through it.
@@ -36,10 +37,7 @@ pub struct Plan {
     /// Whether calls that no selector matches matter too.
     follows_all: bool,
     pub follows_exchanges: bool,
-    /// By a communicator's index, the sequence number from which its collectives count; see `control::policy_watch`.
-    starts: Vec<(u32, u64)>,
-    /// Whether one of `starts` has been reached. From then on, all other events count too.
-    begun: AtomicBool,
+    pub agreed_start: AgreedStart,
 }
 
 /// What a journal keeps of the calls that no selector matches.
@@ -70,7 +68,7 @@ impl Plan {
         policy: &'static Policy,
         request: Request,
         (backend, needs): (&'static dyn Backend, Needs),
-        starts: Vec<(u32, u64)>,
+        starts: Vec<CommStart>,
         recording: Recording,
     ) -> &'static Plan {
         let selectors = policy.select.selectors();
@@ -105,8 +103,7 @@ impl Plan {
             sizes,
             follows_all,
             follows_exchanges,
-            begun: starts.is_empty().into(),
-            starts,
+            agreed_start: AgreedStart::new(starts),
         }))
     }
 
@@ -126,7 +123,7 @@ impl Plan {
         std::ptr::eq(self.policy, policy)
             && self.request == request
             && self.recording == recording
-            && self.starts.is_empty()
+            && self.agreed_start.is_immediate()
     }
 
     #[inline]
@@ -172,31 +169,10 @@ impl Plan {
                 rarely();
                 self.follows_all
                 || (self.follows_exchanges && call.op.is_point_to_point())
-                || !self.has_begun()
+                || !self.agreed_start.has_begun()
                 // A copy, so that the usual path need not put the call in memory.
                 || { let call = Call { ..*call }; self.cursors.iter().any(move |cursor| cursor.selector.matches(&call)) }
             }
-    }
-
-    /// Says whether selectors may count this call. If it has reached its communicator's start, the plan begins.
-    #[inline]
-    pub fn advance_and_admit(&self, call: &Call, sequence: u64) -> bool {
-        let start = self.starts.iter().find(|(comm, _)| *comm == call.comm && call.op.is_collective());
-        match start.map(|(_, start)| sequence >= *start) {
-            Some(false) => return false,
-            Some(true) => self.begin(),
-            None => {}
-        }
-        true
-    }
-
-    pub fn begin(&self) {
-        self.begun.store(true, Relaxed);
-    }
-
-    #[inline]
-    pub fn has_begun(&self) -> bool {
-        self.begun.load(Relaxed)
     }
 
     pub fn finish(&self) {

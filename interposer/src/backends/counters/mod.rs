@@ -28,10 +28,10 @@ use crate::base::thread::Thread;
 use crate::cuda::driver::Timer;
 use crate::state::backend::{Backend, Closing, KernelLaunch, Needs, Opening, Release, SeenCall};
 use crate::state::comm::Comm;
-use crate::state::matching::Matches;
+use crate::state::matching::Counted;
 use crate::state::rank::Rank;
 use crate::state::refusal::Refusal;
-use crate::state::schedule::{Cursor, Plan};
+use crate::state::schedule::Plan;
 use crate::sync::{capture, gate};
 
 const POLICY_REPLACED: &str = "the policy was replaced";
@@ -163,9 +163,9 @@ impl Backend for Counters {
     }
 
     fn call(&self, thread: &Thread, seen: &SeenCall) -> bool {
-        let (rank, plan) = (seen.comm.rank, seen.matches.plan());
+        let (rank, plan) = (seen.comm.rank, seen.plan);
         if self.follows_calls(rank, plan) {
-            self.recorder.add_call(seen, seen.matches.cursors().any(Cursor::is_past_its_skip));
+            self.recorder.add_call(seen, seen.counted.is_past_a_skip);
             if seen.origin.group == 0 {
                 self.arrive(rank, thread);
             }
@@ -173,11 +173,11 @@ impl Backend for Counters {
         false
     }
 
-    fn exchange(&self, _: &Thread, comm: &Comm, matches: Matches, exchange: &Exchange, _: usize) {
+    fn exchange(&self, _: &Thread, comm: &Comm, counted: Counted, exchange: &Exchange, _: usize) {
         let &Exchange { call, sequence, .. } = exchange;
-        if self.follows_calls(comm.rank, matches.plan()) {
+        if self.follows_calls(comm.rank, comm.rank.plan()) {
             let meeting = sequence.map(|sequence| Meeting::new(comm, call.nranks, true, sequence));
-            self.recorder.add_exchange((call, sequence), meeting, matches.cursors().any(Cursor::is_past_its_skip));
+            self.recorder.add_exchange((call, sequence), meeting, counted.is_past_a_skip);
         }
     }
 

@@ -9,7 +9,6 @@ mod queue;
 mod reader;
 
 use std::io;
-use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::SeqCst;
 
 use parking_lot::Mutex;
@@ -31,7 +30,7 @@ use crate::cuda::driver::{Context, DeviceStream, Driver, Timer};
 use crate::files::store;
 use crate::state::backend::{Backend, KernelLaunch, NcclWork, Needs, Release, SeenCall};
 use crate::state::comm::Comm;
-use crate::state::matching::Matches;
+use crate::state::matching::Counted;
 use crate::state::rank::Rank;
 use crate::sync::{capture, nonblocking};
 
@@ -52,8 +51,6 @@ pub struct Timing {
     /// Held across calls to the driver, which never wait for the GPU.
     reader: Mutex<EventReader>,
     queue: Mutex<Queue>,
-    /// Requests with a lower ordinal than this time nothing more, because a file of times has failed.
-    first_unstopped: AtomicU64,
 }
 
 impl Timing {
@@ -98,43 +95,9 @@ impl Timing {
         let unwritten = self.reader.lock().take_unwritten();
         for lines in unwritten {
             if let Err(error) = files.append(lines.request.ordinal, &lines.bytes, || new_file(rank, &lines)) {
-                self.stop(rank, lines.request, &error);
+                stop_timing(rank, lines.request, &error);
             }
         }
-    }
-
-    /// Times nothing more for `request`, whose file has failed with `error`.
-    fn stop(&self, rank: &Rank, request: Request, error: &io::Error) {
-        self.first_unstopped.fetch_max(request.ordinal + 1, SeqCst);
-        let plan = rank.plan();
-        if plan.request == request {
-            if !plan.policy.mode.explains() {
-                plan.stop_reading_sites();
-            }
-            rank.note(NoteKind::TimingStopped, format!("timing has stopped, and the job runs on: {error}"));
-        }
-    }
-
-    fn has_stopped(&self, request: Request) -> bool {
-        request.ordinal < self.first_unstopped.load(SeqCst)
-    }
-
-    /// Counts a match of each of these selectors, and says whether one of them wants it timed.
-    fn count_and_pick(&self, rank: &Rank, matches: Matches) -> bool {
-        let may_time = !self.has_stopped(matches.plan().request);
-        // The journal goes on showing how the user's own selection has fared, if there was one.
-        if matches.plan().policy.mode.explains() {
-            return may_time && matches.cursors().next().is_some();
-        }
-        let mut is_chosen = false;
-        for cursor in matches.cursors() {
-            rank.journal().count_match(cursor.index);
-            if cursor.count_and_pick() && may_time && rank.is_chosen() {
-                rank.journal().count_timed(cursor.index);
-                is_chosen = true;
-            }
-        }
-        is_chosen
     }
 
     /// Makes events for a context that has run out of them, unless reading has freed enough.
@@ -169,6 +132,18 @@ impl Timing {
             false => is_alone_on_gpu() && device_of(launch) == Some(rank.device),
         };
         (!has_siblings || is_own()).then_some(at)
+    }
+}
+
+/// Times nothing more for `request`, whose file has failed with `error`.
+fn stop_timing(rank: &Rank, request: Request, error: &io::Error) {
+    rank.stop_timing(request);
+    let plan = rank.plan();
+    if plan.request == request {
+        if !plan.policy.mode.explains() {
+            plan.stop_reading_sites();
+        }
+        rank.note(NoteKind::TimingStopped, format!("timing has stopped, and the job runs on: {error}"));
     }
 }
 
@@ -227,16 +202,13 @@ fn device_of(launch: &KernelLaunch) -> Option<std::ffi::c_int> {
 
 impl Backend for Timing {
     fn call(&self, thread: &Thread, seen: &SeenCall) -> bool {
-        let &SeenCall { comm, matches, call, sequence, stream, origin, .. } = seen;
-        if !seen.is_countable {
-            return false;
-        }
-        let (rank, is_chosen) = (comm.rank, self.count_and_pick(comm.rank, matches));
-        let is_traced = matches.plan().policy.mode.explains();
+        let &SeenCall { comm, plan, counted, call, sequence, stream, origin, .. } = seen;
+        let rank = comm.rank;
+        let is_chosen = counted.is_to_be_timed;
+        let is_traced = plan.policy.mode.explains();
         // Reading a stack takes longer than timing a call, so few are read unless the time is short. The first call of a
         // group speaks for it.
-        let may_be_timed =
-            is_chosen || (rank.is_chosen() && rank.plan().follows_exchanges && call.op.is_point_to_point());
+        let may_be_timed = is_chosen || (rank.is_chosen() && plan.follows_exchanges && call.op.is_point_to_point());
         let stack = match origin.stack {
             None if !may_be_timed || !seen.is_first_of_batch || origin.is_replayed => None,
             None if seen.first_use || is_traced => rank.process.stacks.current(),
@@ -260,7 +232,7 @@ impl Backend for Timing {
             Some(open) => open.add(calls, stream),
             None => {
                 let traced = is_traced.then(|| Traced { number: seen.number, parts: Vec::new() });
-                queue.open.push(OpenBatch::new(matches.plan().request, thread.id(), calls, traced, stream));
+                queue.open.push(OpenBatch::new(plan.request, thread.id(), calls, traced, stream));
             }
         }
         if let Some(traced) = queue.open[at].traced.as_mut().filter(|_| origin.is_replayed) {
@@ -269,10 +241,10 @@ impl Backend for Timing {
         is_chosen
     }
 
-    fn exchange(&self, thread: &Thread, comm: &Comm, matches: Matches, exchange: &Exchange, calls: usize) {
-        let (is_chosen, mut queue) = (self.count_and_pick(comm.rank, matches), self.queue.lock());
+    fn exchange(&self, thread: &Thread, _: &Comm, counted: Counted, exchange: &Exchange, calls: usize) {
+        let mut queue = self.queue.lock();
         let Some(open) = queue.position_of(thread).map(|at| &mut queue.open[at]) else { return };
-        open.calls.is_chosen |= is_chosen;
+        open.calls.is_chosen |= counted.is_to_be_timed;
         let last_part = open.traced.as_mut().and_then(|traced| traced.parts.last_mut()).map(|(_, calls)| calls);
         for whole in last_part.into_iter().chain([&mut open.calls]).filter(|it| it.count as usize == calls) {
             *whole = whole.as_exchange(*exchange);
