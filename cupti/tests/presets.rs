@@ -16,7 +16,7 @@ fn plan(chip: &str, preset: &str) -> (Chip, Plan) {
 fn every_preset_is_whole_on_every_chip_but_for_what_that_does_not_have() {
     let gone_in_blackwell = ["lts__t_sectors_aperture_device.sum", "smsp__warps_issue_stalled_imc_miss.sum"];
     for chip in ["GA100", "GH100", "GB100", "GB202"] {
-        for preset in PRESETS.iter().map(|(name, _)| *name).chain(["full"]) {
+        for preset in PRESETS.iter().map(|preset| preset.name).chain(["full"]) {
             let mut dropped = plan(chip, preset).1.dropped;
             dropped.retain(|name| !(chip == "GB202" && name.starts_with("nvl")));
             let lacks = chip.starts_with("GB") && preset == "full";

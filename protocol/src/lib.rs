@@ -23,7 +23,7 @@ mod run;
 
 pub use call::{Call, Choice, Dtype, Exchange, Frame, KernelName, Numbering, Op, OperationKey, Reduction, Site};
 pub use policy::{Marker, Metrics, Mode, Overrides, Policy, Ranks, Selection, Selector, StepCount, Switch, Target};
-pub use policy::{file as policy_file, metrics};
+pub use policy::{ModeVariables, file as policy_file, metrics};
 pub use run::{files, journal, life, note, pace, process, reading, request, silence, times, trace};
 pub use text::spelling::InputError;
 pub use text::{duration, size, spelling};

@@ -7,7 +7,7 @@ use std::process::ExitCode;
 
 use anyhow::{Context, Result, bail, ensure};
 use rangeshim_protocol::policy_file::{self, Fault};
-use rangeshim_protocol::{Mode, Policy, Ranks, Selection, StepCount, journal};
+use rangeshim_protocol::{Mode, ModeVariables, Policy, Ranks, Selection, journal};
 
 use crate::base::output;
 use crate::cli::{Format, PolicyAction};
@@ -21,17 +21,16 @@ pub fn command(action: &PolicyAction) -> Result<ExitCode> {
         }
         PolicyAction::Set { file, choice, collect, time, .. } => {
             let metrics = collect.metrics()?.or(collect.each.then(|| collect.usual_metrics()).transpose()?);
+            let mode = match metrics {
+                _ if *time => Mode::Time,
+                Some(metrics) => Mode::Counters { metrics, each: collect.each, cupti: collect.cupti()? },
+                None => Mode::Markers,
+            };
             let policy = Policy {
                 select: choice.selection()?.unwrap_or_else(Selection::every_call),
                 ranks: choice.ranks.clone().unwrap_or(if *time { Ranks::All } else { Ranks::default() }),
                 marker: choice.marker.unwrap_or_default(),
-                mode: Mode::from_settings(
-                    StepCount::NONE,
-                    *time,
-                    metrics.unwrap_or_default(),
-                    collect.each,
-                    collect.cupti()?,
-                ),
+                mode,
                 serial: journal::now(),
             };
             ensure!(
@@ -84,15 +83,16 @@ fn replace(file: &Path, policy: &Policy) -> Result<()> {
 fn show(policy: &Policy, format: Format) -> Result<()> {
     let cupti = output::cell(policy.mode.cupti().map(Path::display));
     let names = ["select", "ranks", "marker", "metrics", "cupti", "time", "explain", "each"].map(String::from);
+    let ModeVariables { explain, time, metrics, each } = policy.mode.as_variables();
     let values = [
         policy.select.to_string(),
         policy.ranks.to_string(),
         policy.marker.to_string(),
-        policy.mode.metrics().to_string(),
+        metrics,
         cupti,
-        if policy.mode == Mode::Time { "1" } else { "" }.into(),
-        output::cell(policy.mode.explains().then(|| policy.mode.steps().0)),
-        if policy.mode.reads_each() { "1" } else { "" }.into(),
+        time,
+        explain,
+        each,
     ];
     match format {
         Format::Json => output::json(&names.into_iter().zip(values).collect::<BTreeMap<_, _>>()),

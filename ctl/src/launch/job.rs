@@ -9,7 +9,7 @@ use std::process::Command;
 
 use anyhow::{Context, Result, bail, ensure};
 use rangeshim_protocol::journal::Journal;
-use rangeshim_protocol::{Mode, Policy, Switch, duration, vars};
+use rangeshim_protocol::{ModeVariables, Policy, Switch, duration, vars};
 
 use super::signals;
 use crate::base::{embedded, output};
@@ -62,14 +62,13 @@ impl Job {
         if let Some(path) = policy.mode.cupti() {
             self.set(vars::CUPTI, path);
         }
-        let time = if policy.mode == Mode::Time { "1" } else { "" };
-        let (metrics, steps) = (policy.mode.metrics(), policy.mode.explains().then(|| policy.mode.steps().0));
+        let ModeVariables { explain, time, metrics, each } = policy.mode.as_variables();
         for (name, value) in [
-            (vars::METRICS, &*metrics.to_string()),
-            (vars::EACH, if policy.mode.reads_each() { "1" } else { "" }),
+            (vars::METRICS, metrics),
+            (vars::EACH, each),
             (vars::TIME, time),
-            (vars::EXPLAIN, &output::cell(steps)),
-            (vars::POLICY, ""),
+            (vars::EXPLAIN, explain),
+            (vars::POLICY, String::new()),
         ] {
             // Blank counts as unset, so it is needed only to hide a variable of the user's.
             if !value.is_empty() || vars::get(name).is_some() {

@@ -1,32 +1,84 @@
-//! The policy on disk. This is the only module that uses bincode, which is unmaintained.
+//! The policy on disk.
 //!
-//! A file is the magic number, then three little-endian `u32` (format version, length of the body,
-//! CRC-32 of the body), then the body. The body holds the policy's parts as canonical text, so the
-//! selector language can grow without a new format version. For `--explain` and `--each`, the body ends in two more
-//! such `u32`: the number of steps, and 1 for `--each`. Version 0.1.0 passes those over.
+//! A file is the magic number, then three little-endian `u32` (format version, length of the body, CRC-32 of the body),
+//! then the body. The body is JSON. It holds the policy's parts as canonical text, so the selector language can grow
+//! without a new format version:
+//!
+//! ```text
+//! {"select":"op=allreduce,skip=2","ranks":"0","marker":"both","serial":1798786971096422202,
+//!  "mode":{"kind":"counters","metrics":"dram","each":false,"cupti":null}}
+//! ```
 
 use std::io::{self, Read};
 use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 
-use crate::policy::{Metrics, Mode, Policy, Selection, StepCount};
+use super::file_version1;
+use super::mode::{Mode, StepCount};
+use super::parts::{Overrides, Policy};
+use super::selector::Selection;
 use crate::text::spelling::InputError;
+use crate::vars;
 
 const MAGIC: &[u8; 8] = b"RSHIMPOL";
-const VERSION: u32 = 1;
+const VERSION: u32 = 2;
 const MAX_BODY: usize = 64 << 10;
 const HEADER: usize = MAGIC.len() + 12;
 
 #[derive(Serialize, Deserialize)]
-struct Body {
+struct StoredPolicy {
     select: String,
     ranks: String,
     marker: String,
-    metrics: String,
-    cupti: Option<PathBuf>,
-    time: bool,
     serial: u64,
+    mode: StoredMode,
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(tag = "kind", rename_all = "snake_case")]
+enum StoredMode {
+    Markers,
+    Counters { metrics: String, each: bool, cupti: Option<PathBuf> },
+    Time,
+    Explain { steps: u32, cupti: Option<PathBuf> },
+}
+
+impl StoredPolicy {
+    fn of(policy: &Policy) -> StoredPolicy {
+        let mode = match policy.mode.clone() {
+            Mode::Markers => StoredMode::Markers,
+            Mode::Counters { metrics, each, cupti } => {
+                StoredMode::Counters { metrics: metrics.to_string(), each, cupti }
+            }
+            Mode::Time => StoredMode::Time,
+            Mode::Explain { steps, cupti } => StoredMode::Explain { steps, cupti },
+        };
+        StoredPolicy {
+            select: policy.select.to_string(),
+            ranks: policy.ranks.to_string(),
+            marker: policy.marker.to_string(),
+            serial: policy.serial,
+            mode,
+        }
+    }
+
+    fn parse(self) -> Result<Policy, Fault> {
+        let mode = match self.mode {
+            StoredMode::Markers => Mode::Markers,
+            StoredMode::Counters { metrics, each, cupti } => Mode::Counters { metrics: metrics.parse()?, each, cupti },
+            StoredMode::Time => Mode::Time,
+            StoredMode::Explain { steps: steps @ 1..=StepCount::MOST, cupti } => Mode::Explain { steps, cupti },
+            StoredMode::Explain { .. } => return Err(Fault::Damaged),
+        };
+        Ok(Policy {
+            select: if self.select.is_empty() { Selection::default() } else { self.select.parse()? },
+            ranks: self.ranks.parse()?,
+            marker: self.marker.parse()?,
+            mode,
+            serial: self.serial,
+        })
+    }
 }
 
 /// Why a policy file could not be used.
@@ -53,31 +105,17 @@ pub enum Fault {
     Content(#[from] InputError),
 }
 
-fn config() -> impl bincode::config::Config {
-    bincode::config::standard().with_limit::<MAX_BODY>()
-}
-
+/// Returns the bytes of a policy file.
 pub fn encode(policy: &Policy) -> Result<Vec<u8>, InputError> {
-    let body = Body {
-        select: policy.select.to_string(),
-        ranks: policy.ranks.to_string(),
-        marker: policy.marker.to_string(),
-        metrics: policy.mode.metrics().to_string(),
-        cupti: policy.mode.cupti().map(Path::to_owned),
-        time: policy.mode == Mode::Time,
-        serial: policy.serial,
-    };
-    let mut body = bincode::serde::encode_to_vec(&body, config())
+    let body = serde_json::to_vec(&StoredPolicy::of(policy))
         .ok()
-        .filter(|body| body.len() <= MAX_BODY / 2)
+        .filter(|body| body.len() <= MAX_BODY)
         .ok_or_else(|| InputError("the policy is too long for its file, or names a path that is not UTF-8".into()))?;
-    if policy.mode.explains() || policy.mode.reads_each() {
-        body.extend([policy.mode.steps().0, policy.mode.reads_each().into()].map(u32::to_le_bytes).as_flattened());
-    }
     let words = [VERSION, body.len() as u32, crc32fast::hash(&body)].map(u32::to_le_bytes);
     Ok([MAGIC.as_slice(), words.as_flattened(), &body].concat())
 }
 
+/// Reads the bytes of a policy file of any version.
 pub fn decode(bytes: &[u8]) -> Result<Policy, Fault> {
     if !MAGIC.starts_with(&bytes[..bytes.len().min(MAGIC.len())]) {
         return Err(Fault::Foreign);
@@ -86,29 +124,24 @@ pub fn decode(bytes: &[u8]) -> Result<Policy, Fault> {
         let field = bytes.get(MAGIC.len() + 4 * index..).and_then(|rest| rest.first_chunk());
         field.map(|field| u32::from_le_bytes(*field)).ok_or(Fault::CutOff(bytes.len()))
     };
-    match word(0)? {
-        VERSION => {}
+    let version = match word(0)? {
         0 => return Err(Fault::Damaged),
+        known @ ..=VERSION => known,
         newer => return Err(Fault::Newer(newer)),
-    }
-    let (length, checksum, body) = (word(1)? as usize, word(2)?, &bytes[HEADER..]);
+    };
+    let length = word(1)? as usize;
+    let checksum = word(2)?;
+    let body = &bytes[HEADER..];
     if body.len() < length && length <= MAX_BODY {
         return Err(Fault::CutOff(bytes.len()));
     }
     if body.len() != length || crc32fast::hash(body) != checksum {
         return Err(Fault::Damaged);
     }
-    let (body, used): (Body, _) = bincode::serde::decode_from_slice(body, config()).map_err(|_| Fault::Damaged)?;
-    let (words, _) = bytes[HEADER + used..].as_chunks();
-    let [steps, each] = [0, 1].map(|at| words.get(at).copied().map_or(0, u32::from_le_bytes));
-    let metrics = if body.metrics.is_empty() { Metrics::default() } else { body.metrics.parse()? };
-    Ok(Policy {
-        select: if body.select.is_empty() { Selection::default() } else { body.select.parse()? },
-        ranks: body.ranks.parse()?,
-        marker: body.marker.parse()?,
-        mode: Mode::from_settings(StepCount(steps.min(StepCount::MOST)), body.time, metrics, each != 0, body.cupti),
-        serial: body.serial,
-    })
+    if version == 1 {
+        return Ok(file_version1::decode(body).ok_or(Fault::Damaged)??);
+    }
+    serde_json::from_slice::<StoredPolicy>(body).map_err(|_| Fault::Damaged)?.parse()
 }
 
 /// Whether there is no such file yet, or only an empty one, as `touch` makes.
@@ -127,6 +160,15 @@ pub fn read(path: &Path) -> Result<Policy, Error> {
         decode(&bytes)
     };
     attempt().map_err(|fault| Error { path: path.to_owned(), fault })
+}
+
+impl Policy {
+    /// The policy file that the environment names, if any, overridden by the variables.
+    pub fn from_environment() -> Result<Policy, InputError> {
+        let file = vars::path(vars::POLICY).map(|path| read(&path)).transpose();
+        let base = file.map_err(|error| InputError(error.to_string()))?.unwrap_or_default();
+        Ok(base.overridden(Overrides::default().or_variables()?))
+    }
 }
 
 #[cfg(test)]
@@ -153,6 +195,13 @@ mod tests {
     }
 
     #[test]
+    fn the_body_names_its_mode() {
+        let body: serde_json::Value = serde_json::from_slice(&encode(&sample()).unwrap()[HEADER..]).unwrap();
+        let mode = serde_json::json!({"kind": "counters", "metrics": "dram", "each": true, "cupti": "/cupti"});
+        assert_eq!(body["mode"], mode);
+    }
+
+    #[test]
     fn every_prefix_is_cut_off() {
         let bytes = encode(&sample()).unwrap();
         for length in 0..bytes.len() {
@@ -173,7 +222,7 @@ mod tests {
     #[test]
     fn foreign_and_newer_files_are_told_apart() {
         assert!(matches!(decode(b"op=allreduce\n"), Err(Fault::Foreign)));
-        assert!(matches!(decode(b"RSHIMPOL\x02\0\0\0"), Err(Fault::Newer(2))));
+        assert!(matches!(decode(b"RSHIMPOL\x03\0\0\0"), Err(Fault::Newer(3))));
         let folder = tempfile::tempdir().unwrap();
         assert!(matches!(read(folder.path()).unwrap_err().fault, Fault::Foreign));
     }

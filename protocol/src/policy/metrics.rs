@@ -8,16 +8,46 @@ use crate::text::spelling::{self, InputError};
 /// In every preset: the range's length, and how long its busiest SM worked.
 pub const COMMON: [&str; 2] = ["gpu__time_duration.sum", "sm__cycles_active.max"];
 
-/// Under ncu the first three fit one pass, and the last two never do. `default` must, because each
-/// pass is a launch of the job.
-pub const PRESETS: [(&str, &[&str]); 7] = [
-    ("default", &["smsp__inst_executed.sum", "pcie__read_bytes.sum", "pcie__write_bytes.sum"]),
-    ("dram", &["dram__bytes_read.sum", "dram__bytes_write.sum"]),
-    ("pcie", &["pcie__read_bytes.sum", "pcie__write_bytes.sum"]),
-    ("nvlink", &["nvltx__bytes.sum", "nvltx__bytes_data_user.sum", "nvlrx__bytes.sum", "nvlrx__bytes_data_user.sum"]),
-    (
-        "paths",
-        &[
+/// A named list of metrics. Every preset also has the [`COMMON`] ones.
+#[derive(Clone, Copy)]
+pub struct Preset {
+    pub name: &'static str,
+    pub metrics: &'static [&'static str],
+    pub passes_under_ncu: NcuPasses,
+}
+
+/// How many passes Nsight Compute needs for a preset. Each pass is a launch of the job, so `default` must fit one.
+#[derive(Clone, Copy, PartialEq)]
+pub enum NcuPasses {
+    One,
+    DependsOnGpu,
+    Several,
+}
+
+pub const PRESETS: [Preset; 7] = [
+    Preset {
+        name: "default",
+        metrics: &["smsp__inst_executed.sum", "pcie__read_bytes.sum", "pcie__write_bytes.sum"],
+        passes_under_ncu: NcuPasses::One,
+    },
+    Preset {
+        name: "dram",
+        metrics: &["dram__bytes_read.sum", "dram__bytes_write.sum"],
+        passes_under_ncu: NcuPasses::One,
+    },
+    Preset {
+        name: "pcie",
+        metrics: &["pcie__read_bytes.sum", "pcie__write_bytes.sum"],
+        passes_under_ncu: NcuPasses::One,
+    },
+    Preset {
+        name: "nvlink",
+        metrics: &["nvltx__bytes.sum", "nvltx__bytes_data_user.sum", "nvlrx__bytes.sum", "nvlrx__bytes_data_user.sum"],
+        passes_under_ncu: NcuPasses::DependsOnGpu,
+    },
+    Preset {
+        name: "paths",
+        metrics: &[
             "sm__ctas_launched.sum",
             "smsp__inst_executed.sum",
             "dram__bytes_read.sum",
@@ -29,14 +59,21 @@ pub const PRESETS: [(&str, &[&str]); 7] = [
             "pcie__read_bytes.sum",
             "pcie__write_bytes.sum",
         ],
-    ),
-    (
-        "cache",
-        &["l1tex__t_bytes.sum", "l1tex__t_sector_hit_rate.pct", "lts__t_bytes.sum", "lts__t_sector_hit_rate.pct"],
-    ),
-    (
-        "stalls",
-        &[
+        passes_under_ncu: NcuPasses::DependsOnGpu,
+    },
+    Preset {
+        name: "cache",
+        metrics: &[
+            "l1tex__t_bytes.sum",
+            "l1tex__t_sector_hit_rate.pct",
+            "lts__t_bytes.sum",
+            "lts__t_sector_hit_rate.pct",
+        ],
+        passes_under_ncu: NcuPasses::Several,
+    },
+    Preset {
+        name: "stalls",
+        metrics: &[
             "smsp__warps_active.sum",
             "smsp__warps_issue_stalled_barrier.sum",
             "smsp__warps_issue_stalled_branch_resolving.sum",
@@ -47,7 +84,8 @@ pub const PRESETS: [(&str, &[&str]); 7] = [
             "smsp__warps_issue_stalled_short_scoreboard.sum",
             "smsp__warps_issue_stalled_wait.sum",
         ],
-    ),
+        passes_under_ncu: NcuPasses::Several,
+    },
 ];
 
 /// `full` is every preset and these. Under ncu the word means its own set.
@@ -154,9 +192,13 @@ impl Metrics {
     pub fn wanted(&self) -> Vec<Wanted> {
         let mut list = Vec::new();
         for word in &self.0 {
-            let presets = PRESETS.iter().filter(|(name, _)| word == name || word == FULL);
-            let names = presets.flat_map(|(_, names)| COMMON.iter().chain(*names));
-            names.chain(ALSO_IN_FULL.iter().filter(|_| word == FULL)).for_each(|name| add(&mut list, name, true));
+            let is_full = word == FULL;
+            for preset in PRESETS.iter().filter(|preset| is_full || preset.name == word) {
+                COMMON.iter().chain(preset.metrics).for_each(|name| add(&mut list, name, true));
+            }
+            if is_full {
+                ALSO_IN_FULL.iter().for_each(|name| add(&mut list, name, true));
+            }
             if word.contains("__") {
                 add(&mut list, word, false);
             }
@@ -169,7 +211,7 @@ impl FromStr for Metrics {
     type Err = InputError;
 
     fn from_str(text: &str) -> Result<Self, InputError> {
-        let presets: Vec<_> = PRESETS.iter().map(|(name, _)| *name).chain([FULL]).collect();
+        let presets: Vec<_> = PRESETS.iter().map(|preset| preset.name).chain([FULL]).collect();
         let read = |word: &str| {
             // Metrics with `sass` in their name are counted by rewriting the job's kernels.
             let prefixes = EXPRESSIONS.iter().chain(&UNLISTED).chain(&["set:", "section:"]);

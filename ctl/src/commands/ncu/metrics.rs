@@ -3,7 +3,9 @@
 use std::cell::LazyCell;
 
 use anyhow::{Result, bail, ensure};
-use rangeshim_protocol::metrics::{self, COMMON, EXPRESSIONS, PRESETS, UNLISTED, Wanted, base, dropped_message};
+use rangeshim_protocol::metrics::{
+    self, COMMON, EXPRESSIONS, NcuPasses, PRESETS, UNLISTED, Wanted, base, dropped_message,
+};
 use rangeshim_protocol::spelling;
 
 use crate::base::output;
@@ -30,8 +32,8 @@ impl Request {
         for word in if words.is_empty() { vec!["default"] } else { words } {
             let named =
                 |names: &[String], name: &str| names.iter().find(|known| known.eq_ignore_ascii_case(name)).cloned();
-            if let Some((_, names)) = PRESETS.iter().find(|(preset, _)| preset.eq_ignore_ascii_case(word)) {
-                COMMON.iter().chain(*names).for_each(|name| request.add(name, true));
+            if let Some(preset) = PRESETS.iter().find(|preset| preset.name.eq_ignore_ascii_case(word)) {
+                COMMON.iter().chain(preset.metrics).for_each(|name| request.add(name, true));
             } else if word.contains("__") || EXPRESSIONS.iter().any(|prefix| word.starts_with(prefix)) {
                 request.add(word, false);
             } else if let Some(set) = named(&sets, word.strip_prefix("set:").unwrap_or(word)) {
@@ -41,7 +43,7 @@ impl Request {
             } else if may_be_source_metric(word, ncu) {
                 request.add(word, false);
             } else {
-                let (presets, counters) = (PRESETS.map(|(name, _)| name), ncu.names(&["--query-metrics"]));
+                let (presets, counters) = (PRESETS.map(|preset| preset.name), ncu.names(&["--query-metrics"]));
                 let known =
                     presets.into_iter().chain(sets.iter().chain(&*sections).chain(&counters).map(String::as_str));
                 let hint = match spelling::nearest(
@@ -150,13 +152,15 @@ impl Request {
             let spelt = || COMMON.iter().chain(names).flat_map(|name| metrics::spellings(name));
             self.metrics.iter().all(|metric| spelt().any(|name| name == metric.name))
         };
-        self.groups.is_empty() && PRESETS[..3].iter().any(|(_, names)| within(names))
+        let mut fitting = PRESETS.iter().filter(|preset| preset.passes_under_ncu == NcuPasses::One);
+        self.groups.is_empty() && fitting.any(|preset| within(preset.metrics))
     }
 
     /// Whether it is known not to fit. Of other requests, only ncu can tell.
     pub fn takes_several_passes(&self) -> bool {
         let has_all = |names: &[&str]| names.iter().all(|name| self.metrics.iter().any(|metric| metric.name == *name));
-        !self.groups.is_empty() || PRESETS[5..].iter().any(|(_, names)| has_all(names))
+        let mut too_large = PRESETS.iter().filter(|preset| preset.passes_under_ncu == NcuPasses::Several);
+        !self.groups.is_empty() || too_large.any(|preset| has_all(preset.metrics))
     }
 
     /// Whether ncu's source view could have anything to show.

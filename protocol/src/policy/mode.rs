@@ -1,0 +1,187 @@
+//! What is done with the events that a policy selects, and how flags and variables change that.
+
+use std::path::{Path, PathBuf};
+use std::str::FromStr;
+
+use super::metrics::Metrics;
+use crate::text::spelling::{self, InputError};
+
+/// What is done with the events that a policy selects.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub enum Mode {
+    /// The events get ranges, which the policy's [`Marker`](super::Marker) shows to a profiler.
+    #[default]
+    Markers,
+    /// Each range is one pass of a [reading](crate::run::reading) of `metrics`, which is never empty. With `each`, every
+    /// series of the step and every kernel among the matches gets a reading.
+    Counters { metrics: Metrics, each: bool, cupti: Option<PathBuf> },
+    /// The selected calls are timed on the GPU, and get no ranges.
+    Time,
+    /// The library finds the job's step, and [traces](crate::run::trace) that number of `steps` on all ranks. The user
+    /// selects nothing.
+    Explain { steps: u32, cupti: Option<PathBuf> },
+}
+
+/// What flags or variables say about the mode. Each field is `None` where they say nothing.
+#[derive(Clone, Default)]
+pub struct ModeOverrides {
+    pub explain: Option<StepCount>,
+    pub time: Option<Switch>,
+    pub metrics: Option<Metrics>,
+    pub each: Option<Switch>,
+    pub cupti: Option<PathBuf>,
+}
+
+/// A mode, spelt as the values of the variables that ask for it. A variable that is not needed has an empty value.
+#[derive(Default)]
+pub struct ModeVariables {
+    pub explain: String,
+    pub time: String,
+    pub metrics: String,
+    pub each: String,
+}
+
+impl Mode {
+    /// Returns this mode as flags and variables override it. The first line that applies decides:
+    ///
+    /// | The overrides have | The mode is |
+    /// |---|---|
+    /// | steps to explain | `Explain` |
+    /// | timing switched on | `Time` |
+    /// | some metrics | `Counters` |
+    /// | this mode switched off, by 0 steps, by timing off or by no metrics | `Markers` |
+    /// | none of these | this mode |
+    ///
+    /// `each` and `cupti` choose no mode. They keep their present values unless the overrides have them.
+    pub fn overridden(self, given: ModeOverrides) -> Mode {
+        let each = given.each.map_or(self.reads_each(), |Switch(on)| on);
+        let cupti = given.cupti.or_else(|| self.cupti().map(Path::to_owned));
+        if let Some(StepCount(steps @ 1..)) = given.explain {
+            return Mode::Explain { steps, cupti };
+        }
+        if let Some(Switch(true)) = given.time {
+            return Mode::Time;
+        }
+        if let Some(metrics) = given.metrics.clone().filter(|metrics| !metrics.is_empty()) {
+            return Mode::Counters { metrics, each, cupti };
+        }
+        // An override that is still present here is one that switches its mode off.
+        match self {
+            Mode::Explain { steps, .. } if given.explain.is_none() => Mode::Explain { steps, cupti },
+            Mode::Time if given.time.is_none() => Mode::Time,
+            Mode::Counters { metrics, .. } if given.metrics.is_none() => Mode::Counters { metrics, each, cupti },
+            _ => Mode::Markers,
+        }
+    }
+
+    pub fn as_variables(&self) -> ModeVariables {
+        let unset = ModeVariables::default();
+        match self {
+            Mode::Markers => unset,
+            Mode::Counters { metrics, each, .. } => {
+                ModeVariables { metrics: metrics.to_string(), each: if *each { "1" } else { "" }.into(), ..unset }
+            }
+            Mode::Time => ModeVariables { time: "1".into(), ..unset },
+            Mode::Explain { steps, .. } => ModeVariables { explain: steps.to_string(), ..unset },
+        }
+    }
+
+    /// The metrics to collect, which are empty unless the mode is [`Mode::Counters`].
+    pub fn metrics(&self) -> Metrics {
+        if let Mode::Counters { metrics, .. } = self { metrics.clone() } else { Metrics::default() }
+    }
+
+    /// Whether the mode is that of `--each`.
+    pub fn reads_each(&self) -> bool {
+        matches!(self, Mode::Counters { each: true, .. })
+    }
+
+    /// The CUPTI library that the user has named, if the mode uses one.
+    pub fn cupti(&self) -> Option<&Path> {
+        if let Mode::Counters { cupti, .. } | Mode::Explain { cupti, .. } = self { cupti.as_deref() } else { None }
+    }
+
+    pub fn explains(&self) -> bool {
+        matches!(self, Mode::Explain { .. })
+    }
+}
+
+/// How many steps to explain.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct StepCount(pub u32);
+
+impl StepCount {
+    pub const NONE: StepCount = StepCount(0);
+    pub const USUAL: StepCount = StepCount(3);
+    pub const MOST: u32 = 100;
+}
+
+impl FromStr for StepCount {
+    type Err = InputError;
+
+    fn from_str(text: &str) -> Result<Self, InputError> {
+        let steps = spelling::trim(text).parse().ok().filter(|steps| *steps <= StepCount::MOST).map(StepCount);
+        steps.ok_or_else(|| InputError(format!("`{text}` is not a number of steps, up to {}", StepCount::MOST)))
+    }
+}
+
+/// The value of a variable that switches something on or off.
+#[derive(Clone, Copy)]
+pub struct Switch(pub bool);
+
+impl FromStr for Switch {
+    type Err = InputError;
+
+    fn from_str(text: &str) -> Result<Self, InputError> {
+        match spelling::squash(text).as_str() {
+            "1" | "on" | "yes" | "true" => Ok(Switch(true)),
+            "0" | "off" | "no" | "false" => Ok(Switch(false)),
+            _ => Err(InputError(format!("`{text}` is neither 1 nor 0"))),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn counters(metrics: &str, each: bool) -> Mode {
+        Mode::Counters { metrics: metrics.parse().unwrap(), each, cupti: None }
+    }
+
+    const EXPLAIN: Mode = Mode::Explain { steps: 3, cupti: None };
+
+    /// `words` are like `time=1 metrics=dram`.
+    fn overridden(mode: Mode, words: &str) -> Mode {
+        let value = |name: &str| words.split(' ').find_map(|word| word.strip_prefix(name));
+        mode.overridden(ModeOverrides {
+            explain: value("explain=").map(|text| text.parse().unwrap()),
+            time: value("time=").map(|text| text.parse().unwrap()),
+            metrics: value("metrics=").map(|text| text.parse().unwrap_or_default()),
+            each: value("each=").map(|text| text.parse().unwrap()),
+            cupti: None,
+        })
+    }
+
+    #[test]
+    fn a_mode_that_an_override_names_replaces_any_other() {
+        for mode in [Mode::Markers, counters("pcie", false), Mode::Time, EXPLAIN] {
+            assert_eq!(overridden(mode.clone(), "metrics=dram"), counters("dram", false));
+            assert_eq!(overridden(mode.clone(), "metrics=dram time=1"), Mode::Time);
+            assert_eq!(overridden(mode.clone(), "metrics=dram time=1 explain=3"), EXPLAIN);
+            assert_eq!(overridden(mode, "metrics= time=0 explain=0"), Mode::Markers);
+        }
+    }
+
+    #[test]
+    fn what_no_override_names_is_kept() {
+        assert_eq!(overridden(counters("dram", true), "time=0 explain=0"), counters("dram", true));
+        assert_eq!(overridden(counters("dram", true), "metrics=pcie"), counters("pcie", true));
+        assert_eq!(overridden(counters("dram", true), "each=0"), counters("dram", false));
+        assert_eq!(overridden(EXPLAIN, "time=0 each=1"), EXPLAIN);
+        assert_eq!(overridden(Mode::Time, "explain=0"), Mode::Time);
+        let cupti = Some(PathBuf::from("/cupti"));
+        let with_cupti = Mode::Explain { steps: 3, cupti: cupti.clone() };
+        assert_eq!(overridden(with_cupti, "metrics=dram").cupti(), cupti.as_deref());
+    }
+}

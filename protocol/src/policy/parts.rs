@@ -1,0 +1,107 @@
+//! A policy, and the parts of one that flags or variables can override.
+
+use std::path::PathBuf;
+use std::str::FromStr;
+
+use super::marker::Marker;
+use super::metrics::Metrics;
+use super::mode::{Mode, ModeOverrides, StepCount, Switch};
+use super::ranks::Ranks;
+use super::selector::{Selection, Selector};
+use crate::text::spelling::InputError;
+use crate::vars;
+
+/// Which events are selected, on which ranks, and what is done with them. The default selects nothing.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Policy {
+    pub select: Selection,
+    pub ranks: Ranks,
+    pub mode: Mode,
+    /// It has an effect in [`Mode::Markers`] alone, but a policy file keeps it in every mode.
+    pub marker: Marker,
+    /// When it was written to its file, which makes the same request twice two requests.
+    pub serial: u64,
+}
+
+/// The parts of a policy that flags or variables have given.
+#[derive(Clone, Default)]
+pub struct Overrides {
+    pub select: Option<Selection>,
+    pub ranks: Option<Ranks>,
+    pub marker: Option<Marker>,
+    pub metrics: Option<Metrics>,
+    pub each: Option<Switch>,
+    pub time: Option<Switch>,
+    pub explain: Option<StepCount>,
+    pub cupti: Option<PathBuf>,
+}
+
+impl Overrides {
+    /// These, and for each that is missing, its variable.
+    pub fn or_variables(self) -> Result<Overrides, InputError> {
+        Ok(Overrides {
+            select: or_variable(self.select, vars::SELECT)?,
+            ranks: or_variable(self.ranks, vars::RANKS)?,
+            marker: or_variable(self.marker, vars::MARKER)?,
+            metrics: or_variable(self.metrics, vars::METRICS)?,
+            each: or_variable(self.each, vars::EACH)?,
+            time: or_variable(self.time, vars::TIME)?,
+            explain: or_variable(self.explain, vars::EXPLAIN)?,
+            cupti: self.cupti.or_else(|| vars::path(vars::CUPTI)),
+        })
+    }
+}
+
+impl Policy {
+    /// Returns this policy with the parts that `given` has in place of its own. [`Mode::overridden`] chooses the mode.
+    pub fn overridden(self, given: Overrides) -> Policy {
+        let Overrides { select, ranks, marker, metrics, each, time, explain, cupti } = given;
+        let mut policy = Policy {
+            select: select.unwrap_or(self.select),
+            ranks: ranks.unwrap_or(self.ranks),
+            mode: self.mode.overridden(ModeOverrides { explain, time, metrics, each, cupti }),
+            marker: marker.unwrap_or(self.marker),
+            serial: self.serial,
+        };
+        if policy.mode.explains() {
+            policy.select = Selection::default();
+            policy.ranks = Ranks::All;
+        } else if policy.mode.reads_each() && policy.select.is_empty() {
+            policy.select = Selection::every_call();
+        }
+        policy
+    }
+
+    /// Whether the policy's result depends on finding the job's step in the journals' calls.
+    pub fn seeks_the_step(&self) -> bool {
+        let picks_all = |selector: &Selector| selector.picks_every_call() && selector.count.is_none();
+        match self.mode {
+            Mode::Markers => false,
+            Mode::Counters { each, .. } => each && !self.select.is_empty(),
+            Mode::Time => self.select.selectors().iter().any(picks_all),
+            Mode::Explain { .. } => true,
+        }
+    }
+
+    /// Whether it has anything done, now or once the step is known.
+    pub fn asks_anything(&self) -> bool {
+        !self.select.is_empty() || self.mode.explains()
+    }
+}
+
+fn or_variable<T: FromStr<Err = InputError>>(given: Option<T>, variable: &str) -> Result<Option<T>, InputError> {
+    let parse = |text: String| text.parse().map_err(|error| InputError(format!("{variable}: {error}")));
+    given.map(Ok).or_else(|| vars::get(variable).map(parse)).transpose()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn explaining_takes_every_rank_and_no_selector() {
+        let given = Overrides { explain: Some(StepCount(5)), select: "send".parse().ok(), ..Overrides::default() };
+        let expected = Policy { ranks: Ranks::All, mode: Mode::Explain { steps: 5, cupti: None }, ..Policy::default() };
+        assert_eq!(Policy::default().overridden(given), expected);
+    }
+}
