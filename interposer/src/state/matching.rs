@@ -2,8 +2,9 @@
 
 use std::sync::atomic::Ordering::Relaxed;
 
-use rangeshim_protocol::{Call, Op, Selection};
+use rangeshim_protocol::{Call, Mode, Op, Selection, Selector};
 
+use crate::base::clock;
 use crate::sites::Stack;
 use crate::state::comm::Comm;
 use crate::state::event::CallOrigin;
@@ -27,6 +28,10 @@ impl Matches {
         self.plan.cursors.iter().filter(move |cursor| self.bits & 1 << cursor.index != 0)
     }
 
+    pub fn is_empty(self) -> bool {
+        self.bits == 0
+    }
+
     pub fn plan(self) -> &'static Plan {
         self.plan
     }
@@ -44,7 +49,21 @@ impl Matches {
     }
 }
 
+/// What became of an event's matches.
+#[derive(Clone, Copy, Default)]
+pub struct Counted {
+    /// Whether a selector has passed the matches that it skips, so that a peer may be measuring this event.
+    pub is_past_a_skip: bool,
+    /// Whether the event is to be timed. That happens only under a policy that makes no ranges.
+    pub is_to_be_timed: bool,
+}
+
 impl Plan {
+    /// The selectors for which `is_match` holds.
+    pub fn selectors_where(&'static self, is_match: impl Fn(&Selector) -> bool) -> Matches {
+        Matches { plan: self, bits: u16::MAX }.filter(|cursor| is_match(cursor.selector))
+    }
+
     /// The selectors that match, and the call's stack if it is known, or is needed by one of them or by the journal.
     pub fn matches(&'static self, comm: &Comm, call: &Call, origin: &CallOrigin) -> (Matches, Option<&'static Stack>) {
         let asks_where = |cursor: &Cursor| !cursor.selector.places.is_empty();
@@ -62,7 +81,9 @@ impl Plan {
             || candidates.is_range_due(comm)
             || (may_begin_exchange && self.for_group(comm).cursors().any(asks_for_exchanges));
         let stack = match origin.stack {
-            None if is_needed && !origin.is_replayed => process.stacks.current(),
+            None if origin.is_replayed => None,
+            None if self.reads_sites_for_step() && comm.rank.is_chosen() => self.read_stack_for_step(comm.rank),
+            None if is_needed => process.stacks.current(),
             known => known,
         };
         if stack.is_none() && candidates.cursors().any(asks_where) {
@@ -70,6 +91,16 @@ impl Plan {
         }
         let frames = stack.map_or(&[][..], |stack| &stack.frames);
         (candidates.filter(|cursor| cursor.selector.matches_stack(frames)), stack)
+    }
+
+    /// Reads the calling thread's stack. Under `--time`, which may stay on for good, the cost of that is limited.
+    fn read_stack_for_step(&self, rank: &Rank) -> Option<&'static Stack> {
+        let began = clock::now();
+        let stack = rank.process.stacks.current();
+        if self.policy.mode == Mode::Time && !rank.site_budget.charge(began, clock::now()) {
+            self.stop_reading_sites();
+        }
+        stack
     }
 
     /// Whether no later match of `cursor` can matter. Siblings keep in step with a chosen rank by their matches.
@@ -85,8 +116,7 @@ impl Plan {
         if known >> u16::BITS == stamp {
             return Matches { plan: self, bits: known as u16 };
         }
-        let matches =
-            Matches { plan: self, bits: u16::MAX }.filter(|it| it.selector.matches_group(comm.name.as_deref()));
+        let matches = self.selectors_where(|selector| selector.matches_group(comm.name.as_deref()));
         comm.group_matches.store(stamp << u16::BITS | u64::from(matches.bits), Relaxed);
         matches
     }

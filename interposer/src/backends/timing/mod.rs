@@ -3,18 +3,23 @@
 
 mod batch;
 mod file;
+mod lines;
 mod overhead;
 mod queue;
 mod reader;
 
+use std::io;
 use std::sync::atomic::Ordering::SeqCst;
 
 use parking_lot::Mutex;
-use rangeshim_protocol::times::MOST_PENDING;
+use rangeshim_protocol::note::NoteKind;
+use rangeshim_protocol::request::Request;
+use rangeshim_protocol::times::{self, Header, MOST_PENDING};
 use rangeshim_protocol::{Call, Choice, Exchange, journal};
 
 use self::batch::{Calls, Launched, OpenBatch, Phase, Traced};
-use self::file::TimesFile;
+use self::file::{NewFile, TimesFiles};
+use self::lines::UnwrittenLines;
 use self::overhead::{ASK_EVERY_NS, HostLaunch, Overhead};
 use self::queue::Queue;
 use self::reader::EventReader;
@@ -22,9 +27,10 @@ use crate::base::profilers;
 use crate::base::switches::{self, Reason};
 use crate::base::thread::{Batch, Thread};
 use crate::cuda::driver::{Context, DeviceStream, Driver, Timer};
+use crate::files::store;
 use crate::state::backend::{Backend, KernelLaunch, NcclWork, Needs, Release, SeenCall};
 use crate::state::comm::Comm;
-use crate::state::matching::Matches;
+use crate::state::matching::Counted;
 use crate::state::rank::Rank;
 use crate::sync::{capture, nonblocking};
 
@@ -41,7 +47,7 @@ pub fn needs() -> Needs {
 #[derive(Default)]
 pub struct Timing {
     /// Held across writes, which may be slow.
-    file: Mutex<TimesFile>,
+    files: Mutex<TimesFiles>,
     /// Held across calls to the driver, which never wait for the GPU.
     reader: Mutex<EventReader>,
     queue: Mutex<Queue>,
@@ -85,11 +91,13 @@ impl Timing {
 
     fn read_and_save(&self, rank: &Rank) {
         self.read(rank, None);
-        let mut file = self.file.lock();
-        let mut reader = self.reader.lock();
-        let (lines, began) = (std::mem::take(&mut reader.lines), reader.began.unwrap_or(0));
-        drop(reader);
-        file.append(rank, &lines, began);
+        let mut files = self.files.lock();
+        let unwritten = self.reader.lock().take_unwritten();
+        for lines in unwritten {
+            if let Err(error) = files.append(lines.request.ordinal, &lines.bytes, || new_file(rank, &lines)) {
+                stop_timing(rank, lines.request, &error);
+            }
+        }
     }
 
     /// Makes events for a context that has run out of them, unless reading has freed enough.
@@ -127,21 +135,33 @@ impl Timing {
     }
 }
 
-/// Counts a match of each of these selectors, and says whether one of them wants it timed.
-fn count_and_pick(rank: &Rank, matches: Matches) -> bool {
-    let mut is_chosen = false;
-    // The journal goes on showing how the user's own selection has fared, if there was one.
-    if rank.plan().policy.mode.explains() {
-        return matches.cursors().next().is_some();
-    }
-    for cursor in matches.cursors() {
-        rank.journal().count_match(cursor.index);
-        if cursor.count_and_pick() && rank.is_chosen() {
-            rank.journal().count_timed(cursor.index);
-            is_chosen = true;
+/// Times nothing more for `request`, whose file has failed with `error`.
+fn stop_timing(rank: &Rank, request: Request, error: &io::Error) {
+    rank.stop_timing(request);
+    let plan = rank.plan();
+    if plan.request == request {
+        if !plan.policy.mode.explains() {
+            plan.stop_reading_sites();
         }
+        rank.note(NoteKind::TimingStopped, format!("timing has stopped, and the job runs on: {error}"));
     }
-    is_chosen
+}
+
+/// Describes the file with which `rank` answers the request of `lines`.
+fn new_file(rank: &Rank, lines: &UnwrittenLines) -> io::Result<NewFile> {
+    let directory = rank.process.settings.directory.as_ref().ok_or(io::Error::other("RANGESHIM_DIR is not set"))?;
+    let origin = store::origin();
+    let path = directory.join(times::FOLDER).join(store::file_name(&origin, rank.slot, times::EXTENSION));
+    let header = Header {
+        format: times::FORMAT,
+        host: origin.host,
+        pid: origin.pid,
+        rank: rank.identity().rank,
+        journal: Some(rank.journal().started()),
+        request: Some(lines.request),
+        began: lines.began,
+    };
+    Ok(NewFile { path, header })
 }
 
 /// Where all streams share one hardware queue, an event that keeps time holds up every later launch until NCCL's kernel has
@@ -182,16 +202,13 @@ fn device_of(launch: &KernelLaunch) -> Option<std::ffi::c_int> {
 
 impl Backend for Timing {
     fn call(&self, thread: &Thread, seen: &SeenCall) -> bool {
-        let &SeenCall { comm, matches, call, sequence, stream, origin, .. } = seen;
-        if !seen.is_countable {
-            return false;
-        }
-        let (rank, is_chosen) = (comm.rank, count_and_pick(comm.rank, matches));
-        let is_traced = rank.plan().policy.mode.explains();
+        let &SeenCall { comm, plan, counted, call, sequence, stream, origin, .. } = seen;
+        let rank = comm.rank;
+        let is_chosen = counted.is_to_be_timed;
+        let is_traced = plan.policy.mode.explains();
         // Reading a stack takes longer than timing a call, so few are read unless the time is short. The first call of a
         // group speaks for it.
-        let may_be_timed =
-            is_chosen || (rank.is_chosen() && rank.plan().follows_exchanges && call.op.is_point_to_point());
+        let may_be_timed = is_chosen || (rank.is_chosen() && plan.follows_exchanges && call.op.is_point_to_point());
         let stack = match origin.stack {
             None if !may_be_timed || !seen.is_first_of_batch || origin.is_replayed => None,
             None if seen.first_use || is_traced => rank.process.stacks.current(),
@@ -215,7 +232,7 @@ impl Backend for Timing {
             Some(open) => open.add(calls, stream),
             None => {
                 let traced = is_traced.then(|| Traced { number: seen.number, parts: Vec::new() });
-                queue.open.push(OpenBatch::new(thread.id(), calls, traced, stream));
+                queue.open.push(OpenBatch::new(plan.request, thread.id(), calls, traced, stream));
             }
         }
         if let Some(traced) = queue.open[at].traced.as_mut().filter(|_| origin.is_replayed) {
@@ -224,10 +241,10 @@ impl Backend for Timing {
         is_chosen
     }
 
-    fn exchange(&self, thread: &Thread, comm: &Comm, matches: Matches, exchange: &Exchange, calls: usize) {
-        let (is_chosen, mut queue) = (count_and_pick(comm.rank, matches), self.queue.lock());
+    fn exchange(&self, thread: &Thread, _: &Comm, counted: Counted, exchange: &Exchange, calls: usize) {
+        let mut queue = self.queue.lock();
         let Some(open) = queue.position_of(thread).map(|at| &mut queue.open[at]) else { return };
-        open.calls.is_chosen |= is_chosen;
+        open.calls.is_chosen |= counted.is_to_be_timed;
         let last_part = open.traced.as_mut().and_then(|traced| traced.parts.last_mut()).map(|(_, calls)| calls);
         for whole in last_part.into_iter().chain([&mut open.calls]).filter(|it| it.count as usize == calls) {
             *whole = whole.as_exchange(*exchange);
