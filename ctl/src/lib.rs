@@ -11,9 +11,9 @@ pub mod nvidia;
 
 pub mod rundir;
 
-pub mod analysis;
+pub mod views;
 
-pub mod report;
+pub mod status;
 
 pub mod launch;
 

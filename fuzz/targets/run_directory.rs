@@ -6,13 +6,16 @@
 mod damage;
 
 use std::fs;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::sync::LazyLock;
 
-use rangeshim_ctl::analysis::listing::Listing;
-use rangeshim_ctl::analysis::status::Status;
-use rangeshim_ctl::analysis::status::lives::Lives;
-use rangeshim_ctl::report::{Report, html};
+use rangeshim_analysis::job::Rank;
+use rangeshim_analysis::series::listing::Listing;
+use rangeshim_ctl::rundir::lives::Lives;
+use rangeshim_ctl::rundir::{self, KeptCalls, LoadedJob, RunResults, TimesWanted};
+use rangeshim_ctl::status::{self, Inspection};
+use rangeshim_ctl::views::words::Names;
+use rangeshim_ctl::views::{csv, html, json, text};
 use rangeshim_protocol::journal;
 use rangeshim_timeline::history::History;
 
@@ -29,18 +32,25 @@ static FILES: LazyLock<Vec<(String, String, Sound)>> = LazyLock::new(|| {
 });
 
 fn read(run: &Path) {
-    if let Ok(report) = Report::load(run) {
-        html::page(&report, None).expect("any report has a page");
+    if let Ok(results) = RunResults::load(run, TimesWanted::Yes) {
+        html::page(&results, None).expect("any report has a page");
+        text::report(&results);
+        json::ReportJson::of(&results);
+        csv::report(&results);
     }
-    if let Ok(status) = Status::load(run, &[], &Lives::at_a_glance()) {
-        _ = Status::saved_in(run).unwrap_or(status).to_string();
+    let lives = Lives::watched();
+    if let Ok(inspection) = Inspection::of(run, &[], &lives) {
+        text::status(&status::saved_in(run).unwrap_or(inspection.status));
     }
-    let history = |file: &PathBuf| {
+    let Ok(LoadedJob { job, .. }) = rundir::load_job(run, KeptCalls::None, &lives) else { return };
+    let history_of = |rank: &Rank| {
         let mut history = History::default();
-        history.extend(journal::read(file).ok()?);
+        history.extend(journal::read(&rank.file).ok()?);
         Some(history)
     };
-    Listing::new(&Vec::from_iter(journal::files_in(run).expect("a folder").iter().filter_map(history)), true);
+    let Some(histories) = job.ranks().iter().map(history_of).collect::<Option<Vec<_>>>() else { return };
+    let listing = Listing::new(&job, &Vec::from_iter(job.ranks().iter().zip(&histories))).with_kernels(&job);
+    text::listing(&listing, Names::of(&job));
 }
 
 libfuzzer_sys::fuzz_target!(|input: &[u8]| {

@@ -40,6 +40,7 @@ mod ranges;
 mod ranks;
 mod requests;
 mod secrets;
+mod seeded_hangs;
 mod several_gpus;
 mod shared_directory;
 mod signals;

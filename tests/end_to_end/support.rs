@@ -218,9 +218,13 @@ impl Running {
         eventually(|| self.printed().contains(text), || format!("{text:?} in {}", self.printed()));
     }
 
+    pub fn has_ended(&mut self) -> bool {
+        self.child.try_wait().unwrap().is_some()
+    }
+
     pub fn wait(mut self) -> Done {
         let err = self.err.clone();
-        eventually(|| self.child.try_wait().unwrap().is_some(), || format!("the process to end: {}", read(&err)));
+        eventually(|| self.has_ended(), || format!("the process to end: {}", read(&err)));
         let status = self.child.wait().unwrap();
         Done { code: status.code().unwrap_or_else(|| -status.signal().unwrap()), out: read(&self.out), err: read(&err) }
     }

@@ -29,8 +29,6 @@ const MICRO_BATCHES: usize = 64;
 #[derive(Default)]
 pub struct History {
     pub journal: Snapshot,
-    /// `None` unless the job has several at once.
-    pub world: Option<usize>,
     /// Its latest calls, with no gap.
     latest: Vec<Recent>,
     /// Its first calls, once `latest` no longer begins with them.

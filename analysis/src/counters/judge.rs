@@ -1,259 +1,290 @@
 //! What a range's metrics mean: which time they belong to, which rates follow, and what casts doubt on them.
+//!
+//! A profiler's range can last 100 times as long as the kernel in it, so rates are only ever taken over the kernel's
+//! own time. CUDA events give that for a reading. Under ncu it comes from the cycles of the busiest SM:
+//!
+//! ```text
+//! sm__cycles_active.max   260,000 cycles
+//! SM clock                2.0 GHz, read while the range was open   ->   130 µs
+//! ```
+//!
+//! A kernel that has spun for a peer gets no time, since the spinning would be in it.
 
-use std::collections::{BTreeMap, BTreeSet};
-use std::fmt;
-
-use rangeshim_protocol::journal::Snapshot;
-use rangeshim_protocol::{Call, Op, size};
+use rangeshim_protocol::Call;
+use rangeshim_protocol::journal::Flags;
+use rangeshim_protocol::reading::{Pass, Reading};
 use rangeshim_timeline::median;
-use serde::Serialize;
 
-use super::figures::counts::{self, Sample};
-use super::flags::RangeFlag;
-use super::model::{Range, Report};
+use super::doubts::{RangeFlag, RangeNote};
+use super::evidence;
+use super::figures::counts::{self, CountedWork};
+use super::figures::findings::{self, Finding};
+use super::figures::{self, Figure};
+use super::range::MeasuredRange;
+use crate::thresholds::{FASTEST_CYCLES_A_NS, MOST_TIME_ERROR_SHARE, STREAM_SKEW_NS};
 
-/// A kernel that takes longer than this latency and this bus bandwidth explain has mostly spun.
-const LATENCY_NS: f64 = 500_000.0;
-const BYTES_IN_A_NS: f64 = 10.0;
-/// No GPU's clock is faster, so a kernel took at least its cycles at this rate.
-const CYCLES_IN_A_NS: f64 = 3.0;
+const CYCLES: &str = "sm__cycles_active.max";
 
-/// By how much a kernel's own time may be off, as a part of it.
-const MOST_DOUBT: f64 = 0.1;
+pub struct JudgedRange {
+    /// Its notes include those of the judgement.
+    pub range: MeasuredRange,
+    pub flags: Vec<RangeFlag>,
+    /// The length of the profiler's range.
+    pub range_ns: Option<u64>,
+    /// The kernel's own time, if that is sound.
+    pub kernel_ns: Option<u64>,
+    /// The metrics again, grouped by the work that they were counted for.
+    pub counted: Vec<CountedWork>,
+    pub rates: Vec<Rate>,
+    pub nvlink: Option<NvlinkBytes>,
+    pub figures: Vec<Figure>,
+    pub findings: Vec<Finding>,
+}
 
-/// How far apart the kernels of two streams may start although they were let go together.
-const STREAM_SKEW_NS: f64 = 5_000.0;
-
-#[derive(Serialize)]
+/// A metric that counts bytes, over the kernel's own time.
 pub struct Rate {
-    pub name: String,
+    pub metric: String,
     pub gb_s: f64,
-    /// Its denominator.
-    pub over: &'static str,
 }
 
 /// A rank's bytes on NVLink.
-#[derive(Serialize)]
-pub struct Link {
-    sent_user_bytes: u64,
-    sent_overhead_bytes: u64,
-    /// What it would send if NCCL used a ring, and every neighbour were on NVLink.
-    ring_bytes: Option<u64>,
+#[derive(Debug, PartialEq)]
+pub struct NvlinkBytes {
+    pub sent_user_data: u64,
+    pub sent_overhead: u64,
+    /// What the rank would send if NCCL used a ring, and every neighbour were on NVLink.
+    pub sent_by_a_ring: Option<u64>,
     /// A peer that came first may have delivered more before counting began.
-    received_bytes: Option<u64>,
+    pub received: Option<u64>,
 }
 
-impl fmt::Display for Link {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let (user, overhead) = (size::format(self.sent_user_bytes), size::format(self.sent_overhead_bytes));
-        write!(f, "sent {user} of user data and {overhead} of protocol overhead")?;
-        self.ring_bytes.map_or(Ok(()), |ring| write!(f, "; assuming a ring, it should send {}", size::format(ring)))?;
-        self.received_bytes
-            .map_or(Ok(()), |bytes| write!(f, "; received {}, which may be incomplete", size::format(bytes)))
+impl JudgedRange {
+    /// Whether its counts are likely to include spinning for a peer.
+    pub fn has_spun(&self) -> bool {
+        tell_of_spinning(&self.flags)
     }
 }
 
-/// The time past which a launch of calls with so many bytes must have waited.
-pub fn longest_ns(call: Option<Call>, bytes: u64) -> f64 {
-    LATENCY_NS + call.map_or(1.0, |call| call.op.bus_factor(call.nranks).max(1.0)) * bytes as f64 / BYTES_IN_A_NS
+fn tell_of_spinning(flags: &[RangeFlag]) -> bool {
+    flags.iter().any(|flag| [RangeFlag::Waited, RangeFlag::PassesDisagree].contains(flag))
 }
 
-impl Report {
-    pub(super) fn note_sharing(&mut self, journals: &[Snapshot]) {
-        let mut users = BTreeMap::<_, BTreeMap<_, _>>::new();
-        for journal in journals {
-            self.gpu_limits.insert(journal.identity.rank, journal.gpu_limits);
-            if let Some(gpu) = journal.gpu {
-                users.entry(gpu).or_default().insert(journal.identity.rank, journal.origin.pid);
-            }
-        }
-        for ranks in users.values().filter(|ranks| ranks.len() > 1) {
-            let processes = ranks.values().collect::<BTreeSet<_>>().len();
-            self.sharing.extend(ranks.keys().map(|rank| (*rank, processes)));
-        }
+pub fn judge(mut range: MeasuredRange) -> JudgedRange {
+    let flags = flags_of(&range);
+    range.notes.extend(how_far_waiting_was_judged(&range));
+    let range_ns = range.metric("gpu__time_duration.sum").map(|time| time as u64);
+    let kernel_ns = match range.reading() {
+        _ if range.ncu().is_some_and(|ncu| ncu.is_kernel_replay) => range_ns,
+        _ if range.ranks_with_one_launch().is_none() || tell_of_spinning(&flags) => None,
+        Some(_) => range.median_pass_ns(),
+        None => time_from_cycles_ns(&range),
+    };
+    // Where processes take turns on a GPU, a time holds the others' turns too, unless it comes from cycles.
+    let is_time_its_own = range.gpu.other_processes == 0 || busy_ns(&range).is_some();
+    let counted = counted_work(&range, if is_time_its_own { kernel_ns } else { None });
+
+    let mut figures = Vec::new();
+    let mut findings = Vec::new();
+    if !range.metrics.is_empty() {
+        figures = figures::of(&counted, &evidence::setting_of(&range));
+        findings = findings::of(&figures, &evidence::evidence_of(&range, flags.contains(&RangeFlag::Waited)));
     }
+    let rates = rates(&range, &counted);
+    let nvlink = nvlink_bytes(&range);
+    JudgedRange { range, flags, range_ns, kernel_ns, counted, rates, nvlink, figures, findings }
 }
 
-impl Range {
-    fn metric(&self, name: &str) -> Option<f64> {
-        self.metrics.iter().find(|metric| metric.name == name)?.value.as_f64()
-    }
+fn flags_of(range: &MeasuredRange) -> Vec<RangeFlag> {
+    let has_other_kernels = range.kernels.iter().any(|kernel| !kernel.name.is_nccl());
+    let has_one_launch_each = range.ranks_with_one_launch().is_some();
+    let clock = range.ncu().filter(|ncu| !ncu.is_kernel_replay).and_then(|ncu| ncu.sm_clock);
+    let doubts = [
+        (RangeFlag::FirstUse, range.recorded.flags.has(Flags::FIRST_USE)),
+        (RangeFlag::OtherRanks, range.holds_siblings()),
+        (RangeFlag::OtherKernels, range.call().is_some() && has_other_kernels),
+        (RangeFlag::Waited, range.reading().is_none() && has_too_many_cycles(range) == Some(true)),
+        (RangeFlag::SharedGpu, range.gpu.is_shared),
+        (
+            RangeFlag::LaunchedApart,
+            has_one_launch_each && busy_ns(range).is_some() && time_from_cycles_ns(range).is_none(),
+        ),
+        (RangeFlag::ClockVaried, clock.is_some_and(|clock| clock.steady_ghz().is_none())),
+    ];
+    let holding = doubts.into_iter().filter(|(_, holds)| *holds).map(|(flag, _)| flag);
+    holding.chain(range.notes.iter().filter_map(RangeNote::flag)).collect()
+}
 
-    /// For how long the busiest SM worked, from its cycles and the clock that was measured.
-    fn busy_ns(&self) -> Option<f64> {
-        Some(self.metric("sm__cycles_active.max")? / self.sm_clock?.steady_ghz()?)
-    }
+/// The call in `range`, if it is the only one and each rank has launched one kernel for it.
+fn lone_call(range: &MeasuredRange) -> Option<Call> {
+    let is_alone = range.recorded.calls == 1 && range.ranks_with_one_launch().is_some() && !range.is_graph();
+    if is_alone { range.call() } else { None }
+}
 
-    /// Whether it holds NCCL's kernels alone.
-    pub(super) fn is_all_nccl(&self) -> bool {
-        !self.graph && !self.kernels.is_empty() && self.kernels.iter().all(|kernel| kernel.name.starts_with("nccl"))
-    }
+/// Whether the kernel of a lone call was busy for longer than its size explains. `None` if that cannot be told.
+fn has_too_many_cycles(range: &MeasuredRange) -> Option<bool> {
+    let least_time_ns = range.metric(CYCLES)? / FASTEST_CYCLES_A_NS;
+    Some(least_time_ns > range.longest_without_waiting_ns(lone_call(range)?.size?))
+}
 
-    /// How many ranks have a kernel in it, if each has just one. Several are those of one collective, on one GPU.
-    pub(super) fn ranks_with_one_launch(&self) -> Option<u64> {
-        let is_one_call_of_siblings =
-            self.flags.contains(&RangeFlag::OtherRanks) && self.calls == 1 && self.is_all_nccl();
-        (self.launches == 1 || is_one_call_of_siblings).then_some(self.launches)
+/// ncu counts cycles in one pass. Each of its other passes is another launch of the job, with waits of its own.
+fn how_far_waiting_was_judged(range: &MeasuredRange) -> Option<RangeNote> {
+    if range.reading().is_some() || range.recorded.calls == 0 || range.metrics.is_empty() {
+        return None;
     }
-
-    /// The kernel's own time under app-range. Of several ranks' kernels the first works or spins until the last has
-    /// started, so the true time is at most that skew shorter than the one that is given.
-    fn own_time_ns(&self) -> Option<u64> {
-        let has_several = self.flags.contains(&RangeFlag::OtherRanks);
-        let (busy, skew) = (self.busy_ns()?, f64::from(self.skew_ns) + if has_several { STREAM_SKEW_NS } else { 0.0 });
-        (skew <= MOST_DOUBT * (busy - skew)).then_some(busy as u64)
+    if has_too_many_cycles(range).is_none() {
+        return Some(RangeNote::NotJudgedForWaiting);
     }
+    range.passes().filter(|passes| *passes > 1).map(|passes| RangeNote::OnePassJudged { passes })
+}
 
-    /// `sharing` is the number of processes on its GPU, if another rank has the same.
-    pub(super) fn judge(&mut self, kernel_replay: bool, sharing: Option<usize>) {
-        let is_one_launch = self.ranks_with_one_launch().is_some();
-        let lone_call = self.call.filter(|_| self.calls == 1 && is_one_launch && !self.graph);
-        let spun = |call: Call| {
-            Some(self.metric("sm__cycles_active.max")? / CYCLES_IN_A_NS > longest_ns(Some(call), call.size?))
-        };
-        let doubts = [
-            (
-                RangeFlag::OtherKernels,
-                self.call.is_some() && self.kernels.iter().any(|kernel| !kernel.name.starts_with("nccl")),
-            ),
-            (RangeFlag::Waited, self.counters.is_none() && lone_call.and_then(spun) == Some(true)),
-            (RangeFlag::SharedGpu, sharing.is_some()),
-            (RangeFlag::LaunchedApart, is_one_launch && self.busy_ns().is_some() && self.own_time_ns().is_none()),
-            (RangeFlag::ClockVaried, !kernel_replay && self.sm_clock.is_some_and(|clock| clock.steady_ghz().is_none())),
-        ];
-        let has_cycles = lone_call.and_then(spun).is_some();
-        self.flags.extend(doubts.into_iter().filter(|(_, holds)| *holds).map(|(flag, _)| flag));
-        if self.counters.is_none() && self.calls != 0 && !self.metrics.is_empty() {
-            self.notes.extend(self.how_far_judged(has_cycles));
+/// For how long the busiest SM worked, from its cycles and the clock that was measured.
+fn busy_ns(range: &MeasuredRange) -> Option<f64> {
+    Some(range.metric(CYCLES)? / range.ncu()?.sm_clock?.steady_ghz()?)
+}
+
+/// The kernel's own time under ncu. Of several ranks' kernels, the first spins until the last has started. So the time
+/// is given only if that skew is a small part of it.
+fn time_from_cycles_ns(range: &MeasuredRange) -> Option<u64> {
+    let busy_ns = busy_ns(range)?;
+    let skew_ns = f64::from(range.recorded.skew_ns) + if range.holds_siblings() { STREAM_SKEW_NS } else { 0.0 };
+    (skew_ns <= MOST_TIME_ERROR_SHARE * (busy_ns - skew_ns)).then_some(busy_ns as u64)
+}
+
+/// Groups the metrics of `range` by the work that they were counted for. The work has a time only if `sound_ns` gives
+/// one, and a payload only if nothing but NCCL's kernels was counted.
+fn counted_work(range: &MeasuredRange, sound_ns: Option<u64>) -> Vec<CountedWork> {
+    let mut counted = match range.reading() {
+        Some(reading) => work_of_passes(reading),
+        None => {
+            let values = range.metrics.iter().filter_map(|it| Some((it.name.clone(), it.value.as_f64()?))).collect();
+            vec![CountedWork { values, payload: range.lone_operation().and_then(|call| call.size), time_ns: sound_ns }]
         }
-        self.flags.extend(self.counters.iter().flat_map(|counters| &counters.flags));
+    };
+    let counted_ranks = match range.holds_siblings() {
+        _ if !range.is_all_nccl() => None,
+        true => range.ranks_with_one_launch(),
+        false => Some(1),
+    };
+    for work in &mut counted {
+        work.time_ns = sound_ns.and(work.time_ns);
+        let of_all_ranks = work.payload.zip(counted_ranks).and_then(|(bytes, ranks)| bytes.checked_mul(ranks));
+        work.payload = of_all_ranks.filter(|bytes| *bytes != 0);
+    }
+    counted
+}
 
-        self.range_ns = self.metric("gpu__time_duration.sum").map(|time| time as u64);
-        let steady = is_one_launch && !self.has_spun();
-        self.kernel_ns = match &self.counters {
-            Some(counters) => median(counters.pass_times_ns.iter().flatten().copied()).filter(|_| steady),
-            None if kernel_replay => self.range_ns,
-            None => self.own_time_ns().filter(|_| steady),
+/// The work of all passes together, or of each pass by itself if their sizes vary. Payloads are those of one rank.
+fn work_of_passes(reading: &Reading) -> Vec<CountedWork> {
+    let values = |pass: Option<usize>| {
+        let own = reading.metrics.iter().filter(|metric| metric.pass == pass);
+        own.filter_map(|metric| Some((metric.name.clone(), metric.value?))).collect()
+    };
+    if reading.series.varies {
+        let work = |(at, pass): (usize, &Pass)| CountedWork {
+            values: values(Some(at)),
+            payload: pass.bytes,
+            time_ns: pass.time_ns,
         };
-        let takes_turns = sharing.is_some_and(|processes| processes > 1);
-        self.set_samples(self.kernel_ns.filter(|_| !takes_turns || self.busy_ns().is_some()));
-        let totals = self.metrics.iter().filter(|metric| metric.unit == "byte" && metric.name.ends_with(".sum"));
-        let rate = |name: &String| {
-            Some(Rate {
-                name: name.clone(),
-                gb_s: counts::find(&self.samples, name)?.per_ns()?,
-                over: "kernel's own time",
-            })
-        };
-        self.rates = totals.filter_map(|metric| rate(&metric.name)).collect();
-        let sent =
-            self.metric("nvltx__bytes.sum").zip(self.metric("nvltx__bytes_data_user.sum")).filter(|_| !self.varies());
-        // In a rooted operation the share of a rank depends on its place in the ring.
-        let ring = |call: Call| {
-            Some((call.size? as f64 * call.op.bus_factor(call.nranks)) as u64).filter(|_| call.op.waits_for_all())
-        };
-        self.link = sent.map(|(all, user)| Link {
-            sent_user_bytes: user as u64,
-            sent_overhead_bytes: (all - user) as u64,
-            ring_bytes: lone_call.and_then(ring),
-            received_bytes: self.metric("nvlrx__bytes.sum").map(|bytes| bytes as u64),
-        });
+        return reading.passes.iter().enumerate().map(work).collect();
     }
+    let time_ns = median(reading.passes.iter().filter_map(|pass| pass.time_ns));
+    vec![CountedWork { values: values(None), payload: Some(reading.bytes), time_ns }]
+}
 
-    /// ncu has the cycles of one pass, and each of the others is another launch of the job, with waits of its own.
-    fn how_far_judged(&self, has_cycles: bool) -> Option<String> {
-        match (has_cycles, self.passes.unwrap_or(1)) {
-            (true, ..=1) => None,
-            (true, passes) => Some(format!(
-                "only one of its {passes} passes was judged for waiting; the others' counts may include spinning"
-            )),
-            (false, _) => Some("it was not judged for waiting, so its counts may include spinning for a peer".into()),
-        }
-    }
+/// A rate for each metric that adds up bytes, where its work has a sound time.
+fn rates(range: &MeasuredRange, counted: &[CountedWork]) -> Vec<Rate> {
+    let totals = range.metrics.iter().filter(|metric| metric.unit == "byte" && metric.name.ends_with(".sum"));
+    let rate = |name: &String| Some(Rate { metric: name.clone(), gb_s: counts::find(counted, name)?.per_ns()? });
+    totals.filter_map(|metric| rate(&metric.name)).collect()
+}
 
-    /// Leaves its samples with a time only if `time_ns` says that there is a sound one, and with the payload of all the
-    /// ranks that were counted only if nothing else was.
-    fn set_samples(&mut self, time_ns: Option<u64>) {
-        if self.counters.is_none() {
-            let values = self.metrics.iter().filter_map(|it| Some((it.name.clone(), it.value.as_f64()?))).collect();
-            self.samples = vec![Sample { values, payload: self.lone_operation().and_then(|call| call.size), time_ns }];
-        }
-        let ranks = if self.flags.contains(&RangeFlag::OtherRanks) { self.ranks_with_one_launch() } else { Some(1) };
-        let ranks = ranks.filter(|_| self.is_all_nccl());
-        for sample in &mut self.samples {
-            sample.time_ns = time_ns.and(sample.time_ns);
-            sample.payload = sample
-                .payload
-                .zip(ranks)
-                .and_then(|(bytes, ranks)| bytes.checked_mul(ranks))
-                .filter(|bytes| *bytes != 0);
-        }
+/// The bytes on NVLink, if they were counted for one and the same work.
+fn nvlink_bytes(range: &MeasuredRange) -> Option<NvlinkBytes> {
+    if range.varies() {
+        return None;
     }
-
-    /// The call or the exchange, if it holds just one.
-    pub(super) fn lone_operation(&self) -> Option<Call> {
-        let most_calls = |call: &Call| if call.op == Op::AllToAllV { 2 * u64::from(call.nranks) } else { 1 };
-        self.call.filter(|call| self.calls <= most_calls(call) && !self.graph)
-    }
+    let sent = range.metric("nvltx__bytes.sum")?;
+    let user_data = range.metric("nvltx__bytes_data_user.sum")?;
+    // In a rooted collective, the share of a rank depends on its place in the ring.
+    let evenly_shared = lone_call(range).filter(|call| call.op.waits_for_all());
+    Some(NvlinkBytes {
+        sent_user_data: user_data as u64,
+        sent_overhead: (sent - user_data) as u64,
+        sent_by_a_ring: evenly_shared
+            .and_then(|call| Some((call.size? as f64 * call.op.bus_factor(call.nranks)) as u64)),
+        received: range.metric("nvlrx__bytes.sum").map(|bytes| bytes as u64),
+    })
 }
 
 #[cfg(test)]
 mod tests {
-    use rangeshim_protocol::journal::{self, Liveness, RangeKernel, Subject};
+    use rangeshim_protocol::Op;
+    use rangeshim_protocol::journal::{self, Liveness, RangeKernel, RangeState, Subject};
     use serde_json::json;
 
     use super::*;
-    use crate::nvidia::clock::ClockRange;
-    use crate::nvidia::ncu_csv::Metric;
+    use crate::counters::{ClockRange, Metric, MetricSource, NcuPasses};
+    use crate::job::{GpuUse, RankId};
 
-    fn judged(kernel: &str, cycles: u64, kernel_replay: bool, shares: bool) -> Range {
-        let mut range = measured(kernel, cycles);
-        range.judge(kernel_replay, shares.then_some(2));
-        range
+    const SHARED: GpuUse = GpuUse {
+        limits: journal::GpuLimits { sms: None, dram_bytes_a_second: None },
+        is_shared: true,
+        other_processes: 1,
+    };
+
+    fn ncu() -> NcuPasses {
+        NcuPasses { count: Some(1), report: Default::default(), sm_clock: None, is_kernel_replay: false }
     }
 
-    fn measured(kernel: &str, cycles: u64) -> Range {
+    fn at_clock(least_mhz: u32) -> NcuPasses {
+        NcuPasses { sm_clock: Some(ClockRange { least_mhz, greatest_mhz: 2000 }), ..ncu() }
+    }
+
+    fn measured(kernel: &str, cycles: u64, ncu: NcuPasses) -> MeasuredRange {
         let call = Call { op: Op::AllReduce, size: Some(4 << 20), dtype: None, comm: 0, nranks: 4, peer: None };
         let kernels = vec![RangeKernel { name: kernel.into(), launches: 1 }];
-        let recorded =
-            journal::Range { calls: 1, launches: 1, kernels, ..journal::Range::new(Subject::Call(call), 0, 0, 0) };
-        let mut range = Range::of_rank(0, Liveness::Exited, &recorded);
+        let opened = journal::Range::new(Subject::Call(call), 0, 0, 0);
+        let recorded = journal::Range { state: RangeState::Closed, calls: 1, launches: 1, kernels, ..opened };
         let metrics = [
             ("gpu__time_duration.sum", 1 << 20, "ns"),
-            ("sm__cycles_active.max", cycles, "cycle"),
+            (CYCLES, cycles, "cycle"),
             ("nvltx__bytes.sum", 7 << 20, "byte"),
             ("nvltx__bytes_data_user.sum", 6 << 20, "byte"),
             ("nvlrx__bytes.sum", 5 << 20, "byte"),
         ];
-        range.metrics = metrics
-            .map(|(name, value, unit)| Metric { name: name.into(), value: json!(value), unit: unit.into() })
-            .into();
-        range
+        MeasuredRange {
+            metrics: metrics
+                .map(|(name, value, unit)| Metric { name: name.into(), value: json!(value), unit: unit.into() })
+                .into(),
+            source: MetricSource::Ncu(ncu),
+            ..MeasuredRange::new(RankId::default(), Liveness::Exited, &recorded)
+        }
     }
 
     #[test]
     fn link_bytes_stand_beside_what_a_ring_would_send() {
-        let expected = "sent 6MiB of user data and 1MiB of protocol overhead; assuming a ring, it should send 6MiB; \
-                        received 5MiB, which may be incomplete";
-        assert_eq!(judged("ncclDevKernel", 9, false, false).link.unwrap().to_string(), expected);
+        let expected = NvlinkBytes {
+            sent_user_data: 6 << 20,
+            sent_overhead: 1 << 20,
+            sent_by_a_ring: Some(6 << 20),
+            received: Some(5 << 20),
+        };
+        assert_eq!(judge(measured("ncclDevKernel", 9, ncu())).nvlink, Some(expected));
     }
 
     #[test]
     fn rates_need_the_kernels_own_time_and_a_gpu_of_its_own() {
-        assert_eq!(judged("ncclDevKernel", 9, true, false).rates[0].gb_s, 7.0);
-        assert!(
-            judged("ncclDevKernel", 9, false, false).rates.is_empty()
-                && judged("ncclDevKernel", 9, true, true).rates.is_empty()
-        );
+        let replayed = || measured("ncclDevKernel", 9, NcuPasses { is_kernel_replay: true, ..ncu() });
+        assert_eq!(judge(replayed()).rates[0].gb_s, 7.0);
+        assert!(judge(measured("ncclDevKernel", 9, ncu())).rates.is_empty());
+        assert!(judge(MeasuredRange { gpu: SHARED, ..replayed() }).rates.is_empty());
     }
 
     #[test]
     fn cycles_give_the_kernels_time_only_at_a_steady_clock_and_without_waiting() {
         let timed = |cycles, least_mhz| {
-            let mut range = measured("ncclDevKernel", cycles);
-            range.sm_clock = Some(ClockRange { least_mhz, greatest_mhz: 2000 });
-            range.judge(false, None);
-            (range.kernel_ns, range.rates.first().map(|rate| rate.gb_s), range.flags)
+            let judged = judge(measured("ncclDevKernel", cycles, at_clock(least_mhz)));
+            (judged.kernel_ns, judged.rates.first().map(|rate| rate.gb_s), judged.flags)
         };
         assert_eq!(timed(1 << 18, 2000), (Some(1 << 17), Some(56.0), vec![]));
         assert_eq!(timed(1 << 18, 1500), (None, None, vec![RangeFlag::ClockVaried]));
@@ -263,11 +294,10 @@ mod tests {
     #[test]
     fn the_kernels_of_two_ranks_give_a_time_only_if_their_skew_is_a_small_part_of_it() {
         let timed = |cycles, skew_ns| {
-            let mut range = measured("ncclDevKernel", cycles);
-            range.sm_clock = Some(ClockRange { least_mhz: 2000, greatest_mhz: 2000 });
-            (range.launches, range.flags, range.skew_ns) = (2, vec![RangeFlag::OtherRanks], skew_ns);
-            range.judge(false, None);
-            (range.kernel_ns, range.flags.contains(&RangeFlag::LaunchedApart))
+            let mut range = measured("ncclDevKernel", cycles, at_clock(2000));
+            range.recorded = journal::Range { launches: 2, flags: Flags::SIBLINGS, skew_ns, ..range.recorded };
+            let judged = judge(range);
+            (judged.kernel_ns, judged.flags.contains(&RangeFlag::LaunchedApart))
         };
         assert_eq!(
             [timed(560_000, 0), timed(560_000, 25_000), timed(20_000, 0)],
@@ -278,24 +308,22 @@ mod tests {
     #[test]
     fn under_ncu_it_is_said_how_many_passes_were_judged() {
         let notes = |passes, metrics: usize| {
-            let mut range = Range { passes: Some(passes), ..measured("ncclDevKernel", 9) };
-            range.notes.clear();
+            let mut range = measured("ncclDevKernel", 9, NcuPasses { count: Some(passes), ..ncu() });
             range.metrics.truncate(metrics);
-            range.judge(false, None);
-            range.notes.join(" ")
+            judge(range).range.notes
         };
-        assert!(
-            notes(1, 2).is_empty()
-                && notes(8, 2).starts_with("only one of its 8")
-                && notes(1, 1).contains("not judged")
+        assert_eq!(notes(1, 2), []);
+        assert_eq!(
+            [notes(8, 2), notes(1, 1)],
+            [[RangeNote::OnePassJudged { passes: 8 }], [RangeNote::NotJudgedForWaiting]]
         );
     }
 
     #[test]
     fn each_doubt_has_its_flag() {
-        assert_eq!(judged("ncclDevKernel", 300_000, false, false).flags, []);
+        assert_eq!(judge(measured("ncclDevKernel", 300_000, ncu())).flags, []);
         assert_eq!(
-            judged("gemm", 128_000_000, false, true).flags,
+            judge(MeasuredRange { gpu: SHARED, ..measured("gemm", 128_000_000, ncu()) }).flags,
             [RangeFlag::OtherKernels, RangeFlag::Waited, RangeFlag::SharedGpu]
         );
     }

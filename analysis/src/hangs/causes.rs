@@ -1,86 +1,103 @@
-//! From the roots of the waits to verdicts: who is to blame for each, and a sentence that says so.
+//! From the roots of the waits to verdicts: who is to blame for each root, and who suffers from it.
 
-use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::collections::{BTreeMap, BTreeSet};
 
-use super::cause::{Cause, MOST, Words};
-use super::member::{Life, Member};
-use super::waits::{Obstacle, Root, Waits};
-use super::{Verdict, VerdictKind, disagreements, endings, named};
-use crate::analysis::model::replay::Part;
+use rangeshim_protocol::Numbering;
+use rangeshim_protocol::life::Life;
 
-const LOOK_FOR: &str = "Look for a fault in the network or a GPU, or for a kernel that never ends.";
+use super::component::{CallPlace, Component};
+use super::disagreements::{self, Blame};
+use super::endings;
+use super::verdict::{Absence, Reason, StuckAdvice, Verdict, VerdictKind};
+use super::waits::{Making, Obstacle, Root, Waits};
+use crate::job::Rank;
+
+/// A component gets this many verdicts of one kind at most, which is what a screen holds.
+const MOST_OF_A_KIND: usize = 8;
+
+/// A verdict before its victims are known.
+struct RootCause {
+    kind: VerdictKind,
+    culprits: Vec<usize>,
+    /// The victims are those that wait for these members, or in these obstacles.
+    members: Vec<usize>,
+    obstacles: Vec<usize>,
+    reason: Reason,
+}
+
+impl RootCause {
+    fn new(kind: VerdictKind, Blame { culprits, reason }: Blame) -> RootCause {
+        RootCause { kind, culprits, members: Vec::new(), obstacles: Vec::new(), reason }
+    }
+}
 
 pub struct Causes<'a> {
-    members: &'a [Member],
-    waits: &'a Waits,
-    words: Words<'a>,
-    world: usize,
+    pub component: &'a Component<'a>,
+    pub waits: &'a Waits,
 }
 
 impl<'a> Causes<'a> {
-    pub fn new(members: &'a [Member], waits: &'a Waits, world: usize) -> Causes<'a> {
-        Causes { members, waits, words: Words::new(members), world }
+    fn rank(&self, member: usize) -> &'a Rank {
+        self.component.ranks[member]
     }
 
     /// `differing` are the calls of operations that have ended although they disagree.
-    pub fn verdicts(&self, differing: &[Vec<Part>]) -> Vec<Verdict> {
+    pub fn verdicts(&self, differing: &[Vec<CallPlace>]) -> Vec<Verdict> {
         let mut verdicts = match self.crash() {
             Some(verdict) => vec![verdict],
-            None => merged(self.of_roots()).into_iter().filter_map(|cause| self.verdict(cause)).collect(),
+            None => merged(self.root_causes()).into_iter().filter_map(|cause| self.verdict_if_certain(cause)).collect(),
         };
-        for cause in
-            merged(differing.iter().map(|calls| disagreements::mismatch(&self.words, calls, Vec::new())).collect())
-        {
+        let mismatch =
+            |calls: &Vec<_>| RootCause::new(VerdictKind::Mismatch, disagreements::mismatch(self.component, calls));
+        for cause in merged(differing.iter().map(mismatch).collect()) {
             let verdict = self.with_victims(cause, &BTreeSet::new());
-            if !verdicts.iter().any(|known| (known.kind, &known.culprits) == (verdict.kind, &verdict.culprits)) {
+            if !verdicts.iter().any(|known| known.kind == verdict.kind && known.culprits == verdict.culprits) {
                 verdicts.push(verdict);
             }
         }
         verdicts
     }
 
-    /// If the whole world has ended after some of its ranks did, the others were cut off wherever they happened to be.
+    /// The verdict for a job that has ended because some of its ranks did. The others were cut off wherever they
+    /// happened to be, so their waits say nothing.
     fn crash(&self) -> Option<Verdict> {
-        let is_awaited = |member| self.waits.awaiting(member).next().is_some();
-        let culprits = self.waits.is_gone.then(|| endings::first_to_end(self.members, is_awaited))?;
-        let how = if self.members[*culprits.first()?].life == Life::Killed { "died" } else { "exited" };
-        let text =
-            format!("Missing: {} {how} first, and the other ranks ended afterwards.", self.words.named(&culprits));
+        if !self.waits.have_all_ranks_ended {
+            return None;
+        }
+        let culprits = endings::first_to_end(self.component, self.waits);
+        let reason = Reason::EndedFirst { were_killed: self.rank(*culprits.first()?).life == Life::Killed };
         let behind = self.waits.behind(&culprits, &[]);
-        Some(self.with_victims(
-            Cause { kind: VerdictKind::Missing, culprits, members: Vec::new(), obstacles: Vec::new(), text },
-            &behind,
-        ))
+        Some(self.with_victims(RootCause::new(VerdictKind::Missing, Blame { culprits, reason }), &behind))
     }
 
-    fn of_roots(&self) -> Vec<Cause> {
-        let (mut causes, mut missing, mut cycles) = (Vec::new(), BTreeMap::<Life, Vec<usize>>::new(), 0);
-        // Ranks that have come to everything that they started, and are held up all the same.
-        let is_stuck = |member: &usize| {
-            let may_be = self.waits.is_gone || matches!(self.members[*member].life, Life::Alive | Life::Unknown);
-            may_be && self.members[*member].is_stuck() && self.waits.holding(*member).next().is_none()
-        };
-        let stuck: Vec<_> = (0..self.members.len()).filter(is_stuck).collect();
+    /// A cause for each root of the waits. Missing ranks in the same state make one together, and so do stuck ranks.
+    fn root_causes(&self) -> Vec<RootCause> {
+        let stuck = Vec::from_iter(self.component.members().filter(|member| self.is_stuck(*member)));
+        let mut causes = Vec::new();
+        let mut missing = BTreeMap::<Life, Vec<usize>>::new();
+        let mut cycles = 0;
         for root in self.waits.roots() {
             match root {
-                Root::Rank(member) if is_stuck(&member) => {}
-                Root::Rank(member) => missing.entry(self.members[member].life).or_default().push(member),
-                Root::Obstacle(at) => causes.extend(self.obstacle(at)),
-                Root::Cycle { members, obstacles } if cycles < MOST => {
+                Root::Rank(member) if self.is_stuck(member) => {}
+                Root::Rank(member) => missing.entry(self.rank(member).life).or_default().push(member),
+                Root::Obstacle(at) => causes.extend(self.hopeless_obstacle(at)),
+                Root::Cycle { members, obstacles } if cycles < MOST_OF_A_KIND => {
                     cycles += 1;
-                    causes.push(disagreements::cycle(&self.words, self.waits, members, obstacles));
+                    let blame = disagreements::cycle(self.component, self.waits, &members, &obstacles);
+                    causes.push(RootCause { members, obstacles, ..RootCause::new(VerdictKind::Cycle, blame) });
                 }
                 Root::Cycle { .. } => {}
             }
         }
-        // A rank may have died between making a call and running it.
+        // A rank may have died between making a call and running it. Its peers then only seem to be stuck.
         let halted = self.halted_beside(&stuck);
-        for member in &halted {
-            missing.entry(self.members[*member].life).or_default().push(*member);
+        for &member in &halted {
+            missing.entry(self.rank(member).life).or_default().push(member);
         }
         for (life, culprits) in missing {
-            let also_behind = if culprits.iter().any(|it| halted.contains(it)) { stuck.as_slice() } else { &[] };
-            causes.extend(self.missing(life, culprits, also_behind));
+            let stuck_behind =
+                if culprits.iter().any(|member| halted.contains(member)) { stuck.as_slice() } else { &[] };
+            causes.extend(self.missing(life, culprits, stuck_behind));
         }
         if halted.is_empty() && !stuck.is_empty() {
             causes.push(self.stuck(stuck));
@@ -88,173 +105,187 @@ impl<'a> Causes<'a> {
         causes
     }
 
-    /// `None` while the ranks concerned are still making calls.
-    fn verdict(&self, cause: Cause) -> Option<Verdict> {
-        let behind = self.waits.behind(&cause.members, &cause.obstacles);
-        let is_at_rest = cause.members.iter().all(|member| self.members[*member].is_at_rest());
-        let is_victim = |member: &&usize| cause.kind != VerdictKind::Missing || !cause.culprits.contains(member);
-        let waiting = || behind.iter().filter(is_victim).map(|it| &self.members[*it]).filter(|it| it.may_be_waiting());
-        let is_certain = cause.kind == VerdictKind::Mismatch || (is_at_rest && waiting().next().is_some());
-        let may_await_unseen = cause.kind == VerdictKind::Stuck && self.lack_a_peers_journal(&cause.members);
-        let holds_a_live_rank =
-            is_at_rest && !may_await_unseen && waiting().any(|it| it.life == Life::Alive && it.pause().is_some());
-        is_certain.then(|| Verdict { holds_a_live_rank, ..self.with_victims(cause, &behind) })
+    /// Whether `member` is held up although every operation that it has started has all its ranks.
+    fn is_stuck(&self, member: usize) -> bool {
+        let rank = self.rank(member);
+        let is_a_victim = self.waits.have_all_ranks_ended || matches!(rank.life, Life::Alive | Life::Unknown);
+        is_a_victim && rank.is_stuck() && self.waits.holding(member).next().is_none()
     }
 
-    /// Whether some member of a communicator that these use has no journal. That one may only be at work on something else.
-    fn lack_a_peers_journal(&self, users: &[usize]) -> bool {
-        let mut seen = HashMap::<u64, u32>::new();
-        for comm in self.members.iter().flat_map(|member| &member.journal.comms) {
-            *seen.entry(comm.id).or_default() += 1;
+    /// The verdict for `cause`, or `None` while the ranks concerned are still making calls.
+    fn verdict_if_certain(&self, cause: RootCause) -> Option<Verdict> {
+        let behind = self.waits.behind(&cause.members, &cause.obstacles);
+        let is_victim = |member: &&usize| cause.kind != VerdictKind::Missing || !cause.culprits.contains(member);
+        let victims = behind.iter().filter(is_victim).map(|member| self.rank(*member));
+        let waiting = Vec::from_iter(victims.filter(|rank| rank.may_be_waiting()));
+        let is_hang = !waiting.is_empty() && cause.members.iter().all(|member| self.rank(*member).is_at_rest());
+        if !is_hang && cause.kind != VerdictKind::Mismatch {
+            return None;
         }
-        users.iter().map(|user| &self.members[*user]).any(|user| {
-            // A journal that is there may have no room for all its communicators.
-            let is_world_larger =
-                |nranks: u32| user.journal.identity.world_size.unwrap_or(0).max(nranks) as usize > self.members.len();
-            user.journal
-                .comms
-                .iter()
-                .any(|comm| seen[&comm.id] < comm.nranks && is_world_larger(comm.nranks) && !user.has_left(comm))
+        let may_await_an_unseen_peer = cause.kind == VerdictKind::Stuck && self.lack_a_peers_journal(&cause.members);
+        let holds_a_live_rank =
+            is_hang && !may_await_an_unseen_peer && waiting.iter().any(|rank| rank.life == Life::Alive);
+        Some(Verdict { holds_a_live_rank, ..self.with_victims(cause, &behind) })
+    }
+
+    /// Whether a communicator that one of `members` uses has a rank with no journal. That rank may only be at work on
+    /// something else.
+    fn lack_a_peers_journal(&self, members: &[usize]) -> bool {
+        members.iter().map(|member| self.rank(*member)).any(|rank| {
+            rank.journal.comms.iter().any(|comm| {
+                let seen = self.component.job.group_by_id(rank.id, comm.id).map_or(0, |group| group.seen.len());
+                // A journal that is there may have had no room for this communicator.
+                let are_journals_missing = comm.nranks as usize > self.component.ranks.len()
+                    || self.component.lacks_ranks_of_the_world_of(rank);
+                seen < comm.nranks as usize && are_journals_missing && !rank.has_left(comm)
+            })
         })
     }
 
-    fn with_victims(&self, cause: Cause, behind: &BTreeSet<usize>) -> Verdict {
-        let culprits = BTreeSet::from_iter(cause.culprits);
-        let ranks = |members: &mut dyn Iterator<Item = &usize>| members.map(|it| self.members[*it].rank()).collect();
-        let (waiting, mut culprits): (_, Vec<_>) =
-            (ranks(&mut behind.difference(&culprits)), ranks(&mut culprits.iter()));
-        for obstacle in cause.obstacles.iter().filter(|_| cause.kind == VerdictKind::Joining) {
-            if let Obstacle::Making { unseen, .. } = &self.waits.obstacles[*obstacle] {
-                culprits.extend(unseen);
+    /// Makes a verdict of `cause`. Its victims are those of `behind` that are not to blame.
+    fn with_victims(&self, cause: RootCause, behind: &BTreeSet<usize>) -> Verdict {
+        let blamed = BTreeSet::from_iter(cause.culprits);
+        let mut culprits = self.component.ids(&blamed);
+        if cause.kind == VerdictKind::Joining {
+            for at in cause.obstacles {
+                if let Obstacle::Making(making) = &self.waits.obstacles[at] {
+                    culprits.extend(&making.unseen);
+                }
             }
         }
-        Verdict { kind: cause.kind, culprits, waiting, world: self.world, text: cause.text, holds_a_live_rank: false }
+        let waiting = self.component.ids(behind.difference(&blamed));
+        Verdict { kind: cause.kind, culprits, waiting, reason: cause.reason, holds_a_live_rank: false }
     }
 
-    /// The ranks that were killed or frozen at work, in a communicator that one of the `stuck` still uses.
+    /// The members that were killed or frozen at work, in a communicator that one of the `stuck` still uses.
     fn halted_beside(&self, stuck: &[usize]) -> Vec<usize> {
-        let is_halted = |it: &Member| it.life == Life::Frozen || (it.life == Life::Killed && !it.had_been_waiting());
-        let mut halted = Vec::from_iter((0..self.members.len()).filter(|it| is_halted(&self.members[*it])));
-        let waiters = stuck.iter().map(|it| &self.members[*it]).filter(|it| !halted.is_empty() && !it.has_ended());
-        let in_use: BTreeSet<_> = waiters
-            .flat_map(|it| it.journal.comms.iter().filter(|comm| !it.has_left(comm)).map(|comm| comm.id))
-            .collect();
-        halted.retain(|it| self.members[*it].journal.comms.iter().any(|comm| !comm.ended && in_use.contains(&comm.id)));
+        let is_halted =
+            |rank: &Rank| rank.life == Life::Frozen || (rank.life == Life::Killed && !rank.ended_while_waiting());
+        let mut halted = Vec::from_iter(self.component.members().filter(|member| is_halted(self.rank(*member))));
+        if halted.is_empty() {
+            return halted;
+        }
+        let mut ids_in_use = BTreeSet::new();
+        for rank in stuck.iter().map(|member| self.rank(*member)).filter(|rank| !rank.life.has_ended()) {
+            ids_in_use.extend(rank.journal.comms.iter().filter(|comm| !rank.has_left(comm)).map(|comm| comm.id));
+        }
+        halted.retain(|member| {
+            self.rank(*member).journal.comms.iter().any(|it| !it.ended && ids_in_use.contains(&it.id))
+        });
         halted
     }
 
-    fn missing(&self, life: Life, mut culprits: Vec<usize>, also_behind: &[usize]) -> Option<Cause> {
-        // One that was ended in mid-step together with the others may have been about to come.
-        let is_gone = self.waits.is_gone;
-        let was_cut_off = |it: &Member| is_gone && it.pause().is_none();
-        culprits.retain(|member| self.members[*member].is_at_rest() && !was_cut_off(&self.members[*member]));
+    /// The cause that `culprits`, whose processes all have this `life`, have not come to where others wait.
+    /// `stuck_behind` are ranks that they hold up although no call of theirs is lacking.
+    fn missing(&self, life: Life, mut culprits: Vec<usize>, stuck_behind: &[usize]) -> Option<RootCause> {
+        // A rank that was ended in mid-step, together with all the others, may have been about to come.
+        let was_cut_off = |rank: &Rank| self.waits.have_all_ranks_ended && rank.pause().is_none();
+        culprits.retain(|member| self.rank(*member).is_at_rest() && !was_cut_off(self.rank(*member)));
         culprits.sort_unstable();
         culprits.dedup();
-        culprits.first()?;
-        let obstacle = culprits.iter().find_map(|member| self.waits.awaiting(*member).next());
-        let waiter = obstacle.and_then(|it| it.waiting().first().copied()).or(also_behind.first().copied())?;
-        let is = if culprits.len() == 1 { "is" } else { "are" };
-        let state = match life {
-            Life::Alive => format!("{is} running outside NCCL"),
-            Life::Frozen => format!("{is} stopped or frozen"),
-            Life::Unknown => format!("{is} no longer heard from"),
-            _ if is_gone => "stayed outside NCCL until the job ended".into(),
-            Life::Killed => "died first".into(),
-            Life::Exited => "exited first".into(),
-        };
-        let (kind, awaited) = match obstacle {
-            Some(obstacle) => {
-                let kind = if matches!(obstacle, Obstacle::Making { .. }) {
-                    VerdictKind::Joining
-                } else {
-                    VerdictKind::Missing
-                };
-                (kind, self.words.missed_text(obstacle, waiter, &culprits))
-            }
-            None => (VerdictKind::Missing, format!("the latest calls of {}", self.words.named(&[waiter]))),
-        };
-        let absent =
-            Vec::from_iter(culprits.iter().copied().filter(|it| obstacle.is_none_or(|at| at.awaited().contains(it))));
-        let who = if absent == culprits { String::new() } else { format!(" {}", self.words.named(&absent)) };
-        let mut text = format!("{kind:?}: {} {state}, and{who} never came to {awaited}.", self.words.named(&culprits));
-        if absent.len() > 1 && obstacle.is_some_and(|it| kind == VerdictKind::Missing && it.waiting().len() == 1) {
-            text += &format!(" Or else {} has made one call more than the rest.", self.words.named(&[waiter]));
+        if culprits.is_empty() {
+            return None;
         }
-        Some(Cause { kind, members: [&culprits, also_behind].concat(), culprits, obstacles: Vec::new(), text })
+        let obstacle = culprits.iter().find_map(|member| self.waits.awaiting(*member).next());
+        let waiting = obstacle.map(Obstacle::waiting).unwrap_or_default();
+        let waiter = *waiting.first().or(stuck_behind.first())?;
+        let is_awaited_there = |member: &usize| obstacle.is_none_or(|obstacle| obstacle.awaited().contains(member));
+        let awaited = Vec::from_iter(culprits.iter().copied().filter(is_awaited_there));
+        let kind = if let Some(Obstacle::Making(_)) = obstacle { VerdictKind::Joining } else { VerdictKind::Missing };
+        let reason = Reason::Absent {
+            absence: self.absence(life),
+            waiter: self.rank(waiter).id,
+            waited_in: obstacle.map(|obstacle| obstacle.as_seen_by(waiter, self.component)),
+            absent_since: obstacle.and_then(|obstacle| self.first_missed_before(obstacle, &culprits)),
+            may_be_one_call_ahead: kind == VerdictKind::Missing && waiting.len() == 1 && awaited.len() > 1,
+            awaited: self.component.ids(&awaited),
+        };
+        let members = [&culprits, stuck_behind].concat();
+        Some(RootCause { members, ..RootCause::new(kind, Blame { culprits, reason }) })
     }
 
-    fn obstacle(&self, at: usize) -> Option<Cause> {
+    fn absence(&self, life: Life) -> Absence {
+        match life {
+            Life::Alive => Absence::RunningOutsideNccl,
+            Life::Frozen => Absence::Frozen,
+            Life::Unknown => Absence::NoLongerHeardFrom,
+            Life::Killed | Life::Exited if self.waits.have_all_ranks_ended => Absence::OutsideNcclUntilTheEnd,
+            Life::Killed => Absence::Died,
+            Life::Exited => Absence::Exited,
+        }
+    }
+
+    /// The first collective of the group of `obstacle` that one of the `absent` has not made, if that is an earlier one.
+    fn first_missed_before(&self, obstacle: &Obstacle, absent: &[usize]) -> Option<u64> {
+        let Obstacle::Operation(blocked) = obstacle else { return None };
+        let Numbering::Collectives { comm: id } = blocked.key.numbering else { return None };
+        let comms = absent.iter().flat_map(|member| &self.rank(*member).journal.comms);
+        let fewest_made = comms.filter(|comm| comm.id == id).map(|comm| comm.collectives).min()?;
+        (fewest_made < blocked.key.sequence).then_some(fewest_made)
+    }
+
+    /// The cause for an obstacle that waits for no rank with a journal: a mismatch, or a communicator that is never made.
+    fn hopeless_obstacle(&self, at: usize) -> Option<RootCause> {
         let obstacle = &self.waits.obstacles[at];
-        let (joining, present, unseen) = match obstacle {
-            Obstacle::Operation(blocked) => {
-                return blocked.is_mismatch.then(|| disagreements::mismatch(&self.words, &blocked.calls, vec![at]));
+        let cause = match obstacle {
+            Obstacle::Operation(blocked) if blocked.is_mismatch => {
+                RootCause::new(VerdictKind::Mismatch, disagreements::mismatch(self.component, &blocked.calls))
             }
-            Obstacle::Making { joining, present, unseen, .. } => (joining, present, unseen),
+            Obstacle::Operation(_) => return None,
+            Obstacle::Making(Making { joining, present, unseen, .. }) => {
+                let waited_in = obstacle.as_seen_by(present[0], self.component);
+                let reason = if !unseen.is_empty() {
+                    Reason::NeverReachedNccl(waited_in)
+                } else if present.len() == joining.nranks as usize {
+                    Reason::JoiningNeverEnds(waited_in)
+                } else {
+                    Reason::JoiningLacksRanks { waited_in, present: self.component.ids(present) }
+                };
+                let blame = Blame { culprits: Vec::new(), reason };
+                RootCause { members: present.clone(), ..RootCause::new(VerdictKind::Joining, blame) }
+            }
         };
-        let what = self.words.obstacle_text(obstacle, present[0]);
-        let text = match (unseen.is_empty(), present.len() == joining.nranks as usize) {
-            (false, _) => {
-                format!("Joining: {} never reached NCCL, and never came to {what}.", named(unseen.iter().copied()))
-            }
-            (true, true) => format!("Joining: {what} does not end, although all have come to it."),
-            (true, false) => {
-                format!(
-                    "Joining: only {} came to {what}, and nothing tells who else should.",
-                    self.words.named(present)
-                )
-            }
-        };
-        Some(Cause {
-            kind: VerdictKind::Joining,
-            culprits: Vec::new(),
-            members: present.clone(),
-            obstacles: vec![at],
-            text,
-        })
+        Some(RootCause { obstacles: vec![at], ..cause })
     }
 
-    fn stuck(&self, stuck: Vec<usize>) -> Cause {
-        let inside: Vec<_> = stuck
-            .iter()
-            .copied()
-            .filter(|it| self.members[*it].pause().is_some_and(|pause| pause.is_inside_nccl))
-            .collect();
-        let on_gpu: Vec<_> = stuck.iter().copied().filter(|it| inside.binary_search(it).is_err()).collect();
-        let places = [(&inside, "inside an NCCL call"), (&on_gpu, "with work on the GPU")];
-        let told = places
-            .iter()
-            .filter(|(who, _)| !who.is_empty())
-            .map(|(who, place)| format!("{} {place}", self.words.named(who)));
-        let is_part = stuck.len() < self.members.len();
-        let is_awaited = stuck.iter().any(|member| self.waits.awaiting(*member).next().is_some());
-        let (culprits, rest) = match (inside.is_empty(), on_gpu.is_empty()) {
-            _ if self.lack_a_peers_journal(&stuck) => {
-                (Vec::new(), "A peer has no journal, and may be all that holds this up.")
-            }
+    /// The cause for members that are `stuck`. They are blamed only where that sets a few apart from the rest.
+    fn stuck(&self, stuck: Vec<usize>) -> RootCause {
+        let is_inside_nccl = |member: &usize| self.rank(*member).pause().is_some_and(|pause| pause.is_inside_nccl);
+        let (inside_nccl, on_the_gpu): (Vec<_>, Vec<_>) = stuck.iter().copied().partition(is_inside_nccl);
+        let all = self.component.ranks.len();
+        let are_awaited = stuck.iter().any(|member| self.waits.is_awaited(*member));
+        let mut advice = if are_awaited { StuckAdvice::Hardware } else { StuckAdvice::HardwareWithAllPresent };
+        // If most ranks are stuck, the few that are further on may wait at the same place, or have made a call too many.
+        let is_a_waited_for_majority = are_awaited && 2 * stuck.len() > all;
+        let mut culprits = Vec::new();
+        if self.lack_a_peers_journal(&stuck) {
+            advice = StuckAdvice::UnseenPeer;
+        } else if !inside_nccl.is_empty() && !on_the_gpu.is_empty() {
             // A call that has not returned has launched nothing, so its peers' kernels wait for it.
-            (false, false) => (inside.clone(), LOOK_FOR),
-            (false, true) if is_part => (Vec::new(), "Nothing tells for whom; it may be making a communicator."),
-            // The few that are further on may wait at the same place, or have made a call too many long ago.
-            _ if is_awaited && 2 * stuck.len() > self.members.len() => (Vec::new(), LOOK_FOR),
-            _ if is_part => (stuck.clone(), LOOK_FOR),
-            _ => (Vec::new(), LOOK_FOR),
+            culprits.clone_from(&inside_nccl);
+        } else if stuck.len() < all && on_the_gpu.is_empty() {
+            advice = StuckAdvice::UnseenCommunicator;
+        } else if stuck.len() < all && !is_a_waited_for_majority {
+            culprits.clone_from(&stuck);
+        }
+        let reason = Reason::Stuck {
+            inside_nccl: self.component.ids(&inside_nccl),
+            on_the_gpu: self.component.ids(&on_the_gpu),
+            advice,
         };
-        let level = if is_awaited || rest != LOOK_FOR { "" } else { ", although all that have a journal have come" };
-        let text = format!("Stuck: {}{level}. {rest}", Vec::from_iter(told).join(", and "));
-        Cause { kind: VerdictKind::Stuck, culprits, members: stuck, obstacles: Vec::new(), text }
+        RootCause { members: stuck, ..RootCause::new(VerdictKind::Stuck, Blame { culprits, reason }) }
     }
 }
 
-/// One cause for each kind and set of culprits, and no more than a screen holds.
-fn merged(causes: Vec<Cause>) -> Vec<Cause> {
-    let mut merged = Vec::<Cause>::new();
+/// Joins the causes that have the same kind and the same culprits, and drops those past the most of a kind.
+fn merged(causes: Vec<RootCause>) -> Vec<RootCause> {
+    let mut merged = Vec::<RootCause>::new();
     for cause in causes {
-        if let Some(known) =
-            merged.iter_mut().find(|known| (known.kind, &known.culprits) == (cause.kind, &cause.culprits))
-        {
+        let is_alike = |known: &&mut RootCause| known.kind == cause.kind && known.culprits == cause.culprits;
+        if let Some(known) = merged.iter_mut().find(is_alike) {
             known.members.extend(cause.members);
             known.obstacles.extend(cause.obstacles);
-        } else if merged.iter().filter(|known| known.kind == cause.kind).count() < MOST {
+        } else if merged.iter().filter(|known| known.kind == cause.kind).count() < MOST_OF_A_KIND {
             merged.push(cause);
         }
     }

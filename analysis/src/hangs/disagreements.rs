@@ -2,74 +2,112 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use super::cause::{Cause, MOST, Words};
+use super::component::{CallPlace, Component};
+use super::habits::{self, Suspect};
+use super::replay::Signature;
+use super::verdict::{Hop, Party, Reason};
 use super::waits::{Obstacle, Waits};
-use super::{VerdictKind, habits};
-use crate::analysis::model::replay::{Part, Signature};
 
-pub fn mismatch(words: &Words, calls: &[Part], obstacles: Vec<usize>) -> Cause {
-    let mut by_signature = BTreeMap::<Signature, Vec<Part>>::new();
-    for part in calls {
-        by_signature.entry(Signature::of(words.call(*part))).or_default().push(*part);
+/// A verdict tells of this many parties of a mismatch, or hops of a cycle, at most.
+const MOST_TOLD: usize = 8;
+
+/// The members to blame for a disagreement, and the evidence.
+pub struct Blame {
+    pub culprits: Vec<usize>,
+    pub reason: Reason,
+}
+
+fn members_of(calls: &[CallPlace]) -> Vec<usize> {
+    calls.iter().map(|place| place.member).collect()
+}
+
+/// Blames the ranks whose `calls` for one operation differ from the majority's. Without a majority it blames those
+/// that have broken their habits, or else all.
+pub fn mismatch(component: &Component, calls: &[CallPlace]) -> Blame {
+    let mut by_signature = BTreeMap::<Signature, Vec<CallPlace>>::new();
+    for place in calls {
+        by_signature.entry(Signature::of(component.call(*place))).or_default().push(*place);
     }
     let mut parties = Vec::from_iter(by_signature.into_values());
-    parties.sort_by_key(|party| (party.len(), party.iter().map(|part| part.member).min()));
-    let members_of = |parts: &[Part]| Vec::from_iter(parts.iter().map(|part| part.member));
+    parties.sort_by_key(|party| (party.len(), party.iter().map(|place| place.member).min()));
     let culprits = match parties.as_slice() {
         [smaller @ .., largest] if smaller.iter().all(|party| party.len() < largest.len()) => {
             members_of(&smaller.concat())
         }
         _ => {
-            let up_to = |part: &Part| (part.member, &words.members[part.member].journal.recent[..=part.at], false);
-            habits::broken_by(&Vec::from_iter(calls.iter().map(up_to))).unwrap_or_else(|| members_of(calls))
+            let suspect = |&CallPlace { member, at }: &CallPlace| Suspect {
+                member,
+                calls: &component.ranks[member].journal.recent[..=at],
+                is_joining: false,
+            };
+            habits::broken_by(&Vec::from_iter(calls.iter().map(suspect))).unwrap_or_else(|| members_of(calls))
         }
     };
+
     parties.sort_by_key(|party| !culprits.contains(&party[0].member));
-    let reductions: BTreeSet<_> = calls.iter().filter_map(|part| words.call(*part).details.reduction).collect();
-    let told = parties.iter().take(MOST).map(|party| {
-        format!("{} called {}", words.named(&members_of(party)), words.call_text(party[0], reductions.len() > 1))
-    });
-    let (first, journal) = (words.call(calls[0]), &words.members[calls[0].member].journal);
-    let what = if first.call.op.is_collective() { "collective" } else { "transfer" };
-    let group = journal.comm(first.call.comm).map(|comm| words.group_text(comm.id)).unwrap_or_default();
-    let text = format!("Mismatch at {what} #{}{group}: {}.", first.sequence, Vec::from_iter(told).join(", and "));
-    Cause { kind: VerdictKind::Mismatch, culprits, members: Vec::new(), obstacles, text }
+    let party = |calls: &Vec<CallPlace>| Party {
+        ranks: component.ids(&members_of(calls)),
+        made: component.call_made(calls[0]),
+    };
+    let reductions: BTreeSet<_> = calls.iter().filter_map(|place| component.call(*place).details.reduction).collect();
+    let first = component.call(calls[0]);
+    let reason = Reason::Mismatch {
+        sequence: first.sequence,
+        group: component.job.group_of(component.ranks[calls[0].member], first.call.comm).cloned(),
+        parties: parties.iter().take(MOST_TOLD).map(party).collect(),
+        do_reductions_differ: reductions.len() > 1,
+    };
+    Blame { culprits, reason }
 }
 
-pub fn cycle(words: &Words, waits: &Waits, members: Vec<usize>, obstacles: Vec<usize>) -> Cause {
-    let up_to = |member: &usize| {
-        let journal = &words.members[*member].journal;
-        let own = waits.holding(*member).filter_map(|obstacle| match obstacle {
-            Obstacle::Operation(blocked) => blocked
-                .waiting
-                .get(blocked.waiting.partition_point(|part| part.member < *member))
-                .map(|part| part.at + 1),
-            Obstacle::Making { .. } => None,
-        });
-        let first = own.min();
-        (*member, &journal.recent[..first.unwrap_or(journal.recent.len())], first.is_none())
+/// Blames the minority in a ring of waits. Without one it blames the ranks that have broken their habits, or else all.
+pub fn cycle(component: &Component, waits: &Waits, members: &[usize], obstacles: &[usize]) -> Blame {
+    let by_habits =
+        || habits::broken_by(&Vec::from_iter(members.iter().map(|it| up_to_its_wait(component, waits, *it))));
+    let odd_ones_out = minority(waits, obstacles).or_else(by_habits);
+    let has_odd_ones_out = odd_ones_out.is_some();
+    let culprits = odd_ones_out.unwrap_or_else(|| members.to_vec());
+    let hops = walk_round(component, waits, culprits[0]);
+    let reason = Reason::Cycle {
+        start: component.ranks[culprits[0]].id,
+        is_cut_short: hops.len() == MOST_TOLD,
+        hops,
+        has_odd_ones_out,
+        may_be_separate_launches: members.iter().all(|member| component.ranks[*member].journal.comms.is_empty()),
     };
-    let odd = minority(waits, &obstacles).or_else(|| habits::broken_by(&Vec::from_iter(members.iter().map(up_to))));
-    let (mut member, mut seen, mut hops) = (odd.as_ref().unwrap_or(&members)[0], BTreeSet::new(), Vec::new());
-    while seen.insert(member) && hops.len() < MOST {
-        // The shortest way back, as far as the next rank shows it.
-        let ways = waits.holding(member).flat_map(|it| it.awaited().iter().map(move |next| (it, *next)));
-        let Some((obstacle, next)) = ways.min_by_key(|(_, next)| (!seen.contains(next), *next)) else { break };
-        hops.push(format!("waits in {} for {}", words.obstacle_text(obstacle, member), words.named(&[next])));
+    Blame { culprits, reason }
+}
+
+/// `member` with its calls up to the first in which it waits. If it waits in none, it is making a communicator.
+fn up_to_its_wait<'a>(component: &Component<'a>, waits: &Waits, member: usize) -> Suspect<'a> {
+    let own_call = |obstacle: &Obstacle| {
+        let Obstacle::Operation(blocked) = obstacle else { return None };
+        blocked.waiting.get(blocked.waiting.partition_point(|place| place.member < member)).map(|place| place.at)
+    };
+    let calls = &component.ranks[member].journal.recent;
+    match waits.holding(member).filter_map(own_call).min() {
+        Some(at) => Suspect { member, calls: &calls[..=at], is_joining: false },
+        None => Suspect { member, calls, is_joining: true },
+    }
+}
+
+/// Follows the waits from `start` until they come back to a rank that has been passed.
+fn walk_round(component: &Component, waits: &Waits, start: usize) -> Vec<Hop> {
+    let mut member = start;
+    let mut passed = BTreeSet::new();
+    let mut hops = Vec::new();
+    while passed.insert(member) && hops.len() < MOST_TOLD {
+        // A wait that closes the ring is preferred, which keeps the account short.
+        let ways =
+            waits.holding(member).flat_map(|obstacle| obstacle.awaited().iter().map(move |next| (obstacle, *next)));
+        let Some((obstacle, next)) = ways.min_by_key(|(_, next)| (!passed.contains(next), *next)) else { break };
+        hops.push(Hop { waited_in: obstacle.as_seen_by(member, component), waits_for: component.ranks[next].id });
         member = next;
     }
-    let start = words.named(&odd.as_ref().unwrap_or(&members)[..1]);
-    let blame = odd.as_ref().map(|odd| format!(" The odd one out is {}.", words.named(odd))).unwrap_or_default();
-    let more = if hops.len() == MOST { ", and so on" } else { "" };
-    let mut text = format!("Cycle: {start} {}{more}.{blame}", hops.join(", which "));
-    // Ranks that have no communicator yet are in one world only because their numbers fit together.
-    if members.iter().all(|member| words.members[*member].journal.comms.is_empty()) {
-        text += " Or else they are of different launches, each of which lacks ranks.";
-    }
-    Cause { kind: VerdictKind::Cycle, culprits: odd.unwrap_or_else(|| members.clone()), members, obstacles, text }
+    hops
 }
 
-/// The smaller party, if there are two and each waits for just the other.
+/// The smaller party, if the cycle has two and each waits for exactly the other.
 fn minority(waits: &Waits, obstacles: &[usize]) -> Option<Vec<usize>> {
     let &[one, other] = obstacles else { return None };
     let mut parties = [one, other].map(|at| {

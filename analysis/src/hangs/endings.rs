@@ -1,41 +1,70 @@
-//! Which ranks of a world that is gone ended first. A launcher ends the other workers once it has seen one fail.
+//! Which ranks ended first, in a job that is gone. A launcher ends the other workers once it has seen one fail.
+//!
+//! A rank's last beat of its pulse is its time of death, to 25 ms, on its own machine's clock:
+//!
+//! ```text
+//! last beat, ms   rank 2: 100   rank 0: 400   rank 1: 410   rank 3: 420
+//!                           ^^^^^^^^^^^^^^^ a clear gap, with at most half of the ranks before it: rank 2 was first
+//! ```
 
 use std::collections::BTreeMap;
 
-use rangeshim_protocol::journal::Pulse;
+use rangeshim_protocol::journal::Liveness;
+use rangeshim_protocol::life::Life;
 
-use super::member::{Life, Member};
+use super::component::Component;
+use super::waits::Waits;
+use crate::job::Rank;
+use crate::thresholds::{CLEARLY_EARLIER_NS, LIKELY_EARLIER_NS};
 
-/// Processes that were ended together differ by one beat of their pulses at most, unless their machine is very busy.
-const LIKELY_NS: u64 = Pulse::INTERVAL_NS * 3 / 2;
-const CLEAR_NS: u64 = Pulse::INTERVAL_NS * 5 / 2;
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+struct Ending {
+    last_beat_ns: u64,
+    member: usize,
+}
 
-/// Those that ended at work and clearly before most others of their machine. `is_awaited` tells whether another rank
-/// has made a call that lacks theirs.
-pub fn first_to_end(members: &[Member], is_awaited: impl Fn(usize) -> bool) -> Vec<usize> {
-    let mut machines = BTreeMap::<u64, Vec<(u64, usize)>>::new();
-    for (member, pulse) in members.iter().enumerate().map(|(at, it)| (at, it.journal.pulse)) {
-        machines.entry(pulse.clock).or_default().push((pulse.latest_ns, member));
+/// The members that ended at work, and clearly before most others on their machine.
+pub fn first_to_end(component: &Component, waits: &Waits) -> Vec<usize> {
+    // A copy shows a rank as it was up to 20 s before its end. The copy's last beat is no time of death.
+    if component.ranks.iter().any(|rank| matches!(rank.journal.liveness, Liveness::Copied(_))) {
+        return Vec::new();
     }
-    // Each machine has a first of its own, and a rank may exit early because it is done. So may a forked worker, which
-    // leaves without `exit`.
-    let is_done = |it: &Member| it.journal.joining.is_none() && it.journal.comms.iter().all(|comm| comm.ended);
-    let needs_no_proof =
-        |member: usize| machines.len() == 1 && members[member].life == Life::Killed && !is_done(&members[member]);
-    let mut first = Vec::new();
-    for mut endings in machines.values().cloned() {
-        endings.sort_unstable();
-        let gap_over = |margin| endings.windows(2).position(|pair| pair[1].0 - pair[0].0 > margin);
-        let is_one_rank = |last: &usize| *last == 0 && is_awaited(endings[0].1);
-        let gap = gap_over(LIKELY_NS).filter(is_one_rank).or_else(|| gap_over(CLEAR_NS));
-        let early = gap.filter(|last| 2 * (last + 1) <= endings.len()).map_or(&[][..], |last| &endings[..=last]);
-        // A peer that loses its connection to a dead rank can fail before the launcher has noticed either.
-        let earliest = early.chunk_by(|one, next| next.0 - one.0 <= LIKELY_NS).next().unwrap_or_default();
-        first.extend(earliest.iter().map(|(_, member)| *member));
+    let mut by_machine = BTreeMap::<u64, Vec<Ending>>::new();
+    for (member, rank) in component.ranks.iter().enumerate() {
+        let pulse = rank.journal.pulse;
+        by_machine.entry(pulse.clock).or_default().push(Ending { last_beat_ns: pulse.latest_ns, member });
     }
-    first.retain(|it| {
-        members[*it].has_ended() && !members[*it].had_been_waiting() && (needs_no_proof(*it) || is_awaited(*it))
-    });
+    // Each machine has a first rank of its own, and a rank may leave early because it is done. So an early end is a
+    // crash only if another rank lacks its call, or if it was killed at work on the job's only machine.
+    let has_one_machine = by_machine.len() == 1;
+    let has_crashed = |member: &usize| {
+        let rank = component.ranks[*member];
+        let was_killed_at_work = rank.life == Life::Killed && !has_ended_its_communicators(rank);
+        !rank.ended_while_waiting() && (waits.is_awaited(*member) || (has_one_machine && was_killed_at_work))
+    };
+    let earliest = by_machine.into_values().flat_map(|endings| earliest_on_one_machine(endings, waits));
+    let mut first = Vec::from_iter(earliest.filter(has_crashed));
     first.sort_unstable();
     first
+}
+
+/// A forked worker that is done looks killed, since it leaves without `exit`. But it has ended its communicators.
+fn has_ended_its_communicators(rank: &Rank) -> bool {
+    rank.journal.joining.is_none() && rank.journal.comms.iter().all(|comm| comm.ended)
+}
+
+/// The members that ended before a gap among the `endings` of one machine, if those are at most half of its ranks.
+fn earliest_on_one_machine(mut endings: Vec<Ending>, waits: &Waits) -> Vec<usize> {
+    endings.sort_unstable();
+    let gap_ns = |one: &Ending, next: &Ending| next.last_beat_ns - one.last_beat_ns;
+    let count_before_a_gap_over =
+        |least_ns| endings.windows(2).position(|pair| gap_ns(&pair[0], &pair[1]) > least_ns).map(|last| last + 1);
+    // A shorter gap is enough for one single rank whose call another rank lacks.
+    let is_one_awaited_rank =
+        count_before_a_gap_over(LIKELY_EARLIER_NS) == Some(1) && waits.is_awaited(endings[0].member);
+    let count = if is_one_awaited_rank { Some(1) } else { count_before_a_gap_over(CLEARLY_EARLIER_NS) };
+    let Some(count) = count.filter(|count| 2 * count <= endings.len()) else { return Vec::new() };
+    // A peer that loses its connection to a dead rank can fail too, before the launcher has noticed either.
+    let mut together = endings[..count].chunk_by(|one, next| gap_ns(one, next) <= LIKELY_EARLIER_NS);
+    together.next().unwrap_or_default().iter().map(|ending| ending.member).collect()
 }

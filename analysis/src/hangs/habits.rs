@@ -1,44 +1,61 @@
 //! Tells a rank that has left its usual order of calls from one that has kept to it. Where two ranks disagree and no
-//! majority decides, that is what shows which of them went wrong.
+//! majority decides, that shows which of them went wrong.
+//!
+//! ```text
+//! rank 0   a a b c  a a b c  a a b c  a a b     its latest calls have all come before, in this order
+//! rank 1   a a b c  a a b c  a a b c  a a a b   it repeated itself for long, and has just stopped: it is to blame
+//! ```
 
 use rangeshim_protocol::journal::Recent;
 use rangeshim_timeline::steps::tokens;
 use rangeshim_timeline::{operations, periods};
 
-/// Those of the `suspects` that have broken their habits, if they are at most half. Each is given as its calls up to
-/// the one in question, and whether it then began to make a communicator.
-pub fn broken_by(suspects: &[(usize, &[Recent], bool)]) -> Option<Vec<usize>> {
-    let kind = |it: &Recent| {
-        (
-            it.call.op,
-            it.call.dtype,
-            it.details.lane,
-            it.call.peer,
-            it.details.reduction,
-            operations::reduces_scalars(&it.call),
-        )
-    };
-    let by_kinds =
-        |calls: &[Recent], joins: bool| tokens(calls.iter().map(|it| Some(kind(it))).chain(joins.then_some(None)));
-    // Other kinds of call may have sizes that never repeat.
-    let by_sizes = |calls: &[Recent], _: bool| {
-        tokens(calls.iter().filter(|it| calls.last().map(kind) == Some(kind(it))).map(|it| it.call.size))
-    };
-    let few_breakers = |tokens: &dyn Fn(&[Recent], bool) -> Vec<u32>| {
-        let breakers = suspects.iter().filter(|(_, calls, joins)| ends_after_a_break(&tokens(calls, *joins)));
-        let found: Vec<_> = breakers.map(|(member, ..)| *member).collect();
-        Some(found).filter(|found| !found.is_empty() && 2 * found.len() <= suspects.len())
-    };
-    few_breakers(&by_kinds).or_else(|| few_breakers(&by_sizes))
+/// A habit is at least this many calls that have come before in the same order.
+const SHORTEST_HABIT: usize = 2;
+
+/// One of the ranks that disagree.
+pub struct Suspect<'a> {
+    pub member: usize,
+    /// Its calls, up to the one in question.
+    pub calls: &'a [Recent],
+    /// Whether it then began to make a communicator.
+    pub is_joining: bool,
 }
 
-/// Whether the tokens repeated themselves for long, and have lately stopped doing so.
+/// Those of the `suspects` that have broken their habits, if there are some and they are at most half. The kinds of the
+/// calls are looked at first, and then their sizes.
+pub fn broken_by(suspects: &[Suspect]) -> Option<Vec<usize>> {
+    [tokens_by_kind, tokens_by_size].into_iter().find_map(|tokens_of| {
+        let breakers = suspects.iter().filter(|suspect| ends_after_a_break(&tokens_of(suspect)));
+        let members = Vec::from_iter(breakers.map(|suspect| suspect.member));
+        (!members.is_empty() && 2 * members.len() <= suspects.len()).then_some(members)
+    })
+}
+
+/// All that tells a call from another in a rank's habits, but its size.
+fn kind_of(recent: &Recent) -> impl Copy + Eq + std::hash::Hash + use<> {
+    let Recent { call, details, .. } = recent;
+    (call.op, call.dtype, details.lane, call.peer, details.reduction, operations::reduces_scalars(call))
+}
+
+/// A token for each call's kind, and one of its own for the making of a communicator.
+fn tokens_by_kind(suspect: &Suspect) -> Vec<u32> {
+    let calls = suspect.calls.iter().map(|recent| Some(kind_of(recent)));
+    tokens(calls.chain(suspect.is_joining.then_some(None)))
+}
+
+/// A token for the size of each call of the same kind as the last. Other kinds may have sizes that never repeat.
+fn tokens_by_size(suspect: &Suspect) -> Vec<u32> {
+    let last_kind = suspect.calls.last().map(kind_of);
+    tokens(suspect.calls.iter().filter(|recent| Some(kind_of(recent)) == last_kind).map(|recent| recent.call.size))
+}
+
+/// Whether the tokens repeated themselves for a quarter of their length or more, and have lately stopped doing so.
 fn ends_after_a_break(tokens: &[u32]) -> bool {
-    const SHORTEST_HABIT: usize = 2;
-    let since = periods::repeated_ending(tokens);
-    let before = &tokens[..tokens.len().saturating_sub(since + 1)];
+    let since_the_break = periods::repeated_ending(tokens);
+    let before = &tokens[..tokens.len().saturating_sub(since_the_break + 1)];
     let habit = periods::repeated_ending(before);
-    habit >= SHORTEST_HABIT && habit > since && 4 * habit >= before.len()
+    habit >= SHORTEST_HABIT && habit > since_the_break && 4 * habit >= before.len()
 }
 
 #[cfg(test)]

@@ -1,108 +1,102 @@
-//! Why a world hangs: replays its ranks' calls, and follows the waits to their roots.
+//! Why a job hangs: replays its ranks' calls against each other, and follows the waits to their roots.
+//!
+//! ```text
+//! rank 0   allreduce on {0,1}   waits for rank 1
+//! rank 1   allgather on {1,2}   waits for rank 2, and so has not come to the all-reduce
+//! rank 2   no call for 9 s      waits for nobody: it is the root, and is `Missing`
+//! ```
+//!
+//! Waits are followed through every communicator, also from one world into another. Inside this module a *member* is a
+//! rank's place in its component.
 
-mod cause;
 mod causes;
+mod component;
 mod disagreements;
 mod endings;
 mod habits;
-pub mod member;
+mod rank_state;
+mod replay;
+mod sides;
 #[cfg(test)]
 mod tests;
+mod verdict;
 mod waits;
 
-use rangeshim_protocol::{Call, Op, Ranks};
-use serde::{Deserialize, Serialize};
+use rangeshim_protocol::{Call, Op};
 
 use self::causes::Causes;
-use self::member::Member;
+use self::component::{CallPlace, Component};
+pub use self::verdict::{Absence, CallMade, Hop, Party, Reason, StuckAdvice, Verdict, VerdictKind, WaitedIn};
 use self::waits::{Obstacle, Root, Waits};
-use super::model::replay::{self, Part};
+use crate::job::Job;
+use crate::thresholds::{BUFFERED_SEND_BYTES, LATER_SENDS};
 
-/// NCCL has buffers of this size between two ranks, so a smaller send may end before its receive has begun.
-const BUFFERED_BYTES: u64 = 4 << 20;
-
-/// A rank that has made so many more sends to one peer is not held up by the first of them.
-const LATER_SENDS: usize = 16;
-
-/// One root cause. The field names are keys of `--format json`.
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Verdict {
-    pub kind: VerdictKind,
-    /// Empty where the journals cannot tell.
-    pub culprits: Vec<u32>,
-    pub waiting: Vec<u32>,
-    pub world: usize,
-    pub text: String,
-    /// Whether a rank that is alive is held up by it.
-    #[serde(skip)]
-    pub holds_a_live_rank: bool,
+/// A verdict for each root cause, in the worlds that no later attempt has replaced.
+pub fn diagnose(job: &Job) -> Vec<Verdict> {
+    job.current_components().into_iter().flat_map(|ranks| diagnose_component(&Component { job, ranks })).collect()
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum VerdictKind {
-    Missing,
-    Mismatch,
-    Cycle,
-    Joining,
-    Stuck,
+/// What one replay of a component's calls has shown.
+struct Replayed {
+    waits: Waits,
+    /// The calls of operations that have ended although they disagree.
+    differing: Vec<Vec<CallPlace>>,
 }
 
-/// `members` are those of the world numbered `world`, by rank.
-pub fn diagnose(members: &[Member], world: usize) -> Vec<Verdict> {
-    let journals: Vec<_> = members.iter().map(|member| &member.journal).collect();
-    let play = |sends_are_buffered: bool| {
-        let has_ended = |Part { member, at }| {
-            let recent = &journals[member].recent[at];
-            let is_buffered = recent.call.op == Op::Send && recent.call.size.is_some_and(|size| size <= BUFFERED_BYTES);
-            members[member].is_past(recent) || (sends_are_buffered && is_buffered)
-        };
-        let outcome = replay::run(&journals, has_ended);
-        (Waits::new(members, outcome.blocked), outcome.differing)
-    };
-    let (mut waits, mut differing) = play(false);
+/// Whether a small send ends by itself, into NCCL's buffers, or only once its receive has begun. NCCL may do either.
+#[derive(Clone, Copy, PartialEq)]
+enum SmallSends {
+    Wait,
+    AreBuffered,
+}
+
+fn diagnose_component(component: &Component) -> Vec<Verdict> {
+    let mut replayed = replay_with(component, SmallSends::Wait);
     // A cycle through a small send may never have held anyone up. If something later does, that is the cause.
-    let sends = sends_in_cycles(members, &waits).into_iter();
-    let fewest_repeats = sends.map(|send| repeats_of(members, send)).min().unwrap_or(0);
+    let sends = sends_in_cycles(component, &replayed.waits).into_iter();
+    let fewest_repeats = sends.map(|send| later_repeats(component, send)).min().unwrap_or(0);
     if fewest_repeats > 0 {
-        let (later, its_differing) = play(true);
-        if fewest_repeats >= LATER_SENDS || has_other_roots(members, &later) {
-            (waits, differing) = (later, its_differing);
+        let buffered = replay_with(component, SmallSends::AreBuffered);
+        if fewest_repeats >= LATER_SENDS || has_a_free_rank_at_a_root(component, &buffered.waits) {
+            replayed = buffered;
         }
     }
-    Causes::new(members, &waits, world).verdicts(&differing)
+    Causes { component, waits: &replayed.waits }.verdicts(&replayed.differing)
 }
 
-fn sends_in_cycles(members: &[Member], waits: &Waits) -> Vec<Part> {
-    let obstacles = waits.roots().into_iter().flat_map(|root| match root {
-        Root::Cycle { obstacles, .. } => obstacles,
-        _ => Vec::new(),
-    });
-    let parts = obstacles.flat_map(|at| match &waits.obstacles[at] {
-        Obstacle::Operation(blocked) => blocked.waiting.clone(),
-        Obstacle::Making { .. } => Vec::new(),
-    });
-    parts.filter(|part| members[part.member].journal.recent[part.at].call.op == Op::Send).collect()
+fn replay_with(component: &Component, small_sends: SmallSends) -> Replayed {
+    let has_ended = |place: CallPlace| {
+        let recent = component.call(place);
+        let is_small_send =
+            recent.call.op == Op::Send && recent.call.size.is_some_and(|size| size <= BUFFERED_SEND_BYTES);
+        component.ranks[place.member].is_past(recent) || (is_small_send && small_sends == SmallSends::AreBuffered)
+    };
+    let outcome = replay::run(component, has_ended);
+    Replayed { waits: Waits::new(component, outcome.blocked), differing: outcome.differing }
 }
 
-/// How often its rank has gone on to make the same send, as in a job that relies on the buffers in every step.
-fn repeats_of(members: &[Member], Part { member, at }: Part) -> usize {
-    let calls = &members[member].journal.recent[at..];
-    calls[1..].iter().filter(|later| Call { size: calls[0].call.size, ..later.call } == calls[0].call).count()
-}
-
-/// Whether some rank that waits for nothing is at the root of a wait.
-fn has_other_roots(members: &[Member], waits: &Waits) -> bool {
-    waits.roots().iter().any(|root| matches!(root, Root::Rank(member) if !members[*member].is_held()))
-}
-
-/// `rank 3` or `ranks 0-2`.
-pub fn named(ranks: impl IntoIterator<Item = u32>) -> String {
-    const LONGEST: usize = 60;
-    let ranks = Vec::from_iter(ranks);
-    let list = Ranks::of(ranks.iter().copied()).to_string();
-    match list.get(..LONGEST).and_then(|start| start.rsplit_once(',')) {
-        Some((start, _)) => format!("{} ranks ({start},…)", ranks.len()),
-        None => format!("{} {list}", if list.contains([',', '-']) { "ranks" } else { "rank" }),
+/// The sends in which ranks wait, as part of a cycle of waits.
+fn sends_in_cycles(component: &Component, waits: &Waits) -> Vec<CallPlace> {
+    let mut sends = Vec::new();
+    for root in waits.roots() {
+        let Root::Cycle { obstacles, .. } = root else { continue };
+        for at in obstacles {
+            if let Obstacle::Operation(blocked) = &waits.obstacles[at] {
+                sends.extend(blocked.waiting.iter().filter(|place| component.call(**place).call.op == Op::Send));
+            }
+        }
     }
+    sends
+}
+
+/// How often the rank has gone on to make the same `send` again, as in a job that relies on the buffers in every step.
+fn later_repeats(component: &Component, send: CallPlace) -> usize {
+    let first = component.call(send).call;
+    let later = &component.ranks[send.member].journal.recent[send.at + 1..];
+    later.iter().filter(|later| Call { size: first.size, ..later.call } == first).count()
+}
+
+/// Whether some rank that nothing holds up is at the root of a wait.
+fn has_a_free_rank_at_a_root(component: &Component, waits: &Waits) -> bool {
+    waits.roots().iter().any(|root| matches!(root, Root::Rank(member) if !component.ranks[*member].is_held()))
 }

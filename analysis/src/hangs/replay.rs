@@ -1,292 +1,235 @@
-//! Plays the calls of a world's ranks against each other, as their GPUs would run them, until nothing more can end.
+//! Plays the calls of a component's ranks against each other, as their GPUs would run them, until nothing more can end.
 //!
 //! A launch is one call or one group. It starts when the launches before it on its streams and communicators have
 //! ended, and it ends when all its operations have. An operation ends when all its members have started it, and agree.
+//!
+//! ```text
+//! rank 0, one stream   A#0  B#0  A#1      A#0 ends. Rank 0 then starts B#0, and rank 1 starts A#1.
+//! rank 1, one stream   A#0  A#1  B#0      Each lacks the other rank, so both are blocked.
+//! ```
+//!
 //! Whatever the journals do not show, such as a call older than the latest, is taken to have ended.
 
 use std::collections::hash_map::Entry;
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::ops::Range;
 
-use rangeshim_protocol::journal::{Communicator, Recent, Snapshot};
-use rangeshim_protocol::{Call, Op};
+use rangeshim_protocol::journal::Recent;
+use rangeshim_protocol::{Call, Dtype, Numbering, Op, OperationKey, Reduction};
 
-use super::links::Link;
-
-/// A link, and an operation's number on it.
-pub type OperationId = (Link, u64);
-
-/// One rank's call: the rank's place in its world, and the call's among that rank's latest.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Part {
-    pub member: usize,
-    pub at: usize,
-}
+use super::component::{CallPlace, Component};
+use super::sides::{Sides, operation_of};
 
 /// An operation that some rank has started, and that cannot end.
 #[derive(Debug)]
 pub struct Blocked {
-    pub id: OperationId,
-    /// Those that are held up in it.
-    pub waiting: Vec<Part>,
+    pub key: OperationKey,
+    /// The calls whose ranks it holds up.
+    pub waiting: Vec<CallPlace>,
     /// The members that have not started it.
     pub absent: Vec<usize>,
     /// All calls that have been made for it, started or not.
-    pub calls: Vec<Part>,
-    /// Whether those differ so that it could never end.
+    pub calls: Vec<CallPlace>,
+    /// Whether those calls differ so that it could never end.
     pub is_mismatch: bool,
 }
 
-pub struct Outcome {
+pub struct ReplayOutcome {
     pub blocked: Vec<Blocked>,
-    /// The calls of each link's first operation that has ended although they differ.
-    pub differing: Vec<Vec<Part>>,
+    /// For each numbering, the calls of the first operation that has ended although they differ.
+    pub differing: Vec<Vec<CallPlace>>,
 }
 
 /// What all calls of one operation must have in common.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Signature {
-    /// If this differs, the operation hangs as a rule.
-    layout: (Op, Option<u64>, Option<u32>),
-    /// If only this does, it ends with wrong data.
-    arithmetic: Option<(Option<rangeshim_protocol::Dtype>, Option<rangeshim_protocol::Reduction>)>,
+    layout: Layout,
+    /// The type and the reduction of a call that reduces. If only these differ, the operation ends with wrong data.
+    arithmetic: Option<(Option<Dtype>, Option<Reduction>)>,
+}
+
+/// The part of a [`Signature`] in which calls cannot differ without a hang. A receive has the layout of its send.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+struct Layout {
+    op: Op,
+    size: Option<u64>,
+    root: Option<u32>,
 }
 
 impl Signature {
     pub fn of(recent: &Recent) -> Signature {
         let Call { op, size, dtype, peer, .. } = recent.call;
-        let layout = if op.is_point_to_point() { (Op::Send, size, None) } else { (op, size, peer) };
+        let layout = match op.is_point_to_point() {
+            true => Layout { op: Op::Send, size, root: None },
+            false => Layout { op, size, root: peer },
+        };
         Signature { layout, arithmetic: op.reduces().then_some((dtype, recent.details.reduction)) }
     }
 }
 
 /// `has_ended` tells of calls that are known to hold their rank up no longer, whatever the other ranks have done.
-pub fn run(journals: &[&Snapshot], has_ended: impl Fn(Part) -> bool) -> Outcome {
-    let mut replay = Replay { journals, sides: Sides::new(journals), ..Replay::default() };
-    for member in 0..journals.len() {
+pub fn run(component: &Component, has_ended: impl Fn(CallPlace) -> bool) -> ReplayOutcome {
+    let mut replay = Replay {
+        component,
+        sides: Sides::new(component),
+        launches: Vec::new(),
+        ready: Vec::new(),
+        under_way: HashMap::new(),
+        differing: BTreeMap::new(),
+    };
+    for member in component.members() {
         replay.add_launches(member);
     }
     while let Some(launch) = replay.ready.pop() {
         replay.start(launch, &has_ended);
     }
-    let blocked = std::mem::take(&mut replay.open).into_iter().filter(|(_, open)| !open.waiting.is_empty());
-    let mut blocked: Vec<_> = blocked.map(|(id, open)| replay.describe(id, open)).collect();
-    blocked.sort_by_key(|it| it.waiting[0]);
-    Outcome { blocked, differing: replay.differing.into_values().map(|(_, calls)| calls).collect() }
+    let unended = std::mem::take(&mut replay.under_way).into_iter();
+    let holding_ranks_up = unended.filter(|(_, operation)| !operation.waiting.is_empty());
+    let mut blocked = Vec::from_iter(holding_ranks_up.map(|(key, operation)| replay.describe(key, operation)));
+    blocked.sort_by_key(|blocked| blocked.waiting[0]);
+    ReplayOutcome { blocked, differing: replay.differing.into_values().map(|(_, calls)| calls).collect() }
 }
 
-pub fn operation_of(journal: &Snapshot, recent: &Recent) -> Option<OperationId> {
-    Some((Link::of(&recent.call, journal.comm(recent.call.comm)?)?, recent.sequence))
-}
-
-/// Who takes part in each link.
-#[derive(Default)]
-struct Sides<'a> {
-    journals: &'a [&'a Snapshot],
-    /// By a communicator's id.
-    members: HashMap<u64, Vec<(usize, &'a Communicator)>>,
-    /// For a member and a link, and whether it receives there, the first operation among its latest calls.
-    firsts: HashMap<(usize, Link, bool), u64>,
-    /// Each side of a link, as the first operation that it is yet to be seen at and its member, in order.
-    known: HashMap<Link, Vec<(u64, usize)>>,
-}
-
-impl<'a> Sides<'a> {
-    fn new(journals: &'a [&'a Snapshot]) -> Sides<'a> {
-        let mut sides = Sides { journals, ..Sides::default() };
-        for (member, journal) in journals.iter().enumerate() {
-            for comm in &journal.comms {
-                sides.members.entry(comm.id).or_default().push((member, comm));
-            }
-            for recent in &journal.recent {
-                if let Some((link, sequence)) = operation_of(journal, recent) {
-                    sides.firsts.entry((member, link, recent.call.op == Op::Recv)).or_insert(sequence);
-                }
-            }
-        }
-        // Under `NCCL_COMM_ID` different communicators have one id, and nothing tells whose calls belong together.
-        sides.members.retain(|_, members| {
-            members.sort_by_key(|(_, comm)| (comm.nranks == 0, comm.rank));
-            !members.windows(2).any(|pair| pair[1].1.nranks != 0 && pair[0].1.rank == pair[1].1.rank)
-        });
-        sides
-    }
-
-    fn of(&mut self, link: Link) -> &[(u64, usize)] {
-        if !self.known.contains_key(&link) {
-            let found = self.find(link);
-            self.known.insert(link, found);
-        }
-        &self.known[&link]
-    }
-
-    fn find(&self, link: Link) -> Vec<(u64, usize)> {
-        let members = self.members.get(&link.comm()).map_or(&[][..], Vec::as_slice);
-        let first = |member: usize, receives: bool| self.firsts.get(&(member, link, receives)).copied();
-        let mut sides: Vec<_> = match link {
-            Link::Collectives(_) => members
-                .iter()
-                .map(|(member, comm)| (first(*member, false).unwrap_or(comm.collectives), *member))
-                .collect(),
-            Link::Transfers { from, to, .. } => {
-                let side = |(op, own, peer): (Op, u32, u32)| {
-                    let (member, comm) = member_at(members, own)?;
-                    let made = || transfers_made(self.journals[member], op, comm.index, peer);
-                    Some((first(member, op == Op::Recv).or_else(made)?, member))
-                };
-                [(Op::Send, from, to), (Op::Recv, to, from)].into_iter().filter_map(side).collect()
-            }
-        };
-        sides.sort_unstable();
-        sides
-    }
-}
-
-/// A member that has never used a communicator from a split does not know its place there. Places are taken to follow
-/// the order of ranks if all that are known do. Otherwise only a lone such member has one: the one that is left.
-fn member_at<'a>(members: &[(usize, &'a Communicator)], place: u32) -> Option<(usize, &'a Communicator)> {
-    let (placed, unplaced) = members.split_at(members.partition_point(|(_, comm)| comm.nranks != 0));
-    if let Ok(at) = placed.binary_search_by_key(&place, |(_, comm)| comm.rank) {
-        return Some(placed[at]);
-    }
-    let mut by_rank = members.to_vec();
-    by_rank.sort_by_key(|(member, _)| *member);
-    let is_in_order = (0..).zip(&by_rank).all(|(at, (_, comm))| comm.nranks == 0 || comm.rank == at);
-    match unplaced {
-        _ if members.len() != placed.first()?.1.nranks as usize => None,
-        [only] => Some(*only),
-        _ => by_rank.get(place as usize).copied().filter(|_| is_in_order),
-    }
-}
-
-fn transfers_made(journal: &Snapshot, op: Op, comm: u32, peer: u32) -> Option<u64> {
-    let own = journal.tallies.iter().filter(|it| (it.call.op, it.call.comm, it.call.peer) == (op, comm, Some(peer)));
-    (journal.untallied == 0).then(|| own.fold(0, |sum: u64, tally| sum.saturating_add(tally.calls)))
-}
-
-struct Launch {
+/// One call or one group of one rank.
+struct ReplayedLaunch {
     member: usize,
+    /// Places among the rank's latest calls.
     calls: Range<usize>,
-    /// Before it starts, the launches that it still follows. Then its operations that have not ended.
-    left: usize,
+    /// Before it starts, how many launches it still has to follow. Afterwards, how many of its operations have not ended.
+    pending: usize,
+    /// The launches that cannot start before this one has ended.
     followers: Vec<usize>,
 }
 
 /// An operation that has been started and has not ended.
 #[derive(Default)]
-struct Open {
-    started: Vec<Part>,
-    /// Those of them that it holds up, with their launches.
-    waiting: Vec<(Part, usize)>,
+struct OperationUnderWay {
+    started: Vec<CallPlace>,
+    /// Those of the calls that it holds up, each with its launch.
+    waiting: Vec<(CallPlace, usize)>,
 }
 
-#[derive(Default)]
+/// Something on which a rank's launches run in order.
+#[derive(PartialEq, Eq, Hash)]
+enum LaunchQueue {
+    Stream(u64),
+    Comm(u32),
+}
+
 struct Replay<'a> {
-    journals: &'a [&'a Snapshot],
+    component: &'a Component<'a>,
     sides: Sides<'a>,
-    launches: Vec<Launch>,
+    launches: Vec<ReplayedLaunch>,
+    /// The launches that can start.
     ready: Vec<usize>,
-    open: HashMap<OperationId, Open>,
-    differing: BTreeMap<Link, (u64, Vec<Part>)>,
+    under_way: HashMap<OperationKey, OperationUnderWay>,
+    /// For each numbering, the sequence number and the calls of the first operation whose calls differ.
+    differing: BTreeMap<Numbering, (u64, Vec<CallPlace>)>,
 }
 
 impl Replay<'_> {
-    fn call(&self, Part { member, at }: Part) -> &Recent {
-        &self.journals[member].recent[at]
-    }
-
+    /// Cuts a rank's calls into launches, and makes each follow the one before it on each of its queues.
     fn add_launches(&mut self, member: usize) {
-        #[derive(PartialEq, Eq, Hash)]
-        enum Queue {
-            Stream(u64),
-            Comm(u32),
-        }
-        let (mut latest, mut at) = (HashMap::new(), 0);
-        for group in self.journals[member].recent.chunk_by(Recent::is_grouped_with) {
-            let (own, mut left) = (self.launches.len(), 0);
-            let streams = group.iter().map(|it| Queue::Stream(it.details.stream));
-            for queue in streams.chain(group.iter().map(|it| Queue::Comm(it.call.comm))) {
-                let Some(before) = latest.insert(queue, own).filter(|before| *before != own) else { continue };
-                let followers: &mut Vec<_> = &mut self.launches[before].followers;
+        let mut latest_on = HashMap::new();
+        let mut at = 0;
+        for group in self.component.ranks[member].journal.recent.chunk_by(Recent::is_grouped_with) {
+            let own = self.launches.len();
+            let mut pending = 0;
+            let queues = |it: &Recent| [LaunchQueue::Stream(it.details.stream), LaunchQueue::Comm(it.call.comm)];
+            for queue in group.iter().flat_map(queues) {
+                let Some(before) = latest_on.insert(queue, own).filter(|before| *before != own) else { continue };
+                let followers = &mut self.launches[before].followers;
                 if followers.last() != Some(&own) {
                     followers.push(own);
-                    left += 1;
+                    pending += 1;
                 }
             }
-            self.launches.push(Launch { member, calls: at..at + group.len(), left, followers: Vec::new() });
-            self.ready.extend((left == 0).then_some(own));
+            self.launches.push(ReplayedLaunch { member, calls: at..at + group.len(), pending, followers: Vec::new() });
+            if pending == 0 {
+                self.ready.push(own);
+            }
             at += group.len();
         }
     }
 
-    fn start(&mut self, launch: usize, has_ended: &impl Fn(Part) -> bool) {
-        let (member, calls) = (self.launches[launch].member, self.launches[launch].calls.clone());
-        // One more, so that the launch cannot end before all its calls have started.
-        self.launches[launch].left = 1;
-        for part in calls.map(|at| Part { member, at }) {
-            let Some(id @ (link, sequence)) = operation_of(self.journals[member], self.call(part)) else { continue };
-            // NCCL launches nothing for a collective of no bytes.
-            let is_empty = self.call(part).call.size == Some(0);
-            let needed = self.sides.of(link).partition_point(|(first, _)| *first <= sequence);
-            let mut open = match self.open.entry(id) {
+    /// Starts each call of `launch`, and ends the operations for which it was the last to come.
+    fn start(&mut self, launch: usize, has_ended: &impl Fn(CallPlace) -> bool) {
+        let member = self.launches[launch].member;
+        let journal = &self.component.ranks[member].journal;
+        // This one count is taken back below, so that the launch cannot end before all its calls have started.
+        self.launches[launch].pending = 1;
+        for at in self.launches[launch].calls.clone() {
+            let place = CallPlace { member, at };
+            let Some(key) = operation_of(journal, &journal.recent[at]) else { continue };
+            let mut operation = match self.under_way.entry(key) {
                 Entry::Occupied(known) => known,
-                Entry::Vacant(entry) => entry.insert_entry(Open::default()),
+                Entry::Vacant(entry) => entry.insert_entry(OperationUnderWay::default()),
             };
-            open.get_mut().started.push(part);
-            if !is_empty && !has_ended(part) {
-                open.get_mut().waiting.push((part, launch));
-                self.launches[launch].left += 1;
+            operation.get_mut().started.push(place);
+            // NCCL launches nothing for a call of no bytes.
+            if journal.recent[at].call.size != Some(0) && !has_ended(place) {
+                operation.get_mut().waiting.push((place, launch));
+                self.launches[launch].pending += 1;
             }
-            if open.get().started.len() >= needed {
-                let open = open.remove();
-                self.try_to_end(id, open);
+            if operation.get().started.len() >= self.sides.of(key).len() {
+                let operation = operation.remove();
+                self.try_to_end(key, operation);
             }
         }
-        self.end_one_part(launch);
+        self.count_down(launch);
     }
 
-    fn try_to_end(&mut self, id @ (link, sequence): OperationId, open: Open) {
-        if !open.waiting.is_empty() && self.cannot_end(&open.started) {
-            self.open.insert(id, open);
+    /// Ends an operation that all its sides have started, unless their calls differ so that it hangs.
+    fn try_to_end(&mut self, key: OperationKey, operation: OperationUnderWay) {
+        if !operation.waiting.is_empty() && self.do_layouts_differ(&operation.started) {
+            self.under_way.insert(key, operation);
             return;
         }
-        let first = Signature::of(self.call(open.started[0]));
-        let is_earliest = self.differing.get(&link).is_none_or(|(known, _)| sequence < *known);
-        if is_earliest && open.started.iter().any(|part| Signature::of(self.call(*part)) != first) {
-            self.differing.insert(link, (sequence, open.started));
+        let signature = |place: &CallPlace| Signature::of(self.component.call(*place));
+        let first = signature(&operation.started[0]);
+        let is_earliest = self.differing.get(&key.numbering).is_none_or(|(known, _)| key.sequence < *known);
+        if is_earliest && operation.started.iter().any(|place| signature(place) != first) {
+            self.differing.insert(key.numbering, (key.sequence, operation.started));
         }
-        for (_, launch) in open.waiting {
-            self.end_one_part(launch);
+        for (_, launch) in operation.waiting {
+            self.count_down(launch);
         }
     }
 
-    fn cannot_end(&self, calls: &[Part]) -> bool {
-        let layout = |part: &Part| Signature::of(self.call(*part)).layout;
-        calls.iter().any(|part| layout(part) != layout(&calls[0]))
+    fn do_layouts_differ(&self, calls: &[CallPlace]) -> bool {
+        let layout = |place: &CallPlace| Signature::of(self.component.call(*place)).layout;
+        calls.iter().any(|place| layout(place) != layout(&calls[0]))
     }
 
-    fn end_one_part(&mut self, launch: usize) {
-        self.launches[launch].left -= 1;
-        if self.launches[launch].left == 0 {
-            for follower in std::mem::take(&mut self.launches[launch].followers) {
-                self.launches[follower].left -= 1;
-                self.ready.extend((self.launches[follower].left == 0).then_some(follower));
+    /// Notes that one operation of a started `launch` has ended. After the last, the launches that follow it may start.
+    fn count_down(&mut self, launch: usize) {
+        self.launches[launch].pending -= 1;
+        if self.launches[launch].pending != 0 {
+            return;
+        }
+        for follower in std::mem::take(&mut self.launches[launch].followers) {
+            self.launches[follower].pending -= 1;
+            if self.launches[follower].pending == 0 {
+                self.ready.push(follower);
             }
         }
     }
 
-    fn describe(&mut self, id @ (link, sequence): OperationId, Open { started: mut calls, waiting }: Open) -> Blocked {
-        let started: HashSet<_> = calls.iter().map(|part| part.member).collect();
-        let sides =
-            self.sides.of(link).iter().filter(|(first, member)| *first <= sequence && !started.contains(member));
-        let absent: Vec<_> = sides.map(|(_, member)| *member).collect();
-        for (member, journal) in absent.iter().map(|member| (*member, self.journals[*member])) {
-            let is_its_call = |it: &Recent| it.sequence == sequence && operation_of(journal, it) == Some(id);
-            calls.extend(journal.recent.iter().position(is_its_call).map(|at| Part { member, at }));
+    /// Says who waits in an operation that is left at the end of the replay, and who is absent from it.
+    fn describe(&mut self, key: OperationKey, operation: OperationUnderWay) -> Blocked {
+        let present: HashSet<_> = operation.started.iter().map(|place| place.member).collect();
+        let needed = self.sides.of(key).iter().map(|side| side.member);
+        let absent = Vec::from_iter(needed.filter(|member| !present.contains(member)));
+        // An absent rank may have made its call, which then lies behind another that is blocked.
+        let mut calls = operation.started;
+        for &member in &absent {
+            let journal = &self.component.ranks[member].journal;
+            let is_its_call = |it: &Recent| it.sequence == key.sequence && operation_of(journal, it) == Some(key);
+            calls.extend(journal.recent.iter().position(is_its_call).map(|at| CallPlace { member, at }));
         }
-        let mut waiting: Vec<_> = waiting.into_iter().map(|(part, _)| part).collect();
+        let mut waiting = Vec::from_iter(operation.waiting.into_iter().map(|(place, _)| place));
         waiting.sort_unstable();
         calls.sort_unstable();
-        Blocked { id, waiting, absent, is_mismatch: self.cannot_end(&calls), calls }
+        Blocked { key, waiting, absent, is_mismatch: self.do_layouts_differ(&calls), calls }
     }
 }

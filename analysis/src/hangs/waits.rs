@@ -6,74 +6,108 @@ use petgraph::algo::kosaraju_scc;
 use petgraph::graph::{DiGraph, NodeIndex};
 use petgraph::visit::{Dfs, Reversed};
 use rangeshim_protocol::journal::Joining;
+use rangeshim_protocol::life::Life;
 
-use super::member::{Life, Member};
-use crate::analysis::model::replay::Blocked;
+use super::component::Component;
+use super::replay::Blocked;
+use super::verdict::WaitedIn;
+use crate::job::RankId;
 
+/// A journal that names a larger world than this is taken to be damaged.
+const MOST_RANKS: u32 = 1 << 20;
+
+/// An operation, or the making of a communicator, that cannot end.
 pub enum Obstacle {
     Operation(Blocked),
-    Making {
-        joining: Joining,
-        present: Vec<usize>,
-        absent: Vec<usize>,
-        /// Ranks that must come too, and have no journal.
-        unseen: Vec<u32>,
-    },
+    Making(Making),
+}
+
+/// A communicator that some ranks are inside the call to make.
+pub struct Making {
+    pub joining: Joining,
+    pub present: Vec<usize>,
+    pub absent: Vec<usize>,
+    /// Ranks that must come too, and have no journal.
+    pub unseen: Vec<RankId>,
 }
 
 impl Obstacle {
+    /// The members that wait in this obstacle.
     pub fn waiting(&self) -> Vec<usize> {
         match self {
-            Obstacle::Operation(blocked) => blocked.waiting.iter().map(|part| part.member).collect(),
-            Obstacle::Making { present, .. } => present.clone(),
+            Obstacle::Operation(blocked) => blocked.waiting.iter().map(|place| place.member).collect(),
+            Obstacle::Making(making) => making.present.clone(),
         }
     }
 
-    /// Those whose coming would end it.
+    /// The members whose coming would end this obstacle. Nobody's would end a mismatch.
     pub fn awaited(&self) -> &[usize] {
         match self {
             Obstacle::Operation(blocked) if blocked.is_mismatch => &[],
-            Obstacle::Operation(Blocked { absent, .. }) | Obstacle::Making { absent, .. } => absent,
+            Obstacle::Operation(Blocked { absent, .. }) | Obstacle::Making(Making { absent, .. }) => absent,
+        }
+    }
+
+    /// This obstacle as a verdict tells of it, with the call that `member` has made for it.
+    pub fn as_seen_by(&self, member: usize, component: &Component) -> WaitedIn {
+        let group = |comm_id| component.job.group_by_id(component.ranks[member].id, comm_id).cloned();
+        match self {
+            Obstacle::Operation(Blocked { key, waiting, .. }) => {
+                let own = waiting.iter().find(|place| place.member == member).unwrap_or(&waiting[0]);
+                let made = component.call_made(*own);
+                WaitedIn::Operation { made, sequence: key.sequence, group: group(key.numbering.comm()) }
+            }
+            Obstacle::Making(Making { joining, .. }) if joining.is_split => WaitedIn::Split(group(joining.id)),
+            Obstacle::Making(Making { joining, .. }) => WaitedIn::Making { nranks: joining.nranks },
         }
     }
 }
 
-/// Something that is waited for, and waits for nothing outside itself.
+/// Something that is waited for, and that waits for nothing outside itself.
 pub enum Root {
     Rank(usize),
+    /// A place in [`Waits::obstacles`].
     Obstacle(usize),
-    Cycle { members: Vec<usize>, obstacles: Vec<usize> },
+    Cycle {
+        members: Vec<usize>,
+        obstacles: Vec<usize>,
+    },
 }
 
 pub struct Waits {
     pub obstacles: Vec<Obstacle>,
-    /// Whether every rank has ended.
-    pub is_gone: bool,
-    /// Its nodes are the members, and then the obstacles.
+    pub have_all_ranks_ended: bool,
+    /// An edge leads from what waits to what it waits for. The members are the first nodes, and the obstacles follow.
     graph: DiGraph<(), ()>,
-    members: usize,
+    member_count: usize,
 }
 
 impl Waits {
-    pub fn new(members: &[Member], blocked: Vec<Blocked>) -> Waits {
-        let mut obstacles: Vec<_> = blocked.into_iter().map(Obstacle::Operation).collect();
-        let held_up: BTreeSet<_> = obstacles.iter().flat_map(Obstacle::waiting).collect();
-        obstacles.extend(communicators_being_made(members, &held_up));
+    pub fn new(component: &Component, blocked: Vec<Blocked>) -> Waits {
+        let ranks = &component.ranks;
+        let mut obstacles = Vec::from_iter(blocked.into_iter().map(Obstacle::Operation));
+        let in_an_operation: BTreeSet<_> = obstacles.iter().flat_map(Obstacle::waiting).collect();
+        obstacles.extend(communicators_being_made(component, &in_an_operation).into_iter().map(Obstacle::Making));
+
         let mut graph = DiGraph::new();
-        for _ in 0..members.len() + obstacles.len() {
+        for _ in 0..ranks.len() + obstacles.len() {
             graph.add_node(());
         }
-        // A rank that has left the others in mid-step is a cause, whatever it had left undone.
-        let is_gone = members.iter().all(Member::has_ended);
-        let waits = |member: &usize| is_gone || !members[*member].has_ended() || members[*member].had_been_waiting();
-        for (node, obstacle) in (members.len()..).map(NodeIndex::new).zip(&obstacles) {
-            graph.extend_with_edges(obstacle.waiting().into_iter().filter(waits).map(|it| (NodeIndex::new(it), node)));
-            graph.extend_with_edges(obstacle.awaited().iter().map(|it| (node, NodeIndex::new(*it))));
+        // A rank that has left the others in mid-step is a cause, whatever it had left undone. So it waits for nothing.
+        let have_all_ranks_ended = ranks.iter().all(|rank| rank.life.has_ended());
+        let counts_as_waiting = |member: &usize| {
+            have_all_ranks_ended || !ranks[*member].life.has_ended() || ranks[*member].ended_while_waiting()
+        };
+        for (node, obstacle) in (ranks.len()..).map(NodeIndex::new).zip(&obstacles) {
+            let waiting = obstacle.waiting().into_iter().filter(counts_as_waiting);
+            graph.extend_with_edges(waiting.map(|member| (NodeIndex::new(member), node)));
+            graph.extend_with_edges(obstacle.awaited().iter().map(|member| (node, NodeIndex::new(*member))));
         }
-        Waits { obstacles, is_gone, graph, members: members.len() }
+        Waits { obstacles, have_all_ranks_ended, graph, member_count: ranks.len() }
     }
 
-    /// By their lowest rank.
+    /// The roots of all waits, in the order of their lowest ranks. A root is a strongly connected part of the graph
+    /// that some edge enters and none leaves.
     pub fn roots(&self) -> Vec<Root> {
         let mut parts: Vec<BTreeSet<_>> = kosaraju_scc(&self.graph).into_iter().map(BTreeSet::from_iter).collect();
         parts.retain(|part| {
@@ -82,9 +116,9 @@ impl Waits {
         });
         parts.sort();
         let root = |part: BTreeSet<NodeIndex>| {
-            let (members, obstacles): (Vec<_>, Vec<_>) =
-                part.iter().map(|it| it.index()).partition(|it| *it < self.members);
-            let obstacles: Vec<_> = obstacles.into_iter().map(|node| node - self.members).collect();
+            let nodes = part.iter().map(|node| node.index());
+            let members = Vec::from_iter(nodes.clone().filter(|node| *node < self.member_count));
+            let obstacles = Vec::from_iter(nodes.filter_map(|node| node.checked_sub(self.member_count)));
             match (members.as_slice(), obstacles.as_slice()) {
                 ([member], []) => Root::Rank(*member),
                 ([], [obstacle]) => Root::Obstacle(*obstacle),
@@ -100,67 +134,78 @@ impl Waits {
 
     /// The obstacles that wait for `member`.
     pub fn awaiting(&self, member: usize) -> impl Iterator<Item = &Obstacle> {
-        self.waiters(NodeIndex::new(member)).map(|node| &self.obstacles[node.index() - self.members])
+        self.waiters(NodeIndex::new(member)).map(|node| &self.obstacles[node.index() - self.member_count])
+    }
+
+    /// Whether some obstacle waits for `member`.
+    pub fn is_awaited(&self, member: usize) -> bool {
+        self.awaiting(member).next().is_some()
     }
 
     /// The obstacles that `member` waits in.
     pub fn holding(&self, member: usize) -> impl Iterator<Item = &Obstacle> {
-        self.graph.neighbors(NodeIndex::new(member)).map(|node| &self.obstacles[node.index() - self.members])
+        self.graph.neighbors(NodeIndex::new(member)).map(|node| &self.obstacles[node.index() - self.member_count])
     }
 
     /// The given members, and all that wait for them or in the given obstacles, however indirectly.
     pub fn behind(&self, members: &[usize], obstacles: &[usize]) -> BTreeSet<usize> {
-        let (graph, mut found) = (Reversed(&self.graph), BTreeSet::new());
+        let graph = Reversed(&self.graph);
+        let starts = members.iter().copied().chain(obstacles.iter().map(|at| at + self.member_count));
         let mut search = Dfs::empty(graph);
-        search
-            .stack
-            .extend(members.iter().copied().chain(obstacles.iter().map(|it| it + self.members)).map(NodeIndex::new));
-        while let Some(node) = search.next(graph) {
-            found.extend(Some(node.index()).filter(|node| *node < self.members));
-        }
-        found
+        search.stack.extend(starts.map(NodeIndex::new));
+        let reached = std::iter::from_fn(|| search.next(graph));
+        reached.map(NodeIndex::index).filter(|node| *node < self.member_count).collect()
     }
 }
 
-/// `held_up` are the members that wait in an operation.
-fn communicators_being_made(members: &[Member], held_up: &BTreeSet<usize>) -> Vec<Obstacle> {
+/// `in_an_operation` are the members that wait in one, and so cannot be the ones that a new communicator lacks.
+fn communicators_being_made(component: &Component, in_an_operation: &BTreeSet<usize>) -> Vec<Making> {
     let mut parties = BTreeMap::<Joining, Vec<usize>>::new();
-    for (member, joining) in members.iter().enumerate().filter_map(|(at, it)| Some((at, it.journal.joining?))) {
-        parties.entry(joining).or_default().push(member);
-    }
-    let has = |member: &usize, id: u64| members[*member].journal.comms.iter().any(|comm| comm.id == id);
-    let obstacle = |(joining, present): (Joining, Vec<usize>)| {
-        let others = (0..members.len()).filter(|member| present.binary_search(member).is_err());
-        let world = members[present[0]].journal.identity.world_size;
-        let (mut absent, mut unseen) = (Vec::new(), Vec::new());
-        if joining.is_split {
-            absent.extend(others.filter(|member| has(member, joining.id)));
-        } else if joining.nranks == 0 || Some(joining.nranks) == world {
-            let is_seen = |rank: &u32| members.binary_search_by_key(rank, Member::rank).is_ok();
-            unseen.extend((0..world.unwrap_or(0).min(MOST_RANKS)).filter(|rank| !is_seen(rank)));
-            absent.extend(others.filter(|member| joining.nranks != 0 && !has(member, joining.id)));
-        } else {
-            // Nothing says who the members of a smaller one are to be, unless all other ranks are accounted for.
-            let is_free = |member: &usize| {
-                !held_up.contains(member)
-                    && members[*member].journal.joining.is_none()
-                    && members[*member].life != Life::Unknown
-            };
-            absent.extend(others.filter(|member| is_free(member) && !has(member, joining.id)));
-            // A shrink leaves out the ranks that have died.
-            if absent.len() + present.len() > joining.nranks as usize {
-                absent.retain(|member| !members[*member].has_ended());
-            }
-            if absent.len() + present.len() > joining.nranks as usize
-                || world.is_some_and(|size| size as usize > members.len())
-            {
-                absent.clear();
-            }
+    for (member, rank) in component.ranks.iter().enumerate() {
+        if let Some(joining) = rank.journal.joining {
+            parties.entry(joining).or_default().push(member);
         }
-        Obstacle::Making { joining, present, absent, unseen }
-    };
-    parties.into_iter().map(obstacle).collect()
+    }
+    parties.into_iter().map(|(joining, present)| Making::new(component, joining, present, in_an_operation)).collect()
 }
 
-/// A journal that names a larger world is not believed.
-const MOST_RANKS: u32 = 1 << 20;
+impl Making {
+    /// Works out whom the ranks `present` are waiting for. NCCL does not tell a communicator's members beforehand.
+    fn new(component: &Component, joining: Joining, present: Vec<usize>, in_an_operation: &BTreeSet<usize>) -> Making {
+        let ranks = &component.ranks;
+        let first = ranks[present[0]];
+        let others = component.members().filter(|member| present.binary_search(member).is_err());
+        let has_the_id = |member: &usize| ranks[*member].journal.comms.iter().any(|comm| comm.id == joining.id);
+
+        // A split has its parent's id, and needs all members of the parent.
+        if joining.is_split {
+            return Making { joining, absent: others.filter(has_the_id).collect(), present, unseen: Vec::new() };
+        }
+        let world = first.id.world;
+        let world_size = first.journal.identity.world_size;
+        let is_of_one_world = present.iter().all(|member| ranks[*member].id.world == world);
+        if is_of_one_world && (joining.nranks == 0 || Some(joining.nranks) == world_size) {
+            let launched = (0..world_size.unwrap_or(0).min(MOST_RANKS)).map(|number| RankId { world, number });
+            let unseen = launched.filter(|id| component.job.rank(*id).is_none()).collect();
+            let is_absent =
+                |member: &usize| joining.nranks != 0 && ranks[*member].id.world == world && !has_the_id(member);
+            return Making { joining, absent: others.filter(is_absent).collect(), present, unseen };
+        }
+
+        // Nothing says who the members of any other communicator are to be, unless all other ranks are accounted for.
+        let is_free = |member: &usize| {
+            let rank = ranks[*member];
+            !in_an_operation.contains(member) && rank.journal.joining.is_none() && rank.life != Life::Unknown
+        };
+        let mut absent = Vec::from_iter(others.filter(|member| is_free(member) && !has_the_id(member)));
+        let free_places = (joining.nranks as usize).saturating_sub(present.len());
+        // A shrink leaves out the ranks that have died.
+        if absent.len() > free_places {
+            absent.retain(|member| !ranks[*member].life.has_ended());
+        }
+        if absent.len() > free_places || component.lacks_ranks_of_the_world_of(first) {
+            absent.clear();
+        }
+        Making { joining, present, absent, unseen: Vec::new() }
+    }
+}

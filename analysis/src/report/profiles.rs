@@ -1,144 +1,154 @@
-//! What ncu has measured, paired with the ranges in the journals.
+//! Pairs what ncu has measured in one turn with the ranges in the journal of the same process.
 
-use anyhow::Result;
-use rangeshim_protocol::journal::{self, RangeState, Snapshot, Subject};
-use rangeshim_protocol::spelling::counted;
-use rangeshim_protocol::{Marker, metrics};
+use rangeshim_protocol::Marker;
+use rangeshim_protocol::journal::{self, Flags, RangeKernel, RangeState, Subject};
 
-use super::gather::nobody_chosen;
-use super::model::{Range, Report};
-use crate::nvidia::ncu_advice;
-use crate::nvidia::ncu_csv::Measured;
-use crate::rundir::ncu::{Profile, Summary};
+use super::problems::{ProblemKind, Problems, Severity};
+use super::records::{NcuResult, NcuTurn};
+use super::{journals, owed};
+use crate::counters::{MeasuredRange, MetricSource, NcuPasses, NoGpuWork, NoResult, RangeNote};
+use crate::job::{Rank, RankId};
 
 /// Metrics that are zero only if no kernel ran.
 const SIGNS_OF_WORK: [&str; 3] = ["smsp__inst_executed.sum", "sm__cycles_active.max", "sm__cycles_active.avg"];
 
-impl Report {
-    /// Pairs what ncu measured with the ranges in the journal of the same process.
-    pub(super) fn add_profile(&mut self, profile: &Profile, summary: &Summary, marker: Marker) -> Result<()> {
-        let (journals, mut results) = (self.read_journals(&profile.folder)?, profile.results()?);
-        // Each replay pass is a world of its own, and all stand for the same one.
-        journals.iter().for_each(|journal| self.groups.add(journal, None));
-        self.note_sharing(&journals);
-        let measured = |journal: &&Snapshot| results.iter().any(|result| result.pid == journal.origin.pid);
-        let chosen = || journals.iter().filter(|journal| journal.chosen);
-        if let Some(timeout) = &summary.stalled_after {
-            let ranks = &summary.ranks;
-            self.errors.push(format!(
-                "the job stalled for {timeout} in the turn of rank {ranks}, and was ended; see `rangeshim status`"
-            ));
-            if results.is_empty() {
-                return Ok(());
-            }
-        }
-        if !summary.finished && results.is_empty() {
-            self.errors.push(format!(
-                "the profile of rank {} is unfinished: it is still running, or was interrupted",
-                summary.ranks
-            ));
-            return Ok(());
-        }
-        let ncu_said = summary.errors.iter().map(|error| ncu_advice::explain(error));
-        let Some(journal) = chosen().find(measured).or_else(|| chosen().next()) else {
-            // If ncu or the job failed before NCCL started, that is the whole reason.
-            let nobody =
-                (summary.errors.is_empty() || !journals.is_empty()).then(|| nobody_chosen(&summary.ranks, &journals));
-            self.errors.extend(ncu_said.chain(nobody));
-            return Ok(());
-        };
-        self.add_journal(journal, None);
-        journals
-            .iter()
-            .filter(|other| !other.chosen)
-            .flat_map(|other| &other.notes)
-            .map(|note| &note.text)
-            .for_each(|note| self.warn(note.clone()));
-        if !summary.dropped_metrics.is_empty() {
-            self.printed.push(metrics::dropped_message(&summary.dropped_metrics));
-            self.warn(metrics::dropped_message(&summary.dropped_metrics));
-        }
-        if results.is_empty() {
-            self.errors.extend(ncu_said);
-        } else {
-            ncu_said.for_each(|error| self.warn(error));
-        }
-        self.fail_for_selectors_without_a_range(journal);
-
-        // Counters of different passes are added up as if they were of one collective.
-        if let Some(difference) = chosen().find_map(|pass| first_difference(journal, pass)) {
-            self.errors.push(format!("the passes did not choose the same work, so no metric is shown: {difference}"));
-            self.ranges.extend(journal.ranges.iter().map(|range| Range::new(journal, range, &self.groups)));
-            return Ok(());
-        }
-        results.retain(|result| result.pid == journal.origin.pid);
-        // With NVTX alone, ncu starts at the outer range, before there is a label. Without labels only
-        // the order tells results apart, and then none may be missing or extra.
-        let in_order = marker != Marker::Both && results.len() as u64 == journal.ranges_made;
-        for (at, recorded) in journal.ranges.iter().enumerate() {
-            let label = recorded.label(journal.identity.rank);
-            let result =
-                results.iter().position(|result| in_order || result.has_label(&label)).map(|at| results.remove(at));
-            let mut range = match summary.kernel_replay && result.is_some() {
-                true => Range::new(journal, &as_replayed(recorded), &self.groups),
-                false => Range::new(journal, recorded, &self.groups),
-            };
-            let mixed = summary.kernel_replay && range.graph;
-            let why_mixed =
-                "cannot be told apart from its graph's other kernels under --replay kernel; turn graphs off";
-            match if mixed { Err(why_mixed.into()) } else { judge(&range, result) } {
-                Ok(result) => {
-                    (range.metrics, range.passes) = (result.metrics, Some(summary.passes).filter(|_| summary.finished));
-                    range.sm_clock = summary.sm_clock;
-                    // Any of the passes may be the one that counted the cycles.
-                    let skews = chosen().filter_map(|pass| Some(pass.ranges.get(at)?.skew_ns));
-                    range.skew_ns = skews.max().unwrap_or(0);
-                    range.ncu_report = Some(profile.report().display().to_string());
-                }
-                Err(why) => {
-                    self.errors.push(format!(
-                        "the range `{}` {why}. ncu's log is {}",
-                        range.label,
-                        profile.log().display()
-                    ));
-                    range.notes.push(format!("it {why}"));
-                }
-            }
-            self.ranges.push(range);
-        }
-        Ok(())
-    }
+/// The rank that a turn has profiled, and its ranges.
+pub struct Profile {
+    pub rank: Rank,
+    pub ranges: Vec<MeasuredRange>,
 }
 
-/// Under kernel replay, ncu ends the job inside the last kernel's launch, before the journal has it.
+/// The profile that `turn` has made, if it got as far as a chosen rank. `marker` is what bracketed its ranges.
+pub fn of_turn(turn: &NcuTurn, marker: Marker, problems: &mut Problems) -> Option<Profile> {
+    if let Some(timeout) = &turn.stalled_after {
+        problems.fail(ProblemKind::TurnStalled { ranks: turn.ranks.clone(), timeout: timeout.clone() });
+    } else if !turn.is_finished && turn.results.is_empty() {
+        problems.fail(ProblemKind::TurnUnfinished(turn.ranks.clone()));
+    }
+    if turn.results.is_empty() && (turn.stalled_after.is_some() || !turn.is_finished) {
+        return None;
+    }
+    // The chosen rank has a process in each pass. ncu names one of those in its results.
+    let passes = Vec::from_iter(turn.job.ranks().iter().filter(|rank| rank.journal.chosen));
+    let is_measured = |rank: &&&Rank| turn.results.iter().any(|result| result.pid == rank.journal.origin.pid);
+    let Some(&rank) = passes.iter().find(is_measured).or(passes.first()) else {
+        turn.ncu_errors.iter().for_each(|error| problems.fail(ProblemKind::NcuError(error.clone())));
+        // If ncu or the job failed before NCCL started, that is the whole reason.
+        if turn.ncu_errors.is_empty() || !turn.job.ranks().is_empty() {
+            problems.fail(owed::nobody_chosen(&turn.ranks, &turn.job));
+        }
+        return None;
+    };
+    pass_on_messages(turn, rank, problems);
+
+    // Counters of different passes are added up as if they were of one collective, so all must have held the same work.
+    let mut ranges = match passes.iter().find_map(|pass| first_difference(rank, pass)) {
+        Some(ranges) => {
+            problems.fail(ProblemKind::PassesDiffer { number: rank.id.number, ranges: Box::new(ranges) });
+            rank.journal.ranges.iter().map(|range| MeasuredRange::of_rank(&turn.job, rank, range)).collect()
+        }
+        None => paired_ranges(turn, rank, &passes, marker, problems),
+    };
+    // The worlds of a turn are only its passes, and say nothing to a reader.
+    let id = RankId { world: 0, ..rank.id };
+    ranges.iter_mut().for_each(|range| range.rank = id);
+    Some(Profile { rank: Rank { id, ..rank.clone() }, ranges })
+}
+
+/// Adds what the library and ncu have said during a `turn` that has profiled `rank`.
+fn pass_on_messages(turn: &NcuTurn, rank: &Rank, problems: &mut Problems) {
+    journals::check(rank, journals::Ranges::AreOwed, problems);
+    let others = turn.job.ranks().iter().filter(|other| !other.journal.chosen);
+    for note in others.flat_map(|other| &other.journal.notes) {
+        problems.warn(ProblemKind::LibraryNote(note.clone()));
+    }
+    if !turn.dropped_metrics.is_empty() {
+        problems.add_printed(Severity::Warning, ProblemKind::MetricsDropped(turn.dropped_metrics.clone()));
+    }
+    let severity = if turn.results.is_empty() { Severity::Error } else { Severity::Warning };
+    turn.ncu_errors.iter().for_each(|error| problems.add(severity, ProblemKind::NcuError(error.clone())));
+}
+
+/// The ranges of `rank`, each with its result from ncu or with the reason why it has none.
+fn paired_ranges(
+    turn: &NcuTurn,
+    rank: &Rank,
+    passes: &[&Rank],
+    marker: Marker,
+    problems: &mut Problems,
+) -> Vec<MeasuredRange> {
+    let mut unpaired = Vec::from_iter(turn.results.iter().filter(|result| result.pid == rank.journal.origin.pid));
+    // With NVTX alone, ncu starts at the outer range, before there is a label. Without labels only the order tells results
+    // apart, and then none may be missing or extra.
+    let goes_by_order = marker != Marker::Both && unpaired.len() as u64 == rank.journal.ranges_made;
+    let mut ranges = Vec::new();
+    for (at, recorded) in rank.journal.ranges.iter().enumerate() {
+        let label = recorded.label(rank.id.number);
+        let place = unpaired.iter().position(|result| goes_by_order || result.has_label(&label));
+        let result = place.map(|place| unpaired.remove(place));
+        let recorded = if turn.is_kernel_replay && result.is_some() { as_replayed(recorded) } else { recorded.clone() };
+        let mut range = MeasuredRange::of_rank(&turn.job, rank, &recorded);
+        match usable(turn, &recorded, result) {
+            Ok(result) => {
+                range.metrics.clone_from(&result.metrics);
+                range.source = MetricSource::Ncu(NcuPasses {
+                    count: turn.is_finished.then_some(turn.passes),
+                    report: turn.report.clone(),
+                    sm_clock: turn.sm_clock,
+                    is_kernel_replay: turn.is_kernel_replay,
+                });
+                // Any of the passes may be the one that counted the cycles.
+                let skews = passes.iter().filter_map(|pass| Some(pass.journal.ranges.get(at)?.skew_ns));
+                range.recorded.skew_ns = skews.max().unwrap_or(0);
+            }
+            Err(why) => {
+                range.notes.push(RangeNote::NoResult(why));
+                let log = turn.log.clone();
+                problems.fail(ProblemKind::RangeWithoutResult {
+                    number: rank.id.number,
+                    range: Box::new(recorded),
+                    why,
+                    log,
+                });
+            }
+        }
+        ranges.push(range);
+    }
+    ranges
+}
+
+/// Under kernel replay, ncu ends the job inside the last kernel's launch, before the journal has that launch. This is
+/// `range` as it would have ended.
 fn as_replayed(range: &journal::Range) -> journal::Range {
     let (Subject::Kernel(name), 0) = (&range.subject, range.launches) else { return range.clone() };
-    let kernels = vec![journal::RangeKernel { name: name.clone(), launches: 1 }];
+    let kernels = vec![RangeKernel { name: name.clone(), launches: 1 }];
     journal::Range { state: RangeState::Closed, launches: 1, kernels, ..range.clone() }
 }
 
-/// Where two launches of one rank differ in what their ranges held.
-fn first_difference(one: &Snapshot, other: &Snapshot) -> Option<String> {
-    let describe = |range: &journal::Range| {
-        let launches = counted(range.launches, "launch", "launches");
-        format!("`{}` at sequence {} with {launches}", range.label(one.identity.rank), range.sequence)
-    };
-    let closed =
-        |(one, other): &(&journal::Range, &journal::Range)| [one.state, other.state] == [RangeState::Closed; 2];
-    let mut pairs =
-        one.ranges.iter().zip(&other.ranges).filter(closed).map(|(one, other)| (describe(one), describe(other)));
-    pairs.find(|(one, other)| one != other).map(|(one, other)| format!("one had {one}, and another had {other}"))
+/// The first range in which two passes of one rank have held different work, as each of them has recorded it.
+fn first_difference(one: &Rank, other: &Rank) -> Option<[journal::Range; 2]> {
+    let work = |range: &journal::Range| (range.label(one.id.number), range.sequence, range.launches);
+    let pairs = one.journal.ranges.iter().zip(&other.journal.ranges).map(|(one, other)| [one, other]);
+    let mut closed = pairs.filter(|pair| pair.iter().all(|range| range.state == RangeState::Closed));
+    closed.find(|[one, other]| work(one) != work(other)).map(|pair| pair.map(journal::Range::clone))
 }
 
-/// The result, if it is of GPU work. An empty range has counters too, and they look like a result.
-fn judge(range: &Range, result: Option<Measured>) -> Result<Measured, String> {
-    let signs =
-        result.iter().flat_map(|result| &result.metrics).filter(|metric| SIGNS_OF_WORK.contains(&metric.name.as_str()));
-    let counted_work = signs.filter_map(|metric| metric.value.as_f64()).map(|value| value > 0.0).max();
-    match (counted_work, range.launches, result) {
-        (Some(false) | None, 0, _) => Err(format!("holds no GPU work: {}", range.why_empty())),
-        (Some(false), ..) => Err("holds no GPU work by ncu's counters, although a kernel was launched in it".into()),
-        (.., None) => Err("has no result from ncu".into()),
-        (.., Some(result)) => Ok(result),
+/// ncu's `result` for `range`, if it is of that range's GPU work. An empty range has counters too, which look like a result.
+fn usable<'a>(
+    turn: &NcuTurn,
+    range: &journal::Range,
+    result: Option<&'a NcuResult>,
+) -> Result<&'a NcuResult, NoResult> {
+    let metrics = result.iter().flat_map(|result| &result.metrics);
+    let signs = metrics.filter(|metric| SIGNS_OF_WORK.contains(&metric.name.as_str()));
+    let has_counted_work = signs.filter_map(|metric| metric.value.as_f64()).map(|value| value > 0.0).max();
+    if turn.is_kernel_replay && range.flags.has(Flags::GRAPH) {
+        Err(NoResult::InsideAGraph)
+    } else if range.launches == 0 && has_counted_work != Some(true) {
+        Err(NoResult::NoGpuWork(NoGpuWork::of(range.call())))
+    } else if has_counted_work == Some(false) {
+        Err(NoResult::NoWorkCounted)
+    } else {
+        result.ok_or(NoResult::MissingFromNcu)
     }
 }

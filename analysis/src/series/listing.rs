@@ -1,226 +1,202 @@
-//! From what the ranks did to a row for each series. The field names are the keys of `--format json`.
+//! The result of `list`: a row for each series, and one for each distinct step.
 
+use std::cmp::Reverse;
 use std::collections::btree_map::Entry;
 use std::collections::{BTreeMap, BTreeSet, HashSet};
 
-use rangeshim_protocol::journal::Snapshot;
 use rangeshim_protocol::{Call, Selector};
 use rangeshim_timeline::history::{History, Stretch};
 use rangeshim_timeline::series::{Series, SizeClass};
-use serde::Serialize;
 
 use super::facts::{CallFacts, SizeRange};
-use super::model::agreement;
-use super::model::groups::Groups;
+use super::key::{LaunchShape, SeriesKey};
 use super::selectors;
+use crate::job::{Job, Rank, RankId};
+use crate::steps;
 
-#[derive(Serialize)]
 pub struct Listing {
-    /// The collectives of the step come first, in the order of their bytes in it.
-    pub collectives: Vec<Row>,
-    pub steps: Vec<Step>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub kernels: Option<Vec<Kernel>>,
-    /// Whether every rank's selectors were counted from its first call.
-    #[serde(skip)]
+    /// The series of the step come first, in the order of their bytes in it.
+    pub series: Vec<ListedSeries>,
+    pub steps: Vec<ListedStep>,
+    /// The names of the kernels that the journals have kept, if those were asked for.
+    pub kernels: Option<BTreeSet<String>>,
+    /// Whether every selector was counted from its rank's first call.
     pub is_exact: bool,
 }
 
-#[derive(Serialize)]
-pub struct Row {
-    /// The call that its selector picks.
-    #[serde(skip)]
+/// One series, on all the ranks of one world that make it alike.
+pub struct ListedSeries {
+    pub key: SeriesKey,
+    /// The call that `selector` picks.
     pub call: Call,
-    #[serde(skip)]
-    series: SizeClass,
-    /// In a step, or in one call where there is no step to count by.
-    #[serde(skip)]
-    bytes: u64,
-    op: &'static str,
-    #[serde(flatten)]
     pub sizes: SizeRange,
-    dtype: Option<&'static str>,
-    nranks: u32,
-    comm: u32,
-    peer: Option<u32>,
-    /// Of the group of the first of `ranks`.
-    pub members: Option<String>,
-    #[serde(flatten)]
+    /// The group is that of the first of `ranks`.
     pub facts: CallFacts,
-    /// On the first of `ranks`, among the calls that were read.
+    /// How often the first of `ranks` has made it, among the calls that were read.
     pub calls: u64,
-    /// 0 for a call outside the step; null if nothing repeated.
+    /// 0 for a series outside the step, and `None` if the rank has no step.
     pub per_step: Option<u64>,
-    /// Of the bytes of a step, or of all bytes if nothing repeated.
+    /// Its share of the bytes of a step, or of all bytes if there is no step.
     pub share: f64,
-    pub ranks: Vec<u32>,
-    pub selector: String,
+    pub ranks: Vec<RankId>,
+    pub selector: Selector,
+    /// The bytes that it moves in a step, or in one call if it is in no step.
+    bytes: u64,
 }
 
-/// One whole step, for the ranks that have the same.
-#[derive(Serialize)]
-pub struct Step {
+/// One whole step, on all the ranks of one world that have the same.
+pub struct ListedStep {
+    /// How many calls come before the first step past warm-up.
+    pub calls_before: u64,
     pub calls: u64,
     pub repeats: usize,
-    /// The median from one step's first call to the next's, on the first of `ranks`.
+    /// The median time from one step's first call to the next's, on the first of `ranks`.
     pub time_ns: Option<u64>,
-    pub ranks: Vec<u32>,
-    /// Null where the job has only one.
-    pub world: Option<usize>,
-    pub selector: String,
-    #[serde(skip)]
+    pub ranks: Vec<RankId>,
+    /// Whether it may yet prove to be part of a longer step, as a micro-batch is.
     pub may_be_part: bool,
-    #[serde(skip)]
+    /// Set if it was taken for this many micro-batches, of which each might as well be a step.
     pub doubtful_parts: Option<usize>,
-    /// Of the bytes from the first step to the last, the part that calls of other series moved.
-    #[serde(skip)]
+    /// The share of the bytes from the first step to the last that was moved by series outside the step.
     pub share_outside: f64,
 }
 
-#[derive(Serialize)]
-pub struct Kernel {
-    pub name: String,
-    pub selector: String,
-}
-
 impl Listing {
-    pub fn new(histories: &[History], with_kernels: bool) -> Listing {
-        let (mut rows, mut steps, mut groups) =
-            (BTreeMap::<_, Row>::new(), BTreeMap::<_, Step>::new(), Groups::default());
-        histories.iter().for_each(|history| groups.add(&history.journal, history.world));
-        let mut is_exact = true;
-        let stretches: Vec<_> = histories.iter().map(|history| (&history.journal, history.stretch())).collect();
-        let traffic: Vec<_> = stretches.iter().map(|(journal, it)| agreement::traffic(&it.timeline, journal)).collect();
-        let worlds = histories.iter().map(|history| history.world);
-        for (((journal, mut stretch), times), world) in
-            stretches.into_iter().zip(agreement::multiples(&traffic)).zip(worlds)
-        {
-            stretch.timeline.lengthen_step(times);
-            // Without the first calls, each rank's step seems to start somewhere else.
-            let exact = |selector: &String| stretch.is_from_start().then(|| selector.clone());
-            is_exact &= stretch.is_from_start();
-            for row in rows_of(journal, &stretch, &groups) {
-                match rows.entry((
-                    world,
-                    Call { size: None, ..row.call },
-                    row.series,
-                    row.per_step,
-                    exact(&row.selector),
-                )) {
-                    Entry::Vacant(entry) => _ = entry.insert(row),
-                    Entry::Occupied(known) => known.into_mut().merge(row),
+    /// `histories` are those of the ranks of `job` that are to be listed, in the order of their ids.
+    pub fn new(job: &Job, histories: &[(&Rank, &History)]) -> Listing {
+        let stretches = steps::find(&Vec::from_iter(histories.iter().map(|(_, history)| *history)));
+        let mut all_series = BTreeMap::<_, ListedSeries>::new();
+        let mut all_steps = BTreeMap::<_, ListedStep>::new();
+        for ((rank, _), stretch) in histories.iter().zip(&stretches) {
+            // Without a rank's first calls, its step seems to start anywhere, and its counts say nothing of the job.
+            let is_exact = stretch.is_from_start();
+            for series in series_of(job, rank, stretch) {
+                let selector = is_exact.then(|| selector_terms(&series.selector));
+                match all_series.entry((rank.id.world, series.key, series.per_step, selector)) {
+                    Entry::Vacant(entry) => _ = entry.insert(series),
+                    Entry::Occupied(known) => known.into_mut().merge(series),
                 }
             }
-            if let Some(step) = step_of(&stretch) {
-                steps
-                    .entry((world, step.calls, exact(&step.selector)))
-                    .or_insert(Step { world, ..step })
-                    .ranks
-                    .push(journal.identity.rank);
+            if let Some(step) = step_of(stretch) {
+                let key = (rank.id.world, step.calls, is_exact.then_some(step.calls_before));
+                all_steps.entry(key).or_insert(step).ranks.push(rank.id);
             }
         }
-        let (mut collectives, mut steps) = (Vec::from_iter(rows.into_values()), Vec::from_iter(steps.into_values()));
-        collectives.sort_by_key(|row| (row.per_step == Some(0), std::cmp::Reverse(row.bytes), row.call));
-        steps.sort_by_key(|step| (step.world, step.ranks[0]));
-        let names: BTreeSet<_> = histories.iter().flat_map(|history| &history.journal.kernel_names).collect();
-        let kernels = names.into_iter().map(|name| Kernel { name: name.clone(), selector: format!("kernel={name}") });
-        Listing { collectives, steps, kernels: with_kernels.then(|| kernels.collect()), is_exact }
+        let mut series = Vec::from_iter(all_series.into_values());
+        series.sort_by_key(|series| (series.per_step == Some(0), Reverse(series.bytes), series.call));
+        let mut steps = Vec::from_iter(all_steps.into_values());
+        steps.sort_by_key(|step| step.ranks[0]);
+        Listing { series, steps, kernels: None, is_exact: stretches.iter().all(Stretch::is_from_start) }
+    }
+
+    /// Adds the names of the kernels that the current ranks of `job` have launched.
+    pub fn with_kernels(self, job: &Job) -> Listing {
+        let names = job.current_ranks().flat_map(|rank| &rank.journal.kernel_names);
+        Listing { kernels: Some(names.cloned().collect()), ..self }
     }
 }
 
-fn step_of(Stretch { calls, timeline }: &Stretch) -> Option<Step> {
-    let (step, operations) = (timeline.step.as_ref()?, &timeline.operations);
-    let first = operations[step.warm()].number;
-    let next = operations.get(step.warm() + step.length()).map_or(calls.last()?.number + 1, |next| next.number);
-    let bytes = |in_step: bool| -> f64 {
-        let members = timeline.series.iter().filter(|it| it.in_step.is_empty() != in_step).flat_map(|it| &it.members);
-        let amid_steps = members.filter(|at| (step.warm()..step.pattern.end()).contains(at));
+/// All in which the selectors of one series can differ between ranks: `skip=`, and whether there is a `comm=`.
+fn selector_terms(selector: &Selector) -> (u64, bool) {
+    (selector.skip, *selector == selector.clone().on_any_comm())
+}
+
+fn step_of(Stretch { calls, timeline }: &Stretch) -> Option<ListedStep> {
+    let step = timeline.step.as_ref()?;
+    let operations = &timeline.operations;
+    let first_call = operations[step.warm()].number;
+    let past_the_last_call = calls.last()?.number + 1;
+    let next_step = operations.get(step.warm() + step.length()).map_or(past_the_last_call, |next| next.number);
+    let bytes_amid_steps = |series: &Series| -> f64 {
+        let amid_steps = series.members.iter().filter(|at| (step.warm()..step.pattern.end()).contains(at));
         amid_steps.map(|at| operations[*at].call.size.unwrap_or(0) as f64).sum()
     };
-    Some(Step {
-        calls: next - first,
+    let all_bytes: f64 = timeline.series.iter().map(bytes_amid_steps).sum();
+    let outside: f64 = timeline.series.iter().filter(|series| series.in_step.is_empty()).map(bytes_amid_steps).sum();
+    Some(ListedStep {
+        calls_before: first_call - 1,
+        calls: next_step - first_call,
         repeats: step.repeats(),
         time_ns: step.time_ns(operations),
         ranks: Vec::new(),
-        world: None,
-        selector: format!("skip={},span={}", first - 1, next - first),
         may_be_part: step.may_be_part,
         doubtful_parts: step.doubtful_parts,
-        share_outside: bytes(false) / (bytes(false) + bytes(true)).max(1.0),
+        share_outside: outside / all_bytes.max(1.0),
     })
 }
 
-fn rows_of(journal: &Snapshot, stretch: &Stretch, groups: &Groups) -> Vec<Row> {
-    let (operations, has_step) = (&stretch.timeline.operations, stretch.timeline.step.is_some());
-    let row = |(series, selector): (&Series, Selector)| {
-        let own = || series.members.iter().map(|at| &operations[*at]);
-        let mut row = Row::new(
-            journal,
-            groups,
-            operations[selectors::example(series)].call,
-            series.members.len() as u64,
-            selector,
-        );
-        (row.series, row.sizes) = (series.sizes, SizeRange::of(own().filter_map(|it| it.call.size)));
-        row.per_step = has_step.then_some(series.in_step.len() as u64);
-        let mean = own().map(|it| u128::from(it.call.size.unwrap_or(0))).sum::<u128>() / u128::from(row.calls);
-        row.bytes = (mean as u64).saturating_mul(row.per_step.unwrap_or(1).max(1));
-        row.share = mean as f64 * row.per_step.unwrap_or(row.calls) as f64;
-        // An evaluation may make the same call from another line.
-        let typical = if series.in_step.is_empty() { &series.members } else { &series.in_step };
-        let sites: BTreeSet<_> = typical.iter().filter_map(|at| operations[*at].site).collect();
-        row.facts.sites = sites.iter().filter_map(|site| journal.sites.get(site)).cloned().collect();
-        row.facts.set_choices(own().filter_map(|it| Some((it.call.size, journal.choices.get(&it.choice?)?))));
-        row
-    };
-    let mut rows: Vec<_> = stretch.timeline.series.iter().zip(selectors::for_each_series(stretch)).map(row).collect();
-    let total: f64 = rows.iter().map(|row| row.share).sum();
-    for row in &mut rows {
-        row.share = if total > 0.0 { row.share / total } else { 0.0 };
+/// The series of one rank.
+fn series_of(job: &Job, rank: &Rank, stretch: &Stretch) -> Vec<ListedSeries> {
+    let with_selectors = stretch.timeline.series.iter().zip(selectors::for_each_series(stretch));
+    let mut all =
+        Vec::from_iter(with_selectors.map(|(series, selector)| describe(job, rank, stretch, series, selector)));
+    let all_bytes: f64 = all.iter().map(|series| series.share).sum();
+    for series in &mut all {
+        series.share = if all_bytes > 0.0 { series.share / all_bytes } else { 0.0 };
     }
-
-    // Calls of a kind that the stretch lacks are known from their tallies.
-    let kind = |call: &Call| (call.op, call.dtype, call.nranks, call.peer);
-    if journal.logged_calls > stretch.calls.len() as u64 {
-        let seen: HashSet<_> = stretch.calls.iter().map(|recent| kind(&recent.call)).collect();
-        for tally in journal.tallies.iter().filter(|tally| !seen.contains(&kind(&tally.call))) {
-            let selector = Selector::for_calls_like(&tally.call, u64::from(tally.calls > 1));
-            rows.push(Row {
-                per_step: has_step.then_some(0),
-                ..Row::new(journal, groups, tally.call, tally.calls, selector)
-            });
-        }
-    }
-    rows
+    all.extend(series_known_from_tallies(job, rank, stretch));
+    all
 }
 
-impl Row {
-    /// For calls of one size, outside any step.
-    fn new(journal: &Snapshot, groups: &Groups, call: Call, calls: u64, selector: Selector) -> Row {
-        let (group, mut facts) = (groups.of(journal, call.comm), CallFacts::default());
-        facts.set_group(group);
-        Row {
+/// One series of one rank. Its `share` is still in bytes.
+fn describe(job: &Job, rank: &Rank, stretch: &Stretch, series: &Series, selector: Selector) -> ListedSeries {
+    let journal = &rank.journal;
+    let operations = &stretch.timeline.operations;
+    let own = || series.members.iter().map(|at| &operations[*at]);
+    let calls = series.members.len() as u64;
+    let per_step = stretch.timeline.step.is_some().then_some(series.in_step.len() as u64);
+    let mean_size = own().map(|it| u128::from(it.call.size.unwrap_or(0))).sum::<u128>() / u128::from(calls);
+
+    let mut listed = ListedSeries::new(job, rank, operations[selectors::example(series)].call, calls, selector);
+    listed.key.sizes = series.sizes;
+    listed.sizes = SizeRange::of(own().filter_map(|it| it.call.size));
+    listed.per_step = per_step;
+    listed.bytes = (mean_size as u64).saturating_mul(per_step.unwrap_or(1).max(1));
+    listed.share = mean_size as f64 * per_step.unwrap_or(calls) as f64;
+    // An evaluation may make the same call from another line, so the step's own calls give the sites.
+    let typical = if series.in_step.is_empty() { &series.members } else { &series.in_step };
+    let sites: BTreeSet<_> = typical.iter().filter_map(|at| operations[*at].site).collect();
+    listed.facts.sites = sites.iter().filter_map(|site| journal.sites.get(site)).cloned().collect();
+    listed.facts.set_choices(own().filter_map(|it| Some((it.call.size, journal.choices.get(&it.choice?)?))));
+    listed
+}
+
+/// The kinds of call that a rank has made only outside `stretch`. Its journal still has their counts.
+fn series_known_from_tallies(job: &Job, rank: &Rank, stretch: &Stretch) -> Vec<ListedSeries> {
+    if rank.journal.logged_calls <= stretch.calls.len() as u64 {
+        return Vec::new();
+    }
+    let kind = |call: &Call| (call.op, call.dtype, call.nranks, call.peer);
+    let seen: HashSet<_> = stretch.calls.iter().map(|recent| kind(&recent.call)).collect();
+    let unseen = rank.journal.tallies.iter().filter(|tally| !seen.contains(&kind(&tally.call)));
+    unseen
+        .map(|tally| {
+            let selector = Selector::for_calls_like(&tally.call, u64::from(tally.calls > 1));
+            let per_step = stretch.timeline.step.is_some().then_some(0);
+            ListedSeries { per_step, ..ListedSeries::new(job, rank, tally.call, tally.calls, selector) }
+        })
+        .collect()
+}
+
+impl ListedSeries {
+    /// A series of calls of one size, outside any step.
+    fn new(job: &Job, rank: &Rank, call: Call, calls: u64, selector: Selector) -> ListedSeries {
+        ListedSeries {
+            key: SeriesKey::new(call, LaunchShape::ONE_OPERATION, SizeClass::Fixed(call.size)),
             call,
-            series: SizeClass::Fixed(call.size),
-            bytes: call.size.unwrap_or(0),
-            op: call.op.name(),
             sizes: SizeRange::of(call.size.into_iter()),
-            dtype: call.dtype.map(|dtype| dtype.name()),
-            nranks: call.nranks,
-            comm: call.comm,
-            peer: call.peer,
-            members: group.and_then(|group| group.members()).map(|members| members.to_string()),
-            facts,
+            facts: CallFacts { group: job.group_of(rank, call.comm).cloned(), ..CallFacts::default() },
             calls,
             per_step: None,
             share: 0.0,
-            ranks: vec![journal.identity.rank],
-            selector: selector.to_string(),
+            ranks: vec![rank.id],
+            selector,
+            bytes: call.size.unwrap_or(0),
         }
     }
 
     /// Adds the same series on another rank.
-    fn merge(&mut self, other: Row) {
+    fn merge(&mut self, other: ListedSeries) {
         self.ranks.extend(other.ranks);
         self.sizes.widen(other.sizes);
         self.facts.merge(other.facts);

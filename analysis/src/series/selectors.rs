@@ -1,68 +1,162 @@
-//! The selector that picks one operation of each series, when it is pasted.
+//! The one maker of selectors: for a series, the selector that picks one of its operations in another run of the job.
+//!
+//! A selector has the terms that all the series' calls share, and a `skip=` that leads past warm-up:
+//!
+//! ```text
+//! calls      A B A' | A B A' | A B A'     three steps. A has a fixed size, and A' the same op with varying sizes
+//!                              ^   ^
+//! for A      op=allreduce,size=4KiB,skip=2
+//! for A'     op=allreduce,skip=5          with no size it matches A too, so those are counted
+//! ```
 
 use std::collections::{HashMap, HashSet};
 
 use rangeshim_protocol::{Call, Op, Selector};
 use rangeshim_timeline::history::Stretch;
+use rangeshim_timeline::operations::Operation;
 use rangeshim_timeline::series::{Series, SizeClass};
+
+use super::facts::SizeRange;
+use super::key::SeriesKey;
+
+/// NCCL and the framework set themselves up in this many steps, which a selector passes over.
+const WARM_UP_STEPS: u64 = 2;
+
+/// The operation that a selector is to pick.
+#[derive(Clone, Copy)]
+struct Pick<'a> {
+    series: &'a Series,
+    /// Its place among the rank's operations.
+    at: usize,
+}
 
 /// Which terms a selector leaves out, because the series' operations differ in them.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
-struct Omits {
+struct OmittedTerms {
     size: bool,
     comm: bool,
 }
 
-impl Omits {
-    /// Equal for the calls that such a selector cannot tell apart.
-    fn key(self, call: &Call) -> (Omits, Call) {
-        (self, Call { size: call.size.filter(|_| !self.size), comm: if self.comm { 0 } else { call.comm }, ..*call })
+impl OmittedTerms {
+    fn of(Pick { series, at }: Pick, operations: &[Operation]) -> OmittedTerms {
+        OmittedTerms {
+            size: !matches!(series.sizes, SizeClass::Fixed(_)),
+            comm: series.members.iter().any(|member| operations[*member].call.comm != operations[at].call.comm),
+        }
+    }
+
+    /// Equal for the calls that a selector without these terms cannot tell apart.
+    fn blur(self, call: &Call) -> (OmittedTerms, Call) {
+        let size = if self.size { None } else { call.size };
+        let comm = if self.comm { 0 } else { call.comm };
+        (self, Call { size, comm, ..*call })
     }
 }
 
-/// The first of a series in the step past warm-up. Outside the step it is the second, as the first sets NCCL up.
+/// The place of the operation that stands for `series`: its first in the step past warm-up. For a series outside the
+/// step it is the second operation, since the first sets NCCL up.
 pub fn example(series: &Series) -> usize {
     series.in_step.first().or(series.members.get(1)).copied().unwrap_or(series.members[0])
 }
 
-/// One for each series. One whose sizes vary is picked by its place among the calls of its kind, which is the same in
-/// every launch and on every member of its group, whatever sizes they draw.
+/// A selector for each series of `stretch`, in the same order.
 pub fn for_each_series(stretch: &Stretch) -> Vec<Selector> {
-    let (operations, all) = (&stretch.timeline.operations, &stretch.timeline.series);
-    let omits = |series: &Series| Omits {
-        size: !matches!(series.sizes, SizeClass::Fixed(_)),
-        comm: series.members.iter().any(|at| operations[*at].call.comm != operations[example(series)].call.comm),
-    };
-    let omitted: Vec<_> = all.iter().map(omits).collect();
-    let ways: HashSet<_> = omitted.iter().copied().collect();
-    let examples: HashMap<_, _> = (all.iter().enumerate())
-        .map(|(at, series)| ((operations[example(series)].number, operations[example(series)].call.op), at))
-        .collect();
+    let picks = Vec::from_iter(stretch.timeline.series.iter().map(|series| Pick { series, at: example(series) }));
+    for_picks(stretch, &picks)
+}
 
-    // A selector counts the sends and receives of an exchange too.
-    let exchanges = operations.iter().filter(|it| it.call.op == Op::AllToAllV).map(|it| (it.number, &it.call));
-    let (mut counts, mut skips) = (HashMap::new(), vec![0; all.len()]);
-    let last = examples.keys().map(|(number, _)| *number).max().unwrap_or(0);
-    let calls = stretch.calls.iter().map(|it| (it.number, &it.call));
-    for (number, call) in calls.chain(exchanges).filter(|(number, _)| *number <= last) {
-        if let Some(&at) = examples.get(&(number, call.op)) {
-            skips[at] = counts.get(&omitted[at].key(call)).copied().unwrap_or(0);
+/// A series of timed launches, for which a selector is wanted.
+pub struct TimedSeries {
+    pub key: SeriesKey,
+    /// The sizes of whole launches.
+    pub sizes: SizeRange,
+    /// The sizes of their first calls. A selector picks a group by its first call.
+    pub first_sizes: SizeRange,
+    pub launches_per_step: u64,
+}
+
+/// A selector for `timed`, from the calls in `stretch` of one rank that makes it. For launches of one operation, this is
+/// the selector that `list` gives. Without those calls, `skip=` is worked out from the launches in a step.
+pub fn for_timed_series(stretch: Option<&Stretch>, timed: &TimedSeries) -> Selector {
+    let from_calls = stretch.and_then(|stretch| for_picks(stretch, &[find_launch(stretch, timed)?]).pop());
+    from_calls.unwrap_or_else(|| {
+        let launch = timed.key.launch;
+        let in_all = timed.first_sizes.median.and_then(|first| first.checked_mul(launch.operations.into()));
+        let does_each_call_match = !launch.is_mixed && in_all == timed.sizes.median;
+        let matches_per_launch = if does_each_call_match { launch.operations.into() } else { 1 };
+        let skip = WARM_UP_STEPS * timed.launches_per_step * matches_per_launch;
+        Selector::for_calls_like(&timed.key.call, skip).with_sizes(timed.first_sizes.bounds())
+    })
+}
+
+/// The first operation past warm-up that begins a launch of `timed`.
+fn find_launch<'a>(stretch: &'a Stretch, timed: &TimedSeries) -> Option<Pick<'a>> {
+    let operations = &stretch.timeline.operations;
+    let past_warm_up = stretch.timeline.step.as_ref()?.warm();
+    let begins_such_a_launch = |at: usize| {
+        let first = &operations[at];
+        // The key of a group of sends and receives has a peer only if all its calls have the same.
+        let peer = timed.key.call.peer.and(first.call.peer);
+        if first.joins_group || (Call { size: None, peer, ..first.call }) != timed.key.call {
+            return false;
         }
-        for way in &ways {
-            *counts.entry(way.key(call)).or_insert(0) += 1;
+        let length = 1 + operations[at + 1..].iter().take_while(|later| later.joins_group).count();
+        let size = operations[at..at + length].iter().try_fold(0u64, |sum, it| sum.checked_add(it.call.size?));
+        length == timed.key.launch.operations as usize && (timed.sizes.least..=timed.sizes.greatest).contains(&size)
+    };
+    let pick_in = |series: &'a Series| {
+        // A size that varies may now and then equal the fixed size of another series.
+        let is_fixed = matches!(series.sizes, SizeClass::Fixed(_));
+        if timed.key.launch.operations == 1 && !timed.key.has_fixed_size() && is_fixed {
+            return None;
+        }
+        let found = series.members.iter().copied().find(|at| *at >= past_warm_up && begins_such_a_launch(*at))?;
+        // Where sizes vary, the first steps may have drawn none of those that were timed.
+        let at = if timed.key.launch.operations == 1 && !is_fixed { example(series) } else { found };
+        Some(Pick { series, at })
+    };
+    stretch.timeline.series.iter().filter_map(pick_in).min_by_key(|pick| pick.at)
+}
+
+/// A series whose sizes vary is picked by its place among the calls of its kind. That place is the same in every launch
+/// of the job and on every member of the group, whatever sizes they draw.
+fn for_picks(stretch: &Stretch, picks: &[Pick]) -> Vec<Selector> {
+    let operations = &stretch.timeline.operations;
+    let omitted = Vec::from_iter(picks.iter().map(|pick| OmittedTerms::of(*pick, operations)));
+    let skips = count_earlier_matches(stretch, picks, &omitted);
+    let selector = |((pick, omitted), skip): ((&Pick, &OmittedTerms), u64)| {
+        let mut selector = Selector::for_calls_like(&operations[pick.at].call, skip);
+        if omitted.size {
+            // If the rank's first calls are gone, the place is not known, and only the sizes can tell the series.
+            let sizes = SizeRange::of(pick.series.members.iter().filter_map(|at| operations[*at].call.size));
+            selector = selector.with_sizes(if stretch.is_from_start() { None } else { sizes.bounds() });
+        }
+        if omitted.comm { selector.on_any_comm() } else { selector }
+    };
+    picks.iter().zip(&omitted).zip(skips).map(selector).collect()
+}
+
+/// For each pick, how many earlier calls its selector matches. All are counted in one pass over the calls.
+fn count_earlier_matches(stretch: &Stretch, picks: &[Pick], omitted: &[OmittedTerms]) -> Vec<u64> {
+    let operations = &stretch.timeline.operations;
+    // An exchange has the number of its first send or receive, so the op is needed to tell the two apart.
+    let name_of = |pick: &Pick| (operations[pick.at].number, operations[pick.at].call.op);
+    let picked: HashMap<_, _> = picks.iter().enumerate().map(|(place, pick)| (name_of(pick), place)).collect();
+    let last_number = picked.keys().map(|(number, _)| *number).max().unwrap_or(0);
+    let ways_to_omit: HashSet<_> = omitted.iter().copied().collect();
+
+    // A selector counts exchanges, and also the sends and receives in them.
+    let calls = stretch.calls.iter().map(|recent| (recent.number, &recent.call));
+    let exchanges = operations.iter().filter(|it| it.call.op == Op::AllToAllV).map(|it| (it.number, &it.call));
+    let mut counts = HashMap::new();
+    let mut skips = vec![0; picks.len()];
+    for (number, call) in calls.chain(exchanges).filter(|(number, _)| *number <= last_number) {
+        if let Some(&place) = picked.get(&(number, call.op)) {
+            skips[place] = counts.get(&omitted[place].blur(call)).copied().unwrap_or(0);
+        }
+        for terms in &ways_to_omit {
+            *counts.entry(terms.blur(call)).or_insert(0) += 1;
         }
     }
-
-    let selector = |(at, series): (usize, &Series)| {
-        let sizes = || series.members.iter().filter_map(|at| operations[*at].call.size);
-        let call = &operations[example(series)].call;
-        let selector = match (omitted[at].size, stretch.is_from_start()) {
-            (false, _) => Selector::for_calls_like(call, skips[at]),
-            (true, true) => Selector::for_calls_like(call, skips[at]).with_sizes(None),
-            // Its place is not known, so only its sizes tell it from the others of its kind.
-            (true, false) => Selector::for_calls_like(call, skips[at]).with_sizes(sizes().min().zip(sizes().max())),
-        };
-        if omitted[at].comm { selector.on_any_comm() } else { selector }
-    };
-    all.iter().enumerate().map(selector).collect()
+    skips
 }

@@ -1,53 +1,58 @@
-//! Makes the steps of ranks agree. A pipeline's last stage may do the same for each micro-batch and nothing else, so
-//! that its own calls show no step; but its neighbour sends it so many micro-batches in each of its own.
+//! Makes the steps of ranks agree. A pipeline's last stage may do the same for each micro-batch and nothing else, so that
+//! its own calls show no more than a micro-batch:
+//!
+//! ```text
+//!           its own pattern                  transfers in it   multiple
+//! stage 0   send send send allreduce         3                 1
+//! stage 1   recv                             1                 3
+//! ```
+//!
+//! Both ends make the same transfers in a real step, so three of stage 1's patterns are one step.
 
 use std::collections::HashMap;
 
+use rangeshim_protocol::Numbering;
 use rangeshim_protocol::journal::Snapshot;
 use rangeshim_timeline::Timeline;
 
-use super::links::Link;
+/// Multiples spread over at most this many neighbours in a row, since counts that disagree could grow for ever.
+const MOST_ROUNDS: usize = 64;
 
-/// A rank's operations in one of its steps.
-pub type Traffic = HashMap<Link, usize>;
+/// How many operations of each numbering a rank makes in its pattern.
+pub type Traffic = HashMap<Numbering, usize>;
 
 pub fn traffic(timeline: &Timeline, journal: &Snapshot) -> Traffic {
     let mut traffic = Traffic::new();
     let Some(step) = &timeline.step else { return traffic };
     for operation in &timeline.operations[step.warm()..][..step.length()] {
-        let Some(link) = journal.comm(operation.call.comm).and_then(|comm| Link::of(&operation.call, comm)) else {
-            continue;
-        };
-        *traffic.entry(link).or_default() += 1;
+        let comm = journal.comm(operation.call.comm);
+        if let Some(numbering) = comm.and_then(|comm| Numbering::of(&operation.call, comm.id, comm.rank)) {
+            *traffic.entry(numbering).or_default() += 1;
+        }
     }
     traffic
 }
 
-/// For each rank, how many of the steps that it shows by itself make one of the job's.
+/// For each rank, how many of its own patterns make one step of the job. All are 1 if the counts cannot agree.
 pub fn multiples(ranks: &[Traffic]) -> Vec<usize> {
-    /// Links are followed no further than this, since counts that disagree could grow for ever.
-    const FURTHEST: usize = 64;
     let mut multiples = vec![1usize; ranks.len()];
-    for _ in 0..FURTHEST {
-        let mut most = Traffic::new();
-        for (link, count) in ranks
-            .iter()
-            .zip(&multiples)
-            .flat_map(|(own, times)| own.iter().map(|(link, count)| (*link, count.saturating_mul(*times))))
-        {
-            most.entry(link).and_modify(|known| *known = count.max(*known)).or_insert(count);
+    for _ in 0..MOST_ROUNDS {
+        let mut greatest = Traffic::new();
+        for (traffic, multiple) in ranks.iter().zip(&multiples) {
+            for (numbering, count) in traffic {
+                let known = greatest.entry(*numbering).or_default();
+                *known = count.saturating_mul(*multiple).max(*known);
+            }
         }
-        let needed = |own: &Traffic| {
-            own.iter()
-                .filter(|(link, count)| most[link].is_multiple_of(**count))
-                .map(|(link, count)| most[link] / count)
-                .max()
+        let raised = |(traffic, multiple): (&Traffic, &usize)| {
+            let dividing = traffic.iter().filter(|(numbering, count)| greatest[numbering].is_multiple_of(**count));
+            dividing.map(|(numbering, count)| greatest[numbering] / count).fold(*multiple, usize::max)
         };
-        let next: Vec<_> =
-            ranks.iter().zip(&multiples).map(|(own, times)| needed(own).unwrap_or(1).max(*times)).collect();
-        if std::mem::replace(&mut multiples, next) == multiples {
+        let next = Vec::from_iter(ranks.iter().zip(&multiples).map(raised));
+        if next == multiples {
             return multiples;
         }
+        multiples = next;
     }
     vec![1; ranks.len()]
 }
@@ -57,7 +62,7 @@ mod tests {
     use super::*;
 
     fn ranks<const N: usize>(counts: [&[(u64, usize)]; N]) -> [Traffic; N] {
-        counts.map(|own| own.iter().map(|(comm, count)| (Link::Collectives(*comm), *count)).collect())
+        counts.map(|own| own.iter().map(|&(comm, count)| (Numbering::Collectives { comm }, count)).collect())
     }
 
     #[test]

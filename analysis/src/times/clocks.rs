@@ -1,48 +1,73 @@
-//! Puts all ranks on one time axis. Their clocks differ, but a collective ends on all at about the same moment.
+//! Puts all ranks on one time axis. Their clocks differ, but a collective ends on all ranks at about the same moment.
+//!
+//! ```text
+//! end of      by clock A   by clock B   B's lead
+//! #10         1000         8003         7003
+//! #11         2000         9000         7000      the median lead, 7001, is taken off all of B's times
+//! #12         3000         10001        7001
+//! ```
 //!
 //! Clocks that no collective joins keep their times of day.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, VecDeque};
 use std::hash::BuildHasher;
 
+use rangeshim_protocol::OperationKey;
 use rangeshim_timeline::median;
 use rustc_hash::{FxBuildHasher, FxHashMap};
 
-use super::joins::{self, OperationId};
+use super::joins;
 use super::timed::Timed;
+use crate::job::RankId;
 
-/// About so many of a rank's collectives are compared.
+/// About this many of a rank's collectives are compared with other clocks.
 const COMPARED: usize = 256;
 
-/// A trace goes by its host's clock. Times from events go by the GPU's, and so each rank's drift by themselves.
-type Name = (String, Option<(u32, u32)>);
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+enum ClockName {
+    /// A trace goes by its host's clock.
+    Host(String),
+    /// Times from CUDA events go by the GPU's clock, from the rank's first event on.
+    Gpu(RankId),
+}
 
-fn name_of(Timed { header, activity, .. }: &Timed) -> Name {
-    (header.host.clone(), activity.is_none().then_some((header.pid, header.rank)))
+impl ClockName {
+    fn of(timed: &Timed) -> ClockName {
+        if timed.activity.is_some() { ClockName::Host(timed.header.host.clone()) } else { ClockName::Gpu(timed.rank) }
+    }
+}
+
+/// Where a rank's times begin: its clock's number, and that clock's reading at the rank's first sample.
+#[derive(Clone, Copy)]
+pub struct TimeOrigin {
+    clock: Option<usize>,
+    began: u64,
 }
 
 #[derive(Default)]
 pub struct Clocks {
-    numbers: BTreeMap<Name, usize>,
-    /// The clock that first saw each collective end, and when.
-    ends: FxHashMap<OperationId, (usize, i64)>,
-    /// For each clock, the others that it was compared with, and by how much it is ahead of them.
+    numbers: BTreeMap<ClockName, usize>,
+    /// For each compared collective, the first clock that saw it end, and when that was.
+    ends: FxHashMap<OperationKey, (usize, i64)>,
+    /// For each clock, the others that it was compared with, and by how much it is ahead of each.
     leads: Vec<Vec<(usize, i64)>>,
+    /// For each clock, what puts its times on the common axis.
     offsets: Vec<i64>,
 }
 
 impl Clocks {
+    /// Compares the clock of `timed` with those that have seen the same collectives end.
     pub fn add(&mut self, timed: &Timed) {
-        let own = *self.numbers.entry(name_of(timed)).or_insert(self.leads.len());
+        let own = *self.numbers.entry(ClockName::of(timed)).or_insert(self.leads.len());
         self.leads.resize(self.numbers.len(), Vec::new());
-        // Ranks with more samples pick a part of what those with fewer pick.
+        // With powers of two, a rank that has more samples picks a part of what a rank with fewer picks.
         let one_in = (timed.samples.len() / COMPARED).next_power_of_two() as u64;
         let is_picked = |sequence: u64| FxBuildHasher.hash_one(sequence).is_multiple_of(one_in);
         let mut leads = BTreeMap::<usize, Vec<i64>>::new();
         for sample in timed.samples.iter().filter(|sample| is_picked(sample.sequence)) {
-            let Some(id) = joins::exact_id_of(timed.kind_of(sample), sample.sequence) else { continue };
+            let Some(key) = joins::key_if_it_ends_together(timed.kind_of(sample), sample.sequence) else { continue };
             let end = sample.end().wrapping_add_unsigned(timed.header.began);
-            let (other, other_end) = *self.ends.entry(id).or_insert((own, end));
+            let (other, other_end) = *self.ends.entry(key).or_insert((own, end));
             if other != own {
                 leads.entry(other).or_default().push(end.wrapping_sub(other_end));
             }
@@ -53,11 +78,11 @@ impl Clocks {
         }
     }
 
-    /// Sets each clock by the nearest that is already set.
+    /// Sets each clock by the nearest one that is already set, once all ranks have been added.
     pub fn align(&mut self) {
         let mut offsets = vec![None; self.leads.len()];
         for first in 0..offsets.len() {
-            let mut reached = std::collections::VecDeque::from([(first, 0i64)]);
+            let mut reached = VecDeque::from([(first, 0i64)]);
             while let Some((clock, offset)) = reached.pop_front() {
                 if offsets[clock].is_none() {
                     offsets[clock] = Some(offset);
@@ -65,19 +90,17 @@ impl Clocks {
                 }
             }
         }
-        (self.offsets, self.ends) = (offsets.into_iter().flatten().collect(), FxHashMap::default());
+        self.offsets = offsets.into_iter().flatten().collect();
+        self.ends = FxHashMap::default();
     }
 
-    /// What tells where a rank's times begin, once the clocks are aligned.
-    pub fn origin(&self, timed: &Timed) -> Origin {
-        Origin(self.numbers.get(&name_of(timed)).copied(), timed.header.began)
+    pub fn origin(&self, timed: &Timed) -> TimeOrigin {
+        TimeOrigin { clock: self.numbers.get(&ClockName::of(timed)).copied(), began: timed.header.began }
     }
 
-    pub fn time_of(&self, Origin(clock, began): Origin) -> i64 {
-        clock.and_then(|clock| self.offsets.get(clock)).unwrap_or(&0).wrapping_add_unsigned(began)
+    /// Where `origin` lies on the common axis. The clocks must have been aligned.
+    pub fn time_of(&self, origin: TimeOrigin) -> i64 {
+        let offset = origin.clock.and_then(|clock| self.offsets.get(clock)).unwrap_or(&0);
+        offset.wrapping_add_unsigned(origin.began)
     }
 }
-
-/// A rank's clock, and its reading at the rank's first sample.
-#[derive(Clone, Copy)]
-pub struct Origin(Option<usize>, u64);

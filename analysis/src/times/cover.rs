@@ -1,14 +1,15 @@
-//! The time that some intervals cover between them.
+//! Answers how much of any stretch of time some intervals cover, counting each moment once.
 
 use std::ops::Range;
 
-/// Intervals that do not touch, in order, each with the time that those before it cover.
+/// Intervals that do not touch, in order. Each comes with the time that all the earlier ones cover.
 #[derive(Default)]
 pub struct Cover(Vec<(Range<i64>, u64)>);
 
 impl Cover {
     pub fn of(intervals: impl Iterator<Item = Range<i64>>) -> Cover {
-        let (mut sorted, mut merged) = (Vec::from_iter(intervals.filter(|it| !it.is_empty())), Cover::default());
+        let mut sorted = Vec::from_iter(intervals.filter(|interval| !interval.is_empty()));
+        let mut merged = Cover::default();
         sorted.sort_by_key(|interval| interval.start);
         for next in sorted {
             match merged.0.last_mut() {
@@ -22,11 +23,13 @@ impl Cover {
         merged
     }
 
+    /// How much of all the time before `time` is covered.
     fn before(&self, time: i64) -> u64 {
         let begun = &self.0[..self.0.partition_point(|(interval, _)| interval.start < time)];
         begun.last().map_or(0, |(interval, before)| before + interval.end.min(time).abs_diff(interval.start))
     }
 
+    /// How much of `range` is covered.
     pub fn within(&self, range: &Range<i64>) -> u64 {
         self.before(range.end).saturating_sub(self.before(range.start))
     }

@@ -1,150 +1,191 @@
-//! Joins the times that different ranks have taken of one operation.
+//! Joins the times that different ranks have taken of one operation, and so splits each into waiting and transfer.
 //!
-//! A collective's kernel starts when its rank arrives, and ends on all ranks at about the same moment.
-//! So the shortest time is the last rank's, and is the transfer alone; the rest of the others' is waiting.
+//! A collective's kernel starts when its rank arrives, and ends on all ranks at about the same moment:
+//!
+//! ```text
+//! rank 0   |......waiting......|==transfer==|    9 ms
+//! rank 1                       |==transfer==|    3 ms
+//! ```
+//!
+//! So the shortest time is the last rank's, and is the transfer alone. No clocks need to agree for this.
 
-use rangeshim_protocol::Op;
-use rangeshim_protocol::times::{LaunchKind, NO_SEQUENCE, Sample, TransferEnds};
+use rangeshim_protocol::times::{LaunchKind, NO_SEQUENCE, Sample};
+use rangeshim_protocol::{Numbering, OperationKey};
 use rustc_hash::FxHashMap;
 
 use super::timed::Timed;
+use crate::job::RankId;
 
-/// The same on all members: the communicator, whether it is an exchange, and the sequence number.
-pub type OperationId = (u64, bool, u64);
-
-fn id_of(kind: &LaunchKind, sequence: u64) -> Option<OperationId> {
-    let is_joinable = kind.call.op.is_collective() && !kind.graph && sequence != NO_SEQUENCE;
-    is_joinable.then_some((kind.comm_id, kind.call.op == Op::AllToAllV, sequence))
+/// The key of a launch that is one collective or one exchange, if its peers' launches can be found by that.
+fn key_of(kind: &LaunchKind, sequence: u64) -> Option<OperationKey> {
+    if kind.graph || sequence == NO_SEQUENCE {
+        return None;
+    }
+    Some(OperationKey { numbering: Numbering::of_collective(kind.call.op, kind.comm_id)?, sequence })
 }
 
-/// `None` unless the launch ends on all members together, so that its shortest time is that of the whole transfer. In a
-/// rooted operation or a send, a rank may finish before another has begun.
-pub fn exact_id_of(kind: &LaunchKind, sequence: u64) -> Option<OperationId> {
-    id_of(kind, sequence).filter(|_| kind.call.op.waits_for_all() && !kind.mixed)
+/// The key of a launch that ends on all members together, so that its shortest time is that of the whole transfer. In a
+/// rooted collective or a send, one rank may finish before another has begun.
+pub fn key_if_it_ends_together(kind: &LaunchKind, sequence: u64) -> Option<OperationKey> {
+    if kind.call.op.waits_for_all() && !kind.mixed { key_of(kind, sequence) } else { None }
 }
 
-/// One operation, over the ranks that timed it.
+/// One operation, over the ranks that have timed it.
 #[derive(Clone, Copy)]
 pub struct Joined {
-    ranks: u32,
-    /// The shortest time, and whose it is.
-    pub last_rank: u32,
-    pub shortest: u64,
-    pub longest: u64,
-    /// Of all those ranks together; the greatest number if a size is not known.
+    rank_count: u32,
+    /// The rank with the shortest time, which is the one that arrived last. It is kept as its place among those added.
+    last_rank: u32,
+    pub shortest_ns: u64,
+    pub longest_ns: u64,
+    /// The sum of the ranks' sizes, or `u64::MAX` if one is not known.
     bytes: u64,
 }
 
 impl Joined {
-    const NOBODY: Joined = Joined { ranks: 0, last_rank: 0, shortest: u64::MAX, longest: 0, bytes: 0 };
+    const NOBODY: Joined = Joined { rank_count: 0, last_rank: 0, shortest_ns: u64::MAX, longest_ns: 0, bytes: 0 };
 
-    fn add(&mut self, rank: u32, sample: &Sample) {
-        (self.shortest, self.last_rank) = (self.shortest, self.last_rank).min((sample.time, rank));
-        self.longest = self.longest.max(sample.time);
+    fn add(&mut self, rank_place: u32, sample: &Sample) {
+        if sample.time < self.shortest_ns {
+            self.shortest_ns = sample.time;
+            self.last_rank = rank_place;
+        }
+        self.longest_ns = self.longest_ns.max(sample.time);
         self.bytes = self.bytes.saturating_add(sample.size.unwrap_or(u64::MAX));
-        self.ranks += 1;
+        self.rank_count += 1;
     }
 
-    /// The mean over the ranks, whose sizes differ in an exchange.
+    /// The mean size over the ranks, whose sizes differ in an exchange.
     pub fn size(&self) -> Option<u64> {
-        (self.bytes != u64::MAX).then(|| self.bytes / u64::from(self.ranks))
+        (self.bytes != u64::MAX).then(|| self.bytes / u64::from(self.rank_count))
     }
 }
 
-/// How one rank's launch stood to its peers'.
+/// How one rank's launch stood to its peers' launches.
 #[derive(Clone, Copy, Default)]
 pub struct Waiting {
-    /// For how long it waited for them, and the longest that one of them waited for it.
+    /// For how long it waited for its peers.
     pub own_ns: u64,
+    /// The longest that one of its peers waited for it.
     pub caused_ns: u64,
 }
 
 /// The launches at the two ends of a send.
-struct Pair {
+struct JoinedTransfer {
     joined: Joined,
-    /// For each, the place of its rank among those that were added, and when it ended by that rank's clock.
-    ends: [(usize, i64); 2],
-    /// Whether the shorter one began late. Otherwise it ended early, or that cannot be told.
+    ends: [LaunchEnd; 2],
+    /// Whether the shorter launch began late. Otherwise it ended early, or that cannot be told.
     ended_together: bool,
 }
 
+#[derive(Clone, Copy)]
+struct LaunchEnd {
+    /// The place of the launch's rank among those that were added.
+    rank_place: u32,
+    /// By that rank's own clock.
+    time: i64,
+}
+
+/// Operations with neighbouring sequence numbers lie together in a page of this many. A long run would otherwise miss
+/// the processor's cache at each one.
 const PAGE: usize = 32;
 
-/// The page that an operation lies in, and its place there.
-fn place_of((comm, is_exchange, sequence): OperationId) -> (OperationId, usize) {
-    let at = sequence % PAGE as u64;
-    ((comm, is_exchange, sequence - at), at as usize)
+/// The key of the first operation in the page of `key`, and the place of `key` in that page.
+fn page_of(key: OperationKey) -> (OperationKey, usize) {
+    let at = key.sequence % PAGE as u64;
+    (OperationKey { sequence: key.sequence - at, ..key }, at as usize)
 }
 
 #[derive(Default)]
 pub struct Joins {
-    /// By the id of a page's first operation. Neighbours lie together, or a long run would miss the cache at each one.
-    collectives: FxHashMap<OperationId, Box<[Joined; PAGE]>>,
-    transfers: FxHashMap<(u64, TransferEnds), Pair>,
-    ranks_added: usize,
+    collectives: FxHashMap<OperationKey, Box<[Joined; PAGE]>>,
+    transfers: FxHashMap<OperationKey, JoinedTransfer>,
+    /// In the order in which they were added.
+    ranks: Vec<RankId>,
 }
 
 impl Joins {
     pub fn add(&mut self, timed: &Timed) {
+        let rank_place = self.ranks.len() as u32;
+        self.ranks.push(timed.rank);
         for sample in &timed.samples {
-            let (kind, rank) = (timed.kind_of(sample), timed.header.rank);
-            if let Some((page, at)) = id_of(kind, sample.sequence).map(place_of) {
-                self.collectives.entry(page).or_insert_with(|| Box::new([Joined::NOBODY; PAGE]))[at].add(rank, sample);
+            let kind = timed.kind_of(sample);
+            if let Some((page, at)) = key_of(kind, sample.sequence).map(page_of) {
+                let page = self.collectives.entry(page).or_insert_with(|| Box::new([Joined::NOBODY; PAGE]));
+                page[at].add(rank_place, sample);
             }
-            for transfer in sample.transfers().iter().filter(|_| !kind.graph) {
-                let end = (self.ranks_added, sample.end());
-                let first = Pair { joined: Joined::NOBODY, ends: [end; 2], ended_together: false };
-                let pair = self.transfers.entry((kind.comm_id, *transfer)).or_insert(first);
-                pair.joined.add(rank, sample);
-                pair.ends[1] = end;
+            if kind.graph {
+                continue;
+            }
+            for ends in sample.transfers() {
+                let end = LaunchEnd { rank_place, time: sample.end() };
+                let first = JoinedTransfer { joined: Joined::NOBODY, ends: [end; 2], ended_together: false };
+                let transfer = self.transfers.entry(ends.key(kind.comm_id)).or_insert(first);
+                transfer.joined.add(rank_place, sample);
+                transfer.ends[1] = end;
             }
         }
-        self.ranks_added += 1;
     }
 
-    /// `zeros` are where the ranks' times begin on a common axis, in the order in which those were added.
+    /// Finds out which sends ended together with their receives. `zeros` are where the ranks' times begin on a common
+    /// axis, in the order in which the ranks were added.
     pub fn align(&mut self, zeros: &[i64]) {
-        for Pair { joined, ends, ended_together } in self.transfers.values_mut() {
-            let [one, other] = ends.map(|(place, end)| end.saturating_add(zeros[place]));
-            *ended_together = one.abs_diff(other) < (joined.longest - joined.shortest) / 4;
+        for JoinedTransfer { joined, ends, ended_together } in self.transfers.values_mut() {
+            let [one, other] = ends.map(|end| end.time.saturating_add(zeros[end.rank_place as usize]));
+            *ended_together = one.abs_diff(other) < (joined.longest_ns - joined.shortest_ns) / 4;
         }
     }
 
-    /// `None` unless every member has timed it: the one that is missing may be the late one.
-    fn of_all(&self, kind: &LaunchKind, id: OperationId) -> Option<Joined> {
-        let (page, at) = place_of(id);
-        Some(self.collectives.get(&page)?[at]).filter(|joined| joined.ranks == kind.call.nranks.max(1))
+    /// The rank that arrived last at an operation.
+    pub fn last_rank(&self, joined: &Joined) -> RankId {
+        self.ranks[joined.last_rank as usize]
     }
 
-    /// Only where its shortest time is that of the whole transfer.
+    /// The operation `key`, if every member has timed it. A member that is missing may be the late one.
+    fn of_all_members(&self, kind: &LaunchKind, key: OperationKey) -> Option<Joined> {
+        let (page, at) = page_of(key);
+        let joined = self.collectives.get(&page)?[at];
+        (joined.rank_count == kind.call.nranks.max(1)).then_some(joined)
+    }
+
+    /// The operation of a launch, if its shortest time is known to be that of the whole transfer.
     pub fn exact(&self, kind: &LaunchKind, sequence: u64) -> Option<Joined> {
-        self.of_all(kind, exact_id_of(kind, sequence)?)
+        self.of_all_members(kind, key_if_it_ends_together(kind, sequence)?)
     }
 
-    /// For any launch whose peers were all timed.
+    /// How long a launch waited and made others wait, if all its peers were timed.
     pub fn waiting(&self, kind: &LaunchKind, sample: &Sample) -> Option<Waiting> {
-        let (transfer, longest) = match id_of(kind, sample.sequence) {
-            Some(id) => self.of_all(kind, id).map(|joined| (joined.shortest, joined.longest))?,
-            None if sample.transfers().is_empty() => return None,
-            None => self.of_transfers(kind, sample)?,
-        };
-        Some(Waiting { own_ns: sample.time.saturating_sub(transfer), caused_ns: longest.saturating_sub(sample.time) })
+        let Some(key) = key_of(kind, sample.sequence) else { return self.waiting_in_transfers(kind, sample) };
+        let joined = self.of_all_members(kind, key)?;
+        Some(Waiting::of(sample, joined.shortest_ns, joined.longest_ns))
     }
 
-    /// The transfer of a launch with sends and receives, and the longest launch of its peers.
+    /// The same for a launch of sends and receives.
     ///
-    /// It lasts as long as the slowest of them. But a peer's time may itself be waiting for a third rank, so the transfer
-    /// is never more than the time of a peer that came late and ended with this launch.
-    fn of_transfers(&self, kind: &LaunchKind, sample: &Sample) -> Option<(u64, u64)> {
-        let (mut slowest, mut at_most, mut longest) = (0, u64::MAX, 0);
-        for transfer in sample.transfers() {
-            let Pair { joined, ended_together, .. } =
-                self.transfers.get(&(kind.comm_id, *transfer)).filter(|pair| pair.joined.ranks == 2)?;
-            (slowest, longest) = (slowest.max(joined.shortest), longest.max(joined.longest));
-            if *ended_together {
-                at_most = at_most.min(joined.shortest);
+    /// Its transfer lasts as long as the slowest of them. But a peer's time may itself be waiting for a third rank. So
+    /// the transfer is never taken to be longer than the time of a peer that came late and ended with this launch.
+    fn waiting_in_transfers(&self, kind: &LaunchKind, sample: &Sample) -> Option<Waiting> {
+        if sample.transfers().is_empty() {
+            return None;
+        }
+        let mut slowest_ns = 0;
+        let mut at_most_ns = u64::MAX;
+        let mut longest_ns = 0;
+        for ends in sample.transfers() {
+            let transfer = self.transfers.get(&ends.key(kind.comm_id)).filter(|it| it.joined.rank_count == 2)?;
+            slowest_ns = slowest_ns.max(transfer.joined.shortest_ns);
+            longest_ns = longest_ns.max(transfer.joined.longest_ns);
+            if transfer.ended_together {
+                at_most_ns = at_most_ns.min(transfer.joined.shortest_ns);
             }
         }
-        Some((slowest.min(at_most), longest))
+        Some(Waiting::of(sample, slowest_ns.min(at_most_ns), longest_ns))
+    }
+}
+
+impl Waiting {
+    /// For a launch whose transfer took `transfer_ns`, and the longest of whose peers' launches took `longest_ns`.
+    fn of(sample: &Sample, transfer_ns: u64, longest_ns: u64) -> Waiting {
+        Waiting { own_ns: sample.time.saturating_sub(transfer_ns), caused_ns: longest_ns.saturating_sub(sample.time) }
     }
 }

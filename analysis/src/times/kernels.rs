@@ -11,103 +11,128 @@ use rangeshim_timeline::median;
 use rustc_hash::FxBuildHasher;
 
 use super::cover::Cover;
-use super::traced::Kernel;
+use super::timed::TracedKernel;
+use crate::thresholds::BESIDE_NCCL_SHARE;
 
-/// Of each rank, so many of the kinds of kernel that take most time are kept in detail, and so many with their totals.
-const DETAILED: usize = 48;
-const TOTALLED: usize = 2048;
-/// A kernel has run beside NCCL if that was under way for so many tenths of it, and alone if for none.
-const BESIDE_TENTHS: u64 = 8;
+/// Each rank keeps the details of this many kinds of kernel, which are those that take most time.
+const MOST_DETAILED: usize = 48;
+/// Each rank keeps the totals of this many kinds. A kernel that is slow on one rank may be among the shortest on another.
+const MOST_TOTALLED: usize = 2048;
 
-/// Those that take most time come first.
+/// One rank's compute kernels. In both lists, the kinds that take most time come first.
 #[derive(Default)]
 pub struct KernelTimes {
     pub detailed: Vec<KernelTime>,
-    /// A kernel that is slow on one rank may be among the shortest on another.
-    totals: Vec<Total>,
-    /// A hash of how often each name is launched in a step, which is equal among the ranks of a pipeline's stage.
-    pub work: u64,
+    totals: Vec<KernelTotal>,
+    /// A hash of how often each name is launched in a step. It is equal among the ranks of a pipeline's stage.
+    pub workload: u64,
 }
 
-/// In a step.
-struct Total {
+/// The launches and the time of one kind of kernel in one step.
+struct KernelTotal {
     /// A hash of the name and the grid.
     kind: u64,
     launches: f32,
     time_ns: f32,
 }
 
+/// One kind of kernel on one rank. Launches and totals are those of one step.
 #[derive(Clone)]
 pub struct KernelTime {
     pub name: Arc<KernelName>,
     pub blocks: u64,
-    /// In a step.
     pub launches: f64,
     pub total_ns: f64,
-    pub alone: Option<Runs>,
-    pub beside: Option<Runs>,
+    /// Its launches during which none of NCCL's kernels ran.
+    pub alone: Option<KernelRuns>,
+    /// Its launches that ran mostly beside one of NCCL's kernels.
+    pub beside: Option<KernelRuns>,
 }
 
 #[derive(Clone, Copy)]
-pub struct Runs {
-    /// In a step.
+pub struct KernelRuns {
+    /// How many there are in one step.
     pub launches: f64,
     pub median_ns: u64,
 }
 
 impl KernelTime {
+    /// Sums up `alike`, which are all the launches of one kind of kernel in `steps` steps. `nccl` is when NCCL's ran.
+    fn of(alike: &[&TracedKernel], nccl: &Cover, steps: u64) -> KernelTime {
+        let mut all_ns = 0.0;
+        let mut alone = Vec::new();
+        let mut beside = Vec::new();
+        for kernel in alike {
+            let time_ns = kernel.during.end.abs_diff(kernel.during.start);
+            all_ns += time_ns as f64;
+            match nccl.within(&kernel.during) {
+                0 => alone.push(time_ns),
+                overlap_ns if overlap_ns as f64 >= BESIDE_NCCL_SHARE * time_ns as f64 => beside.push(time_ns),
+                _ => {}
+            }
+        }
+        let runs = |times: Vec<u64>| {
+            Some(KernelRuns { launches: times.len() as f64 / steps as f64, median_ns: median(times.into_iter())? })
+        };
+        KernelTime {
+            name: alike[0].name.clone(),
+            blocks: alike[0].blocks,
+            launches: alike.len() as f64 / steps as f64,
+            total_ns: all_ns / steps as f64,
+            alone: runs(alone),
+            beside: runs(beside),
+        }
+    }
+
+    /// Equal for kernels that are alike.
     pub fn key(&self) -> (&str, u64) {
         (&self.name.mangled, self.blocks)
     }
 }
 
-/// For the `kernels` that begin within `spans`, which hold so many `steps`.
-pub(super) fn times(kernels: &[Kernel], nccl: &Cover, spans: &[Range<i64>], steps: u64) -> KernelTimes {
-    let mut alike = BTreeMap::<_, Vec<&Kernel>>::new();
-    for kernel in kernels {
-        let span = spans.get(spans.partition_point(|span| span.end <= kernel.during.start));
-        if span.is_some_and(|span| span.contains(&kernel.during.start)) {
-            alike.entry((kernel.blocks, Arc::as_ptr(&kernel.name))).or_default().push(kernel);
+impl KernelTimes {
+    /// Sums up the `kernels` that begin within `spans`, which hold `steps` steps in all. `nccl` is when NCCL's ran.
+    pub fn of(kernels: &[TracedKernel], nccl: &Cover, spans: &[Range<i64>], steps: u64) -> KernelTimes {
+        let mut alike = BTreeMap::<_, Vec<&TracedKernel>>::new();
+        for kernel in kernels {
+            let span = spans.get(spans.partition_point(|span| span.end <= kernel.during.start));
+            if span.is_some_and(|span| span.contains(&kernel.during.start)) {
+                alike.entry((kernel.blocks, Arc::as_ptr(&kernel.name))).or_default().push(kernel);
+            }
+        }
+        let mut kinds = Vec::from_iter(alike.into_values().map(|alike| KernelTime::of(&alike, nccl, steps)));
+        kinds.sort_by(|one, other| {
+            (Reverse(one.total_ns as u64), one.key()).cmp(&(Reverse(other.total_ns as u64), other.key()))
+        });
+        let total = |kind: &KernelTime| KernelTotal {
+            kind: FxBuildHasher.hash_one(kind.key()),
+            launches: kind.launches as f32,
+            time_ns: kind.total_ns as f32,
+        };
+        KernelTimes {
+            detailed: kinds.iter().take(MOST_DETAILED).cloned().collect(),
+            totals: kinds.iter().take(MOST_TOTALLED).map(total).collect(),
+            workload: workload(&kinds),
         }
     }
-    let summary = |all: Vec<&Kernel>| {
-        let times: Vec<_> =
-            all.iter().map(|it| (it.during.end.abs_diff(it.during.start), nccl.within(&it.during))).collect();
-        let runs = |is_one: fn(u64, u64) -> bool| {
-            let own = times.iter().filter(|(time, beside)| is_one(*time, *beside)).map(|(time, _)| *time);
-            Some(Runs { launches: own.clone().count() as f64 / steps as f64, median_ns: median(own)? })
+
+    /// By how much longer this rank's kernels take in a step than they would at the speed of the `usual` rank. Only the
+    /// kinds that both ranks run are counted.
+    pub fn slowness_ns(&self, usual: &KernelTimes) -> f64 {
+        let extra_ns = |own: &KernelTotal| {
+            let same = usual.totals.iter().find(|total| total.kind == own.kind)?;
+            Some(f64::from(own.time_ns - own.launches * same.time_ns / same.launches))
         };
-        KernelTime {
-            name: all[0].name.clone(),
-            blocks: all[0].blocks,
-            launches: all.len() as f64 / steps as f64,
-            total_ns: times.iter().map(|(time, _)| *time as f64).sum::<f64>() / steps as f64,
-            alone: runs(|_, beside| beside == 0),
-            beside: runs(|time, beside| beside != 0 && beside >= time / 10 * BESIDE_TENTHS),
-        }
-    };
-    let mut all: Vec<_> = alike.into_values().map(summary).collect();
-    all.sort_by(|one, other| {
-        (Reverse(one.total_ns as u64), one.key()).cmp(&(Reverse(other.total_ns as u64), other.key()))
-    });
-    let total = |it: &KernelTime| Total {
-        kind: FxBuildHasher.hash_one(it.key()),
-        launches: it.launches as f32,
-        time_ns: it.total_ns as f32,
-    };
-    let totals = all.iter().take(TOTALLED).map(total).collect();
-    let mut by_name = BTreeMap::<&str, f64>::new();
-    all.iter().for_each(|it| *by_name.entry(&it.name.mangled).or_default() += it.launches);
-    let counts = by_name.into_iter().map(|(name, launches)| (name, launches.round() as u64));
-    let work = FxBuildHasher.hash_one(Vec::from_iter(counts.filter(|(_, launches)| *launches != 0)));
-    KernelTimes { detailed: all[..all.len().min(DETAILED)].to_vec(), totals, work }
+        self.totals.iter().filter_map(extra_ns).sum()
+    }
 }
 
-/// By how much longer, in a step, the kernels that both ranks run take on the first.
-pub(super) fn slowness_ns(own: &KernelTimes, usual: &KernelTimes) -> f64 {
-    let extra = |it: &Total| {
-        let like = usual.totals.iter().find(|like| like.kind == it.kind)?;
-        Some(f64::from(it.time_ns - it.launches * like.time_ns / like.launches))
-    };
-    own.totals.iter().filter_map(extra).sum()
+/// See [`KernelTimes::workload`].
+fn workload(kinds: &[KernelTime]) -> u64 {
+    let mut launches_by_name = BTreeMap::<&str, f64>::new();
+    for kind in kinds {
+        *launches_by_name.entry(&kind.name.mangled).or_default() += kind.launches;
+    }
+    let rounded = launches_by_name.into_iter().map(|(name, launches)| (name, launches.round() as u64));
+    FxBuildHasher.hash_one(Vec::from_iter(rounded.filter(|(_, launches)| *launches != 0)))
 }

@@ -1,81 +1,57 @@
-//! What the first look at all ranks gives: their operations joined, one time axis, and the steps on it.
+//! What a first look at all ranks gives: their operations joined, one time axis, and the steps on that axis.
 
 use std::collections::BTreeSet;
 use std::ops::Range;
 
-use rangeshim_protocol::Call;
-use rangeshim_protocol::journal::Snapshot;
 use rangeshim_protocol::times::Sample;
-use rangeshim_timeline::{Timeline, median, operations};
+use rangeshim_timeline::median;
 
-use super::clocks::{Clocks, Origin};
-use super::joins::Joins;
+use super::boundaries::StepBoundaries;
+use super::clocks::{Clocks, TimeOrigin};
+use super::joins::{Joins, Waiting};
 use super::timed::Timed;
+use crate::job::RankId;
 
-/// Of a long run, the steps in the leading rank's latest launches are looked at: so many, in so many spans at most.
-const LATEST_LAUNCHES: usize = 100_000;
+/// A long run's steps are put together into this many spans at most. Many ranks get fewer, which bounds the memory.
 const MOST_SPANS: usize = 256;
-/// Over all ranks, which bounds the memory.
-const MOST_SPANS_IN_ALL: usize = 1 << 19;
+const FEWEST_SPANS: usize = 16;
+const MOST_SPANS_OF_ALL_RANKS: usize = 1 << 19;
 
-/// How one rank's launches are cut into steps. The other ranks' are cut at the same moments.
-pub enum Beat {
-    /// The numbers of its calls in each step.
-    Listed(Vec<Range<u64>>),
-    /// A call that comes once a step: one of its sequence numbers, and by how much that grows in a step.
-    Every { call: Call, sequence: u64, stride: u64 },
+/// All ranks' operations joined, and their clocks compared.
+#[derive(Default)]
+pub struct Overview {
+    pub(super) joins: Joins,
+    clocks: Clocks,
+    /// In the order in which the ranks were added.
+    origins: Vec<TimeOrigin>,
 }
 
-impl Beat {
-    /// From the latest calls in a journal.
-    pub fn of(journal: &Snapshot) -> Option<Beat> {
-        let timeline = Timeline::new(operations::of(&journal.recent, journal));
-        let step = timeline.step?;
-        let pair = step.pattern.runs().flat_map(|run| run.windows(2)).last()?;
-        let launches = |at: &usize| {
-            let operation = &timeline.operations[pair[0] + at];
-            !operation.joins_group && operation.call.nranks > 1 && operation.call.size != Some(0)
-        };
-        let place = (0..step.length()).find(launches)?;
-        let [first, next] = [pair[0], pair[1]].map(|start| {
-            let number = timeline.operations.get(start + place)?.number;
-            Some(journal.recent[journal.recent.binary_search_by_key(&number, |it| it.number).ok()?].sequence)
-        });
-        let stride = next?.checked_sub(first?).filter(|stride| *stride != 0)?;
-        Some(Beat::Every { call: timeline.operations[pair[0] + place].call, sequence: first?, stride })
+impl Overview {
+    pub fn add(&mut self, timed: &Timed) {
+        self.joins.add(timed);
+        self.clocks.add(timed);
+        self.origins.push(self.clocks.origin(timed));
     }
 
-    /// Each step ends with one of the rank's launches, which is the same one each time.
-    fn steps_of(&self, timed: &Timed) -> Vec<Range<i64>> {
-        match *self {
-            Beat::Listed(ref steps) => {
-                let mut ends: Vec<_> =
-                    timed.samples.iter().filter_map(|it| Some((it.launch()?.number, it.end()))).collect();
-                ends.sort_unstable();
-                let before = |number: u64| {
-                    let next = Some(ends.partition_point(|(own, _)| *own < number)).filter(|at| *at < ends.len())?;
-                    Some(ends[next.checked_sub(1)?].1)
-                };
-                steps.iter().filter_map(|step| Some(before(step.start)?..before(step.end)?)).collect()
-            }
-            Beat::Every { call, sequence, stride } => {
-                let is_it = |sample: &&Sample| {
-                    let own = timed.kind_of(sample).call;
-                    (own.op, own.comm) == (call.op, call.comm)
-                        && own.peer.is_none_or(|peer| Some(peer) == call.peer)
-                        && sample.sequence % stride == sequence % stride
-                };
-                let latest = &timed.samples[timed.samples.len().saturating_sub(LATEST_LAUNCHES)..];
-                let mut marks: Vec<_> = latest.iter().filter(is_it).map(|it| (it.sequence, it.end())).collect();
-                marks.sort_unstable();
-                // The first steps set NCCL and the framework up.
-                let warm = &marks[usize::from(marks.len() > 6)..];
-                warm.windows(2)
-                    .filter(|pair| pair[1].0 - pair[0].0 == stride)
-                    .map(|pair| pair[0].1..pair[1].1)
-                    .collect()
-            }
-        }
+    /// Puts all ranks on one time axis, once the last has been added.
+    pub fn align(&mut self) {
+        self.clocks.align();
+        self.joins.align(&Vec::from_iter(self.origins.iter().map(|origin| self.clocks.time_of(*origin))));
+    }
+
+    /// Where the times of a rank begin on the common axis.
+    pub fn zero_of(&self, timed: &Timed) -> i64 {
+        self.clocks.time_of(self.clocks.origin(timed))
+    }
+
+    /// How long a launch of `timed` waited and made others wait, if all its peers were timed.
+    pub fn waiting(&self, timed: &Timed, sample: &Sample) -> Option<Waiting> {
+        self.joins.waiting(timed.kind_of(sample), sample)
+    }
+
+    fn on_axis(&self, origin: TimeOrigin, during: &Range<i64>) -> Range<i64> {
+        let zero = self.clocks.time_of(origin);
+        during.start.saturating_add(zero)..during.end.saturating_add(zero)
     }
 }
 
@@ -92,81 +68,73 @@ impl Span {
     }
 }
 
-/// The steps that all ranks of a world have covered.
-pub struct Steps {
+/// The steps that all ranks of a component have timed.
+pub struct CoveredSteps {
     /// In order.
     pub spans: Vec<Span>,
-    /// The places of those that stand for all: the ones nearest to the median. The first is the nearest.
+    /// The places of the spans that stand for all, which are those nearest to the median. The first is the nearest.
     pub typical: Vec<usize>,
 }
 
+/// What stretch of time the ranks of one component have timed, and where their leader's steps lie.
 #[derive(Default)]
-pub struct Overview {
-    pub joins: Joins,
-    clocks: Clocks,
-    /// Of every rank that was added.
-    origins: Vec<Origin>,
-    /// For each rank of the world that is studied, what its launches cover.
-    extents: Vec<(Origin, Range<i64>)>,
-    pub ranks: BTreeSet<u32>,
-    leaders_steps: Option<(Origin, Vec<Range<i64>>)>,
-    /// Whether one of those ranks has no trace, and whether one has timed a graph as a whole.
+pub struct Coverage {
+    pub ranks: BTreeSet<RankId>,
+    /// For each of those ranks, from its first launch to its last.
+    extents: Vec<(TimeOrigin, Range<i64>)>,
+    leaders_steps: Option<(TimeOrigin, Vec<Range<i64>>)>,
     pub lacks_a_trace: bool,
+    /// Whether some rank has timed a CUDA graph as one launch.
     pub has_whole_graphs: bool,
 }
 
-impl Overview {
-    /// Takes a rank of any world.
-    pub fn add(&mut self, timed: &Timed) {
-        self.joins.add(timed);
-        self.clocks.add(timed);
-        self.origins.push(self.clocks.origin(timed));
-    }
-
-    /// Takes it again if its world is the one whose steps are studied. One rank has the `beat`.
-    pub fn study(&mut self, timed: &Timed, beat: Option<&Beat>) {
-        let (origin, Some(extent)) = (self.clocks.origin(timed), timed.extent()) else { return };
+impl Coverage {
+    /// Takes a rank that `overview` has taken. The leader alone comes with `boundaries`.
+    pub fn add(&mut self, overview: &Overview, timed: &Timed, boundaries: Option<&StepBoundaries>) {
+        let Some(extent) = timed.extent() else { return };
+        let origin = overview.clocks.origin(timed);
+        self.ranks.insert(timed.rank);
         self.extents.push((origin, extent));
-        self.ranks.insert(timed.header.rank);
         self.lacks_a_trace |= timed.activity.is_none();
         self.has_whole_graphs |= timed.samples.iter().any(|sample| timed.kind_of(sample).graph);
-        if let Some(beat) = beat {
-            self.leaders_steps = Some((origin, beat.steps_of(timed)));
+        if let Some(boundaries) = boundaries {
+            self.leaders_steps = Some((origin, boundaries.steps_of(timed)));
         }
     }
 
-    /// Ends the first look. So many steps are `wanted` to stand for all.
-    pub fn finish(&mut self, wanted: usize) -> Option<Steps> {
-        self.clocks.align();
-        self.joins.align(&Vec::from_iter(self.origins.iter().map(|origin| self.clocks.time_of(*origin))));
-        let on_axis = |origin: Origin, range: &Range<i64>| {
-            let zero = self.clocks.time_of(origin);
-            range.start.saturating_add(zero)..range.end.saturating_add(zero)
+    /// The steps that all the ranks have covered, of which `wanted` are to stand for all. `overview` must be aligned.
+    pub fn steps(&self, overview: &Overview, wanted: usize) -> Option<CoveredSteps> {
+        let covered = self.steps_within_all_extents(overview)?;
+        let most_spans = (MOST_SPANS_OF_ALL_RANKS / self.extents.len()).clamp(FEWEST_SPANS, MOST_SPANS);
+        let steps_in_a_span = covered.len().div_ceil(most_spans).max(1);
+        let in_a_row = covered.chunk_by(|one, next| one.end == next.start);
+        let span = |steps: &[Range<i64>]| Span {
+            during: steps[0].start..steps[steps.len() - 1].end,
+            steps: steps.len() as u64,
         };
-        let extents = || self.extents.iter().map(|(origin, extent)| on_axis(*origin, extent));
-        let common = extents().map(|it| it.start).max()?..extents().map(|it| it.end).min()?;
-        let (origin, own) = self.leaders_steps.as_ref()?;
-        let mut covered: Vec<Range<i64>> = Vec::new();
-        for step in own.iter().map(|step| on_axis(*origin, step)).filter(|step| !step.is_empty()) {
-            // The last launch of a step ends a little later on one rank than on another.
+        let spans = Vec::from_iter(in_a_row.flat_map(|steps| steps.chunks_exact(steps_in_a_span)).map(span));
+
+        let usual_ns = median(spans.iter().map(Span::step_ns))?;
+        let mut typical = Vec::from_iter(0..spans.len());
+        typical.sort_by_key(|at| spans[*at].step_ns().abs_diff(usual_ns));
+        typical.truncate(wanted.div_ceil(steps_in_a_span).max(1));
+        Some(CoveredSteps { spans, typical })
+    }
+
+    /// Those of the leader's steps during which every rank was being timed, on the common axis.
+    fn steps_within_all_extents(&self, overview: &Overview) -> Option<Vec<Range<i64>>> {
+        let extents = || self.extents.iter().map(|(origin, extent)| overview.on_axis(*origin, extent));
+        let common = extents().map(|extent| extent.start).max()?..extents().map(|extent| extent.end).min()?;
+        let (origin, steps) = self.leaders_steps.as_ref()?;
+        let mut covered = Vec::<Range<i64>>::new();
+        for step in steps.iter().map(|step| overview.on_axis(*origin, step)).filter(|step| !step.is_empty()) {
+            // The last launch of a step ends a little later on one rank than on another, so a hundredth may stick out.
             let slack = (step.end.abs_diff(step.start) / 100) as i64;
-            if step.start >= covered.last().map_or(common.start, |last| last.end) && step.end - slack <= common.end {
+            let earliest_start = covered.last().map_or(common.start, |last| last.end);
+            if step.start >= earliest_start && step.end - slack <= common.end {
                 covered.push(step);
             }
         }
-        let in_a_span = covered.len().div_ceil(MOST_SPANS.min(MOST_SPANS_IN_ALL / self.extents.len()).max(16)).max(1);
-        let runs = covered.chunk_by(|one, next| one.end == next.start).flat_map(|run| run.chunks_exact(in_a_span));
-        let spans: Vec<_> =
-            runs.map(|run| Span { during: run[0].start..run[run.len() - 1].end, steps: run.len() as u64 }).collect();
-        let usual = median(spans.iter().map(Span::step_ns))?;
-        let mut typical = Vec::from_iter(0..spans.len());
-        typical.sort_by_key(|at| spans[*at].step_ns().abs_diff(usual));
-        typical.truncate(wanted.div_ceil(in_a_span).max(1));
-        Some(Steps { spans, typical })
-    }
-
-    /// Where a rank's times begin on the common axis, once the first look has ended.
-    pub fn zero_of(&self, timed: &Timed) -> i64 {
-        self.clocks.time_of(self.clocks.origin(timed))
+        Some(covered)
     }
 }

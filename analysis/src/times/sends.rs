@@ -1,7 +1,12 @@
-//! When a rank began the sends that its peers were waiting for. One that begins while a receive is under way shows that the
-//! receive had not held the rank up until then: it was posted ahead, on a stream of its own.
+//! Tells a receive that holds its rank up from one that was only posted ahead, on a stream of its own.
 //!
-//! Other kernels do not show that, since a rank that is held up can still run some on a side stream.
+//! ```text
+//! stream 1   |------------- receive, waiting -------------|
+//! stream 2        |compute| |send|
+//!                           ^ a peer was waiting for this send, so the receive had not held the rank up until here
+//! ```
+//!
+//! Only such a send shows that. A rank that is held up can still run other kernels on a side stream.
 
 use std::ops::Range;
 
@@ -10,32 +15,30 @@ use rangeshim_protocol::times::Sample;
 
 use super::joins::Joins;
 use super::timed::Timed;
+use crate::thresholds::{KERNEL_ORDER_ERROR_NS, KERNEL_ORDER_ERROR_SHARE};
 
-/// A kernel that follows another on one stream may seem to begin before that has ended: by so long, and by one part in
-/// so many of its time.
-const ERROR_NS: i64 = 100_000;
-const ERROR_PART: i64 = 50;
-
-/// In order.
+/// When a rank began the sends that its peers were waiting for, in order.
 pub struct AwaitedSends(Vec<i64>);
 
 impl AwaitedSends {
-    /// Those that begin at the time `from` or later.
+    /// The awaited sends of `timed` that begin at the time `from` or later.
     pub fn of(timed: &Timed, joins: &Joins, from: i64) -> AwaitedSends {
-        let is_one = |sample: &&Sample| {
+        let is_awaited_send = |sample: &&Sample| {
             let kind = timed.kind_of(sample);
             let may_send = kind.call.op == Op::Send || (kind.call.op == Op::Recv && kind.mixed);
-            may_send && joins.waiting(kind, sample).is_some_and(|waiting| waiting.caused_ns > ERROR_NS as u64)
+            may_send && joins.waiting(kind, sample).is_some_and(|it| it.caused_ns > KERNEL_ORDER_ERROR_NS as u64)
         };
-        let mut starts =
-            Vec::from_iter(timed.samples.iter().filter(|it| it.start >= from).filter(is_one).map(|it| it.start));
+        let sends = timed.samples.iter().filter(|sample| sample.start >= from).filter(is_awaited_send);
+        let mut starts = Vec::from_iter(sends.map(|sample| sample.start));
         starts.sort_unstable();
         AwaitedSends(starts)
     }
 
-    /// The last that begins clearly within `wait`.
+    /// The start of the last awaited send that begins clearly within `wait`.
     pub fn last_within(&self, wait: Range<i64>) -> Option<i64> {
-        let until = wait.end.saturating_sub(ERROR_NS + wait.end.saturating_sub(wait.start) / ERROR_PART);
-        self.0[..self.0.partition_point(|start| *start < until)].last().copied().filter(|start| *start > wait.start)
+        let length = wait.end.saturating_sub(wait.start);
+        let error_ns = KERNEL_ORDER_ERROR_NS + (length as f64 * KERNEL_ORDER_ERROR_SHARE) as i64;
+        let clearly_before_the_end = self.0.partition_point(|start| *start < wait.end.saturating_sub(error_ns));
+        self.0[..clearly_before_the_end].last().copied().filter(|start| *start > wait.start)
     }
 }

@@ -1,204 +1,205 @@
-//! Where a step's time goes. The field names are keys of `--format json`.
+//! The result of `explain`: where a step's time goes, on each rank and in each series.
 
 use std::cmp::Reverse;
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
 
-use rangeshim_protocol::Call;
-use rangeshim_protocol::times::LaunchKind;
-use rangeshim_protocol::trace::Window;
-use rangeshim_timeline::series::SizeClass;
-use serde::Serialize;
+use rangeshim_protocol::{Call, KernelName, Selector};
 
-use super::flags::TimingFlag;
-use super::step_selectors::Selectors;
-use super::timings::{Bandwidth, Timing};
-use crate::analysis::facts::{CallFacts, SizeRange};
-use crate::analysis::times::overview::Steps;
-use crate::analysis::times::parts::{Parts, RankSteps, Slice};
-use crate::base::shell;
+use super::overview::CoveredSteps;
+use super::parts::{Parts, RankSteps};
+use super::picture::Slice;
+use super::timings::Timing;
+use crate::job::RankId;
+use crate::series::selectors::{self, TimedSeries};
+use crate::series::{CallFacts, SeriesKey, SizeRange};
+use crate::steps;
+use rangeshim_protocol::journal::Snapshot;
 
-const OVERLAPS_KEPT: usize = 20;
+/// How many kernels the cost of overlap is given for.
+const MOST_OVERLAPS: usize = 20;
+/// The calls of this many ranks are read to make selectors, which bounds the time and the memory.
+const MOST_RANKS_READ: usize = 16;
 
-#[derive(Serialize)]
-pub struct Step {
-    /// The mean of the `steps` traced steps that are nearest to the median, as all its figures are.
+/// All its times are means over the traced steps that are nearest to the median step.
+pub struct ExplainedStep {
     pub time_ns: u64,
+    /// How many steps those are.
     pub steps: u64,
-    /// Whether it had repeated for long enough to be sure.
-    pub settled: bool,
-    pub world: Option<usize>,
-    pub ranks: Vec<RankStep>,
-    /// Most exposed first.
-    pub series: Vec<Series>,
-    /// The kernels that take most time, of those that were seen both beside NCCL and alone.
-    pub overlap: Vec<Overlap>,
-    /// Of the step in the pictures.
-    #[serde(skip)]
+    /// Whether the step had repeated for long enough to be sure that it is one.
+    pub is_settled: bool,
+    /// The rank whose calls were cut into steps.
+    pub leader: RankId,
+    /// In the order of their ids.
+    pub ranks: Vec<RankParts>,
+    /// The kernels that take most time, among those that were seen both beside NCCL and alone.
+    pub overlaps: Vec<Overlap>,
+    /// The length of the one step that the ranks' pictures show.
     pub pictured_ns: u64,
 }
 
-#[derive(Serialize)]
-pub struct RankStep {
-    pub rank: u32,
-    #[serde(flatten)]
+pub struct RankParts {
+    pub rank: RankId,
     pub parts: Parts,
-    #[serde(skip)]
     pub picture: Vec<Slice>,
 }
 
-/// One series, in all the groups that make it alike. What is no time is of the group in which it is most exposed.
-#[derive(Serialize)]
-pub struct Series {
-    pub label: String,
-    #[serde(skip)]
-    pub subject: String,
-    pub op: Option<&'static str>,
-    #[serde(flatten)]
+/// One series of the step, in all the groups that make it alike.
+pub struct StepSeries {
+    pub key: SeriesKey,
+    /// The timing of the group in which it is most exposed, as a place among the run's timings.
+    pub most_exposed: usize,
+    pub group_count: usize,
     pub sizes: SizeRange,
-    pub members: String,
-    pub groups: usize,
-    #[serde(flatten)]
     pub facts: CallFacts,
-    /// Launches on one of its ranks.
+    /// How many launches of it one rank makes in a step.
     pub per_step: u64,
-    /// Means over all ranks, so that the series add up to the mean rank's.
-    pub exposed_ns: u64,
-    pub exposed_wait_ns: u64,
-    pub hidden_ns: u64,
-    pub transfer_ns: Option<u64>,
-    #[serde(flatten)]
-    pub bandwidth: Bandwidth,
-    pub flags: Vec<TimingFlag>,
-    /// It picks one of the calls, on `rank`.
-    pub selector: String,
-    pub rank: u32,
+    /// Its communication as a mean over all ranks, so that the series add up to the mean rank's.
+    pub parts: Parts,
+    /// Picks one of its launches on `rank`.
+    pub selector: Selector,
+    pub rank: RankId,
 }
 
-#[derive(Serialize)]
+/// What running beside NCCL does to one kind of compute kernel.
 pub struct Overlap {
-    pub kernel: String,
-    #[serde(skip)]
-    pub short_name: String,
+    pub name: Arc<KernelName>,
     /// The size of its grid.
     pub blocks: u64,
-    /// Of one launch.
+    /// The time of one launch, with none of NCCL's kernels under way.
     pub alone_ns: u64,
+    /// The time of one launch beside one of NCCL's kernels.
     pub beside_ns: u64,
-    /// For the mean rank in a step: all its time, and by how much less that would be if it always ran alone.
+    /// All its time in a step of the mean rank.
     pub total_ns: u64,
+    /// By how much less that would be if it always ran alone.
     pub cost_ns: i64,
 }
 
-impl Step {
-    pub fn new(
-        window: &Window,
-        world: Option<usize>,
-        steps: &Steps,
-        ranks: Vec<RankSteps>,
-        series: Vec<Series>,
-    ) -> Step {
+impl ExplainedStep {
+    pub(super) fn new(leader: RankId, is_settled: bool, steps: &CoveredSteps, ranks: Vec<RankSteps>) -> ExplainedStep {
         let typical = || steps.typical.iter().map(|at| &steps.spans[*at]);
-        Step {
+        let rank_parts = |rank: RankSteps| RankParts { rank: rank.rank, parts: rank.typical, picture: rank.picture };
+        ExplainedStep {
             time_ns: typical().map(|span| span.step_ns() / steps.typical.len() as u64).sum(),
             steps: typical().map(|span| span.steps).sum(),
-            settled: window.is_settled,
-            world,
-            series,
-            overlap: overlaps(&ranks),
+            is_settled,
+            leader,
+            overlaps: overlaps(&ranks),
             pictured_ns: steps.spans[steps.typical[0]].step_ns(),
-            ranks: ranks
-                .into_iter()
-                .map(|it| RankStep { rank: it.rank, parts: it.typical, picture: it.picture })
-                .collect(),
+            ranks: ranks.into_iter().map(rank_parts).collect(),
         }
     }
 
+    /// The parts of the mean rank.
     pub fn mean(&self) -> Parts {
         Parts::mean(self.ranks.iter().map(|rank| rank.parts))
     }
 }
 
-/// The series that have a part in the step of so many `ranks`.
-pub fn series(timings: &[Timing], ranks: usize, selectors: &mut Selectors) -> Vec<Series> {
-    let mut alike = BTreeMap::<_, Vec<&Timing>>::new();
-    for timing in timings.iter().filter(|timing| timing.share != Parts::default()) {
-        let (kind, sizes) = &timing.id;
-        let sizes = if let SizeClass::Assorted(band) = *sizes { SizeClass::Varying(band) } else { *sizes };
-        let kind = LaunchKind { call: Call { comm: timing.comm, peer: None, ..kind.call }, comm_id: 0, ..kind.clone() };
-        alike.entry((kind, sizes)).or_default().push(timing);
+/// The series among `timings` that have a part in the step of `rank_count` ranks, most exposed first. `read_calls` gives
+/// a rank's journal with its calls, from which selectors are made.
+pub(super) fn series_of(
+    timings: &[Timing],
+    rank_count: usize,
+    read_calls: impl Fn(RankId) -> Option<Snapshot>,
+) -> Vec<StepSeries> {
+    let mut alike = BTreeMap::<_, Vec<usize>>::new();
+    for (at, timing) in timings.iter().enumerate().filter(|(_, timing)| timing.is_in_the_step()) {
+        alike.entry((timing.key.across_ranks(), timing.ranks[0].rank.world)).or_default().push(at);
     }
-    let mut all: Vec<_> =
-        alike.into_values().filter_map(|timings| Series::of(&timings, ranks as u64, selectors)).collect();
-    all.sort_by_key(|series| Reverse((series.exposed_ns, series.hidden_ns)));
+    let mut all = Vec::from_iter(alike.values().filter_map(|places| StepSeries::of(timings, places, rank_count)));
+    all.sort_by_key(|series| Reverse((series.parts.exposed_ns, series.parts.hidden_ns)));
+
+    let mut ranks_read = BTreeSet::new();
+    for rank in Vec::from_iter(all.iter().map(|series| series.rank)) {
+        if ranks_read.len() < MOST_RANKS_READ
+            && ranks_read.insert(rank)
+            && let Some(history) = read_calls(rank).map(steps::history_of)
+        {
+            let stretch = steps::find(&[&history]).pop();
+            for series in all.iter_mut().filter(|series| series.rank == rank) {
+                let timed = timings[series.most_exposed].for_a_selector();
+                series.selector = selectors::for_timed_series(stretch.as_ref(), &timed);
+            }
+        }
+    }
     all
 }
 
-impl Series {
-    fn of(timings: &[&Timing], ranks: u64, selectors: &mut Selectors) -> Option<Series> {
-        let worst = timings.iter().max_by_key(|timing| timing.share.exposed_ns)?;
-        let (mut sum, mut facts, mut sizes) = (Parts::default(), worst.facts.clone(), worst.sizes);
-        for timing in timings {
-            sum += timing.share;
-            facts.merge(timing.facts.clone());
-            sizes.widen(timing.sizes);
-        }
-        let Parts { exposed_ns, exposed_wait_ns, hidden_ns, .. } = sum.over(ranks);
-        let per_step = worst.share.launches.div_ceil(worst.ranks.len() as u64);
-        let groups = timings.iter().map(|timing| timing.id.0.comm_id).collect::<std::collections::BTreeSet<_>>();
-        // One series of sends has a timing for each peer.
-        let peer = worst.peer.filter(|_| timings.iter().all(|timing| timing.peer == worst.peer));
-        let kind = LaunchKind { call: Call { comm: worst.comm, peer, ..worst.id.0.call }, ..worst.id.0.clone() };
-        Some(Series {
-            label: super::timings::label(&kind, sizes.text()),
-            subject: super::timings::subject(&kind, sizes),
-            op: worst.op,
-            sizes,
-            members: worst.members.clone(),
-            groups: groups.len(),
-            facts,
-            per_step,
-            exposed_ns,
-            exposed_wait_ns,
-            hidden_ns,
-            transfer_ns: worst.transfer_ns,
-            bandwidth: worst.bandwidth,
-            flags: worst.flags.clone(),
-            selector: selectors.of(worst, per_step).to_string(),
-            rank: worst.ranks[0].rank,
-        })
+impl Timing {
+    pub(super) fn is_in_the_step(&self) -> bool {
+        self.share_of_step != Parts::default()
     }
 
-    /// The shell line that profiles it in `job`.
-    pub fn command(&self, job: &[Vec<u8>]) -> String {
-        let job = Vec::from_iter(job.iter().map(|word| shell::quote(word))).join(" ");
-        let ranks = if self.rank == 0 { String::new() } else { format!(" --ranks {}", self.rank) };
-        format!("rangeshim counters --select {}{ranks} -- {}", self.selector, if job.is_empty() { "JOB" } else { &job })
+    fn launches_per_step(&self) -> u64 {
+        self.share_of_step.launches.div_ceil(self.ranks.len() as u64)
+    }
+
+    fn for_a_selector(&self) -> TimedSeries {
+        let first_sizes = if self.key.launch.operations == 1 { self.sizes } else { self.first_sizes };
+        TimedSeries { key: self.key, sizes: self.sizes, first_sizes, launches_per_step: self.launches_per_step() }
     }
 }
 
-fn overlaps(ranks: &[RankSteps]) -> Vec<Overlap> {
-    let mut alike = BTreeMap::<_, Vec<_>>::new();
-    for kernel in ranks.iter().flat_map(|rank| &rank.kernels.detailed) {
-        if let Some((alone, beside)) = kernel.alone.zip(kernel.beside) {
-            alike.entry(kernel.key()).or_default().push((kernel, alone.median_ns as f64, beside));
+impl StepSeries {
+    /// Joins the timings at `places`, which are of one series in different groups or with different peers.
+    fn of(timings: &[Timing], places: &[usize], rank_count: usize) -> Option<StepSeries> {
+        let most_exposed = places.iter().copied().max_by_key(|at| timings[*at].share_of_step.exposed_ns)?;
+        let worst = &timings[most_exposed];
+        let alike = || places.iter().map(|at| &timings[*at]);
+        let mut sum = Parts::default();
+        let mut facts = worst.facts.clone();
+        let mut sizes = worst.sizes;
+        for timing in alike() {
+            sum += timing.share_of_step;
+            facts.merge(timing.facts.clone());
+            sizes.widen(timing.sizes);
         }
+        let has_one_peer = alike().all(|timing| timing.key.call.peer == worst.key.call.peer);
+        let call = if has_one_peer { worst.key.call } else { Call { peer: None, ..worst.key.call } };
+        Some(StepSeries {
+            key: SeriesKey { call, ..worst.key },
+            most_exposed,
+            group_count: BTreeSet::from_iter(alike().map(|timing| timing.comm_id)).len(),
+            sizes,
+            facts,
+            per_step: worst.launches_per_step(),
+            parts: sum.divided_by(rank_count as u64),
+            selector: selectors::for_timed_series(None, &worst.for_a_selector()),
+            rank: worst.ranks[0].rank,
+        })
     }
-    let mut all = Vec::new();
-    for seen in alike.into_values() {
-        let launches: f64 = seen.iter().map(|(.., beside)| beside.launches).sum();
-        let alone: f64 = seen.iter().map(|(_, alone_ns, beside)| alone_ns * beside.launches).sum();
-        let beside: f64 = seen.iter().map(|(.., beside)| beside.median_ns as f64 * beside.launches).sum();
-        all.push(Overlap {
-            kernel: seen[0].0.name.demangled.clone(),
-            short_name: seen[0].0.name.short().into(),
-            blocks: seen[0].0.blocks,
-            alone_ns: (alone / launches) as u64,
-            beside_ns: (beside / launches) as u64,
-            total_ns: (seen.iter().map(|(kernel, ..)| kernel.total_ns).sum::<f64>() / ranks.len() as f64) as u64,
-            cost_ns: ((beside - alone) / ranks.len() as f64) as i64,
-        });
+}
+
+/// Compares each kind of kernel alone and beside NCCL, over the ranks on which it was seen both ways.
+fn overlaps(ranks: &[RankSteps]) -> Vec<Overlap> {
+    /// Sums over ranks. The two times are what the launches beside NCCL took, and what they would have taken alone.
+    #[derive(Default)]
+    struct Sums {
+        launches_beside: f64,
+        beside_ns: f64,
+        if_alone_ns: f64,
+        total_ns: f64,
     }
+    let mut by_kind = BTreeMap::new();
+    for kernel in ranks.iter().flat_map(|rank| &rank.kernels.detailed) {
+        let Some((alone, beside)) = kernel.alone.zip(kernel.beside) else { continue };
+        let (_, sums) = by_kind.entry(kernel.key()).or_insert((kernel, Sums::default()));
+        sums.launches_beside += beside.launches;
+        sums.beside_ns += beside.median_ns as f64 * beside.launches;
+        sums.if_alone_ns += alone.median_ns as f64 * beside.launches;
+        sums.total_ns += kernel.total_ns;
+    }
+    let mut all = Vec::from_iter(by_kind.into_values().map(|(kernel, sums)| Overlap {
+        name: kernel.name.clone(),
+        blocks: kernel.blocks,
+        alone_ns: (sums.if_alone_ns / sums.launches_beside) as u64,
+        beside_ns: (sums.beside_ns / sums.launches_beside) as u64,
+        total_ns: (sums.total_ns / ranks.len() as f64) as u64,
+        cost_ns: ((sums.beside_ns - sums.if_alone_ns) / ranks.len() as f64) as i64,
+    }));
     all.sort_by_key(|overlap| Reverse(overlap.total_ns));
-    all.truncate(OVERLAPS_KEPT);
+    all.truncate(MOST_OVERLAPS);
     all
 }

@@ -1,210 +1,280 @@
 //! Finds the ranks that slow a job down.
 //!
 //! All ranks take the same time over a step, and each spends it either by itself or in communication. Whoever waits for a
-//! slow rank, through however many groups, exchanges or stages, spends the extra time waiting in NCCL. The root of those
-//! waits is the rank that spends it by itself. A pipeline's bubble is waiting on every stage, and so sets none apart.
+//! slow rank, through however many groups or stages, spends the extra time waiting in NCCL. The root of those waits is
+//! the rank that spends it by itself:
+//!
+//! ```text
+//!          by itself   waiting   excess over the usual rank   cost
+//! rank 0   60 ms       30 ms     0                            0
+//! rank 1   90 ms       0         30 ms                        30 ms: it waits that much less, and others wait for it
+//! rank 2   60 ms       30 ms     0                            0
+//! ```
+//!
+//! A rank is a straggler if its cost is steady and stands out from the spread between steps. One that costs much in a few
+//! steps has pauses. A pipeline's bubble is waiting on every stage, and so sets no stage apart.
 
 use std::cmp::Reverse;
 use std::collections::{BTreeSet, HashMap};
 
 use rangeshim_timeline::median;
-use serde::Serialize;
 
-use super::kernels;
-use super::overview::{Span, Steps};
+use super::overview::{CoveredSteps, Span};
 use super::parts::{Parts, RankSteps};
+use crate::job::RankId;
+use crate::lateness::{self, Noise};
+use crate::thresholds::*;
 
-pub const FEWEST_STEPS: usize = 3;
-/// The least cost that is named, as a time and as a part of the step. Without a trace, waiting beside compute looks like a
-/// cost too, so the part is twice as large.
-const LEAST_NS: f64 = 20_000.0;
-const LEAST_PART: f64 = 0.05;
-/// Processes on one GPU take turns of 2.1 ms on an H100. Their order can favour one by half a turn at each launch, and by a
-/// round of the others' at each end of a step.
-const TURN_NS: f64 = 2_100_000.0;
-/// A steady rank is slow in so many of the spans.
-const STEADY_PART: f64 = 0.75;
-/// A cause accounts for so much of a rank's extra time.
-const CAUSE_PART: f64 = 0.6;
-
-/// The field names are keys of `--format json`.
-#[derive(Clone, Debug, Serialize)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct Straggler {
-    pub rank: u32,
-    pub cause: Cause,
-    /// In each step. Without a trace it is an upper bound.
+    pub rank: RankId,
+    pub cause: SlowCause,
+    /// What it adds to each step. Without a trace this is an upper bound.
     pub cost_ns: u64,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Serialize)]
-#[serde(rename_all = "snake_case")]
-pub enum Cause {
-    /// Its GPU has nothing to do for longer than others'.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum SlowCause {
+    /// Its GPU has nothing to do for longer than other ranks' GPUs.
     Host,
     /// Kernels with the same name and grid take longer on it.
     SlowKernels,
+    /// It runs more kernels, or larger ones.
     MoreWork,
     Unknown,
 }
 
-/// A rank that held the others up in some steps only. The field names are keys of `--format json`.
-#[derive(Clone, Debug, PartialEq, Serialize)]
-pub struct Pause {
-    pub rank: u32,
+/// A rank that held the others up in some steps only.
+#[derive(Clone, Debug, PartialEq)]
+pub struct RankPauses {
+    pub rank: RankId,
     pub times: usize,
     pub longest_ns: u64,
 }
 
 #[derive(Default)]
-pub struct Findings {
+pub struct SlowRanks {
     /// Worst first.
     pub stragglers: Vec<Straggler>,
-    pub pauses: Vec<Pause>,
+    /// Longest first.
+    pub pauses: Vec<RankPauses>,
     /// Whether there is no straggler, but a rank that would be one if the steps did not differ so much.
     pub is_unsure: bool,
-    /// The ranks that can be the cause of waiting: the stragglers, or else those that take longer by themselves on average.
-    pub suspects: BTreeSet<u32>,
+    /// The ranks that can be the cause of waiting: the stragglers, or else those that cost most over all steps.
+    pub suspects: BTreeSet<RankId>,
 }
 
-/// A host that is as slow as the rest may still be ahead of them, and then its GPU waits in NCCL while it works.
+/// How the ranks were measured.
+#[derive(Clone, Copy)]
+pub struct Conditions {
+    pub is_traced: bool,
+    /// The most other processes with which one of the ranks takes turns on its GPU.
+    pub other_processes: usize,
+}
+
+/// `ranks` are all those of one component, and `steps` has [`FEWEST_STEPS`] spans or more.
+pub fn find(ranks: &[RankSteps], steps: &CoveredSteps, conditions: Conditions) -> SlowRanks {
+    let comparison = Comparison::new(ranks, &steps.spans, conditions);
+    let steady_costs = Vec::from_iter(comparison.excesses.iter().map(|excess| comparison.steady_cost(excess)));
+    let if_sure = |(cost, excess): (&Option<f64>, &Excess)| if comparison.stands_out(excess) { *cost } else { None };
+    let sure_costs = Vec::from_iter(steady_costs.iter().zip(&comparison.excesses).map(if_sure));
+    let worst_ns = sure_costs.iter().flatten().copied().fold(0.0, f64::max);
+    let is_named = |cost_ns: f64| cost_ns >= LEAST_SHARE_OF_THE_WORST * worst_ns;
+    let not_named = ranks.iter().zip(&sure_costs).filter(|(_, cost)| !cost.is_some_and(is_named));
+    let standards = Standards::new(ranks, not_named.map(|(rank, _)| rank));
+
+    let is_unsure = worst_ns == 0.0 && steady_costs.iter().any(Option::is_some);
+    let mut found = SlowRanks { is_unsure, ..SlowRanks::default() };
+    for ((rank, excess), cost) in ranks.iter().zip(&comparison.excesses).zip(sure_costs) {
+        match cost {
+            Some(cost_ns) if is_named(cost_ns) => {
+                let cause = match conditions.is_traced {
+                    true => cause(rank, standards.for_straggler(rank, cost_ns)),
+                    false => SlowCause::Unknown,
+                };
+                found.stragglers.push(Straggler { rank: rank.rank, cause, cost_ns: cost_ns as u64 });
+            }
+            Some(_) => {}
+            None => found.pauses.extend(comparison.pauses(rank.rank, excess)),
+        }
+    }
+    found.stragglers.sort_by_key(|straggler| Reverse(straggler.cost_ns));
+    found.pauses.sort_by_key(|pauses| Reverse(pauses.longest_ns));
+    found.suspects = match found.stragglers.is_empty() {
+        true => costliest(ranks, &comparison.excesses),
+        false => found.stragglers.iter().map(|straggler| straggler.rank).collect(),
+    };
+    found
+}
+
+/// The ranks whose cost over all spans comes near the greatest.
+fn costliest(ranks: &[RankSteps], excesses: &[Excess]) -> BTreeSet<RankId> {
+    let totals: Vec<f64> = excesses.iter().map(|excess| excess.cost_ns.iter().sum()).collect();
+    let least = SUSPECT_SHARE_OF_THE_WORST * totals.iter().copied().fold(0.0, f64::max);
+    ranks.iter().zip(totals).filter(|(_, total)| *total > least).map(|(rank, _)| rank.rank).collect()
+}
+
+/// The time that a rank spends by itself in a step. Its host's time counts if that is longer: a host that is as slow as
+/// the rest may still be ahead of them, and then its GPU waits in NCCL while it works.
 fn own_ns(parts: &Parts) -> f64 {
-    parts.apart_ns().saturating_add(parts.posted_ns).max(parts.host_ns) as f64
+    let on_the_gpu = [parts.compute_ns, parts.copies_ns, parts.idle_ns, parts.posted_ns];
+    on_the_gpu.into_iter().fold(0, u64::saturating_add).max(parts.host_ns) as f64
 }
 
-/// How long waiting for peers has held it up.
+/// For how long waiting for peers holds a rank up in a step.
 fn held_ns(parts: &Parts) -> f64 {
     parts.exposed_wait_ns.saturating_sub(parts.posted_ns) as f64
 }
 
-fn middle(values: impl Iterator<Item = f64>) -> f64 {
-    median(values.map(|value| value as i64)).unwrap_or(0) as f64
+/// The median of times in nanoseconds. Of an even number, it is the lower of the middle two.
+fn median_ns(times: impl Iterator<Item = f64>) -> f64 {
+    median(times.map(|time| time as i64)).unwrap_or(0) as f64
 }
 
-/// How one rank differs from the usual one, in each span.
+/// How one rank differs from the usual rank, in each span.
+#[derive(Default)]
 struct Excess {
-    own: Vec<f64>,
-    /// As much of that as others waited for it.
-    cost: Vec<f64>,
+    /// How much more time it spends by itself.
+    own_ns: Vec<f64>,
+    /// As much of that as others have waited for it.
+    cost_ns: Vec<f64>,
 }
 
 impl Excess {
-    fn of_each(ranks: &[RankSteps], spans: usize) -> Vec<Excess> {
-        let usual = |span: usize| {
-            let all = || ranks.iter().map(move |rank| &rank.spans[span]);
-            // Of an even number of ranks, the quicker half sets the standard.
-            (middle(all().map(own_ns)), -middle(all().map(|parts| -held_ns(parts))))
-        };
-        let usual: Vec<_> = (0..spans).map(usual).collect();
-        let compare = |spans: &[Parts], at: usize| {
-            let ((own, wait), parts) = (usual[at], &spans[at]);
-            // A launch that ends with the step may be counted on either side of it.
-            let caused = spans[at.saturating_sub(1)..spans.len().min(at + 2)].iter().map(|near| near.caused_ns).max();
-            let excess = own_ns(parts) - own;
-            (excess, excess.min(wait - held_ns(parts)).min(caused.unwrap_or(0) as f64))
-        };
-        let of = |rank: &RankSteps| (0..spans).map(|at| compare(&rank.spans, at)).unzip();
-        ranks.iter().map(of).map(|(own, cost)| Excess { own, cost }).collect()
+    fn of_each(ranks: &[RankSteps], span_count: usize) -> Vec<Excess> {
+        let mut excesses = Vec::from_iter(ranks.iter().map(|_| Excess::default()));
+        for span in 0..span_count {
+            // Of an even number of ranks, the quicker half sets the standard. That is the half that waits longer.
+            let usual_own_ns = median_ns(ranks.iter().map(|rank| own_ns(&rank.spans[span])));
+            let usual_held_ns = -median_ns(ranks.iter().map(|rank| -held_ns(&rank.spans[span])));
+            for (rank, excess) in ranks.iter().zip(&mut excesses) {
+                // A launch that ends with the step may be counted on either side of it.
+                let near = &rank.spans[span.saturating_sub(1)..span_count.min(span + 2)];
+                let caused_ns = near.iter().map(|parts| parts.caused_ns).max().unwrap_or(0) as f64;
+                let more_by_itself = own_ns(&rank.spans[span]) - usual_own_ns;
+                let less_waiting = usual_held_ns - held_ns(&rank.spans[span]);
+                excess.own_ns.push(more_by_itself);
+                excess.cost_ns.push(more_by_itself.min(less_waiting).min(caused_ns));
+            }
+        }
+        excesses
     }
 
-    /// About the standard deviation from span to span. The furthest fifth is left out, since that may be pauses.
-    fn spread(&self) -> f64 {
-        let centre = middle(self.own.iter().copied());
-        let mut distances: Vec<_> = self.own.iter().map(|own| (own - centre).abs()).collect();
+    /// About the standard deviation of the excess from span to span. The furthest fifth of the spans is left out, since
+    /// those may be pauses. For normal noise, the rest lie about half a standard deviation from the median.
+    fn spread_ns(&self) -> f64 {
+        let centre = median_ns(self.own_ns.iter().copied());
+        let mut distances = Vec::from_iter(self.own_ns.iter().map(|own| (own - centre).abs()));
         distances.sort_by(f64::total_cmp);
         distances.truncate(distances.len() - distances.len() / 5);
         2.0 * distances.iter().sum::<f64>() / distances.len() as f64
     }
 }
 
-/// `ranks` are all those of one world, and up to `processes_on_a_gpu` of them take turns. There are [`FEWEST_STEPS`] spans or more.
-pub fn find(ranks: &[RankSteps], steps: &Steps, is_traced: bool, processes_on_a_gpu: usize) -> Findings {
-    let (count, step_ns) = (steps.spans.len() as f64, middle(steps.spans.iter().map(|span| span.step_ns() as f64)));
-    let launches = ranks.iter().map(|rank| rank.typical.launches).max().unwrap_or(0) as f64;
-    let others = processes_on_a_gpu.saturating_sub(1) as f64;
-    let by_turns = if others > 0.0 { TURN_NS * (launches / 2.0 + 2.0 * others) } else { 0.0 };
-    let least = (step_ns * LEAST_PART * if is_traced { 1.0 } else { 2.0 }).max(LEAST_NS).max(by_turns);
+/// All ranks' excesses, and the scales by which they are judged.
+struct Comparison<'a> {
+    spans: &'a [Span],
+    excesses: Vec<Excess>,
+    step_ns: f64,
+    /// A cost under this is never named.
+    least_cost_ns: f64,
+    /// The sum of the squares of all ranks' spreads.
+    variance: f64,
+    quick_steps: QuickSteps,
+}
 
-    let excesses = Excess::of_each(ranks, steps.spans.len());
-    let variance: f64 = excesses.iter().map(|it| it.spread().powi(2)).sum();
-    let common_spread = (variance / ranks.len() as f64).sqrt();
-    // With few steps the spread is itself unsure, and among many ranks one is often unlucky.
-    let sureness = 3.0 + 12.0 / (count - 1.0) + (ranks.len() as f64).ln() / 3.0;
-    let steady_cost = |excess: &Excess| {
-        let cost = middle(excess.cost.iter().copied());
-        let slow_spans = excess.cost.iter().filter(|own| **own >= cost / 3.0).count() as f64;
-        (cost >= least && slow_spans >= STEADY_PART * count).then_some(cost)
-    };
-    let is_sure = |excess: &Excess| {
-        // Steps that follow each other are alike, so very many say little more than these.
-        let chance = sureness * excess.spread().max(common_spread) / count.min(32.0).sqrt();
-        middle(excess.own.iter().copied()) >= chance
-    };
-    let costs: Vec<_> = excesses.iter().map(|excess| steady_cost(excess).filter(|_| is_sure(excess))).collect();
-    let worst = costs.iter().flatten().copied().fold(0.0, f64::max);
-    // One that is far less slow than the worst may only wait for that one, and so cost nothing yet.
-    let is_named = |cost: f64| cost >= worst / 2.0;
-    let unnamed = ranks.iter().zip(&costs).filter(|(_, cost)| !cost.is_some_and(is_named));
-    let standards = Standards::new(ranks, unnamed.map(|(rank, _)| rank));
-    let (quick_ns, scatter_ns) = quicker_half(&steps.spans);
-    let pause_of = |rank: u32, excess: &Excess| {
-        // Pauses that come in every other step widen the spread. They stand out if all other steps and ranks are even.
-        let others_spread = ((variance - excess.spread().powi(2)).max(0.0) / (ranks.len().max(2) - 1) as f64).sqrt();
-        let measures = [(quick_ns, others_spread.max(2.0 * scatter_ns)), (step_ns, common_spread)];
-        measures
-            .into_iter()
-            .find_map(|(usual_ns, spread)| pause(rank, excess, &steps.spans, (usual_ns, least.max(6.0 * spread))))
-    };
+/// The quicker half of the spans, which no pause has touched even if one comes in every other step.
+struct QuickSteps {
+    longest_ns: f64,
+    /// By how much the longest is longer than the shortest.
+    scatter_ns: f64,
+}
 
-    let is_unsure = worst == 0.0 && excesses.iter().any(|excess| steady_cost(excess).is_some());
-    let mut found = Findings { is_unsure, ..Findings::default() };
-    for ((rank, excess), cost) in ranks.iter().zip(&excesses).zip(costs) {
-        match cost {
-            Some(cost) if is_named(cost) => {
-                let cause = if is_traced { cause(rank, standards.for_straggler(rank, cost)) } else { Cause::Unknown };
-                found.stragglers.push(Straggler { rank: rank.rank, cause, cost_ns: cost as u64 });
-            }
-            Some(_) => {}
-            None => found.pauses.extend(pause_of(rank.rank, excess)),
+impl<'a> Comparison<'a> {
+    fn new(ranks: &[RankSteps], spans: &'a [Span], conditions: Conditions) -> Comparison<'a> {
+        let step_ns = median_ns(spans.iter().map(|span| span.step_ns() as f64));
+        let launches = ranks.iter().map(|rank| rank.typical.launches).max().unwrap_or(0) as f64;
+        let turns = match conditions.other_processes {
+            0 => 0.0,
+            others => TURNS_AT_A_LAUNCH * launches + TURNS_AT_A_STEPS_ENDS * others as f64,
+        };
+        let negligible_share = if conditions.is_traced { LEAST_COST_SHARE } else { LEAST_UNTRACED_COST_SHARE };
+        let excesses = Excess::of_each(ranks, spans.len());
+
+        let mut lengths = Vec::from_iter(spans.iter().map(Span::step_ns));
+        lengths.sort_unstable();
+        let longest_quick = lengths[(lengths.len() / 2).max(2) - 1];
+        Comparison {
+            spans,
+            step_ns,
+            least_cost_ns: Noise { negligible_ns: negligible_share * step_ns, turns }.floor_ns(),
+            variance: excesses.iter().map(|excess| excess.spread_ns().powi(2)).sum(),
+            excesses,
+            quick_steps: QuickSteps {
+                longest_ns: longest_quick as f64,
+                scatter_ns: (longest_quick - lengths[0]) as f64,
+            },
         }
     }
-    found.stragglers.sort_by_key(|straggler| Reverse(straggler.cost_ns));
-    found.pauses.sort_by_key(|pause| Reverse(pause.longest_ns));
-    found.suspects = found.stragglers.iter().map(|straggler| straggler.rank).collect();
-    if found.suspects.is_empty() {
-        let totals: Vec<f64> = excesses.iter().map(|excess| excess.cost.iter().sum()).collect();
-        let least = totals.iter().copied().fold(0.0, f64::max) / 4.0;
-        found.suspects.extend(ranks.iter().zip(totals).filter(|(_, total)| *total > least).map(|(it, _)| it.rank));
+
+    /// The spread of the average rank.
+    fn common_spread_ns(&self) -> f64 {
+        (self.variance / self.excesses.len() as f64).sqrt()
     }
-    found
-}
 
-/// The longest step in the quicker half of the spans, and by how much it is longer than the shortest.
-fn quicker_half(spans: &[Span]) -> (f64, f64) {
-    let mut lengths = Vec::from_iter(spans.iter().map(Span::step_ns));
-    lengths.sort_unstable();
-    let longest = lengths[(lengths.len() / 2).max(2) - 1];
-    (longest as f64, (longest - lengths[0]) as f64)
-}
+    /// A rank's median cost, if that is large enough to name and comes in most spans.
+    fn steady_cost(&self, excess: &Excess) -> Option<f64> {
+        let cost_ns = median_ns(excess.cost_ns.iter().copied());
+        let slow_spans = excess.cost_ns.iter().filter(|own| **own >= SLOW_STEP_SHARE * cost_ns).count();
+        let is_steady = lateness::is_steady(slow_spans as f64, self.spans.len() as f64);
+        (cost_ns >= self.least_cost_ns && is_steady).then_some(cost_ns)
+    }
 
-/// The spans that were longer than usual by half a step or more, because of one rank.
-fn pause(rank: u32, excess: &Excess, spans: &[Span], (step_ns, least): (f64, f64)) -> Option<Pause> {
-    let length = |(cost, span): (&f64, &Span)| {
-        let lost = cost.min(span.step_ns() as f64 - step_ns);
-        (lost >= least && lost * span.steps as f64 >= step_ns / 2.0).then_some((lost * span.steps as f64) as u64)
-    };
-    let lengths = excess.cost.iter().zip(spans).filter_map(length);
-    Some(Pause { rank, times: lengths.clone().count(), longest_ns: lengths.max()? })
+    /// Whether a rank's median excess is more than chance would give, in the manner of a t-test.
+    fn stands_out(&self, excess: &Excess) -> bool {
+        let span_count = self.spans.len() as f64;
+        let spread_ns = excess.spread_ns().max(self.common_spread_ns());
+        let standard_error_ns = spread_ns / span_count.min(MOST_INDEPENDENT_STEPS).sqrt();
+        let errors_needed = LEAST_STANDARD_ERRORS
+            + ERRORS_FOR_FEW_STEPS / (span_count - 1.0)
+            + ERRORS_FOR_MANY_RANKS * (self.excesses.len() as f64).ln();
+        median_ns(excess.own_ns.iter().copied()) >= errors_needed * standard_error_ns
+    }
+
+    /// The pauses of a rank that is no straggler, if it has any.
+    fn pauses(&self, rank: RankId, excess: &Excess) -> Option<RankPauses> {
+        // Pauses that come in every other step move the median step, and widen the rank's own spread. So they are first
+        // measured against the quick steps, and against the spread of the other ranks.
+        let other_ranks = (self.excesses.len().max(2) - 1) as f64;
+        let others_spread_ns = ((self.variance - excess.spread_ns().powi(2)).max(0.0) / other_ranks).sqrt();
+        let quick_spread_ns = others_spread_ns.max(2.0 * self.quick_steps.scatter_ns);
+        self.pauses_beyond(rank, excess, self.quick_steps.longest_ns, quick_spread_ns)
+            .or_else(|| self.pauses_beyond(rank, excess, self.step_ns, self.common_spread_ns()))
+    }
+
+    /// The spans that `rank` has made far longer than a step of `usual_ns`, where steps differ by `spread_ns` anyway.
+    fn pauses_beyond(&self, rank: RankId, excess: &Excess, usual_ns: f64, spread_ns: f64) -> Option<RankPauses> {
+        let least_ns = self.least_cost_ns.max(PAUSE_SPREADS * spread_ns);
+        let pause_ns = |(cost_ns, span): (&f64, &Span)| {
+            let lost_per_step_ns = cost_ns.min(span.step_ns() as f64 - usual_ns);
+            let lost_ns = lost_per_step_ns * span.steps as f64;
+            (lost_per_step_ns >= least_ns && lost_ns >= LEAST_PAUSE_SHARE * usual_ns).then_some(lost_ns as u64)
+        };
+        let lengths = Vec::from_iter(excess.cost_ns.iter().zip(self.spans).filter_map(pause_ns));
+        Some(RankPauses { rank, times: lengths.len(), longest_ns: lengths.into_iter().max()? })
+    }
 }
 
 fn usual_own_ns(rank: &RankSteps) -> f64 {
-    middle(rank.spans.iter().map(own_ns))
+    median_ns(rank.spans.iter().map(own_ns))
 }
 
-/// The ranks with which slow ones are compared.
+/// The ranks with which a straggler is compared, to find its cause.
 struct Standards<'a> {
+    /// The rank of median speed among all.
     usual: &'a RankSteps,
-    /// By [`KernelTimes::work`](kernels::KernelTimes::work).
-    alike: HashMap<u64, &'a RankSteps>,
+    /// For each workload, the rank of median speed among those that are not slow.
+    by_workload: HashMap<u64, &'a RankSteps>,
 }
 
 impl<'a> Standards<'a> {
@@ -214,28 +284,32 @@ impl<'a> Standards<'a> {
             ranks[median(by_own_time).map_or(0, |(_, at)| at)]
         };
         let mut alike = HashMap::<_, Vec<_>>::new();
-        not_slow.for_each(|rank| alike.entry(rank.kernels.work).or_default().push(rank));
-        let alike = alike.into_iter().map(|(work, ranks)| (work, usual_among(ranks))).collect();
-        Standards { usual: usual_among(all.iter().collect()), alike }
+        not_slow.for_each(|rank| alike.entry(rank.kernels.workload).or_default().push(rank));
+        let by_workload = alike.into_iter().map(|(workload, ranks)| (workload, usual_among(ranks))).collect();
+        Standards { usual: usual_among(all.iter().collect()), by_workload }
     }
 
-    /// One that launches the same kernels, if that is quicker by half of `cost_ns` or more.
-    fn for_straggler(&self, rank: &RankSteps, cost_ns: f64) -> &'a RankSteps {
-        let alike = self.alike.get(&rank.kernels.work).copied();
-        alike.filter(|alike| usual_own_ns(rank) - usual_own_ns(alike) >= cost_ns / 2.0).unwrap_or(self.usual)
+    /// A rank that launches the same kernels as `straggler`, if that is quicker by half of `cost_ns`. Otherwise the work
+    /// itself may be what makes the straggler slow, and the usual rank is the standard.
+    fn for_straggler(&self, straggler: &RankSteps, cost_ns: f64) -> &'a RankSteps {
+        let alike = self.by_workload.get(&straggler.kernels.workload).copied();
+        alike.filter(|alike| usual_own_ns(straggler) - usual_own_ns(alike) >= cost_ns / 2.0).unwrap_or(self.usual)
     }
 }
 
-fn cause(rank: &RankSteps, usual: &RankSteps) -> Cause {
-    let more = |part: fn(&Parts) -> f64| {
-        middle(rank.spans.iter().zip(&usual.spans).map(|(own, usual)| part(own) - part(usual)))
+/// What accounts for most of the extra time that `straggler` spends by itself, beside the rank `standard`.
+fn cause(straggler: &RankSteps, standard: &RankSteps) -> SlowCause {
+    let more_of = |part: fn(&Parts) -> f64| {
+        median_ns(straggler.spans.iter().zip(&standard.spans).map(|(own, usual)| part(own) - part(usual)))
     };
-    let (extra, on_gpu) = (more(own_ns), more(|parts| parts.compute_ns as f64 + parts.copies_ns as f64));
-    let by_slowness = kernels::slowness_ns(&rank.kernels, &usual.kernels);
-    let causes = [
-        (Cause::Host, extra - on_gpu),
-        (Cause::SlowKernels, by_slowness.min(on_gpu)),
-        (Cause::MoreWork, on_gpu - by_slowness.max(0.0)),
+    let extra_ns = more_of(own_ns);
+    let on_the_gpu_ns = more_of(|parts| parts.compute_ns as f64 + parts.copies_ns as f64);
+    let slowness_ns = straggler.kernels.slowness_ns(&standard.kernels);
+    let shares = [
+        (SlowCause::Host, extra_ns - on_the_gpu_ns),
+        (SlowCause::SlowKernels, slowness_ns.min(on_the_gpu_ns)),
+        (SlowCause::MoreWork, on_the_gpu_ns - slowness_ns.max(0.0)),
     ];
-    causes.into_iter().find(|(_, time)| *time > CAUSE_PART * extra.abs()).map_or(Cause::Unknown, |(cause, _)| cause)
+    let main = shares.into_iter().find(|(_, time_ns)| *time_ns > CAUSE_SHARE * extra_ns.abs());
+    main.map_or(SlowCause::Unknown, |(cause, _)| cause)
 }

@@ -1,195 +1,297 @@
-//! Takes a run's times through the analysis, and fills in the report's timings, step and stragglers.
+//! Takes a run's times through both looks, to its timings, its step and its stragglers.
 
-use std::collections::{BTreeMap, BTreeSet};
-use std::path::Path;
+use std::cmp::Reverse;
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 
 use petgraph::unionfind::UnionFind;
-use rangeshim_protocol::Ranks;
 use rangeshim_protocol::trace::Window;
 
-use super::first_look::{FirstLook, Studied, journal_of};
-use super::model::Report;
-use super::step::{self, Step};
-use super::step_selectors::Selectors;
-use super::timed_files::TimedFiles;
-use super::timings::{Gathered, Timing};
-use crate::analysis::times::overview::{Overview, Steps};
-use crate::analysis::times::parts::{self, Parts, RankSteps};
-use crate::analysis::times::stragglers::{self, FEWEST_STEPS, Findings};
-use crate::analysis::times::timed::{SeriesId, Timed};
-use crate::rundir::traces;
+use super::first_look::{FirstLook, StudiedComponent};
+use super::overview::Overview;
+use super::parts::{self, Parts, RankSteps};
+use super::source::{Recordings, TimedRanks};
+use super::step::{self, ExplainedStep, StepSeries};
+use super::stragglers::{self, Conditions, RankPauses, SlowRanks, Straggler};
+use super::timed::{GroupSeries, Timed};
+use super::timings::{PartialTiming, Timing};
+use super::traced::Untraced;
+use crate::job::{Job, RankId};
+use crate::thresholds::{FEWEST_STEPS, MOST_UNSPLIT_SHARE};
 
-/// Nobody is named if so large a part of the exposed communication cannot be split into waiting and transfer.
-const MOST_UNSPLIT: f64 = 0.1;
-const NOT_ALL_TIMED: &str = "not every call of every rank was timed";
+/// What the times of one request say.
+#[derive(Default)]
+pub struct TimesResult {
+    /// Those that took most time come first.
+    pub timings: Vec<Timing>,
+    /// Worst first.
+    pub stragglers: Vec<Straggler>,
+    /// Set when calls were timed, and the times cannot tell whether a rank is slow.
+    pub cannot_tell: Option<CannotTell>,
+    /// Longest first.
+    pub pauses: Vec<RankPauses>,
+    /// The window of `explain` that the results are of.
+    pub window: Option<Window>,
+    /// Set when `explain` has traced all ranks.
+    pub step: Option<ExplainedStep>,
+    /// The series of the steps that `explain` has covered, traced or not. The most exposed comes first.
+    pub step_series: Vec<StepSeries>,
+    /// Set unless a window has covered a step on all ranks. Holds the likeliest reason, in case one was asked for.
+    pub no_step: Option<NoStep>,
+    pub gaps: Vec<TimesGap>,
+}
 
-impl Report {
-    pub(super) fn add_times(&mut self, run: &Path) {
-        let (windows, faults) = traces::windows(run);
-        self.errors.extend(faults);
-        let FirstLook { mut files, overview, studied, steps, unknown } = FirstLook::at_best(run, &self.ranks, windows);
-        self.window.clone_from(&files.window);
+/// Why the times cannot tell whether a rank is slow.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum CannotTell {
+    NotAllCallsTimed,
+    JournalMissing,
+    RankWithoutTimes,
+    NoStepInTheLeadersCalls,
+    GraphsTimedWhole,
+    TooFewSteps,
+    TooManyCallsUnmatched,
+    StepsDifferTooMuch,
+}
 
-        let (mut series, mut ranks) = (BTreeMap::<SeriesId, Gathered>::new(), Vec::new());
-        files.second_look(
-            |timed| {
-                digest(&timed, &overview, steps.as_ref().filter(|_| studied.as_ref().is_some_and(|it| it.has(&timed))))
-            },
-            |(gathered, own)| {
-                gathered.into_iter().for_each(|(id, more)| series.entry(id).or_default().merge(more));
-                ranks.extend(own);
+/// Why `explain` has no step to show.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum NoStep {
+    JournalsMissing,
+    NoNccl,
+    WindowsMissing,
+    NoKernelLaunched,
+    EndedTooSoon,
+    NothingRepeated,
+}
+
+/// Something that the results leave out, or in which they may mislead.
+#[derive(Clone, Debug, PartialEq)]
+pub enum TimesGap {
+    /// These ranks have left times, and no journal that can be read.
+    WithoutJournal(Vec<RankId>),
+    Untraced {
+        ranks: Vec<RankId>,
+        why: Untraced,
+    },
+    /// These ranks timed no call in the traced steps.
+    LeftOut(Vec<RankId>),
+    /// No communicator of the step joins these ranks to the leader, so they may keep a pace of their own.
+    ApartFromTheLeader {
+        ranks: Vec<RankId>,
+        leader: RankId,
+    },
+    /// The step had not repeated for long enough to be sure that it is one.
+    Unsettled,
+    /// The run has other worlds too, and the step is that of this one.
+    StepOfOneWorld(usize),
+}
+
+/// Studies the times of `recordings`. `windows` are those that `explain` has closed for the same request.
+pub fn study<R: Recordings>(job: &Job, recordings: &R, windows: Vec<Window>) -> (TimesResult, R::Times) {
+    let mut look = FirstLook::at_best(job, recordings, windows);
+    let SecondLook { partial_timings, mut ranks_of_components } = SecondLook::after(&mut look);
+
+    let mut result = TimesResult { window: look.window.clone(), ..TimesResult::default() };
+    let judge = |(component, ranks): (&StudiedComponent, &Vec<RankSteps>)| match look.without_a_journal.is_empty() {
+        true => find_slow_ranks(component, ranks),
+        false => Err(CannotTell::JournalMissing),
+    };
+    let judgements = Vec::from_iter(look.components.iter().zip(&ranks_of_components).map(judge));
+    result.timings = finish_timings(job, partial_timings, &look.component_of_world, &judgements);
+    if !result.timings.is_empty() {
+        result.add_slow_ranks(judgements, !look.without_a_journal.is_empty());
+    }
+    if !look.without_a_journal.is_empty() {
+        result.gaps.push(TimesGap::WithoutJournal(look.without_a_journal.iter().copied().collect()));
+    }
+
+    // A window has one leader, and so one component.
+    let explained = look.components.first().zip(look.window.as_ref());
+    match explained.and_then(|(component, window)| Some((component, window, component.steps.as_ref()?))) {
+        Some((component, window, steps)) => {
+            let ranks = ranks_of_components.swap_remove(0);
+            result.gaps.extend(gaps_in_the_step(job, component, window, look.times.untraced(), &result.timings));
+            let read_calls = |id: RankId| recordings.calls_of(job.rank(id)?);
+            result.step_series = step::series_of(&result.timings, ranks.len(), read_calls);
+            if !component.coverage.lacks_a_trace {
+                result.step = Some(ExplainedStep::new(component.leader, window.is_settled, steps, ranks));
+            }
+        }
+        None => result.no_step = Some(why_no_step(job, &look, !result.timings.is_empty())),
+    }
+    (result, look.times)
+}
+
+/// What the second look at all ranks gives.
+struct SecondLook {
+    partial_timings: BTreeMap<GroupSeries, PartialTiming>,
+    /// For each studied component, what its ranks did in its steps. The ranks are in the order of their ids.
+    ranks_of_components: Vec<Vec<RankSteps>>,
+}
+
+impl SecondLook {
+    fn after(first: &mut FirstLook<impl TimedRanks>) -> SecondLook {
+        let FirstLook { times, overview, components, component_of_world, .. } = first;
+        let mut look = SecondLook {
+            partial_timings: BTreeMap::new(),
+            ranks_of_components: components.iter().map(|_| Vec::new()).collect(),
+        };
+        let component_of = |rank: RankId| component_of_world.get(&rank.world).copied();
+        times.second_look(
+            |timed| digest(&timed, overview, component_of(timed.rank).map(|at| &components[at])),
+            |RankDigest { partial_timings, steps }| {
+                for (series, partial) in partial_timings {
+                    look.partial_timings.entry(series).or_default().merge(partial);
+                }
+                if let Some(steps) = steps
+                    && let Some(at) = component_of(steps.rank)
+                {
+                    look.ranks_of_components[at].push(steps);
+                }
             },
         );
-        ranks.sort_by_key(|own| own.rank);
-        self.errors.append(&mut files.faults);
-
-        let world = studied.as_ref().and_then(|studied| studied.world);
-        let findings = match studied.as_ref().filter(|_| unknown.is_empty()) {
-            Some(studied) => self.judge(studied, &overview, steps.as_ref(), &ranks),
-            None if unknown.is_empty() => Err(NOT_ALL_TIMED),
-            None => Err("a rank's journal is missing"),
-        };
-        let lacks_journals = !unknown.is_empty() || (self.ranks.is_empty() && !self.errors.is_empty());
-        if !unknown.is_empty() {
-            self.errors.push(format!("ranks {} have left times, and no journal that can be read", Ranks::of(unknown)));
-        }
-        let suspects = findings.as_ref().ok().map(|it| &it.suspects);
-        self.add_timings(series, suspects.map(|suspects| (world, suspects)));
-        match findings {
-            _ if self.timings.is_empty() => {}
-            Ok(found) => {
-                self.stragglers_unknown =
-                    found.is_unsure.then(|| "the steps differ too much; more of them would tell".into());
-                (self.stragglers, self.pauses) = (found.stragglers, found.pauses);
-            }
-            Err(why) => self.stragglers_unknown = Some(why.into()),
-        }
-        match files.window.as_ref().zip(steps) {
-            Some((window, steps)) => {
-                self.warn_of_gaps(window, &files.untraced, &overview, world);
-                let read_calls = |number: u32| {
-                    let rank = self.ranks.iter().find(|rank| (rank.rank, rank.world) == (number, world))?;
-                    Some(journal_of(rank, run)?.recent)
-                };
-                let series = step::series(&self.timings, ranks.len(), &mut Selectors::new(&self.timings, &read_calls));
-                self.next = series.first().map(|worst| worst.command(&self.job));
-                self.step = (!overview.lacks_a_trace).then(|| Step::new(window, world, &steps, ranks, series));
-            }
-            None if self.owes_a_step || files.window.is_some() => {
-                self.note_that_no_step_was_covered(&files, lacks_journals)
-            }
-            None => {}
-        }
-    }
-
-    /// Who is slow, or why that cannot be told.
-    fn judge(
-        &self,
-        studied: &Studied,
-        overview: &Overview,
-        steps: Option<&Steps>,
-        ranks: &[RankSteps],
-    ) -> Result<Findings, &'static str> {
-        let (is_traced, mean) = (!overview.lacks_a_trace, Parts::mean(ranks.iter().map(|rank| rank.typical)));
-        let steps = match steps {
-            _ if !studied.is_timed_whole => Err(NOT_ALL_TIMED),
-            _ if studied.callers.iter().any(|rank| !overview.ranks.contains(rank)) => Err("a rank has no times"),
-            _ if studied.beat.is_none() => Err("no step shows in the first rank's latest calls"),
-            _ if overview.has_whole_graphs && !is_traced => Err("CUDA graphs were timed whole"),
-            Some(steps) if steps.spans.len() >= FEWEST_STEPS => Ok(steps),
-            _ => Err("too few steps were timed on all ranks"),
-        }?;
-        if mean.unsplit_ns as f64 > MOST_UNSPLIT * mean.exposed_ns as f64 {
-            return Err("too many calls could not be matched with those of their peers");
-        }
-        let processes_on_a_gpu = ranks.iter().filter_map(|own| self.sharing.get(&own.rank)).max().copied();
-        Ok(stragglers::find(ranks, steps, is_traced, processes_on_a_gpu.unwrap_or(1)))
-    }
-
-    fn warn_of_gaps(
-        &mut self,
-        window: &Window,
-        untraced: &BTreeMap<String, Vec<u32>>,
-        overview: &Overview,
-        world: Option<usize>,
-    ) {
-        for (why, ranks) in untraced {
-            let ranks = Ranks::of(ranks.iter().copied());
-            self.warn(format!(
-                "ranks {ranks} have no trace, so only NCCL's calls were timed, as by `run --time`: {why}"
-            ));
-        }
-        let members = self.ranks.iter().filter(|rank| rank.world == world).map(|rank| rank.rank);
-        let missing: BTreeSet<_> = members.filter(|rank| !overview.ranks.contains(rank)).collect();
-        if !missing.is_empty() {
-            self.warn(format!(
-                "ranks {} are left out: they timed no call in the traced steps, or saved no trace",
-                Ranks::of(missing)
-            ));
-        }
-        let apart = apart_from_rank_0(&self.timings);
-        if !apart.is_empty() {
-            self.warn(format!(
-                "no call of these steps links ranks {} to rank 0. If they keep a pace of their own, their parts are not \
-                 those of their own steps, and a straggler among them is missed",
-                Ranks::of(apart)
-            ));
-        }
-        if !window.is_settled {
-            self.warn(
-                "the step had not yet repeated for long, so it may be a micro-batch or part of the start-up".into(),
-            );
-        }
-        if let Some(world) = world {
-            self.warn(format!("this run has several worlds, and the step is that of world {world}"));
-        }
-    }
-
-    fn note_that_no_step_was_covered(&mut self, files: &TimedFiles, lacks_journals: bool) {
-        let why = match &files.window {
-            _ if lacks_journals => "journals are missing or damaged",
-            _ if self.ranks.is_empty() => super::NO_NCCL,
-            None if !self.timings.is_empty() => "the run has times, and its windows in traces/ are missing",
-            Some(Window { number: 1.., steps, .. }) if steps.len() > 3 && !files.has_timed_calls => {
-                "no call of NCCL's launched a kernel, as none does on a communicator of one rank, or times/ has been lost"
-            }
-            Some(Window { number: 1.., .. }) => {
-                "the job ended, or stopped making its steps, before all ranks had traced one. Give it more steps"
-            }
-            _ => {
-                "no step showed in the calls of rank 0. One must come a few times; `rangeshim list` shows what the job calls"
-            }
-        };
-        let message = format!("no step was explained: {why}");
-        if self.owes_a_step { self.errors.push(message) } else { self.warn(message) }
+        look.ranks_of_components.iter_mut().for_each(|ranks| ranks.sort_by_key(|rank| rank.rank));
+        look
     }
 }
 
-/// The ranks that no chain of the step's communicators joins to the one whose steps were counted.
-fn apart_from_rank_0(timings: &[Timing]) -> BTreeSet<u32> {
-    let in_step = || timings.iter().filter(|timing| timing.share != Parts::default());
-    let places = || in_step().flat_map(|timing| timing.ranks.iter().map(|own| (own.rank, timing.id.0.comm_id)));
-    let ranks = Vec::from_iter(BTreeSet::from_iter(places().map(|(rank, _)| rank).chain([0])));
-    let (mut joined, mut firsts) = (UnionFind::new(ranks.len()), BTreeMap::new());
-    for (rank, comm) in places() {
-        let at = ranks.partition_point(|other| *other < rank);
-        joined.union(at, *firsts.entry(comm).or_insert(at));
-    }
-    (0..ranks.len()).filter(|at| !joined.equiv(0, *at)).map(|at| ranks[at]).collect()
+/// What is kept of one rank's times.
+struct RankDigest {
+    partial_timings: Vec<(GroupSeries, PartialTiming)>,
+    steps: Option<RankSteps>,
 }
 
-/// One rank's part in each of its series, and in the `steps`.
-fn digest(timed: &Timed, overview: &Overview, steps: Option<&Steps>) -> (Vec<(SeriesId, Gathered)>, Option<RankSteps>) {
+/// Sums up the rank of `timed` in each of its series, and in the steps of its `component` if that is studied.
+fn digest(timed: &Timed, overview: &Overview, component: Option<&StudiedComponent>) -> RankDigest {
     let series = timed.series();
-    // All ranks are measured alike, so one without a trace leaves the others' unused.
-    let activity = timed.activity.as_ref().filter(|_| !overview.lacks_a_trace);
-    let samples: Vec<_> = series.iter().map(|(_, samples)| &samples[..]).collect();
-    let measured = steps
-        .map(|steps| parts::measure((timed, activity), &samples, &overview.joins, (steps, overview.zero_of(timed))));
-    let (own, shares) = measured.unzip();
-    let shares = shares.into_iter().flatten().chain(std::iter::repeat(Parts::default()));
-    let gather = |((id, samples), share): (&(SeriesId, Vec<_>), Parts)| {
-        (id.clone(), Gathered::of(timed, samples, &overview.joins, share))
+    let samples_of_series = Vec::from_iter(series.iter().map(|(_, samples)| samples.as_slice()));
+    let mut steps = component.filter(|it| it.coverage.ranks.contains(&timed.rank)).and_then(|component| {
+        // All ranks are measured alike, so if one has no trace the others' go unused.
+        let activity = if component.coverage.lacks_a_trace { None } else { timed.activity.as_ref() };
+        Some(parts::measure(timed, activity, &samples_of_series, overview, component.steps.as_ref()?))
+    });
+    let shares = steps.as_mut().map(|steps| std::mem::take(&mut steps.series)).unwrap_or_default();
+    let partial = |(at, (series, samples)): (usize, &(GroupSeries, Vec<_>))| {
+        let share = shares.get(at).copied().unwrap_or_default();
+        (*series, PartialTiming::of(timed, &series.key, samples, &overview.joins, share))
     };
-    (series.iter().zip(shares).map(gather).collect(), own)
+    RankDigest { partial_timings: series.iter().enumerate().map(partial).collect(), steps }
+}
+
+/// Who is slow among the `ranks` of `component`, or why that cannot be told.
+fn find_slow_ranks(component: &StudiedComponent, ranks: &[RankSteps]) -> Result<SlowRanks, CannotTell> {
+    let coverage = &component.coverage;
+    let steps = match &component.steps {
+        _ if !component.is_timed_whole => Err(CannotTell::NotAllCallsTimed),
+        _ if component.ranks.iter().any(|it| it.calls() != 0 && !coverage.ranks.contains(&it.id)) => {
+            Err(CannotTell::RankWithoutTimes)
+        }
+        _ if component.boundaries.is_none() => Err(CannotTell::NoStepInTheLeadersCalls),
+        _ if coverage.has_whole_graphs && coverage.lacks_a_trace => Err(CannotTell::GraphsTimedWhole),
+        Some(steps) if steps.spans.len() >= FEWEST_STEPS => Ok(steps),
+        _ => Err(CannotTell::TooFewSteps),
+    }?;
+    let mean = Parts::mean(ranks.iter().map(|rank| rank.typical));
+    if mean.unsplit_ns as f64 > MOST_UNSPLIT_SHARE * mean.exposed_ns as f64 {
+        return Err(CannotTell::TooManyCallsUnmatched);
+    }
+    let other_processes = component.ranks.iter().map(|rank| rank.gpu.other_processes).max().unwrap_or(0);
+    Ok(stragglers::find(ranks, steps, Conditions { is_traced: !coverage.lacks_a_trace, other_processes }))
+}
+
+/// Ends each timing, and sorts them by the time that they took. `judgements` has one for each studied component.
+fn finish_timings(
+    job: &Job,
+    partial_timings: BTreeMap<GroupSeries, PartialTiming>,
+    component_of_world: &HashMap<usize, usize>,
+    judgements: &[Result<SlowRanks, CannotTell>],
+) -> Vec<Timing> {
+    let may_be_late = |rank: RankId| {
+        let slow_ranks = component_of_world.get(&rank.world).and_then(|at| judgements[*at].as_ref().ok());
+        slow_ranks.is_none_or(|slow_ranks| slow_ranks.suspects.contains(&rank))
+    };
+    let finished = partial_timings.into_iter().map(|(series, partial)| partial.finish(series, job, may_be_late));
+    let mut timings = Vec::from_iter(finished);
+    let time_spent = |timing: &Timing| timing.ranks.iter().map(|rank| rank.total_ns).max();
+    timings.sort_by_cached_key(|timing| (Reverse(time_spent(timing)), timing.ranks[0].rank));
+    timings
+}
+
+impl TimesResult {
+    /// Takes the `judgements` of all studied components. If any of them cannot tell, neither can the result.
+    fn add_slow_ranks(&mut self, judgements: Vec<Result<SlowRanks, CannotTell>>, lacks_journals: bool) {
+        if judgements.is_empty() {
+            self.cannot_tell =
+                Some(if lacks_journals { CannotTell::JournalMissing } else { CannotTell::NotAllCallsTimed });
+        }
+        for judgement in judgements {
+            let cannot_tell = match judgement {
+                Ok(found) => {
+                    self.stragglers.extend(found.stragglers);
+                    self.pauses.extend(found.pauses);
+                    found.is_unsure.then_some(CannotTell::StepsDifferTooMuch)
+                }
+                Err(why) => Some(why),
+            };
+            self.cannot_tell = self.cannot_tell.or(cannot_tell);
+        }
+        self.stragglers.sort_by_key(|straggler| Reverse(straggler.cost_ns));
+        self.pauses.sort_by_key(|pauses| Reverse(pauses.longest_ns));
+    }
+}
+
+/// What the step of `component` in `window` leaves out.
+fn gaps_in_the_step(
+    job: &Job,
+    component: &StudiedComponent,
+    window: &Window,
+    untraced: &BTreeMap<Untraced, Vec<RankId>>,
+    timings: &[Timing],
+) -> Vec<TimesGap> {
+    let untraced = untraced.iter().map(|(why, ranks)| TimesGap::Untraced { ranks: ranks.clone(), why: why.clone() });
+    let mut gaps = Vec::from_iter(untraced);
+    let members = component.ranks.iter().map(|rank| rank.id);
+    let left_out = Vec::from_iter(members.filter(|rank| !component.coverage.ranks.contains(rank)));
+    if !left_out.is_empty() {
+        gaps.push(TimesGap::LeftOut(left_out));
+    }
+    let apart = apart_from(component.leader, timings);
+    if !apart.is_empty() {
+        gaps.push(TimesGap::ApartFromTheLeader { ranks: apart, leader: component.leader });
+    }
+    if !window.is_settled {
+        gaps.push(TimesGap::Unsettled);
+    }
+    if component.ranks.len() < job.ranks().len() {
+        gaps.push(TimesGap::StepOfOneWorld(component.leader.world));
+    }
+    gaps
+}
+
+/// The ranks that no chain of the step's communicators joins to `leader`.
+fn apart_from(leader: RankId, timings: &[Timing]) -> Vec<RankId> {
+    let in_the_step = || timings.iter().filter(|timing| timing.is_in_the_step());
+    let memberships = || in_the_step().flat_map(|timing| timing.ranks.iter().map(|own| (own.rank, timing.comm_id)));
+    let ranks = Vec::from_iter(BTreeSet::from_iter(memberships().map(|(rank, _)| rank).chain([leader])));
+    let place_of = |rank: RankId| ranks.partition_point(|other| *other < rank);
+    let mut joined = UnionFind::new(ranks.len());
+    let mut first_members = BTreeMap::new();
+    for (rank, comm_id) in memberships() {
+        joined.union(place_of(rank), *first_members.entry(comm_id).or_insert(place_of(rank)));
+    }
+    ranks.iter().copied().filter(|rank| !joined.equiv(place_of(leader), place_of(*rank))).collect()
+}
+
+/// The likeliest reason why no window has covered a step on all ranks.
+fn why_no_step(job: &Job, look: &FirstLook<impl TimedRanks>, has_timings: bool) -> NoStep {
+    // The leader closes a window numbered 0 when it gives up without having opened any.
+    let opened = look.window.as_ref().filter(|window| window.number != 0);
+    match opened {
+        _ if !look.without_a_journal.is_empty() => NoStep::JournalsMissing,
+        _ if job.ranks().is_empty() => NoStep::NoNccl,
+        None if look.window.is_none() && has_timings => NoStep::WindowsMissing,
+        None => NoStep::NothingRepeated,
+        Some(window) if window.steps.len() > FEWEST_STEPS && !look.times.has_timed_calls() => NoStep::NoKernelLaunched,
+        Some(_) => NoStep::EndedTooSoon,
+    }
 }

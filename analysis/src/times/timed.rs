@@ -1,21 +1,22 @@
-//! Reads a rank's timed launches, and sorts them into the model's series.
+//! One rank's timed launches, and the series that they make.
 
 use std::collections::BTreeMap;
-use std::io;
 use std::ops::Range;
-use std::path::Path;
+use std::sync::Arc;
 
-use rangeshim_protocol::times::{self, Header, LaunchKind, Sample};
-use rangeshim_protocol::{Call, Op};
+use rangeshim_protocol::times::{Header, LaunchKind, Sample};
+use rangeshim_protocol::{Call, KernelName, Op};
 use rangeshim_timeline::Timeline;
 use rangeshim_timeline::operations::Operation;
 use rangeshim_timeline::series::SizeClass;
 
-use super::traced::Activity;
+use crate::job::RankId;
+use crate::series::{LaunchShape, SeriesKey};
 
 /// The content of one rank's file of times. All its times count from the header's `began`.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Timed {
+    pub rank: RankId,
     pub header: Header,
     pub kinds: Vec<LaunchKind>,
     pub samples: Vec<Sample>,
@@ -23,30 +24,42 @@ pub struct Timed {
     pub activity: Option<Activity>,
 }
 
-/// Names a series alike on all members of its communicator.
-pub type SeriesId = (LaunchKind, SizeClass);
+/// What a traced rank did besides its timed launches.
+#[derive(Clone, Default)]
+pub struct Activity {
+    /// The kernels that are not NCCL's.
+    pub kernels: Vec<TracedKernel>,
+    /// Copies and memsets.
+    pub copies: Vec<Range<i64>>,
+    /// NCCL's kernels that belong to no sample, or to a graph whose calls could not be told apart.
+    pub other_nccl: Vec<Range<i64>>,
+    /// When the rank's threads were seen to be launching work.
+    pub host_busy: Vec<Range<i64>>,
+}
 
-/// `kind`, less what may differ between the launches or the ranks of one series.
-fn common_part(kind: &LaunchKind) -> LaunchKind {
-    let call = Call { comm: 0, size: None, ..kind.call };
-    LaunchKind { call, kernel: String::new(), uneven: false, site: None, choice: None, ..*kind }
+#[derive(Clone)]
+pub struct TracedKernel {
+    pub name: Arc<KernelName>,
+    pub blocks: u64,
+    pub during: Range<i64>,
+}
+
+/// A series on one communicator, as all its members name it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct GroupSeries {
+    /// Its communicator's number is 0, since each member has its own.
+    pub key: SeriesKey,
+    pub comm_id: u64,
+}
+
+impl GroupSeries {
+    fn new(kind: &LaunchKind, sizes: SizeClass) -> GroupSeries {
+        GroupSeries { key: SeriesKey::new(kind.call, LaunchShape::of(kind), sizes).on_comm(0), comm_id: kind.comm_id }
+    }
 }
 
 impl Timed {
-    /// As much as can be read, and why that is not all.
-    pub fn read(file: &Path) -> (Timed, io::Result<()>) {
-        let mut timed = Timed::default();
-        let outcome = times::read(file, &mut |header, kinds, sample| {
-            if timed.samples.is_empty() {
-                timed.header = header.clone();
-            }
-            timed.kinds.extend_from_slice(&kinds[timed.kinds.len()..]);
-            timed.samples.push(sample);
-        });
-        (timed, outcome)
-    }
-
-    /// The memory that it takes, roughly, in plain samples.
+    /// Roughly how much memory it takes, in units of one plain sample.
     pub fn weight(&self) -> usize {
         let extras = self.samples.iter().filter(|sample| sample.extra.is_some()).count();
         let traced = self.activity.as_ref().map_or(0, |activity| activity.kernels.len() + activity.copies.len());
@@ -57,43 +70,51 @@ impl Timed {
         &self.kinds[sample.kind as usize]
     }
 
-    /// From the first of its launches to the end of the last. If some are of a trace's window, only those count.
-    pub fn extent(&self) -> Option<Range<i64>> {
+    /// From the start of the rank's first launch to the end of its last. If some are of a window, only those count.
+    pub(super) fn extent(&self) -> Option<Range<i64>> {
         let has_window = self.samples.iter().any(|sample| sample.launch().is_some());
         let counted = self.samples.iter().filter(|sample| sample.launch().is_some() == has_window);
-        Some(counted.clone().map(|it| it.start).min()?..counted.map(Sample::end).max()?)
+        Some(counted.clone().map(|sample| sample.start).min()?..counted.map(Sample::end).max()?)
     }
 
-    /// The GPU runs the work of different streams in no fixed order. So series are sought among the calls that have one
-    /// sequence of numbers, which all members see alike.
-    pub fn series(&self) -> Vec<(SeriesId, Vec<&Sample>)> {
-        let common: Vec<_> = self.kinds.iter().map(common_part).collect();
-        let class_of = first_equals(common.iter());
-        let sequence_of = first_equals(self.kinds.iter().map(|LaunchKind { call, comm_id, .. }| {
-            let has_own_numbers = !call.op.is_collective() || call.op == Op::AllToAllV;
-            (comm_id, has_own_numbers.then_some((call.op, call.peer)))
-        }));
-        let mut sequences = vec![Vec::new(); self.kinds.len()];
-        self.samples.iter().for_each(|sample| sequences[sequence_of[sample.kind as usize]].push(sample));
+    /// Sorts the rank's samples into series, by the rule that `list` applies to its calls.
+    pub(super) fn series(&self) -> Vec<(GroupSeries, Vec<&Sample>)> {
+        let class_of_kind = first_equals(self.kinds.iter().map(|kind| GroupSeries::new(kind, SizeClass::Fixed(None))));
+        let operation = |sample: &&Sample| {
+            let kind = self.kind_of(sample);
+            let call = Call { size: sample.size, ..kind.call };
+            let class = class_of_kind[sample.kind as usize] as u32;
+            let plain = Operation::new(call, class, sample.sequence, sample.start.max(0) as u64);
+            Operation { is_uneven: kind.uneven, ..plain }
+        };
         let mut all = Vec::new();
-        for mut samples in sequences.into_iter().filter(|samples| !samples.is_empty()) {
-            samples.sort_by_key(|sample| sample.sequence);
-            let operation = |sample: &&Sample| {
-                let (kind, class) = (self.kind_of(sample), class_of[sample.kind as usize] as u32);
-                let call = Call { size: sample.size, ..kind.call };
-                let plain = Operation::new(call, class, sample.sequence, sample.start.max(0) as u64);
-                Operation { is_uneven: kind.uneven, ..plain }
-            };
+        for samples in self.samples_by_numbering() {
             for series in Timeline::new(samples.iter().map(operation).collect()).series {
-                let own: Vec<_> = series.members.iter().map(|at| samples[*at]).collect();
-                all.push(((common[own[0].kind as usize].clone(), series.sizes), own));
+                let own = Vec::from_iter(series.members.iter().map(|at| samples[*at]));
+                all.push((GroupSeries::new(self.kind_of(own[0]), series.sizes), own));
             }
         }
         all
     }
+
+    /// The samples that share one run of sequence numbers, each run in order. The GPU runs the work of different streams
+    /// in no fixed order, and this is the only order that all members of a communicator see alike.
+    fn samples_by_numbering(&self) -> Vec<Vec<&Sample>> {
+        let numbering_of_kind = first_equals(self.kinds.iter().map(|LaunchKind { call, comm_id, .. }| {
+            let has_own_numbers = !call.op.is_collective() || call.op == Op::AllToAllV;
+            (comm_id, has_own_numbers.then_some((call.op, call.peer)))
+        }));
+        let mut runs = vec![Vec::new(); self.kinds.len()];
+        for sample in &self.samples {
+            runs[numbering_of_kind[sample.kind as usize]].push(sample);
+        }
+        runs.retain(|samples| !samples.is_empty());
+        runs.iter_mut().for_each(|samples| samples.sort_by_key(|sample| sample.sequence));
+        runs
+    }
 }
 
-/// For each key, the place of the first that is equal to it.
+/// For each key, the place of the first key that is equal to it.
 fn first_equals<Key: Ord>(keys: impl Iterator<Item = Key>) -> Vec<usize> {
     let mut firsts = BTreeMap::new();
     keys.enumerate().map(|(at, key)| *firsts.entry(key).or_insert(at)).collect()

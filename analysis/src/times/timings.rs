@@ -1,203 +1,210 @@
-//! From each rank's timed launches to a row for each series. The field names are keys of `--format json`.
+//! From each rank's timed launches to a timing for each series and group: its times, its bandwidth and its late ranks.
 
 use std::cmp::Reverse;
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 
-use rangeshim_protocol::spelling::counted;
-use rangeshim_protocol::times::{LaunchKind, Sample};
-use rangeshim_protocol::{Call, KernelName, Op, Ranks};
+use rangeshim_protocol::KernelName;
+use rangeshim_protocol::times::Sample;
 use rangeshim_timeline::median;
-use serde::Serialize;
 
-use super::flags::TimingFlag;
-use super::model::Report;
-use crate::analysis::facts::{CallFacts, SizeRange};
-use crate::analysis::times::joins::Joins;
-use crate::analysis::times::parts::Parts;
-use crate::analysis::times::timed::{SeriesId, Timed};
+use super::joins::Joins;
+use super::parts::Parts;
+use super::timed::{GroupSeries, Timed};
+use crate::job::{Job, RankId};
+use crate::lateness::{self, Noise};
+use crate::series::{CallFacts, SeriesKey, SizeRange};
+use crate::thresholds::{FEWEST_OCCURRENCES, LEAST_WAIT_SHARE, TURNS_IN_ONE_WAIT};
 
-/// Nobody is named as late on fewer occurrences than this, or where the mean wait is shorter than
-/// this time or this part of the transfer.
-const FEWEST: usize = 4;
-const JITTER_NS: u128 = 20_000;
-const JITTER_PART: u128 = 10;
-/// On a shared GPU, a rank that is on time still waits for each other rank's turn, which was 2.1 ms on an H100.
-const TURN_NS: u128 = 5_000_000;
-/// A late rank was still missing for this part of all the waiting. By chance, each would be for half.
-const LATE_SHARE: f64 = 0.75;
+/// NCCL's usual choice for a series is taken from about this many samples, since choices are slow to compare.
+const SAMPLES_FOR_THE_CHOICE: usize = 1000;
 
-#[derive(Serialize)]
+/// One series, as the members of one communicator have timed it.
 pub struct Timing {
-    pub label: String,
-    /// Its label, less the sizes that another run may draw differently.
-    #[serde(skip)]
-    pub subject: String,
-    /// Null for a group or a graph of different calls.
-    pub op: Option<&'static str>,
-    #[serde(flatten)]
-    pub sizes: SizeRange,
-    pub dtype: Option<&'static str>,
-    pub nranks: u32,
-    /// On the first of its ranks.
-    pub comm: u32,
-    pub peer: Option<u32>,
+    /// Its communicator has the number that the first of `ranks` gives it.
+    pub key: SeriesKey,
+    pub comm_id: u64,
+    /// The NCCL calls in one launch. Each send and each receive of an exchange counts.
     pub calls: u32,
-    pub kernels: BTreeSet<String>,
-    /// The ranks that were timed.
-    pub members: String,
-    #[serde(flatten)]
+    /// The sizes of whole launches.
+    pub sizes: SizeRange,
+    /// In the order of their demangled names.
+    pub kernels: Vec<KernelName>,
     pub facts: CallFacts,
-    /// The median over occurrences of the shortest time among all members; null unless those can be joined.
+    /// The median over its occurrences of the shortest time among all members. `None` unless their times can be joined.
     pub transfer_ns: Option<u64>,
-    /// The median over occurrences.
-    #[serde(flatten)]
+    /// The median over its occurrences, each over its transfer.
     pub bandwidth: Bandwidth,
-    /// The latest of the `late_ranks`, and the part of all the waiting for which it was still missing.
-    pub late_rank: Option<u32>,
-    pub late_share: Option<f64>,
-    pub late_ranks: Option<String>,
+    /// In the order of their ids.
+    pub late_ranks: Vec<LateRank>,
     pub flags: Vec<TimingFlag>,
+    /// The ranks that have timed it, in the order of their ids. There is at least one.
     pub ranks: Vec<RankTiming>,
-    #[serde(skip)]
-    pub id: SeriesId,
-    /// Of the first call of each launch, where that has several and was traced.
-    #[serde(skip)]
-    pub first_sizes: SizeRange,
+    /// The sizes of the first call of each launch, where a launch has several and was traced.
+    pub(super) first_sizes: SizeRange,
     /// Its part in a typical step, added up over its ranks.
-    #[serde(skip)]
-    pub share: Parts,
+    pub(super) share_of_step: Parts,
 }
 
-#[derive(Serialize)]
-pub struct RankTiming {
-    pub rank: u32,
-    pub samples: usize,
-    /// The median, waiting included.
-    pub time_ns: u64,
-    pub min_ns: u64,
-    pub max_ns: u64,
-    pub total_ns: u64,
-    /// The mean, because one long wait among many short ones is what a slow step looks like.
-    pub wait_ns: Option<u64>,
-    /// By how much it came after the first rank, over all occurrences, and in the worst one.
-    #[serde(skip)]
-    behind_ns: (u128, u128),
-    /// The median over its samples.
-    #[serde(flatten)]
-    pub bandwidth: Bandwidth,
-}
-
-/// Algorithm and bus bandwidth, by the formulas of nccl-tests.
-#[derive(Clone, Copy, Default, Serialize)]
-pub struct Bandwidth {
-    pub algbw_gb_s: Option<f64>,
-    pub busbw_gb_s: Option<f64>,
-}
-
-impl Bandwidth {
-    /// The median for launches like `kind`, each given as its size and its nanoseconds.
-    fn of(kind: &LaunchKind, launches: impl Iterator<Item = (Option<u64>, u64)>) -> Bandwidth {
-        let known = launches.filter(|(_, time)| *time != 0 && !kind.mixed && !kind.graph);
-        // Floats that are not negative are in the order of their bits. Reversed, the median is that of the times.
-        let rates = known.filter_map(|(size, time)| Some(Reverse((size? as f64 / time as f64).to_bits())));
-        let rate = median(rates).map(|Reverse(bits)| f64::from_bits(bits));
-        Bandwidth { algbw_gb_s: rate, busbw_gb_s: rate.map(|rate| rate * kind.call.op.bus_factor(kind.call.nranks)) }
+impl Timing {
+    /// The late rank that was missing for most of the waiting.
+    pub fn latest_rank(&self) -> Option<LateRank> {
+        self.late_ranks.iter().copied().max_by(|one, other| one.share.total_cmp(&other.share))
     }
 }
 
-/// What the members of one communicator have timed of one series.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct LateRank {
+    pub rank: RankId,
+    /// The share of all the waiting in the series for which this rank was still missing.
+    pub share: f64,
+}
+
+/// A doubt about a timing's numbers.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum TimingFlag {
+    Graph,
+    MixedGroup,
+    IncludesWaiting,
+    FirstUse,
+    SharedGpu,
+}
+
+/// One rank's times of one series, with its waiting for peers included.
+pub struct RankTiming {
+    pub rank: RankId,
+    pub samples: usize,
+    pub median_ns: u64,
+    pub min_ns: u64,
+    pub max_ns: u64,
+    pub total_ns: u64,
+    /// The mean wait for peers. A median would hide the one long wait among many short ones that makes a step slow.
+    pub wait_ns: Option<u64>,
+    /// The median over its samples, each over its whole time.
+    pub bandwidth: Bandwidth,
+    /// The rank's own number for the communicator.
+    comm: u32,
+    /// By how much the rank arrived after the first, added up over all occurrences.
+    behind_ns: u128,
+    /// The same in its worst occurrence.
+    most_behind_ns: u128,
+}
+
+/// Algorithm and bus bandwidth, by the formulas of nccl-tests.
+#[derive(Clone, Copy, Default)]
+pub struct Bandwidth {
+    pub algorithm_gb_s: Option<f64>,
+    pub bus_gb_s: Option<f64>,
+}
+
+/// How many bytes one launch has moved, and in what time.
+#[derive(Clone, Copy)]
+struct Moved {
+    size: Option<u64>,
+    time_ns: u64,
+}
+
+impl Bandwidth {
+    /// The median bandwidth of some launches of the series `key`. A graph or a group of different calls has none.
+    fn of(key: &SeriesKey, launches: impl Iterator<Item = Moved>) -> Bandwidth {
+        if key.launch.is_mixed || key.launch.is_graph() {
+            return Bandwidth::default();
+        }
+        let rates = launches.filter(|it| it.time_ns != 0).filter_map(|it| Some(it.size? as f64 / it.time_ns as f64));
+        // Floats that are not negative are in the order of their bits. In reverse, the median is that of the times.
+        let rate = median(rates.map(|rate| Reverse(rate.to_bits()))).map(|Reverse(bits)| f64::from_bits(bits));
+        Bandwidth { algorithm_gb_s: rate, bus_gb_s: rate.map(|rate| rate * key.call.op.bus_factor(key.call.nranks)) }
+    }
+}
+
+/// A [`Timing`] to which ranks are still being added.
 #[derive(Default)]
-pub struct Gathered {
+pub struct PartialTiming {
+    calls: u32,
+    /// The mangled names.
     kernels: BTreeSet<String>,
-    /// The median size, and NCCL's choice for it, are those of the first rank that was read.
+    /// The median size, and NCCL's choice for it, are those of the first rank that was added.
     sizes: SizeRange,
     first_sizes: SizeRange,
     facts: CallFacts,
     ranks: Vec<RankTiming>,
-    /// Each rank's number for the communicator.
-    comms: BTreeMap<u32, u32>,
-    /// The size and the transfer of each occurrence. It is entered once, by its last rank.
-    transfers: Vec<(Option<u64>, u64)>,
-    /// How long the first rank of each has waited, in all.
+    /// The transfer of each occurrence. The rank that arrived last enters it, so that it is entered once.
+    transfers: Vec<Moved>,
+    /// How long the first rank to arrive has waited, added up over all occurrences.
     waited_ns: u128,
-    share: Parts,
-    only_first_use: bool,
+    share_of_step: Parts,
+    has_only_first_use: bool,
 }
 
-fn sum(values: impl Iterator<Item = u64>) -> u128 {
-    values.map(u128::from).sum()
-}
+impl PartialTiming {
+    /// What one rank adds to the series `key`: its `samples`, and their `share_of_step`.
+    pub fn of(
+        timed: &Timed,
+        key: &SeriesKey,
+        samples: &[&Sample],
+        joins: &Joins,
+        share_of_step: Parts,
+    ) -> PartialTiming {
+        let kind = timed.kind_of(samples[0]);
+        let mut partial = PartialTiming::describe(timed, samples);
+        partial.calls = kind.calls;
+        partial.share_of_step = share_of_step;
+        partial.has_only_first_use = samples.len() == 1;
+        // NCCL sets itself up at the first use of each size, which keeps the other ranks waiting. So that is left out.
+        let samples = if partial.has_only_first_use { samples } else { &samples[1..] };
 
-impl Report {
-    /// `suspects` are the only ranks of their world that may be called late.
-    pub(super) fn add_timings(
-        &mut self,
-        all: BTreeMap<SeriesId, Gathered>,
-        suspects: Option<(Option<usize>, &BTreeSet<u32>)>,
-    ) {
-        let finish = |(id, mut gathered): (SeriesId, Gathered)| {
-            gathered.facts.set_group(self.groups.by_id(id.0.comm_id));
-            let suspects = suspects.filter(|(world, _)| *world == gathered.facts.world).map(|(_, ranks)| ranks);
-            gathered.finish(id, &self.sharing, suspects)
+        let times = || samples.iter().map(|sample| sample.time);
+        let mut own = RankTiming {
+            rank: timed.rank,
+            samples: samples.len(),
+            median_ns: median(times()).unwrap_or(0),
+            min_ns: times().min().unwrap_or(0),
+            max_ns: times().max().unwrap_or(0),
+            total_ns: times().fold(0, u64::saturating_add),
+            wait_ns: None,
+            bandwidth: Bandwidth::of(key, samples.iter().map(|it| Moved { size: it.size, time_ns: it.time })),
+            comm: kind.call.comm,
+            behind_ns: 0,
+            most_behind_ns: 0,
         };
-        self.timings = all.into_iter().map(finish).collect();
-        let spent = |timing: &Timing| timing.ranks.iter().map(|rank| rank.total_ns).max();
-        self.timings.sort_by_cached_key(|timing| (Reverse(spent(timing)), timing.ranks[0].rank));
-    }
-}
-
-impl Gathered {
-    /// One rank's `samples` of a series, and their `share` of its step.
-    pub fn of(timed: &Timed, samples: &[&Sample], joins: &Joins, share: Parts) -> Gathered {
-        let (rank, kind) = (timed.header.rank, timed.kind_of(samples[0]));
-        // NCCL sets itself up at the first use of each size, which keeps the other ranks waiting.
-        let mut gathered = Gathered { share, only_first_use: samples.len() == 1, ..Gathered::describe(timed, samples) };
-        let samples = &samples[usize::from(samples.len() > 1)..];
-        let (mut count, mut waited, mut behind_ns) = (0, 0, (0, 0));
-        for (time, joined) in samples.iter().filter_map(|it| Some((it.time, joins.exact(kind, it.sequence)?))) {
-            let behind = u128::from(joined.longest.saturating_sub(time));
-            (count, waited) = (count + 1, waited + u128::from(time.saturating_sub(joined.shortest)));
-            behind_ns = (behind_ns.0 + behind, behind.max(behind_ns.1));
-            if joined.last_rank == rank {
-                gathered.transfers.push((joined.size(), joined.shortest));
-                gathered.waited_ns += u128::from(joined.longest - joined.shortest);
+        let mut joined_count = 0;
+        let mut own_waits_ns = 0;
+        for sample in samples {
+            let Some(joined) = joins.exact(kind, sample.sequence) else { continue };
+            joined_count += 1;
+            own_waits_ns += u128::from(sample.time.saturating_sub(joined.shortest_ns));
+            let behind_ns = u128::from(joined.longest_ns.saturating_sub(sample.time));
+            own.behind_ns += behind_ns;
+            own.most_behind_ns = own.most_behind_ns.max(behind_ns);
+            if joins.last_rank(&joined) == timed.rank {
+                partial.transfers.push(Moved { size: joined.size(), time_ns: joined.shortest_ns });
+                partial.waited_ns += u128::from(joined.longest_ns - joined.shortest_ns);
             }
         }
-        let times: Vec<_> = samples.iter().map(|sample| sample.time).collect();
-        gathered.comms.insert(rank, kind.call.comm);
-        gathered.ranks.push(RankTiming {
-            rank,
-            samples: samples.len(),
-            min_ns: times.iter().copied().min().unwrap_or(0),
-            max_ns: times.iter().copied().max().unwrap_or(0),
-            total_ns: times.iter().copied().fold(0, u64::saturating_add),
-            time_ns: median(times.into_iter()).unwrap_or(0),
-            wait_ns: waited.checked_div(count).map(|mean| mean as u64),
-            behind_ns,
-            bandwidth: Bandwidth::of(kind, samples.iter().map(|sample| (sample.size, sample.time))),
-        });
-        gathered
+        own.wait_ns = own_waits_ns.checked_div(joined_count).map(|mean| mean as u64);
+        partial.ranks.push(own);
+        partial
     }
 
-    fn describe(timed: &Timed, samples: &[&Sample]) -> Gathered {
+    /// Takes the kernels, sizes, sites and choices of one rank's `samples`.
+    fn describe(timed: &Timed, samples: &[&Sample]) -> PartialTiming {
         let numbers: BTreeSet<_> = samples.chunk_by(|one, next| one.kind == next.kind).map(|run| run[0].kind).collect();
         let kinds = || numbers.iter().map(|number| &timed.kinds[*number as usize]);
-        let mut facts =
-            CallFacts { sites: kinds().filter_map(|kind| kind.site.clone()).collect(), ..CallFacts::default() };
-        // A thousand stand for all, since choices are slow to compare.
-        let some = samples.iter().step_by(samples.len().div_ceil(1000));
+        let sites = kinds().filter_map(|kind| kind.site.clone()).collect();
+        let mut facts = CallFacts { sites, ..CallFacts::default() };
+        let some = samples.iter().step_by(samples.len().div_ceil(SAMPLES_FOR_THE_CHOICE));
         facts.set_choices(some.filter_map(|sample| Some((sample.size, timed.kind_of(sample).choice.as_ref()?))));
         facts.choices.extend(kinds().filter_map(|kind| kind.choice.clone()));
-        Gathered {
+        PartialTiming {
             kernels: kinds().filter(|kind| !kind.graph).map(|kind| kind.kernel.clone()).collect(),
             sizes: SizeRange::of(samples.iter().filter_map(|sample| sample.size)),
             first_sizes: SizeRange::of(samples.iter().filter_map(|sample| sample.extra.as_ref()?.first_size)),
             facts,
-            ..Gathered::default()
+            ..PartialTiming::default()
         }
     }
 
-    pub fn merge(&mut self, mut other: Gathered) {
+    /// Adds what another rank has timed of the same series.
+    pub fn merge(&mut self, mut other: PartialTiming) {
         if self.ranks.is_empty() {
             *self = other;
             return;
@@ -207,142 +214,133 @@ impl Gathered {
         self.first_sizes.widen(other.first_sizes);
         self.facts.merge(other.facts);
         self.ranks.append(&mut other.ranks);
-        self.comms.extend(other.comms);
         self.transfers.append(&mut other.transfers);
         self.waited_ns += other.waited_ns;
-        self.share += other.share;
-        self.only_first_use |= other.only_first_use;
+        self.share_of_step += other.share_of_step;
+        self.has_only_first_use |= other.has_only_first_use;
     }
 
-    /// The ranks that were missing for most of the waiting, even without their worst occurrence, with their parts of it.
-    fn late(&self, others_on_the_gpu: u128) -> Vec<(u32, f64)> {
-        let jitter = (JITTER_NS.max(TURN_NS * others_on_the_gpu) * self.transfers.len() as u128)
-            .max(sum(self.transfers.iter().map(|(_, time)| *time)) / JITTER_PART);
-        let share = |timing: &RankTiming| {
-            let (all, worst) = timing.behind_ns;
-            let rest = self.waited_ns.saturating_sub(worst);
-            let is_late =
-                self.transfers.len() >= FEWEST && rest > jitter && (all - worst) as f64 >= LATE_SHARE * rest as f64;
-            is_late.then(|| (timing.rank, all as f64 / self.waited_ns as f64))
+    /// The ranks that were still missing for most of the waiting, even if their worst occurrence is left out. Each rank
+    /// takes turns on its GPU with up to `other_processes`.
+    fn late_ranks(&self, other_processes: usize) -> Vec<LateRank> {
+        if self.transfers.len() < FEWEST_OCCURRENCES {
+            return Vec::new();
+        }
+        let occurrences = self.transfers.len() as f64;
+        let mean_transfer_ns = self.transfers.iter().map(|moved| moved.time_ns as f64).sum::<f64>() / occurrences;
+        let noise = Noise {
+            negligible_ns: LEAST_WAIT_SHARE * mean_transfer_ns,
+            turns: TURNS_IN_ONE_WAIT * other_processes as f64,
         };
-        self.ranks.iter().filter_map(share).collect()
+        let is_late = |rank: &&RankTiming| {
+            let waited_ns = self.waited_ns.saturating_sub(rank.most_behind_ns) as f64;
+            let missing_ns = (rank.behind_ns - rank.most_behind_ns) as f64;
+            waited_ns > noise.floor_ns() * occurrences && lateness::is_steady(missing_ns, waited_ns)
+        };
+        let late =
+            |rank: &RankTiming| LateRank { rank: rank.rank, share: rank.behind_ns as f64 / self.waited_ns as f64 };
+        self.ranks.iter().filter(is_late).map(late).collect()
     }
 
-    fn finish(mut self, id: SeriesId, sharing: &BTreeMap<u32, usize>, suspects: Option<&BTreeSet<u32>>) -> Timing {
+    /// Ends the timing of `series`. A rank is called late only if it `may_be_late`: one that is late here because it has
+    /// waited elsewhere is a victim.
+    pub fn finish(mut self, series: GroupSeries, job: &Job, may_be_late: impl Fn(RankId) -> bool) -> Timing {
         self.ranks.sort_by_key(|timing| timing.rank);
-        let call = Call { comm: self.comms.values().next().copied().unwrap_or(0), ..id.0.call };
-        let kind = &LaunchKind { call, ..id.0.clone() };
-        let transfer = median(self.transfers.iter().map(|(_, time)| *time));
-        let most_on_a_gpu = self.comms.keys().filter_map(|rank| sharing.get(rank)).max();
-        let mut late = self.late(most_on_a_gpu.map_or(0, |processes| *processes as u128 - 1));
-        // A rank that is late here because it has waited elsewhere is a victim.
-        late.retain(|(rank, _)| suspects.is_none_or(|suspects| suspects.contains(rank)));
-        let latest = late.iter().max_by(|one, other| one.1.total_cmp(&other.1));
+        let key = series.key.on_comm(self.ranks[0].comm);
+        let gpus = || self.ranks.iter().filter_map(|timing| job.rank(timing.rank)).map(|rank| rank.gpu);
+        let mut late_ranks = self.late_ranks(gpus().map(|gpu| gpu.other_processes).max().unwrap_or(0));
+        late_ranks.retain(|late| may_be_late(late.rank));
+        let transfer_ns = median(self.transfers.iter().map(|moved| moved.time_ns));
+        let mut kernels = Vec::from_iter(self.kernels.iter().map(|name| KernelName::new(name)));
+        kernels.sort_by(|one, other| one.demangled.cmp(&other.demangled));
+        kernels.dedup_by(|one, other| one.demangled == other.demangled);
         let flags = [
-            (TimingFlag::Graph, kind.graph),
-            (TimingFlag::MixedGroup, kind.mixed && !kind.graph),
-            (TimingFlag::IncludesWaiting, transfer.is_none()),
-            (TimingFlag::FirstUse, self.only_first_use),
-            (TimingFlag::SharedGpu, most_on_a_gpu.is_some()),
+            (TimingFlag::Graph, key.launch.is_graph()),
+            (TimingFlag::MixedGroup, key.launch.is_mixed && !key.launch.is_graph()),
+            (TimingFlag::IncludesWaiting, transfer_ns.is_none()),
+            (TimingFlag::FirstUse, self.has_only_first_use),
+            (TimingFlag::SharedGpu, gpus().any(|gpu| gpu.is_shared)),
         ];
         Timing {
-            label: label(kind, self.sizes.text()),
-            subject: subject(kind, self.sizes),
-            op: (!kind.mixed).then(|| call.op.name()),
+            key,
+            comm_id: series.comm_id,
+            calls: self.calls,
             sizes: self.sizes,
-            dtype: call.dtype.map(|dtype| dtype.name()),
-            nranks: call.nranks,
-            comm: call.comm,
-            peer: call.peer,
-            calls: kind.calls,
-            kernels: self.kernels.iter().map(|name| KernelName::new(name).demangled).collect(),
-            facts: self.facts,
-            members: Ranks::of(self.comms.into_keys()).to_string(),
-            transfer_ns: transfer,
-            bandwidth: Bandwidth::of(kind, self.transfers.into_iter()),
-            late_rank: latest.map(|(rank, _)| *rank),
-            late_share: latest.map(|(_, share)| *share),
-            late_ranks: latest.map(|_| Ranks::of(late.iter().map(|(rank, _)| *rank)).to_string()),
+            kernels,
+            facts: CallFacts { group: job.group_by_id(self.ranks[0].rank, series.comm_id).cloned(), ..self.facts },
+            transfer_ns,
+            bandwidth: Bandwidth::of(&key, self.transfers.into_iter()),
+            late_ranks,
             flags: flags.into_iter().filter(|(_, holds)| *holds).map(|(flag, _)| flag).collect(),
             ranks: self.ranks,
-            id,
             first_sizes: self.first_sizes,
-            share: self.share,
+            share_of_step: self.share_of_step,
         }
-    }
-}
-
-/// A label, less the sizes that another run may draw differently.
-pub fn subject(kind: &LaunchKind, sizes: SizeRange) -> String {
-    label(kind, if sizes.varies() { Some("varying".into()) } else { sizes.text() })
-}
-
-/// `size` is in words.
-pub fn label(
-    &LaunchKind { call, calls, mixed, graph, graph_kernels, .. }: &LaunchKind,
-    size: Option<String>,
-) -> String {
-    let calls = if call.op == Op::AllToAllV { 1 } else { calls };
-    let held = match (mixed, calls) {
-        (true, _) => format!("{calls} different calls of {} in all", size.unwrap_or_default()),
-        (false, 1) => call.with_size_as(size),
-        (false, _) => format!("{calls} calls of {} in all", call.with_size_as(size)),
-    };
-    match (graph, calls) {
-        (true, _) => format!("whole graph of {} with {held}", counted(graph_kernels.into(), "kernel", "kernels")),
-        (false, 1) => held,
-        (false, _) => format!("group with {held}"),
     }
 }
 
 #[cfg(test)]
 mod tests {
-    use rangeshim_protocol::times::Header;
-    use rangeshim_timeline::series::SizeClass;
+    use rangeshim_protocol::times::LaunchKind;
 
     use super::*;
+    use crate::job::tests::record;
 
-    /// The late rank where rank 1 takes 2.4 ms for each all-reduce, and rank 0 as long as `waiting_ns` says.
-    fn late_among(
-        waiting_ns: impl Fn(u64) -> u64,
-        ranks_on_the_gpu: Option<usize>,
-        suspects: Option<u32>,
-    ) -> Option<u32> {
+    /// The late rank, where rank 1 takes 2.4 ms for each all-reduce and rank 0 as long as `first_ranks_ns` says.
+    fn late_among(first_ranks_ns: impl Fn(u64) -> u64, processes_on_the_gpu: u32, suspect: Option<u32>) -> Option<u32> {
         let kind = serde_json::json!({
             "call": {"op": "AllReduce", "size": 4096, "nranks": 2, "comm": 0},
             "comm_id": 0, "calls": 1, "mixed": false, "graph": false, "kernel": "",
         });
         let kind: LaunchKind = serde_json::from_value(kind).unwrap();
-        let ranks = [0, 1].map(|rank| {
-            let time = |sequence| if rank == 0 { waiting_ns(sequence) } else { 2_400_000 };
-            let samples =
-                (0..8).map(|sequence| Sample { sequence, time: time(sequence), ..Sample::default() }).collect();
-            Timed { header: Header { rank, ..Header::default() }, kinds: vec![kind.clone()], samples, activity: None }
+        let ranks = [0, 1].map(|number| {
+            let time = |sequence| if number == 0 { first_ranks_ns(sequence) } else { 2_400_000 };
+            let samples = (0..8).map(|sequence| Sample { sequence, time: time(sequence), ..Sample::default() });
+            Timed {
+                rank: RankId { world: 0, number },
+                kinds: vec![kind.clone()],
+                samples: samples.collect(),
+                ..Timed::default()
+            }
         });
-        let (mut joins, mut gathered) = (Joins::default(), Gathered::default());
+        let mut joins = Joins::default();
         ranks.iter().for_each(|timed| joins.add(timed));
+        let series = ranks[0].series()[0].0;
+        let mut partial = PartialTiming::default();
         for timed in &ranks {
-            gathered.merge(Gathered::of(timed, &Vec::from_iter(&timed.samples), &joins, Parts::default()));
+            partial.merge(PartialTiming::of(
+                timed,
+                &series.key,
+                &Vec::from_iter(&timed.samples),
+                &joins,
+                Parts::default(),
+            ));
         }
-        let sharing = ranks_on_the_gpu.into_iter().flat_map(|ranks| [(0, ranks), (1, ranks)]).collect();
-        gathered.finish((kind, SizeClass::Fixed(None)), &sharing, suspects.map(|rank| [rank].into()).as_ref()).late_rank
+        let on_one_gpu = (0..processes_on_the_gpu).map(|number| {
+            let mut record = record(number, Some(4), &[], 5);
+            record.journal.gpu = Some(1);
+            record.journal.origin.pid = number;
+            record
+        });
+        let may_be_late = |rank: RankId| suspect.is_none_or(|suspect| suspect == rank.number);
+        partial.finish(series, &Job::new(on_one_gpu.collect()), may_be_late).latest_rank().map(|late| late.rank.number)
     }
 
-    fn late(waiting_ns: u64, ranks_on_the_gpu: Option<usize>) -> Option<u32> {
-        late_among(|_| waiting_ns, ranks_on_the_gpu, None)
+    fn late(first_ranks_ns: u64, processes_on_the_gpu: u32) -> Option<u32> {
+        late_among(|_| first_ranks_ns, processes_on_the_gpu, None)
     }
 
     #[test]
     fn neither_one_slow_sample_nor_a_victim_is_late() {
         let slow_in = |slow: &'static [u64]| |sequence| if slow.contains(&sequence) { 900_000_000 } else { 2_400_000 };
-        assert_eq!([late_among(slow_in(&[3]), None, None), late_among(slow_in(&[3, 6]), None, None)], [None, Some(1)]);
-        assert_eq!([1, 7].map(|suspect| late_among(|_| 9_000_000, None, Some(suspect))), [Some(1), None]);
+        assert_eq!([late_among(slow_in(&[3]), 1, None), late_among(slow_in(&[3, 6]), 1, None)], [None, Some(1)]);
+        assert_eq!([1, 7].map(|suspect| late_among(|_| 9_000_000, 1, Some(suspect))), [Some(1), None]);
     }
 
     #[test]
     fn waiting_for_a_turn_on_a_shared_gpu_makes_nobody_late() {
-        assert_eq!([late(4_500_000, None), late(4_500_000, Some(2))], [Some(1), None]);
-        assert_eq!([late(9_000_000, Some(2)), late(9_000_000, Some(4))], [Some(1), None]);
-        assert_eq!(late(52_800_000, Some(4)), Some(1));
+        assert_eq!([late(4_500_000, 1), late(4_500_000, 2)], [Some(1), None]);
+        assert_eq!([late(9_000_000, 2), late(9_000_000, 4)], [Some(1), None]);
+        assert_eq!(late(52_800_000, 4), Some(1));
     }
 }

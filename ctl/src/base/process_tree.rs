@@ -45,16 +45,6 @@ impl ProcessTree {
     }
 }
 
-pub fn is_alive(pid: u32) -> bool {
-    has_lived_since(pid, u64::MAX)
-}
-
-/// Whether the process that had `pid` at the uptime `then_ns` is alive, and not another that was given its id later.
-pub fn has_lived_since(pid: u32, then_ns: u64) -> bool {
-    let was_there = |stat: &Stat| stat.starttime / procfs::ticks_per_second() <= then_ns / 1_000_000_000 + 1;
-    Process::new(pid as i32).and_then(|process| process.stat()).is_ok_and(|stat| is_running(&stat) && was_there(&stat))
-}
-
 /// A process whose first thread has ended reads as a zombie while the others live.
 fn is_running(stat: &Stat) -> bool {
     stat.state != 'Z' || stat.num_threads > 1

@@ -2,13 +2,12 @@
 //!
 //! The library finds the step and traces it by itself, as it does for a policy file. This only waits for the traces.
 
-use std::collections::HashSet;
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use rangeshim_protocol::trace::{self, State, Window};
+use rangeshim_protocol::trace::State;
 use rangeshim_protocol::{Mode, Policy, Ranks, StepCount, vars};
 
 use crate::base::awake::AwakeInstant;
@@ -18,7 +17,7 @@ use crate::launch::attend::{ResultProbe, attend};
 use crate::launch::supervise::Supervisor;
 use crate::launch::{Launch, Scope};
 use crate::nvidia::cupti;
-use crate::rundir::{self, Manifest, Owed, traces};
+use crate::rundir::{CommandName, Manifest, Owed, traces};
 
 /// How long after the last window, besides a few steps, a process may take to save its trace.
 const SAVING: Duration = Duration::from_secs(20);
@@ -26,7 +25,7 @@ const SAVING: Duration = Duration::from_secs(20);
 pub fn command(arguments: &cli::Explain) -> Result<ExitCode> {
     let given = arguments.cupti.clone().or_else(|| vars::path(vars::CUPTI));
     let (start, policy) = (&arguments.start, policy(arguments.steps, given)?);
-    let manifest = Manifest::new("explain", &start.job, &policy, Owed::STEP);
+    let manifest = Manifest::new(CommandName::Explain, &start.job, &policy, Owed::STEP);
     let launch = Launch::prepare(start, Scope::Peers(&arguments.nodes), manifest)?;
     let job_in = |folder: &Path| launch.job.with_policy(&policy, folder).keeping_a_long_step();
     if launch.is_dry_run() {
@@ -56,16 +55,6 @@ struct Progress {
     closed: Option<AwakeInstant>,
 }
 
-impl Progress {
-    /// Whether each process that has a journal has a trace too. Those of an earlier attempt never will.
-    fn has_all_traces(&self, window: &Window) -> bool {
-        let (folder, journals) = (traces::folder(&self.run), rundir::journal_files(&self.run).unwrap_or_default());
-        let saved: HashSet<_> = rundir::files_in(&folder, trace::TRACE).into_iter().collect();
-        let mut processes = journals.iter().filter_map(|file| traces::process_of(file));
-        processes.all(|(host, pid)| saved.contains(&window.trace_in(&folder, host, pid)))
-    }
-}
-
 impl ResultProbe for Progress {
     fn is_complete(&mut self) -> bool {
         let Some(window) = traces::current_window(&self.run) else { return false };
@@ -76,6 +65,8 @@ impl ResultProbe for Progress {
             return false;
         }
         let waited = self.closed.get_or_insert_with(AwakeInstant::now).elapsed();
-        window.number == 0 || self.has_all_traces(&window) || waited > SAVING + 3 * Duration::from_nanos(window.step_ns)
+        window.number == 0
+            || traces::has_all_traces(&self.run, &window)
+            || waited > SAVING + 3 * Duration::from_nanos(window.step_ns)
     }
 }

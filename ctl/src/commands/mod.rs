@@ -5,6 +5,7 @@ mod demo;
 mod doctor;
 mod explain;
 mod list;
+mod named_run;
 mod ncu;
 mod nsys;
 mod policy;

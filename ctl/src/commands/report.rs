@@ -1,44 +1,44 @@
 //! `rangeshim report`: prints what a run measured, alone or beside another run.
 
+use std::path::Path;
 use std::process::ExitCode;
 
 use anyhow::{Result, ensure};
+use rangeshim_analysis::report::Severity;
 
+use super::named_run;
 use crate::base::output;
 use crate::cli::{self, Format, ReportFormat};
-use crate::report::{Report, compare, conclude, html, perfetto, verdict};
-use crate::rundir;
+use crate::rundir::{RunResults, TimesWanted};
+use crate::views::words::problems;
+use crate::views::{self, Comparison, html, perfetto};
 
 pub fn command(arguments: &cli::Report) -> Result<ExitCode> {
-    let load = |run| Report::load(&std::path::absolute(run)?);
-    let report = load(arguments.run.clone().map_or_else(rundir::latest, Ok)?)?;
-    if arguments.compare.is_none()
-        && let Some(note) = arguments.run.as_deref().and_then(rundir::later_attempt)
-    {
-        output::warn(note);
+    let load = |run: &Path| RunResults::load(&std::path::absolute(run)?, TimesWanted::Yes);
+    let results = load(&named_run::or_latest(arguments.run.as_deref())?)?;
+    if arguments.compare.is_none() {
+        named_run::warn_of_a_later_attempt(arguments.run.as_deref());
     }
-    let other = arguments.compare.clone().map(load).transpose()?;
-    let comparison = other.as_ref().map(|other| compare::Comparison::new(&report, other)).transpose()?;
+    let other = arguments.compare.as_deref().map(load).transpose()?;
+    let comparison = other.as_ref().map(|other| Comparison::new(&results, other)).transpose()?;
     let format = match arguments.format {
         ReportFormat::Table => Format::Table,
         ReportFormat::Json => Format::Json,
         ReportFormat::Csv => Format::Csv,
         ReportFormat::Html => {
-            output::result(html::page(&report, comparison.as_ref())?)?;
-            return Ok(verdict(&report));
+            output::result(html::page(&results, comparison.as_ref())?)?;
+            return Ok(views::print_problems(&results.report));
         }
         ReportFormat::Perfetto => {
             ensure!(comparison.is_none(), "a trace shows one run, so it cannot --compare");
-            perfetto::print(&report)?;
-            return Ok(verdict(&report));
+            perfetto::print(&results)?;
+            return Ok(views::print_problems(&results.report));
         }
     };
-    match comparison.zip(other.as_ref()) {
-        Some((comparison, other)) => {
-            comparison.print(format)?;
-            other.errors.iter().for_each(|error| output::warn(format_args!("in {}: {error}", other.run.display())));
-            Ok(verdict(&report))
-        }
-        None => conclude(&report, format),
+    let Some((comparison, other)) = comparison.zip(other) else { return views::conclude(&results, format) };
+    comparison.print(format)?;
+    for error in problems::sentences(&other.report, Severity::Error) {
+        output::warn(format_args!("in {}: {error}", other.path.display()));
     }
+    Ok(views::print_problems(&results.report))
 }

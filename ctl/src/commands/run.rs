@@ -4,7 +4,7 @@ use std::path::Path;
 use std::process::ExitCode;
 
 use anyhow::{Result, ensure};
-use rangeshim_protocol::journal::{Calls, RangeState};
+use rangeshim_protocol::journal::{RangeState, Snapshot};
 use rangeshim_protocol::spelling::counted;
 use rangeshim_protocol::{Mode, Overrides, Policy, Ranks, Selection, Switch, Target, policy_file, vars};
 
@@ -16,8 +16,9 @@ use crate::launch::job::Job;
 use crate::launch::supervise::Supervisor;
 use crate::launch::watcher::Unwatched;
 use crate::launch::{Launch, Scope, stall};
-use crate::report::Report;
-use crate::rundir::{self, Manifest, Owed, journals};
+use crate::rundir::{self, CommandName, Manifest, Owed, RunResults, TimesWanted};
+use crate::views::words::problems;
+use rangeshim_analysis::report::{Problem, ProblemKind};
 
 pub fn command(arguments: &cli::Run) -> Result<ExitCode> {
     let (start, policy) = (&arguments.launch.start, policy(arguments)?);
@@ -27,7 +28,11 @@ pub fn command(arguments: &cli::Run) -> Result<ExitCode> {
         output::warn(format_args!("{error:#}. The job runs without the library"));
         return Ok(Supervisor::new()?.run(job.command(), &mut Unwatched)?.exit_code());
     }
-    let launch = Launch::prepare(start, Scope::Independent, Manifest::new("run", &start.job, &policy, Owed::NOTHING))?;
+    let mut manifest = Manifest::new(CommandName::Run, &start.job, &policy, Owed::NOTHING);
+    // JSON cannot hold a path that is not UTF-8. A report then learns of a new policy from the ranks alone.
+    manifest.policy_file =
+        arguments.launch.policy_file().map(std::path::absolute).transpose()?.filter(|it| it.to_str().is_some());
+    let launch = Launch::prepare(start, Scope::Independent, manifest)?;
     let mut job = with_flags(launch.job.clone(), arguments, &policy)?;
     if launch.is_dry_run() {
         return launch.dry_run(|folder| [job.set(vars::DIR, folder).clone()]);
@@ -109,13 +114,16 @@ fn with_flags(mut job: Job, cli::Run { launch, time, .. }: &cli::Run, policy: &P
     Ok(job)
 }
 
+/// Prints the problems that the library has not, and one line on what the run holds.
 fn summarise(run: &Path, policy: &Policy) -> Result<()> {
-    let report = Report::without_timings(run)?;
-    report.unprinted().for_each(output::warn);
+    let report = RunResults::load(run, TimesWanted::No)?.report;
+    // The line below says by itself if nothing was measured.
+    let is_news = |problem: &Problem| !problem.was_printed && !matches!(problem.kind, ProblemKind::NothingMeasured);
+    problems::sentences_for(&report, is_news).iter().for_each(output::warn);
     let made = match policy.mode {
         Mode::Time if rundir::time_files(run).is_empty() => "no call was timed".into(),
         Mode::Time => "the times are saved".into(),
-        _ => counted(report.ranks.iter().map(|rank| rank.ranges).sum(), "range", "ranges"),
+        _ => counted(report.ranks().map(|rank| rank.journal.ranges_made).sum(), "range", "ranges"),
     };
     output::say(format_args!("{made}; see `{}`", rundir::report_line(run)));
     Ok(())
@@ -134,13 +142,11 @@ pub fn check_timing(policy: &Policy) -> Result<()> {
     Ok(())
 }
 
+/// Whether some rank is chosen, and each chosen rank has closed all the ranges that `policy` asks for.
 fn has_made_every_range(run: &Path, policy: &Policy) -> bool {
-    let mut done = Vec::new();
-    let read = journals::each(run, Calls::None, |journal| {
-        let closed = journal.ranges.iter().all(|range| range.state == RangeState::Closed);
-        if journal.chosen {
-            done.push(closed && Some(journal.ranges_made) >= policy.select.total_ranges());
-        }
-    });
-    read.is_ok() && !done.is_empty() && done.iter().all(|done| *done)
+    let is_done = |journal: &Snapshot| {
+        journal.ranges.iter().all(|range| range.state == RangeState::Closed)
+            && Some(journal.ranges_made) >= policy.select.total_ranges()
+    };
+    rundir::holds_for_all_chosen_ranks(run, is_done)
 }

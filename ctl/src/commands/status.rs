@@ -4,36 +4,34 @@ use std::process::ExitCode;
 
 use anyhow::Result;
 
-use crate::analysis::status::Status;
-use crate::analysis::status::lives::Lives;
+use super::named_run;
 use crate::base::output;
 use crate::cli::{self, Format};
+use crate::rundir::lives::Lives;
+use crate::rundir::task::Task;
 use crate::rundir::{self, Manifest};
+use crate::status::{self, Inspection};
+use crate::views::{csv, text};
 
 pub fn command(arguments: &cli::Status) -> Result<ExitCode> {
-    let run = arguments.run.clone().map_or_else(rundir::latest, Ok)?;
-    if let Some(note) = arguments.run.as_deref().and_then(rundir::later_attempt) {
-        output::warn(note);
-    }
+    let run = named_run::or_latest(arguments.run.as_deref())?;
+    named_run::warn_of_a_later_attempt(arguments.run.as_deref());
     let folder = rundir::latest_launch(&run)?;
-    let present = Status::load(&folder, &rundir::live_tasks(&run), &Lives::at_a_glance())?;
-    // A launch after the one that the guard ended has added a world.
-    let status =
-        Status::saved_in(&folder).filter(|saved| saved.worlds.len() >= present.worlds.len()).unwrap_or(present);
+    let tasks = Task::all_in(&run);
+    let lives = Lives::at_a_glance(&tasks);
+    let launchers = Vec::from_iter(tasks.iter().filter(|task| task.is_running(&lives.here)).map(|task| task.pid));
+    let present = Inspection::of(&folder, &launchers, &lives)?.status;
+    // What a guard has saved is out of date if the job has been launched again since, which adds a world.
+    let saved = status::saved_in(&folder).filter(|saved| saved.worlds.len() >= present.worlds.len());
+    let status = saved.unwrap_or(present);
     rundir::check_is_a_run(&run, !status.ranks.is_empty() || !status.unreadable.is_empty())?;
     if let (_, Some(fault)) = Manifest::read_if_whole(&run)? {
         output::warn(fault);
     }
     match arguments.format {
-        Format::Table => output::result(output::plain(&status.to_string()))?,
+        Format::Table => output::result(text::status(&status))?,
         Format::Json => output::json(&status)?,
-        Format::Csv => {
-            let rows = status
-                .ranks
-                .iter()
-                .map(|group| vec![group.ranks.clone(), group.state.clone(), group.latest.join("; ")]);
-            output::csv([["ranks", "state", "latest"].map(String::from).to_vec()].into_iter().chain(rows))?;
-        }
+        Format::Csv => output::csv(csv::status(&status))?,
     }
     Ok(ExitCode::SUCCESS)
 }

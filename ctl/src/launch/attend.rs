@@ -16,8 +16,8 @@ use super::watcher::{StopReason, Watcher};
 use crate::base::output;
 use crate::base::process_tree::ProcessTree;
 use crate::base::throttle::Throttle;
-use crate::cli;
-use crate::report::{self, Report};
+use crate::rundir::{RunResults, TimesWanted};
+use crate::{cli, views};
 
 /// Watches for a stall and for the result. Only a step's first task looks for the result, because each would read the
 /// journals of all and say the same; it signals the others.
@@ -142,8 +142,10 @@ pub fn attend(
 
 /// A result that cannot be printed is no reason to leave the job.
 fn print(run: &Path, format: cli::Format) -> ExitCode {
-    Report::load(run).and_then(|report| report::conclude(&report, format)).unwrap_or_else(|error| {
-        output::say(format_args!("error: {error:#}"));
-        ExitCode::FAILURE
-    })
+    RunResults::load(run, TimesWanted::Yes).and_then(|results| views::conclude(&results, format)).unwrap_or_else(
+        |error| {
+            output::say(format_args!("error: {error:#}"));
+            ExitCode::FAILURE
+        },
+    )
 }

@@ -1,6 +1,8 @@
 //! Chooses a selector for a command that was given none, by a launch of its own.
 
 use anyhow::{Context, Result, ensure};
+use rangeshim_analysis::job::RankId;
+use rangeshim_analysis::series::listing::ListedSeries;
 use rangeshim_protocol::{Policy, Ranks, Selection};
 
 use super::job::Job;
@@ -8,7 +10,6 @@ use super::peers::Peers;
 use super::role::Role;
 use super::survey::{self, Options, Survey};
 use super::{Launch, Run};
-use crate::analysis::listing::{Listing, Row};
 use crate::base::output;
 use crate::rundir;
 
@@ -42,22 +43,20 @@ pub fn selection(run: &Run, peers: &Peers, job: &Job, ranks: &Ranks) -> Result<S
     Ok(peers.agree(own)?.context("no node has chosen a selector")?.parse()?)
 }
 
+/// The selector of the series that moves most bytes between ranks, among those that one of `ranks` makes.
 fn busiest(survey: &Survey, ranks: &Ranks) -> Result<String> {
-    let listing = Listing::new(&survey.histories, false);
+    let listing = survey.listing();
     survey.check_has_calls(&listing)?;
-    let identities = survey.histories.iter().map(|history| &history.journal.identity);
-    let chosen: Vec<_> = identities
-        .filter(|identity| ranks.contains(identity.rank, identity.local_rank))
-        .map(|identity| identity.rank)
-        .collect();
-    let has_kernel = |row: &&Row| row.call.nranks > 1 && row.call.size != Some(0);
-    let row =
-        listing.collectives.iter().filter(has_kernel).find(|row| row.ranks.iter().any(|rank| chosen.contains(rank)));
+    let is_chosen = |id: &RankId| {
+        survey.job.rank(*id).is_some_and(|rank| ranks.contains(id.number, rank.journal.identity.local_rank))
+    };
+    let has_kernel = |series: &&ListedSeries| series.call.nranks > 1 && series.call.size != Some(0);
+    let row = listing.series.iter().filter(has_kernel).find(|series| series.ranks.iter().any(is_chosen));
     let row = row.with_context(|| {
         format!("rank {ranks} moved no data to or from another rank; `rangeshim list` shows what each rank did")
     })?;
     survey.warn_of_gaps(&listing);
     let why = if row.per_step.is_some() { "moves most bytes in a step" } else { "is the largest" };
     output::say(format_args!("chose --select {}, which {why}", row.selector));
-    Ok(row.selector.clone())
+    Ok(row.selector.to_string())
 }

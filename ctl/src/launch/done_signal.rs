@@ -9,6 +9,7 @@ use crate::base::throttle::Throttle;
 use crate::base::{launcher, output};
 use crate::rundir::RunDir;
 use crate::rundir::task::{LaunchEnd, Task};
+use rangeshim_protocol::process::Machine;
 
 /// The signal is the end of a launch in the first task's file. No real launch has this number, so it cannot be taken for the end of the one that chose a selector.
 const DONE: Option<(u32, LaunchEnd)> = Some((u32::MAX, LaunchEnd::ForAll));
@@ -33,7 +34,8 @@ impl DoneSignal<'_> {
     /// Waits until every other task has ended, and says whether they have. `timeout` is zero for no limit.
     pub fn await_the_rest(&mut self, supervisor: &Supervisor, timeout: Duration) -> bool {
         let (me, began, mut said) = (self.run.task.get().clone(), AwakeInstant::now(), false);
-        let awaited = |task: &Task| task.number != me.number && !task.finished && !task.is_known_dead();
+        let here = Machine::this();
+        let awaited = |task: &Task| task.number != me.number && !task.finished && !task.is_known_dead(&here);
         while !self.throttle.look(|| !Task::all_in(&self.run.path).iter().any(awaited)) {
             if supervisor.check().is_err() || (!timeout.is_zero() && began.elapsed() > timeout) {
                 return false;

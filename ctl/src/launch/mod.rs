@@ -35,7 +35,7 @@ use self::role::Role;
 use self::supervise::Supervisor;
 use crate::base::{output, secrets};
 use crate::cli;
-use crate::rundir::{Manifest, RunDir, Sharing, refusals};
+use crate::rundir::{CommandName, Manifest, RunDir, Sharing, refusals};
 
 /// How a command relates to the `rangeshim` processes on its job's other nodes and tasks.
 #[derive(Clone, Copy)]
@@ -113,9 +113,10 @@ impl<'a> Launch<'a> {
 /// Refuses a job whose workers are sure not to get the library, unless it must run in any case.
 fn check_workers(start: &cli::Start, scope: Scope, manifest: &Manifest, job: &Job) -> Result<()> {
     let asked = manifest.policy.clone();
-    let (policy, instead) = match manifest.command.as_str() {
-        "run" | "counters" | "explain" if asked.asks_anything() || manifest.command == "run" => (asked, ""),
-        "ncu" | "counters" => {
+    let (policy, instead) = match manifest.command {
+        CommandName::Run => (asked, ""),
+        CommandName::Counters | CommandName::Explain if asked.asks_anything() => (asked, ""),
+        CommandName::Ncu | CommandName::Counters => {
             let mode = Mode::Counters { metrics: "paths".parse()?, each: asked.select.is_empty(), cupti: None };
             (Policy { mode, ..asked }, "That collects counters without a profiler. ")
         }
@@ -135,7 +136,7 @@ fn check_workers(start: &cli::Start, scope: Scope, manifest: &Manifest, job: &Jo
 /// Tells a job's other nodes or tasks why this one will not take part.
 pub fn announce_refusal(start: &cli::Start, nodes: &cli::Nodes, why: &str) {
     if !start.dry_run && Role::of(start, nodes.count).is_ok_and(|role| role != Role::Alone) {
-        let manifest = Manifest::new("", &start.job, &Policy::default(), Default::default());
+        let manifest = Manifest::new(CommandName::Run, &start.job, &Policy::default(), Default::default());
         _ = RunDir::planned(start.out.as_deref(), &manifest)
             .and_then(|run| refusals::write(&run, &secrets::mask_own_in(why)));
     }

@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use anyhow::{Result, bail, ensure};
 use rangeshim_protocol::pace;
+use rangeshim_protocol::process::Machine;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
@@ -109,7 +110,9 @@ impl<'a> Peers<'a> {
         }
         // Deaths are noted before the files are read, so that a task which wrote its answer and then exited is not
         // taken for one that died without answering.
-        let dead: Vec<_> = view.tasks.iter().filter(|task| task.is_known_dead()).map(|task| task.pid).collect();
+        let here = Machine::this();
+        let dead = view.tasks.iter().filter(|task| task.is_known_dead(&here));
+        let dead: Vec<_> = dead.map(|task| (task.host.clone(), task.pid)).collect();
         let (tasks, me) = (self.read(), self.own.get().clone());
         // A file that is being replaced on another node can fail to open.
         if tasks.len() > view.tasks.len() {
@@ -126,7 +129,7 @@ impl<'a> Peers<'a> {
                 bail!("{task} has stopped: {error}");
             }
             ensure!(!task.finished, "{task} has stopped");
-            ensure!(!(task.is_here() && dead.contains(&task.pid)), "{task} has died");
+            ensure!(!dead.contains(&(task.host.clone(), task.pid)), "{task} has died");
             ensure!(now - seen.1 < SILENCE, "{task} has shown no sign of life for {SILENCE:?}");
         }
         if let Some(refusal) = (view.tasks.len() < expected).then(|| refusals::find(&self.run)).flatten() {

@@ -6,7 +6,10 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail};
 use indicatif::HumanCount;
+use rangeshim_analysis::job::{self, RankRecord};
+use rangeshim_analysis::series::listing::Listing;
 use rangeshim_protocol::journal::{self, Calls, Snapshot};
+use rangeshim_protocol::life::Life;
 use rangeshim_protocol::vars;
 use rangeshim_timeline::history::{History, Patience};
 use rangeshim_timeline::steps;
@@ -16,16 +19,14 @@ use super::peers::Peers;
 use super::stall::StallGuard;
 use super::supervise::Outcome;
 use super::watcher::{self, StopReason, Watcher};
-use crate::analysis::hangs::member::Life;
-use crate::analysis::listing::Listing;
-use crate::analysis::model::worlds::{self, World};
-use crate::analysis::status::lives::Lives;
 use crate::base::awake::AwakeInstant;
 use crate::base::output;
 use crate::base::process_tree::ProcessTree;
 use crate::base::throttle::Throttle;
+use crate::rundir;
+use crate::rundir::lives::Lives;
 use crate::rundir::task::LaunchEnd;
-use crate::{report, rundir};
+use crate::views::words::problems::NO_NCCL;
 
 /// Matches every kernel and gives none a range, so that the journal gets their names.
 const EVERY_KERNEL: &str = "kernel=*,skip=18446744073709551615";
@@ -45,8 +46,9 @@ pub struct Options {
 }
 
 pub struct Survey {
-    /// One for each rank of each world, in order.
-    pub histories: Vec<History>,
+    pub job: job::Job,
+    /// The calls of each rank, by its journal's file.
+    histories: BTreeMap<PathBuf, History>,
     pub outcome: Outcome,
 }
 
@@ -97,16 +99,8 @@ pub fn run(peers: &Peers, job: Job, folder: &Path, options: &Options) -> Result<
     }
     rundir::collect_journals(folder);
     update(&mut surveyor.histories, folder)?;
-    let worlds = current_worlds(&surveyor.histories, |_| true);
-    let (mut all, mut histories) = (Vec::from_iter(surveyor.histories.into_values()), Vec::new());
-    for (number, world) in &worlds {
-        for member in &world.members {
-            let mut history = std::mem::take(&mut all[*member]);
-            history.world = (worlds.len() > 1).then_some(*number);
-            histories.push(history);
-        }
-    }
-    Ok(Some(Survey { histories, outcome }))
+    let job = job_of(&surveyor.histories, |_| Life::Killed);
+    Ok(Some(Survey { job, histories: surveyor.histories, outcome }))
 }
 
 struct Surveyor<'a> {
@@ -152,28 +146,38 @@ fn update(histories: &mut BTreeMap<PathBuf, History>, folder: &Path) -> Result<(
     Ok(())
 }
 
-/// The worlds that no later attempt has replaced, with their numbers.
-fn current_worlds(
-    histories: &BTreeMap<PathBuf, History>,
-    has_ended: impl Fn(&Snapshot) -> bool,
-) -> Vec<(usize, World)> {
-    let journals: Vec<_> = histories.values().map(|history| &history.journal).collect();
-    let all = worlds::of(&journals, |at| has_ended(journals[at]));
-    all.into_iter().enumerate().filter(|(_, world)| !world.is_replaced).collect()
+/// The job whose ranks have these `histories`. `life_of` tells the life of a journal's process.
+fn job_of(histories: &BTreeMap<PathBuf, History>, life_of: impl Fn(&Snapshot) -> Life) -> job::Job {
+    let record = |(file, history): (&PathBuf, &History)| RankRecord {
+        journal: history.journal.clone(),
+        life: life_of(&history.journal),
+        file: file.clone(),
+    };
+    job::Job::new(histories.iter().map(record).collect())
 }
 
 /// Whether the step is known on every rank that has made a call, apart from those of earlier attempts.
 fn have_settled(histories: &mut BTreeMap<PathBuf, History>, patience: Patience) -> bool {
-    let lives = Lives::at_a_glance();
-    let worlds = current_worlds(histories, |journal| !matches!(lives.of(journal), Life::Alive | Life::Frozen));
-    let current: BTreeSet<_> = worlds.into_iter().flat_map(|(_, world)| world.members).collect();
-    let counts = |(at, history): &(usize, &mut History)| current.contains(at) && history.seen() != 0;
-    let (mut counted, now) = (Vec::from_iter(histories.values_mut().enumerate().filter(counts)), Instant::now());
-    counted.iter_mut().for_each(|(_, history)| history.judge(patience, now));
-    !counted.is_empty() && counted.iter().all(|(_, history)| history.is_settled)
+    let lives = Lives::at_a_glance(&[]);
+    let job = job_of(histories, |journal| lives.of(journal));
+    let current: BTreeSet<_> = job.current_ranks().map(|rank| &rank.file).collect();
+    let callers = histories.iter_mut().filter(|(file, history)| current.contains(file) && history.seen() != 0);
+    let mut callers = Vec::from_iter(callers.map(|(_, history)| history));
+    let now = Instant::now();
+    callers.iter_mut().for_each(|history| history.judge(patience, now));
+    !callers.is_empty() && callers.iter().all(|history| history.is_settled)
 }
 
 impl Survey {
+    /// The calls of the ranks that no later attempt has replaced.
+    fn current_histories(&self) -> impl Iterator<Item = &History> {
+        self.job.current_ranks().map(|rank| &self.histories[&rank.file])
+    }
+
+    pub fn listing(&self) -> Listing {
+        Listing::new(&self.job, &Vec::from_iter(self.job.current_ranks().zip(self.current_histories())))
+    }
+
     /// Whether the job failed by itself, here or on another node.
     pub fn job_failed(&self) -> bool {
         matches!(self.outcome.stopped, None | Some(StopReason::Peer)) && !self.outcome.status.success()
@@ -183,14 +187,14 @@ impl Survey {
     pub fn check_has_calls(&self, listing: &Listing) -> Result<()> {
         let lone = |history: &History| history.journal.comms.iter().all(|comm| comm.nranks <= 1);
         match self.outcome.stopped {
-            _ if !listing.collectives.is_empty() => Ok(()),
+            _ if !listing.series.is_empty() => Ok(()),
             Some(StopReason::Stalled) => bail!("the job stalled before its first NCCL operation"),
             Some(StopReason::TimeLimit) => bail!("the time limit passed before the job's first NCCL operation"),
             _ if !self.outcome.status.success() => {
                 bail!("the job ended with status {} before its first NCCL operation", self.outcome.code())
             }
-            _ if self.histories.is_empty() => bail!("{}, or link NCCL statically", report::NO_NCCL),
-            _ if self.histories.iter().all(lone) => {
+            _ if self.histories.is_empty() => bail!("{NO_NCCL}, or link NCCL statically"),
+            _ if self.current_histories().all(lone) => {
                 bail!("the job ran no NCCL operation: every communicator had one rank; run 2 ranks or more")
             }
             _ => bail!("the job made communicators, but ran no NCCL operation"),
@@ -200,7 +204,7 @@ impl Survey {
     /// Warns of whatever makes the listing less than a whole picture of the job's step.
     pub fn warn_of_gaps(&self, listing: &Listing) {
         if listing.steps.is_empty() {
-            let limit = match self.histories.iter().any(History::is_partial) {
+            let limit = match self.current_histories().any(History::is_partial) {
                 true => format!(" within {} calls", HumanCount(steps::LONGEST as u64)),
                 false => String::new(),
             };
@@ -208,7 +212,8 @@ impl Survey {
                 "no pattern of calls repeated{limit}, so no step is known and a selector may fall in warm-up"
             ));
         }
-        if listing.kernels.is_some() && self.histories.iter().any(|history| history.journal.may_lack_kernel_names()) {
+        if listing.kernels.is_some() && self.current_histories().any(|history| history.journal.may_lack_kernel_names())
+        {
             output::warn("a journal's room for names of kernels ran out, so the kernels that came last are not listed");
         }
         match self.outcome.stopped {
@@ -234,7 +239,7 @@ impl Survey {
                 "calls between the steps, which are listed apart, moved {percent:.0}% of the bytes"
             ));
         }
-        if let Some(most) = self.histories.iter().max_by_key(|history| history.lost).filter(|most| most.lost != 0) {
+        if let Some(most) = self.current_histories().max_by_key(|history| history.lost).filter(|most| most.lost != 0) {
             let (lost, rank) = (HumanCount(most.lost), most.journal.identity.rank);
             output::warn(format_args!(
                 "{lost} calls of rank {rank} came faster than they could be read; raise {}",
@@ -244,7 +249,7 @@ impl Survey {
         if !listing.is_exact && !listing.steps.is_empty() {
             output::warn("the step was not seen among the first calls, so a row's selector may pick a call before it");
         }
-        if self.histories.iter().any(|history| history.journal.lost_texts != 0) {
+        if self.current_histories().any(|history| history.journal.lost_texts != 0) {
             output::warn("the job calls NCCL from more lines than a journal has room for, so some sites are missing");
         }
     }

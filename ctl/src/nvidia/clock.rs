@@ -3,28 +3,6 @@
 use std::ffi::{CString, c_char, c_int, c_uint, c_void};
 
 use libloading::Library;
-use serde::{Deserialize, Serialize};
-
-/// The least and the greatest of several readings of a clock.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-pub struct ClockRange {
-    pub least_mhz: u32,
-    pub greatest_mhz: u32,
-}
-
-impl ClockRange {
-    /// `range` with one more reading.
-    pub fn with(range: Option<ClockRange>, mhz: u32) -> ClockRange {
-        let ClockRange { least_mhz, greatest_mhz } = range.unwrap_or(ClockRange { least_mhz: mhz, greatest_mhz: mhz });
-        ClockRange { least_mhz: least_mhz.min(mhz), greatest_mhz: greatest_mhz.max(mhz) }
-    }
-
-    /// The clock in cycles a nanosecond, unless it has varied by more than 5%.
-    pub fn steady_ghz(self) -> Option<f64> {
-        let (least, greatest) = (f64::from(self.least_mhz), f64::from(self.greatest_mhz));
-        (least > 0.0 && greatest <= 1.05 * least).then_some((least + greatest) / 2000.0)
-    }
-}
 
 pub struct Nvml(&'static Library);
 

@@ -1,39 +1,15 @@
 //! Reads ncu's CSV.
 
 use anyhow::{Context, Result, ensure};
+use rangeshim_analysis::counters::Metric;
+use rangeshim_analysis::report::NcuResult;
 use rangeshim_protocol::metrics::UNLISTED;
 use rangeshim_protocol::spelling;
-use serde::Serialize;
-use serde_json::Value;
 
 use super::ncu_numbers::Decimal;
 
 /// The arguments that make ncu print what [`parse`] reads, after `--import FILE`.
 pub const EXPORT: [&str; 7] = ["--csv", "--page", "details", "--print-units", "base", "--print-metric-name", "name"];
-
-/// What ncu measured in one range.
-#[derive(Debug)]
-pub struct Measured {
-    id: String,
-    pub pid: u32,
-    /// ncu's text for the NVTX ranges that were open at its start.
-    nvtx: String,
-    pub metrics: Vec<Metric>,
-}
-
-#[derive(Clone, Debug, PartialEq, Serialize)]
-pub struct Metric {
-    pub name: String,
-    /// A number, text such as `PolicySpread`, or null where ncu has no value.
-    pub value: Value,
-    pub unit: String,
-}
-
-impl Measured {
-    pub fn has_label(&self, label: &str) -> bool {
-        self.nvtx.contains(&format!(":{label}:"))
-    }
-}
 
 /// Where the header begins, and what separates its cells. A spreadsheet saves it with its own quoting and separators.
 fn find_header(text: &str) -> Option<(usize, u8)> {
@@ -46,7 +22,7 @@ fn find_header(text: &str) -> Option<(usize, u8)> {
 }
 
 /// Either page: `details`, with a row for each metric, or `raw`, with a row of units and a column for each.
-pub fn parse(text: &str) -> Result<Vec<Measured>> {
+pub fn parse(text: &str) -> Result<Vec<NcuResult>> {
     // Warnings may come before the header, and there is none if nothing was profiled.
     let is_message = |line: &str| line.starts_with("==") || spelling::trim(line).is_empty();
     let Some((start, separator)) = find_header(text) else {
@@ -82,11 +58,13 @@ pub fn parse(text: &str) -> Result<Vec<Measured>> {
         .collect::<Result<Vec<_>>>()?;
     let counters =
         rows.iter().flat_map(|(_, cells)| cells).filter(|[name, ..]| !UNLISTED.iter().any(|it| name.starts_with(it)));
-    let (decimal, mut results) = (Decimal::of(counters.map(|[.., value]| value.as_str())), Vec::<Measured>::new());
+    let decimal = Decimal::of(counters.map(|[.., value]| value.as_str()));
+    let mut results = Vec::new();
+    let mut latest_id = None;
     for (row, cells) in rows {
-        if results.last().is_none_or(|last| last.id != row[0]) {
+        if latest_id.replace(row[0].to_owned()).as_deref() != Some(&row[0]) {
             let (pid, nvtx) = (row[pid].parse().context("a process id is no number")?, nvtx.map_or("", |at| &row[at]));
-            results.push(Measured { id: row[0].into(), pid, nvtx: nvtx.into(), metrics: Vec::new() });
+            results.push(NcuResult { pid, nvtx: nvtx.into(), metrics: Vec::new() });
         }
         let Some(result) = results.last_mut() else { continue };
         for [name, unit, value] in cells {

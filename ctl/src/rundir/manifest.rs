@@ -3,7 +3,8 @@
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
+use rangeshim_analysis::report::Owed;
 use rangeshim_protocol::Policy;
 use serde::{Deserialize, Serialize};
 
@@ -13,33 +14,40 @@ use crate::base::{launcher, secrets};
 pub(super) const FILE: &str = "run.json";
 const FORMAT: u32 = 1;
 
-/// What a run must hold to be the result that was asked for. Its report has an error for each part that is missing.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
-#[serde(default)]
-pub struct Owed {
-    /// A journal of each rank that was chosen by its number.
-    pub listed_ranks: bool,
-    /// Some chosen rank, and on each a range for every selector. Each turn under ncu owes that by itself.
-    pub ranges: bool,
-    /// A report of Nsight Systems for each rank whose window opened.
-    pub nsys_reports: bool,
-    /// Times of at least one step that all ranks have covered.
-    pub step: bool,
+/// The command that has made a run.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum CommandName {
+    Counters,
+    Demo,
+    Explain,
+    List,
+    Ncu,
+    Nsys,
+    NsysOverhead,
+    Run,
 }
 
-impl Owed {
-    pub const NOTHING: Owed = Owed { listed_ranks: false, ranges: false, nsys_reports: false, step: false };
-    pub const STEP: Owed = Owed { step: true, ..Owed::NOTHING };
-    pub const RANKS: Owed = Owed { listed_ranks: true, ..Owed::NOTHING };
-    pub const RANGES: Owed = Owed { ranges: true, ..Owed::RANKS };
-    pub const NSYS_REPORTS: Owed = Owed { nsys_reports: true, ..Owed::RANGES };
+impl CommandName {
+    pub fn as_str(self) -> &'static str {
+        match self {
+            CommandName::Counters => "counters",
+            CommandName::Demo => "demo",
+            CommandName::Explain => "explain",
+            CommandName::List => "list",
+            CommandName::Ncu => "ncu",
+            CommandName::Nsys => "nsys",
+            CommandName::NsysOverhead => "nsys-overhead",
+            CommandName::Run => "run",
+        }
+    }
 
-    /// For a manifest that does not say what is owed, as those of version 0.1.0 do not.
-    fn implied_by(command: &str) -> Owed {
-        match command {
-            "run" => Owed::NOTHING,
-            "counters" => Owed::RANGES,
-            "nsys" => Owed::NSYS_REPORTS,
+    /// What a run of this command owes if its manifest does not say, as those of version 0.1.0 do not.
+    fn usually_owes(self) -> Owed {
+        match self {
+            CommandName::Run => Owed::NOTHING,
+            CommandName::Counters => Owed::RANGES,
+            CommandName::Nsys => Owed::NSYS_REPORTS,
             _ => Owed::RANKS,
         }
     }
@@ -52,7 +60,7 @@ struct TooNew(PathBuf, u64);
 #[derive(Serialize, Deserialize)]
 pub struct Manifest {
     format: u32,
-    pub command: String,
+    pub command: CommandName,
     /// The job's words, with their secrets masked. See [`Manifest::job`].
     job: Vec<String>,
     /// The same as bytes, if any of them is not UTF-8.
@@ -67,17 +75,20 @@ pub struct Manifest {
     /// Slurm's job and step, or MPI's name for the job.
     pub step: Option<String>,
     owed: Option<Owed>,
-    /// Only of a run that this process starts.
+    /// The policy file that the job follows while it runs.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub policy_file: Option<PathBuf>,
+    /// The whole policy. It is not stored, so only the process that starts the run has it.
     #[serde(skip)]
     pub policy: Policy,
 }
 
 impl Manifest {
-    pub fn new(command: &str, job: &[OsString], policy: &Policy, owed: Owed) -> Manifest {
+    pub fn new(command: CommandName, job: &[OsString], policy: &Policy, owed: Owed) -> Manifest {
         let job = secrets::mask(&Vec::from_iter(job.iter().map(|word| word.as_encoded_bytes())));
         Manifest {
             format: FORMAT,
-            command: command.into(),
+            command,
             job: job.iter().map(|word| String::from_utf8_lossy(word).into_owned()).collect(),
             job_bytes: job.iter().any(|word| str::from_utf8(word).is_err()).then_some(job),
             select: policy.select.to_string(),
@@ -87,6 +98,7 @@ impl Manifest {
             stand_ins: false,
             step: launcher::step(),
             owed: Some(owed),
+            policy_file: None,
             policy: policy.clone(),
         }
     }
@@ -96,13 +108,19 @@ impl Manifest {
         self.job_bytes.as_deref().map_or_else(|| secrets::mask(&self.job), secrets::mask)
     }
 
+    /// Whether two commands may be parts of one run. The job's words are not compared, since each node has its own.
+    pub fn asks_the_same_as(&self, other: &Manifest) -> bool {
+        let settings = |it: &Manifest| [&it.select, &it.ranks, &it.marker, &it.metrics].map(String::clone);
+        self.command == other.command && self.step == other.step && settings(self) == settings(other)
+    }
+
     /// Whether the run directory gets reports of Nsight Compute or Nsight Systems.
     pub fn is_under_nsight(&self) -> bool {
-        self.command.starts_with("ncu") || self.command.starts_with("nsys")
+        matches!(self.command, CommandName::Ncu | CommandName::Nsys | CommandName::NsysOverhead)
     }
 
     pub fn owed(&self) -> Owed {
-        self.owed.unwrap_or_else(|| Owed::implied_by(&self.command))
+        self.owed.unwrap_or(self.command.usually_owes())
     }
 
     /// The manifest, or why it cannot be read. The rest of a run can be read without it, unless its format is too new.
@@ -123,13 +141,21 @@ impl Manifest {
     }
 }
 
+/// Fails unless `run` has a manifest, or `has_journals` as a plain `RANGESHIM_DIR` does.
+pub fn check_is_a_run(run: &Path, has_journals: bool) -> Result<()> {
+    let is_a_run = has_journals || Manifest::read(run)?.is_some();
+    ensure!(is_a_run, "{} is not a run directory: it has no run.json and no journal", run.display());
+    Ok(())
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
 
     #[test]
     fn what_is_owed_comes_from_the_command_only_if_the_manifest_does_not_say() {
-        let mut json = serde_json::to_value(Manifest::new("nsys", &[], &Policy::default(), Owed::RANKS)).unwrap();
+        let mut json =
+            serde_json::to_value(Manifest::new(CommandName::Nsys, &[], &Policy::default(), Owed::RANKS)).unwrap();
         assert_eq!(serde_json::from_value::<Manifest>(json.clone()).unwrap().owed(), Owed::RANKS);
         json.as_object_mut().unwrap().remove("owed");
         assert_eq!(serde_json::from_value::<Manifest>(json).unwrap().owed(), Owed::NSYS_REPORTS);

@@ -1,32 +1,39 @@
 //! The run directory: what was asked, who took part, and where their journals and results lie.
 
-pub mod journals;
+mod job;
 mod json;
+pub mod lives;
 mod manifest;
 pub mod ncu;
 pub mod nsys;
+mod originals;
+mod paths;
 pub mod refusals;
+mod results;
 pub mod task;
+mod times;
 pub mod traces;
 
 use std::fs;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
+pub use rangeshim_analysis::report::Owed;
+use rangeshim_protocol::journal;
 use rangeshim_protocol::process::Machine;
-use rangeshim_protocol::{files, journal, reading, times};
-use rustix::fs::{FlockOperation, flock};
 
+pub use self::job::{
+    KeptCalls, LoadedJob, holds_for_all_chosen_ranks, journal_files, load_job, read_freshest, readable_journals,
+};
 pub use self::json::{create_json, draft_in, read_json, read_json_afresh, write_json};
-pub use self::manifest::{Manifest, Owed};
+pub use self::manifest::{CommandName, Manifest, check_is_a_run};
+pub use self::originals::collect_journals;
+pub use self::paths::{SURVEY_FOLDER, diagnosis_file, diagnosis_files, files_in, host, reading_files, time_files};
+pub use self::results::{RunResults, TimesWanted};
 use self::task::{OwnTask, Task};
-use crate::base::{output, process_tree, secrets, shell};
+use crate::base::{output, secrets, shell};
 
 const ROOT: &str = "rangeshim-runs";
-const DIAGNOSIS_EXTENSION: &str = "diagnosis";
-
-/// In a run directory, the journals of the launch that chose the selector.
-pub const SURVEY_FOLDER: &str = "list";
 
 /// Who else may be using a run directory.
 #[derive(Clone, Copy, PartialEq)]
@@ -48,7 +55,8 @@ pub struct RunDir {
 impl RunDir {
     /// The path that [`RunDir::open`] would try first.
     pub fn planned(out: Option<&Path>, manifest: &Manifest) -> Result<PathBuf> {
-        let by_time = || format!("{}-{}", jiff::ZonedDateTime::now().strftime("%Y%m%d-%H%M%S"), manifest.command);
+        let by_time =
+            || format!("{}-{}", jiff::ZonedDateTime::now().strftime("%Y%m%d-%H%M%S"), manifest.command.as_str());
         let default = || Path::new(ROOT).join(manifest.step.clone().unwrap_or_else(by_time));
         Ok(std::path::absolute(out.map_or_else(default, Path::to_owned))?)
     }
@@ -87,7 +95,10 @@ impl RunDir {
 impl Drop for RunDir {
     fn drop(&mut self) {
         collect_journals(&self.path);
-        _ = self.task.update(|task| task.finished = true);
+        _ = self.task.update(|task| {
+            task.finished = true;
+            task.finished_at = journal::now();
+        });
     }
 }
 
@@ -103,24 +114,25 @@ pub fn create_nsight_folder(path: &Path) -> Result<()> {
     Ok(())
 }
 
+/// The folder for an attempt after the first, as `run-2` beside `run`.
 fn attempt_beside(first: &Path, attempt: u32) -> PathBuf {
     let mut name = first.components().as_path().as_os_str().to_owned();
     name.push(format!("-{attempt}"));
     name.into()
 }
 
-/// A sentence that points to the latest attempt, if `run` has been started again with this folder.
-pub fn later_attempt(run: &Path) -> Option<String> {
+/// The folder of the latest attempt, if `rangeshim run` has been started again with `run` for its `--out`.
+pub fn later_attempt(run: &Path) -> Option<PathBuf> {
     let is_of_run =
-        |folder: &PathBuf| matches!(Manifest::read(folder), Ok(Some(manifest)) if manifest.command == "run");
-    let latest = (2..).map(|attempt| attempt_beside(run, attempt)).take_while(is_of_run).last()?;
-    Some(format!("a later attempt is in {}", latest.display()))
+        |folder: &PathBuf| matches!(Manifest::read(folder), Ok(Some(manifest)) if manifest.command == CommandName::Run);
+    (2..).map(|attempt| attempt_beside(run, attempt)).take_while(is_of_run).last()
 }
 
-/// Starts a run in `path`, or joins the one there if it is the same job and still under way.
+/// Starts a run in `path`, or joins the one there if it is the same job and still under way. Returns whether it did either.
 fn enter(path: &Path, manifest: &Manifest, may_share: bool) -> Result<bool> {
     fs::create_dir_all(path)?;
-    if !path.join(manifest::FILE).exists() && !journal_files(path)?.is_empty() {
+    let was_written_by_the_library_alone = !path.join(manifest::FILE).exists() && !journal_files(path)?.is_empty();
+    if was_written_by_the_library_alone {
         return Ok(false);
     }
     fs::create_dir_all(path.join(task::FOLDER))?;
@@ -128,21 +140,24 @@ fn enter(path: &Path, manifest: &Manifest, may_share: bool) -> Result<bool> {
         return Ok(true);
     }
     let Ok(Some(present)) = Manifest::read(path) else { return Ok(false) };
+    Ok(may_share && present.asks_the_same_as(manifest) && has_room_for_this_task(path, manifest))
+}
+
+/// Whether the run in `path` is still under way, and this process can be one more of its tasks.
+fn has_room_for_this_task(path: &Path, manifest: &Manifest) -> bool {
     let me = Task::this();
-    let request =
-        |run: &Manifest| [&run.command, &run.select, &run.ranks, &run.marker, &run.metrics].map(String::clone);
-    let same_request = request(&present) == request(manifest) && present.step == manifest.step;
-    let under_way = match manifest.step.as_ref().and(me.number) {
-        // Within one step, a number that has been seen means a second command in the same task.
-        Some(_) => !me.file(path).exists(),
-        None => {
-            let tasks = Task::all_in(path);
-            let open =
-                |task: &Task| !task.finished && !task.is_known_dead() && (task.launch == 0 || me.number.is_some());
-            !me.file(path).exists() && (tasks.is_empty() || tasks.iter().any(open))
-        }
-    };
-    Ok(may_share && same_request && under_way)
+    // A file under our own number means that this is a second command in the same task.
+    if me.file(path).exists() {
+        return false;
+    }
+    if manifest.step.is_some() && me.number.is_some() {
+        return true;
+    }
+    let here = Machine::this();
+    let is_open =
+        |task: &Task| !task.finished && !task.is_known_dead(&here) && (task.launch == 0 || me.number.is_some());
+    let tasks = Task::all_in(path);
+    tasks.is_empty() || tasks.iter().any(is_open)
 }
 
 /// The command that prints a run's result, ready to paste.
@@ -150,42 +165,11 @@ pub fn report_line(run: &Path) -> String {
     format!("rangeshim report {}", shell::quote(run.as_os_str().as_encoded_bytes()))
 }
 
-pub fn host() -> String {
-    rustix::system::uname().nodename().to_string_lossy().replace('/', "_")
-}
-
-/// The `rangeshim` processes on this node that are still running their part of a job.
-pub fn live_tasks(run: &Path) -> Vec<u32> {
-    let here = Task::all_in(run).into_iter().filter(|task| !task.finished && task.is_here());
-    here.map(|task| task.pid).filter(|pid| process_tree::is_alive(*pid)).collect()
-}
-
-pub fn check_is_a_run(run: &Path, has_journals: bool) -> Result<()> {
-    let is_a_run = has_journals || Manifest::read(run)?.is_some();
-    ensure!(is_a_run, "{} is not a run directory: it has no run.json and no journal", run.display());
-    Ok(())
-}
-
 /// The newest run under `./rangeshim-runs`.
 pub fn latest() -> Result<PathBuf> {
     let runs = fs::read_dir(ROOT).into_iter().flatten().flatten().map(|entry| entry.path());
     let dated = runs.filter_map(|run| Some((run.join(manifest::FILE).metadata().ok()?.modified().ok()?, run)));
     dated.max().map(|(_, run)| run).with_context(|| format!("there is no run under ./{ROOT}; name a run directory"))
-}
-
-/// The files with this extension in a folder that may not exist, in order.
-pub fn files_in(folder: &Path, extension: &str) -> Vec<PathBuf> {
-    files::with_extension(folder, extension).unwrap_or_default()
-}
-
-/// A file for each reading of counters.
-pub fn reading_files(run: &Path) -> Vec<PathBuf> {
-    files_in(&run.join(reading::FOLDER), "json")
-}
-
-/// A file for each rank that has timed a call.
-pub fn time_files(run: &Path) -> Vec<PathBuf> {
-    files_in(&run.join(times::FOLDER), times::EXTENSION)
 }
 
 /// The folder with the journals of a run's latest launch. That is the run directory, unless it has launched the job
@@ -197,63 +181,4 @@ pub fn latest_launch(run: &Path) -> Result<PathBuf> {
     let survey = Some(run.join(SURVEY_FOLDER))
         .filter(|folder| folder.is_dir() && journal_files(run).is_ok_and(|files| files.is_empty()));
     Ok(dated.max().map(|(_, folder)| folder).or(survey).unwrap_or(run.to_owned()))
-}
-
-/// Where this process's stall guard saves what it saw.
-pub fn diagnosis_file(folder: &Path) -> PathBuf {
-    folder.join(format!("{}-{}.{DIAGNOSIS_EXTENSION}", host(), std::process::id()))
-}
-
-/// The saved diagnoses, in order of their names.
-pub fn diagnosis_files(folder: &Path) -> Vec<PathBuf> {
-    files_in(folder, DIAGNOSIS_EXTENSION)
-}
-
-pub fn journal_files(folder: &Path) -> Result<Vec<PathBuf>> {
-    journal::files_in(folder).with_context(|| format!("cannot read {}", folder.display()))
-}
-
-/// On a network file system a journal is a copy, and a rank that was killed leaves the node-local
-/// original behind. This moves such originals into the run directory and the folders in it.
-pub fn collect_journals(run: &Path) {
-    let (host, machine) = (host(), Machine::this().id);
-    let inner = fs::read_dir(run)
-        .into_iter()
-        .flatten()
-        .flatten()
-        .filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_dir()))
-        .map(|entry| entry.path());
-    for copy in inner.chain([run.to_owned()]).flat_map(|folder| journal_files(&folder).unwrap_or_default()) {
-        let name = copy.file_name().unwrap_or_default().to_string_lossy().into_owned();
-        if !name.starts_with(&host) {
-            continue;
-        }
-        let Ok(journal::Snapshot { origin, pulse, .. }) = journal::read_with(&copy, journal::Calls::None) else {
-            continue;
-        };
-        let Some(original) = origin.original.filter(|path| path.ends_with(format!("rangeshim-{name}"))) else {
-            continue;
-        };
-        // Containers can share a host name and the folder of originals, and not their process ids.
-        let has_ended = match pulse.clock == machine {
-            true => !process_tree::has_lived_since(origin.pid, pulse.first_ns),
-            false => is_unlocked(&original),
-        };
-        if has_ended {
-            _ = replace_with(&copy, &original);
-        }
-    }
-}
-
-/// A rank keeps its node-local journal locked for as long as it lives.
-fn is_unlocked(original: &Path) -> bool {
-    fs::File::open(original).is_ok_and(|file| flock(&file, FlockOperation::NonBlockingLockShared).is_ok())
-}
-
-/// Moves `original` over `copy`, from another file system.
-fn replace_with(copy: &Path, original: &Path) -> std::io::Result<()> {
-    let partial = copy.with_extension("partial");
-    fs::copy(original, &partial)?;
-    fs::rename(&partial, copy)?;
-    fs::remove_file(original)
 }

@@ -4,12 +4,13 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
+use rangeshim_analysis::counters::ClockRange;
+use rangeshim_analysis::report::NcuResult;
 use rangeshim_protocol::files;
 use serde::{Deserialize, Serialize};
 
-use crate::nvidia::clock::ClockRange;
-use crate::nvidia::ncu_csv::{self, Measured};
-use crate::rundir;
+use super::json;
+use crate::nvidia::ncu_csv;
 
 /// The folder also holds the journals of every rank in every pass.
 pub struct Profile {
@@ -68,14 +69,14 @@ impl Profile {
     }
 
     pub fn summary(&self) -> Result<Option<Summary>> {
-        rundir::read_json(&self.folder.join(Profile::SUMMARY))
+        json::read_json(&self.folder.join(Profile::SUMMARY))
     }
 
     pub fn write_summary(&self, summary: &Summary) -> Result<()> {
-        rundir::write_json(&self.folder.join(Profile::SUMMARY), summary)
+        json::write_json(&self.folder.join(Profile::SUMMARY), summary)
     }
 
-    pub fn results(&self) -> Result<Vec<Measured>> {
+    pub fn results(&self) -> Result<Vec<NcuResult>> {
         if !self.export().exists() {
             return Ok(Vec::new());
         }

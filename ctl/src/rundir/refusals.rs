@@ -8,8 +8,8 @@ use anyhow::Result;
 use serde::{Deserialize, Serialize};
 
 use super::task::Task;
+use super::{json, paths};
 use crate::base::{launcher, secrets};
-use crate::rundir;
 
 const FOLDER: &str = "refusals";
 /// Outside a launcher's step, a refusal from longer before a task has joined is taken to be of an earlier try.
@@ -36,14 +36,14 @@ pub fn write(run: &Path, why: &str) -> Result<()> {
     let (me, folder) = (Task::this(), run.join(FOLDER));
     std::fs::create_dir_all(&folder)?;
     let refusal = Refusal { who: me.to_string(), why: why.into(), step: launcher::step(), line: own_line() };
-    rundir::write_json(&folder.join(format!("{}-{}.json", me.host, me.pid)), &refusal)
+    json::write_json(&folder.join(format!("{}-{}.json", me.host, me.pid)), &refusal)
 }
 
 /// Who has been refused in this try, and why. Only times of files are compared, since those are by one clock.
 pub fn find(run: &Path) -> Option<String> {
     let written = |file: &Path| -> Option<SystemTime> { file.metadata().ok()?.modified().ok() };
-    rundir::files_in(&run.join(FOLDER), "json").iter().find_map(|file| {
-        let Refusal { who, why, step, line } = rundir::read_json(file).ok()??;
+    paths::files_in(&run.join(FOLDER), "json").iter().find_map(|file| {
+        let Refusal { who, why, step, line } = json::read_json(file).ok()??;
         let is_of_this_try = match written(&run.join(super::manifest::FILE))?.duration_since(written(file)?) {
             Ok(earlier_by) => line == own_line() && step == launcher::step() && (step.is_some() || earlier_by < RECENT),
             Err(_) => true,

@@ -6,11 +6,11 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
 use anyhow::Result;
-use rangeshim_protocol::process::Machine;
+use rangeshim_protocol::process::{Machine, ProcessId};
 use serde::{Deserialize, Serialize};
 
-use crate::base::{launcher, process_tree};
-use crate::rundir;
+use super::{json, paths};
+use crate::base::launcher;
 
 pub const FOLDER: &str = "tasks";
 const BEAT: Duration = Duration::from_secs(2);
@@ -35,6 +35,8 @@ pub struct Task {
     /// Its number within the launcher's step.
     pub number: Option<u32>,
     pub finished: bool,
+    /// The time of day at which it finished, in the journal's unit.
+    pub finished_at: u64,
     /// Grows while it lives. Clocks and file times of different nodes cannot be compared.
     pub beat: u64,
     /// The launch of the job that it is in or ready for, from 1. All nodes count alike.
@@ -53,7 +55,7 @@ pub struct Task {
 impl Task {
     pub fn this() -> Task {
         Task {
-            host: rundir::host(),
+            host: paths::host(),
             pid: std::process::id(),
             machine: Some(Machine::this().id),
             number: launcher::task_number(),
@@ -67,26 +69,30 @@ impl Task {
         run.join(FOLDER).join(name + ".json")
     }
 
-    /// Whether its pid means the same here. Containers can share a host name, and not their process ids.
-    pub fn is_here(&self) -> bool {
-        self.machine.map_or_else(|| self.host == rundir::host(), |machine| machine == Machine::this().id)
+    fn process(&self) -> ProcessId {
+        ProcessId { host: self.host.clone(), machine: self.machine, pid: self.pid, existed_at_ns: None }
     }
 
-    /// Only a task on this node can be known to be dead.
-    pub fn is_known_dead(&self) -> bool {
-        self.is_here() && !process_tree::is_alive(self.pid)
+    /// Whether the task is known to be at work. That can be known only on its own machine.
+    pub fn is_running(&self, here: &Machine) -> bool {
+        !self.finished && here.is_running(&self.process()) == Some(true)
+    }
+
+    /// Whether the task's process is known to be gone. That can be known only on its own machine.
+    pub fn is_known_dead(&self, here: &Machine) -> bool {
+        here.is_running(&self.process()) == Some(false)
     }
 
     /// The tasks of a run, in the same order on every node.
     pub fn all_in(run: &Path) -> Vec<Task> {
-        let files = rundir::files_in(&run.join(FOLDER), "json").into_iter();
-        let mut tasks: Vec<Task> = files.filter_map(|file| rundir::read_json(&file).ok()?).collect();
+        let files = paths::files_in(&run.join(FOLDER), "json").into_iter();
+        let mut tasks: Vec<Task> = files.filter_map(|file| json::read_json(&file).ok()?).collect();
         tasks.sort_by_key(|task| (task.number, task.host.clone(), task.pid));
         tasks
     }
 
     pub fn numbered(run: &Path, number: u32) -> Option<Task> {
-        rundir::read_json_afresh(&Task { number: Some(number), ..Task::default() }.file(run)).ok()?
+        json::read_json_afresh(&Task { number: Some(number), ..Task::default() }.file(run)).ok()?
     }
 }
 
@@ -121,7 +127,7 @@ impl OwnTask {
     pub fn update(&self, change: impl FnOnce(&mut Task)) -> Result<()> {
         let mut task = self.get();
         change(&mut task);
-        rundir::write_json(&self.file, &*task)
+        json::write_json(&self.file, &*task)
     }
 
     /// Keeps `beat` growing, on a thread of its own, because saving a large report can keep the main one for minutes.

@@ -1,171 +1,226 @@
-//! Goes through a run's times rank by rank, with only a few in memory at once.
+//! Reads a run's files of times for the analysis, with only a few ranks in memory at once.
 
 use std::collections::BTreeMap;
-use std::io::ErrorKind;
-use std::ops::Range;
+use std::io::{self, ErrorKind};
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
+use rangeshim_analysis::job::{Job, LatestRequest, Rank, RankId, Writer};
+use rangeshim_analysis::times::{self as analysis, Recordings, Timed, TimedRanks, Untraced};
+use rangeshim_protocol::journal::{Calls, Snapshot};
+use rangeshim_protocol::process::Machine;
+use rangeshim_protocol::request::Request;
+use rangeshim_protocol::times::{self, Header};
 use rangeshim_protocol::trace::{self, Trace, Window};
 use rayon::prelude::*;
 
-use crate::analysis::times::timed::Timed;
-use crate::analysis::times::traced;
+use super::{job, paths, traces};
 use crate::base::output;
-use crate::rundir::{self, traces};
 
-/// Processes that are read at once. One rank can take 300 MiB.
-const AT_ONCE: usize = 8;
-const PROGRESS_EVERY: Duration = Duration::from_secs(2);
-/// Each process is looked at once for the overview, and once more for its own figures.
-const LOOKS: usize = 2;
-/// Samples that stay in memory between the two looks, at 48 bytes each. The rest are read again.
+/// This many processes are read at once at most. One rank can take 300 MiB.
+const MOST_AT_ONCE: usize = 8;
+/// This many samples stay in memory between the two looks, at 48 bytes each. The rest are read again.
 const MOST_KEPT: usize = 1 << 23;
+const PROGRESS_EVERY: Duration = Duration::from_secs(2);
 
-pub struct TimedFiles {
+/// One rank's file of times, of which only the header has been read.
+#[derive(Clone)]
+struct TimesFile {
+    path: PathBuf,
+    rank: RankId,
+    header: Header,
+}
+
+/// A run's files of times.
+#[derive(Default)]
+pub struct TimesFiles {
     run: PathBuf,
-    pub window: Option<Window>,
-    /// The files of each process.
-    processes: Vec<Vec<PathBuf>>,
-    /// The first of those, between the two looks.
-    kept: Vec<Process>,
-    looked_at: usize,
-    progress_shown: Instant,
-    /// Whether the first look has met a rank that timed a call, in this window or outside it.
-    pub has_timed_calls: bool,
-    /// What could not be read.
-    pub faults: Vec<String>,
-    /// Why ranks have no trace of the window, with those ranks.
-    pub untraced: BTreeMap<String, Vec<u32>>,
+    /// Those of one process lie together.
+    files: Vec<TimesFile>,
+}
+
+impl TimesFiles {
+    /// The files in `run`, each with the rank of `job` that has written it. Messages about bad ones go to `unreadable`.
+    pub fn in_run(run: &Path, job: &Job, unreadable: &mut Vec<String>) -> TimesFiles {
+        let mut files = Vec::new();
+        for path in paths::time_files(run) {
+            match times::read_header(&path) {
+                Ok(Some(header)) => {
+                    let Header { host, pid, journal, rank, .. } = &header;
+                    let rank = job.id_of_writer(Writer { host, pid: *pid, journal_started: *journal, number: *rank });
+                    files.push(TimesFile { path, rank, header });
+                }
+                Ok(None) => {}
+                Err(error) => unreadable.push(cut_short(&path, error)),
+            }
+        }
+        TimesFiles { run: run.into(), files }
+    }
+
+    /// The request that each file answers, with the file's rank.
+    pub fn requests(&self) -> impl Iterator<Item = (RankId, Request)> {
+        self.files.iter().filter_map(|file| Some((file.rank, file.header.request?)))
+    }
+
+    /// Leaves out the files of earlier requests. A file that names no request may hold the times of any.
+    pub fn keep_answers_to(&mut self, latest: &LatestRequest) {
+        self.files.retain(|file| file.header.request.is_none_or(|request| latest.is_answered_by(file.rank, request)));
+    }
+}
+
+fn cut_short(file: &Path, error: io::Error) -> String {
+    format!("{} cannot be read to its end: {error}", file.display())
+}
+
+impl Recordings for TimesFiles {
+    type Times = TimesReader;
+
+    fn times(&self, window: Option<&Window>) -> TimesReader {
+        // A process has one trace for all its ranks. Without a trace, each rank can be read by itself.
+        let are_read_together = |one: &TimesFile, next: &TimesFile| {
+            window.is_some() && one.header.host == next.header.host && one.header.pid == next.header.pid
+        };
+        let process = |files: &[TimesFile]| {
+            let Header { host, pid, .. } = &files[0].header;
+            ProcessFiles {
+                times: files.to_vec(),
+                trace: window.map(|it| it.trace_in(&traces::folder(&self.run), host, *pid)),
+            }
+        };
+        let processes = Vec::from_iter(self.files.chunk_by(are_read_together).map(process));
+        TimesReader {
+            progress: ReadingProgress { done: 0, all: 2 * processes.len(), shown_at: Instant::now() },
+            processes,
+            kept: Vec::new(),
+            has_timed_calls: false,
+            unreadable: Vec::new(),
+            untraced: BTreeMap::new(),
+        }
+    }
+
+    fn calls_of(&self, rank: &Rank) -> Option<Snapshot> {
+        job::read_freshest(&rank.file, Calls::After(0), &Machine::this()).ok()
+    }
+}
+
+/// Goes through the times of one window, or through all.
+pub struct TimesReader {
+    processes: Vec<ProcessFiles>,
+    /// What has been read of the first processes, between the two looks.
+    kept: Vec<ProcessTimes>,
+    progress: ReadingProgress,
+    has_timed_calls: bool,
+    /// A message for each file that the first look could not read.
+    pub unreadable: Vec<String>,
+    untraced: BTreeMap<Untraced, Vec<RankId>>,
+}
+
+/// The files of one process that are read together.
+struct ProcessFiles {
+    times: Vec<TimesFile>,
+    trace: Option<PathBuf>,
 }
 
 /// What was read of one process.
 #[derive(Default)]
-struct Process {
+struct ProcessTimes {
+    /// Those of its ranks that have timed a call. Some may have no launch in the window.
     ranks: Vec<Timed>,
-    faults: Vec<String>,
-    untraced: Option<String>,
+    unreadable: Vec<String>,
+    untraced: Option<Untraced>,
 }
 
-impl TimedFiles {
-    pub fn of(run: &Path, window: Option<Window>) -> TimedFiles {
-        let files = rundir::time_files(run);
-        let is_same = |one: &PathBuf, next: &PathBuf| {
-            window.is_some() && traces::process_of(one).is_some_and(|it| Some(it) == traces::process_of(next))
-        };
-        let processes = files.chunk_by(is_same).map(<[_]>::to_vec).collect();
-        let (run, progress_shown, (kept, faults, untraced)) = (run.into(), Instant::now(), Default::default());
-        TimedFiles {
-            run,
-            window,
-            processes,
-            kept,
-            looked_at: 0,
-            progress_shown,
-            has_timed_calls: false,
-            faults,
-            untraced,
-        }
-    }
+fn processes_at_once() -> usize {
+    MOST_AT_ONCE.min(rayon::current_num_threads())
+}
 
-    pub fn is_empty(&self) -> bool {
-        self.processes.is_empty()
-    }
-
-    /// Gives each rank to `take`, in order.
-    pub fn first_look(&mut self, mut take: impl FnMut(&Timed)) {
-        let mut samples = 0;
-        for some in self.rounds() {
-            for mut process in self.processes[some.clone()].par_iter().map(|files| self.read(files)).collect::<Vec<_>>()
-            {
-                process.timed().for_each(&mut take);
+impl TimedRanks for TimesReader {
+    fn first_look(&mut self, mut take: impl FnMut(&Timed)) {
+        let mut weight = 0;
+        for some in self.processes.chunks(processes_at_once()) {
+            for mut process in some.par_iter().map(ProcessFiles::read).collect::<Vec<_>>() {
                 self.has_timed_calls |= !process.ranks.is_empty();
-                self.faults.append(&mut process.faults);
+                self.unreadable.append(&mut process.unreadable);
                 if let Some(why) = process.untraced.take() {
-                    self.untraced.entry(why).or_default().extend(process.ranks.iter().map(|timed| timed.header.rank));
+                    self.untraced.entry(why).or_default().extend(process.ranks.iter().map(|timed| timed.rank));
                 }
-                samples += process.timed().map(Timed::weight).sum::<usize>();
-                self.kept.extend((samples <= MOST_KEPT).then_some(process));
+                for timed in process.ranks.iter().filter(|timed| !timed.samples.is_empty()) {
+                    take(timed);
+                    weight += timed.weight();
+                }
+                if weight <= MOST_KEPT {
+                    self.kept.push(process);
+                }
             }
-            self.show_progress(some.len());
+            self.progress.advance(some.len());
         }
     }
 
-    /// Gives each rank to `digest`, on any thread, and what that makes of it to `take`, in order.
-    pub fn second_look<T: Send>(&mut self, digest: impl Fn(Timed) -> T + Sync, mut take: impl FnMut(T)) {
+    fn second_look<T: Send>(&mut self, digest: impl Fn(Timed) -> T + Sync, mut take: impl FnMut(T)) {
         let mut kept = std::mem::take(&mut self.kept).into_iter();
-        for some in self.rounds() {
-            let known = Vec::from_iter(self.processes[some.clone()].iter().map(|files| (kept.next(), files)));
-            let processes = known.into_par_iter().map(|(kept, files)| kept.unwrap_or_else(|| self.read(files)));
-            let timed = processes.map(|process| process.ranks.into_iter().filter(|timed| !timed.samples.is_empty()));
-            let digested: Vec<Vec<T>> = timed.map(|ranks| ranks.map(&digest).collect()).collect();
-            digested.into_iter().flatten().for_each(&mut take);
-            self.show_progress(some.len());
+        for some in self.processes.chunks(processes_at_once()) {
+            let digest_process = |(kept, files): (Option<ProcessTimes>, &ProcessFiles)| {
+                let ranks = kept.unwrap_or_else(|| files.read()).ranks.into_iter();
+                Vec::from_iter(ranks.filter(|timed| !timed.samples.is_empty()).map(&digest))
+            };
+            let with_kept = Vec::from_iter(some.iter().map(|files| (kept.next(), files)));
+            let digests: Vec<_> = with_kept.into_par_iter().map(digest_process).collect();
+            digests.into_iter().flatten().for_each(&mut take);
+            self.progress.advance(some.len());
         }
     }
 
-    /// The places of the processes that are worked on together.
-    fn rounds(&self) -> impl Iterator<Item = Range<usize>> + use<> {
-        let (all, at_once) = (self.processes.len(), AT_ONCE.min(rayon::current_num_threads()));
-        (0..all).step_by(at_once).map(move |first| first..all.min(first + at_once))
+    fn has_timed_calls(&self) -> bool {
+        self.has_timed_calls
     }
 
-    fn show_progress(&mut self, more: usize) {
-        self.looked_at += more;
-        let percent = 100 * self.looked_at / (LOOKS * self.processes.len());
-        if self.progress_shown.elapsed() >= PROGRESS_EVERY && percent < 100 {
-            self.progress_shown = Instant::now();
-            output::say(format_args!("reading the times: {percent}%"));
-        }
+    fn untraced(&self) -> &BTreeMap<Untraced, Vec<RankId>> {
+        &self.untraced
     }
+}
 
-    fn read(&self, files: &[PathBuf]) -> Process {
-        let mut process = Process::default();
-        for file in files {
-            let (timed, outcome) = Timed::read(file);
-            process.ranks.extend((!timed.samples.is_empty()).then_some(timed));
-            process
-                .faults
-                .extend(outcome.err().map(|error| format!("{} cannot be read to its end: {error}", file.display())));
+impl ProcessFiles {
+    /// Reads as much of each file as can be read.
+    fn read(&self) -> ProcessTimes {
+        let mut process = ProcessTimes::default();
+        for file in &self.times {
+            let mut timed = Timed { rank: file.rank, header: file.header.clone(), ..Timed::default() };
+            let outcome = times::read(&file.path, &mut |_, kinds, sample| {
+                timed.kinds.extend_from_slice(&kinds[timed.kinds.len()..]);
+                timed.samples.push(sample);
+            });
+            process.unreadable.extend(outcome.err().map(|error| cut_short(&file.path, error)));
+            if !timed.samples.is_empty() {
+                process.ranks.push(timed);
+            }
         }
-        if let Some((window, first)) = self.window.as_ref().zip(process.ranks.first()) {
-            let file = window.trace_in(&traces::folder(&self.run), &first.header.host, first.header.pid);
-            process.add_trace(&file);
-        }
-        for untraced in process.ranks.iter_mut().filter(|timed| timed.activity.is_none()) {
-            untraced.samples.retain(|sample| !sample.extra.as_ref().is_some_and(|extra| extra.lacks_time));
+        match &self.trace {
+            Some(file) if !process.ranks.is_empty() => {
+                let trace = trace::read::<Trace>(file);
+                if let Some(error) = trace.as_ref().err().filter(|error| error.kind() != ErrorKind::NotFound) {
+                    process.unreadable.push(format!("{} cannot be read: {error}", file.display()));
+                }
+                process.untraced = analysis::attach_trace(&mut process.ranks, trace.as_ref().ok()).err();
+            }
+            _ => process.ranks.iter_mut().for_each(Timed::drop_launches_without_times),
         }
         process
     }
 }
 
-impl Process {
-    fn timed(&self) -> impl Iterator<Item = &Timed> {
-        self.ranks.iter().filter(|timed| !timed.samples.is_empty())
-    }
+/// Tells the user how far the reading of a large run has come. Each process counts once for each look.
+struct ReadingProgress {
+    done: usize,
+    all: usize,
+    shown_at: Instant,
+}
 
-    /// Also leaves out the samples of other windows.
-    fn add_trace(&mut self, file: &Path) {
-        let trace = trace::read::<Trace>(file).map_err(|error| match error.kind() {
-            ErrorKind::NotFound => {}
-            _ => self.faults.push(format!("{} cannot be read: {error}", file.display())),
-        });
-        let during = trace.as_ref().map_or(0..0, |trace| trace.from..trace.to);
-        for timed in &mut self.ranks {
-            timed.samples.retain(|sample| sample.launch().is_none_or(|launch| during.contains(&launch.from)));
-        }
-        match trace {
-            Err(()) => {}
-            Ok(Trace { unavailable: Some(why), .. }) => self.untraced = Some(why),
-            Ok(Trace { dropped: 1.., .. }) => {
-                let most = indicatif::HumanCount(trace::MOST_RECORDS as u64);
-                self.untraced =
-                    Some(format!("records were dropped, since a process keeps {most} at most; ask for fewer --steps"));
-            }
-            Ok(trace) if traced::apply(&mut self.ranks, &trace) => {}
-            Ok(_) => {
-                self.untraced = Some("the kernels that CUPTI recorded do not fit the launches that were seen".into())
-            }
+impl ReadingProgress {
+    fn advance(&mut self, processes: usize) {
+        self.done += processes;
+        if self.shown_at.elapsed() >= PROGRESS_EVERY && self.done < self.all {
+            self.shown_at = Instant::now();
+            output::say(format_args!("reading the times: {}%", 100 * self.done / self.all));
         }
     }
 }

@@ -1,10 +1,12 @@
 //! The windows and traces that `explain` leaves in a run directory.
 
+use std::collections::HashSet;
 use std::path::{Path, PathBuf};
 
 use rangeshim_protocol::trace::{self, Window};
 
-use super::files_in;
+use super::job::journal_files;
+use super::paths::files_in;
 
 pub fn folder(run: &Path) -> PathBuf {
     run.join(trace::FOLDER)
@@ -15,36 +17,34 @@ pub fn current_window(run: &Path) -> Option<Window> {
     trace::read(&folder(run).join(trace::CURRENT)).ok()
 }
 
-/// The latest request's windows, with the one that shows the step best first, and a sentence for each that cannot be read.
-///
-/// Where none waited until the step was sure, that is the one with the longest pattern: loading a model, a micro-batch
-/// and an evaluation are all shorter than a training step.
-pub fn windows(run: &Path) -> (Vec<Window>, Vec<String>) {
-    let (mut windows, mut faults) = (Vec::new(), Vec::new());
+/// The windows that have closed, of all requests. A message for each that cannot be read goes to `unreadable`.
+pub fn closed_windows(run: &Path, unreadable: &mut Vec<String>) -> Vec<Window> {
+    let mut windows = Vec::new();
     for file in files_in(&folder(run), trace::WINDOW) {
+        let name = file.display();
         match trace::read::<Window>(&file) {
             Ok(window) if window.format <= trace::FORMAT => windows.push(window),
-            Ok(_) => faults
-                .push(format!("{} has a newer format than this rangeshim reads; upgrade rangeshim", file.display())),
-            Err(error) => faults.push(format!("{} cannot be read: {error}", file.display())),
+            Ok(_) => unreadable.push(format!("{name} has a newer format than this rangeshim reads; upgrade rangeshim")),
+            Err(error) => unreadable.push(format!("{name} cannot be read: {error}")),
         }
     }
-    let merit = |window: &Window| {
-        let (is_whole, calls) = (
-            window.steps.len() > window.wanted as usize,
-            window.steps.first().map(|it| it.end.saturating_sub(it.start)),
-        );
-        (window.request, is_whole && window.is_settled, is_whole, window.leader, calls, window.number)
-    };
-    windows.sort_by_key(|window| std::cmp::Reverse(merit(window)));
-    let request = windows.first().map(|best| best.request);
-    windows.retain(|window| Some(window.request) == request);
-    (windows, faults)
+    windows
 }
 
-/// What the name of one of a rank's files says of its process: the host and the pid.
-pub fn process_of(file: &Path) -> Option<(&str, u32)> {
-    let mut parts = file.file_stem()?.to_str()?.rsplitn(4, '-').skip(2);
-    let pid = parts.next()?.parse().ok()?;
-    Some((parts.next()?, pid))
+/// Whether each process that has a journal has saved its trace of `window`. Those of an earlier attempt never will.
+///
+/// It is asked again and again while the job runs, so it goes by the files' names and opens none.
+pub fn has_all_traces(run: &Path, window: &Window) -> bool {
+    let folder = folder(run);
+    let saved: HashSet<_> = files_in(&folder, trace::TRACE).into_iter().collect();
+    let journals = journal_files(run).unwrap_or_default();
+    let mut processes = journals.iter().filter_map(|file| host_and_pid(file));
+    processes.all(|(host, pid)| saved.contains(&window.trace_in(&folder, host, pid)))
+}
+
+/// A journal is named `HOST-PID-SLOT-START`, and its host may have dashes of its own.
+fn host_and_pid(journal: &Path) -> Option<(&str, u32)> {
+    let mut from_the_right = journal.file_stem()?.to_str()?.rsplitn(4, '-').skip(2);
+    let pid = from_the_right.next()?.parse().ok()?;
+    Some((from_the_right.next()?, pid))
 }

@@ -51,6 +51,11 @@ impl Machine {
         Some(start_time(process.pid).is_some_and(|start| start.as_secs() <= existed_at.as_secs().saturating_add(1)))
     }
 
+    /// Whether some process runs here under `pid`.
+    pub fn runs(&self, pid: u32) -> bool {
+        start_time(pid).is_some()
+    }
+
     /// The time since this machine booted.
     pub fn uptime(&self) -> Option<Duration> {
         let seconds = fs::read_to_string("/proc/uptime").ok()?.split_whitespace().next()?.parse().ok()?;

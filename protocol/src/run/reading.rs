@@ -77,6 +77,9 @@ pub struct SeriesFacts {
     pub left_out: Vec<String>,
     /// Passes that were taken again because they had waited.
     pub retakes: u32,
+    /// Set by the reader for format 1, which never looked at when the peers arrived.
+    #[serde(skip)]
+    pub were_peers_unwatched: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -146,7 +149,9 @@ impl Reading {
             }
             _ => {}
         }
-        Ok(serde_json::from_value(reading)?)
+        let mut reading: Reading = serde_json::from_value(reading)?;
+        reading.series.were_peers_unwatched = reading.format == 1;
+        Ok(reading)
     }
 }
 

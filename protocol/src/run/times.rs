@@ -154,6 +154,23 @@ pub struct WindowLaunch {
     pub to: u64,
 }
 
+/// The header of a file, or `None` if its first line is not whole yet.
+pub fn read_header(path: &Path) -> io::Result<Option<Header>> {
+    super::files::length(path)?;
+    let mut line = Vec::new();
+    let is_whole = read_line(&mut BufReader::with_capacity(1024, std::fs::File::open(path)?), &mut line)?;
+    Ok(if is_whole { Some(serde_json::from_slice(&line)?) } else { None })
+}
+
+/// Reads the next line of `file` into `line`, and says whether it is whole.
+fn read_line(file: &mut impl BufRead, line: &mut Vec<u8>) -> io::Result<bool> {
+    line.clear();
+    if file.take(LONGEST_LINE).read_until(b'\n', line)? as u64 == LONGEST_LINE {
+        return Err(io::Error::other(format!("it has a line of over {}", crate::text::size::format(LONGEST_LINE))));
+    }
+    Ok(line.ends_with(b"\n"))
+}
+
 /// Gives `visit` each sample with the kinds so far. A last line that was cut off is left out.
 pub fn read(path: &Path, visit: &mut dyn FnMut(&Header, &[LaunchKind], Sample)) -> io::Result<()> {
     crate::run::files::length(path)?;
@@ -161,9 +178,7 @@ pub fn read(path: &Path, visit: &mut dyn FnMut(&Header, &[LaunchKind], Sample)) 
     let (mut line, mut kinds) = (Vec::new(), Vec::<LaunchKind>::new());
     let mut header: Option<Header> = None;
     for _ in 0..MOST_LINES {
-        if (&mut file).take(LONGEST_LINE).read_until(b'\n', &mut line)? as u64 == LONGEST_LINE {
-            return Err(io::Error::other(format!("it has a line of over {}", crate::text::size::format(LONGEST_LINE))));
-        } else if !line.ends_with(b"\n") {
+        if !read_line(&mut file, &mut line)? {
             return Ok(());
         }
         match &header {
@@ -181,7 +196,6 @@ pub fn read(path: &Path, visit: &mut dyn FnMut(&Header, &[LaunchKind], Sample)) 
                 visit(header, &kinds, Sample { size: sample.size.or(kind.call.size), ..sample });
             }
         }
-        line.clear();
     }
     Err(io::Error::other(format!("only its first {MOST_LINES} lines are read")))
 }

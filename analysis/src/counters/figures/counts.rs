@@ -2,47 +2,50 @@
 
 use rangeshim_protocol::metrics;
 
-/// Counts of equal work. A range has one sample, or one for each pass if its sizes vary.
+/// Counts of equal work. A range has one of these, or one for each pass if its sizes vary.
 #[derive(Clone, Default)]
-pub struct Sample {
+pub struct CountedWork {
+    /// Each metric's name and value.
     pub values: Vec<(String, f64)>,
-    /// Of all ranks whose kernels were counted.
+    /// The payload of all ranks whose kernels were counted, in bytes.
     pub payload: Option<u64>,
     /// The kernel's own time, where that is sound.
     pub time_ns: Option<u64>,
 }
 
+/// One metric's value, and the work that it was counted for.
 #[derive(Clone, Copy)]
 pub struct Count<'a> {
-    /// As this GPU spells it.
+    /// The metric's name, as this GPU spells it.
     pub name: &'a str,
     pub value: f64,
-    pub sample: &'a Sample,
+    work: &'a CountedWork,
 }
 
-impl Sample {
-    /// `name` is spelt as in the presets.
-    pub fn get(&self, name: &str) -> Option<Count<'_>> {
+impl CountedWork {
+    /// The count of the metric that the presets call `name`, in any GPU's spelling.
+    fn get(&self, name: &str) -> Option<Count<'_>> {
         let found = metrics::spellings(name).find_map(|name| self.values.iter().find(|(known, _)| *known == name));
-        found.map(|(name, value)| Count { name, value: *value, sample: self })
+        found.map(|(name, value)| Count { name, value: *value, work: self })
     }
 }
 
 impl Count<'_> {
     pub fn per_payload_byte(&self) -> Option<f64> {
-        self.sample.payload.filter(|bytes| *bytes != 0).map(|bytes| self.value / bytes as f64)
+        self.work.payload.filter(|bytes| *bytes != 0).map(|bytes| self.value / bytes as f64)
     }
 
     pub fn per_ns(&self) -> Option<f64> {
-        self.sample.time_ns.filter(|time| *time != 0).map(|time| self.value / time as f64)
+        self.work.time_ns.filter(|time| *time != 0).map(|time| self.value / time as f64)
     }
 }
 
-pub fn find<'a>(samples: &'a [Sample], name: &str) -> Option<Count<'a>> {
-    samples.iter().find_map(|sample| sample.get(name))
+/// The first count of the metric `name`.
+pub fn find<'a>(counted: &'a [CountedWork], name: &str) -> Option<Count<'a>> {
+    counted.iter().find_map(|work| work.get(name))
 }
 
-/// Two counts of the same work, so that one may be divided by the other.
-pub fn pair<'a>(samples: &'a [Sample], one: &str, other: &str) -> Option<(Count<'a>, Count<'a>)> {
-    samples.iter().find_map(|sample| sample.get(one).zip(sample.get(other)))
+/// Counts of two metrics for the same work, so that one may be divided by the other.
+pub fn pair<'a>(counted: &'a [CountedWork], one: &str, other: &str) -> Option<(Count<'a>, Count<'a>)> {
+    counted.iter().find_map(|work| work.get(one).zip(work.get(other)))
 }

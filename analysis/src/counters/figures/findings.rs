@@ -1,26 +1,11 @@
 //! The few things that a collective's figures are enough to say.
 
-use rangeshim_protocol::size;
-use serde::Serialize;
+use super::figure::{DataPath, Figure, FigureSubject, Unit, value};
+use crate::counters::range::LatePeer;
+use crate::thresholds::*;
 
-use super::{Figure, OF_PEAK, value};
-use crate::base::output::{significant, time};
-
-/// A path has carried the data if it moved this much of what the rank had to send, and has not if it moved under this.
-const CARRIED: f64 = 0.5;
-const UNUSED: f64 = 0.1;
-/// With less to send, a kernel's own flags could pass for data, and on PCIe so could the launch and the profiler.
-const FEWEST_BYTES_IN_MEMORY: f64 = 64.0 * 1024.0;
-const FEWEST_BYTES_ON_PCIE: f64 = 1024.0 * 1024.0;
-/// So many bytes cross a link of 25 GB/s in under half of the least latency that NCCL's own model gives a ring.
-const SMALL_BYTES: f64 = 64.0 * 1024.0;
-const NEAR_PEAK_PERCENT: f64 = 70.0;
-
-const UNTESTED: &str = "This rule has never met real hardware.";
-
-/// The names are a public interface.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
-#[serde(rename_all = "snake_case")]
+/// A kind of finding. `docs/figures.md` lists them.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Rule {
     MostlyWaited,
     LatePeer,
@@ -36,47 +21,53 @@ pub enum Rule {
 }
 
 impl Rule {
-    /// What it says of any collective that it holds for.
-    pub fn sentence(self) -> String {
-        let text = match self {
-            Rule::MostlyWaited => "It mostly waited for its peers, so its counts are largely of spinning.",
-            Rule::LatePeer => "A peer arrives late; `rangeshim explain` tells why, and what that costs.",
-            Rule::ThroughHostMemory => {
-                "Data went through host memory, and not from GPU to GPU; NCCL_DEBUG=INFO names the transport."
-            }
-            Rule::OverPcie => "Data left the GPU over PCIe; --metrics paths tells whether through host memory.",
-            Rule::GpuToGpu => "Data went straight from GPU to GPU.",
-            Rule::StayedOnGpu => "Data stayed on the GPU that its ranks share, so this says nothing of any link.",
-            Rule::LlFlags => {
-                "The LL protocol's flags double the bytes sent. It suits small messages; NCCL_PROTO can force it on large ones."
-            }
-            Rule::Ll128Flags => "The LL128 protocol's flags add 8 bytes to each 120 sent.",
-            Rule::NvlinkOverhead => {
-                "NVLink's own packets add to the bytes sent, on top of any flags of NCCL's protocol."
-            }
-            Rule::TooSmall => {
-                "It is too small to be bound by bandwidth: fewer, larger calls would help, and a faster link would not."
-            }
-            Rule::NearPeak => "It runs near the peak of one of its paths.",
-        };
-        if self.is_tested() { text.into() } else { format!("{text} {UNTESTED}") }
-    }
-
-    fn is_tested(self) -> bool {
+    /// Whether the rule has been checked on a GPU. The others need links or protocols that one GPU does not have.
+    pub fn has_met_real_hardware(self) -> bool {
         !matches!(self, Rule::GpuToGpu | Rule::Ll128Flags | Rule::NvlinkOverhead | Rule::NearPeak)
     }
 }
 
-/// The field names are keys of `--format json`.
-#[derive(Debug, Serialize)]
+#[derive(Debug)]
 pub struct Finding {
     pub rule: Rule,
-    /// The rule's sentence, and then the evidence.
-    pub text: String,
-    /// Whether the rule has met real hardware.
-    pub tested: bool,
-    #[serde(skip)]
-    pub evidence: String,
+    pub seen: Seen,
+}
+
+/// The observation that a finding rests on.
+#[derive(Debug)]
+pub enum Seen {
+    Waiting(MedianPass),
+    /// It took far too long for its size, on a GPU where ranks take turns.
+    Turns,
+    LatePeer(LatePeer),
+    /// This many bytes went along `path` for each byte that a ring sends.
+    Moved {
+        path: DataPath,
+        per_sent_byte: f64,
+    },
+    /// Only this many bytes left the GPU for each byte that a ring sends.
+    LeftTheGpu {
+        per_sent_byte: f64,
+    },
+    /// NCCL chose the protocol of this name.
+    Protocol(&'static str),
+    Overhead {
+        percent: f64,
+    },
+    SendsAtMost {
+        bytes: u64,
+    },
+    Fullest {
+        subject: FigureSubject,
+        percent_of_peak: f64,
+    },
+}
+
+/// The pass with the median wait: its time, and how much of that it is known to have waited.
+#[derive(Clone, Copy, Debug)]
+pub struct MedianPass {
+    pub time_ns: u64,
+    pub wait_ns: u64,
 }
 
 /// What is known of a collective besides its figures.
@@ -86,82 +77,85 @@ pub struct Evidence<'a> {
     pub payloads: Option<(u64, u64)>,
     /// What a ring sends for each byte of payload.
     pub sent_per_byte: Option<f64>,
-    /// The most that it may have taken in, if it is an exchange, which can receive far more than it sends.
+    /// For an exchange, the most that it may have taken in. It can receive far more than it sends.
     pub received: Option<u64>,
-    /// As NCCL has told it, if it was the same in every pass.
+    /// NCCL's name for its protocol, if that was the same in every pass.
     pub protocol: Option<&'a str>,
     /// Whether all its ranks have their kernels in this range.
     pub holds_all_ranks: bool,
-    /// Its time, and how much of that it is known to have waited, in the median pass.
-    pub waited_ns: Option<(u64, u64)>,
+    /// Set if it is flagged as having waited.
+    pub waiting_pass: Option<MedianPass>,
     /// Whether it took far too long for its size, on a GPU where ranks take turns.
     pub waited_for_turns: bool,
-    pub late_peer: Option<(u32, u64)>,
+    pub late_peer: Option<LatePeer>,
 }
 
+/// The findings that hold, in the order in which they matter.
 pub fn of(figures: &[Figure], evidence: &Evidence) -> Vec<Finding> {
-    let sent = evidence
-        .payloads
-        .zip(evidence.sent_per_byte)
-        .map(|((least, greatest), part)| [least, greatest].map(|bytes| bytes as f64 * part));
-    let waited = evidence.waited_ns.filter(|(whole, wait)| *wait > whole / 2);
-    let fullest =
-        figures.iter().filter(|figure| figure.unit == OF_PEAK).max_by(|one, other| one.value.total_cmp(&other.value));
-    let route = route(figures, evidence, sent.map_or(0.0, |[least, _]| least));
-    let overhead = value(figures, "nvlink_overhead").filter(|_| route.0 == Rule::GpuToGpu);
-    let protocol = |name: &str| (evidence.protocol == Some(name)).then(|| format!("NCCL chose {name}"));
+    let route = route(figures, evidence);
+    let is_gpu_to_gpu = route.as_ref().is_some_and(|route| route.rule == Rule::GpuToGpu);
+    let overhead =
+        if is_gpu_to_gpu { value(figures, &FigureSubject::NvlinkOverhead, Unit::PercentOfData) } else { None };
+    let protocol =
+        |rule, name| (evidence.protocol == Some(name)).then_some(Finding { rule, seen: Seen::Protocol(name) });
     let all = [
-        (Rule::MostlyWaited, waited.map(|(whole, wait)| format!("{} of {}", time(wait), time(whole)))),
-        (
-            Rule::MostlyWaited,
-            (waited.is_none() && evidence.waited_for_turns).then(|| "they take turns on its GPU".into()),
-        ),
-        (Rule::LatePeer, evidence.late_peer.map(|(rank, late_ns)| format!("rank {rank}, by {}", time(late_ns)))),
+        mostly_waited(evidence).map(|seen| Finding { rule: Rule::MostlyWaited, seen }),
+        evidence.late_peer.map(|peer| Finding { rule: Rule::LatePeer, seen: Seen::LatePeer(peer) }),
         route,
-        (Rule::LlFlags, protocol("LL")),
-        (Rule::Ll128Flags, protocol("LL128")),
-        (Rule::NvlinkOverhead, overhead.map(|percent| format!("{}% more", significant(percent)))),
-        (
-            Rule::TooSmall,
-            sent.filter(|[_, most]| most.max(evidence.received.unwrap_or(0) as f64) <= SMALL_BYTES)
-                .map(|[_, most]| format!("it sends {} at most", size::format(most as u64))),
-        ),
-        (
-            Rule::NearPeak,
-            fullest.filter(|it| it.value >= NEAR_PEAK_PERCENT).map(|it| format!("{}, at {:.0}%", it.label, it.value)),
-        ),
+        protocol(Rule::LlFlags, "LL"),
+        protocol(Rule::Ll128Flags, "LL128"),
+        overhead.map(|percent| Finding { rule: Rule::NvlinkOverhead, seen: Seen::Overhead { percent } }),
+        too_small(evidence).map(|seen| Finding { rule: Rule::TooSmall, seen }),
+        near_peak(figures).map(|seen| Finding { rule: Rule::NearPeak, seen }),
     ];
-    let finding = |(rule, evidence): (Rule, Option<String>)| {
-        let evidence = evidence?;
-        Some(Finding {
-            rule,
-            text: format!("{} Seen: {evidence}.", rule.sentence()),
-            tested: rule.is_tested(),
-            evidence,
-        })
-    };
-    all.into_iter().filter_map(finding).collect()
+    all.into_iter().flatten().collect()
+}
+
+fn mostly_waited(evidence: &Evidence) -> Option<Seen> {
+    let waiting = evidence.waiting_pass.filter(|pass| pass.wait_ns > pass.time_ns / 2).map(Seen::Waiting);
+    waiting.or(evidence.waited_for_turns.then_some(Seen::Turns))
+}
+
+/// Holds if even the largest call of the series sends and receives too little to be bound by bandwidth.
+fn too_small(evidence: &Evidence) -> Option<Seen> {
+    let (_, greatest_payload) = evidence.payloads?;
+    let most_sent = greatest_payload as f64 * evidence.sent_per_byte?;
+    let most_moved = most_sent.max(evidence.received.unwrap_or(0) as f64);
+    (most_moved <= LATENCY_BOUND_BYTES).then_some(Seen::SendsAtMost { bytes: most_sent as u64 })
+}
+
+fn near_peak(figures: &[Figure]) -> Option<Seen> {
+    let shares_of_peaks = figures.iter().filter(|figure| figure.unit == Unit::PercentOfPeak);
+    let fullest = shares_of_peaks.max_by(|one, other| one.value.total_cmp(&other.value))?;
+    let seen = Seen::Fullest { subject: fullest.subject.clone(), percent_of_peak: fullest.value };
+    (fullest.value >= NEAR_PEAK_PERCENT).then_some(seen)
 }
 
 /// Which way the data went, if that can be told. It goes by writes, since a kernel that waits only reads.
-fn route(figures: &[Figure], evidence: &Evidence, least_sent: f64) -> (Rule, Option<String>) {
-    let per_sent = |path: &str, fewest: f64| {
-        Some(value(figures, &format!("{path}_bytes_per_byte"))? / evidence.sent_per_byte?)
-            .filter(|_| least_sent >= fewest)
+fn route(figures: &[Figure], evidence: &Evidence) -> Option<Finding> {
+    let sent_per_byte = evidence.sent_per_byte?;
+    let least_sent = evidence.payloads?.0 as f64 * sent_per_byte;
+    // The bytes on a path for each byte that a ring sends, if there is enough to send for the path's counts to show it.
+    let per_sent_byte = |path: DataPath| {
+        let fewest = if path == DataPath::PcieOut { FEWEST_BYTES_ON_PCIE } else { FEWEST_BYTES_IN_MEMORY };
+        let per_payload_byte = value(figures, &FigureSubject::Path(path), Unit::BytesPerPayloadByte)?;
+        (least_sent >= fewest).then_some(per_payload_byte / sent_per_byte)
     };
-    let [host, peer, nvlink] =
-        ["host_writes", "peer_memory", "nvlink_out"].map(|path| per_sent(path, FEWEST_BYTES_IN_MEMORY));
-    let pcie = per_sent("pcie_out", FEWEST_BYTES_ON_PCIE);
-    let moved =
-        |part: Option<f64>, how: &str| part.map(|part| format!("{part:.2} bytes {how}, for each that a ring sends"));
-    match () {
-        () if host >= Some(CARRIED) => (Rule::ThroughHostMemory, moved(host, "of writes to it in L2's counts")),
-        () if nvlink >= Some(CARRIED) => (Rule::GpuToGpu, moved(nvlink, "out over NVLink")),
-        () if peer >= Some(CARRIED) => (Rule::GpuToGpu, moved(peer, "of peer memory in L2's counts")),
-        () if host.is_none() && pcie >= Some(CARRIED) => (Rule::OverPcie, moved(pcie, "out over PCIe")),
-        () => (
-            Rule::StayedOnGpu,
-            moved(host.or(pcie).filter(|part| evidence.holds_all_ranks && *part < UNUSED), "out of the GPU"),
-        ),
-    }
+    let carried = |rule: Rule, path: DataPath| {
+        let per_sent_byte = per_sent_byte(path).filter(|share| *share >= CARRIED_SHARE)?;
+        Some(Finding { rule, seen: Seen::Moved { path, per_sent_byte } })
+    };
+    let to_the_host = per_sent_byte(DataPath::HostWrites);
+    // PCIe's counts cannot tell the host from a peer, so they decide only where the writes to the host were not counted.
+    let over_pcie = || if to_the_host.is_none() { carried(Rule::OverPcie, DataPath::PcieOut) } else { None };
+    let stayed = || {
+        let per_sent_byte = to_the_host.or(per_sent_byte(DataPath::PcieOut))?;
+        let finding = Finding { rule: Rule::StayedOnGpu, seen: Seen::LeftTheGpu { per_sent_byte } };
+        (evidence.holds_all_ranks && per_sent_byte < UNUSED_SHARE).then_some(finding)
+    };
+    carried(Rule::ThroughHostMemory, DataPath::HostWrites)
+        .or_else(|| carried(Rule::GpuToGpu, DataPath::NvlinkOut))
+        .or_else(|| carried(Rule::GpuToGpu, DataPath::PeerMemory))
+        .or_else(over_pcie)
+        .or_else(stayed)
 }

@@ -1,15 +1,16 @@
-use super::findings::{self, Evidence, Rule};
+use super::findings::{self, Evidence, MedianPass, Rule};
 use super::*;
+use crate::counters::LatePeer;
 
 const MIB: f64 = 1048576.0;
 
-fn sample(payload_mib: f64, time_ns: Option<u64>, values: &[(&str, f64)]) -> Sample {
+fn sample(payload_mib: f64, time_ns: Option<u64>, values: &[(&str, f64)]) -> CountedWork {
     let values = values.iter().map(|(name, value)| ((*name).into(), *value)).collect();
-    Sample { values, payload: Some((payload_mib * MIB) as u64), time_ns }
+    CountedWork { values, payload: Some((payload_mib * MIB) as u64), time_ns }
 }
 
-fn values(samples: &[Sample], setting: Setting) -> Vec<(String, f64)> {
-    of(samples, setting).into_iter().map(|figure| (figure.name, figure.value)).collect()
+fn values(samples: &[CountedWork], setting: Setting) -> Vec<(String, f64)> {
+    of(samples, &setting).into_iter().map(|figure| (figure.name(), figure.value)).collect()
 }
 
 fn named(expected: &[(&str, f64)]) -> Vec<(String, f64)> {
@@ -25,7 +26,7 @@ fn bytes_are_given_for_each_byte_of_payload_and_over_the_kernels_time_in_any_chi
         ("syslts__t_sectors_aperture_peer.sum", MIB / 32.0),
         ("sm__ctas_launched.sum", 32.0),
     ];
-    let figures = of(&[sample(4.0, Some(10_000), &counts)], Setting { gpu, ranks: Some(2), ..Setting::default() });
+    let figures = of(&[sample(4.0, Some(10_000), &counts)], &Setting { gpu, ranks: Some(2), ..Setting::default() });
     let expected = [
         ("dram_bytes_per_byte", 1.5),
         ("dram_rate", 629.1),
@@ -35,16 +36,19 @@ fn bytes_are_given_for_each_byte_of_payload_and_over_the_kernels_time_in_any_chi
         ("sms", 16.0),
         ("sms_share", 16.0),
     ];
-    assert_eq!(Vec::from_iter(figures.iter().map(|it| (it.name.as_str(), it.value))), expected);
-    assert_eq!(figures[0].from, ["dram__bytes_op_read.sum", "dram__bytes_op_write.sum"]);
+    assert_eq!(Vec::from_iter(figures.iter().map(|it| (it.name(), it.value))), named(&expected));
+    assert_eq!(
+        figures[0].from,
+        ["dram__bytes_op_read.sum", "dram__bytes_op_write.sum"].map(|it| FigureSource::Metric(it.into()))
+    );
 }
 
 #[test]
 fn a_link_has_a_share_of_its_peak_only_where_the_peak_holds() {
     let counts = [("pcie__read_bytes.sum", 160e3), ("pcie__read_bytes.sum.peak_sustained_elapsed.per_second", 64e9)];
     let share = |has_link_peaks| {
-        let figures = of(&[sample(1.0, Some(10_000), &counts)], Setting { has_link_peaks, ..Setting::default() });
-        value(&figures, "pcie_in_share_of_peak")
+        let figures = of(&[sample(1.0, Some(10_000), &counts)], &Setting { has_link_peaks, ..Setting::default() });
+        value(&figures, &FigureSubject::Path(DataPath::PcieIn), Unit::PercentOfPeak)
     };
     assert_eq!([true, false].map(share), [Some(25.0), None]);
 }
@@ -76,7 +80,7 @@ fn stalls_are_shares_in_either_of_ncus_forms_unless_they_add_up_to_too_much() {
 fn rules(payload_mib: f64, counts: &[(&str, f64)], evidence: Evidence) -> Vec<Rule> {
     let bytes = (payload_mib * MIB) as u64;
     let evidence = Evidence { payloads: Some((bytes, bytes)), sent_per_byte: Some(0.5), ..evidence };
-    let figures = of(&[sample(payload_mib, None, counts)], Setting::default());
+    let figures = of(&[sample(payload_mib, None, counts)], &Setting::default());
     findings::of(&figures, &evidence).iter().map(|finding| finding.rule).collect()
 }
 
@@ -108,7 +112,15 @@ fn nothing_is_said_that_the_numbers_do_not_carry() {
     );
     assert_eq!(rules(0.001, &[], Evidence { received: Some(1 << 28), ..Evidence::default() }), []);
     assert_eq!(
-        rules(8.0, &[], Evidence { protocol: Some("SIMPLE"), waited_ns: Some((100, 50)), ..Evidence::default() }),
+        rules(
+            8.0,
+            &[],
+            Evidence {
+                protocol: Some("SIMPLE"),
+                waiting_pass: Some(MedianPass { time_ns: 100, wait_ns: 50 }),
+                ..Evidence::default()
+            }
+        ),
         []
     );
 }
@@ -117,12 +129,10 @@ fn nothing_is_said_that_the_numbers_do_not_carry() {
 fn waiting_comes_first_and_a_rule_that_never_met_hardware_says_so() {
     let evidence = Evidence {
         protocol: Some("LL"),
-        waited_ns: Some((100, 51)),
-        late_peer: Some((1, 200_000)),
+        waiting_pass: Some(MedianPass { time_ns: 100, wait_ns: 51 }),
+        late_peer: Some(LatePeer { rank: 1, late_ns: 200_000 }),
         ..Evidence::default()
     };
     assert_eq!(rules(8.0, &[], evidence), [Rule::MostlyWaited, Rule::LatePeer, Rule::LlFlags]);
-    assert!(
-        Rule::GpuToGpu.sentence().ends_with("never met real hardware.") && !Rule::LlFlags.sentence().contains("never")
-    );
+    assert!(!Rule::GpuToGpu.has_met_real_hardware() && Rule::LlFlags.has_met_real_hardware());
 }

@@ -7,32 +7,45 @@ use std::sync::Arc;
 use rangeshim_protocol::times::{Extra, Header, LaunchKind, Sample, TransferEnds, WindowLaunch};
 use rangeshim_protocol::{Call, KernelName, Op};
 
-use crate::analysis::times::overview::{Beat, Overview, Steps};
-use crate::analysis::times::parts::{self, Parts, RankSteps};
-use crate::analysis::times::timed::Timed;
-use crate::analysis::times::traced::{Activity, Kernel};
+use crate::job::RankId;
+use crate::times::{Activity, Timed, TracedKernel};
 
-/// Each rank has a stream for compute, and one for the collectives that run beside it.
-pub struct Job {
-    ranks: Vec<Timed>,
+/// Each rank has a stream for compute, and one for the collectives that run beside it. Its place is also its pid.
+pub struct PlayedJob {
+    pub ranks: Vec<Timed>,
+    /// How far each rank's stream for compute has got.
     pub now: Vec<i64>,
+    /// How far each rank's stream for collectives has got.
     beside: Vec<i64>,
-    sequences: BTreeMap<Vec<usize>, (u64, u64)>,
+    /// For the members of each communicator, its id and the sequence number of its latest operation.
+    pub sequences: BTreeMap<Vec<usize>, (u64, u64)>,
     names: BTreeMap<&'static str, Arc<KernelName>>,
+    /// How many launches the first rank had made when each step began.
     step_starts: Vec<u64>,
 }
 
-impl Job {
-    /// Each rank is on a host of its own, whose clock is ahead by `skew_ns` times its number.
-    pub fn new(ranks: usize, skew_ns: u64) -> Job {
-        let timed = |rank| Timed {
-            header: Header { rank, host: format!("node{rank}"), began: skew_ns * u64::from(rank), ..Header::default() },
+impl PlayedJob {
+    /// Each rank is on a host of its own, whose clock is ahead by `skew_ns` times its place.
+    pub fn new(ranks: usize, skew_ns: u64) -> PlayedJob {
+        let timed = |place| Timed {
+            rank: RankId { world: 0, number: place },
+            header: Header {
+                pid: place,
+                host: format!("node{place}"),
+                began: skew_ns * u64::from(place),
+                ..Header::default()
+            },
             activity: Some(Activity::default()),
             ..Timed::default()
         };
-        let (sequences, names, step_starts) = Default::default();
-        let (now, beside) = (vec![0; ranks], vec![0; ranks]);
-        Job { ranks: (0..ranks as u32).map(timed).collect(), now, beside, sequences, names, step_starts }
+        PlayedJob {
+            ranks: (0..ranks as u32).map(timed).collect(),
+            now: vec![0; ranks],
+            beside: vec![0; ranks],
+            sequences: BTreeMap::new(),
+            names: BTreeMap::new(),
+            step_starts: Vec::new(),
+        }
     }
 
     pub fn activity(&mut self, rank: usize) -> &mut Activity {
@@ -47,7 +60,7 @@ impl Job {
     pub fn compute(&mut self, rank: usize, name: &'static str, blocks: u64, time: i64) {
         let name = self.names.entry(name).or_insert_with(|| Arc::new(KernelName::new(name))).clone();
         let during = self.idle(rank, time);
-        self.activity(rank).kernels.push(Kernel { name, blocks, during });
+        self.activity(rank).kernels.push(TracedKernel { name, blocks, during });
     }
 
     pub fn copy(&mut self, rank: usize, time: i64) {
@@ -93,7 +106,7 @@ impl Job {
         self.sequences.entry(members.into()).or_insert((comms, 0)).1 += 1;
     }
 
-    /// One that compute does not wait for until [`Job::join`].
+    /// A collective that compute does not wait for until [`PlayedJob::join`].
     pub fn beside(&mut self, op: Op, members: &[usize], transfer: i64) {
         self.number(members);
         let starts: Vec<_> = members.iter().map(|rank| self.now[*rank].max(self.beside[*rank])).collect();
@@ -153,24 +166,8 @@ impl Job {
         self.step_starts.push(self.ranks[0].samples.len() as u64);
     }
 
-    /// The steps, each rank's part in them, and rank 0's series. The first and the last step are not covered.
-    pub fn study(&self, is_traced: bool) -> (Steps, Vec<RankSteps>, Vec<Parts>) {
-        let (mut overview, beat) =
-            (Overview::default(), Beat::Listed(self.step_starts.windows(2).map(|it| it[0]..it[1]).collect()));
-        for timed in &self.ranks {
-            overview.add(timed);
-            overview.study(timed, Some(&beat).filter(|_| timed.header.rank == 0));
-        }
-        let steps = overview.finish(3).unwrap();
-        let measure = |timed: &Timed| {
-            let by_kind: Vec<Vec<_>> = (0..timed.kinds.len() as u32)
-                .map(|kind| timed.samples.iter().filter(|it| it.kind == kind).collect())
-                .collect();
-            let (series, activity) =
-                (Vec::from_iter(by_kind.iter().map(Vec::as_slice)), timed.activity.as_ref().filter(|_| is_traced));
-            parts::measure((timed, activity), &series, &overview.joins, (&steps, overview.zero_of(timed)))
-        };
-        let (ranks, mut series): (_, Vec<_>) = self.ranks.iter().map(measure).unzip();
-        (steps, ranks, series.swap_remove(0))
+    /// The numbers of the first rank's launches in each step.
+    pub fn steps(&self) -> Vec<Range<u64>> {
+        self.step_starts.windows(2).map(|pair| pair[0]..pair[1]).collect()
     }
 }

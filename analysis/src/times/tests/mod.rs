@@ -1,17 +1,22 @@
 mod job;
+mod recorded;
 mod seeded;
 
 use rangeshim_protocol::Op;
 
-use self::job::Job;
-use super::parts::Parts;
-use super::stragglers::{self, Cause, Findings, Pause};
+use self::job::PlayedJob;
+use self::recorded::RecordedJob;
+use super::boundaries::StepBoundaries;
+use super::overview::{Coverage, CoveredSteps};
+use super::parts::{self, RankSteps};
+use super::{Overview, Parts, RankPauses, SlowCause, Timed, TimesResult};
+use crate::job::RankId;
 
 const MS: i64 = 1_000_000;
 
-/// So many steps of two ranks, whose clocks are an hour apart.
-fn pair(steps: usize, step: impl Fn(&mut Job, usize)) -> Job {
-    let mut job = Job::new(2, 3_600_000 * MS as u64);
+/// Plays two ranks whose clocks are an hour apart, for long enough that `steps` steps are covered.
+fn pair(steps: usize, step: impl Fn(&mut PlayedJob, usize)) -> PlayedJob {
+    let mut job = PlayedJob::new(2, 3_600_000 * MS as u64);
     for number in 0..steps + 2 {
         job.begin_step();
         step(&mut job, number);
@@ -19,13 +24,35 @@ fn pair(steps: usize, step: impl Fn(&mut Job, usize)) -> Job {
     job
 }
 
-fn findings(job: &Job, is_traced: bool) -> Findings {
-    let (steps, ranks, _) = job.study(is_traced);
-    stragglers::find(&ranks, &steps, is_traced, 1)
+fn findings(job: &PlayedJob, is_traced: bool) -> TimesResult {
+    let recorded = RecordedJob::of(job);
+    if is_traced { recorded } else { recorded.without_traces() }.study().1
 }
 
-fn named(found: &Findings) -> Vec<(u32, Cause, i64)> {
-    found.stragglers.iter().map(|it| (it.rank, it.cause, it.cost_ns as i64 / MS)).collect()
+/// Each straggler's number, its cause, and its cost in milliseconds.
+fn named(found: &TimesResult) -> Vec<(u32, SlowCause, i64)> {
+    found.stragglers.iter().map(|it| (it.rank.number, it.cause, it.cost_ns as i64 / MS)).collect()
+}
+
+/// The covered steps, which lack the first and the last, and what each rank did in them. Each kind of launch is a series.
+fn measured(job: &PlayedJob) -> (CoveredSteps, Vec<RankSteps>) {
+    let boundaries = StepBoundaries::Listed(job.steps());
+    let mut overview = Overview::default();
+    let mut coverage = Coverage::default();
+    for timed in &job.ranks {
+        overview.add(timed);
+        coverage.add(&overview, timed, (timed.rank.number == 0).then_some(&boundaries));
+    }
+    overview.align();
+    let steps = coverage.steps(&overview, 3).unwrap();
+    let measure = |timed: &Timed| {
+        let of_kind = |kind| Vec::from_iter(timed.samples.iter().filter(|sample| sample.kind == kind));
+        let by_kind = Vec::from_iter((0..timed.kinds.len() as u32).map(of_kind));
+        let series = Vec::from_iter(by_kind.iter().map(Vec::as_slice));
+        parts::measure(timed, timed.activity.as_ref(), &series, &overview, &steps)
+    };
+    let ranks = job.ranks.iter().map(measure).collect();
+    (steps, ranks)
 }
 
 /// Compute, exposed, waiting, hidden, copies and idle.
@@ -47,10 +74,10 @@ fn each_moment_counts_for_one_part_and_communication_for_its_series() {
         job.compute(1, "gemm", 1, 20 * MS);
         job.collective(Op::AllReduce, &[0, 1], 4 * MS);
     });
-    let (steps, ranks, series) = job.study(true);
+    let (steps, ranks) = measured(&job);
     assert_eq!((steps.spans.len(), steps.typical.len(), steps.spans[0].step_ns()), (4, 3, 46 * MS as u64));
     assert_eq!([0, 1].map(|rank| milliseconds(&ranks[rank].typical)), [[10, 27, 20, 10, 2, 7], [30, 7, 0, 10, 2, 7]]);
-    assert_eq!([0, 1].map(|at| milliseconds(&series[at])), [[0, 3, 0, 10, 0, 0], [0, 24, 20, 0, 0, 0]]);
+    assert_eq!([0, 1].map(|at| milliseconds(&ranks[0].series[at])), [[0, 3, 0, 10, 0, 0], [0, 24, 20, 0, 0, 0]]);
     let gemm = &ranks[1].kernels.detailed[0];
     assert_eq!([gemm.alone, gemm.beside].map(|runs| runs.unwrap().median_ns as i64), [20 * MS, 10 * MS]);
 }
@@ -58,7 +85,7 @@ fn each_moment_counts_for_one_part_and_communication_for_its_series() {
 #[test]
 fn ranks_that_send_to_each_other_wait_for_a_late_third_and_not_for_one_that_is_done_sooner() {
     let study = |late: i64, transfers: [i64; 3]| {
-        let mut job = Job::new(3, 3_600_000 * MS as u64);
+        let mut job = PlayedJob::new(3, 3_600_000 * MS as u64);
         for _ in 0..8 {
             job.begin_step();
             (0..3).for_each(|rank| job.compute(rank, "gemm", 1, 40 * MS));
@@ -66,9 +93,9 @@ fn ranks_that_send_to_each_other_wait_for_a_late_third_and_not_for_one_that_is_d
             job.send_to_all(&transfers);
             job.collective(Op::AllReduce, &[0, 1, 2], MS);
         }
-        (named(&findings(&job, true)), milliseconds(&job.study(true).1[0].typical)[2])
+        (named(&findings(&job, true)), milliseconds(&measured(&job).1[0].typical)[2])
     };
-    assert_eq!(study(60 * MS, [MS; 3]), (vec![(1, Cause::Host, 60)], 60));
+    assert_eq!(study(60 * MS, [MS; 3]), (vec![(1, SlowCause::Host, 60)], 60));
     assert_eq!(study(0, [60 * MS, MS, 60 * MS]), (vec![], 0));
 }
 
@@ -80,8 +107,11 @@ fn a_slow_step_is_a_pause_and_is_left_out_of_the_parts() {
         job.collective(Op::AllReduce, &[0, 1], MS);
     });
     let found = findings(&job, true);
-    assert_eq!((named(&found), found.pauses), (vec![], vec![Pause { rank: 1, times: 1, longest_ns: 500 * MS as u64 }]));
-    assert_eq!(milliseconds(&job.study(true).1[1].typical), [10, 1, 0, 0, 0, 0]);
+    assert_eq!(
+        (named(&found), found.pauses),
+        (vec![], vec![RankPauses { rank: RankId { world: 0, number: 1 }, times: 1, longest_ns: 500 * MS as u64 }])
+    );
+    assert_eq!(milliseconds(&measured(&job).1[1].typical), [10, 1, 0, 0, 0, 0]);
 }
 
 #[test]
@@ -95,7 +125,7 @@ fn a_host_that_is_behind_but_no_slower_is_no_straggler() {
         })
     };
     assert_eq!(named(&findings(&with_busy_host(30 * MS), true)), []);
-    assert_eq!(named(&findings(&with_busy_host(10 * MS), true)), [(1, Cause::Host, 20)]);
+    assert_eq!(named(&findings(&with_busy_host(10 * MS), true)), [(1, SlowCause::Host, 20)]);
 }
 
 #[test]
@@ -107,7 +137,7 @@ fn a_kernel_that_is_slow_on_one_rank_is_found_among_the_shortest_of_another() {
         }
         job.collective(Op::AllReduce, &[0, 1], MS);
     });
-    assert_eq!(named(&findings(&job, true)), [(1, Cause::SlowKernels, 99)]);
+    assert_eq!(named(&findings(&job, true)), [(1, SlowCause::SlowKernels, 99)]);
 }
 
 #[test]
@@ -116,8 +146,12 @@ fn turns_on_a_shared_gpu_make_no_straggler() {
         job.idle(1, 2 * MS);
         job.collective(Op::AllReduce, &[0, 1], MS);
     });
-    let (steps, ranks, _) = job.study(true);
-    assert_eq!([1, 2].map(|processes| stragglers::find(&ranks, &steps, true, processes).stragglers.len()), [1, 0]);
+    let stragglers_on = |gpus: [u128; 2]| {
+        let mut recorded = RecordedJob::of(&job);
+        recorded.journals.iter_mut().zip(gpus).for_each(|(journal, gpu)| journal.gpu = Some(gpu));
+        recorded.study().1.stragglers.len()
+    };
+    assert_eq!([[1, 2], [1, 1]].map(stragglers_on), [1, 0]);
 }
 
 #[test]
@@ -133,15 +167,15 @@ fn a_receive_that_is_posted_ahead_does_not_hide_its_ranks_own_time() {
             job.collective(Op::AllReduce, &[0, 1], MS);
         })
     };
-    assert_eq!(named(&findings(&pipeline([60 * MS, 20 * MS]), true)), [(0, Cause::Host, 40)]);
-    assert_eq!(named(&findings(&pipeline([60 * MS, 20 * MS]), false)), [(0, Cause::Unknown, 40)]);
+    assert_eq!(named(&findings(&pipeline([60 * MS, 20 * MS]), true)), [(0, SlowCause::Host, 40)]);
+    assert_eq!(named(&findings(&pipeline([60 * MS, 20 * MS]), false)), [(0, SlowCause::Unknown, 40)]);
     assert_eq!([true, false].map(|is_traced| named(&findings(&pipeline([20 * MS; 2]), is_traced))), [[], []]);
 }
 
 #[test]
 fn a_stragglers_cause_is_told_against_its_own_stage() {
     let pipeline = |slower: i64, later: i64| {
-        let mut job = Job::new(4, 0);
+        let mut job = PlayedJob::new(4, 0);
         for _ in 0..8 {
             job.begin_step();
             for rank in 0..2 {
@@ -155,7 +189,10 @@ fn a_stragglers_cause_is_told_against_its_own_stage() {
         }
         named(&findings(&job, true))
     };
-    assert_eq!([pipeline(20 * MS, 0), pipeline(0, 50 * MS)], [[(1, Cause::SlowKernels, 50)], [(3, Cause::Host, 40)]]);
+    assert_eq!(
+        [pipeline(20 * MS, 0), pipeline(0, 50 * MS)],
+        [[(1, SlowCause::SlowKernels, 50)], [(3, SlowCause::Host, 40)]]
+    );
 }
 
 #[test]
@@ -166,7 +203,7 @@ fn a_rank_that_stalls_in_every_second_or_third_step_has_pauses() {
             (0..2).for_each(|rank| job.compute(rank, "gemm", 1, 20 * MS));
             job.collective(Op::AllReduce, &[0, 1], MS);
         });
-        let pauses = Vec::from_iter(findings(&job, true).pauses.iter().map(|it| (it.rank, it.longest_ns)));
+        let pauses = Vec::from_iter(findings(&job, true).pauses.iter().map(|it| (it.rank.number, it.longest_ns)));
         assert_eq!(pauses, [(1, 150 * MS as u64)], "every {every} of {steps}");
     }
 }

@@ -1,33 +1,20 @@
 //! Random jobs over data, tensor, pipeline and expert groups, with one planted straggler or none.
 
-use proptest::prelude::Rng;
-use proptest::test_runner::{RngAlgorithm, TestRng};
+use rangeshim_made_up::{Numbering, Random, Shape};
 use rangeshim_protocol::Op;
 
-use super::job::Job;
+use super::job::PlayedJob;
+use super::recorded::RecordedJob;
 use super::{MS, findings};
-use crate::analysis::times::stragglers::Cause;
+use crate::times::SlowCause;
 
 const JOBS: u32 = 500;
 /// As many as `explain` covers by default, and one at each end.
 const STEPS: usize = 7;
 
-struct Random(TestRng);
-
-impl Random {
-    fn below(&mut self, limit: usize) -> usize {
-        self.0.next_u64() as usize % limit
-    }
-
-    /// `time`, give or take up to so many percent.
-    fn about(&mut self, time: i64, percent: usize) -> i64 {
-        time * (1000 - 10 * percent + self.below(20 * percent + 1)) as i64 / 1000
-    }
-}
-
 struct Training {
     random: Random,
-    job: Job,
+    job: PlayedJob,
     /// The sizes of its groups. Neighbours are in one tensor group.
     tensor: usize,
     data: usize,
@@ -37,15 +24,15 @@ struct Training {
     /// By how many percent sequences differ in length.
     lengths: usize,
     /// A rank, why it is slow, and by how much in each pass through its stage.
-    planted: Option<(usize, Cause, i64)>,
+    planted: Option<(usize, SlowCause, i64)>,
 }
 
 impl Training {
     fn new(seed: u32) -> Training {
-        let mut random = Random(TestRng::from_seed(RngAlgorithm::ChaCha, &seed.to_le_bytes().repeat(8)));
+        let mut random = Random::new(seed);
         let (tensor, stages) = ([1, 2, 4][random.below(3)], 1 + random.below(4));
         let data = if tensor * stages == 1 { 2 } else { 1 } + random.below(2);
-        let job = Job::new(tensor * data * stages, random.below(3) as u64 * 70 * MS as u64);
+        let job = PlayedJob::new(tensor * data * stages, random.below(3) as u64 * 70 * MS as u64);
         let (micro_batches, has_experts, lengths) =
             (1 + random.below(4), random.below(2) == 0, [0, 10, 25][random.below(3)]);
         Training { random, job, tensor, data, stages, micro_batches, has_experts, lengths, planted: None }
@@ -65,7 +52,7 @@ impl Training {
             let shards: Vec<_> = (0..self.tensor).map(|shard| self.rank(stage, replica, shard)).collect();
             for &rank in &shards {
                 let extra = |cause| self.planted.filter(|it| (it.0, it.1) == (rank, cause)).map_or(0, |it| it.2);
-                let [host, slower, more] = [Cause::Host, Cause::SlowKernels, Cause::MoreWork].map(extra);
+                let [host, slower, more] = [SlowCause::Host, SlowCause::SlowKernels, SlowCause::MoreWork].map(extra);
                 self.job.idle(rank, self.random.about(MS / 4, 50) + host);
                 self.job.compute(rank, "attention", *length as u64, self.random.about(*length, 2));
                 self.job.compute(rank, "gemm", 132, self.random.about(2 * MS, 2) + slower);
@@ -120,24 +107,31 @@ impl Training {
             self.job.collective(Op::AllReduce, &all, MS / 50);
         }
     }
+
+    /// The place and the cause of each rank that is named as a straggler.
+    fn stragglers(&self, numbering: Numbering, is_traced: bool) -> Vec<(usize, SlowCause)> {
+        let shape = Shape { tensor: self.tensor, data: self.data, stages: self.stages };
+        let mut recorded = RecordedJob::of(&self.job);
+        for (place, journal) in recorded.journals.iter_mut().enumerate() {
+            journal.identity = numbering.identity(shape, place);
+        }
+        let (job, found) = if is_traced { recorded } else { recorded.without_traces() }.study();
+        let place_of = |id| job.rank(id).unwrap().journal.origin.pid as usize;
+        found.stragglers.iter().map(|straggler| (place_of(straggler.rank), straggler.cause)).collect()
+    }
 }
 
-#[test]
-fn the_planted_straggler_is_the_only_one_named_with_its_cause() {
+fn the_planted_straggler_is_the_only_one_named_with_its_cause(numbering: Numbering) {
     let mut misses = [Vec::new(), Vec::new()];
     for seed in 0..JOBS {
         let mut training = Training::new(seed);
-        let (rank, cause) = (
-            training.random.below(training.job.now.len()),
-            [Cause::Host, Cause::SlowKernels, Cause::MoreWork][seed as usize % 3],
-        );
+        let rank = training.random.below(training.job.now.len());
+        let cause = [SlowCause::Host, SlowCause::SlowKernels, SlowCause::MoreWork][seed as usize % 3];
         // The rank takes 1.6 to 3 times as long over its stage.
         training.planted = Some((rank, cause, (6 + training.random.below(15)) as i64 * MS));
         training.run();
-        for (misses, (is_traced, cause)) in misses.iter_mut().zip([(true, cause), (false, Cause::Unknown)]) {
-            let named = Vec::from_iter(
-                findings(&training.job, is_traced).stragglers.iter().map(|it| (it.rank as usize, it.cause)),
-            );
+        for (misses, (is_traced, cause)) in misses.iter_mut().zip([(true, cause), (false, SlowCause::Unknown)]) {
+            let named = training.stragglers(numbering, is_traced);
             assert!(named.iter().all(|it| it.0 == rank), "seed {seed} names {named:?}, and not only rank {rank}");
             misses.extend((named != [(rank, cause)]).then_some((seed, named)));
         }
@@ -147,21 +141,40 @@ fn the_planted_straggler_is_the_only_one_named_with_its_cause() {
 }
 
 #[test]
+fn planted_stragglers_are_named_in_one_world() {
+    the_planted_straggler_is_the_only_one_named_with_its_cause(Numbering::OneWorld);
+}
+
+#[test]
+fn planted_stragglers_are_named_where_each_replica_is_numbered_from_0() {
+    the_planted_straggler_is_the_only_one_named_with_its_cause(Numbering::EachReplica);
+}
+
+#[test]
+fn planted_stragglers_are_named_where_each_stage_is_numbered_from_0() {
+    the_planted_straggler_is_the_only_one_named_with_its_cause(Numbering::EachStage);
+}
+
+#[test]
 fn nobody_is_named_in_a_job_without_one() {
-    let names_one = |seed: &u32| {
-        let mut training = Training::new(*seed);
+    let mut mistaken = Numbering::ALL.map(|_| Vec::new());
+    for seed in JOBS..2 * JOBS {
+        let mut training = Training::new(seed);
         training.run();
-        [true, false].iter().any(|is_traced| !findings(&training.job, *is_traced).stragglers.is_empty())
-    };
-    let mistaken: Vec<_> = (JOBS..2 * JOBS).filter(names_one).collect();
-    println!("named one: {mistaken:?}");
-    assert!(100 * mistaken.len() <= JOBS as usize);
+        for (mistaken, numbering) in mistaken.iter_mut().zip(Numbering::ALL) {
+            if [true, false].iter().any(|is_traced| !training.stragglers(numbering, *is_traced).is_empty()) {
+                mistaken.push(seed);
+            }
+        }
+    }
+    println!("named one, with each numbering: {mistaken:?}");
+    assert!(mistaken.iter().all(|seeds| 100 * seeds.len() <= JOBS as usize));
 }
 
 #[test]
 fn batches_of_drawn_lengths_are_seldom_taken_for_pauses() {
     let has_a_pause = |seed: &u32| {
-        let (mut random, mut job) = (Training::new(*seed).random, Job::new(2, 0));
+        let (mut random, mut job) = (Training::new(*seed).random, PlayedJob::new(2, 0));
         for _ in 0..=STEPS {
             job.begin_step();
             (0..2).for_each(|rank| job.compute(rank, "gemm", 1, random.about(60 * MS, 66)));

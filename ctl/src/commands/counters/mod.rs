@@ -13,11 +13,11 @@ use crate::launch::attend::attend;
 use crate::launch::supervise::Supervisor;
 use crate::launch::{Launch, Scope, choose};
 use crate::nvidia::cupti;
-use crate::rundir::{Manifest, Owed};
+use crate::rundir::{CommandName, Manifest, Owed};
 
 pub fn command(arguments: &cli::Counters) -> Result<ExitCode> {
     let (start, mut policy) = (&arguments.launch.start, policy(arguments)?);
-    let manifest = Manifest::new("counters", &start.job, &policy, Owed::RANGES);
+    let manifest = Manifest::new(CommandName::Counters, &start.job, &policy, Owed::RANGES);
     let launch = Launch::prepare(start, Scope::Peers(&arguments.nodes), manifest)?;
     cupti::check_metrics(&policy, launch.is_dry_run())?;
     choose::check_possible(&launch, &policy)?;

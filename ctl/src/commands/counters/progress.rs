@@ -5,13 +5,13 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use rangeshim_protocol::Ranks;
-use rangeshim_protocol::journal::Calls;
+use rangeshim_protocol::journal::Snapshot;
 use rangeshim_protocol::reading::{Reading, State};
 
 use crate::base::output;
 use crate::launch::attend::ResultProbe;
-use crate::report::readings;
-use crate::rundir::{self, journals};
+use crate::rundir;
+use crate::views::words::problems;
 
 /// With more ranks than this, only the first to begin are spoken of.
 const SHOWN: usize = 8;
@@ -87,24 +87,21 @@ impl Progress {
         }
     }
 
+    /// Whether some rank is chosen, and none has more to collect. With `remind`, it names the ranks that match nothing.
     fn all_have_finished(&self, remind: bool) -> bool {
-        let (mut chosen, mut awaited, mut idle) = (0, 0, Vec::new());
-        let read = journals::each(&self.run, Calls::None, |journal| {
-            chosen += usize::from(journal.chosen);
-            if journal.chosen && !journal.has_collected && !self.finished.contains(&journal.identity.rank) {
-                awaited += 1;
-                if journal.selectors.iter().any(|it| it.matches == 0) {
-                    idle.push(journal.identity.rank);
-                }
-            }
-        });
+        let chosen = Vec::from_iter(rundir::readable_journals(&self.run).filter(|journal| journal.chosen));
+        let is_awaited =
+            |journal: &&Snapshot| !journal.has_collected && !self.finished.contains(&journal.identity.rank);
+        let awaited = Vec::from_iter(chosen.iter().filter(is_awaited));
+        let without_a_match = awaited.iter().filter(|journal| journal.selectors.iter().any(|it| it.matches == 0));
+        let idle = Vec::from_iter(without_a_match.map(|journal| journal.identity.rank));
         if remind && !idle.is_empty() {
             output::say(format_args!(
                 "a selector has matched nothing yet on ranks {}, and the result waits for them; `rangeshim report` shows the rest",
                 Ranks::of(idle)
             ));
         }
-        read.is_ok() && chosen != 0 && awaited == 0
+        !chosen.is_empty() && awaited.is_empty()
     }
 }
 
@@ -112,7 +109,7 @@ fn line_of(reading: &Reading) -> String {
     let (done, needed) = (reading.passes.len(), reading.passes_needed);
     let state = match reading.state {
         State::Waiting => "waits for another rank, which has its GPU's counters".into(),
-        _ if reading.unlike >= 64 => format!("{done} of {needed} passes; {}", readings::unlike(reading)),
+        _ if reading.unlike >= 64 => format!("{done} of {needed} passes; {}", problems::may_be_of_start_up(reading)),
         _ => format!("{done} of {needed} passes"),
     };
     format!("{}: {state}", reading.range.label(reading.rank))

@@ -16,8 +16,8 @@ use crate::launch::supervise::Supervisor;
 use crate::launch::{Launch, Scope};
 use crate::nvidia::machine;
 use crate::nvidia::ncu::Ncu;
-use crate::report::{self, Report};
-use crate::rundir::{self, Manifest, Owed, RunDir};
+use crate::rundir::{self, CommandName, Manifest, Owed, RunDir, RunResults, TimesWanted};
+use crate::views;
 
 pub const SELECTOR: &str = "op=reduce_scatter,skip=2";
 
@@ -59,7 +59,7 @@ fn on_standins(demo: &cli::Demo, policy: &Policy) -> Result<ExitCode> {
     );
     let mut argv = vec![program.clone().into_os_string()];
     argv.extend(step.repeat(cli::DEMO_STEPS as usize).split_whitespace().map(OsString::from));
-    let mut manifest = Manifest::new("demo", &argv[..1], policy, Owed::RANKS);
+    let mut manifest = Manifest::new(CommandName::Demo, &argv[..1], policy, Owed::RANKS);
     manifest.stand_ins = true;
     let start = start(demo, argv);
     let mut launch = Launch::prepare(&start, Scope::Alone, manifest)?;
@@ -78,7 +78,7 @@ fn on_standins(demo: &cli::Demo, policy: &Policy) -> Result<ExitCode> {
     if demo.profiler.format == Format::Table {
         output::result(format!("Selector {}, ranks {}\n\n{}\n\n", policy.select, policy.ranks, calls(&run)?))?;
     }
-    report::conclude(&Report::load(&run.path)?, demo.profiler.format)
+    views::conclude(&RunResults::load(&run.path, TimesWanted::Yes)?, demo.profiler.format)
 }
 
 /// Every call of the job, and on which rank it opened a range.

@@ -5,6 +5,7 @@ use std::fs::{self, File};
 use std::path::Path;
 
 use anyhow::{Result, ensure};
+use rangeshim_analysis::counters::ClockRange;
 use rangeshim_protocol::Ranks;
 use serde::{Deserialize, Serialize};
 
@@ -18,7 +19,6 @@ use crate::launch::peers::Peers;
 use crate::launch::role::Role;
 use crate::launch::stall::StallGuard;
 use crate::launch::watcher::{StopReason, Watcher};
-use crate::nvidia::clock::ClockRange;
 use crate::nvidia::ncu_csv;
 use crate::rundir::ncu::Profile;
 use crate::rundir::task::LaunchEnd;

@@ -5,12 +5,12 @@ use std::cell::LazyCell;
 use std::collections::HashSet;
 use std::path::{Path, PathBuf};
 
+use rangeshim_analysis::counters::ClockRange;
 use rangeshim_protocol::journal::{self, Calls, RangeState};
+use rangeshim_protocol::process::Machine;
 
-use crate::base::process_tree;
 use crate::base::throttle::Throttle;
-use crate::nvidia::clock::{ClockRange, Nvml};
-use crate::rundir;
+use crate::nvidia::clock::Nvml;
 
 pub struct ClockWatch<'a> {
     folder: &'a Path,
@@ -35,6 +35,7 @@ impl ClockWatch<'_> {
     /// The journal shows a range as open while ncu starts it, which takes about a second, so looks need not be frequent.
     pub fn look(&mut self) {
         let read_clocks = || {
+            let here = Machine::this();
             for file in journal::files_in(self.folder).unwrap_or_default() {
                 if self.irrelevant.contains(&file) {
                     continue;
@@ -43,10 +44,7 @@ impl ClockWatch<'_> {
                 // A rank knows whether it is chosen by the time that it has made a call.
                 let is_passed_over =
                     !journal.chosen && journal.comms.iter().any(|comm| comm.nranks > 1 && comm.latest.is_some());
-                if is_passed_over
-                    || journal.origin.host != rundir::host()
-                    || !process_tree::is_alive(journal.origin.pid)
-                {
+                if is_passed_over || here.is_running(&journal.process()) != Some(true) {
                     self.irrelevant.insert(file);
                 } else if journal.ranges.last().is_some_and(|range| range.state == RangeState::Open)
                     && let Some(mhz) = journal.gpu.and_then(|gpu| self.nvml.as_ref()?.sm_clock_mhz(gpu))

@@ -23,12 +23,12 @@ use crate::launch::signals::ReceivedSignal;
 use crate::launch::supervise::Supervisor;
 use crate::launch::{Launch, Scope, choose, stall};
 use crate::nvidia::ncu::Ncu;
-use crate::report::{self, Report};
-use crate::rundir::{Manifest, Owed};
+use crate::rundir::{CommandName, Manifest, Owed, RunResults, TimesWanted};
+use crate::views;
 
 pub fn command(arguments: &cli::Ncu) -> Result<ExitCode> {
     let (start, policy) = (&arguments.launch.start, checks::policy(arguments)?);
-    let mut manifest = Manifest::new("ncu", &start.job, &policy, Owed::RANKS);
+    let mut manifest = Manifest::new(CommandName::Ncu, &start.job, &policy, Owed::RANKS);
     manifest.metrics = arguments.profiler.metrics.join(",");
     let launch = Launch::prepare(start, Scope::Peers(&arguments.nodes), manifest)?;
     let leader = checks::fits_role(launch.role, &policy)?;
@@ -62,7 +62,7 @@ pub fn command(arguments: &cli::Ncu) -> Result<ExitCode> {
         session.profile_each_rank(peers, &run.dir.path)?;
         // A launcher joins its tasks' output, and may end them all as soon as one has ended.
         let code = match peers.leads() || launch.manifest.step.is_none() {
-            true => report::conclude(&Report::load(&run.dir.path)?, arguments.profiler.format)?,
+            true => views::conclude(&RunResults::load(&run.dir.path, TimesWanted::Yes)?, arguments.profiler.format)?,
             false => ExitCode::SUCCESS,
         };
         peers.barrier()?;

@@ -9,14 +9,14 @@ use std::process::{Command, ExitCode};
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
+use rangeshim_protocol::process::Machine;
 
-use crate::base::process_tree;
 use crate::cli;
 
 pub fn command(cli::PassGate { file, keeper, job }: &cli::PassGate) -> Result<ExitCode> {
     fs::write(file, "").with_context(|| format!("cannot write {}", file.display()))?;
     while file.exists() {
-        ensure!(process_tree::is_alive(*keeper), "the rangeshim command that started ncu has gone");
+        ensure!(Machine::this().runs(*keeper), "the rangeshim command that started ncu has gone");
         std::thread::sleep(Duration::from_millis(10));
     }
     Err(Command::new(&job[0]).args(&job[1..]).exec()).with_context(|| format!("could not start {}", job[0].display()))

@@ -19,8 +19,8 @@ use crate::launch::role::Role;
 use crate::launch::stall::StallGuard;
 use crate::nvidia::ncu::Ncu;
 use crate::nvidia::programs;
+use crate::rundir;
 use crate::rundir::ncu::{Profile, Summary};
-use crate::rundir::{self, journals};
 
 /// PyTorch's switches for ending a job whose ranks wait long, as they do for the profiled one.
 const WATCHDOGS: [&str; 2] = ["TORCH_NCCL_ASYNC_ERROR_HANDLING", "TORCH_NCCL_ENABLE_MONITORING"];
@@ -98,7 +98,7 @@ impl Session<'_> {
     /// The other chosen ranks, as far as the first turn has shown them. A launch for a rank that the
     /// job lacks, or that is known to match nothing, would run the job to its end in vain.
     fn worth_a_turn(&self, first: &Ranks, profile: &Profile) -> Result<Vec<u32>> {
-        let seen = journals::load(&profile.folder)?.snapshots;
+        let seen = Vec::from_iter(rundir::readable_journals(&profile.folder));
         let failed = profile.results()?.is_empty();
         if failed && seen.iter().any(|journal| journal.ranges_made != 0) {
             // ncu could not profile a range, and would fail for the next rank too.

@@ -18,7 +18,7 @@ use crate::launch::role::Role;
 use crate::launch::supervise::Supervisor;
 use crate::launch::{Launch, Scope, choose};
 use crate::nvidia::nsys::{self, Nsys};
-use crate::rundir::{self, Manifest, Owed};
+use crate::rundir::{self, CommandName, Manifest, Owed};
 
 /// nsys's options that we write.
 const RESERVED: [&str; 8] =
@@ -30,7 +30,11 @@ const LEAN: [[&str; 3]; 3] =
 
 pub fn command(arguments: &cli::Nsys) -> Result<ExitCode> {
     let (start, policy) = (&arguments.launch.start, policy(arguments)?);
-    let (name, owed) = if arguments.overhead { ("nsys-overhead", Owed::RANKS) } else { ("nsys", Owed::NSYS_REPORTS) };
+    let (name, owed) = if arguments.overhead {
+        (CommandName::NsysOverhead, Owed::RANKS)
+    } else {
+        (CommandName::Nsys, Owed::NSYS_REPORTS)
+    };
     let launch =
         Launch::prepare(start, Scope::Peers(&arguments.nodes), Manifest::new(name, &start.job, &policy, owed))?;
     let nsys = Nsys::find(arguments.nsys.as_deref())?;

@@ -6,13 +6,15 @@ use std::process::{ExitCode, Stdio};
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
-use rangeshim_protocol::journal::{self, Liveness, RangeState};
+use rangeshim_protocol::journal::{Calls, RangeState};
+use rangeshim_protocol::life::Life;
+use rangeshim_protocol::process::Machine;
 use rangeshim_protocol::{Policy, vars};
 use serde::Serialize;
 
 use super::Tracer;
 use crate::base::output::{self, cell};
-use crate::base::process_tree::{self, ProcessTree};
+use crate::base::process_tree::ProcessTree;
 use crate::cli::Format;
 use crate::launch::job::Job;
 use crate::launch::stall::StallGuard;
@@ -187,9 +189,8 @@ impl PaceWatcher<'_> {
             self.file = rundir::journal_files(self.folder).unwrap_or_default().into_iter().min();
         }
         let (Some(file), None) = (&self.file, self.ended) else { return };
-        let Ok(copy) = journal::read(file) else { return };
-        // A copy on a network file system is seconds old.
-        let journal = copy.origin.original.as_ref().and_then(|original| journal::read(original).ok()).unwrap_or(copy);
+        let here = Machine::this();
+        let Ok(journal) = rundir::read_freshest(file, Calls::None, &here) else { return };
         let (now, calls) = (self.began.elapsed(), journal.logged_calls);
         if calls > self.calls.last().map_or(0, |(_, known)| *known) {
             self.calls.push((now, calls));
@@ -197,7 +198,7 @@ impl PaceWatcher<'_> {
         if self.window.is_none() && journal.ranges.iter().any(|range| range.state == RangeState::Closed) {
             self.window = Some(self.calls.len());
         }
-        if journal.liveness == Liveness::Exited || !process_tree::is_alive(journal.origin.pid) {
+        if Life::of(&journal, &here).has_ended() {
             self.ended = Some(now);
         }
     }

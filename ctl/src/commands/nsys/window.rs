@@ -5,15 +5,15 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
-use rangeshim_protocol::journal::{Calls, RangeState, Snapshot};
+use rangeshim_protocol::journal::RangeState;
 
 use crate::base::output;
 use crate::launch::attend::ResultProbe;
 use crate::launch::supervise::Supervisor;
 use crate::launch::watcher::Unwatched;
 use crate::nvidia::nsys::Nsys;
-use crate::rundir::journals;
-use crate::rundir::nsys::{Owner, REPORT, STREAM, files};
+use crate::rundir;
+use crate::rundir::nsys::{REPORT, ReportOwner, STREAM, files};
 use crate::rundir::task::Task;
 
 const SETTLED: Duration = Duration::from_secs(2);
@@ -52,14 +52,12 @@ impl<'a> Window<'a> {
 }
 
 fn every_chosen_rank_has_its_file(run: &Path, written: &[PathBuf]) -> bool {
-    let (tasks, mut any, mut all) = (Task::all_in(run), false, true);
-    let has_file = |owner: Owner| written.iter().any(|path| owner.has(path));
-    let mut check = |journal: Snapshot| {
-        let closed = journal.ranges.iter().any(|range| range.state == RangeState::Closed);
-        any |= journal.chosen;
-        all &= !journal.chosen || (closed && has_file(Owner::of(&journal, &tasks)));
-    };
-    journals::each(run, Calls::None, &mut check).is_ok() && any && all
+    let tasks = Task::all_in(run);
+    rundir::holds_for_all_chosen_ranks(run, |journal| {
+        let has_closed_range = journal.ranges.iter().any(|range| range.state == RangeState::Closed);
+        let owner = ReportOwner::of(journal, &tasks);
+        has_closed_range && written.iter().any(|path| owner.has(path))
+    })
 }
 
 impl ResultProbe for Window<'_> {

@@ -17,12 +17,14 @@ use serde::{Deserialize, Serialize};
 use self::lease::Lease;
 use self::progress::Progress;
 use super::watcher::{StopReason, Watcher};
-use crate::analysis::status::lives::{Lives, Silent};
-use crate::analysis::status::{Status, Suspect};
 use crate::base::awake::AwakeInstant;
 use crate::base::output;
 use crate::base::process_tree::ProcessTree;
 use crate::rundir;
+use crate::rundir::lives::{Lives, SilentProcess};
+use crate::status::{self, Findings, Inspection, Suspect};
+use crate::views::json::status::StatusJson;
+use crate::views::text;
 
 /// The exit code after a stall, which is that of `timeout`.
 pub const EXIT_CODE: u8 = 124;
@@ -58,10 +60,10 @@ struct Alarm {
     /// The name of that guard.
     raised_by: String,
     timeout: Duration,
-    status: Status,
+    status: StatusJson,
     suspects: Vec<Suspect>,
     /// The processes that it could not find alive.
-    silent: Vec<Silent>,
+    silent: Vec<SilentProcess>,
 }
 
 pub struct StallGuard {
@@ -83,7 +85,7 @@ pub struct StallGuard {
     read_all: AwakeInstant,
     moved: AwakeInstant,
     /// What has been said of this stall.
-    reported: Option<Vec<String>>,
+    reported: Option<Findings>,
     /// When a pause was last found to be no hang. It may become one with no further call, as when a rank dies.
     judged: Option<AwakeInstant>,
     /// Who raised the alarm that an earlier launch has left.
@@ -202,16 +204,16 @@ impl StallGuard {
     /// Prints the diagnosis of a stall unless it has done so, and decides whether to end the job.
     fn judge(&mut self) {
         self.judged = Some(AwakeInstant::now());
-        let Ok(mut status) = Status::load(&self.folder, &[std::process::id()], &self.progress.lives) else { return };
-        if !(self.even_if_idle || status.shows_a_hang()) || self.reported.as_ref() == Some(&status.findings) {
+        let Ok(inspection) = Inspection::of(&self.folder, &[std::process::id()], &self.progress.lives) else { return };
+        let Inspection { status, findings, shows_a_hang, suspects, silent } = inspection;
+        if !(self.even_if_idle || shows_a_hang) || self.reported.as_ref() == Some(&findings) {
             return;
         }
-        self.reported = Some(status.findings.clone());
+        self.reported = Some(findings);
         self.print(self.timeout, &status);
         if !self.ends_the_job {
             return;
         }
-        let (suspects, silent) = (std::mem::take(&mut status.suspects), std::mem::take(&mut status.silent));
         let alarm = Alarm { raised_by: self.name.clone(), timeout: self.timeout, status, suspects, silent };
         // Without the alarm, the other guards find the stall by themselves once this one has left.
         _ = rundir::write_json(&self.folder.join(FOLDER).join(ALARM_FILE), &alarm);
@@ -222,26 +224,29 @@ impl StallGuard {
     /// journals are judged again there.
     fn follow(&mut self, Alarm { timeout, mut status, suspects, silent, .. }: Alarm) {
         let has_suspects = suspects.iter().any(Suspect::is_here);
-        let first_hand = (has_suspects && suspects.len() <= MOST_SUSPECTS_TO_JUDGE_AGAIN)
-            .then(|| Status::load(&self.folder, &[std::process::id()], &Lives::as_told(silent)).ok());
-        match first_hand.flatten().filter(Status::shows_a_hang) {
-            Some(first_hand) => status = first_hand,
-            None => status.add_view_from_here(&suspects),
+        if has_suspects
+            && suspects.len() <= MOST_SUSPECTS_TO_JUDGE_AGAIN
+            && let Ok(first_hand) = Inspection::of(&self.folder, &[std::process::id()], &Lives::as_told(silent))
+            && first_hand.shows_a_hang
+        {
+            status = first_hand.status;
+        } else {
+            status::add_view_from_here(&mut status, &suspects);
         }
         self.print(timeout, &status);
         self.end(&suspects, has_suspects.then_some(status));
     }
 
-    fn print(&self, timeout: Duration, status: &Status) {
+    fn print(&self, timeout: Duration, status: &StatusJson) {
         let outcome = if self.ends_the_job { "ending the job" } else { "the job is left running" };
-        let status = output::plain(&status.to_string());
-        output::say(format_args!("no rank has progressed for {timeout:?}; {outcome}\n{status}"));
+        output::say(format_args!("no rank has progressed for {timeout:?}; {outcome}\n{}", text::status(status)));
     }
 
-    fn end(&mut self, suspects: &[Suspect], to_save: Option<Status>) {
-        if let Some(status) = to_save.filter(|status| !status.is_blank()) {
-            let is_first_hand = suspects.iter().any(Suspect::is_here);
-            status.save(&self.folder, is_first_hand).unwrap_or_else(|error| output::warn(format_args!("{error:#}")));
+    /// Sets the time at which the job is ended. It first saves the status `to_save`, unless no rank has reached NCCL.
+    fn end(&mut self, suspects: &[Suspect], to_save: Option<StatusJson>) {
+        if let Some(status) = to_save.filter(|status| !status.ranks.is_empty()) {
+            status::save(status, suspects, &self.folder)
+                .unwrap_or_else(|error| output::warn(format_args!("{error:#}")));
         }
         // Ranks on other nodes fail once these have ended, and their guards must read their stacks before that.
         let grace = if suspects.iter().all(Suspect::is_here) { Duration::ZERO } else { TIME_FOR_STACKS };

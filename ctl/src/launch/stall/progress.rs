@@ -9,8 +9,8 @@ use std::time::Duration;
 
 use rangeshim_protocol::journal::{self, Calls, RangeState, Snapshot};
 
-use crate::analysis::status::lives::Lives;
 use crate::rundir;
+use crate::rundir::lives::Lives;
 
 pub struct Progress {
     folder: PathBuf,

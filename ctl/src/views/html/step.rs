@@ -1,92 +1,125 @@
 //! What the page's template needs to draw a step.
 
+use rangeshim_analysis::report::Report;
+use rangeshim_analysis::times::{ExplainedStep, Overlap, Parts, RankParts, SLICES, Slice, StepSeries, Timing};
 use serde_json::{Value, json};
 
-use super::conclusions::{percent, telling_ranks};
-use super::model::Report;
-use super::step::{RankStep, Step};
-use super::step_text::{busbw_text, group_text, overlap_cells, part_times};
-use crate::analysis::times::parts::{Parts, SLICES, Slice};
 use crate::base::output::{cell, time};
+use crate::views::words::numbers::percent;
+use crate::views::words::{Names, calls, steps};
 
-/// Of more ranks than this, the picture and the table show a choice, and a chart has all.
+/// Of more ranks than this, the timeline and the table show a choice, and a chart has all.
 const RANKS_SHOWN: usize = 12;
 const CHART_COLUMNS: usize = 240;
 const SERIES_SHOWN: usize = 100;
-/// A slice is drawn in one of so many shades, by how much of it is filled.
+/// A slice is drawn in one of this many shades, by how much of it is filled.
 const SHADES: u8 = 3;
 
-pub fn context(report: &Report, step: &Step) -> Value {
-    let is_slow = |rank: &RankStep| report.stragglers.iter().any(|slow| slow.rank == rank.rank);
-    let cells = |parts: &Parts| part_times(parts).map(|part| [time(part), percent(part, step.time_ns)]);
-    let rank = |it: &RankStep| {
-        let lanes = [
-            bars(&it.picture, [("compute", |it| it.compute), ("copies", |it| it.copies)]),
-            bars(&it.picture, [("transfer", |it| it.transfer), ("waiting", |it| it.waiting)]),
-        ];
-        json!({"rank": it.rank, "slow": is_slow(it), "lanes": lanes, "cells": cells(&it.parts)})
+pub fn context(report: &Report, step: &ExplainedStep) -> Value {
+    let names = Names::of(&report.job);
+    let times = &report.times;
+    let is_slow = |it: &RankParts| times.stragglers.iter().any(|straggler| straggler.rank == it.rank);
+    let cells = |parts: &Parts| steps::part_times(parts).map(|part| [time(part), percent(part, step.time_ns)]);
+    let rank = |it: &RankParts| {
+        let upper = lane(&it.picture, |slice| [("compute", slice.compute), ("copies", slice.copies)]);
+        let lower = lane(&it.picture, |slice| [("transfer", slice.transfer), ("waiting", slice.waiting)]);
+        json!({"rank": names.number(it.rank), "slow": is_slow(it), "lanes": [upper, lower], "cells": cells(&it.parts)})
     };
-    let series = step.series.iter().take(SERIES_SHOWN).map(|it| {
-        let times = [it.exposed_ns, it.exposed_wait_ns, it.hidden_ns].map(time);
-        let rest = [it.per_step.to_string(), cell(it.transfer_ns.map(time)), cell(busbw_text(it))];
-        let facts = it.facts.lines([].into_iter()).into_iter().filter(|(name, _)| *name != "group");
-        json!({"label": it.label, "group": group_text(it), "facts": Vec::from_iter(facts), "selector": it.selector, "figures": ([times, rest].concat())})
-    });
-    let overlap = step.overlap.iter().map(|it| {
-        json!({"name": it.short_name, "kernel": it.kernel, "blocks": it.blocks, "total": time(it.total_ns), "figures": overlap_cells(it)})
-    });
+    let series = times.step_series.iter().take(SERIES_SHOWN);
     json!({
         "steps": step.steps,
         "slices": SLICES,
-        "ticks": (0..=4).map(|at| time(step.pictured_ns / 4 * at)).collect::<Vec<_>>(),
+        "ticks": Vec::from_iter((0..=4).map(|quarter| time(step.pictured_ns / 4 * quarter))),
         "count": step.ranks.len(),
-        "ranks": telling_ranks(step, &report.stragglers, RANKS_SHOWN).into_iter().map(rank).collect::<Vec<_>>(),
+        "ranks": Vec::from_iter(steps::telling_ranks(step, &times.stragglers, RANKS_SHOWN).into_iter().map(rank)),
         "mean": cells(&step.mean()),
-        "chart": (step.ranks.len() > RANKS_SHOWN).then(|| chart(step, &is_slow)),
-        "series": series.collect::<Vec<_>>(),
-        "overlap": overlap.collect::<Vec<_>>(),
-        "note": report.sharing_note(),
+        "chart": (step.ranks.len() > RANKS_SHOWN).then(|| chart_of_all_ranks(step, &is_slow, names)),
+        "series": Vec::from_iter(series.map(|it| series_row(it, &times.timings[it.most_exposed], names))),
+        "overlap": Vec::from_iter(step.overlaps.iter().map(overlap_row)),
+        "note": steps::sharing_note(&report.job),
     })
 }
 
-type Share = (&'static str, fn(&Slice) -> u8);
-
-/// One lane, in which each slice has the colour of whichever of two things fills more of it.
-fn bars(picture: &[Slice], [first, second]: [Share; 2]) -> Vec<Value> {
-    let look = |slice: &Slice| {
-        let (one, other) = (first.1(slice), second.1(slice));
-        (if one >= other { first.0 } else { second.0 }, one.saturating_add(other).div_ceil(u8::MAX / SHADES))
-    };
-    let (mut all, mut x) = (Vec::new(), 0);
-    for run in picture.chunk_by(|one, next| look(one) == look(next)) {
-        let (class, shade) = look(&run[0]);
-        all.extend((shade != 0).then(|| json!({"x": x, "width": run.len(), "class": class, "shade": shade})));
-        x += run.len();
-    }
-    all
+fn series_row(series: &StepSeries, most_exposed: &Timing, names: Names) -> Value {
+    // The group has a column of its own.
+    let mut facts = series.facts.clone();
+    facts.group = None;
+    json!({
+        "label": calls::label(&series.key, series.sizes),
+        "group": steps::group_of(series, most_exposed, names),
+        "facts": calls::facts(&facts, std::iter::empty(), names),
+        "selector": series.selector.to_string(),
+        "figures": [
+            time(series.parts.exposed_ns),
+            time(series.parts.exposed_wait_ns),
+            time(series.parts.hidden_ns),
+            series.per_step.to_string(),
+            cell(most_exposed.transfer_ns.map(time)),
+            cell(steps::bus_bandwidth(most_exposed)),
+        ],
+    })
 }
 
-/// A column of parts for each rank. Of several ranks in one column, a straggler is shown, or else the least exposed.
-fn chart(step: &Step, is_slow: &dyn Fn(&RankStep) -> bool) -> Value {
-    let folded = step.ranks.len().div_ceil(CHART_COLUMNS);
-    let column = |ranks: &[RankStep]| {
-        let it = ranks.iter().min_by_key(|it| (!is_slow(it), it.parts.exposed_ns))?;
-        let Parts { compute_ns, copies_ns, idle_ns, exposed_ns, exposed_wait_ns, .. } = it.parts;
-        let parts = [
-            ("compute", compute_ns),
-            ("copies", copies_ns),
-            ("idle", idle_ns),
-            ("transfer", exposed_ns.saturating_sub(exposed_wait_ns)),
-            ("waiting", exposed_wait_ns),
-        ];
-        let mut y = 100.0;
-        let bars = parts.map(|(class, part)| {
-            let height = (1000.0 * part as f64 / step.time_ns.max(1) as f64).round() / 10.0;
-            y -= height;
-            json!({"class": class, "y": format!("{y:.1}"), "height": height})
-        });
-        Some(json!({"rank": it.rank, "slow": is_slow(it), "bars": bars}))
+fn overlap_row(overlap: &Overlap) -> Value {
+    json!({
+        "name": overlap.name.short(),
+        "kernel": overlap.name.demangled,
+        "blocks": overlap.blocks,
+        "total": time(overlap.total_ns),
+        "figures": steps::overlap_cells(overlap),
+    })
+}
+
+/// The bars of one lane of a rank's timeline. `contents` gives the two things that the lane shows, each as its CSS class
+/// and its share of a slice. A slice has the colour of the greater, and equal slices in a row make one bar.
+fn lane(picture: &[Slice], contents: fn(&Slice) -> [(&'static str, u8); 2]) -> Vec<Value> {
+    let class_and_shade = |slice: &Slice| {
+        let [(one_class, one_share), (other_class, other_share)] = contents(slice);
+        let class = if one_share >= other_share { one_class } else { other_class };
+        (class, one_share.saturating_add(other_share).div_ceil(u8::MAX / SHADES))
     };
-    let ticks = (0..=4).map(|at| step.ranks[at * (step.ranks.len() - 1) / 4].rank);
-    json!({"folded": folded, "columns": step.ranks.chunks(folded).filter_map(column).collect::<Vec<_>>(), "ticks": ticks.collect::<Vec<_>>()})
+    let mut bars = Vec::new();
+    let mut x = 0;
+    for equal in picture.chunk_by(|one, next| class_and_shade(one) == class_and_shade(next)) {
+        let (class, shade) = class_and_shade(&equal[0]);
+        if shade != 0 {
+            bars.push(json!({"x": x, "width": equal.len(), "class": class, "shade": shade}));
+        }
+        x += equal.len();
+    }
+    bars
+}
+
+/// A column of stacked parts for each rank. Of several ranks in one column it shows a straggler, or else the least exposed.
+fn chart_of_all_ranks(step: &ExplainedStep, is_slow: &dyn Fn(&RankParts) -> bool, names: Names) -> Value {
+    let ranks_in_a_column = step.ranks.len().div_ceil(CHART_COLUMNS);
+    let column = |ranks: &[RankParts]| {
+        let shown = ranks.iter().min_by_key(|it| (!is_slow(it), it.parts.exposed_ns))?;
+        Some(
+            json!({"rank": names.number(shown.rank), "slow": is_slow(shown), "bars": stacked(&shown.parts, step.time_ns)}),
+        )
+    };
+    let ticks = (0..=4).map(|quarter| names.number(step.ranks[quarter * (step.ranks.len() - 1) / 4].rank));
+    json!({
+        "folded": ranks_in_a_column,
+        "columns": Vec::from_iter(step.ranks.chunks(ranks_in_a_column).filter_map(column)),
+        "ticks": Vec::from_iter(ticks),
+    })
+}
+
+/// The bars of one column, from the bottom up. Their heights are percentages of the step.
+fn stacked(parts: &Parts, step_ns: u64) -> [Value; 5] {
+    let from_the_bottom = [
+        ("compute", parts.compute_ns),
+        ("copies", parts.copies_ns),
+        ("idle", parts.idle_ns),
+        ("transfer", parts.exposed_ns.saturating_sub(parts.exposed_wait_ns)),
+        ("waiting", parts.exposed_wait_ns),
+    ];
+    let mut y = 100.0;
+    from_the_bottom.map(|(class, part_ns)| {
+        let height = (1000.0 * part_ns as f64 / step_ns.max(1) as f64).round() / 10.0;
+        y -= height;
+        json!({"class": class, "y": format!("{y:.1}"), "height": height})
+    })
 }

@@ -1,115 +1,85 @@
-//! A step on one screen, and as rows for CSV.
+//! A step on one screen.
 
+use std::ops::Range;
+
+use rangeshim_analysis::report::Report;
+use rangeshim_analysis::times::{ExplainedStep, Overlap, Parts, StepSeries, Timing};
+use rangeshim_protocol::Site;
 use rangeshim_protocol::spelling::counted;
 
-use super::conclusions::telling_ranks;
-use super::model::Report;
-use super::step::{Overlap, Series, Step};
-use crate::analysis::times::parts::Parts;
-use crate::base::output::{self, cell, significant, time};
+use crate::base::output::{self, cell, time};
+use crate::views::words::{Names, calls, steps};
 
 const RANKS_SHOWN: usize = 4;
 const SERIES_SHOWN: usize = 4;
 const KERNELS_SHOWN: usize = 2;
-/// In characters.
+/// A site or a kernel's name is cut short after this many characters.
 const LONGEST_NAME: usize = 70;
 
-pub const TURNS: &str =
-    "Ranks took turns on one GPU, so each time includes others' turns, and none says anything of the links.";
-pub const SHARED: &str =
-    "Ranks shared one GPU, so their kernels slow each other, and the times say nothing of the links.";
-
-pub const PART_NAMES: [&str; 6] = ["compute", "exposed", "exposed_wait", "copies", "idle", "hidden"];
-
-pub fn part_times(parts: &Parts) -> [u64; 6] {
-    [parts.compute_ns, parts.exposed_ns, parts.exposed_wait_ns, parts.copies_ns, parts.idle_ns, parts.hidden_ns]
-}
-
-impl Report {
-    pub(super) fn sharing_note(&self) -> Option<&'static str> {
-        self.sharing.values().max().map(|processes| if *processes > 1 { TURNS } else { SHARED })
-    }
-}
-
 /// A paragraph for the ranks, one for the series, and one for overlap if there is any.
-pub fn paragraphs(report: &Report, step: &Step) -> Vec<String> {
-    let row = |name: String, parts: &Parts| [name].into_iter().chain(part_times(parts).map(time)).collect();
-    let shown = telling_ranks(step, &report.stragglers, RANKS_SHOWN);
-    let mean = (shown.len() < step.ranks.len()).then(|| row(format!("mean of {}", step.ranks.len()), &step.mean()));
-    let ranks = shown.into_iter().map(|it| row(format!("rank {}", it.rank), &it.parts)).chain(mean);
-    let title = format!("over {}", counted(step.steps, "step", "steps"));
-    let mut all = vec![table(&[&title, "compute", "exposed", "(waiting)", "copies", "idle", "hidden"], ranks, 1..7)];
-
-    let more = step.series.len().checked_sub(SERIES_SHOWN).filter(|more| *more != 0);
-    let more =
-        more.map(|more| format!("{more} more series, and all ranks, are in `rangeshim report --format html`.\n"));
-    let rows = step.series.iter().take(SERIES_SHOWN).map(series_row);
-    all.push(table(&["exposed", "hidden", "busbw", "calls", "series"], rows, 0..4) + &more.unwrap_or_default());
-    if !step.overlap.is_empty() {
-        let rows = step
-            .overlap
-            .iter()
-            .take(KERNELS_SHOWN)
-            .map(|it| [&overlap_cells(it)[..], &[shortened(&it.short_name)]].concat());
+pub fn paragraphs(report: &Report, step: &ExplainedStep) -> Vec<String> {
+    let mut all = vec![ranks_table(report, step), series_table(report)];
+    if !step.overlaps.is_empty() {
+        let row = |it: &Overlap| steps::overlap_cells(it).into_iter().chain([shortened(it.name.short())]).collect();
+        let rows = step.overlaps.iter().take(KERNELS_SHOWN).map(row);
         all.push(table(&["alone", "beside NCCL", "cost a step", "kernel"], rows, 0..3));
     }
     all
 }
 
-fn series_row(series: &Series) -> Vec<String> {
-    let protocol = series.facts.protocols().map(|protocol| format!(", {protocol}")).unwrap_or_default();
-    let telling = series.facts.sites.iter().min_by_key(|site| site.file.contains("-packages/") || site.line.is_none());
-    let site = telling.map(|site| format!("\n  {}", shortened(&site.to_string()))).unwrap_or_default();
-    let more =
-        series.facts.sites.len().checked_sub(1).filter(|more| *more != 0).map(|more| format!(", and {more} more"));
-    let text = format!("{}, {}{protocol}{site}{}", series.label, group_text(series), more.unwrap_or_default());
-    let busbw = cell(busbw_text(series).map(|rate| rate + " GB/s"));
-    vec![time(series.exposed_ns), time(series.hidden_ns), busbw, series.per_step.to_string(), text]
+fn ranks_table(report: &Report, step: &ExplainedStep) -> String {
+    let names = Names::of(&report.job);
+    let row =
+        |name: String, parts: &Parts| Vec::from_iter([name].into_iter().chain(steps::part_times(parts).map(time)));
+    let shown = steps::telling_ranks(step, &report.times.stragglers, RANKS_SHOWN);
+    let mut rows = Vec::from_iter(shown.iter().map(|it| row(names.rank(it.rank), &it.parts)));
+    if shown.len() < step.ranks.len() {
+        rows.push(row(format!("mean of {}", step.ranks.len()), &step.mean()));
+    }
+    let title = format!("over {}", counted(step.steps, "step", "steps"));
+    table(&[&title, "compute", "exposed", "(waiting)", "copies", "idle", "hidden"], rows.into_iter(), 1..7)
 }
 
-/// In GB/s.
-pub fn busbw_text(series: &Series) -> Option<String> {
-    series.bandwidth.busbw_gb_s.map(|rate| if rate < 0.01 { "<0.01".into() } else { significant(rate) })
+fn series_table(report: &Report) -> String {
+    let names = Names::of(&report.job);
+    let all = &report.times.step_series;
+    let rows = all.iter().take(SERIES_SHOWN).map(|it| series_row(it, &report.times.timings[it.most_exposed], names));
+    let mut text = table(&["exposed", "hidden", "busbw", "calls", "series"], rows, 0..4);
+    if all.len() > SERIES_SHOWN {
+        let more = all.len() - SERIES_SHOWN;
+        text += &format!("{more} more series, and all ranks, are in `rangeshim report --format html`.\n");
+    }
+    text
 }
 
-pub fn group_text(series: &Series) -> String {
-    let group = series.facts.group_text.clone().unwrap_or_else(|| format!("ranks {}", series.members));
-    if series.groups > 1 { format!("{group} (1 of {} groups)", series.groups) } else { group }
+fn series_row(series: &StepSeries, most_exposed: &Timing, names: Names) -> Vec<String> {
+    let mut text =
+        format!("{}, {}", calls::label(&series.key, series.sizes), steps::group_of(series, most_exposed, names));
+    if let Some(protocols) = calls::protocols(&series.facts) {
+        text += &format!(", {protocols}");
+    }
+    // A line of the user's own code tells more than one of a framework, or than a native function.
+    let is_of_a_library = |site: &&Site| site.file.contains("-packages/") || site.line.is_none();
+    if let Some(site) = series.facts.sites.iter().min_by_key(is_of_a_library) {
+        text += &format!("\n  {}", shortened(&site.to_string()));
+    }
+    if series.facts.sites.len() > 1 {
+        text += &format!(", and {} more", series.facts.sites.len() - 1);
+    }
+    let bandwidth = cell(steps::bus_bandwidth(most_exposed).map(|rate| rate + " GB/s"));
+    vec![time(series.parts.exposed_ns), time(series.parts.hidden_ns), bandwidth, series.per_step.to_string(), text]
 }
 
-/// Its time alone, its time beside NCCL, and what the difference comes to in a step.
-pub fn overlap_cells(overlap: &Overlap) -> [String; 3] {
-    let sign = if overlap.cost_ns < 0 { "-" } else { "" };
-    [time(overlap.alone_ns), time(overlap.beside_ns), format!("{sign}{}", time(overlap.cost_ns.unsigned_abs()))]
-}
-
+/// `text` on one line, and cut short if it is long.
 fn shortened(text: &str) -> String {
     let text = text.replace('\n', " ");
     text.char_indices().nth(LONGEST_NAME).map_or(text.clone(), |(at, _)| format!("{}…", &text[..at]))
 }
 
-fn table(header: &[&str], rows: impl Iterator<Item = Vec<String>>, numbers: std::ops::Range<usize>) -> String {
+/// A table whose `number_columns` are aligned to the right.
+fn table(header: &[&str], rows: impl Iterator<Item = Vec<String>>, number_columns: Range<usize>) -> String {
     let mut table = output::table();
     table.add_row(header.to_vec()).add_rows(rows);
-    output::align_right(&mut table, numbers);
+    output::align_right(&mut table, number_columns);
     table.trim_fmt() + "\n"
-}
-
-/// Each time that the step and the stragglers have, in nanoseconds: its rank if it has one, its subject, and its name.
-pub fn figures(report: &Report) -> Vec<(Option<u32>, String, &'static str, u64)> {
-    let stragglers = report.stragglers.iter().map(|it| (Some(it.rank), "straggler".into(), "cost", it.cost_ns));
-    let mut all: Vec<_> = stragglers.collect();
-    let Some(step) = &report.step else { return all };
-    all.push((None, "step".into(), "time", step.time_ns));
-    for (rank, parts) in [(None, step.mean())].into_iter().chain(step.ranks.iter().map(|it| (Some(it.rank), it.parts)))
-    {
-        all.extend(
-            PART_NAMES.into_iter().zip(part_times(&parts)).map(|(name, time)| (rank, "step".into(), name, time)),
-        );
-    }
-    for it in &step.series {
-        let times = [("exposed", it.exposed_ns), ("exposed_wait", it.exposed_wait_ns), ("hidden", it.hidden_ns)];
-        all.extend(times.map(|(name, time)| (None, format!("step: {}", it.subject), name, time)));
-    }
-    all
 }

@@ -1,95 +1,107 @@
-//! What a report says first, in sentences, and which ranks it shows if it cannot show all.
+//! What a report says first and last: who is slow, what communication costs, and what to run next.
 
-use rangeshim_protocol::Ranks;
+use rangeshim_analysis::job::RankId;
+use rangeshim_analysis::report::Report;
+use rangeshim_analysis::times::{CannotTell, ExplainedStep, RankPauses, SlowCause, Straggler};
 use rangeshim_protocol::spelling::counted;
 
-use super::model::Report;
-use super::step::{RankStep, Step};
-use crate::analysis::times::stragglers::{Cause, Pause, Straggler};
+use super::names::Names;
+use super::numbers::percent;
 use crate::base::output::time;
+use crate::base::shell;
+use crate::rundir::RunResults;
 
-/// Of more stragglers or pauses, the rest are only listed.
-const NAMED: usize = 2;
+/// This many stragglers get a sentence each. The rest are only listed.
+const STRAGGLERS_TOLD: usize = 2;
+/// Of more ranks than this, a sentence gives only the number.
+const MOST_LISTED: usize = 8;
 
-pub fn percent(part_ns: u64, whole_ns: u64) -> String {
-    let percent = 100.0 * part_ns as f64 / whole_ns.max(1) as f64;
-    format!("{percent:.*}%", usize::from(0.0 < percent && percent < 1.0))
+pub const STAND_INS: &str = "This ran over CPU stand-ins for CUDA and NCCL. No GPU was used, and nothing was measured.";
+
+/// The sentences with which a report begins. The most important comes first.
+pub fn conclusions(report: &Report) -> Vec<String> {
+    let names = Names::of(&report.job);
+    let times = &report.times;
+    let (told, listed) = times.stragglers.split_at(times.stragglers.len().min(STRAGGLERS_TOLD));
+    let mut all =
+        Vec::from_iter(told.iter().map(|straggler| straggler_sentence(straggler, times.step.as_ref(), names)));
+    if !listed.is_empty() {
+        all.push(format!("Nearly as slow: {}.", some_ranks(listed.iter().map(|it| it.rank), names)));
+    }
+    all.extend(times.step.as_ref().map(step_sentence));
+    if let Some(why) = times.cannot_tell {
+        all.push(format!("Whether a rank is slow cannot be told: {}.", cannot_tell(why)));
+    } else if times.stragglers.is_empty() && !times.timings.is_empty() {
+        all.push("No rank is steadily slower than the others.".into());
+    }
+    all.extend(times.pauses.split_first().map(|(longest, others)| pause_sentence(longest, others, names)));
+    all
 }
 
-impl Report {
-    /// The most important comes first.
-    pub fn conclusions(&self) -> Vec<String> {
-        let mut all: Vec<_> = self.stragglers.iter().take(NAMED).map(|it| self.straggler_sentence(it)).collect();
-        if let Some(rest) = self.stragglers.get(NAMED..).filter(|rest| !rest.is_empty()) {
-            all.push(format!("Nearly as slow: {}.", some_ranks(rest.iter().map(|it| it.rank))));
-        }
-        all.extend(self.step.as_ref().map(step_sentence));
-        match &self.stragglers_unknown {
-            Some(why) => all.push(format!("Whether a rank is slow cannot be told: {why}.")),
-            None if self.stragglers.is_empty() && !self.timings.is_empty() => {
-                all.push("No rank is steadily slower than the others.".into())
-            }
-            None => {}
-        }
-        all.extend(self.pauses.first().map(|longest| pause_sentence(longest, &self.pauses[1..])));
-        all
-    }
-
-    fn straggler_sentence(&self, &Straggler { rank, cause, cost_ns }: &Straggler) -> String {
-        let why = match cause {
-            Cause::Host => "its host is late, and leaves its GPU idle",
-            Cause::SlowKernels => "the same kernels take longer on it",
-            Cause::MoreWork => "it has more work on its GPU",
-            Cause::Unknown if self.step.is_some() => "no one cause stands out",
-            Cause::Unknown => "only a trace, as `rangeshim explain` takes, can tell why",
-        };
-        let cost = match &self.step {
-            Some(step) => format!("{} of the {} step", time(cost_ns), time(step.time_ns)),
-            None => format!("up to {} a step", time(cost_ns)),
-        };
-        format!("Rank {rank} is a straggler, and costs {cost}: {why}.")
+pub fn cannot_tell(why: CannotTell) -> &'static str {
+    match why {
+        CannotTell::NotAllCallsTimed => "not every call of every rank was timed",
+        CannotTell::JournalMissing => "a rank's journal is missing",
+        CannotTell::RankWithoutTimes => "a rank has no times",
+        CannotTell::NoStepInTheLeadersCalls => "no step shows in the first rank's latest calls",
+        CannotTell::GraphsTimedWhole => "CUDA graphs were timed whole",
+        CannotTell::TooFewSteps => "too few steps were timed on all ranks",
+        CannotTell::TooManyCallsUnmatched => "too many calls could not be matched with those of their peers",
+        CannotTell::StepsDifferTooMuch => "the steps differ too much; more of them would tell",
     }
 }
 
-fn step_sentence(step: &Step) -> String {
+fn straggler_sentence(straggler: &Straggler, step: Option<&ExplainedStep>, names: Names) -> String {
+    let why = match straggler.cause {
+        SlowCause::Host => "its host is late, and leaves its GPU idle",
+        SlowCause::SlowKernels => "the same kernels take longer on it",
+        SlowCause::MoreWork => "it has more work on its GPU",
+        SlowCause::Unknown if step.is_some() => "no one cause stands out",
+        SlowCause::Unknown => "only a trace, as `rangeshim explain` takes, can tell why",
+    };
+    let cost = match step {
+        Some(step) => format!("{} of the {} step", time(straggler.cost_ns), time(step.time_ns)),
+        None => format!("up to {} a step", time(straggler.cost_ns)),
+    };
+    format!("Rank {} is a straggler, and costs {cost}: {why}.", names.number(straggler.rank))
+}
+
+fn step_sentence(step: &ExplainedStep) -> String {
     let mean = step.mean();
-    let (share, exposed, hidden) =
-        (percent(mean.exposed_ns, step.time_ns), time(mean.exposed_ns), time(mean.hidden_ns));
+    // Some of the time that could not be split may have been waiting too. Under a twentieth, that is not worth a word.
     let at_least = if mean.unsplit_ns > mean.exposed_ns / 20 { "at least " } else { "" };
     format!(
-        "Communication costs {share} of the {} step: {exposed} is exposed, {at_least}{} of it waiting for peers; {hidden} is hidden.",
+        "Communication costs {} of the {} step: {} is exposed, {at_least}{} of it waiting for peers; {} is hidden.",
+        percent(mean.exposed_ns, step.time_ns),
         time(step.time_ns),
-        time(mean.exposed_wait_ns)
+        time(mean.exposed_ns),
+        time(mean.exposed_wait_ns),
+        time(mean.hidden_ns)
     )
 }
 
-fn pause_sentence(&Pause { rank, times, longest_ns }: &Pause, others: &[Pause]) -> String {
-    let own = match times {
-        1 => format!("Rank {rank} paused once, for {}", time(longest_ns)),
-        _ => format!("Rank {rank} paused {times} times, for up to {}", time(longest_ns)),
+fn pause_sentence(longest: &RankPauses, others: &[RankPauses], names: Names) -> String {
+    let rank = names.number(longest.rank);
+    let own = match longest.times {
+        1 => format!("Rank {rank} paused once, for {}", time(longest.longest_ns)),
+        times => format!("Rank {rank} paused {times} times, for up to {}", time(longest.longest_ns)),
     };
     match others {
         [] => format!("{own}."),
-        _ => format!("{own}; so did {}, for less.", some_ranks(others.iter().map(|it| it.rank))),
+        _ => format!("{own}; so did {}, for less.", some_ranks(others.iter().map(|it| it.rank), names)),
     }
 }
 
-fn some_ranks(ranks: impl ExactSizeIterator<Item = u32>) -> String {
-    match ranks.len() {
-        1 => format!("rank {}", Ranks::of(ranks)),
-        2..=8 => format!("ranks {}", Ranks::of(ranks)),
-        many => counted(many as u64, "rank", "ranks"),
-    }
+fn some_ranks(ranks: impl ExactSizeIterator<Item = RankId>, names: Names) -> String {
+    if ranks.len() > MOST_LISTED { counted(ranks.len() as u64, "rank", "ranks") } else { names.ranks(ranks) }
 }
 
-/// Up to `most` ranks, in order: the worst stragglers, and others from the least exposed to the most.
-pub fn telling_ranks<'a>(step: &'a Step, stragglers: &[Straggler], most: usize) -> Vec<&'a RankStep> {
-    let named = &stragglers[..stragglers.len().min(most / 2)];
-    let (mut shown, mut rest): (Vec<_>, Vec<_>) =
-        step.ranks.iter().partition(|it| named.iter().any(|slow| slow.rank == it.rank));
-    rest.sort_by_key(|it| it.parts.exposed_ns);
-    let room = (most - shown.len()).min(rest.len());
-    shown.extend((0..room).map(|at| rest[at * (rest.len() - 1) / (room - 1).max(1)]));
-    shown.sort_by_key(|it| it.rank);
-    shown
+/// After `explain`, the shell line that profiles the most exposed series.
+pub fn next_command(results: &RunResults) -> Option<String> {
+    let series = results.report.times.step_series.first()?;
+    let job = Vec::from_iter(results.job_words().iter().map(|word| shell::quote(word))).join(" ");
+    // A directory that holds several jobs has only the first one's line.
+    let job = if job.is_empty() || results.report.holds_several_jobs() { "JOB" } else { &job };
+    let ranks = if series.rank.number == 0 { String::new() } else { format!(" --ranks {}", series.rank.number) };
+    Some(format!("rangeshim counters --select {}{ranks} -- {job}", series.selector))
 }

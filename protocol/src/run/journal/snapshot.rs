@@ -9,6 +9,7 @@ use crate::call::{Call, Choice, Exchange, KernelName, Reduction, Site};
 use crate::run::note::Note;
 use crate::run::process::ProcessId;
 use crate::run::request::Request;
+use crate::text::size;
 
 /// Everything that one journal held at one moment.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -355,8 +356,14 @@ impl Range {
 
     /// The inner NVTX label. It avoids the characters that mean something in ncu's NVTX filters.
     pub fn label(&self, rank: u32) -> String {
+        let size = self.call().and_then(|call| call.size).map(size::format);
+        format!("{} #{} rank={rank}", self.subject_with_size_as(size), self.occurrence)
+    }
+
+    /// The part of the label that is the same for all occurrences and ranks, with `size` as the text of a call's size.
+    pub fn subject_with_size_as(&self, size: Option<String>) -> String {
         let subject = match &self.subject {
-            Subject::Call(call) => call.to_string(),
+            Subject::Call(call) => call.with_size_as(size),
             Subject::App => "app".into(),
             Subject::Kernel(name) => {
                 let base = KernelName::new(name).base;
@@ -364,7 +371,6 @@ impl Range {
                 "kernel ".chars().chain(plain).collect()
             }
         };
-        let graph = if self.flags.has(Flags::GRAPH) { "whole graph with " } else { "" };
-        format!("{graph}{subject} #{} rank={rank}", self.occurrence)
+        if self.flags.has(Flags::GRAPH) { format!("whole graph with {subject}") } else { subject }
     }
 }

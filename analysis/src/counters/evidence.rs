@@ -1,0 +1,63 @@
+//! Gathers what figures and findings need to know of a range, besides its counts.
+
+use rangeshim_protocol::Op;
+use rangeshim_protocol::reading::Pass;
+use rangeshim_timeline::median;
+
+use super::figures::findings::{Evidence, MedianPass};
+use super::figures::{Blocks, FigureSource, Setting};
+use super::range::MeasuredRange;
+use crate::series::SizeRange;
+
+/// How many ranks have a kernel in `range`, if it holds one of NCCL's kernels for each and nothing else.
+fn ranks_with_one_nccl_kernel(range: &MeasuredRange) -> Option<u64> {
+    if range.is_all_nccl() { range.ranks_with_one_launch() } else { None }
+}
+
+fn passes(range: &MeasuredRange) -> &[Pass] {
+    range.reading().map_or(&[], |reading| &reading.passes)
+}
+
+pub fn setting_of(range: &MeasuredRange) -> Setting {
+    let ranks = ranks_with_one_nccl_kernel(range);
+    let blocks = ranks.and_then(|ranks| {
+        if let Some(launched) = median(passes(range).iter().filter_map(|pass| pass.blocks)) {
+            return Some(Blocks { count: launched / ranks, source: FigureSource::LaunchGrid });
+        }
+        let channels = range.facts.usual_choice.as_ref()?.channels;
+        (range.recorded.calls == 1).then_some(Blocks { count: channels.into(), source: FigureSource::NcclChannels })
+    });
+    Setting { gpu: range.gpu.limits, ranks, blocks, has_link_peaks: range.reading().is_some() }
+}
+
+/// The evidence of `range`. `has_waited` says whether it is flagged as having waited for a peer.
+pub fn evidence_of(range: &MeasuredRange, has_waited: bool) -> Evidence<'_> {
+    // In a rooted collective, what a rank sends depends on its place in the ring, and so is not known.
+    let sender =
+        range.lone_operation().filter(|call| range.is_all_nccl() && (call.op.waits_for_all() || call.op == Op::Send));
+    let most_received = || passes(range).iter().filter_map(|pass| pass.received).max().unwrap_or(u64::MAX);
+    // A series that varies has more sizes than its passes have measured.
+    let measured = match range.sizes.varies() {
+        true => SizeRange::of(passes(range).iter().filter_map(|pass| pass.bytes)),
+        false => range.sizes,
+    };
+    let waits_and_times = passes(range).iter().filter_map(|pass| Some((pass.wait_ns.unwrap_or(0), pass.time_ns?)));
+    let median_pass =
+        median(waits_and_times.clone()).map(|(wait, time_ns)| MedianPass { time_ns, wait_ns: wait.min(time_ns) });
+    let longest_ns = range.longest_without_waiting_ns(measured.greatest.unwrap_or(u64::MAX));
+    let is_twice_too_long =
+        median(waits_and_times.map(|(_, time)| time)).is_none_or(|time| time as f64 > 2.0 * longest_ns);
+    let protocol = range.facts.usual_choice.as_ref().map(|choice| choice.protocol.as_str());
+    let is_always_chosen = |protocol: &&str| range.facts.choices.iter().all(|choice| choice.protocol == *protocol);
+    let ranks = ranks_with_one_nccl_kernel(range);
+    Evidence {
+        payloads: measured.least.zip(range.sizes.greatest),
+        sent_per_byte: sender.map(|call| call.op.bus_factor(call.nranks)),
+        received: sender.is_some_and(|call| call.op == Op::AllToAllV).then(most_received),
+        protocol: if range.recorded.calls == 1 { protocol.filter(is_always_chosen) } else { None },
+        holds_all_ranks: ranks.is_some() && ranks == range.call().map(|call| call.nranks.into()),
+        waiting_pass: if has_waited { median_pass } else { None },
+        waited_for_turns: has_waited && range.gpu.other_processes != 0 && is_twice_too_long,
+        late_peer: range.late_peer(),
+    }
+}

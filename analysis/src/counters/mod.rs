@@ -1,0 +1,20 @@
+//! Ranges, and what their hardware counters mean, for `ncu` and `counters` alike.
+//!
+//! A [`MeasuredRange`] holds what was recorded. [`judge`] makes a [`JudgedRange`] of it, which adds the doubts, the
+//! kernel's own time, the figures and the findings.
+
+mod doubts;
+mod evidence;
+pub mod figures;
+mod judge;
+mod metric;
+mod passes;
+mod range;
+mod summaries;
+
+pub use self::doubts::{NoGpuWork, NoResult, RangeFlag, RangeNote};
+pub use self::judge::{JudgedRange, NvlinkBytes, Rate, judge};
+pub use self::metric::{ClockRange, Metric};
+pub use self::passes::range_of_reading;
+pub use self::range::{CounterPasses, LatePeer, LaunchedKernel, MeasuredRange, MetricSource, NcuPasses};
+pub use self::summaries::{Spread, Summary, summaries};

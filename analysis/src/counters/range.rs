@@ -1,0 +1,187 @@
+//! A range, with everything that was recorded of it.
+
+use std::path::PathBuf;
+
+use rangeshim_protocol::journal::{self, Flags, Liveness, RangeState};
+use rangeshim_protocol::reading::Reading;
+use rangeshim_protocol::{Call, KernelName, Op};
+use rangeshim_timeline::median;
+
+use super::doubts::RangeNote;
+use super::metric::{ClockRange, Metric};
+use crate::job::{GpuUse, Job, Rank, RankId};
+use crate::series::{CallFacts, SizeRange};
+use crate::thresholds::{LONGEST_LATENCY_NS, SLOWEST_BYTES_A_NS};
+
+pub struct MeasuredRange {
+    pub rank: RankId,
+    pub gpu: GpuUse,
+    /// The range as its rank has described it.
+    pub recorded: journal::Range,
+    /// The size of the call that opened it, or the sizes of that call's series if those vary.
+    pub sizes: SizeRange,
+    pub facts: CallFacts,
+    pub kernels: Vec<LaunchedKernel>,
+    pub notes: Vec<RangeNote>,
+    pub metrics: Vec<Metric>,
+    pub source: MetricSource,
+}
+
+pub struct LaunchedKernel {
+    pub name: KernelName,
+    pub launches: u64,
+}
+
+/// Where a range's metrics come from.
+pub enum MetricSource {
+    /// The range was only marked, or its profiler has given nothing that can be used.
+    Nothing,
+    Ncu(NcuPasses),
+    Counters(Box<CounterPasses>),
+}
+
+/// How ncu has measured a range, with a launch of the whole job for each pass.
+pub struct NcuPasses {
+    /// `None` if ncu has not finished.
+    pub count: Option<u32>,
+    pub report: PathBuf,
+    pub sm_clock: Option<ClockRange>,
+    /// Whether the metrics are of a single kernel, from `--replay kernel`, rather than of the range.
+    pub is_kernel_replay: bool,
+}
+
+/// How the job itself has collected a range's counters, with an occurrence of the call for each pass.
+pub struct CounterPasses {
+    pub reading: Reading,
+    pub late_peer: Option<LatePeer>,
+}
+
+/// A peer that was steadily late in a reading's passes.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct LatePeer {
+    pub rank: u32,
+    pub late_ns: u64,
+}
+
+impl MeasuredRange {
+    /// A range of `rank`, with no metrics yet.
+    pub fn of_rank(job: &Job, rank: &Rank, recorded: &journal::Range) -> MeasuredRange {
+        let mut range = MeasuredRange::new(rank.id, rank.journal.liveness, recorded);
+        range.gpu = rank.gpu;
+        range.facts.group = recorded.call().and_then(|call| job.group_of(rank, call.comm)).cloned();
+        range
+    }
+
+    /// A range of which nothing is known but the record itself, from a journal with this `liveness`.
+    pub(super) fn new(rank: RankId, liveness: Liveness, recorded: &journal::Range) -> MeasuredRange {
+        let mut notes = Vec::new();
+        if recorded.state == RangeState::Open {
+            let is_copy = matches!(liveness, Liveness::Copied(_));
+            notes.push(if is_copy { RangeNote::OpenWhenCopied } else { RangeNote::NotEnded });
+        }
+        let of_flags = [
+            (Flags::GRAPH, RangeNote::WholeGraph),
+            (Flags::CUT_SHORT, RangeNote::CutShort),
+            (Flags::EXTENDED, RangeNote::Extended),
+            (Flags::FAILED, RangeNote::ErrorInside),
+            (Flags::SIBLINGS, RangeNote::SiblingsKernels),
+        ];
+        notes.extend(of_flags.into_iter().filter(|(flag, _)| recorded.flags.has(*flag)).map(|(_, note)| note));
+        let mut facts = CallFacts { sites: recorded.site.iter().cloned().collect(), ..CallFacts::default() };
+        facts.set_choices(recorded.choice.iter().map(|choice| (None, choice)));
+        let kernel =
+            |it: &journal::RangeKernel| LaunchedKernel { name: KernelName::new(&it.name), launches: it.launches };
+        MeasuredRange {
+            rank,
+            gpu: GpuUse::default(),
+            recorded: recorded.clone(),
+            sizes: SizeRange::of(recorded.call().and_then(|call| call.size).into_iter()),
+            facts,
+            kernels: recorded.kernels.iter().map(kernel).collect(),
+            notes,
+            metrics: Vec::new(),
+            source: MetricSource::Nothing,
+        }
+    }
+
+    /// The call that opened the range, if a call did.
+    pub fn call(&self) -> Option<Call> {
+        self.recorded.call()
+    }
+
+    /// The reading that the range stands for, if the job has collected its counters.
+    pub fn reading(&self) -> Option<&Reading> {
+        if let MetricSource::Counters(passes) = &self.source { Some(&passes.reading) } else { None }
+    }
+
+    pub fn ncu(&self) -> Option<&NcuPasses> {
+        if let MetricSource::Ncu(passes) = &self.source { Some(passes) } else { None }
+    }
+
+    pub fn late_peer(&self) -> Option<LatePeer> {
+        if let MetricSource::Counters(passes) = &self.source { passes.late_peer } else { None }
+    }
+
+    /// How many passes its metrics were taken in.
+    pub fn passes(&self) -> Option<u32> {
+        self.reading().map(|reading| reading.passes.len() as u32).or(self.ncu().and_then(|ncu| ncu.count))
+    }
+
+    /// Whether its passes had different sizes, so that each metric is of one pass.
+    pub fn varies(&self) -> bool {
+        self.reading().is_some_and(|reading| reading.series.varies)
+    }
+
+    /// Where sizes vary, the payload of the pass that has counted the metric `name`.
+    pub fn payload_of_the_pass_of(&self, name: &str) -> Option<u64> {
+        let reading = self.reading()?;
+        reading.passes.get(reading.metrics.iter().find(|metric| metric.name == name)?.pass?)?.bytes
+    }
+
+    /// The median time of its passes, if the job has collected its counters.
+    pub fn median_pass_ns(&self) -> Option<u64> {
+        median(self.reading()?.passes.iter().filter_map(|pass| pass.time_ns))
+    }
+
+    /// Whether it is a row in the table of `--each`.
+    pub fn is_one_of_each(&self) -> bool {
+        self.reading().is_some_and(|reading| reading.series.is_one_of_each)
+    }
+
+    pub fn is_graph(&self) -> bool {
+        self.recorded.flags.has(Flags::GRAPH)
+    }
+
+    /// Whether it also holds the kernels of other ranks, which have the same process and GPU.
+    pub(super) fn holds_siblings(&self) -> bool {
+        self.recorded.flags.has(Flags::SIBLINGS)
+    }
+
+    /// Whether it holds kernels, and only NCCL's.
+    pub(super) fn is_all_nccl(&self) -> bool {
+        !self.is_graph() && !self.kernels.is_empty() && self.kernels.iter().all(|kernel| kernel.name.is_nccl())
+    }
+
+    /// How many ranks have a kernel in it, if each has just one. Several are the ranks of one collective on one GPU.
+    pub(super) fn ranks_with_one_launch(&self) -> Option<u64> {
+        let is_one_call_of_siblings = self.holds_siblings() && self.recorded.calls == 1 && self.is_all_nccl();
+        (self.recorded.launches == 1 || is_one_call_of_siblings).then_some(self.recorded.launches)
+    }
+
+    /// The call or the exchange in it, if it holds just one.
+    pub fn lone_operation(&self) -> Option<Call> {
+        let most_calls = |call: &Call| if call.op == Op::AllToAllV { 2 * u64::from(call.nranks) } else { 1 };
+        self.call().filter(|call| self.recorded.calls <= most_calls(call) && !self.is_graph())
+    }
+
+    /// The value of the metric `name`, if that is a number.
+    pub(super) fn metric(&self, name: &str) -> Option<f64> {
+        self.metrics.iter().find(|metric| metric.name == name)?.value.as_f64()
+    }
+
+    /// The time past which a launch of its kind, with a payload of `bytes`, must have waited for a peer.
+    pub(super) fn longest_without_waiting_ns(&self, bytes: u64) -> f64 {
+        let bus_factor = self.call().map_or(1.0, |call| call.op.bus_factor(call.nranks).max(1.0));
+        LONGEST_LATENCY_NS + bus_factor * bytes as f64 / SLOWEST_BYTES_A_NS
+    }
+}

@@ -1,0 +1,77 @@
+//! What a rank's journal and its life say of its present state: whether it rests, waits or is held up.
+
+use rangeshim_protocol::journal::{Communicator, Pause, Recent, Streams};
+use rangeshim_protocol::life::Life;
+
+use crate::job::Rank;
+use crate::thresholds::SHORTEST_PAUSE;
+
+impl Rank {
+    /// The time without calls that the rank is in, or was in when its process ended.
+    pub(super) fn pause(&self) -> Option<Pause> {
+        self.journal.pulse.pause
+    }
+
+    fn has_paused(&self) -> bool {
+        self.pause().is_some_and(|pause| pause.length >= SHORTEST_PAUSE)
+    }
+
+    /// Whether the rank is not about to make its next call, as far as its journal tells.
+    pub fn is_at_rest(&self) -> bool {
+        self.life != Life::Alive || self.has_paused()
+    }
+
+    /// Whether the rank is known to wait for nothing of NCCL's.
+    pub(super) fn is_idle(&self) -> bool {
+        self.pause().is_some_and(|pause| !pause.is_inside_nccl && pause.streams == Streams::Idle)
+            && self.journal.joining.is_none()
+            && !self.ended_while_waiting()
+    }
+
+    /// Whether the rank rests, or rested at its end, with NCCL work that may be unfinished.
+    pub(super) fn may_be_waiting(&self) -> bool {
+        self.has_paused() && !self.is_idle()
+    }
+
+    /// Whether the rank's process has ended after a long wait, as one does that its watchdog aborts.
+    pub(super) fn ended_while_waiting(&self) -> bool {
+        let is_long_wait =
+            |pause: Pause| pause.was_held_long || (pause.length >= Pause::LONG && pause.streams != Streams::Idle);
+        self.life.has_ended() && self.pause().is_some_and(is_long_wait)
+    }
+
+    /// Whether NCCL or the GPU holds the rank up. Streams are also busy while a job computes, but then it launches kernels.
+    pub fn is_held(&self) -> bool {
+        let is_held =
+            |pause: Pause| pause.is_inside_nccl || (pause.streams == Streams::Busy && !pause.launches_kernels);
+        self.is_at_rest() && self.pause().is_some_and(is_held)
+    }
+
+    /// Whether the rank is held up now, or had been for long when its process ended.
+    pub(super) fn is_stuck(&self) -> bool {
+        self.is_held() && (!self.life.has_ended() || self.ended_while_waiting())
+    }
+
+    /// Whether the rank has ended `comm`, or has gone over to a newer communicator since its latest call there, as it
+    /// does after a shrink.
+    pub(super) fn has_left(&self, comm: &Communicator) -> bool {
+        let latest_there = comm.latest.map_or(0, |recent| recent.number);
+        let is_successor = |index: u32| {
+            let first_call = self.journal.recent.iter().find(|recent| recent.call.comm == index);
+            index > comm.index && first_call.is_some_and(|recent| recent.number > latest_there)
+        };
+        comm.ended || self.journal.recent.last().is_some_and(|latest| is_successor(latest.call.comm))
+    }
+
+    /// Whether the rank's call `recent` is known to hold it up no longer. Ending a communicator ends its work, unless
+    /// the rank is waiting for just that.
+    pub(super) fn is_past(&self, recent: &Recent) -> bool {
+        if self.is_idle() {
+            return true;
+        }
+        let has_comm_ended = self.journal.comm(recent.call.comm).is_some_and(|comm| comm.ended);
+        let is_on_the_latest_comm = self.journal.recent.last().is_some_and(|last| last.call.comm == recent.call.comm);
+        let is_waiting_for_it = is_on_the_latest_comm && (self.is_held() || self.ended_while_waiting());
+        has_comm_ended && !is_waiting_for_it
+    }
+}

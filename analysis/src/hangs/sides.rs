@@ -1,0 +1,123 @@
+//! Who takes part in each operation of a replay, and from which operation on their journals show it.
+
+use std::collections::HashMap;
+
+use rangeshim_protocol::journal::{Communicator, Recent, Snapshot};
+use rangeshim_protocol::{Numbering, Op, OperationKey};
+
+use super::component::Component;
+
+/// The operation that a rank's call is part of. A one-sided call is part of none.
+pub fn operation_of(journal: &Snapshot, recent: &Recent) -> Option<OperationKey> {
+    let comm = journal.comm(recent.call.comm)?;
+    Some(OperationKey { numbering: Numbering::of(&recent.call, comm.id, comm.rank)?, sequence: recent.sequence })
+}
+
+/// One rank's part in the operations of one numbering.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Side {
+    /// The first operation at which the replay needs the rank. Its earlier calls have left its journal, and count as made.
+    pub first_needed: u64,
+    pub member: usize,
+}
+
+/// A rank's record of one communicator.
+#[derive(Clone, Copy)]
+struct Seat<'a> {
+    member: usize,
+    comm: &'a Communicator,
+}
+
+impl Seat<'_> {
+    /// A rank that has never used a communicator from a split does not know its own place in it.
+    fn is_placed(&self) -> bool {
+        self.comm.nranks != 0
+    }
+}
+
+pub struct Sides<'a> {
+    component: &'a Component<'a>,
+    /// By a communicator's id. The seats whose places are known come first, in order.
+    seats: HashMap<u64, Vec<Seat<'a>>>,
+    /// The sequence number of the oldest call that a journal still has, by member, numbering and whether it receives.
+    oldest: HashMap<(usize, Numbering, bool), u64>,
+    /// The answers of [`Sides::of`] so far.
+    known: HashMap<Numbering, Vec<Side>>,
+}
+
+impl<'a> Sides<'a> {
+    pub fn new(component: &'a Component<'a>) -> Sides<'a> {
+        let mut seats = HashMap::<_, Vec<_>>::new();
+        let mut oldest = HashMap::new();
+        for (member, rank) in component.ranks.iter().enumerate() {
+            for comm in &rank.journal.comms {
+                seats.entry(comm.id).or_default().push(Seat { member, comm });
+            }
+            for recent in &rank.journal.recent {
+                if let Some(key) = operation_of(&rank.journal, recent) {
+                    oldest.entry((member, key.numbering, recent.call.op == Op::Recv)).or_insert(key.sequence);
+                }
+            }
+        }
+        // Under `NCCL_COMM_ID` different communicators have one id, and nothing tells whose calls belong together.
+        seats.retain(|_, seats| {
+            seats.sort_by_key(|seat| (!seat.is_placed(), seat.comm.rank));
+            !seats.windows(2).any(|pair| pair[1].is_placed() && pair[0].comm.rank == pair[1].comm.rank)
+        });
+        Sides { component, seats, oldest, known: HashMap::new() }
+    }
+
+    /// The sides that operation `key` needs before it can end.
+    pub fn of(&mut self, key: OperationKey) -> &[Side] {
+        if !self.known.contains_key(&key.numbering) {
+            let mut sides = self.find(key.numbering);
+            sides.sort_unstable();
+            self.known.insert(key.numbering, sides);
+        }
+        let sides = &self.known[&key.numbering];
+        &sides[..sides.partition_point(|side| side.first_needed <= key.sequence)]
+    }
+
+    fn find(&self, numbering: Numbering) -> Vec<Side> {
+        let seats = self.seats.get(&numbering.comm()).map_or(&[][..], Vec::as_slice);
+        let Numbering::Transfers { from, to, .. } = numbering else {
+            let side = |seat: &Seat| {
+                let oldest = self.oldest.get(&(seat.member, numbering, false)).copied();
+                Side { first_needed: oldest.unwrap_or(seat.comm.collectives), member: seat.member }
+            };
+            return seats.iter().map(side).collect();
+        };
+        let side = |op: Op, own_place: u32, peer: u32| {
+            let Seat { member, comm } = seat_at(seats, own_place)?;
+            let oldest = self.oldest.get(&(member, numbering, op == Op::Recv)).copied();
+            let made = || transfers_made(&self.component.ranks[member].journal, op, comm.index, peer);
+            Some(Side { first_needed: oldest.or_else(made)?, member })
+        };
+        side(Op::Send, from, to).into_iter().chain(side(Op::Recv, to, from)).collect()
+    }
+}
+
+/// The rank at `place` in a communicator. If some ranks do not know their places, a lone one has the place that is left.
+/// Several are taken to follow the order of their numbers, if all the known places do.
+fn seat_at<'a>(seats: &[Seat<'a>], place: u32) -> Option<Seat<'a>> {
+    let (placed, unplaced) = seats.split_at(seats.partition_point(Seat::is_placed));
+    if let Ok(at) = placed.binary_search_by_key(&place, |seat| seat.comm.rank) {
+        return Some(placed[at]);
+    }
+    if seats.len() != placed.first()?.comm.nranks as usize {
+        return None;
+    }
+    if let [only] = unplaced {
+        return Some(*only);
+    }
+    let mut by_number = seats.to_vec();
+    by_number.sort_by_key(|seat| seat.member);
+    let is_in_order = (0..).zip(&by_number).all(|(at, seat)| !seat.is_placed() || seat.comm.rank == at);
+    if is_in_order { by_number.get(place as usize).copied() } else { None }
+}
+
+/// How many sends or receives a rank has made with `peer`, unless its journal has had no room to count some calls.
+fn transfers_made(journal: &Snapshot, op: Op, comm: u32, peer: u32) -> Option<u64> {
+    let own = journal.tallies.iter().filter(|it| (it.call.op, it.call.comm, it.call.peer) == (op, comm, Some(peer)));
+    (journal.untallied == 0).then(|| own.fold(0, |sum: u64, tally| sum.saturating_add(tally.calls)))
+}

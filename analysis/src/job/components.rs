@@ -1,0 +1,99 @@
+//! Finds the components of a job: the sets of ranks that communicators join.
+//!
+//! A communicator has one id on all its members, and as a rule no other communicator has that id. The exception is
+//! `NCCL_COMM_ID`, which gives every attempt of a job the same one. So a place that is taken twice begins a new
+//! communicator:
+//!
+//! ```text
+//! in order of start   id   place in it   communicator
+//! rank 0              7    0             first
+//! rank 1              7    1             first
+//! rank 0              7    0             second, since place 0 is taken
+//! rank 0              7    2             first: an equal number, as of another launch, at a free place
+//! ```
+
+use std::collections::{BTreeMap, HashMap, HashSet};
+
+use petgraph::unionfind::UnionFind;
+
+use super::rank::RankRecord;
+
+/// What a rank knows of a communicator that it has made or is making.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
+struct CommName {
+    id: u64,
+    nranks: u32,
+}
+
+/// A rank that has come to a communicator.
+struct Claimant {
+    /// Its rank within the communicator, which it knows only once that is made.
+    place: Option<u32>,
+    is_running: bool,
+}
+
+impl Claimant {
+    /// Whether a later rank with the same number, at `place`, must belong to another attempt than this one.
+    fn rules_out(&self, place: Option<u32>) -> bool {
+        match self.place.zip(place) {
+            Some((own, other)) => own == other,
+            None => !self.is_running,
+        }
+    }
+}
+
+/// The components, as places in `records`. Each begins with its earliest rank, and they are in the order of those.
+pub fn find(records: &[RankRecord]) -> Vec<Vec<usize>> {
+    let mut in_order = Vec::from_iter(0..records.len());
+    in_order.sort_by_key(|at| (records[*at].journal.pulse.restarts, records[*at].journal.origin.started));
+    let reused = reused_across_restarts(records);
+
+    let mut joined = UnionFind::new(records.len());
+    let mut claimants = HashMap::<_, Vec<Claimant>>::new();
+    let mut first_members = HashMap::new();
+    for &at in &in_order {
+        let record = &records[at];
+        for (comm, place) in communicators_of(record) {
+            let restarts = reused.contains(&comm).then_some(record.journal.pulse.restarts);
+            let earlier = claimants.entry((comm, restarts, record.journal.identity.rank)).or_default();
+            let attempt = earlier.iter().filter(|claimant| claimant.rules_out(place)).count();
+            earlier.push(Claimant { place, is_running: record.life.is_running() });
+            joined.union(at, *first_members.entry((comm, restarts, attempt)).or_insert(at));
+        }
+    }
+
+    let mut components = Vec::<Vec<usize>>::new();
+    let mut numbers = HashMap::new();
+    for at in in_order {
+        let number = *numbers.entry(joined.find_mut(at)).or_insert(components.len());
+        components.resize_with(components.len().max(number + 1), Vec::new);
+        components[number].push(at);
+    }
+    components
+}
+
+/// The communicators that a rank has made or is making, each with the rank's place in it where that is known.
+fn communicators_of(record: &RankRecord) -> BTreeMap<CommName, Option<u32>> {
+    let journal = &record.journal;
+    let making = journal.joining.filter(|joining| joining.id != 0);
+    let making = making.map(|joining| (CommName { id: joining.id, nranks: joining.nranks }, None));
+    let made = journal.comms.iter().filter(|comm| comm.nranks != 0);
+    let made = made.map(|comm| (CommName { id: comm.id, nranks: comm.nranks }, Some(comm.rank)));
+    making.into_iter().chain(made).collect()
+}
+
+/// The communicator ids that one launcher's ranks have had both before and after a restart. For any other id, differing
+/// counts of restarts mean nothing: a trainer that was restarted may join a server that was not.
+fn reused_across_restarts(records: &[RankRecord]) -> HashSet<CommName> {
+    let mut first_counts = HashMap::new();
+    let mut reused = HashSet::new();
+    for record in records {
+        let restarts = record.journal.pulse.restarts;
+        for comm in communicators_of(record).into_keys() {
+            if *first_counts.entry((comm, record.journal.identity.world_size)).or_insert(restarts) != restarts {
+                reused.insert(comm);
+            }
+        }
+    }
+    reused
+}

@@ -1,0 +1,183 @@
+//! The one model of a job: its ranks, its worlds, its groups, and who shares a GPU. Every command reads this.
+//!
+//! A trainer of four ranks sends its weights to a server of two, and has been restarted once:
+//!
+//! ```text
+//! world 0   ranks 0-3   the first trainer    component 0, replaced
+//! world 1   ranks 0-3   the second trainer   component 1
+//! world 2   ranks 1-2   the server           component 1, since it shares a communicator with world 1
+//! ```
+//!
+//! A *world* is ranks that were numbered together. A *component* is the worlds that communicators join, so that their
+//! ranks can wait for each other.
+
+mod components;
+mod groups;
+mod rank;
+mod requests;
+mod succession;
+#[cfg(test)]
+pub(crate) mod tests;
+mod worlds;
+
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::ops::Range;
+use std::sync::Arc;
+
+use rangeshim_protocol::trace::Window;
+
+pub use self::groups::Group;
+use self::groups::Groups;
+pub use self::rank::{GpuUse, Rank, RankId, RankRecord};
+pub use self::requests::LatestRequest;
+
+#[derive(Default)]
+pub struct Job {
+    /// In the order of their ids.
+    ranks: Vec<Rank>,
+    worlds: Vec<World>,
+    groups: Groups,
+    /// The ranks of each process, by its host and pid. A later process may get the same pid.
+    by_process: HashMap<(String, u32), Vec<RankId>>,
+}
+
+#[derive(Debug)]
+pub struct World {
+    /// Equal for worlds that communicators join.
+    pub component: usize,
+    /// Whether a later attempt of the job has taken its place.
+    pub is_replaced: bool,
+    /// Where its ranks lie among the job's.
+    places: Range<usize>,
+}
+
+/// How a file of times or a reading names the rank that wrote it.
+#[derive(Clone, Copy)]
+pub struct Writer<'a> {
+    pub host: &'a str,
+    pub pid: u32,
+    /// When the rank's journal was started, if the file says.
+    pub journal_started: Option<u64>,
+    /// The number that the rank had at the time.
+    pub number: u32,
+}
+
+impl Job {
+    /// Sorts the ranks of one run directory into worlds.
+    pub fn new(records: Vec<RankRecord>) -> Job {
+        let mut found = worlds::find(&records, components::find(&records));
+        succession::put_in_order(&records, &mut found);
+        let replaced = succession::find_replaced(&records, &found);
+
+        let mut records = Vec::from_iter(records.into_iter().map(Some));
+        let mut job = Job::default();
+        for (world, (found, is_replaced)) in found.into_iter().zip(replaced).enumerate() {
+            let first = job.ranks.len();
+            for RankRecord { journal, life, file } in found.members.iter().filter_map(|at| records[*at].take()) {
+                let id = RankId { world, number: journal.identity.rank };
+                let gpu = GpuUse { limits: journal.gpu_limits, ..GpuUse::default() };
+                job.by_process.entry((journal.origin.host.clone(), journal.origin.pid)).or_default().push(id);
+                job.ranks.push(Rank { id, journal, life, file, gpu });
+            }
+            job.ranks[first..].sort_by_key(|rank| rank.id);
+            job.worlds.push(World { component: found.component, is_replaced, places: first..job.ranks.len() });
+        }
+        job.groups = Groups::of(job.ranks.iter().map(|rank| (job.worlds[rank.id.world].component, rank)));
+        job.find_shared_gpus();
+        job
+    }
+
+    /// All ranks, in the order of their ids.
+    pub fn ranks(&self) -> &[Rank] {
+        &self.ranks
+    }
+
+    /// Earliest first.
+    pub fn worlds(&self) -> &[World] {
+        &self.worlds
+    }
+
+    pub fn ranks_of_world(&self, world: usize) -> &[Rank] {
+        &self.ranks[self.worlds[world].places.clone()]
+    }
+
+    pub fn rank(&self, id: RankId) -> Option<&Rank> {
+        self.ranks.binary_search_by_key(&id, |rank| rank.id).ok().map(|at| &self.ranks[at])
+    }
+
+    /// The ranks of the worlds that no later attempt has replaced.
+    pub fn current_ranks(&self) -> impl Iterator<Item = &Rank> + Clone {
+        self.ranks.iter().filter(|rank| !self.worlds[rank.id.world].is_replaced)
+    }
+
+    /// The current ranks, in sets that can wait for each other. Each set is in the order of its ids.
+    pub fn current_components(&self) -> Vec<Vec<&Rank>> {
+        let mut by_component = BTreeMap::<usize, Vec<&Rank>>::new();
+        for rank in self.current_ranks() {
+            by_component.entry(self.worlds[rank.id.world].component).or_default().push(rank);
+        }
+        let mut components = Vec::from_iter(by_component.into_values());
+        components.sort_by_key(|ranks| ranks[0].id);
+        components
+    }
+
+    /// Whether some rank's process is known to exist, so that it may still add to the run.
+    pub fn is_running(&self) -> bool {
+        self.ranks.iter().any(|rank| rank.life.is_running())
+    }
+
+    /// The group of the communicator with the id `comm_id`, to which `member` belongs.
+    pub fn group_by_id(&self, member: RankId, comm_id: u64) -> Option<&Arc<Group>> {
+        self.groups.get(self.worlds.get(member.world)?.component, comm_id)
+    }
+
+    /// The group that the calls of `rank` know as their communicator number `index`.
+    pub fn group_of(&self, rank: &Rank, index: u32) -> Option<&Arc<Group>> {
+        self.group_by_id(rank.id, rank.journal.comm(index)?.id)
+    }
+
+    /// The ranks of the processes that have had this pid on this host.
+    fn ranks_in_process(&self, host: &str, pid: u32) -> impl Iterator<Item = &Rank> {
+        let ids = self.by_process.get(&(host.to_owned(), pid));
+        ids.into_iter().flatten().filter_map(|id| self.rank(*id))
+    }
+
+    /// The rank that has opened a `window` of `explain`. It is the lowest of its process.
+    pub fn leader_of(&self, window: &Window) -> Option<&Rank> {
+        self.ranks_in_process(&window.host, window.pid).min_by_key(|rank| rank.id.number)
+    }
+
+    /// The rank that has written a result, unless its journal is missing.
+    fn writer(&self, writer: Writer) -> Option<&Rank> {
+        self.ranks_in_process(writer.host, writer.pid).find(|rank| match writer.journal_started {
+            Some(started) => rank.journal.origin.started == started,
+            None => rank.id.number == writer.number,
+        })
+    }
+
+    /// The id of a result's writer. One whose journal is missing is taken to be of the latest world.
+    pub fn id_of_writer(&self, writer: Writer) -> RankId {
+        let guess = RankId { world: self.worlds.len().saturating_sub(1), number: writer.number };
+        self.writer(writer).map_or(guess, |rank| rank.id)
+    }
+
+    /// Ranks share a GPU if they have had it at the same time. A replaced world never had it together with a later one.
+    fn find_shared_gpus(&mut self) {
+        let mut users = HashMap::<_, Vec<usize>>::new();
+        for (place, rank) in self.ranks.iter().enumerate() {
+            let earlier_attempt = self.worlds[rank.id.world].is_replaced.then_some(rank.id.world);
+            if let Some(gpu) = rank.journal.gpu {
+                users.entry((gpu, earlier_attempt)).or_default().push(place);
+            }
+        }
+        for places in users.into_values().filter(|places| places.len() > 1) {
+            let origins = places.iter().map(|place| &self.ranks[*place].journal.origin);
+            let processes = BTreeSet::from_iter(origins.map(|origin| (&origin.host, origin.pid))).len();
+            for place in places {
+                let gpu = &mut self.ranks[place].gpu;
+                gpu.is_shared = true;
+                gpu.other_processes = processes - 1;
+            }
+        }
+    }
+}

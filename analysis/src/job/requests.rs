@@ -1,0 +1,61 @@
+//! Finds the request that a report is of: the one that the job has adopted last.
+//!
+//! A policy's serial number is the time on whichever machine wrote it, so serial numbers have no order. Each process
+//! counts the requests that it adopts, and that count, the ordinal, decides:
+//!
+//! ```text
+//!          ordinal 1    ordinal 2
+//! rank 0   serial 900   serial 400    has noticed the new policy
+//! rank 1   serial 900                 has not yet
+//! ```
+//!
+//! Here 400 is the latest, and what rank 1 still records for 900 is left out.
+
+use std::collections::{BTreeMap, HashSet};
+
+use rangeshim_protocol::request::Request;
+
+use super::rank::{Rank, RankId};
+
+pub struct LatestRequest {
+    pub request: Request,
+    /// The last request that each rank is known to have adopted.
+    of_ranks: BTreeMap<RankId, Request>,
+}
+
+impl LatestRequest {
+    /// `of_results` are the requests that files of times, windows and readings name, each with its writer. They can be
+    /// newer than the journals of `ranks`, which a network file system gets only now and then.
+    pub fn find(ranks: &[Rank], of_results: impl Iterator<Item = (RankId, Request)>) -> LatestRequest {
+        let known = Vec::from_iter(ranks.iter().map(|rank| (rank.id, rank.journal.request)).chain(of_results));
+        let mut of_ranks = BTreeMap::<RankId, Request>::new();
+        for &(rank, request) in &known {
+            let last = of_ranks.entry(rank).or_insert(request);
+            if request.ordinal > last.ordinal {
+                *last = request;
+            }
+        }
+        // A process that started late has a lower count. But no rank goes back to a request that it has left behind.
+        let left_behind = known.iter().filter(|(rank, request)| request.serial != of_ranks[rank].serial);
+        let left_behind: HashSet<_> = left_behind.map(|(_, request)| request.serial).collect();
+        let running: HashSet<_> = ranks.iter().filter(|rank| rank.life.is_running()).map(|rank| rank.id).collect();
+        let recency = |(rank, request): &(&RankId, &Request)| {
+            let was_made = request.ordinal != 0;
+            (was_made, running.contains(rank), !left_behind.contains(&request.serial), request.ordinal)
+        };
+        let request = of_ranks.iter().max_by_key(recency).map(|(_, request)| *request).unwrap_or_default();
+        LatestRequest { request, of_ranks }
+    }
+
+    /// For a `request` that lies in the policy file of a running job, and that no rank has adopted yet.
+    pub fn unnoticed(request: Request) -> LatestRequest {
+        LatestRequest { request, of_ranks: BTreeMap::new() }
+    }
+
+    /// Whether a result that `rank` has recorded for `request` answers the latest one. A policy file that is copied into
+    /// place twice has one serial number, and makes two requests.
+    pub fn is_answered_by(&self, rank: RankId, request: Request) -> bool {
+        let is_its_last = self.of_ranks.get(&rank).is_some_and(|last| last.ordinal == request.ordinal);
+        is_its_last && request.serial == self.request.serial
+    }
+}

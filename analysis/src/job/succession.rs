@@ -1,0 +1,97 @@
+//! Puts a job's worlds in order, and tells those that a restart has replaced from those that work side by side.
+//!
+//! Nodes may disagree on the time of day, so this goes by launchers' counts of restarts and by each machine's uptime.
+
+use std::collections::{BTreeSet, HashMap};
+
+use super::rank::RankRecord;
+
+/// A world before it has its number.
+pub struct FoundWorld {
+    /// Places among the job's records.
+    pub members: Vec<usize>,
+    pub component: usize,
+}
+
+/// For each machine's clock, when the first of some ranks began there.
+pub struct Starts(HashMap<u64, u64>);
+
+impl Starts {
+    pub fn of(records: &[RankRecord], members: &[usize]) -> Starts {
+        let mut starts = HashMap::new();
+        for pulse in members.iter().map(|at| records[*at].journal.pulse) {
+            let first = starts.entry(pulse.clock).or_insert(pulse.first_ns);
+            *first = pulse.first_ns.min(*first);
+        }
+        Starts(starts)
+    }
+
+    /// Whether these ranks began after the last sign of life of `other`. `None` if none of them ran on its machine.
+    pub fn are_after(&self, other: &RankRecord) -> Option<bool> {
+        let pulse = other.journal.pulse;
+        Some(*self.0.get(&pulse.clock)? > pulse.latest_ns)
+    }
+}
+
+fn restarts(records: &[RankRecord], world: &FoundWorld) -> u32 {
+    records[world.members[0]].journal.pulse.restarts
+}
+
+/// Sorts `worlds` by the launcher's count of restarts, and then by the uptime of machines that several have used. They
+/// come in the order of the time of day, which so decides only what those two leave open.
+pub fn put_in_order(records: &[RankRecord], worlds: &mut Vec<FoundWorld>) {
+    let mut by_machine = HashMap::<u64, BTreeSet<(u64, usize)>>::new();
+    for (place, world) in worlds.iter().enumerate() {
+        for (clock, first_ns) in Starts::of(records, &world.members).0 {
+            by_machine.entry(clock).or_default().insert((first_ns, place));
+        }
+    }
+    // For each world, the most worlds that came before it on any one machine.
+    let mut predecessors = vec![0; worlds.len()];
+    for in_order in by_machine.into_values() {
+        for (earlier, (_, place)) in in_order.into_iter().enumerate() {
+            predecessors[place] = earlier.max(predecessors[place]);
+        }
+    }
+    let mut ranked = Vec::from_iter(predecessors.into_iter().zip(std::mem::take(worlds)));
+    ranked.sort_by_key(|(earlier, world)| (restarts(records, world), *earlier));
+    worlds.extend(ranked.into_iter().map(|(_, world)| world));
+}
+
+/// For each of `worlds`, which are in order, whether a later attempt has taken its place.
+pub fn find_replaced(records: &[RankRecord], worlds: &[FoundWorld]) -> Vec<bool> {
+    let Some(latest) = worlds.last() else { return Vec::new() };
+    let mut components = HashMap::<usize, Vec<usize>>::new();
+    for world in worlds {
+        components.entry(world.component).or_default().extend(&world.members);
+    }
+    let latest_members = &components[&latest.component];
+    let latest_starts = Starts::of(records, latest_members);
+    let has_latest_ended = latest_members.iter().all(|at| !records[*at].life.is_running());
+    let world_size = |world: &FoundWorld| records[world.members[0]].journal.identity.world_size;
+
+    let is_replaced = |world: &FoundWorld| {
+        if world.component == latest.component {
+            // A trainer's attempts are in one component if each has joined the same server.
+            let is_its_restart = |other: &FoundWorld| {
+                world_size(other) == world_size(world) && restarts(records, other) > restarts(records, world)
+            };
+            return worlds.iter().any(is_its_restart);
+        }
+        restarts(records, latest) > restarts(records, world)
+            || has_given_way(records, &components[&world.component], &latest_starts, has_latest_ended)
+    };
+    worlds.iter().map(is_replaced).collect()
+}
+
+/// Whether a component was over when the latest one began. One that has lost a rank may instead be working beside that.
+fn has_given_way(records: &[RankRecord], members: &[usize], latest_starts: &Starts, has_latest_ended: bool) -> bool {
+    let ended = Vec::from_iter(members.iter().map(|at| &records[*at]).filter(|record| !record.life.is_running()));
+    let has_ended_whole = ended.len() == members.len();
+    let comparisons = Vec::from_iter(ended.iter().filter_map(|record| latest_starts.are_after(record)));
+    if comparisons.is_empty() {
+        return has_ended_whole;
+    }
+    let has_outlived_the_latest = !has_ended_whole && has_latest_ended;
+    comparisons.contains(&true) && !has_outlived_the_latest
+}

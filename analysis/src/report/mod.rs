@@ -1,0 +1,128 @@
+//! A run's results as data, and the problems that keep them from being all that was asked for.
+//!
+//! The command reads a run directory into [`RunRecords`], and [`Report::new`] makes the report of that.
+
+mod journals;
+mod owed;
+mod problems;
+mod profiles;
+mod readings;
+mod records;
+
+use rangeshim_protocol::journal::{Flags, RangeState};
+use rangeshim_protocol::request::RequestKind;
+use rangeshim_protocol::trace;
+
+use self::journals::Ranges;
+use self::problems::Problems;
+pub use self::problems::{Problem, ProblemKind, Severity, Shortfall};
+pub use self::records::{Asked, NcuResult, NcuTurn, Owed, RankReading, RunRecords};
+use crate::counters::{self, JudgedRange, MeasuredRange, NoGpuWork, NoResult, RangeNote, Summary};
+use crate::job::{Job, LatestRequest, Rank};
+use crate::times::{NoStep, TimesGap, TimesResult};
+
+pub struct Report {
+    pub job: Job,
+    /// The rank that each turn under ncu has profiled. Those ranks are of launches of their own, and not in `job`.
+    pub profiled_ranks: Vec<Rank>,
+    /// In the order of their ranks.
+    pub ranges: Vec<JudgedRange>,
+    pub summaries: Vec<Summary>,
+    pub times: TimesResult,
+    /// Whether ncu's metrics are of single kernels, from `--replay kernel`, rather than of ranges.
+    pub is_kernel_replay: bool,
+    /// Whether a rank or a command may still add to the run.
+    pub is_under_way: bool,
+    pub problems: Vec<Problem>,
+}
+
+impl Report {
+    /// `times` are those of the `latest` request. They are `None` if they have not been read, which can take minutes.
+    pub fn new(records: RunRecords, latest: &LatestRequest, times: Option<TimesResult>) -> Report {
+        let mut problems = Problems::default();
+        records.unreadable.iter().for_each(|fault| problems.fail(ProblemKind::Unreadable(fault.clone())));
+
+        let mut ranges = Vec::new();
+        let mut profiled_ranks = Vec::new();
+        for turn in &records.turns {
+            if let Some(profile) = profiles::of_turn(turn, records.marker(), &mut problems) {
+                ranges.extend(profile.ranges);
+                profiled_ranks.push(profile.rank);
+            }
+        }
+        let owing_ranges = owed::ranks_that_owe_ranges(&records);
+        for rank in records.job.ranks() {
+            let owed = if owing_ranges.contains(&rank.id) { Ranges::AreOwed } else { Ranges::AreOptional };
+            journals::check(rank, owed, &mut problems);
+            ranges.extend(marked_ranges(&records.job, rank));
+        }
+        ranges.extend(readings::ranges(&records, latest));
+        readings::check(&records, latest, &mut problems);
+        ranges.sort_by_key(|range| range.rank);
+        let ranges = Vec::from_iter(ranges.into_iter().map(counters::judge));
+
+        let has_results = !ranges.is_empty() || records.has_times;
+        owed::check(&records, &profiled_ranks, has_results, &mut problems);
+        if let Some(times) = &times {
+            check_times(&records, latest, times, &mut problems);
+        }
+        Report {
+            summaries: counters::summaries(&ranges),
+            ranges,
+            profiled_ranks,
+            times: times.unwrap_or_default(),
+            is_kernel_replay: records.turns.iter().any(|turn| turn.is_kernel_replay),
+            is_under_way: records.is_under_way(),
+            problems: problems.into(),
+            job: records.job,
+        }
+    }
+
+    /// The ranks that the report is of: those that ncu has profiled, and then the job's.
+    pub fn ranks(&self) -> impl Iterator<Item = &Rank> + Clone {
+        self.profiled_ranks.iter().chain(self.job.ranks())
+    }
+
+    /// Whether several commands have put jobs in the run's directory that share no communicator.
+    pub fn holds_several_jobs(&self) -> bool {
+        self.problems.iter().any(|problem| matches!(problem.kind, ProblemKind::SeveralJobs(_)))
+    }
+
+    /// Whether the run is not the result that was asked for. This alone decides a report's exit code.
+    pub fn has_failed(&self) -> bool {
+        self.problems.iter().any(|problem| problem.severity == Severity::Error)
+    }
+}
+
+/// The ranges in the journal of `rank` that are no passes of counters. A reading describes those.
+fn marked_ranges<'a>(job: &'a Job, rank: &'a Rank) -> impl Iterator<Item = MeasuredRange> {
+    rank.journal.ranges.iter().filter(|recorded| !recorded.flags.has(Flags::PASS)).map(|recorded| {
+        let mut range = MeasuredRange::of_rank(job, rank, recorded);
+        if recorded.launches == 0 && recorded.state == RangeState::Closed {
+            range.notes.push(RangeNote::NoResult(NoResult::NoGpuWork(NoGpuWork::of(recorded.call()))));
+        }
+        range
+    })
+}
+
+/// Adds what the `times` leave out, and says so if a step was asked for and there is none.
+fn check_times(records: &RunRecords, latest: &LatestRequest, times: &TimesResult, problems: &mut Problems) {
+    for gap in &times.gaps {
+        let severity = if let TimesGap::WithoutJournal(_) = gap { Severity::Error } else { Severity::Warning };
+        problems.add(severity, ProblemKind::TimesGap(gap.clone()));
+    }
+    let is_step_owed = records.owed().step;
+    let is_step_asked_for = latest.request.kind == Some(RequestKind::Explain) || times.window.is_some();
+    if let Some(why) = times.no_step
+        && (is_step_owed || is_step_asked_for)
+    {
+        let has_leader_ended =
+            times.window.as_ref().is_some_and(|it| it.state == trace::State::Last && !it.has_resigned);
+        let kind = match why {
+            _ if records.job.is_running() && !has_leader_ended && !is_step_owed => ProblemKind::NoAnswerYet,
+            NoStep::NoNccl if records.has_unreadable_journals => ProblemKind::NoStep(NoStep::JournalsMissing),
+            why => ProblemKind::NoStep(why),
+        };
+        problems.add(if is_step_owed { Severity::Error } else { Severity::Warning }, kind);
+    }
+}

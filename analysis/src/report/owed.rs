@@ -1,0 +1,102 @@
+//! Whether a run has the ranks and the ranges that its command asked for.
+
+use std::collections::BTreeSet;
+use std::ops::RangeInclusive;
+
+use rangeshim_protocol::Ranks;
+use rangeshim_protocol::reading::State;
+
+use super::problems::{ProblemKind, Problems, Severity};
+use super::records::{Asked, Owed, RunRecords};
+use crate::job::{Job, Rank, RankId};
+
+/// The ranks on which each selector must have made a range. A rank with an incomplete reading is excused: that reading
+/// says why, and it has given no other selector its turn.
+pub fn ranks_that_owe_ranges(records: &RunRecords) -> BTreeSet<RankId> {
+    if !records.owed().ranges {
+        return BTreeSet::new();
+    }
+    let incomplete = records.readings.iter().filter(|it| it.reading.state != State::Complete);
+    let excused: BTreeSet<_> = incomplete.map(|it| it.rank).collect();
+    records.job.ranks().iter().map(|rank| rank.id).filter(|id| !excused.contains(id)).collect()
+}
+
+/// Adds the problems of the run as a whole. `has_results` says whether it has any range or any times.
+pub fn check(records: &RunRecords, profiled_ranks: &[Rank], has_results: bool, problems: &mut Problems) {
+    let ranks = records.job.ranks();
+    let is_nobody_chosen = !ranks.iter().any(|rank| rank.journal.chosen);
+    let follows_a_policy_file = |rank: &Rank| rank.journal.selection_serial != 0 && !rank.journal.selectors.is_empty();
+    if is_nobody_chosen && ranks.iter().any(follows_a_policy_file) {
+        problems.warn(ProblemKind::PolicyChoseNobody { seen: numbers(ranks) });
+    }
+    let components = records.job.current_components();
+    if components.len() > 1 && records.command_count > 1 {
+        problems.warn(ProblemKind::SeveralJobs(components.iter().map(|ranks| ranks[0].id.world).collect()));
+    }
+
+    // A job that had to run in any case owes nothing. But a selection that has given nothing at all is still a failure.
+    let has_selection = records.asked.as_ref().is_some_and(|asked| asked.has_selection)
+        || ranks.iter().any(|rank| !rank.journal.selectors.is_empty());
+    let may_have_more = records.is_under_way() || ranks.iter().any(Rank::has_only_a_stale_copy);
+    let is_in_vain = has_selection && !has_results && !may_have_more;
+    if records.owed() == Owed::NOTHING && is_in_vain && !problems.has_errors() {
+        problems.fail(ProblemKind::NothingMeasured);
+    }
+
+    let Some(asked) = &records.asked else { return };
+    if is_nobody_chosen && asked.owed.ranges {
+        // A journal that cannot be read has its own error, and may be that of a chosen rank.
+        if !records.has_unreadable_journals {
+            problems.fail(nobody_chosen(&asked.ranks, &records.job));
+        }
+    } else if is_nobody_chosen && asked.has_selection && records.turns.is_empty() {
+        problems.warn(nobody_chosen(&asked.ranks, &records.job));
+    }
+    check_listed_ranks(asked, &Vec::from_iter(profiled_ranks.iter().chain(ranks)), problems);
+}
+
+fn numbers(ranks: &[Rank]) -> Ranks {
+    Ranks::of(ranks.iter().map(|rank| rank.id.number))
+}
+
+/// The problem that `job` has none of the ranks `asked` for.
+pub fn nobody_chosen(asked: &Ranks, job: &Job) -> ProblemKind {
+    let Some(first) = job.ranks().first() else { return ProblemKind::NoNccl };
+    let source = first.journal.identity.source.clone();
+    ProblemKind::NobodyChosen { asked: asked.clone(), seen: numbers(job.ranks()), source }
+}
+
+/// Names the listed ranks that are not `present`, if some others are. `rangeshim ncu` launches nothing for a rank that
+/// its first launch did not show.
+fn check_listed_ranks(asked: &Asked, present: &[&Rank], problems: &mut Problems) {
+    let absent_from = |listed: &[RangeInclusive<u32>], number: fn(&Rank) -> u32| {
+        let taken = BTreeSet::from_iter(present.iter().map(|rank| number(rank)));
+        let absent = Vec::from_iter(listed.iter().flat_map(|run| without(run, &taken)));
+        (!absent.is_empty()).then_some(absent)
+    };
+    let missing = match &asked.ranks {
+        Ranks::Global(listed) => absent_from(listed, |rank| rank.id.number).map(Ranks::Global),
+        Ranks::Local(listed) => absent_from(listed, |rank| rank.journal.identity.local_rank).map(Ranks::Local),
+        Ranks::All => None,
+    };
+    if let Some(missing) = missing
+        && present.iter().any(|rank| rank.journal.chosen)
+    {
+        let severity = if asked.owed.listed_ranks { Severity::Error } else { Severity::Warning };
+        problems.add(severity, ProblemKind::ChosenRanksMissing(missing));
+    }
+}
+
+/// The parts of `run` that are left when the numbers `taken` are cut out. Cutting 2 and 5 out of 0-6 leaves 0-1, 3-4 and 6.
+fn without(run: &RangeInclusive<u32>, taken: &BTreeSet<u32>) -> Vec<RangeInclusive<u32>> {
+    let mut parts = Vec::new();
+    let mut next = u64::from(*run.start());
+    let cuts = taken.range(run.clone()).map(|number| u64::from(*number));
+    for cut in cuts.chain([u64::from(*run.end()) + 1]) {
+        if next < cut {
+            parts.push(next as u32..=(cut - 1) as u32);
+        }
+        next = cut + 1;
+    }
+    parts
+}

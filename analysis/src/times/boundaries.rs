@@ -1,0 +1,78 @@
+//! Cuts the timed launches of one rank, the leader, into steps. The other ranks' are cut at the same moments.
+//!
+//! A step ends when one of the leader's launches does, and that is the same launch of the step each time.
+
+use std::ops::Range;
+
+use rangeshim_protocol::Call;
+use rangeshim_protocol::times::Sample;
+use rangeshim_timeline::history::Stretch;
+
+use super::timed::Timed;
+
+/// Of a long run, only the steps among this many of the leader's latest launches are looked at.
+const LATEST_LAUNCHES: usize = 100_000;
+/// The first step sets NCCL and the framework up. It is left out of a run that has more boundaries than this.
+const FEWEST_WITH_WARM_UP: usize = 6;
+
+pub enum StepBoundaries {
+    /// The numbers of the leader's calls in each step, as a window of `explain` lists them.
+    Listed(Vec<Range<u64>>),
+    /// A call that comes once a step. It has the sequence number `sequence` in one step, and `stride` more in the next.
+    Every { call: Call, sequence: u64, stride: u64 },
+}
+
+impl StepBoundaries {
+    /// The boundaries of the step that the leader's calls show: its first operation that launches a kernel of its own.
+    pub fn of(Stretch { calls, timeline }: &Stretch) -> Option<StepBoundaries> {
+        let step = timeline.step.as_ref()?;
+        let &[one_start, next_start] = step.pattern.runs().flat_map(|run| run.windows(2)).last()? else { return None };
+        let launches_a_kernel = |place: &usize| {
+            let operation = &timeline.operations[one_start + place];
+            !operation.joins_group && operation.call.nranks > 1 && operation.call.size != Some(0)
+        };
+        let place = (0..step.length()).find(launches_a_kernel)?;
+        let sequence_in = |step_start: usize| {
+            let number = timeline.operations.get(step_start + place)?.number;
+            Some(calls[calls.binary_search_by_key(&number, |recent| recent.number).ok()?].sequence)
+        };
+        let sequence = sequence_in(one_start)?;
+        let stride = sequence_in(next_start)?.checked_sub(sequence).filter(|stride| *stride != 0)?;
+        Some(StepBoundaries::Every { call: timeline.operations[one_start + place].call, sequence, stride })
+    }
+
+    /// When each step began and ended, by the clock of the `leader`.
+    pub fn steps_of(&self, leader: &Timed) -> Vec<Range<i64>> {
+        match self {
+            StepBoundaries::Listed(steps) => listed_steps(leader, steps),
+            StepBoundaries::Every { call, sequence, stride } => steps_between(leader, call, *sequence, *stride),
+        }
+    }
+}
+
+/// Each step runs from the end of the last launch before its calls to the end of its own last launch.
+fn listed_steps(leader: &Timed, steps: &[Range<u64>]) -> Vec<Range<i64>> {
+    let mut ends = Vec::from_iter(leader.samples.iter().filter_map(|it| Some((it.launch()?.number, it.end()))));
+    ends.sort_unstable();
+    // A boundary counts only if launches were timed on both sides of it.
+    let end_before = |number: u64| {
+        let earlier = ends.partition_point(|(own, _)| *own < number);
+        (0 < earlier && earlier < ends.len()).then(|| ends[earlier - 1].1)
+    };
+    steps.iter().filter_map(|step| Some(end_before(step.start)?..end_before(step.end)?)).collect()
+}
+
+/// The steps between the ends of every `stride`th launch of `call`, one of which has the number `sequence`.
+fn steps_between(leader: &Timed, call: &Call, sequence: u64, stride: u64) -> Vec<Range<i64>> {
+    let ends_a_step = |sample: &&Sample| {
+        let own = leader.kind_of(sample).call;
+        let is_that_call = own.op == call.op && own.comm == call.comm && (own.peer.is_none() || own.peer == call.peer);
+        is_that_call && sample.sequence % stride == sequence % stride
+    };
+    let latest = &leader.samples[leader.samples.len().saturating_sub(LATEST_LAUNCHES)..];
+    let mut boundaries = Vec::from_iter(latest.iter().filter(ends_a_step));
+    boundaries.sort_unstable_by_key(|sample| sample.sequence);
+    let past_warm_up = &boundaries[usize::from(boundaries.len() > FEWEST_WITH_WARM_UP)..];
+    let in_a_row = past_warm_up.windows(2).filter(|pair| pair[1].sequence - pair[0].sequence == stride);
+    in_a_row.map(|pair| pair[0].end()..pair[1].end()).collect()
+}

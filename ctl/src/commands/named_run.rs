@@ -1,0 +1,20 @@
+//! The run directory that `report` or `status` is asked about.
+
+use std::path::{Path, PathBuf};
+
+use anyhow::Result;
+
+use crate::base::output;
+use crate::rundir;
+
+/// The run that the user has `named`, or else the newest under `./rangeshim-runs`.
+pub fn or_latest(named: Option<&Path>) -> Result<PathBuf> {
+    named.map_or_else(rundir::latest, |named| Ok(named.to_owned()))
+}
+
+/// Warns if the `named` run has been started again, so that its latest attempt is in another folder.
+pub fn warn_of_a_later_attempt(named: Option<&Path>) {
+    if let Some(later) = named.and_then(rundir::later_attempt) {
+        output::warn(format_args!("a later attempt is in {}", later.display()));
+    }
+}

@@ -1,0 +1,109 @@
+//! Reads the journals in a folder into a [`Job`]. `report`, `status` and the stall guard all start here.
+
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result};
+use rangeshim_analysis::job::{Job, RankRecord};
+use rangeshim_protocol::journal::{self, Calls, Liveness, ReadError, Recent, Snapshot, Tally};
+use rangeshim_protocol::process::Machine;
+
+use super::lives::Lives;
+
+/// A diagnosis keeps this many calls of all ranks together in memory, and at least this many of each rank.
+const MOST_CALLS: usize = 2_000_000;
+const FEWEST_CALLS_OF_A_RANK: usize = 64;
+
+pub struct LoadedJob {
+    pub job: Job,
+    /// A message for each journal that could not be read. One bad file does not hide the rest.
+    pub unreadable: Vec<String>,
+}
+
+/// Which of its calls each rank keeps. All of them would take much memory in a large job.
+#[derive(Clone, Copy)]
+pub enum KeptCalls {
+    None,
+    ForADiagnosis,
+}
+
+pub fn load_job(folder: &Path, kept: KeptCalls, lives: &Lives) -> Result<LoadedJob> {
+    let files = journal_files(folder)?;
+    let calls_of_a_rank = (MOST_CALLS / files.len().max(1)).max(FEWEST_CALLS_OF_A_RANK);
+    let read = |file: &Path| match kept {
+        KeptCalls::None => {
+            read_freshest(file, Calls::None, &lives.here).map(|it| Snapshot { recent: Vec::new(), ..it })
+        }
+        KeptCalls::ForADiagnosis => {
+            read_freshest(file, Calls::Latest, &lives.here).map(|it| trimmed(it, calls_of_a_rank))
+        }
+    };
+    let mut records = Vec::new();
+    let mut unreadable = Vec::new();
+    for file in files {
+        match read(&file) {
+            Ok(journal) => records.push(RankRecord { life: lives.of(&journal), journal, file }),
+            Err(error) => unreadable.push(format!("the journal {} cannot be read: {error}", file.display())),
+        }
+    }
+    lives.wait_for_a_beat_where_in_doubt(&mut records);
+    Ok(LoadedJob { job: Job::new(records), unreadable })
+}
+
+pub fn journal_files(folder: &Path) -> Result<Vec<PathBuf>> {
+    journal::files_in(folder).with_context(|| format!("cannot read {}", folder.display()))
+}
+
+/// Each journal in `folder` that can be read, without its calls. This is for watching a job's progress.
+pub fn readable_journals(folder: &Path) -> impl Iterator<Item = Snapshot> {
+    journal_files(folder).unwrap_or_default().into_iter().filter_map(|file| journal::read_with(&file, Calls::None).ok())
+}
+
+/// Whether some rank in `folder` is chosen, and `condition` holds for the journal of each that is.
+pub fn holds_for_all_chosen_ranks(folder: &Path, mut condition: impl FnMut(&Snapshot) -> bool) -> bool {
+    let mut chosen = readable_journals(folder).filter(|journal| journal.chosen).peekable();
+    chosen.peek().is_some() && chosen.all(|journal| condition(&journal))
+}
+
+/// Reads the journal `file`. If that is a copy on a network file system, and its original is on this machine, it reads
+/// the original, which is complete even if its rank was killed.
+pub fn read_freshest(file: &Path, calls: Calls, here: &Machine) -> Result<Snapshot, ReadError> {
+    let journal = journal::read_with(file, calls)?;
+    if matches!(journal.liveness, Liveness::Copied(_))
+        && here.has(&journal.process())
+        && let Some(original) = original_of(file, &journal)
+        && let Ok(original) = journal::read_with(original, calls)
+    {
+        return Ok(original);
+    }
+    Ok(journal)
+}
+
+/// The node-local file that `journal` was copied from. A path that does not have the name of its `copy` is not believed.
+pub(super) fn original_of<'a>(copy: &Path, journal: &'a Snapshot) -> Option<&'a Path> {
+    let expected_name = format!("rangeshim-{}", copy.file_name()?.to_string_lossy());
+    journal.origin.original.as_deref().filter(|path| path.ends_with(expected_name))
+}
+
+/// `journal` with no more than a diagnosis needs: at most `most_calls` of its latest calls, with no gap and no part of a
+/// group, and one tally for each peer that it sends to or receives from.
+fn trimmed(mut journal: Snapshot, most_calls: usize) -> Snapshot {
+    let recent = &journal.recent;
+    let after_the_last_gap =
+        recent.windows(2).rposition(|pair| pair[0].number + 1 != pair[1].number).map_or(0, |at| at + 1);
+    let mut first = after_the_last_gap.max(recent.len().saturating_sub(most_calls));
+    let may_be_inside_a_group = recent.get(first).is_some_and(|oldest| oldest.number != 1 && oldest.details.group != 0);
+    if may_be_inside_a_group {
+        first += recent[first..].chunk_by(Recent::is_grouped_with).next().map_or(0, <[_]>::len);
+    }
+    journal.recent = recent[first..].to_vec();
+
+    let mut transfers = BTreeMap::new();
+    for tally in journal.tallies.iter().filter(|tally| tally.call.op.is_point_to_point()) {
+        let key = (tally.call.op, tally.call.comm, tally.call.peer);
+        let of_all_sizes = transfers.entry(key).or_insert(Tally { calls: 0, ..*tally });
+        of_all_sizes.calls = of_all_sizes.calls.saturating_add(tally.calls);
+    }
+    journal.tallies = transfers.into_values().collect();
+    journal
+}

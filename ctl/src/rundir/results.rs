@@ -1,0 +1,178 @@
+//! Reads everything in a run directory, and has the analysis make its report.
+
+use std::path::{Path, PathBuf};
+
+use anyhow::Result;
+use rangeshim_analysis::job::{Job, LatestRequest, RankId, Writer};
+use rangeshim_analysis::report::{Asked, NcuTurn, RankReading, Report, RunRecords};
+use rangeshim_analysis::times;
+use rangeshim_protocol::policy_file;
+use rangeshim_protocol::reading::Reading;
+use rangeshim_protocol::request::{Request, RequestKind};
+use rangeshim_protocol::trace::Window;
+
+use super::job::{KeptCalls, LoadedJob, load_job};
+use super::lives::Lives;
+use super::manifest::{self, Manifest};
+use super::ncu::{Profile, Summary};
+use super::task::Task;
+use super::times::TimesFiles;
+use super::{nsys, paths, traces};
+
+/// A run, and what it has measured.
+pub struct RunResults {
+    pub path: PathBuf,
+    /// `None` for a directory that only the library has written.
+    pub manifest: Option<Manifest>,
+    pub report: Report,
+    /// Nsight Systems' reports: one for each node or task with a chosen rank.
+    pub nsys_reports: Vec<PathBuf>,
+    /// The files that the report's timings are from.
+    pub times_files: TimesFiles,
+}
+
+/// Whether the times are read. Those of a long job can take minutes.
+#[derive(Clone, Copy, PartialEq)]
+pub enum TimesWanted {
+    Yes,
+    No,
+}
+
+impl RunResults {
+    pub fn load(run: &Path, times_wanted: TimesWanted) -> Result<RunResults> {
+        let (manifest, manifest_fault) = Manifest::read_if_whole(run)?;
+        let (turns, turn_faults) = Profile::all_in(run)?;
+        let tasks = Task::all_in(run);
+        let lives = Lives::at_a_glance(&tasks);
+        let LoadedJob { job, unreadable } = load_job(run, KeptCalls::None, &lives)?;
+        manifest::check_is_a_run(run, !job.ranks().is_empty() || !unreadable.is_empty())?;
+
+        let mut records = RunRecords {
+            asked: manifest.as_ref().map(asked_by),
+            has_unreadable_journals: !unreadable.is_empty(),
+            unreadable: unreadable.into_iter().chain(manifest_fault).chain(turn_faults).collect(),
+            command_count: tasks.len(),
+            has_a_running_command: tasks.iter().any(|task| task.is_running(&lives.here)),
+            has_times: !paths::time_files(run).is_empty(),
+            job,
+            ..RunRecords::default()
+        };
+        for (profile, summary) in turns {
+            match read_turn(&profile, summary, &lives, &mut records.unreadable) {
+                Ok(turn) => records.turns.push(turn),
+                Err(error) => records.unreadable.push(format!("{error:#}")),
+            }
+        }
+        records.readings = read_readings(run, &records.job, &mut records.unreadable);
+        let mut nsys_reports = Vec::new();
+        if records.asked.as_ref().is_some_and(|asked| asked.owed.nsys_reports) {
+            nsys_reports = nsys::files(run, nsys::REPORT);
+            records.unreadable.extend(nsys::missing_reports(run, &records.job, &tasks));
+        }
+
+        let mut times_files = TimesFiles::default();
+        let mut windows = Vec::new();
+        if times_wanted == TimesWanted::Yes {
+            times_files = TimesFiles::in_run(run, &records.job, &mut records.unreadable);
+            windows = traces::closed_windows(run, &mut records.unreadable);
+        }
+        let latest = latest_request(&records, manifest.as_ref(), &times_files, &windows);
+        let times = (times_wanted == TimesWanted::Yes).then(|| {
+            times_files.keep_answers_to(&latest);
+            windows.retain(|window| latest.is_answered_by(leader_of(&records.job, window), window.answers()));
+            let (times, mut reader) = times::study(&records.job, &times_files, windows);
+            records.unreadable.append(&mut reader.unreadable);
+            times
+        });
+        Ok(RunResults {
+            path: run.into(),
+            manifest,
+            report: Report::new(records, &latest, times),
+            nsys_reports,
+            times_files,
+        })
+    }
+
+    /// The job's words, with their secrets masked. Empty if they are not known.
+    pub fn job_words(&self) -> Vec<Vec<u8>> {
+        self.manifest.as_ref().map(Manifest::job).unwrap_or_default()
+    }
+
+    /// Whether the job ran over the CPU stand-ins, and so says nothing about a GPU.
+    pub fn ran_over_stand_ins(&self) -> bool {
+        self.manifest.as_ref().is_some_and(|manifest| manifest.stand_ins)
+    }
+}
+
+fn asked_by(manifest: &Manifest) -> Asked {
+    Asked {
+        owed: manifest.owed(),
+        has_selection: !manifest.select.is_empty(),
+        ranks: manifest.ranks.parse().unwrap_or_default(),
+        marker: manifest.marker.parse().unwrap_or_default(),
+    }
+}
+
+fn read_turn(profile: &Profile, summary: Summary, lives: &Lives, unreadable: &mut Vec<String>) -> Result<NcuTurn> {
+    let mut loaded = load_job(&profile.folder, KeptCalls::None, lives)?;
+    unreadable.append(&mut loaded.unreadable);
+    Ok(NcuTurn {
+        job: loaded.job,
+        ranks: summary.ranks.parse().unwrap_or_default(),
+        results: profile.results()?,
+        is_finished: summary.finished,
+        stalled_after: summary.stalled_after,
+        is_kernel_replay: summary.kernel_replay,
+        passes: summary.passes,
+        dropped_metrics: summary.dropped_metrics,
+        ncu_errors: summary.errors,
+        sm_clock: summary.sm_clock,
+        report: profile.report(),
+        log: profile.log(),
+    })
+}
+
+fn read_readings(run: &Path, job: &Job, unreadable: &mut Vec<String>) -> Vec<RankReading> {
+    let mut readings = Vec::new();
+    for file in paths::reading_files(run) {
+        match Reading::read(&file) {
+            Ok(reading) => {
+                let Reading { host, pid, journal, rank, .. } = &reading;
+                let rank = job.id_of_writer(Writer { host, pid: *pid, journal_started: *journal, number: *rank });
+                readings.push(RankReading { rank, reading });
+            }
+            Err(error) => unreadable.push(format!("{} cannot be read: {error}", file.display())),
+        }
+    }
+    readings
+}
+
+fn leader_of(job: &Job, window: &Window) -> RankId {
+    job.leader_of(window).map(|rank| rank.id).unwrap_or_default()
+}
+
+/// The request that the report is of.
+fn latest_request(
+    records: &RunRecords,
+    manifest: Option<&Manifest>,
+    times: &TimesFiles,
+    windows: &[Window],
+) -> LatestRequest {
+    let of_readings = records.readings.iter().map(|it| (it.rank, it.reading.request));
+    let of_windows = windows.iter().map(|window| (leader_of(&records.job, window), window.answers()));
+    let adopted = LatestRequest::find(records.job.ranks(), of_readings.chain(of_windows).chain(times.requests()));
+    // Ranks take some seconds to notice a new policy. Meanwhile the answer to the old one must not pass for its answer.
+    let in_the_file = manifest.and_then(|manifest| policy_file::read(manifest.policy_file.as_ref()?).ok());
+    match in_the_file {
+        Some(policy)
+            if records.job.is_running() && policy.asks_anything() && policy.serial != adopted.request.serial =>
+        {
+            LatestRequest::unnoticed(Request {
+                serial: policy.serial,
+                ordinal: 0,
+                kind: Some(RequestKind::of(&policy.mode)),
+            })
+        }
+        _ => adopted,
+    }
+}

@@ -1,0 +1,139 @@
+//! Where each rank of a live, hung or killed job is, and what holds it up. Both `status` and the stall guard ask this.
+
+mod saved;
+mod stacks;
+
+use std::collections::BTreeMap;
+use std::path::Path;
+
+use anyhow::Result;
+use rangeshim_analysis::hangs::VerdictKind;
+use rangeshim_analysis::hangs::{self, Verdict};
+use rangeshim_analysis::job::{Rank, RankId};
+use rangeshim_protocol::Ranks;
+use rangeshim_protocol::journal::{self, Liveness, RangeState};
+use rangeshim_protocol::life::Life;
+
+pub use self::saved::{save, saved_in};
+pub use self::stacks::Suspect;
+use crate::base::process_tree;
+use crate::rundir::lives::{Lives, SilentProcess};
+use crate::rundir::{self, KeptCalls, LoadedJob};
+use crate::views::json::status::{RankList, RanksJson, StatusJson, VerdictJson, WorldJson};
+use crate::views::words::{Names, numbered, numbers_of};
+
+/// One look at a job.
+pub struct Inspection {
+    /// What the user is shown.
+    pub status: StatusJson,
+    pub findings: Findings,
+    /// Whether a process that is alive is known to be held up.
+    pub shows_a_hang: bool,
+    /// The processes whose stacks are wanted, on all nodes.
+    pub suspects: Vec<Suspect>,
+    pub silent: Vec<SilentProcess>,
+}
+
+/// What looks wrong in a job. A stall guard speaks again only when this has changed.
+#[derive(Clone, PartialEq)]
+pub struct Findings {
+    verdicts: Vec<Verdict>,
+    inside_a_range: Vec<RankId>,
+}
+
+impl Inspection {
+    /// Looks at the journals in `folder`. `launchers` are the `rangeshim` processes on this node that the job runs under.
+    pub fn of(folder: &Path, launchers: &[u32], lives: &Lives) -> Result<Inspection> {
+        let LoadedJob { job, unreadable } = rundir::load_job(folder, KeptCalls::ForADiagnosis, lives)?;
+        let verdicts = hangs::diagnose(&job);
+        let in_a_range = Vec::from_iter(job.current_ranks().filter(|rank| open_ranges(rank).next().is_some()));
+        let suspects = Suspect::all_in(&job, &verdicts);
+
+        let mut status = StatusJson { unreadable, stacks: stacks::of_those_here(&suspects), ..StatusJson::default() };
+        status.verdicts = verdicts.iter().map(|verdict| VerdictJson::of(verdict, Names::of(&job))).collect();
+        for of_one_world in in_a_range.chunk_by(|one, next| one.id.world == next.id.world) {
+            let ranks = numbered(of_one_world.iter().map(|rank| rank.id.number));
+            status.inside_ranges.push(format!("Inside a range: {ranks}."));
+        }
+        status.findings = status.verdicts.iter().map(|it| &it.text).chain(&status.inside_ranges).cloned().collect();
+        for (number, world) in job.worlds().iter().enumerate() {
+            let ranks = job.ranks_of_world(number);
+            let list = RankList(numbers_of(ranks.iter().map(|rank| rank.id)));
+            status.worlds.push(WorldJson { ranks: list, replaced: world.is_replaced });
+            if !world.is_replaced {
+                status.ranks.extend(in_equal_states(ranks, number, lives));
+            }
+        }
+        // A process that has not reached NCCL has no journal, so only the list of processes can show what it waits for.
+        let may_lack_journals = !job.current_ranks().any(|rank| rank.life == Life::Alive)
+            || verdicts.iter().any(|verdict| verdict.kind == VerdictKind::Joining);
+        if may_lack_journals {
+            status.processes = launchers.iter().flat_map(|pid| process_tree::describe(*pid)).collect();
+        }
+
+        let is_held_in_a_range = in_a_range.iter().any(|rank| rank.life == Life::Alive && rank.is_held());
+        Ok(Inspection {
+            status,
+            shows_a_hang: is_held_in_a_range || verdicts.iter().any(|verdict| verdict.holds_a_live_rank),
+            suspects,
+            silent: job.ranks().iter().filter_map(SilentProcess::of).collect(),
+            findings: Findings { verdicts, inside_a_range: in_a_range.iter().map(|rank| rank.id).collect() },
+        })
+    }
+}
+
+/// Makes another task's `status` this task's own. It adds the stacks of those `suspects` that are on this machine, and
+/// lists this task's processes in place of the other's.
+pub fn add_view_from_here(status: &mut StatusJson, suspects: &[Suspect]) {
+    if !status.processes.is_empty() {
+        status.processes = process_tree::describe(std::process::id());
+    }
+    stacks::merge(&mut status.stacks, stacks::of_those_here(suspects));
+}
+
+fn open_ranges(rank: &Rank) -> impl Iterator<Item = &journal::Range> {
+    rank.journal.ranges.iter().filter(|range| range.state == RangeState::Open)
+}
+
+/// Puts the `ranks` of one `world` together that are in the same state and have made the same latest calls.
+fn in_equal_states(ranks: &[Rank], world: usize, lives: &Lives) -> Vec<RanksJson> {
+    let mut equal = BTreeMap::<_, Vec<u32>>::new();
+    for rank in ranks {
+        equal.entry((state_of(rank, lives), latest_of(rank))).or_default().push(rank.id.number);
+    }
+    let mut equal = Vec::from_iter(equal);
+    equal.sort_by_key(|(_, numbers)| numbers[0]);
+    let sets = equal.into_iter();
+    sets.map(|((state, latest), numbers)| RanksJson {
+        ranks: RankList(Ranks::of(numbers)),
+        state: state.into(),
+        latest,
+        world,
+    })
+    .collect()
+}
+
+fn state_of(rank: &Rank, lives: &Lives) -> &'static str {
+    match rank.life {
+        Life::Exited => "exited",
+        Life::Frozen => "stopped or frozen",
+        Life::Killed => "killed, or left without `exit`",
+        Life::Unknown => "unknown: its journal is a stale copy",
+        Life::Alive if rank.journal.liveness == Liveness::Current && !lives.is_here(&rank.journal) => "on another node",
+        Life::Alive => "running",
+    }
+}
+
+/// The latest call of `rank` on each communicator, and any range or making of a communicator that it is inside.
+fn latest_of(rank: &Rank) -> Vec<String> {
+    let mut latest = Vec::new();
+    for comm in &rank.journal.comms {
+        let ended = if comm.ended { ", ended" } else { "" };
+        latest.extend(comm.latest.map(|recent| format!("{} #{}{ended}", recent.call, recent.sequence)));
+    }
+    latest.extend(open_ranges(rank).map(|range| format!("in the range `{}`", range.label(rank.id.number))));
+    if rank.journal.joining.is_some() {
+        latest.push("making a communicator".into());
+    }
+    latest
+}

@@ -1,0 +1,48 @@
+//! The page's map of waiting, with a row for each collective and a column for each rank.
+
+use std::collections::BTreeSet;
+
+use rangeshim_analysis::job::RankId;
+use rangeshim_analysis::times::Timing;
+use serde_json::{Value, json};
+
+use crate::base::output::time;
+use crate::views::words::{Names, calls};
+
+const MOST_ROWS: usize = 24;
+/// In a job with more ranks than this, a column stands for several.
+const MOST_COLUMNS: usize = 64;
+
+/// What the template needs to draw the map, if the times of some collective could be joined across its ranks.
+pub fn context(timings: &[Timing], names: Names) -> Option<Value> {
+    let joined = Vec::from_iter(timings.iter().filter(|timing| timing.transfer_ns.is_some()).take(MOST_ROWS));
+    let ranks = Vec::from_iter(BTreeSet::from_iter(joined.iter().flat_map(|timing| &timing.ranks).map(|own| own.rank)));
+    if ranks.is_empty() {
+        return None;
+    }
+    let columns = Vec::from_iter(ranks.chunks(ranks.len().div_ceil(MOST_COLUMNS)));
+    let row = |timing: &&Timing| {
+        let cells = Vec::from_iter(columns.iter().map(|column| cell(timing, column, names)));
+        json!({"label": calls::label(&timing.key, timing.sizes), "cells": cells})
+    };
+    Some(json!({
+        "heads": Vec::from_iter(columns.iter().map(|column| names.number(column[0]))),
+        "folded": columns.len() < ranks.len(),
+        "rows": Vec::from_iter(joined.iter().map(row)),
+    }))
+}
+
+/// The cell of `timing` for the ranks of one `column`. It shows the rank that waited least, since the others wait for that.
+fn cell(timing: &Timing, column: &[RankId], names: Names) -> Option<Value> {
+    let in_the_column = timing.ranks.iter().filter(|own| (column[0]..=column[column.len() - 1]).contains(&own.rank));
+    let (wait_ns, own) =
+        in_the_column.filter_map(|own| Some((own.wait_ns?, own))).min_by_key(|(wait_ns, _)| *wait_ns)?;
+    let mean_ns = own.total_ns / own.samples.max(1) as u64;
+    let share = (wait_ns as f64 / mean_ns.max(1) as f64).min(1.0);
+    Some(json!({
+        "share": (100.0 * share).round() as u32,
+        "text": time(wait_ns),
+        "title": format!("{} waited {} of {}", names.rank(own.rank), time(wait_ns), time(mean_ns)),
+        "late": timing.late_ranks.iter().any(|late| late.rank == own.rank),
+    }))
+}

@@ -1,0 +1,50 @@
+//! The keys that rows of `list`, timings, series and ranges have in common.
+
+use std::collections::BTreeSet;
+
+use rangeshim_analysis::job::RankId;
+use rangeshim_analysis::series::{CallFacts, SizeRange};
+use rangeshim_protocol::{Choice, Site};
+use serde::Serialize;
+
+use crate::views::words::Names;
+
+#[derive(Serialize)]
+pub struct SizesJson {
+    size: Option<u64>,
+    size_min: Option<u64>,
+    size_max: Option<u64>,
+}
+
+impl From<SizeRange> for SizesJson {
+    fn from(sizes: SizeRange) -> SizesJson {
+        SizesJson { size: sizes.median, size_min: sizes.least, size_max: sizes.greatest }
+    }
+}
+
+#[derive(Serialize)]
+pub struct FactsJson<'a> {
+    group: Option<&'a str>,
+    world: Option<usize>,
+    sites: &'a BTreeSet<Site>,
+    algorithm: Option<&'a str>,
+    protocol: Option<&'a str>,
+    channels: Option<u32>,
+    choices: &'a BTreeSet<Choice>,
+}
+
+impl FactsJson<'_> {
+    /// The `facts` of calls that `rank` has made.
+    pub fn of(facts: &CallFacts, rank: RankId, names: Names) -> FactsJson<'_> {
+        let usual = facts.usual_choice.as_ref();
+        FactsJson {
+            group: facts.group.as_deref().and_then(|group| group.name.as_deref()),
+            world: names.world(rank),
+            sites: &facts.sites,
+            algorithm: usual.map(|choice| choice.algorithm.as_str()),
+            protocol: usual.map(|choice| choice.protocol.as_str()),
+            channels: usual.map(|choice| choice.channels),
+            choices: &facts.choices,
+        }
+    }
+}

@@ -1,0 +1,97 @@
+//! The JSON of `list`.
+
+use rangeshim_analysis::job::RankId;
+use rangeshim_analysis::series::listing::{ListedSeries, ListedStep, Listing};
+use serde::Serialize;
+
+use super::calls::{FactsJson, SizesJson};
+use crate::views::words::{Names, calls};
+
+#[derive(Serialize)]
+pub struct ListingJson<'a> {
+    collectives: Vec<RowJson<'a>>,
+    steps: Vec<WholeStepJson>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    kernels: Option<Vec<ListedKernelJson<'a>>>,
+}
+
+#[derive(Serialize)]
+struct RowJson<'a> {
+    op: &'static str,
+    #[serde(flatten)]
+    sizes: SizesJson,
+    dtype: Option<&'static str>,
+    nranks: u32,
+    comm: u32,
+    peer: Option<u32>,
+    members: Option<String>,
+    #[serde(flatten)]
+    facts: FactsJson<'a>,
+    calls: u64,
+    per_step: Option<u64>,
+    share: f64,
+    ranks: Vec<u32>,
+    selector: String,
+}
+
+#[derive(Serialize)]
+struct WholeStepJson {
+    calls: u64,
+    repeats: usize,
+    time_ns: Option<u64>,
+    ranks: Vec<u32>,
+    world: Option<usize>,
+    selector: String,
+}
+
+#[derive(Serialize)]
+struct ListedKernelJson<'a> {
+    name: &'a str,
+    selector: String,
+}
+
+impl ListingJson<'_> {
+    pub fn of(listing: &Listing, names: Names) -> ListingJson<'_> {
+        let kernels = listing.kernels.as_ref().map(|kernels| {
+            kernels.iter().map(|name| ListedKernelJson { name, selector: calls::selector_of_kernel(name) }).collect()
+        });
+        ListingJson {
+            collectives: listing.series.iter().map(|series| row(series, names)).collect(),
+            steps: listing.steps.iter().map(|step| whole_step(step, names)).collect(),
+            kernels,
+        }
+    }
+}
+
+fn numbers(ranks: &[RankId]) -> Vec<u32> {
+    ranks.iter().map(|rank| rank.number).collect()
+}
+
+fn row(series: &ListedSeries, names: Names) -> RowJson<'_> {
+    RowJson {
+        op: series.call.op.name(),
+        sizes: series.sizes.into(),
+        dtype: series.call.dtype.map(|dtype| dtype.name()),
+        nranks: series.call.nranks,
+        comm: series.call.comm,
+        peer: series.call.peer,
+        members: calls::members(&series.facts),
+        facts: FactsJson::of(&series.facts, series.ranks[0], names),
+        calls: series.calls,
+        per_step: series.per_step,
+        share: series.share,
+        ranks: numbers(&series.ranks),
+        selector: series.selector.to_string(),
+    }
+}
+
+fn whole_step(step: &ListedStep, names: Names) -> WholeStepJson {
+    WholeStepJson {
+        calls: step.calls,
+        repeats: step.repeats,
+        time_ns: step.time_ns,
+        ranks: numbers(&step.ranks),
+        world: names.world(step.ranks[0]),
+        selector: calls::selector_of_step(step),
+    }
+}

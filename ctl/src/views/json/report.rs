@@ -1,0 +1,120 @@
+//! The top level of a report's JSON.
+
+use rangeshim_analysis::job::Rank;
+use rangeshim_analysis::report::Severity;
+use rangeshim_analysis::times::{RankPauses, SlowCause, Straggler};
+use serde::Serialize;
+
+use super::ranges::{RangeJson, SummaryJson};
+use super::step::StepJson;
+use super::timings::TimingJson;
+use crate::rundir::RunResults;
+use crate::views::words::{Names, conclusions, problems};
+
+#[derive(Serialize)]
+pub struct ReportJson<'a> {
+    run: String,
+    command: Option<&'static str>,
+    job: Vec<String>,
+    stand_ins: bool,
+    kernel_replay: bool,
+    ranges: Vec<RangeJson<'a>>,
+    summaries: Vec<SummaryJson<'a>>,
+    timings: Vec<TimingJson<'a>>,
+    step: Option<StepJson<'a>>,
+    stragglers: Vec<StragglerJson>,
+    stragglers_unknown: Option<&'static str>,
+    pauses: Vec<PausesJson>,
+    next: Option<String>,
+    nsys_reports: Vec<String>,
+    ranks: Vec<RankJson<'a>>,
+    warnings: Vec<String>,
+    errors: Vec<String>,
+}
+
+#[derive(Serialize)]
+struct StragglerJson {
+    rank: u32,
+    world: Option<usize>,
+    cause: &'static str,
+    cost_ns: u64,
+}
+
+#[derive(Serialize)]
+struct PausesJson {
+    rank: u32,
+    world: Option<usize>,
+    times: usize,
+    longest_ns: u64,
+}
+
+#[derive(Serialize)]
+struct RankJson<'a> {
+    rank: u32,
+    world: Option<usize>,
+    local_rank: u32,
+    rank_source: &'a str,
+    host: &'a str,
+    pid: u32,
+    chosen: bool,
+    calls: u64,
+    ranges: u64,
+}
+
+impl ReportJson<'_> {
+    pub fn of(results: &RunResults) -> ReportJson<'_> {
+        let report = &results.report;
+        let times = &report.times;
+        let names = Names::of(&report.job);
+        let mut ranks = Vec::from_iter(report.ranks());
+        ranks.sort_by_key(|rank| rank.id.number);
+        ReportJson {
+            run: results.path.display().to_string(),
+            command: results.manifest.as_ref().map(|manifest| manifest.command.as_str()),
+            job: results.job_words().iter().map(|word| String::from_utf8_lossy(word).into_owned()).collect(),
+            stand_ins: results.ran_over_stand_ins(),
+            kernel_replay: report.is_kernel_replay,
+            ranges: report.ranges.iter().map(|range| RangeJson::of(range, names)).collect(),
+            summaries: report.summaries.iter().map(|summary| SummaryJson::of(summary, &report.ranges)).collect(),
+            timings: times.timings.iter().map(|timing| TimingJson::of(timing, names)).collect(),
+            step: StepJson::of(times, names),
+            stragglers: times.stragglers.iter().map(|it| straggler(it, names)).collect(),
+            stragglers_unknown: times.cannot_tell.map(conclusions::cannot_tell),
+            pauses: times.pauses.iter().map(|it| pauses(it, names)).collect(),
+            next: conclusions::next_command(results),
+            nsys_reports: results.nsys_reports.iter().map(|path| path.display().to_string()).collect(),
+            ranks: ranks.into_iter().map(|it| rank(it, names)).collect(),
+            warnings: problems::sentences(report, Severity::Warning),
+            errors: problems::sentences(report, Severity::Error),
+        }
+    }
+}
+
+fn straggler(&Straggler { rank, cause, cost_ns }: &Straggler, names: Names) -> StragglerJson {
+    let cause = match cause {
+        SlowCause::Host => "host",
+        SlowCause::SlowKernels => "slow_kernels",
+        SlowCause::MoreWork => "more_work",
+        SlowCause::Unknown => "unknown",
+    };
+    StragglerJson { rank: rank.number, world: names.world(rank), cause, cost_ns }
+}
+
+fn pauses(&RankPauses { rank, times, longest_ns }: &RankPauses, names: Names) -> PausesJson {
+    PausesJson { rank: rank.number, world: names.world(rank), times, longest_ns }
+}
+
+fn rank(rank: &Rank, names: Names) -> RankJson<'_> {
+    let journal = &rank.journal;
+    RankJson {
+        rank: rank.id.number,
+        world: names.world(rank.id),
+        local_rank: journal.identity.local_rank,
+        rank_source: &journal.identity.source,
+        host: &journal.origin.host,
+        pid: journal.origin.pid,
+        chosen: journal.chosen,
+        calls: rank.calls(),
+        ranges: journal.ranges_made,
+    }
+}

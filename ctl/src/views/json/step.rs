@@ -1,0 +1,117 @@
+//! The step in a report's JSON.
+
+use rangeshim_analysis::times::{Overlap, RankParts, StepSeries, TimesResult, Timing};
+use serde::Serialize;
+
+use super::calls::{FactsJson, SizesJson};
+use super::timings::{self, BandwidthJson};
+use crate::views::words::{Names, calls, flags};
+
+#[derive(Serialize)]
+pub struct StepJson<'a> {
+    time_ns: u64,
+    steps: u64,
+    settled: bool,
+    world: Option<usize>,
+    ranks: Vec<RankPartsJson>,
+    series: Vec<SeriesJson<'a>>,
+    overlap: Vec<OverlapJson<'a>>,
+}
+
+#[derive(Serialize)]
+struct RankPartsJson {
+    rank: u32,
+    world: Option<usize>,
+    compute_ns: u64,
+    exposed_ns: u64,
+    exposed_wait_ns: u64,
+    hidden_ns: u64,
+    copies_ns: u64,
+    idle_ns: u64,
+}
+
+#[derive(Serialize)]
+struct SeriesJson<'a> {
+    label: String,
+    op: Option<&'static str>,
+    #[serde(flatten)]
+    sizes: SizesJson,
+    members: String,
+    groups: usize,
+    #[serde(flatten)]
+    facts: FactsJson<'a>,
+    per_step: u64,
+    exposed_ns: u64,
+    exposed_wait_ns: u64,
+    hidden_ns: u64,
+    transfer_ns: Option<u64>,
+    #[serde(flatten)]
+    bandwidth: BandwidthJson,
+    flags: Vec<&'static str>,
+    selector: String,
+    rank: u32,
+}
+
+#[derive(Serialize)]
+struct OverlapJson<'a> {
+    kernel: &'a str,
+    blocks: u64,
+    alone_ns: u64,
+    beside_ns: u64,
+    total_ns: u64,
+    cost_ns: i64,
+}
+
+impl StepJson<'_> {
+    /// The step in `times`, if `explain` has traced all ranks.
+    pub fn of(times: &TimesResult, names: Names) -> Option<StepJson<'_>> {
+        let step = times.step.as_ref()?;
+        Some(StepJson {
+            time_ns: step.time_ns,
+            steps: step.steps,
+            settled: step.is_settled,
+            world: names.world(step.leader),
+            ranks: step.ranks.iter().map(|it| rank_parts(it, names)).collect(),
+            series: times.step_series.iter().map(|it| series(it, &times.timings[it.most_exposed], names)).collect(),
+            overlap: step.overlaps.iter().map(overlap).collect(),
+        })
+    }
+}
+
+fn rank_parts(RankParts { rank, parts, .. }: &RankParts, names: Names) -> RankPartsJson {
+    RankPartsJson {
+        rank: rank.number,
+        world: names.world(*rank),
+        compute_ns: parts.compute_ns,
+        exposed_ns: parts.exposed_ns,
+        exposed_wait_ns: parts.exposed_wait_ns,
+        hidden_ns: parts.hidden_ns,
+        copies_ns: parts.copies_ns,
+        idle_ns: parts.idle_ns,
+    }
+}
+
+fn series<'a>(series: &'a StepSeries, most_exposed: &Timing, names: Names) -> SeriesJson<'a> {
+    SeriesJson {
+        label: calls::label(&series.key, series.sizes),
+        op: calls::op_name(&series.key),
+        sizes: series.sizes.into(),
+        members: timings::members_of(most_exposed),
+        groups: series.group_count,
+        facts: FactsJson::of(&series.facts, series.rank, names),
+        per_step: series.per_step,
+        exposed_ns: series.parts.exposed_ns,
+        exposed_wait_ns: series.parts.exposed_wait_ns,
+        hidden_ns: series.parts.hidden_ns,
+        transfer_ns: most_exposed.transfer_ns,
+        bandwidth: most_exposed.bandwidth.into(),
+        flags: flags::timing_flag_names(&most_exposed.flags),
+        selector: series.selector.to_string(),
+        rank: series.rank.number,
+    }
+}
+
+fn overlap(overlap: &Overlap) -> OverlapJson<'_> {
+    let &Overlap { blocks, alone_ns, beside_ns, total_ns, cost_ns, .. } = overlap;
+    OverlapJson { kernel: &overlap.name.demangled, blocks, alone_ns, beside_ns, total_ns, cost_ns }
+}

@@ -1,0 +1,113 @@
+//! A timing in a report's JSON.
+
+use rangeshim_analysis::job::RankId;
+use rangeshim_analysis::times::{Bandwidth, RankTiming, Timing};
+use serde::Serialize;
+
+use super::calls::{FactsJson, SizesJson};
+use crate::views::words::{Names, calls, flags, numbers_of};
+
+#[derive(Serialize)]
+pub struct TimingJson<'a> {
+    label: String,
+    op: Option<&'static str>,
+    #[serde(flatten)]
+    sizes: SizesJson,
+    dtype: Option<&'static str>,
+    nranks: u32,
+    comm: u32,
+    peer: Option<u32>,
+    calls: u32,
+    kernels: Vec<&'a str>,
+    members: String,
+    #[serde(flatten)]
+    facts: FactsJson<'a>,
+    transfer_ns: Option<u64>,
+    #[serde(flatten)]
+    bandwidth: BandwidthJson,
+    late_rank: Option<u32>,
+    late_world: Option<usize>,
+    late_share: Option<f64>,
+    late_ranks: Option<String>,
+    flags: Vec<&'static str>,
+    ranks: Vec<RankTimingJson>,
+}
+
+#[derive(Serialize)]
+struct RankTimingJson {
+    rank: u32,
+    world: Option<usize>,
+    samples: usize,
+    time_ns: u64,
+    min_ns: u64,
+    max_ns: u64,
+    total_ns: u64,
+    wait_ns: Option<u64>,
+    #[serde(flatten)]
+    bandwidth: BandwidthJson,
+}
+
+#[derive(Serialize)]
+pub struct BandwidthJson {
+    algbw_gb_s: Option<f64>,
+    busbw_gb_s: Option<f64>,
+}
+
+impl From<Bandwidth> for BandwidthJson {
+    fn from(bandwidth: Bandwidth) -> BandwidthJson {
+        BandwidthJson { algbw_gb_s: bandwidth.algorithm_gb_s, busbw_gb_s: bandwidth.bus_gb_s }
+    }
+}
+
+/// Those of `ranks` that are of `world`, as `0-3`. A list in JSON has the numbers of one world, which another key names.
+fn list_of_one_world(ranks: impl Iterator<Item = RankId>, world: usize) -> String {
+    numbers_of(ranks.filter(|rank| rank.world == world)).to_string()
+}
+
+/// The ranks that have timed a series, in the world of the first of them.
+pub fn members_of(timing: &Timing) -> String {
+    list_of_one_world(timing.ranks.iter().map(|own| own.rank), timing.ranks[0].rank.world)
+}
+
+impl TimingJson<'_> {
+    pub fn of(timing: &Timing, names: Names) -> TimingJson<'_> {
+        let call = timing.key.call;
+        let latest = timing.latest_rank();
+        let late_ranks = || timing.late_ranks.iter().map(|late| late.rank);
+        TimingJson {
+            label: calls::label(&timing.key, timing.sizes),
+            op: calls::op_name(&timing.key),
+            sizes: timing.sizes.into(),
+            dtype: call.dtype.map(|dtype| dtype.name()),
+            nranks: call.nranks,
+            comm: call.comm,
+            peer: call.peer,
+            calls: timing.calls,
+            kernels: timing.kernels.iter().map(|name| name.demangled.as_str()).collect(),
+            members: members_of(timing),
+            facts: FactsJson::of(&timing.facts, timing.ranks[0].rank, names),
+            transfer_ns: timing.transfer_ns,
+            bandwidth: timing.bandwidth.into(),
+            late_rank: latest.map(|late| late.rank.number),
+            late_world: latest.and_then(|late| names.world(late.rank)),
+            late_share: latest.map(|late| late.share),
+            late_ranks: latest.map(|late| list_of_one_world(late_ranks(), late.rank.world)),
+            flags: flags::timing_flag_names(&timing.flags),
+            ranks: timing.ranks.iter().map(|own| rank_timing(own, names)).collect(),
+        }
+    }
+}
+
+fn rank_timing(own: &RankTiming, names: Names) -> RankTimingJson {
+    RankTimingJson {
+        rank: own.rank.number,
+        world: names.world(own.rank),
+        samples: own.samples,
+        time_ns: own.median_ns,
+        min_ns: own.min_ns,
+        max_ns: own.max_ns,
+        total_ns: own.total_ns,
+        wait_ns: own.wait_ns,
+        bandwidth: own.bandwidth.into(),
+    }
+}

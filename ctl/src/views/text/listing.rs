@@ -1,0 +1,86 @@
+//! The result of `list` as text.
+
+use std::collections::BTreeSet;
+
+use rangeshim_analysis::series::listing::{ListedSeries, ListedStep, Listing};
+use rangeshim_protocol::spelling::counted;
+
+use crate::base::output::{self, cell};
+use crate::views::words::{Names, calls, numbers};
+
+/// The tables have this many rows of the step and of other calls, and each row this many sites. JSON and CSV have all.
+const STEP_ROWS: usize = 60;
+const OTHER_ROWS: usize = 6;
+const SITES_SHOWN: usize = 2;
+
+pub fn listing(listing: &Listing, names: Names) -> String {
+    let (outside_the_step, regular): (Vec<_>, Vec<_>) = listing.series.iter().partition(|it| it.per_step == Some(0));
+    let mut text = String::new();
+    if !regular.is_empty() {
+        text += &match listing.steps.is_empty() {
+            true => format!("Calls\n{}\n\n", table(&regular, STEP_ROWS, "calls", names)),
+            false => format!("In each step\n{}\n\n", table(&regular, STEP_ROWS, "per_step", names)),
+        };
+    }
+    if !outside_the_step.is_empty() {
+        text += &format!("Start-up and other calls\n{}\n\n", table(&outside_the_step, OTHER_ROWS, "calls", names));
+    }
+    if regular.iter().any(|it| it.call.op.has_algorithm() && it.call.nranks > 1 && it.facts.choices.is_empty()) {
+        text += &format!("Where a collective has no protocol, it is {}.\n", calls::NAME_DOES_NOT_TELL);
+    }
+    text.extend(listing.steps.iter().map(|step| step_line(step, names)));
+    if let Some(kernels) = &listing.kernels {
+        text += "\nKernels\n";
+        text.extend(kernels.iter().map(|name| format!(" {}\n", calls::selector_of_kernel(name))));
+    }
+    output::plain(&text)
+}
+
+fn step_line(step: &ListedStep, names: Names) -> String {
+    let calls = counted(step.calls, "call", "calls");
+    let time = cell(step.time_ns.map(|time| format!(" in {}", output::time(time))));
+    let ranks = names.list(step.ranks.iter().copied());
+    let selector = calls::selector_of_step(step);
+    format!("One whole step ({calls}{time}, seen {} times, on ranks {ranks}): --select {selector}\n", step.repeats)
+}
+
+/// A table of at most `most` of the `series`. `count_heading` stands over the column that tells how often each came.
+fn table(series: &[&ListedSeries], most: usize, count_heading: &str, names: Names) -> String {
+    let mut table = output::table();
+    table.set_header(["op", "size", "dtype", count_heading, "share", "ranks", "group", "protocol", "site", "selector"]);
+    table.add_rows(series.iter().take(most).map(|series| {
+        [
+            series.call.op.name().into(),
+            cell(numbers::sizes(series.sizes)),
+            cell(series.call.dtype.map(|dtype| dtype.name())),
+            series.per_step.filter(|calls| *calls != 0).unwrap_or(series.calls).to_string(),
+            format!("{:.1}%", 100.0 * series.share),
+            names.list(series.ranks.iter().copied()),
+            group_cell(series, names),
+            cell(calls::protocols(&series.facts)),
+            sites_cell(series),
+            series.selector.to_string(),
+        ]
+    }));
+    match series.len().saturating_sub(most) {
+        0 => table.trim_fmt(),
+        more => format!("{}\n {more} more, which move fewer bytes, are in --format json and csv.", table.trim_fmt()),
+    }
+}
+
+/// The group of the first rank of `series`, and whether other groups make the series too.
+fn group_cell(series: &ListedSeries, names: Names) -> String {
+    let Some(group) = &series.facts.group else { return format!("{} ranks", series.call.nranks) };
+    let has_other_groups =
+        group.members().is_some_and(|members| series.ranks.iter().any(|rank| !members.contains(rank)));
+    names.group_with_world(group) + if has_other_groups { ", and others" } else { "" }
+}
+
+fn sites_cell(series: &ListedSeries) -> String {
+    let sites: BTreeSet<_> = series.facts.sites.iter().map(|site| site.short_text()).collect();
+    let shown = Vec::from_iter(sites.iter().take(SITES_SHOWN).cloned()).join(", ");
+    match sites.len().saturating_sub(SITES_SHOWN) {
+        0 => shown,
+        more => format!("{shown} and {more} more"),
+    }
+}

@@ -1,0 +1,98 @@
+//! Words for a series of calls: its label, its sites, and how NCCL ran it.
+
+use std::collections::BTreeSet;
+
+use rangeshim_analysis::series::listing::ListedStep;
+use rangeshim_analysis::series::{CallFacts, LaunchShape, SeriesKey, SizeRange};
+use rangeshim_protocol::spelling::counted;
+use rangeshim_protocol::{Call, Choice, KernelName, Site};
+
+use super::names::{Names, numbers_of};
+use super::numbers;
+
+/// Said of a collective's protocol. NCCL's kernel names all say `RING_LL`, whatever it has chosen.
+pub const NAME_DOES_NOT_TELL: &str = "not known, and the kernel's name does not tell";
+
+const SITES_SHOWN: usize = 4;
+
+/// The label of a series with these `sizes`, as `allreduce 4KiB float32 comm=0`.
+pub fn label(key: &SeriesKey, sizes: SizeRange) -> String {
+    label_of_launch(&key.call, key.launch, numbers::sizes(sizes))
+}
+
+/// The label without the sizes that another run may draw differently, so that two runs can be compared by it.
+pub fn subject(key: &SeriesKey, sizes: SizeRange) -> String {
+    let size = if sizes.varies() { Some("varying".into()) } else { numbers::sizes(sizes) };
+    label_of_launch(&key.call, key.launch, size)
+}
+
+/// The label of a `launch` that begins with `first_call`. `size` is the text for the size of all its calls.
+pub fn label_of_launch(first_call: &Call, launch: LaunchShape, size: Option<String>) -> String {
+    let count = launch.operations;
+    let content = match count {
+        _ if launch.is_mixed => format!("{count} different calls of {} in all", size.unwrap_or_default()),
+        1 => first_call.with_size_as(size),
+        _ => format!("{count} calls of {} in all", first_call.with_size_as(size)),
+    };
+    match launch.graph_kernels {
+        Some(kernels) => format!("whole graph of {} with {content}", counted(kernels.into(), "kernel", "kernels")),
+        None if count == 1 => content,
+        None => format!("group with {content}"),
+    }
+}
+
+/// The op of a series. A group or a graph of different calls has none.
+pub fn op_name(key: &SeriesKey) -> Option<&'static str> {
+    (!key.launch.is_mixed).then(|| key.call.op.name())
+}
+
+/// The members of the calls' group, as `0-3`, if all have left a journal and are of one world.
+pub fn members(facts: &CallFacts) -> Option<String> {
+    let members = facts.group.as_ref()?.members()?;
+    (members.first()?.world == members.last()?.world).then(|| numbers_of(members.iter().copied()).to_string())
+}
+
+/// The selector for one range around the whole of `step`.
+pub fn selector_of_step(step: &ListedStep) -> String {
+    format!("skip={},span={}", step.calls_before, step.calls)
+}
+
+pub fn selector_of_kernel(name: &str) -> String {
+    format!("kernel={name}")
+}
+
+/// NCCL's algorithms and protocols for the calls, as `RING LL`, or `RING LL or RING SIMPLE` where sizes decide.
+pub fn protocols(facts: &CallFacts) -> Option<String> {
+    let ways: BTreeSet<_> = facts.choices.iter().map(|it| format!("{} {}", it.algorithm, it.protocol)).collect();
+    (!ways.is_empty()).then(|| Vec::from_iter(ways).join(" or "))
+}
+
+/// The protocols with their channels. If they are not known, and one of `kernels` has a name that would be taken for the
+/// answer, this is a warning instead.
+fn protocols_with_channels<'a>(facts: &CallFacts, mut kernels: impl Iterator<Item = &'a KernelName>) -> Option<String> {
+    let Some(ways) = protocols(facts) else {
+        let could_mislead = kernels.any(|name| name.is_nccl() && !name.base.contains("SendRecv"));
+        return could_mislead.then(|| NAME_DOES_NOT_TELL.into());
+    };
+    let channels = || facts.choices.iter().map(|choice| choice.channels);
+    match (channels().min()?, channels().max()?) {
+        _ if facts.choices.len() == 1 => facts.choices.first().map(Choice::to_string),
+        (least, most) if least == most => Some(format!("{ways}, channels: {most}")),
+        (least, most) => Some(format!("{ways}, {least} to {most} channels")),
+    }
+}
+
+/// One thing that is known of some calls, under a heading such as `site`.
+pub type Fact = (&'static str, String);
+
+/// The protocol, the group and the sites of some calls, which have launched `kernels`.
+pub fn facts<'a>(facts: &CallFacts, kernels: impl Iterator<Item = &'a KernelName>, names: Names) -> Vec<Fact> {
+    let mut all = Vec::from_iter(protocols_with_channels(facts, kernels).map(|text| ("protocol", text)));
+    all.extend(facts.group.as_ref().map(|group| ("group", names.group_with_world(group))));
+    let sites: BTreeSet<_> = facts.sites.iter().map(Site::to_string).collect();
+    all.extend(sites.iter().take(SITES_SHOWN).map(|site| ("site", site.clone())));
+    if sites.len() > SITES_SHOWN {
+        all.push(("site", format!("and {} more", sites.len() - SITES_SHOWN)));
+    }
+    all
+}

@@ -1,0 +1,166 @@
+//! Words for figures and findings.
+
+use rangeshim_analysis::counters::figures::findings::{Finding, Rule, Seen};
+use rangeshim_analysis::counters::figures::{DataPath, Figure, FigureSource, FigureSubject, Unit};
+use rangeshim_protocol::size;
+
+use crate::base::output::{significant, time};
+
+const UNTESTED: &str = "This rule has never met real hardware.";
+
+/// What warps are doing under each of NVIDIA's stall reasons.
+const STALLS: [(&str, &str); 17] = [
+    ("barrier", "waiting at a barrier"),
+    ("branch_resolving", "waiting for a branch"),
+    ("dispatch_stall", "held by the dispatcher"),
+    ("drain", "ended, with writes under way"),
+    ("imc_miss", "waiting for constants"),
+    ("lg_throttle", "queued for global memory"),
+    ("long_scoreboard", "waiting for memory"),
+    ("math_pipe_throttle", "queued for arithmetic"),
+    ("membar", "waiting at a memory fence"),
+    ("mio_throttle", "queued for shared memory"),
+    ("no_instruction", "waiting for instructions"),
+    ("not_selected", "ready, and not picked"),
+    ("selected", "issuing"),
+    ("short_scoreboard", "waiting for shared memory"),
+    ("sleeping", "asleep"),
+    ("tex_throttle", "queued for textures"),
+    ("wait", "in a fixed latency"),
+];
+
+/// What a figure is of, in words.
+pub fn label(subject: &FigureSubject) -> String {
+    let words = match subject {
+        FigureSubject::Path(DataPath::Dram) => "DRAM",
+        FigureSubject::Path(DataPath::L2) => "L2",
+        FigureSubject::Path(DataPath::L1) => "L1",
+        FigureSubject::Path(DataPath::PcieIn) => "PCIe in",
+        FigureSubject::Path(DataPath::PcieOut) => "PCIe out",
+        FigureSubject::Path(DataPath::NvlinkIn) => "NVLink in",
+        FigureSubject::Path(DataPath::NvlinkOut) => "NVLink out",
+        FigureSubject::Path(DataPath::PeerMemory) => "peer memory",
+        FigureSubject::Path(DataPath::HostMemory) => "host memory",
+        FigureSubject::Path(DataPath::HostWrites) => "host memory, writes",
+        FigureSubject::NvlinkOverhead => "NVLink's own overhead",
+        FigureSubject::Instructions => "instructions",
+        FigureSubject::Sms => "SMs held",
+        FigureSubject::Stall(reason) => match STALLS.iter().find(|(known, _)| known == reason) {
+            Some((_, words)) => words,
+            None => return format!("stalled by {reason}"),
+        },
+    };
+    words.into()
+}
+
+pub fn unit(unit: Unit) -> &'static str {
+    match unit {
+        Unit::BytesPerPayloadByte => "B/B",
+        Unit::GigabytesPerSecond => "GB/s",
+        Unit::PercentOfPeak => "% of peak",
+        Unit::PercentOfData => "% of its data",
+        Unit::InstructionsPerKib => "inst/KiB",
+        Unit::Sms => "SM",
+        Unit::PercentOfGpu => "% of the GPU",
+        Unit::PercentOfWarps => "% of warps",
+    }
+}
+
+/// The metrics that `figure` is made from, or else where it comes from.
+pub fn sources(figure: &Figure) -> Vec<&str> {
+    Vec::from_iter(figure.from.iter().map(|source| match source {
+        FigureSource::Metric(name) => name,
+        FigureSource::DriversDramPeak => "the driver's memory clock and bus width",
+        FigureSource::LaunchGrid => "the launch's grid",
+        FigureSource::NcclChannels => "NCCL's channels",
+    }))
+}
+
+/// A figure's value with its unit, as `1.50 B/B` or `62.9% of peak`.
+pub fn with_unit(figure: &Figure) -> String {
+    let number = match figure.value {
+        whole if whole.fract() == 0.0 => whole.to_string(),
+        ..0.001 => "<0.001".into(),
+        other => significant(other),
+    };
+    let unit = unit(figure.unit);
+    if unit.starts_with('%') { format!("{number}{unit}") } else { format!("{number} {unit}") }
+}
+
+/// The name of `rule` in JSON, which is a public interface.
+pub fn rule_name(rule: Rule) -> &'static str {
+    match rule {
+        Rule::MostlyWaited => "mostly_waited",
+        Rule::LatePeer => "late_peer",
+        Rule::ThroughHostMemory => "through_host_memory",
+        Rule::OverPcie => "over_pcie",
+        Rule::GpuToGpu => "gpu_to_gpu",
+        Rule::StayedOnGpu => "stayed_on_gpu",
+        Rule::LlFlags => "ll_flags",
+        Rule::Ll128Flags => "ll128_flags",
+        Rule::NvlinkOverhead => "nvlink_overhead",
+        Rule::TooSmall => "too_small",
+        Rule::NearPeak => "near_peak",
+    }
+}
+
+/// What `rule` says of any collective that it holds for.
+pub fn rule_sentence(rule: Rule) -> String {
+    let text = match rule {
+        Rule::MostlyWaited => "It mostly waited for its peers, so its counts are largely of spinning.",
+        Rule::LatePeer => "A peer arrives late; `rangeshim explain` tells why, and what that costs.",
+        Rule::ThroughHostMemory => {
+            "Data went through host memory, and not from GPU to GPU; NCCL_DEBUG=INFO names the transport."
+        }
+        Rule::OverPcie => "Data left the GPU over PCIe; --metrics paths tells whether through host memory.",
+        Rule::GpuToGpu => "Data went straight from GPU to GPU.",
+        Rule::StayedOnGpu => "Data stayed on the GPU that its ranks share, so this says nothing of any link.",
+        Rule::LlFlags => {
+            "The LL protocol's flags double the bytes sent. It suits small messages; NCCL_PROTO can force it on large ones."
+        }
+        Rule::Ll128Flags => "The LL128 protocol's flags add 8 bytes to each 120 sent.",
+        Rule::NvlinkOverhead => "NVLink's own packets add to the bytes sent, on top of any flags of NCCL's protocol.",
+        Rule::TooSmall => {
+            "It is too small to be bound by bandwidth: fewer, larger calls would help, and a faster link would not."
+        }
+        Rule::NearPeak => "It runs near the peak of one of its paths.",
+    };
+    if rule.has_met_real_hardware() { text.into() } else { format!("{text} {UNTESTED}") }
+}
+
+/// The observation that a finding rests on, as a clause.
+pub fn evidence(seen: &Seen) -> String {
+    let per_sent = |bytes: &f64, route: &str| format!("{bytes:.2} bytes {route}, for each that a ring sends");
+    match seen {
+        Seen::Waiting(pass) => format!("{} of {}", time(pass.wait_ns), time(pass.time_ns)),
+        Seen::Turns => "they take turns on its GPU".into(),
+        Seen::LatePeer(peer) => format!("rank {}, by {}", peer.rank, time(peer.late_ns)),
+        Seen::Moved { path, per_sent_byte } => match path {
+            DataPath::HostWrites => per_sent(per_sent_byte, "of writes to it in L2's counts"),
+            DataPath::PeerMemory => per_sent(per_sent_byte, "of peer memory in L2's counts"),
+            DataPath::NvlinkOut => per_sent(per_sent_byte, "out over NVLink"),
+            _ => per_sent(per_sent_byte, "out over PCIe"),
+        },
+        Seen::LeftTheGpu { per_sent_byte } => per_sent(per_sent_byte, "out of the GPU"),
+        Seen::Protocol(name) => format!("NCCL chose {name}"),
+        Seen::Overhead { percent } => format!("{}% more", significant(*percent)),
+        Seen::SendsAtMost { bytes } => format!("it sends {} at most", size::format(*bytes)),
+        Seen::Fullest { subject, percent_of_peak } => format!("{}, at {percent_of_peak:.0}%", label(subject)),
+    }
+}
+
+/// The rule's sentence, and then the evidence.
+pub fn finding(finding: &Finding) -> String {
+    format!("{} Seen: {}.", rule_sentence(finding.rule), evidence(&finding.seen))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_rule_that_never_met_hardware_says_so() {
+        assert!(rule_sentence(Rule::GpuToGpu).ends_with("never met real hardware."));
+        assert!(!rule_sentence(Rule::LlFlags).contains("never"));
+    }
+}

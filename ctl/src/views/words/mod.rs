@@ -1,0 +1,14 @@
+//! The words and sentences that all views share.
+
+pub mod calls;
+pub mod conclusions;
+pub mod figures;
+pub mod flags;
+mod names;
+pub mod numbers;
+pub mod problems;
+pub mod ranges;
+pub mod steps;
+pub mod verdicts;
+
+pub use self::names::{Names, numbered, numbers_of};

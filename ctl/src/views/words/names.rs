@@ -1,0 +1,179 @@
+//! How ranks and groups are named. A job may have several worlds, so a rank's number is not always enough.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use rangeshim_analysis::job::{Group, Job, RankId};
+use rangeshim_protocol::Ranks;
+
+/// A list of ranks in a sentence is cut short after this many characters.
+const LONGEST_LIST: usize = 60;
+/// A group is told by its size and its first rank if its list is longer than this.
+const LONGEST_LIST_OF_A_GROUP: usize = 32;
+
+#[derive(Clone, Copy, Default)]
+pub struct Names {
+    has_several_worlds: bool,
+    /// The world whose ranks go by their numbers alone.
+    home: Option<usize>,
+}
+
+/// The numbers of `ranks`, whatever their worlds.
+pub fn numbers_of(ranks: impl IntoIterator<Item = RankId>) -> Ranks {
+    Ranks::of(ranks.into_iter().map(|rank| rank.number))
+}
+
+/// As `rank 3` or `ranks 0-2`. A long list is cut short, and then says how many ranks it has.
+pub fn numbered(numbers: impl IntoIterator<Item = u32>) -> String {
+    let numbers = BTreeSet::from_iter(numbers);
+    let list = Ranks::of(numbers.iter().copied()).to_string();
+    match list.get(..LONGEST_LIST).and_then(|start| start.rsplit_once(',')) {
+        Some((start, _)) => format!("{} ranks ({start},…)", numbers.len()),
+        None if numbers.len() == 1 => format!("rank {list}"),
+        None => format!("ranks {list}"),
+    }
+}
+
+impl Names {
+    /// Names for `job`. If only one of its worlds has not been replaced, a plain number means a rank of that one.
+    pub fn of(job: &Job) -> Names {
+        let mut current = (0..job.worlds().len()).filter(|world| !job.worlds()[*world].is_replaced);
+        let first = current.next();
+        Names { has_several_worlds: job.worlds().len() > 1, home: if current.next().is_none() { first } else { None } }
+    }
+
+    /// Names for a text that stands under the heading of `world`.
+    pub fn within(self, world: usize) -> Names {
+        Names { home: Some(world), ..self }
+    }
+
+    pub fn has_several_worlds(self) -> bool {
+        self.has_several_worlds
+    }
+
+    /// The world of `rank` as JSON gives it, which is not at all where there is only one.
+    pub fn world(self, rank: RankId) -> Option<usize> {
+        self.has_several_worlds.then_some(rank.world)
+    }
+
+    /// What follows the numbers of ranks of `world`.
+    fn suffix(self, world: usize) -> String {
+        if !self.has_several_worlds || self.home == Some(world) { String::new() } else { format!(" of world {world}") }
+    }
+
+    /// As `3`, or `3 of world 1`.
+    pub fn number(self, rank: RankId) -> String {
+        format!("{}{}", rank.number, self.suffix(rank.world))
+    }
+
+    /// As `rank 3`, or `rank 3 of world 1`.
+    pub fn rank(self, rank: RankId) -> String {
+        format!("rank {}", self.number(rank))
+    }
+
+    /// As `0-3`, or `0 of world 0 and 1-2 of world 1`.
+    pub fn list(self, ranks: impl IntoIterator<Item = RankId>) -> String {
+        self.world_by_world(ranks, |numbers| Ranks::of(numbers).to_string())
+    }
+
+    /// As `ranks 0-3`, or `rank 0 of world 0 and ranks 1-2 of world 1`.
+    pub fn ranks(self, ranks: impl IntoIterator<Item = RankId>) -> String {
+        self.world_by_world(ranks, numbered)
+    }
+
+    fn world_by_world(self, ranks: impl IntoIterator<Item = RankId>, tell: impl Fn(Vec<u32>) -> String) -> String {
+        let mut by_world = BTreeMap::<usize, Vec<u32>>::new();
+        for rank in ranks {
+            by_world.entry(rank.world).or_default().push(rank.number);
+        }
+        // Beside ranks of another world, plain numbers would seem to be of that one too.
+        let names = if by_world.len() > 1 { Names { home: None, ..self } } else { self };
+        Vec::from_iter(by_world.into_iter().map(|(world, numbers)| tell(numbers) + &names.suffix(world))).join(" and ")
+    }
+
+    /// A group for a table, as `tp: ranks 0-7`. Where the job has several worlds, it begins with the group's own.
+    pub fn group_with_world(self, group: &Group) -> String {
+        match only_world(group) {
+            Some(world) if self.has_several_worlds => format!("[world {world}] {}", self.within(world).group(group)),
+            _ => self.group(group),
+        }
+    }
+
+    /// A group by its name and the shortest account of its members, as `tp: ranks 0-7` or `every 8th from 3`.
+    pub fn group(self, group: &Group) -> String {
+        let members = match (group.members(), only_world(group)) {
+            (None, _) => format!("{} ranks", group.nranks),
+            (Some(members), None) => self.ranks(members.iter().copied()),
+            (Some(members), Some(world)) => {
+                members_in_short(&Vec::from_iter(members.iter().map(|rank| rank.number))) + &self.suffix(world)
+            }
+        };
+        match &group.name {
+            Some(name) => format!("{}: {members}", name.escape_debug()),
+            None => members,
+        }
+    }
+}
+
+/// The world of the members of `group`, unless they are of several.
+fn only_world(group: &Group) -> Option<usize> {
+    let world = group.seen.first()?.world;
+    (group.seen.last()?.world == world).then_some(world)
+}
+
+/// `numbers` are in order, and there is at least one.
+fn members_in_short(numbers: &[u32]) -> String {
+    let strides = Vec::from_iter(BTreeSet::from_iter(numbers.windows(2).map(|pair| pair[1] - pair[0])));
+    let list = Ranks::of(numbers.iter().copied()).to_string();
+    match *strides.as_slice() {
+        [] => format!("rank {list}"),
+        [stride] if stride > 1 && numbers.len() > 2 => {
+            format!("every {stride}{} from {}", ordinal_ending(stride), numbers[0])
+        }
+        _ if list.len() > LONGEST_LIST_OF_A_GROUP => format!("{} ranks from {}", numbers.len(), numbers[0]),
+        _ => format!("ranks {list}"),
+    }
+}
+
+fn ordinal_ending(number: u32) -> &'static str {
+    match (number % 100, number % 10) {
+        (11..=13, _) => "th",
+        (_, 1) => "st",
+        (_, 2) => "nd",
+        (_, 3) => "rd",
+        _ => "th",
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn text(name: Option<&str>, nranks: u32, seen: impl IntoIterator<Item = u32>) -> String {
+        let seen = seen.into_iter().map(|number| RankId { world: 0, number }).collect();
+        Names::default().group(&Group { name: name.map(String::from), nranks, seen })
+    }
+
+    #[test]
+    fn a_group_is_told_by_its_name_and_the_shortest_account_of_its_members() {
+        assert_eq!(text(Some("tp"), 8, 0..8), "tp: ranks 0-7");
+        assert_eq!(text(None, 4, (3..32).step_by(8)), "every 8th from 3");
+        assert_eq!(
+            [text(None, 2, [1, 3]), text(None, 3, [0, 2, 4]), text(None, 1, [5])],
+            ["ranks 1,3", "every 2nd from 0", "rank 5"]
+        );
+        assert_eq!(text(None, 30, (0..30).map(|rank| rank * rank)), "30 ranks from 0");
+    }
+
+    #[test]
+    fn members_are_not_guessed_where_some_left_no_journal() {
+        assert_eq!(text(None, 16, 0..8), "16 ranks");
+    }
+
+    #[test]
+    fn a_rank_is_named_with_its_world_wherever_its_number_could_mean_another() {
+        let names = Names { has_several_worlds: true, home: Some(1) };
+        let [trainer, first, second] = [(0, 0), (1, 0), (1, 1)].map(|(world, number)| RankId { world, number });
+        assert_eq!([names.ranks([first, second]), names.rank(trainer)], ["ranks 0-1", "rank 0 of world 0"]);
+        assert_eq!(names.ranks([trainer, first, second]), "rank 0 of world 0 and ranks 0-1 of world 1");
+    }
+}

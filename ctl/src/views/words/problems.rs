@@ -1,0 +1,223 @@
+//! The sentence for each warning and error of a report.
+
+use std::collections::HashSet;
+
+use indicatif::HumanCount;
+use rangeshim_analysis::counters::NoGpuWork;
+use rangeshim_analysis::report::{Problem, ProblemKind, Report, Severity, Shortfall};
+use rangeshim_analysis::times::{NoStep, TimesGap, Untraced};
+use rangeshim_protocol::note::{Failure, FailureKind};
+use rangeshim_protocol::reading::Reading;
+use rangeshim_protocol::spelling::counted;
+use rangeshim_protocol::{Ranks, journal, metrics, silence, times, trace};
+
+use super::names::Names;
+use super::ranges;
+use crate::nvidia::ncu_advice;
+
+pub const NO_NCCL: &str = "no process of the job made an NCCL communicator. It may have ended before that, have one rank, \
+                           or have been started in a way that drops LD_PRELOAD";
+
+/// After this many matches that were other calls, an incomplete reading is suspected of being of a start-up call.
+const MATCHES_THAT_SUGGEST_START_UP: u64 = 8;
+
+/// The sentences for the problems of `report` that have this `severity`.
+pub fn sentences(report: &Report, severity: Severity) -> Vec<String> {
+    sentences_for(report, |problem| problem.severity == severity)
+}
+
+/// The sentences for the problems of `report` that are `wanted`. One that several ranks have in common comes once.
+pub fn sentences_for(report: &Report, wanted: impl Fn(&Problem) -> bool) -> Vec<String> {
+    let names = Names::of(&report.job);
+    let mut said = HashSet::new();
+    let all = report.problems.iter().filter(|problem| wanted(problem)).map(|problem| sentence(&problem.kind, names));
+    all.filter(|sentence| said.insert(sentence.clone())).collect()
+}
+
+fn sentence(kind: &ProblemKind, names: Names) -> String {
+    match kind {
+        ProblemKind::Unreadable(message) => message.clone(),
+        ProblemKind::LibraryNote(note) => note.text.clone(),
+        ProblemKind::StaleCopy(rank) => {
+            format!("the journal of {} is a stale copy, so what it did after that is unknown", names.rank(*rank))
+        }
+        ProblemKind::SelectorsFellShort(journal) => silence::explain(journal).concat(),
+        ProblemKind::RangesUndescribed { rank, made, described } => {
+            format!("{} made {made} ranges, and its journal describes the first {described}", names.rank(*rank))
+        }
+        ProblemKind::CallsUntimed { rank, count } => format!(
+            "{} of {} could not be timed: NCCL launched no kernel that could be told to be the call's, or more than {} \
+             were waiting to be read, or the GPU had not finished it at the end, or it was a send or a receive under \
+             CUDA_DEVICE_MAX_CONNECTIONS=1, where timing one can hang the job",
+            counted(*count, "call", "calls"),
+            names.rank(*rank),
+            HumanCount(times::MOST_PENDING as u64)
+        ),
+        ProblemKind::CallsUntallied { rank, count, of_all } => format!(
+            "a journal's room for distinct calls ran out: {count} of {}'s {of_all} calls are only counted",
+            names.rank(*rank)
+        ),
+        ProblemKind::SitesLost(rank) => format!(
+            "{} called NCCL from more lines than its journal has room for, so some sites are missing",
+            names.rank(*rank)
+        ),
+
+        ProblemKind::NoNccl => NO_NCCL.into(),
+        ProblemKind::NothingMeasured => "this run had a selection, and measured nothing".into(),
+        ProblemKind::NoAnswerYet => {
+            "the latest policy has no answer yet; the job is still running, so ask again soon".into()
+        }
+        ProblemKind::NobodyChosen { asked, seen, source } => {
+            format!("no process was rank {asked}: the ranks seen were {seen}, by {source}")
+        }
+        ProblemKind::PolicyChoseNobody { seen } => {
+            format!("the latest policy has chosen none of the job's ranks, which are {seen}")
+        }
+        ProblemKind::ChosenRanksMissing(ranks) => format!("this run has nothing from the chosen ranks {ranks}"),
+        ProblemKind::SeveralJobs(worlds) => format!(
+            "several commands have put {} jobs here that share no communicator, as worlds {}. Each is judged by itself, and \
+             the command line is only the first's; give each job an --out of its own",
+            worlds.len(),
+            Ranks::of(worlds.iter().map(|world| *world as u32))
+        ),
+
+        ProblemKind::MetricsDropped(names) => metrics::dropped_message(names),
+        ProblemKind::PassesWithoutResult(rank) => {
+            format!("{} took passes of counters, and the run has no result of them", names.rank(*rank))
+        }
+        ProblemKind::ReadingIncomplete { reading, shortfall, more_rows } => match *more_rows as u64 {
+            0 => incomplete_reading(reading, shortfall),
+            more => {
+                format!(
+                    "{}. {} incomplete",
+                    incomplete_reading(reading, shortfall),
+                    counted(more, "more row is", "more rows are")
+                )
+            }
+        },
+        ProblemKind::TooFewResults { rank, selector, complete, asked } => {
+            format!("`{selector}` has only {complete} of {asked} results on {}", names.rank(*rank))
+        }
+
+        ProblemKind::TurnStalled { ranks, timeout } => {
+            format!("the job stalled for {timeout} in the turn of rank {ranks}, and was ended; see `rangeshim status`")
+        }
+        ProblemKind::TurnUnfinished(ranks) => {
+            format!("the profile of rank {ranks} is unfinished: it is still running, or was interrupted")
+        }
+        ProblemKind::NcuError(error) => ncu_advice::explain(error),
+        ProblemKind::PassesDiffer { number, ranges } => {
+            let [one, other] = ranges.each_ref().map(|range| work_in(range, *number));
+            format!(
+                "the passes did not choose the same work, so no metric is shown: one had {one}, and another had {other}"
+            )
+        }
+        ProblemKind::RangeWithoutResult { number, range, why, log } => {
+            format!("the range `{}` {}. ncu's log is {}", range.label(*number), ranges::no_result(*why), log.display())
+        }
+
+        ProblemKind::TimesGap(gap) => gap_in_the_times(gap, names),
+        ProblemKind::NoStep(why) => format!("no step was explained: {}", no_step(*why)),
+    }
+}
+
+/// What `range` has held on the rank with this `number`.
+fn work_in(range: &journal::Range, number: u32) -> String {
+    let launches = counted(range.launches, "launch", "launches");
+    format!("`{}` at sequence {} with {launches}", range.label(number), range.sequence)
+}
+
+/// How far `reading` has come, why it has come no further, and what would help.
+fn incomplete_reading(reading: &Reading, shortfall: &Shortfall) -> String {
+    let cause = match shortfall {
+        Shortfall::PassedOver => "its calls were passed over, and a warning says why",
+        Shortfall::Failed(failure) => &failure.text,
+        Shortfall::UnderWay => "it is still under way",
+        Shortfall::JobEnded => "the job ended",
+    };
+    let has_job_ended =
+        matches!(shortfall, Shortfall::JobEnded | Shortfall::Failed(Failure { kind: FailureKind::JobEnded, .. }));
+    let advice = if has_job_ended && reading.passes_needed == 0 && reading.took_turns {
+        ". It was waiting for another rank on the same GPU".into()
+    } else if reading.unlike >= MATCHES_THAT_SUGGEST_START_UP {
+        format!(". {}", may_be_of_start_up(reading))
+    } else if has_job_ended {
+        ". Each pass takes another occurrence of the same call: run more steps, or ask for fewer metrics".into()
+    } else if let Shortfall::Failed(Failure { kind: FailureKind::NoGpuWork, .. }) = shortfall {
+        format!(": {}", ranges::no_gpu_work(NoGpuWork::of(reading.range.call())))
+    } else {
+        String::new()
+    };
+    let progress = match reading.passes_needed {
+        0 => "no counters".into(),
+        needed => format!("{} of its {}", reading.passes.len(), counted(needed.into(), "pass", "passes")),
+    };
+    format!("`{}` has {progress}: {cause}{advice}", reading.range.label(reading.rank))
+}
+
+/// The advice for a reading whose call has not come again, while many other matches have.
+pub fn may_be_of_start_up(reading: &Reading) -> String {
+    format!(
+        "{} or more later matches were other calls, so if this one is of start-up, avoid it with skip= or size=",
+        reading.unlike
+    )
+}
+
+fn gap_in_the_times(gap: &TimesGap, names: Names) -> String {
+    let list = |ranks: &[_]| names.list(ranks.iter().copied());
+    match gap {
+        TimesGap::WithoutJournal(ranks) => {
+            format!("ranks {} have left times, and no journal that can be read", list(ranks))
+        }
+        TimesGap::Untraced { ranks, why } => format!(
+            "ranks {} have no trace, so only NCCL's calls were timed, as by `run --time`: {}",
+            list(ranks),
+            untraced(why)
+        ),
+        TimesGap::LeftOut(ranks) => {
+            format!("ranks {} are left out: they timed no call in the traced steps, or saved no trace", list(ranks))
+        }
+        TimesGap::ApartFromTheLeader { ranks, leader } => format!(
+            "no call of these steps links ranks {} to {}. If they keep a pace of their own, their parts are not those of \
+             their own steps, and a straggler among them is missed",
+            list(ranks),
+            names.rank(*leader)
+        ),
+        TimesGap::Unsettled => {
+            "the step had not yet repeated for long, so it may be a micro-batch or part of the start-up".into()
+        }
+        TimesGap::StepOfOneWorld(world) => {
+            format!("this run has several worlds, and the step is that of world {world}")
+        }
+    }
+}
+
+fn untraced(why: &Untraced) -> String {
+    match why {
+        Untraced::Unavailable(reason) => reason.clone(),
+        Untraced::RecordsDropped => format!(
+            "records were dropped, since a process keeps {} at most; ask for fewer --steps",
+            HumanCount(trace::MOST_RECORDS as u64)
+        ),
+        Untraced::KernelsDoNotFitLaunches => {
+            "the kernels that CUPTI recorded do not fit the launches that were seen".into()
+        }
+    }
+}
+
+fn no_step(why: NoStep) -> &'static str {
+    match why {
+        NoStep::JournalsMissing => "journals are missing or damaged",
+        NoStep::NoNccl => NO_NCCL,
+        NoStep::WindowsMissing => "the run has times, and its windows in traces/ are missing",
+        NoStep::NoKernelLaunched => {
+            "no call of NCCL's launched a kernel, as none does on a communicator of one rank, or times/ has been lost"
+        }
+        NoStep::EndedTooSoon => {
+            "the job ended, or stopped making its steps, before all ranks had traced one. Give it more steps"
+        }
+        NoStep::NothingRepeated => {
+            "no step showed in the calls of rank 0. One must come a few times; `rangeshim list` shows what the job calls"
+        }
+    }
+}

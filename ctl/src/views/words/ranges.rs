@@ -1,0 +1,210 @@
+//! Words for a range: its label, its notes, and the rows of its figures and metrics.
+
+use rangeshim_analysis::counters::figures::{Figure, Unit, counts};
+use rangeshim_analysis::counters::{
+    JudgedRange, MeasuredRange, Metric, NoGpuWork, NoResult, NvlinkBytes, RangeNote, Summary,
+};
+use rangeshim_analysis::report::Report;
+use rangeshim_protocol::size;
+use rangeshim_protocol::spelling::counted;
+
+use super::{figures, flags, numbers};
+use crate::base::output::{cell, significant, time};
+
+/// A stall is shown from this percentage of warps on. JSON and CSV have them all.
+const LEAST_STALL_SHOWN: f64 = 1.0;
+
+const SPINNING: &str = "its counts include the spinning";
+
+pub const EACH_FOOTNOTE: &str = "Paths show the bytes moved for each byte of payload, which are many where the payload is tiny. Times are \
+medians over the passes.\nCaches are not flushed. All figures and raw metrics are in `rangeshim report --format html`, json and csv.";
+
+const FIGURES_FOOTNOTE: &str =
+    "B/B is bytes moved for each byte of payload. GB/s and shares of a peak are over the kernel's own time.";
+
+const NCU_FOOTNOTE: &str = "Raw durations, per-second and percent-of-elapsed metrics are over ncu's whole range, which can be \
+100 times\nlonger than the collective in it. Counts include any time spent spinning for a peer.";
+
+const COUNTERS_FOOTNOTE: &str = "Each pass is another occurrence of the call. Raw durations, per-second and percent-of-elapsed metrics \
+are over\nCUPTI's whole range, which can be 100 times longer than the kernel time. Caches are not flushed.";
+
+/// What a reader must know of the kinds of metrics that `report` has outside the table of `--each`.
+pub fn footnotes(report: &Report) -> Vec<&'static str> {
+    let measured = || report.ranges.iter().filter(|it| !it.range.metrics.is_empty() && !it.range.is_one_of_each());
+    let all = [
+        (
+            measured().flat_map(|it| &it.figures).any(|figure| figure.unit == Unit::BytesPerPayloadByte),
+            FIGURES_FOOTNOTE,
+        ),
+        (!report.is_kernel_replay && measured().any(|it| it.range.reading().is_none()), NCU_FOOTNOTE),
+        (measured().any(|it| it.range.reading().is_some()), COUNTERS_FOOTNOTE),
+    ];
+    all.into_iter().filter(|(applies, _)| *applies).map(|(_, text)| text).collect()
+}
+
+/// The range's NVTX label, with the sizes of its series where those vary.
+pub fn label(range: &MeasuredRange) -> String {
+    format!("{} #{} rank={}", subject(range), range.recorded.occurrence, range.rank.number)
+}
+
+/// The label without what differs between occurrences and ranks.
+pub fn subject(range: &MeasuredRange) -> String {
+    range.recorded.subject_with_size_as(numbers::sizes(range.sizes))
+}
+
+pub fn note(note: &RangeNote) -> String {
+    match note {
+        RangeNote::NotEnded => "it has not ended: the job stopped inside it, or is still there".into(),
+        RangeNote::OpenWhenCopied => "it was open when its journal was last copied".into(),
+        RangeNote::WholeGraph => "it holds a whole CUDA graph, so its numbers are not those of one call".into(),
+        RangeNote::CutShort => "it ended before its span's last match".into(),
+        RangeNote::Extended => "it could not end on time, so it may hold later work".into(),
+        RangeNote::ErrorInside => "NCCL or the profiler returned an error inside it".into(),
+        RangeNote::SiblingsKernels => {
+            "it also holds the NCCL kernels of another rank on its GPU, and its counts are of them all".into()
+        }
+        RangeNote::NoResult(why) => format!("it {}", no_result(*why)),
+        RangeNote::OfAnEarlierRequest(serial) => {
+            format!("it answers an earlier policy, of {}", date_of_policy(*serial))
+        }
+        RangeNote::OfAnEarlierProcess => "it is of an earlier process of this rank".into(),
+        RangeNote::OutsideTheStep => "it is of another phase of the job than the step that was found".into(),
+        RangeNote::OnlySmallPasses(sizes) => format!(
+            "its passes were all of {}, so its time and figures are not those of its larger calls",
+            cell(numbers::sizes(*sizes))
+        ),
+        RangeNote::MetricsLeftOut(names) => {
+            format!("its sizes vary, so it leaves out what needs equal work in several passes: {}", names.join(", "))
+        }
+        RangeNote::ReceivedMore { sent, received } => format!(
+            "it received {} in a pass that sent {}, and its payload is only what it sends",
+            size::format(*received),
+            size::format(*sent)
+        ),
+        RangeNote::PassesDisagree { shortest_ns, longest_ns } => format!(
+            "its passes disagree: they took {} to {}. If a slow one waited for a peer, {SPINNING}",
+            time(*shortest_ns),
+            time(*longest_ns)
+        ),
+        RangeNote::PeerCameLate { wait_ns } => {
+            format!("a peer came up to {} after its launch, and {SPINNING}", time(*wait_ns))
+        }
+        RangeNote::TooLongForItsSize { time_ns } => format!(
+            "it took up to {}, too long for its size: it waited for a peer or a slow link, and {SPINNING}",
+            time(*time_ns)
+        ),
+        RangeNote::SeveralLaunches => {
+            "it holds several launches, so its time cannot tell whether one waited for a peer".into()
+        }
+        RangeNote::WaitingUnseen => {
+            "it is not known whether it waited for a peer, so a short wait may be in its counts".into()
+        }
+        RangeNote::MixedKernels => "its passes did not all launch the same kernels".into(),
+        RangeNote::MetricsPending(count) => {
+            format!("{} left out, because passes are missing", counted(*count as u64, "metric is", "metrics are"))
+        }
+        RangeNote::OnePassJudged { passes } => {
+            format!("only one of its {passes} passes was judged for waiting; the others' counts may include spinning")
+        }
+        RangeNote::NotJudgedForWaiting => {
+            "it was not judged for waiting, so its counts may include spinning for a peer".into()
+        }
+    }
+}
+
+/// A policy's serial number is the time at which it was written, or 0 for the variables that the job was started with.
+fn date_of_policy(serial: u64) -> String {
+    match jiff::Timestamp::from_nanosecond(serial.into()) {
+        Ok(time) if serial != 0 => time.strftime("%Y-%m-%d %H:%M:%S UTC").to_string(),
+        _ => "the job's start".into(),
+    }
+}
+
+/// Why a range has no metrics, as the rest of a sentence that begins with the range.
+pub fn no_result(why: NoResult) -> String {
+    match why {
+        NoResult::NoGpuWork(why) => format!("holds no GPU work: {}", no_gpu_work(why)),
+        NoResult::NoWorkCounted => "holds no GPU work by ncu's counters, although a kernel was launched in it".into(),
+        NoResult::MissingFromNcu => "has no result from ncu".into(),
+        NoResult::InsideAGraph => {
+            "cannot be told apart from its graph's other kernels under --replay kernel; turn graphs off".into()
+        }
+    }
+}
+
+pub fn no_gpu_work(why: NoGpuWork) -> &'static str {
+    match why {
+        NoGpuWork::NothingLaunched => "no kernel was launched in it",
+        NoGpuWork::OneRank => {
+            "its communicator has one rank, for which NCCL launches no kernel; add nranks= to the selector"
+        }
+        NoGpuWork::OneSided => "one-sided calls run without a kernel",
+        NoGpuWork::NoElements => "the call has no elements; add size=1.. to the selector",
+        NoGpuWork::CopyEngines => "NCCL launched no kernel, as when it uses the copy engines",
+    }
+}
+
+/// All that a reader of the range's numbers must know: its notes, and the flags that no note has told of.
+pub fn caveats(judged: &JudgedRange) -> Vec<String> {
+    judged.range.notes.iter().map(note).chain(flag_meanings(judged).map(String::from)).collect()
+}
+
+/// The meanings of the flags of a range with metrics, apart from those that come with a note.
+pub fn flag_meanings(JudgedRange { range, flags, .. }: &JudgedRange) -> impl Iterator<Item = &'static str> {
+    let needs_words =
+        |flag: &&_| !range.metrics.is_empty() && !range.notes.iter().any(|note| note.flag() == Some(**flag));
+    flags.iter().filter(needs_words).filter_map(|flag| flags::range_flag_meaning(*flag))
+}
+
+pub fn nvlink(bytes: &NvlinkBytes) -> String {
+    let [user_data, overhead] = [bytes.sent_user_data, bytes.sent_overhead].map(size::format);
+    let mut text = format!("sent {user_data} of user data and {overhead} of protocol overhead");
+    if let Some(ring) = bytes.sent_by_a_ring {
+        text += &format!("; assuming a ring, it should send {}", size::format(ring));
+    }
+    if let Some(received) = bytes.received {
+        text += &format!("; received {}, which may be incomplete", size::format(received));
+    }
+    text
+}
+
+/// A table of the range's figures, with a row for each subject:
+///
+/// ```text
+/// DRAM   1.50 B/B   629 GB/s   62.9% of peak   from dram__bytes_read.sum, dram__bytes_write.sum, ...
+/// ```
+pub fn figure_rows(judged: &JudgedRange) -> Vec<[String; 5]> {
+    let is_shown = |figure: &&Figure| figure.unit != Unit::PercentOfWarps || figure.value >= LEAST_STALL_SHOWN;
+    let shown = Vec::from_iter(judged.figures.iter().filter(is_shown));
+    let row = |of_one_subject: &[&Figure]| {
+        let value = |at: usize| cell(of_one_subject.get(at).map(|figure| figures::with_unit(figure)));
+        // The last figure of a subject is made from all that the earlier ones are.
+        let sources = figures::sources(of_one_subject[of_one_subject.len() - 1]).join(", ");
+        [figures::label(&of_one_subject[0].subject), value(0), value(1), value(2), format!("from {sources}")]
+    };
+    shown.chunk_by(|one, next| one.subject == next.subject).map(row).collect()
+}
+
+/// Each metric's name, value and unit. Where sizes vary, the unit is followed by the payload of the metric's own pass.
+pub fn metric_rows(judged: &JudgedRange) -> Vec<Vec<String>> {
+    let row = |Metric { name, value, unit }: &Metric| {
+        let mut unit_and_pass = unit.clone();
+        if let Some(payload) = judged.range.payload_of_the_pass_of(name) {
+            unit_and_pass += &format!(", in a pass of {}", size::format(payload));
+            let is_a_count = name.ends_with(".sum") && unit != "ns";
+            if is_a_count
+                && let Some(per_byte) = counts::find(&judged.counted, name).and_then(|it| it.per_payload_byte())
+            {
+                unit_and_pass += &format!(": {} for each byte", significant(per_byte));
+            }
+        }
+        vec![name.clone(), numbers::readable(value), unit_and_pass]
+    };
+    judged.range.metrics.iter().map(row).collect()
+}
+
+/// The label that the results of `summary` have in common. Its members are among `all_ranges`.
+pub fn label_of_summary(summary: &Summary, all_ranges: &[JudgedRange]) -> String {
+    let first = &all_ranges[summary.members[0]].range;
+    format!("{} rank={}", subject(first), first.rank.number)
+}

@@ -1,0 +1,210 @@
+//! The sentence for each verdict on a hang.
+
+use std::sync::Arc;
+
+use rangeshim_analysis::hangs::{Absence, CallMade, Hop, Party, Reason, StuckAdvice, Verdict, VerdictKind, WaitedIn};
+use rangeshim_analysis::job::{Group, RankId};
+
+use super::names::Names;
+
+const LOOK_FOR_A_FAULT: &str = "Look for a fault in the network or a GPU, or for a kernel that never ends.";
+
+/// The world under whose heading `verdict` stands: that of its first culprit, or else of its first victim.
+pub fn world_of(verdict: &Verdict) -> usize {
+    verdict.culprits.iter().chain(&verdict.waiting).next().map_or(0, |rank| rank.world)
+}
+
+pub fn sentence(verdict: &Verdict, names: Names) -> String {
+    let speaker = Speaker { names: names.within(world_of(verdict)), verdict };
+    let culprits = speaker.ranks(&verdict.culprits);
+    match &verdict.reason {
+        Reason::EndedFirst { were_killed } => {
+            let ended = if *were_killed { "died" } else { "exited" };
+            format!("Missing: {culprits} {ended} first, and the other ranks ended afterwards.")
+        }
+        Reason::Absent { absence, waiter, waited_in, awaited, absent_since, may_be_one_call_ahead } => {
+            let heading = if verdict.kind == VerdictKind::Joining { "Joining" } else { "Missing" };
+            let state = speaker.absence(*absence);
+            let who = if *awaited == verdict.culprits { String::new() } else { format!(" {}", speaker.ranks(awaited)) };
+            let place = waited_in.as_ref().map_or("the latest calls".into(), |place| speaker.place(place));
+            let waiter = speaker.names.rank(*waiter);
+            let since = absent_since.map(|first| format!(", or to any since #{first}")).unwrap_or_default();
+            let mut text = format!("{heading}: {culprits} {state}, and{who} never came to {place} of {waiter}{since}.");
+            if *may_be_one_call_ahead {
+                text += &format!(" Or else {waiter} has made one call more than the rest.");
+            }
+            text
+        }
+        Reason::NeverReachedNccl(place) => {
+            format!("Joining: {culprits} never reached NCCL, and never came to {}.", speaker.place(place))
+        }
+        Reason::JoiningNeverEnds(place) => {
+            format!("Joining: {} does not end, although all have come to it.", speaker.place(place))
+        }
+        Reason::JoiningLacksRanks { waited_in, present } => format!(
+            "Joining: only {} came to {}, and nothing tells who else should.",
+            speaker.ranks(present),
+            speaker.place(waited_in)
+        ),
+        Reason::Mismatch { sequence, group, parties, do_reductions_differ } => {
+            let what = if parties.iter().all(|it| it.made.call.op.is_collective()) { "collective" } else { "transfer" };
+            let told = Vec::from_iter(parties.iter().map(|party| speaker.party(party, *do_reductions_differ)));
+            format!("Mismatch at {what} #{sequence}{}: {}.", speaker.in_brackets(group), told.join(", and "))
+        }
+        Reason::Cycle { start, hops, is_cut_short, has_odd_ones_out, may_be_separate_launches } => {
+            let told = Vec::from_iter(hops.iter().map(|hop| speaker.hop(hop))).join(", which ");
+            let rest = if *is_cut_short { ", and so on" } else { "" };
+            let mut text = format!("Cycle: {} {told}{rest}.", speaker.names.rank(*start));
+            if *has_odd_ones_out {
+                text += &format!(" The odd one out is {culprits}.");
+            }
+            if *may_be_separate_launches {
+                text += " Or else they are of different launches, each of which lacks ranks.";
+            }
+            text
+        }
+        Reason::Stuck { inside_nccl, on_the_gpu, advice } => speaker.stuck(inside_nccl, on_the_gpu, *advice),
+    }
+}
+
+/// Makes the parts of one verdict's sentence.
+struct Speaker<'a> {
+    names: Names,
+    verdict: &'a Verdict,
+}
+
+impl Speaker<'_> {
+    fn ranks(&self, ranks: &[RankId]) -> String {
+        self.names.ranks(ranks.iter().copied())
+    }
+
+    /// What has become of the culprits, with its verb.
+    fn absence(&self, absence: Absence) -> String {
+        let are = if self.verdict.culprits.len() == 1 { "is" } else { "are" };
+        match absence {
+            Absence::RunningOutsideNccl => format!("{are} running outside NCCL"),
+            Absence::Frozen => format!("{are} stopped or frozen"),
+            Absence::NoLongerHeardFrom => format!("{are} no longer heard from"),
+            Absence::OutsideNcclUntilTheEnd => "stayed outside NCCL until the job ended".into(),
+            Absence::Died => "died first".into(),
+            Absence::Exited => "exited first".into(),
+        }
+    }
+
+    /// A group after a space and in brackets, or nothing if it is not known.
+    fn in_brackets(&self, group: &Option<Arc<Group>>) -> String {
+        group.as_ref().map(|group| format!(" ({})", self.names.group(group))).unwrap_or_default()
+    }
+
+    fn place(&self, place: &WaitedIn) -> String {
+        match place {
+            WaitedIn::Operation { made, sequence, group } => {
+                format!("{}{} #{sequence}{}", made.call, at_site(made), self.in_brackets(group))
+            }
+            WaitedIn::Split(parent) => format!("a split{}", self.in_brackets(parent)),
+            WaitedIn::Making { nranks: 0 } => "the making of a communicator".into(),
+            WaitedIn::Making { nranks } => format!("the making of a communicator of {nranks} ranks"),
+        }
+    }
+
+    /// Who has made which call. The reduction is told only if the parties differ in it.
+    fn party(&self, Party { ranks, made }: &Party, do_reductions_differ: bool) -> String {
+        let reduction = match made.reduction {
+            Some(reduction) if do_reductions_differ => format!(" with {reduction:?}").to_lowercase(),
+            _ => String::new(),
+        };
+        format!("{} called {}{reduction}{}", self.ranks(ranks), made.call, at_site(made))
+    }
+
+    fn hop(&self, hop: &Hop) -> String {
+        format!("waits in {} for {}", self.place(&hop.waited_in), self.names.rank(hop.waits_for))
+    }
+
+    fn stuck(&self, inside_nccl: &[RankId], on_the_gpu: &[RankId], advice: StuckAdvice) -> String {
+        let places = [(inside_nccl, "inside an NCCL call"), (on_the_gpu, "with work on the GPU")];
+        let occupied = places.iter().filter(|(ranks, _)| !ranks.is_empty());
+        let who =
+            Vec::from_iter(occupied.map(|(ranks, place)| format!("{} {place}", self.ranks(ranks)))).join(", and ");
+        match advice {
+            StuckAdvice::HardwareWithAllPresent => {
+                format!("Stuck: {who}, although all that have a journal have come. {LOOK_FOR_A_FAULT}")
+            }
+            StuckAdvice::Hardware => format!("Stuck: {who}. {LOOK_FOR_A_FAULT}"),
+            StuckAdvice::UnseenPeer => {
+                format!("Stuck: {who}. A peer has no journal, and may be all that holds this up.")
+            }
+            StuckAdvice::UnseenCommunicator => {
+                format!("Stuck: {who}. Nothing tells for whom; it may be making a communicator.")
+            }
+        }
+    }
+}
+
+/// As ` at train.py:42`, or nothing if the call's site is not known.
+fn at_site(made: &CallMade) -> String {
+    made.site.as_ref().map(|site| format!(" at {}", site.short_text())).unwrap_or_default()
+}
+
+#[cfg(test)]
+mod tests {
+    use rangeshim_analysis::hangs::diagnose;
+    use rangeshim_analysis::job::{Job, RankRecord};
+    use rangeshim_made_up::{MadeUpJob, NEVER};
+    use rangeshim_protocol::journal::{Joining, Snapshot};
+    use rangeshim_protocol::life::Life;
+    use rangeshim_protocol::{Op, Reduction};
+
+    use super::*;
+
+    fn first_sentence(journals: Vec<Snapshot>) -> String {
+        let alive = |journal| RankRecord { journal, life: Life::Alive, file: Default::default() };
+        let job = Job::new(journals.into_iter().map(alive).collect());
+        sentence(&diagnose(&job)[0], Names::of(&job))
+    }
+
+    #[test]
+    fn a_sentence_says_of_each_culprit_only_what_holds_for_it() {
+        let mut job = MadeUpJob::new(4);
+        job.groups.extend([vec![0, 2], vec![1, 3]]);
+        (1..3).for_each(|group| job.collective(0, Op::AllReduce, group, 64));
+        let text = first_sentence(job.run(&[0, 0, NEVER, NEVER]).journals);
+        assert!(text.starts_with("Missing: ranks 0-1 are running outside NCCL, and rank 0 never came to"), "{text}");
+        let text = first_sentence(job.run(&[0, NEVER, NEVER, NEVER]).journals);
+        assert!(text.starts_with("Missing: rank 0 is running outside NCCL, and never came to"), "{text}");
+        let text = first_sentence(MadeUpJob::of_all_reduces(4, 2).run(&[1, 1, NEVER, 1]).journals);
+        assert!(text.ends_with("Or else rank 2 has made one call more than the rest."), "{text}");
+    }
+
+    #[test]
+    fn a_mismatch_names_the_reductions_that_differ() {
+        let mut journals = MadeUpJob::of_all_reduces(3, 2).run(&[NEVER; 3]).journals;
+        for (journal, reduction) in journals.iter_mut().zip([Reduction::Sum, Reduction::Max, Reduction::Sum]) {
+            journal.recent[0].details.reduction = Some(reduction);
+        }
+        let text = first_sentence(journals);
+        assert!(text.contains("rank 1 called allreduce 64B float32 comm=0 with max"), "{text}");
+    }
+
+    #[test]
+    fn a_rank_far_behind_is_told_with_the_first_call_that_it_lacks() {
+        let mut job = MadeUpJob::new(2);
+        (0..50).for_each(|_| job.collective(0, Op::AllReduce, 0, 64));
+        let mut journals = job.run(&[NEVER, 5]).journals;
+        journals[0].recent.drain(..40);
+        journals[1].recent.clear();
+        let text = first_sentence(journals);
+        assert!(text.ends_with("#40 (ranks 0-1) of rank 0, or to any since #5."), "{text}");
+    }
+
+    #[test]
+    fn ranks_that_make_different_first_communicators_are_said_to_be_perhaps_of_two_launches() {
+        let first_making = |(mut journal, id): (Snapshot, u64)| {
+            journal.joining = Some(Joining { id, nranks: 2, is_split: false });
+            journal.comms.clear();
+            journal
+        };
+        let journals = MadeUpJob::new(2).run(&[NEVER; 2]).journals;
+        let text = first_sentence(journals.into_iter().zip([7, 8]).map(first_making).collect());
+        assert!(text.contains("of different launches"), "{text}");
+    }
+}
