@@ -1,74 +1,81 @@
 //! Shows ranges to a profiler: with NVTX labels, and with the profiler's start and stop.
 
-use std::cell::Cell;
-
 use parking_lot::Mutex;
 use rangeshim_protocol::journal::Flags;
-use rangeshim_protocol::{Call, Marker};
+use rangeshim_protocol::{KernelName, Marker};
 
 use crate::base::profilers;
-use crate::base::thread::{Batch, Thread, ThreadId};
-use crate::state::backend::{Backend, Closing, Needs, Opening, SeenCall};
+use crate::base::thread::{Thread, ThreadId};
+use crate::state::backend::{Closing, Needs, Opening, RangeBackend};
 use crate::state::rank::Rank;
-use crate::state::refusal::Delay;
+use crate::state::refusal::{Delay, Refusal};
 use crate::state::schedule::Plan;
 
 /// The outer NVTX range, which `--nvtx-include rangeshim/` selects.
 const OUTER: &str = "rangeshim";
-
-thread_local! {
-    /// The first call of the batch that this thread is putting together, and its sequence number.
-    static FIRST_CALL: Cell<Option<(Call, u64)>> = const { Cell::new(None) };
-    static BATCH_IS_LABELLED: Cell<bool> = const { Cell::new(false) };
-}
 
 pub fn needs(marker: Marker) -> Needs {
     // NVTX ranges wait for the GPU under Nsight Compute, and where they open and close a window of Nsight Systems.
     // Otherwise waiting would only disturb the timeline.
     let nvtx_waits = profilers::under_ncu() || profilers::nsys_captures_by_nvtx();
     Needs {
-        ranges: true,
         idle_gpu: marker.uses_profiler() || (marker.uses_nvtx() && nvtx_waits),
         common_start: profilers::under_ncu(),
-        // nsys drops the labels that were pushed before its window opened, and those name only the first call
-        // anyway. So under nsys each batch inside a range gets a label of its own.
-        calls: marker.uses_nvtx() && profilers::under_nsys(),
         ..Needs::default()
     }
 }
 
 #[derive(Default)]
 pub struct Markers {
-    /// The thread whose NVTX stack holds the open range's labels, and their number. No other can pop them.
-    labelled_on: Mutex<Option<(ThreadId, usize)>>,
+    labels: Mutex<Option<PushedLabels>>,
+}
+
+/// The NVTX labels of the open range. Only the thread that has pushed them can pop them.
+#[derive(Clone, Copy)]
+struct PushedLabels {
+    thread: ThreadId,
+    count: usize,
 }
 
 impl Markers {
     fn pop_labels(&self, thread: &Thread) {
-        let own = self.labelled_on.lock().take_if(|(owner, _)| *owner == thread.id());
-        for _ in 0..own.map_or(0, |(_, labels)| labels) {
+        let own = self.labels.lock().take_if(|labels| labels.thread == thread.id());
+        for _ in 0..own.map_or(0, |labels| labels.count) {
             nvtx::range_pop!();
         }
     }
 }
 
-impl Backend for Markers {
-    /// Labels come first: Nsight Compute names a range by what is pushed when the profiler starts.
-    fn after_open(&self, rank: &Rank, Opening { start, record, driver, context, thread }: &Opening) -> Flags {
+impl RangeBackend for Markers {
+    /// Any match can be marked.
+    fn admit(&self, _: &Rank, _: &Opening) -> Result<(), Refusal> {
+        Ok(())
+    }
+
+    /// Pushes the labels and then starts the profiler, since Nsight Compute names a range by what is pushed at its start.
+    fn open(&self, rank: &Rank, opening: &Opening, write_journal: &mut dyn FnMut()) -> Result<Flags, Refusal> {
+        write_journal();
+        let Opening { start, record, driver, context, thread } = opening;
         let marker = start.plan.policy.marker;
-        let labels: Vec<_> =
-            [OUTER.into(), record.label(rank.identity().rank)].into_iter().chain(record.site_label()).collect();
-        *self.labelled_on.lock() = marker.uses_nvtx().then_some((thread.id(), labels.len()));
+        let mut labels = Vec::new();
+        if marker.uses_nvtx() {
+            labels.extend([OUTER.into(), record.label(rank.identity().rank)]);
+            labels.extend(record.site_label());
+        }
+        *self.labels.lock() = marker.uses_nvtx().then_some(PushedLabels { thread: thread.id(), count: labels.len() });
         let started = driver.within(*context, || {
-            for label in labels.iter().filter(|_| marker.uses_nvtx()) {
+            for label in &labels {
                 nvtx::range_push!("{label}");
             }
             if marker.uses_profiler() { driver.start_profiler() } else { Ok(()) }
         });
-        let Err(code) = started else { return Flags::NONE };
+        let Err(code) = started else { return Ok(Flags::NONE) };
         rank.warn(format!("cuProfilerStart failed with CUDA error {code}, so the profiler may miss its range"));
-        Flags::FAILED
+        Ok(Flags::FAILED)
     }
+
+    /// The profiler sees the kernels by itself.
+    fn kernel_in_range(&self, _: &KernelName) {}
 
     /// Where the profiler marks a span, the labels end after its first launch, so that it may go on to another
     /// thread, and so that they do not tangle with the job's own.
@@ -79,13 +86,19 @@ impl Backend for Markers {
     }
 
     fn may_close(&self, plan: &Plan, thread: &Thread) -> Result<(), Delay> {
-        let is_elsewhere = self.labelled_on.lock().is_some_and(|(owner, _)| owner != thread.id());
+        let is_elsewhere = self.labels.lock().is_some_and(|labels| labels.thread != thread.id());
         if is_elsewhere && !plan.policy.marker.uses_profiler() { Err(Delay::OtherThread) } else { Ok(()) }
     }
 
-    fn after_close(&self, rank: &Rank, Closing { plan, driver, context, thread, .. }: &Closing) {
-        // Only where the gate is closed is the context sure to live on, and only there does a profiler need it.
-        let Some(context) = context.as_ref().filter(|_| plan.needs.idle_gpu) else { return self.pop_labels(thread) };
+    fn close(&self, rank: &Rank, closing: &Closing, write_journal: &dyn Fn()) {
+        // The journal comes before the profiler's stop, inside which Nsight Compute's `--kill` ends the process.
+        write_journal();
+        let Closing { plan, driver, context, thread, .. } = closing;
+        // The context is sure to live on only while the gate is closed, and only such a plan has a profiler that needs it.
+        let context = match context {
+            Some(context) if plan.needs.idle_gpu => context,
+            _ => return self.pop_labels(thread),
+        };
         let stopped = driver.within(*context, || {
             let stopped = if plan.policy.marker.uses_profiler() { driver.stop_profiler() } else { Ok(()) };
             self.pop_labels(thread);
@@ -93,36 +106,6 @@ impl Backend for Markers {
         });
         if let Err(code) = stopped {
             rank.warn(format!("cuProfilerStop failed with CUDA error {code}"));
-        }
-    }
-
-    fn call(&self, _: &Thread, seen: &SeenCall) -> bool {
-        if seen.is_first_of_batch {
-            FIRST_CALL.set(Some((seen.call, seen.sequence)));
-        }
-        false
-    }
-
-    fn before_batch(&self, rank: &Rank, thread: &Thread, batch: Batch) {
-        let calls = batch.calls_of(rank.slot, thread);
-        let is_open = || rank.range.active().is_some_and(|range| range.placement().is_some());
-        if calls != 0
-            && rank.range.is_engaged()
-            && is_open()
-            && let Some((call, sequence)) = FIRST_CALL.take()
-        {
-            match calls - 1 {
-                0 => nvtx::range_push!("{call} seq={sequence}"),
-                others => nvtx::range_push!("{call} seq={sequence} and {others} more"),
-            };
-            BATCH_IS_LABELLED.set(true);
-        }
-    }
-
-    fn after_batch(&self, _: &Rank, _: &Thread) {
-        FIRST_CALL.set(None);
-        if BATCH_IS_LABELLED.take() {
-            nvtx::range_pop!();
         }
     }
 }

@@ -1,6 +1,7 @@
-//! What is done with a selected event. Each mode of the policy has one back end, behind `state::backend::Backend`.
+//! What is done with a selected event. Each mode of the policy has its back end, behind the traits of `state::backend`.
 //! This file is the only one that names them. `explain` uses timing for NCCL's calls, and `tracing` for all other work.
 
+mod batch_labels;
 mod counters;
 mod markers;
 mod timing;
@@ -8,31 +9,46 @@ pub mod tracing;
 
 use rangeshim_protocol::{Mode, Policy};
 
-use crate::state::backend::{Backend, Needs};
+use crate::state::backend::{Backends, Needs, PlanBackends};
 
-/// The back ends of a new rank, in the order that `position_and_needs` counts in. They are never freed.
-pub fn for_new_rank() -> &'static [&'static dyn Backend] {
-    fn new<B: Backend + Default + 'static>() -> &'static dyn Backend {
-        Box::leak(Box::new(B::default()))
-    }
-    Box::leak(Box::new([new::<markers::Markers>(), new::<counters::Counters>(), new::<timing::Timing>()]))
-}
-
-fn position_and_needs(policy: &Policy) -> (usize, Needs) {
-    match policy.mode {
-        _ if policy.select.is_empty() => (0, Needs::default()),
-        Mode::Markers => (0, markers::needs(policy.marker)),
-        Mode::Counters { .. } => (1, counters::needs()),
-        Mode::Time | Mode::Explain { .. } => (2, timing::needs()),
+/// Makes the back ends of a new rank. They are never freed.
+pub fn for_new_rank() -> Backends {
+    let counters: &'static counters::Counters = Box::leak(Box::default());
+    let timing: &'static timing::Timing = Box::leak(Box::default());
+    Backends {
+        markers: Box::leak(Box::<markers::Markers>::default()),
+        batch_labels: &batch_labels::BatchLabels,
+        counters,
+        counters_observer: counters,
+        timing_observer: timing,
+        meters: [counters, timing],
+        gpu_progress: timing,
     }
 }
 
 pub fn needs(policy: &Policy) -> Needs {
-    position_and_needs(policy).1
+    match policy.mode {
+        _ if policy.select.is_empty() => Needs::default(),
+        Mode::Markers => markers::needs(policy.marker),
+        Mode::Counters { .. } => counters::needs(),
+        Mode::Time | Mode::Explain { .. } => timing::needs(),
+    }
 }
 
-/// The one of a rank's `backends` that serves `policy`, and what it needs.
-pub fn choose(backends: &[&'static dyn Backend], policy: &Policy) -> (&'static dyn Backend, Needs) {
-    let (position, needs) = position_and_needs(policy);
-    (backends[position], needs)
+/// Returns those of a rank's `backends` that serve `policy`.
+pub fn choose(backends: &Backends, policy: &Policy) -> PlanBackends {
+    let needs = needs(policy);
+    match policy.mode {
+        _ if policy.select.is_empty() => PlanBackends::default(),
+        Mode::Markers => {
+            let observer = batch_labels::are_needed(policy.marker).then_some(backends.batch_labels);
+            PlanBackends { ranges: Some(backends.markers), observer, needs }
+        }
+        Mode::Counters { .. } => {
+            PlanBackends { ranges: Some(backends.counters), observer: Some(backends.counters_observer), needs }
+        }
+        Mode::Time | Mode::Explain { .. } => {
+            PlanBackends { ranges: None, observer: Some(backends.timing_observer), needs }
+        }
+    }
 }

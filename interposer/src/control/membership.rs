@@ -172,7 +172,7 @@ fn assign(
             let plan = Plan::new(
                 registry.policy,
                 registry.request,
-                backends::choose(backends, registry.policy),
+                backends::choose(&backends, registry.policy),
                 Vec::new(),
                 process.recording(&registry, &store),
             )

@@ -88,7 +88,7 @@ fn install(
         let recording = process.recording(&registry, &rank.store);
         let retired = if own.is_empty() { rank.take_retired_plan(policy, registry.request, recording) } else { None };
         let plan = retired.unwrap_or_else(|| {
-            Plan::new(policy, registry.request, backends::choose(rank.backends, policy), own, recording)
+            Plan::new(policy, registry.request, backends::choose(&rank.backends, policy), own, recording)
         });
         ranges::replace_plan(rank, plan.start(registry.selection_serial), why);
     }

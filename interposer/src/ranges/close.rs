@@ -79,7 +79,9 @@ fn await_safe_moment(
     plan: &Plan,
     timeout: Duration,
 ) -> Result<(Exclusion, Option<GateClosed>), Delay> {
-    plan.backend.may_close(plan, thread)?;
+    if let Some(backend) = plan.range_backend {
+        backend.may_close(plan, thread)?;
+    }
     let no_capture = capture::exclude().ok_or(Delay::Capturing)?;
     let unlaunched = if thread.waiting().contains(rank.slot) { thread.calls_of(rank.slot) } else { 0 };
     let gate = await_idle_gpu(rank, plan, timeout, unlaunched).map_err(|TimedOut| Delay::GpuIsBusy)?;
@@ -100,15 +102,17 @@ fn finish(rank: &Rank, thread: &Thread, id: RangeId, context_lives: bool) {
     let ActiveRange { flags, calls, choice, skew_ns, .. } = range;
     let closing = Closing { plan, flags, calls, choice, skew_ns, driver, context, thread };
 
-    thread.in_driver.during(|| plan.backend.before_close(rank, &closing));
-    // The journal comes before the profiler's stop, inside which Nsight Compute's `--kill` ends the process.
-    if rank.journal().close_range(placement.journal_index) == Some(0) {
-        rank.warn(format!(
-            "no kernel was launched in a range of `{}`, so a profiler has no GPU work to show for it",
-            range.start.cursor.selector
-        ));
+    let write_journal = || {
+        if rank.journal().close_range(placement.journal_index) == Some(0) {
+            rank.warn(format!(
+                "no kernel was launched in a range of `{}`, so a profiler has no GPU work to show for it",
+                range.start.cursor.selector
+            ));
+        }
+        rank.store.publish();
+    };
+    if let Some(backend) = plan.range_backend {
+        thread.in_driver.during(|| backend.close(rank, &closing, &write_journal));
     }
-    rank.store.publish();
-    thread.in_driver.during(|| plan.backend.after_close(rank, &closing));
     log::info(format_args!("range closed"));
 }

@@ -28,7 +28,7 @@ pub fn count_matches(rank: &Rank, thread: &Thread, matches: Matches, event: Even
     }
     for cursor in matches.cursors() {
         counted.is_past_a_skip |= cursor.is_past_its_skip();
-        if plan.needs.ranges {
+        if plan.range_backend.is_some() {
             rank.journal().count_match(cursor.index);
             if let Some(occurrence) = cursor.count()
                 && rank.is_chosen()

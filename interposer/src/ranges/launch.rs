@@ -12,7 +12,7 @@ use crate::base::thread::{Batch, Thread};
 use crate::base::{guard, switches};
 use crate::cuda::driver::{Context, CudaResult, DeviceStream, Driver, Grid, Stream, Timer};
 use crate::cuda::nccl::NcclResult;
-use crate::state::backend::{Backend, KernelLaunch, NcclWork};
+use crate::state::backend::{BatchStage, GpuMeter, KernelLaunch, NcclWork};
 use crate::state::process;
 use crate::state::rank::Rank;
 use crate::sync::{capture, common_start, gate, nonblocking, siblings};
@@ -48,7 +48,7 @@ pub fn around_batch<R: LaunchResult>(thread: &Thread, batch: Batch, flags: Flags
         }
         siblings::hold_after(batch);
     });
-    let result = gate::pass(thread, || tell_backends(thread, batch, forward));
+    let result = gate::pass(thread, || tell_observers(thread, batch, forward));
     *has_launched = result.has_launched();
     result
 }
@@ -81,28 +81,31 @@ fn after_launch(rank: &Rank, thread: &Thread, has_launched: bool) {
     if range.ends_after(thread.as_caller()) {
         close(rank, thread, &range, wait_limit(rank));
     }
-    if let Some(range) = open_range() {
-        range.start.plan.backend.range_continues(range.start.plan, thread);
+    if let Some(range) = open_range()
+        && let Some(backend) = range.start.plan.range_backend
+    {
+        backend.range_continues(range.start.plan, thread);
     }
 }
 
-/// Runs `forward` between `before_batch` and `after_batch`, if a back end has been told of the calls that it launches.
+/// Runs `forward`. If an observer has been told of the calls that it launches, all are told of its start and its end.
 #[inline]
-fn tell_backends<R>(thread: &Thread, batch: Batch, forward: impl FnOnce() -> R) -> R {
+fn tell_observers<R>(thread: &Thread, batch: Batch, forward: impl FnOnce() -> R) -> R {
     // A graph or a kernel can be launched inside an open group, whose calls go on waiting.
     if !thread.has_followed_calls.get() || thread.group_depth.get() != 0 || thread.in_nccl.is_set() {
         return forward();
     }
-    let backends =
-        || process::ranks_in(batch).flat_map(|rank| rank.backends.iter().map(move |backend| (rank, backend)));
-    guard::contain(|| {
-        for (rank, backend) in backends() {
-            backend.before_batch(rank, thread, batch);
+    let tell_all = |stage: BatchStage| {
+        for rank in process::ranks_in(batch) {
+            for observer in rank.backends.observers() {
+                observer.batch(rank, thread, stage);
+            }
         }
-    });
+    };
+    guard::contain(|| tell_all(BatchStage::Launching(batch)));
     scopeguard::defer! {
         thread.has_followed_calls.set(false);
-        guard::contain(|| backends().for_each(|(rank, backend)| backend.after_batch(rank, thread)));
+        guard::contain(|| tell_all(BatchStage::Launched));
     }
     forward()
 }
@@ -115,26 +118,28 @@ pub fn around_kernel(
     forward: impl FnOnce() -> CudaResult,
 ) -> CudaResult {
     let _launching = (work.is_some() && !thread.in_nccl.is_set()).then(nonblocking::count_launch);
-    let end = guard::contain(|| before_kernel(thread, stream, grid, work)).flatten();
+    let timed = guard::contain(|| before_kernel(thread, stream, grid, work)).flatten();
     scopeguard::defer! {
-        if let Some((driver, backend, end)) = end {
+        if let Some(TimedKernel { driver, meter, end }) = timed {
             guard::contain(|| {
                 let returned = journal::now();
                 driver.record(end, stream);
-                backend.after_kernel(driver, end, returned);
+                meter.after_kernel(driver, end, returned);
             });
         }
     }
     forward()
 }
 
-/// Returns the back end that times the kernel, if one does, and the event with which that time ends.
-fn before_kernel(
-    thread: &Thread,
-    stream: Stream,
-    grid: Grid,
-    work: Option<NcclWork>,
-) -> Option<(&'static Driver, &'static dyn Backend, Timer)> {
+/// A kernel that `meter` is timing. The event `end` is to be recorded after it.
+struct TimedKernel {
+    driver: &'static Driver,
+    meter: &'static dyn GpuMeter,
+    end: Timer,
+}
+
+/// Offers a kernel that is about to be launched to each meter, until one of them takes it.
+fn before_kernel(thread: &Thread, stream: Stream, grid: Grid, work: Option<NcclWork>) -> Option<TimedKernel> {
     // A non-blocking communicator launches on a thread of its own, when the call that measures may have returned.
     let may_be_measured = switches::measuring() || (work.is_some() && nonblocking::is_expected());
     let driver = Driver::get().filter(|_| may_be_measured && !capture::records(stream))?;
@@ -143,9 +148,9 @@ fn before_kernel(
         common_start::before_launch(rank, driver, launch.context, stream);
     }
     for rank in process::all_ranks() {
-        for backend in rank.backends {
-            if let Some(end) = backend.before_kernel(rank, thread, &launch) {
-                return Some((driver, *backend, end));
+        for meter in rank.backends.meters {
+            if let Some(end) = meter.before_kernel(rank, thread, &launch) {
+                return Some(TimedKernel { driver, meter, end });
             }
         }
     }
@@ -173,7 +178,9 @@ pub fn record_kernels(names: impl IntoIterator<Item = &'static KernelName> + Clo
             };
             for name in names.clone() {
                 rank.journal().add_range_kernel(placement.journal_index, &name.mangled);
-                range.start.plan.backend.kernel_in_range(name);
+                if let Some(backend) = range.start.plan.range_backend {
+                    backend.kernel_in_range(name);
+                }
             }
             let skew_ns = slot.note_kernel(now, start_together);
             if is_siblings || range.flags.has(Flags::SIBLINGS) {

@@ -51,7 +51,8 @@ fn open(
     }
     let driver = Driver::get().ok_or(Refusal::NoDriver)?;
     let context = driver.context_at(start.stream).ok_or(Refusal::NoContext)?;
-    let (backend, record) = (start.plan.backend, describe(&start, flags));
+    let backend = start.plan.range_backend.ok_or(Refusal::Declined)?;
+    let record = describe(&start, flags);
     let opening = Opening { start, record: &record, driver, context, thread };
     backend.admit(rank, &opening)?;
 
@@ -60,10 +61,11 @@ fn open(
     let _gate = await_idle_gpu(rank, start.plan, wait_limit(rank), calls)
         .map_err(|TimedOut| Refusal::GpuIsBusy(rank.process.settings.timeout))?;
 
-    backend.before_open(rank, &opening)?;
-    log::info(format_args!("range opens: {}", record.label(rank.identity().rank)));
-    let journal_index = rank.range.with(|_| rank.journal().open_range(&record));
-    let flags = backend.after_open(rank, &opening);
+    let mut journal_index = usize::MAX;
+    let flags = backend.open(rank, &opening, &mut || {
+        log::info(format_args!("range opens: {}", record.label(rank.identity().rank)));
+        journal_index = rank.range.with(|_| rank.journal().open_range(&record));
+    })?;
     if !record.flags.has(Flags::GRAPH) {
         common_start::expect(rank, &start, context);
     }

@@ -10,9 +10,9 @@ use crate::base::thread::Thread;
 use crate::base::{guard, switches};
 use crate::control::{membership, startup};
 use crate::cuda::driver::{CudaResult, DeviceStream, Driver, Stream};
+use crate::ranges;
 use crate::state::event::Event;
 use crate::state::rank::Rank;
-use crate::{backends, ranges};
 
 const HELD_BACK: &str = "the job's own profiler start and stop calls are held back while a selection is active; \
     `--select app` lets them through";
@@ -47,7 +47,7 @@ fn caller_to_hold_back(thread: &Thread) -> Option<(&'static Rank, DeviceStream)>
         return None;
     }
     let process = startup::process_if_selecting()?;
-    if !switches::observing() || !backends::needs(process.policy()).ranges {
+    if !switches::observing() || !process.policy().makes_ranges() {
         return None;
     }
     // With no context the driver would refuse the call, and so it should.

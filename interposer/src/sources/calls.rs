@@ -15,7 +15,7 @@ use crate::control::{plugin_slot, policy};
 use crate::cuda::driver::{DeviceStream, Stream};
 use crate::cuda::nccl::{NcclResult, Shape};
 use crate::sources::{choices, communicators, exchanges, graphs, streams};
-use crate::state::backend::SeenCall;
+use crate::state::backend::{BatchStage, SeenCall};
 use crate::state::choices::Awaited;
 use crate::state::comm::{self, Comm};
 use crate::state::event::{CallOrigin, Event, Transfer};
@@ -122,7 +122,7 @@ pub fn forward_grouped(request: Request, forward: impl FnOnce() -> NcclResult) -
             let (call, plan) = (request.on(comm, comm.known_shape()?), comm.rank.plan());
             let is_known =
                 comm.rank.streams.has_in_first_table(DeviceStream { stream: request.stream, device: comm.device });
-            if !is_known || plan.needs.calls || plan.may_match(&call) || !comm.can_number(call.op) {
+            if !is_known || plan.observer.is_some() || plan.may_match(&call) || !comm.can_number(call.op) {
                 return None;
             }
             if plan.needs_full_record(call.op) {
@@ -237,9 +237,9 @@ pub fn count(comm: &'static Comm, call: Call, stream: Stream, origin: CallOrigin
     if plan.follows_exchanges && origin.group != 0 && call.op.is_point_to_point() {
         exchanges::add(thread, Transfer { thread: thread.id(), comm, call, sequence, stream, origin });
     }
-    let mut is_measured = matches.is_range_due(comm);
+    let is_range_due = matches.is_range_due(comm);
     let counted = ranges::count_matches(rank, thread, matches, Event::Call { call, sequence, first_use, stack }, place);
-    if plan.needs.calls {
+    if let Some(observer) = plan.observer {
         thread.has_followed_calls.set(true);
         // A communicator that was made in a group shows that it does not block only after it has been registered.
         if plan.needs.deferred_kernels && nonblocking::is_expected() && !switches::watching_names() {
@@ -258,8 +258,9 @@ pub fn count(comm: &'static Comm, call: Call, stream: Stream, origin: CallOrigin
             first_use,
             is_first_of_batch,
         };
-        is_measured |= plan.backend.call(thread, &seen);
+        observer.call(thread, &seen);
     }
+    let is_measured = is_range_due || counted.is_to_be_timed;
     let wants_choice = (is_measured || rank.process.settings.sites) && call.op.has_algorithm() && !origin.is_replayed;
     if wants_choice && plugin_slot::is_offered() {
         thread.has_followed_calls.set(true);
@@ -273,7 +274,7 @@ fn launch(thread: &Thread, flags: Flags, forward: &mut dyn FnMut() -> NcclResult
     guard::contain(|| exchanges::end_group(thread));
     let batch = thread.take_batch();
     if flags.has(Flags::GROUPED) && thread.has_followed_calls.get() {
-        guard::contain(|| process::ranks_in(batch).for_each(|rank| rank.plan().backend.group_ends(rank, thread)));
+        guard::contain(|| process::ranks_in(batch).for_each(|rank| rank.tell_observer(thread, BatchStage::GroupEnded)));
     }
     guard::contain(|| choices::launching(thread, batch));
     ranges::around_batch(thread, batch, flags, || {

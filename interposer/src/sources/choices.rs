@@ -8,6 +8,7 @@ use rangeshim_protocol::{Choice, Dtype, Op};
 use crate::base::thread::{Batch, Thread};
 use crate::cuda::nccl::Shape;
 use crate::ranges;
+use crate::state::backend::BatchStage;
 use crate::state::choices::Awaited;
 use crate::state::process::Process;
 use crate::sync::nonblocking;
@@ -78,5 +79,5 @@ pub fn report(describe: impl FnOnce() -> Option<Collective>) {
         rank.journal().set_call_choice(number, text);
     }
     ranges::record_choice(rank, &call, sequence, choice);
-    rank.plan().backend.choice(&call, sequence, choice);
+    Thread::with(|thread| rank.tell_observer(thread, BatchStage::Choice { call: &call, sequence, choice }));
 }

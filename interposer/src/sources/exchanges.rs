@@ -5,6 +5,7 @@ use rangeshim_protocol::Exchange;
 use crate::base::thread::Thread;
 use crate::cuda::driver::DeviceStream;
 use crate::ranges;
+use crate::state::backend::BatchStage;
 use crate::state::event::{Event, Transfer};
 use crate::state::process;
 
@@ -36,5 +37,5 @@ fn count(thread: &Thread, transfers: &[Transfer]) {
     let sequence = exchange.sequence.unwrap_or(sequence);
     let event = Event::Call { call: exchange.call, sequence, first_use: sequence == 0, stack };
     let counted = ranges::count_matches(rank, thread, matches, event, DeviceStream { stream, device: comm.device });
-    plan.backend.exchange(thread, comm, counted, &exchange, calls.len());
+    rank.tell_observer(thread, BatchStage::Exchange { comm, exchange: &exchange, calls: calls.len(), counted });
 }

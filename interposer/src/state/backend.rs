@@ -1,7 +1,12 @@
-//! What a back end must do, and when it is asked to. The back ends themselves are in `backends`.
+//! What back ends must do, and when they are asked to. The back ends themselves are in `backends`.
 //!
-//! Each rank has one instance of each. None of these methods runs for a call that takes the fast path. All have a
-//! default that does nothing, so a back end implements only what it needs.
+//! | Mode | [`RangeBackend`] | [`CallObserver`] | [`GpuMeter`] |
+//! |---|---|---|---|
+//! | Markers | Starts and stops a profiler | Labels each batch, under nsys | |
+//! | Counters | Takes a pass | Adds up what a pass holds | Times the pass, and holds the GPU's counters |
+//! | Time, explain | | Collects the calls of each batch | Times each batch |
+//!
+//! Each rank has one instance of each back end. None of these methods runs for a call that takes the fast path.
 
 use rangeshim_protocol::journal::{Flags, Range};
 use rangeshim_protocol::{Call, Choice, Exchange, KernelName};
@@ -15,122 +20,131 @@ use crate::state::rank::Rank;
 use crate::state::refusal::{Delay, Refusal};
 use crate::state::schedule::Plan;
 
-/// What a back end needs of the rest of the library, under one policy.
-#[derive(Clone, Copy, Default)]
-pub struct Needs {
-    /// Matches get ranges.
-    pub ranges: bool,
-    /// Its ranges are passes of a reading: they go on until it finishes their selector, whatever `count=` says.
-    pub passes: bool,
-    /// It waits for the whole GPU as a range opens or closes, so no NCCL work may be running then (rule 8).
-    pub idle_gpu: bool,
-    /// It counts what kernels do, so those of ranks that share a context must start together.
-    pub common_start: bool,
-    /// It is told of calls, through [`Backend::call`], and of the batches in which they launch.
-    pub calls: bool,
-    /// It is told of exchanges, whether or not a selector names them.
-    pub exchanges: bool,
-    /// No call may take the fast path, because it must be told of every one.
-    pub every_call: bool,
-    /// It is also told of the kernels that a non-blocking communicator launches after its call has returned.
-    pub deferred_kernels: bool,
-    /// The background thread must run, for [`Backend::tick`].
-    pub ticks: bool,
+/// A back end that measures ranges. For each range, its methods are called in this order.
+pub trait RangeBackend: Sync {
+    /// Decides whether this match may have a range. It is asked before anything waits for the GPU.
+    fn admit(&self, rank: &Rank, opening: &Opening) -> Result<(), Refusal>;
+
+    /// Starts measuring, now that the GPU is ready. Unless it refuses, it must call `write_journal` once, at the moment
+    /// from which the journal is to show the range as open. Returns flags to add to the range.
+    fn open(&self, rank: &Rank, opening: &Opening, write_journal: &mut dyn FnMut()) -> Result<Flags, Refusal>;
+
+    /// A kernel has been launched inside the range. The lock of the rank's range slot is held.
+    fn kernel_in_range(&self, name: &KernelName);
+
+    /// A launch by `thread` has returned, and the range stays open.
+    fn range_continues(&self, plan: &Plan, thread: &Thread);
+
+    /// Decides whether `thread` may close the range. It is asked before anything waits for the GPU.
+    fn may_close(&self, plan: &Plan, thread: &Thread) -> Result<(), Delay>;
+
+    /// Stops measuring, now that the GPU is ready. It must call `write_journal` once, which records the range as closed,
+    /// and must do so before any step in which a profiler may end the process.
+    fn close(&self, rank: &Rank, closing: &Closing, write_journal: &dyn Fn());
 }
 
-#[allow(unused_variables, reason = "the defaults do nothing, and the names document the arguments")]
-pub trait Backend: Sync {
-    // The life of a range, in this order, on the back end of the range's plan.
+/// A back end that follows NCCL's calls, whether or not they match, and the batches in which they are launched.
+pub trait CallObserver: Sync {
+    /// A call is about to be passed to NCCL. Only the observer of the rank's plan is told.
+    fn call(&self, thread: &Thread, seen: &SeenCall);
 
-    /// Whether this match may have a range. It is asked before anything waits for the GPU.
-    fn admit(&self, rank: &Rank, opening: &Opening) -> Result<(), Refusal> {
-        Ok(())
+    /// A batch with calls of `rank` has reached `stage`, on `thread`.
+    fn batch(&self, rank: &Rank, thread: &Thread, stage: BatchStage);
+}
+
+/// What becomes of a batch after its calls, in order. `Launching` and `Launched` go to all of a rank's observers, because
+/// the plan may have changed since the calls. The other stages go to the observer of the present plan.
+#[derive(Clone, Copy)]
+pub enum BatchStage<'a> {
+    /// The thread has ended a group, of whose sends and receives that number of `calls` make an exchange.
+    Exchange { comm: &'a Comm, exchange: &'a Exchange, calls: usize, counted: Counted },
+    /// All exchanges of the group have been told. No range has opened for the group yet.
+    GroupEnded,
+    /// The thread is about to make the call in which NCCL launches the batch.
+    Launching(Batch),
+    /// NCCL has launched the collective `call`, and says how. For a non-blocking communicator this comes last, on a thread
+    /// of NCCL's own.
+    Choice { call: &'a Call, sequence: u64, choice: &'static Choice },
+    /// The launching call has returned, or has been unwound.
+    Launched,
+}
+
+/// A back end that records CUDA events around kernels, and so holds things that outlast a call, and even its plan. Every
+/// meter of a rank is asked, whatever the present plan is.
+pub trait GpuMeter: Sync {
+    /// A kernel or a graph is about to be launched while something is being measured. Returns an event to record on its
+    /// stream just after the launch. It must not wait (rule 4).
+    fn before_kernel(&self, rank: &Rank, thread: &Thread, launch: &KernelLaunch) -> Option<Timer>;
+
+    /// The event `end`, which `before_kernel` gave, has been recorded. The launch had returned at the time `returned`.
+    fn after_kernel(&self, driver: &Driver, end: Timer, returned: u64);
+
+    /// Does the meter's slow work. The background thread calls this twice a second, and whenever it is woken.
+    fn tick(&self, rank: &Rank);
+
+    /// Gives up whatever the meter may no longer hold, for the reason `why`.
+    fn release(&self, rank: &Rank, why: Release);
+
+    /// Whether the meter may still use `plan`, which has been replaced. It must not wait.
+    fn holds_plan(&self, plan: &Plan) -> bool;
+
+    /// Whether the meter holds something whose release waits for the GPU, so that the gate must stay in use.
+    fn holds_gpu(&self) -> bool;
+}
+
+/// Tells how far a rank's GPU has got with the calls that are being timed. `explain` paces its windows by this.
+pub trait GpuProgress: Sync {
+    /// Brings [`GpuProgress::backlog`] up to date. Unlike a tick it writes no file, so the job may be held meanwhile.
+    fn poll(&self, rank: &Rank);
+
+    /// Returns `None` if the GPU had finished all timed work at the last tick or poll. Otherwise returns the journal's
+    /// number for the latest call that the GPU had finished in a window of `explain`.
+    fn backlog(&self) -> Option<u64>;
+}
+
+/// One rank's back ends. Those of earlier plans may still hold something, so a rank keeps them all.
+pub struct Backends {
+    pub markers: &'static dyn RangeBackend,
+    pub batch_labels: &'static dyn CallObserver,
+    pub counters: &'static dyn RangeBackend,
+    pub counters_observer: &'static dyn CallObserver,
+    pub timing_observer: &'static dyn CallObserver,
+    pub meters: [&'static dyn GpuMeter; 2],
+    pub gpu_progress: &'static dyn GpuProgress,
+}
+
+impl Backends {
+    pub fn observers(&self) -> [&'static dyn CallObserver; 3] {
+        [self.batch_labels, self.counters_observer, self.timing_observer]
     }
+}
 
-    /// The GPU is ready, and the journal does not have the range yet.
-    fn before_open(&self, rank: &Rank, opening: &Opening) -> Result<(), Refusal> {
-        Ok(())
-    }
+/// The back ends that serve one policy on one rank. The default serves a policy that selects nothing.
+#[derive(Clone, Copy, Default)]
+pub struct PlanBackends {
+    /// `None` if matches get no ranges.
+    pub ranges: Option<&'static dyn RangeBackend>,
+    pub observer: Option<&'static dyn CallObserver>,
+    pub needs: Needs,
+}
 
-    /// The journal has the range. Returns flags to add to it.
-    fn after_open(&self, rank: &Rank, opening: &Opening) -> Flags {
-        Flags::NONE
-    }
-
-    /// A kernel was launched inside the range. The range's lock is held.
-    fn kernel_in_range(&self, name: &KernelName) {}
-
-    /// The range goes on past a launch of `thread`.
-    fn range_continues(&self, plan: &Plan, thread: &Thread) {}
-
-    /// Whether `thread` may close the range. It is asked before anything waits for the GPU.
-    fn may_close(&self, plan: &Plan, thread: &Thread) -> Result<(), Delay> {
-        Ok(())
-    }
-
-    /// The GPU is ready, and the journal still shows the range as open.
-    fn before_close(&self, rank: &Rank, closing: &Closing) {}
-
-    /// The journal shows the range as closed. A profiler may end the process in here.
-    fn after_close(&self, rank: &Rank, closing: &Closing) {}
-
-    // Calls and launches.
-
-    /// A call is about to be enqueued, under a plan of this back end that [needs calls](Needs::calls). Says
-    /// whether it wants NCCL's choice for it.
-    fn call(&self, thread: &Thread, seen: &SeenCall) -> bool {
-        false
-    }
-
-    /// So many `calls` of the group that `thread` has just ended are an exchange.
-    fn exchange(&self, thread: &Thread, comm: &Comm, counted: Counted, exchange: &Exchange, calls: usize) {}
-
-    /// `thread` has ended a group with calls of this rank. Its exchanges have been told, and no range has opened for it yet.
-    fn group_ends(&self, rank: &Rank, thread: &Thread) {}
-
-    /// NCCL has launched the collective `call`, and says how.
-    fn choice(&self, call: &Call, sequence: u64, choice: &'static Choice) {}
-
-    /// `thread` is about to launch a batch with such calls. Every back end is told, as the plan may have changed.
-    fn before_batch(&self, rank: &Rank, thread: &Thread, batch: Batch) {}
-
-    /// The launch that `before_batch` announced has returned, or has been unwound.
-    fn after_batch(&self, rank: &Rank, thread: &Thread) {}
-
-    /// A kernel or graph is about to be launched while something is being measured. Returns an event to record on
-    /// its stream just after. It must not wait (rule 4).
-    fn before_kernel(&self, rank: &Rank, thread: &Thread, launch: &KernelLaunch) -> Option<Timer> {
-        None
-    }
-
-    /// That event, `end`, has been recorded. The launch itself had returned at the time `returned`.
-    fn after_kernel(&self, driver: &Driver, end: Timer, returned: u64) {}
-
-    // Upkeep, on every back end, whatever the plan.
-
-    /// On the background thread, if that runs: twice a second, and whenever it is woken.
-    fn tick(&self, rank: &Rank) {}
-
-    /// Brings [`Backend::backlog`] up to date. Unlike a tick it writes no file, so the job may be held meanwhile.
-    fn poll_gpu(&self, rank: &Rank) {}
-
-    fn release(&self, rank: &Rank, why: Release) {}
-
-    /// If the GPU has yet to finish some of its work, as far as the last tick or poll saw: the number of the latest call
-    /// that it has finished for a trace.
-    fn backlog(&self) -> Option<u64> {
-        None
-    }
-
-    /// Whether it may still use `plan`, which has been replaced. It must not wait.
-    fn holds_plan(&self, plan: &Plan) -> bool {
-        false
-    }
-
-    /// Whether it holds something whose release waits for the GPU, so that the gate must stay in use.
-    fn holds_gpu(&self) -> bool {
-        false
-    }
+/// What the back ends of one policy need of the rest of the library.
+#[derive(Clone, Copy, Default)]
+pub struct Needs {
+    /// The ranges are passes of a reading: they go on until the back end finishes their selector, whatever `count=` says.
+    pub passes: bool,
+    /// Opening and closing a range waits for the whole GPU, so no NCCL work may be running then (rule 8).
+    pub idle_gpu: bool,
+    /// What kernels do is counted, so the kernels of ranks that share a context must start together.
+    pub common_start: bool,
+    /// The observer must be told of exchanges, whether or not a selector names them.
+    pub exchanges: bool,
+    /// The observer must be told of every call, so none may take the fast path.
+    pub every_call: bool,
+    /// The meter must also see the kernels that a non-blocking communicator launches after its call has returned.
+    pub deferred_kernels: bool,
+    /// The background thread must run, for [`GpuMeter::tick`].
+    pub ticks: bool,
 }
 
 /// A range that is about to open.

@@ -45,7 +45,7 @@ impl Matches {
 
     /// Whether a range starts or ends at the next match of one of them.
     pub fn is_range_due(self, comm: &Comm) -> bool {
-        self.plan.needs.ranges && comm.rank.is_chosen() && self.cursors().any(Cursor::is_due_next)
+        self.plan.range_backend.is_some() && comm.rank.is_chosen() && self.cursors().any(Cursor::is_due_next)
     }
 }
 
@@ -105,7 +105,7 @@ impl Plan {
 
     /// Whether no later match of `cursor` can matter. Siblings keep in step with a chosen rank by their matches.
     fn is_exhausted(&self, cursor: &Cursor, rank: &Rank) -> bool {
-        let chosen = rank.process.ranks().filter(|rank| rank.is_chosen() && self.needs.ranges);
+        let chosen = rank.process.ranks().filter(|rank| rank.is_chosen() && self.range_backend.is_some());
         let mut leaders = chosen.filter_map(|rank| rank.plan().cursors.get(cursor.index)).peekable();
         if leaders.peek().is_some() { leaders.all(Cursor::has_no_more_ranges) } else { cursor.is_past_its_count() }
     }

@@ -229,8 +229,8 @@ impl Process {
     /// Lets each rank's back ends do their slow work, on this thread.
     pub fn tick_backends(&self) {
         for rank in self.ranks() {
-            for backend in rank.backends {
-                Thread::with(|thread| thread.in_driver.during(|| backend.tick(rank)));
+            for meter in rank.backends.meters {
+                Thread::with(|thread| thread.in_driver.during(|| meter.tick(rank)));
             }
         }
     }

@@ -16,7 +16,7 @@ use crate::base::thread::Thread;
 use crate::cuda::nccl::Shape;
 use crate::files::claim::Claim;
 use crate::files::store::Store;
-use crate::state::backend::{Backend, Release};
+use crate::state::backend::{Backends, BatchStage, Release};
 use crate::state::common_start::CommonStart;
 use crate::state::event::Transfer;
 use crate::state::identity::{self, NumberSource};
@@ -55,8 +55,7 @@ pub struct Rank {
     pub transfers: Mutex<Vec<Transfer>>,
     /// What the journal calls each site and choice, by its address.
     texts: Mutex<HashMap<usize, Option<TextId>>>,
-    /// One for each mode. Those of earlier plans may still hold something.
-    pub backends: &'static [&'static dyn Backend],
+    pub backends: Backends,
     /// Whether it has waited for a chosen sibling in vain, and so waits for none again.
     pub out_of_step: AtomicBool,
     pub site_budget: SiteBudget,
@@ -88,7 +87,7 @@ impl Rank {
         slot: usize,
         device: c_int,
         store: Store,
-        backends: &'static [&'static dyn Backend],
+        backends: Backends,
         plan: &'static Plan,
     ) -> &'static Rank {
         let rank = Box::leak(Box::new(Rank {
@@ -180,8 +179,10 @@ impl Rank {
     /// A plan that this rank has had for `policy`, and that neither its range nor a back end still uses.
     pub fn take_retired_plan(&self, policy: &Policy, request: Request, recording: Recording) -> Option<&'static Plan> {
         let of_range = self.range.active().map(|range| range.start.plan);
-        let is_free =
-            |plan: &Plan| !of_range.is_some_and(|used| std::ptr::eq(used, plan)) && !plan.backend.holds_plan(plan);
+        let is_free = |plan: &Plan| {
+            !of_range.is_some_and(|used| std::ptr::eq(used, plan))
+                && !self.backends.meters.iter().any(|meter| meter.holds_plan(plan))
+        };
         self.state
             .lock()
             .retired_plans
@@ -298,10 +299,17 @@ impl Rank {
         self.range.with(|_| self.journal().see_kernel(&name.base));
     }
 
-    /// Tells every back end.
+    /// Tells the observer of the rank's plan, if it has one, that a batch has reached `stage`.
+    pub fn tell_observer(&self, thread: &Thread, stage: BatchStage) {
+        if let Some(observer) = self.plan().observer {
+            observer.batch(self, thread, stage);
+        }
+    }
+
+    /// Has every back end give up what it may no longer hold.
     pub fn release_backends(&self, thread: &Thread, why: Release) {
-        for backend in self.backends {
-            thread.in_driver.during(|| backend.release(self, why));
+        for meter in self.backends.meters {
+            thread.in_driver.during(|| meter.release(self, why));
         }
     }
 
@@ -309,12 +317,12 @@ impl Rank {
     pub fn may_wait_for_gpu(&self) -> bool {
         self.plan().needs.idle_gpu
             || self.range.active().is_some_and(|range| range.start.plan.needs.idle_gpu)
-            || self.backends.iter().any(|backend| backend.holds_gpu())
+            || self.backends.meters.iter().any(|meter| meter.holds_gpu())
     }
 
-    /// See [`Backend::backlog`].
+    /// See [`GpuProgress::backlog`](crate::state::backend::GpuProgress::backlog).
     pub fn backlog(&self) -> Option<u64> {
-        self.backends.iter().find_map(|backend| backend.backlog())
+        self.backends.gpu_progress.backlog()
     }
 
     /// Times no more calls for `request`, or for any earlier one.

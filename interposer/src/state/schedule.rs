@@ -9,15 +9,17 @@ use rangeshim_protocol::request::Request;
 use rangeshim_protocol::{Call, Op, Policy, Selector, Target};
 
 use crate::state::agreed_start::{AgreedStart, CommStart};
-use crate::state::backend::{Backend, Needs};
+use crate::state::backend::{CallObserver, Needs, PlanBackends, RangeBackend};
 
 /// A policy, and one rank's progress through it.
 pub struct Plan {
     pub policy: &'static Policy,
     /// One for each selector.
     pub cursors: Vec<Cursor>,
-    /// The rank's back end for the policy's mode.
-    pub backend: &'static dyn Backend,
+    /// The back end that measures the policy's ranges, if its matches get any.
+    pub range_backend: Option<&'static dyn RangeBackend>,
+    /// The back end that must be told of each call, if any must.
+    pub observer: Option<&'static dyn CallObserver>,
     pub needs: Needs,
     /// Greater for each plan that is put into force later.
     generation: AtomicU64,
@@ -67,10 +69,11 @@ impl Plan {
     pub fn new(
         policy: &'static Policy,
         request: Request,
-        (backend, needs): (&'static dyn Backend, Needs),
+        backends: PlanBackends,
         starts: Vec<CommStart>,
         recording: Recording,
     ) -> &'static Plan {
+        let needs = backends.needs;
         let selectors = policy.select.selectors();
         let cursors = selectors.iter().enumerate().map(|(index, selector)| Cursor::new(index, selector));
         let follows_exchanges = needs.exchanges || selectors.iter().any(|selector| selector.names(Op::AllToAllV));
@@ -91,7 +94,8 @@ impl Plan {
         Box::leak(Box::new(Plan {
             policy,
             cursors: cursors.collect(),
-            backend,
+            range_backend: backends.ranges,
+            observer: backends.observer,
             needs,
             generation: 0.into(),
             request,
@@ -147,10 +151,8 @@ impl Plan {
 
     #[cfg(test)]
     pub fn for_test(select: &str) -> &'static Plan {
-        struct Nothing;
-        impl Backend for Nothing {}
         let policy = Box::leak(Box::new(Policy { select: select.parse().unwrap(), ..Policy::default() }));
-        Plan::new(policy, Request::default(), (&Nothing, Needs::default()), Vec::new(), Recording::Ops).start(0)
+        Plan::new(policy, Request::default(), PlanBackends::default(), Vec::new(), Recording::Ops).start(0)
     }
 
     /// Whether the journal or a selector needs to know more of a call than its `op`.

@@ -72,6 +72,11 @@ impl Policy {
         policy
     }
 
+    /// Whether the policy gives any event a range. Timed calls get none.
+    pub fn makes_ranges(&self) -> bool {
+        !self.select.is_empty() && matches!(self.mode, Mode::Markers | Mode::Counters { .. })
+    }
+
     /// Whether the policy's result depends on finding the job's step in the journals' calls.
     pub fn seeks_the_step(&self) -> bool {
         let picks_all = |selector: &Selector| selector.picks_every_call() && selector.count.is_none();

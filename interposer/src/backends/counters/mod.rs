@@ -18,19 +18,20 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use parking_lot::Mutex;
+use rangeshim_protocol::journal::Flags;
 use rangeshim_protocol::note::{Failure, FailureKind};
-use rangeshim_protocol::{Exchange, KernelName, vars};
+use rangeshim_protocol::{KernelName, vars};
 
-use self::arrivals::{Arrivals, Meeting};
+use self::arrivals::Arrivals;
 use self::collection::Collection;
 use self::recorder::PassRecorder;
 use crate::base::thread::Thread;
-use crate::cuda::driver::Timer;
-use crate::state::backend::{Backend, Closing, KernelLaunch, Needs, Opening, Release, SeenCall};
-use crate::state::comm::Comm;
-use crate::state::matching::Counted;
+use crate::cuda::driver::{Driver, Timer};
+use crate::state::backend::{
+    BatchStage, CallObserver, Closing, GpuMeter, KernelLaunch, Needs, Opening, RangeBackend, Release, SeenCall,
+};
 use crate::state::rank::Rank;
-use crate::state::refusal::Refusal;
+use crate::state::refusal::{Delay, Refusal};
 use crate::state::schedule::Plan;
 use crate::sync::{capture, gate};
 
@@ -43,16 +44,7 @@ const NO_STEP: &str = "--each found no step: the calls that it matches must come
 const RELEASE_TIMEOUT: Duration = Duration::from_millis(200);
 
 pub fn needs() -> Needs {
-    Needs {
-        ranges: true,
-        passes: true,
-        idle_gpu: true,
-        common_start: true,
-        calls: true,
-        exchanges: true,
-        every_call: true,
-        ..Needs::default()
-    }
+    Needs { passes: true, idle_gpu: true, common_start: true, exchanges: true, every_call: true, ..Needs::default() }
 }
 
 #[derive(Default)]
@@ -126,7 +118,7 @@ impl Counters {
     }
 }
 
-impl Backend for Counters {
+impl RangeBackend for Counters {
     fn admit(&self, rank: &Rank, opening: &Opening) -> Result<(), Refusal> {
         let mut slot = self.collection.try_lock().ok_or(Refusal::Declined)?;
         if !self.drop_stale(rank, &mut slot, opening.start.plan) {
@@ -146,48 +138,68 @@ impl Backend for Counters {
         admitted
     }
 
-    fn before_open(&self, rank: &Rank, opening: &Opening) -> Result<(), Refusal> {
+    fn open(&self, rank: &Rank, opening: &Opening, write_journal: &mut dyn FnMut()) -> Result<Flags, Refusal> {
         let mut slot = self.collection.lock();
         let collection = slot.as_mut().ok_or(Refusal::Declined)?;
-        self.with(rank, collection, |collection| collection.begin_pass(rank, opening, &self.recorder))
+        self.with(rank, collection, |collection| collection.begin_pass(rank, opening, &self.recorder))?;
+        drop(slot);
+        write_journal();
+        Ok(Flags::NONE)
     }
 
     fn kernel_in_range(&self, name: &KernelName) {
         self.recorder.add_kernel(&name.mangled);
     }
 
-    fn before_close(&self, rank: &Rank, closing: &Closing) {
-        if let (Some(recording), Some(collection)) = (self.recorder.stop(), self.collection.lock().as_mut()) {
-            self.with(rank, collection, |collection| collection.end_pass(rank, closing, &recording));
-        }
+    /// A pass simply goes on counting.
+    fn range_continues(&self, _: &Plan, _: &Thread) {}
+
+    /// Any thread can end a pass.
+    fn may_close(&self, _: &Plan, _: &Thread) -> Result<(), Delay> {
+        Ok(())
     }
 
-    fn call(&self, thread: &Thread, seen: &SeenCall) -> bool {
-        let (rank, plan) = (seen.comm.rank, seen.plan);
-        if self.follows_calls(rank, plan) {
-            self.recorder.add_call(seen, seen.counted.is_past_a_skip);
+    fn close(&self, rank: &Rank, closing: &Closing, write_journal: &dyn Fn()) {
+        if let Some(recording) = self.recorder.stop()
+            && let Some(collection) = self.collection.lock().as_mut()
+        {
+            self.with(rank, collection, |collection| collection.end_pass(rank, closing, &recording));
+        }
+        write_journal();
+    }
+}
+
+impl CallObserver for Counters {
+    fn call(&self, thread: &Thread, seen: &SeenCall) {
+        let rank = seen.comm.rank;
+        if self.follows_calls(rank, seen.plan) {
+            self.recorder.add_call(seen);
             if seen.origin.group == 0 {
                 self.arrive(rank, thread);
             }
         }
-        false
     }
 
-    fn exchange(&self, _: &Thread, comm: &Comm, counted: Counted, exchange: &Exchange, _: usize) {
-        let &Exchange { call, sequence, .. } = exchange;
-        if self.follows_calls(comm.rank, comm.rank.plan()) {
-            let meeting = sequence.map(|sequence| Meeting::new(comm, call.nranks, true, sequence));
-            self.recorder.add_exchange((call, sequence), meeting, counted.is_past_a_skip);
+    fn batch(&self, rank: &Rank, thread: &Thread, stage: BatchStage) {
+        match stage {
+            BatchStage::Exchange { comm, exchange, counted, .. } => {
+                if self.follows_calls(rank, rank.plan()) {
+                    self.recorder.add_exchange(comm, exchange, counted);
+                }
+            }
+            BatchStage::GroupEnded => self.arrive(rank, thread),
+            BatchStage::Launching(_) | BatchStage::Choice { .. } | BatchStage::Launched => {}
         }
     }
+}
 
-    fn group_ends(&self, rank: &Rank, thread: &Thread) {
-        self.arrive(rank, thread);
-    }
-
+impl GpuMeter for Counters {
     fn before_kernel(&self, rank: &Rank, _: &Thread, launch: &KernelLaunch) -> Option<Timer> {
         self.recorder.before_kernel(rank.journal(), launch)
     }
+
+    /// A pass's events are read only when it ends.
+    fn after_kernel(&self, _: &Driver, _: Timer, _: u64) {}
 
     fn tick(&self, rank: &Rank) {
         self.release(rank, Release::PolicyReplaced);

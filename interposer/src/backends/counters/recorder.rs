@@ -1,8 +1,8 @@
 //! What the hooks see during one pass: its calls, its kernels, and how long those take.
 
 use parking_lot::Mutex;
-use rangeshim_protocol::Call;
 use rangeshim_protocol::journal::{Journal, Launch, RangeKernel};
+use rangeshim_protocol::{Call, Exchange};
 
 use super::arrivals::Meeting;
 use super::work::{CallSums, Work};
@@ -10,7 +10,9 @@ use crate::base::clock;
 use crate::base::hash::fingerprint;
 use crate::cuda::driver::{Context, DeviceStream, Driver, Timer};
 use crate::state::backend::{KernelLaunch, SeenCall};
+use crate::state::comm::Comm;
 use crate::state::event::Event;
+use crate::state::matching::Counted;
 
 /// Kernel names that a reading keeps.
 const MOST_NAMES: usize = 32;
@@ -82,8 +84,10 @@ pub struct Recording {
 }
 
 impl PassRecorder {
-    pub fn add_call(&self, seen: &SeenCall, matches: bool) {
-        let (mut calls, call) = (self.calls.lock(), &seen.call);
+    pub fn add_call(&self, seen: &SeenCall) {
+        let mut calls = self.calls.lock();
+        let call = &seen.call;
+        let matches = seen.counted.is_past_a_skip;
         if seen.is_first_of_batch {
             calls.batch = LatestBatch { sums_before: calls.sums, comm: call.comm, ..LatestBatch::default() };
         }
@@ -98,13 +102,16 @@ impl PassRecorder {
         }
     }
 
-    pub fn add_exchange(&self, (call, sequence): (Call, Option<u64>), meeting: Option<Meeting>, matches: bool) {
+    pub fn add_exchange(&self, comm: &Comm, exchange: &Exchange, counted: Counted) {
+        let &Exchange { call, sequence, .. } = exchange;
         let mut calls = self.calls.lock();
         calls.sums.add_exchange(&call);
         let batch = &mut calls.batch;
         batch.exchange.get_or_insert((call, sequence));
-        if let Some(meeting) = meeting.filter(|_| matches || batch.has_match) {
-            batch.meet(meeting);
+        if let Some(sequence) = sequence
+            && (counted.is_past_a_skip || batch.has_match)
+        {
+            batch.meet(Meeting::new(comm, call.nranks, true, sequence));
         }
     }
 

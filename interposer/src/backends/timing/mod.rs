@@ -28,10 +28,12 @@ use crate::base::switches::{self, Reason};
 use crate::base::thread::{Batch, Thread};
 use crate::cuda::driver::{Context, DeviceStream, Driver, Timer};
 use crate::files::store;
-use crate::state::backend::{Backend, KernelLaunch, NcclWork, Needs, Release, SeenCall};
-use crate::state::comm::Comm;
+use crate::state::backend::{
+    BatchStage, CallObserver, GpuMeter, GpuProgress, KernelLaunch, NcclWork, Needs, Release, SeenCall,
+};
 use crate::state::matching::Counted;
 use crate::state::rank::Rank;
+use crate::state::schedule::Plan;
 use crate::sync::{capture, nonblocking};
 
 /// The background thread is woken whenever this many more batches wait, so that their events are soon free again.
@@ -40,7 +42,7 @@ const READ_EVERY: usize = 256;
 const EVENTS_AT_ONCE: usize = 4 * READ_EVERY;
 
 pub fn needs() -> Needs {
-    Needs { calls: true, exchanges: true, every_call: true, deferred_kernels: true, ticks: true, ..Needs::default() }
+    Needs { exchanges: true, every_call: true, deferred_kernels: true, ticks: true, ..Needs::default() }
 }
 
 /// The locks are taken in this order.
@@ -200,8 +202,8 @@ fn device_of(launch: &KernelLaunch) -> Option<std::ffi::c_int> {
     launch.driver.within(launch.context, || launch.driver.current_device())
 }
 
-impl Backend for Timing {
-    fn call(&self, thread: &Thread, seen: &SeenCall) -> bool {
+impl CallObserver for Timing {
+    fn call(&self, thread: &Thread, seen: &SeenCall) {
         let &SeenCall { comm, plan, counted, call, sequence, stream, origin, .. } = seen;
         let rank = comm.rank;
         let is_chosen = counted.is_to_be_timed;
@@ -238,10 +240,23 @@ impl Backend for Timing {
         if let Some(traced) = queue.open[at].traced.as_mut().filter(|_| origin.is_replayed) {
             traced.add_replayed(origin.group, calls);
         }
-        is_chosen
     }
 
-    fn exchange(&self, thread: &Thread, _: &Comm, counted: Counted, exchange: &Exchange, calls: usize) {
+    fn batch(&self, rank: &Rank, thread: &Thread, stage: BatchStage) {
+        match stage {
+            BatchStage::Exchange { exchange, calls, counted, .. } => {
+                self.note_exchange(thread, counted, exchange, calls)
+            }
+            BatchStage::GroupEnded => {}
+            BatchStage::Launching(batch) => self.before_batch(thread, batch),
+            BatchStage::Choice { call, sequence, choice } => self.note_choice(call, sequence, choice),
+            BatchStage::Launched => self.after_batch(rank, thread),
+        }
+    }
+}
+
+impl Timing {
+    fn note_exchange(&self, thread: &Thread, counted: Counted, exchange: &Exchange, calls: usize) {
         let mut queue = self.queue.lock();
         let Some(open) = queue.position_of(thread).map(|at| &mut queue.open[at]) else { return };
         open.calls.is_chosen |= counted.is_to_be_timed;
@@ -252,7 +267,7 @@ impl Backend for Timing {
     }
 
     /// The calls of a group may each be run in another way, so only a lone one gets a choice.
-    fn choice(&self, call: &Call, sequence: u64, choice: &'static Choice) {
+    fn note_choice(&self, call: &Call, sequence: u64, choice: &'static Choice) {
         let mut queue = self.queue.lock();
         let is_it =
             |open: &&mut OpenBatch| (open.calls.call, open.calls.sequence, open.calls.count) == (*call, sequence, 1);
@@ -261,7 +276,7 @@ impl Backend for Timing {
         }
     }
 
-    fn before_batch(&self, _: &Rank, thread: &Thread, batch: Batch) {
+    fn before_batch(&self, thread: &Thread, batch: Batch) {
         let mut queue = self.queue.lock();
         let Some(at) = queue.position_of(thread) else { return };
         let is_ambiguous = queue.open.iter().any(|earlier| earlier.may_launch_into(&queue.open[at]));
@@ -291,7 +306,9 @@ impl Backend for Timing {
             rank.process.wake_background_thread();
         }
     }
+}
 
+impl GpuMeter for Timing {
     /// The start is recorded before a batch's first kernel, and the end again after each.
     fn before_kernel(&self, rank: &Rank, thread: &Thread, launch: &KernelLaunch) -> Option<Timer> {
         let (&KernelLaunch { driver, context, stream, .. }, work) = (launch, launch.work?);
@@ -364,15 +381,6 @@ impl Backend for Timing {
         self.make_events(rank);
     }
 
-    fn poll_gpu(&self, rank: &Rank) {
-        self.read(rank, None);
-    }
-
-    fn backlog(&self) -> Option<u64> {
-        let finished = self.reader.lock().latest_call;
-        (!self.queue.lock().pending.is_empty()).then_some(finished)
-    }
-
     fn release(&self, rank: &Rank, why: Release) {
         if matches!(why, Release::LastCommunicatorEnded | Release::ContextWillEnd(_) | Release::Exit) {
             self.queue.lock().complete_returned(rank, |_| true);
@@ -391,5 +399,26 @@ impl Backend for Timing {
                 self.queue.lock().forget(rank, |_| true);
             }
         }
+    }
+
+    /// A timed batch keeps its request, and not its plan.
+    fn holds_plan(&self, _: &Plan) -> bool {
+        false
+    }
+
+    /// Events can be given up without waiting for the GPU.
+    fn holds_gpu(&self) -> bool {
+        false
+    }
+}
+
+impl GpuProgress for Timing {
+    fn poll(&self, rank: &Rank) {
+        self.read(rank, None);
+    }
+
+    fn backlog(&self) -> Option<u64> {
+        let finished = self.reader.lock().latest_call;
+        (!self.queue.lock().pending.is_empty()).then_some(finished)
     }
 }

@@ -195,7 +195,7 @@ fn note_detached() {
 fn try_for_standstill(process: &Process, search: &mut Search) -> Result<Standstill, NoStandstill> {
     let progress = || {
         for rank in process.ranks() {
-            rank.backends.iter().for_each(|backend| as_our_own(|| backend.poll_gpu(rank)));
+            as_our_own(|| rank.backends.gpu_progress.poll(rank));
         }
         Vec::from_iter(process.ranks().map(Rank::backlog))
     };

@@ -1,0 +1,62 @@
+//! Gives each batch inside a range an NVTX label of its own, under Nsight Systems.
+//!
+//! nsys drops the labels that were pushed before its capture window opened, as a range's own labels are. Those would name
+//! only the range's first call anyway.
+
+use std::cell::Cell;
+
+use rangeshim_protocol::{Call, Marker};
+
+use crate::base::profilers;
+use crate::base::thread::Thread;
+use crate::state::backend::{BatchStage, CallObserver, SeenCall};
+use crate::state::rank::Rank;
+
+thread_local! {
+    /// The first call of the batch that this thread is putting together, and that call's sequence number.
+    static FIRST_CALL: Cell<Option<(Call, u64)>> = const { Cell::new(None) };
+    static BATCH_IS_LABELLED: Cell<bool> = const { Cell::new(false) };
+}
+
+pub fn are_needed(marker: Marker) -> bool {
+    marker.uses_nvtx() && profilers::under_nsys()
+}
+
+pub struct BatchLabels;
+
+impl CallObserver for BatchLabels {
+    fn call(&self, _: &Thread, seen: &SeenCall) {
+        if seen.is_first_of_batch {
+            FIRST_CALL.set(Some((seen.call, seen.sequence)));
+        }
+    }
+
+    fn batch(&self, rank: &Rank, thread: &Thread, stage: BatchStage) {
+        match stage {
+            BatchStage::Launching(batch) => push_label(rank, batch.calls_of(rank.slot, thread)),
+            BatchStage::Launched => {
+                FIRST_CALL.set(None);
+                if BATCH_IS_LABELLED.take() {
+                    nvtx::range_pop!();
+                }
+            }
+            BatchStage::Exchange { .. } | BatchStage::GroupEnded | BatchStage::Choice { .. } => {}
+        }
+    }
+}
+
+/// Labels a batch in which `rank` has that number of `calls`, if the rank's range is open.
+fn push_label(rank: &Rank, calls: u64) {
+    let is_open = || rank.range.active().is_some_and(|range| range.placement().is_some());
+    if calls != 0
+        && rank.range.is_engaged()
+        && is_open()
+        && let Some((call, sequence)) = FIRST_CALL.take()
+    {
+        match calls - 1 {
+            0 => nvtx::range_push!("{call} seq={sequence}"),
+            others => nvtx::range_push!("{call} seq={sequence} and {others} more"),
+        };
+        BATCH_IS_LABELLED.set(true);
+    }
+}
