@@ -1,6 +1,7 @@
 //! What one rank's calls show by themselves: its operations, its step and its series. It is pure code, which both the
 //! command and the library read.
 
+pub mod band;
 mod evaluation;
 pub mod history;
 pub mod operations;

@@ -1,110 +1,127 @@
 //! Tells slow NCCL work from work that may never end, by what the journals of its members show.
 //!
 //! Work can end by itself once every member has enqueued it. A member's stream runs in order, so the same must hold
-//! for whatever that member had enqueued before.
+//! for whatever that member had enqueued before. Here rank 0 waits for its send:
+//!
+//! ```text
+//! rank 0       rank 1         rank 2
+//! send to 1    recv from 2    recv from 0
+//!              recv from 0    send to 1
+//! ```
+//!
+//! Rank 1 has enqueued the receive, behind its receive from rank 2. Rank 2 has enqueued that send, behind a receive from
+//! rank 0, for which rank 0 has made no send. So the work cannot end until rank 0 goes on.
 
 use std::collections::HashMap;
+use std::ops::Range;
 
-use rangeshim_protocol::journal::{Recent, Snapshot};
-use rangeshim_protocol::{Call, Op};
+use rangeshim_protocol::journal::{Communicator, Recent, Snapshot};
+use rangeshim_protocol::{Call, Numbering, OperationKey};
 
 /// A rank, as far as its journal shows it.
 pub struct Member<'a> {
     pub journal: &'a Snapshot,
-    /// How many of its latest calls have not been handed to the GPU.
+    /// How many of the rank's latest calls have not been handed to the GPU.
     pub unlaunched: u64,
 }
 
-/// The calls that one rank numbers in one sequence: a communicator's id, and which of its calls.
-type Sequence = (u64, Kind);
-
-#[derive(Clone, Copy, PartialEq, Eq, Hash)]
-enum Kind {
-    Collective,
-    SendTo(u32),
-    ReceiveFrom(u32),
-    /// One-sided calls, whose counterparts a journal does not tell.
-    Unpaired,
-}
-
 impl Member<'_> {
-    /// The number of its last call that was launched.
-    fn launched(&self) -> u64 {
+    /// The journal's number for the last call that the rank has launched.
+    fn last_launched(&self) -> u64 {
         self.journal.recent.last().map_or(0, |latest| latest.number).saturating_sub(self.unlaunched)
     }
 
-    /// `None` for a call on a communicator that has ended.
-    fn sequence_of(&self, call: &Call) -> Option<Sequence> {
-        let comm = self.journal.comm(call.comm).filter(|comm| !comm.ended)?;
-        let kind = match (call.op, call.peer) {
-            (op, _) if op.is_collective() => Kind::Collective,
-            (Op::Send, Some(peer)) => Kind::SendTo(peer),
-            (Op::Recv, Some(peer)) => Kind::ReceiveFrom(peer),
-            _ => Kind::Unpaired,
-        };
-        Some((comm.id, kind))
+    fn live_comm_of(&self, call: &Call) -> Option<&Communicator> {
+        self.journal.comm(call.comm).filter(|comm| !comm.ended)
     }
 
-    /// How many calls of each sequence it had made, up to its call numbered `last`.
-    fn counts(&self, last: u64) -> HashMap<Sequence, u64> {
+    /// Returns `None` for a one-sided call, and for a call on a communicator that has ended.
+    fn numbering_of(&self, call: &Call) -> Option<Numbering> {
+        let comm = self.live_comm_of(call)?;
+        Numbering::of(call, comm.id, comm.rank)
+    }
+
+    /// Whether the rank has made a one-sided call. No journal tells what such a call waits for.
+    fn has_one_sided_calls(&self) -> bool {
+        let mut calls = self.journal.tallies.iter().map(|tally| &tally.call);
+        calls.any(|call| self.live_comm_of(call).is_some() && self.numbering_of(call).is_none())
+    }
+
+    /// Returns how many operations of each numbering the rank had made, up to its call with the number `last`.
+    fn counts(&self, last: u64) -> HashMap<Numbering, u64> {
         let mut counts = HashMap::new();
         for tally in &self.journal.tallies {
-            if let Some(sequence) = self.sequence_of(&tally.call) {
-                *counts.entry(sequence).or_default() += tally.calls;
+            if let Some(numbering) = self.numbering_of(&tally.call) {
+                *counts.entry(numbering).or_default() += tally.calls;
             }
         }
-        // Tallies can run out of room, so the latest calls decide wherever there are any.
+        // Tallies can run out of room, and include later calls. So the latest calls decide wherever there are any: the last
+        // one up to `last`, or else the first one after it.
         let (earlier, later): (Vec<&Recent>, Vec<&Recent>) =
             self.journal.recent.iter().partition(|recent| recent.number <= last);
         for recent in later.iter().rev().chain(&earlier) {
-            if let Some(sequence) = self.sequence_of(&recent.call) {
-                counts.insert(sequence, recent.sequence + u64::from(recent.number <= last));
+            if let Some(numbering) = self.numbering_of(&recent.call) {
+                counts.insert(numbering, recent.sequence + u64::from(recent.number <= last));
             }
         }
         counts
     }
 
-    /// The number of its call that is `count`th in `sequence`; 0 if that is older than its latest calls.
-    fn number_of(&self, sequence: Sequence, count: u64) -> u64 {
-        let mut calls = self.journal.recent.iter();
-        let found =
-            calls.find(|recent| recent.sequence + 1 == count && self.sequence_of(&recent.call) == Some(sequence));
-        found.map_or(0, |recent| recent.number)
+    /// Returns the journal's number for the rank's call in `operation`, or 0 if that is older than its latest calls.
+    fn number_of(&self, operation: OperationKey) -> u64 {
+        let is_it = |recent: &&Recent| {
+            recent.sequence == operation.sequence && self.numbering_of(&recent.call) == Some(operation.numbering)
+        };
+        self.journal.recent.iter().find(is_it).map_or(0, |recent| recent.number)
     }
 }
 
-/// Whether all that the members at `waiting` have launched can end with no further call by anybody. It is false
-/// wherever the journals cannot tell.
+/// Returns the ranks of `comm` that must enqueue their part, before the own rank's part in such an operation can end.
+fn counterparts(numbering: Numbering, comm: &Communicator) -> Range<u32> {
+    match numbering {
+        Numbering::Collectives { .. } | Numbering::Exchanges { .. } => 0..comm.nranks,
+        // NCCL takes a send to oneself only in one group with its receive.
+        Numbering::Transfers { from, to, .. } if from == to => 0..0,
+        Numbering::Transfers { from, to, .. } => {
+            let peer = if from == comm.rank { to } else { from };
+            peer..peer.saturating_add(1)
+        }
+    }
+}
+
+/// Whether all that the members at the places `waiting` have launched can end with no further call by anybody. The answer
+/// is false wherever the journals cannot tell.
 pub fn can_end(members: &[Member], waiting: &[usize]) -> bool {
+    // The place in `members` of each rank of each communicator.
     let mut places = HashMap::new();
     for (at, member) in members.iter().enumerate() {
         for comm in member.journal.comms.iter().filter(|comm| comm.nranks != 0) {
             places.insert((comm.id, comm.rank), at);
         }
     }
-    let launched: Vec<_> = members.iter().map(|member| member.counts(member.launched())).collect();
-    // For each member, up to which of its calls everything has been checked.
+    let launched: Vec<_> = members.iter().map(|member| member.counts(member.last_launched())).collect();
+    // For each member, the number of the call up to which everything has been checked.
     let mut checked = vec![None; members.len()];
-    let mut needed: Vec<_> = waiting.iter().map(|at| (*at, members[*at].launched())).collect();
-    while let Some((at, last)) = needed.pop() {
+    // The members whose calls have yet to be checked, each with the number of its last call that matters.
+    let mut to_check: Vec<_> = waiting.iter().map(|at| (*at, members[*at].last_launched())).collect();
+    while let Some((at, last)) = to_check.pop() {
         if checked[at] >= Some(last) {
             continue;
         }
         checked[at] = Some(last);
-        for ((id, kind), count) in members[at].counts(last).into_iter().filter(|(_, count)| *count != 0) {
-            let Some(comm) = members[at].journal.comms.iter().find(|comm| comm.id == id) else { return false };
-            let (ranks, counterpart) = match kind {
-                Kind::Collective => (0..comm.nranks, Kind::Collective),
-                Kind::SendTo(peer) => (peer..peer.saturating_add(1), Kind::ReceiveFrom(comm.rank)),
-                Kind::ReceiveFrom(peer) => (peer..peer.saturating_add(1), Kind::SendTo(comm.rank)),
-                Kind::Unpaired => return false,
-            };
-            for rank in ranks {
-                let Some(&other) = places.get(&(id, rank)) else { return false };
-                if launched[other].get(&(id, counterpart)).is_none_or(|theirs| *theirs < count) {
+        let member = &members[at];
+        if member.has_one_sided_calls() {
+            return false;
+        }
+        for (numbering, count) in member.counts(last).into_iter().filter(|(_, count)| *count != 0) {
+            let Some(comm) = member.journal.comms.iter().find(|comm| comm.id == numbering.comm()) else { return false };
+            let latest = OperationKey { numbering, sequence: count - 1 };
+            for rank in counterparts(numbering, comm) {
+                let Some(&other) = places.get(&(comm.id, rank)) else { return false };
+                if launched[other].get(&numbering).is_none_or(|theirs| *theirs < count) {
                     return false;
                 }
-                needed.push((other, members[other].number_of((id, counterpart), count)));
+                to_check.push((other, members[other].number_of(latest)));
             }
         }
     }
@@ -113,11 +130,13 @@ pub fn can_end(members: &[Member], waiting: &[usize]) -> bool {
 
 #[cfg(test)]
 mod tests {
-    use super::*;
+    use rangeshim_protocol::Op;
     use rangeshim_protocol::journal::Journal;
 
+    use super::*;
+
     /// Each rank's calls on two communicators of all ranks: `a0` is an all-reduce on the first, `s1` a send to rank 1
-    /// and `r1` a receive from it. Rank 0 waits, with so many calls not launched.
+    /// and `r1` a receive from it. Rank 0 waits, with its last `unlaunched` calls not launched.
     fn can_end(ranks: &[&str], unlaunched: u64) -> bool {
         let nranks = ranks.len() as u32;
         let journal = |(rank, calls): (u32, &&str)| {

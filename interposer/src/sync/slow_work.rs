@@ -4,7 +4,9 @@ use std::path::Path;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
-use rangeshim_protocol::journal::{self, Liveness, Snapshot};
+use rangeshim_protocol::journal::{self, Snapshot};
+use rangeshim_protocol::life::Life;
+use rangeshim_protocol::process::Machine;
 
 use super::enqueued::{self, Member};
 use crate::base::log;
@@ -65,22 +67,20 @@ fn can_end(rank: &Rank, unlaunched: u64) -> bool {
         return false;
     };
     let own: Vec<_> = rank.process.ranks().map(|rank| rank.journal().snapshot()).collect();
-    let others = journals_of_others(directory, &own[0]);
+    let others = journals_of_others(directory);
     let mut members: Vec<_> = own.iter().chain(&others).map(|journal| Member { journal, unlaunched: 0 }).collect();
     members[rank.slot].unlaunched = unlaunched;
     enqueued::can_end(&members, &Vec::from_iter(0..own.len()))
 }
 
 /// The journals of the other processes that are still running.
-fn journals_of_others(directory: &Path, own: &Snapshot) -> Vec<Snapshot> {
+fn journals_of_others(directory: &Path) -> Vec<Snapshot> {
     let files = journal::files_in(directory).unwrap_or_default();
     if files.len() > MOST_JOURNALS {
         return Vec::new();
     }
-    let is_running_elsewhere = |journal: &Snapshot| {
-        let (is_here, pid) = (journal.origin.host == own.origin.host, journal.origin.pid);
-        let is_gone = is_here && (pid == own.origin.pid || !Path::new(&format!("/proc/{pid}")).exists());
-        !is_gone && journal.liveness != Liveness::Exited && !journal.is_stale(journal::now())
-    };
-    files.iter().filter_map(|file| journal::read(file).ok()).filter(is_running_elsewhere).collect()
+    let here = Machine::this();
+    let is_own = |journal: &Snapshot| journal.origin.pid == std::process::id() && here.has(&journal.process());
+    let journals = files.iter().filter_map(|file| journal::read(file).ok());
+    journals.filter(|journal| !is_own(journal) && Life::of(journal, &here).is_running()).collect()
 }

@@ -7,9 +7,9 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU64};
 
 use rangeshim_protocol::journal::{self, Calls, Snapshot};
+use rangeshim_protocol::{Call, Numbering, OperationKey};
 
 use crate::base::clock;
-use crate::base::hash::stable_id;
 use crate::base::thread::Thread;
 use crate::cuda::driver::{DeviceStream, Driver};
 use crate::state::comm::Comm;
@@ -20,22 +20,22 @@ use crate::sync::capture;
 /// A chosen peer may begin so much later than this rank.
 const GRACE_NS: u64 = 2_000_000_000;
 
-/// One operation that all members of a communicator take part in.
+/// An operation in which all members of a communicator take part: a collective, or an exchange.
 #[derive(Clone, Copy)]
 pub struct Meeting {
-    pub comm_id: u64,
-    pub nranks: u32,
-    pub key: u64,
+    pub operation: OperationKey,
+    nranks: u32,
 }
 
 impl Meeting {
-    /// Collectives and exchanges have a sequence of numbers each. Keys in a row have different places in a journal.
-    pub fn new(comm: &Comm, nranks: u32, is_exchange: bool, sequence: u64) -> Meeting {
-        Meeting {
-            comm_id: comm.id,
-            nranks,
-            key: stable_id(b"", [comm.id, is_exchange.into()]).wrapping_add(sequence).max(1),
-        }
+    /// Returns the meeting that `call` goes to. A send, a receive and a one-sided call go to none.
+    pub fn of(comm: &Comm, call: &Call, sequence: u64) -> Option<Meeting> {
+        let numbering = Numbering::of_collective(call.op, comm.id)?;
+        Some(Meeting { operation: OperationKey { numbering, sequence }, nranks: call.nranks })
+    }
+
+    pub fn comm_id(self) -> u64 {
+        self.operation.numbering.comm()
     }
 
     /// How many members a rank meets.
@@ -70,9 +70,9 @@ impl Arrivals {
         thread.in_driver.during(|| {
             let Some(context) = driver.context_at(place) else { return };
             if driver.beside_captures(|| driver.is_idle(place)) {
-                journal.arrive(meeting.key, now);
+                journal.arrive(meeting.operation, now);
             } else {
-                let arrive = move || journal.arrive(meeting.key, clock::now());
+                let arrive = move || journal.arrive(meeting.operation, clock::now());
                 driver.within(context, || driver.run_on_host(place.stream, arrive));
             }
         });

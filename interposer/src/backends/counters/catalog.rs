@@ -4,6 +4,7 @@ use std::time::{Duration, Instant};
 
 use rangeshim_protocol::Call;
 use rangeshim_timeline::Timeline;
+use rangeshim_timeline::band::SizeBand;
 use rangeshim_timeline::history::{History, Patience};
 use rangeshim_timeline::operations::Operation;
 use rangeshim_timeline::series::{Series, SizeClass};
@@ -128,7 +129,8 @@ fn entries_of(Timeline { operations, step, series }: &Timeline) -> Vec<Entry> {
         let (call, members) = (latest(series)?, series.members.iter().map(|at| &operations[*at]));
         let sizes = members.clone().filter_map(|operation| operation.call.size);
         let fixed = entries.iter().filter(|it| kind_of(&it.call) == kind_of(&call)).filter_map(|it| it.call.size);
-        let band = Band { least: sizes.clone().min()?, greatest: sizes.max()?, fixed: fixed.collect() };
+        let band =
+            Band { seen: SizeBand { least: sizes.clone().min()?, greatest: sizes.max()? }, fixed: fixed.collect() };
         let misses_needed = match step.filter(|_| per_step(series) != 0) {
             _ if members.clone().any(|operation| operation.is_uneven) => 0,
             Some(step) if step.is_weak => MISSES_IN_A_WEAK_STEP,

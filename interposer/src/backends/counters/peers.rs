@@ -47,7 +47,7 @@ impl Members {
     }
 
     fn search(&mut self, rank: &Rank, meeting: Meeting) {
-        (self.found, self.searched) = (members_on_node(rank, meeting.comm_id), Some(Instant::now()));
+        (self.found, self.searched) = (members_on_node(rank, meeting.comm_id()), Some(Instant::now()));
     }
 }
 
@@ -62,7 +62,7 @@ impl MemberTable {
         let mut peers =
             Peers { journal, meeting, began, own: None, seen: Vec::new(), is_whole: false, is_patient: false };
         let Some(meeting) = meeting else { return peers };
-        let members = self.0.entry(meeting.comm_id).or_default();
+        let members = self.0.entry(meeting.comm_id()).or_default();
         let is_due = members.searched.is_none_or(|searched| searched.elapsed() > SEARCH_EVERY);
         if is_due && !members.is_whole(meeting) {
             members.search(rank, meeting);
@@ -76,18 +76,18 @@ impl MemberTable {
     /// After the pass, which was `launched` at that time. `skew_ns` is given if it held the kernels of siblings.
     pub fn judge(&mut self, rank: &Rank, mut peers: Peers, launched: Option<u64>, skew_ns: Option<u32>) -> Waiting {
         let Some(meeting) = peers.meeting else { return Waiting::default() };
-        let members = self.0.entry(meeting.comm_id).or_default();
+        let members = self.0.entry(meeting.comm_id()).or_default();
         // Before their first meeting, a peer may not yet have returned from making the communicator.
         if !std::mem::replace(&mut members.have_met, true) && !members.is_whole(meeting) {
             members.search(rank, meeting);
             peers.see(members, meeting);
         }
         let arrivals = Vec::from_iter(
-            peers.seen.iter().map(|(rank, place, file)| (*rank, *place, Arrival::read(file, meeting.key))),
+            peers.seen.iter().map(|(rank, place, file)| (*rank, *place, Arrival::read(file, meeting.operation))),
         );
         let all_showed = arrivals.iter().all(|(_, place, arrival)| *place == Place::Sibling || arrival.is_some());
         members.vain_waits = if all_showed { 0 } else { members.vain_waits.saturating_add(1) };
-        let ready = peers.own.as_ref().and_then(|file| Arrival::read(file, meeting.key)).map(|own| own.ready);
+        let ready = peers.own.as_ref().and_then(|file| Arrival::read(file, meeting.operation)).map(|own| own.ready);
         Waiting::of(Own { ready, launched, skew_ns }, &arrivals, peers.is_whole)
     }
 }
@@ -127,13 +127,13 @@ impl Peers {
 
     pub fn set_launch(&self, launch: Launch) {
         if let Some(meeting) = self.meeting {
-            self.journal.set_launch(meeting.key, launch);
+            self.journal.set_launch(meeting.operation, launch);
         }
     }
 
     fn in_other_processes(&self) -> impl Iterator<Item = (Place, Option<Arrival>)> {
         let others = self.seen.iter().filter(|(_, place, _)| *place != Place::Sibling);
-        others.filter_map(|(_, place, file)| Some((*place, Arrival::read(file, self.meeting?.key))))
+        others.filter_map(|(_, place, file)| Some((*place, Arrival::read(file, self.meeting?.operation))))
     }
 
     /// Before the counters start.

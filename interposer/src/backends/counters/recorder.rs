@@ -97,8 +97,8 @@ impl PassRecorder {
         batch.is_replayed = seen.origin.is_replayed;
         batch.has_several_comms |= call.comm != batch.comm;
         batch.has_match |= matches;
-        if matches && call.op.is_collective() {
-            batch.meet(Meeting::new(seen.comm, call.nranks, false, seen.sequence));
+        if matches && let Some(meeting) = Meeting::of(seen.comm, call, seen.sequence) {
+            batch.meet(meeting);
         }
     }
 
@@ -108,10 +108,10 @@ impl PassRecorder {
         calls.sums.add_exchange(&call);
         let batch = &mut calls.batch;
         batch.exchange.get_or_insert((call, sequence));
-        if let Some(sequence) = sequence
+        if let Some(meeting) = sequence.and_then(|sequence| Meeting::of(comm, &call, sequence))
             && (counted.is_past_a_skip || batch.has_match)
         {
-            batch.meet(Meeting::new(comm, call.nranks, true, sequence));
+            batch.meet(meeting);
         }
     }
 
@@ -187,7 +187,7 @@ impl PassRecorder {
         let had_started = recording.launched.is_some();
         let launched = *recording.launched.get_or_insert_with(clock::now);
         if let Some(meeting) = recording.meeting {
-            journal.set_launch(meeting.key, Launch::At(launched));
+            journal.set_launch(meeting.operation, Launch::At(launched));
         }
         let [start, end] = recording.timers?;
         drop(slot);

@@ -1,6 +1,7 @@
 //! Tells whether a match is the same work as a reading's first, which it must be to give that reading a pass.
 
 use rangeshim_protocol::{Call, Op};
+use rangeshim_timeline::band::SizeBand;
 
 use crate::base::hash::fingerprint;
 use crate::state::event::Event;
@@ -83,16 +84,15 @@ impl Work {
 /// The sizes of a series whose sizes vary, as far as they have been seen.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Band {
-    pub least: u64,
-    pub greatest: u64,
-    /// Sizes that are series of their own.
+    pub seen: SizeBand,
+    /// Sizes within the band that are series of their own.
     pub fixed: Vec<u64>,
 }
 
 impl Band {
-    /// It reaches as far past what was seen as `timeline::series` lets it.
+    /// Whether a call of this `size` belongs to the series.
     pub fn holds(&self, size: u64) -> bool {
-        self.least / 2 <= size && size / 2 <= self.greatest && !self.fixed.contains(&size)
+        self.seen.reaches(size) && !self.fixed.contains(&size)
     }
 }
 
@@ -123,7 +123,7 @@ impl Pattern {
 
     /// The least and the greatest that its lead has been seen to have, if that varies.
     pub fn sizes(&self) -> Option<(u64, u64)> {
-        self.band.as_ref().map(|band| (band.least, band.greatest))
+        self.band.as_ref().map(|band| (band.seen.least, band.seen.greatest))
     }
 
     pub fn fit(&self, work: &Work) -> Fit {
@@ -177,7 +177,8 @@ pub mod tests {
 
     #[test]
     fn a_band_takes_sizes_near_those_seen_but_not_those_of_a_fixed_series() {
-        let pattern = Pattern::new(group(&[100]), Some(Band { least: 100, greatest: 400, fixed: vec![256] }));
+        let pattern =
+            Pattern::new(group(&[100]), Some(Band { seen: SizeBand { least: 100, greatest: 400 }, fixed: vec![256] }));
         let taken = [4, 50, 255, 256, 800, 900].map(|size| pattern.fit(&group(&[size])) == Fit::Same);
         assert_eq!(taken, [false, true, true, false, true, false]);
     }

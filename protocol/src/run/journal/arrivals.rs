@@ -9,6 +9,7 @@ use std::sync::atomic::Ordering::{Relaxed, Release};
 use zerocopy::IntoBytes;
 
 use super::layout::{ArrivalRecord, Journal, MAX_ARRIVALS};
+use crate::call::{Numbering, OperationKey};
 
 /// Times are in the unit of [`now`](super::now).
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -37,9 +38,11 @@ impl Arrival {
         }
     }
 
-    /// What the journal in `file` says of the operation `key`.
-    pub fn read(file: &File, key: u64) -> Option<Arrival> {
-        let (mut words, offset) = ([0u64; 3], offset_of!(Journal, arrivals) + place(key) * size_of::<ArrivalRecord>());
+    /// Reads a rank's arrival at `operation` from its journal `file`. Returns `None` if the rank has yet to arrive.
+    pub fn read(file: &File, operation: OperationKey) -> Option<Arrival> {
+        let key = stored_key(operation);
+        let offset = offset_of!(Journal, arrivals) + place(key) * size_of::<ArrivalRecord>();
+        let mut words = [0u64; 3];
         file.read_exact_at(words.as_mut_bytes(), offset as u64).ok()?;
         let [known, ready, launch] = words;
         let launch = match launch {
@@ -51,13 +54,25 @@ impl Arrival {
     }
 }
 
+/// Folds `operation` into one word that is never 0. Operations in a row get words in a row, and so different records.
+fn stored_key(operation: OperationKey) -> u64 {
+    // A communicator's id is a hash already, so it needs no more mixing.
+    let first = match operation.numbering {
+        Numbering::Collectives { comm } => comm,
+        Numbering::Exchanges { comm } => !comm,
+        Numbering::Transfers { comm, from, to } => comm ^ (u64::from(from) << 32 | u64::from(!to)).rotate_left(16),
+    };
+    first.wrapping_add(operation.sequence).max(1)
+}
+
 fn place(key: u64) -> usize {
     (key % MAX_ARRIVALS as u64) as usize
 }
 
 impl Journal {
-    /// `key` is equal on all members of one operation, and is not 0.
-    pub fn arrive(&self, key: u64, ready: u64) {
+    /// Records that the rank's stream reached `operation` at the time `ready`.
+    pub fn arrive(&self, operation: OperationKey, ready: u64) {
+        let key = stored_key(operation);
         let record = &self.arrivals[place(key)];
         record.key.store(0, Relaxed);
         record.ready.store(ready, Release);
@@ -65,7 +80,9 @@ impl Journal {
         record.key.store(key, Release);
     }
 
-    pub fn set_launch(&self, key: u64, launch: Launch) {
+    /// Records when the rank launches `operation`, provided that its arrival there is still on record.
+    pub fn set_launch(&self, operation: OperationKey, launch: Launch) {
+        let key = stored_key(operation);
         let record = &self.arrivals[place(key)];
         let word = match launch {
             Launch::Unhindered => 0,
