@@ -7,9 +7,9 @@ use rangeshim_protocol::{KernelName, Marker};
 use crate::base::profilers;
 use crate::base::thread::{Thread, ThreadId};
 use crate::state::backend::{Closing, Needs, Opening, RangeBackend};
+use crate::state::plan::Plan;
 use crate::state::rank::Rank;
 use crate::state::refusal::{Delay, Refusal};
-use crate::state::schedule::Plan;
 
 /// The outer NVTX range, which `--nvtx-include rangeshim/` selects.
 const OUTER: &str = "rangeshim";

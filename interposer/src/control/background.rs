@@ -55,7 +55,7 @@ fn run(process: &'static Process) {
                 process.tick_backends();
             }
         }
-        if looked.elapsed() >= look_interval(process) {
+        if looked.elapsed() >= pace::poll_interval(process.world_size()) {
             looked = Instant::now();
             if let Some(watcher) = &mut watcher {
                 watcher.look(process);
@@ -69,11 +69,6 @@ fn run(process: &'static Process) {
             copied = Instant::now();
         }
     }
-}
-
-/// The least time between two looks at a file that all ranks watch.
-pub fn look_interval(process: &Process) -> Duration {
-    pace::poll_interval(process.world_size())
 }
 
 /// Leaves signs of life in the journals. It has a thread of its own because the driver or a file server can hold the

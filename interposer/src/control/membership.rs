@@ -18,10 +18,10 @@ use crate::cuda::nccl::Shape;
 use crate::files::store::Store;
 use crate::state::comm::Comm;
 use crate::state::identity;
+use crate::state::plan::Plan;
 use crate::state::process::{Process, Registry};
 use crate::state::rank::Rank;
 use crate::state::refusal::EarlyEnd;
-use crate::state::schedule::Plan;
 use crate::{backends, ranges};
 
 /// One member of a new communicator.

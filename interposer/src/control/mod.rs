@@ -1,5 +1,6 @@
 //! Starts the library, gives it its ranks, and changes its policy while the job runs.
 
+pub mod arming;
 pub mod background;
 mod explain;
 pub mod membership;

@@ -6,37 +6,27 @@ use parking_lot::MutexGuard;
 use rangeshim_protocol::request::Request;
 use rangeshim_protocol::{Policy, Selection, journal};
 
-use crate::base::thread::Thread;
 use crate::base::{guard, switches};
-use crate::control::background;
 use crate::cuda::kernel_skip_cache;
 use crate::state::agreed_start::CommStart;
-use crate::state::backend::Release;
 use crate::state::comm::{self, Comm};
+use crate::state::plan::Plan;
 use crate::state::process::{Process, Registry};
 use crate::state::rank::Rank;
 use crate::state::refusal::EarlyEnd;
-use crate::state::schedule::Plan;
 use crate::sync::nonblocking;
 use crate::{backends, ranges};
 
-/// `rangeshim_arm`: replaces the selectors, and counts their matches from here. Under `explain` it does nothing.
-pub fn select(process: &'static Process, select: Selection) {
+/// Replaces the selectors, and counts their matches from here. Under `explain` it does nothing, and returns false.
+pub fn replace_selection(process: &Process, select: Selection) -> bool {
     let mut registry = process.registry.lock();
     if registry.policy.mode.explains() {
-        return;
+        return false;
     }
     registry.selection_serial = journal::now();
     let policy = Policy { select, ..registry.policy.clone() };
     install(process, registry, policy, &[], EarlyEnd::SelectionReplaced);
-    Thread::with(|thread| {
-        for rank in process.ranks() {
-            ranges::close_if_due(rank, thread, ranges::wait_limit(rank));
-            rank.release_backends(thread, Release::PolicyReplaced);
-        }
-    });
-    refresh_switches(process);
-    background::start(process);
+    true
 }
 
 /// Puts a policy from the policy file into force. On each communicator in `starts`, its matches count from the sequence

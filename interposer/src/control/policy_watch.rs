@@ -12,8 +12,8 @@ use rangeshim_protocol::{Policy, Ranks, policy_file};
 
 use crate::base::log;
 use crate::control::policy;
-use crate::files::store;
 use crate::files::watched::WatchedFile;
+use crate::files::{origin, size_limit};
 use crate::state::comm::{self, Comm};
 use crate::state::process::{PolicyFile, Process};
 use crate::state::rank::Rank;
@@ -157,8 +157,8 @@ fn lead(counts: &[u64]) -> u64 {
 fn publish_first(file: &Path, ours: u64) -> Option<u64> {
     let read = || fs::read_to_string(file).ok()?.parse().ok();
     read().or_else(|| {
-        let (origin, number) = (store::origin(), ours.to_string());
-        store::check_length(number.len()).ok()?;
+        let (origin, number) = (origin::now(), ours.to_string());
+        size_limit::check_length(number.len()).ok()?;
         let draft = file.with_file_name(format!("{}-{}.partial", origin.host, origin.pid));
         fs::create_dir_all(file.parent()?).and_then(|()| fs::write(&draft, number)).ok()?;
         _ = fs::hard_link(&draft, file);

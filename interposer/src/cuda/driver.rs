@@ -7,6 +7,7 @@ use rangeshim_protocol::journal::GpuLimits;
 
 use crate::base::guard;
 use crate::base::thread::Thread;
+pub use crate::cuda::function::Function;
 use crate::cuda::kernel_kinds::{self, Kind};
 use crate::loader::dlsym;
 
@@ -21,11 +22,6 @@ pub struct DeviceStream {
     pub stream: Stream,
     pub device: c_int,
 }
-
-/// A `CUfunction`, or the `CUkernel` that launches accept in its place.
-#[derive(Clone, Copy, Debug, PartialEq)]
-#[repr(transparent)]
-pub struct Function(pub usize);
 
 /// A `CUcontext`.
 #[derive(Clone, Copy, Debug, PartialEq)]

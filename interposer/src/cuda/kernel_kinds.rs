@@ -8,9 +8,8 @@ use std::collections::BTreeMap;
 
 use parking_lot::Mutex;
 
-use crate::base::{guard, profilers};
-use crate::cuda::driver::{CudaResult, Function};
-use crate::cuda::kernel_skip_cache;
+use crate::base::profilers;
+use crate::cuda::function::Function;
 
 #[derive(Clone, Copy)]
 pub enum Kind {
@@ -21,28 +20,11 @@ pub enum Kind {
 /// A forked child never gets here: CUDA is of no use to it once its parent has loaded a kernel.
 static KINDS: Mutex<BTreeMap<usize, Kind>> = Mutex::new(BTreeMap::new());
 
-/// Forwards a call that writes up to `count` handles to `out`.
-///
-/// # Safety
-/// `out` must be null, or valid for `count` handles if the call succeeds.
-pub unsafe fn note_handles(
-    kind: Kind,
-    out: *const usize,
-    count: usize,
-    forward: impl FnOnce() -> CudaResult,
-) -> CudaResult {
-    let result = forward();
-    guard::contain(|| {
-        if result.is_success() && !out.is_null() {
-            // SAFETY: the caller vouches for the array.
-            let handles = unsafe { std::slice::from_raw_parts(out, count) };
-            handles.iter().for_each(|handle| kernel_skip_cache::forget(Function(*handle)));
-            if profilers::under_ncu() {
-                KINDS.lock().extend(handles.iter().map(|handle| (*handle, kind)));
-            }
-        }
-    });
-    result
+/// The driver has given the job `handles` of this `kind`.
+pub fn note(handles: &[usize], kind: Kind) {
+    if profilers::under_ncu() {
+        KINDS.lock().extend(handles.iter().map(|handle| (*handle, kind)));
+    }
 }
 
 /// What a handle may safely be taken for, in the order to try.

@@ -8,7 +8,7 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use rangeshim_protocol::KernelName;
 use rangeshim_protocol::fast_path::slot_of;
 
-use crate::cuda::driver::Function;
+use crate::cuda::function::Function;
 
 const SET_BITS: u32 = 11;
 const WAYS: usize = 4;

@@ -2,6 +2,8 @@
 
 pub mod cupti;
 pub mod driver;
+mod function;
+pub mod kernel_handles;
 pub mod kernel_kinds;
 pub mod kernel_skip_cache;
 pub mod nccl;

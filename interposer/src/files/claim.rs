@@ -15,7 +15,7 @@ use rangeshim_protocol::journal::Identity;
 use rangeshim_protocol::vars;
 
 use crate::base::log;
-use crate::files::store;
+use crate::files::{origin, size_limit};
 
 /// Held while the file is open. There is no file where the directory cannot hold locks.
 pub struct Claim(#[allow(dead_code, reason = "dropping it releases the lock")] Option<File>);
@@ -23,7 +23,7 @@ pub struct Claim(#[allow(dead_code, reason = "dropping it releases the lock")] O
 impl Claim {
     /// The claim, or a sentence that names both processes.
     pub fn take(directory: &Path, identity: &Identity, by_node: bool) -> Result<Claim, String> {
-        let origin = store::origin();
+        let origin = origin::now();
         let (rank, name) = match by_node {
             true => (
                 format!("local rank {}", identity.local_rank),
@@ -88,7 +88,7 @@ fn lock(path: &Path, me: &str) -> io::Result<Result<File, File>> {
     let whole = libc::flock { l_type: libc::F_WRLCK as _, ..unsafe { std::mem::zeroed() } };
     // SAFETY: the descriptor is open, and `F_SETLK` takes a pointer to a `flock`.
     if unsafe { libc::fcntl(file.as_raw_fd(), libc::F_SETLK, &whole) } == 0 {
-        _ = file.set_len(0).and(store::check_length(me.len())).and_then(|()| file.write_all(me.as_bytes()));
+        _ = file.set_len(0).and(size_limit::check_length(me.len())).and_then(|()| file.write_all(me.as_bytes()));
         return Ok(Ok(file));
     }
     let error = io::Error::last_os_error();

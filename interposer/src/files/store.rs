@@ -16,7 +16,7 @@ use rangeshim_protocol::journal::{self, Calls, Journal, Origin};
 use rangeshim_protocol::process::Machine;
 use rangeshim_protocol::vars;
 
-use super::truncation;
+use super::{origin, size_limit, truncation};
 use crate::base::clock;
 use crate::base::log::warn_once;
 
@@ -39,27 +39,10 @@ struct Mirror {
     _lock: File,
 }
 
-/// This process, as of now.
-pub fn origin() -> Origin {
-    let line = |path: &str| fs::read_to_string(path).map_or("unknown".into(), |text| text.trim().replace('/', "_"));
-    Origin {
-        host: line("/proc/sys/kernel/hostname"),
-        pid: std::process::id(),
-        program: line("/proc/self/comm"),
-        started: journal::now(),
-        original: None,
-    }
-}
-
 /// Grows with each attempt of a job. Slurm requeues torchrun, whose own count then starts again.
 fn restarts() -> u32 {
     let count = |name| vars::get(name).and_then(|text| text.parse::<u16>().ok()).map_or(0, u32::from);
     count("SLURM_RESTART_COUNT") << u16::BITS | count("TORCHELASTIC_RESTART_COUNT")
-}
-
-/// A name that no other file of the run has. `number` tells apart those that one process makes at one time.
-pub fn file_name(origin: &Origin, number: usize, extension: &str) -> String {
-    format!("{}-{}-{number}-{:x}.{extension}", origin.host, origin.pid, origin.started)
 }
 
 impl Store {
@@ -79,8 +62,8 @@ impl Store {
     fn on_disk(directory: &Path, calls: usize) -> io::Result<Store> {
         static JOURNALS: AtomicUsize = AtomicUsize::new(0);
         fs::create_dir_all(directory)?;
-        let mut origin = origin();
-        let name = file_name(&origin, JOURNALS.fetch_add(1, Relaxed), journal::EXTENSION);
+        let mut origin = origin::now();
+        let name = origin::file_name(&origin, JOURNALS.fetch_add(1, Relaxed), journal::EXTENSION);
         let path = directory.join(&name);
         if !is_local(directory) {
             let mut folders = [PathBuf::from("/dev/shm"), std::env::temp_dir()];
@@ -107,7 +90,7 @@ impl Store {
     /// The files of the journals that processes of this node have mapped beside this one, itself included.
     pub fn neighbours(&self) -> Vec<PathBuf> {
         let Some(folder) = self.file.as_deref().and_then(Path::parent) else { return Vec::new() };
-        let (mut files, host) = (journal::files_in(folder).unwrap_or_default(), origin().host + "-");
+        let (mut files, host) = (journal::files_in(folder).unwrap_or_default(), origin::now().host + "-");
         files.retain(|file| file.file_name().is_some_and(|name| name.to_string_lossy().contains(&host)));
         files
     }
@@ -181,7 +164,7 @@ impl Mirror {
 /// Most of a journal is zeros, which need not cross the network.
 fn write_sparse(path: &Path, bytes: &[u8]) -> io::Result<()> {
     const BLOCK: usize = 4 << 10;
-    check_length(bytes.len())?;
+    size_limit::check_length(bytes.len())?;
     let file = File::create(path)?;
     file.set_len(bytes.len() as u64)?;
     let mut used = bytes.chunks(BLOCK).enumerate().filter(|(_, block)| block.iter().any(|byte| *byte != 0));
@@ -203,21 +186,8 @@ fn create(path: &Path, origin: &Origin, calls: usize) -> io::Result<&'static Jou
     made
 }
 
-/// The process's limit on the size of a file. A write past it would kill the job with `SIGXFSZ`.
-pub fn largest_file() -> u64 {
-    let mut limit = libc::rlimit { rlim_cur: 0, rlim_max: 0 };
-    // SAFETY: `limit` is valid to write.
-    unsafe { libc::getrlimit(libc::RLIMIT_FSIZE, &mut limit) };
-    limit.rlim_cur
-}
-
-/// Fails if a file of this length would be larger than [`largest_file`].
-pub fn check_length(length: usize) -> io::Result<()> {
-    if largest_file() < length as u64 { Err(io::ErrorKind::FileTooLarge.into()) } else { Ok(()) }
-}
-
 fn map(file: &File, length: usize) -> io::Result<&'static Journal> {
-    check_length(length)?;
+    size_limit::check_length(length)?;
     // Blocks are reserved now, so that a disk which fills later cannot fault a hook.
     // SAFETY: the descriptor is open.
     match unsafe { libc::posix_fallocate(file.as_raw_fd(), 0, length as i64) } {

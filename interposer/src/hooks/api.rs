@@ -5,7 +5,7 @@ use std::ffi::{CStr, c_char, c_int};
 use rangeshim_protocol::Selection;
 
 use crate::base::{guard, log};
-use crate::control::{policy, startup};
+use crate::control::{arming, startup};
 
 const OK: c_int = 0;
 const INVALID: c_int = 2;
@@ -18,7 +18,7 @@ unsafe extern "C" fn rangeshim_v1_arm(selectors: *const c_char) -> c_int {
     let text = if selectors.is_null() { c"" } else { unsafe { CStr::from_ptr(selectors) } };
     let armed = guard::contain(|| match text.to_string_lossy().parse() {
         Ok(selection) => {
-            policy::select(startup::process(), selection);
+            arming::arm(startup::process(), selection);
             OK
         }
         Err(error) => {
@@ -31,7 +31,7 @@ unsafe extern "C" fn rangeshim_v1_arm(selectors: *const c_char) -> c_int {
 
 #[unsafe(no_mangle)]
 extern "C" fn rangeshim_v1_disarm() -> c_int {
-    guard::contain(|| policy::select(startup::process(), Selection::default()));
+    guard::contain(|| arming::arm(startup::process(), Selection::default()));
     OK
 }
 

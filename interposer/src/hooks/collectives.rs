@@ -10,7 +10,7 @@ use crate::cuda::driver::Stream;
 use crate::cuda::nccl::{EntryPoint, NcclResult};
 use crate::loader::{Hook, Route, hook, trampoline};
 use crate::sources::calls::{self, Request};
-use crate::state::{comm, schedule};
+use crate::state::{comm, plan};
 use crate::sync::nonblocking;
 
 /// Puts one argument into the description of its call.
@@ -76,7 +76,7 @@ macro_rules! define_hooks {
                         unsafe {
                             // Thunks past the second serve a third copy of NCCL at the earliest. Fast paths for them
                             // too would double the library's size.
-                            match (INDEX, schedule::likely_needs_full_record(Op::$op)) {
+                            match (INDEX, plan::likely_needs_full_record(Op::$op)) {
                                 (0, true) => pass::<0, true>($($argument),*),
                                 (0, false) => pass::<0, false>($($argument),*),
                                 (1, true) => pass::<1, true>($($argument),*),

@@ -9,7 +9,7 @@ use std::ffi::{CStr, c_char, c_void};
 use super::{collectives, communicators, cupti, driver, plugin};
 use crate::base::guard;
 use crate::control::plugin_slot;
-use crate::loader::{Hook, Route, dlsym, trampoline};
+use crate::loader::{Hook, Route, answers, dlsym, trampoline};
 
 trampoline!(dlsym, route);
 
@@ -22,7 +22,7 @@ unsafe extern "C" fn route(handle: *mut c_void, name: *const c_char, caller: usi
     }
     let hook = by_symbol(name);
     // SAFETY: the handle is the one that `dlsym`'s caller vouches for.
-    let answer = hook.and_then(|hook| guard::contain(|| unsafe { dlsym::answer(hook, handle, caller) }).flatten());
+    let answer = hook.and_then(|hook| guard::contain(|| unsafe { answers::answer(hook, handle, caller) }).flatten());
     answer.map_or_else(|| Route::jump(dlsym::next() as usize), Route::answer)
 }
 

@@ -6,11 +6,11 @@ use std::ffi::{CStr, c_char, c_int, c_uint};
 use super::linked;
 use crate::base::{guard, switches};
 use crate::cuda::driver::{Context, CudaResult, Function, Grid, Stream};
-use crate::cuda::kernel_kinds::{self, Kind};
-use crate::cuda::kernel_skip_cache;
+use crate::cuda::kernel_kinds::Kind;
+use crate::cuda::{kernel_handles, kernel_skip_cache};
 use crate::loader::{ALWAYS, Hook, hook};
 use crate::sources::contexts::{self, ContextCall};
-use crate::sources::{app, captures, graphs, kernels, streams};
+use crate::sources::{app, captures, graphs, kernels, replays, streams};
 
 type Ptr = usize;
 
@@ -64,27 +64,27 @@ define_hooks! {
 
     [cuModuleGetFunction](out: *const usize, module: Ptr, name: Ptr) |_, forward| {
         // SAFETY: the driver writes one handle there.
-        unsafe { kernel_kinds::note_handles(Kind::Function, out, 1, forward) }
+        unsafe { kernel_handles::note_handles(Kind::Function, out, 1, forward) }
     };
 
     [cuKernelGetFunction](out: *const usize, kernel: Ptr) |_, forward| {
         // SAFETY: as above.
-        unsafe { kernel_kinds::note_handles(Kind::Function, out, 1, forward) }
+        unsafe { kernel_handles::note_handles(Kind::Function, out, 1, forward) }
     };
 
     [cuLibraryGetKernel](out: *const usize, library: Ptr, name: Ptr) |_, forward| {
         // SAFETY: as above.
-        unsafe { kernel_kinds::note_handles(Kind::Kernel, out, 1, forward) }
+        unsafe { kernel_handles::note_handles(Kind::Kernel, out, 1, forward) }
     };
 
     [cuModuleEnumerateFunctions](out: *const usize, count: c_uint, module: Ptr) |_, forward| {
         // SAFETY: the job has told the driver that the array is this long.
-        unsafe { kernel_kinds::note_handles(Kind::Function, out, count as usize, forward) }
+        unsafe { kernel_handles::note_handles(Kind::Function, out, count as usize, forward) }
     };
 
     [cuLibraryEnumerateKernels](out: *const usize, count: c_uint, library: Ptr) |_, forward| {
         // SAFETY: as above.
-        unsafe { kernel_kinds::note_handles(Kind::Kernel, out, count as usize, forward) }
+        unsafe { kernel_handles::note_handles(Kind::Kernel, out, count as usize, forward) }
     };
 
     // The handles of its kernels may come back as other kernels'.
@@ -159,7 +159,7 @@ define_hooks! {
     };
 
     [cuGraphLaunch, cuGraphLaunch_ptsz](executable: Ptr, stream: Stream) |_, forward| {
-        graphs::replay(executable, stream.resolve(PER_THREAD), forward)
+        replays::replay(executable, stream.resolve(PER_THREAD), forward)
     };
 
     [cuProfilerStart]() |_, forward| app::start(forward);

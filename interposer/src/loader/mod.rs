@@ -1,16 +1,18 @@
 //! How calls reach our hooks, and how the hooks find the functions that they stand in for.
 
+pub mod answers;
 pub mod dlsym;
+pub mod hooked;
 mod objects;
 pub mod scope;
-mod shortcuts;
+pub mod shortcuts;
 pub mod signal_functions;
 pub mod stubs;
-mod thunks;
+pub mod thunks;
 mod trampoline;
 
-pub use shortcuts::{Shortcuts, close_shortcuts};
+pub use hooked::{ALWAYS, Hook};
+pub use shortcuts::close_shortcuts;
 pub(crate) use thunks::hook;
-pub use thunks::{ALWAYS, Hook};
 pub use trampoline::Route;
 pub(crate) use trampoline::trampoline;

@@ -22,8 +22,8 @@ macro_rules! thunk_stub {
                 "2: b {attend}"
             ]
             hook = sym $hook,
-            busy = const $crate::loader::Hook::BUSY_OFFSET,
-            real = const $crate::loader::Hook::real_offset($index),
+            busy = const $crate::loader::hooked::Hook::BUSY_OFFSET,
+            real = const $crate::loader::hooked::Hook::real_offset($index),
             attend = sym $attend
         )
     };
@@ -41,7 +41,7 @@ macro_rules! export_stub {
                 "2: b {find}"
             ]
             hook = sym $hook,
-            for_all = const $crate::loader::Shortcuts::FOR_ALL_OFFSET,
+            for_all = const $crate::loader::shortcuts::Shortcuts::FOR_ALL_OFFSET,
             find = sym $find
         )
     };

@@ -2,16 +2,16 @@
 
 use std::time::Duration;
 
-use super::{TimedOut, await_idle_gpu, update, wait_limit};
+use super::idle_gpu::{TimedOut, await_idle_gpu, wait_limit};
 use crate::base::log;
 use crate::base::switches::{self, Reason};
 use crate::base::thread::Thread;
 use crate::cuda::driver::Driver;
 use crate::state::backend::Closing;
+use crate::state::plan::Plan;
 use crate::state::range_slot::{ActiveRange, RangeId, RangeSlot};
 use crate::state::rank::Rank;
 use crate::state::refusal::{Delay, EarlyEnd};
-use crate::state::schedule::Plan;
 use crate::sync::capture::{self, Exclusion};
 use crate::sync::gate::GateClosed;
 use crate::sync::{common_start, nonblocking};
@@ -25,21 +25,21 @@ pub fn end_app(rank: &Rank, thread: &Thread) {
 
 /// Ends a range whose last match will never come.
 pub fn cut_short(rank: &Rank, thread: &Thread, why: EarlyEnd) {
-    update(rank, |slot| slot.cut_short(why));
+    rank.update_range(|slot| slot.cut_short(why));
     report_early_end(rank);
     close_if_due(rank, thread, wait_limit(rank));
 }
 
 /// Ends an open range whose context is gone. There is no GPU work left to wait for, and no profiler to stop.
 pub fn close_without_context(rank: &Rank, thread: &Thread, id: RangeId) {
-    update(rank, |slot| slot.cut_short(EarlyEnd::ContextEnded));
+    rank.update_range(|slot| slot.cut_short(EarlyEnd::ContextEnded));
     finish(rank, thread, id, false);
 }
 
 /// Gives `rank` a new plan. A range of the old one becomes due, and closes at the rank's next launch. This writes no
 /// message, so that it can run under the registry's lock; [`report_early_end`] must follow.
 pub fn replace_plan(rank: &Rank, plan: &'static Plan, why: EarlyEnd) {
-    update(rank, |slot| slot.replace_plan(plan, why));
+    rank.update_range(|slot| slot.replace_plan(plan, why));
     rank.set_plan(plan);
 }
 
@@ -65,7 +65,7 @@ pub(super) fn close(rank: &Rank, thread: &Thread, range: &ActiveRange, timeout: 
     match await_safe_moment(rank, thread, range.start.plan, timeout) {
         Ok(_held_until_closed) => finish(rank, thread, range.id, true),
         Err(delay) => {
-            if update(rank, |slot| slot.postpone_closing(range.id)) {
+            if rank.update_range(|slot| slot.postpone_closing(range.id)) {
                 let (selector, why) = (range.start.cursor.selector, delay.explanation());
                 rank.warn(format!("a range of `{selector}` stays open past its last match, because {why}"));
             }

@@ -4,10 +4,11 @@ use rangeshim_protocol::Op;
 
 use crate::base::thread::Thread;
 use crate::cuda::driver::DeviceStream;
+use crate::state::cursor::Cursor;
 use crate::state::event::{Event, Match};
 use crate::state::matching::{Counted, Matches};
+use crate::state::plan::Plan;
 use crate::state::rank::Rank;
-use crate::state::schedule::{Cursor, Plan};
 
 /// Counts `event` against each selector that `matches` it, provided that the policy has begun.
 ///

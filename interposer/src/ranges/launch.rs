@@ -6,8 +6,9 @@ use std::time::Duration;
 use rangeshim_protocol::journal::{self, Flags};
 use rangeshim_protocol::{Call, Choice, KernelName};
 
-use super::close::close;
-use super::{close_if_due, open_if_picked, update, wait_limit};
+use super::close::{close, close_if_due};
+use super::idle_gpu::wait_limit;
+use super::open::open_if_picked;
 use crate::base::thread::{Batch, Thread};
 use crate::base::{guard, switches};
 use crate::cuda::driver::{Context, CudaResult, DeviceStream, Driver, Grid, Stream, Timer};
@@ -76,7 +77,7 @@ fn after_launch(rank: &Rank, thread: &Thread, has_launched: bool) {
     let open_range = || rank.range.active().filter(|range| range.placement().is_some());
     let Some(range) = open_range() else { return };
     if !has_launched {
-        update(rank, |slot| slot.flag(range.id, Flags::FAILED));
+        rank.update_range(|slot| slot.flag(range.id, Flags::FAILED));
     }
     if range.ends_after(thread.as_caller()) {
         close(rank, thread, &range, wait_limit(rank));
@@ -171,7 +172,7 @@ pub fn record_kernels(names: impl IntoIterator<Item = &'static KernelName> + Clo
         let is_siblings = is_nccl && is_stream_of_sibling(rank, stream);
         let start_together =
             is_nccl && context.is_some_and(|context| common_start::after_launch(rank, driver, context));
-        update(rank, |slot| {
+        rank.update_range(|slot| {
             let Some(range) = slot.active() else { return };
             let Some(placement) = range.placement().filter(|placement| Some(placement.context) == context) else {
                 return;

@@ -2,7 +2,8 @@
 
 use rangeshim_protocol::journal::{Flags, Range};
 
-use super::{TimedOut, await_idle_gpu, report_early_end, update, wait_limit};
+use super::close::report_early_end;
+use super::idle_gpu::{TimedOut, await_idle_gpu, wait_limit};
 use crate::base::log;
 use crate::base::switches::{self, Reason};
 use crate::base::thread::Thread;
@@ -70,7 +71,7 @@ fn open(
         common_start::expect(rank, &start, context);
     }
     switches::watch_launches(Reason::Measuring);
-    update(rank, |slot| {
+    rank.update_range(|slot| {
         slot.opened(Placement { journal_index, context });
         slot.flag(id, flags);
     });

@@ -1,29 +1,18 @@
-//! Follows CUDA graphs from capture to replay. A graph's calls and kernels count at each replay (rule 5).
+//! Keeps the table of what each CUDA graph holds up to date, as graphs are captured, instantiated, changed and destroyed.
 
-use rangeshim_protocol::journal::Flags;
-use rangeshim_protocol::trace::Launched;
-
-use crate::backends::tracing;
-use crate::base::thread::{Batch, Thread};
+use crate::base::thread::Thread;
 use crate::base::{guard, switches};
-use crate::control::membership;
-use crate::cuda::driver::{CudaResult, DeviceStream, Driver, Grid, Stream};
-use crate::ranges;
-use crate::sources::{calls, exchanges, kernels};
-use crate::state::backend::NcclWork;
-use crate::state::event::CallOrigin;
+use crate::cuda::driver::{CudaResult, Driver, Stream};
 use crate::state::graphs::{Graphs, Node};
 use crate::state::process::Process;
-use crate::state::rank::Rank;
-use crate::sync::capture;
 
-fn graphs() -> Option<&'static Graphs> {
+pub fn table() -> Option<&'static Graphs> {
     Process::existing().filter(|_| switches::observing()).map(|process| &process.graphs)
 }
 
 /// The table of graphs, and the graph that `stream` is being captured into.
 fn captured_into(stream: Stream) -> Option<(&'static Graphs, usize)> {
-    Some((graphs()?, Driver::get()?.capture_graph(stream)?))
+    Some((table()?, Driver::get()?.capture_graph(stream)?))
 }
 
 /// Records nodes in the graph that `stream` is being captured into.
@@ -41,7 +30,7 @@ pub fn begin(stream: Stream) {
 }
 
 pub fn forget(graph: usize) {
-    if let Some(graphs) = graphs() {
+    if let Some(graphs) = table() {
         graphs.forget(graph);
     }
 }
@@ -49,14 +38,14 @@ pub fn forget(graph: usize) {
 /// Forwards a driver call that makes or changes a graph, and if it succeeds, runs `update` on the table.
 pub fn edit(forward: impl FnOnce() -> CudaResult, update: impl FnOnce(&Graphs)) -> CudaResult {
     on_success(forward, || {
-        if let Some(graphs) = graphs() {
+        if let Some(graphs) = table() {
             update(graphs);
         }
     })
 }
 
 /// Forwards a driver call, and if it succeeds, runs `then` once, however many tools route the call through us.
-fn on_success(forward: impl FnOnce() -> CudaResult, then: impl FnOnce()) -> CudaResult {
+pub fn on_success(forward: impl FnOnce() -> CudaResult, then: impl FnOnce()) -> CudaResult {
     Thread::with(|thread| {
         let nested = thread.in_driver.is_set();
         let result = thread.in_driver.during(forward);
@@ -65,72 +54,4 @@ fn on_success(forward: impl FnOnce() -> CudaResult, then: impl FnOnce()) -> Cuda
         }
         result
     })
-}
-
-/// `cuGraphLaunch`. A range that starts or ends in a graph holds all of it.
-pub fn replay(graph: usize, stream: Stream, forward: impl FnOnce() -> CudaResult) -> CudaResult {
-    switches::stop_awaiting_a_launch();
-    let nodes = guard::contain(|| graphs()?.nodes(graph)).flatten();
-    Thread::with(|thread| {
-        if thread.in_driver.is_set() {
-            return forward();
-        }
-        // Nothing is known of a graph whose nodes were all added by hand, but its launch too must wait while CUPTI is switched.
-        let Some(nodes) = nodes else {
-            return tracing::around_launch(stream, Launched::Other, || thread.in_driver.during(forward));
-        };
-        if guard::contain(|| capture::records(stream)) == Some(true) {
-            return on_success(forward, || add(stream, nodes.iter().copied()));
-        }
-        // Inside an open group, the calls that are waiting for its end are not ours to launch.
-        let batch = if thread.group_depth.get() == 0 { guard::contain(|| count(&nodes, stream, thread)) } else { None };
-        let names = nodes.iter().filter_map(|node| if let Node::Kernel(name) = node { Some(*name) } else { None });
-        let work = batch.map(|_| NcclWork::Graph { kernels: names.clone().count() as u32 });
-        ranges::around_batch(thread, batch.unwrap_or_default(), Flags::GRAPH, || {
-            let has_nccl = switches::tracing() && names.clone().any(|name| name.is_nccl());
-            let forward = || {
-                tracing::around_launch(stream, if has_nccl { Launched::NcclGraph } else { Launched::Other }, forward)
-            };
-            let launch = || on_success(forward, || ranges::record_kernels(names, stream));
-            ranges::around_kernel(thread, (stream, Grid::default()), work, launch)
-        })
-    })
-}
-
-/// Counts a graph's nodes against the selectors, and returns the ranks whose work the replay launches.
-fn count(nodes: &[Node], stream: Stream, thread: &Thread) -> Batch {
-    let for_kernels = rank_for_kernels(stream, thread);
-    let mut open_group = 0;
-    for node in nodes {
-        match (*node, for_kernels) {
-            (Node::Call(comm, call, origin), _) => {
-                if std::mem::replace(&mut open_group, origin.group) != origin.group {
-                    end_group(thread);
-                }
-                let group = if origin.group == 0 { 0 } else { thread.group() };
-                calls::count(comm, call, stream, CallOrigin { group, ..origin }, thread);
-            }
-            (Node::Kernel(name), Some((rank, stream))) => {
-                if kernels::count(rank, thread, name, Grid::default(), stream) {
-                    thread.add_calls(rank.slot, 0);
-                }
-            }
-            (Node::Kernel(_), None) => {}
-        }
-    }
-    end_group(thread);
-    thread.take_batch()
-}
-
-/// Each replay of a captured NCCL group is a group of its own.
-fn end_group(thread: &Thread) {
-    exchanges::end_group(thread);
-    thread.next_group();
-}
-
-/// The rank whose `kernel=` selectors count what this thread launches, if the policy has any.
-fn rank_for_kernels(stream: Stream, thread: &Thread) -> Option<(&'static Rank, DeviceStream)> {
-    let process = Process::existing().filter(|process| process.selects_kernels())?;
-    let stream = DeviceStream { stream, device: Driver::get()?.current_device()? };
-    Some((membership::rank_on(process, thread, stream)?, stream))
 }

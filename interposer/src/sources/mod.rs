@@ -9,4 +9,5 @@ pub mod contexts;
 pub mod exchanges;
 pub mod graphs;
 pub mod kernels;
+pub mod replays;
 pub mod streams;

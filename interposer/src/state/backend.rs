@@ -16,9 +16,9 @@ use crate::cuda::driver::{Context, Driver, Grid, Stream, Timer};
 use crate::state::comm::Comm;
 use crate::state::event::{CallOrigin, Match};
 use crate::state::matching::Counted;
+use crate::state::plan::Plan;
 use crate::state::rank::Rank;
 use crate::state::refusal::{Delay, Refusal};
-use crate::state::schedule::Plan;
 
 /// A back end that measures ranges. For each range, its methods are called in this order.
 pub trait RangeBackend: Sync {

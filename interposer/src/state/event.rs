@@ -7,7 +7,8 @@ use crate::base::thread::ThreadId;
 use crate::cuda::driver::{DeviceStream, Grid, Stream};
 use crate::sites::Stack;
 use crate::state::comm::Comm;
-use crate::state::schedule::{Cursor, Plan};
+use crate::state::cursor::Cursor;
+use crate::state::plan::Plan;
 
 #[derive(Clone, Copy)]
 pub enum Event {

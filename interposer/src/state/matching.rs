@@ -7,9 +7,10 @@ use rangeshim_protocol::{Call, Mode, Op, Selection, Selector};
 use crate::base::clock;
 use crate::sites::Stack;
 use crate::state::comm::Comm;
+use crate::state::cursor::Cursor;
 use crate::state::event::CallOrigin;
+use crate::state::plan::Plan;
 use crate::state::rank::Rank;
-use crate::state::schedule::{Cursor, Plan};
 
 const NO_STACK: &str = "at= cannot match some calls, because their stacks could not be read: that needs CPython 3.10 to 3.14 \
     with the GIL, and fewer than 8,192 different stacks";

@@ -21,9 +21,9 @@ use crate::state::graphs::Graphs;
 use crate::state::kernel_names::KernelNames;
 use crate::state::nccl_copies::NcclCopies;
 use crate::state::pending_comms::PendingComm;
+use crate::state::plan::Recording;
 use crate::state::rank::Rank;
 use crate::state::retired::Retired;
-use crate::state::schedule::Recording;
 
 static PROCESS: AtomicPtr<Process> = AtomicPtr::new(std::ptr::null_mut());
 

@@ -20,10 +20,10 @@ use crate::state::backend::{Backends, BatchStage, Release};
 use crate::state::common_start::CommonStart;
 use crate::state::event::Transfer;
 use crate::state::identity::{self, NumberSource};
+use crate::state::plan::{Plan, Recording};
 use crate::state::process::Process;
-use crate::state::range_slot::SharedSlot;
+use crate::state::range_slot::{RangeSlot, SharedSlot};
 use crate::state::retired::Retired;
-use crate::state::schedule::{Plan, Recording};
 use crate::state::site_budget::SiteBudget;
 use crate::state::streams::Streams;
 
@@ -292,6 +292,19 @@ impl Rank {
         self.note_where_sites_begin();
         self.chosen.store(chosen, Relaxed);
         self.journal().set_identity(identity, chosen);
+    }
+
+    /// Takes a step that may flag the range, and copies the flags to the journal before another range can take its place.
+    pub fn update_range<T>(&self, step: impl FnOnce(&mut RangeSlot) -> T) -> T {
+        self.range.with(|slot| {
+            let result = step(slot);
+            if let Some(range) = slot.active()
+                && let Some(placement) = range.placement()
+            {
+                self.journal().flag_range(placement.journal_index, range.flags);
+            }
+            result
+        })
     }
 
     /// Keeps a kernel's name, to offer if a selector matches nothing.

@@ -10,9 +10,9 @@ use std::time::{Duration, Instant};
 
 use crate::base::thread::Batch;
 use crate::base::{guard, log, switches, wait};
+use crate::state::cursor::Cursor;
 use crate::state::process;
 use crate::state::rank::Rank;
-use crate::state::schedule::Cursor;
 
 /// Before a launch, waits until the chosen ranks have opened the ranges that start with it.
 #[inline]

@@ -3,7 +3,8 @@
 
 use std::collections::BTreeSet;
 
-use crate::call::{Call, Op};
+use super::op::Op;
+use super::record::Call;
 
 /// In a smaller communicator, a pipeline's transfers to its neighbours cover all other members too. So there an
 /// exchange must include the rank itself, as PyTorch's does.

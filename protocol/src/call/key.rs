@@ -9,7 +9,8 @@
 //! allgather       allgather       Collectives { comm: 7 }, #1
 //! ```
 
-use super::{Call, Op};
+use super::op::Op;
+use super::record::Call;
 
 /// A run of operations that all their ranks make in the same order, and can therefore number alike. Operations of a
 /// provider other than NCCL need a variant of their own here, and nothing else.

@@ -1,6 +1,6 @@
 //! The operations that enqueue work, generated from the table.
 
-use crate::call::Dtype;
+use super::dtype::Dtype;
 use crate::text::spelling;
 
 /// How a call's `count` becomes the size that nccl-tests would print.

@@ -13,8 +13,8 @@ use crate::base::clock;
 use crate::base::thread::Thread;
 use crate::cuda::driver::{DeviceStream, Driver};
 use crate::state::comm::Comm;
+use crate::state::plan::Plan;
 use crate::state::rank::Rank;
-use crate::state::schedule::Plan;
 use crate::sync::capture;
 
 /// A chosen peer may begin so much later than this rank.

@@ -19,9 +19,9 @@ use crate::cuda::driver::Context;
 use crate::files::claim::GpuClaim;
 use crate::state::backend::{Closing, Opening};
 use crate::state::event::Event;
+use crate::state::plan::Plan;
 use crate::state::rank::Rank;
 use crate::state::refusal::Refusal;
-use crate::state::schedule::Plan;
 
 const ONLY_SEVERAL_PASSES: &str = "its sizes vary, and each of these metrics needs equal work in several passes";
 

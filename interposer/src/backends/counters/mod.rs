@@ -30,9 +30,9 @@ use crate::cuda::driver::{Driver, Timer};
 use crate::state::backend::{
     BatchStage, CallObserver, Closing, GpuMeter, KernelLaunch, Needs, Opening, RangeBackend, Release, SeenCall,
 };
+use crate::state::plan::Plan;
 use crate::state::rank::Rank;
 use crate::state::refusal::{Delay, Refusal};
-use crate::state::schedule::Plan;
 use crate::sync::{capture, gate};
 
 const POLICY_REPLACED: &str = "the policy was replaced";

@@ -11,11 +11,11 @@ use rangeshim_protocol::reading::{self, Pass, Reading, SeriesFacts, State, Value
 
 use super::recorder::Recording;
 use super::work::{CallSums, Pattern};
-use crate::files::store;
+use crate::files::{origin, size_limit};
 use crate::state::backend::Closing;
+use crate::state::cursor::Cursor;
 use crate::state::event::{Event, Match};
 use crate::state::rank::Rank;
-use crate::state::schedule::Cursor;
 
 /// Passes of one reading that may hold other work than its first did, before it is given up.
 const MOST_MISFITS: u32 = 8;
@@ -63,8 +63,8 @@ pub struct Taken<'a> {
 
 impl OwnReading {
     pub fn new(rank: &Rank, folder: &Path, first: &Match, range: Range, pattern: Pattern) -> OwnReading {
-        let origin = store::origin();
-        let file = folder.join(store::file_name(&origin, rank.slot, "json"));
+        let origin = origin::now();
+        let file = folder.join(origin::file_name(&origin, rank.slot, "json"));
         let reading = Reading {
             format: reading::FORMAT,
             host: origin.host,
@@ -116,7 +116,7 @@ impl OwnReading {
     }
 
     pub fn save(&self) -> io::Result<()> {
-        files::write_json(&self.file, &self.reading, store::largest_file())
+        files::write_json(&self.file, &self.reading, size_limit::largest_file())
     }
 
     /// Takes it out of the run, since it has proved to be of no series.

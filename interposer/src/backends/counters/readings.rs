@@ -11,8 +11,8 @@ use super::each::{self, Each, MOST_READINGS};
 use super::reading::OwnReading;
 use super::work::{Fit, Pattern, Work};
 use crate::state::backend::Opening;
+use crate::state::plan::Plan;
 use crate::state::rank::Rank;
-use crate::state::schedule::Plan;
 
 /// Matches in a row that may differ from a reading's first call, before that call is taken never to come again. It is
 /// more than a training step is likely to have.

@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 
 use rangeshim_protocol::times::{self, Header};
 
-use crate::files::store;
+use crate::files::size_limit;
 
 /// No file grows larger than this, which is about two million launches. The files of earlier requests are deleted, oldest
 /// first, until together they are no larger either.
@@ -96,7 +96,7 @@ impl TimesFile {
         describe: impl FnOnce() -> io::Result<NewFile>,
     ) -> io::Result<()> {
         let length = self.written + lines.len() as u64;
-        if length + HEADER_ROOM > most_bytes.min(store::largest_file()) {
+        if length + HEADER_ROOM > most_bytes.min(size_limit::largest_file()) {
             return Err(io::Error::other("its file is full; use every= to time fewer calls"));
         }
         let (file, _) = match &mut self.created {

@@ -27,13 +27,13 @@ use crate::base::profilers;
 use crate::base::switches::{self, Reason};
 use crate::base::thread::{Batch, Thread};
 use crate::cuda::driver::{Context, DeviceStream, Driver, Timer};
-use crate::files::store;
+use crate::files::origin;
 use crate::state::backend::{
     BatchStage, CallObserver, GpuMeter, GpuProgress, KernelLaunch, NcclWork, Needs, Release, SeenCall,
 };
 use crate::state::matching::Counted;
+use crate::state::plan::Plan;
 use crate::state::rank::Rank;
-use crate::state::schedule::Plan;
 use crate::sync::{capture, nonblocking};
 
 /// The background thread is woken whenever this many more batches wait, so that their events are soon free again.
@@ -152,8 +152,8 @@ fn stop_timing(rank: &Rank, request: Request, error: &io::Error) {
 /// Describes the file with which `rank` answers the request of `lines`.
 fn new_file(rank: &Rank, lines: &UnwrittenLines) -> io::Result<NewFile> {
     let directory = rank.process.settings.directory.as_ref().ok_or(io::Error::other("RANGESHIM_DIR is not set"))?;
-    let origin = store::origin();
-    let path = directory.join(times::FOLDER).join(store::file_name(&origin, rank.slot, times::EXTENSION));
+    let origin = origin::now();
+    let path = directory.join(times::FOLDER).join(origin::file_name(&origin, rank.slot, times::EXTENSION));
     let header = Header {
         format: times::FORMAT,
         host: origin.host,

@@ -8,8 +8,9 @@ use parking_lot::{Mutex, MutexGuard};
 use rangeshim_cupti::{ActivityApi, Tracer};
 use rangeshim_protocol::trace::Trace;
 
+use super::launches;
 use super::search::Search;
-use super::{Untraced, launches};
+use super::untraced::Untraced;
 use crate::base::log::{self, warn_once};
 use crate::base::thread::Thread;
 use crate::base::{clock, switches, wait};

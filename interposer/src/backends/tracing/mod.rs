@@ -5,6 +5,7 @@
 mod attachment;
 mod launches;
 mod search;
+mod untraced;
 
 use std::path::Path;
 use std::time::Duration;
@@ -16,39 +17,10 @@ use rangeshim_protocol::trace::{self, Trace};
 pub use self::attachment::{detach_if_unwanted, give_way};
 pub use self::launches::around_launch;
 use self::search::Search;
+pub use self::untraced::Untraced;
 use crate::base::profilers;
 use crate::cuda::cupti;
 use crate::state::process::Process;
-
-/// Why a process has no trace of a window. The user reads these sentences.
-#[derive(Clone, thiserror::Error, Debug)]
-pub enum Untraced {
-    #[error("the job runs under Nsight, which has CUPTI's records")]
-    UnderNsight,
-    #[error("the job uses CUPTI itself, as torch.profiler does")]
-    JobUsesCupti,
-    #[error("another tool is attached to the job through CUPTI")]
-    OtherSubscriber,
-    #[error("the driver is older than CUDA 12.5, and cannot tell when it is safe to detach CUPTI")]
-    OldDriver,
-    #[error(
-        "CUPTI can be detached safely only while the GPU is idle, and no such moment came. A receive that stays posted \
-         has that effect, and so has a kernel that never ends"
-    )]
-    NoStandstill,
-    #[error("the window closed before there was a safe moment to attach CUPTI")]
-    WindowClosedFirst,
-    #[error("the job exited while its GPU was still at work")]
-    ExitedWhileBusy,
-    #[error("{0}")]
-    Cupti(String),
-}
-
-impl From<rangeshim_cupti::Error> for Untraced {
-    fn from(error: rangeshim_cupti::Error) -> Untraced {
-        if error.is_other_subscriber() { Untraced::OtherSubscriber } else { Untraced::Cupti(error.to_string()) }
-    }
-}
 
 /// The CUPTI to trace with. Loading one takes long, and attaches nothing.
 pub fn prepare(process: &Process, given: Option<&Path>) -> Result<ActivityApi, Untraced> {

@@ -13,7 +13,7 @@ use parking_lot::Mutex;
 use rangeshim_cupti::ActivityApi;
 use rangeshim_protocol::request::Request;
 use rangeshim_protocol::trace::{self, State, Window};
-use rangeshim_protocol::{Mode, files, journal};
+use rangeshim_protocol::{Mode, files, journal, pace};
 use rangeshim_timeline::history::{History, Patience};
 
 use self::leader::Leader;
@@ -21,9 +21,9 @@ use self::part::Part;
 use crate::backends::tracing::{self, Untraced};
 use crate::base::guard;
 use crate::base::log::warn_once;
-use crate::control::{background, policy};
-use crate::files::store;
+use crate::control::policy;
 use crate::files::watched::WatchedFile;
+use crate::files::{origin, size_limit};
 use crate::state::process::Process;
 use crate::state::rank::Rank;
 
@@ -160,7 +160,7 @@ impl Explainer {
     }
 
     fn look(&mut self) -> Option<Duration> {
-        let interval = background::look_interval(self.process).max(LOOK_EVERY);
+        let interval = pace::poll_interval(self.process.world_size()).max(LOOK_EVERY);
         self.catch_up();
         if !self.has_ended {
             let may_poll = Instant::now() >= self.next_look;
@@ -262,7 +262,7 @@ impl Explainer {
     /// Before its first call, a rank may only have guessed its number.
     fn take_the_lead(&self) -> Option<Lead> {
         let rank = self.process.ranks().find(|it| it.journal().logged_calls() != 0 && it.identity().rank == 0)?;
-        let (journal::Origin { host, pid, started, .. }, now) = (store::origin(), Instant::now());
+        let (journal::Origin { host, pid, started, .. }, now) = (origin::now(), Instant::now());
         let window = Window {
             format: trace::FORMAT,
             request: self.request.serial,
@@ -291,7 +291,7 @@ impl Explainer {
         let Some(window) = self.lead.as_ref().map(|lead| lead.leader.window.clone()) else { return };
         let kept = (window.state != State::Open).then(|| window.file_in(&self.folder));
         let mut targets = kept.into_iter().chain([self.folder.join(trace::CURRENT)]);
-        match targets.try_for_each(|file| files::write_json(&file, &window, store::largest_file())) {
+        match targets.try_for_each(|file| files::write_json(&file, &window, size_limit::largest_file())) {
             Ok(()) => {
                 self.follow(&window);
                 self.current = Some(window);

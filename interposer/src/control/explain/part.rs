@@ -12,7 +12,7 @@ use super::leader;
 use crate::backends::tracing::{Recording, Untraced};
 use crate::base::log;
 use crate::control::policy;
-use crate::files::store;
+use crate::files::{origin, size_limit};
 use crate::state::process::Process;
 use crate::state::rank::Rank;
 
@@ -38,7 +38,7 @@ impl Part {
     /// Begins to time every call. Tracing begins in [`Part::catch_up`].
     pub fn new(process: &Process, window: Window, folder: &Path, cupti: Result<ActivityApi, Untraced>) -> Part {
         log::debug(format_args!("window {} of explain is open", window.number));
-        let origin = store::origin();
+        let origin = origin::now();
         let mut part = Part {
             file: window.trace_in(folder, &origin.host, origin.pid),
             recording: Recording::new(process, cupti, Duration::from_nanos(window.step_ns)),
@@ -117,7 +117,7 @@ impl Part {
         let trace = self.recording.finish(process);
         policy::select_for_window(process, Selection::default());
         process.tick_backends();
-        if let Err(error) = files::write_json(&file, &trace, store::largest_file()) {
+        if let Err(error) = files::write_json(&file, &trace, size_limit::largest_file()) {
             log::warn(format_args!("the trace {} could not be saved, and the job runs on: {error}", file.display()));
         }
     }

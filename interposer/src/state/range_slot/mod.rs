@@ -16,9 +16,10 @@ use rangeshim_protocol::{Call, Choice, Selector};
 
 use crate::base::thread::{Caller, ThreadId};
 use crate::cuda::driver::Context;
+use crate::state::cursor::Cursor;
 use crate::state::event::{Event, Match};
+use crate::state::plan::Plan;
 use crate::state::refusal::EarlyEnd;
-use crate::state::schedule::{Cursor, Plan};
 
 #[derive(Default)]
 pub struct RangeSlot {

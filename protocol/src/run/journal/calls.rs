@@ -3,8 +3,8 @@
 use std::sync::atomic::Ordering::{Relaxed, Release};
 use std::sync::atomic::{AtomicU64, fence};
 
+use super::details::{Details, TextId};
 use super::layout::{self, Journal, TallyRecord};
-use super::{Details, TextId};
 use crate::call::Call;
 use crate::fast_path::rarely;
 

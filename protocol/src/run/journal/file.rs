@@ -9,7 +9,11 @@ use std::sync::atomic::Ordering::Relaxed;
 use zerocopy::IntoBytes;
 
 use super::layout::{self, Journal};
-use super::{Snapshot, format1, live};
+use super::snapshot::Snapshot;
+use super::{format1, live};
+
+/// The ending of a journal's file name.
+pub const EXTENSION: &str = "journal";
 
 #[derive(Debug, thiserror::Error)]
 pub enum ReadError {
@@ -35,7 +39,7 @@ pub enum Calls {
 
 /// The journal files in `folder`.
 pub fn files_in(folder: &Path) -> io::Result<Vec<PathBuf>> {
-    crate::run::files::with_extension(folder, super::EXTENSION)
+    crate::run::files::with_extension(folder, EXTENSION)
 }
 
 /// Reads a journal file, with its latest calls.

@@ -4,8 +4,9 @@ use std::cmp::Reverse;
 
 use zerocopy::{FromBytes, Immutable, KnownLayout};
 
+use super::details::Details;
+use super::pulse::{Joining, Pause, Pulse};
 use super::snapshot::*;
-use super::{Pause, Pulse};
 use crate::call::{Call, Dtype, Op};
 use crate::run::format2;
 use crate::run::request::Request;
@@ -183,7 +184,7 @@ pub fn snapshot(words: &[u64]) -> Option<Snapshot> {
         selection_serial: header.request,
         pulse: pulse(header),
         waiting: header.waiting != 0,
-        joining: (header.joining != 0).then(super::Joining::default),
+        joining: (header.joining != 0).then(Joining::default),
         selectors: selectors
             .map(|(text, (matches, ranges))| Progress { selector: text.into(), matches, ranges })
             .collect(),

@@ -8,7 +8,7 @@ use std::sync::atomic::{AtomicU8, AtomicU64};
 
 use zerocopy::{FromBytes, IntoBytes, KnownLayout};
 
-use super::{Details, TextId};
+use super::details::{Details, TextId};
 use crate::call::{Call, Dtype, Op, Reduction};
 use crate::policy::Selection;
 

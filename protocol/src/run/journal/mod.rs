@@ -6,6 +6,7 @@
 
 mod arrivals;
 mod calls;
+mod details;
 mod file;
 mod format1;
 mod layout;
@@ -20,22 +21,17 @@ mod write;
 
 pub use arrivals::{Arrival, Launch};
 pub use calls::CommSlot;
-pub use file::{Calls, ReadError, copy, copy_with, count_calls, decode, files_in, read, read_with};
+pub use details::{Details, TextId};
+pub use file::{Calls, EXTENSION, ReadError, copy, copy_with, count_calls, decode, files_in, read, read_with};
 pub use layout::{Journal, MAX_COMMS, MAX_RANGES};
 pub use pulse::{Joining, Pause, Pulse, Streams};
 pub use snapshot::{
-    Communicator, Details, Flags, GpuLimits, Identity, Liveness, Origin, Progress, Range, RangeKernel, RangeState,
-    Recent, Snapshot, Subject, Tally, TextId,
+    Communicator, Flags, GpuLimits, Identity, Liveness, Origin, Progress, Range, RangeKernel, RangeState, Recent,
+    STALE_SECONDS, Snapshot, Subject, Tally,
 };
-
-/// The ending of a journal's file name.
-pub const EXTENSION: &str = "journal";
 
 /// Nanoseconds since the Unix epoch: the journal's unit of time.
 pub fn now() -> u64 {
     let since_epoch = std::time::SystemTime::now().duration_since(std::time::UNIX_EPOCH);
     since_epoch.map_or(0, |time| time.as_nanos() as u64)
 }
-
-/// A copy that is older than this says nothing of its rank's present state.
-pub const STALE_SECONDS: u64 = 90;

@@ -7,6 +7,7 @@ use std::sync::atomic::Ordering::Acquire;
 
 use serde::de::DeserializeOwned;
 
+use super::details::{Details, TextId};
 use super::layout::{self, CommRecord, Journal, RangeRecord, RingRecord, TallyRecord};
 use super::snapshot::*;
 use crate::run::request::{Request, RequestKind};

@@ -4,11 +4,15 @@ use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use super::{Joining, Pulse};
-use crate::call::{Call, Choice, Exchange, KernelName, Reduction, Site};
+use super::details::{Details, TextId};
+use super::pulse::{Joining, Pulse};
+use crate::call::{Call, Choice, Exchange, KernelName, Site};
 use crate::run::note::Note;
 use crate::run::process::ProcessId;
 use crate::run::request::Request;
+
+/// A copy that is older than this says nothing of its rank's present state.
+pub const STALE_SECONDS: u64 = 90;
 
 /// Everything that one journal held at one moment.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -108,7 +112,7 @@ impl Snapshot {
 
     /// Whether it is a copy too old to say anything of its rank at the time `now`.
     pub fn is_stale(&self, now: u64) -> bool {
-        matches!(self.liveness, Liveness::Copied(time) if now.saturating_sub(time) / 1_000_000_000 > super::STALE_SECONDS)
+        matches!(self.liveness, Liveness::Copied(time) if now.saturating_sub(time) / 1_000_000_000 > STALE_SECONDS)
     }
 }
 
@@ -213,27 +217,6 @@ impl Recent {
     pub fn is_grouped_with(&self, next: &Recent) -> bool {
         self.details.group != 0 && self.details.group == next.details.group
     }
-}
-
-/// Names a site or a choice within one journal.
-pub type TextId = std::num::NonZeroU16;
-
-/// How a call was made.
-#[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub struct Details {
-    /// When the host made it, in the unit of [`now`](super::now).
-    pub time: u64,
-    /// The handle of its stream.
-    pub stream: u64,
-    pub reduction: Option<Reduction>,
-    /// Whether a CUDA graph has replayed it.
-    pub is_replayed: bool,
-    /// Equal for the calls of one NCCL group, and different in the next; 0 outside any.
-    pub group: u16,
-    /// The least number that no other live communicator of the rank had when its own was made. A job that makes a
-    /// communicator anew for each step has the same lane each time.
-    pub lane: u16,
-    pub site: Option<TextId>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, serde::Serialize, serde::Deserialize)]

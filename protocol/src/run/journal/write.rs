@@ -8,8 +8,9 @@ use std::sync::atomic::Ordering::{Relaxed, Release};
 use serde::Serialize;
 use zerocopy::{FromBytes, FromZeros, IntoBytes};
 
+use super::details::TextId;
 use super::layout::{self, Journal, RangeRecord, RingRecord};
-use super::{Flags, GpuLimits, Identity, Origin, Range, RangeState, Subject, TextId};
+use super::snapshot::{Flags, GpuLimits, Identity, Origin, Range, RangeState, Subject};
 use crate::policy::Selection;
 use crate::run::request::Request;
 use crate::text::spelling;

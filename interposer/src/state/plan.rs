@@ -1,15 +1,15 @@
-//! Which matches get a range. It depends on nothing but the order of calls, so that every replay
-//! pass, and every member of a communicator, picks the same collective.
+//! A policy, and one rank's progress through it.
 
-use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64};
 
 use rangeshim_protocol::fast_path::rarely;
 use rangeshim_protocol::request::Request;
-use rangeshim_protocol::{Call, Op, Policy, Selector, Target};
+use rangeshim_protocol::{Call, Op, Policy, Target};
 
 use crate::state::agreed_start::{AgreedStart, CommStart};
 use crate::state::backend::{CallObserver, Needs, PlanBackends, RangeBackend};
+use crate::state::cursor::Cursor;
 
 /// A policy, and one rank's progress through it.
 pub struct Plan {
@@ -183,180 +183,6 @@ impl Plan {
     }
 
     pub fn is_finished(&self) -> bool {
-        self.cursors.iter().all(|cursor| cursor.finished.load(Relaxed))
-    }
-}
-
-const NEVER: u64 = u64::MAX;
-
-/// Progress through one selector. `start`, `advance` and `retry` need the lock of the rank's range slot.
-pub struct Cursor {
-    /// The selector's place in the policy.
-    pub index: usize,
-    pub selector: &'static Selector,
-    matches: AtomicU64,
-    /// The next occurrence that starts or ends a range.
-    due: AtomicU64,
-    /// Ranges still to make.
-    left: AtomicU64,
-    finished: AtomicBool,
-    /// The occurrences at which a range has yet to open, and to close. Sibling threads wait there.
-    opens: AtomicU64,
-    closes: AtomicU64,
-}
-
-impl Cursor {
-    fn new(index: usize, selector: &'static Selector) -> Cursor {
-        let [matches, due, left, opens, closes] = Default::default();
-        Cursor { index, selector, matches, due, left, finished: false.into(), opens, closes }
-    }
-
-    /// Goes to before its first match. Where ranges are `passes`, `count=` counts readings, and the ranges go on until
-    /// those are complete.
-    fn rewind(&self, passes: bool) {
-        self.matches.store(0, Relaxed);
-        self.due.store(self.selector.skip, Relaxed);
-        self.left.store(self.selector.count.filter(|_| !passes).unwrap_or(NEVER), Relaxed);
-        self.finished.store(false, Relaxed);
-        self.release_siblings();
-    }
-
-    /// Counts a match, and returns its occurrence if that starts or ends a range.
-    #[inline]
-    pub fn count(&self) -> Option<u64> {
-        let occurrence = self.matches.fetch_add(1, Relaxed);
-        (occurrence >= self.due.load(Relaxed)).then_some(occurrence)
-    }
-
-    pub fn is_due_next(&self) -> bool {
-        self.matches.load(Relaxed) >= self.due.load(Relaxed)
-    }
-
-    /// Whether its next match is past those that it skips.
-    pub fn is_past_its_skip(&self) -> bool {
-        self.matches.load(Relaxed) >= self.selector.skip
-    }
-
-    pub fn has_no_more_ranges(&self) -> bool {
-        self.matches.load(Relaxed) != 0 && self.due.load(Relaxed) == NEVER
-    }
-
-    /// Whether it has passed the last match that its selector asks for, if none was passed over.
-    pub fn is_past_its_count(&self) -> bool {
-        let Selector { skip, every, count, span, .. } = *self.selector;
-        let needed =
-            count.map(|count| count.saturating_mul(span.div_ceil(every).saturating_mul(every)).saturating_add(skip));
-        needed.is_some_and(|needed| self.matches.load(Relaxed) >= needed)
-    }
-
-    /// Counts a match that needs no range, and says whether it is one of those asked for.
-    pub fn count_and_pick(&self) -> bool {
-        let Selector { skip, every, count, .. } = *self.selector;
-        let past = self.matches.fetch_add(1, Relaxed).checked_sub(skip).filter(|_| !self.finished.load(Relaxed));
-        past.is_some_and(|past| past % every == 0 && count.is_none_or(|count| past / every < count))
-    }
-
-    /// Starts a range at `occurrence` if one is still due there, and returns the one that ends it.
-    pub fn start(&self, occurrence: u64) -> Option<u64> {
-        if occurrence < self.due.load(Relaxed) {
-            return None;
-        }
-        let last = occurrence.saturating_add(self.selector.span - 1);
-        self.left.fetch_sub(1, Relaxed);
-        self.due.store(last, Relaxed);
-        Some(last)
-    }
-
-    /// Moves on to the next start that lies ahead: after a range's last match, or after a start that
-    /// fell inside another range. Starts stay a multiple of `every` apart.
-    pub fn advance(&self) {
-        let Selector { skip, every, .. } = *self.selector;
-        let steps = self.matches.load(Relaxed).saturating_sub(skip).div_ceil(every);
-        let next = steps.saturating_mul(every).saturating_add(skip);
-        self.due.store(if self.left.load(Relaxed) == 0 || self.finished.load(Relaxed) { NEVER } else { next }, Relaxed);
-    }
-
-    /// Starts no more ranges.
-    pub fn finish(&self) {
-        self.finished.store(true, Relaxed);
-        self.due.store(NEVER, Relaxed);
-        self.release_siblings();
-    }
-
-    /// Takes back a start whose range could not open, so that a later match gets it.
-    pub fn retry(&self) {
-        self.left.fetch_add(1, Relaxed);
-        self.advance();
-    }
-
-    /// A range has opened, and will close after the occurrence `last` if that is known.
-    pub fn hold_siblings_after(&self, last: Option<u64>) {
-        self.closes.store(last.unwrap_or(NEVER), SeqCst);
-        self.opens.store(NEVER, SeqCst);
-    }
-
-    /// Siblings may go on, up to the next start.
-    pub fn release_siblings(&self) {
-        self.opens.store(self.due.load(Relaxed), SeqCst);
-        self.closes.store(NEVER, SeqCst);
-    }
-
-    /// Whether this rank has yet to open a range at a match that `sibling` has reached.
-    #[inline]
-    pub fn has_yet_to_open(&self, sibling: &Cursor) -> bool {
-        self.opens.load(SeqCst) < sibling.matches.load(Relaxed)
-    }
-
-    /// Whether this rank has yet to close a range at a match that `sibling` has passed.
-    #[inline]
-    pub fn has_yet_to_close(&self, sibling: &Cursor) -> bool {
-        self.closes.load(SeqCst) < sibling.matches.load(Relaxed)
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use proptest::prelude::*;
-
-    use super::*;
-
-    /// First and last occurrence of each range over `matches` matches, where `refused` cannot open.
-    fn ranges(select: &str, matches: u64, refused: &[u64]) -> Vec<(u64, u64)> {
-        let plan = Plan::for_test(select);
-        let (cursor, mut open, mut made) = (&plan.cursors[0], None, Vec::new());
-        for occurrence in (0..matches).filter_map(|_| cursor.count()) {
-            let (first, last) = *open.get_or_insert_with(|| (occurrence, cursor.start(occurrence).unwrap()));
-            if refused.contains(&first) {
-                cursor.retry();
-                open = None;
-            } else if occurrence == last {
-                cursor.advance();
-                made.extend(open.take());
-            }
-        }
-        made
-    }
-
-    #[test]
-    fn skip_count_every_and_span() {
-        assert_eq!(ranges("skip=10,count=3,every=100", 999, &[]), [(10, 10), (110, 110), (210, 210)]);
-        assert_eq!(ranges("count=all", 3, &[]), [(0, 0), (1, 1), (2, 2)]);
-        assert_eq!(ranges("span=4,count=2", 99, &[]), [(0, 3), (4, 7)]);
-        assert_eq!(ranges("span=4,count=2,every=3", 99, &[]), [(0, 3), (6, 9)]);
-        assert_eq!(ranges("skip=18446744073709551615,span=9", 99, &[]), []);
-    }
-
-    #[test]
-    fn a_refused_start_goes_to_the_next_in_step() {
-        assert_eq!(ranges("skip=1,count=2,every=5,span=2", 99, &[1]), [(6, 7), (11, 12)]);
-    }
-
-    proptest! {
-        #[test]
-        fn ranges_never_overlap_and_keep_their_step(skip in 0u64..9, count in 1u64..9, every in 1u64..9, span in 1u64..9) {
-            let stride = span.div_ceil(every) * every;
-            let expected: Vec<_> = (0..count).map(|n| (skip + n * stride, skip + n * stride + span - 1)).collect();
-            prop_assert_eq!(ranges(&format!("skip={skip},count={count},every={every},span={span}"), 500, &[]), expected);
-        }
+        self.cursors.iter().all(Cursor::is_finished)
     }
 }

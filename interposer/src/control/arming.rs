@@ -1,0 +1,24 @@
+//! `rangeshim_arm` and `rangeshim_disarm`, by which the job itself changes what is selected.
+
+use rangeshim_protocol::Selection;
+
+use crate::base::thread::Thread;
+use crate::control::{background, policy};
+use crate::ranges;
+use crate::state::backend::Release;
+use crate::state::process::Process;
+
+/// Puts `select` into force, and on the calling thread ends whatever the previous selection has left open.
+pub fn arm(process: &'static Process, select: Selection) {
+    if !policy::replace_selection(process, select) {
+        return;
+    }
+    Thread::with(|thread| {
+        for rank in process.ranks() {
+            ranges::close_if_due(rank, thread, ranges::wait_limit(rank));
+            rank.release_backends(thread, Release::PolicyReplaced);
+        }
+    });
+    policy::refresh_switches(process);
+    background::start(process);
+}

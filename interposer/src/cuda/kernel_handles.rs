@@ -1,0 +1,28 @@
+//! Follows the driver's calls that give the job handles of kernels.
+
+use crate::base::guard;
+use crate::cuda::driver::{CudaResult, Function};
+use crate::cuda::kernel_kinds::{self, Kind};
+use crate::cuda::kernel_skip_cache;
+
+/// Forwards a call that writes up to `count` handles to `out`.
+///
+/// # Safety
+/// `out` must be null, or valid for `count` handles if the call succeeds.
+pub unsafe fn note_handles(
+    kind: Kind,
+    out: *const usize,
+    count: usize,
+    forward: impl FnOnce() -> CudaResult,
+) -> CudaResult {
+    let result = forward();
+    guard::contain(|| {
+        if result.is_success() && !out.is_null() {
+            // SAFETY: the caller vouches for the array.
+            let handles = unsafe { std::slice::from_raw_parts(out, count) };
+            handles.iter().for_each(|handle| kernel_skip_cache::forget(Function(*handle)));
+            kernel_kinds::note(handles, kind);
+        }
+    });
+    result
+}

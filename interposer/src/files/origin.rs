@@ -1,0 +1,22 @@
+//! Describes this process, for the headers and the names of its files.
+
+use std::fs;
+
+use rangeshim_protocol::journal::{self, Origin};
+
+/// This process, as of now.
+pub fn now() -> Origin {
+    let line = |path: &str| fs::read_to_string(path).map_or("unknown".into(), |text| text.trim().replace('/', "_"));
+    Origin {
+        host: line("/proc/sys/kernel/hostname"),
+        pid: std::process::id(),
+        program: line("/proc/self/comm"),
+        started: journal::now(),
+        original: None,
+    }
+}
+
+/// A name that no other file of the run has. `number` tells apart those that one process makes at one time.
+pub fn file_name(origin: &Origin, number: usize, extension: &str) -> String {
+    format!("{}-{}-{number}-{:x}.{extension}", origin.host, origin.pid, origin.started)
+}
