@@ -8,7 +8,7 @@ use std::sync::atomic::{AtomicBool, AtomicUsize};
 /// Not 0 while NCCL's calls are looked at. It starts at 1, so that the first call of any kind reads the environment.
 pub static OBSERVING: AtomicUsize = AtomicUsize::new(1);
 
-/// Not 0 while kernel launches are looked at: the sum of `BY_NAME`, `TRACING`, `AWAITED` and each [`Reason`] that holds. It starts at
+/// Not 0 while kernel launches are looked at: the sum of `BY_NAME`, `TRACING`, `AWAITED` and each [`WatchReason`] that holds. It starts at
 /// `BY_NAME`, so that the first launch reads the environment.
 pub static LAUNCH_WATCH: AtomicUsize = AtomicUsize::new(BY_NAME);
 
@@ -26,19 +26,19 @@ static GATE_IN_USE: AtomicBool = AtomicBool::new(false);
 
 /// A passing reason to look at kernel launches. Each is counted in bits of its own.
 #[derive(Clone, Copy)]
-pub enum Reason {
+pub enum WatchReason {
     /// A range is open, or a timed call is launching.
     Measuring,
     /// A stream is being captured into a graph.
     Capturing,
 }
 
-impl Reason {
+impl WatchReason {
     /// What one of them adds to [`LAUNCH_WATCH`].
     const fn unit(self) -> usize {
         match self {
-            Reason::Measuring => 2,
-            Reason::Capturing => 1 << 32,
+            WatchReason::Measuring => 2,
+            WatchReason::Capturing => 1 << 32,
         }
     }
 }
@@ -52,11 +52,11 @@ pub fn set_observing(observing: bool) {
     OBSERVING.store(observing.into(), Release);
 }
 
-pub fn watch_launches(reason: Reason) {
+pub fn watch_launches(reason: WatchReason) {
     LAUNCH_WATCH.fetch_add(reason.unit(), Relaxed);
 }
 
-pub fn unwatch_launches(reason: Reason) {
+pub fn unwatch_launches(reason: WatchReason) {
     LAUNCH_WATCH.fetch_sub(reason.unit(), Relaxed);
 }
 
@@ -70,7 +70,7 @@ pub fn stop_awaiting_a_launch() -> bool {
 }
 
 pub fn measuring() -> bool {
-    LAUNCH_WATCH.load(Relaxed) % Reason::Capturing.unit() >= Reason::Measuring.unit()
+    LAUNCH_WATCH.load(Relaxed) % WatchReason::Capturing.unit() >= WatchReason::Measuring.unit()
 }
 
 pub fn tracing() -> bool {

@@ -2,7 +2,7 @@
 
 use std::cell::Cell;
 
-/// Ranks that one process can hold. A [`Batch`] has a bit for each.
+/// Ranks that one process can hold. A [`BatchRanks`] has a bit for each.
 pub const MAX_RANKS: usize = 64;
 
 /// Every field must be valid, and at its start, as zero bytes.
@@ -17,7 +17,7 @@ pub struct Thread {
     /// Counted among the threads that are launching; see `sync::gate`.
     pub inside_gate: Flag,
     /// The ranks of the NCCL call that is launching, and whether it has yet to launch a kernel.
-    pub launching: Cell<Batch>,
+    pub launching: Cell<BatchRanks>,
     pub before_first_launch: Cell<bool>,
     /// Whether a back end or another source has been told of its waiting calls, and so must be told of their launch.
     pub has_followed_calls: Cell<bool>,
@@ -131,14 +131,14 @@ impl Thread {
     }
 
     #[inline(always)]
-    pub fn waiting(&self) -> Batch {
-        Batch { slots: self.waiting.get(), has_calls: true }
+    pub fn waiting(&self) -> BatchRanks {
+        BatchRanks { slots: self.waiting.get(), has_calls: true }
     }
 
     /// The ranks with calls waiting, which are now forgotten.
     #[inline]
-    pub fn take_batch(&self) -> Batch {
-        Batch { slots: self.waiting.take(), has_calls: true }
+    pub fn take_batch(&self) -> BatchRanks {
+        BatchRanks { slots: self.waiting.take(), has_calls: true }
     }
 
     /// How many calls the rank in `slot` had in the last batch that it was part of.
@@ -149,15 +149,15 @@ impl Thread {
 
 /// The ranks whose work one call launches.
 #[derive(Clone, Copy, Default)]
-pub struct Batch {
+pub struct BatchRanks {
     slots: u64,
     has_calls: bool,
 }
 
-impl Batch {
+impl BatchRanks {
     /// A lone kernel of the rank in `slot`.
-    pub fn kernel_of(slot: usize) -> Batch {
-        Batch { slots: 1 << slot, has_calls: false }
+    pub fn kernel_of(slot: usize) -> BatchRanks {
+        BatchRanks { slots: 1 << slot, has_calls: false }
     }
 
     #[inline]

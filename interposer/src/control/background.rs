@@ -10,7 +10,7 @@ use rangeshim_protocol::pace;
 use crate::base::log::{self, warn_once};
 use crate::base::{clock, guard, profilers, signals};
 use crate::control::pauses::{self, Pauses};
-use crate::control::policy_watch::Watcher;
+use crate::control::policy_watch::PolicyWatcher;
 use crate::control::{explain, policy};
 use crate::state::process::Process;
 
@@ -36,7 +36,7 @@ pub fn start(process: &'static Process) {
 }
 
 fn run(process: &'static Process) {
-    let (mut watcher, mut copied) = (process.settings.policy_file.as_ref().map(Watcher::new), Instant::now());
+    let (mut watcher, mut copied) = (process.settings.policy_file.as_ref().map(PolicyWatcher::new), Instant::now());
     let (mut looked, mut pauses, mut has_pulse) = (copied, Pauses::new(), false);
     let first_request = process.request();
     while !guard::faulted() {
@@ -44,7 +44,8 @@ fn run(process: &'static Process) {
         while let Some(left) = next_tick.checked_duration_since(Instant::now()) {
             let is_read = process.ranks().any(|rank| rank.store.shared);
             if is_read && !has_pulse {
-                has_pulse = std::thread::Builder::new().name("rangeshim-pulse".into()).spawn(|| beat(process)).is_ok();
+                has_pulse =
+                    std::thread::Builder::new().name("rangeshim-pulse".into()).spawn(|| keep_pulse(process)).is_ok();
             }
             let explains = explain::look(process, process.request() == first_request);
             std::thread::park_timeout(
@@ -73,7 +74,7 @@ fn run(process: &'static Process) {
 
 /// Leaves signs of life in the journals. It has a thread of its own because the driver or a file server can hold the
 /// other up, and a rank would then seem to have died early. All processes of a machine beat at the same moments.
-fn beat(process: &Process) {
+fn keep_pulse(process: &Process) {
     loop {
         std::thread::sleep(Duration::from_nanos(Pulse::INTERVAL_NS - clock::uptime() % Pulse::INTERVAL_NS));
         process.ranks().for_each(|rank| rank.journal().beat(clock::uptime()));

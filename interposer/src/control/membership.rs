@@ -26,7 +26,7 @@ use crate::{backends, ranges};
 
 /// One member of a new communicator.
 #[derive(Clone, Copy)]
-struct Member {
+struct NewMember {
     device: c_int,
     comm_id: u64,
     shape: Option<Shape>,
@@ -71,7 +71,7 @@ pub fn rank_for(process: &'static Process, device: c_int, comm_id: u64, shape: O
     // then do not show two ranks on one GPU.
     let is_unique =
         vars::get("NCCL_COMM_ID").is_none() && shape.is_none_or(|shape| comm_id != grown_id(shape.nranks as c_int));
-    let member = Member { device, comm_id, shape, may_share_gpu: is_unique };
+    let member = NewMember { device, comm_id, shape, may_share_gpu: is_unique };
     let by_launcher = identity::identify(vars::get, shape, device as u32);
     let rank = assign(process, member, &by_launcher, &mut None).or_else(|| add_rank(process, member, &by_launcher));
     announce_identities(process);
@@ -104,7 +104,7 @@ fn announce_identities(process: &Process) {
 }
 
 #[cold]
-fn add_rank(process: &'static Process, member: Member, by_launcher: &Identity) -> Option<&'static Rank> {
+fn add_rank(process: &'static Process, member: NewMember, by_launcher: &Identity) -> Option<&'static Rank> {
     if process.ranks().count() == MAX_RANKS {
         warn_once!("this process holds more than {MAX_RANKS} ranks; the later ones are not seen");
         return None;
@@ -130,7 +130,7 @@ fn add_rank(process: &'static Process, member: Member, by_launcher: &Identity) -
 /// Gives `member` to its rank. If that must be a new one, it takes `store`, and without a store nothing is done.
 fn assign(
     process: &'static Process,
-    Member { device, comm_id, shape, may_share_gpu }: Member,
+    NewMember { device, comm_id, shape, may_share_gpu }: NewMember,
     by_launcher: &Identity,
     store: &mut Option<Store>,
 ) -> Option<&'static Rank> {

@@ -33,7 +33,7 @@ pub fn find(nccl_address: usize) -> Option<String> {
     if let Some(name) = VARIABLES.into_iter().find(|name| values(name).next().is_some()) {
         return Some(name.into());
     }
-    let search = Search::new(nccl_address);
+    let search = LibrarySearch::new(nccl_address);
     let named: Vec<_> = values("NCCL_NET_PLUGIN").collect();
     let named =
         named.iter().flat_map(|list| list.split(',')).flat_map(|name| [name.into(), format!("libnccl-net-{name}.so")]);
@@ -55,14 +55,14 @@ fn home_of_account() -> Option<PathBuf> {
 }
 
 /// Where the dynamic loader may find a library that NCCL asks for.
-struct Search {
+struct LibrarySearch {
     folders: Vec<PathBuf>,
     /// The libraries that are loaded, and those in the loader's cache.
     known: Vec<PathBuf>,
 }
 
-impl Search {
-    fn new(nccl_address: usize) -> Search {
+impl LibrarySearch {
+    fn new(nccl_address: usize) -> LibrarySearch {
         let beside_nccl = scope::path_of(nccl_address).and_then(|path| Some(path.parent()?.to_owned()));
         let listed = vars::path("LD_LIBRARY_PATH").map(|list| Vec::from_iter(std::env::split_paths(&list)));
         let system =
@@ -72,7 +72,7 @@ impl Search {
             .split(|byte| *byte == 0)
             .filter(|text| text.starts_with(b"/"))
             .map(|text| OsStr::from_bytes(text).into());
-        Search {
+        LibrarySearch {
             folders: listed.into_iter().flatten().chain(beside_nccl).chain(system).collect(),
             known: scope::paths().into_iter().chain(cached).collect(),
         }

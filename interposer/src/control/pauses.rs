@@ -19,7 +19,7 @@ pub const LOOK_EVERY: Duration = Duration::from_millis(200);
 const AGAIN: Duration = Duration::from_secs(1);
 
 #[derive(Clone, Copy)]
-struct Watched {
+struct WatchedRank {
     activity: u64,
     since: Instant,
     /// When its streams were last found idle.
@@ -28,7 +28,7 @@ struct Watched {
 }
 
 pub struct Pauses {
-    ranks: [Option<Watched>; MAX_RANKS],
+    ranks: [Option<WatchedRank>; MAX_RANKS],
     is_awaiting_a_launch: bool,
     launched: Option<Instant>,
     launches_found: u16,
@@ -62,7 +62,7 @@ impl Pauses {
             let (journal, activity) = (rank.journal(), rank.journal().activity());
             let Some(watched) = self.ranks[rank.slot].as_mut().filter(|it| it.activity == activity) else {
                 self.ranks[rank.slot] =
-                    Some(Watched { activity, since: Instant::now(), idle: None, was_held_long: false });
+                    Some(WatchedRank { activity, since: Instant::now(), idle: None, was_held_long: false });
                 continue;
             };
             let mut pause = Pause {

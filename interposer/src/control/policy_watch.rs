@@ -25,7 +25,7 @@ const WINDOW: usize = 4;
 /// For this many looks, a communicator's pace is remembered.
 const MEMORY: usize = 240;
 
-pub struct Watcher<'a> {
+pub struct PolicyWatcher<'a> {
     policy_file: &'a PolicyFile,
     file: WatchedFile,
     last: Result<Policy, String>,
@@ -35,9 +35,9 @@ pub struct Watcher<'a> {
     is_first_look: bool,
 }
 
-impl Watcher<'_> {
-    pub fn new(policy_file: &PolicyFile) -> Watcher<'_> {
-        Watcher {
+impl PolicyWatcher<'_> {
+    pub fn new(policy_file: &PolicyFile) -> PolicyWatcher<'_> {
+        PolicyWatcher {
             policy_file,
             file: WatchedFile::new(policy_file.file.clone(), WINDOW),
             last: policy_file.first.clone(),

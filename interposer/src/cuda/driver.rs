@@ -8,7 +8,7 @@ use rangeshim_protocol::journal::GpuLimits;
 use crate::base::guard;
 use crate::base::thread::Thread;
 pub use crate::cuda::function::Function;
-use crate::cuda::kernel_kinds::{self, Kind};
+use crate::cuda::kernel_kinds::{self, HandleKind};
 use crate::loader::dlsym;
 
 /// A `CUstream`.
@@ -364,8 +364,8 @@ impl Driver {
     pub fn with_kernel_name<T>(&self, function: Function, work: impl FnOnce(Option<&str>) -> T) -> T {
         let mut name = std::ptr::null();
         let known = kernel_kinds::kinds_of(function).iter().any(|kind| match kind {
-            Kind::Function => self.func_get_name(&mut name, function).is_ok(),
-            Kind::Kernel => self.kernel_get_name(&mut name, function).is_ok(),
+            HandleKind::Function => self.func_get_name(&mut name, function).is_ok(),
+            HandleKind::Kernel => self.kernel_get_name(&mut name, function).is_ok(),
         });
         // SAFETY: the driver's answer is a C string that lives as long as the kernel is loaded.
         work((known && !name.is_null()).then(|| unsafe { CStr::from_ptr(name) }.to_string_lossy()).as_deref())

@@ -2,7 +2,7 @@
 
 use crate::base::guard;
 use crate::cuda::driver::{CudaResult, Function};
-use crate::cuda::kernel_kinds::{self, Kind};
+use crate::cuda::kernel_kinds::{self, HandleKind};
 use crate::cuda::kernel_skip_cache;
 
 /// Forwards a call that writes up to `count` handles to `out`.
@@ -10,7 +10,7 @@ use crate::cuda::kernel_skip_cache;
 /// # Safety
 /// `out` must be null, or valid for `count` handles if the call succeeds.
 pub unsafe fn note_handles(
-    kind: Kind,
+    kind: HandleKind,
     out: *const usize,
     count: usize,
     forward: impl FnOnce() -> CudaResult,

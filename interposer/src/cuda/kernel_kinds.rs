@@ -12,27 +12,27 @@ use crate::base::profilers;
 use crate::cuda::function::Function;
 
 #[derive(Clone, Copy)]
-pub enum Kind {
+pub enum HandleKind {
     Function,
     Kernel,
 }
 
 /// A forked child never gets here: CUDA is of no use to it once its parent has loaded a kernel.
-static KINDS: Mutex<BTreeMap<usize, Kind>> = Mutex::new(BTreeMap::new());
+static KINDS: Mutex<BTreeMap<usize, HandleKind>> = Mutex::new(BTreeMap::new());
 
 /// The driver has given the job `handles` of this `kind`.
-pub fn note(handles: &[usize], kind: Kind) {
+pub fn note(handles: &[usize], kind: HandleKind) {
     if profilers::under_ncu() {
         KINDS.lock().extend(handles.iter().map(|handle| (*handle, kind)));
     }
 }
 
 /// What a handle may safely be taken for, in the order to try.
-pub fn kinds_of(function: Function) -> &'static [Kind] {
+pub fn kinds_of(function: Function) -> &'static [HandleKind] {
     match profilers::under_ncu().then(|| KINDS.lock().get(&function.0).copied()) {
-        None => &[Kind::Function, Kind::Kernel],
-        Some(Some(Kind::Function)) => &[Kind::Function],
-        Some(Some(Kind::Kernel)) => &[Kind::Kernel],
+        None => &[HandleKind::Function, HandleKind::Kernel],
+        Some(Some(HandleKind::Function)) => &[HandleKind::Function],
+        Some(Some(HandleKind::Kernel)) => &[HandleKind::Kernel],
         Some(None) => &[],
     }
 }

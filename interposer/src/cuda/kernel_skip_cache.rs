@@ -29,15 +29,15 @@ thread_local! {
 
 /// A kernel's place in the cache. It is taken before the policy is consulted: if the policy is replaced meanwhile,
 /// the entry has the old salt, and keeping it has no effect.
-pub struct Entry {
+pub struct CacheEntry {
     set: &'static [AtomicUsize; WAYS],
     entry: usize,
 }
 
-impl Entry {
+impl CacheEntry {
     #[inline(always)]
-    pub fn on(function: Function) -> Entry {
-        Entry { set: &SETS[slot_of(function.0, SET_BITS)], entry: function.0.wrapping_add(SALT.load(Acquire)) }
+    pub fn on(function: Function) -> CacheEntry {
+        CacheEntry { set: &SETS[slot_of(function.0, SET_BITS)], entry: function.0.wrapping_add(SALT.load(Acquire)) }
     }
 
     #[inline(always)]
@@ -64,12 +64,12 @@ impl Entry {
 
 #[inline(always)]
 pub fn contains(function: Function) -> bool {
-    Entry::on(function).ways().next().is_some()
+    CacheEntry::on(function).ways().next().is_some()
 }
 
 /// The driver has handed out this handle, which may have been another kernel's before an unload.
 pub fn forget(function: Function) {
-    Entry::on(function).ways().for_each(|way| way.store(0, Relaxed));
+    CacheEntry::on(function).ways().for_each(|way| way.store(0, Relaxed));
 }
 
 /// Empties the cache, after a new policy is in place or kernels have been unloaded.

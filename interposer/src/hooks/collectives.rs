@@ -9,13 +9,13 @@ use crate::base::guard;
 use crate::cuda::driver::Stream;
 use crate::cuda::nccl::{EntryPoint, NcclResult};
 use crate::loader::{Hook, Route, hook, trampoline};
-use crate::sources::calls::{self, Request};
+use crate::sources::calls::{self, CallArguments};
 use crate::state::{comm, plan};
 use crate::sync::nonblocking;
 
 /// Puts one argument into the description of its call.
 trait Argument: Copy {
-    fn describe(self, request: &mut Request);
+    fn describe(self, request: &mut CallArguments);
 }
 
 /// The argument types of the table. Enums stay integers, because a newer NCCL has more values.
@@ -27,7 +27,7 @@ macro_rules! arguments {
 
         impl Argument for $name {
             #[inline(always)]
-            fn describe(self, $request: &mut Request) {
+            fn describe(self, $request: &mut CallArguments) {
                 let $value = self.0;
                 $describe
             }
@@ -59,8 +59,8 @@ macro_rules! define_hooks {
 
                 #[inline(always)]
                 #[allow(clippy::too_many_arguments, reason = "the C function has them")]
-                fn request($($argument: $type),*) -> Request {
-                    let mut request = Request::new(Op::$op);
+                fn request($($argument: $type),*) -> CallArguments {
+                    let mut request = CallArguments::new(Op::$op);
                     $($argument.describe(&mut request);)*
                     request
                 }

@@ -8,7 +8,7 @@ use super::linked;
 use crate::cuda::nccl::{NcclResult, Shape};
 use crate::loader::{Hook, Route, hook, trampoline};
 use crate::sources::calls;
-use crate::sources::communicators::{self, CommOrigin, Config};
+use crate::sources::communicators::{self, CommConfig, CommOrigin};
 use crate::state::pending_comms::HandleSlot;
 
 /// `ncclUniqueId`, which is passed by value.
@@ -32,7 +32,7 @@ struct NcclConfig {
 struct ConfigPointer(*const NcclConfig);
 
 impl ConfigPointer {
-    fn read(self) -> Option<Config> {
+    fn read(self) -> Option<CommConfig> {
         const MAGIC: u32 = 0xcafe_beef;
         const NAMED_SINCE: u32 = 22_700;
         let config = Some(self.0).filter(|config| !config.is_null())?;
@@ -43,7 +43,7 @@ impl ConfigPointer {
                 && (*config).version >= NAMED_SINCE;
             (has_name && !(*config).name.is_null()).then(|| CStr::from_ptr((*config).name))
         };
-        Some(Config { name: name.filter(|name| !name.is_empty()).map(|name| name.to_string_lossy().into_owned()) })
+        Some(CommConfig { name: name.filter(|name| !name.is_empty()).map(|name| name.to_string_lossy().into_owned()) })
     }
 }
 

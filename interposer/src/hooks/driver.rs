@@ -6,7 +6,7 @@ use std::ffi::{CStr, c_char, c_int, c_uint};
 use super::linked;
 use crate::base::{guard, switches};
 use crate::cuda::driver::{Context, CudaResult, Function, Grid, Stream};
-use crate::cuda::kernel_kinds::Kind;
+use crate::cuda::kernel_kinds::HandleKind;
 use crate::cuda::{kernel_handles, kernel_skip_cache};
 use crate::loader::{ALWAYS, Hook, hook};
 use crate::sources::contexts::{self, ContextCall};
@@ -64,27 +64,27 @@ define_hooks! {
 
     [cuModuleGetFunction](out: *const usize, module: Ptr, name: Ptr) |_, forward| {
         // SAFETY: the driver writes one handle there.
-        unsafe { kernel_handles::note_handles(Kind::Function, out, 1, forward) }
+        unsafe { kernel_handles::note_handles(HandleKind::Function, out, 1, forward) }
     };
 
     [cuKernelGetFunction](out: *const usize, kernel: Ptr) |_, forward| {
         // SAFETY: as above.
-        unsafe { kernel_handles::note_handles(Kind::Function, out, 1, forward) }
+        unsafe { kernel_handles::note_handles(HandleKind::Function, out, 1, forward) }
     };
 
     [cuLibraryGetKernel](out: *const usize, library: Ptr, name: Ptr) |_, forward| {
         // SAFETY: as above.
-        unsafe { kernel_handles::note_handles(Kind::Kernel, out, 1, forward) }
+        unsafe { kernel_handles::note_handles(HandleKind::Kernel, out, 1, forward) }
     };
 
     [cuModuleEnumerateFunctions](out: *const usize, count: c_uint, module: Ptr) |_, forward| {
         // SAFETY: the job has told the driver that the array is this long.
-        unsafe { kernel_handles::note_handles(Kind::Function, out, count as usize, forward) }
+        unsafe { kernel_handles::note_handles(HandleKind::Function, out, count as usize, forward) }
     };
 
     [cuLibraryEnumerateKernels](out: *const usize, count: c_uint, library: Ptr) |_, forward| {
         // SAFETY: as above.
-        unsafe { kernel_handles::note_handles(Kind::Kernel, out, count as usize, forward) }
+        unsafe { kernel_handles::note_handles(HandleKind::Kernel, out, count as usize, forward) }
     };
 
     // The handles of its kernels may come back as other kernels'.

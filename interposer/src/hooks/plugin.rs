@@ -10,7 +10,7 @@ use rangeshim_protocol::{Choice, Dtype, Op};
 use crate::base::guard;
 use crate::control::plugin_slot;
 use crate::cuda::nccl::Shape;
-use crate::sources::choices::{self, Collective};
+use crate::sources::choices::{self, LaunchedCollective};
 
 const SUCCESS: c_int = 0;
 const GROUP: u8 = 1;
@@ -117,7 +117,7 @@ unsafe extern "C" fn start_event<Type: Copy + Into<u64>>(
         let dtype = Dtype::parse(text(event.dtype)?);
         let size = op.size(event.count as u64, dtype, shape.nranks);
         let (algorithm, protocol) = (text(event.algorithm)?.into(), text(event.protocol)?.into());
-        Some(Collective {
+        Some(LaunchedCollective {
             op,
             size,
             dtype,

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use super::idle_gpu::{TimedOut, await_idle_gpu, wait_limit};
 use crate::base::log;
-use crate::base::switches::{self, Reason};
+use crate::base::switches::{self, WatchReason};
 use crate::base::thread::Thread;
 use crate::cuda::driver::Driver;
 use crate::state::backend::Closing;
@@ -95,7 +95,7 @@ fn finish(rank: &Rank, thread: &Thread, id: RangeId, context_lives: bool) {
     report_early_end(rank);
     let Some(range) = rank.range.with(|slot| slot.begin_closing(id)) else { return };
     scopeguard::defer!(rank.range.with(RangeSlot::closed));
-    switches::unwatch_launches(Reason::Measuring);
+    switches::unwatch_launches(WatchReason::Measuring);
     common_start::end(rank, context_lives);
     let (Some(placement), Some(driver)) = (range.placement(), Driver::get()) else { return };
     let (plan, context) = (range.start.plan, Some(placement.context).filter(|_| context_lives));

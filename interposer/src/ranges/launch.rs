@@ -9,7 +9,7 @@ use rangeshim_protocol::{Call, Choice, KernelName};
 use super::close::{close, close_if_due};
 use super::idle_gpu::wait_limit;
 use super::open::open_if_picked;
-use crate::base::thread::{Batch, Thread};
+use crate::base::thread::{BatchRanks, Thread};
 use crate::base::{guard, switches};
 use crate::cuda::driver::{Context, CudaResult, DeviceStream, Driver, Grid, Stream, Timer};
 use crate::cuda::nccl::NcclResult;
@@ -37,7 +37,12 @@ impl LaunchResult for CudaResult {
 
 /// Runs `forward`, which launches the work of `batch`, inside the ranges that are due.
 #[inline]
-pub fn around_batch<R: LaunchResult>(thread: &Thread, batch: Batch, flags: Flags, forward: impl FnOnce() -> R) -> R {
+pub fn around_batch<R: LaunchResult>(
+    thread: &Thread,
+    batch: BatchRanks,
+    flags: Flags,
+    forward: impl FnOnce() -> R,
+) -> R {
     let engaged = || process::ranks_in(batch).filter(|rank| rank.range.is_engaged());
     for rank in engaged() {
         guard::contain(|| before_launch(rank, thread, flags, batch.calls_of(rank.slot, thread)));
@@ -91,7 +96,7 @@ fn after_launch(rank: &Rank, thread: &Thread, has_launched: bool) {
 
 /// Runs `forward`. If an observer has been told of the calls that it launches, all are told of its start and its end.
 #[inline]
-fn tell_observers<R>(thread: &Thread, batch: Batch, forward: impl FnOnce() -> R) -> R {
+fn tell_observers<R>(thread: &Thread, batch: BatchRanks, forward: impl FnOnce() -> R) -> R {
     // A graph or a kernel can be launched inside an open group, whose calls go on waiting.
     if !thread.has_followed_calls.get() || thread.group_depth.get() != 0 || thread.in_nccl.is_set() {
         return forward();

@@ -5,7 +5,7 @@ use rangeshim_protocol::journal::{Flags, Range};
 use super::close::report_early_end;
 use super::idle_gpu::{TimedOut, await_idle_gpu, wait_limit};
 use crate::base::log;
-use crate::base::switches::{self, Reason};
+use crate::base::switches::{self, WatchReason};
 use crate::base::thread::Thread;
 use crate::cuda::driver::Driver;
 use crate::state::backend::Opening;
@@ -70,7 +70,7 @@ fn open(
     if !record.flags.has(Flags::GRAPH) {
         common_start::expect(rank, &start, context);
     }
-    switches::watch_launches(Reason::Measuring);
+    switches::watch_launches(WatchReason::Measuring);
     rank.update_range(|slot| {
         slot.opened(Placement { journal_index, context });
         slot.flag(id, flags);

@@ -16,10 +16,10 @@ use crate::cuda::driver::{DeviceStream, Stream};
 use crate::cuda::nccl::{NcclResult, Shape};
 use crate::sources::{choices, communicators, exchanges, graphs, streams};
 use crate::state::backend::{BatchStage, SeenCall};
-use crate::state::choices::Awaited;
+use crate::state::choices::AwaitedChoice;
 use crate::state::comm::{self, Comm};
-use crate::state::event::{CallOrigin, Event, Transfer};
-use crate::state::graphs::Node;
+use crate::state::event::{CallOrigin, Event, GroupedTransfer};
+use crate::state::graphs::GraphNode;
 use crate::state::process::{self, Process};
 use crate::state::rank::Rank;
 use crate::state::refusal::Refusal;
@@ -28,7 +28,7 @@ use crate::{loader, ranges};
 
 /// The arguments of a call that enqueues work.
 #[derive(Clone, Copy)]
-pub struct Request {
+pub struct CallArguments {
     op: Op,
     pub count: u64,
     pub dtype: Option<Dtype>,
@@ -38,15 +38,15 @@ pub struct Request {
     pub stream: Stream,
 }
 
-impl Request {
+impl CallArguments {
     #[inline(always)]
-    pub fn new(op: Op) -> Request {
-        Request { op, count: 0, dtype: None, reduction: None, peer: None, handle: 0, stream: Stream(0) }
+    pub fn new(op: Op) -> CallArguments {
+        CallArguments { op, count: 0, dtype: None, reduction: None, peer: None, handle: 0, stream: Stream(0) }
     }
 
     #[inline(always)]
     fn on(&self, comm: &Comm, Shape { nranks, .. }: Shape) -> Call {
-        let Request { op, count, dtype, peer, .. } = *self;
+        let CallArguments { op, count, dtype, peer, .. } = *self;
         Call { op, size: op.size(count, dtype, nranks), dtype, comm: comm.index, nranks, peer }
     }
 
@@ -64,12 +64,12 @@ pub const fn busy(op: Op) -> &'static AtomicUsize {
 
 /// The communicator of the usual call: a collective on a known stream, outside any group, capture or range.
 #[inline(always)]
-fn usual(request: &Request, thread: &Thread) -> Option<&'static Comm> {
-    if !request.op.is_collective() || thread.in_nccl.is_set() || thread.group_depth.get() != 0 || capture::any() {
+fn usual(arguments: &CallArguments, thread: &Thread) -> Option<&'static Comm> {
+    if !arguments.op.is_collective() || thread.in_nccl.is_set() || thread.group_depth.get() != 0 || capture::any() {
         return None;
     }
-    let comm = comm::find(request.handle)?;
-    let place = DeviceStream { stream: request.stream, device: comm.device };
+    let comm = comm::find(arguments.handle)?;
+    let place = DeviceStream { stream: arguments.stream, device: comm.device };
     (!comm.rank.range.is_engaged() && comm.rank.streams.has_in_first_table(place)).then_some(comm)
 }
 
@@ -78,10 +78,10 @@ fn usual(request: &Request, thread: &Thread) -> Option<&'static Comm> {
 ///
 /// Nothing here can panic or change `errno`, and nothing is called before `forward`.
 #[inline(always)]
-pub fn forward_counting_op(request: Request, forward: impl FnOnce() -> NcclResult) -> Option<NcclResult> {
+pub fn forward_counting_op(arguments: CallArguments, forward: impl FnOnce() -> NcclResult) -> Option<NcclResult> {
     Thread::with(|thread| {
-        let comm = usual(&request, thread).filter(|comm| !comm.rank.plan().needs_full_record(request.op))?;
-        let tally = comm.by_op[request.op as usize].get()?;
+        let comm = usual(&arguments, thread).filter(|comm| !comm.rank.plan().needs_full_record(arguments.op))?;
+        let tally = comm.by_op[arguments.op as usize].get()?;
         let _inside = gate::try_enter_fast(comm)?;
         tally.fetch_add(1, Relaxed);
         comm.next_collective();
@@ -92,17 +92,17 @@ pub fn forward_counting_op(request: Request, forward: impl FnOnce() -> NcclResul
 /// Journals and forwards a usual call that must be recorded in full, and that no selector matches. For any other,
 /// it does nothing and leaves the call to [`enqueue`].
 #[inline(always)]
-pub fn forward_journaled(request: Request, forward: impl FnOnce() -> NcclResult) -> Option<NcclResult> {
+pub fn forward_journaled(arguments: CallArguments, forward: impl FnOnce() -> NcclResult) -> Option<NcclResult> {
     Thread::with(
         #[inline(always)]
         |thread| {
-            let comm = usual(&request, thread)?;
-            let (call, plan) = (request.on(comm, comm.known_shape()?), comm.rank.plan());
+            let comm = usual(&arguments, thread)?;
+            let (call, plan) = (arguments.on(comm, comm.known_shape()?), comm.rank.plan());
             if !plan.needs_full_record(call.op) || call.size.is_none() || plan.may_match(&call) {
                 return None;
             }
             let _inside = gate::try_enter_fast(comm)?;
-            journal_call(comm, &call, request.stream, &request.origin(0));
+            journal_call(comm, &call, arguments.stream, &arguments.origin(0));
             Some(nonblocking::note(thread.in_nccl.during_unset(forward)))
         },
     )
@@ -111,22 +111,22 @@ pub fn forward_journaled(request: Request, forward: impl FnOnce() -> NcclResult)
 /// Records and forwards a call inside a group, if no selector matches it and no back end follows it. For any other,
 /// it does nothing and leaves the call to [`enqueue`]. Nothing is launched yet, so the gate is no concern here.
 #[inline(always)]
-pub fn forward_grouped(request: Request, forward: impl FnOnce() -> NcclResult) -> Option<NcclResult> {
+pub fn forward_grouped(arguments: CallArguments, forward: impl FnOnce() -> NcclResult) -> Option<NcclResult> {
     Thread::with(
         #[inline(always)]
         |thread| {
             if thread.group_depth.get() == 0 || thread.in_nccl.is_set() || capture::any() || !switches::observing() {
                 return None;
             }
-            let comm = comm::find(request.handle)?;
-            let (call, plan) = (request.on(comm, comm.known_shape()?), comm.rank.plan());
+            let comm = comm::find(arguments.handle)?;
+            let (call, plan) = (arguments.on(comm, comm.known_shape()?), comm.rank.plan());
             let is_known =
-                comm.rank.streams.has_in_first_table(DeviceStream { stream: request.stream, device: comm.device });
+                comm.rank.streams.has_in_first_table(DeviceStream { stream: arguments.stream, device: comm.device });
             if !is_known || plan.observer.is_some() || plan.may_match(&call) || !comm.can_number(call.op) {
                 return None;
             }
             if plan.needs_full_record(call.op) {
-                journal_call(comm, &call, request.stream, &request.origin(thread.group()));
+                journal_call(comm, &call, arguments.stream, &arguments.origin(thread.group()));
             } else {
                 comm.by_op[call.op as usize].get()?.fetch_add(1, Relaxed);
                 comm.next_sequence(&call);
@@ -138,25 +138,25 @@ pub fn forward_grouped(request: Request, forward: impl FnOnce() -> NcclResult) -
 }
 
 /// Any call that enqueues work, on its way to the function at `real`.
-pub fn enqueue(request: Request, real: usize, forward: &mut dyn FnMut() -> NcclResult) -> NcclResult {
+pub fn enqueue(arguments: CallArguments, real: usize, forward: &mut dyn FnMut() -> NcclResult) -> NcclResult {
     if switches::observing() {
-        return forward_general(request, real, forward);
+        return forward_general(arguments, real, forward);
     }
-    if request.op.is_point_to_point()
-        && let Some(comm) = comm::find(request.handle)
+    if arguments.op.is_point_to_point()
+        && let Some(comm) = comm::find(arguments.handle)
     {
-        streams::note(comm.rank, DeviceStream { stream: request.stream, device: comm.device });
+        streams::note(comm.rank, DeviceStream { stream: arguments.stream, device: comm.device });
     }
     forward()
 }
 
-fn forward_general(request: Request, real: usize, forward: &mut dyn FnMut() -> NcclResult) -> NcclResult {
+fn forward_general(arguments: CallArguments, real: usize, forward: &mut dyn FnMut() -> NcclResult) -> NcclResult {
     Thread::with(|thread| {
         // `ncclBcast` calls `ncclBroadcast`, and that is still one call.
         if thread.in_nccl.is_set() {
             return forward();
         }
-        guard::contain(|| record(&request, real, thread));
+        guard::contain(|| record(&arguments, real, thread));
         match thread.group_depth.get() {
             0 => launch(thread, Flags::NONE, forward),
             _ => thread.in_nccl.during(forward),
@@ -164,18 +164,18 @@ fn forward_general(request: Request, real: usize, forward: &mut dyn FnMut() -> N
     })
 }
 
-fn record(request: &Request, real: usize, thread: &Thread) {
-    let Some(comm) = communicators::find_or_adopt(request.handle, real) else { return };
+fn record(arguments: &CallArguments, real: usize, thread: &Thread) {
+    let Some(comm) = communicators::find_or_adopt(arguments.handle, real) else { return };
     let Some(shape) = comm.shape() else { return };
-    let (call, stream) = (request.on(comm, shape), request.stream);
-    let origin = request.origin(if thread.group_depth.get() == 0 { 0 } else { thread.group() });
+    let (call, stream) = (arguments.on(comm, shape), arguments.stream);
+    let origin = arguments.origin(if thread.group_depth.get() == 0 { 0 } else { thread.group() });
     if capture::records(stream) {
         let (rank, process) = (comm.rank, comm.rank.process);
         rank.journal().count_captured();
         // A replay has no stack of its own.
         let may_need_site = process.settings.sites || rank.plan().policy.asks_anything();
         let stack = if may_need_site { process.stacks.current() } else { None };
-        graphs::add(stream, [Node::Call(comm, call, CallOrigin { is_replayed: true, stack, ..origin })]);
+        graphs::add(stream, [GraphNode::Call(comm, call, CallOrigin { is_replayed: true, stack, ..origin })]);
     } else {
         count(comm, call, stream, origin, thread);
     }
@@ -235,7 +235,7 @@ pub fn count(comm: &'static Comm, call: Call, stream: Stream, origin: CallOrigin
     };
     streams::note(rank, place);
     if plan.follows_exchanges && origin.group != 0 && call.op.is_point_to_point() {
-        exchanges::add(thread, Transfer { thread: thread.id(), comm, call, sequence, stream, origin });
+        exchanges::add(thread, GroupedTransfer { thread: thread.id(), comm, call, sequence, stream, origin });
     }
     let is_range_due = matches.is_range_due(comm);
     let counted = ranges::count_matches(rank, thread, matches, Event::Call { call, sequence, first_use, stack }, place);
@@ -264,7 +264,7 @@ pub fn count(comm: &'static Comm, call: Call, stream: Stream, origin: CallOrigin
     let wants_choice = (is_measured || rank.process.settings.sites) && call.op.has_algorithm() && !origin.is_replayed;
     if wants_choice && plugin_slot::is_offered() {
         thread.has_followed_calls.set(true);
-        choices::expect(Awaited { comm, call, sequence, number, thread: Some(thread.id()) });
+        choices::expect(AwaitedChoice { comm, call, sequence, number, thread: Some(thread.id()) });
     }
 }
 

@@ -5,16 +5,16 @@
 
 use rangeshim_protocol::{Choice, Dtype, Op};
 
-use crate::base::thread::{Batch, Thread};
+use crate::base::thread::{BatchRanks, Thread};
 use crate::cuda::nccl::Shape;
 use crate::ranges;
 use crate::state::backend::BatchStage;
-use crate::state::choices::Awaited;
+use crate::state::choices::AwaitedChoice;
 use crate::state::process::Process;
 use crate::sync::nonblocking;
 
 /// A collective that NCCL has launched.
-pub struct Collective {
+pub struct LaunchedCollective {
     pub op: Op,
     pub size: Option<u64>,
     /// NCCL keeps it only for a reduction.
@@ -24,7 +24,7 @@ pub struct Collective {
 }
 
 /// A call is about to be enqueued, and its choice is wanted.
-pub fn expect(call: Awaited) {
+pub fn expect(call: AwaitedChoice) {
     call.comm.rank.process.choices.with_awaited(|awaited| {
         // NCCL takes a call only once it has launched the communicator's earlier ones.
         awaited.retain(|earlier| earlier.thread.is_some() || !std::ptr::eq(earlier.comm, call.comm));
@@ -34,11 +34,11 @@ pub fn expect(call: Awaited) {
 
 /// This thread's calls are about to be launched. If some of them await no choice, theirs could be taken for the others'.
 #[inline]
-pub fn launching(thread: &Thread, batch: Batch) {
+pub fn launching(thread: &Thread, batch: BatchRanks) {
     let Some(process) = Process::existing().filter(|process| process.choices.has_awaited()) else { return };
     process.choices.with_awaited(|awaited| {
         for slot in batch.slots() {
-            let is_own = |call: &Awaited| call.thread == Some(thread.id()) && call.comm.rank.slot == slot;
+            let is_own = |call: &AwaitedChoice| call.thread == Some(thread.id()) && call.comm.rank.slot == slot;
             if awaited.iter().filter(|call| is_own(call)).count() as u64 != thread.calls_of(slot) {
                 awaited.retain(|call| !is_own(call));
             }
@@ -57,11 +57,11 @@ pub fn launched(thread: &Thread) {
 }
 
 /// `describe` runs only if some call waits.
-pub fn report(describe: impl FnOnce() -> Option<Collective>) {
+pub fn report(describe: impl FnOnce() -> Option<LaunchedCollective>) {
     let Some(process) = Process::existing().filter(|process| process.choices.has_awaited()) else { return };
-    let Some(Collective { op, size, dtype, shape, choice }) = describe() else { return };
+    let Some(LaunchedCollective { op, size, dtype, shape, choice }) = describe() else { return };
     let caller = Thread::with(|thread| Some(thread.id()).filter(|_| thread.in_nccl.is_set()));
-    let is_it = |it: &Awaited| {
+    let is_it = |it: &AwaitedChoice| {
         let is_its_thread = if caller.is_some() { it.thread == caller } else { nonblocking::is_expected() };
         is_its_thread
             && (!op.reduces() || it.call.dtype == dtype)
@@ -73,7 +73,7 @@ pub fn report(describe: impl FnOnce() -> Option<Collective>) {
         let is_certain = awaited.iter().filter(|it| is_it(it)).all(|it| std::ptr::eq(it.comm, awaited[at].comm));
         is_certain.then(|| awaited.remove(at))
     });
-    let Some(Awaited { comm, call, sequence, number, .. }) = found else { return };
+    let Some(AwaitedChoice { comm, call, sequence, number, .. }) = found else { return };
     let (rank, choice) = (comm.rank, process.choices.intern(choice));
     if let Some(text) = rank.text_id(choice) {
         rank.journal().set_call_choice(number, text);

@@ -38,7 +38,7 @@ impl CommOrigin<'_> {
 }
 
 /// What the job's `ncclConfig_t` says. A communicator that is made from another without one has the other's.
-pub struct Config {
+pub struct CommConfig {
     pub name: Option<String>,
 }
 
@@ -74,7 +74,7 @@ pub fn create(
     nccl_address: usize,
     forward: impl FnOnce() -> NcclResult,
     origin: CommOrigin,
-    config: Option<Config>,
+    config: Option<CommConfig>,
 ) -> NcclResult {
     // A sibling thread's call may return first, and it must know by then that this rank exists.
     // A hang inside the call then shows in the journal, too.
@@ -138,7 +138,7 @@ pub fn create_all(
 fn new_comm(
     process: &'static Process,
     origin: CommOrigin,
-    config: Option<Config>,
+    config: Option<CommConfig>,
     nccl_address: usize,
 ) -> Option<&'static Comm> {
     let (id, shape, parent) = match origin {

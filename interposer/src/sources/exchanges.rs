@@ -6,11 +6,11 @@ use crate::base::thread::Thread;
 use crate::cuda::driver::DeviceStream;
 use crate::ranges;
 use crate::state::backend::BatchStage;
-use crate::state::event::{Event, Transfer};
+use crate::state::event::{Event, GroupedTransfer};
 use crate::state::process;
 
 /// A send or receive is made inside a group, under a plan that follows exchanges.
-pub fn add(thread: &Thread, transfer: Transfer) {
+pub fn add(thread: &Thread, transfer: GroupedTransfer) {
     thread.has_transfers.set(true);
     thread.has_followed_calls.set(true);
     transfer.comm.rank.transfers.lock().push(transfer);
@@ -28,8 +28,8 @@ pub fn end_group(thread: &Thread) {
     }
 }
 
-fn count(thread: &Thread, transfers: &[Transfer]) {
-    let Transfer { comm, stream, sequence, origin, .. } = transfers[0];
+fn count(thread: &Thread, transfers: &[GroupedTransfer]) {
+    let GroupedTransfer { comm, stream, sequence, origin, .. } = transfers[0];
     let calls: Vec<_> = transfers.iter().map(|transfer| (transfer.call, transfer.sequence)).collect();
     let Some(exchange) = Exchange::of(&calls, comm.known_shape().map(|shape| shape.rank)) else { return };
     let (rank, plan) = (comm.rank, comm.rank.plan());

@@ -3,7 +3,7 @@
 use crate::base::thread::Thread;
 use crate::base::{guard, switches};
 use crate::cuda::driver::{CudaResult, Driver, Stream};
-use crate::state::graphs::{Graphs, Node};
+use crate::state::graphs::{GraphNode, Graphs};
 use crate::state::process::Process;
 
 pub fn table() -> Option<&'static Graphs> {
@@ -16,7 +16,7 @@ fn captured_into(stream: Stream) -> Option<(&'static Graphs, usize)> {
 }
 
 /// Records nodes in the graph that `stream` is being captured into.
-pub fn add(stream: Stream, nodes: impl IntoIterator<Item = Node>) {
+pub fn add(stream: Stream, nodes: impl IntoIterator<Item = GraphNode>) {
     if let Some((graphs, graph)) = captured_into(stream) {
         graphs.extend(graph, nodes);
     }

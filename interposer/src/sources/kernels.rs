@@ -6,7 +6,7 @@ use rangeshim_protocol::journal::Flags;
 use rangeshim_protocol::trace::Launched;
 
 use crate::backends::tracing;
-use crate::base::thread::{Batch, Thread};
+use crate::base::thread::{BatchRanks, Thread};
 use crate::base::{guard, switches};
 use crate::control::{membership, startup};
 use crate::cuda::driver::{CudaResult, DeviceStream, Driver, Function, Grid, Stream};
@@ -17,7 +17,7 @@ use crate::sources::{graphs, streams};
 use crate::state::backend::NcclWork;
 use crate::state::comm;
 use crate::state::event::Event;
-use crate::state::graphs::Node;
+use crate::state::graphs::GraphNode;
 use crate::state::rank::Rank;
 use crate::state::refusal::Refusal;
 use crate::sync::{capture, gate, siblings};
@@ -63,7 +63,7 @@ fn observe(function: Function, (stream, grid): (Stream, Grid), forward: &mut dyn
             let result = ranges::around_kernel(thread, (stream, grid), work, forward);
             if result.is_success() {
                 guard::contain(|| match capture::records(stream) {
-                    true => graphs::add(stream, [Node::Kernel(name)]),
+                    true => graphs::add(stream, [GraphNode::Kernel(name)]),
                     false => ranges::record_kernels([name], stream),
                 });
             }
@@ -75,7 +75,7 @@ fn observe(function: Function, (stream, grid): (Stream, Grid), forward: &mut dyn
                 open_inside_nccl(rank, thread, is_first);
                 launch()
             }
-            Some(rank) => ranges::around_batch(thread, Batch::kernel_of(rank.slot), Flags::NONE, launch),
+            Some(rank) => ranges::around_batch(thread, BatchRanks::kernel_of(rank.slot), Flags::NONE, launch),
             None => launch(),
         }
     })
@@ -105,7 +105,7 @@ fn identify(
     thread: &Thread,
 ) -> Option<(&'static KernelName, Option<&'static Rank>)> {
     let process = startup::process_if_selecting().filter(|_| switches::observing() && function.0 != 0)?;
-    let (driver, cache_entry) = (Driver::get()?, kernel_skip_cache::Entry::on(function));
+    let (driver, cache_entry) = (Driver::get()?, kernel_skip_cache::CacheEntry::on(function));
     let (name, is_new) = match cache_entry.nccl_name() {
         Some(name) => (name, false),
         None => driver.with_kernel_name(function, |name| process.kernel_names.get(name.unwrap_or(UNNAMED))),

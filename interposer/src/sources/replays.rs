@@ -4,7 +4,7 @@ use rangeshim_protocol::journal::Flags;
 use rangeshim_protocol::trace::Launched;
 
 use crate::backends::tracing;
-use crate::base::thread::{Batch, Thread};
+use crate::base::thread::{BatchRanks, Thread};
 use crate::base::{guard, switches};
 use crate::control::membership;
 use crate::cuda::driver::{CudaResult, DeviceStream, Driver, Grid, Stream};
@@ -12,7 +12,7 @@ use crate::ranges;
 use crate::sources::{calls, exchanges, graphs, kernels};
 use crate::state::backend::NcclWork;
 use crate::state::event::CallOrigin;
-use crate::state::graphs::Node;
+use crate::state::graphs::GraphNode;
 use crate::state::process::Process;
 use crate::state::rank::Rank;
 use crate::sync::capture;
@@ -34,7 +34,7 @@ pub fn replay(graph: usize, stream: Stream, forward: impl FnOnce() -> CudaResult
         }
         // Inside an open group, the calls that are waiting for its end are not ours to launch.
         let batch = if thread.group_depth.get() == 0 { guard::contain(|| count(&nodes, stream, thread)) } else { None };
-        let names = nodes.iter().filter_map(|node| if let Node::Kernel(name) = node { Some(*name) } else { None });
+        let names = nodes.iter().filter_map(|node| if let GraphNode::Kernel(name) = node { Some(*name) } else { None });
         let work = batch.map(|_| NcclWork::Graph { kernels: names.clone().count() as u32 });
         ranges::around_batch(thread, batch.unwrap_or_default(), Flags::GRAPH, || {
             let has_nccl = switches::tracing() && names.clone().any(|name| name.is_nccl());
@@ -48,24 +48,24 @@ pub fn replay(graph: usize, stream: Stream, forward: impl FnOnce() -> CudaResult
 }
 
 /// Counts a graph's nodes against the selectors, and returns the ranks whose work the replay launches.
-fn count(nodes: &[Node], stream: Stream, thread: &Thread) -> Batch {
+fn count(nodes: &[GraphNode], stream: Stream, thread: &Thread) -> BatchRanks {
     let for_kernels = rank_for_kernels(stream, thread);
     let mut open_group = 0;
     for node in nodes {
         match (*node, for_kernels) {
-            (Node::Call(comm, call, origin), _) => {
+            (GraphNode::Call(comm, call, origin), _) => {
                 if std::mem::replace(&mut open_group, origin.group) != origin.group {
                     end_group(thread);
                 }
                 let group = if origin.group == 0 { 0 } else { thread.group() };
                 calls::count(comm, call, stream, CallOrigin { group, ..origin }, thread);
             }
-            (Node::Kernel(name), Some((rank, stream))) => {
+            (GraphNode::Kernel(name), Some((rank, stream))) => {
                 if kernels::count(rank, thread, name, Grid::default(), stream) {
                     thread.add_calls(rank.slot, 0);
                 }
             }
-            (Node::Kernel(_), None) => {}
+            (GraphNode::Kernel(_), None) => {}
         }
     }
     end_group(thread);

@@ -11,7 +11,7 @@
 use rangeshim_protocol::journal::{Flags, Range};
 use rangeshim_protocol::{Call, Choice, Exchange, KernelName};
 
-use crate::base::thread::{Batch, Thread};
+use crate::base::thread::{BatchRanks, Thread};
 use crate::cuda::driver::{Context, Driver, Grid, Stream, Timer};
 use crate::state::comm::Comm;
 use crate::state::event::{CallOrigin, Match};
@@ -61,7 +61,7 @@ pub enum BatchStage<'a> {
     /// All exchanges of the group have been told. No range has opened for the group yet.
     GroupEnded,
     /// The thread is about to make the call in which NCCL launches the batch.
-    Launching(Batch),
+    Launching(BatchRanks),
     /// NCCL has launched the collective `call`, and says how. For a non-blocking communicator this comes last, on a thread
     /// of NCCL's own.
     Choice { call: &'a Call, sequence: u64, choice: &'static Choice },

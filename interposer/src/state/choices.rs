@@ -14,7 +14,7 @@ use crate::state::comm::Comm;
 const MOST_AWAITED: usize = 4096;
 
 #[derive(Clone, Copy)]
-pub struct Awaited {
+pub struct AwaitedChoice {
     pub comm: &'static Comm,
     pub call: Call,
     pub sequence: u64,
@@ -29,7 +29,7 @@ pub struct Choices {
     /// Whether `awaited` has any, for hooks to read without its lock.
     has_awaited: AtomicBool,
     /// Oldest first.
-    awaited: Mutex<Vec<Awaited>>,
+    awaited: Mutex<Vec<AwaitedChoice>>,
     known: Mutex<HashSet<&'static Choice>>,
 }
 
@@ -39,7 +39,7 @@ impl Choices {
         self.has_awaited.load(Relaxed)
     }
 
-    pub fn with_awaited<T>(&self, work: impl FnOnce(&mut Vec<Awaited>) -> T) -> T {
+    pub fn with_awaited<T>(&self, work: impl FnOnce(&mut Vec<AwaitedChoice>) -> T) -> T {
         let mut awaited = self.awaited.lock();
         let result = work(&mut awaited);
         let excess = awaited.len().saturating_sub(MOST_AWAITED);

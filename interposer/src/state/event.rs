@@ -59,7 +59,7 @@ pub struct CallOrigin {
 
 /// A send or receive in a group that is still open.
 #[derive(Clone, Copy)]
-pub struct Transfer {
+pub struct GroupedTransfer {
     pub thread: ThreadId,
     pub comm: &'static Comm,
     pub call: Call,

@@ -11,21 +11,21 @@ use crate::state::comm::Comm;
 use crate::state::event::CallOrigin;
 
 #[derive(Clone, Copy)]
-pub enum Node {
+pub enum GraphNode {
     Call(&'static Comm, Call, CallOrigin),
     Kernel(&'static KernelName),
 }
 
 /// Graphs and executable graphs, by handle. Those with nothing that we know of are left out.
 #[derive(Default)]
-pub struct Graphs(Mutex<HashMap<usize, Arc<Vec<Node>>>>);
+pub struct Graphs(Mutex<HashMap<usize, Arc<Vec<GraphNode>>>>);
 
 impl Graphs {
-    pub fn nodes(&self, graph: usize) -> Option<Arc<Vec<Node>>> {
+    pub fn nodes(&self, graph: usize) -> Option<Arc<Vec<GraphNode>>> {
         self.0.lock().get(&graph).cloned()
     }
 
-    pub fn extend(&self, graph: usize, nodes: impl IntoIterator<Item = Node>) {
+    pub fn extend(&self, graph: usize, nodes: impl IntoIterator<Item = GraphNode>) {
         Arc::make_mut(self.0.lock().entry(graph).or_default()).extend(nodes);
     }
 

@@ -7,18 +7,18 @@ use crate::base::log::warn_once;
 use crate::cuda::nccl::Shape;
 
 /// A launcher's variables for the rank, the number of ranks, and the rank on this node.
-struct Launcher(&'static str, &'static [&'static str], &'static str);
+struct LauncherVariables(&'static str, &'static [&'static str], &'static str);
 
 /// Inner launchers first: under `srun torchrun`, Slurm's variables number the agents.
-const LAUNCHERS: [Launcher; 8] = [
-    Launcher(vars::RANK, &[], "LOCAL_RANK"),
-    Launcher("RANK", &["WORLD_SIZE"], "LOCAL_RANK"),
-    Launcher("OMPI_COMM_WORLD_RANK", &["OMPI_COMM_WORLD_SIZE"], "OMPI_COMM_WORLD_LOCAL_RANK"),
-    Launcher("MV2_COMM_WORLD_RANK", &["MV2_COMM_WORLD_SIZE"], "MV2_COMM_WORLD_LOCAL_RANK"),
-    Launcher("PMI_RANK", &["PMI_SIZE"], "MPI_LOCALRANKID"),
-    Launcher("PALS_RANKID", &[], "PALS_LOCAL_RANKID"),
-    Launcher("PMIX_RANK", &["SLURM_STEP_NUM_TASKS"], "SLURM_LOCALID"),
-    Launcher("SLURM_PROCID", &["SLURM_STEP_NUM_TASKS", "SLURM_NTASKS"], "SLURM_LOCALID"),
+const LAUNCHERS: [LauncherVariables; 8] = [
+    LauncherVariables(vars::RANK, &[], "LOCAL_RANK"),
+    LauncherVariables("RANK", &["WORLD_SIZE"], "LOCAL_RANK"),
+    LauncherVariables("OMPI_COMM_WORLD_RANK", &["OMPI_COMM_WORLD_SIZE"], "OMPI_COMM_WORLD_LOCAL_RANK"),
+    LauncherVariables("MV2_COMM_WORLD_RANK", &["MV2_COMM_WORLD_SIZE"], "MV2_COMM_WORLD_LOCAL_RANK"),
+    LauncherVariables("PMI_RANK", &["PMI_SIZE"], "MPI_LOCALRANKID"),
+    LauncherVariables("PALS_RANKID", &[], "PALS_LOCAL_RANKID"),
+    LauncherVariables("PMIX_RANK", &["SLURM_STEP_NUM_TASKS"], "SLURM_LOCALID"),
+    LauncherVariables("SLURM_PROCID", &["SLURM_STEP_NUM_TASKS", "SLURM_NTASKS"], "SLURM_LOCALID"),
 ];
 
 pub const COMMUNICATOR: &str = "communicator";
@@ -43,7 +43,7 @@ pub fn identify(variable: impl Fn(&str) -> Option<String>, shape: Option<Shape>,
         "PMI_RANK" | "PMIX_RANK" => is_in_terminal && variable("MPI_LOCALRANKID").is_none(),
         _ => false,
     };
-    for Launcher(name, sizes, local) in LAUNCHERS {
+    for LauncherVariables(name, sizes, local) in LAUNCHERS {
         if number(name) == Some(0) && is_inherited(name) {
             continue;
         }

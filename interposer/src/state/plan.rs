@@ -27,8 +27,8 @@ pub struct Plan {
     pub request: Request,
     /// The value of `Registry::selection_serial` when the plan was put into force.
     selection_serial: AtomicU64,
-    pub recording: Recording,
-    /// Set once [`Recording::SitesForStep`] has served its purpose, or has proved too costly.
+    pub recording: CallRecording,
+    /// Set once [`CallRecording::SitesForStep`] has served its purpose, or has proved too costly.
     has_stopped_reading_sites: AtomicBool,
     /// A bit for each op that `may_match` may say yes to.
     ops: u32,
@@ -44,7 +44,7 @@ pub struct Plan {
 
 /// What a journal keeps of the calls that no selector matches.
 #[derive(Clone, Copy, PartialEq)]
-pub enum Recording {
+pub enum CallRecording {
     /// How many there were of each op.
     Ops,
     Calls,
@@ -71,14 +71,14 @@ impl Plan {
         request: Request,
         backends: PlanBackends,
         starts: Vec<CommStart>,
-        recording: Recording,
+        recording: CallRecording,
     ) -> &'static Plan {
         let needs = backends.needs;
         let selectors = policy.select.selectors();
         let cursors = selectors.iter().enumerate().map(|(index, selector)| Cursor::new(index, selector));
         let follows_exchanges = needs.exchanges || selectors.iter().any(|selector| selector.names(Op::AllToAllV));
         let follows_all = needs.every_call
-            || matches!(recording, Recording::Sites | Recording::SitesForStep)
+            || matches!(recording, CallRecording::Sites | CallRecording::SitesForStep)
             || selectors.iter().any(|selector| selector.target != Target::Calls);
         let (ops, sizes) = match follows_all || !starts.is_empty() {
             true => (u32::MAX, (0, u64::MAX)),
@@ -90,7 +90,7 @@ impl Plan {
                 (ops | transfers | selector.ops(), (low.min(least), high.max(greatest)))
             }),
         };
-        let detailed_ops = if recording != Recording::Ops { u32::MAX } else { ops };
+        let detailed_ops = if recording != CallRecording::Ops { u32::MAX } else { ops };
         Box::leak(Box::new(Plan {
             policy,
             cursors: cursors.collect(),
@@ -123,7 +123,7 @@ impl Plan {
     }
 
     /// Whether a new plan with these arguments, and with no agreed starts, would be the same as this plan.
-    pub fn can_serve_again_for(&self, policy: &Policy, request: Request, recording: Recording) -> bool {
+    pub fn can_serve_again_for(&self, policy: &Policy, request: Request, recording: CallRecording) -> bool {
         std::ptr::eq(self.policy, policy)
             && self.request == request
             && self.recording == recording
@@ -142,7 +142,7 @@ impl Plan {
     /// Whether a chosen rank is still to journal the site of every call, for the search for the step.
     #[inline]
     pub fn reads_sites_for_step(&self) -> bool {
-        self.recording == Recording::SitesForStep && !self.has_stopped_reading_sites.load(Relaxed)
+        self.recording == CallRecording::SitesForStep && !self.has_stopped_reading_sites.load(Relaxed)
     }
 
     pub fn stop_reading_sites(&self) {
@@ -152,7 +152,7 @@ impl Plan {
     #[cfg(test)]
     pub fn for_test(select: &str) -> &'static Plan {
         let policy = Box::leak(Box::new(Policy { select: select.parse().unwrap(), ..Policy::default() }));
-        Plan::new(policy, Request::default(), PlanBackends::default(), Vec::new(), Recording::Ops).start(0)
+        Plan::new(policy, Request::default(), PlanBackends::default(), Vec::new(), CallRecording::Ops).start(0)
     }
 
     /// Whether the journal or a selector needs to know more of a call than its `op`.

@@ -12,7 +12,7 @@ use rangeshim_cupti::SearchPath;
 use rangeshim_protocol::request::{Request, RequestKind};
 use rangeshim_protocol::{Overrides, Policy};
 
-use crate::base::thread::{Batch, MAX_RANKS, Thread};
+use crate::base::thread::{BatchRanks, MAX_RANKS, Thread};
 use crate::files::store::Store;
 use crate::sites::Stacks;
 use crate::state::choices::Choices;
@@ -21,7 +21,7 @@ use crate::state::graphs::Graphs;
 use crate::state::kernel_names::KernelNames;
 use crate::state::nccl_copies::NcclCopies;
 use crate::state::pending_comms::PendingComm;
-use crate::state::plan::Recording;
+use crate::state::plan::CallRecording;
 use crate::state::rank::Rank;
 use crate::state::retired::Retired;
 
@@ -181,15 +181,15 @@ impl Process {
     }
 
     /// Returns what a rank whose journal is in `store` records of each call, under the registry's policy.
-    pub fn recording(&self, registry: &Registry, store: &Store) -> Recording {
+    pub fn recording(&self, registry: &Registry, store: &Store) -> CallRecording {
         if !store.shared {
-            Recording::Ops
+            CallRecording::Ops
         } else if self.settings.sites {
-            Recording::Sites
+            CallRecording::Sites
         } else if registry.policy.seeks_the_step() && !registry.is_explained {
-            Recording::SitesForStep
+            CallRecording::SitesForStep
         } else {
-            Recording::Calls
+            CallRecording::Calls
         }
     }
 
@@ -261,6 +261,6 @@ pub fn all_ranks() -> impl Iterator<Item = &'static Rank> {
 }
 
 #[inline]
-pub fn ranks_in(batch: Batch) -> impl Iterator<Item = &'static Rank> {
+pub fn ranks_in(batch: BatchRanks) -> impl Iterator<Item = &'static Rank> {
     batch.slots().filter_map(|slot| Process::existing()?.rank(slot))
 }

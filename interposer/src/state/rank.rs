@@ -18,14 +18,14 @@ use crate::files::claim::Claim;
 use crate::files::store::Store;
 use crate::state::backend::{Backends, BatchStage, Release};
 use crate::state::common_start::CommonStart;
-use crate::state::event::Transfer;
+use crate::state::event::GroupedTransfer;
 use crate::state::identity::{self, NumberSource};
-use crate::state::plan::{Plan, Recording};
+use crate::state::plan::{CallRecording, Plan};
 use crate::state::process::Process;
 use crate::state::range_slot::{RangeSlot, SharedSlot};
 use crate::state::retired::Retired;
 use crate::state::site_budget::SiteBudget;
-use crate::state::streams::Streams;
+use crate::state::streams::StreamSet;
 
 /// How a rank and its journal know one of its communicators.
 #[derive(Clone, Copy)]
@@ -50,9 +50,9 @@ pub struct Rank {
     pub common_start: Mutex<Option<CommonStart>>,
     /// Waits for NCCL work that have timed out under this plan.
     pub vain_waits: AtomicU32,
-    pub streams: Streams,
+    pub streams: StreamSet,
     /// Those of its threads' open groups, if the plan follows exchanges.
-    pub transfers: Mutex<Vec<Transfer>>,
+    pub transfers: Mutex<Vec<GroupedTransfer>>,
     /// What the journal calls each site and choice, by its address.
     texts: Mutex<HashMap<usize, Option<TextId>>>,
     pub backends: Backends,
@@ -63,11 +63,11 @@ pub struct Rank {
     first_request_to_time: AtomicU64,
     /// The number of the rank's last call before it began to journal the site of every call.
     last_call_without_site: AtomicU64,
-    state: Mutex<State>,
+    state: Mutex<RankState>,
 }
 
 #[derive(Default)]
-struct State {
+struct RankState {
     identity: Identity,
     number_source: NumberSource,
     /// The rank that it had taken itself for, while a change of identity has yet to be announced.
@@ -102,7 +102,7 @@ impl Rank {
             range: SharedSlot::default(),
             common_start: Mutex::default(),
             vain_waits: AtomicU32::new(0),
-            streams: Streams::default(),
+            streams: StreamSet::default(),
             transfers: Mutex::default(),
             texts: Mutex::default(),
             backends,
@@ -177,7 +177,12 @@ impl Rank {
     }
 
     /// A plan that this rank has had for `policy`, and that neither its range nor a back end still uses.
-    pub fn take_retired_plan(&self, policy: &Policy, request: Request, recording: Recording) -> Option<&'static Plan> {
+    pub fn take_retired_plan(
+        &self,
+        policy: &Policy,
+        request: Request,
+        recording: CallRecording,
+    ) -> Option<&'static Plan> {
         let of_range = self.range.active().map(|range| range.start.plan);
         let is_free = |plan: &Plan| {
             !of_range.is_some_and(|used| std::ptr::eq(used, plan))
@@ -227,7 +232,7 @@ impl Rank {
     }
 
     /// Takes the rank's number from its place in a communicator.
-    fn renumber(&self, state: &mut State, shape: Shape) {
+    fn renumber(&self, state: &mut RankState, shape: Shape) {
         let identity = Identity { rank: shape.rank, ..state.identity.clone() };
         // Even with the same number, a rank that was refused its claim tries again: its rival may have another number now.
         self.choose_as(&identity);
@@ -276,7 +281,7 @@ impl Rank {
         state.former_rank = state.former_rank.and(Some(state.identity.rank));
     }
 
-    fn assume(&self, state: &mut State, identity: Identity) {
+    fn assume(&self, state: &mut RankState, identity: Identity) {
         if state.identity == identity {
             return;
         }

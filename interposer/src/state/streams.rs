@@ -18,26 +18,26 @@ const PROBES: usize = 1 << FIRST_BITS;
 const DEFAULT_KEYS: usize = 4096;
 
 #[derive(Default)]
-pub struct Streams {
+pub struct StreamSet {
     /// The first table lies here, so that the usual search follows no pointer.
-    first: [Entry; 1 << FIRST_BITS],
+    first: [StreamEntry; 1 << FIRST_BITS],
     overflow: OnceBox<Overflow>,
 }
 
 struct Overflow {
-    entries: Vec<Entry>,
+    entries: Vec<StreamEntry>,
     next: OnceBox<Overflow>,
 }
 
 #[derive(Default)]
-struct Entry {
+struct StreamEntry {
     /// A handle, or for a default stream a small number made of its device and its kind. 0 while the entry is free.
     key: AtomicUsize,
     /// The address of the stream's context, or 0 if that is not known.
     context: AtomicUsize,
 }
 
-impl Entry {
+impl StreamEntry {
     fn free(&self) {
         self.context.store(0, Relaxed);
         self.key.store(0, Release);
@@ -53,22 +53,22 @@ fn key_of(DeviceStream { stream, device }: DeviceStream) -> usize {
     ((device as usize + 1) << 2 | stream.0) % DEFAULT_KEYS
 }
 
-fn candidates(table: &[Entry], key: usize) -> impl Iterator<Item = &Entry> {
+fn candidates(table: &[StreamEntry], key: usize) -> impl Iterator<Item = &StreamEntry> {
     let first = slot_of(key, table.len().trailing_zeros());
     (0..PROBES).map(move |step| &table[(first + step) & (table.len() - 1)])
 }
 
-impl Streams {
+impl StreamSet {
     pub fn has(&self, stream: DeviceStream) -> bool {
         let key = key_of(stream);
         self.tables().any(|table| candidates(table, key).any(|entry| entry.key.load(Relaxed) == key))
     }
 
-    /// [`Streams::has`] for the fast path. It looks at the first table alone, which has room for most jobs' streams.
+    /// [`StreamSet::has`] for the fast path. It looks at the first table alone, which has room for most jobs' streams.
     #[inline(always)]
     pub fn has_in_first_table(&self, stream: DeviceStream) -> bool {
         let key = key_of(stream);
-        let is_it = |entry: &Entry| entry.key.load(Relaxed) == key;
+        let is_it = |entry: &StreamEntry| entry.key.load(Relaxed) == key;
         is_it(&self.first[slot_of(key, FIRST_BITS)]) || {
             rarely();
             self.first.iter().any(is_it)
@@ -92,7 +92,7 @@ impl Streams {
                     return entry.context.store(context.map_or(0, Context::address), Relaxed);
                 }
             }
-            let entries = || (0..4 * table.len()).map(|_| Entry::default()).collect();
+            let entries = || (0..4 * table.len()).map(|_| StreamEntry::default()).collect();
             let larger = next.get_or_init(|| Box::new(Overflow { entries: entries(), next: OnceBox::new() }));
             (table, next) = (&larger.entries, &larger.next);
         }
@@ -136,7 +136,7 @@ impl Streams {
         }
     }
 
-    fn tables(&self) -> impl Iterator<Item = &[Entry]> {
+    fn tables(&self) -> impl Iterator<Item = &[StreamEntry]> {
         let overflows = std::iter::successors(self.overflow.get(), |overflow| overflow.next.get());
         std::iter::once(&self.first[..]).chain(overflows.map(|overflow| &overflow.entries[..]))
     }
@@ -152,7 +152,7 @@ mod tests {
 
     #[test]
     fn every_stream_is_kept_until_it_is_removed() {
-        let streams = Streams::default();
+        let streams = StreamSet::default();
         for number in 0..5000 {
             streams.add(stream(number), None);
         }
@@ -165,7 +165,7 @@ mod tests {
 
     #[test]
     fn a_context_takes_only_its_own_streams_and_those_of_unknown_context() {
-        let (streams, default) = (Streams::default(), DeviceStream { stream: Stream(0), device: 3 });
+        let (streams, default) = (StreamSet::default(), DeviceStream { stream: Stream(0), device: 3 });
         streams.add(stream(0), Some(Context(0x10)));
         streams.add(stream(1), Some(Context(0x20)));
         streams.add(stream(2), None);

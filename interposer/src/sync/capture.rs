@@ -7,7 +7,7 @@ use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::time::Duration;
 
-use crate::base::switches::{self, Reason};
+use crate::base::switches::{self, WatchReason};
 use crate::base::{guard, wait};
 use crate::cuda::driver::{Driver, Stream};
 
@@ -47,7 +47,7 @@ impl Drop for Exclusion {
 
 /// Counts a capture that is about to begin, and holds it back while a profiler starts or stops.
 pub fn count_begin() {
-    switches::watch_launches(Reason::Capturing);
+    switches::watch_launches(WatchReason::Capturing);
     CAPTURES.fetch_add(1, SeqCst);
     if guard::contain(|| wait::until(TIMEOUT, || EXCLUSIONS.load(SeqCst) == 0)) == Some(false) {
         OVERTAKEN.store(true, SeqCst);
@@ -62,7 +62,7 @@ pub fn has_overtaken() -> bool {
 /// Counts a capture as over, and says whether it was the only one.
 pub fn count_end() -> bool {
     let Ok(before) = CAPTURES.fetch_update(SeqCst, SeqCst, |count| count.checked_sub(1)) else { return false };
-    switches::unwatch_launches(Reason::Capturing);
+    switches::unwatch_launches(WatchReason::Capturing);
     OVERTAKEN.fetch_and(before != 1, SeqCst);
     before == 1
 }

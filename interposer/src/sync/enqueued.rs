@@ -19,13 +19,13 @@ use rangeshim_protocol::journal::{Communicator, Recent, Snapshot};
 use rangeshim_protocol::{Call, Numbering, OperationKey};
 
 /// A rank, as far as its journal shows it.
-pub struct Member<'a> {
+pub struct JournalledRank<'a> {
     pub journal: &'a Snapshot,
     /// How many of the rank's latest calls have not been handed to the GPU.
     pub unlaunched: u64,
 }
 
-impl Member<'_> {
+impl JournalledRank<'_> {
     /// The journal's number for the last call that the rank has launched.
     fn last_launched(&self) -> u64 {
         self.journal.recent.last().map_or(0, |latest| latest.number).saturating_sub(self.unlaunched)
@@ -91,7 +91,7 @@ fn counterparts(numbering: Numbering, comm: &Communicator) -> Range<u32> {
 
 /// Whether all that the members at the places `waiting` have launched can end with no further call by anybody. The answer
 /// is false wherever the journals cannot tell.
-pub fn can_end(members: &[Member], waiting: &[usize]) -> bool {
+pub fn can_end(members: &[JournalledRank], waiting: &[usize]) -> bool {
     // The place in `members` of each rank of each communicator.
     let mut places = HashMap::new();
     for (at, member) in members.iter().enumerate() {
@@ -161,7 +161,7 @@ mod tests {
             journal.snapshot()
         };
         let journals: Vec<_> = (0..).zip(ranks).map(journal).collect();
-        let mut members: Vec<_> = journals.iter().map(|journal| Member { journal, unlaunched: 0 }).collect();
+        let mut members: Vec<_> = journals.iter().map(|journal| JournalledRank { journal, unlaunched: 0 }).collect();
         members[0].unlaunched = unlaunched;
         super::can_end(&members, &[0])
     }

@@ -8,7 +8,7 @@
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
-use crate::base::thread::Batch;
+use crate::base::thread::BatchRanks;
 use crate::base::{guard, log, switches, wait};
 use crate::state::cursor::Cursor;
 use crate::state::process;
@@ -16,18 +16,18 @@ use crate::state::rank::Rank;
 
 /// Before a launch, waits until the chosen ranks have opened the ranges that start with it.
 #[inline]
-pub fn hold_before(batch: Batch) {
+pub fn hold_before(batch: BatchRanks) {
     hold(batch, Cursor::has_yet_to_open, true);
 }
 
 /// After a launch, waits until the chosen ranks have closed the ranges that end with it.
 #[inline]
-pub fn hold_after(batch: Batch) {
+pub fn hold_after(batch: BatchRanks) {
     hold(batch, Cursor::has_yet_to_close, false);
 }
 
 #[inline]
-fn hold(batch: Batch, is_due: fn(&Cursor, &Cursor) -> bool, is_before_launch: bool) {
+fn hold(batch: BatchRanks, is_due: fn(&Cursor, &Cursor) -> bool, is_before_launch: bool) {
     if !switches::gate_in_use() {
         return;
     }

@@ -8,7 +8,7 @@ use rangeshim_protocol::journal::{self, Snapshot};
 use rangeshim_protocol::life::Life;
 use rangeshim_protocol::process::Machine;
 
-use super::enqueued::{self, Member};
+use super::enqueued::{self, JournalledRank};
 use crate::base::log;
 use crate::state::rank::Rank;
 use crate::sync::capture;
@@ -68,7 +68,8 @@ fn can_end(rank: &Rank, unlaunched: u64) -> bool {
     };
     let own: Vec<_> = rank.process.ranks().map(|rank| rank.journal().snapshot()).collect();
     let others = journals_of_others(directory);
-    let mut members: Vec<_> = own.iter().chain(&others).map(|journal| Member { journal, unlaunched: 0 }).collect();
+    let mut members: Vec<_> =
+        own.iter().chain(&others).map(|journal| JournalledRank { journal, unlaunched: 0 }).collect();
     members[rank.slot].unlaunched = unlaunched;
     enqueued::can_end(&members, &Vec::from_iter(0..own.len()))
 }

@@ -10,8 +10,8 @@ use rangeshim_timeline::operations::Operation;
 use rangeshim_timeline::series::{Series, SizeClass};
 use rangeshim_timeline::steps::Step;
 
-use super::batches::Batches;
-use super::work::{Band, Pattern, kind_of};
+use super::batches::StepBatches;
+use super::work::{VaryingSizes, WorkPattern, without_size};
 use crate::state::rank::Rank;
 
 /// The journal is read again once it has grown by one part in so many, or after so long.
@@ -26,11 +26,11 @@ const MISSES_IN_A_WEAK_STEP: u64 = 64;
 const MISSES_IN_NO_STEP: u64 = 256;
 
 #[derive(Clone, Debug, PartialEq)]
-pub struct Entry {
+pub struct SeriesEntry {
     /// Its latest call, which has the communicator's present number.
     call: Call,
     /// `None` if its size is fixed.
-    pub band: Option<Band>,
+    pub band: Option<VaryingSizes>,
     pub per_step: u64,
     /// Matches of other sizes that it takes to believe that its sizes vary.
     pub misses_needed: u64,
@@ -43,8 +43,8 @@ pub struct Catalog {
     /// When it was last read, and what that took.
     read: Option<(Instant, Duration)>,
     /// Those of a fixed size come first.
-    entries: Vec<Entry>,
-    pub batches: Batches,
+    entries: Vec<SeriesEntry>,
+    pub batches: StepBatches,
 }
 
 impl Catalog {
@@ -68,7 +68,7 @@ impl Catalog {
         let entries = (is_current || !self.has_step()).then(|| entries_of(&timeline));
         if let Some((entries, step)) = entries.as_ref().zip(timeline.step.as_ref().filter(|_| is_current)) {
             let is_fixed = |call: &Call| series_of(entries, call).is_some_and(|entry| entry.band.is_none());
-            self.batches = Batches::of(latest_step(&timeline.operations, step), is_fixed);
+            self.batches = StepBatches::of(latest_step(&timeline.operations, step), is_fixed);
         }
         self.read = Some((now, now.elapsed()));
         entries.is_some_and(|entries| std::mem::replace(&mut self.entries, entries) != self.entries)
@@ -84,12 +84,12 @@ impl Catalog {
         Some(latest.end - latest.start)
     }
 
-    pub fn series_of(&self, call: &Call) -> Option<&Entry> {
+    pub fn series_of(&self, call: &Call) -> Option<&SeriesEntry> {
         series_of(&self.entries, call)
     }
 
     /// How often the work of a reading comes in a step, if that can be told.
-    pub fn per_step(&self, pattern: &Pattern) -> Option<u64> {
+    pub fn per_step(&self, pattern: &WorkPattern) -> Option<u64> {
         let calls = self.series_of(&pattern.first.call()?).map_or(0, |entry| entry.per_step);
         match self.batches.count(pattern).min(calls) {
             0 => (calls == 0 || pattern.first.is_one_operation()).then_some(calls),
@@ -107,15 +107,15 @@ fn latest_step<'a>(operations: &'a [Operation], step: &Step) -> &'a [Operation] 
     step.pattern.starts.iter().rev().find_map(whole).unwrap_or_default()
 }
 
-fn series_of<'a>(entries: &'a [Entry], call: &Call) -> Option<&'a Entry> {
+fn series_of<'a>(entries: &'a [SeriesEntry], call: &Call) -> Option<&'a SeriesEntry> {
     entries.iter().find(|entry| match &entry.band {
         None => entry.call == *call,
-        Some(band) => kind_of(&entry.call) == kind_of(call) && call.size.is_some_and(|size| band.holds(size)),
+        Some(band) => without_size(&entry.call) == without_size(call) && call.size.is_some_and(|size| band.holds(size)),
     })
 }
 
 /// The series of the step, and those outside it whose sizes vary.
-fn entries_of(Timeline { operations, step, series }: &Timeline) -> Vec<Entry> {
+fn entries_of(Timeline { operations, step, series }: &Timeline) -> Vec<SeriesEntry> {
     let step = step.as_ref().filter(|step| step.is_current);
     let per_step = |series: &Series| if step.is_some() { series.in_step.len() as u64 } else { 0 };
     let latest = |series: &Series| Some(operations[*series.members.last()?].call);
@@ -123,21 +123,24 @@ fn entries_of(Timeline { operations, step, series }: &Timeline) -> Vec<Entry> {
         series.iter().partition(|series| matches!(series.sizes, SizeClass::Fixed(_)));
     let fixed = fixed.into_iter().filter(|series| per_step(series) != 0);
     let mut entries = Vec::from_iter(fixed.filter_map(|series| {
-        Some(Entry { call: latest(series)?, band: None, per_step: per_step(series), misses_needed: u64::MAX })
+        Some(SeriesEntry { call: latest(series)?, band: None, per_step: per_step(series), misses_needed: u64::MAX })
     }));
     let varying_entry = |series: &Series| {
         let (call, members) = (latest(series)?, series.members.iter().map(|at| &operations[*at]));
         let sizes = members.clone().filter_map(|operation| operation.call.size);
-        let fixed = entries.iter().filter(|it| kind_of(&it.call) == kind_of(&call)).filter_map(|it| it.call.size);
-        let band =
-            Band { seen: SizeBand { least: sizes.clone().min()?, greatest: sizes.max()? }, fixed: fixed.collect() };
+        let fixed =
+            entries.iter().filter(|it| without_size(&it.call) == without_size(&call)).filter_map(|it| it.call.size);
+        let band = VaryingSizes {
+            seen: SizeBand { least: sizes.clone().min()?, greatest: sizes.max()? },
+            fixed: fixed.collect(),
+        };
         let misses_needed = match step.filter(|_| per_step(series) != 0) {
             _ if members.clone().any(|operation| operation.is_uneven) => 0,
             Some(step) if step.is_weak => MISSES_IN_A_WEAK_STEP,
             Some(_) => 0,
             None => MISSES_IN_NO_STEP,
         };
-        Some(Entry { call, band: Some(band), per_step: per_step(series), misses_needed })
+        Some(SeriesEntry { call, band: Some(band), per_step: per_step(series), misses_needed })
     };
     let mut varying = Vec::from_iter(varying.into_iter().filter_map(varying_entry));
     varying.sort_by_key(|entry| entry.per_step == 0);
@@ -152,7 +155,7 @@ mod tests {
     use super::super::work::tests::call;
     use super::*;
 
-    fn entries(calls: impl Iterator<Item = Call>) -> Vec<Entry> {
+    fn entries(calls: impl Iterator<Item = Call>) -> Vec<SeriesEntry> {
         entries_of(&Timeline::new(calls.zip(1..).map(|(call, number)| Operation::new(call, 0, number, 0)).collect()))
     }
 

@@ -4,15 +4,15 @@ use std::path::Path;
 use std::time::{Duration, Instant};
 
 use rangeshim_cupti::Error;
-use rangeshim_protocol::journal::{Flags, Launch, Range};
+use rangeshim_protocol::journal::{Flags, PassLaunch, Range};
 use rangeshim_protocol::note::Failure;
 use rangeshim_protocol::reading::{FOLDER, Pass, State};
 
-use super::gpu::{Gpu, Plans};
-use super::peers::{MemberTable, Peers, Waiting};
-use super::reading::Taken;
+use super::gpu::{GpuCounters, PassPlans};
+use super::peers::{MemberTable, PeerWait, Peers};
+use super::reading::TakenPass;
 use super::readings::Readings;
-use super::recorder::{Candidate, PassRecorder, Recording};
+use super::recorder::{PassCandidate, PassRecorder, PassRecording};
 use crate::base::log;
 use crate::cuda::cupti::CountingLease;
 use crate::cuda::driver::Context;
@@ -29,9 +29,9 @@ pub struct Collection {
     plan: &'static Plan,
     directory: &'static Path,
     pub readings: Readings,
-    plans: Option<Plans>,
+    plans: Option<PassPlans>,
     /// Only one rank at a time can have a GPU's counters, so they are held only while a reading is under way.
-    gpu: Option<Gpu>,
+    gpu: Option<GpuCounters>,
     members: MemberTable,
     next: Option<NextPass>,
 }
@@ -40,7 +40,7 @@ pub struct Collection {
 struct NextPass {
     /// The place of its reading.
     reading: usize,
-    candidate: Candidate,
+    candidate: PassCandidate,
     range: Range,
     peers: Option<Peers>,
     opening_took: Duration,
@@ -57,7 +57,7 @@ impl Collection {
     }
 
     pub fn has_session(&self) -> bool {
-        self.gpu.as_ref().is_some_and(Gpu::has_session)
+        self.gpu.as_ref().is_some_and(GpuCounters::has_session)
     }
 
     /// Whether it has its passes in `context`.
@@ -75,7 +75,7 @@ impl Collection {
     }
 
     /// Whether this match can be a pass: a reading wants it, and the GPU's counters are free.
-    pub fn admit(&mut self, rank: &Rank, opening: &Opening, candidate: Candidate) -> Result<(), Refusal> {
+    pub fn admit(&mut self, rank: &Rank, opening: &Opening, candidate: PassCandidate) -> Result<(), Refusal> {
         if self.gpu.is_some() && !self.uses(opening.context) {
             return Err(Refusal::Declined);
         }
@@ -83,7 +83,7 @@ impl Collection {
         let at = self.readings.assign(rank, opening, &candidate.work).ok_or(Refusal::Declined)?;
         if self.gpu.is_none() {
             let claim = GpuClaim::take(self.directory, opening.driver.uuid(opening.start.stream.device));
-            self.gpu = claim.map(|claim| Gpu::new(opening.context, claim, lease));
+            self.gpu = claim.map(|claim| GpuCounters::new(opening.context, claim, lease));
         }
         if self.gpu.is_none() {
             if !std::mem::replace(&mut self.readings.all[at].reading.took_turns, true) {
@@ -102,7 +102,7 @@ impl Collection {
         self.readings.note_pass(rank, next.reading);
         let meeting = next.candidate.meeting.filter(|_| opening.start.cursor.selector.span == 1);
         let peers = self.members.peers(rank, meeting);
-        peers.set_launch(Launch::Held);
+        peers.set_launch(PassLaunch::Held);
         let begun = opening.driver.within(opening.context, || {
             recorder.start(opening.driver, opening.context, meeting);
             self.start_counting(rank, opening, next.reading, &peers)
@@ -129,7 +129,7 @@ impl Collection {
             Some(known) => known,
             none => {
                 let search = &rank.process.settings.cupti_search;
-                none.insert(Plans::new(&self.plan.policy.mode, search, opening.start.stream.device)?)
+                none.insert(PassPlans::new(&self.plan.policy.mode, search, opening.start.stream.device)?)
             }
         };
         let (chip, plan) = plans.get(self.readings.all[at].pattern.varies)?;
@@ -153,7 +153,7 @@ impl Collection {
         Ok(true)
     }
 
-    pub fn end_pass(&mut self, rank: &Rank, closing: &Closing, recording: &Recording) {
+    pub fn end_pass(&mut self, rank: &Rank, closing: &Closing, recording: &PassRecording) {
         let Some((next, context)) = self.next.take().zip(self.gpu.as_ref().map(|gpu| gpu.context)) else { return };
         let at = next.reading;
         let outcome = closing.driver.within(context, || self.stop_counting(rank, next, closing, recording));
@@ -171,15 +171,15 @@ impl Collection {
         rank: &Rank,
         next: NextPass,
         closing: &Closing,
-        recording: &Recording,
+        recording: &PassRecording,
     ) -> Result<(), Error> {
         let began = Instant::now();
-        let Some((partial, plans)) = self.gpu.as_mut().and_then(Gpu::end_pass).zip(self.plans.as_mut()) else {
+        let Some((partial, plans)) = self.gpu.as_mut().and_then(GpuCounters::end_pass).zip(self.plans.as_mut()) else {
             return Ok(());
         };
         let skew_ns = closing.flags.has(Flags::SIBLINGS).then_some(closing.skew_ns);
         let judged = next.peers.map(|peers| self.members.judge(rank, peers, recording.launched, skew_ns));
-        let (Waiting { wait_ns, late_peer, was_too_early }, calls) =
+        let (PeerWait { wait_ns, late_peer, was_too_early }, calls) =
             (judged.unwrap_or_default(), recording.sums.since(next.candidate.sums_before));
         let pass = Pass {
             occurrence: next.range.occurrence,
@@ -197,7 +197,7 @@ impl Collection {
         own.add(
             chip,
             plan,
-            Taken { pass, was_too_early, range: next.range, calls, partial: partial?, recording, closing },
+            TakenPass { pass, was_too_early, range: next.range, calls, partial: partial?, recording, closing },
         )
     }
 
@@ -216,7 +216,7 @@ impl Collection {
 
     /// [`Collection::abandon`] after the context of its passes has ended.
     pub fn abandon_without_context(&mut self, rank: &Rank, because: &Failure) {
-        self.gpu.iter_mut().for_each(Gpu::forget_session);
+        self.gpu.iter_mut().for_each(GpuCounters::forget_session);
         self.abandon(rank, because);
     }
 

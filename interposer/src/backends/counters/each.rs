@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use super::catalog::Catalog;
 use super::reading::OwnReading;
-use super::work::{Fit, Pattern, Work};
+use super::work::{Fit, MatchedWork, WorkPattern};
 use crate::base::hash::fingerprint;
 use crate::state::event::Event;
 
@@ -19,7 +19,7 @@ const LIMIT: Duration = Duration::from_secs(15 * 60);
 /// After so long with no match and every row complete, the background thread follows the step in place of the job's.
 const LULL: Duration = Duration::from_secs(5);
 
-pub struct Each {
+pub struct EachProgress {
     seen_kernels: HashSet<u64>,
     /// The time of the latest match that a reading wanted, and the rank's calls by then.
     wanted: (Instant, u64),
@@ -28,9 +28,14 @@ pub struct Each {
     calls_seen: u64,
 }
 
-impl Each {
-    pub fn new() -> Each {
-        Each { seen_kernels: HashSet::new(), wanted: (Instant::now(), 0), matched: Instant::now(), calls_seen: 0 }
+impl EachProgress {
+    pub fn new() -> EachProgress {
+        EachProgress {
+            seen_kernels: HashSet::new(),
+            wanted: (Instant::now(), 0),
+            matched: Instant::now(),
+            calls_seen: 0,
+        }
     }
 
     pub fn note_match(&mut self) {
@@ -50,16 +55,16 @@ impl Each {
 
     /// The pattern of a new reading for `work`, which fits none of the present ones. `None` if it may never come again:
     /// a kernel that is seen for the first time, or a call that is no part of the step.
-    pub fn pattern_for(&mut self, work: &Work, catalog: &Catalog) -> Option<Pattern> {
+    pub fn pattern_for(&mut self, work: &MatchedWork, catalog: &Catalog) -> Option<WorkPattern> {
         match work.lead {
             Event::Call { call, .. } => {
                 let entry = catalog.series_of(&call).filter(|entry| entry.per_step != 0 && call.nranks > 1)?;
-                Some(Pattern::new(*work, entry.band.clone()))
+                Some(WorkPattern::new(*work, entry.band.clone()))
             }
             Event::Kernel(name, grid) => {
                 let is_known = self.seen_kernels.len() == MOST_SEEN
                     || !self.seen_kernels.insert(fingerprint((&name.mangled, grid)));
-                is_known.then(|| Pattern::new(*work, None))
+                is_known.then(|| WorkPattern::new(*work, None))
             }
             Event::App => None,
         }

@@ -8,16 +8,16 @@ use crate::cuda::driver::{Context, Driver};
 use crate::files::claim::GpuClaim;
 
 /// Made at the first pass.
-pub struct Plans {
+pub struct PassPlans {
     pub chip: Chip,
     for_equal_work: Plan,
     for_varying_work: Option<Plan>,
 }
 
-impl Plans {
-    pub fn new(mode: &Mode, search: &SearchPath, device: std::ffi::c_int) -> Result<Plans, Error> {
+impl PassPlans {
+    pub fn new(mode: &Mode, search: &SearchPath, device: std::ffi::c_int) -> Result<PassPlans, Error> {
         let chip = Chip::of(cupti::load(mode.cupti(), search)?, device)?;
-        Ok(Plans { for_equal_work: chip.plan(&mode.metrics().wanted())?, chip, for_varying_work: None })
+        Ok(PassPlans { for_equal_work: chip.plan(&mode.metrics().wanted())?, chip, for_varying_work: None })
     }
 
     pub fn get(&mut self, varies: bool) -> Result<(&Chip, &Plan), Error> {
@@ -31,16 +31,16 @@ impl Plans {
 }
 
 /// Dropping it releases the counters, which may wait for the GPU.
-pub struct Gpu {
+pub struct GpuCounters {
     pub context: Context,
     session: Option<Session>,
     _claim: GpuClaim,
     _lease: CountingLease,
 }
 
-impl Gpu {
-    pub fn new(context: Context, claim: GpuClaim, lease: CountingLease) -> Gpu {
-        Gpu { context, session: None, _claim: claim, _lease: lease }
+impl GpuCounters {
+    pub fn new(context: Context, claim: GpuClaim, lease: CountingLease) -> GpuCounters {
+        GpuCounters { context, session: None, _claim: claim, _lease: lease }
     }
 
     pub fn has_session(&self) -> bool {
@@ -73,7 +73,7 @@ impl Gpu {
     }
 }
 
-impl Drop for Gpu {
+impl Drop for GpuCounters {
     fn drop(&mut self) {
         if let (Some(driver), Some(session)) = (Driver::get(), self.session.take()) {
             driver.within(self.context, || drop(session));

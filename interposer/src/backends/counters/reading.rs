@@ -9,8 +9,8 @@ use rangeshim_protocol::journal::{Flags, Range, RangeState};
 use rangeshim_protocol::note::{Failure, FailureKind};
 use rangeshim_protocol::reading::{self, Pass, Reading, SeriesFacts, State, Value};
 
-use super::recorder::Recording;
-use super::work::{CallSums, Pattern};
+use super::recorder::PassRecording;
+use super::work::{CallSums, WorkPattern};
 use crate::files::{origin, size_limit};
 use crate::state::backend::Closing;
 use crate::state::cursor::Cursor;
@@ -27,7 +27,7 @@ pub struct OwnReading {
     pub reading: Reading,
     file: PathBuf,
     pub cursor: &'static Cursor,
-    pub pattern: Pattern,
+    pub pattern: WorkPattern,
     /// Matches since its latest pass that differed from it in nothing but sizes.
     pub misses: u64,
     /// Ranges in a row that it has been admitted to, and that have not opened.
@@ -37,19 +37,19 @@ pub struct OwnReading {
     pub partial: Option<Partial>,
     earlier_passes: usize,
     /// What the first sound pass held.
-    contents: Option<Contents>,
+    contents: Option<PassContents>,
     misfits: u32,
 }
 
 /// Fingerprints of what a pass held.
 #[derive(Clone, Copy)]
-struct Contents {
+struct PassContents {
     calls: u64,
     kernels: u64,
 }
 
 /// A pass that has ended.
-pub struct Taken<'a> {
+pub struct TakenPass<'a> {
     pub pass: Pass,
     /// Whether it was launched before a peer was ready.
     pub was_too_early: bool,
@@ -57,12 +57,12 @@ pub struct Taken<'a> {
     pub range: Range,
     pub calls: CallSums,
     pub partial: Partial,
-    pub recording: &'a Recording,
+    pub recording: &'a PassRecording,
     pub closing: &'a Closing<'a>,
 }
 
 impl OwnReading {
-    pub fn new(rank: &Rank, folder: &Path, first: &Match, range: Range, pattern: Pattern) -> OwnReading {
+    pub fn new(rank: &Rank, folder: &Path, first: &Match, range: Range, pattern: WorkPattern) -> OwnReading {
         let origin = origin::now();
         let file = folder.join(origin::file_name(&origin, rank.slot, "json"));
         let reading = Reading {
@@ -134,7 +134,7 @@ impl OwnReading {
     }
 
     /// Counts a pass unless it must be taken again, and ends the reading if that is whole or hopeless.
-    pub fn add(&mut self, chip: &Chip, plan: &Plan, taken: Taken) -> Result<(), Error> {
+    pub fn add(&mut self, chip: &Chip, plan: &Plan, taken: TakenPass) -> Result<(), Error> {
         match self.fits(&taken) {
             Ok(true)
                 if taken.was_too_early && taken.pass.has_waited() && self.reading.series.retakes < MOST_RETAKES =>
@@ -148,7 +148,7 @@ impl OwnReading {
         Ok(())
     }
 
-    fn keep(&mut self, chip: &Chip, plan: &Plan, Taken { pass, partial, .. }: Taken) -> Result<(), Error> {
+    fn keep(&mut self, chip: &Chip, plan: &Plan, TakenPass { pass, partial, .. }: TakenPass) -> Result<(), Error> {
         let (reading, configuration) = (&mut self.reading, &plan.configurations[self.configuration]);
         reading.passes.push(pass);
         if !partial.is_whole {
@@ -172,10 +172,10 @@ impl OwnReading {
     }
 
     /// Whether a pass held the same work as the first. Counters of different work must not be combined.
-    fn fits(&mut self, taken: &Taken) -> Result<bool, Failure> {
-        let Taken { calls, recording, closing, .. } = taken;
+    fn fits(&mut self, taken: &TakenPass) -> Result<bool, Failure> {
+        let TakenPass { calls, recording, closing, .. } = taken;
         let is_sound = ![Flags::FAILED, Flags::CUT_SHORT, Flags::EXTENDED].iter().any(|flag| closing.flags.has(*flag));
-        let held = Contents {
+        let held = PassContents {
             calls: if self.pattern.varies { calls.shape } else { calls.sized },
             kernels: recording.fingerprint,
         };
@@ -187,7 +187,7 @@ impl OwnReading {
             self.contents = Some(held);
         }
         // NCCL may choose another kernel for equal calls, so only a `kernel=` reading is decided by its kernels.
-        let is_same = |first: &Contents| match self.pattern.first.lead {
+        let is_same = |first: &PassContents| match self.pattern.first.lead {
             Event::Kernel(..) => first.kernels == held.kernels,
             _ => first.calls == held.calls && recording.launches != 0,
         };
@@ -208,7 +208,7 @@ impl OwnReading {
     }
 
     /// A reading describes its first pass.
-    fn describe(&mut self, Taken { range, calls, recording, closing, .. }: &Taken) {
+    fn describe(&mut self, TakenPass { range, calls, recording, closing, .. }: &TakenPass) {
         let siblings = if closing.flags.has(Flags::SIBLINGS) { Flags::SIBLINGS } else { Flags::NONE };
         self.reading.bytes = calls.payload();
         self.reading.range = Range {

@@ -7,9 +7,9 @@ use rangeshim_protocol::note::{Failure, FailureKind, NoteKind};
 use rangeshim_protocol::reading::State;
 
 use super::catalog::Catalog;
-use super::each::{self, Each, MOST_READINGS};
+use super::each::{self, EachProgress, MOST_READINGS};
 use super::reading::OwnReading;
-use super::work::{Fit, Pattern, Work};
+use super::work::{Fit, MatchedWork, WorkPattern};
 use crate::state::backend::Opening;
 use crate::state::plan::Plan;
 use crate::state::rank::Rank;
@@ -30,12 +30,12 @@ pub struct Readings {
     /// For each selector, its complete readings.
     complete: Vec<u64>,
     catalog: Catalog,
-    each: Option<Each>,
+    each: Option<EachProgress>,
 }
 
 impl Readings {
     pub fn new(plan: &'static Plan, folder: PathBuf) -> Readings {
-        let (complete, each) = (vec![0; plan.cursors.len()], plan.policy.mode.reads_each().then(Each::new));
+        let (complete, each) = (vec![0; plan.cursors.len()], plan.policy.mode.reads_each().then(EachProgress::new));
         Readings { plan, folder, all: Vec::new(), complete, catalog: Catalog::default(), each }
     }
 
@@ -51,9 +51,9 @@ impl Readings {
     }
 
     /// The place of the reading that wants a pass at this match, if one does.
-    pub fn assign(&mut self, rank: &Rank, opening: &Opening, work: &Work) -> Option<usize> {
+    pub fn assign(&mut self, rank: &Rank, opening: &Opening, work: &MatchedWork) -> Option<usize> {
         let at = if self.each.is_some() {
-            self.assign_among_all(rank, opening, work)
+            self.assign_under_each(rank, opening, work)
         } else {
             self.assign_by_selector(rank, opening, work)
         }?;
@@ -63,11 +63,11 @@ impl Readings {
         Some(at).filter(|_| !own.pattern.varies || work.batch.payload() != 0)
     }
 
-    fn assign_by_selector(&mut self, rank: &Rank, opening: &Opening, work: &Work) -> Option<usize> {
+    fn assign_by_selector(&mut self, rank: &Rank, opening: &Opening, work: &MatchedWork) -> Option<usize> {
         let cursor = opening.start.cursor;
         self.all.retain(|own| own.cursor.index != cursor.index || own.is_under_way());
         let Some(at) = self.all.iter().position(|own| own.cursor.index == cursor.index) else {
-            return Some(self.begin(rank, opening, Pattern::new(*work, None)));
+            return Some(self.begin(rank, opening, WorkPattern::new(*work, None)));
         };
         let fit = self.all[at].pattern.fit(work);
         if fit == Fit::Same {
@@ -88,7 +88,7 @@ impl Readings {
         None
     }
 
-    fn assign_among_all(&mut self, rank: &Rank, opening: &Opening, work: &Work) -> Option<usize> {
+    fn assign_under_each(&mut self, rank: &Rank, opening: &Opening, work: &MatchedWork) -> Option<usize> {
         self.each.as_mut()?.note_match();
         self.follow_step(rank);
         let with_fit = |fit: Fit| self.all.iter().position(|own| own.pattern.fit(work) == fit);
@@ -142,19 +142,20 @@ impl Readings {
     }
 
     fn end_if_over(&mut self, rank: &Rank) {
-        let is_over = |each: &Each| each.is_over(&self.catalog, rank.journal().logged_calls(), !self.all.is_empty());
+        let is_over =
+            |each: &EachProgress| each.is_over(&self.catalog, rank.journal().logged_calls(), !self.all.is_empty());
         if self.each.as_ref().is_some_and(is_over) {
             self.plan.finish();
             self.fail_all(rank, &Failure::new(FailureKind::TooRare, "it did not come often enough"));
         }
     }
 
-    fn is_fixed(&self, work: &Work) -> Option<bool> {
+    fn is_fixed(&self, work: &MatchedWork) -> Option<bool> {
         if work.is_graph { Some(true) } else { self.catalog.batches.is_fixed(work.batch) }
     }
 
     /// `varies` says that other calls of the batch do, whatever the match itself does.
-    fn begin_one_more(&mut self, rank: &Rank, opening: &Opening, work: &Work, varies: bool) -> Option<usize> {
+    fn begin_one_more(&mut self, rank: &Rank, opening: &Opening, work: &MatchedWork, varies: bool) -> Option<usize> {
         let has_work = work.call().is_none() || work.batch.payload() != 0;
         let pattern = self.each.as_mut()?.pattern_for(work, &self.catalog).filter(|_| has_work)?;
         if self.all.len() >= MOST_READINGS {
@@ -163,11 +164,11 @@ impl Readings {
             ));
             return None;
         }
-        Some(self.begin(rank, opening, Pattern { varies: varies || pattern.varies, ..pattern }))
+        Some(self.begin(rank, opening, WorkPattern { varies: varies || pattern.varies, ..pattern }))
     }
 
     /// Counts a match that has missed a reading, and gives a pattern with varying sizes if the reading needs one.
-    fn as_varying(&mut self, rank: &Rank, at: usize, fit: Fit) -> Option<Pattern> {
+    fn as_varying(&mut self, rank: &Rank, at: usize, fit: Fit) -> Option<WorkPattern> {
         let own = &mut self.all[at];
         own.misses += u64::from(fit != Fit::Other);
         if own.misses < FEWEST_MISSES || !own.is_under_way() {
@@ -182,10 +183,10 @@ impl Readings {
             }
             _ => return None,
         };
-        Some(Pattern { first: own.pattern.first, band, varies: true })
+        Some(WorkPattern { first: own.pattern.first, band, varies: true })
     }
 
-    fn begin(&mut self, rank: &Rank, opening: &Opening, pattern: Pattern) -> usize {
+    fn begin(&mut self, rank: &Rank, opening: &Opening, pattern: WorkPattern) -> usize {
         let range = self.range_of(opening, &pattern.first, pattern.varies);
         let mut own = OwnReading::new(rank, &self.folder, &opening.start, range, pattern);
         own.reading.series.per_step = self.each.as_ref().and_then(|_| self.catalog.per_step(&own.pattern));
@@ -194,7 +195,7 @@ impl Readings {
     }
 
     /// How a reading describes a pass at this match. Under `--each` an exchange goes by its own name, as in `list`.
-    pub fn range_of(&self, opening: &Opening, work: &Work, varies: bool) -> Range {
+    pub fn range_of(&self, opening: &Opening, work: &MatchedWork, varies: bool) -> Range {
         let mut range = opening.record.clone();
         if self.each.is_some() {
             (range.subject, range.sequence) = work.lead.subject();

@@ -1,11 +1,11 @@
 //! What the hooks see during one pass: its calls, its kernels, and how long those take.
 
 use parking_lot::Mutex;
-use rangeshim_protocol::journal::{Journal, Launch, RangeKernel};
+use rangeshim_protocol::journal::{Journal, PassLaunch, RangeKernel};
 use rangeshim_protocol::{Call, Exchange};
 
 use super::arrivals::Meeting;
-use super::work::{CallSums, Work};
+use super::work::{CallSums, MatchedWork};
 use crate::base::clock;
 use crate::base::hash::fingerprint;
 use crate::cuda::driver::{Context, DeviceStream, Driver, Timer};
@@ -19,14 +19,14 @@ const MOST_NAMES: usize = 32;
 
 #[derive(Default)]
 pub struct PassRecorder {
-    recording: Mutex<Option<Recording>>,
+    recording: Mutex<Option<PassRecording>>,
     /// A pair for each context. They are never destroyed, because another thread may be about to record on one.
     timers: Mutex<Vec<(Context, [Timer; 2])>>,
-    calls: Mutex<Calls>,
+    calls: Mutex<CountedCalls>,
 }
 
 #[derive(Default)]
-struct Calls {
+struct CountedCalls {
     /// Over all calls so far.
     sums: CallSums,
     batch: LatestBatch,
@@ -60,15 +60,15 @@ impl LatestBatch {
 }
 
 /// A match, before its pass.
-pub struct Candidate {
-    pub work: Work,
+pub struct PassCandidate {
+    pub work: MatchedWork,
     /// Over all calls before the pass.
     pub sums_before: CallSums,
     /// The one operation that all its peers take part in, if there is one.
     pub meeting: Option<Meeting>,
 }
 
-pub struct Recording {
+pub struct PassRecording {
     context: Context,
     meeting: Option<Meeting>,
     timers: Option<[Timer; 2]>,
@@ -122,12 +122,12 @@ impl PassRecorder {
     }
 
     /// A call's pass holds its whole batch, which has been counted by now.
-    pub fn candidate(&self, event: Event) -> Candidate {
-        let Calls { sums, batch } = &*self.calls.lock();
+    pub fn candidate(&self, event: Event) -> PassCandidate {
+        let CountedCalls { sums, batch } = &*self.calls.lock();
         let meeting = batch.meeting.filter(|_| !batch.has_several_comms);
         let Event::Call { call, sequence, stack, .. } = event else {
-            return Candidate {
-                work: Work { lead: event, batch: CallSums::default(), is_graph: false },
+            return PassCandidate {
+                work: MatchedWork { lead: event, batch: CallSums::default(), is_graph: false },
                 sums_before: *sums,
                 meeting: None,
             };
@@ -139,8 +139,8 @@ impl PassRecorder {
             first_use: false,
             stack,
         });
-        let work = Work { lead, batch: sums.since(batch.sums_before), is_graph: batch.is_replayed };
-        Candidate { work, sums_before: batch.sums_before, meeting }
+        let work = MatchedWork { lead, batch: sums.since(batch.sums_before), is_graph: batch.is_replayed };
+        PassCandidate { work, sums_before: batch.sums_before, meeting }
     }
 
     /// `context` must be current.
@@ -153,7 +153,7 @@ impl PassRecorder {
             timers = Some([start, end]);
         }
         let (kernels, sums) = (Vec::new(), CallSums::default());
-        *self.recording.lock() = Some(Recording {
+        *self.recording.lock() = Some(PassRecording {
             context,
             meeting,
             timers,
@@ -166,9 +166,9 @@ impl PassRecorder {
         });
     }
 
-    pub fn stop(&self) -> Option<Recording> {
+    pub fn stop(&self) -> Option<PassRecording> {
         let recording = self.recording.lock().take()?;
-        Some(Recording { sums: self.calls.lock().sums, ..recording })
+        Some(PassRecording { sums: self.calls.lock().sums, ..recording })
     }
 
     /// `context` has ended, and its events with it.
@@ -187,7 +187,7 @@ impl PassRecorder {
         let had_started = recording.launched.is_some();
         let launched = *recording.launched.get_or_insert_with(clock::now);
         if let Some(meeting) = recording.meeting {
-            journal.set_launch(meeting.operation, Launch::At(launched));
+            journal.set_launch(meeting.operation, PassLaunch::At(launched));
         }
         let [start, end] = recording.timers?;
         drop(slot);
@@ -212,7 +212,7 @@ impl PassRecorder {
     }
 }
 
-impl Recording {
+impl PassRecording {
     /// From the start of the pass's first kernel to the end of its last, for which this waits.
     pub fn time_ns(&self, driver: &Driver) -> Option<u64> {
         self.launched.and(self.timers).and_then(|[start, end]| driver.time_between(start, end))

@@ -21,7 +21,7 @@ pub struct CallSums {
 impl CallSums {
     pub fn add_call(&mut self, call: &Call) {
         self.sized = self.sized.wrapping_add(fingerprint(call));
-        self.shape = self.shape.wrapping_add(fingerprint(kind_of(call)));
+        self.shape = self.shape.wrapping_add(fingerprint(without_size(call)));
         let bytes = if call.op.is_point_to_point() { &mut self.transfer_bytes } else { &mut self.collective_bytes };
         *bytes = bytes.wrapping_add(call.size.unwrap_or(0));
         self.received_bytes = self.received_bytes.wrapping_add(call.size.filter(|_| call.op == Op::Recv).unwrap_or(0));
@@ -55,13 +55,13 @@ impl CallSums {
 }
 
 /// All of a call but its size.
-pub fn kind_of(call: &Call) -> Call {
+pub fn without_size(call: &Call) -> Call {
     Call { size: None, ..*call }
 }
 
 /// What is known of a match before its pass opens.
 #[derive(Clone, Copy)]
-pub struct Work {
+pub struct MatchedWork {
     /// The match itself, or the exchange that it begins.
     pub lead: Event,
     /// For a call, the whole batch that it is launched in.
@@ -70,26 +70,26 @@ pub struct Work {
     pub is_graph: bool,
 }
 
-impl Work {
+impl MatchedWork {
     pub fn call(&self) -> Option<Call> {
         if let Event::Call { call, .. } = self.lead { Some(call) } else { None }
     }
 
     /// Whether its batch is one call, or begins with an exchange.
     pub fn is_one_operation(&self) -> bool {
-        self.call().is_some_and(|call| call.op == Op::AllToAllV || self.batch.shape == fingerprint(kind_of(&call)))
+        self.call().is_some_and(|call| call.op == Op::AllToAllV || self.batch.shape == fingerprint(without_size(&call)))
     }
 }
 
 /// The sizes of a series whose sizes vary, as far as they have been seen.
 #[derive(Clone, Debug, PartialEq)]
-pub struct Band {
+pub struct VaryingSizes {
     pub seen: SizeBand,
     /// Sizes within the band that are series of their own.
     pub fixed: Vec<u64>,
 }
 
-impl Band {
+impl VaryingSizes {
     /// Whether a call of this `size` belongs to the series.
     pub fn holds(&self, size: u64) -> bool {
         self.seen.reaches(size) && !self.fixed.contains(&size)
@@ -98,10 +98,10 @@ impl Band {
 
 /// The work that a reading is of.
 #[derive(Clone)]
-pub struct Pattern {
-    pub first: Work,
+pub struct WorkPattern {
+    pub first: MatchedWork,
     /// The sizes that its lead may have, if not the first's alone.
-    pub band: Option<Band>,
+    pub band: Option<VaryingSizes>,
     /// Whether any size in its batch may vary.
     pub varies: bool,
 }
@@ -116,9 +116,9 @@ pub enum Fit {
     Other,
 }
 
-impl Pattern {
-    pub fn new(first: Work, band: Option<Band>) -> Pattern {
-        Pattern { first, varies: band.is_some(), band }
+impl WorkPattern {
+    pub fn new(first: MatchedWork, band: Option<VaryingSizes>) -> WorkPattern {
+        WorkPattern { first, varies: band.is_some(), band }
     }
 
     /// The least and the greatest that its lead has been seen to have, if that varies.
@@ -126,7 +126,7 @@ impl Pattern {
         self.band.as_ref().map(|band| (band.seen.least, band.seen.greatest))
     }
 
-    pub fn fit(&self, work: &Work) -> Fit {
+    pub fn fit(&self, work: &MatchedWork) -> Fit {
         match work.call() {
             Some(call) => self.fit_call(&call, work.batch),
             None if self.first.lead.is_like(&work.lead) => Fit::Same,
@@ -141,7 +141,7 @@ impl Pattern {
             None => call.size == first.size,
         };
         match () {
-            () if kind_of(&first) != kind_of(call) || self.first.batch.shape != batch.shape => Fit::Other,
+            () if without_size(&first) != without_size(call) || self.first.batch.shape != batch.shape => Fit::Other,
             () if !has_its_size => Fit::OtherSize,
             () if self.varies || self.first.batch.sized == batch.sized => Fit::Same,
             () => Fit::OtherSizesInBatch,
@@ -158,10 +158,10 @@ pub mod tests {
     }
 
     /// A group of all-reduces of these sizes.
-    fn group(sizes: &[u64]) -> Work {
+    fn group(sizes: &[u64]) -> MatchedWork {
         let mut batch = CallSums::default();
         sizes.iter().for_each(|size| batch.add_call(&call(Op::AllReduce, *size)));
-        Work {
+        MatchedWork {
             lead: Event::Call { call: call(Op::AllReduce, sizes[0]), sequence: 0, first_use: false, stack: None },
             batch,
             is_graph: false,
@@ -170,15 +170,17 @@ pub mod tests {
 
     #[test]
     fn a_fixed_pattern_takes_only_equal_batches() {
-        let pattern = Pattern::new(group(&[100, 8]), None);
+        let pattern = WorkPattern::new(group(&[100, 8]), None);
         let fits = [&[100, 8][..], &[100, 9], &[101, 8], &[100]].map(|sizes| pattern.fit(&group(sizes)));
         assert_eq!(fits, [Fit::Same, Fit::OtherSizesInBatch, Fit::OtherSize, Fit::Other]);
     }
 
     #[test]
     fn a_band_takes_sizes_near_those_seen_but_not_those_of_a_fixed_series() {
-        let pattern =
-            Pattern::new(group(&[100]), Some(Band { seen: SizeBand { least: 100, greatest: 400 }, fixed: vec![256] }));
+        let pattern = WorkPattern::new(
+            group(&[100]),
+            Some(VaryingSizes { seen: SizeBand { least: 100, greatest: 400 }, fixed: vec![256] }),
+        );
         let taken = [4, 50, 255, 256, 800, 900].map(|size| pattern.fit(&group(&[size])) == Fit::Same);
         assert_eq!(taken, [false, true, true, false, true, false]);
     }

@@ -13,7 +13,7 @@ use crate::state::backend::NcclWork;
 const MOST_TRANSFERS: usize = 4;
 
 #[derive(Clone, Copy)]
-pub struct Calls {
+pub struct BatchCalls {
     /// The first call that a selector chose, or else the first call. It has a peer only if all have the same.
     pub call: Call,
     pub comm_id: u64,
@@ -37,16 +37,16 @@ pub struct Calls {
     pub transfers: [Option<TransferEnds>; MOST_TRANSFERS],
 }
 
-impl Calls {
+impl BatchCalls {
     /// `member` is the rank's place in the communicator.
-    pub fn one(call: Call, (comm_id, member): (u64, Option<u32>), sequence: u64, is_chosen: bool) -> Calls {
+    pub fn one(call: Call, (comm_id, member): (u64, Option<u32>), sequence: u64, is_chosen: bool) -> BatchCalls {
         let mut transfers = [None; MOST_TRANSFERS];
         transfers[0] = member.zip(call.peer).and_then(|(member, peer)| match call.op {
             Op::Send => Some(TransferEnds(member, peer, sequence)),
             Op::Recv => Some(TransferEnds(peer, member, sequence)),
             _ => None,
         });
-        Calls {
+        BatchCalls {
             call,
             comm_id,
             sequence,
@@ -63,7 +63,7 @@ impl Calls {
     }
 
     /// These calls, followed by the single call `next`.
-    pub fn and(self, next: Calls) -> Calls {
+    pub fn and(self, next: BatchCalls) -> BatchCalls {
         let named = if next.is_chosen && !self.is_chosen { next } else { self };
         let mut transfers = self.transfers;
         match transfers.get_mut(self.count as usize) {
@@ -72,7 +72,7 @@ impl Calls {
             }
             _ => transfers.fill(None),
         }
-        Calls {
+        BatchCalls {
             transfers,
             call: Call { peer: next.call.peer.filter(|_| self.call.peer == next.call.peer), ..named.call },
             count: self.count.saturating_add(1),
@@ -85,9 +85,9 @@ impl Calls {
     }
 
     /// These calls, which have turned out to be one exchange.
-    pub fn as_exchange(self, Exchange { call, sequence, is_uneven }: Exchange) -> Calls {
+    pub fn as_exchange(self, Exchange { call, sequence, is_uneven }: Exchange) -> BatchCalls {
         let sequence = sequence.unwrap_or(times::NO_SEQUENCE);
-        Calls {
+        BatchCalls {
             call,
             sequence,
             size: call.size,
@@ -102,15 +102,15 @@ impl Calls {
 
 /// What is kept of a batch only for a trace.
 #[derive(Clone, Default)]
-pub struct Traced {
+pub struct TracedBatch {
     /// The journal's number for its first call.
     pub number: u64,
     /// For a graph, the batches that were captured into it, each with the number of its NCCL group.
-    pub parts: Vec<(u16, Calls)>,
+    pub parts: Vec<(u16, BatchCalls)>,
 }
 
-impl Traced {
-    pub fn add_replayed(&mut self, group: u16, call: Calls) {
+impl TracedBatch {
+    pub fn add_replayed(&mut self, group: u16, call: BatchCalls) {
         match self.parts.last_mut().filter(|(known, _)| group != 0 && *known == group) {
             Some((_, calls)) => *calls = calls.and(call),
             None => self.parts.push((group, call)),
@@ -120,17 +120,17 @@ impl Traced {
 
 /// A batch that has been launched.
 #[derive(Clone)]
-pub struct Pending {
+pub struct PendingBatch {
     /// The request that had the batch timed.
     pub request: Request,
-    pub calls: Calls,
-    pub traced: Option<Traced>,
-    pub launched: Launched,
+    pub calls: BatchCalls,
+    pub traced: Option<TracedBatch>,
+    pub launched: BatchLaunch,
 }
 
 /// A batch's work on the GPU, and the events around it.
 #[derive(Clone, Copy)]
-pub struct Launched {
+pub struct BatchLaunch {
     pub work: NcclWork,
     /// When `start` had been recorded.
     pub enqueued: u64,
@@ -156,20 +156,20 @@ const MOST_STREAMS: usize = 8;
 pub struct OpenBatch {
     /// The request under which the batch's first call was made.
     pub request: Request,
-    pub calls: Calls,
-    pub traced: Option<Traced>,
+    pub calls: BatchCalls,
+    pub traced: Option<TracedBatch>,
     streams: [Option<Stream>; MOST_STREAMS],
-    pub phase: Phase,
+    pub phase: BatchPhase,
     /// Whether a kernel of it has been seen, and whether that was on a thread of NCCL's own.
     pub has_kernel: bool,
     pub is_deferred: bool,
     /// Whether an earlier batch may yet launch on its stream, so that a kernel there could be either's.
     pub is_ambiguous: bool,
-    pub launched: Option<Launched>,
+    pub launched: Option<BatchLaunch>,
 }
 
 #[derive(Clone, Copy, PartialEq)]
-pub enum Phase {
+pub enum BatchPhase {
     Collecting(ThreadId),
     /// Its thread is inside the call that launches it. With `has_siblings`, that also launches other ranks' kernels.
     Launching {
@@ -183,10 +183,16 @@ pub enum Phase {
 }
 
 impl OpenBatch {
-    pub fn new(request: Request, thread: ThreadId, calls: Calls, traced: Option<Traced>, stream: Stream) -> OpenBatch {
+    pub fn new(
+        request: Request,
+        thread: ThreadId,
+        calls: BatchCalls,
+        traced: Option<TracedBatch>,
+        stream: Stream,
+    ) -> OpenBatch {
         let mut streams = [None; MOST_STREAMS];
         streams[0] = Some(stream);
-        let phase = Phase::Collecting(thread);
+        let phase = BatchPhase::Collecting(thread);
         OpenBatch {
             request,
             calls,
@@ -200,7 +206,7 @@ impl OpenBatch {
         }
     }
 
-    pub fn add(&mut self, calls: Calls, stream: Stream) {
+    pub fn add(&mut self, calls: BatchCalls, stream: Stream) {
         self.calls = self.calls.and(calls);
         if let Some(slot) = self.streams.iter_mut().find(|slot| slot.is_none_or(|known| known == stream)) {
             *slot = Some(stream);
@@ -208,7 +214,7 @@ impl OpenBatch {
     }
 
     pub fn is_of(&self, thread: ThreadId) -> bool {
-        matches!(self.phase, Phase::Collecting(own) | Phase::Launching { thread: own, .. } if own == thread)
+        matches!(self.phase, BatchPhase::Collecting(own) | BatchPhase::Launching { thread: own, .. } if own == thread)
     }
 
     pub fn uses(&self, stream: Stream) -> bool {
@@ -219,7 +225,7 @@ impl OpenBatch {
     pub fn may_launch_into(&self, next: &OpenBatch) -> bool {
         let Call { op, nranks, .. } = self.calls.call;
         let needs_kernel = self.calls.size != Some(0) && (nranks > 1 || op.is_point_to_point());
-        matches!(self.phase, Phase::Returned { .. })
+        matches!(self.phase, BatchPhase::Returned { .. })
             && needs_kernel
             && (!self.has_kernel || self.is_ambiguous)
             && next.streams.iter().flatten().any(|stream| self.uses(*stream))
@@ -234,7 +240,7 @@ mod tests {
     fn a_batch_is_named_after_its_first_chosen_call_and_has_the_size_of_all() {
         let call = |op, peer, sequence, is_chosen| {
             let call = Call { op, size: Some(8), dtype: None, comm: 0, nranks: 4, peer: Some(peer) };
-            Calls::one(call, (1, Some(2)), sequence, is_chosen)
+            BatchCalls::one(call, (1, Some(2)), sequence, is_chosen)
         };
         let all = call(Op::Send, 1, 5, false).and(call(Op::Recv, 3, 6, true)).and(call(Op::Recv, 3, 7, true));
         assert_eq!((all.call.op, all.sequence, all.call.peer), (Op::Recv, 6, None));

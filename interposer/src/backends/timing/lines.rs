@@ -6,7 +6,7 @@ use rangeshim_protocol::Call;
 use rangeshim_protocol::request::Request;
 use rangeshim_protocol::times::{self, Extra, LaunchKind, Sample, WindowLaunch};
 
-use super::batch::{Calls, Pending};
+use super::batch::{BatchCalls, PendingBatch};
 use crate::state::backend::NcclWork;
 
 /// This many kinds of launch are remembered. Any further kind is described again before each of its samples.
@@ -43,8 +43,8 @@ impl RequestLines {
 
     /// Adds the line of `batch`, which started `start` nanoseconds after the first sample. `time` is how long it ran, or
     /// `None` if no events timed it.
-    pub fn add(&mut self, batch: &Pending, start: i64, time: Option<u64>) {
-        let Pending { calls, traced, launched, .. } = batch;
+    pub fn add(&mut self, batch: &PendingBatch, start: i64, time: Option<u64>) {
+        let PendingBatch { calls, traced, launched, .. } = batch;
         let mut sample = Sample { start, time: time.unwrap_or(0), ..self.sample_of(calls, Some(launched.work)) };
         if let Some(traced) = traced {
             let extra = sample.extra.get_or_insert_default();
@@ -64,7 +64,7 @@ impl RequestLines {
     }
 
     /// Returns the sample for `calls`, without its times.
-    fn sample_of(&mut self, calls: &Calls, work: Option<NcclWork>) -> Sample {
+    fn sample_of(&mut self, calls: &BatchCalls, work: Option<NcclWork>) -> Sample {
         let transfers: Vec<_> = calls.transfers.into_iter().flatten().collect();
         let extra = (!transfers.is_empty()).then(|| Box::new(Extra { transfers, ..Extra::default() }));
         let kind = self.number_of(kind_of(calls, work));
@@ -87,7 +87,7 @@ impl RequestLines {
 }
 
 /// Describes a launch of `calls`. `work` is `None` for a batch inside a graph, which has no launch of its own.
-fn kind_of(calls: &Calls, work: Option<NcclWork>) -> LaunchKind {
+fn kind_of(calls: &BatchCalls, work: Option<NcclWork>) -> LaunchKind {
     let (kernel, graph_kernels) = match work {
         Some(NcclWork::Kernel(name)) => (name.mangled.clone(), None),
         Some(NcclWork::Graph { kernels }) => (String::new(), Some(kernels)),

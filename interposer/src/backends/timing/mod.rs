@@ -17,15 +17,15 @@ use rangeshim_protocol::request::Request;
 use rangeshim_protocol::times::{self, Header, MOST_PENDING};
 use rangeshim_protocol::{Call, Choice, Exchange, journal};
 
-use self::batch::{Calls, Launched, OpenBatch, Phase, Traced};
+use self::batch::{BatchCalls, BatchLaunch, BatchPhase, OpenBatch, TracedBatch};
 use self::file::{NewFile, TimesFiles};
 use self::lines::UnwrittenLines;
 use self::overhead::{ASK_EVERY_NS, HostLaunch, Overhead};
-use self::queue::Queue;
+use self::queue::BatchQueue;
 use self::reader::EventReader;
 use crate::base::profilers;
-use crate::base::switches::{self, Reason};
-use crate::base::thread::{Batch, Thread};
+use crate::base::switches::{self, WatchReason};
+use crate::base::thread::{BatchRanks, Thread};
 use crate::cuda::driver::{Context, DeviceStream, Driver, Timer};
 use crate::files::origin;
 use crate::state::backend::{
@@ -52,7 +52,7 @@ pub struct Timing {
     files: Mutex<TimesFiles>,
     /// Held across calls to the driver, which never wait for the GPU.
     reader: Mutex<EventReader>,
-    queue: Mutex<Queue>,
+    queue: Mutex<BatchQueue>,
 }
 
 impl Timing {
@@ -120,12 +120,12 @@ impl Timing {
     }
 
     /// The place among the open batches of the one that `launch` belongs to.
-    fn owner(queue: &Queue, rank: &Rank, thread: &Thread, launch: &KernelLaunch) -> Option<usize> {
+    fn owner(queue: &BatchQueue, rank: &Rank, thread: &Thread, launch: &KernelLaunch) -> Option<usize> {
         if !thread.in_nccl.is_set() && matches!(launch.work?, NcclWork::Kernel(_)) {
             return queue.deferred_on(launch.stream, rank.plan().generation()).filter(|_| is_on_gpu_of(rank, launch));
         }
         let at = queue.position_of(thread)?;
-        let Phase::Launching { has_siblings, .. } = queue.open[at].phase else { return None };
+        let BatchPhase::Launching { has_siblings, .. } = queue.open[at].phase else { return None };
         // Old NCCLs launch a group on streams of their own, but never have two ranks on one GPU.
         let is_alone_on_gpu =
             || rank.process.ranks().all(|other| other.slot == rank.slot || other.device != rank.device);
@@ -175,7 +175,7 @@ fn must_not_keep_time(batch: &OpenBatch) -> bool {
 
 /// Records the event at which a batch's time starts. Gives the event before that, if this sample measures what events
 /// cost; the start; and the event for the end.
-fn record_start(queue: &mut Queue, rank: &Rank, launch: &KernelLaunch) -> Option<(Option<Timer>, Timer, Timer)> {
+fn record_start(queue: &mut BatchQueue, rank: &Rank, launch: &KernelLaunch) -> Option<(Option<Timer>, Timer, Timer)> {
     let &KernelLaunch { driver, context, stream, .. } = launch;
     let measures_overhead = Overhead::is_measured_at(queue.samples);
     queue.samples += 1;
@@ -218,7 +218,8 @@ impl CallObserver for Timing {
             known => known,
         };
         let place = (comm.id, comm.known_shape().map(|shape| shape.rank));
-        let calls = Calls { site: stack.map(|stack| &stack.site), ..Calls::one(call, place, sequence, is_chosen) };
+        let calls =
+            BatchCalls { site: stack.map(|stack| &stack.site), ..BatchCalls::one(call, place, sequence, is_chosen) };
         let mut queue = self.queue.lock();
         // NCCL connects to its peers in the first call, which gives the time to make events.
         if is_chosen && !queue.has_seen_a_call {
@@ -233,7 +234,7 @@ impl CallObserver for Timing {
         match queue.open.get_mut(at) {
             Some(open) => open.add(calls, stream),
             None => {
-                let traced = is_traced.then(|| Traced { number: seen.number, parts: Vec::new() });
+                let traced = is_traced.then(|| TracedBatch { number: seen.number, parts: Vec::new() });
                 queue.open.push(OpenBatch::new(plan.request, thread.id(), calls, traced, stream));
             }
         }
@@ -276,15 +277,15 @@ impl Timing {
         }
     }
 
-    fn before_batch(&self, thread: &Thread, batch: Batch) {
+    fn before_batch(&self, thread: &Thread, batch: BatchRanks) {
         let mut queue = self.queue.lock();
         let Some(at) = queue.position_of(thread) else { return };
         let is_ambiguous = queue.open.iter().any(|earlier| earlier.may_launch_into(&queue.open[at]));
         let open = &mut queue.open[at];
         open.is_ambiguous = is_ambiguous;
-        open.phase = Phase::Launching { thread: thread.id(), has_siblings: batch.has_several() };
+        open.phase = BatchPhase::Launching { thread: thread.id(), has_siblings: batch.has_several() };
         if open.calls.is_chosen {
-            switches::watch_launches(Reason::Measuring);
+            switches::watch_launches(WatchReason::Measuring);
         }
     }
 
@@ -292,11 +293,11 @@ impl Timing {
         let mut queue = self.queue.lock();
         let Some(at) = queue.position_of(thread) else { return };
         let open = &mut queue.open[at];
-        if open.calls.is_chosen && matches!(open.phase, Phase::Launching { .. }) {
-            switches::unwatch_launches(Reason::Measuring);
+        if open.calls.is_chosen && matches!(open.phase, BatchPhase::Launching { .. }) {
+            switches::unwatch_launches(WatchReason::Measuring);
         }
         if nonblocking::is_expected() && (open.is_deferred || !open.has_kernel) {
-            open.phase = Phase::Returned { generation: rank.plan().generation() };
+            open.phase = BatchPhase::Returned { generation: rank.plan().generation() };
         } else {
             queue.complete(rank, at);
         }
@@ -334,7 +335,7 @@ impl GpuMeter for Timing {
             false => driver.within(context, || driver.new_mark()).map(|mark| (None, mark, mark))?,
         };
         let (enqueued, thread) = (journal::now(), Thread::short_id());
-        queue.open[at].launched = Some(Launched {
+        queue.open[at].launched = Some(BatchLaunch {
             work,
             enqueued,
             thread,
@@ -352,7 +353,7 @@ impl GpuMeter for Timing {
 
     /// A GPU that has passed the start event by now had nothing else to do, and so waited for the launch.
     fn after_kernel(&self, driver: &Driver, end: Timer, returned: u64) {
-        let Queue { open, asked, .. } = &mut *self.queue.lock();
+        let BatchQueue { open, asked, .. } = &mut *self.queue.lock();
         let mut launches = open.iter_mut().filter_map(|open| open.launched.as_mut());
         let Some(launched) = launches.find(|it| it.end == end) else { return };
         launched.returned = returned;

@@ -2,7 +2,7 @@
 
 use rangeshim_protocol::journal;
 
-use super::batch::{OpenBatch, Pending, Phase};
+use super::batch::{BatchPhase, OpenBatch, PendingBatch};
 use crate::base::thread::Thread;
 use crate::cuda::driver::{Context, Stream, Timer};
 use crate::state::rank::Rank;
@@ -11,11 +11,11 @@ use crate::state::rank::Rank;
 const LAUNCHING_NS: u64 = 400_000_000;
 
 #[derive(Default)]
-pub struct Queue {
+pub struct BatchQueue {
     /// Oldest first. There is one for each thread, and one for each non-blocking communicator.
     pub open: Vec<OpenBatch>,
     /// Batches that have been launched, and wait to be read.
-    pub pending: Vec<Pending>,
+    pub pending: Vec<PendingBatch>,
     pub spare: Vec<(Context, Timer)>,
     /// A context for which the background thread is to make events, which takes far longer than recording one.
     pub short_of_events: Option<Context>,
@@ -26,7 +26,7 @@ pub struct Queue {
     pub asked: u64,
 }
 
-impl Queue {
+impl BatchQueue {
     pub fn position_of(&self, thread: &Thread) -> Option<usize> {
         self.open.iter().position(|batch| batch.is_of(thread.id()))
     }
@@ -34,8 +34,8 @@ impl Queue {
     /// The batch for which a thread of NCCL's own launches on `stream`.
     pub fn deferred_on(&self, stream: Stream, generation: u64) -> Option<usize> {
         self.open.iter().rposition(|batch| {
-            let is_launching = matches!(batch.phase, Phase::Launching { .. });
-            (is_launching || batch.phase == Phase::Returned { generation }) && batch.uses(stream)
+            let is_launching = matches!(batch.phase, BatchPhase::Launching { .. });
+            (is_launching || batch.phase == BatchPhase::Returned { generation }) && batch.uses(stream)
         })
     }
 
@@ -48,7 +48,7 @@ impl Queue {
     pub fn complete(&mut self, rank: &Rank, at: usize) {
         match self.open.remove(at) {
             OpenBatch { request, calls, traced, launched: Some(launched), .. } => {
-                self.pending.push(Pending { request, calls, traced, launched })
+                self.pending.push(PendingBatch { request, calls, traced, launched })
             }
             OpenBatch { calls, .. } if calls.is_chosen => rank.journal().count_untimed(),
             _ => {}
@@ -57,7 +57,7 @@ impl Queue {
 
     /// Completes those batches whose calls have returned, and for which `is_over` holds.
     pub fn complete_returned(&mut self, rank: &Rank, is_over: impl Fn(&OpenBatch) -> bool) {
-        let can_go = |batch: &OpenBatch| matches!(batch.phase, Phase::Returned { .. }) && is_over(batch);
+        let can_go = |batch: &OpenBatch| matches!(batch.phase, BatchPhase::Returned { .. }) && is_over(batch);
         while let Some(at) = self.open.iter().position(can_go) {
             self.complete(rank, at);
         }

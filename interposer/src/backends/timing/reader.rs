@@ -12,7 +12,7 @@
 
 use std::collections::BTreeMap;
 
-use super::batch::{Launched, Pending};
+use super::batch::{BatchLaunch, PendingBatch};
 use super::file::MOST_FILES;
 use super::lines::{RequestLines, UnwrittenLines};
 use super::overhead::Overhead;
@@ -48,7 +48,7 @@ struct ChainLink {
 
 impl EventReader {
     /// Takes the time of `batch` if the GPU has finished it, and returns whether it has. Its context must be current.
-    pub fn try_read(&mut self, rank: &Rank, driver: &Driver, batch: &Pending) -> bool {
+    pub fn try_read(&mut self, rank: &Rank, driver: &Driver, batch: &PendingBatch) -> bool {
         let is_finished = if batch.launched.keeps_time {
             self.try_read_events(rank, driver, batch)
         } else {
@@ -60,8 +60,8 @@ impl EventReader {
         is_finished
     }
 
-    fn try_read_events(&mut self, rank: &Rank, driver: &Driver, batch: &Pending) -> bool {
-        let Launched { context, before_start, start, end, enqueued, host_launch, .. } = batch.launched;
+    fn try_read_events(&mut self, rank: &Rank, driver: &Driver, batch: &PendingBatch) -> bool {
+        let BatchLaunch { context, before_start, start, end, enqueued, host_launch, .. } = batch.launched;
         let elapsed = driver.elapsed(start, end);
         if elapsed.is_none() && !(driver.has_passed(start) && driver.has_passed(end)) {
             return false;
@@ -86,8 +86,8 @@ impl EventReader {
     }
 
     /// Makes the start event of `batch` the latest link of its request's chain. Returns when the GPU passed that event.
-    fn extend_chain(&mut self, driver: &Driver, batch: &Pending) -> i64 {
-        let Launched { context, start, enqueued, .. } = batch.launched;
+    fn extend_chain(&mut self, driver: &Driver, batch: &PendingBatch) -> i64 {
+        let BatchLaunch { context, start, enqueued, .. } = batch.launched;
         let times = self.times_of(batch);
         let previous = times.latest.filter(|link| link.context == context);
         let chained = previous.and_then(|link| Some(link.passed + driver.elapsed(link.event, start)?));
@@ -103,8 +103,8 @@ impl EventReader {
     }
 
     /// Like [`EventReader::try_read_events`], for a batch whose one event tells only that it has finished.
-    fn try_read_mark(&mut self, driver: &Driver, batch: &Pending) -> bool {
-        let Launched { end: mark, enqueued, .. } = batch.launched;
+    fn try_read_mark(&mut self, driver: &Driver, batch: &PendingBatch) -> bool {
+        let BatchLaunch { end: mark, enqueued, .. } = batch.launched;
         if !driver.has_passed(mark) {
             return false;
         }
@@ -115,7 +115,7 @@ impl EventReader {
     }
 
     /// Returns what has been read for the request that timed `batch`.
-    fn times_of(&mut self, batch: &Pending) -> &mut RequestTimes {
+    fn times_of(&mut self, batch: &PendingBatch) -> &mut RequestTimes {
         let first = || RequestTimes { lines: RequestLines::new(batch.request, batch.launched.enqueued), latest: None };
         self.requests.entry(batch.request.ordinal).or_insert_with(first)
     }

@@ -9,7 +9,7 @@ use rangeshim_cupti::{ActivityApi, Tracer};
 use rangeshim_protocol::trace::Trace;
 
 use super::launches;
-use super::search::Search;
+use super::search::StandstillSearch;
 use super::untraced::Untraced;
 use crate::base::log::{self, warn_once};
 use crate::base::thread::Thread;
@@ -40,7 +40,7 @@ struct Attachment {
     tracer: Tracer,
     step: Duration,
     /// The search for a moment to detach, once that has begun.
-    search: Option<Search>,
+    search: Option<StandstillSearch>,
     /// Set when no window waits for the trace any more.
     is_left_over: bool,
     _lease: TracingLease,
@@ -63,16 +63,16 @@ fn time_left_to_give_way() -> Option<Duration> {
     Some(GIVING_WAY.saturating_sub(Duration::from_nanos(clock::uptime().saturating_sub(first_use))))
 }
 
-pub fn new_search(process: &Process, step: Duration) -> Search {
+pub fn new_search(process: &Process, step: Duration) -> StandstillSearch {
     let may_wait_for_a_later_launch =
         process.has_several_ranks() || comm::alive().any(|(comm, _)| comm.has_transfers());
-    Search::new(step, process.world_size(), may_wait_for_a_later_launch, Instant::now())
+    StandstillSearch::new(step, process.world_size(), may_wait_for_a_later_launch, Instant::now())
 }
 
 /// Makes one try to begin a trace, if one is due. Gives an answer once the trace has begun, or never will.
 ///
 /// Attaching needs no idle GPU, but detaching does. So a job that cannot be brought to a standstill is not traced at all.
-pub fn try_attach(process: &Process, api: ActivityApi, search: &mut Search) -> Option<Result<(), Untraced>> {
+pub fn try_attach(process: &Process, api: ActivityApi, search: &mut StandstillSearch) -> Option<Result<(), Untraced>> {
     if is_used_by_job() {
         return Some(Err(Untraced::JobUsesCupti));
     }
@@ -119,7 +119,7 @@ pub fn try_detach(process: &Process) -> Option<Result<Trace, Untraced>> {
     if let Some(trace) = detach_if_due(process, &mut slot) {
         return Some(Ok(trace));
     }
-    let attachment = slot.as_mut().filter(|it| it.search.as_ref().is_some_and(Search::has_failed_a_round))?;
+    let attachment = slot.as_mut().filter(|it| it.search.as_ref().is_some_and(StandstillSearch::has_failed_a_round))?;
     attachment.is_left_over = true;
     attachment.tracer.discard_records();
     launches::end();
@@ -193,7 +193,7 @@ fn note_detached() {
 }
 
 /// Holds the job for as long as `search` allows, and for longer while its GPU goes on finishing timed calls.
-fn try_for_standstill(process: &Process, search: &mut Search) -> Result<Standstill, NoStandstill> {
+fn try_for_standstill(process: &Process, search: &mut StandstillSearch) -> Result<Standstill, NoStandstill> {
     let progress = || {
         for rank in process.ranks() {
             as_our_own(|| rank.backends.gpu_progress.poll(rank));

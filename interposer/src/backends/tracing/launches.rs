@@ -15,12 +15,12 @@ use crate::cuda::driver::{Context, CudaResult, Driver, Stream};
 use crate::state::process::Process;
 use crate::sync::{capture, standstill};
 
-static LOG: Mutex<Option<Log>> = Mutex::new(None);
+static LOG: Mutex<Option<LaunchLog>> = Mutex::new(None);
 
 /// A stream, and for a default one also what tells whose it is.
 type StreamKey = (usize, Option<(usize, u32)>);
 
-pub struct Log {
+pub struct LaunchLog {
     pub calls: Vec<HostCall>,
     /// Launches for which there was no room.
     pub dropped: u64,
@@ -31,10 +31,10 @@ pub struct Log {
 }
 
 pub fn begin(api: ActivityApi, from: u64) {
-    *LOG.lock() = Some(Log { calls: Vec::new(), dropped: 0, api, from, places: HashMap::new() });
+    *LOG.lock() = Some(LaunchLog { calls: Vec::new(), dropped: 0, api, from, places: HashMap::new() });
 }
 
-pub fn end() -> Option<Log> {
+pub fn end() -> Option<LaunchLog> {
     LOG.lock().take()
 }
 

@@ -16,7 +16,7 @@ use rangeshim_protocol::trace::{self, Trace};
 
 pub use self::attachment::{detach_if_unwanted, give_way};
 pub use self::launches::around_launch;
-use self::search::Search;
+use self::search::StandstillSearch;
 pub use self::untraced::Untraced;
 use crate::base::profilers;
 use crate::cuda::cupti;
@@ -34,54 +34,54 @@ pub fn prepare(process: &Process, given: Option<&Path>) -> Result<ActivityApi, U
 }
 
 /// A stretch of time for which the process is traced, if it can be.
-pub struct Recording {
+pub struct TraceRecording {
     from: u64,
-    stage: Stage,
+    stage: TraceStage,
 }
 
-enum Stage {
-    Attaching(ActivityApi, Search),
+enum TraceStage {
+    Attaching(ActivityApi, StandstillSearch),
     Tracing,
     Ended(Result<Trace, Untraced>),
 }
 
-impl Recording {
+impl TraceRecording {
     /// `step` is about how long a step of the job takes.
-    pub fn new(process: &Process, cupti: Result<ActivityApi, Untraced>, step: Duration) -> Recording {
+    pub fn new(process: &Process, cupti: Result<ActivityApi, Untraced>, step: Duration) -> TraceRecording {
         let stage = match cupti {
-            Ok(api) => Stage::Attaching(api, attachment::new_search(process, step)),
-            Err(why) => Stage::Ended(Err(why)),
+            Ok(api) => TraceStage::Attaching(api, attachment::new_search(process, step)),
+            Err(why) => TraceStage::Ended(Err(why)),
         };
-        Recording { from: journal::now(), stage }
+        TraceRecording { from: journal::now(), stage }
     }
 
     /// May hold the job for a moment. Returns true once the trace has begun, or it is sure that there will be none.
     pub fn try_to_begin(&mut self, process: &Process) -> bool {
-        if let Stage::Attaching(api, search) = &mut self.stage {
+        if let TraceStage::Attaching(api, search) = &mut self.stage {
             match attachment::try_attach(process, *api, search) {
                 None => return false,
-                Some(Ok(())) => self.stage = Stage::Tracing,
-                Some(Err(why)) => self.stage = Stage::Ended(Err(why)),
+                Some(Ok(())) => self.stage = TraceStage::Tracing,
+                Some(Err(why)) => self.stage = TraceStage::Ended(Err(why)),
             }
         }
         true
     }
 
-    /// May hold the job for a moment. Returns true once [`Recording::finish`] has nothing left to wait for.
+    /// May hold the job for a moment. Returns true once [`TraceRecording::finish`] has nothing left to wait for.
     pub fn try_to_end(&mut self, process: &Process) -> bool {
-        if let Stage::Tracing = self.stage {
+        if let TraceStage::Tracing = self.stage {
             let Some(outcome) = attachment::try_detach(process) else { return false };
-            self.stage = Stage::Ended(outcome);
+            self.stage = TraceStage::Ended(outcome);
         }
         true
     }
 
-    /// Only a process that is exiting may call this before [`Recording::try_to_end`] has returned true.
+    /// Only a process that is exiting may call this before [`TraceRecording::try_to_end`] has returned true.
     pub fn finish(self, process: &Process) -> Trace {
         let outcome = match self.stage {
-            Stage::Attaching(..) => Err(Untraced::WindowClosedFirst),
-            Stage::Tracing => attachment::detach_at_exit(process),
-            Stage::Ended(outcome) => outcome,
+            TraceStage::Attaching(..) => Err(Untraced::WindowClosedFirst),
+            TraceStage::Tracing => attachment::detach_at_exit(process),
+            TraceStage::Ended(outcome) => outcome,
         };
         outcome.unwrap_or_else(|why| Trace {
             format: trace::FORMAT,

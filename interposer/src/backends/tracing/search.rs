@@ -21,17 +21,17 @@ const SHORTEST_REST: Duration = Duration::from_millis(20);
 /// A held rank holds up all others, so the whole job then loses one part in this many.
 const REST_FOR_EACH_HOLD: u32 = 100;
 
-pub struct Search {
+pub struct StandstillSearch {
     try_number: u32,
     step: Duration,
     ranks: u32,
     next_try: Instant,
 }
 
-impl Search {
+impl StandstillSearch {
     /// `step` is about how long a step of the job takes, and `ranks` is the size of the job.
-    pub fn new(step: Duration, ranks: u32, may_wait_for_a_later_launch: bool, now: Instant) -> Search {
-        Search { try_number: may_wait_for_a_later_launch.into(), step, ranks, next_try: now }
+    pub fn new(step: Duration, ranks: u32, may_wait_for_a_later_launch: bool, now: Instant) -> StandstillSearch {
+        StandstillSearch { try_number: may_wait_for_a_later_launch.into(), step, ranks, next_try: now }
     }
 
     pub fn step(&self) -> Duration {
@@ -70,7 +70,7 @@ mod tests {
     use super::*;
 
     /// Fails every try until `is_over`. Returns how long the job was held, and how long all that took.
-    fn fail_until(search: &mut Search, is_over: impl Fn(&Search) -> bool) -> (Duration, Duration) {
+    fn fail_until(search: &mut StandstillSearch, is_over: impl Fn(&StandstillSearch) -> bool) -> (Duration, Duration) {
         let (start, mut held) = (search.next_try, Duration::ZERO);
         while !is_over(search) {
             let (began, patience) = (search.next_try, search.patience());
@@ -84,8 +84,8 @@ mod tests {
     #[test]
     fn a_job_that_never_stands_still_is_held_for_seconds_and_then_for_a_hundredth_of_its_time() {
         for (ranks, may_wait, first_round_ms) in [(1, true, 2604), (1000, false, 6604)] {
-            let mut search = Search::new(Duration::ZERO, ranks, may_wait, Instant::now());
-            assert_eq!(fail_until(&mut search, Search::has_failed_a_round).0.as_millis(), first_round_ms);
+            let mut search = StandstillSearch::new(Duration::ZERO, ranks, may_wait, Instant::now());
+            assert_eq!(fail_until(&mut search, StandstillSearch::has_failed_a_round).0.as_millis(), first_round_ms);
             let (held, total) = fail_until(&mut search, |search| search.try_number == 1000);
             assert_eq!(total - held, 100 * ranks * held);
         }
@@ -94,7 +94,7 @@ mod tests {
     #[test]
     fn the_first_try_outlasts_a_step_only_where_no_kernel_should_be_waiting_for_the_host() {
         let step = Duration::from_secs(3);
-        let first = |may_wait| Search::new(step, 2, may_wait, Instant::now()).patience();
+        let first = |may_wait| StandstillSearch::new(step, 2, may_wait, Instant::now()).patience();
         assert_eq!((first(false), first(true)), (Duration::from_secs(7), Duration::from_millis(8)));
     }
 }

@@ -29,10 +29,10 @@ pub struct Leader {
     began: Instant,
     /// The lengths of the patterns that have had an early window; `None` if there are to be none.
     tried: Option<Vec<usize>>,
-    open: Option<Open>,
+    open: Option<OpenWindow>,
 }
 
-struct Open {
+struct OpenWindow {
     /// The number of the last call before it opened, and before all ranks were sure to be tracing.
     opened_after: u64,
     ready_after: Option<u64>,
@@ -65,7 +65,7 @@ impl Leader {
         early.into_iter().for_each(|tried| tried.push(*length));
         let (number, state) = (self.window.number + 1, State::Open);
         self.window = Window { number, state, step_ns: *time_ns, steps: Vec::new(), ..self.window.clone() };
-        self.open = Some(Open {
+        self.open = Some(OpenWindow {
             opened_after: history.seen(),
             ready_after: None,
             ready_at: now,

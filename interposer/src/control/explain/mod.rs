@@ -17,7 +17,7 @@ use rangeshim_protocol::{Mode, files, journal, pace};
 use rangeshim_timeline::history::{History, Patience};
 
 use self::leader::Leader;
-use self::part::Part;
+use self::part::WindowPart;
 use crate::backends::tracing::{self, Untraced};
 use crate::base::guard;
 use crate::base::log::warn_once;
@@ -102,21 +102,21 @@ struct Explainer {
     stale: Option<Window>,
     /// The latest window in which it has taken part.
     taken: Option<String>,
-    part: Option<Part>,
-    lead: Option<Lead>,
+    part: Option<WindowPart>,
+    lead: Option<Leadership>,
     /// Whether another world's rank 0 was first to lead.
     is_second: bool,
     has_ended: bool,
 }
 
-struct Lead {
+struct Leadership {
     rank: &'static Rank,
     leader: Leader,
     history: History,
     next_judgement: Instant,
 }
 
-impl Lead {
+impl Leadership {
     fn catch_up(&mut self, must_judge: bool) {
         let (journal, now) = (self.rank.journal(), Instant::now());
         let seen = self.history.seen().max(self.rank.last_call_without_site());
@@ -172,7 +172,7 @@ impl Explainer {
             self.lead(interval, may_poll);
         }
         // A job without communicators may be about to leave, and not through `exit`.
-        let is_leaving = |part: &Part| part.has_no_backlog() && !self.process.ranks().any(Rank::has_comms);
+        let is_leaving = |part: &WindowPart| part.has_no_backlog() && !self.process.ranks().any(Rank::has_comms);
         if self.part.as_ref().is_some_and(|part| part.is_overdue() || is_leaving(part)) {
             self.close_window(false);
         }
@@ -231,7 +231,7 @@ impl Explainer {
             None if is_open && self.taken != Some(window.stem()) => {
                 self.taken = Some(window.stem());
                 register_at_exit();
-                self.part = Some(Part::new(self.process, window.clone(), &self.folder, self.cupti.clone()));
+                self.part = Some(WindowPart::new(self.process, window.clone(), &self.folder, self.cupti.clone()));
                 self.catch_up();
             }
             None => {}
@@ -260,7 +260,7 @@ impl Explainer {
     }
 
     /// Before its first call, a rank may only have guessed its number.
-    fn take_the_lead(&self) -> Option<Lead> {
+    fn take_the_lead(&self) -> Option<Leadership> {
         let rank = self.process.ranks().find(|it| it.journal().logged_calls() != 0 && it.identity().rank == 0)?;
         let (journal::Origin { host, pid, started, .. }, now) = (origin::now(), Instant::now());
         let window = Window {
@@ -274,7 +274,7 @@ impl Explainer {
             ..Window::default()
         };
         let leader = Leader::new(window, self.is_from_start, now);
-        Some(Lead { rank, leader, history: History::default(), next_judgement: now })
+        Some(Leadership { rank, leader, history: History::default(), next_judgement: now })
     }
 
     fn close_window(&mut self, is_ending: bool) {

@@ -9,7 +9,7 @@ use rangeshim_protocol::trace::{self, Window};
 use rangeshim_protocol::{Selection, files};
 
 use super::leader;
-use crate::backends::tracing::{Recording, Untraced};
+use crate::backends::tracing::{TraceRecording, Untraced};
 use crate::base::log;
 use crate::control::policy;
 use crate::files::{origin, size_limit};
@@ -19,13 +19,13 @@ use crate::state::rank::Rank;
 /// How long the GPU may take from one call to the next, besides two steps. A receive can stay posted for good.
 const DRAINING: Duration = Duration::from_secs(1);
 
-pub struct Part {
+pub struct WindowPart {
     pub window: Window,
     file: PathBuf,
     began: Instant,
     /// When a GPU was last seen to finish a call, and how far each had got.
     progress: (Instant, Vec<Option<u64>>),
-    recording: Recording,
+    recording: TraceRecording,
     /// The number of each rank's last call before the recording began, once it has.
     recording_after: Option<Vec<u64>>,
     /// Whether it has told the leader to wait for its GPU.
@@ -34,14 +34,14 @@ pub struct Part {
     closed: Option<Vec<u64>>,
 }
 
-impl Part {
-    /// Begins to time every call. Tracing begins in [`Part::catch_up`].
-    pub fn new(process: &Process, window: Window, folder: &Path, cupti: Result<ActivityApi, Untraced>) -> Part {
+impl WindowPart {
+    /// Begins to time every call. Tracing begins in [`WindowPart::catch_up`].
+    pub fn new(process: &Process, window: Window, folder: &Path, cupti: Result<ActivityApi, Untraced>) -> WindowPart {
         log::debug(format_args!("window {} of explain is open", window.number));
         let origin = origin::now();
-        let mut part = Part {
+        let mut part = WindowPart {
             file: window.trace_in(folder, &origin.host, origin.pid),
-            recording: Recording::new(process, cupti, Duration::from_nanos(window.step_ns)),
+            recording: TraceRecording::new(process, cupti, Duration::from_nanos(window.step_ns)),
             window,
             began: Instant::now(),
             progress: (Instant::now(), Vec::new()),
@@ -105,7 +105,7 @@ impl Part {
         self.closed.as_ref().is_some_and(|calls| has_finished(process, calls, 0) || self.is_stuck())
     }
 
-    /// See [`Recording::try_to_end`].
+    /// See [`TraceRecording::try_to_end`].
     pub fn try_to_end(&mut self, process: &Process) -> bool {
         self.recording.try_to_end(process)
     }

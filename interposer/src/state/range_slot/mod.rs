@@ -48,14 +48,14 @@ pub struct ActiveRange {
     pub skew_ns: u32,
     /// When its first kernel was launched.
     first_launch: Option<u64>,
-    phase: Phase,
+    phase: RangePhase,
     ending: Ending,
     /// Why it was cut short, until the user has been told.
     unreported: Option<EarlyEnd>,
 }
 
 #[derive(Clone, Copy, PartialEq)]
-enum Phase {
+enum RangePhase {
     /// Its first match has been counted, and waits for its thread's launch.
     Picked,
     Opening,
@@ -83,7 +83,7 @@ enum Ending {
 impl ActiveRange {
     /// `None` unless it is open.
     pub fn placement(&self) -> Option<Placement> {
-        if let Phase::Open(placement) = self.phase { Some(placement) } else { None }
+        if let RangePhase::Open(placement) = self.phase { Some(placement) } else { None }
     }
 
     /// Whether it is open and has passed its end.
@@ -99,7 +99,7 @@ impl ActiveRange {
 
     /// Whether it opens at the launch that `caller` is about to make.
     pub fn is_picked_by(&self, caller: Caller) -> bool {
-        self.phase == Phase::Picked && self.start.thread == caller.thread && self.is_launched_by(caller)
+        self.phase == RangePhase::Picked && self.start.thread == caller.thread && self.is_launched_by(caller)
     }
 
     /// A kernel that is launched inside an open group launches none of the group's calls.
@@ -127,7 +127,7 @@ impl RangeSlot {
         if self.active.is_none() {
             let last = due.cursor.start(due.occurrence)?;
             self.picks += 1;
-            let (id, phase, ending) = (RangeId(self.picks), Phase::Picked, Ending::NotYet);
+            let (id, phase, ending) = (RangeId(self.picks), RangePhase::Picked, Ending::NotYet);
             self.active = Some(ActiveRange {
                 id,
                 start: due,
@@ -161,14 +161,14 @@ impl RangeSlot {
     /// `Picked` → `Opening`, if the range waits for the launch of `caller`.
     pub fn begin_opening(&mut self, caller: Caller) -> Option<ActiveRange> {
         let range = self.active.as_mut().filter(|range| range.is_picked_by(caller))?;
-        range.phase = Phase::Opening;
+        range.phase = RangePhase::Opening;
         Some(*range)
     }
 
     /// `Opening` → `Open`.
     pub fn opened(&mut self, placement: Placement) {
-        if let Some(range) = self.active.as_mut().filter(|range| range.phase == Phase::Opening) {
-            range.phase = Phase::Open(placement);
+        if let Some(range) = self.active.as_mut().filter(|range| range.phase == RangePhase::Opening) {
+            range.phase = RangePhase::Open(placement);
             let is_app = matches!(range.start.event, Event::App);
             range.start.cursor.hold_siblings_after(if is_app { None } else { Some(range.last) });
         }
@@ -176,7 +176,7 @@ impl RangeSlot {
 
     /// `Opening` → none. A later match gets the range.
     pub fn refused(&mut self) {
-        if let Some(range) = self.active.take_if(|range| range.phase == Phase::Opening) {
+        if let Some(range) = self.active.take_if(|range| range.phase == RangePhase::Opening) {
             range.start.cursor.retry();
             range.start.cursor.release_siblings();
         }
@@ -185,7 +185,7 @@ impl RangeSlot {
     /// `caller` has made a launch. If that held the last match of a range which another thread has yet to open, the
     /// range will lack it, and ends after its first launch.
     pub fn launched(&mut self, caller: Caller) {
-        let is_early = |range: &&mut ActiveRange| matches!(range.phase, Phase::Picked | Phase::Opening);
+        let is_early = |range: &&mut ActiveRange| matches!(range.phase, RangePhase::Picked | RangePhase::Opening);
         if let Some(range) = self.active.as_mut().filter(is_early)
             && range.ending == Ending::AfterLaunchOf(caller.thread)
             && range.start.thread != caller.thread
@@ -240,8 +240,8 @@ impl RangeSlot {
     /// The range's last match will never come. If it has not begun to open it is dropped, and otherwise it is due.
     pub fn cut_short(&mut self, why: EarlyEnd) {
         let Some(range) = self.awaiting_its_end() else { return };
-        if range.phase == Phase::Picked {
-            range.phase = Phase::Opening;
+        if range.phase == RangePhase::Picked {
+            range.phase = RangePhase::Opening;
             return self.refused();
         }
         range.make_due();
@@ -273,13 +273,13 @@ impl RangeSlot {
     pub fn begin_closing(&mut self, id: RangeId) -> Option<ActiveRange> {
         let range = self.open_mut(id)?;
         let open = *range;
-        (range.phase, range.ending) = (Phase::Closing, Ending::Due);
+        (range.phase, range.ending) = (RangePhase::Closing, Ending::Due);
         Some(open)
     }
 
     /// `Closing` → none.
     pub fn closed(&mut self) {
-        if let Some(range) = self.active.take_if(|range| range.phase == Phase::Closing) {
+        if let Some(range) = self.active.take_if(|range| range.phase == RangePhase::Closing) {
             range.start.cursor.release_siblings();
         }
     }

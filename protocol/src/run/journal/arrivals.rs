@@ -16,11 +16,11 @@ use crate::call::{Numbering, OperationKey};
 pub struct Arrival {
     /// When its stream had no earlier work left.
     pub ready: u64,
-    pub launch: Launch,
+    pub launch: PassLaunch,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Launch {
+pub enum PassLaunch {
     /// The rank takes no pass here, so its kernel starts as soon as it is ready.
     Unhindered,
     /// It is opening a pass.
@@ -32,9 +32,9 @@ impl Arrival {
     /// When its kernel could start, unless it is still held.
     pub fn start(&self) -> Option<u64> {
         match self.launch {
-            Launch::Unhindered => Some(self.ready),
-            Launch::Held => None,
-            Launch::At(time) => Some(time),
+            PassLaunch::Unhindered => Some(self.ready),
+            PassLaunch::Held => None,
+            PassLaunch::At(time) => Some(time),
         }
     }
 
@@ -46,9 +46,9 @@ impl Arrival {
         file.read_exact_at(words.as_mut_bytes(), offset as u64).ok()?;
         let [known, ready, launch] = words;
         let launch = match launch {
-            0 => Launch::Unhindered,
-            1 => Launch::Held,
-            time => Launch::At(time),
+            0 => PassLaunch::Unhindered,
+            1 => PassLaunch::Held,
+            time => PassLaunch::At(time),
         };
         (known == key).then_some(Arrival { ready, launch })
     }
@@ -81,13 +81,13 @@ impl Journal {
     }
 
     /// Records when the rank launches `operation`, provided that its arrival there is still on record.
-    pub fn set_launch(&self, operation: OperationKey, launch: Launch) {
+    pub fn set_launch(&self, operation: OperationKey, launch: PassLaunch) {
         let key = stored_key(operation);
         let record = &self.arrivals[place(key)];
         let word = match launch {
-            Launch::Unhindered => 0,
-            Launch::Held => 1,
-            Launch::At(time) => time,
+            PassLaunch::Unhindered => 0,
+            PassLaunch::Held => 1,
+            PassLaunch::At(time) => time,
         };
         if record.key.load(Relaxed) == key {
             record.launch.store(word, Release);

@@ -19,7 +19,7 @@ mod snapshot;
 mod tests;
 mod write;
 
-pub use arrivals::{Arrival, Launch};
+pub use arrivals::{Arrival, PassLaunch};
 pub use calls::CommSlot;
 pub use details::{Details, TextId};
 pub use file::{Calls, EXTENSION, ReadError, copy, copy_with, count_calls, decode, files_in, read, read_with};
