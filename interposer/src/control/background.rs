@@ -36,21 +36,23 @@ pub fn start(process: &'static Process) {
 }
 
 fn run(process: &'static Process) {
-    let (mut watcher, mut copied) = (process.settings.policy_file.as_ref().map(PolicyWatcher::new), Instant::now());
-    let (mut looked, mut pauses, mut has_pulse) = (copied, Pauses::new(), false);
+    let mut watcher = process.settings.policy_file.as_ref().map(PolicyWatcher::new);
+    let mut copied = Instant::now();
+    let mut looked = copied;
+    let mut pauses = Pauses::new();
+    let mut has_pulse = false;
     let first_request = process.request();
     while !guard::faulted() {
         let next_tick = Instant::now() + TICK;
         while let Some(left) = next_tick.checked_duration_since(Instant::now()) {
-            let is_read = process.ranks().any(|rank| rank.store.shared);
-            if is_read && !has_pulse {
+            let has_journal_file = process.ranks().any(|rank| rank.store.shared);
+            if has_journal_file && !has_pulse {
                 has_pulse =
                     std::thread::Builder::new().name("rangeshim-pulse".into()).spawn(|| keep_pulse(process)).is_ok();
             }
-            let explains = explain::look(process, process.request() == first_request);
-            std::thread::park_timeout(
-                explains.or(is_read.then_some(pauses::LOOK_EVERY)).map_or(left, |it| it.min(left)),
-            );
+            let next_look_for_explain = explain::look(process, process.request() == first_request);
+            let next_look = next_look_for_explain.or(has_journal_file.then_some(pauses::LOOK_EVERY));
+            std::thread::park_timeout(next_look.map_or(left, |wait| wait.min(left)));
             pauses.look_if_due(process);
             if process.is_tick_wanted.swap(false, Relaxed) || Instant::now() >= next_tick {
                 process.tick_backends();

@@ -37,6 +37,7 @@ struct NewMember {
 pub fn rank_on(process: &'static Process, thread: &Thread, stream: DeviceStream) -> Option<&'static Rank> {
     let candidates = ranks_on(process, &process.registry.lock(), stream.device);
     if candidates.len() > 1 {
+        // Several ranks share this GPU. The signs are compared in order, and the lowest rank number breaks a tie.
         let signs = |rank: &&Rank| {
             let is_threads = thread.launching.get().contains(rank.slot);
             (is_threads, rank.streams.has(stream), has_made_comms_for(thread, rank), Reverse(rank.identity().rank))
@@ -75,7 +76,9 @@ pub fn rank_for(process: &'static Process, device: c_int, comm_id: u64, shape: O
     let by_launcher = identity::identify(vars::get, shape, device as u32);
     let rank = assign(process, member, &by_launcher, &mut None).or_else(|| add_rank(process, member, &by_launcher));
     announce_identities(process);
-    if let Some(rank) = rank.filter(|_| shape.is_some_and(|shape| shape.nranks > 1)) {
+    if let Some(rank) = rank
+        && shape.is_some_and(|shape| shape.nranks > 1)
+    {
         Thread::with(|thread| thread.made_comms_for.set(thread.made_comms_for.get() | 1 << rank.slot));
     }
     rank
@@ -127,20 +130,26 @@ fn add_rank(process: &'static Process, member: NewMember, by_launcher: &Identity
     Some(rank)
 }
 
+impl NewMember {
+    /// Returns the place of `rank` in the new communicator, if `rank` is known to be another of its members.
+    fn place_of_other(self, rank: &Rank) -> Option<Shape> {
+        let its = rank.shape_in(self.comm_id).filter(|its| Some(*its) != self.shape)?;
+        let is_on_one_gpu = self.may_share_gpu && self.shape.is_some_and(|shape| shape.nranks == its.nranks);
+        (rank.device != self.device || is_on_one_gpu).then_some(its)
+    }
+}
+
 /// Gives `member` to its rank. If that must be a new one, it takes `store`, and without a store nothing is done.
 fn assign(
     process: &'static Process,
-    NewMember { device, comm_id, shape, may_share_gpu }: NewMember,
+    member: NewMember,
     by_launcher: &Identity,
     store: &mut Option<Store>,
 ) -> Option<&'static Rank> {
+    let NewMember { device, comm_id, shape, .. } = member;
     let mut registry = process.registry.lock();
-    let other_member = |rank: &'static Rank| {
-        let its = rank.shape_in(comm_id).filter(|its| Some(*its) != shape)?;
-        let is_on_one_gpu = may_share_gpu && shape.is_some_and(|shape| shape.nranks == its.nranks);
-        (rank.device != device || is_on_one_gpu).then_some((rank, its))
-    };
-    let sibling = process.ranks().find_map(other_member);
+    // With two members of one communicator in this process, the launcher's number for the process is neither's.
+    let sibling = process.ranks().find_map(|rank| Some((rank, member.place_of_other(rank)?)));
     let identity = match sibling {
         Some((sibling, its_shape)) => {
             sibling.share_process(comm_id, its_shape);
@@ -148,37 +157,15 @@ fn assign(
         }
         None => by_launcher.clone(),
     };
-    let candidates = ranks_on(process, &registry, device);
-    // A thread that has made the communicators of just one rank is that rank's. Otherwise the member's number tells.
-    let threads_own = Thread::with(|thread| {
-        let mut own = candidates.iter().filter(|rank| has_made_comms_for(thread, rank));
-        own.next().filter(|_| own.next().is_none()).map(|rank| rank.slot)
-    });
-    let signs = |rank: &&Rank| {
-        let (number, has_joined) = (rank.identity().rank, shape.is_some() && rank.shape_in(comm_id) == shape);
-        (has_joined, threads_own == Some(rank.slot), shape.is_some_and(|shape| shape.rank == number), Reverse(number))
-    };
-    let is_free = |rank: &&'static Rank| other_member(rank).is_none() && (rank.device == device || sibling.is_none());
-    if let Some(known) = candidates.iter().copied().filter(is_free).max_by_key(signs) {
+    if let Some(known) = likeliest_owner(&ranks_on(process, &registry, device), member, sibling.is_some()) {
         known.join(comm_id, shape, identity);
         return Some(known);
     }
+    // The rank that a launcher has given to the process serves all its GPUs.
     let is_launchers = ![identity::COMMUNICATOR, identity::DEFAULT].contains(&identity.source.as_str());
     let rank = match process.ranks().find(|rank| is_launchers && rank.identity().source == identity.source) {
         Some(shared) => shared,
-        None => {
-            let slot = Some(process.ranks().count()).filter(|slot| *slot < MAX_RANKS)?;
-            let (store, backends) = (store.take()?, backends::for_new_rank());
-            let plan = Plan::new(
-                registry.policy,
-                registry.request,
-                backends::choose(&backends, registry.policy),
-                Vec::new(),
-                process.recording(&registry, &store),
-            )
-            .start(registry.selection_serial);
-            Rank::new(process, slot, device, store, backends, plan)
-        }
+        None => new_rank(process, &registry, device, store)?,
     };
     rank.join(comm_id, shape, identity);
     process.add_rank(rank);
@@ -186,4 +173,42 @@ fn assign(
         registry.borrowed.push((device, rank));
     }
     Some(rank)
+}
+
+/// Chooses among `candidates`, the ranks that use the member's GPU. `has_sibling` says that another member of the
+/// communicator is in this process, which rules out a rank that has only borrowed the GPU.
+fn likeliest_owner(candidates: &[&'static Rank], member: NewMember, has_sibling: bool) -> Option<&'static Rank> {
+    // A thread that has made the communicators of just one rank is that rank's. Otherwise the member's number tells.
+    let of_thread =
+        Thread::with(|thread| Vec::from_iter(candidates.iter().filter(|rank| has_made_comms_for(thread, rank))));
+    let signs = |rank: &&Rank| {
+        let number = rank.identity().rank;
+        let has_joined = member.shape.is_some() && rank.shape_in(member.comm_id) == member.shape;
+        let is_threads = matches!(of_thread[..], [only] if only.slot == rank.slot);
+        let has_the_number = member.shape.is_some_and(|shape| shape.rank == number);
+        // The signs are compared in this order.
+        (has_joined, is_threads, has_the_number, Reverse(number))
+    };
+    let is_free =
+        |rank: &&Rank| member.place_of_other(rank).is_none() && (rank.device == member.device || !has_sibling);
+    candidates.iter().copied().filter(is_free).max_by_key(signs)
+}
+
+/// Makes a rank with a plan for the policy in force. Returns `None` if there is no `store` to take, or no free slot.
+fn new_rank(
+    process: &'static Process,
+    registry: &Registry,
+    device: c_int,
+    store: &mut Option<Store>,
+) -> Option<&'static Rank> {
+    let slot = process.ranks().count();
+    if slot == MAX_RANKS {
+        return None;
+    }
+    let store = store.take()?;
+    let backends = backends::for_new_rank();
+    let chosen_backends = backends::choose(&backends, registry.policy);
+    let recording = process.recording(registry, &store);
+    let plan = Plan::new(registry.policy, registry.request, chosen_backends, Vec::new(), recording);
+    Some(Rank::new(process, slot, device, store, backends, plan.start(registry.selection_serial)))
 }

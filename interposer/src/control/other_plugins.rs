@@ -44,7 +44,8 @@ pub fn find(nccl_address: usize) -> Option<String> {
 }
 
 fn home_of_account() -> Option<PathBuf> {
-    let (mut strings, mut found) = (vec![0; 16 << 10], std::ptr::null_mut());
+    let mut strings = vec![0; 16 << 10];
+    let mut found = std::ptr::null_mut();
     // SAFETY: `passwd` is plain data, and its strings lie in `strings` if an account was found.
     unsafe {
         let mut account: libc::passwd = std::mem::zeroed();

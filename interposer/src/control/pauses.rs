@@ -55,11 +55,13 @@ impl Pauses {
 
     fn look_for_pauses(&mut self, process: &Process) {
         if self.is_awaiting_a_launch && !switches::stop_awaiting_a_launch() {
-            (self.launched, self.launches_found) = (Some(Instant::now()), self.launches_found.wrapping_add(1));
+            self.launched = Some(Instant::now());
+            self.launches_found = self.launches_found.wrapping_add(1);
         }
         self.is_awaiting_a_launch = false;
         for rank in process.ranks().filter(|rank| rank.store.shared) {
-            let (journal, activity) = (rank.journal(), rank.journal().activity());
+            let journal = rank.journal();
+            let activity = rank.journal().activity();
             let Some(watched) = self.ranks[rank.slot].as_mut().filter(|it| it.activity == activity) else {
                 self.ranks[rank.slot] =
                     Some(WatchedRank { activity, since: Instant::now(), idle: None, was_held_long: false });
@@ -91,13 +93,15 @@ impl Pauses {
 
 /// `None` where asking could harm the job or a profile, or where the answer would not tell.
 fn ask_about_streams(rank: &Rank, is_inside_nccl: bool) -> Option<Streams> {
-    let (process, driver) = (rank.process, Driver::get()?);
+    let process = rank.process;
+    let driver = Driver::get()?;
     if is_inside_nccl || profilers::under_ncu() || rank.range.is_engaged() {
         return None;
     }
     let has_launched_all = nonblocking::all_launched(process);
-    let (_no_capture, _nothing_ends) = (capture::exclude()?, process.pause_lock.try_write()?);
-    let mut streams = Some(Streams::Idle).filter(|_| has_launched_all);
+    let _no_capture = capture::exclude()?;
+    let _nothing_ends = process.pause_lock.try_write()?;
+    let mut streams = has_launched_all.then_some(Streams::Idle);
     for place in rank.streams.all() {
         if process.contexts_ending.load(SeqCst) != 0 || process.is_exiting.load(SeqCst) || capture::has_overtaken() {
             return None;

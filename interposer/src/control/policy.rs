@@ -96,7 +96,8 @@ pub fn refresh_switches(process: &Process) {
 
 /// The registry's lock is held throughout, so that a thread which has seen an older policy cannot write last.
 fn set_switches(process: &Process, Registry { policy, .. }: &Registry) {
-    let (selects, needs) = (!policy.select.is_empty(), backends::needs(policy));
+    let selects = !policy.select.is_empty();
+    let needs = backends::needs(policy);
     let needs_gate = needs.idle_gpu || process.ranks().any(Rank::may_wait_for_gpu);
     switches::set_observing((process.settings.directory.is_some() || selects || needs_gate) && !guard::faulted());
     process.selects_kernels.store(policy.select.has_kernels(), Relaxed);

@@ -3,6 +3,11 @@
 //! Ranks notice a new policy at different moments. So where several are chosen, the first to notice
 //! names, for each communicator, a sequence number that is still ahead of them all, and all count
 //! their matches from there.
+//!
+//! ```text
+//! rank 1 notices at collective 1000   the job makes 50 at each look, so it publishes 1000 + 4 * 50 + 2 = 1202
+//! rank 0 notices at collective 1040   it finds 1202 published, and takes that
+//! ```
 
 use std::collections::{HashMap, VecDeque};
 use std::fs;
@@ -76,7 +81,8 @@ impl PolicyWatcher<'_> {
 
     /// A missing file is allowed, but its name may be misspelt. Rank 0 alone says so.
     fn warn_if_missing(&self, process: &Process) {
-        let (file, is_rank_0) = (&self.policy_file.file, process.ranks().any(|rank| rank.identity().rank == 0));
+        let file = &self.policy_file.file;
+        let is_rank_0 = process.ranks().any(|rank| rank.identity().rank == 0);
         if is_rank_0 && !process.policy().asks_anything() && !file.exists() {
             log::warn(format_args!(
                 "there is no {}. The job runs on with no range, until that file is written",
@@ -157,7 +163,8 @@ fn lead(counts: &[u64]) -> u64 {
 fn publish_first(file: &Path, ours: u64) -> Option<u64> {
     let read = || fs::read_to_string(file).ok()?.parse().ok();
     read().or_else(|| {
-        let (origin, number) = (origin::now(), ours.to_string());
+        let origin = origin::now();
+        let number = ours.to_string();
         size_limit::check_length(number.len()).ok()?;
         let draft = file.with_file_name(format!("{}-{}.partial", origin.host, origin.pid));
         fs::create_dir_all(file.parent()?).and_then(|()| fs::write(&draft, number)).ok()?;

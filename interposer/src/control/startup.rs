@@ -2,7 +2,7 @@
 //!
 //! The environment is read at the first hooked call and not at load, because launchers set it late.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::time::Duration;
@@ -52,23 +52,9 @@ fn start() -> &'static Process {
     forks::in_each_child(reset_after_fork);
     guard::after_fault(close_ranges_after_fault);
     let absolute = |name| vars::path(name).map(|path| std::path::absolute(&path).unwrap_or(path));
-    let (directory, file) = (absolute(vars::DIR), absolute(vars::POLICY));
-    let first = file.as_deref().map_or(Ok(Policy::default()), policy_file::read).map_err(|error| error.to_string());
-    let variables = Overrides::default().or_variables().map_err(|error| error.to_string());
-    // Until a file is written, the variables are in force by themselves.
-    let is_unwritten = file.as_deref().is_some_and(policy_file::is_unwritten);
-    let base = if is_unwritten { Ok(Policy::default()) } else { first.clone() };
-    // An empty file is no mistake. A missing one may be, which the watcher says once for the whole job.
-    let is_expected = is_unwritten && (directory.is_some() || file.as_deref().is_some_and(Path::exists));
-    let (policy, error) = match base.and_then(|base| Ok(base.overridden(variables.clone()?))) {
-        Ok(policy) if policy.asks_anything() || is_expected => (policy, None),
-        Ok(policy) => (policy, first.clone().err()),
-        Err(error) => (Policy::default(), Some(error)),
-    };
-    let policy_file = match (file, directory.clone(), variables) {
-        (Some(file), Some(directory), Ok(variables)) => Some(PolicyFile { file, directory, first, variables }),
-        _ => None,
-    };
+    let directory = absolute(vars::DIR);
+    let file = absolute(vars::POLICY);
+    let FirstPolicy { policy, error, policy_file } = read_first_policy(file, directory.as_deref());
     let switch = |name| setting(name, str::parse).map(|Switch(on)| on);
     let settings = Settings {
         sites: directory.is_some() && switch(vars::SITES) == Some(true),
@@ -90,7 +76,39 @@ fn start() -> &'static Process {
     }
 }
 
-/// A variable's value, unless it is bad.
+/// The policy with which the process starts.
+struct FirstPolicy {
+    policy: Policy,
+    /// Set if the user must be told that the policy file or a variable is bad.
+    error: Option<String>,
+    /// Set if the file is to be watched for later policies.
+    policy_file: Option<PolicyFile>,
+}
+
+/// Reads the policy `file`, if there is one, and the variables that override it. After a fault in either, nothing is selected.
+fn read_first_policy(file: Option<PathBuf>, directory: Option<&Path>) -> FirstPolicy {
+    let first = file.as_deref().map_or(Ok(Policy::default()), policy_file::read).map_err(|error| error.to_string());
+    let variables = Overrides::default().or_variables().map_err(|error| error.to_string());
+    // Until a file is written, the variables are in force by themselves.
+    let is_unwritten = file.as_deref().is_some_and(policy_file::is_unwritten);
+    let base = if is_unwritten { Ok(Policy::default()) } else { first.clone() };
+    // An empty file is no mistake. A missing one may be, which the watcher says once for the whole job.
+    let is_expected = is_unwritten && (directory.is_some() || file.as_deref().is_some_and(Path::exists));
+    let (policy, error) = match base.and_then(|base| Ok(base.overridden(variables.clone()?))) {
+        Ok(policy) if policy.asks_anything() || is_expected => (policy, None),
+        Ok(policy) => (policy, first.clone().err()),
+        Err(error) => (Policy::default(), Some(error)),
+    };
+    let policy_file = match (file, directory, variables) {
+        (Some(file), Some(directory), Ok(variables)) => {
+            Some(PolicyFile { file, directory: directory.into(), first, variables })
+        }
+        _ => None,
+    };
+    FirstPolicy { policy, error, policy_file }
+}
+
+/// Returns the value of the variable `name`. A value that does not parse is warned of, and counts as unset.
 fn setting<T>(name: &str, parse: impl Fn(&str) -> Result<T, InputError>) -> Option<T> {
     parse(&vars::get(name)?).inspect_err(|error| log::warn(format_args!("{name}: {error}"))).ok()
 }
@@ -106,7 +124,8 @@ fn install_handlers() {
 }
 
 fn warn_of_settings(process: &Process, error: Option<String>) {
-    let (policy, is_watched) = (process.policy(), process.settings.policy_file.is_some());
+    let policy = process.policy();
+    let is_watched = process.settings.policy_file.is_some();
     if let Some(error) = error {
         let until = if is_watched { ", until that file is written" } else { "" };
         log::warn(format_args!("{error}. The job runs on with no range{until}"));

@@ -33,8 +33,8 @@ impl Claim {
         };
         let me = format!("{} (pid {} on {}, by {})", origin.program, origin.pid, origin.host, identity.source);
         match lock(&directory.join(format!(".{name}.claim")), &me) {
-            Ok(Ok(file)) => Ok(Claim(Some(file))),
-            Ok(Err(file)) => Err(format!(
+            Ok(LockAttempt::Taken(file)) => Ok(Claim(Some(file))),
+            Ok(LockAttempt::HeldByAnother(file)) => Err(format!(
                 "{me} gets no range: {} has already claimed {rank}. Give each process its own {}",
                 holder(file),
                 vars::RANK
@@ -66,8 +66,11 @@ impl GpuClaim {
         claimed.push(uuid);
         drop(claimed);
         let mut claim = GpuClaim { uuid, file: None };
-        if let Some(attempt) = uuid.and_then(|uuid| lock(&directory.join(format!(".gpu-{uuid:032x}.claim")), "").ok()) {
-            claim.file = Some(attempt.ok()?);
+        match uuid.map(|uuid| lock(&directory.join(format!(".gpu-{uuid:032x}.claim")), "")) {
+            Some(Ok(LockAttempt::Taken(file))) => claim.file = Some(file),
+            Some(Ok(LockAttempt::HeldByAnother(_))) => return None,
+            // Without a UUID, or on a file system without locks, only this process's ranks are kept apart.
+            Some(Err(_)) | None => {}
         }
         Some(claim)
     }
@@ -81,18 +84,27 @@ impl Drop for GpuClaim {
     }
 }
 
-/// The locked file with `me` in it, or the file that another process has locked.
-fn lock(path: &Path, me: &str) -> io::Result<Result<File, File>> {
+enum LockAttempt {
+    Taken(File),
+    HeldByAnother(File),
+}
+
+/// Tries to lock the file at `path` without waiting. If that succeeds, it writes `me` there, to name the holder to others.
+fn lock(path: &Path, me: &str) -> io::Result<LockAttempt> {
     let mut file = OpenOptions::new().read(true).write(true).create(true).truncate(false).open(path)?;
     // SAFETY: `flock` is plain data, and its zeros mean the whole file.
     let whole = libc::flock { l_type: libc::F_WRLCK as _, ..unsafe { std::mem::zeroed() } };
     // SAFETY: the descriptor is open, and `F_SETLK` takes a pointer to a `flock`.
     if unsafe { libc::fcntl(file.as_raw_fd(), libc::F_SETLK, &whole) } == 0 {
         _ = file.set_len(0).and(size_limit::check_length(me.len())).and_then(|()| file.write_all(me.as_bytes()));
-        return Ok(Ok(file));
+        return Ok(LockAttempt::Taken(file));
     }
     let error = io::Error::last_os_error();
-    if matches!(error.raw_os_error(), Some(libc::EAGAIN | libc::EACCES)) { Ok(Err(file)) } else { Err(error) }
+    if matches!(error.raw_os_error(), Some(libc::EAGAIN | libc::EACCES)) {
+        Ok(LockAttempt::HeldByAnother(file))
+    } else {
+        Err(error)
+    }
 }
 
 fn holder(file: File) -> String {

@@ -90,7 +90,8 @@ impl Store {
     /// The files of the journals that processes of this node have mapped beside this one, itself included.
     pub fn neighbours(&self) -> Vec<PathBuf> {
         let Some(folder) = self.file.as_deref().and_then(Path::parent) else { return Vec::new() };
-        let (mut files, host) = (journal::files_in(folder).unwrap_or_default(), origin::now().host + "-");
+        let mut files = journal::files_in(folder).unwrap_or_default();
+        let host = origin::now().host + "-";
         files.retain(|file| file.file_name().is_some_and(|name| name.to_string_lossy().contains(&host)));
         files
     }
@@ -124,7 +125,8 @@ impl Store {
     /// Publishes a long journal before calls that nobody has seen are replaced. One of the default length is for
     /// the latest calls only, and copying it so often could slow a file server.
     pub fn publish_if_filling(&self) {
-        let (capacity, logged) = (self.journal.capacity(), self.journal.logged_calls());
+        let capacity = self.journal.capacity();
+        let logged = self.journal.logged_calls();
         let is_filling = |mirror: &Mirror| logged.saturating_sub(mirror.logged) >= capacity as u64 / 8;
         let is_read_whole = capacity > Journal::DEFAULT_CALLS && self.copies_all_calls.load(Relaxed);
         if is_read_whole && self.mirror.lock().as_ref().is_some_and(is_filling) {

@@ -7,10 +7,18 @@ use std::path::{Path, PathBuf};
 /// Opening, reading and closing a file costs a file server several requests. This tells with one whether that is needed.
 pub struct WatchedFile {
     path: PathBuf,
-    /// The file's inode, length and time of change at the last look, if it was there.
-    attributes: Option<(u64, u64, i64, i64)>,
+    /// The file's attributes at the last look, if it was there.
+    attributes: Option<FileAttributes>,
     looks_for_each_read: usize,
     looks_until_read: usize,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+struct FileAttributes {
+    inode: u64,
+    length: u64,
+    changed_seconds: i64,
+    changed_nanoseconds: i64,
 }
 
 impl WatchedFile {
@@ -26,14 +34,19 @@ impl WatchedFile {
         if let Some(folder) = self.path.parent() {
             _ = fs::read_dir(folder);
         }
-        let now = self.path.metadata().ok().map(|file| (file.ino(), file.len(), file.ctime(), file.ctime_nsec()));
+        let now = self.path.metadata().ok().map(|file| FileAttributes {
+            inode: file.ino(),
+            length: file.len(),
+            changed_seconds: file.ctime(),
+            changed_nanoseconds: file.ctime_nsec(),
+        });
         let has_changed = std::mem::replace(&mut self.attributes, now) != now;
         self.looks_until_read = self.looks_until_read.saturating_sub(1);
         if !has_changed && self.looks_until_read != 0 {
             return None;
         }
         let outcome = read(&self.path);
-        let has_content = now.is_some_and(|(_, length, ..)| length != 0);
+        let has_content = now.is_some_and(|file| file.length != 0);
         self.looks_until_read = if outcome.is_err() && has_content { 0 } else { self.looks_for_each_read };
         Some(outcome)
     }

@@ -33,7 +33,7 @@ pub fn cut_short(rank: &Rank, thread: &Thread, why: EarlyEnd) {
 /// Ends an open range whose context is gone. There is no GPU work left to wait for, and no profiler to stop.
 pub fn close_without_context(rank: &Rank, thread: &Thread, id: RangeId) {
     rank.update_range(|slot| slot.cut_short(EarlyEnd::ContextEnded));
-    finish(rank, thread, id, false);
+    finish(rank, thread, id, RangeContext::Ended);
 }
 
 /// Gives `rank` a new plan. A range of the old one becomes due, and closes at the rank's next launch. This writes no
@@ -63,10 +63,11 @@ pub fn close_if_due(rank: &Rank, thread: &Thread, timeout: Duration) {
 /// Closes `range`, unless another thread does so first. If that cannot be done safely now, it stays open and is due.
 pub(super) fn close(rank: &Rank, thread: &Thread, range: &ActiveRange, timeout: Duration) {
     match await_safe_moment(rank, thread, range.start.plan, timeout) {
-        Ok(_held_until_closed) => finish(rank, thread, range.id, true),
+        Ok(_held_until_closed) => finish(rank, thread, range.id, RangeContext::Alive),
         Err(delay) => {
             if rank.update_range(|slot| slot.postpone_closing(range.id)) {
-                let (selector, why) = (range.start.cursor.selector, delay.explanation());
+                let selector = range.start.cursor.selector;
+                let why = delay.explanation();
                 rank.warn(format!("a range of `{selector}` stays open past its last match, because {why}"));
             }
         }
@@ -91,14 +92,26 @@ fn await_safe_moment(
     Ok((no_capture, gate))
 }
 
-fn finish(rank: &Rank, thread: &Thread, id: RangeId, context_lives: bool) {
+/// Whether the CUDA context in which a range opened may still be used.
+#[derive(PartialEq)]
+enum RangeContext {
+    Alive,
+    Ended,
+}
+
+/// Closes the range `id` in its slot, its back end and the journal, unless another thread has done so. The caller has found
+/// a safe moment for that.
+fn finish(rank: &Rank, thread: &Thread, id: RangeId, its_context: RangeContext) {
+    let context_lives = its_context == RangeContext::Alive;
     report_early_end(rank);
     let Some(range) = rank.range.with(|slot| slot.begin_closing(id)) else { return };
     scopeguard::defer!(rank.range.with(RangeSlot::closed));
     switches::unwatch_launches(WatchReason::Measuring);
     common_start::end(rank, context_lives);
-    let (Some(placement), Some(driver)) = (range.placement(), Driver::get()) else { return };
-    let (plan, context) = (range.start.plan, Some(placement.context).filter(|_| context_lives));
+    let Some(placement) = range.placement() else { return };
+    let Some(driver) = Driver::get() else { return };
+    let plan = range.start.plan;
+    let context = context_lives.then_some(placement.context);
     let ActiveRange { flags, calls, choice, skew_ns, .. } = range;
     let closing = Closing { plan, flags, calls, choice, skew_ns, driver, context, thread };
 

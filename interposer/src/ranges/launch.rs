@@ -119,7 +119,8 @@ fn tell_observers<R>(thread: &Thread, batch: BatchRanks, forward: impl FnOnce() 
 /// Forwards the launch of one kernel or graph, between the events of a back end that is timing it.
 pub fn around_kernel(
     thread: &Thread,
-    (stream, grid): (Stream, Grid),
+    stream: Stream,
+    grid: Grid,
     work: Option<NcclWork>,
     forward: impl FnOnce() -> CudaResult,
 ) -> CudaResult {
@@ -148,7 +149,10 @@ struct TimedKernel {
 fn before_kernel(thread: &Thread, stream: Stream, grid: Grid, work: Option<NcclWork>) -> Option<TimedKernel> {
     // A non-blocking communicator launches on a thread of its own, when the call that measures may have returned.
     let may_be_measured = switches::measuring() || (work.is_some() && nonblocking::is_expected());
-    let driver = Driver::get().filter(|_| may_be_measured && !capture::records(stream))?;
+    if !may_be_measured || capture::records(stream) {
+        return None;
+    }
+    let driver = Driver::get()?;
     let launch = KernelLaunch { driver, context: context_of(driver, stream)?, stream, grid, work };
     for rank in process::all_ranks().filter(|rank| work.is_some() && rank.range.is_engaged()) {
         common_start::before_launch(rank, driver, launch.context, stream);
@@ -170,9 +174,13 @@ fn context_of(driver: &Driver, stream: Stream) -> Option<Context> {
 
 /// Writes kernels that were launched on `stream` into the range that is open on its context.
 pub fn record_kernels(names: impl IntoIterator<Item = &'static KernelName> + Clone, stream: Stream) {
-    let Some(driver) = Driver::get().filter(|_| switches::measuring()) else { return };
+    if !switches::measuring() {
+        return;
+    }
+    let Some(driver) = Driver::get() else { return };
     for rank in process::all_ranks().filter(|rank| rank.range.is_engaged()) {
-        let (now, context) = (journal::now(), context_of(driver, stream));
+        let now = journal::now();
+        let context = context_of(driver, stream);
         let is_nccl = names.clone().into_iter().any(KernelName::is_nccl);
         let is_siblings = is_nccl && is_stream_of_sibling(rank, stream);
         let start_together =
@@ -199,7 +207,10 @@ pub fn record_kernels(names: impl IntoIterator<Item = &'static KernelName> + Clo
 
 /// Writes NCCL's choice for a call into the range that it has opened, if there is one.
 pub fn record_choice(rank: &Rank, call: &Call, sequence: u64, choice: &'static Choice) {
-    let Some(text) = rank.text_id(choice).filter(|_| rank.range.is_engaged()) else { return };
+    let Some(text) = rank.text_id(choice) else { return };
+    if !rank.range.is_engaged() {
+        return;
+    }
     rank.range.with(|slot| {
         if let Some(placement) = slot.note_choice(call, sequence, choice) {
             rank.journal().set_range_choice(placement.journal_index, text);

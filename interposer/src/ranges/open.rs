@@ -57,8 +57,10 @@ fn open(
     let opening = Opening { start, record: &record, driver, context, thread };
     backend.admit(rank, &opening)?;
 
-    let _no_capture =
-        capture::exclude().filter(|_| !driver.is_capturing(start.stream.stream)).ok_or(Refusal::Capturing)?;
+    let _no_capture = capture::exclude().ok_or(Refusal::Capturing)?;
+    if driver.is_capturing(start.stream.stream) {
+        return Err(Refusal::Capturing);
+    }
     let _gate = await_idle_gpu(rank, start.plan, wait_limit(rank), calls)
         .map_err(|TimedOut| Refusal::GpuIsBusy(rank.process.settings.timeout))?;
 

@@ -97,7 +97,8 @@ pub fn forward_journaled(arguments: CallArguments, forward: impl FnOnce() -> Ncc
         #[inline(always)]
         |thread| {
             let comm = usual(&arguments, thread)?;
-            let (call, plan) = (arguments.on(comm, comm.known_shape()?), comm.rank.plan());
+            let call = arguments.on(comm, comm.known_shape()?);
+            let plan = comm.rank.plan();
             if !plan.needs_full_record(call.op) || call.size.is_none() || plan.may_match(&call) {
                 return None;
             }
@@ -119,7 +120,8 @@ pub fn forward_grouped(arguments: CallArguments, forward: impl FnOnce() -> NcclR
                 return None;
             }
             let comm = comm::find(arguments.handle)?;
-            let (call, plan) = (arguments.on(comm, comm.known_shape()?), comm.rank.plan());
+            let call = arguments.on(comm, comm.known_shape()?);
+            let plan = comm.rank.plan();
             let is_known =
                 comm.rank.streams.has_in_first_table(DeviceStream { stream: arguments.stream, device: comm.device });
             if !is_known || plan.observer.is_some() || plan.may_match(&call) || !comm.can_number(call.op) {
@@ -167,10 +169,12 @@ fn forward_general(arguments: CallArguments, real: usize, forward: &mut dyn FnMu
 fn record(arguments: &CallArguments, real: usize, thread: &Thread) {
     let Some(comm) = communicators::find_or_adopt(arguments.handle, real) else { return };
     let Some(shape) = comm.shape() else { return };
-    let (call, stream) = (arguments.on(comm, shape), arguments.stream);
+    let call = arguments.on(comm, shape);
+    let stream = arguments.stream;
     let origin = arguments.origin(if thread.group_depth.get() == 0 { 0 } else { thread.group() });
     if capture::records(stream) {
-        let (rank, process) = (comm.rank, comm.rank.process);
+        let rank = comm.rank;
+        let process = comm.rank.process;
         rank.journal().count_captured();
         // A replay has no stack of its own.
         let may_need_site = process.settings.sites || rank.plan().policy.asks_anything();
@@ -194,10 +198,12 @@ struct Journaled {
 
 #[inline(always)]
 fn journal_call(comm: &Comm, call: &Call, stream: Stream, origin: &CallOrigin) -> Journaled {
-    let (rank, &CallOrigin { reduction, group, is_replayed, stack }) = (comm.rank, origin);
+    let rank = comm.rank;
+    let &CallOrigin { reduction, group, is_replayed, stack } = origin;
     let site = stack.and_then(|stack| rank.text_id(&stack.site));
     let time = if rank.store.shared { clock::now() } else { 0 };
-    let (journal, sequence) = (rank.journal(), comm.next_sequence(call));
+    let journal = rank.journal();
+    let sequence = comm.next_sequence(call);
     let mut journaled = Journaled { sequence, first_use: journal.tally(call), number: 0, time };
     if rank.store.shared {
         let details = Details { time, stream: stream.0 as u64, reduction, is_replayed, group, lane: comm.lane, site };
@@ -212,7 +218,8 @@ fn tally_op(comm: &Comm, call: &Call) -> Journaled {
     if let Some(tally) = comm.by_op[call.op as usize].get() {
         tally.fetch_add(1, Relaxed);
     } else {
-        let (journal, brief) = (comm.rank.journal(), Call { size: None, dtype: None, peer: None, ..*call });
+        let journal = comm.rank.journal();
+        let brief = Call { size: None, dtype: None, peer: None, ..*call };
         journal.tally(&brief);
         if let Some(tally) = journal.tally_of(&brief) {
             _ = comm.by_op[call.op as usize].set(tally);
@@ -224,8 +231,10 @@ fn tally_op(comm: &Comm, call: &Call) -> Journaled {
 /// Counts a call that is about to run, in the journal and against each selector.
 #[inline]
 pub fn count(comm: &'static Comm, call: Call, stream: Stream, origin: CallOrigin, thread: &Thread) {
-    let (rank, place) = (comm.rank, DeviceStream { stream, device: comm.device });
-    let (plan, is_first_of_batch) = (rank.plan(), thread.add_calls(rank.slot, 1));
+    let rank = comm.rank;
+    let place = DeviceStream { stream, device: comm.device };
+    let plan = rank.plan();
+    let is_first_of_batch = thread.add_calls(rank.slot, 1);
     let (matches, stack) = plan.matches(comm, &call, &origin);
     let origin = CallOrigin { stack, ..origin };
     let Journaled { sequence, first_use, number, time } = if plan.needs_full_record(call.op) {
@@ -317,7 +326,10 @@ pub fn group_end(launches: bool, mut forward: impl FnMut() -> NcclResult) -> Ncc
         if thread.in_nccl.is_set() {
             return forward();
         }
-        if thread.group_depth.replace(thread.group_depth.get().saturating_sub(1)) != 1 {
+        let depth = thread.group_depth.get();
+        thread.group_depth.set(depth.saturating_sub(1));
+        // Only the end of the outermost group launches anything.
+        if depth != 1 {
             return thread.in_nccl.during(forward);
         }
         thread.next_group();
@@ -328,15 +340,15 @@ pub fn group_end(launches: bool, mut forward: impl FnMut() -> NcclResult) -> Ncc
                 process::ranks_in(thread.waiting()).for_each(simulated);
             });
         }
-        let result = match switches::observing() || !thread.waiting().is_empty() {
-            true => match if is_plain_batch(thread) { gate::try_enter() } else { None } {
-                Some(_inside) => {
-                    thread.take_batch();
-                    nonblocking::note(thread.in_nccl.during_unset(forward))
-                }
-                None => launch(thread, Flags::GROUPED, &mut forward),
-            },
-            false => nonblocking::note(thread.in_nccl.during_unset(forward)),
+        let result = if !switches::observing() && thread.waiting().is_empty() {
+            nonblocking::note(thread.in_nccl.during_unset(forward))
+        } else if is_plain_batch(thread)
+            && let Some(_inside) = gate::try_enter()
+        {
+            thread.take_batch();
+            nonblocking::note(thread.in_nccl.during_unset(forward))
+        } else {
+            launch(thread, Flags::GROUPED, &mut forward)
         };
         if communicators::has_pending() {
             guard::contain(communicators::register_pending);

@@ -51,8 +51,13 @@ pub fn launching(thread: &Thread, batch: BatchRanks) {
 pub fn launched(thread: &Thread) {
     let Some(process) = Process::existing().filter(|process| process.choices.has_awaited()) else { return };
     process.choices.with_awaited(|awaited| {
-        awaited
-            .retain_mut(|call| call.thread.take_if(|its| *its == thread.id()).is_none() || nonblocking::is_expected());
+        // On a non-blocking communicator the choice may still come, from a thread of NCCL's own.
+        if !nonblocking::is_expected() {
+            awaited.retain(|call| call.thread != Some(thread.id()));
+        }
+        for call in awaited.iter_mut().filter(|call| call.thread == Some(thread.id())) {
+            call.thread = None;
+        }
     });
 }
 
@@ -60,7 +65,7 @@ pub fn launched(thread: &Thread) {
 pub fn report(describe: impl FnOnce() -> Option<LaunchedCollective>) {
     let Some(process) = Process::existing().filter(|process| process.choices.has_awaited()) else { return };
     let Some(LaunchedCollective { op, size, dtype, shape, choice }) = describe() else { return };
-    let caller = Thread::with(|thread| Some(thread.id()).filter(|_| thread.in_nccl.is_set()));
+    let caller = Thread::with(|thread| thread.in_nccl.is_set().then(|| thread.id()));
     let is_it = |it: &AwaitedChoice| {
         let is_its_thread = if caller.is_some() { it.thread == caller } else { nonblocking::is_expected() };
         is_its_thread
@@ -74,7 +79,8 @@ pub fn report(describe: impl FnOnce() -> Option<LaunchedCollective>) {
         is_certain.then(|| awaited.remove(at))
     });
     let Some(AwaitedChoice { comm, call, sequence, number, .. }) = found else { return };
-    let (rank, choice) = (comm.rank, process.choices.intern(choice));
+    let rank = comm.rank;
+    let choice = process.choices.intern(choice);
     if let Some(text) = rank.text_id(choice) {
         rank.journal().set_call_choice(number, text);
     }

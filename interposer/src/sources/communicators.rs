@@ -17,6 +17,7 @@ use crate::state::backend::Release;
 use crate::state::comm::{self, Comm};
 use crate::state::pending_comms::{HandleSlot, PendingComm};
 use crate::state::process::Process;
+use crate::state::rank::Rank;
 use crate::state::refusal::EarlyEnd;
 use crate::sync::nonblocking;
 
@@ -62,7 +63,9 @@ fn forward_and_record(
             guard::contain(|| plugin_slot::offer(process, nccl_address));
         }
         let result = nonblocking::note(thread.in_nccl.during(forward));
-        if let Some(process) = process.filter(|_| result.is_accepted()) {
+        if let Some(process) = process
+            && result.is_accepted()
+        {
             guard::contain(|| record(process, thread));
         }
         result
@@ -78,21 +81,7 @@ pub fn create(
 ) -> NcclResult {
     // A sibling thread's call may return first, and it must know by then that this rank exists.
     // A hang inside the call then shows in the journal, too.
-    let joining = guard::contain(|| match origin {
-        CommOrigin::New { id, shape: Some(shape) } => {
-            let rank = membership::rank_for(startup::process(), Driver::get()?.current_device()?, id, Some(shape))?;
-            Some((rank, Joining { id, nranks: shape.nranks, is_split: false }))
-        }
-        CommOrigin::Split { parent, .. } => comm::find(parent).map(|parent| {
-            let nranks = parent.known_shape().map_or(0, |shape| shape.nranks);
-            (parent.rank, Joining { id: parent.id, nranks, is_split: true })
-        }),
-        CommOrigin::Shrunk { parent, excluded } => comm::find(parent).and_then(|parent| {
-            let nranks = parent.known_shape()?.nranks.checked_sub(excluded.len() as u32)?;
-            Some((parent.rank, Joining { id: stable_id(b"shrinking", [parent.id]), nranks, is_split: false }))
-        }),
-        _ => None,
-    });
+    let joining = guard::contain(|| who_joins(&origin));
     let forward = || {
         let Some((rank, joining)) = joining.flatten() else { return forward() };
         rank.journal().set_joining(Some(joining));
@@ -116,6 +105,28 @@ pub fn create(
     })
 }
 
+/// Returns the rank that is about to make a communicator, and what its journal is to show while the call lasts. For a new
+/// communicator, this is where the rank is made.
+fn who_joins(origin: &CommOrigin) -> Option<(&'static Rank, Joining)> {
+    match *origin {
+        CommOrigin::New { id, shape: Some(shape) } => {
+            let rank = membership::rank_for(startup::process(), Driver::get()?.current_device()?, id, Some(shape))?;
+            Some((rank, Joining { id, nranks: shape.nranks, is_split: false }))
+        }
+        CommOrigin::Split { parent, .. } => {
+            let parent = comm::find(parent)?;
+            let nranks = parent.known_shape().map_or(0, |shape| shape.nranks);
+            Some((parent.rank, Joining { id: parent.id, nranks, is_split: true }))
+        }
+        CommOrigin::Shrunk { parent, excluded } => {
+            let parent = comm::find(parent)?;
+            let nranks = parent.known_shape()?.nranks.checked_sub(excluded.len() as u32)?;
+            Some((parent.rank, Joining { id: stable_id(b"shrinking", [parent.id]), nranks, is_split: false }))
+        }
+        CommOrigin::New { shape: None, .. } | CommOrigin::Grown { .. } => None,
+    }
+}
+
 /// `ncclCommInitAll`: a communicator for each of `count` GPUs.
 pub fn create_all(
     out: HandleSlot,
@@ -127,7 +138,8 @@ pub fn create_all(
     forward_and_record(nccl_address, forward, |process, _| {
         let id = private_id();
         for rank in 0..count {
-            let (shape, out) = (Shape::new(count, rank), out.nth(rank as usize));
+            let shape = Shape::new(count, rank);
+            let out = out.nth(rank as usize);
             if let Some(owner) = membership::rank_for(process, device(rank as usize), id, shape) {
                 register(process, Comm::new(owner, device(rank as usize), id, shape, None, nccl_address), out.read());
             }
@@ -221,7 +233,8 @@ fn adopt(handle: usize, nccl_address: usize) -> Option<&'static Comm> {
     if let Some(comm) = comm::find(handle) {
         return Some(comm);
     }
-    let (process, shape) = (startup::process(), nccl::shape(handle, nccl_address)?);
+    let process = startup::process();
+    let shape = nccl::shape(handle, nccl_address)?;
     let device = nccl::device(handle, nccl_address).unwrap_or(0);
     let oldest = {
         let mut pending = process.pending_comms.lock();

@@ -32,7 +32,8 @@ fn count(thread: &Thread, transfers: &[GroupedTransfer]) {
     let GroupedTransfer { comm, stream, sequence, origin, .. } = transfers[0];
     let calls: Vec<_> = transfers.iter().map(|transfer| (transfer.call, transfer.sequence)).collect();
     let Some(exchange) = Exchange::of(&calls, comm.known_shape().map(|shape| shape.rank)) else { return };
-    let (rank, plan) = (comm.rank, comm.rank.plan());
+    let rank = comm.rank;
+    let plan = comm.rank.plan();
     let (matches, stack) = plan.matches(comm, &exchange.call, &origin);
     let sequence = exchange.sequence.unwrap_or(sequence);
     let event = Event::Call { call: exchange.call, sequence, first_use: sequence == 0, stack };

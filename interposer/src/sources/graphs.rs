@@ -7,7 +7,7 @@ use crate::state::graphs::{GraphNode, Graphs};
 use crate::state::process::Process;
 
 pub fn table() -> Option<&'static Graphs> {
-    Process::existing().filter(|_| switches::observing()).map(|process| &process.graphs)
+    if switches::observing() { Some(&Process::existing()?.graphs) } else { None }
 }
 
 /// The table of graphs, and the graph that `stream` is being captured into.

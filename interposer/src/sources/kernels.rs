@@ -60,7 +60,7 @@ fn observe(function: Function, (stream, grid): (Stream, Grid), forward: &mut dyn
             let work = (thread.in_nccl.is_set() || name.is_nccl()).then_some(NcclWork::Kernel(name));
             let launched = if name.is_nccl() { Launched::NcclKernel } else { Launched::Other };
             let forward = || tracing::around_launch(stream, launched, || thread.in_driver.during(forward));
-            let result = ranges::around_kernel(thread, (stream, grid), work, forward);
+            let result = ranges::around_kernel(thread, stream, grid, work, forward);
             if result.is_success() {
                 guard::contain(|| match capture::records(stream) {
                     true => graphs::add(stream, [GraphNode::Kernel(name)]),
@@ -104,8 +104,12 @@ fn identify(
     grid: Grid,
     thread: &Thread,
 ) -> Option<(&'static KernelName, Option<&'static Rank>)> {
-    let process = startup::process_if_selecting().filter(|_| switches::observing() && function.0 != 0)?;
-    let (driver, cache_entry) = (Driver::get()?, kernel_skip_cache::CacheEntry::on(function));
+    let process = startup::process_if_selecting()?;
+    if !switches::observing() || function.0 == 0 {
+        return None;
+    }
+    let driver = Driver::get()?;
+    let cache_entry = kernel_skip_cache::CacheEntry::on(function);
     let (name, is_new) = match cache_entry.nccl_name() {
         Some(name) => (name, false),
         None => driver.with_kernel_name(function, |name| process.kernel_names.get(name.unwrap_or(UNNAMED))),
@@ -122,8 +126,8 @@ fn identify(
         let place = DeviceStream { stream, device: driver.current_device()? };
         let rank = membership::rank_on(process, thread, place)?;
         // Every rank is told, since a kernel that is skipped on one GPU is not looked at on another.
-        for rank in process.ranks().filter(|_| is_new) {
-            rank.suggest_kernel(name);
+        if is_new {
+            process.ranks().for_each(|rank| rank.suggest_kernel(name));
         }
         if capture::records(stream) {
             return Some((name, None));

@@ -42,7 +42,7 @@ pub fn replay(graph: usize, stream: Stream, forward: impl FnOnce() -> CudaResult
                 tracing::around_launch(stream, if has_nccl { Launched::NcclGraph } else { Launched::Other }, forward)
             };
             let launch = || graphs::on_success(forward, || ranges::record_kernels(names, stream));
-            ranges::around_kernel(thread, (stream, Grid::default()), work, launch)
+            ranges::around_kernel(thread, stream, Grid::default(), work, launch)
         })
     })
 }
@@ -54,7 +54,8 @@ fn count(nodes: &[GraphNode], stream: Stream, thread: &Thread) -> BatchRanks {
     for node in nodes {
         match (*node, for_kernels) {
             (GraphNode::Call(comm, call, origin), _) => {
-                if std::mem::replace(&mut open_group, origin.group) != origin.group {
+                if origin.group != open_group {
+                    open_group = origin.group;
                     end_group(thread);
                 }
                 let group = if origin.group == 0 { 0 } else { thread.group() };

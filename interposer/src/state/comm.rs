@@ -133,7 +133,8 @@ impl Comm {
     /// leave out the same ranks are counted.
     pub fn next_shrink_id(&self, excluded: &[c_int]) -> u64 {
         let ranks: BTreeSet<_> = excluded.iter().map(|rank| *rank as u64).collect();
-        let (first, mut shrunk) = (stable_id(b"shrink", [self.id].into_iter().chain(ranks)), self.shrunk.lock());
+        let first = stable_id(b"shrink", [self.id].into_iter().chain(ranks));
+        let mut shrunk = self.shrunk.lock();
         let earlier = shrunk.iter().filter(|known| **known == first).count();
         shrunk.push(first);
         stable_id(b"", [first, earlier as u64])
@@ -204,7 +205,11 @@ fn occupant(slot: &AtomicPtr<Comm>) -> Option<&'static Comm> {
 pub fn find(handle: usize) -> Option<&'static Comm> {
     let first = slot_of(handle, SLOT_BITS);
     let is_it = |comm: &&Comm| comm.handle.load(Relaxed) == handle;
-    let comm = occupant(&TABLE[first]).filter(|_| handle != 0)?;
+    let comm = occupant(&TABLE[first])?;
+    // An ended communicator has the handle 0, and must not be found.
+    if handle == 0 {
+        return None;
+    }
     if is_it(&comm) {
         return Some(comm);
     }

@@ -35,7 +35,8 @@ impl Cursor {
     pub fn rewind(&self, passes: bool) {
         self.matches.store(0, Relaxed);
         self.due.store(self.selector.skip, Relaxed);
-        self.left.store(self.selector.count.filter(|_| !passes).unwrap_or(NEVER), Relaxed);
+        let ranges = if passes { NEVER } else { self.selector.count.unwrap_or(NEVER) };
+        self.left.store(ranges, Relaxed);
         self.finished.store(false, Relaxed);
         self.release_siblings();
     }
@@ -63,16 +64,17 @@ impl Cursor {
     /// Whether it has passed the last match that its selector asks for, if none was passed over.
     pub fn is_past_its_count(&self) -> bool {
         let Selector { skip, every, count, span, .. } = *self.selector;
-        let needed =
-            count.map(|count| count.saturating_mul(span.div_ceil(every).saturating_mul(every)).saturating_add(skip));
-        needed.is_some_and(|needed| self.matches.load(Relaxed) >= needed)
+        let Some(count) = count else { return false };
+        let between_starts = span.div_ceil(every).saturating_mul(every);
+        self.matches.load(Relaxed) >= count.saturating_mul(between_starts).saturating_add(skip)
     }
 
     /// Counts a match that needs no range, and says whether it is one of those asked for.
     pub fn count_and_pick(&self) -> bool {
         let Selector { skip, every, count, .. } = *self.selector;
-        let past = self.matches.fetch_add(1, Relaxed).checked_sub(skip).filter(|_| !self.finished.load(Relaxed));
-        past.is_some_and(|past| past % every == 0 && count.is_none_or(|count| past / every < count))
+        let occurrence = self.matches.fetch_add(1, Relaxed);
+        let Some(past_skip) = occurrence.checked_sub(skip) else { return false };
+        !self.is_finished() && past_skip % every == 0 && count.is_none_or(|count| past_skip / every < count)
     }
 
     /// Starts a range at `occurrence` if one is still due there, and returns the one that ends it.

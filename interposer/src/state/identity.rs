@@ -6,21 +6,40 @@ use rangeshim_protocol::vars;
 use crate::base::log::warn_once;
 use crate::cuda::nccl::Shape;
 
-/// A launcher's variables for the rank, the number of ranks, and the rank on this node.
-struct LauncherVariables(&'static str, &'static [&'static str], &'static str);
+/// The names of the variables by which one launcher tells a process who it is.
+struct LauncherVariables {
+    rank: &'static str,
+    /// The first of these that is set gives the number of ranks.
+    world_size: &'static [&'static str],
+    /// The rank's place on its node.
+    local_rank: &'static str,
+}
 
-/// Inner launchers first: under `srun torchrun`, Slurm's variables number the agents.
+/// Inner launchers come first: under `srun torchrun`, Slurm's variables number the agents and not the ranks.
 const LAUNCHERS: [LauncherVariables; 8] = [
-    LauncherVariables(vars::RANK, &[], "LOCAL_RANK"),
-    LauncherVariables("RANK", &["WORLD_SIZE"], "LOCAL_RANK"),
-    LauncherVariables("OMPI_COMM_WORLD_RANK", &["OMPI_COMM_WORLD_SIZE"], "OMPI_COMM_WORLD_LOCAL_RANK"),
-    LauncherVariables("MV2_COMM_WORLD_RANK", &["MV2_COMM_WORLD_SIZE"], "MV2_COMM_WORLD_LOCAL_RANK"),
-    LauncherVariables("PMI_RANK", &["PMI_SIZE"], "MPI_LOCALRANKID"),
-    LauncherVariables("PALS_RANKID", &[], "PALS_LOCAL_RANKID"),
-    LauncherVariables("PMIX_RANK", &["SLURM_STEP_NUM_TASKS"], "SLURM_LOCALID"),
-    LauncherVariables("SLURM_PROCID", &["SLURM_STEP_NUM_TASKS", "SLURM_NTASKS"], "SLURM_LOCALID"),
+    LauncherVariables { rank: vars::RANK, world_size: &[], local_rank: "LOCAL_RANK" },
+    LauncherVariables { rank: "RANK", world_size: &["WORLD_SIZE"], local_rank: "LOCAL_RANK" },
+    LauncherVariables {
+        rank: "OMPI_COMM_WORLD_RANK",
+        world_size: &["OMPI_COMM_WORLD_SIZE"],
+        local_rank: "OMPI_COMM_WORLD_LOCAL_RANK",
+    },
+    LauncherVariables {
+        rank: "MV2_COMM_WORLD_RANK",
+        world_size: &["MV2_COMM_WORLD_SIZE"],
+        local_rank: "MV2_COMM_WORLD_LOCAL_RANK",
+    },
+    LauncherVariables { rank: "PMI_RANK", world_size: &["PMI_SIZE"], local_rank: "MPI_LOCALRANKID" },
+    LauncherVariables { rank: "PALS_RANKID", world_size: &[], local_rank: "PALS_LOCAL_RANKID" },
+    LauncherVariables { rank: "PMIX_RANK", world_size: &["SLURM_STEP_NUM_TASKS"], local_rank: "SLURM_LOCALID" },
+    LauncherVariables {
+        rank: "SLURM_PROCID",
+        world_size: &["SLURM_STEP_NUM_TASKS", "SLURM_NTASKS"],
+        local_rank: "SLURM_LOCALID",
+    },
 ];
 
+/// The values of `Identity::source` where no variable gave the rank.
 pub const COMMUNICATOR: &str = "communicator";
 pub const DEFAULT: &str = "default";
 
@@ -43,15 +62,19 @@ pub fn identify(variable: impl Fn(&str) -> Option<String>, shape: Option<Shape>,
         "PMI_RANK" | "PMIX_RANK" => is_in_terminal && variable("MPI_LOCALRANKID").is_none(),
         _ => false,
     };
-    for LauncherVariables(name, sizes, local) in LAUNCHERS {
-        if number(name) == Some(0) && is_inherited(name) {
+    for launcher in LAUNCHERS {
+        let Some(rank) = number(launcher.rank) else { continue };
+        let world_size = launcher.world_size.iter().find_map(|name| number(name));
+        // A launcher that knows fewer ranks than the communicator has numbers something else, such as nodes.
+        let is_too_small = world_size.is_some_and(|size| size < nranks);
+        if is_too_small || (rank == 0 && is_inherited(launcher.rank)) {
             continue;
         }
-        let world_size = sizes.iter().find_map(|name| number(name));
-        if let Some(rank) = number(name).filter(|_| world_size.is_none_or(|size| size >= nranks)) {
-            let local_rank = number(local).or_else(|| number("SLURM_LOCALID").filter(|_| name != "RANK"));
-            return Identity { rank, local_rank: local_rank.unwrap_or(device), world_size, source: name.into() };
+        let mut local_rank = number(launcher.local_rank);
+        if local_rank.is_none() && launcher.rank != "RANK" {
+            local_rank = number("SLURM_LOCALID");
         }
+        return Identity { rank, local_rank: local_rank.unwrap_or(device), world_size, source: launcher.rank.into() };
     }
     Identity { local_rank: number("LOCAL_RANK").unwrap_or(device), ..from_communicator(shape, device) }
 }
@@ -181,7 +204,8 @@ mod tests {
 
     #[test]
     fn slurms_task_0_is_believed_only_in_a_task_that_srun_started() {
-        let (batch, by_communicator) = ("SLURM_PROCID=0 SLURM_NTASKS=8 SLURM_LOCALID=0", (3, 7, "communicator".into()));
+        let batch = "SLURM_PROCID=0 SLURM_NTASKS=8 SLURM_LOCALID=0";
+        let by_communicator = (3, 7, "communicator".into());
         let step = format!("{batch} SLURM_STEP_ID=0 SLURM_STEP_NUM_TASKS=8");
         let terminal = format!("{step} PMIX_RANK=0 SLURM_PTY_PORT=1 SLURM_TASK_PID=");
         assert_eq!(

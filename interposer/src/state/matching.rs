@@ -104,16 +104,23 @@ impl Plan {
         stack
     }
 
-    /// Whether no later match of `cursor` can matter. Siblings keep in step with a chosen rank by their matches.
+    /// Whether no later match of `cursor` can matter. A sibling keeps in step with the chosen ranks of its process by
+    /// counting matches, so it must go on until all of those have had their ranges.
     fn is_exhausted(&self, cursor: &Cursor, rank: &Rank) -> bool {
-        let chosen = rank.process.ranks().filter(|rank| rank.is_chosen() && self.range_backend.is_some());
-        let mut leaders = chosen.filter_map(|rank| rank.plan().cursors.get(cursor.index)).peekable();
-        if leaders.peek().is_some() { leaders.all(Cursor::has_no_more_ranges) } else { cursor.is_past_its_count() }
+        let chosen = rank.process.ranks().filter(|rank| rank.is_chosen());
+        let mut of_chosen = chosen.filter_map(|rank| rank.plan().cursors.get(cursor.index)).peekable();
+        if self.range_backend.is_some() && of_chosen.peek().is_some() {
+            of_chosen.all(Cursor::has_no_more_ranges)
+        } else {
+            cursor.is_past_its_count()
+        }
     }
 
     /// The selectors that a communicator's name passes. It remembers the answer for this plan.
     fn for_group(&'static self, comm: &Comm) -> Matches {
-        let (known, stamp) = (comm.group_matches.load(Relaxed), self.generation() + 1);
+        // The communicator remembers one word: the selectors' bits, and above them a stamp that names the plan.
+        let known = comm.group_matches.load(Relaxed);
+        let stamp = self.generation() + 1;
         if known >> u16::BITS == stamp {
             return Matches { plan: self, bits: known as u16 };
         }

@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64};
 
 use rangeshim_protocol::fast_path::rarely;
 use rangeshim_protocol::request::Request;
-use rangeshim_protocol::{Call, Op, Policy, Target};
+use rangeshim_protocol::{Call, Op, Policy, Selector, Target};
 
 use crate::state::agreed_start::{AgreedStart, CommStart};
 use crate::state::backend::{CallObserver, Needs, PlanBackends, RangeBackend};
@@ -30,16 +30,50 @@ pub struct Plan {
     pub recording: CallRecording,
     /// Set once [`CallRecording::SitesForStep`] has served its purpose, or has proved too costly.
     has_stopped_reading_sites: AtomicBool,
-    /// A bit for each op that `may_match` may say yes to.
-    ops: u32,
+    prefilter: Prefilter,
     /// A bit for each op that `needs_full_record` says yes to.
     detailed_ops: u32,
-    /// The least and the greatest size that `may_match` may say yes to.
-    sizes: (u64, u64),
+
     /// Whether calls that no selector matches matter too.
     follows_all: bool,
     pub follows_exchanges: bool,
     pub agreed_start: AgreedStart,
+}
+
+/// A test that takes a few instructions, and that every call which a plan's selectors may match passes.
+#[derive(Clone, Copy)]
+struct Prefilter {
+    /// A bit for each op that passes.
+    ops: u32,
+    least_size: u64,
+    greatest_size: u64,
+}
+
+impl Prefilter {
+    const ANY_CALL: Prefilter = Prefilter { ops: u32::MAX, least_size: 0, greatest_size: u64::MAX };
+
+    fn of(selectors: &[Selector]) -> Prefilter {
+        let mut filter = Prefilter { ops: 0, least_size: u64::MAX, greatest_size: 0 };
+        for selector in selectors {
+            filter.ops |= selector.ops();
+            let (least, greatest) = if selector.names(Op::AllToAllV) {
+                // An exchange is made of sends and receives, whose sizes say nothing of its own.
+                filter.ops |= 1 << Op::Send as u32 | 1 << Op::Recv as u32;
+                (0, u64::MAX)
+            } else {
+                selector.sizes()
+            };
+            filter.least_size = filter.least_size.min(least);
+            filter.greatest_size = filter.greatest_size.max(greatest);
+        }
+        filter
+    }
+
+    #[inline(always)]
+    fn passes(self, call: &Call) -> bool {
+        self.ops & (1 << call.op as u32) != 0
+            && call.size.is_none_or(|size| self.least_size <= size && size <= self.greatest_size)
+    }
 }
 
 /// What a journal keeps of the calls that no selector matches.
@@ -80,17 +114,8 @@ impl Plan {
         let follows_all = needs.every_call
             || matches!(recording, CallRecording::Sites | CallRecording::SitesForStep)
             || selectors.iter().any(|selector| selector.target != Target::Calls);
-        let (ops, sizes) = match follows_all || !starts.is_empty() {
-            true => (u32::MAX, (0, u64::MAX)),
-            false => selectors.iter().fold((0, (u64::MAX, 0)), |(ops, (least, greatest)), selector| {
-                let (transfers, (low, high)) = match selector.names(Op::AllToAllV) {
-                    true => (1 << Op::Send as u32 | 1 << Op::Recv as u32, (0, u64::MAX)),
-                    false => (0, selector.sizes()),
-                };
-                (ops | transfers | selector.ops(), (low.min(least), high.max(greatest)))
-            }),
-        };
-        let detailed_ops = if recording != CallRecording::Ops { u32::MAX } else { ops };
+        let prefilter = if follows_all || !starts.is_empty() { Prefilter::ANY_CALL } else { Prefilter::of(selectors) };
+        let detailed_ops = if recording != CallRecording::Ops { u32::MAX } else { prefilter.ops };
         Box::leak(Box::new(Plan {
             policy,
             cursors: cursors.collect(),
@@ -102,9 +127,8 @@ impl Plan {
             selection_serial: 0.into(),
             recording,
             has_stopped_reading_sites: false.into(),
-            ops,
+            prefilter,
             detailed_ops,
-            sizes,
             follows_all,
             follows_exchanges,
             agreed_start: AgreedStart::new(starts),
@@ -164,17 +188,17 @@ impl Plan {
     /// Whether a call can change anything in this plan. If not, it takes the fast path.
     #[inline(always)]
     pub fn may_match(&self, call: &Call) -> bool {
-        let (least, greatest) = self.sizes;
-        self.ops & (1 << call.op as u32) != 0
-            && call.size.is_none_or(|size| least <= size && size <= greatest)
-            && {
-                rarely();
-                self.follows_all
-                || (self.follows_exchanges && call.op.is_point_to_point())
-                || !self.agreed_start.has_begun()
-                // A copy, so that the usual path need not put the call in memory.
-                || { let call = Call { ..*call }; self.cursors.iter().any(move |cursor| cursor.selector.matches(&call)) }
-            }
+        if !self.prefilter.passes(call) {
+            return false;
+        }
+        rarely();
+        if self.follows_all || (self.follows_exchanges && call.op.is_point_to_point()) || !self.agreed_start.has_begun()
+        {
+            return true;
+        }
+        // The closure gets a copy, so that the usual path need not put the call in memory.
+        let call = Call { ..*call };
+        self.cursors.iter().any(move |cursor| cursor.selector.matches(&call))
     }
 
     pub fn finish(&self) {

@@ -140,7 +140,8 @@ impl Rank {
     }
 
     pub fn set_plan(&self, plan: &'static Plan) {
-        let (policy, mut state) = (plan.policy, self.state.lock());
+        let policy = plan.policy;
+        let mut state = self.state.lock();
         state.warnings.clear();
         self.choose_copied_calls(plan);
         self.vain_waits.store(0, Relaxed);
@@ -270,15 +271,18 @@ impl Rank {
     /// Another rank of this process is in the same communicator, so the process's rank is not ours.
     pub fn share_process(&self, id: u64, shape: Shape) {
         let mut state = self.state.lock();
-        let own = identity::from_communicator(Some(shape), self.device as u32);
-        let kept = state.identity.source == identity::COMMUNICATOR;
-        let identity = Identity { rank: if kept { state.identity.rank } else { own.rank }, ..own };
-        if !kept {
+
+        let mut identity = identity::from_communicator(Some(shape), self.device as u32);
+        if state.identity.source == identity::COMMUNICATOR {
+            identity.rank = state.identity.rank;
+        } else {
             state.number_source = NumberSource::of(&identity, id, Some(shape));
         }
         self.assume(&mut state, identity);
         // The launcher's rank was no guess, so a range that was made under it needs no warning.
-        state.former_rank = state.former_rank.and(Some(state.identity.rank));
+        if state.former_rank.is_some() {
+            state.former_rank = Some(state.identity.rank);
+        }
     }
 
     fn assume(&self, state: &mut RankState, identity: Identity) {
@@ -389,7 +393,8 @@ impl Rank {
         match Claim::take(directory, &identity, matches!(self.plan().policy.ranks, Ranks::Local(_))) {
             Ok(claim) => {
                 let mut state = self.state.lock();
-                state.claim = Some(claim).filter(|_| state.identity == identity);
+                // Another thread may have renumbered the rank meanwhile.
+                state.claim = (state.identity == identity).then_some(claim);
                 true
             }
             Err(refusal) => {
@@ -429,7 +434,9 @@ impl Rank {
         }
         let snapshot = self.journal().snapshot();
         if self.is_chosen() {
-            silence::explain(&snapshot).into_iter().for_each(|reason| self.note(NoteKind::SelectorFellShort, reason));
+            for reason in silence::explain(&snapshot) {
+                self.note(NoteKind::SelectorFellShort, reason);
+            }
         } else if let (Ranks::Global(runs), 0) = (&policy.ranks, snapshot.identity.rank) {
             let largest = snapshot.comms.iter().map(|comm| comm.nranks).max();
             let world_size = snapshot.identity.world_size.or(largest).unwrap_or(1);

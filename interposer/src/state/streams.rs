@@ -85,7 +85,8 @@ impl StreamSet {
     /// Two threads may add the same stream at once. It then has two entries, which does no harm.
     pub fn add(&self, stream: DeviceStream, context: Option<Context>) {
         let key = key_of(stream);
-        let (mut table, mut next) = (&self.first[..], &self.overflow);
+        let mut table = &self.first[..];
+        let mut next = &self.overflow;
         loop {
             for entry in candidates(table, key) {
                 if entry.key.compare_exchange(0, key, Acquire, Relaxed).is_ok() {
@@ -94,7 +95,8 @@ impl StreamSet {
             }
             let entries = || (0..4 * table.len()).map(|_| StreamEntry::default()).collect();
             let larger = next.get_or_init(|| Box::new(Overflow { entries: entries(), next: OnceBox::new() }));
-            (table, next) = (&larger.entries, &larger.next);
+            table = &larger.entries;
+            next = &larger.next;
         }
     }
 
@@ -165,7 +167,8 @@ mod tests {
 
     #[test]
     fn a_context_takes_only_its_own_streams_and_those_of_unknown_context() {
-        let (streams, default) = (StreamSet::default(), DeviceStream { stream: Stream(0), device: 3 });
+        let streams = StreamSet::default();
+        let default = DeviceStream { stream: Stream(0), device: 3 };
         streams.add(stream(0), Some(Context(0x10)));
         streams.add(stream(1), Some(Context(0x20)));
         streams.add(stream(2), None);

@@ -36,7 +36,9 @@ pub struct Exclusion(());
 /// least one sees the other.
 pub fn exclude() -> Option<Exclusion> {
     EXCLUSIONS.fetch_add(1, SeqCst);
-    Some(Exclusion(())).filter(|_| CAPTURES.load(SeqCst) == 0)
+    // If a capture is under way, dropping this takes the announcement back.
+    let exclusion = Exclusion(());
+    (CAPTURES.load(SeqCst) == 0).then_some(exclusion)
 }
 
 impl Drop for Exclusion {

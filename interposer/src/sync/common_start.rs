@@ -3,6 +3,12 @@
 //! A profiler slows each launch, so the first kernel would spin for its peer, and that would be counted as work. It is
 //! therefore launched behind a host function, which returns once the last has been launched, and the others behind
 //! an event that follows that function. None of the job's threads waits (rule 4).
+//!
+//! ```text
+//! stream of rank 0   [ host function waits ....... ] [event] [ kernel 0 ]
+//! stream of rank 1                       [ waits for event ] [ kernel 1 ]
+//! host               launches kernel 0   launches kernel 1, and lets the host function return
+//! ```
 
 use std::sync::Arc;
 use std::sync::atomic::AtomicU8;
@@ -22,8 +28,11 @@ const LONGEST_HOLD: Duration = Duration::from_millis(100);
 /// A range has opened at `start`. If that is a collective with several members on this GPU, their kernels will be held.
 pub fn expect(rank: &Rank, start: &Match, context: Context) {
     let Event::Call { call, .. } = start.event else { return };
+    if !start.plan.needs.common_start || !call.op.waits_for_all() {
+        return;
+    }
     let own = comm::alive().find(|(comm, _)| comm.rank.slot == rank.slot && comm.index == call.comm);
-    let Some((own, _)) = own.filter(|_| start.plan.needs.common_start && call.op.waits_for_all()) else { return };
+    let Some((own, _)) = own else { return };
     let missing = comm::alive().filter(|(comm, _)| (comm.id, comm.device) == (own.id, own.device)).count();
     if missing > 1 {
         *rank.common_start.lock() = Some(CommonStart { context, missing, barrier: None, outcome: Arc::default() });
@@ -56,10 +65,14 @@ fn hold(outcome: &AtomicU8) {
 
 /// That kernel has been launched. Says whether it was the last, and all are now let go together.
 pub fn after_launch(rank: &Rank, driver: &Driver, context: Context) -> bool {
-    let last = rank.common_start.lock().take_if(|start| {
-        start.missing -= usize::from(start.context == context);
-        start.missing == 0
-    });
+    let mut slot = rank.common_start.lock();
+    if let Some(start) = slot.as_mut()
+        && start.context == context
+    {
+        start.missing -= 1;
+    }
+    let last = slot.take_if(|start| start.missing == 0);
+    drop(slot);
     let Some(CommonStart { barrier: Some(barrier), outcome, .. }) = last else { return false };
     driver.destroy_timer(barrier);
     outcome.compare_exchange(HOLDING, RELEASED, SeqCst, SeqCst).is_ok()
@@ -68,7 +81,7 @@ pub fn after_launch(rank: &Rank, driver: &Driver, context: Context) -> bool {
 /// The range has ended, perhaps before every kernel came.
 pub fn end(rank: &Rank, context_lives: bool) {
     let barrier = rank.common_start.lock().take().and_then(|start| start.barrier);
-    if let Some((driver, barrier)) = Driver::get().zip(barrier).filter(|_| context_lives) {
+    if context_lives && let Some((driver, barrier)) = Driver::get().zip(barrier) {
         driver.destroy_timer(barrier);
     }
 }

@@ -140,7 +140,8 @@ mod tests {
     fn can_end(ranks: &[&str], unlaunched: u64) -> bool {
         let nranks = ranks.len() as u32;
         let journal = |(rank, calls): (u32, &&str)| {
-            let (journal, mut sequences) = (Journal::in_memory(Journal::FEWEST_CALLS).unwrap(), HashMap::new());
+            let journal = Journal::in_memory(Journal::FEWEST_CALLS).unwrap();
+            let mut sequences = HashMap::new();
             let comms = [0, 1].map(|comm| journal.add_comm(comm, comm.into(), ""));
             for comm in comms {
                 journal.set_comm_shape(comm, nranks, rank);
@@ -152,8 +153,8 @@ mod tests {
                     "s" => (Op::Send, 0, Some(number)),
                     _ => (Op::Recv, 0, Some(number)),
                 };
-                let (call, sequence) =
-                    (Call { op, size: Some(4), dtype: None, comm, nranks, peer }, sequences.entry(word).or_insert(0));
+                let call = Call { op, size: Some(4), dtype: None, comm, nranks, peer };
+                let sequence = sequences.entry(word).or_insert(0);
                 journal.tally(&call);
                 journal.log_call(comms[comm as usize], &call, *sequence, &Default::default());
                 *sequence += 1;

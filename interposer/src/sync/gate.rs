@@ -61,7 +61,8 @@ pub fn is_empty() -> bool {
 }
 
 fn streams_are_idle(process: &Process) -> bool {
-    let (Some(driver), Some(_no_stream_ends)) = (Driver::get(), process.lock_queries()) else { return false };
+    let Some(driver) = Driver::get() else { return false };
+    let Some(_no_stream_ends) = process.lock_queries() else { return false };
     process.ranks().flat_map(|rank| rank.streams.all()).all(|stream| driver.is_idle(stream))
 }
 

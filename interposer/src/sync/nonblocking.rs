@@ -75,7 +75,8 @@ pub fn poll(mut forward: impl FnMut() -> NcclResult) -> NcclResult {
 }
 
 fn in_turn(forward: &mut dyn FnMut() -> NcclResult) -> NcclResult {
-    let process = Process::existing().filter(|_| !Thread::with(|thread| thread.polling.is_set()));
+    let is_our_own_poll = Thread::with(|thread| thread.polling.is_set());
+    let process = if is_our_own_poll { None } else { Process::existing() };
     let _no_query = process.and_then(|process| guard::contain(|| process.query_lock.read_recursive()));
     forward()
 }

@@ -4,6 +4,11 @@
 //! rank, whose start waits for that kernel. If it goes on to the next collective, the stop hangs in
 //! the same way. Every rank counts matches, so a sibling knows when it has got that far, and waits.
 //! Other processes are never held back.
+//!
+//! ```text
+//! chosen rank   counts match 5, opens its range, launches, closes its range
+//! sibling       counts match 5, waits ......... launches, waits .......... goes on to match 6
+//! ```
 
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
@@ -17,33 +22,45 @@ use crate::state::rank::Rank;
 /// Before a launch, waits until the chosen ranks have opened the ranges that start with it.
 #[inline]
 pub fn hold_before(batch: BatchRanks) {
-    hold(batch, Cursor::has_yet_to_open, true);
+    hold(batch, Moment::BeforeLaunch);
 }
 
 /// After a launch, waits until the chosen ranks have closed the ranges that end with it.
 #[inline]
 pub fn hold_after(batch: BatchRanks) {
-    hold(batch, Cursor::has_yet_to_close, false);
+    hold(batch, Moment::AfterLaunch);
 }
 
+#[derive(Clone, Copy, PartialEq)]
+enum Moment {
+    BeforeLaunch,
+    AfterLaunch,
+}
+
+/// Holds this thread for as long as a chosen rank of another thread lags behind one of the ranks in `batch`.
 #[inline]
-fn hold(batch: BatchRanks, is_due: fn(&Cursor, &Cursor) -> bool, is_before_launch: bool) {
+fn hold(batch: BatchRanks, moment: Moment) {
     if !switches::gate_in_use() {
         return;
     }
+    let is_due = match moment {
+        Moment::BeforeLaunch => Cursor::has_yet_to_open,
+        Moment::AfterLaunch => Cursor::has_yet_to_close,
+    };
     for rank in process::ranks_in(batch) {
         if !rank.process.has_several_ranks() || rank.out_of_step.load(Relaxed) {
             continue;
         }
-        let leaders = || rank.process.ranks().filter(|leader| leader.is_chosen() && !batch.contains(leader.slot));
-        let lags = |leader: &&Rank| {
-            leader.plan().cursors.iter().zip(&rank.plan().cursors).any(|(theirs, ours)| is_due(theirs, ours))
+        let lags = |chosen: &&Rank| {
+            chosen.plan().cursors.iter().zip(&rank.plan().cursors).any(|(theirs, ours)| is_due(theirs, ours))
         };
-        if leaders().any(|leader| lags(&leader)) {
-            let held = &rank.process.held_before_launch;
-            held.fetch_add(is_before_launch.into(), Relaxed);
-            scopeguard::defer!(held.fetch_sub(is_before_launch.into(), Relaxed););
-            guard::contain(|| wait(rank, || !leaders().filter(lags).any(|leader| leader.shares_a_comm_with(rank))));
+        let lagging =
+            || rank.process.ranks().filter(|other| other.is_chosen() && !batch.contains(other.slot)).filter(lags);
+        if lagging().next().is_some() {
+            let unlaunched = usize::from(moment == Moment::BeforeLaunch);
+            rank.process.held_before_launch.fetch_add(unlaunched, Relaxed);
+            scopeguard::defer!(rank.process.held_before_launch.fetch_sub(unlaunched, Relaxed););
+            guard::contain(|| wait(rank, || !lagging().any(|chosen| chosen.shares_a_comm_with(rank))));
         }
     }
 }

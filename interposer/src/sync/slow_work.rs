@@ -27,18 +27,18 @@ const MOST_JOURNALS: usize = 256;
 pub struct Unlaunched {
     calls: u64,
     /// The rank's count of calls when the wait began. While that holds, they are its latest.
-    of: u64,
+    logged_then: u64,
 }
 
 impl Unlaunched {
     pub fn latest(rank: &Rank, calls: u64) -> Unlaunched {
-        Unlaunched { calls, of: rank.journal().logged_calls() }
+        Unlaunched { calls, logged_then: rank.journal().logged_calls() }
     }
 
     /// Whether the journals can tell all unlaunched calls of the process. A sibling's are not known, and it has some
     /// while it is held before a launch, or may have if it shares the waiting thread's batch.
     fn is_all(self, rank: &Rank) -> bool {
-        let is_exact = self.of == rank.journal().logged_calls() && !rank.process.has_several_ranks();
+        let is_exact = self.logged_then == rank.journal().logged_calls() && !rank.process.has_several_ranks();
         rank.process.held_before_launch.load(Relaxed) == 0 && (self.calls == 0 || is_exact)
     }
 }
@@ -46,7 +46,8 @@ impl Unlaunched {
 /// Goes on with a wait for the gate that has lasted `waited`, for as long as the work is known to be merely slow, and
 /// no thread is kept from beginning a capture.
 pub fn keep_waiting(rank: &Rank, unlaunched: Unlaunched, waited: Duration) -> Option<GateClosed> {
-    let (process, began) = (rank.process, Instant::now());
+    let process = rank.process;
+    let began = Instant::now();
     process.slow_waits.fetch_add(1, Relaxed);
     scopeguard::defer!(process.slow_waits.fetch_sub(1, Relaxed););
     while began.elapsed() < LONGEST && !capture::any() && unlaunched.is_all(rank) && can_end(rank, unlaunched.calls) {
@@ -63,9 +64,10 @@ pub fn keep_waiting(rank: &Rank, unlaunched: Unlaunched, waited: Duration) -> Op
 }
 
 fn can_end(rank: &Rank, unlaunched: u64) -> bool {
-    let Some(directory) = rank.process.settings.directory.as_deref().filter(|_| rank.store.shared) else {
+    let Some(directory) = &rank.process.settings.directory else { return false };
+    if !rank.store.shared {
         return false;
-    };
+    }
     let own: Vec<_> = rank.process.ranks().map(|rank| rank.journal().snapshot()).collect();
     let others = journals_of_others(directory);
     let mut members: Vec<_> =

@@ -34,8 +34,8 @@ pub fn length(path: &Path) -> io::Result<u64> {
 
 /// Writes a file by rename, so that no reader sees a part of it. It fails before the file is larger than `most_bytes`.
 pub fn write_json(path: &Path, content: &impl Serialize, most_bytes: u64) -> io::Result<()> {
-    let (partial, bytes) =
-        (path.with_extension(format!("{}.partial", std::process::id())), serde_json::to_vec(content)?);
+    let partial = path.with_extension(format!("{}.partial", std::process::id()));
+    let bytes = serde_json::to_vec(content)?;
     if bytes.len() as u64 > most_bytes {
         return Err(io::ErrorKind::FileTooLarge.into());
     }

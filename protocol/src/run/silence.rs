@@ -17,7 +17,8 @@ pub fn explain(journal: &Snapshot) -> Vec<String> {
     let mut reasons = Vec::new();
     for progress in &journal.selectors {
         let Ok(selection) = progress.selector.parse::<Selection>() else { continue };
-        let (text, selector) = (&progress.selector, &selection.selectors()[0]);
+        let text = &progress.selector;
+        let selector = &selection.selectors()[0];
         if progress.ranges >= selector.count.unwrap_or(1) {
             continue;
         }
@@ -37,7 +38,8 @@ pub fn explain(journal: &Snapshot) -> Vec<String> {
         } else if progress.ranges == 0 {
             format!("`{text}` matched {matches} on rank {rank}, but none of them could be given a range")
         } else {
-            let (made, wanted) = (progress.ranges, selector.count.unwrap_or(1));
+            let made = progress.ranges;
+            let wanted = selector.count.unwrap_or(1);
             format!("`{text}` made only {made} of {wanted} ranges on rank {rank}, where it matched {matches}")
         });
     }
@@ -78,15 +80,16 @@ fn why_no_call_matched(journal: &Snapshot, selector: &Selector) -> String {
         return format!("the calls that its other terms match came from {}", some_of(sites));
     }
     let ran = |op: Op| journal.tallies.iter().any(|tally| tally.call.op == op);
-    let advice = match () {
-        () if selector.names(Op::AllToAll) && ran(Op::Send) && ran(Op::Recv) => match has_exchanges(journal) {
-            true => {
-                ". Its sends and receives were exchanges, which is how PyTorch does an uneven all-to-all: use op=alltoallv"
-            }
-            false => ". PyTorch can do an all-to-all as a group of sends and receives, which op=alltoallv matches",
-        },
-        () if selector.names(Op::AllToAllV) && ran(Op::AllToAll) => ". An even all-to-all is op=alltoall",
-        () => "",
+    let advice = if selector.names(Op::AllToAll) && ran(Op::Send) && ran(Op::Recv) {
+        if has_exchanges(journal) {
+            ". Its sends and receives were exchanges, which is how PyTorch does an uneven all-to-all: use op=alltoallv"
+        } else {
+            ". PyTorch can do an all-to-all as a group of sends and receives, which op=alltoallv matches"
+        }
+    } else if selector.names(Op::AllToAllV) && ran(Op::AllToAll) {
+        ". An even all-to-all is op=alltoall"
+    } else {
+        ""
     };
     calls_seen(journal) + advice
 }

@@ -158,7 +158,8 @@ pub struct WindowLaunch {
 pub fn read(path: &Path, visit: &mut dyn FnMut(&Header, &[LaunchKind], Sample)) -> io::Result<()> {
     crate::run::files::length(path)?;
     let mut file = BufReader::with_capacity(128 << 10, std::fs::File::open(path)?);
-    let (mut line, mut kinds) = (Vec::new(), Vec::<LaunchKind>::new());
+    let mut line = Vec::new();
+    let mut kinds = Vec::<LaunchKind>::new();
     let mut header: Option<Header> = None;
     for _ in 0..MOST_LINES {
         if (&mut file).take(LONGEST_LINE).read_until(b'\n', &mut line)? as u64 == LONGEST_LINE {
@@ -175,9 +176,11 @@ pub fn read(path: &Path, visit: &mut dyn FnMut(&Header, &[LaunchKind], Sample)) 
             Some(header) => {
                 let sample: Sample = serde_json::from_slice(&line)?;
                 let mut parts = sample.extra.iter().flat_map(|extra| &extra.parts);
-                let kind = kinds.get(sample.kind as usize).filter(|_| parts.all(|it| (it.kind as usize) < kinds.len()));
-                let kind =
-                    kind.ok_or_else(|| io::Error::other("a sample is of a kind that the file has not described"))?;
+                let is_described = |sample: &Sample| (sample.kind as usize) < kinds.len();
+                if !is_described(&sample) || !parts.all(is_described) {
+                    return Err(io::Error::other("a sample is of a kind that the file has not described"));
+                }
+                let kind = &kinds[sample.kind as usize];
                 visit(header, &kinds, Sample { size: sample.size.or(kind.call.size), ..sample });
             }
         }

@@ -2,6 +2,7 @@
 //!
 //! Every rank marks its own matches in its journal, for as long as a chosen peer on the node is collecting.
 
+use std::collections::HashSet;
 use std::path::PathBuf;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU64};
@@ -60,13 +61,19 @@ impl Arrivals {
 
     /// The batch of `meeting` is about to be launched on `place`.
     pub fn mark(&self, rank: &Rank, plan: &Plan, thread: &Thread, meeting: Meeting, place: DeviceStream) {
-        let (journal, now) = (rank.journal(), clock::now());
-        if self.plan.swap(plan.generation() + 1, Relaxed) != plan.generation() + 1 {
+        let journal = rank.journal();
+        let now = clock::now();
+        let stamp = plan.generation() + 1;
+        let is_new_plan = self.plan.swap(stamp, Relaxed) != stamp;
+        if is_new_plan {
             self.first_mark.store(now, Relaxed);
             self.is_unneeded.store(false, Relaxed);
         }
         self.has_new_marks.store(true, Relaxed);
-        let Some(driver) = Driver::get().filter(|_| rank.store.shared && !capture::any()) else { return };
+        if !rank.store.shared || capture::any() {
+            return;
+        }
+        let Some(driver) = Driver::get() else { return };
         thread.in_driver.during(|| {
             let Some(context) = driver.context_at(place) else { return };
             if driver.beside_captures(|| driver.is_idle(place)) {
@@ -84,7 +91,7 @@ impl Arrivals {
             && self.has_new_marks.swap(false, Relaxed)
         {
             let plan = self.plan.load(Relaxed);
-            let is_read = neighbours(rank).iter().any(|(_, journal)| journal.chosen && !journal.has_collected);
+            let is_read = neighbours(rank).iter().any(|it| it.journal.chosen && !it.journal.has_collected);
             if self.plan.load(Relaxed) == plan {
                 self.is_unneeded.store(!is_read, Relaxed);
             }
@@ -92,12 +99,25 @@ impl Arrivals {
     }
 }
 
-/// The ranks on this node that share a communicator with `rank`, itself included, each with its mapped file.
-pub fn neighbours(rank: &Rank) -> Vec<(PathBuf, Snapshot)> {
-    let read = |file: PathBuf| Some((journal::read_with(&file, Calls::None).ok()?, file));
-    let all: Vec<_> = rank.store.neighbours().into_iter().filter_map(read).collect();
-    let own = all.iter().filter(|(_, file)| Some(&**file) == rank.store.file()).flat_map(|(journal, _)| &journal.comms);
-    let ids: std::collections::HashSet<_> = own.map(|comm| comm.id).collect();
-    let shares = |(journal, _): &(Snapshot, PathBuf)| journal.comms.iter().any(|comm| ids.contains(&comm.id));
-    all.into_iter().filter(shares).map(|(journal, file)| (file, journal)).collect()
+/// A rank on this node, as its journal shows it.
+pub struct Neighbour {
+    /// The file that the rank has mapped, and so keeps up to date.
+    pub file: PathBuf,
+    pub journal: Snapshot,
+}
+
+impl Neighbour {
+    pub fn is(&self, rank: &Rank) -> bool {
+        Some(&*self.file) == rank.store.file()
+    }
+}
+
+/// Returns the ranks on this node that share a communicator with `rank`, including `rank` itself.
+pub fn neighbours(rank: &Rank) -> Vec<Neighbour> {
+    let read = |file: PathBuf| Some(Neighbour { journal: journal::read_with(&file, Calls::None).ok()?, file });
+    let mut all: Vec<_> = rank.store.neighbours().into_iter().filter_map(read).collect();
+    let own_comms = all.iter().filter(|neighbour| neighbour.is(rank)).flat_map(|own| &own.journal.comms);
+    let own_ids: HashSet<_> = own_comms.map(|comm| comm.id).collect();
+    all.retain(|neighbour| neighbour.journal.comms.iter().any(|comm| own_ids.contains(&comm.id)));
+    all
 }

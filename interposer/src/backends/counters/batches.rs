@@ -5,6 +5,13 @@ use rangeshim_timeline::operations::Operation;
 
 use super::work::{CallSums, Fit, WorkPattern};
 
+/// Whether all calls of a batch have the same sizes in every step.
+#[derive(Clone, Copy, PartialEq)]
+pub enum BatchSizes {
+    Fixed,
+    Varying,
+}
+
 struct StepBatch {
     calls: Vec<Call>,
     sums: CallSums,
@@ -20,7 +27,8 @@ impl StepBatches {
     /// `operations` are one step's, and `is_fixed` tells whether a call has its size in every step.
     pub fn of(operations: &[Operation], is_fixed: impl Fn(&Call) -> bool) -> StepBatches {
         let batch = |group: &[Operation]| {
-            let (calls, mut sums) = (Vec::from_iter(group.iter().map(|it| it.call)), CallSums::default());
+            let calls = Vec::from_iter(group.iter().map(|it| it.call));
+            let mut sums = CallSums::default();
             calls.iter().for_each(|call| sums.add_call(call));
             StepBatch { is_fixed: calls.iter().all(&is_fixed), calls, sums }
         };
@@ -37,11 +45,13 @@ impl StepBatches {
         if varying.is_empty() { fixed.len() as u64 } else { varying.len() as u64 }
     }
 
-    /// Whether all sizes of such a batch are the same in every step, if the step has one.
-    pub fn is_fixed(&self, sums: CallSums) -> Option<bool> {
-        let is_it = |batch: &&StepBatch| {
-            if batch.is_fixed { batch.sums.sized == sums.sized } else { batch.sums.shape == sums.shape }
-        };
-        self.0.iter().filter(is_it).map(|batch| batch.is_fixed).max()
+    /// Tells whether the step's batch with these `sums` has the same sizes in every step. Returns `None` if the step has no
+    /// such batch.
+    pub fn sizes_of(&self, sums: CallSums) -> Option<BatchSizes> {
+        if self.0.iter().any(|batch| batch.is_fixed && batch.sums.sized == sums.sized) {
+            return Some(BatchSizes::Fixed);
+        }
+        let varies = self.0.iter().any(|batch| !batch.is_fixed && batch.sums.shape == sums.shape);
+        varies.then_some(BatchSizes::Varying)
     }
 }

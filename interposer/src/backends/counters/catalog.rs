@@ -1,4 +1,19 @@
-//! The series of a rank's step, as its own journal shows them so far.
+//! The series of a rank's step, as its own journal shows them so far. Readings learn from this which calls recur, and
+//! whether a call's size varies.
+//!
+//! ```text
+//! start-up   broadcast 8
+//! step 1     allgather 64   allreduce 1037   allgather 64   reduce 4
+//! step 2     allgather 64   allreduce 1148   allgather 64   reduce 4
+//! step 3     allgather 64   allreduce 1333   allgather 64   reduce 4
+//!
+//! entry         sizes            a step
+//! allgather     64               2
+//! reduce        4                1
+//! allreduce     1037 to 1333     1
+//! ```
+//!
+//! The broadcast gets no entry, because its size is fixed and it is no part of the step.
 
 use std::time::{Duration, Instant};
 
@@ -62,16 +77,26 @@ impl Catalog {
         self.calls_read += snapshot.recent.len() as u64;
         self.history.extend(snapshot);
         self.history.judge(Patience::USUAL, now);
-        let timeline = self.history.latest_timeline();
-        let is_current = timeline.step.as_ref().is_some_and(|step| step.is_current);
+        let has_changed = self.follow(&self.history.latest_timeline());
+        self.read = Some((now, now.elapsed()));
+        has_changed
+    }
+
+    /// Takes the entries and the batches from `timeline`, and returns whether the entries have changed.
+    fn follow(&mut self, timeline: &Timeline) -> bool {
+        let current_step = timeline.step.as_ref().filter(|step| step.is_current);
         // A step that an evaluation has interrupted stays as it was.
-        let entries = (is_current || !self.has_step()).then(|| entries_of(&timeline));
-        if let Some((entries, step)) = entries.as_ref().zip(timeline.step.as_ref().filter(|_| is_current)) {
-            let is_fixed = |call: &Call| series_of(entries, call).is_some_and(|entry| entry.band.is_none());
+        if current_step.is_none() && self.has_step() {
+            return false;
+        }
+        let entries = entries_of(timeline);
+        if let Some(step) = current_step {
+            let is_fixed = |call: &Call| series_of(&entries, call).is_some_and(|entry| entry.band.is_none());
             self.batches = StepBatches::of(latest_step(&timeline.operations, step), is_fixed);
         }
-        self.read = Some((now, now.elapsed()));
-        entries.is_some_and(|entries| std::mem::replace(&mut self.entries, entries) != self.entries)
+        let has_changed = entries != self.entries;
+        self.entries = entries;
+        has_changed
     }
 
     pub fn has_step(&self) -> bool {
@@ -80,7 +105,10 @@ impl Catalog {
 
     /// The calls of one step, once that is sure.
     pub fn settled_step(&self) -> Option<u64> {
-        let latest = self.history.current.as_ref().filter(|_| self.history.is_settled)?.calls.last()?;
+        if !self.history.is_settled {
+            return None;
+        }
+        let latest = self.history.current.as_ref()?.calls.last()?;
         Some(latest.end - latest.start)
     }
 
@@ -91,10 +119,12 @@ impl Catalog {
     /// How often the work of a reading comes in a step, if that can be told.
     pub fn per_step(&self, pattern: &WorkPattern) -> Option<u64> {
         let calls = self.series_of(&pattern.first.call()?).map_or(0, |entry| entry.per_step);
-        match self.batches.count(pattern).min(calls) {
-            0 => (calls == 0 || pattern.first.is_one_operation()).then_some(calls),
-            batches => Some(batches),
+        let batches = self.batches.count(pattern).min(calls);
+        if batches != 0 {
+            return Some(batches);
         }
+        // Graphs and exchanges are not among the step's batches. The count of calls serves only if the batch is one operation.
+        (calls == 0 || pattern.first.is_one_operation()).then_some(calls)
     }
 }
 
@@ -126,7 +156,8 @@ fn entries_of(Timeline { operations, step, series }: &Timeline) -> Vec<SeriesEnt
         Some(SeriesEntry { call: latest(series)?, band: None, per_step: per_step(series), misses_needed: u64::MAX })
     }));
     let varying_entry = |series: &Series| {
-        let (call, members) = (latest(series)?, series.members.iter().map(|at| &operations[*at]));
+        let call = latest(series)?;
+        let members = series.members.iter().map(|at| &operations[*at]);
         let sizes = members.clone().filter_map(|operation| operation.call.size);
         let fixed =
             entries.iter().filter(|it| without_size(&it.call) == without_size(&call)).filter_map(|it| it.call.size);
@@ -134,11 +165,14 @@ fn entries_of(Timeline { operations, step, series }: &Timeline) -> Vec<SeriesEnt
             seen: SizeBand { least: sizes.clone().min()?, greatest: sizes.max()? },
             fixed: fixed.collect(),
         };
-        let misses_needed = match step.filter(|_| per_step(series) != 0) {
-            _ if members.clone().any(|operation| operation.is_uneven) => 0,
-            Some(step) if step.is_weak => MISSES_IN_A_WEAK_STEP,
-            Some(_) => 0,
-            None => MISSES_IN_NO_STEP,
+        let misses_needed = if members.clone().any(|operation| operation.is_uneven) {
+            0
+        } else if per_step(series) == 0 {
+            MISSES_IN_NO_STEP
+        } else if step.is_some_and(|step| step.is_weak) {
+            MISSES_IN_A_WEAK_STEP
+        } else {
+            0
         };
         Some(SeriesEntry { call, band: Some(band), per_step: per_step(series), misses_needed })
     };

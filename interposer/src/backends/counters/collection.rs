@@ -86,7 +86,9 @@ impl Collection {
             self.gpu = claim.map(|claim| GpuCounters::new(opening.context, claim, lease));
         }
         if self.gpu.is_none() {
-            if !std::mem::replace(&mut self.readings.all[at].reading.took_turns, true) {
+            // Another rank has this GPU's counters. The reading says so, once, and waits for a later match.
+            if !self.readings.all[at].reading.took_turns {
+                self.readings.all[at].reading.took_turns = true;
                 self.readings.save(rank, at);
             }
             return Err(Refusal::Declined);
@@ -98,9 +100,10 @@ impl Collection {
     }
 
     pub fn begin_pass(&mut self, rank: &Rank, opening: &Opening, recorder: &PassRecorder) -> Result<(), Refusal> {
-        let (began, mut next) = (Instant::now(), self.next.take().ok_or(Refusal::Declined)?);
+        let began = Instant::now();
+        let mut next = self.next.take().ok_or(Refusal::Declined)?;
         self.readings.note_pass(rank, next.reading);
-        let meeting = next.candidate.meeting.filter(|_| opening.start.cursor.selector.span == 1);
+        let meeting = if opening.start.cursor.selector.span == 1 { next.candidate.meeting } else { None };
         let peers = self.members.peers(rank, meeting);
         peers.set_launch(PassLaunch::Held);
         let begun = opening.driver.within(opening.context, || {
@@ -118,7 +121,8 @@ impl Collection {
             }
             return Err(Refusal::Declined);
         }
-        (next.peers, next.opening_took) = (Some(peers), began.elapsed());
+        next.peers = Some(peers);
+        next.opening_took = began.elapsed();
         self.next = Some(next);
         Ok(())
     }
@@ -158,7 +162,9 @@ impl Collection {
         let at = next.reading;
         let outcome = closing.driver.within(context, || self.stop_counting(rank, next, closing, recording));
         // The result is saved only once the counters are free, so that whoever reads it can have them.
-        self.gpu.take_if(|_| outcome.is_err() || !self.readings.any_under_way());
+        if outcome.is_err() || !self.readings.any_under_way() {
+            self.release_gpu();
+        }
         match outcome {
             Ok(()) => self.readings.record(rank, at),
             Err(error) => self.fail(rank, &error),
@@ -179,8 +185,8 @@ impl Collection {
         };
         let skew_ns = closing.flags.has(Flags::SIBLINGS).then_some(closing.skew_ns);
         let judged = next.peers.map(|peers| self.members.judge(rank, peers, recording.launched, skew_ns));
-        let (PeerWait { wait_ns, late_peer, was_too_early }, calls) =
-            (judged.unwrap_or_default(), recording.sums.since(next.candidate.sums_before));
+        let PeerWait { wait_ns, late_peer, was_too_early } = judged.unwrap_or_default();
+        let calls = recording.sums.since(next.candidate.sums_before);
         let pass = Pass {
             occurrence: next.range.occurrence,
             time_ns: recording.time_ns(closing.driver),
@@ -210,13 +216,16 @@ impl Collection {
 
     /// Releases the counters, and fails the readings that are under way.
     pub fn abandon(&mut self, rank: &Rank, because: &Failure) {
-        (self.gpu, self.next) = (None, None);
+        self.gpu = None;
+        self.next = None;
         self.readings.fail_all(rank, because);
     }
 
     /// [`Collection::abandon`] after the context of its passes has ended.
     pub fn abandon_without_context(&mut self, rank: &Rank, because: &Failure) {
-        self.gpu.iter_mut().for_each(GpuCounters::forget_session);
+        if let Some(gpu) = &mut self.gpu {
+            gpu.forget_session();
+        }
         self.abandon(rank, because);
     }
 

@@ -1,4 +1,14 @@
 //! Decides, under `--each`, which matches begin a reading, and when there are no more to come.
+//!
+//! A call begins a reading once the catalog shows that it is part of the step. The plan ends two whole steps after the last
+//! match that any reading wanted. With a step of two calls, A and B, and metrics that need two passes:
+//!
+//! ```text
+//! steps 1-3   A B   no step is known yet, so no reading begins
+//! step 4      A B   each begins a reading, and gives it its first pass
+//! step 5      A B   both readings are complete
+//! steps 6-7   A B   no match is wanted, so the plan ends, as soon as the step is sure
+//! ```
 
 use std::collections::HashSet;
 use std::time::{Duration, Instant};
@@ -21,8 +31,10 @@ const LULL: Duration = Duration::from_secs(5);
 
 pub struct EachProgress {
     seen_kernels: HashSet<u64>,
-    /// The time of the latest match that a reading wanted, and the rank's calls by then.
-    wanted: (Instant, u64),
+    /// When the latest match that a reading wanted came.
+    wanted_at: Instant,
+    /// How many calls the rank had made by then.
+    calls_when_wanted: u64,
     matched: Instant,
     /// The rank's calls when the background thread last looked.
     calls_seen: u64,
@@ -32,7 +44,8 @@ impl EachProgress {
     pub fn new() -> EachProgress {
         EachProgress {
             seen_kernels: HashSet::new(),
-            wanted: (Instant::now(), 0),
+            wanted_at: Instant::now(),
+            calls_when_wanted: 0,
             matched: Instant::now(),
             calls_seen: 0,
         }
@@ -50,7 +63,8 @@ impl EachProgress {
     }
 
     pub fn note_wanted(&mut self, calls: u64) {
-        self.wanted = (Instant::now(), calls);
+        self.wanted_at = Instant::now();
+        self.calls_when_wanted = calls;
     }
 
     /// The pattern of a new reading for `work`, which fits none of the present ones. `None` if it may never come again:
@@ -72,11 +86,10 @@ impl EachProgress {
 
     /// Whether two whole steps have passed in which no match was wanted. `calls` are the rank's so far.
     pub fn is_over(&self, catalog: &Catalog, calls: u64, has_readings: bool) -> bool {
-        let (when, calls_then) = self.wanted;
         match catalog.settled_step() {
-            Some(step) => calls.saturating_sub(calls_then) >= 2 * step,
-            None if has_readings && !catalog.has_step() => when.elapsed() > QUIET,
-            None => when.elapsed() > LIMIT,
+            Some(step) => calls.saturating_sub(self.calls_when_wanted) >= 2 * step,
+            None if has_readings && !catalog.has_step() => self.wanted_at.elapsed() > QUIET,
+            None => self.wanted_at.elapsed() > LIMIT,
         }
     }
 }
@@ -84,7 +97,8 @@ impl EachProgress {
 /// Brings readings into line with a catalog that has changed. Those that were begun on a wrong guess are withdrawn, and
 /// the places of the others that have changed are returned.
 pub fn reconcile(readings: &mut Vec<OwnReading>, catalog: &Catalog) -> Vec<usize> {
-    let (mut kept, mut changed) = (Vec::<OwnReading>::new(), Vec::new());
+    let mut kept = Vec::<OwnReading>::new();
+    let mut changed = Vec::new();
     for mut own in readings.drain(..) {
         let Some(call) = own.pattern.first.call() else {
             kept.push(own);
@@ -92,16 +106,20 @@ pub fn reconcile(readings: &mut Vec<OwnReading>, catalog: &Catalog) -> Vec<usize
         };
         let entry = catalog.series_of(&call).filter(|entry| entry.per_step != 0);
         let is_twin = |earlier: &OwnReading| earlier.pattern.fit(&own.pattern.first) == Fit::Same;
-        if entry.is_some_and(|entry| entry.band.is_some() != own.pattern.band.is_some()) || kept.iter().any(is_twin) {
+        let has_guessed_wrong = entry.is_some_and(|entry| entry.band.is_some() != own.pattern.band.is_some());
+        if has_guessed_wrong || kept.iter().any(is_twin) {
             own.withdraw();
             continue;
         }
         if let Some(entry) = entry {
             own.pattern.band.clone_from(&entry.band);
         }
-        let (series, known) = (&mut own.reading.series, (catalog.per_step(&own.pattern), own.pattern.sizes()));
-        if (series.per_step, series.sizes) != known {
-            (series.per_step, series.sizes) = known;
+        let per_step = catalog.per_step(&own.pattern);
+        let sizes = own.pattern.sizes();
+        let series = &mut own.reading.series;
+        if series.per_step != per_step || series.sizes != sizes {
+            series.per_step = per_step;
+            series.sizes = sizes;
             changed.push(kept.len());
         }
         kept.push(own);

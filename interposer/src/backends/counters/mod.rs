@@ -112,7 +112,9 @@ impl Counters {
 
     /// Runs `work` unless a pass is open or another thread has the collection.
     fn between_passes(&self, rank: &Rank, work: impl FnOnce(&mut Option<Collection>)) {
-        if let Some(mut slot) = self.collection.try_lock().filter(|_| !rank.range.is_engaged()) {
+        if let Some(mut slot) = self.collection.try_lock()
+            && !rank.range.is_engaged()
+        {
             work(&mut slot);
         }
     }

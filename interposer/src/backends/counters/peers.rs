@@ -1,6 +1,13 @@
 //! Lets a pass begin only once its peers have arrived, and tells afterwards whether it waited for one.
 //!
-//! A kernel that comes first spins until the last member has arrived, and its counts include that.
+//! A kernel that comes first spins until the last member has arrived, and its counts include that. So each rank writes in
+//! its journal when its stream reaches the operation, and a rank that takes a pass reads its peers' journals:
+//!
+//! ```text
+//! time      0                     3 ms                3.1 ms
+//! rank 0    ready, holds launch   starts its counters, launches      wait_ns: 0, late_peer: rank 1, by 3 ms
+//! rank 1                          ready, launches
+//! ```
 
 use std::collections::HashMap;
 use std::fs::File;
@@ -9,7 +16,7 @@ use std::time::{Duration, Instant};
 
 use rangeshim_protocol::journal::{Arrival, Journal, PassLaunch};
 
-use super::arrivals::{self, Meeting};
+use super::arrivals::{self, Meeting, Neighbour};
 use crate::base::{clock, wait};
 use crate::state::rank::Rank;
 
@@ -31,10 +38,24 @@ enum PeerPlace {
     OtherGpu,
 }
 
+/// Another member of a communicator, on this node.
+struct NodePeer<J> {
+    rank: u32,
+    place: PeerPlace,
+    /// What tells of the peer's arrival: the path of its journal, then that file when it is open, then what was read there.
+    evidence: J,
+}
+
+impl<J> NodePeer<J> {
+    fn with<K>(&self, evidence: K) -> NodePeer<K> {
+        NodePeer { rank: self.rank, place: self.place, evidence }
+    }
+}
+
 /// The other members of a communicator that are on this node.
 #[derive(Default)]
 struct NodeMembers {
-    found: Vec<(u32, PeerPlace, PathBuf)>,
+    found: Vec<NodePeer<PathBuf>>,
     searched: Option<Instant>,
     /// Whether a pass with them has ended.
     have_met: bool,
@@ -47,7 +68,8 @@ impl NodeMembers {
     }
 
     fn search(&mut self, rank: &Rank, meeting: Meeting) {
-        (self.found, self.searched) = (members_on_node(rank, meeting.comm_id()), Some(Instant::now()));
+        self.found = members_on_node(rank, meeting.comm_id());
+        self.searched = Some(Instant::now());
     }
 }
 
@@ -58,7 +80,8 @@ pub struct MemberTable(HashMap<u64, NodeMembers>);
 impl MemberTable {
     /// The peers of a pass. Without a `meeting`, none of them can be seen.
     pub fn peers(&mut self, rank: &Rank, meeting: Option<Meeting>) -> Peers {
-        let (journal, began) = (rank.journal(), clock::now());
+        let journal = rank.journal();
+        let began = clock::now();
         let mut peers =
             Peers { journal, meeting, began, own: None, seen: Vec::new(), is_whole: false, is_patient: false };
         let Some(meeting) = meeting else { return peers };
@@ -82,28 +105,34 @@ impl MemberTable {
             members.search(rank, meeting);
             peers.see(members, meeting);
         }
-        let arrivals = Vec::from_iter(
-            peers.seen.iter().map(|(rank, place, file)| (*rank, *place, Arrival::read(file, meeting.operation))),
-        );
-        let all_showed = arrivals.iter().all(|(_, place, arrival)| *place == PeerPlace::Sibling || arrival.is_some());
+        let arrivals =
+            Vec::from_iter(peers.seen.iter().map(|peer| peer.with(Arrival::read(&peer.evidence, meeting.operation))));
+        let all_showed = arrivals.iter().all(|peer| peer.place == PeerPlace::Sibling || peer.evidence.is_some());
         members.vain_waits = if all_showed { 0 } else { members.vain_waits.saturating_add(1) };
         let ready = peers.own.as_ref().and_then(|file| Arrival::read(file, meeting.operation)).map(|own| own.ready);
         PeerWait::of(OwnTimes { ready, launched, skew_ns }, &arrivals, peers.is_whole)
     }
 }
 
-fn members_on_node(rank: &Rank, comm_id: u64) -> Vec<(u32, PeerPlace, PathBuf)> {
-    let (own, others): (Vec<_>, Vec<_>) =
-        arrivals::neighbours(rank).into_iter().partition(|(file, _)| Some(&**file) == rank.store.file());
-    let gpu = own.first().and_then(|(_, journal)| journal.gpu);
-    let members = others.into_iter().filter(|(_, journal)| journal.comms.iter().any(|comm| comm.id == comm_id));
+/// Finds the other members of the communicator `comm_id` among the journals of this node.
+fn members_on_node(rank: &Rank, comm_id: u64) -> Vec<NodePeer<PathBuf>> {
+    let (own, others): (Vec<_>, Vec<_>) = arrivals::neighbours(rank).into_iter().partition(|it| it.is(rank));
+    let own_gpu = own.first().and_then(|own| own.journal.gpu);
+    let mut members = Vec::new();
+    for Neighbour { file, journal } in others {
+        if !journal.comms.iter().any(|comm| comm.id == comm_id) {
+            continue;
+        }
+        let place = if journal.origin.pid == std::process::id() {
+            PeerPlace::Sibling
+        } else if journal.gpu == own_gpu {
+            PeerPlace::SameGpu
+        } else {
+            PeerPlace::OtherGpu
+        };
+        members.push(NodePeer { rank: journal.identity.rank, place, evidence: file });
+    }
     members
-        .map(|(file, journal)| match () {
-            () if journal.origin.pid == std::process::id() => (journal.identity.rank, PeerPlace::Sibling, file),
-            () if journal.gpu == gpu => (journal.identity.rank, PeerPlace::SameGpu, file),
-            () => (journal.identity.rank, PeerPlace::OtherGpu, file),
-        })
-        .collect()
 }
 
 /// The peers of one pass.
@@ -112,7 +141,7 @@ pub struct Peers {
     meeting: Option<Meeting>,
     began: u64,
     own: Option<File>,
-    seen: Vec<(u32, PeerPlace, File)>,
+    seen: Vec<NodePeer<File>>,
     /// Whether those are all of them.
     is_whole: bool,
     is_patient: bool,
@@ -120,7 +149,7 @@ pub struct Peers {
 
 impl Peers {
     fn see(&mut self, members: &NodeMembers, meeting: Meeting) {
-        let open = |(rank, place, file): &(u32, PeerPlace, PathBuf)| Some((*rank, *place, File::open(file).ok()?));
+        let open = |peer: &NodePeer<PathBuf>| Some(peer.with(File::open(&peer.evidence).ok()?));
         self.seen = members.found.iter().filter_map(open).collect();
         self.is_whole = self.seen.len() == meeting.others();
     }
@@ -131,18 +160,23 @@ impl Peers {
         }
     }
 
-    fn in_other_processes(&self) -> impl Iterator<Item = (PeerPlace, Option<Arrival>)> {
-        let others = self.seen.iter().filter(|(_, place, _)| *place != PeerPlace::Sibling);
-        others.filter_map(|(_, place, file)| Some((*place, Arrival::read(file, self.meeting?.operation))))
+    /// Reads the arrivals of the peers that are in other processes, as they are now.
+    fn in_other_processes(&self) -> impl Iterator<Item = NodePeer<Option<Arrival>>> {
+        let others = self.seen.iter().filter(|peer| peer.place != PeerPlace::Sibling);
+        others.filter_map(|peer| Some(peer.with(Arrival::read(&peer.evidence, self.meeting?.operation))))
     }
 
-    /// Before the counters start.
+    /// Before the counters start, waits for the peers to arrive. A peer that shares this GPU still needs its turn there, and
+    /// one that was not seen may still be on its way, so those get a head start.
     pub fn await_arrival(&self) {
         let patience = if self.is_patient { PATIENCE } else { Duration::ZERO };
-        let have_arrived = wait::until(patience, || self.in_other_processes().all(|(_, arrival)| arrival.is_some()));
-        let sharing = self.in_other_processes().filter(|(place, _)| *place == PeerPlace::SameGpu);
-        let latest = sharing.filter_map(|(_, arrival)| Some(arrival?.ready));
-        if let Some(from) = latest.chain((!have_arrived || !self.is_whole).then_some(self.began)).max() {
+        let have_arrived = wait::until(patience, || self.in_other_processes().all(|peer| peer.evidence.is_some()));
+        let sharing = self.in_other_processes().filter(|peer| peer.place == PeerPlace::SameGpu);
+        let mut head_start_from = sharing.filter_map(|peer| Some(peer.evidence?.ready)).max();
+        if !have_arrived || !self.is_whole {
+            head_start_from = head_start_from.max(Some(self.began));
+        }
+        if let Some(from) = head_start_from {
             std::thread::sleep(Duration::from_nanos(HEAD_START_NS.saturating_sub(clock::now().saturating_sub(from))));
         }
     }
@@ -150,8 +184,8 @@ impl Peers {
     /// After the counters have started, waits for the peers that are starting theirs. A sleep would part them again.
     pub fn start_together(&self) {
         self.set_launch(PassLaunch::At(clock::now()));
-        let (began, is_held) =
-            (Instant::now(), |(_, arrival): (_, Option<Arrival>)| arrival.is_some_and(|it| it.start().is_none()));
+        let began = Instant::now();
+        let is_held = |peer: NodePeer<Option<Arrival>>| peer.evidence.is_some_and(|arrival| arrival.start().is_none());
         while self.in_other_processes().any(is_held) && began.elapsed() < PATIENCE {
             std::thread::yield_now();
         }
@@ -176,23 +210,26 @@ pub struct PeerWait {
 }
 
 impl PeerWait {
-    fn of(own: OwnTimes, peers: &[(u32, PeerPlace, Option<Arrival>)], is_whole: bool) -> PeerWait {
-        let wait_for = |&(_, place, arrival): &(u32, PeerPlace, Option<Arrival>)| match place {
+    /// Works out the wait from this rank's times and its peers' arrivals. `is_whole` says that those are all of its peers.
+    fn of(own: OwnTimes, peers: &[NodePeer<Option<Arrival>>], is_whole: bool) -> PeerWait {
+        let wait_for = |peer: &NodePeer<Option<Arrival>>| match peer.place {
             PeerPlace::Sibling => own.skew_ns.map(u64::from),
-            _ => Some(arrival?.start()?.saturating_sub(own.launched?)),
+            _ => Some(peer.evidence?.start()?.saturating_sub(own.launched?)),
         };
-        let has_turns = peers.iter().any(|(_, place, _)| *place == PeerPlace::SameGpu);
-        // Otherwise it may also have waited for a peer that was not seen, or for one's turn.
-        let is_all = is_whole && !has_turns && peers.iter().all(|peer| wait_for(peer).is_some());
+        let takes_turns = peers.iter().any(|peer| peer.place == PeerPlace::SameGpu);
+        // A wait of 0 is known only if the kernel cannot have waited for an unseen peer, or for a turn on the GPU.
+        let knows_all = is_whole && !takes_turns && peers.iter().all(|peer| wait_for(peer).is_some());
         // A peer that takes passes too may be late only because its last one paused it longer.
-        let lateness = peers.iter().filter_map(|(rank, _, arrival)| {
-            Some((*rank, arrival.filter(|it| it.launch == PassLaunch::Unhindered)?.ready.checked_sub(own.ready?)?))
-        });
-        let mut others = peers.iter().filter(|(_, place, _)| *place != PeerPlace::Sibling);
+        let lateness = |peer: &NodePeer<Option<Arrival>>| {
+            let arrival = peer.evidence.filter(|arrival| arrival.launch == PassLaunch::Unhindered)?;
+            Some((peer.rank, arrival.ready.checked_sub(own.ready?)?))
+        };
+        let latest_peer = peers.iter().filter_map(lateness).max_by_key(|(_, late_ns)| *late_ns);
+        let mut others = peers.iter().filter(|peer| peer.place != PeerPlace::Sibling);
         PeerWait {
-            was_too_early: others.any(|(.., arrival)| arrival.map(|it| it.ready) > own.launched),
-            wait_ns: peers.iter().filter_map(wait_for).max().filter(|wait| is_all || *wait != 0),
-            late_peer: lateness.max_by_key(|(_, late_ns)| *late_ns).filter(|_| !has_turns),
+            was_too_early: others.any(|peer| peer.evidence.map(|arrival| arrival.ready) > own.launched),
+            wait_ns: peers.iter().filter_map(wait_for).max().filter(|wait| knows_all || *wait != 0),
+            late_peer: if takes_turns { None } else { latest_peer },
         }
     }
 }
@@ -203,8 +240,11 @@ mod tests {
 
     /// This rank was ready at 1,000 and launched at 5,000. Its peers are ranks 1 and up.
     fn judged(peers: &[(PeerPlace, u64, PassLaunch)], is_whole: bool) -> (Option<u64>, Option<(u32, u64)>) {
-        let peers =
-            peers.iter().zip(1..).map(|(&(place, ready, launch), rank)| (rank, place, Some(Arrival { ready, launch })));
+        let peers = peers.iter().zip(1..).map(|(&(place, ready, launch), rank)| NodePeer {
+            rank,
+            place,
+            evidence: Some(Arrival { ready, launch }),
+        });
         let own = OwnTimes { ready: Some(1000), launched: Some(5000), skew_ns: Some(0) };
         let PeerWait { wait_ns, late_peer, .. } = PeerWait::of(own, &Vec::from_iter(peers), is_whole);
         (wait_ns, late_peer)
@@ -212,8 +252,8 @@ mod tests {
 
     #[test]
     fn a_peer_that_is_late_is_named_and_is_waited_for_only_if_it_comes_after_the_launch() {
-        let (early, late) =
-            ((PeerPlace::OtherGpu, 900, PassLaunch::Unhindered), (PeerPlace::OtherGpu, 1200, PassLaunch::Unhindered));
+        let early = (PeerPlace::OtherGpu, 900, PassLaunch::Unhindered);
+        let late = (PeerPlace::OtherGpu, 1200, PassLaunch::Unhindered);
         assert_eq!(
             [judged(&[early], true), judged(&[early, late], true)],
             [(Some(0), None), (Some(0), Some((2, 200)))]

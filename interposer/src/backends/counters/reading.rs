@@ -127,20 +127,19 @@ impl OwnReading {
     /// Notes what it needs, before its first pass.
     pub fn begin(&mut self, chip: &Chip, plan: &Plan) {
         let reading = &mut self.reading;
-        (reading.state, reading.passes_needed) = (State::Collecting, plan.passes());
+        reading.state = State::Collecting;
+        reading.passes_needed = plan.passes();
         reading.cupti = Some(chip.library().into());
         reading.pending = plan.metrics.iter().map(|(name, _)| name.clone()).collect();
-        (reading.dropped, reading.series.left_out) = (plan.dropped.clone(), plan.left_out.clone());
+        reading.dropped = plan.dropped.clone();
+        reading.series.left_out = plan.left_out.clone();
     }
 
     /// Counts a pass unless it must be taken again, and ends the reading if that is whole or hopeless.
     pub fn add(&mut self, chip: &Chip, plan: &Plan, taken: TakenPass) -> Result<(), Error> {
+        let has_spun = taken.was_too_early && taken.pass.has_waited();
         match self.fits(&taken) {
-            Ok(true)
-                if taken.was_too_early && taken.pass.has_waited() && self.reading.series.retakes < MOST_RETAKES =>
-            {
-                self.reading.series.retakes += 1;
-            }
+            Ok(true) if has_spun && self.reading.series.retakes < MOST_RETAKES => self.reading.series.retakes += 1,
             Ok(true) => self.keep(chip, plan, taken)?,
             Ok(false) => {}
             Err(why) => self.reading.state = State::Failed(why),
@@ -149,7 +148,8 @@ impl OwnReading {
     }
 
     fn keep(&mut self, chip: &Chip, plan: &Plan, TakenPass { pass, partial, .. }: TakenPass) -> Result<(), Error> {
-        let (reading, configuration) = (&mut self.reading, &plan.configurations[self.configuration]);
+        let reading = &mut self.reading;
+        let configuration = &plan.configurations[self.configuration];
         reading.passes.push(pass);
         if !partial.is_whole {
             self.partial = Some(partial);
@@ -164,7 +164,9 @@ impl OwnReading {
         }
         reading.metrics.sort_by_key(|metric| plan.metrics.iter().position(|(name, _)| *name == metric.name));
         reading.pending.retain(|name| !configuration.metrics.contains(name));
-        (self.configuration, self.partial, self.earlier_passes) = (self.configuration + 1, None, reading.passes.len());
+        self.configuration += 1;
+        self.partial = None;
+        self.earlier_passes = reading.passes.len();
         if self.configuration == plan.configurations.len() {
             reading.state = State::Complete;
         }

@@ -1,4 +1,19 @@
 //! One rank's readings for one policy, and which of them each match belongs to.
+//!
+//! All passes of a reading must hold the same work. So a reading keeps the pattern of its first match, and takes only the
+//! matches that fit. Under `--select allreduce`, with metrics that need two passes:
+//!
+//! ```text
+//! match              fit         what happens
+//! allreduce 1 MiB                begins a reading, and is its first pass
+//! allreduce 4 B      OtherSize   passed over
+//! allreduce 1 MiB    Same        its second pass; the reading is complete
+//! ```
+//!
+//! If that size does not come again, and the catalog shows that the series' sizes vary, the reading is withdrawn. A new one
+//! takes its place, which accepts any size of the series, and collects only metrics that fit one pass.
+//!
+//! Under `--each`, a match that fits no reading begins one more.
 
 use std::path::PathBuf;
 
@@ -6,6 +21,7 @@ use rangeshim_protocol::journal::{Flags, Range};
 use rangeshim_protocol::note::{Failure, FailureKind, NoteKind};
 use rangeshim_protocol::reading::State;
 
+use super::batches::BatchSizes;
 use super::catalog::Catalog;
 use super::each::{self, EachProgress, MOST_READINGS};
 use super::reading::OwnReading;
@@ -35,7 +51,8 @@ pub struct Readings {
 
 impl Readings {
     pub fn new(plan: &'static Plan, folder: PathBuf) -> Readings {
-        let (complete, each) = (vec![0; plan.cursors.len()], plan.policy.mode.reads_each().then(EachProgress::new));
+        let complete = vec![0; plan.cursors.len()];
+        let each = plan.policy.mode.reads_each().then(EachProgress::new);
         Readings { plan, folder, all: Vec::new(), complete, catalog: Catalog::default(), each }
     }
 
@@ -58,9 +75,11 @@ impl Readings {
             self.assign_by_selector(rank, opening, work)
         }?;
         let own = &mut self.all[at];
-        (own.misses, own.reading.unlike) = (0, 0);
+        own.misses = 0;
+        own.reading.unlike = 0;
         // A call with no elements launches nothing.
-        Some(at).filter(|_| !own.pattern.varies || work.batch.payload() != 0)
+        let is_empty = own.pattern.varies && work.batch.payload() == 0;
+        (!is_empty).then_some(at)
     }
 
     fn assign_by_selector(&mut self, rank: &Rank, opening: &Opening, work: &MatchedWork) -> Option<usize> {
@@ -82,6 +101,7 @@ impl Readings {
         if reading.unlike >= MOST_UNLIKE {
             reading.state = State::Failed(Failure::other("the same call never came again"));
         }
+        // The file shows why the reading is stuck, and is written ever more seldom.
         if reading.unlike >= 8 && reading.unlike.is_power_of_two() {
             self.record(rank, at);
         }
@@ -91,20 +111,8 @@ impl Readings {
     fn assign_under_each(&mut self, rank: &Rank, opening: &Opening, work: &MatchedWork) -> Option<usize> {
         self.each.as_mut()?.note_match();
         self.follow_step(rank);
-        let with_fit = |fit: Fit| self.all.iter().position(|own| own.pattern.fit(work) == fit);
-        let wanted = match (with_fit(Fit::Same), with_fit(Fit::OtherSizesInBatch)) {
-            (Some(at), _) => Some(at).filter(|at| self.all[*at].is_under_way()),
-            (None, Some(at)) => match [work, &self.all[at].pattern.first].map(|work| self.is_fixed(work)) {
-                // Where one of the two has fixed sizes, they are different batches of the step that begin alike.
-                [Some(true), _] => self.begin_one_more(rank, opening, work, false),
-                [Some(false), Some(true)] => self.begin_one_more(rank, opening, work, true),
-                _ => self.as_varying(rank, at, Fit::OtherSizesInBatch).map(|pattern| {
-                    self.all.remove(at).withdraw();
-                    self.begin(rank, opening, pattern)
-                }),
-            },
-            (None, None) => self.begin_one_more(rank, opening, work, false),
-        };
+        let wanted = self.find_or_begin(rank, opening, work);
+        // The reading's previous match was refused a range, which the user is to be told.
         if let Some(at) = wanted.filter(|at| self.all[*at].unopened == 1) {
             self.all[at].reading.series.is_passed_over = true;
             self.save(rank, at);
@@ -117,15 +125,41 @@ impl Readings {
         wanted.filter(|at| self.all[*at].is_under_way())
     }
 
-    /// The range that the reading at this place was admitted to is opening.
+    /// Under `--each`, returns the place of the reading that `work` belongs to, which may be a new one. Returns `None` if
+    /// that reading has ended, or if `work` is to have none yet.
+    fn find_or_begin(&mut self, rank: &Rank, opening: &Opening, work: &MatchedWork) -> Option<usize> {
+        let with_fit = |fit: Fit| self.all.iter().position(|own| own.pattern.fit(work) == fit);
+        if let Some(at) = with_fit(Fit::Same) {
+            return self.all[at].is_under_way().then_some(at);
+        }
+        let Some(similar) = with_fit(Fit::OtherSizesInBatch) else {
+            return self.begin_one_more(rank, opening, work, None);
+        };
+        // A reading's batch begins as this one does, and differs in the sizes of later calls. If either batch has fixed sizes,
+        // the two are different batches of the step. Otherwise they are one batch, whose sizes vary.
+        let own_sizes = self.sizes_of(work);
+        let its_sizes = self.sizes_of(&self.all[similar].pattern.first);
+        if own_sizes == Some(BatchSizes::Fixed) || (own_sizes.is_some() && its_sizes == Some(BatchSizes::Fixed)) {
+            return self.begin_one_more(rank, opening, work, own_sizes);
+        }
+        let pattern = self.as_varying(rank, similar, Fit::OtherSizesInBatch)?;
+        self.all.remove(similar).withdraw();
+        Some(self.begin(rank, opening, pattern))
+    }
+
+    /// The range that the reading at the place `at` was admitted to is opening.
     pub fn note_pass(&mut self, rank: &Rank, at: usize) {
-        (self.all[at].unopened, self.all[at].reading.series.is_passed_over) = (0, false);
-        self.each.iter_mut().for_each(|each| each.note_wanted(rank.journal().logged_calls()));
+        self.all[at].unopened = 0;
+        self.all[at].reading.series.is_passed_over = false;
+        if let Some(each) = &mut self.each {
+            each.note_wanted(rank.journal().logged_calls());
+        }
     }
 
     /// For the background thread, since `--each` otherwise decides only at a match that it has all its rows.
     pub fn end_if_matches_have_stopped(&mut self, rank: &Rank) {
-        let (calls, all_complete) = (rank.journal().logged_calls(), !self.all.is_empty() && !self.any_under_way());
+        let calls = rank.journal().logged_calls();
+        let all_complete = !self.all.is_empty() && !self.any_under_way();
         let have_stopped = self.each.as_mut().is_some_and(|each| each.have_matches_stopped(calls, all_complete));
         if have_stopped && !self.plan.is_finished() {
             self.follow_step(rank);
@@ -150,21 +184,32 @@ impl Readings {
         }
     }
 
-    fn is_fixed(&self, work: &MatchedWork) -> Option<bool> {
-        if work.is_graph { Some(true) } else { self.catalog.batches.is_fixed(work.batch) }
+    /// Tells whether the sizes in the batch of `work` vary, if the step has such a batch.
+    fn sizes_of(&self, work: &MatchedWork) -> Option<BatchSizes> {
+        if work.is_graph { Some(BatchSizes::Fixed) } else { self.catalog.batches.sizes_of(work.batch) }
     }
 
-    /// `varies` says that other calls of the batch do, whatever the match itself does.
-    fn begin_one_more(&mut self, rank: &Rank, opening: &Opening, work: &MatchedWork, varies: bool) -> Option<usize> {
-        let has_work = work.call().is_none() || work.batch.payload() != 0;
-        let pattern = self.each.as_mut()?.pattern_for(work, &self.catalog).filter(|_| has_work)?;
+    /// Under `--each`, begins a reading for `work` if that deserves one, and returns its place. If `batch_sizes` says that
+    /// they vary, the reading takes batches of any sizes, even if the match's own size is fixed.
+    fn begin_one_more(
+        &mut self,
+        rank: &Rank,
+        opening: &Opening,
+        work: &MatchedWork,
+        batch_sizes: Option<BatchSizes>,
+    ) -> Option<usize> {
+        let mut pattern = self.each.as_mut()?.pattern_for(work, &self.catalog)?;
+        if work.call().is_some() && work.batch.payload() == 0 {
+            return None;
+        }
         if self.all.len() >= MOST_READINGS {
             rank.warn(format!(
                 "--each reads only the first {MOST_READINGS} series and kernels; narrow it with --select"
             ));
             return None;
         }
-        Some(self.begin(rank, opening, WorkPattern { varies: varies || pattern.varies, ..pattern }))
+        pattern.varies |= batch_sizes == Some(BatchSizes::Varying);
+        Some(self.begin(rank, opening, pattern))
     }
 
     /// Counts a match that has missed a reading, and gives a pattern with varying sizes if the reading needs one.
@@ -223,6 +268,7 @@ impl Readings {
         for &at in &failed {
             self.all[at].reading.state = State::Failed(because.clone());
         }
+        // Some reading must be saved as the last, so that the command stops waiting.
         if failed.is_empty() && self.plan.is_finished() {
             failed.extend(self.all.len().checked_sub(1));
         }

@@ -54,7 +54,8 @@ impl LatestBatch {
     /// Its meeting is the first that it is offered. A replay has none.
     fn meet(&mut self, meeting: Meeting) {
         if !self.is_replayed && self.meeting.is_none() {
-            (self.meeting, self.arrival) = (Some(meeting), self.place);
+            self.meeting = Some(meeting);
+            self.arrival = self.place;
         }
     }
 }
@@ -124,7 +125,7 @@ impl PassRecorder {
     /// A call's pass holds its whole batch, which has been counted by now.
     pub fn candidate(&self, event: Event) -> PassCandidate {
         let CountedCalls { sums, batch } = &*self.calls.lock();
-        let meeting = batch.meeting.filter(|_| !batch.has_several_comms);
+        let meeting = if batch.has_several_comms { None } else { batch.meeting };
         let Event::Call { call, sequence, stack, .. } = event else {
             return PassCandidate {
                 work: MatchedWork { lead: event, batch: CallSums::default(), is_graph: false },
@@ -152,7 +153,8 @@ impl PassRecorder {
             self.timers.lock().push((context, [start, end]));
             timers = Some([start, end]);
         }
-        let (kernels, sums) = (Vec::new(), CallSums::default());
+        let kernels = Vec::new();
+        let sums = CallSums::default();
         *self.recording.lock() = Some(PassRecording {
             context,
             meeting,

@@ -24,7 +24,9 @@ impl CallSums {
         self.shape = self.shape.wrapping_add(fingerprint(without_size(call)));
         let bytes = if call.op.is_point_to_point() { &mut self.transfer_bytes } else { &mut self.collective_bytes };
         *bytes = bytes.wrapping_add(call.size.unwrap_or(0));
-        self.received_bytes = self.received_bytes.wrapping_add(call.size.filter(|_| call.op == Op::Recv).unwrap_or(0));
+        if call.op == Op::Recv {
+            self.received_bytes = self.received_bytes.wrapping_add(call.size.unwrap_or(0));
+        }
     }
 
     pub fn add_exchange(&mut self, exchange: &Call) {
@@ -140,11 +142,14 @@ impl WorkPattern {
             Some(band) => call.size.is_some_and(|size| band.holds(size)),
             None => call.size == first.size,
         };
-        match () {
-            () if without_size(&first) != without_size(call) || self.first.batch.shape != batch.shape => Fit::Other,
-            () if !has_its_size => Fit::OtherSize,
-            () if self.varies || self.first.batch.sized == batch.sized => Fit::Same,
-            () => Fit::OtherSizesInBatch,
+        if without_size(&first) != without_size(call) || self.first.batch.shape != batch.shape {
+            Fit::Other
+        } else if !has_its_size {
+            Fit::OtherSize
+        } else if self.varies || self.first.batch.sized == batch.sized {
+            Fit::Same
+        } else {
+            Fit::OtherSizesInBatch
         }
     }
 }

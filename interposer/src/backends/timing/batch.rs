@@ -39,7 +39,7 @@ pub struct BatchCalls {
 
 impl BatchCalls {
     /// `member` is the rank's place in the communicator.
-    pub fn one(call: Call, (comm_id, member): (u64, Option<u32>), sequence: u64, is_chosen: bool) -> BatchCalls {
+    pub fn one(call: Call, comm_id: u64, member: Option<u32>, sequence: u64, is_chosen: bool) -> BatchCalls {
         let mut transfers = [None; MOST_TRANSFERS];
         transfers[0] = member.zip(call.peer).and_then(|(member, peer)| match call.op {
             Op::Send => Some(TransferEnds(member, peer, sequence)),
@@ -65,16 +65,17 @@ impl BatchCalls {
     /// These calls, followed by the single call `next`.
     pub fn and(self, next: BatchCalls) -> BatchCalls {
         let named = if next.is_chosen && !self.is_chosen { next } else { self };
+        let common_peer = if self.call.peer == next.call.peer { next.call.peer } else { None };
+        let are_all_transfers =
+            self.transfers[0].is_some() && next.transfers[0].is_some() && self.comm_id == next.comm_id;
         let mut transfers = self.transfers;
         match transfers.get_mut(self.count as usize) {
-            Some(free) if self.transfers[0].and(next.transfers[0]).is_some() && self.comm_id == next.comm_id => {
-                *free = next.transfers[0];
-            }
+            Some(free) if are_all_transfers => *free = next.transfers[0],
             _ => transfers.fill(None),
         }
         BatchCalls {
             transfers,
-            call: Call { peer: next.call.peer.filter(|_| self.call.peer == next.call.peer), ..named.call },
+            call: Call { peer: common_peer, ..named.call },
             count: self.count.saturating_add(1),
             size: self.size.zip(next.size).and_then(|(earlier, size)| earlier.checked_add(size)),
             is_mixed: self.is_mixed || (self.call.op, self.comm_id) != (next.call.op, next.comm_id),
@@ -240,7 +241,7 @@ mod tests {
     fn a_batch_is_named_after_its_first_chosen_call_and_has_the_size_of_all() {
         let call = |op, peer, sequence, is_chosen| {
             let call = Call { op, size: Some(8), dtype: None, comm: 0, nranks: 4, peer: Some(peer) };
-            BatchCalls::one(call, (1, Some(2)), sequence, is_chosen)
+            BatchCalls::one(call, 1, Some(2), sequence, is_chosen)
         };
         let all = call(Op::Send, 1, 5, false).and(call(Op::Recv, 3, 6, true)).and(call(Op::Recv, 3, 7, true));
         assert_eq!((all.call.op, all.sequence, all.call.peer), (Op::Recv, 6, None));

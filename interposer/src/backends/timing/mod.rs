@@ -64,11 +64,13 @@ impl Timing {
             return;
         }
         let Some(driver) = Driver::get() else { return };
-        let (waiting, mut left) = (std::mem::take(&mut self.queue.lock().pending), Vec::new());
+        let waiting = std::mem::take(&mut self.queue.lock().pending);
+        let mut left = Vec::new();
         // A capture that begins meanwhile would be broken by a question from any thread in the usual mode.
         driver.beside_captures(|| {
             for batches in waiting.chunk_by(|one, next| one.launched.context == next.launched.context) {
-                let (context, mut busy_streams) = (batches[0].launched.context, Vec::new());
+                let context = batches[0].launched.context;
+                let mut busy_streams = Vec::new();
                 if only.is_some_and(|only| only != context) {
                     left.extend_from_slice(batches);
                     continue;
@@ -106,10 +108,10 @@ impl Timing {
     fn make_events(&self, rank: &Rank) {
         // The reader's lock keeps a context from ending meanwhile.
         let _reader = self.reader.lock();
-        let (Some(driver), 0, false) = (Driver::get(), rank.process.contexts_ending.load(SeqCst), capture::any())
-        else {
+        if rank.process.contexts_ending.load(SeqCst) != 0 || capture::any() {
             return;
-        };
+        }
+        let Some(driver) = Driver::get() else { return };
         let mut queue = self.queue.lock();
         let Some(context) = queue.short_of_events.take() else { return };
         let missing = EVENTS_AT_ONCE.saturating_sub(queue.spare.iter().filter(|(of, _)| *of == context).count());
@@ -122,7 +124,9 @@ impl Timing {
     /// The place among the open batches of the one that `launch` belongs to.
     fn owner(queue: &BatchQueue, rank: &Rank, thread: &Thread, launch: &KernelLaunch) -> Option<usize> {
         if !thread.in_nccl.is_set() && matches!(launch.work?, NcclWork::Kernel(_)) {
-            return queue.deferred_on(launch.stream, rank.plan().generation()).filter(|_| is_on_gpu_of(rank, launch));
+            // A non-blocking communicator's own thread is launching, so only the stream tells for which batch.
+            let at = queue.deferred_on(launch.stream, rank.plan().generation())?;
+            return is_on_gpu_of(rank, launch).then_some(at);
         }
         let at = queue.position_of(thread)?;
         let BatchPhase::Launching { has_siblings, .. } = queue.open[at].phase else { return None };
@@ -173,9 +177,15 @@ fn must_not_keep_time(batch: &OpenBatch) -> bool {
     profilers::has_one_queue() && (batch.calls.may_stay_posted || (batch.traced.is_some() && switches::tracing()))
 }
 
-/// Records the event at which a batch's time starts. Gives the event before that, if this sample measures what events
-/// cost; the start; and the event for the end.
-fn record_start(queue: &mut BatchQueue, rank: &Rank, launch: &KernelLaunch) -> Option<(Option<Timer>, Timer, Timer)> {
+/// The CUDA events of one timed batch. They are as in [`BatchLaunch`].
+struct BatchEvents {
+    before_start: Option<Timer>,
+    start: Timer,
+    end: Timer,
+}
+
+/// Takes the events for a batch, and records the one at which the batch's time starts.
+fn record_start(queue: &mut BatchQueue, rank: &Rank, launch: &KernelLaunch) -> Option<BatchEvents> {
     let &KernelLaunch { driver, context, stream, .. } = launch;
     let measures_overhead = Overhead::is_measured_at(queue.samples);
     queue.samples += 1;
@@ -187,10 +197,11 @@ fn record_start(queue: &mut BatchQueue, rank: &Rank, launch: &KernelLaunch) -> O
             driver.within(context, || driver.new_timer())
         })
     };
-    let (start, end) = (take()?, take()?);
+    let start = take()?;
+    let end = take()?;
     let before_start = if measures_overhead { take().filter(|it| driver.record(*it, stream)) } else { None };
     // An event that could not be recorded would still hold the time of its last use.
-    driver.record(start, stream).then_some((before_start, start, end))
+    driver.record(start, stream).then_some(BatchEvents { before_start, start, end })
 }
 
 /// For a launch on a stream that `rank` uses. Only a default stream's handle can also be another GPU's.
@@ -217,9 +228,11 @@ impl CallObserver for Timing {
             None => rank.process.stacks.sample(thread, seen.time),
             known => known,
         };
-        let place = (comm.id, comm.known_shape().map(|shape| shape.rank));
-        let calls =
-            BatchCalls { site: stack.map(|stack| &stack.site), ..BatchCalls::one(call, place, sequence, is_chosen) };
+        let member = comm.known_shape().map(|shape| shape.rank);
+        let calls = BatchCalls {
+            site: stack.map(|stack| &stack.site),
+            ..BatchCalls::one(call, comm.id, member, sequence, is_chosen)
+        };
         let mut queue = self.queue.lock();
         // NCCL connects to its peers in the first call, which gives the time to make events.
         if is_chosen && !queue.has_seen_a_call {
@@ -238,7 +251,9 @@ impl CallObserver for Timing {
                 queue.open.push(OpenBatch::new(plan.request, thread.id(), calls, traced, stream));
             }
         }
-        if let Some(traced) = queue.open[at].traced.as_mut().filter(|_| origin.is_replayed) {
+        if origin.is_replayed
+            && let Some(traced) = &mut queue.open[at].traced
+        {
             traced.add_replayed(origin.group, calls);
         }
     }
@@ -312,9 +327,11 @@ impl Timing {
 impl GpuMeter for Timing {
     /// The start is recorded before a batch's first kernel, and the end again after each.
     fn before_kernel(&self, rank: &Rank, thread: &Thread, launch: &KernelLaunch) -> Option<Timer> {
-        let (&KernelLaunch { driver, context, stream, .. }, work) = (launch, launch.work?);
+        let &KernelLaunch { driver, context, stream, .. } = launch;
+        let work = launch.work?;
         let mut queue = self.queue.lock();
-        let (at, has_room) = (Timing::owner(&queue, rank, thread, launch)?, queue.pending.len() < MOST_PENDING);
+        let at = Timing::owner(&queue, rank, thread, launch)?;
+        let has_room = queue.pending.len() < MOST_PENDING;
         let open = &mut queue.open[at];
         let is_first = !std::mem::replace(&mut open.has_kernel, true);
         open.is_deferred = !open.is_of(thread.id());
@@ -330,11 +347,14 @@ impl GpuMeter for Timing {
             return None;
         }
         // The lock is kept, so that the batch stays where it is.
-        let (before_start, start, end) = match keeps_time {
-            true => record_start(&mut queue, rank, launch)?,
-            false => driver.within(context, || driver.new_mark()).map(|mark| (None, mark, mark))?,
+        let BatchEvents { before_start, start, end } = if keeps_time {
+            record_start(&mut queue, rank, launch)?
+        } else {
+            let mark = driver.within(context, || driver.new_mark())?;
+            BatchEvents { before_start: None, start: mark, end: mark }
         };
-        let (enqueued, thread) = (journal::now(), Thread::short_id());
+        let enqueued = journal::now();
+        let thread = Thread::short_id();
         queue.open[at].launched = Some(BatchLaunch {
             work,
             enqueued,

@@ -3,6 +3,14 @@
 //! The events themselves take some of it. And a GPU that is idle passes the first event at once, and then waits while
 //! the host launches the kernel. Asking whether it was idle is dear, so only some samples do. For those in between,
 //! it shows in how long after its recording the GPU passed the event.
+//!
+//! ```text
+//! host   records start   launches, for 4 µs   records end
+//! GPU    passes start    idle, for 4 µs       kernel, 13.4 µs   passes end      20 µs between the events
+//! ```
+//!
+//! Here 4 µs of idling and twice 1.3 µs for the events are taken off. Had the start event been queued for 3 µs behind earlier
+//! work, only 1 µs of the launch would have been.
 
 use std::collections::VecDeque;
 
@@ -57,6 +65,7 @@ impl Overhead {
         let idle = launch.map_or(0, |launch| self.idle_ns(recorded, passed.wrapping_sub(recorded as i64), launch));
         // The GPU goes from the first event to the kernel, and from that to the second.
         let events = 2 * self.between_events_ns.unwrap_or(0);
+        // An estimate that leaves the kernel no time at all must be too high.
         [idle + events, events].into_iter().find(|overhead| *overhead < elapsed_ns).unwrap_or(0)
     }
 
@@ -67,11 +76,11 @@ impl Overhead {
         }
         self.launches_ns.truncate(LATEST - 1);
         self.launches_ns.push_front(took_ns);
-        let Some(quickest_ns) = self.launches_ns.iter().min().filter(|_| self.launches_ns.len() > FIRST_LAUNCHES)
-        else {
+        if self.launches_ns.len() <= FIRST_LAUNCHES || was_idle == Some(false) {
             return 0;
-        };
-        let Some((_, idle_lead)) = self.idle.filter(|_| was_idle != Some(false)) else { return 0 };
+        }
+        let Some((_, idle_lead)) = self.idle else { return 0 };
+        let quickest_ns = self.launches_ns.iter().copied().min().unwrap_or(took_ns);
         let queued_ns = lead.saturating_sub(idle_lead).try_into().unwrap_or(0);
         took_ns.min(quickest_ns + UNUSUAL_NS).min(LONGEST_LAUNCH_NS).saturating_sub(queued_ns)
     }

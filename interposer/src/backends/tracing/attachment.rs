@@ -77,7 +77,10 @@ pub fn try_attach(process: &Process, api: ActivityApi, search: &mut StandstillSe
         return Some(Err(Untraced::JobUsesCupti));
     }
     let mut slot = lock_attachment();
-    let lease = TracingLease::take().filter(|_| search.is_due(Instant::now()))?;
+    if !search.is_due(Instant::now()) {
+        return None;
+    }
+    let lease = TracingLease::take()?;
     standstill::begin_counting_launches();
     let outcome = match try_for_standstill(process, search) {
         Ok(standstill) => Some(as_our_own(|| attach(&mut slot, &standstill, api, lease, search.step()))),

@@ -4,6 +4,7 @@
 //! CUPTI's records begin at one standstill, and so with the same launch.
 
 use std::collections::HashMap;
+use std::ops::Range;
 
 use parking_lot::Mutex;
 use rangeshim_cupti::ActivityApi;
@@ -17,8 +18,19 @@ use crate::sync::{capture, standstill};
 
 static LOG: Mutex<Option<LaunchLog>> = Mutex::new(None);
 
-/// A stream, and for a default one also what tells whose it is.
-type StreamKey = (usize, Option<(usize, u32)>);
+/// Tells a stream from all others.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+enum StreamKey {
+    Created {
+        handle: usize,
+    },
+    /// The handle of a default stream names another stream in each context, and may do so on each thread.
+    Default {
+        handle: usize,
+        context: usize,
+        thread: u32,
+    },
+}
 
 pub struct LaunchLog {
     pub calls: Vec<HostCall>,
@@ -46,21 +58,24 @@ pub fn around_launch(stream: Stream, launched: Launched, forward: impl FnOnce() 
     }
     // It also covers the logging, whose question to CUPTI would attach a CUPTI that had just been detached.
     let _launching = standstill::enter_launch();
-    let (start, result, end) = (clock::now(), forward(), clock::now());
+    let start = clock::now();
+    let result = forward();
+    let end = clock::now();
     if result.is_success() {
-        guard::contain(|| log(stream, launched, (start, end)));
+        guard::contain(|| log(stream, launched, start..end));
     }
     result
 }
 
-fn log(stream: Stream, launched: Launched, (start, end): (u64, u64)) -> Option<()> {
+fn log(stream: Stream, launched: Launched, during: Range<u64>) -> Option<()> {
     if capture::records(stream) {
         return None;
     }
     let needs_place = launched != Launched::Other || Process::existing()?.has_several_ranks();
-    let (place, mut log) = (needs_place.then(|| place_of(stream)).flatten(), LOG.lock());
+    let place = needs_place.then(|| place_of(stream)).flatten();
+    let mut log = LOG.lock();
     let log = log.as_mut()?;
-    let [start, end] = [start, end].map(|time| time.wrapping_sub(log.from) as i64);
+    let [start, end] = [during.start, during.end].map(|time| time.wrapping_sub(log.from) as i64);
     match log.calls.len() {
         ..MOST_RECORDS => log.calls.push(HostCall { thread: Thread::short_id(), start, end, launched, place }),
         _ => log.dropped += 1,
@@ -71,10 +86,17 @@ fn log(stream: Stream, launched: Launched, (start, end): (u64, u64)) -> Option<(
 fn place_of(stream: Stream) -> Option<(u32, u32)> {
     let driver = Driver::get()?;
     let context = || driver.context_of(stream);
-    let key = (stream.0, stream.is_default().then(context).flatten().map(|context| (context.0, Thread::short_id())));
-    let api = match LOG.lock().as_ref().map(|log| (log.api, log.places.get(&key).copied()))? {
-        (_, Some(known)) => return known,
-        (api, None) => api,
+    let key = match stream.is_default().then(context).flatten() {
+        Some(context) => StreamKey::Default { handle: stream.0, context: context.0, thread: Thread::short_id() },
+        None => StreamKey::Created { handle: stream.0 },
+    };
+    let api = {
+        let log = LOG.lock();
+        let log = log.as_ref()?;
+        if let Some(known) = log.places.get(&key) {
+            return *known;
+        }
+        log.api
     };
     let ask = |context: Context| {
         let handle = if stream.is_default() { 0 } else { stream.0 };

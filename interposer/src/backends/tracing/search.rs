@@ -71,9 +71,11 @@ mod tests {
 
     /// Fails every try until `is_over`. Returns how long the job was held, and how long all that took.
     fn fail_until(search: &mut StandstillSearch, is_over: impl Fn(&StandstillSearch) -> bool) -> (Duration, Duration) {
-        let (start, mut held) = (search.next_try, Duration::ZERO);
+        let start = search.next_try;
+        let mut held = Duration::ZERO;
         while !is_over(search) {
-            let (began, patience) = (search.next_try, search.patience());
+            let began = search.next_try;
+            let patience = search.patience();
             search.failed(began, began + patience);
             assert!(!search.is_due(began + patience));
             held += patience;

@@ -2,6 +2,23 @@
 //!
 //! A step is sure only once it has repeated for many seconds, and a short job ends before that. So a job that is explained
 //! from its start also gets a window for each new pattern at once. The report takes the best.
+//!
+//! ```text
+//! second   the leader's calls show             the leader
+//! 1        a layer, three times in a row       opens early window 1, and closes it six layers later
+//! 4        a whole step, three times           opens early window 2
+//! 34       that step, for 30 s: it is sure     opens window 3, and closes it as the last
+//! ```
+//!
+//! An open window goes through these stages:
+//!
+//! ```text
+//! seek        the window is announced, and all processes begin to trace
+//! ready_at    the others have had time to attach CUPTI
+//! ready_after no process says any more that its GPU is busy with earlier work; steps count from here
+//! is_due      the leader's GPU has finished the wanted steps and three more, or the time is up
+//! close       the window lists the steps that it has covered
+//! ```
 
 use std::time::{Duration, Instant};
 
@@ -23,6 +40,14 @@ pub fn longest(window: &Window) -> Duration {
     steps.min(4 * LIMIT) + Duration::from_secs(20)
 }
 
+/// Whether another window can follow the one that is closing.
+#[derive(Clone, Copy, PartialEq)]
+pub enum AfterWindow {
+    MayGoOn,
+    /// The job is exiting, or the policy has been replaced.
+    MustEnd,
+}
+
 pub struct Leader {
     /// Its latest window, which before the first has the number 0.
     pub window: Window,
@@ -33,14 +58,17 @@ pub struct Leader {
 }
 
 struct OpenWindow {
-    /// The number of the last call before it opened, and before all ranks were sure to be tracing.
+    /// The number of the leader's last call before the window opened.
     opened_after: u64,
+    /// The number of the last call that the leader's GPU had finished when all ranks were sure to be tracing.
     ready_after: Option<u64>,
+    /// The time by which the other processes should have begun to trace.
     ready_at: Instant,
+    /// The time at which the window closes even if it lacks steps.
     ends_at: Instant,
-    /// Of the longest pattern since it opened.
+    /// The length of the longest pattern that has been seen since the window opened.
     calls_in_a_step: u64,
-    /// The number of the last call that the GPU had finished when it became due.
+    /// The number of the last call that the leader's GPU had finished when the window became due.
     due_after: Option<u64>,
 }
 
@@ -60,10 +88,14 @@ impl Leader {
             return true;
         }
         let Some(Repeats { length, time_ns, calls }) = &history.current else { return false };
-        let early = self.tried.as_mut().filter(|tried| tried.len() < MOST_EARLY_WINDOWS && !tried.contains(length));
-        let Some(latest) = calls.last().filter(|_| early.is_some() || history.is_settled) else { return false };
-        early.into_iter().for_each(|tried| tried.push(*length));
-        let (number, state) = (self.window.number + 1, State::Open);
+        let Some(latest) = calls.last() else { return false };
+        match &mut self.tried {
+            Some(tried) if tried.len() < MOST_EARLY_WINDOWS && !tried.contains(length) => tried.push(*length),
+            _ if history.is_settled => {}
+            _ => return false,
+        }
+        let number = self.window.number + 1;
+        let state = State::Open;
         self.window = Window { number, state, step_ns: *time_ns, steps: Vec::new(), ..self.window.clone() };
         self.open = Some(OpenWindow {
             opened_after: history.seen(),
@@ -79,7 +111,8 @@ impl Leader {
     /// The other ranks may take until `time` to begin tracing.
     pub fn allow_until(&mut self, time: Instant) {
         if let Some(open) = &mut self.open {
-            (open.ends_at, open.ready_at) = (open.ends_at + (time - open.ready_at), time);
+            open.ends_at += time - open.ready_at;
+            open.ready_at = time;
         }
     }
 
@@ -115,7 +148,7 @@ impl Leader {
     }
 
     /// Closes the open window, if there is one. `history` has just been judged.
-    pub fn close(&mut self, history: &History, is_ending: bool) {
+    pub fn close(&mut self, history: &History, then: AfterWindow) {
         let Some(open) = self.open.take() else { return };
         let all = history.current.as_ref().map_or(&[][..], |repeats| &repeats.calls);
         // The host may have made many more steps, which ranks that keep in step with their GPUs have not traced.
@@ -124,12 +157,20 @@ impl Leader {
         let sure = open.ready_after.map(after).filter(|steps| steps.len() >= self.window.wanted as usize);
         // Of a job that has ended early, the report finds out which steps all ranks have covered.
         self.window.steps = sure.unwrap_or(after(open.opened_after)).iter().take(MOST_STEPS).cloned().collect();
-        if let (Some(tried), Some(repeats), Some(_)) = (&mut self.tried, &history.current, sure) {
-            tried.extend(Some(repeats.length).filter(|length| !tried.contains(length)));
+        // A pattern that this window has covered needs no early window of its own.
+        if sure.is_some()
+            && let Some(tried) = &mut self.tried
+            && let Some(repeats) = &history.current
+            && !tried.contains(&repeats.length)
+        {
+            tried.push(repeats.length);
         }
         self.window.is_settled = history.is_settled;
-        self.window.state =
-            if is_ending || (history.is_settled && sure.is_some()) { State::Last } else { State::Closed };
+        self.window.state = if then == AfterWindow::MustEnd || (history.is_settled && sure.is_some()) {
+            State::Last
+        } else {
+            State::Closed
+        };
     }
 }
 
@@ -144,7 +185,9 @@ mod tests {
     /// The windows of a job that makes a call every 100 ms, and whose op at each number is `op`: for each, the second in
     /// which it closed, its state, and the lengths of its steps.
     fn windows(is_from_start: bool, op: impl Fn(u64) -> Op) -> Vec<(u64, State, Vec<u64>)> {
-        let (began, mut history, mut closed) = (Instant::now(), History::default(), Vec::new());
+        let began = Instant::now();
+        let mut history = History::default();
+        let mut closed = Vec::new();
         let mut leader = Leader::new(Window { wanted: 3, ..Window::default() }, is_from_start, began);
         for number in 1..2000 {
             let call = Call { op: op(number), size: Some(4096), dtype: None, comm: 0, nranks: 2, peer: None };
@@ -156,7 +199,7 @@ mod tests {
             if leader.seek(&history, now) {
                 leader.allow_until(now + Duration::from_millis(200));
             } else if leader.is_due(&history, number, |_| false, now) {
-                leader.close(&history, false);
+                leader.close(&history, AfterWindow::MayGoOn);
                 let lengths = leader.window.steps.iter().map(|step| step.end - step.start).collect();
                 closed.push((number / 10, leader.window.state, lengths));
             }
@@ -191,7 +234,8 @@ mod tests {
 
     #[test]
     fn it_gives_up_on_a_job_with_no_step_and_closes_a_window_in_which_nothing_happens() {
-        let (began, mut history) = (Instant::now(), History::default());
+        let began = Instant::now();
+        let mut history = History::default();
         let mut leader = Leader::new(Window::default(), true, began);
         assert!(!leader.seek(&history, began + LIMIT) && leader.seek(&history, began + 2 * LIMIT));
         assert_eq!((leader.window.state, leader.window.number), (State::Last, 0));
@@ -207,20 +251,22 @@ mod tests {
 
     #[test]
     fn a_window_grows_with_its_pattern_and_lists_only_steps_that_the_gpu_has_finished() {
-        let (now, mut history) = (Instant::now(), History::default());
+        let now = Instant::now();
+        let mut history = History::default();
         history.current = Some(Repeats { length: 1, time_ns: 1000, calls: vec![1..2, 2..3] });
         let mut leader = Leader::new(Window { wanted: 3, ..Window::default() }, true, now);
         assert!(leader.seek(&history, now));
         let calls = (0..40).map(|step| 1 + 12 * step..13 + 12 * step).collect();
         history.current = Some(Repeats { length: 12, time_ns: 1000, calls });
         assert_eq!((0..100).find(|finished| leader.is_due(&history, *finished, |_| false, now)), Some(72));
-        leader.close(&history, false);
+        leader.close(&history, AfterWindow::MayGoOn);
         assert_eq!((leader.window.steps.len(), leader.seek(&history, now)), (6, false));
     }
 
     #[test]
     fn steps_count_only_once_no_gpu_is_behind() {
-        let (now, mut history) = (Instant::now(), History::default());
+        let now = Instant::now();
+        let mut history = History::default();
         history.current = Some(Repeats { length: 1, time_ns: 1000, calls: vec![1..2, 2..3] });
         let mut leader = Leader::new(Window { wanted: 3, ..Window::default() }, true, now);
         assert!(leader.seek(&history, now));

@@ -16,7 +16,7 @@ use rangeshim_protocol::trace::{self, State, Window};
 use rangeshim_protocol::{Mode, files, journal, pace};
 use rangeshim_timeline::history::{History, Patience};
 
-use self::leader::Leader;
+use self::leader::{AfterWindow, Leader};
 use self::part::WindowPart;
 use crate::backends::tracing::{self, Untraced};
 use crate::base::guard;
@@ -117,16 +117,24 @@ struct Leadership {
 }
 
 impl Leadership {
-    fn catch_up(&mut self, must_judge: bool) {
-        let (journal, now) = (self.rank.journal(), Instant::now());
+    /// Adds the leading rank's new calls to its history, and seeks the step in them if the rest since the last search is over.
+    fn catch_up(&mut self) {
+        let journal = self.rank.journal();
+        let now = Instant::now();
         let seen = self.history.seen().max(self.rank.last_call_without_site());
         if journal.logged_calls() != seen {
             self.history.extend(journal.snapshot_after(seen));
         }
-        if must_judge || now >= self.next_judgement {
+        if now >= self.next_judgement {
             self.history.judge(Patience::USUAL, now);
             self.next_judgement = now + JUDGING_PART * now.elapsed();
         }
+    }
+
+    /// Like [`Leadership::catch_up`], but seeks the step however lately that was done.
+    fn catch_up_at_once(&mut self) {
+        self.next_judgement = Instant::now();
+        self.catch_up();
     }
 }
 
@@ -137,8 +145,9 @@ impl Explainer {
         cupti: Result<ActivityApi, Untraced>,
         is_from_start: bool,
     ) -> Option<Explainer> {
-        let (folder, now) = (process.settings.directory.as_ref()?.join(trace::FOLDER), Instant::now());
-        let stale = trace::read(&folder.join(trace::CURRENT)).ok().filter(|_| is_from_start);
+        let folder = process.settings.directory.as_ref()?.join(trace::FOLDER);
+        let now = Instant::now();
+        let stale = if is_from_start { trace::read(&folder.join(trace::CURRENT)).ok() } else { None };
         Some(Explainer {
             process,
             request: process.request(),
@@ -174,7 +183,7 @@ impl Explainer {
         // A job without communicators may be about to leave, and not through `exit`.
         let is_leaving = |part: &WindowPart| part.has_no_backlog() && !self.process.ranks().any(Rank::has_comms);
         if self.part.as_ref().is_some_and(|part| part.is_overdue() || is_leaving(part)) {
-            self.close_window(false);
+            self.close_window(AfterWindow::MayGoOn);
         }
         if let Some(part) = self.part.take_if(|part| part.has_drained(self.process) && part.try_to_end(self.process)) {
             part.finish(self.process);
@@ -246,23 +255,26 @@ impl Explainer {
         }
         let Some(lead) = &mut self.lead else { return };
         let finished = lead.rank.backlog().unwrap_or(lead.rank.journal().logged_calls());
-        lead.catch_up(false);
+        lead.catch_up();
         let is_any_behind = |window: &Window| !may_poll || part::is_any_behind(window, &self.folder);
         if lead.leader.is_due(&lead.history, finished, is_any_behind, Instant::now()) {
-            self.close_window(false);
+            self.close_window(AfterWindow::MayGoOn);
         } else if self.part.is_none() && lead.rank.has_comms() && lead.leader.seek(&lead.history, Instant::now()) {
             let began = Instant::now();
             self.announce();
             // The others need as long to start CUPTI, after they have noticed.
             let ready = Instant::now() + began.elapsed() + 3 * interval;
-            self.lead.iter_mut().for_each(|lead| lead.leader.allow_until(ready));
+            if let Some(lead) = &mut self.lead {
+                lead.leader.allow_until(ready);
+            }
         }
     }
 
     /// Before its first call, a rank may only have guessed its number.
     fn take_the_lead(&self) -> Option<Leadership> {
         let rank = self.process.ranks().find(|it| it.journal().logged_calls() != 0 && it.identity().rank == 0)?;
-        let (journal::Origin { host, pid, started, .. }, now) = (origin::now(), Instant::now());
+        let journal::Origin { host, pid, started, .. } = origin::now();
+        let now = Instant::now();
         let window = Window {
             format: trace::FORMAT,
             request: self.request.serial,
@@ -277,11 +289,13 @@ impl Explainer {
         Some(Leadership { rank, leader, history: History::default(), next_judgement: now })
     }
 
-    fn close_window(&mut self, is_ending: bool) {
-        self.part.iter_mut().for_each(|part| part.close(self.process));
+    fn close_window(&mut self, after: AfterWindow) {
+        if let Some(part) = &mut self.part {
+            part.close(self.process);
+        }
         if let Some(lead) = self.lead.as_mut().filter(|lead| lead.leader.window.state == State::Open) {
-            lead.catch_up(true);
-            lead.leader.close(&lead.history, is_ending);
+            lead.catch_up_at_once();
+            lead.leader.close(&lead.history, after);
             self.announce();
         }
     }
@@ -304,7 +318,7 @@ impl Explainer {
     }
 
     fn end(&mut self) {
-        self.close_window(true);
+        self.close_window(AfterWindow::MustEnd);
         self.has_ended = true;
     }
 }

@@ -23,8 +23,10 @@ pub struct WindowPart {
     pub window: Window,
     file: PathBuf,
     began: Instant,
-    /// When a GPU was last seen to finish a call, and how far each had got.
-    progress: (Instant, Vec<Option<u64>>),
+    /// Each rank's [`Rank::backlog`] at the latest look.
+    backlogs: Vec<Option<u64>>,
+    /// When `backlogs` last changed, which shows that a GPU had finished a call.
+    progressed_at: Instant,
     recording: TraceRecording,
     /// The number of each rank's last call before the recording began, once it has.
     recording_after: Option<Vec<u64>>,
@@ -44,7 +46,8 @@ impl WindowPart {
             recording: TraceRecording::new(process, cupti, Duration::from_nanos(window.step_ns)),
             window,
             began: Instant::now(),
-            progress: (Instant::now(), Vec::new()),
+            backlogs: Vec::new(),
+            progressed_at: Instant::now(),
             recording_after: None,
             is_behind: false,
             closed: None,
@@ -61,8 +64,9 @@ impl WindowPart {
         }
         process.tick_backends();
         let backlogs = Vec::from_iter(process.ranks().map(Rank::backlog));
-        if backlogs != self.progress.1 {
-            self.progress = (Instant::now(), backlogs);
+        if backlogs != self.backlogs {
+            self.backlogs = backlogs;
+            self.progressed_at = Instant::now();
         }
         if self.recording_after.as_ref().is_some_and(|before| has_finished(process, before, 1)) {
             self.set_behind(false);
@@ -75,20 +79,19 @@ impl WindowPart {
     }
 
     pub fn has_no_backlog(&self) -> bool {
-        self.progress.1.iter().all(Option::is_none)
+        self.backlogs.iter().all(Option::is_none)
     }
 
     fn is_stuck(&self) -> bool {
-        self.progress.0.elapsed() > DRAINING + Duration::from_nanos(self.window.step_ns.saturating_mul(2))
+        self.progressed_at.elapsed() > DRAINING + Duration::from_nanos(self.window.step_ns.saturating_mul(2))
     }
 
     fn set_behind(&mut self, is_behind: bool) {
-        let sign = self.file.with_extension(trace::BEHIND);
-        _ = match (std::mem::replace(&mut self.is_behind, is_behind), is_behind) {
-            (false, true) => fs::write(sign, ""),
-            (true, false) => fs::remove_file(sign),
-            _ => Ok(()),
-        };
+        if self.is_behind != is_behind {
+            self.is_behind = is_behind;
+            let sign = self.file.with_extension(trace::BEHIND);
+            _ = if is_behind { fs::write(sign, "") } else { fs::remove_file(sign) };
+        }
     }
 
     /// Whether its leader should have closed it long ago, and so must be gone.

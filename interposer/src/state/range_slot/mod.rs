@@ -81,6 +81,22 @@ enum Ending {
 }
 
 impl ActiveRange {
+    fn picked(id: RangeId, start: Match, last: u64) -> ActiveRange {
+        ActiveRange {
+            id,
+            start,
+            last,
+            flags: Flags::NONE,
+            calls: 0,
+            choice: None,
+            skew_ns: 0,
+            first_launch: None,
+            phase: RangePhase::Picked,
+            ending: Ending::NotYet,
+            unreported: None,
+        }
+    }
+
     /// `None` unless it is open.
     pub fn placement(&self) -> Option<Placement> {
         if let RangePhase::Open(placement) = self.phase { Some(placement) } else { None }
@@ -118,8 +134,8 @@ impl RangeSlot {
         self.active
     }
 
-    /// Takes a match at which its cursor says that a range starts or ends. If it lies inside another selector's
-    /// range, it gets none, and that selector is returned.
+    /// Takes a match at which its cursor says that a range starts or ends. Ranges cannot overlap, so a match that lies
+    /// inside another selector's range gets none. That other selector is then returned, for a warning.
     pub fn on_due_match(&mut self, due: Match) -> Option<&'static Selector> {
         if due.plan.generation() < self.generation {
             return None;
@@ -127,35 +143,23 @@ impl RangeSlot {
         if self.active.is_none() {
             let last = due.cursor.start(due.occurrence)?;
             self.picks += 1;
-            let (id, phase, ending) = (RangeId(self.picks), RangePhase::Picked, Ending::NotYet);
-            self.active = Some(ActiveRange {
-                id,
-                start: due,
-                last,
-                flags: Flags::NONE,
-                calls: 0,
-                choice: None,
-                skew_ns: 0,
-                first_launch: None,
-                phase,
-                ending,
-                unreported: None,
-            });
+            self.active = Some(ActiveRange::picked(RangeId(self.picks), due, last));
         }
         let range = self.active.as_mut()?;
-        let is_own = std::ptr::eq(range.start.cursor, due.cursor);
-        if is_own && range.ending == Ending::NotYet && !matches!(range.start.event, Event::App) {
+        if !std::ptr::eq(range.start.cursor, due.cursor) {
+            due.cursor.advance();
+            due.cursor.release_siblings();
+            return Some(range.start.cursor.selector);
+        }
+        // A range of the job's own profiler start ends at the job's stop, and not at a match.
+        if range.ending == Ending::NotYet && !matches!(range.start.event, Event::App) {
             if due.occurrence < range.last {
                 return None;
             }
             range.ending = Ending::AfterLaunchOf(due.thread);
         }
         due.cursor.advance();
-        if is_own {
-            return None;
-        }
-        due.cursor.release_siblings();
-        Some(range.start.cursor.selector)
+        None
     }
 
     /// `Picked` → `Opening`, if the range waits for the launch of `caller`.
@@ -191,8 +195,8 @@ impl RangeSlot {
             && range.start.thread != caller.thread
             && range.is_launched_by(caller)
         {
-            (range.ending, range.flags) =
-                (Ending::AfterLaunchOf(range.start.thread), range.flags.with(Flags::CUT_SHORT));
+            range.ending = Ending::AfterLaunchOf(range.start.thread);
+            range.flags = range.flags.with(Flags::CUT_SHORT);
         }
     }
 
@@ -217,7 +221,10 @@ impl RangeSlot {
     pub fn note_choice(&mut self, call: &Call, sequence: u64, choice: &'static Choice) -> Option<Placement> {
         let range = self.active.as_mut()?;
         let Event::Call { call: own, sequence: own_sequence, .. } = range.start.event else { return None };
-        let placement = range.placement().filter(|_| (own, own_sequence) == (*call, sequence))?;
+        if own != *call || own_sequence != sequence {
+            return None;
+        }
+        let placement = range.placement()?;
         range.choice = Some(choice);
         Some(placement)
     }
@@ -245,7 +252,8 @@ impl RangeSlot {
             return self.refused();
         }
         range.make_due();
-        (range.flags, range.unreported) = (range.flags.with(Flags::CUT_SHORT), Some(why));
+        range.flags = range.flags.with(Flags::CUT_SHORT);
+        range.unreported = Some(why);
     }
 
     /// Cuts the range short, and takes no more matches of plans older than `new`. This must come before any thread
@@ -264,7 +272,8 @@ impl RangeSlot {
     /// The range `id` could not close, and stays open until the next chance. Says whether it is still open.
     pub fn postpone_closing(&mut self, id: RangeId) -> bool {
         let Some(range) = self.open_mut(id) else { return false };
-        (range.ending, range.flags) = (Ending::Due, range.flags.with(Flags::EXTENDED));
+        range.ending = Ending::Due;
+        range.flags = range.flags.with(Flags::EXTENDED);
         range.start.cursor.release_siblings();
         true
     }
@@ -273,7 +282,8 @@ impl RangeSlot {
     pub fn begin_closing(&mut self, id: RangeId) -> Option<ActiveRange> {
         let range = self.open_mut(id)?;
         let open = *range;
-        (range.phase, range.ending) = (RangePhase::Closing, Ending::Due);
+        range.phase = RangePhase::Closing;
+        range.ending = Ending::Due;
         Some(open)
     }
 

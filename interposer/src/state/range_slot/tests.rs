@@ -23,14 +23,16 @@ struct World {
 
 fn call_of(plan: &'static Plan, selector: usize, thread: ThreadId) -> Option<Match> {
     let call = Call { op: Op::AllReduce, size: Some(4), dtype: None, comm: 0, nranks: 2, peer: None };
-    let (cursor, event) = (&plan.cursors[selector], Event::Call { call, sequence: 0, first_use: false, stack: None });
+    let cursor = &plan.cursors[selector];
+    let event = Event::Call { call, sequence: 0, first_use: false, stack: None };
     let stream = DeviceStream { stream: Stream(0), device: 0 };
     Some(Match { plan, cursor, occurrence: cursor.count()?, event, stream, thread })
 }
 
 impl World {
     fn new(select: &str) -> World {
-        let (slot, plan) = (RangeSlot::default(), Plan::for_test(select));
+        let slot = RangeSlot::default();
+        let plan = Plan::for_test(select);
         World { slot, plan, step: 0, loaded: plan, to_close: None, is_closing: false, closed: Vec::new(), reported: 0 }
     }
 
@@ -113,7 +115,8 @@ fn however_late_a_second_thread_is_to_close_a_range_it_never_closes_the_next() {
 
 #[test]
 fn a_range_opens_at_the_launch_of_the_thread_that_picked_it_outside_any_group() {
-    let (mut slot, plan) = (RangeSlot::default(), Plan::for_test("allreduce"));
+    let mut slot = RangeSlot::default();
+    let plan = Plan::for_test("allreduce");
     slot.on_due_match(call_of(plan, 0, WORKER.thread).unwrap());
     assert!(slot.begin_opening(Caller { thread: ThreadId(2), ..WORKER }).is_none());
     assert!(slot.begin_opening(Caller { is_in_group: true, ..WORKER }).is_none());
@@ -122,7 +125,8 @@ fn a_range_opens_at_the_launch_of_the_thread_that_picked_it_outside_any_group() 
 
 #[test]
 fn a_refused_range_goes_to_the_next_match() {
-    let (mut slot, plan) = (RangeSlot::default(), Plan::for_test("allreduce"));
+    let mut slot = RangeSlot::default();
+    let plan = Plan::for_test("allreduce");
     slot.on_due_match(call_of(plan, 0, WORKER.thread).unwrap());
     slot.begin_opening(WORKER);
     slot.refused();
@@ -132,7 +136,8 @@ fn a_refused_range_goes_to_the_next_match() {
 
 #[test]
 fn a_match_inside_the_range_of_another_selector_names_that_selector() {
-    let (mut slot, plan) = (RangeSlot::default(), Plan::for_test("span=2;allreduce"));
+    let mut slot = RangeSlot::default();
+    let plan = Plan::for_test("span=2;allreduce");
     assert_eq!(slot.on_due_match(call_of(plan, 0, WORKER.thread).unwrap()), None);
     assert_eq!(slot.on_due_match(call_of(plan, 1, WORKER.thread).unwrap()), Some(plan.cursors[0].selector));
 }
@@ -157,8 +162,9 @@ fn a_range_whose_matches_have_all_been_counted_outlives_its_plan() {
 
 #[test]
 fn a_range_whose_last_match_was_launched_before_it_opened_ends_after_its_first_launch() {
-    let (mut slot, plan, other) =
-        (RangeSlot::default(), Plan::for_test("span=2"), Caller { thread: ThreadId(2), ..WORKER });
+    let mut slot = RangeSlot::default();
+    let plan = Plan::for_test("span=2");
+    let other = Caller { thread: ThreadId(2), ..WORKER };
     slot.on_due_match(call_of(plan, 0, WORKER.thread).unwrap());
     slot.on_due_match(call_of(plan, 0, other.thread).unwrap());
     slot.launched(other);

@@ -147,7 +147,8 @@ impl Draft {
             }
         };
         let (old_low, old_high) = self.selector.size.unwrap_or((0, u64::MAX));
-        let (low, high) = (low.max(old_low), high.min(old_high));
+        let low = low.max(old_low);
+        let high = high.min(old_high);
         if low > high {
             return Err(format!("no size is at least {} and at most {}", size::format(low), size::format(high)));
         }

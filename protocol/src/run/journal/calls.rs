@@ -71,7 +71,8 @@ impl Journal {
     /// Puts a call into the ring of latest calls, and makes it its communicator's latest. Returns its number.
     #[inline(always)]
     pub fn log_call(&self, CommSlot(slot): CommSlot, call: &Call, sequence: u64, details: &Details) -> u64 {
-        let (number, words) = (self.header.calls.fetch_add(1, Relaxed) + 1, layout::pack(call));
+        let number = self.header.calls.fetch_add(1, Relaxed) + 1;
+        let words = layout::pack(call);
         if let Some(record) = self.ring_record(number) {
             record.number.store(0, Relaxed);
             fence(Release);

@@ -121,7 +121,8 @@ pub(super) fn load(length: u64, calls: Calls, mut read_at: impl live::ReadAt) ->
         let mut word = 0u64;
         read_at(word.as_mut_bytes(), offset).map(|()| word)
     };
-    let (capacity, logged) = (word_at(layout::CAPACITY_AT)? as usize, word_at(layout::CALLS_AT)?);
+    let capacity = word_at(layout::CAPACITY_AT)? as usize;
+    let logged = word_at(layout::CALLS_AT)?;
     if !capacity.is_power_of_two() || capacity > Journal::MOST_CALLS {
         return Err(ReadError::Foreign);
     }

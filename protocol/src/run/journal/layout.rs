@@ -256,7 +256,8 @@ pub(super) fn pack_links(details: &Details) -> u64 {
 
 impl RingRecord {
     pub(super) fn details(&self) -> Details {
-        let (what, links) = (self.call.0[0].load(Relaxed), self.links.load(Relaxed));
+        let what = self.call.0[0].load(Relaxed);
+        let links = self.links.load(Relaxed);
         Details {
             time: self.time.load(Relaxed),
             stream: self.stream.load(Relaxed),

@@ -27,7 +27,8 @@ pub(super) fn read_ring(
     is_live: bool,
     read_at: &mut impl ReadAt,
 ) -> io::Result<()> {
-    let (logged, kept) = (journal.logged_calls(), journal.ring.len() as u64);
+    let logged = journal.logged_calls();
+    let kept = journal.ring.len() as u64;
     let wanted = logged.saturating_sub(kept)..logged;
     read_calls(&mut journal.ring, wanted.clone(), capacity, read_at)?;
     let mut overwritten = 0;
@@ -60,7 +61,8 @@ fn read_calls(
 ) -> io::Result<()> {
     let mut done = wanted.start;
     while done < wanted.end {
-        let (to, from) = ((done + 1) as usize % ring.len(), (done + 1) as usize % capacity);
+        let to = (done + 1) as usize % ring.len();
+        let from = (done + 1) as usize % capacity;
         let count = (ring.len() - to).min((wanted.end - done) as usize);
         read_at(ring[to..to + count].as_mut_bytes(), Journal::bytes_for(from))?;
         done += count as u64;

@@ -105,7 +105,8 @@ impl Journal {
     }
 
     pub fn set_joining(&self, joining: Option<Joining>) {
-        let (pulse, Joining { id, nranks, is_split }) = (&self.header.pulse, joining.unwrap_or_default());
+        let pulse = &self.header.pulse;
+        let Joining { id, nranks, is_split } = joining.unwrap_or_default();
         pulse.joins.fetch_add(1, Relaxed);
         pulse.joining_id.store(id, Relaxed);
         let word = u64::from(nranks) << 32 | u64::from(is_split) << 1 | u64::from(joining.is_some());
@@ -118,14 +119,16 @@ impl Journal {
     }
 
     pub(super) fn read_joining(&self) -> Option<Joining> {
-        let (word, id) = (self.header.joining.load(Acquire), self.header.pulse.joining_id.load(Relaxed));
+        let word = self.header.joining.load(Acquire);
+        let id = self.header.pulse.joining_id.load(Relaxed);
         (word & 1 != 0).then_some(Joining { id, nranks: (word >> 32) as u32, is_split: word & 2 != 0 })
     }
 
     pub(super) fn read_pulse(&self) -> Pulse {
         let pulse = &self.header.pulse;
         let clock = pulse.machine.load(Acquire);
-        let (is_current, word) = (pulse.pause_at.load(Acquire) == self.activity(), pulse.pause.load(Relaxed));
+        let is_current = pulse.pause_at.load(Acquire) == self.activity();
+        let word = pulse.pause.load(Relaxed);
         let streams = [Streams::Idle, Streams::Busy].into_iter().find(|it| *it as u64 == word >> STREAMS_SHIFT & 3);
         Pulse {
             clock,

@@ -33,7 +33,8 @@ fn read_comm(record: &CommRecord, recent: &[Recent]) -> Option<Communicator> {
     let index = get(&record.number).checked_sub(1)? as u32;
     let latest = match (get(&record.latest_number), record.latest.get()) {
         (number @ 1.., Some(call)) => {
-            let (sequence, details) = (get(&record.latest_sequence), Details::default());
+            let sequence = get(&record.latest_sequence);
+            let details = Details::default();
             let logged = recent.binary_search_by_key(&number, |recent| recent.number).ok();
             Some(logged.map_or(Recent { number, call, sequence, details, choice: None }, |at| recent[at]))
         }

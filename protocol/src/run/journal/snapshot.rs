@@ -309,7 +309,8 @@ pub struct Range {
 impl Range {
     /// A range that is about to open.
     pub fn new(subject: Subject, sequence: u64, selector: usize, occurrence: u64) -> Range {
-        let (state, flags) = (RangeState::Open, Flags::NONE);
+        let state = RangeState::Open;
+        let flags = Flags::NONE;
         Range {
             state,
             flags,

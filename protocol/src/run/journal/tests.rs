@@ -75,7 +75,8 @@ fn a_call_reads_back_with_how_it_was_made_and_how_nccl_ran_it() {
     let mut journal = started();
     let site = Site { file: "a\0\"b.py".into(), line: Some(7), function: "f".into(), via: None };
     let choice = Choice { algorithm: "RING".into(), protocol: "LL".into(), channels: 2 };
-    let (comm, id) = (journal.add_comm(3, 1, "tp"), journal.add_text(&site));
+    let comm = journal.add_comm(3, 1, "tp");
+    let id = journal.add_text(&site);
     let details =
         Details { time: 1, stream: 2, reduction: Some(Reduction::Avg), is_replayed: true, group: 3, lane: 4, site: id };
     journal.set_call_choice(journal.log_call(comm, &call(8), 5, &details), journal.add_text(&choice).unwrap());
@@ -89,7 +90,8 @@ fn a_call_reads_back_with_how_it_was_made_and_how_nccl_ran_it() {
 
 #[test]
 fn a_long_ring_is_read_from_any_call_on() {
-    let (mut journal, file) = (Journal::in_memory(1 << 14).unwrap(), tempfile::NamedTempFile::new().unwrap());
+    let mut journal = Journal::in_memory(1 << 14).unwrap();
+    let file = tempfile::NamedTempFile::new().unwrap();
     journal.begin(&Origin::default());
     let comm = journal.add_comm(0, 1, "");
     for sequence in 0..20_000 {
