@@ -11,12 +11,13 @@ use crate::state::plan::Plan;
 use crate::state::rank::Rank;
 use crate::state::refusal::{Delay, Refusal};
 
-/// The outer NVTX range, which `--nvtx-include rangeshim/` selects.
+/// The name of the outer NVTX range, which ncu's `--nvtx-include rangeshim/` selects.
 const OUTER: &str = "rangeshim";
 
+/// Returns what ranges with this `marker` need, which depends on the profiler that the job runs under.
 pub fn needs(marker: Marker) -> Needs {
-    // NVTX ranges wait for the GPU under Nsight Compute, and where they open and close a window of Nsight Systems.
-    // Otherwise waiting would only disturb the timeline.
+    // An NVTX range waits for the GPU under Nsight Compute, and where it opens or closes a capture window of Nsight
+    // Systems. Anywhere else, our waiting would only disturb the timeline.
     let nvtx_waits = profilers::under_ncu() || profilers::nsys_captures_by_nvtx();
     Needs {
         idle_gpu: marker.uses_profiler() || (marker.uses_nvtx() && nvtx_waits),
@@ -38,6 +39,7 @@ struct PushedLabels {
 }
 
 impl Markers {
+    /// Pops the range's NVTX labels, if `thread` is the one that pushed them.
     fn pop_labels(&self, thread: &Thread) {
         let own = self.labels.lock().take_if(|labels| labels.thread == thread.id());
         for _ in 0..own.map_or(0, |labels| labels.count) {
@@ -77,8 +79,8 @@ impl RangeBackend for Markers {
     /// The profiler sees the kernels by itself.
     fn kernel_in_range(&self, _: &KernelName) {}
 
-    /// Where the profiler marks a span, the labels end after its first launch, so that it may go on to another
-    /// thread, and so that they do not tangle with the job's own.
+    /// Pops the NVTX labels after the range's first launch, if the profiler's start and stop mark the range anyway. The
+    /// range can then end on another thread, and its labels do not tangle with the job's own.
     fn range_continues(&self, plan: &Plan, thread: &Thread) {
         if plan.policy.marker.uses_profiler() {
             self.pop_labels(thread);

@@ -26,6 +26,7 @@ pub fn for_new_rank() -> Backends {
     }
 }
 
+/// Returns what the back ends of `policy` need of the rest of the library.
 pub fn needs(policy: &Policy) -> Needs {
     match policy.mode {
         _ if policy.select.is_empty() => Needs::default(),

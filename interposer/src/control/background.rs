@@ -16,16 +16,18 @@ use crate::state::process::Process;
 
 const TICK: Duration = Duration::from_millis(500);
 
+/// Starts the background thread, if the process needs one and has none yet.
 pub fn start(process: &'static Process) {
     let needed = process.settings.policy_file.is_some()
         || process.ranks().any(|rank| rank.store.shared || rank.plan().needs.ticks);
     if !needed || process.rank(0).is_none() || process.is_background_thread_claimed.swap(true, Relaxed) {
         return;
     }
-    // Reading a variable on another thread could meet the job's `setenv`, so these read theirs now.
+    // Reading a variable on another thread could race with the job's `setenv`, so the log and these checks read theirs
+    // now.
     log::debug(format_args!("starting the background thread"));
     _ = (profilers::under_ncu(), profilers::under_nsys(), profilers::nsys_captures_by_nvtx());
-    // With signals blocked, so that the job's handlers never run on our thread.
+    // The thread starts with signals blocked, so that the job's handlers never run on it.
     let thread = std::thread::Builder::new().name("rangeshim".into());
     match signals::blocked(|| thread.spawn(move || guard::contain(|| run(process)))) {
         Ok(handle) => _ = process.background_thread.set(Box::new(handle.thread().clone())),
@@ -35,6 +37,8 @@ pub fn start(process: &'static Process) {
     }
 }
 
+/// The background thread's loop. Many times a second it serves `explain` and looks for ranks that are waiting. Twice a
+/// second it lets the back ends work, looks at the policy file, and copies journals if that is due.
 fn run(process: &'static Process) {
     let mut watcher = process.settings.policy_file.as_ref().map(PolicyWatcher::new);
     let mut copied = Instant::now();
@@ -64,7 +68,7 @@ fn run(process: &'static Process) {
                 watcher.look(process);
             }
         }
-        // What an earlier policy had left open may have ended by now.
+        // A range or a session that an earlier policy left open may have ended by now, so that hooks can do less.
         policy::refresh_switches(process);
         process.ranks().for_each(|rank| rank.store.publish_if_filling());
         if copied.elapsed() >= pace::copy_interval(process.world_size()) {
@@ -74,8 +78,9 @@ fn run(process: &'static Process) {
     }
 }
 
-/// Leaves signs of life in the journals. It has a thread of its own because the driver or a file server can hold the
-/// other up, and a rank would then seem to have died early. All processes of a machine beat at the same moments.
+/// Writes the time in each journal 40 times a second, as a sign of life. This has a thread of its own because the
+/// driver or a file server can block the background thread, and the rank would then seem to have died. All processes of
+/// a machine write at the same moments.
 fn keep_pulse(process: &Process) {
     loop {
         std::thread::sleep(Duration::from_nanos(Pulse::INTERVAL_NS - clock::uptime() % Pulse::INTERVAL_NS));

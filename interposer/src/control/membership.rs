@@ -33,7 +33,8 @@ struct NewMember {
     may_share_gpu: bool,
 }
 
-/// The rank of work that this thread puts on `stream` outside NCCL's calls. It may have no communicator yet.
+/// Returns the rank that owns work which this thread puts on `stream` outside any NCCL call. If the stream's GPU has no
+/// rank yet, one is made.
 pub fn rank_on(process: &'static Process, thread: &Thread, stream: DeviceStream) -> Option<&'static Rank> {
     let candidates = ranks_on(process, &process.registry.lock(), stream.device);
     if candidates.len() > 1 {
@@ -57,8 +58,8 @@ fn has_made_comms_for(thread: &Thread, rank: &Rank) -> bool {
     thread.made_comms_for.get() & (1 << rank.slot) != 0
 }
 
-/// The id of a communicator from `ncclCommGrow`. Old members may lack the unique id, and new ones lack the parent, but
-/// all know the size.
+/// Returns the id of a communicator from `ncclCommGrow`. Old members may lack the unique id and new members lack the
+/// parent, so the id is made from the one thing that all know: the size.
 pub fn grown_id(nranks: c_int) -> u64 {
     stable_id(b"grown", [nranks as u64])
 }
@@ -68,8 +69,8 @@ pub fn grown_id(nranks: c_int) -> u64 {
 /// Opening a journal and starting a thread may take the dynamic loader's lock, so neither happens under the
 /// registry's. If a new rank is needed, its journal is opened first, and the choice is then made again.
 pub fn rank_for(process: &'static Process, device: c_int, comm_id: u64, shape: Option<Shape>) -> Option<&'static Rank> {
-    // With this variable every communicator has the same id, and so have all that were grown to one size. Equal ids
-    // then do not show two ranks on one GPU.
+    // With `NCCL_COMM_ID` every communicator has the same id, and so have all that were grown to one size. Equal ids
+    // then do not prove that two members of one communicator share a GPU.
     let is_unique =
         vars::get("NCCL_COMM_ID").is_none() && shape.is_none_or(|shape| comm_id != grown_id(shape.nranks as c_int));
     let member = NewMember { device, comm_id, shape, may_share_gpu: is_unique };
@@ -106,6 +107,7 @@ fn announce_identities(process: &Process) {
     }
 }
 
+/// Opens a journal and makes a new rank for `member`, unless another thread has made a fitting rank meanwhile.
 #[cold]
 fn add_rank(process: &'static Process, member: NewMember, by_launcher: &Identity) -> Option<&'static Rank> {
     if process.ranks().count() == MAX_RANKS {
@@ -139,7 +141,8 @@ impl NewMember {
     }
 }
 
-/// Gives `member` to its rank. If that must be a new one, it takes `store`, and without a store nothing is done.
+/// Finds the rank that `member` belongs to, and joins that rank to the communicator. If a new rank is needed, it takes
+/// the journal in `store`, and without one the result is `None`.
 fn assign(
     process: &'static Process,
     member: NewMember,
@@ -178,7 +181,7 @@ fn assign(
 /// Chooses among `candidates`, the ranks that use the member's GPU. `has_sibling` says that another member of the
 /// communicator is in this process, which rules out a rank that has only borrowed the GPU.
 fn likeliest_owner(candidates: &[&'static Rank], member: NewMember, has_sibling: bool) -> Option<&'static Rank> {
-    // A thread that has made the communicators of just one rank is that rank's. Otherwise the member's number tells.
+    // If this thread has made communicators for just one of the candidates, the new one is likely that rank's too.
     let of_thread =
         Thread::with(|thread| Vec::from_iter(candidates.iter().filter(|rank| has_made_comms_for(thread, rank))));
     let signs = |rank: &&Rank| {

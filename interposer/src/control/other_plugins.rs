@@ -14,13 +14,15 @@ use crate::loader::scope;
 
 pub const VARIABLE: &str = "NCCL_PROFILER_PLUGIN";
 
-/// A plugin for NCCL's settings could name any profiler, so it counts as one.
+/// The variables that can name a profiler plugin. A plugin for NCCL's settings could set the first, so it counts as one
+/// too.
 const VARIABLES: [&str; 2] = [VARIABLE, "NCCL_ENV_PLUGIN"];
 const DEFAULT_NAMES: [&str; 2] = ["libnccl-profiler.so", "libnccl-env.so"];
 
-/// The variable or the file by which the NCCL at `nccl_address` may find one.
+/// Returns the variable or the file through which the NCCL at `nccl_address` may find another profiler plugin, if there
+/// is one.
 pub fn find(nccl_address: usize) -> Option<String> {
-    // Some versions of NCCL go by `HOME`, and others by the account.
+    // Some versions of NCCL look for `.nccl.conf` in `HOME`, and others in the account's home directory.
     let homes = [vars::path("HOME"), home_of_account()].into_iter().flatten().map(|home| home.join(".nccl.conf"));
     let files = vars::path("NCCL_CONF_FILE").into_iter().chain(homes).chain(["/etc/nccl.conf".into()]);
     let files: Vec<_> = files.filter_map(|file| fs::read(file).ok()).collect();
@@ -43,6 +45,7 @@ pub fn find(nccl_address: usize) -> Option<String> {
     found.next().map(|file| file.display().to_string())
 }
 
+/// Returns the user's home directory as the password database has it.
 fn home_of_account() -> Option<PathBuf> {
     let mut strings = vec![0; 16 << 10];
     let mut found = std::ptr::null_mut();
@@ -63,6 +66,7 @@ struct LibrarySearch {
 }
 
 impl LibrarySearch {
+    /// Collects the places where the NCCL at `nccl_address` would find a library that it opens by name.
     fn new(nccl_address: usize) -> LibrarySearch {
         let beside_nccl = scope::path_of(nccl_address).and_then(|path| Some(path.parent()?.to_owned()));
         let listed = vars::path("LD_LIBRARY_PATH").map(|list| Vec::from_iter(std::env::split_paths(&list)));
@@ -79,6 +83,7 @@ impl LibrarySearch {
         }
     }
 
+    /// Returns every existing file that `dlopen(name)` might load.
     fn files(&self, name: &str) -> Vec<PathBuf> {
         let known = self.known.iter().filter(|file| file.ends_with(name)).cloned();
         let by_path = name.contains('/').then(|| name.into());
@@ -92,6 +97,7 @@ impl LibrarySearch {
     }
 }
 
+/// Whether the ELF file `library` exports a profiler plugin, as a network plugin may do besides.
 fn has_profiler(library: &Path) -> bool {
     let Ok(file) = File::open(library).map(ReadCache::new) else { return false };
     ElfFile64::<NativeEndian, _>::parse(&file).is_ok_and(|library| {

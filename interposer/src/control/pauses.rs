@@ -15,14 +15,14 @@ use crate::sync::{capture, gate, nonblocking};
 
 pub const LOOK_EVERY: Duration = Duration::from_millis(200);
 
-/// Streams that were idle are asked about this seldom, and a kernel's launch is remembered this long.
+/// Streams that were found idle are queried again only after this long. A kernel's launch counts as recent for as long.
 const AGAIN: Duration = Duration::from_secs(1);
 
 #[derive(Clone, Copy)]
 struct WatchedRank {
     activity: u64,
     since: Instant,
-    /// When its streams were last found idle.
+    /// When the rank's streams were last found idle.
     idle: Option<Instant>,
     was_held_long: bool,
 }
@@ -46,6 +46,7 @@ impl Pauses {
         }
     }
 
+    /// Looks for ranks that make no calls, if the last look was long enough ago and the process is not exiting.
     pub fn look_if_due(&mut self, process: &Process) {
         if self.looked.elapsed() >= LOOK_EVERY && !process.is_exiting.load(SeqCst) {
             self.look_for_pauses(process);
@@ -53,6 +54,8 @@ impl Pauses {
         }
     }
 
+    /// For each rank that has done nothing since the last look, writes in its journal for how long, and whether NCCL or
+    /// its streams are busy.
     fn look_for_pauses(&mut self, process: &Process) {
         if self.is_awaiting_a_launch && !switches::stop_awaiting_a_launch() {
             self.launched = Some(Instant::now());
@@ -84,14 +87,16 @@ impl Pauses {
             journal.set_pause(activity, Pause { was_held_long: watched.was_held_long, ..pause });
             self.is_awaiting_a_launch = true;
         }
-        // A rank that goes on launching kernels is at work, whatever its streams hold.
+        // A rank that goes on launching kernels is at work, whatever its streams hold. So the next launch is watched
+        // for.
         if self.is_awaiting_a_launch {
             switches::await_a_launch();
         }
     }
 }
 
-/// `None` where asking could harm the job or a profile, or where the answer would not tell.
+/// Asks the driver whether the streams of `rank` have work left. Returns `None` if asking could harm the job or a
+/// profile, or if the answer would be incomplete.
 fn ask_about_streams(rank: &Rank, is_inside_nccl: bool) -> Option<Streams> {
     let process = rank.process;
     let driver = Driver::get()?;
@@ -106,7 +111,7 @@ fn ask_about_streams(rank: &Rank, is_inside_nccl: bool) -> Option<Streams> {
         if process.contexts_ending.load(SeqCst) != 0 || process.is_exiting.load(SeqCst) || capture::has_overtaken() {
             return None;
         }
-        // Only its own thread can name a thread's default stream.
+        // A per-thread default stream can be queried only by its own thread.
         if place.stream == Stream::PER_THREAD {
             streams = None;
         } else if !Thread::with(|thread| thread.in_driver.during(|| driver.is_idle(place))) {

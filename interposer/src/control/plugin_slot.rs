@@ -17,12 +17,12 @@ use crate::loader::{dlsym, scope};
 use crate::state::comm;
 use crate::state::process::Process;
 
-/// The first NCCL that takes one of our versions of the plugin.
+/// The oldest version of NCCL that accepts our profiler plugin: 2.27.0.
 const OLDEST_NCCL: i32 = 22_700;
-/// NCCL cuts a longer path short.
+/// NCCL truncates a plugin's path that is longer than this.
 const LONGEST_PATH: usize = 254;
 
-/// What `dlopen` gives for this library, once it has been offered.
+/// The `dlopen` handle of this library, or 0 until the library has been offered as a plugin.
 static OWN_HANDLE: AtomicUsize = AtomicUsize::new(0);
 
 pub fn is_offered() -> bool {
@@ -37,7 +37,8 @@ fn own_path() -> Option<PathBuf> {
     scope::own_path().filter(|path| path.as_os_str().len() <= LONGEST_PATH)
 }
 
-/// The NCCL at `nccl_address` is about to make a communicator. It looks for a plugin only if it has no other.
+/// Offers this library as the profiler plugin of the NCCL at `nccl_address`, which is about to make a communicator.
+/// NCCL looks for a plugin only while it has no other communicator.
 pub fn offer(process: &Process, nccl_address: usize) {
     let by_default = process.settings.sites || (process.policy().asks_anything() && !profilers::under_nsys());
     let is_wanted = process.settings.directory.is_some() && process.settings.plugin.unwrap_or(by_default);
@@ -57,7 +58,8 @@ pub fn offer(process: &Process, nccl_address: usize) {
     environment::replace(VARIABLE, Some(own.as_os_str()));
 }
 
-/// NCCL has taken the plugin.
+/// Removes our variable from the environment, now that NCCL has loaded the plugin, so that child processes do not
+/// inherit it.
 pub fn withdraw_variable() {
     if std::env::var_os(VARIABLE).is_some_and(|named| own_path().is_some_and(|own| named == own)) {
         environment::replace(VARIABLE, None);

@@ -70,7 +70,8 @@ fn install(
     registry.retired.add(earlier);
     let policy = registry.retired.take(|retired| *retired == policy).unwrap_or_else(|| Box::leak(Box::new(policy)));
     registry.policy = policy;
-    // First, so that launches are at the gate by the time that a range can open.
+    // The switches are set before the plans, so that launches pass through the gate by the time that a new range can
+    // open.
     set_switches(process, &registry);
     for rank in process.ranks() {
         let own = starts.iter().filter(|(comm, _)| comm.rank.slot == rank.slot);
@@ -82,26 +83,27 @@ fn install(
         });
         ranges::replace_plan(rank, plan.start(registry.selection_serial), why);
     }
-    // Again, now that no plan of the old policy is in force.
+    // The switches are set again now that no old plan is in force, which may let hooks do less.
     set_switches(process, &registry);
     kernel_skip_cache::forget_all();
     drop(registry);
     process.ranks().for_each(ranges::report_early_end);
 }
 
-/// Works the switches out again, after something other than the policy has changed what they depend on.
+/// Works out again which hooks must do more than forward, after something other than the policy has changed.
 pub fn refresh_switches(process: &Process) {
     set_switches(process, &process.registry.lock());
 }
 
-/// The registry's lock is held throughout, so that a thread which has seen an older policy cannot write last.
+/// Sets the switches that tell each hook whether to do more than forward. The caller holds the registry's lock, so that
+/// a thread which has seen an older policy cannot write last.
 fn set_switches(process: &Process, Registry { policy, .. }: &Registry) {
     let selects = !policy.select.is_empty();
     let needs = backends::needs(policy);
     let needs_gate = needs.idle_gpu || process.ranks().any(Rank::may_wait_for_gpu);
     switches::set_observing((process.settings.directory.is_some() || selects || needs_gate) && !guard::faulted());
     process.selects_kernels.store(policy.select.has_kernels(), Relaxed);
-    // Until a communicator is seen to be made, kernel names are the only sign of a static NCCL.
+    // Until we see a communicator being made, kernel names are the only sign of a statically linked NCCL.
     let may_be_static = selects && !comm::any_made();
     let has_deferred_kernels = needs.deferred_kernels && nonblocking::is_expected();
     switches::set_watching_names(policy.select.has_kernels() || may_be_static || has_deferred_kernels);

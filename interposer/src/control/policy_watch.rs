@@ -23,18 +23,19 @@ use crate::state::comm::{self, Comm};
 use crate::state::process::{PolicyFile, Process};
 use crate::state::rank::Rank;
 
-/// In the run directory, the sequence numbers that ranks have agreed on.
+/// The folder in the run directory that holds the sequence numbers at which ranks have agreed to begin a policy.
 const STARTS: &str = "starts";
 /// Within this many looks at the policy file, every rank has noticed a change.
 const WINDOW: usize = 4;
-/// For this many looks, a communicator's pace is remembered.
+/// A communicator's count of collectives is remembered for this many looks at the policy file.
 const MEMORY: usize = 240;
 
 pub struct PolicyWatcher<'a> {
     policy_file: &'a PolicyFile,
     file: WatchedFile,
     last: Result<Policy, String>,
-    /// By a rank's slot and a communicator's index, its count of collectives at each look.
+    /// Each communicator's count of collectives at each recent look. The key is the rank's slot and the communicator's
+    /// index.
     paces: HashMap<(usize, u32), VecDeque<u64>>,
     looks_since_change: usize,
     is_first_look: bool,
@@ -52,6 +53,7 @@ impl PolicyWatcher<'_> {
         }
     }
 
+    /// Notes how fast each communicator makes collectives, and adopts the policy in the file if that has changed.
     pub fn look(&mut self, process: &'static Process) {
         let mut before = std::mem::take(&mut self.paces);
         for (comm, _) in comm::alive() {
@@ -79,7 +81,7 @@ impl PolicyWatcher<'_> {
         }
     }
 
-    /// A missing file is allowed, but its name may be misspelt. Rank 0 alone says so.
+    /// Warns if the policy file does not exist. That is allowed, but its name may be misspelt. Only rank 0 warns.
     fn warn_if_missing(&self, process: &Process) {
         let file = &self.policy_file.file;
         let is_rank_0 = process.ranks().any(|rank| rank.identity().rank == 0);
@@ -105,6 +107,8 @@ impl PolicyWatcher<'_> {
         }
     }
 
+    /// Puts `policy` into force. If several ranks must pick the same calls, they first agree on where each communicator
+    /// starts.
     fn adopt(&self, process: &'static Process, policy: Policy) {
         let is_chosen = |rank: &Rank| policy.ranks.contains(rank.identity().rank, rank.identity().local_rank);
         let alone = matches!(&policy.ranks, Ranks::Global(runs) if policy.ranks == Ranks::only(*runs[0].start()));
@@ -126,7 +130,8 @@ impl PolicyWatcher<'_> {
         log::info(format_args!("new policy: `{}` on ranks {}", policy.select, policy.ranks));
     }
 
-    /// The sequence number on `comm` from which the policy `serial` counts, on all its members.
+    /// Returns the sequence number on `comm` from which the policy with this `serial` counts. All members get the same
+    /// number: the one that the first of them has published.
     fn agree(&self, serial: u64, comm: &Comm) -> u64 {
         let counts: Vec<_> = self.paces.get(&(comm.rank.slot, comm.index)).into_iter().flatten().copied().collect();
         let ahead = comm.collectives() + lead(&counts);
@@ -148,8 +153,9 @@ fn has_stopped(counts: &VecDeque<u64>) -> bool {
     present_gap >= usual_gap + WINDOW
 }
 
-/// The most collectives that a communicator is likely to run in one window, from its count at each
-/// look. A slow step's bursts recur, and one at start-up does not.
+/// Returns how far ahead to start a policy: the most collectives that a communicator is likely to run in [`WINDOW`]
+/// looks, given its count at each look. The bursts of a slow step recur and must be covered, while a burst at start-up
+/// need not be.
 fn lead(counts: &[u64]) -> u64 {
     let ends: Vec<_> = counts.iter().rev().step_by(WINDOW).collect();
     let mut gains: Vec<_> = ends.windows(2).map(|pair| pair[0] - pair[1]).collect();
@@ -159,7 +165,8 @@ fn lead(counts: &[u64]) -> u64 {
     gains.get(2).copied().unwrap_or(0).max(latest * WINDOW as u64) + 2
 }
 
-/// The number in `file`, which is `ours` if nobody has been there first. Linking is atomic on NFS too.
+/// Publishes the number `ours` in `file` unless another rank has been first, and returns the number that the file then
+/// holds. A hard link decides who is first, since linking is atomic on NFS too.
 fn publish_first(file: &Path, ours: u64) -> Option<u64> {
     let read = || fs::read_to_string(file).ok()?.parse().ok();
     read().or_else(|| {

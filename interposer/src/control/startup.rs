@@ -22,16 +22,17 @@ use crate::state::process::{self, PolicyFile, Process, Settings};
 use crate::state::refusal::EarlyEnd;
 use crate::sync::{capture, gate, standstill};
 
-/// Longer than the 4 s that a collective takes under ncu when its ranks share one GPU.
+/// By default a range waits this long for NCCL work. A collective takes 4 s under ncu when its ranks share one GPU.
 const DEFAULT_WAIT: Duration = Duration::from_secs(10);
 
-/// The process, which is started if this is the first call.
+/// Returns the state of this process, and starts the library if this is the first call.
 pub fn process() -> &'static Process {
     Process::existing().unwrap_or_else(start)
 }
 
-/// The process, for the driver's hooks. A job can launch kernels long before it makes a communicator, or never
-/// make one; so if nothing is selected yet, the library does not start, and the environment is read again later.
+/// Like [`process`], for the hooks of the CUDA driver. A job can launch kernels long before it makes a communicator, or
+/// never make one. So if nothing is selected yet, this returns `None` without starting the library, and the environment
+/// is read again later.
 pub fn process_if_selecting() -> Option<&'static Process> {
     if let Some(process) = Process::existing() {
         return Some(process);
@@ -40,13 +41,14 @@ pub fn process_if_selecting() -> Option<&'static Process> {
         return Some(process());
     }
     switches::set_watching_names(false);
-    // Another thread may have started the library meanwhile, with a policy that needs the names.
+    // Another thread may have started the library meanwhile, with a policy that needs kernel names to be watched.
     if let Some(process) = Process::existing() {
         policy::refresh_switches(process);
     }
     None
 }
 
+/// Reads the environment and the policy, and makes the `Process`. If two threads race to do so, both get the winner's.
 #[cold]
 fn start() -> &'static Process {
     forks::in_each_child(reset_after_fork);
@@ -113,7 +115,7 @@ fn setting<T>(name: &str, parse: impl Fn(&str) -> Result<T, InputError>) -> Opti
     parse(&vars::get(name)?).inspect_err(|error| log::warn(format_args!("{name}: {error}"))).ok()
 }
 
-/// A forked child that starts the library again inherits the handlers.
+/// Installs the panic hook and the exit handler, once. A forked child that starts the library again has inherited them.
 fn install_handlers() {
     static INSTALLED: AtomicBool = AtomicBool::new(false);
     if !INSTALLED.swap(true, Relaxed) {
@@ -123,6 +125,7 @@ fn install_handlers() {
     }
 }
 
+/// Warns of `error`, a fault in the first policy, and of variables that do nothing without another variable.
 fn warn_of_settings(process: &Process, error: Option<String>) {
     let policy = process.policy();
     let is_watched = process.settings.policy_file.is_some();
@@ -148,7 +151,8 @@ fn close_ranges_after_fault() {
     }
 }
 
-/// It only stores to atomics, as is fit for the child of a threaded process.
+/// Makes a forked child forget its parent's state. It only stores to atomics, as is safe in the child of a threaded
+/// process.
 fn reset_after_fork() {
     if Process::abandon() {
         switches::reset_after_fork();
@@ -161,7 +165,8 @@ fn reset_after_fork() {
 }
 
 extern "C" fn at_exit() {
-    // The driver's own handlers may free what a question about a stream would use.
+    // The driver's exit handlers may free what a query of a stream uses, so the background thread's query must end
+    // first.
     if let Some(process) = Process::existing() {
         process.is_exiting.store(true, SeqCst);
         drop(process.pause_lock.try_read_recursive_for(Duration::from_secs(1)));

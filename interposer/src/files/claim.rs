@@ -17,11 +17,13 @@ use rangeshim_protocol::vars;
 use crate::base::log;
 use crate::files::{origin, size_limit};
 
-/// Held while the file is open. There is no file where the directory cannot hold locks.
+/// The right to act as one rank, which is held while the lock file is open. There is no file if the directory cannot
+/// hold locks.
 pub struct Claim(#[allow(dead_code, reason = "dropping it releases the lock")] Option<File>);
 
 impl Claim {
-    /// The claim, or a sentence that names both processes.
+    /// Claims the rank `identity`, or with `by_node` its local rank on this host. If another process has the claim, the
+    /// error is a sentence that names both processes.
     pub fn take(directory: &Path, identity: &Identity, by_node: bool) -> Result<Claim, String> {
         let origin = origin::now();
         let (rank, name) = match by_node {
@@ -47,7 +49,8 @@ impl Claim {
     }
 }
 
-/// The GPUs whose counters a rank of this process has. A record lock does not keep threads of one process apart.
+/// The GPUs whose counters a rank of this process has claimed. A record lock does not keep threads of one process
+/// apart.
 static CLAIMED_GPUS: Mutex<Vec<Option<u128>>> = Mutex::new(Vec::new());
 
 /// The right to use a GPU's counters, which one rank at a time can have.
@@ -57,7 +60,7 @@ pub struct GpuClaim {
 }
 
 impl GpuClaim {
-    /// `None` if another rank of this run has it.
+    /// Claims the counters of the GPU with this `uuid`. Returns `None` if another rank of this run has them.
     pub fn take(directory: &Path, uuid: Option<u128>) -> Option<GpuClaim> {
         let mut claimed = CLAIMED_GPUS.lock();
         if claimed.contains(&uuid) {
@@ -78,7 +81,8 @@ impl GpuClaim {
 
 impl Drop for GpuClaim {
     fn drop(&mut self) {
-        // First, because closing the file would also release the lock of a sibling that had just taken it.
+        // The file is closed first. Closing it later would also release the lock of another rank of this process that
+        // had just taken it.
         self.file = None;
         CLAIMED_GPUS.lock().retain(|uuid| *uuid != self.uuid);
     }
@@ -107,6 +111,7 @@ fn lock(path: &Path, me: &str) -> io::Result<LockAttempt> {
     }
 }
 
+/// Returns the description that the holder of a claim has written into its `file`.
 fn holder(file: File) -> String {
     // Ranks reach a collective together, so the holder may be about to write its name.
     std::thread::sleep(Duration::from_millis(100));

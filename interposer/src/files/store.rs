@@ -22,10 +22,11 @@ use crate::base::log::warn_once;
 
 pub struct Store {
     pub journal: &'static Journal,
-    /// Whether anyone outside this process can read it.
+    /// Whether the journal is a file, which other processes can read.
     pub shared: bool,
-    /// The file that is mapped.
+    /// The file that is mapped, if the journal is one.
     file: Option<PathBuf>,
+    /// Set if the run directory is on a network file system, and so gets only copies of the journal.
     mirror: Mutex<Option<Mirror>>,
     copies_all_calls: AtomicBool,
 }
@@ -33,21 +34,22 @@ pub struct Store {
 struct Mirror {
     original: PathBuf,
     copy: PathBuf,
-    /// The calls that had been logged when it was last copied.
+    /// How many calls the journal had logged when it was last copied.
     logged: u64,
-    /// Tells a command that cannot see our process id that the original is still in use.
+    /// A lock on the original. It tells a command in another pid namespace that the journal is still in use.
     _lock: File,
 }
 
-/// Grows with each attempt of a job. Slurm requeues torchrun, whose own count then starts again.
+/// Returns a number that grows with each restart of the job. Slurm's count ranks above torchrun's, which starts again
+/// at a requeue.
 fn restarts() -> u32 {
     let count = |name| vars::get(name).and_then(|text| text.parse::<u16>().ok()).map_or(0, u32::from);
     count("SLURM_RESTART_COUNT") << u16::BITS | count("TORCHELASTIC_RESTART_COUNT")
 }
 
 impl Store {
-    /// A journal in `directory`. Without one, or if it is of no use, the journal stays in memory,
-    /// where it still serves to explain a selector that matched nothing.
+    /// Makes a journal with room for that number of `calls`, as a file in `directory`. If there is no directory or it
+    /// cannot be used, the journal stays in memory, where it still serves to explain a selector that matched nothing.
     pub fn open(directory: Option<&Path>, calls: usize) -> Option<Store> {
         if let Some(directory) = directory {
             match Store::on_disk(directory, calls) {
@@ -59,6 +61,8 @@ impl Store {
         Some(Store { journal, shared: false, file: None, mirror: Mutex::default(), copies_all_calls: false.into() })
     }
 
+    /// Makes a journal file and maps it. If `directory` is not on a local file system, the mapped file lies in a local
+    /// scratch folder, and `directory` gets copies.
     fn on_disk(directory: &Path, calls: usize) -> io::Result<Store> {
         static JOURNALS: AtomicUsize = AtomicUsize::new(0);
         fs::create_dir_all(directory)?;
@@ -67,7 +71,7 @@ impl Store {
         let path = directory.join(&name);
         if !is_local(directory) {
             let mut folders = [PathBuf::from("/dev/shm"), std::env::temp_dir()];
-            // A container may have only 64 MiB of shared memory, which NCCL needs.
+            // A long journal avoids `/dev/shm`, since a container may have only 64 MiB there, which NCCL needs.
             if calls > Journal::DEFAULT_CALLS {
                 folders.reverse();
             }
@@ -87,7 +91,8 @@ impl Store {
         })
     }
 
-    /// The files of the journals that processes of this node have mapped beside this one, itself included.
+    /// Returns the files of the journals that processes of this node have mapped in the same folder, including this
+    /// journal's.
     pub fn neighbours(&self) -> Vec<PathBuf> {
         let Some(folder) = self.file.as_deref().and_then(Path::parent) else { return Vec::new() };
         let mut files = journal::files_in(folder).unwrap_or_default();
@@ -107,12 +112,13 @@ impl Store {
         }
     }
 
-    /// Says whether copies must hold all of a long journal's calls. If not, they hold as many as a journal does by default.
+    /// Sets whether copies must hold all of a long journal's calls. If not, they hold as many as a journal does by
+    /// default.
     pub fn set_copying_all_calls(&self, is_needed: bool) {
         self.copies_all_calls.store(is_needed, Relaxed);
     }
 
-    /// Brings the run directory's copy up to date, if it has one.
+    /// Copies the journal to the run directory, if that is on a network file system.
     pub fn publish(&self) {
         let calls = if self.copies_all_calls.load(Relaxed) { Calls::After(0) } else { Calls::Latest };
         if let Some(mirror) = self.mirror.lock().as_mut()
@@ -122,8 +128,8 @@ impl Store {
         }
     }
 
-    /// Publishes a long journal before calls that nobody has seen are replaced. One of the default length is for
-    /// the latest calls only, and copying it so often could slow a file server.
+    /// Copies a long journal to the run directory early, before its ring overwrites calls that no copy has. A journal
+    /// of the default length is meant for the latest calls only, and copying it that often could slow a file server.
     pub fn publish_if_filling(&self) {
         let capacity = self.journal.capacity();
         let logged = self.journal.logged_calls();
@@ -134,6 +140,8 @@ impl Store {
         }
     }
 
+    /// Marks the journal as that of a process which has exited. A node-local journal is copied a last time, and then
+    /// removed.
     pub fn finish(&self) {
         self.journal.set_exited();
         if let Some(mut mirror) = self.mirror.lock().take()
@@ -145,6 +153,7 @@ impl Store {
 }
 
 impl Mirror {
+    /// Prepares to copy the mapped file `original` to `copy`, and locks the original for as long as this process lives.
     fn new(original: PathBuf, copy: PathBuf) -> io::Result<Mirror> {
         let lock = File::open(&original)?;
         // SAFETY: the descriptor is open. Nobody else has a lock on a file that is this new.
@@ -152,6 +161,7 @@ impl Mirror {
         Ok(Mirror { original, copy, logged: 0, _lock: lock })
     }
 
+    /// Replaces the copy by rename, with the journal as it is now and with those of its `calls`.
     fn publish(&mut self, calls: Calls) -> io::Result<()> {
         let mut journal = journal::copy_with(&self.original, calls).map_err(io::Error::other)?;
         journal.set_copied(journal::now());
@@ -163,7 +173,7 @@ impl Mirror {
     }
 }
 
-/// Most of a journal is zeros, which need not cross the network.
+/// Writes `bytes` as a sparse file. Most of a journal is zeros, which need not cross the network.
 fn write_sparse(path: &Path, bytes: &[u8]) -> io::Result<()> {
     const BLOCK: usize = 4 << 10;
     size_limit::check_length(bytes.len())?;
@@ -173,7 +183,8 @@ fn write_sparse(path: &Path, bytes: &[u8]) -> io::Result<()> {
     used.try_for_each(|(at, block)| file.write_all_at(block, (at * BLOCK) as u64))
 }
 
-/// Makes the file whole under another name, so that no reader sees it blank.
+/// Creates a journal file and maps it. The header is written under another name, so that no reader sees a blank
+/// journal.
 fn create(path: &Path, origin: &Origin, calls: usize) -> io::Result<&'static Journal> {
     let partial = path.with_extension("partial");
     let file = File::options().read(true).write(true).create_new(true).open(&partial)?;
@@ -188,6 +199,7 @@ fn create(path: &Path, origin: &Origin, calls: usize) -> io::Result<&'static Jou
     made
 }
 
+/// Gives the empty `file` this `length`, and maps it for good as a journal.
 fn map(file: &File, length: usize) -> io::Result<&'static Journal> {
     size_limit::check_length(length)?;
     // Blocks are reserved now, so that a disk which fills later cannot fault a hook.

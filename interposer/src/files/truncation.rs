@@ -17,15 +17,18 @@ use std::sync::atomic::{AtomicU32, AtomicUsize};
 use crate::base::thread::MAX_RANKS;
 use crate::loader::signal_functions;
 
-/// The start and the length of each mapped journal. There is room for those that ranks have made in vain.
+/// The start and the length of each mapped journal. There is spare room for journals that were made and then not
+/// needed.
 static MAPPINGS: [[AtomicUsize; 2]; 4 * MAX_RANKS] = [const { [const { AtomicUsize::new(0) }; 2] }; 4 * MAX_RANKS];
 static MAPPED: AtomicUsize = AtomicUsize::new(0);
-/// The process that has mapped them. A child of `vfork` shares this memory, and must not change the parent's action.
+/// The id of the process that has mapped the journals. A child of `vfork` shares this memory, and must not change the
+/// parent's action.
 static GUARDED_PROCESS: AtomicU32 = AtomicU32::new(0);
-/// A [`JobsAction`], packed.
+/// The job's own action for `SIGBUS`, as a [`JobsAction`] packed into one word.
 static JOBS_ACTION: AtomicUsize = AtomicUsize::new(libc::SIG_DFL);
 
-/// The parts of the job's action for `SIGBUS` that ours replaces. The kernel keeps its mask and its other flags.
+/// The parts of the job's action for `SIGBUS` that our action replaces. The kernel keeps the job's mask and its other
+/// flags.
 #[derive(Clone, Copy)]
 struct JobsAction {
     handler: usize,
@@ -34,10 +37,12 @@ struct JobsAction {
 }
 
 impl JobsAction {
-    /// No handler's address has these bits. With them the action is one word, which a handler can read without a lock.
+    /// No handler's address has the top two bits, so they hold the flags. The action is then one word, which a handler
+    /// can read without a lock.
     const TAKES_INFO: usize = 1 << 63;
     const FOR_ONE_USE: usize = 1 << 62;
 
+    /// Unpacks the job's action from [`JOBS_ACTION`].
     fn load() -> JobsAction {
         let word = JOBS_ACTION.load(SeqCst);
         JobsAction {
@@ -58,7 +63,8 @@ fn our_handler() -> usize {
     handle as *const () as usize
 }
 
-/// The mapping must never be unmapped, and must hold only what is valid as zeros.
+/// Protects the mapping at `start` against truncation of its file. The mapping must never be unmapped, and must be
+/// valid as zeros.
 pub fn guard(start: usize, length: usize) {
     let Some([its_start, its_length]) = MAPPINGS.get(MAPPED.fetch_add(1, SeqCst)) else { return };
     its_start.store(start, SeqCst);
@@ -102,12 +108,12 @@ pub fn stay_in_front() {
     }
 }
 
-/// The handler that ours stands in front of.
+/// Returns the job's own handler for `SIGBUS`, to which ours passes other signals on.
 pub fn jobs_handler() -> usize {
     JobsAction::load().handler
 }
 
-/// Makes `action` what the job would see without us.
+/// If `action` has our handler, replaces it with the job's own, so that the job sees what it would without us.
 pub fn show_jobs_action(action: &mut libc::sigaction) {
     if action.sa_sigaction == our_handler() {
         let jobs = JobsAction::load();
@@ -144,7 +150,8 @@ extern "C" fn handle(signal: c_int, info: *mut libc::siginfo_t, context: *mut c_
     unsafe {
         match jobs.handler {
             libc::SIG_IGN if fault.is_none() => {}
-            // An action that ends the process must be in place itself. A fault then comes again.
+            // To end the process, the default action must really be installed. A fault then recurs when this handler
+            // returns.
             libc::SIG_DFL | libc::SIG_IGN => {
                 let action = libc::sigaction { sa_sigaction: jobs.handler, sa_flags: 0, ..installed_action() };
                 signal_functions::sigaction(signal, &action, std::ptr::null_mut());

@@ -4,7 +4,8 @@ use std::fs;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
-/// Opening, reading and closing a file costs a file server several requests. This tells with one whether that is needed.
+/// A file that is read only when its attributes have changed. Opening, reading and closing a file costs a file server
+/// several requests, and a look at the attributes costs one.
 pub struct WatchedFile {
     path: PathBuf,
     /// The file's attributes at the last look, if it was there.
@@ -22,8 +23,9 @@ struct FileAttributes {
 }
 
 impl WatchedFile {
-    /// Once in `looks_for_each_read`, the file is read whatever its attributes say. NFS can keep those of a file that was
-    /// changed in place for a minute, and a file that is replaced twice in a second can get its old ones back.
+    /// Watches `path`. At one look in `looks_for_each_read`, the file is read whatever its attributes say. NFS can
+    /// cache the attributes of a file that was changed in place for a minute, and a file that is replaced twice in a
+    /// second can get its old attributes back.
     pub fn new(path: PathBuf, looks_for_each_read: usize) -> WatchedFile {
         WatchedFile { path, attributes: None, looks_for_each_read, looks_until_read: 0 }
     }

@@ -16,7 +16,7 @@ use crate::sync::capture::{self, Exclusion};
 use crate::sync::gate::GateClosed;
 use crate::sync::{common_start, nonblocking};
 
-/// The job has stopped the profiler.
+/// Ends the range that the job's own `cudaProfilerStart` opened, now that the job has called `cudaProfilerStop`.
 pub fn end_app(rank: &Rank, thread: &Thread) {
     if rank.range.with(RangeSlot::end_app) {
         close_if_due(rank, thread, wait_limit(rank));
@@ -43,7 +43,7 @@ pub fn replace_plan(rank: &Rank, plan: &'static Plan, why: EarlyEnd) {
     rank.set_plan(plan);
 }
 
-/// Warns of a range that has been cut short, unless that has been done.
+/// Warns that the rank's range has been cut short, unless the user has been told already.
 pub fn report_early_end(rank: &Rank) {
     if let Some((cursor, why)) = rank.range.with(RangeSlot::take_unreported) {
         rank.warn(format!(
@@ -74,6 +74,8 @@ pub(super) fn close(rank: &Rank, thread: &Thread, range: &ActiveRange, timeout: 
     }
 }
 
+/// Waits until a range of `plan` can close without a deadlock or a broken capture. The result keeps it so while it
+/// lives.
 fn await_safe_moment(
     rank: &Rank,
     thread: &Thread,

@@ -58,6 +58,7 @@ fn count_for_timing(rank: &Rank, plan: &Plan, cursor: &Cursor) -> bool {
     is_to_be_timed
 }
 
+/// Starts or ends a range at the match `due`, and warns if another selector's range is in the way.
 #[cold]
 fn on_due_match(rank: &Rank, due: Match) {
     if let Some(other) = rank.range.with(|slot| slot.on_due_match(due)) {

@@ -8,10 +8,10 @@ use crate::state::rank::Rank;
 use crate::sync::gate::{self, GateClosed};
 use crate::sync::slow_work::{self, Unlaunched};
 
-/// Waits in vain after which a rank stops waiting, so that the job is not slowed for good.
+/// Once this many waits for an idle GPU have timed out, a rank stops waiting, so that the job is not slowed for good.
 const MOST_VAIN_WAITS: u32 = 3;
 
-/// How long `rank` waits for NCCL work to end.
+/// Returns how long `rank` may wait for NCCL work to end, before a range opens or closes.
 pub fn wait_limit(rank: &Rank) -> Duration {
     if rank.vain_waits.load(Relaxed) < MOST_VAIN_WAITS { rank.process.settings.timeout } else { Duration::ZERO }
 }
@@ -19,8 +19,9 @@ pub fn wait_limit(rank: &Rank) -> Duration {
 /// NCCL work was still running when a wait ended.
 pub struct TimedOut;
 
-/// If the plan's back end will wait for the GPU, closes the gate once no NCCL work is running (rule 8). The latest
-/// `unlaunched` calls of the rank wait for this thread.
+/// If the plan's profiler will wait for the whole GPU, waits until no NCCL work is running, and keeps new work out
+/// while the result lives (rule 8). The rank's latest `unlaunched` calls are journalled, but wait for this thread to
+/// launch them.
 pub fn await_idle_gpu(
     rank: &Rank,
     plan: &Plan,

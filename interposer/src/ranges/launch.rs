@@ -35,7 +35,8 @@ impl LaunchResult for CudaResult {
     }
 }
 
-/// Runs `forward`, which launches the work of `batch`, inside the ranges that are due.
+/// Runs `forward`, which launches the work of `batch`. Ranges that start with this launch open before it, and ranges
+/// that end with it close after it.
 #[inline]
 pub fn around_batch<R: LaunchResult>(
     thread: &Thread,
@@ -59,6 +60,8 @@ pub fn around_batch<R: LaunchResult>(
     result
 }
 
+/// Closes the rank's overdue range, opens the range that starts with this launch, and counts the launch's `calls` into
+/// it.
 #[cold]
 fn before_launch(rank: &Rank, thread: &Thread, flags: Flags, calls: u64) {
     // After the launch the GPU is busy again, so this is the better chance to close an overdue range.
@@ -76,6 +79,8 @@ pub fn add_calls(rank: &Rank, calls: u64) {
     });
 }
 
+/// Closes the rank's range if the launch that has just returned was its last. `has_launched` is false if that launch
+/// failed.
 #[cold]
 fn after_launch(rank: &Rank, thread: &Thread, has_launched: bool) {
     rank.range.with(|slot| slot.launched(thread.as_caller()));
@@ -147,7 +152,8 @@ struct TimedKernel {
 
 /// Offers a kernel that is about to be launched to each meter, until one of them takes it.
 fn before_kernel(thread: &Thread, stream: Stream, grid: Grid, work: Option<NcclWork>) -> Option<TimedKernel> {
-    // A non-blocking communicator launches on a thread of its own, when the call that measures may have returned.
+    // A non-blocking communicator launches on a thread of its own, perhaps after the call that is being measured has
+    // returned.
     let may_be_measured = switches::measuring() || (work.is_some() && nonblocking::is_expected());
     if !may_be_measured || capture::records(stream) {
         return None;
@@ -167,12 +173,13 @@ fn before_kernel(thread: &Thread, stream: Stream, grid: Grid, work: Option<NcclW
     None
 }
 
-/// Asking the driver takes a lock that all threads of the context share, so known streams are looked up instead.
+/// Returns the context of `stream`. Asking the driver takes a lock that all threads of the context share, so the ranks'
+/// sets of streams are tried first.
 fn context_of(driver: &Driver, stream: Stream) -> Option<Context> {
     process::all_ranks().find_map(|rank| rank.streams.context_of(stream)).or_else(|| driver.context_of(stream))
 }
 
-/// Writes kernels that were launched on `stream` into the range that is open on its context.
+/// Adds kernels that were launched on `stream` to each range that is open on the stream's context.
 pub fn record_kernels(names: impl IntoIterator<Item = &'static KernelName> + Clone, stream: Stream) {
     if !switches::measuring() {
         return;
@@ -205,7 +212,7 @@ pub fn record_kernels(names: impl IntoIterator<Item = &'static KernelName> + Clo
     }
 }
 
-/// Writes NCCL's choice for a call into the range that it has opened, if there is one.
+/// Writes the algorithm that NCCL chose for `call` into the range that this call opened, if it opened one.
 pub fn record_choice(rank: &Rank, call: &Call, sequence: u64, choice: &'static Choice) {
     let Some(text) = rank.text_id(choice) else { return };
     if !rank.range.is_engaged() {

@@ -15,8 +15,8 @@ use crate::state::rank::Rank;
 use crate::state::refusal::Refusal;
 use crate::sync::{capture, common_start};
 
-/// Opens the range that waits for this thread's launch, and says whether there was one, even if it was refused.
-/// `flags` tell what kind of launch it is, and `calls` how many NCCL calls of the rank it holds.
+/// Opens the range that waits for this thread's launch. Returns whether there was such a range, even if it was refused.
+/// `flags` tell what kind of launch it is, and `calls` how many NCCL calls of the rank the launch holds.
 pub fn open_if_picked(rank: &Rank, thread: &Thread, flags: Flags, calls: u64) -> bool {
     let Some(range) = rank.range.with(|slot| slot.begin_opening(thread.as_caller())) else { return false };
     match thread.in_driver.during(|| open(rank, thread, &range, flags, calls)) {
@@ -26,13 +26,14 @@ pub fn open_if_picked(rank: &Rank, thread: &Thread, flags: Flags, calls: u64) ->
     true
 }
 
-/// Gives the range that waits for this thread's launch, if one does, to a later match.
+/// Refuses the range that waits for this thread's launch, if there is one, so that a later match gets it.
 pub fn pass_over(rank: &Rank, thread: &Thread, refusal: Refusal) {
     if let Some(range) = rank.range.with(|slot| slot.begin_opening(thread.as_caller())) {
         refuse(rank, &range, refusal);
     }
 }
 
+/// Drops a range that could not open, and tells the user why.
 fn refuse(rank: &Rank, range: &ActiveRange, refusal: Refusal) {
     rank.range.with(|slot| slot.refused());
     if let Some(why) = refusal.explanation() {
@@ -40,6 +41,8 @@ fn refuse(rank: &Rank, range: &ActiveRange, refusal: Refusal) {
     }
 }
 
+/// Does the slow work of opening a range: claims the rank, keeps stream capture out, waits for earlier NCCL work, and
+/// starts the back end.
 fn open(
     rank: &Rank,
     thread: &Thread,

@@ -17,6 +17,8 @@ use crate::state::rank::Rank;
 const HELD_BACK: &str = "the job's own profiler start and stop calls are held back while a selection is active; \
     `--select app` lets them through";
 
+/// Handles the job's own `cuProfilerStart`. It opens a range if the selector `app` picks it, and is otherwise held
+/// back.
 pub fn start(forward: impl FnOnce() -> CudaResult) -> CudaResult {
     intercept(forward, |rank, thread, stream| {
         let matches = rank.plan().selectors_where(|selector| selector.target == Target::App);
@@ -32,7 +34,7 @@ pub fn stop(forward: impl FnOnce() -> CudaResult) -> CudaResult {
     intercept(forward, |rank, thread, _| ranges::end_app(rank, thread))
 }
 
-/// Runs `instead` and answers success, or forwards if the policy makes no ranges.
+/// Runs `instead` in place of the job's call and answers success. If the policy makes no ranges, the call is forwarded.
 fn intercept(forward: impl FnOnce() -> CudaResult, instead: impl FnOnce(&Rank, &Thread, DeviceStream)) -> CudaResult {
     Thread::with(|thread| {
         let Some((rank, stream)) = guard::contain(|| caller_to_hold_back(thread)).flatten() else { return forward() };
@@ -41,7 +43,8 @@ fn intercept(forward: impl FnOnce() -> CudaResult, instead: impl FnOnce(&Rank, &
     })
 }
 
-/// The calling thread's rank and default stream, if its call is not to reach the driver.
+/// Returns the calling thread's rank and default stream, if the thread's profiler call is to be held back from the
+/// driver.
 fn caller_to_hold_back(thread: &Thread) -> Option<(&'static Rank, DeviceStream)> {
     if thread.in_driver.is_set() {
         return None;

@@ -56,13 +56,15 @@ impl CallArguments {
     }
 }
 
-/// The switch that the thunk for `op` reads: while it is 0, calls are only forwarded. A send or receive can stay
-/// posted for long, and the job may arm meanwhile, so its stream must be known even then (rule 8).
+/// Returns the switch that the thunk for `op` reads: while the switch is 0, calls are only forwarded. Sends and
+/// receives are always looked at. They can stay posted for long, and a policy that comes meanwhile must know their
+/// streams (rule 8).
 pub const fn busy(op: Op) -> &'static AtomicUsize {
     if op.is_point_to_point() { &loader::ALWAYS } else { &switches::OBSERVING }
 }
 
-/// The communicator of the usual call: a collective on a known stream, outside any group, capture or range.
+/// Returns the call's communicator if the call is of the usual kind: a collective on a known stream, outside any group,
+/// capture or range.
 #[inline(always)]
 fn usual(arguments: &CallArguments, thread: &Thread) -> Option<&'static Comm> {
     if !arguments.op.is_collective() || thread.in_nccl.is_set() || thread.group_depth.get() != 0 || capture::any() {
@@ -73,10 +75,9 @@ fn usual(arguments: &CallArguments, thread: &Thread) -> Option<&'static Comm> {
     (!comm.rank.range.is_engaged() && comm.rank.streams.has_in_first_table(place)).then_some(comm)
 }
 
-/// Counts and forwards a usual call of which nobody needs to know more than its op. For any other,
-/// it does nothing and leaves the call to [`enqueue`].
-///
-/// Nothing here can panic or change `errno`, and nothing is called before `forward`.
+/// The fastest path: counts and forwards a usual call of which only the op matters. For any other call it returns
+/// `None`, and leaves the call to [`enqueue`]. Nothing here can panic or change `errno`, and no function is called
+/// before `forward`.
 #[inline(always)]
 pub fn forward_counting_op(arguments: CallArguments, forward: impl FnOnce() -> NcclResult) -> Option<NcclResult> {
     Thread::with(|thread| {
@@ -89,8 +90,8 @@ pub fn forward_counting_op(arguments: CallArguments, forward: impl FnOnce() -> N
     })
 }
 
-/// Journals and forwards a usual call that must be recorded in full, and that no selector matches. For any other,
-/// it does nothing and leaves the call to [`enqueue`].
+/// Journals and forwards a usual call that must be recorded in full, and that no selector matches. For any other call
+/// it returns `None`, and leaves the call to [`enqueue`].
 #[inline(always)]
 pub fn forward_journaled(arguments: CallArguments, forward: impl FnOnce() -> NcclResult) -> Option<NcclResult> {
     Thread::with(
@@ -109,8 +110,9 @@ pub fn forward_journaled(arguments: CallArguments, forward: impl FnOnce() -> Ncc
     )
 }
 
-/// Records and forwards a call inside a group, if no selector matches it and no back end follows it. For any other,
-/// it does nothing and leaves the call to [`enqueue`]. Nothing is launched yet, so the gate is no concern here.
+/// Records and forwards a call inside a group, if no selector matches it and no back end follows it. For any other call
+/// it returns `None`, and leaves the call to [`enqueue`]. A grouped call launches nothing, so it need not pass the
+/// gate.
 #[inline(always)]
 pub fn forward_grouped(arguments: CallArguments, forward: impl FnOnce() -> NcclResult) -> Option<NcclResult> {
     Thread::with(
@@ -139,7 +141,8 @@ pub fn forward_grouped(arguments: CallArguments, forward: impl FnOnce() -> NcclR
     )
 }
 
-/// Any call that enqueues work, on its way to the function at `real`.
+/// The general path for any NCCL call that enqueues work. `real` is the address of NCCL's function, which `forward`
+/// calls.
 pub fn enqueue(arguments: CallArguments, real: usize, forward: &mut dyn FnMut() -> NcclResult) -> NcclResult {
     if switches::observing() {
         return forward_general(arguments, real, forward);
@@ -152,6 +155,8 @@ pub fn enqueue(arguments: CallArguments, real: usize, forward: &mut dyn FnMut() 
     forward()
 }
 
+/// Records a call, and forwards it. A call outside a group launches its kernels at once, so ranges open and close
+/// around it.
 fn forward_general(arguments: CallArguments, real: usize, forward: &mut dyn FnMut() -> NcclResult) -> NcclResult {
     Thread::with(|thread| {
         // `ncclBcast` calls `ncclBroadcast`, and that is still one call.
@@ -166,6 +171,7 @@ fn forward_general(arguments: CallArguments, real: usize, forward: &mut dyn FnMu
     })
 }
 
+/// Counts a call. If its stream is being captured, the call is added to the graph instead, and counts at each replay.
 fn record(arguments: &CallArguments, real: usize, thread: &Thread) {
     let Some(comm) = communicators::find_or_adopt(arguments.handle, real) else { return };
     let Some(shape) = comm.shape() else { return };
@@ -176,7 +182,7 @@ fn record(arguments: &CallArguments, real: usize, thread: &Thread) {
         let rank = comm.rank;
         let process = comm.rank.process;
         rank.journal().count_captured();
-        // A replay has no stack of its own.
+        // A replay has no stack of its own, so the stack is read now if any policy may want it.
         let may_need_site = process.settings.sites || rank.plan().policy.asks_anything();
         let stack = if may_need_site { process.stacks.current() } else { None };
         graphs::add(stream, [GraphNode::Call(comm, call, CallOrigin { is_replayed: true, stack, ..origin })]);
@@ -185,17 +191,20 @@ fn record(arguments: &CallArguments, real: usize, thread: &Thread) {
     }
 }
 
-/// What the journal has made of a call.
+/// What journalling a call has found out about it.
 #[derive(Default)]
 struct Journaled {
     sequence: u64,
-    /// Whether it is the first of its kind.
+    /// Whether this is the rank's first call with this op, size, type and communicator.
     first_use: bool,
-    /// Its number and time in the ring, if there is one.
+    /// The call's number in the journal's ring, or 0 if the journal is not a file.
     number: u64,
+    /// When the call was made, or 0 if the journal is not a file.
     time: u64,
 }
 
+/// Gives a call its sequence number, and adds it to the journal's tallies. A journal that is a file also gets it in its
+/// ring.
 #[inline(always)]
 fn journal_call(comm: &Comm, call: &Call, stream: Stream, origin: &CallOrigin) -> Journaled {
     let rank = comm.rank;
@@ -250,7 +259,7 @@ pub fn count(comm: &'static Comm, call: Call, stream: Stream, origin: CallOrigin
     let counted = ranges::count_matches(rank, thread, matches, Event::Call { call, sequence, first_use, stack }, place);
     if let Some(observer) = plan.observer {
         thread.has_followed_calls.set(true);
-        // A communicator that was made in a group shows that it does not block only after it has been registered.
+        // A communicator that was made in a group may turn out to be non-blocking only after it has been registered.
         if plan.needs.deferred_kernels && nonblocking::is_expected() && !switches::watching_names() {
             policy::refresh_switches(rank.process);
         }
@@ -277,7 +286,8 @@ pub fn count(comm: &'static Comm, call: Call, stream: Stream, origin: CallOrigin
     }
 }
 
-/// Forwards the call in which NCCL launches this thread's waiting work.
+/// Forwards the call in which NCCL launches this thread's waiting calls: an ungrouped call, or the outermost
+/// `ncclGroupEnd`.
 #[inline(never)]
 fn launch(thread: &Thread, flags: Flags, forward: &mut dyn FnMut() -> NcclResult) -> NcclResult {
     guard::contain(|| exchanges::end_group(thread));
@@ -297,8 +307,8 @@ fn launch(thread: &Thread, flags: Flags, forward: &mut dyn FnMut() -> NcclResult
     })
 }
 
-/// Whether this thread's waiting calls need nothing but the gate: no range, sibling, back end or `kernel=` selector
-/// has a part in their launch.
+/// Whether this thread's waiting calls can be launched on the fast path: no range, back end, `kernel=` selector or
+/// other rank of the process has a part in their launch.
 #[inline(always)]
 fn is_plain_batch(thread: &Thread) -> bool {
     let is_plain = |rank: &Rank| !rank.range.is_engaged() && !rank.process.has_several_ranks();
@@ -307,7 +317,8 @@ fn is_plain_batch(thread: &Thread) -> bool {
         && Process::existing().and_then(|process| process.rank(0)).is_none_or(is_plain)
 }
 
-/// `ncclGroupStart`. The depth of groups is followed even when idle, because a program can arm inside a group.
+/// Handles `ncclGroupStart`. The depth of groups is followed even with no policy, because a program can arm inside a
+/// group.
 pub fn group_start(forward: impl FnOnce() -> NcclResult) -> NcclResult {
     Thread::with(|thread| {
         let nested = thread.in_nccl.is_set();
@@ -319,7 +330,8 @@ pub fn group_start(forward: impl FnOnce() -> NcclResult) -> NcclResult {
     })
 }
 
-/// `ncclGroupEnd`, or `ncclGroupSimulateEnd`, which ends a group and `launches` nothing.
+/// Handles `ncclGroupEnd`. With `launches` false it handles `ncclGroupSimulateEnd`, which ends a group and launches
+/// nothing.
 #[inline(always)]
 pub fn group_end(launches: bool, mut forward: impl FnMut() -> NcclResult) -> NcclResult {
     Thread::with(|thread| {

@@ -9,10 +9,11 @@ use crate::ranges;
 use crate::state::process;
 use crate::sync::capture;
 
-/// Success, and the errors after which the capture is over all the same: invalidated, and unjoined.
+/// The results of `cuStreamEndCapture` after which the capture is over: success, and the errors "invalidated" and
+/// "unjoined".
 const ENDED: [CudaResult; 3] = [CudaResult::SUCCESS, CudaResult(901), CudaResult(904)];
 
-/// Forwards a call that begins a capture, and runs `begun` if it has.
+/// Forwards a call that begins a stream capture, and runs `begun` if the capture has begun.
 pub fn begin(forward: impl FnOnce() -> CudaResult, begun: impl FnOnce()) -> CudaResult {
     Thread::with(|thread| {
         if thread.in_driver.is_set() {
@@ -29,6 +30,7 @@ pub fn begin(forward: impl FnOnce() -> CudaResult, begun: impl FnOnce()) -> Cuda
     })
 }
 
+/// Forwards `cuStreamEndCapture`, and counts the capture as over if it is.
 pub fn end(forward: impl FnOnce() -> CudaResult) -> CudaResult {
     Thread::with(|thread| {
         let nested = thread.in_driver.is_set();
@@ -40,7 +42,8 @@ pub fn end(forward: impl FnOnce() -> CudaResult) -> CudaResult {
     })
 }
 
-/// The end of the last capture is the first chance to close the ranges that captures have kept open.
+/// Counts a capture as over. The end of the last capture is the first chance to close ranges that captures have kept
+/// open.
 fn ended(thread: &Thread) {
     if capture::count_end() && !thread.in_nccl.is_set() {
         for rank in process::all_ranks() {

@@ -17,13 +17,13 @@ use crate::sync::nonblocking;
 pub struct LaunchedCollective {
     pub op: Op,
     pub size: Option<u64>,
-    /// NCCL keeps it only for a reduction.
+    /// The element type, which NCCL reports only for a reduction.
     pub dtype: Option<Dtype>,
     pub shape: Shape,
     pub choice: Choice,
 }
 
-/// A call is about to be enqueued, and its choice is wanted.
+/// Notes that `call` is about to be enqueued, and that we want to hear which algorithm NCCL chooses for it.
 pub fn expect(call: AwaitedChoice) {
     call.comm.rank.process.choices.with_awaited(|awaited| {
         // NCCL takes a call only once it has launched the communicator's earlier ones.
@@ -32,7 +32,8 @@ pub fn expect(call: AwaitedChoice) {
     });
 }
 
-/// This thread's calls are about to be launched. If some of them await no choice, theirs could be taken for the others'.
+/// Prepares for the launch of this thread's calls. If only some of a rank's calls await NCCL's choice, none gets one,
+/// since the choice for another call could be taken for theirs.
 #[inline]
 pub fn launching(thread: &Thread, batch: BatchRanks) {
     let Some(process) = Process::existing().filter(|process| process.choices.has_awaited()) else { return };
@@ -46,7 +47,8 @@ pub fn launching(thread: &Thread, batch: BatchRanks) {
     });
 }
 
-/// The launch of this thread's calls has returned. Some ways of running a collective tell the plugin nothing.
+/// Stops waiting for NCCL's choices once the launch of this thread's calls has returned. Some ways of running a
+/// collective tell the plugin nothing.
 #[inline]
 pub fn launched(thread: &Thread) {
     let Some(process) = Process::existing().filter(|process| process.choices.has_awaited()) else { return };
@@ -61,7 +63,8 @@ pub fn launched(thread: &Thread) {
     });
 }
 
-/// `describe` runs only if some call waits.
+/// Handles the plugin's report of a collective: finds the call that made it, and records NCCL's choice for that call.
+/// `describe` runs only if some call awaits a choice.
 pub fn report(describe: impl FnOnce() -> Option<LaunchedCollective>) {
     let Some(process) = Process::existing().filter(|process| process.choices.has_awaited()) else { return };
     let Some(LaunchedCollective { op, size, dtype, shape, choice }) = describe() else { return };

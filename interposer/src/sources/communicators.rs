@@ -38,7 +38,8 @@ impl CommOrigin<'_> {
     }
 }
 
-/// What the job's `ncclConfig_t` says. A communicator that is made from another without one has the other's.
+/// What we need of the job's `ncclConfig_t`. A communicator that is made from another without a configuration inherits
+/// its parent's.
 pub struct CommConfig {
     pub name: Option<String>,
 }
@@ -72,6 +73,8 @@ fn forward_and_record(
     })
 }
 
+/// Forwards a call that makes one communicator, and registers the handle that NCCL writes to `out`. If NCCL has yet to
+/// write the handle, as in a group, the communicator is kept as pending.
 pub fn create(
     out: HandleSlot,
     nccl_address: usize,
@@ -79,8 +82,8 @@ pub fn create(
     origin: CommOrigin,
     config: Option<CommConfig>,
 ) -> NcclResult {
-    // A sibling thread's call may return first, and it must know by then that this rank exists.
-    // A hang inside the call then shows in the journal, too.
+    // The rank is made before the call, because another thread's call may return first and must know that this rank
+    // exists. A hang inside the call then shows in the journal, too.
     let joining = guard::contain(|| who_joins(&origin));
     let forward = || {
         let Some((rank, joining)) = joining.flatten() else { return forward() };
@@ -91,7 +94,7 @@ pub fn create(
     let before = out.read();
     forward_and_record(nccl_address, forward, |process, thread| {
         let Some(comm) = new_comm(process, origin, config, nccl_address) else { return };
-        // In a group, NCCL 2.12 leaves the old value in place until the group ends.
+        // In a group, NCCL 2.12 leaves the variable's old value in place until the group ends.
         match out.read() {
             handle if handle != 0 && (handle != before || thread.group_depth.get() == 0) => {
                 register(process, comm, handle)
@@ -127,7 +130,8 @@ fn who_joins(origin: &CommOrigin) -> Option<(&'static Rank, Joining)> {
     }
 }
 
-/// `ncclCommInitAll`: a communicator for each of `count` GPUs.
+/// Handles `ncclCommInitAll`, which makes a communicator for each of `count` GPUs. `device` gives the GPU of each
+/// member.
 pub fn create_all(
     out: HandleSlot,
     count: c_int,
@@ -147,6 +151,8 @@ pub fn create_all(
     })
 }
 
+/// Makes our record of a communicator that NCCL has just made. Returns `None` if this rank gets no communicator from
+/// the call.
 fn new_comm(
     process: &'static Process,
     origin: CommOrigin,
@@ -186,6 +192,7 @@ fn new_comm(
     Some(Comm::new(rank, device, id, shape, name, nccl_address))
 }
 
+/// Adds `comm` to the table under its `handle`, so that hooks can find it.
 fn register(process: &Process, comm: &'static Comm, handle: usize) {
     let turn = process.pending_comms.lock();
     let has_room = comm::register(comm, handle);
@@ -196,13 +203,13 @@ fn register(process: &Process, comm: &'static Comm, handle: usize) {
     policy::refresh_switches(process);
 }
 
-/// Picks up the handles that NCCL has written since their calls returned.
+/// Registers the pending communicators whose handles NCCL has written since their calls returned.
 pub fn register_pending() {
     let Some(process) = Process::existing() else { return };
     let mut waiting = process.pending_comms.lock();
     for pending in std::mem::take(&mut *waiting) {
         let handle = pending.out.peek();
-        // A handle that is known already is still the variable's old value.
+        // If the handle is known already, it is the old value of the job's variable, which NCCL has yet to overwrite.
         let is_new = handle != 0 && comm::find(handle).is_none();
         if !(is_new && comm::register(pending.comm, handle)) {
             waiting.push(pending);
@@ -217,13 +224,14 @@ pub fn has_pending() -> bool {
     Process::existing().is_some_and(|process| process.has_pending_comms.load(Relaxed))
 }
 
-/// The communicator of a handle that the job is passing to the NCCL function at `nccl_address`.
+/// Returns the communicator for a `handle` that the job is passing to the NCCL function at `nccl_address`.
 #[inline]
 pub fn find_or_adopt(handle: usize, nccl_address: usize) -> Option<&'static Comm> {
     comm::find(handle).or_else(|| adopt(handle, nccl_address))
 }
 
-/// Registers a handle that we did not see being written, or being made at all.
+/// Registers an unknown handle. It is taken for the oldest pending communicator that fits, or else for a communicator
+/// whose making we did not see.
 #[cold]
 fn adopt(handle: usize, nccl_address: usize) -> Option<&'static Comm> {
     if handle == 0 {
@@ -256,13 +264,15 @@ fn adopt(handle: usize, nccl_address: usize) -> Option<&'static Comm> {
     Some(comm)
 }
 
-/// `ncclCommDestroy` or `ncclCommAbort`.
+/// Handles `ncclCommDestroy` and `ncclCommAbort`. A rank whose last communicator ends also ends its range and saves its
+/// results.
 pub fn end(handle: usize, forward: impl FnOnce() -> NcclResult) -> NcclResult {
     Thread::with(|thread| {
         if thread.in_nccl.is_set() {
             return forward();
         }
-        // First, because another thread may be given the same address as soon as it is free.
+        // The handle is removed before the call, because another thread may be given the same address as soon as NCCL
+        // frees it.
         let comm = guard::contain(|| {
             register_pending();
             let _no_query = Process::existing().map(|process| process.query_lock.read_recursive());

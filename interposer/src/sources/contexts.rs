@@ -23,12 +23,14 @@ pub enum ContextCall {
     ResetPrimary {
         device: c_int,
     },
-    /// It ends the context only if this is the last reference, which cannot be known beforehand.
+    /// Releasing a primary context ends it only if this was the last reference, which cannot be known beforehand.
     ReleasePrimary {
         device: c_int,
     },
 }
 
+/// Forwards a call that may end a CUDA context. Ranges on the context close first, and if the context has ended, all
+/// its streams and events are forgotten.
 pub fn end(call: ContextCall, forward: impl FnOnce() -> CudaResult) -> CudaResult {
     Thread::with(|thread| {
         let Some((process, driver, context)) = guard::contain(|| affected(call, thread)).flatten() else {
@@ -61,7 +63,7 @@ pub fn end(call: ContextCall, forward: impl FnOnce() -> CudaResult) -> CudaResul
     })
 }
 
-/// The context that `call` is about, if the library may hold anything of it.
+/// Returns the context that `call` may end, unless the library can hold nothing of any context.
 fn affected(call: ContextCall, thread: &Thread) -> Option<(&'static Process, &'static Driver, Context)> {
     let process = Process::existing().filter(|process| process.rank(0).is_some() && !thread.in_driver.is_set())?;
     let driver = Driver::get()?;
@@ -79,6 +81,8 @@ fn range_open_on(rank: &Rank, context: Context) -> Option<RangeId> {
     (range.placement()?.context == context).then_some(range.id)
 }
 
+/// Closes the rank's range on `context`, and has its back ends release what they hold there, while the context can
+/// still be used.
 fn close_while_it_lives(rank: &Rank, thread: &Thread, context: Context) {
     if range_open_on(rank, context).is_some() {
         ranges::cut_short(rank, thread, EarlyEnd::ContextEnded);
@@ -86,6 +90,7 @@ fn close_while_it_lives(rank: &Rank, thread: &Thread, context: Context) {
     rank.release_backends(thread, Release::ContextWillEnd(context));
 }
 
+/// Makes `rank` forget the streams, the events and the range that it had on `context`, which has ended.
 fn forget(rank: &Rank, thread: &Thread, context: Context) {
     rank.streams.remove_context(context);
     rank.release_backends(thread, Release::ContextEnded(context));

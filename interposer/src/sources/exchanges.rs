@@ -9,14 +9,15 @@ use crate::state::backend::BatchStage;
 use crate::state::event::{Event, GroupedTransfer};
 use crate::state::process;
 
-/// A send or receive is made inside a group, under a plan that follows exchanges.
+/// Keeps a send or a receive of an open group, to find out at the group's end whether it is part of an all-to-all.
 pub fn add(thread: &Thread, transfer: GroupedTransfer) {
     thread.has_transfers.set(true);
     thread.has_followed_calls.set(true);
     transfer.comm.rank.transfers.lock().push(transfer);
 }
 
-/// Counts each exchange of the group that `thread` has just ended against the selectors.
+/// Finds the all-to-alls among the sends and receives of the group that `thread` has just ended, and counts each
+/// against the selectors.
 #[inline]
 pub fn end_group(thread: &Thread) {
     if thread.has_transfers.take() {
@@ -28,6 +29,8 @@ pub fn end_group(thread: &Thread) {
     }
 }
 
+/// If the `transfers` of one group on one communicator make an all-to-all, counts that against the selectors and tells
+/// the back end.
 fn count(thread: &Thread, transfers: &[GroupedTransfer]) {
     let GroupedTransfer { comm, stream, sequence, origin, .. } = transfers[0];
     let calls: Vec<_> = transfers.iter().map(|transfer| (transfer.call, transfer.sequence)).collect();

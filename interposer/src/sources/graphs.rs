@@ -22,7 +22,8 @@ pub fn add(stream: Stream, nodes: impl IntoIterator<Item = GraphNode>) {
     }
 }
 
-/// A capture has begun. Its graph may be one that is captured again, or have the address of one that a failed capture freed.
+/// Forgets the nodes of the graph that a capture on `stream` has begun to fill. The graph may be one that is captured
+/// again, or may have the address of one that a failed capture freed.
 pub fn begin(stream: Stream) {
     if let Some((graphs, graph)) = captured_into(stream) {
         graphs.forget(graph);

@@ -31,7 +31,8 @@ const STATIC_NCCL: &str = "NCCL's kernels run here, but its calls cannot be seen
 const NONBLOCKING_NCCL: &str =
     "NCCL's kernels on a non-blocking communicator do not match kernel=; select their calls by op=";
 
-/// Any of the driver's launch functions. `shape` is a closure so that a kernel which is skipped costs no look at it.
+/// Handles any of the driver's launch functions. A kernel that is known not to matter is forwarded at once. `shape` is
+/// a closure, so that such a kernel's stream and grid are never read.
 #[inline(always)]
 pub fn launch(
     function: Function,
@@ -45,6 +46,8 @@ pub fn launch(
     observe(function, shape(), &mut forward)
 }
 
+/// Forwards a launch that may matter: the kernel may open a range, be timed, lie inside a range, or be captured into a
+/// graph.
 #[cold]
 fn observe(function: Function, (stream, grid): (Stream, Grid), forward: &mut dyn FnMut() -> CudaResult) -> CudaResult {
     switches::stop_awaiting_a_launch();
@@ -56,7 +59,7 @@ fn observe(function: Function, (stream, grid): (Stream, Grid), forward: &mut dyn
             return thread.in_driver.during(forward);
         };
         let launch = || {
-            // A kernel that the job itself launches inside an open group is not that group's.
+            // A kernel that the job itself launches inside an open group is no work of that group.
             let work = (thread.in_nccl.is_set() || name.is_nccl()).then_some(NcclWork::Kernel(name));
             let launched = if name.is_nccl() { Launched::NcclKernel } else { Launched::Other };
             let forward = || tracing::around_launch(stream, launched, || thread.in_driver.during(forward));
@@ -97,7 +100,8 @@ fn open_inside_nccl(rank: &Rank, thread: &Thread, is_first_launch: bool) {
     });
 }
 
-/// The kernel's name, and its rank if a selector matches it.
+/// Looks up the kernel's name, and counts the kernel against the `kernel=` selectors. Returns the name, and the
+/// kernel's rank if a selector matches. A kernel that cannot matter is put in the cache of kernels to skip.
 fn identify(
     function: Function,
     stream: Stream,
@@ -144,8 +148,9 @@ fn identify(
     Some((name, matched))
 }
 
-/// One of NCCL's kernels is launched outside any NCCL call that we see: by a static NCCL, or by the thread of a
-/// non-blocking communicator. It gets no range, because no call's return would tell when one can close.
+/// Notes an NCCL kernel that is launched outside any NCCL call that we see: by a static NCCL, or by the thread of a
+/// non-blocking communicator. Such a kernel gets no range, because no call's return would tell when the range can
+/// close.
 fn note_unenclosed(rank: &Rank, name: &KernelName, stream: DeviceStream) {
     rank.journal().count_nccl_launch();
     // On a GPU with several ranks, `rank` is a guess, and the stream is known already if its call was seen.
@@ -159,6 +164,7 @@ fn note_unenclosed(rank: &Rank, name: &KernelName, stream: DeviceStream) {
     }
 }
 
+/// Returns the warning for a job whose NCCL kernels run although none of its NCCL calls reaches our hooks.
 fn why_calls_are_unseen() -> &'static str {
     static WHY: OnceBox<String> = OnceBox::new();
     WHY.get_or_init(|| {

@@ -17,7 +17,7 @@ use crate::state::process::Process;
 use crate::state::rank::Rank;
 use crate::sync::capture;
 
-/// `cuGraphLaunch`. A range that starts or ends in a graph holds all of it.
+/// Handles `cuGraphLaunch`. A range that starts or ends at a call in the graph holds the whole graph.
 pub fn replay(graph: usize, stream: Stream, forward: impl FnOnce() -> CudaResult) -> CudaResult {
     switches::stop_awaiting_a_launch();
     let nodes = guard::contain(|| graphs::table()?.nodes(graph)).flatten();
@@ -25,14 +25,16 @@ pub fn replay(graph: usize, stream: Stream, forward: impl FnOnce() -> CudaResult
         if thread.in_driver.is_set() {
             return forward();
         }
-        // Nothing is known of a graph whose nodes were all added by hand, but its launch too must wait while CUPTI is switched.
+        // Nothing is known of a graph whose nodes were all added by hand. Its launch must still wait while CUPTI is
+        // attached or detached.
         let Some(nodes) = nodes else {
             return tracing::around_launch(stream, Launched::Other, || thread.in_driver.during(forward));
         };
         if guard::contain(|| capture::records(stream)) == Some(true) {
             return graphs::on_success(forward, || graphs::add(stream, nodes.iter().copied()));
         }
-        // Inside an open group, the calls that are waiting for its end are not ours to launch.
+        // Inside an open NCCL group, the replay is not counted, since it would be mixed up with the calls that wait for
+        // the group's end.
         let batch = if thread.group_depth.get() == 0 { guard::contain(|| count(&nodes, stream, thread)) } else { None };
         let names = nodes.iter().filter_map(|node| if let GraphNode::Kernel(name) = node { Some(*name) } else { None });
         let work = batch.map(|_| NcclWork::Graph { kernels: names.clone().count() as u32 });
@@ -73,13 +75,14 @@ fn count(nodes: &[GraphNode], stream: Stream, thread: &Thread) -> BatchRanks {
     thread.take_batch()
 }
 
-/// Each replay of a captured NCCL group is a group of its own.
+/// Ends a group of calls within a replay. Each replay of a captured NCCL group counts as a group of its own.
 fn end_group(thread: &Thread) {
     exchanges::end_group(thread);
     thread.next_group();
 }
 
-/// The rank whose `kernel=` selectors count what this thread launches, if the policy has any.
+/// Returns the rank whose `kernel=` selectors count what this thread launches on `stream`, if the policy has such
+/// selectors.
 fn rank_for_kernels(stream: Stream, thread: &Thread) -> Option<(&'static Rank, DeviceStream)> {
     let process = Process::existing().filter(|process| process.selects_kernels())?;
     let stream = DeviceStream { stream, device: Driver::get()?.current_device()? };

@@ -6,7 +6,7 @@ use crate::state::process::Process;
 use crate::state::rank::Rank;
 use crate::sync::capture;
 
-/// The job is about to run NCCL work of `rank` on `stream`.
+/// Adds `stream` to the streams of `rank`, since the job is about to run NCCL work on it.
 #[inline]
 pub fn note(rank: &Rank, stream: DeviceStream) {
     if !rank.streams.has_in_first_table(stream) && !rank.streams.has(stream) {
@@ -14,7 +14,8 @@ pub fn note(rank: &Rank, stream: DeviceStream) {
     }
 }
 
-/// The context is asked for now, because only while the job uses a stream is its handle sure to be valid.
+/// Adds a new stream with its context. The context is asked for now, because a stream's handle is sure to be valid only
+/// while the job is using it.
 #[cold]
 fn add(rank: &Rank, stream: DeviceStream) {
     guard::contain(|| {
@@ -24,7 +25,7 @@ fn add(rank: &Rank, stream: DeviceStream) {
     });
 }
 
-/// The job is about to destroy `stream`, and asking about it after that could crash the driver.
+/// Removes `stream` from every rank. The job is about to destroy it, and querying it afterwards could crash the driver.
 pub fn forget(stream: Stream) {
     let Some(process) = Process::existing() else { return };
     let _no_query = process.pause_questions();

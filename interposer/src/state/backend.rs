@@ -147,28 +147,29 @@ pub struct Needs {
     pub ticks: bool,
 }
 
-/// A range that is about to open.
+/// What a back end is told about a profiler range that is about to open.
 pub struct Opening<'a> {
     pub start: Match,
-    /// As the journal will describe it.
+    /// The range as the journal will record it.
     pub record: &'a Range,
     pub driver: &'static Driver,
     pub context: Context,
     pub thread: &'a Thread,
 }
 
-/// A range that is about to close.
+/// What a back end is told about a profiler range that is about to close.
 pub struct Closing<'a> {
     pub plan: &'static Plan,
     pub flags: Flags,
-    /// The NCCL calls that it holds.
+    /// How many NCCL calls the range holds.
     pub calls: u64,
-    /// For the call that opened it.
+    /// The algorithm and protocol that NCCL chose for the call that opened the range.
     pub choice: Option<&'static Choice>,
-    /// With [`Flags::SIBLINGS`], how long after its first kernel the last could start.
+    /// If the range holds kernels of several ranks ([`Flags::SIBLINGS`]), how long after the first kernel the last
+    /// could start.
     pub skew_ns: u32,
     pub driver: &'static Driver,
-    /// `None` if the range's context has ended, and so may not be used.
+    /// The range's CUDA context, or `None` if that context has ended and may not be used.
     pub context: Option<Context>,
     pub thread: &'a Thread,
 }
@@ -181,12 +182,13 @@ pub struct SeenCall<'a> {
     pub sequence: u64,
     pub stream: Stream,
     pub origin: CallOrigin,
-    /// Its number on the rank and when it was made, if the journal is a file.
+    /// The call's number among all calls of its rank, or 0 if the journal is not a file.
     pub number: u64,
+    /// When the call was made, or 0 if the journal is not a file.
     pub time: u64,
-    /// Whether the rank has made none like it before.
+    /// Whether this is the rank's first call with this op, size, type and communicator.
     pub first_use: bool,
-    /// Whether it is the first call of its rank in the batch that this thread is putting together.
+    /// Whether this is the rank's first call in the batch that the thread is putting together.
     pub is_first_of_batch: bool,
 }
 
@@ -195,7 +197,7 @@ pub struct KernelLaunch {
     pub context: Context,
     pub stream: Stream,
     pub grid: Grid,
-    /// `None` unless it carries NCCL calls: this thread's, or those of a non-blocking communicator.
+    /// Set if the launch carries NCCL calls: this thread's, or those of a non-blocking communicator.
     pub work: Option<NcclWork>,
 }
 

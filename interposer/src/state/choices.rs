@@ -10,7 +10,8 @@ use rangeshim_protocol::{Call, Choice};
 use crate::base::thread::ThreadId;
 use crate::state::comm::Comm;
 
-/// More than one group is likely to hold. Past that, the oldest call waits no longer.
+/// At most this many calls wait to hear NCCL's algorithm, which is more than one group is likely to hold. Beyond that,
+/// the oldest call is forgotten.
 const MOST_AWAITED: usize = 4096;
 
 #[derive(Clone, Copy)]
@@ -18,17 +19,18 @@ pub struct AwaitedChoice {
     pub comm: &'static Comm,
     pub call: Call,
     pub sequence: u64,
-    /// Its number in the journal.
+    /// The call's number in the journal.
     pub number: u64,
-    /// `None` once its launch has returned, so that only a non-blocking communicator's thread can still tell of it.
+    /// The thread that made the call. It is `None` once the launch has returned, when only a non-blocking
+    /// communicator's own thread can still report the call.
     pub thread: Option<ThreadId>,
 }
 
 #[derive(Default)]
 pub struct Choices {
-    /// Whether `awaited` has any, for hooks to read without its lock.
+    /// Whether `awaited` is not empty. Hooks read this flag to avoid the lock.
     has_awaited: AtomicBool,
-    /// Oldest first.
+    /// The calls whose algorithm NCCL has yet to report, oldest first.
     awaited: Mutex<Vec<AwaitedChoice>>,
     known: Mutex<HashSet<&'static Choice>>,
 }
@@ -39,6 +41,7 @@ impl Choices {
         self.has_awaited.load(Relaxed)
     }
 
+    /// Runs `work` on the list of waiting calls under its lock, and then trims the list and updates `has_awaited`.
     pub fn with_awaited<T>(&self, work: impl FnOnce(&mut Vec<AwaitedChoice>) -> T) -> T {
         let mut awaited = self.awaited.lock();
         let result = work(&mut awaited);
@@ -48,7 +51,7 @@ impl Choices {
         result
     }
 
-    /// There are few choices, and each is kept for good.
+    /// Returns a permanent copy of `choice`. NCCL makes few different choices, so each is kept for good.
     pub fn intern(&self, choice: Choice) -> &'static Choice {
         let mut known = self.known.lock();
         let choice = known.get(&choice).copied().unwrap_or_else(|| Box::leak(Box::new(choice)));

@@ -21,39 +21,43 @@ use crate::state::rank::{CommNumbers, Rank};
 /// a hook is using it. Each has its own cache lines, so threads do not slow each other.
 #[repr(align(128))]
 pub struct Comm {
-    /// NCCL's handle; 0 until it is known, and again once the communicator has ended.
+    /// NCCL's `ncclComm_t`. It is 0 until NCCL has written the handle, and again once the communicator has ended.
     handle: AtomicUsize,
-    /// An address inside the copy of NCCL that made it.
+    /// An address inside the copy of libnccl that made the communicator. A process may have loaded several copies.
     pub nccl_address: usize,
-    /// All addresses of that copy.
+    /// The range of addresses at which that copy of libnccl is loaded.
     pub copy: Range<usize>,
     pub rank: &'static Rank,
     pub device: c_int,
-    /// Its place in the rank's order of creation.
+    /// The communicator's place in its rank's order of creation, from 0.
     pub index: u32,
-    /// Equal on all its members within one launch.
+    /// An id that all members of the communicator work out alike, within one launch of the job.
     pub id: u64,
+    /// The lowest number that no other live communicator of the rank had when this one was made.
     pub lane: u16,
     pub slot: CommSlot,
-    /// The name that the job gave NCCL for it.
+    /// The name that the job gave the communicator in its `ncclConfig_t`.
     pub name: Option<String>,
-    /// See `Plan::for_group`.
+    /// Caches which selectors' `group=` terms match the communicator's name. `Plan::for_group` reads and writes it.
     pub group_matches: AtomicU64,
     shape: OnceBox<Shape>,
-    /// Threads that `sync::gate::try_enter_fast` has let into NCCL with it.
+    /// How many threads are inside a call on this communicator, having entered by `sync::gate::try_enter_fast`.
     pub inside_gate: AtomicUsize,
     children: AtomicU64,
-    /// For each shrink of it, a hash of the ranks that were left out.
+    /// One entry for each `ncclCommShrink` of this communicator: a hash of the ranks that were left out.
     shrunk: Mutex<Vec<u64>>,
     collectives: AtomicU64,
-    /// Its tallies of calls that are known by their op alone, from the first such call on.
+    /// For each op, the journal's counter of calls on this communicator. The fast path adds to it when only the op
+    /// matters.
     pub by_op: [OnceRef<'static, AtomicU64>; Op::ALL.len()],
-    /// Sends to, and then receives from, each peer. One-sided calls count as sends.
+    /// For each peer, how many sends and how many receives the rank has made. One-sided calls count as sends.
     transfers: OnceBox<Vec<[AtomicU64; 2]>>,
     targets: [AtomicUsize; EntryPoint::COUNT],
 }
 
 impl Comm {
+    /// Makes the record of a new communicator, and adds the communicator to its rank's journal. [`register`] gives it
+    /// its handle.
     pub fn new(
         rank: &'static Rank,
         device: c_int,
@@ -91,14 +95,14 @@ impl Comm {
         comm
     }
 
-    /// The shape, if it is known without asking NCCL.
+    /// Returns the communicator's size and this member's place in it, if those are known without asking NCCL.
     #[inline]
     pub fn known_shape(&self) -> Option<Shape> {
         self.shape.get().copied()
     }
 
-    /// The shape. A split does not state it, and a communicator answers only once it is ready, so
-    /// NCCL is asked when the job first uses it.
+    /// Returns the communicator's size and this member's place in it. A split does not state those, and a communicator
+    /// answers only once it is ready, so NCCL is asked when the job first uses the communicator.
     #[inline]
     pub fn shape(&self) -> Option<Shape> {
         self.known_shape().or_else(|| Some(self.learn(nccl::shape(self.handle.load(Relaxed), self.nccl_address)?)))
@@ -110,12 +114,12 @@ impl Comm {
         *self.shape.get_or_init(|| Box::new(shape))
     }
 
-    /// Whether the job has enqueued anything on it, which shows that it is past its set-up.
+    /// Whether the job has enqueued anything on the communicator, which shows that the communicator is past its set-up.
     pub fn is_used(&self) -> bool {
         self.collectives.load(Relaxed) != 0 || self.has_transfers()
     }
 
-    /// Whether the job has made a send, a receive or a one-sided call on it.
+    /// Whether the job has made a send, a receive or a one-sided call on the communicator.
     pub fn has_transfers(&self) -> bool {
         self.transfers.get().is_some()
     }
@@ -124,13 +128,14 @@ impl Comm {
         self.collectives.load(Relaxed)
     }
 
-    /// Counts a split, as every member does, and gives the id of its communicator with this colour.
+    /// Counts an `ncclCommSplit` of this communicator, and returns the id of the child with this `color`. Every member
+    /// counts the same splits, so all members of the child get the same id.
     pub fn next_split_id(&self, color: c_int) -> u64 {
         stable_id(b"split", [self.id, self.children.fetch_add(1, Relaxed), color as u64])
     }
 
-    /// The id of a communicator that is shrunk from this one. The `excluded` make no call, so only the shrinks that
-    /// leave out the same ranks are counted.
+    /// Returns the id of a communicator that is shrunk from this one. The `excluded` ranks make no call, so members can
+    /// agree only on how many earlier shrinks left out the same ranks.
     pub fn next_shrink_id(&self, excluded: &[c_int]) -> u64 {
         let ranks: BTreeSet<_> = excluded.iter().map(|rank| *rank as u64).collect();
         let first = stable_id(b"shrink", [self.id].into_iter().chain(ranks));
@@ -140,13 +145,13 @@ impl Comm {
         stable_id(b"", [first, earlier as u64])
     }
 
-    /// Whether [`Comm::next_sequence`] can number such a call without allocating.
+    /// Whether [`Comm::next_sequence`] can number a call of `op` without allocating.
     #[inline(always)]
     pub fn can_number(&self, op: Op) -> bool {
         op.is_collective() || self.transfers.get().is_some()
     }
 
-    /// Numbers a call so that it has the same number on the ranks at its other ends.
+    /// Gives a call its sequence number, which equals that of the matching call on every other rank that takes part.
     #[inline(always)]
     pub fn next_sequence(&self, call: &Call) -> u64 {
         if call.op.is_collective() { self.next_collective() } else { self.next_transfer(call) }
@@ -163,7 +168,8 @@ impl Comm {
         counts.map_or(0, |counts| counts[usize::from(call.op == Op::Recv)].fetch_add(1, Relaxed))
     }
 
-    /// The thunk for an entry point, found once.
+    /// Returns the thunk that forwards `entry_point` to this communicator's copy of NCCL. `find` is called only the
+    /// first time.
     #[inline]
     pub fn target(&self, entry_point: EntryPoint, find: impl FnOnce() -> Option<usize>) -> Option<usize> {
         let target = &self.targets[entry_point as usize];
@@ -181,11 +187,13 @@ impl Comm {
 const SLOT_BITS: u32 = 12;
 const PROBES: usize = 64;
 
-/// Open addressing. An ended communicator stays as a tombstone until its slot is taken again.
+/// The hash table from NCCL's handle to our communicator, with linear probing. An ended communicator stays as a
+/// tombstone until its slot is taken again.
 static TABLE: [AtomicPtr<Comm>; 1 << SLOT_BITS] = [const { AtomicPtr::new(std::ptr::null_mut()) }; 1 << SLOT_BITS];
 static LIVE: AtomicUsize = AtomicUsize::new(0);
 static ENDINGS: AtomicU64 = AtomicU64::new(0);
 
+/// Returns the slots of the table in which `handle` may lie, each with the communicator that it holds.
 #[inline]
 fn probe(handle: usize) -> impl Iterator<Item = (&'static AtomicPtr<Comm>, Option<&'static Comm>)> {
     let first = slot_of(handle, SLOT_BITS);
@@ -201,6 +209,7 @@ fn occupant(slot: &AtomicPtr<Comm>) -> Option<&'static Comm> {
     unsafe { slot.load(Acquire).as_ref() }
 }
 
+/// Returns the live communicator that has this `ncclComm_t`. It takes no lock.
 #[inline(always)]
 pub fn find(handle: usize) -> Option<&'static Comm> {
     let first = slot_of(handle, SLOT_BITS);
@@ -217,7 +226,8 @@ pub fn find(handle: usize) -> Option<&'static Comm> {
     probe(handle).map_while(|(_, comm)| comm).find(is_it)
 }
 
-/// Makes `handle` mean `comm`, and says whether there was room. Callers take turns.
+/// Adds `comm` to the table under `handle`, and returns whether there was room. Only one thread at a time may call
+/// this.
 pub fn register(comm: &'static Comm, handle: usize) -> bool {
     // An address that is still in the table belonged to a communicator whose end we did not see.
     remove(handle);
@@ -229,6 +239,7 @@ pub fn register(comm: &'static Comm, handle: usize) -> bool {
     true
 }
 
+/// Marks the communicator with `handle` as ended, and returns it. Of two threads that race to do so, one gets `None`.
 pub fn remove(handle: usize) -> Option<&'static Comm> {
     let comm = find(handle)?;
     if comm.handle.swap(0, Relaxed) != handle {
@@ -249,18 +260,19 @@ pub fn any_made() -> bool {
     LIVE.load(Relaxed) != 0 || ENDINGS.load(Relaxed) != 0
 }
 
-/// A number that stays the same while some communicator lives and none ends. NCCL cannot be unloaded meanwhile.
+/// Returns a number that stays the same for as long as no communicator ends, or `None` if none is alive. While the
+/// number holds, NCCL cannot have been unloaded.
 pub fn generation() -> Option<u64> {
     (LIVE.load(Relaxed) != 0).then(|| ENDINGS.load(SeqCst))
 }
 
-/// A communicator has ended, so its copy of NCCL may now be unloaded.
+/// Notes that a communicator has ended. Its copy of NCCL may now be unloaded, so cached function addresses are dropped.
 fn next_generation() {
     ENDINGS.fetch_add(1, SeqCst);
     loader::close_shortcuts();
 }
 
-/// In a forked child, the parent's communicators mean nothing.
+/// Empties the table in a forked child, to which the parent's communicators mean nothing.
 pub fn reset_after_fork() {
     TABLE
         .iter()

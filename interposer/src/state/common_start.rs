@@ -7,11 +7,11 @@ use crate::cuda::driver::{Context, Timer};
 
 pub struct CommonStart {
     pub context: Context,
-    /// Members of the collective on this GPU whose kernels have yet to be launched.
+    /// How many of the collective's members on this GPU have yet to launch their kernels.
     pub missing: usize,
-    /// From the first launch on, the event behind which the kernels wait.
+    /// The CUDA event behind which the kernels wait. It is made at the first launch.
     pub barrier: Option<Timer>,
-    /// `HOLDING`, until the last launch makes it `RELEASED` or the end of the wait makes it `TIMED_OUT`.
+    /// The state is `HOLDING` until the last launch makes it `RELEASED`, or the wait's time limit makes it `TIMED_OUT`.
     pub outcome: Arc<AtomicU8>,
 }
 

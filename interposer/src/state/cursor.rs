@@ -8,19 +8,21 @@ use rangeshim_protocol::Selector;
 
 const NEVER: u64 = u64::MAX;
 
-/// Progress through one selector. `start`, `advance` and `retry` need the lock of the rank's range slot.
+/// One rank's progress through one selector. Callers of `start`, `advance` and `retry` must hold the rank's range slot.
 pub struct Cursor {
     /// The selector's place in the policy.
     pub index: usize,
     pub selector: &'static Selector,
     matches: AtomicU64,
-    /// The next occurrence that starts or ends a range.
+    /// The number of the next match at which a range starts or ends. Matches are numbered from 0.
     due: AtomicU64,
-    /// Ranges still to make.
+    /// How many ranges the selector has still to make.
     left: AtomicU64,
     finished: AtomicBool,
-    /// The occurrences at which a range has yet to open, and to close. Sibling threads wait there.
+    /// The match at which this rank has yet to open a range. Other ranks of the process wait before they launch that
+    /// match.
     opens: AtomicU64,
+    /// The match after which this rank has yet to close its range. Other ranks of the process wait after launching it.
     closes: AtomicU64,
 }
 
@@ -30,8 +32,8 @@ impl Cursor {
         Cursor { index, selector, matches, due, left, finished: false.into(), opens, closes }
     }
 
-    /// Goes to before its first match. Where ranges are `passes`, `count=` counts readings, and the ranges go on until
-    /// those are complete.
+    /// Resets the cursor to before the first match. If the ranges are `passes` of counters, `count=` counts whole
+    /// readings, so the number of ranges is not limited here.
     pub fn rewind(&self, passes: bool) {
         self.matches.store(0, Relaxed);
         self.due.store(self.selector.skip, Relaxed);
@@ -41,7 +43,7 @@ impl Cursor {
         self.release_siblings();
     }
 
-    /// Counts a match, and returns its occurrence if that starts or ends a range.
+    /// Counts a match. Returns the match's number if a range starts or ends there.
     #[inline]
     pub fn count(&self) -> Option<u64> {
         let occurrence = self.matches.fetch_add(1, Relaxed);
@@ -52,7 +54,7 @@ impl Cursor {
         self.matches.load(Relaxed) >= self.due.load(Relaxed)
     }
 
-    /// Whether its next match is past those that it skips.
+    /// Whether the next match comes after the matches that `skip=` passes over.
     pub fn is_past_its_skip(&self) -> bool {
         self.matches.load(Relaxed) >= self.selector.skip
     }
@@ -61,7 +63,7 @@ impl Cursor {
         self.matches.load(Relaxed) != 0 && self.due.load(Relaxed) == NEVER
     }
 
-    /// Whether it has passed the last match that its selector asks for, if none was passed over.
+    /// Whether the cursor has passed the last match that the selector asks for, assuming that no range was refused.
     pub fn is_past_its_count(&self) -> bool {
         let Selector { skip, every, count, span, .. } = *self.selector;
         let Some(count) = count else { return false };
@@ -69,7 +71,8 @@ impl Cursor {
         self.matches.load(Relaxed) >= count.saturating_mul(between_starts).saturating_add(skip)
     }
 
-    /// Counts a match that needs no range, and says whether it is one of those asked for.
+    /// Counts a match under a policy that makes no ranges. Returns whether `skip=`, `every=` and `count=` pick this
+    /// match.
     pub fn count_and_pick(&self) -> bool {
         let Selector { skip, every, count, .. } = *self.selector;
         let occurrence = self.matches.fetch_add(1, Relaxed);
@@ -77,7 +80,8 @@ impl Cursor {
         !self.is_finished() && past_skip % every == 0 && count.is_none_or(|count| past_skip / every < count)
     }
 
-    /// Starts a range at `occurrence` if one is still due there, and returns the one that ends it.
+    /// Starts a range at the match `occurrence`, if one is still due there. Returns the number of the range's last
+    /// match.
     pub fn start(&self, occurrence: u64) -> Option<u64> {
         if occurrence < self.due.load(Relaxed) {
             return None;
@@ -88,8 +92,8 @@ impl Cursor {
         Some(last)
     }
 
-    /// Moves on to the next start that lies ahead: after a range's last match, or after a start that
-    /// fell inside another range. Starts stay a multiple of `every` apart.
+    /// Moves `due` on to the next start that lies ahead. That is done after a range's last match, and after a start
+    /// that fell inside another range. Starts stay a multiple of `every` apart.
     pub fn advance(&self) {
         let Selector { skip, every, .. } = *self.selector;
         let steps = self.matches.load(Relaxed).saturating_sub(skip).div_ceil(every);
@@ -97,7 +101,7 @@ impl Cursor {
         self.due.store(if self.left.load(Relaxed) == 0 || self.finished.load(Relaxed) { NEVER } else { next }, Relaxed);
     }
 
-    /// Starts no more ranges.
+    /// Makes the selector start no more ranges.
     pub fn finish(&self) {
         self.finished.store(true, Relaxed);
         self.due.store(NEVER, Relaxed);
@@ -114,25 +118,28 @@ impl Cursor {
         self.advance();
     }
 
-    /// A range has opened, and will close after the occurrence `last` if that is known.
+    /// Notes that a range has opened. Other ranks of the process may now launch, and must wait again after the match
+    /// `last`.
     pub fn hold_siblings_after(&self, last: Option<u64>) {
         self.closes.store(last.unwrap_or(NEVER), SeqCst);
         self.opens.store(NEVER, SeqCst);
     }
 
-    /// Siblings may go on, up to the next start.
+    /// Lets the other ranks of the process go on, up to the match at which the next range starts.
     pub fn release_siblings(&self) {
         self.opens.store(self.due.load(Relaxed), SeqCst);
         self.closes.store(NEVER, SeqCst);
     }
 
-    /// Whether this rank has yet to open a range at a match that `sibling` has reached.
+    /// Whether this rank has yet to open a range at a match that another rank of the process, `sibling`, has already
+    /// reached.
     #[inline]
     pub fn has_yet_to_open(&self, sibling: &Cursor) -> bool {
         self.opens.load(SeqCst) < sibling.matches.load(Relaxed)
     }
 
-    /// Whether this rank has yet to close a range at a match that `sibling` has passed.
+    /// Whether this rank has yet to close a range at a match that another rank of the process, `sibling`, has already
+    /// passed.
     #[inline]
     pub fn has_yet_to_close(&self, sibling: &Cursor) -> bool {
         self.closes.load(SeqCst) < sibling.matches.load(Relaxed)

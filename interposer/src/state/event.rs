@@ -12,7 +12,8 @@ use crate::state::plan::Plan;
 
 #[derive(Clone, Copy)]
 pub enum Event {
-    /// An NCCL call that enqueues work, or an exchange. `first_use` says that the rank has made none like it before.
+    /// An NCCL call that enqueues work, or a group of sends and receives that makes an all-to-all. `first_use` says
+    /// that the rank has made no equal call before.
     Call {
         call: Call,
         sequence: u64,
@@ -36,7 +37,7 @@ impl Event {
         }
     }
 
-    /// How the journal describes it: a subject, and a sequence number.
+    /// Returns what the journal records of the event: its subject, and for a call its sequence number.
     pub fn subject(&self) -> (Subject, u64) {
         match *self {
             Event::Call { call, sequence, .. } => (Subject::Call(call), sequence),
@@ -46,14 +47,14 @@ impl Event {
     }
 }
 
-/// How the job made a call. For one in a CUDA graph, that was at the capture.
+/// How the job made a call. For a call in a CUDA graph, this tells how the call was captured.
 #[derive(Clone, Copy)]
 pub struct CallOrigin {
     pub reduction: Option<Reduction>,
-    /// As in the journal: 0 outside a group.
+    /// A number that the calls of one NCCL group share, or 0 outside a group.
     pub group: u16,
     pub is_replayed: bool,
-    /// `None` until it has been read.
+    /// The stack from which the call was made, or `None` if the stack has not been read.
     pub stack: Option<&'static Stack>,
 }
 

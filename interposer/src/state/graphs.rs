@@ -16,7 +16,8 @@ pub enum GraphNode {
     Kernel(&'static KernelName),
 }
 
-/// Graphs and executable graphs, by handle. Those with nothing that we know of are left out.
+/// The calls and kernels in each CUDA graph and executable graph, by handle. A graph in which we saw nothing is left
+/// out.
 #[derive(Default)]
 pub struct Graphs(Mutex<HashMap<usize, Arc<Vec<GraphNode>>>>);
 
@@ -33,7 +34,7 @@ impl Graphs {
         self.0.lock().remove(&graph);
     }
 
-    /// `to` was instantiated, cloned or updated from `from`.
+    /// Gives the graph `to` the nodes of the graph `from`, from which it was instantiated, cloned or updated.
     pub fn copy(&self, to: usize, from: usize) {
         self.forget(to);
         if let Some(nodes) = self.nodes(from) {
@@ -41,7 +42,7 @@ impl Graphs {
         }
     }
 
-    /// `child` has become a node of `parent`.
+    /// Adds the nodes of the graph `child` to the graph `parent`, in which `child` has been embedded.
     pub fn embed(&self, parent: usize, child: usize) {
         if let Some(nodes) = self.nodes(child) {
             self.extend(parent, nodes.iter().copied());

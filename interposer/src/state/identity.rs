@@ -43,7 +43,8 @@ const LAUNCHERS: [LauncherVariables; 8] = [
 pub const COMMUNICATOR: &str = "communicator";
 pub const DEFAULT: &str = "default";
 
-/// The rank of the process that drives `device`, where `shape` is its newest communicator.
+/// Works out which rank this process is, from the launchers' variables or else from `shape`, its place in its newest
+/// communicator. `variable` looks a variable up, and `device` is the GPU that the process drives.
 pub fn identify(variable: impl Fn(&str) -> Option<String>, shape: Option<Shape>, device: u32) -> Identity {
     let number = |name: &str| {
         let text = variable(name)?;
@@ -53,12 +54,12 @@ pub fn identify(variable: impl Fn(&str) -> Option<String>, shape: Option<Shape>,
         text.parse::<u32>().ok()
     };
     let nranks = shape.map_or(1, |shape| shape.nranks);
-    // Slurm calls a batch script and an interactive shell task 0, and whatever they start inherits that.
+    // Slurm calls a batch script and an interactive shell task 0, and whatever they start inherits that number.
     let is_in_step = ["SLURM_STEP_ID", "SLURM_STEP_NUM_TASKS"].into_iter().any(|name| variable(name).is_some());
     let is_in_terminal = variable("SLURM_PTY_PORT").is_some() && number("SLURM_TASK_PID") != Some(std::process::id());
     let is_inherited = |name: &str| match name {
         "SLURM_PROCID" => !is_in_step || is_in_terminal,
-        // An `mpirun` inside that shell sets these anew, and then also the rank on the node.
+        // An `mpirun` inside a Slurm shell sets these variables anew, and then also sets the rank on the node.
         "PMI_RANK" | "PMIX_RANK" => is_in_terminal && variable("MPI_LOCALRANKID").is_none(),
         _ => false,
     };
@@ -79,7 +80,8 @@ pub fn identify(variable: impl Fn(&str) -> Option<String>, shape: Option<Shape>,
     Identity { local_rank: number("LOCAL_RANK").unwrap_or(device), ..from_communicator(shape, device) }
 }
 
-/// The rank when the environment cannot tell, as for one of several GPUs in a process.
+/// Takes the rank from a place in a communicator. That is for when no variable can tell, as with several GPUs in a
+/// process.
 pub fn from_communicator(shape: Option<Shape>, device: u32) -> Identity {
     let (rank, source) = match shape {
         Some(shape) if shape.nranks > 1 => (shape.rank, COMMUNICATOR),

@@ -5,12 +5,13 @@ use std::collections::HashMap;
 use parking_lot::Mutex;
 use rangeshim_protocol::KernelName;
 
-/// Each distinct kernel's name, demangled once. Handles are no key: they are reused after an unload.
+/// The name of each distinct kernel, demangled once. The key is the mangled name, since handles are reused after an
+/// unload.
 #[derive(Default)]
 pub struct KernelNames(Mutex<HashMap<&'static str, &'static KernelName>>);
 
 impl KernelNames {
-    /// The name, and whether it is new.
+    /// Returns the kernel's name in all its forms, and whether this is the first time that the name is seen.
     pub fn get(&self, mangled: &str) -> (&'static KernelName, bool) {
         let mut names = self.0.lock();
         if let Some(name) = names.get(mangled) {

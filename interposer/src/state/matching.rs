@@ -15,7 +15,7 @@ use crate::state::rank::Rank;
 const NO_STACK: &str = "at= cannot match some calls, because their stacks could not be read: that needs CPython 3.10 to 3.14 \
     with the GIL, and fewer than 8,192 different stacks";
 
-/// Some of a plan's selectors, as a bit for each.
+/// A subset of a plan's selectors, stored as one bit for each selector.
 #[derive(Clone, Copy)]
 pub struct Matches {
     plan: &'static Plan,
@@ -37,6 +37,7 @@ impl Matches {
         self.plan
     }
 
+    /// Returns those of the selectors for which `keep` holds.
     pub fn filter(self, keep: impl Fn(&Cursor) -> bool) -> Matches {
         Matches {
             bits: self.cursors().filter(|cursor| keep(cursor)).fold(0, |bits, cursor| bits | 1 << cursor.index),
@@ -44,7 +45,7 @@ impl Matches {
         }
     }
 
-    /// Whether a range starts or ends at the next match of one of them.
+    /// Whether the next match of any of these selectors starts or ends a range on the rank of `comm`.
     pub fn is_range_due(self, comm: &Comm) -> bool {
         self.plan.range_backend.is_some() && comm.rank.is_chosen() && self.cursors().any(Cursor::is_due_next)
     }
@@ -65,7 +66,8 @@ impl Plan {
         Matches { plan: self, bits: u16::MAX }.filter(|cursor| is_match(cursor.selector))
     }
 
-    /// The selectors that match, and the call's stack if it is known, or is needed by one of them or by the journal.
+    /// Returns the selectors that match `call`, and the call's stack. Reading a stack is slow, so that is done only if
+    /// an `at=` term, a range's label or the journal needs it.
     pub fn matches(&'static self, comm: &Comm, call: &Call, origin: &CallOrigin) -> (Matches, Option<&'static Stack>) {
         let asks_where = |cursor: &Cursor| !cursor.selector.places.is_empty();
         // Reading stacks for a selector that has had its last range would slow the job for good.
@@ -73,7 +75,8 @@ impl Plan {
             .for_group(comm)
             .filter(|it| it.selector.matches(call) && !(asks_where(it) && self.is_exhausted(it, comm.rank)));
         let process = comm.rank.process;
-        // An exchange has the site of its first transfer, and is known for one only when its group has ended.
+        // A grouped all-to-all takes the site of its first send or receive, and is recognised only when its group has
+        // ended.
         let may_begin_exchange = self.follows_exchanges && origin.group != 0 && call.op.is_point_to_point();
         let asks_for_exchanges =
             |it: &Cursor| asks_where(it) && it.selector.names(Op::AllToAllV) && !self.is_exhausted(it, comm.rank);
@@ -116,7 +119,8 @@ impl Plan {
         }
     }
 
-    /// The selectors that a communicator's name passes. It remembers the answer for this plan.
+    /// Returns the selectors whose `group=` term matches the name of `comm`. The communicator caches the answer for
+    /// this plan.
     fn for_group(&'static self, comm: &Comm) -> Matches {
         // The communicator remembers one word: the selectors' bits, and above them a stamp that names the plan.
         let known = comm.group_matches.load(Relaxed);

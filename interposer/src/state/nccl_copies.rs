@@ -10,14 +10,14 @@ use crate::loader;
 
 #[derive(Default)]
 pub struct NcclCopies {
-    /// Where the first copy starts.
+    /// The address at which the first copy of libnccl to make a communicator is loaded.
     first: Mutex<Option<usize>>,
-    /// Written under the lock of `first`.
+    /// Whether a second copy has made a communicator. It is written only under the lock of `first`.
     several: AtomicBool,
 }
 
 impl NcclCopies {
-    /// The copy at `start` has made a communicator, whose handle the job does not have yet.
+    /// Notes that the copy of libnccl at `start` has made a communicator. This must come before the job has the handle.
     pub fn meet(&self, start: usize) {
         let mut first = self.first.lock();
         if *first.get_or_insert(start) != start && !self.several.swap(true, Relaxed) {
@@ -25,7 +25,8 @@ impl NcclCopies {
         }
     }
 
-    /// Runs `open`, which opens a shortcut, unless there is a second copy or may be one by now.
+    /// Runs `open`, which lets an export jump straight to NCCL's function, unless a second copy of NCCL exists or may
+    /// be appearing.
     pub fn if_only_one(&self, open: impl FnOnce()) {
         if !self.several.load(Relaxed)
             && let Some(_turn) = self.first.try_lock()

@@ -14,14 +14,14 @@ use crate::state::cursor::Cursor;
 /// A policy, and one rank's progress through it.
 pub struct Plan {
     pub policy: &'static Policy,
-    /// One for each selector.
+    /// The rank's progress through each of the policy's selectors.
     pub cursors: Vec<Cursor>,
     /// The back end that measures the policy's ranges, if its matches get any.
     pub range_backend: Option<&'static dyn RangeBackend>,
     /// The back end that must be told of each call, if any must.
     pub observer: Option<&'static dyn CallObserver>,
     pub needs: Needs,
-    /// Greater for each plan that is put into force later.
+    /// A number that grows with each plan that is put into force, and so tells which of two plans is newer.
     generation: AtomicU64,
     /// The request that the plan's results answer.
     pub request: Request,
@@ -31,10 +31,10 @@ pub struct Plan {
     /// Set once [`CallRecording::SitesForStep`] has served its purpose, or has proved too costly.
     has_stopped_reading_sites: AtomicBool,
     prefilter: Prefilter,
-    /// A bit for each op that `needs_full_record` says yes to.
+    /// A bit for each op whose calls must be journalled in full, and not only counted.
     detailed_ops: u32,
 
-    /// Whether calls that no selector matches matter too.
+    /// Whether every call must take the slow path, even if no selector matches it.
     follows_all: bool,
     pub follows_exchanges: bool,
     pub agreed_start: AgreedStart,
@@ -52,6 +52,7 @@ struct Prefilter {
 impl Prefilter {
     const ANY_CALL: Prefilter = Prefilter { ops: u32::MAX, least_size: 0, greatest_size: u64::MAX };
 
+    /// Returns the narrowest filter that passes all calls of all `selectors`.
     fn of(selectors: &[Selector]) -> Prefilter {
         let mut filter = Prefilter { ops: 0, least_size: u64::MAX, greatest_size: 0 };
         for selector in selectors {
@@ -79,27 +80,29 @@ impl Prefilter {
 /// What a journal keeps of the calls that no selector matches.
 #[derive(Clone, Copy, PartialEq)]
 pub enum CallRecording {
-    /// How many there were of each op.
+    /// Only the number of calls of each op is kept.
     Ops,
     Calls,
-    /// The calls, each with its site and NCCL's choice.
+    /// Each call is kept with its site, which is the line that made it, and with the algorithm that NCCL chose.
     Sites,
     /// The calls, with their sites on chosen ranks for as long as the step is sought. Equal calls from different lines
     /// of the job must be told apart, or one layer would be taken for the step.
     SitesForStep,
 }
 
-/// `Plan::detailed_ops` of the newest plan.
+/// A copy of the newest plan's `detailed_ops`, which hooks can read before they know the call's rank.
 static DETAILED_OPS: AtomicU32 = AtomicU32::new(0);
 
-/// A guess at `Plan::needs_full_record`, before the call's rank is known.
+/// Guesses [`Plan::needs_full_record`] before the call's rank is known, so that a hook can try the right fast path
+/// first.
 #[inline(always)]
 pub fn likely_needs_full_record(op: Op) -> bool {
     DETAILED_OPS.load(Relaxed) & (1 << op as u32) != 0
 }
 
 impl Plan {
-    /// Plans are never freed, because a hook may still be using one that has been replaced. [`Plan::start`] must follow.
+    /// Makes a plan for `policy`. [`Plan::start`] must follow. Plans are never freed, because a hook may still be using
+    /// a plan that has been replaced.
     pub fn new(
         policy: &'static Policy,
         request: Request,
@@ -135,7 +138,7 @@ impl Plan {
         }))
     }
 
-    /// Readies a new or retired plan to be put into force, with no match counted.
+    /// Readies a new or a reused plan to be put into force, with no match counted yet.
     pub fn start(&'static self, selection_serial: u64) -> &'static Plan {
         static GENERATIONS: AtomicU64 = AtomicU64::new(0);
         self.generation.store(GENERATIONS.fetch_add(1, Relaxed), Relaxed);

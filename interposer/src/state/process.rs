@@ -27,57 +27,65 @@ use crate::state::retired::Retired;
 
 static PROCESS: AtomicPtr<Process> = AtomicPtr::new(std::ptr::null_mut());
 
-/// Made at first use, never freed, and abandoned in a forked child, which could find its locks held for good.
+/// All that the hooks of one process share. It is made at first use and never freed. A forked child abandons it,
+/// because the child could find its locks held for good.
 pub struct Process {
     pub settings: Settings,
-    /// Filled in order, under the lock of `registry`.
+    /// The process's ranks. The slots are filled in order, under the lock of `registry`.
     ranks: [OnceRef<'static, Rank>; MAX_RANKS],
-    /// Only memory is touched under this lock. A library's constructor may call a hook while its thread holds the
-    /// dynamic loader's lock, so nothing that takes that lock, such as `dlopen` or starting a thread, may run here.
+    /// The policy in force. Only memory may be touched under this lock: a library's constructor may call a hook while
+    /// it holds the dynamic loader's lock, so nothing that takes that lock, such as `dlopen` or starting a thread, may
+    /// run here.
     pub registry: Mutex<Registry>,
-    /// Whether the policy has a `kernel=` selector, for hooks to read without that lock.
+    /// Whether the policy has a `kernel=` selector. Hooks read this flag to avoid the registry's lock.
     pub selects_kernels: AtomicBool,
-    /// Its lock also makes threads take turns at adding to the table of communicators.
+    /// The communicators whose handles NCCL has yet to write. This lock also guards additions to the table of
+    /// communicators.
     pub pending_comms: Mutex<Vec<PendingComm>>,
-    /// Whether `pending_comms` has any, for hooks to read without the lock.
+    /// Whether `pending_comms` is not empty. Hooks read this flag to avoid the lock.
     pub has_pending_comms: AtomicBool,
     /// Set by the one thread that goes on to start the background thread.
     pub is_background_thread_claimed: AtomicBool,
     pub background_thread: OnceBox<std::thread::Thread>,
     pub is_tick_wanted: AtomicBool,
-    /// Threads that wait past the timeout, for NCCL work that is slow and not stuck.
+    /// How many threads are waiting past the usual timeout, for NCCL work that is known to be slow and not stuck.
     pub slow_waits: AtomicUsize,
-    /// Threads that wait for a chosen sibling with calls that are counted and not launched.
+    /// How many threads are waiting for another rank of the process to open its range, with calls of their own still
+    /// unlaunched.
     pub held_before_launch: AtomicUsize,
-    /// Calls of the job that are under way and may end a context. The background thread uses no event meanwhile.
+    /// How many calls of the job that may end a CUDA context are under way. The background thread uses no CUDA event
+    /// meanwhile.
     pub contexts_ending: AtomicUsize,
     pub nccl_copies: NcclCopies,
     pub kernel_names: KernelNames,
     pub graphs: Graphs,
     pub stacks: Stacks,
     pub choices: Choices,
-    /// Written while we ask about the job's communicators and streams, and read while the job polls or ends one.
+    /// Keeps our queries apart from the job's. We lock it for writing while we query the job's communicators and
+    /// streams. The job's threads lock it for reading while they poll or end a communicator or a stream.
     pub query_lock: RwLock<()>,
-    /// Written while the background thread asks about streams, and read before the job ends one, a context, or the
-    /// process. The driver can keep that thread waiting in a hang, so nobody waits for this without a limit.
+    /// The background thread locks this for writing while it queries the job's streams. The job's threads lock it for
+    /// reading before they end a stream, a context or the process. In a hang the driver can block a query for good, so
+    /// nobody waits for this lock without a limit.
     pub pause_lock: RwLock<()>,
     pub is_exiting: AtomicBool,
 }
 
-/// What the environment says, apart from the policy.
+/// The settings that environment variables give, apart from the policy.
 pub struct Settings {
-    /// The run directory.
+    /// The run directory, which holds the journals and the results.
     pub directory: Option<PathBuf>,
     pub policy_file: Option<PolicyFile>,
-    /// How long a range waits for NCCL work before it opens or closes.
+    /// How long opening or closing a range waits for earlier NCCL work to end.
     pub timeout: Duration,
     /// How many of its latest calls each journal holds.
     pub calls: usize,
-    /// Whether the journal gets the site and NCCL's choice for every call.
+    /// Whether the journal records, for every call, the line that made it and the algorithm that NCCL chose.
     pub sites: bool,
-    /// Whether to be NCCL's profiler plugin, if the user has said.
+    /// Whether the library is to act as NCCL's profiler plugin, or `None` if the user has not said.
     pub plugin: Option<bool>,
-    /// Read here, because on the background thread it could meet the job's `setenv`.
+    /// Where to look for CUPTI. The variables are read at start-up, because on the background thread `getenv` could
+    /// race with the job's `setenv`.
     pub cupti_search: SearchPath,
 }
 
@@ -86,7 +94,7 @@ pub struct PolicyFile {
     pub file: PathBuf,
     /// The run directory, in which ranks agree on where a new policy starts.
     pub directory: PathBuf,
-    /// What the file held at the start.
+    /// The policy that the file held at start-up, or the reason why it could not be read.
     pub first: Result<Policy, String>,
     /// The variables, which override whatever the file holds.
     pub variables: Overrides,
@@ -101,11 +109,12 @@ pub struct Registry {
     /// Tells the selectors in force from earlier ones: by the policy's serial number, or by the time of `rangeshim_arm`.
     pub selection_serial: u64,
     pub retired: Retired<Policy>,
-    /// GPUs that a rank uses beside its own, as a launcher's rank may.
+    /// The GPUs that a rank uses beside its own. A rank that a launcher has numbered may drive several.
     pub borrowed: Vec<(c_int, &'static Rank)>,
 }
 
 impl Registry {
+    /// Starts with `policy`, which is the first request if it asks for anything.
     fn new(policy: &'static Policy) -> Registry {
         let mut registry = Registry {
             policy,
@@ -136,12 +145,12 @@ impl Process {
         unsafe { PROCESS.load(Acquire).as_ref() }
     }
 
-    /// Makes the process. If another thread was first, the error holds that thread's.
+    /// Makes the one `Process`. If another thread has made it first, the error holds that thread's `Process`.
     pub fn create(settings: Settings, policy: Policy) -> Result<&'static Process, &'static Process> {
         let process: &'static Process = Box::leak(Box::new(Process {
             settings,
             ranks: [const { OnceRef::new() }; MAX_RANKS],
-            // Other threads act on this as soon as they can see the process.
+            // This must be right from the start, since other threads act on it as soon as they can see the process.
             selects_kernels: policy.select.has_kernels().into(),
             registry: Mutex::new(Registry::new(Box::leak(Box::new(policy)))),
             pending_comms: Mutex::default(),
@@ -167,7 +176,7 @@ impl Process {
         }
     }
 
-    /// Leaves the parent's process behind in a forked child, and says whether there was one.
+    /// Forgets the parent's `Process` in a forked child, and returns whether there was one.
     pub fn abandon() -> bool {
         !PROCESS.swap(std::ptr::null_mut(), AcqRel).is_null()
     }
@@ -197,16 +206,16 @@ impl Process {
         self.selects_kernels.load(Relaxed)
     }
 
-    /// Takes `query_lock` for questions of our own. A thread that polls in a loop would starve a mere try. The job's
-    /// polls are recursive reads, so while one is under way the others do not queue behind us.
+    /// Locks `query_lock` for a query of ours, or gives up after 5 ms. A mere `try_write` would be starved by a thread
+    /// that polls in a loop. The job's polls are recursive reads, so while one is under way the others do not queue
+    /// behind us.
     pub fn lock_queries(&self) -> Option<RwLockWriteGuard<'_, ()>> {
         self.query_lock.try_write_for(Duration::from_millis(5))
     }
 
-    /// Waits until we are asking nothing about the job's streams, and keeps it so while the result lives.
-    ///
-    /// In a hang the driver can keep a question unanswered, and the job may be aborting just because of that hang. So the wait
-    /// is bounded. A question that is that old has long since looked its stream up.
+    /// Waits until no query of ours about the job's streams is under way, and keeps new queries out while the result
+    /// lives. The wait is bounded, because in a hang the driver can block a query, and the job may be aborting because
+    /// of that very hang. A query that has been blocked until the limit has already looked its stream up.
     pub fn pause_questions(&self) -> impl Sized {
         const TIMEOUT: Duration = Duration::from_secs(2);
         [&self.pause_lock, &self.query_lock].map(|lock| lock.try_read_recursive_for(TIMEOUT))
@@ -235,7 +244,7 @@ impl Process {
         }
     }
 
-    /// The launcher's count of ranks, or else the size of the largest communicator.
+    /// Returns the number of ranks in the job: the launcher's count, or else the size of the largest live communicator.
     pub fn world_size(&self) -> u32 {
         let largest = || comm::alive().filter_map(|(comm, _)| comm.known_shape()).map(|shape| shape.nranks).max();
         self.rank(0).and_then(|rank| rank.identity().world_size).or_else(largest).unwrap_or(1)
@@ -249,7 +258,7 @@ impl Process {
         }
     }
 
-    /// Makes `rank` visible to every thread. The caller holds `registry`, and has given it the first free slot.
+    /// Makes `rank` visible to every thread. The caller holds `registry`, and has given the rank the first free slot.
     pub fn add_rank(&self, rank: &'static Rank) {
         self.ranks[rank.slot].get_or_init(|| rank);
     }

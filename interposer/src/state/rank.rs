@@ -27,7 +27,8 @@ use crate::state::retired::Retired;
 use crate::state::site_budget::SiteBudget;
 use crate::state::streams::StreamSet;
 
-/// How a rank and its journal know one of its communicators.
+/// The numbers by which a rank and its journal know one of the rank's communicators. [`Comm`](super::comm::Comm)
+/// explains them.
 #[derive(Clone, Copy)]
 pub struct CommNumbers {
     pub index: u32,
@@ -37,7 +38,7 @@ pub struct CommNumbers {
 
 pub struct Rank {
     pub process: &'static Process,
-    /// Its place among the process's ranks.
+    /// The rank's place among the process's ranks, from 0.
     pub slot: usize,
     pub device: c_int,
     pub store: Store,
@@ -48,15 +49,18 @@ pub struct Rank {
     comms_alive: AtomicU32,
     pub range: SharedSlot,
     pub common_start: Mutex<Option<CommonStart>>,
-    /// Waits for NCCL work that have timed out under this plan.
+    /// How many waits for NCCL work have timed out under the present plan.
     pub vain_waits: AtomicU32,
+    /// The streams on which the rank has run NCCL work.
     pub streams: StreamSet,
-    /// Those of its threads' open groups, if the plan follows exchanges.
+    /// The sends and receives in the groups that the rank's threads have open. They are kept only if the plan looks for
+    /// all-to-alls.
     pub transfers: Mutex<Vec<GroupedTransfer>>,
-    /// What the journal calls each site and choice, by its address.
+    /// The journal's id for each call site and each choice of algorithm, by the address of our copy.
     texts: Mutex<HashMap<usize, Option<TextId>>>,
     pub backends: Backends,
-    /// Whether it has waited for a chosen sibling in vain, and so waits for none again.
+    /// Set once the rank has waited in vain for a chosen rank of its process. It then waits for none again, under this
+    /// plan.
     pub out_of_step: AtomicBool,
     pub site_budget: SiteBudget,
     /// Requests with a lower ordinal than this time nothing more, because a file of times has failed.
@@ -70,10 +74,10 @@ pub struct Rank {
 struct RankState {
     identity: Identity,
     number_source: NumberSource,
-    /// The rank that it had taken itself for, while a change of identity has yet to be announced.
+    /// The rank's previous number, from a change of identity until [`Rank::announce_identity`].
     former_rank: Option<u32>,
     memberships: Vec<(u64, Shape)>,
-    /// Whether a live communicator has each lane.
+    /// Which lanes are taken. A new communicator gets the lowest lane that no live communicator has.
     lanes: Vec<bool>,
     claim: Option<Claim>,
     warnings: Vec<Note>,
@@ -81,7 +85,7 @@ struct RankState {
 }
 
 impl Rank {
-    /// Ranks are never freed.
+    /// Makes a rank that follows `plan`. Ranks are never freed.
     pub fn new(
         process: &'static Process,
         slot: usize,
@@ -139,6 +143,7 @@ impl Rank {
         self.state.lock().identity.clone()
     }
 
+    /// Replaces the rank's plan, decides whether the new policy chooses the rank, and writes the change in the journal.
     pub fn set_plan(&self, plan: &'static Plan) {
         let policy = plan.policy;
         let mut state = self.state.lock();
@@ -147,7 +152,7 @@ impl Rank {
         self.vain_waits.store(0, Relaxed);
         self.out_of_step.store(false, Relaxed);
         let chosen = policy.ranks.contains(state.identity.rank, state.identity.local_rank);
-        // Neither plan may make a range on a rank that only the other has chosen.
+        // While the plans are swapped, neither may make a range on a rank that only the other has chosen.
         self.chosen.fetch_and(chosen, Relaxed);
         // After a disarm, and under `explain`, the journal goes on showing how the last selection fared.
         if !policy.select.is_empty() && !policy.mode.explains() {
@@ -177,7 +182,8 @@ impl Rank {
         self.last_call_without_site.load(Relaxed)
     }
 
-    /// A plan that this rank has had for `policy`, and that neither its range nor a back end still uses.
+    /// Takes an earlier plan of this rank that can serve again, and that neither the rank's range nor a back end still
+    /// uses.
     pub fn take_retired_plan(
         &self,
         policy: &Policy,
@@ -195,13 +201,15 @@ impl Rank {
             .take(|plan| plan.can_serve_again_for(policy, request, recording) && is_free(plan))
     }
 
-    /// Of the commands, only `list` reads more than a journal's latest calls, and it runs its job in the mode of markers.
-    /// The other modes have a long journal for the library's own use, and copying all of it would load a file server.
+    /// Decides whether copies of the journal on a network file system hold all its calls. Only `list` reads more than
+    /// the latest calls, and it runs its job in the mode of markers. In other modes, copying a long journal would only
+    /// load the server.
     fn choose_copied_calls(&self, plan: &Plan) {
         self.store.set_copying_all_calls(plan.policy.mode == Mode::Markers);
     }
 
-    /// Takes part in a new communicator, which may tell who this rank is.
+    /// Notes that the rank is a member of the new communicator `id`. `identity` is who the rank is if this is its first
+    /// communicator with several ranks. A later and larger communicator may renumber it: see [`NumberSource`].
     pub fn join(&self, id: u64, shape: Option<Shape>, identity: Identity) {
         let mut state = self.state.lock();
         let membership = shape.map(|shape| (id, shape)).filter(|new| state.memberships.last() != Some(new));
@@ -240,10 +248,8 @@ impl Rank {
         self.assume(state, identity);
     }
 
-    /// Logs and publishes a change of identity. That writes files, so it is kept apart from the change itself,
-    /// which happens under the registry's lock.
-    ///
-    /// Returns whether the rank's number has changed.
+    /// Logs and publishes a change of identity, and returns whether the rank's number has changed. This writes files,
+    /// so it is kept apart from the change itself, which happens under the registry's lock.
     pub fn announce_identity(&self) -> bool {
         let Some(former) = self.state.lock().former_rank.take() else { return false };
         let Identity { rank, source, .. } = self.identity();
@@ -268,7 +274,8 @@ impl Rank {
         ids.into_iter().any(|id| other.shape_in(id).is_some())
     }
 
-    /// Another rank of this process is in the same communicator, so the process's rank is not ours.
+    /// Takes the rank's number from `shape`, its place in the communicator `id`. Another rank of this process has
+    /// joined that communicator, so the number that a launcher gave the process cannot be this rank's.
     pub fn share_process(&self, id: u64, shape: Shape) {
         let mut state = self.state.lock();
 
@@ -285,6 +292,8 @@ impl Rank {
         }
     }
 
+    /// Gives the rank this `identity`. If that is a change, the rank gives up its claim, and the change is left to be
+    /// announced.
     fn assume(&self, state: &mut RankState, identity: Identity) {
         if state.identity == identity {
             return;
@@ -303,7 +312,8 @@ impl Rank {
         self.journal().set_identity(identity, chosen);
     }
 
-    /// Takes a step that may flag the range, and copies the flags to the journal before another range can take its place.
+    /// Runs `step` on the rank's range slot, and copies the range's flags to the journal before another range can take
+    /// its place.
     pub fn update_range<T>(&self, step: impl FnOnce(&mut RangeSlot) -> T) -> T {
         self.range.with(|slot| {
             let result = step(slot);
@@ -316,7 +326,7 @@ impl Rank {
         })
     }
 
-    /// Keeps a kernel's name, to offer if a selector matches nothing.
+    /// Keeps a kernel's name in the journal, to suggest to the user if a `kernel=` selector matches nothing.
     pub fn suggest_kernel(&self, name: &KernelName) {
         self.range.with(|_| self.journal().see_kernel(&name.base));
     }
@@ -335,7 +345,8 @@ impl Rank {
         }
     }
 
-    /// Whether its plan, a range of an earlier plan, or something that a back end still holds may wait for the GPU.
+    /// Whether the rank's plan, a range of an earlier plan, or something that a back end still holds may wait for the
+    /// GPU.
     pub fn may_wait_for_gpu(&self) -> bool {
         self.plan().needs.idle_gpu
             || self.range.active().is_some_and(|range| range.start.plan.needs.idle_gpu)
@@ -356,7 +367,7 @@ impl Rank {
         request.ordinal >= self.first_request_to_time.load(Relaxed)
     }
 
-    /// Numbers a new communicator.
+    /// Gives a new communicator its numbers, and adds it to the journal.
     pub fn add_comm(&self, id: u64, name: &str) -> CommNumbers {
         let index = self.comms_made.fetch_add(1, Relaxed);
         self.comms_alive.fetch_add(1, Relaxed);
@@ -373,7 +384,8 @@ impl Rank {
         self.journal().end_comm(slot);
     }
 
-    /// Keeps a site or a choice in the journal.
+    /// Keeps a call site or a choice of algorithm in the journal, and returns its id there. Returns `None` if there is
+    /// no room.
     pub fn text_id(&self, text: &'static impl serde::Serialize) -> Option<TextId> {
         *self.texts.lock().entry(std::ptr::from_ref(text) as usize).or_insert_with(|| self.journal().add_text(text))
     }
@@ -382,8 +394,8 @@ impl Rank {
         self.comms_alive.load(Relaxed) != 0
     }
 
-    /// Makes sure that no other process acts as this rank. If one does, this one is chosen no more.
-    /// Only the thread that is opening the rank's range calls this.
+    /// Makes sure that no other process acts as this rank, and returns whether none does. If one does, this rank is
+    /// chosen no more. Only the thread that is opening the rank's range calls this.
     pub fn claim(&self) -> bool {
         let Some(directory) = &self.process.settings.directory else { return true };
         if self.state.lock().claim.is_some() {
@@ -406,7 +418,7 @@ impl Rank {
         }
     }
 
-    /// Warns on standard error and in the journal, unless this was said before.
+    /// Warns on standard error and in the journal, unless the same warning has been given under this plan.
     pub fn warn(&self, message: String) {
         self.note(NoteKind::Warning, message);
     }
@@ -426,7 +438,8 @@ impl Rank {
         }
     }
 
-    /// Says why nothing was selected (rule 9). This is also done at the last communicator's end, as not every process leaves through `exit`.
+    /// Warns of each selector that got fewer ranges than it asked for, and says why (rule 9). This runs at `exit`, and
+    /// also when the last communicator ends, since not every process leaves through `exit`.
     pub fn explain_silence(&self) {
         let policy = self.plan().policy;
         if policy.select.is_empty() || policy.mode.explains() {
@@ -449,7 +462,8 @@ impl Rank {
         }
     }
 
-    /// At `exit`. An open range is left open: stopping waits for the GPU, and peers may be gone.
+    /// Closes the journal at `exit`. An open range is left open, since stopping a profiler waits for the GPU, and peers
+    /// may be gone.
     pub fn finish(&self) {
         let snapshot = self.journal().snapshot();
         for range in snapshot.ranges.iter().filter(|range| range.state == RangeState::Open) {

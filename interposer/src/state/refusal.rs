@@ -14,16 +14,17 @@ pub enum Refusal {
     NoDriver,
     NoContext,
     Capturing,
-    /// NCCL work was still running after this long.
+    /// Earlier NCCL work was still running after a wait of this length.
     GpuIsBusy(Duration),
-    /// It is a kernel of NCCL's, and its call has launched another before it (rule 4).
+    /// The match is one of NCCL's kernels, and its call has already launched another, after which nothing may wait
+    /// (rule 4).
     NotFirstLaunch,
-    /// Its group was ended by `ncclGroupSimulateEnd`.
+    /// The match's group was ended by `ncclGroupSimulateEnd`, which launches nothing.
     Simulated,
 }
 
 impl Refusal {
-    /// `None` where whoever refused has already said what there is to say.
+    /// Returns the reason for the user, or `None` if the code that refused has already said all that is needed.
     pub fn explanation(self) -> Option<String> {
         Some(match self {
             Refusal::RankIsTaken | Refusal::Declined => return None,
@@ -51,6 +52,7 @@ pub enum Delay {
 }
 
 impl Delay {
+    /// Returns the reason for the user, as a clause that follows "because".
     pub fn explanation(self) -> &'static str {
         match self {
             Delay::OtherThread => "NVTX ranges can end only on the thread where they began",
@@ -67,9 +69,9 @@ impl Delay {
 /// Why a range ends before its last match.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum EarlyEnd {
-    /// By `rangeshim_arm` or `rangeshim_disarm`.
+    /// The job has called `rangeshim_arm` or `rangeshim_disarm`.
     SelectionReplaced,
-    /// Through the policy file.
+    /// The policy file has changed.
     PolicyReplaced,
     /// A larger communicator has given the rank a number that the policy does not choose.
     Renumbered,
@@ -79,7 +81,7 @@ pub enum EarlyEnd {
 }
 
 impl EarlyEnd {
-    /// It follows the word "because".
+    /// Returns the reason for the user, as a clause that follows "because".
     pub fn explanation(self) -> &'static str {
         match self {
             EarlyEnd::SelectionReplaced => "the selection was replaced",

@@ -5,7 +5,7 @@
 
 use std::collections::VecDeque;
 
-/// How many are kept. A program that takes turns among more selections than this gets new ones each time.
+/// This many retired values are kept. A program that takes turns among more selections allocates new ones each time.
 const MOST: usize = 256;
 
 pub struct Retired<T: 'static>(VecDeque<&'static T>);

@@ -12,14 +12,14 @@ use rangeshim_protocol::fast_path::{rarely, slot_of};
 use crate::cuda::driver::{Context, DeviceStream, Stream};
 
 const FIRST_BITS: u32 = 5;
-/// Entries of a table in which one key may lie.
+/// A key may lie in any of this many entries in a row of a table.
 const PROBES: usize = 1 << FIRST_BITS;
 /// Keys below this stand for default streams. No handle is this small.
 const DEFAULT_KEYS: usize = 4096;
 
 #[derive(Default)]
 pub struct StreamSet {
-    /// The first table lies here, so that the usual search follows no pointer.
+    /// The first table is stored inline, so that the usual search follows no pointer.
     first: [StreamEntry; 1 << FIRST_BITS],
     overflow: OnceBox<Overflow>,
 }
@@ -31,7 +31,8 @@ struct Overflow {
 
 #[derive(Default)]
 struct StreamEntry {
-    /// A handle, or for a default stream a small number made of its device and its kind. 0 while the entry is free.
+    /// The stream's handle, or for a default stream a small number made of its device and its kind. It is 0 in a free
+    /// entry.
     key: AtomicUsize,
     /// The address of the stream's context, or 0 if that is not known.
     context: AtomicUsize,
@@ -44,6 +45,8 @@ impl StreamEntry {
     }
 }
 
+/// Returns the key under which a stream is stored. A default stream has the same handle on every GPU, so its key has
+/// the device.
 #[inline(always)]
 fn key_of(DeviceStream { stream, device }: DeviceStream) -> usize {
     if !stream.is_default() {
@@ -75,14 +78,15 @@ impl StreamSet {
         }
     }
 
-    /// The context of a stream that is in the set with one.
+    /// Returns the context of `stream`, if the stream is in the set and its context is known.
     pub fn context_of(&self, stream: Stream) -> Option<Context> {
         let mut entries = self.tables().flat_map(|table| candidates(table, stream.0));
         let entry = entries.find(|entry| !stream.is_default() && entry.key.load(Relaxed) == stream.0)?;
         Some(Context(entry.context.load(Relaxed))).filter(|context| context.address() != 0)
     }
 
-    /// Two threads may add the same stream at once. It then has two entries, which does no harm.
+    /// Adds a stream, and a larger table if those so far have no room. Two threads may add the same stream at once. It
+    /// then has two entries, which does no harm.
     pub fn add(&self, stream: DeviceStream, context: Option<Context>) {
         let key = key_of(stream);
         let mut table = &self.first[..];
@@ -100,6 +104,7 @@ impl StreamSet {
         }
     }
 
+    /// Returns every stream in the set. Only a default stream needs its device, so any other has 0 there.
     pub fn all(&self) -> impl Iterator<Item = DeviceStream> {
         let keys = self.tables().flatten().map(|entry| entry.key.load(Relaxed));
         keys.filter(|key| *key != 0).map(|key| match key {
@@ -114,6 +119,7 @@ impl StreamSet {
         addresses.filter(|address| *address != 0).map(Context)
     }
 
+    /// Removes every entry of `stream`.
     pub fn remove(&self, stream: Stream) {
         for entry in self.tables().flat_map(|table| candidates(table, stream.0)) {
             if entry.key.load(Relaxed) == stream.0 {
@@ -122,7 +128,7 @@ impl StreamSet {
         }
     }
 
-    /// Removes the streams that `context` took with it, and those whose context is not known.
+    /// Removes the streams that have ended with `context`, and the streams whose context is not known.
     pub fn remove_context(&self, context: Context) {
         for entry in self.tables().flatten() {
             if entry.key.load(Relaxed) >= DEFAULT_KEYS && [0, context.address()].contains(&entry.context.load(Relaxed))

@@ -29,11 +29,11 @@ pub fn records(stream: Stream) -> bool {
     any() && Driver::get().is_some_and(|driver| driver.is_capturing(stream))
 }
 
-/// While this lives, no capture is under way and none begins.
+/// While this guard lives, no stream capture is under way and none begins.
 pub struct Exclusion(());
 
-/// Keeps captures out, unless one is under way. Each side announces itself before it looks for the other, so at
-/// least one sees the other.
+/// Keeps stream captures out, or returns `None` if one is under way. This and `count_begin` each announce themselves
+/// before they look for the other, so at least one sees the other.
 pub fn exclude() -> Option<Exclusion> {
     EXCLUSIONS.fetch_add(1, SeqCst);
     // If a capture is under way, dropping this takes the announcement back.
@@ -56,12 +56,12 @@ pub fn count_begin() {
     }
 }
 
-/// Whether a capture has tired of being held back and is under way, in spite of an [`Exclusion`].
+/// Whether a capture has waited out its time limit, and is now under way in spite of an [`Exclusion`].
 pub fn has_overtaken() -> bool {
     OVERTAKEN.load(SeqCst)
 }
 
-/// Counts a capture as over, and says whether it was the only one.
+/// Counts a capture as over, and returns whether no other capture is under way.
 pub fn count_end() -> bool {
     let Ok(before) = CAPTURES.fetch_update(SeqCst, SeqCst, |count| count.checked_sub(1)) else { return false };
     switches::unwatch_launches(WatchReason::Capturing);

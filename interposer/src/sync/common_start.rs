@@ -22,10 +22,12 @@ use crate::state::common_start::{CommonStart, HOLDING, RELEASED, TIMED_OUT};
 use crate::state::event::{Event, Match};
 use crate::state::rank::Rank;
 
-/// The host function returns after this long in any case, since NCCL's own host functions queue behind it.
+/// The host function that holds the kernels back returns after this long in any case, since NCCL's own host functions
+/// queue behind it.
 const LONGEST_HOLD: Duration = Duration::from_millis(100);
 
-/// A range has opened at `start`. If that is a collective with several members on this GPU, their kernels will be held.
+/// Notes that a range has opened at the match `start`. If that is a collective with several members on this GPU, their
+/// kernels will be held until all have been launched.
 pub fn expect(rank: &Rank, start: &Match, context: Context) {
     let Event::Call { call, .. } = start.event else { return };
     if !start.plan.needs.common_start || !call.op.waits_for_all() {
@@ -39,7 +41,8 @@ pub fn expect(rank: &Rank, start: &Match, context: Context) {
     }
 }
 
-/// One of NCCL's kernels is about to be launched on `stream`.
+/// Makes the NCCL kernel that is about to be launched on `stream` wait for the others. The first such kernel sets up
+/// the barrier.
 pub fn before_launch(rank: &Rank, driver: &Driver, context: Context, stream: Stream) {
     let mut slot = rank.common_start.lock();
     let Some(start) = slot.as_mut().filter(|start| start.context == context) else { return };
@@ -63,7 +66,7 @@ fn hold(outcome: &AtomicU8) {
     _ = outcome.compare_exchange(HOLDING, TIMED_OUT, SeqCst, SeqCst);
 }
 
-/// That kernel has been launched. Says whether it was the last, and all are now let go together.
+/// Counts the launch of a held kernel. Returns whether it was the last, so that all are now let go together.
 pub fn after_launch(rank: &Rank, driver: &Driver, context: Context) -> bool {
     let mut slot = rank.common_start.lock();
     if let Some(start) = slot.as_mut()
@@ -78,7 +81,7 @@ pub fn after_launch(rank: &Rank, driver: &Driver, context: Context) -> bool {
     outcome.compare_exchange(HOLDING, RELEASED, SeqCst, SeqCst).is_ok()
 }
 
-/// The range has ended, perhaps before every kernel came.
+/// Drops the barrier of a range that has ended, perhaps before every kernel was launched.
 pub fn end(rank: &Rank, context_lives: bool) {
     let barrier = rank.common_start.lock().take().and_then(|start| start.barrier);
     if context_lives && let Some((driver, barrier)) = Driver::get().zip(barrier) {

@@ -16,11 +16,11 @@ use crate::state::process::Process;
 use crate::sync::{capture, nonblocking};
 
 static CLOSED: AtomicBool = AtomicBool::new(false);
-/// Threads that are inside a call which launches NCCL work. Those that came through `try_enter_fast` are counted
+/// How many threads are inside a call that launches NCCL work. Threads that came through `try_enter_fast` are counted
 /// by their communicators instead, so that they share no cache line.
 static INSIDE: AtomicUsize = AtomicUsize::new(0);
 
-/// How long a thread stays at the gate before it takes the profiler to be stuck.
+/// A thread waits this long at the closed gate. It then takes the profiler to be stuck, and goes on.
 const GATE_TIMEOUT: Duration = Duration::from_secs(60);
 
 pub fn reset_after_fork() {
@@ -28,7 +28,7 @@ pub fn reset_after_fork() {
     INSIDE.store(0, Relaxed);
 }
 
-/// While this lives, no thread begins a call that launches NCCL work.
+/// While this guard lives, no thread begins a call that launches NCCL work.
 pub struct GateClosed(());
 
 impl Drop for GateClosed {
@@ -46,7 +46,7 @@ pub fn close() -> Option<GateClosed> {
 /// tries, because what is running may need a launch from another thread.
 pub fn close_when_idle(process: &Process, timeout: Duration) -> Option<GateClosed> {
     wait::poll(timeout, || {
-        // A question about a stream would break a capture on it.
+        // Querying a stream would break a capture on that stream.
         if capture::has_overtaken() {
             return None;
         }
@@ -66,7 +66,7 @@ fn streams_are_idle(process: &Process) -> bool {
     process.ranks().flat_map(|rank| rank.streams.all()).all(|stream| driver.is_idle(stream))
 }
 
-/// While this lives, its thread is inside the gate.
+/// While this guard lives, its thread counts as being inside a call that launches NCCL work.
 pub struct InsideGate<'a>(&'a AtomicUsize);
 
 impl Drop for InsideGate<'_> {
@@ -88,7 +88,8 @@ pub fn try_enter() -> Option<InsideGate<'static>> {
     try_enter_counted_by(&INSIDE)
 }
 
-/// See `wait::enter_unless` for the order.
+/// Adds this thread to `count` unless the gate is closed. The thread counts itself before it looks at the gate, and a
+/// closing thread does the reverse, so at least one sees the other.
 #[inline(always)]
 fn try_enter_counted_by(count: &AtomicUsize) -> Option<InsideGate<'_>> {
     count.fetch_add(1, SeqCst);
@@ -96,27 +97,27 @@ fn try_enter_counted_by(count: &AtomicUsize) -> Option<InsideGate<'_>> {
     if CLOSED.load(SeqCst) { None } else { Some(inside) }
 }
 
-/// Runs `launch` inside the gate.
+/// Waits until the gate is open, and runs `launch` with this thread counted as inside.
 #[inline]
 pub fn pass<T>(thread: &Thread, launch: impl FnOnce() -> T) -> T {
     let _inside = enter();
     thread.inside_gate.during(launch)
 }
 
-/// Waits until the gate is open, and enters. No stream is asked about while a thread is inside.
+/// Waits until the gate is open, and enters. We query no stream while a thread is inside.
 #[inline]
 pub fn enter() -> InsideGate<'static> {
     wait::enter_unless(&INSIDE, GATE_TIMEOUT, || CLOSED.load(SeqCst));
     InsideGate(&INSIDE)
 }
 
-/// Leaves the gate, if this thread is inside, for the time of `work`, which may close the gate itself.
+/// Runs `work` with this thread outside the gate, because `work` may close the gate and wait for it to be empty.
 pub fn outside_gate(thread: &Thread, work: impl FnOnce()) {
     let was_inside = thread.inside_gate.is_set();
     INSIDE.fetch_sub(was_inside.into(), SeqCst);
     guard::contain(work);
     if was_inside {
-        // The guard of the enclosing `pass` leaves again.
+        // The guard of the enclosing `pass` will count this thread out again.
         std::mem::forget(enter());
     }
 }

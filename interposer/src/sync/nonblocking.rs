@@ -14,11 +14,11 @@ use crate::loader;
 use crate::state::comm;
 use crate::state::process::Process;
 
-/// Whether any call has ever returned unfinished, as the one that makes such a communicator does.
-/// Until then we never poll, and the job's polls take no lock.
+/// Whether any NCCL call has returned `ncclInProgress`, as the call that makes a non-blocking communicator does. Until
+/// then we never poll, and the job's polls take no lock.
 static EXPECTED: AtomicBool = AtomicBool::new(false);
 
-/// Kernel launches that threads of NCCL's own are inside.
+/// How many kernel launches are under way on threads of NCCL's own.
 static LAUNCHING: AtomicUsize = AtomicUsize::new(0);
 
 /// Counts a launch by a thread of NCCL's own, until the result is dropped.
@@ -37,6 +37,8 @@ pub fn note(result: NcclResult) -> NcclResult {
     if result == NcclResult::IN_PROGRESS { expect(result) } else { result }
 }
 
+/// Notes that the job has a non-blocking communicator, so that its polls pass through our hook from now on. Returns
+/// `result`.
 #[cold]
 #[inline(never)]
 fn expect(result: NcclResult) -> NcclResult {
@@ -52,11 +54,13 @@ pub fn is_expected() -> bool {
     EXPECTED.load(SeqCst)
 }
 
-/// Waits until NCCL has launched everything, and says whether it has.
+/// Waits until no non-blocking communicator has work left to launch. Returns false if `timeout` passed first.
 pub fn await_launches(process: &Process, timeout: Duration) -> bool {
     wait::until(timeout, || all_launched(process))
 }
 
+/// Whether no non-blocking communicator has work left to launch. The answer is also false if the job's polls keep ours
+/// out.
 pub fn all_launched(process: &Process) -> bool {
     if !is_expected() {
         return true;
@@ -68,12 +72,14 @@ pub fn all_launched(process: &Process) -> bool {
     })
 }
 
-/// A poll by the job, or by NCCL itself. Those may overlap each other, as they could without us.
+/// Forwards a call of `ncclCommGetAsyncError` by the job or by NCCL itself. Such polls may overlap each other, but not
+/// ours.
 #[inline(always)]
 pub fn poll(mut forward: impl FnMut() -> NcclResult) -> NcclResult {
     if is_expected() && switches::observing() { in_turn(&mut forward) } else { forward() }
 }
 
+/// Forwards a poll under the read lock, unless the poll is our own, whose thread already holds the write lock.
 fn in_turn(forward: &mut dyn FnMut() -> NcclResult) -> NcclResult {
     let is_our_own_poll = Thread::with(|thread| thread.polling.is_set());
     let process = if is_our_own_poll { None } else { Process::existing() };

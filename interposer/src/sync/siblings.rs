@@ -19,13 +19,13 @@ use crate::state::cursor::Cursor;
 use crate::state::process;
 use crate::state::rank::Rank;
 
-/// Before a launch, waits until the chosen ranks have opened the ranges that start with it.
+/// Before a launch, waits until the process's chosen ranks have opened the ranges that start with this launch.
 #[inline]
 pub fn hold_before(batch: BatchRanks) {
     hold(batch, Moment::BeforeLaunch);
 }
 
-/// After a launch, waits until the chosen ranks have closed the ranges that end with it.
+/// After a launch, waits until the process's chosen ranks have closed the ranges that end with this launch.
 #[inline]
 pub fn hold_after(batch: BatchRanks) {
     hold(batch, Moment::AfterLaunch);
@@ -65,7 +65,8 @@ fn hold(batch: BatchRanks, moment: Moment) {
     }
 }
 
-/// The limit is generous: the chosen rank may itself wait in vain once, and starting the profiler takes time too.
+/// Waits until `released` holds. If it never does, `rank` is taken to be out of step and waits no more. The limit is
+/// generous, since the chosen rank may itself wait in vain once, and starting a profiler takes time too.
 #[cold]
 fn wait(rank: &Rank, released: impl Fn() -> bool) {
     let timeout = rank.process.settings.timeout * 2 + Duration::from_secs(2);

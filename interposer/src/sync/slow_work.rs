@@ -14,8 +14,8 @@ use crate::state::rank::Rank;
 use crate::sync::capture;
 use crate::sync::gate::{self, GateClosed};
 
-/// Journals do not show what else a stream waits for, so even this wait has an end. It comes before the ten minutes
-/// of PyTorch's watchdog and of the stall guard.
+/// Even a wait for slow work ends after this long, since journals do not show what else a stream waits for. The limit
+/// is below the ten minutes of PyTorch's watchdog and of our stall guard.
 const LONGEST: Duration = Duration::from_secs(8 * 60);
 const LOOK_EVERY: Duration = Duration::from_secs(10);
 
@@ -26,7 +26,8 @@ const MOST_JOURNALS: usize = 256;
 #[derive(Clone, Copy)]
 pub struct Unlaunched {
     calls: u64,
-    /// The rank's count of calls when the wait began. While that holds, they are its latest.
+    /// The rank's count of calls when the wait began. While that count is unchanged, the unlaunched calls are the
+    /// rank's latest.
     logged_then: u64,
 }
 
@@ -35,16 +36,16 @@ impl Unlaunched {
         Unlaunched { calls, logged_then: rank.journal().logged_calls() }
     }
 
-    /// Whether the journals can tell all unlaunched calls of the process. A sibling's are not known, and it has some
-    /// while it is held before a launch, or may have if it shares the waiting thread's batch.
+    /// Whether these are sure to be all the process's unlaunched calls. Another rank of the process has some while it
+    /// is held before a launch, and may have some if it shares the waiting thread's group.
     fn is_all(self, rank: &Rank) -> bool {
         let is_exact = self.logged_then == rank.journal().logged_calls() && !rank.process.has_several_ranks();
         rank.process.held_before_launch.load(Relaxed) == 0 && (self.calls == 0 || is_exact)
     }
 }
 
-/// Goes on with a wait for the gate that has lasted `waited`, for as long as the work is known to be merely slow, and
-/// no thread is kept from beginning a capture.
+/// Goes on waiting for an idle GPU, after an ordinary wait of `waited` has failed. It gives up once the journals no
+/// longer show that the work is merely slow, or once a thread wants to begin a stream capture.
 pub fn keep_waiting(rank: &Rank, unlaunched: Unlaunched, waited: Duration) -> Option<GateClosed> {
     let process = rank.process;
     let began = Instant::now();
@@ -63,6 +64,8 @@ pub fn keep_waiting(rank: &Rank, unlaunched: Unlaunched, waited: Duration) -> Op
     None
 }
 
+/// Whether the journals of all ranks show that this process's NCCL work can end by itself. The latest `unlaunched`
+/// calls of `rank` are journalled, but have not reached the GPU.
 fn can_end(rank: &Rank, unlaunched: u64) -> bool {
     let Some(directory) = &rank.process.settings.directory else { return false };
     if !rank.store.shared {

@@ -19,15 +19,16 @@ use crate::sync::nonblocking;
 static LAUNCHES_HELD: AtomicBool = AtomicBool::new(false);
 /// How many threads are inside the launch of a kernel or a graph. They are counted while `switches::tracing` is on.
 static LAUNCHING: AtomicUsize = AtomicUsize::new(0);
-/// The uptime until which a launch that began before the counting may still be under way. The job's next launch is taken
-/// as the sign that it has returned, and sets this to 0.
+/// A launch that began before launches were counted may be under way until this uptime. The job's next launch is taken
+/// as the sign that such a launch has returned, and sets this to 0.
 static UNCOUNTED_UNTIL: AtomicU64 = AtomicU64::new(0);
 
 /// How long a launch is given to return, if it began before launches were counted.
 const UNCOUNTED_LAUNCH: Duration = Duration::from_millis(100);
-/// No wait for a standstill is longer, so that a capture which is held back meanwhile does not tire and begin.
+/// No wait for an idle GPU is longer than this, so that a stream capture which is held back meanwhile does not time out
+/// and begin.
 const LONGEST_WAIT: Duration = Duration::from_secs(20);
-/// A held launch goes on after this time, taking the holder to be stuck.
+/// A launch that is being held goes on after this long, on the assumption that the holding thread is stuck.
 const LONGEST_HOLD: Duration = Duration::from_secs(60);
 
 pub fn reset_after_fork() {
@@ -41,7 +42,7 @@ pub fn begin_counting_launches() {
     switches::set_tracing(true);
 }
 
-/// Waits while launches are held, and then counts one as under way until the result is dropped.
+/// Waits while launches are held, and then counts this thread's launch as under way until the result is dropped.
 pub fn enter_launch() -> impl Drop {
     UNCOUNTED_UNTIL.store(0, Relaxed);
     wait::enter_unless(&LAUNCHING, LONGEST_HOLD, || LAUNCHES_HELD.load(SeqCst));
@@ -57,15 +58,16 @@ impl Drop for LaunchesHeld {
 }
 
 pub enum NoStandstill {
-    /// A capture or a range is in the way. No thread was held.
+    /// A stream capture is under way, or a range is opening or closing. No thread was held.
     NotNow,
     /// Threads were held, and the GPU did not finish its work in time.
     GpuIsBusy,
-    /// The driver cannot tell when a context is idle. It can from CUDA 12.5 on.
+    /// The driver is older than CUDA 12.5, and so cannot tell when a context is idle.
     OldDriver,
 }
 
-/// While this lives, the GPU has no kernel of this process to run, no thread launches one, and no capture begins.
+/// While this guard lives, the GPU has no kernel of this process to run, no thread launches a kernel, and no capture
+/// begins.
 pub struct Standstill {
     driver: &'static Driver,
     contexts: Vec<Context>,
@@ -83,7 +85,8 @@ impl Standstill {
         let began = std::time::Instant::now();
         let mut is_worth_waiting = || began.elapsed() < LONGEST_WAIT && is_worth_waiting();
 
-        // Launches are held only once NCCL has made all of its own, since it must never wait in one (rule 4).
+        // Launches are held only once NCCL has made all of its own, since NCCL must never wait inside a launch (rule
+        // 4).
         wait_for(|| gate::is_empty() && nonblocking::all_launched(process), &mut is_worth_waiting)?;
         LAUNCHES_HELD.store(true, SeqCst);
         let launches = LaunchesHeld;
@@ -99,7 +102,8 @@ impl Standstill {
         Ok(standstill)
     }
 
-    /// Waits for all work that has been submitted so far. Copies are not held, so more may have come.
+    /// Waits for all GPU work that has been submitted so far. Copies are not held back, so new ones may have come
+    /// meanwhile.
     pub fn await_gpu(&self, mut is_worth_waiting: impl FnMut() -> bool) -> Result<(), NoStandstill> {
         let driver = self.driver;
         for &context in &self.contexts {
@@ -113,6 +117,7 @@ impl Standstill {
     }
 }
 
+/// Polls until `holds` is true. It fails once `is_worth_waiting` is false.
 fn wait_for(mut holds: impl FnMut() -> bool, mut is_worth_waiting: impl FnMut() -> bool) -> Result<(), NoStandstill> {
     let outcome = wait::poll(LONGEST_WAIT, || match holds() {
         true => Some(Ok(())),
@@ -122,7 +127,8 @@ fn wait_for(mut holds: impl FnMut() -> bool, mut is_worth_waiting: impl FnMut() 
     outcome.unwrap_or(Err(NoStandstill::GpuIsBusy))
 }
 
-/// Each GPU's primary context, and any other in which NCCL has run. The closed gate keeps them from ending.
+/// Returns each GPU's primary context, and any other context in which NCCL has run. The closed gate keeps them from
+/// ending.
 fn contexts_of(process: &Process, driver: &Driver) -> Vec<Context> {
     let primary = (0..driver.count_devices()).filter_map(|device| driver.primary_context(device));
     let mut contexts: Vec<_> = primary.chain(process.ranks().flat_map(|rank| rank.streams.contexts())).collect();

@@ -45,6 +45,7 @@ enum StoredMode {
 }
 
 impl StoredPolicy {
+    /// Spells `policy` as its file stores it.
     fn of(policy: &Policy) -> StoredPolicy {
         let mode = match policy.mode.clone() {
             Mode::Markers => StoredMode::Markers,
@@ -63,6 +64,7 @@ impl StoredPolicy {
         }
     }
 
+    /// Parses the stored texts, and checks the stored numbers.
     fn parse(self) -> Result<Policy, Fault> {
         let mode = match self.mode {
             StoredMode::Markers => Mode::Markers,
@@ -144,11 +146,12 @@ pub fn decode(bytes: &[u8]) -> Result<Policy, Fault> {
     serde_json::from_slice::<StoredPolicy>(body).map_err(|_| Fault::Damaged)?.parse()
 }
 
-/// Whether there is no such file yet, or only an empty one, as `touch` makes.
+/// Whether the policy file at `path` is missing, or is empty, as `touch` leaves it.
 pub fn is_unwritten(path: &Path) -> bool {
     matches!(path.try_exists(), Ok(false)) || path.metadata().is_ok_and(|file| file.is_file() && file.len() == 0)
 }
 
+/// Reads the policy file at `path`. It reads no more than a policy can be long, whatever the file holds.
 pub fn read(path: &Path) -> Result<Policy, Error> {
     let attempt = || {
         // Opening a FIFO would block the job.
@@ -163,7 +166,8 @@ pub fn read(path: &Path) -> Result<Policy, Error> {
 }
 
 impl Policy {
-    /// The policy file that the environment names, if any, overridden by the variables.
+    /// Returns the policy in the file that `RANGESHIM_POLICY` names, if it names one, overridden by the other
+    /// variables.
     pub fn from_environment() -> Result<Policy, InputError> {
         let file = vars::path(vars::POLICY).map(|path| read(&path)).transpose();
         let base = file.map_err(|error| InputError(error.to_string()))?.unwrap_or_default();

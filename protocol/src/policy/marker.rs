@@ -5,15 +5,15 @@ use std::str::FromStr;
 
 use crate::text::spelling::{self, InputError};
 
-/// What brackets a range.
+/// How a profiler is told where a range begins and ends.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Marker {
-    /// `cuProfilerStart` and `cuProfilerStop`.
+    /// The range is bracketed by `cuProfilerStart` and `cuProfilerStop`.
     Profiler,
     Nvtx,
     #[default]
     Both,
-    /// Nothing: ranges appear in the journal alone.
+    /// No profiler is told, and ranges appear in the journal alone.
     None,
 }
 

@@ -5,7 +5,7 @@ use std::str::FromStr;
 
 use crate::text::spelling::{self, InputError};
 
-/// In every preset: the range's length, and how long its busiest SM worked.
+/// Every preset includes these metrics: the range's duration, and how long its busiest SM worked.
 pub const COMMON: [&str; 2] = ["gpu__time_duration.sum", "sm__cycles_active.max"];
 
 /// A named list of metrics. Every preset also has the [`COMMON`] ones.
@@ -88,7 +88,7 @@ pub const PRESETS: [Preset; 7] = [
     },
 ];
 
-/// `full` is every preset and these. Under ncu the word means its own set.
+/// The word `full` stands for every preset and for [`ALSO_IN_FULL`]. Under ncu, it means ncu's own set of that name.
 const FULL: &str = "full";
 const ALSO_IN_FULL: [&str; 23] = [
     "sm__throughput.avg.pct_of_peak_sustained_elapsed",
@@ -116,7 +116,8 @@ const ALSO_IN_FULL: [&str; 23] = [
     "smsp__warps_issue_stalled_sleeping.sum",
 ];
 
-/// How names of the presets begin, and how they do on the chips that lack those.
+/// Some chips spell some metrics differently. Each pair is a prefix as the presets have it, and the prefix on those
+/// chips.
 const OTHER_SPELLINGS: [(&str, &str); 3] = [
     ("dram__bytes_read", "dram__bytes_op_read"),
     ("dram__bytes_write", "dram__bytes_op_write"),
@@ -124,29 +125,29 @@ const OTHER_SPELLINGS: [(&str, &str); 3] = [
 ];
 
 pub const STALL_PREFIX: &str = "smsp__warps_issue_stalled_";
-/// What stalls are shares of.
+/// The counts of stalled warps are shown as shares of this metric.
 pub const ACTIVE_WARPS: &str = "smsp__warps_active.sum";
 
 /// ncu expands names with these prefixes by itself.
 pub const EXPRESSIONS: [&str; 5] = ["regex:", "group:", "breakdown:", "pmsampling:", "warpsampling:"];
-/// Attributes and derived values, which are no hardware counters.
+/// Names with these prefixes are ncu's attributes and derived values, and are no hardware counters.
 pub const UNLISTED: [&str; 9] =
     ["launch__", "device__", "profiler__", "derived__", "numa__", "nvlink__", "c2clink__", "sass__", "smsp__pcsamp"];
 
-/// A name without its suffixes: `dram__bytes_read` of `dram__bytes_read.sum.per_second`.
+/// Returns a metric's name without its suffixes: `dram__bytes_read` for `dram__bytes_read.sum.per_second`.
 pub fn base(name: &str) -> &str {
     let unit = name.find("__").unwrap_or(0);
     name[unit..].find('.').map_or(name, |dot| &name[..unit + dot])
 }
 
-/// A name of the presets, and then what some chips call it instead.
+/// Returns `name`, and then any other name that some chips have for the same metric.
 pub fn spellings(name: &str) -> impl Iterator<Item = String> {
     let others =
         OTHER_SPELLINGS.iter().filter_map(move |(usual, other)| Some([other, name.strip_prefix(usual)?].concat()));
     std::iter::once(name.to_owned()).chain(others)
 }
 
-/// The metric that this one is divided by or taken from. Where sizes vary, the two must be counted in one pass.
+/// Returns the metric that `name` is divided by or subtracted from. If sizes vary, the two must be counted in one pass.
 pub fn companion(name: &str) -> Option<&'static str> {
     match name {
         "nvltx__bytes_data_user.sum" => Some("nvltx__bytes.sum"),
@@ -155,7 +156,7 @@ pub fn companion(name: &str) -> Option<&'static str> {
     }
 }
 
-/// The words of a list, however it is separated.
+/// Splits a list at commas, spaces and line ends.
 pub fn words(list: &str) -> impl Iterator<Item = &str> {
     list.split([',', ' ', '\n']).map(spelling::trim).filter(|word| !word.is_empty())
 }
@@ -163,10 +164,13 @@ pub fn words(list: &str) -> impl Iterator<Item = &str> {
 #[derive(Clone, Debug, PartialEq)]
 pub struct Wanted {
     pub name: String,
-    /// Only a metric that the user did not name may be dropped.
+    /// Whether only a preset asks for the metric. Such a metric may be dropped if the GPU lacks it, unlike one that the
+    /// user named.
     pub from_preset: bool,
 }
 
+/// Adds a metric to `list` unless it is there. A metric that the user has named stays marked so, even if a preset has
+/// it too.
 pub fn add(list: &mut Vec<Wanted>, name: &str, from_preset: bool) {
     match list.iter_mut().find(|metric| metric.name == name) {
         Some(metric) => metric.from_preset &= from_preset,
@@ -189,6 +193,7 @@ impl Metrics {
         self.0.is_empty()
     }
 
+    /// Returns the metrics to collect, with each preset replaced by its metrics, and with no repeats.
     pub fn wanted(&self) -> Vec<Wanted> {
         let mut list = Vec::new();
         for word in &self.0 {

@@ -74,6 +74,7 @@ impl Mode {
         }
     }
 
+    /// Spells the mode as the variables that ask for it.
     pub fn as_variables(&self) -> ModeVariables {
         let unset = ModeVariables::default();
         match self {

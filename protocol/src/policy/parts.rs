@@ -17,9 +17,9 @@ pub struct Policy {
     pub select: Selection,
     pub ranks: Ranks,
     pub mode: Mode,
-    /// It has an effect in [`Mode::Markers`] alone, but a policy file keeps it in every mode.
+    /// The marker has an effect only in [`Mode::Markers`], but a policy file keeps it in every mode.
     pub marker: Marker,
-    /// When it was written to its file, which makes the same request twice two requests.
+    /// When the policy was written to its file, or 0. This makes two equal policies that were set in turn two requests.
     pub serial: u64,
 }
 
@@ -37,7 +37,7 @@ pub struct Overrides {
 }
 
 impl Overrides {
-    /// These, and for each that is missing, its variable.
+    /// Fills each override that is missing from its environment variable.
     pub fn or_variables(self) -> Result<Overrides, InputError> {
         Ok(Overrides {
             select: or_variable(self.select, vars::SELECT)?,
@@ -88,7 +88,7 @@ impl Policy {
         }
     }
 
-    /// Whether it has anything done, now or once the step is known.
+    /// Whether the policy asks for any work: it has selectors, or it is to explain the job.
     pub fn asks_anything(&self) -> bool {
         !self.select.is_empty() || self.mode.explains()
     }

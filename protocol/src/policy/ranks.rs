@@ -11,7 +11,7 @@ use crate::text::spelling::{self, InputError};
 pub enum Ranks {
     All,
     Global(Vec<RangeInclusive<u32>>),
-    /// Ranks by their place on each node.
+    /// The ranks with these local ranks, on every node.
     Local(Vec<RangeInclusive<u32>>),
 }
 
@@ -26,6 +26,7 @@ impl Ranks {
         Ranks::Global(vec![rank..=rank])
     }
 
+    /// Whether a rank with this global and this local number is chosen.
     pub fn contains(&self, rank: u32, local_rank: u32) -> bool {
         match self {
             Ranks::All => true,
@@ -34,12 +35,13 @@ impl Ranks {
         }
     }
 
-    /// The choice of exactly these global ranks, folded into runs.
+    /// Returns the choice of exactly these global `ranks`.
     pub fn of(ranks: impl IntoIterator<Item = u32>) -> Ranks {
         Ranks::Global(merge(ranks.into_iter().map(|rank| rank..=rank).collect()))
     }
 }
 
+/// Sorts `runs`, and joins those that overlap or touch.
 fn merge(mut runs: Vec<RangeInclusive<u32>>) -> Vec<RangeInclusive<u32>> {
     runs.sort_by_key(|run| *run.start());
     let mut merged: Vec<RangeInclusive<u32>> = Vec::new();
@@ -54,6 +56,7 @@ fn merge(mut runs: Vec<RangeInclusive<u32>>) -> Vec<RangeInclusive<u32>> {
     merged
 }
 
+/// Parses a list such as `1,4-6` or `4..6` into sorted runs of ranks.
 fn parse_list(list: &str) -> Result<Vec<RangeInclusive<u32>>, String> {
     let mut runs = Vec::new();
     for item in list.split(',').map(spelling::trim).filter(|item| !item.is_empty()) {

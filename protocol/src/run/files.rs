@@ -5,7 +5,7 @@ use std::{fs, io};
 
 use serde::Serialize;
 
-/// No file that is read whole comes near this.
+/// A file that is larger than this is refused. No real file that is read whole comes near it.
 pub const MOST_BYTES: u64 = 256 << 20;
 
 /// The files with this extension in `folder`, in order. Hidden ones are left out, such as the `._` files of macOS.
@@ -18,7 +18,7 @@ pub fn with_extension(folder: &Path, extension: &str) -> io::Result<Vec<PathBuf>
     Ok(files)
 }
 
-/// Refuses what would block, as a FIFO does, or would fill the memory.
+/// Reads a whole file. It refuses anything that could block, such as a FIFO, and a file that would fill the memory.
 pub fn read(path: &Path) -> io::Result<Vec<u8>> {
     if length(path)? > MOST_BYTES {
         return Err(io::Error::other(format!("it is larger than {}", crate::text::size::format(MOST_BYTES))));
@@ -26,13 +26,14 @@ pub fn read(path: &Path) -> io::Result<Vec<u8>> {
     fs::read(path)
 }
 
-/// Fails unless it is a plain file.
+/// Returns the length of a plain file, and fails for anything else.
 pub fn length(path: &Path) -> io::Result<u64> {
     let facts = path.metadata()?;
     if facts.is_file() { Ok(facts.len()) } else { Err(io::Error::other("it is not a file")) }
 }
 
-/// Writes a file by rename, so that no reader sees a part of it. It fails before the file is larger than `most_bytes`.
+/// Writes `content` as JSON by rename, so that no reader sees a part of it. It fails if the file would exceed
+/// `most_bytes`.
 pub fn write_json(path: &Path, content: &impl Serialize, most_bytes: u64) -> io::Result<()> {
     let partial = path.with_extension(format!("{}.partial", std::process::id()));
     let bytes = serde_json::to_vec(content)?;

@@ -46,6 +46,7 @@ impl Life {
         }
     }
 
+    /// Like [`Life::of`], for a process on another machine, which the kernel here cannot be asked about.
     fn of_one_elsewhere(journal: &Snapshot, here: &Machine) -> Life {
         let is_heard_from = match journal.liveness {
             Liveness::Copied(_) => !journal.is_stale(journal::now()),

@@ -23,7 +23,7 @@ pub enum NoteKind {
 }
 
 impl NoteKind {
-    /// The kind that a journal stores as `code`. One that this version does not know is a plain warning.
+    /// Returns the kind that a journal stores as `code`. A code that this version does not know is a plain warning.
     pub(super) fn from_code(code: u8) -> NoteKind {
         let special = [NoteKind::SelectorFellShort, NoteKind::CountersUnsaved, NoteKind::TimingStopped];
         special.into_iter().find(|kind| *kind as u8 == code).unwrap_or(NoteKind::Warning)

@@ -3,11 +3,12 @@
 
 use std::time::Duration;
 
-/// How many looks at one file a whole job makes in a second, until the interval reaches its longest.
+/// A whole job looks at one shared file this often in a second, until each process's interval reaches its longest.
 const LOOKS_A_SECOND: u32 = 1000;
 const LONGEST_POLL: Duration = Duration::from_secs(5);
 
-/// How many copies of journals a whole job writes in a second, between the shortest interval and the longest.
+/// A whole job writes this many copies of journals in a second, as long as each rank's interval stays within its
+/// bounds.
 const COPIES_A_SECOND: u32 = 200;
 const SHORTEST_COPY: Duration = Duration::from_secs(5);
 const LONGEST_COPY: Duration = Duration::from_secs(20);

@@ -13,21 +13,23 @@ const TICKS_A_SECOND: u64 = 100;
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct ProcessId {
     pub host: String,
-    /// The [`Machine::id`] of its machine. Files of format 1 have only the host name.
+    /// The [`Machine::id`] of the process's machine. Files of format 1 have only the host name.
     pub machine: Option<u64>,
     pub pid: u32,
-    /// An uptime of its machine at which the process was known to exist.
+    /// An uptime of the machine at which the process was known to exist. A process with that pid that started later is
+    /// another.
     pub existed_at_ns: Option<u64>,
 }
 
 /// The machine on which this code runs. A container with process ids of its own counts as another machine.
 pub struct Machine {
     pub host: String,
-    /// Equal for processes that have one uptime clock and see the same process ids. It is never 0.
+    /// An id that is equal for processes that have one uptime clock and see the same process ids. It is never 0.
     pub id: u64,
 }
 
 impl Machine {
+    /// Identifies this machine by its boot id and this process's pid namespace.
     pub fn this() -> Machine {
         let read = |path: &str| fs::read_to_string(path).unwrap_or_default().trim().to_owned();
         let boot = u128::from_str_radix(&read("/proc/sys/kernel/random/boot_id").replace('-', ""), 16).unwrap_or(0);

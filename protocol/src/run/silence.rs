@@ -8,10 +8,10 @@ use crate::policy::{Selection, Selector, Target};
 use crate::run::journal::{Recent, Snapshot};
 use crate::text::spelling::{self, counted};
 
-/// Distinct calls that an explanation lists.
+/// An explanation lists at most this many distinct calls.
 const SHOWN: usize = 6;
 
-/// A sentence for each selector that fell short on this rank.
+/// Returns a sentence for each selector that got fewer ranges on this rank than it asks for.
 pub fn explain(journal: &Snapshot) -> Vec<String> {
     let rank = journal.identity.rank;
     let mut reasons = Vec::new();
@@ -46,6 +46,8 @@ pub fn explain(journal: &Snapshot) -> Vec<String> {
     reasons
 }
 
+/// For a `kernel=` selector that matched nothing, suggests the kernel that `glob` may have meant, or lists those that
+/// ran.
 fn kernels_seen(journal: &Snapshot, glob: &str) -> String {
     let mut names: Vec<_> = journal.kernel_names.iter().map(|name| KernelName::new(name).base).collect();
     names.sort();
@@ -61,6 +63,8 @@ fn kernels_seen(journal: &Snapshot, glob: &str) -> String {
     }
 }
 
+/// For a selector of calls that matched nothing, tells what the job had instead: its groups' names, its call sites, or
+/// its calls.
 fn why_no_call_matched(journal: &Snapshot, selector: &Selector) -> String {
     let mut names = journal.comms.iter().map(|comm| comm.name.as_deref());
     if !journal.comms.is_empty() && !names.any(|name| selector.matches_group(name)) {
@@ -99,6 +103,7 @@ fn has_exchanges(journal: &Snapshot) -> bool {
     groups.any(|group| journal.exchange_in(group, group[0].call.comm).is_some())
 }
 
+/// Joins the first few `names` with commas, and says how many more there are.
 fn some_of(names: BTreeSet<String>) -> String {
     let shown = names.iter().take(2 * SHOWN).cloned().collect::<Vec<_>>().join(", ");
     match names.len().saturating_sub(2 * SHOWN) {
@@ -107,6 +112,7 @@ fn some_of(names: BTreeSet<String>) -> String {
     }
 }
 
+/// Lists the calls that the rank made, and adds the usual reasons for a job making none.
 fn calls_seen(journal: &Snapshot) -> String {
     let shown = journal.tallies.iter().take(SHOWN);
     let calls: Vec<_> =

@@ -10,16 +10,17 @@ use serde::{Deserialize, Serialize, Serializer};
 use super::request::Request;
 use crate::call::{Call, Choice, Numbering, OperationKey, Site};
 
-/// The folder of these files, inside the one of journals.
+/// The folder of the files of times, inside the run directory.
 pub const FOLDER: &str = "times";
 pub const EXTENSION: &str = "jsonl";
-/// Timed launches that may wait to be read on one rank. Each holds two CUDA events.
+/// At most this many timed launches wait to be read on one rank. Each holds two CUDA events.
 pub const MOST_PENDING: usize = 1 << 14;
-/// The sequence number of an exchange that cannot be matched with those of the other ranks.
+/// This stands for the sequence number of a grouped all-to-all that cannot be matched with those of the other ranks.
 pub const NO_SEQUENCE: u64 = u64::MAX;
 pub const FORMAT: u32 = 3;
-/// Of one file, no more lines are read, and none that is longer.
+/// No more than this many lines of one file are read.
 const MOST_LINES: usize = 1 << 24;
+/// A file with a line of this length is refused.
 const LONGEST_LINE: u64 = 16 << 20;
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -40,45 +41,46 @@ pub struct Header {
     pub began: u64,
 }
 
-/// What a launch held.
+/// What a timed launch held. Many samples share one kind, which the file describes once.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct LaunchKind {
-    /// Its first chosen call, with no peer if those of its calls differ; or the exchange that it was. Only format 1 has
-    /// the size here, and not in each sample.
+    /// The launch's first chosen call, or the all-to-all that its calls made. It has no peer if the calls' peers
+    /// differ. Only format 1 has the size here; later formats have it in each sample.
     pub call: Call,
-    /// That call's communicator, as all its members know it.
+    /// The id of that call's communicator, which is equal on all members.
     pub comm_id: u64,
     pub calls: u32,
-    /// Whether its calls differ in op or communicator.
+    /// Whether the launch's calls differ in op or communicator.
     pub mixed: bool,
-    /// Whether it is an exchange whose shares differ in size.
+    /// Whether the launch is an all-to-all whose shares differ in size.
     #[serde(default)]
     pub uneven: bool,
     pub graph: bool,
-    /// For a graph, its kernels, which tell it from another with the same calls.
+    /// For a graph, its number of kernels, which tells it from another graph with the same calls.
     #[serde(default)]
     pub graph_kernels: u32,
-    /// The mangled name of its first kernel; empty for a graph.
+    /// The mangled name of the launch's first kernel. It is empty for a graph.
     pub kernel: String,
-    /// Of that call, where they are known.
+    /// The line of the job that made `call`, if that is known.
     #[serde(default)]
     pub site: Option<Site>,
+    /// The algorithm and protocol that NCCL chose for `call`, if those are known.
     #[serde(default)]
     pub choice: Option<Choice>,
 }
 
-/// One timed launch. Its line is an array of these fields.
+/// One timed launch. Its line in the file is an array of these fields.
 #[derive(Clone, Debug, Default, PartialEq, Deserialize)]
 pub struct Sample {
-    /// The number of its kind.
+    /// The place of the launch's [`LaunchKind`] among the kinds in the file.
     pub kind: u32,
-    /// Of its kind's call.
+    /// The sequence number of the call that the launch's kind names.
     pub sequence: u64,
-    /// In nanoseconds of GPU time after the first sample's.
+    /// When the launch's first kernel started, in nanoseconds of GPU time after the file's first sample.
     pub start: i64,
-    /// From there to the end of its last kernel.
+    /// The nanoseconds from `start` to the end of the launch's last kernel.
     pub time: u64,
-    /// Of all its calls.
+    /// The sizes of all the launch's calls, added up.
     #[serde(default)]
     pub size: Option<u64>,
     #[serde(default)]
@@ -109,29 +111,31 @@ impl Sample {
     }
 }
 
-/// What only some samples have.
+/// The facts that only some samples have.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Extra {
-    /// Its sends and receives, if it has only a few, all on its kind's communicator, and nothing else.
+    /// The ends of the launch's sends and receives, if it has only a few, all on one communicator, and no other calls.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub transfers: Vec<TransferEnds>,
-    /// Within the window of a [trace](crate::run::trace).
+    /// Ties the sample to the journal and to the [trace](crate::run::trace), if it was taken while `explain` was
+    /// tracing.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub launch: Option<WindowLaunch>,
-    /// Within such a window, the size of the first of several calls, by which a selector finds them.
+    /// While `explain` is tracing, the size of the first call of a group, by which a selector can find that group.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub first_size: Option<u64>,
-    /// Set if no events timed it. Its time is then 0, and only its kernels in the trace can tell the real one.
+    /// Set if no CUDA events timed the launch. Its time is then 0, and only its kernels in the trace tell the real
+    /// time.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub lacks_time: bool,
-    /// Within such a window, the batches of a graph, in order and with no times.
+    /// While `explain` is tracing, the groups and single calls inside a graph, in order and with no times.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub parts: Vec<Sample>,
 }
 
-/// The same at both ends of a send: the places of the sender and the receiver in their communicator, and its sequence
-/// number.
+/// Names a send alike at both of its ends: by the sender's and the receiver's places in the communicator, and its
+/// sequence number.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct TransferEnds(pub u32, pub u32, pub u64);
 
@@ -146,15 +150,16 @@ impl TransferEnds {
 /// What ties a sample to its rank's journal and to its process's trace.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct WindowLaunch {
-    /// The journal's number for its first call.
+    /// The journal's number for the launch's first call.
     pub number: u64,
-    /// The thread that launched its kernels, and the times of day between which it did.
+    /// The thread that launched the kernels. It did so between the times of day `from` and `to`.
     pub thread: u32,
     pub from: u64,
     pub to: u64,
 }
 
-/// Gives `visit` each sample with the kinds so far. A last line that was cut off is left out.
+/// Reads a file of times, and calls `visit` with each sample and the kinds so far. A last line that was cut off is left
+/// out.
 pub fn read(path: &Path, visit: &mut dyn FnMut(&Header, &[LaunchKind], Sample)) -> io::Result<()> {
     crate::run::files::length(path)?;
     let mut file = BufReader::with_capacity(128 << 10, std::fs::File::open(path)?);

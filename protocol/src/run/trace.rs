@@ -11,41 +11,43 @@ use serde::{Deserialize, Serialize, Serializer};
 
 use super::request::{Request, RequestKind};
 
-/// The folder of these files, inside the one of journals.
+/// The folder of the files of `explain`, inside the run directory.
 pub const FOLDER: &str = "traces";
-/// In it, the latest window.
+/// The name of the file, in that folder, that holds the leader's latest window.
 pub const CURRENT: &str = "current";
-/// The extensions of a window that has closed, and of one process's trace of it.
+/// The extension of the file of a window that has closed.
 pub const WINDOW: &str = "window";
+/// The extension of one process's trace of a window.
 pub const TRACE: &str = "trace";
-/// That of an empty file, which a process keeps while its GPU is still busy with work from before the window.
+/// The extension of an empty file, which a process keeps while its GPU is still busy with work from before the window.
 pub const BEHIND: &str = "behind";
-/// The work that one process keeps of one window, and as many of its launches.
+/// One process keeps at most this many kernels and copies of one window, and as many launches.
 pub const MOST_RECORDS: usize = 1 << 19;
 pub const FORMAT: u32 = 3;
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Window {
     pub format: u32,
-    /// The serial number of the policy that asked for it.
+    /// The serial number of the policy that asked for the window.
     pub request: u64,
     /// The leader's [`Request::ordinal`] for that policy.
     #[serde(default)]
     pub ordinal: u64,
-    /// When its leader began to look for the step, which tells leaders apart.
+    /// When the window's leader began to look for the step. This tells leaders apart.
     pub leader: u64,
-    /// Its place among that leader's windows.
+    /// The window's place among its leader's windows, from 1.
     pub number: u32,
-    /// The leader's process.
+    /// The host of the leader's process.
     pub host: String,
     pub pid: u32,
     pub state: State,
-    /// How many steps were asked for, and about how long one takes.
+    /// How many steps the user asked for.
     pub wanted: u32,
+    /// About how long one step takes.
     pub step_ns: u64,
-    /// Once it has closed: the numbers of the leader's calls in each step that it has covered.
+    /// Once the window has closed, the numbers of the leader's calls in each step that the window covered.
     pub steps: Vec<Range<u64>>,
-    /// Whether the step had by then repeated for long enough to be sure.
+    /// Whether the step had repeated for long enough to be sure, by the time that the window closed.
     pub is_settled: bool,
     /// Set if the leader has stopped leading, because a larger communicator has given it another number than 0.
     #[serde(default)]
@@ -56,7 +58,7 @@ pub struct Window {
 #[serde(rename_all = "snake_case")]
 pub enum State {
     Open,
-    /// Another window may follow.
+    /// The window has closed, and another may follow.
     #[default]
     Closed,
     Last,
@@ -71,7 +73,7 @@ impl Window {
         }
     }
 
-    /// How the names of its files begin. They sort by leader and number.
+    /// Returns how the names of the window's files begin. Such names sort by leader and then by number.
     pub fn stem(&self) -> String {
         format!("{:016x}-{:03}-", self.leader, self.number)
     }
@@ -85,16 +87,17 @@ impl Window {
     }
 }
 
-/// What one process did in one window.
+/// The GPU work and the launches of one process, in one window of `explain`.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Trace {
     pub format: u32,
-    /// When recording began and ended. The times of records count from `from`.
+    /// When recording began. The times of records count from here.
     pub from: u64,
+    /// When recording ended.
     pub to: u64,
-    /// Why CUPTI gave no records, if it gave none.
+    /// If CUPTI gave no records, the reason for the user.
     pub unavailable: Option<String>,
-    /// Records for which there was no room.
+    /// How many records were left out because there was no room.
     pub dropped: u64,
     /// The mangled names of kernels.
     pub names: Vec<String>,
@@ -105,17 +108,17 @@ pub struct Trace {
 /// A kernel, a copy or a memset on the GPU. It is written as an array of these fields.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize)]
 pub struct Work {
-    /// For a kernel, its place among the names.
+    /// For a kernel, the index of its name in [`Trace::names`].
     pub name: Option<u32>,
     pub start: i64,
     pub end: i64,
     pub device: u32,
     pub stream: u32,
-    /// Grows with each launch, and is the same for all kernels of one replay of a graph.
+    /// CUPTI's correlation id. It grows with each launch, and is the same for all kernels of one replay of a graph.
     pub correlation: u32,
-    /// The size of a kernel's grid.
+    /// The number of thread blocks in a kernel's grid.
     pub blocks: u64,
-    /// Grows with a kernel's place in its graph; 0 outside one.
+    /// A number that grows with a kernel's place in its graph. It is 0 outside a graph.
     pub node: u64,
 }
 
@@ -126,16 +129,16 @@ impl Serialize for Work {
     }
 }
 
-/// A thread's launch of a kernel or a graph, as the hooks saw it. It is written as an array of these fields.
-///
-/// Those that hold NCCL's kernels are complete: the first on a stream is that of the first such kernel among the work.
+/// A thread's launch of a kernel or a graph, as the hooks saw it. It is written as an array of these fields. Every
+/// launch of NCCL's kernels is listed, so on each stream the nth such launch goes with the nth such kernel in
+/// [`Trace::work`].
 #[derive(Clone, Copy, Debug, PartialEq, Deserialize)]
 pub struct HostCall {
     pub thread: u32,
     pub start: i64,
     pub end: i64,
     pub launched: Launched,
-    /// The device and the stream, as work names them. Only NCCL's work and processes with several ranks need it.
+    /// The device and the stream, numbered as in [`Work`]. Only NCCL's work and processes with several ranks need them.
     pub place: Option<(u32, u32)>,
 }
 
@@ -154,7 +157,7 @@ pub enum Launched {
     Other,
 }
 
-/// A [`Window`] or a [`Trace`].
+/// Reads the file of a [`Window`] or of a [`Trace`].
 pub fn read<T: DeserializeOwned>(path: &Path) -> io::Result<T> {
     Ok(serde_json::from_slice(&crate::run::files::read(path)?)?)
 }

@@ -18,7 +18,7 @@ use crate::state::plan::Plan;
 use crate::state::rank::Rank;
 use crate::sync::capture;
 
-/// A chosen peer may begin so much later than this rank.
+/// A rank marks its arrivals for at least this long, since a chosen peer may begin to collect counters this much later.
 const GRACE_NS: u64 = 2_000_000_000;
 
 /// An operation in which all members of a communicator take part: a collective, or an exchange.
@@ -39,7 +39,7 @@ impl Meeting {
         self.operation.numbering.comm()
     }
 
-    /// How many members a rank meets.
+    /// How many other members take part in the operation.
     pub fn others(self) -> usize {
         self.nranks.saturating_sub(1) as usize
     }
@@ -47,7 +47,7 @@ impl Meeting {
 
 #[derive(Default)]
 pub struct Arrivals {
-    /// One more than the generation of the plan that the other fields are about.
+    /// Names the plan that the other fields are about, by the plan's generation plus one.
     plan: AtomicU64,
     first_mark: AtomicU64,
     has_new_marks: AtomicBool,
@@ -59,7 +59,8 @@ impl Arrivals {
         self.plan.load(Relaxed) != plan.generation() + 1 || !self.is_unneeded.load(Relaxed)
     }
 
-    /// The batch of `meeting` is about to be launched on `place`.
+    /// Writes in the journal when the stream `place` reaches `meeting`, which is about to be launched. If the stream is
+    /// busy, a host function on the stream does the writing later.
     pub fn mark(&self, rank: &Rank, plan: &Plan, thread: &Thread, meeting: Meeting, place: DeviceStream) {
         let journal = rank.journal();
         let now = clock::now();
@@ -85,7 +86,8 @@ impl Arrivals {
         });
     }
 
-    /// Stops the marks if nobody reads them. It reads files, so it is for the background thread.
+    /// Stops the marking of arrivals once no chosen peer is collecting counters. This reads files, so only the
+    /// background thread calls it.
     pub fn tick(&self, rank: &Rank) {
         if clock::now().saturating_sub(self.first_mark.load(Relaxed)) > GRACE_NS
             && self.has_new_marks.swap(false, Relaxed)

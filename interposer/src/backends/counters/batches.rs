@@ -18,13 +18,13 @@ struct StepBatch {
     is_fixed: bool,
 }
 
-/// The journal does not show where a graph ends, and an exchange is one operation in place of its calls. So batches with
-/// those are not found here.
+/// The batches of one step. Graphs and grouped all-to-alls are not recognised here: the journal does not show where a
+/// graph ends, and an all-to-all is one operation in place of its calls.
 #[derive(Default)]
 pub struct StepBatches(Vec<StepBatch>);
 
 impl StepBatches {
-    /// `operations` are one step's, and `is_fixed` tells whether a call has its size in every step.
+    /// Cuts the `operations` of one step into batches. `is_fixed` tells whether a call has the same size in every step.
     pub fn of(operations: &[Operation], is_fixed: impl Fn(&Call) -> bool) -> StepBatches {
         let batch = |group: &[Operation]| {
             let calls = Vec::from_iter(group.iter().map(|it| it.call));
@@ -35,7 +35,7 @@ impl StepBatches {
         StepBatches(operations.chunk_by(|_, next| next.joins_group).map(batch).collect())
     }
 
-    /// How many batches in a step a reading of `pattern` stands for. If some that fit it vary in size, only those count,
+    /// Returns how many of the step's batches fit `pattern`. If some of those vary in size, only they are counted,
     /// since each batch of a fixed size gets a reading of its own.
     pub fn count(&self, pattern: &WorkPattern) -> u64 {
         let alike = self.0.iter().filter(|batch| batch.sums.shape == pattern.first.batch.shape);

@@ -29,25 +29,31 @@ use super::batches::StepBatches;
 use super::work::{VaryingSizes, WorkPattern, without_size};
 use crate::state::rank::Rank;
 
-/// The journal is read again once it has grown by one part in so many, or after so long.
+/// The journal is read again once its calls have grown by one part in this many.
 const GROWTH_PART: u64 = 8;
+/// The journal is also read again after this long, however little it has grown.
 const LONGEST_PAUSE: Duration = Duration::from_secs(1);
-/// That is done on the job's thread, so after the first steps it takes at most one part in so many of the time.
+/// The search for the step runs on the job's thread. After the first steps, it takes at most one part in this many of
+/// the time.
 const JUDGING_PART: u32 = 20;
 
-/// Until its third step, a job whose sizes are fixed and all different looks like one whose sizes vary. So a step that
-/// says little, or none, is believed only after so many matches in a row have had other sizes.
+/// Until its third step, a job whose sizes are fixed and all different looks like a job whose sizes vary. So if the
+/// step is doubtful, a series is believed to vary only after this many matches in a row have had other sizes.
 const MISSES_IN_A_WEAK_STEP: u64 = 64;
+/// A series outside any step is believed to vary only after this many matches in a row have had other sizes.
 const MISSES_IN_NO_STEP: u64 = 256;
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct SeriesEntry {
-    /// Its latest call, which has the communicator's present number.
+    /// The series' latest call. A job may make its communicators anew, and the latest call has the present one's
+    /// number.
     call: Call,
-    /// `None` if its size is fixed.
+    /// The sizes that the series has had, or `None` if its size is fixed.
     pub band: Option<VaryingSizes>,
+    /// How many calls of the series one step has, or 0 if the series is no part of the step.
     pub per_step: u64,
-    /// Matches of other sizes that it takes to believe that its sizes vary.
+    /// A reading believes that the series' sizes vary once this many matches in a row have had other sizes than its
+    /// own.
     pub misses_needed: u64,
 }
 
@@ -55,15 +61,17 @@ pub struct SeriesEntry {
 pub struct Catalog {
     history: History,
     calls_read: u64,
-    /// When it was last read, and what that took.
+    /// When the journal was last read, and how long the search for the step took then.
     read: Option<(Instant, Duration)>,
-    /// Those of a fixed size come first.
+    /// One entry for each series. The series of a fixed size come first, so that a search finds them before a band
+    /// around them.
     entries: Vec<SeriesEntry>,
     pub batches: StepBatches,
 }
 
 impl Catalog {
-    /// Reads the journal's new calls if that is due, and says whether the entries have changed.
+    /// Reads the journal's new calls if that is due, and seeks the step again. Returns whether the entries have
+    /// changed.
     pub fn catch_up(&mut self, rank: &Rank) -> bool {
         let journal = rank.journal();
         let seen = self.history.seen().max(rank.last_call_without_site());
@@ -85,7 +93,7 @@ impl Catalog {
     /// Takes the entries and the batches from `timeline`, and returns whether the entries have changed.
     fn follow(&mut self, timeline: &Timeline) -> bool {
         let current_step = timeline.step.as_ref().filter(|step| step.is_current);
-        // A step that an evaluation has interrupted stays as it was.
+        // While an evaluation interrupts the training step, the entries stay as they were.
         if current_step.is_none() && self.has_step() {
             return false;
         }
@@ -103,7 +111,7 @@ impl Catalog {
         self.entries.iter().any(|entry| entry.per_step != 0)
     }
 
-    /// The calls of one step, once that is sure.
+    /// Returns the number of calls in one step, once the step has repeated for long enough to be sure.
     pub fn settled_step(&self) -> Option<u64> {
         if !self.history.is_settled {
             return None;
@@ -116,7 +124,7 @@ impl Catalog {
         series_of(&self.entries, call)
     }
 
-    /// How often the work of a reading comes in a step, if that can be told.
+    /// Returns how often the work of `pattern` comes in a step, if that can be told.
     pub fn per_step(&self, pattern: &WorkPattern) -> Option<u64> {
         let calls = self.series_of(&pattern.first.call()?).map_or(0, |entry| entry.per_step);
         let batches = self.batches.count(pattern).min(calls);
@@ -128,7 +136,8 @@ impl Catalog {
     }
 }
 
-/// The latest whole step, moved on so that it begins with a batch.
+/// Returns the operations of the latest whole step. The step's start is moved forward, if need be, to the start of an
+/// NCCL group.
 fn latest_step<'a>(operations: &'a [Operation], step: &Step) -> &'a [Operation] {
     let whole = |start: &usize| {
         let first = start + operations.get(*start..)?.iter().position(|operation| !operation.joins_group)?;
@@ -137,6 +146,7 @@ fn latest_step<'a>(operations: &'a [Operation], step: &Step) -> &'a [Operation] 
     step.pattern.starts.iter().rev().find_map(whole).unwrap_or_default()
 }
 
+/// Finds the entry of the series that `call` belongs to.
 fn series_of<'a>(entries: &'a [SeriesEntry], call: &Call) -> Option<&'a SeriesEntry> {
     entries.iter().find(|entry| match &entry.band {
         None => entry.call == *call,
@@ -144,7 +154,7 @@ fn series_of<'a>(entries: &'a [SeriesEntry], call: &Call) -> Option<&'a SeriesEn
     })
 }
 
-/// The series of the step, and those outside it whose sizes vary.
+/// Makes an entry for each series of the step, and for each series outside the step whose sizes vary.
 fn entries_of(Timeline { operations, step, series }: &Timeline) -> Vec<SeriesEntry> {
     let step = step.as_ref().filter(|step| step.is_current);
     let per_step = |series: &Series| if step.is_some() { series.in_step.len() as u64 } else { 0 };

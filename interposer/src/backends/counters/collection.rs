@@ -30,15 +30,15 @@ pub struct Collection {
     directory: &'static Path,
     pub readings: Readings,
     plans: Option<PassPlans>,
-    /// Only one rank at a time can have a GPU's counters, so they are held only while a reading is under way.
+    /// The GPU's counters. Only one rank at a time can have them, so they are held only while a reading is under way.
     gpu: Option<GpuCounters>,
     members: MemberTable,
     next: Option<NextPass>,
 }
 
-/// The pass that has been admitted, or is open.
+/// The pass of counters that is about to open, or is open.
 struct NextPass {
-    /// The place of its reading.
+    /// The place in `Readings::all` of the reading that the pass is for.
     reading: usize,
     candidate: PassCandidate,
     range: Range,
@@ -60,12 +60,12 @@ impl Collection {
         self.gpu.as_ref().is_some_and(GpuCounters::has_session)
     }
 
-    /// Whether it has its passes in `context`.
+    /// Whether the collection holds the GPU's counters in `context`.
     pub fn uses(&self, context: Context) -> bool {
         self.gpu.as_ref().is_some_and(|gpu| gpu.context == context)
     }
 
-    /// Whether it has the GPU's counters and no more use for them.
+    /// Whether the collection holds the GPU's counters, and has no more use for them.
     pub fn is_idle(&self) -> bool {
         self.gpu.is_some() && (self.plan.is_finished() || !self.readings.any_under_way())
     }
@@ -74,7 +74,8 @@ impl Collection {
         self.gpu = None;
     }
 
-    /// Whether this match can be a pass: a reading wants it, and the GPU's counters are free.
+    /// Decides whether this match becomes a pass of counters. Some reading must want the match, and the GPU's counters
+    /// must be free.
     pub fn admit(&mut self, rank: &Rank, opening: &Opening, candidate: PassCandidate) -> Result<(), Refusal> {
         if self.gpu.is_some() && !self.uses(opening.context) {
             return Err(Refusal::Declined);
@@ -99,6 +100,8 @@ impl Collection {
         Ok(())
     }
 
+    /// Starts the pass that `admit` has accepted, in step with the peers on this node. Peers see in the journal that
+    /// this rank holds its launch back meanwhile.
     pub fn begin_pass(&mut self, rank: &Rank, opening: &Opening, recorder: &PassRecorder) -> Result<(), Refusal> {
         let began = Instant::now();
         let mut next = self.next.take().ok_or(Refusal::Declined)?;
@@ -127,7 +130,8 @@ impl Collection {
         Ok(())
     }
 
-    /// Says whether the reading at this place has anything to count. The range's context must be current.
+    /// Starts CUPTI's counters for the reading at the place `at`, once the peers have arrived. Returns false if the
+    /// reading has nothing to count. The range's context must be current.
     fn start_counting(&mut self, rank: &Rank, opening: &Opening, at: usize, peers: &Peers) -> Result<bool, Error> {
         let plans = match &mut self.plans {
             Some(known) => known,
@@ -157,11 +161,12 @@ impl Collection {
         Ok(true)
     }
 
+    /// Ends the open pass, adds it to its reading, and saves the reading.
     pub fn end_pass(&mut self, rank: &Rank, closing: &Closing, recording: &PassRecording) {
         let Some((next, context)) = self.next.take().zip(self.gpu.as_ref().map(|gpu| gpu.context)) else { return };
         let at = next.reading;
         let outcome = closing.driver.within(context, || self.stop_counting(rank, next, closing, recording));
-        // The result is saved only once the counters are free, so that whoever reads it can have them.
+        // The counters are released before the result is saved, so that whoever sees the result can have them.
         if outcome.is_err() || !self.readings.any_under_way() {
             self.release_gpu();
         }
@@ -171,7 +176,7 @@ impl Collection {
         }
     }
 
-    /// The range's context must be current.
+    /// Stops CUPTI's counters, and gives the pass with its times to its reading. The range's context must be current.
     fn stop_counting(
         &mut self,
         rank: &Rank,
@@ -207,7 +212,7 @@ impl Collection {
         )
     }
 
-    /// Nothing more is tried for this policy: the cause would only repeat, and slow the job.
+    /// Gives up on counters for this policy after `error`. Trying again would only repeat the error, and slow the job.
     fn fail(&mut self, rank: &Rank, error: &Error) {
         log::warn(format_args!("no more counters are collected, and the job runs on: {error}"));
         self.plan.finish();
@@ -221,7 +226,7 @@ impl Collection {
         self.readings.fail_all(rank, because);
     }
 
-    /// [`Collection::abandon`] after the context of its passes has ended.
+    /// Like [`Collection::abandon`], for when the CUDA context of the passes has ended and may not be touched.
     pub fn abandon_without_context(&mut self, rank: &Rank, because: &Failure) {
         if let Some(gpu) = &mut self.gpu {
             gpu.forget_session();
@@ -229,7 +234,7 @@ impl Collection {
         self.abandon(rank, because);
     }
 
-    /// Tells the rank's peers and the command, once it will take no more passes.
+    /// Once the rank will take no more passes, writes that in its journal, for its peers and for the command.
     pub fn announce_if_finished(&self, rank: &Rank) {
         if self.plan.is_finished() && self.is_for(rank.plan()) {
             rank.journal().set_collected();

@@ -19,14 +19,17 @@ use super::work::{Fit, MatchedWork, WorkPattern};
 use crate::base::hash::fingerprint;
 use crate::state::event::Event;
 
-/// Each takes a pass in every step, which must not make a step endless.
+/// `--each` begins at most this many readings. Each of them pauses the job for a pass in every step.
 pub const MOST_READINGS: usize = 256;
-/// Kernels that are remembered as having come once.
+/// At most this many kernels are remembered as having been launched once. Beyond that, every kernel counts as
+/// recurring.
 const MOST_SEEN: usize = 1 << 16;
-/// Without a step to count by, so long must pass with no pass.
+/// If no step is known, `--each` ends once no reading has wanted a match for this long.
 const QUIET: Duration = Duration::from_secs(30);
+/// `--each` ends in any case once no reading has wanted a match for this long.
 const LIMIT: Duration = Duration::from_secs(15 * 60);
-/// After so long with no match and every row complete, the background thread follows the step in place of the job's.
+/// Once every reading is complete and no match has come for this long, the background thread decides whether `--each`
+/// is over.
 const LULL: Duration = Duration::from_secs(5);
 
 pub struct EachProgress {
@@ -36,7 +39,7 @@ pub struct EachProgress {
     /// How many calls the rank had made by then.
     calls_when_wanted: u64,
     matched: Instant,
-    /// The rank's calls when the background thread last looked.
+    /// How many calls the rank had made when the background thread last looked.
     calls_seen: u64,
 }
 
@@ -55,8 +58,9 @@ impl EachProgress {
         self.matched = Instant::now();
     }
 
-    /// Whether the rank, which has made so many `calls`, goes on without matches. A pause, as for a compilation, is not
-    /// that. Unless the rows are `all_complete`, a long evaluation is waited out too.
+    /// Whether the rank goes on making calls, of which none has matched for a long time. `calls` is its count so far. A
+    /// job that makes no calls, as during a compilation, has not stopped. Unless the readings are `all_complete`, the
+    /// time is long enough to wait out an evaluation.
     pub fn have_matches_stopped(&mut self, calls: u64, all_complete: bool) -> bool {
         let is_calling = std::mem::replace(&mut self.calls_seen, calls) != calls;
         is_calling && self.matched.elapsed() > if all_complete { LULL } else { LIMIT }
@@ -67,8 +71,8 @@ impl EachProgress {
         self.calls_when_wanted = calls;
     }
 
-    /// The pattern of a new reading for `work`, which fits none of the present ones. `None` if it may never come again:
-    /// a kernel that is seen for the first time, or a call that is no part of the step.
+    /// Returns the pattern of a new reading for `work`, which fits no present reading. Returns `None` if the work may
+    /// never come again: a kernel that is seen for the first time, or a call that is no part of the step.
     pub fn pattern_for(&mut self, work: &MatchedWork, catalog: &Catalog) -> Option<WorkPattern> {
         match work.lead {
             Event::Call { call, .. } => {
@@ -84,7 +88,8 @@ impl EachProgress {
         }
     }
 
-    /// Whether two whole steps have passed in which no match was wanted. `calls` are the rank's so far.
+    /// Whether `--each` is done: two whole steps have passed in which no reading wanted a match. Without a sure step, a
+    /// time limit decides. `calls` is the rank's count of calls so far.
     pub fn is_over(&self, catalog: &Catalog, calls: u64, has_readings: bool) -> bool {
         match catalog.settled_step() {
             Some(step) => calls.saturating_sub(self.calls_when_wanted) >= 2 * step,
@@ -94,8 +99,8 @@ impl EachProgress {
     }
 }
 
-/// Brings readings into line with a catalog that has changed. Those that were begun on a wrong guess are withdrawn, and
-/// the places of the others that have changed are returned.
+/// Brings `readings` into line with a catalog that has changed. A reading is withdrawn if it guessed wrong about
+/// whether its sizes vary, or repeats another. Returns the places of the remaining readings that must be saved again.
 pub fn reconcile(readings: &mut Vec<OwnReading>, catalog: &Catalog) -> Vec<usize> {
     let mut kept = Vec::<OwnReading>::new();
     let mut changed = Vec::new();

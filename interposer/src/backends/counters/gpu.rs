@@ -7,7 +7,7 @@ use crate::cuda::cupti::{self, CountingLease};
 use crate::cuda::driver::{Context, Driver};
 use crate::files::claim::GpuClaim;
 
-/// Made at the first pass.
+/// How CUPTI divides the wanted metrics into passes on this GPU. It is worked out at the first pass.
 pub struct PassPlans {
     pub chip: Chip,
     for_equal_work: Plan,
@@ -20,6 +20,7 @@ impl PassPlans {
         Ok(PassPlans { for_equal_work: chip.plan(&mode.metrics().wanted())?, chip, for_varying_work: None })
     }
 
+    /// Returns the chip and the plan of passes. If the work `varies`, the plan has only metrics that each fit one pass.
     pub fn get(&mut self, varies: bool) -> Result<(&Chip, &Plan), Error> {
         let plan = match &mut self.for_varying_work {
             _ if !varies => &self.for_equal_work,
@@ -30,7 +31,7 @@ impl PassPlans {
     }
 }
 
-/// Dropping it releases the counters, which may wait for the GPU.
+/// A rank's hold on its GPU's counters. Dropping it releases the counters, which may wait for the GPU.
 pub struct GpuCounters {
     pub context: Context,
     session: Option<Session>,
@@ -47,7 +48,8 @@ impl GpuCounters {
         self.session.is_some()
     }
 
-    /// The session for the pass that follows `earlier` ones, or for the first. Its context must be current.
+    /// Returns the CUPTI session for the next pass. `earlier` is what previous passes of the same metrics have counted,
+    /// and the open session is kept only if it continues those. The session's context must be current.
     pub fn session_for(
         &mut self,
         chip: &Chip,
@@ -62,12 +64,12 @@ impl GpuCounters {
         })
     }
 
-    /// Its context must be current.
+    /// Ends the open pass, and returns what has been counted so far. The session's context must be current.
     pub fn end_pass(&mut self) -> Option<Result<Partial, Error>> {
         self.session.as_mut().map(Session::end_pass)
     }
 
-    /// Its context has ended. Dropping the session would make CUPTI use that context, so it is leaked.
+    /// Leaks the CUPTI session, whose context has ended. Dropping the session would make CUPTI use that context.
     pub fn forget_session(&mut self) {
         std::mem::forget(self.session.take());
     }

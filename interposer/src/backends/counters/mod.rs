@@ -49,15 +49,17 @@ pub fn needs() -> Needs {
 
 #[derive(Default)]
 pub struct Counters {
-    /// Held across calls to CUPTI. Only a thread that opens or closes the range, or ends a context, waits for it.
+    /// The readings of the present policy. The lock is held across calls to CUPTI, so only a thread that opens or
+    /// closes the range, or ends a context, waits for it.
     collection: Mutex<Option<Collection>>,
-    /// Whether `collection` has a session, for other threads to read without its lock.
+    /// Whether `collection` has a CUPTI session. Other threads read this flag to avoid the lock.
     has_session: AtomicBool,
     recorder: PassRecorder,
     arrivals: Arrivals,
 }
 
 impl Counters {
+    /// Runs `work` on the collection, and then publishes what other threads and the rank's peers need to know of it.
     fn with<T>(&self, rank: &Rank, collection: &mut Collection, work: impl FnOnce(&mut Collection) -> T) -> T {
         let result = work(collection);
         self.has_session.store(collection.has_session(), Relaxed);
@@ -65,8 +67,8 @@ impl Counters {
         result
     }
 
-    /// Runs `work`, which releases the counters, and says whether it could. That may wait for the GPU as a profiler's
-    /// stop does, so it is left for later unless the GPU soon falls idle.
+    /// Runs `work`, which releases the counters, and returns whether it could. Releasing may wait for the GPU as a
+    /// profiler's stop does, so it is left for later unless the GPU soon falls idle.
     fn at_a_safe_moment(&self, rank: &Rank, collection: &mut Collection, work: impl FnOnce(&mut Collection)) -> bool {
         let safe_moment = || Some((capture::exclude()?, gate::close_when_idle(rank.process, RELEASE_TIMEOUT)?));
         let held = if collection.has_session() { safe_moment() } else { None };
@@ -77,7 +79,8 @@ impl Counters {
         true
     }
 
-    /// Gives up the readings that are under way, and says whether it could.
+    /// Fails the readings that are under way and releases the counters. Returns false if there was no safe moment for
+    /// that.
     fn abandon_readings(&self, rank: &Rank, collection: &mut Collection, because: &Failure) -> bool {
         self.at_a_safe_moment(rank, collection, |collection| collection.abandon(rank, because))
     }
@@ -88,19 +91,21 @@ impl Counters {
         }
     }
 
-    /// Whether this rank or a peer may yet take a pass.
+    /// Whether calls must still be followed, because this rank or a peer may yet take a pass of counters.
     fn follows_calls(&self, rank: &Rank, plan: &Plan) -> bool {
         (rank.is_chosen() && !plan.is_finished()) || self.arrivals.is_needed(plan)
     }
 
-    /// The rank's latest batch is whole, and is about to be launched.
+    /// Tells the peers on this node that the rank's latest batch is about to be launched, if one of them may be
+    /// measuring it.
     fn arrive(&self, rank: &Rank, thread: &Thread) {
         if let Some((meeting, place)) = self.recorder.take_arrival() {
             self.arrivals.mark(rank, rank.plan(), thread, meeting, place);
         }
     }
 
-    /// Drops the collection in `slot` unless it belongs to `plan`, and says whether no stale one is left.
+    /// Drops the collection in `slot` unless it belongs to `plan`. Returns false if a stale collection could not be
+    /// released yet.
     fn drop_stale(&self, rank: &Rank, slot: &mut Option<Collection>, plan: &Plan) -> bool {
         let Some(stale) = slot.as_mut().filter(|collection| !collection.is_for(plan)) else { return true };
         let is_released = self.abandon_readings(rank, stale, &Failure::other(POLICY_REPLACED));
@@ -110,7 +115,7 @@ impl Counters {
         is_released
     }
 
-    /// Runs `work` unless a pass is open or another thread has the collection.
+    /// Runs `work` on the collection, unless a pass is open or another thread has the collection.
     fn between_passes(&self, rank: &Rank, work: impl FnOnce(&mut Option<Collection>)) {
         if let Some(mut slot) = self.collection.try_lock()
             && !rank.range.is_engaged()

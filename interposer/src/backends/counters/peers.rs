@@ -20,20 +20,21 @@ use super::arrivals::{self, Meeting, Neighbour};
 use crate::base::{clock, wait};
 use crate::state::rank::Rank;
 
-/// The longest wait for a peer on this node.
+/// A pass waits at most this long for a peer on this node to arrive at the collective.
 const PATIENCE: Duration = Duration::from_secs(1);
-/// After so many such waits in a row for a peer that never showed, its communicator is not waited for.
+/// Once a peer has failed to show up in this many passes in a row, passes on its communicator no longer wait for peers.
 const MOST_VAIN_WAITS: u32 = 2;
-/// What a peer is given whose arrival cannot be seen, or that still needs its turn on the GPU once it has arrived.
+/// A pass starts this much later for a peer whose arrival cannot be seen, or that still needs its turn on a shared GPU.
 const HEAD_START_NS: u64 = 10_000_000;
-/// How often members that were not found are looked for again.
+/// Members of a communicator whose journals were not found are looked for again at this interval.
 const SEARCH_EVERY: Duration = Duration::from_secs(5);
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 enum PeerPlace {
-    /// In this process. It is held until the pass has opened, so it is never waited for.
+    /// The peer is another rank of this process. Such a rank is held until the pass has opened, so it is never waited
+    /// for.
     Sibling,
-    /// In another process that takes turns with this one on a GPU.
+    /// The peer is in another process, which takes turns with this process on one GPU.
     SameGpu,
     OtherGpu,
 }
@@ -57,8 +58,9 @@ impl<J> NodePeer<J> {
 struct NodeMembers {
     found: Vec<NodePeer<PathBuf>>,
     searched: Option<Instant>,
-    /// Whether a pass with them has ended.
+    /// Whether a pass on this communicator has ended before.
     have_met: bool,
+    /// In how many passes in a row some member has failed to show up.
     vain_waits: u32,
 }
 
@@ -73,12 +75,13 @@ impl NodeMembers {
     }
 }
 
-/// By a communicator's id.
+/// The members on this node of each communicator, by the communicator's id.
 #[derive(Default)]
 pub struct MemberTable(HashMap<u64, NodeMembers>);
 
 impl MemberTable {
-    /// The peers of a pass. Without a `meeting`, none of them can be seen.
+    /// Opens the journals of the peers that take part in `meeting`, for one pass. Without a `meeting`, no peer can be
+    /// watched.
     pub fn peers(&mut self, rank: &Rank, meeting: Option<Meeting>) -> Peers {
         let journal = rank.journal();
         let began = clock::now();
@@ -96,11 +99,12 @@ impl MemberTable {
         peers
     }
 
-    /// After the pass, which was `launched` at that time. `skew_ns` is given if it held the kernels of siblings.
+    /// After a pass, works out whether its kernel waited for a peer. `launched` is when the kernel was launched, and
+    /// `skew_ns` is given if the pass also held kernels of other ranks of this process.
     pub fn judge(&mut self, rank: &Rank, mut peers: Peers, launched: Option<u64>, skew_ns: Option<u32>) -> PeerWait {
         let Some(meeting) = peers.meeting else { return PeerWait::default() };
         let members = self.0.entry(meeting.comm_id()).or_default();
-        // Before their first meeting, a peer may not yet have returned from making the communicator.
+        // At the first search, a peer may not yet have returned from making the communicator.
         if !std::mem::replace(&mut members.have_met, true) && !members.is_whole(meeting) {
             members.search(rank, meeting);
             peers.see(members, meeting);
@@ -135,14 +139,14 @@ fn members_on_node(rank: &Rank, comm_id: u64) -> Vec<NodePeer<PathBuf>> {
     members
 }
 
-/// The peers of one pass.
+/// The other ranks of the collective that one pass of counters measures, as far as they are on this node.
 pub struct Peers {
     journal: &'static Journal,
     meeting: Option<Meeting>,
     began: u64,
     own: Option<File>,
     seen: Vec<NodePeer<File>>,
-    /// Whether those are all of them.
+    /// Whether `seen` has every other member of the communicator.
     is_whole: bool,
     is_patient: bool,
 }
@@ -181,7 +185,8 @@ impl Peers {
         }
     }
 
-    /// After the counters have started, waits for the peers that are starting theirs. A sleep would part them again.
+    /// After the counters have started, waits for the peers that are still starting theirs, so that all launch
+    /// together. It spins, since a sleep would part the ranks again.
     pub fn start_together(&self) {
         self.set_launch(PassLaunch::At(clock::now()));
         let began = Instant::now();
@@ -192,7 +197,7 @@ impl Peers {
     }
 }
 
-/// This rank's part in a pass.
+/// When this rank reached the collective of a pass and when it launched, to compare with its peers' times.
 struct OwnTimes {
     ready: Option<u64>,
     launched: Option<u64>,
@@ -201,11 +206,12 @@ struct OwnTimes {
 
 #[derive(Default)]
 pub struct PeerWait {
-    /// These two are as in a `Pass`.
+    /// How long after this rank's launch the last peer arrived, if that is known.
     pub wait_ns: Option<u64>,
+    /// The rank of the peer that was last to be ready, and by how many nanoseconds it was later than this rank.
     pub late_peer: Option<(u32, u64)>,
-    /// Whether a peer was not even ready at the launch. Otherwise any wait comes from ranks that were all held for a
-    /// pass and started a little apart, as they would again.
+    /// Whether a peer was not even ready when this rank launched, so that the pass is worth taking again. Any other
+    /// wait comes from ranks that were all held for a pass and started a little apart, as they would again.
     pub was_too_early: bool,
 }
 
@@ -219,7 +225,7 @@ impl PeerWait {
         let takes_turns = peers.iter().any(|peer| peer.place == PeerPlace::SameGpu);
         // A wait of 0 is known only if the kernel cannot have waited for an unseen peer, or for a turn on the GPU.
         let knows_all = is_whole && !takes_turns && peers.iter().all(|peer| wait_for(peer).is_some());
-        // A peer that takes passes too may be late only because its last one paused it longer.
+        // A peer that takes passes too is left out: it may be late only because its previous pass paused it for longer.
         let lateness = |peer: &NodePeer<Option<Arrival>>| {
             let arrival = peer.evidence.filter(|arrival| arrival.launch == PassLaunch::Unhindered)?;
             Some((peer.rank, arrival.ready.checked_sub(own.ready?)?))

@@ -17,43 +17,46 @@ use crate::state::cursor::Cursor;
 use crate::state::event::{Event, Match};
 use crate::state::rank::Rank;
 
-/// Passes of one reading that may hold other work than its first did, before it is given up.
+/// A reading is given up once this many of its passes have held other work than its first pass did.
 const MOST_MISFITS: u32 = 8;
-/// Passes of one reading that are taken again because they waited. Later ones are kept, and flagged.
+/// A reading repeats at most this many passes whose kernel waited for a late peer. Later such passes are kept, and
+/// flagged.
 const MOST_RETAKES: u32 = 3;
 
 pub struct OwnReading {
-    /// As it is saved.
+    /// The reading as it is saved in its file.
     pub reading: Reading,
     file: PathBuf,
     pub cursor: &'static Cursor,
     pub pattern: WorkPattern,
-    /// Matches since its latest pass that differed from it in nothing but sizes.
+    /// How many matches since the latest pass have differed from the reading's pattern in nothing but sizes.
     pub misses: u64,
-    /// Ranges in a row that it has been admitted to, and that have not opened.
+    /// How many matches in a row were accepted as passes of this reading, and then failed to open.
     pub unopened: u32,
-    /// The configuration being collected, what it has counted so far, and the passes that came before it.
+    /// Which of the plan's sets of metrics is being collected. Each set takes one pass or more.
     pub configuration: usize,
+    /// What the passes of the present set have counted so far.
     pub partial: Option<Partial>,
+    /// How many passes the earlier sets took.
     earlier_passes: usize,
-    /// What the first sound pass held.
+    /// What the reading's first undisturbed pass held. Every later pass must hold the same.
     contents: Option<PassContents>,
     misfits: u32,
 }
 
-/// Fingerprints of what a pass held.
+/// Hashes of the calls and of the kernels that a pass held.
 #[derive(Clone, Copy)]
 struct PassContents {
     calls: u64,
     kernels: u64,
 }
 
-/// A pass that has ended.
+/// A pass of counters that has just ended, with all that is known of it.
 pub struct TakenPass<'a> {
     pub pass: Pass,
-    /// Whether it was launched before a peer was ready.
+    /// Whether the pass's kernel was launched before some peer was ready.
     pub was_too_early: bool,
-    /// The range as it opened.
+    /// The pass's range, as it was recorded when it opened.
     pub range: Range,
     pub calls: CallSums,
     pub partial: Partial,
@@ -62,6 +65,7 @@ pub struct TakenPass<'a> {
 }
 
 impl OwnReading {
+    /// Begins a reading at the match `first`. Its file in `folder` is not written until [`OwnReading::save`].
     pub fn new(rank: &Rank, folder: &Path, first: &Match, range: Range, pattern: WorkPattern) -> OwnReading {
         let origin = origin::now();
         let file = folder.join(origin::file_name(&origin, rank.slot, "json"));
@@ -119,12 +123,12 @@ impl OwnReading {
         files::write_json(&self.file, &self.reading, size_limit::largest_file())
     }
 
-    /// Takes it out of the run, since it has proved to be of no series.
+    /// Deletes the reading's file, so that reports do not show the reading.
     pub fn withdraw(&self) {
         _ = std::fs::remove_file(&self.file);
     }
 
-    /// Notes what it needs, before its first pass.
+    /// Notes the metrics and the number of passes that the reading needs, before its first pass.
     pub fn begin(&mut self, chip: &Chip, plan: &Plan) {
         let reading = &mut self.reading;
         reading.state = State::Collecting;
@@ -135,7 +139,8 @@ impl OwnReading {
         reading.series.left_out = plan.left_out.clone();
     }
 
-    /// Counts a pass unless it must be taken again, and ends the reading if that is whole or hopeless.
+    /// Adds a pass to the reading, unless the pass must be taken again. Ends the reading if that is now complete, or
+    /// hopeless.
     pub fn add(&mut self, chip: &Chip, plan: &Plan, taken: TakenPass) -> Result<(), Error> {
         let has_spun = taken.was_too_early && taken.pass.has_waited();
         match self.fits(&taken) {
@@ -147,6 +152,7 @@ impl OwnReading {
         Ok(())
     }
 
+    /// Stores a good pass. If the pass completes a set of metrics, this evaluates them and moves on to the next set.
     fn keep(&mut self, chip: &Chip, plan: &Plan, TakenPass { pass, partial, .. }: TakenPass) -> Result<(), Error> {
         let reading = &mut self.reading;
         let configuration = &plan.configurations[self.configuration];
@@ -173,7 +179,8 @@ impl OwnReading {
         Ok(())
     }
 
-    /// Whether a pass held the same work as the first. Counters of different work must not be combined.
+    /// Whether a pass held the same work as the reading's first pass, since counts of different work must not be
+    /// combined. An error means that the reading must be given up.
     fn fits(&mut self, taken: &TakenPass) -> Result<bool, Failure> {
         let TakenPass { calls, recording, closing, .. } = taken;
         let is_sound = ![Flags::FAILED, Flags::CUT_SHORT, Flags::EXTENDED].iter().any(|flag| closing.flags.has(*flag));
@@ -209,7 +216,7 @@ impl OwnReading {
         Ok(true)
     }
 
-    /// A reading describes its first pass.
+    /// Fills in the reading's range and size from its first pass.
     fn describe(&mut self, TakenPass { range, calls, recording, closing, .. }: &TakenPass) {
         let siblings = if closing.flags.has(Flags::SIBLINGS) { Flags::SIBLINGS } else { Flags::NONE };
         self.reading.bytes = calls.payload();

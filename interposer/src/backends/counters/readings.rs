@@ -30,20 +30,21 @@ use crate::state::backend::Opening;
 use crate::state::plan::Plan;
 use crate::state::rank::Rank;
 
-/// Matches in a row that may differ from a reading's first call, before that call is taken never to come again. It is
-/// more than a training step is likely to have.
+/// A reading fails once this many matches in a row have differed from its first call. That is more calls than a
+/// training step is likely to have.
 const MOST_UNLIKE: u64 = 1 << 14;
-/// Matches in a row that must differ in nothing but sizes, before a reading asks whether its sizes vary.
+/// A reading asks whether its sizes vary only after this many matches in a row have differed from it in nothing but
+/// sizes.
 const FEWEST_MISSES: u64 = 4;
-/// Matches in a row that may be refused a range, before their reading no longer keeps the result of `--each` waiting.
+/// Once this many of a reading's matches in a row have been refused a range, `--each` no longer waits for that reading.
 const MOST_UNOPENED: u32 = 16;
 
 pub struct Readings {
     plan: &'static Plan,
     folder: PathBuf,
-    /// Under `--each` all that were begun. Otherwise the latest of each selector.
+    /// Under `--each`, every reading that was begun. Otherwise, the latest reading of each selector.
     pub all: Vec<OwnReading>,
-    /// For each selector, its complete readings.
+    /// How many readings each selector has completed.
     complete: Vec<u64>,
     catalog: Catalog,
     each: Option<EachProgress>,
@@ -60,14 +61,14 @@ impl Readings {
         self.all.iter().any(OwnReading::is_under_way)
     }
 
-    /// Whether `--each` has seen calls, and no step in them.
+    /// Whether `--each` has seen calls, and has found no repeating step in them.
     pub fn lacks_a_step(&self) -> bool {
         self.each.is_some()
             && self.all.iter().all(|own| own.reading.is_outside_step() && own.reading.state != State::Complete)
             && !self.plan.policy.select.has_kernels()
     }
 
-    /// The place of the reading that wants a pass at this match, if one does.
+    /// Returns the place in `all` of the reading that wants a pass at this match, if any does.
     pub fn assign(&mut self, rank: &Rank, opening: &Opening, work: &MatchedWork) -> Option<usize> {
         let at = if self.each.is_some() {
             self.assign_under_each(rank, opening, work)
@@ -82,6 +83,8 @@ impl Readings {
         (!is_empty).then_some(at)
     }
 
+    /// Without `--each`, a selector has one reading at a time. Returns that reading's place if `work` fits it, and
+    /// begins the reading if the selector has none under way.
     fn assign_by_selector(&mut self, rank: &Rank, opening: &Opening, work: &MatchedWork) -> Option<usize> {
         let cursor = opening.start.cursor;
         self.all.retain(|own| own.cursor.index != cursor.index || own.is_under_way());
@@ -108,6 +111,8 @@ impl Readings {
         None
     }
 
+    /// Like [`Readings::assign`], under `--each`. A match that no reading wants is also the moment to ask whether all
+    /// are done.
     fn assign_under_each(&mut self, rank: &Rank, opening: &Opening, work: &MatchedWork) -> Option<usize> {
         self.each.as_mut()?.note_match();
         self.follow_step(rank);
@@ -156,7 +161,8 @@ impl Readings {
         }
     }
 
-    /// For the background thread, since `--each` otherwise decides only at a match that it has all its rows.
+    /// Ends `--each` if the job goes on without any match. The background thread calls this, since the end is otherwise
+    /// decided only at a match.
     pub fn end_if_matches_have_stopped(&mut self, rank: &Rank) {
         let calls = rank.journal().logged_calls();
         let all_complete = !self.all.is_empty() && !self.any_under_way();
@@ -167,6 +173,7 @@ impl Readings {
         }
     }
 
+    /// Brings the catalog of the step's series up to date, and saves the readings that change with it.
     fn follow_step(&mut self, rank: &Rank) {
         if self.catalog.catch_up(rank) {
             for at in each::reconcile(&mut self.all, &self.catalog) {
@@ -175,6 +182,7 @@ impl Readings {
         }
     }
 
+    /// Finishes the plan if `--each` has nothing more to wait for. Readings that are still under way then fail.
     fn end_if_over(&mut self, rank: &Rank) {
         let is_over =
             |each: &EachProgress| each.is_over(&self.catalog, rank.journal().logged_calls(), !self.all.is_empty());
@@ -212,7 +220,8 @@ impl Readings {
         Some(self.begin(rank, opening, pattern))
     }
 
-    /// Counts a match that has missed a reading, and gives a pattern with varying sizes if the reading needs one.
+    /// Counts a match that did not `fit` the reading at the place `at`. If the misses show that the reading's sizes
+    /// vary, returns a pattern for a reading that accepts varying sizes.
     fn as_varying(&mut self, rank: &Rank, at: usize, fit: Fit) -> Option<WorkPattern> {
         let own = &mut self.all[at];
         own.misses += u64::from(fit != Fit::Other);
@@ -231,6 +240,7 @@ impl Readings {
         Some(WorkPattern { first: own.pattern.first, band, varies: true })
     }
 
+    /// Begins a reading for `pattern`, and returns its place in `all`.
     fn begin(&mut self, rank: &Rank, opening: &Opening, pattern: WorkPattern) -> usize {
         let range = self.range_of(opening, &pattern.first, pattern.varies);
         let mut own = OwnReading::new(rank, &self.folder, &opening.start, range, pattern);
@@ -239,7 +249,8 @@ impl Readings {
         self.all.len() - 1
     }
 
-    /// How a reading describes a pass at this match. Under `--each` an exchange goes by its own name, as in `list`.
+    /// Returns the range that a reading records for a pass at this match. Under `--each`, a group of sends and receives
+    /// that makes an all-to-all is named as one, as in `list`.
     pub fn range_of(&self, opening: &Opening, work: &MatchedWork, varies: bool) -> Range {
         let mut range = opening.record.clone();
         if self.each.is_some() {
@@ -251,7 +262,8 @@ impl Readings {
         range
     }
 
-    /// Saves a reading that has changed. If it has ended, its selector may have too.
+    /// Saves the reading at the place `at`, which has changed. Finishes its selector if the reading was the last that
+    /// it asks for, or has failed.
     pub fn record(&mut self, rank: &Rank, at: usize) {
         let OwnReading { cursor, reading, .. } = &self.all[at];
         self.complete[cursor.index] += u64::from(reading.state == State::Complete);
@@ -282,7 +294,8 @@ impl Readings {
         self.all.extract_if(.., |own| own.is_under_way()).for_each(|own| own.withdraw());
     }
 
-    /// If that cannot be done, nothing more is collected: it would slow the job and be lost.
+    /// Writes the file of the reading at the place `at`. If that fails, nothing more is collected, since further passes
+    /// would slow the job and be lost.
     pub fn save(&mut self, rank: &Rank, at: usize) {
         let is_last = self.plan.is_finished() && !self.any_under_way();
         self.all[at].reading.last = is_last;

@@ -14,20 +14,21 @@ use crate::state::comm::Comm;
 use crate::state::event::Event;
 use crate::state::matching::Counted;
 
-/// Kernel names that a reading keeps.
+/// A reading keeps the names of at most this many different kernels.
 const MOST_NAMES: usize = 32;
 
 #[derive(Default)]
 pub struct PassRecorder {
     recording: Mutex<Option<PassRecording>>,
-    /// A pair for each context. They are never destroyed, because another thread may be about to record on one.
+    /// The start and end events for timing a pass, one pair for each CUDA context. They are never destroyed, because
+    /// another thread may be about to record one of them.
     timers: Mutex<Vec<(Context, [Timer; 2])>>,
     calls: Mutex<CountedCalls>,
 }
 
 #[derive(Default)]
 struct CountedCalls {
-    /// Over all calls so far.
+    /// The running sums over all of the rank's calls so far.
     sums: CallSums,
     batch: LatestBatch,
 }
@@ -35,23 +36,25 @@ struct CountedCalls {
 #[derive(Default)]
 struct LatestBatch {
     sums_before: CallSums,
-    /// The communicator of its first call, and whether it has calls on another.
+    /// The communicator of the batch's first call.
     comm: u32,
+    /// Whether the batch also has calls on another communicator.
     has_several_comms: bool,
-    /// Of its latest call.
+    /// The stream of the batch's latest call.
     place: Option<DeviceStream>,
     is_replayed: bool,
-    /// Whether a selector has matched any of its calls.
+    /// Whether a selector has matched any of the batch's calls.
     has_match: bool,
-    /// Its first exchange, with that one's sequence number.
+    /// The first all-to-all that the batch's sends and receives make, with that all-to-all's sequence number.
     exchange: Option<(Call, Option<u64>)>,
     meeting: Option<Meeting>,
-    /// Where it goes to that meeting, until its peers have been told.
+    /// The stream on which the batch reaches `meeting`. It is cleared once the peers have been told.
     arrival: Option<DeviceStream>,
 }
 
 impl LatestBatch {
-    /// Its meeting is the first that it is offered. A replay has none.
+    /// Makes `meeting` the operation at which peers wait for this batch, unless the batch has one already or is a
+    /// graph's replay.
     fn meet(&mut self, meeting: Meeting) {
         if !self.is_replayed && self.meeting.is_none() {
             self.meeting = Some(meeting);
@@ -60,12 +63,12 @@ impl LatestBatch {
     }
 }
 
-/// A match, before its pass.
+/// What is known of a match that may become a pass of counters.
 pub struct PassCandidate {
     pub work: MatchedWork,
-    /// Over all calls before the pass.
+    /// The running sums over the rank's calls before the pass.
     pub sums_before: CallSums,
-    /// The one operation that all its peers take part in, if there is one.
+    /// The collective in which all the rank's peers take part, if the pass holds just one communicator's.
     pub meeting: Option<Meeting>,
 }
 
@@ -73,18 +76,19 @@ pub struct PassRecording {
     context: Context,
     meeting: Option<Meeting>,
     timers: Option<[Timer; 2]>,
-    /// When its first kernel was launched.
+    /// When the pass's first kernel was launched.
     pub launched: Option<u64>,
     pub kernels: Vec<RangeKernel>,
     pub launches: u64,
     pub blocks: u64,
-    /// Of the kernels' names and grids, in whatever order threads have launched them.
+    /// A hash of the kernels' names and grids, which does not depend on the order in which threads launched them.
     pub fingerprint: u64,
-    /// Over all calls up to the end of the pass.
+    /// The running sums over the rank's calls up to the end of the pass.
     pub sums: CallSums,
 }
 
 impl PassRecorder {
+    /// Adds a call to the running sums and to the latest batch. A batch's first call begins a new batch.
     pub fn add_call(&self, seen: &SeenCall) {
         let mut calls = self.calls.lock();
         let call = &seen.call;
@@ -103,6 +107,7 @@ impl PassRecorder {
         }
     }
 
+    /// Notes that sends and receives of the latest batch have turned out to be an all-to-all.
     pub fn add_exchange(&self, comm: &Comm, exchange: &Exchange, counted: Counted) {
         let &Exchange { call, sequence, .. } = exchange;
         let mut calls = self.calls.lock();
@@ -116,13 +121,14 @@ impl PassRecorder {
         }
     }
 
-    /// The latest batch's meeting and its stream, once.
+    /// Returns the collective that the latest batch goes to, and its stream. Each batch's is returned only once.
     pub fn take_arrival(&self) -> Option<(Meeting, DeviceStream)> {
         let batch = &mut self.calls.lock().batch;
         batch.meeting.zip(batch.arrival.take())
     }
 
-    /// A call's pass holds its whole batch, which has been counted by now.
+    /// Describes the pass that would open at `event`. A call's pass holds the call's whole batch, which has been
+    /// counted by now.
     pub fn candidate(&self, event: Event) -> PassCandidate {
         let CountedCalls { sums, batch } = &*self.calls.lock();
         let meeting = if batch.has_several_comms { None } else { batch.meeting };
@@ -144,7 +150,7 @@ impl PassRecorder {
         PassCandidate { work, sums_before: batch.sums_before, meeting }
     }
 
-    /// `context` must be current.
+    /// Begins to record the kernels of a pass. `context` must be current.
     pub fn start(&self, driver: &Driver, context: Context, meeting: Option<Meeting>) {
         let mut timers = self.timers.lock().iter().find(|(of, _)| *of == context).map(|(_, timers)| *timers);
         if timers.is_none()
@@ -173,13 +179,14 @@ impl PassRecorder {
         Some(PassRecording { sums: self.calls.lock().sums, ..recording })
     }
 
-    /// `context` has ended, and its events with it.
+    /// Forgets the events of `context`, which have ended with it, and any pass that was being recorded there.
     pub fn forget_context(&self, context: Context) {
         self.timers.lock().retain(|(of, _)| *of != context);
         self.recording.lock().take_if(|recording| recording.context == context);
     }
 
-    /// Starts the clock at the pass's first kernel, and returns the event that is to follow each.
+    /// Notes a kernel of the pass, and starts the pass's clock at the first kernel. Returns the event to record after
+    /// the launch.
     pub fn before_kernel(&self, journal: &Journal, launch: &KernelLaunch) -> Option<Timer> {
         let mut slot = self.recording.lock();
         let recording = slot.as_mut().filter(|recording| recording.context == launch.context)?;
@@ -199,6 +206,7 @@ impl PassRecorder {
         Some(end)
     }
 
+    /// Counts a launch of the kernel with this mangled `name` into the open pass.
     pub fn add_kernel(&self, name: &str) {
         let mut slot = self.recording.lock();
         let Some(recording) = slot.as_mut() else { return };
@@ -215,7 +223,8 @@ impl PassRecorder {
 }
 
 impl PassRecording {
-    /// From the start of the pass's first kernel to the end of its last, for which this waits.
+    /// Returns the GPU time from the start of the pass's first kernel to the end of its last. This waits for the last
+    /// to end.
     pub fn time_ns(&self, driver: &Driver) -> Option<u64> {
         self.launched.and(self.timers).and_then(|[start, end]| driver.time_between(start, end))
     }

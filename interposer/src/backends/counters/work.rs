@@ -6,11 +6,13 @@ use rangeshim_timeline::band::SizeBand;
 use crate::base::hash::fingerprint;
 use crate::state::event::Event;
 
-/// Wrapping sums over a rank's calls. The difference between two describes the calls in between, in any order.
+/// Running sums over a rank's calls, which wrap. The difference of two such sums describes the calls between them,
+/// whatever their order.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct CallSums {
-    /// Fingerprints of the calls, with their sizes and without.
+    /// The sum of the calls' hashes, with their sizes included.
     pub sized: u64,
+    /// The sum of the calls' hashes, with their sizes left out.
     pub shape: u64,
     collective_bytes: u64,
     transfer_bytes: u64,
@@ -33,6 +35,7 @@ impl CallSums {
         self.exchange_bytes = self.exchange_bytes.wrapping_add(exchange.size.unwrap_or(0));
     }
 
+    /// Returns the sums over the calls that were added after `earlier`.
     pub fn since(self, earlier: CallSums) -> CallSums {
         CallSums {
             sized: self.sized.wrapping_sub(earlier.sized),
@@ -44,31 +47,33 @@ impl CallSums {
         }
     }
 
-    /// The calls' sizes added up, with an exchange's own size in place of those of its sends and receives.
+    /// Returns the calls' sizes added up. A grouped all-to-all counts with its own size, and not with those of its
+    /// sends and receives.
     pub fn payload(&self) -> u64 {
         let transfers = if self.exchange_bytes != 0 { self.exchange_bytes } else { self.transfer_bytes };
         self.collective_bytes.saturating_add(transfers)
     }
 
-    /// What its exchanges take in. Their own size is what they send.
+    /// Returns the bytes that the grouped all-to-alls receive, if there are any. An all-to-all's own size is what it
+    /// sends.
     pub fn received(&self) -> Option<u64> {
         (self.exchange_bytes != 0).then_some(self.received_bytes)
     }
 }
 
-/// All of a call but its size.
+/// Returns `call` with its size left out, to compare calls that may differ in size.
 pub fn without_size(call: &Call) -> Call {
     Call { size: None, ..*call }
 }
 
-/// What is known of a match before its pass opens.
+/// The work that a pass would hold if it opened at this match.
 #[derive(Clone, Copy)]
 pub struct MatchedWork {
-    /// The match itself, or the exchange that it begins.
+    /// The match itself, or the grouped all-to-all that the match is part of.
     pub lead: Event,
-    /// For a call, the whole batch that it is launched in.
+    /// If the match is a call, the sums over all calls that are launched with it.
     pub batch: CallSums,
-    /// Whether that is a replay of a CUDA graph, whose sizes cannot vary.
+    /// Whether the batch is a replay of a CUDA graph, whose sizes cannot vary.
     pub is_graph: bool,
 }
 
@@ -77,7 +82,7 @@ impl MatchedWork {
         if let Event::Call { call, .. } = self.lead { Some(call) } else { None }
     }
 
-    /// Whether its batch is one call, or begins with an exchange.
+    /// Whether the batch is a single call, or begins with a grouped all-to-all.
     pub fn is_one_operation(&self) -> bool {
         self.call().is_some_and(|call| call.op == Op::AllToAllV || self.batch.shape == fingerprint(without_size(&call)))
     }
@@ -98,22 +103,22 @@ impl VaryingSizes {
     }
 }
 
-/// The work that a reading is of.
+/// The work that a reading measures. Only a match that fits the pattern can be one of the reading's passes.
 #[derive(Clone)]
 pub struct WorkPattern {
     pub first: MatchedWork,
-    /// The sizes that its lead may have, if not the first's alone.
+    /// The sizes that the matched call may have, or `None` if it must have the size of the first match.
     pub band: Option<VaryingSizes>,
-    /// Whether any size in its batch may vary.
+    /// Whether any call in the batch may vary in size.
     pub varies: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Fit {
     Same,
-    /// Its lead fits, and other calls of its batch differ in size.
+    /// The matched call fits, and other calls of its batch differ in size.
     OtherSizesInBatch,
-    /// It differs in the size of its lead, and in nothing but sizes.
+    /// The matched call has another size, and the batch differs in nothing but sizes.
     OtherSize,
     Other,
 }
@@ -123,11 +128,12 @@ impl WorkPattern {
         WorkPattern { first, varies: band.is_some(), band }
     }
 
-    /// The least and the greatest that its lead has been seen to have, if that varies.
+    /// Returns the least and the greatest size that the matched call has been seen to have, if its size varies.
     pub fn sizes(&self) -> Option<(u64, u64)> {
         self.band.as_ref().map(|band| (band.seen.least, band.seen.greatest))
     }
 
+    /// Tells how `work` compares with the pattern.
     pub fn fit(&self, work: &MatchedWork) -> Fit {
         match work.call() {
             Some(call) => self.fit_call(&call, work.batch),
@@ -136,6 +142,7 @@ impl WorkPattern {
         }
     }
 
+    /// Tells how a matched `call`, whose whole batch has the sums `batch`, compares with the pattern.
     pub fn fit_call(&self, call: &Call, batch: CallSums) -> Fit {
         let Some(first) = self.first.call() else { return Fit::Other };
         let has_its_size = match &self.band {

@@ -9,36 +9,39 @@ use crate::base::thread::ThreadId;
 use crate::cuda::driver::{Context, Stream, Timer};
 use crate::state::backend::NcclWork;
 
-/// The sends and receives of a batch that are matched with their other ends. A pipeline's stage makes up to four.
+/// A batch keeps the ends of at most this many sends and receives, so that reports can pair them up. A pipeline stage
+/// makes four.
 const MOST_TRANSFERS: usize = 4;
 
 #[derive(Clone, Copy)]
 pub struct BatchCalls {
-    /// The first call that a selector chose, or else the first call. It has a peer only if all have the same.
+    /// The call that the batch is named after: the first that a selector chose, or else the first. It has a peer only
+    /// if all the batch's calls have the same peer.
     pub call: Call,
     pub comm_id: u64,
     pub sequence: u64,
     pub is_chosen: bool,
     pub count: u32,
-    /// Of all calls together.
+    /// The sizes of all the batch's calls, added up.
     pub size: Option<u64>,
-    /// Whether they differ in op or communicator.
+    /// Whether the batch's calls differ in op or communicator.
     pub is_mixed: bool,
     /// Whether the calls include a send, a receive or a one-sided call. Its kernel can stay on the GPU until a peer
     /// answers, and the peer may first need a call that this rank has yet to make. An exchange, in which every member
     /// takes part, counts as a collective and not as its sends and receives.
     pub may_stay_posted: bool,
-    /// Whether they are an exchange whose shares differ in size.
+    /// Whether the calls make an all-to-all whose shares differ in size.
     pub is_uneven: bool,
-    /// Of `call`.
+    /// The line of the job that made `call`.
     pub site: Option<&'static Site>,
     pub choice: Option<&'static Choice>,
-    /// One for each call, or else none.
+    /// The ends of each call, if the batch is a few sends and receives on one communicator. Otherwise all are `None`.
     pub transfers: [Option<TransferEnds>; MOST_TRANSFERS],
 }
 
 impl BatchCalls {
-    /// `member` is the rank's place in the communicator.
+    /// Describes a batch of one call. `member` is the rank's place in the communicator, and `is_chosen` asks for the
+    /// call to be timed.
     pub fn one(call: Call, comm_id: u64, member: Option<u32>, sequence: u64, is_chosen: bool) -> BatchCalls {
         let mut transfers = [None; MOST_TRANSFERS];
         transfers[0] = member.zip(call.peer).and_then(|(member, peer)| match call.op {
@@ -62,7 +65,7 @@ impl BatchCalls {
         }
     }
 
-    /// These calls, followed by the single call `next`.
+    /// Returns the batch with the single call `next` added at its end.
     pub fn and(self, next: BatchCalls) -> BatchCalls {
         let named = if next.is_chosen && !self.is_chosen { next } else { self };
         let common_peer = if self.call.peer == next.call.peer { next.call.peer } else { None };
@@ -85,7 +88,7 @@ impl BatchCalls {
         }
     }
 
-    /// These calls, which have turned out to be one exchange.
+    /// Returns the batch, renamed as the one all-to-all that its sends and receives have turned out to be.
     pub fn as_exchange(self, Exchange { call, sequence, is_uneven }: Exchange) -> BatchCalls {
         let sequence = sequence.unwrap_or(times::NO_SEQUENCE);
         BatchCalls {
@@ -101,16 +104,17 @@ impl BatchCalls {
     }
 }
 
-/// What is kept of a batch only for a trace.
+/// What is kept of a batch only while `explain` is tracing.
 #[derive(Clone, Default)]
 pub struct TracedBatch {
-    /// The journal's number for its first call.
+    /// The journal's number for the batch's first call.
     pub number: u64,
     /// For a graph, the batches that were captured into it, each with the number of its NCCL group.
     pub parts: Vec<(u16, BatchCalls)>,
 }
 
 impl TracedBatch {
+    /// Adds a call of a graph's replay to `parts`. Calls that were captured in one NCCL `group` make one part.
     pub fn add_replayed(&mut self, group: u16, call: BatchCalls) {
         match self.parts.last_mut().filter(|(known, _)| group != 0 && *known == group) {
             Some((_, calls)) => *calls = calls.and(call),
@@ -119,7 +123,7 @@ impl TracedBatch {
     }
 }
 
-/// A batch that has been launched.
+/// A batch that has been launched, and whose events have yet to be read.
 #[derive(Clone)]
 pub struct PendingBatch {
     /// The request that had the batch timed.
@@ -133,27 +137,31 @@ pub struct PendingBatch {
 #[derive(Clone, Copy)]
 pub struct BatchLaunch {
     pub work: NcclWork,
-    /// When `start` had been recorded.
+    /// The time of day just after the event `start` was recorded.
     pub enqueued: u64,
-    /// The thread that launched it, and when the launch of its last kernel returned.
+    /// The thread that launched the batch.
     pub thread: u32,
+    /// When the launch of the batch's last kernel returned.
     pub returned: u64,
     pub context: Context,
     pub stream: Stream,
-    /// If not, `start` and `end` are one mark, which only tells when the GPU is done with the batch.
+    /// Whether the events keep time. If they do not, `start` and `end` are one event, which only tells that the batch
+    /// has finished.
     pub keeps_time: bool,
-    /// An event just before `start`, in the samples that measure what events cost.
+    /// An extra event just before `start`. A few samples have one, to measure how long two events with nothing between
+    /// them take.
     pub before_start: Option<Timer>,
     pub start: Timer,
     pub end: Timer,
-    /// `None` until the launch of the first kernel has returned, and where that tells nothing.
+    /// What the host saw of the first kernel's launch. It is `None` until that launch has returned, and for launches
+    /// that block.
     pub host_launch: Option<HostLaunch>,
 }
 
-/// Streams of one batch that are remembered. NCCL launches on the first of each communicator.
+/// A batch remembers at most this many streams. NCCL launches on the first stream of each communicator in a group.
 const MOST_STREAMS: usize = 8;
 
-/// A batch whose time is not yet known to be complete.
+/// A batch that may still get more calls or more kernels.
 pub struct OpenBatch {
     /// The request under which the batch's first call was made.
     pub request: Request,
@@ -161,10 +169,11 @@ pub struct OpenBatch {
     pub traced: Option<TracedBatch>,
     streams: [Option<Stream>; MOST_STREAMS],
     pub phase: BatchPhase,
-    /// Whether a kernel of it has been seen, and whether that was on a thread of NCCL's own.
+    /// Whether a kernel of the batch has been launched.
     pub has_kernel: bool,
+    /// Whether the batch's latest kernel was launched by a non-blocking communicator's own thread.
     pub is_deferred: bool,
-    /// Whether an earlier batch may yet launch on its stream, so that a kernel there could be either's.
+    /// Whether an earlier batch may yet launch on this batch's stream, so that a kernel there could belong to either.
     pub is_ambiguous: bool,
     pub launched: Option<BatchLaunch>,
 }
@@ -172,18 +181,21 @@ pub struct OpenBatch {
 #[derive(Clone, Copy, PartialEq)]
 pub enum BatchPhase {
     Collecting(ThreadId),
-    /// Its thread is inside the call that launches it. With `has_siblings`, that also launches other ranks' kernels.
+    /// The batch's thread is inside the call that launches it. With `has_siblings`, that call also launches other
+    /// ranks' kernels.
     Launching {
         thread: ThreadId,
         has_siblings: bool,
     },
-    /// That call has returned, and a non-blocking communicator may still launch for it, under the plan `generation`.
+    /// The launching call has returned, under the plan of this `generation`. A non-blocking communicator may still
+    /// launch kernels.
     Returned {
         generation: u64,
     },
 }
 
 impl OpenBatch {
+    /// Begins a batch with the first call that `thread` has made for it.
     pub fn new(
         request: Request,
         thread: ThreadId,
@@ -207,6 +219,7 @@ impl OpenBatch {
         }
     }
 
+    /// Adds another call of the batch's group, and remembers the call's stream if there is room.
     pub fn add(&mut self, calls: BatchCalls, stream: Stream) {
         self.calls = self.calls.and(calls);
         if let Some(slot) = self.streams.iter_mut().find(|slot| slot.is_none_or(|known| known == stream)) {
@@ -222,7 +235,7 @@ impl OpenBatch {
         self.streams.contains(&Some(stream))
     }
 
-    /// Whether this batch has returned and may still owe a kernel, on a stream that `next` uses too.
+    /// Whether this batch's call has returned with a kernel still to come, on a stream that the batch `next` uses too.
     pub fn may_launch_into(&self, next: &OpenBatch) -> bool {
         let Call { op, nranks, .. } = self.calls.call;
         let needs_kernel = self.calls.size != Some(0) && (nranks > 1 || op.is_point_to_point());

@@ -89,6 +89,8 @@ impl TimesFiles {
 }
 
 impl TimesFile {
+    /// Appends `lines`, and first creates the file if need be. It fails if the file would grow past `most_bytes`, or
+    /// the job's limit.
     fn write(
         &mut self,
         lines: &[u8],
@@ -111,6 +113,7 @@ impl TimesFile {
     }
 }
 
+/// Creates a file of times, with `header` as its first line.
 fn create(path: &Path, header: &Header) -> io::Result<File> {
     path.parent().map_or(Ok(()), fs::create_dir_all)?;
     let mut file = File::create_new(path)?;

@@ -36,27 +36,30 @@ use crate::state::plan::Plan;
 use crate::state::rank::Rank;
 use crate::sync::{capture, nonblocking};
 
-/// The background thread is woken whenever this many more batches wait, so that their events are soon free again.
+/// The background thread is woken whenever this many more batches wait to be read, so that their events are soon free
+/// again.
 const READ_EVERY: usize = 256;
-/// Events that it makes whenever a rank has run out.
+/// The background thread makes this many CUDA events whenever a rank has run out of them.
 const EVENTS_AT_ONCE: usize = 4 * READ_EVERY;
 
 pub fn needs() -> Needs {
     Needs { exchanges: true, every_call: true, deferred_kernels: true, ticks: true, ..Needs::default() }
 }
 
-/// The locks are taken in this order.
+/// One rank's timing. A thread that takes several of these locks takes them in the order of the fields.
 #[derive(Default)]
 pub struct Timing {
-    /// Held across writes, which may be slow.
+    /// The rank's files of times. The lock is held across writes, which may be slow.
     files: Mutex<TimesFiles>,
-    /// Held across calls to the driver, which never wait for the GPU.
+    /// The lock of the reader is held across calls to the driver, none of which waits for the GPU.
     reader: Mutex<EventReader>,
     queue: Mutex<BatchQueue>,
 }
 
 impl Timing {
-    /// Reads the batches that the GPU has finished: those of one context that may be about to end, or else all.
+    /// Reads the events of the batches that the GPU has finished. With `only`, it reads just the batches of that
+    /// context, which may be about to end. A stream runs in order, so the batches behind an unfinished one are not
+    /// asked about.
     fn read(&self, rank: &Rank, only: Option<Context>) {
         let mut reader = self.reader.lock();
         let events_may_vanish = only.is_none() && rank.process.contexts_ending.load(SeqCst) != 0;
@@ -66,7 +69,8 @@ impl Timing {
         let Some(driver) = Driver::get() else { return };
         let waiting = std::mem::take(&mut self.queue.lock().pending);
         let mut left = Vec::new();
-        // A capture that begins meanwhile would be broken by a question from any thread in the usual mode.
+        // In the default capture mode, a query from this thread would break a stream capture that another thread begins
+        // meanwhile.
         driver.beside_captures(|| {
             for batches in waiting.chunk_by(|one, next| one.launched.context == next.launched.context) {
                 let context = batches[0].launched.context;
@@ -93,6 +97,7 @@ impl Timing {
         queue.spare.append(&mut reader.spare);
     }
 
+    /// Reads the batches that the GPU has finished, and appends each to the file of the request that timed it.
     fn read_and_save(&self, rank: &Rank) {
         self.read(rank, None);
         let mut files = self.files.lock();
@@ -121,7 +126,7 @@ impl Timing {
         self.queue.lock().spare.append(&mut made);
     }
 
-    /// The place among the open batches of the one that `launch` belongs to.
+    /// Returns the place among the open batches of the batch that the kernel `launch` belongs to.
     fn owner(queue: &BatchQueue, rank: &Rank, thread: &Thread, launch: &KernelLaunch) -> Option<usize> {
         if !thread.in_nccl.is_set() && matches!(launch.work?, NcclWork::Kernel(_)) {
             // A non-blocking communicator's own thread is launching, so only the stream tells for which batch.
@@ -170,9 +175,10 @@ fn new_file(rank: &Rank, lines: &UnwrittenLines) -> io::Result<NewFile> {
     Ok(NewFile { path, header })
 }
 
-/// Where all streams share one hardware queue, an event that keeps time holds up every later launch until NCCL's kernel has
-/// ended. That ends all overlap, and hangs a job whose receive needs a later send. So there, events never time a send or a
-/// receive, and time nothing while CUPTI has the times.
+/// Whether `batch` must do without events that keep time. If all streams share one hardware queue, such an event holds
+/// up every later launch until NCCL's kernel has ended. That ends all overlap, and hangs a job whose receive needs a
+/// later send. So with one queue, events never time a send or a receive, and time nothing while CUPTI records the
+/// times.
 fn must_not_keep_time(batch: &OpenBatch) -> bool {
     profilers::has_one_queue() && (batch.calls.may_stay_posted || (batch.traced.is_some() && switches::tracing()))
 }
@@ -204,7 +210,8 @@ fn record_start(queue: &mut BatchQueue, rank: &Rank, launch: &KernelLaunch) -> O
     driver.record(start, stream).then_some(BatchEvents { before_start, start, end })
 }
 
-/// For a launch on a stream that `rank` uses. Only a default stream's handle can also be another GPU's.
+/// Whether `launch`, which is on one of the streams of `rank`, is on that rank's GPU. Only a default stream's handle
+/// can also be another GPU's.
 fn is_on_gpu_of(rank: &Rank, launch: &KernelLaunch) -> bool {
     !launch.stream.is_default() || !rank.process.has_several_ranks() || device_of(launch) == Some(rank.device)
 }
@@ -219,8 +226,8 @@ impl CallObserver for Timing {
         let rank = comm.rank;
         let is_chosen = counted.is_to_be_timed;
         let is_traced = plan.policy.mode.explains();
-        // Reading a stack takes longer than timing a call, so few are read unless the time is short. The first call of a
-        // group speaks for it.
+        // Reading a stack takes longer than timing a call, so only a sample is read here, except for a call's first use
+        // and under `explain`. A group has the site of its first call.
         let may_be_timed = is_chosen || (rank.is_chosen() && plan.follows_exchanges && call.op.is_point_to_point());
         let stack = match origin.stack {
             None if !may_be_timed || !seen.is_first_of_batch || origin.is_replayed => None,
@@ -234,7 +241,7 @@ impl CallObserver for Timing {
             ..BatchCalls::one(call, comm.id, member, sequence, is_chosen)
         };
         let mut queue = self.queue.lock();
-        // NCCL connects to its peers in the first call, which gives the time to make events.
+        // NCCL spends the first call connecting to its peers, which gives the background thread time to make events.
         if is_chosen && !queue.has_seen_a_call {
             queue.has_seen_a_call = true;
             queue.short_of_events =
@@ -272,6 +279,8 @@ impl CallObserver for Timing {
 }
 
 impl Timing {
+    /// Renames the thread's open batch as `exchange`, if that number of `calls` is all that the batch has. A graph's
+    /// latest part is renamed in the same way.
     fn note_exchange(&self, thread: &Thread, counted: Counted, exchange: &Exchange, calls: usize) {
         let mut queue = self.queue.lock();
         let Some(open) = queue.position_of(thread).map(|at| &mut queue.open[at]) else { return };
@@ -282,7 +291,8 @@ impl Timing {
         }
     }
 
-    /// The calls of a group may each be run in another way, so only a lone one gets a choice.
+    /// Notes the algorithm that NCCL chose for `call`. The calls of a group may each be run in another way, so only a
+    /// batch of one call keeps it.
     fn note_choice(&self, call: &Call, sequence: u64, choice: &'static Choice) {
         let mut queue = self.queue.lock();
         let is_it =
@@ -292,6 +302,8 @@ impl Timing {
         }
     }
 
+    /// Notes that `thread` is about to launch its open batch. If the batch is to be timed, kernel launches are watched
+    /// from now on.
     fn before_batch(&self, thread: &Thread, batch: BatchRanks) {
         let mut queue = self.queue.lock();
         let Some(at) = queue.position_of(thread) else { return };
@@ -304,6 +316,8 @@ impl Timing {
         }
     }
 
+    /// Notes that the call which launches the thread's batch has returned. The batch then waits to be read, unless a
+    /// non-blocking communicator may still launch kernels for it.
     fn after_batch(&self, rank: &Rank, thread: &Thread) {
         let mut queue = self.queue.lock();
         let Some(at) = queue.position_of(thread) else { return };
@@ -325,7 +339,8 @@ impl Timing {
 }
 
 impl GpuMeter for Timing {
-    /// The start is recorded before a batch's first kernel, and the end again after each.
+    /// Records the start event before a batch's first kernel. Returns the end event, which is recorded again after each
+    /// kernel.
     fn before_kernel(&self, rank: &Rank, thread: &Thread, launch: &KernelLaunch) -> Option<Timer> {
         let &KernelLaunch { driver, context, stream, .. } = launch;
         let work = launch.work?;
@@ -346,7 +361,7 @@ impl GpuMeter for Timing {
         if !keeps_time && open.traced.is_none() {
             return None;
         }
-        // The lock is kept, so that the batch stays where it is.
+        // The queue's lock is kept meanwhile, so that the batch stays at its place.
         let BatchEvents { before_start, start, end } = if keeps_time {
             record_start(&mut queue, rank, launch)?
         } else {
@@ -371,13 +386,14 @@ impl GpuMeter for Timing {
         Some(end)
     }
 
-    /// A GPU that has passed the start event by now had nothing else to do, and so waited for the launch.
+    /// Notes how long the launch of a batch's first kernel took, and now and then whether the GPU was idle. A GPU that
+    /// has passed the start event by now had nothing else to do, and so waited for the launch.
     fn after_kernel(&self, driver: &Driver, end: Timer, returned: u64) {
         let BatchQueue { open, asked, .. } = &mut *self.queue.lock();
         let mut launches = open.iter_mut().filter_map(|open| open.launched.as_mut());
         let Some(launched) = launches.find(|it| it.end == end) else { return };
         launched.returned = returned;
-        // The GPU may be at work long before the launch of a graph, or one that blocks, returns.
+        // For a graph, and for a launch that blocks, the GPU may be at work long before the launch returns.
         if launched.host_launch.is_some()
             || !launched.keeps_time
             || matches!(launched.work, NcclWork::Graph { .. })
@@ -394,7 +410,7 @@ impl GpuMeter for Timing {
     }
 
     fn tick(&self, rank: &Rank) {
-        // A launch that is stuck has yet to record its end.
+        // A batch whose launch is stuck has yet to record its end event, so it must not be completed.
         if !nonblocking::is_launching() {
             self.queue.lock().complete_old(rank);
         }

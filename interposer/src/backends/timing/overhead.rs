@@ -14,38 +14,43 @@
 
 use std::collections::VecDeque;
 
-/// A sample asks whether the GPU was idle if none has for so long.
+/// At most one sample in this time asks the driver whether the GPU was idle.
 pub const ASK_EVERY_NS: u64 = 2_000_000;
-/// Over this time, the clocks of the host and the GPU drift apart by about a microsecond.
+/// The host's and the GPU's clocks are compared over at most this time, in which they drift apart by about a
+/// microsecond.
 const COMPARABLE_NS: u64 = 50_000_000;
-/// A launch that took this much longer than the quickest of the latest may have been held up after the GPU had the kernel.
+/// If a launch took this much longer than the quickest recent launch, the host may have been held up after the GPU had
+/// the kernel.
 const UNUSUAL_NS: u64 = 3000;
-/// A tool that waits for each kernel makes every launch long, so no more than this is ever taken off.
+/// No more than this is ever taken off for a launch. Under a tool that waits for each kernel, every launch is long.
 const LONGEST_LAUNCH_NS: u64 = 20_000;
+/// The quickest launch is sought among this many recent launches.
 const LATEST: usize = 16;
-/// A rank's first launches load code, and say nothing of what is usual.
+/// Nothing is taken off for this many of a rank's first launches, which load code and say nothing of what is usual.
 const FIRST_LAUNCHES: usize = 3;
 
 /// What the host saw of the launch of a sample's first kernel.
 #[derive(Clone, Copy)]
 pub struct HostLaunch {
-    /// From the recording of the start event until the launch returned.
+    /// The time from the recording of the start event until the launch returned.
     pub took_ns: u64,
-    /// Whether the GPU had passed that event by then, if it was asked.
+    /// Whether the GPU had passed the start event when the launch returned, or `None` if the driver was not asked.
     pub was_idle: Option<bool>,
 }
 
 #[derive(Default)]
 pub struct Overhead {
-    /// The least that two events with nothing between them have read.
+    /// The least time that has been measured between two events with nothing between them.
     between_events_ns: Option<u64>,
-    /// When the GPU was last known to be idle, and by how much the time of its events was then ahead of the host's.
+    /// When the GPU was last known to be idle, and how far the GPU's clock was then ahead of the host's.
     idle: Option<(u64, i64)>,
+    /// How long the latest launches took, newest first.
     launches_ns: VecDeque<u64>,
 }
 
 impl Overhead {
-    /// Whether a rank's sample with this number, from 0, also measures two events with nothing between them.
+    /// Whether the rank's sample with this number, from 0, also measures the time between two events with nothing
+    /// between them.
     pub fn is_measured_at(sample: u64) -> bool {
         sample < 8 || sample.is_multiple_of(256)
     }
@@ -54,21 +59,25 @@ impl Overhead {
         self.between_events_ns = Some(self.between_events_ns.map_or(elapsed_ns, |least| least.min(elapsed_ns)));
     }
 
-    /// The GPU's times start afresh, and cannot be compared with earlier ones.
+    /// Forgets how the GPU's clock relates to the host's, because the GPU's times now count from another origin.
     pub fn forget_clock(&mut self) {
         self.idle = None;
     }
 
-    /// The part of `elapsed_ns` in which no kernel ran, for a start event that was `recorded` by the host's clock and
-    /// `passed` by the GPU's.
+    /// Returns the part of `elapsed_ns`, the time between a sample's events, in which no kernel ran. The start event
+    /// was `recorded` at a time on the host's clock, and `passed` at a time on the GPU's.
     pub fn of(&mut self, elapsed_ns: u64, recorded: u64, passed: i64, launch: Option<HostLaunch>) -> u64 {
         let idle = launch.map_or(0, |launch| self.idle_ns(recorded, passed.wrapping_sub(recorded as i64), launch));
-        // The GPU goes from the first event to the kernel, and from that to the second.
+        // The GPU pays the cost of an event twice: from the first event to the kernel, and from the kernel to the
+        // second event.
         let events = 2 * self.between_events_ns.unwrap_or(0);
         // An estimate that leaves the kernel no time at all must be too high.
         [idle + events, events].into_iter().find(|overhead| *overhead < elapsed_ns).unwrap_or(0)
     }
 
+    /// Estimates how long the GPU sat idle while the host launched the kernel. `lead` is the GPU's time of passing the
+    /// start event, less the host's time of recording it. What `lead` has above its value on an idle GPU is time for
+    /// which the event was queued, and the GPU was busy.
     fn idle_ns(&mut self, recorded: u64, lead: i64, HostLaunch { took_ns, was_idle }: HostLaunch) -> u64 {
         self.idle.take_if(|(when, _)| when.abs_diff(recorded) > COMPARABLE_NS);
         if was_idle == Some(true) {

@@ -7,17 +7,19 @@ use crate::base::thread::Thread;
 use crate::cuda::driver::{Context, Stream, Timer};
 use crate::state::rank::Rank;
 
-/// A non-blocking communicator is taken to have launched all of a batch's kernels so long after its first.
+/// A non-blocking communicator is assumed to have launched all of a batch's kernels this long after the first.
 const LAUNCHING_NS: u64 = 400_000_000;
 
 #[derive(Default)]
 pub struct BatchQueue {
-    /// Oldest first. There is one for each thread, and one for each non-blocking communicator.
+    /// The batches that may get more calls or kernels, oldest first: one for each thread, and one for each non-blocking
+    /// communicator.
     pub open: Vec<OpenBatch>,
     /// Batches that have been launched, and wait to be read.
     pub pending: Vec<PendingBatch>,
     pub spare: Vec<(Context, Timer)>,
-    /// A context for which the background thread is to make events, which takes far longer than recording one.
+    /// A context for which the background thread is to make events. Making an event takes far longer than recording
+    /// one.
     pub short_of_events: Option<Context>,
     pub has_seen_a_call: bool,
     /// How many batches have been given events.
@@ -31,7 +33,8 @@ impl BatchQueue {
         self.open.iter().position(|batch| batch.is_of(thread.id()))
     }
 
-    /// The batch for which a thread of NCCL's own launches on `stream`.
+    /// Returns the place of the open batch for which a non-blocking communicator's own thread is launching on `stream`.
+    /// That is the newest such batch of the plan with this `generation`.
     pub fn deferred_on(&self, stream: Stream, generation: u64) -> Option<usize> {
         self.open.iter().rposition(|batch| {
             let is_launching = matches!(batch.phase, BatchPhase::Launching { .. });
@@ -44,7 +47,8 @@ impl BatchQueue {
         Some(self.spare.swap_remove(at).1)
     }
 
-    /// No more kernels will come for the open batch at `at`.
+    /// Closes the open batch at the place `at`, for which no more kernels will come. If it was timed, it now waits to
+    /// be read.
     pub fn complete(&mut self, rank: &Rank, at: usize) {
         match self.open.remove(at) {
             OpenBatch { request, calls, traced, launched: Some(launched), .. } => {
@@ -55,7 +59,7 @@ impl BatchQueue {
         }
     }
 
-    /// Completes those batches whose calls have returned, and for which `is_over` holds.
+    /// Completes each batch whose launching call has returned, and for which `is_over` holds.
     pub fn complete_returned(&mut self, rank: &Rank, is_over: impl Fn(&OpenBatch) -> bool) {
         let can_go = |batch: &OpenBatch| matches!(batch.phase, BatchPhase::Returned { .. }) && is_over(batch);
         while let Some(at) = self.open.iter().position(can_go) {
@@ -63,6 +67,8 @@ impl BatchQueue {
         }
     }
 
+    /// Completes the batches of non-blocking communicators whose first kernel was launched so long ago that no more
+    /// will come.
     pub fn complete_old(&mut self, rank: &Rank) {
         let now = journal::now();
         self.complete_returned(rank, |batch| {

@@ -60,6 +60,8 @@ impl EventReader {
         is_finished
     }
 
+    /// Reads the events around `batch`, adds its sample, and frees the events. Returns false if the GPU has yet to pass
+    /// them.
     fn try_read_events(&mut self, rank: &Rank, driver: &Driver, batch: &PendingBatch) -> bool {
         let BatchLaunch { context, before_start, start, end, enqueued, host_launch, .. } = batch.launched;
         let elapsed = driver.elapsed(start, end);
@@ -131,7 +133,7 @@ impl EventReader {
         self.requests.values_mut().filter_map(|times| times.lines.take_unwritten()).collect()
     }
 
-    /// `context` has ended, and its events with it.
+    /// Forgets the events of `context`, which have ended with it.
     pub fn forget_context(&mut self, context: Context) {
         self.spare.retain(|(owner, _)| *owner != context);
         for times in self.requests.values_mut() {

@@ -22,14 +22,15 @@ use crate::state::process::Process;
 use crate::state::rank::Rank;
 use crate::sync::standstill::{self, NoStandstill, Standstill};
 
-/// How long the job's own profiler is kept waiting while we detach.
+/// The job's own profiler is kept waiting for at most this long, while we detach CUPTI.
 const GIVING_WAY: Duration = Duration::from_secs(10);
-/// How long copies that are under way may take to end, once all kernels have.
+/// Once all kernels have ended, copies that are still under way get this long to end.
 const COPY_TIMEOUT: Duration = Duration::from_secs(1);
-/// How long the exiting process waits for its GPU. Its peers may be gone.
+/// An exiting process waits only this long for its GPU to be idle, since its peers may be gone.
 const EXIT_TIMEOUT: Duration = Duration::from_secs(1);
 
-/// Held across calls to CUPTI. The job's threads only ever wait for it for a bounded time.
+/// Our attachment to CUPTI, if there is one. The lock is held across calls to CUPTI, and the job's threads wait for it
+/// only for a bounded time.
 static ATTACHMENT: Mutex<Option<Attachment>> = Mutex::new(None);
 /// The id of the process while CUPTI is attached to it or about to be, and otherwise 0. A forked child has another id.
 static ATTACHED_TO: AtomicU32 = AtomicU32::new(0);
@@ -39,15 +40,16 @@ static FIRST_USE_BY_JOB: AtomicU64 = AtomicU64::new(0);
 struct Attachment {
     tracer: Tracer,
     step: Duration,
-    /// The search for a moment to detach, once that has begun.
+    /// The search for an idle moment at which to detach CUPTI, once that search has begun.
     search: Option<StandstillSearch>,
-    /// Set when no window waits for the trace any more.
+    /// Set once no window of `explain` wants the trace any more, so that CUPTI only waits to be detached.
     is_left_over: bool,
     _lease: TracingLease,
 }
 
-/// For the background thread. CUPTI takes the dynamic loader's lock as it attaches and detaches. A thread that has that
-/// lock may be waiting in [`give_way`], and must then be able to take the attachment, so we wait for the loader first.
+/// Locks the attachment for the background thread, after waiting for the dynamic loader's lock to be free. CUPTI takes
+/// the loader's lock as it attaches and detaches. A thread that holds that lock may be waiting in [`give_way`], and
+/// must then be able to take the attachment.
 fn lock_attachment() -> MutexGuard<'static, Option<Attachment>> {
     dlsym::await_loader();
     ATTACHMENT.lock()
@@ -57,7 +59,7 @@ pub fn is_used_by_job() -> bool {
     FIRST_USE_BY_JOB.load(SeqCst) != 0
 }
 
-/// `None` unless the job uses CUPTI.
+/// Returns how much longer the job's own profiler will wait for us to detach, or `None` if the job does not use CUPTI.
 fn time_left_to_give_way() -> Option<Duration> {
     let first_use = Some(FIRST_USE_BY_JOB.load(SeqCst)).filter(|time| *time != 0)?;
     Some(GIVING_WAY.saturating_sub(Duration::from_nanos(clock::uptime().saturating_sub(first_use))))
@@ -69,9 +71,9 @@ pub fn new_search(process: &Process, step: Duration) -> StandstillSearch {
     StandstillSearch::new(step, process.world_size(), may_wait_for_a_later_launch, Instant::now())
 }
 
-/// Makes one try to begin a trace, if one is due. Gives an answer once the trace has begun, or never will.
-///
-/// Attaching needs no idle GPU, but detaching does. So a job that cannot be brought to a standstill is not traced at all.
+/// Makes one try to attach CUPTI and begin a trace, if a try is due. Returns `None` until the trace has begun, or is
+/// sure never to. Attaching needs no idle GPU, but detaching does, so a job whose GPU is never idle is not traced at
+/// all.
 pub fn try_attach(process: &Process, api: ActivityApi, search: &mut StandstillSearch) -> Option<Result<(), Untraced>> {
     if is_used_by_job() {
         return Some(Err(Untraced::JobUsesCupti));
@@ -93,6 +95,8 @@ pub fn try_attach(process: &Process, api: ActivityApi, search: &mut StandstillSe
     outcome
 }
 
+/// Attaches CUPTI and starts its records, unless the job has begun to use CUPTI itself. The GPU must be at a
+/// standstill.
 fn attach(
     slot: &mut Option<Attachment>,
     _: &Standstill,
@@ -113,7 +117,8 @@ fn attach(
     Ok(())
 }
 
-/// Makes one try to end the trace, if one is due. Gives the trace, or why there will be none.
+/// Makes one try to end the trace, if a try is due. Returns the trace or the reason for having none, or `None` to be
+/// called again.
 pub fn try_detach(process: &Process) -> Option<Result<Trace, Untraced>> {
     let mut slot = lock_attachment();
     if slot.is_none() {
@@ -140,7 +145,8 @@ pub fn detach_at_exit(process: &Process) -> Result<Trace, Untraced> {
     standstill.ok().and_then(|standstill| detach(&mut slot, &standstill)).ok_or(Untraced::ExitedWhileBusy)
 }
 
-/// Goes on trying to detach a CUPTI that no window needs, or that the job wants. Says whether one is still attached.
+/// Goes on trying to detach CUPTI, if no window needs it any more or the job wants it. Returns whether CUPTI is still
+/// attached.
 pub fn detach_if_unwanted(process: &Process) -> bool {
     if ATTACHED_TO.load(SeqCst) != std::process::id() {
         return false;
@@ -152,6 +158,8 @@ pub fn detach_if_unwanted(process: &Process) -> bool {
     slot.is_some()
 }
 
+/// Makes one try to bring the GPU to a standstill and detach CUPTI, if a try is due. Returns the trace if that
+/// succeeded.
 fn detach_if_due(process: &Process, slot: &mut Option<Attachment>) -> Option<Trace> {
     let Attachment { search, step, .. } = slot.as_mut()?;
     let search = search.get_or_insert_with(|| new_search(process, *step));
@@ -167,7 +175,7 @@ fn detach_if_due(process: &Process, slot: &mut Option<Attachment>) -> Option<Tra
     trace
 }
 
-/// Detaches CUPTI, unless a copy is still under way.
+/// Detaches CUPTI and returns the trace. Returns `None` if a copy is still under way on the GPU.
 fn detach(slot: &mut Option<Attachment>, standstill: &Standstill) -> Option<Trace> {
     as_our_own(|| {
         let held = slot.as_ref()?.tracer.hold_submissions();
@@ -195,7 +203,8 @@ fn note_detached() {
     ATTACHED_TO.store(0, SeqCst);
 }
 
-/// Holds the job for as long as `search` allows, and for longer while its GPU goes on finishing timed calls.
+/// Holds the job's threads and waits for the GPU to be idle. The wait lasts as long as `search` allows, and is extended
+/// for as long as the GPU goes on finishing timed calls.
 fn try_for_standstill(process: &Process, search: &mut StandstillSearch) -> Result<Standstill, NoStandstill> {
     let progress = || {
         for rank in process.ranks() {
@@ -214,7 +223,7 @@ fn try_for_standstill(process: &Process, search: &mut StandstillSearch) -> Resul
             }
             deadline = Instant::now() + search.patience();
         }
-        // The job's own profiler is not kept waiting for longer than it will wait.
+        // There is no use in holding the job once its own profiler has stopped waiting for us.
         !process.is_exiting.load(SeqCst) && time_left_to_give_way().is_none_or(|left| !left.is_zero())
     };
     let outcome = as_our_own(|| Standstill::reach(process, is_worth_waiting));
@@ -224,11 +233,10 @@ fn try_for_standstill(process: &Process, search: &mut StandstillSearch) -> Resul
     outcome
 }
 
-/// The job is about to use CUPTI itself. No trace follows, and one that is under way ends first. Returns false if we
-/// are stuck inside CUPTI, where the job's call would be too.
-///
-/// The background thread does the detaching, and this thread only waits, for a bounded time. It may be inside a library's
-/// constructor, and so hold the dynamic loader's lock, which CUPTI takes too.
+/// Makes way for the job, which is about to use CUPTI itself: a trace that is under way ends, and none follows. Returns
+/// false if we are stuck inside CUPTI, where the job's call would be stuck too. The background thread does the
+/// detaching, while this thread waits for a bounded time. This thread may be in a library's constructor, and so hold
+/// the dynamic loader's lock, which CUPTI takes too.
 pub fn give_way() -> bool {
     if Thread::with(|thread| thread.in_driver.is_set()) {
         return true;
@@ -250,7 +258,7 @@ pub fn give_way() -> bool {
     true
 }
 
-/// Keeps our hooks from taking the calls in `work` for the job's.
+/// Runs `work` so that our hooks do not take its calls to the driver for the job's.
 fn as_our_own<T>(work: impl FnOnce() -> T) -> T {
     Thread::with(|thread| thread.in_driver.during(work))
 }

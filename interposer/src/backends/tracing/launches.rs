@@ -34,11 +34,12 @@ enum StreamKey {
 
 pub struct LaunchLog {
     pub calls: Vec<HostCall>,
-    /// Launches for which there was no room.
+    /// How many launches were left out because the log was full.
     pub dropped: u64,
     api: ActivityApi,
-    /// The time of day from which the trace counts.
+    /// The time of day from which the trace's times count.
     from: u64,
+    /// The device and CUPTI's stream number for each stream that has been asked about.
     places: HashMap<StreamKey, Option<(u32, u32)>>,
 }
 
@@ -50,13 +51,13 @@ pub fn end() -> Option<LaunchLog> {
     LOG.lock().take()
 }
 
-/// Forwards the launch of one kernel or graph.
+/// Forwards the launch of one kernel or graph. While `explain` is tracing, the launch can be held back, and is logged.
 #[inline]
 pub fn around_launch(stream: Stream, launched: Launched, forward: impl FnOnce() -> CudaResult) -> CudaResult {
     if !switches::tracing() {
         return forward();
     }
-    // It also covers the logging, whose question to CUPTI would attach a CUPTI that had just been detached.
+    // The guard also covers the logging, whose query would attach CUPTI again if it had just been detached.
     let _launching = standstill::enter_launch();
     let start = clock::now();
     let result = forward();
@@ -67,6 +68,7 @@ pub fn around_launch(stream: Stream, launched: Launched, forward: impl FnOnce() 
     result
 }
 
+/// Adds a launch to the log, unless it was only captured into a graph. `during` is when the launching call ran.
 fn log(stream: Stream, launched: Launched, during: Range<u64>) -> Option<()> {
     if capture::records(stream) {
         return None;
@@ -83,6 +85,8 @@ fn log(stream: Stream, launched: Launched, during: Range<u64>) -> Option<()> {
     Some(())
 }
 
+/// Returns the device of `stream` and CUPTI's number for it, by which the launch is later paired with CUPTI's record of
+/// the kernel.
 fn place_of(stream: Stream) -> Option<(u32, u32)> {
     let driver = Driver::get()?;
     let context = || driver.context_of(stream);

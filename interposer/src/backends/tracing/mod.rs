@@ -22,7 +22,8 @@ use crate::base::profilers;
 use crate::cuda::cupti;
 use crate::state::process::Process;
 
-/// The CUPTI to trace with. Loading one takes long, and attaches nothing.
+/// Loads the CUPTI library to trace with, or says why there can be no trace. Loading takes long, and attaches nothing
+/// yet.
 pub fn prepare(process: &Process, given: Option<&Path>) -> Result<ActivityApi, Untraced> {
     if profilers::under_ncu() || profilers::under_nsys() {
         return Err(Untraced::UnderNsight);
@@ -46,7 +47,8 @@ enum TraceStage {
 }
 
 impl TraceRecording {
-    /// `step` is about how long a step of the job takes.
+    /// Prepares a trace, which begins in [`TraceRecording::try_to_begin`]. `step` is about how long a training step
+    /// takes.
     pub fn new(process: &Process, cupti: Result<ActivityApi, Untraced>, step: Duration) -> TraceRecording {
         let stage = match cupti {
             Ok(api) => TraceStage::Attaching(api, attachment::new_search(process, step)),
@@ -55,7 +57,8 @@ impl TraceRecording {
         TraceRecording { from: journal::now(), stage }
     }
 
-    /// May hold the job for a moment. Returns true once the trace has begun, or it is sure that there will be none.
+    /// Tries to attach CUPTI, which may hold the job for a moment. Returns true once the trace has begun, or is sure
+    /// never to.
     pub fn try_to_begin(&mut self, process: &Process) -> bool {
         if let TraceStage::Attaching(api, search) = &mut self.stage {
             match attachment::try_attach(process, *api, search) {

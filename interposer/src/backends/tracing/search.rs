@@ -15,10 +15,10 @@
 use std::time::{Duration, Instant};
 
 const TRIES_IN_A_ROUND: u32 = 64;
-/// Between two tries the job runs for at least this long, so that the next finds it elsewhere in its step.
+/// Between two tries the job runs for at least this long, so that the next try finds it elsewhere in its step.
 const SHORTEST_REST: Duration = Duration::from_millis(20);
-/// After the first round, a process rests this many times as long as it has been held, times the job's number of ranks.
-/// A held rank holds up all others, so the whole job then loses one part in this many.
+/// After the first round of tries, a process rests for this many times as long as it has held the job, times the job's
+/// number of ranks. A held rank holds up all others, so the whole job then loses one part in this many of its time.
 const REST_FOR_EACH_HOLD: u32 = 100;
 
 pub struct StandstillSearch {
@@ -29,7 +29,8 @@ pub struct StandstillSearch {
 }
 
 impl StandstillSearch {
-    /// `step` is about how long a step of the job takes, and `ranks` is the size of the job.
+    /// Begins a search for an idle moment. `step` is about how long a training step takes, and `ranks` is the size of
+    /// the job. If a kernel `may_wait_for_a_later_launch`, as a posted receive does, the long first try is skipped.
     pub fn new(step: Duration, ranks: u32, may_wait_for_a_later_launch: bool, now: Instant) -> StandstillSearch {
         StandstillSearch { try_number: may_wait_for_a_later_launch.into(), step, ranks, next_try: now }
     }

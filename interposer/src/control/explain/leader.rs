@@ -25,16 +25,19 @@ use std::time::{Duration, Instant};
 use rangeshim_protocol::trace::{State, Window};
 use rangeshim_timeline::history::{History, Repeats};
 
-/// Steps besides those that were asked for: one that is under way, one by which ranks are apart, and one that may be slow.
+/// A window covers this many more steps than were asked for: one that is under way, one by which ranks may be apart,
+/// and one that may be slow.
 const SPARE_STEPS: u64 = 3;
+/// At most this many windows open before the step is sure.
 const MOST_EARLY_WINDOWS: usize = 8;
+/// The leader gives up after this many windows.
 const MOST_WINDOWS: u32 = 12;
-/// The steps that a window lists at most, which bounds its file.
+/// A window lists at most this many steps, which bounds the size of its file.
 const MOST_STEPS: usize = 2000;
-/// How long the step is sought.
+/// The leader gives up if it has found no sure step after this long.
 pub const LIMIT: Duration = Duration::from_secs(900);
 
-/// How long a window stays open although the job has stopped making its steps.
+/// Returns how long `window` stays open at most, if the job stops making its steps.
 pub fn longest(window: &Window) -> Duration {
     let steps = Duration::from_nanos(window.step_ns.saturating_mul(4 * (u64::from(window.wanted) + SPARE_STEPS)));
     steps.min(4 * LIMIT) + Duration::from_secs(20)
@@ -49,10 +52,11 @@ pub enum AfterWindow {
 }
 
 pub struct Leader {
-    /// Its latest window, which before the first has the number 0.
+    /// The leader's latest window. Before the first has opened, its number is 0.
     pub window: Window,
     began: Instant,
-    /// The lengths of the patterns that have had an early window; `None` if there are to be none.
+    /// The lengths of the patterns that have had an early window. It is `None` if the job was already running, and so
+    /// gets no early windows.
     tried: Option<Vec<usize>>,
     open: Option<OpenWindow>,
 }
@@ -73,12 +77,14 @@ struct OpenWindow {
 }
 
 impl Leader {
-    /// `window` says who leads, and what is wanted.
+    /// Makes a leader that has opened no window yet. `window` names the leader and the request. `is_from_start` says
+    /// that the job is explained from its start.
     pub fn new(window: Window, is_from_start: bool, now: Instant) -> Leader {
         Leader { window, began: now, tried: is_from_start.then(Vec::new), open: None }
     }
 
-    /// Opens a window, or gives up, if that is due. Says whether its window has changed.
+    /// Opens a window if the calls in `history` show a step that deserves one, or gives up if time is out. Returns
+    /// whether `window` has changed.
     pub fn seek(&mut self, history: &History, now: Instant) -> bool {
         if self.window.state != State::Closed {
             return false;
@@ -108,7 +114,7 @@ impl Leader {
         true
     }
 
-    /// The other ranks may take until `time` to begin tracing.
+    /// Gives the other ranks until `time` to begin tracing. The window's deadline moves back by as much.
     pub fn allow_until(&mut self, time: Instant) {
         if let Some(open) = &mut self.open {
             open.ends_at += time - open.ready_at;
@@ -116,8 +122,8 @@ impl Leader {
         }
     }
 
-    /// Whether the open window has covered its steps, now that the rank's GPU has `finished` so many calls. They count once no
-    /// rank is behind, or half the time is gone.
+    /// Whether the open window has covered its steps, now that the leader's GPU has finished the call with the number
+    /// `finished`. Steps count only once no rank's GPU is behind with earlier work, or half the window's time is gone.
     pub fn is_due(
         &mut self,
         history: &History,
@@ -147,15 +153,17 @@ impl Leader {
         self.window.has_resigned = true;
     }
 
-    /// Closes the open window, if there is one. `history` has just been judged.
+    /// Closes the open window, if there is one, and lists the steps that it has covered. `history` must be up to date.
     pub fn close(&mut self, history: &History, then: AfterWindow) {
         let Some(open) = self.open.take() else { return };
         let all = history.current.as_ref().map_or(&[][..], |repeats| &repeats.calls);
-        // The host may have made many more steps, which ranks that keep in step with their GPUs have not traced.
+        // The leader's host may be many steps ahead of its GPU. Those steps are left out, since other ranks have not
+        // traced them.
         let all = &all[..all.partition_point(|step| open.due_after.is_none_or(|last| step.end <= last + 1))];
         let after = |number: u64| &all[all.partition_point(|step| step.start <= number)..];
         let sure = open.ready_after.map(after).filter(|steps| steps.len() >= self.window.wanted as usize);
-        // Of a job that has ended early, the report finds out which steps all ranks have covered.
+        // If the job has ended early, all steps since the opening are listed, and the report finds out which every rank
+        // has covered.
         self.window.steps = sure.unwrap_or(after(open.opened_after)).iter().take(MOST_STEPS).cloned().collect();
         // A pattern that this window has covered needs no early window of its own.
         if sure.is_some()

@@ -28,15 +28,18 @@ use crate::state::process::Process;
 use crate::state::rank::Rank;
 
 const LOOK_EVERY: Duration = Duration::from_millis(25);
-/// See [`WatchedFile::new`]. The file of the window is never changed in place, so its attributes are seldom wrong.
+/// The file of the latest window is read at one look in this many even if its attributes are unchanged. The file is
+/// never changed in place, so the attributes are seldom wrong.
 const LOOKS_FOR_EACH_READ: usize = 10;
 /// After each search for the step, the leader rests this many times as long as the search took.
 const JUDGING_PART: u32 = 10;
 
-/// With the process that it belongs to. The lock is held across calls to CUPTI and file writes.
+/// The state of `explain`, with the id of the process that it belongs to, so that a forked child leaves it alone. The
+/// lock is held across calls to CUPTI and file writes.
 static EXPLAINER: OnceBox<(u32, Mutex<Option<Explainer>>)> = OnceBox::new();
 
-/// Does what is due. Returns when it wants to be called again, if a request is under way.
+/// Does whatever `explain` has to do now, and starts or ends explaining if the policy has changed. Returns how soon to
+/// call again, or `None` if nothing is under way.
 pub fn look(process: &'static Process, is_from_start: bool) -> Option<Duration> {
     let policy = process.policy();
     if EXPLAINER.get().is_none() && !policy.mode.explains() {
@@ -60,8 +63,8 @@ pub fn look(process: &'static Process, is_from_start: bool) -> Option<Duration> 
     explainer.as_mut().and_then(Explainer::look).or(is_attached.then_some(LOOK_EVERY))
 }
 
-/// Exit handlers run in the reverse of the order in which they were registered. So this is done before CUPTI is attached,
-/// to keep an exit from overtaking that, and again afterwards, to come before the handlers that CUPTI has registered.
+/// Registers [`at_exit`]. Exit handlers run in the reverse of the order of their registration. So this is called before
+/// CUPTI is attached, to keep an exit from overtaking that, and again afterwards, to run before CUPTI's own handlers.
 fn register_at_exit() {
     // SAFETY: the handler is a function of this library, which is never unloaded.
     unsafe { libc::atexit(at_exit) };
@@ -70,7 +73,7 @@ fn register_at_exit() {
 /// Saves the trace of a job that ends inside a window.
 extern "C" fn at_exit() {
     let Some((_, explainer)) = EXPLAINER.get().filter(|(pid, _)| *pid == std::process::id()) else { return };
-    // This cuts short a wait of the background thread's for the GPU.
+    // Setting this flag makes the background thread stop waiting for the GPU, and so release the lock.
     if let Some(process) = Process::existing() {
         process.is_exiting.store(true, SeqCst);
     }
@@ -84,7 +87,7 @@ extern "C" fn at_exit() {
     });
 }
 
-/// One process's progress with one request.
+/// One process's progress with one request to explain the job.
 struct Explainer {
     process: &'static Process,
     request: Request,
@@ -95,16 +98,19 @@ struct Explainer {
     cupti: Result<ActivityApi, Untraced>,
     began: Instant,
     next_look: Instant,
-    /// The file of the latest window, and what it held when it was last read.
+    /// The file in which the leader announces its latest window.
     current_file: WatchedFile,
+    /// What that file held when it was last read.
     current: Option<Window>,
     /// A window that an earlier attempt of the job has left behind.
     stale: Option<Window>,
-    /// The latest window in which it has taken part.
+    /// The name of the latest window in which this process has taken part.
     taken: Option<String>,
+    /// This process's tracing of the window that is open, or is being finished.
     part: Option<WindowPart>,
+    /// Set while a rank of this process is the leader.
     lead: Option<Leadership>,
-    /// Whether another world's rank 0 was first to lead.
+    /// Set if another process with a rank 0, as of a second model in the same job, was first to lead.
     is_second: bool,
     has_ended: bool,
 }
@@ -139,6 +145,7 @@ impl Leadership {
 }
 
 impl Explainer {
+    /// Begins to serve the process's present request. Returns `None` if there is no run directory for the results.
     fn new(
         process: &'static Process,
         wanted: u32,
@@ -168,6 +175,8 @@ impl Explainer {
         })
     }
 
+    /// Follows the leader's windows, leads if this process has rank 0, and saves a trace once its window has ended.
+    /// Returns how soon to call again, or `None` once the request is done.
     fn look(&mut self) -> Option<Duration> {
         let interval = pace::poll_interval(self.process.world_size()).max(LOOK_EVERY);
         self.catch_up();
@@ -180,7 +189,7 @@ impl Explainer {
             }
             self.lead(interval, may_poll);
         }
-        // A job without communicators may be about to leave, and not through `exit`.
+        // A job that has ended all its communicators may be about to leave without `exit`, so its trace is saved now.
         let is_leaving = |part: &WindowPart| part.has_no_backlog() && !self.process.ranks().any(Rank::has_comms);
         if self.part.as_ref().is_some_and(|part| part.is_overdue() || is_leaving(part)) {
             self.close_window(AfterWindow::MayGoOn);
@@ -196,6 +205,7 @@ impl Explainer {
         Some(LOOK_EVERY)
     }
 
+    /// Lets the process's part in the open window begin tracing, or read what the GPU has finished.
     fn catch_up(&mut self) {
         let Some(part) = &mut self.part else { return };
         let had_begun = part.has_begun();
@@ -205,6 +215,7 @@ impl Explainer {
         }
     }
 
+    /// Reads the leader's latest window from its file, and acts on it. If another process leads, this one gives way.
     fn follow_file(&mut self) {
         if let Some(window) = self.current_file.read_if_changed(trace::read) {
             self.current = window.ok();
@@ -232,6 +243,8 @@ impl Explainer {
         self.lead = None;
     }
 
+    /// Starts tracing if `window` has just opened, and stops if the window that is being traced is no longer the open
+    /// one.
     fn follow(&mut self, window: &Window) {
         let is_open = window.state == State::Open;
         match &mut self.part {
@@ -248,7 +261,9 @@ impl Explainer {
         self.has_ended |= window.state == State::Last;
     }
 
-    /// The leader lists the folder, which has files of all processes, only when it `may_poll`.
+    /// If this process has rank 0, opens and closes windows as its calls show the step. `interval` is how often
+    /// processes look at the window's file. Listing the folder loads a file server, so that is done only when the
+    /// leader `may_poll`.
     fn lead(&mut self, interval: Duration, may_poll: bool) {
         if self.lead.is_none() && !self.is_second {
             self.lead = self.take_the_lead();
@@ -262,7 +277,7 @@ impl Explainer {
         } else if self.part.is_none() && lead.rank.has_comms() && lead.leader.seek(&lead.history, Instant::now()) {
             let began = Instant::now();
             self.announce();
-            // The others need as long to start CUPTI, after they have noticed.
+            // The other processes need as long as this one did to attach CUPTI, once they have noticed the window.
             let ready = Instant::now() + began.elapsed() + 3 * interval;
             if let Some(lead) = &mut self.lead {
                 lead.leader.allow_until(ready);
@@ -270,7 +285,8 @@ impl Explainer {
         }
     }
 
-    /// Before its first call, a rank may only have guessed its number.
+    /// Makes this process the leader, if it has rank 0. A rank that has made no call may only have guessed its number,
+    /// and waits.
     fn take_the_lead(&self) -> Option<Leadership> {
         let rank = self.process.ranks().find(|it| it.journal().logged_calls() != 0 && it.identity().rank == 0)?;
         let journal::Origin { host, pid, started, .. } = origin::now();
@@ -289,6 +305,8 @@ impl Explainer {
         Some(Leadership { rank, leader, history: History::default(), next_judgement: now })
     }
 
+    /// Ends this process's part in the open window. The leader also closes the window for all, and announces the steps
+    /// in it.
     fn close_window(&mut self, after: AfterWindow) {
         if let Some(part) = &mut self.part {
             part.close(self.process);
@@ -300,7 +318,8 @@ impl Explainer {
         }
     }
 
-    /// Tells all processes of the leader's window, and acts on it here.
+    /// Writes the leader's window to the file that all processes watch, and acts on it in this process. A closed window
+    /// also gets a file of its own.
     fn announce(&mut self) {
         let Some(window) = self.lead.as_ref().map(|lead| lead.leader.window.clone()) else { return };
         let kept = (window.state != State::Open).then(|| window.file_in(&self.folder));

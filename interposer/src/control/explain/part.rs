@@ -16,7 +16,8 @@ use crate::files::{origin, size_limit};
 use crate::state::process::Process;
 use crate::state::rank::Rank;
 
-/// How long the GPU may take from one call to the next, besides two steps. A receive can stay posted for good.
+/// After a window closes, the GPU counts as stuck if it finishes no call for two steps and this long. A receive can
+/// stay posted for good.
 const DRAINING: Duration = Duration::from_secs(1);
 
 pub struct WindowPart {
@@ -28,11 +29,12 @@ pub struct WindowPart {
     /// When `backlogs` last changed, which shows that a GPU had finished a call.
     progressed_at: Instant,
     recording: TraceRecording,
-    /// The number of each rank's last call before the recording began, once it has.
+    /// The number of each rank's last call before tracing began, or `None` until it has begun.
     recording_after: Option<Vec<u64>>,
-    /// Whether it has told the leader to wait for its GPU.
+    /// Whether this process has asked the leader to wait, because its GPU is still busy with work from before the
+    /// window.
     is_behind: bool,
-    /// The number of each rank's last call when the window closed.
+    /// The number of each rank's last call when the window closed, or `None` while it is open.
     closed: Option<Vec<u64>>,
 }
 
@@ -57,7 +59,8 @@ impl WindowPart {
         part
     }
 
-    /// Begins to trace, or reads what the GPU has finished. A host can be many steps ahead of its GPU.
+    /// Tries to begin tracing if that has yet to be done, and reads how far the GPU has got. A host can be many steps
+    /// ahead of its GPU.
     pub fn catch_up(&mut self, process: &Process) {
         if self.recording_after.is_none() && self.closed.is_none() && self.recording.try_to_begin(process) {
             self.recording_after = Some(calls_made(process));
@@ -73,7 +76,7 @@ impl WindowPart {
         }
     }
 
-    /// Whether it is being traced, or it is sure that it will not be.
+    /// Whether tracing has begun, or is sure never to begin.
     pub fn has_begun(&self) -> bool {
         self.recording_after.is_some()
     }
@@ -86,6 +89,7 @@ impl WindowPart {
         self.progressed_at.elapsed() > DRAINING + Duration::from_nanos(self.window.step_ns.saturating_mul(2))
     }
 
+    /// Creates or removes the empty file that asks the leader to wait for this process's GPU.
     fn set_behind(&mut self, is_behind: bool) {
         if self.is_behind != is_behind {
             self.is_behind = is_behind;
@@ -94,7 +98,7 @@ impl WindowPart {
         }
     }
 
-    /// Whether its leader should have closed it long ago, and so must be gone.
+    /// Whether the leader should have closed the window long ago, and so must be gone.
     pub fn is_overdue(&self) -> bool {
         self.began.elapsed() > 2 * leader::longest(&self.window)
     }
@@ -103,7 +107,7 @@ impl WindowPart {
         self.closed.get_or_insert_with(|| calls_made(process));
     }
 
-    /// Whether it is closed, and the GPU has got through its calls.
+    /// Whether the window has closed, and the GPU has finished the calls that were made in it or is stuck.
     pub fn has_drained(&self, process: &Process) -> bool {
         self.closed.as_ref().is_some_and(|calls| has_finished(process, calls, 0) || self.is_stuck())
     }
@@ -113,7 +117,8 @@ impl WindowPart {
         self.recording.try_to_end(process)
     }
 
-    /// Saves the trace. Its file also tells that the process's times of this window are written.
+    /// Stops timing, and saves the trace. The trace is written last, so its file also tells that the window's times are
+    /// written.
     pub fn finish(mut self, process: &Process) {
         self.set_behind(false);
         let file = self.file;
@@ -130,12 +135,13 @@ fn calls_made(process: &Process) -> Vec<u64> {
     process.ranks().map(|rank| rank.journal().logged_calls()).collect()
 }
 
-/// Whether each rank's GPU is at least `past` calls beyond its number in `calls`, or has nothing timed left to do.
+/// Whether each rank's GPU has finished `past` more calls than the rank's entry in `calls`, or has no timed work left.
 fn has_finished(process: &Process, calls: &[u64], past: u64) -> bool {
     process.ranks().zip(calls).all(|(rank, number)| rank.backlog().is_none_or(|finished| finished >= number + past))
 }
 
-/// Whether some process's GPU has yet to reach the work that was launched in `window`.
+/// Whether any process has said, by a file in `folder`, that its GPU has yet to reach the work that was launched in
+/// `window`.
 pub fn is_any_behind(window: &Window, folder: &Path) -> bool {
     let signs = files::with_extension(folder, trace::BEHIND).unwrap_or_default();
     signs.iter().filter_map(|sign| sign.file_name()?.to_str()).any(|name| name.starts_with(&window.stem()))

@@ -25,11 +25,12 @@ use crate::state::refusal::EarlyEnd;
 pub struct RangeSlot {
     active: Option<ActiveRange>,
     picks: u64,
-    /// Plans of an earlier generation than this have been replaced.
+    /// The generation of the rank's present plan. Matches of plans with a lower generation are ignored.
     generation: u64,
 }
 
-/// Tells a rank's ranges apart. Their place in the journal cannot, because passes of counters share one.
+/// Tells a rank's ranges apart. A range's place in the journal cannot do that, because passes of counters share one
+/// place.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct RangeId(u64);
 
@@ -37,33 +38,33 @@ pub struct RangeId(u64);
 pub struct ActiveRange {
     pub id: RangeId,
     pub start: Match,
-    /// The occurrence that ends it.
+    /// The number of the match that ends the range.
     pub last: u64,
-    /// What has gone wrong since it was picked.
+    /// Flags for what has gone wrong since the range was picked.
     pub flags: Flags,
     pub calls: u64,
-    /// For the call that opened it.
+    /// The algorithm and protocol that NCCL chose for the call that opened the range.
     pub choice: Option<&'static Choice>,
-    /// Where it holds the kernels of several ranks, how long after the first the last could start.
+    /// If the range holds the kernels of several ranks, how long after the first kernel the last could start.
     pub skew_ns: u32,
-    /// When its first kernel was launched.
+    /// When the range's first kernel was launched.
     first_launch: Option<u64>,
     phase: RangePhase,
     ending: Ending,
-    /// Why it was cut short, until the user has been told.
+    /// Why the range was cut short. This is cleared once the user has been told.
     unreported: Option<EarlyEnd>,
 }
 
 #[derive(Clone, Copy, PartialEq)]
 enum RangePhase {
-    /// Its first match has been counted, and waits for its thread's launch.
+    /// The range's first match has been counted, and the range opens when that match's thread launches.
     Picked,
     Opening,
     Open(Placement),
     Closing,
 }
 
-/// Where an open range is.
+/// Where an open range is: its record in the journal, and its CUDA context.
 #[derive(Clone, Copy, PartialEq)]
 pub struct Placement {
     pub journal_index: usize,
@@ -72,15 +73,17 @@ pub struct Placement {
 
 #[derive(Clone, Copy, PartialEq)]
 enum Ending {
-    /// Its span has more matches to come, or the job has yet to stop the profiler.
+    /// The range has more matches to come, or the job has yet to stop the profiler.
     NotYet,
-    /// Its last match waits for this thread's launch.
+    /// The range's last match has been counted, and the range ends when this thread has launched that match.
     AfterLaunchOf(ThreadId),
-    /// It ends at the first chance.
+    /// The range is past its end, and closes at the first chance.
     Due,
 }
 
 impl ActiveRange {
+    /// Returns a range that starts at the match `start` and ends at the match with the number `last`. It has yet to
+    /// open.
     fn picked(id: RangeId, start: Match, last: u64) -> ActiveRange {
         ActiveRange {
             id,
@@ -97,28 +100,29 @@ impl ActiveRange {
         }
     }
 
-    /// `None` unless it is open.
+    /// Returns where the range is, or `None` unless the range is open.
     pub fn placement(&self) -> Option<Placement> {
         if let RangePhase::Open(placement) = self.phase { Some(placement) } else { None }
     }
 
-    /// Whether it is open and has passed its end.
+    /// Whether the range is open and has passed its end.
     pub fn is_due(&self) -> bool {
         self.placement().is_some() && self.ending == Ending::Due
     }
 
-    /// Whether it is open, and the launch that `caller` has just made ends it.
+    /// Whether the range is open, and ends with the launch that `caller` has just made.
     pub fn ends_after(&self, caller: Caller) -> bool {
         let was_last = self.ending == Ending::AfterLaunchOf(caller.thread) && self.is_launched_by(caller);
         self.is_due() || (self.placement().is_some() && was_last)
     }
 
-    /// Whether it opens at the launch that `caller` is about to make.
+    /// Whether the range opens at the launch that `caller` is about to make.
     pub fn is_picked_by(&self, caller: Caller) -> bool {
         self.phase == RangePhase::Picked && self.start.thread == caller.thread && self.is_launched_by(caller)
     }
 
-    /// A kernel that is launched inside an open group launches none of the group's calls.
+    /// Whether a launch by `caller` can hold the range's match. Inside an open NCCL group, a thread can launch kernels
+    /// of its own, but none of the group's calls.
     fn is_launched_by(&self, caller: Caller) -> bool {
         !caller.is_in_group || !matches!(self.start.event, Event::Call { .. })
     }
@@ -162,14 +166,15 @@ impl RangeSlot {
         None
     }
 
-    /// `Picked` → `Opening`, if the range waits for the launch of `caller`.
+    /// Moves the range from `Picked` to `Opening` and returns it, if the range waits for the launch that `caller` is
+    /// about to make.
     pub fn begin_opening(&mut self, caller: Caller) -> Option<ActiveRange> {
         let range = self.active.as_mut().filter(|range| range.is_picked_by(caller))?;
         range.phase = RangePhase::Opening;
         Some(*range)
     }
 
-    /// `Opening` → `Open`.
+    /// Moves the range from `Opening` to `Open`, and lets the other ranks of the process launch.
     pub fn opened(&mut self, placement: Placement) {
         if let Some(range) = self.active.as_mut().filter(|range| range.phase == RangePhase::Opening) {
             range.phase = RangePhase::Open(placement);
@@ -178,7 +183,7 @@ impl RangeSlot {
         }
     }
 
-    /// `Opening` → none. A later match gets the range.
+    /// Drops a range that was `Opening` and could not open. A later match gets a range instead.
     pub fn refused(&mut self) {
         if let Some(range) = self.active.take_if(|range| range.phase == RangePhase::Opening) {
             range.start.cursor.retry();
@@ -186,8 +191,8 @@ impl RangeSlot {
         }
     }
 
-    /// `caller` has made a launch. If that held the last match of a range which another thread has yet to open, the
-    /// range will lack it, and ends after its first launch.
+    /// Notes that `caller` has made a launch. If the launch held the last match of a range that another thread has yet
+    /// to open, the range will lack that match. It is flagged as cut short, and ends after its first launch.
     pub fn launched(&mut self, caller: Caller) {
         let is_early = |range: &&mut ActiveRange| matches!(range.phase, RangePhase::Picked | RangePhase::Opening);
         if let Some(range) = self.active.as_mut().filter(is_early)
@@ -200,7 +205,8 @@ impl RangeSlot {
         }
     }
 
-    /// Counts NCCL calls into the open range.
+    /// Counts that number of NCCL `calls` into the open range. Returns where the range is, or `None` if no range is
+    /// open.
     pub fn add_calls(&mut self, calls: u64) -> Option<Placement> {
         let range = self.active.as_mut()?;
         let placement = range.placement()?;
@@ -208,8 +214,8 @@ impl RangeSlot {
         Some(placement)
     }
 
-    /// A kernel was launched in the range at the time `now`. Returns the range's skew, which is none if its kernels are
-    /// known to `start_together`.
+    /// Notes that a kernel was launched in the range at the time `now`. Returns the time since the range's first
+    /// launch, or 0 if the kernels are held so that they `start_together`.
     pub fn note_kernel(&mut self, now: u64, start_together: bool) -> u32 {
         let Some(range) = &mut self.active else { return 0 };
         let apart = now.saturating_sub(*range.first_launch.get_or_insert(now));
@@ -217,7 +223,8 @@ impl RangeSlot {
         range.skew_ns
     }
 
-    /// Notes NCCL's choice for a call, if that has opened the range.
+    /// Notes the algorithm that NCCL chose for `call`, if that call opened the range. Returns where the range is, in
+    /// that case.
     pub fn note_choice(&mut self, call: &Call, sequence: u64, choice: &'static Choice) -> Option<Placement> {
         let range = self.active.as_mut()?;
         let Event::Call { call: own, sequence: own_sequence, .. } = range.start.event else { return None };
@@ -235,7 +242,8 @@ impl RangeSlot {
         }
     }
 
-    /// The job has stopped the profiler, which makes a range that it started due. Says whether there was one.
+    /// Notes the job's own `cudaProfilerStop`, which makes the range of its `cudaProfilerStart` due. Returns whether
+    /// there was one.
     pub fn end_app(&mut self) -> bool {
         let Some(range) = self.awaiting_its_end().filter(|range| matches!(range.start.event, Event::App)) else {
             return false;
@@ -244,7 +252,8 @@ impl RangeSlot {
         true
     }
 
-    /// The range's last match will never come. If it has not begun to open it is dropped, and otherwise it is due.
+    /// Ends a range whose last match will never come. A range that has not begun to open is dropped, and any other
+    /// becomes due.
     pub fn cut_short(&mut self, why: EarlyEnd) {
         let Some(range) = self.awaiting_its_end() else { return };
         if range.phase == RangePhase::Picked {
@@ -256,20 +265,22 @@ impl RangeSlot {
         range.unreported = Some(why);
     }
 
-    /// Cuts the range short, and takes no more matches of plans older than `new`. This must come before any thread
-    /// can see `new`, so that the range is not one of its own.
+    /// Cuts the range short, and ignores later matches of plans older than `new`. This must come before any thread can
+    /// see `new`, or it could cut short a range of the new plan.
     pub fn replace_plan(&mut self, new: &Plan, why: EarlyEnd) {
         self.cut_short(why);
         self.generation = new.generation();
     }
 
-    /// Gives each range that was cut short once, when it is open.
+    /// Returns the selector and the reason of an open range that was cut short. Each range is returned only once, to be
+    /// warned of.
     pub fn take_unreported(&mut self) -> Option<(&'static Cursor, EarlyEnd)> {
         let range = self.active.as_mut().filter(|range| range.placement().is_some())?;
         Some((range.start.cursor, range.unreported.take()?))
     }
 
-    /// The range `id` could not close, and stays open until the next chance. Says whether it is still open.
+    /// Notes that the range `id` could not close, and so stays open until the next chance. Returns false if it has
+    /// closed meanwhile.
     pub fn postpone_closing(&mut self, id: RangeId) -> bool {
         let Some(range) = self.open_mut(id) else { return false };
         range.ending = Ending::Due;
@@ -278,7 +289,8 @@ impl RangeSlot {
         true
     }
 
-    /// `Open` → `Closing`, unless another thread has closed the range `id` meanwhile. Returns it as it was open.
+    /// Moves the range `id` from `Open` to `Closing`, unless another thread has closed it. Returns the range as it was
+    /// when open.
     pub fn begin_closing(&mut self, id: RangeId) -> Option<ActiveRange> {
         let range = self.open_mut(id)?;
         let open = *range;
@@ -287,7 +299,7 @@ impl RangeSlot {
         Some(open)
     }
 
-    /// `Closing` → none.
+    /// Drops the range that was `Closing`, and lets the other ranks of the process go on.
     pub fn closed(&mut self) {
         if let Some(range) = self.active.take_if(|range| range.phase == RangePhase::Closing) {
             range.start.cursor.release_siblings();
@@ -303,11 +315,11 @@ impl RangeSlot {
     }
 }
 
-/// A rank's slot, for all threads. The lock is never held across a call to NCCL or CUDA. It also gives threads their
-/// turns at the journal's kernel names.
+/// A rank's [`RangeSlot`] behind a lock, which is never held across a call to NCCL or CUDA. The same lock makes threads
+/// take turns at writing kernel names into the journal.
 #[derive(Default)]
 pub struct SharedSlot {
-    /// Whether the slot holds a range, for hooks to read without the lock.
+    /// Whether the slot holds a range. Hooks read this flag to avoid the lock.
     is_engaged: AtomicBool,
     slot: Mutex<RangeSlot>,
 }
@@ -322,6 +334,7 @@ impl SharedSlot {
         self.slot.lock().active()
     }
 
+    /// Runs `step` on the slot under the lock, and then updates `is_engaged`.
     pub fn with<T>(&self, step: impl FnOnce(&mut RangeSlot) -> T) -> T {
         let mut slot = self.slot.lock();
         let result = step(&mut slot);

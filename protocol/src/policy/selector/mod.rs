@@ -26,30 +26,31 @@ pub enum Target {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Selector {
     pub target: Target,
-    /// A bit for each accepted [`Op`].
+    /// A bit for each [`Op`] that the `op=` term accepts, or `None` without that term.
     ops: Option<u32>,
-    /// Smallest and largest size, both included.
+    /// The least and the greatest size that the selector accepts, in bytes. Both are included.
     size: Option<(u64, u64)>,
-    /// A bit for each accepted [`Dtype`].
+    /// A bit for each [`Dtype`] that the `dtype=` term accepts, or `None` without that term.
     dtypes: Option<u32>,
     nranks: Option<u32>,
     peer: Option<u32>,
     comm: Option<u32>,
-    /// Globs on the communicator's name, and on the frames of the call's stack. One of each must match, if there are any.
+    /// The globs of `group=`. If there are any, one of them must match the communicator's name.
     pub groups: Vec<String>,
+    /// The globs of `at=`. If there are any, one of them must match a frame of the call's stack.
     pub places: Vec<String>,
-    /// Matches to pass over before the first range.
+    /// How many matches to pass over before the first range.
     pub skip: u64,
-    /// Ranges to make; `None` for `count=all`.
+    /// How many ranges to make, or `None` for `count=all`.
     pub count: Option<u64>,
-    /// Matches from the start of one range to the start of the next.
+    /// How many matches lie from the start of one range to the start of the next.
     pub every: u64,
-    /// Matches that one range runs through.
+    /// How many matches one range holds.
     pub span: u64,
 }
 
 impl Selector {
-    /// The selector without terms: the first call of any kind.
+    /// The selector without terms, which picks the first call of any kind.
     const FIRST_CALL: Selector = Selector {
         target: Target::Calls,
         ops: None,
@@ -80,33 +81,34 @@ impl Selector {
         }
     }
 
-    /// The same, for calls of these sizes, or of any.
+    /// Returns this selector for calls between these two sizes, or with `None` for calls of any size.
     pub fn with_sizes(self, size: Option<(u64, u64)>) -> Selector {
         Selector { size, ..self }
     }
 
-    /// The same, on any communicator.
+    /// Returns this selector without its `comm=` term.
     pub fn on_any_comm(self) -> Selector {
         Selector { comm: None, ..self }
     }
 
-    /// A bit for each [`Op`] that it can match. An exchange matches only where it is named, as its calls match too.
+    /// Returns a bit for each [`Op`] that the selector can match. A grouped all-to-all matches only if `op=` names it,
+    /// since its sends and receives would otherwise be counted twice.
     #[inline(always)]
     pub fn ops(&self) -> u32 {
         self.ops.unwrap_or(!(1 << Op::AllToAllV as u32))
     }
 
-    /// Whether it leaves no call out, between the first that it picks and the last.
+    /// Whether the selector leaves no call out, between the first call that it picks and the last.
     pub fn picks_every_call(&self) -> bool {
         *self == Selector { skip: self.skip, count: self.count, ..Selector::FIRST_CALL }
     }
 
-    /// Whether it has an `op` term with this one.
+    /// Whether the selector has an `op=` term that names `op`.
     pub fn names(&self, op: Op) -> bool {
         self.ops.is_some_and(|ops| ops & (1 << op as u32) != 0)
     }
 
-    /// The least and the greatest size that it can match.
+    /// Returns the least and the greatest size that the selector can match.
     pub fn sizes(&self) -> (u64, u64) {
         self.size.unwrap_or((0, u64::MAX))
     }
@@ -138,7 +140,8 @@ impl Selector {
     }
 }
 
-/// The canonical form, which parses back to the same selector. Only a glob in it can need quoting.
+/// Prints the canonical form, which parses back to the same selector. Only a glob in that form can need quoting in a
+/// shell.
 impl fmt::Display for Selector {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let mut terms = Vec::new();
@@ -199,9 +202,9 @@ impl fmt::Display for Selector {
 pub struct Selection(Vec<Selector>);
 
 impl Selection {
-    /// The journal has this many counters of matches.
+    /// A policy has at most this many selectors, because the journal has this many counters of matches.
     pub const MAX_SELECTORS: usize = 16;
-    /// The journal has this many bytes for the canonical form.
+    /// The selectors' canonical form is at most this long, because the journal has this many bytes for it.
     pub const MAX_TEXT: usize = 2048;
 
     pub fn every_call() -> Selection {
@@ -220,7 +223,7 @@ impl Selection {
         self.0.iter().any(|selector| matches!(selector.target, Target::Kernels { .. }))
     }
 
-    /// The same, with kernels that match `glob` left out.
+    /// Returns the selection with `glob` added to the `except=` term of each `kernel=` selector.
     pub fn except_kernels(mut self, glob: &str) -> Selection {
         for selector in &mut self.0 {
             if let Target::Kernels { except, .. } = &mut selector.target {
@@ -230,7 +233,7 @@ impl Selection {
         self
     }
 
-    /// The ranges that one rank is asked for; `None` if there is no last one.
+    /// Returns how many ranges one rank is asked for, or `None` if a selector has `count=all`.
     pub fn total_ranges(&self) -> Option<u64> {
         self.0.iter().try_fold(0u64, |total, selector| total.checked_add(selector.count?))
     }

@@ -12,7 +12,8 @@ const KEYS: [&str; 14] = [
     "span",
 ];
 
-/// Sets of keys that cannot be in one selector, because they count different things.
+/// Keys from two of these sets cannot be in one selector, because they count different things: calls, kernels or the
+/// job's markers.
 const KINDS: [&[&str]; 3] =
     [&["op", "size", "dtype", "nranks", "peer", "comm", "group", "at"], &["kernel", "except"], &["app"]];
 
@@ -52,13 +53,14 @@ impl FromStr for Selection {
     }
 }
 
-/// A selector while its terms are read.
+/// A selector that is being parsed, with the keys that it has been given so far.
 struct Draft {
     selector: Selector,
     given: Vec<&'static str>,
 }
 
 impl Draft {
+    /// Parses one `term`, such as `skip=2`, into the selector. The error tells the user what to write instead.
     fn add(&mut self, term: &str) -> Result<(), String> {
         let (key, relation, value) = split(term)?;
         if value.is_empty() {
@@ -106,6 +108,7 @@ impl Draft {
         Ok(())
     }
 
+    /// Stores the globs of a `kernel=` or an `except=` term, and keeps those of the other term.
     fn add_globs(&mut self, key: &str, value: &str) -> Result<(), String> {
         let globs = globs(value, "gemm*")?;
         if value.matches('<').count() > value.matches('>').count() && !value.ends_with('*') {
@@ -120,7 +123,7 @@ impl Draft {
         Ok(())
     }
 
-    /// `size` may come twice, as in `size>=1M,size<=8M`.
+    /// Narrows the sizes that the selector accepts by one `size` term. There may be two, as in `size>=1M,size<=8M`.
     fn narrow_size(&mut self, relation: &str, value: &str) -> Result<(), String> {
         let (low, high) = match (relation, value.split_once("..")) {
             (_, Some((low, high))) if high.starts_with('.') => {
@@ -157,6 +160,7 @@ impl Draft {
     }
 }
 
+/// Splits `a+b` into globs. `example` is shown in the error if one of them is empty.
 fn globs(value: &str, example: &str) -> Result<Vec<String>, String> {
     let globs: Vec<_> = value.split(['+', '|']).map(|glob| glob.trim().to_owned()).collect();
     if globs.iter().any(|glob| glob.is_empty() || glob.contains(char::is_control)) {
@@ -165,14 +169,15 @@ fn globs(value: &str, example: &str) -> Result<Vec<String>, String> {
     Ok(globs)
 }
 
-/// Whether two keys cannot be in one selector. The job's own stop ends a range of `app`.
+/// Whether two keys cannot be in one selector. `span` clashes with `app`, because the job's own stop ends such a range.
 fn clash(one: &str, other: &str) -> bool {
     let kind = |key: &str| KINDS.iter().position(|keys| keys.contains(&key));
     kind(one).zip(kind(other)).is_some_and(|(one, other)| one != other)
         || matches!((one, other), ("app", "span") | ("span", "app"))
 }
 
-/// A term's key, relation and value. A term with no relation is a list of ops.
+/// Splits a term into its key, its relation and its value: `size>=1M` into `size`, `>=` and `1M`. A bare word is a list
+/// of ops.
 fn split(term: &str) -> Result<(&'static str, &'static str, &str), String> {
     let Some(at) = term.find(['=', '<', '>']) else {
         return match any_of(term, op_bit) {
@@ -199,7 +204,7 @@ fn split(term: &str) -> Result<(&'static str, &'static str, &str), String> {
     Ok((key, relation, value.trim()))
 }
 
-/// Says what a word that is no op was probably meant to be.
+/// Suggests what the user meant by a bare word that names no op.
 fn explain_bare_word(term: &str) -> Option<String> {
     let (first, rest) = term.split_once([':', ' ']).unwrap_or((term, "VALUE"));
     if KEYS.contains(&spelling::squash(first).as_str()) {
@@ -213,7 +218,7 @@ fn explain_bare_word(term: &str) -> Option<String> {
     }
 }
 
-/// The bits of `a+b+c`, or `None` for `all`.
+/// Parses `a+b+c` into a set of bits, with `bit` giving each name's place. Returns `None` for `all`.
 fn any_of(value: &str, bit: fn(&str) -> Result<u32, String>) -> Result<Option<u32>, String> {
     if matches!(spelling::squash(value).as_str(), "all" | "any" | "*") {
         return Ok(None);
@@ -221,6 +226,7 @@ fn any_of(value: &str, bit: fn(&str) -> Result<u32, String>) -> Result<Option<u3
     value.split(['+', '|']).try_fold(0, |set, name| Ok(set | (1 << bit(name.trim())?))).map(Some)
 }
 
+/// Returns the number of the op with this `name`, or an error that suggests the nearest name.
 fn op_bit(name: &str) -> Result<u32, String> {
     Op::parse(name).map(|op| op as u32).ok_or_else(|| {
         let names: Vec<_> = Op::ALL.iter().map(|op| op.name()).collect();
@@ -234,6 +240,7 @@ fn op_bit(name: &str) -> Result<u32, String> {
     })
 }
 
+/// Returns the code of the element type with this `name`, or an error that suggests the nearest name.
 fn dtype_bit(name: &str) -> Result<u32, String> {
     Dtype::parse(name).map(|dtype| dtype.code().into()).ok_or_else(|| {
         let bare = name.rsplit('.').next().unwrap_or(name);
@@ -248,6 +255,7 @@ fn dtype_bit(name: &str) -> Result<u32, String> {
     })
 }
 
+/// Parses a whole number that must not be 0.
 fn positive<T: FromStr + Default + PartialEq>(value: &str) -> Result<T, String> {
     match spelling::whole::<T>(value)? {
         zero if zero == T::default() => Err("it must be 1 or more".into()),

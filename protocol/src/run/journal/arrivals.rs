@@ -11,25 +11,25 @@ use zerocopy::IntoBytes;
 use super::layout::{ArrivalRecord, Journal, MAX_ARRIVALS};
 use crate::call::{Numbering, OperationKey};
 
-/// Times are in the unit of [`now`](super::now).
+/// When a rank reached a collective, and when it launched. Times are in the unit of [`now`](super::now).
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Arrival {
-    /// When its stream had no earlier work left.
+    /// When the rank's stream had no earlier work left.
     pub ready: u64,
     pub launch: PassLaunch,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum PassLaunch {
-    /// The rank takes no pass here, so its kernel starts as soon as it is ready.
+    /// The rank takes no pass of counters here, so its kernel starts as soon as its stream is ready.
     Unhindered,
-    /// It is opening a pass.
+    /// The rank is holding its launch back while it starts its counters.
     Held,
     At(u64),
 }
 
 impl Arrival {
-    /// When its kernel could start, unless it is still held.
+    /// Returns when the rank's kernel could start, or `None` while the rank still holds its launch back.
     pub fn start(&self) -> Option<u64> {
         match self.launch {
             PassLaunch::Unhindered => Some(self.ready),

@@ -8,15 +8,15 @@ use super::layout::{self, Journal, TallyRecord};
 use crate::call::Call;
 use crate::fast_path::rarely;
 
-/// Slots of a table of tallies that are tried for one call.
+/// A call's tally is sought in at most this many slots of the hash table.
 const PROBES: usize = 16;
 
-/// Where a journal describes a communicator, if it had room.
+/// The place of a communicator's record in the journal. It is out of bounds if the journal had no room.
 #[derive(Clone, Copy)]
 pub struct CommSlot(usize);
 
 impl Journal {
-    /// Describes a new communicator in a record that is unused, or else in that of one which has ended.
+    /// Records a new communicator. It takes an unused record, or else the record of a communicator that has ended.
     pub fn add_comm(&self, index: u32, id: u64, name: &str) -> CommSlot {
         self.header.comms.fetch_max(u64::from(index) + 1, Release);
         let slots = (0..layout::MAX_COMMS).map(|step| (index as usize + step) % layout::MAX_COMMS);
@@ -36,6 +36,7 @@ impl Journal {
         CommSlot(slot)
     }
 
+    /// Records a communicator's size, and this member's place in it.
     pub fn set_comm_shape(&self, CommSlot(slot): CommSlot, nranks: u32, rank: u32) {
         if let Some(record) = self.comms.get(slot) {
             record.rank.store(rank.into(), Relaxed);
@@ -49,8 +50,8 @@ impl Journal {
         }
     }
 
-    /// Adds one to the count of calls like this one, and says whether it is known to be the first. A size for which
-    /// there is no room is counted with the other such sizes of its op, type, communicator and peer.
+    /// Adds one to the count of calls equal to `call`, and returns whether it is known to be the first. If there is no
+    /// room for its size, it is counted together with the other such sizes of its op, type, communicator and peer.
     #[inline(always)]
     pub fn tally(&self, call: &Call) -> bool {
         if let Some(calls) = self.tally_of(call) {
@@ -62,13 +63,14 @@ impl Journal {
         false
     }
 
-    /// The count of calls like this one, if there is room for it.
+    /// Returns the counter of calls equal to `call`, if the table has room for it.
     #[inline(always)]
     pub fn tally_of(&self, call: &Call) -> Option<&AtomicU64> {
         find_or_add(&self.tallies, call)
     }
 
-    /// Puts a call into the ring of latest calls, and makes it its communicator's latest. Returns its number.
+    /// Puts a call into the ring of latest calls, and makes it its communicator's latest call. Returns the call's
+    /// number.
     #[inline(always)]
     pub fn log_call(&self, CommSlot(slot): CommSlot, call: &Call, sequence: u64, details: &Details) -> u64 {
         let number = self.header.calls.fetch_add(1, Relaxed) + 1;
@@ -96,7 +98,7 @@ impl Journal {
         number
     }
 
-    /// Adds NCCL's choice to the call `number`, if the ring still has that.
+    /// Adds the algorithm that NCCL chose to the call with this `number`, if the ring still has that call.
     pub fn set_call_choice(&self, number: u64, choice: TextId) {
         if let Some(record) = self.ring_record(number).filter(|record| record.number.load(Relaxed) == number) {
             record.links.fetch_or(u64::from(choice.get()) << layout::CHOICE_SHIFT, Relaxed);
@@ -119,6 +121,7 @@ impl Journal {
     }
 }
 
+/// Returns the counter for `call` in the hash `table`, and claims a free slot for it if it is new. It takes no lock.
 #[inline(always)]
 fn find_or_add<'a, const N: usize>(table: &'a [TallyRecord; N], call: &Call) -> Option<&'a AtomicU64> {
     let hash = layout::hash(call);

@@ -31,9 +31,9 @@ pub enum ReadError {
 #[derive(Clone, Copy)]
 pub enum Calls {
     None,
-    /// As many of the latest as a journal holds by default.
+    /// The latest calls, as many as a journal holds by default.
     Latest,
-    /// All that it still holds past this number.
+    /// All calls with a greater number than this that the journal still holds.
     After(u64),
 }
 
@@ -71,13 +71,15 @@ pub fn copy_with(path: &Path, calls: Calls) -> Result<Box<Journal>, ReadError> {
     Ok(journal)
 }
 
-/// How many calls a journal of today's format has logged. It reads that one word.
+/// Returns how many calls a journal of today's format has logged, by reading only that word of the file.
 pub fn count_calls(path: &Path) -> Result<u64, ReadError> {
     let mut calls = 0u64;
     open(path)?.0.read_exact_at(calls.as_mut_bytes(), layout::CALLS_AT as u64)?;
     Ok(calls)
 }
 
+/// Opens a journal, and returns it with its length. Anything but a plain file is refused, since opening a FIFO would
+/// block.
 fn open(path: &Path) -> Result<(File, u64), ReadError> {
     if !path.metadata()?.is_file() {
         return Err(ReadError::Foreign);
@@ -87,7 +89,7 @@ fn open(path: &Path) -> Result<(File, u64), ReadError> {
     Ok((file, length))
 }
 
-/// `read_at` fills a buffer from an offset in a file of `length` bytes.
+/// Reads a journal of any format. `read_at` fills a buffer from an offset in the file, which has `length` bytes.
 fn snapshot(length: u64, calls: Calls, mut read_at: impl live::ReadAt) -> Result<Snapshot, ReadError> {
     let mut start = [0u64; 2];
     read_at(&mut start.as_mut_bytes()[..length.min(16) as usize], 0)?;
@@ -110,7 +112,8 @@ fn snapshot(length: u64, calls: Calls, mut read_at: impl live::ReadAt) -> Result
     }
 }
 
-/// The copy's ring may be smaller than the file's.
+/// Copies a journal of format 2 or later into memory, with a ring that is only as long as `calls` needs. If the rank is
+/// still writing, records that changed during the copy are left out.
 pub(super) fn load(length: u64, calls: Calls, mut read_at: impl live::ReadAt) -> Result<Box<Journal>, ReadError> {
     let check_length = |capacity: usize| match Journal::bytes_for(capacity) as u64 {
         all if length < all => Err(ReadError::CutOff(length, all)),
@@ -131,7 +134,7 @@ pub(super) fn load(length: u64, calls: Calls, mut read_at: impl live::ReadAt) ->
         Calls::None => 0,
         Calls::Latest => Journal::DEFAULT_CALLS,
         Calls::After(0) => capacity,
-        // More may have been logged by the time that the ring is read.
+        // The ring gets spare room, since more calls may have been logged by the time that it is read.
         Calls::After(number) => {
             (logged.saturating_sub(number).min(capacity as u64) as usize + Journal::DEFAULT_CALLS).next_power_of_two()
         }

@@ -15,16 +15,16 @@ use crate::policy::Selection;
 pub(super) const MAGIC: u64 = u64::from_le_bytes(*b"RSHIMJNL");
 pub(super) const VERSION: u64 = 3;
 
-/// Ranges past this many are still marked and counted, but not described.
+/// A journal describes this many ranges. Later ranges are still marked and counted.
 pub const MAX_RANGES: usize = 256;
-/// Communicators that are described at one time.
+/// A journal describes this many communicators at one time.
 pub const MAX_COMMS: usize = 1024;
 pub(super) const MAX_TALLIES: usize = 1024;
 pub(super) const MAX_NOTES: usize = 16;
 pub(super) const MAX_ARRIVALS: usize = 63;
 pub(super) const KERNELS_PER_RANGE: usize = 32;
 pub(super) const NAME_BYTES: usize = 48 << 10;
-/// Of those, what kernels outside ranges may take.
+/// The names of kernels outside any range may take this much of the room for names.
 pub(super) const SUGGESTED_NAME_BYTES: usize = NAME_BYTES / 2;
 pub(super) const TEXT_BYTES: usize = 64 << 10;
 
@@ -46,18 +46,19 @@ records! {
     pub struct Journal {
         pub(super) header: Header,
         pub(super) comms: [CommRecord; MAX_COMMS],
-        /// A hash table of distinct calls.
+        /// A hash table with a count for each distinct call.
         pub(super) tallies: [TallyRecord; MAX_TALLIES],
-        /// The same for calls that found no room there, with their sizes left out.
+        /// A second such table, for calls that found no room in the first. Their sizes are left out.
         pub(super) tallies_of_other_sizes: [TallyRecord; 256],
         pub(super) ranges: [RangeRecord; MAX_RANGES],
         /// The latest notes. Each lies at its number modulo the length.
         pub(super) notes: [NoteRecord; MAX_NOTES],
-        /// The latest operations that the rank has arrived at, each at its key modulo the length.
+        /// When the rank reached its latest collectives. Each record lies at its key modulo the length.
         pub(super) arrivals: [ArrivalRecord; MAX_ARRIVALS],
         /// Kernel names, each ended by a zero byte.
         pub(super) names: [AtomicU8; NAME_BYTES],
-        /// Sites and choices as JSON, each after a zero byte. A [`TextId`] is an offset in here.
+        /// Call sites and NCCL's choices of algorithm, as JSON, each after a zero byte. A [`TextId`] is an offset into
+        /// this array.
         pub(super) texts: [AtomicU8; TEXT_BYTES],
         /// The latest calls, each at its number modulo the length, which is a power of two.
         pub(super) ring: [RingRecord],
@@ -69,12 +70,12 @@ records! {
         pub pid: AtomicU64,
         pub started: AtomicU64,
         pub exited: AtomicU64,
-        /// When this copy was taken; 0 in the journal that the hooks write.
+        /// When this copy of the journal was taken. It is 0 in the journal that the hooks write.
         pub copied: AtomicU64,
         pub host: Text<72>,
         pub program: Text<40>,
         pub request: RequestRecord,
-        /// The node-local file that this one is a copy of.
+        /// The path of the node-local journal, if the run directory gets only copies.
         pub original: Text<256>,
         pub rank: AtomicU64,
         pub local_rank: AtomicU64,
@@ -82,16 +83,19 @@ records! {
         pub rank_source: Text<32>,
         /// The GPU's UUID; zeros if it is not known.
         pub gpu: [AtomicU64; 2],
-        /// Its SMs, and the most bytes that its DRAM moves in a second; 0 if not known.
+        /// The GPU's number of SMs, or 0 if that is not known.
         pub gpu_sms: AtomicU64,
+        /// The most bytes that the GPU's DRAM moves in a second, or 0 if that is not known.
         pub gpu_dram_peak: AtomicU64,
         pub chosen: AtomicU64,
-        /// Whether it will take no more passes of counters for its policy.
+        /// Whether the rank will take no more passes of counters for its policy.
         pub has_collected: AtomicU64,
-        /// Bit 0 while it makes a communicator, bit 1 if that is a split, and in the high half the ranks that take part.
+        /// Bit 0 is set while the rank makes a communicator, and bit 1 if that is a split. The high half is how many
+        /// ranks take part.
         pub joining: AtomicU64,
         pub select: Text<{ Selection::MAX_TEXT }>,
-        /// See `Snapshot::selection_serial`.
+        /// Names the selectors in force: by their policy's serial number, or by the time of the `rangeshim_arm` that
+        /// set them.
         pub selection_serial: AtomicU64,
         /// Whether the selectors are waiting for the start that the ranks have agreed on.
         pub waiting: AtomicU64,
@@ -107,14 +111,14 @@ records! {
         pub notes: AtomicU64,
         pub name_bytes: AtomicU64,
         pub text_bytes: AtomicU64,
-        /// Sites and choices that found no room.
+        /// How many call sites and choices of algorithm found no room in `texts`.
         pub lost_texts: AtomicU64,
-        /// The length of the ring.
+        /// How many calls the ring holds.
         pub capacity: AtomicU64,
         pub pulse: PulseRecord,
     }
 
-    /// A `Request`.
+    /// The fields of the latest `Request`, which is the latest policy that asked anything of the rank.
     pub(super) struct RequestRecord {
         pub serial: AtomicU64,
         pub ordinal: AtomicU64,
@@ -133,8 +137,9 @@ records! {
         pub restarts: AtomicU64,
         pub first: AtomicU64,
         pub latest: AtomicU64,
-        /// A `Pause`, and the rank's activity when that was found.
+        /// The bits of a `Pause`: what the library found while the rank made no call.
         pub pause: AtomicU64,
+        /// The rank's `activity` when the pause was found. The pause is over once the activity has changed.
         pub pause_at: AtomicU64,
         /// How often the rank has begun or ceased to make a communicator.
         pub joins: AtomicU64,
@@ -143,14 +148,14 @@ records! {
     }
 
     pub(super) struct CommRecord {
-        /// One more than its place in the order of creation; 0 while the record is being written.
+        /// The communicator's place in the order of creation, plus one. It is 0 while the record is being written.
         pub number: AtomicU64,
         pub id: AtomicU64,
         pub nranks: AtomicU64,
         pub rank: AtomicU64,
         pub ended: AtomicU64,
         pub collectives: AtomicU64,
-        /// As in the ring, for its latest call.
+        /// The journal's number for the communicator's latest call. It is 0 while that call is being written.
         pub latest_number: AtomicU64,
         pub latest: CallRecord,
         pub latest_sequence: AtomicU64,
@@ -160,7 +165,8 @@ records! {
     pub(super) struct ArrivalRecord {
         pub key: AtomicU64,
         pub ready: AtomicU64,
-        /// 0 if the rank takes no pass here, 1 while it opens one, and then the time of its launch.
+        /// This is 0 if the rank takes no pass of counters here, 1 while it starts one, and then the time of its
+        /// launch.
         pub launch: AtomicU64,
     }
 
@@ -173,21 +179,22 @@ records! {
     pub struct RingRecord {
         /// The call's number on this rank, from 1; 0 while the record is being written.
         pub(super) number: AtomicU64,
-        /// The third and fourth bytes hold its reduction, and whether a graph has replayed it.
+        /// The call. Its third and fourth bytes also hold the reduction, and whether a graph replayed the call.
         pub(super) call: CallRecord,
         pub(super) sequence: AtomicU64,
         pub(super) time: AtomicU64,
         pub(super) stream: AtomicU64,
-        /// From the low end, 16 bits each: its group, its communicator's lane, its site and NCCL's choice.
+        /// Four fields of 16 bits, from the low end: the call's group, its communicator's lane, its site and NCCL's
+        /// choice.
         pub(super) links: AtomicU64,
     }
 
     pub(super) struct RangeRecord {
         /// A `RangeState`; 0 while the record is being written.
         pub state: AtomicU64,
-        /// In the low half its `Flags`, in the high half `Range::skew_ns`.
+        /// The low half holds the range's `Flags`, and the high half holds `Range::skew_ns`.
         pub flags: AtomicU64,
-        /// `CALL`, `APP`, or `KERNEL` plus the offset of the kernel's name.
+        /// What opened the range: `CALL`, `APP`, or `KERNEL` plus the offset of the kernel's name.
         pub subject: AtomicU64,
         pub call: CallRecord,
         pub sequence: AtomicU64,
@@ -197,15 +204,17 @@ records! {
         pub launches: AtomicU64,
         pub site: AtomicU64,
         pub choice: AtomicU64,
-        /// In the high half a name's offset, in the low half its launches.
+        /// The range's kernels. Each word has the offset of a name in its high half, and that kernel's launches in its
+        /// low half.
         pub kernels: [AtomicU64; KERNELS_PER_RANGE],
     }
 
-    /// A [`Call`]: op, type and communicator; communicator size and peer; bytes.
+    /// A [`Call`] in three words. The first has the op, the type and the communicator, the second has the
+    /// communicator's size and the peer, and the third has the size in bytes.
     pub(super) struct CallRecord([AtomicU64; 3]);
 }
 
-/// UTF-8, padded with zero bytes.
+/// A text of at most `N` bytes of UTF-8, padded with zero bytes.
 #[derive(FromBytes, IntoBytes, KnownLayout)]
 #[repr(transparent)]
 pub(super) struct Text<const N: usize>([AtomicU8; N]);
@@ -232,6 +241,7 @@ const NO_DTYPE: u8 = u8::MAX;
 const NO_PEER: u32 = u32::MAX;
 const NO_SIZE: u64 = u64::MAX;
 
+/// Packs `call` into the three words of a [`CallRecord`]. The op is stored plus one, so that zeros mean no call.
 #[inline]
 pub(super) fn pack(call: &Call) -> [u64; 3] {
     let dtype = call.dtype.map_or(NO_DTYPE, Dtype::code);
@@ -255,6 +265,7 @@ pub(super) fn pack_links(details: &Details) -> u64 {
 }
 
 impl RingRecord {
+    /// Unpacks how the call was made.
     pub(super) fn details(&self) -> Details {
         let what = self.call.0[0].load(Relaxed);
         let links = self.links.load(Relaxed);
@@ -270,7 +281,8 @@ impl RingRecord {
     }
 }
 
-/// Never 0, and its high bits are the well-mixed ones. The communicator's number stands for its size too.
+/// Hashes `call` for the table of tallies. The hash is never 0, and its high bits are the well-mixed ones. The
+/// communicator's size is left out, since its index implies that.
 #[inline(always)]
 pub(super) fn hash(call: &Call) -> u64 {
     const ODD: u64 = 0x9e37_79b9_7f4a_7c15;
@@ -287,6 +299,7 @@ impl CallRecord {
         self.0[2].store(size, Relaxed);
     }
 
+    /// Unpacks the call, or returns `None` if the record is blank or has an unknown op.
     pub fn get(&self) -> Option<Call> {
         let [what, who, size] = self.0.each_ref().map(|cell| cell.load(Relaxed));
         Some(Call {

@@ -13,14 +13,15 @@ use zerocopy::{FromBytes, FromZeros, IntoBytes};
 
 use super::layout::{self, CommRecord, Journal, MAX_COMMS, NoteRecord, RangeRecord, RingRecord, TallyRecord};
 
-/// Tries at a record that keeps changing, before it is left out.
+/// A record that keeps changing is read this many times, and is then left out.
 const ATTEMPTS: usize = 4;
 
 /// Fills a buffer from an offset in a journal's file.
 pub(super) trait ReadAt: FnMut(&mut [u8], usize) -> io::Result<()> {}
 impl<F: FnMut(&mut [u8], usize) -> io::Result<()>> ReadAt for F {}
 
-/// Fills the ring of `journal`, whose header has been read, with the latest calls of a file that holds `capacity`.
+/// Fills the ring of `journal`, whose header has been read, with the latest calls of a file whose ring holds `capacity`
+/// calls. If the rank `is_live`, calls that it overwrote meanwhile are left out.
 pub(super) fn read_ring(
     journal: &mut Journal,
     capacity: usize,
@@ -33,8 +34,8 @@ pub(super) fn read_ring(
     read_calls(&mut journal.ring, wanted.clone(), capacity, read_at)?;
     let mut overwritten = 0;
     if is_live {
-        // A call whose number the first reading has seen was whole before the second began. It still is, unless the
-        // ring has come round to it by the end.
+        // The ring is read twice. A call whose number the first reading saw was whole before the second began. It still
+        // is, unless the writer has come round the ring to it by the end.
         let numbers: Vec<_> = journal.ring.iter().map(|record| record.number.load(Relaxed)).collect();
         read_calls(&mut journal.ring, wanted.clone(), capacity, read_at)?;
         for (record, _) in
@@ -52,7 +53,8 @@ pub(super) fn read_ring(
     Ok(())
 }
 
-/// Reads the calls whose numbers are one more than those in `wanted`.
+/// Copies calls from the file's ring, which holds `capacity`, to `ring`. Calls are numbered from 1, so the calls that
+/// are read have numbers one greater than those in `wanted`.
 fn read_calls(
     ring: &mut [RingRecord],
     wanted: Range<u64>,
@@ -70,7 +72,8 @@ fn read_calls(
     Ok(())
 }
 
-/// Makes every record in the tables of `journal` whole or blank.
+/// Reads the tables of `journal` again if the file has changed, until each record is whole. A record that keeps
+/// changing is blanked.
 pub(super) fn drop_torn_records(journal: &mut Journal, mut read_at: impl ReadAt) -> io::Result<()> {
     let mut again = vec![0; offset_of!(Journal, arrivals)];
     read_at(&mut again, 0)?;
@@ -100,7 +103,7 @@ pub(super) fn drop_torn_records(journal: &mut Journal, mut read_at: impl ReadAt)
         journal.notes[index].zero();
     }
     read_at(journal.header.notes.as_mut_bytes(), offset_of!(layout::Header, notes))?;
-    // Last, because the other records refer to kernel names and texts by offset.
+    // Kernel names and texts are read last, because the other records refer to them by offset.
     read_at(journal.header.text_bytes.as_mut_bytes(), offset_of!(layout::Header, text_bytes))?;
     read_at(&mut journal.as_mut_bytes()[offset_of!(Journal, names)..layout::RING_AT], offset_of!(Journal, names))
 }

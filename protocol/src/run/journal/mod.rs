@@ -30,7 +30,7 @@ pub use snapshot::{
     STALE_SECONDS, Snapshot, Subject, Tally,
 };
 
-/// Nanoseconds since the Unix epoch: the journal's unit of time.
+/// Returns the nanoseconds since the Unix epoch, which are the journal's unit of time.
 pub fn now() -> u64 {
     let since_epoch = std::time::SystemTime::now().duration_since(std::time::UNIX_EPOCH);
     since_epoch.map_or(0, |time| time.as_nanos() as u64)

@@ -52,6 +52,7 @@ impl Journal {
         _ = self.header.notes.fetch_update(Relaxed, Relaxed, with_mark);
     }
 
+    /// Returns the notes that the ring still holds whole. Format 2 kept its first notes, with no stamps and no kinds.
     pub(super) fn read_notes(&self) -> KeptNotes {
         if self.header.version.load(Acquire) == 2 {
             let texts = self.notes.iter().map(|record| record.text.get()).filter(|text| !text.is_empty());

@@ -14,12 +14,13 @@ pub struct Pulse {
     pub restarts: u32,
     pub first_ns: u64,
     pub latest_ns: u64,
-    /// `None` unless the rank has made no call since this was found.
+    /// What the library found while the rank made no call. It is `None` if the rank has made a call since.
     pub pause: Option<Pause>,
 }
 
 impl Pulse {
-    /// Short enough to tell a rank that has crashed from those that its launcher then ends.
+    /// The time between two signs of life. It is short enough to tell a rank that crashed from the ranks that its
+    /// launcher then ended.
     pub const INTERVAL_NS: u64 = 25_000_000;
 }
 
@@ -27,19 +28,21 @@ impl Pulse {
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct Pause {
     pub length: Duration,
-    /// Whether a thread of its process is inside a call that launches NCCL's work.
+    /// Whether a thread of the rank's process is inside a call that launches NCCL's work.
     pub is_inside_nccl: bool,
     pub streams: Streams,
-    /// Whether its process has launched a kernel in the last second or so.
+    /// Whether the rank's process has launched a kernel in the last second or so.
     pub launches_kernels: bool,
-    /// How often such a launch has been found, in any pause. It wraps, and is for readers that look more seldom than that.
+    /// How often a kernel launch has been noticed during any pause. The count wraps. It is for readers that look too
+    /// seldom to catch `launches_kernels`.
     pub launches_found: u16,
-    /// Whether NCCL or its streams were still busy [`Pause::LONG`] into it. An abort makes them idle again.
+    /// Whether NCCL or the rank's streams were still busy after [`Pause::LONG`]. This stays set when an abort makes
+    /// them idle again.
     pub was_held_long: bool,
 }
 
 impl Pause {
-    /// A host that is only ahead of its GPU waits too, but not for this long.
+    /// A pause of this length suggests a hang. A host that is only ahead of its GPU waits too, but not for this long.
     pub const LONG: Duration = Duration::from_secs(3);
 }
 
@@ -52,12 +55,12 @@ pub enum Streams {
     Busy,
 }
 
-/// A communicator that a rank is inside the call to make.
+/// A communicator that a rank is making: the rank has entered NCCL's call, which has not returned.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Joining {
-    /// The new communicator's, or for a split its parent's. Format 1 has 0 here and in `nranks`.
+    /// The id of the new communicator, or for a split the id of its parent. Format 1 has 0 here and in `nranks`.
     pub id: u64,
-    /// The ranks that must make the call.
+    /// How many ranks must make the call.
     pub nranks: u32,
     pub is_split: bool,
 }
@@ -72,6 +75,7 @@ const MOST_MILLISECONDS: u64 = (1 << 40) - 1;
 const LAUNCHES_FOUND_SHIFT: u32 = 48;
 
 impl Journal {
+    /// Writes the first sign of life, with the id of the machine whose uptime `now_ns` is.
     pub fn begin_pulse(&self, machine: u64, restarts: u32, now_ns: u64) {
         let pulse = &self.header.pulse;
         pulse.restarts.store(restarts.into(), Relaxed);
@@ -91,7 +95,7 @@ impl Journal {
         counts.into_iter().fold(0, |sum, count| sum.wrapping_add(count.load(Relaxed)))
     }
 
-    /// `pause` holds for as long as the journal has this `activity`.
+    /// Records `pause`. Readers believe it for as long as [`Journal::activity`] is still `activity`.
     pub fn set_pause(&self, activity: u64, pause: Pause) {
         let flags =
             [(INSIDE, pause.is_inside_nccl), (LAUNCHES, pause.launches_kernels), (HELD_LONG, pause.was_held_long)];
@@ -104,6 +108,7 @@ impl Journal {
         self.header.pulse.pause_at.store(activity, Release);
     }
 
+    /// Records that the rank has entered a call that makes a communicator, or with `None` that the call has returned.
     pub fn set_joining(&self, joining: Option<Joining>) {
         let pulse = &self.header.pulse;
         let Joining { id, nranks, is_split } = joining.unwrap_or_default();
@@ -113,7 +118,7 @@ impl Journal {
         self.header.joining.store(word, Release);
     }
 
-    /// Counts one of NCCL's kernels that no visible call has launched.
+    /// Counts an NCCL kernel that was launched outside any NCCL call that the library saw.
     pub fn count_nccl_launch(&self) {
         self.header.pulse.nccl_launches.fetch_add(1, Relaxed);
     }
@@ -124,6 +129,7 @@ impl Journal {
         (word & 1 != 0).then_some(Joining { id, nranks: (word >> 32) as u32, is_split: word & 2 != 0 })
     }
 
+    /// Unpacks the signs of life, with the recorded pause if the rank has done nothing since.
     pub(super) fn read_pulse(&self) -> Pulse {
         let pulse = &self.header.pulse;
         let clock = pulse.machine.load(Acquire);

@@ -16,6 +16,7 @@ fn get(cell: &AtomicU64) -> u64 {
     cell.load(Acquire)
 }
 
+/// Unpacks one call of the ring, or returns `None` if the record is blank or is being written.
 fn read_call(record: &RingRecord) -> Option<Recent> {
     let number = Some(get(&record.number)).filter(|number| *number != 0)?;
     let choice = TextId::new((get(&record.links) >> layout::CHOICE_SHIFT) as u16);
@@ -28,7 +29,8 @@ fn read_call(record: &RingRecord) -> Option<Recent> {
     })
 }
 
-/// `recent` are the journal's latest calls.
+/// Unpacks a communicator. Its latest call is taken from `recent`, the journal's latest calls, if it is among them,
+/// since only the ring has a call's details.
 fn read_comm(record: &CommRecord, recent: &[Recent]) -> Option<Communicator> {
     let index = get(&record.number).checked_sub(1)? as u32;
     let latest = match (get(&record.latest_number), record.latest.get()) {
@@ -52,6 +54,7 @@ fn read_comm(record: &CommRecord, recent: &[Recent]) -> Option<Communicator> {
     })
 }
 
+/// Returns the tallies in `table`, with the calls that moved the most bytes first.
 fn read_tallies(table: &[TallyRecord]) -> Vec<Tally> {
     let used = table.iter().filter(|record| get(&record.calls) != 0);
     let mut tallies: Vec<_> =
@@ -65,7 +68,7 @@ impl Journal {
         self.snapshot_after(0)
     }
 
-    /// With only those of its latest calls whose numbers are greater than `seen`.
+    /// Like [`Journal::snapshot`], but with only those of the latest calls whose numbers are greater than `seen`.
     pub fn snapshot_after(&self, seen: u64) -> Snapshot {
         let header = &self.header;
         let select = header.select.get();
@@ -136,12 +139,12 @@ impl Journal {
         }
     }
 
-    /// See [`Origin::started`].
+    /// Returns when the journal was started, which tells it from the other journals of its process.
     pub fn started(&self) -> u64 {
         get(&self.header.started)
     }
 
-    /// See [`Snapshot::request`].
+    /// Returns the latest policy that asked anything of the rank. Format 2 recorded only that policy's serial number.
     pub fn request(&self) -> Request {
         let header = &self.header;
         if get(&header.version) == 2 {
@@ -151,7 +154,7 @@ impl Journal {
         Request { serial: get(&header.request.serial), ordinal: get(&header.request.ordinal), kind }
     }
 
-    /// Each site and choice, as JSON.
+    /// Returns each call site and each choice of algorithm, as JSON with its id.
     pub(super) fn texts(&self) -> impl Iterator<Item = (TextId, String)> {
         let used = &self.texts[..self.texts.len().min(get(&self.header.text_bytes) as usize)];
         let starts = (1..used.len()).filter(|at| used[at - 1].load(Acquire) == 0 && used[*at].load(Acquire) != 0);
@@ -166,6 +169,7 @@ impl Journal {
         serde_json::from_str(&layout::text_at(self.texts.get(get(id) as usize..)?)).ok()
     }
 
+    /// Returns the ring's calls with numbers greater than `seen`, oldest first.
     fn read_ring(&self, seen: u64) -> Vec<Recent> {
         let new = self.ring.iter().filter(|record| get(&record.number) > seen);
         let mut recent: Vec<_> = new.filter_map(read_call).collect();
@@ -173,6 +177,7 @@ impl Journal {
         recent
     }
 
+    /// Unpacks a range, or returns `None` if the record is blank, is being written or is damaged.
     fn read_range(&self, record: &RangeRecord) -> Option<Range> {
         let state =
             [RangeState::Open, RangeState::Closed].into_iter().find(|state| *state as u64 == get(&record.state))?;

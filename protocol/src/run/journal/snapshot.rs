@@ -11,7 +11,7 @@ use crate::run::note::Note;
 use crate::run::process::ProcessId;
 use crate::run::request::Request;
 
-/// A copy that is older than this says nothing of its rank's present state.
+/// A copy of a journal that is older than this says nothing of its rank's present state.
 pub const STALE_SECONDS: u64 = 90;
 
 /// Everything that one journal held at one moment.
@@ -25,13 +25,14 @@ pub struct Snapshot {
     pub liveness: Liveness,
     /// Whether the policy's rank list includes this rank.
     pub chosen: bool,
-    /// Whether it will take no more passes of counters for its policy.
+    /// Whether the rank will take no more passes of counters for its policy.
     pub has_collected: bool,
     pub joining: Option<Joining>,
     /// The [`Machine::id`](crate::run::process::Machine::id) of the process's machine, if the journal has recorded it.
     pub machine: Option<u64>,
     pub pulse: Pulse,
-    /// NCCL's kernels that were seen outside its calls, as those of a static NCCL are.
+    /// How many of NCCL's kernels were launched outside any NCCL call that the library saw, as all those of a static
+    /// NCCL are.
     pub nccl_launches: u64,
     pub selectors: Vec<Progress>,
     /// The latest policy that asked anything of the rank. Clearing the policy leaves this as it is.
@@ -40,29 +41,32 @@ pub struct Snapshot {
     pub selection_serial: u64,
     /// Whether the selectors are waiting for the start that the ranks have agreed on.
     pub waiting: bool,
-    /// In their order of creation. Those that have ended may have given way to later ones.
+    /// The rank's communicators, in their order of creation. The records of ended ones may have been reused for later
+    /// ones.
     pub comms: Vec<Communicator>,
     pub comms_made: u64,
-    /// Distinct calls, those that moved most bytes first. Last come those whose sizes found no room, without a size.
+    /// A count for each distinct call, with the calls that moved the most bytes first. Calls whose sizes found no room
+    /// come last, without a size.
     pub tallies: Vec<Tally>,
     /// The latest calls, oldest first. Empty unless the journal is a file.
     pub recent: Vec<Recent>,
-    /// The number of the latest call.
+    /// How many calls the rank has logged, which is also the number of its latest call.
     pub logged_calls: u64,
     pub sites: BTreeMap<TextId, Site>,
     pub choices: BTreeMap<TextId, Choice>,
-    /// Sites and choices that found no room.
+    /// How many call sites and choices of algorithm found no room in the journal.
     pub lost_texts: u64,
     pub ranges: Vec<Range>,
-    /// All ranges, with those past the journal's capacity.
+    /// How many ranges the rank has made, including those that the journal had no room to describe.
     pub ranges_made: u64,
-    /// Calls that found no room among the tallies.
+    /// How many calls found no room among the tallies.
     pub untallied: u64,
-    /// Launches that were chosen to be timed, and could not be.
+    /// How many launches were chosen to be timed, and could not be.
     pub untimed: u64,
-    /// Calls that were recorded into a CUDA graph rather than run.
+    /// How many calls were captured into a CUDA graph rather than run.
     pub captured: u64,
-    /// Names of kernels: those in ranges, and under a `kernel=` selector the first ones launched.
+    /// The names of the kernels in ranges. Under a `kernel=` selector, the first kernels that were launched are here
+    /// too.
     pub kernel_names: Vec<String>,
     /// The library's latest warnings, oldest first.
     pub notes: Vec<Note>,
@@ -82,19 +86,21 @@ impl Snapshot {
         ProcessId { host: self.origin.host.clone(), machine: self.machine, pid: self.origin.pid, existed_at_ns }
     }
 
-    /// The communicator that calls know by `index`.
+    /// Returns the communicator that has this `index` in the rank's order of creation, by which calls name it.
     pub fn comm(&self, index: u32) -> Option<&Communicator> {
         self.comms.binary_search_by_key(&index, |comm| comm.index).ok().map(|at| &self.comms[at])
     }
 
-    /// The exchange that the calls of one NCCL `group` make on the communicator `comm`, if they make one.
+    /// Returns the all-to-all that the sends and receives of one NCCL `group` make on the communicator `comm`, if they
+    /// make one.
     pub fn exchange_in(&self, group: &[Recent], comm: u32) -> Option<Exchange> {
         let own = group.iter().filter(|recent| recent.call.comm == comm && recent.call.op.is_point_to_point());
         let transfers = Vec::from_iter(own.map(|recent| (recent.call, recent.sequence)));
         Exchange::of(&transfers, self.comm(comm).map(|comm| comm.rank))
     }
 
-    /// How far it can be behind a rank that is alive, which is zero unless it is a copy.
+    /// Returns how far the snapshot can be behind a rank that is alive. That is zero unless the journal is a periodic
+    /// copy.
     pub fn longest_lag(&self) -> Duration {
         let largest = || self.comms.iter().map(|comm| comm.nranks).max();
         match self.liveness {
@@ -110,13 +116,13 @@ impl Snapshot {
         self.kernel_names.iter().map(|name| name.len() + 1).sum::<usize>() >= super::layout::SUGGESTED_NAME_BYTES
     }
 
-    /// Whether it is a copy too old to say anything of its rank at the time `now`.
+    /// Whether the journal is a periodic copy that is too old, at the time `now`, to say anything of its rank.
     pub fn is_stale(&self, now: u64) -> bool {
         matches!(self.liveness, Liveness::Copied(time) if now.saturating_sub(time) / 1_000_000_000 > STALE_SECONDS)
     }
 }
 
-/// What the driver says of a GPU. Format 1 has none of it.
+/// The capacities that the driver reports for a GPU. Format 1 has none of them.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct GpuLimits {
     pub sms: Option<u64>,
@@ -141,24 +147,24 @@ pub struct Identity {
     pub rank: u32,
     pub local_rank: u32,
     pub world_size: Option<u32>,
-    /// A variable's name, `communicator` or `default`.
+    /// Where the number came from: the name of a launcher's variable, `communicator` or `default`.
     pub source: String,
 }
 
 /// How far a snapshot can be taken for the rank's present state.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub enum Liveness {
-    /// The process left through `exit`, and this is its last word.
+    /// The process left through `exit`, and the journal is final.
     Exited,
-    /// Read from the memory that the hooks write: complete, even if the process was killed.
+    /// The journal is the file that the hooks write. It is complete, even if the process was killed.
     #[default]
     Current,
-    /// A copy taken at this time. What happened later is unknown.
+    /// The journal is a copy that was taken at this time. What happened later is unknown.
     Copied(u64),
 }
 
 impl Liveness {
-    /// From a journal's header, in which `copied` is 0 unless it is a copy.
+    /// Works the liveness out from a journal's header. `copied` is when the copy was taken, or 0 for the original.
     pub(super) fn of(has_exited: bool, copied: u64) -> Liveness {
         match (has_exited, copied) {
             (true, _) => Liveness::Exited,
@@ -171,27 +177,28 @@ impl Liveness {
 /// How one selector has fared.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Progress {
-    /// The canonical form.
+    /// The selector, in its canonical form.
     pub selector: String,
     pub matches: u64,
-    /// Or, where calls are timed, those that it has chosen.
+    /// How many ranges the selector has made. Under `--time`, how many calls it has chosen to time.
     pub ranges: u64,
 }
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Communicator {
-    /// Its place in the rank's order of creation.
+    /// The communicator's place in the rank's order of creation, from 0.
     pub index: u32,
-    /// The name that the job gave NCCL for it.
+    /// The name that the job gave the communicator in its `ncclConfig_t`.
     pub name: Option<String>,
-    /// Equal on all members within one launch, and different in every launch.
+    /// An id that is equal on all members within one launch of the job, and differs between launches.
     pub id: u64,
-    /// 0 for a communicator from a split that was never used.
+    /// The communicator's size. It is 0 for a communicator from a split that was never used.
     pub nranks: u32,
     pub rank: u32,
     pub ended: bool,
-    /// Collective calls made on it, and its latest call of any kind. Only a file has them.
+    /// How many collectives the rank has called on the communicator. Only a journal that is a file has this.
     pub collectives: u64,
+    /// The rank's latest call of any kind on the communicator. Only a journal that is a file has this.
     pub latest: Option<Recent>,
 }
 
@@ -206,7 +213,8 @@ pub struct Recent {
     /// The call's number on this rank, from 1.
     pub number: u64,
     pub call: Call,
-    /// Its number on its communicator, from 0; per peer and direction for a send or receive.
+    /// The call's number on its communicator, from 0. Sends and receives are numbered apart, for each peer and
+    /// direction.
     pub sequence: u64,
     pub details: Details,
     pub choice: Option<TextId>,
@@ -222,32 +230,32 @@ impl Recent {
 #[derive(Clone, Copy, Debug, PartialEq, serde::Serialize, serde::Deserialize)]
 pub enum RangeState {
     Open = 1,
-    /// All its work was enqueued. This is recorded before the profiler stops, as ncu may end the
-    /// process there.
+    /// All the range's work was enqueued. This is recorded before the profiler stops, since ncu may end the process
+    /// there.
     Closed = 2,
 }
 
-/// What else is known of a range.
+/// A set of facts about a range, one bit for each.
 #[derive(Clone, Copy, Debug, Default, PartialEq, serde::Serialize, serde::Deserialize)]
 pub struct Flags(pub(super) u64);
 
 impl Flags {
     pub const NONE: Flags = Flags(0);
-    /// It brackets the outermost `ncclGroupEnd`, and so the whole group.
+    /// The range brackets the outermost `ncclGroupEnd`, and so the whole group.
     pub const GROUPED: Flags = Flags(1);
-    /// It ended before its span did.
+    /// The range ended before the last match that it was to hold.
     pub const CUT_SHORT: Flags = Flags(2);
-    /// It could not end when it should have, and may hold later work.
+    /// The range could not end when it should have, and may hold later work.
     pub const EXTENDED: Flags = Flags(4);
-    /// NCCL returned an error inside it.
+    /// NCCL or the driver returned an error inside the range.
     pub const FAILED: Flags = Flags(8);
-    /// It brackets the replay of a CUDA graph, and so the whole graph.
+    /// The range brackets the replay of a CUDA graph, and so the whole graph.
     pub const GRAPH: Flags = Flags(16);
-    /// It is one pass of a [reading](crate::run::reading).
+    /// The range is one pass of a [reading](crate::run::reading) of counters.
     pub const PASS: Flags = Flags(32);
-    /// Its call is the rank's first of that op, size, type and communicator.
+    /// The range's call is the rank's first of that op, size, type and communicator, and so may include NCCL's set-up.
     pub const FIRST_USE: Flags = Flags(64);
-    /// It also holds NCCL kernels of another rank of its process, which has the same CUDA context.
+    /// The range also holds NCCL kernels of another rank of the process, which has the same CUDA context.
     pub const SIBLINGS: Flags = Flags(128);
 
     pub fn with(self, flag: Flags) -> Flags {
@@ -265,7 +273,7 @@ impl Flags {
 
 #[derive(Clone, Debug, PartialEq, serde::Serialize, serde::Deserialize)]
 pub struct RangeKernel {
-    /// As the driver gives it, which is mangled.
+    /// The kernel's mangled name, as the driver gives it.
     pub name: String,
     pub launches: u64,
 }
@@ -284,24 +292,26 @@ pub enum Subject {
 pub struct Range {
     pub state: RangeState,
     pub flags: Flags,
-    /// With [`Flags::SIBLINGS`], the host's time from its first launch to its last; 0 if they were held, to start together.
+    /// With [`Flags::SIBLINGS`], the host's time from the range's first launch to its last. It is 0 if the kernels were
+    /// held back to start together.
     #[serde(default)]
     pub skew_ns: u32,
     pub subject: Subject,
-    /// For a call, its number on its communicator.
+    /// If a call opened the range, that call's sequence number on its communicator.
     pub sequence: u64,
     /// The selector's place in the policy.
     pub selector: usize,
-    /// The selector's matches before this one, which is the `skip=` that picks it.
+    /// How many matches the selector had before this one. That is the `skip=` which picks this match.
     pub occurrence: u64,
-    /// NCCL calls inside the range.
+    /// How many NCCL calls the range holds.
     pub calls: u64,
-    /// Kernel launches inside the range, with any that `kernels` had no room for.
+    /// How many kernels were launched in the range, including any that `kernels` had no room for.
     pub launches: u64,
     pub kernels: Vec<RangeKernel>,
-    /// Of the call that opened it.
+    /// The line of the job that made the call which opened the range.
     #[serde(default)]
     pub site: Option<Site>,
+    /// The algorithm and protocol that NCCL chose for that call.
     #[serde(default)]
     pub choice: Option<Choice>,
 }
@@ -331,13 +341,14 @@ impl Range {
         if let Subject::Call(call) = self.subject { Some(call) } else { None }
     }
 
-    /// A further NVTX label, for a line of Python. ncu puts quotes around it.
+    /// Returns a further NVTX label that names the line of Python which made the call. ncu puts quotes around labels,
+    /// so it has none.
     pub fn site_label(&self) -> Option<String> {
         let site = self.site.as_ref().filter(|site| site.line.is_some())?;
         Some(format!("at {site}").replace('"', "?"))
     }
 
-    /// The inner NVTX label. It avoids the characters that mean something in ncu's NVTX filters.
+    /// Returns the range's inner NVTX label. The label avoids the characters that mean something in ncu's NVTX filters.
     pub fn label(&self, rank: u32) -> String {
         let subject = match &self.subject {
             Subject::Call(call) => call.to_string(),

@@ -17,12 +17,13 @@ use crate::text::spelling;
 use crate::text::spelling::InputError;
 
 impl Journal {
-    /// How many of its latest calls a journal holds by default, and can be asked to.
+    /// A journal holds this many of its latest calls by default. The next two constants bound what the user can ask
+    /// for.
     pub const DEFAULT_CALLS: usize = 1 << 11;
     pub const FEWEST_CALLS: usize = 1 << 10;
     pub const MOST_CALLS: usize = 1 << 22;
 
-    /// Reads a number of calls for a journal to hold, and rounds it up to one that it can.
+    /// Parses the number of calls that a journal is to hold, and rounds it up to a power of two.
     pub fn parse_capacity(text: &str) -> Result<usize, InputError> {
         match spelling::whole(text).map_err(InputError)? {
             calls @ ..=Journal::MOST_CALLS => Ok(calls.max(Journal::FEWEST_CALLS).next_power_of_two()),
@@ -40,12 +41,12 @@ impl Journal {
         Journal::new_box_zeroed_with_elems(capacity).ok()
     }
 
-    /// The journal that lies in `bytes`, if they are aligned and have the length of one.
+    /// Returns the journal that lies in `bytes`, if they are aligned and have a journal's length.
     pub fn in_bytes(bytes: &mut [u8]) -> Option<&Journal> {
         Journal::mut_from_bytes(bytes).ok().map(|journal| &*journal)
     }
 
-    /// As they lie in a file.
+    /// Returns the journal's bytes, as they lie in a file.
     pub fn bytes(&mut self) -> &[u8] {
         self.as_mut_bytes()
     }
@@ -63,6 +64,7 @@ impl Journal {
         header.magic.store(layout::MAGIC, Release);
     }
 
+    /// Records which rank the journal belongs to, and whether the policy chooses that rank.
     pub fn set_identity(&self, identity: &Identity, chosen: bool) {
         let header = &self.header;
         header.rank.store(identity.rank.into(), Relaxed);
@@ -72,7 +74,7 @@ impl Journal {
         header.chosen.store(chosen.into(), Relaxed);
     }
 
-    /// Names the selectors in force, and starts their counts afresh.
+    /// Records the selectors in force, and starts their counts afresh.
     pub fn set_selection(&self, selection: &Selection) {
         self.header.select.set(&selection.to_string());
         self.header.has_collected.store(0, Relaxed);
@@ -88,7 +90,8 @@ impl Journal {
         record.kind.store(request.kind.map_or(0, |kind| kind as u64), Release);
     }
 
-    /// Names the selectors in force by `serial`, and says whether they are still `waiting` for their agreed start.
+    /// Records the `serial` that names the selectors in force, and whether they are still `waiting` for the start that
+    /// the ranks agreed on.
     pub fn set_selection_state(&self, serial: u64, waiting: bool) {
         self.header.selection_serial.store(serial, Relaxed);
         self.header.waiting.store(waiting.into(), Relaxed);
@@ -112,7 +115,7 @@ impl Journal {
         self.header.exited.store(1, Release);
     }
 
-    /// Marks this as a copy taken at `time`.
+    /// Marks this journal as a copy that was taken at `time`.
     pub fn set_copied(&self, time: u64) {
         self.header.copied.store(time, Relaxed);
     }
@@ -138,8 +141,8 @@ impl Journal {
         self.header.captured.fetch_add(1, Relaxed);
     }
 
-    /// Records a range as open, and returns its number for the calls below. Passes of counters
-    /// follow each other in one record: a long job has many, and its readings describe them.
+    /// Records a range as open, and returns the index by which other methods name it. Passes of counters reuse one
+    /// record, since a long job has many, and their readings describe them.
     pub fn open_range(&self, range: &Range) -> usize {
         let is_pass = |record: &RangeRecord| Flags(record.flags.load(Relaxed)).has(Flags::PASS);
         let last = (self.header.ranges.load(Relaxed) as usize).checked_sub(1);
@@ -181,7 +184,8 @@ impl Journal {
         self.with_range(index, |record| _ = record.flags.fetch_or(flag.0, Relaxed));
     }
 
-    /// Callers take turns, with each other and with `flag_range`.
+    /// Records the time from a range's first launch to its last. Only one thread at a time may call this or
+    /// `flag_range`.
     pub fn set_range_skew(&self, index: usize, skew_ns: u32) {
         self.with_range(index, |record| {
             let flags = record.flags.load(Relaxed) & u64::from(u32::MAX);
@@ -197,7 +201,7 @@ impl Journal {
         self.with_range(index, |record| _ = record.calls.fetch_add(calls, Relaxed));
     }
 
-    /// Records a launch inside a range.
+    /// Counts a launch of the kernel `name` into the range at `index`.
     pub fn add_range_kernel(&self, index: usize, name: &str) {
         self.with_range(index, |record| {
             record.launches.fetch_add(1, Relaxed);
@@ -210,21 +214,24 @@ impl Journal {
         });
     }
 
-    /// Keeps a kernel's name to suggest, as long as that leaves most of the room to ranges.
+    /// Keeps a kernel's name, to suggest if a selector matches nothing. Half of the room for names is left to kernels
+    /// in ranges.
     pub fn see_kernel(&self, name: &str) {
         if (self.header.name_bytes.load(Relaxed) as usize) < layout::SUGGESTED_NAME_BYTES {
             self.intern(name);
         }
     }
 
-    /// Returns the range's launches, if the journal had room for it.
+    /// Records the range at `index` as closed. Returns how many kernels were launched in it, if the journal had room
+    /// for the range.
     pub fn close_range(&self, index: usize) -> Option<u64> {
         let record = self.ranges.get(index)?;
         record.state.store(RangeState::Closed as u64, Release);
         Some(record.launches.load(Relaxed))
     }
 
-    /// Keeps a site or a choice, unless it is there already. This searches all texts, so callers remember the answer.
+    /// Keeps a call site or a choice of algorithm unless it is there already, and returns its id. This searches all
+    /// texts, so callers should remember the id.
     pub fn add_text(&self, value: &impl Serialize) -> Option<TextId> {
         let text = serde_json::to_string(value).ok()?;
         if let Some((known, _)) = self.texts().find(|(_, known)| *known == text) {
@@ -247,7 +254,7 @@ impl Journal {
         }
     }
 
-    /// The offset of `name` among the kernel names, where it is added if it is new and fits.
+    /// Returns the offset of `name` among the kernel names. A new name is added if it fits.
     fn intern(&self, name: &str) -> Option<u64> {
         let used = (self.header.name_bytes.load(Relaxed) as usize).min(layout::NAME_BYTES);
         let mut offset = 0;
