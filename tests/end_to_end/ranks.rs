@@ -3,7 +3,9 @@
 use std::fs;
 use std::process::Command;
 
+use rangeshim_protocol::files;
 use rangeshim_protocol::journal::{Flags, RangeState, Snapshot};
+use rangeshim_protocol::reading::{self, Reading};
 
 use crate::requests::{await_last_window, windows};
 use crate::support::{CUDA, NCCL, Sandbox, eventually};
@@ -74,6 +76,21 @@ fn a_rank_that_loses_its_number_ends_its_range_and_leaves_the_claim_to_the_rank_
     let (warm_up, wanted) = (&journals[2].ranges[0], &journals[0].ranges[0]);
     assert!(warm_up.state == RangeState::Closed && warm_up.flags.has(Flags::CUT_SHORT), "{warm_up:?}");
     assert_eq!(wanted.call().unwrap().nranks, 4);
+}
+
+#[test]
+fn a_rank_that_loses_its_number_withdraws_the_reading_that_it_has_begun() {
+    let sandbox = crate::counters::with_cupti();
+    fs::write(sandbox.path("warm"), "").unwrap();
+    // The reading needs six passes, and the warm-up has four calls.
+    let running = sandbox.start(&mut server(&sandbox, "select=count=1 ranks=0 metrics=pcie,dram cupti=lib64"));
+    running.wait_for("rank 2 made a range as rank 0");
+    let readings = || {
+        let saved = files::with_extension(&sandbox.path("run").join(reading::FOLDER), "json").unwrap();
+        let readings = saved.iter().filter_map(|file| Reading::read(file).ok());
+        Vec::from_iter(readings.map(|reading| (reading.range.call().unwrap().nranks, reading.state)))
+    };
+    eventually(|| readings() == [(4, reading::State::Complete)], || format!("one reading, and not {:?}", readings()));
 }
 
 #[test]
