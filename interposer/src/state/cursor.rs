@@ -1,5 +1,11 @@
-//! Which matches get a range. It depends on nothing but the order of calls, so that every replay
-//! pass, and every member of a communicator, picks the same collective.
+//! Decides which of a selector's matches get a range. That depends on nothing but the order of calls, so that every replay
+//! of the job, and every member of a communicator, picks the same collective. With `skip=1,count=2,every=4,span=2`:
+//!
+//! ```text
+//! match    0   1   2   3   4   5   6   7
+//! range        [-----]         [-----]
+//! due      1   2   5   5   5   6   never       after that match has been counted
+//! ```
 
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicU64};

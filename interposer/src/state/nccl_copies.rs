@@ -1,5 +1,5 @@
-//! Whether all communicators come from one copy of NCCL. They nearly always do, and then a linked
-//! call need not be asked which copy it is for.
+//! Tells whether all communicators come from one loaded copy of libnccl. They nearly always do, and our exports can then
+//! forward to that copy without looking at the communicator of each call.
 
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;

@@ -450,7 +450,9 @@ impl Rank {
             for reason in silence::explain(&snapshot) {
                 self.note(NoteKind::SelectorFellShort, reason);
             }
-        } else if let (Ranks::Global(runs), 0) = (&policy.ranks, snapshot.identity.rank) {
+        } else if snapshot.identity.rank == 0
+            && let Ranks::Global(runs) = &policy.ranks
+        {
             let largest = snapshot.comms.iter().map(|comm| comm.nranks).max();
             let world_size = snapshot.identity.world_size.or(largest).unwrap_or(1);
             if runs.iter().all(|run| *run.start() >= world_size) {

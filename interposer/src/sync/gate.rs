@@ -1,8 +1,13 @@
 //! Finds a moment at which the profiler can start or stop without a deadlock (rule 8).
 //!
-//! Both wait for the whole GPU, in every context. That never ends if an NCCL kernel there needs the
-//! waiting thread to go on. So we wait first, by polling and for a bounded time, until every stream
-//! that NCCL has used is idle; and a gate keeps other threads from launching more until we are done.
+//! Starting and stopping both wait for the whole GPU, in every context. That never ends if an NCCL kernel there needs the
+//! waiting thread to go on. So we wait first, by polling and for a bounded time, until every stream that NCCL has used is
+//! idle. A gate keeps other threads from launching more until we are done:
+//!
+//! ```text
+//! our thread     closes the gate, finds a stream busy, opens it   closes it, finds all idle, starts the profiler, opens it
+//! other thread                                   launches, leaves           waits at the gate .................. launches
+//! ```
 
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicUsize};

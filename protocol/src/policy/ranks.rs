@@ -62,7 +62,8 @@ fn parse_list(list: &str) -> Result<Vec<RangeInclusive<u32>>, String> {
     for item in list.split(',').map(spelling::trim).filter(|item| !item.is_empty()) {
         let ends = item.split_once("..").or_else(|| item.split_once('-'));
         let (first, last) = ends.filter(|(first, last)| !first.is_empty() && !last.is_empty()).unwrap_or((item, item));
-        let (first, last): (u32, u32) = (spelling::whole(first)?, spelling::whole(last)?);
+        let first: u32 = spelling::whole(first)?;
+        let last: u32 = spelling::whole(last)?;
         if first > last {
             return Err(format!("`{item}` runs backwards"));
         }

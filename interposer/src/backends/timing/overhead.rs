@@ -1,8 +1,8 @@
 //! Finds the part of the time between two events in which no kernel ran.
 //!
-//! The events themselves take some of it. And a GPU that is idle passes the first event at once, and then waits while
-//! the host launches the kernel. Asking whether it was idle is dear, so only some samples do. For those in between,
-//! it shows in how long after its recording the GPU passed the event.
+//! The events themselves take some time. And a GPU that is idle passes the first event at once, and then waits while the
+//! host launches the kernel. Asking the driver whether the GPU was idle is slow, so only some samples ask. For the others,
+//! idleness is inferred from how soon the GPU passed the start event after the host had recorded it.
 //!
 //! ```text
 //! host   records start   launches, for 4 µs   records end

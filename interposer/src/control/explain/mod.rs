@@ -57,7 +57,9 @@ pub fn look(process: &'static Process, is_from_start: bool) -> Option<Duration> 
         old.look();
         explainer.take_if(|old| old.part.is_none());
     }
-    if let (None, Mode::Explain { steps, cupti }) = (&*explainer, &policy.mode) {
+    if explainer.is_none()
+        && let Mode::Explain { steps, cupti } = &policy.mode
+    {
         *explainer = Explainer::new(process, *steps, tracing::prepare(process, cupti.as_deref()), is_from_start);
     }
     explainer.as_mut().and_then(Explainer::look).or(is_attached.then_some(LOOK_EVERY))

@@ -1,7 +1,7 @@
 //! What the hooks record. Each record's marker word is stored last, so that a process which is
 //! killed half-way leaves no half record behind.
 //!
-//! Any thread may write at any time, except that those who pass a kernel's name must take turns.
+//! Any thread may write at any time, except that only one thread at a time may pass a kernel's name.
 
 use std::sync::atomic::Ordering::{Relaxed, Release};
 
