@@ -164,7 +164,7 @@ fn check_for_lost_readings(records: &RunRecords, problems: &mut Problems) {
     let with_readings: BTreeSet<_> = records.readings.iter().map(|it| it.rank).collect();
     for rank in records.job.ranks().iter().filter(|rank| !with_readings.contains(&rank.id)) {
         let has_passes = rank.journal.ranges.iter().any(|range| range.flags.has(Flags::PASS));
-        let has_said_why = rank.journal.notes.iter().any(|note| note.kind == NoteKind::CountersUnsaved);
+        let has_said_why = rank.journal.notes_of_request().iter().any(|note| note.kind == NoteKind::CountersUnsaved);
         if has_passes && !has_said_why {
             problems.fail(ProblemKind::PassesWithoutResult(rank.id));
         }

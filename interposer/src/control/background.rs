@@ -10,22 +10,24 @@ use rangeshim_protocol::pace;
 use crate::base::log::{self, warn_once};
 use crate::base::{clock, guard, profilers, signals};
 use crate::control::pauses::{self, Pauses};
-use crate::control::policy_watch::Watcher;
+use crate::control::policy_watch::PolicyWatcher;
 use crate::control::{explain, policy};
 use crate::state::process::Process;
 
 const TICK: Duration = Duration::from_millis(500);
 
+/// Starts the background thread, if the process needs one and has none yet.
 pub fn start(process: &'static Process) {
     let needed = process.settings.policy_file.is_some()
         || process.ranks().any(|rank| rank.store.shared || rank.plan().needs.ticks);
     if !needed || process.rank(0).is_none() || process.is_background_thread_claimed.swap(true, Relaxed) {
         return;
     }
-    // Reading a variable on another thread could meet the job's `setenv`, so these read theirs now.
+    // Reading a variable on another thread could race with the job's `setenv`, so the log and these checks read theirs
+    // now.
     log::debug(format_args!("starting the background thread"));
     _ = (profilers::under_ncu(), profilers::under_nsys(), profilers::nsys_captures_by_nvtx());
-    // With signals blocked, so that the job's handlers never run on our thread.
+    // The thread starts with signals blocked, so that the job's handlers never run on it.
     let thread = std::thread::Builder::new().name("rangeshim".into());
     match signals::blocked(|| thread.spawn(move || guard::contain(|| run(process)))) {
         Ok(handle) => _ = process.background_thread.set(Box::new(handle.thread().clone())),
@@ -35,33 +37,38 @@ pub fn start(process: &'static Process) {
     }
 }
 
+/// The background thread's loop. Many times a second it serves `explain` and looks for ranks that are waiting. Twice a
+/// second it lets the back ends work, looks at the policy file, and copies journals if that is due.
 fn run(process: &'static Process) {
-    let (mut watcher, mut copied) = (process.settings.policy_file.as_ref().map(Watcher::new), Instant::now());
-    let (mut looked, mut pauses, mut has_pulse) = (copied, Pauses::new(), false);
+    let mut watcher = process.settings.policy_file.as_ref().map(PolicyWatcher::new);
+    let mut copied = Instant::now();
+    let mut looked = copied;
+    let mut pauses = Pauses::new();
+    let mut has_pulse = false;
     let first_request = process.request();
     while !guard::faulted() {
         let next_tick = Instant::now() + TICK;
         while let Some(left) = next_tick.checked_duration_since(Instant::now()) {
-            let is_read = process.ranks().any(|rank| rank.store.shared);
-            if is_read && !has_pulse {
-                has_pulse = std::thread::Builder::new().name("rangeshim-pulse".into()).spawn(|| beat(process)).is_ok();
+            let has_journal_file = process.ranks().any(|rank| rank.store.shared);
+            if has_journal_file && !has_pulse {
+                has_pulse =
+                    std::thread::Builder::new().name("rangeshim-pulse".into()).spawn(|| keep_pulse(process)).is_ok();
             }
-            let explains = explain::look(process, process.request() == first_request);
-            std::thread::park_timeout(
-                explains.or(is_read.then_some(pauses::LOOK_EVERY)).map_or(left, |it| it.min(left)),
-            );
+            let next_look_for_explain = explain::look(process, process.request() == first_request);
+            let next_look = next_look_for_explain.or(has_journal_file.then_some(pauses::LOOK_EVERY));
+            std::thread::park_timeout(next_look.map_or(left, |wait| wait.min(left)));
             pauses.look_if_due(process);
             if process.is_tick_wanted.swap(false, Relaxed) || Instant::now() >= next_tick {
                 process.tick_backends();
             }
         }
-        if looked.elapsed() >= look_interval(process) {
+        if looked.elapsed() >= pace::poll_interval(process.world_size()) {
             looked = Instant::now();
             if let Some(watcher) = &mut watcher {
                 watcher.look(process);
             }
         }
-        // What an earlier policy had left open may have ended by now.
+        // A range or a session that an earlier policy left open may have ended by now, so that hooks can do less.
         policy::refresh_switches(process);
         process.ranks().for_each(|rank| rank.store.publish_if_filling());
         if copied.elapsed() >= pace::copy_interval(process.world_size()) {
@@ -71,14 +78,10 @@ fn run(process: &'static Process) {
     }
 }
 
-/// The least time between two looks at a file that all ranks watch.
-pub fn look_interval(process: &Process) -> Duration {
-    pace::poll_interval(process.world_size())
-}
-
-/// Leaves signs of life in the journals. It has a thread of its own because the driver or a file server can hold the
-/// other up, and a rank would then seem to have died early. All processes of a machine beat at the same moments.
-fn beat(process: &Process) {
+/// Writes the time in each journal 40 times a second, as a sign of life. This has a thread of its own because the
+/// driver or a file server can block the background thread, and the rank would then seem to have died. All processes of
+/// a machine write at the same moments.
+fn keep_pulse(process: &Process) {
     loop {
         std::thread::sleep(Duration::from_nanos(Pulse::INTERVAL_NS - clock::uptime() % Pulse::INTERVAL_NS));
         process.ranks().for_each(|rank| rank.journal().beat(clock::uptime()));

@@ -14,13 +14,15 @@ use crate::loader::scope;
 
 pub const VARIABLE: &str = "NCCL_PROFILER_PLUGIN";
 
-/// A plugin for NCCL's settings could name any profiler, so it counts as one.
+/// The variables that can name a profiler plugin. A plugin for NCCL's settings could set the first, so it counts as one
+/// too.
 const VARIABLES: [&str; 2] = [VARIABLE, "NCCL_ENV_PLUGIN"];
 const DEFAULT_NAMES: [&str; 2] = ["libnccl-profiler.so", "libnccl-env.so"];
 
-/// The variable or the file by which the NCCL at `nccl_address` may find one.
+/// Returns the variable or the file through which the NCCL at `nccl_address` may find another profiler plugin, if there
+/// is one.
 pub fn find(nccl_address: usize) -> Option<String> {
-    // Some versions of NCCL go by `HOME`, and others by the account.
+    // Some versions of NCCL look for `.nccl.conf` in `HOME`, and others in the account's home directory.
     let homes = [vars::path("HOME"), home_of_account()].into_iter().flatten().map(|home| home.join(".nccl.conf"));
     let files = vars::path("NCCL_CONF_FILE").into_iter().chain(homes).chain(["/etc/nccl.conf".into()]);
     let files: Vec<_> = files.filter_map(|file| fs::read(file).ok()).collect();
@@ -33,7 +35,7 @@ pub fn find(nccl_address: usize) -> Option<String> {
     if let Some(name) = VARIABLES.into_iter().find(|name| values(name).next().is_some()) {
         return Some(name.into());
     }
-    let search = Search::new(nccl_address);
+    let search = LibrarySearch::new(nccl_address);
     let named: Vec<_> = values("NCCL_NET_PLUGIN").collect();
     let named =
         named.iter().flat_map(|list| list.split(',')).flat_map(|name| [name.into(), format!("libnccl-net-{name}.so")]);
@@ -43,8 +45,10 @@ pub fn find(nccl_address: usize) -> Option<String> {
     found.next().map(|file| file.display().to_string())
 }
 
+/// Returns the user's home directory as the password database has it.
 fn home_of_account() -> Option<PathBuf> {
-    let (mut strings, mut found) = (vec![0; 16 << 10], std::ptr::null_mut());
+    let mut strings = vec![0; 16 << 10];
+    let mut found = std::ptr::null_mut();
     // SAFETY: `passwd` is plain data, and its strings lie in `strings` if an account was found.
     unsafe {
         let mut account: libc::passwd = std::mem::zeroed();
@@ -55,14 +59,15 @@ fn home_of_account() -> Option<PathBuf> {
 }
 
 /// Where the dynamic loader may find a library that NCCL asks for.
-struct Search {
+struct LibrarySearch {
     folders: Vec<PathBuf>,
     /// The libraries that are loaded, and those in the loader's cache.
     known: Vec<PathBuf>,
 }
 
-impl Search {
-    fn new(nccl_address: usize) -> Search {
+impl LibrarySearch {
+    /// Collects the places where the NCCL at `nccl_address` would find a library that it opens by name.
+    fn new(nccl_address: usize) -> LibrarySearch {
         let beside_nccl = scope::path_of(nccl_address).and_then(|path| Some(path.parent()?.to_owned()));
         let listed = vars::path("LD_LIBRARY_PATH").map(|list| Vec::from_iter(std::env::split_paths(&list)));
         let system =
@@ -72,12 +77,13 @@ impl Search {
             .split(|byte| *byte == 0)
             .filter(|text| text.starts_with(b"/"))
             .map(|text| OsStr::from_bytes(text).into());
-        Search {
+        LibrarySearch {
             folders: listed.into_iter().flatten().chain(beside_nccl).chain(system).collect(),
             known: scope::paths().into_iter().chain(cached).collect(),
         }
     }
 
+    /// Returns every existing file that `dlopen(name)` might load.
     fn files(&self, name: &str) -> Vec<PathBuf> {
         let known = self.known.iter().filter(|file| file.ends_with(name)).cloned();
         let by_path = name.contains('/').then(|| name.into());
@@ -91,6 +97,7 @@ impl Search {
     }
 }
 
+/// Whether the ELF file `library` exports a profiler plugin, as a network plugin may do besides.
 fn has_profiler(library: &Path) -> bool {
     let Ok(file) = File::open(library).map(ReadCache::new) else { return false };
     ElfFile64::<NativeEndian, _>::parse(&file).is_ok_and(|library| {

@@ -2,7 +2,7 @@
 //!
 //! The environment is read at the first hooked call and not at load, because launchers set it late.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::time::Duration;
@@ -22,16 +22,17 @@ use crate::state::process::{self, PolicyFile, Process, Settings};
 use crate::state::refusal::EarlyEnd;
 use crate::sync::{capture, gate, standstill};
 
-/// Longer than the 4 s that a collective takes under ncu when its ranks share one GPU.
+/// By default a range waits this long for NCCL work. A collective takes 4 s under ncu when its ranks share one GPU.
 const DEFAULT_WAIT: Duration = Duration::from_secs(10);
 
-/// The process, which is started if this is the first call.
+/// Returns the state of this process, and starts the library if this is the first call.
 pub fn process() -> &'static Process {
     Process::existing().unwrap_or_else(start)
 }
 
-/// The process, for the driver's hooks. A job can launch kernels long before it makes a communicator, or never
-/// make one; so if nothing is selected yet, the library does not start, and the environment is read again later.
+/// Like [`process`], for the hooks of the CUDA driver. A job can launch kernels long before it makes a communicator, or
+/// never make one. So if nothing is selected yet, this returns `None` without starting the library, and the environment
+/// is read again later.
 pub fn process_if_selecting() -> Option<&'static Process> {
     if let Some(process) = Process::existing() {
         return Some(process);
@@ -40,35 +41,22 @@ pub fn process_if_selecting() -> Option<&'static Process> {
         return Some(process());
     }
     switches::set_watching_names(false);
-    // Another thread may have started the library meanwhile, with a policy that needs the names.
+    // Another thread may have started the library meanwhile, with a policy that needs kernel names to be watched.
     if let Some(process) = Process::existing() {
         policy::refresh_switches(process);
     }
     None
 }
 
+/// Reads the environment and the policy, and makes the `Process`. If two threads race to do so, both get the winner's.
 #[cold]
 fn start() -> &'static Process {
     forks::in_each_child(reset_after_fork);
     guard::after_fault(close_ranges_after_fault);
     let absolute = |name| vars::path(name).map(|path| std::path::absolute(&path).unwrap_or(path));
-    let (directory, file) = (absolute(vars::DIR), absolute(vars::POLICY));
-    let first = file.as_deref().map_or(Ok(Policy::default()), policy_file::read).map_err(|error| error.to_string());
-    let variables = Overrides::default().or_variables().map_err(|error| error.to_string());
-    // Until a file is written, the variables are in force by themselves.
-    let is_unwritten = file.as_deref().is_some_and(policy_file::is_unwritten);
-    let base = if is_unwritten { Ok(Policy::default()) } else { first.clone() };
-    // An empty file is no mistake. A missing one may be, which the watcher says once for the whole job.
-    let is_expected = is_unwritten && (directory.is_some() || file.as_deref().is_some_and(Path::exists));
-    let (policy, error) = match base.and_then(|base| Ok(base.overridden(variables.clone()?))) {
-        Ok(policy) if policy.asks_anything() || is_expected => (policy, None),
-        Ok(policy) => (policy, first.clone().err()),
-        Err(error) => (Policy::default(), Some(error)),
-    };
-    let policy_file = match (file, directory.clone(), variables) {
-        (Some(file), Some(directory), Ok(variables)) => Some(PolicyFile { file, directory, first, variables }),
-        _ => None,
-    };
+    let directory = absolute(vars::DIR);
+    let file = absolute(vars::POLICY);
+    let FirstPolicy { policy, error, policy_file } = read_first_policy(file, directory.as_deref());
     let switch = |name| setting(name, str::parse).map(|Switch(on)| on);
     let settings = Settings {
         sites: directory.is_some() && switch(vars::SITES) == Some(true),
@@ -90,12 +78,44 @@ fn start() -> &'static Process {
     }
 }
 
-/// A variable's value, unless it is bad.
+/// The policy with which the process starts.
+struct FirstPolicy {
+    policy: Policy,
+    /// Set if the user must be told that the policy file or a variable is bad.
+    error: Option<String>,
+    /// Set if the file is to be watched for later policies.
+    policy_file: Option<PolicyFile>,
+}
+
+/// Reads the policy `file`, if there is one, and the variables that override it. After a fault in either, nothing is selected.
+fn read_first_policy(file: Option<PathBuf>, directory: Option<&Path>) -> FirstPolicy {
+    let first = file.as_deref().map_or(Ok(Policy::default()), policy_file::read).map_err(|error| error.to_string());
+    let variables = Overrides::default().or_variables().map_err(|error| error.to_string());
+    // Until a file is written, the variables are in force by themselves.
+    let is_unwritten = file.as_deref().is_some_and(policy_file::is_unwritten);
+    let base = if is_unwritten { Ok(Policy::default()) } else { first.clone() };
+    // An empty file is no mistake. A missing one may be, which the watcher says once for the whole job.
+    let is_expected = is_unwritten && (directory.is_some() || file.as_deref().is_some_and(Path::exists));
+    let (policy, error) = match base.and_then(|base| Ok(base.overridden(variables.clone()?))) {
+        Ok(policy) if policy.asks_anything() || is_expected => (policy, None),
+        Ok(policy) => (policy, first.clone().err()),
+        Err(error) => (Policy::default(), Some(error)),
+    };
+    let policy_file = match (file, directory, variables) {
+        (Some(file), Some(directory), Ok(variables)) => {
+            Some(PolicyFile { file, directory: directory.into(), first, variables })
+        }
+        _ => None,
+    };
+    FirstPolicy { policy, error, policy_file }
+}
+
+/// Returns the value of the variable `name`. A value that does not parse is warned of, and counts as unset.
 fn setting<T>(name: &str, parse: impl Fn(&str) -> Result<T, InputError>) -> Option<T> {
     parse(&vars::get(name)?).inspect_err(|error| log::warn(format_args!("{name}: {error}"))).ok()
 }
 
-/// A forked child that starts the library again inherits the handlers.
+/// Installs the panic hook and the exit handler, once. A forked child that starts the library again has inherited them.
 fn install_handlers() {
     static INSTALLED: AtomicBool = AtomicBool::new(false);
     if !INSTALLED.swap(true, Relaxed) {
@@ -105,8 +125,10 @@ fn install_handlers() {
     }
 }
 
+/// Warns of `error`, a fault in the first policy, and of variables that do nothing without another variable.
 fn warn_of_settings(process: &Process, error: Option<String>) {
-    let (policy, is_watched) = (process.policy(), process.settings.policy_file.is_some());
+    let policy = process.policy();
+    let is_watched = process.settings.policy_file.is_some();
     if let Some(error) = error {
         let until = if is_watched { ", until that file is written" } else { "" };
         log::warn(format_args!("{error}. The job runs on with no range{until}"));
@@ -129,7 +151,8 @@ fn close_ranges_after_fault() {
     }
 }
 
-/// It only stores to atomics, as is fit for the child of a threaded process.
+/// Makes a forked child forget its parent's state. It only stores to atomics, as is safe in the child of a threaded
+/// process.
 fn reset_after_fork() {
     if Process::abandon() {
         switches::reset_after_fork();
@@ -142,7 +165,8 @@ fn reset_after_fork() {
 }
 
 extern "C" fn at_exit() {
-    // The driver's own handlers may free what a question about a stream would use.
+    // The driver's exit handlers may free what a query of a stream uses, so the background thread's query must end
+    // first.
     if let Some(process) = Process::existing() {
         process.is_exiting.store(true, SeqCst);
         drop(process.pause_lock.try_read_recursive_for(Duration::from_secs(1)));

@@ -15,15 +15,17 @@ use rangeshim_protocol::journal::Identity;
 use rangeshim_protocol::vars;
 
 use crate::base::log;
-use crate::files::store;
+use crate::files::{origin, size_limit};
 
-/// Held while the file is open. There is no file where the directory cannot hold locks.
+/// The right to act as one rank, which is held while the lock file is open. There is no file if the directory cannot
+/// hold locks.
 pub struct Claim(#[allow(dead_code, reason = "dropping it releases the lock")] Option<File>);
 
 impl Claim {
-    /// The claim, or a sentence that names both processes.
+    /// Claims the rank `identity`, or with `by_node` its local rank on this host. If another process has the claim, the
+    /// error is a sentence that names both processes.
     pub fn take(directory: &Path, identity: &Identity, by_node: bool) -> Result<Claim, String> {
-        let origin = store::origin();
+        let origin = origin::now();
         let (rank, name) = match by_node {
             true => (
                 format!("local rank {}", identity.local_rank),
@@ -33,8 +35,8 @@ impl Claim {
         };
         let me = format!("{} (pid {} on {}, by {})", origin.program, origin.pid, origin.host, identity.source);
         match lock(&directory.join(format!(".{name}.claim")), &me) {
-            Ok(Ok(file)) => Ok(Claim(Some(file))),
-            Ok(Err(file)) => Err(format!(
+            Ok(LockAttempt::Taken(file)) => Ok(Claim(Some(file))),
+            Ok(LockAttempt::HeldByAnother(file)) => Err(format!(
                 "{me} gets no range: {} has already claimed {rank}. Give each process its own {}",
                 holder(file),
                 vars::RANK
@@ -47,7 +49,8 @@ impl Claim {
     }
 }
 
-/// The GPUs whose counters a rank of this process has. A record lock does not keep threads of one process apart.
+/// The GPUs whose counters a rank of this process has claimed. A record lock does not keep threads of one process
+/// apart.
 static CLAIMED_GPUS: Mutex<Vec<Option<u128>>> = Mutex::new(Vec::new());
 
 /// The right to use a GPU's counters, which one rank at a time can have.
@@ -57,7 +60,7 @@ pub struct GpuClaim {
 }
 
 impl GpuClaim {
-    /// `None` if another rank of this run has it.
+    /// Claims the counters of the GPU with this `uuid`. Returns `None` if another rank of this run has them.
     pub fn take(directory: &Path, uuid: Option<u128>) -> Option<GpuClaim> {
         let mut claimed = CLAIMED_GPUS.lock();
         if claimed.contains(&uuid) {
@@ -66,8 +69,11 @@ impl GpuClaim {
         claimed.push(uuid);
         drop(claimed);
         let mut claim = GpuClaim { uuid, file: None };
-        if let Some(attempt) = uuid.and_then(|uuid| lock(&directory.join(format!(".gpu-{uuid:032x}.claim")), "").ok()) {
-            claim.file = Some(attempt.ok()?);
+        match uuid.map(|uuid| lock(&directory.join(format!(".gpu-{uuid:032x}.claim")), "")) {
+            Some(Ok(LockAttempt::Taken(file))) => claim.file = Some(file),
+            Some(Ok(LockAttempt::HeldByAnother(_))) => return None,
+            // Without a UUID, or on a file system without locks, only this process's ranks are kept apart.
+            Some(Err(_)) | None => {}
         }
         Some(claim)
     }
@@ -75,26 +81,37 @@ impl GpuClaim {
 
 impl Drop for GpuClaim {
     fn drop(&mut self) {
-        // First, because closing the file would also release the lock of a sibling that had just taken it.
+        // The file is closed first. Closing it later would also release the lock of another rank of this process that
+        // had just taken it.
         self.file = None;
         CLAIMED_GPUS.lock().retain(|uuid| *uuid != self.uuid);
     }
 }
 
-/// The locked file with `me` in it, or the file that another process has locked.
-fn lock(path: &Path, me: &str) -> io::Result<Result<File, File>> {
+enum LockAttempt {
+    Taken(File),
+    HeldByAnother(File),
+}
+
+/// Tries to lock the file at `path` without waiting. If that succeeds, it writes `me` there, to name the holder to others.
+fn lock(path: &Path, me: &str) -> io::Result<LockAttempt> {
     let mut file = OpenOptions::new().read(true).write(true).create(true).truncate(false).open(path)?;
     // SAFETY: `flock` is plain data, and its zeros mean the whole file.
     let whole = libc::flock { l_type: libc::F_WRLCK as _, ..unsafe { std::mem::zeroed() } };
     // SAFETY: the descriptor is open, and `F_SETLK` takes a pointer to a `flock`.
     if unsafe { libc::fcntl(file.as_raw_fd(), libc::F_SETLK, &whole) } == 0 {
-        _ = file.set_len(0).and(store::check_length(me.len())).and_then(|()| file.write_all(me.as_bytes()));
-        return Ok(Ok(file));
+        _ = file.set_len(0).and(size_limit::check_length(me.len())).and_then(|()| file.write_all(me.as_bytes()));
+        return Ok(LockAttempt::Taken(file));
     }
     let error = io::Error::last_os_error();
-    if matches!(error.raw_os_error(), Some(libc::EAGAIN | libc::EACCES)) { Ok(Err(file)) } else { Err(error) }
+    if matches!(error.raw_os_error(), Some(libc::EAGAIN | libc::EACCES)) {
+        Ok(LockAttempt::HeldByAnother(file))
+    } else {
+        Err(error)
+    }
 }
 
+/// Returns the description that the holder of a claim has written into its `file`.
 fn holder(file: File) -> String {
     // Ranks reach a collective together, so the holder may be about to write its name.
     std::thread::sleep(Duration::from_millis(100));

@@ -2,21 +2,21 @@
 
 use std::time::Duration;
 
-use super::{TimedOut, await_idle_gpu, update, wait_limit};
+use super::idle_gpu::{TimedOut, await_idle_gpu, wait_limit};
 use crate::base::log;
-use crate::base::switches::{self, Reason};
+use crate::base::switches::{self, WatchReason};
 use crate::base::thread::Thread;
 use crate::cuda::driver::Driver;
 use crate::state::backend::Closing;
+use crate::state::plan::Plan;
 use crate::state::range_slot::{ActiveRange, RangeId, RangeSlot};
 use crate::state::rank::Rank;
 use crate::state::refusal::{Delay, EarlyEnd};
-use crate::state::schedule::Plan;
 use crate::sync::capture::{self, Exclusion};
 use crate::sync::gate::GateClosed;
 use crate::sync::{common_start, nonblocking};
 
-/// The job has stopped the profiler.
+/// Ends the range that the job's own `cudaProfilerStart` opened, now that the job has called `cudaProfilerStop`.
 pub fn end_app(rank: &Rank, thread: &Thread) {
     if rank.range.with(RangeSlot::end_app) {
         close_if_due(rank, thread, wait_limit(rank));
@@ -25,25 +25,25 @@ pub fn end_app(rank: &Rank, thread: &Thread) {
 
 /// Ends a range whose last match will never come.
 pub fn cut_short(rank: &Rank, thread: &Thread, why: EarlyEnd) {
-    update(rank, |slot| slot.cut_short(why));
+    rank.update_range(|slot| slot.cut_short(why));
     report_early_end(rank);
     close_if_due(rank, thread, wait_limit(rank));
 }
 
 /// Ends an open range whose context is gone. There is no GPU work left to wait for, and no profiler to stop.
 pub fn close_without_context(rank: &Rank, thread: &Thread, id: RangeId) {
-    update(rank, |slot| slot.cut_short(EarlyEnd::ContextEnded));
-    finish(rank, thread, id, false);
+    rank.update_range(|slot| slot.cut_short(EarlyEnd::ContextEnded));
+    finish(rank, thread, id, RangeContext::Ended);
 }
 
 /// Gives `rank` a new plan. A range of the old one becomes due, and closes at the rank's next launch. This writes no
 /// message, so that it can run under the registry's lock; [`report_early_end`] must follow.
 pub fn replace_plan(rank: &Rank, plan: &'static Plan, why: EarlyEnd) {
-    update(rank, |slot| slot.replace_plan(plan, why));
+    rank.update_range(|slot| slot.replace_plan(plan, why));
     rank.set_plan(plan);
 }
 
-/// Warns of a range that has been cut short, unless that has been done.
+/// Warns that the rank's range has been cut short, unless the user has been told already.
 pub fn report_early_end(rank: &Rank) {
     if let Some((cursor, why)) = rank.range.with(RangeSlot::take_unreported) {
         rank.warn(format!(
@@ -63,23 +63,28 @@ pub fn close_if_due(rank: &Rank, thread: &Thread, timeout: Duration) {
 /// Closes `range`, unless another thread does so first. If that cannot be done safely now, it stays open and is due.
 pub(super) fn close(rank: &Rank, thread: &Thread, range: &ActiveRange, timeout: Duration) {
     match await_safe_moment(rank, thread, range.start.plan, timeout) {
-        Ok(_held_until_closed) => finish(rank, thread, range.id, true),
+        Ok(_held_until_closed) => finish(rank, thread, range.id, RangeContext::Alive),
         Err(delay) => {
-            if update(rank, |slot| slot.postpone_closing(range.id)) {
-                let (selector, why) = (range.start.cursor.selector, delay.explanation());
+            if rank.update_range(|slot| slot.postpone_closing(range.id)) {
+                let selector = range.start.cursor.selector;
+                let why = delay.explanation();
                 rank.warn(format!("a range of `{selector}` stays open past its last match, because {why}"));
             }
         }
     }
 }
 
+/// Waits until a range of `plan` can close without a deadlock or a broken capture. The result keeps it so while it
+/// lives.
 fn await_safe_moment(
     rank: &Rank,
     thread: &Thread,
     plan: &Plan,
     timeout: Duration,
 ) -> Result<(Exclusion, Option<GateClosed>), Delay> {
-    plan.backend.may_close(plan, thread)?;
+    if let Some(backend) = plan.range_backend {
+        backend.may_close(plan, thread)?;
+    }
     let no_capture = capture::exclude().ok_or(Delay::Capturing)?;
     let unlaunched = if thread.waiting().contains(rank.slot) { thread.calls_of(rank.slot) } else { 0 };
     let gate = await_idle_gpu(rank, plan, timeout, unlaunched).map_err(|TimedOut| Delay::GpuIsBusy)?;
@@ -89,26 +94,40 @@ fn await_safe_moment(
     Ok((no_capture, gate))
 }
 
-fn finish(rank: &Rank, thread: &Thread, id: RangeId, context_lives: bool) {
+/// Whether the CUDA context in which a range opened may still be used.
+#[derive(PartialEq)]
+enum RangeContext {
+    Alive,
+    Ended,
+}
+
+/// Closes the range `id` in its slot, its back end and the journal, unless another thread has done so. The caller has found
+/// a safe moment for that.
+fn finish(rank: &Rank, thread: &Thread, id: RangeId, its_context: RangeContext) {
+    let context_lives = its_context == RangeContext::Alive;
     report_early_end(rank);
     let Some(range) = rank.range.with(|slot| slot.begin_closing(id)) else { return };
     scopeguard::defer!(rank.range.with(RangeSlot::closed));
-    switches::unwatch_launches(Reason::Measuring);
+    switches::unwatch_launches(WatchReason::Measuring);
     common_start::end(rank, context_lives);
-    let (Some(placement), Some(driver)) = (range.placement(), Driver::get()) else { return };
-    let (plan, context) = (range.start.plan, Some(placement.context).filter(|_| context_lives));
+    let Some(placement) = range.placement() else { return };
+    let Some(driver) = Driver::get() else { return };
+    let plan = range.start.plan;
+    let context = context_lives.then_some(placement.context);
     let ActiveRange { flags, calls, choice, skew_ns, .. } = range;
     let closing = Closing { plan, flags, calls, choice, skew_ns, driver, context, thread };
 
-    thread.in_driver.during(|| plan.backend.before_close(rank, &closing));
-    // The journal comes before the profiler's stop, inside which Nsight Compute's `--kill` ends the process.
-    if rank.journal().close_range(placement.journal_index) == Some(0) {
-        rank.warn(format!(
-            "no kernel was launched in a range of `{}`, so a profiler has no GPU work to show for it",
-            range.start.cursor.selector
-        ));
+    let write_journal = || {
+        if rank.journal().close_range(placement.journal_index) == Some(0) {
+            rank.warn(format!(
+                "no kernel was launched in a range of `{}`, so a profiler has no GPU work to show for it",
+                range.start.cursor.selector
+            ));
+        }
+        rank.store.publish();
+    };
+    if let Some(backend) = plan.range_backend {
+        thread.in_driver.during(|| backend.close(rank, &closing, &write_journal));
     }
-    rank.store.publish();
-    thread.in_driver.during(|| plan.backend.after_close(rank, &closing));
     log::info(format_args!("range closed"));
 }

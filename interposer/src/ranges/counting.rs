@@ -4,10 +4,11 @@ use rangeshim_protocol::Op;
 
 use crate::base::thread::Thread;
 use crate::cuda::driver::DeviceStream;
+use crate::state::cursor::Cursor;
 use crate::state::event::{Event, Match};
 use crate::state::matching::{Counted, Matches};
+use crate::state::plan::Plan;
 use crate::state::rank::Rank;
-use crate::state::schedule::{Cursor, Plan};
 
 /// Counts `event` against each selector that `matches` it, provided that the policy has begun.
 ///
@@ -28,7 +29,7 @@ pub fn count_matches(rank: &Rank, thread: &Thread, matches: Matches, event: Even
     }
     for cursor in matches.cursors() {
         counted.is_past_a_skip |= cursor.is_past_its_skip();
-        if plan.needs.ranges {
+        if plan.range_backend.is_some() {
             rank.journal().count_match(cursor.index);
             if let Some(occurrence) = cursor.count()
                 && rank.is_chosen()
@@ -57,6 +58,7 @@ fn count_for_timing(rank: &Rank, plan: &Plan, cursor: &Cursor) -> bool {
     is_to_be_timed
 }
 
+/// Starts or ends a range at the match `due`, and warns if another selector's range is in the way.
 #[cold]
 fn on_due_match(rank: &Rank, due: Match) {
     if let Some(other) = rank.range.with(|slot| slot.on_due_match(due)) {

@@ -6,13 +6,14 @@ use std::time::Duration;
 use rangeshim_protocol::journal::{self, Flags};
 use rangeshim_protocol::{Call, Choice, KernelName};
 
-use super::close::close;
-use super::{close_if_due, open_if_picked, update, wait_limit};
-use crate::base::thread::{Batch, Thread};
+use super::close::{close, close_if_due};
+use super::idle_gpu::wait_limit;
+use super::open::open_if_picked;
+use crate::base::thread::{BatchRanks, Thread};
 use crate::base::{guard, switches};
 use crate::cuda::driver::{Context, CudaResult, DeviceStream, Driver, Grid, Stream, Timer};
 use crate::cuda::nccl::NcclResult;
-use crate::state::backend::{Backend, KernelLaunch, NcclWork};
+use crate::state::backend::{BatchStage, GpuMeter, KernelLaunch, NcclWork};
 use crate::state::process;
 use crate::state::rank::Rank;
 use crate::sync::{capture, common_start, gate, nonblocking, siblings};
@@ -34,9 +35,15 @@ impl LaunchResult for CudaResult {
     }
 }
 
-/// Runs `forward`, which launches the work of `batch`, inside the ranges that are due.
+/// Runs `forward`, which launches the work of `batch`. Ranges that start with this launch open before it, and ranges
+/// that end with it close after it.
 #[inline]
-pub fn around_batch<R: LaunchResult>(thread: &Thread, batch: Batch, flags: Flags, forward: impl FnOnce() -> R) -> R {
+pub fn around_batch<R: LaunchResult>(
+    thread: &Thread,
+    batch: BatchRanks,
+    flags: Flags,
+    forward: impl FnOnce() -> R,
+) -> R {
     let engaged = || process::ranks_in(batch).filter(|rank| rank.range.is_engaged());
     for rank in engaged() {
         guard::contain(|| before_launch(rank, thread, flags, batch.calls_of(rank.slot, thread)));
@@ -48,11 +55,13 @@ pub fn around_batch<R: LaunchResult>(thread: &Thread, batch: Batch, flags: Flags
         }
         siblings::hold_after(batch);
     });
-    let result = gate::pass(thread, || tell_backends(thread, batch, forward));
+    let result = gate::pass(thread, || tell_observers(thread, batch, forward));
     *has_launched = result.has_launched();
     result
 }
 
+/// Closes the rank's overdue range, opens the range that starts with this launch, and counts the launch's `calls` into
+/// it.
 #[cold]
 fn before_launch(rank: &Rank, thread: &Thread, flags: Flags, calls: u64) {
     // After the launch the GPU is busy again, so this is the better chance to close an overdue range.
@@ -70,39 +79,44 @@ pub fn add_calls(rank: &Rank, calls: u64) {
     });
 }
 
+/// Closes the rank's range if the launch that has just returned was its last. `has_launched` is false if that launch
+/// failed.
 #[cold]
 fn after_launch(rank: &Rank, thread: &Thread, has_launched: bool) {
     rank.range.with(|slot| slot.launched(thread.as_caller()));
     let open_range = || rank.range.active().filter(|range| range.placement().is_some());
     let Some(range) = open_range() else { return };
     if !has_launched {
-        update(rank, |slot| slot.flag(range.id, Flags::FAILED));
+        rank.update_range(|slot| slot.flag(range.id, Flags::FAILED));
     }
     if range.ends_after(thread.as_caller()) {
         close(rank, thread, &range, wait_limit(rank));
     }
-    if let Some(range) = open_range() {
-        range.start.plan.backend.range_continues(range.start.plan, thread);
+    if let Some(range) = open_range()
+        && let Some(backend) = range.start.plan.range_backend
+    {
+        backend.range_continues(range.start.plan, thread);
     }
 }
 
-/// Runs `forward` between `before_batch` and `after_batch`, if a back end has been told of the calls that it launches.
+/// Runs `forward`. If an observer has been told of the calls that it launches, all are told of its start and its end.
 #[inline]
-fn tell_backends<R>(thread: &Thread, batch: Batch, forward: impl FnOnce() -> R) -> R {
+fn tell_observers<R>(thread: &Thread, batch: BatchRanks, forward: impl FnOnce() -> R) -> R {
     // A graph or a kernel can be launched inside an open group, whose calls go on waiting.
     if !thread.has_followed_calls.get() || thread.group_depth.get() != 0 || thread.in_nccl.is_set() {
         return forward();
     }
-    let backends =
-        || process::ranks_in(batch).flat_map(|rank| rank.backends.iter().map(move |backend| (rank, backend)));
-    guard::contain(|| {
-        for (rank, backend) in backends() {
-            backend.before_batch(rank, thread, batch);
+    let tell_all = |stage: BatchStage| {
+        for rank in process::ranks_in(batch) {
+            for observer in rank.backends.observers() {
+                observer.batch(rank, thread, stage);
+            }
         }
-    });
+    };
+    guard::contain(|| tell_all(BatchStage::Launching(batch)));
     scopeguard::defer! {
         thread.has_followed_calls.set(false);
-        guard::contain(|| backends().for_each(|(rank, backend)| backend.after_batch(rank, thread)));
+        guard::contain(|| tell_all(BatchStage::Launched));
     }
     forward()
 }
@@ -110,70 +124,84 @@ fn tell_backends<R>(thread: &Thread, batch: Batch, forward: impl FnOnce() -> R) 
 /// Forwards the launch of one kernel or graph, between the events of a back end that is timing it.
 pub fn around_kernel(
     thread: &Thread,
-    (stream, grid): (Stream, Grid),
+    stream: Stream,
+    grid: Grid,
     work: Option<NcclWork>,
     forward: impl FnOnce() -> CudaResult,
 ) -> CudaResult {
     let _launching = (work.is_some() && !thread.in_nccl.is_set()).then(nonblocking::count_launch);
-    let end = guard::contain(|| before_kernel(thread, stream, grid, work)).flatten();
+    let timed = guard::contain(|| before_kernel(thread, stream, grid, work)).flatten();
     scopeguard::defer! {
-        if let Some((driver, backend, end)) = end {
+        if let Some(TimedKernel { driver, meter, end }) = timed {
             guard::contain(|| {
                 let returned = journal::now();
                 driver.record(end, stream);
-                backend.after_kernel(driver, end, returned);
+                meter.after_kernel(driver, end, returned);
             });
         }
     }
     forward()
 }
 
-/// Returns the back end that times the kernel, if one does, and the event with which that time ends.
-fn before_kernel(
-    thread: &Thread,
-    stream: Stream,
-    grid: Grid,
-    work: Option<NcclWork>,
-) -> Option<(&'static Driver, &'static dyn Backend, Timer)> {
-    // A non-blocking communicator launches on a thread of its own, when the call that measures may have returned.
+/// A kernel that `meter` is timing. The event `end` is to be recorded after it.
+struct TimedKernel {
+    driver: &'static Driver,
+    meter: &'static dyn GpuMeter,
+    end: Timer,
+}
+
+/// Offers a kernel that is about to be launched to each meter, until one of them takes it.
+fn before_kernel(thread: &Thread, stream: Stream, grid: Grid, work: Option<NcclWork>) -> Option<TimedKernel> {
+    // A non-blocking communicator launches on a thread of its own, perhaps after the call that is being measured has
+    // returned.
     let may_be_measured = switches::measuring() || (work.is_some() && nonblocking::is_expected());
-    let driver = Driver::get().filter(|_| may_be_measured && !capture::records(stream))?;
+    if !may_be_measured || capture::records(stream) {
+        return None;
+    }
+    let driver = Driver::get()?;
     let launch = KernelLaunch { driver, context: context_of(driver, stream)?, stream, grid, work };
     for rank in process::all_ranks().filter(|rank| work.is_some() && rank.range.is_engaged()) {
         common_start::before_launch(rank, driver, launch.context, stream);
     }
     for rank in process::all_ranks() {
-        for backend in rank.backends {
-            if let Some(end) = backend.before_kernel(rank, thread, &launch) {
-                return Some((driver, *backend, end));
+        for meter in rank.backends.meters {
+            if let Some(end) = meter.before_kernel(rank, thread, &launch) {
+                return Some(TimedKernel { driver, meter, end });
             }
         }
     }
     None
 }
 
-/// Asking the driver takes a lock that all threads of the context share, so known streams are looked up instead.
+/// Returns the context of `stream`. Asking the driver takes a lock that all threads of the context share, so the ranks'
+/// sets of streams are tried first.
 fn context_of(driver: &Driver, stream: Stream) -> Option<Context> {
     process::all_ranks().find_map(|rank| rank.streams.context_of(stream)).or_else(|| driver.context_of(stream))
 }
 
-/// Writes kernels that were launched on `stream` into the range that is open on its context.
+/// Adds kernels that were launched on `stream` to each range that is open on the stream's context.
 pub fn record_kernels(names: impl IntoIterator<Item = &'static KernelName> + Clone, stream: Stream) {
-    let Some(driver) = Driver::get().filter(|_| switches::measuring()) else { return };
+    if !switches::measuring() {
+        return;
+    }
+    let Some(driver) = Driver::get() else { return };
     for rank in process::all_ranks().filter(|rank| rank.range.is_engaged()) {
-        let (now, context) = (journal::now(), context_of(driver, stream));
+        let now = journal::now();
+        let context = context_of(driver, stream);
         let is_nccl = names.clone().into_iter().any(KernelName::is_nccl);
         let is_siblings = is_nccl && is_stream_of_sibling(rank, stream);
         let start_together =
             is_nccl && context.is_some_and(|context| common_start::after_launch(rank, driver, context));
-        update(rank, |slot| {
+        rank.update_range(|slot| {
             let Some(range) = slot.active() else { return };
             let Some(placement) = range.placement().filter(|placement| Some(placement.context) == context) else {
                 return;
             };
             for name in names.clone() {
                 rank.journal().add_range_kernel(placement.journal_index, &name.mangled);
-                range.start.plan.backend.kernel_in_range(name);
+                if let Some(backend) = range.start.plan.range_backend {
+                    backend.kernel_in_range(name);
+                }
             }
             let skew_ns = slot.note_kernel(now, start_together);
             if is_siblings || range.flags.has(Flags::SIBLINGS) {
@@ -184,9 +212,12 @@ pub fn record_kernels(names: impl IntoIterator<Item = &'static KernelName> + Clo
     }
 }
 
-/// Writes NCCL's choice for a call into the range that it has opened, if there is one.
+/// Writes the algorithm that NCCL chose for `call` into the range that this call opened, if it opened one.
 pub fn record_choice(rank: &Rank, call: &Call, sequence: u64, choice: &'static Choice) {
-    let Some(text) = rank.text_id(choice).filter(|_| rank.range.is_engaged()) else { return };
+    let Some(text) = rank.text_id(choice) else { return };
+    if !rank.range.is_engaged() {
+        return;
+    }
     rank.range.with(|slot| {
         if let Some(placement) = slot.note_choice(call, sequence, choice) {
             rank.journal().set_range_choice(placement.journal_index, text);

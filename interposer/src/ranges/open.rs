@@ -2,9 +2,10 @@
 
 use rangeshim_protocol::journal::{Flags, Range};
 
-use super::{TimedOut, await_idle_gpu, report_early_end, update, wait_limit};
+use super::close::report_early_end;
+use super::idle_gpu::{TimedOut, await_idle_gpu, wait_limit};
 use crate::base::log;
-use crate::base::switches::{self, Reason};
+use crate::base::switches::{self, WatchReason};
 use crate::base::thread::Thread;
 use crate::cuda::driver::Driver;
 use crate::state::backend::Opening;
@@ -14,8 +15,8 @@ use crate::state::rank::Rank;
 use crate::state::refusal::Refusal;
 use crate::sync::{capture, common_start};
 
-/// Opens the range that waits for this thread's launch, and says whether there was one, even if it was refused.
-/// `flags` tell what kind of launch it is, and `calls` how many NCCL calls of the rank it holds.
+/// Opens the range that waits for this thread's launch. Returns whether there was such a range, even if it was refused.
+/// `flags` tell what kind of launch it is, and `calls` how many NCCL calls of the rank the launch holds.
 pub fn open_if_picked(rank: &Rank, thread: &Thread, flags: Flags, calls: u64) -> bool {
     let Some(range) = rank.range.with(|slot| slot.begin_opening(thread.as_caller())) else { return false };
     match thread.in_driver.during(|| open(rank, thread, &range, flags, calls)) {
@@ -25,13 +26,14 @@ pub fn open_if_picked(rank: &Rank, thread: &Thread, flags: Flags, calls: u64) ->
     true
 }
 
-/// Gives the range that waits for this thread's launch, if one does, to a later match.
+/// Refuses the range that waits for this thread's launch, if there is one, so that a later match gets it.
 pub fn pass_over(rank: &Rank, thread: &Thread, refusal: Refusal) {
     if let Some(range) = rank.range.with(|slot| slot.begin_opening(thread.as_caller())) {
         refuse(rank, &range, refusal);
     }
 }
 
+/// Drops a range that could not open, and tells the user why.
 fn refuse(rank: &Rank, range: &ActiveRange, refusal: Refusal) {
     rank.range.with(|slot| slot.refused());
     if let Some(why) = refusal.explanation() {
@@ -39,6 +41,8 @@ fn refuse(rank: &Rank, range: &ActiveRange, refusal: Refusal) {
     }
 }
 
+/// Does the slow work of opening a range: claims the rank, keeps stream capture out, waits for earlier NCCL work, and
+/// starts the back end.
 fn open(
     rank: &Rank,
     thread: &Thread,
@@ -51,24 +55,28 @@ fn open(
     }
     let driver = Driver::get().ok_or(Refusal::NoDriver)?;
     let context = driver.context_at(start.stream).ok_or(Refusal::NoContext)?;
-    let (backend, record) = (start.plan.backend, describe(&start, flags));
+    let backend = start.plan.range_backend.ok_or(Refusal::Declined)?;
+    let record = describe(&start, flags);
     let opening = Opening { start, record: &record, driver, context, thread };
     backend.admit(rank, &opening)?;
 
-    let _no_capture =
-        capture::exclude().filter(|_| !driver.is_capturing(start.stream.stream)).ok_or(Refusal::Capturing)?;
+    let _no_capture = capture::exclude().ok_or(Refusal::Capturing)?;
+    if driver.is_capturing(start.stream.stream) {
+        return Err(Refusal::Capturing);
+    }
     let _gate = await_idle_gpu(rank, start.plan, wait_limit(rank), calls)
         .map_err(|TimedOut| Refusal::GpuIsBusy(rank.process.settings.timeout))?;
 
-    backend.before_open(rank, &opening)?;
-    log::info(format_args!("range opens: {}", record.label(rank.identity().rank)));
-    let journal_index = rank.range.with(|_| rank.journal().open_range(&record));
-    let flags = backend.after_open(rank, &opening);
+    let mut journal_index = usize::MAX;
+    let flags = backend.open(rank, &opening, &mut || {
+        log::info(format_args!("range opens: {}", record.label(rank.identity().rank)));
+        journal_index = rank.range.with(|_| rank.journal().open_range(&record));
+    })?;
     if !record.flags.has(Flags::GRAPH) {
         common_start::expect(rank, &start, context);
     }
-    switches::watch_launches(Reason::Measuring);
-    update(rank, |slot| {
+    switches::watch_launches(WatchReason::Measuring);
+    rank.update_range(|slot| {
         slot.opened(Placement { journal_index, context });
         slot.flag(id, flags);
     });

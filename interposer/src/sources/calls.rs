@@ -15,11 +15,11 @@ use crate::control::{plugin_slot, policy};
 use crate::cuda::driver::{DeviceStream, Stream};
 use crate::cuda::nccl::{NcclResult, Shape};
 use crate::sources::{choices, communicators, exchanges, graphs, streams};
-use crate::state::backend::SeenCall;
-use crate::state::choices::Awaited;
+use crate::state::backend::{BatchStage, SeenCall};
+use crate::state::choices::AwaitedChoice;
 use crate::state::comm::{self, Comm};
-use crate::state::event::{CallOrigin, Event, Transfer};
-use crate::state::graphs::Node;
+use crate::state::event::{CallOrigin, Event, GroupedTransfer};
+use crate::state::graphs::GraphNode;
 use crate::state::process::{self, Process};
 use crate::state::rank::Rank;
 use crate::state::refusal::Refusal;
@@ -28,7 +28,7 @@ use crate::{loader, ranges};
 
 /// The arguments of a call that enqueues work.
 #[derive(Clone, Copy)]
-pub struct Request {
+pub struct CallArguments {
     op: Op,
     pub count: u64,
     pub dtype: Option<Dtype>,
@@ -38,15 +38,15 @@ pub struct Request {
     pub stream: Stream,
 }
 
-impl Request {
+impl CallArguments {
     #[inline(always)]
-    pub fn new(op: Op) -> Request {
-        Request { op, count: 0, dtype: None, reduction: None, peer: None, handle: 0, stream: Stream(0) }
+    pub fn new(op: Op) -> CallArguments {
+        CallArguments { op, count: 0, dtype: None, reduction: None, peer: None, handle: 0, stream: Stream(0) }
     }
 
     #[inline(always)]
     fn on(&self, comm: &Comm, Shape { nranks, .. }: Shape) -> Call {
-        let Request { op, count, dtype, peer, .. } = *self;
+        let CallArguments { op, count, dtype, peer, .. } = *self;
         Call { op, size: op.size(count, dtype, nranks), dtype, comm: comm.index, nranks, peer }
     }
 
@@ -56,32 +56,33 @@ impl Request {
     }
 }
 
-/// The switch that the thunk for `op` reads: while it is 0, calls are only forwarded. A send or receive can stay
-/// posted for long, and the job may arm meanwhile, so its stream must be known even then (rule 8).
+/// Returns the switch that the thunk for `op` reads: while the switch is 0, calls are only forwarded. Sends and
+/// receives are always looked at. They can stay posted for long, and a policy that comes meanwhile must know their
+/// streams (rule 8).
 pub const fn busy(op: Op) -> &'static AtomicUsize {
     if op.is_point_to_point() { &loader::ALWAYS } else { &switches::OBSERVING }
 }
 
-/// The communicator of the usual call: a collective on a known stream, outside any group, capture or range.
+/// Returns the call's communicator if the call is of the usual kind: a collective on a known stream, outside any group,
+/// capture or range.
 #[inline(always)]
-fn usual(request: &Request, thread: &Thread) -> Option<&'static Comm> {
-    if !request.op.is_collective() || thread.in_nccl.is_set() || thread.group_depth.get() != 0 || capture::any() {
+fn usual(arguments: &CallArguments, thread: &Thread) -> Option<&'static Comm> {
+    if !arguments.op.is_collective() || thread.in_nccl.is_set() || thread.group_depth.get() != 0 || capture::any() {
         return None;
     }
-    let comm = comm::find(request.handle)?;
-    let place = DeviceStream { stream: request.stream, device: comm.device };
+    let comm = comm::find(arguments.handle)?;
+    let place = DeviceStream { stream: arguments.stream, device: comm.device };
     (!comm.rank.range.is_engaged() && comm.rank.streams.has_in_first_table(place)).then_some(comm)
 }
 
-/// Counts and forwards a usual call of which nobody needs to know more than its op. For any other,
-/// it does nothing and leaves the call to [`enqueue`].
-///
-/// Nothing here can panic or change `errno`, and nothing is called before `forward`.
+/// The fastest path: counts and forwards a usual call of which only the op matters. For any other call it returns
+/// `None`, and leaves the call to [`enqueue`]. Nothing here can panic or change `errno`, and no function is called
+/// before `forward`.
 #[inline(always)]
-pub fn forward_counting_op(request: Request, forward: impl FnOnce() -> NcclResult) -> Option<NcclResult> {
+pub fn forward_counting_op(arguments: CallArguments, forward: impl FnOnce() -> NcclResult) -> Option<NcclResult> {
     Thread::with(|thread| {
-        let comm = usual(&request, thread).filter(|comm| !comm.rank.plan().needs_full_record(request.op))?;
-        let tally = comm.by_op[request.op as usize].get()?;
+        let comm = usual(&arguments, thread).filter(|comm| !comm.rank.plan().needs_full_record(arguments.op))?;
+        let tally = comm.by_op[arguments.op as usize].get()?;
         let _inside = gate::try_enter_fast(comm)?;
         tally.fetch_add(1, Relaxed);
         comm.next_collective();
@@ -89,44 +90,47 @@ pub fn forward_counting_op(request: Request, forward: impl FnOnce() -> NcclResul
     })
 }
 
-/// Journals and forwards a usual call that must be recorded in full, and that no selector matches. For any other,
-/// it does nothing and leaves the call to [`enqueue`].
+/// Journals and forwards a usual call that must be recorded in full, and that no selector matches. For any other call
+/// it returns `None`, and leaves the call to [`enqueue`].
 #[inline(always)]
-pub fn forward_journaled(request: Request, forward: impl FnOnce() -> NcclResult) -> Option<NcclResult> {
+pub fn forward_journaled(arguments: CallArguments, forward: impl FnOnce() -> NcclResult) -> Option<NcclResult> {
     Thread::with(
         #[inline(always)]
         |thread| {
-            let comm = usual(&request, thread)?;
-            let (call, plan) = (request.on(comm, comm.known_shape()?), comm.rank.plan());
+            let comm = usual(&arguments, thread)?;
+            let call = arguments.on(comm, comm.known_shape()?);
+            let plan = comm.rank.plan();
             if !plan.needs_full_record(call.op) || call.size.is_none() || plan.may_match(&call) {
                 return None;
             }
             let _inside = gate::try_enter_fast(comm)?;
-            journal_call(comm, &call, request.stream, &request.origin(0));
+            journal_call(comm, &call, arguments.stream, &arguments.origin(0));
             Some(nonblocking::note(thread.in_nccl.during_unset(forward)))
         },
     )
 }
 
-/// Records and forwards a call inside a group, if no selector matches it and no back end follows it. For any other,
-/// it does nothing and leaves the call to [`enqueue`]. Nothing is launched yet, so the gate is no concern here.
+/// Records and forwards a call inside a group, if no selector matches it and no back end follows it. For any other call
+/// it returns `None`, and leaves the call to [`enqueue`]. A grouped call launches nothing, so it need not pass the
+/// gate.
 #[inline(always)]
-pub fn forward_grouped(request: Request, forward: impl FnOnce() -> NcclResult) -> Option<NcclResult> {
+pub fn forward_grouped(arguments: CallArguments, forward: impl FnOnce() -> NcclResult) -> Option<NcclResult> {
     Thread::with(
         #[inline(always)]
         |thread| {
             if thread.group_depth.get() == 0 || thread.in_nccl.is_set() || capture::any() || !switches::observing() {
                 return None;
             }
-            let comm = comm::find(request.handle)?;
-            let (call, plan) = (request.on(comm, comm.known_shape()?), comm.rank.plan());
+            let comm = comm::find(arguments.handle)?;
+            let call = arguments.on(comm, comm.known_shape()?);
+            let plan = comm.rank.plan();
             let is_known =
-                comm.rank.streams.has_in_first_table(DeviceStream { stream: request.stream, device: comm.device });
-            if !is_known || plan.needs.calls || plan.may_match(&call) || !comm.can_number(call.op) {
+                comm.rank.streams.has_in_first_table(DeviceStream { stream: arguments.stream, device: comm.device });
+            if !is_known || plan.observer.is_some() || plan.may_match(&call) || !comm.can_number(call.op) {
                 return None;
             }
             if plan.needs_full_record(call.op) {
-                journal_call(comm, &call, request.stream, &request.origin(thread.group()));
+                journal_call(comm, &call, arguments.stream, &arguments.origin(thread.group()));
             } else {
                 comm.by_op[call.op as usize].get()?.fetch_add(1, Relaxed);
                 comm.next_sequence(&call);
@@ -137,26 +141,29 @@ pub fn forward_grouped(request: Request, forward: impl FnOnce() -> NcclResult) -
     )
 }
 
-/// Any call that enqueues work, on its way to the function at `real`.
-pub fn enqueue(request: Request, real: usize, forward: &mut dyn FnMut() -> NcclResult) -> NcclResult {
+/// The general path for any NCCL call that enqueues work. `real` is the address of NCCL's function, which `forward`
+/// calls.
+pub fn enqueue(arguments: CallArguments, real: usize, forward: &mut dyn FnMut() -> NcclResult) -> NcclResult {
     if switches::observing() {
-        return forward_general(request, real, forward);
+        return forward_general(arguments, real, forward);
     }
-    if request.op.is_point_to_point()
-        && let Some(comm) = comm::find(request.handle)
+    if arguments.op.is_point_to_point()
+        && let Some(comm) = comm::find(arguments.handle)
     {
-        streams::note(comm.rank, DeviceStream { stream: request.stream, device: comm.device });
+        streams::note(comm.rank, DeviceStream { stream: arguments.stream, device: comm.device });
     }
     forward()
 }
 
-fn forward_general(request: Request, real: usize, forward: &mut dyn FnMut() -> NcclResult) -> NcclResult {
+/// Records a call, and forwards it. A call outside a group launches its kernels at once, so ranges open and close
+/// around it.
+fn forward_general(arguments: CallArguments, real: usize, forward: &mut dyn FnMut() -> NcclResult) -> NcclResult {
     Thread::with(|thread| {
         // `ncclBcast` calls `ncclBroadcast`, and that is still one call.
         if thread.in_nccl.is_set() {
             return forward();
         }
-        guard::contain(|| record(&request, real, thread));
+        guard::contain(|| record(&arguments, real, thread));
         match thread.group_depth.get() {
             0 => launch(thread, Flags::NONE, forward),
             _ => thread.in_nccl.during(forward),
@@ -164,40 +171,48 @@ fn forward_general(request: Request, real: usize, forward: &mut dyn FnMut() -> N
     })
 }
 
-fn record(request: &Request, real: usize, thread: &Thread) {
-    let Some(comm) = communicators::find_or_adopt(request.handle, real) else { return };
+/// Counts a call. If its stream is being captured, the call is added to the graph instead, and counts at each replay.
+fn record(arguments: &CallArguments, real: usize, thread: &Thread) {
+    let Some(comm) = communicators::find_or_adopt(arguments.handle, real) else { return };
     let Some(shape) = comm.shape() else { return };
-    let (call, stream) = (request.on(comm, shape), request.stream);
-    let origin = request.origin(if thread.group_depth.get() == 0 { 0 } else { thread.group() });
+    let call = arguments.on(comm, shape);
+    let stream = arguments.stream;
+    let origin = arguments.origin(if thread.group_depth.get() == 0 { 0 } else { thread.group() });
     if capture::records(stream) {
-        let (rank, process) = (comm.rank, comm.rank.process);
+        let rank = comm.rank;
+        let process = comm.rank.process;
         rank.journal().count_captured();
-        // A replay has no stack of its own.
+        // A replay has no stack of its own, so the stack is read now if any policy may want it.
         let may_need_site = process.settings.sites || rank.plan().policy.asks_anything();
         let stack = if may_need_site { process.stacks.current() } else { None };
-        graphs::add(stream, [Node::Call(comm, call, CallOrigin { is_replayed: true, stack, ..origin })]);
+        graphs::add(stream, [GraphNode::Call(comm, call, CallOrigin { is_replayed: true, stack, ..origin })]);
     } else {
         count(comm, call, stream, origin, thread);
     }
 }
 
-/// What the journal has made of a call.
+/// What journalling a call has found out about it.
 #[derive(Default)]
 struct Journaled {
     sequence: u64,
-    /// Whether it is the first of its kind.
+    /// Whether this is the rank's first call with this op, size, type and communicator.
     first_use: bool,
-    /// Its number and time in the ring, if there is one.
+    /// The call's number in the journal's ring, or 0 if the journal is not a file.
     number: u64,
+    /// When the call was made, or 0 if the journal is not a file.
     time: u64,
 }
 
+/// Gives a call its sequence number, and adds it to the journal's tallies. A journal that is a file also gets it in its
+/// ring.
 #[inline(always)]
 fn journal_call(comm: &Comm, call: &Call, stream: Stream, origin: &CallOrigin) -> Journaled {
-    let (rank, &CallOrigin { reduction, group, is_replayed, stack }) = (comm.rank, origin);
+    let rank = comm.rank;
+    let &CallOrigin { reduction, group, is_replayed, stack } = origin;
     let site = stack.and_then(|stack| rank.text_id(&stack.site));
     let time = if rank.store.shared { clock::now() } else { 0 };
-    let (journal, sequence) = (rank.journal(), comm.next_sequence(call));
+    let journal = rank.journal();
+    let sequence = comm.next_sequence(call);
     let mut journaled = Journaled { sequence, first_use: journal.tally(call), number: 0, time };
     if rank.store.shared {
         let details = Details { time, stream: stream.0 as u64, reduction, is_replayed, group, lane: comm.lane, site };
@@ -212,7 +227,8 @@ fn tally_op(comm: &Comm, call: &Call) -> Journaled {
     if let Some(tally) = comm.by_op[call.op as usize].get() {
         tally.fetch_add(1, Relaxed);
     } else {
-        let (journal, brief) = (comm.rank.journal(), Call { size: None, dtype: None, peer: None, ..*call });
+        let journal = comm.rank.journal();
+        let brief = Call { size: None, dtype: None, peer: None, ..*call };
         journal.tally(&brief);
         if let Some(tally) = journal.tally_of(&brief) {
             _ = comm.by_op[call.op as usize].set(tally);
@@ -224,8 +240,10 @@ fn tally_op(comm: &Comm, call: &Call) -> Journaled {
 /// Counts a call that is about to run, in the journal and against each selector.
 #[inline]
 pub fn count(comm: &'static Comm, call: Call, stream: Stream, origin: CallOrigin, thread: &Thread) {
-    let (rank, place) = (comm.rank, DeviceStream { stream, device: comm.device });
-    let (plan, is_first_of_batch) = (rank.plan(), thread.add_calls(rank.slot, 1));
+    let rank = comm.rank;
+    let place = DeviceStream { stream, device: comm.device };
+    let plan = rank.plan();
+    let is_first_of_batch = thread.add_calls(rank.slot, 1);
     let (matches, stack) = plan.matches(comm, &call, &origin);
     let origin = CallOrigin { stack, ..origin };
     let Journaled { sequence, first_use, number, time } = if plan.needs_full_record(call.op) {
@@ -235,13 +253,13 @@ pub fn count(comm: &'static Comm, call: Call, stream: Stream, origin: CallOrigin
     };
     streams::note(rank, place);
     if plan.follows_exchanges && origin.group != 0 && call.op.is_point_to_point() {
-        exchanges::add(thread, Transfer { thread: thread.id(), comm, call, sequence, stream, origin });
+        exchanges::add(thread, GroupedTransfer { thread: thread.id(), comm, call, sequence, stream, origin });
     }
-    let mut is_measured = matches.is_range_due(comm);
+    let is_range_due = matches.is_range_due(comm);
     let counted = ranges::count_matches(rank, thread, matches, Event::Call { call, sequence, first_use, stack }, place);
-    if plan.needs.calls {
+    if let Some(observer) = plan.observer {
         thread.has_followed_calls.set(true);
-        // A communicator that was made in a group shows that it does not block only after it has been registered.
+        // A communicator that was made in a group may turn out to be non-blocking only after it has been registered.
         if plan.needs.deferred_kernels && nonblocking::is_expected() && !switches::watching_names() {
             policy::refresh_switches(rank.process);
         }
@@ -258,22 +276,24 @@ pub fn count(comm: &'static Comm, call: Call, stream: Stream, origin: CallOrigin
             first_use,
             is_first_of_batch,
         };
-        is_measured |= plan.backend.call(thread, &seen);
+        observer.call(thread, &seen);
     }
+    let is_measured = is_range_due || counted.is_to_be_timed;
     let wants_choice = (is_measured || rank.process.settings.sites) && call.op.has_algorithm() && !origin.is_replayed;
     if wants_choice && plugin_slot::is_offered() {
         thread.has_followed_calls.set(true);
-        choices::expect(Awaited { comm, call, sequence, number, thread: Some(thread.id()) });
+        choices::expect(AwaitedChoice { comm, call, sequence, number, thread: Some(thread.id()) });
     }
 }
 
-/// Forwards the call in which NCCL launches this thread's waiting work.
+/// Forwards the call in which NCCL launches this thread's waiting calls: an ungrouped call, or the outermost
+/// `ncclGroupEnd`.
 #[inline(never)]
 fn launch(thread: &Thread, flags: Flags, forward: &mut dyn FnMut() -> NcclResult) -> NcclResult {
     guard::contain(|| exchanges::end_group(thread));
     let batch = thread.take_batch();
     if flags.has(Flags::GROUPED) && thread.has_followed_calls.get() {
-        guard::contain(|| process::ranks_in(batch).for_each(|rank| rank.plan().backend.group_ends(rank, thread)));
+        guard::contain(|| process::ranks_in(batch).for_each(|rank| rank.tell_observer(thread, BatchStage::GroupEnded)));
     }
     guard::contain(|| choices::launching(thread, batch));
     ranges::around_batch(thread, batch, flags, || {
@@ -287,8 +307,8 @@ fn launch(thread: &Thread, flags: Flags, forward: &mut dyn FnMut() -> NcclResult
     })
 }
 
-/// Whether this thread's waiting calls need nothing but the gate: no range, sibling, back end or `kernel=` selector
-/// has a part in their launch.
+/// Whether this thread's waiting calls can be launched on the fast path: no range, back end, `kernel=` selector or
+/// other rank of the process has a part in their launch.
 #[inline(always)]
 fn is_plain_batch(thread: &Thread) -> bool {
     let is_plain = |rank: &Rank| !rank.range.is_engaged() && !rank.process.has_several_ranks();
@@ -297,7 +317,8 @@ fn is_plain_batch(thread: &Thread) -> bool {
         && Process::existing().and_then(|process| process.rank(0)).is_none_or(is_plain)
 }
 
-/// `ncclGroupStart`. The depth of groups is followed even when idle, because a program can arm inside a group.
+/// Handles `ncclGroupStart`. The depth of groups is followed even with no policy, because a program can arm inside a
+/// group.
 pub fn group_start(forward: impl FnOnce() -> NcclResult) -> NcclResult {
     Thread::with(|thread| {
         let nested = thread.in_nccl.is_set();
@@ -309,14 +330,18 @@ pub fn group_start(forward: impl FnOnce() -> NcclResult) -> NcclResult {
     })
 }
 
-/// `ncclGroupEnd`, or `ncclGroupSimulateEnd`, which ends a group and `launches` nothing.
+/// Handles `ncclGroupEnd`. With `launches` false it handles `ncclGroupSimulateEnd`, which ends a group and launches
+/// nothing.
 #[inline(always)]
 pub fn group_end(launches: bool, mut forward: impl FnMut() -> NcclResult) -> NcclResult {
     Thread::with(|thread| {
         if thread.in_nccl.is_set() {
             return forward();
         }
-        if thread.group_depth.replace(thread.group_depth.get().saturating_sub(1)) != 1 {
+        let depth = thread.group_depth.get();
+        thread.group_depth.set(depth.saturating_sub(1));
+        // Only the end of the outermost group launches anything.
+        if depth != 1 {
             return thread.in_nccl.during(forward);
         }
         thread.next_group();
@@ -327,15 +352,15 @@ pub fn group_end(launches: bool, mut forward: impl FnMut() -> NcclResult) -> Ncc
                 process::ranks_in(thread.waiting()).for_each(simulated);
             });
         }
-        let result = match switches::observing() || !thread.waiting().is_empty() {
-            true => match if is_plain_batch(thread) { gate::try_enter() } else { None } {
-                Some(_inside) => {
-                    thread.take_batch();
-                    nonblocking::note(thread.in_nccl.during_unset(forward))
-                }
-                None => launch(thread, Flags::GROUPED, &mut forward),
-            },
-            false => nonblocking::note(thread.in_nccl.during_unset(forward)),
+        let result = if !switches::observing() && thread.waiting().is_empty() {
+            nonblocking::note(thread.in_nccl.during_unset(forward))
+        } else if is_plain_batch(thread)
+            && let Some(_inside) = gate::try_enter()
+        {
+            thread.take_batch();
+            nonblocking::note(thread.in_nccl.during_unset(forward))
+        } else {
+            launch(thread, Flags::GROUPED, &mut forward)
         };
         if communicators::has_pending() {
             guard::contain(communicators::register_pending);

@@ -5,25 +5,26 @@
 
 use rangeshim_protocol::{Choice, Dtype, Op};
 
-use crate::base::thread::{Batch, Thread};
+use crate::base::thread::{BatchRanks, Thread};
 use crate::cuda::nccl::Shape;
 use crate::ranges;
-use crate::state::choices::Awaited;
+use crate::state::backend::BatchStage;
+use crate::state::choices::AwaitedChoice;
 use crate::state::process::Process;
 use crate::sync::nonblocking;
 
 /// A collective that NCCL has launched.
-pub struct Collective {
+pub struct LaunchedCollective {
     pub op: Op,
     pub size: Option<u64>,
-    /// NCCL keeps it only for a reduction.
+    /// The element type, which NCCL reports only for a reduction.
     pub dtype: Option<Dtype>,
     pub shape: Shape,
     pub choice: Choice,
 }
 
-/// A call is about to be enqueued, and its choice is wanted.
-pub fn expect(call: Awaited) {
+/// Notes that `call` is about to be enqueued, and that we want to hear which algorithm NCCL chooses for it.
+pub fn expect(call: AwaitedChoice) {
     call.comm.rank.process.choices.with_awaited(|awaited| {
         // NCCL takes a call only once it has launched the communicator's earlier ones.
         awaited.retain(|earlier| earlier.thread.is_some() || !std::ptr::eq(earlier.comm, call.comm));
@@ -31,13 +32,14 @@ pub fn expect(call: Awaited) {
     });
 }
 
-/// This thread's calls are about to be launched. If some of them await no choice, theirs could be taken for the others'.
+/// Prepares for the launch of this thread's calls. If only some of a rank's calls await NCCL's choice, none gets one,
+/// since the choice for another call could be taken for theirs.
 #[inline]
-pub fn launching(thread: &Thread, batch: Batch) {
+pub fn launching(thread: &Thread, batch: BatchRanks) {
     let Some(process) = Process::existing().filter(|process| process.choices.has_awaited()) else { return };
     process.choices.with_awaited(|awaited| {
         for slot in batch.slots() {
-            let is_own = |call: &Awaited| call.thread == Some(thread.id()) && call.comm.rank.slot == slot;
+            let is_own = |call: &AwaitedChoice| call.thread == Some(thread.id()) && call.comm.rank.slot == slot;
             if awaited.iter().filter(|call| is_own(call)).count() as u64 != thread.calls_of(slot) {
                 awaited.retain(|call| !is_own(call));
             }
@@ -45,22 +47,29 @@ pub fn launching(thread: &Thread, batch: Batch) {
     });
 }
 
-/// The launch of this thread's calls has returned. Some ways of running a collective tell the plugin nothing.
+/// Stops waiting for NCCL's choices once the launch of this thread's calls has returned. Some ways of running a
+/// collective tell the plugin nothing.
 #[inline]
 pub fn launched(thread: &Thread) {
     let Some(process) = Process::existing().filter(|process| process.choices.has_awaited()) else { return };
     process.choices.with_awaited(|awaited| {
-        awaited
-            .retain_mut(|call| call.thread.take_if(|its| *its == thread.id()).is_none() || nonblocking::is_expected());
+        // On a non-blocking communicator the choice may still come, from a thread of NCCL's own.
+        if !nonblocking::is_expected() {
+            awaited.retain(|call| call.thread != Some(thread.id()));
+        }
+        for call in awaited.iter_mut().filter(|call| call.thread == Some(thread.id())) {
+            call.thread = None;
+        }
     });
 }
 
-/// `describe` runs only if some call waits.
-pub fn report(describe: impl FnOnce() -> Option<Collective>) {
+/// Handles the plugin's report of a collective: finds the call that made it, and records NCCL's choice for that call.
+/// `describe` runs only if some call awaits a choice.
+pub fn report(describe: impl FnOnce() -> Option<LaunchedCollective>) {
     let Some(process) = Process::existing().filter(|process| process.choices.has_awaited()) else { return };
-    let Some(Collective { op, size, dtype, shape, choice }) = describe() else { return };
-    let caller = Thread::with(|thread| Some(thread.id()).filter(|_| thread.in_nccl.is_set()));
-    let is_it = |it: &Awaited| {
+    let Some(LaunchedCollective { op, size, dtype, shape, choice }) = describe() else { return };
+    let caller = Thread::with(|thread| thread.in_nccl.is_set().then(|| thread.id()));
+    let is_it = |it: &AwaitedChoice| {
         let is_its_thread = if caller.is_some() { it.thread == caller } else { nonblocking::is_expected() };
         is_its_thread
             && (!op.reduces() || it.call.dtype == dtype)
@@ -72,11 +81,12 @@ pub fn report(describe: impl FnOnce() -> Option<Collective>) {
         let is_certain = awaited.iter().filter(|it| is_it(it)).all(|it| std::ptr::eq(it.comm, awaited[at].comm));
         is_certain.then(|| awaited.remove(at))
     });
-    let Some(Awaited { comm, call, sequence, number, .. }) = found else { return };
-    let (rank, choice) = (comm.rank, process.choices.intern(choice));
+    let Some(AwaitedChoice { comm, call, sequence, number, .. }) = found else { return };
+    let rank = comm.rank;
+    let choice = process.choices.intern(choice);
     if let Some(text) = rank.text_id(choice) {
         rank.journal().set_call_choice(number, text);
     }
     ranges::record_choice(rank, &call, sequence, choice);
-    rank.plan().backend.choice(&call, sequence, choice);
+    Thread::with(|thread| rank.tell_observer(thread, BatchStage::Choice { call: &call, sequence, choice }));
 }

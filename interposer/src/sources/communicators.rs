@@ -17,6 +17,7 @@ use crate::state::backend::Release;
 use crate::state::comm::{self, Comm};
 use crate::state::pending_comms::{HandleSlot, PendingComm};
 use crate::state::process::Process;
+use crate::state::rank::Rank;
 use crate::state::refusal::EarlyEnd;
 use crate::sync::nonblocking;
 
@@ -37,8 +38,9 @@ impl CommOrigin<'_> {
     }
 }
 
-/// What the job's `ncclConfig_t` says. A communicator that is made from another without one has the other's.
-pub struct Config {
+/// What we need of the job's `ncclConfig_t`. A communicator that is made from another without a configuration inherits
+/// its parent's.
+pub struct CommConfig {
     pub name: Option<String>,
 }
 
@@ -62,37 +64,27 @@ fn forward_and_record(
             guard::contain(|| plugin_slot::offer(process, nccl_address));
         }
         let result = nonblocking::note(thread.in_nccl.during(forward));
-        if let Some(process) = process.filter(|_| result.is_accepted()) {
+        if let Some(process) = process
+            && result.is_accepted()
+        {
             guard::contain(|| record(process, thread));
         }
         result
     })
 }
 
+/// Forwards a call that makes one communicator, and registers the handle that NCCL writes to `out`. If NCCL has yet to
+/// write the handle, as in a group, the communicator is kept as pending.
 pub fn create(
     out: HandleSlot,
     nccl_address: usize,
     forward: impl FnOnce() -> NcclResult,
     origin: CommOrigin,
-    config: Option<Config>,
+    config: Option<CommConfig>,
 ) -> NcclResult {
-    // A sibling thread's call may return first, and it must know by then that this rank exists.
-    // A hang inside the call then shows in the journal, too.
-    let joining = guard::contain(|| match origin {
-        CommOrigin::New { id, shape: Some(shape) } => {
-            let rank = membership::rank_for(startup::process(), Driver::get()?.current_device()?, id, Some(shape))?;
-            Some((rank, Joining { id, nranks: shape.nranks, is_split: false }))
-        }
-        CommOrigin::Split { parent, .. } => comm::find(parent).map(|parent| {
-            let nranks = parent.known_shape().map_or(0, |shape| shape.nranks);
-            (parent.rank, Joining { id: parent.id, nranks, is_split: true })
-        }),
-        CommOrigin::Shrunk { parent, excluded } => comm::find(parent).and_then(|parent| {
-            let nranks = parent.known_shape()?.nranks.checked_sub(excluded.len() as u32)?;
-            Some((parent.rank, Joining { id: stable_id(b"shrinking", [parent.id]), nranks, is_split: false }))
-        }),
-        _ => None,
-    });
+    // The rank is made before the call, because another thread's call may return first and must know that this rank
+    // exists. A hang inside the call then shows in the journal, too.
+    let joining = guard::contain(|| who_joins(&origin));
     let forward = || {
         let Some((rank, joining)) = joining.flatten() else { return forward() };
         rank.journal().set_joining(Some(joining));
@@ -102,7 +94,7 @@ pub fn create(
     let before = out.read();
     forward_and_record(nccl_address, forward, |process, thread| {
         let Some(comm) = new_comm(process, origin, config, nccl_address) else { return };
-        // In a group, NCCL 2.12 leaves the old value in place until the group ends.
+        // In a group, NCCL 2.12 leaves the variable's old value in place until the group ends.
         match out.read() {
             handle if handle != 0 && (handle != before || thread.group_depth.get() == 0) => {
                 register(process, comm, handle)
@@ -116,7 +108,30 @@ pub fn create(
     })
 }
 
-/// `ncclCommInitAll`: a communicator for each of `count` GPUs.
+/// Returns the rank that is about to make a communicator, and what its journal is to show while the call lasts. For a new
+/// communicator, this is where the rank is made.
+fn who_joins(origin: &CommOrigin) -> Option<(&'static Rank, Joining)> {
+    match *origin {
+        CommOrigin::New { id, shape: Some(shape) } => {
+            let rank = membership::rank_for(startup::process(), Driver::get()?.current_device()?, id, Some(shape))?;
+            Some((rank, Joining { id, nranks: shape.nranks, is_split: false }))
+        }
+        CommOrigin::Split { parent, .. } => {
+            let parent = comm::find(parent)?;
+            let nranks = parent.known_shape().map_or(0, |shape| shape.nranks);
+            Some((parent.rank, Joining { id: parent.id, nranks, is_split: true }))
+        }
+        CommOrigin::Shrunk { parent, excluded } => {
+            let parent = comm::find(parent)?;
+            let nranks = parent.known_shape()?.nranks.checked_sub(excluded.len() as u32)?;
+            Some((parent.rank, Joining { id: stable_id(b"shrinking", [parent.id]), nranks, is_split: false }))
+        }
+        CommOrigin::New { shape: None, .. } | CommOrigin::Grown { .. } => None,
+    }
+}
+
+/// Handles `ncclCommInitAll`, which makes a communicator for each of `count` GPUs. `device` gives the GPU of each
+/// member.
 pub fn create_all(
     out: HandleSlot,
     count: c_int,
@@ -127,7 +142,8 @@ pub fn create_all(
     forward_and_record(nccl_address, forward, |process, _| {
         let id = private_id();
         for rank in 0..count {
-            let (shape, out) = (Shape::new(count, rank), out.nth(rank as usize));
+            let shape = Shape::new(count, rank);
+            let out = out.nth(rank as usize);
             if let Some(owner) = membership::rank_for(process, device(rank as usize), id, shape) {
                 register(process, Comm::new(owner, device(rank as usize), id, shape, None, nccl_address), out.read());
             }
@@ -135,10 +151,12 @@ pub fn create_all(
     })
 }
 
+/// Makes our record of a communicator that NCCL has just made. Returns `None` if this rank gets no communicator from
+/// the call.
 fn new_comm(
     process: &'static Process,
     origin: CommOrigin,
-    config: Option<Config>,
+    config: Option<CommConfig>,
     nccl_address: usize,
 ) -> Option<&'static Comm> {
     let (id, shape, parent) = match origin {
@@ -174,6 +192,7 @@ fn new_comm(
     Some(Comm::new(rank, device, id, shape, name, nccl_address))
 }
 
+/// Adds `comm` to the table under its `handle`, so that hooks can find it.
 fn register(process: &Process, comm: &'static Comm, handle: usize) {
     let turn = process.pending_comms.lock();
     let has_room = comm::register(comm, handle);
@@ -184,13 +203,13 @@ fn register(process: &Process, comm: &'static Comm, handle: usize) {
     policy::refresh_switches(process);
 }
 
-/// Picks up the handles that NCCL has written since their calls returned.
+/// Registers the pending communicators whose handles NCCL has written since their calls returned.
 pub fn register_pending() {
     let Some(process) = Process::existing() else { return };
     let mut waiting = process.pending_comms.lock();
     for pending in std::mem::take(&mut *waiting) {
         let handle = pending.out.peek();
-        // A handle that is known already is still the variable's old value.
+        // If the handle is known already, it is the old value of the job's variable, which NCCL has yet to overwrite.
         let is_new = handle != 0 && comm::find(handle).is_none();
         if !(is_new && comm::register(pending.comm, handle)) {
             waiting.push(pending);
@@ -205,13 +224,14 @@ pub fn has_pending() -> bool {
     Process::existing().is_some_and(|process| process.has_pending_comms.load(Relaxed))
 }
 
-/// The communicator of a handle that the job is passing to the NCCL function at `nccl_address`.
+/// Returns the communicator for a `handle` that the job is passing to the NCCL function at `nccl_address`.
 #[inline]
 pub fn find_or_adopt(handle: usize, nccl_address: usize) -> Option<&'static Comm> {
     comm::find(handle).or_else(|| adopt(handle, nccl_address))
 }
 
-/// Registers a handle that we did not see being written, or being made at all.
+/// Registers an unknown handle. It is taken for the oldest pending communicator that fits, or else for a communicator
+/// whose making we did not see.
 #[cold]
 fn adopt(handle: usize, nccl_address: usize) -> Option<&'static Comm> {
     if handle == 0 {
@@ -221,7 +241,8 @@ fn adopt(handle: usize, nccl_address: usize) -> Option<&'static Comm> {
     if let Some(comm) = comm::find(handle) {
         return Some(comm);
     }
-    let (process, shape) = (startup::process(), nccl::shape(handle, nccl_address)?);
+    let process = startup::process();
+    let shape = nccl::shape(handle, nccl_address)?;
     let device = nccl::device(handle, nccl_address).unwrap_or(0);
     let oldest = {
         let mut pending = process.pending_comms.lock();
@@ -243,13 +264,15 @@ fn adopt(handle: usize, nccl_address: usize) -> Option<&'static Comm> {
     Some(comm)
 }
 
-/// `ncclCommDestroy` or `ncclCommAbort`.
+/// Handles `ncclCommDestroy` and `ncclCommAbort`. A rank whose last communicator ends also ends its range and saves its
+/// results.
 pub fn end(handle: usize, forward: impl FnOnce() -> NcclResult) -> NcclResult {
     Thread::with(|thread| {
         if thread.in_nccl.is_set() {
             return forward();
         }
-        // First, because another thread may be given the same address as soon as it is free.
+        // The handle is removed before the call, because another thread may be given the same address as soon as NCCL
+        // frees it.
         let comm = guard::contain(|| {
             register_pending();
             let _no_query = Process::existing().map(|process| process.query_lock.read_recursive());

@@ -5,17 +5,19 @@ use rangeshim_protocol::Exchange;
 use crate::base::thread::Thread;
 use crate::cuda::driver::DeviceStream;
 use crate::ranges;
-use crate::state::event::{Event, Transfer};
+use crate::state::backend::BatchStage;
+use crate::state::event::{Event, GroupedTransfer};
 use crate::state::process;
 
-/// A send or receive is made inside a group, under a plan that follows exchanges.
-pub fn add(thread: &Thread, transfer: Transfer) {
+/// Keeps a send or a receive of an open group, to find out at the group's end whether it is part of an all-to-all.
+pub fn add(thread: &Thread, transfer: GroupedTransfer) {
     thread.has_transfers.set(true);
     thread.has_followed_calls.set(true);
     transfer.comm.rank.transfers.lock().push(transfer);
 }
 
-/// Counts each exchange of the group that `thread` has just ended against the selectors.
+/// Finds the all-to-alls among the sends and receives of the group that `thread` has just ended, and counts each
+/// against the selectors.
 #[inline]
 pub fn end_group(thread: &Thread) {
     if thread.has_transfers.take() {
@@ -27,14 +29,17 @@ pub fn end_group(thread: &Thread) {
     }
 }
 
-fn count(thread: &Thread, transfers: &[Transfer]) {
-    let Transfer { comm, stream, sequence, origin, .. } = transfers[0];
+/// If the `transfers` of one group on one communicator make an all-to-all, counts that against the selectors and tells
+/// the back end.
+fn count(thread: &Thread, transfers: &[GroupedTransfer]) {
+    let GroupedTransfer { comm, stream, sequence, origin, .. } = transfers[0];
     let calls: Vec<_> = transfers.iter().map(|transfer| (transfer.call, transfer.sequence)).collect();
     let Some(exchange) = Exchange::of(&calls, comm.known_shape().map(|shape| shape.rank)) else { return };
-    let (rank, plan) = (comm.rank, comm.rank.plan());
+    let rank = comm.rank;
+    let plan = comm.rank.plan();
     let (matches, stack) = plan.matches(comm, &exchange.call, &origin);
     let sequence = exchange.sequence.unwrap_or(sequence);
     let event = Event::Call { call: exchange.call, sequence, first_use: sequence == 0, stack };
     let counted = ranges::count_matches(rank, thread, matches, event, DeviceStream { stream, device: comm.device });
-    plan.backend.exchange(thread, comm, counted, &exchange, calls.len());
+    rank.tell_observer(thread, BatchStage::Exchange { comm, exchange: &exchange, calls: calls.len(), counted });
 }

@@ -6,7 +6,7 @@ use rangeshim_protocol::journal::Flags;
 use rangeshim_protocol::trace::Launched;
 
 use crate::backends::tracing;
-use crate::base::thread::{Batch, Thread};
+use crate::base::thread::{BatchRanks, Thread};
 use crate::base::{guard, switches};
 use crate::control::{membership, startup};
 use crate::cuda::driver::{CudaResult, DeviceStream, Driver, Function, Grid, Stream};
@@ -17,7 +17,7 @@ use crate::sources::{graphs, streams};
 use crate::state::backend::NcclWork;
 use crate::state::comm;
 use crate::state::event::Event;
-use crate::state::graphs::Node;
+use crate::state::graphs::GraphNode;
 use crate::state::rank::Rank;
 use crate::state::refusal::Refusal;
 use crate::sync::{capture, gate, siblings};
@@ -31,7 +31,8 @@ const STATIC_NCCL: &str = "NCCL's kernels run here, but its calls cannot be seen
 const NONBLOCKING_NCCL: &str =
     "NCCL's kernels on a non-blocking communicator do not match kernel=; select their calls by op=";
 
-/// Any of the driver's launch functions. `shape` is a closure so that a kernel which is skipped costs no look at it.
+/// Handles any of the driver's launch functions. A kernel that is known not to matter is forwarded at once. `shape` is
+/// a closure, so that such a kernel's stream and grid are never read.
 #[inline(always)]
 pub fn launch(
     function: Function,
@@ -45,6 +46,8 @@ pub fn launch(
     observe(function, shape(), &mut forward)
 }
 
+/// Forwards a launch that may matter: the kernel may open a range, be timed, lie inside a range, or be captured into a
+/// graph.
 #[cold]
 fn observe(function: Function, (stream, grid): (Stream, Grid), forward: &mut dyn FnMut() -> CudaResult) -> CudaResult {
     switches::stop_awaiting_a_launch();
@@ -56,14 +59,14 @@ fn observe(function: Function, (stream, grid): (Stream, Grid), forward: &mut dyn
             return thread.in_driver.during(forward);
         };
         let launch = || {
-            // A kernel that the job itself launches inside an open group is not that group's.
+            // A kernel that the job itself launches inside an open group is no work of that group.
             let work = (thread.in_nccl.is_set() || name.is_nccl()).then_some(NcclWork::Kernel(name));
             let launched = if name.is_nccl() { Launched::NcclKernel } else { Launched::Other };
             let forward = || tracing::around_launch(stream, launched, || thread.in_driver.during(forward));
-            let result = ranges::around_kernel(thread, (stream, grid), work, forward);
+            let result = ranges::around_kernel(thread, stream, grid, work, forward);
             if result.is_success() {
                 guard::contain(|| match capture::records(stream) {
-                    true => graphs::add(stream, [Node::Kernel(name)]),
+                    true => graphs::add(stream, [GraphNode::Kernel(name)]),
                     false => ranges::record_kernels([name], stream),
                 });
             }
@@ -75,7 +78,7 @@ fn observe(function: Function, (stream, grid): (Stream, Grid), forward: &mut dyn
                 open_inside_nccl(rank, thread, is_first);
                 launch()
             }
-            Some(rank) => ranges::around_batch(thread, Batch::kernel_of(rank.slot), Flags::NONE, launch),
+            Some(rank) => ranges::around_batch(thread, BatchRanks::kernel_of(rank.slot), Flags::NONE, launch),
             None => launch(),
         }
     })
@@ -97,15 +100,20 @@ fn open_inside_nccl(rank: &Rank, thread: &Thread, is_first_launch: bool) {
     });
 }
 
-/// The kernel's name, and its rank if a selector matches it.
+/// Looks up the kernel's name, and counts the kernel against the `kernel=` selectors. Returns the name, and the
+/// kernel's rank if a selector matches. A kernel that cannot matter is put in the cache of kernels to skip.
 fn identify(
     function: Function,
     stream: Stream,
     grid: Grid,
     thread: &Thread,
 ) -> Option<(&'static KernelName, Option<&'static Rank>)> {
-    let process = startup::process_if_selecting().filter(|_| switches::observing() && function.0 != 0)?;
-    let (driver, cache_entry) = (Driver::get()?, kernel_skip_cache::Entry::on(function));
+    let process = startup::process_if_selecting()?;
+    if !switches::observing() || function.0 == 0 {
+        return None;
+    }
+    let driver = Driver::get()?;
+    let cache_entry = kernel_skip_cache::CacheEntry::on(function);
     let (name, is_new) = match cache_entry.nccl_name() {
         Some(name) => (name, false),
         None => driver.with_kernel_name(function, |name| process.kernel_names.get(name.unwrap_or(UNNAMED))),
@@ -122,8 +130,8 @@ fn identify(
         let place = DeviceStream { stream, device: driver.current_device()? };
         let rank = membership::rank_on(process, thread, place)?;
         // Every rank is told, since a kernel that is skipped on one GPU is not looked at on another.
-        for rank in process.ranks().filter(|_| is_new) {
-            rank.suggest_kernel(name);
+        if is_new {
+            process.ranks().for_each(|rank| rank.suggest_kernel(name));
         }
         if capture::records(stream) {
             return Some((name, None));
@@ -140,8 +148,9 @@ fn identify(
     Some((name, matched))
 }
 
-/// One of NCCL's kernels is launched outside any NCCL call that we see: by a static NCCL, or by the thread of a
-/// non-blocking communicator. It gets no range, because no call's return would tell when one can close.
+/// Notes an NCCL kernel that is launched outside any NCCL call that we see: by a static NCCL, or by the thread of a
+/// non-blocking communicator. Such a kernel gets no range, because no call's return would tell when the range can
+/// close.
 fn note_unenclosed(rank: &Rank, name: &KernelName, stream: DeviceStream) {
     rank.journal().count_nccl_launch();
     // On a GPU with several ranks, `rank` is a guess, and the stream is known already if its call was seen.
@@ -155,6 +164,7 @@ fn note_unenclosed(rank: &Rank, name: &KernelName, stream: DeviceStream) {
     }
 }
 
+/// Returns the warning for a job whose NCCL kernels run although none of its NCCL calls reaches our hooks.
 fn why_calls_are_unseen() -> &'static str {
     static WHY: OnceBox<String> = OnceBox::new();
     WHY.get_or_init(|| {

@@ -16,18 +16,19 @@ use crate::base::thread::Thread;
 use crate::cuda::nccl::Shape;
 use crate::files::claim::Claim;
 use crate::files::store::Store;
-use crate::state::backend::{Backend, Release};
+use crate::state::backend::{Backends, BatchStage, Release};
 use crate::state::common_start::CommonStart;
-use crate::state::event::Transfer;
+use crate::state::event::GroupedTransfer;
 use crate::state::identity::{self, NumberSource};
+use crate::state::plan::{CallRecording, Plan};
 use crate::state::process::Process;
-use crate::state::range_slot::SharedSlot;
+use crate::state::range_slot::{RangeSlot, SharedSlot};
 use crate::state::retired::Retired;
-use crate::state::schedule::{Plan, Recording};
 use crate::state::site_budget::SiteBudget;
-use crate::state::streams::Streams;
+use crate::state::streams::StreamSet;
 
-/// How a rank and its journal know one of its communicators.
+/// The numbers by which a rank and its journal know one of the rank's communicators. [`Comm`](super::comm::Comm)
+/// explains them.
 #[derive(Clone, Copy)]
 pub struct CommNumbers {
     pub index: u32,
@@ -37,7 +38,7 @@ pub struct CommNumbers {
 
 pub struct Rank {
     pub process: &'static Process,
-    /// Its place among the process's ranks.
+    /// The rank's place among the process's ranks, from 0.
     pub slot: usize,
     pub device: c_int,
     pub store: Store,
@@ -48,33 +49,35 @@ pub struct Rank {
     comms_alive: AtomicU32,
     pub range: SharedSlot,
     pub common_start: Mutex<Option<CommonStart>>,
-    /// Waits for NCCL work that have timed out under this plan.
+    /// How many waits for NCCL work have timed out under the present plan.
     pub vain_waits: AtomicU32,
-    pub streams: Streams,
-    /// Those of its threads' open groups, if the plan follows exchanges.
-    pub transfers: Mutex<Vec<Transfer>>,
-    /// What the journal calls each site and choice, by its address.
+    /// The streams on which the rank has run NCCL work.
+    pub streams: StreamSet,
+    /// The sends and receives in the groups that the rank's threads have open. They are kept only if the plan looks for
+    /// all-to-alls.
+    pub transfers: Mutex<Vec<GroupedTransfer>>,
+    /// The journal's id for each call site and each choice of algorithm, by the address of our copy.
     texts: Mutex<HashMap<usize, Option<TextId>>>,
-    /// One for each mode. Those of earlier plans may still hold something.
-    pub backends: &'static [&'static dyn Backend],
-    /// Whether it has waited for a chosen sibling in vain, and so waits for none again.
+    pub backends: Backends,
+    /// Set once the rank has waited in vain for a chosen rank of its process. It then waits for none again, under this
+    /// plan.
     pub out_of_step: AtomicBool,
     pub site_budget: SiteBudget,
     /// Requests with a lower ordinal than this time nothing more, because a file of times has failed.
     first_request_to_time: AtomicU64,
     /// The number of the rank's last call before it began to journal the site of every call.
     last_call_without_site: AtomicU64,
-    state: Mutex<State>,
+    state: Mutex<RankState>,
 }
 
 #[derive(Default)]
-struct State {
+struct RankState {
     identity: Identity,
     number_source: NumberSource,
-    /// The rank that it had taken itself for, while a change of identity has yet to be announced.
+    /// The rank's previous number, from a change of identity until [`Rank::announce_identity`].
     former_rank: Option<u32>,
     memberships: Vec<(u64, Shape)>,
-    /// Whether a live communicator has each lane.
+    /// Which lanes are taken. A new communicator gets the lowest lane that no live communicator has.
     lanes: Vec<bool>,
     claim: Option<Claim>,
     warnings: Vec<Note>,
@@ -82,13 +85,13 @@ struct State {
 }
 
 impl Rank {
-    /// Ranks are never freed.
+    /// Makes a rank that follows `plan`. Ranks are never freed.
     pub fn new(
         process: &'static Process,
         slot: usize,
         device: c_int,
         store: Store,
-        backends: &'static [&'static dyn Backend],
+        backends: Backends,
         plan: &'static Plan,
     ) -> &'static Rank {
         let rank = Box::leak(Box::new(Rank {
@@ -103,7 +106,7 @@ impl Rank {
             range: SharedSlot::default(),
             common_start: Mutex::default(),
             vain_waits: AtomicU32::new(0),
-            streams: Streams::default(),
+            streams: StreamSet::default(),
             transfers: Mutex::default(),
             texts: Mutex::default(),
             backends,
@@ -140,14 +143,16 @@ impl Rank {
         self.state.lock().identity.clone()
     }
 
+    /// Replaces the rank's plan, decides whether the new policy chooses the rank, and writes the change in the journal.
     pub fn set_plan(&self, plan: &'static Plan) {
-        let (policy, mut state) = (plan.policy, self.state.lock());
+        let policy = plan.policy;
+        let mut state = self.state.lock();
         state.warnings.clear();
         self.choose_copied_calls(plan);
         self.vain_waits.store(0, Relaxed);
         self.out_of_step.store(false, Relaxed);
         let chosen = policy.ranks.contains(state.identity.rank, state.identity.local_rank);
-        // Neither plan may make a range on a rank that only the other has chosen.
+        // While the plans are swapped, neither may make a range on a rank that only the other has chosen.
         self.chosen.fetch_and(chosen, Relaxed);
         // After a disarm, and under `explain`, the journal goes on showing how the last selection fared.
         if !policy.select.is_empty() && !policy.mode.explains() {
@@ -177,24 +182,34 @@ impl Rank {
         self.last_call_without_site.load(Relaxed)
     }
 
-    /// A plan that this rank has had for `policy`, and that neither its range nor a back end still uses.
-    pub fn take_retired_plan(&self, policy: &Policy, request: Request, recording: Recording) -> Option<&'static Plan> {
+    /// Takes an earlier plan of this rank that can serve again, and that neither the rank's range nor a back end still
+    /// uses.
+    pub fn take_retired_plan(
+        &self,
+        policy: &Policy,
+        request: Request,
+        recording: CallRecording,
+    ) -> Option<&'static Plan> {
         let of_range = self.range.active().map(|range| range.start.plan);
-        let is_free =
-            |plan: &Plan| !of_range.is_some_and(|used| std::ptr::eq(used, plan)) && !plan.backend.holds_plan(plan);
+        let is_free = |plan: &Plan| {
+            !of_range.is_some_and(|used| std::ptr::eq(used, plan))
+                && !self.backends.meters.iter().any(|meter| meter.holds_plan(plan))
+        };
         self.state
             .lock()
             .retired_plans
             .take(|plan| plan.can_serve_again_for(policy, request, recording) && is_free(plan))
     }
 
-    /// Of the commands, only `list` reads more than a journal's latest calls, and it runs its job in the mode of markers.
-    /// The other modes have a long journal for the library's own use, and copying all of it would load a file server.
+    /// Decides whether copies of the journal on a network file system hold all its calls. Only `list` reads more than
+    /// the latest calls, and it runs its job in the mode of markers. In other modes, copying a long journal would only
+    /// load the server.
     fn choose_copied_calls(&self, plan: &Plan) {
         self.store.set_copying_all_calls(plan.policy.mode == Mode::Markers);
     }
 
-    /// Takes part in a new communicator, which may tell who this rank is.
+    /// Notes that the rank is a member of the new communicator `id`. `identity` is who the rank is if this is its first
+    /// communicator with several ranks. A later and larger communicator may renumber it: see [`NumberSource`].
     pub fn join(&self, id: u64, shape: Option<Shape>, identity: Identity) {
         let mut state = self.state.lock();
         let membership = shape.map(|shape| (id, shape)).filter(|new| state.memberships.last() != Some(new));
@@ -226,17 +241,15 @@ impl Rank {
     }
 
     /// Takes the rank's number from its place in a communicator.
-    fn renumber(&self, state: &mut State, shape: Shape) {
+    fn renumber(&self, state: &mut RankState, shape: Shape) {
         let identity = Identity { rank: shape.rank, ..state.identity.clone() };
         // Even with the same number, a rank that was refused its claim tries again: its rival may have another number now.
         self.choose_as(&identity);
         self.assume(state, identity);
     }
 
-    /// Logs and publishes a change of identity. That writes files, so it is kept apart from the change itself,
-    /// which happens under the registry's lock.
-    ///
-    /// Returns whether the rank's number has changed.
+    /// Logs and publishes a change of identity, and returns whether the rank's number has changed. This writes files,
+    /// so it is kept apart from the change itself, which happens under the registry's lock.
     pub fn announce_identity(&self) -> bool {
         let Some(former) = self.state.lock().former_rank.take() else { return false };
         let Identity { rank, source, .. } = self.identity();
@@ -261,21 +274,27 @@ impl Rank {
         ids.into_iter().any(|id| other.shape_in(id).is_some())
     }
 
-    /// Another rank of this process is in the same communicator, so the process's rank is not ours.
+    /// Takes the rank's number from `shape`, its place in the communicator `id`. Another rank of this process has
+    /// joined that communicator, so the number that a launcher gave the process cannot be this rank's.
     pub fn share_process(&self, id: u64, shape: Shape) {
         let mut state = self.state.lock();
-        let own = identity::from_communicator(Some(shape), self.device as u32);
-        let kept = state.identity.source == identity::COMMUNICATOR;
-        let identity = Identity { rank: if kept { state.identity.rank } else { own.rank }, ..own };
-        if !kept {
+
+        let mut identity = identity::from_communicator(Some(shape), self.device as u32);
+        if state.identity.source == identity::COMMUNICATOR {
+            identity.rank = state.identity.rank;
+        } else {
             state.number_source = NumberSource::of(&identity, id, Some(shape));
         }
         self.assume(&mut state, identity);
         // The launcher's rank was no guess, so a range that was made under it needs no warning.
-        state.former_rank = state.former_rank.and(Some(state.identity.rank));
+        if state.former_rank.is_some() {
+            state.former_rank = Some(state.identity.rank);
+        }
     }
 
-    fn assume(&self, state: &mut State, identity: Identity) {
+    /// Gives the rank this `identity`. If that is a change, the rank gives up its claim, and the change is left to be
+    /// announced.
+    fn assume(&self, state: &mut RankState, identity: Identity) {
         if state.identity == identity {
             return;
         }
@@ -293,28 +312,50 @@ impl Rank {
         self.journal().set_identity(identity, chosen);
     }
 
-    /// Keeps a kernel's name, to offer if a selector matches nothing.
+    /// Runs `step` on the rank's range slot, and copies the range's flags to the journal before another range can take
+    /// its place.
+    pub fn update_range<T>(&self, step: impl FnOnce(&mut RangeSlot) -> T) -> T {
+        self.range.with(|slot| {
+            let result = step(slot);
+            if let Some(range) = slot.active()
+                && let Some(placement) = range.placement()
+            {
+                self.journal().flag_range(placement.journal_index, range.flags);
+            }
+            result
+        })
+    }
+
+    /// Keeps a kernel's name in the journal, to suggest to the user if a `kernel=` selector matches nothing.
     pub fn suggest_kernel(&self, name: &KernelName) {
         self.range.with(|_| self.journal().see_kernel(&name.base));
     }
 
-    /// Tells every back end.
-    pub fn release_backends(&self, thread: &Thread, why: Release) {
-        for backend in self.backends {
-            thread.in_driver.during(|| backend.release(self, why));
+    /// Tells the observer of the rank's plan, if it has one, that a batch has reached `stage`.
+    pub fn tell_observer(&self, thread: &Thread, stage: BatchStage) {
+        if let Some(observer) = self.plan().observer {
+            observer.batch(self, thread, stage);
         }
     }
 
-    /// Whether its plan, a range of an earlier plan, or something that a back end still holds may wait for the GPU.
+    /// Has every back end give up what it may no longer hold.
+    pub fn release_backends(&self, thread: &Thread, why: Release) {
+        for meter in self.backends.meters {
+            thread.in_driver.during(|| meter.release(self, why));
+        }
+    }
+
+    /// Whether the rank's plan, a range of an earlier plan, or something that a back end still holds may wait for the
+    /// GPU.
     pub fn may_wait_for_gpu(&self) -> bool {
         self.plan().needs.idle_gpu
             || self.range.active().is_some_and(|range| range.start.plan.needs.idle_gpu)
-            || self.backends.iter().any(|backend| backend.holds_gpu())
+            || self.backends.meters.iter().any(|meter| meter.holds_gpu())
     }
 
-    /// See [`Backend::backlog`].
+    /// See [`GpuProgress::backlog`](crate::state::backend::GpuProgress::backlog).
     pub fn backlog(&self) -> Option<u64> {
-        self.backends.iter().find_map(|backend| backend.backlog())
+        self.backends.gpu_progress.backlog()
     }
 
     /// Times no more calls for `request`, or for any earlier one.
@@ -326,7 +367,7 @@ impl Rank {
         request.ordinal >= self.first_request_to_time.load(Relaxed)
     }
 
-    /// Numbers a new communicator.
+    /// Gives a new communicator its numbers, and adds it to the journal.
     pub fn add_comm(&self, id: u64, name: &str) -> CommNumbers {
         let index = self.comms_made.fetch_add(1, Relaxed);
         self.comms_alive.fetch_add(1, Relaxed);
@@ -343,7 +384,8 @@ impl Rank {
         self.journal().end_comm(slot);
     }
 
-    /// Keeps a site or a choice in the journal.
+    /// Keeps a call site or a choice of algorithm in the journal, and returns its id there. Returns `None` if there is
+    /// no room.
     pub fn text_id(&self, text: &'static impl serde::Serialize) -> Option<TextId> {
         *self.texts.lock().entry(std::ptr::from_ref(text) as usize).or_insert_with(|| self.journal().add_text(text))
     }
@@ -352,8 +394,8 @@ impl Rank {
         self.comms_alive.load(Relaxed) != 0
     }
 
-    /// Makes sure that no other process acts as this rank. If one does, this one is chosen no more.
-    /// Only the thread that is opening the rank's range calls this.
+    /// Makes sure that no other process acts as this rank, and returns whether none does. If one does, this rank is
+    /// chosen no more. Only the thread that is opening the rank's range calls this.
     pub fn claim(&self) -> bool {
         let Some(directory) = &self.process.settings.directory else { return true };
         if self.state.lock().claim.is_some() {
@@ -363,7 +405,8 @@ impl Rank {
         match Claim::take(directory, &identity, matches!(self.plan().policy.ranks, Ranks::Local(_))) {
             Ok(claim) => {
                 let mut state = self.state.lock();
-                state.claim = Some(claim).filter(|_| state.identity == identity);
+                // Another thread may have renumbered the rank meanwhile.
+                state.claim = (state.identity == identity).then_some(claim);
                 true
             }
             Err(refusal) => {
@@ -375,7 +418,7 @@ impl Rank {
         }
     }
 
-    /// Warns on standard error and in the journal, unless this was said before.
+    /// Warns on standard error and in the journal, unless the same warning has been given under this plan.
     pub fn warn(&self, message: String) {
         self.note(NoteKind::Warning, message);
     }
@@ -395,7 +438,8 @@ impl Rank {
         }
     }
 
-    /// Says why nothing was selected (rule 9). This is also done at the last communicator's end, as not every process leaves through `exit`.
+    /// Warns of each selector that got fewer ranges than it asked for, and says why (rule 9). This runs at `exit`, and
+    /// also when the last communicator ends, since not every process leaves through `exit`.
     pub fn explain_silence(&self) {
         let policy = self.plan().policy;
         if policy.select.is_empty() || policy.mode.explains() {
@@ -403,8 +447,12 @@ impl Rank {
         }
         let snapshot = self.journal().snapshot();
         if self.is_chosen() {
-            silence::explain(&snapshot).into_iter().for_each(|reason| self.note(NoteKind::SelectorFellShort, reason));
-        } else if let (Ranks::Global(runs), 0) = (&policy.ranks, snapshot.identity.rank) {
+            for reason in silence::explain(&snapshot) {
+                self.note(NoteKind::SelectorFellShort, reason);
+            }
+        } else if snapshot.identity.rank == 0
+            && let Ranks::Global(runs) = &policy.ranks
+        {
             let largest = snapshot.comms.iter().map(|comm| comm.nranks).max();
             let world_size = snapshot.identity.world_size.or(largest).unwrap_or(1);
             if runs.iter().all(|run| *run.start() >= world_size) {
@@ -416,7 +464,8 @@ impl Rank {
         }
     }
 
-    /// At `exit`. An open range is left open: stopping waits for the GPU, and peers may be gone.
+    /// Closes the journal at `exit`. An open range is left open, since stopping a profiler waits for the GPU, and peers
+    /// may be gone.
     pub fn finish(&self) {
         let snapshot = self.journal().snapshot();
         for range in snapshot.ranges.iter().filter(|range| range.state == RangeState::Open) {

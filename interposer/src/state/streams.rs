@@ -12,38 +12,41 @@ use rangeshim_protocol::fast_path::{rarely, slot_of};
 use crate::cuda::driver::{Context, DeviceStream, Stream};
 
 const FIRST_BITS: u32 = 5;
-/// Entries of a table in which one key may lie.
+/// A key may lie in any of this many entries in a row of a table.
 const PROBES: usize = 1 << FIRST_BITS;
 /// Keys below this stand for default streams. No handle is this small.
 const DEFAULT_KEYS: usize = 4096;
 
 #[derive(Default)]
-pub struct Streams {
-    /// The first table lies here, so that the usual search follows no pointer.
-    first: [Entry; 1 << FIRST_BITS],
+pub struct StreamSet {
+    /// The first table is stored inline, so that the usual search follows no pointer.
+    first: [StreamEntry; 1 << FIRST_BITS],
     overflow: OnceBox<Overflow>,
 }
 
 struct Overflow {
-    entries: Vec<Entry>,
+    entries: Vec<StreamEntry>,
     next: OnceBox<Overflow>,
 }
 
 #[derive(Default)]
-struct Entry {
-    /// A handle, or for a default stream a small number made of its device and its kind. 0 while the entry is free.
+struct StreamEntry {
+    /// The stream's handle, or for a default stream a small number made of its device and its kind. It is 0 in a free
+    /// entry.
     key: AtomicUsize,
     /// The address of the stream's context, or 0 if that is not known.
     context: AtomicUsize,
 }
 
-impl Entry {
+impl StreamEntry {
     fn free(&self) {
         self.context.store(0, Relaxed);
         self.key.store(0, Release);
     }
 }
 
+/// Returns the key under which a stream is stored. A default stream has the same handle on every GPU, so its key has
+/// the device.
 #[inline(always)]
 fn key_of(DeviceStream { stream, device }: DeviceStream) -> usize {
     if !stream.is_default() {
@@ -53,51 +56,55 @@ fn key_of(DeviceStream { stream, device }: DeviceStream) -> usize {
     ((device as usize + 1) << 2 | stream.0) % DEFAULT_KEYS
 }
 
-fn candidates(table: &[Entry], key: usize) -> impl Iterator<Item = &Entry> {
+fn candidates(table: &[StreamEntry], key: usize) -> impl Iterator<Item = &StreamEntry> {
     let first = slot_of(key, table.len().trailing_zeros());
     (0..PROBES).map(move |step| &table[(first + step) & (table.len() - 1)])
 }
 
-impl Streams {
+impl StreamSet {
     pub fn has(&self, stream: DeviceStream) -> bool {
         let key = key_of(stream);
         self.tables().any(|table| candidates(table, key).any(|entry| entry.key.load(Relaxed) == key))
     }
 
-    /// [`Streams::has`] for the fast path. It looks at the first table alone, which has room for most jobs' streams.
+    /// [`StreamSet::has`] for the fast path. It looks at the first table alone, which has room for most jobs' streams.
     #[inline(always)]
     pub fn has_in_first_table(&self, stream: DeviceStream) -> bool {
         let key = key_of(stream);
-        let is_it = |entry: &Entry| entry.key.load(Relaxed) == key;
+        let is_it = |entry: &StreamEntry| entry.key.load(Relaxed) == key;
         is_it(&self.first[slot_of(key, FIRST_BITS)]) || {
             rarely();
             self.first.iter().any(is_it)
         }
     }
 
-    /// The context of a stream that is in the set with one.
+    /// Returns the context of `stream`, if the stream is in the set and its context is known.
     pub fn context_of(&self, stream: Stream) -> Option<Context> {
         let mut entries = self.tables().flat_map(|table| candidates(table, stream.0));
         let entry = entries.find(|entry| !stream.is_default() && entry.key.load(Relaxed) == stream.0)?;
         Some(Context(entry.context.load(Relaxed))).filter(|context| context.address() != 0)
     }
 
-    /// Two threads may add the same stream at once. It then has two entries, which does no harm.
+    /// Adds a stream, and a larger table if those so far have no room. Two threads may add the same stream at once. It
+    /// then has two entries, which does no harm.
     pub fn add(&self, stream: DeviceStream, context: Option<Context>) {
         let key = key_of(stream);
-        let (mut table, mut next) = (&self.first[..], &self.overflow);
+        let mut table = &self.first[..];
+        let mut next = &self.overflow;
         loop {
             for entry in candidates(table, key) {
                 if entry.key.compare_exchange(0, key, Acquire, Relaxed).is_ok() {
                     return entry.context.store(context.map_or(0, Context::address), Relaxed);
                 }
             }
-            let entries = || (0..4 * table.len()).map(|_| Entry::default()).collect();
+            let entries = || (0..4 * table.len()).map(|_| StreamEntry::default()).collect();
             let larger = next.get_or_init(|| Box::new(Overflow { entries: entries(), next: OnceBox::new() }));
-            (table, next) = (&larger.entries, &larger.next);
+            table = &larger.entries;
+            next = &larger.next;
         }
     }
 
+    /// Returns every stream in the set. Only a default stream needs its device, so any other has 0 there.
     pub fn all(&self) -> impl Iterator<Item = DeviceStream> {
         let keys = self.tables().flatten().map(|entry| entry.key.load(Relaxed));
         keys.filter(|key| *key != 0).map(|key| match key {
@@ -112,6 +119,7 @@ impl Streams {
         addresses.filter(|address| *address != 0).map(Context)
     }
 
+    /// Removes every entry of `stream`.
     pub fn remove(&self, stream: Stream) {
         for entry in self.tables().flat_map(|table| candidates(table, stream.0)) {
             if entry.key.load(Relaxed) == stream.0 {
@@ -120,7 +128,7 @@ impl Streams {
         }
     }
 
-    /// Removes the streams that `context` took with it, and those whose context is not known.
+    /// Removes the streams that have ended with `context`, and the streams whose context is not known.
     pub fn remove_context(&self, context: Context) {
         for entry in self.tables().flatten() {
             if entry.key.load(Relaxed) >= DEFAULT_KEYS && [0, context.address()].contains(&entry.context.load(Relaxed))
@@ -136,7 +144,7 @@ impl Streams {
         }
     }
 
-    fn tables(&self) -> impl Iterator<Item = &[Entry]> {
+    fn tables(&self) -> impl Iterator<Item = &[StreamEntry]> {
         let overflows = std::iter::successors(self.overflow.get(), |overflow| overflow.next.get());
         std::iter::once(&self.first[..]).chain(overflows.map(|overflow| &overflow.entries[..]))
     }
@@ -152,7 +160,7 @@ mod tests {
 
     #[test]
     fn every_stream_is_kept_until_it_is_removed() {
-        let streams = Streams::default();
+        let streams = StreamSet::default();
         for number in 0..5000 {
             streams.add(stream(number), None);
         }
@@ -165,7 +173,8 @@ mod tests {
 
     #[test]
     fn a_context_takes_only_its_own_streams_and_those_of_unknown_context() {
-        let (streams, default) = (Streams::default(), DeviceStream { stream: Stream(0), device: 3 });
+        let streams = StreamSet::default();
+        let default = DeviceStream { stream: Stream(0), device: 3 };
         streams.add(stream(0), Some(Context(0x10)));
         streams.add(stream(1), Some(Context(0x20)));
         streams.add(stream(2), None);

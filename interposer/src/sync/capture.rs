@@ -7,7 +7,7 @@ use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::time::Duration;
 
-use crate::base::switches::{self, Reason};
+use crate::base::switches::{self, WatchReason};
 use crate::base::{guard, wait};
 use crate::cuda::driver::{Driver, Stream};
 
@@ -29,14 +29,16 @@ pub fn records(stream: Stream) -> bool {
     any() && Driver::get().is_some_and(|driver| driver.is_capturing(stream))
 }
 
-/// While this lives, no capture is under way and none begins.
+/// While this guard lives, no stream capture is under way and none begins.
 pub struct Exclusion(());
 
-/// Keeps captures out, unless one is under way. Each side announces itself before it looks for the other, so at
-/// least one sees the other.
+/// Keeps stream captures out, or returns `None` if one is under way. This and `count_begin` each announce themselves
+/// before they look for the other, so at least one sees the other.
 pub fn exclude() -> Option<Exclusion> {
     EXCLUSIONS.fetch_add(1, SeqCst);
-    Some(Exclusion(())).filter(|_| CAPTURES.load(SeqCst) == 0)
+    // If a capture is under way, dropping this takes the announcement back.
+    let exclusion = Exclusion(());
+    (CAPTURES.load(SeqCst) == 0).then_some(exclusion)
 }
 
 impl Drop for Exclusion {
@@ -47,22 +49,22 @@ impl Drop for Exclusion {
 
 /// Counts a capture that is about to begin, and holds it back while a profiler starts or stops.
 pub fn count_begin() {
-    switches::watch_launches(Reason::Capturing);
+    switches::watch_launches(WatchReason::Capturing);
     CAPTURES.fetch_add(1, SeqCst);
     if guard::contain(|| wait::until(TIMEOUT, || EXCLUSIONS.load(SeqCst) == 0)) == Some(false) {
         OVERTAKEN.store(true, SeqCst);
     }
 }
 
-/// Whether a capture has tired of being held back and is under way, in spite of an [`Exclusion`].
+/// Whether a capture has waited out its time limit, and is now under way in spite of an [`Exclusion`].
 pub fn has_overtaken() -> bool {
     OVERTAKEN.load(SeqCst)
 }
 
-/// Counts a capture as over, and says whether it was the only one.
+/// Counts a capture as over, and returns whether no other capture is under way.
 pub fn count_end() -> bool {
     let Ok(before) = CAPTURES.fetch_update(SeqCst, SeqCst, |count| count.checked_sub(1)) else { return false };
-    switches::unwatch_launches(Reason::Capturing);
+    switches::unwatch_launches(WatchReason::Capturing);
     OVERTAKEN.fetch_and(before != 1, SeqCst);
     before == 1
 }

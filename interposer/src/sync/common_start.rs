@@ -3,6 +3,12 @@
 //! A profiler slows each launch, so the first kernel would spin for its peer, and that would be counted as work. It is
 //! therefore launched behind a host function, which returns once the last has been launched, and the others behind
 //! an event that follows that function. None of the job's threads waits (rule 4).
+//!
+//! ```text
+//! stream of rank 0   [ host function waits ....... ] [event] [ kernel 0 ]
+//! stream of rank 1                       [ waits for event ] [ kernel 1 ]
+//! host               launches kernel 0   launches kernel 1, and lets the host function return
+//! ```
 
 use std::sync::Arc;
 use std::sync::atomic::AtomicU8;
@@ -16,21 +22,27 @@ use crate::state::common_start::{CommonStart, HOLDING, RELEASED, TIMED_OUT};
 use crate::state::event::{Event, Match};
 use crate::state::rank::Rank;
 
-/// The host function returns after this long in any case, since NCCL's own host functions queue behind it.
+/// The host function that holds the kernels back returns after this long in any case, since NCCL's own host functions
+/// queue behind it.
 const LONGEST_HOLD: Duration = Duration::from_millis(100);
 
-/// A range has opened at `start`. If that is a collective with several members on this GPU, their kernels will be held.
+/// Notes that a range has opened at the match `start`. If that is a collective with several members on this GPU, their
+/// kernels will be held until all have been launched.
 pub fn expect(rank: &Rank, start: &Match, context: Context) {
     let Event::Call { call, .. } = start.event else { return };
+    if !start.plan.needs.common_start || !call.op.waits_for_all() {
+        return;
+    }
     let own = comm::alive().find(|(comm, _)| comm.rank.slot == rank.slot && comm.index == call.comm);
-    let Some((own, _)) = own.filter(|_| start.plan.needs.common_start && call.op.waits_for_all()) else { return };
+    let Some((own, _)) = own else { return };
     let missing = comm::alive().filter(|(comm, _)| (comm.id, comm.device) == (own.id, own.device)).count();
     if missing > 1 {
         *rank.common_start.lock() = Some(CommonStart { context, missing, barrier: None, outcome: Arc::default() });
     }
 }
 
-/// One of NCCL's kernels is about to be launched on `stream`.
+/// Makes the NCCL kernel that is about to be launched on `stream` wait for the others. The first such kernel sets up
+/// the barrier.
 pub fn before_launch(rank: &Rank, driver: &Driver, context: Context, stream: Stream) {
     let mut slot = rank.common_start.lock();
     let Some(start) = slot.as_mut().filter(|start| start.context == context) else { return };
@@ -54,21 +66,25 @@ fn hold(outcome: &AtomicU8) {
     _ = outcome.compare_exchange(HOLDING, TIMED_OUT, SeqCst, SeqCst);
 }
 
-/// That kernel has been launched. Says whether it was the last, and all are now let go together.
+/// Counts the launch of a held kernel. Returns whether it was the last, so that all are now let go together.
 pub fn after_launch(rank: &Rank, driver: &Driver, context: Context) -> bool {
-    let last = rank.common_start.lock().take_if(|start| {
-        start.missing -= usize::from(start.context == context);
-        start.missing == 0
-    });
+    let mut slot = rank.common_start.lock();
+    if let Some(start) = slot.as_mut()
+        && start.context == context
+    {
+        start.missing -= 1;
+    }
+    let last = slot.take_if(|start| start.missing == 0);
+    drop(slot);
     let Some(CommonStart { barrier: Some(barrier), outcome, .. }) = last else { return false };
     driver.destroy_timer(barrier);
     outcome.compare_exchange(HOLDING, RELEASED, SeqCst, SeqCst).is_ok()
 }
 
-/// The range has ended, perhaps before every kernel came.
+/// Drops the barrier of a range that has ended, perhaps before every kernel was launched.
 pub fn end(rank: &Rank, context_lives: bool) {
     let barrier = rank.common_start.lock().take().and_then(|start| start.barrier);
-    if let Some((driver, barrier)) = Driver::get().zip(barrier).filter(|_| context_lives) {
+    if context_lives && let Some((driver, barrier)) = Driver::get().zip(barrier) {
         driver.destroy_timer(barrier);
     }
 }

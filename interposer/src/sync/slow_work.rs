@@ -4,16 +4,18 @@ use std::path::Path;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
-use rangeshim_protocol::journal::{self, Liveness, Snapshot};
+use rangeshim_protocol::journal::{self, Snapshot};
+use rangeshim_protocol::life::Life;
+use rangeshim_protocol::process::Machine;
 
-use super::enqueued::{self, Member};
+use super::enqueued::{self, JournalledRank};
 use crate::base::log;
 use crate::state::rank::Rank;
 use crate::sync::capture;
 use crate::sync::gate::{self, GateClosed};
 
-/// Journals do not show what else a stream waits for, so even this wait has an end. It comes before the ten minutes
-/// of PyTorch's watchdog and of the stall guard.
+/// Even a wait for slow work ends after this long, since journals do not show what else a stream waits for. The limit
+/// is below the ten minutes of PyTorch's watchdog and of our stall guard.
 const LONGEST: Duration = Duration::from_secs(8 * 60);
 const LOOK_EVERY: Duration = Duration::from_secs(10);
 
@@ -24,27 +26,29 @@ const MOST_JOURNALS: usize = 256;
 #[derive(Clone, Copy)]
 pub struct Unlaunched {
     calls: u64,
-    /// The rank's count of calls when the wait began. While that holds, they are its latest.
-    of: u64,
+    /// The rank's count of calls when the wait began. While that count is unchanged, the unlaunched calls are the
+    /// rank's latest.
+    logged_then: u64,
 }
 
 impl Unlaunched {
     pub fn latest(rank: &Rank, calls: u64) -> Unlaunched {
-        Unlaunched { calls, of: rank.journal().logged_calls() }
+        Unlaunched { calls, logged_then: rank.journal().logged_calls() }
     }
 
-    /// Whether the journals can tell all unlaunched calls of the process. A sibling's are not known, and it has some
-    /// while it is held before a launch, or may have if it shares the waiting thread's batch.
+    /// Whether these are sure to be all the process's unlaunched calls. Another rank of the process has some while it
+    /// is held before a launch, and may have some if it shares the waiting thread's group.
     fn is_all(self, rank: &Rank) -> bool {
-        let is_exact = self.of == rank.journal().logged_calls() && !rank.process.has_several_ranks();
+        let is_exact = self.logged_then == rank.journal().logged_calls() && !rank.process.has_several_ranks();
         rank.process.held_before_launch.load(Relaxed) == 0 && (self.calls == 0 || is_exact)
     }
 }
 
-/// Goes on with a wait for the gate that has lasted `waited`, for as long as the work is known to be merely slow, and
-/// no thread is kept from beginning a capture.
+/// Goes on waiting for an idle GPU, after an ordinary wait of `waited` has failed. It gives up once the journals no
+/// longer show that the work is merely slow, or once a thread wants to begin a stream capture.
 pub fn keep_waiting(rank: &Rank, unlaunched: Unlaunched, waited: Duration) -> Option<GateClosed> {
-    let (process, began) = (rank.process, Instant::now());
+    let process = rank.process;
+    let began = Instant::now();
     process.slow_waits.fetch_add(1, Relaxed);
     scopeguard::defer!(process.slow_waits.fetch_sub(1, Relaxed););
     while began.elapsed() < LONGEST && !capture::any() && unlaunched.is_all(rank) && can_end(rank, unlaunched.calls) {
@@ -60,27 +64,29 @@ pub fn keep_waiting(rank: &Rank, unlaunched: Unlaunched, waited: Duration) -> Op
     None
 }
 
+/// Whether the journals of all ranks show that this process's NCCL work can end by itself. The latest `unlaunched`
+/// calls of `rank` are journalled, but have not reached the GPU.
 fn can_end(rank: &Rank, unlaunched: u64) -> bool {
-    let Some(directory) = rank.process.settings.directory.as_deref().filter(|_| rank.store.shared) else {
+    let Some(directory) = &rank.process.settings.directory else { return false };
+    if !rank.store.shared {
         return false;
-    };
+    }
     let own: Vec<_> = rank.process.ranks().map(|rank| rank.journal().snapshot()).collect();
-    let others = journals_of_others(directory, &own[0]);
-    let mut members: Vec<_> = own.iter().chain(&others).map(|journal| Member { journal, unlaunched: 0 }).collect();
+    let others = journals_of_others(directory);
+    let mut members: Vec<_> =
+        own.iter().chain(&others).map(|journal| JournalledRank { journal, unlaunched: 0 }).collect();
     members[rank.slot].unlaunched = unlaunched;
     enqueued::can_end(&members, &Vec::from_iter(0..own.len()))
 }
 
 /// The journals of the other processes that are still running.
-fn journals_of_others(directory: &Path, own: &Snapshot) -> Vec<Snapshot> {
+fn journals_of_others(directory: &Path) -> Vec<Snapshot> {
     let files = journal::files_in(directory).unwrap_or_default();
     if files.len() > MOST_JOURNALS {
         return Vec::new();
     }
-    let is_running_elsewhere = |journal: &Snapshot| {
-        let (is_here, pid) = (journal.origin.host == own.origin.host, journal.origin.pid);
-        let is_gone = is_here && (pid == own.origin.pid || !Path::new(&format!("/proc/{pid}")).exists());
-        !is_gone && journal.liveness != Liveness::Exited && !journal.is_stale(journal::now())
-    };
-    files.iter().filter_map(|file| journal::read(file).ok()).filter(is_running_elsewhere).collect()
+    let here = Machine::this();
+    let is_own = |journal: &Snapshot| journal.origin.pid == std::process::id() && here.has(&journal.process());
+    let journals = files.iter().filter_map(|file| journal::read(file).ok());
+    journals.filter(|journal| !is_own(journal) && Life::of(journal, &here).is_running()).collect()
 }

@@ -17,9 +17,9 @@ pub struct Policy {
     pub select: Selection,
     pub ranks: Ranks,
     pub mode: Mode,
-    /// It has an effect in [`Mode::Markers`] alone, but a policy file keeps it in every mode.
+    /// The marker has an effect only in [`Mode::Markers`], but a policy file keeps it in every mode.
     pub marker: Marker,
-    /// When it was written to its file, which makes the same request twice two requests.
+    /// When the policy was written to its file, or 0. This makes two equal policies that were set in turn two requests.
     pub serial: u64,
 }
 
@@ -37,7 +37,7 @@ pub struct Overrides {
 }
 
 impl Overrides {
-    /// These, and for each that is missing, its variable.
+    /// Fills each override that is missing from its environment variable.
     pub fn or_variables(self) -> Result<Overrides, InputError> {
         Ok(Overrides {
             select: or_variable(self.select, vars::SELECT)?,
@@ -72,6 +72,11 @@ impl Policy {
         policy
     }
 
+    /// Whether the policy gives any event a range. Timed calls get none.
+    pub fn makes_ranges(&self) -> bool {
+        !self.select.is_empty() && matches!(self.mode, Mode::Markers | Mode::Counters { .. })
+    }
+
     /// Whether the policy's result depends on finding the job's step in the journals' calls.
     pub fn seeks_the_step(&self) -> bool {
         let picks_all = |selector: &Selector| selector.picks_every_call() && selector.count.is_none();
@@ -83,7 +88,7 @@ impl Policy {
         }
     }
 
-    /// Whether it has anything done, now or once the step is known.
+    /// Whether the policy asks for any work: it has selectors, or it is to explain the job.
     pub fn asks_anything(&self) -> bool {
         !self.select.is_empty() || self.mode.explains()
     }

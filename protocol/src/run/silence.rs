@@ -8,16 +8,17 @@ use crate::policy::{Selection, Selector, Target};
 use crate::run::journal::{Recent, Snapshot};
 use crate::text::spelling::{self, counted};
 
-/// Distinct calls that an explanation lists.
+/// An explanation lists at most this many distinct calls.
 const SHOWN: usize = 6;
 
-/// A sentence for each selector that fell short on this rank.
+/// Returns a sentence for each selector that got fewer ranges on this rank than it asks for.
 pub fn explain(journal: &Snapshot) -> Vec<String> {
     let rank = journal.identity.rank;
     let mut reasons = Vec::new();
     for progress in &journal.selectors {
         let Ok(selection) = progress.selector.parse::<Selection>() else { continue };
-        let (text, selector) = (&progress.selector, &selection.selectors()[0]);
+        let text = &progress.selector;
+        let selector = &selection.selectors()[0];
         if progress.ranges >= selector.count.unwrap_or(1) {
             continue;
         }
@@ -37,13 +38,16 @@ pub fn explain(journal: &Snapshot) -> Vec<String> {
         } else if progress.ranges == 0 {
             format!("`{text}` matched {matches} on rank {rank}, but none of them could be given a range")
         } else {
-            let (made, wanted) = (progress.ranges, selector.count.unwrap_or(1));
+            let made = progress.ranges;
+            let wanted = selector.count.unwrap_or(1);
             format!("`{text}` made only {made} of {wanted} ranges on rank {rank}, where it matched {matches}")
         });
     }
     reasons
 }
 
+/// For a `kernel=` selector that matched nothing, suggests the kernel that `glob` may have meant, or lists those that
+/// ran.
 fn kernels_seen(journal: &Snapshot, glob: &str) -> String {
     let mut names: Vec<_> = journal.kernel_names.iter().map(|name| KernelName::new(name).base).collect();
     names.sort();
@@ -59,6 +63,8 @@ fn kernels_seen(journal: &Snapshot, glob: &str) -> String {
     }
 }
 
+/// For a selector of calls that matched nothing, tells what the job had instead: its groups' names, its call sites, or
+/// its calls.
 fn why_no_call_matched(journal: &Snapshot, selector: &Selector) -> String {
     let mut names = journal.comms.iter().map(|comm| comm.name.as_deref());
     if !journal.comms.is_empty() && !names.any(|name| selector.matches_group(name)) {
@@ -78,15 +84,16 @@ fn why_no_call_matched(journal: &Snapshot, selector: &Selector) -> String {
         return format!("the calls that its other terms match came from {}", some_of(sites));
     }
     let ran = |op: Op| journal.tallies.iter().any(|tally| tally.call.op == op);
-    let advice = match () {
-        () if selector.names(Op::AllToAll) && ran(Op::Send) && ran(Op::Recv) => match has_exchanges(journal) {
-            true => {
-                ". Its sends and receives were exchanges, which is how PyTorch does an uneven all-to-all: use op=alltoallv"
-            }
-            false => ". PyTorch can do an all-to-all as a group of sends and receives, which op=alltoallv matches",
-        },
-        () if selector.names(Op::AllToAllV) && ran(Op::AllToAll) => ". An even all-to-all is op=alltoall",
-        () => "",
+    let advice = if selector.names(Op::AllToAll) && ran(Op::Send) && ran(Op::Recv) {
+        if has_exchanges(journal) {
+            ". Its sends and receives were exchanges, which is how PyTorch does an uneven all-to-all: use op=alltoallv"
+        } else {
+            ". PyTorch can do an all-to-all as a group of sends and receives, which op=alltoallv matches"
+        }
+    } else if selector.names(Op::AllToAllV) && ran(Op::AllToAll) {
+        ". An even all-to-all is op=alltoall"
+    } else {
+        ""
     };
     calls_seen(journal) + advice
 }
@@ -96,6 +103,7 @@ fn has_exchanges(journal: &Snapshot) -> bool {
     groups.any(|group| journal.exchange_in(group, group[0].call.comm).is_some())
 }
 
+/// Joins the first few `names` with commas, and says how many more there are.
 fn some_of(names: BTreeSet<String>) -> String {
     let shown = names.iter().take(2 * SHOWN).cloned().collect::<Vec<_>>().join(", ");
     match names.len().saturating_sub(2 * SHOWN) {
@@ -104,6 +112,7 @@ fn some_of(names: BTreeSet<String>) -> String {
     }
 }
 
+/// Lists the calls that the rank made, and adds the usual reasons for a job making none.
 fn calls_seen(journal: &Snapshot) -> String {
     let shown = journal.tallies.iter().take(SHOWN);
     let calls: Vec<_> =

@@ -2,43 +2,44 @@
 //!
 //! Every rank marks its own matches in its journal, for as long as a chosen peer on the node is collecting.
 
+use std::collections::HashSet;
 use std::path::PathBuf;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU64};
 
 use rangeshim_protocol::journal::{self, Calls, Snapshot};
+use rangeshim_protocol::{Call, Numbering, OperationKey};
 
 use crate::base::clock;
-use crate::base::hash::stable_id;
 use crate::base::thread::Thread;
 use crate::cuda::driver::{DeviceStream, Driver};
 use crate::state::comm::Comm;
+use crate::state::plan::Plan;
 use crate::state::rank::Rank;
-use crate::state::schedule::Plan;
 use crate::sync::capture;
 
-/// A chosen peer may begin so much later than this rank.
+/// A rank marks its arrivals for at least this long, since a chosen peer may begin to collect counters this much later.
 const GRACE_NS: u64 = 2_000_000_000;
 
-/// One operation that all members of a communicator take part in.
+/// An operation in which all members of a communicator take part: a collective, or an exchange.
 #[derive(Clone, Copy)]
 pub struct Meeting {
-    pub comm_id: u64,
-    pub nranks: u32,
-    pub key: u64,
+    pub operation: OperationKey,
+    nranks: u32,
 }
 
 impl Meeting {
-    /// Collectives and exchanges have a sequence of numbers each. Keys in a row have different places in a journal.
-    pub fn new(comm: &Comm, nranks: u32, is_exchange: bool, sequence: u64) -> Meeting {
-        Meeting {
-            comm_id: comm.id,
-            nranks,
-            key: stable_id(b"", [comm.id, is_exchange.into()]).wrapping_add(sequence).max(1),
-        }
+    /// Returns the meeting that `call` goes to. A send, a receive and a one-sided call go to none.
+    pub fn of(comm: &Comm, call: &Call, sequence: u64) -> Option<Meeting> {
+        let numbering = Numbering::of_collective(call.op, comm.id)?;
+        Some(Meeting { operation: OperationKey { numbering, sequence }, nranks: call.nranks })
     }
 
-    /// How many members a rank meets.
+    pub fn comm_id(self) -> u64 {
+        self.operation.numbering.comm()
+    }
+
+    /// How many other members take part in the operation.
     pub fn others(self) -> usize {
         self.nranks.saturating_sub(1) as usize
     }
@@ -46,7 +47,7 @@ impl Meeting {
 
 #[derive(Default)]
 pub struct Arrivals {
-    /// One more than the generation of the plan that the other fields are about.
+    /// Names the plan that the other fields are about, by the plan's generation plus one.
     plan: AtomicU64,
     first_mark: AtomicU64,
     has_new_marks: AtomicBool,
@@ -58,33 +59,41 @@ impl Arrivals {
         self.plan.load(Relaxed) != plan.generation() + 1 || !self.is_unneeded.load(Relaxed)
     }
 
-    /// The batch of `meeting` is about to be launched on `place`.
+    /// Writes in the journal when the stream `place` reaches `meeting`, which is about to be launched. If the stream is
+    /// busy, a host function on the stream does the writing later.
     pub fn mark(&self, rank: &Rank, plan: &Plan, thread: &Thread, meeting: Meeting, place: DeviceStream) {
-        let (journal, now) = (rank.journal(), clock::now());
-        if self.plan.swap(plan.generation() + 1, Relaxed) != plan.generation() + 1 {
+        let journal = rank.journal();
+        let now = clock::now();
+        let stamp = plan.generation() + 1;
+        let is_new_plan = self.plan.swap(stamp, Relaxed) != stamp;
+        if is_new_plan {
             self.first_mark.store(now, Relaxed);
             self.is_unneeded.store(false, Relaxed);
         }
         self.has_new_marks.store(true, Relaxed);
-        let Some(driver) = Driver::get().filter(|_| rank.store.shared && !capture::any()) else { return };
+        if !rank.store.shared || capture::any() {
+            return;
+        }
+        let Some(driver) = Driver::get() else { return };
         thread.in_driver.during(|| {
             let Some(context) = driver.context_at(place) else { return };
             if driver.beside_captures(|| driver.is_idle(place)) {
-                journal.arrive(meeting.key, now);
+                journal.arrive(meeting.operation, now);
             } else {
-                let arrive = move || journal.arrive(meeting.key, clock::now());
+                let arrive = move || journal.arrive(meeting.operation, clock::now());
                 driver.within(context, || driver.run_on_host(place.stream, arrive));
             }
         });
     }
 
-    /// Stops the marks if nobody reads them. It reads files, so it is for the background thread.
+    /// Stops the marking of arrivals once no chosen peer is collecting counters. This reads files, so only the
+    /// background thread calls it.
     pub fn tick(&self, rank: &Rank) {
         if clock::now().saturating_sub(self.first_mark.load(Relaxed)) > GRACE_NS
             && self.has_new_marks.swap(false, Relaxed)
         {
             let plan = self.plan.load(Relaxed);
-            let is_read = neighbours(rank).iter().any(|(_, journal)| journal.chosen && !journal.has_collected);
+            let is_read = neighbours(rank).iter().any(|it| it.journal.chosen && !it.journal.has_collected);
             if self.plan.load(Relaxed) == plan {
                 self.is_unneeded.store(!is_read, Relaxed);
             }
@@ -92,12 +101,25 @@ impl Arrivals {
     }
 }
 
-/// The ranks on this node that share a communicator with `rank`, itself included, each with its mapped file.
-pub fn neighbours(rank: &Rank) -> Vec<(PathBuf, Snapshot)> {
-    let read = |file: PathBuf| Some((journal::read_with(&file, Calls::None).ok()?, file));
-    let all: Vec<_> = rank.store.neighbours().into_iter().filter_map(read).collect();
-    let own = all.iter().filter(|(_, file)| Some(&**file) == rank.store.file()).flat_map(|(journal, _)| &journal.comms);
-    let ids: std::collections::HashSet<_> = own.map(|comm| comm.id).collect();
-    let shares = |(journal, _): &(Snapshot, PathBuf)| journal.comms.iter().any(|comm| ids.contains(&comm.id));
-    all.into_iter().filter(shares).map(|(journal, file)| (file, journal)).collect()
+/// A rank on this node, as its journal shows it.
+pub struct Neighbour {
+    /// The file that the rank has mapped, and so keeps up to date.
+    pub file: PathBuf,
+    pub journal: Snapshot,
+}
+
+impl Neighbour {
+    pub fn is(&self, rank: &Rank) -> bool {
+        Some(&*self.file) == rank.store.file()
+    }
+}
+
+/// Returns the ranks on this node that share a communicator with `rank`, including `rank` itself.
+pub fn neighbours(rank: &Rank) -> Vec<Neighbour> {
+    let read = |file: PathBuf| Some(Neighbour { journal: journal::read_with(&file, Calls::None).ok()?, file });
+    let mut all: Vec<_> = rank.store.neighbours().into_iter().filter_map(read).collect();
+    let own_comms = all.iter().filter(|neighbour| neighbour.is(rank)).flat_map(|own| &own.journal.comms);
+    let own_ids: HashSet<_> = own_comms.map(|comm| comm.id).collect();
+    all.retain(|neighbour| neighbour.journal.comms.iter().any(|comm| own_ids.contains(&comm.id)));
+    all
 }

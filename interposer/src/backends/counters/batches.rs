@@ -3,33 +3,41 @@
 use rangeshim_protocol::Call;
 use rangeshim_timeline::operations::Operation;
 
-use super::work::{CallSums, Fit, Pattern};
+use super::work::{CallSums, Fit, WorkPattern};
 
-struct Batch {
+/// Whether all calls of a batch have the same sizes in every step.
+#[derive(Clone, Copy, PartialEq)]
+pub enum BatchSizes {
+    Fixed,
+    Varying,
+}
+
+struct StepBatch {
     calls: Vec<Call>,
     sums: CallSums,
     is_fixed: bool,
 }
 
-/// The journal does not show where a graph ends, and an exchange is one operation in place of its calls. So batches with
-/// those are not found here.
+/// The batches of one step. Graphs and grouped all-to-alls are not recognised here: the journal does not show where a
+/// graph ends, and an all-to-all is one operation in place of its calls.
 #[derive(Default)]
-pub struct Batches(Vec<Batch>);
+pub struct StepBatches(Vec<StepBatch>);
 
-impl Batches {
-    /// `operations` are one step's, and `is_fixed` tells whether a call has its size in every step.
-    pub fn of(operations: &[Operation], is_fixed: impl Fn(&Call) -> bool) -> Batches {
+impl StepBatches {
+    /// Cuts the `operations` of one step into batches. `is_fixed` tells whether a call has the same size in every step.
+    pub fn of(operations: &[Operation], is_fixed: impl Fn(&Call) -> bool) -> StepBatches {
         let batch = |group: &[Operation]| {
-            let (calls, mut sums) = (Vec::from_iter(group.iter().map(|it| it.call)), CallSums::default());
+            let calls = Vec::from_iter(group.iter().map(|it| it.call));
+            let mut sums = CallSums::default();
             calls.iter().for_each(|call| sums.add_call(call));
-            Batch { is_fixed: calls.iter().all(&is_fixed), calls, sums }
+            StepBatch { is_fixed: calls.iter().all(&is_fixed), calls, sums }
         };
-        Batches(operations.chunk_by(|_, next| next.joins_group).map(batch).collect())
+        StepBatches(operations.chunk_by(|_, next| next.joins_group).map(batch).collect())
     }
 
-    /// How many batches in a step a reading of `pattern` stands for. If some that fit it vary in size, only those count,
+    /// Returns how many of the step's batches fit `pattern`. If some of those vary in size, only they are counted,
     /// since each batch of a fixed size gets a reading of its own.
-    pub fn count(&self, pattern: &Pattern) -> u64 {
+    pub fn count(&self, pattern: &WorkPattern) -> u64 {
         let alike = self.0.iter().filter(|batch| batch.sums.shape == pattern.first.batch.shape);
         let fitting =
             alike.filter(|batch| batch.calls.iter().any(|call| pattern.fit_call(call, batch.sums) == Fit::Same));
@@ -37,11 +45,13 @@ impl Batches {
         if varying.is_empty() { fixed.len() as u64 } else { varying.len() as u64 }
     }
 
-    /// Whether all sizes of such a batch are the same in every step, if the step has one.
-    pub fn is_fixed(&self, sums: CallSums) -> Option<bool> {
-        let is_it = |batch: &&Batch| {
-            if batch.is_fixed { batch.sums.sized == sums.sized } else { batch.sums.shape == sums.shape }
-        };
-        self.0.iter().filter(is_it).map(|batch| batch.is_fixed).max()
+    /// Tells whether the step's batch with these `sums` has the same sizes in every step. Returns `None` if the step has no
+    /// such batch.
+    pub fn sizes_of(&self, sums: CallSums) -> Option<BatchSizes> {
+        if self.0.iter().any(|batch| batch.is_fixed && batch.sums.sized == sums.sized) {
+            return Some(BatchSizes::Fixed);
+        }
+        let varies = self.0.iter().any(|batch| !batch.is_fixed && batch.sums.shape == sums.shape);
+        varies.then_some(BatchSizes::Varying)
     }
 }

@@ -1,37 +1,59 @@
-//! The series of a rank's step, as its own journal shows them so far.
+//! The series of a rank's step, as its own journal shows them so far. Readings learn from this which calls recur, and
+//! whether a call's size varies.
+//!
+//! ```text
+//! start-up   broadcast 8
+//! step 1     allgather 64   allreduce 1037   allgather 64   reduce 4
+//! step 2     allgather 64   allreduce 1148   allgather 64   reduce 4
+//! step 3     allgather 64   allreduce 1333   allgather 64   reduce 4
+//!
+//! entry         sizes            a step
+//! allgather     64               2
+//! reduce        4                1
+//! allreduce     1037 to 1333     1
+//! ```
+//!
+//! The broadcast gets no entry, because its size is fixed and it is no part of the step.
 
 use std::time::{Duration, Instant};
 
 use rangeshim_protocol::Call;
 use rangeshim_timeline::Timeline;
+use rangeshim_timeline::band::SizeBand;
 use rangeshim_timeline::history::{History, Patience};
 use rangeshim_timeline::operations::Operation;
 use rangeshim_timeline::series::{Series, SizeClass};
 use rangeshim_timeline::steps::Step;
 
-use super::batches::Batches;
-use super::work::{Band, Pattern, kind_of};
+use super::batches::StepBatches;
+use super::work::{VaryingSizes, WorkPattern, without_size};
 use crate::state::rank::Rank;
 
-/// The journal is read again once it has grown by one part in so many, or after so long.
+/// The journal is read again once its calls have grown by one part in this many.
 const GROWTH_PART: u64 = 8;
+/// The journal is also read again after this long, however little it has grown.
 const LONGEST_PAUSE: Duration = Duration::from_secs(1);
-/// That is done on the job's thread, so after the first steps it takes at most one part in so many of the time.
+/// The search for the step runs on the job's thread. After the first steps, it takes at most one part in this many of
+/// the time.
 const JUDGING_PART: u32 = 20;
 
-/// Until its third step, a job whose sizes are fixed and all different looks like one whose sizes vary. So a step that
-/// says little, or none, is believed only after so many matches in a row have had other sizes.
+/// Until its third step, a job whose sizes are fixed and all different looks like a job whose sizes vary. So if the
+/// step is doubtful, a series is believed to vary only after this many matches in a row have had other sizes.
 const MISSES_IN_A_WEAK_STEP: u64 = 64;
+/// A series outside any step is believed to vary only after this many matches in a row have had other sizes.
 const MISSES_IN_NO_STEP: u64 = 256;
 
 #[derive(Clone, Debug, PartialEq)]
-pub struct Entry {
-    /// Its latest call, which has the communicator's present number.
+pub struct SeriesEntry {
+    /// The series' latest call. A job may make its communicators anew, and the latest call has the present one's
+    /// number.
     call: Call,
-    /// `None` if its size is fixed.
-    pub band: Option<Band>,
+    /// The sizes that the series has had, or `None` if its size is fixed.
+    pub band: Option<VaryingSizes>,
+    /// How many calls of the series one step has, or 0 if the series is no part of the step.
     pub per_step: u64,
-    /// Matches of other sizes that it takes to believe that its sizes vary.
+    /// A reading believes that the series' sizes vary once this many matches in a row have had other sizes than its
+    /// own.
     pub misses_needed: u64,
 }
 
@@ -39,15 +61,17 @@ pub struct Entry {
 pub struct Catalog {
     history: History,
     calls_read: u64,
-    /// When it was last read, and what that took.
+    /// When the journal was last read, and how long the search for the step took then.
     read: Option<(Instant, Duration)>,
-    /// Those of a fixed size come first.
-    entries: Vec<Entry>,
-    pub batches: Batches,
+    /// One entry for each series. The series of a fixed size come first, so that a search finds them before a band
+    /// around them.
+    entries: Vec<SeriesEntry>,
+    pub batches: StepBatches,
 }
 
 impl Catalog {
-    /// Reads the journal's new calls if that is due, and says whether the entries have changed.
+    /// Reads the journal's new calls if that is due, and seeks the step again. Returns whether the entries have
+    /// changed.
     pub fn catch_up(&mut self, rank: &Rank) -> bool {
         let journal = rank.journal();
         let seen = self.history.seen().max(rank.last_call_without_site());
@@ -61,43 +85,59 @@ impl Catalog {
         self.calls_read += snapshot.recent.len() as u64;
         self.history.extend(snapshot);
         self.history.judge(Patience::USUAL, now);
-        let timeline = self.history.latest_timeline();
-        let is_current = timeline.step.as_ref().is_some_and(|step| step.is_current);
-        // A step that an evaluation has interrupted stays as it was.
-        let entries = (is_current || !self.has_step()).then(|| entries_of(&timeline));
-        if let Some((entries, step)) = entries.as_ref().zip(timeline.step.as_ref().filter(|_| is_current)) {
-            let is_fixed = |call: &Call| series_of(entries, call).is_some_and(|entry| entry.band.is_none());
-            self.batches = Batches::of(latest_step(&timeline.operations, step), is_fixed);
-        }
+        let has_changed = self.follow(&self.history.latest_timeline());
         self.read = Some((now, now.elapsed()));
-        entries.is_some_and(|entries| std::mem::replace(&mut self.entries, entries) != self.entries)
+        has_changed
+    }
+
+    /// Takes the entries and the batches from `timeline`, and returns whether the entries have changed.
+    fn follow(&mut self, timeline: &Timeline) -> bool {
+        let current_step = timeline.step.as_ref().filter(|step| step.is_current);
+        // While an evaluation interrupts the training step, the entries stay as they were.
+        if current_step.is_none() && self.has_step() {
+            return false;
+        }
+        let entries = entries_of(timeline);
+        if let Some(step) = current_step {
+            let is_fixed = |call: &Call| series_of(&entries, call).is_some_and(|entry| entry.band.is_none());
+            self.batches = StepBatches::of(latest_step(&timeline.operations, step), is_fixed);
+        }
+        let has_changed = entries != self.entries;
+        self.entries = entries;
+        has_changed
     }
 
     pub fn has_step(&self) -> bool {
         self.entries.iter().any(|entry| entry.per_step != 0)
     }
 
-    /// The calls of one step, once that is sure.
+    /// Returns the number of calls in one step, once the step has repeated for long enough to be sure.
     pub fn settled_step(&self) -> Option<u64> {
-        let latest = self.history.current.as_ref().filter(|_| self.history.is_settled)?.calls.last()?;
+        if !self.history.is_settled {
+            return None;
+        }
+        let latest = self.history.current.as_ref()?.calls.last()?;
         Some(latest.end - latest.start)
     }
 
-    pub fn series_of(&self, call: &Call) -> Option<&Entry> {
+    pub fn series_of(&self, call: &Call) -> Option<&SeriesEntry> {
         series_of(&self.entries, call)
     }
 
-    /// How often the work of a reading comes in a step, if that can be told.
-    pub fn per_step(&self, pattern: &Pattern) -> Option<u64> {
+    /// Returns how often the work of `pattern` comes in a step, if that can be told.
+    pub fn per_step(&self, pattern: &WorkPattern) -> Option<u64> {
         let calls = self.series_of(&pattern.first.call()?).map_or(0, |entry| entry.per_step);
-        match self.batches.count(pattern).min(calls) {
-            0 => (calls == 0 || pattern.first.is_one_operation()).then_some(calls),
-            batches => Some(batches),
+        let batches = self.batches.count(pattern).min(calls);
+        if batches != 0 {
+            return Some(batches);
         }
+        // Graphs and exchanges are not among the step's batches. The count of calls serves only if the batch is one operation.
+        (calls == 0 || pattern.first.is_one_operation()).then_some(calls)
     }
 }
 
-/// The latest whole step, moved on so that it begins with a batch.
+/// Returns the operations of the latest whole step. The step's start is moved forward, if need be, to the start of an
+/// NCCL group.
 fn latest_step<'a>(operations: &'a [Operation], step: &Step) -> &'a [Operation] {
     let whole = |start: &usize| {
         let first = start + operations.get(*start..)?.iter().position(|operation| !operation.joins_group)?;
@@ -106,15 +146,16 @@ fn latest_step<'a>(operations: &'a [Operation], step: &Step) -> &'a [Operation] 
     step.pattern.starts.iter().rev().find_map(whole).unwrap_or_default()
 }
 
-fn series_of<'a>(entries: &'a [Entry], call: &Call) -> Option<&'a Entry> {
+/// Finds the entry of the series that `call` belongs to.
+fn series_of<'a>(entries: &'a [SeriesEntry], call: &Call) -> Option<&'a SeriesEntry> {
     entries.iter().find(|entry| match &entry.band {
         None => entry.call == *call,
-        Some(band) => kind_of(&entry.call) == kind_of(call) && call.size.is_some_and(|size| band.holds(size)),
+        Some(band) => without_size(&entry.call) == without_size(call) && call.size.is_some_and(|size| band.holds(size)),
     })
 }
 
-/// The series of the step, and those outside it whose sizes vary.
-fn entries_of(Timeline { operations, step, series }: &Timeline) -> Vec<Entry> {
+/// Makes an entry for each series of the step, and for each series outside the step whose sizes vary.
+fn entries_of(Timeline { operations, step, series }: &Timeline) -> Vec<SeriesEntry> {
     let step = step.as_ref().filter(|step| step.is_current);
     let per_step = |series: &Series| if step.is_some() { series.in_step.len() as u64 } else { 0 };
     let latest = |series: &Series| Some(operations[*series.members.last()?].call);
@@ -122,20 +163,28 @@ fn entries_of(Timeline { operations, step, series }: &Timeline) -> Vec<Entry> {
         series.iter().partition(|series| matches!(series.sizes, SizeClass::Fixed(_)));
     let fixed = fixed.into_iter().filter(|series| per_step(series) != 0);
     let mut entries = Vec::from_iter(fixed.filter_map(|series| {
-        Some(Entry { call: latest(series)?, band: None, per_step: per_step(series), misses_needed: u64::MAX })
+        Some(SeriesEntry { call: latest(series)?, band: None, per_step: per_step(series), misses_needed: u64::MAX })
     }));
     let varying_entry = |series: &Series| {
-        let (call, members) = (latest(series)?, series.members.iter().map(|at| &operations[*at]));
+        let call = latest(series)?;
+        let members = series.members.iter().map(|at| &operations[*at]);
         let sizes = members.clone().filter_map(|operation| operation.call.size);
-        let fixed = entries.iter().filter(|it| kind_of(&it.call) == kind_of(&call)).filter_map(|it| it.call.size);
-        let band = Band { least: sizes.clone().min()?, greatest: sizes.max()?, fixed: fixed.collect() };
-        let misses_needed = match step.filter(|_| per_step(series) != 0) {
-            _ if members.clone().any(|operation| operation.is_uneven) => 0,
-            Some(step) if step.is_weak => MISSES_IN_A_WEAK_STEP,
-            Some(_) => 0,
-            None => MISSES_IN_NO_STEP,
+        let fixed =
+            entries.iter().filter(|it| without_size(&it.call) == without_size(&call)).filter_map(|it| it.call.size);
+        let band = VaryingSizes {
+            seen: SizeBand { least: sizes.clone().min()?, greatest: sizes.max()? },
+            fixed: fixed.collect(),
         };
-        Some(Entry { call, band: Some(band), per_step: per_step(series), misses_needed })
+        let misses_needed = if members.clone().any(|operation| operation.is_uneven) {
+            0
+        } else if per_step(series) == 0 {
+            MISSES_IN_NO_STEP
+        } else if step.is_some_and(|step| step.is_weak) {
+            MISSES_IN_A_WEAK_STEP
+        } else {
+            0
+        };
+        Some(SeriesEntry { call, band: Some(band), per_step: per_step(series), misses_needed })
     };
     let mut varying = Vec::from_iter(varying.into_iter().filter_map(varying_entry));
     varying.sort_by_key(|entry| entry.per_step == 0);
@@ -150,7 +199,7 @@ mod tests {
     use super::super::work::tests::call;
     use super::*;
 
-    fn entries(calls: impl Iterator<Item = Call>) -> Vec<Entry> {
+    fn entries(calls: impl Iterator<Item = Call>) -> Vec<SeriesEntry> {
         entries_of(&Timeline::new(calls.zip(1..).map(|(call, number)| Operation::new(call, 0, number, 0)).collect()))
     }
 

@@ -4,24 +4,24 @@ use std::path::Path;
 use std::time::{Duration, Instant};
 
 use rangeshim_cupti::Error;
-use rangeshim_protocol::journal::{Flags, Launch, Range};
+use rangeshim_protocol::journal::{Flags, PassLaunch, Range};
 use rangeshim_protocol::note::Failure;
 use rangeshim_protocol::reading::{FOLDER, Pass, State};
 
-use super::gpu::{Gpu, Plans};
-use super::peers::{MemberTable, Peers, Waiting};
-use super::reading::Taken;
+use super::gpu::{GpuCounters, PassPlans};
+use super::peers::{MemberTable, PeerWait, Peers};
+use super::reading::TakenPass;
 use super::readings::Readings;
-use super::recorder::{Candidate, PassRecorder, Recording};
+use super::recorder::{PassCandidate, PassRecorder, PassRecording};
 use crate::base::log;
 use crate::cuda::cupti::CountingLease;
 use crate::cuda::driver::Context;
 use crate::files::claim::GpuClaim;
 use crate::state::backend::{Closing, Opening};
 use crate::state::event::Event;
+use crate::state::plan::Plan;
 use crate::state::rank::Rank;
 use crate::state::refusal::Refusal;
-use crate::state::schedule::Plan;
 
 const ONLY_SEVERAL_PASSES: &str = "its sizes vary, and each of these metrics needs equal work in several passes";
 
@@ -29,18 +29,18 @@ pub struct Collection {
     plan: &'static Plan,
     directory: &'static Path,
     pub readings: Readings,
-    plans: Option<Plans>,
-    /// Only one rank at a time can have a GPU's counters, so they are held only while a reading is under way.
-    gpu: Option<Gpu>,
+    plans: Option<PassPlans>,
+    /// The GPU's counters. Only one rank at a time can have them, so they are held only while a reading is under way.
+    gpu: Option<GpuCounters>,
     members: MemberTable,
     next: Option<NextPass>,
 }
 
-/// The pass that has been admitted, or is open.
+/// The pass of counters that is about to open, or is open.
 struct NextPass {
-    /// The place of its reading.
+    /// The place in `Readings::all` of the reading that the pass is for.
     reading: usize,
-    candidate: Candidate,
+    candidate: PassCandidate,
     range: Range,
     peers: Option<Peers>,
     opening_took: Duration,
@@ -57,15 +57,15 @@ impl Collection {
     }
 
     pub fn has_session(&self) -> bool {
-        self.gpu.as_ref().is_some_and(Gpu::has_session)
+        self.gpu.as_ref().is_some_and(GpuCounters::has_session)
     }
 
-    /// Whether it has its passes in `context`.
+    /// Whether the collection holds the GPU's counters in `context`.
     pub fn uses(&self, context: Context) -> bool {
         self.gpu.as_ref().is_some_and(|gpu| gpu.context == context)
     }
 
-    /// Whether it has the GPU's counters and no more use for them.
+    /// Whether the collection holds the GPU's counters, and has no more use for them.
     pub fn is_idle(&self) -> bool {
         self.gpu.is_some() && (self.plan.is_finished() || !self.readings.any_under_way())
     }
@@ -74,8 +74,9 @@ impl Collection {
         self.gpu = None;
     }
 
-    /// Whether this match can be a pass: a reading wants it, and the GPU's counters are free.
-    pub fn admit(&mut self, rank: &Rank, opening: &Opening, candidate: Candidate) -> Result<(), Refusal> {
+    /// Decides whether this match becomes a pass of counters. Some reading must want the match, and the GPU's counters
+    /// must be free.
+    pub fn admit(&mut self, rank: &Rank, opening: &Opening, candidate: PassCandidate) -> Result<(), Refusal> {
         if self.gpu.is_some() && !self.uses(opening.context) {
             return Err(Refusal::Declined);
         }
@@ -83,10 +84,12 @@ impl Collection {
         let at = self.readings.assign(rank, opening, &candidate.work).ok_or(Refusal::Declined)?;
         if self.gpu.is_none() {
             let claim = GpuClaim::take(self.directory, opening.driver.uuid(opening.start.stream.device));
-            self.gpu = claim.map(|claim| Gpu::new(opening.context, claim, lease));
+            self.gpu = claim.map(|claim| GpuCounters::new(opening.context, claim, lease));
         }
         if self.gpu.is_none() {
-            if !std::mem::replace(&mut self.readings.all[at].reading.took_turns, true) {
+            // Another rank has this GPU's counters. The reading says so, once, and waits for a later match.
+            if !self.readings.all[at].reading.took_turns {
+                self.readings.all[at].reading.took_turns = true;
                 self.readings.save(rank, at);
             }
             return Err(Refusal::Declined);
@@ -97,12 +100,15 @@ impl Collection {
         Ok(())
     }
 
+    /// Starts the pass that `admit` has accepted, in step with the peers on this node. Peers see in the journal that
+    /// this rank holds its launch back meanwhile.
     pub fn begin_pass(&mut self, rank: &Rank, opening: &Opening, recorder: &PassRecorder) -> Result<(), Refusal> {
-        let (began, mut next) = (Instant::now(), self.next.take().ok_or(Refusal::Declined)?);
+        let began = Instant::now();
+        let mut next = self.next.take().ok_or(Refusal::Declined)?;
         self.readings.note_pass(rank, next.reading);
-        let meeting = next.candidate.meeting.filter(|_| opening.start.cursor.selector.span == 1);
+        let meeting = if opening.start.cursor.selector.span == 1 { next.candidate.meeting } else { None };
         let peers = self.members.peers(rank, meeting);
-        peers.set_launch(Launch::Held);
+        peers.set_launch(PassLaunch::Held);
         let begun = opening.driver.within(opening.context, || {
             recorder.start(opening.driver, opening.context, meeting);
             self.start_counting(rank, opening, next.reading, &peers)
@@ -118,18 +124,20 @@ impl Collection {
             }
             return Err(Refusal::Declined);
         }
-        (next.peers, next.opening_took) = (Some(peers), began.elapsed());
+        next.peers = Some(peers);
+        next.opening_took = began.elapsed();
         self.next = Some(next);
         Ok(())
     }
 
-    /// Says whether the reading at this place has anything to count. The range's context must be current.
+    /// Starts CUPTI's counters for the reading at the place `at`, once the peers have arrived. Returns false if the
+    /// reading has nothing to count. The range's context must be current.
     fn start_counting(&mut self, rank: &Rank, opening: &Opening, at: usize, peers: &Peers) -> Result<bool, Error> {
         let plans = match &mut self.plans {
             Some(known) => known,
             none => {
                 let search = &rank.process.settings.cupti_search;
-                none.insert(Plans::new(&self.plan.policy.mode, search, opening.start.stream.device)?)
+                none.insert(PassPlans::new(&self.plan.policy.mode, search, opening.start.stream.device)?)
             }
         };
         let (chip, plan) = plans.get(self.readings.all[at].pattern.varies)?;
@@ -153,34 +161,37 @@ impl Collection {
         Ok(true)
     }
 
-    pub fn end_pass(&mut self, rank: &Rank, closing: &Closing, recording: &Recording) {
+    /// Ends the open pass, adds it to its reading, and saves the reading.
+    pub fn end_pass(&mut self, rank: &Rank, closing: &Closing, recording: &PassRecording) {
         let Some((next, context)) = self.next.take().zip(self.gpu.as_ref().map(|gpu| gpu.context)) else { return };
         let at = next.reading;
         let outcome = closing.driver.within(context, || self.stop_counting(rank, next, closing, recording));
-        // The result is saved only once the counters are free, so that whoever reads it can have them.
-        self.gpu.take_if(|_| outcome.is_err() || !self.readings.any_under_way());
+        // The counters are released before the result is saved, so that whoever sees the result can have them.
+        if outcome.is_err() || !self.readings.any_under_way() {
+            self.release_gpu();
+        }
         match outcome {
             Ok(()) => self.readings.record(rank, at),
             Err(error) => self.fail(rank, &error),
         }
     }
 
-    /// The range's context must be current.
+    /// Stops CUPTI's counters, and gives the pass with its times to its reading. The range's context must be current.
     fn stop_counting(
         &mut self,
         rank: &Rank,
         next: NextPass,
         closing: &Closing,
-        recording: &Recording,
+        recording: &PassRecording,
     ) -> Result<(), Error> {
         let began = Instant::now();
-        let Some((partial, plans)) = self.gpu.as_mut().and_then(Gpu::end_pass).zip(self.plans.as_mut()) else {
+        let Some((partial, plans)) = self.gpu.as_mut().and_then(GpuCounters::end_pass).zip(self.plans.as_mut()) else {
             return Ok(());
         };
         let skew_ns = closing.flags.has(Flags::SIBLINGS).then_some(closing.skew_ns);
         let judged = next.peers.map(|peers| self.members.judge(rank, peers, recording.launched, skew_ns));
-        let (Waiting { wait_ns, late_peer, was_too_early }, calls) =
-            (judged.unwrap_or_default(), recording.sums.since(next.candidate.sums_before));
+        let PeerWait { wait_ns, late_peer, was_too_early } = judged.unwrap_or_default();
+        let calls = recording.sums.since(next.candidate.sums_before);
         let pass = Pass {
             occurrence: next.range.occurrence,
             time_ns: recording.time_ns(closing.driver),
@@ -197,11 +208,11 @@ impl Collection {
         own.add(
             chip,
             plan,
-            Taken { pass, was_too_early, range: next.range, calls, partial: partial?, recording, closing },
+            TakenPass { pass, was_too_early, range: next.range, calls, partial: partial?, recording, closing },
         )
     }
 
-    /// Nothing more is tried for this policy: the cause would only repeat, and slow the job.
+    /// Gives up on counters for this policy after `error`. Trying again would only repeat the error, and slow the job.
     fn fail(&mut self, rank: &Rank, error: &Error) {
         log::warn(format_args!("no more counters are collected, and the job runs on: {error}"));
         self.plan.finish();
@@ -210,17 +221,20 @@ impl Collection {
 
     /// Releases the counters, and fails the readings that are under way.
     pub fn abandon(&mut self, rank: &Rank, because: &Failure) {
-        (self.gpu, self.next) = (None, None);
+        self.gpu = None;
+        self.next = None;
         self.readings.fail_all(rank, because);
     }
 
-    /// [`Collection::abandon`] after the context of its passes has ended.
+    /// Like [`Collection::abandon`], for when the CUDA context of the passes has ended and may not be touched.
     pub fn abandon_without_context(&mut self, rank: &Rank, because: &Failure) {
-        self.gpu.iter_mut().for_each(Gpu::forget_session);
+        if let Some(gpu) = &mut self.gpu {
+            gpu.forget_session();
+        }
         self.abandon(rank, because);
     }
 
-    /// Tells the rank's peers and the command, once it will take no more passes.
+    /// Once the rank will take no more passes, writes that in its journal, for its peers and for the command.
     pub fn announce_if_finished(&self, rank: &Rank) {
         if self.plan.is_finished() && self.is_for(rank.plan()) {
             rank.journal().set_collected();

@@ -1,85 +1,109 @@
 //! Decides, under `--each`, which matches begin a reading, and when there are no more to come.
+//!
+//! A call begins a reading once the catalog shows that it is part of the step. The plan ends two whole steps after the last
+//! match that any reading wanted. With a step of two calls, A and B, and metrics that need two passes:
+//!
+//! ```text
+//! steps 1-3   A B   no step is known yet, so no reading begins
+//! step 4      A B   each begins a reading, and gives it its first pass
+//! step 5      A B   both readings are complete
+//! steps 6-7   A B   no match is wanted, so the plan ends, as soon as the step is sure
+//! ```
 
 use std::collections::HashSet;
 use std::time::{Duration, Instant};
 
 use super::catalog::Catalog;
 use super::reading::OwnReading;
-use super::work::{Fit, Pattern, Work};
+use super::work::{Fit, MatchedWork, WorkPattern};
 use crate::base::hash::fingerprint;
 use crate::state::event::Event;
 
-/// Each takes a pass in every step, which must not make a step endless.
+/// `--each` begins at most this many readings. Each of them pauses the job for a pass in every step.
 pub const MOST_READINGS: usize = 256;
-/// Kernels that are remembered as having come once.
+/// At most this many kernels are remembered as having been launched once. Beyond that, every kernel counts as
+/// recurring.
 const MOST_SEEN: usize = 1 << 16;
-/// Without a step to count by, so long must pass with no pass.
+/// If no step is known, `--each` ends once no reading has wanted a match for this long.
 const QUIET: Duration = Duration::from_secs(30);
+/// `--each` ends in any case once no reading has wanted a match for this long.
 const LIMIT: Duration = Duration::from_secs(15 * 60);
-/// After so long with no match and every row complete, the background thread follows the step in place of the job's.
+/// Once every reading is complete and no match has come for this long, the background thread decides whether `--each`
+/// is over.
 const LULL: Duration = Duration::from_secs(5);
 
-pub struct Each {
+pub struct EachProgress {
     seen_kernels: HashSet<u64>,
-    /// The time of the latest match that a reading wanted, and the rank's calls by then.
-    wanted: (Instant, u64),
+    /// When the latest match that a reading wanted came.
+    wanted_at: Instant,
+    /// How many calls the rank had made by then.
+    calls_when_wanted: u64,
     matched: Instant,
-    /// The rank's calls when the background thread last looked.
+    /// How many calls the rank had made when the background thread last looked.
     calls_seen: u64,
 }
 
-impl Each {
-    pub fn new() -> Each {
-        Each { seen_kernels: HashSet::new(), wanted: (Instant::now(), 0), matched: Instant::now(), calls_seen: 0 }
+impl EachProgress {
+    pub fn new() -> EachProgress {
+        EachProgress {
+            seen_kernels: HashSet::new(),
+            wanted_at: Instant::now(),
+            calls_when_wanted: 0,
+            matched: Instant::now(),
+            calls_seen: 0,
+        }
     }
 
     pub fn note_match(&mut self) {
         self.matched = Instant::now();
     }
 
-    /// Whether the rank, which has made so many `calls`, goes on without matches. A pause, as for a compilation, is not
-    /// that. Unless the rows are `all_complete`, a long evaluation is waited out too.
+    /// Whether the rank goes on making calls, of which none has matched for a long time. `calls` is its count so far. A
+    /// job that makes no calls, as during a compilation, has not stopped. Unless the readings are `all_complete`, the
+    /// time is long enough to wait out an evaluation.
     pub fn have_matches_stopped(&mut self, calls: u64, all_complete: bool) -> bool {
         let is_calling = std::mem::replace(&mut self.calls_seen, calls) != calls;
         is_calling && self.matched.elapsed() > if all_complete { LULL } else { LIMIT }
     }
 
     pub fn note_wanted(&mut self, calls: u64) {
-        self.wanted = (Instant::now(), calls);
+        self.wanted_at = Instant::now();
+        self.calls_when_wanted = calls;
     }
 
-    /// The pattern of a new reading for `work`, which fits none of the present ones. `None` if it may never come again:
-    /// a kernel that is seen for the first time, or a call that is no part of the step.
-    pub fn pattern_for(&mut self, work: &Work, catalog: &Catalog) -> Option<Pattern> {
+    /// Returns the pattern of a new reading for `work`, which fits no present reading. Returns `None` if the work may
+    /// never come again: a kernel that is seen for the first time, or a call that is no part of the step.
+    pub fn pattern_for(&mut self, work: &MatchedWork, catalog: &Catalog) -> Option<WorkPattern> {
         match work.lead {
             Event::Call { call, .. } => {
                 let entry = catalog.series_of(&call).filter(|entry| entry.per_step != 0 && call.nranks > 1)?;
-                Some(Pattern::new(*work, entry.band.clone()))
+                Some(WorkPattern::new(*work, entry.band.clone()))
             }
             Event::Kernel(name, grid) => {
                 let is_known = self.seen_kernels.len() == MOST_SEEN
                     || !self.seen_kernels.insert(fingerprint((&name.mangled, grid)));
-                is_known.then(|| Pattern::new(*work, None))
+                is_known.then(|| WorkPattern::new(*work, None))
             }
             Event::App => None,
         }
     }
 
-    /// Whether two whole steps have passed in which no match was wanted. `calls` are the rank's so far.
+    /// Whether `--each` is done: two whole steps have passed in which no reading wanted a match. Without a sure step, a
+    /// time limit decides. `calls` is the rank's count of calls so far.
     pub fn is_over(&self, catalog: &Catalog, calls: u64, has_readings: bool) -> bool {
-        let (when, calls_then) = self.wanted;
         match catalog.settled_step() {
-            Some(step) => calls.saturating_sub(calls_then) >= 2 * step,
-            None if has_readings && !catalog.has_step() => when.elapsed() > QUIET,
-            None => when.elapsed() > LIMIT,
+            Some(step) => calls.saturating_sub(self.calls_when_wanted) >= 2 * step,
+            None if has_readings && !catalog.has_step() => self.wanted_at.elapsed() > QUIET,
+            None => self.wanted_at.elapsed() > LIMIT,
         }
     }
 }
 
-/// Brings readings into line with a catalog that has changed. Those that were begun on a wrong guess are withdrawn, and
-/// the places of the others that have changed are returned.
+/// Brings `readings` into line with a catalog that has changed. A reading is withdrawn if it guessed wrong about
+/// whether its sizes vary, or repeats another. Returns the places of the remaining readings that must be saved again.
 pub fn reconcile(readings: &mut Vec<OwnReading>, catalog: &Catalog) -> Vec<usize> {
-    let (mut kept, mut changed) = (Vec::<OwnReading>::new(), Vec::new());
+    let mut kept = Vec::<OwnReading>::new();
+    let mut changed = Vec::new();
     for mut own in readings.drain(..) {
         let Some(call) = own.pattern.first.call() else {
             kept.push(own);
@@ -87,16 +111,20 @@ pub fn reconcile(readings: &mut Vec<OwnReading>, catalog: &Catalog) -> Vec<usize
         };
         let entry = catalog.series_of(&call).filter(|entry| entry.per_step != 0);
         let is_twin = |earlier: &OwnReading| earlier.pattern.fit(&own.pattern.first) == Fit::Same;
-        if entry.is_some_and(|entry| entry.band.is_some() != own.pattern.band.is_some()) || kept.iter().any(is_twin) {
+        let has_guessed_wrong = entry.is_some_and(|entry| entry.band.is_some() != own.pattern.band.is_some());
+        if has_guessed_wrong || kept.iter().any(is_twin) {
             own.withdraw();
             continue;
         }
         if let Some(entry) = entry {
             own.pattern.band.clone_from(&entry.band);
         }
-        let (series, known) = (&mut own.reading.series, (catalog.per_step(&own.pattern), own.pattern.sizes()));
-        if (series.per_step, series.sizes) != known {
-            (series.per_step, series.sizes) = known;
+        let per_step = catalog.per_step(&own.pattern);
+        let sizes = own.pattern.sizes();
+        let series = &mut own.reading.series;
+        if series.per_step != per_step || series.sizes != sizes {
+            series.per_step = per_step;
+            series.sizes = sizes;
             changed.push(kept.len());
         }
         kept.push(own);

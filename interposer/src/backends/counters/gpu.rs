@@ -7,19 +7,20 @@ use crate::cuda::cupti::{self, CountingLease};
 use crate::cuda::driver::{Context, Driver};
 use crate::files::claim::GpuClaim;
 
-/// Made at the first pass.
-pub struct Plans {
+/// How CUPTI divides the wanted metrics into passes on this GPU. It is worked out at the first pass.
+pub struct PassPlans {
     pub chip: Chip,
     for_equal_work: Plan,
     for_varying_work: Option<Plan>,
 }
 
-impl Plans {
-    pub fn new(mode: &Mode, search: &SearchPath, device: std::ffi::c_int) -> Result<Plans, Error> {
+impl PassPlans {
+    pub fn new(mode: &Mode, search: &SearchPath, device: std::ffi::c_int) -> Result<PassPlans, Error> {
         let chip = Chip::of(cupti::load(mode.cupti(), search)?, device)?;
-        Ok(Plans { for_equal_work: chip.plan(&mode.metrics().wanted())?, chip, for_varying_work: None })
+        Ok(PassPlans { for_equal_work: chip.plan(&mode.metrics().wanted())?, chip, for_varying_work: None })
     }
 
+    /// Returns the chip and the plan of passes. If the work `varies`, the plan has only metrics that each fit one pass.
     pub fn get(&mut self, varies: bool) -> Result<(&Chip, &Plan), Error> {
         let plan = match &mut self.for_varying_work {
             _ if !varies => &self.for_equal_work,
@@ -30,24 +31,25 @@ impl Plans {
     }
 }
 
-/// Dropping it releases the counters, which may wait for the GPU.
-pub struct Gpu {
+/// A rank's hold on its GPU's counters. Dropping it releases the counters, which may wait for the GPU.
+pub struct GpuCounters {
     pub context: Context,
     session: Option<Session>,
     _claim: GpuClaim,
     _lease: CountingLease,
 }
 
-impl Gpu {
-    pub fn new(context: Context, claim: GpuClaim, lease: CountingLease) -> Gpu {
-        Gpu { context, session: None, _claim: claim, _lease: lease }
+impl GpuCounters {
+    pub fn new(context: Context, claim: GpuClaim, lease: CountingLease) -> GpuCounters {
+        GpuCounters { context, session: None, _claim: claim, _lease: lease }
     }
 
     pub fn has_session(&self) -> bool {
         self.session.is_some()
     }
 
-    /// The session for the pass that follows `earlier` ones, or for the first. Its context must be current.
+    /// Returns the CUPTI session for the next pass. `earlier` is what previous passes of the same metrics have counted,
+    /// and the open session is kept only if it continues those. The session's context must be current.
     pub fn session_for(
         &mut self,
         chip: &Chip,
@@ -62,18 +64,18 @@ impl Gpu {
         })
     }
 
-    /// Its context must be current.
+    /// Ends the open pass, and returns what has been counted so far. The session's context must be current.
     pub fn end_pass(&mut self) -> Option<Result<Partial, Error>> {
         self.session.as_mut().map(Session::end_pass)
     }
 
-    /// Its context has ended. Dropping the session would make CUPTI use that context, so it is leaked.
+    /// Leaks the CUPTI session, whose context has ended. Dropping the session would make CUPTI use that context.
     pub fn forget_session(&mut self) {
         std::mem::forget(self.session.take());
     }
 }
 
-impl Drop for Gpu {
+impl Drop for GpuCounters {
     fn drop(&mut self) {
         if let (Some(driver), Some(session)) = (Driver::get(), self.session.take()) {
             driver.within(self.context, || drop(session));

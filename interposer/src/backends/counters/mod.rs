@@ -18,20 +18,21 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use parking_lot::Mutex;
+use rangeshim_protocol::journal::Flags;
 use rangeshim_protocol::note::{Failure, FailureKind};
-use rangeshim_protocol::{Exchange, KernelName, vars};
+use rangeshim_protocol::{KernelName, vars};
 
-use self::arrivals::{Arrivals, Meeting};
+use self::arrivals::Arrivals;
 use self::collection::Collection;
 use self::recorder::PassRecorder;
 use crate::base::thread::Thread;
-use crate::cuda::driver::Timer;
-use crate::state::backend::{Backend, Closing, KernelLaunch, Needs, Opening, Release, SeenCall};
-use crate::state::comm::Comm;
-use crate::state::matching::Counted;
+use crate::cuda::driver::{Driver, Timer};
+use crate::state::backend::{
+    BatchStage, CallObserver, Closing, GpuMeter, KernelLaunch, Needs, Opening, RangeBackend, Release, SeenCall,
+};
+use crate::state::plan::Plan;
 use crate::state::rank::Rank;
-use crate::state::refusal::Refusal;
-use crate::state::schedule::Plan;
+use crate::state::refusal::{Delay, Refusal};
 use crate::sync::{capture, gate};
 
 const POLICY_REPLACED: &str = "the policy was replaced";
@@ -43,29 +44,22 @@ const NO_STEP: &str = "--each found no step: the calls that it matches must come
 const RELEASE_TIMEOUT: Duration = Duration::from_millis(200);
 
 pub fn needs() -> Needs {
-    Needs {
-        ranges: true,
-        passes: true,
-        idle_gpu: true,
-        common_start: true,
-        calls: true,
-        exchanges: true,
-        every_call: true,
-        ..Needs::default()
-    }
+    Needs { passes: true, idle_gpu: true, common_start: true, exchanges: true, every_call: true, ..Needs::default() }
 }
 
 #[derive(Default)]
 pub struct Counters {
-    /// Held across calls to CUPTI. Only a thread that opens or closes the range, or ends a context, waits for it.
+    /// The readings of the present policy. The lock is held across calls to CUPTI, so only a thread that opens or
+    /// closes the range, or ends a context, waits for it.
     collection: Mutex<Option<Collection>>,
-    /// Whether `collection` has a session, for other threads to read without its lock.
+    /// Whether `collection` has a CUPTI session. Other threads read this flag to avoid the lock.
     has_session: AtomicBool,
     recorder: PassRecorder,
     arrivals: Arrivals,
 }
 
 impl Counters {
+    /// Runs `work` on the collection, and then publishes what other threads and the rank's peers need to know of it.
     fn with<T>(&self, rank: &Rank, collection: &mut Collection, work: impl FnOnce(&mut Collection) -> T) -> T {
         let result = work(collection);
         self.has_session.store(collection.has_session(), Relaxed);
@@ -73,8 +67,8 @@ impl Counters {
         result
     }
 
-    /// Runs `work`, which releases the counters, and says whether it could. That may wait for the GPU as a profiler's
-    /// stop does, so it is left for later unless the GPU soon falls idle.
+    /// Runs `work`, which releases the counters, and returns whether it could. Releasing may wait for the GPU as a
+    /// profiler's stop does, so it is left for later unless the GPU soon falls idle.
     fn at_a_safe_moment(&self, rank: &Rank, collection: &mut Collection, work: impl FnOnce(&mut Collection)) -> bool {
         let safe_moment = || Some((capture::exclude()?, gate::close_when_idle(rank.process, RELEASE_TIMEOUT)?));
         let held = if collection.has_session() { safe_moment() } else { None };
@@ -85,7 +79,8 @@ impl Counters {
         true
     }
 
-    /// Gives up the readings that are under way, and says whether it could.
+    /// Fails the readings that are under way and releases the counters. Returns false if there was no safe moment for
+    /// that.
     fn abandon_readings(&self, rank: &Rank, collection: &mut Collection, because: &Failure) -> bool {
         self.at_a_safe_moment(rank, collection, |collection| collection.abandon(rank, because))
     }
@@ -96,19 +91,21 @@ impl Counters {
         }
     }
 
-    /// Whether this rank or a peer may yet take a pass.
+    /// Whether calls must still be followed, because this rank or a peer may yet take a pass of counters.
     fn follows_calls(&self, rank: &Rank, plan: &Plan) -> bool {
         (rank.is_chosen() && !plan.is_finished()) || self.arrivals.is_needed(plan)
     }
 
-    /// The rank's latest batch is whole, and is about to be launched.
+    /// Tells the peers on this node that the rank's latest batch is about to be launched, if one of them may be
+    /// measuring it.
     fn arrive(&self, rank: &Rank, thread: &Thread) {
         if let Some((meeting, place)) = self.recorder.take_arrival() {
             self.arrivals.mark(rank, rank.plan(), thread, meeting, place);
         }
     }
 
-    /// Drops the collection in `slot` unless it belongs to `plan`, and says whether no stale one is left.
+    /// Drops the collection in `slot` unless it belongs to `plan`. Returns false if a stale collection could not be
+    /// released yet.
     fn drop_stale(&self, rank: &Rank, slot: &mut Option<Collection>, plan: &Plan) -> bool {
         let Some(stale) = slot.as_mut().filter(|collection| !collection.is_for(plan)) else { return true };
         let is_released = self.abandon_readings(rank, stale, &Failure::other(POLICY_REPLACED));
@@ -118,15 +115,17 @@ impl Counters {
         is_released
     }
 
-    /// Runs `work` unless a pass is open or another thread has the collection.
+    /// Runs `work` on the collection, unless a pass is open or another thread has the collection.
     fn between_passes(&self, rank: &Rank, work: impl FnOnce(&mut Option<Collection>)) {
-        if let Some(mut slot) = self.collection.try_lock().filter(|_| !rank.range.is_engaged()) {
+        if let Some(mut slot) = self.collection.try_lock()
+            && !rank.range.is_engaged()
+        {
             work(&mut slot);
         }
     }
 }
 
-impl Backend for Counters {
+impl RangeBackend for Counters {
     fn admit(&self, rank: &Rank, opening: &Opening) -> Result<(), Refusal> {
         let mut slot = self.collection.try_lock().ok_or(Refusal::Declined)?;
         if !self.drop_stale(rank, &mut slot, opening.start.plan) {
@@ -146,48 +145,68 @@ impl Backend for Counters {
         admitted
     }
 
-    fn before_open(&self, rank: &Rank, opening: &Opening) -> Result<(), Refusal> {
+    fn open(&self, rank: &Rank, opening: &Opening, write_journal: &mut dyn FnMut()) -> Result<Flags, Refusal> {
         let mut slot = self.collection.lock();
         let collection = slot.as_mut().ok_or(Refusal::Declined)?;
-        self.with(rank, collection, |collection| collection.begin_pass(rank, opening, &self.recorder))
+        self.with(rank, collection, |collection| collection.begin_pass(rank, opening, &self.recorder))?;
+        drop(slot);
+        write_journal();
+        Ok(Flags::NONE)
     }
 
     fn kernel_in_range(&self, name: &KernelName) {
         self.recorder.add_kernel(&name.mangled);
     }
 
-    fn before_close(&self, rank: &Rank, closing: &Closing) {
-        if let (Some(recording), Some(collection)) = (self.recorder.stop(), self.collection.lock().as_mut()) {
-            self.with(rank, collection, |collection| collection.end_pass(rank, closing, &recording));
-        }
+    /// A pass simply goes on counting.
+    fn range_continues(&self, _: &Plan, _: &Thread) {}
+
+    /// Any thread can end a pass.
+    fn may_close(&self, _: &Plan, _: &Thread) -> Result<(), Delay> {
+        Ok(())
     }
 
-    fn call(&self, thread: &Thread, seen: &SeenCall) -> bool {
-        let (rank, plan) = (seen.comm.rank, seen.plan);
-        if self.follows_calls(rank, plan) {
-            self.recorder.add_call(seen, seen.counted.is_past_a_skip);
+    fn close(&self, rank: &Rank, closing: &Closing, write_journal: &dyn Fn()) {
+        if let Some(recording) = self.recorder.stop()
+            && let Some(collection) = self.collection.lock().as_mut()
+        {
+            self.with(rank, collection, |collection| collection.end_pass(rank, closing, &recording));
+        }
+        write_journal();
+    }
+}
+
+impl CallObserver for Counters {
+    fn call(&self, thread: &Thread, seen: &SeenCall) {
+        let rank = seen.comm.rank;
+        if self.follows_calls(rank, seen.plan) {
+            self.recorder.add_call(seen);
             if seen.origin.group == 0 {
                 self.arrive(rank, thread);
             }
         }
-        false
     }
 
-    fn exchange(&self, _: &Thread, comm: &Comm, counted: Counted, exchange: &Exchange, _: usize) {
-        let &Exchange { call, sequence, .. } = exchange;
-        if self.follows_calls(comm.rank, comm.rank.plan()) {
-            let meeting = sequence.map(|sequence| Meeting::new(comm, call.nranks, true, sequence));
-            self.recorder.add_exchange((call, sequence), meeting, counted.is_past_a_skip);
+    fn batch(&self, rank: &Rank, thread: &Thread, stage: BatchStage) {
+        match stage {
+            BatchStage::Exchange { comm, exchange, counted, .. } => {
+                if self.follows_calls(rank, rank.plan()) {
+                    self.recorder.add_exchange(comm, exchange, counted);
+                }
+            }
+            BatchStage::GroupEnded => self.arrive(rank, thread),
+            BatchStage::Launching(_) | BatchStage::Choice { .. } | BatchStage::Launched => {}
         }
     }
+}
 
-    fn group_ends(&self, rank: &Rank, thread: &Thread) {
-        self.arrive(rank, thread);
-    }
-
+impl GpuMeter for Counters {
     fn before_kernel(&self, rank: &Rank, _: &Thread, launch: &KernelLaunch) -> Option<Timer> {
         self.recorder.before_kernel(rank.journal(), launch)
     }
+
+    /// A pass's events are read only when it ends.
+    fn after_kernel(&self, _: &Driver, _: Timer, _: u64) {}
 
     fn tick(&self, rank: &Rank) {
         self.release(rank, Release::PolicyReplaced);

@@ -1,68 +1,94 @@
 //! Lets a pass begin only once its peers have arrived, and tells afterwards whether it waited for one.
 //!
-//! A kernel that comes first spins until the last member has arrived, and its counts include that.
+//! A kernel that comes first spins until the last member has arrived, and its counts include that. So each rank writes in
+//! its journal when its stream reaches the operation, and a rank that takes a pass reads its peers' journals:
+//!
+//! ```text
+//! time      0                     3 ms                3.1 ms
+//! rank 0    ready, holds launch   starts its counters, launches      wait_ns: 0, late_peer: rank 1, by 3 ms
+//! rank 1                          ready, launches
+//! ```
 
 use std::collections::HashMap;
 use std::fs::File;
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
-use rangeshim_protocol::journal::{Arrival, Journal, Launch};
+use rangeshim_protocol::journal::{Arrival, Journal, PassLaunch};
 
-use super::arrivals::{self, Meeting};
+use super::arrivals::{self, Meeting, Neighbour};
 use crate::base::{clock, wait};
 use crate::state::rank::Rank;
 
-/// The longest wait for a peer on this node.
+/// A pass waits at most this long for a peer on this node to arrive at the collective.
 const PATIENCE: Duration = Duration::from_secs(1);
-/// After so many such waits in a row for a peer that never showed, its communicator is not waited for.
+/// Once a peer has failed to show up in this many passes in a row, passes on its communicator no longer wait for peers.
 const MOST_VAIN_WAITS: u32 = 2;
-/// What a peer is given whose arrival cannot be seen, or that still needs its turn on the GPU once it has arrived.
+/// A pass starts this much later for a peer whose arrival cannot be seen, or that still needs its turn on a shared GPU.
 const HEAD_START_NS: u64 = 10_000_000;
-/// How often members that were not found are looked for again.
+/// Members of a communicator whose journals were not found are looked for again at this interval.
 const SEARCH_EVERY: Duration = Duration::from_secs(5);
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-enum Place {
-    /// In this process. It is held until the pass has opened, so it is never waited for.
+enum PeerPlace {
+    /// The peer is another rank of this process. Such a rank is held until the pass has opened, so it is never waited
+    /// for.
     Sibling,
-    /// In another process that takes turns with this one on a GPU.
+    /// The peer is in another process, which takes turns with this process on one GPU.
     SameGpu,
     OtherGpu,
 }
 
+/// Another member of a communicator, on this node.
+struct NodePeer<J> {
+    rank: u32,
+    place: PeerPlace,
+    /// What tells of the peer's arrival: the path of its journal, then that file when it is open, then what was read there.
+    evidence: J,
+}
+
+impl<J> NodePeer<J> {
+    fn with<K>(&self, evidence: K) -> NodePeer<K> {
+        NodePeer { rank: self.rank, place: self.place, evidence }
+    }
+}
+
 /// The other members of a communicator that are on this node.
 #[derive(Default)]
-struct Members {
-    found: Vec<(u32, Place, PathBuf)>,
+struct NodeMembers {
+    found: Vec<NodePeer<PathBuf>>,
     searched: Option<Instant>,
-    /// Whether a pass with them has ended.
+    /// Whether a pass on this communicator has ended before.
     have_met: bool,
+    /// In how many passes in a row some member has failed to show up.
     vain_waits: u32,
 }
 
-impl Members {
+impl NodeMembers {
     fn is_whole(&self, meeting: Meeting) -> bool {
         self.found.len() >= meeting.others()
     }
 
     fn search(&mut self, rank: &Rank, meeting: Meeting) {
-        (self.found, self.searched) = (members_on_node(rank, meeting.comm_id), Some(Instant::now()));
+        self.found = members_on_node(rank, meeting.comm_id());
+        self.searched = Some(Instant::now());
     }
 }
 
-/// By a communicator's id.
+/// The members on this node of each communicator, by the communicator's id.
 #[derive(Default)]
-pub struct MemberTable(HashMap<u64, Members>);
+pub struct MemberTable(HashMap<u64, NodeMembers>);
 
 impl MemberTable {
-    /// The peers of a pass. Without a `meeting`, none of them can be seen.
+    /// Opens the journals of the peers that take part in `meeting`, for one pass. Without a `meeting`, no peer can be
+    /// watched.
     pub fn peers(&mut self, rank: &Rank, meeting: Option<Meeting>) -> Peers {
-        let (journal, began) = (rank.journal(), clock::now());
+        let journal = rank.journal();
+        let began = clock::now();
         let mut peers =
             Peers { journal, meeting, began, own: None, seen: Vec::new(), is_whole: false, is_patient: false };
         let Some(meeting) = meeting else { return peers };
-        let members = self.0.entry(meeting.comm_id).or_default();
+        let members = self.0.entry(meeting.comm_id()).or_default();
         let is_due = members.searched.is_none_or(|searched| searched.elapsed() > SEARCH_EVERY);
         if is_due && !members.is_whole(meeting) {
             members.search(rank, meeting);
@@ -73,126 +99,143 @@ impl MemberTable {
         peers
     }
 
-    /// After the pass, which was `launched` at that time. `skew_ns` is given if it held the kernels of siblings.
-    pub fn judge(&mut self, rank: &Rank, mut peers: Peers, launched: Option<u64>, skew_ns: Option<u32>) -> Waiting {
-        let Some(meeting) = peers.meeting else { return Waiting::default() };
-        let members = self.0.entry(meeting.comm_id).or_default();
-        // Before their first meeting, a peer may not yet have returned from making the communicator.
+    /// After a pass, works out whether its kernel waited for a peer. `launched` is when the kernel was launched, and
+    /// `skew_ns` is given if the pass also held kernels of other ranks of this process.
+    pub fn judge(&mut self, rank: &Rank, mut peers: Peers, launched: Option<u64>, skew_ns: Option<u32>) -> PeerWait {
+        let Some(meeting) = peers.meeting else { return PeerWait::default() };
+        let members = self.0.entry(meeting.comm_id()).or_default();
+        // At the first search, a peer may not yet have returned from making the communicator.
         if !std::mem::replace(&mut members.have_met, true) && !members.is_whole(meeting) {
             members.search(rank, meeting);
             peers.see(members, meeting);
         }
-        let arrivals = Vec::from_iter(
-            peers.seen.iter().map(|(rank, place, file)| (*rank, *place, Arrival::read(file, meeting.key))),
-        );
-        let all_showed = arrivals.iter().all(|(_, place, arrival)| *place == Place::Sibling || arrival.is_some());
+        let arrivals =
+            Vec::from_iter(peers.seen.iter().map(|peer| peer.with(Arrival::read(&peer.evidence, meeting.operation))));
+        let all_showed = arrivals.iter().all(|peer| peer.place == PeerPlace::Sibling || peer.evidence.is_some());
         members.vain_waits = if all_showed { 0 } else { members.vain_waits.saturating_add(1) };
-        let ready = peers.own.as_ref().and_then(|file| Arrival::read(file, meeting.key)).map(|own| own.ready);
-        Waiting::of(Own { ready, launched, skew_ns }, &arrivals, peers.is_whole)
+        let ready = peers.own.as_ref().and_then(|file| Arrival::read(file, meeting.operation)).map(|own| own.ready);
+        PeerWait::of(OwnTimes { ready, launched, skew_ns }, &arrivals, peers.is_whole)
     }
 }
 
-fn members_on_node(rank: &Rank, comm_id: u64) -> Vec<(u32, Place, PathBuf)> {
-    let (own, others): (Vec<_>, Vec<_>) =
-        arrivals::neighbours(rank).into_iter().partition(|(file, _)| Some(&**file) == rank.store.file());
-    let gpu = own.first().and_then(|(_, journal)| journal.gpu);
-    let members = others.into_iter().filter(|(_, journal)| journal.comms.iter().any(|comm| comm.id == comm_id));
+/// Finds the other members of the communicator `comm_id` among the journals of this node.
+fn members_on_node(rank: &Rank, comm_id: u64) -> Vec<NodePeer<PathBuf>> {
+    let (own, others): (Vec<_>, Vec<_>) = arrivals::neighbours(rank).into_iter().partition(|it| it.is(rank));
+    let own_gpu = own.first().and_then(|own| own.journal.gpu);
+    let mut members = Vec::new();
+    for Neighbour { file, journal } in others {
+        if !journal.comms.iter().any(|comm| comm.id == comm_id) {
+            continue;
+        }
+        let place = if journal.origin.pid == std::process::id() {
+            PeerPlace::Sibling
+        } else if journal.gpu == own_gpu {
+            PeerPlace::SameGpu
+        } else {
+            PeerPlace::OtherGpu
+        };
+        members.push(NodePeer { rank: journal.identity.rank, place, evidence: file });
+    }
     members
-        .map(|(file, journal)| match () {
-            () if journal.origin.pid == std::process::id() => (journal.identity.rank, Place::Sibling, file),
-            () if journal.gpu == gpu => (journal.identity.rank, Place::SameGpu, file),
-            () => (journal.identity.rank, Place::OtherGpu, file),
-        })
-        .collect()
 }
 
-/// The peers of one pass.
+/// The other ranks of the collective that one pass of counters measures, as far as they are on this node.
 pub struct Peers {
     journal: &'static Journal,
     meeting: Option<Meeting>,
     began: u64,
     own: Option<File>,
-    seen: Vec<(u32, Place, File)>,
-    /// Whether those are all of them.
+    seen: Vec<NodePeer<File>>,
+    /// Whether `seen` has every other member of the communicator.
     is_whole: bool,
     is_patient: bool,
 }
 
 impl Peers {
-    fn see(&mut self, members: &Members, meeting: Meeting) {
-        let open = |(rank, place, file): &(u32, Place, PathBuf)| Some((*rank, *place, File::open(file).ok()?));
+    fn see(&mut self, members: &NodeMembers, meeting: Meeting) {
+        let open = |peer: &NodePeer<PathBuf>| Some(peer.with(File::open(&peer.evidence).ok()?));
         self.seen = members.found.iter().filter_map(open).collect();
         self.is_whole = self.seen.len() == meeting.others();
     }
 
-    pub fn set_launch(&self, launch: Launch) {
+    pub fn set_launch(&self, launch: PassLaunch) {
         if let Some(meeting) = self.meeting {
-            self.journal.set_launch(meeting.key, launch);
+            self.journal.set_launch(meeting.operation, launch);
         }
     }
 
-    fn in_other_processes(&self) -> impl Iterator<Item = (Place, Option<Arrival>)> {
-        let others = self.seen.iter().filter(|(_, place, _)| *place != Place::Sibling);
-        others.filter_map(|(_, place, file)| Some((*place, Arrival::read(file, self.meeting?.key))))
+    /// Reads the arrivals of the peers that are in other processes, as they are now.
+    fn in_other_processes(&self) -> impl Iterator<Item = NodePeer<Option<Arrival>>> {
+        let others = self.seen.iter().filter(|peer| peer.place != PeerPlace::Sibling);
+        others.filter_map(|peer| Some(peer.with(Arrival::read(&peer.evidence, self.meeting?.operation))))
     }
 
-    /// Before the counters start.
+    /// Before the counters start, waits for the peers to arrive. A peer that shares this GPU still needs its turn there, and
+    /// one that was not seen may still be on its way, so those get a head start.
     pub fn await_arrival(&self) {
         let patience = if self.is_patient { PATIENCE } else { Duration::ZERO };
-        let have_arrived = wait::until(patience, || self.in_other_processes().all(|(_, arrival)| arrival.is_some()));
-        let sharing = self.in_other_processes().filter(|(place, _)| *place == Place::SameGpu);
-        let latest = sharing.filter_map(|(_, arrival)| Some(arrival?.ready));
-        if let Some(from) = latest.chain((!have_arrived || !self.is_whole).then_some(self.began)).max() {
+        let have_arrived = wait::until(patience, || self.in_other_processes().all(|peer| peer.evidence.is_some()));
+        let sharing = self.in_other_processes().filter(|peer| peer.place == PeerPlace::SameGpu);
+        let mut head_start_from = sharing.filter_map(|peer| Some(peer.evidence?.ready)).max();
+        if !have_arrived || !self.is_whole {
+            head_start_from = head_start_from.max(Some(self.began));
+        }
+        if let Some(from) = head_start_from {
             std::thread::sleep(Duration::from_nanos(HEAD_START_NS.saturating_sub(clock::now().saturating_sub(from))));
         }
     }
 
-    /// After the counters have started, waits for the peers that are starting theirs. A sleep would part them again.
+    /// After the counters have started, waits for the peers that are still starting theirs, so that all launch
+    /// together. It spins, since a sleep would part the ranks again.
     pub fn start_together(&self) {
-        self.set_launch(Launch::At(clock::now()));
-        let (began, is_held) =
-            (Instant::now(), |(_, arrival): (_, Option<Arrival>)| arrival.is_some_and(|it| it.start().is_none()));
+        self.set_launch(PassLaunch::At(clock::now()));
+        let began = Instant::now();
+        let is_held = |peer: NodePeer<Option<Arrival>>| peer.evidence.is_some_and(|arrival| arrival.start().is_none());
         while self.in_other_processes().any(is_held) && began.elapsed() < PATIENCE {
             std::thread::yield_now();
         }
     }
 }
 
-/// This rank's part in a pass.
-struct Own {
+/// When this rank reached the collective of a pass and when it launched, to compare with its peers' times.
+struct OwnTimes {
     ready: Option<u64>,
     launched: Option<u64>,
     skew_ns: Option<u32>,
 }
 
 #[derive(Default)]
-pub struct Waiting {
-    /// These two are as in a `Pass`.
+pub struct PeerWait {
+    /// How long after this rank's launch the last peer arrived, if that is known.
     pub wait_ns: Option<u64>,
+    /// The rank of the peer that was last to be ready, and by how many nanoseconds it was later than this rank.
     pub late_peer: Option<(u32, u64)>,
-    /// Whether a peer was not even ready at the launch. Otherwise any wait comes from ranks that were all held for a
-    /// pass and started a little apart, as they would again.
+    /// Whether a peer was not even ready when this rank launched, so that the pass is worth taking again. Any other
+    /// wait comes from ranks that were all held for a pass and started a little apart, as they would again.
     pub was_too_early: bool,
 }
 
-impl Waiting {
-    fn of(own: Own, peers: &[(u32, Place, Option<Arrival>)], is_whole: bool) -> Waiting {
-        let wait_for = |&(_, place, arrival): &(u32, Place, Option<Arrival>)| match place {
-            Place::Sibling => own.skew_ns.map(u64::from),
-            _ => Some(arrival?.start()?.saturating_sub(own.launched?)),
+impl PeerWait {
+    /// Works out the wait from this rank's times and its peers' arrivals. `is_whole` says that those are all of its peers.
+    fn of(own: OwnTimes, peers: &[NodePeer<Option<Arrival>>], is_whole: bool) -> PeerWait {
+        let wait_for = |peer: &NodePeer<Option<Arrival>>| match peer.place {
+            PeerPlace::Sibling => own.skew_ns.map(u64::from),
+            _ => Some(peer.evidence?.start()?.saturating_sub(own.launched?)),
         };
-        let has_turns = peers.iter().any(|(_, place, _)| *place == Place::SameGpu);
-        // Otherwise it may also have waited for a peer that was not seen, or for one's turn.
-        let is_all = is_whole && !has_turns && peers.iter().all(|peer| wait_for(peer).is_some());
-        // A peer that takes passes too may be late only because its last one paused it longer.
-        let lateness = peers.iter().filter_map(|(rank, _, arrival)| {
-            Some((*rank, arrival.filter(|it| it.launch == Launch::Unhindered)?.ready.checked_sub(own.ready?)?))
-        });
-        let mut others = peers.iter().filter(|(_, place, _)| *place != Place::Sibling);
-        Waiting {
-            was_too_early: others.any(|(.., arrival)| arrival.map(|it| it.ready) > own.launched),
-            wait_ns: peers.iter().filter_map(wait_for).max().filter(|wait| is_all || *wait != 0),
-            late_peer: lateness.max_by_key(|(_, late_ns)| *late_ns).filter(|_| !has_turns),
+        let takes_turns = peers.iter().any(|peer| peer.place == PeerPlace::SameGpu);
+        // A wait of 0 is known only if the kernel cannot have waited for an unseen peer, or for a turn on the GPU.
+        let knows_all = is_whole && !takes_turns && peers.iter().all(|peer| wait_for(peer).is_some());
+        // A peer that takes passes too is left out: it may be late only because its previous pass paused it for longer.
+        let lateness = |peer: &NodePeer<Option<Arrival>>| {
+            let arrival = peer.evidence.filter(|arrival| arrival.launch == PassLaunch::Unhindered)?;
+            Some((peer.rank, arrival.ready.checked_sub(own.ready?)?))
+        };
+        let latest_peer = peers.iter().filter_map(lateness).max_by_key(|(_, late_ns)| *late_ns);
+        let mut others = peers.iter().filter(|peer| peer.place != PeerPlace::Sibling);
+        PeerWait {
+            was_too_early: others.any(|peer| peer.evidence.map(|arrival| arrival.ready) > own.launched),
+            wait_ns: peers.iter().filter_map(wait_for).max().filter(|wait| knows_all || *wait != 0),
+            late_peer: if takes_turns { None } else { latest_peer },
         }
     }
 }
@@ -202,30 +245,34 @@ mod tests {
     use super::*;
 
     /// This rank was ready at 1,000 and launched at 5,000. Its peers are ranks 1 and up.
-    fn judged(peers: &[(Place, u64, Launch)], is_whole: bool) -> (Option<u64>, Option<(u32, u64)>) {
-        let peers =
-            peers.iter().zip(1..).map(|(&(place, ready, launch), rank)| (rank, place, Some(Arrival { ready, launch })));
-        let own = Own { ready: Some(1000), launched: Some(5000), skew_ns: Some(0) };
-        let Waiting { wait_ns, late_peer, .. } = Waiting::of(own, &Vec::from_iter(peers), is_whole);
+    fn judged(peers: &[(PeerPlace, u64, PassLaunch)], is_whole: bool) -> (Option<u64>, Option<(u32, u64)>) {
+        let peers = peers.iter().zip(1..).map(|(&(place, ready, launch), rank)| NodePeer {
+            rank,
+            place,
+            evidence: Some(Arrival { ready, launch }),
+        });
+        let own = OwnTimes { ready: Some(1000), launched: Some(5000), skew_ns: Some(0) };
+        let PeerWait { wait_ns, late_peer, .. } = PeerWait::of(own, &Vec::from_iter(peers), is_whole);
         (wait_ns, late_peer)
     }
 
     #[test]
     fn a_peer_that_is_late_is_named_and_is_waited_for_only_if_it_comes_after_the_launch() {
-        let (early, late) = ((Place::OtherGpu, 900, Launch::Unhindered), (Place::OtherGpu, 1200, Launch::Unhindered));
+        let early = (PeerPlace::OtherGpu, 900, PassLaunch::Unhindered);
+        let late = (PeerPlace::OtherGpu, 1200, PassLaunch::Unhindered);
         assert_eq!(
             [judged(&[early], true), judged(&[early, late], true)],
             [(Some(0), None), (Some(0), Some((2, 200)))]
         );
-        assert_eq!(judged(&[(Place::OtherGpu, 1200, Launch::At(5300))], true), (Some(300), None));
-        assert_eq!(judged(&[(Place::Sibling, 9000, Launch::Unhindered)], true), (Some(0), Some((1, 8000))));
+        assert_eq!(judged(&[(PeerPlace::OtherGpu, 1200, PassLaunch::At(5300))], true), (Some(300), None));
+        assert_eq!(judged(&[(PeerPlace::Sibling, 9000, PassLaunch::Unhindered)], true), (Some(0), Some((1, 8000))));
     }
 
     #[test]
     fn no_wait_is_known_only_if_every_peer_is_seen_and_has_a_gpu_of_its_own() {
-        assert_eq!(judged(&[(Place::OtherGpu, 900, Launch::Unhindered)], false), (None, None));
-        assert_eq!(judged(&[(Place::OtherGpu, 900, Launch::Held)], true), (None, None));
-        assert_eq!(judged(&[(Place::SameGpu, 1200, Launch::Unhindered)], true), (None, None));
-        assert_eq!(judged(&[(Place::SameGpu, 6000, Launch::Unhindered)], false), (Some(1000), None));
+        assert_eq!(judged(&[(PeerPlace::OtherGpu, 900, PassLaunch::Unhindered)], false), (None, None));
+        assert_eq!(judged(&[(PeerPlace::OtherGpu, 900, PassLaunch::Held)], true), (None, None));
+        assert_eq!(judged(&[(PeerPlace::SameGpu, 1200, PassLaunch::Unhindered)], true), (None, None));
+        assert_eq!(judged(&[(PeerPlace::SameGpu, 6000, PassLaunch::Unhindered)], false), (Some(1000), None));
     }
 }

@@ -1,4 +1,19 @@
 //! One rank's readings for one policy, and which of them each match belongs to.
+//!
+//! All passes of a reading must hold the same work. So a reading keeps the pattern of its first match, and takes only the
+//! matches that fit. Under `--select allreduce`, with metrics that need two passes:
+//!
+//! ```text
+//! match              fit         what happens
+//! allreduce 1 MiB                begins a reading, and is its first pass
+//! allreduce 4 B      OtherSize   passed over
+//! allreduce 1 MiB    Same        its second pass; the reading is complete
+//! ```
+//!
+//! If that size does not come again, and the catalog shows that the series' sizes vary, the reading is withdrawn. A new one
+//! takes its place, which accepts any size of the series, and collects only metrics that fit one pass.
+//!
+//! Under `--each`, a match that fits no reading begins one more.
 
 use std::path::PathBuf;
 
@@ -6,36 +21,39 @@ use rangeshim_protocol::journal::{Flags, Range};
 use rangeshim_protocol::note::{Failure, FailureKind, NoteKind};
 use rangeshim_protocol::reading::State;
 
+use super::batches::BatchSizes;
 use super::catalog::Catalog;
-use super::each::{self, Each, MOST_READINGS};
+use super::each::{self, EachProgress, MOST_READINGS};
 use super::reading::OwnReading;
-use super::work::{Fit, Pattern, Work};
+use super::work::{Fit, MatchedWork, WorkPattern};
 use crate::state::backend::Opening;
+use crate::state::plan::Plan;
 use crate::state::rank::Rank;
-use crate::state::schedule::Plan;
 
-/// Matches in a row that may differ from a reading's first call, before that call is taken never to come again. It is
-/// more than a training step is likely to have.
+/// A reading fails once this many matches in a row have differed from its first call. That is more calls than a
+/// training step is likely to have.
 const MOST_UNLIKE: u64 = 1 << 14;
-/// Matches in a row that must differ in nothing but sizes, before a reading asks whether its sizes vary.
+/// A reading asks whether its sizes vary only after this many matches in a row have differed from it in nothing but
+/// sizes.
 const FEWEST_MISSES: u64 = 4;
-/// Matches in a row that may be refused a range, before their reading no longer keeps the result of `--each` waiting.
+/// Once this many of a reading's matches in a row have been refused a range, `--each` no longer waits for that reading.
 const MOST_UNOPENED: u32 = 16;
 
 pub struct Readings {
     plan: &'static Plan,
     folder: PathBuf,
-    /// Under `--each` all that were begun. Otherwise the latest of each selector.
+    /// Under `--each`, every reading that was begun. Otherwise, the latest reading of each selector.
     pub all: Vec<OwnReading>,
-    /// For each selector, its complete readings.
+    /// How many readings each selector has completed.
     complete: Vec<u64>,
     catalog: Catalog,
-    each: Option<Each>,
+    each: Option<EachProgress>,
 }
 
 impl Readings {
     pub fn new(plan: &'static Plan, folder: PathBuf) -> Readings {
-        let (complete, each) = (vec![0; plan.cursors.len()], plan.policy.mode.reads_each().then(Each::new));
+        let complete = vec![0; plan.cursors.len()];
+        let each = plan.policy.mode.reads_each().then(EachProgress::new);
         Readings { plan, folder, all: Vec::new(), complete, catalog: Catalog::default(), each }
     }
 
@@ -43,31 +61,35 @@ impl Readings {
         self.all.iter().any(OwnReading::is_under_way)
     }
 
-    /// Whether `--each` has seen calls, and no step in them.
+    /// Whether `--each` has seen calls, and has found no repeating step in them.
     pub fn lacks_a_step(&self) -> bool {
         self.each.is_some()
             && self.all.iter().all(|own| own.reading.is_outside_step() && own.reading.state != State::Complete)
             && !self.plan.policy.select.has_kernels()
     }
 
-    /// The place of the reading that wants a pass at this match, if one does.
-    pub fn assign(&mut self, rank: &Rank, opening: &Opening, work: &Work) -> Option<usize> {
+    /// Returns the place in `all` of the reading that wants a pass at this match, if any does.
+    pub fn assign(&mut self, rank: &Rank, opening: &Opening, work: &MatchedWork) -> Option<usize> {
         let at = if self.each.is_some() {
-            self.assign_among_all(rank, opening, work)
+            self.assign_under_each(rank, opening, work)
         } else {
             self.assign_by_selector(rank, opening, work)
         }?;
         let own = &mut self.all[at];
-        (own.misses, own.reading.unlike) = (0, 0);
+        own.misses = 0;
+        own.reading.unlike = 0;
         // A call with no elements launches nothing.
-        Some(at).filter(|_| !own.pattern.varies || work.batch.payload() != 0)
+        let is_empty = own.pattern.varies && work.batch.payload() == 0;
+        (!is_empty).then_some(at)
     }
 
-    fn assign_by_selector(&mut self, rank: &Rank, opening: &Opening, work: &Work) -> Option<usize> {
+    /// Without `--each`, a selector has one reading at a time. Returns that reading's place if `work` fits it, and
+    /// begins the reading if the selector has none under way.
+    fn assign_by_selector(&mut self, rank: &Rank, opening: &Opening, work: &MatchedWork) -> Option<usize> {
         let cursor = opening.start.cursor;
         self.all.retain(|own| own.cursor.index != cursor.index || own.is_under_way());
         let Some(at) = self.all.iter().position(|own| own.cursor.index == cursor.index) else {
-            return Some(self.begin(rank, opening, Pattern::new(*work, None)));
+            return Some(self.begin(rank, opening, WorkPattern::new(*work, None)));
         };
         let fit = self.all[at].pattern.fit(work);
         if fit == Fit::Same {
@@ -82,29 +104,20 @@ impl Readings {
         if reading.unlike >= MOST_UNLIKE {
             reading.state = State::Failed(Failure::other("the same call never came again"));
         }
+        // The file shows why the reading is stuck, and is written ever more seldom.
         if reading.unlike >= 8 && reading.unlike.is_power_of_two() {
             self.record(rank, at);
         }
         None
     }
 
-    fn assign_among_all(&mut self, rank: &Rank, opening: &Opening, work: &Work) -> Option<usize> {
+    /// Like [`Readings::assign`], under `--each`. A match that no reading wants is also the moment to ask whether all
+    /// are done.
+    fn assign_under_each(&mut self, rank: &Rank, opening: &Opening, work: &MatchedWork) -> Option<usize> {
         self.each.as_mut()?.note_match();
         self.follow_step(rank);
-        let with_fit = |fit: Fit| self.all.iter().position(|own| own.pattern.fit(work) == fit);
-        let wanted = match (with_fit(Fit::Same), with_fit(Fit::OtherSizesInBatch)) {
-            (Some(at), _) => Some(at).filter(|at| self.all[*at].is_under_way()),
-            (None, Some(at)) => match [work, &self.all[at].pattern.first].map(|work| self.is_fixed(work)) {
-                // Where one of the two has fixed sizes, they are different batches of the step that begin alike.
-                [Some(true), _] => self.begin_one_more(rank, opening, work, false),
-                [Some(false), Some(true)] => self.begin_one_more(rank, opening, work, true),
-                _ => self.as_varying(rank, at, Fit::OtherSizesInBatch).map(|pattern| {
-                    self.all.remove(at).withdraw();
-                    self.begin(rank, opening, pattern)
-                }),
-            },
-            (None, None) => self.begin_one_more(rank, opening, work, false),
-        };
+        let wanted = self.find_or_begin(rank, opening, work);
+        // The reading's previous match was refused a range, which the user is to be told.
         if let Some(at) = wanted.filter(|at| self.all[*at].unopened == 1) {
             self.all[at].reading.series.is_passed_over = true;
             self.save(rank, at);
@@ -117,15 +130,42 @@ impl Readings {
         wanted.filter(|at| self.all[*at].is_under_way())
     }
 
-    /// The range that the reading at this place was admitted to is opening.
-    pub fn note_pass(&mut self, rank: &Rank, at: usize) {
-        (self.all[at].unopened, self.all[at].reading.series.is_passed_over) = (0, false);
-        self.each.iter_mut().for_each(|each| each.note_wanted(rank.journal().logged_calls()));
+    /// Under `--each`, returns the place of the reading that `work` belongs to, which may be a new one. Returns `None` if
+    /// that reading has ended, or if `work` is to have none yet.
+    fn find_or_begin(&mut self, rank: &Rank, opening: &Opening, work: &MatchedWork) -> Option<usize> {
+        let with_fit = |fit: Fit| self.all.iter().position(|own| own.pattern.fit(work) == fit);
+        if let Some(at) = with_fit(Fit::Same) {
+            return self.all[at].is_under_way().then_some(at);
+        }
+        let Some(similar) = with_fit(Fit::OtherSizesInBatch) else {
+            return self.begin_one_more(rank, opening, work, None);
+        };
+        // A reading's batch begins as this one does, and differs in the sizes of later calls. If either batch has fixed sizes,
+        // the two are different batches of the step. Otherwise they are one batch, whose sizes vary.
+        let own_sizes = self.sizes_of(work);
+        let its_sizes = self.sizes_of(&self.all[similar].pattern.first);
+        if own_sizes == Some(BatchSizes::Fixed) || (own_sizes.is_some() && its_sizes == Some(BatchSizes::Fixed)) {
+            return self.begin_one_more(rank, opening, work, own_sizes);
+        }
+        let pattern = self.as_varying(rank, similar, Fit::OtherSizesInBatch)?;
+        self.all.remove(similar).withdraw();
+        Some(self.begin(rank, opening, pattern))
     }
 
-    /// For the background thread, since `--each` otherwise decides only at a match that it has all its rows.
+    /// The range that the reading at the place `at` was admitted to is opening.
+    pub fn note_pass(&mut self, rank: &Rank, at: usize) {
+        self.all[at].unopened = 0;
+        self.all[at].reading.series.is_passed_over = false;
+        if let Some(each) = &mut self.each {
+            each.note_wanted(rank.journal().logged_calls());
+        }
+    }
+
+    /// Ends `--each` if the job goes on without any match. The background thread calls this, since the end is otherwise
+    /// decided only at a match.
     pub fn end_if_matches_have_stopped(&mut self, rank: &Rank) {
-        let (calls, all_complete) = (rank.journal().logged_calls(), !self.all.is_empty() && !self.any_under_way());
+        let calls = rank.journal().logged_calls();
+        let all_complete = !self.all.is_empty() && !self.any_under_way();
         let have_stopped = self.each.as_mut().is_some_and(|each| each.have_matches_stopped(calls, all_complete));
         if have_stopped && !self.plan.is_finished() {
             self.follow_step(rank);
@@ -133,6 +173,7 @@ impl Readings {
         }
     }
 
+    /// Brings the catalog of the step's series up to date, and saves the readings that change with it.
     fn follow_step(&mut self, rank: &Rank) {
         if self.catalog.catch_up(rank) {
             for at in each::reconcile(&mut self.all, &self.catalog) {
@@ -141,33 +182,47 @@ impl Readings {
         }
     }
 
+    /// Finishes the plan if `--each` has nothing more to wait for. Readings that are still under way then fail.
     fn end_if_over(&mut self, rank: &Rank) {
-        let is_over = |each: &Each| each.is_over(&self.catalog, rank.journal().logged_calls(), !self.all.is_empty());
+        let is_over =
+            |each: &EachProgress| each.is_over(&self.catalog, rank.journal().logged_calls(), !self.all.is_empty());
         if self.each.as_ref().is_some_and(is_over) {
             self.plan.finish();
             self.fail_all(rank, &Failure::new(FailureKind::TooRare, "it did not come often enough"));
         }
     }
 
-    fn is_fixed(&self, work: &Work) -> Option<bool> {
-        if work.is_graph { Some(true) } else { self.catalog.batches.is_fixed(work.batch) }
+    /// Tells whether the sizes in the batch of `work` vary, if the step has such a batch.
+    fn sizes_of(&self, work: &MatchedWork) -> Option<BatchSizes> {
+        if work.is_graph { Some(BatchSizes::Fixed) } else { self.catalog.batches.sizes_of(work.batch) }
     }
 
-    /// `varies` says that other calls of the batch do, whatever the match itself does.
-    fn begin_one_more(&mut self, rank: &Rank, opening: &Opening, work: &Work, varies: bool) -> Option<usize> {
-        let has_work = work.call().is_none() || work.batch.payload() != 0;
-        let pattern = self.each.as_mut()?.pattern_for(work, &self.catalog).filter(|_| has_work)?;
+    /// Under `--each`, begins a reading for `work` if that deserves one, and returns its place. If `batch_sizes` says that
+    /// they vary, the reading takes batches of any sizes, even if the match's own size is fixed.
+    fn begin_one_more(
+        &mut self,
+        rank: &Rank,
+        opening: &Opening,
+        work: &MatchedWork,
+        batch_sizes: Option<BatchSizes>,
+    ) -> Option<usize> {
+        let mut pattern = self.each.as_mut()?.pattern_for(work, &self.catalog)?;
+        if work.call().is_some() && work.batch.payload() == 0 {
+            return None;
+        }
         if self.all.len() >= MOST_READINGS {
             rank.warn(format!(
                 "--each reads only the first {MOST_READINGS} series and kernels; narrow it with --select"
             ));
             return None;
         }
-        Some(self.begin(rank, opening, Pattern { varies: varies || pattern.varies, ..pattern }))
+        pattern.varies |= batch_sizes == Some(BatchSizes::Varying);
+        Some(self.begin(rank, opening, pattern))
     }
 
-    /// Counts a match that has missed a reading, and gives a pattern with varying sizes if the reading needs one.
-    fn as_varying(&mut self, rank: &Rank, at: usize, fit: Fit) -> Option<Pattern> {
+    /// Counts a match that did not `fit` the reading at the place `at`. If the misses show that the reading's sizes
+    /// vary, returns a pattern for a reading that accepts varying sizes.
+    fn as_varying(&mut self, rank: &Rank, at: usize, fit: Fit) -> Option<WorkPattern> {
         let own = &mut self.all[at];
         own.misses += u64::from(fit != Fit::Other);
         if own.misses < FEWEST_MISSES || !own.is_under_way() {
@@ -182,10 +237,11 @@ impl Readings {
             }
             _ => return None,
         };
-        Some(Pattern { first: own.pattern.first, band, varies: true })
+        Some(WorkPattern { first: own.pattern.first, band, varies: true })
     }
 
-    fn begin(&mut self, rank: &Rank, opening: &Opening, pattern: Pattern) -> usize {
+    /// Begins a reading for `pattern`, and returns its place in `all`.
+    fn begin(&mut self, rank: &Rank, opening: &Opening, pattern: WorkPattern) -> usize {
         let range = self.range_of(opening, &pattern.first, pattern.varies);
         let mut own = OwnReading::new(rank, &self.folder, &opening.start, range, pattern);
         own.reading.series.per_step = self.each.as_ref().and_then(|_| self.catalog.per_step(&own.pattern));
@@ -193,8 +249,9 @@ impl Readings {
         self.all.len() - 1
     }
 
-    /// How a reading describes a pass at this match. Under `--each` an exchange goes by its own name, as in `list`.
-    pub fn range_of(&self, opening: &Opening, work: &Work, varies: bool) -> Range {
+    /// Returns the range that a reading records for a pass at this match. Under `--each`, a group of sends and receives
+    /// that makes an all-to-all is named as one, as in `list`.
+    pub fn range_of(&self, opening: &Opening, work: &MatchedWork, varies: bool) -> Range {
         let mut range = opening.record.clone();
         if self.each.is_some() {
             (range.subject, range.sequence) = work.lead.subject();
@@ -205,7 +262,8 @@ impl Readings {
         range
     }
 
-    /// Saves a reading that has changed. If it has ended, its selector may have too.
+    /// Saves the reading at the place `at`, which has changed. Finishes its selector if the reading was the last that
+    /// it asks for, or has failed.
     pub fn record(&mut self, rank: &Rank, at: usize) {
         let OwnReading { cursor, reading, .. } = &self.all[at];
         self.complete[cursor.index] += u64::from(reading.state == State::Complete);
@@ -222,6 +280,7 @@ impl Readings {
         for &at in &failed {
             self.all[at].reading.state = State::Failed(because.clone());
         }
+        // Some reading must be saved as the last, so that the command stops waiting.
         if failed.is_empty() && self.plan.is_finished() {
             failed.extend(self.all.len().checked_sub(1));
         }
@@ -235,7 +294,8 @@ impl Readings {
         self.all.extract_if(.., |own| own.is_under_way()).for_each(|own| own.withdraw());
     }
 
-    /// If that cannot be done, nothing more is collected: it would slow the job and be lost.
+    /// Writes the file of the reading at the place `at`. If that fails, nothing more is collected, since further passes
+    /// would slow the job and be lost.
     pub fn save(&mut self, rank: &Rank, at: usize) {
         let is_last = self.plan.is_finished() && !self.any_under_way();
         self.all[at].reading.last = is_last;

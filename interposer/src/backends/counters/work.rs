@@ -1,15 +1,18 @@
 //! Tells whether a match is the same work as a reading's first, which it must be to give that reading a pass.
 
 use rangeshim_protocol::{Call, Op};
+use rangeshim_timeline::band::SizeBand;
 
 use crate::base::hash::fingerprint;
 use crate::state::event::Event;
 
-/// Wrapping sums over a rank's calls. The difference between two describes the calls in between, in any order.
+/// Running sums over a rank's calls, which wrap. The difference of two such sums describes the calls between them,
+/// whatever their order.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct CallSums {
-    /// Fingerprints of the calls, with their sizes and without.
+    /// The sum of the calls' hashes, with their sizes included.
     pub sized: u64,
+    /// The sum of the calls' hashes, with their sizes left out.
     pub shape: u64,
     collective_bytes: u64,
     transfer_bytes: u64,
@@ -20,16 +23,19 @@ pub struct CallSums {
 impl CallSums {
     pub fn add_call(&mut self, call: &Call) {
         self.sized = self.sized.wrapping_add(fingerprint(call));
-        self.shape = self.shape.wrapping_add(fingerprint(kind_of(call)));
+        self.shape = self.shape.wrapping_add(fingerprint(without_size(call)));
         let bytes = if call.op.is_point_to_point() { &mut self.transfer_bytes } else { &mut self.collective_bytes };
         *bytes = bytes.wrapping_add(call.size.unwrap_or(0));
-        self.received_bytes = self.received_bytes.wrapping_add(call.size.filter(|_| call.op == Op::Recv).unwrap_or(0));
+        if call.op == Op::Recv {
+            self.received_bytes = self.received_bytes.wrapping_add(call.size.unwrap_or(0));
+        }
     }
 
     pub fn add_exchange(&mut self, exchange: &Call) {
         self.exchange_bytes = self.exchange_bytes.wrapping_add(exchange.size.unwrap_or(0));
     }
 
+    /// Returns the sums over the calls that were added after `earlier`.
     pub fn since(self, earlier: CallSums) -> CallSums {
         CallSums {
             sized: self.sized.wrapping_sub(earlier.sized),
@@ -41,92 +47,94 @@ impl CallSums {
         }
     }
 
-    /// The calls' sizes added up, with an exchange's own size in place of those of its sends and receives.
+    /// Returns the calls' sizes added up. A grouped all-to-all counts with its own size, and not with those of its
+    /// sends and receives.
     pub fn payload(&self) -> u64 {
         let transfers = if self.exchange_bytes != 0 { self.exchange_bytes } else { self.transfer_bytes };
         self.collective_bytes.saturating_add(transfers)
     }
 
-    /// What its exchanges take in. Their own size is what they send.
+    /// Returns the bytes that the grouped all-to-alls receive, if there are any. An all-to-all's own size is what it
+    /// sends.
     pub fn received(&self) -> Option<u64> {
         (self.exchange_bytes != 0).then_some(self.received_bytes)
     }
 }
 
-/// All of a call but its size.
-pub fn kind_of(call: &Call) -> Call {
+/// Returns `call` with its size left out, to compare calls that may differ in size.
+pub fn without_size(call: &Call) -> Call {
     Call { size: None, ..*call }
 }
 
-/// What is known of a match before its pass opens.
+/// The work that a pass would hold if it opened at this match.
 #[derive(Clone, Copy)]
-pub struct Work {
-    /// The match itself, or the exchange that it begins.
+pub struct MatchedWork {
+    /// The match itself, or the grouped all-to-all that the match is part of.
     pub lead: Event,
-    /// For a call, the whole batch that it is launched in.
+    /// If the match is a call, the sums over all calls that are launched with it.
     pub batch: CallSums,
-    /// Whether that is a replay of a CUDA graph, whose sizes cannot vary.
+    /// Whether the batch is a replay of a CUDA graph, whose sizes cannot vary.
     pub is_graph: bool,
 }
 
-impl Work {
+impl MatchedWork {
     pub fn call(&self) -> Option<Call> {
         if let Event::Call { call, .. } = self.lead { Some(call) } else { None }
     }
 
-    /// Whether its batch is one call, or begins with an exchange.
+    /// Whether the batch is a single call, or begins with a grouped all-to-all.
     pub fn is_one_operation(&self) -> bool {
-        self.call().is_some_and(|call| call.op == Op::AllToAllV || self.batch.shape == fingerprint(kind_of(&call)))
+        self.call().is_some_and(|call| call.op == Op::AllToAllV || self.batch.shape == fingerprint(without_size(&call)))
     }
 }
 
 /// The sizes of a series whose sizes vary, as far as they have been seen.
 #[derive(Clone, Debug, PartialEq)]
-pub struct Band {
-    pub least: u64,
-    pub greatest: u64,
-    /// Sizes that are series of their own.
+pub struct VaryingSizes {
+    pub seen: SizeBand,
+    /// Sizes within the band that are series of their own.
     pub fixed: Vec<u64>,
 }
 
-impl Band {
-    /// It reaches as far past what was seen as `timeline::series` lets it.
+impl VaryingSizes {
+    /// Whether a call of this `size` belongs to the series.
     pub fn holds(&self, size: u64) -> bool {
-        self.least / 2 <= size && size / 2 <= self.greatest && !self.fixed.contains(&size)
+        self.seen.reaches(size) && !self.fixed.contains(&size)
     }
 }
 
-/// The work that a reading is of.
+/// The work that a reading measures. Only a match that fits the pattern can be one of the reading's passes.
 #[derive(Clone)]
-pub struct Pattern {
-    pub first: Work,
-    /// The sizes that its lead may have, if not the first's alone.
-    pub band: Option<Band>,
-    /// Whether any size in its batch may vary.
+pub struct WorkPattern {
+    pub first: MatchedWork,
+    /// The sizes that the matched call may have, or `None` if it must have the size of the first match.
+    pub band: Option<VaryingSizes>,
+    /// Whether any call in the batch may vary in size.
     pub varies: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Fit {
     Same,
-    /// Its lead fits, and other calls of its batch differ in size.
+    /// The matched call fits, and other calls of its batch differ in size.
     OtherSizesInBatch,
-    /// It differs in the size of its lead, and in nothing but sizes.
+    /// The matched call has another size, and the batch differs in nothing but sizes.
     OtherSize,
     Other,
 }
 
-impl Pattern {
-    pub fn new(first: Work, band: Option<Band>) -> Pattern {
-        Pattern { first, varies: band.is_some(), band }
+impl WorkPattern {
+    pub fn new(first: MatchedWork, band: Option<VaryingSizes>) -> WorkPattern {
+        WorkPattern { first, varies: band.is_some(), band }
     }
 
-    /// The least and the greatest that its lead has been seen to have, if that varies.
+    /// Returns the least and the greatest size that the matched call has been seen to have, if its size varies.
     pub fn sizes(&self) -> Option<(u64, u64)> {
-        self.band.as_ref().map(|band| (band.least, band.greatest))
+        self.band.as_ref().map(|band| (band.seen.least, band.seen.greatest))
     }
 
-    pub fn fit(&self, work: &Work) -> Fit {
+    /// Tells how `work` compares with the pattern.
+    pub fn fit(&self, work: &MatchedWork) -> Fit {
         match work.call() {
             Some(call) => self.fit_call(&call, work.batch),
             None if self.first.lead.is_like(&work.lead) => Fit::Same,
@@ -134,17 +142,21 @@ impl Pattern {
         }
     }
 
+    /// Tells how a matched `call`, whose whole batch has the sums `batch`, compares with the pattern.
     pub fn fit_call(&self, call: &Call, batch: CallSums) -> Fit {
         let Some(first) = self.first.call() else { return Fit::Other };
         let has_its_size = match &self.band {
             Some(band) => call.size.is_some_and(|size| band.holds(size)),
             None => call.size == first.size,
         };
-        match () {
-            () if kind_of(&first) != kind_of(call) || self.first.batch.shape != batch.shape => Fit::Other,
-            () if !has_its_size => Fit::OtherSize,
-            () if self.varies || self.first.batch.sized == batch.sized => Fit::Same,
-            () => Fit::OtherSizesInBatch,
+        if without_size(&first) != without_size(call) || self.first.batch.shape != batch.shape {
+            Fit::Other
+        } else if !has_its_size {
+            Fit::OtherSize
+        } else if self.varies || self.first.batch.sized == batch.sized {
+            Fit::Same
+        } else {
+            Fit::OtherSizesInBatch
         }
     }
 }
@@ -158,10 +170,10 @@ pub mod tests {
     }
 
     /// A group of all-reduces of these sizes.
-    fn group(sizes: &[u64]) -> Work {
+    fn group(sizes: &[u64]) -> MatchedWork {
         let mut batch = CallSums::default();
         sizes.iter().for_each(|size| batch.add_call(&call(Op::AllReduce, *size)));
-        Work {
+        MatchedWork {
             lead: Event::Call { call: call(Op::AllReduce, sizes[0]), sequence: 0, first_use: false, stack: None },
             batch,
             is_graph: false,
@@ -170,14 +182,17 @@ pub mod tests {
 
     #[test]
     fn a_fixed_pattern_takes_only_equal_batches() {
-        let pattern = Pattern::new(group(&[100, 8]), None);
+        let pattern = WorkPattern::new(group(&[100, 8]), None);
         let fits = [&[100, 8][..], &[100, 9], &[101, 8], &[100]].map(|sizes| pattern.fit(&group(sizes)));
         assert_eq!(fits, [Fit::Same, Fit::OtherSizesInBatch, Fit::OtherSize, Fit::Other]);
     }
 
     #[test]
     fn a_band_takes_sizes_near_those_seen_but_not_those_of_a_fixed_series() {
-        let pattern = Pattern::new(group(&[100]), Some(Band { least: 100, greatest: 400, fixed: vec![256] }));
+        let pattern = WorkPattern::new(
+            group(&[100]),
+            Some(VaryingSizes { seen: SizeBand { least: 100, greatest: 400 }, fixed: vec![256] }),
+        );
         let taken = [4, 50, 255, 256, 800, 900].map(|size| pattern.fit(&group(&[size])) == Fit::Same);
         assert_eq!(taken, [false, true, true, false, true, false]);
     }

@@ -17,44 +17,49 @@ use rangeshim_protocol::request::Request;
 use rangeshim_protocol::times::{self, Header, MOST_PENDING};
 use rangeshim_protocol::{Call, Choice, Exchange, journal};
 
-use self::batch::{Calls, Launched, OpenBatch, Phase, Traced};
+use self::batch::{BatchCalls, BatchLaunch, BatchPhase, OpenBatch, TracedBatch};
 use self::file::{NewFile, TimesFiles};
 use self::lines::UnwrittenLines;
 use self::overhead::{ASK_EVERY_NS, HostLaunch, Overhead};
-use self::queue::Queue;
+use self::queue::BatchQueue;
 use self::reader::EventReader;
 use crate::base::profilers;
-use crate::base::switches::{self, Reason};
-use crate::base::thread::{Batch, Thread};
+use crate::base::switches::{self, WatchReason};
+use crate::base::thread::{BatchRanks, Thread};
 use crate::cuda::driver::{Context, DeviceStream, Driver, Timer};
-use crate::files::store;
-use crate::state::backend::{Backend, KernelLaunch, NcclWork, Needs, Release, SeenCall};
-use crate::state::comm::Comm;
+use crate::files::origin;
+use crate::state::backend::{
+    BatchStage, CallObserver, GpuMeter, GpuProgress, KernelLaunch, NcclWork, Needs, Release, SeenCall,
+};
 use crate::state::matching::Counted;
+use crate::state::plan::Plan;
 use crate::state::rank::Rank;
 use crate::sync::{capture, nonblocking};
 
-/// The background thread is woken whenever this many more batches wait, so that their events are soon free again.
+/// The background thread is woken whenever this many more batches wait to be read, so that their events are soon free
+/// again.
 const READ_EVERY: usize = 256;
-/// Events that it makes whenever a rank has run out.
+/// The background thread makes this many CUDA events whenever a rank has run out of them.
 const EVENTS_AT_ONCE: usize = 4 * READ_EVERY;
 
 pub fn needs() -> Needs {
-    Needs { calls: true, exchanges: true, every_call: true, deferred_kernels: true, ticks: true, ..Needs::default() }
+    Needs { exchanges: true, every_call: true, deferred_kernels: true, ticks: true, ..Needs::default() }
 }
 
-/// The locks are taken in this order.
+/// One rank's timing. A thread that takes several of these locks takes them in the order of the fields.
 #[derive(Default)]
 pub struct Timing {
-    /// Held across writes, which may be slow.
+    /// The rank's files of times. The lock is held across writes, which may be slow.
     files: Mutex<TimesFiles>,
-    /// Held across calls to the driver, which never wait for the GPU.
+    /// The lock of the reader is held across calls to the driver, none of which waits for the GPU.
     reader: Mutex<EventReader>,
-    queue: Mutex<Queue>,
+    queue: Mutex<BatchQueue>,
 }
 
 impl Timing {
-    /// Reads the batches that the GPU has finished: those of one context that may be about to end, or else all.
+    /// Reads the events of the batches that the GPU has finished. With `only`, it reads just the batches of that
+    /// context, which may be about to end. A stream runs in order, so the batches behind an unfinished one are not
+    /// asked about.
     fn read(&self, rank: &Rank, only: Option<Context>) {
         let mut reader = self.reader.lock();
         let events_may_vanish = only.is_none() && rank.process.contexts_ending.load(SeqCst) != 0;
@@ -62,11 +67,14 @@ impl Timing {
             return;
         }
         let Some(driver) = Driver::get() else { return };
-        let (waiting, mut left) = (std::mem::take(&mut self.queue.lock().pending), Vec::new());
-        // A capture that begins meanwhile would be broken by a question from any thread in the usual mode.
+        let waiting = std::mem::take(&mut self.queue.lock().pending);
+        let mut left = Vec::new();
+        // In the default capture mode, a query from this thread would break a stream capture that another thread begins
+        // meanwhile.
         driver.beside_captures(|| {
             for batches in waiting.chunk_by(|one, next| one.launched.context == next.launched.context) {
-                let (context, mut busy_streams) = (batches[0].launched.context, Vec::new());
+                let context = batches[0].launched.context;
+                let mut busy_streams = Vec::new();
                 if only.is_some_and(|only| only != context) {
                     left.extend_from_slice(batches);
                     continue;
@@ -89,6 +97,7 @@ impl Timing {
         queue.spare.append(&mut reader.spare);
     }
 
+    /// Reads the batches that the GPU has finished, and appends each to the file of the request that timed it.
     fn read_and_save(&self, rank: &Rank) {
         self.read(rank, None);
         let mut files = self.files.lock();
@@ -104,10 +113,10 @@ impl Timing {
     fn make_events(&self, rank: &Rank) {
         // The reader's lock keeps a context from ending meanwhile.
         let _reader = self.reader.lock();
-        let (Some(driver), 0, false) = (Driver::get(), rank.process.contexts_ending.load(SeqCst), capture::any())
-        else {
+        if rank.process.contexts_ending.load(SeqCst) != 0 || capture::any() {
             return;
-        };
+        }
+        let Some(driver) = Driver::get() else { return };
         let mut queue = self.queue.lock();
         let Some(context) = queue.short_of_events.take() else { return };
         let missing = EVENTS_AT_ONCE.saturating_sub(queue.spare.iter().filter(|(of, _)| *of == context).count());
@@ -117,13 +126,15 @@ impl Timing {
         self.queue.lock().spare.append(&mut made);
     }
 
-    /// The place among the open batches of the one that `launch` belongs to.
-    fn owner(queue: &Queue, rank: &Rank, thread: &Thread, launch: &KernelLaunch) -> Option<usize> {
+    /// Returns the place among the open batches of the batch that the kernel `launch` belongs to.
+    fn owner(queue: &BatchQueue, rank: &Rank, thread: &Thread, launch: &KernelLaunch) -> Option<usize> {
         if !thread.in_nccl.is_set() && matches!(launch.work?, NcclWork::Kernel(_)) {
-            return queue.deferred_on(launch.stream, rank.plan().generation()).filter(|_| is_on_gpu_of(rank, launch));
+            // A non-blocking communicator's own thread is launching, so only the stream tells for which batch.
+            let at = queue.deferred_on(launch.stream, rank.plan().generation())?;
+            return is_on_gpu_of(rank, launch).then_some(at);
         }
         let at = queue.position_of(thread)?;
-        let Phase::Launching { has_siblings, .. } = queue.open[at].phase else { return None };
+        let BatchPhase::Launching { has_siblings, .. } = queue.open[at].phase else { return None };
         // Old NCCLs launch a group on streams of their own, but never have two ranks on one GPU.
         let is_alone_on_gpu =
             || rank.process.ranks().all(|other| other.slot == rank.slot || other.device != rank.device);
@@ -150,8 +161,8 @@ fn stop_timing(rank: &Rank, request: Request, error: &io::Error) {
 /// Describes the file with which `rank` answers the request of `lines`.
 fn new_file(rank: &Rank, lines: &UnwrittenLines) -> io::Result<NewFile> {
     let directory = rank.process.settings.directory.as_ref().ok_or(io::Error::other("RANGESHIM_DIR is not set"))?;
-    let origin = store::origin();
-    let path = directory.join(times::FOLDER).join(store::file_name(&origin, rank.slot, times::EXTENSION));
+    let origin = origin::now();
+    let path = directory.join(times::FOLDER).join(origin::file_name(&origin, rank.slot, times::EXTENSION));
     let header = Header {
         format: times::FORMAT,
         host: origin.host,
@@ -164,16 +175,23 @@ fn new_file(rank: &Rank, lines: &UnwrittenLines) -> io::Result<NewFile> {
     Ok(NewFile { path, header })
 }
 
-/// Where all streams share one hardware queue, an event that keeps time holds up every later launch until NCCL's kernel has
-/// ended. That ends all overlap, and hangs a job whose receive needs a later send. So there, events never time a send or a
-/// receive, and time nothing while CUPTI has the times.
+/// Whether `batch` must do without events that keep time. If all streams share one hardware queue, such an event holds
+/// up every later launch until NCCL's kernel has ended. That ends all overlap, and hangs a job whose receive needs a
+/// later send. So with one queue, events never time a send or a receive, and time nothing while CUPTI records the
+/// times.
 fn must_not_keep_time(batch: &OpenBatch) -> bool {
     profilers::has_one_queue() && (batch.calls.may_stay_posted || (batch.traced.is_some() && switches::tracing()))
 }
 
-/// Records the event at which a batch's time starts. Gives the event before that, if this sample measures what events
-/// cost; the start; and the event for the end.
-fn record_start(queue: &mut Queue, rank: &Rank, launch: &KernelLaunch) -> Option<(Option<Timer>, Timer, Timer)> {
+/// The CUDA events of one timed batch. They are as in [`BatchLaunch`].
+struct BatchEvents {
+    before_start: Option<Timer>,
+    start: Timer,
+    end: Timer,
+}
+
+/// Takes the events for a batch, and records the one at which the batch's time starts.
+fn record_start(queue: &mut BatchQueue, rank: &Rank, launch: &KernelLaunch) -> Option<BatchEvents> {
     let &KernelLaunch { driver, context, stream, .. } = launch;
     let measures_overhead = Overhead::is_measured_at(queue.samples);
     queue.samples += 1;
@@ -185,13 +203,15 @@ fn record_start(queue: &mut Queue, rank: &Rank, launch: &KernelLaunch) -> Option
             driver.within(context, || driver.new_timer())
         })
     };
-    let (start, end) = (take()?, take()?);
+    let start = take()?;
+    let end = take()?;
     let before_start = if measures_overhead { take().filter(|it| driver.record(*it, stream)) } else { None };
     // An event that could not be recorded would still hold the time of its last use.
-    driver.record(start, stream).then_some((before_start, start, end))
+    driver.record(start, stream).then_some(BatchEvents { before_start, start, end })
 }
 
-/// For a launch on a stream that `rank` uses. Only a default stream's handle can also be another GPU's.
+/// Whether `launch`, which is on one of the streams of `rank`, is on that rank's GPU. Only a default stream's handle
+/// can also be another GPU's.
 fn is_on_gpu_of(rank: &Rank, launch: &KernelLaunch) -> bool {
     !launch.stream.is_default() || !rank.process.has_several_ranks() || device_of(launch) == Some(rank.device)
 }
@@ -200,14 +220,14 @@ fn device_of(launch: &KernelLaunch) -> Option<std::ffi::c_int> {
     launch.driver.within(launch.context, || launch.driver.current_device())
 }
 
-impl Backend for Timing {
-    fn call(&self, thread: &Thread, seen: &SeenCall) -> bool {
+impl CallObserver for Timing {
+    fn call(&self, thread: &Thread, seen: &SeenCall) {
         let &SeenCall { comm, plan, counted, call, sequence, stream, origin, .. } = seen;
         let rank = comm.rank;
         let is_chosen = counted.is_to_be_timed;
         let is_traced = plan.policy.mode.explains();
-        // Reading a stack takes longer than timing a call, so few are read unless the time is short. The first call of a
-        // group speaks for it.
+        // Reading a stack takes longer than timing a call, so only a sample is read here, except for a call's first use
+        // and under `explain`. A group has the site of its first call.
         let may_be_timed = is_chosen || (rank.is_chosen() && plan.follows_exchanges && call.op.is_point_to_point());
         let stack = match origin.stack {
             None if !may_be_timed || !seen.is_first_of_batch || origin.is_replayed => None,
@@ -215,10 +235,13 @@ impl Backend for Timing {
             None => rank.process.stacks.sample(thread, seen.time),
             known => known,
         };
-        let place = (comm.id, comm.known_shape().map(|shape| shape.rank));
-        let calls = Calls { site: stack.map(|stack| &stack.site), ..Calls::one(call, place, sequence, is_chosen) };
+        let member = comm.known_shape().map(|shape| shape.rank);
+        let calls = BatchCalls {
+            site: stack.map(|stack| &stack.site),
+            ..BatchCalls::one(call, comm.id, member, sequence, is_chosen)
+        };
         let mut queue = self.queue.lock();
-        // NCCL connects to its peers in the first call, which gives the time to make events.
+        // NCCL spends the first call connecting to its peers, which gives the background thread time to make events.
         if is_chosen && !queue.has_seen_a_call {
             queue.has_seen_a_call = true;
             queue.short_of_events =
@@ -231,17 +254,34 @@ impl Backend for Timing {
         match queue.open.get_mut(at) {
             Some(open) => open.add(calls, stream),
             None => {
-                let traced = is_traced.then(|| Traced { number: seen.number, parts: Vec::new() });
+                let traced = is_traced.then(|| TracedBatch { number: seen.number, parts: Vec::new() });
                 queue.open.push(OpenBatch::new(plan.request, thread.id(), calls, traced, stream));
             }
         }
-        if let Some(traced) = queue.open[at].traced.as_mut().filter(|_| origin.is_replayed) {
+        if origin.is_replayed
+            && let Some(traced) = &mut queue.open[at].traced
+        {
             traced.add_replayed(origin.group, calls);
         }
-        is_chosen
     }
 
-    fn exchange(&self, thread: &Thread, _: &Comm, counted: Counted, exchange: &Exchange, calls: usize) {
+    fn batch(&self, rank: &Rank, thread: &Thread, stage: BatchStage) {
+        match stage {
+            BatchStage::Exchange { exchange, calls, counted, .. } => {
+                self.note_exchange(thread, counted, exchange, calls)
+            }
+            BatchStage::GroupEnded => {}
+            BatchStage::Launching(batch) => self.before_batch(thread, batch),
+            BatchStage::Choice { call, sequence, choice } => self.note_choice(call, sequence, choice),
+            BatchStage::Launched => self.after_batch(rank, thread),
+        }
+    }
+}
+
+impl Timing {
+    /// Renames the thread's open batch as `exchange`, if that number of `calls` is all that the batch has. A graph's
+    /// latest part is renamed in the same way.
+    fn note_exchange(&self, thread: &Thread, counted: Counted, exchange: &Exchange, calls: usize) {
         let mut queue = self.queue.lock();
         let Some(open) = queue.position_of(thread).map(|at| &mut queue.open[at]) else { return };
         open.calls.is_chosen |= counted.is_to_be_timed;
@@ -251,8 +291,9 @@ impl Backend for Timing {
         }
     }
 
-    /// The calls of a group may each be run in another way, so only a lone one gets a choice.
-    fn choice(&self, call: &Call, sequence: u64, choice: &'static Choice) {
+    /// Notes the algorithm that NCCL chose for `call`. The calls of a group may each be run in another way, so only a
+    /// batch of one call keeps it.
+    fn note_choice(&self, call: &Call, sequence: u64, choice: &'static Choice) {
         let mut queue = self.queue.lock();
         let is_it =
             |open: &&mut OpenBatch| (open.calls.call, open.calls.sequence, open.calls.count) == (*call, sequence, 1);
@@ -261,27 +302,31 @@ impl Backend for Timing {
         }
     }
 
-    fn before_batch(&self, _: &Rank, thread: &Thread, batch: Batch) {
+    /// Notes that `thread` is about to launch its open batch. If the batch is to be timed, kernel launches are watched
+    /// from now on.
+    fn before_batch(&self, thread: &Thread, batch: BatchRanks) {
         let mut queue = self.queue.lock();
         let Some(at) = queue.position_of(thread) else { return };
         let is_ambiguous = queue.open.iter().any(|earlier| earlier.may_launch_into(&queue.open[at]));
         let open = &mut queue.open[at];
         open.is_ambiguous = is_ambiguous;
-        open.phase = Phase::Launching { thread: thread.id(), has_siblings: batch.has_several() };
+        open.phase = BatchPhase::Launching { thread: thread.id(), has_siblings: batch.has_several() };
         if open.calls.is_chosen {
-            switches::watch_launches(Reason::Measuring);
+            switches::watch_launches(WatchReason::Measuring);
         }
     }
 
+    /// Notes that the call which launches the thread's batch has returned. The batch then waits to be read, unless a
+    /// non-blocking communicator may still launch kernels for it.
     fn after_batch(&self, rank: &Rank, thread: &Thread) {
         let mut queue = self.queue.lock();
         let Some(at) = queue.position_of(thread) else { return };
         let open = &mut queue.open[at];
-        if open.calls.is_chosen && matches!(open.phase, Phase::Launching { .. }) {
-            switches::unwatch_launches(Reason::Measuring);
+        if open.calls.is_chosen && matches!(open.phase, BatchPhase::Launching { .. }) {
+            switches::unwatch_launches(WatchReason::Measuring);
         }
         if nonblocking::is_expected() && (open.is_deferred || !open.has_kernel) {
-            open.phase = Phase::Returned { generation: rank.plan().generation() };
+            open.phase = BatchPhase::Returned { generation: rank.plan().generation() };
         } else {
             queue.complete(rank, at);
         }
@@ -291,12 +336,17 @@ impl Backend for Timing {
             rank.process.wake_background_thread();
         }
     }
+}
 
-    /// The start is recorded before a batch's first kernel, and the end again after each.
+impl GpuMeter for Timing {
+    /// Records the start event before a batch's first kernel. Returns the end event, which is recorded again after each
+    /// kernel.
     fn before_kernel(&self, rank: &Rank, thread: &Thread, launch: &KernelLaunch) -> Option<Timer> {
-        let (&KernelLaunch { driver, context, stream, .. }, work) = (launch, launch.work?);
+        let &KernelLaunch { driver, context, stream, .. } = launch;
+        let work = launch.work?;
         let mut queue = self.queue.lock();
-        let (at, has_room) = (Timing::owner(&queue, rank, thread, launch)?, queue.pending.len() < MOST_PENDING);
+        let at = Timing::owner(&queue, rank, thread, launch)?;
+        let has_room = queue.pending.len() < MOST_PENDING;
         let open = &mut queue.open[at];
         let is_first = !std::mem::replace(&mut open.has_kernel, true);
         open.is_deferred = !open.is_of(thread.id());
@@ -311,13 +361,16 @@ impl Backend for Timing {
         if !keeps_time && open.traced.is_none() {
             return None;
         }
-        // The lock is kept, so that the batch stays where it is.
-        let (before_start, start, end) = match keeps_time {
-            true => record_start(&mut queue, rank, launch)?,
-            false => driver.within(context, || driver.new_mark()).map(|mark| (None, mark, mark))?,
+        // The queue's lock is kept meanwhile, so that the batch stays at its place.
+        let BatchEvents { before_start, start, end } = if keeps_time {
+            record_start(&mut queue, rank, launch)?
+        } else {
+            let mark = driver.within(context, || driver.new_mark())?;
+            BatchEvents { before_start: None, start: mark, end: mark }
         };
-        let (enqueued, thread) = (journal::now(), Thread::short_id());
-        queue.open[at].launched = Some(Launched {
+        let enqueued = journal::now();
+        let thread = Thread::short_id();
+        queue.open[at].launched = Some(BatchLaunch {
             work,
             enqueued,
             thread,
@@ -333,13 +386,14 @@ impl Backend for Timing {
         Some(end)
     }
 
-    /// A GPU that has passed the start event by now had nothing else to do, and so waited for the launch.
+    /// Notes how long the launch of a batch's first kernel took, and now and then whether the GPU was idle. A GPU that
+    /// has passed the start event by now had nothing else to do, and so waited for the launch.
     fn after_kernel(&self, driver: &Driver, end: Timer, returned: u64) {
-        let Queue { open, asked, .. } = &mut *self.queue.lock();
+        let BatchQueue { open, asked, .. } = &mut *self.queue.lock();
         let mut launches = open.iter_mut().filter_map(|open| open.launched.as_mut());
         let Some(launched) = launches.find(|it| it.end == end) else { return };
         launched.returned = returned;
-        // The GPU may be at work long before the launch of a graph, or one that blocks, returns.
+        // For a graph, and for a launch that blocks, the GPU may be at work long before the launch returns.
         if launched.host_launch.is_some()
             || !launched.keeps_time
             || matches!(launched.work, NcclWork::Graph { .. })
@@ -356,21 +410,12 @@ impl Backend for Timing {
     }
 
     fn tick(&self, rank: &Rank) {
-        // A launch that is stuck has yet to record its end.
+        // A batch whose launch is stuck has yet to record its end event, so it must not be completed.
         if !nonblocking::is_launching() {
             self.queue.lock().complete_old(rank);
         }
         self.read_and_save(rank);
         self.make_events(rank);
-    }
-
-    fn poll_gpu(&self, rank: &Rank) {
-        self.read(rank, None);
-    }
-
-    fn backlog(&self) -> Option<u64> {
-        let finished = self.reader.lock().latest_call;
-        (!self.queue.lock().pending.is_empty()).then_some(finished)
     }
 
     fn release(&self, rank: &Rank, why: Release) {
@@ -391,5 +436,26 @@ impl Backend for Timing {
                 self.queue.lock().forget(rank, |_| true);
             }
         }
+    }
+
+    /// A timed batch keeps its request, and not its plan.
+    fn holds_plan(&self, _: &Plan) -> bool {
+        false
+    }
+
+    /// Events can be given up without waiting for the GPU.
+    fn holds_gpu(&self) -> bool {
+        false
+    }
+}
+
+impl GpuProgress for Timing {
+    fn poll(&self, rank: &Rank) {
+        self.read(rank, None);
+    }
+
+    fn backlog(&self) -> Option<u64> {
+        let finished = self.reader.lock().latest_call;
+        (!self.queue.lock().pending.is_empty()).then_some(finished)
     }
 }

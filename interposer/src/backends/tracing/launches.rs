@@ -4,6 +4,7 @@
 //! CUPTI's records begin at one standstill, and so with the same launch.
 
 use std::collections::HashMap;
+use std::ops::Range;
 
 use parking_lot::Mutex;
 use rangeshim_cupti::ActivityApi;
@@ -15,52 +16,68 @@ use crate::cuda::driver::{Context, CudaResult, Driver, Stream};
 use crate::state::process::Process;
 use crate::sync::{capture, standstill};
 
-static LOG: Mutex<Option<Log>> = Mutex::new(None);
+static LOG: Mutex<Option<LaunchLog>> = Mutex::new(None);
 
-/// A stream, and for a default one also what tells whose it is.
-type StreamKey = (usize, Option<(usize, u32)>);
+/// Tells a stream from all others.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+enum StreamKey {
+    Created {
+        handle: usize,
+    },
+    /// The handle of a default stream names another stream in each context, and may do so on each thread.
+    Default {
+        handle: usize,
+        context: usize,
+        thread: u32,
+    },
+}
 
-pub struct Log {
+pub struct LaunchLog {
     pub calls: Vec<HostCall>,
-    /// Launches for which there was no room.
+    /// How many launches were left out because the log was full.
     pub dropped: u64,
     api: ActivityApi,
-    /// The time of day from which the trace counts.
+    /// The time of day from which the trace's times count.
     from: u64,
+    /// The device and CUPTI's stream number for each stream that has been asked about.
     places: HashMap<StreamKey, Option<(u32, u32)>>,
 }
 
 pub fn begin(api: ActivityApi, from: u64) {
-    *LOG.lock() = Some(Log { calls: Vec::new(), dropped: 0, api, from, places: HashMap::new() });
+    *LOG.lock() = Some(LaunchLog { calls: Vec::new(), dropped: 0, api, from, places: HashMap::new() });
 }
 
-pub fn end() -> Option<Log> {
+pub fn end() -> Option<LaunchLog> {
     LOG.lock().take()
 }
 
-/// Forwards the launch of one kernel or graph.
+/// Forwards the launch of one kernel or graph. While `explain` is tracing, the launch can be held back, and is logged.
 #[inline]
 pub fn around_launch(stream: Stream, launched: Launched, forward: impl FnOnce() -> CudaResult) -> CudaResult {
     if !switches::tracing() {
         return forward();
     }
-    // It also covers the logging, whose question to CUPTI would attach a CUPTI that had just been detached.
+    // The guard also covers the logging, whose query would attach CUPTI again if it had just been detached.
     let _launching = standstill::enter_launch();
-    let (start, result, end) = (clock::now(), forward(), clock::now());
+    let start = clock::now();
+    let result = forward();
+    let end = clock::now();
     if result.is_success() {
-        guard::contain(|| log(stream, launched, (start, end)));
+        guard::contain(|| log(stream, launched, start..end));
     }
     result
 }
 
-fn log(stream: Stream, launched: Launched, (start, end): (u64, u64)) -> Option<()> {
+/// Adds a launch to the log, unless it was only captured into a graph. `during` is when the launching call ran.
+fn log(stream: Stream, launched: Launched, during: Range<u64>) -> Option<()> {
     if capture::records(stream) {
         return None;
     }
     let needs_place = launched != Launched::Other || Process::existing()?.has_several_ranks();
-    let (place, mut log) = (needs_place.then(|| place_of(stream)).flatten(), LOG.lock());
+    let place = needs_place.then(|| place_of(stream)).flatten();
+    let mut log = LOG.lock();
     let log = log.as_mut()?;
-    let [start, end] = [start, end].map(|time| time.wrapping_sub(log.from) as i64);
+    let [start, end] = [during.start, during.end].map(|time| time.wrapping_sub(log.from) as i64);
     match log.calls.len() {
         ..MOST_RECORDS => log.calls.push(HostCall { thread: Thread::short_id(), start, end, launched, place }),
         _ => log.dropped += 1,
@@ -68,13 +85,22 @@ fn log(stream: Stream, launched: Launched, (start, end): (u64, u64)) -> Option<(
     Some(())
 }
 
+/// Returns the device of `stream` and CUPTI's number for it, by which the launch is later paired with CUPTI's record of
+/// the kernel.
 fn place_of(stream: Stream) -> Option<(u32, u32)> {
     let driver = Driver::get()?;
     let context = || driver.context_of(stream);
-    let key = (stream.0, stream.is_default().then(context).flatten().map(|context| (context.0, Thread::short_id())));
-    let api = match LOG.lock().as_ref().map(|log| (log.api, log.places.get(&key).copied()))? {
-        (_, Some(known)) => return known,
-        (api, None) => api,
+    let key = match stream.is_default().then(context).flatten() {
+        Some(context) => StreamKey::Default { handle: stream.0, context: context.0, thread: Thread::short_id() },
+        None => StreamKey::Created { handle: stream.0 },
+    };
+    let api = {
+        let log = LOG.lock();
+        let log = log.as_ref()?;
+        if let Some(known) = log.places.get(&key) {
+            return *known;
+        }
+        log.api
     };
     let ask = |context: Context| {
         let handle = if stream.is_default() { 0 } else { stream.0 };

@@ -5,6 +5,7 @@
 mod attachment;
 mod launches;
 mod search;
+mod untraced;
 
 use std::path::Path;
 use std::time::Duration;
@@ -15,42 +16,14 @@ use rangeshim_protocol::trace::{self, Trace};
 
 pub use self::attachment::{detach_if_unwanted, give_way};
 pub use self::launches::around_launch;
-use self::search::Search;
+use self::search::StandstillSearch;
+pub use self::untraced::Untraced;
 use crate::base::profilers;
 use crate::cuda::cupti;
 use crate::state::process::Process;
 
-/// Why a process has no trace of a window. The user reads these sentences.
-#[derive(Clone, thiserror::Error, Debug)]
-pub enum Untraced {
-    #[error("the job runs under Nsight, which has CUPTI's records")]
-    UnderNsight,
-    #[error("the job uses CUPTI itself, as torch.profiler does")]
-    JobUsesCupti,
-    #[error("another tool is attached to the job through CUPTI")]
-    OtherSubscriber,
-    #[error("the driver is older than CUDA 12.5, and cannot tell when it is safe to detach CUPTI")]
-    OldDriver,
-    #[error(
-        "CUPTI can be detached safely only while the GPU is idle, and no such moment came. A receive that stays posted \
-         has that effect, and so has a kernel that never ends"
-    )]
-    NoStandstill,
-    #[error("the window closed before there was a safe moment to attach CUPTI")]
-    WindowClosedFirst,
-    #[error("the job exited while its GPU was still at work")]
-    ExitedWhileBusy,
-    #[error("{0}")]
-    Cupti(String),
-}
-
-impl From<rangeshim_cupti::Error> for Untraced {
-    fn from(error: rangeshim_cupti::Error) -> Untraced {
-        if error.is_other_subscriber() { Untraced::OtherSubscriber } else { Untraced::Cupti(error.to_string()) }
-    }
-}
-
-/// The CUPTI to trace with. Loading one takes long, and attaches nothing.
+/// Loads the CUPTI library to trace with, or says why there can be no trace. Loading takes long, and attaches nothing
+/// yet.
 pub fn prepare(process: &Process, given: Option<&Path>) -> Result<ActivityApi, Untraced> {
     if profilers::under_ncu() || profilers::under_nsys() {
         return Err(Untraced::UnderNsight);
@@ -62,54 +35,56 @@ pub fn prepare(process: &Process, given: Option<&Path>) -> Result<ActivityApi, U
 }
 
 /// A stretch of time for which the process is traced, if it can be.
-pub struct Recording {
+pub struct TraceRecording {
     from: u64,
-    stage: Stage,
+    stage: TraceStage,
 }
 
-enum Stage {
-    Attaching(ActivityApi, Search),
+enum TraceStage {
+    Attaching(ActivityApi, StandstillSearch),
     Tracing,
     Ended(Result<Trace, Untraced>),
 }
 
-impl Recording {
-    /// `step` is about how long a step of the job takes.
-    pub fn new(process: &Process, cupti: Result<ActivityApi, Untraced>, step: Duration) -> Recording {
+impl TraceRecording {
+    /// Prepares a trace, which begins in [`TraceRecording::try_to_begin`]. `step` is about how long a training step
+    /// takes.
+    pub fn new(process: &Process, cupti: Result<ActivityApi, Untraced>, step: Duration) -> TraceRecording {
         let stage = match cupti {
-            Ok(api) => Stage::Attaching(api, attachment::new_search(process, step)),
-            Err(why) => Stage::Ended(Err(why)),
+            Ok(api) => TraceStage::Attaching(api, attachment::new_search(process, step)),
+            Err(why) => TraceStage::Ended(Err(why)),
         };
-        Recording { from: journal::now(), stage }
+        TraceRecording { from: journal::now(), stage }
     }
 
-    /// May hold the job for a moment. Returns true once the trace has begun, or it is sure that there will be none.
+    /// Tries to attach CUPTI, which may hold the job for a moment. Returns true once the trace has begun, or is sure
+    /// never to.
     pub fn try_to_begin(&mut self, process: &Process) -> bool {
-        if let Stage::Attaching(api, search) = &mut self.stage {
+        if let TraceStage::Attaching(api, search) = &mut self.stage {
             match attachment::try_attach(process, *api, search) {
                 None => return false,
-                Some(Ok(())) => self.stage = Stage::Tracing,
-                Some(Err(why)) => self.stage = Stage::Ended(Err(why)),
+                Some(Ok(())) => self.stage = TraceStage::Tracing,
+                Some(Err(why)) => self.stage = TraceStage::Ended(Err(why)),
             }
         }
         true
     }
 
-    /// May hold the job for a moment. Returns true once [`Recording::finish`] has nothing left to wait for.
+    /// May hold the job for a moment. Returns true once [`TraceRecording::finish`] has nothing left to wait for.
     pub fn try_to_end(&mut self, process: &Process) -> bool {
-        if let Stage::Tracing = self.stage {
+        if let TraceStage::Tracing = self.stage {
             let Some(outcome) = attachment::try_detach(process) else { return false };
-            self.stage = Stage::Ended(outcome);
+            self.stage = TraceStage::Ended(outcome);
         }
         true
     }
 
-    /// Only a process that is exiting may call this before [`Recording::try_to_end`] has returned true.
+    /// Only a process that is exiting may call this before [`TraceRecording::try_to_end`] has returned true.
     pub fn finish(self, process: &Process) -> Trace {
         let outcome = match self.stage {
-            Stage::Attaching(..) => Err(Untraced::WindowClosedFirst),
-            Stage::Tracing => attachment::detach_at_exit(process),
-            Stage::Ended(outcome) => outcome,
+            TraceStage::Attaching(..) => Err(Untraced::WindowClosedFirst),
+            TraceStage::Tracing => attachment::detach_at_exit(process),
+            TraceStage::Ended(outcome) => outcome,
         };
         outcome.unwrap_or_else(|why| Trace {
             format: trace::FORMAT,

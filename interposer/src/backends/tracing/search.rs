@@ -15,23 +15,24 @@
 use std::time::{Duration, Instant};
 
 const TRIES_IN_A_ROUND: u32 = 64;
-/// Between two tries the job runs for at least this long, so that the next finds it elsewhere in its step.
+/// Between two tries the job runs for at least this long, so that the next try finds it elsewhere in its step.
 const SHORTEST_REST: Duration = Duration::from_millis(20);
-/// After the first round, a process rests this many times as long as it has been held, times the job's number of ranks.
-/// A held rank holds up all others, so the whole job then loses one part in this many.
+/// After the first round of tries, a process rests for this many times as long as it has held the job, times the job's
+/// number of ranks. A held rank holds up all others, so the whole job then loses one part in this many of its time.
 const REST_FOR_EACH_HOLD: u32 = 100;
 
-pub struct Search {
+pub struct StandstillSearch {
     try_number: u32,
     step: Duration,
     ranks: u32,
     next_try: Instant,
 }
 
-impl Search {
-    /// `step` is about how long a step of the job takes, and `ranks` is the size of the job.
-    pub fn new(step: Duration, ranks: u32, may_wait_for_a_later_launch: bool, now: Instant) -> Search {
-        Search { try_number: may_wait_for_a_later_launch.into(), step, ranks, next_try: now }
+impl StandstillSearch {
+    /// Begins a search for an idle moment. `step` is about how long a training step takes, and `ranks` is the size of
+    /// the job. If a kernel `may_wait_for_a_later_launch`, as a posted receive does, the long first try is skipped.
+    pub fn new(step: Duration, ranks: u32, may_wait_for_a_later_launch: bool, now: Instant) -> StandstillSearch {
+        StandstillSearch { try_number: may_wait_for_a_later_launch.into(), step, ranks, next_try: now }
     }
 
     pub fn step(&self) -> Duration {
@@ -70,10 +71,12 @@ mod tests {
     use super::*;
 
     /// Fails every try until `is_over`. Returns how long the job was held, and how long all that took.
-    fn fail_until(search: &mut Search, is_over: impl Fn(&Search) -> bool) -> (Duration, Duration) {
-        let (start, mut held) = (search.next_try, Duration::ZERO);
+    fn fail_until(search: &mut StandstillSearch, is_over: impl Fn(&StandstillSearch) -> bool) -> (Duration, Duration) {
+        let start = search.next_try;
+        let mut held = Duration::ZERO;
         while !is_over(search) {
-            let (began, patience) = (search.next_try, search.patience());
+            let began = search.next_try;
+            let patience = search.patience();
             search.failed(began, began + patience);
             assert!(!search.is_due(began + patience));
             held += patience;
@@ -84,8 +87,8 @@ mod tests {
     #[test]
     fn a_job_that_never_stands_still_is_held_for_seconds_and_then_for_a_hundredth_of_its_time() {
         for (ranks, may_wait, first_round_ms) in [(1, true, 2604), (1000, false, 6604)] {
-            let mut search = Search::new(Duration::ZERO, ranks, may_wait, Instant::now());
-            assert_eq!(fail_until(&mut search, Search::has_failed_a_round).0.as_millis(), first_round_ms);
+            let mut search = StandstillSearch::new(Duration::ZERO, ranks, may_wait, Instant::now());
+            assert_eq!(fail_until(&mut search, StandstillSearch::has_failed_a_round).0.as_millis(), first_round_ms);
             let (held, total) = fail_until(&mut search, |search| search.try_number == 1000);
             assert_eq!(total - held, 100 * ranks * held);
         }
@@ -94,7 +97,7 @@ mod tests {
     #[test]
     fn the_first_try_outlasts_a_step_only_where_no_kernel_should_be_waiting_for_the_host() {
         let step = Duration::from_secs(3);
-        let first = |may_wait| Search::new(step, 2, may_wait, Instant::now()).patience();
+        let first = |may_wait| StandstillSearch::new(step, 2, may_wait, Instant::now()).patience();
         assert_eq!((first(false), first(true)), (Duration::from_secs(7), Duration::from_millis(8)));
     }
 }

@@ -9,42 +9,47 @@ use rangeshim_protocol::trace::{self, Window};
 use rangeshim_protocol::{Selection, files};
 
 use super::leader;
-use crate::backends::tracing::{Recording, Untraced};
+use crate::backends::tracing::{TraceRecording, Untraced};
 use crate::base::log;
 use crate::control::policy;
-use crate::files::store;
+use crate::files::{origin, size_limit};
 use crate::state::process::Process;
 use crate::state::rank::Rank;
 
-/// How long the GPU may take from one call to the next, besides two steps. A receive can stay posted for good.
+/// After a window closes, the GPU counts as stuck if it finishes no call for two steps and this long. A receive can
+/// stay posted for good.
 const DRAINING: Duration = Duration::from_secs(1);
 
-pub struct Part {
+pub struct WindowPart {
     pub window: Window,
     file: PathBuf,
     began: Instant,
-    /// When a GPU was last seen to finish a call, and how far each had got.
-    progress: (Instant, Vec<Option<u64>>),
-    recording: Recording,
-    /// The number of each rank's last call before the recording began, once it has.
+    /// Each rank's [`Rank::backlog`] at the latest look.
+    backlogs: Vec<Option<u64>>,
+    /// When `backlogs` last changed, which shows that a GPU had finished a call.
+    progressed_at: Instant,
+    recording: TraceRecording,
+    /// The number of each rank's last call before tracing began, or `None` until it has begun.
     recording_after: Option<Vec<u64>>,
-    /// Whether it has told the leader to wait for its GPU.
+    /// Whether this process has asked the leader to wait, because its GPU is still busy with work from before the
+    /// window.
     is_behind: bool,
-    /// The number of each rank's last call when the window closed.
+    /// The number of each rank's last call when the window closed, or `None` while it is open.
     closed: Option<Vec<u64>>,
 }
 
-impl Part {
-    /// Begins to time every call. Tracing begins in [`Part::catch_up`].
-    pub fn new(process: &Process, window: Window, folder: &Path, cupti: Result<ActivityApi, Untraced>) -> Part {
+impl WindowPart {
+    /// Begins to time every call. Tracing begins in [`WindowPart::catch_up`].
+    pub fn new(process: &Process, window: Window, folder: &Path, cupti: Result<ActivityApi, Untraced>) -> WindowPart {
         log::debug(format_args!("window {} of explain is open", window.number));
-        let origin = store::origin();
-        let mut part = Part {
+        let origin = origin::now();
+        let mut part = WindowPart {
             file: window.trace_in(folder, &origin.host, origin.pid),
-            recording: Recording::new(process, cupti, Duration::from_nanos(window.step_ns)),
+            recording: TraceRecording::new(process, cupti, Duration::from_nanos(window.step_ns)),
             window,
             began: Instant::now(),
-            progress: (Instant::now(), Vec::new()),
+            backlogs: Vec::new(),
+            progressed_at: Instant::now(),
             recording_after: None,
             is_behind: false,
             closed: None,
@@ -54,44 +59,46 @@ impl Part {
         part
     }
 
-    /// Begins to trace, or reads what the GPU has finished. A host can be many steps ahead of its GPU.
+    /// Tries to begin tracing if that has yet to be done, and reads how far the GPU has got. A host can be many steps
+    /// ahead of its GPU.
     pub fn catch_up(&mut self, process: &Process) {
         if self.recording_after.is_none() && self.closed.is_none() && self.recording.try_to_begin(process) {
             self.recording_after = Some(calls_made(process));
         }
         process.tick_backends();
         let backlogs = Vec::from_iter(process.ranks().map(Rank::backlog));
-        if backlogs != self.progress.1 {
-            self.progress = (Instant::now(), backlogs);
+        if backlogs != self.backlogs {
+            self.backlogs = backlogs;
+            self.progressed_at = Instant::now();
         }
         if self.recording_after.as_ref().is_some_and(|before| has_finished(process, before, 1)) {
             self.set_behind(false);
         }
     }
 
-    /// Whether it is being traced, or it is sure that it will not be.
+    /// Whether tracing has begun, or is sure never to begin.
     pub fn has_begun(&self) -> bool {
         self.recording_after.is_some()
     }
 
     pub fn has_no_backlog(&self) -> bool {
-        self.progress.1.iter().all(Option::is_none)
+        self.backlogs.iter().all(Option::is_none)
     }
 
     fn is_stuck(&self) -> bool {
-        self.progress.0.elapsed() > DRAINING + Duration::from_nanos(self.window.step_ns.saturating_mul(2))
+        self.progressed_at.elapsed() > DRAINING + Duration::from_nanos(self.window.step_ns.saturating_mul(2))
     }
 
+    /// Creates or removes the empty file that asks the leader to wait for this process's GPU.
     fn set_behind(&mut self, is_behind: bool) {
-        let sign = self.file.with_extension(trace::BEHIND);
-        _ = match (std::mem::replace(&mut self.is_behind, is_behind), is_behind) {
-            (false, true) => fs::write(sign, ""),
-            (true, false) => fs::remove_file(sign),
-            _ => Ok(()),
-        };
+        if self.is_behind != is_behind {
+            self.is_behind = is_behind;
+            let sign = self.file.with_extension(trace::BEHIND);
+            _ = if is_behind { fs::write(sign, "") } else { fs::remove_file(sign) };
+        }
     }
 
-    /// Whether its leader should have closed it long ago, and so must be gone.
+    /// Whether the leader should have closed the window long ago, and so must be gone.
     pub fn is_overdue(&self) -> bool {
         self.began.elapsed() > 2 * leader::longest(&self.window)
     }
@@ -100,24 +107,25 @@ impl Part {
         self.closed.get_or_insert_with(|| calls_made(process));
     }
 
-    /// Whether it is closed, and the GPU has got through its calls.
+    /// Whether the window has closed, and the GPU has finished the calls that were made in it or is stuck.
     pub fn has_drained(&self, process: &Process) -> bool {
         self.closed.as_ref().is_some_and(|calls| has_finished(process, calls, 0) || self.is_stuck())
     }
 
-    /// See [`Recording::try_to_end`].
+    /// See [`TraceRecording::try_to_end`].
     pub fn try_to_end(&mut self, process: &Process) -> bool {
         self.recording.try_to_end(process)
     }
 
-    /// Saves the trace. Its file also tells that the process's times of this window are written.
+    /// Stops timing, and saves the trace. The trace is written last, so its file also tells that the window's times are
+    /// written.
     pub fn finish(mut self, process: &Process) {
         self.set_behind(false);
         let file = self.file;
         let trace = self.recording.finish(process);
         policy::select_for_window(process, Selection::default());
         process.tick_backends();
-        if let Err(error) = files::write_json(&file, &trace, store::largest_file()) {
+        if let Err(error) = files::write_json(&file, &trace, size_limit::largest_file()) {
             log::warn(format_args!("the trace {} could not be saved, and the job runs on: {error}", file.display()));
         }
     }
@@ -127,12 +135,13 @@ fn calls_made(process: &Process) -> Vec<u64> {
     process.ranks().map(|rank| rank.journal().logged_calls()).collect()
 }
 
-/// Whether each rank's GPU is at least `past` calls beyond its number in `calls`, or has nothing timed left to do.
+/// Whether each rank's GPU has finished `past` more calls than the rank's entry in `calls`, or has no timed work left.
 fn has_finished(process: &Process, calls: &[u64], past: u64) -> bool {
     process.ranks().zip(calls).all(|(rank, number)| rank.backlog().is_none_or(|finished| finished >= number + past))
 }
 
-/// Whether some process's GPU has yet to reach the work that was launched in `window`.
+/// Whether any process has said, by a file in `folder`, that its GPU has yet to reach the work that was launched in
+/// `window`.
 pub fn is_any_behind(window: &Window, folder: &Path) -> bool {
     let signs = files::with_extension(folder, trace::BEHIND).unwrap_or_default();
     signs.iter().filter_map(|sign| sign.file_name()?.to_str()).any(|name| name.starts_with(&window.stem()))

@@ -9,46 +9,60 @@ use std::sync::atomic::Ordering::{Relaxed, Release};
 use zerocopy::IntoBytes;
 
 use super::layout::{ArrivalRecord, Journal, MAX_ARRIVALS};
+use crate::call::{Numbering, OperationKey};
 
-/// Times are in the unit of [`now`](super::now).
+/// When a rank reached a collective, and when it launched. Times are in the unit of [`now`](super::now).
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Arrival {
-    /// When its stream had no earlier work left.
+    /// When the rank's stream had no earlier work left.
     pub ready: u64,
-    pub launch: Launch,
+    pub launch: PassLaunch,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Launch {
-    /// The rank takes no pass here, so its kernel starts as soon as it is ready.
+pub enum PassLaunch {
+    /// The rank takes no pass of counters here, so its kernel starts as soon as its stream is ready.
     Unhindered,
-    /// It is opening a pass.
+    /// The rank is holding its launch back while it starts its counters.
     Held,
     At(u64),
 }
 
 impl Arrival {
-    /// When its kernel could start, unless it is still held.
+    /// Returns when the rank's kernel could start, or `None` while the rank still holds its launch back.
     pub fn start(&self) -> Option<u64> {
         match self.launch {
-            Launch::Unhindered => Some(self.ready),
-            Launch::Held => None,
-            Launch::At(time) => Some(time),
+            PassLaunch::Unhindered => Some(self.ready),
+            PassLaunch::Held => None,
+            PassLaunch::At(time) => Some(time),
         }
     }
 
-    /// What the journal in `file` says of the operation `key`.
-    pub fn read(file: &File, key: u64) -> Option<Arrival> {
-        let (mut words, offset) = ([0u64; 3], offset_of!(Journal, arrivals) + place(key) * size_of::<ArrivalRecord>());
+    /// Reads a rank's arrival at `operation` from its journal `file`. Returns `None` if the rank has yet to arrive.
+    pub fn read(file: &File, operation: OperationKey) -> Option<Arrival> {
+        let key = stored_key(operation);
+        let offset = offset_of!(Journal, arrivals) + place(key) * size_of::<ArrivalRecord>();
+        let mut words = [0u64; 3];
         file.read_exact_at(words.as_mut_bytes(), offset as u64).ok()?;
         let [known, ready, launch] = words;
         let launch = match launch {
-            0 => Launch::Unhindered,
-            1 => Launch::Held,
-            time => Launch::At(time),
+            0 => PassLaunch::Unhindered,
+            1 => PassLaunch::Held,
+            time => PassLaunch::At(time),
         };
         (known == key).then_some(Arrival { ready, launch })
     }
+}
+
+/// Folds `operation` into one word that is never 0. Operations in a row get words in a row, and so different records.
+fn stored_key(operation: OperationKey) -> u64 {
+    // A communicator's id is a hash already, so it needs no more mixing.
+    let first = match operation.numbering {
+        Numbering::Collectives { comm } => comm,
+        Numbering::Exchanges { comm } => !comm,
+        Numbering::Transfers { comm, from, to } => comm ^ (u64::from(from) << 32 | u64::from(!to)).rotate_left(16),
+    };
+    first.wrapping_add(operation.sequence).max(1)
 }
 
 fn place(key: u64) -> usize {
@@ -56,8 +70,9 @@ fn place(key: u64) -> usize {
 }
 
 impl Journal {
-    /// `key` is equal on all members of one operation, and is not 0.
-    pub fn arrive(&self, key: u64, ready: u64) {
+    /// Records that the rank's stream reached `operation` at the time `ready`.
+    pub fn arrive(&self, operation: OperationKey, ready: u64) {
+        let key = stored_key(operation);
         let record = &self.arrivals[place(key)];
         record.key.store(0, Relaxed);
         record.ready.store(ready, Release);
@@ -65,12 +80,14 @@ impl Journal {
         record.key.store(key, Release);
     }
 
-    pub fn set_launch(&self, key: u64, launch: Launch) {
+    /// Records when the rank launches `operation`, provided that its arrival there is still on record.
+    pub fn set_launch(&self, operation: OperationKey, launch: PassLaunch) {
+        let key = stored_key(operation);
         let record = &self.arrivals[place(key)];
         let word = match launch {
-            Launch::Unhindered => 0,
-            Launch::Held => 1,
-            Launch::At(time) => time,
+            PassLaunch::Unhindered => 0,
+            PassLaunch::Held => 1,
+            PassLaunch::At(time) => time,
         };
         if record.key.load(Relaxed) == key {
             record.launch.store(word, Release);

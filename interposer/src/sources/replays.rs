@@ -1,0 +1,90 @@
+//! The replay of a CUDA graph, at which its calls and kernels count (rule 5).
+
+use rangeshim_protocol::journal::Flags;
+use rangeshim_protocol::trace::Launched;
+
+use crate::backends::tracing;
+use crate::base::thread::{BatchRanks, Thread};
+use crate::base::{guard, switches};
+use crate::control::membership;
+use crate::cuda::driver::{CudaResult, DeviceStream, Driver, Grid, Stream};
+use crate::ranges;
+use crate::sources::{calls, exchanges, graphs, kernels};
+use crate::state::backend::NcclWork;
+use crate::state::event::CallOrigin;
+use crate::state::graphs::GraphNode;
+use crate::state::process::Process;
+use crate::state::rank::Rank;
+use crate::sync::capture;
+
+/// Handles `cuGraphLaunch`. A range that starts or ends at a call in the graph holds the whole graph.
+pub fn replay(graph: usize, stream: Stream, forward: impl FnOnce() -> CudaResult) -> CudaResult {
+    switches::stop_awaiting_a_launch();
+    let nodes = guard::contain(|| graphs::table()?.nodes(graph)).flatten();
+    Thread::with(|thread| {
+        if thread.in_driver.is_set() {
+            return forward();
+        }
+        // Nothing is known of a graph whose nodes were all added by hand. Its launch must still wait while CUPTI is
+        // attached or detached.
+        let Some(nodes) = nodes else {
+            return tracing::around_launch(stream, Launched::Other, || thread.in_driver.during(forward));
+        };
+        if guard::contain(|| capture::records(stream)) == Some(true) {
+            return graphs::on_success(forward, || graphs::add(stream, nodes.iter().copied()));
+        }
+        // Inside an open NCCL group, the replay is not counted, since it would be mixed up with the calls that wait for
+        // the group's end.
+        let batch = if thread.group_depth.get() == 0 { guard::contain(|| count(&nodes, stream, thread)) } else { None };
+        let names = nodes.iter().filter_map(|node| if let GraphNode::Kernel(name) = node { Some(*name) } else { None });
+        let work = batch.map(|_| NcclWork::Graph { kernels: names.clone().count() as u32 });
+        ranges::around_batch(thread, batch.unwrap_or_default(), Flags::GRAPH, || {
+            let has_nccl = switches::tracing() && names.clone().any(|name| name.is_nccl());
+            let forward = || {
+                tracing::around_launch(stream, if has_nccl { Launched::NcclGraph } else { Launched::Other }, forward)
+            };
+            let launch = || graphs::on_success(forward, || ranges::record_kernels(names, stream));
+            ranges::around_kernel(thread, stream, Grid::default(), work, launch)
+        })
+    })
+}
+
+/// Counts a graph's nodes against the selectors, and returns the ranks whose work the replay launches.
+fn count(nodes: &[GraphNode], stream: Stream, thread: &Thread) -> BatchRanks {
+    let for_kernels = rank_for_kernels(stream, thread);
+    let mut open_group = 0;
+    for node in nodes {
+        match (*node, for_kernels) {
+            (GraphNode::Call(comm, call, origin), _) => {
+                if origin.group != open_group {
+                    open_group = origin.group;
+                    end_group(thread);
+                }
+                let group = if origin.group == 0 { 0 } else { thread.group() };
+                calls::count(comm, call, stream, CallOrigin { group, ..origin }, thread);
+            }
+            (GraphNode::Kernel(name), Some((rank, stream))) => {
+                if kernels::count(rank, thread, name, Grid::default(), stream) {
+                    thread.add_calls(rank.slot, 0);
+                }
+            }
+            (GraphNode::Kernel(_), None) => {}
+        }
+    }
+    end_group(thread);
+    thread.take_batch()
+}
+
+/// Ends a group of calls within a replay. Each replay of a captured NCCL group counts as a group of its own.
+fn end_group(thread: &Thread) {
+    exchanges::end_group(thread);
+    thread.next_group();
+}
+
+/// Returns the rank whose `kernel=` selectors count what this thread launches on `stream`, if the policy has such
+/// selectors.
+fn rank_for_kernels(stream: Stream, thread: &Thread) -> Option<(&'static Rank, DeviceStream)> {
+    let process = Process::existing().filter(|process| process.selects_kernels())?;
+    let stream = DeviceStream { stream, device: Driver::get()?.current_device()? };
+    Some((membership::rank_on(process, thread, stream)?, stream))
+}

@@ -1,0 +1,204 @@
+//! Decides which of a selector's matches get a range. That depends on nothing but the order of calls, so that every replay
+//! of the job, and every member of a communicator, picks the same collective. With `skip=1,count=2,every=4,span=2`:
+//!
+//! ```text
+//! match    0   1   2   3   4   5   6   7
+//! range        [-----]         [-----]
+//! due      1   2   5   5   5   6   never       after that match has been counted
+//! ```
+
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicU64};
+
+use rangeshim_protocol::Selector;
+
+const NEVER: u64 = u64::MAX;
+
+/// One rank's progress through one selector. Callers of `start`, `advance` and `retry` must hold the rank's range slot.
+pub struct Cursor {
+    /// The selector's place in the policy.
+    pub index: usize,
+    pub selector: &'static Selector,
+    matches: AtomicU64,
+    /// The number of the next match at which a range starts or ends. Matches are numbered from 0.
+    due: AtomicU64,
+    /// How many ranges the selector has still to make.
+    left: AtomicU64,
+    finished: AtomicBool,
+    /// The match at which this rank has yet to open a range. Other ranks of the process wait before they launch that
+    /// match.
+    opens: AtomicU64,
+    /// The match after which this rank has yet to close its range. Other ranks of the process wait after launching it.
+    closes: AtomicU64,
+}
+
+impl Cursor {
+    pub fn new(index: usize, selector: &'static Selector) -> Cursor {
+        let [matches, due, left, opens, closes] = Default::default();
+        Cursor { index, selector, matches, due, left, finished: false.into(), opens, closes }
+    }
+
+    /// Resets the cursor to before the first match. If the ranges are `passes` of counters, `count=` counts whole
+    /// readings, so the number of ranges is not limited here.
+    pub fn rewind(&self, passes: bool) {
+        self.matches.store(0, Relaxed);
+        self.due.store(self.selector.skip, Relaxed);
+        let ranges = if passes { NEVER } else { self.selector.count.unwrap_or(NEVER) };
+        self.left.store(ranges, Relaxed);
+        self.finished.store(false, Relaxed);
+        self.release_siblings();
+    }
+
+    /// Counts a match. Returns the match's number if a range starts or ends there.
+    #[inline]
+    pub fn count(&self) -> Option<u64> {
+        let occurrence = self.matches.fetch_add(1, Relaxed);
+        (occurrence >= self.due.load(Relaxed)).then_some(occurrence)
+    }
+
+    pub fn is_due_next(&self) -> bool {
+        self.matches.load(Relaxed) >= self.due.load(Relaxed)
+    }
+
+    /// Whether the next match comes after the matches that `skip=` passes over.
+    pub fn is_past_its_skip(&self) -> bool {
+        self.matches.load(Relaxed) >= self.selector.skip
+    }
+
+    pub fn has_no_more_ranges(&self) -> bool {
+        self.matches.load(Relaxed) != 0 && self.due.load(Relaxed) == NEVER
+    }
+
+    /// Whether the cursor has passed the last match that the selector asks for, assuming that no range was refused.
+    pub fn is_past_its_count(&self) -> bool {
+        let Selector { skip, every, count, span, .. } = *self.selector;
+        let Some(count) = count else { return false };
+        let between_starts = span.div_ceil(every).saturating_mul(every);
+        self.matches.load(Relaxed) >= count.saturating_mul(between_starts).saturating_add(skip)
+    }
+
+    /// Counts a match under a policy that makes no ranges. Returns whether `skip=`, `every=` and `count=` pick this
+    /// match.
+    pub fn count_and_pick(&self) -> bool {
+        let Selector { skip, every, count, .. } = *self.selector;
+        let occurrence = self.matches.fetch_add(1, Relaxed);
+        let Some(past_skip) = occurrence.checked_sub(skip) else { return false };
+        !self.is_finished() && past_skip % every == 0 && count.is_none_or(|count| past_skip / every < count)
+    }
+
+    /// Starts a range at the match `occurrence`, if one is still due there. Returns the number of the range's last
+    /// match.
+    pub fn start(&self, occurrence: u64) -> Option<u64> {
+        if occurrence < self.due.load(Relaxed) {
+            return None;
+        }
+        let last = occurrence.saturating_add(self.selector.span - 1);
+        self.left.fetch_sub(1, Relaxed);
+        self.due.store(last, Relaxed);
+        Some(last)
+    }
+
+    /// Moves `due` on to the next start that lies ahead. That is done after a range's last match, and after a start
+    /// that fell inside another range. Starts stay a multiple of `every` apart.
+    pub fn advance(&self) {
+        let Selector { skip, every, .. } = *self.selector;
+        let steps = self.matches.load(Relaxed).saturating_sub(skip).div_ceil(every);
+        let next = steps.saturating_mul(every).saturating_add(skip);
+        self.due.store(if self.left.load(Relaxed) == 0 || self.finished.load(Relaxed) { NEVER } else { next }, Relaxed);
+    }
+
+    /// Makes the selector start no more ranges.
+    pub fn finish(&self) {
+        self.finished.store(true, Relaxed);
+        self.due.store(NEVER, Relaxed);
+        self.release_siblings();
+    }
+
+    pub fn is_finished(&self) -> bool {
+        self.finished.load(Relaxed)
+    }
+
+    /// Takes back a start whose range could not open, so that a later match gets it.
+    pub fn retry(&self) {
+        self.left.fetch_add(1, Relaxed);
+        self.advance();
+    }
+
+    /// Notes that a range has opened. Other ranks of the process may now launch, and must wait again after the match
+    /// `last`.
+    pub fn hold_siblings_after(&self, last: Option<u64>) {
+        self.closes.store(last.unwrap_or(NEVER), SeqCst);
+        self.opens.store(NEVER, SeqCst);
+    }
+
+    /// Lets the other ranks of the process go on, up to the match at which the next range starts.
+    pub fn release_siblings(&self) {
+        self.opens.store(self.due.load(Relaxed), SeqCst);
+        self.closes.store(NEVER, SeqCst);
+    }
+
+    /// Whether this rank has yet to open a range at a match that another rank of the process, `sibling`, has already
+    /// reached.
+    #[inline]
+    pub fn has_yet_to_open(&self, sibling: &Cursor) -> bool {
+        self.opens.load(SeqCst) < sibling.matches.load(Relaxed)
+    }
+
+    /// Whether this rank has yet to close a range at a match that another rank of the process, `sibling`, has already
+    /// passed.
+    #[inline]
+    pub fn has_yet_to_close(&self, sibling: &Cursor) -> bool {
+        self.closes.load(SeqCst) < sibling.matches.load(Relaxed)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+    use rangeshim_protocol::Selection;
+
+    use super::*;
+
+    /// First and last occurrence of each range over `matches` matches, where `refused` cannot open.
+    fn ranges(select: &str, matches: u64, refused: &[u64]) -> Vec<(u64, u64)> {
+        let selection: &Selection = Box::leak(Box::new(select.parse().unwrap()));
+        let cursor = Cursor::new(0, &selection.selectors()[0]);
+        cursor.rewind(false);
+        let mut open = None;
+        let mut made = Vec::new();
+        for occurrence in (0..matches).filter_map(|_| cursor.count()) {
+            let (first, last) = *open.get_or_insert_with(|| (occurrence, cursor.start(occurrence).unwrap()));
+            if refused.contains(&first) {
+                cursor.retry();
+                open = None;
+            } else if occurrence == last {
+                cursor.advance();
+                made.extend(open.take());
+            }
+        }
+        made
+    }
+
+    #[test]
+    fn skip_count_every_and_span() {
+        assert_eq!(ranges("skip=10,count=3,every=100", 999, &[]), [(10, 10), (110, 110), (210, 210)]);
+        assert_eq!(ranges("count=all", 3, &[]), [(0, 0), (1, 1), (2, 2)]);
+        assert_eq!(ranges("span=4,count=2", 99, &[]), [(0, 3), (4, 7)]);
+        assert_eq!(ranges("span=4,count=2,every=3", 99, &[]), [(0, 3), (6, 9)]);
+        assert_eq!(ranges("skip=18446744073709551615,span=9", 99, &[]), []);
+    }
+
+    #[test]
+    fn a_refused_start_goes_to_the_next_in_step() {
+        assert_eq!(ranges("skip=1,count=2,every=5,span=2", 99, &[1]), [(6, 7), (11, 12)]);
+    }
+
+    proptest! {
+        #[test]
+        fn ranges_never_overlap_and_keep_their_step(skip in 0u64..9, count in 1u64..9, every in 1u64..9, span in 1u64..9) {
+            let stride = span.div_ceil(every) * every;
+            let expected: Vec<_> = (0..count).map(|n| (skip + n * stride, skip + n * stride + span - 1)).collect();
+            prop_assert_eq!(ranges(&format!("skip={skip},count={count},every={every},span={span}"), 500, &[]), expected);
+        }
+    }
+}

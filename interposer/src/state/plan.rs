@@ -1,0 +1,215 @@
+//! A policy, and one rank's progress through it.
+
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64};
+
+use rangeshim_protocol::fast_path::rarely;
+use rangeshim_protocol::request::Request;
+use rangeshim_protocol::{Call, Op, Policy, Selector, Target};
+
+use crate::state::agreed_start::{AgreedStart, CommStart};
+use crate::state::backend::{CallObserver, Needs, PlanBackends, RangeBackend};
+use crate::state::cursor::Cursor;
+
+/// A policy, and one rank's progress through it.
+pub struct Plan {
+    pub policy: &'static Policy,
+    /// The rank's progress through each of the policy's selectors.
+    pub cursors: Vec<Cursor>,
+    /// The back end that measures the policy's ranges, if its matches get any.
+    pub range_backend: Option<&'static dyn RangeBackend>,
+    /// The back end that must be told of each call, if any must.
+    pub observer: Option<&'static dyn CallObserver>,
+    pub needs: Needs,
+    /// A number that grows with each plan that is put into force, and so tells which of two plans is newer.
+    generation: AtomicU64,
+    /// The request that the plan's results answer.
+    pub request: Request,
+    /// The value of `Registry::selection_serial` when the plan was put into force.
+    selection_serial: AtomicU64,
+    pub recording: CallRecording,
+    /// Set once [`CallRecording::SitesForStep`] has served its purpose, or has proved too costly.
+    has_stopped_reading_sites: AtomicBool,
+    prefilter: Prefilter,
+    /// A bit for each op whose calls must be journalled in full, and not only counted.
+    detailed_ops: u32,
+
+    /// Whether every call must take the slow path, even if no selector matches it.
+    follows_all: bool,
+    pub follows_exchanges: bool,
+    pub agreed_start: AgreedStart,
+}
+
+/// A test that takes a few instructions, and that every call which a plan's selectors may match passes.
+#[derive(Clone, Copy)]
+struct Prefilter {
+    /// A bit for each op that passes.
+    ops: u32,
+    least_size: u64,
+    greatest_size: u64,
+}
+
+impl Prefilter {
+    const ANY_CALL: Prefilter = Prefilter { ops: u32::MAX, least_size: 0, greatest_size: u64::MAX };
+
+    /// Returns the narrowest filter that passes all calls of all `selectors`.
+    fn of(selectors: &[Selector]) -> Prefilter {
+        let mut filter = Prefilter { ops: 0, least_size: u64::MAX, greatest_size: 0 };
+        for selector in selectors {
+            filter.ops |= selector.ops();
+            let (least, greatest) = if selector.names(Op::AllToAllV) {
+                // An exchange is made of sends and receives, whose sizes say nothing of its own.
+                filter.ops |= 1 << Op::Send as u32 | 1 << Op::Recv as u32;
+                (0, u64::MAX)
+            } else {
+                selector.sizes()
+            };
+            filter.least_size = filter.least_size.min(least);
+            filter.greatest_size = filter.greatest_size.max(greatest);
+        }
+        filter
+    }
+
+    #[inline(always)]
+    fn passes(self, call: &Call) -> bool {
+        self.ops & (1 << call.op as u32) != 0
+            && call.size.is_none_or(|size| self.least_size <= size && size <= self.greatest_size)
+    }
+}
+
+/// What a journal keeps of the calls that no selector matches.
+#[derive(Clone, Copy, PartialEq)]
+pub enum CallRecording {
+    /// Only the number of calls of each op is kept.
+    Ops,
+    Calls,
+    /// Each call is kept with its site, which is the line that made it, and with the algorithm that NCCL chose.
+    Sites,
+    /// The calls, with their sites on chosen ranks for as long as the step is sought. Equal calls from different lines
+    /// of the job must be told apart, or one layer would be taken for the step.
+    SitesForStep,
+}
+
+/// A copy of the newest plan's `detailed_ops`, which hooks can read before they know the call's rank.
+static DETAILED_OPS: AtomicU32 = AtomicU32::new(0);
+
+/// Guesses [`Plan::needs_full_record`] before the call's rank is known, so that a hook can try the right fast path
+/// first.
+#[inline(always)]
+pub fn likely_needs_full_record(op: Op) -> bool {
+    DETAILED_OPS.load(Relaxed) & (1 << op as u32) != 0
+}
+
+impl Plan {
+    /// Makes a plan for `policy`. [`Plan::start`] must follow. Plans are never freed, because a hook may still be using
+    /// a plan that has been replaced.
+    pub fn new(
+        policy: &'static Policy,
+        request: Request,
+        backends: PlanBackends,
+        starts: Vec<CommStart>,
+        recording: CallRecording,
+    ) -> &'static Plan {
+        let needs = backends.needs;
+        let selectors = policy.select.selectors();
+        let cursors = selectors.iter().enumerate().map(|(index, selector)| Cursor::new(index, selector));
+        let follows_exchanges = needs.exchanges || selectors.iter().any(|selector| selector.names(Op::AllToAllV));
+        let follows_all = needs.every_call
+            || matches!(recording, CallRecording::Sites | CallRecording::SitesForStep)
+            || selectors.iter().any(|selector| selector.target != Target::Calls);
+        let prefilter = if follows_all || !starts.is_empty() { Prefilter::ANY_CALL } else { Prefilter::of(selectors) };
+        let detailed_ops = if recording != CallRecording::Ops { u32::MAX } else { prefilter.ops };
+        Box::leak(Box::new(Plan {
+            policy,
+            cursors: cursors.collect(),
+            range_backend: backends.ranges,
+            observer: backends.observer,
+            needs,
+            generation: 0.into(),
+            request,
+            selection_serial: 0.into(),
+            recording,
+            has_stopped_reading_sites: false.into(),
+            prefilter,
+            detailed_ops,
+            follows_all,
+            follows_exchanges,
+            agreed_start: AgreedStart::new(starts),
+        }))
+    }
+
+    /// Readies a new or a reused plan to be put into force, with no match counted yet.
+    pub fn start(&'static self, selection_serial: u64) -> &'static Plan {
+        static GENERATIONS: AtomicU64 = AtomicU64::new(0);
+        self.generation.store(GENERATIONS.fetch_add(1, Relaxed), Relaxed);
+        self.selection_serial.store(selection_serial, Relaxed);
+        self.has_stopped_reading_sites.store(false, Relaxed);
+        self.cursors.iter().for_each(|cursor| cursor.rewind(self.needs.passes));
+        DETAILED_OPS.store(self.detailed_ops, Relaxed);
+        self
+    }
+
+    /// Whether a new plan with these arguments, and with no agreed starts, would be the same as this plan.
+    pub fn can_serve_again_for(&self, policy: &Policy, request: Request, recording: CallRecording) -> bool {
+        std::ptr::eq(self.policy, policy)
+            && self.request == request
+            && self.recording == recording
+            && self.agreed_start.is_immediate()
+    }
+
+    #[inline]
+    pub fn generation(&self) -> u64 {
+        self.generation.load(Relaxed)
+    }
+
+    pub fn selection_serial(&self) -> u64 {
+        self.selection_serial.load(Relaxed)
+    }
+
+    /// Whether a chosen rank is still to journal the site of every call, for the search for the step.
+    #[inline]
+    pub fn reads_sites_for_step(&self) -> bool {
+        self.recording == CallRecording::SitesForStep && !self.has_stopped_reading_sites.load(Relaxed)
+    }
+
+    pub fn stop_reading_sites(&self) {
+        self.has_stopped_reading_sites.store(true, Relaxed);
+    }
+
+    #[cfg(test)]
+    pub fn for_test(select: &str) -> &'static Plan {
+        let policy = Box::leak(Box::new(Policy { select: select.parse().unwrap(), ..Policy::default() }));
+        Plan::new(policy, Request::default(), PlanBackends::default(), Vec::new(), CallRecording::Ops).start(0)
+    }
+
+    /// Whether the journal or a selector needs to know more of a call than its `op`.
+    #[inline(always)]
+    pub fn needs_full_record(&self, op: Op) -> bool {
+        self.detailed_ops & (1 << op as u32) != 0
+    }
+
+    /// Whether a call can change anything in this plan. If not, it takes the fast path.
+    #[inline(always)]
+    pub fn may_match(&self, call: &Call) -> bool {
+        if !self.prefilter.passes(call) {
+            return false;
+        }
+        rarely();
+        if self.follows_all || (self.follows_exchanges && call.op.is_point_to_point()) || !self.agreed_start.has_begun()
+        {
+            return true;
+        }
+        // The closure gets a copy, so that the usual path need not put the call in memory.
+        let call = Call { ..*call };
+        self.cursors.iter().any(move |cursor| cursor.selector.matches(&call))
+    }
+
+    pub fn finish(&self) {
+        self.cursors.iter().for_each(Cursor::finish);
+        self.stop_reading_sites();
+    }
+
+    pub fn is_finished(&self) -> bool {
+        self.cursors.iter().all(Cursor::is_finished)
+    }
+}
