@@ -1,5 +1,6 @@
 /* The stand-in libcuda.so.1. Each stream is a thread that runs its kernels in order. */
 #include "standin.h"
+#include "virtual_clock.h"
 
 #include <fcntl.h>
 #include <pthread.h>
@@ -19,6 +20,7 @@ struct task {
     void *parameter;
     struct task *next;
     unsigned correlation, node; /* 0 unless its launch was traced. */
+    uint64_t launched;          /* This is the virtual time of the thread that launched it. */
 };
 struct graph {
     struct task *first, *last;
@@ -30,6 +32,7 @@ struct stream {
     struct graph queue, *capture;
     struct stream *next;
     int destroyed;
+    uint64_t finished; /* This is the virtual time at which its latest task ended. */
 };
 struct context {
     int active, references;
@@ -65,7 +68,10 @@ void (*_Atomic standin_tracer)(const struct standin_activity *);
 
 uint64_t standin_now(void) {
     struct timespec time;
-    return clock_gettime(CLOCK_MONOTONIC, &time), time.tv_sec * 1000000000ull + time.tv_nsec;
+    if (thread_time()) return thread_time();
+    /* On the virtual clock, a thread of the library's gets the same answer here as for the time of day. */
+    clock_gettime(standin_virtual_time ? CLOCK_REALTIME : CLOCK_MONOTONIC, &time);
+    return time.tv_sec * 1000000000ull + time.tv_nsec;
 }
 
 static void tell_tracer(struct standin_activity activity) {
@@ -91,22 +97,26 @@ static unsigned next_correlation(void) {
 
 static void append(struct graph *list, CUfunction kernel, void *parameter) {
     struct task *task = malloc(sizeof *task);
-    *task = (struct task){kernel, parameter, NULL, 0, 0};
+    *task = (struct task){.kernel = kernel, .parameter = parameter, .launched = thread_time()};
     *(list->first ? &list->last->next : &list->first) = task;
     list->last = task;
 }
 
 static void *serve(void *argument) {
+    enum { BEFORE_ANY_LAUNCH = 1 };
     CUstream stream = argument;
+    start_thread_at(BEFORE_ANY_LAUNCH);
     for (pthread_mutex_lock(&lock);;) {
         while (!stream->queue.first) pthread_cond_wait(&changed, &lock);
         struct task *task = stream->queue.first;
         pthread_mutex_unlock(&lock);
+        advance_to(task->launched);
         uint64_t start = standin_now();
         if (task->kernel->body) task->kernel->body(task->parameter);
         tell_tracer((struct standin_activity){task->kernel->name, start, 0, task->node, task->correlation,
                                               stream->context - contexts, (uintptr_t)stream});
         pthread_mutex_lock(&lock);
+        stream->finished = thread_time();
         stream->queue.first = task->next;
         free(task);
         pthread_cond_broadcast(&changed);
@@ -139,6 +149,7 @@ static void drain(CUcontext only) {
             pthread_cond_wait(&changed, &lock);
             stream = streams;
         } else {
+            if (concerned) advance_to(stream->finished);
             stream = stream->next;
         }
     }
@@ -299,7 +310,7 @@ int cuDeviceGetUuid(unsigned char *uuid, int device) { return memset(uuid, geten
 /* An event is a kernel that reads the clock. */
 struct event {
     _Atomic int pending;
-    struct timespec time;
+    uint64_t time;
     CUcontext context;
     long lifetime;
     int destroyed, keeps_time;
@@ -309,7 +320,11 @@ static void must_be_alive(struct event *event) {
     if (event->destroyed || event->lifetime != event->context->lifetime) abort();
 }
 
-static void stamp(void *event) { clock_gettime(CLOCK_MONOTONIC, &((struct event *)event)->time), ((struct event *)event)->pending--; }
+static void stamp(void *parameter) {
+    struct event *event = parameter;
+    event->time = standin_now();
+    event->pending--;
+}
 
 int cuEventCreate(struct event **event, unsigned flags) {
     enum { DISABLE_TIMING = 2 };
@@ -345,8 +360,10 @@ int cuEventRecord(struct event *event, CUstream stream) {
     ON_STREAM(if (stream->capture) abort(); event->pending++; append(&stream->queue, &event_kernel, event));
 }
 
-static void await_event(void *event) {
-    while (((struct event *)event)->pending) usleep(100);
+static void await_event(void *parameter) {
+    struct event *event = parameter;
+    while (event->pending) usleep(100);
+    advance_to(event->time);
 }
 
 int cuStreamWaitEvent(CUstream stream, struct event *event, unsigned flags) {
@@ -384,7 +401,7 @@ int cuEventSynchronize(struct event *event) {
 
 int cuEventElapsedTime(float *milliseconds, struct event *start, struct event *end) {
     must_be_alive(start), must_be_alive(end);
-    *milliseconds = (end->time.tv_sec - start->time.tv_sec) * 1e3 + (end->time.tv_nsec - start->time.tv_nsec) / 1e6;
+    *milliseconds = (int64_t)(end->time - start->time) / 1e6;
     return start->pending || end->pending ? NOT_READY : 0;
 }
 

@@ -10,8 +10,14 @@
  *
  * A step is [RANK/][~]NAME[:A[:B]][*TIMES]. `RANK/` keeps it to one rank, and `~` runs it on a new
  * thread that has no context. Operations take a count as A, and a root or peer as B. The script
- * starts after an `init`, unless its first step is `bare`. */
+ * starts after an `init`, unless its first step is `bare`.
+ *
+ * Two steps keep a job in order on a busy machine, and take no time on the virtual clock:
+ *
+ *   meet   waits for all ranks, without NCCL; a job with -m does not have it
+ *   yield  waits for a round of the library's background thread, if the virtual clock is on */
 #include "standin.h"
+#include "virtual_clock.h"
 
 #include "../../include/rangeshim.h"
 
@@ -41,6 +47,7 @@ static char **script, *meeting;
 static ncclUniqueId ids[MAX_INITS];
 static struct rank ranks[MAX_DEVICES];
 static pthread_mutex_t poll_lock = PTHREAD_MUTEX_INITIALIZER;
+static pthread_barrier_t *all_threads; /* Each thread that follows the script waits here at a `meet`. */
 
 #define IS(word) (!strcmp(name, word))
 #define UNKNOWN (-1)
@@ -93,7 +100,7 @@ static int operation(const char *name, size_t count, int peer, TAIL) {
     for (size_t each = 1; IS("growing") && each < count; each++) ncclAllReduce(in, out, each, ncclFloat32, 4, comm, stream);
     if IS("growing") return ncclAllReduce(in, out, count, ncclFloat32, 4, comm, stream);
     for (size_t each = 0; IS("paced") && each < count; each++) /* Like the steps of a training loop. */
-        ncclAllReduce(in, out, 1, ncclFloat32, 4, comm, stream), cuCtxSynchronize(), usleep(10000);
+        ncclAllReduce(in, out, 1, ncclFloat32, 4, comm, stream), cuCtxSynchronize(), spend(10000);
     if IS("paced") return 0;
     if IS("refused") return ncclReduce(in, out, count, ncclFloat32, 0, 99, comm, stream) != ncclInvalidArgument;
     return UNKNOWN;
@@ -148,7 +155,7 @@ static int release_every_reference(int device) {
     return result;
 }
 
-static void stay_busy(void *milliseconds) { usleep(1000 * (intptr_t)milliseconds); }
+static void stay_busy(void *milliseconds) { spend(1000 * (intptr_t)milliseconds); }
 
 static int gpu_step(struct rank *me, const char *name, const char *text) {
     CUstream stream = me->streams[me->stream];
@@ -181,13 +188,22 @@ static int gpu_step(struct rank *me, const char *name, const char *text) {
     return cuLibraryGetKernel(&kernel, NULL, text) ?: cuLaunchKernel(kernel, IS("wide") ? 9 : 1, 2, 3, 4, 5, 6, 7, stream, NULL, NULL);
 }
 
+/* A thread that drives several ranks waits only once, for the first of them. */
+static int meet(struct rank *me) {
+    if (!all_threads) return UNKNOWN;
+    if (threaded || me == ranks) pthread_barrier_wait(all_threads);
+    return 0;
+}
+
 static int process_step(struct rank *me, const char *name, const char *text) {
     if IS("(") return ncclGroupStart();
     if IS(")") return ncclGroupEnd();
     if IS("simulate") return ncclGroupSimulateEnd(NULL);
     if IS("bare") return 0;
     if IS("arm") return rangeshim_arm(text);
-    if IS("sleep") return usleep(1000 * atoi(text));
+    if IS("sleep") return spend(1000 * atoi(text));
+    if IS("meet") return meet(me);
+    if IS("yield") { if (standin_yield) standin_yield(); return 0; }
     if IS("say") return printf("%s\n", text), fflush(stdout);
     if IS("getenv") return printf("%s\n", getenv(text) ?: "unset"), fflush(stdout);
     if IS("setenv") return putenv(strdup(text));
@@ -219,6 +235,32 @@ static void *perform(void *argument) {
     return NULL;
 }
 
+/* A worker is a thread that starts at its parent's virtual time, and hands its own back when it is joined. */
+struct worker {
+    void *(*work)(void *);
+    struct rank *rank;
+    uint64_t time;
+    pthread_t thread;
+};
+
+static void *run_worker(void *argument) {
+    struct worker *worker = argument;
+    start_thread_at(worker->time);
+    worker->work(worker->rank);
+    worker->time = thread_time();
+    return NULL;
+}
+
+static void start_worker(struct worker *worker, void *(*work)(void *), struct rank *rank) {
+    *worker = (struct worker){.work = work, .rank = rank, .time = thread_time()};
+    pthread_create(&worker->thread, NULL, run_worker, worker);
+}
+
+static void join_worker(struct worker *worker) {
+    pthread_join(worker->thread, NULL);
+    advance_to(worker->time);
+}
+
 /* Does one step for `count` ranks on this thread. */
 static void take(struct rank *first, int count, const char *step) {
     const char *star = strrchr(step, '*'), *slash = strchr(step, '/');
@@ -227,11 +269,11 @@ static void take(struct rank *first, int count, const char *step) {
     for (int times = star ? atoi(star + 1) : 1; times--;) {
         if (count > 1) ncclGroupStart();
         for (struct rank *me = first; me < first + count; me++) {
-            pthread_t thread;
+            struct worker worker;
             if (only >= 0 && only != me->number) continue;
             if (count > 1) cuCtxSetCurrent(me->context);
             me->step = step + (*step == '~');
-            if (*step == '~') pthread_create(&thread, NULL, perform, me), pthread_join(thread, NULL);
+            if (*step == '~') start_worker(&worker, perform, me), join_worker(&worker);
             else perform(me);
         }
         if (count > 1) settle(ncclGroupEnd(), step);
@@ -263,7 +305,8 @@ static void set_number(const char *variable, int value) {
 }
 
 static void be_process(int process) {
-    pthread_t threads[MAX_DEVICES], poller;
+    struct worker workers[MAX_DEVICES];
+    pthread_t poller;
     prctl(PR_SET_PDEATHSIG, SIGKILL);
     set_number("STANDIN_PROCESS", process);
     standin_trace("pid %d", getpid());
@@ -276,8 +319,8 @@ static void be_process(int process) {
     }
     if (nonblocking) pthread_create(&poller, NULL, watchdog, NULL);
     if (!threaded) follow(ranks), exit(0);
-    for (int gpu = 0; gpu < gpus; gpu++) pthread_create(&threads[gpu], NULL, follow, &ranks[gpu]);
-    for (int gpu = 0; gpu < gpus; gpu++) pthread_join(threads[gpu], NULL);
+    for (int gpu = 0; gpu < gpus; gpu++) start_worker(&workers[gpu], follow, &ranks[gpu]);
+    for (int gpu = 0; gpu < gpus; gpu++) join_worker(&workers[gpu]);
     exit(0);
 }
 
@@ -286,6 +329,15 @@ static void tidy_and_die(int signal_number) {
     for (int id = 0; id < MAX_INITS; id++) shm_unlink(ids[id].bytes);
     signal(signal_number, SIG_DFL);
     raise(signal_number);
+}
+
+/* The barrier lies in memory that the processes which are forked later share. */
+static pthread_barrier_t *new_shared_barrier(int threads) {
+    pthread_barrier_t *barrier = mmap(NULL, sizeof *barrier, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
+    pthread_barrierattr_t attributes;
+    pthread_barrierattr_init(&attributes);
+    pthread_barrierattr_setpshared(&attributes, PTHREAD_PROCESS_SHARED);
+    return barrier == MAP_FAILED || pthread_barrier_init(barrier, &attributes, threads) ? NULL : barrier;
 }
 
 int main(int count, char **arguments) {
@@ -307,6 +359,7 @@ int main(int count, char **arguments) {
     if (meeting) anonymous = 1, be_process(atoi(getenv("RANK") ?: getenv("OMPI_COMM_WORLD_RANK") ?: getenv("SLURM_PROCID")));
 
     pid_t children[MAX_RANKS];
+    all_threads = new_shared_barrier(threaded ? world : processes);
     for (int process = 0; process < processes; process++)
         if (!(children[process] = fork())) be_process(process);
     signal(SIGINT, tidy_and_die);

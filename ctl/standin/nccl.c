@@ -1,6 +1,7 @@
 /* The stand-in libnccl.so.2. No data moves, but each kernel really waits for its peers, through
  * shared memory. Like NCCL, it does not link to the driver, and calls its own public functions. */
 #include "standin.h"
+#include "virtual_clock.h"
 
 #include <dlfcn.h>
 #include <fcntl.h>
@@ -29,6 +30,8 @@ struct shared {
     /* What each rank gave to its latest operations, by their turn. */
     atomic_uint called[MAX_RANKS][128], offered[MAX_RANKS][MAX_RANKS][128], expected[MAX_RANKS][MAX_RANKS][128];
     struct { atomic_int present, color; } splits[MAX_COMMS][MAX_RANKS];
+    /* These are the virtual times at which the kernels of the latest operations started, by their turn. */
+    _Atomic uint64_t arrived_at[MAX_RANKS][128], sent_at[MAX_RANKS][MAX_RANKS][128], posted_at[MAX_RANKS][MAX_RANKS][128];
 };
 
 struct comm {
@@ -40,6 +43,7 @@ struct comm {
     int has_stream;
     CUstream stream;
     atomic_int busy, polling, aborted;
+    _Atomic uint64_t launched; /* This is the virtual time of its latest launch. */
     struct comm *next_free;
 };
 
@@ -56,6 +60,7 @@ struct operation {
 struct batch {
     int count;
     atomic_int proxy_posted;
+    uint64_t submitted; /* This is the caller's virtual time, where another thread launches the batch. */
     struct operation operations[64];
 };
 
@@ -170,6 +175,25 @@ static unsigned signature(const struct operation *each) {
     return hash * 31 + each->peer;
 }
 
+/* Tells the peers at what virtual time the kernel of this operation has started. It must come before the operation is
+ * announced, since they read the time as soon as they see that. */
+static void publish_start(const struct operation *each, long turn) {
+    struct shared *shared = each->comm->shared;
+    int me = each->comm->rank, at = turn % 128;
+    if (each->kind == SEND) shared->sent_at[me][each->peer][at] = thread_time();
+    if (each->kind == RECV) shared->posted_at[each->peer][me][at] = thread_time();
+    if (each->kind == COLLECTIVE) shared->arrived_at[me][at] = thread_time();
+}
+
+/* Brings the stream's virtual time forward to the start of this operation's last peer. */
+static void advance_to_peers(const struct operation *each, long turn) {
+    struct shared *shared = each->comm->shared;
+    int me = each->comm->rank, at = turn % 128;
+    if (each->kind == SEND) advance_to(shared->posted_at[me][each->peer][at]);
+    if (each->kind == RECV) advance_to(shared->sent_at[each->peer][me][at]);
+    for (int rank = 0; each->kind == COLLECTIVE && rank < each->comm->nranks; rank++) advance_to(shared->arrived_at[rank][at]);
+}
+
 /* The fused kernel: first announce every operation, then wait for all of them. One that disagrees never ends. */
 static void run(void *parameter) {
     struct batch *batch = parameter;
@@ -182,6 +206,7 @@ static void run(void *parameter) {
         int kind = batch->operations[i].kind, peer = batch->operations[i].peer;
         atomic_long *made = kind == SEND ? &shared->sent[me][peer] : kind == RECV ? &shared->posted[peer][me] : &shared->arrived[me];
         atomic_uint *given = kind == SEND ? shared->offered[me][peer] : kind == RECV ? shared->expected[peer][me] : shared->called[me];
+        if (thread_time()) publish_start(&batch->operations[i], *made + 1);
         turn[i] = ++*made;
         given[turn[i] % 128] = signature(&batch->operations[i]);
     }
@@ -192,7 +217,9 @@ static void run(void *parameter) {
         if (kind == RECV) WAIT_UNTIL(comm->aborted || (shared->sent[peer][me] >= turn[i] && (shared->unordered || shared->offered[peer][me][at] == own)));
         for (int rank = 0; kind == COLLECTIVE && rank < comm->nranks; rank++)
             WAIT_UNTIL(comm->aborted || (shared->arrived[rank] >= turn[i] && (shared->unordered || shared->called[rank][at] == own)));
+        if (thread_time()) advance_to_peers(&batch->operations[i], turn[i]);
     }
+    advance_to(thread_time() + VIRTUAL_TRANSFER_NS);
 }
 
 /* `peer` is the split's number on its parent. */
@@ -236,12 +263,21 @@ static void *launch_all(void *parameter) {
         for (int at = kernels[i]->count; at--;) tell_plugin(first + at);
     }
     for (int i = 0; i < count; i++) kernels[i]->proxy_posted = 1;
-    for (int i = 0; i < all->count; i++) all->operations[i].comm->busy = 0;
+    for (int i = 0; i < all->count; i++) {
+        all->operations[i].comm->launched = thread_time();
+        all->operations[i].comm->busy = 0;
+    }
     free(all);
     return NULL;
 }
 
-static void *launch_later(void *batch) { return usleep(20000), launch_all(batch); }
+/* A non-blocking communicator launches on a thread of its own, 20 ms after the call. */
+static void *launch_later(void *parameter) {
+    struct batch *batch = parameter;
+    start_thread_at(batch->submitted);
+    spend(20000);
+    return launch_all(batch);
+}
 
 static int flush(int simulated) {
     struct batch *batch = group;
@@ -250,6 +286,7 @@ static int flush(int simulated) {
     if (!batch || simulated) return free(batch), ncclSuccess;
     if (batch->operations[0].comm->blocking) return launch_all(batch), ncclSuccess;
     for (int i = 0; i < batch->count; i++) batch->operations[i].comm->busy = 1;
+    batch->submitted = thread_time();
     pthread_create(&thread, NULL, launch_later, batch);
     pthread_detach(thread);
     return ncclInProgress;
@@ -352,6 +389,7 @@ int ncclCommGetAsyncError(ncclComm_t comm, int *state) {
     if (strcmp(comm->copy, COPY) || (comm->polling++ && !comm->blocking)) abort();
     if (!comm->blocking) usleep(200);
     *state = comm->busy ? ncclInProgress : ncclSuccess;
+    if (*state == ncclSuccess && !comm->blocking) advance_to(comm->launched);
     comm->polling--;
     return ncclSuccess;
 }

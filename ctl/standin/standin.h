@@ -72,6 +72,7 @@ struct standin_activity {
     unsigned correlation, device, stream;
 };
 extern void (*_Atomic standin_tracer)(const struct standin_activity *);
+/* This reads the clock that events and activity records go by, in nanoseconds. */
 uint64_t standin_now(void);
 /* While the stand-in CUPTI has set this, it is told when a launch, a memset or cuCtxGetCurrent begins and returns. */
 extern void (*_Atomic standin_api_observer)(const char *function, int is_exit);
