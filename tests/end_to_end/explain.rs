@@ -1,5 +1,5 @@
-//! `rangeshim explain`, over a stand-in for CUPTI's activity records. The stand-ins' kernels take real time, and their
-//! collectives wait for their peers.
+//! `rangeshim explain`, over a stand-in for CUPTI's activity records. The stand-ins' collectives wait for their
+//! peers. A test that asserts a time or a verdict runs its job on the virtual clock, where a transfer takes 0.1 ms.
 
 use std::collections::BTreeSet;
 use std::process::Command;
@@ -8,8 +8,9 @@ use rangeshim_protocol::trace;
 use serde_json::{Value, json};
 
 use crate::support::{CUDA, Sandbox, eventually};
+use crate::timing::{field, millis, on_virtual_clock, timed_exactly};
 
-/// Rank 1's host is late in each step.
+/// Rank 1's host is 60 ms late in each step. With two kernels and two transfers, the step takes 64.2 ms.
 pub const STEP: &str = "busy:2 allgather:100 1/sync 1/sleep:60 busy:2 allreduce:1000 sync ";
 
 /// A sandbox whose CUDA toolkit is the stand-in CUPTI.
@@ -27,14 +28,39 @@ pub fn command(sandbox: &Sandbox, arguments: &str) -> Command {
     command
 }
 
-/// The result for a job that ends before its step is sure.
-fn explained(sandbox: &Sandbox, job: &str, step: &str, variables: &[(&str, &str)]) -> Value {
-    let arguments = format!("explain --format json -- JOB {job} {} kernel:last sync", step.repeat(30));
-    sandbox.finish(command(sandbox, &arguments).envs(variables.iter().copied())).succeeded().json()
+/// Repeats a step. After each, all ranks wait until their libraries have had a turn. So a window opens on all of them
+/// within a few steps however slow the machine is, and finds a moment at which none is ahead of another.
+fn paced(step: &str, times: usize) -> String {
+    format!("{step} yield meet ").repeat(times)
 }
 
+/// The result for a script on the virtual clock.
+fn explained_script(sandbox: &Sandbox, script: &str, variables: &[(&str, &str)]) -> Value {
+    let mut explain = on_virtual_clock(sandbox, command(sandbox, &format!("explain --format json -- JOB {script}")));
+    sandbox.finish(explain.envs(variables.iter().copied())).succeeded().json()
+}
+
+/// The result for a job that ends before its step is sure.
+fn explained(sandbox: &Sandbox, job: &str, step: &str, variables: &[(&str, &str)]) -> Value {
+    explained_script(sandbox, &format!("{job} {} kernel:last sync", paced(step, 30)), variables)
+}
+
+/// Gives each straggler's rank, its cause, and the milliseconds that it costs in a step.
 fn stragglers(report: &Value) -> Value {
-    report["stragglers"].as_array().unwrap().iter().map(|it| json!([it["rank"], it["cause"]])).collect()
+    let all = report["stragglers"].as_array().unwrap().iter();
+    all.map(|it| json!([it["rank"], it["cause"], millis(&it["cost_ns"])])).collect()
+}
+
+/// Checks the verdict on a traced job that repeats [`STEP`], and where each rank's time goes.
+#[track_caller]
+fn assert_that_the_host_of_rank_1_is_late(report: &Value, ranks: usize) {
+    let step = &report["step"];
+    assert_eq!(stragglers(report), json!([[1, "host", 60.0]]), "{step}{}", report["stragglers_unknown"]);
+    assert_eq!(step["time_ns"], 64_200_000);
+    let keys = ["compute_ns", "exposed_ns", "exposed_wait_ns", "copies_ns", "idle_ns"];
+    let parts = step["ranks"].as_array().unwrap().iter().map(|rank| keys.map(|key| rank[key].as_u64().unwrap()));
+    let (waiting, late) = ([4_000_000, 60_200_000, 60_000_000, 0, 0], [4_000_000, 200_000, 0, 0, 60_000_000]);
+    assert_eq!(Vec::from_iter(parts), [waiting, late, waiting][..ranks]);
 }
 
 fn warns_of(report: &Value, text: &str) -> bool {
@@ -44,8 +70,9 @@ fn warns_of(report: &Value, text: &str) -> bool {
 #[test]
 fn it_answers_while_the_job_runs_on_and_its_last_line_works() {
     let sandbox = with_cupti();
-    let job = format!("-n 3 {} await:go say:ended", STEP.repeat(130));
-    let running = sandbox.start(&mut command(&sandbox, &format!("explain --steps 4 -- JOB {job}")));
+    let job = format!("-n 3 {} await:go say:ended", paced(STEP, 110));
+    let running =
+        sandbox.start(&mut on_virtual_clock(&sandbox, command(&sandbox, &format!("explain --steps 4 -- JOB {job}"))));
     running.wait_for("the job runs on");
     std::fs::write(sandbox.path("go"), "").unwrap();
     let done = running.wait().succeeded();
@@ -54,18 +81,12 @@ fn it_answers_while_the_job_runs_on_and_its_last_line_works() {
     assert!(lines.len() <= 24 && done.err.contains("ended") && !done.err.contains("warning"), "{done:?}");
 
     let report = sandbox.rangeshim("report --format json").succeeded().json();
-    let (step, time) = (&report["step"], |value: &Value| value.as_u64().unwrap());
+    let step = &report["step"];
     assert_eq!(
         json!([step["steps"], step["settled"], step["series"][0]["op"], step["series"][0]["per_step"]]),
         json!([4, true, "allreduce", 1])
     );
-    for rank in step["ranks"].as_array().unwrap() {
-        let sum: u64 = ["compute_ns", "exposed_ns", "copies_ns", "idle_ns"].map(|part| time(&rank[part])).iter().sum();
-        let lost = time(&rank[if rank["rank"] == 1 { "idle_ns" } else { "exposed_wait_ns" }]);
-        assert!(sum.abs_diff(time(&step["time_ns"])) < 10 && lost > sum / 2, "{rank}");
-        // Of a step's two kernels of 2 ms, the first may begin before rank 0's step does.
-        assert!(time(&rank["compute_ns"]) >= 2_000_000, "{rank}");
-    }
+    assert_that_the_host_of_rank_1_is_late(&report, 3);
     let selector =
         lines.last().unwrap().strip_prefix("rangeshim counters --select ").unwrap().split(' ').next().unwrap();
     sandbox.job(&format!("select={selector}"), &format!("-n 3 {}", STEP.repeat(3)));
@@ -91,6 +112,7 @@ fn a_short_job_is_explained_in_every_format_and_beside_another() {
     let sandbox = with_cupti();
     let report = explained(&sandbox, "", STEP, &[]);
     assert!(report["step"]["settled"] == false && warns_of(&report, "may be a micro-batch"));
+    assert_that_the_host_of_rank_1_is_late(&report, 2);
     let run = report["run"].as_str().unwrap();
     let shown = |flags: &str| sandbox.rangeshim(&format!("report {flags}")).succeeded();
     let page = shown("--format html").out;
@@ -113,23 +135,32 @@ fn a_short_job_is_explained_in_every_format_and_beside_another() {
 #[test]
 fn a_slow_gpu_is_found_through_graphs_pipelines_threads_and_non_blocking_communicators() {
     let slower = "0/busy:2 1/busy:70 allgather:100 busy:2 allreduce:1000 sync ";
-    // Each `sync` would wait for the other rank's next collective too.
-    let on_one_gpu = slower.replace("sync", "sleep:74");
+    // A `sync` waits for the kernels of both ranks, so both must have launched theirs, and neither its next.
+    let on_one_gpu = slower.replace("sync", "meet sync");
     let graph = format!("capture {} endcapture", slower.replace("sync", ""));
     let stages =
         "0/busy:1 0/send:4:1 1/recv:4:0 1/busy:1*20 1/send:4:2 2/recv:4:1 2/busy:1 ".repeat(3) + "allreduce sync ";
+    // The figures are the straggler's cost and the step's length, in milliseconds.
     let jobs = [
-        (&graph[..], "replay sync ", "slow_kernels"),
-        ("-n 3", &stages, "more_work"),
-        ("-n 1 -g 2 -t", slower, "slow_kernels"),
-        ("-n 1 -g 2 -t -s", &on_one_gpu, "slow_kernels"),
-        ("-b", slower, "slow_kernels"),
+        (&graph[..], "replay sync ", "slow_kernels", 68.0, 72.2),
+        ("-n 3", &stages, "more_work", 57.0, 62.7),
+        ("-n 1 -g 2 -t", slower, "slow_kernels", 68.0, 72.2),
+        ("-n 1 -g 2 -t -s", &on_one_gpu, "slow_kernels", 68.0, 72.2),
+        // The all-gather is launched 20 ms after its call, so rank 0 waits only from then on.
+        ("-b", slower, "slow_kernels", 50.0, 72.2),
     ];
     std::thread::scope(|scope| {
-        for (job, step, cause) in jobs {
+        for (job, step, cause, cost, length) in jobs {
             scope.spawn(move || {
                 let report = explained(&with_cupti(), job, step, &[]);
-                assert_eq!(stragglers(&report), json!([[1, cause]]), "{job}: {}{}", report["step"], report["warnings"]);
+                assert_eq!(
+                    stragglers(&report),
+                    json!([[1, cause, cost]]),
+                    "{job}: {}{}",
+                    report["step"],
+                    report["warnings"]
+                );
+                assert_eq!(millis(&report["step"]["time_ns"]), length, "{job}");
                 assert!(
                     report["step"]["series"]
                         .as_array()
@@ -145,10 +176,8 @@ fn a_slow_gpu_is_found_through_graphs_pipelines_threads_and_non_blocking_communi
 #[test]
 fn hosts_that_have_ended_their_communicators_long_before_their_gpus_are_done_are_waited_for() {
     let step = "sleep:15 0/busy:2 1/busy:300 allgather:100 busy:2 allreduce:1000 ";
-    let arguments = format!("explain --format json -- JOB {} destroyearly sync", step.repeat(30));
-    let sandbox = with_cupti();
-    let report = sandbox.finish(&mut command(&sandbox, &arguments)).succeeded().json();
-    assert_eq!(stragglers(&report), json!([[1, "slow_kernels"]]), "{}", report["stragglers_unknown"]);
+    let report = explained_script(&with_cupti(), &format!("{} destroyearly sync", paced(step, 30)), &[]);
+    assert_eq!(stragglers(&report), json!([[1, "slow_kernels", 298.0]]), "{}", report["stragglers_unknown"]);
 }
 
 #[test]
@@ -161,8 +190,8 @@ fn without_a_whole_trace_it_says_why_and_tells_what_times_can() {
         (with_cupti(), &[("CUPTI_VERSION", "130000")], "can crash a job as it detaches"),
     ] {
         let report = explained(&sandbox, "", STEP, variables);
-        assert!(warns_of(&report, why) && report["step"].is_null() && report["next"].is_string(), "{report}");
-        assert_eq!(stragglers(&report), json!([[1, "unknown"]]), "{}", report["stragglers_unknown"]);
+        assert!(warns_of(&report, why) && field(&report, "step").is_null() && report["next"].is_string(), "{report}");
+        assert_eq!(stragglers(&report), json!([[1, "unknown", 60.0]]), "{}", report["stragglers_unknown"]);
     }
 }
 
@@ -170,7 +199,7 @@ fn without_a_whole_trace_it_says_why_and_tells_what_times_can() {
 fn with_one_hardware_queue_no_event_holds_it_up_while_cupti_has_the_times_nor_ever_at_a_receive() {
     let (one_queue, step) = ([("CUDA_DEVICE_MAX_CONNECTIONS", "1")], format!("0/send:4:1 1/recv:4:0 {STEP}"));
     let sandbox = with_cupti();
-    assert_eq!(stragglers(&explained(&sandbox, "", &step, &one_queue)), json!([[1, "host"]]));
+    assert_eq!(stragglers(&explained(&sandbox, "", &step, &one_queue)), json!([[1, "host", 60.0]]));
     let trace = sandbox.trace(0).join("\n");
     let traced = Vec::from_iter(trace.split("attach").skip(1).filter_map(|rest| rest.split("detach").next()));
     assert!(!traced.is_empty() && traced.iter().all(|window| !window.contains("queue held")));
@@ -185,7 +214,8 @@ fn cupti_is_attached_and_detached_between_the_launches_of_a_job_that_is_nearly_a
     let sandbox = with_cupti();
     let slow_launches = sandbox.compile("slow_launches.c", "slow_launches.so", &[]);
     let variables = [("LD_PRELOAD", slow_launches.to_str().unwrap()), ("CUPTI_SLOW_CALLS", "20000")];
-    let report = explained(&sandbox, "", "kernel:a*4 allgather allreduce ", &variables);
+    let arguments = format!("explain --format json -- JOB {} sync", "kernel:a*4 allgather allreduce ".repeat(30));
+    let report = sandbox.finish(command(&sandbox, &arguments).envs(variables)).succeeded().json();
     assert_eq!(report["step"]["ranks"].as_array().map(Vec::len), Some(2), "{}", report["warnings"]);
 }
 
@@ -209,26 +239,25 @@ fn the_jobs_own_profiler_keeps_its_records_whether_it_comes_before_during_or_aft
 fn a_running_job_is_explained_through_its_policy_file() {
     let sandbox = with_cupti();
     sandbox.rangeshim("policy set policy --select send").succeeded();
-    let job = format!("run --out run --policy policy -- JOB say:ready {}", STEP.repeat(900));
-    let running = sandbox.start(&mut command(&sandbox, &job));
+    let job = format!("run --out run --policy policy -- JOB say:ready {}", paced(STEP, 900));
+    let running = sandbox.start(&mut on_virtual_clock(&sandbox, command(&sandbox, &job)));
     running.wait_for("ready");
-    sandbox.rangeshim("policy set policy --explain --steps 2").succeeded();
-    assert_eq!(sandbox.rangeshim("policy show policy --format json").json()["explain"], "2");
+    sandbox.rangeshim("policy set policy --explain --steps 4").succeeded();
+    assert_eq!(sandbox.rangeshim("policy show policy --format json").json()["explain"], "4");
     let report = || sandbox.rangeshim("report run --format json");
     eventually(|| report().json()["step"]["ranks"][1].is_object(), || report().out);
-    // Two steps are too few to name a straggler on a busy machine.
-    let step = &report().json()["step"];
-    let idle = [0, 1].map(|rank| step["ranks"][rank]["idle_ns"].as_u64().unwrap());
-    assert!(step["steps"] == 2 && idle[1] > idle[0], "{step}");
+    let report = report().json();
+    assert_eq!(report["step"]["steps"], 4);
+    assert_that_the_host_of_rank_1_is_late(&report, 2);
 }
 
 #[test]
 fn two_nodes_give_one_answer_and_can_stop_after_it() {
     let sandbox = with_cupti();
     let meeting = format!("explain-{}", std::process::id());
+    let script = format!("{STEP} yield ").repeat(900);
     let nodes = [0, 1].map(|rank: u32| {
-        let arguments =
-            format!("explain --out run --stop-after --format json -- JOB -m {meeting} {}", STEP.repeat(900));
+        let arguments = format!("explain --out run --stop-after --format json -- JOB -m {meeting} {script}");
         let slurm = [
             ("SLURM_PROCID", &rank.to_string()[..]),
             ("SLURM_NTASKS", "2"),
@@ -237,10 +266,11 @@ fn two_nodes_give_one_answer_and_can_stop_after_it() {
             ("SLURM_STEP_ID", "0"),
         ]
         .map(|(name, value)| (name, value.to_owned()));
-        sandbox.start(command(&sandbox, &arguments).envs(slurm))
+        sandbox.start(on_virtual_clock(&sandbox, command(&sandbox, &arguments)).envs(slurm))
     });
     let [first, second] = nodes.map(|node| node.wait().succeeded());
-    assert_eq!((stragglers(&first.json()), &second.out[..]), (json!([[1, "host"]]), ""));
+    assert_that_the_host_of_rank_1_is_late(&first.json(), 2);
+    assert_eq!(second.out, "");
     sandbox.assert_no_rank_is_left("run");
 }
 
@@ -285,20 +315,18 @@ fn ranks_that_ended_before_they_saved_a_trace_are_not_said_to_have_launched_no_k
 #[test]
 fn times_alone_name_the_root_of_waits_through_crossed_groups_and_none_of_its_victims() {
     let step = "3/sleep:60 use:1 allreduce:10 use:2 allreduce:20 sync ".repeat(12);
-    let sandbox = Sandbox::new();
-    sandbox.rangeshim(&format!("run --time -- JOB -n 4 cut:1:2 cut:2:2 {step}")).succeeded();
-    let report = sandbox.rangeshim("report --format json").succeeded().json();
+    let report = timed_exactly(&Sandbox::new(), "", &format!("-n 4 cut:1:2 cut:2:2 {step}"));
     let late: BTreeSet<_> =
         report["timings"].as_array().unwrap().iter().filter_map(|it| it["late_ranks"].as_str()).collect();
-    assert_eq!((stragglers(&report), late), (json!([[3, "unknown"]]), ["3"].into()));
+    assert_eq!((stragglers(&report), late), (json!([[3, "unknown", 60.0]]), ["3"].into()));
 }
 
 #[test]
 fn a_series_selector_counts_the_calls_of_other_series_that_it_matches() {
     let picked = |step: &dyn Fn(usize) -> String| {
-        let (sandbox, script) = (with_cupti(), Vec::from_iter((0..30).map(step)).join(" "));
-        let report = sandbox.finish(&mut command(&sandbox, &format!("explain --format json -- JOB {script}")));
-        let selector = report.succeeded().json()["step"]["series"][0]["selector"].as_str().unwrap().to_owned();
+        let (sandbox, script) = (with_cupti(), String::from_iter((0..30).map(|at| paced(&step(at), 1))));
+        let report = explained_script(&sandbox, &script, &[]);
+        let selector = report["step"]["series"][0]["selector"].as_str().unwrap().to_owned();
         sandbox.rangeshim(&format!("run --select {selector} -- JOB {script}")).succeeded();
         let range = &sandbox.rangeshim("report --format json").json()["ranges"][0];
         (range["calls"].as_u64().unwrap(), range["size"].as_u64().unwrap())

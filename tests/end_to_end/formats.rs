@@ -5,12 +5,14 @@ use std::collections::BTreeMap;
 use serde_json::{Value, json};
 
 use crate::support::Sandbox;
+use crate::timing::{field, on_virtual_clock};
 
 const HOSTILE: &str = "<script>document.title='run'</script><img/src=x>";
 
 fn timed(sandbox: &Sandbox, run: &str, elements: u32) {
-    let step = format!("1/sleep:200 allreduce:{elements} sync allgather stream:1 use:1 reduce use:0 stream:0 sync ");
-    sandbox.rangeshim(&format!("run --time --out {run} -- JOB -n 3 init {}", step.repeat(5))).succeeded();
+    let step = format!("1/sleep:20 allreduce:{elements} sync allgather stream:1 use:1 reduce use:0 stream:0 sync ");
+    let command = sandbox.rangeshim_command(&format!("run --time --out {run} -- JOB -n 3 init {}", step.repeat(5)));
+    sandbox.finish(&mut on_virtual_clock(sandbox, command)).succeeded();
 }
 
 /// Perfetto's own PyPI package lacks the trace processor, so this checks the rules of the format that it relies on.
@@ -61,14 +63,11 @@ fn the_trace_has_a_named_track_for_each_rank_whose_slices_nest_and_end_together(
     assert_eq!(named.iter().filter(|(_, tid)| tid.is_none()).count(), 3);
     let from_the_top: Vec<_> = order.values().map(|pid| titles[pid].split_once(" on ").unwrap().0).collect();
     assert_eq!(from_the_top, ["rank 0", "rank 1", "rank 2"]);
-    // Each rank's end is nearer to its peers' than to the next step's.
-    let steps: Vec<_> = ends.into_values().collect();
-    assert!(
-        steps.len() == 5
-            && steps
-                .windows(2)
-                .all(|pair| pair[0].len() == 3 && pair[0].iter().all(|one| pair[1].iter().all(|next| one < next)))
-    );
+    // The all-reduce ends on all ranks together. A step is a sleep of 20 ms and two transfers of 0.1 ms in a row.
+    let first_end = ends[&Some(0)][0];
+    let in_whole_microseconds = |ends: &Vec<f64>| Vec::from_iter(ends.iter().map(|end| (end - first_end).round()));
+    let expected = [0.0, 20_200.0, 40_400.0, 60_600.0, 80_800.0].map(|end| [end; 3]);
+    assert_eq!(Vec::from_iter(ends.values().map(in_whole_microseconds)), expected);
     sandbox.rangeshim("run --out plain -- JOB reduce").succeeded();
     sandbox.rangeshim("report plain --format perfetto").failed_with("`rangeshim run --time` takes them");
 }
@@ -92,7 +91,8 @@ fn two_runs_stand_side_by_side() {
     let has = |start: &str, holds: fn(&Value) -> bool| {
         rows.as_array().unwrap().iter().any(|row| row["subject"].as_str().unwrap().starts_with(start) && holds(row))
     };
-    assert!(has("allgather", |row| row["ratio"].is_f64()) && has("allreduce 8B", |row| row["value"].is_null()));
+    assert!(has("allgather", |row| row["ratio"].as_f64().is_some_and(|ratio| (ratio - 1.0).abs() < 1e-3)));
+    assert!(has("allreduce 8B", |row| field(row, "value").is_null()));
     sandbox.rangeshim("report small --compare few").failed_with("have no figure of the same call in common");
 }
 

@@ -5,6 +5,7 @@ use serde_json::json;
 
 use crate::counters::with_cupti;
 use crate::support::Sandbox;
+use crate::timing::{millis_by_rank, timed_exactly};
 
 /// One thread for both ranks, and a thread for each.
 const FORMS: [&str; 4] = ["-n 1 -g 2 -s", "-n 1 -g 2 -s initall", "-n 1 -g 2 -s -t", "-n 1 -g 2 -s -t -e"];
@@ -45,13 +46,12 @@ fn a_range_on_a_gpu_of_its_own_holds_no_kernel_of_a_sibling() {
 #[test]
 fn each_is_timed_by_itself_and_the_late_one_is_named() {
     for form in FORMS.into_iter().chain(["-n 1 -g 2 -s -t -b", "-n 1 -g 2 -s -b"]) {
-        let sandbox = Sandbox::new();
-        let script = "1/busy:100 allreduce:256 ".repeat(6);
-        sandbox.rangeshim(&format!("run --time -- JOB {form} {script}")).succeeded();
-        let timing = &sandbox.rangeshim("report --format json").json()["timings"][0];
+        let report = timed_exactly(&Sandbox::new(), "", &format!("{form} {}", "1/busy:100 allreduce:256 ".repeat(6)));
+        let timing = &report["timings"][0];
         let samples = [0, 1].map(|rank| &timing["ranks"][rank]["samples"]);
         let seen = json!([timing["size"], timing["calls"], samples, timing["late_rank"], timing["flags"]]);
         assert_eq!(seen, json!([1024, 1, [5, 5], 1, ["shared_gpu"]]), "{form}");
+        assert_eq!(millis_by_rank(timing, "time_ns"), [100.1, 0.1], "{form}");
     }
 }
 
