@@ -28,10 +28,10 @@ pub fn command(sandbox: &Sandbox, arguments: &str) -> Command {
     command
 }
 
-/// Repeats a step. After each, all ranks wait until their libraries have had a turn. So a window opens on all of them
-/// within a few steps however slow the machine is, and finds a moment at which none is ahead of another.
+/// Repeats a step. Before each, all ranks wait until their libraries have had a turn. So all are watching before a window
+/// opens, join it within a step however slow the machine is, and have a moment at which none is ahead of another.
 fn paced(step: &str, times: usize) -> String {
-    format!("{step} yield meet ").repeat(times)
+    format!("yield meet {step} ").repeat(times)
 }
 
 /// The result for a script on the virtual clock.
@@ -255,7 +255,7 @@ fn a_running_job_is_explained_through_its_policy_file() {
 fn two_nodes_give_one_answer_and_can_stop_after_it() {
     let sandbox = with_cupti();
     let meeting = format!("explain-{}", std::process::id());
-    let script = format!("{STEP} yield ").repeat(900);
+    let script = format!("yield {STEP}").repeat(900);
     let nodes = [0, 1].map(|rank: u32| {
         let arguments = format!("explain --out run --stop-after --format json -- JOB -m {meeting} {script}");
         let slurm = [
