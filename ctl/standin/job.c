@@ -12,15 +12,19 @@
  * thread that has no context. Operations take a count as A, and a root or peer as B. The script
  * starts after an `init`, unless its first step is `bare`.
  *
- * Two steps keep a job in order on a busy machine, and take no time on the virtual clock:
+ * These steps keep a job in order on a busy machine, and take no time on the virtual clock:
  *
- *   meet   waits for all ranks, without NCCL; a job with -m does not have it
- *   yield  waits for a round of the library's background thread, if the virtual clock is on */
+ *   meet           waits for all ranks, without NCCL; a job with -m has neither this nor `finish`
+ *   yield          waits for a round of the library's background thread, if the virtual clock is on
+ *   await:FILE     waits until the file exists
+ *   awaitrun:FILE  does the same for a file in the run directory
+ *   finish:FILE    meets, and if the file exists, all ranks go on at the script's last step */
 #include "standin.h"
 #include "virtual_clock.h"
 
 #include "../../include/rangeshim.h"
 
+#include <limits.h>
 #include <pthread.h>
 #include <signal.h>
 #include <stdio.h>
@@ -47,7 +51,9 @@ static char **script, *meeting;
 static ncclUniqueId ids[MAX_INITS];
 static struct rank ranks[MAX_DEVICES];
 static pthread_mutex_t poll_lock = PTHREAD_MUTEX_INITIALIZER;
-static pthread_barrier_t *all_threads; /* Each thread that follows the script waits here at a `meet`. */
+
+/* All processes share this. Each thread that follows the script has a place at the barrier. */
+static struct common { pthread_barrier_t barrier; int has_found_file; } *common;
 
 #define IS(word) (!strcmp(name, word))
 #define UNKNOWN (-1)
@@ -190,9 +196,27 @@ static int gpu_step(struct rank *me, const char *name, const char *text) {
 
 /* A thread that drives several ranks waits only once, for the first of them. */
 static int meet(struct rank *me) {
-    if (!all_threads) return UNKNOWN;
-    if (threaded || me == ranks) pthread_barrier_wait(all_threads);
+    if (!common) return UNKNOWN;
+    if (threaded || me == ranks) pthread_barrier_wait(&common->barrier);
     return 0;
+}
+
+/* One thread looks for the file, so that all get the same answer even if it is being made just now. */
+static int all_find(const char *file) {
+    if (pthread_barrier_wait(&common->barrier) == PTHREAD_BARRIER_SERIAL_THREAD) common->has_found_file = !access(file, F_OK);
+    pthread_barrier_wait(&common->barrier);
+    return common->has_found_file;
+}
+
+static int await_file(const char *file) {
+    while (access(file, F_OK)) usleep(1000);
+    return 0;
+}
+
+static int await_file_of_run(const char *file) {
+    char path[PATH_MAX];
+    snprintf(path, sizeof path, "%s/%s", getenv("RANGESHIM_DIR") ?: ".", file);
+    return await_file(path);
 }
 
 static int process_step(struct rank *me, const char *name, const char *text) {
@@ -208,7 +232,8 @@ static int process_step(struct rank *me, const char *name, const char *text) {
     if IS("getenv") return printf("%s\n", getenv(text) ?: "unset"), fflush(stdout);
     if IS("setenv") return putenv(strdup(text));
     if IS("private") return prctl(PR_SET_DUMPABLE, 0);
-    if IS("await") { while (access(text, F_OK)) usleep(1000); return 0; }
+    if IS("await") return await_file(text);
+    if IS("awaitrun") return await_file_of_run(text);
     if IS("exit") exit(atoi(text));
     if IS("kill") cuCtxSynchronize(), raise(SIGKILL);
     if (!IS("fork")) return UNKNOWN;
@@ -291,8 +316,13 @@ static void *follow(void *argument) {
     } else if (!*script || strcmp(*script, "bare")) {
         take(first, count, "init");
     }
-    for (char **step = script; *step; step++)
-        if (strcmp(*step, "initall")) take(first, count, *step);
+    int is_finishing = 0;
+    for (char **step = script; *step; step++) {
+        int is_last = !step[1];
+        if (is_finishing && !is_last) continue;
+        if (common && !strncmp(*step, "finish:", 7)) is_finishing = all_find(*step + 7);
+        else if (strcmp(*step, "initall")) take(first, count, *step);
+    }
     cuCtxSetCurrent(first->context);
     take(first, count, "sync");
     return NULL;
@@ -331,13 +361,13 @@ static void tidy_and_die(int signal_number) {
     raise(signal_number);
 }
 
-/* The barrier lies in memory that the processes which are forked later share. */
-static pthread_barrier_t *new_shared_barrier(int threads) {
-    pthread_barrier_t *barrier = mmap(NULL, sizeof *barrier, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
+/* The result lies in memory that the processes which are forked later share. */
+static struct common *new_common(int threads) {
+    struct common *made = mmap(NULL, sizeof *made, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
     pthread_barrierattr_t attributes;
     pthread_barrierattr_init(&attributes);
     pthread_barrierattr_setpshared(&attributes, PTHREAD_PROCESS_SHARED);
-    return barrier == MAP_FAILED || pthread_barrier_init(barrier, &attributes, threads) ? NULL : barrier;
+    return made == MAP_FAILED || pthread_barrier_init(&made->barrier, &attributes, threads) ? NULL : made;
 }
 
 int main(int count, char **arguments) {
@@ -359,7 +389,7 @@ int main(int count, char **arguments) {
     if (meeting) anonymous = 1, be_process(atoi(getenv("RANK") ?: getenv("OMPI_COMM_WORLD_RANK") ?: getenv("SLURM_PROCID")));
 
     pid_t children[MAX_RANKS];
-    all_threads = new_shared_barrier(threaded ? world : processes);
+    common = new_common(threaded ? world : processes);
     for (int process = 0; process < processes; process++)
         if (!(children[process] = fork())) be_process(process);
     signal(SIGINT, tidy_and_die);

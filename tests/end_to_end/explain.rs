@@ -28,10 +28,17 @@ pub fn command(sandbox: &Sandbox, arguments: &str) -> Command {
     command
 }
 
-/// Repeats a step. Before each, all ranks wait until their libraries have had a turn. So all are watching before a window
-/// opens, join it within a step however slow the machine is, and have a moment at which none is ahead of another.
-fn paced(step: &str, times: usize) -> String {
-    format!("yield meet {step} ").repeat(times)
+/// Before this step, all ranks wait until their libraries have had a turn. So all are watching before a window opens, join
+/// it within a step however slow the machine is, and have a moment at which none is ahead of another.
+fn paced(step: &str) -> String {
+    format!("yield meet {step} ")
+}
+
+/// Gives 30 steps, which are too few for the step to be sure. The last 20 wait until a window has opened, since a library
+/// that was held up while it sought the step rests for ten times as long.
+fn short_script(step: impl Fn(usize) -> String) -> String {
+    let [first, rest] = [0..10, 10..30].map(|numbers| String::from_iter(numbers.map(|at| paced(&step(at)))));
+    format!("{first} awaitrun:{}/{} {rest}", trace::FOLDER, trace::CURRENT)
 }
 
 /// The result for a script on the virtual clock.
@@ -42,7 +49,7 @@ fn explained_script(sandbox: &Sandbox, script: &str, variables: &[(&str, &str)])
 
 /// The result for a job that ends before its step is sure.
 fn explained(sandbox: &Sandbox, job: &str, step: &str, variables: &[(&str, &str)]) -> Value {
-    explained_script(sandbox, &format!("{job} {} kernel:last sync", paced(step, 30)), variables)
+    explained_script(sandbox, &format!("{job} {} kernel:last sync", short_script(|_| step.into())), variables)
 }
 
 /// Gives each straggler's rank, its cause, and the milliseconds that it costs in a step.
@@ -70,7 +77,7 @@ fn warns_of(report: &Value, text: &str) -> bool {
 #[test]
 fn it_answers_while_the_job_runs_on_and_its_last_line_works() {
     let sandbox = with_cupti();
-    let job = format!("-n 3 {} await:go say:ended", paced(STEP, 110));
+    let job = format!("-n 3 {} say:ended", paced(&format!("{STEP} finish:go")).repeat(900));
     let running =
         sandbox.start(&mut on_virtual_clock(&sandbox, command(&sandbox, &format!("explain --steps 4 -- JOB {job}"))));
     running.wait_for("the job runs on");
@@ -176,7 +183,7 @@ fn a_slow_gpu_is_found_through_graphs_pipelines_threads_and_non_blocking_communi
 #[test]
 fn hosts_that_have_ended_their_communicators_long_before_their_gpus_are_done_are_waited_for() {
     let step = "sleep:15 0/busy:2 1/busy:300 allgather:100 busy:2 allreduce:1000 ";
-    let report = explained_script(&with_cupti(), &format!("{} destroyearly sync", paced(step, 30)), &[]);
+    let report = explained_script(&with_cupti(), &format!("{} destroyearly sync", short_script(|_| step.into())), &[]);
     assert_eq!(stragglers(&report), json!([[1, "slow_kernels", 298.0]]), "{}", report["stragglers_unknown"]);
 }
 
@@ -239,7 +246,7 @@ fn the_jobs_own_profiler_keeps_its_records_whether_it_comes_before_during_or_aft
 fn a_running_job_is_explained_through_its_policy_file() {
     let sandbox = with_cupti();
     sandbox.rangeshim("policy set policy --select send").succeeded();
-    let job = format!("run --out run --policy policy -- JOB say:ready {}", paced(STEP, 900));
+    let job = format!("run --out run --policy policy -- JOB say:ready {}", paced(STEP).repeat(900));
     let running = sandbox.start(&mut on_virtual_clock(&sandbox, command(&sandbox, &job)));
     running.wait_for("ready");
     sandbox.rangeshim("policy set policy --explain --steps 4").succeeded();
@@ -324,8 +331,8 @@ fn times_alone_name_the_root_of_waits_through_crossed_groups_and_none_of_its_vic
 #[test]
 fn a_series_selector_counts_the_calls_of_other_series_that_it_matches() {
     let picked = |step: &dyn Fn(usize) -> String| {
-        let (sandbox, script) = (with_cupti(), String::from_iter((0..30).map(|at| paced(&step(at), 1))));
-        let report = explained_script(&sandbox, &script, &[]);
+        let (sandbox, script) = (with_cupti(), Vec::from_iter((0..30).map(step)).join(" "));
+        let report = explained_script(&sandbox, &short_script(step), &[]);
         let selector = report["step"]["series"][0]["selector"].as_str().unwrap().to_owned();
         sandbox.rangeshim(&format!("run --select {selector} -- JOB {script}")).succeeded();
         let range = &sandbox.rangeshim("report --format json").json()["ranges"][0];
