@@ -30,7 +30,8 @@ struct shared {
     /* What each rank gave to its latest operations, by their turn. */
     atomic_uint called[MAX_RANKS][128], offered[MAX_RANKS][MAX_RANKS][128], expected[MAX_RANKS][MAX_RANKS][128];
     struct { atomic_int present, color; } splits[MAX_COMMS][MAX_RANKS];
-    /* These are the virtual times at which the kernels of the latest operations started, by their turn. */
+    /* These are the virtual times at which the kernels of the latest operations started, by their turn. They come
+     * last, and exist only on the virtual clock, so that the file stays small enough for a job with a limit on file sizes. */
     _Atomic uint64_t arrived_at[MAX_RANKS][128], sent_at[MAX_RANKS][MAX_RANKS][128], posted_at[MAX_RANKS][MAX_RANKS][128];
 };
 
@@ -148,8 +149,9 @@ static ncclComm_t attach(ncclUniqueId id, int nranks, int rank, int device, int 
     pthread_once(&once, load);
     if (device < 0 && driver.device(&device)) device = 0;
     int file = shm_open(id.bytes, O_RDWR | O_CREAT, 0600);
-    if (file < 0 || ftruncate(file, sizeof(struct shared))) abort();
-    struct shared *shared = mmap(NULL, sizeof *shared, PROT_READ | PROT_WRITE, MAP_SHARED, file, 0);
+    size_t size = standin_virtual_time ? sizeof(struct shared) : offsetof(struct shared, arrived_at);
+    if (file < 0 || ftruncate(file, size)) abort();
+    struct shared *shared = mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_SHARED, file, 0);
     close(file);
     if (++shared->joined == nranks) shm_unlink(id.bytes);
     /* The address of an ended communicator is always used again. */
