@@ -10,11 +10,21 @@
  *
  * A step is [RANK/][~]NAME[:A[:B]][*TIMES]. `RANK/` keeps it to one rank, and `~` runs it on a new
  * thread that has no context. Operations take a count as A, and a root or peer as B. The script
- * starts after an `init`, unless its first step is `bare`. */
+ * starts after an `init`, unless its first step is `bare`.
+ *
+ * These steps keep a job in order on a busy machine, and take no time on the virtual clock:
+ *
+ *   meet           waits for all ranks, without NCCL; a job with -m has neither this nor `finish`
+ *   yield          waits for a round of the library's background thread, if the virtual clock is on
+ *   await:FILE     waits until the file exists
+ *   awaitrun:FILE  does the same for a file in the run directory
+ *   finish:FILE    meets, and if the file exists, all ranks go on at the script's last step */
 #include "standin.h"
+#include "virtual_clock.h"
 
 #include "../../include/rangeshim.h"
 
+#include <limits.h>
 #include <pthread.h>
 #include <signal.h>
 #include <stdio.h>
@@ -41,6 +51,9 @@ static char **script, *meeting;
 static ncclUniqueId ids[MAX_INITS];
 static struct rank ranks[MAX_DEVICES];
 static pthread_mutex_t poll_lock = PTHREAD_MUTEX_INITIALIZER;
+
+/* All processes share this. Each thread that follows the script has a place at the barrier. */
+static struct common { pthread_barrier_t barrier; int has_found_file; } *common;
 
 #define IS(word) (!strcmp(name, word))
 #define UNKNOWN (-1)
@@ -93,7 +106,7 @@ static int operation(const char *name, size_t count, int peer, TAIL) {
     for (size_t each = 1; IS("growing") && each < count; each++) ncclAllReduce(in, out, each, ncclFloat32, 4, comm, stream);
     if IS("growing") return ncclAllReduce(in, out, count, ncclFloat32, 4, comm, stream);
     for (size_t each = 0; IS("paced") && each < count; each++) /* Like the steps of a training loop. */
-        ncclAllReduce(in, out, 1, ncclFloat32, 4, comm, stream), cuCtxSynchronize(), usleep(10000);
+        ncclAllReduce(in, out, 1, ncclFloat32, 4, comm, stream), cuCtxSynchronize(), spend(10000);
     if IS("paced") return 0;
     if IS("refused") return ncclReduce(in, out, count, ncclFloat32, 0, 99, comm, stream) != ncclInvalidArgument;
     return UNKNOWN;
@@ -148,7 +161,7 @@ static int release_every_reference(int device) {
     return result;
 }
 
-static void stay_busy(void *milliseconds) { usleep(1000 * (intptr_t)milliseconds); }
+static void stay_busy(void *milliseconds) { spend(1000 * (intptr_t)milliseconds); }
 
 static int gpu_step(struct rank *me, const char *name, const char *text) {
     CUstream stream = me->streams[me->stream];
@@ -181,18 +194,46 @@ static int gpu_step(struct rank *me, const char *name, const char *text) {
     return cuLibraryGetKernel(&kernel, NULL, text) ?: cuLaunchKernel(kernel, IS("wide") ? 9 : 1, 2, 3, 4, 5, 6, 7, stream, NULL, NULL);
 }
 
+/* A thread that drives several ranks waits only once, for the first of them. */
+static int meet(struct rank *me) {
+    if (!common) return UNKNOWN;
+    if (threaded || me == ranks) pthread_barrier_wait(&common->barrier);
+    return 0;
+}
+
+/* One thread looks for the file, so that all get the same answer even if it is being made just now. */
+static int all_find(const char *file) {
+    if (pthread_barrier_wait(&common->barrier) == PTHREAD_BARRIER_SERIAL_THREAD) common->has_found_file = !access(file, F_OK);
+    pthread_barrier_wait(&common->barrier);
+    return common->has_found_file;
+}
+
+static int await_file(const char *file) {
+    while (access(file, F_OK)) usleep(1000);
+    return 0;
+}
+
+static int await_file_of_run(const char *file) {
+    char path[PATH_MAX];
+    snprintf(path, sizeof path, "%s/%s", getenv("RANGESHIM_DIR") ?: ".", file);
+    return await_file(path);
+}
+
 static int process_step(struct rank *me, const char *name, const char *text) {
     if IS("(") return ncclGroupStart();
     if IS(")") return ncclGroupEnd();
     if IS("simulate") return ncclGroupSimulateEnd(NULL);
     if IS("bare") return 0;
     if IS("arm") return rangeshim_arm(text);
-    if IS("sleep") return usleep(1000 * atoi(text));
+    if IS("sleep") return spend(1000 * atoi(text));
+    if IS("meet") return meet(me);
+    if IS("yield") { if (standin_yield) standin_yield(); return 0; }
     if IS("say") return printf("%s\n", text), fflush(stdout);
     if IS("getenv") return printf("%s\n", getenv(text) ?: "unset"), fflush(stdout);
     if IS("setenv") return putenv(strdup(text));
     if IS("private") return prctl(PR_SET_DUMPABLE, 0);
-    if IS("await") { while (access(text, F_OK)) usleep(1000); return 0; }
+    if IS("await") return await_file(text);
+    if IS("awaitrun") return await_file_of_run(text);
     if IS("exit") exit(atoi(text));
     if IS("kill") cuCtxSynchronize(), raise(SIGKILL);
     if (!IS("fork")) return UNKNOWN;
@@ -219,6 +260,32 @@ static void *perform(void *argument) {
     return NULL;
 }
 
+/* A worker is a thread that starts at its parent's virtual time, and hands its own back when it is joined. */
+struct worker {
+    void *(*work)(void *);
+    struct rank *rank;
+    uint64_t time;
+    pthread_t thread;
+};
+
+static void *run_worker(void *argument) {
+    struct worker *worker = argument;
+    start_thread_at(worker->time);
+    worker->work(worker->rank);
+    worker->time = thread_time();
+    return NULL;
+}
+
+static void start_worker(struct worker *worker, void *(*work)(void *), struct rank *rank) {
+    *worker = (struct worker){.work = work, .rank = rank, .time = thread_time()};
+    pthread_create(&worker->thread, NULL, run_worker, worker);
+}
+
+static void join_worker(struct worker *worker) {
+    pthread_join(worker->thread, NULL);
+    advance_to(worker->time);
+}
+
 /* Does one step for `count` ranks on this thread. */
 static void take(struct rank *first, int count, const char *step) {
     const char *star = strrchr(step, '*'), *slash = strchr(step, '/');
@@ -227,11 +294,11 @@ static void take(struct rank *first, int count, const char *step) {
     for (int times = star ? atoi(star + 1) : 1; times--;) {
         if (count > 1) ncclGroupStart();
         for (struct rank *me = first; me < first + count; me++) {
-            pthread_t thread;
+            struct worker worker;
             if (only >= 0 && only != me->number) continue;
             if (count > 1) cuCtxSetCurrent(me->context);
             me->step = step + (*step == '~');
-            if (*step == '~') pthread_create(&thread, NULL, perform, me), pthread_join(thread, NULL);
+            if (*step == '~') start_worker(&worker, perform, me), join_worker(&worker);
             else perform(me);
         }
         if (count > 1) settle(ncclGroupEnd(), step);
@@ -249,8 +316,13 @@ static void *follow(void *argument) {
     } else if (!*script || strcmp(*script, "bare")) {
         take(first, count, "init");
     }
-    for (char **step = script; *step; step++)
-        if (strcmp(*step, "initall")) take(first, count, *step);
+    int is_finishing = 0;
+    for (char **step = script; *step; step++) {
+        int is_last = !step[1];
+        if (is_finishing && !is_last) continue;
+        if (common && !strncmp(*step, "finish:", 7)) is_finishing = all_find(*step + 7);
+        else if (strcmp(*step, "initall")) take(first, count, *step);
+    }
     cuCtxSetCurrent(first->context);
     take(first, count, "sync");
     return NULL;
@@ -263,7 +335,8 @@ static void set_number(const char *variable, int value) {
 }
 
 static void be_process(int process) {
-    pthread_t threads[MAX_DEVICES], poller;
+    struct worker workers[MAX_DEVICES];
+    pthread_t poller;
     prctl(PR_SET_PDEATHSIG, SIGKILL);
     set_number("STANDIN_PROCESS", process);
     standin_trace("pid %d", getpid());
@@ -276,8 +349,8 @@ static void be_process(int process) {
     }
     if (nonblocking) pthread_create(&poller, NULL, watchdog, NULL);
     if (!threaded) follow(ranks), exit(0);
-    for (int gpu = 0; gpu < gpus; gpu++) pthread_create(&threads[gpu], NULL, follow, &ranks[gpu]);
-    for (int gpu = 0; gpu < gpus; gpu++) pthread_join(threads[gpu], NULL);
+    for (int gpu = 0; gpu < gpus; gpu++) start_worker(&workers[gpu], follow, &ranks[gpu]);
+    for (int gpu = 0; gpu < gpus; gpu++) join_worker(&workers[gpu]);
     exit(0);
 }
 
@@ -286,6 +359,15 @@ static void tidy_and_die(int signal_number) {
     for (int id = 0; id < MAX_INITS; id++) shm_unlink(ids[id].bytes);
     signal(signal_number, SIG_DFL);
     raise(signal_number);
+}
+
+/* The result lies in memory that the processes which are forked later share. */
+static struct common *new_common(int threads) {
+    struct common *made = mmap(NULL, sizeof *made, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
+    pthread_barrierattr_t attributes;
+    pthread_barrierattr_init(&attributes);
+    pthread_barrierattr_setpshared(&attributes, PTHREAD_PROCESS_SHARED);
+    return made == MAP_FAILED || pthread_barrier_init(&made->barrier, &attributes, threads) ? NULL : made;
 }
 
 int main(int count, char **arguments) {
@@ -307,6 +389,7 @@ int main(int count, char **arguments) {
     if (meeting) anonymous = 1, be_process(atoi(getenv("RANK") ?: getenv("OMPI_COMM_WORLD_RANK") ?: getenv("SLURM_PROCID")));
 
     pid_t children[MAX_RANKS];
+    common = new_common(threaded ? world : processes);
     for (int process = 0; process < processes; process++)
         if (!(children[process] = fork())) be_process(process);
     signal(SIGINT, tidy_and_die);
