@@ -36,13 +36,13 @@ fn paced(step: &str) -> String {
 
 /// Gives 30 steps, which are too few for the step to be sure. The last 20 wait until a window has opened, since a library
 /// that was held up while it sought the step rests for ten times as long.
-fn short_script(step: impl Fn(usize) -> String) -> String {
+pub fn short_script(step: impl Fn(usize) -> String) -> String {
     let [first, rest] = [0..10, 10..30].map(|numbers| String::from_iter(numbers.map(|at| paced(&step(at)))));
     format!("{first} awaitrun:{}/{} {rest}", trace::FOLDER, trace::CURRENT)
 }
 
 /// The result for a script on the virtual clock.
-fn explained_script(sandbox: &Sandbox, script: &str, variables: &[(&str, &str)]) -> Value {
+pub fn explained_script(sandbox: &Sandbox, script: &str, variables: &[(&str, &str)]) -> Value {
     let mut explain = on_virtual_clock(sandbox, command(sandbox, &format!("explain --format json -- JOB {script}")));
     sandbox.finish(explain.envs(variables.iter().copied())).succeeded().json()
 }

@@ -3,6 +3,7 @@
 
 #![recursion_limit = "256"]
 
+mod agreement;
 mod bad_input;
 mod clusters;
 mod commands;
@@ -26,6 +27,7 @@ mod kernels;
 mod launchers;
 mod list;
 mod live;
+mod lives;
 mod loader;
 mod mishaps;
 mod ncu;
@@ -52,3 +54,4 @@ mod support;
 mod timing;
 mod tracing;
 mod unwinding;
+mod worlds;

@@ -10,7 +10,10 @@ use rangeshim_protocol::request::{Request, RequestKind};
 use rangeshim_protocol::trace::{self, Window};
 use rangeshim_protocol::{Op, files, policy_file, times};
 
-use crate::support::{CUDA, JOB, LIBRARY, NCCL, Running, Sandbox, eventually};
+use serde_json::{Value, json};
+
+use crate::support::{CUDA, Done, JOB, LIBRARY, NCCL, Running, Sandbox, eventually};
+use crate::timing::on_virtual_clock;
 use crate::{counters, explain};
 
 /// A job of two ranks that follows the file `policy`.
@@ -206,4 +209,37 @@ fn timing_every_call_journals_every_site_and_timing_some_calls_journals_none() {
         sandbox.finish(sandbox.preloaded(program, &format!("time=1 select={select} dir=run")).arg("5")).succeeded();
         assert_eq!(latest_sites(&sandbox, 40), expected.repeat(5));
     }
+}
+
+/// The ranks that the report of `run` names as stragglers, and how it ended.
+fn stragglers(sandbox: &Sandbox) -> (Value, Done) {
+    let done = sandbox.rangeshim("report run --format json");
+    (done.json()["stragglers"].as_array().unwrap().iter().map(|it| it["rank"].clone()).collect(), done)
+}
+
+#[test]
+fn a_report_is_of_the_latest_request_and_never_gives_an_earlier_answer_for_it() {
+    let sandbox = explain::with_cupti();
+    sandbox.compile("movable_straggler.c", "job", &[NCCL, CUDA]);
+    fs::write(sandbox.path("slow1"), "").unwrap();
+    let running = sandbox
+        .start(&mut on_virtual_clock(&sandbox, explain::command(&sandbox, "run --out run --policy policy -- ./job")));
+    eventually(|| sandbox.path("run").exists() && sandbox.journals("run").len() == 3, || running.printed());
+    let await_straggler =
+        |rank: u32| eventually(|| stragglers(&sandbox).0 == json!([rank]), || stragglers(&sandbox).1.out);
+    sandbox.rangeshim("policy set policy --explain").succeeded();
+    await_straggler(1);
+
+    // The job stands still, so neither of these can have an answer, whether or not the ranks have noticed it.
+    fs::write(sandbox.path("hold"), "").unwrap();
+    running.wait_for("held");
+    fs::rename(sandbox.path("slow1"), sandbox.path("slow2")).unwrap();
+    for policy in ["--explain", "--time --select count=all"] {
+        sandbox.rangeshim(&format!("policy set policy {policy}")).succeeded();
+        let (named, done) = stragglers(&sandbox);
+        assert_eq!(named, json!([]), "{policy}");
+        assert!(policy != "--explain" || done.err.contains("the latest policy has no answer yet"), "{done:?}");
+    }
+    fs::remove_file(sandbox.path("hold")).unwrap();
+    await_straggler(2);
 }
