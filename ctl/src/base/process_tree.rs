@@ -17,7 +17,7 @@ pub struct ProcessTree {
 }
 
 /// A process of the job.
-pub struct Member(Stat);
+pub struct JobProcess(Stat);
 
 impl ProcessTree {
     /// Call this before the job is started.
@@ -28,7 +28,7 @@ impl ProcessTree {
     }
 
     /// The processes of the job that are alive, parents first.
-    pub fn members(&self) -> Vec<Member> {
+    pub fn members(&self) -> Vec<JobProcess> {
         let mut children = by_parent();
         let mut found = children.remove(&process::getpid().as_raw_pid()).unwrap_or_default();
         found.retain(|child| !self.inherited.contains(&(child.pid, child.starttime)));
@@ -37,7 +37,7 @@ impl ProcessTree {
             found.extend(children.remove(&parent.pid).unwrap_or_default());
             next += 1;
         }
-        found.into_iter().filter(is_running).map(Member).collect()
+        found.into_iter().filter(is_running).map(JobProcess).collect()
     }
 
     pub fn signal_all(&self, signal: Signal) {
@@ -106,7 +106,7 @@ fn by_parent() -> HashMap<i32, Vec<Stat>> {
     children
 }
 
-impl Member {
+impl JobProcess {
     pub fn pid(&self) -> i32 {
         self.0.pid
     }

@@ -10,7 +10,7 @@ use crossbeam_channel::{Receiver, Sender, select};
 use rustix::process::{Pid, Signal};
 
 use super::signals::ReceivedSignal;
-use crate::base::process_tree::{Member, ProcessTree};
+use crate::base::process_tree::{JobProcess, ProcessTree};
 
 pub(super) struct Forwarder<'a> {
     pub tree: &'a ProcessTree,
@@ -40,7 +40,7 @@ impl Forwarder<'_> {
 
     /// Passes a signal on to the job. Nobody gets it twice: a second one would break into the handling of the first.
     pub fn forward(&self, received: ReceivedSignal) {
-        let wants = |member: &&Member| match received.is_for_the_group() && member.shares_our_group() {
+        let wants = |member: &&JobProcess| match received.is_for_the_group() && member.shares_our_group() {
             true => !received.from_terminal,
             false => member.pid() == self.root.as_raw_pid(),
         };

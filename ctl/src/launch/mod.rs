@@ -7,13 +7,16 @@
 
 pub mod attend;
 pub mod choose;
+mod command_line;
 mod done_signal;
 mod follow;
 mod forwarding;
 pub mod job;
+mod output_lines;
 mod own_workers;
 pub mod peers;
 mod policy;
+mod program_check;
 mod relay;
 mod remote_launchers;
 pub mod role;

@@ -5,8 +5,8 @@ use std::path::Path;
 
 use rangeshim_protocol::vars;
 
+use super::command_line::{base_name, masked_words, program_in, value_of};
 use super::job::Job;
-use super::remote_launchers::{base_name, masked_words, program_in, value_of};
 use crate::base::shell;
 
 const LIBRARY: &str = "librangeshim.so";

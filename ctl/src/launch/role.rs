@@ -5,7 +5,7 @@ use std::ffi::OsString;
 use anyhow::{Result, ensure};
 use rangeshim_protocol::vars;
 
-use super::remote_launchers::{base_name, value_of};
+use super::command_line::{base_name, value_of};
 use crate::base::{launcher, output};
 use crate::cli;
 

@@ -1,22 +1,22 @@
 //! Runs a job: its output, the signals that we get meanwhile, and what it leaves behind.
 
 use std::cell::Cell;
-use std::io::{BufRead, BufReader, PipeReader, Read};
 use std::os::unix::process::ExitStatusExt;
 use std::process::{Command, ExitCode, ExitStatus};
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use crossbeam_channel::{Receiver, Sender, select};
+use crossbeam_channel::{Receiver, select};
 use rustix::process::{self, Pid, Signal, WaitOptions};
 
 use super::forwarding::Forwarder;
+use super::output_lines::read_lines;
 use super::signals::{self, ENDING, ReceivedSignal};
 use super::watcher::{StopReason, Watcher};
 use crate::base::awake::AwakeInstant;
 use crate::base::output;
-use crate::base::process_tree::{Member, ProcessTree};
+use crate::base::process_tree::{JobProcess, ProcessTree};
 
 const TICK: Duration = Duration::from_millis(25);
 /// How long a profiler gets to save its report, once it has been asked to end.
@@ -202,7 +202,7 @@ impl Supervisor {
             cause.map(|cause| cause.signal).into_iter().chain([Signal::TERM, Signal::KILL]).collect();
         signals.dedup();
         for signal in signals {
-            let had_it = |member: &Member| {
+            let had_it = |member: &JobProcess| {
                 member.shares_our_group()
                     && cause.is_some_and(|cause| cause.signal == signal && cause.is_for_the_group())
             };
@@ -250,22 +250,4 @@ fn reap(root: Option<Pid>) -> Option<ExitStatus> {
         }
     }
     of_root
-}
-
-/// Sends what comes through `pipe`, line by line. A carriage return ends a line too, so that progress bars keep moving.
-fn read_lines(pipe: PipeReader, lines: &Sender<Vec<u8>>) -> Result<()> {
-    const LONGEST: usize = 64 << 10;
-    let (mut reader, mut line) = (BufReader::new(pipe), Vec::new());
-    while let Some(available) = reader.fill_buf().ok().filter(|bytes| !bytes.is_empty()) {
-        let end = available.iter().position(|byte| matches!(byte, b'\n' | b'\r'));
-        let length = end.map_or(available.len(), |end| end + 1);
-        (&mut reader).take(length as u64).read_to_end(&mut line)?;
-        if end.is_some() || line.len() > LONGEST {
-            lines.send(std::mem::take(&mut line))?;
-        }
-    }
-    if !line.is_empty() {
-        lines.send(line)?;
-    }
-    Ok(())
 }

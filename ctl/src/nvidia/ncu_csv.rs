@@ -6,7 +6,7 @@ use rangeshim_analysis::report::NcuResult;
 use rangeshim_protocol::metrics::UNLISTED;
 use rangeshim_protocol::spelling;
 
-use super::ncu_numbers::Decimal;
+use super::ncu_numbers::DecimalMark;
 
 /// The arguments that make ncu print what [`parse`] reads, after `--import FILE`.
 pub const EXPORT: [&str; 7] = ["--csv", "--page", "details", "--print-units", "base", "--print-metric-name", "name"];
@@ -58,7 +58,7 @@ pub fn parse(text: &str) -> Result<Vec<NcuResult>> {
         .collect::<Result<Vec<_>>>()?;
     let counters =
         rows.iter().flat_map(|(_, cells)| cells).filter(|[name, ..]| !UNLISTED.iter().any(|it| name.starts_with(it)));
-    let decimal = Decimal::of(counters.map(|[.., value]| value.as_str()));
+    let decimal = DecimalMark::of(counters.map(|[.., value]| value.as_str()));
     let mut results = Vec::new();
     let mut latest_id = None;
     for (row, cells) in rows {

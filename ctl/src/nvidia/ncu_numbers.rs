@@ -4,14 +4,14 @@ use serde_json::{Number, Value};
 
 /// What stands before a number's decimals in one file.
 #[derive(Clone, Copy, PartialEq)]
-pub struct Decimal(char);
+pub struct DecimalMark(char);
 
 const SPACES: [char; 4] = [' ', '\u{a0}', '\u{202f}', '\''];
 
-impl Decimal {
+impl DecimalMark {
     /// `1.744` alone could be either, so the whole file decides.
-    pub fn of<'a>(mut cells: impl Iterator<Item = &'a str>) -> Decimal {
-        let (point, comma) = (Decimal('.'), Decimal(','));
+    pub fn of<'a>(mut cells: impl Iterator<Item = &'a str>) -> DecimalMark {
+        let (point, comma) = (DecimalMark('.'), DecimalMark(','));
         if cells.any(|cell| comma.number(cell).is_some() && point.number(cell).is_none()) { comma } else { point }
     }
 
@@ -60,7 +60,7 @@ mod tests {
 
     #[test]
     fn a_number_is_never_guessed() {
-        let read = |text: &str, others: &[&str]| Decimal::of(others.iter().copied().chain([text])).read(text, "").0;
+        let read = |text: &str, others: &[&str]| DecimalMark::of(others.iter().copied().chain([text])).read(text, "").0;
         assert_eq!(read("3,009,216", &[]), json!(3_009_216));
         assert_eq!(read("1,234.50", &[]), json!(1234.5));
         assert_eq!(read("1.234,50", &[]), json!(1234.5));
@@ -74,7 +74,7 @@ mod tests {
         for (unit, value, base) in
             [("Mbyte", 1_500_000, "byte"), ("Gbyte/s", 1_500_000_000, "byte/s"), ("usecond", 1500, "ns")]
         {
-            assert_eq!(Decimal('.').read("1.50", unit), (json!(value), base.into()));
+            assert_eq!(DecimalMark('.').read("1.50", unit), (json!(value), base.into()));
         }
     }
 }
