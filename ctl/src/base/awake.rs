@@ -2,16 +2,22 @@
 //!
 //! The job is stopped together with us, so such time says nothing about it. Every time limit after which we end a job,
 //! or give up on another node, goes by this clock.
+//!
+//! ```text
+//! real time of a reading   0.1 s   0.2 s   stopped for an hour   3600.2 s   3600.3 s
+//! this clock               0.1 s   0.2 s                         0.45 s     0.55 s
+//! ```
 
 use std::ops::{Add, Sub};
 use std::sync::{LazyLock, Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
-/// A thread reads the clock this often, so that a longer gap between two readings means that we were stopped.
+/// A thread reads the clock this often, so that a longer gap between two readings means that this process was stopped.
 const TICK: Duration = Duration::from_millis(100);
-/// No more than this counts of any one gap.
+/// The most that the clock advances between two readings. The rest of a longer gap is time in which we were stopped.
 const LONGEST_GAP: Duration = Duration::from_millis(250);
 
+/// The process's one clock. Its first use starts the thread that keeps reading it.
 static CLOCK: LazyLock<Mutex<Clock>> = LazyLock::new(|| {
     std::thread::spawn(|| {
         loop {
@@ -24,10 +30,12 @@ static CLOCK: LazyLock<Mutex<Clock>> = LazyLock::new(|| {
 
 struct Clock {
     last_reading: Instant,
+    /// The time that the clock has counted since it was made.
     awake: Duration,
 }
 
 impl Clock {
+    /// Advances the clock by the time since its last reading, but by no more than [`LONGEST_GAP`], and returns its time.
     fn read(&mut self, now: Instant) -> AwakeInstant {
         self.awake += (now - self.last_reading).min(LONGEST_GAP);
         self.last_reading = now;
@@ -35,7 +43,7 @@ impl Clock {
     }
 }
 
-/// Like [`Instant`], without the time for which this process was stopped.
+/// A moment in time, like [`Instant`], on a clock that leaves out the time for which this process was suspended.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct AwakeInstant(Duration);
 

@@ -1,4 +1,5 @@
-//! The files inside this binary, and the folder that they are unpacked to.
+//! Unpacks the files that are embedded in this binary: the `LD_PRELOAD` library, and the stand-ins that imitate CUDA, NCCL
+//! and a job on the CPU.
 
 use std::fs::{self, DirBuilder, Permissions};
 use std::io::Write;
@@ -13,35 +14,45 @@ use rustix::fs::StatVfsMountFlags;
 
 use super::output;
 
-type Embedded = (&'static str, &'static [u8]);
+/// A file that the build script has made, and whose content is part of this binary.
+struct EmbeddedFile {
+    name: &'static str,
+    bytes: &'static [u8],
+}
 
 macro_rules! embed {
     ($name:literal) => {
-        ($name, include_bytes!(concat!(env!("OUT_DIR"), "/", $name)))
+        EmbeddedFile { name: $name, bytes: include_bytes!(concat!(env!("OUT_DIR"), "/", $name)) }
     };
 }
 
-const LIBRARY: Embedded = embed!("librangeshim.so");
-const STANDINS: [Embedded; 3] = [embed!("standin-job"), embed!("libcuda.so.1"), embed!("libnccl.so.2")];
+const LIBRARY: EmbeddedFile = embed!("librangeshim.so");
+const STANDINS: [EmbeddedFile; 3] = [embed!("standin-job"), embed!("libcuda.so.1"), embed!("libnccl.so.2")];
 
-/// The variable that names a folder for the library, for other nodes or for a container.
+/// The environment variable by which the user chooses the folder for the library, so that other nodes or a container can
+/// see it.
 pub const LIB_DIR: &str = "RANGESHIM_LIB_DIR";
 
-/// The path for `LD_PRELOAD`.
+/// The bits of a file mode that let the group and others write.
+const WRITABLE_BY_OTHERS: u32 = 0o022;
+
+/// Unpacks the library if it is not on disk yet, and returns its path for `LD_PRELOAD`.
 pub fn library() -> Result<PathBuf> {
     library_in(None)
 }
 
+/// Unpacks the library, and returns its path. It goes below the `chosen` folder, or else below `RANGESHIM_LIB_DIR`, or
+/// else into a private folder of the user's.
 fn library_in(chosen: Option<PathBuf>) -> Result<PathBuf> {
-    let Some(chosen) = chosen.or_else(|| vars::path(LIB_DIR)) else { return unpack(&[LIBRARY]) };
+    let Some(chosen) = chosen.or_else(|| vars::path(LIB_DIR)) else { return unpack_privately(&[LIBRARY]) };
     let folder = std::path::absolute(&chosen)?.join(folder_name(&[LIBRARY]));
-    share(&folder).with_context(|| format!("the library cannot go in {}", chosen.display()))?;
-    Ok(folder.join(LIBRARY.0))
+    unpack_shared_library(&folder).with_context(|| format!("the library cannot go in {}", chosen.display()))?;
+    Ok(folder.join(LIBRARY.name))
 }
 
-/// The stand-in job, which finds the stand-in libraries beside itself.
+/// Unpacks the stand-in job, which needs no GPU, with its imitations of CUDA and NCCL beside it. Returns the job's path.
 pub fn standin_job() -> Result<PathBuf> {
-    unpack(&STANDINS)
+    unpack_privately(&STANDINS)
 }
 
 pub fn print_library_path(chosen: Option<PathBuf>) -> Result<ExitCode> {
@@ -49,83 +60,90 @@ pub fn print_library_path(chosen: Option<PathBuf>) -> Result<ExitCode> {
     Ok(ExitCode::SUCCESS)
 }
 
-/// A folder is named for its content, so that an upgrade never touches a library that a running job has mapped.
-fn folder_name(files: &[Embedded]) -> String {
+/// Names the folder for `files` after our version and their checksum, so that an upgrade never touches a library that a
+/// running job has mapped.
+fn folder_name(files: &[EmbeddedFile]) -> String {
     let mut checksum = crc32fast::Hasher::new();
-    files.iter().for_each(|(_, bytes)| checksum.update(bytes));
+    for file in files {
+        checksum.update(file.bytes);
+    }
     format!("{}-{:08x}", env!("CARGO_PKG_VERSION"), checksum.finalize())
 }
 
-/// Returns the first file's path.
-fn unpack(files: &[Embedded]) -> Result<PathBuf> {
-    let fill = |folder: &Path| files.iter().try_for_each(|file| place(folder, file));
-    Ok(with_private_folder(&folder_name(files), fill)?.join(files[0].0))
+/// Writes `files` into a folder that only this user can open, and returns the path of the first file.
+fn unpack_privately(files: &[EmbeddedFile]) -> Result<PathBuf> {
+    let fill = |folder: &Path| files.iter().try_for_each(|file| write_unless_present(folder, file));
+    Ok(with_private_folder(&folder_name(files), fill)?.join(files[0].name))
 }
 
-/// Puts the library where the user has asked. Anyone may read it, since a container may run as another
-/// user; and it may be someone else's, or read-only, if the library is there already.
-fn share(folder: &Path) -> Result<()> {
-    check_name(folder)?;
+/// Puts the library in a `folder` that the user has chosen. Anyone may read it, since a container may run as another
+/// user. If the library is there already, the folder may be someone else's, or read-only.
+fn unpack_shared_library(folder: &Path) -> Result<()> {
+    check_fits_ld_preload(folder)?;
     if !folder.exists() {
         DirBuilder::new().recursive(true).mode(0o755).create(folder)?;
-        // Past the umask.
+        // The umask may have taken bits from the mode above, and does not apply to this call.
         _ = fs::set_permissions(folder, Permissions::from_mode(0o755));
     }
-    check_folder(folder)?;
-    place(folder, &LIBRARY)
+    check_safe_to_load_from(folder)?;
+    write_unless_present(folder, &LIBRARY)
 }
 
-/// Runs `fill` on the folder `name`, in the first place where both it and loading from it work.
+/// Makes a folder called `name` that only this user can open, calls `fill` on it, and returns its path. The user's cache
+/// and then the temporary folders are tried in turn, until one allows both that and loading code from it.
 pub fn with_private_folder(name: &str, fill: impl Fn(&Path) -> Result<()>) -> Result<PathBuf> {
-    let own = format!("rangeshim-{}", rustix::process::geteuid().as_raw());
-    let places = [
+    let name_with_uid = format!("rangeshim-{}", rustix::process::geteuid().as_raw());
+    let parents = [
         vars::path("XDG_CACHE_HOME").map(|cache| cache.join("rangeshim")),
         vars::path("HOME").map(|home| home.join(".cache/rangeshim")),
-        Some(std::env::temp_dir().join(&own)),
-        Some(Path::new("/var/tmp").join(&own)),
+        Some(std::env::temp_dir().join(&name_with_uid)),
+        Some(Path::new("/var/tmp").join(&name_with_uid)),
     ];
     let mut refusals = String::new();
-    for place in places.into_iter().flatten().filter(|place| place.is_absolute()) {
-        let folder = place.join(name);
-        match make_private(&place).and_then(|()| make_private(&folder)).and_then(|()| fill(&folder)) {
+    for parent in parents.into_iter().flatten().filter(|parent| parent.is_absolute()) {
+        let folder = parent.join(name);
+        match make_private(&parent).and_then(|()| make_private(&folder)).and_then(|()| fill(&folder)) {
             Ok(()) => return Ok(folder),
-            Err(error) => refusals += &format!("\n  {}: {error}", place.display()),
+            Err(error) => refusals += &format!("\n  {}: {error}", parent.display()),
         }
     }
     bail!("there is nowhere to unpack the library; set XDG_CACHE_HOME to a folder of your own{refusals}")
 }
 
+/// Creates `folder` for this user alone if it is missing. Fails unless it is this user's, and fit to preload code from.
 fn make_private(folder: &Path) -> Result<()> {
-    check_name(folder)?;
+    check_fits_ld_preload(folder)?;
     DirBuilder::new().recursive(true).mode(0o700).create(folder)?;
     ensure!(fs::symlink_metadata(folder)?.uid() == rustix::process::geteuid().as_raw(), "it belongs to another user");
-    check_folder(folder)
+    check_safe_to_load_from(folder)
 }
 
-fn check_name(folder: &Path) -> Result<()> {
-    let is_special = |byte: &u8| matches!(byte, b':' | b' ');
-    ensure!(!folder.as_os_str().as_bytes().iter().any(is_special), "LD_PRELOAD cannot hold a space or a colon");
+fn check_fits_ld_preload(folder: &Path) -> Result<()> {
+    let is_separator = |byte: &u8| matches!(byte, b':' | b' ');
+    ensure!(!folder.as_os_str().as_bytes().iter().any(is_separator), "LD_PRELOAD cannot hold a space or a colon");
     Ok(())
 }
 
-/// Code in this folder runs inside the user's jobs, so only its owner may be able to change it.
-fn check_folder(folder: &Path) -> Result<()> {
-    let facts = fs::symlink_metadata(folder)?;
-    ensure!(facts.is_dir(), "it is a symbolic link, or no folder");
-    ensure!(facts.mode() & 0o022 == 0, "others can write to it");
+/// Fails unless code can be run from `folder`, and only the folder's owner can change it. That code runs inside the
+/// user's jobs.
+fn check_safe_to_load_from(folder: &Path) -> Result<()> {
+    let metadata = fs::symlink_metadata(folder)?;
+    ensure!(metadata.is_dir(), "it is a symbolic link, or no folder");
+    ensure!(metadata.mode() & WRITABLE_BY_OTHERS == 0, "others can write to it");
     ensure!(!rustix::fs::statvfs(folder)?.f_flag.contains(StatVfsMountFlags::NOEXEC), "it is mounted noexec");
     Ok(())
 }
 
-/// By rename, so that tasks which start together never load half a file.
-fn place(folder: &Path, (name, bytes): &Embedded) -> Result<()> {
-    let path = folder.join(name);
-    if fs::read(&path).is_ok_and(|present| present == *bytes) {
+/// Writes `file` into `folder`, unless the same content is there. It is written under a temporary name and then renamed,
+/// so that processes which start together never load half a file.
+fn write_unless_present(folder: &Path, file: &EmbeddedFile) -> Result<()> {
+    let path = folder.join(file.name);
+    if fs::read(&path).is_ok_and(|present| present == file.bytes) {
         return Ok(());
     }
-    let mut file = tempfile::NamedTempFile::new_in(folder)?;
-    file.write_all(bytes)?;
-    file.as_file().set_permissions(Permissions::from_mode(0o555))?;
-    file.into_temp_path().persist(path)?;
+    let mut draft = tempfile::NamedTempFile::new_in(folder)?;
+    draft.write_all(file.bytes)?;
+    draft.as_file().set_permissions(Permissions::from_mode(0o555))?;
+    draft.into_temp_path().persist(path)?;
     Ok(())
 }

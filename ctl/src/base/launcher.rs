@@ -1,48 +1,80 @@
-//! What `srun` or `mpirun` says of this process, in its environment.
+//! Reads what `srun` or `mpirun` says of this process in its environment. In this file a *step* is Slurm's job step, or one
+//! run of `mpirun`, and a *task* is one of the processes that it starts.
 
 use rangeshim_protocol::vars;
 
-/// A launcher's variables for a task's number and for the number of tasks. MPI's come first: inside
-/// an allocation, Slurm's number the daemons of `mpirun`.
-const TASKS: [(&str, &str); 4] = [
-    ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"),
-    ("MV2_COMM_WORLD_RANK", "MV2_COMM_WORLD_SIZE"),
-    ("PMI_RANK", "PMI_SIZE"),
-    ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS"),
+/// The names of the environment variables in which one launcher gives a task's number and the number of tasks.
+struct TaskVariables {
+    number: &'static str,
+    count: &'static str,
+}
+
+/// The task variables of each known launcher, in the order in which they are tried. MPI's come first: when `mpirun` runs
+/// inside a Slurm allocation, Slurm's variables count its daemons, and not its ranks.
+const TASK_VARIABLES: [TaskVariables; 4] = [
+    TaskVariables { number: "OMPI_COMM_WORLD_RANK", count: "OMPI_COMM_WORLD_SIZE" },
+    TaskVariables { number: "MV2_COMM_WORLD_RANK", count: "MV2_COMM_WORLD_SIZE" },
+    TaskVariables { number: "PMI_RANK", count: "PMI_SIZE" },
+    TaskVariables { number: "SLURM_PROCID", count: "SLURM_STEP_NUM_TASKS" },
 ];
 
-/// This task's number, and the number of tasks.
-pub fn task() -> Option<(u32, u32)> {
-    let read = |(number, of)| Some((vars::get(number)?.parse().ok()?, vars::get(of)?.parse().ok()?));
+/// This process's place among the tasks that one `srun` or `mpirun` has started.
+#[derive(Clone, Copy)]
+pub struct TaskPlace {
+    /// This task's number, from 0.
+    pub number: u32,
+    /// How many tasks the launcher has started.
+    pub count: u32,
+}
+
+/// Returns this process's task number and the number of tasks, or `None` if no `srun` or `mpirun` has started it.
+pub fn task() -> Option<TaskPlace> {
+    let read_number = |name| vars::get(name)?.parse().ok();
+    let place = TASK_VARIABLES
+        .iter()
+        .find_map(|names| Some(TaskPlace { number: read_number(names.number)?, count: read_number(names.count)? }))?;
     let is_by_mpirun = ["OMPI_COMM_WORLD_RANK", "MPI_LOCALRANKID"].into_iter().any(|name| vars::get(name).is_some());
-    TASKS.into_iter().find_map(read).filter(|_| is_by_mpirun || !is_typed_in_a_step())
+    (is_by_mpirun || !is_typed_in_srun_shell()).then_some(place)
 }
 
-/// Whether this line was typed into the shell of `srun --pty bash`. That is task 0 of a step whose other tasks have no
-/// terminal, and run nothing.
-fn is_typed_in_a_step() -> bool {
-    let task = vars::get("SLURM_TASK_PID").and_then(|pid| pid.parse::<i32>().ok());
-    let words = || task.and_then(|pid| procfs::process::Process::new(pid).ok()?.cmdline().ok()).unwrap_or_default();
-    vars::get("SLURM_PTY_PORT").is_some()
-        && vars::get("SLURM_PROCID").as_deref() == Some("0")
-        && task != Some(std::process::id() as i32)
-        && words().iter().skip(1).all(|word| word.starts_with('-'))
+/// Whether this command was typed into the interactive shell of `srun --pty bash`. It then inherits the variables of task
+/// 0, but has no peers: the step's other tasks have no terminal, and run nothing.
+fn is_typed_in_srun_shell() -> bool {
+    let has_terminal = vars::get("SLURM_PTY_PORT").is_some() && vars::get("SLURM_PROCID").as_deref() == Some("0");
+    let task_pid = vars::get("SLURM_TASK_PID").and_then(|pid| pid.parse::<i32>().ok());
+    let are_we_the_task = task_pid == Some(std::process::id() as i32);
+    if !has_terminal || are_we_the_task {
+        return false;
+    }
+    // A shell is interactive if it has only options: `bash -l` is, and `bash job.sh` is not.
+    let task_line = task_pid.and_then(|pid| procfs::process::Process::new(pid).ok()?.cmdline().ok());
+    task_line.unwrap_or_default().iter().skip(1).all(|word| word.starts_with('-'))
 }
 
-/// This process's number among those that one `srun` or `mpirun` started.
+/// This process's number among the tasks that one `srun` or `mpirun` started, even if their count is not known.
 pub fn task_number() -> Option<u32> {
-    let in_step = || step().and_then(|_| ["PMIX_RANK", "SLURM_PROCID"].into_iter().find_map(vars::get)?.parse().ok());
-    task().map(|(number, _)| number).or_else(in_step)
+    if let Some(task) = task() {
+        return Some(task.number);
+    }
+    step()?;
+    ["PMIX_RANK", "SLURM_PROCID"].into_iter().find_map(vars::get)?.parse().ok()
 }
 
-/// Slurm's job and step, or MPI's name for the job, fit for a file name.
+/// Returns a name that all tasks of one `srun` or `mpirun` share, such as `slurm-1234.0`, and that is safe in a file name.
 pub fn step() -> Option<String> {
-    let slurm =
-        vars::get("SLURM_JOB_ID").zip(vars::get("SLURM_STEP_ID")).map(|(job, step)| format!("slurm-{job}.{step}"));
-    let slurm = slurm.filter(|_| !is_typed_in_a_step());
-    let step = vars::get("PMIX_NAMESPACE")
-        .filter(|name| !name.starts_with("slurm."))
-        .map(|name| format!("mpi-{name}"))
-        .or(slurm)?;
-    Some(step.replace(|c: char| !c.is_ascii_alphanumeric() && !"-._".contains(c), "_"))
+    let name = mpi_step().or_else(slurm_step)?;
+    Some(name.replace(|c: char| !c.is_ascii_alphanumeric() && !"-._".contains(c), "_"))
+}
+
+/// Names this run of `mpirun` after its PMIx namespace. A namespace that Slurm has made does not count.
+fn mpi_step() -> Option<String> {
+    let namespace = vars::get("PMIX_NAMESPACE").filter(|name| !name.starts_with("slurm."))?;
+    Some(format!("mpi-{namespace}"))
+}
+
+/// Names this Slurm job step, unless the step is only an interactive shell.
+fn slurm_step() -> Option<String> {
+    let job = vars::get("SLURM_JOB_ID")?;
+    let step = vars::get("SLURM_STEP_ID")?;
+    (!is_typed_in_srun_shell()).then(|| format!("slurm-{job}.{step}"))
 }

@@ -8,7 +8,7 @@ use anyhow::{Context, Result};
 use comfy_table::{CellAlignment, Table, presets};
 pub use rangeshim_protocol::spelling::plain;
 
-/// A message. Nobody can be told that standard error is closed, so that is ignored.
+/// Prints a message for the user on standard error. A failed write is ignored, since there is nowhere to report it.
 pub fn say(message: impl Display) {
     _ = writeln!(io::stderr(), "rangeshim: {}", plain(&message.to_string()));
 }
@@ -17,7 +17,7 @@ pub fn warn(message: impl Display) {
     say(format_args!("warning: {message}"));
 }
 
-/// A result. A reader that has seen enough, like `head`, is no error.
+/// Writes a command's result to standard output. A reader that closes the pipe early, like `head`, is no error.
 pub fn result(bytes: impl AsRef<[u8]>) -> Result<()> {
     let mut stdout = io::stdout().lock();
     match stdout.write_all(bytes.as_ref()).and_then(|()| stdout.flush()) {
@@ -30,22 +30,27 @@ pub fn json(value: &impl serde::Serialize) -> Result<()> {
     result(serde_json::to_string_pretty(value)? + "\n")
 }
 
+/// Writes `rows` to standard output as CSV.
 pub fn csv(rows: impl IntoIterator<Item = Vec<String>>) -> Result<()> {
     let mut writer = csv::Writer::from_writer(Vec::new());
-    // A spreadsheet would run a cell that starts like a formula.
-    let as_text = |cell: &String| match cell.starts_with(['=', '+', '-', '@']) && cell.parse::<f64>().is_err() {
-        true => format!("'{}", plain(cell)),
-        false => plain(cell),
-    };
-    rows.into_iter().try_for_each(|row| writer.write_record(row.iter().map(as_text)))?;
+    for row in rows {
+        writer.write_record(row.iter().map(|cell| safe_for_spreadsheets(cell)))?;
+    }
     result(writer.into_inner()?)
 }
 
-/// A value for a table or CSV, which is empty if there is none.
+/// Puts an apostrophe before a CSV cell that starts like a formula and is no number, so that a spreadsheet does not run it.
+fn safe_for_spreadsheets(cell: &str) -> String {
+    let looks_like_a_formula = cell.starts_with(['=', '+', '-', '@']) && cell.parse::<f64>().is_err();
+    if looks_like_a_formula { format!("'{}", plain(cell)) } else { plain(cell) }
+}
+
+/// Formats an optional value as a cell of a table or of CSV. `None` gives an empty cell.
 pub fn cell(value: Option<impl ToString>) -> String {
     value.map(|value| value.to_string()).unwrap_or_default()
 }
 
+/// Formats a duration in the unit that suits it, such as `640ns`, `12.5µs` or `3.0s`.
 pub fn time(nanoseconds: u64) -> String {
     if nanoseconds < 1000 {
         return format!("{nanoseconds}ns");
@@ -53,7 +58,7 @@ pub fn time(nanoseconds: u64) -> String {
     format!("{:.1?}", std::time::Duration::from_nanos(nanoseconds))
 }
 
-/// Aligned columns with no rules.
+/// Returns an empty table that prints as aligned columns, with no borders.
 pub fn table() -> Table {
     let mut table = Table::new();
     table.load_style(presets::NOTHING);
@@ -65,8 +70,10 @@ pub fn align_right(table: &mut Table, columns: Range<usize>) {
     chosen.for_each(|column| column.set_cell_alignment(CellAlignment::Right));
 }
 
-/// With three digits that tell, however small it is.
+/// Formats a number with at least three significant digits: `1234`, `12.3`, `0.00123`.
 pub fn significant(number: f64) -> String {
-    let decimals = if number.is_normal() { (2.0 - number.abs().log10().floor()).clamp(0.0, 9.0) } else { 0.0 };
+    const MOST_DECIMALS: f64 = 9.0;
+    let power_of_ten = number.abs().log10().floor();
+    let decimals = if number.is_normal() { (2.0 - power_of_ten).clamp(0.0, MOST_DECIMALS) } else { 0.0 };
     format!("{number:.*}", decimals as usize)
 }

@@ -1,7 +1,7 @@
-//! The processes that we started, and no others.
+//! Finds and signals the processes that we started, and no others.
 //!
 //! Launchers put their workers in new sessions, so a process group does not hold a job. As a child
-//! subreaper we stay the ancestor of every process of it, even of one whose parent has died.
+//! subreaper we stay the ancestor of every process of the job, even of one whose parent has died.
 
 use std::collections::HashMap;
 
@@ -11,30 +11,48 @@ use rustix::process::{self, Pid, Signal};
 
 use super::secrets;
 
+/// How many characters of a process's command line [`describe`] shows.
+const LONGEST_COMMAND_SHOWN: usize = 120;
+
+/// The processes of our job: all descendants of this process, apart from the children that it had before.
 pub struct ProcessTree {
-    /// Children that we had before the job, such as the `tee` of `2> >(tee log)`, and their start times.
-    inherited: Vec<(i32, u64)>,
+    /// The children that this process had before it started a job, such as the `tee` of `2> >(tee log)`.
+    inherited: Vec<ProcessKey>,
 }
 
-/// A process of the job.
+/// Identifies a process. The pid alone does not, because the kernel reuses pids.
+#[derive(PartialEq)]
+struct ProcessKey {
+    pid: i32,
+    start_time: u64,
+}
+
+impl ProcessKey {
+    fn of(stat: &Stat) -> ProcessKey {
+        ProcessKey { pid: stat.pid, start_time: stat.starttime }
+    }
+}
+
+/// One process of the job, as `/proc` showed it when the tree was read.
 pub struct JobProcess(Stat);
 
 impl ProcessTree {
-    /// Call this before the job is started.
+    /// Makes this process a child subreaper, and notes the children that it has already. Call it before starting a job.
     pub fn new() -> Result<ProcessTree> {
         process::set_child_subreaper(Some(process::getpid())).context("could not become the job's subreaper")?;
-        let children = by_parent().remove(&process::getpid().as_raw_pid()).unwrap_or_default();
-        Ok(ProcessTree { inherited: children.iter().map(|child| (child.pid, child.starttime)).collect() })
+        let children = processes_by_parent().remove(&process::getpid().as_raw_pid()).unwrap_or_default();
+        Ok(ProcessTree { inherited: children.iter().map(ProcessKey::of).collect() })
     }
 
-    /// The processes of the job that are alive, parents first.
+    /// Returns the processes of the job that are alive, with each parent before its children.
     pub fn members(&self) -> Vec<JobProcess> {
-        let mut children = by_parent();
-        let mut found = children.remove(&process::getpid().as_raw_pid()).unwrap_or_default();
-        found.retain(|child| !self.inherited.contains(&(child.pid, child.starttime)));
+        let mut children_of = processes_by_parent();
+        let mut found = children_of.remove(&process::getpid().as_raw_pid()).unwrap_or_default();
+        found.retain(|child| !self.inherited.contains(&ProcessKey::of(child)));
+        // A breadth-first walk, in which `found` is also the queue.
         let mut next = 0;
         while let Some(parent) = found.get(next) {
-            found.extend(children.remove(&parent.pid).unwrap_or_default());
+            found.extend(children_of.remove(&parent.pid).unwrap_or_default());
             next += 1;
         }
         found.into_iter().filter(is_running).map(JobProcess).collect()
@@ -45,36 +63,50 @@ impl ProcessTree {
     }
 }
 
-/// A process whose first thread has ended reads as a zombie while the others live.
+/// Whether a process is alive. One whose main thread has ended reads as a zombie, although its other threads still run.
 fn is_running(stat: &Stat) -> bool {
     stat.state != 'Z' || stat.num_threads > 1
 }
 
-/// A line for each process below `root`, indented by its depth, with what it waits on.
+/// Returns a line for each descendant of the process `root`, indented by its depth:
+///
+/// ```text
+/// 4100 torchrun --nproc-per-node 2 train.py (waits for a timer)
+///   4107 python train.py (is running)
+///   4108 python train.py (waits for a lock or another thread)
+/// ```
 pub fn describe(root: u32) -> Vec<String> {
-    let (mut children, mut lines) = (by_parent(), Vec::new());
-    let mut below = |pid: i32, depth: usize| {
-        children.remove(&pid).unwrap_or_default().into_iter().rev().map(move |stat| (stat, depth))
+    let mut children_of = processes_by_parent();
+    // The children are reversed, so that the stack `pending` gives them back in order.
+    let mut take_children = |pid: i32, depth: usize| {
+        children_of.remove(&pid).unwrap_or_default().into_iter().rev().map(move |stat| (stat, depth))
     };
-    let mut pending: Vec<_> = below(root as i32, 0).collect();
+    let mut lines = Vec::new();
+    let mut pending: Vec<_> = take_children(root as i32, 0).collect();
     while let Some((stat, depth)) = pending.pop() {
-        let process = Process::new(stat.pid).ok();
-        let words = process.as_ref().and_then(|process| process.cmdline().ok()).filter(|words| !words.is_empty());
-        let command: String = words
-            .map_or(stat.comm.clone(), |words| String::from_utf8_lossy(&secrets::mask(&words).join(&b' ')).into_owned())
-            .replace('\n', " ")
-            .chars()
-            .take(120)
-            .collect();
-        let waits = waits_on(stat.state, &process.and_then(|process| process.wchan().ok()).unwrap_or_default());
-        lines.push(format!("{}{} {command} ({waits})", "  ".repeat(depth), stat.pid));
-        pending.extend(below(stat.pid, depth + 1));
+        lines.push("  ".repeat(depth) + &describe_process(&stat));
+        pending.extend(take_children(stat.pid, depth + 1));
     }
     lines
 }
 
-/// From a process's state, and the kernel function in which its first thread sleeps.
-fn waits_on(state: char, function: &str) -> String {
+/// Describes one process by its pid, the start of its command line with secrets masked, and what it waits for.
+fn describe_process(stat: &Stat) -> String {
+    let process = Process::new(stat.pid).ok();
+    let words = process.as_ref().and_then(|process| process.cmdline().ok()).unwrap_or_default();
+    let command_line = match words.is_empty() {
+        true => stat.comm.clone(),
+        false => String::from_utf8_lossy(&secrets::mask(&words).join(&b' ')).into_owned(),
+    };
+    let shown: String = command_line.replace('\n', " ").chars().take(LONGEST_COMMAND_SHOWN).collect();
+    let sleeps_in = process.and_then(|process| process.wchan().ok()).unwrap_or_default();
+    format!("{} {shown} ({})", stat.pid, describe_wait(stat.state, &sleeps_in))
+}
+
+/// Says what a process is doing or waiting for. `state` is its state letter in `/proc`, and `function` is the Linux kernel
+/// function in which its main thread sleeps.
+fn describe_wait(state: char, function: &str) -> String {
+    /// Parts of the names of Linux kernel functions, each with what a thread that sleeps there waits for.
     const KNOWN: [(&str, &str); 10] = [
         ("futex", "a lock or another thread"),
         ("do_wait", "a child"),
@@ -93,12 +125,14 @@ fn waits_on(state: char, function: &str) -> String {
         ('Z', _) => "has ended".into(),
         ('D', _) => "waits for a disk or a driver".into(),
         (_, Some((_, what))) => format!("waits for {what}"),
+        // The kernel gives `0` when it cannot or will not name the function.
         _ if function.len() > 1 => format!("waits in {function}"),
         _ => "waits".into(),
     }
 }
 
-fn by_parent() -> HashMap<i32, Vec<Stat>> {
+/// Reads every process on this machine from `/proc`, and groups them by their parent's pid.
+fn processes_by_parent() -> HashMap<i32, Vec<Stat>> {
     let mut children: HashMap<_, Vec<_>> = HashMap::new();
     for stat in procfs::process::all_processes().into_iter().flatten().filter_map(|process| process.ok()?.stat().ok()) {
         children.entry(stat.ppid).or_default().push(stat);
@@ -111,9 +145,10 @@ impl JobProcess {
         self.0.pid
     }
 
-    /// Whether a terminal's Ctrl-C, which goes to our process group, reaches it.
+    /// Whether this process of the job is in our process group, and so gets a Ctrl-C from the terminal as we do.
     pub fn shares_our_group(&self) -> bool {
-        // In a container the group's leader may be out of sight, which makes its id 0. rustix panics at that.
+        // In a container the group's leader may be out of sight, which makes the group's id 0. rustix's `getpgrp`
+        // panics at that, so libc's is used.
         // SAFETY: `getpgrp` has no preconditions.
         self.0.pgrp == unsafe { libc::getpgrp() }
     }
@@ -122,16 +157,17 @@ impl JobProcess {
         Process::new(self.0.pid).and_then(|process| process.io()).ok().map(|io| io.wchar)
     }
 
-    /// Whether it has a handler for `signal`.
+    /// Whether this process has installed a handler for `signal`.
     pub fn handles(&self, signal: Signal) -> bool {
-        self.0.sigcatch >> (signal.as_raw() - 1) & 1 != 0
+        let signal_bit = 1 << (signal.as_raw() - 1);
+        self.0.sigcatch & signal_bit != 0
     }
 
-    /// Does nothing if its pid has since gone to another process.
+    /// Sends `signal` to this process. Does nothing if it has exited, and its pid now belongs to another process.
     pub fn signal(&self, signal: Signal) {
-        let same =
-            Process::new(self.0.pid).and_then(|now| now.stat()).is_ok_and(|now| now.starttime == self.0.starttime);
-        if let Some(pid) = Pid::from_raw(self.0.pid).filter(|_| same) {
+        let current = Process::new(self.0.pid).and_then(|process| process.stat());
+        let is_same_process = current.is_ok_and(|current| current.starttime == self.0.starttime);
+        if is_same_process && let Some(pid) = Pid::from_raw(self.0.pid) {
             _ = process::kill_process(pid, signal);
         }
     }

@@ -2,16 +2,17 @@
 
 use std::fmt::Write;
 
-/// One word for a shell, with every byte kept and none that a terminal would act on.
+/// Quotes one word for a shell, so that the shell reads back every byte. Control characters, which a terminal would act on,
+/// and bytes that are not UTF-8 are written as escapes.
 pub fn quote(word: &[u8]) -> String {
     match str::from_utf8(word).ok().filter(|text| !text.contains(char::is_control)) {
-        // Only a zero byte cannot be quoted, and that is a control character.
+        // shlex fails only on a zero byte, which is a control character and so cannot be in `text`.
         Some(text) => shlex::try_quote(text).unwrap_or_default().into(),
         None => with_escapes(word),
     }
 }
 
-/// The `$'…'` form of bash, zsh and POSIX.1-2024.
+/// Quotes a word in the `$'…'` form of bash, zsh and POSIX.1-2024, in which any byte can be written as an escape.
 fn with_escapes(word: &[u8]) -> String {
     let mut quoted = String::from("$'");
     for &byte in word {
@@ -21,19 +22,25 @@ fn with_escapes(word: &[u8]) -> String {
             b'\r' => quoted += "\\r",
             // An interactive shell may take `!` for a reference to its history.
             b' '..=b'~' if !b"'\\!".contains(&byte) => quoted.push(byte.into()),
-            // Always three digits, so that a digit after the byte is not taken for a part of it.
+            // An octal escape always gets three digits, so that a digit after it is not taken for a part of it.
             _ => _ = write!(quoted, "\\{byte:03o}"),
         }
     }
     quoted + "'"
 }
 
-/// Several words. One like `op=send,skip=2` is left unquoted: that is as right, and easier to read.
+/// Joins `words` into a shell line, and quotes those that need it.
 pub fn line(words: &[impl AsRef<[u8]>]) -> String {
-    let is_plain =
-        |text: &&str| !text.is_empty() && text.chars().all(|c| c.is_alphanumeric() || "-_=,./:+@%".contains(c));
-    let shown = |word: &[u8]| str::from_utf8(word).ok().filter(is_plain).map_or_else(|| quote(word), String::from);
-    Vec::from_iter(words.iter().map(|word| shown(word.as_ref()))).join(" ")
+    Vec::from_iter(words.iter().map(|word| quote_if_needed(word.as_ref()))).join(" ")
+}
+
+/// Quotes a word for a shell, unless it is one like `op=send,skip=2`, which is correct without quotes and easier to read.
+fn quote_if_needed(word: &[u8]) -> String {
+    let is_harmless = |c: char| c.is_alphanumeric() || "-_=,./:+@%".contains(c);
+    match str::from_utf8(word) {
+        Ok(text) if !text.is_empty() && text.chars().all(is_harmless) => text.into(),
+        _ => quote(word),
+    }
 }
 
 #[cfg(test)]

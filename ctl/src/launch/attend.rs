@@ -8,6 +8,7 @@ use anyhow::Result;
 
 use super::Run;
 use super::done_signal::DoneSignal;
+pub use super::relay::JobOutput;
 use super::relay::Relay;
 use super::role::Role;
 use super::stall::{self, StallGuard};
@@ -19,42 +20,44 @@ use crate::base::throttle::Throttle;
 use crate::rundir::{RunResults, TimesWanted};
 use crate::{cli, views};
 
-/// Watches for a stall and for the result. Only a step's first task looks for the result, because each would read the
-/// journals of all and say the same; it signals the others.
+/// Watches a job for a stall, and for the command's result. Of the tasks of one `srun` or `mpirun`, only the first looks
+/// for the result, and it signals the others. Otherwise each would read every rank's journal and print the same.
 struct JobWatcher<'a> {
-    /// Asked often until it says yes, and then `on_complete` runs. `None` after that, and on every other task.
+    /// Tells whether the command's result is complete. `None` once it has said yes, and on every task but the first.
     is_complete: Option<&'a mut dyn FnMut() -> bool>,
+    /// Called once, when the result is found complete.
     on_complete: &'a mut dyn FnMut(),
-    /// With `--stop-after`.
+    /// Copies the job's output. It is set only with `--stop-after`, where the job is ended once the result is complete.
     relay: Option<&'a Relay>,
     done: DoneSignal<'a>,
     guard: Option<StallGuard>,
 }
 
 impl Watcher for JobWatcher<'_> {
+    /// Ends the job if it has stalled, or, with `--stop-after`, once any task has found the result complete.
     fn check(&mut self, processes: &ProcessTree) -> Result<Option<StopReason>> {
         if self.is_complete.as_mut().is_some_and(|is_complete| is_complete()) {
             self.is_complete = None;
-            self.relay.inspect(|relay| relay.divert(true));
+            if let Some(relay) = self.relay {
+                relay.divert_and_announce();
+            }
             (self.on_complete)();
             self.done.raise();
         }
         let stalled = self.guard.check(processes)?;
-        let Some(relay) = self.relay.filter(|_| stalled.is_none() && self.done.is_raised()) else { return Ok(stalled) };
-        relay.divert(false);
-        Ok(Some(StopReason::Complete))
+        if let Some(relay) = self.relay
+            && stalled.is_none()
+            && self.done.is_raised()
+        {
+            relay.divert();
+            return Ok(Some(StopReason::Complete));
+        }
+        Ok(stalled)
     }
 }
 
-/// Where a job's standard output goes.
-#[derive(Clone, Copy, PartialEq)]
-pub enum JobOutput {
-    Own,
-    /// To standard error, which leaves standard output to the result.
-    Merged,
-}
-
-/// Runs a job to its end, or with `stop_after` until it `is_complete`.
+/// Runs a job under the stall guard, polls `is_complete`, and calls `on_complete` once when that says yes. With
+/// `stop_after` the job is then ended; otherwise it runs to its own end. Only a job's first task calls the two closures.
 pub fn watch(
     run: &Run,
     (mut command, job_output): (Command, JobOutput),
@@ -62,90 +65,124 @@ pub fn watch(
     mut is_complete: impl FnMut() -> bool,
     mut on_complete: impl FnMut(),
 ) -> Result<Outcome> {
-    let (is_reporter, merges) = (run.dir.is_first_task(), job_output == JobOutput::Merged);
-    if merges {
+    let is_first_task = run.dir.is_first_task();
+    if job_output == JobOutput::Merged {
         command.stdout(Stdio::from(std::io::stderr()));
     }
-    let relay = stop_after.then(|| Relay::attach(&mut command, &run.dir, merges)).transpose()?;
+    let relay = if stop_after { Some(Relay::attach(&mut command, &run.dir, job_output)?) } else { None };
     let guard = StallGuard::for_job(&run.dir.path, run.stall_timeout);
+    // Without `--stall-timeout` a guard only reports a stall, and one report is enough.
+    let needs_guard = is_first_task || run.stall_timeout.is_some();
     let mut watcher = JobWatcher {
-        is_complete: is_reporter.then_some(&mut is_complete),
+        is_complete: is_first_task.then_some(&mut is_complete),
         on_complete: &mut on_complete,
         relay: relay.as_ref(),
         done: DoneSignal::new(&run.dir),
-        guard: (is_reporter || run.stall_timeout.is_some()).then_some(guard),
+        guard: needs_guard.then_some(guard),
     };
     let outcome = run.supervisor.run(command, &mut watcher);
-    relay.inspect(Relay::drain);
+    if let Some(relay) = &relay {
+        relay.drain();
+    }
     outcome
 }
 
-/// Tells [`attend`] when a command's result is there. It is asked on a step's first task alone.
+/// Tells [`attend`] when a command's result is complete. Of the tasks of one `srun` or `mpirun`, only the first is asked.
 pub trait ResultProbe {
-    /// Asked while the job runs, as often as a [`Throttle`] allows.
+    /// Whether the job has produced all that the command needs. It is polled while the job runs.
     fn is_complete(&mut self) -> bool;
 
-    /// Why a complete result cannot be printed until `finish` has run, if it cannot.
+    /// Returns a message for the user if the job has produced all that is needed, but the result cannot be printed until
+    /// [`finish`](ResultProbe::finish) has run. `None` means that it can be printed at once.
     fn left_to_finish(&self) -> Option<&'static str> {
         None
     }
 
-    /// Runs once the job has ended, if no result has been printed. Slow work belongs here, where it does not hold
-    /// up the stall guard.
+    /// Does the work that remains after the job has ended. It is called only if no result has been printed yet. Slow work
+    /// belongs here, where it does not hold up the stall guard.
     fn finish(&mut self, _: &Supervisor) {}
 }
 
-/// Runs a job, and prints the run's report as soon as it is complete, or else when the job ends.
+/// Runs a job, and prints the run's report as soon as it is complete, or else when the job ends. Returns the command's
+/// exit code: that of a stall or of the job's failure, or else the report's.
 pub fn attend(
     run: Run,
     command: Command,
-    probe: impl ResultProbe,
+    mut probe: impl ResultProbe,
     stop_after: bool,
     format: cli::Format,
 ) -> Result<ExitCode> {
-    let (path, is_reporter, mut printed) = (run.dir.path.clone(), run.dir.is_first_task(), None);
-    let (probe, mut throttle) = (RefCell::new(probe), Throttle::default());
-    let is_complete = || throttle.look(|| probe.borrow_mut().is_complete());
-    let on_complete = || {
-        let left = probe.borrow().left_to_finish();
-        if left.is_none() {
-            printed = Some(print(&path, format));
-        }
-        if !stop_after {
-            let state = left.unwrap_or("the result is complete");
-            output::say(format_args!("{state}, and the job runs on; --stop-after would end it here"));
-        }
-    };
-    let outcome = watch(&run, (command, JobOutput::Merged), stop_after, is_complete, on_complete)?;
+    let path = run.dir.path.clone();
+    let is_first_task = run.dir.is_first_task();
+    let AttendedJob { outcome, report_code } = watch_and_report_early(&run, command, &mut probe, stop_after, format)?;
     if outcome.has_failed() && outcome.interrupted.is_none() {
         output::warn(format_args!("the job failed, with exit code {}", outcome.code()));
     }
 
-    // Other tasks may still be at work, and a launcher ends them all if one returns a failure.
+    // Unless a good report is already out, the first task waits for the others. They may still be at work, and a launcher
+    // ends them all if one task returns a failure.
     let ended_well = outcome.stopped.is_none() && outcome.status.success();
-    let must_wait = is_reporter && printed != Some(ExitCode::SUCCESS) && ended_well && run.role != Role::Alone;
-    let all_ended =
-        !must_wait || DoneSignal::new(&run.dir).await_the_rest(run.supervisor, stall::timeout(run.stall_timeout));
-    if is_reporter && printed.is_none() {
-        probe.into_inner().finish(run.supervisor);
+    let must_wait = is_first_task && report_code != Some(ExitCode::SUCCESS) && ended_well && run.role != Role::Alone;
+    let gave_up_waiting =
+        must_wait && !DoneSignal::new(&run.dir).await_other_tasks(run.supervisor, stall::timeout(run.stall_timeout));
+    if is_first_task && report_code.is_none() {
+        probe.finish(run.supervisor);
     }
     drop(run);
-    let verdict = printed.unwrap_or_else(|| if is_reporter { print(&path, format) } else { ExitCode::SUCCESS });
+
+    let report_code = match report_code {
+        Some(code) => code,
+        None if is_first_task => print_report(&path, format),
+        None => ExitCode::SUCCESS,
+    };
     Ok(if outcome.has_stalled() {
         stall::EXIT_CODE.into()
-    } else if outcome.has_failed() || !all_ended {
+    } else if outcome.has_failed() || gave_up_waiting {
         outcome.exit_code()
     } else {
-        verdict
+        report_code
     })
 }
 
-/// A result that cannot be printed is no reason to leave the job.
-fn print(run: &Path, format: cli::Format) -> ExitCode {
-    RunResults::load(run, TimesWanted::Yes).and_then(|results| views::conclude(&results, format)).unwrap_or_else(
-        |error| {
-            output::say(format_args!("error: {error:#}"));
-            ExitCode::FAILURE
-        },
-    )
+/// How a job ended, and whether its report has been printed.
+struct AttendedJob {
+    outcome: Outcome,
+    /// The exit code that the report calls for, if the report was printed while the job ran.
+    report_code: Option<ExitCode>,
+}
+
+/// Runs a job, and prints the report while it runs if `probe` finds the result complete and ready to print.
+fn watch_and_report_early(
+    run: &Run,
+    command: Command,
+    probe: &mut impl ResultProbe,
+    stop_after: bool,
+    format: cli::Format,
+) -> Result<AttendedJob> {
+    let probe = RefCell::new(probe);
+    let mut throttle = Throttle::default();
+    let mut report_code = None;
+    let is_complete = || throttle.look(|| probe.borrow_mut().is_complete());
+    let on_complete = || {
+        let left_to_finish = probe.borrow().left_to_finish();
+        if left_to_finish.is_none() {
+            report_code = Some(print_report(&run.dir.path, format));
+        }
+        if !stop_after {
+            let state = left_to_finish.unwrap_or("the result is complete");
+            output::say(format_args!("{state}, and the job runs on; --stop-after would end it here"));
+        }
+    };
+    let outcome = watch(run, (command, JobOutput::Merged), stop_after, is_complete, on_complete)?;
+    Ok(AttendedJob { outcome, report_code })
+}
+
+/// Prints the report of the run directory `run`, and returns the exit code that it calls for. An error is printed and not
+/// returned, because a report that fails is no reason to abandon a running job.
+fn print_report(run: &Path, format: cli::Format) -> ExitCode {
+    let printed = RunResults::load(run, TimesWanted::Yes).and_then(|results| views::conclude(&results, format));
+    printed.unwrap_or_else(|error| {
+        output::say(format_args!("error: {error:#}"));
+        ExitCode::FAILURE
+    })
 }

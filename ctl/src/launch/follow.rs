@@ -1,4 +1,4 @@
-//! Runs this node's part of a job for which another node does the work.
+//! Runs this node's ranks of a job while another node does the profiling.
 
 use anyhow::Result;
 
@@ -9,28 +9,35 @@ use super::watcher::{self, StopReason, Watcher};
 use crate::base::process_tree::ProcessTree;
 use crate::rundir::task::LaunchEnd;
 
+/// Watches this node's part of a job that another node profiles, and ends it when that node is done.
 struct Follower<'a> {
     peers: &'a Peers<'a>,
-    /// Given only if the job is to run to its end, whether or not the other nodes still need it.
+    /// A stall guard, which is set only if the job is to run to its end even after the other nodes are done with it.
     guard: Option<StallGuard>,
 }
 
 impl Watcher for Follower<'_> {
     fn check(&mut self, processes: &ProcessTree) -> Result<Option<StopReason>> {
-        if self.peers.is_over(self.guard.is_some())? { Ok(Some(StopReason::Peer)) } else { self.guard.check(processes) }
+        let runs_to_its_end = self.guard.is_some();
+        if self.peers.is_over(runs_to_its_end)? {
+            return Ok(Some(StopReason::Peer));
+        }
+        self.guard.check(processes)
     }
 
-    /// What a job prints because it or its peers are being ended would only look like a failure.
+    /// Shows a line of the job's output, unless we or another node's profiler are ending the job. The errors that a job
+    /// prints then would only look like a failure.
     fn line(&mut self, line: &[u8], stopping: Option<StopReason>) {
-        if stopping.is_none() && (self.guard.is_some() || !self.peers.ranged_elsewhere()) {
+        let runs_to_its_end = self.guard.is_some();
+        if stopping.is_none() && (runs_to_its_end || !self.peers.ranged_elsewhere()) {
             watcher::show(line);
         }
     }
 }
 
 impl Peers<'_> {
-    /// Runs `job` until it ends, or the others have no more use for this launch. A job that is to
-    /// outlive theirs needs a guard of its own.
+    /// Runs this node's part of `job` until it exits or the other nodes no longer need it, and tells them how it ended.
+    /// With a stall `guard`, the job runs on even after the other nodes are ready for the next launch.
     pub fn follow(&self, job: &Job, guard: Option<StallGuard>) -> Result<()> {
         let outcome = self.supervisor.run_captured(job.command(), &mut Follower { peers: self, guard });
         self.supervisor.check()?;

@@ -1,7 +1,7 @@
 //! Passes the signals that we get on to the job.
 //!
-//! That has a thread of its own. A watcher can take minutes over a large job's files, and a scheduler's warning that the
-//! job must save its checkpoint cannot wait for that.
+//! Forwarding runs on a thread of its own. A watcher can take minutes over a large job's files, and a scheduler's warning that the
+//! job must save its checkpoint cannot wait so long.
 
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
@@ -10,8 +10,9 @@ use crossbeam_channel::{Receiver, Sender, select};
 use rustix::process::{Pid, Signal};
 
 use super::signals::ReceivedSignal;
-use crate::base::process_tree::{JobProcess, ProcessTree};
+use crate::base::process_tree::ProcessTree;
 
+/// Sends a running job the signals that this process receives.
 pub(super) struct Forwarder<'a> {
     pub tree: &'a ProcessTree,
     /// The job's first process.
@@ -21,7 +22,8 @@ pub(super) struct Forwarder<'a> {
 }
 
 impl Forwarder<'_> {
-    /// Forwards each of the `signals` and then sends it to `forwarded`, until the sender of `stop` is dropped.
+    /// Passes each of the `signals` on to the job, and then reports it on `forwarded`. A second Ctrl-C kills the job
+    /// instead, once the user has been told so. Returns when the sender of `stop` is dropped.
     pub fn run(&self, signals: &Receiver<ReceivedSignal>, forwarded: &Sender<ReceivedSignal>, stop: &Receiver<()>) {
         loop {
             let received = select! {
@@ -38,12 +40,18 @@ impl Forwarder<'_> {
         }
     }
 
-    /// Passes a signal on to the job. Nobody gets it twice: a second one would break into the handling of the first.
+    /// Passes a signal on to the job's first process, or to all its processes in our process group if the signal is for
+    /// the group. No process gets the signal twice, because a second one would interrupt the handling of the first.
     pub fn forward(&self, received: ReceivedSignal) {
-        let wants = |member: &&JobProcess| match received.is_for_the_group() && member.shares_our_group() {
-            true => !received.from_terminal,
-            false => member.pid() == self.root.as_raw_pid(),
-        };
-        self.tree.members().iter().filter(wants).for_each(|member| member.signal(received.signal));
+        for process in self.tree.members() {
+            let must_signal = match received.is_for_the_group() && process.shares_our_group() {
+                // The terminal has already signalled the whole group.
+                true => !received.from_terminal,
+                false => process.pid() == self.root.as_raw_pid(),
+            };
+            if must_signal {
+                process.signal(received.signal);
+            }
+        }
     }
 }

@@ -14,7 +14,10 @@ use super::program_check::check_program;
 use super::signals;
 use crate::base::{embedded, output};
 
-/// An argument vector, with the variables that are set for it.
+/// How many NCCL calls a journal must hold for three training steps of 10,000 calls each.
+const CALLS_FOR_A_LONG_STEP: usize = 1 << 15;
+
+/// A job's command line, with the environment variables that `rangeshim` adds for it.
 #[derive(Clone)]
 pub struct Job {
     pub argv: Vec<OsString>,
@@ -22,39 +25,29 @@ pub struct Job {
 }
 
 impl Job {
-    /// Without the library.
+    /// Returns a job that runs `argv` without the library. Fails if the program cannot be started.
     pub fn plain(argv: &[OsString]) -> Result<Job> {
         check_program(&argv[0])?;
         Ok(Job { argv: argv.to_vec(), variables: Vec::new() })
     }
 
-    /// Checks that the program can be started, and puts the library in front of `LD_PRELOAD`. It
-    /// must be first: a `dlsym` hook ahead of ours could go straight to glibc.
+    /// Returns a job that runs `argv` with the library in `LD_PRELOAD`. Fails if the program cannot be started, or if one
+    /// of the user's `RANGESHIM_*` variables has a bad value.
     pub fn preloaded(argv: &[OsString]) -> Result<Job> {
         check_program(&argv[0])?;
-        if let Some(rank) = vars::get(vars::RANK).filter(|rank| rank.parse::<u32>().is_err()) {
-            bail!("{}: `{rank}` is not a rank", vars::RANK);
-        }
-        vars::get(vars::WAIT).map(|text| duration::parse(&text)).transpose().context(vars::WAIT)?;
-        vars::get(vars::CALLS).map(|text| Journal::parse_capacity(&text)).transpose().context(vars::CALLS)?;
-        for name in [vars::SITES, vars::PLUGIN] {
-            vars::get(name).map(|text| text.parse::<Switch>()).transpose().context(name)?;
-        }
-        let (library, users) = (embedded::library()?, std::env::var_os("LD_PRELOAD").unwrap_or_default());
-        // A second copy of the library would give each call two ranges.
-        let is_ours = |entry: &[u8]| Path::new(OsStr::from_bytes(entry)).file_name() == library.file_name();
-        let kept =
-            users.as_bytes().split(|byte| b": ".contains(byte)).filter(|entry| !entry.is_empty() && !is_ours(entry));
-        let entries: Vec<_> = std::iter::once(library.as_os_str().as_bytes()).chain(kept).collect();
-        Ok(Job { argv: argv.to_vec(), variables: vec![("LD_PRELOAD", OsString::from_vec(entries.join(&b':')))] })
+        check_inherited_variables()?;
+        let preload = preload_list(&embedded::library()?);
+        Ok(Job { argv: argv.to_vec(), variables: vec![("LD_PRELOAD", preload)] })
     }
 
+    /// Sets an environment variable for the job.
     pub fn set(&mut self, name: &'static str, value: impl Into<OsString>) -> &mut Job {
         self.variables.push((name, value.into()));
         self
     }
 
-    /// Sets every part of a policy, so that none comes from the environment or a policy file.
+    /// Sets the variables that tell the library what to profile. Every part of `policy` is set, so that no part comes from
+    /// the user's environment or from a policy file.
     fn set_policy(&mut self, policy: &Policy) -> &mut Job {
         self.set(vars::SELECT, policy.select.to_string())
             .set(vars::RANKS, policy.ranks.to_string())
@@ -70,7 +63,7 @@ impl Job {
             (vars::EXPLAIN, explain),
             (vars::POLICY, String::new()),
         ] {
-            // Blank counts as unset, so it is needed only to hide a variable of the user's.
+            // The library takes a blank variable as unset, so a blank is needed only to hide a variable of the user's.
             if !value.is_empty() || vars::get(name).is_some() {
                 self.set(name, value);
             }
@@ -85,15 +78,15 @@ impl Job {
         job
     }
 
-    /// Has its journals hold three steps of 10,000 calls, unless the user has chosen their length.
+    /// Makes each rank's journal long enough for three steps of 10,000 NCCL calls, unless the user has set its length.
     pub fn keeping_a_long_step(mut self) -> Job {
         if vars::get(vars::CALLS).is_none() {
-            self.set(vars::CALLS, (1 << 15).to_string());
+            self.set(vars::CALLS, CALLS_FOR_A_LONG_STEP.to_string());
         }
         self
     }
 
-    /// The variables that are set for it, less blank ones.
+    /// The environment variables that `rangeshim` adds for this job, without the blank ones.
     pub fn variables(&self) -> impl Iterator<Item = (&str, Cow<'_, str>)> {
         self.variables
             .iter()
@@ -108,7 +101,7 @@ impl Job {
         command
     }
 
-    /// Prints a line that a shell runs to the same effect.
+    /// Prints the job's variables and arguments as one line that can be pasted into a shell.
     pub fn print(&self) -> Result<()> {
         let mut words = Vec::new();
         for (name, value) in &self.variables {
@@ -119,6 +112,39 @@ impl Job {
         }
         output::result([words.join(&b' '), b"\n".to_vec()].concat())
     }
+}
+
+/// Fails if a `RANGESHIM_*` variable that the job inherits from the user has a value that the library cannot parse.
+fn check_inherited_variables() -> Result<()> {
+    if let Some(rank) = vars::get(vars::RANK)
+        && rank.parse::<u32>().is_err()
+    {
+        bail!("{}: `{rank}` is not a rank", vars::RANK);
+    }
+    if let Some(text) = vars::get(vars::WAIT) {
+        duration::parse(&text).context(vars::WAIT)?;
+    }
+    if let Some(text) = vars::get(vars::CALLS) {
+        Journal::parse_capacity(&text).context(vars::CALLS)?;
+    }
+    for name in [vars::SITES, vars::PLUGIN] {
+        if let Some(text) = vars::get(name) {
+            text.parse::<Switch>().context(name)?;
+        }
+    }
+    Ok(())
+}
+
+/// Returns the job's `LD_PRELOAD`: our `library`, and then the user's own entries. Ours must be first, because a `dlsym`
+/// hook ahead of it could go straight to glibc.
+fn preload_list(library: &Path) -> OsString {
+    let inherited = std::env::var_os("LD_PRELOAD").unwrap_or_default();
+    let inherited_entries = inherited.as_bytes().split(|byte| b": ".contains(byte));
+    // A second copy of the library would give each NCCL call two profiler ranges.
+    let is_our_library = |entry: &[u8]| Path::new(OsStr::from_bytes(entry)).file_name() == library.file_name();
+    let mut entries = vec![library.as_os_str().as_bytes()];
+    entries.extend(inherited_entries.filter(|entry| !entry.is_empty() && !is_our_library(entry)));
+    OsString::from_vec(entries.join(&b':'))
 }
 
 fn quote(word: &OsStr) -> Result<Vec<u8>> {

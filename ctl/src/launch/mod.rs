@@ -1,7 +1,7 @@
-//! Prepares, starts, watches and ends a job. Every command that has one takes the same steps:
+//! Prepares, starts, watches and ends a job. Every command that runs a job takes the same steps:
 //!
 //! 1. [`Launch::prepare`] refuses what cannot work, before anything is written.
-//! 2. With `--dry-run`, [`Launch::dry_run`] prints the lines, and that is all.
+//! 2. With `--dry-run`, [`Launch::dry_run`] prints the job's shell lines, and that is all.
 //! 3. [`Launch::open`] makes or joins the run directory.
 //! 4. The [`Supervisor`] runs the job under a [`Watcher`](watcher::Watcher), which may have it ended.
 
@@ -43,34 +43,36 @@ use crate::rundir::{CommandName, Manifest, RunDir, Sharing, refusals};
 /// How a command relates to the `rangeshim` processes on its job's other nodes and tasks.
 #[derive(Clone, Copy)]
 pub enum Scope<'a> {
-    /// There are none.
+    /// The job has no other `rangeshim` processes.
     Alone,
-    /// They share a run directory, and no more. The job's processes need not be our children.
+    /// The job's `rangeshim` processes share a run directory, but do not keep in step. The ranks need not be their children.
     Independent,
-    /// They keep in step, and must be able to end their job's processes.
+    /// The job's `rangeshim` processes keep in step with each other, and each must be able to end the ranks that it starts.
     Peers(&'a cli::Nodes),
 }
 
-/// A job that can be started.
+/// A job that has passed the checks before its start. No run directory has been made for it yet.
 pub struct Launch<'a> {
     start: &'a cli::Start,
     sharing: Sharing,
-    /// With the library preloaded, and nothing else set.
+    /// The user's command, with the library in `LD_PRELOAD` and no other variable set yet.
     pub job: Job,
     pub role: Role,
     pub manifest: Manifest,
 }
 
-/// A run that this process has joined. Its part in it ends when this is dropped.
+/// A run directory that this process has made or joined, with what is needed to run jobs in it. Dropping it ends this
+/// process's part in the run.
 pub struct Run<'a> {
     pub supervisor: &'a Supervisor,
     pub dir: RunDir,
     pub role: Role,
-    /// `--stall-timeout`, as given.
+    /// The value of `--stall-timeout`, or `None` if the user did not give that flag.
     pub stall_timeout: Option<Duration>,
 }
 
 impl<'a> Launch<'a> {
+    /// Checks that the job can be started and will get the library, and works out this process's role in it.
     pub fn prepare(start: &'a cli::Start, scope: Scope, manifest: Manifest) -> Result<Launch<'a>> {
         if let Scope::Peers(_) = scope {
             remote_launchers::check(&start.job)?;
@@ -92,7 +94,8 @@ impl<'a> Launch<'a> {
         self.start.dry_run
     }
 
-    /// Prints a shell line for each job that `jobs_in` would launch in the run directory.
+    /// Prints a shell line for each job that the command would start. `jobs_in` makes those jobs, given the path that the
+    /// run directory would have.
     pub fn dry_run<J: IntoIterator<Item = Job>>(&self, jobs_in: impl FnOnce(&Path) -> J) -> Result<ExitCode> {
         for job in jobs_in(&RunDir::planned(self.start.out.as_deref(), &self.manifest)?) {
             job.print()?;
@@ -100,7 +103,8 @@ impl<'a> Launch<'a> {
         Ok(ExitCode::SUCCESS)
     }
 
-    /// The supervisor comes first, so that a signal cannot end us with our part in the run left open.
+    /// Makes or joins the run directory. The `supervisor` must exist already, because it catches signals: without it, a
+    /// signal could kill this process before it has marked its part in the run as finished.
     pub fn open<'s>(&self, supervisor: &'s Supervisor) -> Result<Run<'s>> {
         let dir = RunDir::open(self.start.out.as_deref(), &self.manifest, self.sharing)?;
         if secrets::are_on_own_command_line() && self.manifest.is_under_nsight() {
@@ -113,30 +117,49 @@ impl<'a> Launch<'a> {
     }
 }
 
-/// Refuses a job whose workers are sure not to get the library, unless it must run in any case.
+/// Tells the user how to get the library into workers that will not inherit it, as under Ray. This is an error if the
+/// workers are sure to miss the library and the command must control them. Otherwise it is a warning, and the job runs.
 fn check_workers(start: &cli::Start, scope: Scope, manifest: &Manifest, job: &Job) -> Result<()> {
-    let asked = manifest.policy.clone();
-    let (policy, instead) = match manifest.command {
-        CommandName::Run => (asked, ""),
-        CommandName::Counters | CommandName::Explain if asked.asks_anything() => (asked, ""),
-        CommandName::Ncu | CommandName::Counters => {
-            let mode = Mode::Counters { metrics: "paths".parse()?, each: asked.select.is_empty(), cupti: None };
-            (Policy { mode, ..asked }, "That collects counters without a profiler. ")
-        }
-        _ => (
-            Policy { mode: Mode::Explain { steps: StepCount::USUAL.0, cupti: None }, ..Policy::default() },
-            "That explains the job's step. ",
-        ),
-    };
+    let WorkerPolicy { policy, explanation } = policy_for_workers(manifest)?;
     let folder = RunDir::planned(start.out.as_deref(), manifest)?;
     let Some(advice) = own_workers::advice(&job.with_policy(&policy, &folder)) else { return Ok(()) };
-    let text = format!("{} {instead}`{}` then prints the result", advice.text, crate::rundir::report_line(&folder));
-    ensure!(!advice.is_certain || !matches!(scope, Scope::Peers(_)), text);
+    let text = format!("{} {explanation}`{}` then prints the result", advice.text, crate::rundir::report_line(&folder));
+    let must_control_workers = matches!(scope, Scope::Peers(_));
+    ensure!(!(advice.is_certain && must_control_workers), text);
     output::warn(text);
     Ok(())
 }
 
-/// Tells a job's other nodes or tasks why this one will not take part.
+/// What to profile in workers that `rangeshim` does not start, and that so cannot run under ncu or nsys.
+struct WorkerPolicy {
+    policy: Policy,
+    /// A sentence for the user that says what the policy does. It is empty if the policy is what they asked for.
+    explanation: &'static str,
+}
+
+/// Returns the policy that comes nearest to what the user's command asks for, and that the library can follow alone.
+fn policy_for_workers(manifest: &Manifest) -> Result<WorkerPolicy> {
+    let asked = manifest.policy.clone();
+    Ok(match manifest.command {
+        CommandName::Run => WorkerPolicy { policy: asked, explanation: "" },
+        CommandName::Counters | CommandName::Explain if asked.asks_anything() => {
+            WorkerPolicy { policy: asked, explanation: "" }
+        }
+        CommandName::Ncu | CommandName::Counters => {
+            let mode = Mode::Counters { metrics: "paths".parse()?, each: asked.select.is_empty(), cupti: None };
+            let policy = Policy { mode, ..asked };
+            WorkerPolicy { policy, explanation: "That collects counters without a profiler. " }
+        }
+        _ => {
+            let mode = Mode::Explain { steps: StepCount::USUAL.0, cupti: None };
+            let policy = Policy { mode, ..Policy::default() };
+            WorkerPolicy { policy, explanation: "That explains the job's step. " }
+        }
+    })
+}
+
+/// Leaves a note in the run directory that says why this process will not take part, so that the job's other nodes or
+/// tasks stop waiting for it.
 pub fn announce_refusal(start: &cli::Start, nodes: &cli::Nodes, why: &str) {
     if !start.dry_run && Role::of(start, nodes.count).is_ok_and(|role| role != Role::Alone) {
         let manifest = Manifest::new(CommandName::Run, &start.job, &Policy::default(), Default::default());

@@ -5,15 +5,21 @@ use std::io::{BufRead, BufReader, PipeReader, Read};
 use anyhow::Result;
 use crossbeam_channel::Sender;
 
-/// Sends what comes through `pipe`, line by line. A carriage return ends a line too, so that progress bars keep moving.
+/// Output with no line end is passed on once it is this many bytes long, which bounds our memory.
+const LONGEST_LINE: usize = 64 << 10;
+
+/// Reads `pipe` to its end, and sends each line to `lines`. A carriage return ends a line too, so that progress bars
+/// keep moving.
 pub fn read_lines(pipe: PipeReader, lines: &Sender<Vec<u8>>) -> Result<()> {
-    const LONGEST: usize = 64 << 10;
-    let (mut reader, mut line) = (BufReader::new(pipe), Vec::new());
-    while let Some(available) = reader.fill_buf().ok().filter(|bytes| !bytes.is_empty()) {
-        let end = available.iter().position(|byte| matches!(byte, b'\n' | b'\r'));
-        let length = end.map_or(available.len(), |end| end + 1);
+    let mut reader = BufReader::new(pipe);
+    let mut line = Vec::new();
+    while let Ok(available) = reader.fill_buf()
+        && !available.is_empty()
+    {
+        let line_end = available.iter().position(|byte| matches!(byte, b'\n' | b'\r'));
+        let length = line_end.map_or(available.len(), |end| end + 1);
         (&mut reader).take(length as u64).read_to_end(&mut line)?;
-        if end.is_some() || line.len() > LONGEST {
+        if line_end.is_some() || line.len() > LONGEST_LINE {
             lines.send(std::mem::take(&mut line))?;
         }
     }

@@ -1,91 +1,115 @@
-//! Launchers that give their workers an environment of their own, without `LD_PRELOAD`: Ray, and DeepSpeed on several
-//! nodes. Each has a way to add variables to that, and the library needs nothing else.
+//! Advice for launchers whose workers do not inherit our environment, and so miss `LD_PRELOAD`: Ray, and DeepSpeed on
+//! several nodes. Each has its own way to give variables to its workers, and the library needs nothing else.
 
 use std::path::Path;
 
 use rangeshim_protocol::vars;
 
-use super::command_line::{base_name, masked_words, program_in, value_of};
+use super::command_line::{MaskedWords, base_name, masked_words, program_in, value_of};
 use super::job::Job;
 use crate::base::shell;
 
 const LIBRARY: &str = "librangeshim.so";
+/// The default name of the file whose variables DeepSpeed gives to its workers.
 const DEEPSPEED_ENV: &str = ".deepspeed_env";
+/// The hostfile that DeepSpeed reads if its command line names none.
 const DEEPSPEED_HOSTFILE: &str = "/job/hostfile";
-const SHARED: &str = "Every node must see both paths; `rangeshim lib-path --dir DIR` puts the library where they do.";
+const SHARED_PATHS_NOTE: &str =
+    "Every node must see both paths; `rangeshim lib-path --dir DIR` puts the library where they do.";
 
+/// A message that tells the user how to get the library into a job's workers.
 pub struct Advice {
     pub text: String,
-    /// Whether the workers are sure to be out of reach.
+    /// Whether the workers are sure to miss the library unless the advice is followed.
     pub is_certain: bool,
 }
 
-/// `None` if the job's workers inherit its variables, or are given the library already.
+/// Returns advice for a Ray or DeepSpeed job whose workers may miss the library. Returns `None` if the workers inherit
+/// the job's variables, or are already given the library.
 pub fn advice(job: &Job) -> Option<Advice> {
-    let (bytes, words) = masked_words(&job.argv);
-    let own = &words[program_in(&words)..];
-    let program = base_name(&own[0]);
-    let submit = words.windows(2).position(|pair| pair == ["job", "submit"]).filter(|_| program == "ray");
-    if let Some(at) = submit {
-        return (!words.iter().any(|word| word.contains(LIBRARY))).then(|| for_ray_submit(job, &bytes, at + 2));
+    let MaskedWords { bytes, texts: words } = masked_words(&job.argv);
+    let program_line = &words[program_in(&words)..];
+    let program = base_name(&program_line[0]);
+    if program == "ray"
+        && let Some(at) = words.windows(2).position(|pair| pair == ["job", "submit"])
+    {
+        let is_library_given = words.iter().any(|word| word.contains(LIBRARY));
+        return (!is_library_given).then(|| for_ray_submit(job, &bytes, at + 2));
     }
-    if program == "deepspeed" || program == "ds" || value_of(own, &["--deepspeed_hostfile"]).is_some() {
-        return for_deepspeed(job, own);
+    if program == "deepspeed" || program == "ds" || value_of(program_line, &["--deepspeed_hostfile"]).is_some() {
+        return for_deepspeed(job, program_line);
     }
+    for_ray_cluster(job)
+}
+
+/// Returns advice if `RAY_ADDRESS` names a Ray cluster, which the job may join.
+fn for_ray_cluster(job: &Job) -> Option<Advice> {
     let cluster = vars::get("RAY_ADDRESS").filter(|address| address != "local")?;
     let text = format!(
         "if the job joins the Ray cluster at {cluster}, its workers will not inherit the library. Give it to them with\n  \
-         ray.init(runtime_env={})\n{SHARED}",
+         ray.init(runtime_env={})\n{SHARED_PATHS_NOTE}",
         runtime_env(job)
     );
     Some(Advice { text, is_certain: false })
 }
 
+/// The job's variables, as the JSON of a Ray runtime environment.
 fn runtime_env(job: &Job) -> String {
     let variables: serde_json::Map<_, _> = job.variables().map(|(name, value)| (name.into(), value.into())).collect();
     serde_json::json!({ "env_vars": variables }).to_string()
 }
 
+/// Returns advice for a job whose command line, `words`, is a `ray job submit` with its options from index `options_at`.
 fn for_ray_submit(job: &Job, words: &[Vec<u8>], options_at: usize) -> Advice {
-    let (before, after) = words.split_at(options_at);
+    let (ray_job_submit, rest) = words.split_at(options_at);
     let env = runtime_env(job);
-    let way = match after.iter().any(|word| word.starts_with(b"--runtime-env")) {
-        true => format!("Add these to its runtime environment:\n  {env}"),
-        false => {
-            let [before, after] = [before, after].map(shell::line);
-            // In single quotes the JSON stays readable; shlex would escape each of its double quotes.
-            format!(
-                "This line gives it to them:\n  {before} --runtime-env-json '{}' {after}",
-                env.replace('\'', "'\\''")
-            )
-        }
+    let remedy = if rest.iter().any(|word| word.starts_with(b"--runtime-env")) {
+        format!("Add these to its runtime environment:\n  {env}")
+    } else {
+        // In single quotes the JSON stays readable; shlex would escape each of its double quotes.
+        let escaped_env = env.replace('\'', "'\\''");
+        let before = shell::line(ray_job_submit);
+        let after = shell::line(rest);
+        format!("This line gives it to them:\n  {before} --runtime-env-json '{escaped_env}' {after}")
     };
-    let text =
-        format!("`ray job submit` hands the job to Ray, whose workers do not inherit the library. {way}\n{SHARED}");
+    let text = format!(
+        "`ray job submit` hands the job to Ray, whose workers do not inherit the library. {remedy}\n{SHARED_PATHS_NOTE}"
+    );
     Advice { text, is_certain: true }
 }
 
+/// Returns advice if DeepSpeed, started with `words`, will start its workers over ssh without the library.
 fn for_deepspeed(job: &Job, words: &[String]) -> Option<Advice> {
-    let own = &words[..words.iter().position(|word| word.ends_with(".py")).unwrap_or(words.len())];
-    let has = |names: &[&str]| own.iter().any(|word| names.contains(&word.split('=').next().unwrap_or(word)));
-    let hostfile = value_of(own, &["-H", "--hostfile", "--deepspeed_hostfile"]).unwrap_or(DEEPSPEED_HOSTFILE);
-    let hosts = std::fs::read_to_string(hostfile)
-        .unwrap_or_default()
-        .lines()
-        .filter(|line| line.contains("slots=") && !line.trim().starts_with('#'))
-        .count();
-    let has_several = hosts > 1 && value_of(own, &["--num_nodes"]) != Some("1");
-    let file = vars::get("DS_ENV_FILE").unwrap_or(DEEPSPEED_ENV.into());
-    let mut places = [Some(Path::new(".").into()), std::env::home_dir()].into_iter().flatten();
-    let is_given =
-        places.any(|place| std::fs::read_to_string(place.join(&file)).is_ok_and(|text| text.contains(LIBRARY)));
-    if !(has_several || has(&["--force_multi"])) || has(&["--no_ssh"]) || is_given {
+    let script_at = words.iter().position(|word| word.ends_with(".py")).unwrap_or(words.len());
+    let options = &words[..script_at];
+    let has_option =
+        |names: &[&str]| options.iter().any(|word| names.contains(&word.split('=').next().unwrap_or(word)));
+
+    let hostfile = value_of(options, &["-H", "--hostfile", "--deepspeed_hostfile"]).unwrap_or(DEEPSPEED_HOSTFILE);
+    let has_several_nodes = count_hosts(hostfile) > 1 && value_of(options, &["--num_nodes"]) != Some("1");
+    let uses_ssh = (has_several_nodes || has_option(&["--force_multi"])) && !has_option(&["--no_ssh"]);
+    let env_file = vars::get("DS_ENV_FILE").unwrap_or(DEEPSPEED_ENV.into());
+    if !uses_ssh || env_file_names_the_library(&env_file) {
         return None;
     }
+
     let lines: String = job.variables().map(|(name, value)| format!("  {name}={value}\n")).collect();
     let text = format!(
         "with a hostfile, DeepSpeed starts its workers over ssh, and they do not inherit the library. Put these lines in \
-         {file}, and start the job as usual:\n{lines}{SHARED}"
+         {env_file}, and start the job as usual:\n{lines}{SHARED_PATHS_NOTE}"
     );
-    Some(Advice { text, is_certain: !has(&["-i", "--include", "-e", "--exclude", "--deepspeed_hostfile"]) })
+    let may_use_one_node = has_option(&["-i", "--include", "-e", "--exclude", "--deepspeed_hostfile"]);
+    Some(Advice { text, is_certain: !may_use_one_node })
+}
+
+/// Counts the hosts in a DeepSpeed hostfile, which has lines like `node1 slots=8`. A missing file has none.
+fn count_hosts(hostfile: &str) -> usize {
+    let text = std::fs::read_to_string(hostfile).unwrap_or_default();
+    text.lines().filter(|line| line.contains("slots=") && !line.trim().starts_with('#')).count()
+}
+
+/// Whether DeepSpeed's file of variables, in the current or the home directory, already mentions our library.
+fn env_file_names_the_library(env_file: &str) -> bool {
+    let mut folders = [Some(Path::new(".").into()), std::env::home_dir()].into_iter().flatten();
+    folders.any(|folder| std::fs::read_to_string(folder.join(env_file)).is_ok_and(|text| text.contains(LIBRARY)))
 }

@@ -6,20 +6,32 @@ use std::path::Path;
 
 use anyhow::{Result, bail, ensure};
 
+/// How much of a program is read to find its `#!` line. Linux reads no more than this either.
+const SHEBANG_BYTES: u64 = 256;
+
+/// Fails, with the likely mistake and its remedy, if a job's `program` cannot be started.
 pub fn check_program(program: &OsStr) -> Result<()> {
-    if let Ok(found) = which::which(program) {
-        let mut start = Vec::new();
-        _ = std::fs::File::open(&found).and_then(|file| file.take(256).read_to_end(&mut start));
-        let first_line = start.split(|byte| *byte == b'\n').next().unwrap_or_default();
-        ensure!(
-            !(first_line.starts_with(b"#!") && first_line.ends_with(b"\r")),
-            "the job {} cannot be started: it has Windows line ends",
-            found.display()
-        );
-        return Ok(());
-    }
-    let (path, shown) = (Path::new(program), program.to_string_lossy());
-    let why = if path.is_dir() {
+    let Ok(found) = which::which(program) else {
+        bail!("the job `{}` cannot be started: {}", program.to_string_lossy(), why_not_found(program));
+    };
+    ensure!(!has_windows_shebang(&found), "the job {} cannot be started: it has Windows line ends", found.display());
+    Ok(())
+}
+
+/// Whether a file's first line is a `#!` line that ends in a carriage return. Linux would take that character for a part
+/// of the interpreter's name.
+fn has_windows_shebang(path: &Path) -> bool {
+    let mut start = Vec::new();
+    _ = std::fs::File::open(path).and_then(|file| file.take(SHEBANG_BYTES).read_to_end(&mut start));
+    let first_line = start.split(|byte| *byte == b'\n').next().unwrap_or_default();
+    first_line.starts_with(b"#!") && first_line.ends_with(b"\r")
+}
+
+/// Explains to the user why no executable was found for `program`.
+fn why_not_found(program: &OsStr) -> String {
+    let path = Path::new(program);
+    let shown = program.to_string_lossy();
+    if path.is_dir() {
         "it is a directory".to_owned()
     } else if path.is_file() && shown.ends_with(".py") {
         format!("it is a script, so name what runs it: `-- torchrun … {shown}` or `-- python {shown}`")
@@ -35,6 +47,5 @@ pub fn check_program(program: &OsStr) -> Result<()> {
         "no such file".to_owned()
     } else {
         "it was not found on PATH".to_owned()
-    };
-    bail!("the job `{shown}` cannot be started: {why}")
+    }
 }

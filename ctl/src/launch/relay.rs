@@ -13,43 +13,65 @@ use crossbeam_channel::{Receiver, RecvTimeoutError, Sender};
 use crate::base::{output, secrets};
 use crate::rundir::RunDir;
 
-/// How long and how often the end of the output is waited for, which a process that has left the job may hold open.
-const LINGER: Duration = Duration::from_millis(300);
-const ROUNDS: usize = 4;
+/// How long one round of waiting for the end of a job's output lasts. The wait is bounded, because a process that has
+/// outlived the job may hold the pipe open for ever.
+const DRAIN_WAIT: Duration = Duration::from_millis(300);
+/// How many times [`DRAIN_WAIT`] is waited for the end of a job's output.
+const DRAIN_ROUNDS: usize = 4;
+/// The size of one read from the job's pipe, which is all that a pipe holds by default on Linux.
+const READ_BYTES: usize = 64 << 10;
 
+/// Where a job's standard output goes.
+#[derive(Clone, Copy, PartialEq)]
+pub enum JobOutput {
+    /// The job writes to our standard output.
+    Own,
+    /// The job's standard output goes to our standard error, which leaves our standard output to the result.
+    Merged,
+}
+
+/// Copies a job's output to our own streams, or to a log file once [`Relay::divert`] has been called.
 pub struct Relay {
-    path: PathBuf,
-    /// Set once the output is diverted. Without a file, it is still shown.
+    log_path: PathBuf,
+    /// The log file, which is set once the output is diverted. If it could not be created, the output is still shown.
     log: Arc<OnceLock<Option<File>>>,
-    /// Disconnected once all output has ended.
-    ended: Receiver<()>,
-    /// Shared while output is being passed on, which takes as long as our own reader does.
+    /// A channel that carries nothing, and disconnects when every copying thread has seen the end of its pipe.
+    output_ended: Receiver<()>,
+    /// Each copying thread holds this lock for reading while it writes, which is slow if our own output is read slowly.
+    /// Taking it for writing waits for those writes.
     writing: Arc<RwLock<()>>,
 }
 
 impl Relay {
-    /// The job's standard output goes to ours, or `merges` with our standard error.
-    pub fn attach(command: &mut Command, run: &RunDir, merges: bool) -> io::Result<Relay> {
-        let (alive, ended) = crossbeam_channel::bounded(0);
-        let relay = Relay { path: run.ending_log(), log: Arc::default(), ended, writing: Arc::default() };
-        let (reader, writer) = io::pipe()?;
-        relay.pass_on(reader, io::stderr(), alive.clone());
-        if merges {
-            command.stdout(writer.try_clone()?);
-        } else {
-            let (reader, writer) = io::pipe()?;
-            relay.pass_on(reader, io::stdout(), alive);
-            command.stdout(writer);
+    /// Gives `command` pipes for its standard output and error, and starts a thread that copies from each.
+    pub fn attach(command: &mut Command, run: &RunDir, job_output: JobOutput) -> io::Result<Relay> {
+        let (alive, output_ended) = crossbeam_channel::bounded(0);
+        let relay = Relay { log_path: run.ending_log(), log: Arc::default(), output_ended, writing: Arc::default() };
+        let (stderr_reader, stderr_writer) = io::pipe()?;
+        relay.spawn_copier(stderr_reader, io::stderr(), alive.clone());
+        match job_output {
+            JobOutput::Merged => {
+                command.stdout(stderr_writer.try_clone()?);
+            }
+            JobOutput::Own => {
+                let (stdout_reader, stdout_writer) = io::pipe()?;
+                relay.spawn_copier(stdout_reader, io::stdout(), alive);
+                command.stdout(stdout_writer);
+            }
         }
-        command.stderr(writer);
+        command.stderr(stderr_writer);
         Ok(relay)
     }
 
-    fn pass_on(&self, mut pipe: PipeReader, mut shown: impl Write + Send + 'static, alive: Sender<()>) {
-        let (log, writing) = (Arc::clone(&self.log), Arc::clone(&self.writing));
+    /// Starts a thread that copies the job's output from `pipe` to `our_stream`, or, once it is diverted, to the log file
+    /// with its secrets masked. The thread drops `alive` when it ends.
+    fn spawn_copier(&self, mut pipe: PipeReader, mut our_stream: impl Write + Send + 'static, alive: Sender<()>) {
+        let log = Arc::clone(&self.log);
+        let writing = Arc::clone(&self.writing);
         std::thread::spawn(move || {
-            let (_alive, mut buffer) = (alive, vec![0; 64 << 10]);
-            // The end of the last read, if a secret may begin there.
+            let _alive = alive;
+            let mut buffer = vec![0; READ_BYTES];
+            // A secret can be split between two reads. So bytes that may be the start of one wait here for the next read.
             let mut held_back = Vec::new();
             while let Ok(length @ 1..) = pipe.read(&mut buffer) {
                 let _writing = writing.read();
@@ -59,9 +81,9 @@ impl Relay {
                         held_back = masked.split_off(masked.len() - secrets::unfinished_at_end(&masked));
                         file.write_all(&masked)
                     }
-                    None => shown.write_all(&buffer[..length]).and_then(|()| shown.flush()),
+                    None => our_stream.write_all(&buffer[..length]).and_then(|()| our_stream.flush()),
                 };
-                // Closing the pipe tells the job, as it would be told without us.
+                // If our reader has gone, closing the job's pipe gives the job the broken pipe that it would get without us.
                 if written.is_err_and(|error| error.kind() == io::ErrorKind::BrokenPipe) {
                     break;
                 }
@@ -72,16 +94,26 @@ impl Relay {
         });
     }
 
-    /// Sends all later output to the log. One of a job's tasks `announces` that.
-    pub fn divert(&self, announces: bool) {
-        if self.log.get().is_none() && self.log.get_or_init(|| File::create(&self.path).ok()).is_some() && announces {
-            output::say(format_args!("ending the job; what it prints from here on is in {}", self.path.display()));
+    /// Sends the job's later output to the log file. Returns whether this call has done so: `false` means that the output
+    /// was diverted before, or that the file cannot be created.
+    pub fn divert(&self) -> bool {
+        self.log.get().is_none() && self.log.get_or_init(|| File::create(&self.log_path).ok()).is_some()
+    }
+
+    /// Sends the job's later output to the log file, and tells the user where that is.
+    pub fn divert_and_announce(&self) {
+        if self.divert() {
+            output::say(format_args!("ending the job; what it prints from here on is in {}", self.log_path.display()));
         }
     }
 
-    /// The job has ended.
+    /// Waits until the output of a job that has ended has been copied. It gives up after a few rounds if the pipe stays
+    /// open, but always lets a write that is under way finish.
     pub fn drain(&self) {
-        for _ in (0..ROUNDS).take_while(|_| self.ended.recv_timeout(LINGER) == Err(RecvTimeoutError::Timeout)) {
+        for _ in 0..DRAIN_ROUNDS {
+            if self.output_ended.recv_timeout(DRAIN_WAIT) != Err(RecvTimeoutError::Timeout) {
+                return;
+            }
             drop(self.writing.write());
         }
     }

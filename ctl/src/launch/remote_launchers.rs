@@ -1,31 +1,45 @@
-//! Launchers whose processes a daemon starts, where neither a profiler nor we can reach them.
+//! Refuses jobs that go through a launcher such as `srun`, `docker` or `ssh`. A daemon starts the processes of these, so
+//! neither a profiler nor `rangeshim` can reach them. The refusal shows the line that would work:
+//!
+//! ```text
+//! typed:     rangeshim ncu -- srun -N 2 --exclusive python train.py
+//! advised:   srun -N 2 --exclusive rangeshim ncu -- python train.py
+//! ```
 
 use std::ffi::OsString;
 
 use anyhow::{Result, bail};
 
-use super::command_line::{base_name, masked_words, program_in};
+use super::command_line::{MaskedWords, base_name, masked_words, program_in};
 use crate::base::shell;
 
-/// A launcher's options that take no value: the letters, and the long names.
-struct NoValueOptions(&'static str, &'static str);
+/// The options of one launcher that take no value. They are needed to tell where its options end and its command begins.
+struct NoValueOptions {
+    /// The letters of the short options.
+    letters: &'static str,
+    /// The names of the long options, separated by spaces.
+    long_names: &'static str,
+}
 
-/// With those of the pyxis plugin.
-const SRUN: NoValueOptions = NoValueOptions(
-    "EHIKOQVXZhklsuv",
-    "container-entrypoint container-entrypoint-log container-mount-home container-readonly container-remap-root \
+/// The options of `srun` that take no value, including those of the pyxis plugin for containers.
+const SRUN: NoValueOptions = NoValueOptions {
+    letters: "EHIKOQVXZhklsuv",
+    long_names: "container-entrypoint container-entrypoint-log container-mount-home container-readonly container-remap-root \
      container-writable contiguous disable-status exact exclusive external-launcher immediate kill-on-bad-exit label \
      multi-prog nice overcommit overlap oversubscribe preserve-env propagate pty quiet quit-on-interrupt reboot resv-ports \
      spread-job test-only unbuffered use-min-nodes verbose x11",
-);
-const DOCKER: NoValueOptions =
-    NoValueOptions("Pdiqt", "detach init interactive privileged publish-all quiet read-only rm tty");
-const SSH: NoValueOptions = NoValueOptions("46ACGKMNTVXYafgknqstvxy", "");
+};
+const DOCKER: NoValueOptions = NoValueOptions {
+    letters: "Pdiqt",
+    long_names: "detach init interactive privileged publish-all quiet read-only rm tty",
+};
+const SSH: NoValueOptions = NoValueOptions { letters: "46ACGKMNTVXYafgknqstvxy", long_names: "" };
 
-/// How the long options end whose value can look like a program.
-const NAMING_ENDS: &str = "bbf bcast conf container dir entrypoint epilog error export file image input mounts name output prolog save volume";
+/// A long option whose name ends in one of these words takes a value, even if that value looks like a program, as in
+/// `--job-name python`.
+const VALUE_OPTION_ENDINGS: &str = "bbf bcast conf container dir entrypoint epilog error export file image input mounts name output prolog save volume";
 
-/// Whether a word is likelier to begin a command than to be an option's value.
+/// Whether a word of a command line is likelier to begin a command than to be an option's value.
 fn is_program(word: &str) -> bool {
     let name = base_name(word);
     ["bash", "sh", "torchrun", "deepspeed", "accelerate"].contains(&name)
@@ -35,66 +49,86 @@ fn is_program(word: &str) -> bool {
 }
 
 impl NoValueOptions {
-    /// The place of the first word from `at` on that is neither an option nor an option's value.
-    fn skip(&self, words: &[String], mut at: usize) -> usize {
-        while let Some(option) = words.get(at).and_then(|word| word.strip_prefix('-')) {
-            let takes_next = match option.strip_prefix('-') {
-                Some("") => return at + 1,
-                Some(long)
-                    if long.contains('=') || long.starts_with("no-") || self.1.split(' ').any(|it| it == long) =>
-                {
-                    false
-                }
-                // A site's plugins add switches of their own.
-                Some(long) => words.get(at + 1).is_some_and(|next| {
-                    !next.starts_with('-')
-                        && (NAMING_ENDS.split(' ').any(|end| long.ends_with(end)) || !is_program(next))
-                }),
-                // A digit is the value that some switches may have, as in `-K1`.
-                None => {
-                    let rest = option.trim_start_matches(|letter| self.0.contains(letter));
-                    matches!(rest.as_bytes(), [letter] if letter.is_ascii_alphabetic())
-                }
+    /// Skips a launcher's options, which begin at index `at` of `words`. Returns the index of the first word that is
+    /// neither an option nor an option's value. In `srun -N 2 -lu --mpi=pmix python a.py`, that is the index of `python`.
+    fn skip_options(&self, words: &[String], mut at: usize) -> usize {
+        while let Some(word) = words.get(at) {
+            if word == "--" {
+                return at + 1;
+            }
+            let takes_next_word = if let Some(name) = word.strip_prefix("--") {
+                words.get(at + 1).is_some_and(|next| self.long_option_takes(name, next))
+            } else if let Some(letters) = word.strip_prefix('-') {
+                self.short_options_take_next_word(letters)
+            } else {
+                break;
             };
-            at += 1 + usize::from(takes_next);
+            at += if takes_next_word { 2 } else { 1 };
         }
         at
     }
+
+    /// Whether `next_word` is the value of the long option `--name` before it.
+    fn long_option_takes(&self, name: &str, next_word: &str) -> bool {
+        let is_known_switch = name.starts_with("no-") || self.long_names.split(' ').any(|known| known == name);
+        if name.contains('=') || is_known_switch || next_word.starts_with('-') {
+            return false;
+        }
+        // An unknown option may still be a switch, because a site's plugins add their own. It is taken for one if a
+        // program follows it.
+        VALUE_OPTION_ENDINGS.split(' ').any(|ending| name.ends_with(ending)) || !is_program(next_word)
+    }
+
+    /// Whether a word of short options, given without its dash, takes the next word as a value. With `srun`, `-N` and `-lN`
+    /// do. `-lu` has only switches, and `-n8` and `-K1` hold their own values.
+    fn short_options_take_next_word(&self, letters: &str) -> bool {
+        let after_switches = letters.trim_start_matches(|letter| self.letters.contains(letter));
+        matches!(after_switches.as_bytes(), [letter] if letter.is_ascii_alphabetic())
+    }
 }
 
-/// Refuses such a job, with the line that would work.
+/// Fails if `job` goes through a launcher such as `srun` or `ssh`, whose processes we cannot reach. The error shows the
+/// command line that would work.
 pub fn check(job: &[OsString]) -> Result<()> {
     let ours: Vec<_> = std::env::args_os().take_while(|word| word != "--").collect();
     let Some(advice) = advice(&ours, job) else { return Ok(()) };
-    let (_, job) = masked_words(job);
-    bail!("the processes of `{}` are not its children, so rangeshim cannot reach them; {advice}", job[program_in(&job)])
+    let words = masked_words(job).texts;
+    let launcher = &words[program_in(&words)];
+    bail!("the processes of `{launcher}` are not its children, so rangeshim cannot reach them; {advice}")
 }
 
+/// Returns advice with a command line in which `ours`, the `rangeshim …` part of what the user typed, is moved between the
+/// `job`'s launcher and that launcher's command. Returns `None` if the job uses no remote launcher.
 fn advice(ours: &[OsString], job: &[OsString]) -> Option<String> {
-    let (ours, _) = masked_words(ours);
-    let (words, job) = &masked_words(job);
-    let line = |before: &[Vec<u8>], after: &[Vec<u8>]| shell::line(&[before, &ours, &["--".into()], after].concat());
-    const FAR: &str = "run it on the far side, where it must be installed";
-    let launcher = program_in(job);
-    let (how, command) = match base_name(&job[launcher]) {
-        "srun" => ("put it inside each task", SRUN.skip(job, launcher + 1)),
+    const ON_THE_FAR_SIDE: &str = "run it on the far side, where it must be installed";
+    let ours = masked_words(ours).bytes;
+    let line_with_ours_between =
+        |launcher: &[Vec<u8>], command: &[Vec<u8>]| shell::line(&[launcher, &ours, &["--".into()], command].concat());
+    let placeholder = [b"COMMAND".to_vec()];
+
+    let MaskedWords { bytes, texts: words } = masked_words(job);
+    let launcher_at = program_in(&words);
+    let (instruction, command_at) = match base_name(&words[launcher_at]) {
+        "srun" => ("put it inside each task", SRUN.skip_options(&words, launcher_at + 1)),
         "docker" | "podman" => {
-            let verb = job.iter().position(|word| word == "run" || word == "exec").unwrap_or(job.len());
-            (FAR, DOCKER.skip(job, verb + 1) + 1)
+            let verb_at = words.iter().position(|word| word == "run" || word == "exec").unwrap_or(words.len());
+            let image_at = DOCKER.skip_options(&words, verb_at + 1);
+            (ON_THE_FAR_SIDE, image_at + 1)
         }
-        "ssh" => (FAR, SSH.skip(job, launcher + 1) + 1),
-        "kubectl" => (FAR, job.iter().position(|word| word == "--").map_or(job.len(), |at| at + 1)),
+        "ssh" => {
+            let host_at = SSH.skip_options(&words, launcher_at + 1);
+            (ON_THE_FAR_SIDE, host_at + 1)
+        }
+        "kubectl" => (ON_THE_FAR_SIDE, words.iter().position(|word| word == "--").map_or(words.len(), |at| at + 1)),
         "sbatch" => {
-            let line = line(&["srun".into()], &["COMMAND".into()]);
+            let line = line_with_ours_between(&["srun".into()], &placeholder);
             return Some(format!("inside the batch script, put it in front of the job's command:\n  {line}"));
         }
         _ => return None,
     };
-    let (before, after) = words.split_at(command.min(job.len()));
-    Some(format!(
-        "{how}:\n  {}",
-        if after.is_empty() { line(before, &["COMMAND".into()]) } else { line(before, after) }
-    ))
+    let (launcher, command) = bytes.split_at(command_at.min(words.len()));
+    let command = if command.is_empty() { &placeholder } else { command };
+    Some(format!("{instruction}:\n  {}", line_with_ours_between(launcher, command)))
 }
 
 #[cfg(test)]

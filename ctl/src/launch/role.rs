@@ -6,38 +6,35 @@ use anyhow::{Result, ensure};
 use rangeshim_protocol::vars;
 
 use super::command_line::{base_name, value_of};
-use crate::base::{launcher, output};
+use crate::base::launcher::{self, TaskPlace};
+use crate::base::output;
 use crate::cli;
 
-/// Programs and Python modules that start one node's ranks.
-const AGENTS: [&str; 4] = ["torchrun", "torch.distributed.run", "torch.distributed.launch", "accelerate"];
+/// The programs and Python modules that start the ranks of one node.
+const NODE_LAUNCHERS: [&str; 4] = ["torchrun", "torch.distributed.run", "torch.distributed.launch", "accelerate"];
 
-/// This process's part in its job.
+/// The options of `torchrun` and its like that take no value, so that the word after one may be the script.
+const OPTIONS_WITHOUT_VALUE: [&str; 7] =
+    ["-m", "--module", "--standalone", "--no-python", "--no_python", "--run-path", "--run_path"];
+
+/// Which part of a distributed job this `rangeshim` process starts.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Role {
+    /// This process starts the whole job.
     Alone,
-    /// Its job is the launcher of one node, and can be launched again.
-    Node {
-        of: u32,
-    },
-    /// Its job is itself a rank of `srun` or `mpirun`.
-    Rank {
-        number: u32,
-        of: u32,
-    },
+    /// This process starts the launcher of one node, such as `torchrun`, out of `of` nodes. It can start the job again.
+    Node { of: u32 },
+    /// This process was started by `srun` or `mpirun`, and starts one rank: rank `number`, out of `of` ranks.
+    Rank { number: u32, of: u32 },
 }
 
 impl Role {
+    /// Works out this process's role. `nodes` is the value of `--nodes`, if given. Fails if the job has other nodes or
+    /// tasks, and no way to agree on a run directory with them.
     pub fn of(start: &cli::Start, nodes: Option<u32>) -> Result<Role> {
-        let words: Vec<_> = start.job.iter().map(|word| word.to_string_lossy()).collect();
-        let agent = words.iter().position(|word| AGENTS.contains(&base_name(word)));
-        let role = match (nodes, launcher::task().filter(|(_, of)| *of > 1), agent) {
-            (Some(of), ..) => Role::Node { of },
-            (.., Some(agent)) if own_words(&start.job[agent..]).contains(&"--standalone") => Role::Alone,
-            (_, Some((_, of)), Some(_)) => Role::Node { of },
-            (_, Some((number, of)), None) => Role::Rank { number, of },
-            (.., Some(agent)) => Role::Node { of: stated_nodes(&start.job[agent..])? },
-            _ => Role::Alone,
+        let role = match nodes {
+            Some(of) => Role::Node { of },
+            None => Role::infer(&start.job)?,
         };
         let role = if role == (Role::Node { of: 1 }) { Role::Alone } else { role };
         if role != Role::Alone && start.out.is_none() && launcher::step().is_none() {
@@ -48,23 +45,58 @@ impl Role {
         }
         Ok(role)
     }
+
+    /// Infers the role from the `job`'s command line, and from the variables of an `srun` or `mpirun` that started us.
+    ///
+    /// ```text
+    /// rangeshim … -- python train.py                        Alone
+    /// rangeshim … -- torchrun --nnodes 4 train.py           Node { of: 4 }
+    /// srun -n 4 rangeshim … -- torchrun train.py            Node { of: 4 }
+    /// srun -n 4 rangeshim … -- torchrun --standalone …      Alone
+    /// srun -n 4 rangeshim … -- python train.py              Rank { number: 0 to 3, of: 4 }
+    /// ```
+    fn infer(job: &[OsString]) -> Result<Role> {
+        let launcher_at = job.iter().position(|word| NODE_LAUNCHERS.contains(&base_name(&word.to_string_lossy())));
+        let launcher_line = launcher_at.map(|at| &job[at..]);
+        let task_among_several = launcher::task().filter(|task| task.count > 1);
+        Ok(match (launcher_line, task_among_several) {
+            (Some(line), _) if words_before_script(line).contains(&"--standalone") => Role::Alone,
+            (Some(_), Some(task)) => Role::Node { of: task.count },
+            (Some(line), None) => Role::Node { of: stated_nodes(line)? },
+            (None, Some(TaskPlace { number, count })) => Role::Rank { number, of: count },
+            (None, None) => Role::Alone,
+        })
+    }
+
+    /// How many `rangeshim` processes the job has, this one included.
+    pub(super) fn task_count(self) -> u32 {
+        match self {
+            Role::Alone => 1,
+            Role::Node { of } | Role::Rank { of, .. } => of,
+        }
+    }
 }
 
-/// The words of a launcher's line up to its script, whose own arguments may have the same names.
-fn own_words(argv: &[OsString]) -> Vec<&str> {
-    const NO_VALUE: [&str; 7] =
-        ["-m", "--module", "--standalone", "--no-python", "--no_python", "--run-path", "--run_path"];
-    let words: Vec<_> = argv.iter().map(|word| word.to_str().unwrap_or("")).collect();
-    let is_script = |pair: &[&str]| {
-        let is_value = pair[0].starts_with('-') && !pair[0].contains('=') && !NO_VALUE.contains(&pair[0]);
-        !pair[1].starts_with('-') && pair[1] != "launch" && (!is_value || pair[1].ends_with(".py"))
+/// Returns the launcher's own words: `torchrun --nnodes 4` from `torchrun --nnodes 4 train.py --nnodes 9`. The script's
+/// arguments are left out, because they may have the same names as the launcher's.
+fn words_before_script(argv: &[OsString]) -> Vec<&str> {
+    let mut words: Vec<_> = argv.iter().map(|word| word.to_str().unwrap_or("")).collect();
+    let is_script = |previous: &str, word: &str| {
+        let is_option_value =
+            previous.starts_with('-') && !previous.contains('=') && !OPTIONS_WITHOUT_VALUE.contains(&previous);
+        // `launch` is the subcommand of `accelerate`.
+        !word.starts_with('-') && word != "launch" && (!is_option_value || word.ends_with(".py"))
     };
-    words[..words.windows(2).position(is_script).map_or(words.len(), |at| at + 1)].to_vec()
+    if let Some(script_at) = (1..words.len()).find(|&at| is_script(words[at - 1], words[at])) {
+        words.truncate(script_at);
+    }
+    words
 }
 
-/// The number of nodes that a launcher's arguments name.
+/// Returns the number of nodes that a launcher's options or `PET_NNODES` name, or else 1. Fails for an elastic job's
+/// range, such as `--nnodes 1:4`.
 fn stated_nodes(argv: &[OsString]) -> Result<u32> {
-    let words = own_words(argv);
+    let words = words_before_script(argv);
     let given = value_of(&words, &["--nnodes", "--num_machines", "--num-machines"]);
     let text = given.map(String::from).or_else(|| vars::get("PET_NNODES")).unwrap_or_default();
     let (fewest, most) = text.split_once(':').unwrap_or((&text, &text));

@@ -12,16 +12,20 @@ use signal_hook::iterator::SignalsInfo;
 use signal_hook::iterator::exfiltrator::WithOrigin;
 use signal_hook::low_level::siginfo::Cause;
 
-/// Signals that ask the job to end, and those that are only passed on.
-pub(super) const ENDING: [Signal; 4] = [Signal::INT, Signal::TERM, Signal::HUP, Signal::QUIT];
-const OTHERS: [Signal; 2] = [Signal::USR1, Signal::USR2];
+/// The signals that ask `rangeshim` and its job to end.
+const ENDING_SIGNALS: [Signal; 4] = [Signal::INT, Signal::TERM, Signal::HUP, Signal::QUIT];
+/// The signals that are passed on to the job, and mean nothing to `rangeshim` itself.
+const PASSED_ON_SIGNALS: [Signal; 2] = [Signal::USR1, Signal::USR2];
 
-/// A signal. As an error, it ends the command with that signal's exit code.
+/// A shell reports a process that was killed by signal N as exit code 128 + N.
+pub(super) const SIGNAL_EXIT_BASE: u8 = 128;
+
+/// A signal that this process has received. Returned as an error, it ends the command with that signal's exit code.
 #[derive(Clone, Copy, Debug, thiserror::Error)]
 #[error("it was interrupted")]
 pub struct ReceivedSignal {
     pub(super) signal: Signal,
-    /// The terminal has sent it to the whole process group.
+    /// Whether the terminal sent the signal, as for Ctrl-C. The rest of our process group has then received it too.
     pub(super) from_terminal: bool,
 }
 
@@ -35,22 +39,29 @@ impl ReceivedSignal {
         ExitCode::from(self.code())
     }
 
+    /// The exit code that a shell reports for a process that this signal has killed.
     pub fn code(self) -> u8 {
-        128 + self.signal.as_raw() as u8
+        SIGNAL_EXIT_BASE + self.signal.as_raw() as u8
     }
 
-    /// Whether it goes to our whole process group, from the terminal or from us. We pass SIGINT on
-    /// as a terminal would, because a shell script acts on it only once its child has.
+    pub(super) fn asks_to_end(self) -> bool {
+        ENDING_SIGNALS.contains(&self.signal)
+    }
+
+    /// Whether this signal goes to every process in our process group, and not only to the job's first process. We send
+    /// SIGINT to the group as a terminal would, because a shell script acts on SIGINT only after its child has.
     pub(super) fn is_for_the_group(self) -> bool {
         self.signal == Signal::INT || (self.from_terminal && self.signal == Signal::QUIT)
     }
 }
 
-/// Takes over the signals that are ours to handle.
+/// Installs our signal handlers, and returns a channel that gets each signal that arrives.
 pub(super) fn listen() -> Result<Receiver<ReceivedSignal>> {
     // A signal that `nohup` or a shell has set to be ignored stays so, for us and for the job.
     let ignored = procfs::process::Process::myself().and_then(|me| me.status()).map_or(0, |status| status.sigign);
-    let wanted = ENDING.iter().chain(&OTHERS).map(|signal| signal.as_raw()).filter(|raw| ignored >> (raw - 1) & 1 == 0);
+    let is_ignored = |number: i32| ignored >> (number - 1) & 1 != 0;
+    let numbers = ENDING_SIGNALS.iter().chain(&PASSED_ON_SIGNALS).map(|signal| signal.as_raw());
+    let wanted = numbers.filter(|number| !is_ignored(*number));
     // With SIGCHLD ignored the kernel would discard the job's exit status, so it gets a handler.
     let mut incoming = SignalsInfo::<WithOrigin>::new(wanted.chain([Signal::CHILD.as_raw()]))?;
     let (sender, signals) = crossbeam_channel::unbounded();
@@ -70,9 +81,11 @@ pub fn signal_when_we_end(command: &mut Command, signal: Signal) {
     unsafe { command.pre_exec(move || Ok(process::set_parent_process_death_signal(Some(signal))?)) };
 }
 
+/// Whether this process was started with SIGPIPE ignored.
 static WAS_SIGPIPE_IGNORED: AtomicBool = AtomicBool::new(false);
 
-/// Rust ignores SIGPIPE before `main`, and resets it in each child. So how we got it is noted earlier still.
+/// A constructor that notes whether this process was started with SIGPIPE ignored. It runs before Rust's runtime, which
+/// sets SIGPIPE to be ignored before `main`, and resets it to the default in each child.
 #[used]
 #[unsafe(link_section = ".init_array")]
 static NOTE_SIGPIPE: extern "C" fn() = {

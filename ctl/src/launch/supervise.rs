@@ -1,4 +1,12 @@
-//! Runs a job: its output, the signals that we get meanwhile, and what it leaves behind.
+//! Runs a job: its output, the signals that we get meanwhile, and the processes that it leaves behind.
+//!
+//! A job can be ended in two ways, and the supervisor escalates in both:
+//!
+//! ```text
+//! the watcher gives a reason   SIGINT ── 4 s ──► SIGKILL to every process
+//! we get SIGINT, SIGTERM, …    forward it ── 8 s under a profiler, otherwise no limit ──► SIGKILL to every process
+//! then, for leftovers          the same signal ── 2 s ──► SIGTERM ── 2 s ──► SIGKILL
+//! ```
 
 use std::cell::Cell;
 use std::os::unix::process::ExitStatusExt;
@@ -12,48 +20,61 @@ use rustix::process::{self, Pid, Signal, WaitOptions};
 
 use super::forwarding::Forwarder;
 use super::output_lines::read_lines;
-use super::signals::{self, ENDING, ReceivedSignal};
+use super::signals::{self, ReceivedSignal, SIGNAL_EXIT_BASE};
 use super::watcher::{StopReason, Watcher};
 use crate::base::awake::AwakeInstant;
 use crate::base::output;
-use crate::base::process_tree::{JobProcess, ProcessTree};
+use crate::base::process_tree::ProcessTree;
 
+/// How often the supervisor polls a job that prints nothing.
 const TICK: Duration = Duration::from_millis(25);
-/// How long a profiler gets to save its report, once it has been asked to end.
+/// How long a profiler gets to save its report between a forwarded signal and SIGKILL.
 const PROFILER_GRACE: Duration = Duration::from_secs(8);
-/// How long a job that we end gets. If it has stalled, it will not react at all.
+/// How long a job that we have decided to end gets before SIGKILL. It is short, because a stalled job will never react.
 const ENDING_GRACE: Duration = Duration::from_secs(4);
-/// What a job that we end is sent first. Nsight Compute saves its report on SIGINT.
-const POLITELY: ReceivedSignal = ReceivedSignal { signal: Signal::INT, from_terminal: false };
-/// How long leftover processes get after each signal.
+/// The first signal for a job that we have decided to end. It is SIGINT, on which Nsight Compute saves its report.
+const POLITE_SIGNAL: ReceivedSignal = ReceivedSignal { signal: Signal::INT, from_terminal: false };
+/// How long the processes that outlive a job's first process get to exit, before they are sent the next, harder signal.
 const LEFTOVER_GRACE: Duration = Duration::from_secs(2);
-/// How long they get under `run`, while one of them handles the signal and so may be saving a checkpoint.
+/// How long the leftover processes of an interrupted job get to exit, if one of them has a handler for the signal and so
+/// may be saving a checkpoint.
 const CHECKPOINT_GRACE: Duration = Duration::from_secs(30);
+/// How many lines of captured output may wait for the watcher. Beyond that, the job's writes block.
+const QUEUED_LINES: usize = 256;
 
+/// Starts jobs, passes our signals on to them, and ends their processes.
 pub struct Supervisor {
     tree: ProcessTree,
+    /// The signals that this process has received and not yet dealt with.
     signals: Receiver<ReceivedSignal>,
-    /// The first request to end.
-    asked: Cell<Option<ReceivedSignal>>,
+    /// The first signal that asked this process to end, such as a Ctrl-C.
+    first_interrupt: Cell<Option<ReceivedSignal>>,
 }
 
+/// How a job ended.
 pub struct Outcome {
+    /// The exit status of the job's first process.
     pub status: ExitStatus,
-    /// The signal by which we were asked to end.
+    /// The signal that asked `rangeshim` to end while the job ran, if one came.
     pub interrupted: Option<ReceivedSignal>,
-    /// Why we ended the job, if we did.
+    /// Set if `rangeshim` decided to end the job. Holds the reason.
     pub stopped: Option<StopReason>,
 }
 
 impl Outcome {
-    /// The status as a shell would give it.
+    /// The job's exit code as a shell would give it: 128 + N if signal N killed the job.
     pub fn code(&self) -> u8 {
-        self.status.code().or(self.status.signal().map(|signal| 128 + signal)).unwrap_or(1) as u8
+        let code_of_signal = self.status.signal().map(|signal| i32::from(SIGNAL_EXIT_BASE) + signal);
+        self.status.code().or(code_of_signal).unwrap_or(1) as u8
     }
 
-    /// Our own exit code, for a command that passes on the job's.
+    /// Our own exit code, for a command that passes on the job's. If the job died of the user's Ctrl-C, this process
+    /// dies of it too: see [`ReceivedSignal::exit`].
     pub fn exit_code(&self) -> ExitCode {
-        self.interrupted.filter(|signal| signal.code() == self.code()).map_or(self.code().into(), ReceivedSignal::exit)
+        match self.interrupted {
+            Some(signal) if signal.code() == self.code() => signal.exit(),
+            _ => self.code().into(),
+        }
     }
 
     /// Whether the job ended with an error, and not because we ended it.
@@ -66,188 +87,281 @@ impl Outcome {
     }
 }
 
+/// A job whose first process has exited. Other processes of the job may still be running.
+struct EndedJob {
+    outcome: Outcome,
+    /// The watcher's error, if it had one. The caller returns it only after ending the job's leftover processes.
+    watcher_result: Result<()>,
+}
+
 impl Supervisor {
+    /// Makes this process the subreaper of its future jobs, and takes over its signals.
     pub fn new() -> Result<Supervisor> {
-        Ok(Supervisor { tree: ProcessTree::new()?, signals: signals::listen()?, asked: Cell::new(None) })
+        Ok(Supervisor { tree: ProcessTree::new()?, signals: signals::listen()?, first_interrupt: Cell::new(None) })
     }
 
-    /// Runs a job with our own streams. It decides by itself how long it takes to end.
+    /// Runs a job without capturing its output. After a forwarded signal, the job's first process may take as long as it
+    /// likes to exit. Leftover processes are ended only if the job was interrupted, or stopped by `watcher`.
     pub fn run(&self, command: Command, watcher: &mut dyn Watcher) -> Result<Outcome> {
-        let (outcome, checked) = self.watch(command, watcher, None, &crossbeam_channel::never())?;
+        let no_lines = crossbeam_channel::never();
+        let EndedJob { outcome, watcher_result } = self.spawn_and_watch(command, watcher, None, &no_lines)?;
         if outcome.interrupted.is_some() {
-            self.sweep(outcome.interrupted, CHECKPOINT_GRACE);
+            self.end_leftovers(outcome.interrupted, CHECKPOINT_GRACE);
         } else if outcome.stopped.is_some() {
-            self.sweep(Some(POLITELY), LEFTOVER_GRACE);
+            self.end_leftovers(Some(POLITE_SIGNAL), LEFTOVER_GRACE);
         }
-        checked.map(|()| outcome)
+        watcher_result.map(|()| outcome)
     }
 
-    /// Runs a profiler, gives each line that it or its job prints to `watcher`, and leaves no process.
+    /// Runs a profiler or a job, gives each line of its output to `watcher`, and then ends every process that is left.
     pub fn run_captured(&self, mut command: Command, watcher: &mut dyn Watcher) -> Result<Outcome> {
         self.check()?;
         let (reader, writer) = std::io::pipe()?;
         command.stdout(writer.try_clone()?).stderr(writer);
         signals::signal_when_we_end(&mut command, Signal::TERM);
-        let (sender, lines) = crossbeam_channel::bounded(256);
+        let (sender, lines) = crossbeam_channel::bounded(QUEUED_LINES);
         std::thread::spawn(move || read_lines(reader, &sender));
-        let (outcome, checked) = self.watch(command, watcher, Some(PROFILER_GRACE), &lines)?;
-        self.sweep(outcome.interrupted, LEFTOVER_GRACE);
+
+        let ended = self.spawn_and_watch(command, watcher, Some(PROFILER_GRACE), &lines)?;
+        let EndedJob { outcome, watcher_result } = ended;
+        self.end_leftovers(outcome.interrupted, LEFTOVER_GRACE);
         while let Ok(line) = lines.recv_timeout(LEFTOVER_GRACE) {
             watcher.line(&line, outcome.stopped);
         }
-        checked.map(|()| outcome)
+        watcher_result.map(|()| outcome)
     }
 
-    /// Fails if we have been asked to end, whether or not a job was running then.
+    /// Fails if a signal has ever asked this process to end, whether or not a job was running then.
     pub fn check(&self) -> Result<(), ReceivedSignal> {
-        self.interrupted(&self.signals);
-        self.asked.get().map_or(Ok(()), Err)
+        self.take_interrupt(&self.signals);
+        self.first_interrupt.get().map_or(Ok(()), Err)
     }
 
-    /// A request to end that has come since the last look.
-    fn interrupted(&self, signals: &Receiver<ReceivedSignal>) -> Option<ReceivedSignal> {
-        let received = signals.try_iter().find(|received| ENDING.contains(&received.signal));
-        self.asked.set(self.asked.get().or(received));
-        received
+    /// Takes waiting signals from the channel, up to the first that asks this process to end, and returns that signal.
+    fn take_interrupt(&self, signals: &Receiver<ReceivedSignal>) -> Option<ReceivedSignal> {
+        let received = signals.try_iter().find(|received| received.asks_to_end())?;
+        self.remember_interrupt(received);
+        Some(received)
     }
 
-    /// Runs the job until its first process has ended. An error of `watcher` is returned beside the outcome, because
-    /// the rest of the job must be ended first. After a signal, the job is killed once `grace` has passed.
-    fn watch(
+    fn remember_interrupt(&self, received: ReceivedSignal) {
+        self.first_interrupt.set(self.first_interrupt.get().or(Some(received)));
+    }
+
+    /// Starts the job and watches it until its first process has exited, while a thread forwards our signals to it.
+    /// With a `kill_after`, the job is killed that long after a signal that asks it to end.
+    fn spawn_and_watch(
         &self,
         mut command: Command,
         watcher: &mut dyn Watcher,
-        grace: Option<Duration>,
+        kill_after: Option<Duration>,
         lines: &Receiver<Vec<u8>>,
-    ) -> Result<(Outcome, Result<()>)> {
+    ) -> Result<EndedJob> {
         let child = command.spawn().with_context(|| format!("could not start {}", command.get_program().display()))?;
-        // It holds the pipe's writing end, and the reader would never see the end of the output.
+        // `command` holds the writing end of the output pipe. While that is open, the reader never sees the output end.
         drop(command);
         let forwarder = Forwarder { tree: &self.tree, root: Pid::from_child(&child), kills_at_interrupt: false.into() };
         let (sender, forwarded) = crossbeam_channel::unbounded();
-        let (mut outcome, checked) = std::thread::scope(|scope| {
+        let mut ended = std::thread::scope(|scope| {
             let (_stops_when_dropped, stop) = crossbeam_channel::bounded(0);
-            let (forwarder, signals) = (&forwarder, &self.signals);
+            let forwarder = &forwarder;
+            let signals = &self.signals;
             scope.spawn(move || forwarder.run(signals, &sender, &stop));
-            self.watch_until_it_ends(forwarder, &forwarded, watcher, grace, lines.clone())
+            let job = RunningJob {
+                supervisor: self,
+                forwarder,
+                forwarded: &forwarded,
+                kill_after,
+                interrupt: None,
+                stopped: None,
+                stopping_since: None,
+                watcher_result: Ok(()),
+            };
+            job.watch_until_exit(watcher, lines.clone())
         });
-        outcome.interrupted = outcome.interrupted.or_else(|| self.interrupted(&forwarded));
-        // A terminal's signal may have ended the job before it has reached our channel.
+
+        let outcome = &mut ended.outcome;
+        outcome.interrupted = outcome.interrupted.or_else(|| self.take_interrupt(&forwarded));
+        // A terminal signals the job and us at once, so the job can die before our copy of the signal is in the channel.
         if outcome.interrupted.is_none() && !outcome.status.success() {
             std::thread::sleep(TICK);
-            outcome.interrupted = self.interrupted(&self.signals);
+            outcome.interrupted = self.take_interrupt(&self.signals);
         }
-        Ok((outcome, checked))
+        Ok(ended)
     }
 
-    /// `forwarded` has the signals that the job has been sent.
-    fn watch_until_it_ends(
-        &self,
-        forwarder: &Forwarder,
-        forwarded: &Receiver<ReceivedSignal>,
-        watcher: &mut dyn Watcher,
-        grace: Option<Duration>,
-        mut lines: Receiver<Vec<u8>>,
-    ) -> (Outcome, Result<()>) {
-        let mut interrupted: Option<(ReceivedSignal, AwakeInstant)> = None;
-        let (mut ending, mut stopped, mut checked) = (None::<AwakeInstant>, None, Ok(()));
-        loop {
-            select! {
-                recv(forwarded) -> received => {
-                    if let Some(received) = received.ok().filter(|received| ENDING.contains(&received.signal)) {
-                        interrupted.get_or_insert((received, AwakeInstant::now()));
-                        self.asked.set(self.asked.get().or(Some(received)));
-                    }
-                }
-                recv(lines) -> line => match line {
-                    Ok(line) => watcher.line(&line, stopped),
-                    Err(_) => lines = crossbeam_channel::never(),
-                },
-                default(TICK) => {}
-            }
-            if let Some(status) = reap(Some(forwarder.root)) {
-                return (Outcome { status, interrupted: interrupted.map(|(received, _)| received), stopped }, checked);
-            }
-            if ending.is_some_and(|since| since.elapsed() > ENDING_GRACE) {
-                self.tree.signal_all(Signal::KILL);
-            } else if ending.is_none() && interrupted.is_none() {
-                match watcher.check(&self.tree) {
-                    Ok(reason) => stopped = reason,
-                    Err(error) => (stopped, checked) = (Some(StopReason::Error), Err(error)),
-                }
-                // A job that was asked to end during the check may be saving a checkpoint, and is left to that.
-                interrupted = self.interrupted(forwarded).map(|received| (received, AwakeInstant::now()));
-                if interrupted.is_some() && checked.is_ok() {
-                    stopped = None;
-                } else if stopped.is_some() {
-                    forwarder.forward(POLITELY);
-                    ending = Some(AwakeInstant::now());
+    /// Ends the processes that have outlived a job's first process. They are sent `cause`, which is the signal that ended
+    /// the job, then SIGTERM and then SIGKILL. A process with a handler for a signal gets up to `handler_grace` for it.
+    fn end_leftovers(&self, cause: Option<ReceivedSignal>, handler_grace: Duration) {
+        let mut escalation = Vec::from_iter(cause.map(|cause| cause.signal));
+        escalation.extend([Signal::TERM, Signal::KILL]);
+        escalation.dedup();
+        for signal in escalation {
+            let has_reached_our_group = cause.is_some_and(|cause| cause.signal == signal && cause.is_for_the_group());
+            for process in self.tree.members() {
+                let has_had_it = has_reached_our_group && process.shares_our_group();
+                if !has_had_it {
+                    process.signal(signal);
                 }
             }
-            let Some((ReceivedSignal { signal, .. }, since)) = interrupted else { continue };
-            if grace.is_some_and(|grace| since.elapsed() > grace) {
-                self.tree.signal_all(Signal::KILL);
-            } else if signal == Signal::INT
-                && since.elapsed() > LEFTOVER_GRACE
-                && !forwarder.kills_at_interrupt.swap(true, Relaxed)
-            {
-                output::say("waiting for the job to end; press Ctrl-C again to kill it");
+            if self.await_leftovers(signal, handler_grace) {
+                return;
             }
         }
-    }
-
-    /// Ends what is left of a job whose first process is gone, politely first.
-    fn sweep(&self, cause: Option<ReceivedSignal>, handling: Duration) {
-        let mut signals: Vec<_> =
-            cause.map(|cause| cause.signal).into_iter().chain([Signal::TERM, Signal::KILL]).collect();
-        signals.dedup();
-        for signal in signals {
-            let had_it = |member: &JobProcess| {
-                member.shares_our_group()
-                    && cause.is_some_and(|cause| cause.signal == signal && cause.is_for_the_group())
-            };
-            self.tree.members().iter().filter(|member| !had_it(member)).for_each(|member| member.signal(signal));
-            let (start, mut hinted) = (AwakeInstant::now(), false);
-            loop {
-                let members = self.tree.members();
-                if members.is_empty() {
-                    reap(None);
-                    return;
-                }
-                if start.elapsed() > LEFTOVER_GRACE {
-                    if start.elapsed() > handling || !members.iter().any(|member| member.handles(signal)) {
-                        break;
-                    }
-                    if !hinted {
-                        hinted = true;
-                        output::say(format_args!(
-                            "waiting up to {handling:?} for the rest of the job to end; Ctrl-C kills it"
-                        ));
-                    }
-                }
-                if signal == Signal::KILL
-                    || self.interrupted(&self.signals).is_some_and(|again| hinted && again.signal == Signal::INT)
-                {
-                    self.tree.signal_all(Signal::KILL);
-                }
-                std::thread::sleep(TICK);
-            }
-        }
-        let pids: Vec<_> = self.tree.members().iter().map(|member| member.pid().to_string()).collect();
+        let pids: Vec<_> = self.tree.members().iter().map(|process| process.pid().to_string()).collect();
         output::warn(format_args!(
             "these processes of the job were killed but have not ended yet: {}",
             pids.join(", ")
         ));
     }
-}
 
-/// Collects every child that has ended, orphans too, and returns the status of `root` if it is one.
-fn reap(root: Option<Pid>) -> Option<ExitStatus> {
-    let mut of_root = None;
-    while let Ok(Some((pid, status))) = process::wait(WaitOptions::NOHANG) {
-        if Some(pid) == root {
-            of_root = Some(ExitStatus::from_raw(status.as_raw()));
+    /// Waits for a job's leftover processes to exit after `signal`, and returns whether all have. The wait lasts
+    /// [`LEFTOVER_GRACE`], or up to `handler_grace` while some process has a handler for the signal.
+    fn await_leftovers(&self, signal: Signal, handler_grace: Duration) -> bool {
+        let start = AwakeInstant::now();
+        let mut has_offered_ctrl_c = false;
+        loop {
+            let leftovers = self.tree.members();
+            if leftovers.is_empty() {
+                reap_children(None);
+                return true;
+            }
+            if start.elapsed() > LEFTOVER_GRACE {
+                if start.elapsed() > handler_grace || !leftovers.iter().any(|process| process.handles(signal)) {
+                    return false;
+                }
+                if !has_offered_ctrl_c {
+                    has_offered_ctrl_c = true;
+                    output::say(format_args!(
+                        "waiting up to {handler_grace:?} for the rest of the job to end; Ctrl-C kills it"
+                    ));
+                }
+            }
+            let user_asks_to_kill = || {
+                let interrupt = self.take_interrupt(&self.signals);
+                interrupt.is_some_and(|interrupt| has_offered_ctrl_c && interrupt.signal == Signal::INT)
+            };
+            // SIGKILL is repeated, because a process may have forked since the tree was last read.
+            if signal == Signal::KILL || user_asks_to_kill() {
+                self.tree.signal_all(Signal::KILL);
+            }
+            std::thread::sleep(TICK);
         }
     }
-    of_root
+}
+
+/// A signal that has asked this process and its job to end, and when the supervisor saw it.
+#[derive(Clone, Copy)]
+struct Interrupt {
+    received: ReceivedSignal,
+    seen_at: AwakeInstant,
+}
+
+impl Interrupt {
+    fn seen_now(received: ReceivedSignal) -> Interrupt {
+        Interrupt { received, seen_at: AwakeInstant::now() }
+    }
+}
+
+/// The supervisor's state for one job, from its start until its first process exits.
+struct RunningJob<'a> {
+    supervisor: &'a Supervisor,
+    forwarder: &'a Forwarder<'a>,
+    /// The signals that the forwarding thread has passed on to the job.
+    forwarded: &'a Receiver<ReceivedSignal>,
+    /// How long after an interrupt the job is killed. `None` leaves that decision to the user.
+    kill_after: Option<Duration>,
+    interrupt: Option<Interrupt>,
+    /// The watcher's reason for ending the job, once it has given one.
+    stopped: Option<StopReason>,
+    /// When the job was sent [`POLITE_SIGNAL`] at the watcher's request.
+    stopping_since: Option<AwakeInstant>,
+    watcher_result: Result<()>,
+}
+
+impl RunningJob<'_> {
+    /// Handles signals and `lines` of output, and polls `watcher`, until the job's first process has exited.
+    fn watch_until_exit(mut self, watcher: &mut dyn Watcher, mut lines: Receiver<Vec<u8>>) -> EndedJob {
+        loop {
+            self.await_signal_or_line(watcher, &mut lines);
+            if let Some(status) = reap_children(Some(self.forwarder.root)) {
+                let interrupted = self.interrupt.map(|interrupt| interrupt.received);
+                let outcome = Outcome { status, interrupted, stopped: self.stopped };
+                return EndedJob { outcome, watcher_result: self.watcher_result };
+            }
+            if self.stopping_since.is_some_and(|since| since.elapsed() > ENDING_GRACE) {
+                self.supervisor.tree.signal_all(Signal::KILL);
+            } else if self.stopping_since.is_none() && self.interrupt.is_none() {
+                self.poll_watcher(watcher);
+            }
+            if let Some(interrupt) = self.interrupt {
+                self.escalate_interrupt(interrupt);
+            }
+        }
+    }
+
+    /// Waits up to one [`TICK`] for a forwarded signal, which is noted, or a line of output, which goes to `watcher`.
+    fn await_signal_or_line(&mut self, watcher: &mut dyn Watcher, lines: &mut Receiver<Vec<u8>>) {
+        select! {
+            recv(self.forwarded) -> received => {
+                if let Ok(received) = received
+                    && received.asks_to_end()
+                {
+                    self.interrupt.get_or_insert(Interrupt::seen_now(received));
+                    self.supervisor.remember_interrupt(received);
+                }
+            }
+            recv(lines) -> line => match line {
+                Ok(line) => watcher.line(&line, self.stopped),
+                // The output has ended. A disconnected channel is always ready, and would make the caller's loop spin.
+                Err(_) => *lines = crossbeam_channel::never(),
+            },
+            default(TICK) => {}
+        }
+    }
+
+    /// Asks `watcher` whether to end the job, and sends the job SIGINT if it says so or fails.
+    fn poll_watcher(&mut self, watcher: &mut dyn Watcher) {
+        match watcher.check(&self.supervisor.tree) {
+            Ok(reason) => self.stopped = reason,
+            Err(error) => {
+                self.stopped = Some(StopReason::Error);
+                self.watcher_result = Err(error);
+            }
+        }
+        // A signal that reached the job during the watcher's check overrules the watcher: the job may now be saving a
+        // checkpoint, and must not be killed meanwhile.
+        self.interrupt = self.supervisor.take_interrupt(self.forwarded).map(Interrupt::seen_now);
+        if self.interrupt.is_some() && self.watcher_result.is_ok() {
+            self.stopped = None;
+        } else if self.stopped.is_some() {
+            self.forwarder.forward(POLITE_SIGNAL);
+            self.stopping_since = Some(AwakeInstant::now());
+        }
+    }
+
+    /// Deals with a job that still runs after an interrupt. Kills it once `kill_after` has passed. Until then, if it is
+    /// slow to react to Ctrl-C, tells the user once that a second Ctrl-C kills it.
+    fn escalate_interrupt(&self, interrupt: Interrupt) {
+        if self.kill_after.is_some_and(|limit| interrupt.seen_at.elapsed() > limit) {
+            self.supervisor.tree.signal_all(Signal::KILL);
+        } else if interrupt.received.signal == Signal::INT && interrupt.seen_at.elapsed() > LEFTOVER_GRACE {
+            let has_told_the_user = self.forwarder.kills_at_interrupt.swap(true, Relaxed);
+            if !has_told_the_user {
+                output::say("waiting for the job to end; press Ctrl-C again to kill it");
+            }
+        }
+    }
+}
+
+/// Reaps every child process that has exited, adopted orphans too. Returns the exit status of `root`, the job's first
+/// process, if it is among them.
+fn reap_children(root: Option<Pid>) -> Option<ExitStatus> {
+    let mut root_status = None;
+    while let Ok(Some((pid, status))) = process::wait(WaitOptions::NOHANG) {
+        if Some(pid) == root {
+            root_status = Some(ExitStatus::from_raw(status.as_raw()));
+        }
+    }
+    root_status
 }

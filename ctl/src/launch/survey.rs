@@ -1,4 +1,4 @@
-//! Runs a job until its calls repeat, to learn what they are.
+//! A *survey* runs a job until its NCCL calls repeat, to learn what its training step is. Nothing is profiled.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
@@ -28,31 +28,46 @@ use crate::rundir::lives::Lives;
 use crate::rundir::task::LaunchEnd;
 use crate::views::words::problems::NO_NCCL;
 
-/// Matches every kernel and gives none a range, so that the journal gets their names.
+/// A selector that matches every kernel but skips all its matches. The library then writes the kernels' names in the
+/// journal, and opens no profiler range.
 const EVERY_KERNEL: &str = "kernel=*,skip=18446744073709551615";
 
-/// Three steps of the greatest length that is followed, or over a second of calls at the fastest pace.
-const CALLS: usize = 1 << 17;
+/// How many NCCL calls each rank's journal holds during a survey. That is three of the longest training steps that can be
+/// recognised, or over a second of calls at the fastest pace.
+const JOURNAL_CALLS: usize = 1 << 17;
 
+/// Reading the journals takes at most one part in this many of the time, and so does searching them for the step. That is
+/// more than other polling gets, because a journal is a ring, and could otherwise wrap between two readings.
+const READING_TIME_PARTS: u32 = 4;
+
+/// The user is warned if the calls outside the training step move more than this share of the job's bytes.
+const MOST_BYTES_OUTSIDE_STEP: f64 = 0.5;
+
+/// How long a job is surveyed at most, unless the user gives another limit.
 pub const LIMIT: Duration = Duration::from_secs(900);
 
+/// The settings of a survey.
 pub struct Options {
-    /// How long one pattern must go on repeating, if the user has said.
+    /// How long one pattern of calls must go on repeating to count as the training step, if the user has said.
     pub settle: Option<Duration>,
     /// How long the job may run at most; zero for no limit.
     pub limit: Duration,
     pub stall_timeout: Option<Duration>,
+    /// Whether to record the names of all the job's kernels too.
     pub kernels: bool,
 }
 
+/// What a survey has learnt of a job's NCCL calls, and how the job ended.
 pub struct Survey {
     pub job: job::Job,
-    /// The calls of each rank, by its journal's file.
-    histories: BTreeMap<PathBuf, History>,
+    histories: Histories,
     pub outcome: Outcome,
 }
 
-/// `job`, set to keep journals in `folder` and to make no range.
+/// The NCCL calls that each rank has made so far, by the path of the rank's journal.
+type Histories = BTreeMap<PathBuf, History>;
+
+/// Returns `job` with the variables for a survey: each rank logs its calls in a journal in `folder`, and profiles nothing.
 pub fn prepare(mut job: Job, folder: &Path, options: &Options) -> Job {
     job.set(vars::DIR, folder)
         .set(vars::POLICY, "")
@@ -61,8 +76,8 @@ pub fn prepare(mut job: Job, folder: &Path, options: &Options) -> Job {
         .set(vars::EXPLAIN, "")
         .set(vars::MARKER, "none");
     job.set(vars::SELECT, if options.kernels { EVERY_KERNEL } else { "" });
-    for (name, value) in [(vars::SITES, "1".to_owned()), (vars::CALLS, CALLS.to_string())] {
-        job.set(name, vars::get(name).unwrap_or(value));
+    for (name, default) in [(vars::SITES, "1".to_owned()), (vars::CALLS, JOURNAL_CALLS.to_string())] {
+        job.set(name, vars::get(name).unwrap_or(default));
     }
     if options.kernels {
         job.set(vars::LOG, "off");
@@ -70,7 +85,8 @@ pub fn prepare(mut job: Job, folder: &Path, options: &Options) -> Job {
     job
 }
 
-/// One node reads the journals of all. The others only run their part, and get `None`.
+/// Runs `job` until its NCCL calls repeat, with the ranks' journals in `folder`. The leading node reads the journals of
+/// all nodes, and returns what it has found. The other nodes only run their ranks, and return `None`.
 pub fn run(peers: &Peers, job: Job, folder: &Path, options: &Options) -> Result<Option<Survey>> {
     std::fs::create_dir_all(folder)?;
     peers.next_launch()?;
@@ -88,9 +104,8 @@ pub fn run(peers: &Peers, job: Job, folder: &Path, options: &Options) -> Result<
         histories: BTreeMap::new(),
         guard: StallGuard::for_profiler(folder, options.stall_timeout),
         started: AwakeInstant::now(),
-        // More often than other looks, or a journal's ring would go round between two.
-        reading: Throttle::one_part_in(4),
-        judging: Throttle::one_part_in(4),
+        reading: Throttle::one_part_in(READING_TIME_PARTS),
+        judging: Throttle::one_part_in(READING_TIME_PARTS),
     };
     let outcome = peers.supervisor.run_captured(job.command(), &mut surveyor)?;
     peers.end_launch(LaunchEnd::ForAll)?;
@@ -98,37 +113,45 @@ pub fn run(peers: &Peers, job: Job, folder: &Path, options: &Options) -> Result<
         peers.barrier()?;
     }
     rundir::collect_journals(folder);
-    update(&mut surveyor.histories, folder)?;
-    let job = job_of(&surveyor.histories, |_| Life::Killed);
+    read_new_calls(&mut surveyor.histories, folder)?;
+    let job = job_model(&surveyor.histories, |_| Life::Killed);
     Ok(Some(Survey { job, histories: surveyor.histories, outcome }))
 }
 
+/// Watches a surveyed job: reads its ranks' journals, and has it ended once the training step is known.
 struct Surveyor<'a> {
     peers: &'a Peers<'a>,
     folder: &'a Path,
     options: &'a Options,
-    /// By their journal's file.
-    histories: BTreeMap<PathBuf, History>,
+    histories: Histories,
     guard: StallGuard,
     started: AwakeInstant,
+    /// Limits how often the journals are read.
     reading: Throttle,
+    /// Limits how often the calls are searched for a repeating step.
     judging: Throttle,
 }
 
 impl Watcher for Surveyor<'_> {
+    /// Reads the ranks' new calls. Ends the job once its training step is known, at the time limit, after a stall, or
+    /// when another node has ended its part.
     fn check(&mut self, processes: &ProcessTree) -> Result<Option<StopReason>> {
-        self.reading.run(|| update(&mut self.histories, self.folder));
+        self.reading.run(|| read_new_calls(&mut self.histories, self.folder));
         let patience = self.options.settle.map_or(Patience::USUAL, |given| Patience { least: given, in_doubt: given });
-        if self.judging.run(|| have_settled(&mut self.histories, patience)) == Some(true) {
+        if self.judging.look(|| is_step_known(&mut self.histories, patience)) {
             return Ok(Some(StopReason::Complete));
         }
         if !self.options.limit.is_zero() && self.started.elapsed() > self.options.limit {
             return Ok(Some(StopReason::TimeLimit));
         }
-        Ok(self.guard.check(processes)?.or(self.peers.is_over(false)?.then_some(StopReason::Peer)))
+        let stalled = self.guard.check(processes)?;
+        let runs_to_its_end = false;
+        let ended_elsewhere = self.peers.is_over(runs_to_its_end)?.then_some(StopReason::Peer);
+        Ok(stalled.or(ended_elsewhere))
     }
 
-    /// What a job prints because we stop it would only look like a failure.
+    /// Shows a line of the job's output, unless this node has decided to end the job. The errors that a job prints then
+    /// would only look like a failure.
     fn line(&mut self, line: &[u8], stopping: Option<StopReason>) {
         if matches!(stopping, None | Some(StopReason::Peer)) {
             watcher::show(line);
@@ -136,7 +159,8 @@ impl Watcher for Surveyor<'_> {
     }
 }
 
-fn update(histories: &mut BTreeMap<PathBuf, History>, folder: &Path) -> Result<()> {
+/// Adds to each rank's history the calls that are new in its journal in `folder`. An unreadable journal is skipped.
+fn read_new_calls(histories: &mut Histories, folder: &Path) -> Result<()> {
     for file in rundir::journal_files(folder)? {
         let seen = histories.get(&file).map_or(0, History::seen);
         if let Ok(journal) = journal::read_with(&file, Calls::After(seen)) {
@@ -146,8 +170,9 @@ fn update(histories: &mut BTreeMap<PathBuf, History>, folder: &Path) -> Result<(
     Ok(())
 }
 
-/// The job whose ranks have these `histories`. `life_of` tells the life of a journal's process.
-fn job_of(histories: &BTreeMap<PathBuf, History>, life_of: impl Fn(&Snapshot) -> Life) -> job::Job {
+/// Builds the analysis's model of a job from its ranks' `histories`. `life_of` tells whether the process that writes a
+/// journal is alive, or how it ended.
+fn job_model(histories: &Histories, life_of: impl Fn(&Snapshot) -> Life) -> job::Job {
     let record = |(file, history): (&PathBuf, &History)| RankRecord {
         journal: history.journal.clone(),
         life: life_of(&history.journal),
@@ -156,24 +181,28 @@ fn job_of(histories: &BTreeMap<PathBuf, History>, life_of: impl Fn(&Snapshot) ->
     job::Job::new(histories.iter().map(record).collect())
 }
 
-/// Whether the step is known on every rank that has made a call, apart from those of earlier attempts.
-fn have_settled(histories: &mut BTreeMap<PathBuf, History>, patience: Patience) -> bool {
+/// Searches each rank's calls for a repeating training step, and returns whether every rank has one. Ranks that have made
+/// no call do not count, nor do ranks that a restart of the job has replaced.
+fn is_step_known(histories: &mut Histories, patience: Patience) -> bool {
     let lives = Lives::at_a_glance(&[]);
-    let job = job_of(histories, |journal| lives.of(journal));
-    let current: BTreeSet<_> = job.current_ranks().map(|rank| &rank.file).collect();
-    let callers = histories.iter_mut().filter(|(file, history)| current.contains(file) && history.seen() != 0);
+    let job = job_model(histories, |journal| lives.of(journal));
+    let current_files: BTreeSet<_> = job.current_ranks().map(|rank| &rank.file).collect();
+    let callers = histories.iter_mut().filter(|(file, history)| current_files.contains(file) && history.seen() != 0);
     let mut callers = Vec::from_iter(callers.map(|(_, history)| history));
     let now = Instant::now();
-    callers.iter_mut().for_each(|history| history.judge(patience, now));
+    for history in &mut callers {
+        history.judge(patience, now);
+    }
     !callers.is_empty() && callers.iter().all(|history| history.is_settled)
 }
 
 impl Survey {
-    /// The calls of the ranks that no later attempt has replaced.
+    /// The calls of each rank, without the ranks that a restart of the job has replaced.
     fn current_histories(&self) -> impl Iterator<Item = &History> {
         self.job.current_ranks().map(|rank| &self.histories[&rank.file])
     }
 
+    /// Groups the job's NCCL calls into series and training steps, as `rangeshim list` shows them.
     pub fn listing(&self) -> Listing {
         Listing::new(&self.job, &Vec::from_iter(self.job.current_ranks().zip(self.current_histories())))
     }
@@ -185,37 +214,57 @@ impl Survey {
 
     /// Fails, with the likeliest reason, if the job made no NCCL call.
     pub fn check_has_calls(&self, listing: &Listing) -> Result<()> {
-        let lone = |history: &History| history.journal.comms.iter().all(|comm| comm.nranks <= 1);
+        if !listing.series.is_empty() {
+            return Ok(());
+        }
+        let has_only_one_rank_comms = |history: &History| history.journal.comms.iter().all(|comm| comm.nranks <= 1);
         match self.outcome.stopped {
-            _ if !listing.series.is_empty() => Ok(()),
             Some(StopReason::Stalled) => bail!("the job stalled before its first NCCL operation"),
             Some(StopReason::TimeLimit) => bail!("the time limit passed before the job's first NCCL operation"),
             _ if !self.outcome.status.success() => {
                 bail!("the job ended with status {} before its first NCCL operation", self.outcome.code())
             }
             _ if self.histories.is_empty() => bail!("{NO_NCCL}, or link NCCL statically"),
-            _ if self.current_histories().all(lone) => {
+            _ if self.current_histories().all(has_only_one_rank_comms) => {
                 bail!("the job ran no NCCL operation: every communicator had one rank; run 2 ranks or more")
             }
             _ => bail!("the job made communicators, but ran no NCCL operation"),
         }
     }
 
-    /// Warns of whatever makes the listing less than a whole picture of the job's step.
+    /// Warns the user of everything that makes `listing` less than a whole picture of the job's training step.
     pub fn warn_of_gaps(&self, listing: &Listing) {
         if listing.steps.is_empty() {
-            let limit = match self.current_histories().any(History::is_partial) {
-                true => format!(" within {} calls", HumanCount(steps::LONGEST as u64)),
-                false => String::new(),
-            };
-            output::warn(format_args!(
-                "no pattern of calls repeated{limit}, so no step is known and a selector may fall in warm-up"
-            ));
+            self.warn_of_no_step();
         }
         if listing.kernels.is_some() && self.current_histories().any(|history| history.journal.may_lack_kernel_names())
         {
             output::warn("a journal's room for names of kernels ran out, so the kernels that came last are not listed");
         }
+        self.warn_of_early_end();
+        warn_of_doubtful_steps(listing);
+        self.warn_of_lost_calls();
+        if !listing.is_exact && !listing.steps.is_empty() {
+            output::warn("the step was not seen among the first calls, so a row's selector may pick a call before it");
+        }
+        if self.current_histories().any(|history| history.journal.lost_texts != 0) {
+            output::warn("the job calls NCCL from more lines than a journal has room for, so some sites are missing");
+        }
+    }
+
+    /// Warns that no repeating pattern of NCCL calls was found.
+    fn warn_of_no_step(&self) {
+        let limit = match self.current_histories().any(History::is_partial) {
+            true => format!(" within {} calls", HumanCount(steps::LONGEST as u64)),
+            false => String::new(),
+        };
+        output::warn(format_args!(
+            "no pattern of calls repeated{limit}, so no step is known and a selector may fall in warm-up"
+        ));
+    }
+
+    /// Warns if the survey was cut short by its time limit, by a stall, or by the job's failure.
+    fn warn_of_early_end(&self) {
         match self.outcome.stopped {
             Some(StopReason::TimeLimit) => output::warn("the job was stopped at the time limit"),
             Some(StopReason::Stalled) => output::warn("the job stalled, and was ended"),
@@ -224,33 +273,36 @@ impl Survey {
             }
             _ => {}
         }
-        if listing.steps.iter().any(|step| step.may_be_part) {
-            output::warn("other calls came between the steps too seldom to tell whether they belong to a longer one");
-        }
-        if let Some(parts) = listing.steps.iter().find_map(|step| step.doubtful_parts) {
-            output::say(format_args!(
-                "the step is {parts} equal parts and a few more calls, taken for micro-batches and the optimizer; \
-                 if those few are for logging or a checkpoint, each part is a step"
-            ));
-        }
-        if let Some(step) = listing.steps.iter().find(|step| step.share_outside > 0.5) {
-            let percent = 100.0 * step.share_outside;
-            output::warn(format_args!(
-                "calls between the steps, which are listed apart, moved {percent:.0}% of the bytes"
-            ));
-        }
-        if let Some(most) = self.current_histories().max_by_key(|history| history.lost).filter(|most| most.lost != 0) {
-            let (lost, rank) = (HumanCount(most.lost), most.journal.identity.rank);
+    }
+
+    /// Warns if NCCL calls were overwritten in a journal before they were read, and names the rank that lost most.
+    fn warn_of_lost_calls(&self) {
+        if let Some(worst) = self.current_histories().max_by_key(|history| history.lost)
+            && worst.lost != 0
+        {
+            let lost = HumanCount(worst.lost);
+            let rank = worst.journal.identity.rank;
             output::warn(format_args!(
                 "{lost} calls of rank {rank} came faster than they could be read; raise {}",
                 vars::CALLS
             ));
         }
-        if !listing.is_exact && !listing.steps.is_empty() {
-            output::warn("the step was not seen among the first calls, so a row's selector may pick a call before it");
-        }
-        if self.current_histories().any(|history| history.journal.lost_texts != 0) {
-            output::warn("the job calls NCCL from more lines than a journal has room for, so some sites are missing");
-        }
+    }
+}
+
+/// Warns if the repeating pattern of calls that `listing` takes for the training step may be too short or too long.
+fn warn_of_doubtful_steps(listing: &Listing) {
+    if listing.steps.iter().any(|step| step.may_be_part) {
+        output::warn("other calls came between the steps too seldom to tell whether they belong to a longer one");
+    }
+    if let Some(parts) = listing.steps.iter().find_map(|step| step.doubtful_parts) {
+        output::say(format_args!(
+            "the step is {parts} equal parts and a few more calls, taken for micro-batches and the optimizer; \
+             if those few are for logging or a checkpoint, each part is a step"
+        ));
+    }
+    if let Some(step) = listing.steps.iter().find(|step| step.share_outside > MOST_BYTES_OUTSIDE_STEP) {
+        let percent = 100.0 * step.share_outside;
+        output::warn(format_args!("calls between the steps, which are listed apart, moved {percent:.0}% of the bytes"));
     }
 }

@@ -15,114 +15,165 @@ use std::ops::Range;
 use std::os::unix::ffi::OsStringExt;
 use std::sync::LazyLock;
 
-use regex::bytes::Regex;
+use regex::bytes::{Captures, Regex};
 
 use self::names::is_secret;
 
+/// The text that is shown in the place of a secret.
 pub const MASK: &str = "***";
 
-/// A name with what stands between it and its value. The groups are the name of a setting, and that of a flag.
-static NAME: LazyLock<Regex> =
+/// Matches a name and what separates it from its value. Group 1 is the name of a setting, as in `NAME=` or `"name": `.
+/// Group 2 is the name of a flag whose value follows after white space, as in `--name `.
+static NAME_BEFORE_VALUE: LazyLock<Regex> =
     LazyLock::new(|| regex(r#"([A-Za-z_][\w.-]*)(?:\\?["'] *)?(?:=|: *)|(?:^|\s)--([\w.-]+)(?:\s|\\\n)+"#));
-/// Secrets that need no name. In each alternative, the group is the secret.
-static SHAPE: LazyLock<Regex> = LazyLock::new(|| {
+/// Matches the secrets that are known by their shape, whatever their name. In each alternative, the group is the secret.
+static SECRET_SHAPE: LazyLock<Regex> = LazyLock::new(|| {
     regex(concat!(
+        // Tokens with the prefix of their issuer, such as Hugging Face or GitHub.
         r"\b(hf_[A-Za-z0-9]{30,}|(?:sk-|glpat-|nvapi-|xox[abps]-|gh[opsur]_|github_pat_|wandb_v1_|AIza)[\w-]{20,})",
+        // An AWS access key, or a JSON Web Token.
         r"|\b(A[KS]IA[A-Z0-9]{16}|eyJ[\w-]+\.eyJ[\w-]+\.[\w-]+)",
+        // The password in `scheme://user:password@host`.
         r"|://[^/\s:@]*:([^/\s$][^/\s]*)@",
+        // The credentials of an HTTP `Authorization` header.
         r"|(?:\bBearer|(?i:authorization): *Basic) +([\w.~+/=-]+)",
+        // The token in `scheme://token@host`, or the signature of a signed URL.
         r"|://([A-Za-z0-9]{32,})@|[?&]sig=([\w%+/=-]+)",
+        // The key in `wandb login KEY`.
         r"|\blogin +(?:--[\w-]+ +)*([0-9a-f]{40})\b",
+        // The password in `curl -u user:password`.
         r"|(?:^|\s)(?:-u|--user) +[\w.@-]*[A-Za-z][\w.@-]*:([^\s$'\x22/][^\s'\x22]*)",
     ))
 });
-/// The next setting in a list, such as that of Slurm's `--export`.
+/// Matches the start of the next setting in a list like `A=1,B=2`, which Slurm's `--export` takes.
 static NEXT_IN_LIST: LazyLock<Regex> = LazyLock::new(|| regex(r",[A-Za-z_]\w*="));
 
-/// A flag or a script, which shows that a word is a command line.
+/// Matches a flag or a script's name inside a word, which shows that the word holds a whole command line.
 static LATER_ARGUMENT: LazyLock<Regex> = LazyLock::new(|| regex(r" --?[A-Za-z]|\.(?:py|sh)\b"));
 
 fn regex(pattern: &str) -> Regex {
     Regex::new(&format!("(?-u){pattern}")).expect("the patterns are constant, and the tests compile each")
 }
 
-/// Where a value ends that begins at `start` inside a longer text, such as a shell script, a URL or JSON.
-fn value_inside(text: &[u8], start: usize) -> Range<usize> {
-    let length_before = |from: usize, ends: &[u8]| text[from..].iter().take_while(|byte| !ends.contains(byte)).count();
-    let (start, ends): (usize, &[u8]) = match text[start..] {
+/// Returns the byte range of the value that begins at `start` inside a longer text, such as a shell script, a URL or JSON.
+/// A quoted value is given without its quotes. The range is empty for a value like `$TOKEN`, which gives nothing away.
+fn value_inside_text(text: &[u8], start: usize) -> Range<usize> {
+    let (start, terminators): (usize, &[u8]) = match text[start..] {
         [b'"', ..] => (start + 1, b"\""),
         [b'\'', ..] => (start + 1, b"'"),
         [b'\\', b'"', ..] => (start + 2, b"\\"),
         _ => (start, b" \t\n\"'&;|,)}"),
     };
-    // A reference to a variable or a command gives nothing away.
-    let is_reference = matches!(text.get(start), Some(b'$' | b'`')) && ends != b"'";
-    start..start + if is_reference { 0 } else { length_before(start, ends) }
-}
-
-/// Where the value ends of a word that is one setting, such as `NAME=value`. That is at its end, whatever characters it has,
-/// unless a list or a command line goes on there.
-fn value_of_word(word: &[u8], start: usize) -> Range<usize> {
-    match word[start..].contains(&b' ') && LATER_ARGUMENT.is_match(&word[start..]) {
-        true => value_inside(word, start),
-        false => start..NEXT_IN_LIST.find_at(word, start).map_or(word.len(), |next| next.start()),
+    let is_single_quoted = terminators == b"'";
+    let is_expanded_by_shell = matches!(text.get(start), Some(b'$' | b'`')) && !is_single_quoted;
+    if is_expanded_by_shell {
+        return start..start;
     }
+    let length = text[start..].iter().take_while(|byte| !terminators.contains(byte)).count();
+    start..start + length
 }
 
-/// Whether all of `word` is a secret, going by the words `before` it.
-fn is_value_of_secret_flag(word: &[u8], before: &[&[u8]]) -> bool {
+/// Returns the byte range of the value, from `start` on, in a word that is one setting such as `NAME=value`. The value
+/// runs to the word's end, whatever characters it has, unless the word goes on as a list (`A=1,B=2`) or as a command line
+/// (`A=1 python train.py`).
+fn value_of_setting(word: &[u8], start: usize) -> Range<usize> {
+    let rest = &word[start..];
+    if rest.contains(&b' ') && LATER_ARGUMENT.is_match(rest) {
+        return value_inside_text(word, start);
+    }
+    let end = NEXT_IN_LIST.find_at(word, start).map_or(word.len(), |next_setting| next_setting.start());
+    start..end
+}
+
+/// Whether `word` is the value of a flag that takes a secret, as `abc` is in `--api-key abc`. `earlier_words` are the words
+/// before it on the command line.
+fn is_value_of_secret_flag(word: &[u8], earlier_words: &[&[u8]]) -> bool {
     let is_flag = |word: &[u8]| word.starts_with(b"-") && !word.iter().any(|byte| b"= ".contains(byte));
-    let Some(place) = before.iter().rposition(|word| is_flag(word)) else { return false };
-    // A flag can take several keys, and can also be followed by a script or a model's name.
-    let is_its_value =
-        place + 1 == before.len() || before[place + 1..].iter().chain([&word]).all(|it| names::looks_like_a_key(it));
-    is_its_value && !is_flag(word) && is_secret(before[place], word)
+    let Some(flag_at) = earlier_words.iter().rposition(|word| is_flag(word)) else { return false };
+    // A flag can take several keys, but its value can also be followed by a script or a model's name. So a word further on
+    // belongs to the flag only if it and all the words in between look like keys.
+    let words_between = &earlier_words[flag_at + 1..];
+    let belongs_to_flag =
+        words_between.is_empty() || words_between.iter().chain([&word]).all(|word| names::looks_like_a_key(word));
+    belongs_to_flag && !is_flag(word) && is_secret(earlier_words[flag_at], word)
 }
 
-/// Where the secrets of one word are, in order. `before` has the words before it.
-fn secrets_in(word: &[u8], before: &[&[u8]]) -> Vec<Range<usize>> {
-    if is_value_of_secret_flag(word, before) {
-        return Vec::from_iter(Some(0..word.len()));
+/// Returns the byte ranges of the secrets in one word of a command line, in order and without overlaps. `earlier_words` are
+/// the words before it.
+fn secrets_in(word: &[u8], earlier_words: &[&[u8]]) -> Vec<Range<usize>> {
+    if is_value_of_secret_flag(word, earlier_words) {
+        let whole_word = 0..word.len();
+        return vec![whole_word];
     }
-    let previous = before.last().copied().unwrap_or_default();
-    let is_script = matches!(previous, [b'-', .., b'c'] if previous[1] != b'-');
-    let named = NAME.captures_iter(word).filter_map(|found| {
-        let (name, start) = (found.get(1).or(found.get(2))?, found.get(0)?.end());
-        let is_one_setting =
-            !is_script && found.get(1).is_some() && word[..name.start()].iter().all(|byte| b"-+".contains(byte));
-        let value = if is_one_setting { value_of_word(word, start) } else { value_inside(word, start) };
-        (!word[value.clone()].starts_with(b"--") && is_secret(name.as_bytes(), &word[value.clone()])).then_some(value)
-    });
-    // A shape can begin in the word before, as in `wandb login KEY`.
-    let (both, offset) = ([previous, b" ", word].concat(), previous.len() + 1);
-    let shaped = SHAPE.captures_iter(&both).filter_map(|found| {
-        let secret = found.iter().skip(1).flatten().next()?;
-        Some(secret.start().checked_sub(offset)?..secret.end() - offset)
-    });
-    let mut all = Vec::from_iter(named.chain(shaped));
-    all.sort_by_key(|secret| secret.start);
-    all.dedup_by(|later, earlier| {
-        let overlaps = later.start < earlier.end;
-        if overlaps {
-            earlier.end = earlier.end.max(later.end);
-        }
-        overlaps
-    });
-    all
+    let previous_word = earlier_words.last().copied().unwrap_or_default();
+    let mut secrets = secrets_by_name(word, previous_word);
+    secrets.extend(secrets_by_shape(word, previous_word));
+    merge_overlapping(secrets)
 }
 
-/// Each word of a command line, with the places of its secrets.
-fn with_secrets(words: &[impl AsRef<[u8]>]) -> impl Iterator<Item = (&[u8], Vec<Range<usize>>)> {
-    /// A flag is not taken to have more values than this.
+/// Returns the byte ranges in `word` of the values whose names mark them as secrets, as in `HF_TOKEN=abc`.
+fn secrets_by_name(word: &[u8], previous_word: &[u8]) -> Vec<Range<usize>> {
+    // The word after `-c` or `-lc` is a shell script.
+    let is_script = matches!(previous_word, [b'-', .., b'c'] if previous_word[1] != b'-');
+    let secret_after = |found: Captures| {
+        let setting_name = found.get(1);
+        let name = setting_name.or(found.get(2))?;
+        let value_start = found.get(0)?.end();
+        let name_starts_the_word = word[..name.start()].iter().all(|byte| b"-+".contains(byte));
+        let range = match !is_script && setting_name.is_some() && name_starts_the_word {
+            true => value_of_setting(word, value_start),
+            false => value_inside_text(word, value_start),
+        };
+        let value = &word[range.clone()];
+        let is_next_flag = value.starts_with(b"--");
+        (!is_next_flag && is_secret(name.as_bytes(), value)).then_some(range)
+    };
+    NAME_BEFORE_VALUE.captures_iter(word).filter_map(secret_after).collect()
+}
+
+/// Returns the byte ranges in `word` of the secrets that are known by their shape, such as `hf_…`. The previous word is
+/// searched with it, because a shape can begin there, as in `wandb login KEY`.
+fn secrets_by_shape(word: &[u8], previous_word: &[u8]) -> Vec<Range<usize>> {
+    let both_words = [previous_word, b" ", word].concat();
+    let word_start = previous_word.len() + 1;
+    let range_in_word = |found: Captures| {
+        let secret = found.iter().skip(1).flatten().next()?;
+        // A secret that starts in the previous word is that word's, and is left out.
+        let start = secret.start().checked_sub(word_start)?;
+        Some(start..secret.end() - word_start)
+    };
+    SECRET_SHAPE.captures_iter(&both_words).filter_map(range_in_word).collect()
+}
+
+/// Sorts `ranges`, and joins those that overlap: `[4..9, 0..6, 12..14]` becomes `[0..9, 12..14]`.
+fn merge_overlapping(mut ranges: Vec<Range<usize>>) -> Vec<Range<usize>> {
+    ranges.sort_by_key(|range| range.start);
+    let mut merged: Vec<Range<usize>> = Vec::new();
+    for range in ranges {
+        match merged.last_mut() {
+            Some(last) if range.start < last.end => last.end = last.end.max(range.end),
+            _ => merged.push(range),
+        }
+    }
+    merged
+}
+
+/// Yields each word of a command line, with the byte ranges of the secrets in that word.
+fn words_with_secrets(words: &[impl AsRef<[u8]>]) -> impl Iterator<Item = (&[u8], Vec<Range<usize>>)> {
+    /// How many words back the flag that a word belongs to is looked for.
     const LOOK_BACK: usize = 16;
     let words = Vec::from_iter(words.iter().map(AsRef::as_ref));
-    (0..words.len()).map(move |at| (words[at], secrets_in(words[at], &words[at.saturating_sub(LOOK_BACK)..at])))
+    (0..words.len()).map(move |at| {
+        let earlier_words = &words[at.saturating_sub(LOOK_BACK)..at];
+        (words[at], secrets_in(words[at], earlier_words))
+    })
 }
 
-/// A command line with [`MASK`] in the place of each secret.
+/// Returns the `words` of a command line with [`MASK`] in the place of each secret.
 pub fn mask(words: &[impl AsRef<[u8]>]) -> Vec<Vec<u8>> {
-    let masked = with_secrets(words).map(|(word, secrets)| {
+    let masked = words_with_secrets(words).map(|(word, secrets)| {
         let mut word = word.to_vec();
+        // The last secret is replaced first, so that the ranges of the earlier ones stay right.
         for secret in secrets.into_iter().rev() {
             word.splice(secret, MASK.bytes());
         }
@@ -131,22 +182,24 @@ pub fn mask(words: &[impl AsRef<[u8]>]) -> Vec<Vec<u8>> {
     masked.collect()
 }
 
-/// The secrets on this process's own command line, which ends with the job's.
-static OWN: LazyLock<Vec<Vec<u8>>> = LazyLock::new(|| {
+/// The secrets on the command line of this `rangeshim` process, which includes the job's command line.
+static OWN_SECRETS: LazyLock<Vec<Vec<u8>>> = LazyLock::new(|| {
     let words = Vec::from_iter(std::env::args_os().map(OsStringExt::into_vec));
-    with_secrets(&words).flat_map(|(word, secrets)| secrets.into_iter().map(|secret| word[secret].to_vec())).collect()
+    words_with_secrets(&words)
+        .flat_map(|(word, secrets)| secrets.into_iter().map(|secret| word[secret].to_vec()))
+        .collect()
 });
 
 pub fn are_on_own_command_line() -> bool {
-    !OWN.is_empty()
+    !OWN_SECRETS.is_empty()
 }
 
-/// Masks this command line's secrets in a text that may repeat them, such as what the job prints.
+/// Masks the secrets of this process's command line in a text that may repeat them, such as the job's output.
 pub fn mask_own(text: &[u8]) -> Vec<u8> {
-    /// A shorter secret would be found inside ordinary words and numbers.
-    const SHORTEST: usize = 4;
+    /// A secret with fewer bytes than this is not masked, because it would be found inside ordinary words and numbers.
+    const SHORTEST_SECRET: usize = 4;
     let mut text = text.to_vec();
-    for secret in OWN.iter().filter(|secret| secret.len() >= SHORTEST) {
+    for secret in OWN_SECRETS.iter().filter(|secret| secret.len() >= SHORTEST_SECRET) {
         for start in Vec::from_iter(memchr::memmem::rfind_iter(&text, secret)) {
             text.splice(start..start + secret.len(), MASK.bytes());
         }
@@ -154,13 +207,14 @@ pub fn mask_own(text: &[u8]) -> Vec<u8> {
     text
 }
 
-/// How many bytes at the end of `text` may be the start of one of this command line's secrets.
+/// Returns how many bytes at the end of `text` may be the start of a secret from this process's command line. A caller that
+/// masks a stream holds them back until more has come.
 pub fn unfinished_at_end(text: &[u8]) -> usize {
-    let starts = OWN.iter().flat_map(|secret| (1..secret.len()).map(|length| &secret[..length]));
-    starts.filter(|start| text.ends_with(start)).map(<[u8]>::len).max().unwrap_or(0)
+    let prefixes = OWN_SECRETS.iter().flat_map(|secret| (1..secret.len()).map(|length| &secret[..length]));
+    prefixes.filter(|prefix| text.ends_with(prefix)).map(<[u8]>::len).max().unwrap_or(0)
 }
 
-/// [`mask_own`] for a message.
+/// Masks the secrets of this process's command line in a message.
 pub fn mask_own_in(message: &str) -> String {
     String::from_utf8_lossy(&mask_own(message.as_bytes())).into_owned()
 }
@@ -171,7 +225,7 @@ mod tests {
 
     use super::*;
 
-    /// `line` has `|` between its words.
+    /// Masks a command line that is written with `|` between its words.
     fn masked(line: &str) -> String {
         String::from_utf8(mask(&Vec::from_iter(line.split('|'))).join(&b'|')).unwrap()
     }

@@ -2,65 +2,85 @@
 //!
 //! A name is split into words, so `--hubToken` and `HUB_TOKEN` are alike. Its last word says most. `token` and `key` also
 //! have harmless meanings in machine learning, so for those the word before and the value count too.
+//!
+//! ```text
+//! HF_TOKEN=abc              secret: the name ends in `token`
+//! --eos-token=abc           no secret: `eos` makes it a language model's token
+//! --api-key=abc             secret: `api` comes before `key`
+//! --sort-key=abc            no secret
+//! MY_KEY=a1B2c3D4e5F6g7     secret: the name has `key`, and the value looks random
+//! ```
 
-/// A name whose last word ends in one of these is a secret's, as `PGPASSWORD` is.
+/// A setting holds a secret if the last word of its name ends in one of these, as `PGPASSWORD` does.
 const SECRET_ENDINGS: &str = "token secret password passwd passphrase apikey accesskey secretkey credential credentials \
                               auth authorization cookie signature";
-/// Words that make a name a secret's wherever they stand in it, if its value looks like a key.
+/// A setting holds a secret if one of these words is anywhere in its name, and its value looks like a random key.
 const SECRET_WORDS: &str = "token secret password apikey key keys pass pat pwd";
-/// Words before `key` that make it a secret, whatever its value.
+/// A setting whose name ends in one of these words and then `key`, like `API_KEY`, holds a secret whatever its value.
 const SECRET_KEYS: &str = "api access secret private auth license account subscription master encryption signing wandb";
-/// Words before `token` that make it a language model's.
+/// A setting whose name ends in one of these words and then `pass` or `pwd`, like `MYSQL_PWD`, holds a password.
+const PASSWORD_OWNERS: &str = "db mysql redis smtp user admin";
+/// A name that ends in one of these words and then `token`, like `--eos-token`, means a language model's token.
 const MODEL_TOKENS: &str = "audio bos cls end eod eos eot first image initializer last mask next pad per placeholder \
                             sep special start stop unk video";
-/// First words of a switch, which has no value.
+/// A flag whose name starts with one of these words, like `--no-auth`, takes no value. The word after it is no secret.
 const SWITCHES: &str = "no disable enable skip";
-/// Values that are a switch's, or that only say what kind of secret follows.
+/// These values are never secrets: they turn something on or off, or only say what kind of secret follows.
 const NO_SECRETS: &str = "true false yes no on off none null 0 1 bearer basic";
 
+/// Whether `word` is in a `list` of words that are separated by spaces. Case is ignored.
 fn is_among(word: &str, list: &str) -> bool {
     list.split(' ').any(|listed| listed.eq_ignore_ascii_case(word))
 }
 
-/// Whether `value` is one run of letters and digits that is unlikely to be a word, a number or a file's name.
+/// Whether `value` looks like a random key: it has a long run of letters and digits, and so is unlikely to be a word, a
+/// number or a file's name.
 pub fn looks_like_a_key(value: &[u8]) -> bool {
-    let count = |is_kind: fn(&u8) -> bool| value.iter().filter(|byte| is_kind(byte)).count();
+    const SHORTEST_RUN: usize = 12;
+    const FEWEST_DIGITS: usize = 3;
     let has_only_key_characters = value.iter().all(|byte| byte.is_ascii_alphanumeric() || b"-+/=".contains(byte));
+    let is_path = value.starts_with(b"/");
     let longest_run = value.split(|byte| !byte.is_ascii_alphanumeric()).map(<[u8]>::len).max().unwrap_or(0);
-    has_only_key_characters
-        && !value.starts_with(b"/")
-        && longest_run >= 12
-        && count(u8::is_ascii_digit) >= 3
-        && count(u8::is_ascii_alphabetic) != 0
+    let digits = value.iter().filter(|byte| byte.is_ascii_digit()).count();
+    let has_letters = value.iter().any(u8::is_ascii_alphabetic);
+    has_only_key_characters && !is_path && longest_run >= SHORTEST_RUN && digits >= FEWEST_DIGITS && has_letters
 }
 
-/// Whether `value` is a count of a model's tokens, the number of one, or one such as `<think>`.
+/// Whether `value` is about a language model's tokens: a count or an id like `4096`, or a special token like `<think>`.
 fn is_about_a_models_token(value: &str) -> bool {
-    (value.len() < 10 && value.parse::<f64>().is_ok()) || (value.starts_with(['<', '[']) && value.ends_with(['>', ']']))
+    /// A number with more characters than this is too large for a count or an id of tokens, and may be a secret.
+    const LONGEST_NUMBER: usize = 9;
+    let is_small_number = value.len() <= LONGEST_NUMBER && value.parse::<f64>().is_ok();
+    let is_special_token = value.starts_with(['<', '[']) && value.ends_with(['>', ']']);
+    is_small_number || is_special_token
 }
 
-/// In lower case.
+/// Splits a name into its words, in lower case. Both `--hubToken` and `HUB_TOKEN` give `hub` and `token`.
 fn words_of(name: &[u8]) -> Vec<String> {
-    let words = name.chunk_by(|one, next| {
-        one.is_ascii_alphabetic()
-            && next.is_ascii_alphabetic()
-            && !(one.is_ascii_lowercase() && next.is_ascii_uppercase())
-    });
-    let words = words.filter(|word| word[0].is_ascii_alphabetic());
+    let are_in_one_word = |one: &u8, next: &u8| {
+        let is_camel_case_boundary = one.is_ascii_lowercase() && next.is_ascii_uppercase();
+        one.is_ascii_alphabetic() && next.is_ascii_alphabetic() && !is_camel_case_boundary
+    };
+    let words = name.chunk_by(are_in_one_word).filter(|word| word[0].is_ascii_alphabetic());
     words.map(|word| String::from_utf8_lossy(word).to_ascii_lowercase()).collect()
 }
 
+/// Whether `value` is a secret, given the `name` of the variable, flag or setting that holds it.
 pub fn is_secret(name: &[u8], value: &[u8]) -> bool {
-    let (words, text) = (words_of(name), String::from_utf8_lossy(value));
-    if value.is_empty() || is_among(&text, NO_SECRETS) || words.first().is_some_and(|first| is_among(first, SWITCHES)) {
+    let words = words_of(name);
+    let value_text = String::from_utf8_lossy(value);
+    let is_switch = words.first().is_some_and(|first| is_among(first, SWITCHES));
+    if value.is_empty() || is_among(&value_text, NO_SECRETS) || is_switch {
         return false;
     }
-    let from_end = |place: usize| words.iter().rev().nth(place).map_or("", String::as_str);
-    let has_secret_ending = match (from_end(1), from_end(0)) {
-        (before, "key" | "keys") => is_among(before, SECRET_KEYS),
-        (before, "token") => !is_among(before, MODEL_TOKENS) && !is_about_a_models_token(&text),
-        (before, "pass" | "pwd") => is_among(before, "db mysql redis smtp user admin"),
-        (_, last) => SECRET_ENDINGS.split(' ').any(|ending| last.ends_with(ending)),
+    let mut from_the_end = words.iter().rev().map(String::as_str);
+    let last_word = from_the_end.next().unwrap_or("");
+    let word_before = from_the_end.next().unwrap_or("");
+    let has_secret_ending = match last_word {
+        "key" | "keys" => is_among(word_before, SECRET_KEYS),
+        "token" => !is_among(word_before, MODEL_TOKENS) && !is_about_a_models_token(&value_text),
+        "pass" | "pwd" => is_among(word_before, PASSWORD_OWNERS),
+        _ => SECRET_ENDINGS.split(' ').any(|ending| last_word.ends_with(ending)),
     };
     has_secret_ending || (looks_like_a_key(value) && words.iter().any(|word| is_among(word, SECRET_WORDS)))
 }

@@ -1,7 +1,16 @@
-//! Chooses one of a job's guards to read the journals. If each did, the reading would grow with the square of the job.
+//! Chooses one of a job's stall guards to read the journals. If each did, the reading would grow with the square of the job.
 //!
 //! The holder rewrites a small file at each look. The others read only that file, and one of them takes over when it
 //! is gone or has stopped changing. Two may hold the lease for a moment, which only costs some reading.
+//!
+//! ```text
+//! second   the file   guard A                 guard B, with a patience of 3 s
+//! 0        A, 1       creates it: holds       reads A's claim
+//! 1        A, 2       renews it               reads a new claim
+//! 2 to 4   A, 2       is frozen               reads the same claim
+//! 5        B, 6                               has waited over 3 s, and writes its own claim
+//! 6        B, 7                               finds its own claim still there: holds
+//! ```
 
 use std::fs;
 use std::path::PathBuf;
@@ -12,27 +21,32 @@ use serde::{Deserialize, Serialize};
 use crate::base::awake::AwakeInstant;
 use crate::rundir;
 
+/// The content of the lease file: which stall guard reads the journals for all.
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
 struct Claim {
+    /// The name of the stall guard that wrote this claim.
     holder: String,
-    /// Grows with each renewal. Clocks and file times of different nodes cannot be compared.
+    /// A counter that grows each time the holder renews its lease. It stands in for a time stamp, because the clocks and
+    /// file times of different nodes cannot be compared.
     renewals: u64,
 }
 
+/// One stall guard's view of the lease, which is the right to read the job's journals on behalf of all guards.
 pub struct Lease {
     file: PathBuf,
     own: Claim,
     is_held: bool,
-    /// The latest claim of another guard's that could be read.
+    /// The latest claim to the lease that this guard has read from another guard.
     seen: Option<Claim>,
-    /// Since when no new claim has been read.
+    /// When this guard last saw the claim in the lease file change, or else first failed to read it.
     unchanged_since: Option<AwakeInstant>,
-    /// How long an unchanged claim stands. It doubles, for good, whenever the lease passes to another guard.
+    /// How long another guard's claim may stay unchanged before this guard takes the lease over. It doubles, for good,
+    /// whenever the lease passes to another guard.
     patience: Duration,
 }
 
 impl Lease {
-    /// `name` must differ between guards.
+    /// Makes a guard's view of the lease in `file`, without taking the lease yet. `name` must differ between guards.
     pub fn new(file: PathBuf, name: String, patience: Duration) -> Lease {
         let own = Claim { holder: name, renewals: 0 };
         Lease { file, own, is_held: false, seen: None, unchanged_since: None, patience }
@@ -42,13 +56,14 @@ impl Lease {
         self.is_held
     }
 
-    /// Renews the lease, or takes it if it is free. A guard that cannot write the file goes on by itself.
+    /// Renews the lease if this guard holds it, and takes it if it is free or abandoned. A guard that cannot write the lease
+    /// file acts as the holder, so that the job is never left unwatched.
     pub fn renew(&mut self, now: AwakeInstant) {
         self.own.renewals += 1;
         self.is_held = match rundir::read_json_afresh::<Claim>(&self.file) {
             Ok(None) => rundir::create_json(&self.file, &self.own).unwrap_or(true),
             Ok(Some(claim)) if claim.holder != self.own.holder => {
-                self.note(claim, now);
+                self.note_others_claim(claim, now);
                 self.take_over_if_abandoned(now)
             }
             // On NFS a read fails now and then, when the holder replaces the file meanwhile.
@@ -60,26 +75,36 @@ impl Lease {
         };
     }
 
-    fn note(&mut self, claim: Claim, now: AwakeInstant) {
+    /// Records the `claim` that another guard has written in the lease file, and when it last changed.
+    fn note_others_claim(&mut self, claim: Claim, now: AwakeInstant) {
         if self.seen.as_ref() == Some(&claim) {
             return;
         }
-        // The last holder may only have been busy with a large job's journals, and so would each of its successors be.
-        if self.seen.as_ref().map_or(self.is_held, |seen| seen.holder != claim.holder) {
+        let has_changed_hands = match &self.seen {
+            Some(seen) => seen.holder != claim.holder,
+            None => self.is_held,
+        };
+        // The previous holder may only have been slow to read a large job's journals. Each successor would be as slow, so
+        // without more patience the lease would pass round for ever.
+        if has_changed_hands {
             self.patience = self.patience.saturating_mul(2);
         }
-        (self.seen, self.unchanged_since) = (Some(claim), Some(now));
+        self.seen = Some(claim);
+        self.unchanged_since = Some(now);
     }
 
-    /// Returns whether this guard must watch from now on. Several may write their claims at once, so each learns only at
-    /// its next renewal whether it has won. One that cannot write its claim watches at once, by itself.
+    /// Writes this guard's claim if the holder has not renewed the lease for too long. Returns whether this guard must
+    /// watch the journals at once, which is so only if the write has failed. Otherwise it learns at its next renewal
+    /// whether it has won, because several guards may write their claims at the same time.
     fn take_over_if_abandoned(&mut self, now: AwakeInstant) -> bool {
-        let is_abandoned = now - *self.unchanged_since.get_or_insert(now) > self.patience;
+        let unchanged_since = *self.unchanged_since.get_or_insert(now);
+        let is_abandoned = now - unchanged_since > self.patience;
         is_abandoned && rundir::write_json(&self.file, &self.own).is_err()
     }
 }
 
 impl Drop for Lease {
+    /// Removes a held lease's file, so that another guard takes over at once. The folder goes too, if it is empty.
     fn drop(&mut self) {
         if self.is_held {
             _ = fs::remove_file(&self.file);

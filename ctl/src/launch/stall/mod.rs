@@ -1,7 +1,18 @@
-//! The stall guard: notices that no rank is getting anywhere, and says where each one is.
+//! The stall guard: notices that no rank is making progress, and says where each one is.
 //!
 //! Each task of a job has a guard, and the one that holds the [`Lease`] watches the journals for all. If it decides to end
 //! the job, it writes an [`Alarm`]. The others then add the stacks of their own ranks, and end their parts.
+//!
+//! ```text
+//! with --stall-timeout 100s, and a hung rank on node B
+//!
+//! second   guard A, which holds the lease                    guard B
+//! 0        sees the last progress                            polls the lease and the alarm
+//! 100      reads all journals, prints the diagnosis,
+//!          and writes the alarm
+//! by 105                                                     sees the alarm, adds its rank's stacks, ends its ranks
+//! 109      ends its ranks, having left B time for that
+//! ```
 
 mod lease;
 mod progress;
@@ -26,108 +37,135 @@ use crate::status::{self, Findings, Inspection, Suspect};
 use crate::views::json::status::StatusJson;
 use crate::views::text;
 
-/// The exit code after a stall, which is that of `timeout`.
+/// Our exit code after we have ended a stalled job. It is the code that the `timeout` program uses.
 pub const EXIT_CODE: u8 = 124;
 
-/// Long enough for a slow start, a compilation, and ncu's own pauses.
-const DEFAULT: Duration = Duration::from_secs(600);
+/// How long a job may make no progress before it counts as stalled, unless the user says otherwise. This is long enough
+/// for a slow start, a compilation, and ncu's own pauses.
+const DEFAULT_TIMEOUT: Duration = Duration::from_secs(600);
 
-/// A process that writes this many bytes a second is taken to be saving a checkpoint.
+/// A process that writes more than this many bytes a second is taken to be saving a checkpoint, which is no stall.
 const CHECKPOINT_RATE: f64 = 1e6;
 
-/// A guard that may end its job looks for an alarm at least this often.
+/// A stall guard that may end its job checks at least this often whether another node's guard has decided to end it.
 const LONGEST_BETWEEN_LOOKS: Duration = Duration::from_secs(5);
-/// How long another node's guard takes to see an alarm, and to read its own ranks' stacks.
+/// How long the stall guard of another node is given to learn that the job will be ended, and to read its ranks' stacks.
 const TIME_FOR_STACKS: Duration = Duration::from_secs(9);
 
-/// With more suspects than this, their nodes do not each read all journals.
+/// A node with a rank that is suspected of causing a stall reads all journals again for itself, unless the job has more
+/// suspects than this. Too many nodes would then read them at once.
 const MOST_SUSPECTS_TO_JUDGE_AGAIN: usize = 16;
 
-/// The folder of the files through which guards talk, inside the one of journals.
-const FOLDER: &str = "guards";
+/// The folder of the files through which a job's stall guards talk. It lies inside the folder of the journals.
+const GUARDS_FOLDER: &str = "guards";
 const ALARM_FILE: &str = "alarm.json";
-/// A guard whose processes are saving a checkpoint keeps changing this file.
+/// A stall guard keeps changing this file while its node's processes are saving a checkpoint. That tells the guard that
+/// reads the journals that the job has not stalled.
 const CHECKPOINT_FILE: &str = "checkpoint.json";
 
-/// How long a profiling command waits for its job to get anywhere; zero for no limit.
+/// How long a profiling command waits for its job to make progress: the `given` value of `--stall-timeout`, or else the
+/// default. Zero means no limit.
 pub fn timeout(given: Option<Duration>) -> Duration {
-    given.unwrap_or(DEFAULT)
+    given.unwrap_or(DEFAULT_TIMEOUT)
 }
 
-/// One guard's decision to end the job.
+/// One stall guard's decision to end the job, as it is written to a file for the guards of the other nodes.
 #[derive(Serialize, Deserialize)]
 struct Alarm {
-    /// The name of that guard.
+    /// The name of the stall guard that has decided to end the job.
     raised_by: String,
     timeout: Duration,
+    /// The diagnosis of the stall, which each node prints.
     status: StatusJson,
+    /// The processes that may have caused the stall, and whose stacks are wanted.
     suspects: Vec<Suspect>,
-    /// The processes that it could not find alive.
+    /// The ranks' processes in which the deciding guard could find no sign of life.
     silent: Vec<SilentProcess>,
 }
 
+/// Why a job is running, which decides what counts as its stall.
+#[derive(Clone, Copy, PartialEq)]
+enum JobPurpose {
+    /// The job runs only to be profiled. Any long time without NCCL work is a stall, even if no rank waits for another.
+    Profiling,
+    /// The job does its owner's real work. Kernels between NCCL calls count as progress, and only a hang is a stall.
+    RealWork,
+}
+
+/// Watches a job for a stall, prints a diagnosis of one, and may have the job ended.
 pub struct StallGuard {
+    /// The folder of the job's journals.
     folder: PathBuf,
-    /// Differs between tasks, and between the launches of one task.
+    /// This guard's name in shared files. It differs between tasks, and between the launches of one task.
     name: String,
     timeout: Duration,
+    /// Whether a stalled job is ended. Otherwise the stall is only reported.
     ends_the_job: bool,
-    /// Whether ranks that are level with each other, and inside nothing, count as stalled.
-    even_if_idle: bool,
+    purpose: JobPurpose,
     lease: Lease,
     progress: Progress,
-    /// The bytes that each of this task's processes had written at the last look.
-    written: HashMap<i32, u64>,
-    /// What the checkpoint file held when it was last read.
-    checkpoint_sign: Option<u64>,
-    looked: AwakeInstant,
-    renewed: Option<AwakeInstant>,
-    read_all: AwakeInstant,
-    moved: AwakeInstant,
-    /// What has been said of this stall.
+    /// How many bytes each process of the job on this node had written at the last check, by pid.
+    bytes_written: HashMap<i32, u64>,
+    /// The time stamp that was last read in [`CHECKPOINT_FILE`]. A change means that some node is saving a checkpoint.
+    checkpoint_stamp: Option<u64>,
+    last_look: AwakeInstant,
+    last_lease_renewal: Option<AwakeInstant>,
+    /// When this guard last read the journals of all ranks.
+    last_full_read: AwakeInstant,
+    last_progress: AwakeInstant,
+    /// The diagnosis of the current stall that has been printed, so that the same one is not printed again.
     reported: Option<Findings>,
-    /// When a pause was last found to be no hang. It may become one with no further call, as when a rank dies.
-    judged: Option<AwakeInstant>,
-    /// Who raised the alarm that an earlier launch has left.
+    /// When a time without progress was last diagnosed. A diagnosis is repeated, because a harmless pause can become a
+    /// hang with no further NCCL call, as when a rank dies.
+    last_diagnosis: Option<AwakeInstant>,
+    /// The name of the guard whose alarm file was left by an earlier launch of the job. That alarm is ignored.
     earlier_alarm: Option<String>,
     /// When to end the job, once that is decided.
     end_at: Option<AwakeInstant>,
 }
 
 impl StallGuard {
-    /// For a job that runs only to be profiled, and is of no use if it never gets to its range.
+    /// Returns a guard for a job that runs only to be profiled, and so is of no use if it never reaches its range. A stall
+    /// ends the job, after the `given` timeout or the default one. With a timeout of zero, a stall is only reported.
     pub fn for_profiler(folder: &Path, given: Option<Duration>) -> StallGuard {
-        StallGuard::new(folder, Some(timeout(given)), true)
+        StallGuard::new(folder, Some(timeout(given)), JobPurpose::Profiling)
     }
 
-    /// For a job that is its owner's to end, unless they have given a timeout. 0 is none.
+    /// Returns a guard for a job that does its owner's real work. A hang is reported, and ends the job only if the owner
+    /// has `given` a timeout other than zero.
     pub fn for_job(folder: &Path, given: Option<Duration>) -> StallGuard {
-        StallGuard::new(folder, given, false)
+        StallGuard::new(folder, given, JobPurpose::RealWork)
     }
 
-    fn new(folder: &Path, given: Option<Duration>, even_if_idle: bool) -> StallGuard {
-        let given = given.filter(|timeout| !timeout.is_zero());
-        let (timeout, ends_the_job, now) = (given.unwrap_or(DEFAULT), given.is_some(), AwakeInstant::now());
+    /// Returns a guard for the journals in `folder`. It ends a job that has stalled for `end_after`. If that is `None` or
+    /// zero, it reports a stall after the default timeout, and leaves the job running.
+    fn new(folder: &Path, end_after: Option<Duration>, purpose: JobPurpose) -> StallGuard {
+        let end_after = end_after.filter(|timeout| !timeout.is_zero());
+        let ends_the_job = end_after.is_some();
+        let timeout = end_after.unwrap_or(DEFAULT_TIMEOUT);
+        let now = AwakeInstant::now();
         let name = format!("{}-{}-{}", rundir::host(), std::process::id(), journal::now());
-        // A guard can watch only for those that go by the same rules.
-        let rules = format!("{}ms-{}{}", timeout.as_millis(), u8::from(ends_the_job), u8::from(even_if_idle));
-        let lease_file = folder.join(FOLDER).join(format!("lease-{rules}.json"));
+        // A guard can watch only on behalf of guards with the same settings, so each set of settings has its own lease.
+        let is_profiling = purpose == JobPurpose::Profiling;
+        let settings = format!("{}ms-{}{}", timeout.as_millis(), u8::from(ends_the_job), u8::from(is_profiling));
+        let lease_file = shared_file(folder, &format!("lease-{settings}.json"));
+        let counts_kernels = purpose == JobPurpose::RealWork;
         StallGuard {
             folder: folder.to_owned(),
-            lease: Lease::new(lease_file, name.clone(), 3 * time_between_renewals(timeout) + Duration::from_secs(1)),
+            lease: Lease::new(lease_file, name.clone(), lease_patience(timeout)),
             name,
             timeout,
             ends_the_job,
-            even_if_idle,
-            progress: Progress::new(folder, !even_if_idle),
-            written: HashMap::new(),
-            checkpoint_sign: None,
-            looked: now,
-            renewed: None,
-            read_all: now,
-            moved: now,
+            purpose,
+            progress: Progress::new(folder, counts_kernels),
+            bytes_written: HashMap::new(),
+            checkpoint_stamp: None,
+            last_look: now,
+            last_lease_renewal: None,
+            last_full_read: now,
+            last_progress: now,
             reported: None,
-            judged: None,
+            last_diagnosis: None,
             earlier_alarm: read_alarm(folder).map(|alarm| alarm.raised_by),
             end_at: None,
         }
@@ -142,89 +180,111 @@ impl StallGuard {
         if self.ends_the_job { usual.min(LONGEST_BETWEEN_LOOKS) } else { usual }
     }
 
+    /// Checks the job for a stall if a check is due, and returns whether the time to end the job has come.
     fn must_end(&mut self, tree: &ProcessTree) -> bool {
-        if self.end_at.is_none() && self.looked.elapsed() >= self.time_between_looks() {
-            self.look(tree);
-            self.looked = AwakeInstant::now();
+        if self.end_at.is_none() && self.last_look.elapsed() >= self.time_between_looks() {
+            self.look_for_stall(tree);
+            self.last_look = AwakeInstant::now();
         }
         self.end_at.is_some_and(|when| AwakeInstant::now() >= when)
     }
 
-    fn look(&mut self, tree: &ProcessTree) {
+    /// Does one round of the guard's work. If another node's guard has decided to end the job, this one follows. Otherwise
+    /// the guard that holds the lease checks the ranks' progress, and the others only tell it of checkpoints.
+    fn look_for_stall(&mut self, tree: &ProcessTree) {
         if self.ends_the_job
             && let Some(alarm) = read_alarm(&self.folder)
             && self.earlier_alarm.as_ref() != Some(&alarm.raised_by)
         {
-            return self.follow(alarm);
+            return self.follow_alarm(alarm);
         }
-        let (now, is_writing) = (AwakeInstant::now(), self.is_writing(tree));
-        if self.renewed.is_none_or(|when| now - when >= time_between_renewals(self.timeout)) {
-            self.renewed = Some(now);
+        let now = AwakeInstant::now();
+        let is_saving_checkpoint = self.is_saving_checkpoint(tree);
+        if self.last_lease_renewal.is_none_or(|when| now - when >= time_between_renewals(self.timeout)) {
+            self.last_lease_renewal = Some(now);
             self.lease.renew(now);
         }
         if !self.lease.is_held() {
-            // Nothing is known of the job's progress meanwhile.
-            self.moved = now;
-            if is_writing {
-                _ = rundir::write_json(&self.folder.join(FOLDER).join(CHECKPOINT_FILE), &journal::now());
+            // Without the lease this guard knows nothing of the job's progress. If it takes over, it counts from then.
+            self.last_progress = now;
+            if is_saving_checkpoint {
+                _ = rundir::write_json(&shared_file(&self.folder, CHECKPOINT_FILE), &journal::now());
             }
             return;
         }
-        let is_judged = self.judged.is_some_and(|when| now - when < self.timeout / 2);
-        let is_due = now - self.moved >= self.timeout.saturating_add(self.progress.longest_lag) && !is_judged;
-        if is_writing || self.has_moved(now, is_due) {
-            (self.moved, self.reported) = (AwakeInstant::now(), None);
-        } else if is_due {
-            self.judge();
+        let is_diagnosis_due = self.is_diagnosis_due(now);
+        if is_saving_checkpoint || self.has_job_progressed(now, is_diagnosis_due) {
+            self.last_progress = AwakeInstant::now();
+            self.reported = None;
+        } else if is_diagnosis_due {
+            self.diagnose_stall();
         }
     }
 
-    /// Reads all journals only if the witness has been still for a tenth of the timeout, or a judgement `is_due`.
-    fn has_moved(&mut self, now: AwakeInstant, is_due: bool) -> bool {
+    /// Whether the job has shown no progress for the stall timeout, and has not been diagnosed in the last half of one.
+    fn is_diagnosis_due(&self, now: AwakeInstant) -> bool {
+        let has_timed_out = now - self.last_progress >= self.timeout.saturating_add(self.progress.longest_lag);
+        let was_diagnosed_lately = self.last_diagnosis.is_some_and(|when| now - when < self.timeout / 2);
+        has_timed_out && !was_diagnosed_lately
+    }
+
+    /// Whether any rank has made progress, or another node is saving a checkpoint. Usually only one rank's journal is
+    /// read, the witness. All are read once that has been still for a tenth of the timeout, and before a diagnosis.
+    fn has_job_progressed(&mut self, now: AwakeInstant, is_diagnosis_due: bool) -> bool {
         if self.progress.has_witness_moved() {
             return true;
         }
-        if !is_due && now - self.moved.max(self.read_all) < time_between_renewals(self.timeout) {
+        let time_without_news = now - self.last_progress.max(self.last_full_read);
+        if !is_diagnosis_due && time_without_news < time_between_renewals(self.timeout) {
             return false;
         }
-        let sign = rundir::read_json_afresh(&self.folder.join(FOLDER).join(CHECKPOINT_FILE)).ok().flatten();
-        let is_another_task_writing = std::mem::replace(&mut self.checkpoint_sign, sign) != sign;
-        let has_any_moved = self.progress.has_any_moved();
-        self.read_all = AwakeInstant::now();
-        has_any_moved || is_another_task_writing
+        let stamp = rundir::read_json_afresh(&shared_file(&self.folder, CHECKPOINT_FILE)).ok().flatten();
+        let is_another_node_saving = stamp != self.checkpoint_stamp;
+        self.checkpoint_stamp = stamp;
+        let has_any_rank_moved = self.progress.has_any_moved();
+        self.last_full_read = AwakeInstant::now();
+        has_any_rank_moved || is_another_node_saving
     }
 
-    fn is_writing(&mut self, tree: &ProcessTree) -> bool {
-        let enough = (CHECKPOINT_RATE * self.looked.elapsed().as_secs_f64()) as u64;
-        let now = tree.members().iter().filter_map(|member| Some((member.pid(), member.bytes_written()?))).collect();
-        let before = std::mem::replace(&mut self.written, now);
-        self.written.iter().any(|(pid, written)| written.saturating_sub(*before.get(pid).unwrap_or(&0)) > enough)
+    /// Whether a process of the job on this node has written faster than [`CHECKPOINT_RATE`] since the last check.
+    fn is_saving_checkpoint(&mut self, tree: &ProcessTree) -> bool {
+        let checkpoint_bytes = (CHECKPOINT_RATE * self.last_look.elapsed().as_secs_f64()) as u64;
+        let totals = tree.members().iter().filter_map(|it| Some((it.pid(), it.bytes_written()?))).collect();
+        let earlier_totals = std::mem::replace(&mut self.bytes_written, totals);
+        self.bytes_written.iter().any(|(pid, total)| {
+            let earlier_total = earlier_totals.get(pid).copied().unwrap_or(0);
+            total.saturating_sub(earlier_total) > checkpoint_bytes
+        })
     }
 
-    /// Prints the diagnosis of a stall unless it has done so, and decides whether to end the job.
-    fn judge(&mut self) {
-        self.judged = Some(AwakeInstant::now());
+    /// Works out from the journals why the job makes no progress. If that counts as a stall and has not been reported,
+    /// prints the diagnosis. A guard that may end the job then alarms the other nodes' guards, and schedules the end.
+    fn diagnose_stall(&mut self) {
+        self.last_diagnosis = Some(AwakeInstant::now());
         let Ok(inspection) = Inspection::of(&self.folder, &[std::process::id()], &self.progress.lives) else { return };
         let Inspection { status, findings, shows_a_hang, suspects, silent } = inspection;
-        if !(self.even_if_idle || shows_a_hang) || self.reported.as_ref() == Some(&findings) {
+        let is_stall = shows_a_hang || self.purpose == JobPurpose::Profiling;
+        if !is_stall || self.reported.as_ref() == Some(&findings) {
             return;
         }
         self.reported = Some(findings);
-        self.print(self.timeout, &status);
+        self.print_diagnosis(self.timeout, &status);
         if !self.ends_the_job {
             return;
         }
         let alarm = Alarm { raised_by: self.name.clone(), timeout: self.timeout, status, suspects, silent };
-        // Without the alarm, the other guards find the stall by themselves once this one has left.
-        _ = rundir::write_json(&self.folder.join(FOLDER).join(ALARM_FILE), &alarm);
-        self.end(&alarm.suspects, Some(alarm.status));
+        // If the alarm cannot be written, the other guards find the stall by themselves once this one has left.
+        _ = rundir::write_json(&shared_file(&self.folder, ALARM_FILE), &alarm);
+        self.schedule_end(&alarm.suspects, Some(alarm.status));
     }
 
-    /// Acts on another guard's alarm. Only a suspect's own node can tell whether it is running, frozen or killed, so the
-    /// journals are judged again there.
-    fn follow(&mut self, Alarm { timeout, mut status, suspects, silent, .. }: Alarm) {
-        let has_suspects = suspects.iter().any(Suspect::is_here);
-        if has_suspects
+    /// Acts on another node's decision to end a stalled job: prints the diagnosis, and schedules the end of this node's
+    /// ranks. Only a suspected rank's own node can tell whether it is running, frozen or killed, so such a node makes the
+    /// diagnosis again.
+    fn follow_alarm(&mut self, alarm: Alarm) {
+        let Alarm { timeout, mut status, suspects, silent, .. } = alarm;
+        let has_suspect_here = suspects.iter().any(Suspect::is_here);
+        if has_suspect_here
             && suspects.len() <= MOST_SUSPECTS_TO_JUDGE_AGAIN
             && let Ok(first_hand) = Inspection::of(&self.folder, &[std::process::id()], &Lives::as_told(silent))
             && first_hand.shows_a_hang
@@ -233,22 +293,25 @@ impl StallGuard {
         } else {
             status::add_view_from_here(&mut status, &suspects);
         }
-        self.print(timeout, &status);
-        self.end(&suspects, has_suspects.then_some(status));
+        self.print_diagnosis(timeout, &status);
+        self.schedule_end(&suspects, has_suspect_here.then_some(status));
     }
 
-    fn print(&self, timeout: Duration, status: &StatusJson) {
+    fn print_diagnosis(&self, timeout: Duration, status: &StatusJson) {
         let outcome = if self.ends_the_job { "ending the job" } else { "the job is left running" };
         output::say(format_args!("no rank has progressed for {timeout:?}; {outcome}\n{}", text::status(status)));
     }
 
-    /// Sets the time at which the job is ended. It first saves the status `to_save`, unless no rank has reached NCCL.
-    fn end(&mut self, suspects: &[Suspect], to_save: Option<StatusJson>) {
-        if let Some(status) = to_save.filter(|status| !status.ranks.is_empty()) {
-            status::save(status, suspects, &self.folder)
-                .unwrap_or_else(|error| output::warn(format_args!("{error:#}")));
+    /// Sets the time at which the stalled job is ended. It first saves the diagnosis `to_save` beside the journals, unless
+    /// no rank has reached NCCL. `suspects` are the processes that may have caused the stall.
+    fn schedule_end(&mut self, suspects: &[Suspect], to_save: Option<StatusJson>) {
+        if let Some(status) = to_save
+            && !status.ranks.is_empty()
+            && let Err(error) = status::save(status, suspects, &self.folder)
+        {
+            output::warn(format_args!("{error:#}"));
         }
-        // Ranks on other nodes fail once these have ended, and their guards must read their stacks before that.
+        // Ranks on other nodes fail once this node's ranks have ended, so their guards must read their stacks first.
         let grace = if suspects.iter().all(Suspect::is_here) { Duration::ZERO } else { TIME_FOR_STACKS };
         self.end_at = Some(AwakeInstant::now() + grace);
     }
@@ -260,10 +323,24 @@ impl Watcher for StallGuard {
     }
 }
 
+/// How often a stall guard renews its lease, or tries to take it: ten times in one stall `timeout`, within bounds.
 fn time_between_renewals(timeout: Duration) -> Duration {
-    (timeout / 10).clamp(Duration::from_millis(50), Duration::from_secs(60))
+    const SHORTEST: Duration = Duration::from_millis(50);
+    const LONGEST: Duration = Duration::from_secs(60);
+    (timeout / 10).clamp(SHORTEST, LONGEST)
+}
+
+/// How long the holder of the lease may be silent before another stall guard takes over: three missed renewals, and a
+/// second to spare.
+fn lease_patience(timeout: Duration) -> Duration {
+    3 * time_between_renewals(timeout) + Duration::from_secs(1)
+}
+
+/// The path of one of the files through which the stall guards of the journals in `folder` talk.
+fn shared_file(folder: &Path, name: &str) -> PathBuf {
+    folder.join(GUARDS_FOLDER).join(name)
 }
 
 fn read_alarm(folder: &Path) -> Option<Alarm> {
-    rundir::read_json_afresh(&folder.join(FOLDER).join(ALARM_FILE)).ok().flatten()
+    rundir::read_json_afresh(&shared_file(folder, ALARM_FILE)).ok().flatten()
 }

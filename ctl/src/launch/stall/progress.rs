@@ -1,4 +1,4 @@
-//! Tells from a run's journals whether any rank has got anywhere.
+//! Tells from a run's journals whether any rank has made progress.
 //!
 //! One rank that moves is proof enough. So while the job is healthy only the header of one journal is read, the
 //! *witness*. All journals are read only once the witness has stood still for a while.
@@ -12,17 +12,25 @@ use rangeshim_protocol::journal::{self, Calls, RangeState, Snapshot};
 use crate::rundir;
 use crate::rundir::lives::Lives;
 
+/// Remembers what a run's journals held when they were last read, to tell whether any rank has made progress since.
 pub struct Progress {
     folder: PathBuf,
-    /// Whether a kernel that a rank launches between its NCCL calls counts.
+    /// Whether a kernel that a rank launches between its NCCL calls counts as progress.
     counts_kernels: bool,
-    /// For each journal at the last reading of all, a number that changes whenever its rank gets anywhere.
-    marks: HashMap<PathBuf, u64>,
-    /// A journal that has moved, and its count of calls when it was last read.
-    witness: Option<(PathBuf, u64)>,
+    /// The progress count of each journal, from the last time that all journals were read.
+    counts: HashMap<PathBuf, u64>,
+    witness: Option<Witness>,
     /// How long it can take a rank's progress to show in its journal.
     pub longest_lag: Duration,
+    /// Tracks which ranks' processes are alive, from the heartbeats in their journals.
     pub lives: Lives,
+}
+
+/// One journal that has lately shown progress. While it keeps changing, no other journal needs to be read.
+struct Witness {
+    file: PathBuf,
+    /// The number of NCCL calls that the journal had logged when it was last read.
+    calls: u64,
 }
 
 impl Progress {
@@ -30,45 +38,59 @@ impl Progress {
         Progress {
             folder: folder.into(),
             counts_kernels,
-            marks: HashMap::new(),
+            counts: HashMap::new(),
             witness: None,
             longest_lag: Duration::ZERO,
             lives: Lives::watched(),
         }
     }
 
+    /// Whether the one rank that is followed closely, the witness, has made an NCCL call since its journal was last read.
     pub fn has_witness_moved(&mut self) -> bool {
-        let Some((file, calls)) = &mut self.witness else { return false };
-        journal::count_calls(file).is_ok_and(|now| std::mem::replace(calls, now) != now)
+        let Some(witness) = &mut self.witness else { return false };
+        let Ok(calls) = journal::count_calls(&witness.file) else { return false };
+        let has_moved = calls != witness.calls;
+        witness.calls = calls;
+        has_moved
     }
 
-    /// Reads all journals, and says whether they have changed since that was last done.
+    /// Reads every rank's journal, and returns whether any has changed since all were last read. A journal that has
+    /// changed becomes the witness, which is the one that is polled from then on.
     pub fn has_any_moved(&mut self) -> bool {
-        let before = std::mem::take(&mut self.marks);
+        let earlier_counts = std::mem::take(&mut self.counts);
         for file in rundir::journal_files(&self.folder).unwrap_or_default() {
             let Ok(journal) = journal::read_with(&file, Calls::None) else { continue };
             self.lives.watch(&journal);
             self.longest_lag = self.longest_lag.max(journal.longest_lag());
-            let mark = self.mark_of(&journal);
-            if before.get(&file) != Some(&mark) {
-                self.witness = Some((file.clone(), journal.logged_calls));
+            let count = self.progress_count(&journal);
+            if earlier_counts.get(&file) != Some(&count) {
+                self.witness = Some(Witness { file: file.clone(), calls: journal.logged_calls });
             }
-            self.marks.insert(file, mark);
+            self.counts.insert(file, count);
         }
-        self.marks != before
+        self.counts != earlier_counts
     }
 
-    /// The sum of counts of which at least one grows whenever a rank gets anywhere.
-    fn mark_of(&self, journal: &Snapshot) -> u64 {
-        let ranges =
-            journal.ranges.iter().map(|range| range.launches.wrapping_add((range.state == RangeState::Closed).into()));
-        let matches = journal.selectors.iter().map(|selector| selector.matches);
-        let pause = journal.pulse.pause.filter(|_| self.counts_kernels);
-        [journal.logged_calls, journal.captured, journal.comms_made, journal.ranges_made, journal.nccl_launches]
-            .into_iter()
-            .chain(ranges)
-            .chain(matches)
-            .chain(pause.map(|pause| pause.launches_found.into()))
-            .fold(0, u64::wrapping_add)
+    /// Returns a number that changes whenever a rank makes progress. It is the sum of the counters in the rank's
+    /// `journal`: NCCL calls, communicators, profiler ranges, selector matches and kernel launches.
+    fn progress_count(&self, journal: &Snapshot) -> u64 {
+        let mut counters = vec![
+            journal.logged_calls,
+            journal.captured,
+            journal.comms_made,
+            journal.ranges_made,
+            journal.nccl_launches,
+        ];
+        for range in &journal.ranges {
+            counters.push(range.launches);
+            counters.push(u64::from(range.state == RangeState::Closed));
+        }
+        counters.extend(journal.selectors.iter().map(|selector| selector.matches));
+        if self.counts_kernels
+            && let Some(pause) = journal.pulse.pause
+        {
+            counters.push(pause.launches_found.into());
+        }
+        counters.into_iter().fold(0, u64::wrapping_add)
     }
 }
