@@ -3,59 +3,76 @@
 use std::path::Path;
 
 use anyhow::{Result, bail};
-use rangeshim_cupti::{Chip, Cupti, Error};
+use rangeshim_cupti::{Chip, Cupti, Error, Plan};
 use rangeshim_protocol::Policy;
 use rangeshim_protocol::spelling::counted;
 
 use super::machine;
 use crate::base::output;
 
+/// The recent GPU chips against which the names of metrics are checked, in the order in which they are tried.
 const CHIPS: [&str; 6] = ["GH100", "GA100", "GB100", "AD102", "GB202", "TU104"];
 
-/// CUPTI as a job that runs `python3` would be likely to find it.
+/// Loads the CUPTI at the `given` path. Without one, loads the CUPTI that a job run by `python3` would be likely to find:
+/// one that the environment points to, or else one in Python's packages.
 pub fn find(given: Option<&Path>) -> Result<&'static Cupti, Error> {
-    // Lazily, because starting Python is slow.
-    let packages = std::iter::once(()).flat_map(|()| machine::python_path(Path::new("python3")).unwrap_or_default());
-    Cupti::find(
-        given,
-        rangeshim_cupti::SearchPath::from_environment()
-            .copies()
-            .chain(packages.flat_map(|it| rangeshim_cupti::in_wheels(&it))),
-    )
+    // Starting Python is slow, so it is asked for its folders only if the search gets that far.
+    let python_folders =
+        std::iter::once_with(|| machine::python_path(Path::new("python3")).unwrap_or_default()).flatten();
+    let in_python_packages = python_folders.flat_map(|folder| rangeshim_cupti::in_wheels(&folder));
+    Cupti::find(given, rangeshim_cupti::SearchPath::from_environment().copies().chain(in_python_packages))
 }
 
-/// Refuses a misspelt metric, if a CUPTI can be found to ask. Which GPU the job gets is not known yet, so a name passes
-/// if some recent chip has it.
+/// Fails if a metric of `policy` is misspelt, provided that a CUPTI can be found to ask. Which GPU the job gets is not known
+/// yet, so the names pass if some recent chip has them. With `show_passes`, it also says how many passes they take.
 pub fn check_metrics(policy: &Policy, show_passes: bool) -> Result<()> {
     let wanted = policy.mode.metrics().wanted();
-    if !show_passes && policy.mode.cupti().is_none() && wanted.iter().all(|metric| metric.from_preset) {
+    let given_cupti = policy.mode.cupti();
+    let has_user_input_to_check = given_cupti.is_some() || wanted.iter().any(|metric| !metric.from_preset);
+    if !show_passes && !has_user_input_to_check {
         return Ok(());
     }
-    let cupti = match find(policy.mode.cupti()) {
-        Err(error) if policy.mode.cupti().is_some() => bail!("bad --cupti: {error}"),
-        // The job may bring its own.
-        Err(_) => return Ok(()),
-        Ok(cupti) => cupti,
-    };
-    if let Err(why) = cupti.check_driver() {
-        output::say(format_args!("the metrics are left for the job to check, since {why}"));
-        return Ok(());
-    }
-    let mut refusal = None;
-    for chip in CHIPS {
-        let named = Chip::named(cupti, chip);
-        match named.spell_out(&wanted).and_then(|_| show_passes.then(|| named.plan(&wanted)).transpose()) {
-            Ok(Some(plan)) => {
-                let (passes, metrics) = (plan.passes().into(), plan.metrics.len() as u64);
-                let parts = counted(plan.configurations.len() as u64, "configuration", "configurations");
-                let (passes, metrics) = (counted(passes, "pass", "passes"), counted(metrics, "metric", "metrics"));
-                output::say(format_args!("on a {chip} this is {metrics}, in {passes} of {parts}"));
-                return Ok(());
-            }
-            Ok(None) => return Ok(()),
-            Err(Error::Metric(why)) => refusal = refusal.or(Some(why)),
+    let Some(cupti) = find_for_checking(given_cupti)? else { return Ok(()) };
+    let mut first_refusal = None;
+    for chip_name in CHIPS {
+        let chip = Chip::named(cupti, chip_name);
+        let mut verdict = chip.spell_out(&wanted).map(drop);
+        if verdict.is_ok() && show_passes {
+            verdict = chip.plan(&wanted).map(|plan| say_passes(chip_name, &plan));
+        }
+        match verdict {
+            Ok(()) => return Ok(()),
+            Err(Error::Metric(why)) => first_refusal = first_refusal.or(Some(why)),
+            // Any other error says nothing about the metrics: this CUPTI may just not know the chip.
             Err(_) => {}
         }
     }
-    refusal.map_or(Ok(()), |why| bail!("bad --metrics: {}", why.replace(" for this GPU", "")))
+    match first_refusal {
+        Some(why) => bail!("bad --metrics: {}", why.replace(" for this GPU", "")),
+        None => Ok(()),
+    }
+}
+
+/// Returns a CUPTI that can check the names of metrics here, or `None` if that must be left to the job. Fails only if the
+/// user has `given` a path that holds no usable CUPTI.
+fn find_for_checking(given: Option<&Path>) -> Result<Option<&'static Cupti>> {
+    let cupti = match find(given) {
+        Ok(cupti) => cupti,
+        Err(error) if given.is_some() => bail!("bad --cupti: {error}"),
+        // The job may bring its own CUPTI.
+        Err(_) => return Ok(None),
+    };
+    if let Err(why) = cupti.check_driver() {
+        output::say(format_args!("the metrics are left for the job to check, since {why}"));
+        return Ok(None);
+    }
+    Ok(Some(cupti))
+}
+
+/// Tells the user how many metrics, passes and counter configurations `plan` has on the chip with this name.
+fn say_passes(chip_name: &str, plan: &Plan) {
+    let metrics = counted(plan.metrics.len() as u64, "metric", "metrics");
+    let passes = counted(plan.passes().into(), "pass", "passes");
+    let configurations = counted(plan.configurations.len() as u64, "configuration", "configurations");
+    output::say(format_args!("on a {chip_name} this is {metrics}, in {passes} of {configurations}"));
 }

@@ -8,17 +8,19 @@ use anyhow::{Context, Result, bail, ensure};
 
 use super::programs;
 
-/// The first version with `--replay-mode app-range`.
+/// The year and release of the oldest usable ncu, which is the first with `--replay-mode app-range`.
 const OLDEST: (u32, u32) = (2023, 1);
 
+/// An installed Nsight Compute that is new enough to profile ranges.
 pub struct Ncu {
     pub path: PathBuf,
+    /// The year and the release of this ncu, such as `(2025, 3)`.
     pub version: (u32, u32),
 }
 
 impl Ncu {
-    /// The one given, or else the first that is new enough on PATH, in the toolkit, or in the usual
-    /// folders. npm has a program of the same name, which is passed over.
+    /// Returns the ncu at the `given` file or folder. Without one, returns the first ncu that is new enough on PATH, in the
+    /// CUDA toolkit, or in the usual folders. npm has a program of the same name, which is passed over.
     pub fn find(given: Option<&Path>) -> Result<Ncu> {
         if let Some(path) = given {
             let inside = [path.join("ncu"), path.join("bin/ncu")].into_iter().find(|path| path.is_file());
@@ -39,11 +41,13 @@ impl Ncu {
         )
     }
 
+    /// Asks the program at `path` for its version. Fails unless it is Nsight Compute, and new enough.
     fn open(path: &Path) -> Result<Ncu> {
         let mut ncu = Ncu { path: path.to_owned(), version: (0, 0) };
         let version = parse_version(&ncu.ask(["--version"])?);
         ncu.version = version.with_context(|| format!("{} is not Nsight Compute", path.display()))?;
-        let ((year, release), (oldest_year, oldest_release)) = (ncu.version, OLDEST);
+        let (year, release) = ncu.version;
+        let (oldest_year, oldest_release) = OLDEST;
         ensure!(
             ncu.version >= OLDEST,
             "{} is Nsight Compute {year}.{release}, and range profiling needs {oldest_year}.{oldest_release} or later",
@@ -52,9 +56,9 @@ impl Ncu {
         Ok(ncu)
     }
 
-    /// What ncu prints for arguments that launch nothing.
+    /// Runs ncu with `arguments` that start no job, such as `--version`, and returns its standard output.
     pub fn ask(&self, arguments: impl IntoIterator<Item = impl AsRef<OsStr>>) -> Result<String> {
-        // Its numbers follow the locale.
+        // ncu formats its numbers for the locale, so a known locale is set.
         let output = Command::new(&self.path).args(arguments).env("LC_ALL", "C").stdin(Stdio::null()).output();
         let output = output.with_context(|| format!("cannot run ncu at {}", self.path.display()))?;
         let text = String::from_utf8_lossy(&output.stdout).into_owned();
@@ -63,7 +67,8 @@ impl Ncu {
         Ok(text)
     }
 
-    /// The names in the first column of one of ncu's lists; none if this ncu cannot give that list.
+    /// Returns the names in the list that ncu prints for `arguments` such as `--list-sets`. The result is empty if this ncu
+    /// cannot give that list.
     pub fn names(&self, arguments: &[&str]) -> Vec<String> {
         first_column(&self.ask(arguments.iter().chain(&["--csv"])).unwrap_or_default())
     }
@@ -73,12 +78,14 @@ impl Ncu {
     }
 }
 
+/// Reads the year and the release from what `ncu --version` prints.
 fn parse_version(text: &str) -> Option<(u32, u32)> {
     let mut numbers = text.split_once("Nsight Compute")?.1.split_once("Version ")?.1.split(['.', ' ', '\n']);
     Some((numbers.next()?.parse().ok()?, numbers.next()?.parse().ok()?))
 }
 
-/// Older versions print a padded table even when asked for CSV.
+/// Returns the first cell of each row of a list that ncu has printed, without the headings. The list may be CSV or a padded
+/// table, because older versions print a table even when asked for CSV.
 fn first_column(text: &str) -> Vec<String> {
     let cells = text.lines().filter_map(|line| line.strip_prefix('"').unwrap_or(line).split(['"', ' ']).next());
     let is_name = |cell: &&str| {

@@ -1,8 +1,8 @@
 //! What to do about ncu's usual errors.
 
-/// A part of ncu's message, and the fix.
+/// ncu's usual errors: a text by which each is known, and the advice for it. The first that matches is used.
 const FIXES: [(&str, &str); 9] = [
-    // Releases of 2023 have one message for both causes.
+    // The ncu releases of 2023 have one message for both a missing permission and counters that are in use.
     (
         "unavailable or the user does not have permission",
         "run as root, or have the nvidia module loaded with NVreg_RestrictProfilingToAdminUsers=0; a container needs \
@@ -35,7 +35,7 @@ const FIXES: [(&str, &str); 9] = [
     ),
 ];
 
-/// ncu's error, with the fix if one is known.
+/// Formats an error message of ncu's for the user, with a line of advice if the error is a known one.
 pub fn explain(error: &str) -> String {
     match FIXES.iter().find(|(sign, _)| error.contains(sign)) {
         Some((_, fix)) => format!("ncu: {error}\n  {fix}"),

@@ -1,6 +1,19 @@
-//! Reads ncu's CSV.
+//! Reads the CSV that ncu exports. Each result, which is one profiled range, has an `ID`. There are two layouts:
+//!
+//! ```text
+//! the `details` page: a row for each metric
+//!     ID   Process ID   Metric Name              Metric Unit   Metric Value
+//!     0    1461         dram__bytes_read.sum     Mbyte         3.25
+//!     0    1461         gpu__time_duration.sum   ms            6.26
+//!
+//! the `raw` page: a column for each metric, and a first row of units
+//!     ID   Process ID   dram__bytes_read.sum   gpu__time_duration.sum
+//!                       Mbyte                  ms
+//!     0    1461         3.25                   6.26
+//! ```
 
 use anyhow::{Context, Result, ensure};
+use csv::StringRecord;
 use rangeshim_analysis::counters::Metric;
 use rangeshim_analysis::report::NcuResult;
 use rangeshim_protocol::metrics::UNLISTED;
@@ -11,71 +24,153 @@ use super::ncu_numbers::DecimalMark;
 /// The arguments that make ncu print what [`parse`] reads, after `--import FILE`.
 pub const EXPORT: [&str; 7] = ["--csv", "--page", "details", "--print-units", "base", "--print-metric-name", "name"];
 
-/// Where the header begins, and what separates its cells. A spreadsheet saves it with its own quoting and separators.
-fn find_header(text: &str) -> Option<(usize, u8)> {
-    let mut starts =
-        [0].into_iter().chain(text.match_indices(['\n', '\r', '\u{feff}']).map(|(at, end)| at + end.len()));
-    starts.find_map(|start| {
-        let rest = text[start..].strip_prefix("\"ID\"").or_else(|| text[start..].strip_prefix("ID"))?;
-        Some((start, rest.bytes().next().filter(|byte| b",;\t|".contains(byte))?))
+/// The index of the column `ID`, which numbers the results in an export of ncu's.
+const ID_COLUMN: usize = 0;
+
+/// Where the table begins in an export of ncu's, and how its cells are separated.
+struct TableStart {
+    /// The byte offset of the header row.
+    offset: usize,
+    separator: u8,
+}
+
+/// Finds the header row of an export, which is the first line that begins with the column `ID`. A file that a spreadsheet
+/// has saved again may have a byte order mark, no quotes, and another separator.
+fn find_header(text: &str) -> Option<TableStart> {
+    let after_line_ends = text.match_indices(['\n', '\r', '\u{feff}']).map(|(at, line_end)| at + line_end.len());
+    let mut line_starts = std::iter::once(0).chain(after_line_ends);
+    line_starts.find_map(|offset| {
+        let line = &text[offset..];
+        let after_id = line.strip_prefix("\"ID\"").or_else(|| line.strip_prefix("ID"))?;
+        let separator = after_id.bytes().next().filter(|byte| b",;\t|".contains(byte))?;
+        Some(TableStart { offset, separator })
     })
 }
 
-/// Either page: `details`, with a row for each metric, or `raw`, with a row of units and a column for each.
+/// The indices of the columns that are read from an export of ncu's.
+struct Columns {
+    pid: usize,
+    /// The column of the NVTX ranges around each result, if the export has one.
+    nvtx: Option<usize>,
+    page: Page,
+}
+
+/// The layout of an export of ncu's.
+#[derive(Clone, Copy)]
+enum Page {
+    /// Each row holds one metric, in the columns with these indices.
+    Details { name: usize, unit: usize, value: usize },
+    /// Each row holds one result, with a column for each metric. The first row holds the units.
+    Raw,
+}
+
+/// One metric of one result, as the text that ncu has printed.
+struct MetricText<'a> {
+    name: &'a str,
+    unit: &'a str,
+    value: &'a str,
+}
+
+/// A row of an export of ncu's, with the metrics that it holds.
+struct MetricRow<'a> {
+    cells: &'a StringRecord,
+    metrics: Vec<MetricText<'a>>,
+}
+
+impl Columns {
+    /// Finds the columns by their titles in `header`, and tells from them which of ncu's pages the export is.
+    fn find(header: &StringRecord) -> Result<Columns> {
+        let column = |name: &str| {
+            header.iter().position(|title| title.contains(name)).with_context(|| format!("it has no column `{name}`"))
+        };
+        let pid = column("Process ID")?;
+        let nvtx = column("Push/Pop_Range").ok();
+        let page = match column("Metric Name") {
+            Ok(name) => Page::Details { name, unit: column("Metric Unit")?, value: column("Metric Value")? },
+            Err(_) => Page::Raw,
+        };
+        Ok(Columns { pid, nvtx, page })
+    }
+
+    /// How many cells a row must have if it is not cut off. On the `details` page ncu leaves out the empty cells at the end
+    /// of a row, so there only the columns that are read are required.
+    fn cells_needed(&self, header: &StringRecord) -> usize {
+        match self.page {
+            Page::Details { name, unit, value } => {
+                let last_column_read = [name, unit, value].into_iter().chain(self.nvtx).fold(self.pid, usize::max);
+                last_column_read + 1
+            }
+            Page::Raw => header.len(),
+        }
+    }
+
+    /// Picks the name, the unit and the value of each metric out of the `rows` below `header`. Fails if a row is cut off.
+    fn metric_rows<'a>(&self, header: &'a StringRecord, rows: &'a [StringRecord]) -> Result<Vec<MetricRow<'a>>> {
+        let cells_needed = self.cells_needed(header);
+        let rows_of_units = if matches!(self.page, Page::Raw) { 1 } else { 0 };
+        let mut metric_rows = Vec::new();
+        for row in rows.iter().skip(rows_of_units) {
+            ensure!(row.len() >= cells_needed, "line {} is cut off", row.position().map_or(0, csv::Position::line));
+            let metrics = match self.page {
+                Page::Details { name, unit, value } => {
+                    vec![MetricText { name: &row[name], unit: &row[unit], value: &row[value] }]
+                }
+                Page::Raw => {
+                    let units = &rows[0];
+                    // Every metric's name has a double underscore, as in `dram__bytes_read.sum`.
+                    let metric_columns = (0..header.len()).filter(|&at| header[at].contains("__"));
+                    let metric =
+                        |at| MetricText { name: &header[at], unit: units.get(at).unwrap_or(""), value: &row[at] };
+                    metric_columns.map(metric).collect()
+                }
+            };
+            metric_rows.push(MetricRow { cells: row, metrics });
+        }
+        Ok(metric_rows)
+    }
+}
+
+/// Parses the CSV of ncu's `details` or `raw` page, and returns a result for each range that was profiled.
 pub fn parse(text: &str) -> Result<Vec<NcuResult>> {
-    // Warnings may come before the header, and there is none if nothing was profiled.
-    let is_message = |line: &str| line.starts_with("==") || spelling::trim(line).is_empty();
-    let Some((start, separator)) = find_header(text) else {
+    let Some(TableStart { offset, separator }) = find_header(text) else {
+        // If nothing was profiled, ncu prints no table, and only messages like `==WARNING== …`.
+        let is_message = |line: &str| line.starts_with("==") || spelling::trim(line).is_empty();
         ensure!(text.lines().next().is_none_or(is_message), "it has no header that begins with the column `ID`");
         return Ok(Vec::new());
     };
     let mut reader =
-        csv::ReaderBuilder::new().flexible(true).delimiter(separator).from_reader(&text.as_bytes()[start..]);
-    let (header, rows) = (reader.headers()?.clone(), reader.records().collect::<Result<Vec<_>, _>>()?);
-    let column = |name: &str| {
-        header.iter().position(|title| title.contains(name)).with_context(|| format!("it has no column `{name}`"))
-    };
-    let (pid, nvtx) = (column("Process ID")?, column("Push/Pop_Range").ok());
-    let details = match column("Metric Name") {
-        Ok(name) => Some([name, column("Metric Unit")?, column("Metric Value")?]),
-        Err(_) => None,
-    };
-    // A row of details ends after the last cell that it has.
-    let whole = details.map_or(header.len(), |columns| 1 + columns.into_iter().chain(nvtx).fold(pid, usize::max));
-    // Each metric of a row: its name, its unit and its value.
-    let cells = |row: &csv::StringRecord| -> Result<Vec<[String; 3]>> {
-        ensure!(row.len() >= whole, "line {} is cut off", row.position().map_or(0, csv::Position::line));
-        if let Some(columns) = details {
-            return Ok(vec![columns.map(|at| row[at].to_owned())]);
-        }
-        let metrics = (0..whole).filter(|at| header[*at].contains("__"));
-        Ok(metrics.map(|at| [&header[at], rows[0].get(at).unwrap_or(""), &row[at]].map(String::from)).collect())
-    };
-    let rows = rows
-        .iter()
-        .skip(usize::from(details.is_none()))
-        .map(|row| Ok((row, cells(row)?)))
-        .collect::<Result<Vec<_>>>()?;
-    let counters =
-        rows.iter().flat_map(|(_, cells)| cells).filter(|[name, ..]| !UNLISTED.iter().any(|it| name.starts_with(it)));
-    let decimal = DecimalMark::of(counters.map(|[.., value]| value.as_str()));
-    let mut results = Vec::new();
-    let mut latest_id = None;
-    for (row, cells) in rows {
-        if latest_id.replace(row[0].to_owned()).as_deref() != Some(&row[0]) {
-            let (pid, nvtx) = (row[pid].parse().context("a process id is no number")?, nvtx.map_or("", |at| &row[at]));
-            results.push(NcuResult { pid, nvtx: nvtx.into(), metrics: Vec::new() });
-        }
-        let Some(result) = results.last_mut() else { continue };
-        for [name, unit, value] in cells {
-            // Rows without a name hold the advice of ncu's rules, and sections repeat each other's metrics.
-            if !name.is_empty() && result.metrics.iter().all(|known| known.name != name) {
-                let (value, unit) = decimal.read(&value, &unit);
-                result.metrics.push(Metric { name, value, unit });
-            }
+        csv::ReaderBuilder::new().flexible(true).delimiter(separator).from_reader(&text.as_bytes()[offset..]);
+    let header = reader.headers()?.clone();
+    let rows = reader.records().collect::<Result<Vec<_>, _>>()?;
+    let columns = Columns::find(&header)?;
+    let rows = columns.metric_rows(&header, &rows)?;
+    let decimal_mark = decimal_mark_of(&rows);
+    let rows_by_result = rows.chunk_by(|row, next| row.cells[ID_COLUMN] == next.cells[ID_COLUMN]);
+    rows_by_result.map(|rows| result_of(rows, &columns, decimal_mark)).collect()
+}
+
+/// Works out an export's decimal mark from its hardware counters. ncu's other values, such as the attributes of the device,
+/// are left out because they need not be numbers.
+fn decimal_mark_of(rows: &[MetricRow]) -> DecimalMark {
+    let is_counter = |metric: &&MetricText| !UNLISTED.iter().any(|prefix| metric.name.starts_with(prefix));
+    let counters = rows.iter().flat_map(|row| &row.metrics).filter(is_counter);
+    DecimalMark::of(counters.map(|metric| metric.value))
+}
+
+/// Makes one result of the `rows` of an export that have the same `ID`. There is at least one row.
+fn result_of(rows: &[MetricRow], columns: &Columns, decimal_mark: DecimalMark) -> Result<NcuResult> {
+    let first_row = rows[0].cells;
+    let pid = first_row[columns.pid].parse().context("a process id is no number")?;
+    let nvtx = columns.nvtx.map_or("", |at| &first_row[at]);
+    let mut metrics: Vec<Metric> = Vec::new();
+    for text in rows.iter().flat_map(|row| &row.metrics) {
+        // Rows without a name hold the advice of ncu's rules, and ncu's sections repeat each other's metrics.
+        if !text.name.is_empty() && metrics.iter().all(|known| known.name != text.name) {
+            let (value, unit) = decimal_mark.read(text.value, text.unit);
+            metrics.push(Metric { name: text.name.into(), value, unit });
         }
     }
-    Ok(results)
+    Ok(NcuResult { pid, nvtx: nvtx.into(), metrics })
 }
 
 #[cfg(test)]
@@ -88,7 +183,7 @@ mod tests {
         std::fs::read_to_string(format!("{}/../tests/ncu-samples/{name}.csv", env!("CARGO_MANIFEST_DIR"))).unwrap()
     }
 
-    /// As ncu writes it under a locale such as German.
+    /// Rewrites the numbers in an export as ncu writes them under a locale such as German.
     fn with_decimal_commas(text: &str) -> String {
         let is_number = |cell: &str| cell.chars().all(|c| c.is_ascii_digit() || ".,".contains(c)) && cell.len() > 1;
         let swap = |cell: &str| cell.replace('.', ";").replace(',', ".").replace(';', ",");

@@ -1,55 +1,91 @@
-//! ncu's numbers, in any locale and with any scaled unit, as plain numbers in base units.
+//! Converts ncu's numbers, in any locale and with any scaled unit, to plain numbers in base units.
+//!
+//! ```text
+//! cell        unit      the file's decimal mark   value     unit
+//! 3,009,216   byte      .                         3009216   byte
+//! 1,50        usecond   ,                         1500      ns
+//! 127.0.0.1             either                    text
+//! ```
 
 use serde_json::{Number, Value};
 
-/// What stands before a number's decimals in one file.
+/// The character that stands before the decimals of every number in one file of ncu's: a point or a comma.
 #[derive(Clone, Copy, PartialEq)]
 pub struct DecimalMark(char);
 
-const SPACES: [char; 4] = [' ', '\u{a0}', '\u{202f}', '\''];
+/// The characters with which some locale groups the digits of a number in thousands.
+const THOUSANDS_SEPARATORS: [char; 6] = ['.', ',', ' ', '\u{a0}', '\u{202f}', '\''];
 
 impl DecimalMark {
-    /// `1.744` alone could be either, so the whole file decides.
+    /// Works out a file's decimal mark from all its `cells`. One cell like `1.744` could be read either way, so the mark is
+    /// a comma only if some cell, like `81,64`, is a number in no other way.
     pub fn of<'a>(mut cells: impl Iterator<Item = &'a str>) -> DecimalMark {
-        let (point, comma) = (DecimalMark('.'), DecimalMark(','));
-        if cells.any(|cell| comma.number(cell).is_some() && point.number(cell).is_none()) { comma } else { point }
+        let point = DecimalMark('.');
+        let comma = DecimalMark(',');
+        let needs_comma = |cell| comma.parse_number(cell).is_some() && point.parse_number(cell).is_none();
+        if cells.any(needs_comma) { comma } else { point }
     }
 
-    /// A separator is dropped only where it can be nothing but one of thousands.
-    fn number(self, text: &str) -> Option<Number> {
-        let (whole, decimals) = text.split_once(self.0).map_or((text, None), |(whole, rest)| (whole, Some(rest)));
-        let groups: Vec<_> = whole.split(|c| matches!(c, '.' | ',') || SPACES.contains(&c)).collect();
-        let grouped = groups[1..].iter().all(|group| group.len() == 3)
-            && (groups.len() == 1 || groups[0].trim_start_matches('-').len() <= 3);
-        (groups.concat() + &decimals.map(|decimals| format!(".{decimals}")).unwrap_or_default())
-            .parse()
-            .ok()
-            .filter(|_| grouped)
+    /// Parses a number such as `1,234.50` that has this decimal mark. Returns `None` unless every other separator stands
+    /// between groups of three digits, so that text like `127.0.0.1` is not taken for a number.
+    fn parse_number(self, text: &str) -> Option<Number> {
+        let (whole_part, decimals) = match text.split_once(self.0) {
+            Some((whole_part, decimals)) => (whole_part, format!(".{decimals}")),
+            None => (text, String::new()),
+        };
+        let groups: Vec<_> = whole_part.split(THOUSANDS_SEPARATORS).collect();
+        let (first_group, later_groups) = groups.split_first()?;
+        let is_grouped_in_thousands =
+            first_group.trim_start_matches('-').len() <= 3 && later_groups.iter().all(|group| group.len() == 3);
+        if !later_groups.is_empty() && !is_grouped_in_thousands {
+            return None;
+        }
+        (groups.concat() + &decimals).parse().ok()
     }
 
-    /// A cell and its unit. What is no number stays text, rather than become a wrong one.
+    /// Converts the `text` of one of ncu's cells, which is in `unit`, to a value and its base unit. A missing value becomes
+    /// null. Anything else that is no number stays text, rather than become a wrong number.
     pub fn read(self, text: &str, unit: &str) -> (Value, String) {
-        let (factor, base) = unscaled(unit);
-        match (self.number(text), factor) {
-            (Some(number), 1) => (number.into(), base),
-            (Some(number), _) => (number.as_f64().map(|value| (value * factor as f64).round() as i64).into(), base),
-            _ if matches!(text, "" | "n/a" | "nan" | "no data") => (Value::Null, base),
-            _ => (text.into(), unit.into()),
+        let UnitScale { factor, base_unit } = UnitScale::of(unit);
+        match self.parse_number(text) {
+            Some(number) if factor == 1 => (number.into(), base_unit),
+            Some(number) => {
+                let scaled = number.as_f64().map(|value| (value * factor as f64).round() as i64);
+                (scaled.into(), base_unit)
+            }
+            None if matches!(text, "" | "n/a" | "nan" | "no data") => (Value::Null, base_unit),
+            None => (text.into(), unit.into()),
         }
     }
 }
 
-/// ncu's prefixes are powers of 1000.
-fn unscaled(unit: &str) -> (u64, String) {
-    let times = [(["ns", "nsecond"], 0), (["us", "usecond"], 1), (["ms", "msecond"], 2), (["s", "second"], 3)];
-    if let Some((_, power)) = times.iter().find(|(names, _)| names.contains(&unit)) {
-        return (1000u64.pow(*power), "ns".into());
+/// One of ncu's units as a multiple of its base unit: `Mbyte` is 1,000,000 times `byte`.
+struct UnitScale {
+    factor: u64,
+    base_unit: String,
+}
+
+impl UnitScale {
+    /// Returns the scale of a unit of time, bytes or frequency. Any other unit is its own base. ncu's prefixes are powers of
+    /// 1000, also for bytes.
+    fn of(unit: &str) -> UnitScale {
+        let scale = |power: u32, base_unit: &str| UnitScale { factor: 1000u64.pow(power), base_unit: base_unit.into() };
+        match unit {
+            "ns" | "nsecond" => return scale(0, "ns"),
+            "us" | "usecond" => return scale(1, "ns"),
+            "ms" | "msecond" => return scale(2, "ns"),
+            "s" | "second" => return scale(3, "ns"),
+            _ => {}
+        }
+        for (prefix, power) in [('K', 1), ('M', 2), ('G', 3), ('T', 4)] {
+            if let Some(base_unit) = unit.strip_prefix(prefix)
+                && (base_unit.starts_with("byte") || base_unit == "hz")
+            {
+                return scale(power, base_unit);
+            }
+        }
+        scale(0, unit)
     }
-    let scaled = "KMGT".chars().zip(1..).find_map(|(prefix, power)| {
-        let base = unit.strip_prefix(prefix).filter(|base| base.starts_with("byte") || *base == "hz")?;
-        Some((1000u64.pow(power), base.into()))
-    });
-    scaled.unwrap_or((1, unit.into()))
 }
 
 #[cfg(test)]

@@ -10,16 +10,19 @@ use rangeshim_protocol::toolkit;
 
 use super::programs;
 
+/// An installed Nsight Systems.
 pub struct Nsys {
     pub path: PathBuf,
     pub version: String,
 }
 
+/// Yields the paths in `folder`, or none if it cannot be read.
 fn entries(folder: &Path) -> impl Iterator<Item = PathBuf> + use<> {
     fs::read_dir(folder).into_iter().flatten().flatten().map(|entry| entry.path())
 }
 
-/// Where an nsys would be in Nsight Compute's folder, or in a toolkit or conda prefix that holds one.
+/// Yields the paths at which Nsight Compute may bundle an nsys. `root` is Nsight Compute's own folder, or a CUDA toolkit or
+/// conda prefix that holds that folder.
 fn bundled_in(root: PathBuf) -> impl Iterator<Item = PathBuf> {
     let is_nsight = |folder: &PathBuf| {
         folder.file_name().is_some_and(|name| name.as_encoded_bytes().starts_with(b"nsight-compute"))
@@ -28,63 +31,67 @@ fn bundled_in(root: PathBuf) -> impl Iterator<Item = PathBuf> {
     installations.flat_map(|folder| entries(&folder.join("host"))).map(|folder| folder.join("nsys"))
 }
 
+/// Returns the `--output=` flag that makes nsys write its report to this path.
 pub fn output_flag(report: &Path) -> OsString {
     OsString::from_iter(["--output=".into(), programs::without_macros(report)])
 }
 
 impl Nsys {
-    /// The one given, or else the first on PATH, in a toolkit, or inside Nsight Compute.
+    /// Returns the nsys at the `given` file or folder. Without one, returns the first nsys on PATH, in a CUDA toolkit, or
+    /// inside Nsight Compute.
     pub fn find(given: Option<&Path>) -> Result<Nsys> {
         if let Some(path) = given {
             let inside = [path.join("nsys"), path.join("bin/nsys")].into_iter().find(|path| path.is_file());
             return Nsys::open(inside.unwrap_or(path.into()))
                 .with_context(|| format!("{} is not Nsight Systems", path.display()));
         }
-        let prefixes = programs::copies_of("ncu").filter_map(|ncu| Some(ncu.parent()?.parent()?.to_owned()));
-        let bundled = toolkit::folders().chain(prefixes).flat_map(bundled_in);
+        let ncu_prefixes = programs::copies_of("ncu").filter_map(|ncu| Some(ncu.parent()?.parent()?.to_owned()));
+        let bundled = toolkit::folders().chain(ncu_prefixes).flat_map(bundled_in);
         programs::copies_of("nsys").chain(bundled).find_map(Nsys::open).context(
             "no nsys was found on PATH, in CUDA_HOME, or under /usr/local and /opt. Install Nsight Systems, or name it with --nsys PATH",
         )
     }
 
+    /// Asks the program at `path` for its version. Returns `None` unless it is Nsight Systems.
     fn open(path: PathBuf) -> Option<Nsys> {
-        let printed = Command::new(&path).arg("--version").stdin(Stdio::null()).output().ok()?.stdout;
-        Some(Nsys {
-            version: String::from_utf8_lossy(&printed).split_once("Nsight Systems version ")?.1.trim().into(),
-            path,
-        })
+        let stdout = Command::new(&path).arg("--version").stdin(Stdio::null()).output().ok()?.stdout;
+        let banner = String::from_utf8_lossy(&stdout);
+        let (_, version) = banner.split_once("Nsight Systems version ")?;
+        Some(Nsys { path, version: version.trim().into() })
     }
 
-    /// Releases before 2025 may know only an earlier spelling, which cannot leave hidden GPUs out.
+    /// Returns the flag that makes this nsys sample GPU metrics. Releases before 2025 may know only an earlier spelling,
+    /// which cannot leave out the GPUs that `CUDA_VISIBLE_DEVICES` hides.
     pub fn gpu_metrics_flag(&self) -> &'static str {
         if self.version.as_str() < "2025" { "--gpu-metrics-device=all" } else { "--gpu-metrics-devices=cuda-visible" }
     }
 
-    /// Traces a program that does nothing, and fails unless that gives a report.
+    /// Checks that this nsys works: traces a program that does nothing, and fails unless that gives a report.
     pub fn try_a_report(&self) -> Result<()> {
         let folder = tempfile::tempdir()?;
-        let [report, stream] =
-            ["nsys-rep", "qdstrm"].map(|extension| folder.path().join("trial").with_extension(extension));
+        let stem = folder.path().join("trial");
+        let report = stem.with_extension("nsys-rep");
+        let raw_stream = stem.with_extension("qdstrm");
         let mut command = Command::new(&self.path);
         command
             .args(["profile", "--trace=nvtx", "--sample=none", "--cpuctxsw=none"])
-            .arg(output_flag(&report.with_extension("")))
+            .arg(output_flag(&stem))
             .arg("true");
-        let mut last = command.env("TMPDIR", folder.path()).stdin(Stdio::null()).output()?;
-        if let Some(mut importer) = self.import_command(&stream).filter(|_| stream.exists() && !report.exists()) {
-            last = importer.output()?;
+        let mut last_output = command.env("TMPDIR", folder.path()).stdin(Stdio::null()).output()?;
+        if raw_stream.exists()
+            && !report.exists()
+            && let Some(mut importer) = self.import_command(&raw_stream)
+        {
+            last_output = importer.output()?;
         }
-        let said = String::from_utf8_lossy(&[last.stdout, last.stderr].concat()).into_owned();
-        ensure!(
-            report.exists(),
-            "{} writes no report: {}",
-            self.path.display(),
-            said.trim().lines().last().unwrap_or("it gives no reason")
-        );
+        let printed = String::from_utf8_lossy(&[last_output.stdout, last_output.stderr].concat()).into_owned();
+        let reason = printed.trim().lines().last().unwrap_or("it gives no reason");
+        ensure!(report.exists(), "{} writes no report: {reason}", self.path.display());
         Ok(())
     }
 
-    /// Some installations of nsys leave a `.qdstrm`, although they have the program that makes a report of it.
+    /// Returns the command that converts a raw `.qdstrm` file to a report, or `None` if this nsys comes without the
+    /// converter. Some installations of nsys leave the raw file, although they have the converter.
     pub fn import_command(&self, stream: &Path) -> Option<Command> {
         let installation = self.path.canonicalize().ok()?.parent()?.parent()?.to_owned();
         let importer =
