@@ -1,7 +1,7 @@
 //! Passes the signals that we get on to the job.
 //!
-//! Forwarding runs on a thread of its own. A watcher can take minutes over a large job's files, and a scheduler's warning that the
-//! job must save its checkpoint cannot wait so long.
+//! Forwarding runs on a thread of its own. A watcher can take minutes over a large job's files, and a scheduler's
+//! warning that the job must save its checkpoint cannot wait so long.
 
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;

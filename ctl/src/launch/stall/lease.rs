@@ -119,7 +119,8 @@ mod tests {
 
     #[test]
     fn one_guard_holds_the_lease_and_another_follows_it_when_it_leaves_or_falls_silent() {
-        let (folder, start) = (tempfile::tempdir().unwrap(), AwakeInstant::now());
+        let folder = tempfile::tempdir().unwrap();
+        let start = AwakeInstant::now();
         let lease =
             |name: usize| Lease::new(folder.path().join("guards/lease"), name.to_string(), Duration::from_secs(3));
         let mut guards = Vec::from_iter((0..4).map(lease));
@@ -139,7 +140,8 @@ mod tests {
 
     #[test]
     fn a_claim_that_cannot_be_read_stands_as_long_as_one_that_does_not_change() {
-        let (file, start) = (tempfile::NamedTempFile::new().unwrap(), AwakeInstant::now());
+        let file = tempfile::NamedTempFile::new().unwrap();
+        let start = AwakeInstant::now();
         fs::write(&file, "unreadable").unwrap();
         let mut lease = Lease::new(file.path().into(), "follower".into(), Duration::from_secs(3));
         let is_held = [0, 1, 3, 4, 5].map(|second| {
