@@ -7,6 +7,7 @@ mod console;
 pub mod metrics;
 pub mod pass_gate;
 mod session;
+mod turns;
 
 use std::process::ExitCode;
 
@@ -14,7 +15,8 @@ use anyhow::Result;
 use rangeshim_protocol::Policy;
 
 use self::metrics::Request;
-use self::session::{Session, profile_of, turns};
+use self::session::Session;
+use self::turns::{profile_of, turns};
 use crate::base::output;
 use crate::cli;
 use crate::launch::peers::Peers;
@@ -53,7 +55,7 @@ pub fn command(arguments: &cli::Ncu) -> Result<ExitCode> {
     let outcome = Peers::with(&run, leader, |peers| {
         if is_rank && !peers.leads() {
             let to_end = arguments.profiler.to_end.then_some(stall::timeout(run.stall_timeout));
-            return session::follow_the_chosen_rank(peers, &launch.job, &policy, &run.dir.path, to_end);
+            return turns::follow_the_chosen_rank(peers, &launch.job, &policy, &run.dir.path, to_end);
         }
         let mut session = session.map_or_else(|| new_session(arguments, &launch, &policy), Ok)?;
         if policy.select.is_empty() {

@@ -1,32 +1,27 @@
 //! `rangeshim nsys`: a short window of Nsight Systems, in a job that runs on.
 
 mod overhead;
+mod tracer;
 mod window;
 
-use std::ffi::OsString;
-use std::path::Path;
 use std::process::ExitCode;
 
 use anyhow::{Result, bail, ensure};
 use rangeshim_protocol::{Marker, Metrics, Overrides, Policy, Ranks, StepCount, Switch};
 
+use self::tracer::{Tracer, option_of};
 use self::window::Window;
 use crate::cli;
 use crate::launch::attend::attend;
-use crate::launch::job::Job;
 use crate::launch::role::Role;
 use crate::launch::supervise::Supervisor;
 use crate::launch::{Launch, Scope, choose};
-use crate::nvidia::nsys::{self, Nsys};
+use crate::nvidia::nsys::Nsys;
 use crate::rundir::{self, CommandName, Manifest, Owed};
 
 /// nsys's options that we write.
 const RESERVED: [&str; 8] =
     ["-o", "--output", "-c", "--capture-range", "--capture-range-end", "--kill", "-d", "--duration"];
-
-/// Our defaults, each with its other spelling.
-const LEAN: [[&str; 3]; 3] =
-    [["--trace", "-t", "cuda,nvtx"], ["--sample", "-s", "none"], ["--cpuctxsw", "--cpuctxsw", "none"]];
 
 pub fn command(arguments: &cli::Nsys) -> Result<ExitCode> {
     let (start, policy) = (&arguments.launch.start, policy(arguments)?);
@@ -87,50 +82,4 @@ fn policy(arguments: &cli::Nsys) -> Result<Policy> {
         );
     }
     Ok(policy)
-}
-
-fn option_of(argument: &str) -> &str {
-    argument.split(['=', ' ']).next().unwrap_or(argument)
-}
-
-/// Puts nsys in front of a job.
-struct Tracer<'a> {
-    nsys: Nsys,
-    job: Job,
-    arguments: &'a cli::Nsys,
-    policy: Policy,
-}
-
-impl Tracer<'_> {
-    /// The job under nsys, with `flags` in place of those defaults that they name.
-    fn traced(&self, run: &Path, policy: &Policy, flags: &[&str]) -> Job {
-        let is_given = |names: &[&str]| flags.iter().any(|flag| names.contains(&option_of(flag)));
-        let defaults =
-            LEAN.iter().filter(|option| !is_given(&option[..2])).map(|[name, _, value]| format!("{name}={value}"));
-        // By default nsys also waits for processes that the job has detached.
-        let wait = (!is_given(&["--wait"])).then(|| "--wait=primary".into());
-        let words =
-            ["profile".into()].into_iter().chain(defaults).chain(flags.iter().map(ToString::to_string)).chain(wait);
-        let mut job = self.job.with_policy(policy, run);
-        let words = words.map(OsString::from).chain([nsys::output_flag(&rundir::nsys::output(run))]);
-        job.argv.splice(..0, [self.nsys.path.clone().into()].into_iter().chain(words));
-        job
-    }
-
-    /// The job under an nsys that traces only inside a range.
-    fn window(&self, run: &Path, policy: &Policy) -> Job {
-        // By default the end of a capture range ends the job.
-        let mut flags = vec!["--capture-range-end=stop", "--kill=none"];
-        flags.extend(match self.policy.marker.uses_profiler() {
-            true => &["--capture-range=cudaProfilerApi"][..],
-            false => {
-                &["--capture-range=nvtx", "--nvtx-capture=rangeshim", "--env-var=NSYS_NVTX_PROFILER_REGISTER_ONLY=0"]
-            }
-        });
-        if self.arguments.gpu_metrics {
-            flags.push(self.nsys.gpu_metrics_flag());
-        }
-        flags.extend(self.arguments.nsys_arg.iter().map(String::as_str));
-        self.traced(run, policy, &flags)
-    }
 }

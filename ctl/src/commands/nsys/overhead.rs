@@ -12,7 +12,7 @@ use rangeshim_protocol::process::Machine;
 use rangeshim_protocol::{Policy, vars};
 use serde::Serialize;
 
-use super::Tracer;
+use super::tracer::Tracer;
 use crate::base::output::{self, cell};
 use crate::base::process_tree::ProcessTree;
 use crate::cli::Format;
