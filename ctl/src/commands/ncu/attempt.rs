@@ -11,148 +11,196 @@ use serde::{Deserialize, Serialize};
 
 use super::checks::NO_RELAUNCH;
 use super::clock_watch::ClockWatch;
-use super::console::{Console, Findings};
-use super::pass_gate::Gate;
+use super::console::{NcuConsole, NcuFindings};
+use super::pass_gate::PassGate;
 use super::session::Session;
 use crate::base::process_tree::ProcessTree;
 use crate::launch::peers::Peers;
 use crate::launch::role::Role;
 use crate::launch::stall::StallGuard;
+use crate::launch::supervise::Outcome;
 use crate::launch::watcher::{StopReason, Watcher};
 use crate::nvidia::ncu_csv;
 use crate::rundir::ncu::Profile;
 use crate::rundir::task::LaunchEnd;
 
-/// What one node's ncu came to.
+/// The outcome of one run of ncu on one node. The nodes of a job exchange these as JSON.
 #[derive(Default, Serialize, Deserialize)]
 pub struct Attempt {
-    pub findings: Findings,
-    /// The timeout, if the stall guard ended it.
+    pub findings: NcuFindings,
+    /// Set if the job stalled and we ended it. Holds the stall timeout, as text for the user.
     pub stalled_after: Option<String>,
     pub sm_clock: Option<ClockRange>,
 }
 
 impl Attempt {
-    /// What the node with most to say has found: the chosen rank's, if it got that far.
-    pub fn merge(all: Vec<Attempt>) -> Attempt {
-        let stalled_after = all.iter().find_map(|attempt| attempt.stalled_after.clone());
-        let sm_clock = all.iter().find_map(|attempt| attempt.sm_clock);
-        let weight = |found: &Findings| (found.passes, found.refused.len(), found.errors.len());
-        let findings = all.into_iter().map(|attempt| attempt.findings).max_by_key(weight).unwrap_or_default();
+    /// Merges the outcomes of ncu on all nodes into one.
+    ///
+    /// The findings are those of the node with most passes, then most refused metrics, then most errors. That is the
+    /// chosen rank's node, if that rank reached a range.
+    pub fn merge(attempts: Vec<Attempt>) -> Attempt {
+        let stalled_after = attempts.iter().find_map(|attempt| attempt.stalled_after.clone());
+        let sm_clock = attempts.iter().find_map(|attempt| attempt.sm_clock);
+        let weight = |findings: &NcuFindings| (findings.passes, findings.refused.len(), findings.errors.len());
+        let findings = attempts.into_iter().map(|attempt| attempt.findings).max_by_key(weight).unwrap_or_default();
         Attempt { findings, stalled_after, sm_clock }
     }
 }
 
-/// Lets each pass begin once every node is ready for it.
+/// Holds back each launch of the job that ncu makes for a further pass, until the job's other nodes are ready to launch
+/// too.
+///
+/// ```text
+/// the node with the chosen rank                 another node
+/// pass 1: the gate opens at once                runs its ranks under an ncu that sees no range
+/// ncu launches pass 2, which waits at the gate
+/// announces launch 2                            ends its ranks and its ncu, and announces launch 2
+/// opens the gate                                runs its ranks again, without ncu
+/// ```
 struct Lockstep<'a> {
     peers: &'a Peers<'a>,
-    gate: Gate,
-    announced: u32,
+    gate: PassGate,
+    /// How many of ncu's launches the other nodes have been told of. The first is announced before ncu starts.
+    announced_launches: u32,
 }
 
 impl Lockstep<'_> {
-    /// Whether ncu is to be ended, because another node has taken over or given up.
-    fn must_end(&mut self, to_end: bool) -> Result<bool> {
-        if self.gate.has_a_launch_waiting() {
-            if self.gate.passed == self.announced {
-                ensure!(
-                    matches!(self.peers.role, Role::Node { .. }),
-                    "ncu needs another pass for these metrics. {NO_RELAUNCH}"
-                );
-                self.peers.end_launch(LaunchEnd::Quietly)?;
-                self.peers.next_launch()?;
-                self.announced += 1;
-            }
-            if self.gate.passed == 0 || self.peers.all_are_ready()? {
-                self.gate.open()?;
-            }
+    /// If ncu is waiting to launch the job, tells the other nodes so, and lets the launch through once they are ready.
+    fn admit_waiting_launch(&mut self) -> Result<()> {
+        if !self.gate.has_a_launch_waiting() {
+            return Ok(());
         }
-        self.peers.is_over(to_end)
+        let is_unannounced = self.gate.admitted_launches == self.announced_launches;
+        if is_unannounced {
+            ensure!(
+                matches!(self.peers.role, Role::Node { .. }),
+                "ncu needs another pass for these metrics. {NO_RELAUNCH}"
+            );
+            self.peers.end_launch(LaunchEnd::Quietly)?;
+            self.peers.next_launch()?;
+            self.announced_launches += 1;
+        }
+        let is_first_launch = self.gate.admitted_launches == 0;
+        if is_first_launch || self.peers.all_are_ready()? {
+            self.gate.open()?;
+        }
+        Ok(())
     }
 }
 
+/// Follows ncu and the job under it while they run: their output, the GPU's clock, stalls, and the job's other nodes.
 struct NcuWatcher<'a> {
     peers: &'a Peers<'a>,
-    console: Console,
-    guard: StallGuard,
+    console: NcuConsole,
+    stall_guard: StallGuard,
     clock: ClockWatch<'a>,
-    /// `None` on a single node.
+    /// `None` if the job has no other node or task to keep in step with.
     lockstep: Option<Lockstep<'a>>,
+    /// Whether `--to-end` lets the job finish in each pass.
     to_end: bool,
 }
 
 impl Watcher for NcuWatcher<'_> {
+    /// Returns a reason to end ncu if another node has taken over the profiling or given up, or if the job has stalled.
     fn check(&mut self, processes: &ProcessTree) -> Result<Option<StopReason>> {
-        if let Some(lockstep) = &mut self.lockstep
-            && lockstep.must_end(self.to_end)?
-        {
-            return Ok(Some(StopReason::Peer));
+        if let Some(lockstep) = &mut self.lockstep {
+            lockstep.admit_waiting_launch()?;
+            if self.peers.is_over(self.to_end)? {
+                return Ok(Some(StopReason::Peer));
+            }
         }
-        self.clock.look();
-        self.guard.check(processes)
+        self.clock.sample_if_due();
+        self.stall_guard.check(processes)
     }
 
-    /// What a job prints because another node has taken over would only look like a failure.
+    /// Logs and shows a line that ncu or the job has printed, and tells the other nodes when ncu reaches a range here.
+    ///
+    /// Lines are hidden once another node is doing the profiling: ncu ends the job there, and what this node's ranks
+    /// then print would only look like a failure.
     fn line(&mut self, line: &[u8], stopping: Option<StopReason>) {
-        let is_taken_over = matches!(stopping, Some(StopReason::Peer | StopReason::Error));
-        self.console.quiet = is_taken_over || (!self.to_end && self.peers.ranged_elsewhere());
-        if self.console.line(line) {
+        let is_being_ended = matches!(stopping, Some(StopReason::Peer | StopReason::Error));
+        self.console.is_quiet = is_being_ended || (!self.to_end && self.peers.ranged_elsewhere());
+        let has_begun_a_pass = self.console.take_line(line);
+        if has_begun_a_pass {
             self.peers.note_range();
         }
     }
 }
 
 impl Session<'_> {
-    /// Nobody knows beforehand which node has the chosen rank, so each runs ncu, and the one that
-    /// gets a range goes on to the other passes.
-    pub(super) fn attempt(&self, peers: &Peers, turn: &Ranks, profile: &Profile) -> Result<Attempt> {
-        let gate = if peers.role == Role::Alone { None } else { Some(Gate::new()?) };
-        let report = gate.as_ref().map_or(profile.report(), |_| profile.folder.join(peers.name() + ".ncu-rep"));
-        let mut job = self.job_for(turn, profile);
-        job.argv.splice(..0, gate.as_ref().map(Gate::words).transpose()?.into_iter().flatten());
-        job.argv.splice(..0, self.ncu_words(&report));
+    /// Runs this node's part of the job under ncu to profile `rank`, and saves ncu's report in `profile`.
+    ///
+    /// Nobody knows beforehand which node has that rank. So every node runs ncu, and the one whose ncu reaches a range
+    /// goes on to the further passes.
+    pub(super) fn run_attempt(&self, peers: &Peers, rank: &Ranks, profile: &Profile) -> Result<Attempt> {
+        let is_alone = peers.role == Role::Alone;
+        let gate = if is_alone { None } else { Some(PassGate::new()?) };
+        let report = if is_alone { profile.report() } else { profile.folder.join(peers.name() + ".ncu-rep") };
+        // The command line is `ncu FLAGS [rangeshim pass-gate … --] JOB`.
+        let mut job = self.job_for(rank, profile);
+        if let Some(gate) = &gate {
+            job.argv.splice(..0, gate.argv()?);
+        }
+        job.argv.splice(..0, self.ncu_argv(&report));
 
         let log = File::options().create(true).append(true).open(profile.log())?;
         let mut watcher = NcuWatcher {
             peers,
-            console: Console::new(format!("rank {turn}"), log),
-            guard: StallGuard::for_profiler(&profile.folder, self.stall_timeout),
+            console: NcuConsole::new(format!("rank {rank}"), log),
+            stall_guard: StallGuard::for_profiler(&profile.folder, self.stall_timeout),
             clock: ClockWatch::new(&profile.folder),
-            lockstep: gate.map(|gate| Lockstep { peers, gate, announced: 1 }),
+            lockstep: gate.map(|gate| Lockstep { peers, gate, announced_launches: 1 }),
             to_end: self.options.to_end,
         };
         let outcome = peers.supervisor.run_captured(job.command(), &mut watcher);
         let mut findings = watcher.console.finish();
-        // After an error the last passes are missing, and a report without them has no metric to trust.
+        // After an error nothing is saved: the last passes are missing, and without them no metric can be trusted.
         let outcome = outcome?;
-        if outcome.stopped.is_some() {
-            findings.errors.clear();
-        } else if !outcome.status.success() && findings.errors.is_empty() && !report.exists() {
-            findings.errors.push(format!("it ended with status {}", outcome.code()));
-        }
-        let saved = report.exists() && (findings.passes != 0 || peers.role == Role::Alone);
-        if saved {
-            self.export(&report, profile).unwrap_or_else(|error| findings.errors.push(format!("{error:#}")));
+        correct_errors(&mut findings, &outcome, &report);
+
+        let has_report = report.exists() && (findings.passes != 0 || is_alone);
+        if has_report && let Err(error) = self.save_report(&report, profile) {
+            findings.errors.push(format!("{error:#}"));
         }
         peers.supervisor.check()?;
-        let needs_no_peer = findings.passes != 0 && !(self.options.to_end && saved);
-        peers.end_launch(if outcome.has_stalled() || !findings.refused.is_empty() || needs_no_peer {
-            LaunchEnd::ForAll
-        } else if !saved && !findings.errors.is_empty() {
-            LaunchEnd::Failed
-        } else {
-            LaunchEnd::Quietly
-        })?;
+        peers.end_launch(self.launch_end(&outcome, &findings, has_report))?;
         Ok(Attempt {
             findings,
             sm_clock: watcher.clock.seen,
-            stalled_after: outcome.has_stalled().then(|| format!("{:?}", watcher.guard.timeout())),
+            stalled_after: outcome.has_stalled().then(|| format!("{:?}", watcher.stall_guard.timeout())),
         })
     }
 
-    fn export(&self, report: &Path, profile: &Profile) -> Result<()> {
+    /// What to tell the job's other nodes when ncu has ended on this one, which decides whether they end their ranks
+    /// too.
+    fn launch_end(&self, outcome: &Outcome, findings: &NcuFindings, has_report: bool) -> LaunchEnd {
+        let has_profiled = findings.passes != 0;
+        let others_may_finish = self.options.to_end && has_report;
+        if outcome.has_stalled() || !findings.refused.is_empty() || (has_profiled && !others_may_finish) {
+            LaunchEnd::ForAll
+        } else if !has_report && !findings.errors.is_empty() {
+            LaunchEnd::Failed
+        } else {
+            LaunchEnd::Quietly
+        }
+    }
+
+    /// Moves ncu's `report` to its final name in `profile`, and has ncu export its metrics as CSV beside it.
+    fn save_report(&self, report: &Path, profile: &Profile) -> Result<()> {
         fs::rename(report, profile.report())?;
-        let import = [OsString::from("--import"), profile.report().into()];
-        Ok(fs::write(profile.export(), self.ncu.ask(import.into_iter().chain(ncu_csv::EXPORT.map(OsString::from)))?)?)
+        let mut arguments = vec![OsString::from("--import"), profile.report().into()];
+        arguments.extend(ncu_csv::EXPORT.map(OsString::from));
+        let csv = self.ncu.ask(arguments)?;
+        Ok(fs::write(profile.export(), csv)?)
+    }
+}
+
+/// Makes ncu's errors fit the way in which it has ended. If we have ended it, its errors are our doing and are dropped.
+/// If it has failed with neither an error nor a report, its exit status becomes the error.
+fn correct_errors(findings: &mut NcuFindings, outcome: &Outcome, report: &Path) {
+    if outcome.stopped.is_some() {
+        findings.errors.clear();
+    } else if !outcome.status.success() && findings.errors.is_empty() && !report.exists() {
+        findings.errors.push(format!("it ended with status {}", outcome.code()));
     }
 }

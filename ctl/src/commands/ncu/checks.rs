@@ -3,13 +3,13 @@
 use anyhow::{Result, bail, ensure};
 use rangeshim_protocol::{Marker, Mode, Overrides, Policy, Ranks, StepCount, Target};
 
-use super::metrics::Request;
+use super::metrics::MetricRequest;
 use crate::base::output;
 use crate::cli::{self, Replay};
 use crate::launch::role::Role;
 
-/// ncu's options that we write, and what to use in their place.
-const RESERVED: [(&[&str], &str); 6] = [
+/// The options of ncu that `--ncu-arg` refuses because rangeshim sets them, with the advice for a user who gives one.
+const RESERVED_OPTIONS: [(&[&str], &str); 6] = [
     (&["--clock-control"], "clocks are left alone unless you give --lock-clocks"),
     (&["--replay-mode"], "use --replay"),
     (&["-o", "--export", "--log-file"], "the report and the log go to the run directory; use --out"),
@@ -18,11 +18,12 @@ const RESERVED: [(&[&str], &str); 6] = [
     (&["--target-processes", "--nvtx"], "rangeshim sets it"),
 ];
 
-/// The policy to profile with.
-pub fn policy(cli::Ncu { launch, profiler, .. }: &cli::Ncu) -> Result<Policy> {
-    // ncu and the library cannot both have the counters.
+/// The selection, ranks and marker to profile with, from flags, variables and the policy file. Fails if ncu could not
+/// profile them, or if `--ncu-arg` gives an option that rangeshim sets.
+pub fn policy_to_profile(cli::Ncu { launch, profiler, .. }: &cli::Ncu) -> Result<Policy> {
+    // ncu and our library cannot both use the GPU's counters, so the library is set to do nothing but mark ranges.
     let flags = Overrides { explain: Some(StepCount::NONE), ..Overrides::default() };
-    let mut policy = Policy { mode: Mode::Markers, ..launch.policy_over(Policy::default(), flags)? };
+    let policy = Policy { mode: Mode::Markers, ..launch.policy_over(Policy::default(), flags)? };
     ensure!(
         !(policy.select.is_empty() && (launch.start.dry_run || profiler.replay == Replay::Kernel)),
         "--dry-run and --replay kernel need a --select; `rangeshim list` shows selectors"
@@ -33,22 +34,26 @@ pub fn policy(cli::Ncu { launch, profiler, .. }: &cli::Ncu) -> Result<Policy> {
     );
     for argument in &profiler.ncu_arg {
         let option = argument.split(['=', ' ']).next().unwrap_or(argument);
-        if let Some((_, advice)) = RESERVED.iter().find(|(options, _)| options.contains(&option)) {
+        if let Some((_, advice)) = RESERVED_OPTIONS.iter().find(|(options, _)| options.contains(&option)) {
             bail!("--ncu-arg cannot give {option}: {advice}");
         }
     }
     if profiler.replay == Replay::Kernel {
-        policy = for_kernel_replay(policy)?;
+        return for_kernel_replay(policy);
     }
     Ok(policy)
 }
 
+/// The advice in each error that says that a rank of `srun` or `mpirun` would have to be launched a second time.
 pub const NO_RELAUNCH: &str = "This job is a rank of srun or mpirun, and cannot be launched again. `rangeshim counters` \
     needs one launch for any ranks and metrics; or put `rangeshim ncu` around mpirun on one node. If the job is a script that starts torchrun, say so with \
     --nodes N";
 
-/// Refuses what the other nodes or tasks rule out, and returns the task that leads.
-pub fn fits_role(role: Role, policy: &Policy) -> Result<u32> {
+/// The number of the `rangeshim` task that acts for all. Where each task is one rank of `srun` or `mpirun`, that is the
+/// chosen rank, and otherwise 0.
+///
+/// Fails if the chosen ranks cannot be profiled one at a time in a job that is started as `role` says.
+pub fn leading_task(role: Role, policy: &Policy) -> Result<u32> {
     match (role, &policy.ranks) {
         (Role::Node { .. }, Ranks::Local(_)) => {
             bail!(
@@ -59,11 +64,12 @@ pub fn fits_role(role: Role, policy: &Policy) -> Result<u32> {
         (Role::Rank { .. }, _) if policy.select.is_empty() => {
             bail!("--select is needed here; `rangeshim list` in the same place shows selectors. {NO_RELAUNCH}")
         }
-        (Role::Rank { of, .. }, Ranks::Global(runs)) if policy.ranks == Ranks::only(*runs[0].start()) => {
-            let rank = *runs[0].start();
+        // Exactly one global rank is chosen.
+        (Role::Rank { of: tasks, .. }, Ranks::Global(spans)) if policy.ranks == Ranks::only(*spans[0].start()) => {
+            let rank = *spans[0].start();
             ensure!(
-                rank < of,
-                "there is no rank {rank} among {of} tasks. If each starts several, say so with --nodes {of}"
+                rank < tasks,
+                "there is no rank {rank} among {tasks} tasks. If each starts several, say so with --nodes {tasks}"
             );
             Ok(rank)
         }
@@ -72,10 +78,12 @@ pub fn fits_role(role: Role, policy: &Policy) -> Result<u32> {
     }
 }
 
-pub fn passes(role: Role, profiler: &cli::Profiler, request: &Request) -> Result<()> {
-    let is_rank = matches!(role, Role::Rank { .. });
+/// Warns if ncu may need several passes for the metrics. Fails if it is sure to, and the job is a rank of `srun` or
+/// `mpirun`, which cannot be launched again for a second pass.
+pub fn check_passes(role: Role, profiler: &cli::Profiler, request: &MetricRequest) -> Result<()> {
+    let job_is_one_rank = matches!(role, Role::Rank { .. });
     ensure!(
-        !(is_rank && profiler.replay == Replay::AppRange && request.takes_several_passes()),
+        !(job_is_one_rank && profiler.replay == Replay::AppRange && request.takes_several_passes()),
         "these metrics take several passes. {NO_RELAUNCH}"
     );
     if profiler.replay == Replay::Kernel && !request.takes_one_pass() {
@@ -84,7 +92,7 @@ pub fn passes(role: Role, profiler: &cli::Profiler, request: &Request) -> Result
              to it meanwhile, and a kernel that waits for a peer can hang. The presets default, dram and pcie each take one",
         );
     }
-    if profiler.replay == Replay::AppRange && !request.takes_one_pass() && !is_rank {
+    if profiler.replay == Replay::AppRange && !request.takes_one_pass() && !job_is_one_rank {
         output::warn(
             "these metrics may take several passes. Each launches the job again, so it may write or resume checkpoints",
         );
@@ -92,10 +100,11 @@ pub fn passes(role: Role, profiler: &cli::Profiler, request: &Request) -> Result
     Ok(())
 }
 
-/// Kernel replay runs a kernel by itself, so one of NCCL's would wait for its peers for ever.
+/// Returns `policy` with NCCL's kernels excluded, and fails if it selects anything but single compute kernels. ncu's
+/// kernel replay runs a kernel again by itself, so an NCCL kernel would wait for its peers for ever.
 fn for_kernel_replay(policy: Policy) -> Result<Policy> {
     for selector in policy.select.selectors() {
-        let Target::Kernels { any, .. } = &selector.target else {
+        let Target::Kernels { any: name_globs, .. } = &selector.target else {
             bail!("--replay kernel needs kernel= selectors, and `{selector}` is none; collectives hang in that mode");
         };
         ensure!(
@@ -104,7 +113,7 @@ fn for_kernel_replay(policy: Policy) -> Result<Policy> {
         );
         let is_nccl = |glob: &String| glob.to_lowercase().trim_start_matches('*').starts_with("nccl");
         ensure!(
-            !any.iter().any(is_nccl),
+            !name_globs.iter().any(is_nccl),
             "NCCL's kernels hang under --replay kernel; profile `{selector}` without that flag"
         );
     }

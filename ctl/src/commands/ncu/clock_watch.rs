@@ -6,53 +6,67 @@ use std::collections::HashSet;
 use std::path::{Path, PathBuf};
 
 use rangeshim_analysis::counters::ClockRange;
-use rangeshim_protocol::journal::{self, Calls, RangeState};
+use rangeshim_protocol::journal::{self, Calls, RangeState, Snapshot};
 use rangeshim_protocol::process::Machine;
 
 use crate::base::throttle::Throttle;
 use crate::nvidia::clock::Nvml;
 
+/// Samples the SM clock of the profiled GPU through NVML, whenever the journal of a rank on this node shows an open
+/// range.
 pub struct ClockWatch<'a> {
+    /// The folder with the journals of the job's ranks.
     folder: &'a Path,
     nvml: LazyCell<Option<Nvml>>,
     throttle: Throttle,
-    /// The journals of other nodes, of ranks that are not chosen, and of passes that have ended.
-    irrelevant: HashSet<PathBuf>,
+    /// Journals that are not read again, because their rank is on another node, is not chosen, or has ended.
+    irrelevant_journals: HashSet<PathBuf>,
+    /// The lowest and highest clock sampled so far.
     pub seen: Option<ClockRange>,
 }
 
 impl ClockWatch<'_> {
+    /// Makes a watch over the ranks whose journals are in `folder`. NVML is not loaded until a range is open.
     pub fn new(folder: &Path) -> ClockWatch<'_> {
         ClockWatch {
             folder,
             nvml: LazyCell::new(Nvml::open),
             throttle: Throttle::default(),
-            irrelevant: HashSet::new(),
+            irrelevant_journals: HashSet::new(),
             seen: None,
         }
     }
 
-    /// The journal shows a range as open while ncu starts it, which takes about a second, so looks need not be frequent.
-    pub fn look(&mut self) {
-        let read_clocks = || {
+    /// Samples the clock of each GPU on which a range is open, unless the last call was too recent.
+    ///
+    /// A few samples a second are enough: a range shows as open while ncu starts it, which takes about a second.
+    pub fn sample_if_due(&mut self) {
+        let sample_clocks = || {
             let here = Machine::this();
             for file in journal::files_in(self.folder).unwrap_or_default() {
-                if self.irrelevant.contains(&file) {
+                if self.irrelevant_journals.contains(&file) {
                     continue;
                 }
                 let Ok(journal) = journal::read_with(&file, Calls::None) else { continue };
-                // A rank knows whether it is chosen by the time that it has made a call.
-                let is_passed_over =
-                    !journal.chosen && journal.comms.iter().any(|comm| comm.nranks > 1 && comm.latest.is_some());
-                if is_passed_over || here.is_running(&journal.process()) != Some(true) {
-                    self.irrelevant.insert(file);
-                } else if journal.ranges.last().is_some_and(|range| range.state == RangeState::Open)
-                    && let Some(mhz) = journal.gpu.and_then(|gpu| self.nvml.as_ref()?.sm_clock_mhz(gpu))
-                {
+                if !may_open_a_range(&journal, &here) {
+                    self.irrelevant_journals.insert(file);
+                    continue;
+                }
+                let has_open_range = journal.ranges.last().is_some_and(|range| range.state == RangeState::Open);
+                if has_open_range && let Some(mhz) = journal.gpu.and_then(|gpu| self.nvml.as_ref()?.sm_clock_mhz(gpu)) {
                     self.seen = Some(ClockRange::with(self.seen, mhz));
                 }
             }
         };
-        self.throttle.run(read_clocks);
+        self.throttle.run(sample_clocks);
     }
+}
+
+/// Whether the rank of `journal` is running on this machine, and is or may yet become a rank that is chosen for
+/// profiling.
+fn may_open_a_range(journal: &Snapshot, here: &Machine) -> bool {
+    // A rank knows whether it is chosen by the time that it has made an NCCL call with other ranks.
+    let has_made_a_call = journal.comms.iter().any(|comm| comm.nranks > 1 && comm.latest.is_some());
+    let may_be_chosen = journal.chosen || !has_made_a_call;
+    may_be_chosen && here.is_running(&journal.process()) == Some(true)
 }

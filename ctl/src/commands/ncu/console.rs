@@ -9,8 +9,8 @@ use serde::{Deserialize, Serialize};
 
 use crate::base::{output, secrets};
 
-/// What ncu says on healthy runs too. It goes to the log alone.
-const ROUTINE: [&str; 7] = [
+/// Parts of the lines that ncu prints on healthy runs too. Such lines are logged, and not shown to the user.
+const ROUTINE_MESSAGES: [&str; 7] = [
     "==PROF== Connected to process",
     "==PROF== Disconnected from process",
     "==PROF== Trying to shutdown target application",
@@ -20,87 +20,108 @@ const ROUTINE: [&str; 7] = [
     "Launching the workload is taking more time than expected",
 ];
 
-/// What ncu's output has told so far.
+/// The tags with which ncu begins its own lines.
+const NCU_TAGS: [&[u8]; 3] = [b"==PROF==", b"==ERROR==", b"==WARNING=="];
+
+const SPINNER_TICK: Duration = Duration::from_millis(200);
+
+/// What ncu's output has said so far about its passes and errors.
 #[derive(Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct Findings {
+pub struct NcuFindings {
+    /// The highest pass that ncu has reported. It is 0 until ncu reaches a range.
     pub passes: u32,
     pub errors: Vec<String>,
-    /// Metrics that this GPU does not give.
+    /// The metrics that ncu has said it cannot collect on this GPU.
     pub refused: Vec<String>,
 }
 
-impl Findings {
-    /// Reads a line, and says whether the user should see it.
+impl NcuFindings {
+    /// Notes the pass or the error that a line of ncu reports. Returns whether the user should see the line.
     fn read(&mut self, line: &str) -> bool {
         if line.starts_with("==PROF== Profiling") {
-            let pass = line.rsplit_once("replay pass ").and_then(|(_, pass)| pass.trim().parse().ok());
-            // Kernel replay ends its line with the total, as in `100% - 8 passes`.
-            let pass = pass.or_else(|| line.rsplit_once("% - ")?.1.split(' ').next()?.parse().ok());
-            self.passes = self.passes.max(pass.unwrap_or(1));
+            self.passes = self.passes.max(pass_number(line).unwrap_or(1));
             return false;
         }
         if let Some(error) = line.strip_prefix("==ERROR==").map(str::trim) {
-            let names = error
-                .split_once(" metrics: ")
-                .or_else(|| error.split_once("Failed to find metric "))
-                .map(|(_, names)| names);
-            self.refused.extend(
-                names
-                    .into_iter()
-                    .flat_map(|names| names.split(','))
-                    .map(|name| name.trim().trim_end_matches('.').into()),
-            );
+            self.refused.extend(refused_metrics(error));
             self.errors.push(error.into());
         }
-        !(line.starts_with("==") && ROUTINE.iter().any(|routine| line.contains(routine)))
+        let is_routine = line.starts_with("==") && ROUTINE_MESSAGES.iter().any(|routine| line.contains(routine));
+        !is_routine
     }
 }
 
-pub struct Console {
-    /// Whose passes these are, as in `rank 0`.
+/// The pass that a progress line of ncu names. Under application replay the line ends as `replay pass 3`. Under kernel
+/// replay it ends with the total, as `100% - 8 passes`.
+fn pass_number(line: &str) -> Option<u32> {
+    if let Some((_, pass)) = line.rsplit_once("replay pass ")
+        && let Ok(pass) = pass.trim().parse()
+    {
+        return Some(pass);
+    }
+    let (_, total) = line.rsplit_once("% - ")?;
+    total.split(' ').next()?.parse().ok()
+}
+
+/// The metrics that an error of ncu names as unavailable, as in `… metrics: a, b.` or `Failed to find metric a`.
+fn refused_metrics(error: &str) -> Vec<String> {
+    let parts = error.split_once(" metrics: ").or_else(|| error.split_once("Failed to find metric "));
+    let Some((_, names)) = parts else { return Vec::new() };
+    names.split(',').map(|name| name.trim().trim_end_matches('.').into()).collect()
+}
+
+/// Logs the output of ncu and of the job under it, and shows the user the job's lines, ncu's errors and a progress
+/// spinner.
+pub struct NcuConsole {
+    /// The rank that is being profiled, as `rank 0`. Each progress message begins with it.
     subject: String,
     log: File,
     spinner: ProgressBar,
-    findings: Findings,
-    /// Whether lines go to the log alone.
-    pub quiet: bool,
+    findings: NcuFindings,
+    /// While this is set, output is logged and not shown to the user.
+    pub is_quiet: bool,
 }
 
-impl Console {
-    pub fn new(subject: String, log: File) -> Console {
+impl NcuConsole {
+    /// Starts the progress spinner for the rank named `subject`. All output will be appended to `log`.
+    pub fn new(subject: String, log: File) -> NcuConsole {
         let style = ProgressStyle::with_template("{spinner} rangeshim: {msg} ({elapsed})");
         let spinner = ProgressBar::new_spinner().with_style(style.unwrap_or_else(|_| ProgressStyle::default_spinner()));
-        spinner.enable_steady_tick(Duration::from_millis(200));
-        let console = Console { subject, log, spinner, findings: Findings::default(), quiet: false };
-        console.show("running the job up to its first range");
+        spinner.enable_steady_tick(SPINNER_TICK);
+        let console = NcuConsole { subject, log, spinner, findings: NcuFindings::default(), is_quiet: false };
+        console.show_progress("running the job up to its first range");
         console
     }
 
-    fn show(&self, state: &str) {
+    /// Shows `state` beside the spinner, or as a line of its own if there is no terminal for a spinner.
+    fn show_progress(&self, state: &str) {
         let message = format!("{}: {state}", self.subject);
         if self.spinner.is_hidden() { output::say(message) } else { self.spinner.set_message(message) }
     }
 
-    /// Logs a line and shows what the user should see of it. Says whether it began a pass.
-    pub fn line(&mut self, line: &[u8]) -> bool {
+    /// Logs a line of ncu or the job, and shows what the user should see of it. Returns whether it tells of a new pass.
+    pub fn take_line(&mut self, line: &[u8]) -> bool {
         _ = self.log.write_all(&secrets::mask_own(line));
-        // ncu's line may follow one that the job has left unfinished.
-        let starts_ncu = |at: &usize| {
-            [&b"==PROF=="[..], b"==ERROR==", b"==WARNING=="].iter().any(|tag| line[*at..].starts_with(tag))
-        };
-        let (jobs, ncus) = line.split_at((0..line.len()).find(starts_ncu).unwrap_or(line.len()));
-        let passes = self.findings.passes;
-        let shown = if self.findings.read(&String::from_utf8_lossy(ncus)) { line } else { jobs };
-        if !self.quiet {
+        // ncu's message may follow text that the job has left without a newline.
+        let has_tag_at = |at: &usize| NCU_TAGS.iter().any(|tag| line[*at..].starts_with(tag));
+        let ncu_starts_at = (0..line.len()).find(has_tag_at).unwrap_or(line.len());
+        let (from_job, from_ncu) = line.split_at(ncu_starts_at);
+
+        let passes_before = self.findings.passes;
+        let shows_ncu_message = self.findings.read(&String::from_utf8_lossy(from_ncu));
+        let shown = if shows_ncu_message { line } else { from_job };
+        if !self.is_quiet {
             self.spinner.suspend(|| _ = io::stderr().write_all(shown));
         }
-        if self.findings.passes != passes {
-            self.show(&format!("pass {}", self.findings.passes));
+        let has_begun_a_pass = self.findings.passes != passes_before;
+        if has_begun_a_pass {
+            self.show_progress(&format!("pass {}", self.findings.passes));
         }
-        self.findings.passes != passes
+        has_begun_a_pass
     }
 
-    pub fn finish(self) -> Findings {
+    /// Removes the spinner, and returns what ncu's output has said.
+    pub fn finish(self) -> NcuFindings {
         self.spinner.finish_and_clear();
         self.findings
     }
@@ -110,8 +131,8 @@ impl Console {
 mod tests {
     use super::*;
 
-    fn follow(text: &str) -> (Findings, Vec<&str>) {
-        let mut findings = Findings::default();
+    fn follow(text: &str) -> (NcuFindings, Vec<&str>) {
+        let mut findings = NcuFindings::default();
         let shown = text.lines().filter(|line| findings.read(line)).collect();
         (findings, shown)
     }
@@ -119,7 +140,7 @@ mod tests {
     #[test]
     fn a_healthy_run_shows_only_its_passes() {
         let (findings, shown) = follow(include_str!("../../../../tests/ncu-samples/console-eight-passes.txt"));
-        assert_eq!(findings, Findings { passes: 8, ..Findings::default() });
+        assert_eq!(findings, NcuFindings { passes: 8, ..NcuFindings::default() });
         assert_eq!(shown, [""; 0]);
     }
 

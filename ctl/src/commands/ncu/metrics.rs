@@ -1,4 +1,4 @@
-//! From `--metrics` to ncu's flags, checked against what ncu knows before anything is launched.
+//! Turns `--metrics` into ncu's flags. The names are checked against what ncu knows before anything is launched.
 
 use std::cell::LazyCell;
 
@@ -11,181 +11,268 @@ use rangeshim_protocol::spelling;
 use crate::base::output;
 use crate::nvidia::ncu::Ncu;
 
-const CHIPS: [&str; 4] = ["gh100", "gb100", "gb202", "ga100"];
+/// The chip whose metrics ncu is asked for when there is no GPU to ask, as for a dry run on a login node.
+const ASSUMED_CHIP: &str = "gh100";
+/// Without a GPU to ask, a metric of any of these recent chips is accepted too, because the job may run on one.
+const OTHER_CHIPS: [&str; 3] = ["gb100", "gb202", "ga100"];
 
+/// The metrics, sets and sections that ncu is to collect.
 #[derive(Default)]
-pub struct Request {
+pub struct MetricRequest {
     metrics: Vec<Wanted>,
-    /// `--set` and `--section`, with their names.
+    /// ncu's own groups of metrics, each as a flag and its value: `["--set", "full"]` or `["--section", "Occupancy"]`.
     groups: Vec<[String; 2]>,
-    /// Metrics of presets that this GPU lacks.
+    /// Metrics that a preset has asked for, and that are left out because this GPU lacks them.
     pub dropped: Vec<String>,
 }
 
-impl Request {
-    pub fn new(lists: &[String], ncu: &Ncu) -> Result<Request> {
-        let words: Vec<_> = lists.iter().flat_map(|list| metrics::words(list)).collect();
+impl MetricRequest {
+    /// Parses the values of `--metrics`. Each word is one of our presets, or else a metric, set or section of ncu.
+    /// Fails with a hint if ncu does not know a word.
+    pub fn new(lists: &[String], ncu: &Ncu) -> Result<MetricRequest> {
+        let mut words: Vec<_> = lists.iter().flat_map(|list| metrics::words(list)).collect();
         ensure!(lists.is_empty() || !words.is_empty(), "--metrics is empty; name a preset such as dram, or metrics");
+        if words.is_empty() {
+            words.push("default");
+        }
+        // Each list costs a run of ncu, so it is fetched only if a word needs it.
         let sets = LazyCell::new(|| ncu.names(&["--list-sets"]));
         let sections = LazyCell::new(|| ncu.names(&["--list-sections"]));
-        let mut request = Request::default();
-        for word in if words.is_empty() { vec!["default"] } else { words } {
-            let named =
-                |names: &[String], name: &str| names.iter().find(|known| known.eq_ignore_ascii_case(name)).cloned();
+        let mut request = MetricRequest::default();
+        for word in words {
             if let Some(preset) = PRESETS.iter().find(|preset| preset.name.eq_ignore_ascii_case(word)) {
-                COMMON.iter().chain(preset.metrics).for_each(|name| request.add(name, true));
+                request.add_preset(preset.metrics);
             } else if word.contains("__") || EXPRESSIONS.iter().any(|prefix| word.starts_with(prefix)) {
-                request.add(word, false);
-            } else if let Some(set) = named(&sets, word.strip_prefix("set:").unwrap_or(word)) {
+                request.add_named_metric(word);
+            } else if let Some(set) = find_ignoring_case(&sets, word.strip_prefix("set:").unwrap_or(word)) {
                 request.groups.push(["--set".into(), set]);
-            } else if let Some(section) = named(&sections, word.strip_prefix("section:").unwrap_or(word)) {
+            } else if let Some(section) = find_ignoring_case(&sections, word.strip_prefix("section:").unwrap_or(word)) {
                 request.groups.push(["--section".into(), section]);
             } else if may_be_source_metric(word, ncu) {
-                request.add(word, false);
+                request.add_named_metric(word);
             } else {
-                let (presets, counters) = (PRESETS.map(|preset| preset.name), ncu.names(&["--query-metrics"]));
-                let known =
-                    presets.into_iter().chain(sets.iter().chain(&*sections).chain(&counters).map(String::as_str));
-                let hint = match spelling::nearest(
-                    word.split('.').next().unwrap_or(word).rsplit(':').next().unwrap_or(word),
-                    known,
-                ) {
-                    Some(name) => format!("did you mean `{name}`?"),
-                    None => format!("the presets are {}", presets.join(", ")),
-                };
+                let hint = hint_for_unknown_word(word, &sets, &sections, ncu);
                 bail!("bad --metrics: `{word}` is no preset, and no metric, set or section of ncu; {hint}");
             }
         }
-        request.check(ncu)?;
+        request.check_against_ncu(ncu)?;
         Ok(request)
     }
 
-    fn add(&mut self, name: &str, from_preset: bool) {
+    /// Adds the metrics of a preset, and the ones that all presets share. Any of them is dropped if the GPU lacks it.
+    fn add_preset(&mut self, preset_metrics: &[&str]) {
+        let from_preset = true;
+        for name in COMMON.iter().chain(preset_metrics) {
+            metrics::add(&mut self.metrics, name, from_preset);
+        }
+    }
+
+    /// Adds a metric that the user has named. It is never dropped, so it is an error if the GPU lacks it.
+    fn add_named_metric(&mut self, name: &str) {
+        let from_preset = false;
         metrics::add(&mut self.metrics, name, from_preset);
     }
 
-    /// One unknown metric would fail the whole run, and only once the job has reached its range.
-    fn check(&mut self, ncu: &Ncu) -> Result<()> {
-        let mut known = ncu.names(&["--query-metrics"]);
-        // Without a GPU or without permission, what it prints is advice.
-        known.retain(|name| name.contains("__"));
-        let on_this_gpu = !known.is_empty();
-        let listed = |name: &&str| {
-            name.contains("__") && !EXPRESSIONS.iter().chain(&UNLISTED).any(|prefix| name.starts_with(prefix))
-        };
-        let named: Vec<_> = self
-            .metrics
-            .iter()
-            .filter(|metric| !metric.from_preset)
-            .map(|metric| &*metric.name)
-            .filter(listed)
-            .collect();
-        // With no GPU to ask, as for a dry run on a login node, a recent one stands in.
-        let chip: &[&str] = if on_this_gpu { &[] } else { &["--chips", CHIPS[0]] };
-        if !on_this_gpu && !named.is_empty() {
-            known = ncu.names(&[&["--query-metrics"], chip].concat());
+    /// Fails if ncu does not know a metric that the user has named, and drops the metrics of presets that this GPU
+    /// lacks. Otherwise one unknown metric would fail the whole run, and only once the job has reached its range.
+    fn check_against_ncu(&mut self, ncu: &Ncu) -> Result<()> {
+        let named_by_user = self.metrics.iter().filter(|metric| !metric.from_preset).map(|metric| &*metric.name);
+        let to_check: Vec<_> = named_by_user.filter(|name| is_listed_by_ncu(name)).collect();
+        let mut catalogue = MetricCatalogue::of_this_gpu(ncu);
+        if !catalogue.is_of_this_gpu && !to_check.is_empty() {
+            catalogue.base_names = ncu.names(&["--query-metrics", "--chips", ASSUMED_CHIP]);
         }
-        let is_known = |name: &str| known.iter().any(|known| known == base(name));
-        // The job's GPU may be another than the one that stands in.
-        let is_on_another_chip = |name: &str| {
-            !on_this_gpu
-                && CHIPS[1..]
-                    .iter()
-                    .any(|chip| ncu.names(&["--query-metrics", "--chips", chip]).iter().any(|it| it == base(name)))
-        };
-        if let Some(name) = named.iter().find(|name| !known.is_empty() && !is_known(name) && !is_on_another_chip(name))
-            && !source_metrics(ncu).iter().any(|known| known == name)
-        {
-            let hint = match spelling::nearest(base(name), known.iter().map(String::as_str)) {
-                Some(near) => format!("did you mean `{near}{}`?", &name[base(name).len()..]),
-                None => "`ncu --query-metrics` lists those it has".into(),
-            };
-            bail!("bad --metrics: ncu knows no metric `{name}` for this GPU; {hint}");
-        }
-        let suffixed: Vec<_> = named.iter().copied().filter(|name| base(name) != *name && is_known(name)).collect();
-        if !suffixed.is_empty() {
-            let bases = suffixed.iter().map(|name| base(name)).collect::<Vec<_>>().join(",");
-            let full = ncu.names(&[&["--query-metrics-mode", "suffix", "--metrics", &bases], chip].concat());
-            // ncu completes `sm__throughput.avg` by itself.
-            let fits = |name: &str| {
-                full.iter()
-                    .any(|known| known.strip_prefix(name).is_some_and(|rest| rest.is_empty() || rest.starts_with('.')))
-            };
-            if let Some(name) = suffixed.iter().find(|name| !full.is_empty() && !fits(name)) {
-                let near = spelling::nearest(name, full.iter().map(String::as_str)).unwrap_or(base(name));
-                bail!("bad --metrics: `{name}` has a suffix that ncu does not know; did you mean `{near}`?");
-            }
-        }
-        if on_this_gpu {
+        catalogue.check_base_names(&to_check)?;
+        catalogue.check_suffixes(&to_check)?;
+
+        if catalogue.is_of_this_gpu {
+            // A preset's metric may have another name on this GPU's architecture.
             for metric in self.metrics.iter_mut().filter(|metric| metric.from_preset) {
-                let own = metrics::spellings(&metric.name).find(|name| is_known(name));
-                metric.name = own.unwrap_or_else(|| metric.name.clone());
+                let name_on_this_gpu = metrics::spellings(&metric.name).find(|name| catalogue.has(name));
+                metric.name = name_on_this_gpu.unwrap_or_else(|| metric.name.clone());
             }
-            self.drop_where(|name| !is_known(name));
+            self.drop_preset_metrics(|name| !catalogue.has(name));
         }
         Ok(())
     }
 
-    /// Drops what ncu has refused at the range, and says whether a retry can succeed.
+    /// Drops the metrics of presets that ncu has `refused` to collect. Returns whether another try can succeed: the
+    /// user has named none of the refused metrics, some were dropped, and something is left to collect.
     pub fn drop_refused(&mut self, refused: &[String]) -> bool {
-        // A GPU that hides one direction of its links hides the other too.
+        // All NVLink metrics are one family, because a GPU that hides one direction of its links hides the other too.
         let family = |name: &str| if name.starts_with("nvl") { "nvl".to_owned() } else { base(name).to_owned() };
         let is_refused = |name: &str| refused.iter().any(|other| family(other) == family(name));
-        !self.metrics.iter().any(|metric| !metric.from_preset && is_refused(&metric.name))
-            && self.drop_where(is_refused)
-            && !self.flags().is_empty()
-    }
-
-    fn drop_where(&mut self, lacking: impl Fn(&str) -> bool) -> bool {
-        let gone = self.metrics.extract_if(.., |metric| metric.from_preset && lacking(&metric.name));
-        let gone: Vec<_> = gone.map(|metric| metric.name).collect();
-        if !gone.is_empty() {
-            output::warn(dropped_message(&gone));
+        if self.metrics.iter().any(|metric| !metric.from_preset && is_refused(&metric.name)) {
+            return false;
         }
-        self.dropped.extend_from_slice(&gone);
-        !gone.is_empty()
+        let has_dropped_any = self.drop_preset_metrics(is_refused);
+        has_dropped_any && !self.ncu_flags().is_empty()
     }
 
-    /// Whether it is known to fit one pass.
+    /// Drops, with a warning, each metric that comes from a preset and `is_lacking`. Returns whether it has dropped
+    /// any.
+    fn drop_preset_metrics(&mut self, is_lacking: impl Fn(&str) -> bool) -> bool {
+        let lacking = self.metrics.extract_if(.., |metric| metric.from_preset && is_lacking(&metric.name));
+        let lacking_names: Vec<_> = lacking.map(|metric| metric.name).collect();
+        if lacking_names.is_empty() {
+            return false;
+        }
+        output::warn(dropped_message(&lacking_names));
+        self.dropped.extend(lacking_names);
+        true
+    }
+
+    /// Whether ncu is known to collect the request in one pass, because all its metrics belong to one single-pass
+    /// preset.
     pub fn takes_one_pass(&self) -> bool {
-        let within = |names: &[&str]| {
-            let spelt = || COMMON.iter().chain(names).flat_map(|name| metrics::spellings(name));
-            self.metrics.iter().all(|metric| spelt().any(|name| name == metric.name))
+        let is_covered_by = |preset_metrics: &[&str]| {
+            let spellings = || COMMON.iter().chain(preset_metrics).flat_map(|name| metrics::spellings(name));
+            self.metrics.iter().all(|metric| spellings().any(|name| name == metric.name))
         };
-        let mut fitting = PRESETS.iter().filter(|preset| preset.passes_under_ncu == NcuPasses::One);
-        self.groups.is_empty() && fitting.any(|preset| within(preset.metrics))
+        let mut single_pass_presets = PRESETS.iter().filter(|preset| preset.passes_under_ncu == NcuPasses::One);
+        self.groups.is_empty() && single_pass_presets.any(|preset| is_covered_by(preset.metrics))
     }
 
-    /// Whether it is known not to fit. Of other requests, only ncu can tell.
+    /// Whether ncu is known to need several passes, because the request has a set, a section or a whole multi-pass
+    /// preset. A request may be known neither to take one pass nor to take several; then only ncu can tell.
     pub fn takes_several_passes(&self) -> bool {
         let has_all = |names: &[&str]| names.iter().all(|name| self.metrics.iter().any(|metric| metric.name == *name));
-        let mut too_large = PRESETS.iter().filter(|preset| preset.passes_under_ncu == NcuPasses::Several);
-        !self.groups.is_empty() || too_large.any(|preset| has_all(preset.metrics))
+        let mut multi_pass_presets = PRESETS.iter().filter(|preset| preset.passes_under_ncu == NcuPasses::Several);
+        !self.groups.is_empty() || multi_pass_presets.any(|preset| has_all(preset.metrics))
     }
 
-    /// Whether ncu's source view could have anything to show.
+    /// Whether ncu's source view could have anything to show. It has nothing for the metrics of our presets.
     pub fn wants_source(&self) -> bool {
         !self.groups.is_empty() || self.metrics.iter().any(|metric| !metric.from_preset)
     }
 
-    pub fn flags(&self) -> Vec<String> {
+    /// The flags that ask ncu for this request, as `--set full --metrics a,b`.
+    pub fn ncu_flags(&self) -> Vec<String> {
+        let mut flags = self.groups.concat();
         let names: Vec<_> = self.metrics.iter().map(|metric| metric.name.as_str()).collect();
-        let metrics = (!names.is_empty()).then(|| ["--metrics".to_owned(), names.join(",")]);
-        self.groups.iter().cloned().chain(metrics).flatten().collect()
+        if !names.is_empty() {
+            flags.extend(["--metrics".to_owned(), names.join(",")]);
+        }
+        flags
     }
 }
 
-/// Empty where ncu cannot list them, as without a driver.
+/// The metrics that ncu lists for this machine's GPU, or else for an assumed chip.
+struct MetricCatalogue<'a> {
+    ncu: &'a Ncu,
+    /// Metric names without their suffixes, as `dram__bytes` for `dram__bytes.sum`. It is empty if ncu lists none.
+    base_names: Vec<String>,
+    is_of_this_gpu: bool,
+}
+
+impl MetricCatalogue<'_> {
+    /// Asks ncu for the metrics of this machine's GPU. The catalogue is empty if there is no GPU, or no permission.
+    fn of_this_gpu(ncu: &Ncu) -> MetricCatalogue<'_> {
+        let mut base_names = ncu.names(&["--query-metrics"]);
+        // Without a GPU or without permission, ncu prints advice in place of metric names.
+        base_names.retain(|name| name.contains("__"));
+        MetricCatalogue { ncu, is_of_this_gpu: !base_names.is_empty(), base_names }
+    }
+
+    /// Whether the catalogue has the base name of `metric`. The suffix is not checked.
+    fn has(&self, metric: &str) -> bool {
+        self.base_names.iter().any(|known| known == base(metric))
+    }
+
+    /// Whether the job's GPU is unknown, and a recent chip other than the assumed one has `metric`.
+    fn may_be_on_another_chip(&self, metric: &str) -> bool {
+        let chip_has_it = |chip: &&str| {
+            let base_names = self.ncu.names(&["--query-metrics", "--chips", chip]);
+            base_names.iter().any(|known| known == base(metric))
+        };
+        !self.is_of_this_gpu && OTHER_CHIPS.iter().any(chip_has_it)
+    }
+
+    /// Fails with a spelling hint if ncu does not know the base name of one of the metrics in `names`.
+    fn check_base_names(&self, names: &[&str]) -> Result<()> {
+        if self.base_names.is_empty() {
+            return Ok(());
+        }
+        let unknown = names.iter().find(|name| !self.has(name) && !self.may_be_on_another_chip(name));
+        let Some(name) = unknown else { return Ok(()) };
+        if source_metrics(self.ncu).iter().any(|known| known == name) {
+            return Ok(());
+        }
+        let suffix = &name[base(name).len()..];
+        let hint = match spelling::nearest(base(name), self.base_names.iter().map(String::as_str)) {
+            Some(nearest) => format!("did you mean `{nearest}{suffix}`?"),
+            None => "`ncu --query-metrics` lists those it has".into(),
+        };
+        bail!("bad --metrics: ncu knows no metric `{name}` for this GPU; {hint}")
+    }
+
+    /// Fails with a spelling hint if one of the metrics in `names` has a known base name and an unknown suffix, as
+    /// `dram__bytes.total` has.
+    fn check_suffixes(&self, names: &[&str]) -> Result<()> {
+        let suffixed: Vec<_> = names.iter().copied().filter(|name| base(name) != *name && self.has(name)).collect();
+        if suffixed.is_empty() {
+            return Ok(());
+        }
+        let base_names = Vec::from_iter(suffixed.iter().map(|name| base(name))).join(",");
+        let mut query = vec!["--query-metrics-mode", "suffix", "--metrics", &base_names];
+        if !self.is_of_this_gpu {
+            query.extend(["--chips", ASSUMED_CHIP]);
+        }
+        let full_names = self.ncu.names(&query);
+        if full_names.is_empty() {
+            return Ok(());
+        }
+        for name in suffixed {
+            // The first parts of a full name are enough, because ncu completes `sm__throughput.avg` by itself.
+            let completes_name =
+                |full: &String| full.strip_prefix(name).is_some_and(|rest| rest.is_empty() || rest.starts_with('.'));
+            if !full_names.iter().any(completes_name) {
+                let nearest = spelling::nearest(name, full_names.iter().map(String::as_str)).unwrap_or(base(name));
+                bail!("bad --metrics: `{name}` has a suffix that ncu does not know; did you mean `{nearest}`?");
+            }
+        }
+        Ok(())
+    }
+}
+
+/// Whether `ncu --query-metrics` would list a valid metric of this `name`. It leaves out expressions and some families.
+fn is_listed_by_ncu(name: &str) -> bool {
+    name.contains("__") && !EXPRESSIONS.iter().chain(&UNLISTED).any(|prefix| name.starts_with(prefix))
+}
+
+fn find_ignoring_case(names: &[String], wanted: &str) -> Option<String> {
+    names.iter().find(|name| name.eq_ignore_ascii_case(wanted)).cloned()
+}
+
+/// The hint for a `word` of `--metrics` that names nothing: the preset, set, section or metric that is spelt most like
+/// it, or else the list of presets.
+fn hint_for_unknown_word(word: &str, sets: &[String], sections: &[String], ncu: &Ncu) -> String {
+    let presets = PRESETS.map(|preset| preset.name);
+    let ncu_metrics = ncu.names(&["--query-metrics"]);
+    let known_to_ncu = sets.iter().chain(sections).chain(&ncu_metrics).map(String::as_str);
+    // Suffixes such as `.sum` and prefixes such as `set:` are no part of the known names.
+    let without_suffix = word.split('.').next().unwrap_or(word);
+    let bare_word = without_suffix.rsplit(':').next().unwrap_or(word);
+    match spelling::nearest(bare_word, presets.into_iter().chain(known_to_ncu)) {
+        Some(name) => format!("did you mean `{name}`?"),
+        None => format!("the presets are {}", presets.join(", ")),
+    }
+}
+
+/// The names of the metrics that ncu collects for each instruction, for its source view. The list is empty if ncu
+/// cannot give it, as without a driver.
 fn source_metrics(ncu: &Ncu) -> Vec<String> {
     let mut names = ncu.names(&["--query-metrics-collection", "source"]);
     names.retain(|name| name.contains('_'));
     names
 }
 
-/// Source metrics have no `__` in their names. If they cannot be listed, a word that looks like one is left to ncu.
+/// Whether `word` may name one of ncu's source metrics, such as `inst_executed`, whose names need have no `__`. If ncu
+/// cannot list those, any word of that shape is accepted, and left for ncu to judge.
 fn may_be_source_metric(word: &str, ncu: &Ncu) -> bool {
-    let known = source_metrics(ncu);
-    let looks_like_one =
-        word.contains('_') && word.chars().all(|c| c.is_ascii_lowercase() || c.is_ascii_digit() || c == '_');
-    known.iter().any(|known| known.eq_ignore_ascii_case(word)) || (known.is_empty() && looks_like_one)
+    let known_names = source_metrics(ncu);
+    if known_names.is_empty() {
+        return word.contains('_') && word.chars().all(|c| c.is_ascii_lowercase() || c.is_ascii_digit() || c == '_');
+    }
+    known_names.iter().any(|known| known.eq_ignore_ascii_case(word))
 }

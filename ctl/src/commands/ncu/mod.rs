@@ -1,4 +1,8 @@
 //! `rangeshim ncu`: profiles the selection under Nsight Compute.
+//!
+//! Each chosen rank is profiled by itself, in a *turn* (`turns.rs`). A turn is one run of ncu on each node, an
+//! *attempt* (`attempt.rs`), which is repeated if ncu refuses some metrics. ncu launches the job once for each *pass*
+//! of counters.
 
 mod attempt;
 mod checks;
@@ -9,66 +13,56 @@ pub mod pass_gate;
 mod session;
 mod turns;
 
+use std::path::Path;
 use std::process::ExitCode;
 
 use anyhow::Result;
-use rangeshim_protocol::Policy;
+use rangeshim_protocol::{Policy, Ranks};
 
-use self::metrics::Request;
+use self::metrics::MetricRequest;
 use self::session::Session;
-use self::turns::{profile_of, turns};
+use self::turns::{profile_folder, turns_for};
 use crate::base::output;
 use crate::cli;
+use crate::launch::job::Job;
 use crate::launch::peers::Peers;
 use crate::launch::role::Role;
 use crate::launch::signals::ReceivedSignal;
 use crate::launch::supervise::Supervisor;
-use crate::launch::{Launch, Scope, choose, stall};
+use crate::launch::{Launch, Run, Scope, choose, stall};
 use crate::nvidia::ncu::Ncu;
 use crate::rundir::{CommandName, Manifest, Owed, RunResults, TimesWanted};
 use crate::views;
 
+/// Runs `rangeshim ncu`: profiles each chosen rank under Nsight Compute, and prints the report.
 pub fn command(arguments: &cli::Ncu) -> Result<ExitCode> {
-    let (start, policy) = (&arguments.launch.start, checks::policy(arguments)?);
+    let start = &arguments.launch.start;
+    let policy = checks::policy_to_profile(arguments)?;
     let mut manifest = Manifest::new(CommandName::Ncu, &start.job, &policy, Owed::RANKS);
     manifest.metrics = arguments.profiler.metrics.join(",");
     let launch = Launch::prepare(start, Scope::Peers(&arguments.nodes), manifest)?;
-    let leader = checks::fits_role(launch.role, &policy)?;
+    let leader = checks::leading_task(launch.role, &policy)?;
     if launch.is_dry_run() {
         let session = new_session(arguments, &launch, &policy)?;
-        return launch.dry_run(|folder| {
-            let folder = folder.to_owned();
-            turns(&policy.ranks).map(move |turn| {
-                let profile = profile_of(&folder, &turn);
-                let mut job = session.job_for(&turn, &profile);
-                job.argv.splice(..0, session.ncu_words(&profile.report()));
-                job
-            })
-        });
+        return launch.dry_run(|run_path| dry_run_jobs(&session, run_path));
     }
-    // A rank has to tell the others why it gives up, so it looks for ncu only once it has joined them.
-    let is_rank = matches!(launch.role, Role::Rank { .. });
-    let session = if is_rank { None } else { Some(new_session(arguments, &launch, &policy)?) };
+    // A task of srun or mpirun has to tell the other tasks why it gives up, so it looks for ncu only once it has joined
+    // them. Any other task looks now, and so fails before a run directory is made.
+    let job_is_one_rank = matches!(launch.role, Role::Rank { .. });
+    let early_session = if job_is_one_rank { None } else { Some(new_session(arguments, &launch, &policy)?) };
 
     let supervisor = Supervisor::new()?;
     let run = launch.open(&supervisor)?;
     let outcome = Peers::with(&run, leader, |peers| {
-        if is_rank && !peers.leads() {
-            let to_end = arguments.profiler.to_end.then_some(stall::timeout(run.stall_timeout));
-            return turns::follow_the_chosen_rank(peers, &launch.job, &policy, &run.dir.path, to_end);
+        if job_is_one_rank && !peers.leads() {
+            let to_end_timeout = arguments.profiler.to_end.then_some(stall::timeout(run.stall_timeout));
+            return turns::follow_the_chosen_rank(peers, &launch.job, &policy, &run.dir.path, to_end_timeout);
         }
-        let mut session = session.map_or_else(|| new_session(arguments, &launch, &policy), Ok)?;
-        if policy.select.is_empty() {
-            session.policy.select = choose::selection(&run, peers, &launch.job, &policy.ranks)?;
-        }
-        session.profile_each_rank(peers, &run.dir.path)?;
-        // A launcher joins its tasks' output, and may end them all as soon as one has ended.
-        let code = match peers.leads() || launch.manifest.step.is_none() {
-            true => views::conclude(&RunResults::load(&run.dir.path, TimesWanted::Yes)?, arguments.profiler.format)?,
-            false => ExitCode::SUCCESS,
+        let session = match early_session {
+            Some(session) => session,
+            None => new_session(arguments, &launch, &policy)?,
         };
-        peers.barrier()?;
-        Ok(code)
+        profile_and_report(session, peers, &launch, &run)
     });
     if outcome.as_ref().is_err_and(|error| error.is::<ReceivedSignal>()) {
         output::say(format_args!("interrupted; what was finished is in {}", run.dir.path.display()));
@@ -76,10 +70,43 @@ pub fn command(arguments: &cli::Ncu) -> Result<ExitCode> {
     outcome
 }
 
+/// The job under ncu for each chosen rank, which `--dry-run` prints.
+fn dry_run_jobs<'a>(session: &'a Session, run_path: &Path) -> impl Iterator<Item = Job> + use<'a> {
+    let run_path = run_path.to_owned();
+    turns_for(&session.policy.ranks).map(move |turn: Ranks| {
+        let profile = profile_folder(&run_path, &turn);
+        let mut job = session.job_for(&turn, &profile);
+        job.argv.splice(..0, session.ncu_argv(&profile.report()));
+        job
+    })
+}
+
+/// Chooses a collective if none is selected, profiles each chosen rank, and prints the report.
+fn profile_and_report(mut session: Session, peers: &Peers, launch: &Launch, run: &Run) -> Result<ExitCode> {
+    if session.policy.select.is_empty() {
+        session.policy.select = choose::selection(run, peers, &launch.job, &session.policy.ranks)?;
+    }
+    session.profile_each_rank(peers, &run.dir.path)?;
+
+    // srun and mpirun join the output of their tasks, so under them only the leading task prints.
+    let is_under_a_launcher = launch.manifest.step.is_some();
+    let mut exit_code = ExitCode::SUCCESS;
+    if peers.leads() || !is_under_a_launcher {
+        let results = RunResults::load(&run.dir.path, TimesWanted::Yes)?;
+        exit_code = views::conclude(&results, session.options.format)?;
+    }
+    // Barrier: no task exits before the report is printed, because a launcher may end all tasks as soon as one has
+    // ended.
+    peers.barrier()?;
+    Ok(exit_code)
+}
+
+/// Finds ncu, and checks that it can collect the metrics of `--metrics` for this job.
 fn new_session<'a>(arguments: &'a cli::Ncu, launch: &Launch, policy: &Policy) -> Result<Session<'a>> {
-    let (options, stall_timeout) = (&arguments.profiler, arguments.launch.start.stall_timeout);
+    let options = &arguments.profiler;
     let ncu = Ncu::find(options.ncu.as_deref())?;
-    let request = Request::new(&options.metrics, &ncu)?;
-    checks::passes(launch.role, options, &request)?;
+    let request = MetricRequest::new(&options.metrics, &ncu)?;
+    checks::check_passes(launch.role, options, &request)?;
+    let stall_timeout = arguments.launch.start.stall_timeout;
     Ok(Session { ncu, request, policy: policy.clone(), job: launch.job.clone(), options, stall_timeout })
 }

@@ -1,5 +1,8 @@
-//! ncu launches the job for each pass without a word. With other nodes, a gate stands between the
-//! two: `rangeshim pass-gate` leaves a file, and becomes the job once that file is taken away.
+//! Lets us delay the launches of a job that ncu makes.
+//!
+//! ncu launches the job anew for each pass, and tells nobody, but a job's nodes must launch together. So ncu is given
+//! `rangeshim pass-gate FILE PID -- JOB` to launch. That creates FILE, and executes the job once we have removed the
+//! file.
 
 use std::ffi::OsString;
 use std::fs;
@@ -13,42 +16,55 @@ use rangeshim_protocol::process::Machine;
 
 use crate::cli;
 
+/// How often a launch that is held back looks whether it may go on.
+const POLL_INTERVAL: Duration = Duration::from_millis(10);
+
+/// Runs the hidden command `rangeshim pass-gate`, which ncu launches in place of the job. It creates `file`, waits
+/// until the `rangeshim ncu` process with the pid `keeper` has removed that, and then executes `job`.
 pub fn command(cli::PassGate { file, keeper, job }: &cli::PassGate) -> Result<ExitCode> {
     fs::write(file, "").with_context(|| format!("cannot write {}", file.display()))?;
     while file.exists() {
         ensure!(Machine::this().runs(*keeper), "the rangeshim command that started ncu has gone");
-        std::thread::sleep(Duration::from_millis(10));
+        std::thread::sleep(POLL_INTERVAL);
     }
-    Err(Command::new(&job[0]).args(&job[1..]).exec()).with_context(|| format!("could not start {}", job[0].display()))
+    let exec_error = Command::new(&job[0]).args(&job[1..]).exec();
+    Err(exec_error).with_context(|| format!("could not start {}", job[0].display()))
 }
 
-pub struct Gate {
+/// Sees when ncu wants to launch the job, and decides when that launch goes on. It lives in the `rangeshim ncu`
+/// process.
+pub struct PassGate {
     folder: tempfile::TempDir,
-    /// Launches that it has let through.
-    pub passed: u32,
+    /// How many launches of the job the gate has let through.
+    pub admitted_launches: u32,
 }
 
-impl Gate {
-    pub fn new() -> Result<Gate> {
-        Ok(Gate { folder: tempfile::Builder::new().prefix("rangeshim-gate-").tempdir()?, passed: 0 })
+impl PassGate {
+    pub fn new() -> Result<PassGate> {
+        let folder = tempfile::Builder::new().prefix("rangeshim-gate-").tempdir()?;
+        Ok(PassGate { folder, admitted_launches: 0 })
     }
 
-    fn file(&self) -> PathBuf {
+    /// The file that exists while a launch of the job is waiting at the gate.
+    fn waiting_file(&self) -> PathBuf {
         self.folder.path().join("waiting")
     }
 
-    /// What goes in front of the job's arguments.
-    pub fn words(&self) -> Result<[OsString; 5]> {
-        let (program, keeper) = (std::env::current_exe()?, std::process::id().to_string());
-        Ok([program.into(), "pass-gate".into(), self.file().into(), keeper.into(), "--".into()])
+    /// The `rangeshim pass-gate … --` to put in front of the job's command line, so that each launch waits at this
+    /// gate.
+    pub fn argv(&self) -> Result<[OsString; 5]> {
+        let program = std::env::current_exe()?;
+        let own_pid = std::process::id().to_string();
+        Ok([program.into(), "pass-gate".into(), self.waiting_file().into(), own_pid.into(), "--".into()])
     }
 
     pub fn has_a_launch_waiting(&self) -> bool {
-        self.file().exists()
+        self.waiting_file().exists()
     }
 
+    /// Lets the waiting launch of the job go on.
     pub fn open(&mut self) -> Result<()> {
-        self.passed += 1;
-        Ok(fs::remove_file(self.file())?)
+        self.admitted_launches += 1;
+        Ok(fs::remove_file(self.waiting_file())?)
     }
 }

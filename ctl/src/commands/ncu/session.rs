@@ -6,68 +6,91 @@ use std::time::Duration;
 
 use rangeshim_protocol::{Marker, Policy, Ranks, vars};
 
-use super::metrics::Request;
+use super::metrics::MetricRequest;
 use crate::cli::{self, Replay};
 use crate::launch::job::Job;
 use crate::nvidia::ncu::Ncu;
 use crate::nvidia::programs;
 use crate::rundir::ncu::Profile;
 
-/// PyTorch's switches for ending a job whose ranks wait long, as they do for the profiled one.
-const WATCHDOGS: [&str; 2] = ["TORCH_NCCL_ASYNC_ERROR_HANDLING", "TORCH_NCCL_ENABLE_MONITORING"];
+/// The variables by which PyTorch ends a job whose ranks wait long in a collective. Ranks do wait long for the one that
+/// ncu profiles, so we turn these off unless the user has set them.
+const PYTORCH_WATCHDOGS: [&str; 2] = ["TORCH_NCCL_ASYNC_ERROR_HANDLING", "TORCH_NCCL_ENABLE_MONITORING"];
 
+/// Everything that is needed to run a job under ncu: the profiler, the metrics, the selection and the job.
 pub struct Session<'a> {
     pub ncu: Ncu,
-    pub request: Request,
+    pub request: MetricRequest,
     pub policy: Policy,
     pub job: Job,
     pub options: &'a cli::Profiler,
     pub stall_timeout: Option<Duration>,
 }
 
-/// The job, set to make the ranges of one turn.
-pub fn job_for(job: &Job, policy: &Policy, turn: &Ranks, profile: &Profile) -> Job {
+/// A copy of `job` in which only `profiled_rank` makes the ranges of `policy`, and all ranks write their journals in
+/// the folder of `profile`.
+pub fn job_for(job: &Job, policy: &Policy, profiled_rank: &Ranks, profile: &Profile) -> Job {
     let mut job = job.clone();
-    for watchdog in WATCHDOGS.into_iter().filter(|name| vars::get(name).is_none()) {
-        job.set(watchdog, "0");
+    for watchdog in PYTORCH_WATCHDOGS {
+        if vars::get(watchdog).is_none() {
+            job.set(watchdog, "0");
+        }
     }
-    job.with_policy(&Policy { ranks: turn.clone(), ..policy.clone() }, &profile.folder)
+    job.with_policy(&Policy { ranks: profiled_rank.clone(), ..policy.clone() }, &profile.folder)
 }
 
 impl Session<'_> {
-    pub fn job_for(&self, turn: &Ranks, profile: &Profile) -> Job {
-        job_for(&self.job, &self.policy, turn, profile)
+    /// The session's job, set so that only `profiled_rank` makes ranges. ncu is not yet in its command line.
+    pub fn job_for(&self, profiled_rank: &Ranks, profile: &Profile) -> Job {
+        job_for(&self.job, &self.policy, profiled_rank, profile)
     }
 
-    /// ncu and its flags. It goes around the whole launcher, and only the chosen rank marks a range.
-    pub fn ncu_words(&self, report: &Path) -> Vec<OsString> {
+    /// The ncu program and its flags, to put in front of the job's command line. ncu saves its results as `report`.
+    ///
+    /// ncu goes around the whole launcher and attaches to every rank, but only the chosen rank marks a range.
+    pub fn ncu_argv(&self, report: &Path) -> Vec<OsString> {
+        let mut argv: Vec<OsString> = vec![self.ncu.path.clone().into()];
+        argv.extend(self.replay_flags().into_iter().map(OsString::from));
+        if !self.options.to_end
+            && let Some(range_count) = self.policy.select.total_ranges()
+        {
+            argv.extend(["--kill", "yes", "--launch-count", &range_count.to_string()].map(OsString::from));
+        }
+        if self.can_leave_out_sass() {
+            argv.extend(["--import-sass", "no"].map(OsString::from));
+        }
+        argv.extend(self.request.ncu_flags().into_iter().map(OsString::from));
+        argv.extend(self.options.ncu_arg.iter().map(OsString::from));
+        argv.extend(["--export".into(), programs::without_macros(report)]);
+        argv
+    }
+
+    /// The flags that tell ncu how to replay, whether to lock the GPU's clocks, and which markers delimit our ranges.
+    fn replay_flags(&self) -> Vec<&'static str> {
+        let marker = self.policy.marker;
+        let is_kernel_replay = self.options.replay == Replay::Kernel;
+        let mode = if is_kernel_replay { "kernel" } else { "app-range" };
         let clocks = if self.options.lock_clocks { "base" } else { "none" };
-        let (marker, by_kernel) = (self.policy.marker, self.options.replay == Replay::Kernel);
-        let mode = if by_kernel { "kernel" } else { "app-range" };
         let mut flags = vec!["--replay-mode", mode, "--target-processes", "all", "--clock-control", clocks];
         if marker.uses_nvtx() {
             flags.push("--nvtx");
         }
-        if marker == Marker::Nvtx || (by_kernel && marker == Marker::Both) {
+        if marker == Marker::Nvtx || (is_kernel_replay && marker == Marker::Both) {
             flags.extend(["--nvtx-include", "rangeshim/"]);
         }
-        if by_kernel {
+        if is_kernel_replay {
             flags.extend(["--profile-from-start", if marker.uses_profiler() { "off" } else { "on" }]);
-            // The selectors leave NCCL's kernels out, but a graph may bring them in.
+            // NCCL's kernels hang under kernel replay. The selectors leave them out, but a CUDA graph may bring them
+            // in.
             flags.extend(["--kernel-name", "regex:^(?!nccl)"]);
         }
-        let count = self.policy.select.total_ranges().filter(|_| !self.options.to_end).map(|count| count.to_string());
-        flags.extend(count.iter().flat_map(|count| ["--kill", "yes", "--launch-count", count]));
-        // NCCL's machine code adds megabytes to a report. `--import-source` needs it, though.
-        let decided = self.options.ncu_arg.iter().any(|argument| argument.starts_with("--import-s"));
-        if !self.request.wants_source() && !decided && self.ncu.has_option("--import-sass") {
-            flags.extend(["--import-sass", "no"]);
-        }
+        flags
+    }
 
-        let mut argv: Vec<OsString> = vec![self.ncu.path.clone().into()];
-        argv.extend(flags.into_iter().map(OsString::from));
-        argv.extend(self.request.flags().into_iter().chain(self.options.ncu_arg.iter().cloned()).map(OsString::from));
-        argv.extend(["--export".into(), programs::without_macros(report)]);
-        argv
+    /// Whether to tell ncu to keep the kernels' machine code (SASS) out of its report, to which NCCL's adds megabytes.
+    fn can_leave_out_sass(&self) -> bool {
+        // The user's own `--import-sass` wins, and `--import-source` needs the machine code.
+        let user_has_decided = self.options.ncu_arg.iter().any(|argument| argument.starts_with("--import-s"));
+        !self.request.wants_source() && !user_has_decided && self.ncu.has_option("--import-sass")
     }
 }

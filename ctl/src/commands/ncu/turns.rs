@@ -1,4 +1,22 @@
-//! Runs the job under ncu, once for each chosen rank.
+//! Runs the job under ncu, once for each chosen rank. The launches that profile one rank are that rank's *turn*.
+//!
+//! A job on several nodes has several `rangeshim` processes, its *tasks*. They match their barriers by counting them,
+//! so every task must pass the same barriers in the same order. Under `srun` or `mpirun`, where each task is one rank:
+//!
+//! ```text
+//! barrier               the task of the chosen rank               every other task
+//!                       makes the turn's folder
+//! 1. folder is ready
+//!                       runs its rank under ncu                   runs its rank without ncu
+//! 2. attempts have ended
+//!                       writes the turn's summary
+//! 3. summary is saved
+//!                       prints the report (in mod.rs)
+//! 4. report is printed
+//! ```
+//!
+//! Where each task is a whole node, all tasks run ncu. They pass barriers 1 and 2 for each attempt and barrier 3 for
+//! each turn. After the first turn they have one more barrier, at which they agree on the other ranks to profile.
 
 use std::fs;
 use std::path::Path;
@@ -6,10 +24,11 @@ use std::process::ExitCode;
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
-use rangeshim_protocol::journal::{Identity, Snapshot};
+use rangeshim_protocol::journal::Identity;
 use rangeshim_protocol::{Policy, Ranks};
 
 use super::attempt::Attempt;
+use super::console::NcuFindings;
 use super::session::{Session, job_for};
 use crate::cli::Replay;
 use crate::launch::job::Job;
@@ -19,111 +38,154 @@ use crate::launch::stall::StallGuard;
 use crate::rundir;
 use crate::rundir::ncu::{Profile, Summary};
 
-/// The rank of each launch. ncu hangs if two ranks are in a range at once, so each has the job to itself (rule 7).
-/// For `all`, the first launch tells who else there is.
-pub fn turns(ranks: &Ranks) -> Box<dyn Iterator<Item = Ranks>> {
+/// Splits the chosen `ranks` into single ranks, which are profiled one after another. ncu hangs if two ranks are in a
+/// range at once, so each gets launches of the job to itself (rule 7 in `docs/architecture.md`).
+///
+/// `all` gives only rank 0, because the job's other ranks are not known until it has run once.
+pub fn turns_for(ranks: &Ranks) -> Box<dyn Iterator<Item = Ranks>> {
     match ranks.clone() {
         Ranks::All => Box::new(std::iter::once(Ranks::only(0))),
-        Ranks::Global(runs) => Box::new(runs.into_iter().flatten().map(Ranks::only)),
-        Ranks::Local(runs) => Box::new(runs.into_iter().flatten().map(|rank| Ranks::Local(vec![rank..=rank]))),
+        Ranks::Global(spans) => Box::new(spans.into_iter().flatten().map(Ranks::only)),
+        Ranks::Local(spans) => Box::new(spans.into_iter().flatten().map(|rank| Ranks::Local(vec![rank..=rank]))),
     }
 }
 
-pub fn profile_of(run: &Path, turn: &Ranks) -> Profile {
-    Profile { folder: run.join(format!("rank-{turn}").replace(':', "-")) }
+/// The folder in the run directory for the profile of one rank, as `rank-3` or `rank-local-0`.
+pub fn profile_folder(run: &Path, profiled_rank: &Ranks) -> Profile {
+    Profile { folder: run.join(format!("rank-{profiled_rank}").replace(':', "-")) }
 }
 
-/// For a task of `srun` or `mpirun` that is not the chosen rank. It goes to the same barriers as
-/// that rank's [`Session`], and so does not exit before the result is saved and printed. A job that is to
-/// run `to_end` has that stall timeout.
+/// Runs a rank of `srun` or `mpirun` that is not the chosen one, without ncu, while another task profiles the chosen
+/// rank.
+///
+/// Both tasks pass the same four barriers, so this one does not exit before the result is saved and printed.
+/// `to_end_timeout` is the stall timeout under `--to-end`. Without it, the job is ended once the chosen rank is done.
 pub fn follow_the_chosen_rank(
     peers: &Peers,
     job: &Job,
     policy: &Policy,
     run: &Path,
-    to_end: Option<Duration>,
+    to_end_timeout: Option<Duration>,
 ) -> Result<ExitCode> {
+    // Barrier 1: the chosen rank's task has made the folder in which all ranks write their journals.
     peers.barrier()?;
     peers.next_launch()?;
-    let profile = profile_of(run, &policy.ranks);
-    let guard = to_end.map(|timeout| StallGuard::for_profiler(&profile.folder, Some(timeout)));
-    peers.follow(&job_for(job, policy, &policy.ranks, &profile), guard)?;
+    let profile = profile_folder(run, &policy.ranks);
+    let stall_guard = to_end_timeout.map(|timeout| StallGuard::for_profiler(&profile.folder, Some(timeout)));
+    peers.follow(&job_for(job, policy, &policy.ranks, &profile), stall_guard)?;
+    // Barrier 2: the job has ended on every task. Each brings what its ncu has found, and this task has run none.
     peers.barrier_while(Attempt::default(), || Ok(()))?;
+    // Barrier 3: the chosen rank's task has saved the summary of its profile.
     peers.barrier()?;
+    // Barrier 4: the chosen rank's task has printed the report. A launcher may end all tasks as soon as one has ended.
     peers.barrier()?;
     Ok(ExitCode::SUCCESS)
 }
 
 impl Session<'_> {
+    /// Profiles the chosen ranks one after another, and gives up if the job stalls. The journals of the first rank's
+    /// launches decide which of the other chosen ranks are profiled.
     pub fn profile_each_rank(&mut self, peers: &Peers, run: &Path) -> Result<()> {
-        let mut pending = turns(&self.policy.ranks);
-        let mut first = true;
-        while let Some(turn) = pending.next() {
-            let profile = profile_of(run, &turn);
-            if self.profile(peers, &turn, &profile)?.stalled_after.is_some() {
+        let mut pending_ranks = turns_for(&self.policy.ranks);
+        let can_launch_again = !matches!(peers.role, Role::Rank { .. });
+        let mut is_first_turn = true;
+        while let Some(rank) = pending_ranks.next() {
+            let profile = profile_folder(run, &rank);
+            let summary = self.profile_one_rank(peers, &rank, &profile)?;
+            if summary.stalled_after.is_some() {
                 break;
             }
-            if std::mem::take(&mut first) && !matches!(peers.role, Role::Rank { .. }) {
-                let others = if peers.leads() { Some(self.worth_a_turn(&turn, &profile)?) } else { None };
-                pending = Box::new(peers.agree(others)?.into_iter().flatten().map(Ranks::only));
+            if is_first_turn && can_launch_again {
+                let proposal = if peers.leads() { Some(self.ranks_worth_profiling(&rank, &profile)?) } else { None };
+                // Barrier: the leading node tells the others which ranks remain, so that all make the same launches.
+                let remaining_ranks = peers.agree(proposal)?.unwrap_or_default();
+                pending_ranks = Box::new(remaining_ranks.into_iter().map(Ranks::only));
             }
+            is_first_turn = false;
         }
         Ok(())
     }
 
-    /// The other chosen ranks, as far as the first turn has shown them. A launch for a rank that the
-    /// job lacks, or that is known to match nothing, would run the job to its end in vain.
-    fn worth_a_turn(&self, first: &Ranks, profile: &Profile) -> Result<Vec<u32>> {
-        let seen = Vec::from_iter(rundir::readable_journals(&profile.folder));
-        let failed = profile.results()?.is_empty();
-        if failed && seen.iter().any(|journal| journal.ranges_made != 0) {
+    /// The chosen ranks that are worth profiling after `first_rank`, judged by the journals in its `profile`.
+    ///
+    /// A launch for a rank that the job lacks, or whose calls match no selector, would run the job to its end in vain.
+    fn ranks_worth_profiling(&self, first_rank: &Ranks, profile: &Profile) -> Result<Vec<u32>> {
+        let journals = Vec::from_iter(rundir::readable_journals(&profile.folder));
+        let has_result = !profile.results()?.is_empty();
+        if !has_result && journals.iter().any(|journal| journal.ranges_made != 0) {
             // ncu could not profile a range, and would fail for the next rank too.
             return Ok(Vec::new());
         }
-        let may_match = |journal: &&Snapshot| !failed || journal.selectors.iter().any(|selector| selector.matches != 0);
-        let is_in = |ranks: &Ranks, identity: &Identity| ranks.contains(identity.rank, identity.local_rank);
-        let identities = seen.iter().filter(may_match).map(|journal| &journal.identity);
-        let others = identities.filter(|identity| is_in(&self.policy.ranks, identity) && !is_in(first, identity));
-        let mut others: Vec<_> = others.map(|identity| identity.rank).collect();
-        others.dedup();
-        Ok(others)
+        let mut ranks = Vec::new();
+        for journal in &journals {
+            let Identity { rank, local_rank, .. } = journal.identity;
+            let is_pending = self.policy.ranks.contains(rank, local_rank) && !first_rank.contains(rank, local_rank);
+            // ncu may have ended the job at its result, and so before this rank's first match.
+            let may_match = has_result || journal.selectors.iter().any(|selector| selector.matches != 0);
+            if is_pending && may_match {
+                ranks.push(rank);
+            }
+        }
+        ranks.dedup();
+        Ok(ranks)
     }
 
-    /// Profiles one rank, again if ncu refuses part of a preset.
-    fn profile(&mut self, peers: &Peers, turn: &Ranks, profile: &Profile) -> Result<Summary> {
+    /// Profiles one rank, and saves a summary of how that went. If ncu refuses metrics that only a preset has asked
+    /// for, it tries again without them.
+    fn profile_one_rank(&mut self, peers: &Peers, rank: &Ranks, profile: &Profile) -> Result<Summary> {
         loop {
-            let summary = Summary {
-                ranks: turn.to_string(),
-                ncu_version: format!("{}.{}", self.ncu.version.0, self.ncu.version.1),
-                kernel_replay: self.options.replay == Replay::Kernel,
-                dropped_metrics: self.request.dropped.clone(),
-                ..Summary::default()
-            };
+            let unfinished = self.unfinished_summary(rank);
             if peers.leads() {
                 _ = fs::remove_dir_all(&profile.folder);
                 rundir::create_nsight_folder(&profile.folder)?;
-                profile.write_summary(&summary)?;
+                profile.write_summary(&unfinished)?;
             }
+            // Barrier 1: no rank writes its journal in the folder before the leading task has emptied and made it.
             peers.barrier()?;
-            peers.next_launch()?;
-            let own = self.attempt(peers, turn, profile)?;
-            let guard = || self.options.to_end.then(|| StallGuard::for_profiler(&profile.folder, self.stall_timeout));
-            let all = peers.barrier_while(own, || peers.follow(&self.job_for(turn, profile), guard()))?;
-            let Attempt { findings, stalled_after, sm_clock } = Attempt::merge(all);
-            if self.request.drop_refused(&findings.refused) {
+            let Attempt { findings, stalled_after, sm_clock } = self.attempt_on_all_nodes(peers, rank, profile)?;
+            let should_retry = self.request.drop_refused(&findings.refused);
+            if should_retry {
                 ensure!(
                     !matches!(peers.role, Role::Rank { .. }),
                     "a task cannot be launched again without those metrics; leave their preset out of --metrics"
                 );
                 continue;
             }
-            let (passes, errors) = (findings.passes, findings.errors);
-            let summary = Summary { finished: true, stalled_after, passes, errors, sm_clock, ..summary };
+            let NcuFindings { passes, errors, .. } = findings;
+            let summary = Summary { finished: true, stalled_after, passes, errors, sm_clock, ..unfinished };
             if peers.leads() {
                 profile.write_summary(&summary)?;
             }
+            // Barrier 3: no task reads the results before the leading task has saved the summary.
             peers.barrier()?;
             return Ok(summary);
         }
+    }
+
+    /// The summary that is saved before ncu starts on `rank`, and that remains if we are interrupted or killed.
+    fn unfinished_summary(&self, rank: &Ranks) -> Summary {
+        let (year, release) = self.ncu.version;
+        Summary {
+            ranks: rank.to_string(),
+            ncu_version: format!("{year}.{release}"),
+            kernel_replay: self.options.replay == Replay::Kernel,
+            dropped_metrics: self.request.dropped.clone(),
+            ..Summary::default()
+        }
+    }
+
+    /// Runs ncu on this node, waits until it has ended on all nodes, and returns their merged outcomes.
+    fn attempt_on_all_nodes(&self, peers: &Peers, rank: &Ranks, profile: &Profile) -> Result<Attempt> {
+        peers.next_launch()?;
+        let own_attempt = self.run_attempt(peers, rank, profile)?;
+        // Barrier 2: the nodes exchange their outcomes. The chosen rank's node may need more passes before it arrives.
+        // Each pass launches the whole job, so a node that waits here runs its ranks again, without ncu.
+        let run_without_ncu = || {
+            let stall_guard =
+                self.options.to_end.then(|| StallGuard::for_profiler(&profile.folder, self.stall_timeout));
+            peers.follow(&self.job_for(rank, profile), stall_guard)
+        };
+        let all_attempts = peers.barrier_while(own_attempt, run_without_ncu)?;
+        Ok(Attempt::merge(all_attempts))
     }
 }
