@@ -1,4 +1,4 @@
-//! The files that Nsight Systems leaves in a run directory, and whose they are.
+//! The files that Nsight Systems leaves in a run directory, and which node or task has written each.
 
 use std::collections::BTreeSet;
 use std::fmt;
@@ -11,51 +11,55 @@ use super::paths;
 use super::task::Task;
 use crate::base::launcher;
 
-/// In a run directory, the reports of all nodes.
+/// The folder in a run directory that holds the nsys reports of all nodes.
 pub const FOLDER: &str = "nsys";
+/// The extension of a finished nsys report.
 pub const REPORT: &str = "nsys-rep";
+/// The extension of nsys's raw trace, which it leaves behind only if it could not make a report of it.
 pub const STREAM: &str = "qdstrm";
 
-/// The files of one kind that nsys has left in a run directory.
+/// The files with this `extension` that nsys has left in a run directory, apart from empty ones.
 pub fn files(run: &Path, extension: &str) -> Vec<PathBuf> {
     let mut files = paths::files_in(&run.join(FOLDER), extension);
-    files.retain(|path| path.metadata().is_ok_and(|it| it.len() != 0));
+    files.retain(|path| path.metadata().is_ok_and(|metadata| metadata.len() != 0));
     files
 }
 
-/// The start of the names of a host's files.
-fn prefix(host: &str) -> String {
+/// How the names of nsys's files from `host` begin. A task number or a pid follows.
+fn file_name_prefix(host: &str) -> String {
     // nsys would take what follows a dot for an extension.
     format!("{}-", host.replace('.', "_"))
 }
 
-/// The path of this task's report, less its extension.
+/// The path at which nsys is to write the report for this `rangeshim` process, without the extension.
 pub fn output(run: &Path) -> PathBuf {
-    let task = launcher::task_number().unwrap_or_else(std::process::id);
-    run.join(FOLDER).join(format!("{}{task}", prefix(&paths::host())))
+    let task_or_pid = launcher::task_number().unwrap_or_else(std::process::id);
+    run.join(FOLDER).join(format!("{}{task_or_pid}", file_name_prefix(&paths::host())))
 }
 
-/// A message for each report that nsys owes to `run`, because a rank of `job` has opened its window, and has not written.
-/// `tasks` are all of the run's, in order.
+/// A message for each nsys report that is missing from `run`, although a rank of `job` has opened the range to be
+/// traced. `tasks` are all the run's `rangeshim` processes, in order.
 pub fn missing_reports(run: &Path, job: &Job, tasks: &[Task]) -> Vec<String> {
-    let [reports, streams] = [REPORT, STREAM].map(|extension| files(run, extension));
-    let traced = job.ranks().iter().filter(|rank| rank.journal.ranges_made != 0);
-    let owners: BTreeSet<_> = traced.map(|rank| ReportOwner::of(&rank.journal, tasks)).collect();
-    let message = |owner: ReportOwner| match streams.iter().find(|path| owner.has(path)) {
-        Some(stream) => format!(
+    let reports = files(run, REPORT);
+    let raw_traces = files(run, STREAM);
+    let traced_ranks = job.ranks().iter().filter(|rank| rank.journal.ranges_made != 0);
+    let owners: BTreeSet<_> = traced_ranks.map(|rank| ReportOwner::of(&rank.journal, tasks)).collect();
+    let message = |owner: ReportOwner| match raw_traces.iter().find(|path| owner.has_written(path)) {
+        Some(raw_trace) => format!(
             "nsys {owner} could not make a report of {}. QdstrmImporter, from a whole Nsight Systems of the same \
              version, can",
-            stream.display()
+            raw_trace.display()
         ),
         None => format!(
             "nsys has written no report {owner}, although the window opened. Its messages may say why; it does not \
              follow a process that was forked with no exec"
         ),
     };
-    owners.into_iter().filter(|owner| !reports.iter().any(|path| owner.has(path))).map(message).collect()
+    owners.into_iter().filter(|owner| !reports.iter().any(|path| owner.has_written(path))).map(message).collect()
 }
 
-/// Whose nsys owes the report of a rank: its own task's where each task is a rank, and otherwise any on its host.
+/// The nsys that must write the report with a rank's trace. Where `srun` or `mpirun` starts an nsys for each rank, it
+/// is that of the rank's own task. Otherwise it is any nsys on the rank's host.
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
 pub struct ReportOwner {
     host: String,
@@ -63,24 +67,31 @@ pub struct ReportOwner {
 }
 
 impl ReportOwner {
-    /// The owner of a rank's report. `tasks` are all of the run's, in order.
+    /// The nsys that traces the rank of `journal`. `tasks` are all the run's `rangeshim` processes, in order.
     pub fn of(journal: &Snapshot, tasks: &[Task]) -> ReportOwner {
-        let (host, Identity { rank, world_size, .. }) = (journal.origin.host.clone(), journal.identity.clone());
-        let own = tasks.get(rank as usize).filter(|task| task.host == host && world_size == Some(tasks.len() as u32));
-        ReportOwner { task: own.and_then(|task| task.number), host }
+        let host = journal.origin.host.clone();
+        let Identity { rank, world_size, .. } = journal.identity;
+        let is_each_task_a_rank = world_size == Some(tasks.len() as u32);
+        let task = match tasks.get(rank as usize) {
+            Some(task) if is_each_task_a_rank && task.host == host => task.number,
+            _ => None,
+        };
+        ReportOwner { host, task }
     }
 
-    pub fn has(&self, file: &Path) -> bool {
+    /// Whether `file` is from this nsys, going by its name, which is `HOST-NUMBER.EXTENSION`.
+    pub fn has_written(&self, file: &Path) -> bool {
         let stem = file.file_stem().unwrap_or_default().to_string_lossy();
-        stem.strip_prefix(&prefix(&self.host))
-            .and_then(|rest| rest.parse::<u32>().ok())
-            .is_some_and(|task| self.task.is_none_or(|own| own == task))
+        let Some(number) = stem.strip_prefix(&file_name_prefix(&self.host)) else { return false };
+        number.parse::<u32>().is_ok_and(|number| self.task.is_none_or(|task| task == number))
     }
 }
 
 impl fmt::Display for ReportOwner {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.task.map_or(Ok(()), |task| write!(f, "for task {task} "))?;
+        if let Some(task) = self.task {
+            write!(f, "for task {task} ")?;
+        }
         write!(f, "on {}", self.host)
     }
 }

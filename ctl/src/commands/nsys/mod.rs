@@ -1,6 +1,7 @@
 //! `rangeshim nsys`: a short window of Nsight Systems, in a job that runs on.
 
 mod overhead;
+mod pace;
 mod tracer;
 mod window;
 
@@ -9,8 +10,8 @@ use std::process::ExitCode;
 use anyhow::{Result, bail, ensure};
 use rangeshim_protocol::{Marker, Metrics, Overrides, Policy, Ranks, StepCount, Switch};
 
-use self::tracer::{Tracer, option_of};
-use self::window::Window;
+use self::tracer::{Tracer, option_name};
+use self::window::WindowReports;
 use crate::cli;
 use crate::launch::attend::attend;
 use crate::launch::role::Role;
@@ -19,19 +20,20 @@ use crate::launch::{Launch, Scope, choose};
 use crate::nvidia::nsys::Nsys;
 use crate::rundir::{self, CommandName, Manifest, Owed};
 
-/// nsys's options that we write.
-const RESERVED: [&str; 8] =
+/// The options of nsys that `--nsys-arg` refuses, because rangeshim decides the capture range and the report's path.
+const RESERVED_OPTIONS: [&str; 8] =
     ["-o", "--output", "-c", "--capture-range", "--capture-range-end", "--kill", "-d", "--duration"];
 
+/// Runs `rangeshim nsys`: starts the job under an nsys that traces only the selected range (the *window*), and prints
+/// our report once nsys has saved its own. With `--overhead` it measures what nsys costs the job instead.
 pub fn command(arguments: &cli::Nsys) -> Result<ExitCode> {
-    let (start, policy) = (&arguments.launch.start, policy(arguments)?);
-    let (name, owed) = if arguments.overhead {
-        (CommandName::NsysOverhead, Owed::RANKS)
-    } else {
-        (CommandName::Nsys, Owed::NSYS_REPORTS)
+    let start = &arguments.launch.start;
+    let policy = window_policy(arguments)?;
+    let manifest = match arguments.overhead {
+        true => Manifest::new(CommandName::NsysOverhead, &start.job, &policy, Owed::RANKS),
+        false => Manifest::new(CommandName::Nsys, &start.job, &policy, Owed::NSYS_REPORTS),
     };
-    let launch =
-        Launch::prepare(start, Scope::Peers(&arguments.nodes), Manifest::new(name, &start.job, &policy, owed))?;
+    let launch = Launch::prepare(start, Scope::Peers(&arguments.nodes), manifest)?;
     let nsys = Nsys::find(arguments.nsys.as_deref())?;
     choose::check_possible(&launch, &policy)?;
     ensure!(
@@ -40,24 +42,28 @@ pub fn command(arguments: &cli::Nsys) -> Result<ExitCode> {
     );
     let mut tracer = Tracer { nsys, job: launch.job.clone(), arguments, policy };
     if launch.is_dry_run() {
-        return launch.dry_run(|folder| match arguments.overhead {
-            true => overhead::jobs(&tracer, folder),
-            false => vec![tracer.window(folder, &tracer.policy)],
+        return launch.dry_run(|run_path| match arguments.overhead {
+            true => overhead::dry_run_jobs(&tracer, run_path),
+            false => vec![tracer.job_with_window(run_path, &tracer.policy)],
         });
     }
     let supervisor = Supervisor::new()?;
     let run = launch.open(&supervisor)?;
     choose::fill_in(&run, &launch.job, &mut tracer.policy)?;
-    let folder = run.dir.path.clone();
+    let run_path = run.dir.path.clone();
     if arguments.overhead {
-        return overhead::measure(&tracer, &supervisor, &folder);
+        return overhead::measure(&tracer, &supervisor, &run_path);
     }
-    rundir::create_nsight_folder(&folder.join(rundir::nsys::FOLDER))?;
-    let (command, window) = (tracer.window(&folder, &tracer.policy).command(), Window::new(&tracer.nsys, &folder));
-    attend(run, command, window, arguments.stop_after, arguments.format)
+    rundir::create_nsight_folder(&run_path.join(rundir::nsys::FOLDER))?;
+    let command = tracer.job_with_window(&run_path, &tracer.policy).command();
+    let reports = WindowReports::new(&tracer.nsys, &run_path);
+    attend(run, command, reports, arguments.stop_after, arguments.format)
 }
 
-fn policy(arguments: &cli::Nsys) -> Result<Policy> {
+/// The policy that marks the range which nsys is to trace, by default on all ranks. Fails if the selection makes
+/// several ranges or has no marker, or if `--nsys-arg` gives an option that rangeshim sets.
+fn window_policy(arguments: &cli::Nsys) -> Result<Policy> {
+    // Whatever the policy file and the variables say, the library is only to mark the range.
     let flags = Overrides {
         metrics: Some(Metrics::default()),
         time: Some(Switch(false)),
@@ -74,9 +80,8 @@ fn policy(arguments: &cli::Nsys) -> Result<Policy> {
         "nsys takes one window, so `{}` needs one selector with count=1; span= makes the window longer",
         policy.select
     );
-    if let Some(option) =
-        arguments.nsys_arg.iter().map(|argument| option_of(argument)).find(|option| RESERVED.contains(option))
-    {
+    let mut given_options = arguments.nsys_arg.iter().map(|argument| option_name(argument));
+    if let Some(option) = given_options.find(|option| RESERVED_OPTIONS.contains(option)) {
         bail!(
             "--nsys-arg cannot give {option}: rangeshim sets the window and the report's place; see --select and --out"
         );

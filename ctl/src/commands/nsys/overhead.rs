@@ -1,37 +1,39 @@
-//! `rangeshim nsys --overhead`: what each feature of nsys costs this job. The field names are the
-//! keys of `--format json`.
+//! `rangeshim nsys --overhead`: what each feature of nsys costs this job.
+//!
+//! The job is launched once without nsys, and then once for each of several settings of nsys. Each launch is a *trial*.
 
 use std::path::{Path, PathBuf};
 use std::process::{ExitCode, Stdio};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use anyhow::{Result, ensure};
-use rangeshim_protocol::journal::{Calls, RangeState};
-use rangeshim_protocol::life::Life;
-use rangeshim_protocol::process::Machine;
 use rangeshim_protocol::{Policy, vars};
 use serde::Serialize;
 
+use super::pace::PaceWatcher;
 use super::tracer::Tracer;
 use crate::base::output::{self, cell};
-use crate::base::process_tree::ProcessTree;
 use crate::cli::Format;
 use crate::launch::job::Job;
-use crate::launch::stall::StallGuard;
 use crate::launch::supervise::Supervisor;
-use crate::launch::watcher::{StopReason, Watcher};
 use crate::rundir;
 use crate::rundir::nsys::{FOLDER, REPORT, STREAM};
 
+/// The name of the first launch, whose times are thrown away. It fills the page cache, so that the launches after it do
+/// not look cheap beside it.
 const WARM_UP: &str = "warm-up";
+/// The name of the launch without nsys, with which all others are compared.
 const PLAIN: &str = "plain";
+/// The name of the launch in which nsys traces only the selected range, as under `rangeshim nsys`.
 const WINDOW: &str = "window";
-/// nsys waits for a window, and nothing is selected. That is its own cost for the steps outside one.
+/// The name of the launch in which nsys waits for a range that never opens. It shows what nsys costs the untraced
+/// steps.
 const UNOPENED: &str = "unopened";
 
-/// The other launches. From `whole-run` on, all trace the whole run, and each later one adds one feature to that.
-const TRACED: [(&str, &[&str]); 7] = [
-    ("no-tracing", &["--trace=none"]),
+/// The name and the flags of the launch in which nsys is attached to the job, and traces nothing.
+const NO_TRACING: (&str, &[&str]) = ("no-tracing", &["--trace=none"]);
+/// The names and the flags of the launches in which nsys traces the whole job. Each adds one feature to `whole-run`.
+const WHOLE_RUN_TRIALS: [(&str, &[&str]); 6] = [
     ("whole-run", &[]),
     ("cpu-sampling", &["--sample=process-tree", "--cpuctxsw=process-tree"]),
     ("context-switches", &["--cpuctxsw=process-tree"]),
@@ -40,91 +42,134 @@ const TRACED: [(&str, &[&str]); 7] = [
     ("memory-usage", &["--cuda-memory-usage=true"]),
 ];
 
-/// The job's calls are cut into this many parts, whose median is its pace. The first holds warm-up,
-/// and one holds the window.
-const PARTS: usize = 10;
-
-#[derive(Serialize)]
-struct Cost {
+/// One launch of the job under one setting of nsys, or without nsys.
+struct Trial {
     name: &'static str,
-    /// Until the first NCCL call.
+    /// Where the launch's journals and nsys's report go.
+    folder: PathBuf,
+    job: Job,
+}
+
+/// How long the job took in one launch of `--overhead`. The field names are the keys of `--format json`.
+#[derive(Serialize)]
+struct TrialCost {
+    name: &'static str,
+    /// The time from the launch to the job's first NCCL call.
     start_up_s: Option<f64>,
-    /// The median time from one NCCL call to the next, and that over the plain launch's.
+    /// The typical time from one NCCL call to the next.
     call_ms: Option<f64>,
+    /// How many times as long the job's steps take as without nsys: the ratio of the two launches' `call_ms`.
     steps_ratio: Option<f64>,
-    /// The same ratio for the calls after the window alone.
+    /// How many times as long the job's steps take as without nsys, counting only those after the traced range.
     after_window_ratio: Option<f64>,
-    /// From the end of the watched rank to the end of nsys.
+    /// The time from the end of the watched rank to the end of nsys, in which nsys writes its report.
     export_s: Option<f64>,
     total_s: f64,
     exit_code: u8,
-    /// Why it has no figure for its steps.
+    /// Set if the launch has failed or nsys has written no report. Holds the reason; the steps then have no figures.
     fault: Option<&'static str>,
 }
 
-fn launches(tracer: &Tracer, run: &Path) -> Vec<(&'static str, PathBuf, Job)> {
-    let idle = Policy::default();
-    let plain = tracer.job.with_policy(&idle, &run.join(PLAIN));
-    let sampling = [tracer.nsys.gpu_metrics_flag()];
-    let wanted = TRACED.into_iter().chain(tracer.arguments.gpu_metrics.then_some(("gpu-metrics", &sampling[..])));
-    let mut jobs: Vec<_> = wanted.map(|(name, flags)| (name, tracer.traced(&run.join(name), &idle, flags))).collect();
-    let windows = [(UNOPENED, &idle), (WINDOW, &tracer.policy)];
-    jobs.splice(1..1, windows.map(|(name, policy)| (name, tracer.window(&run.join(name), policy))));
-    [(PLAIN, plain)].into_iter().chain(jobs).map(|(name, job)| (name, run.join(name), job)).collect()
+/// The launches of the job that are measured, in their order. The first is the one without nsys.
+fn measured_trials(tracer: &Tracer, run: &Path) -> Vec<Trial> {
+    let selects_nothing = Policy::default();
+    let trial = |name, job| Trial { name, folder: run.join(name), job };
+    let with_flags = |(name, flags)| trial(name, tracer.job_under_nsys(&run.join(name), &selects_nothing, flags));
+    let with_window = |name, policy| trial(name, tracer.job_with_window(&run.join(name), policy));
+
+    let gpu_metrics_flags = [tracer.nsys.gpu_metrics_flag()];
+    let mut trials = vec![
+        trial(PLAIN, tracer.job.with_policy(&selects_nothing, &run.join(PLAIN))),
+        with_flags(NO_TRACING),
+        with_window(UNOPENED, &selects_nothing),
+        with_window(WINDOW, &tracer.policy),
+    ];
+    trials.extend(WHOLE_RUN_TRIALS.map(with_flags));
+    if tracer.arguments.gpu_metrics {
+        trials.push(with_flags(("gpu-metrics", &gpu_metrics_flags)));
+    }
+    trials
 }
 
-pub fn jobs(tracer: &Tracer, run: &Path) -> Vec<Job> {
-    launches(tracer, run).into_iter().map(|(.., job)| job).collect()
+/// A copy of the `plain` launch without nsys, which has a folder of its own and is run first to warm the machine up.
+fn warm_up_trial(plain: &Trial, run: &Path) -> Trial {
+    let folder = run.join(WARM_UP);
+    let mut job = plain.job.clone();
+    job.set(vars::DIR, &folder);
+    Trial { name: WARM_UP, folder, job }
 }
 
+/// The job of each measured launch, for `--dry-run` to print.
+pub fn dry_run_jobs(tracer: &Tracer, run: &Path) -> Vec<Job> {
+    measured_trials(tracer, run).into_iter().map(|trial| trial.job).collect()
+}
+
+/// Launches the job without nsys and under each setting of nsys, and prints what each launch has cost. The exit code is
+/// a failure if any launch has a fault.
 pub fn measure(tracer: &Tracer, supervisor: &Supervisor, run: &Path) -> Result<ExitCode> {
     let mut costs = Vec::new();
-    let ending = launch_each(tracer, supervisor, run, &mut costs);
-    // Each launch can take many minutes of a whole node, so those that have ended are shown whatever came after.
-    if ending.is_err() && !costs.is_empty() {
+    let outcome = run_all_trials(tracer, supervisor, run, &mut costs);
+    // Each launch can take many minutes of a whole node, so the finished ones are printed even if a later one has
+    // failed.
+    if outcome.is_err() && !costs.is_empty() {
         output::warn("not every launch has ended; the result has those that have");
     }
-    let printed = if costs.is_empty() { Ok(()) } else { print(&costs, tracer.arguments.format) };
-    ending.and(printed)?;
+    let printed = if costs.is_empty() { Ok(()) } else { print_costs(&costs, tracer.arguments.format) };
+    outcome.and(printed)?;
     Ok(if costs.iter().all(|cost| cost.fault.is_none()) { ExitCode::SUCCESS } else { ExitCode::FAILURE })
 }
 
-fn launch_each(tracer: &Tracer, supervisor: &Supervisor, run: &Path, costs: &mut Vec<Cost>) -> Result<()> {
-    let launches = launches(tracer, run);
-    let count = launches.len() + 1;
+/// Launches the job once to warm up and then once for each setting of nsys, and adds each cost to `costs` as soon as it
+/// is known. Fails if the job fails without nsys, or is too short to be timed.
+fn run_all_trials(tracer: &Tracer, supervisor: &Supervisor, run: &Path, costs: &mut Vec<TrialCost>) -> Result<()> {
+    let mut trials = measured_trials(tracer, run);
+    trials.insert(0, warm_up_trial(&trials[0], run));
+    let count = trials.len();
     output::warn(format_args!("the job runs to its end {count} times, so it may write or resume checkpoints"));
-    // The first launch fills the page cache, and would make every later one look cheap.
-    let mut warm_up = launches[0].2.clone();
-    warm_up.set(vars::DIR, run.join(WARM_UP));
-    for (number, (name, folder, job)) in (1..).zip([(WARM_UP, run.join(WARM_UP), warm_up)].into_iter().chain(launches))
-    {
-        output::say(format_args!("launch {number} of {count}: {name}"));
-        rundir::create_nsight_folder(&folder.join(FOLDER))?;
-        let mut watch = PaceWatcher::new(&folder, tracer.arguments.launch.start.stall_timeout);
-        let mut command = job.command();
+    for (number, trial) in (1..).zip(&trials) {
+        output::say(format_args!("launch {number} of {count}: {}", trial.name));
+        rundir::create_nsight_folder(&trial.folder.join(FOLDER))?;
+        let mut watcher = PaceWatcher::new(&trial.folder, tracer.arguments.launch.start.stall_timeout);
+        let mut command = trial.job.command();
         command.stdout(Stdio::from(std::io::stderr()));
-        let outcome = supervisor.run(command, &mut watch)?;
+        let outcome = supervisor.run(command, &mut watcher)?;
         supervisor.check()?;
-        let cost = watch.cost(name, outcome.code(), costs.first());
-        if [WARM_UP, PLAIN].contains(&name) {
+
+        let plain_cost = costs.first();
+        let cost = TrialCost::new(trial, &watcher, outcome.code(), plain_cost);
+        let is_without_nsys = [WARM_UP, PLAIN].contains(&trial.name);
+        if is_without_nsys {
             ensure!(outcome.status.success(), "the job ended with status {} without nsys", outcome.code());
             ensure!(
                 cost.call_ms.is_some(),
                 "the job's NCCL calls are too few or too soon over to be timed; give it more steps"
             );
         }
-        if name != WARM_UP {
+        if trial.name != WARM_UP {
             costs.push(cost);
         }
     }
     Ok(())
 }
 
-fn print(costs: &[Cost], format: Format) -> Result<()> {
-    let cpus = std::fs::read_to_string("/proc/cpuinfo").unwrap_or_default();
-    let is_virtual =
-        cpus.split_whitespace().any(|flag| flag == "hypervisor") || Path::new("/sys/hypervisor/type").exists();
-    let header = [
+impl Trial {
+    /// Why the times of this launch, which has ended with `exit_code`, say nothing about nsys's cost; `None` if they
+    /// do.
+    fn fault(&self, exit_code: u8) -> Option<&'static str> {
+        let owes_a_report = ![PLAIN, UNOPENED, WARM_UP].contains(&self.name);
+        let has_files = |extension: &&str| !rundir::nsys::files(&self.folder, extension).is_empty();
+        if exit_code != 0 {
+            Some("it failed")
+        } else if owes_a_report && ![REPORT, STREAM].iter().any(has_files) {
+            Some("nsys wrote no report")
+        } else {
+            None
+        }
+    }
+}
+
+impl TrialCost {
+    const COLUMNS: [&str; 8] = [
         "launch",
         "start-up (s)",
         "per call (ms)",
@@ -133,27 +178,61 @@ fn print(costs: &[Cost], format: Format) -> Result<()> {
         "export (s)",
         "total (s)",
         "fault",
-    ]
-    .map(String::from);
-    let cells = |it: &Cost| {
-        let figures = [
-            (it.start_up_s, 1),
-            (it.call_ms, 3),
-            (it.steps_ratio, 2),
-            (it.after_window_ratio, 2),
-            (it.export_s, 1),
-            (Some(it.total_s), 1),
-        ];
-        let figures = figures.map(|(figure, decimals)| cell(figure.map(|figure| format!("{figure:.decimals$}"))));
-        [&[it.name.into()], &figures[..], &[cell(it.fault)]].concat()
-    };
+    ];
+
+    /// The cost of a launch that has just ended, from what its `watcher` has seen. `plain` is the cost of the launch
+    /// without nsys. It is `None` for that launch itself, whose ratio is 1.
+    fn new(trial: &Trial, watcher: &PaceWatcher, exit_code: u8, plain: Option<&TrialCost>) -> TrialCost {
+        let fault = trial.fault(exit_code);
+        let total = watcher.elapsed();
+        let call_ms = if fault.is_none() { watcher.ms_per_call() } else { None };
+        let after_window_ms = if fault.is_none() { watcher.ms_per_call_after_window() } else { None };
+        let ratio = |own_ms: Option<f64>, plain_ms: Option<f64>| Some(own_ms? / plain_ms?);
+        let start_up = watcher.first_call_at();
+        let export = total - watcher.rank_ended_at().unwrap_or(total);
+        TrialCost {
+            name: trial.name,
+            start_up_s: start_up.as_ref().map(Duration::as_secs_f64),
+            call_ms,
+            steps_ratio: ratio(call_ms, plain.map_or(call_ms, |plain| plain.call_ms)),
+            after_window_ratio: ratio(after_window_ms, plain.and_then(|plain| plain.call_ms)),
+            export_s: start_up.is_some().then_some(export.as_secs_f64()),
+            total_s: total.as_secs_f64(),
+            exit_code,
+            fault,
+        }
+    }
+
+    /// The launch's row of the table, in the order of [`TrialCost::COLUMNS`]. A missing figure is an empty cell.
+    fn cells(&self) -> Vec<String> {
+        let with_decimals = |figure: Option<f64>, decimals| cell(figure.map(|figure| format!("{figure:.decimals$}")));
+        vec![
+            self.name.into(),
+            with_decimals(self.start_up_s, 1),
+            with_decimals(self.call_ms, 3),
+            with_decimals(self.steps_ratio, 2),
+            with_decimals(self.after_window_ratio, 2),
+            with_decimals(self.export_s, 1),
+            with_decimals(Some(self.total_s), 1),
+            cell(self.fault),
+        ]
+    }
+}
+
+/// Prints a row for each launch. The table and the JSON also say whether this is a virtual machine, where nsys costs
+/// more.
+fn print_costs(costs: &[TrialCost], format: Format) -> Result<()> {
+    let header = TrialCost::COLUMNS.map(String::from);
+    let rows = costs.iter().map(TrialCost::cells);
     match format {
-        Format::Json => output::json(&serde_json::json!({ "launches": costs, "virtual_machine": is_virtual })),
-        Format::Csv => output::csv([header.to_vec()].into_iter().chain(costs.iter().map(cells))),
+        Format::Json => {
+            output::json(&serde_json::json!({ "launches": costs, "virtual_machine": is_virtual_machine() }))
+        }
+        Format::Csv => output::csv([header.to_vec()].into_iter().chain(rows)),
         Format::Table => {
             let mut table = output::table();
-            table.set_header(header).add_rows(costs.iter().map(cells));
-            let machine = match is_virtual {
+            table.set_header(header).add_rows(rows);
+            let machine = match is_virtual_machine() {
                 true => "This is a virtual machine, where sampling and reading the clock can cost much more.",
                 false => "Nothing shows this to be a virtual machine.",
             };
@@ -165,94 +244,7 @@ fn print(costs: &[Cost], format: Format) -> Result<()> {
     }
 }
 
-/// Follows one rank's journal from outside, which costs the job nothing.
-struct PaceWatcher<'a> {
-    folder: &'a Path,
-    guard: StallGuard,
-    file: Option<PathBuf>,
-    began: Instant,
-    /// When its count of calls was seen to have changed, and to what.
-    calls: Vec<(Duration, u64)>,
-    /// How many of those came before its window had closed.
-    window: Option<usize>,
-    ended: Option<Duration>,
-}
-
-impl PaceWatcher<'_> {
-    fn new(folder: &Path, stall_timeout: Option<Duration>) -> PaceWatcher<'_> {
-        let guard = StallGuard::for_job(folder, stall_timeout);
-        PaceWatcher { folder, guard, file: None, began: Instant::now(), calls: Vec::new(), window: None, ended: None }
-    }
-
-    fn look(&mut self) {
-        if self.file.is_none() {
-            self.file = rundir::journal_files(self.folder).unwrap_or_default().into_iter().min();
-        }
-        let (Some(file), None) = (&self.file, self.ended) else { return };
-        let here = Machine::this();
-        let Ok(journal) = rundir::read_freshest(file, Calls::None, &here) else { return };
-        let (now, calls) = (self.began.elapsed(), journal.logged_calls);
-        if calls > self.calls.last().map_or(0, |(_, known)| *known) {
-            self.calls.push((now, calls));
-        }
-        if self.window.is_none() && journal.ranges.iter().any(|range| range.state == RangeState::Closed) {
-            self.window = Some(self.calls.len());
-        }
-        if Life::of(&journal, &here).has_ended() {
-            self.ended = Some(now);
-        }
-    }
-
-    fn cost(&self, name: &'static str, exit_code: u8, plain: Option<&Cost>) -> Cost {
-        let has_traced =
-            [REPORT, STREAM].iter().any(|extension| !rundir::nsys::files(self.folder, extension).is_empty());
-        let fault = match () {
-            () if exit_code != 0 => Some("it failed"),
-            () if ![PLAIN, UNOPENED, WARM_UP].contains(&name) && !has_traced => Some("nsys wrote no report"),
-            () => None,
-        };
-        let (total, call_ms) = (self.began.elapsed(), pace(&self.calls).filter(|_| fault.is_none()));
-        let after = self.window.filter(|_| fault.is_none()).and_then(|at| pace(&self.calls[at..]));
-        Cost {
-            name,
-            start_up_s: self.calls.first().map(|(when, _)| when.as_secs_f64()),
-            call_ms,
-            steps_ratio: call_ms.zip(plain.map_or(call_ms, |plain| plain.call_ms)).map(|(own, plain)| own / plain),
-            export_s: (!self.calls.is_empty()).then(|| (total - self.ended.unwrap_or(total)).as_secs_f64()),
-            total_s: total.as_secs_f64(),
-            exit_code,
-            fault,
-            after_window_ratio: after.zip(plain.and_then(|plain| plain.call_ms)).map(|(own, plain)| own / plain),
-        }
-    }
-}
-
-impl Watcher for PaceWatcher<'_> {
-    fn check(&mut self, processes: &ProcessTree) -> Result<Option<StopReason>> {
-        self.look();
-        self.guard.check(processes)
-    }
-}
-
-/// Milliseconds for each call.
-fn pace(seen: &[(Duration, u64)]) -> Option<f64> {
-    let length = Some(seen.len().saturating_sub(1) / PARTS).filter(|length| *length != 0)?;
-    let marks: Vec<_> = seen.iter().step_by(length).collect();
-    let part = |pair: &[&(Duration, u64)]| (pair[1].0 - pair[0].0).as_secs_f64() * 1e3 / (pair[1].1 - pair[0].1) as f64;
-    let mut paces: Vec<_> = marks.windows(2).map(part).collect();
-    paces.sort_by(f64::total_cmp);
-    Some(paces[paces.len() / 2])
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn the_pace_leaves_out_warm_up_and_the_windows_pause() {
-        let pause = |look: u64| 5000 * u64::from(look > 1) + 3000 * u64::from(look > 40);
-        let seen: Vec<_> =
-            (0..100).map(|look| (Duration::from_millis(25 * look + pause(look)), 1 + 10 * look)).collect();
-        assert_eq!((pace(&seen), pace(&seen[..10])), (Some(2.5), None));
-    }
+fn is_virtual_machine() -> bool {
+    let cpu_info = std::fs::read_to_string("/proc/cpuinfo").unwrap_or_default();
+    cpu_info.split_whitespace().any(|flag| flag == "hypervisor") || Path::new("/sys/hypervisor/type").exists()
 }

@@ -10,15 +10,27 @@ use crate::launch::job::Job;
 use crate::nvidia::nsys::{self, Nsys};
 use crate::rundir;
 
-/// Our defaults, each with its other spelling.
-const LEAN: [[&str; 3]; 3] =
-    [["--trace", "-t", "cuda,nvtx"], ["--sample", "-s", "none"], ["--cpuctxsw", "--cpuctxsw", "none"]];
+/// A value that we give an option of nsys, unless the option is given under either of its names.
+struct DefaultOption {
+    name: &'static str,
+    short_name: Option<&'static str>,
+    value: &'static str,
+}
 
-pub fn option_of(argument: &str) -> &str {
+/// The settings that keep nsys cheap: it traces CUDA and NVTX only, and neither samples the CPU nor follows its
+/// scheduler.
+const LEAN_DEFAULTS: [DefaultOption; 3] = [
+    DefaultOption { name: "--trace", short_name: Some("-t"), value: "cuda,nvtx" },
+    DefaultOption { name: "--sample", short_name: Some("-s"), value: "none" },
+    DefaultOption { name: "--cpuctxsw", short_name: None, value: "none" },
+];
+
+/// The option in a command-line argument, without its value: `--trace` for `--trace=cuda`.
+pub fn option_name(argument: &str) -> &str {
     argument.split(['=', ' ']).next().unwrap_or(argument)
 }
 
-/// Puts nsys in front of a job.
+/// Makes copies of a job that have `nsys profile` in front of their command line.
 pub struct Tracer<'a> {
     pub nsys: Nsys,
     pub job: Job,
@@ -27,35 +39,45 @@ pub struct Tracer<'a> {
 }
 
 impl Tracer<'_> {
-    /// The job under nsys, with `flags` in place of those defaults that they name.
-    pub fn traced(&self, run: &Path, policy: &Policy, flags: &[&str]) -> Job {
-        let is_given = |names: &[&str]| flags.iter().any(|flag| names.contains(&option_of(flag)));
-        let defaults =
-            LEAN.iter().filter(|option| !is_given(&option[..2])).map(|[name, _, value]| format!("{name}={value}"));
+    /// The job under `nsys profile` with `flags`, and with our defaults for the options that those do not set. The
+    /// ranks' journals and nsys's report go to the folder `run`.
+    pub fn job_under_nsys(&self, run: &Path, policy: &Policy, flags: &[&str]) -> Job {
+        let is_given = |name: &str| flags.iter().any(|flag| option_name(flag) == name);
+        let mut nsys_argv: Vec<OsString> = vec![self.nsys.path.clone().into(), "profile".into()];
+        for DefaultOption { name, short_name, value } in LEAN_DEFAULTS {
+            if !is_given(name) && !short_name.is_some_and(is_given) {
+                nsys_argv.push(format!("{name}={value}").into());
+            }
+        }
+        nsys_argv.extend(flags.iter().map(OsString::from));
         // By default nsys also waits for processes that the job has detached.
-        let wait = (!is_given(&["--wait"])).then(|| "--wait=primary".into());
-        let words =
-            ["profile".into()].into_iter().chain(defaults).chain(flags.iter().map(ToString::to_string)).chain(wait);
+        if !is_given("--wait") {
+            nsys_argv.push("--wait=primary".into());
+        }
+        nsys_argv.push(nsys::output_flag(&rundir::nsys::output(run)));
+
         let mut job = self.job.with_policy(policy, run);
-        let words = words.map(OsString::from).chain([nsys::output_flag(&rundir::nsys::output(run))]);
-        job.argv.splice(..0, [self.nsys.path.clone().into()].into_iter().chain(words));
+        job.argv.splice(..0, nsys_argv);
         job
     }
 
-    /// The job under an nsys that traces only inside a range.
-    pub fn window(&self, run: &Path, policy: &Policy) -> Job {
+    /// The job under an nsys that traces only inside the range that `policy` selects, and then lets the job run on.
+    pub fn job_with_window(&self, run: &Path, policy: &Policy) -> Job {
         // By default the end of a capture range ends the job.
         let mut flags = vec!["--capture-range-end=stop", "--kill=none"];
-        flags.extend(match self.policy.marker.uses_profiler() {
-            true => &["--capture-range=cudaProfilerApi"][..],
-            false => {
-                &["--capture-range=nvtx", "--nvtx-capture=rangeshim", "--env-var=NSYS_NVTX_PROFILER_REGISTER_ONLY=0"]
-            }
-        });
+        if self.policy.marker.uses_profiler() {
+            flags.push("--capture-range=cudaProfilerApi");
+        } else {
+            flags.extend([
+                "--capture-range=nvtx",
+                "--nvtx-capture=rangeshim",
+                "--env-var=NSYS_NVTX_PROFILER_REGISTER_ONLY=0",
+            ]);
+        }
         if self.arguments.gpu_metrics {
             flags.push(self.nsys.gpu_metrics_flag());
         }
         flags.extend(self.arguments.nsys_arg.iter().map(String::as_str));
-        self.traced(run, policy, &flags)
+        self.job_under_nsys(run, policy, &flags)
     }
 }
