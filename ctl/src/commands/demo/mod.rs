@@ -1,8 +1,10 @@
-//! `rangeshim demo`: the product at work, on a GPU if there is one.
+//! `rangeshim demo`: profiles a collective of a built-in two-rank job. Without a GPU it shows the library at work on
+//! *stand-ins*, which are CPU imitations of the CUDA driver, NCCL and a job.
 
 pub mod gpu_job;
 
 use std::ffi::OsString;
+use std::path::Path;
 use std::process::ExitCode;
 
 use anyhow::{Result, ensure};
@@ -19,54 +21,70 @@ use crate::nvidia::ncu::Ncu;
 use crate::rundir::{self, CommandName, Manifest, Owed, RunDir, RunResults, TimesWanted};
 use crate::views;
 
+/// The collective of the built-in job that is profiled by default: the reduce-scatter of its third step.
 pub const SELECTOR: &str = "op=reduce_scatter,skip=2";
 
+/// Runs `rangeshim demo`: profiles the built-in job under ncu if this machine has a GPU, NCCL and ncu. Otherwise it
+/// runs our library over CPU imitations of CUDA and NCCL.
 pub fn command(demo: &cli::Demo) -> Result<ExitCode> {
-    let select = demo.choice.selection()?.map_or_else(|| SELECTOR.parse(), Ok)?;
-    let (ranks, marker) = (demo.choice.ranks.clone().unwrap_or_default(), demo.choice.marker.unwrap_or_default());
-    let policy = Policy { select, ranks, marker, ..Policy::default() };
-    if demo.profiler.ncu.is_some() {
-        Ncu::find(demo.profiler.ncu.as_deref())?;
+    let policy = Policy {
+        select: demo.choice.selection()?.map_or_else(|| SELECTOR.parse(), Ok)?,
+        ranks: demo.choice.ranks.clone().unwrap_or_default(),
+        marker: demo.choice.marker.unwrap_or_default(),
+        ..Policy::default()
+    };
+    let given_ncu = demo.profiler.ncu.as_deref();
+    if given_ncu.is_some() {
+        // A wrong `--ncu` is an error, and no reason to do without the GPU.
+        Ncu::find(given_ncu)?;
     }
-    let ready = || machine::gpus().and_then(|_| machine::nccl()).and_then(|_| Ncu::find(demo.profiler.ncu.as_deref()));
     if !demo.stand_ins {
-        match ready() {
-            Ok(_) => return on_gpu(demo, policy),
+        match check_gpu_nccl_and_ncu(given_ncu) {
+            Ok(()) => return run_on_gpu(demo, policy),
             Err(missing) => output::say(format_args!("{missing:#}")),
         }
     }
     output::say("running the real library over CPU stand-ins for CUDA and NCCL");
-    on_standins(demo, &policy)
+    run_on_stand_ins(demo, &policy)
 }
 
-fn start(demo: &cli::Demo, job: Vec<OsString>) -> cli::Start {
+/// Fails with the first thing that this machine lacks of a GPU, NCCL and ncu.
+fn check_gpu_nccl_and_ncu(given_ncu: Option<&Path>) -> Result<()> {
+    machine::gpus()?;
+    machine::nccl()?;
+    Ncu::find(given_ncu)?;
+    Ok(())
+}
+
+/// The arguments for launching `job`, with the demo's `--out` and `--dry-run`.
+fn start_arguments(demo: &cli::Demo, job: Vec<OsString>) -> cli::Start {
     cli::Start { out: demo.out.clone(), dry_run: demo.dry_run, stall_timeout: None, job }
 }
 
-fn on_gpu(demo: &cli::Demo, policy: Policy) -> Result<ExitCode> {
+/// Does what `rangeshim ncu --select … -- rangeshim demo-job` does, with the selection of `policy`.
+fn run_on_gpu(demo: &cli::Demo, policy: Policy) -> Result<ExitCode> {
     output::say(format_args!("the demo is: rangeshim ncu --select {} -- rangeshim demo-job", policy.select));
     let choice = cli::Choice { select: vec![policy.select], ranks: Some(policy.ranks), marker: Some(policy.marker) };
-    let start = start(demo, vec![std::env::current_exe()?.into(), "demo-job".into()]);
+    let start = start_arguments(demo, vec![std::env::current_exe()?.into(), "demo-job".into()]);
     let launch = cli::PolicyAndJob { choice, policy: None, start };
     ncu::command(&cli::Ncu { launch, nodes: cli::Nodes { count: Some(1) }, profiler: demo.profiler.clone() })
 }
 
-fn on_standins(demo: &cli::Demo, policy: &Policy) -> Result<ExitCode> {
+/// Runs our real library in a job that imitates CUDA and NCCL on the CPU (the *stand-in* job). Prints which calls got a
+/// range, and then the report.
+fn run_on_stand_ins(demo: &cli::Demo, policy: &Policy) -> Result<ExitCode> {
     let program = embedded::standin_job()?;
-    let (share, whole) = (cli::DEMO_ELEMENTS, 2 * cli::DEMO_ELEMENTS);
-    let step = format!(
-        "allgather:{share} reducescatter:{share} ( broadcast:{share}:0 broadcast:{share}:1 ) allreduce:{whole} "
-    );
-    let mut argv = vec![program.clone().into_os_string()];
-    argv.extend(step.repeat(cli::DEMO_STEPS as usize).split_whitespace().map(OsString::from));
+    let argv = stand_in_argv(&program);
+    // The manifest records only the program, and not its long list of calls.
     let mut manifest = Manifest::new(CommandName::Demo, &argv[..1], policy, Owed::RANKS);
     manifest.stand_ins = true;
-    let start = start(demo, argv);
+    let start = start_arguments(demo, argv);
     let mut launch = Launch::prepare(&start, Scope::Alone, manifest)?;
-    // It comes before the job's own search path, and could lead to a real driver or NCCL.
+    // The user's LD_LIBRARY_PATH would come before the program's own search path, and could lead to a real driver or
+    // NCCL.
     launch.job.set("LD_LIBRARY_PATH", program.parent().unwrap_or(&program));
     if launch.is_dry_run() {
-        return launch.dry_run(|folder| [launch.job.with_policy(policy, folder)]);
+        return launch.dry_run(|run_path| [launch.job.with_policy(policy, run_path)]);
     }
     let supervisor = Supervisor::new()?;
     let run = launch.open(&supervisor)?.dir;
@@ -76,26 +94,42 @@ fn on_standins(demo: &cli::Demo, policy: &Policy) -> Result<ExitCode> {
     supervisor.check()?;
     ensure!(outcome.status.success(), "the stand-in job ended with status {}", outcome.code());
     if demo.profiler.format == Format::Table {
-        output::result(format!("Selector {}, ranks {}\n\n{}\n\n", policy.select, policy.ranks, calls(&run)?))?;
+        let calls = table_of_calls(&run)?;
+        output::result(format!("Selector {}, ranks {}\n\n{calls}\n\n", policy.select, policy.ranks))?;
     }
     views::conclude(&RunResults::load(&run.path, TimesWanted::Yes)?, demo.profiler.format)
 }
 
-/// Every call of the job, and on which rank it opened a range.
-fn calls(run: &RunDir) -> Result<String> {
-    let mut journals =
-        rundir::journal_files(&run.path)?.iter().map(|path| journal::read(path)).collect::<Result<Vec<_>, _>>()?;
+/// The command line on which the CPU imitation of a job, `program`, makes the same NCCL calls as `rangeshim demo-job`.
+/// Each argument is a call, as `OP:ELEMENTS[:ROOT]`, and parentheses make a group.
+fn stand_in_argv(program: &Path) -> Vec<OsString> {
+    let per_rank = cli::DEMO_ELEMENTS;
+    let of_both = 2 * cli::DEMO_ELEMENTS;
+    let step = format!(
+        "allgather:{per_rank} reducescatter:{per_rank} ( broadcast:{per_rank}:0 broadcast:{per_rank}:1 ) \
+         allreduce:{of_both} "
+    );
+    let mut argv = vec![program.into()];
+    argv.extend(step.repeat(cli::DEMO_STEPS as usize).split_whitespace().map(OsString::from));
+    argv
+}
+
+/// A table with a row for each NCCL call of the job and a column for each rank. It says `RANGE` where a call opened a
+/// range.
+fn table_of_calls(run: &RunDir) -> Result<String> {
+    let journal_files = rundir::journal_files(&run.path)?;
+    let mut journals = journal_files.iter().map(|path| journal::read(path)).collect::<Result<Vec<_>, _>>()?;
     journals.sort_by_key(|journal| journal.identity.rank);
     let mut table = output::table();
-    table.set_header(
-        ["call".to_owned()].into_iter().chain(journals.iter().map(|journal| format!("rank {}", journal.identity.rank))),
-    );
-    for recent in journals.iter().take(1).flat_map(|journal| &journal.recent) {
-        let marked = |journal: &journal::Snapshot| {
-            journal.ranges.iter().any(|range| range.call().is_some() && range.sequence == recent.sequence)
+    let rank_headings = journals.iter().map(|journal| format!("rank {}", journal.identity.rank));
+    table.set_header(["call".to_owned()].into_iter().chain(rank_headings));
+    // All ranks make the same calls, so the first rank's journal gives the rows.
+    for logged in journals.first().into_iter().flat_map(|journal| &journal.recent) {
+        let has_range_here = |journal: &journal::Snapshot| {
+            journal.ranges.iter().any(|range| range.call().is_some() && range.sequence == logged.sequence)
         };
-        let marks = journals.iter().map(|journal| if marked(journal) { "RANGE" } else { "-" }.to_owned());
-        table.add_row([recent.call.to_string()].into_iter().chain(marks));
+        let marks = journals.iter().map(|journal| if has_range_here(journal) { "RANGE" } else { "-" }.to_owned());
+        table.add_row([logged.call.to_string()].into_iter().chain(marks));
     }
     Ok(table.trim_fmt())
 }

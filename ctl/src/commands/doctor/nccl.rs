@@ -1,4 +1,4 @@
-//! Which NCCL a Python or a program has, and whether it is linked so that its calls can be seen.
+//! Checks which NCCL a Python or a program uses, and whether that is a shared library, whose calls we can intercept.
 
 use std::fs::File;
 use std::io::Read;
@@ -11,99 +11,131 @@ use super::{Check, Verdict};
 use crate::cli;
 use crate::nvidia::machine;
 
-const OLDEST: (u32, u32) = (2, 12);
+/// The major and minor version of the oldest NCCL that rangeshim supports.
+const OLDEST_NCCL: (u32, u32) = (2, 12);
 
-/// The start of the line that NCCL prints under `NCCL_DEBUG=VERSION`.
+/// The start of the line that NCCL prints under `NCCL_DEBUG=VERSION`. We search binaries for it, to learn their NCCL
+/// version.
 const BANNER: &[u8] = b"NCCL version 2.";
+/// Where the version number begins in [`BANNER`].
+const VERSION_OFFSET: usize = "NCCL version ".len();
 
-pub fn check(doctor: &cli::Doctor) -> Check {
-    let found = match (&doctor.binary, &doctor.python) {
-        (Some(binary), _) => {
-            let on_path = || which::which(binary).with_context(|| format!("there is no file {}", binary.display()));
-            binary
-                .is_file()
-                .then(|| std::path::absolute(binary).ok())
-                .flatten()
-                .map_or_else(on_path, Ok)
-                .and_then(|file| of_file(&file))
+/// Checks the NCCL of the program named by `--binary`, or of the Python named by `--python`. With neither flag it
+/// checks that of `python3`, or else the one on the library path.
+pub fn check_nccl(doctor: &cli::Doctor) -> Check {
+    let check = match (&doctor.binary, &doctor.python) {
+        (Some(binary), _) => locate_binary(binary).and_then(|file| check_binary(&file)),
+        (None, Some(python)) => check_python(python),
+        (None, None) => {
+            check_python(Path::new("python3")).or_else(|_| check_shared_nccl(&machine::nccl()?, "on the library path"))
         }
-        (None, Some(python)) => of_python(python),
-        (None, None) => of_python(Path::new("python3")).or_else(|_| shared(&machine::nccl()?, "on the library path")),
     };
-    found.unwrap_or_else(|error| {
+    check.unwrap_or_else(|error| {
         Check::new("nccl", Verdict::Failed, format!("{error:#}"))
-            .fix("name your job's interpreter with --python PATH, or its program with --binary PATH")
+            .with_fix("name your job's interpreter with --python PATH, or its program with --binary PATH")
     })
 }
 
-/// PyTorch is not imported: that is slow, and needs more than NCCL to work.
-fn of_python(python: &Path) -> Result<Check> {
-    let folders = machine::python_path(python)?;
-    let first = |name: &str| folders.iter().map(|folder| folder.join(name)).find(|path| path.is_file());
-    match (first("torch/lib/libtorch_cuda.so"), first("nvidia/nccl/lib/libnccl.so.2")) {
-        (Some(torch), _) => of_file(&torch),
-        (None, wheel) => {
-            let wheel =
-                wheel.with_context(|| format!("{} has no PyTorch for CUDA, and no NCCL wheel", python.display()))?;
-            shared(&wheel, "from its wheel")
-        }
+/// The absolute path of `binary`, which is a file or the name of a program on `PATH`.
+fn locate_binary(binary: &Path) -> Result<PathBuf> {
+    if binary.is_file()
+        && let Ok(file) = std::path::absolute(binary)
+    {
+        return Ok(file);
     }
+    which::which(binary).with_context(|| format!("there is no file {}", binary.display()))
 }
 
-fn of_file(file: &Path) -> Result<Check> {
-    // A preloaded NCCL would take the place of the one that `file` needs, and ldd would then not name that.
-    let mut ldd = Command::new("ldd");
-    ldd.arg(file).env("LC_ALL", "C").env_remove("LD_PRELOAD").stdin(Stdio::null());
-    let listed = ldd.output().context("cannot run ldd")?;
-    let listed = String::from_utf8_lossy(&listed.stdout);
-    let line = listed.lines().find(|line| line.trim_start().starts_with("libnccl"));
-    if let Some((name, path)) = line.and_then(|line| line.split_once(" => ")) {
-        let path = PathBuf::from(path.rsplit_once(" (0x").map_or(path, |(path, _)| path));
+/// Checks the NCCL that the PyTorch of `python` is linked with, or else the NCCL wheel of that Python.
+///
+/// PyTorch is not imported, because that is slow, and can fail for reasons other than NCCL.
+fn check_python(python: &Path) -> Result<Check> {
+    let module_folders = machine::python_path(python)?;
+    let find_file = |name: &str| module_folders.iter().map(|folder| folder.join(name)).find(|path| path.is_file());
+    if let Some(torch) = find_file("torch/lib/libtorch_cuda.so") {
+        return check_binary(&torch);
+    }
+    let wheel = find_file("nvidia/nccl/lib/libnccl.so.2")
+        .with_context(|| format!("{} has no PyTorch for CUDA, and no NCCL wheel", python.display()))?;
+    check_shared_nccl(&wheel, "from its wheel")
+}
+
+/// Checks how a program or library is linked with NCCL. A static link fails the check, because `LD_PRELOAD` cannot
+/// intercept its calls.
+fn check_binary(file: &Path) -> Result<Check> {
+    if let Some(NcclDependency { name, path }) = nccl_dependency(file)? {
         if path.is_file() {
-            return shared(&path, &format!("linked by {}", file.display()));
+            return check_shared_nccl(&path, &format!("linked by {}", file.display()));
         }
-        let found = format!("{} needs {}, which the loader does not find", file.display(), name.trim());
-        return Ok(Check::new("nccl", Verdict::Failed, found).fix("add NCCL's folder to LD_LIBRARY_PATH"));
+        let found = format!("{} needs {name}, which the loader does not find", file.display());
+        return Ok(Check::new("nccl", Verdict::Failed, found).with_fix("add NCCL's folder to LD_LIBRARY_PATH"));
     }
-    Ok(match version_in(file)? {
-        Some(version) => Check::new(
-            "nccl",
-            Verdict::Failed,
-            format!("{version} is linked statically into {}, so its calls cannot be seen", file.display()),
-        )
-        .fix("use a build that loads libnccl.so.2, as PyTorch's wheels on PyPI do; kernel= works for other kernels"),
-        None => Check::new("nccl", Verdict::Warning, format!("{} is not linked with NCCL", file.display()))
-            .fix("if it loads NCCL later, that works too: `rangeshim list -- JOB` tells"),
-    })
+    let Some(version) = nccl_version_in(file)? else {
+        return Ok(Check::new("nccl", Verdict::Warning, format!("{} is not linked with NCCL", file.display()))
+            .with_fix("if it loads NCCL later, that works too: `rangeshim list -- JOB` tells"));
+    };
+    let found = format!("{version} is linked statically into {}, so its calls cannot be seen", file.display());
+    Ok(Check::new("nccl", Verdict::Failed, found).with_fix(
+        "use a build that loads libnccl.so.2, as PyTorch's wheels on PyPI do; kernel= works for other kernels",
+    ))
 }
 
-fn shared(library: &Path, how: &str) -> Result<Check> {
-    let version = version_in(library)?.unwrap_or("an unknown version".into());
+/// A line of `ldd` such as `libnccl.so.2 => /usr/lib/libnccl.so.2 (0x7f…)`.
+struct NcclDependency {
+    name: String,
+    /// Where the loader finds the library. If it finds none, this holds ldd's words `not found`, and is no file.
+    path: PathBuf,
+}
+
+/// Asks `ldd` which shared NCCL library `file` needs, if any.
+fn nccl_dependency(file: &Path) -> Result<Option<NcclDependency>> {
+    let mut ldd = Command::new("ldd");
+    // A preloaded NCCL would take the place of the one that `file` needs, and ldd would then not name the needed one.
+    ldd.arg(file).env("LC_ALL", "C").env_remove("LD_PRELOAD").stdin(Stdio::null());
+    let output = ldd.output().context("cannot run ldd")?;
+    let listing = String::from_utf8_lossy(&output.stdout);
+    let nccl_line = listing.lines().find(|line| line.trim_start().starts_with("libnccl"));
+    let Some((name, path_and_address)) = nccl_line.and_then(|line| line.split_once(" => ")) else { return Ok(None) };
+    let path = path_and_address.rsplit_once(" (0x").map_or(path_and_address, |(path, _)| path);
+    Ok(Some(NcclDependency { name: name.trim().into(), path: path.into() }))
+}
+
+/// Checks that the shared NCCL `library` is not known to be too old. `how_found` tells the user why we looked at this
+/// file.
+fn check_shared_nccl(library: &Path, how_found: &str) -> Result<Check> {
+    let version = nccl_version_in(library)?.unwrap_or("an unknown version".into());
+    let found = format!("{version}, shared, at {}, {how_found}", library.display());
     let mut numbers = version.split('.').map_while(|number| number.parse().ok());
-    let check = |status| Check::new("nccl", status, format!("{version}, shared, at {}, {how}", library.display()));
-    Ok(match numbers.next().zip(numbers.next()) {
-        Some(known) if known < OLDEST => {
-            check(Verdict::Failed).fix(format!("use NCCL {}.{} or later", OLDEST.0, OLDEST.1))
-        }
-        _ => check(Verdict::Ok),
-    })
+    let major_and_minor = numbers.next().zip(numbers.next());
+    if major_and_minor.is_some_and(|known| known < OLDEST_NCCL) {
+        let (major, minor) = OLDEST_NCCL;
+        return Ok(Check::new("nccl", Verdict::Failed, found).with_fix(format!("use NCCL {major}.{minor} or later")));
+    }
+    Ok(Check::new("nccl", Verdict::Ok, found))
 }
 
-/// Reads in pieces, because such a file can be a gigabyte.
-fn version_in(path: &Path) -> Result<Option<String>> {
-    const OVERLAP: usize = 64;
+/// The version of the NCCL code in a binary file, as `2.21.5`, or `None` if the file holds no NCCL. It searches for
+/// NCCL's version banner, a few megabytes at a time, because such a file can be a gigabyte long.
+fn nccl_version_in(path: &Path) -> Result<Option<String>> {
+    const CHUNK_BYTES: u64 = 4 << 20;
+    // Each chunk is searched together with this much of the one before, which is enough for a banner with its version.
+    const OVERLAP_BYTES: usize = 64;
     ensure!(path.is_file(), "{} is not a file", path.display());
-    let (file, mut window) = (File::open(path).with_context(|| format!("cannot read {}", path.display()))?, Vec::new());
+    let file = File::open(path).with_context(|| format!("cannot read {}", path.display()))?;
+    let mut buffer = Vec::new();
     loop {
-        let more = (&file).take(1 << 22).read_to_end(&mut window)? != 0;
-        let whole = |at: &usize| !more || at + OVERLAP <= window.len();
-        if let Some(at) = memchr::memmem::find(&window, BANNER).filter(whole) {
-            let version = window[at + BANNER.len() - 2..].iter().take_while(|byte| matches!(byte, b'0'..=b'9' | b'.'));
+        let is_at_end = (&file).take(CHUNK_BYTES).read_to_end(&mut buffer)? == 0;
+        // The version after a banner near the buffer's end may be cut off. The next round finds that banner again.
+        if let Some(banner_at) = memchr::memmem::find(&buffer, BANNER)
+            && (is_at_end || banner_at + OVERLAP_BYTES <= buffer.len())
+        {
+            let from_version = buffer[banner_at + VERSION_OFFSET..].iter();
+            let version = from_version.take_while(|byte| matches!(byte, b'0'..=b'9' | b'.'));
             return Ok(Some(version.map(|byte| char::from(*byte)).collect()));
         }
-        if !more {
+        if is_at_end {
             return Ok(None);
         }
-        window.drain(..window.len().saturating_sub(OVERLAP));
+        buffer.drain(..buffer.len().saturating_sub(OVERLAP_BYTES));
     }
 }
