@@ -1,4 +1,6 @@
-//! The command line. Its names are a public interface.
+//! The command line. The names of its commands and flags are a public interface.
+//!
+//! clap makes `--help` of the doc comments on these types, so notes for developers are plain comments here.
 
 use std::ffi::OsString;
 use std::path::PathBuf;
@@ -16,11 +18,13 @@ pub struct Cli {
     pub command: Command,
 }
 
-/// Without the hidden commands, which the generator would offer too.
+/// The script that completes rangeshim's commands and flags in `shell`. It is generated from a copy of the command line
+/// without the hidden commands, which clap's generator would offer too.
 pub fn completions(shell: Shell) -> Vec<u8> {
-    let (all, mut script) = (Cli::command(), Vec::new());
-    let shown = all.get_subcommands().filter(|command| !command.is_hide_set()).cloned();
+    let whole_cli = Cli::command();
+    let shown = whole_cli.get_subcommands().filter(|command| !command.is_hide_set()).cloned();
     let mut command = clap::Command::new("rangeshim").version(env!("CARGO_PKG_VERSION")).subcommands(shown);
+    let mut script = Vec::new();
     clap_complete::generate(shell, &mut command, "rangeshim", &mut script);
     script
 }
@@ -69,6 +73,8 @@ pub enum Command {
     PassGate(PassGate),
 }
 
+// The arguments of a hidden command that `rangeshim ncu` has ncu launch in place of the job, to delay that launch. The
+// command creates `file`, and executes `job` once the process with the pid `keeper` has removed the file.
 #[derive(Args)]
 pub struct PassGate {
     pub file: PathBuf,
@@ -104,7 +110,7 @@ pub struct Choice {
 }
 
 impl Choice {
-    /// Every `--select`, as one.
+    /// The selectors of all `--select` flags as one selection, or `None` if the flag is not given.
     pub fn selection(&self) -> Result<Option<Selection>, InputError> {
         let texts: Vec<_> = self.select.iter().map(Selection::to_string).collect();
         (!texts.is_empty()).then(|| texts.join(";").parse()).transpose()
@@ -170,17 +176,18 @@ pub struct Collect {
 }
 
 impl Collect {
-    /// Every `--metrics`, as one.
+    /// The metrics of all `--metrics` flags as one list, or `None` if the flag is not given.
     pub fn metrics(&self) -> Result<Option<Metrics>, InputError> {
         let texts: Vec<_> = self.metrics.iter().map(Metrics::to_string).collect();
         (!texts.is_empty()).then(|| texts.join(",").parse()).transpose()
     }
 
-    /// What is collected if no metrics are named.
+    /// The preset of metrics that is collected if `--metrics` is not given.
     pub fn usual_metrics(&self) -> Result<Metrics, InputError> {
         if self.each { "paths" } else { "default" }.parse()
     }
 
+    /// The path of `--cupti`, made absolute.
     pub fn cupti(&self) -> std::io::Result<Option<PathBuf>> {
         self.cupti.as_ref().map(std::path::absolute).transpose()
     }
@@ -191,7 +198,7 @@ pub struct Explain {
     #[command(flatten)]
     pub start: Start,
     /// How many steps the figures are of [default: 3]
-    #[arg(long, value_name = "N", value_parser = steps())]
+    #[arg(long, value_name = "N", value_parser = step_count_parser())]
     pub steps: Option<u32>,
     /// Which CUPTI to use, as a file or its folder [default: the job's own, or a CUDA toolkit's]
     #[arg(long, value_name = "PATH")]
@@ -206,7 +213,8 @@ pub struct Explain {
     pub format: Format,
 }
 
-fn steps() -> clap::builder::RangedI64ValueParser<u32> {
+/// The parser of `--steps`, which accepts from 1 up to the most steps that the library traces.
+fn step_count_parser() -> clap::builder::RangedI64ValueParser<u32> {
     clap::value_parser!(u32).range(1..=i64::from(StepCount::MOST))
 }
 
@@ -381,7 +389,7 @@ pub enum PolicyAction {
         #[arg(long, conflicts_with_all = ["select", "ranks", "marker", "metrics", "each", "time"])]
         explain: bool,
         /// With --explain, how many steps the figures are of [default: 3]
-        #[arg(long, value_name = "N", value_parser = steps(), requires = "explain", conflicts_with = "select")]
+        #[arg(long, value_name = "N", value_parser = step_count_parser(), requires = "explain", conflicts_with = "select")]
         steps: Option<u32>,
     },
     /// Print a policy file
@@ -434,8 +442,10 @@ pub struct Demo {
     pub profiler: Profiler,
 }
 
+/// How many steps the built-in job runs by default.
 pub const DEMO_STEPS: u32 = 4;
-/// So few that a rank can send them all without waiting, which keeps a range short where two ranks share a GPU.
+/// How many elements each rank of the built-in job contributes by default. A rank can send this few without waiting for
+/// its peer, which keeps a profiled collective short where two ranks share a GPU.
 pub const DEMO_ELEMENTS: u32 = 4096;
 
 #[derive(Args)]

@@ -1,6 +1,7 @@
 //! `rangeshim explain`: where a step's time goes, who slows it, and what to profile next.
 //!
-//! The library finds the step and traces it by itself, as it does for a policy file. This only waits for the traces.
+//! The preloaded library finds the training step and traces a few steps by itself, in a *window*. This command only
+//! starts the job, waits for the traces and prints the report.
 
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
@@ -19,54 +20,65 @@ use crate::launch::{Launch, Scope};
 use crate::nvidia::cupti;
 use crate::rundir::{CommandName, Manifest, Owed, traces};
 
-/// How long after the last window, besides a few steps, a process may take to save its trace.
-const SAVING: Duration = Duration::from_secs(20);
+/// After the last window of traced steps has closed, the ranks get this long, and [`STEPS_TO_SAVE`] steps more, to save
+/// their traces. Then the report is made of the traces that are there.
+const TIME_TO_SAVE: Duration = Duration::from_secs(20);
+/// A job with long steps gets the time of this many steps to save its traces, on top of [`TIME_TO_SAVE`].
+const STEPS_TO_SAVE: u32 = 3;
 
+/// Runs `rangeshim explain`: starts the job with tracing on, and prints the report once a few steps are traced.
 pub fn command(arguments: &cli::Explain) -> Result<ExitCode> {
-    let given = arguments.cupti.clone().or_else(|| vars::path(vars::CUPTI));
-    let (start, policy) = (&arguments.start, policy(arguments.steps, given)?);
+    let start = &arguments.start;
+    let cupti_path = arguments.cupti.clone().or_else(|| vars::path(vars::CUPTI));
+    let policy = explain_policy(arguments.steps, cupti_path)?;
     let manifest = Manifest::new(CommandName::Explain, &start.job, &policy, Owed::STEP);
     let launch = Launch::prepare(start, Scope::Peers(&arguments.nodes), manifest)?;
-    let job_in = |folder: &Path| launch.job.with_policy(&policy, folder).keeping_a_long_step();
+    let job_in = |run_path: &Path| launch.job.with_policy(&policy, run_path).keeping_a_long_step();
     if launch.is_dry_run() {
-        return launch.dry_run(|folder| [job_in(folder)]);
+        return launch.dry_run(|run_path| [job_in(run_path)]);
     }
     let supervisor = Supervisor::new()?;
     let run = launch.open(&supervisor)?;
-    let progress = Progress { run: run.dir.path.clone(), has_spoken: false, closed: None };
+    let progress = TraceProgress { run: run.dir.path.clone(), has_told_of_repeats: false, last_window_closed: None };
     let command = job_in(&run.dir.path).command();
     attend(run, command, progress, arguments.stop_after, arguments.format)
 }
 
-pub fn policy(steps: Option<u32>, cupti: Option<PathBuf>) -> Result<Policy> {
-    let cupti = cupti.map(std::path::absolute).transpose()?;
-    cupti.as_deref().map(|path| cupti::find(Some(path))).transpose().context("bad --cupti")?;
-    Ok(Policy {
-        ranks: Ranks::All,
-        mode: Mode::Explain { steps: steps.unwrap_or(StepCount::USUAL.0), cupti },
-        ..Policy::default()
-    })
+/// The policy under which all ranks trace `steps` training steps. Fails if `cupti_path` is given and leads to no CUPTI.
+pub fn explain_policy(steps: Option<u32>, cupti_path: Option<PathBuf>) -> Result<Policy> {
+    let cupti_path = cupti_path.map(std::path::absolute).transpose()?;
+    if let Some(path) = &cupti_path {
+        cupti::find(Some(path)).context("bad --cupti")?;
+    }
+    let mode = Mode::Explain { steps: steps.unwrap_or(StepCount::USUAL.0), cupti: cupti_path };
+    Ok(Policy { ranks: Ranks::All, mode, ..Policy::default() })
 }
 
-struct Progress {
+/// Watches the run directory of a running job for the traces that `explain` needs.
+struct TraceProgress {
     run: PathBuf,
-    has_spoken: bool,
-    /// When the last window was first seen to have closed.
-    closed: Option<AwakeInstant>,
+    /// Whether the user has been told that the job's calls have begun to repeat.
+    has_told_of_repeats: bool,
+    /// When we first saw that the last window of traced steps had closed.
+    last_window_closed: Option<AwakeInstant>,
 }
 
-impl ResultProbe for Progress {
+impl ResultProbe for TraceProgress {
+    /// Whether the last window of traced steps has closed, and every process has saved its trace or has had time to.
     fn is_complete(&mut self) -> bool {
         let Some(window) = traces::current_window(&self.run) else { return false };
         if window.state != State::Last {
-            if !std::mem::replace(&mut self.has_spoken, true) {
+            if !self.has_told_of_repeats {
+                self.has_told_of_repeats = true;
                 output::say("the job's calls have begun to repeat; it takes 5 to 30 s more to be sure of its step");
             }
             return false;
         }
-        let waited = self.closed.get_or_insert_with(AwakeInstant::now).elapsed();
-        window.number == 0
+        let waited = self.last_window_closed.get_or_insert_with(AwakeInstant::now).elapsed();
+        // Windows are numbered from 1, so at 0 none was ever opened, and no trace will come.
+        let has_traced_nothing = window.number == 0;
+        has_traced_nothing
             || traces::has_all_traces(&self.run, &window)
-            || waited > SAVING + 3 * Duration::from_nanos(window.step_ns)
+            || waited > TIME_TO_SAVE + STEPS_TO_SAVE * Duration::from_nanos(window.step_ns)
     }
 }

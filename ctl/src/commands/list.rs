@@ -16,39 +16,51 @@ use crate::views::json::ListingJson;
 use crate::views::words::Names;
 use crate::views::{csv, text};
 
-pub fn command(list: &cli::List) -> Result<ExitCode> {
-    let start = &list.start;
+/// Runs `rangeshim list`: runs the job until its NCCL calls repeat (a *survey*), and prints those calls.
+pub fn command(arguments: &cli::List) -> Result<ExitCode> {
+    let start = &arguments.start;
     let manifest = Manifest::new(CommandName::List, &start.job, &Policy::default(), Owed::RANKS);
-    let launch = Launch::prepare(start, Scope::Peers(&list.nodes), manifest)?;
-    let (settle, limit) = (list.settle, list.limit.unwrap_or(survey::LIMIT));
-    let options = Options { settle, limit, stall_timeout: start.stall_timeout, kernels: list.kernels };
+    let launch = Launch::prepare(start, Scope::Peers(&arguments.nodes), manifest)?;
+    let options = Options {
+        settle: arguments.settle,
+        limit: arguments.limit.unwrap_or(survey::LIMIT),
+        stall_timeout: start.stall_timeout,
+        kernels: arguments.kernels,
+    };
     if launch.is_dry_run() {
-        return launch.dry_run(|folder| [survey::prepare(launch.job.clone(), folder, &options)]);
+        return launch.dry_run(|run_path| [survey::prepare(launch.job.clone(), run_path, &options)]);
     }
     let supervisor = Supervisor::new()?;
     let run = launch.open(&supervisor)?;
-    Peers::with(&run, 0, |peers| {
-        let code = match survey::run(peers, launch.job, &run.dir.path, &options)? {
-            Some(survey) => print(&survey, list)?,
+    let leading_task = 0;
+    Peers::with(&run, leading_task, |peers| {
+        // Only the job's leading node reads the journals and gets a survey. The other nodes just run their ranks.
+        let exit_code = match survey::run(peers, launch.job, &run.dir.path, &options)? {
+            Some(survey) => print_listing(&survey, arguments)?,
             None => ExitCode::SUCCESS,
         };
+        // Barrier: no task exits before the listing is printed, because a launcher may end all as soon as one has
+        // ended.
         peers.barrier()?;
-        Ok(code)
+        Ok(exit_code)
     })
 }
 
-fn print(survey: &Survey, list: &cli::List) -> Result<ExitCode> {
-    let listing = if list.kernels { survey.listing().with_kernels(&survey.job) } else { survey.listing() };
+/// Prints the NCCL calls that `survey` has seen, and with `--kernels` the job's kernels. Fails if there is nothing to
+/// list. The exit code is a failure if the job has failed or stalled.
+fn print_listing(survey: &Survey, arguments: &cli::List) -> Result<ExitCode> {
+    let listing = if arguments.kernels { survey.listing().with_kernels(&survey.job) } else { survey.listing() };
     let names = Names::of(&survey.job);
     if let Some(signal) = survey.outcome.interrupted
         && listing.series.is_empty()
     {
         return Err(signal.into());
     }
-    if listing.kernels.as_ref().is_none_or(|kernels| kernels.is_empty()) {
+    let has_kernels = listing.kernels.as_ref().is_some_and(|kernels| !kernels.is_empty());
+    if !has_kernels {
         survey.check_has_calls(&listing)?;
     }
-    match list.format {
+    match arguments.format {
         Format::Table => output::result(text::listing(&listing, names))?,
         Format::Json => output::json(&ListingJson::of(&listing, names))?,
         Format::Csv => output::csv(csv::listing(&listing, names))?,

@@ -1,4 +1,5 @@
-//! One module for each command. A command checks its arguments, and puts the layers below together.
+//! One module for each command. A command checks its arguments, and leaves most of its work to `launch`, `rundir` and
+//! `views`.
 
 mod counters;
 mod demo;
@@ -20,6 +21,8 @@ use crate::cli::{self, Command};
 use crate::launch;
 use crate::launch::signals::ReceivedSignal;
 
+/// Runs a parsed command, and returns the exit code. An error is printed, and is also passed on to the job's other
+/// nodes, which would otherwise wait for this one.
 pub fn execute(command: Command) -> ExitCode {
     let outcome = match &command {
         Command::Explain(arguments) => explain::command(arguments),
@@ -43,20 +46,20 @@ pub fn execute(command: Command) -> ExitCode {
             return signal.exit();
         }
         output::say(format_args!("error: {error:#}"));
-        if let Some((start, nodes)) = waited_for(&command) {
+        if let Some((start, nodes)) = job_with_peers(&command) {
             launch::announce_refusal(start, nodes, &format!("{error:#}"));
         }
         ExitCode::FAILURE
     })
 }
 
-/// The job of a command whose nodes may wait for each other.
-fn waited_for(command: &Command) -> Option<(&cli::Start, &cli::Nodes)> {
+/// The job and the `--nodes` of a command whose instances on several nodes may wait for each other, or else `None`.
+fn job_with_peers(command: &Command) -> Option<(&cli::Start, &cli::Nodes)> {
     match command {
-        Command::Ncu(it) => Some((&it.launch.start, &it.nodes)),
-        Command::Counters(it) => Some((&it.launch.start, &it.nodes)),
-        Command::Nsys(it) => Some((&it.launch.start, &it.nodes)),
-        Command::List(it) => Some((&it.start, &it.nodes)),
+        Command::Ncu(ncu) => Some((&ncu.launch.start, &ncu.nodes)),
+        Command::Counters(counters) => Some((&counters.launch.start, &counters.nodes)),
+        Command::Nsys(nsys) => Some((&nsys.launch.start, &nsys.nodes)),
+        Command::List(list) => Some((&list.start, &list.nodes)),
         _ => None,
     }
 }

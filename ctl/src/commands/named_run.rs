@@ -12,7 +12,8 @@ pub fn or_latest(named: Option<&Path>) -> Result<PathBuf> {
     named.map_or_else(rundir::latest, |named| Ok(named.to_owned()))
 }
 
-/// Warns if the `named` run has been started again, so that its latest attempt is in another folder.
+/// Warns if `rangeshim run` was started again with the `named` folder as its `--out`, as in a requeued job. The latest
+/// results are then in a folder beside it, such as `NAME-2`.
 pub fn warn_of_a_later_attempt(named: Option<&Path>) {
     if let Some(later) = named.and_then(rundir::later_attempt) {
         output::warn(format_args!("a later attempt is in {}", later.display()));

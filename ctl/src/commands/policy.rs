@@ -10,50 +10,70 @@ use rangeshim_protocol::policy_file::{self, Fault};
 use rangeshim_protocol::{Mode, ModeVariables, Policy, Ranks, Selection, journal};
 
 use crate::base::output;
-use crate::cli::{Format, PolicyAction};
+use crate::cli::{Choice, Collect, Format, PolicyAction};
 use crate::nvidia::cupti;
 use crate::rundir;
 
+/// Runs `rangeshim policy set`, `clear` or `show`.
 pub fn command(action: &PolicyAction) -> Result<ExitCode> {
     match action {
         PolicyAction::Set { file, collect, explain: true, steps, .. } => {
-            replace(file, &Policy { serial: journal::now(), ..super::explain::policy(*steps, collect.cupti()?)? })?;
+            let policy = super::explain::explain_policy(*steps, collect.cupti()?)?;
+            replace_policy_file(file, &Policy { serial: journal::now(), ..policy })?;
         }
         PolicyAction::Set { file, choice, collect, time, .. } => {
-            let metrics = collect.metrics()?.or(collect.each.then(|| collect.usual_metrics()).transpose()?);
-            let mode = match metrics {
-                _ if *time => Mode::Time,
-                Some(metrics) => Mode::Counters { metrics, each: collect.each, cupti: collect.cupti()? },
-                None => Mode::Markers,
-            };
-            let policy = Policy {
-                select: choice.selection()?.unwrap_or_else(Selection::every_call),
-                ranks: choice.ranks.clone().unwrap_or(if *time { Ranks::All } else { Ranks::default() }),
-                marker: choice.marker.unwrap_or_default(),
-                mode,
-                serial: journal::now(),
-            };
-            ensure!(
-                collect.cupti()?.is_none() || policy.mode.cupti().is_some(),
-                "--cupti is of no use without --metrics or --explain"
-            );
-            super::run::check_timing(&policy)?;
-            super::counters::check_each(&policy)?;
-            cupti::check_metrics(&policy, false)?;
-            replace(file, &policy)?;
+            let mode = if *time { Mode::Time } else { counters_or_markers(collect)? };
+            let policy = policy_from_flags(choice, mode)?;
+            check_policy(&policy, collect)?;
+            replace_policy_file(file, &policy)?;
         }
         // The file stays, because a job that is started with it would warn if it were gone.
         PolicyAction::Clear { file } => {
             ensure!(file.exists(), "there is no policy file {}", file.display());
-            replace(file, &Policy::default())?;
+            replace_policy_file(file, &Policy::default())?;
         }
-        PolicyAction::Show { file, format } => show(&policy_file::read(file)?, *format)?,
+        PolicyAction::Show { file, format } => print_policy(&policy_file::read(file)?, *format)?,
     }
     Ok(ExitCode::SUCCESS)
 }
 
-/// Writes the file by rename, so that a job reads either the old policy or the new one.
-fn replace(file: &Path, policy: &Policy) -> Result<()> {
+/// The mode that collects counters if `--metrics` or `--each` is given, and otherwise the one that only marks ranges.
+fn counters_or_markers(collect: &Collect) -> Result<Mode> {
+    let metrics = match collect.metrics()? {
+        Some(metrics) => metrics,
+        None if collect.each => collect.usual_metrics()?,
+        None => return Ok(Mode::Markers),
+    };
+    Ok(Mode::Counters { metrics, each: collect.each, cupti: collect.cupti()? })
+}
+
+/// The policy that `--select`, `--ranks` and `--marker` ask for in this `mode`. Its serial number is the present time,
+/// by which a running job tells it from an equal policy that was set before.
+fn policy_from_flags(choice: &Choice, mode: Mode) -> Result<Policy> {
+    let default_ranks = if mode == Mode::Time { Ranks::All } else { Ranks::default() };
+    Ok(Policy {
+        select: choice.selection()?.unwrap_or_else(Selection::every_call),
+        ranks: choice.ranks.clone().unwrap_or(default_ranks),
+        marker: choice.marker.unwrap_or_default(),
+        mode,
+        serial: journal::now(),
+    })
+}
+
+/// Refuses a policy whose selectors, metrics or `--cupti` do not fit its mode, before any job reads it.
+fn check_policy(policy: &Policy, collect: &Collect) -> Result<()> {
+    ensure!(
+        collect.cupti()?.is_none() || policy.mode.cupti().is_some(),
+        "--cupti is of no use without --metrics or --explain"
+    );
+    super::run::check_selectors_for_timing(policy)?;
+    super::counters::check_selectors_for_each(policy)?;
+    let show_passes = false;
+    cupti::check_metrics(policy, show_passes)
+}
+
+/// Writes `policy` to `file`, unless that is some other kind of file, the policy of a newer rangeshim, or unreadable.
+fn replace_policy_file(file: &Path, policy: &Policy) -> Result<()> {
     match policy_file::read(file).map_err(|error| error.fault) {
         Err(Fault::Foreign) => {
             bail!("{} exists and is not a rangeshim policy file, so it is left alone", file.display())
@@ -64,46 +84,53 @@ fn replace(file: &Path, policy: &Policy) -> Result<()> {
         }
         _ => {}
     }
-    let write = || {
-        // Through a symbolic link, not over it.
-        let file = file.canonicalize().or_else(|_| std::path::absolute(file))?;
-        let folder = file.parent().unwrap_or(&file);
-        std::fs::create_dir_all(folder)?;
-        let mut draft = rundir::draft_in(folder)?;
-        draft.write_all(&policy_file::encode(policy)?)?;
-        if let Ok(old) = file.metadata() {
-            draft.as_file().set_permissions(old.permissions())?;
-        }
-        draft.as_file().sync_all()?;
-        anyhow::Ok(draft.persist(&file).map_err(|failure| failure.error)?)
-    };
-    write().map(drop).with_context(|| format!("cannot write {}", file.display()))
+    write_atomically(file, policy).with_context(|| format!("cannot write {}", file.display()))
 }
 
-fn show(policy: &Policy, format: Format) -> Result<()> {
-    let cupti = output::cell(policy.mode.cupti().map(Path::display));
-    let names = ["select", "ranks", "marker", "metrics", "cupti", "time", "explain", "each"].map(String::from);
+/// Writes a temporary file and renames it to `file`, so that a running job reads either the old policy or the new one.
+/// The old file's permissions are kept.
+fn write_atomically(file: &Path, policy: &Policy) -> Result<()> {
+    // If `file` is a symbolic link, its target is replaced, and the link stays.
+    let file = file.canonicalize().or_else(|_| std::path::absolute(file))?;
+    let folder = file.parent().unwrap_or(&file);
+    std::fs::create_dir_all(folder)?;
+    let mut draft = rundir::draft_in(folder)?;
+    draft.write_all(&policy_file::encode(policy)?)?;
+    if let Ok(old_metadata) = file.metadata() {
+        draft.as_file().set_permissions(old_metadata.permissions())?;
+    }
+    draft.as_file().sync_all()?;
+    draft.persist(&file).map_err(|failure| failure.error)?;
+    Ok(())
+}
+
+/// Prints each setting of `policy` by its name. The table leaves out the settings that are empty.
+fn print_policy(policy: &Policy, format: Format) -> Result<()> {
     let ModeVariables { explain, time, metrics, each } = policy.mode.as_variables();
-    let values = [
-        policy.select.to_string(),
-        policy.ranks.to_string(),
-        policy.marker.to_string(),
-        metrics,
-        cupti,
-        time,
-        explain,
-        each,
+    let settings = [
+        ("select", policy.select.to_string()),
+        ("ranks", policy.ranks.to_string()),
+        ("marker", policy.marker.to_string()),
+        ("metrics", metrics),
+        ("cupti", output::cell(policy.mode.cupti().map(Path::display))),
+        ("time", time),
+        ("explain", explain),
+        ("each", each),
     ];
     match format {
-        Format::Json => output::json(&names.into_iter().zip(values).collect::<BTreeMap<_, _>>()),
-        Format::Csv => output::csv([names.to_vec(), values.to_vec()]),
+        Format::Json => output::json(&BTreeMap::from(settings)),
+        Format::Csv => {
+            let names = Vec::from_iter(settings.iter().map(|(name, _)| name.to_string()));
+            let values = Vec::from_iter(settings.into_iter().map(|(_, value)| value));
+            output::csv([names, values])
+        }
         Format::Table => {
-            let line = |(name, value): (String, String)| match value.as_str() {
+            let line = |(name, value): (&str, String)| match value.as_str() {
                 "" if name == "select" && !policy.mode.explains() => "select  (nothing)\n".into(),
                 "" => String::new(),
                 value => format!("{name:<8}{value}\n"),
             };
-            output::result(names.into_iter().zip(values).map(line).collect::<String>())
+            output::result(settings.into_iter().map(line).collect::<String>())
         }
     }
 }

@@ -13,14 +13,16 @@ use crate::rundir::{RunResults, TimesWanted};
 use crate::views::words::problems;
 use crate::views::{self, Comparison, html, perfetto};
 
+/// Runs `rangeshim report`: reads a run directory, and prints its results in the chosen format. With `--compare` it
+/// prints them beside those of a second run. The exit code says whether the first run has errors.
 pub fn command(arguments: &cli::Report) -> Result<ExitCode> {
     let load = |run: &Path| RunResults::load(&std::path::absolute(run)?, TimesWanted::Yes);
     let results = load(&named_run::or_latest(arguments.run.as_deref())?)?;
     if arguments.compare.is_none() {
         named_run::warn_of_a_later_attempt(arguments.run.as_deref());
     }
-    let other = arguments.compare.as_deref().map(load).transpose()?;
-    let comparison = other.as_ref().map(|other| Comparison::new(&results, other)).transpose()?;
+    let other_results = arguments.compare.as_deref().map(load).transpose()?;
+    let comparison = other_results.as_ref().map(|other| Comparison::new(&results, other)).transpose()?;
     let format = match arguments.format {
         ReportFormat::Table => Format::Table,
         ReportFormat::Json => Format::Json,
@@ -35,7 +37,7 @@ pub fn command(arguments: &cli::Report) -> Result<ExitCode> {
             return Ok(views::print_problems(&results.report));
         }
     };
-    let Some((comparison, other)) = comparison.zip(other) else { return views::conclude(&results, format) };
+    let Some((comparison, other)) = comparison.zip(other_results) else { return views::conclude(&results, format) };
     comparison.print(format)?;
     for error in problems::sentences(&other.report, Severity::Error) {
         output::warn(format_args!("in {}: {error}", other.path.display()));

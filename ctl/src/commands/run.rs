@@ -1,9 +1,10 @@
 //! `rangeshim run`: preloads the library, and otherwise stays out of the job's way.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
 use anyhow::{Result, ensure};
+use rangeshim_analysis::report::{Problem, ProblemKind};
 use rangeshim_protocol::journal::{RangeState, Snapshot};
 use rangeshim_protocol::spelling::counted;
 use rangeshim_protocol::{Mode, Overrides, Policy, Ranks, Selection, Switch, Target, policy_file, vars};
@@ -15,87 +16,125 @@ use crate::launch::attend::{self, JobOutput};
 use crate::launch::job::Job;
 use crate::launch::supervise::Supervisor;
 use crate::launch::watcher::Unwatched;
-use crate::launch::{Launch, Scope, stall};
+use crate::launch::{Launch, Run, Scope, stall};
 use crate::rundir::{self, CommandName, Manifest, Owed, RunResults, TimesWanted};
 use crate::views::words::problems;
-use rangeshim_analysis::report::{Problem, ProblemKind};
 
+/// Runs `rangeshim run`: starts the job with the library preloaded, and returns the job's exit code.
+///
+/// A job that has waited in a queue for hours must not fail because of us. So it runs, with a warning, even if the
+/// library cannot be unpacked or the run directory cannot be made.
 pub fn command(arguments: &cli::Run) -> Result<ExitCode> {
-    let (start, policy) = (&arguments.launch.start, policy(arguments)?);
-    if let Some(error) = embedded::library().err().filter(|_| !start.dry_run && vars::path(embedded::LIB_DIR).is_none())
+    let start = &arguments.launch.start;
+    let policy = effective_policy(arguments)?;
+    if let Err(error) = embedded::library()
+        && !start.dry_run
+        && vars::path(embedded::LIB_DIR).is_none()
     {
         let job = Job::plain(&start.job)?;
         output::warn(format_args!("{error:#}. The job runs without the library"));
-        return Ok(Supervisor::new()?.run(job.command(), &mut Unwatched)?.exit_code());
+        return run_unwatched(&Supervisor::new()?, &job);
     }
     let mut manifest = Manifest::new(CommandName::Run, &start.job, &policy, Owed::NOTHING);
-    // JSON cannot hold a path that is not UTF-8. A report then learns of a new policy from the ranks alone.
-    manifest.policy_file =
-        arguments.launch.policy_file().map(std::path::absolute).transpose()?.filter(|it| it.to_str().is_some());
+    manifest.policy_file = policy_file_for_manifest(&arguments.launch)?;
     let launch = Launch::prepare(start, Scope::Independent, manifest)?;
-    let mut job = with_flags(launch.job.clone(), arguments, &policy)?;
+    let mut job = with_flags_as_variables(launch.job.clone(), arguments, &policy)?;
     if launch.is_dry_run() {
-        return launch.dry_run(|folder| [job.set(vars::DIR, folder).clone()]);
+        return launch.dry_run(|run_path| [job.set(vars::DIR, run_path).clone()]);
     }
     let supervisor = Supervisor::new()?;
-    let run = match launch.open(&supervisor) {
-        // A job that has waited in a queue for hours must not fail for want of a journal.
+    match launch.open(&supervisor) {
+        Ok(run) => run_watched(run, job, arguments, &policy),
         Err(error) => {
             output::warn(format_args!("{error:#}. The job runs with no journal"));
-            return Ok(supervisor.run(job.set(vars::DIR, "").command(), &mut Unwatched)?.exit_code());
+            run_unwatched(&supervisor, job.set(vars::DIR, ""))
         }
-        Ok(run) => run,
-    };
-    if let Some(out) = start.out.as_ref().filter(|out| std::path::absolute(out).is_ok_and(|out| out != run.dir.path)) {
-        output::warn(format_args!(
-            "{} already holds a run, which is kept; this one is in {}",
-            out.display(),
-            run.dir.path.display()
-        ));
     }
-    let (path, is_reporter, mut throttle) = (run.dir.path.clone(), run.dir.is_first_task(), Throttle::default());
-    let is_complete = || arguments.stop_after && throttle.look(|| has_made_every_range(&path, &policy));
-    let command = job.set(vars::DIR, &path).command();
-    let outcome = attend::watch(&run, (command, JobOutput::Own), arguments.stop_after, is_complete, || ())?;
+}
+
+/// Runs `job` to its end, with no watch for stalls or results, and returns its exit code.
+fn run_unwatched(supervisor: &Supervisor, job: &Job) -> Result<ExitCode> {
+    Ok(supervisor.run(job.command(), &mut Unwatched)?.exit_code())
+}
+
+/// Runs `job` with its journals in the directory of `run`, until it ends, stalls, or with `--stop-after` has made its
+/// last range. Then prints a summary, and returns the exit code.
+fn run_watched(run: Run, mut job: Job, arguments: &cli::Run, policy: &Policy) -> Result<ExitCode> {
+    let run_path = run.dir.path.clone();
+    if let Some(out) = &arguments.launch.start.out {
+        warn_if_out_was_taken(out, &run_path);
+    }
+    let prints_summary = run.dir.is_first_task() && !policy.select.is_empty();
+    let mut throttle = Throttle::default();
+    let is_complete = || arguments.stop_after && throttle.look(|| has_made_every_range(&run_path, policy));
+    let on_complete = || ();
+    let command = job.set(vars::DIR, &run_path).command();
+    let outcome = attend::watch(&run, (command, JobOutput::Own), arguments.stop_after, is_complete, on_complete)?;
+    // Leaving the run fetches the journals of killed ranks, which the summary reads.
     drop(run);
     if outcome.has_stalled() {
         return Ok(stall::EXIT_CODE.into());
     }
-    if is_reporter && !policy.select.is_empty() && outcome.interrupted.is_none() {
-        // Nothing that goes wrong here may change the job's exit code.
-        summarise(&path, &policy).unwrap_or_else(|error| output::warn(format_args!("{error:#}")));
+    if prints_summary && outcome.interrupted.is_none() {
+        // A summary that fails must not change the job's exit code.
+        print_summary(&run_path, policy).unwrap_or_else(|error| output::warn(format_args!("{error:#}")));
     }
-    Ok(if outcome.stopped.is_some() { ExitCode::SUCCESS } else { outcome.exit_code() })
+    let was_ended_by_us = outcome.stopped.is_some();
+    Ok(if was_ended_by_us { ExitCode::SUCCESS } else { outcome.exit_code() })
 }
 
-/// The policy that the library will arrive at.
-fn policy(&cli::Run { ref launch, time, stop_after }: &cli::Run) -> Result<Policy> {
+/// Warns if the run is not in the folder that `--out` names, because an earlier run is there.
+fn warn_if_out_was_taken(out: &Path, run_path: &Path) {
+    if std::path::absolute(out).is_ok_and(|out| out != run_path) {
+        output::warn(format_args!(
+            "{} already holds a run, which is kept; this one is in {}",
+            out.display(),
+            run_path.display()
+        ));
+    }
+}
+
+/// The absolute path of the job's policy file, to record in `run.json`. JSON cannot hold a path that is not UTF-8, so
+/// such a path is left out. A report then learns of a new policy from the ranks' journals alone.
+fn policy_file_for_manifest(launch: &cli::PolicyAndJob) -> Result<Option<PathBuf>> {
+    let path = launch.policy_file().map(std::path::absolute).transpose()?;
+    Ok(path.filter(|path| path.to_str().is_some()))
+}
+
+/// The policy that the job's library will start with, once it has combined the policy file, the variables and our
+/// flags. Fails if `--time` or `--stop-after` cannot work with that policy.
+fn effective_policy(&cli::Run { ref launch, time, stop_after }: &cli::Run) -> Result<Policy> {
     let mut defaults = Policy::default();
     if time {
-        (defaults.select, defaults.ranks) = (Selection::every_call(), Ranks::All);
+        defaults.select = Selection::every_call();
+        defaults.ranks = Ranks::All;
     }
     let flags = Overrides { time: time.then_some(Switch(true)), ..Overrides::default() };
-    let policy = match launch.policy_file().filter(|file| policy_file::is_unwritten(file)) {
-        Some(file) => {
+    let policy = match launch.policy_file() {
+        Some(file) if policy_file::is_unwritten(&file) => {
             output::warn(format_args!(
                 "there is no policy in {} yet; the job follows it once it is written",
                 file.display()
             ));
             launch.policy_from(defaults, flags)?
         }
-        None => launch.policy_over(defaults, flags)?,
+        _ => launch.policy_over(defaults, flags)?,
     };
-    check_timing(&policy)?;
-    ensure!(!(policy.mode == Mode::Time && stop_after), "--stop-after waits for ranges, and --time makes none");
-    ensure!(
-        !stop_after || (policy.select.total_ranges().is_some_and(|ranges| ranges != 0) && policy.mode == Mode::Markers),
-        "--stop-after needs a selection with a last range; for counters, use `rangeshim counters --stop-after`"
-    );
+    check_selectors_for_timing(&policy)?;
+    if stop_after {
+        ensure!(policy.mode != Mode::Time, "--stop-after waits for ranges, and --time makes none");
+        let has_a_last_range = policy.select.total_ranges().is_some_and(|ranges| ranges != 0);
+        ensure!(
+            has_a_last_range && policy.mode == Mode::Markers,
+            "--stop-after needs a selection with a last range; for counters, use `rangeshim counters --stop-after`"
+        );
+    }
     Ok(policy)
 }
 
-/// Sets only what a flag gave, so that a policy file still decides the rest.
-fn with_flags(mut job: Job, cli::Run { launch, time, .. }: &cli::Run, policy: &Policy) -> Result<Job> {
+/// Passes the flags of `rangeshim run` on to `job`, as the library's environment variables. A variable overrides the
+/// policy file, so only those are set that a flag has given; the file still decides the rest.
+fn with_flags_as_variables(mut job: Job, cli::Run { launch, time, .. }: &cli::Run, policy: &Policy) -> Result<Job> {
     if *time || !launch.choice.select.is_empty() {
         job.set(vars::SELECT, policy.select.to_string());
     }
@@ -114,23 +153,28 @@ fn with_flags(mut job: Job, cli::Run { launch, time, .. }: &cli::Run, policy: &P
     Ok(job)
 }
 
-/// Prints the problems that the library has not, and one line on what the run holds.
-fn summarise(run: &Path, policy: &Policy) -> Result<()> {
+/// Prints the run's problems that the job's library has not printed already, and one line on what the run has measured.
+fn print_summary(run: &Path, policy: &Policy) -> Result<()> {
     let report = RunResults::load(run, TimesWanted::No)?.report;
-    // The line below says by itself if nothing was measured.
+    // If nothing was measured, the summary's last line says so, and no warning is needed.
     let is_news = |problem: &Problem| !problem.was_printed && !matches!(problem.kind, ProblemKind::NothingMeasured);
     problems::sentences_for(&report, is_news).iter().for_each(output::warn);
-    let made = match policy.mode {
+    let measured = match policy.mode {
         Mode::Time if rundir::time_files(run).is_empty() => "no call was timed".into(),
         Mode::Time => "the times are saved".into(),
         _ => counted(report.ranks().map(|rank| rank.journal.ranges_made).sum(), "range", "ranges"),
     };
-    output::say(format_args!("{made}; see `{}`", rundir::report_line(run)));
+    output::say(format_args!("{measured}; see `{}`", rundir::report_line(run)));
     Ok(())
 }
 
-pub fn check_timing(policy: &Policy) -> Result<()> {
-    for selector in policy.select.selectors().iter().filter(|_| policy.mode == Mode::Time) {
+/// If `policy` times calls, refuses selectors for anything but single NCCL calls, and warns of any that times only one
+/// call.
+pub fn check_selectors_for_timing(policy: &Policy) -> Result<()> {
+    if policy.mode != Mode::Time {
+        return Ok(());
+    }
+    for selector in policy.select.selectors() {
         ensure!(
             selector.target == Target::Calls && selector.span == 1,
             "--time is for single NCCL calls, so `{selector}` can have no kernel=, app or span="

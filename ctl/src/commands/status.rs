@@ -1,5 +1,6 @@
 //! `rangeshim status`: where each rank of a live, hung or killed job is, and what looks wrong.
 
+use std::path::Path;
 use std::process::ExitCode;
 
 use anyhow::Result;
@@ -11,22 +12,18 @@ use crate::rundir::lives::Lives;
 use crate::rundir::task::Task;
 use crate::rundir::{self, Manifest};
 use crate::status::{self, Inspection};
+use crate::views::json::status::StatusJson;
 use crate::views::{csv, text};
 
+/// Runs `rangeshim status`: prints where each rank of a run's latest launch is, and what looks wrong.
 pub fn command(arguments: &cli::Status) -> Result<ExitCode> {
     let run = named_run::or_latest(arguments.run.as_deref())?;
     named_run::warn_of_a_later_attempt(arguments.run.as_deref());
-    let folder = rundir::latest_launch(&run)?;
-    let tasks = Task::all_in(&run);
-    let lives = Lives::at_a_glance(&tasks);
-    let launchers = Vec::from_iter(tasks.iter().filter(|task| task.is_running(&lives.here)).map(|task| task.pid));
-    let present = Inspection::of(&folder, &launchers, &lives)?.status;
-    // What a guard has saved is out of date if the job has been launched again since, which adds a world.
-    let saved = status::saved_in(&folder).filter(|saved| saved.worlds.len() >= present.worlds.len());
-    let status = saved.unwrap_or(present);
-    rundir::check_is_a_run(&run, !status.ranks.is_empty() || !status.unreadable.is_empty())?;
-    if let (_, Some(fault)) = Manifest::read_if_whole(&run)? {
-        output::warn(fault);
+    let status = status_of_latest_launch(&run)?;
+    let has_journals = !status.ranks.is_empty() || !status.unreadable.is_empty();
+    rundir::check_is_a_run(&run, has_journals)?;
+    if let (_, Some(manifest_fault)) = Manifest::read_if_whole(&run)? {
+        output::warn(manifest_fault);
     }
     match arguments.format {
         Format::Table => output::result(text::status(&status))?,
@@ -34,4 +31,18 @@ pub fn command(arguments: &cli::Status) -> Result<ExitCode> {
         Format::Csv => output::csv(csv::status(&status))?,
     }
     Ok(ExitCode::SUCCESS)
+}
+
+/// The state of the ranks in the latest launch of the job in `run`. If the job has stalled, that is the status which
+/// was saved at the stall, while its ranks still lived. Otherwise it is read from the ranks' journals now.
+fn status_of_latest_launch(run: &Path) -> Result<StatusJson> {
+    let journal_folder = rundir::latest_launch(run)?;
+    let tasks = Task::all_in(run);
+    let lives = Lives::at_a_glance(&tasks);
+    let running_tasks = tasks.iter().filter(|task| task.is_running(&lives.here));
+    let rangeshim_pids = Vec::from_iter(running_tasks.map(|task| task.pid));
+    let present = Inspection::of(&journal_folder, &rangeshim_pids, &lives)?.status;
+    // Each launch of the job adds a world of ranks. So a saved status with fewer worlds is of an earlier launch.
+    let saved = status::saved_in(&journal_folder).filter(|saved| saved.worlds.len() >= present.worlds.len());
+    Ok(saved.unwrap_or(present))
 }

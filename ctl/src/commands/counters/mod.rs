@@ -7,7 +7,7 @@ use std::process::ExitCode;
 use anyhow::{Result, ensure};
 use rangeshim_protocol::{Mode, Overrides, Policy, StepCount, Switch, Target};
 
-use self::progress::Progress;
+use self::progress::ReadingProgress;
 use crate::cli;
 use crate::launch::attend::attend;
 use crate::launch::supervise::Supervisor;
@@ -15,29 +15,35 @@ use crate::launch::{Launch, Scope, choose};
 use crate::nvidia::cupti;
 use crate::rundir::{CommandName, Manifest, Owed};
 
+/// Runs `rangeshim counters`: starts the job, in which the library collects counters through CUPTI, and prints the
+/// report once they are complete. If nothing is selected, the job is first run once to choose a collective.
 pub fn command(arguments: &cli::Counters) -> Result<ExitCode> {
-    let (start, mut policy) = (&arguments.launch.start, policy(arguments)?);
+    let start = &arguments.launch.start;
+    let mut policy = counters_policy(arguments)?;
     let manifest = Manifest::new(CommandName::Counters, &start.job, &policy, Owed::RANGES);
     let launch = Launch::prepare(start, Scope::Peers(&arguments.nodes), manifest)?;
-    cupti::check_metrics(&policy, launch.is_dry_run())?;
+    let show_passes = launch.is_dry_run();
+    cupti::check_metrics(&policy, show_passes)?;
     choose::check_possible(&launch, &policy)?;
     ensure!(
         !arguments.stop_after || policy.mode.reads_each() || policy.select.total_ranges().is_some(),
         "with count=all there is no last result to --stop-after"
     );
     if launch.is_dry_run() {
-        return launch.dry_run(|folder| [launch.job.with_policy(&policy, folder).keeping_a_long_step()]);
+        return launch.dry_run(|run_path| [launch.job.with_policy(&policy, run_path).keeping_a_long_step()]);
     }
     let supervisor = Supervisor::new()?;
     let run = launch.open(&supervisor)?;
     choose::fill_in(&run, &launch.job, &mut policy)?;
     let command = launch.job.with_policy(&policy, &run.dir.path).keeping_a_long_step().command();
-    let progress = Progress::new(&run.dir.path);
+    let progress = ReadingProgress::new(&run.dir.path);
     attend(run, command, progress, arguments.stop_after, arguments.format)
 }
 
-fn policy(cli::Counters { launch, collect, .. }: &cli::Counters) -> Result<Policy> {
-    let given = Overrides {
+/// The policy for `rangeshim counters`: flags override variables, and those override the policy file. Whatever the file
+/// and the variables say, the policy collects counters, and neither times calls nor traces steps.
+fn counters_policy(cli::Counters { launch, collect, .. }: &cli::Counters) -> Result<Policy> {
+    let flags = Overrides {
         metrics: collect.metrics()?,
         each: collect.each.then_some(Switch(true)),
         cupti: collect.cupti()?,
@@ -49,13 +55,18 @@ fn policy(cli::Counters { launch, collect, .. }: &cli::Counters) -> Result<Polic
     if !matches!(base.mode, Mode::Counters { .. }) {
         base.mode = Mode::Counters { metrics: collect.usual_metrics()?, each: false, cupti: None };
     }
-    let policy = launch.policy_from(base, given)?;
-    check_each(&policy)?;
+    let policy = launch.policy_from(base, flags)?;
+    check_selectors_for_each(&policy)?;
     Ok(policy)
 }
 
-pub fn check_each(policy: &Policy) -> Result<()> {
-    for selector in policy.select.selectors().iter().filter(|_| policy.mode.reads_each()) {
+/// If `policy` is that of `--each`, refuses selectors that ask for ranges of several calls, or for several results of
+/// one.
+pub fn check_selectors_for_each(policy: &Policy) -> Result<()> {
+    if !policy.mode.reads_each() {
+        return Ok(());
+    }
+    for selector in policy.select.selectors() {
         ensure!(
             selector.target != Target::App && selector.span == 1 && matches!(selector.count, None | Some(1)),
             "--each gives one result for each series or kernel, so `{selector}` can have no app, span= or count="

@@ -1,4 +1,6 @@
-//! Follows the readings of a job that is running.
+//! Tells the user how far a running job has come with its counters, and finds out when it has collected them all.
+//!
+//! A *reading* is all the passes of counters for one result. Its rank keeps a file for it in the run directory.
 
 use std::collections::{HashMap, HashSet};
 use std::path::{Path, PathBuf};
@@ -13,120 +15,161 @@ use crate::launch::attend::ResultProbe;
 use crate::rundir;
 use crate::views::words::problems;
 
-/// With more ranks than this, only the first to begin are spoken of.
-const SHOWN: usize = 8;
+/// Progress is printed for at most this many ranks, the first to begin, so that a large job does not flood the
+/// terminal.
+const MOST_RANKS_SHOWN: usize = 8;
 
-/// How long after some ranks have finished the others are named. Journals are looked at as often for ranks that have
-/// finished and could not write that down.
-const REMINDER: Duration = Duration::from_secs(3);
+/// When a rank has finished collecting and no other does for this long, we name the ranks whose selectors match
+/// nothing.
+const REMINDER_DELAY: Duration = Duration::from_secs(3);
 
-pub struct Progress {
+/// The ranks' journals are read at least this often, to find ranks that have finished and could not say so in a
+/// reading.
+const JOURNAL_INTERVAL: Duration = Duration::from_secs(3);
+
+/// A reading waits for the same call to come again. After this many matches in a row that were other calls, the user is
+/// told that the call may occur only at the job's start-up.
+const MANY_UNLIKE_MATCHES: u64 = 64;
+
+/// Follows the counter readings that a running job writes in its run directory, and prints their progress.
+pub struct ReadingProgress {
     run: PathBuf,
-    /// Files that will not change again.
-    ended: HashSet<PathBuf>,
-    /// For each rank, what was last said of it.
+    /// The files of readings that are complete or have failed. They will not change, and are not read again.
+    final_files: HashSet<PathBuf>,
+    /// The progress line that was last printed for each rank.
     last_lines: HashMap<u32, String>,
-    finished: HashSet<u32>,
+    /// The ranks that have said in a reading that they have nothing more to collect.
+    finished_ranks: HashSet<u32>,
+    /// When to name the ranks whose selectors match nothing. It is set each time that a rank finishes.
     remind_at: Option<Instant>,
-    journals_read: Instant,
+    journals_read_at: Instant,
 }
 
-impl Progress {
-    pub fn new(run: &Path) -> Progress {
-        let (ended, last_lines, finished) = Default::default();
-        Progress { run: run.into(), ended, last_lines, finished, remind_at: None, journals_read: Instant::now() }
+impl ReadingProgress {
+    /// Begins to follow the readings in the run directory `run`.
+    pub fn new(run: &Path) -> ReadingProgress {
+        ReadingProgress {
+            run: run.into(),
+            final_files: HashSet::new(),
+            last_lines: HashMap::new(),
+            finished_ranks: HashSet::new(),
+            remind_at: None,
+            journals_read_at: Instant::now(),
+        }
     }
 
-    /// Prints what is new in the readings, and says whether another rank has finished.
-    fn read(&mut self) -> bool {
-        let (files, finished) = (rundir::reading_files(&self.run).into_iter(), self.finished.len());
-        let mut new: Vec<_> = files
-            .filter(|file| !self.ended.contains(file))
-            .filter_map(|file| Some((Reading::read(&file).ok()?, file)))
-            .collect();
-        new.sort_by_key(|(reading, _)| reading.started);
-        let mut rows = Vec::new();
-        for (reading, file) in new {
+    /// The counter readings that may have changed since the last look, each with its file, oldest first.
+    fn changing_readings(&self) -> Vec<(Reading, PathBuf)> {
+        let files = rundir::reading_files(&self.run).into_iter().filter(|file| !self.final_files.contains(file));
+        let mut readings = Vec::from_iter(files.filter_map(|file| Some((Reading::read(&file).ok()?, file))));
+        readings.sort_by_key(|(reading, _)| reading.started);
+        readings
+    }
+
+    /// Reads the files of the counter readings, prints the progress that is new, and notes which ranks have finished.
+    fn print_new_progress(&mut self) {
+        let mut readings_of_each = Vec::new();
+        for (reading, file) in self.changing_readings() {
             if reading.last {
-                self.finished.insert(reading.rank);
+                self.finished_ranks.insert(reading.rank);
             }
+            // `--each` makes too many readings to print a line for every one, so they are counted by rank.
             if reading.series.is_one_of_each {
-                rows.extend((!reading.is_outside_step()).then_some(reading));
+                if !reading.is_outside_step() {
+                    readings_of_each.push(reading);
+                }
                 continue;
             }
             if !matches!(reading.state, State::Failed(_)) {
-                self.say(reading.rank, line_of(&reading));
+                self.print_if_new(reading.rank, progress_line(&reading));
             }
             if matches!(reading.state, State::Complete | State::Failed(_)) {
-                self.ended.insert(file);
+                self.final_files.insert(file);
             }
         }
-        rows.sort_by_key(|reading| reading.rank);
-        self.sum_up(&rows);
-        self.finished.len() != finished
+        self.print_counts_by_rank(readings_of_each);
     }
 
-    fn say(&mut self, rank: u32, line: String) {
-        let is_shown = self.last_lines.contains_key(&rank) || self.last_lines.len() < SHOWN;
-        if is_shown && self.last_lines.get(&rank) != Some(&line) {
+    /// Prints a progress `line` of `rank`, unless it repeats that rank's last line, or too many other ranks are shown.
+    fn print_if_new(&mut self, rank: u32, line: String) {
+        let is_rank_shown = self.last_lines.contains_key(&rank) || self.last_lines.len() < MOST_RANKS_SHOWN;
+        if is_rank_shown && self.last_lines.get(&rank) != Some(&line) {
             output::say(&line);
             self.last_lines.insert(rank, line);
         }
     }
 
-    /// A line for each rank of `--each`, which has too many readings for a line each.
-    fn sum_up(&mut self, rows: &[Reading]) {
-        for own in rows.chunk_by(|one, next| one.rank == next.rank) {
-            let (rank, done) = (own[0].rank, own.iter().filter(|it| it.state == State::Complete).count());
-            let watching = if done == own.len() && !self.finished.contains(&rank) {
-                "; it takes up to 30 s more to be sure that those are all"
-            } else {
-                ""
-            };
-            self.say(rank, format!("rank {rank}: {done} of {} rows are complete{watching}", own.len()));
+    /// Prints for each rank how many of its `readings` are complete. Each reading is a row of the table of `--each`.
+    fn print_counts_by_rank(&mut self, mut readings: Vec<Reading>) {
+        readings.sort_by_key(|reading| reading.rank);
+        for of_one_rank in readings.chunk_by(|one, next| one.rank == next.rank) {
+            let rank = of_one_rank[0].rank;
+            let total = of_one_rank.len();
+            let complete = of_one_rank.iter().filter(|reading| reading.state == State::Complete).count();
+            let may_find_more = complete == total && !self.finished_ranks.contains(&rank);
+            let remark = if may_find_more { "; it takes up to 30 s more to be sure that those are all" } else { "" };
+            self.print_if_new(rank, format!("rank {rank}: {complete} of {total} rows are complete{remark}"));
         }
     }
 
-    /// Whether some rank is chosen, and none has more to collect. With `remind`, it names the ranks that match nothing.
-    fn all_have_finished(&self, remind: bool) -> bool {
-        let chosen = Vec::from_iter(rundir::readable_journals(&self.run).filter(|journal| journal.chosen));
-        let is_awaited =
-            |journal: &&Snapshot| !journal.has_collected && !self.finished.contains(&journal.identity.rank);
-        let awaited = Vec::from_iter(chosen.iter().filter(is_awaited));
-        let without_a_match = awaited.iter().filter(|journal| journal.selectors.iter().any(|it| it.matches == 0));
-        let idle = Vec::from_iter(without_a_match.map(|journal| journal.identity.rank));
-        if remind && !idle.is_empty() {
-            output::say(format_args!(
-                "a selector has matched nothing yet on ranks {}, and the result waits for them; `rangeshim report` shows the rest",
-                Ranks::of(idle)
-            ));
+    /// The journals of the chosen ranks that still have counters to collect, or `None` if no rank is chosen yet.
+    fn journals_of_unfinished_ranks(&self) -> Option<Vec<Snapshot>> {
+        let mut journals = Vec::from_iter(rundir::readable_journals(&self.run).filter(|journal| journal.chosen));
+        if journals.is_empty() {
+            return None;
         }
-        !chosen.is_empty() && awaited.is_empty()
+        journals.retain(|journal| !journal.has_collected && !self.finished_ranks.contains(&journal.identity.rank));
+        Some(journals)
     }
 }
 
-fn line_of(reading: &Reading) -> String {
-    let (done, needed) = (reading.passes.len(), reading.passes_needed);
-    let state = match reading.state {
-        State::Waiting => "waits for another rank, which has its GPU's counters".into(),
-        _ if reading.unlike >= 64 => format!("{done} of {needed} passes; {}", problems::may_be_of_start_up(reading)),
-        _ => format!("{done} of {needed} passes"),
+/// Tells the user which of the `unfinished` ranks hold up the result with a selector that has matched nothing.
+fn name_ranks_without_a_match(unfinished: &[Snapshot]) {
+    let lacks_a_match = |journal: &&Snapshot| journal.selectors.iter().any(|selector| selector.matches == 0);
+    let ranks = Vec::from_iter(unfinished.iter().filter(lacks_a_match).map(|journal| journal.identity.rank));
+    if !ranks.is_empty() {
+        output::say(format_args!(
+            "a selector has matched nothing yet on ranks {}, and the result waits for them; `rangeshim report` shows the rest",
+            Ranks::of(ranks)
+        ));
+    }
+}
+
+/// The line that tells how many passes of counters `reading` has taken, or that it is waiting for the GPU's counters.
+fn progress_line(reading: &Reading) -> String {
+    let passes = format!("{} of {} passes", reading.passes.len(), reading.passes_needed);
+    let state = if reading.state == State::Waiting {
+        "waits for another rank, which has its GPU's counters".into()
+    } else if reading.unlike >= MANY_UNLIKE_MATCHES {
+        format!("{passes}; {}", problems::may_be_of_start_up(reading))
+    } else {
+        passes
     };
     format!("{}: {state}", reading.range.label(reading.rank))
 }
 
-impl ResultProbe for Progress {
-    /// It prints what is new, and says when no chosen rank has more to collect.
+impl ResultProbe for ReadingProgress {
+    /// Prints any new progress, and returns whether some rank is chosen and no chosen rank has more counters to
+    /// collect.
     fn is_complete(&mut self) -> bool {
-        let news = self.read();
-        if news {
-            self.remind_at = Some(Instant::now() + REMINDER);
+        let finished_before = self.finished_ranks.len();
+        self.print_new_progress();
+        let has_another_finished = self.finished_ranks.len() != finished_before;
+        if has_another_finished {
+            self.remind_at = Some(Instant::now() + REMINDER_DELAY);
         }
-        let remind = self.remind_at.take_if(|when| *when < Instant::now()).is_some();
-        let is_due = news || remind || self.journals_read.elapsed() > REMINDER;
-        if is_due {
-            self.journals_read = Instant::now();
+        let is_reminder_due = self.remind_at.take_if(|when| *when < Instant::now()).is_some();
+
+        // Reading the journals of all ranks is costly, so it is not done at every call.
+        let are_journals_due = self.journals_read_at.elapsed() > JOURNAL_INTERVAL;
+        if !(has_another_finished || is_reminder_due || are_journals_due) {
+            return false;
         }
-        is_due && self.all_have_finished(remind)
+        self.journals_read_at = Instant::now();
+        let Some(unfinished) = self.journals_of_unfinished_ranks() else { return false };
+        if is_reminder_due {
+            name_ranks_without_a_match(&unfinished);
+        }
+        unfinished.is_empty()
     }
 }
