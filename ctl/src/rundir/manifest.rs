@@ -1,4 +1,5 @@
-//! `run.json`: what was asked of a run. The first task writes it, and it never changes.
+//! The manifest, `run.json`, which says what was asked of a run. The first `rangeshim` process to come writes it, and
+//! it never changes.
 
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};
@@ -12,6 +13,7 @@ use super::json::read_json;
 use crate::base::{launcher, secrets};
 
 pub(super) const FILE: &str = "run.json";
+/// The version of the format of `run.json` that this rangeshim writes, and the newest that it reads.
 const FORMAT: u32 = 1;
 
 /// The command that has made a run.
@@ -42,7 +44,8 @@ impl CommandName {
         }
     }
 
-    /// What a run of this command owes if its manifest does not say, as those of version 0.1.0 do not.
+    /// The results without which a run of this command counts as failed. This is for the manifests of version 0.1.0,
+    /// which do not record them.
     fn usually_owes(self) -> Owed {
         match self {
             CommandName::Run => Owed::NOTHING,
@@ -54,36 +57,44 @@ impl CommandName {
 }
 
 #[derive(Debug, thiserror::Error)]
-#[error("{} has format {}, newer than the {FORMAT} that this rangeshim reads; upgrade rangeshim", .0.display(), .1)]
-struct TooNew(PathBuf, u64);
+#[error("{} has format {format}, newer than the {FORMAT} that this rangeshim reads; upgrade rangeshim", .run.display())]
+struct FormatTooNew {
+    run: PathBuf,
+    format: u64,
+}
 
+/// What was asked of a run: the command, the job and the selection. It is saved as `run.json` in the run directory.
 #[derive(Serialize, Deserialize)]
 pub struct Manifest {
     format: u32,
     pub command: CommandName,
-    /// The job's words, with their secrets masked. See [`Manifest::job`].
+    /// The job's program and arguments, with any secrets masked. See [`Manifest::job`].
     job: Vec<String>,
-    /// The same as bytes, if any of them is not UTF-8.
+    /// The job's masked program and arguments as bytes. It is stored only if one of them is not UTF-8.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     job_bytes: Option<Vec<Vec<u8>>>,
     pub select: String,
     pub ranks: String,
     pub marker: String,
     pub metrics: String,
-    /// Whether the job ran over the CPU stand-ins.
+    /// Whether the job ran over the demo's CPU imitations of CUDA and NCCL, and not on a GPU.
     pub stand_ins: bool,
     /// Slurm's job and step, or MPI's name for the job.
     pub step: Option<String>,
+    /// The results without which the run counts as failed. The manifests of version 0.1.0 lack this.
     owed: Option<Owed>,
     /// The policy file that the job follows while it runs.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub policy_file: Option<PathBuf>,
-    /// The whole policy. It is not stored, so only the process that starts the run has it.
+    /// The whole policy of the run. It is not saved, so a manifest that was read from a file has the default policy
+    /// here.
     #[serde(skip)]
     pub policy: Policy,
 }
 
 impl Manifest {
+    /// Describes a run of `command` on `job`, with any secrets in the job's arguments masked. `owed` says which results
+    /// the run must produce to count as a success.
     pub fn new(command: CommandName, job: &[OsString], policy: &Policy, owed: Owed) -> Manifest {
         let job = secrets::mask(&Vec::from_iter(job.iter().map(|word| word.as_encoded_bytes())));
         Manifest {
@@ -103,14 +114,16 @@ impl Manifest {
         }
     }
 
-    /// The job's words. They are masked again, for a run of a release that stored them as they were.
+    /// The job's program and arguments, with any secrets masked. They are masked again here, because an older release
+    /// stored them unmasked.
     pub fn job(&self) -> Vec<Vec<u8>> {
         self.job_bytes.as_deref().map_or_else(|| secrets::mask(&self.job), secrets::mask)
     }
 
-    /// Whether two commands may be parts of one run. The job's words are not compared, since each node has its own.
+    /// Whether two `rangeshim` commands may be parts of one run. The job's arguments are not compared, since they may
+    /// differ from node to node.
     pub fn asks_the_same_as(&self, other: &Manifest) -> bool {
-        let settings = |it: &Manifest| [&it.select, &it.ranks, &it.marker, &it.metrics].map(String::clone);
+        let settings = |run: &Manifest| [&run.select, &run.ranks, &run.marker, &run.metrics].map(String::clone);
         self.command == other.command && self.step == other.step && settings(self) == settings(other)
     }
 
@@ -119,29 +132,35 @@ impl Manifest {
         matches!(self.command, CommandName::Ncu | CommandName::Nsys | CommandName::NsysOverhead)
     }
 
+    /// The results without which this run counts as failed.
     pub fn owed(&self) -> Owed {
         self.owed.unwrap_or(self.command.usually_owes())
     }
 
-    /// The manifest, or why it cannot be read. The rest of a run can be read without it, unless its format is too new.
+    /// Reads a run's manifest, and tolerates a damaged one, because the rest of the run can be read without it. Returns
+    /// the manifest if there is a good one, and a warning if there is a damaged one. Fails only if the run's format is
+    /// too new.
     pub fn read_if_whole(directory: &Path) -> Result<(Option<Manifest>, Option<String>)> {
         match Manifest::read(directory) {
-            Err(error) if !error.is::<TooNew>() => Ok((None, Some(format!("{error:#}")))),
-            read => Ok((read?, None)),
+            Ok(manifest) => Ok((manifest, None)),
+            Err(error) if error.is::<FormatTooNew>() => Err(error),
+            Err(error) => Ok((None, Some(format!("{error:#}")))),
         }
     }
 
-    /// The manifest of a run directory. One that only the library wrote has none.
+    /// Reads the `run.json` of a run directory. Returns `None` if there is none, as when the library was preloaded by
+    /// hand and no `rangeshim` command made the directory.
     pub fn read(directory: &Path) -> Result<Option<Manifest>> {
         let Some(value) = read_json::<serde_json::Value>(&directory.join(FILE))? else { return Ok(None) };
         if let Some(newer) = value["format"].as_u64().filter(|format| *format > FORMAT.into()) {
-            return Err(TooNew(directory.into(), newer).into());
+            return Err(FormatTooNew { run: directory.into(), format: newer }.into());
         }
         serde_json::from_value(value).with_context(|| format!("{} is not rangeshim's", directory.join(FILE).display()))
     }
 }
 
-/// Fails unless `run` has a manifest, or `has_journals` as a plain `RANGESHIM_DIR` does.
+/// Fails if the folder `run` has neither a `run.json` nor journals of ranks. Journals alone are enough, because a
+/// `RANGESHIM_DIR` that only the library has written holds nothing else.
 pub fn check_is_a_run(run: &Path, has_journals: bool) -> Result<()> {
     let is_a_run = has_journals || Manifest::read(run)?.is_some();
     ensure!(is_a_run, "{} is not a run directory: it has no run.json and no journal", run.display());

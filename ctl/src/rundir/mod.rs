@@ -1,4 +1,7 @@
 //! The run directory: what was asked, who took part, and where their journals and results lie.
+//!
+//! A *task* is one `rangeshim` process. A job has several if it has several nodes, or runs under `srun` or `mpirun`,
+//! and they share one run directory. The *manifest*, `run.json`, says what was asked of the run.
 
 mod job;
 mod json;
@@ -33,16 +36,17 @@ pub use self::results::{RunResults, TimesWanted};
 use self::task::{OwnTask, Task};
 use crate::base::{output, secrets, shell};
 
+/// The folder, in the working directory, under which a run directory is made if `--out` is not given.
 const ROOT: &str = "rangeshim-runs";
 
 /// Who else may be using a run directory.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Sharing {
     Nobody,
-    /// The job's other nodes or tasks, which wait for each other.
+    /// The directory is shared with the job's other nodes or tasks, which wait for each other.
     Peers,
-    /// Whichever other nodes or tasks come while this one runs. Its job must start, even if it is a requeued one whose
-    /// `--out` holds an earlier attempt.
+    /// The directory is shared with whichever nodes or tasks come, and nobody waits. The job must start in any case: if
+    /// `--out` holds an earlier attempt, as for a requeued job, a folder beside it is used.
     Anyone,
 }
 
@@ -53,22 +57,34 @@ pub struct RunDir {
 }
 
 impl RunDir {
-    /// The path that [`RunDir::open`] would try first.
+    /// The absolute path that [`RunDir::open`] tries first for the run directory. That is `out`, or else a folder under
+    /// `./rangeshim-runs` which is named for the job of `srun` or `mpirun`, or else for the time and the command.
     pub fn planned(out: Option<&Path>, manifest: &Manifest) -> Result<PathBuf> {
-        let by_time =
-            || format!("{}-{}", jiff::ZonedDateTime::now().strftime("%Y%m%d-%H%M%S"), manifest.command.as_str());
-        let default = || Path::new(ROOT).join(manifest.step.clone().unwrap_or_else(by_time));
-        Ok(std::path::absolute(out.map_or_else(default, Path::to_owned))?)
+        let path = match (out, &manifest.step) {
+            (Some(out), _) => out.to_owned(),
+            (None, Some(launcher_step)) => Path::new(ROOT).join(launcher_step),
+            (None, None) => {
+                let now = jiff::ZonedDateTime::now().strftime("%Y%m%d-%H%M%S").to_string();
+                Path::new(ROOT).join(format!("{now}-{}", manifest.command.as_str()))
+            }
+        };
+        Ok(std::path::absolute(path)?)
     }
 
     /// Starts a run, or joins the one that another node or task of the job has started.
+    ///
+    /// If the planned folder holds some other run, it tries `NAME-2`, `NAME-3` and so on. If the user has named the
+    /// folder with `out`, it fails instead, unless `sharing` says that the job must start in any case.
     pub fn open(out: Option<&Path>, manifest: &Manifest, sharing: Sharing) -> Result<RunDir> {
-        let first = RunDir::planned(out, manifest)?;
-        let mut path = first.clone();
-        for attempt in 2.. {
-            let may_share = sharing != Sharing::Nobody && (out.is_some() || manifest.step.is_some());
-            let entered = enter(&path, manifest, may_share);
-            if entered.with_context(|| format!("cannot use the run directory {}", path.display()))? {
+        let planned = RunDir::planned(out, manifest)?;
+        // Two runs whose folders are named for the time may get the same name by chance, and must not be merged.
+        let is_named_alike_by_all_tasks = out.is_some() || manifest.step.is_some();
+        let may_join = sharing != Sharing::Nobody && is_named_alike_by_all_tasks;
+        let mut path = planned.clone();
+        for next_attempt in 2.. {
+            let has_entered = start_or_join(&path, manifest, may_join)
+                .with_context(|| format!("cannot use the run directory {}", path.display()))?;
+            if has_entered {
                 break;
             }
             ensure!(
@@ -76,23 +92,26 @@ impl RunDir {
                 "{} already holds a run, and nothing is overwritten; choose another --out. If this is another node of that job, give each the same line, with --nodes N",
                 path.display(),
             );
-            path = attempt_beside(&first, attempt);
+            path = attempt_beside(&planned, next_attempt);
         }
         Ok(RunDir { task: OwnTask::create(&path)?, path })
     }
 
-    /// Where this task keeps what its job prints while `--stop-after` ends it.
+    /// The file that gets what the job prints while `--stop-after` is ending it. Each task of `srun` or `mpirun` has
+    /// its own.
     pub fn ending_log(&self) -> PathBuf {
         self.path.join(format!("ending-{}.log", self.task.get().number.unwrap_or(0)))
     }
 
-    /// Whether this is the one task that prints for a step.
+    /// Whether this process prints the run's results: it is task 0 of `srun` or `mpirun`, or was started by neither.
     pub fn is_first_task(&self) -> bool {
         self.task.get().number.is_none_or(|number| number == 0)
     }
 }
 
 impl Drop for RunDir {
+    /// Fetches the journals that killed ranks have left on this node, and records that this process has finished its
+    /// part.
     fn drop(&mut self) {
         collect_journals(&self.path);
         _ = self.task.update(|task| {
@@ -102,7 +121,8 @@ impl Drop for RunDir {
     }
 }
 
-/// Makes a folder for reports of Nsight, which record the job's line. If that has a secret, no other user can open it.
+/// Makes a folder for the reports of ncu or nsys. Those record the job's command line, so if that holds a secret such
+/// as a token, only its owner can open the folder.
 pub fn create_nsight_folder(path: &Path) -> Result<()> {
     fs::create_dir_all(path).with_context(|| format!("cannot make {}", path.display()))?;
     if secrets::are_on_own_command_line() {
@@ -114,50 +134,61 @@ pub fn create_nsight_folder(path: &Path) -> Result<()> {
     Ok(())
 }
 
-/// The folder for an attempt after the first, as `run-2` beside `run`.
+/// The folder that is used when the run directory `first` is taken: `run-2` for the second `attempt` at `run`.
 fn attempt_beside(first: &Path, attempt: u32) -> PathBuf {
+    // Going through the components drops a trailing slash.
     let mut name = first.components().as_path().as_os_str().to_owned();
     name.push(format!("-{attempt}"));
     name.into()
 }
 
-/// The folder of the latest attempt, if `rangeshim run` has been started again with `run` for its `--out`.
+/// The last of the folders `RUN-2`, `RUN-3` and so on, if there is any. `rangeshim run` makes one each time that it is
+/// started again with `run` as its `--out`.
 pub fn later_attempt(run: &Path) -> Option<PathBuf> {
-    let is_of_run =
+    let was_made_by_rangeshim_run =
         |folder: &PathBuf| matches!(Manifest::read(folder), Ok(Some(manifest)) if manifest.command == CommandName::Run);
-    (2..).map(|attempt| attempt_beside(run, attempt)).take_while(is_of_run).last()
+    (2..).map(|attempt| attempt_beside(run, attempt)).take_while(was_made_by_rangeshim_run).last()
 }
 
-/// Starts a run in `path`, or joins the one there if it is the same job and still under way. Returns whether it did either.
-fn enter(path: &Path, manifest: &Manifest, may_share: bool) -> Result<bool> {
+/// Starts a run in `path` by writing its `manifest`. If a run is there already and `may_join` is set, joins that one if
+/// it asks for the same and is still under way. Returns whether it has started or joined a run.
+fn start_or_join(path: &Path, manifest: &Manifest, may_join: bool) -> Result<bool> {
     fs::create_dir_all(path)?;
     let was_written_by_the_library_alone = !path.join(manifest::FILE).exists() && !journal_files(path)?.is_empty();
     if was_written_by_the_library_alone {
         return Ok(false);
     }
     fs::create_dir_all(path.join(task::FOLDER))?;
-    if create_json(&path.join(manifest::FILE), manifest)? {
+    let has_started_the_run = create_json(&path.join(manifest::FILE), manifest)?;
+    if has_started_the_run {
         return Ok(true);
     }
-    let Ok(Some(present)) = Manifest::read(path) else { return Ok(false) };
-    Ok(may_share && present.asks_the_same_as(manifest) && has_room_for_this_task(path, manifest))
+    let Ok(Some(existing)) = Manifest::read(path) else { return Ok(false) };
+    Ok(may_join && existing.asks_the_same_as(manifest) && has_room_for_this_task(path, manifest))
 }
 
-/// Whether the run in `path` is still under way, and this process can be one more of its tasks.
+/// Whether the run in `path` is still under way, so that this process can join it as one more of its `rangeshim` tasks.
 fn has_room_for_this_task(path: &Path, manifest: &Manifest) -> bool {
-    let me = Task::this();
-    // A file under our own number means that this is a second command in the same task.
-    if me.file(path).exists() {
+    let this_task = Task::this();
+    // A file under our own task number is from an earlier command in the same task of srun or mpirun, and so another
+    // run.
+    if this_task.file(path).exists() {
         return false;
     }
-    if manifest.step.is_some() && me.number.is_some() {
+    // The tasks of one srun or mpirun belong together, even if one comes after the others have finished.
+    let has_task_number = this_task.number.is_some();
+    if manifest.step.is_some() && has_task_number {
         return true;
     }
     let here = Machine::this();
-    let is_open =
-        |task: &Task| !task.finished && !task.is_known_dead(&here) && (task.launch == 0 || me.number.is_some());
+    let can_be_joined = |task: &Task| {
+        let is_alive = !task.finished && !task.is_known_dead(&here);
+        // Nodes that wait for each other launch the job only once all have joined, so a later node is of another job.
+        let has_launched = task.launch != 0;
+        is_alive && (!has_launched || has_task_number)
+    };
     let tasks = Task::all_in(path);
-    tasks.is_empty() || tasks.iter().any(is_open)
+    tasks.is_empty() || tasks.iter().any(can_be_joined)
 }
 
 /// The command that prints a run's result, ready to paste.
@@ -172,13 +203,18 @@ pub fn latest() -> Result<PathBuf> {
     dated.max().map(|(_, run)| run).with_context(|| format!("there is no run under ./{ROOT}; name a run directory"))
 }
 
-/// The folder with the journals of a run's latest launch. That is the run directory, unless it has launched the job
-/// for turns under ncu, or so far only to choose a selector.
+/// The folder that holds the ranks' journals from the latest launch of the job in `run`.
+///
+/// Under ncu that is the folder of the rank that was profiled last. If the job has so far been launched only to choose
+/// a collective, it is the folder of that launch. Otherwise it is `run` itself.
 pub fn latest_launch(run: &Path) -> Result<PathBuf> {
-    let turns = ncu::Profile::all_in(run)?.0.into_iter();
-    let dated =
-        turns.map(|(profile, _)| (profile.log().metadata().and_then(|log| log.modified()).ok(), profile.folder));
-    let survey = Some(run.join(SURVEY_FOLDER))
-        .filter(|folder| folder.is_dir() && journal_files(run).is_ok_and(|files| files.is_empty()));
-    Ok(dated.max().map(|(_, folder)| folder).or(survey).unwrap_or(run.to_owned()))
+    let (ncu_turns, _unreadable) = ncu::Profile::all_in(run)?;
+    let log_written_at = |profile: &ncu::Profile| profile.log().metadata().and_then(|log| log.modified()).ok();
+    let dated_folders = ncu_turns.into_iter().map(|(profile, _)| (log_written_at(&profile), profile.folder));
+    if let Some((_, folder)) = dated_folders.max() {
+        return Ok(folder);
+    }
+    let survey_folder = run.join(SURVEY_FOLDER);
+    let has_only_surveyed = survey_folder.is_dir() && journal_files(run).is_ok_and(|files| files.is_empty());
+    Ok(if has_only_surveyed { survey_folder } else { run.to_owned() })
 }

@@ -1,4 +1,5 @@
-//! One rank's turn under ncu, as a folder of the run directory.
+//! The files of `rangeshim ncu`. It profiles one rank at a time, and gives each such *turn* a folder in the run
+//! directory.
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -12,42 +13,47 @@ use serde::{Deserialize, Serialize};
 use super::json;
 use crate::nvidia::ncu_csv;
 
-/// The folder also holds the journals of every rank in every pass.
+/// The folder with ncu's results for one profiled rank. It also holds the journals of every rank in every pass.
 pub struct Profile {
     pub folder: PathBuf,
 }
 
-/// How the turn went.
+/// How the profiling of one rank under ncu went. It is saved as `ncu.json`, whose keys are these field names.
 #[derive(Default, Serialize, Deserialize)]
 pub struct Summary {
-    /// The rank list that it was for.
+    /// The profiled rank, spelt as for `--ranks`: `3` or `local:0`.
     pub ranks: String,
     pub ncu_version: String,
-    /// False while it runs, and if it was interrupted or killed.
+    /// Whether ncu has ended and its outcome is recorded. It stays false if rangeshim was interrupted or killed.
     pub finished: bool,
-    /// The timeout, if the stall guard ended it.
+    /// Set if the job stalled and we ended it. Holds the stall timeout, as text for the user.
     pub stalled_after: Option<String>,
     pub kernel_replay: bool,
     pub passes: u32,
+    /// Metrics that a preset asked for, and that were left out because the GPU lacks them.
     pub dropped_metrics: Vec<String>,
-    /// What ncu reported as errors.
+    /// The error messages that ncu printed.
     pub errors: Vec<String>,
     /// The profiled GPU's clock while its ranges were open, if it could be read.
     pub sm_clock: Option<ClockRange>,
 }
 
+/// The folder of one rank that was profiled under ncu, and the summary that is saved there.
 pub type Turn = (Profile, Summary);
 
 impl Profile {
     const SUMMARY: &str = "ncu.json";
 
-    /// The profiles in a run directory, and a sentence for each that cannot be read.
+    /// Finds the folder and the summary of each rank that ncu has profiled in `run`, in the order of the folders'
+    /// names. The second list has an error message for each summary that cannot be read.
     pub fn all_in(run: &Path) -> Result<(Vec<Turn>, Vec<String>)> {
-        let (mut profiles, mut faults) = (Vec::new(), Vec::new());
+        let mut profiles = Vec::new();
+        let mut faults = Vec::new();
         for entry in fs::read_dir(run).with_context(|| format!("cannot read the run directory {}", run.display()))? {
             let profile = Profile { folder: entry?.path() };
             match profile.summary() {
-                Ok(summary) => profiles.extend(summary.map(|summary| (profile, summary))),
+                Ok(Some(summary)) => profiles.push((profile, summary)),
+                Ok(None) => {}
                 Err(error) => faults.push(format!("{error:#}")),
             }
         }
@@ -63,7 +69,8 @@ impl Profile {
         self.folder.join("ncu.log")
     }
 
-    /// Kept so that `rangeshim report` works where there is no ncu.
+    /// The file with the metrics of ncu's report as CSV. It is kept so that `rangeshim report` works where there is no
+    /// ncu.
     pub fn export(&self) -> PathBuf {
         self.folder.join("metrics.csv")
     }
@@ -76,6 +83,7 @@ impl Profile {
         json::write_json(&self.folder.join(Profile::SUMMARY), summary)
     }
 
+    /// The results that ncu has measured, read from its CSV export. There are none if ncu has saved no report.
     pub fn results(&self) -> Result<Vec<NcuResult>> {
         if !self.export().exists() {
             return Ok(Vec::new());

@@ -1,6 +1,8 @@
 //! Fetches the journals that killed ranks have left on their node.
 //!
-//! On a network file system the run directory has only copies, and a rank removes its node-local original when it exits.
+//! If the run directory is on a network file system, a rank writes its journal in a node-local file, the *original*,
+//! and the run directory gets a copy now and then. A rank removes its original when it exits, but a killed rank leaves
+//! it behind.
 
 use std::fs;
 use std::path::Path;
@@ -11,17 +13,21 @@ use rustix::fs::{FlockOperation, flock};
 
 use super::job::{journal_files, original_of};
 
-/// Moves the originals of this host's ended ranks over their copies, in `run` and in the folders in it.
+/// Brings the journals in `run` and its subfolders up to date for the ranks that were killed on this host. Such a rank
+/// has left its newest journal in a node-local file, the *original*, which is moved over the older copy in the run
+/// directory.
 pub fn collect_journals(run: &Path) {
     let here = Machine::this();
     let entries = fs::read_dir(run).into_iter().flatten().flatten();
-    let inner = entries.filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_dir())).map(|entry| entry.path());
-    let copies = inner.chain([run.to_owned()]).flat_map(|folder| journal_files(&folder).unwrap_or_default());
+    let subfolders =
+        entries.filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_dir())).map(|entry| entry.path());
+    let copies = subfolders.chain([run.to_owned()]).flat_map(|folder| journal_files(&folder).unwrap_or_default());
     let is_of_this_host = |copy: &Path| copy.file_name().unwrap_or_default().to_string_lossy().starts_with(&here.host);
     for copy in copies.filter(|copy| is_of_this_host(copy)) {
         let Ok(journal) = journal::read_with(&copy, Calls::None) else { continue };
         let Some(original) = original_of(&copy, &journal) else { continue };
-        // Containers can share a host name and the folder of originals, and not their process ids.
+        // A rank in another container may share our host name and our folder of originals, while we cannot see its pid.
+        // Its lock on the journal then tells whether it lives.
         let is_in_use = here.is_running(&journal.process()).unwrap_or_else(|| !is_unlocked(original));
         if !is_in_use {
             _ = replace_with(&copy, original);
@@ -29,12 +35,12 @@ pub fn collect_journals(run: &Path) {
     }
 }
 
-/// A rank keeps its node-local journal locked for as long as it lives.
+/// Whether no rank holds a lock on this node-local journal. A rank keeps its journal locked for as long as it lives.
 fn is_unlocked(original: &Path) -> bool {
     fs::File::open(original).is_ok_and(|file| flock(&file, FlockOperation::NonBlockingLockShared).is_ok())
 }
 
-/// Moves `original` over `copy`, from another file system.
+/// Moves the file `original` over `copy`, which is on another file system. Readers of `copy` never see half a file.
 fn replace_with(copy: &Path, original: &Path) -> std::io::Result<()> {
     let partial = copy.with_extension("partial");
     fs::copy(original, &partial)?;

@@ -4,35 +4,38 @@ use std::path::{Path, PathBuf};
 
 use rangeshim_protocol::{files, reading, times};
 
-/// In a run directory, the journals of the launch that chose the selector.
+/// The folder in a run directory for the journals of an extra launch of the job, which chooses a collective if none is
+/// selected.
 pub const SURVEY_FOLDER: &str = "list";
 const DIAGNOSIS_EXTENSION: &str = "diagnosis";
 
+/// This machine's host name, fit for use in a file name.
 pub fn host() -> String {
     rustix::system::uname().nodename().to_string_lossy().replace('/', "_")
 }
 
-/// The files with this extension in a folder that may not exist, in order.
+/// The files with this extension in `folder`, sorted by name. There are none if the folder is missing or cannot be
+/// read.
 pub fn files_in(folder: &Path, extension: &str) -> Vec<PathBuf> {
     files::with_extension(folder, extension).unwrap_or_default()
 }
 
-/// A file for each reading of counters.
+/// The files in which the ranks have saved GPU counters, one for each result.
 pub fn reading_files(run: &Path) -> Vec<PathBuf> {
     files_in(&run.join(reading::FOLDER), "json")
 }
 
-/// A file for each rank and request under which it has timed a call.
+/// The files with the times of NCCL calls. A rank has one for each policy under which it has timed a call.
 pub fn time_files(run: &Path) -> Vec<PathBuf> {
     files_in(&run.join(times::FOLDER), times::EXTENSION)
 }
 
-/// Where this process's stall guard saves what it saw.
+/// The file in which this process saves the state of the job's ranks if it finds that the job has stalled.
 pub fn diagnosis_file(folder: &Path) -> PathBuf {
     folder.join(format!("{}-{}.{DIAGNOSIS_EXTENSION}", host(), std::process::id()))
 }
 
-/// The saved diagnoses, in order of their names.
+/// The files in which `rangeshim` processes have saved the state of a stalled job's ranks, sorted by name.
 pub fn diagnosis_files(folder: &Path) -> Vec<PathBuf> {
     files_in(folder, DIAGNOSIS_EXTENSION)
 }

@@ -1,4 +1,5 @@
-//! Why a node or task did not join its run. Without that, the others would wait for it until their timeout.
+//! A node or task that fails before it has joined its run leaves the reason in a file, a *refusal*. Without that, the
+//! job's other nodes would wait for it until their timeout.
 
 use std::ffi::OsString;
 use std::path::Path;
@@ -12,42 +13,64 @@ use super::{json, paths};
 use crate::base::{launcher, secrets};
 
 const FOLDER: &str = "refusals";
-/// Outside a launcher's step, a refusal from longer before a task has joined is taken to be of an earlier try.
-const RECENT: Duration = Duration::from_secs(20);
+/// A node's note that it has failed may be left over from an earlier try with the same `--out`. Without `srun` or
+/// `mpirun` to tell tries apart, a note is ignored if it was written this long or longer before the run began.
+const STALE_AFTER: Duration = Duration::from_secs(20);
 
+/// The note in which a node or task says why it will not join the run.
 #[derive(Serialize, Deserialize)]
 struct Refusal {
     who: String,
     why: String,
-    /// What tells one try from the next.
+    /// Slurm's job and step, or MPI's name for the job. It tells one try from the next.
     step: Option<String>,
+    /// The arguments of the `rangeshim` that has failed. Other arguments mean another try.
     line: Vec<String>,
 }
 
-/// Without the digits of the job's words, since each node may have a number of its own there.
-fn own_line() -> Vec<String> {
-    let masked = secrets::mask(&Vec::from_iter(std::env::args_os().skip(1).map(OsString::into_encoded_bytes)));
+/// This process's arguments, in a form that is equal on all nodes of a job. Secrets are masked, and the digits after
+/// `--` are removed, since each node may have a number of its own there, such as `--node-rank`.
+fn comparable_arguments() -> Vec<String> {
+    let arguments = Vec::from_iter(std::env::args_os().skip(1).map(OsString::into_encoded_bytes));
+    let masked = secrets::mask(&arguments);
     let mut words = Vec::from_iter(masked.iter().map(|word| String::from_utf8_lossy(word).into_owned()));
-    words.iter_mut().skip_while(|word| *word != "--").for_each(|word| word.retain(|c| !c.is_ascii_digit()));
+    for job_word in words.iter_mut().skip_while(|word| *word != "--") {
+        job_word.retain(|c| !c.is_ascii_digit());
+    }
     words
 }
 
+/// Leaves a note in the run directory that tells the job's other nodes `why` this one will not join them.
 pub fn write(run: &Path, why: &str) -> Result<()> {
-    let (me, folder) = (Task::this(), run.join(FOLDER));
+    let task = Task::this();
+    let folder = run.join(FOLDER);
     std::fs::create_dir_all(&folder)?;
-    let refusal = Refusal { who: me.to_string(), why: why.into(), step: launcher::step(), line: own_line() };
-    json::write_json(&folder.join(format!("{}-{}.json", me.host, me.pid)), &refusal)
+    let refusal =
+        Refusal { who: task.to_string(), why: why.into(), step: launcher::step(), line: comparable_arguments() };
+    json::write_json(&folder.join(format!("{}-{}.json", task.host, task.pid)), &refusal)
 }
 
-/// Who has been refused in this try, and why. Only times of files are compared, since those are by one clock.
+/// A message that names a node or task which has failed before it could join this `run`, and its reason. Notes that are
+/// left over from an earlier try in the same folder are ignored.
 pub fn find(run: &Path) -> Option<String> {
-    let written = |file: &Path| -> Option<SystemTime> { file.metadata().ok()?.modified().ok() };
+    // Only the times of files are compared, since those come from one clock, the file server's.
+    let written_at = |file: &Path| -> Option<SystemTime> { file.metadata().ok()?.modified().ok() };
     paths::files_in(&run.join(FOLDER), "json").iter().find_map(|file| {
-        let Refusal { who, why, step, line } = json::read_json(file).ok()??;
-        let is_of_this_try = match written(&run.join(super::manifest::FILE))?.duration_since(written(file)?) {
-            Ok(earlier_by) => line == own_line() && step == launcher::step() && (step.is_some() || earlier_by < RECENT),
-            Err(_) => true,
+        let refusal: Refusal = json::read_json(file).ok()??;
+        let run_began_at = written_at(&run.join(super::manifest::FILE))?;
+        let is_of_this_try = match run_began_at.duration_since(written_at(file)?) {
+            Ok(age_when_run_began) => refusal.is_of_this_try(age_when_run_began),
+            Err(_written_after_run_began) => true,
         };
-        is_of_this_try.then(|| format!("{who} has stopped: {why}"))
+        is_of_this_try.then(|| format!("{} has stopped: {}", refusal.who, refusal.why))
     })
+}
+
+impl Refusal {
+    /// Whether a note that was written before the run began is from a node of this same job, and not from an earlier
+    /// try.
+    fn is_of_this_try(&self, age_when_run_began: Duration) -> bool {
+        let is_same_command = self.line == comparable_arguments() && self.step == launcher::step();
+        is_same_command && (self.step.is_some() || age_when_run_began < STALE_AFTER)
+    }
 }

@@ -1,4 +1,6 @@
 //! The file in which one `rangeshim` process says who it is and how far it has come.
+//!
+//! Such a process is a *task*. The tasks of a job talk to each other only through these files.
 
 use std::fmt;
 use std::path::{Path, PathBuf};
@@ -13,46 +15,52 @@ use super::{json, paths};
 use crate::base::launcher;
 
 pub const FOLDER: &str = "tasks";
-const BEAT: Duration = Duration::from_secs(2);
+/// How often a `rangeshim` process rewrites its file, to show those on other nodes that it is alive.
+const HEARTBEAT_INTERVAL: Duration = Duration::from_secs(2);
 
-/// How a launch ended on one node.
+/// How a launch of the job has ended on one node, which tells the other nodes whether to end their ranks too.
 #[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
 pub enum LaunchEnd {
-    /// The others may finish theirs.
+    /// The job's other nodes may let their ranks run on.
     Quietly,
-    /// The others need not go on.
+    /// The launch is of no more use, so the job's other nodes end their ranks at once.
     ForAll,
+    /// The job or its profiler has failed on this node.
     Failed,
 }
 
+/// What one `rangeshim` process tells the job's other nodes about itself. It is saved as JSON in the run directory.
 #[derive(Clone, Default, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Task {
     pub host: String,
     pub pid: u32,
-    /// See [`Machine::id`].
+    /// Identifies the machine on which `pid` is valid; see [`Machine::id`].
     pub machine: Option<u64>,
-    /// Its number within the launcher's step.
+    /// The process's number among those that one `srun` or `mpirun` has started, if one has.
     pub number: Option<u32>,
     pub finished: bool,
-    /// The time of day at which it finished, in the journal's unit.
+    /// When the process finished its part in the run, in nanoseconds since the Unix epoch.
     pub finished_at: u64,
-    /// Grows while it lives. Clocks and file times of different nodes cannot be compared.
+    /// A counter that grows while the process lives. It is no time, because the clocks of different nodes cannot be
+    /// compared.
     pub beat: u64,
-    /// The launch of the job that it is in or ready for, from 1. All nodes count alike.
+    /// Which launch of the job this process is running or is ready for, from 1. All nodes number the launches alike.
     pub launch: u32,
-    /// The latest launch in which its ncu got to a range.
+    /// The number of the latest launch of the job in which this node's ncu reached a range to profile, or 0.
     pub ranged: u32,
-    /// The latest launch that has ended here, and how.
+    /// The number of the latest launch of the job that has ended on this node, and how it ended.
     pub ended: Option<(u32, LaunchEnd)>,
-    /// What it has brought to each barrier so far.
+    /// The value that this process has brought to each barrier between the job's nodes. The length says how many it has
+    /// reached.
     #[serde(rename = "said")]
     pub barrier_values: Vec<serde_json::Value>,
-    /// Why it gave up.
+    /// Set if the process has given up. Holds the error message, which the job's other nodes show.
     pub error: Option<String>,
 }
 
 impl Task {
+    /// Describes this process, as a task that has done nothing yet.
     pub fn this() -> Task {
         Task {
             host: paths::host(),
@@ -63,7 +71,8 @@ impl Task {
         }
     }
 
-    /// Within a step the name is the task's number, so that thousands of tasks need not read each other's.
+    /// The path of this task's file in `run`. Under `srun` or `mpirun` it is named for the task's number, so that one
+    /// task can find another's file without reading those of thousands.
     pub fn file(&self, run: &Path) -> PathBuf {
         let name = self.number.map_or_else(|| format!("{}-{}", self.host, self.pid), |number| number.to_string());
         run.join(FOLDER).join(name + ".json")
@@ -83,7 +92,8 @@ impl Task {
         here.is_running(&self.process()) == Some(false)
     }
 
-    /// The tasks of a run, in the same order on every node.
+    /// Reads the files of all `rangeshim` processes that have joined `run`. They are sorted in the same order on every
+    /// node.
     pub fn all_in(run: &Path) -> Vec<Task> {
         let files = paths::files_in(&run.join(FOLDER), "json").into_iter();
         let mut tasks: Vec<Task> = files.filter_map(|file| json::read_json(&file).ok()?).collect();
@@ -91,6 +101,7 @@ impl Task {
         tasks
     }
 
+    /// Reads the file of the task that `srun` or `mpirun` has given this `number`, if that task has joined `run`.
     pub fn numbered(run: &Path, number: u32) -> Option<Task> {
         json::read_json_afresh(&Task { number: Some(number), ..Task::default() }.file(run)).ok()?
     }
@@ -105,7 +116,8 @@ impl fmt::Display for Task {
     }
 }
 
-/// This process's task, whose file is written at each change.
+/// This process's own record in the run directory. Each change is written to its file, for the job's other nodes to
+/// read.
 #[derive(Clone)]
 pub struct OwnTask {
     file: PathBuf,
@@ -113,6 +125,7 @@ pub struct OwnTask {
 }
 
 impl OwnTask {
+    /// Joins the run by writing the file for this process in the run directory `run`.
     pub fn create(run: &Path) -> Result<OwnTask> {
         let task = Task::this();
         let own = OwnTask { file: task.file(run), task: Arc::new(task.into()) };
@@ -124,19 +137,21 @@ impl OwnTask {
         self.task.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
+    /// Applies `change` to this process's record, and writes the record's file again.
     pub fn update(&self, change: impl FnOnce(&mut Task)) -> Result<()> {
         let mut task = self.get();
         change(&mut task);
         json::write_json(&self.file, &*task)
     }
 
-    /// Keeps `beat` growing, on a thread of its own, because saving a large report can keep the main one for minutes.
+    /// Starts a thread that increments the counter in this process's file, to show other nodes that we are alive. The
+    /// main thread cannot do that, because saving a large report can keep it busy for minutes.
     pub fn start_heartbeat(&self) {
         let own = self.clone();
         std::thread::spawn(move || {
             while !own.get().finished {
                 _ = own.update(|task| task.beat += 1);
-                std::thread::sleep(BEAT);
+                std::thread::sleep(HEARTBEAT_INTERVAL);
             }
         });
     }

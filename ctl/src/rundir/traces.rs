@@ -1,4 +1,5 @@
-//! The windows and traces that `explain` leaves in a run directory.
+//! The files that `explain` leaves in a run directory. A *window* is a few training steps in which all ranks trace
+//! their kernels. Each window has a file, and each process saves a trace of it.
 
 use std::collections::HashSet;
 use std::path::{Path, PathBuf};
@@ -12,12 +13,13 @@ pub fn folder(run: &Path) -> PathBuf {
     run.join(trace::FOLDER)
 }
 
-/// The window that is open, or was last.
+/// The window of traced steps that is open in the job now, or else the one that closed last.
 pub fn current_window(run: &Path) -> Option<Window> {
     trace::read(&folder(run).join(trace::CURRENT)).ok()
 }
 
-/// The windows that have closed, of all requests. A message for each that cannot be read goes to `unreadable`.
+/// Reads every window of traced steps that has closed in `run`, under whichever policy. An error message for each file
+/// that cannot be read is added to `unreadable`.
 pub fn closed_windows(run: &Path, unreadable: &mut Vec<String>) -> Vec<Window> {
     let mut windows = Vec::new();
     for file in files_in(&folder(run), trace::WINDOW) {
@@ -31,9 +33,10 @@ pub fn closed_windows(run: &Path, unreadable: &mut Vec<String>) -> Vec<Window> {
     windows
 }
 
-/// Whether each process that has a journal has saved its trace of `window`. Those of an earlier attempt never will.
+/// Whether each process that has a journal in `run` has saved its trace of `window`. If the job was restarted, the
+/// processes from before never will, so the caller needs a time limit.
 ///
-/// It is asked again and again while the job runs, so it goes by the files' names and opens none.
+/// This is polled while the job runs, so it goes by the files' names and opens none.
 pub fn has_all_traces(run: &Path, window: &Window) -> bool {
     let folder = folder(run);
     let saved: HashSet<_> = files_in(&folder, trace::TRACE).into_iter().collect();
@@ -42,7 +45,7 @@ pub fn has_all_traces(run: &Path, window: &Window) -> bool {
     processes.all(|(host, pid)| saved.contains(&window.trace_in(&folder, host, pid)))
 }
 
-/// A journal is named `HOST-PID-SLOT-START`, and its host may have dashes of its own.
+/// The host and the pid in a journal's file name, which is `HOST-PID-SLOT-START`. The host may have dashes of its own.
 fn host_and_pid(journal: &Path) -> Option<(&str, u32)> {
     let mut from_the_right = journal.file_stem()?.to_str()?.rsplitn(4, '-').skip(2);
     let pid = from_the_right.next()?.parse().ok()?;
