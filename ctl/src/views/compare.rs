@@ -1,4 +1,6 @@
-//! Two runs side by side. The field names of [`Comparison`] and its rows are the keys of `--format json`.
+//! Shows the figures of two runs side by side, for `report --compare`.
+//!
+//! The field names of [`Comparison`] and its rows are the keys of `--format json`.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -13,6 +15,7 @@ use crate::base::output::{self, cell};
 use crate::cli::Format;
 use crate::rundir::RunResults;
 
+/// The figures of two runs, matched by the call or the part of a step that they describe.
 #[derive(Serialize)]
 pub struct Comparison {
     pub run: String,
@@ -20,21 +23,23 @@ pub struct Comparison {
     rows: Vec<ComparedFigure>,
 }
 
+/// One figure, such as the transfer time of one collective, with its value in each of two runs.
 #[derive(Serialize)]
 struct ComparedFigure {
     subject: String,
     figure: String,
     unit: String,
-    /// Null where that run lacks the figure.
+    /// The median of the figure in the first run, or `None` if only the other run has this figure.
     value: Option<f64>,
     other_value: Option<f64>,
     /// `value` divided by `other_value`.
     ratio: Option<f64>,
-    /// The flags that the figure has in either run.
+    /// The names of the flags that cast doubt on the figure in either run.
     flags: BTreeSet<&'static str>,
 }
 
-/// What a figure must have in both runs to be compared. The step's own figures sort first.
+/// The key by which a figure of one run is matched with a figure of the other. It also gives the order of the rows:
+/// figures of the training step come before those of single calls.
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
 struct FigureName {
     section: Section,
@@ -49,7 +54,7 @@ enum Section {
     Calls,
 }
 
-/// The values that one run has of a figure. A call with several results has several.
+/// The values that one run has of one figure. There are several if the same call was measured more than once.
 #[derive(Default)]
 struct Values {
     all: Vec<f64>,
@@ -64,14 +69,16 @@ impl Values {
     }
 }
 
-/// All figures of one run.
+/// All figures of one run, by the key under which they are compared with those of another run.
 #[derive(Default)]
 struct RunFigures(BTreeMap<FigureName, Values>);
 
 impl RunFigures {
+    /// Collects the figures of a report: the parts of its training step, its timed calls and its profiled ranges.
     fn of(report: &Report) -> RunFigures {
         let mut figures = RunFigures::default();
-        for time in steps::all_times(&report.times).into_iter().filter(|time| time.rank.is_none()) {
+        let times_of_the_whole_job = steps::all_times(&report.times).into_iter().filter(|time| time.rank.is_none());
+        for time in times_of_the_whole_job {
             let name = FigureName {
                 section: Section::Step,
                 subject: time.subject,
@@ -95,6 +102,8 @@ impl RunFigures {
         values.flags.extend(flags);
     }
 
+    /// Adds three figures of a timed NCCL call: the slowest rank's time, the time of the transfer, and its bus
+    /// bandwidth.
     fn add_timing(&mut self, timing: &Timing, names: Names) {
         let subject =
             format!("{}, on ranks {}", calls::subject(&timing.key, timing.sizes), steps::timed_ranks(timing, names));
@@ -105,18 +114,10 @@ impl RunFigures {
         self.add(&subject, "busbw over the transfer", "GB/s", timing.bandwidth.bus_gb_s, &flags);
     }
 
-    /// A range is compared with one that holds the same calls. Its launches may differ: that can be what a change was for.
+    /// Adds the derived figures and the raw counters of one profiled range.
     fn add_range(&mut self, judged: &JudgedRange, is_kernel_replay: bool) {
         let range = &judged.range;
-        let mut subject = match range.call() {
-            Some(call) if range.varies() => call.with_size_as(Some("varying".into())),
-            _ => ranges::subject(range),
-        };
-        if range.recorded.calls > 1 {
-            subject += &format!(" and {} more", range.recorded.calls - 1);
-        }
-        subject +=
-            &format!(", rank {}{}", range.rank.number, cell(range.call().map(|call| format!(" of {}", call.nranks))));
+        let mut subject = range_subject(judged);
         if is_kernel_replay {
             subject += ", by kernel replay";
         }
@@ -124,39 +125,63 @@ impl RunFigures {
         for figure in &judged.figures {
             self.add(&subject, &figure.name(), figures::unit(figure.unit), Some(figure.value), &flags);
         }
-        // Where sizes vary, raw counts are of whichever size their pass had, and cannot be compared.
+        // If the call's size varied from pass to pass, each raw counter is of another size, and cannot be compared.
         if !range.varies() {
-            range.metrics.iter().for_each(|it| self.add(&subject, &it.name, &it.unit, it.value.as_f64(), &flags));
+            for metric in &range.metrics {
+                self.add(&subject, &metric.name, &metric.unit, metric.value.as_f64(), &flags);
+            }
         }
+    }
+}
+
+/// The text by which a profiled range is matched with one of another run: its first call, how many more calls it holds,
+/// and its rank. Its kernel launches are left out, because changing those may be the very purpose of the second run.
+fn range_subject(JudgedRange { range, .. }: &JudgedRange) -> String {
+    let mut subject = match range.call() {
+        Some(call) if range.varies() => call.with_size_as(Some("varying".into())),
+        _ => ranges::subject(range),
+    };
+    if range.recorded.calls > 1 {
+        subject += &format!(" and {} more", range.recorded.calls - 1);
+    }
+    subject += &format!(", rank {}", range.rank.number);
+    if let Some(call) = range.call() {
+        subject += &format!(" of {}", call.nranks);
+    }
+    subject
+}
+
+impl ComparedFigure {
+    /// Compares the values that two runs have of the figure `name`. Either run may lack the figure.
+    fn new(name: &FigureName, own: Option<&Values>, other: Option<&Values>) -> ComparedFigure {
+        let FigureName { subject, figure, unit, .. } = name.clone();
+        let value = own.map(Values::median);
+        let other_value = other.map(Values::median);
+        let ratio = value.zip(other_value).map(|(value, other)| value / other).filter(|ratio| ratio.is_finite());
+        let flags = own.into_iter().chain(other).flat_map(|values| &values.flags).copied().collect();
+        ComparedFigure { subject, figure, unit, value, other_value, ratio, flags }
     }
 }
 
 impl Comparison {
     pub const COLUMNS: [&str; 7] = ["subject", "figure", "this run", "other run", "ratio", "unit", "flags"];
 
+    /// Compares two runs, with a row for each figure that either has. Fails if they have no figure in common.
     pub fn new(results: &RunResults, other_results: &RunResults) -> Result<Comparison> {
-        let [run, other_run] = [results, other_results].map(|it| it.path.display().to_string());
-        let [RunFigures(own), RunFigures(other)] = [results, other_results].map(|it| RunFigures::of(&it.report));
+        let run = results.path.display().to_string();
+        let other_run = other_results.path.display().to_string();
+        let RunFigures(own) = RunFigures::of(&results.report);
+        let RunFigures(other) = RunFigures::of(&other_results.report);
         let have_one_in_common = own.keys().any(|name| other.contains_key(name));
         ensure!(have_one_in_common, "{run} and {other_run} have no figure of the same call in common");
-        let compare = |name: &FigureName| {
-            let [value, other_value] = [&own, &other].map(|figures| figures.get(name).map(Values::median));
-            let FigureName { subject, figure, unit, .. } = name.clone();
-            ComparedFigure {
-                subject,
-                figure,
-                unit,
-                value,
-                other_value,
-                ratio: value.zip(other_value).map(|(value, other)| value / other).filter(|ratio| ratio.is_finite()),
-                flags: own.get(name).into_iter().chain(other.get(name)).flat_map(|it| &it.flags).copied().collect(),
-            }
-        };
-        let rows = BTreeSet::from_iter(own.keys().chain(other.keys())).into_iter().map(compare).collect();
+        let all_names = BTreeSet::from_iter(own.keys().chain(other.keys()));
+        let rows =
+            all_names.into_iter().map(|name| ComparedFigure::new(name, own.get(name), other.get(name))).collect();
         Ok(Comparison { run, other_run, rows })
     }
 
-    /// The rows as text, with each number as `show` gives it.
+    /// The rows of the comparison as cells of text, in the order of [`Comparison::COLUMNS`]. `show` formats each
+    /// number.
     pub fn cells(&self, show: fn(f64) -> String) -> Vec<Vec<String>> {
         let cells = |row: &ComparedFigure| {
             let [value, other, ratio] = [row.value, row.other_value, row.ratio].map(|number| cell(number.map(show)));
@@ -166,6 +191,7 @@ impl Comparison {
         self.rows.iter().map(cells).collect()
     }
 
+    /// Prints the comparison on standard output. The table has rounded numbers, and JSON and CSV have exact ones.
     pub fn print(&self, format: Format) -> Result<()> {
         match format {
             Format::Json => output::json(self),

@@ -1,4 +1,4 @@
-//! Results as rows of CSV.
+//! Turns the results of `report`, `list` and `status` into rows of CSV.
 
 use std::collections::BTreeSet;
 
@@ -21,13 +21,16 @@ const REPORT_COLUMNS: &str = "rank,label,op,size,dtype,nranks,comm,occurrence,ke
 const LISTING_COLUMNS: &str = "op,size,dtype,nranks,comm,calls,per_step,share,ranks,selector,size_min,size_max,members";
 const FACT_COLUMNS: &str = "group,sites,algorithm,protocol,channels";
 
-/// The header for `own_columns`. The columns of [`fact_cells`] follow those, and `world` if the job has several.
+/// The header row: the comma-separated `own_columns`, and then the columns that [`fact_cells`] fills. A last column,
+/// `world`, is added if the run has several worlds (sets of ranks that are numbered separately, as after a restart).
 fn header(own_columns: &str, names: Names) -> Row {
     let world = names.has_several_worlds().then_some("world");
     own_columns.split(',').chain(FACT_COLUMNS.split(',')).chain(world).map(String::from).collect()
 }
 
-/// The last cells of a row that is about calls with these `facts`, made by `rank`.
+/// The cells with which a row about NCCL calls ends: the calls' process group, their places in the source, and the
+/// algorithm, protocol and channels that NCCL usually chose. If the run has several worlds of ranks, that of `rank`
+/// follows.
 fn fact_cells(facts: &CallFacts, rank: Option<RankId>, names: Names) -> Row {
     let sites = BTreeSet::from_iter(facts.sites.iter().map(|site| match site.line {
         Some(line) => format!("{}:{line}", site.file),
@@ -47,7 +50,8 @@ fn fact_cells(facts: &CallFacts, rank: Option<RankId>, names: Names) -> Row {
     cells
 }
 
-/// What a row of a report is about. Each of its metrics and figures has a row of its own.
+/// The range, timed call or part of a step that a row of the report's CSV is about. It has one row for each of its
+/// metrics, and these fields are repeated in all of them.
 #[derive(Default)]
 struct RowSubject {
     rank: Option<RankId>,
@@ -62,6 +66,7 @@ struct RowSubject {
 }
 
 impl RowSubject {
+    /// The CSV row for one metric of this subject, in the order of [`REPORT_COLUMNS`] and then [`FACT_COLUMNS`].
     fn row(&self, metric: &str, value: String, unit: &str, names: Names) -> Row {
         let mut row = vec![
             cell(self.rank.map(|rank| rank.number)),
@@ -83,7 +88,8 @@ impl RowSubject {
     }
 }
 
-/// A row for each metric and figure of each range, and for each figure of the timings, the step and the stragglers.
+/// The CSV of `rangeshim report`. After the header there is a row for each metric and figure of each profiled range,
+/// and for each figure of the timed calls, the training step and the stragglers.
 pub fn report(results: &RunResults) -> Vec<Row> {
     let report = &results.report;
     let names = Names::of(&report.job);
@@ -100,7 +106,8 @@ pub fn report(results: &RunResults) -> Vec<Row> {
     rows
 }
 
-/// The rows of one range. A range without metrics has one row, with no value.
+/// The CSV rows of one profiled range: one for each raw metric, and one for each derived figure. A range without
+/// metrics has one row, with no value. `further_note` is added to the range's own notes.
 fn range_rows(judged: &JudgedRange, further_note: Option<&str>, names: Names) -> Vec<Row> {
     let range = &judged.range;
     let mut subject = RowSubject {
@@ -123,18 +130,18 @@ fn range_rows(judged: &JudgedRange, further_note: Option<&str>, names: Names) ->
     }
     let mut rows = Vec::new();
     for metric in &range.metrics {
-        // Where sizes vary, a metric is of one pass, and its row has the size of that pass.
+        // If the call's size varied from pass to pass, a metric's row gives the size in the pass that counted it.
         subject.size = range.payload_of_the_pass_of(&metric.name).or(range.sizes.median);
         rows.push(subject.row(&metric.name, numbers::bare(&metric.value), &metric.unit, names));
     }
     subject.size = range.sizes.median;
-    rows.extend(
-        judged.figures.iter().map(|it| subject.row(&it.name(), it.value.to_string(), figures::unit(it.unit), names)),
-    );
+    for figure in &judged.figures {
+        rows.push(subject.row(&figure.name(), figure.value.to_string(), figures::unit(figure.unit), names));
+    }
     rows
 }
 
-/// The rows of one rank's part, `own`, in `timing`.
+/// The CSV rows of one timed NCCL call on one rank, whose times are `own`. Each figure that is known gets a row.
 fn timing_rows(timing: &Timing, own: &RankTiming, names: Names) -> Vec<Row> {
     let subject = RowSubject {
         rank: Some(own.rank),
@@ -161,7 +168,8 @@ fn timing_rows(timing: &Timing, own: &RankTiming, names: Names) -> Vec<Row> {
     known.map(|(name, value, unit)| subject.row(name, value, unit, names)).collect()
 }
 
-/// A row for each series of `list`.
+/// The CSV of `rangeshim list`. After the header there is a row for each series, which is a call that the job makes
+/// repeatedly.
 pub fn listing(listing: &Listing, names: Names) -> Vec<Row> {
     let row = |series: &ListedSeries| {
         let mut row = vec![
@@ -185,13 +193,22 @@ pub fn listing(listing: &Listing, names: Names) -> Vec<Row> {
     [header(LISTING_COLUMNS, names)].into_iter().chain(listing.series.iter().map(row)).collect()
 }
 
-/// A row for each set of ranks that are in the same state.
+/// The CSV of `rangeshim status`. After the header there is a row for each set of ranks that are in the same state. The
+/// last column, `world`, is left out unless the run has several separately numbered sets of ranks.
 pub fn status(status: &StatusJson) -> Vec<Row> {
-    let columns = if status.worlds.len() > 1 { 4 } else { 3 };
-    let header = ["ranks", "state", "latest", "world"].map(String::from);
-    let rows = status
-        .ranks
-        .iter()
-        .map(|it| [it.ranks.0.to_string(), it.state.clone(), it.latest.join("; "), it.world.to_string()]);
-    [header].into_iter().chain(rows).map(|row| row[..columns].to_vec()).collect()
+    let mut rows = vec![["ranks", "state", "latest", "world"].map(String::from).to_vec()];
+    for alike in &status.ranks {
+        rows.push(vec![
+            alike.ranks.0.to_string(),
+            alike.state.clone(),
+            alike.latest.join("; "),
+            alike.world.to_string(),
+        ]);
+    }
+    if status.worlds.len() <= 1 {
+        for row in &mut rows {
+            row.pop();
+        }
+    }
+    rows
 }

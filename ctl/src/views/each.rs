@@ -1,4 +1,5 @@
-//! The one table of `counters --each`, for both the text and the page.
+//! The table of `counters --each`, which has a row for each collective or kernel of a training step. Both the text
+//! report and the HTML page show it.
 
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
@@ -12,17 +13,19 @@ use serde::Serialize;
 use super::words::{self, ranges};
 use crate::base::output::{cell, significant, time};
 
-/// A figure that can have a column.
+/// A column that the table of `--each` may have, and the figure that fills it.
 struct Column {
     heading: &'static str,
     subject: FigureSubject,
     unit: Unit,
 }
 
+/// A column for how many bytes cross `path` for each byte of a collective's payload.
 const fn bytes_on(path: DataPath, heading: &'static str) -> Column {
     Column { heading, subject: FigureSubject::Path(path), unit: Unit::BytesPerPayloadByte }
 }
 
+/// A column for the rate of the traffic on `path`, in GB/s.
 const fn rate_on(path: DataPath, heading: &'static str) -> Column {
     Column { heading, subject: FigureSubject::Path(path), unit: Unit::GigabytesPerSecond }
 }
@@ -40,39 +43,44 @@ static COLUMNS: [Column; 10] = [
     rate_on(DataPath::L2, "L2 GB/s"),
 ];
 
-/// A column is shown if some row has this value or more in it. Less would be printed as 0.00.
+/// A column is shown only if one of its values is at least this large. Anything less would be printed as 0.00.
 const LEAST_SHOWN: f64 = 0.005;
-/// Below this payload, a kernel's own bytes outweigh the data's many times. Such rows do not set the length of the bars.
+/// In a collective with a smaller payload than this, the kernel's own traffic is many times the payload. Its huge
+/// ratios would dwarf all other bars on the HTML page, so it is left out when the bars are scaled.
 const SMALL_BYTES: u64 = 1024;
 
-const SPUN: &str = "its counts include spinning for a peer, which can be most of them";
+/// The note on a row whose kernel has busy-waited for another rank.
+const SPINNING_NOTE: &str = "its counts include spinning for a peer, which can be most of them";
 
-/// The page's template reads these fields by their names.
+/// The table of `counters --each`, as text that is ready to show. The HTML page's template reads these fields by their
+/// names.
 #[derive(Serialize)]
 pub struct EachTable {
     /// The headings of the figures' columns.
     pub heads: Vec<&'static str>,
     pub rows: Vec<EachRow>,
-    /// Sentences that name their rows by number.
+    /// What the counters suggest, as sentences that name the rows concerned by their numbers.
     pub findings: Vec<String>,
     pub notes: Vec<String>,
 }
 
+/// The row of one collective or kernel in the table of `counters --each`.
 #[derive(Serialize)]
 pub struct EachRow {
     pub label: String,
     pub site: String,
     pub per_step: String,
-    /// It has a star if the kernel has spun for a peer.
+    /// The median time of the row's kernel. A star follows if the kernel has busy-waited for another rank.
     pub time: String,
     pub cells: Vec<FigureCell>,
+    /// The main reason for which the kernel's warps stalled, and its share of the warps.
     pub stall: String,
 }
 
 #[derive(Serialize)]
 pub struct FigureCell {
     pub text: String,
-    /// The length of its bar on the page, as a percentage of the greatest value in its column.
+    /// The length of the cell's bar on the HTML page, as a percentage of the longest bar in its column.
     percent: u32,
 }
 
@@ -81,67 +89,97 @@ impl Column {
         figures::value(&judged.figures, &self.subject, self.unit)
     }
 
+    /// The greatest value that any of `rows` has in this column, or 0.
     fn greatest(&self, rows: &[&JudgedRange]) -> f64 {
         rows.iter().filter_map(|row| self.value(row)).fold(0.0, f64::max)
     }
 
-    /// The cell of `judged`, whose bar is full at the value `full_bar`.
+    /// The text and the bar that this column shows for the range `judged`. A value of `full_bar` or more fills the bar.
     fn cell(&self, judged: &JudgedRange, full_bar: f64) -> FigureCell {
         let Some(value) = self.value(judged) else { return FigureCell { text: String::new(), percent: 0 } };
-        let text = match value {
-            _ if self.unit == Unit::Sms => format!("{value:.0}"),
-            ..1.0 => format!("{value:.2}"),
-            _ => significant(value),
+        let text = if self.unit == Unit::Sms {
+            format!("{value:.0}")
+        } else if value < 1.0 {
+            format!("{value:.2}")
+        } else {
+            significant(value)
         };
         FigureCell { text, percent: (100.0 * value / full_bar).clamp(0.0, 100.0).round() as u32 }
     }
 }
 
+/// How many times the call or kernel of a profiled range occurs in one training step, if that is known.
 fn per_step(judged: &JudgedRange) -> Option<u64> {
     judged.range.reading()?.series.per_step
 }
 
+/// The time that the call or kernel of a profiled range takes in one training step, over all its occurrences.
+fn time_in_a_step_ns(judged: &JudgedRange) -> u64 {
+    judged.range.median_pass_ns().unwrap_or(0).saturating_mul(per_step(judged).unwrap_or(1))
+}
+
+/// A column that the table shows, and the value at which a bar in that column is full.
+struct ShownColumn {
+    column: &'static Column,
+    full_bar: f64,
+}
+
+/// Chooses the columns in which some of the `rows` have a value worth showing, and scales the bars of each.
+fn shown_columns(rows: &[&JudgedRange]) -> Vec<ShownColumn> {
+    // A kernel that is not NCCL's has no payload to relate its traffic to. Rates in GB/s are shown only for the sake of
+    // those.
+    let has_compute_kernels = rows.iter().any(|row| row.range.call().is_none());
+    let is_shown = |column: &&Column| {
+        column.greatest(rows) >= LEAST_SHOWN && (has_compute_kernels || column.unit != Unit::GigabytesPerSecond)
+    };
+    let is_large = |row: &&JudgedRange| row.range.sizes.median.is_none_or(|bytes| bytes >= SMALL_BYTES);
+    let large_rows = Vec::from_iter(rows.iter().copied().filter(is_large));
+    let rows_for_scale = if large_rows.is_empty() { rows } else { &large_rows };
+    COLUMNS
+        .iter()
+        .filter(is_shown)
+        .map(|column| ShownColumn { column, full_bar: column.greatest(rows_for_scale) })
+        .collect()
+}
+
 impl EachTable {
-    /// The table of those of `ranges` that `--each` has made. On each rank, the rows that take most of a step come first.
+    /// Makes the table from the `ranges` that `--each` has profiled, or returns `None` if there are none. On each rank,
+    /// the rows that take most of a training step come first.
     pub fn of(ranges: &[JudgedRange]) -> Option<EachTable> {
-        let mut rows = Vec::from_iter(ranges.iter().filter(|it| it.range.is_one_of_each()));
-        let in_a_step_ns =
-            |it: &JudgedRange| it.range.median_pass_ns().unwrap_or(0).saturating_mul(per_step(it).unwrap_or(1));
-        rows.sort_by_key(|it| (it.range.rank, Reverse(in_a_step_ns(it))));
+        let mut rows = Vec::from_iter(ranges.iter().filter(|judged| judged.range.is_one_of_each()));
+        rows.sort_by_key(|row| (row.range.rank, Reverse(time_in_a_step_ns(row))));
         let has_several_ranks = rows.first()?.range.rank != rows.last()?.range.rank;
-
-        // A kernel that is not NCCL's has no payload, so it is told by its rates instead.
-        let has_kernels = rows.iter().any(|it| it.range.call().is_none());
-        let is_shown =
-            |it: &&Column| it.greatest(&rows) >= LEAST_SHOWN && (has_kernels || it.unit != Unit::GigabytesPerSecond);
-        let large = Vec::from_iter(
-            rows.iter().copied().filter(|it| it.range.sizes.median.is_none_or(|bytes| bytes >= SMALL_BYTES)),
-        );
-        let setting_the_bars = if large.is_empty() { &rows } else { &large };
-        let columns =
-            Vec::from_iter(COLUMNS.iter().filter(is_shown).map(|column| (column, column.greatest(setting_the_bars))));
-
-        let row = |judged: &&JudgedRange| {
-            let top_stall = judged.figures.iter().find(|figure| figure.unit == Unit::PercentOfWarps);
-            EachRow {
-                label: label(judged, has_several_ranks),
-                site: cell(judged.range.facts.sites.first().map(|site| site.short_text())),
-                per_step: cell(per_step(judged)),
-                time: cell(judged.range.median_pass_ns().map(time)) + if judged.has_spun() { "*" } else { "" },
-                cells: columns.iter().map(|(column, full_bar)| column.cell(judged, *full_bar)).collect(),
-                stall: cell(top_stall.map(|it| format!("{:.0}% {}", it.value, words::figures::label(&it.subject)))),
-            }
-        };
+        let columns = shown_columns(&rows);
         Some(EachTable {
-            heads: columns.iter().map(|(column, _)| column.heading).collect(),
-            rows: rows.iter().map(row).collect(),
+            heads: columns.iter().map(|shown| shown.column.heading).collect(),
+            rows: rows.iter().map(|row| EachRow::new(row, row_label(row, has_several_ranks), &columns)).collect(),
             findings: findings(&rows),
             notes: notes(&rows),
         })
     }
 }
 
-fn label(JudgedRange { range, .. }: &JudgedRange, has_several_ranks: bool) -> String {
+impl EachRow {
+    /// The table's row for the profiled range `judged`, with a cell for each of `columns`.
+    fn new(judged: &JudgedRange, label: String, columns: &[ShownColumn]) -> EachRow {
+        let spinning_mark = if judged.has_spun() { "*" } else { "" };
+        let top_stall = judged.figures.iter().find(|figure| figure.unit == Unit::PercentOfWarps);
+        EachRow {
+            label,
+            site: cell(judged.range.facts.sites.first().map(|site| site.short_text())),
+            per_step: cell(per_step(judged)),
+            time: cell(judged.range.median_pass_ns().map(time)) + spinning_mark,
+            cells: columns.iter().map(|shown| shown.column.cell(judged, shown.full_bar)).collect(),
+            stall: cell(
+                top_stall.map(|stall| format!("{:.0}% {}", stall.value, words::figures::label(&stall.subject))),
+            ),
+        }
+    }
+}
+
+/// The first cell of a range's row: its call or kernel, how many more calls it holds, and its rank if the table has
+/// several.
+fn row_label(JudgedRange { range, .. }: &JudgedRange, has_several_ranks: bool) -> String {
     let mut label = ranges::subject(range);
     if range.recorded.calls > 1 && range.lone_operation().is_none() {
         label += &format!(" and {} more", range.recorded.calls - 1);
@@ -152,39 +190,50 @@ fn label(JudgedRange { range, .. }: &JudgedRange, has_several_ranks: bool) -> St
     label
 }
 
-/// As `Row 2` or `Rows 1-3`.
+/// Names the table rows with these `numbers`, as `Row 2` or `Rows 1-3`.
 fn rows_named(numbers: &[u32]) -> String {
     format!("{} {}", if numbers.len() == 1 { "Row" } else { "Rows" }, Ranks::of(numbers.iter().copied()))
 }
 
-/// A sentence for each rule that holds for some of the `rows`, with the evidence of the first of those.
+/// The findings under the table. Each rule of diagnosis that holds for some of the `rows` gets one sentence, which
+/// names those rows and quotes the evidence from the first.
 fn findings(rows: &[&JudgedRange]) -> Vec<String> {
-    let mut by_rule = BTreeMap::<Rule, (Vec<u32>, &Seen)>::new();
+    struct RuleMatches<'a> {
+        row_numbers: Vec<u32>,
+        first_evidence: &'a Seen,
+    }
+    let mut by_rule = BTreeMap::<Rule, RuleMatches>::new();
     for (number, row) in (1..).zip(rows) {
         for finding in &row.findings {
-            by_rule.entry(finding.rule).or_insert((Vec::new(), &finding.seen)).0.push(number);
+            let first_match = RuleMatches { row_numbers: Vec::new(), first_evidence: &finding.seen };
+            by_rule.entry(finding.rule).or_insert(first_match).row_numbers.push(number);
         }
     }
-    let sentence = |(rule, (numbers, seen)): (Rule, (Vec<u32>, &Seen))| {
-        let whose = if numbers.len() == 1 { String::new() } else { format!(" in row {}", numbers[0]) };
+    let mut sentences = Vec::new();
+    for (rule, RuleMatches { row_numbers, first_evidence }) in by_rule {
         let rule = words::figures::rule_sentence(rule);
-        format!("{}: {rule} Seen{whose}: {}.", rows_named(&numbers), words::figures::evidence(seen))
-    };
-    by_rule.into_iter().map(sentence).collect()
+        let in_which_row = if row_numbers.len() == 1 { String::new() } else { format!(" in row {}", row_numbers[0]) };
+        let evidence = words::figures::evidence(first_evidence);
+        sentences.push(format!("{}: {rule} Seen{in_which_row}: {evidence}.", rows_named(&row_numbers)));
+    }
+    sentences
 }
 
-/// Each caveat once, with the rows that it holds for. Notes of spinning have each row's own times, so one stands for all.
+/// The notes under the table. Each caveat is given once, with the numbers of the `rows` to which it applies.
+///
+/// A range's own note on busy-waiting quotes its times, and so differs in every row. One common note replaces all of
+/// those.
 fn notes(rows: &[&JudgedRange]) -> Vec<String> {
     let mut by_text = BTreeMap::<String, Vec<u32>>::new();
     for (number, row) in (1..).zip(rows) {
         let notes = row.range.notes.iter().filter(|note| !note.tells_of_spinning()).map(ranges::note);
-        let of_flags = ranges::flag_meanings(row).chain(row.has_spun().then_some(SPUN)).map(String::from);
+        let of_flags = ranges::flag_meanings(row).chain(row.has_spun().then_some(SPINNING_NOTE)).map(String::from);
         for text in notes.chain(of_flags) {
             by_text.entry(text).or_default().push(number);
         }
     }
     let sentence = |(text, numbers): (String, Vec<u32>)| {
-        let star = if text == SPUN { " (*)" } else { "" };
+        let star = if text == SPINNING_NOTE { " (*)" } else { "" };
         format!("{}{star}: {text}.", rows_named(&numbers))
     };
     by_text.into_iter().map(sentence).collect()

@@ -1,5 +1,5 @@
-//! The timed launches as a trace in Chrome's JSON format, which Perfetto opens. Each rank has a track, with a lane for
-//! each communicator, and after `explain` also for its other kernels and its copies.
+//! Writes the timed NCCL launches as a trace in Chrome's JSON format, which Perfetto opens. Each rank has a track, with
+//! a lane for each communicator. After `explain` it also has lanes for its other kernels and its copies.
 
 use std::io::{self, BufWriter, Write};
 use std::ops::Range;
@@ -17,18 +17,28 @@ use crate::rundir::RunResults;
 const MARGIN_NS: i64 = 60_000_000_000;
 /// Rounding can make a launch seem to start this long before the one before it has ended.
 const ROUNDING_NS: i64 = 100;
+/// Times are written as floats, so two slices that only touch could seem to overlap. A gap of this length prevents
+/// that.
+const GAP_BETWEEN_SLICES_NS: i64 = 2;
+/// A lane's thread id is its rank's process id times this, plus the lane's index, so that ranks do not share thread
+/// ids.
+const THREAD_IDS_PER_RANK: u64 = 256;
 
+/// Prints the run's timed launches on standard output, as a trace for Perfetto. A reader that closes the pipe early is
+/// no error.
 pub fn print(results: &RunResults) -> Result<()> {
     let has_times = !results.report.times.timings.is_empty();
     ensure!(has_times, "this run has no times for a trace; `rangeshim run --time` takes them");
-    match write(results, BufWriter::new(io::stdout().lock())) {
+    match write_trace(results, BufWriter::new(io::stdout().lock())) {
         Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(()),
         outcome => outcome.context("could not write the result"),
     }
 }
 
-/// Reads the times again, and writes them rank by rank. The report has already said what is wrong with a damaged file.
-fn write(results: &RunResults, out: impl Write) -> io::Result<()> {
+/// Writes the whole trace to `out`, one rank at a time. The files of times are read twice, so that only a few ranks'
+/// are in memory at once: first to align the ranks' clocks, and then to write the events. Damaged files are the
+/// report's to warn of.
+fn write_trace(results: &RunResults, out: impl Write) -> io::Result<()> {
     let names = Names::of(&results.report.job);
     let mut times = results.times_files.times(results.report.times.window.as_ref());
     let mut overview = Overview::default();
@@ -41,20 +51,20 @@ fn write(results: &RunResults, out: impl Write) -> io::Result<()> {
     ranks.sort_unstable();
 
     let mut events = EventWriter::begin(out)?;
-    let mut first_zero = None;
+    let mut origin_of_first_rank = None;
     let mut outcome = Ok(());
-    times.second_look(
-        |timed| timed,
-        |timed| {
-            let zero = overview.zero_of(&timed);
-            let offset = zero.wrapping_sub(*first_zero.get_or_insert(zero)).saturating_add(MARGIN_NS);
-            // Perfetto takes process 0 for the kernel's idle task.
-            let pid = 1 + ranks.partition_point(|rank| *rank < timed.rank) as u64;
-            if outcome.is_ok() {
-                outcome = Track { events: &mut events, pid, offset, lanes: Vec::new() }.write(timed, &overview, names);
-            }
-        },
-    );
+    let write_rank = |timed: Timed| {
+        // A rank's origin is where its own time 0 lies on the axis that all ranks share.
+        let origin = overview.zero_of(&timed);
+        let trace_origin = *origin_of_first_rank.get_or_insert(origin);
+        let offset_ns = origin.wrapping_sub(trace_origin).saturating_add(MARGIN_NS);
+        // Ranks become processes from 1 on, because Perfetto takes process 0 for Linux's idle task.
+        let pid = 1 + ranks.partition_point(|rank| *rank < timed.rank) as u64;
+        if outcome.is_ok() {
+            outcome = Track { events: &mut events, pid, offset_ns, lanes: Vec::new() }.write(timed, &overview, names);
+        }
+    };
+    times.second_look(std::convert::identity, write_rank);
     outcome?;
     events.end()
 }
@@ -81,22 +91,24 @@ impl<W: Write> EventWriter<W> {
     }
 }
 
-/// One rank's events. To Perfetto the rank is a process, and each of its lanes a thread.
+/// Writes one rank's events. To Perfetto the rank is a process, and each of its lanes a thread.
 struct Track<'a, W> {
     events: &'a mut EventWriter<W>,
     pid: u64,
-    /// What is added to the rank's times to put them on the common axis.
-    offset: i64,
+    /// What is added to this rank's times to put them on the time axis that all ranks share.
+    offset_ns: i64,
     lanes: Vec<Lane>,
 }
 
-/// Slices in one lane must not overlap, so several lanes may have the same name.
+/// One row in a rank's track. Slices in one lane must not overlap, so overlapping kernels go in several lanes of the
+/// same name.
 struct Lane {
     name: String,
+    /// When the lane's last slice ends.
     busy_until: i64,
 }
 
-/// Where a slice begins.
+/// Where a slice of the trace begins: in which lane, given as Perfetto's thread id, and at what time in nanoseconds.
 #[derive(Clone, Copy)]
 struct SliceStart {
     tid: u64,
@@ -104,11 +116,14 @@ struct SliceStart {
 }
 
 impl<W: Write> Track<'_, W> {
+    /// Writes one rank's track: its name and position, its traced kernels and copies if any, and its timed NCCL
+    /// launches.
     fn write(mut self, mut timed: Timed, overview: &Overview, names: Names) -> io::Result<()> {
         let pid = self.pid;
         let name = format!("{} on {}", names.rank(timed.rank), timed.header.host);
         self.events.add(json!({"ph": "M", "name": "process_name", "pid": pid, "args": {"name": name}}))?;
-        // Without this, Perfetto puts the rank with most slices first, which is one that has waited.
+        // Without a sort index, Perfetto puts the rank with most slices first, which is a rank that has waited for
+        // others.
         self.events
             .add(json!({"ph": "M", "name": "process_sort_index", "pid": pid, "args": {"sort_index": pid - 1}}))?;
         self.write_activity(timed.activity.take().unwrap_or_default())?;
@@ -116,24 +131,29 @@ impl<W: Write> Track<'_, W> {
         self.write_launches(&timed, overview)
     }
 
+    /// Writes a slice for each piece of GPU work that `explain` has traced beside the timed NCCL launches: compute
+    /// kernels, memory copies, and NCCL kernels that were not timed.
     fn write_activity(&mut self, mut activity: Activity) -> io::Result<()> {
         activity.kernels.sort_by_key(|kernel| kernel.during.start);
         for kernel in activity.kernels {
             let args = json!({"kernel": kernel.name.demangled, "blocks": kernel.blocks});
             self.add_to_lane("compute", kernel.during, &kernel.name.base, args)?;
         }
-        for (lane, name, mut all) in
-            [("copies", "copy", activity.copies), ("other NCCL", "NCCL kernel", activity.other_nccl)]
-        {
-            all.sort_by_key(|during| during.start);
-            for during in all {
-                self.add_to_lane(lane, during, name, json!({}))?;
-            }
+        self.write_intervals("copies", "copy", activity.copies)?;
+        self.write_intervals("other NCCL", "NCCL kernel", activity.other_nccl)
+    }
+
+    /// Writes a slice named `name` for each of `intervals`, in lanes named `lane`.
+    fn write_intervals(&mut self, lane: &str, name: &str, mut intervals: Vec<Range<i64>>) -> io::Result<()> {
+        intervals.sort_by_key(|during| during.start);
+        for during in intervals {
+            self.add_to_lane(lane, during, name, json!({}))?;
         }
         Ok(())
     }
 
-    /// Writes a slice for each timed launch, with one inside it for the time that it has waited.
+    /// Writes a slice for each timed NCCL launch of one rank, in the lane of its communicator. If the kernel has waited
+    /// for other ranks, a second slice inside the first shows for how long.
     fn write_launches(&mut self, timed: &Timed, overview: &Overview) -> io::Result<()> {
         let kernel_names = Vec::from_iter(timed.kinds.iter().map(|kind| KernelName::new(&kind.kernel).demangled));
         for sample in &timed.samples {
@@ -157,30 +177,44 @@ impl<W: Write> Track<'_, W> {
         Ok(())
     }
 
-    /// Puts a slice in the first lane named `lane` that is free by then, or in a new one.
-    fn add_to_lane(&mut self, lane: &str, during: Range<i64>, name: &str, args: Value) -> io::Result<SliceStart> {
-        let start = during.start.saturating_add(self.offset).max(0);
+    /// Writes a slice named `name`, which lasts `during` that span of the rank's own time, in a lane named `lane_name`.
+    /// Returns where the slice begins, so that the caller can nest another in it.
+    fn add_to_lane(&mut self, lane_name: &str, during: Range<i64>, name: &str, args: Value) -> io::Result<SliceStart> {
+        let start_ns = during.start.saturating_add(self.offset_ns).max(0);
         let length_ns = during.end.abs_diff(during.start);
-        let free =
-            self.lanes.iter().position(|it| it.name == lane && it.busy_until.saturating_sub(ROUNDING_NS) <= start);
-        let at = free.unwrap_or(self.lanes.len());
-        let tid = (self.pid << 8) + at as u64;
-        if free.is_none() {
-            self.lanes.push(Lane { name: lane.into(), busy_until: i64::MIN });
-            self.events
-                .add(json!({"ph": "M", "name": "thread_name", "pid": self.pid, "tid": tid, "args": {"name": lane}}))?;
-        }
-        // Times are written as floats, so slices that only touch could seem to overlap. A gap of 2 ns prevents that.
-        let start = SliceStart { tid, time: start.max(self.lanes[at].busy_until.saturating_add(2)) };
-        self.lanes[at].busy_until = start.time.saturating_add_unsigned(length_ns);
+        let index = self.free_lane(lane_name, start_ns)?;
+        let earliest_ns = self.lanes[index].busy_until.saturating_add(GAP_BETWEEN_SLICES_NS);
+        let start = SliceStart { tid: self.thread_id(index), time: start_ns.max(earliest_ns) };
+        self.lanes[index].busy_until = start.time.saturating_add_unsigned(length_ns);
         self.add_slice(start, length_ns, name, args)?;
         Ok(start)
     }
 
+    /// The index of the first lane called `name` whose last slice has ended by `start_ns`. If there is none, it adds a
+    /// lane, and writes the event that names it.
+    fn free_lane(&mut self, name: &str, start_ns: i64) -> io::Result<usize> {
+        let is_free = |lane: &Lane| lane.name == name && lane.busy_until.saturating_sub(ROUNDING_NS) <= start_ns;
+        if let Some(index) = self.lanes.iter().position(is_free) {
+            return Ok(index);
+        }
+        let index = self.lanes.len();
+        self.lanes.push(Lane { name: name.into(), busy_until: i64::MIN });
+        let tid = self.thread_id(index);
+        self.events
+            .add(json!({"ph": "M", "name": "thread_name", "pid": self.pid, "tid": tid, "args": {"name": name}}))?;
+        Ok(index)
+    }
+
+    fn thread_id(&self, lane_index: usize) -> u64 {
+        self.pid * THREAD_IDS_PER_RANK + lane_index as u64
+    }
+
+    /// Writes one slice, as a complete event (`"ph": "X"`) of Chrome's trace format, whose times are in microseconds.
     fn add_slice(&mut self, start: SliceStart, length_ns: u64, name: &str, args: Value) -> io::Result<()> {
-        let [ts, dur] = [start.time as f64, length_ns as f64].map(|nanoseconds| nanoseconds / 1e3);
-        self.events.add(
-            json!({"ph": "X", "name": name, "pid": self.pid, "tid": start.tid, "ts": ts, "dur": dur, "args": args}),
-        )
+        let start_us = start.time as f64 / 1e3;
+        let length_us = length_ns as f64 / 1e3;
+        self.events.add(json!({
+            "ph": "X", "name": name, "pid": self.pid, "tid": start.tid, "ts": start_us, "dur": length_us, "args": args
+        }))
     }
 }
