@@ -10,7 +10,8 @@ use rangeshim_analysis::report::Report;
 use rangeshim_analysis::times::Timing;
 use serde::Serialize;
 
-use super::words::{Names, calls, figures, flags, ranges, steps};
+use super::words::counters::{figures, ranges};
+use super::words::{Names, calls, flags, steps};
 use crate::base::output::{self, cell};
 use crate::cli::Format;
 use crate::rundir::RunResults;

@@ -10,8 +10,9 @@ use rangeshim_analysis::times::{RankTiming, Timing};
 use rangeshim_protocol::Call;
 
 use super::json::status::StatusJson;
+use super::words::counters::{figures, ranges};
 use super::words::steps::{self, StepTime};
-use super::words::{Names, calls, conclusions, figures, flags, numbers, numbers_of, ranges};
+use super::words::{Names, calls, conclusions, flags, numbers, numbers_of};
 use crate::base::output::cell;
 use crate::rundir::RunResults;
 

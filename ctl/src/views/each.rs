@@ -10,7 +10,7 @@ use rangeshim_analysis::counters::figures::{self, DataPath, FigureSubject, Unit}
 use rangeshim_protocol::Ranks;
 use serde::Serialize;
 
-use super::words::{self, ranges};
+use super::words::counters::{figures as figure_words, ranges};
 use crate::base::output::{cell, significant, time};
 
 /// A column that the table of `--each` may have, and the figure that fills it.
@@ -170,9 +170,7 @@ impl EachRow {
             per_step: cell(per_step(judged)),
             time: cell(judged.range.median_pass_ns().map(time)) + spinning_mark,
             cells: columns.iter().map(|shown| shown.column.cell(judged, shown.full_bar)).collect(),
-            stall: cell(
-                top_stall.map(|stall| format!("{:.0}% {}", stall.value, words::figures::label(&stall.subject))),
-            ),
+            stall: cell(top_stall.map(|stall| format!("{:.0}% {}", stall.value, figure_words::label(&stall.subject)))),
         }
     }
 }
@@ -211,9 +209,9 @@ fn findings(rows: &[&JudgedRange]) -> Vec<String> {
     }
     let mut sentences = Vec::new();
     for (rule, RuleMatches { row_numbers, first_evidence }) in by_rule {
-        let rule = words::figures::rule_sentence(rule);
+        let rule = figure_words::rule_sentence(rule);
         let in_which_row = if row_numbers.len() == 1 { String::new() } else { format!(" in row {}", row_numbers[0]) };
-        let evidence = words::figures::evidence(first_evidence);
+        let evidence = figure_words::evidence(first_evidence);
         sentences.push(format!("{}: {rule} Seen{in_which_row}: {evidence}.", rows_named(&row_numbers)));
     }
     sentences

@@ -15,7 +15,8 @@ use serde_json::{Value, json};
 
 use super::compare::Comparison;
 use super::each::EachTable;
-use super::words::{Names, calls, conclusions, figures, flags, problems, ranges, steps};
+use super::words::counters::{figures, ranges};
+use super::words::{Names, calls, conclusions, flags, problems, steps};
 use crate::base::output::{cell, significant, time};
 use crate::rundir::RunResults;
 

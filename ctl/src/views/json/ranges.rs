@@ -11,7 +11,8 @@ use serde::Serialize;
 use serde_json::Value;
 
 use super::calls::{FactsJson, SizesJson};
-use crate::views::words::{Names, calls, figures, flags, ranges};
+use crate::views::words::counters::{figures, ranges};
+use crate::views::words::{Names, calls, flags};
 
 #[derive(Serialize)]
 pub struct RangeJson<'a> {

@@ -7,9 +7,10 @@ use rangeshim_protocol::spelling::counted;
 use super::tables;
 use crate::base::output::{self, time};
 use crate::views::each::EachTable;
+use crate::views::words::Names;
 use crate::views::words::calls::{self, Fact};
+use crate::views::words::counters::{figures, ranges};
 use crate::views::words::numbers::readable;
-use crate::views::words::{Names, figures, ranges};
 
 /// A range lists this many of its kernels. The other formats have them all.
 const KERNELS_SHOWN: usize = 8;

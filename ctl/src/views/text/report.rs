@@ -22,9 +22,9 @@ pub fn report(results: &RunResults) -> String {
     paragraphs.extend(range_paragraphs(report));
     paragraphs.extend(time_paragraphs(results));
     if report.ranges.iter().any(|it| !it.range.metrics.is_empty() && it.range.is_one_of_each()) {
-        paragraphs.push(lines([words::ranges::EACH_FOOTNOTE]));
+        paragraphs.push(lines([words::counters::ranges::EACH_FOOTNOTE]));
     }
-    paragraphs.extend(words::ranges::footnotes(report).into_iter().map(|note| lines([note])));
+    paragraphs.extend(words::counters::ranges::footnotes(report).into_iter().map(|note| lines([note])));
     if results.ran_over_stand_ins() {
         paragraphs.push(lines([conclusions::STAND_INS]));
     }

@@ -2,12 +2,11 @@
 
 pub mod calls;
 pub mod conclusions;
-pub mod figures;
+pub mod counters;
 pub mod flags;
 mod names;
 pub mod numbers;
 pub mod problems;
-pub mod ranges;
 pub mod steps;
 pub mod verdicts;
 

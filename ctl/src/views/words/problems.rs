@@ -11,8 +11,8 @@ use rangeshim_protocol::reading::Reading;
 use rangeshim_protocol::spelling::counted;
 use rangeshim_protocol::{Ranks, journal, metrics, silence, times, trace};
 
+use super::counters::ranges;
 use super::names::Names;
-use super::ranges;
 use crate::nvidia::ncu_advice;
 
 pub const NO_NCCL: &str = "no process of the job made an NCCL communicator. It may have ended before that, have one rank, \

@@ -8,8 +8,9 @@ use rangeshim_analysis::report::Report;
 use rangeshim_protocol::size;
 use rangeshim_protocol::spelling::counted;
 
-use super::{figures, flags, numbers};
+use super::figures;
 use crate::base::output::{cell, significant, time};
+use crate::views::words::{flags, numbers};
 
 /// A stall is shown from this percentage of warps on. JSON and CSV have them all.
 const LEAST_STALL_SHOWN: f64 = 1.0;
