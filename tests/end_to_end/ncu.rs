@@ -167,6 +167,13 @@ fn no_range_or_an_empty_one_is_a_failure_with_a_reason() {
 }
 
 #[test]
+fn each_chosen_rank_gets_one_turn_however_many_passes_the_first_took() {
+    let sandbox = Sandbox::new();
+    ncu(&sandbox, &[("FAKE_PASSES", "2")], "--select reduce --ranks all -- JOB -n 3 reduce").succeeded();
+    assert_eq!(launches(&sandbox).len(), 3);
+}
+
+#[test]
 fn a_rank_that_the_job_lacks_is_not_launched_for_and_the_others_are_kept() {
     let sandbox = Sandbox::new();
     let done = ncu(&sandbox, &[], "--select reduce --ranks 1-4000000000 -- JOB reduce")

@@ -10,11 +10,7 @@ use crate::base::awake::AwakeInstant;
 use crate::base::throttle::Throttle;
 use crate::base::{launcher, output};
 use crate::rundir::RunDir;
-use crate::rundir::task::{LaunchEnd, Task};
-
-/// The value of [`Task::ended`] by which the first task says that the result is complete. No real launch has this number,
-/// so it cannot be mistaken for the end of an earlier launch that chose a selector.
-const DONE: Option<(u32, LaunchEnd)> = Some((u32::MAX, LaunchEnd::ForAll));
+use crate::rundir::task::Task;
 
 /// How long a task waits for the others before it tells the user that it is waiting.
 const SILENT_WAIT: Duration = Duration::from_secs(3);
@@ -37,13 +33,13 @@ impl DoneSignal<'_> {
     /// Tells the job's other tasks that the result is complete.
     pub fn raise(&mut self) {
         self.is_raised_here = true;
-        _ = self.run.task.update(|task| task.ended = DONE);
+        _ = self.run.task.update(|task| task.has_the_result = true);
     }
 
     /// Whether the first task has said that the result is complete. The other tasks read its file only now and then, and
     /// answer `false` in between.
     pub fn is_raised(&mut self) -> bool {
-        let is_in_first_tasks_file = || Task::numbered(&self.run.path, 0).is_some_and(|first| first.ended == DONE);
+        let is_in_first_tasks_file = || Task::numbered(&self.run.path, 0).is_some_and(|first| first.has_the_result);
         self.is_raised_here || (!self.run.is_first_task() && self.throttle.look(is_in_first_tasks_file))
     }
 

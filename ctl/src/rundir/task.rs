@@ -51,6 +51,8 @@ pub struct Task {
     pub ranged: u32,
     /// The number of the latest launch of the job that has ended on this node, and how it ended.
     pub ended: Option<(u32, LaunchEnd)>,
+    /// Set by the first task of a job once the command's result is complete, which tells the other tasks to stop waiting.
+    pub has_the_result: bool,
     /// The value that this process has brought to each barrier between the job's nodes. The length says how many it has
     /// reached.
     #[serde(rename = "said")]

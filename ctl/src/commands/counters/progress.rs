@@ -119,6 +119,7 @@ impl ReadingProgress {
             return None;
         }
         journals.retain(|journal| !journal.has_collected && !self.finished_ranks.contains(&journal.identity.rank));
+        journals.sort_by_key(|journal| journal.identity.rank);
         Some(journals)
     }
 }

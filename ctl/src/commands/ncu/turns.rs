@@ -18,6 +18,7 @@
 //! Where each task is a whole node, all tasks run ncu. They pass barriers 1 and 2 for each attempt and barrier 3 for
 //! each turn. After the first turn they have one more barrier, at which they agree on the other ranks to profile.
 
+use std::collections::BTreeSet;
 use std::fs;
 use std::path::Path;
 use std::process::ExitCode;
@@ -116,18 +117,18 @@ impl Session<'_> {
             // ncu could not profile a range, and would fail for the next rank too.
             return Ok(Vec::new());
         }
-        let mut ranks = Vec::new();
+        // The folder has a journal for each rank in each of ncu's passes.
+        let mut ranks = BTreeSet::new();
         for journal in &journals {
             let Identity { rank, local_rank, .. } = journal.identity;
             let is_pending = self.policy.ranks.contains(rank, local_rank) && !first_rank.contains(rank, local_rank);
             // ncu may have ended the job at its result, and so before this rank's first match.
             let may_match = has_result || journal.selectors.iter().any(|selector| selector.matches != 0);
             if is_pending && may_match {
-                ranks.push(rank);
+                ranks.insert(rank);
             }
         }
-        ranks.dedup();
-        Ok(ranks)
+        Ok(ranks.into_iter().collect())
     }
 
     /// Profiles one rank, and saves a summary of how that went. If ncu refuses metrics that only a preset has asked
