@@ -149,10 +149,11 @@ impl Job {
 
     /// The rank that has written a result, unless its journal is missing.
     fn writer(&self, writer: Writer) -> Option<&Rank> {
-        self.ranks_in_process(writer.host, writer.pid).find(|rank| match writer.journal_started {
-            Some(started) => rank.journal.origin.started == started,
-            None => rank.id.number == writer.number,
-        })
+        let has_its_number = |rank: &&Rank| rank.id.number == writer.number;
+        let mut in_its_process = self.ranks_in_process(writer.host, writer.pid);
+        let Some(started) = writer.journal_started else { return in_its_process.find(has_its_number) };
+        // A coarse clock can give two ranks of one process the same start, and then their numbers decide.
+        in_its_process.filter(|rank| rank.journal.origin.started == started).max_by_key(has_its_number)
     }
 
     /// The id of a result's writer. One whose journal is missing is taken to be of the latest world.

@@ -173,3 +173,13 @@ fn the_latest_request_is_the_one_adopted_last_whatever_the_serial_numbers_say() 
     let latest = LatestRequest::find(job.ranks(), [(first, request(900, 3))].into_iter());
     assert_eq!([1, 3].map(|ordinal| latest.is_answered_by(first, request(900, ordinal))), [false, true]);
 }
+
+#[test]
+fn a_result_is_its_writers_although_that_was_renumbered_or_began_together_with_a_sibling() {
+    let writer_among = |uptimes: [u64; 2], journal_started: u64, number: u32| {
+        let job = Job::new((0..).zip(uptimes).map(|(number, uptime)| one_of_a_pair(number, 2, 7, uptime)).collect());
+        job.id_of_writer(Writer { host: "", pid: 0, journal_started: Some(journal_started), number }).number
+    };
+    assert_eq!([995, 994].map(|started| writer_among([5, 6], started, 0)), [0, 1]);
+    assert_eq!([0, 1].map(|number| writer_among([5, 5], 995, number)), [0, 1]);
+}
