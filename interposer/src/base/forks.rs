@@ -10,8 +10,8 @@ use crate::base::wait;
 
 /// A child that is forked during a walk over the loaded objects finds the loader's lock held, and hangs
 /// in its next `dlopen`. So forks and walks wait for each other, though not for long.
-static WALKS: AtomicUsize = AtomicUsize::new(0);
-static FORKS: AtomicUsize = AtomicUsize::new(0);
+static LOADER_WALKS: AtomicUsize = AtomicUsize::new(0);
+static FORKS_UNDER_WAY: AtomicUsize = AtomicUsize::new(0);
 const TIMEOUT: Duration = Duration::from_secs(1);
 
 static RESET_CHILD: OnceBox<fn()> = OnceBox::new();
@@ -28,31 +28,31 @@ fn install_handlers() {
     static INSTALLED: AtomicBool = AtomicBool::new(false);
     if !INSTALLED.load(SeqCst) {
         // SAFETY: the handlers are functions of this library, which is never unloaded.
-        unsafe { libc::pthread_atfork(Some(before), Some(in_parent), Some(in_child)) };
+        unsafe { libc::pthread_atfork(Some(before_fork), Some(in_parent), Some(in_child)) };
         INSTALLED.store(true, SeqCst);
     }
 }
 
 /// Runs `walk`, which holds the loader's lock, while no thread forks.
-pub fn hold_off<T>(walk: impl FnOnce() -> T) {
+pub fn without_forks<T>(walk: impl FnOnce() -> T) {
     install_handlers();
-    wait::enter_unless(&WALKS, TIMEOUT, || FORKS.load(SeqCst) != 0);
+    wait::enter_unless(&LOADER_WALKS, TIMEOUT, || FORKS_UNDER_WAY.load(SeqCst) != 0);
     walk();
-    WALKS.fetch_sub(1, SeqCst);
+    LOADER_WALKS.fetch_sub(1, SeqCst);
 }
 
-extern "C" fn before() {
-    FORKS.fetch_add(1, SeqCst);
-    wait::until(TIMEOUT, || WALKS.load(SeqCst) == 0);
+extern "C" fn before_fork() {
+    FORKS_UNDER_WAY.fetch_add(1, SeqCst);
+    wait::until(TIMEOUT, || LOADER_WALKS.load(SeqCst) == 0);
 }
 
 extern "C" fn in_parent() {
-    FORKS.fetch_sub(1, SeqCst);
+    FORKS_UNDER_WAY.fetch_sub(1, SeqCst);
 }
 
 extern "C" fn in_child() {
-    FORKS.store(0, SeqCst);
-    WALKS.store(0, SeqCst);
+    FORKS_UNDER_WAY.store(0, SeqCst);
+    LOADER_WALKS.store(0, SeqCst);
     if let Some(reset) = RESET_CHILD.get() {
         reset();
     }

@@ -8,14 +8,14 @@ pub const MAX_RANKS: usize = 64;
 /// Every field must be valid, and at its start, as zero bytes.
 pub struct Thread {
     /// Inside a real NCCL call, which may call NCCL's public functions again.
-    pub in_nccl: Flag,
+    pub in_nccl: ReentryFlag,
     /// Inside a real driver call, which another tool's hook may route through us again, or inside a back end, whose
     /// calls to the driver are not the job's.
-    pub in_driver: Flag,
+    pub in_driver: ReentryFlag,
     /// Inside a poll of our own; see `sync::nonblocking`.
-    pub polling: Flag,
+    pub polling: ReentryFlag,
     /// Counted among the threads that are launching; see `sync::gate`.
-    pub inside_gate: Flag,
+    pub inside_gate: ReentryFlag,
     /// The ranks of the NCCL call that is launching, and whether it has yet to launch a kernel.
     pub launching: Cell<BatchRanks>,
     pub before_first_launch: Cell<bool>,
@@ -24,7 +24,7 @@ pub struct Thread {
     /// Open `ncclGroupStart` calls. NCCL keeps this per thread too.
     pub group_depth: Cell<u32>,
     /// The outermost groups that it has ended, modulo 65,536.
-    groups: Cell<u16>,
+    groups_ended: Cell<u16>,
     /// Whether `sources::exchanges` has sends or receives of its open group.
     pub has_transfers: Cell<bool>,
     /// See `sites::Stacks::sample`.
@@ -33,7 +33,7 @@ pub struct Thread {
     /// The ranks for which it has made a communicator, as a bit for each.
     pub made_comms_for: Cell<u64>,
     /// A bit for each of the process's ranks with calls that NCCL has not launched yet.
-    waiting: Cell<u64>,
+    waiting_slots: Cell<u64>,
     calls: [Cell<u32>; MAX_RANKS],
 }
 
@@ -108,13 +108,13 @@ impl Thread {
 
     /// The journal's number for its open group. It is never 0, and threads start from different ones.
     #[inline(always)]
-    pub fn group(&self) -> u16 {
-        self.groups.get().wrapping_add((self.id().0 >> 11) as u16) | 1 << 15
+    pub fn group_number(&self) -> u16 {
+        self.groups_ended.get().wrapping_add((self.id().0 >> 11) as u16) | 1 << 15
     }
 
     #[inline(always)]
     pub fn next_group(&self) {
-        self.groups.set(self.groups.get().wrapping_add(1));
+        self.groups_ended.set(self.groups_ended.get().wrapping_add(1));
     }
 
     pub fn as_caller(&self) -> Caller {
@@ -124,21 +124,21 @@ impl Thread {
     /// Notes calls of the rank in `slot` that the next launch will carry, and says whether they are its first.
     #[inline(always)]
     pub fn add_calls(&self, slot: usize, calls: u32) -> bool {
-        let earlier = if self.waiting.get() & (1 << slot) == 0 { 0 } else { self.calls[slot].get() };
+        let earlier = if self.waiting_slots.get() & (1 << slot) == 0 { 0 } else { self.calls[slot].get() };
         self.calls[slot].set(earlier.saturating_add(calls));
-        self.waiting.set(self.waiting.get() | 1 << slot);
+        self.waiting_slots.set(self.waiting_slots.get() | 1 << slot);
         earlier == 0
     }
 
     #[inline(always)]
-    pub fn waiting(&self) -> BatchRanks {
-        BatchRanks { slots: self.waiting.get(), has_calls: true }
+    pub fn waiting_ranks(&self) -> BatchRanks {
+        BatchRanks { slots: self.waiting_slots.get(), has_calls: true }
     }
 
     /// The ranks with calls waiting, which are now forgotten.
     #[inline]
     pub fn take_batch(&self) -> BatchRanks {
-        BatchRanks { slots: self.waiting.take(), has_calls: true }
+        BatchRanks { slots: self.waiting_slots.take(), has_calls: true }
     }
 
     /// How many calls the rank in `slot` had in the last batch that it was part of.
@@ -187,9 +187,9 @@ impl BatchRanks {
 }
 
 /// Guards against re-entry.
-pub struct Flag(Cell<bool>);
+pub struct ReentryFlag(Cell<bool>);
 
-impl Flag {
+impl ReentryFlag {
     #[inline]
     pub fn is_set(&self) -> bool {
         self.0.get()
@@ -202,7 +202,7 @@ impl Flag {
         work()
     }
 
-    /// A cheaper [`Flag::during`], for a flag that is known not to be set.
+    /// A cheaper [`ReentryFlag::during`], for a flag that is known not to be set.
     #[inline(always)]
     pub fn during_unset<T>(&self, work: impl FnOnce() -> T) -> T {
         let _restore = Restore(&self.0, false);

@@ -79,7 +79,7 @@ impl LibrarySearch {
             .map(|text| OsStr::from_bytes(text).into());
         LibrarySearch {
             folders: listed.into_iter().flatten().chain(beside_nccl).chain(system).collect(),
-            known: scope::paths().into_iter().chain(cached).collect(),
+            known: scope::loaded_paths().into_iter().chain(cached).collect(),
         }
     }
 

@@ -11,7 +11,7 @@ use rangeshim_cupti::{Cupti, Error, SearchPath};
 use crate::loader::scope;
 
 pub fn load(given: Option<&Path>, search: &SearchPath) -> Result<&'static Cupti, Error> {
-    let loaded = scope::paths();
+    let loaded = scope::loaded_paths();
     let is_cupti =
         |path: &&PathBuf| path.file_name().is_some_and(|name| name.as_encoded_bytes().starts_with(b"libcupti"));
     let wheels = loaded.iter().filter_map(|path| path.ancestors().find(|folder| folder.ends_with("nvidia"))?.parent());

@@ -31,7 +31,7 @@ pub struct Context(pub usize);
 /// A `CUevent`. It keeps time, unless it was made as a mark.
 #[derive(Clone, Copy, PartialEq)]
 #[repr(transparent)]
-pub struct Timer(usize);
+pub struct CudaEvent(usize);
 
 /// A launch's blocks in each dimension; zeros inside a graph, where they are not known.
 pub type Grid = [u32; 3];
@@ -114,7 +114,7 @@ functions! {
     ctx_get_current = c"cuCtxGetCurrent"(context: &mut Context);
     ctx_get_device = c"cuCtxGetDevice"(device: &mut c_int);
     ctx_get_id = c"cuCtxGetId"(context: Context, id: &mut u64);
-    ctx_record_event = c"cuCtxRecordEvent"(context: Context, event: Timer);
+    ctx_record_event = c"cuCtxRecordEvent"(context: Context, event: CudaEvent);
     ctx_push = c"cuCtxPushCurrent_v2"(context: Context);
     ctx_pop = c"cuCtxPopCurrent_v2"(context: &mut Context);
     primary_state = c"cuDevicePrimaryCtxGetState"(device: c_int, flags: &mut u32, active: &mut c_int);
@@ -129,15 +129,15 @@ functions! {
     device_get_count = c"cuDeviceGetCount"(count: &mut c_int);
     device_get_uuid = c"cuDeviceGetUuid"(uuid: &mut [u8; 16], device: c_int);
     device_attribute = c"cuDeviceGetAttribute"(value: &mut c_int, attribute: c_int, device: c_int);
-    event_create = c"cuEventCreate"(timer: &mut Timer, flags: u32);
-    event_destroy = c"cuEventDestroy_v2"(timer: Timer);
-    stream_wait_event = c"cuStreamWaitEvent"(stream: Stream, timer: Timer, flags: u32);
+    event_create = c"cuEventCreate"(event: &mut CudaEvent, flags: u32);
+    event_destroy = c"cuEventDestroy_v2"(event: CudaEvent);
+    stream_wait_event = c"cuStreamWaitEvent"(stream: Stream, event: CudaEvent, flags: u32);
     launch_host_func = c"cuLaunchHostFunc"(stream: Stream, function: unsafe extern "C" fn(*mut c_void), data: *mut c_void);
-    event_record = c"cuEventRecord"(timer: Timer, stream: Stream);
+    event_record = c"cuEventRecord"(event: CudaEvent, stream: Stream);
     exchange_capture_mode = c"cuThreadExchangeStreamCaptureMode"(mode: &mut c_int);
-    event_query = c"cuEventQuery"(timer: Timer);
-    event_synchronize = c"cuEventSynchronize"(timer: Timer);
-    event_elapsed_time = c"cuEventElapsedTime"(milliseconds: &mut f32, start: Timer, end: Timer);
+    event_query = c"cuEventQuery"(event: CudaEvent);
+    event_synchronize = c"cuEventSynchronize"(event: CudaEvent);
+    event_elapsed_time = c"cuEventElapsedTime"(milliseconds: &mut f32, start: CudaEvent, end: CudaEvent);
     func_get_name = c"cuFuncGetName"(name: &mut *const c_char, function: Function);
     kernel_get_name = c"cuKernelGetName"(name: &mut *const c_char, function: Function);
 }
@@ -267,17 +267,17 @@ impl Driver {
     ///
     /// An event that does keep time waits in its stream's hardware queue for the work before it, and so do all later
     /// launches in that queue, on whatever stream. This one holds nothing up.
-    pub fn new_mark(&self) -> Option<Timer> {
+    pub fn new_untimed_event(&self) -> Option<CudaEvent> {
         const DISABLE_TIMING: u32 = 2;
-        let mut mark = Timer(0);
+        let mut mark = CudaEvent(0);
         self.event_create(&mut mark, DISABLE_TIMING).ok().map(|()| mark)
     }
 
     /// A new mark that passes once all work now in `context` has ended, on whatever stream. The context must be current,
     /// and no capture may be under way.
-    pub fn mark_all_work(&self, context: Context) -> Option<Timer> {
-        let mark = self.new_mark()?;
-        self.ctx_record_event(context, mark).inspect_err(|_| self.destroy_timer(mark)).ok().map(|()| mark)
+    pub fn mark_all_work(&self, context: Context) -> Option<CudaEvent> {
+        let mark = self.new_untimed_event()?;
+        self.ctx_record_event(context, mark).inspect_err(|_| self.destroy_event(mark)).ok().map(|()| mark)
     }
 
     pub fn uuid(&self, device: c_int) -> Option<u128> {
@@ -301,23 +301,23 @@ impl Driver {
     }
 
     /// A new event in the current context.
-    pub fn new_timer(&self) -> Option<Timer> {
-        let mut timer = Timer(0);
-        self.event_create(&mut timer, 0).ok().map(|()| timer)
+    pub fn new_timing_event(&self) -> Option<CudaEvent> {
+        let mut event = CudaEvent(0);
+        self.event_create(&mut event, 0).ok().map(|()| event)
     }
 
-    pub fn record(&self, timer: Timer, stream: Stream) -> bool {
-        self.event_record(timer, stream).is_ok()
+    pub fn record(&self, event: CudaEvent, stream: Stream) -> bool {
+        self.event_record(event, stream).is_ok()
     }
 
     /// The driver frees it once the GPU has no more need of it.
-    pub fn destroy_timer(&self, timer: Timer) {
-        _ = self.event_destroy(timer);
+    pub fn destroy_event(&self, event: CudaEvent) {
+        _ = self.event_destroy(event);
     }
 
-    /// Makes later work on `stream` wait for `timer`.
-    pub fn make_wait(&self, stream: Stream, timer: Timer) -> bool {
-        self.stream_wait_event(stream, timer, 0).is_ok()
+    /// Makes later work on `stream` wait for `event`.
+    pub fn make_wait(&self, stream: Stream, event: CudaEvent) -> bool {
+        self.stream_wait_event(stream, event, 0).is_ok()
     }
 
     /// Has a thread of the driver run `work` in the order of `stream`. It must not call CUDA, and must end soon.
@@ -330,18 +330,18 @@ impl Driver {
     }
 
     /// Nanoseconds between two events, for which it waits.
-    pub fn time_between(&self, start: Timer, end: Timer) -> Option<u64> {
+    pub fn time_between(&self, start: CudaEvent, end: CudaEvent) -> Option<u64> {
         self.event_synchronize(start).and_then(|()| self.event_synchronize(end)).ok()?;
         self.elapsed(start, end)?.try_into().ok()
     }
 
-    /// Whether the GPU has got to `timer`, or never will.
-    pub fn has_passed(&self, timer: Timer) -> bool {
-        self.event_query(timer) != Err(NOT_READY)
+    /// Whether the GPU has got to `event`, or never will.
+    pub fn has_passed(&self, event: CudaEvent) -> bool {
+        self.event_query(event) != Err(NOT_READY)
     }
 
     /// Nanoseconds between two events that the GPU has passed.
-    pub fn elapsed(&self, start: Timer, end: Timer) -> Option<i64> {
+    pub fn elapsed(&self, start: CudaEvent, end: CudaEvent) -> Option<i64> {
         let mut milliseconds = 0.0;
         self.event_elapsed_time(&mut milliseconds, start, end)
             .ok()

@@ -12,12 +12,12 @@ use crate::cuda::function::Function;
 
 const SET_BITS: u32 = 11;
 const WAYS: usize = 4;
-const STEP: usize = 0x9e37_79b9_7f4a_7c15;
+const SALT_STEP: usize = 0x9e37_79b9_7f4a_7c15;
 
 /// Each entry is a handle plus the salt of its time, so a new salt empties the table.
 static SETS: [[AtomicUsize; WAYS]; 1 << SET_BITS] = [const { [const { AtomicUsize::new(0) }; WAYS] }; 1 << SET_BITS];
-static SALT: AtomicUsize = AtomicUsize::new(STEP);
-static KEPT: AtomicUsize = AtomicUsize::new(0);
+static SALT: AtomicUsize = AtomicUsize::new(SALT_STEP);
+static EVICTIONS: AtomicUsize = AtomicUsize::new(0);
 
 const NAME_BITS: u32 = 4;
 
@@ -36,12 +36,12 @@ pub struct CacheEntry {
 
 impl CacheEntry {
     #[inline(always)]
-    pub fn on(function: Function) -> CacheEntry {
+    pub fn of(function: Function) -> CacheEntry {
         CacheEntry { set: &SETS[slot_of(function.0, SET_BITS)], entry: function.0.wrapping_add(SALT.load(Acquire)) }
     }
 
     #[inline(always)]
-    fn ways(&self) -> impl Iterator<Item = &AtomicUsize> {
+    fn matching_ways(&self) -> impl Iterator<Item = &AtomicUsize> {
         self.set.iter().filter(|way| way.load(Relaxed) == self.entry)
     }
 
@@ -54,25 +54,25 @@ impl CacheEntry {
         NCCL_NAMES.with(|names| names[slot_of(self.entry, NAME_BITS)].set(Some((self.entry, name))));
     }
 
-    pub fn keep(&self) {
-        if self.ways().next().is_none() {
+    pub fn mark_skippable(&self) {
+        if self.matching_ways().next().is_none() {
             let free = self.set.iter().find(|way| way.load(Relaxed) == 0);
-            free.unwrap_or_else(|| &self.set[KEPT.fetch_add(1, Relaxed) % WAYS]).store(self.entry, Relaxed);
+            free.unwrap_or_else(|| &self.set[EVICTIONS.fetch_add(1, Relaxed) % WAYS]).store(self.entry, Relaxed);
         }
     }
 }
 
 #[inline(always)]
 pub fn contains(function: Function) -> bool {
-    CacheEntry::on(function).ways().next().is_some()
+    CacheEntry::of(function).matching_ways().next().is_some()
 }
 
 /// The driver has handed out this handle, which may have been another kernel's before an unload.
 pub fn forget(function: Function) {
-    CacheEntry::on(function).ways().for_each(|way| way.store(0, Relaxed));
+    CacheEntry::of(function).matching_ways().for_each(|way| way.store(0, Relaxed));
 }
 
 /// Empties the cache, after a new policy is in place or kernels have been unloaded.
 pub fn forget_all() {
-    SALT.fetch_add(STEP, Release);
+    SALT.fetch_add(SALT_STEP, Release);
 }

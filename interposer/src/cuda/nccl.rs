@@ -62,7 +62,7 @@ pub fn device(handle: usize, nccl_address: usize) -> Option<c_int> {
 /// The version of the NCCL at `nccl_address`, as 22809 for 2.28.9.
 pub fn version(nccl_address: usize) -> Option<c_int> {
     type GetVersion = extern "C" fn(&mut c_int) -> NcclResult;
-    let (function, mut version) = (scope::beside(c"ncclGetVersion", nccl_address)?, 0);
+    let (function, mut version) = (scope::function_beside(c"ncclGetVersion", nccl_address)?, 0);
     // SAFETY: that is the function's signature.
     (unsafe { std::mem::transmute::<usize, GetVersion>(function) }(&mut version) == NcclResult::SUCCESS)
         .then_some(version)
@@ -75,7 +75,7 @@ pub fn is_in_progress(handle: usize, nccl_address: usize) -> bool {
 
 fn query(name: &CStr, handle: usize, nccl_address: usize) -> Option<c_int> {
     type Query = unsafe extern "C" fn(usize, &mut c_int) -> NcclResult;
-    let function = scope::beside(name, nccl_address).or_else(|| scope::binding(name, nccl_address))?;
+    let function = scope::function_beside(name, nccl_address).or_else(|| scope::linked_target(name, nccl_address))?;
     let mut value = 0;
     // SAFETY: the queries above share this signature. The handle is one that the job is about to use
     // itself, or one that cannot end while the caller holds its lock.

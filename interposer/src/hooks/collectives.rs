@@ -66,7 +66,7 @@ macro_rules! define_hooks {
                 }
 
                 hook!($function($($argument: $type),*) -> NcclResult;
-                    busy(calls::busy(Op::$op))
+                    busy(calls::busy_switch(Op::$op))
                     exported(|hook, call| {
                         let handle = request($($argument),*).handle;
                         thunk_for(hook, EntryPoint::$function, handle).map_or(linked::NCCL_MISSING, call)
@@ -77,11 +77,11 @@ macro_rules! define_hooks {
                             // Thunks past the second serve a third copy of NCCL at the earliest. Fast paths for them
                             // too would double the library's size.
                             match (INDEX, plan::likely_needs_full_record(Op::$op)) {
-                                (0, true) => pass::<0, true>($($argument),*),
-                                (0, false) => pass::<0, false>($($argument),*),
-                                (1, true) => pass::<1, true>($($argument),*),
-                                (1, false) => pass::<1, false>($($argument),*),
-                                _ => enqueue::<INDEX>($($argument),*),
+                                (0, true) => fast_path::<0, true>($($argument),*),
+                                (0, false) => fast_path::<0, false>($($argument),*),
+                                (1, true) => fast_path::<1, true>($($argument),*),
+                                (1, false) => fast_path::<1, false>($($argument),*),
+                                _ => general_path::<INDEX>($($argument),*),
                             }
                         }
                     }
@@ -91,29 +91,29 @@ macro_rules! define_hooks {
                 /// saves no registers for the journal.
                 #[inline(never)]
                 #[allow(clippy::too_many_arguments, reason = "the C function has them")]
-                unsafe extern "C-unwind" fn pass<const INDEX: usize, const DETAILED: bool>($($argument: $type),*) -> NcclResult {
+                unsafe extern "C-unwind" fn fast_path<const INDEX: usize, const DETAILED: bool>($($argument: $type),*) -> NcclResult {
                     // SAFETY: this function's caller vouches for the slot and for the arguments.
                     let forward = || unsafe { call(HOOK.real(INDEX), $($argument),*) };
                     let request = request($($argument),*);
                     let result = if DETAILED { calls::forward_journaled(request, forward) } else { calls::forward_counting_op(request, forward) };
                     // SAFETY: this function's caller vouches for the slot and for the arguments.
-                    result.unwrap_or_else(|| unsafe { pass_grouped::<INDEX>($($argument),*) })
+                    result.unwrap_or_else(|| unsafe { grouped_fast_path::<INDEX>($($argument),*) })
                 }
 
                 /// The fast path inside a group.
                 #[inline(never)]
                 #[allow(clippy::too_many_arguments, reason = "the C function has them")]
-                unsafe extern "C-unwind" fn pass_grouped<const INDEX: usize>($($argument: $type),*) -> NcclResult {
+                unsafe extern "C-unwind" fn grouped_fast_path<const INDEX: usize>($($argument: $type),*) -> NcclResult {
                     // SAFETY: this function's caller vouches for the slot and for the arguments.
                     let forward = || unsafe { call(HOOK.real(INDEX), $($argument),*) };
                     let result = calls::forward_grouped(request($($argument),*), forward);
                     // SAFETY: this function's caller vouches for the slot and for the arguments.
-                    result.unwrap_or_else(|| unsafe { enqueue::<INDEX>($($argument),*) })
+                    result.unwrap_or_else(|| unsafe { general_path::<INDEX>($($argument),*) })
                 }
 
                 #[inline(never)]
                 #[allow(clippy::too_many_arguments, reason = "the C function has them")]
-                unsafe extern "C-unwind" fn enqueue<const INDEX: usize>($($argument: $type),*) -> NcclResult {
+                unsafe extern "C-unwind" fn general_path<const INDEX: usize>($($argument: $type),*) -> NcclResult {
                     let real = HOOK.real(INDEX);
                     // SAFETY: this function's caller vouches for the slot and for the arguments.
                     calls::enqueue(request($($argument),*), real, &mut || unsafe { call(real, $($argument),*) })

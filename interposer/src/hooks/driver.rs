@@ -8,7 +8,7 @@ use crate::base::{guard, switches};
 use crate::cuda::driver::{Context, CudaResult, Function, Grid, Stream};
 use crate::cuda::kernel_kinds::HandleKind;
 use crate::cuda::{kernel_handles, kernel_skip_cache};
-use crate::loader::{ALWAYS, Hook, hook};
+use crate::loader::{ALWAYS_BUSY, Hook, hook};
 use crate::sources::contexts::{self, ContextCall};
 use crate::sources::{app, captures, graphs, kernels, replays, streams};
 
@@ -27,7 +27,7 @@ struct LaunchConfig {
 macro_rules! define_hooks {
     ($([$($function:ident),*] $signature:tt $(busy($busy:expr))? |$real:pat_param, $forward:ident| $body:expr;)*) => {
         pub static HOOKS: &[&Hook] = &[$($(&$function::HOOK,)*)*];
-        $(define_hooks!(@forms [$($function),*] $signature ([$($busy,)? &ALWAYS][0]) |$real, $forward| $body);)*
+        $(define_hooks!(@forms [$($function),*] $signature ([$($busy,)? &ALWAYS_BUSY][0]) |$real, $forward| $body);)*
     };
     (@forms [$($function:ident),*] $signature:tt $busy:tt |$real:pat_param, $forward:ident| $body:expr) => {$(
         #[allow(non_snake_case, reason = "this is the driver's name")]
@@ -194,7 +194,7 @@ const PER_THREAD_FLAG: u64 = 2;
 
 /// The resolver is asked for a name with no suffix: the version picks the signature, and the flags
 /// pick the default stream. The runtime asks it for itself, and then uses that answer alone.
-fn by_request(name: &[u8], version: c_int, flags: u64) -> Option<&'static Hook> {
+fn hook_for_request(name: &[u8], version: c_int, flags: u64) -> Option<&'static Hook> {
     let revision: &[u8] = match (name, version) {
         (b"cuGetProcAddress" | b"cuGraphExecUpdate", 12_000..)
         | (b"cuGraphInstantiate" | b"cuDevicePrimaryCtxReset" | b"cuDevicePrimaryCtxRelease", 11_000..)
@@ -227,7 +227,7 @@ unsafe fn wrap_answer(
     // SAFETY: the resolver has read the name as a C string, and has written through `out`.
     let (name, answer) = unsafe { (CStr::from_ptr(name), &mut *out) };
     guard::contain(|| {
-        let Some(hook) = by_request(name.to_bytes(), version, flags) else { return };
+        let Some(hook) = hook_for_request(name.to_bytes(), version, flags) else { return };
         // A later version may give the name a new signature, and then also a new function.
         if version > CHECKED_VERSION {
             type Resolver = unsafe extern "C" fn(*const c_char, *mut usize, c_int, u64, Ptr) -> c_int;
@@ -251,7 +251,7 @@ mod tests {
 
     #[test]
     fn version_and_flags_pick_the_hook() {
-        let pick = |name: &str, version, flags| by_request(name.as_bytes(), version, flags).map(|hook| hook.name);
+        let pick = |name: &str, version, flags| hook_for_request(name.as_bytes(), version, flags).map(|hook| hook.name);
         assert_eq!(pick("cuGetProcAddress", 11_030, 0), Some(c"cuGetProcAddress"));
         assert_eq!(pick("cuGetProcAddress", 12_000, 2), Some(c"cuGetProcAddress_v2"));
         assert_eq!(pick("cuLaunchKernel", 4_000, 0), Some(c"cuLaunchKernel"));

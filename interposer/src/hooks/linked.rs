@@ -18,7 +18,7 @@ pub const CUDA_MISSING: CudaResult = CudaResult::NOT_FOUND;
 #[cold]
 pub fn real(hook: &Hook, caller: usize) -> Option<usize> {
     guard::contain(|| {
-        let real = scope::binding(hook.name, caller);
+        let real = scope::linked_target(hook.name, caller);
         if real.is_none() {
             warn_once!("the job called {:?}, which no loaded library has; it gets an error code", hook.name);
         }
@@ -34,7 +34,7 @@ pub fn thunk(hook: &Hook, caller: usize) -> Option<usize> {
 
 /// An earlier answer of [`route`], good for all callers in one object.
 #[derive(Clone, Copy)]
-struct Known {
+struct CachedRoute {
     hook: *const Hook,
     callers: (usize, usize),
     generation: u64,
@@ -43,7 +43,7 @@ struct Known {
 
 thread_local! {
     /// Newest first.
-    static KNOWN: [Cell<Option<Known>>; 8] = const { [const { Cell::new(None) }; 8] };
+    static CACHED_ROUTES: [Cell<Option<CachedRoute>>; 8] = const { [const { Cell::new(None) }; 8] };
 }
 
 /// Routes a linked NCCL call that has no communicator, by its caller: two plugins may each bring
@@ -51,23 +51,23 @@ thread_local! {
 /// The first may also become the hook's `shortcut`.
 pub fn route(hook: &'static Hook, caller: usize, shortcut: bool) -> Route {
     let generation = comm::generation();
-    let fits = |known: &Known| {
+    let fits = |known: &CachedRoute| {
         std::ptr::eq(known.hook, hook)
             && Some(known.generation) == generation
             && (known.callers.0..known.callers.1).contains(&caller)
     };
-    if let Some(known) = KNOWN.with(|known| known.iter().filter_map(Cell::get).find(fits)) {
+    if let Some(known) = CACHED_ROUTES.with(|known| known.iter().filter_map(Cell::get).find(fits)) {
         return Route::jump(known.thunk);
     }
     let Some(real) = real(hook, caller) else { return Route::answer(NCCL_MISSING.0 as usize) };
     let thunk = guard::contain(|| {
-        let (thunk, callers) = (hook.wrap(real), scope::extent(caller));
+        let (thunk, callers) = (hook.wrap(real), scope::object_extent(caller));
         let callers = if callers.is_empty() { (caller, caller + 1) } else { (callers.start, callers.end) };
         if shortcut && generation.is_some() {
             hook.shortcuts.open_for(callers.0..callers.1, thunk, || comm::generation() == generation);
         }
-        let mut newer = generation.map(|generation| Known { hook, callers, generation, thunk });
-        KNOWN.with(|known| {
+        let mut newer = generation.map(|generation| CachedRoute { hook, callers, generation, thunk });
+        CACHED_ROUTES.with(|known| {
             for cell in known {
                 newer = cell.replace(newer);
             }

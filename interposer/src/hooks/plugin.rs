@@ -23,7 +23,7 @@ type Ptr = usize;
 struct Plugin<Init, Type> {
     name: &'static u8,
     init: Init,
-    start_event: unsafe extern "C" fn(Ptr, &mut Ptr, *const Event<Type>) -> c_int,
+    start_event: unsafe extern "C" fn(Ptr, &mut Ptr, *const EventDescription<Type>) -> c_int,
     stop_event: extern "C" fn(Ptr) -> c_int,
     record_state: extern "C" fn(Ptr, c_int, Ptr) -> c_int,
     finalize: extern "C" fn(Ptr) -> c_int,
@@ -31,7 +31,7 @@ struct Plugin<Init, Type> {
 
 /// An event's description, with the fields that it has for a collective. The versions differ in the width of the first.
 #[repr(C)]
-struct Event<Type> {
+struct EventDescription<Type> {
     kind: Type,
     parent: Ptr,
     rank: c_int,
@@ -100,7 +100,7 @@ extern "C" fn init_v5(
 unsafe extern "C" fn start_event<Type: Copy + Into<u64>>(
     nranks: Ptr,
     handle: &mut Ptr,
-    event: *const Event<Type>,
+    event: *const EventDescription<Type>,
 ) -> c_int {
     // SAFETY: every description starts with its kind.
     let kind: u64 = unsafe { (*event).kind }.into();

@@ -17,7 +17,7 @@ use crate::base::log::warn_once;
 pub const THUNKS: usize = 8;
 
 /// The `busy` of a hook that looks at every call.
-pub static ALWAYS: AtomicUsize = AtomicUsize::new(1);
+pub static ALWAYS_BUSY: AtomicUsize = AtomicUsize::new(1);
 
 /// A function that we stand in for.
 #[repr(C)]

@@ -11,7 +11,7 @@ pub mod stubs;
 pub mod thunks;
 mod trampoline;
 
-pub use hooked::{ALWAYS, Hook};
+pub use hooked::{ALWAYS_BUSY, Hook};
 pub use shortcuts::close_shortcuts;
 pub(crate) use thunks::hook;
 pub use trampoline::Route;

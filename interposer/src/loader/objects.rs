@@ -20,22 +20,22 @@ const STT_FUNC: u8 = 2;
 
 /// The program or a shared library. One exists only inside [`for_each`], while the loader's lock
 /// keeps it mapped: that is what makes reading its tables sound.
-pub struct Object<'a>(&'a dl_phdr_info);
+pub struct LoadedObject<'a>(&'a dl_phdr_info);
 
 /// Visits every loaded object in load order, the program first.
-pub fn for_each(mut visit: impl FnMut(&Object)) {
-    type Visit<'a> = &'a mut dyn FnMut(&Object);
+pub fn for_each(mut visit: impl FnMut(&LoadedObject)) {
+    type Visit<'a> = &'a mut dyn FnMut(&LoadedObject);
     unsafe extern "C" fn callback(info: *mut dl_phdr_info, _size: usize, visit: *mut c_void) -> c_int {
         // SAFETY: the loader passes a valid description, and `visit` is the closure below.
-        unsafe { (*visit.cast::<Visit>())(&Object(&*info)) };
+        unsafe { (*visit.cast::<Visit>())(&LoadedObject(&*info)) };
         0
     }
     let mut visit: Visit = &mut visit;
     // SAFETY: `callback` has the signature that the loader expects, and `visit` outlives the call.
-    forks::hold_off(|| unsafe { libc::dl_iterate_phdr(Some(callback), (&raw mut visit).cast()) });
+    forks::without_forks(|| unsafe { libc::dl_iterate_phdr(Some(callback), (&raw mut visit).cast()) });
 }
 
-impl Object<'_> {
+impl LoadedObject<'_> {
     /// From the start of its first segment to the end of its last.
     pub fn addresses(&self) -> Range<usize> {
         let start = self.segments(libc::PT_LOAD).map(|segment| segment.start).min();
@@ -67,7 +67,7 @@ impl Object<'_> {
     /// The address of the function `name`, if this object exports one.
     pub fn function(&self, name: &CStr) -> Option<usize> {
         let (symbols, strings) = (self.table::<Elf64_Sym>(DT_SYMTAB)?, self.table::<c_char>(DT_STRTAB)?);
-        self.candidates(name)?.find_map(|index| {
+        self.symbols_to_search(name)?.find_map(|index| {
             // SAFETY: the object's hash table gave the index, and its symbol gives the name's offset.
             let (symbol, found) = unsafe {
                 let symbol = &*symbols.add(index);
@@ -79,7 +79,7 @@ impl Object<'_> {
     }
 
     /// The part of the symbol table in which `name` must be, if it is there at all.
-    fn candidates(&self, name: &CStr) -> Option<Range<usize>> {
+    fn symbols_to_search(&self, name: &CStr) -> Option<Range<usize>> {
         let Some(table) = self.table::<u32>(DT_GNU_HASH) else {
             // SAFETY: a System V hash table starts with two words; the second counts the symbols.
             return Some(0..unsafe { *self.table::<u32>(DT_HASH)?.add(1) } as usize);
@@ -109,7 +109,7 @@ impl Object<'_> {
     }
 
     /// The values of the dynamic section's entries with this tag.
-    fn dynamic(&self, tag: u64) -> impl Iterator<Item = u64> {
+    fn dynamic_entries(&self, tag: u64) -> impl Iterator<Item = u64> {
         let entries: &[[u64; 2]] = match self.segments(libc::PT_DYNAMIC).next() {
             // SAFETY: this segment is a mapped, aligned array of tags and values.
             Some(section) => unsafe { std::slice::from_raw_parts(section.start as _, section.len() / 16) },
@@ -120,7 +120,7 @@ impl Object<'_> {
 
     /// glibc relocates these entries in place, except in a read-only section such as the vDSO's.
     fn table<T>(&self, tag: u64) -> Option<*const T> {
-        let value = self.dynamic(tag).next()?;
+        let value = self.dynamic_entries(tag).next()?;
         let candidates = [value, value.wrapping_add(self.0.dlpi_addr)].map(|address| address as usize);
         let mapped = |address: &usize| self.segments(libc::PT_LOAD).any(|segment| segment.contains(address));
         candidates.into_iter().find(mapped).map(|address| address as *const T)
@@ -128,7 +128,7 @@ impl Object<'_> {
 
     fn strings(&self, tag: u64) -> impl Iterator<Item = Vec<u8>> {
         let strings = self.table::<c_char>(DT_STRTAB);
-        self.dynamic(tag).filter_map(move |offset| {
+        self.dynamic_entries(tag).filter_map(move |offset| {
             // SAFETY: with these tags, the value is the offset of a C string in the string table.
             Some(unsafe { CStr::from_ptr(strings?.add(offset as usize)) }.to_bytes().to_vec())
         })

@@ -10,7 +10,7 @@ use std::sync::atomic::Ordering::{Acquire, Release};
 use super::{dlsym, objects};
 
 /// The function that a call to `name`, linked into the code at `caller`, was meant for.
-pub fn binding(name: &CStr, caller: usize) -> Option<usize> {
+pub fn linked_target(name: &CStr, caller: usize) -> Option<usize> {
     let (mut found, mut past_us) = (Vec::new(), false);
     objects::for_each(|object| {
         if past_us {
@@ -29,7 +29,7 @@ pub fn binding(name: &CStr, caller: usize) -> Option<usize> {
 }
 
 /// `name` in the object that holds `address`.
-pub fn beside(name: &CStr, address: usize) -> Option<usize> {
+pub fn function_beside(name: &CStr, address: usize) -> Option<usize> {
     let mut found = None;
     objects::for_each(|object| {
         if object.addresses().contains(&address) {
@@ -40,7 +40,7 @@ pub fn beside(name: &CStr, address: usize) -> Option<usize> {
 }
 
 /// `name` in the first object that has it, whether or not that is in the global scope.
-pub fn anywhere(name: &CStr) -> Option<usize> {
+pub fn function_anywhere(name: &CStr) -> Option<usize> {
     let mut found = None;
     objects::for_each(|object| found = found.or_else(|| object.function(name)));
     found
@@ -81,7 +81,7 @@ pub fn own_path() -> Option<PathBuf> {
 }
 
 /// The files of the loaded libraries.
-pub fn paths() -> Vec<PathBuf> {
+pub fn loaded_paths() -> Vec<PathBuf> {
     let mut paths = Vec::new();
     objects::for_each(|object| paths.push(PathBuf::from(OsStr::from_bytes(object.path()))));
     paths
@@ -129,7 +129,7 @@ pub fn next_is_ours(name: &CStr, caller: usize) -> bool {
 }
 
 /// The addresses of the object that holds `address`; empty for generated code.
-pub fn extent(address: usize) -> Range<usize> {
+pub fn object_extent(address: usize) -> Range<usize> {
     let mut extent = 0..0;
     objects::for_each(|object| {
         if object.addresses().contains(&address) {
@@ -144,7 +144,7 @@ pub fn is_ours(address: usize) -> bool {
     static START: AtomicUsize = AtomicUsize::new(0);
     static END: AtomicUsize = AtomicUsize::new(0);
     if END.load(Acquire) == 0 {
-        let ours = extent(our_address());
+        let ours = object_extent(our_address());
         START.store(ours.start, Release);
         END.store(ours.end, Release);
     }

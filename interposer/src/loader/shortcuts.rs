@@ -8,19 +8,19 @@ use once_cell::race::OnceRef;
 
 /// The trampolines read these by their offsets.
 #[repr(C)]
-struct ByCaller {
+struct CallerShortcut {
     start: usize,
     length: usize,
     target: usize,
 }
 
-static NOBODY: ByCaller = ByCaller { start: 0, length: 0, target: 0 };
-const NONE: *mut ByCaller = (&raw const NOBODY).cast_mut();
+static MATCHES_NO_CALLER: CallerShortcut = CallerShortcut { start: 0, length: 0, target: 0 };
+const NO_SHORTCUT: *mut CallerShortcut = (&raw const MATCHES_NO_CALLER).cast_mut();
 
 #[repr(C)]
 pub struct Shortcuts {
     /// Never null, and never freed: a trampoline may be reading it.
-    by_caller: AtomicPtr<ByCaller>,
+    by_caller: AtomicPtr<CallerShortcut>,
     /// The thunk for every caller, or 0.
     for_all: AtomicUsize,
 }
@@ -29,7 +29,7 @@ impl Shortcuts {
     pub const FOR_ALL_OFFSET: usize = std::mem::offset_of!(Shortcuts, for_all);
 
     pub const fn new() -> Shortcuts {
-        Shortcuts { by_caller: AtomicPtr::new(NONE), for_all: AtomicUsize::new(0) }
+        Shortcuts { by_caller: AtomicPtr::new(NO_SHORTCUT), for_all: AtomicUsize::new(0) }
     }
 
     /// Sends every caller to `thunk` from now on, for a library that is never unloaded.
@@ -45,14 +45,14 @@ impl Shortcuts {
     }
 
     pub fn has_caller(&self) -> bool {
-        self.by_caller.load(SeqCst) != NONE
+        self.by_caller.load(SeqCst) != NO_SHORTCUT
     }
 
     /// Has the trampoline send `callers` to `target`, unless others were first. Whoever makes `holds`
     /// false must call [`close_shortcuts`] after that.
     pub fn open_for(&'static self, callers: Range<usize>, target: usize, holds: impl FnOnce() -> bool) {
         if !self.has_caller() && self.make_closable() {
-            let new = Box::into_raw(Box::new(ByCaller { start: callers.start, length: callers.len(), target }));
+            let new = Box::into_raw(Box::new(CallerShortcut { start: callers.start, length: callers.len(), target }));
             self.by_caller.store(new, SeqCst);
             if !holds() {
                 self.close();
@@ -71,7 +71,7 @@ impl Shortcuts {
     }
 
     fn close(&self) {
-        self.by_caller.store(NONE, SeqCst);
+        self.by_caller.store(NO_SHORTCUT, SeqCst);
         self.for_all.store(0, SeqCst);
     }
 }

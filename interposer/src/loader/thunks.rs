@@ -15,7 +15,7 @@ macro_rules! hook {
     ) => {
         pub static HOOK: $crate::loader::hooked::Hook = $crate::loader::hooked::Hook::new(
             concat!(stringify!($name), "\0"),
-            [$($busy,)? &$crate::loader::hooked::ALWAYS][0],
+            [$($busy,)? &$crate::loader::hooked::ALWAYS_BUSY][0],
             || [thunk::<0> as _, thunk::<1> as _, thunk::<2> as _, thunk::<3> as _,
                 thunk::<4> as _, thunk::<5> as _, thunk::<6> as _, thunk::<7> as _],
         );

@@ -86,7 +86,7 @@ fn await_safe_moment(
         backend.may_close(plan, thread)?;
     }
     let no_capture = capture::exclude().ok_or(Delay::Capturing)?;
-    let unlaunched = if thread.waiting().contains(rank.slot) { thread.calls_of(rank.slot) } else { 0 };
+    let unlaunched = if thread.waiting_ranks().contains(rank.slot) { thread.calls_of(rank.slot) } else { 0 };
     let gate = await_idle_gpu(rank, plan, timeout, unlaunched).map_err(|TimedOut| Delay::GpuIsBusy)?;
     if gate.is_none() && !nonblocking::await_launches(rank.process, timeout) {
         return Err(Delay::NotLaunched);

@@ -11,7 +11,7 @@ use super::idle_gpu::wait_limit;
 use super::open::open_if_picked;
 use crate::base::thread::{BatchRanks, Thread};
 use crate::base::{guard, switches};
-use crate::cuda::driver::{Context, CudaResult, DeviceStream, Driver, Grid, Stream, Timer};
+use crate::cuda::driver::{Context, CudaEvent, CudaResult, DeviceStream, Driver, Grid, Stream};
 use crate::cuda::nccl::NcclResult;
 use crate::state::backend::{BatchStage, GpuMeter, KernelLaunch, NcclWork};
 use crate::state::process;
@@ -147,7 +147,7 @@ pub fn around_kernel(
 struct TimedKernel {
     driver: &'static Driver,
     meter: &'static dyn GpuMeter,
-    end: Timer,
+    end: CudaEvent,
 }
 
 /// Offers a kernel that is about to be launched to each meter, until one of them takes it.

@@ -37,11 +37,13 @@ impl Stacks {
     pub fn current(&self) -> Option<&'static Stack> {
         let running = match python::interpreter() {
             Interpreter::Unknown => return None,
-            Interpreter::Known(python) => Some((python, python.running()?)).filter(|(_, running)| !running.is_empty()),
+            Interpreter::Known(python) => {
+                Some((python, python.running_frames()?)).filter(|(_, running)| !running.is_empty())
+            }
             Interpreter::Absent => None,
         };
         if let Some((python, running)) = running {
-            return self.remember(fingerprint(&running), || python.frames(&running));
+            return self.remember(fingerprint(&running), || python.resolve_frames(&running));
         }
         let addresses = native::return_addresses();
         self.remember(fingerprint(&addresses), || Some(addresses.iter().filter_map(|it| native::frame(*it)).collect()))

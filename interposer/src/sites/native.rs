@@ -11,7 +11,7 @@ use crate::base::forks;
 use crate::loader::scope;
 
 /// Enough to get past PyTorch's dispatcher.
-const DEEPEST: usize = 48;
+const MOST_FRAMES: usize = 48;
 
 unsafe extern "C" {
     fn _Unwind_Backtrace(visit: unsafe extern "C" fn(*mut c_void, *mut c_void) -> c_int, data: *mut c_void) -> c_int;
@@ -26,11 +26,11 @@ pub fn return_addresses() -> Vec<usize> {
         // SAFETY: the unwinder passes a valid frame, and `addresses` is the list below.
         let (address, addresses) = unsafe { (_Unwind_GetIP(frame), &mut *addresses.cast::<Vec<usize>>()) };
         addresses.push(address);
-        if addresses.len() < DEEPEST { GO_ON } else { STOP }
+        if addresses.len() < MOST_FRAMES { GO_ON } else { STOP }
     }
-    let mut addresses = Vec::<usize>::with_capacity(DEEPEST);
+    let mut addresses = Vec::<usize>::with_capacity(MOST_FRAMES);
     // SAFETY: `visit` has the signature that the unwinder expects, and `addresses` outlives the call.
-    forks::hold_off(|| unsafe { _Unwind_Backtrace(visit, (&raw mut addresses).cast()) });
+    forks::without_forks(|| unsafe { _Unwind_Backtrace(visit, (&raw mut addresses).cast()) });
     addresses.retain(|address| *address != 0 && !scope::is_ours(*address));
     addresses
 }
@@ -47,12 +47,12 @@ pub fn frame(return_address: usize) -> Option<Frame> {
             |name: *const libc::c_char| (!name.is_null()).then(|| CStr::from_ptr(name).to_string_lossy().into_owned());
         (text(info.dli_fname)?, text(info.dli_sname))
     };
-    let mangled = exported.or_else(|| in_program(scope::offset_in_program(address)? as u64))?;
+    let mangled = exported.or_else(|| function_in_program(scope::offset_in_program(address)? as u64))?;
     Some(Frame { file, line: None, function: KernelName::new(&mangled).demangled })
 }
 
 /// A program exports few of its functions, so its file is asked.
-fn in_program(offset: u64) -> Option<String> {
+fn function_in_program(offset: u64) -> Option<String> {
     let file = ReadCache::new(File::open("/proc/self/exe").ok()?);
     let program = ElfFile64::<NativeEndian, _>::parse(&file).ok()?;
     let mut functions = program.symbols().filter(|symbol| symbol.kind() == SymbolKind::Text);

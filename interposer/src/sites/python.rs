@@ -11,7 +11,7 @@ use rangeshim_protocol::Frame;
 use crate::base::memory;
 use crate::loader::scope;
 
-const DEEPEST: usize = 256;
+const MOST_FRAMES: usize = 256;
 const LONGEST_NAME: usize = 4096;
 
 /// Offsets in one version's structures, from its headers. They are the same on x86_64 and aarch64.
@@ -43,10 +43,10 @@ const LAYOUTS: [Layout; 5] = [
 ];
 
 /// In every version: an object's type, a type's name, and a string's length and flags.
-const TYPE: usize = 8;
-const TYPE_NAME: usize = 24;
-const LENGTH: usize = 16;
-const STATE: usize = 32;
+const TYPE_OFFSET: usize = 8;
+const TYPE_NAME_OFFSET: usize = 24;
+const STRING_LENGTH_OFFSET: usize = 16;
+const STRING_STATE_OFFSET: usize = 32;
 
 pub enum Interpreter {
     Absent,
@@ -65,7 +65,7 @@ pub struct Python {
 
 /// A frame that is running. Its names tell it from code that had the same address earlier.
 #[derive(Hash)]
-pub struct Running {
+pub struct RunningFrame {
     code: usize,
     /// In bytes.
     instruction: usize,
@@ -76,27 +76,27 @@ pub struct Running {
 pub fn interpreter() -> &'static Interpreter {
     static FOUND: OnceBox<Interpreter> = OnceBox::new();
     FOUND.get_or_init(|| {
-        let Some(version) = scope::anywhere(c"Py_GetVersion") else { return Box::new(Interpreter::Absent) };
+        let Some(version) = scope::function_anywhere(c"Py_GetVersion") else { return Box::new(Interpreter::Absent) };
         Box::new(Python::beside(version).map_or(Interpreter::Unknown, Interpreter::Known))
     })
 }
 
-fn word(bytes: &[u8], at: usize) -> usize {
+fn word_at(bytes: &[u8], at: usize) -> usize {
     bytes[at..].first_chunk().copied().map_or(0, usize::from_ne_bytes)
 }
 
 fn has_type(object: usize, name: &CStr) -> bool {
     let mut found = vec![0; name.count_bytes() + 1];
-    let address =
-        memory::read_word(object.wrapping_add(TYPE)).and_then(|it| memory::read_word(it.wrapping_add(TYPE_NAME)));
+    let address = memory::read_word(object.wrapping_add(TYPE_OFFSET))
+        .and_then(|it| memory::read_word(it.wrapping_add(TYPE_NAME_OFFSET)));
     address.is_some_and(|address| memory::read(address, &mut found)) && found == name.to_bytes_with_nul()
 }
 
 impl Python {
     /// The interpreter whose `Py_GetVersion` is at this address.
     fn beside(version: usize) -> Option<Python> {
-        let is_free_threaded = scope::beside(c"_Py_MergeZeroLocalRefcount", version).is_some();
-        let function = |name| scope::beside(name, version).filter(|_| !is_free_threaded);
+        let is_free_threaded = scope::function_beside(c"_Py_MergeZeroLocalRefcount", version).is_some();
+        let function = |name| scope::function_beside(name, version).filter(|_| !is_free_threaded);
         // SAFETY: these are functions of Python's public interface, with its signatures. The version is a static C string.
         unsafe {
             let text = CStr::from_ptr(std::mem::transmute::<usize, extern "C" fn() -> *const c_char>(version)());
@@ -114,7 +114,7 @@ impl Python {
     }
 
     /// This thread's frames, innermost first; `None` if they cannot be read.
-    pub fn running(&self) -> Option<Vec<Running>> {
+    pub fn running_frames(&self) -> Option<Vec<RunningFrame>> {
         let (layout, mut running) = (self.layout, Vec::new());
         let state = if (self.is_initialized)() != 0 { (self.thread_state)() } else { 0 };
         if state == 0 {
@@ -127,32 +127,33 @@ impl Python {
         let mut frame =
             layout.to_frame.iter().try_fold(state, |at, offset| memory::read_word(at.wrapping_add(*offset)))?;
         let mut bytes = vec![0; (layout.instruction + 8).max(layout.owner.map_or(0, |at| at + 1))];
-        for _ in 0..DEEPEST {
+        for _ in 0..MOST_FRAMES {
             if frame == 0 {
                 break;
             }
             memory::read(frame, &mut bytes).then_some(())?;
-            frame = word(&bytes, layout.previous);
+            frame = word_at(&bytes, layout.previous);
             if layout.owner.is_some_and(|at| bytes[at] >= 3) {
                 continue;
             }
             // From 3.14 on, the low bits of the pointer are flags.
-            let (code, place, mut names) = (word(&bytes, layout.code) & !3, word(&bytes, layout.instruction), [0; 16]);
+            let (code, place, mut names) =
+                (word_at(&bytes, layout.code) & !3, word_at(&bytes, layout.instruction), [0; 16]);
             memory::read(code.wrapping_add(layout.file), &mut names).then_some(())?;
             let instruction = match layout.instructions {
                 Some(start) => place.wrapping_sub(code).wrapping_sub(start),
                 None => 2 * (place as u32 as usize),
             };
-            running.push(Running { code, instruction, file: word(&names, 0), function: word(&names, 8) });
+            running.push(RunningFrame { code, instruction, file: word_at(&names, 0), function: word_at(&names, 8) });
         }
         (frame == 0 || !running.is_empty()).then_some(running)
     }
 
-    /// The names and lines of what [`Python::running`] has just given on this thread.
-    pub fn frames(&self, running: &[Running]) -> Option<Vec<Frame>> {
+    /// The names and lines of what [`Python::running_frames`] has just given on this thread.
+    pub fn resolve_frames(&self, running: &[RunningFrame]) -> Option<Vec<Frame>> {
         let mut frames = Vec::new();
-        for &Running { code, instruction, file, function } in running {
-            let (file, function) = (self.string(file)?, self.string(function)?);
+        for &RunningFrame { code, instruction, file, function } in running {
+            let (file, function) = (self.read_string(file)?, self.read_string(function)?);
             if !has_type(code, c"code") || (self.is_initialized)() == 0 {
                 return None;
             }
@@ -167,9 +168,11 @@ impl Python {
         Some(frames)
     }
 
-    fn string(&self, object: usize) -> Option<String> {
-        let (length, state) =
-            (memory::read_word(object.wrapping_add(LENGTH))?, memory::read_word(object.wrapping_add(STATE))?);
+    fn read_string(&self, object: usize) -> Option<String> {
+        let (length, state) = (
+            memory::read_word(object.wrapping_add(STRING_LENGTH_OFFSET))?,
+            memory::read_word(object.wrapping_add(STRING_STATE_OFFSET))?,
+        );
         let (width, is_compact, is_ascii) = (state >> 2 & 7, state >> 5 & 1 != 0, state >> 6 & 1 != 0);
         if !has_type(object, c"str") || !is_compact || ![1, 2, 4].contains(&width) {
             return None;

@@ -59,8 +59,8 @@ impl CallArguments {
 /// Returns the switch that the thunk for `op` reads: while the switch is 0, calls are only forwarded. Sends and
 /// receives are always looked at. They can stay posted for long, and a policy that comes meanwhile must know their
 /// streams (rule 8).
-pub const fn busy(op: Op) -> &'static AtomicUsize {
-    if op.is_point_to_point() { &loader::ALWAYS } else { &switches::OBSERVING }
+pub const fn busy_switch(op: Op) -> &'static AtomicUsize {
+    if op.is_point_to_point() { &loader::ALWAYS_BUSY } else { &switches::OBSERVING }
 }
 
 /// Returns the call's communicator if the call is of the usual kind: a collective on a known stream, outside any group,
@@ -130,7 +130,7 @@ pub fn forward_grouped(arguments: CallArguments, forward: impl FnOnce() -> NcclR
                 return None;
             }
             if plan.needs_full_record(call.op) {
-                journal_call(comm, &call, arguments.stream, &arguments.origin(thread.group()));
+                journal_call(comm, &call, arguments.stream, &arguments.origin(thread.group_number()));
             } else {
                 comm.by_op[call.op as usize].get()?.fetch_add(1, Relaxed);
                 comm.next_sequence(&call);
@@ -177,7 +177,7 @@ fn record(arguments: &CallArguments, real: usize, thread: &Thread) {
     let Some(shape) = comm.shape() else { return };
     let call = arguments.on(comm, shape);
     let stream = arguments.stream;
-    let origin = arguments.origin(if thread.group_depth.get() == 0 { 0 } else { thread.group() });
+    let origin = arguments.origin(if thread.group_depth.get() == 0 { 0 } else { thread.group_number() });
     if capture::records(stream) {
         let rank = comm.rank;
         let process = comm.rank.process;
@@ -349,10 +349,10 @@ pub fn group_end(launches: bool, mut forward: impl FnMut() -> NcclResult) -> Ncc
             let simulated = |rank| ranges::pass_over(rank, thread, Refusal::Simulated);
             guard::contain(|| {
                 exchanges::end_group(thread);
-                process::ranks_in(thread.waiting()).for_each(simulated);
+                process::ranks_in(thread.waiting_ranks()).for_each(simulated);
             });
         }
-        let result = if !switches::observing() && thread.waiting().is_empty() {
+        let result = if !switches::observing() && thread.waiting_ranks().is_empty() {
             nonblocking::note(thread.in_nccl.during_unset(forward))
         } else if is_plain_batch(thread)
             && let Some(_inside) = gate::try_enter()

@@ -21,7 +21,7 @@ pub fn add(thread: &Thread, transfer: GroupedTransfer) {
 #[inline]
 pub fn end_group(thread: &Thread) {
     if thread.has_transfers.take() {
-        for rank in process::ranks_in(thread.waiting()) {
+        for rank in process::ranks_in(thread.waiting_ranks()) {
             let mut own: Vec<_> = rank.transfers.lock().extract_if(.., |it| it.thread == thread.id()).collect();
             own.sort_by_key(|transfer| transfer.comm.index);
             own.chunk_by(|one, next| one.comm.index == next.comm.index).for_each(|transfers| count(thread, transfers));

@@ -113,7 +113,7 @@ fn identify(
         return None;
     }
     let driver = Driver::get()?;
-    let cache_entry = kernel_skip_cache::CacheEntry::on(function);
+    let cache_entry = kernel_skip_cache::CacheEntry::of(function);
     let (name, is_new) = match cache_entry.nccl_name() {
         Some(name) => (name, false),
         None => driver.with_kernel_name(function, |name| process.kernel_names.get(name.unwrap_or(UNNAMED))),
@@ -143,7 +143,7 @@ fn identify(
     }
     // NCCL's own kernels are never skipped: what they need depends on the call that launches them.
     if matched.is_none() && !name.is_nccl() {
-        cache_entry.keep();
+        cache_entry.mark_skippable();
     }
     Some((name, matched))
 }

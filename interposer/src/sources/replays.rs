@@ -60,7 +60,7 @@ fn count(nodes: &[GraphNode], stream: Stream, thread: &Thread) -> BatchRanks {
                     open_group = origin.group;
                     end_group(thread);
                 }
-                let group = if origin.group == 0 { 0 } else { thread.group() };
+                let group = if origin.group == 0 { 0 } else { thread.group_number() };
                 calls::count(comm, call, stream, CallOrigin { group, ..origin }, thread);
             }
             (GraphNode::Kernel(name), Some((rank, stream))) => {

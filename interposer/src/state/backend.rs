@@ -12,7 +12,7 @@ use rangeshim_protocol::journal::{Flags, Range};
 use rangeshim_protocol::{Call, Choice, Exchange, KernelName};
 
 use crate::base::thread::{BatchRanks, Thread};
-use crate::cuda::driver::{Context, Driver, Grid, Stream, Timer};
+use crate::cuda::driver::{Context, CudaEvent, Driver, Grid, Stream};
 use crate::state::comm::Comm;
 use crate::state::event::{CallOrigin, Match};
 use crate::state::matching::Counted;
@@ -74,10 +74,10 @@ pub enum BatchStage<'a> {
 pub trait GpuMeter: Sync {
     /// A kernel or a graph is about to be launched while something is being measured. Returns an event to record on its
     /// stream just after the launch. It must not wait (rule 4).
-    fn before_kernel(&self, rank: &Rank, thread: &Thread, launch: &KernelLaunch) -> Option<Timer>;
+    fn before_kernel(&self, rank: &Rank, thread: &Thread, launch: &KernelLaunch) -> Option<CudaEvent>;
 
     /// The event `end`, which `before_kernel` gave, has been recorded. The launch had returned at the time `returned`.
-    fn after_kernel(&self, driver: &Driver, end: Timer, returned: u64);
+    fn after_kernel(&self, driver: &Driver, end: CudaEvent, returned: u64);
 
     /// Does the meter's slow work. The background thread calls this twice a second, and whenever it is woken.
     fn tick(&self, rank: &Rank);

@@ -70,7 +70,7 @@ impl Comm {
         let comm = Box::leak(Box::new(Comm {
             handle: AtomicUsize::new(0),
             nccl_address,
-            copy: scope::extent(nccl_address),
+            copy: scope::object_extent(nccl_address),
             rank,
             device,
             index,

@@ -50,7 +50,7 @@ pub fn before_launch(rank: &Rank, driver: &Driver, context: Context, stream: Str
         Some(barrier) => driver.make_wait(stream, barrier),
         None => {
             let outcome = Arc::clone(&start.outcome);
-            start.barrier = driver.new_timer();
+            start.barrier = driver.new_timing_event();
             start.barrier.is_some_and(|barrier| {
                 driver.run_on_host(stream, move || hold(&outcome)) && driver.record(barrier, stream)
             })
@@ -77,7 +77,7 @@ pub fn after_launch(rank: &Rank, driver: &Driver, context: Context) -> bool {
     let last = slot.take_if(|start| start.missing == 0);
     drop(slot);
     let Some(CommonStart { barrier: Some(barrier), outcome, .. }) = last else { return false };
-    driver.destroy_timer(barrier);
+    driver.destroy_event(barrier);
     outcome.compare_exchange(HOLDING, RELEASED, SeqCst, SeqCst).is_ok()
 }
 
@@ -85,6 +85,6 @@ pub fn after_launch(rank: &Rank, driver: &Driver, context: Context) -> bool {
 pub fn end(rank: &Rank, context_lives: bool) {
     let barrier = rank.common_start.lock().take().and_then(|start| start.barrier);
     if context_lives && let Some((driver, barrier)) = Driver::get().zip(barrier) {
-        driver.destroy_timer(barrier);
+        driver.destroy_event(barrier);
     }
 }

@@ -109,7 +109,7 @@ impl Standstill {
         for &context in &self.contexts {
             driver.within(context, || {
                 let mark = driver.mark_all_work(context).ok_or(NoStandstill::GpuIsBusy)?;
-                scopeguard::defer!(driver.destroy_timer(mark));
+                scopeguard::defer!(driver.destroy_event(mark));
                 wait_for(|| driver.has_passed(mark), &mut is_worth_waiting)
             })?;
         }

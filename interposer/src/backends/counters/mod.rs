@@ -26,7 +26,7 @@ use self::arrivals::Arrivals;
 use self::collection::Collection;
 use self::recorder::PassRecorder;
 use crate::base::thread::Thread;
-use crate::cuda::driver::{Driver, Timer};
+use crate::cuda::driver::{CudaEvent, Driver};
 use crate::state::backend::{
     BatchStage, CallObserver, Closing, GpuMeter, KernelLaunch, Needs, Opening, RangeBackend, Release, SeenCall,
 };
@@ -201,12 +201,12 @@ impl CallObserver for Counters {
 }
 
 impl GpuMeter for Counters {
-    fn before_kernel(&self, rank: &Rank, _: &Thread, launch: &KernelLaunch) -> Option<Timer> {
+    fn before_kernel(&self, rank: &Rank, _: &Thread, launch: &KernelLaunch) -> Option<CudaEvent> {
         self.recorder.before_kernel(rank.journal(), launch)
     }
 
     /// A pass's events are read only when it ends.
-    fn after_kernel(&self, _: &Driver, _: Timer, _: u64) {}
+    fn after_kernel(&self, _: &Driver, _: CudaEvent, _: u64) {}
 
     fn tick(&self, rank: &Rank) {
         self.release(rank, Release::PolicyReplaced);

@@ -8,7 +8,7 @@ use super::arrivals::Meeting;
 use super::work::{CallSums, MatchedWork};
 use crate::base::clock;
 use crate::base::hash::fingerprint;
-use crate::cuda::driver::{Context, DeviceStream, Driver, Timer};
+use crate::cuda::driver::{Context, CudaEvent, DeviceStream, Driver};
 use crate::state::backend::{KernelLaunch, SeenCall};
 use crate::state::comm::Comm;
 use crate::state::event::Event;
@@ -22,7 +22,7 @@ pub struct PassRecorder {
     recording: Mutex<Option<PassRecording>>,
     /// The start and end events for timing a pass, one pair for each CUDA context. They are never destroyed, because
     /// another thread may be about to record one of them.
-    timers: Mutex<Vec<(Context, [Timer; 2])>>,
+    timers: Mutex<Vec<(Context, [CudaEvent; 2])>>,
     calls: Mutex<CountedCalls>,
 }
 
@@ -75,7 +75,7 @@ pub struct PassCandidate {
 pub struct PassRecording {
     context: Context,
     meeting: Option<Meeting>,
-    timers: Option<[Timer; 2]>,
+    timers: Option<[CudaEvent; 2]>,
     /// When the pass's first kernel was launched.
     pub launched: Option<u64>,
     pub kernels: Vec<RangeKernel>,
@@ -154,7 +154,7 @@ impl PassRecorder {
     pub fn start(&self, driver: &Driver, context: Context, meeting: Option<Meeting>) {
         let mut timers = self.timers.lock().iter().find(|(of, _)| *of == context).map(|(_, timers)| *timers);
         if timers.is_none()
-            && let (Some(start), Some(end)) = (driver.new_timer(), driver.new_timer())
+            && let (Some(start), Some(end)) = (driver.new_timing_event(), driver.new_timing_event())
         {
             self.timers.lock().push((context, [start, end]));
             timers = Some([start, end]);
@@ -187,7 +187,7 @@ impl PassRecorder {
 
     /// Notes a kernel of the pass, and starts the pass's clock at the first kernel. Returns the event to record after
     /// the launch.
-    pub fn before_kernel(&self, journal: &Journal, launch: &KernelLaunch) -> Option<Timer> {
+    pub fn before_kernel(&self, journal: &Journal, launch: &KernelLaunch) -> Option<CudaEvent> {
         let mut slot = self.recording.lock();
         let recording = slot.as_mut().filter(|recording| recording.context == launch.context)?;
         recording.fingerprint = recording.fingerprint.wrapping_add(fingerprint(launch.grid));

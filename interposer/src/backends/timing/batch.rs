@@ -6,7 +6,7 @@ use rangeshim_protocol::{Call, Choice, Exchange, Op, Site};
 
 use super::overhead::HostLaunch;
 use crate::base::thread::ThreadId;
-use crate::cuda::driver::{Context, Stream, Timer};
+use crate::cuda::driver::{Context, CudaEvent, Stream};
 use crate::state::backend::NcclWork;
 
 /// A batch keeps the ends of at most this many sends and receives, so that reports can pair them up. A pipeline stage
@@ -150,9 +150,9 @@ pub struct BatchLaunch {
     pub keeps_time: bool,
     /// An extra event just before `start`. A few samples have one, to measure how long two events with nothing between
     /// them take.
-    pub before_start: Option<Timer>,
-    pub start: Timer,
-    pub end: Timer,
+    pub before_start: Option<CudaEvent>,
+    pub start: CudaEvent,
+    pub end: CudaEvent,
     /// What the host saw of the first kernel's launch. It is `None` until that launch has returned, and for launches
     /// that block.
     pub host_launch: Option<HostLaunch>,

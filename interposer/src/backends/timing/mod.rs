@@ -26,7 +26,7 @@ use self::reader::EventReader;
 use crate::base::profilers;
 use crate::base::switches::{self, WatchReason};
 use crate::base::thread::{BatchRanks, Thread};
-use crate::cuda::driver::{Context, DeviceStream, Driver, Timer};
+use crate::cuda::driver::{Context, CudaEvent, DeviceStream, Driver};
 use crate::files::origin;
 use crate::state::backend::{
     BatchStage, CallObserver, GpuMeter, GpuProgress, KernelLaunch, NcclWork, Needs, Release, SeenCall,
@@ -121,7 +121,7 @@ impl Timing {
         let Some(context) = queue.short_of_events.take() else { return };
         let missing = EVENTS_AT_ONCE.saturating_sub(queue.spare.iter().filter(|(of, _)| *of == context).count());
         drop(queue);
-        let make = || (0..missing).map_while(|_| driver.new_timer()).map(|timer| (context, timer)).collect();
+        let make = || (0..missing).map_while(|_| driver.new_timing_event()).map(|timer| (context, timer)).collect();
         let mut made: Vec<_> = driver.beside_captures(|| driver.within(context, make));
         self.queue.lock().spare.append(&mut made);
     }
@@ -185,9 +185,9 @@ fn must_not_keep_time(batch: &OpenBatch) -> bool {
 
 /// The CUDA events of one timed batch. They are as in [`BatchLaunch`].
 struct BatchEvents {
-    before_start: Option<Timer>,
-    start: Timer,
-    end: Timer,
+    before_start: Option<CudaEvent>,
+    start: CudaEvent,
+    end: CudaEvent,
 }
 
 /// Takes the events for a batch, and records the one at which the batch's time starts.
@@ -200,7 +200,7 @@ fn record_start(queue: &mut BatchQueue, rank: &Rank, launch: &KernelLaunch) -> O
             if queue.short_of_events.replace(context).is_none() {
                 rank.process.wake_background_thread();
             }
-            driver.within(context, || driver.new_timer())
+            driver.within(context, || driver.new_timing_event())
         })
     };
     let start = take()?;
@@ -341,7 +341,7 @@ impl Timing {
 impl GpuMeter for Timing {
     /// Records the start event before a batch's first kernel. Returns the end event, which is recorded again after each
     /// kernel.
-    fn before_kernel(&self, rank: &Rank, thread: &Thread, launch: &KernelLaunch) -> Option<Timer> {
+    fn before_kernel(&self, rank: &Rank, thread: &Thread, launch: &KernelLaunch) -> Option<CudaEvent> {
         let &KernelLaunch { driver, context, stream, .. } = launch;
         let work = launch.work?;
         let mut queue = self.queue.lock();
@@ -365,7 +365,7 @@ impl GpuMeter for Timing {
         let BatchEvents { before_start, start, end } = if keeps_time {
             record_start(&mut queue, rank, launch)?
         } else {
-            let mark = driver.within(context, || driver.new_mark())?;
+            let mark = driver.within(context, || driver.new_untimed_event())?;
             BatchEvents { before_start: None, start: mark, end: mark }
         };
         let enqueued = journal::now();
@@ -388,7 +388,7 @@ impl GpuMeter for Timing {
 
     /// Notes how long the launch of a batch's first kernel took, and now and then whether the GPU was idle. A GPU that
     /// has passed the start event by now had nothing else to do, and so waited for the launch.
-    fn after_kernel(&self, driver: &Driver, end: Timer, returned: u64) {
+    fn after_kernel(&self, driver: &Driver, end: CudaEvent, returned: u64) {
         let BatchQueue { open, asked, .. } = &mut *self.queue.lock();
         let mut launches = open.iter_mut().filter_map(|open| open.launched.as_mut());
         let Some(launched) = launches.find(|it| it.end == end) else { return };

@@ -4,7 +4,7 @@ use rangeshim_protocol::journal;
 
 use super::batch::{BatchPhase, OpenBatch, PendingBatch};
 use crate::base::thread::Thread;
-use crate::cuda::driver::{Context, Stream, Timer};
+use crate::cuda::driver::{Context, CudaEvent, Stream};
 use crate::state::rank::Rank;
 
 /// A non-blocking communicator is assumed to have launched all of a batch's kernels this long after the first.
@@ -17,7 +17,7 @@ pub struct BatchQueue {
     pub open: Vec<OpenBatch>,
     /// Batches that have been launched, and wait to be read.
     pub pending: Vec<PendingBatch>,
-    pub spare: Vec<(Context, Timer)>,
+    pub spare: Vec<(Context, CudaEvent)>,
     /// A context for which the background thread is to make events. Making an event takes far longer than recording
     /// one.
     pub short_of_events: Option<Context>,
@@ -42,7 +42,7 @@ impl BatchQueue {
         })
     }
 
-    pub fn take_spare(&mut self, context: Context) -> Option<Timer> {
+    pub fn take_spare(&mut self, context: Context) -> Option<CudaEvent> {
         let at = self.spare.iter().rposition(|(of, _)| *of == context)?;
         Some(self.spare.swap_remove(at).1)
     }

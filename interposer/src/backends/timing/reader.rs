@@ -16,13 +16,13 @@ use super::batch::{BatchLaunch, PendingBatch};
 use super::file::MOST_FILES;
 use super::lines::{RequestLines, UnwrittenLines};
 use super::overhead::Overhead;
-use crate::cuda::driver::{Context, Driver, Timer};
+use crate::cuda::driver::{Context, CudaEvent, Driver};
 use crate::state::rank::Rank;
 
 #[derive(Default)]
 pub struct EventReader {
     /// The events that have been read, and can be recorded again.
-    pub spare: Vec<(Context, Timer)>,
+    pub spare: Vec<(Context, CudaEvent)>,
     /// The journal's number for the latest call that the GPU has been seen to finish in a window of `explain`.
     pub latest_call: u64,
     /// What has been read for the latest requests, by their ordinals.
@@ -41,7 +41,7 @@ struct RequestTimes {
 #[derive(Clone, Copy)]
 struct ChainLink {
     context: Context,
-    event: Timer,
+    event: CudaEvent,
     /// When the GPU passed `event`, in nanoseconds after the request's first sample.
     passed: i64,
 }
@@ -110,7 +110,7 @@ impl EventReader {
         if !driver.has_passed(mark) {
             return false;
         }
-        driver.destroy_timer(mark);
+        driver.destroy_event(mark);
         let lines = &mut self.times_of(batch).lines;
         lines.add(batch, enqueued.saturating_sub(lines.began) as i64, None);
         true
