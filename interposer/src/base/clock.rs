@@ -1,20 +1,22 @@
-//! The clocks that journals are kept by.
+//! Reads the clocks from which the journal takes its times.
 
-/// The same as `journal::now`, in a third of the instructions. It makes no system call where the kernel has a vDSO clock.
+/// Returns the nanoseconds since the Unix epoch, as `journal::now` does, in a third of the instructions. No system call
+/// is made if the kernel has a vDSO clock.
 #[inline(always)]
 pub fn now() -> u64 {
     read(libc::CLOCK_REALTIME)
 }
 
-/// Nanoseconds since the machine booted. Nobody sets this clock.
+/// Returns the nanoseconds since the machine booted. Unlike the time of day, this clock cannot be set.
 pub fn uptime() -> u64 {
     read(libc::CLOCK_BOOTTIME)
 }
 
+/// Returns the time of `clock` in nanoseconds.
 #[inline(always)]
 fn read(clock: libc::clockid_t) -> u64 {
     let mut time = std::mem::MaybeUninit::<libc::timespec>::uninit();
-    // SAFETY: both clocks above always exist, so the call fills `time`.
+    // SAFETY: this module passes only CLOCK_REALTIME and CLOCK_BOOTTIME, which always exist, so the call fills `time`.
     let time = unsafe {
         libc::clock_gettime(clock, time.as_mut_ptr());
         time.assume_init()

@@ -9,17 +9,26 @@ unsafe extern "C" {
     static environ: AtomicPtr<*const c_char>;
 }
 
-/// Sets or removes a variable. `setenv` would free or shift the old list of variables; this leaves it as it is.
+/// Sets the environment variable `name`, or removes it if `value` is `None`. `setenv` would free or shift the list of
+/// variables under a thread that is reading it, so this function installs a changed copy and leaks the old list.
 pub fn replace(name: &str, value: Option<&OsStr>) {
-    let start = format!("{name}=").into_bytes();
-    let entry = value.and_then(|value| CString::new([&start, value.as_bytes()].concat()).ok());
-    // SAFETY: `environ` is null or a list of C strings that ends with null. The new list is the same, and never freed.
+    let prefix = format!("{name}=").into_bytes();
+    let new_entry = value.and_then(|value| CString::new([&prefix, value.as_bytes()].concat()).ok());
+    let mut new_list = Vec::new();
+    // SAFETY: `environ` is null or a list of C strings that ends with null. The new list has the same form, and is never
+    // freed.
     unsafe {
-        let old = environ.load(Acquire);
-        let known = (0..).map_while(|at| old.as_ref().map(|_| *old.add(at)).filter(|entry| !entry.is_null()));
-        let others = known.filter(|entry| !CStr::from_ptr(*entry).to_bytes().starts_with(&start));
-        let new: Vec<_> =
-            others.chain(entry.map(|entry| entry.into_raw().cast_const())).chain([std::ptr::null()]).collect();
-        environ.store(new.leak().as_mut_ptr(), Release);
+        let mut cursor = environ.load(Acquire);
+        while let Some(&entry) = cursor.as_ref()
+            && !entry.is_null()
+        {
+            if !CStr::from_ptr(entry).to_bytes().starts_with(&prefix) {
+                new_list.push(entry);
+            }
+            cursor = cursor.add(1);
+        }
+        new_list.extend(new_entry.map(|entry| entry.into_raw().cast_const()));
+        new_list.push(std::ptr::null());
+        environ.store(new_list.leak().as_mut_ptr(), Release);
     }
 }

@@ -8,22 +8,23 @@ use once_cell::race::OnceBox;
 
 use crate::base::wait;
 
-/// A child that is forked during a walk over the loaded objects finds the loader's lock held, and hangs
-/// in its next `dlopen`. So forks and walks wait for each other, though not for long.
+/// How many threads are walking over the loaded objects, which holds the dynamic loader's lock. A child that is forked
+/// during such a walk finds the lock held, and hangs in its next `dlopen`. So forks and walks wait for each other.
 static LOADER_WALKS: AtomicUsize = AtomicUsize::new(0);
 static FORKS_UNDER_WAY: AtomicUsize = AtomicUsize::new(0);
+/// A fork waits at most this long for a walk over the loaded objects, and a walk at most this long for a fork.
 const TIMEOUT: Duration = Duration::from_secs(1);
 
 static RESET_CHILD: OnceBox<fn()> = OnceBox::new();
 
-/// Names the function that runs in each forked child. It must be safe there: no lock and no allocation.
+/// Registers `reset` to run in each forked child. `reset` must take no lock and must not allocate.
 pub fn in_each_child(reset: fn()) {
     RESET_CHILD.get_or_init(|| Box::new(reset));
     install_handlers();
 }
 
-/// Must come before anything that takes a lock. Threads that get here together each install the
-/// handlers, which does no harm; waiting for the first could hang a child.
+/// Registers our `pthread_atfork` handlers, which must happen before the library takes any lock. Threads that get here
+/// together each register the handlers, which does no harm; waiting for the first thread could hang a forked child.
 fn install_handlers() {
     static INSTALLED: AtomicBool = AtomicBool::new(false);
     if !INSTALLED.load(SeqCst) {
@@ -33,7 +34,7 @@ fn install_handlers() {
     }
 }
 
-/// Runs `walk`, which holds the loader's lock, while no thread forks.
+/// Runs `walk`, which takes the dynamic loader's lock, while no thread forks.
 pub fn without_forks<T>(walk: impl FnOnce() -> T) {
     install_handlers();
     wait::enter_unless(&LOADER_WALKS, TIMEOUT, || FORKS_UNDER_WAY.load(SeqCst) != 0);

@@ -1,4 +1,4 @@
-//! Keeps our own work from showing in the job (rule 1).
+//! Keeps the library's panics and its changes to `errno` from reaching the job (rule 1).
 
 use std::any::Any;
 use std::panic::{AssertUnwindSafe, catch_unwind};
@@ -12,23 +12,26 @@ use crate::base::{log, switches};
 static FAULTED: AtomicBool = AtomicBool::new(false);
 static CLEAN_UP: OnceBox<fn()> = OnceBox::new();
 
-/// Names the function that runs after the first panic, once the hooks have been switched off.
+/// Registers `clean_up` to run after the library's first panic, once the hooks have been switched off.
 pub fn after_fault(clean_up: fn()) {
     CLEAN_UP.get_or_init(|| Box::new(clean_up));
 }
 
-/// Runs `work` and leaves `errno` as it was. A panic ends here, and turns the library into a plain
-/// forwarder. The job's own call must be made outside, so that its exceptions can pass.
+/// Runs `work` and restores `errno`. If `work` panics, the result is `None`, and from then on the library only forwards
+/// calls. The job's own call must not be made inside `work`, because its C++ exceptions must be able to pass.
 #[inline]
 pub fn contain<T>(work: impl FnOnce() -> T) -> Option<T> {
     // SAFETY: the C library gives every thread a valid `errno` for as long as it lives.
-    let (errno, saved) = unsafe { (libc::__errno_location(), *libc::__errno_location()) };
+    let errno = unsafe { libc::__errno_location() };
+    // SAFETY: `errno` points to this thread's own variable.
+    let saved = unsafe { *errno };
     let outcome = catch_unwind(AssertUnwindSafe(work)).map_err(|panic| fault(&*panic));
-    // SAFETY: as above, and this is still the same thread.
+    // SAFETY: `errno` points to this thread's own variable, and `work` cannot have moved us to another thread.
     unsafe { *errno = saved };
     outcome.ok()
 }
 
+/// Handles the library's first panic: warns the user, switches the hooks off, and runs the registered clean-up.
 #[cold]
 fn fault(panic: &(dyn Any + Send)) {
     if FAULTED.swap(true, Relaxed) {
@@ -45,12 +48,13 @@ fn fault(panic: &(dyn Any + Send)) {
     });
 }
 
+/// Whether the library has panicked, and so only forwards calls.
 pub fn faulted() -> bool {
     FAULTED.load(Relaxed)
 }
 
-/// Leaves the one warning to [`contain`]. The hook belongs to our private copy of Rust's standard
-/// library, so a job written in Rust keeps its own.
+/// Sends Rust's own panic message to the debug log, so that the user sees only the warning from [`contain`]. The panic
+/// hook belongs to our private copy of Rust's standard library, so a job written in Rust keeps its own hook.
 pub fn quieten_panics() {
     if !cfg!(test) {
         std::panic::set_hook(Box::new(|info| log::debug(format_args!("{info}"))));

@@ -2,14 +2,15 @@
 
 use std::hash::{DefaultHasher, Hash, Hasher};
 
-/// Equal for equal values within this process.
+/// Returns a hash of `value` that may be compared only within this process.
 pub fn fingerprint(value: impl Hash) -> u64 {
     let mut hasher = DefaultHasher::new();
     value.hash(&mut hasher);
     hasher.finish()
 }
 
-/// FNV-1a over `bytes` and then `numbers`. It is equal on every machine and in every build, as ids must be.
+/// Returns the FNV-1a hash of `bytes` followed by `numbers`. The hash is the same on every machine and in every build,
+/// so ranks can use it as a shared id.
 pub fn stable_id(bytes: &[u8], numbers: impl IntoIterator<Item = u64>) -> u64 {
     let mut hasher = fnv::FnvHasher::default();
     hasher.write(bytes);

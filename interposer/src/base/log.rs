@@ -8,23 +8,29 @@ use rangeshim_protocol::{spelling, vars};
 
 use crate::base::signals;
 
+/// The values of `RANGESHIM_LOG`. A level's number is its index in this list.
 const LEVELS: [&str; 4] = ["off", "warn", "info", "debug"];
+const WARN: u8 = 1;
+const INFO: u8 = 2;
+const DEBUG: u8 = 3;
+
+/// The number of the log level in force, or `UNREAD` until the first message makes us read the variable.
 static LEVEL: AtomicU8 = AtomicU8::new(UNREAD);
 const UNREAD: u8 = u8::MAX;
 
 pub fn warn(message: Arguments) {
-    write(1, message);
+    write(WARN, message);
 }
 
 pub fn info(message: Arguments) {
-    write(2, message);
+    write(INFO, message);
 }
 
 pub fn debug(message: Arguments) {
-    write(3, message);
+    write(DEBUG, message);
 }
 
-/// Warns the first time that this line is reached.
+/// Logs a warning, but only the first time that the process reaches this use of the macro.
 macro_rules! warn_once {
     ($($message:tt)*) => {{
         static SAID: std::sync::atomic::AtomicBool = std::sync::atomic::AtomicBool::new(false);
@@ -35,11 +41,12 @@ macro_rules! warn_once {
 }
 pub(crate) use warn_once;
 
+/// Returns the log level. The first call reads `RANGESHIM_LOG`, and warns if its value names no level.
 fn level() -> u8 {
     if LEVEL.load(Relaxed) == UNREAD {
         let word = vars::get(vars::LOG).unwrap_or_else(|| "warn".into());
         let known = LEVELS.iter().position(|level| level.eq_ignore_ascii_case(&word));
-        LEVEL.store(known.unwrap_or(1) as u8, Relaxed);
+        LEVEL.store(known.map_or(WARN, |index| index as u8), Relaxed);
         if known.is_none() {
             warn(format_args!("{}: `{word}` is not a level; {}", vars::LOG, spelling::suggest(&word, &LEVELS)));
         }
@@ -47,18 +54,23 @@ fn level() -> u8 {
     LEVEL.load(Relaxed)
 }
 
-/// One `write` for the line, so that ranks do not interleave, and without Rust's lock on standard
-/// error, which a forked child could find held.
+/// Writes `message` to standard error if the log level is at least `needed`. The line goes out in one `write`, so that
+/// the lines of different ranks do not mix. Rust's lock on standard error is avoided, because a forked child could find
+/// it held.
 fn write(needed: u8, message: Arguments) {
     if level() < needed {
         return;
     }
     let line = format!("rangeshim[{}]: {}\n", std::process::id(), spelling::plain(&message.to_string()));
-    // Our message must not kill a job whose standard error nobody reads, or has reached the limit on the size of a file.
+    // A write raises SIGPIPE if nobody reads standard error, and SIGXFSZ at the limit on file size. Neither may kill
+    // the job.
     signals::blocked(|| {
         // SAFETY: the pointer and the length describe `line`.
         let written = unsafe { libc::write(libc::STDERR_FILENO, line.as_ptr().cast(), line.len()) };
-        match std::io::Error::last_os_error().raw_os_error().filter(|_| written < 0) {
+        if written >= 0 {
+            return;
+        }
+        match std::io::Error::last_os_error().raw_os_error() {
             Some(libc::EPIPE) => signals::discard(libc::SIGPIPE),
             Some(libc::EFBIG) => signals::discard(libc::SIGXFSZ),
             _ => {}

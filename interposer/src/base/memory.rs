@@ -1,4 +1,5 @@
-//! Reads memory of this process that may not be mapped. The kernel does the reading, so it cannot fault.
+//! Reads memory of this process that may not be mapped. Linux does the reading, so a bad address gives an error and no
+//! crash.
 
 /// Fills `bytes` from `address`, and says whether all of them could be read.
 pub fn read(address: usize, bytes: &mut [u8]) -> bool {
@@ -8,6 +9,7 @@ pub fn read(address: usize, bytes: &mut [u8]) -> bool {
     unsafe { libc::process_vm_readv(libc::getpid(), &local, 1, &remote, 1, 0) == bytes.len() as isize }
 }
 
+/// Returns the pointer-sized word at `address`, or `None` if that memory cannot be read.
 pub fn read_word(address: usize) -> Option<usize> {
     let mut bytes = [0; size_of::<usize>()];
     read(address, &mut bytes).then(|| usize::from_ne_bytes(bytes))

@@ -1,9 +1,10 @@
-//! Which of NVIDIA's profilers and aids the job runs under, as their environment variables tell. Each answer is read once.
+//! Tells from environment variables which NVIDIA profiler the job runs under, and which CUDA settings it has. Each
+//! variable is read only once.
 
 use once_cell::race::OnceBool;
 use rangeshim_protocol::vars;
 
-/// Nsight Compute sets one of these variables in its targets.
+/// Whether the job runs under Nsight Compute, which sets one of two variables in the processes that it profiles.
 pub fn under_ncu() -> bool {
     static ANSWER: OnceBool = OnceBool::new();
     let signs = ["NV_COMPUTE_PROFILER_PERFWORKS_DIR", "NV_NSIGHT_INJECTION_PORT_BASE"];
@@ -22,7 +23,7 @@ pub fn nsys_captures_by_nvtx() -> bool {
         .get_or_init(|| under_nsys() && vars::get("NSYS_NVTX_PROFILER_REGISTER_ONLY").is_some_and(|value| value == "0"))
 }
 
-/// Whether each launch returns only once its kernel has ended.
+/// Whether `CUDA_LAUNCH_BLOCKING` is on, so that each launch returns only once its kernel has ended.
 pub fn launches_block() -> bool {
     static ANSWER: OnceBool = OnceBool::new();
     ANSWER.get_or_init(|| vars::get("CUDA_LAUNCH_BLOCKING").is_some_and(|value| value != "0"))

@@ -3,14 +3,16 @@
 use std::ffi::c_int;
 use std::mem::MaybeUninit;
 
-/// The signals by which a thread's own fault is reported. If one of them is blocked at a fault, the kernel kills the
-/// process at once: the job's crash handler prints no stack, and `files::truncation` gets no chance.
+/// The signals that report a thread's own fault, which we never block. If such a signal is blocked at a fault, Linux
+/// kills the process at once: the job's crash handler prints no stack, and `files::truncation` cannot recover from a
+/// `SIGBUS`.
 const FAULTS: [c_int; 6] = [libc::SIGSEGV, libc::SIGBUS, libc::SIGILL, libc::SIGFPE, libc::SIGTRAP, libc::SIGSYS];
 
 /// Runs `work` with all signals but those of faults blocked. A thread that `work` starts keeps that mask, and passes it
 /// on to the threads that CUPTI starts from it.
 pub fn blocked<T>(work: impl FnOnce() -> T) -> T {
-    let (mut mask, mut before) = (MaybeUninit::uninit(), MaybeUninit::uninit());
+    let mut mask = MaybeUninit::uninit();
+    let mut before = MaybeUninit::uninit();
     // SAFETY: `sigfillset` initialises `mask`, and `pthread_sigmask` then initialises `before`.
     unsafe {
         libc::sigfillset(mask.as_mut_ptr());
@@ -20,12 +22,13 @@ pub fn blocked<T>(work: impl FnOnce() -> T) -> T {
         libc::pthread_sigmask(libc::SIG_SETMASK, mask.as_ptr(), before.as_mut_ptr());
     }
     let result = work();
-    // SAFETY: `before` was initialised above.
+    // SAFETY: the first `pthread_sigmask` has initialised `before`.
     unsafe { libc::pthread_sigmask(libc::SIG_SETMASK, before.as_ptr(), std::ptr::null_mut()) };
     result
 }
 
-/// Takes back a blocked signal that this thread has raised, as by a failed write.
+/// Consumes `signal` if it is blocked and pending, so that the job never gets it. A failed write of ours raises such
+/// signals.
 pub fn discard(signal: c_int) {
     let mut set = MaybeUninit::uninit();
     // SAFETY: `sigemptyset` initialises `set`, and the zero timeout outlives the call.

@@ -1,56 +1,63 @@
-//! What each thread remembers. Nothing here allocates or needs a destructor.
+//! The library's thread-local state. Nothing here allocates or needs a destructor.
 
 use std::cell::Cell;
 
-/// Ranks that one process can hold. A [`BatchRanks`] has a bit for each.
+/// The most ranks that one process can hold, because [`BatchRanks`] has one bit of a `u64` for each rank.
 pub const MAX_RANKS: usize = 64;
 
-/// Every field must be valid, and at its start, as zero bytes.
+/// What the library remembers for each of the job's threads. No constructor runs: the memory starts as zero bytes, so
+/// zero must be a valid first value for every field.
 pub struct Thread {
-    /// Inside a real NCCL call, which may call NCCL's public functions again.
+    /// Set while the thread is inside a real NCCL call, which may call NCCL's public functions again.
     pub in_nccl: ReentryFlag,
-    /// Inside a real driver call, which another tool's hook may route through us again, or inside a back end, whose
-    /// calls to the driver are not the job's.
+    /// Set while the thread's calls to the CUDA driver are not the job's own: inside a real driver call, which another
+    /// tool's hook may route through us again, and inside one of our back ends.
     pub in_driver: ReentryFlag,
-    /// Inside a poll of our own; see `sync::nonblocking`.
+    /// Set while the thread calls `ncclCommGetAsyncError` for us and not for the job; see `sync::nonblocking`.
     pub polling: ReentryFlag,
-    /// Counted among the threads that are launching; see `sync::gate`.
+    /// Set while `sync::gate` counts this thread among those that are launching NCCL work.
     pub inside_gate: ReentryFlag,
-    /// The ranks of the NCCL call that is launching, and whether it has yet to launch a kernel.
+    /// The ranks whose work the thread's current NCCL call is launching.
     pub launching: Cell<BatchRanks>,
+    /// Set from the start of an NCCL call that launches work until that call's first kernel launch.
     pub before_first_launch: Cell<bool>,
-    /// Whether a back end or another source has been told of its waiting calls, and so must be told of their launch.
+    /// Whether a back end or a source has been told of the thread's unlaunched NCCL calls, and so must be told of their
+    /// launch.
     pub has_followed_calls: Cell<bool>,
-    /// Open `ncclGroupStart` calls. NCCL keeps this per thread too.
+    /// How many `ncclGroupStart` calls of the thread have had no `ncclGroupEnd` yet. NCCL keeps this count per thread
+    /// too.
     pub group_depth: Cell<u32>,
-    /// The outermost groups that it has ended, modulo 65,536.
+    /// How many outermost NCCL groups the thread has ended, modulo 65,536.
     groups_ended: Cell<u16>,
-    /// Whether `sources::exchanges` has sends or receives of its open group.
+    /// Whether `sources::exchanges` holds sends or receives of the thread's open NCCL group.
     pub has_transfers: Cell<bool>,
-    /// See `sites::Stacks::sample`.
+    /// How many times `sites::Stacks::sample` has read the thread's stack.
     pub stacks_sampled: Cell<u32>,
+    /// The earliest time at which `sites::Stacks::sample` may read the thread's stack again, once its free samples are
+    /// used up.
     pub next_stack_sample: Cell<u64>,
-    /// The ranks for which it has made a communicator, as a bit for each.
+    /// A bit for each of the process's ranks for which the thread has made a communicator.
     pub made_comms_for: Cell<u64>,
-    /// A bit for each of the process's ranks with calls that NCCL has not launched yet.
+    /// A bit for each of the process's ranks for which the thread has made calls that NCCL has not launched yet.
     waiting_slots: Cell<u64>,
+    /// The number of calls that each rank has in the thread's unlaunched batch, or else had in its last batch.
     calls: [Cell<u32>; MAX_RANKS],
 }
 
-/// Tells live threads apart.
+/// Identifies a live thread by the address of its [`Thread`]. A later thread may get the id of one that has ended.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct ThreadId(pub usize);
 
-/// A thread, as far as the life of a range depends on it.
+/// The facts about a launching thread that decide whether a range opens or closes at its launch.
 #[derive(Clone, Copy)]
 pub struct Caller {
     pub thread: ThreadId,
     pub is_in_group: bool,
 }
 
-// In a shared library, `thread_local!` calls `__tls_get_addr` on x86_64, which may lock and allocate
-// after any `dlopen`. A preloaded library's block has a fixed place, and stable Rust can only say so
-// in assembly.
+// Reserves the thread-local memory for `Thread`. In a shared library on x86_64, `thread_local!` calls `__tls_get_addr`,
+// which may lock and allocate after any `dlopen`. A preloaded library's thread-local memory lies at a fixed offset from
+// the thread pointer (the initial-exec model), but stable Rust can use that model only from assembly.
 #[cfg(target_arch = "x86_64")]
 std::arch::global_asm!(
     ".pushsection .tbss.rangeshim_thread, \"awT\", @nobits",
@@ -64,6 +71,7 @@ std::arch::global_asm!(
     size = const size_of::<Thread>(),
 );
 
+/// Returns the address of the calling thread's [`Thread`]: the thread pointer, plus the offset that the loader has fixed.
 #[cfg(target_arch = "x86_64")]
 #[inline(always)]
 fn address() -> *const Thread {
@@ -89,6 +97,7 @@ fn address() -> *const Thread {
 }
 
 impl Thread {
+    /// Runs `work` with the calling thread's state.
     #[inline(always)]
     pub fn with<T>(work: impl FnOnce(&Thread) -> T) -> T {
         // SAFETY: the block is this thread's own, starts as zero bytes, and lasts as long as the thread.
@@ -100,16 +109,20 @@ impl Thread {
         ThreadId(std::ptr::from_ref(self) as usize)
     }
 
-    /// What a trace calls the calling thread.
+    /// Returns the id that traces give the calling thread: the low 32 bits of its `pthread_t`.
     pub fn short_id() -> u32 {
         // SAFETY: the function has no preconditions.
         unsafe { libc::pthread_self() as u32 }
     }
 
-    /// The journal's number for its open group. It is never 0, and threads start from different ones.
+    /// Returns the number under which the journal records the calls of the thread's open NCCL group. The number is
+    /// never 0, which means "no group".
     #[inline(always)]
     pub fn group_number(&self) -> u16 {
-        self.groups_ended.get().wrapping_add((self.id().0 >> 11) as u16) | 1 << 15
+        const NEVER_ZERO: u16 = 1 << 15;
+        // Each thread counts from a start of its own, taken from the bits in which threads' addresses differ.
+        let first_number = (self.id().0 >> 11) as u16;
+        self.groups_ended.get().wrapping_add(first_number) | NEVER_ZERO
     }
 
     #[inline(always)]
@@ -121,7 +134,8 @@ impl Thread {
         Caller { thread: self.id(), is_in_group: self.group_depth.get() != 0 }
     }
 
-    /// Notes calls of the rank in `slot` that the next launch will carry, and says whether they are its first.
+    /// Adds `calls` to the unlaunched NCCL calls of the rank in `slot`. Returns whether the rank had none on this
+    /// thread before.
     #[inline(always)]
     pub fn add_calls(&self, slot: usize, calls: u32) -> bool {
         let earlier = if self.waiting_slots.get() & (1 << slot) == 0 { 0 } else { self.calls[slot].get() };
@@ -130,38 +144,44 @@ impl Thread {
         earlier == 0
     }
 
+    /// Returns the ranks for which the thread has made calls that NCCL has not launched yet.
     #[inline(always)]
     pub fn waiting_ranks(&self) -> BatchRanks {
         BatchRanks { slots: self.waiting_slots.get(), has_calls: true }
     }
 
-    /// The ranks with calls waiting, which are now forgotten.
+    /// Returns the ranks that have unlaunched calls on this thread, and starts a new, empty batch.
     #[inline]
     pub fn take_batch(&self) -> BatchRanks {
         BatchRanks { slots: self.waiting_slots.take(), has_calls: true }
     }
 
-    /// How many calls the rank in `slot` had in the last batch that it was part of.
+    /// Returns how many NCCL calls the rank in `slot` has in the thread's latest batch that includes that rank.
     pub fn calls_of(&self, slot: usize) -> u64 {
         self.calls[slot].get().into()
     }
 }
 
-/// The ranks whose work one call launches.
+/// The ranks that have work in one batch, which is what a thread hands to the GPU at once: an ungrouped NCCL call, a
+/// whole group, a graph's replay, or a lone kernel.
 #[derive(Clone, Copy, Default)]
 pub struct BatchRanks {
+    /// A bit for each rank, at the rank's place among the process's ranks.
     slots: u64,
+    /// False if the batch is a lone kernel, and so holds no NCCL call.
     has_calls: bool,
 }
 
 impl BatchRanks {
-    /// A lone kernel of the rank in `slot`.
+    /// Returns the batch that consists of one kernel of the rank in `slot`, and of no NCCL call.
     pub fn kernel_of(slot: usize) -> BatchRanks {
         BatchRanks { slots: 1 << slot, has_calls: false }
     }
 
+    /// Returns the slot of each rank in the batch, lowest first.
     #[inline]
     pub fn slots(self) -> impl Iterator<Item = usize> {
+        // `bits & (bits - 1)` clears the lowest bit that is set.
         let remaining = std::iter::successors(Some(self.slots), |slots| Some(slots & slots.wrapping_sub(1)));
         remaining.take_while(|slots| *slots != 0).map(|slots| slots.trailing_zeros() as usize)
     }
@@ -171,7 +191,7 @@ impl BatchRanks {
         self.slots == 0
     }
 
-    /// Whether it has the work of more than one rank.
+    /// Whether the batch has the work of more than one rank.
     pub fn has_several(self) -> bool {
         self.slots.count_ones() > 1
     }
@@ -186,7 +206,8 @@ impl BatchRanks {
     }
 }
 
-/// Guards against re-entry.
+/// A thread's flag that is set for the length of a call, so that a hook can tell when it is entered from inside that
+/// call.
 pub struct ReentryFlag(Cell<bool>);
 
 impl ReentryFlag {
@@ -198,24 +219,28 @@ impl ReentryFlag {
     /// Sets the flag while `work` runs, also if a C++ exception or a cancellation ends it.
     #[inline]
     pub fn during<T>(&self, work: impl FnOnce() -> T) -> T {
-        let _restore = Restore(&self.0, self.0.replace(true));
+        let _restore = RestoreOnDrop { flag: &self.0, value: self.0.replace(true) };
         work()
     }
 
     /// A cheaper [`ReentryFlag::during`], for a flag that is known not to be set.
     #[inline(always)]
     pub fn during_unset<T>(&self, work: impl FnOnce() -> T) -> T {
-        let _restore = Restore(&self.0, false);
+        let _restore = RestoreOnDrop { flag: &self.0, value: false };
         self.0.set(true);
         work()
     }
 }
 
-struct Restore<'a>(&'a Cell<bool>, bool);
+/// Sets `flag` to `value` when dropped.
+struct RestoreOnDrop<'a> {
+    flag: &'a Cell<bool>,
+    value: bool,
+}
 
-impl Drop for Restore<'_> {
+impl Drop for RestoreOnDrop<'_> {
     #[inline(always)]
     fn drop(&mut self) {
-        self.0.set(self.1);
+        self.flag.set(self.value);
     }
 }

@@ -6,29 +6,34 @@ use std::time::{Duration, Instant};
 
 use crate::base::guard;
 
-/// Tries `attempt` until it gives something, or `timeout` has passed. It is tried at least once.
+/// Calls `attempt` until it returns a value or `timeout` has passed, and sleeps between tries. There is always at least
+/// one try.
 pub fn poll<T>(timeout: Duration, mut attempt: impl FnMut() -> Option<T>) -> Option<T> {
+    const SHORTEST_SLEEP: Duration = Duration::from_micros(10);
+    const LONGEST_SLEEP: Duration = Duration::from_millis(2);
+    /// Each sleep lasts the time waited so far, divided by this number. Early sleeps must be short, because the wait
+    /// before a profiler stops is part of the measured range.
+    const SLEEP_DIVISOR: u32 = 16;
     let start = Instant::now();
     loop {
-        match (attempt(), start.elapsed()) {
-            (None, waited) if waited < timeout => {
-                // Short at first, because the wait before a stop is inside the range.
-                std::thread::sleep((waited / 16).clamp(Duration::from_micros(10), Duration::from_millis(2)));
-            }
-            (outcome, _) => return outcome,
+        let outcome = attempt();
+        let waited = start.elapsed();
+        if outcome.is_some() || waited >= timeout {
+            return outcome;
         }
+        std::thread::sleep((waited / SLEEP_DIVISOR).clamp(SHORTEST_SLEEP, LONGEST_SLEEP));
     }
 }
 
-/// Waits until `holds` is true or `timeout` has passed, and says which.
+/// Waits until `holds` returns true, for at most `timeout`. Returns false if the time ran out.
 pub fn until(timeout: Duration, mut holds: impl FnMut() -> bool) -> bool {
     poll(timeout, || holds().then_some(())).is_some()
 }
 
-/// Adds one to `inside` at a moment when it is not `barred`, or else once `timeout` has passed.
+/// Counts this thread into `inside` as soon as `barred` returns false, or in any case once `timeout` has passed.
 ///
-/// A thread counts itself before it looks at the bar. Whoever sets the bar looks at the count only
-/// after that, so at least one of them sees the other.
+/// This thread adds itself to the count before it checks `barred`. A thread that bars entry reads the count only after
+/// it has done so. So at least one of the two threads sees the other.
 #[inline]
 pub fn enter_unless(inside: &AtomicUsize, timeout: Duration, barred: impl Fn() -> bool) {
     let try_enter = || {

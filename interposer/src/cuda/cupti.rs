@@ -10,22 +10,26 @@ use rangeshim_cupti::{Cupti, Error, SearchPath};
 
 use crate::loader::scope;
 
+/// Loads CUPTI from the path `given`, if there is one. Otherwise it tries the copies that the job has loaded, then
+/// those in the job's Python wheels, and then those of the CUDA toolkits in `search`.
 pub fn load(given: Option<&Path>, search: &SearchPath) -> Result<&'static Cupti, Error> {
     let loaded = scope::loaded_paths();
     let is_cupti =
         |path: &&PathBuf| path.file_name().is_some_and(|name| name.as_encoded_bytes().starts_with(b"libcupti"));
-    let wheels = loaded.iter().filter_map(|path| path.ancestors().find(|folder| folder.ends_with("nvidia"))?.parent());
-    let installed = wheels.collect::<BTreeSet<_>>().into_iter().flat_map(rangeshim_cupti::in_wheels);
+    // NVIDIA's wheels install their libraries under `site-packages/nvidia/`.
+    let site_packages =
+        loaded.iter().filter_map(|path| path.ancestors().find(|folder| folder.ends_with("nvidia"))?.parent());
+    let installed = site_packages.collect::<BTreeSet<_>>().into_iter().flat_map(rangeshim_cupti::in_wheels);
     let in_toolkits = std::iter::once_with(|| search.copies()).flatten();
     let usual = loaded.iter().filter(is_cupti).cloned().chain(installed).chain(in_toolkits);
     let found = Cupti::find(given, usual);
-    // Copies that were refused must leave no message for the job to find.
+    // A copy of CUPTI that failed to load must leave no message in `dlerror` for the job to find.
     // SAFETY: `dlerror` has no preconditions, and its result is not used.
     unsafe { libc::dlerror() };
     found
 }
 
-/// How many ranks hold a [`CountingLease`], or `TRACING`.
+/// How many ranks hold a [`CountingLease`], or the value `TRACING` while a [`TracingLease`] exists.
 static LEASES: AtomicUsize = AtomicUsize::new(0);
 const TRACING: usize = usize::MAX;
 

@@ -28,12 +28,13 @@ pub struct DeviceStream {
 #[repr(transparent)]
 pub struct Context(pub usize);
 
-/// A `CUevent`. It keeps time, unless it was made as a mark.
+/// A `CUevent`. It records a time, unless [`Driver::new_untimed_event`] made it.
 #[derive(Clone, Copy, PartialEq)]
 #[repr(transparent)]
 pub struct CudaEvent(usize);
 
-/// A launch's blocks in each dimension; zeros inside a graph, where they are not known.
+/// How many blocks a kernel launch has in each dimension. A kernel inside a CUDA graph has zeros, because its grid is
+/// not known.
 pub type Grid = [u32; 3];
 
 impl Context {
@@ -45,12 +46,14 @@ impl Context {
 impl Stream {
     pub const PER_THREAD: Stream = Stream(2);
 
-    /// Names the stream that null means in a `_ptsz` function.
+    /// Returns the stream that the driver takes this handle for. `per_thread` says that the handle was passed to a
+    /// `_ptsz` function, in which null means the thread's own default stream.
     pub fn resolve(self, per_thread: bool) -> Stream {
         if per_thread && self.0 == 0 { Stream::PER_THREAD } else { self }
     }
 
-    /// Default streams have no context of their own.
+    /// Whether this is the null, the legacy or the per-thread default stream. Those handles belong to no context of
+    /// their own.
     pub fn is_default(self) -> bool {
         self.0 <= Stream::PER_THREAD.0
     }
@@ -97,8 +100,8 @@ macro_rules! functions {
             }
 
             $(fn $method(&self, $($argument: $type),*) -> Result<(), Failure> {
-                // SAFETY: results go through references. Each handle is one that the job is using in the call that we
-                // are in, or one that we remember and drop when it ends: see `sources::streams` and `sources::contexts`.
+                // SAFETY: results go through references. Each handle is either in use by the job's current call, or is
+                // one that we forget when the job destroys it: see `sources::streams` and `sources::contexts`.
                 match self.$method.map_or(NOT_FOUND, |function| unsafe { function($($argument),*) }) {
                     0 => Ok(()),
                     failure => Err(failure),
@@ -143,10 +146,10 @@ functions! {
 }
 
 impl Driver {
-    /// The driver, if the job has loaded it.
+    /// Returns the CUDA driver, if the job has loaded it.
     ///
-    /// It is asked for by name, as the job asks: Nsight Compute answers that with its own library,
-    /// and would not see a `cuProfilerStart` that was taken from the driver's file.
+    /// The driver is opened by name, as the job opens it. Nsight Compute answers that with its own library, and would not
+    /// see a `cuProfilerStart` that was taken straight from the driver's file.
     pub fn get() -> Option<&'static Driver> {
         static DRIVER: OnceBox<Driver> = OnceBox::new();
         let open = || {
@@ -190,8 +193,8 @@ impl Driver {
         self.stream_get_ctx(stream, &mut context).ok().map(|()| context)
     }
 
-    /// The context in which work for a device and stream runs. NCCL switches device by itself,
-    /// so the caller's context may be another GPU's, or none.
+    /// Returns the context in which work on this stream of this device runs. NCCL switches device by itself, so the
+    /// calling thread's current context may be another GPU's, or none.
     pub fn context_at(&self, DeviceStream { stream, device }: DeviceStream) -> Option<Context> {
         if !stream.is_default() || self.current_device() == Some(device) {
             return self.context_of(stream);
@@ -199,7 +202,8 @@ impl Driver {
         self.primary_context(device)
     }
 
-    /// Differs for each life of a context, although a primary context keeps its handle. It needs CUDA 12.
+    /// Returns an id that changes whenever `context` is destroyed and made again, which a primary context's handle does
+    /// not. Drivers before CUDA 12 give `None`.
     pub fn context_id(&self, context: Context) -> Option<u64> {
         let mut id = 0;
         self.ctx_get_id(context, &mut id).ok().map(|()| id)
@@ -215,7 +219,7 @@ impl Driver {
         if !self.has_primary_context(device) {
             return None;
         }
-        // The job holds an active context, so this pair neither creates nor destroys it.
+        // The job holds the primary context, so retaining and releasing it neither creates nor destroys it.
         let borrow = || {
             let mut context = Context(0);
             self.primary_retain(&mut context, device).ok()?;
@@ -225,7 +229,7 @@ impl Driver {
         Thread::with(|thread| thread.in_driver.during(borrow))
     }
 
-    /// Runs `work` with `context` current, and then puts the job's own back.
+    /// Runs `work` with `context` current, and then makes the job's own context current again.
     pub fn within<T>(&self, context: Context, work: impl FnOnce() -> T) -> T {
         let pushed = self.current_context() != Some(context) && self.ctx_push(context).is_ok();
         let result = work();
@@ -242,12 +246,14 @@ impl Driver {
 
     /// The graph that `stream` is being captured into.
     pub fn capture_graph(&self, stream: Stream) -> Option<usize> {
-        let (mut status, mut graph) = (0, 0);
+        let mut status = 0;
+        let mut graph = 0;
         self.capture_info(stream, &mut status, &mut 0, &mut graph, 0, 0).ok()?;
         (status != 0 && graph != 0).then_some(graph)
     }
 
-    /// Whether all work on a stream has ended, or failed. No capture may be under way.
+    /// Whether all work on a stream has ended or failed. No stream capture may be under way, because the query would
+    /// invalidate it.
     pub fn is_idle(&self, place: DeviceStream) -> bool {
         let ended = || self.stream_query(place.stream) != Err(NOT_READY);
         self.context_at(place).is_none_or(|context| self.within(context, ended))
@@ -263,18 +269,18 @@ impl Driver {
         self.ctx_record_event.is_some()
     }
 
-    /// A new event in the current context, which keeps no time.
+    /// Creates a CUDA event in the current context, with timing disabled.
     ///
-    /// An event that does keep time waits in its stream's hardware queue for the work before it, and so do all later
-    /// launches in that queue, on whatever stream. This one holds nothing up.
+    /// An event with timing waits in its stream's hardware queue for the work before it, and so do all later launches in
+    /// that queue, on whatever stream. An event without timing holds nothing up.
     pub fn new_untimed_event(&self) -> Option<CudaEvent> {
         const DISABLE_TIMING: u32 = 2;
         let mut mark = CudaEvent(0);
         self.event_create(&mut mark, DISABLE_TIMING).ok().map(|()| mark)
     }
 
-    /// A new mark that passes once all work now in `context` has ended, on whatever stream. The context must be current,
-    /// and no capture may be under way.
+    /// Creates and records a CUDA event that completes once all work now in `context` has ended, on whatever stream.
+    /// The context must be current, and no stream capture may be under way.
     pub fn mark_all_work(&self, context: Context) -> Option<CudaEvent> {
         let mark = self.new_untimed_event()?;
         self.ctx_record_event(context, mark).inspect_err(|_| self.destroy_event(mark)).ok().map(|()| mark)
@@ -285,7 +291,9 @@ impl Driver {
         self.device_get_uuid(&mut uuid, device).ok().map(|()| u128::from_be_bytes(uuid))
     }
 
+    /// Returns how many SMs `device` has, and the peak bandwidth of its memory.
     pub fn limits(&self, device: c_int) -> GpuLimits {
+        // These are values of `CUdevice_attribute`.
         const SMS: c_int = 16;
         const MEMORY_KHZ: c_int = 36;
         const MEMORY_BITS: c_int = 37;
@@ -300,7 +308,7 @@ impl Driver {
         }
     }
 
-    /// A new event in the current context.
+    /// Creates a CUDA event in the current context, with timing enabled.
     pub fn new_timing_event(&self) -> Option<CudaEvent> {
         let mut event = CudaEvent(0);
         self.event_create(&mut event, 0).ok().map(|()| event)
@@ -310,7 +318,7 @@ impl Driver {
         self.event_record(event, stream).is_ok()
     }
 
-    /// The driver frees it once the GPU has no more need of it.
+    /// Destroys `event`. The driver frees it once the GPU has no more need of it.
     pub fn destroy_event(&self, event: CudaEvent) {
         _ = self.event_destroy(event);
     }
@@ -320,27 +328,29 @@ impl Driver {
         self.stream_wait_event(stream, event, 0).is_ok()
     }
 
-    /// Has a thread of the driver run `work` in the order of `stream`. It must not call CUDA, and must end soon.
+    /// Has a thread of the driver run `work` when `stream` gets to this point, and returns whether the driver accepted
+    /// that. `work` must not call CUDA, and must end soon.
     pub fn run_on_host<Work: FnOnce() + Send + 'static>(&self, stream: Stream, work: Work) -> bool {
         unsafe extern "C" fn run<Work: FnOnce()>(work: *mut c_void) {
-            // SAFETY: this is the box from below, and the driver calls a host function at most once.
+            // SAFETY: `work` is the box that `run_on_host` has passed to the driver, which calls a host function at
+            // most once.
             guard::contain(unsafe { Box::from_raw(work.cast::<Work>()) });
         }
         self.launch_host_func(stream, run::<Work>, Box::into_raw(Box::new(work)).cast()).is_ok()
     }
 
-    /// Nanoseconds between two events, for which it waits.
+    /// Waits until both CUDA events have completed, and returns the nanoseconds between them.
     pub fn time_between(&self, start: CudaEvent, end: CudaEvent) -> Option<u64> {
         self.event_synchronize(start).and_then(|()| self.event_synchronize(end)).ok()?;
         self.elapsed(start, end)?.try_into().ok()
     }
 
-    /// Whether the GPU has got to `event`, or never will.
+    /// Whether `event` has completed, or has failed and so never will.
     pub fn has_passed(&self, event: CudaEvent) -> bool {
         self.event_query(event) != Err(NOT_READY)
     }
 
-    /// Nanoseconds between two events that the GPU has passed.
+    /// Returns the nanoseconds between two CUDA events that have completed.
     pub fn elapsed(&self, start: CudaEvent, end: CudaEvent) -> Option<i64> {
         let mut milliseconds = 0.0;
         self.event_elapsed_time(&mut milliseconds, start, end)
@@ -348,7 +358,8 @@ impl Driver {
             .map(|()| (f64::from(milliseconds) * 1e6).round() as i64)
     }
 
-    /// Runs `work`, whose calls then leave other threads' captures alone.
+    /// Runs `work` with this thread's stream capture mode relaxed, so that its CUDA calls cannot invalidate other
+    /// threads' captures.
     pub fn beside_captures<T>(&self, work: impl FnOnce() -> T) -> T {
         const RELAXED: c_int = 2;
         let mut mode = RELAXED;
@@ -360,7 +371,8 @@ impl Driver {
         result
     }
 
-    /// Lends `work` the mangled name of a kernel. Drivers before CUDA 12.3 cannot tell it.
+    /// Calls `work` with the mangled name of the kernel `function`, or with `None` if the driver cannot tell it, as
+    /// before CUDA 12.3.
     pub fn with_kernel_name<T>(&self, function: Function, work: impl FnOnce(Option<&str>) -> T) -> T {
         let mut name = std::ptr::null();
         let known = kernel_kinds::kinds_of(function).iter().any(|kind| match kind {
@@ -368,6 +380,7 @@ impl Driver {
             HandleKind::Kernel => self.kernel_get_name(&mut name, function).is_ok(),
         });
         // SAFETY: the driver's answer is a C string that lives as long as the kernel is loaded.
-        work((known && !name.is_null()).then(|| unsafe { CStr::from_ptr(name) }.to_string_lossy()).as_deref())
+        let name = (known && !name.is_null()).then(|| unsafe { CStr::from_ptr(name) }.to_string_lossy());
+        work(name.as_deref())
     }
 }

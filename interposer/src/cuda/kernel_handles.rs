@@ -5,7 +5,8 @@ use crate::cuda::driver::{CudaResult, Function};
 use crate::cuda::kernel_kinds::{self, HandleKind};
 use crate::cuda::kernel_skip_cache;
 
-/// Forwards a call that writes up to `count` handles to `out`.
+/// Forwards a driver call that writes up to `count` kernel handles to `out`, and notes their `kind`. A handle may have
+/// belonged to an unloaded kernel, so what was cached about it is dropped.
 ///
 /// # Safety
 /// `out` must be null, or valid for `count` handles if the call succeeds.

@@ -1,8 +1,9 @@
 //! Whether a launched handle is a `CUfunction` or a `CUkernel`.
 //!
-//! Launches take either, and each has its own call for its name. The driver refuses the wrong one,
-//! so both can be tried; but Nsight Compute's range replay looks into the handle first, and crashes.
-//! Under that tool we note what the job was given, and ask about no other handle.
+//! A launch accepts either type, and each type has its own driver call for the kernel's name. The driver refuses the
+//! wrong type, so both calls can be tried. But Nsight Compute's range replay looks into the handle first, and crashes.
+//! Under that tool we therefore note the type of each handle that the job is given, and ask for the name of no other
+//! handle.
 
 use std::collections::BTreeMap;
 
@@ -17,22 +18,25 @@ pub enum HandleKind {
     Kernel,
 }
 
-/// A forked child never gets here: CUDA is of no use to it once its parent has loaded a kernel.
+/// The type of each kernel handle that the job has been given, kept only under Nsight Compute. A forked child cannot
+/// find this lock held and need it, because CUDA is of no use to a child once its parent has loaded a kernel.
 static KINDS: Mutex<BTreeMap<usize, HandleKind>> = Mutex::new(BTreeMap::new());
 
-/// The driver has given the job `handles` of this `kind`.
+/// Notes that the driver has given the job kernel `handles` of this `kind`.
 pub fn note(handles: &[usize], kind: HandleKind) {
     if profilers::under_ncu() {
         KINDS.lock().extend(handles.iter().map(|handle| (*handle, kind)));
     }
 }
 
-/// What a handle may safely be taken for, in the order to try.
+/// Returns the types as which the driver may safely be asked about the handle `function`, in the order to try them.
 pub fn kinds_of(function: Function) -> &'static [HandleKind] {
-    match profilers::under_ncu().then(|| KINDS.lock().get(&function.0).copied()) {
-        None => &[HandleKind::Function, HandleKind::Kernel],
-        Some(Some(HandleKind::Function)) => &[HandleKind::Function],
-        Some(Some(HandleKind::Kernel)) => &[HandleKind::Kernel],
-        Some(None) => &[],
+    if !profilers::under_ncu() {
+        return &[HandleKind::Function, HandleKind::Kernel];
+    }
+    match KINDS.lock().get(&function.0) {
+        Some(HandleKind::Function) => &[HandleKind::Function],
+        Some(HandleKind::Kernel) => &[HandleKind::Kernel],
+        None => &[],
     }
 }

@@ -1,5 +1,13 @@
-//! The kernels that no selector matches, by handle, so that launching one needs no look at its name.
-//! NCCL's own kernels are never skipped, so their names are cached instead.
+//! A cache of the kernels that no selector matches, by handle, so that launching such a kernel needs no look at its
+//! name. NCCL's own kernels are never skipped, so their names are cached instead.
+//!
+//! The cache is set-associative and takes no lock. It stores each handle plus a salt, so changing the salt empties it:
+//!
+//! ```text
+//! salt 100   kernel 7 is marked as skippable    its set holds 107
+//! salt 100   kernel 7 is launched               107 is in the set: skip it
+//! salt 200   kernel 7 is launched               207 is not in the set: look at its name
+//! ```
 
 use std::cell::Cell;
 use std::sync::atomic::AtomicUsize;
@@ -10,25 +18,30 @@ use rangeshim_protocol::fast_path::slot_of;
 
 use crate::cuda::function::Function;
 
+/// The cache of skippable kernels has 2 to this power sets, each with room for `WAYS` kernels.
 const SET_BITS: u32 = 11;
 const WAYS: usize = 4;
+/// What emptying the cache adds to the salt: 2^64 divided by the golden ratio, which keeps successive salts far apart.
 const SALT_STEP: usize = 0x9e37_79b9_7f4a_7c15;
 
-/// Each entry is a handle plus the salt of its time, so a new salt empties the table.
+/// The skippable kernels. Each entry is a kernel's handle plus the salt at the time of storing, or 0 if the entry is
+/// free.
 static SETS: [[AtomicUsize; WAYS]; 1 << SET_BITS] = [const { [const { AtomicUsize::new(0) }; WAYS] }; 1 << SET_BITS];
 static SALT: AtomicUsize = AtomicUsize::new(SALT_STEP);
+/// Counts the evictions from full sets, so that the ways take turns at being replaced.
 static EVICTIONS: AtomicUsize = AtomicUsize::new(0);
 
+/// Each thread caches the names of up to 2 to this power of NCCL's kernels.
 const NAME_BITS: u32 = 4;
 
 thread_local! {
-    /// The latest of NCCL's kernels that this thread has launched, each with its entry.
+    /// The names of the NCCL kernels that this thread has launched lately, each with the kernel's salted handle.
     static NCCL_NAMES: [Cell<Option<(usize, &'static KernelName)>>; 1 << NAME_BITS] =
         const { [const { Cell::new(None) }; 1 << NAME_BITS] };
 }
 
-/// A kernel's place in the cache. It is taken before the policy is consulted: if the policy is replaced meanwhile,
-/// the entry has the old salt, and keeping it has no effect.
+/// A kernel's place in the cache of skippable kernels. Make the entry before consulting the policy: if the policy is
+/// replaced meanwhile, the entry has the old salt, and storing it has no effect.
 pub struct CacheEntry {
     set: &'static [AtomicUsize; WAYS],
     entry: usize,
@@ -40,6 +53,7 @@ impl CacheEntry {
         CacheEntry { set: &SETS[slot_of(function.0, SET_BITS)], entry: function.0.wrapping_add(SALT.load(Acquire)) }
     }
 
+    /// Returns the places in the kernel's set that hold this kernel.
     #[inline(always)]
     fn matching_ways(&self) -> impl Iterator<Item = &AtomicUsize> {
         self.set.iter().filter(|way| way.load(Relaxed) == self.entry)
@@ -54,10 +68,13 @@ impl CacheEntry {
         NCCL_NAMES.with(|names| names[slot_of(self.entry, NAME_BITS)].set(Some((self.entry, name))));
     }
 
+    /// Stores the kernel in the cache, so that its later launches are only forwarded. If its set is full, another
+    /// kernel is evicted.
     pub fn mark_skippable(&self) {
         if self.matching_ways().next().is_none() {
             let free = self.set.iter().find(|way| way.load(Relaxed) == 0);
-            free.unwrap_or_else(|| &self.set[EVICTIONS.fetch_add(1, Relaxed) % WAYS]).store(self.entry, Relaxed);
+            let way = free.unwrap_or_else(|| &self.set[EVICTIONS.fetch_add(1, Relaxed) % WAYS]);
+            way.store(self.entry, Relaxed);
         }
     }
 }
@@ -67,7 +84,8 @@ pub fn contains(function: Function) -> bool {
     CacheEntry::of(function).matching_ways().next().is_some()
 }
 
-/// The driver has handed out this handle, which may have been another kernel's before an unload.
+/// Drops one kernel handle from the cache. The driver has just handed the handle out, and it may have been another
+/// kernel's before an unload.
 pub fn forget(function: Function) {
     CacheEntry::of(function).matching_ways().for_each(|way| way.store(0, Relaxed));
 }

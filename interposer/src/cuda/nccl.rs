@@ -13,7 +13,8 @@ pub struct NcclResult(pub c_int);
 impl NcclResult {
     const SUCCESS: NcclResult = NcclResult(0);
     pub const INVALID_USAGE: NcclResult = NcclResult(5);
-    /// A non-blocking communicator's answer, and no error.
+    /// `ncclInProgress`: a non-blocking communicator has accepted the call and is still working on it. This is no
+    /// error.
     pub const IN_PROGRESS: NcclResult = NcclResult(7);
 
     pub fn is_accepted(self) -> bool {
@@ -49,12 +50,16 @@ impl Shape {
     }
 }
 
-/// The size of a communicator that the job is passing to the NCCL at `nccl_address`, and this rank in it.
+/// Asks NCCL for the size of the communicator `handle`, and for this member's rank in it. `nccl_address` is any address
+/// in the copy of NCCL to which the job is passing the handle.
 pub fn shape(handle: usize, nccl_address: usize) -> Option<Shape> {
-    Shape::new(query(c"ncclCommCount", handle, nccl_address)?, query(c"ncclCommUserRank", handle, nccl_address)?)
+    let nranks = query(c"ncclCommCount", handle, nccl_address)?;
+    let rank = query(c"ncclCommUserRank", handle, nccl_address)?;
+    Shape::new(nranks, rank)
 }
 
-/// The GPU of a communicator that the job is passing to the NCCL at `nccl_address`.
+/// Asks NCCL for the GPU of the communicator `handle`. `nccl_address` is any address in the copy of NCCL to which the
+/// job is passing the handle.
 pub fn device(handle: usize, nccl_address: usize) -> Option<c_int> {
     query(c"ncclCommCuDevice", handle, nccl_address)
 }
@@ -62,10 +67,11 @@ pub fn device(handle: usize, nccl_address: usize) -> Option<c_int> {
 /// The version of the NCCL at `nccl_address`, as 22809 for 2.28.9.
 pub fn version(nccl_address: usize) -> Option<c_int> {
     type GetVersion = extern "C" fn(&mut c_int) -> NcclResult;
-    let (function, mut version) = (scope::function_beside(c"ncclGetVersion", nccl_address)?, 0);
-    // SAFETY: that is the function's signature.
-    (unsafe { std::mem::transmute::<usize, GetVersion>(function) }(&mut version) == NcclResult::SUCCESS)
-        .then_some(version)
+    let function = scope::function_beside(c"ncclGetVersion", nccl_address)?;
+    // SAFETY: `GetVersion` is the signature of `ncclGetVersion`.
+    let get_version = unsafe { std::mem::transmute::<usize, GetVersion>(function) };
+    let mut version = 0;
+    (get_version(&mut version) == NcclResult::SUCCESS).then_some(version)
 }
 
 /// Whether a non-blocking communicator is still busy. The caller holds `Process::query_lock`.
@@ -73,12 +79,14 @@ pub fn is_in_progress(handle: usize, nccl_address: usize) -> bool {
     query(c"ncclCommGetAsyncError", handle, nccl_address) == Some(NcclResult::IN_PROGRESS.0)
 }
 
+/// Calls NCCL's function `name`, which takes a communicator and writes one `int`, in the copy of NCCL at
+/// `nccl_address`. Returns that `int` if the call succeeds.
 fn query(name: &CStr, handle: usize, nccl_address: usize) -> Option<c_int> {
     type Query = unsafe extern "C" fn(usize, &mut c_int) -> NcclResult;
     let function = scope::function_beside(name, nccl_address).or_else(|| scope::linked_target(name, nccl_address))?;
     let mut value = 0;
-    // SAFETY: the queries above share this signature. The handle is one that the job is about to use
-    // itself, or one that cannot end while the caller holds its lock.
+    // SAFETY: every `name` that this module passes has the signature `Query`. The handle is one that the job is about
+    // to use itself, or one that cannot end while the caller holds `Process::query_lock`.
     let call = || unsafe { std::mem::transmute::<usize, Query>(function)(handle, &mut value) };
     (Thread::with(|thread| thread.in_nccl.during(call)) == NcclResult::SUCCESS).then_some(value)
 }

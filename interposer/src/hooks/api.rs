@@ -1,4 +1,4 @@
-//! What `include/rangeshim.h` looks up. Released programs depend on these names and results.
+//! The C functions that `include/rangeshim.h` looks up. Released programs depend on their names and results.
 
 use std::ffi::{CStr, c_char, c_int};
 
@@ -10,6 +10,9 @@ use crate::control::{arming, startup};
 const OK: c_int = 0;
 const INVALID: c_int = 2;
 
+/// Implements `rangeshim_arm`: replaces the process's selectors with `selectors`. Returns `INVALID` if they cannot be
+/// parsed.
+///
 /// # Safety
 /// `selectors` must be null or a C string.
 #[unsafe(no_mangle)]

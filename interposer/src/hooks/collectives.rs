@@ -13,12 +13,13 @@ use crate::sources::calls::{self, CallArguments};
 use crate::state::{comm, plan};
 use crate::sync::nonblocking;
 
-/// Puts one argument into the description of its call.
+/// An argument of an NCCL call, which knows which field of [`CallArguments`] it fills.
 trait Argument: Copy {
     fn describe(self, request: &mut CallArguments);
 }
 
-/// The argument types of the table. Enums stay integers, because a newer NCCL has more values.
+/// Defines a wrapper for each type of argument that the table of NCCL calls names, with the code that stores it in
+/// [`CallArguments`]. NCCL's enums stay integers, because a newer NCCL may have more values.
 macro_rules! arguments {
     ($($name:ident($type:ty) |$value:pat_param, $request:pat_param| $describe:expr;)*) => {$(
         #[derive(Clone, Copy)]
@@ -46,6 +47,8 @@ arguments! {
     Queue(usize) |stream, request| request.stream = Stream(stream);
 }
 
+/// Defines a module for each function in the table of NCCL calls, with its hook and its export. A call tries
+/// `fast_path`, then `grouped_fast_path`, and then `general_path`, which can handle any call.
 macro_rules! define_hooks {
     ($($op:ident $_name:literal $_size:ident $_partner:ident {
         $($function:ident($($argument:ident: $type:ident),*))*
@@ -74,8 +77,8 @@ macro_rules! define_hooks {
                     |_, _forward| {
                         // SAFETY: only thunk `INDEX` leads here, and the arguments are the job's own.
                         unsafe {
-                            // Thunks past the second serve a third copy of NCCL at the earliest. Fast paths for them
-                            // too would double the library's size.
+                            // Only the first two thunks get fast paths. The others serve a third copy of NCCL at the
+                            // earliest, and fast paths for them would double the library's size.
                             match (INDEX, plan::likely_needs_full_record(Op::$op)) {
                                 (0, true) => fast_path::<0, true>($($argument),*),
                                 (0, false) => fast_path::<0, false>($($argument),*),
@@ -87,8 +90,9 @@ macro_rules! define_hooks {
                     }
                 );
 
-                /// The fast path. It is compiled apart for each value of `DETAILED`, so that counting by op alone
-                /// saves no registers for the journal.
+                /// Handles an ungrouped call that no selector matches, and passes any other call on. `DETAILED` says
+                /// whether the call is journalled in full or only counted by op. The two are compiled apart, so that
+                /// counting saves no registers for the journal.
                 #[inline(never)]
                 #[allow(clippy::too_many_arguments, reason = "the C function has them")]
                 unsafe extern "C-unwind" fn fast_path<const INDEX: usize, const DETAILED: bool>($($argument: $type),*) -> NcclResult {
@@ -100,7 +104,8 @@ macro_rules! define_hooks {
                     result.unwrap_or_else(|| unsafe { grouped_fast_path::<INDEX>($($argument),*) })
                 }
 
-                /// The fast path inside a group.
+                /// Handles a call inside an NCCL group that no selector matches, and passes any other call on to
+                /// `general_path`.
                 #[inline(never)]
                 #[allow(clippy::too_many_arguments, reason = "the C function has them")]
                 unsafe extern "C-unwind" fn grouped_fast_path<const INDEX: usize>($($argument: $type),*) -> NcclResult {
@@ -111,6 +116,7 @@ macro_rules! define_hooks {
                     result.unwrap_or_else(|| unsafe { general_path::<INDEX>($($argument),*) })
                 }
 
+                /// Handles any call, including one that a selector may match.
                 #[inline(never)]
                 #[allow(clippy::too_many_arguments, reason = "the C function has them")]
                 unsafe extern "C-unwind" fn general_path<const INDEX: usize>($($argument: $type),*) -> NcclResult {
@@ -125,8 +131,9 @@ macro_rules! define_hooks {
 
 rangeshim_protocol::nccl_operations!(define_hooks);
 
-/// NCCL calls this itself for every operation, and also on a communicator that is not in our table
-/// yet, or no longer. Only the caller then tells which copy of NCCL is meant.
+/// The hook for `ncclCommGetAsyncError`. NCCL calls that function itself for every operation, and also on a
+/// communicator that is not in our table yet, or no longer. Only the return address then tells which copy of NCCL is
+/// meant.
 mod async_error {
     use super::*;
 
@@ -134,10 +141,12 @@ mod async_error {
 
     trampoline!(ncclCommGetAsyncError, route, HOOK);
 
-    /// The shortcut is kept for NCCL's own polls, which are part of every operation.
+    /// Decides where a linked call of `ncclCommGetAsyncError` goes. NCCL's own polls are part of every operation, so
+    /// they get a shortcut straight to the real function, for as long as no non-blocking communicator is expected.
     extern "C" fn route(handle: usize, _: usize, caller: usize) -> Route {
-        let Some(comm) = comm::find(handle) else { return linked::route(&HOOK, caller, false) };
-        if comm.copy.contains(&caller) && !HOOK.shortcuts.has_caller() && !nonblocking::is_expected() {
+        let Some(comm) = comm::find(handle) else { return linked::route(&HOOK, caller, linked::Shortcut::Never) };
+        let is_called_by_nccl = comm.copy.contains(&caller);
+        if is_called_by_nccl && !HOOK.shortcuts.has_caller() && !nonblocking::is_expected() {
             let holds = || comm::find(handle).is_some() && !nonblocking::is_expected();
             if let Some(real) = linked::real(&HOOK, comm.nccl_address) {
                 guard::contain(|| HOOK.shortcuts.open_for(comm.copy.clone(), real, holds));
@@ -148,9 +157,10 @@ mod async_error {
     }
 }
 
-/// A linked call goes to the copy of NCCL that made its communicator.
+/// Returns the thunk that takes a linked NCCL call to the copy of NCCL that made the communicator `handle`. If the
+/// process has only one copy, the export also gets a shortcut to that thunk.
 fn thunk_for(hook: &'static Hook, entry_point: EntryPoint, handle: usize) -> Option<usize> {
-    let Some(comm) = comm::find(handle) else { return linked::thunk(hook, 0) };
+    let Some(comm) = comm::find(handle) else { return linked::thunk(hook, linked::UNKNOWN_CALLER) };
     let thunk = comm.target(entry_point, || linked::thunk(hook, comm.nccl_address))?;
     comm.rank.process.nccl_copies.if_only_one(|| hook.shortcuts.open_for_all(thunk));
     Some(thunk)

@@ -1,13 +1,14 @@
 //! The hooks for groups, and for every way to make or end a communicator.
 //!
-//! `ncclCommFinalize` and `ncclCommRevoke` need none: the handle lives on until it is destroyed.
+//! `ncclCommFinalize` and `ncclCommRevoke` need no hook, because the handle stays valid until the communicator is
+//! destroyed.
 
 use std::ffi::{CStr, c_char, c_int};
 
 use super::linked;
 use crate::cuda::nccl::{NcclResult, Shape};
 use crate::loader::{Hook, Route, hook, trampoline};
-use crate::sources::calls;
+use crate::sources::calls::{self, GroupEnd};
 use crate::sources::communicators::{self, CommConfig, CommOrigin};
 use crate::state::pending_comms::HandleSlot;
 
@@ -26,12 +27,15 @@ struct NcclConfig {
     name: *const c_char,
 }
 
-/// Only hooks make one, from the job's own argument.
+/// The `ncclConfig_t *` that the job has passed to NCCL, which may be null. Only hooks make this type, from the job's
+/// own argument.
 #[derive(Clone, Copy)]
 #[repr(transparent)]
 struct ConfigPointer(*const NcclConfig);
 
 impl ConfigPointer {
+    /// Returns what we use of the job's `ncclConfig_t`, or `None` if the job passed null. The name is read only if the
+    /// structure is from a version of NCCL that has one.
     fn read(self) -> Option<CommConfig> {
         const MAGIC: u32 = 0xcafe_beef;
         const NAMED_SINCE: u32 = 22_700;
@@ -50,6 +54,8 @@ impl ConfigPointer {
 type Handle = usize;
 type Ptr = usize;
 
+/// Defines a module for each listed NCCL function, with its hook and an export that finds the right copy of NCCL by the
+/// caller's address.
 macro_rules! define_hooks {
     ($($function:ident($($argument:ident: $type:ty),*) |$real:pat_param, $forward:ident| $body:expr;)*) => {
         pub static HOOKS: &[&Hook] = &[$(&$function::HOOK),*];
@@ -63,7 +69,7 @@ macro_rules! define_hooks {
                 trampoline!($function, route, HOOK);
 
                 extern "C" fn route(_: usize, _: usize, caller: usize) -> Route {
-                    linked::route(&HOOK, caller, true)
+                    linked::route(&HOOK, caller, linked::Shortcut::ForFirstCaller)
                 }
             }
         )*
@@ -72,8 +78,8 @@ macro_rules! define_hooks {
 
 define_hooks! {
     ncclGroupStart() |_, forward| calls::group_start(forward);
-    ncclGroupEnd() |_, forward| calls::group_end(true, forward);
-    ncclGroupSimulateEnd(info: Ptr) |_, forward| calls::group_end(false, forward);
+    ncclGroupEnd() |_, forward| calls::group_end(GroupEnd::Launch, forward);
+    ncclGroupSimulateEnd(info: Ptr) |_, forward| calls::group_end(GroupEnd::Simulate, forward);
 
     ncclCommInitRank(out: HandleSlot, nranks: c_int, id: UniqueId, rank: c_int) |real, forward| {
         communicators::create(out, real, forward, CommOrigin::from_id(&id.0, Shape::new(nranks, rank)), None)

@@ -1,5 +1,6 @@
-//! The hooks by which we learn that the job uses CUPTI itself. They cover each function with which a tool can begin: a
-//! setting made through one of them would be lost when we detach, so we must be gone before the first.
+//! The hooks by which we learn that the job uses CUPTI itself. They cover each function with which a tool can begin. A
+//! setting made through such a function would be lost when we detach CUPTI, so we must detach before the job's first
+//! call.
 //!
 //! The `_v2` activity functions of CUPTI 13.2 all need a subscriber, so `cuptiSubscribe_v2` reveals their users. They
 //! have no exports of their own, because a job that tests for them by a weak reference would conclude that it has them.
@@ -16,14 +17,18 @@ use crate::loader::{Hook, Route, hook, trampoline};
 /// What the job gets from an export if no loaded library has the function: `CUPTI_ERROR_NOT_SUPPORTED`.
 const NOT_SUPPORTED: usize = 27;
 
-/// What the job gets if we cannot get out of CUPTI: `CUPTI_ERROR_MULTIPLE_SUBSCRIBERS_NOT_SUPPORTED`.
+/// What the job's CUPTI call returns if we cannot detach from CUPTI first:
+/// `CUPTI_ERROR_MULTIPLE_SUBSCRIBERS_NOT_SUPPORTED`.
 const IN_USE: c_int = 39;
 
+/// Ends our own tracing with CUPTI, and then forwards the job's CUPTI call. If we cannot detach, the call fails with
+/// `IN_USE`.
 fn after_giving_way(forward: impl FnOnce() -> c_int) -> c_int {
     if guard::contain(tracing::give_way) == Some(false) { IN_USE } else { forward() }
 }
 
-/// Exports the `HOOK` of the current module. It is routed by its caller, since a process may hold two versions of CUPTI.
+/// Exports the `HOOK` of the current module as `$function`. Each call is routed by its caller's address, since a
+/// process may hold two versions of CUPTI.
 macro_rules! export {
     ($function:ident) => {
         trampoline!($function, route, HOOK);
@@ -34,8 +39,8 @@ macro_rules! export {
     };
 }
 
-/// Defines hooks that give way and then forward. None of these functions has more than four arguments, and all those are
-/// passed in integer registers, so one signature serves them all.
+/// Defines hooks for CUPTI's functions that end our own tracing and then forward the call. None of these functions has
+/// more than four arguments, and all are passed in integer registers, so one signature serves them all.
 macro_rules! define_hooks {
     (exported: $($exported:ident),*; found_by_dlsym: $($looked_up:ident),*;) => {
         pub static HOOKS: &[&Hook] = &[&HOOK, $(&$exported::HOOK,)* $(&$looked_up::HOOK,)*];

@@ -13,10 +13,14 @@ use crate::loader::{Hook, Route, answers, dlsym, trampoline};
 
 trampoline!(dlsym, route);
 
+/// Decides what a call of `dlsym` from the code at `caller` gets: our NCCL profiler plugin, our answer for a hooked
+/// name, or the real `dlsym`.
 unsafe extern "C" fn route(handle: *mut c_void, name: *const c_char, caller: usize) -> Route {
     // SAFETY: `dlsym`'s caller passes a C string.
     let name = if name.is_null() { c"" } else { unsafe { CStr::from_ptr(name) } };
-    if let Some(plugin) = plugin::by_symbol(name).filter(|_| plugin_slot::is_offered_as(handle)) {
+    if let Some(plugin) = plugin::by_symbol(name)
+        && plugin_slot::is_offered_as(handle)
+    {
         dlsym::clear_error();
         return Route::answer(plugin);
     }

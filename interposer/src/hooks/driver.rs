@@ -1,5 +1,5 @@
-//! The hooks for the CUDA driver: launches, graphs, the profiler, and the resolver that hands
-//! them out.
+//! The hooks for the CUDA driver: launches, graphs, contexts, the profiler, and `cuGetProcAddress` (the resolver),
+//! through which the CUDA runtime and NCCL find all the others.
 
 use std::ffi::{CStr, c_char, c_int, c_uint};
 
@@ -57,37 +57,38 @@ define_hooks! {
 
     [cuLaunchKernelEx, cuLaunchKernelEx_ptsz](config: *const LaunchConfig, function: Function, parameters: Ptr, extra: Ptr)
     busy(&switches::LAUNCH_WATCH) |_, forward| {
-        // SAFETY: the driver is about to read the same structure; a null one is its to refuse.
+        // SAFETY: the driver is about to read the same structure. A null pointer is passed on, for the driver to
+        // refuse.
         let given = move || unsafe { config.as_ref() }.map_or((Stream(0), [0; 3]), |config| (config.stream, config.grid));
         kernels::launch(function, move || (given().0.resolve(PER_THREAD), given().1), forward)
     };
 
     [cuModuleGetFunction](out: *const usize, module: Ptr, name: Ptr) |_, forward| {
-        // SAFETY: the driver writes one handle there.
+        // SAFETY: on success, the driver has written one handle to `out`.
         unsafe { kernel_handles::note_handles(HandleKind::Function, out, 1, forward) }
     };
 
     [cuKernelGetFunction](out: *const usize, kernel: Ptr) |_, forward| {
-        // SAFETY: as above.
+        // SAFETY: on success, the driver has written one handle to `out`.
         unsafe { kernel_handles::note_handles(HandleKind::Function, out, 1, forward) }
     };
 
     [cuLibraryGetKernel](out: *const usize, library: Ptr, name: Ptr) |_, forward| {
-        // SAFETY: as above.
+        // SAFETY: on success, the driver has written one handle to `out`.
         unsafe { kernel_handles::note_handles(HandleKind::Kernel, out, 1, forward) }
     };
 
     [cuModuleEnumerateFunctions](out: *const usize, count: c_uint, module: Ptr) |_, forward| {
-        // SAFETY: the job has told the driver that the array is this long.
+        // SAFETY: the job has told the driver that `out` has room for `count` handles.
         unsafe { kernel_handles::note_handles(HandleKind::Function, out, count as usize, forward) }
     };
 
     [cuLibraryEnumerateKernels](out: *const usize, count: c_uint, library: Ptr) |_, forward| {
-        // SAFETY: as above.
+        // SAFETY: the job has told the driver that `out` has room for `count` handles.
         unsafe { kernel_handles::note_handles(HandleKind::Kernel, out, count as usize, forward) }
     };
 
-    // The handles of its kernels may come back as other kernels'.
+    // After an unload, the driver may give the handles of the unloaded kernels to other kernels.
     [cuModuleUnload, cuLibraryUnload](code: Ptr) |_, forward| {
         let result = forward();
         kernel_skip_cache::forget_all();
@@ -116,12 +117,12 @@ define_hooks! {
     [cuGraphInstantiateWithFlags, cuGraphInstantiateWithParams, cuGraphInstantiateWithParams_ptsz](
         out: *mut usize, graph: Ptr, options: usize
     ) |_, forward| {
-        // SAFETY: as above.
+        // SAFETY: the closure runs only after the driver has written through `out`.
         graphs::edit(forward, |graphs| graphs.copy(unsafe { *out }, graph))
     };
 
     [cuGraphClone](out: *mut usize, graph: Ptr) |_, forward| {
-        // SAFETY: as above.
+        // SAFETY: the closure runs only after the driver has written through `out`.
         graphs::edit(forward, |graphs| graphs.copy(unsafe { *out }, graph))
     };
 
@@ -137,7 +138,8 @@ define_hooks! {
         graphs::edit(forward, |graphs| graphs.embed(graph, child))
     };
 
-    // These forget first, because another thread may be given the address as soon as it is free.
+    // A graph is forgotten before it is destroyed, because another thread may be given its address as soon as that is
+    // free.
     [cuGraphDestroy, cuGraphExecDestroy](graph: Ptr) |_, forward| {
         guard::contain(|| graphs::forget(graph));
         forward()
@@ -176,11 +178,12 @@ define_hooks! {
     };
 }
 
-/// Finds an export's target. It is kept once it has worked on an initialised driver, which is never
-/// unloaded. The resolver works before that, so its target is not kept.
+/// Finds the thunk for a linked call to the driver, and passes it to `call`. A call that succeeds shows that the driver
+/// is initialised and so will never be unloaded, and later calls then jump straight to the thunk. `cuGetProcAddress`
+/// also succeeds on an uninitialised driver, so it gets no such shortcut.
 #[cold]
 fn first_call(hook: &Hook, call: impl FnOnce(usize) -> CudaResult) -> CudaResult {
-    let Some(thunk) = linked::thunk(hook, 0) else { return linked::CUDA_MISSING };
+    let Some(thunk) = linked::thunk(hook, linked::UNKNOWN_CALLER) else { return linked::CUDA_MISSING };
     let result = call(thunk);
     if result.is_success() && !hook.name.to_bytes().starts_with(b"cuGetProcAddress") {
         hook.shortcuts.open_for_good(thunk);
@@ -188,12 +191,18 @@ fn first_call(hook: &Hook, call: impl FnOnce(usize) -> CudaResult) -> CudaResult
     result
 }
 
-/// The newest CUDA version whose signatures the hooks above were checked against.
+/// The newest CUDA version (13.5) against whose headers the signatures of the driver's hooks were checked.
 const CHECKED_VERSION: c_int = 13_050;
+/// `CU_GET_PROC_ADDRESS_PER_THREAD_DEFAULT_STREAM`, which asks `cuGetProcAddress` for a function's `_ptsz` form.
 const PER_THREAD_FLAG: u64 = 2;
 
-/// The resolver is asked for a name with no suffix: the version picks the signature, and the flags
-/// pick the default stream. The runtime asks it for itself, and then uses that answer alone.
+/// Returns our hook for the function that `cuGetProcAddress` gives for these arguments. `name` has no suffix: `version`
+/// picks the signature, and `flags` picks the default stream. The CUDA runtime also asks `cuGetProcAddress` for itself,
+/// and then uses only that answer.
+///
+/// ```text
+/// cuStreamBeginCapture, version 10010, per-thread flag  ->  cuStreamBeginCapture_v2_ptsz
+/// ```
 fn hook_for_request(name: &[u8], version: c_int, flags: u64) -> Option<&'static Hook> {
     let revision: &[u8] = match (name, version) {
         (b"cuGetProcAddress" | b"cuGraphExecUpdate", 12_000..)
@@ -206,10 +215,12 @@ fn hook_for_request(name: &[u8], version: c_int, flags: u64) -> Option<&'static 
         let suffix = |hook: &Hook| hook.name.to_bytes().strip_prefix(name)?.strip_prefix(revision);
         HOOKS.iter().copied().find(|hook| suffix(hook) == Some(form))
     };
-    (flags & PER_THREAD_FLAG != 0).then(|| find(b"_ptsz")).flatten().or_else(|| find(b""))
+    let per_thread_form = if flags & PER_THREAD_FLAG != 0 { find(b"_ptsz") } else { None };
+    per_thread_form.or_else(|| find(b""))
 }
 
-/// Puts a thunk in the place of the resolver's answer, and passes its result on.
+/// Replaces the function pointer that `cuGetProcAddress` has written to `out` with our thunk, if we hook that function.
+/// Returns `result` unchanged.
 ///
 /// # Safety
 /// The arguments must be those with which the resolver `real` has just returned `result`.
@@ -224,11 +235,14 @@ unsafe fn wrap_answer(
     if !result.is_success() || name.is_null() || out.is_null() {
         return result;
     }
-    // SAFETY: the resolver has read the name as a C string, and has written through `out`.
-    let (name, answer) = unsafe { (CStr::from_ptr(name), &mut *out) };
+    // SAFETY: the resolver has read `name` as a C string.
+    let name = unsafe { CStr::from_ptr(name) };
+    // SAFETY: the resolver has written through `out`.
+    let answer = unsafe { &mut *out };
     guard::contain(|| {
         let Some(hook) = hook_for_request(name.to_bytes(), version, flags) else { return };
-        // A later version may give the name a new signature, and then also a new function.
+        // A newer CUDA may give the name a new signature, which our hook would not fit. So the answer is wrapped only
+        // if it is the same function that the checked version gets.
         if version > CHECKED_VERSION {
             type Resolver = unsafe extern "C" fn(*const c_char, *mut usize, c_int, u64, Ptr) -> c_int;
             let mut checked = 0;

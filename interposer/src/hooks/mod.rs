@@ -1,4 +1,5 @@
-//! The C functions that we stand in for. These modules only turn arguments into values, and pass them to `sources`.
+//! The C functions that this library exports or hands out in place of NCCL's, CUDA's and libc's. These modules only
+//! turn arguments into values, and pass them to `sources`.
 
 mod api;
 mod collectives;

@@ -1,5 +1,6 @@
-//! NCCL's profiler plugin, in versions 4 and 5, which serve NCCL 2.27 and later. It asks for the events of collectives
-//! alone: those of a kernel's channels can double a collective's time.
+//! Our NCCL profiler plugin, through which NCCL tells us the algorithm and protocol that it chose for a collective.
+//! Versions 4 and 5 of the interface serve NCCL 2.27 and later. The plugin asks only for the events of collectives,
+//! because the events of a kernel's channels can double a collective's time.
 
 use std::ffi::{CStr, c_char, c_int};
 use std::sync::atomic::AtomicI32;
@@ -13,7 +14,9 @@ use crate::cuda::nccl::Shape;
 use crate::sources::choices::{self, LaunchedCollective};
 
 const SUCCESS: c_int = 0;
+/// `ncclProfileGroup`: the type of the profiler event for an NCCL group.
 const GROUP: u8 = 1;
+/// `ncclProfileColl`: the type of the profiler event for a collective.
 const COLLECTIVE: u8 = 1 << 1;
 
 type Ptr = usize;
@@ -29,7 +32,8 @@ struct Plugin<Init, Type> {
     finalize: extern "C" fn(Ptr) -> c_int,
 }
 
-/// An event's description, with the fields that it has for a collective. The versions differ in the width of the first.
+/// NCCL's `ncclProfilerEventDescr_t`, with the fields that it has for a collective. Versions 4 and 5 differ only in
+/// `Type`, the width of the first field.
 #[repr(C)]
 struct EventDescription<Type> {
     kind: Type,
@@ -66,6 +70,7 @@ pub fn by_symbol(name: &CStr) -> Option<usize> {
     }
 }
 
+/// The plugin's `init` in version 4 of NCCL's interface, which has the arguments of version 5 in another order.
 extern "C" fn init_v4(
     context: &mut Ptr,
     events: &AtomicI32,
@@ -79,7 +84,8 @@ extern "C" fn init_v4(
     init_v5(context, id, events, name, nodes, nranks, rank, log)
 }
 
-/// A communicator's context is no pointer, but its size.
+/// The plugin's `init`, which NCCL calls for each new communicator. It asks for the events of collectives. NCCL passes
+/// `context` back with each event, so the communicator's size is stored there in place of a pointer.
 extern "C" fn init_v5(
     context: &mut Ptr,
     _: u64,
@@ -96,7 +102,9 @@ extern "C" fn init_v5(
     SUCCESS
 }
 
-/// NCCL also sends the events that a collective's belongs to, and any that its RAS service has been told to.
+/// The plugin's `startEvent`: reports the algorithm, protocol and channels that NCCL chose for a collective. Other
+/// events are ignored. NCCL also sends those that enclose a collective's, and any that its RAS service has been told to
+/// send.
 unsafe extern "C" fn start_event<Type: Copy + Into<u64>>(
     nranks: Ptr,
     handle: &mut Ptr,
@@ -104,19 +112,22 @@ unsafe extern "C" fn start_event<Type: Copy + Into<u64>>(
 ) -> c_int {
     // SAFETY: every description starts with its kind.
     let kind: u64 = unsafe { (*event).kind }.into();
-    // NCCL 2.27 tells of a collective only if its group has a handle.
+    // NCCL 2.27 reports a collective only if the event of its group got a handle other than null.
     *handle = (kind == u64::from(GROUP)).into();
     if kind != u64::from(COLLECTIVE) {
         return SUCCESS;
     }
-    // SAFETY: it is a collective's, whose names are null or static C strings.
-    let (event, text) =
-        unsafe { (&*event, |name: *const c_char| name.as_ref().and_then(|_| CStr::from_ptr(name).to_str().ok())) };
+    // SAFETY: the event is a collective's, so its description has all the fields of `EventDescription`.
+    let event = unsafe { &*event };
+    // SAFETY: the names in a collective's description are null or static C strings.
+    let text = |name: *const c_char| unsafe { name.as_ref().and_then(|_| CStr::from_ptr(name).to_str().ok()) };
     let describe = || {
-        let (op, shape) = (Op::parse(text(event.function)?)?, Shape::new(nranks as c_int, event.rank)?);
+        let op = Op::parse(text(event.function)?)?;
+        let shape = Shape::new(nranks as c_int, event.rank)?;
         let dtype = Dtype::parse(text(event.dtype)?);
         let size = op.size(event.count as u64, dtype, shape.nranks);
-        let (algorithm, protocol) = (text(event.algorithm)?.into(), text(event.protocol)?.into());
+        let algorithm = text(event.algorithm)?.into();
+        let protocol = text(event.protocol)?.into();
         Some(LaunchedCollective {
             op,
             size,

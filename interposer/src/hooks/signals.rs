@@ -1,13 +1,16 @@
-//! The exports through which the job sets a signal's action. Each is forwarded unchanged. For `SIGBUS`, the guard of the
-//! journals then goes back in front; see `files::truncation`.
+//! The exports through which the job sets a signal's action. Each call is forwarded unchanged. After a call for
+//! `SIGBUS`, our handler for truncated journals is put back in front of the job's handler; see `files::truncation`.
 
 use std::ffi::c_int;
 
 use crate::files::truncation;
 use crate::loader::signal_functions::{self, SignalFunction};
 
+/// Forwards the job's `sigaction`. If our `SIGBUS` handler was installed, it stays in front of the job's new action, and
+/// `old` shows the job's previous action and not ours.
+///
 /// # Safety
-/// As for the real function.
+/// The arguments must be valid for the C library's `sigaction`.
 #[unsafe(no_mangle)]
 unsafe extern "C" fn sigaction(number: c_int, new: *const libc::sigaction, old: *mut libc::sigaction) -> c_int {
     let was_in_front = number == libc::SIGBUS && truncation::is_in_front();
@@ -23,23 +26,28 @@ unsafe extern "C" fn sigaction(number: c_int, new: *const libc::sigaction, old: 
     result
 }
 
+/// Forwards the job's `signal`, and keeps our `SIGBUS` handler in front of the job's.
+///
 /// # Safety
-/// As for the real function.
+/// The arguments must be valid for the C library's `signal`.
 #[unsafe(no_mangle)]
 unsafe extern "C" fn signal(number: c_int, handler: usize) -> usize {
     // SAFETY: these are the job's own arguments.
     after_signal(number, unsafe { signal_functions::signal(SignalFunction::Bsd, number, handler) })
 }
 
+/// Forwards the `signal` of a program that was compiled for strict ISO C, and keeps our `SIGBUS` handler in front.
+///
 /// # Safety
-/// As for the real function.
+/// The arguments must be valid for the C library's `signal`.
 #[unsafe(no_mangle)]
 unsafe extern "C" fn __sysv_signal(number: c_int, handler: usize) -> usize {
     // SAFETY: these are the job's own arguments.
     after_signal(number, unsafe { signal_functions::signal(SignalFunction::SystemV, number, handler) })
 }
 
-/// Gives what `signal` must return, where the real one has returned `old`.
+/// Returns what the job's `signal` call must return, given that the real function returned the handler `old`. If the
+/// call replaced our `SIGBUS` handler, ours is put back in front, and the job gets its own previous handler.
 fn after_signal(number: c_int, old: usize) -> usize {
     if number != libc::SIGBUS || !truncation::is_our_handler(old) {
         return old;

@@ -6,27 +6,37 @@ use super::dlsym::{after_us, clear_error, lookup};
 use super::hooked::Hook;
 use super::scope;
 
-/// The answer for a hooked name, or `None` to leave the lookup to the next `dlsym`. On every path
-/// the last `dl*` call leaves `dlerror` as the answer needs it: Triton checks that, not the pointer.
+const NOT_FOUND: usize = 0;
+
+/// Returns what our `dlsym` gives the code at `caller` when that code looks up a hooked name in `handle`: an address,
+/// or 0 for "not found". `None` leaves the lookup to the next `dlsym`.
+///
+/// On every path, the last `dl*` call leaves `dlerror` in agreement with the answer, because Triton checks `dlerror` and
+/// not the pointer.
 ///
 /// # Safety
 /// `handle` must be valid for `dlsym`.
 pub unsafe fn answer(hook: &Hook, handle: *mut c_void, caller: usize) -> Option<usize> {
     if handle == libc::RTLD_NEXT {
-        return (scope::next_is_ours(hook.name, caller) && after_us(hook.name).is_none()).then_some(0);
+        // A lookup that would fail without this library must not find our export.
+        let only_we_have_it = scope::next_is_ours(hook.name, caller) && after_us(hook.name).is_none();
+        return only_we_have_it.then_some(NOT_FOUND);
     }
     // SAFETY: this function's caller vouches for the handle.
     let found = unsafe { lookup(handle, hook.name) };
     if !scope::is_ours(found) {
         return Some(hook.wrap(found));
     }
-    // Our export answered, and must not make a function appear that the caller could not have seen.
+    // The lookup has found our own export. That is a valid answer only if the caller could have seen a real function
+    // too: in the global scope, or among the libraries that were loaded with the caller.
     if after_us(hook.name).is_some() {
         return Some(found);
     }
-    let local = (handle == libc::RTLD_DEFAULT).then(|| scope::in_local_scope(hook.name, caller)).flatten();
-    Some(local.map_or(0, |real| {
+    if handle == libc::RTLD_DEFAULT
+        && let Some(real) = scope::in_local_scope(hook.name, caller)
+    {
         clear_error();
-        hook.wrap(real)
-    }))
+        return Some(hook.wrap(real));
+    }
+    Some(NOT_FOUND)
 }

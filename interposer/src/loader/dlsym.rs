@@ -1,4 +1,4 @@
-//! The way to the real `dlsym`.
+//! Finds and calls the real `dlsym`, which this library's own export of that name hides.
 
 use std::ffi::{CStr, c_char, c_void};
 use std::sync::atomic::AtomicUsize;
@@ -9,19 +9,20 @@ type Dlsym = unsafe extern "C" fn(*mut c_void, *const c_char) -> *mut c_void;
 /// The oldest version of `dlsym`, which every glibc for this processor has.
 const BASE_VERSION: &CStr = if cfg!(target_arch = "aarch64") { c"GLIBC_2.17" } else { c"GLIBC_2.2.5" };
 
-/// What the next `dlsym` says, with no hook of ours; 0 if it finds nothing.
+/// Looks `name` up in `handle` with the real `dlsym`, past our hook. Returns the address, or 0 if there is none.
 ///
 /// # Safety
 /// `handle` must be `RTLD_DEFAULT` or come from `dlopen`.
 pub unsafe fn lookup(handle: *mut c_void, name: &CStr) -> usize {
-    // SAFETY: the handle is vouched for, and the name is a C string.
+    // SAFETY: this function's caller vouches for the handle, and the name is a C string.
     std::hint::black_box(unsafe { next()(handle, name.as_ptr()) }) as usize
 }
 
-/// The first `name` in the global scope after this library. A miss leaves `dlerror` set.
+/// Returns the address of the first `name` in the global scope after this library. A miss leaves `dlerror` set.
 pub(super) fn after_us(name: &CStr) -> Option<usize> {
-    // SAFETY: the name is a C string. Using the result rules out a tail call, so glibc sees us call.
+    // SAFETY: the name is a C string.
     let found = unsafe { glibc()(libc::RTLD_NEXT, name.as_ptr()) };
+    // glibc takes the meaning of RTLD_NEXT from the return address, so `black_box` rules out a tail call.
     Some(std::hint::black_box(found) as usize).filter(|address| *address != 0)
 }
 
@@ -35,19 +36,21 @@ pub fn clear_error() {
     unsafe { libc::dlerror() };
 }
 
-/// glibc's own `dlsym`. `dlvsym` is left unhooked so that it can serve here.
+/// Returns glibc's own `dlsym`. It is found with `dlvsym`, which we leave unhooked for this purpose.
 fn glibc() -> Dlsym {
     static FOUND: AtomicUsize = AtomicUsize::new(0);
     // SAFETY: both names are C strings.
     cached(&FOUND, || unsafe { libc::dlvsym(libc::RTLD_NEXT, c"dlsym".as_ptr(), BASE_VERSION.as_ptr()) } as usize)
 }
 
-/// The `dlsym` of a library that was preloaded after us, and otherwise glibc's.
+/// Returns the `dlsym` to which lookups are forwarded: that of a library that was preloaded after ours, or else
+/// glibc's.
 pub fn next() -> Dlsym {
     static FOUND: AtomicUsize = AtomicUsize::new(0);
     cached(&FOUND, || after_us(c"dlsym").unwrap_or(glibc() as usize))
 }
 
+/// Returns the `dlsym` whose address `cell` holds. If `cell` is still 0, `find` supplies the address.
 fn cached(cell: &AtomicUsize, find: impl FnOnce() -> usize) -> Dlsym {
     if cell.load(Relaxed) == 0 {
         cell.store(find(), Relaxed);

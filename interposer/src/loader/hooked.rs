@@ -1,4 +1,5 @@
-//! Wrappers for function pointers that a lookup hands out.
+//! The record of one hooked function, and of the thunks that `dlsym` and `cuGetProcAddress` hand out in its place. A
+//! thunk is an entry point that runs the hook and then forwards to one real function.
 //!
 //! One saved pointer per name is not enough. A profiler may export `cuLaunchKernel` and find the
 //! real one through our `dlsym`, which would make a cycle, and a process may hold two copies of
@@ -13,20 +14,22 @@ use super::scope;
 use super::shortcuts::Shortcuts;
 use crate::base::log::warn_once;
 
-/// Real functions that one hook can stand in for.
+/// How many thunks each hook has, and so to how many different real functions of one name it can forward.
 pub const THUNKS: usize = 8;
 
-/// The `busy` of a hook that looks at every call.
+/// A switch that is never 0, for the hooks that must look at every call.
 pub static ALWAYS_BUSY: AtomicUsize = AtomicUsize::new(1);
 
-/// A function that we stand in for.
+/// A function of NCCL, CUDA or CUPTI that this library intercepts.
 #[repr(C)]
 pub struct Hook {
-    /// First, where the exports look for it.
+    /// Where the hook's export sends calls without a lookup. This must be the first field: the exports' assembly
+    /// expects it there.
     pub shortcuts: Shortcuts,
     pub name: &'static CStr,
-    /// While this is 0, calls only need forwarding.
+    /// The switch that the thunks read. While it is 0, they jump straight to the real function.
     busy: &'static AtomicUsize,
+    /// The address of the real function to which each thunk is bound, or 0 for a thunk that is still free.
     reals: [AtomicUsize; THUNKS],
     thunks: fn() -> [*const (); THUNKS],
 }
@@ -47,19 +50,24 @@ impl Hook {
         Hook { shortcuts: Shortcuts::new(), name, busy, reals: [const { AtomicUsize::new(0) }; THUNKS], thunks }
     }
 
-    /// The function that thunk `index` forwards to.
+    /// Returns the address of the real function to which thunk `index` forwards.
     #[inline]
     pub fn real(&self, index: usize) -> usize {
         self.reals[index].load(Acquire)
     }
 
-    /// A function that runs this hook and forwards to `real`.
+    /// Returns the address of a thunk that runs this hook and forwards to the function at `real`. Returns `real` itself
+    /// if that is null or already ours, or if all thunks are bound to other functions.
     pub fn wrap(&self, real: usize) -> usize {
         if real == 0 || scope::is_ours(real) {
             return real;
         }
         for (slot, thunk) in self.reals.iter().zip((self.thunks)()) {
-            if slot.compare_exchange(0, real, AcqRel, Acquire).map_or_else(|bound| bound == real, |_| true) {
+            let forwards_to_real = match slot.compare_exchange(0, real, AcqRel, Acquire) {
+                Ok(_) => true,
+                Err(bound_earlier) => bound_earlier == real,
+            };
+            if forwards_to_real {
                 return thunk as usize;
             }
         }

@@ -10,6 +10,7 @@ use libc::{Elf64_Sym, dl_phdr_info};
 
 use crate::base::forks;
 
+const DT_NULL: u64 = 0;
 const DT_NEEDED: u64 = 1;
 const DT_HASH: u64 = 4;
 const DT_STRTAB: u64 = 5;
@@ -17,9 +18,19 @@ const DT_SYMTAB: u64 = 6;
 const DT_SONAME: u64 = 14;
 const DT_GNU_HASH: u64 = 0x6fff_fef5;
 const STT_FUNC: u8 = 2;
+/// The bits of a symbol's `st_info` that hold its type.
+const SYMBOL_TYPE_MASK: u8 = 0xf;
+const SHN_UNDEF: u16 = 0;
 
-/// The program or a shared library. One exists only inside [`for_each`], while the loader's lock
-/// keeps it mapped: that is what makes reading its tables sound.
+/// An `Elf64_Dyn`: one entry of an object's dynamic section.
+#[repr(C)]
+struct DynamicEntry {
+    tag: u64,
+    value: u64,
+}
+
+/// The program or a shared library, as the dynamic loader has mapped it. A value of this type exists only inside
+/// [`for_each`], while the loader's lock keeps the object mapped. That is what makes reading the object's tables sound.
 pub struct LoadedObject<'a>(&'a dl_phdr_info);
 
 /// Visits every loaded object in load order, the program first.
@@ -35,14 +46,20 @@ pub fn for_each(mut visit: impl FnMut(&LoadedObject)) {
     forks::without_forks(|| unsafe { libc::dl_iterate_phdr(Some(callback), (&raw mut visit).cast()) });
 }
 
+/// Returns the hash under which a GNU hash table files `name`. The ELF format fixes its constants.
+fn gnu_hash(name: &CStr) -> u32 {
+    name.to_bytes().iter().fold(5381, |hash: u32, byte| hash.wrapping_mul(33).wrapping_add((*byte).into()))
+}
+
 impl LoadedObject<'_> {
-    /// From the start of its first segment to the end of its last.
+    /// Returns the addresses that the object occupies, from the start of its first segment to the end of its last.
     pub fn addresses(&self) -> Range<usize> {
         let start = self.segments(libc::PT_LOAD).map(|segment| segment.start).min();
-        start.unwrap_or(0)..self.segments(libc::PT_LOAD).map(|segment| segment.end).max().unwrap_or(0)
+        let end = self.segments(libc::PT_LOAD).map(|segment| segment.end).max();
+        start.unwrap_or(0)..end.unwrap_or(0)
     }
 
-    /// What the loader has added to the addresses in its file.
+    /// Returns the offset that the loader has added to the addresses in the object's file.
     pub fn bias(&self) -> usize {
         self.0.dlpi_addr as usize
     }
@@ -52,33 +69,41 @@ impl LoadedObject<'_> {
         unsafe { CStr::from_ptr(self.0.dlpi_name) }.to_bytes()
     }
 
-    /// The names by which another object can ask for this one.
+    /// Returns the names by which another object can depend on this object: its soname, its path and its file name.
     pub fn names(&self) -> Vec<Vec<u8>> {
         let path = self.path();
         let file = path.rsplit(|byte| *byte == b'/').next().unwrap_or(path);
         self.strings(DT_SONAME).chain([path.to_vec(), file.to_vec()]).collect()
     }
 
-    /// The libraries that it is linked with.
+    /// Returns the names of the libraries that the object is linked with.
     pub fn needed(&self) -> Vec<Vec<u8>> {
         self.strings(DT_NEEDED).collect()
     }
 
     /// The address of the function `name`, if this object exports one.
     pub fn function(&self, name: &CStr) -> Option<usize> {
-        let (symbols, strings) = (self.table::<Elf64_Sym>(DT_SYMTAB)?, self.table::<c_char>(DT_STRTAB)?);
+        let symbols = self.table::<Elf64_Sym>(DT_SYMTAB)?;
+        let strings = self.table::<c_char>(DT_STRTAB)?;
         self.symbols_to_search(name)?.find_map(|index| {
-            // SAFETY: the object's hash table gave the index, and its symbol gives the name's offset.
-            let (symbol, found) = unsafe {
-                let symbol = &*symbols.add(index);
-                (symbol, CStr::from_ptr(strings.add(symbol.st_name as usize)))
-            };
-            let defined = symbol.st_shndx != 0 && symbol.st_info & 0xf == STT_FUNC;
+            // SAFETY: the index comes from the object's own hash table, so it lies inside the symbol table.
+            let symbol = unsafe { &*symbols.add(index) };
+            // SAFETY: a symbol's `st_name` is the offset of a C string in the object's string table.
+            let found = unsafe { CStr::from_ptr(strings.add(symbol.st_name as usize)) };
+            let defined = symbol.st_shndx != SHN_UNDEF && symbol.st_info & SYMBOL_TYPE_MASK == STT_FUNC;
             (defined && found == name).then(|| self.0.dlpi_addr.wrapping_add(symbol.st_value) as usize)
         })
     }
 
-    /// The part of the symbol table in which `name` must be, if it is there at all.
+    /// Returns the indices of the symbol table among which `name` must be, if the object has it at all. With a GNU hash
+    /// table those are the symbols of one bucket, and with an older System V table they are all symbols.
+    ///
+    /// ```text
+    /// A GNU hash table, in 32-bit words:
+    /// | bucket count | first hashed symbol | Bloom size n | shift | 2n of Bloom filter | buckets | chain |
+    ///
+    /// buckets[hash % bucket count] is the index of the bucket's first symbol. The chain has a word for each hashed symbol.
+    /// ```
     fn symbols_to_search(&self, name: &CStr) -> Option<Range<usize>> {
         let Some(table) = self.table::<u32>(DT_GNU_HASH) else {
             // SAFETY: a System V hash table starts with two words; the second counts the symbols.
@@ -87,18 +112,22 @@ impl LoadedObject<'_> {
         // SAFETY: a GNU hash table is four words of header, a Bloom filter of 64-bit words, the
         // buckets, and one word per hashed symbol. Each index below follows from those parts.
         let word = |index: usize| unsafe { *table.add(index) } as usize;
-        let (bucket_count, first_hashed, buckets) = (word(0), word(1), 4 + 2 * word(2));
-        let hash =
-            name.to_bytes().iter().fold(5381u32, |hash, byte| hash.wrapping_mul(33).wrapping_add((*byte).into()));
-        let first = word(buckets + (hash as usize).checked_rem(bucket_count)?);
+        const HEADER_WORDS: usize = 4;
+        let bucket_count = word(0);
+        let first_hashed = word(1);
+        let buckets_start = HEADER_WORDS + 2 * word(2);
+        let chain_start = buckets_start + bucket_count;
+        let bucket = (gnu_hash(name) as usize).checked_rem(bucket_count)?;
+        let first = word(buckets_start + bucket);
         if first == 0 || first < first_hashed {
             return None;
         }
-        // The low bit of a symbol's word marks the last one of its bucket.
-        let last = (first..).find(|symbol| word(buckets + bucket_count + symbol - first_hashed) & 1 != 0)?;
+        // The low bit of a symbol's word in the chain marks the last symbol of a bucket.
+        let last = (first..).find(|symbol| word(chain_start + symbol - first_hashed) & 1 != 0)?;
         Some(first..last + 1)
     }
 
+    /// Returns the addresses in memory of each of the object's segments whose ELF type is `kind`.
     fn segments(&self, kind: u32) -> impl Iterator<Item = Range<usize>> {
         // SAFETY: the loader gives the program headers with their count.
         let headers = unsafe { std::slice::from_raw_parts(self.0.dlpi_phdr, self.0.dlpi_phnum.into()) };
@@ -108,17 +137,22 @@ impl LoadedObject<'_> {
         })
     }
 
-    /// The values of the dynamic section's entries with this tag.
+    /// Returns the value of each entry of the object's dynamic section that has this `tag`.
     fn dynamic_entries(&self, tag: u64) -> impl Iterator<Item = u64> {
-        let entries: &[[u64; 2]] = match self.segments(libc::PT_DYNAMIC).next() {
-            // SAFETY: this segment is a mapped, aligned array of tags and values.
-            Some(section) => unsafe { std::slice::from_raw_parts(section.start as _, section.len() / 16) },
+        let entries: &[DynamicEntry] = match self.segments(libc::PT_DYNAMIC).next() {
+            // SAFETY: the dynamic segment is a mapped, aligned array of tags and values.
+            Some(section) => unsafe {
+                std::slice::from_raw_parts(section.start as _, section.len() / size_of::<DynamicEntry>())
+            },
             None => &[],
         };
-        entries.iter().take_while(|entry| entry[0] != 0).filter(move |entry| entry[0] == tag).map(|entry| entry[1])
+        let in_use = entries.iter().take_while(|entry| entry.tag != DT_NULL);
+        in_use.filter(move |entry| entry.tag == tag).map(|entry| entry.value)
     }
 
-    /// glibc relocates these entries in place, except in a read-only section such as the vDSO's.
+    /// Returns the address of the table that the dynamic section names under `tag`. glibc relocates such entries in
+    /// place, except in a read-only section such as the vDSO's. So the value is tried first as it is, and then with the
+    /// load offset added.
     fn table<T>(&self, tag: u64) -> Option<*const T> {
         let value = self.dynamic_entries(tag).next()?;
         let candidates = [value, value.wrapping_add(self.0.dlpi_addr)].map(|address| address as usize);
@@ -126,6 +160,8 @@ impl LoadedObject<'_> {
         candidates.into_iter().find(mapped).map(|address| address as *const T)
     }
 
+    /// Returns the text of each entry of the dynamic section that has this `tag`, which must be `DT_NEEDED` or
+    /// `DT_SONAME`.
     fn strings(&self, tag: u64) -> impl Iterator<Item = Vec<u8>> {
         let strings = self.table::<c_char>(DT_STRTAB);
         self.dynamic_entries(tag).filter_map(move |offset| {

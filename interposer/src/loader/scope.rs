@@ -1,4 +1,5 @@
-//! What a name would mean to a caller if this library were not loaded.
+//! Finds functions in the loaded objects, and works out which one a caller would have got if this library were not
+//! loaded.
 
 use std::ffi::{CStr, OsStr};
 use std::ops::Range;
@@ -9,9 +10,12 @@ use std::sync::atomic::Ordering::{Acquire, Release};
 
 use super::{dlsym, objects};
 
-/// The function that a call to `name`, linked into the code at `caller`, was meant for.
+/// Returns the function that the dynamic linker would have bound `name` to, for the code at `caller`, without our
+/// export. If several libraries have the function, the global scope comes first, then the caller's local scope, and
+/// then the order of loading.
 pub fn linked_target(name: &CStr, caller: usize) -> Option<usize> {
-    let (mut found, mut past_us) = (Vec::new(), false);
+    let mut found = Vec::new();
+    let mut past_us = false;
     objects::for_each(|object| {
         if past_us {
             found.extend(object.function(name));
@@ -28,7 +32,7 @@ pub fn linked_target(name: &CStr, caller: usize) -> Option<usize> {
     }
 }
 
-/// `name` in the object that holds `address`.
+/// Returns the address of the function `name` in the loaded object that contains `address`.
 pub fn function_beside(name: &CStr, address: usize) -> Option<usize> {
     let mut found = None;
     objects::for_each(|object| {
@@ -39,33 +43,40 @@ pub fn function_beside(name: &CStr, address: usize) -> Option<usize> {
     found
 }
 
-/// `name` in the first object that has it, whether or not that is in the global scope.
+/// Returns the address of the function `name` in the first loaded object that exports it, whether or not that object is
+/// in the global scope.
 pub fn function_anywhere(name: &CStr) -> Option<usize> {
     let mut found = None;
     objects::for_each(|object| found = found.or_else(|| object.function(name)));
     found
 }
 
-/// The file of a library that has `name` and comes before this one, so that calls never get here.
+/// Returns the path of a library that exports `name` and was loaded before ours. Calls to `name` then never reach our
+/// hook.
 pub fn library_ahead_with(name: &CStr) -> Option<PathBuf> {
-    let (mut found, mut past_us) = (None, false);
+    let mut found = None;
+    let mut past_us = false;
     objects::for_each(|object| {
         past_us |= object.addresses().contains(&our_address());
-        if !past_us && found.is_none() && !object.path().is_empty() && object.function(name).is_some() {
+        let is_program = object.path().is_empty();
+        if !past_us && found.is_none() && !is_program && object.function(name).is_some() {
             found = Some(PathBuf::from(OsStr::from_bytes(object.path())));
         }
     });
     found
 }
 
-/// What `address` is in the program's file, if it lies in the program.
+/// Converts `address` to the address that the program's ELF file uses for the same place. Returns `None` for an address
+/// outside the program, as in a library.
 pub fn offset_in_program(address: usize) -> Option<usize> {
     let mut program = None;
+    // The first object to be visited is the program.
     objects::for_each(|object| _ = program.get_or_insert_with(|| (object.addresses(), object.bias())));
-    program.filter(|(addresses, _)| addresses.contains(&address)).map(|(_, bias)| address - bias)
+    let (addresses, bias) = program?;
+    addresses.contains(&address).then(|| address - bias)
 }
 
-/// The file of the library that holds `address`.
+/// Returns the path of the loaded library that contains `address`.
 pub fn path_of(address: usize) -> Option<PathBuf> {
     let mut found = None;
     objects::for_each(|object| {
@@ -80,55 +91,79 @@ pub fn own_path() -> Option<PathBuf> {
     path_of(our_address())
 }
 
-/// The files of the loaded libraries.
+/// Returns the path of each loaded library, and an empty path for the program.
 pub fn loaded_paths() -> Vec<PathBuf> {
     let mut paths = Vec::new();
     objects::for_each(|object| paths.push(PathBuf::from(OsStr::from_bytes(object.path()))));
     paths
 }
 
-/// `name` among the libraries that came with the code at `caller` through `dlopen(RTLD_LOCAL)`:
-/// those that it needs, and those that are needed by whatever needs it.
+/// One loaded object, in the graph of which library is linked with which.
+struct LinkedObject {
+    names: Vec<Vec<u8>>,
+    needed: Vec<Vec<u8>>,
+    /// The address of the function that is being sought, if this object exports it.
+    function: Option<usize>,
+}
+
+/// Finds the function `name` among the libraries that `dlopen(RTLD_LOCAL)` loaded together with the code at `caller`.
+/// The caller's own dependencies are searched first, and then those of every object that depends on the caller.
+///
+/// ```text
+/// plugin.so ──needs──► helper.so     The caller is in helper.so, which needs nothing that has the function.
+///     └──────needs──► libnccl.so     plugin.so needs helper.so, so its libnccl.so is found in the second search.
+/// ```
 pub fn in_local_scope(name: &CStr, caller: usize) -> Option<usize> {
-    struct Node {
-        names: Vec<Vec<u8>>,
-        needed: Vec<Vec<u8>>,
-        function: Option<usize>,
-    }
-    let (mut nodes, mut start) = (Vec::new(), None);
+    let mut linked = Vec::new();
+    let mut callers_index = None;
     objects::for_each(|object| {
-        start = start.or(object.addresses().contains(&caller).then_some(nodes.len()));
-        let function = object.function(name).filter(|_| !object.addresses().contains(&our_address()));
-        nodes.push(Node { names: object.names(), needed: object.needed(), function });
-    });
-    let needs = |from: usize, to: usize| nodes[from].needed.iter().any(|name| nodes[to].names.contains(name));
-    let reach = |mut reached: Vec<usize>, edge: &dyn Fn(usize, usize) -> bool| {
-        let mut next = 0;
-        while let Some(&from) = reached.get(next) {
-            let new: Vec<_> = (0..nodes.len()).filter(|to| edge(from, *to) && !reached.contains(to)).collect();
-            reached.extend(new);
-            next += 1;
+        if callers_index.is_none() && object.addresses().contains(&caller) {
+            callers_index = Some(linked.len());
         }
-        reached
+        let is_this_library = object.addresses().contains(&our_address());
+        let function = if is_this_library { None } else { object.function(name) };
+        linked.push(LinkedObject { names: object.names(), needed: object.needed(), function });
+    });
+    let callers_index = callers_index?;
+    let needs = |from: usize, to: usize| linked[from].needed.iter().any(|name| linked[to].names.contains(name));
+    let find_in_dependencies = |roots: Vec<usize>| {
+        let dependencies = breadth_first(roots, linked.len(), &needs);
+        dependencies.into_iter().find_map(|index| linked[index].function)
     };
-    let first_in = |roots: Vec<usize>| reach(roots, &needs).into_iter().find_map(|node| nodes[node].function);
-    let start = start?;
-    first_in(vec![start]).or_else(|| first_in(reach(vec![start], &|from, to| needs(to, from))))
+    find_in_dependencies(vec![callers_index]).or_else(|| {
+        let dependents = breadth_first(vec![callers_index], linked.len(), &|from, to| needs(to, from));
+        find_in_dependencies(dependents)
+    })
+}
+
+/// Returns `roots` and every node that can be reached from them, nearest first. The graph's nodes are `0..node_count`,
+/// and `has_edge(from, to)` gives its edges.
+fn breadth_first(roots: Vec<usize>, node_count: usize, has_edge: &dyn Fn(usize, usize) -> bool) -> Vec<usize> {
+    let mut reached = roots;
+    let mut next = 0;
+    while let Some(&from) = reached.get(next) {
+        let new: Vec<_> = (0..node_count).filter(|to| has_edge(from, *to) && !reached.contains(to)).collect();
+        reached.extend(new);
+        next += 1;
+    }
+    reached
 }
 
 /// Whether `dlsym(RTLD_NEXT, name)` from the code at `caller` would stop at our export.
 pub fn next_is_ours(name: &CStr, caller: usize) -> bool {
-    let (mut past_caller, mut answer) = (false, None);
+    let mut past_caller = false;
+    let mut first_is_ours = None;
     objects::for_each(|object| {
-        if past_caller && answer.is_none() {
-            answer = object.function(name).map(|_| object.addresses().contains(&our_address()));
+        if past_caller && first_is_ours.is_none() && object.function(name).is_some() {
+            first_is_ours = Some(object.addresses().contains(&our_address()));
         }
         past_caller |= object.addresses().contains(&caller);
     });
-    answer == Some(true)
+    first_is_ours == Some(true)
 }
 
-/// The addresses of the object that holds `address`; empty for generated code.
+/// Returns the addresses of the loaded object that contains `address`. The range is empty if no object does, as for
+/// code that was generated at run time.
 pub fn object_extent(address: usize) -> Range<usize> {
     let mut extent = 0..0;
     objects::for_each(|object| {
@@ -139,7 +174,8 @@ pub fn object_extent(address: usize) -> Range<usize> {
     extent
 }
 
-/// Whether `address` is one of our exports or thunks.
+/// Whether `address` lies inside this library, as our exports and thunks do. The library's bounds are looked up at the
+/// first call.
 pub fn is_ours(address: usize) -> bool {
     static START: AtomicUsize = AtomicUsize::new(0);
     static END: AtomicUsize = AtomicUsize::new(0);
@@ -151,6 +187,7 @@ pub fn is_ours(address: usize) -> bool {
     (START.load(Acquire)..END.load(Acquire)).contains(&address)
 }
 
+/// Returns some address inside this library.
 fn our_address() -> usize {
     our_address as *const () as usize
 }

@@ -1,4 +1,4 @@
-//! Where an export went before, so that it can go there again without asking.
+//! Shortcuts: an exported function remembers where it sent a call, so that later calls jump there without a lookup.
 
 use std::ops::Range;
 use std::sync::atomic::Ordering::SeqCst;
@@ -6,7 +6,8 @@ use std::sync::atomic::{AtomicPtr, AtomicUsize};
 
 use once_cell::race::OnceRef;
 
-/// The trampolines read these by their offsets.
+/// Sends each call whose return address lies in `start..start + length` to `target`. The trampolines' assembly reads
+/// these fields by their offsets.
 #[repr(C)]
 struct CallerShortcut {
     start: usize,
@@ -17,11 +18,13 @@ struct CallerShortcut {
 static MATCHES_NO_CALLER: CallerShortcut = CallerShortcut { start: 0, length: 0, target: 0 };
 const NO_SHORTCUT: *mut CallerShortcut = (&raw const MATCHES_NO_CALLER).cast_mut();
 
+/// The remembered targets of one exported function: one for the callers in a single library, and one for all callers.
 #[repr(C)]
 pub struct Shortcuts {
-    /// Never null, and never freed: a trampoline may be reading it.
+    /// The shortcut for one library's calls. The pointer is never null, and its target is never freed, because a
+    /// trampoline may be reading it.
     by_caller: AtomicPtr<CallerShortcut>,
-    /// The thunk for every caller, or 0.
+    /// The address of the thunk to which every caller is sent, or 0 if there is none.
     for_all: AtomicUsize,
 }
 
@@ -32,7 +35,7 @@ impl Shortcuts {
         Shortcuts { by_caller: AtomicPtr::new(NO_SHORTCUT), for_all: AtomicUsize::new(0) }
     }
 
-    /// Sends every caller to `thunk` from now on, for a library that is never unloaded.
+    /// Sends every caller to `thunk` from now on. The library to which `thunk` forwards must never be unloaded.
     pub fn open_for_good(&self, thunk: usize) {
         self.for_all.store(thunk, SeqCst);
     }
@@ -48,8 +51,9 @@ impl Shortcuts {
         self.by_caller.load(SeqCst) != NO_SHORTCUT
     }
 
-    /// Has the trampoline send `callers` to `target`, unless others were first. Whoever makes `holds`
-    /// false must call [`close_shortcuts`] after that.
+    /// Sends the calls that come from the addresses `callers` to `target`, unless other callers already have the
+    /// shortcut. `holds` says whether `target` is still valid; code that makes it false must call [`close_shortcuts`]
+    /// afterwards.
     pub fn open_for(&'static self, callers: Range<usize>, target: usize, holds: impl FnOnce() -> bool) {
         if !self.has_caller() && self.make_closable() {
             let new = Box::into_raw(Box::new(CallerShortcut { start: callers.start, length: callers.len(), target }));
@@ -60,7 +64,7 @@ impl Shortcuts {
         }
     }
 
-    /// Joins `CLOSABLE`, and says whether there was room.
+    /// Adds these shortcuts to the list that [`close_shortcuts`] closes. Returns false if the list is full.
     fn make_closable(&'static self) -> bool {
         for entry in &CLOSABLE {
             if std::ptr::eq(entry.get_or_init(|| self), self) {
@@ -79,7 +83,8 @@ impl Shortcuts {
 /// The shortcuts of NCCL's exports that have ever been open.
 static CLOSABLE: [OnceRef<'static, Shortcuts>; 64] = [const { OnceRef::new() }; 64];
 
-/// Has NCCL's exports work out anew where their calls go. It only uses atomics, so a forked child may call it.
+/// Closes the shortcuts of NCCL's exports, so that each looks up its target again. Only atomics are used, so a forked
+/// child may call this.
 pub fn close_shortcuts() {
     CLOSABLE.iter().map_while(OnceRef::get).for_each(Shortcuts::close);
 }

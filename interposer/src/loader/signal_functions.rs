@@ -1,7 +1,8 @@
 //! The functions that set a signal's action, as the job would have found them without our exports.
 //!
 //! A lookup is not safe inside a signal handler, waits for the dynamic loader's lock, and discards the message of
-//! `dlerror`. So all are looked up as the library is loaded, or at the first call if an earlier constructor makes that.
+//! `dlerror`. So all these functions are looked up when the library is loaded, or at the first call if another
+//! library's constructor makes one earlier.
 
 use std::ffi::{CStr, c_int};
 use std::sync::atomic::AtomicUsize;
@@ -9,7 +10,8 @@ use std::sync::atomic::Ordering::{Acquire, Release};
 
 use super::dlsym;
 
-/// `signal` under each of its names. A C program that is compiled for strict ISO C calls the second.
+/// Which of glibc's two symbols for `signal` the job has called: `signal`, or `__sysv_signal` in a program that was
+/// compiled for strict ISO C. Each value is the symbol's index in `NAMES`.
 #[derive(Clone, Copy)]
 pub enum SignalFunction {
     Bsd = 1,
@@ -17,16 +19,18 @@ pub enum SignalFunction {
 }
 
 const NAMES: [&CStr; 3] = [c"sigaction", c"signal", c"__sysv_signal"];
+const SIGACTION_INDEX: usize = 0;
 
 #[used]
 #[unsafe(link_section = ".init_array")]
 static LOOK_UP_ON_LOAD: extern "C" fn() = {
     extern "C" fn look_up() {
-        address_of(0);
+        address_of(SIGACTION_INDEX);
     }
     look_up
 };
 
+/// Returns the address of the real function `NAMES[place]`. The first call looks up all the names.
 fn address_of(place: usize) -> usize {
     static ADDRESSES: [AtomicUsize; NAMES.len()] = [const { AtomicUsize::new(0) }; NAMES.len()];
     if ADDRESSES[place].load(Acquire) == 0 {
@@ -37,18 +41,22 @@ fn address_of(place: usize) -> usize {
     ADDRESSES[place].load(Acquire)
 }
 
+/// Calls the real `sigaction`.
+///
 /// # Safety
-/// As for `sigaction`.
+/// `new` and `old` must each be null or valid, and a new handler must be safe to run on a signal.
 pub unsafe fn sigaction(signal: c_int, new: *const libc::sigaction, old: *mut libc::sigaction) -> c_int {
     type Sigaction = unsafe extern "C" fn(c_int, *const libc::sigaction, *mut libc::sigaction) -> c_int;
     // SAFETY: glibc has the function and comes after this library, and the caller vouches for the arguments.
-    unsafe { std::mem::transmute::<usize, Sigaction>(address_of(0))(signal, new, old) }
+    unsafe { std::mem::transmute::<usize, Sigaction>(address_of(SIGACTION_INDEX))(signal, new, old) }
 }
 
+/// Calls the real `signal`, under the symbol that `function` names.
+///
 /// # Safety
-/// As for `signal`.
+/// `handler` must be `SIG_DFL`, `SIG_IGN`, or a function that is safe to run on a signal.
 pub unsafe fn signal(function: SignalFunction, signal: c_int, handler: usize) -> usize {
     type Signal = unsafe extern "C" fn(c_int, usize) -> usize;
-    // SAFETY: as above.
+    // SAFETY: glibc has both symbols and comes after this library, and the caller vouches for the handler.
     unsafe { std::mem::transmute::<usize, Signal>(address_of(function as usize))(signal, handler) }
 }

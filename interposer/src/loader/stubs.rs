@@ -1,10 +1,11 @@
 //! The first instructions of thunks and exports.
 //!
-//! Each only chooses where to jump, so the arguments stay where the caller put them. Rust promises no
-//! tail call, and copies the stack arguments of a kernel launch for each call that it makes.
+//! A stub only chooses where to jump, so the arguments stay where the caller put them. Stubs are written in assembly
+//! because Rust promises no tail call, and would copy the stack arguments of a kernel launch for each call that it
+//! makes.
 
-/// The body of a naked thunk: to the real function `$index` of `$hook` while that is idle, and else
-/// to `$attend`.
+/// Expands to the assembly of thunk number `$index` of `$hook`. While the hook's `busy` switch is 0, the thunk jumps
+/// straight to its real function. Otherwise it jumps to `$attend`, which runs the hook's Rust code.
 macro_rules! thunk_stub {
     ($hook:path, $index:expr, $attend:path) => {
         $crate::loader::stubs::per_architecture!(
@@ -30,7 +31,8 @@ macro_rules! thunk_stub {
 }
 pub(crate) use thunk_stub;
 
-/// The body of a naked export: along the shortcut that `$hook` has for all callers, and else to `$find`.
+/// Expands to the assembly of an exported function. If `$hook` has a shortcut for all callers, the export jumps along
+/// it. Otherwise it jumps to `$find`, which looks the target up.
 macro_rules! export_stub {
     ($hook:path, $find:path) => {
         $crate::loader::stubs::per_architecture!(

@@ -1,12 +1,21 @@
 //! Defines a hook with its thunks, and its export.
 
-/// Defines, in the current module, `HOOK` for the C function `$name`, whose `$result` wraps a C `int`.
-/// Its thunks run `$body`, where
-/// `$real` is the real function's address, and `$forward` is a closure that calls it with the
-/// arguments unchanged. While the word `$busy` is 0, they jump straight to the real function.
+/// Defines, in the current module, the static `HOOK` and the thunks for the C function `$name`. `$result` must wrap a C
+/// `int`.
 ///
-/// With `exported(|$hook, $call| $find)` the function is also exported. Until the hook has a shortcut
-/// for all callers, `$find` must find a thunk and pass it to `$call`.
+/// ```text
+/// hook!(cuProfilerStart() -> CudaResult;
+///     busy(&SWITCH)                                    optional
+///     exported(|hook, call| first_call(hook, call))    optional
+///     |real, forward| { do_our_work(); forward() }
+/// );
+/// ```
+///
+/// - The last closure is the hook's body. `real` is the real function's address, and `forward` calls that function with
+///   the job's arguments unchanged.
+/// - `busy` names a switch. While the switch is 0, the thunks skip the body and jump straight to the real function.
+/// - `exported` also exports the function under its C name. Until the hook has a shortcut for all callers, each call
+///   runs this closure, which must find a thunk and pass it to `call`.
 macro_rules! hook {
     (
         $name:ident($($argument:ident: $type:ty),*) -> $result:ty;
@@ -30,12 +39,14 @@ macro_rules! hook {
             unsafe { std::mem::transmute::<usize, Target>(target)($($argument),*) }
         }
 
-        /// It is handed out only once its slot holds a function of this name.
+        /// The entry point that the job gets in place of the real function number `INDEX`. `Hook::wrap` hands a thunk
+        /// out only after binding it to a function of this name.
         #[unsafe(naked)]
         unsafe extern "C" fn thunk<const INDEX: usize>() {
             $crate::loader::stubs::thunk_stub!(HOOK, INDEX, attend::<INDEX>)
         }
 
+        /// Runs the hook's body. Thunk number `INDEX` jumps here while the hook's switch is on.
         unsafe extern "C-unwind" fn attend<const INDEX: usize>($($argument: $type),*) -> $result {
             let real = HOOK.real(INDEX);
             // SAFETY: only its thunk leads here, so `real` has this name, and the arguments are the job's own.
@@ -55,8 +66,9 @@ macro_rules! hook {
         }
 
         unsafe extern "C-unwind" fn find_and_call($($argument: $type),*) -> $result {
-            // SAFETY: it is given only what `HOOK.wrap` has returned, and the arguments are the job's own.
-            let ($hook, $call) = (&HOOK, move |thunk| unsafe { call(thunk, $($argument),*) });
+            let $hook = &HOOK;
+            // SAFETY: the closure is given only what `HOOK.wrap` has returned, and the arguments are the job's own.
+            let $call = move |thunk| unsafe { call(thunk, $($argument),*) };
             $find
         }
     };

@@ -1,10 +1,12 @@
-//! Exports that know their caller, and then get out of the way.
+//! Trampolines: exported functions that choose their target by who called them, and leave no frame of their own on the
+//! stack.
 //!
 //! glibc reads the meaning of `RTLD_NEXT` and `RTLD_DEFAULT` from `dlsym`'s return address, so an
 //! ordinary call on to it would change the answer. A trampoline saves the argument registers, asks
 //! a router where to go, restores them, and jumps: the target sees the original caller and stack.
 
-/// A router's answer. It comes back in the first two result registers.
+/// Tells a trampoline what to do with a call: jump to `target`, or return `result` if `target` is 0. The C ABI returns
+/// the two fields in two registers, where the trampoline's assembly reads them.
 #[repr(C)]
 pub struct Route {
     target: usize,
@@ -12,20 +14,20 @@ pub struct Route {
 }
 
 impl Route {
-    /// Go on to `target` with the original arguments.
+    /// Has the trampoline jump to `target` with the original arguments.
     pub fn jump(target: usize) -> Route {
         Route { target, result: 0 }
     }
 
-    /// Return `result` to the caller.
+    /// Has the trampoline return `result` to its caller.
     pub fn answer(result: usize) -> Route {
         Route { target: 0, result }
     }
 }
 
-/// Exports `$name`, whose arguments must all be integers, pointers or passed on the stack.
-/// `$router` is an `extern "C" fn(first_argument, second_argument, return_address) -> Route`.
-/// With a `$hook`, it is not asked about the callers that have a shortcut.
+/// Exports the function `$name` as a trampoline. Its arguments must all be integers, pointers or passed on the stack.
+/// `$router` is an `extern "C" fn(first_argument, second_argument, return_address) -> Route`, and decides where each
+/// call goes. If `$hook` is given, callers that have a shortcut in that hook bypass the router.
 macro_rules! trampoline {
     ($name:ident, $router:path $(, $hook:path)?) => {
         #[cfg(target_arch = "x86_64")]
@@ -66,7 +68,7 @@ macro_rules! trampoline {
         unsafe extern "C" fn exported() {
             std::arch::naked_asm!(
                 ".cfi_startproc",
-                // `bti c`, spelt so that every assembler takes it.
+                // `hint #34` is the branch target marker `bti c`, spelt so that every assembler takes it.
                 "hint #34",
                 $(concat!("/* ", stringify!($hook), " */ adrp x9, {hook}"), "ldr x9, [x9, :lo12:{hook}]",
                 "ldp x10, x11, [x9]", "sub x10, x30, x10", "cmp x10, x11", "b.hs 3f", "ldr x16, [x9, #16]", "br x16", "3:",)?

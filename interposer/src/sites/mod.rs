@@ -13,17 +13,20 @@ use crate::base::clock;
 use crate::base::hash::fingerprint;
 use crate::base::thread::Thread;
 
-/// Stacks that are remembered. Calls from any other have no site.
+/// At most this many different stacks are remembered. A call from any further stack gets no call site.
 const MOST_STACKS: usize = 8192;
 
-/// [`Stacks::sample`] reads a thread's stack so often before it begins to save time, and then spends one part in so
-/// many of the thread's time on it.
+/// [`Stacks::sample`] reads a thread's stack at every request until it has done so this many times.
 const FREE_SAMPLES: u32 = 1024;
-const SAMPLING_PART: u64 = 200;
+/// After a thread's free samples, each reading of its stack is followed by a pause of this many times the reading's
+/// length. Sampling then takes about 0.5% of the thread's time.
+const PAUSE_FACTOR: u64 = 200;
+/// A reading of a stack counts as at most this long, so that one slow reading cannot stop sampling for long.
+const LONGEST_READING_NS: u64 = 1_000_000;
 
-/// It is never freed.
+/// A call stack with the names of its frames, and the call site that stands for it. Stacks are never freed.
 pub struct Stack {
-    /// Innermost first.
+    /// The stack's frames, innermost first.
     pub frames: Vec<Frame>,
     pub site: Site,
 }
@@ -33,23 +36,26 @@ pub struct Stack {
 pub struct Stacks(Mutex<HashMap<u64, Option<&'static Stack>>>);
 
 impl Stacks {
-    /// This thread's Python stack, or its native one if it has no Python frame.
+    /// Returns the calling thread's Python stack, or its native stack if it has no Python frame. Returns `None` if the
+    /// stack cannot be read.
     pub fn current(&self) -> Option<&'static Stack> {
-        let running = match python::interpreter() {
+        match python::interpreter() {
             Interpreter::Unknown => return None,
             Interpreter::Known(python) => {
-                Some((python, python.running_frames()?)).filter(|(_, running)| !running.is_empty())
+                let running = python.running_frames()?;
+                if !running.is_empty() {
+                    return self.remember(fingerprint(&running), || python.resolve_frames(&running));
+                }
             }
-            Interpreter::Absent => None,
-        };
-        if let Some((python, running)) = running {
-            return self.remember(fingerprint(&running), || python.resolve_frames(&running));
+            Interpreter::Absent => {}
         }
         let addresses = native::return_addresses();
-        self.remember(fingerprint(&addresses), || Some(addresses.iter().filter_map(|it| native::frame(*it)).collect()))
+        let resolve_frames = || Some(addresses.iter().filter_map(|address| native::frame(*address)).collect());
+        self.remember(fingerprint(&addresses), resolve_frames)
     }
 
-    /// [`Stacks::current`] for a caller that can do without it, at the time `now`.
+    /// Returns the calling thread's stack, or `None` if reading stacks has lately cost the thread too much time. `now`
+    /// is the present time.
     pub fn sample(&self, thread: &Thread, now: u64) -> Option<&'static Stack> {
         let taken = thread.stacks_sampled.get();
         if taken >= FREE_SAMPLES && now < thread.next_stack_sample.get() {
@@ -57,11 +63,13 @@ impl Stacks {
         }
         let stack = self.current();
         thread.stacks_sampled.set(taken.saturating_add(1));
-        thread.next_stack_sample.set(now + SAMPLING_PART * clock::now().saturating_sub(now).min(1_000_000));
+        let reading_ns = clock::now().saturating_sub(now).min(LONGEST_READING_NS);
+        thread.next_stack_sample.set(now + PAUSE_FACTOR * reading_ns);
         stack
     }
 
-    /// Looking up names may take the dynamic loader's lock, so ours is not held meanwhile.
+    /// Returns the stack whose fingerprint is `key`. For a new key, `frames` looks up the names of the frames. That may
+    /// take the dynamic loader's lock, so the table's own lock is not held meanwhile.
     fn remember(&self, key: u64, frames: impl FnOnce() -> Option<Vec<Frame>>) -> Option<&'static Stack> {
         match &*self.0.lock() {
             known if known.contains_key(&key) => return known[&key],

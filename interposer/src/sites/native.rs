@@ -10,7 +10,7 @@ use rangeshim_protocol::{Frame, KernelName};
 use crate::base::forks;
 use crate::loader::scope;
 
-/// Enough to get past PyTorch's dispatcher.
+/// At most this many native frames are read, which is enough to get past PyTorch's dispatcher.
 const MOST_FRAMES: usize = 48;
 
 unsafe extern "C" {
@@ -18,13 +18,15 @@ unsafe extern "C" {
     fn _Unwind_GetIP(frame: *mut c_void) -> usize;
 }
 
-/// Innermost first, without those in this library.
+/// Returns the return addresses on the calling thread's stack, innermost first, without those inside this library.
 pub fn return_addresses() -> Vec<usize> {
     const GO_ON: c_int = 0;
     const STOP: c_int = 5;
     unsafe extern "C" fn visit(frame: *mut c_void, addresses: *mut c_void) -> c_int {
-        // SAFETY: the unwinder passes a valid frame, and `addresses` is the list below.
-        let (address, addresses) = unsafe { (_Unwind_GetIP(frame), &mut *addresses.cast::<Vec<usize>>()) };
+        // SAFETY: the unwinder passes a valid frame.
+        let address = unsafe { _Unwind_GetIP(frame) };
+        // SAFETY: `addresses` is the vector that `return_addresses` has passed to the unwinder.
+        let addresses = unsafe { &mut *addresses.cast::<Vec<usize>>() };
         addresses.push(address);
         if addresses.len() < MOST_FRAMES { GO_ON } else { STOP }
     }
@@ -35,9 +37,10 @@ pub fn return_addresses() -> Vec<usize> {
     addresses
 }
 
-/// `None` for a function that a library does not export, or that has been stripped from the program.
+/// Returns the file and the function in which `return_address` lies. Returns `None` for a function that its library
+/// does not export, or that has been stripped from the program.
 pub fn frame(return_address: usize) -> Option<Frame> {
-    // A call can be its function's last instruction.
+    // Step back into the call instruction: if the call ends its function, the return address lies in the next function.
     let address = return_address - 1;
     // SAFETY: `Dl_info` is plain data. Its names are C strings or null, in an object that this thread is running in.
     let (file, exported) = unsafe {
@@ -51,11 +54,12 @@ pub fn frame(return_address: usize) -> Option<Frame> {
     Some(Frame { file, line: None, function: KernelName::new(&mangled).demangled })
 }
 
-/// A program exports few of its functions, so its file is asked.
+/// Returns the mangled name of the program's function at `offset`. A program exports few of its functions, so the name
+/// comes from the symbol table in the program's file.
 fn function_in_program(offset: u64) -> Option<String> {
     let file = ReadCache::new(File::open("/proc/self/exe").ok()?);
     let program = ElfFile64::<NativeEndian, _>::parse(&file).ok()?;
     let mut functions = program.symbols().filter(|symbol| symbol.kind() == SymbolKind::Text);
-    let function = functions.find(|it| offset.checked_sub(it.address()).is_some_and(|inside| inside < it.size()))?;
+    let function = functions.find(|symbol| offset >= symbol.address() && offset - symbol.address() < symbol.size())?;
     function.name().ok().map(String::from)
 }

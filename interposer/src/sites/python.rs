@@ -1,9 +1,11 @@
 //! The calling thread's frames in CPython 3.10 to 3.14, read without the GIL.
 //!
-//! A thread's own frames cannot change while it is inside our hook. Python's functions for them need the GIL, so its
-//! structures are read instead, through the kernel: a layout other than the expected one gives no frames, and no fault.
+//! A thread's own frames cannot change while the thread is inside our hook. Python's functions for reading frames need
+//! the GIL, so we read its structures directly, with `process_vm_readv`. An unexpected layout then gives no frames, and
+//! no crash.
 
 use std::ffi::{CStr, c_char, c_int};
+use std::mem::transmute;
 
 use once_cell::race::OnceBox;
 use rangeshim_protocol::Frame;
@@ -14,24 +16,36 @@ use crate::loader::scope;
 const MOST_FRAMES: usize = 256;
 const LONGEST_NAME: usize = 4096;
 
-/// Offsets in one version's structures, from its headers. They are the same on x86_64 and aarch64.
+/// The byte offsets of the fields that we read in one CPython version's structures, taken from its headers. They are the
+/// same on x86_64 and aarch64.
 struct Layout {
     version: &'static str,
-    /// The pointers that lead from a `PyThreadState` to its innermost frame.
+    /// The offsets of the chain of pointers that leads from a `PyThreadState` to its innermost frame.
     to_frame: &'static [usize],
+    /// The offset, in a `PyThreadState`, of the thread's `pthread_t`.
     thread_id: usize,
-    /// In a frame: its caller, its code object, and its place in that.
+    /// The offset, in a frame, of the pointer to the caller's frame.
     previous: usize,
+    /// The offset, in a frame, of the pointer to its code object.
     code: usize,
+    /// The offset, in a frame, of its current instruction: an index in 3.10, and a pointer in later versions.
     instruction: usize,
-    /// In a frame, the byte that is 3 or more if it only marks an entry from C.
+    /// The offset, in a frame, of the byte that says who owns the frame. See [`FIRST_C_OWNER`].
     owner: Option<usize>,
-    /// In a code object: its file's name, which its function's follows, and its instructions if a frame points into those.
+    /// The offset, in a code object, of the pointer to its file's name. The pointer to its function's name comes next.
     file: usize,
+    /// The offset, in a code object, of its bytecode. It is `None` in 3.10, where frames hold an index and no pointer.
     instructions: Option<usize>,
     /// The sizes of `PyASCIIObject` and `PyCompactUnicodeObject`, after which a string's characters lie.
     string_headers: [usize; 2],
 }
+
+/// A Python frame whose owner byte is at least this runs no Python code, and only marks an entry from C.
+const FIRST_C_OWNER: u8 = 3;
+/// From Python 3.14 on, these low bits of a frame's pointer to its code object are flags.
+const POINTER_FLAGS: usize = 0b11;
+const BYTES_PER_INSTRUCTION: usize = 2;
+const WORD: usize = size_of::<usize>();
 
 #[rustfmt::skip]
 const LAYOUTS: [Layout; 5] = [
@@ -42,20 +56,23 @@ const LAYOUTS: [Layout; 5] = [
     Layout { version: "3.14.", to_frame: &[72], thread_id: 152, previous: 8, code: 0, instruction: 56, owner: Some(74), file: 112, instructions: Some(208), string_headers: [40, 56] },
 ];
 
-/// In every version: an object's type, a type's name, and a string's length and flags.
+/// The offset of `ob_type` in a `PyObject`, which is the same in every supported version of Python.
 const TYPE_OFFSET: usize = 8;
+/// The offset of `tp_name` in a `PyTypeObject`.
 const TYPE_NAME_OFFSET: usize = 24;
+/// The offset of a Python string's length, which counts characters.
 const STRING_LENGTH_OFFSET: usize = 16;
+/// The offset of a Python string's `state` bit field.
 const STRING_STATE_OFFSET: usize = 32;
 
 pub enum Interpreter {
     Absent,
-    /// Another version, or a free-threaded build.
+    /// The process has a Python whose frames we cannot read: an unsupported version, or a free-threaded build.
     Unknown,
     Known(Python),
 }
 
-/// None of these functions needs the GIL.
+/// A loaded CPython of a supported version: its layout, and three of its functions that need no GIL.
 pub struct Python {
     layout: &'static Layout,
     is_initialized: extern "C" fn() -> c_int,
@@ -63,16 +80,18 @@ pub struct Python {
     line_at: unsafe extern "C" fn(usize, c_int) -> c_int,
 }
 
-/// A frame that is running. Its names tell it from code that had the same address earlier.
+/// One frame of a Python stack, as raw addresses. The addresses of the file's and the function's names are included to
+/// tell the code object from an earlier one at the same address.
 #[derive(Hash)]
 pub struct RunningFrame {
     code: usize,
-    /// In bytes.
+    /// The offset of the frame's current instruction in its bytecode, in bytes.
     instruction: usize,
     file: usize,
     function: usize,
 }
 
+/// Returns which Python the process has loaded. The first answer is kept.
 pub fn interpreter() -> &'static Interpreter {
     static FOUND: OnceBox<Interpreter> = OnceBox::new();
     FOUND.get_or_init(|| {
@@ -81,86 +100,122 @@ pub fn interpreter() -> &'static Interpreter {
     })
 }
 
+/// Returns the pointer-sized word at the offset `at` of `bytes`, or 0 if too few bytes are left.
 fn word_at(bytes: &[u8], at: usize) -> usize {
     bytes[at..].first_chunk().copied().map_or(0, usize::from_ne_bytes)
 }
 
+/// Whether the memory at `object` holds a Python object whose type is called `name`.
 fn has_type(object: usize, name: &CStr) -> bool {
+    let Some(type_object) = memory::read_word(object.wrapping_add(TYPE_OFFSET)) else { return false };
+    let Some(type_name) = memory::read_word(type_object.wrapping_add(TYPE_NAME_OFFSET)) else { return false };
     let mut found = vec![0; name.count_bytes() + 1];
-    let address = memory::read_word(object.wrapping_add(TYPE_OFFSET))
-        .and_then(|it| memory::read_word(it.wrapping_add(TYPE_NAME_OFFSET)));
-    address.is_some_and(|address| memory::read(address, &mut found)) && found == name.to_bytes_with_nul()
+    memory::read(type_name, &mut found) && found == name.to_bytes_with_nul()
 }
 
 impl Python {
-    /// The interpreter whose `Py_GetVersion` is at this address.
-    fn beside(version: usize) -> Option<Python> {
-        let is_free_threaded = scope::function_beside(c"_Py_MergeZeroLocalRefcount", version).is_some();
-        let function = |name| scope::function_beside(name, version).filter(|_| !is_free_threaded);
+    /// Returns the interpreter whose `Py_GetVersion` is at the address `get_version`, or `None` if its version or build
+    /// is not supported.
+    fn beside(get_version: usize) -> Option<Python> {
+        type GetVersion = extern "C" fn() -> *const c_char;
+        type IsInitialized = extern "C" fn() -> c_int;
+        type ThreadState = extern "C" fn() -> usize;
+        type LineAt = unsafe extern "C" fn(usize, c_int) -> c_int;
+        let function = |name| scope::function_beside(name, get_version);
+        let is_free_threaded = function(c"_Py_MergeZeroLocalRefcount").is_some();
+        if is_free_threaded {
+            return None;
+        }
         // SAFETY: these are functions of Python's public interface, with its signatures. The version is a static C string.
         unsafe {
-            let text = CStr::from_ptr(std::mem::transmute::<usize, extern "C" fn() -> *const c_char>(version)());
+            let version = CStr::from_ptr(transmute::<usize, GetVersion>(get_version)());
             Some(Python {
-                layout: LAYOUTS.iter().find(|layout| text.to_bytes().starts_with(layout.version.as_bytes()))?,
-                is_initialized: std::mem::transmute::<usize, extern "C" fn() -> c_int>(function(c"Py_IsInitialized")?),
-                thread_state: std::mem::transmute::<usize, extern "C" fn() -> usize>(function(
-                    c"PyGILState_GetThisThreadState",
-                )?),
-                line_at: std::mem::transmute::<usize, unsafe extern "C" fn(usize, c_int) -> c_int>(function(
-                    c"PyCode_Addr2Line",
-                )?),
+                layout: LAYOUTS.iter().find(|layout| version.to_bytes().starts_with(layout.version.as_bytes()))?,
+                is_initialized: transmute::<usize, IsInitialized>(function(c"Py_IsInitialized")?),
+                thread_state: transmute::<usize, ThreadState>(function(c"PyGILState_GetThisThreadState")?),
+                line_at: transmute::<usize, LineAt>(function(c"PyCode_Addr2Line")?),
             })
         }
     }
 
-    /// This thread's frames, innermost first; `None` if they cannot be read.
+    /// Returns the calling thread's Python frames, innermost first, or `None` if they cannot be read. The list is empty
+    /// for a thread that runs no Python code.
     pub fn running_frames(&self) -> Option<Vec<RunningFrame>> {
-        let (layout, mut running) = (self.layout, Vec::new());
-        let state = if (self.is_initialized)() != 0 { (self.thread_state)() } else { 0 };
-        if state == 0 {
-            return Some(running);
-        }
-        // SAFETY: `pthread_self` has no preconditions.
-        if memory::read_word(state + layout.thread_id)? != unsafe { libc::pthread_self() } as usize {
-            return None;
-        }
-        let mut frame =
-            layout.to_frame.iter().try_fold(state, |at, offset| memory::read_word(at.wrapping_add(*offset)))?;
-        let mut bytes = vec![0; (layout.instruction + 8).max(layout.owner.map_or(0, |at| at + 1))];
+        let layout = self.layout;
+        let mut running = Vec::new();
+        let mut frame = self.innermost_frame()?;
+        let bytes_needed = (layout.instruction + WORD).max(layout.owner.map_or(0, |offset| offset + 1));
+        let mut frame_bytes = vec![0; bytes_needed];
         for _ in 0..MOST_FRAMES {
             if frame == 0 {
                 break;
             }
-            memory::read(frame, &mut bytes).then_some(())?;
-            frame = word_at(&bytes, layout.previous);
-            if layout.owner.is_some_and(|at| bytes[at] >= 3) {
-                continue;
+            if !memory::read(frame, &mut frame_bytes) {
+                return None;
             }
-            // From 3.14 on, the low bits of the pointer are flags.
-            let (code, place, mut names) =
-                (word_at(&bytes, layout.code) & !3, word_at(&bytes, layout.instruction), [0; 16]);
-            memory::read(code.wrapping_add(layout.file), &mut names).then_some(())?;
-            let instruction = match layout.instructions {
-                Some(start) => place.wrapping_sub(code).wrapping_sub(start),
-                None => 2 * (place as u32 as usize),
-            };
-            running.push(RunningFrame { code, instruction, file: word_at(&names, 0), function: word_at(&names, 8) });
+            frame = word_at(&frame_bytes, layout.previous);
+            let is_entry_from_c = layout.owner.is_some_and(|offset| frame_bytes[offset] >= FIRST_C_OWNER);
+            if !is_entry_from_c {
+                running.push(self.decode_frame(&frame_bytes)?);
+            }
         }
-        (frame == 0 || !running.is_empty()).then_some(running)
+        let reached_outermost = frame == 0;
+        (reached_outermost || !running.is_empty()).then_some(running)
     }
 
-    /// The names and lines of what [`Python::running_frames`] has just given on this thread.
+    /// Returns the address of the calling thread's innermost Python frame, or 0 if the thread has none. Returns `None`
+    /// if the thread's `PyThreadState` does not have the expected layout.
+    fn innermost_frame(&self) -> Option<usize> {
+        let state = if (self.is_initialized)() != 0 { (self.thread_state)() } else { 0 };
+        if state == 0 {
+            return Some(0);
+        }
+        // SAFETY: `pthread_self` has no preconditions.
+        let this_thread = unsafe { libc::pthread_self() } as usize;
+        if memory::read_word(state + self.layout.thread_id)? != this_thread {
+            return None;
+        }
+        self.layout.to_frame.iter().try_fold(state, |address, offset| memory::read_word(address.wrapping_add(*offset)))
+    }
+
+    /// Decodes a copy of the first bytes of a Python frame. Returns `None` if the frame's code object cannot be read.
+    fn decode_frame(&self, frame_bytes: &[u8]) -> Option<RunningFrame> {
+        let layout = self.layout;
+        let code = word_at(frame_bytes, layout.code) & !POINTER_FLAGS;
+        let mut name_pointers = [0; 2 * WORD];
+        if !memory::read(code.wrapping_add(layout.file), &mut name_pointers) {
+            return None;
+        }
+        let pointer_or_index = word_at(frame_bytes, layout.instruction);
+        let instruction = match layout.instructions {
+            Some(bytecode_offset) => pointer_or_index.wrapping_sub(code).wrapping_sub(bytecode_offset),
+            None => BYTES_PER_INSTRUCTION * (pointer_or_index as u32 as usize),
+        };
+        Some(RunningFrame {
+            code,
+            instruction,
+            file: word_at(&name_pointers, 0),
+            function: word_at(&name_pointers, WORD),
+        })
+    }
+
+    /// Looks up the file, line and function of each frame. `running` must be what [`Python::running_frames`] has just
+    /// returned on this thread.
     pub fn resolve_frames(&self, running: &[RunningFrame]) -> Option<Vec<Frame>> {
         let mut frames = Vec::new();
         for &RunningFrame { code, instruction, file, function } in running {
-            let (file, function) = (self.read_string(file)?, self.read_string(function)?);
+            let file = self.read_string(file)?;
+            let function = self.read_string(function)?;
             if !has_type(code, c"code") || (self.is_initialized)() == 0 {
                 return None;
             }
-            // Python's own frames around a constructor have no line.
-            let Some(offset) = c_int::try_from(instruction).ok().filter(|_| file != function) else { continue };
-            // SAFETY: it is a code object, which a frame of this thread keeps alive. The function only reads its
-            // table of lines, and Python calls it without the GIL too, to print a stack after a crash.
+            // Python puts a frame of its own around a constructor. It has no line, and one name for file and function.
+            if file == function {
+                continue;
+            }
+            let Ok(offset) = c_int::try_from(instruction) else { continue };
+            // SAFETY: `code` is a code object, which a frame of this thread keeps alive. `PyCode_Addr2Line` only reads
+            // its table of lines, and Python calls that function without the GIL too, to print a stack after a crash.
             if let Ok(line @ 1..) = u32::try_from(unsafe { (self.line_at)(code, offset) }) {
                 frames.push(Frame { file, line: Some(line), function });
             }
@@ -168,19 +223,26 @@ impl Python {
         Some(frames)
     }
 
+    /// Returns the text of the Python `str` at the address `object`, cut to [`LONGEST_NAME`] characters. Returns `None`
+    /// for anything but a compact string, whose characters follow its header.
     fn read_string(&self, object: usize) -> Option<String> {
-        let (length, state) = (
-            memory::read_word(object.wrapping_add(STRING_LENGTH_OFFSET))?,
-            memory::read_word(object.wrapping_add(STRING_STATE_OFFSET))?,
-        );
-        let (width, is_compact, is_ascii) = (state >> 2 & 7, state >> 5 & 1 != 0, state >> 6 & 1 != 0);
-        if !has_type(object, c"str") || !is_compact || ![1, 2, 4].contains(&width) {
+        let length = memory::read_word(object.wrapping_add(STRING_LENGTH_OFFSET))?;
+        // The bits of `state`, lowest first: interned (2), bytes per character (3), compact (1), ASCII (1).
+        let state = memory::read_word(object.wrapping_add(STRING_STATE_OFFSET))?;
+        let bytes_per_character = state >> 2 & 0b111;
+        let is_compact = state >> 5 & 1 != 0;
+        let is_ascii = state >> 6 & 1 != 0;
+        if !has_type(object, c"str") || !is_compact || ![1, 2, 4].contains(&bytes_per_character) {
             return None;
         }
-        let mut bytes = vec![0; length.min(LONGEST_NAME) * width];
-        memory::read(object + self.layout.string_headers[usize::from(!is_ascii)], &mut bytes).then_some(())?;
-        let points =
-            bytes.chunks(width).map(|unit| unit.iter().rev().fold(0, |point, byte| point << 8 | u32::from(*byte)));
-        Some(points.map(|point| char::from_u32(point).unwrap_or(char::REPLACEMENT_CHARACTER)).collect())
+        let [ascii_header, unicode_header] = self.layout.string_headers;
+        let header_size = if is_ascii { ascii_header } else { unicode_header };
+        let mut bytes = vec![0; length.min(LONGEST_NAME) * bytes_per_character];
+        if !memory::read(object + header_size, &mut bytes) {
+            return None;
+        }
+        let little_endian = |unit: &[u8]| unit.iter().rev().fold(0, |point, byte| point << 8 | u32::from(*byte));
+        let code_points = bytes.chunks(bytes_per_character).map(little_endian);
+        Some(code_points.map(|point| char::from_u32(point).unwrap_or(char::REPLACEMENT_CHARACTER)).collect())
     }
 }

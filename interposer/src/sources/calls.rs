@@ -330,10 +330,19 @@ pub fn group_start(forward: impl FnOnce() -> NcclResult) -> NcclResult {
     })
 }
 
-/// Handles `ncclGroupEnd`. With `launches` false it handles `ncclGroupSimulateEnd`, which ends a group and launches
-/// nothing.
+/// Which of NCCL's functions ends a group.
+#[derive(Clone, Copy, PartialEq)]
+pub enum GroupEnd {
+    /// `ncclGroupEnd`, which launches the group's calls.
+    Launch,
+    /// `ncclGroupSimulateEnd`, which launches nothing.
+    Simulate,
+}
+
+/// Forwards the end of an NCCL group. The end of the outermost group launches the thread's waiting calls, so ranges open
+/// and close around it.
 #[inline(always)]
-pub fn group_end(launches: bool, mut forward: impl FnMut() -> NcclResult) -> NcclResult {
+pub fn group_end(end: GroupEnd, mut forward: impl FnMut() -> NcclResult) -> NcclResult {
     Thread::with(|thread| {
         if thread.in_nccl.is_set() {
             return forward();
@@ -345,7 +354,7 @@ pub fn group_end(launches: bool, mut forward: impl FnMut() -> NcclResult) -> Ncc
             return thread.in_nccl.during(forward);
         }
         thread.next_group();
-        if !launches {
+        if end == GroupEnd::Simulate {
             let simulated = |rank| ranges::pass_over(rank, thread, Refusal::Simulated);
             guard::contain(|| {
                 exchanges::end_group(thread);
