@@ -6,8 +6,8 @@ use rangeshim_protocol::{KernelName, Marker};
 
 use crate::base::profilers;
 use crate::base::thread::{Thread, ThreadId};
-use crate::state::backend::{Closing, Needs, Opening, RangeBackend};
-use crate::state::plan::Plan;
+use crate::state::backend::{Closing, Opening, RangeBackend};
+use crate::state::plan::{Needs, Plan};
 use crate::state::rank::Rank;
 use crate::state::refusal::{Delay, Refusal};
 

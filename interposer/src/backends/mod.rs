@@ -9,7 +9,8 @@ pub mod tracing;
 
 use rangeshim_protocol::{Mode, Policy};
 
-use crate::state::backend::{Backends, Needs, PlanBackends};
+use crate::state::backend::{Backends, PlanBackends};
+use crate::state::plan::Needs;
 
 /// Makes the back ends of a new rank. They are never freed.
 pub fn for_new_rank() -> Backends {

@@ -5,9 +5,9 @@ use rangeshim_protocol::Op;
 use crate::base::thread::Thread;
 use crate::cuda::driver::DeviceStream;
 use crate::state::cursor::Cursor;
-use crate::state::event::{Event, Match};
-use crate::state::matching::{Counted, Matches};
-use crate::state::plan::Plan;
+use crate::state::event::{Counted, Event};
+use crate::state::matching::Matches;
+use crate::state::plan::{Match, Plan};
 use crate::state::rank::Rank;
 
 /// Counts `event` against each selector that `matches` it, provided that the policy has begun.

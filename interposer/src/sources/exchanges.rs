@@ -6,8 +6,9 @@ use crate::base::thread::Thread;
 use crate::cuda::driver::DeviceStream;
 use crate::ranges;
 use crate::state::backend::BatchStage;
-use crate::state::event::{Event, GroupedTransfer};
+use crate::state::event::Event;
 use crate::state::process;
+use crate::state::rank::GroupedTransfer;
 
 /// Keeps a send or a receive of an open group, to find out at the group's end whether it is part of an all-to-all.
 pub fn add(thread: &Thread, transfer: GroupedTransfer) {

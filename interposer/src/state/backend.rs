@@ -14,9 +14,8 @@ use rangeshim_protocol::{Call, Choice, Exchange, KernelName};
 use crate::base::thread::{BatchRanks, Thread};
 use crate::cuda::driver::{Context, CudaEvent, Driver, Grid, Stream};
 use crate::state::comm::Comm;
-use crate::state::event::{CallOrigin, Match};
-use crate::state::matching::Counted;
-use crate::state::plan::Plan;
+use crate::state::event::{CallOrigin, Counted};
+use crate::state::plan::{Match, Needs, Plan};
 use crate::state::rank::Rank;
 use crate::state::refusal::{Delay, Refusal};
 
@@ -126,25 +125,6 @@ pub struct PlanBackends {
     pub ranges: Option<&'static dyn RangeBackend>,
     pub observer: Option<&'static dyn CallObserver>,
     pub needs: Needs,
-}
-
-/// What the back ends of one policy need of the rest of the library.
-#[derive(Clone, Copy, Default)]
-pub struct Needs {
-    /// The ranges are passes of a reading: they go on until the back end finishes their selector, whatever `count=` says.
-    pub passes: bool,
-    /// Opening and closing a range waits for the whole GPU, so no NCCL work may be running then (rule 8).
-    pub idle_gpu: bool,
-    /// What kernels do is counted, so the kernels of ranks that share a context must start together.
-    pub common_start: bool,
-    /// The observer must be told of exchanges, whether or not a selector names them.
-    pub exchanges: bool,
-    /// The observer must be told of every call, so none may take the fast path.
-    pub every_call: bool,
-    /// The meter must also see the kernels that a non-blocking communicator launches after its call has returned.
-    pub deferred_kernels: bool,
-    /// The background thread must run, for [`GpuMeter::tick`].
-    pub ticks: bool,
 }
 
 /// What a back end is told about a profiler range that is about to open.

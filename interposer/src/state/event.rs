@@ -3,12 +3,8 @@
 use rangeshim_protocol::journal::Subject;
 use rangeshim_protocol::{Call, KernelName, Reduction};
 
-use crate::base::thread::ThreadId;
-use crate::cuda::driver::{DeviceStream, Grid, Stream};
+use crate::cuda::driver::Grid;
 use crate::sites::Stack;
-use crate::state::comm::Comm;
-use crate::state::cursor::Cursor;
-use crate::state::plan::Plan;
 
 #[derive(Clone, Copy)]
 pub enum Event {
@@ -58,26 +54,11 @@ pub struct CallOrigin {
     pub stack: Option<&'static Stack>,
 }
 
-/// A send or receive in a group that is still open.
-#[derive(Clone, Copy)]
-pub struct GroupedTransfer {
-    pub thread: ThreadId,
-    pub comm: &'static Comm,
-    pub call: Call,
-    pub sequence: u64,
-    pub stream: Stream,
-    pub origin: CallOrigin,
-}
-
-/// An event that a selector has matched.
-#[derive(Clone, Copy)]
-pub struct Match {
-    pub plan: &'static Plan,
-    pub cursor: &'static Cursor,
-    /// How many matches the selector had before this one.
-    pub occurrence: u64,
-    pub event: Event,
-    /// Where the event's work will run.
-    pub stream: DeviceStream,
-    pub thread: ThreadId,
+/// What became of an event's matches.
+#[derive(Clone, Copy, Default)]
+pub struct Counted {
+    /// Whether a selector has passed the matches that it skips, so that a peer may be measuring this event.
+    pub is_past_a_skip: bool,
+    /// Whether the event is to be timed. That happens only under a policy that makes no ranges.
+    pub is_to_be_timed: bool,
 }

@@ -51,15 +51,6 @@ impl Matches {
     }
 }
 
-/// What became of an event's matches.
-#[derive(Clone, Copy, Default)]
-pub struct Counted {
-    /// Whether a selector has passed the matches that it skips, so that a peer may be measuring this event.
-    pub is_past_a_skip: bool,
-    /// Whether the event is to be timed. That happens only under a policy that makes no ranges.
-    pub is_to_be_timed: bool,
-}
-
 impl Plan {
     /// The selectors for which `is_match` holds.
     pub fn selectors_where(&'static self, is_match: impl Fn(&Selector) -> bool) -> Matches {

@@ -7,9 +7,12 @@ use rangeshim_protocol::fast_path::rarely;
 use rangeshim_protocol::request::Request;
 use rangeshim_protocol::{Call, Op, Policy, Selector, Target};
 
+use crate::base::thread::ThreadId;
+use crate::cuda::driver::DeviceStream;
 use crate::state::agreed_start::{AgreedStart, CommStart};
-use crate::state::backend::{CallObserver, Needs, PlanBackends, RangeBackend};
+use crate::state::backend::{CallObserver, PlanBackends, RangeBackend};
 use crate::state::cursor::Cursor;
+use crate::state::event::Event;
 
 /// A policy, and one rank's progress through it.
 pub struct Plan {
@@ -38,6 +41,38 @@ pub struct Plan {
     follows_all: bool,
     pub follows_exchanges: bool,
     pub agreed_start: AgreedStart,
+}
+
+/// What the back ends of one policy need of the rest of the library.
+#[derive(Clone, Copy, Default)]
+pub struct Needs {
+    /// The ranges are passes of a reading: they go on until the back end finishes their selector, whatever `count=` says.
+    pub passes: bool,
+    /// Opening and closing a range waits for the whole GPU, so no NCCL work may be running then (rule 8).
+    pub idle_gpu: bool,
+    /// What kernels do is counted, so the kernels of ranks that share a context must start together.
+    pub common_start: bool,
+    /// The observer must be told of exchanges, whether or not a selector names them.
+    pub exchanges: bool,
+    /// The observer must be told of every call, so none may take the fast path.
+    pub every_call: bool,
+    /// The meter must also see the kernels that a non-blocking communicator launches after its call has returned.
+    pub deferred_kernels: bool,
+    /// The background thread must run, for [`GpuMeter::tick`].
+    pub ticks: bool,
+}
+
+/// An event that a selector has matched.
+#[derive(Clone, Copy)]
+pub struct Match {
+    pub plan: &'static Plan,
+    pub cursor: &'static Cursor,
+    /// How many matches the selector had before this one.
+    pub occurrence: u64,
+    pub event: Event,
+    /// Where the event's work will run.
+    pub stream: DeviceStream,
+    pub thread: ThreadId,
 }
 
 /// A test that takes a few instructions, and that every call which a plan's selectors may match passes.

@@ -9,16 +9,18 @@ use parking_lot::Mutex;
 use rangeshim_protocol::journal::{CommSlot, Identity, Journal, RangeState, TextId};
 use rangeshim_protocol::note::{Note, NoteKind};
 use rangeshim_protocol::request::Request;
-use rangeshim_protocol::{KernelName, Mode, Policy, Ranks, silence, vars};
+use rangeshim_protocol::{Call, KernelName, Mode, Policy, Ranks, silence, vars};
 
 use crate::base::log;
-use crate::base::thread::Thread;
+use crate::base::thread::{Thread, ThreadId};
+use crate::cuda::driver::Stream;
 use crate::cuda::nccl::Shape;
 use crate::files::claim::Claim;
 use crate::files::store::Store;
 use crate::state::backend::{Backends, BatchStage, Release};
+use crate::state::comm::Comm;
 use crate::state::common_start::CommonStart;
-use crate::state::event::GroupedTransfer;
+use crate::state::event::CallOrigin;
 use crate::state::identity::{self, NumberSource};
 use crate::state::plan::{CallRecording, Plan};
 use crate::state::process::Process;
@@ -27,13 +29,24 @@ use crate::state::retired::Retired;
 use crate::state::site_budget::SiteBudget;
 use crate::state::streams::StreamSet;
 
-/// The numbers by which a rank and its journal know one of the rank's communicators. [`Comm`](super::comm::Comm)
+/// The numbers by which a rank and its journal know one of the rank's communicators. [`Comm`]
 /// explains them.
 #[derive(Clone, Copy)]
 pub struct CommNumbers {
     pub index: u32,
     pub lane: u16,
     pub slot: CommSlot,
+}
+
+/// A send or receive in a group that is still open.
+#[derive(Clone, Copy)]
+pub struct GroupedTransfer {
+    pub thread: ThreadId,
+    pub comm: &'static Comm,
+    pub call: Call,
+    pub sequence: u64,
+    pub stream: Stream,
+    pub origin: CallOrigin,
 }
 
 pub struct Rank {

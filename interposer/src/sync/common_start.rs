@@ -19,7 +19,8 @@ use crate::base::wait;
 use crate::cuda::driver::{Context, Driver, Stream};
 use crate::state::comm;
 use crate::state::common_start::{CommonStart, HOLDING, RELEASED, TIMED_OUT};
-use crate::state::event::{Event, Match};
+use crate::state::event::Event;
+use crate::state::plan::Match;
 use crate::state::rank::Rank;
 
 /// The host function that holds the kernels back returns after this long in any case, since NCCL's own host functions

@@ -28,9 +28,9 @@ use self::recorder::PassRecorder;
 use crate::base::thread::Thread;
 use crate::cuda::driver::{CudaEvent, Driver};
 use crate::state::backend::{
-    BatchStage, CallObserver, Closing, GpuMeter, KernelLaunch, Needs, Opening, RangeBackend, Release, SeenCall,
+    BatchStage, CallObserver, Closing, GpuMeter, KernelLaunch, Opening, RangeBackend, Release, SeenCall,
 };
-use crate::state::plan::Plan;
+use crate::state::plan::{Needs, Plan};
 use crate::state::rank::Rank;
 use crate::state::refusal::{Delay, Refusal};
 use crate::sync::{capture, gate};

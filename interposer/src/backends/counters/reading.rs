@@ -14,7 +14,8 @@ use super::work::{CallSums, WorkPattern};
 use crate::files::{origin, size_limit};
 use crate::state::backend::Closing;
 use crate::state::cursor::Cursor;
-use crate::state::event::{Event, Match};
+use crate::state::event::Event;
+use crate::state::plan::Match;
 use crate::state::rank::Rank;
 
 /// A reading is given up once this many of its passes have held other work than its first pass did.

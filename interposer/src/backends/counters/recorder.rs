@@ -11,8 +11,7 @@ use crate::base::hash::fingerprint;
 use crate::cuda::driver::{Context, CudaEvent, DeviceStream, Driver};
 use crate::state::backend::{KernelLaunch, SeenCall};
 use crate::state::comm::Comm;
-use crate::state::event::Event;
-use crate::state::matching::Counted;
+use crate::state::event::{Counted, Event};
 
 /// A reading keeps the names of at most this many different kernels.
 const MOST_NAMES: usize = 32;

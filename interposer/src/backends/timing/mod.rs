@@ -29,10 +29,10 @@ use crate::base::thread::{BatchRanks, Thread};
 use crate::cuda::driver::{Context, CudaEvent, DeviceStream, Driver};
 use crate::files::origin;
 use crate::state::backend::{
-    BatchStage, CallObserver, GpuMeter, GpuProgress, KernelLaunch, NcclWork, Needs, Release, SeenCall,
+    BatchStage, CallObserver, GpuMeter, GpuProgress, KernelLaunch, NcclWork, Release, SeenCall,
 };
-use crate::state::matching::Counted;
-use crate::state::plan::Plan;
+use crate::state::event::Counted;
+use crate::state::plan::{Needs, Plan};
 use crate::state::rank::Rank;
 use crate::sync::{capture, nonblocking};
 

@@ -17,8 +17,8 @@ use rangeshim_protocol::{Call, Choice, Selector};
 use crate::base::thread::{Caller, ThreadId};
 use crate::cuda::driver::Context;
 use crate::state::cursor::Cursor;
-use crate::state::event::{Event, Match};
-use crate::state::plan::Plan;
+use crate::state::event::Event;
+use crate::state::plan::{Match, Plan};
 use crate::state::refusal::EarlyEnd;
 
 #[derive(Default)]
