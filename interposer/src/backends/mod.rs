@@ -9,8 +9,8 @@ pub mod tracing;
 
 use rangeshim_protocol::{Mode, Policy};
 
-use crate::state::backend::{Backends, PlanBackends};
-use crate::state::plan::Needs;
+use crate::state::backend::Backends;
+use crate::state::plan::{Needs, ObserverKind, PlanBackends, RangeBackendKind};
 
 /// Makes the back ends of a new rank. They are never freed.
 pub fn for_new_rank() -> Backends {
@@ -37,20 +37,18 @@ pub fn needs(policy: &Policy) -> Needs {
     }
 }
 
-/// Returns those of a rank's `backends` that serve `policy`.
-pub fn choose(backends: &Backends, policy: &Policy) -> PlanBackends {
+/// Returns which back ends serve `policy`.
+pub fn choose(policy: &Policy) -> PlanBackends {
     let needs = needs(policy);
     match policy.mode {
         _ if policy.select.is_empty() => PlanBackends::default(),
         Mode::Markers => {
-            let observer = batch_labels::are_needed(policy.marker).then_some(backends.batch_labels);
-            PlanBackends { ranges: Some(backends.markers), observer, needs }
+            let observer = batch_labels::are_needed(policy.marker).then_some(ObserverKind::BatchLabels);
+            PlanBackends { ranges: Some(RangeBackendKind::Markers), observer, needs }
         }
         Mode::Counters { .. } => {
-            PlanBackends { ranges: Some(backends.counters), observer: Some(backends.counters_observer), needs }
+            PlanBackends { ranges: Some(RangeBackendKind::Counters), observer: Some(ObserverKind::Counters), needs }
         }
-        Mode::Time | Mode::Explain { .. } => {
-            PlanBackends { ranges: None, observer: Some(backends.timing_observer), needs }
-        }
+        Mode::Time | Mode::Explain { .. } => PlanBackends { ranges: None, observer: Some(ObserverKind::Timing), needs },
     }
 }

@@ -210,7 +210,7 @@ fn new_rank(
     }
     let store = store.take()?;
     let backends = backends::for_new_rank();
-    let chosen_backends = backends::choose(&backends, registry.policy);
+    let chosen_backends = backends::choose(registry.policy);
     let recording = process.recording(registry, &store);
     let plan = Plan::new(registry.policy, registry.request, chosen_backends, Vec::new(), recording);
     Some(Rank::new(process, slot, device, store, backends, plan.start(registry.selection_serial)))

@@ -78,9 +78,8 @@ fn install(
         let own: Vec<_> = own.map(|(comm, start)| CommStart::new(comm.index, *start)).collect();
         let recording = process.recording(&registry, &rank.store);
         let retired = if own.is_empty() { rank.take_retired_plan(policy, registry.request, recording) } else { None };
-        let plan = retired.unwrap_or_else(|| {
-            Plan::new(policy, registry.request, backends::choose(&rank.backends, policy), own, recording)
-        });
+        let plan =
+            retired.unwrap_or_else(|| Plan::new(policy, registry.request, backends::choose(policy), own, recording));
         ranges::replace_plan(rank, plan.start(registry.selection_serial), why);
     }
     // The switches are set again now that no old plan is in force, which may let hooks do less.

@@ -82,7 +82,7 @@ fn await_safe_moment(
     plan: &Plan,
     timeout: Duration,
 ) -> Result<(Exclusion, Option<GateClosed>), Delay> {
-    if let Some(backend) = plan.range_backend {
+    if let Some(backend) = rank.backends.ranges_for(plan) {
         backend.may_close(plan, thread)?;
     }
     let no_capture = capture::exclude().ok_or(Delay::Capturing)?;
@@ -126,7 +126,7 @@ fn finish(rank: &Rank, thread: &Thread, id: RangeId, its_context: RangeContext) 
         }
         rank.store.publish();
     };
-    if let Some(backend) = plan.range_backend {
+    if let Some(backend) = rank.backends.ranges_for(plan) {
         thread.in_driver.during(|| backend.close(rank, &closing, &write_journal));
     }
     log::info(format_args!("range closed"));

@@ -93,7 +93,7 @@ fn after_launch(rank: &Rank, thread: &Thread, has_launched: bool) {
         close(rank, thread, &range, wait_limit(rank));
     }
     if let Some(range) = open_range()
-        && let Some(backend) = range.start.plan.range_backend
+        && let Some(backend) = rank.backends.ranges_for(range.start.plan)
     {
         backend.range_continues(range.start.plan, thread);
     }
@@ -199,7 +199,7 @@ pub fn record_kernels(names: impl IntoIterator<Item = &'static KernelName> + Clo
             };
             for name in names.clone() {
                 rank.journal().add_range_kernel(placement.journal_index, &name.mangled);
-                if let Some(backend) = range.start.plan.range_backend {
+                if let Some(backend) = rank.backends.ranges_for(range.start.plan) {
                     backend.kernel_in_range(name);
                 }
             }

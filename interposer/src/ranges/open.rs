@@ -56,7 +56,7 @@ fn open(
     }
     let driver = Driver::get().ok_or(Refusal::NoDriver)?;
     let context = driver.context_at(start.stream).ok_or(Refusal::NoContext)?;
-    let backend = start.plan.range_backend.ok_or(Refusal::Declined)?;
+    let backend = rank.backends.ranges_for(start.plan).ok_or(Refusal::Declined)?;
     let record = describe(&start, flags);
     let opening = Opening { start, record: &record, driver, context, thread };
     backend.admit(rank, &opening)?;

@@ -257,7 +257,7 @@ pub fn count(comm: &'static Comm, call: Call, stream: Stream, origin: CallOrigin
     }
     let is_range_due = matches.is_range_due(comm);
     let counted = ranges::count_matches(rank, thread, matches, Event::Call { call, sequence, first_use, stack }, place);
-    if let Some(observer) = plan.observer {
+    if let Some(observer) = rank.backends.observer_for(plan) {
         thread.has_followed_calls.set(true);
         // A communicator that was made in a group may turn out to be non-blocking only after it has been registered.
         if plan.needs.deferred_kernels && nonblocking::is_expected() && !switches::watching_names() {

@@ -15,7 +15,7 @@ use crate::base::thread::{BatchRanks, Thread};
 use crate::cuda::driver::{Context, CudaEvent, Driver, Grid, Stream};
 use crate::state::comm::Comm;
 use crate::state::event::{CallOrigin, Counted};
-use crate::state::plan::{Match, Needs, Plan};
+use crate::state::plan::{Match, ObserverKind, Plan, RangeBackendKind};
 use crate::state::rank::Rank;
 use crate::state::refusal::{Delay, Refusal};
 
@@ -113,18 +113,27 @@ pub struct Backends {
 }
 
 impl Backends {
+    /// Returns the back end that measures the ranges of `plan`, or `None` if the plan's matches get no ranges.
+    pub fn ranges_for(&self, plan: &Plan) -> Option<&'static dyn RangeBackend> {
+        Some(match plan.range_backend? {
+            RangeBackendKind::Markers => self.markers,
+            RangeBackendKind::Counters => self.counters,
+        })
+    }
+
+    /// Returns the back end that must be told of each NCCL call under `plan`, if there is one.
+    #[inline]
+    pub fn observer_for(&self, plan: &Plan) -> Option<&'static dyn CallObserver> {
+        Some(match plan.observer? {
+            ObserverKind::BatchLabels => self.batch_labels,
+            ObserverKind::Counters => self.counters_observer,
+            ObserverKind::Timing => self.timing_observer,
+        })
+    }
+
     pub fn observers(&self) -> [&'static dyn CallObserver; 3] {
         [self.batch_labels, self.counters_observer, self.timing_observer]
     }
-}
-
-/// The back ends that serve one policy on one rank. The default serves a policy that selects nothing.
-#[derive(Clone, Copy, Default)]
-pub struct PlanBackends {
-    /// `None` if matches get no ranges.
-    pub ranges: Option<&'static dyn RangeBackend>,
-    pub observer: Option<&'static dyn CallObserver>,
-    pub needs: Needs,
 }
 
 /// What a back end is told about a profiler range that is about to open.

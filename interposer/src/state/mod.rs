@@ -1,5 +1,14 @@
 //! What the library knows of the job: the process, its ranks, their communicators and their progress through
 //! the policy. Nothing here waits for the GPU or starts a profiler.
+//!
+//! The modules `process`, `rank`, `comm` and `backend` import each other, because their objects point both ways. A hook
+//! starts from a communicator's handle and follows the pointers up; the background thread starts at the top and goes down:
+//!
+//! ```text
+//! Process ◄──► Rank ◄── Comm        The process also holds communicators: in `choices`, `graphs` and `pending_comms`.
+//!               ├──► back ends      Their methods are given the rank that owns them.
+//!               └──► Plan           A plan only names its back ends, and knows nothing of ranks.
+//! ```
 
 pub mod agreed_start;
 pub mod backend;

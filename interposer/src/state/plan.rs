@@ -10,7 +10,6 @@ use rangeshim_protocol::{Call, Op, Policy, Selector, Target};
 use crate::base::thread::ThreadId;
 use crate::cuda::driver::DeviceStream;
 use crate::state::agreed_start::{AgreedStart, CommStart};
-use crate::state::backend::{CallObserver, PlanBackends, RangeBackend};
 use crate::state::cursor::Cursor;
 use crate::state::event::Event;
 
@@ -20,9 +19,9 @@ pub struct Plan {
     /// The rank's progress through each of the policy's selectors.
     pub cursors: Vec<Cursor>,
     /// The back end that measures the policy's ranges, if its matches get any.
-    pub range_backend: Option<&'static dyn RangeBackend>,
+    pub range_backend: Option<RangeBackendKind>,
     /// The back end that must be told of each call, if any must.
-    pub observer: Option<&'static dyn CallObserver>,
+    pub observer: Option<ObserverKind>,
     pub needs: Needs,
     /// A number that grows with each plan that is put into force, and so tells which of two plans is newer.
     generation: AtomicU64,
@@ -43,6 +42,30 @@ pub struct Plan {
     pub agreed_start: AgreedStart,
 }
 
+/// Names one of a rank's back ends that measure ranges.
+#[derive(Clone, Copy)]
+pub enum RangeBackendKind {
+    Markers,
+    Counters,
+}
+
+/// Names one of a rank's back ends that follow NCCL's calls.
+#[derive(Clone, Copy)]
+pub enum ObserverKind {
+    BatchLabels,
+    Counters,
+    Timing,
+}
+
+/// Which back ends serve a policy. The default serves a policy that selects nothing.
+#[derive(Clone, Copy, Default)]
+pub struct PlanBackends {
+    /// The back end that measures ranges, or `None` if matches get no ranges.
+    pub ranges: Option<RangeBackendKind>,
+    pub observer: Option<ObserverKind>,
+    pub needs: Needs,
+}
+
 /// What the back ends of one policy need of the rest of the library.
 #[derive(Clone, Copy, Default)]
 pub struct Needs {
@@ -58,7 +81,7 @@ pub struct Needs {
     pub every_call: bool,
     /// The meter must also see the kernels that a non-blocking communicator launches after its call has returned.
     pub deferred_kernels: bool,
-    /// The background thread must run, for [`GpuMeter::tick`].
+    /// The background thread must run, for `GpuMeter::tick`.
     pub ticks: bool,
 }
 

@@ -346,7 +346,7 @@ impl Rank {
 
     /// Tells the observer of the rank's plan, if it has one, that a batch has reached `stage`.
     pub fn tell_observer(&self, thread: &Thread, stage: BatchStage) {
-        if let Some(observer) = self.plan().observer {
+        if let Some(observer) = self.backends.observer_for(self.plan()) {
             observer.batch(self, thread, stage);
         }
     }
