@@ -45,7 +45,7 @@ enum StoredMode {
 }
 
 impl StoredPolicy {
-    /// Spells `policy` as its file stores it.
+    /// Converts `policy` to the form that its file stores, in which each part is its canonical text.
     fn of(policy: &Policy) -> StoredPolicy {
         let mode = match policy.mode.clone() {
             Mode::Markers => StoredMode::Markers,
@@ -117,7 +117,8 @@ pub fn encode(policy: &Policy) -> Result<Vec<u8>, InputError> {
     Ok([MAGIC.as_slice(), words.as_flattened(), &body].concat())
 }
 
-/// Reads the bytes of a policy file of any version.
+/// Decodes a policy file of any version. The header is the magic number and three `u32`: the version, the body's
+/// length, and the body's CRC-32.
 pub fn decode(bytes: &[u8]) -> Result<Policy, Fault> {
     if !MAGIC.starts_with(&bytes[..bytes.len().min(MAGIC.len())]) {
         return Err(Fault::Foreign);

@@ -25,7 +25,8 @@ struct Settings {
     serial: u64,
 }
 
-/// Returns `None` if `body` is not the encoding of any settings, and an error if one of its texts does not parse.
+/// Decodes the body of a policy file of version 1. Returns `None` if `body` is not the encoding of any settings, and an
+/// error if one of its texts does not parse.
 pub fn decode(body: &[u8]) -> Option<Result<Policy, InputError>> {
     let config = bincode::config::standard().with_limit::<MAX_BODY>();
     let (settings, used) = bincode::serde::decode_from_slice(body, config).ok()?;
@@ -34,6 +35,8 @@ pub fn decode(body: &[u8]) -> Option<Result<Policy, InputError>> {
     Some(policy_of(settings, steps, each != 0))
 }
 
+/// Builds the policy that version 1's settings stand for. The mode is the first that applies of explaining (`steps` is
+/// not 0), timing, counters (some metrics are named), and markers.
 fn policy_of(settings: Settings, steps: u32, each: bool) -> Result<Policy, InputError> {
     let mode = if steps != 0 {
         Mode::Explain { steps: steps.min(StepCount::MOST), cupti: settings.cupti }

@@ -20,6 +20,7 @@ pub enum Marker {
 impl Marker {
     const ALL: [Marker; 4] = [Marker::Profiler, Marker::Nvtx, Marker::Both, Marker::None];
 
+    /// Returns the word by which the user asks for this marker.
     pub fn name(self) -> &'static str {
         match self {
             Marker::Profiler => "profiler",
@@ -41,6 +42,7 @@ impl Marker {
 impl FromStr for Marker {
     type Err = InputError;
 
+    /// Parses a marker's name. The error suggests the nearest valid name.
     fn from_str(text: &str) -> Result<Self, InputError> {
         let word = spelling::squash(text);
         Marker::ALL.into_iter().find(|marker| marker.name() == word).ok_or_else(|| {

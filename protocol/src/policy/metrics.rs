@@ -215,29 +215,37 @@ impl Metrics {
 impl FromStr for Metrics {
     type Err = InputError;
 
+    /// Parses a list of presets and counters, such as `dram,sm__cycles_active.max`.
     fn from_str(text: &str) -> Result<Self, InputError> {
-        let presets: Vec<_> = PRESETS.iter().map(|preset| preset.name).chain([FULL]).collect();
-        let read = |word: &str| {
-            // Metrics with `sass` in their name are counted by rewriting the job's kernels.
-            let prefixes = EXPRESSIONS.iter().chain(&UNLISTED).chain(&["set:", "section:"]);
-            if prefixes.into_iter().any(|prefix| word.starts_with(prefix)) || word.contains("sass") {
-                Err(format!("only `rangeshim ncu` can collect `{word}`"))
-            } else if word.contains("__") && word.chars().all(|c| c.is_ascii_alphanumeric() || "_.".contains(c)) {
-                Ok(word.to_owned())
-            } else {
-                let preset = presets.iter().find(|preset| preset.eq_ignore_ascii_case(word));
-                preset.map(|preset| preset.to_string()).ok_or_else(|| {
-                    let hint = spelling::suggest(word, &presets);
-                    format!("`{word}` is no preset or counter, and only `rangeshim ncu` has sets and sections; {hint}")
-                })
-            }
-        };
-        match words(text).map(read).collect::<Result<Vec<_>, _>>().map_err(InputError)? {
-            _ if text.len() > Metrics::MAX_TEXT => Err(InputError("the list of metrics is longer than 16 KiB".into())),
-            none if none.is_empty() => Err(InputError("no metric is named; try a preset such as dram".into())),
-            words => Ok(Metrics(words)),
+        let names = words(text).map(parse_preset_or_counter).collect::<Result<Vec<_>, _>>().map_err(InputError)?;
+        if text.len() > Metrics::MAX_TEXT {
+            return Err(InputError("the list of metrics is longer than 16 KiB".into()));
         }
+        if names.is_empty() {
+            return Err(InputError("no metric is named; try a preset such as dram".into()));
+        }
+        Ok(Metrics(names))
     }
+}
+
+/// Checks that `word` is a preset, or a hardware counter that the job can collect without Nsight Compute. Returns its
+/// canonical spelling.
+fn parse_preset_or_counter(word: &str) -> Result<String, String> {
+    let mut prefixes_of_ncu = EXPRESSIONS.iter().chain(&UNLISTED).chain(&["set:", "section:"]);
+    // Metrics with `sass` in their name are counted by rewriting the job's kernels.
+    if prefixes_of_ncu.any(|prefix| word.starts_with(prefix)) || word.contains("sass") {
+        return Err(format!("only `rangeshim ncu` can collect `{word}`"));
+    }
+    let is_counter = word.contains("__") && word.chars().all(|c| c.is_ascii_alphanumeric() || "_.".contains(c));
+    if is_counter {
+        return Ok(word.to_owned());
+    }
+    let presets: Vec<_> = PRESETS.iter().map(|preset| preset.name).chain([FULL]).collect();
+    let preset = presets.iter().find(|preset| preset.eq_ignore_ascii_case(word));
+    preset.map(|preset| preset.to_string()).ok_or_else(|| {
+        let hint = spelling::suggest(word, &presets);
+        format!("`{word}` is no preset or counter, and only `rangeshim ncu` has sets and sections; {hint}")
+    })
 }
 
 impl fmt::Display for Metrics {

@@ -74,7 +74,7 @@ impl Mode {
         }
     }
 
-    /// Spells the mode as the variables that ask for it.
+    /// Returns the values that the environment variables must have to ask for this mode.
     pub fn as_variables(&self) -> ModeVariables {
         let unset = ModeVariables::default();
         match self {
@@ -133,6 +133,7 @@ pub struct Switch(pub bool);
 impl FromStr for Switch {
     type Err = InputError;
 
+    /// Parses the usual words for on and off.
     fn from_str(text: &str) -> Result<Self, InputError> {
         match spelling::squash(text).as_str() {
             "1" | "on" | "yes" | "true" => Ok(Switch(true)),

@@ -19,7 +19,8 @@ pub struct Policy {
     pub mode: Mode,
     /// The marker has an effect only in [`Mode::Markers`], but a policy file keeps it in every mode.
     pub marker: Marker,
-    /// When the policy was written to its file, or 0. This makes two equal policies that were set in turn two requests.
+    /// The time at which the policy was written to its file, or 0. Because of it, setting the same policy twice counts
+    /// as two requests.
     pub serial: u64,
 }
 

@@ -75,6 +75,7 @@ fn parse_list(list: &str) -> Result<Vec<RangeInclusive<u32>>, String> {
 impl FromStr for Ranks {
     type Err = InputError;
 
+    /// Parses a choice of ranks: `all`, a list such as `1,4-6`, or a list of local ranks such as `local:0`.
     fn from_str(text: &str) -> Result<Self, InputError> {
         let text = spelling::trim(text);
         let lower = text.to_lowercase();
@@ -89,6 +90,7 @@ impl FromStr for Ranks {
 }
 
 impl fmt::Display for Ranks {
+    /// Prints the choice of ranks in the form that `from_str` parses.
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let (prefix, list) = match self {
             Ranks::All => return f.write_str("all"),

@@ -4,6 +4,7 @@
 
 use super::note::{Failure, FailureKind, Note, NoteKind};
 
+/// Works out the kind of a warning from its sentence, which is all that formats 1 and 2 of the journal stored.
 pub fn note(text: String) -> Note {
     let is_about_a_selector =
         ["` matched ", "` made only ", "` has not begun "].iter().any(|words| text.contains(words));
@@ -17,6 +18,7 @@ pub fn note(text: String) -> Note {
     Note { kind, text }
 }
 
+/// Works out why a reading of counters failed from its sentence, which is all that formats 1 and 2 stored.
 pub fn failure(text: String) -> Failure {
     let kind = match text.as_str() {
         "its range holds no GPU work" => FailureKind::NoGpuWork,

@@ -16,7 +16,8 @@ use serde::{Deserialize, Serialize};
 use super::journal::{self, Liveness, Pulse, Snapshot};
 use super::process::Machine;
 
-/// A pulse that has missed 120 beats has stopped. A busy machine does not delay a sleeping thread for this long.
+/// A rank writes the time in its journal 40 times a second, and counts as stopped after this long without doing so. A
+/// busy machine does not delay a sleeping thread for this long.
 const LONGEST_GAP_IN_A_PULSE: Duration = Duration::from_secs(3);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -32,7 +33,7 @@ pub enum Life {
 }
 
 impl Life {
-    /// What one look at `journal` tells, from the machine `here`.
+    /// Tells whether the process that wrote `journal` is alive, as far as can be seen from the machine `here`.
     pub fn of(journal: &Snapshot, here: &Machine) -> Life {
         if journal.liveness == Liveness::Exited {
             return Life::Exited;
@@ -46,7 +47,8 @@ impl Life {
         }
     }
 
-    /// Like [`Life::of`], for a process on another machine, which the kernel here cannot be asked about.
+    /// Tells from the age of its journal whether a process on another machine is alive, since Linux here cannot be
+    /// asked about it.
     fn of_one_elsewhere(journal: &Snapshot, here: &Machine) -> Life {
         let is_heard_from = match journal.liveness {
             Liveness::Copied(_) => !journal.is_stale(journal::now()),

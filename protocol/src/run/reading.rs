@@ -36,7 +36,7 @@ pub struct Reading {
     pub selector: String,
     /// The range of the reading's first pass, with the calls and kernels that it held.
     pub range: Range,
-    /// The sizes of the calls in that range, added up.
+    /// The sizes of the NCCL calls in the reading's first pass, added up.
     pub bytes: u64,
     /// How many matches since the latest pass were passed over, because they were other calls than the reading's first.
     pub unlike: u64,
@@ -81,7 +81,8 @@ pub struct SeriesFacts {
     pub left_out: Vec<String>,
     /// How many passes were taken again because their kernel had waited for a late peer.
     pub retakes: u32,
-    /// Set by the reader for format 1, which never looked at when the peers arrived.
+    /// Whether the reading is of format 1, whose writer never checked when the peers arrived. The reader sets this
+    /// field.
     #[serde(skip)]
     pub were_peers_unwatched: bool,
 }
@@ -134,8 +135,8 @@ pub struct Value {
     /// The metric's value, or `None` if there is no number, as for the hit rate of no accesses.
     pub value: Option<f64>,
     pub unit: String,
-    /// If sizes vary, the index of the pass that counted the metric. A metric that others are divided by comes once for
-    /// each such pass.
+    /// The index of the pass that counted the metric, if sizes vary from pass to pass. A metric that others are divided
+    /// by then has one value for each pass that needs it.
     #[serde(default)]
     pub pass: Option<usize>,
 }

@@ -11,9 +11,10 @@ use crate::policy::Mode;
 pub struct Request {
     /// The policy's serial number, which is the same on all ranks. It is 0 where there is no policy file.
     pub serial: u64,
-    /// Grows with each request that the process adopts. Unlike `serial`, it depends on no clock.
+    /// The request's place among those that the process has adopted, from 1. Unlike `serial`, it depends on no clock.
     pub ordinal: u64,
-    /// `None` while nothing has been asked of a rank, and in formats 1 and 2, which did not record the kind.
+    /// What the request asks for. It is `None` while nothing has been asked of a rank, and in formats 1 and 2, which
+    /// did not record the kind.
     pub kind: Option<RequestKind>,
 }
 
@@ -35,6 +36,7 @@ pub enum RequestKind {
 }
 
 impl RequestKind {
+    /// Returns the kind of request that a policy in this `mode` makes.
     pub fn of(mode: &Mode) -> RequestKind {
         match mode {
             Mode::Markers => RequestKind::Markers,

@@ -46,8 +46,8 @@ pub fn explain(journal: &Snapshot) -> Vec<String> {
     reasons
 }
 
-/// For a `kernel=` selector that matched nothing, suggests the kernel that `glob` may have meant, or lists those that
-/// ran.
+/// Explains a `kernel=` selector that matched nothing: suggests the kernel that `glob` may have meant, or lists the
+/// kernels that ran.
 fn kernels_seen(journal: &Snapshot, glob: &str) -> String {
     let mut names: Vec<_> = journal.kernel_names.iter().map(|name| KernelName::new(name).base).collect();
     names.sort();
@@ -63,8 +63,8 @@ fn kernels_seen(journal: &Snapshot, glob: &str) -> String {
     }
 }
 
-/// For a selector of calls that matched nothing, tells what the job had instead: its groups' names, its call sites, or
-/// its calls.
+/// Explains a selector of NCCL calls that matched nothing, by what the job had instead: its communicators' names, its
+/// call sites, or its calls.
 fn why_no_call_matched(journal: &Snapshot, selector: &Selector) -> String {
     let mut names = journal.comms.iter().map(|comm| comm.name.as_deref());
     if !journal.comms.is_empty() && !names.any(|name| selector.matches_group(name)) {

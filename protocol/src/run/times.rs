@@ -1,6 +1,7 @@
 //! A rank's file of timed launches: a JSON value on each line, appended as the GPU gets through them.
 //!
-//! The first line says whose it is. A [`LaunchKind`] comes before the first [`Sample`] that has its number.
+//! The first line is a [`Header`], which names the rank. A [`LaunchKind`] comes before the first [`Sample`] that has
+//! its number.
 
 use std::io::{self, BufRead, BufReader, Read};
 use std::path::Path;
@@ -47,7 +48,7 @@ pub struct LaunchKind {
     /// The launch's first chosen call, or the all-to-all that its calls made. It has no peer if the calls' peers
     /// differ. Only format 1 has the size here; later formats have it in each sample.
     pub call: Call,
-    /// The id of that call's communicator, which is equal on all members.
+    /// The id of the communicator of `call`, which is equal on all members.
     pub comm_id: u64,
     pub calls: u32,
     /// Whether the launch's calls differ in op or communicator.
@@ -56,7 +57,8 @@ pub struct LaunchKind {
     #[serde(default)]
     pub uneven: bool,
     pub graph: bool,
-    /// For a graph, its number of kernels, which tells it from another graph with the same calls.
+    /// How many kernels the graph has, if the launch is a graph's. This tells the graph from another with the same
+    /// calls.
     #[serde(default)]
     pub graph_kernels: u32,
     /// The mangled name of the launch's first kernel. It is empty for a graph.
@@ -88,6 +90,7 @@ pub struct Sample {
 }
 
 impl Serialize for Sample {
+    /// Writes the sample as a JSON array. `extra` is left out if there is none, which keeps most lines short.
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
         let Sample { kind, sequence, start, time, size, extra } = self;
         match extra {

@@ -13,7 +13,7 @@ use super::request::{Request, RequestKind};
 
 /// The folder of the files of `explain`, inside the run directory.
 pub const FOLDER: &str = "traces";
-/// The name of the file, in that folder, that holds the leader's latest window.
+/// The name of the file, in [`FOLDER`], that holds the leader's latest window.
 pub const CURRENT: &str = "current";
 /// The extension of the file of a window that has closed.
 pub const WINDOW: &str = "window";
@@ -108,7 +108,7 @@ pub struct Trace {
 /// A kernel, a copy or a memset on the GPU. It is written as an array of these fields.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize)]
 pub struct Work {
-    /// For a kernel, the index of its name in [`Trace::names`].
+    /// The index of the kernel's name in [`Trace::names`], or `None` for a copy or a memset.
     pub name: Option<u32>,
     pub start: i64,
     pub end: i64,

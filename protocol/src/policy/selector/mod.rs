@@ -67,7 +67,7 @@ impl Selector {
         span: 1,
     };
 
-    /// The selector that matches calls like this one and no others, and passes over `skip` of them.
+    /// Returns the selector that matches only calls equal to `call`, and that passes over `skip` of them.
     pub fn for_calls_like(call: &Call, skip: u64) -> Selector {
         Selector {
             ops: Some(1 << call.op as u32),
@@ -140,9 +140,10 @@ impl Selector {
     }
 }
 
-/// Prints the canonical form, which parses back to the same selector. Only a glob in that form can need quoting in a
-/// shell.
+/// A selector prints in its canonical form, which parses back to the same selector. Only a glob in that form can need
+/// quoting in a shell.
 impl fmt::Display for Selector {
+    /// Prints the terms that differ from their defaults, joined by commas, as in `op=allreduce,skip=2`.
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let mut terms = Vec::new();
         match &self.target {

@@ -22,6 +22,8 @@ const GLOBS: [&str; 4] = ["kernel", "except", "group", "at"];
 impl FromStr for Selection {
     type Err = InputError;
 
+    /// Parses selectors that are separated by `;` or line ends. Each selector is a list of terms that are separated by
+    /// commas, as in `op=allreduce,skip=2;kernel=gemm*`.
     fn from_str(text: &str) -> Result<Self, InputError> {
         let mut selectors = Vec::new();
         for part in text.split([';', '\n']) {
@@ -88,6 +90,11 @@ impl Draft {
             });
         }
         self.given.push(key);
+        self.set_term(key, value)
+    }
+
+    /// Parses the `value` of a term of the form `key=value`, and stores it in the selector.
+    fn set_term(&mut self, key: &str, value: &str) -> Result<(), String> {
         let selector = &mut self.selector;
         match key {
             "op" => selector.ops = any_of(value, op_bit)?,
@@ -125,29 +132,13 @@ impl Draft {
 
     /// Narrows the sizes that the selector accepts by one `size` term. There may be two, as in `size>=1M,size<=8M`.
     fn narrow_size(&mut self, relation: &str, value: &str) -> Result<(), String> {
-        let (low, high) = match (relation, value.split_once("..")) {
-            (_, Some((low, high))) if high.starts_with('.') => {
+        let (low, high) = match value.split_once("..") {
+            Some((low, high)) if high.starts_with('.') => {
                 return Err(format!("write a range with two dots: size={low}..{}", high.trim_start_matches('.')));
             }
-            ("=", Some((low, high))) => (
-                if low.trim().is_empty() { 0 } else { size::parse(low)?.1 },
-                if high.trim().is_empty() { u64::MAX } else { size::parse(high)?.0 },
-            ),
-            (_, Some(_)) => return Err(format!("write a range as size={value}")),
-            (_, None) => {
-                if value.contains('-') && !value.starts_with('-') {
-                    return Err(format!("write a range with two dots: size={}", value.replace('-', "..")));
-                }
-                let (floor, ceiling) = size::parse(value)?;
-                match relation {
-                    "=" if floor != ceiling => return Err(format!("`{value}` is not a whole number of bytes")),
-                    "=" => (floor, floor),
-                    ">=" => (ceiling, u64::MAX),
-                    "<=" => (0, floor),
-                    ">" => (floor.saturating_add(1), u64::MAX),
-                    _ => (0, ceiling.checked_sub(1).ok_or("no size is below 0")?),
-                }
-            }
+            Some(_) if relation != "=" => return Err(format!("write a range as size={value}")),
+            Some((low, high)) => sizes_between(low, high)?,
+            None => sizes_compared_with(relation, value)?,
         };
         let (old_low, old_high) = self.selector.size.unwrap_or((0, u64::MAX));
         let low = low.max(old_low);
@@ -158,6 +149,31 @@ impl Draft {
         self.selector.size = Some((low, high));
         Ok(())
     }
+}
+
+/// Returns the least and the greatest size in bytes that `size=low..high` accepts. An empty end is open, and a fraction
+/// of a byte is rounded inwards.
+fn sizes_between(low: &str, high: &str) -> Result<(u64, u64), String> {
+    let (_, least) = if low.trim().is_empty() { (0, 0) } else { size::parse(low)? };
+    let (greatest, _) = if high.trim().is_empty() { (u64::MAX, u64::MAX) } else { size::parse(high)? };
+    Ok((least, greatest))
+}
+
+/// Returns the least and the greatest size in bytes that a comparison such as `size>=1M` accepts.
+fn sizes_compared_with(relation: &str, value: &str) -> Result<(u64, u64), String> {
+    if value.contains('-') && !value.starts_with('-') {
+        return Err(format!("write a range with two dots: size={}", value.replace('-', "..")));
+    }
+    // A size such as 0.1K lies between two whole numbers of bytes.
+    let (floor, ceiling) = size::parse(value)?;
+    Ok(match relation {
+        "=" if floor != ceiling => return Err(format!("`{value}` is not a whole number of bytes")),
+        "=" => (floor, floor),
+        ">=" => (ceiling, u64::MAX),
+        "<=" => (0, floor),
+        ">" => (floor.saturating_add(1), u64::MAX),
+        _ => (0, ceiling.checked_sub(1).ok_or("no size is below 0")?),
+    })
 }
 
 /// Splits `a+b` into globs. `example` is shown in the error if one of them is empty.

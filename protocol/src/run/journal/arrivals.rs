@@ -54,7 +54,8 @@ impl Arrival {
     }
 }
 
-/// Folds `operation` into one word that is never 0. Operations in a row get words in a row, and so different records.
+/// Folds `operation` into one word that is never 0. Consecutive operations get consecutive words, and so lie in
+/// different records.
 fn stored_key(operation: OperationKey) -> u64 {
     // A communicator's id is a hash already, so it needs no more mixing.
     let first = match operation.numbering {

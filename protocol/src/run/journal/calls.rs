@@ -20,6 +20,7 @@ impl Journal {
     pub fn add_comm(&self, index: u32, id: u64, name: &str) -> CommSlot {
         self.header.comms.fetch_max(u64::from(index) + 1, Release);
         let slots = (0..layout::MAX_COMMS).map(|step| (index as usize + step) % layout::MAX_COMMS);
+        // The first communicators each have a record of their own. A later one must win the record of one that has ended.
         let take = |slot: &usize| {
             (index as usize) < layout::MAX_COMMS
                 || self.comms[*slot].ended.compare_exchange(1, 0, Relaxed, Relaxed).is_ok()
@@ -124,14 +125,16 @@ impl Journal {
 /// Returns the counter for `call` in the hash `table`, and claims a free slot for it if it is new. It takes no lock.
 #[inline(always)]
 fn find_or_add<'a, const N: usize>(table: &'a [TallyRecord; N], call: &Call) -> Option<&'a AtomicU64> {
+    /// The hash's highest bits are its best mixed. Ten of them are enough for the largest table.
+    const INDEX_SHIFT: u32 = u64::BITS - 10;
     let hash = layout::hash(call);
-    let first = &table[(hash >> 54) as usize % N];
+    let first = &table[(hash >> INDEX_SHIFT) as usize % N];
     if first.hash.load(Relaxed) == hash {
         return Some(&first.calls);
     }
     rarely();
     for probe in 0..PROBES {
-        let record = &table[((hash >> 54) as usize + probe) % N];
+        let record = &table[((hash >> INDEX_SHIFT) as usize + probe) % N];
         let mut owner = record.hash.load(Relaxed);
         if owner == 0 {
             owner = record.hash.compare_exchange(0, hash, Relaxed, Relaxed).map_or_else(|other| other, |_| hash);

@@ -63,7 +63,8 @@ pub fn copy(path: &Path) -> Result<Box<Journal>, ReadError> {
     copy_with(path, Calls::After(0))
 }
 
-/// Like [`copy`], but the copy is a journal whose ring is only as long as `calls` needs.
+/// Copies a journal of today's format into memory, with a ring that is only as long as `calls` needs. A record that its
+/// rank was writing meanwhile is left out.
 pub fn copy_with(path: &Path, calls: Calls) -> Result<Box<Journal>, ReadError> {
     let (file, length) = open(path)?;
     let journal = load(length, calls, |bytes, offset| file.read_exact_at(bytes, offset as u64))?;
@@ -91,6 +92,7 @@ fn open(path: &Path) -> Result<(File, u64), ReadError> {
 
 /// Reads a journal of any format. `read_at` fills a buffer from an offset in the file, which has `length` bytes.
 fn snapshot(length: u64, calls: Calls, mut read_at: impl live::ReadAt) -> Result<Snapshot, ReadError> {
+    // Every format starts with two words: the magic number and the version.
     let mut start = [0u64; 2];
     read_at(&mut start.as_mut_bytes()[..length.min(16) as usize], 0)?;
     match start {

@@ -68,7 +68,8 @@ records! {
     struct RangeRecord {
         state: u64,
         flags: u64,
-        /// 0 for a call, 1 for the job's own marker, and otherwise 2 plus the offset of a kernel's name.
+        /// What opened the range: 0 for a call, 1 for the job's own marker, and otherwise 2 plus the offset of a
+        /// kernel's name.
         subject: u64,
         call: [u64; 3],
         sequence: u64,
@@ -76,7 +77,8 @@ records! {
         occurrence: u64,
         calls: u64,
         launches: u64,
-        /// In the high half a name's offset, in the low half its launches.
+        /// The range's kernels. Each word has the offset of a name in its high half, and that kernel's launches in its
+        /// low half.
         kernels: [u64; 32],
     }
 }
@@ -85,6 +87,13 @@ fn text(bytes: &[u8]) -> String {
     String::from_utf8_lossy(bytes.split(|byte| *byte == 0).next().unwrap_or_default()).into_owned()
 }
 
+/// Unpacks a call from its three words, or returns `None` if they are blank or have an unknown op.
+///
+/// ```text
+/// what   bits 0-7: the op plus one   8-15: NCCL's data type   32-63: the communicator's index
+/// who    bits 0-31: the communicator's size                   32-63: the peer, or all ones
+/// size   the size in bytes, or all ones
+/// ```
 fn call([what, who, size]: [u64; 3]) -> Option<Call> {
     Some(Call {
         op: *Op::ALL.get(usize::from(what as u8).checked_sub(1)?)?,
@@ -96,16 +105,17 @@ fn call([what, who, size]: [u64; 3]) -> Option<Call> {
     })
 }
 
-/// Format 1 has no pulse. All that it tells is when the journal was begun, by its host's time of day. So the rank is taken
-/// to have made no call for long, and to have streams of which nothing is known.
+/// Makes up the signs of life for a journal of format 1, which has none. That format tells only when the journal was
+/// begun, by its host's time of day. So the rank is taken to have made no call for long, and to have streams of which
+/// nothing is known.
 fn pulse(header: &Header) -> Pulse {
     let clock = crc32fast::hash(&header.host).into();
     let pause = Some(Pause { length: Pause::LONG, ..Pause::default() });
     Pulse { clock, restarts: 0, first_ns: header.started, latest_ns: header.started, pause }
 }
 
-/// Format 1 does not record NCCL's groups. Sends and receives in a row are taken for one group, because calls that are
-/// taken for separate launches could seem to deadlock.
+/// Gives each run of consecutive sends and receives a group number of its own. Format 1 does not record NCCL's groups,
+/// and calls that were taken for separate launches could seem to deadlock.
 fn group_transfers(calls: &mut [Recent]) {
     let runs = calls.chunk_by_mut(|one, next| one.call.op.is_point_to_point() && next.call.op.is_point_to_point());
     for (group, run) in (1..).zip(runs.filter(|run| run.len() > 1)) {
@@ -113,13 +123,19 @@ fn group_transfers(calls: &mut [Recent]) {
     }
 }
 
-/// Format 1 does not record streams. Each communicator is given one of its own, which adds no order to NCCL's.
+/// Unpacks one call of the ring, or returns `None` if the record is blank. Format 1 does not record streams, so each
+/// communicator is given a stream of its own, which adds no order to NCCL's.
 fn recent(record: &RingRecord) -> Option<Recent> {
-    let call = call(record.call).filter(|_| record.number != 0)?;
+    if record.number == 0 {
+        return None;
+    }
+    let call = call(record.call)?;
     let details = Details { lane: call.comm as u16, stream: call.comm.into(), ..Details::default() };
     Some(Recent { number: record.number, call, sequence: record.sequence, details, choice: None })
 }
 
+/// Unpacks a range, or returns `None` if its record is blank or damaged. `names` is the journal's table of kernel
+/// names.
 fn range(record: &RangeRecord, names: &[u8]) -> Option<Range> {
     let state = [RangeState::Open, RangeState::Closed].into_iter().find(|state| *state as u64 == record.state)?;
     let name = |offset: u64| Some(text(names.get(offset as usize..)?));
@@ -141,10 +157,12 @@ fn range(record: &RangeRecord, names: &[u8]) -> Option<Range> {
     })
 }
 
-/// `words` are the whole file. `None` unless it has the format's length.
+/// Converts a whole journal of format 1, given as `words`, to a [`Snapshot`]. Returns `None` unless it has that
+/// format's length.
 pub fn snapshot(words: &[u64]) -> Option<Snapshot> {
     let file = File::ref_from_bytes(zerocopy::IntoBytes::as_bytes(words)).ok()?;
-    let (header, select) = (&file.header, text(&file.header.select));
+    let header = &file.header;
+    let select = text(&header.select);
     let selectors = select.split_terminator(';').zip(header.matches.into_iter().zip(header.made));
     let mut latest_calls: Vec<_> = file.ring.iter().filter_map(recent).collect();
     latest_calls.sort_by_key(|recent| recent.number);

@@ -48,7 +48,7 @@ records! {
         pub(super) comms: [CommRecord; MAX_COMMS],
         /// A hash table with a count for each distinct call.
         pub(super) tallies: [TallyRecord; MAX_TALLIES],
-        /// A second such table, for calls that found no room in the first. Their sizes are left out.
+        /// A hash table that counts, without their sizes, the calls that found no room in `tallies`.
         pub(super) tallies_of_other_sizes: [TallyRecord; 256],
         pub(super) ranges: [RangeRecord; MAX_RANGES],
         /// The latest notes. Each lies at its number modulo the length.
@@ -90,8 +90,8 @@ records! {
         pub chosen: AtomicU64,
         /// Whether the rank will take no more passes of counters for its policy.
         pub has_collected: AtomicU64,
-        /// Bit 0 is set while the rank makes a communicator, and bit 1 if that is a split. The high half is how many
-        /// ranks take part.
+        /// Tells whether the rank is making a communicator: bit 0 is set while it is, and bit 1 if that is a split. The
+        /// high half is how many ranks take part.
         pub joining: AtomicU64,
         pub select: Text<{ Selection::MAX_TEXT }>,
         /// Names the selectors in force: by their policy's serial number, or by the time of the `rangeshim_arm` that
@@ -165,8 +165,8 @@ records! {
     pub(super) struct ArrivalRecord {
         pub key: AtomicU64,
         pub ready: AtomicU64,
-        /// This is 0 if the rank takes no pass of counters here, 1 while it starts one, and then the time of its
-        /// launch.
+        /// When the rank launched the collective. It is 0 if the rank takes no pass of counters here, and 1 while the
+        /// rank holds its launch back to start one.
         pub launch: AtomicU64,
     }
 
@@ -265,7 +265,7 @@ pub(super) fn pack_links(details: &Details) -> u64 {
 }
 
 impl RingRecord {
-    /// Unpacks how the call was made.
+    /// Unpacks the call's time, stream, reduction, group, lane and site from the record's packed words.
     pub(super) fn details(&self) -> Details {
         let what = self.call.0[0].load(Relaxed);
         let links = self.links.load(Relaxed);

@@ -38,10 +38,10 @@ pub(super) fn read_ring(
         // is, unless the writer has come round the ring to it by the end.
         let numbers: Vec<_> = journal.ring.iter().map(|record| record.number.load(Relaxed)).collect();
         read_calls(&mut journal.ring, wanted.clone(), capacity, read_at)?;
-        for (record, _) in
-            journal.ring.iter_mut().zip(numbers).filter(|(record, first)| record.number.load(Relaxed) != *first)
-        {
-            record.zero();
+        for (record, number_before) in journal.ring.iter_mut().zip(numbers) {
+            if record.number.load(Relaxed) != number_before {
+                record.zero();
+            }
         }
         read_at(overwritten.as_mut_bytes(), layout::CALLS_AT)?;
         overwritten = u64::saturating_sub(overwritten, capacity as u64);
@@ -53,8 +53,8 @@ pub(super) fn read_ring(
     Ok(())
 }
 
-/// Copies calls from the file's ring, which holds `capacity`, to `ring`. Calls are numbered from 1, so the calls that
-/// are read have numbers one greater than those in `wanted`.
+/// Copies calls from the file's ring, which holds `capacity` calls, to `ring`. Either ring may wrap, so the copy is
+/// made in pieces. `wanted` counts calls from 0, while their numbers start at 1.
 fn read_calls(
     ring: &mut [RingRecord],
     wanted: Range<u64>,
@@ -108,7 +108,9 @@ pub(super) fn drop_torn_records(journal: &mut Journal, mut read_at: impl ReadAt)
     read_at(&mut journal.as_mut_bytes()[offset_of!(Journal, names)..layout::RING_AT], offset_of!(Journal, names))
 }
 
-/// Reads `table` again from `offset`, and returns the indices of the records that changed during every attempt.
+/// Reads the records of `table` again from `offset` in the file. Each attempt reads them three times, and keeps the
+/// middle copy of a record, which is whole if its `version` is the same in all three. Returns the indices of the
+/// records that were whole in no attempt.
 fn reread<Record: FromBytes + IntoBytes, Version: PartialEq>(
     table: &mut [Record],
     offset: usize,

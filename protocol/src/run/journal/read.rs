@@ -54,6 +54,27 @@ fn read_comm(record: &CommRecord, recent: &[Recent]) -> Option<Communicator> {
     })
 }
 
+/// Unpacks which process wrote the journal.
+fn read_origin(header: &layout::Header) -> Origin {
+    Origin {
+        host: header.host.get(),
+        pid: get(&header.pid) as u32,
+        program: header.program.get(),
+        started: get(&header.started),
+        original: Some(header.original.get()).filter(|path| !path.is_empty()).map(Into::into),
+    }
+}
+
+/// Unpacks which rank the journal belongs to. A stored world size of 0 means that it is not known.
+fn read_identity(header: &layout::Header) -> Identity {
+    Identity {
+        rank: get(&header.rank) as u32,
+        local_rank: get(&header.local_rank) as u32,
+        world_size: Some(get(&header.world_size) as u32).filter(|size| *size != 0),
+        source: header.rank_source.get(),
+    }
+}
+
 /// Returns the tallies in `table`, with the calls that moved the most bytes first.
 fn read_tallies(table: &[TallyRecord]) -> Vec<Tally> {
     let used = table.iter().filter(|record| get(&record.calls) != 0);
@@ -68,7 +89,8 @@ impl Journal {
         self.snapshot_after(0)
     }
 
-    /// Like [`Journal::snapshot`], but with only those of the latest calls whose numbers are greater than `seen`.
+    /// Unpacks the whole journal into ordinary values. Among the ring's latest calls, only those with a number greater
+    /// than `seen` are included.
     pub fn snapshot_after(&self, seen: u64) -> Snapshot {
         let header = &self.header;
         let select = header.select.get();
@@ -80,19 +102,8 @@ impl Journal {
         let names = &self.names[..self.names.len().min(get(&header.name_bytes) as usize)];
         let notes = self.read_notes();
         Snapshot {
-            origin: Origin {
-                host: header.host.get(),
-                pid: get(&header.pid) as u32,
-                program: header.program.get(),
-                started: get(&header.started),
-                original: Some(header.original.get()).filter(|path| !path.is_empty()).map(Into::into),
-            },
-            identity: Identity {
-                rank: get(&header.rank) as u32,
-                local_rank: get(&header.local_rank) as u32,
-                world_size: Some(get(&header.world_size) as u32).filter(|size| *size != 0),
-                source: header.rank_source.get(),
-            },
+            origin: read_origin(header),
+            identity: read_identity(header),
             gpu: Some(u128::from(get(&header.gpu[0])) << 64 | u128::from(get(&header.gpu[1])))
                 .filter(|uuid| *uuid != 0),
             gpu_limits: GpuLimits {

@@ -138,7 +138,7 @@ pub struct Origin {
     pub program: String,
     /// When the journal was started, in the unit of [`now`](super::now).
     pub started: u64,
-    /// For a journal on a network file system, the node-local file that it is copied from.
+    /// The node-local file from which the journal is copied, if the run directory is on a network file system.
     pub original: Option<PathBuf>,
 }
 
@@ -293,8 +293,8 @@ pub enum Subject {
 pub struct Range {
     pub state: RangeState,
     pub flags: Flags,
-    /// With [`Flags::SIBLINGS`], the host's time from the range's first launch to its last. It is 0 if the kernels were
-    /// held back to start together.
+    /// The host's time from the range's first kernel launch to its last, if the range has [`Flags::SIBLINGS`]. It is 0
+    /// if the kernels were held back to start together.
     #[serde(default)]
     pub skew_ns: u32,
     pub subject: Subject,
@@ -312,7 +312,7 @@ pub struct Range {
     /// The line of the job that made the call which opened the range.
     #[serde(default)]
     pub site: Option<Site>,
-    /// The algorithm and protocol that NCCL chose for that call.
+    /// The algorithm and protocol that NCCL chose for the call which opened the range.
     #[serde(default)]
     pub choice: Option<Choice>,
 }
@@ -343,7 +343,7 @@ impl Range {
     }
 
     /// Returns a further NVTX label that names the line of Python which made the call. ncu puts quotes around labels,
-    /// so it has none.
+    /// so quotes inside the label are replaced.
     pub fn site_label(&self) -> Option<String> {
         let site = self.site.as_ref().filter(|site| site.line.is_some())?;
         Some(format!("at {site}").replace('"', "?"))

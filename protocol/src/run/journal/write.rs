@@ -17,8 +17,8 @@ use crate::text::spelling;
 use crate::text::spelling::InputError;
 
 impl Journal {
-    /// A journal holds this many of its latest calls by default. The next two constants bound what the user can ask
-    /// for.
+    /// How many of its latest calls a journal holds by default. The user can ask for any number from `FEWEST_CALLS` to
+    /// `MOST_CALLS`.
     pub const DEFAULT_CALLS: usize = 1 << 11;
     pub const FEWEST_CALLS: usize = 1 << 10;
     pub const MOST_CALLS: usize = 1 << 22;
