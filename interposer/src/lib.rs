@@ -3,7 +3,8 @@
 //! The modules below are layers, lowest first, and each imports only those before it. `docs/architecture.md`
 //! describes them, follows one `ncclAllReduce` through them, and lists the rules that comments cite by number.
 //!
-//! The library has no constructor: nothing happens until a hooked function is called.
+//! Loading the library only looks up three of libc's signal functions. Nothing else happens until a hooked function is
+//! called.
 
 mod base;
 

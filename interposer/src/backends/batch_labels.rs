@@ -31,6 +31,8 @@ impl CallObserver for BatchLabels {
         }
     }
 
+    /// Pushes an NVTX label just before a batch of NCCL calls is launched, and pops the label when the launch has
+    /// returned.
     fn batch(&self, rank: &Rank, thread: &Thread, stage: BatchStage) {
         match stage {
             BatchStage::Launching(batch) => push_label(rank, batch.calls_of(rank.slot, thread)),

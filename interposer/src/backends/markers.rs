@@ -49,7 +49,7 @@ impl Markers {
 }
 
 impl RangeBackend for Markers {
-    /// Any match can be marked.
+    /// Accepts every match, since labels and a profiler's start need no preparation.
     fn admit(&self, _: &Rank, _: &Opening) -> Result<(), Refusal> {
         Ok(())
     }
@@ -76,7 +76,7 @@ impl RangeBackend for Markers {
         Ok(Flags::FAILED)
     }
 
-    /// The profiler sees the kernels by itself.
+    /// Does nothing, because the profiler sees the range's kernels by itself.
     fn kernel_in_range(&self, _: &KernelName) {}
 
     /// Pops the NVTX labels after the range's first launch, if the profiler's start and stop mark the range anyway. The
@@ -87,16 +87,19 @@ impl RangeBackend for Markers {
         }
     }
 
+    /// Refuses to close a range that only NVTX labels mark on another thread than the one that pushed them.
     fn may_close(&self, plan: &Plan, thread: &Thread) -> Result<(), Delay> {
         let is_elsewhere = self.labels.lock().is_some_and(|labels| labels.thread != thread.id());
         if is_elsewhere && !plan.policy.marker.uses_profiler() { Err(Delay::OtherThread) } else { Ok(()) }
     }
 
+    /// Records the range as closed, stops the profiler if the policy started it, and pops the range's NVTX labels.
     fn close(&self, rank: &Rank, closing: &Closing, write_journal: &dyn Fn()) {
         // The journal comes before the profiler's stop, inside which Nsight Compute's `--kill` ends the process.
         write_journal();
         let Closing { plan, driver, context, thread, .. } = closing;
-        // The context is sure to live on only while the gate is closed, and only such a plan has a profiler that needs it.
+        // Only a plan that waits for an idle GPU has closed the gate, which keeps the context from ending. Any other
+        // plan has no profiler that needs the context.
         let context = match context {
             Some(context) if plan.needs.idle_gpu => context,
             _ => return self.pop_labels(thread),

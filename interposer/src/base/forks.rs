@@ -42,6 +42,7 @@ pub fn without_forks<T>(walk: impl FnOnce() -> T) {
     LOADER_WALKS.fetch_sub(1, SeqCst);
 }
 
+/// Runs before each `fork`: announces the fork, and waits for walks over the loaded objects to end.
 extern "C" fn before_fork() {
     FORKS_UNDER_WAY.fetch_add(1, SeqCst);
     wait::until(TIMEOUT, || LOADER_WALKS.load(SeqCst) == 0);
@@ -51,6 +52,7 @@ extern "C" fn in_parent() {
     FORKS_UNDER_WAY.fetch_sub(1, SeqCst);
 }
 
+/// Runs in each forked child: zeroes the counts of the parent's forks and walks, and runs the registered reset.
 extern "C" fn in_child() {
     FORKS_UNDER_WAY.store(0, SeqCst);
     LOADER_WALKS.store(0, SeqCst);

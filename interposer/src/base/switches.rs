@@ -97,6 +97,7 @@ pub fn set_watching_names(wanted: bool) {
     set_bit(BY_NAME, wanted);
 }
 
+/// Sets or clears one `bit` of the switch for kernel launches, and leaves the other bits as they are.
 fn set_bit(bit: usize, is_set: bool) {
     if is_set {
         LAUNCH_WATCH.fetch_or(bit, Relaxed);

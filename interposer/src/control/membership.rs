@@ -85,7 +85,8 @@ pub fn rank_for(process: &'static Process, device: c_int, comm_id: u64, shape: O
     rank
 }
 
-/// The rank of `parent` has become a member of the communicator that was grown from it, with this `shape`.
+/// Records that the rank of `parent` has joined the communicator that `ncclCommGrow` made from it, at the place
+/// `shape`. This may give the rank a new number.
 pub fn grow(parent: &Comm, shape: Shape) {
     let rank = parent.rank;
     let identity = if rank.process.has_several_ranks() {
@@ -97,7 +98,8 @@ pub fn grow(parent: &Comm, shape: Shape) {
     announce_identities(rank.process);
 }
 
-/// Tells of each change of identity. A rank that is no longer chosen counts no matches, so its range must end now.
+/// Logs and publishes each rank's change of number. A rank that is no longer chosen counts no matches, so its open
+/// range is ended now.
 fn announce_identities(process: &Process) {
     for rank in process.ranks() {
         let is_renumbered = rank.announce_identity();

@@ -14,35 +14,52 @@ use crate::loader::scope;
 
 pub const VARIABLE: &str = "NCCL_PROFILER_PLUGIN";
 
-/// The variables that can name a profiler plugin. A plugin for NCCL's settings could set the first, so it counts as one
-/// too.
+/// The variables that can bring in another profiler plugin. `NCCL_ENV_PLUGIN` names a plugin for NCCL's settings, which
+/// could in turn set `NCCL_PROFILER_PLUGIN`.
 const VARIABLES: [&str; 2] = [VARIABLE, "NCCL_ENV_PLUGIN"];
 const DEFAULT_NAMES: [&str; 2] = ["libnccl-profiler.so", "libnccl-env.so"];
 
 /// Returns the variable or the file through which the NCCL at `nccl_address` may find another profiler plugin, if there
 /// is one.
 pub fn find(nccl_address: usize) -> Option<String> {
-    // Some versions of NCCL look for `.nccl.conf` in `HOME`, and others in the account's home directory.
-    let homes = [vars::path("HOME"), home_of_account()].into_iter().flatten().map(|home| home.join(".nccl.conf"));
-    let files = vars::path("NCCL_CONF_FILE").into_iter().chain(homes).chain(["/etc/nccl.conf".into()]);
-    let files: Vec<_> = files.filter_map(|file| fs::read(file).ok()).collect();
-    let values = |name: &'static str| {
-        let lines = files.iter().flat_map(|file| file.split(|byte| *byte == b'\n'));
-        let in_files = lines.filter_map(move |line| line.strip_prefix(name.as_bytes())?.strip_prefix(b"="));
-        let set = std::env::var_os(name).map(|value| value.to_string_lossy().into_owned());
-        set.into_iter().chain(in_files.map(|value| String::from_utf8_lossy(value).trim().to_owned()))
-    };
-    if let Some(name) = VARIABLES.into_iter().find(|name| values(name).next().is_some()) {
+    let config_files = read_config_files();
+    if let Some(name) = VARIABLES.into_iter().find(|name| !values_of(name, &config_files).is_empty()) {
         return Some(name.into());
     }
     let search = LibrarySearch::new(nccl_address);
-    let named: Vec<_> = values("NCCL_NET_PLUGIN").collect();
-    let named =
-        named.iter().flat_map(|list| list.split(',')).flat_map(|name| [name.into(), format!("libnccl-net-{name}.so")]);
-    let networks = named.chain(["libnccl-net.so".into()]).flat_map(|name| search.files(&name));
-    let mut found =
-        DEFAULT_NAMES.into_iter().flat_map(|name| search.files(name)).chain(networks.filter(|file| has_profiler(file)));
+    let by_default_name = DEFAULT_NAMES.into_iter().flat_map(|name| search.files(name));
+    let network_plugins = network_plugin_names(&config_files).into_iter().flat_map(|name| search.files(&name));
+    let mut found = by_default_name.chain(network_plugins.filter(|file| has_profiler(file)));
     found.next().map(|file| file.display().to_string())
+}
+
+/// Returns the contents of each configuration file that NCCL may read.
+fn read_config_files() -> Vec<Vec<u8>> {
+    // Some versions of NCCL look for `.nccl.conf` in `HOME`, and others in the account's home directory.
+    let homes = [vars::path("HOME"), home_of_account()].into_iter().flatten().map(|home| home.join(".nccl.conf"));
+    let files = vars::path("NCCL_CONF_FILE").into_iter().chain(homes).chain(["/etc/nccl.conf".into()]);
+    files.filter_map(|file| fs::read(file).ok()).collect()
+}
+
+/// Returns every value that NCCL's setting `name` is given: in the environment, and then in the `config_files`.
+fn values_of(name: &str, config_files: &[Vec<u8>]) -> Vec<String> {
+    let in_environment = std::env::var_os(name).map(|value| value.to_string_lossy().into_owned());
+    let lines = config_files.iter().flat_map(|file| file.split(|byte| *byte == b'\n'));
+    let in_files = lines.filter_map(|line| line.strip_prefix(name.as_bytes())?.strip_prefix(b"="));
+    in_environment.into_iter().chain(in_files.map(|value| String::from_utf8_lossy(value).trim().to_owned())).collect()
+}
+
+/// Returns the library names under which NCCL may look for a network plugin, which can hold a profiler plugin too.
+fn network_plugin_names(config_files: &[Vec<u8>]) -> Vec<String> {
+    let mut names = Vec::new();
+    for list in values_of("NCCL_NET_PLUGIN", config_files) {
+        for name in list.split(',') {
+            names.push(name.to_owned());
+            names.push(format!("libnccl-net-{name}.so"));
+        }
+    }
+    names.push("libnccl-net.so".into());
+    names
 }
 
 /// Returns the user's home directory as the password database has it.

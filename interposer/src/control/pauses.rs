@@ -36,6 +36,7 @@ pub struct Pauses {
 }
 
 impl Pauses {
+    /// Starts to watch for pauses, with no rank seen yet.
     pub fn new() -> Pauses {
         Pauses {
             ranks: [None; MAX_RANKS],
@@ -54,8 +55,8 @@ impl Pauses {
         }
     }
 
-    /// For each rank that has done nothing since the last look, writes in its journal for how long, and whether NCCL or
-    /// its streams are busy.
+    /// Finds the ranks that have made no call since the last look. Writes in each such rank's journal how long its
+    /// pause has lasted, and whether NCCL or its streams are busy.
     fn look_for_pauses(&mut self, process: &Process) {
         if self.is_awaiting_a_launch && !switches::stop_awaiting_a_launch() {
             self.launched = Some(Instant::now());

@@ -47,7 +47,8 @@ pub fn select_for_window(process: &Process, select: Selection) {
     }
 }
 
-/// `explain` has done all that `request` asks for, so calls need no sites any more, and can take the fast path again.
+/// Notes that `explain` has done all that `request` asks for. Calls then need no call sites, and can take the fast path
+/// again.
 pub fn end_explaining(process: &Process, request: Request) {
     let mut registry = process.registry.lock();
     if registry.request == request && registry.policy.mode.explains() && !registry.is_explained {

@@ -42,6 +42,7 @@ pub struct PolicyWatcher<'a> {
 }
 
 impl PolicyWatcher<'_> {
+    /// Prepares to watch `policy_file`, starting from the policy that the file held at start-up.
     pub fn new(policy_file: &PolicyFile) -> PolicyWatcher<'_> {
         PolicyWatcher {
             policy_file,
@@ -93,8 +94,9 @@ impl PolicyWatcher<'_> {
         }
     }
 
-    /// A job may pause, or make no more collectives, and so not reach the start that its ranks have agreed on. A rank
-    /// therefore waives that start once every rank has had time to notice the policy, and its communicators have all stopped.
+    /// Lets a new policy begin on ranks that will not reach the sequence numbers agreed for its start, because the job
+    /// has paused or makes no more collectives. A rank waives the start once every rank has had time to notice the
+    /// policy, and all its own communicators have stopped.
     fn begin_if_overdue(&mut self, process: &Process) {
         self.looks_since_change += 1;
         for rank in process.ranks().filter(|rank| !rank.plan().policy.select.is_empty()) {
@@ -140,10 +142,15 @@ impl PolicyWatcher<'_> {
     }
 }
 
-/// Whether a communicator has stood still for a window longer than it usually does, given its count at each look.
+/// Whether a communicator has made no collective for [`WINDOW`] looks longer than it usually pauses. `counts` has its
+/// count of collectives at each look.
 ///
-/// A job with long steps stands still between its bursts of calls. Ranks would waive their start there at different moments,
-/// and one might do so only after the next burst had begun. So a gap that has come twice before is no stop.
+/// A job with long steps pauses between its bursts of calls. Ranks would waive a policy's agreed start there at different
+/// moments, and one might do so only after the next burst had begun. So a pause that has come twice before is no stop.
+///
+/// ```text
+/// counts   5 5 5 9 9 9 14 14 14 14    pauses of 2, 2 and now 3 looks: not stopped until the pause reaches 2 + WINDOW
+/// ```
 fn has_stopped(counts: &VecDeque<u64>) -> bool {
     let counts = Vec::from_iter(counts.iter().copied());
     let mut gaps = Vec::from_iter(counts.chunk_by(u64::eq).map(|unchanged| unchanged.len() - 1));
@@ -157,12 +164,15 @@ fn has_stopped(counts: &VecDeque<u64>) -> bool {
 /// looks, given its count at each look. The bursts of a slow step recur and must be covered, while a burst at start-up
 /// need not be.
 fn lead(counts: &[u64]) -> u64 {
-    let ends: Vec<_> = counts.iter().rev().step_by(WINDOW).collect();
-    let mut gains: Vec<_> = ends.windows(2).map(|pair| pair[0] - pair[1]).collect();
-    gains.sort_unstable_by(|one, other| other.cmp(one));
-    let latest = counts.windows(2).rev().take(2).map(|pair| pair[1] - pair[0]).min().unwrap_or(0);
-    // The third greatest gain leaves out bursts that came only once or twice. The last two calls are a margin.
-    gains.get(2).copied().unwrap_or(0).max(latest * WINDOW as u64) + 2
+    const MARGIN: u64 = 2;
+    let window_ends: Vec<_> = counts.iter().rev().step_by(WINDOW).collect();
+    let mut gains_per_window: Vec<_> = window_ends.windows(2).map(|pair| pair[0] - pair[1]).collect();
+    gains_per_window.sort_unstable_by(|one, other| other.cmp(one));
+    // The third greatest gain leaves out bursts that came only once or twice.
+    let recurring_gain = gains_per_window.get(2).copied().unwrap_or(0);
+    // The present pace is the smaller gain of the last two looks.
+    let gain_per_look = counts.windows(2).rev().take(2).map(|pair| pair[1] - pair[0]).min().unwrap_or(0);
+    recurring_gain.max(gain_per_look * WINDOW as u64) + MARGIN
 }
 
 /// Publishes the number `ours` in `file` unless another rank has been first, and returns the number that the file then

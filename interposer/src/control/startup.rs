@@ -30,9 +30,9 @@ pub fn process() -> &'static Process {
     Process::existing().unwrap_or_else(start)
 }
 
-/// Like [`process`], for the hooks of the CUDA driver. A job can launch kernels long before it makes a communicator, or
-/// never make one. So if nothing is selected yet, this returns `None` without starting the library, and the environment
-/// is read again later.
+/// Returns the state of this process to a hook of the CUDA driver, and starts the library only if something is
+/// selected. A job can launch kernels long before it makes a communicator, or never make one. So with nothing selected
+/// yet this returns `None`, and the environment is read again later.
 pub fn process_if_selecting() -> Option<&'static Process> {
     if let Some(process) = Process::existing() {
         return Some(process);
@@ -164,6 +164,7 @@ fn reset_after_fork() {
     }
 }
 
+/// Runs when the job calls `exit`: has each rank's back ends save their results, and closes each rank's journal.
 extern "C" fn at_exit() {
     // The driver's exit handlers may free what a query of a stream uses, so the background thread's query must end
     // first.

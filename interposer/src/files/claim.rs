@@ -80,6 +80,7 @@ impl GpuClaim {
 }
 
 impl Drop for GpuClaim {
+    /// Releases the GPU's counters: first for other processes, and then for the other ranks of this process.
     fn drop(&mut self) {
         // The file is closed first. Closing it later would also release the lock of another rank of this process that
         // had just taken it.
@@ -93,7 +94,8 @@ enum LockAttempt {
     HeldByAnother(File),
 }
 
-/// Tries to lock the file at `path` without waiting. If that succeeds, it writes `me` there, to name the holder to others.
+/// Tries to lock the file at `path` without waiting. On success it writes `me`, a description of this process, into the
+/// file for others to read.
 fn lock(path: &Path, me: &str) -> io::Result<LockAttempt> {
     let mut file = OpenOptions::new().read(true).write(true).create(true).truncate(false).open(path)?;
     // SAFETY: `flock` is plain data, and its zeros mean the whole file.
@@ -113,9 +115,11 @@ fn lock(path: &Path, me: &str) -> io::Result<LockAttempt> {
 
 /// Returns the description that the holder of a claim has written into its `file`.
 fn holder(file: File) -> String {
-    // Ranks reach a collective together, so the holder may be about to write its name.
-    std::thread::sleep(Duration::from_millis(100));
+    /// Ranks reach a collective together, so the holder may need this long to write its name.
+    const TIME_TO_WRITE: Duration = Duration::from_millis(100);
+    const LONGEST_DESCRIPTION: u64 = 512;
+    std::thread::sleep(TIME_TO_WRITE);
     let mut holder = String::new();
-    _ = file.take(512).read_to_string(&mut holder);
+    _ = file.take(LONGEST_DESCRIPTION).read_to_string(&mut holder);
     if holder.is_empty() { "another process".into() } else { holder }
 }

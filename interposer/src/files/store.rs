@@ -112,8 +112,8 @@ impl Store {
         }
     }
 
-    /// Sets whether copies must hold all of a long journal's calls. If not, they hold as many as a journal does by
-    /// default.
+    /// Sets whether the copies on a network file system must hold all calls of a long journal. Otherwise they hold only
+    /// the latest `Journal::DEFAULT_CALLS`.
     pub fn set_copying_all_calls(&self, is_needed: bool) {
         self.copies_all_calls.store(is_needed, Relaxed);
     }
@@ -133,7 +133,9 @@ impl Store {
     pub fn publish_if_filling(&self) {
         let capacity = self.journal.capacity();
         let logged = self.journal.logged_calls();
-        let is_filling = |mirror: &Mirror| logged.saturating_sub(mirror.logged) >= capacity as u64 / 8;
+        // Copying once an eighth of the ring is new leaves a wide margin for a burst of calls.
+        let most_uncopied = capacity as u64 / 8;
+        let is_filling = |mirror: &Mirror| logged.saturating_sub(mirror.logged) >= most_uncopied;
         let is_read_whole = capacity > Journal::DEFAULT_CALLS && self.copies_all_calls.load(Relaxed);
         if is_read_whole && self.mirror.lock().as_ref().is_some_and(is_filling) {
             self.publish();
@@ -161,7 +163,8 @@ impl Mirror {
         Ok(Mirror { original, copy, logged: 0, _lock: lock })
     }
 
-    /// Replaces the copy by rename, with the journal as it is now and with those of its `calls`.
+    /// Replaces the run directory's copy with the journal as it is now, by rename. `calls` says how many of the
+    /// journal's calls the copy holds.
     fn publish(&mut self, calls: Calls) -> io::Result<()> {
         let mut journal = journal::copy_with(&self.original, calls).map_err(io::Error::other)?;
         journal.set_copied(journal::now());

@@ -1,14 +1,14 @@
 //! Keeps the job alive if someone truncates a journal that is mapped.
 //!
-//! The next write to it raises `SIGBUS`. Our handler puts blank memory in the place of that one mapping, and the write is
-//! then made again. Any other `SIGBUS` goes to the job's own action.
+//! The next write to a truncated journal raises `SIGBUS`. Our handler puts blank memory in the place of that one
+//! mapping, and the write is then made again. Any other `SIGBUS` goes to the job's own action.
 //!
 //! Our handler stays in front of any that the job installs later, and the job never sees it: the hooks of `sigaction` and
 //! `signal` call [`stay_in_front`] after a change, and show the job its own action in the place of ours. Everything here
 //! may run inside a signal handler.
 //!
-//! A handler that is installed past those hooks has seen ours, and may pass signals on to it. Going in front of that one
-//! would make the two call each other for ever, so it stays in front.
+//! A handler that the job installs without going through our hooks has seen our handler, and may pass signals on to it.
+//! Putting ours in front again would make the two call each other for ever, so such a handler is left in front.
 
 use std::ffi::{c_int, c_void};
 use std::sync::atomic::Ordering::SeqCst;
@@ -108,7 +108,7 @@ pub fn stay_in_front() {
     }
 }
 
-/// Returns the job's own handler for `SIGBUS`, to which ours passes other signals on.
+/// Returns the job's own handler for `SIGBUS`, to which our handler passes each signal that no journal caused.
 pub fn jobs_handler() -> usize {
     JobsAction::load().handler
 }
@@ -139,6 +139,8 @@ fn blank_journal_at(address: usize) -> bool {
     }
 }
 
+/// Our handler for `SIGBUS`. A fault inside a truncated journal is repaired, and the thread goes on. Any other `SIGBUS`
+/// is treated as the job's own action says: ignored, fatal, or passed to the job's handler.
 extern "C" fn handle(signal: c_int, info: *mut libc::siginfo_t, context: *mut c_void) {
     // SAFETY: the kernel gives a valid `info`, which has an address if the code is that of a fault.
     let fault = unsafe { ((*info).si_code > 0).then(|| (*info).si_addr() as usize) };

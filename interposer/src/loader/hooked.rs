@@ -41,6 +41,7 @@ impl Hook {
         offset_of!(Hook, reals) + index * size_of::<AtomicUsize>()
     }
 
+    /// Makes the hook for the C function with this name, with no thunk bound yet. `thunks` lists the thunks' addresses.
     pub const fn new(
         name_with_nul: &'static str,
         busy: &'static AtomicUsize,

@@ -65,6 +65,8 @@ macro_rules! hook {
             $crate::loader::stubs::export_stub!(HOOK, find_and_call)
         }
 
+        /// Handles a call to the export while it has no shortcut: finds the thunk for the real function, and calls that
+        /// thunk.
         unsafe extern "C-unwind" fn find_and_call($($argument: $type),*) -> $result {
             let $hook = &HOOK;
             // SAFETY: the closure is given only what `HOOK.wrap` has returned, and the arguments are the job's own.

@@ -74,8 +74,8 @@ pub(super) fn close(rank: &Rank, thread: &Thread, range: &ActiveRange, timeout: 
     }
 }
 
-/// Waits until a range of `plan` can close without a deadlock or a broken capture. The result keeps it so while it
-/// lives.
+/// Waits until a range of `plan` can close without a deadlock or a broken stream capture. While the returned guards
+/// live, no capture begins, and no NCCL work is launched if the plan's profiler needs an idle GPU.
 fn await_safe_moment(
     rank: &Rank,
     thread: &Thread,

@@ -99,7 +99,8 @@ fn after_launch(rank: &Rank, thread: &Thread, has_launched: bool) {
     }
 }
 
-/// Runs `forward`. If an observer has been told of the calls that it launches, all are told of its start and its end.
+/// Runs `forward`, which launches the NCCL calls of `batch`. If a back end has followed those calls, every observer of
+/// the batch's ranks is told before the launch and after it.
 #[inline]
 fn tell_observers<R>(thread: &Thread, batch: BatchRanks, forward: impl FnOnce() -> R) -> R {
     // A graph or a kernel can be launched inside an open group, whose calls go on waiting.
@@ -150,7 +151,9 @@ struct TimedKernel {
     end: CudaEvent,
 }
 
-/// Offers a kernel that is about to be launched to each meter, until one of them takes it.
+/// Prepares for the launch of a kernel while something is being measured. An NCCL kernel may be made to wait for its
+/// peers on this GPU. Then each back end that records CUDA events is asked, and the first that wants to time the kernel
+/// is returned.
 fn before_kernel(thread: &Thread, stream: Stream, grid: Grid, work: Option<NcclWork>) -> Option<TimedKernel> {
     // A non-blocking communicator launches on a thread of its own, perhaps after the call that is being measured has
     // returned.

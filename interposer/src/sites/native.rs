@@ -22,6 +22,7 @@ unsafe extern "C" {
 pub fn return_addresses() -> Vec<usize> {
     const GO_ON: c_int = 0;
     const STOP: c_int = 5;
+    /// The unwinder's callback: adds one frame's return address to the vector `addresses`, and stops once that is full.
     unsafe extern "C" fn visit(frame: *mut c_void, addresses: *mut c_void) -> c_int {
         // SAFETY: the unwinder passes a valid frame.
         let address = unsafe { _Unwind_GetIP(frame) };

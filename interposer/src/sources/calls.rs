@@ -221,8 +221,8 @@ fn journal_call(comm: &Comm, call: &Call, stream: Stream, origin: &CallOrigin) -
     journaled
 }
 
-/// A cheaper `journal_call` that counts by op alone, which is enough to say what ran in place of the ops that were
-/// asked for.
+/// Gives a call its sequence number, and counts it in the journal by its op alone. That is cheaper than a full record,
+/// and enough to tell the user what ran in place of the ops that were asked for.
 fn tally_op(comm: &Comm, call: &Call) -> Journaled {
     if let Some(tally) = comm.by_op[call.op as usize].get() {
         tally.fetch_add(1, Relaxed);
@@ -237,7 +237,9 @@ fn tally_op(comm: &Comm, call: &Call) -> Journaled {
     Journaled { sequence: comm.next_sequence(call), ..Journaled::default() }
 }
 
-/// Counts a call that is about to run, in the journal and against each selector.
+/// Counts an NCCL call that is about to run: records it in the journal, counts it against each selector, and tells the
+/// back end that follows calls. If the call will be measured, it is also noted as waiting for NCCL's choice of
+/// algorithm.
 #[inline]
 pub fn count(comm: &'static Comm, call: Call, stream: Stream, origin: CallOrigin, thread: &Thread) {
     let rank = comm.rank;

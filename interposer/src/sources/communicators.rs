@@ -108,8 +108,8 @@ pub fn create(
     })
 }
 
-/// Returns the rank that is about to make a communicator, and what its journal is to show while the call lasts. For a new
-/// communicator, this is where the rank is made.
+/// Returns the rank that is about to make a communicator, and what its journal is to show while NCCL's call lasts. If
+/// the communicator has no parent, the rank is found or made here.
 fn who_joins(origin: &CommOrigin) -> Option<(&'static Rank, Joining)> {
     match *origin {
         CommOrigin::New { id, shape: Some(shape) } => {

@@ -53,7 +53,10 @@ pub fn end(call: ContextCall, forward: impl FnOnce() -> CudaResult) -> CudaResul
         guard::contain(|| {
             // Another thread may already have made the device a new primary context.
             let is_the_same = |primary: Context| driver.context_id(primary) == id;
-            let lives = matches!(call, ContextCall::ReleasePrimary { device } if driver.primary_context(device).is_some_and(is_the_same));
+            let lives = match call {
+                ContextCall::ReleasePrimary { device } => driver.primary_context(device).is_some_and(is_the_same),
+                ContextCall::Destroy(_) | ContextCall::ResetPrimary { .. } => false,
+            };
             if result.is_success() && !lives {
                 process.ranks().for_each(|rank| forget(rank, thread, context));
                 kernel_skip_cache::forget_all();
@@ -63,7 +66,8 @@ pub fn end(call: ContextCall, forward: impl FnOnce() -> CudaResult) -> CudaResul
     })
 }
 
-/// Returns the context that `call` may end, unless the library can hold nothing of any context.
+/// Returns the context that `call` may end, with the process and the driver. Returns `None` if the library has no rank
+/// and so holds nothing of any context, or if the call is not the job's own.
 fn affected(call: ContextCall, thread: &Thread) -> Option<(&'static Process, &'static Driver, Context)> {
     let process = Process::existing().filter(|process| process.rank(0).is_some() && !thread.in_driver.is_set())?;
     let driver = Driver::get()?;

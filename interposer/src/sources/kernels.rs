@@ -55,7 +55,9 @@ fn observe(function: Function, (stream, grid): (Stream, Grid), forward: &mut dyn
         if thread.in_driver.is_set() {
             return forward();
         }
-        let Some((name, matched)) = guard::contain(|| identify(function, stream, grid, thread)).flatten() else {
+        let Some(IdentifiedKernel { name, matched }) =
+            guard::contain(|| identify(function, stream, grid, thread)).flatten()
+        else {
             return thread.in_driver.during(forward);
         };
         let launch = || {
@@ -100,14 +102,16 @@ fn open_inside_nccl(rank: &Rank, thread: &Thread, is_first_launch: bool) {
     });
 }
 
-/// Looks up the kernel's name, and counts the kernel against the `kernel=` selectors. Returns the name, and the
-/// kernel's rank if a selector matches. A kernel that cannot matter is put in the cache of kernels to skip.
-fn identify(
-    function: Function,
-    stream: Stream,
-    grid: Grid,
-    thread: &Thread,
-) -> Option<(&'static KernelName, Option<&'static Rank>)> {
+/// A kernel that the job is launching.
+struct IdentifiedKernel {
+    name: &'static KernelName,
+    /// The kernel's rank, if a `kernel=` selector matches the kernel.
+    matched: Option<&'static Rank>,
+}
+
+/// Looks up the name of the kernel `function`, and counts the kernel against the `kernel=` selectors. A kernel that
+/// cannot matter is put in the cache of kernels to skip.
+fn identify(function: Function, stream: Stream, grid: Grid, thread: &Thread) -> Option<IdentifiedKernel> {
     let process = startup::process_if_selecting()?;
     if !switches::observing() || function.0 == 0 {
         return None;
@@ -122,8 +126,9 @@ fn identify(
         cache_entry.keep_nccl_name(name);
     }
     if !switches::watching_names() {
-        return Some((name, None));
+        return Some(IdentifiedKernel { name, matched: None });
     }
+    // An NCCL kernel outside any NCCL call comes from a static NCCL, or from a non-blocking communicator's thread.
     let is_unenclosed = name.is_nccl() && !thread.in_nccl.is_set();
     let mut matched = None;
     if is_unenclosed || process.selects_kernels() {
@@ -134,7 +139,7 @@ fn identify(
             process.ranks().for_each(|rank| rank.suggest_kernel(name));
         }
         if capture::records(stream) {
-            return Some((name, None));
+            return Some(IdentifiedKernel { name, matched: None });
         } else if is_unenclosed {
             note_unenclosed(rank, name, place);
         } else if count(rank, thread, name, grid, place) {
@@ -145,7 +150,7 @@ fn identify(
     if matched.is_none() && !name.is_nccl() {
         cache_entry.mark_skippable();
     }
-    Some((name, matched))
+    Some(IdentifiedKernel { name, matched })
 }
 
 /// Notes an NCCL kernel that is launched outside any NCCL call that we see: by a static NCCL, or by the thread of a

@@ -41,7 +41,8 @@ pub struct AgreedStart {
 }
 
 impl AgreedStart {
-    /// With no `comms`, the policy begins at once.
+    /// Makes the start of a policy from each communicator's agreed sequence number. With no `comms`, the policy begins
+    /// at once.
     pub fn new(comms: Vec<CommStart>) -> AgreedStart {
         AgreedStart { has_begun: comms.is_empty().into(), is_waived: false.into(), comms }
     }

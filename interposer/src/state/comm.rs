@@ -25,7 +25,7 @@ pub struct Comm {
     handle: AtomicUsize,
     /// An address inside the copy of libnccl that made the communicator. A process may have loaded several copies.
     pub nccl_address: usize,
-    /// The range of addresses at which that copy of libnccl is loaded.
+    /// The addresses at which the communicator's copy of libnccl is loaded.
     pub copy: Range<usize>,
     pub rank: &'static Rank,
     pub device: c_int,
@@ -47,10 +47,10 @@ pub struct Comm {
     /// One entry for each `ncclCommShrink` of this communicator: a hash of the ranks that were left out.
     shrunk: Mutex<Vec<u64>>,
     collectives: AtomicU64,
-    /// For each op, the journal's counter of calls on this communicator. The fast path adds to it when only the op
+    /// The journal's counter of each op's calls on this communicator. The fast path adds to a counter when only the op
     /// matters.
     pub by_op: [OnceRef<'static, AtomicU64>; Op::ALL.len()],
-    /// For each peer, how many sends and how many receives the rank has made. One-sided calls count as sends.
+    /// How many sends and how many receives the rank has made with each peer. One-sided calls count as sends.
     transfers: OnceBox<Vec<[AtomicU64; 2]>>,
     targets: [AtomicUsize; EntryPoint::COUNT],
 }
@@ -134,8 +134,9 @@ impl Comm {
         stable_id(b"split", [self.id, self.children.fetch_add(1, Relaxed), color as u64])
     }
 
-    /// Returns the id of a communicator that is shrunk from this one. The `excluded` ranks make no call, so members can
-    /// agree only on how many earlier shrinks left out the same ranks.
+    /// Returns the id of a communicator that `ncclCommShrink` makes from this one. The `excluded` ranks make no call,
+    /// so the members cannot count all shrinks alike. The id is therefore a hash of the parent's id, the excluded
+    /// ranks, and how many earlier shrinks left out the same ranks.
     pub fn next_shrink_id(&self, excluded: &[c_int]) -> u64 {
         let ranks: BTreeSet<_> = excluded.iter().map(|rank| *rank as u64).collect();
         let first = stable_id(b"shrink", [self.id].into_iter().chain(ranks));

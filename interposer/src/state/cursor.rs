@@ -98,13 +98,15 @@ impl Cursor {
         Some(last)
     }
 
-    /// Moves `due` on to the next start that lies ahead. That is done after a range's last match, and after a start
-    /// that fell inside another range. Starts stay a multiple of `every` apart.
+    /// Sets the next match at which a range starts: the first that lies ahead and is `skip` plus a multiple of `every`,
+    /// or none if the selector has made all its ranges. This is called after a range's last match, and after a start
+    /// that fell inside another range.
     pub fn advance(&self) {
         let Selector { skip, every, .. } = *self.selector;
         let steps = self.matches.load(Relaxed).saturating_sub(skip).div_ceil(every);
         let next = steps.saturating_mul(every).saturating_add(skip);
-        self.due.store(if self.left.load(Relaxed) == 0 || self.finished.load(Relaxed) { NEVER } else { next }, Relaxed);
+        let is_done = self.left.load(Relaxed) == 0 || self.finished.load(Relaxed);
+        self.due.store(if is_done { NEVER } else { next }, Relaxed);
     }
 
     /// Makes the selector start no more ranges.

@@ -43,8 +43,9 @@ const LAUNCHERS: [LauncherVariables; 8] = [
 pub const COMMUNICATOR: &str = "communicator";
 pub const DEFAULT: &str = "default";
 
-/// Works out which rank this process is, from the launchers' variables or else from `shape`, its place in its newest
-/// communicator. `variable` looks a variable up, and `device` is the GPU that the process drives.
+/// Works out which rank this process is. The first launcher whose variables are set and plausible decides; without one,
+/// the rank comes from `shape`, the process's place in its newest communicator. `variable` looks a variable up, and
+/// `device` is the GPU that the process drives.
 pub fn identify(variable: impl Fn(&str) -> Option<String>, shape: Option<Shape>, device: u32) -> Identity {
     let number = |name: &str| {
         let text = variable(name)?;
@@ -148,8 +149,9 @@ impl NumberSource {
         }
     }
 
-    /// Like [`NumberSource::take_if_larger`], for a communicator that was grown from `parent`. One that descends from
-    /// the present source takes over whatever its size, because its newcomers know no other numbering.
+    /// Makes the communicator `id`, which was grown from `parent`, the source of the rank's number if it should be, and
+    /// returns whether it has. A communicator that descends from the present source takes over whatever its size,
+    /// because its new members know no other numbering. Any other takes over only if it is larger.
     pub fn take_grown(&mut self, parent: u64, id: u64, shape: Shape) -> bool {
         if matches!(self, NumberSource::Communicator { lineage, .. } if lineage.contains(&parent)) {
             *self = NumberSource::Communicator { nranks: shape.nranks, lineage: vec![id] };

@@ -98,8 +98,8 @@ impl Plan {
         stack
     }
 
-    /// Whether no later match of `cursor` can matter. A sibling keeps in step with the chosen ranks of its process by
-    /// counting matches, so it must go on until all of those have had their ranges.
+    /// Whether no later match of the selector of `cursor` can matter on `rank`. A rank keeps in step with the chosen
+    /// ranks of its process by counting matches, so it must go on counting until all of those have had their ranges.
     fn is_exhausted(&self, cursor: &Cursor, rank: &Rank) -> bool {
         let chosen = rank.process.ranks().filter(|rank| rank.is_chosen());
         let mut of_chosen = chosen.filter_map(|rank| rank.plan().cursors.get(cursor.index)).peekable();

@@ -29,8 +29,8 @@ use crate::state::retired::Retired;
 use crate::state::site_budget::SiteBudget;
 use crate::state::streams::StreamSet;
 
-/// The numbers by which a rank and its journal know one of the rank's communicators. [`Comm`]
-/// explains them.
+/// The numbers by which a rank and its journal know one of the rank's communicators: its place in the order of
+/// creation, the lowest number that no live communicator had (its lane), and its record in the journal.
 #[derive(Clone, Copy)]
 pub struct CommNumbers {
     pub index: u32,
@@ -182,7 +182,8 @@ impl Rank {
         self.chosen.store(chosen, Relaxed);
     }
 
-    /// Must precede any change of the plan or of `chosen`, since the rank may then begin to journal every site.
+    /// Remembers the number of the rank's latest call, unless the rank already journals the site of every call. This
+    /// must precede any change of the plan or of `chosen`, after which the rank may begin to journal sites.
     fn note_where_sites_begin(&self) {
         let has_begun = self.process.settings.sites || (self.is_chosen() && self.plan().reads_sites_for_step());
         if !has_begun {
@@ -190,7 +191,8 @@ impl Rank {
         }
     }
 
-    /// The search for the step must leave out the calls up to this number, since those were journalled without sites.
+    /// Returns the number of the last call that was journalled without its call site. The search for the training step
+    /// must leave out the calls up to that number.
     pub fn last_call_without_site(&self) -> u64 {
         self.last_call_without_site.load(Relaxed)
     }
@@ -237,12 +239,13 @@ impl Rank {
         }
     }
 
-    /// The rank's communicator `parent` has been shrunk to the communicator `id`. The rank keeps its number.
+    /// Notes that the rank's communicator `parent` has been shrunk to the communicator `id`. The rank keeps its number.
     pub fn join_shrunk(&self, parent: u64, id: u64) {
         self.state.lock().number_source.follow_shrink(parent, id);
     }
 
-    /// The rank's communicator `parent` has been grown to the communicator `id`. `identity` is as for [`Rank::join`].
+    /// Notes that the rank's communicator `parent` has been grown to the communicator `id`, which may renumber the
+    /// rank. `identity` is who the rank is if it had only guessed its number so far.
     pub fn join_grown(&self, parent: u64, id: u64, shape: Shape, identity: Identity) {
         let mut state = self.state.lock();
         if state.number_source == NumberSource::Guess {
@@ -366,7 +369,8 @@ impl Rank {
             || self.backends.meters.iter().any(|meter| meter.holds_gpu())
     }
 
-    /// See [`GpuProgress::backlog`](crate::state::backend::GpuProgress::backlog).
+    /// Returns `None` if the rank's GPU had finished all timed work when last asked. Otherwise returns the journal's
+    /// number for the latest call that the GPU had finished in a window of `explain`.
     pub fn backlog(&self) -> Option<u64> {
         self.backends.gpu_progress.backlog()
     }
@@ -436,7 +440,8 @@ impl Rank {
         self.note(NoteKind::Warning, message);
     }
 
-    /// Like [`Rank::warn`], for a warning of a `kind` on which commands act.
+    /// Gives the warning `message` on standard error and in the journal, where commands can act on its `kind`. Under
+    /// one plan, no warning is given twice.
     pub fn note(&self, kind: NoteKind, message: String) {
         /// Under one plan, a rank gives at most this many warnings of each kind.
         const MOST_OF_A_KIND: usize = 16;

@@ -12,7 +12,8 @@ use std::sync::atomic::Ordering::Relaxed;
 const CALLS_IN_A_PERIOD: u64 = 4096;
 /// Reading stacks may take one part in this many of a period's time.
 const AFFORDABLE_PART: u64 = 50;
-/// No reading is charged more than this. A longer one has met a new stack, or has lost its processor, and is not typical.
+/// Reading one stack is charged at most this long. A longer reading has met a new stack or has lost its processor, and
+/// is not typical.
 const HIGHEST_CHARGE_NS: u64 = 50_000;
 
 #[derive(Default)]

@@ -45,8 +45,8 @@ impl StreamEntry {
     }
 }
 
-/// Returns the key under which a stream is stored. A default stream has the same handle on every GPU, so its key has
-/// the device.
+/// Returns the key under which a stream is stored: its handle, unless it is a default stream. A default stream has the
+/// same handle on every GPU, so its key is the device plus one, with the handle (0 to 2) in the two lowest bits.
 #[inline(always)]
 fn key_of(DeviceStream { stream, device }: DeviceStream) -> usize {
     if !stream.is_default() {
@@ -67,7 +67,8 @@ impl StreamSet {
         self.tables().any(|table| candidates(table, key).any(|entry| entry.key.load(Relaxed) == key))
     }
 
-    /// [`StreamSet::has`] for the fast path. It looks at the first table alone, which has room for most jobs' streams.
+    /// Whether `stream` is in the set's first table, which has room for most jobs' streams. The hooks' fast path
+    /// searches only that table.
     #[inline(always)]
     pub fn has_in_first_table(&self, stream: DeviceStream) -> bool {
         let key = key_of(stream);

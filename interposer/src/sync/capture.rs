@@ -32,8 +32,9 @@ pub fn records(stream: Stream) -> bool {
 /// While this guard lives, no stream capture is under way and none begins.
 pub struct Exclusion(());
 
-/// Keeps stream captures out, or returns `None` if one is under way. This and `count_begin` each announce themselves
-/// before they look for the other, so at least one sees the other.
+/// Keeps stream captures from beginning while the result lives, or returns `None` if a capture is under way. This
+/// function and `count_begin` each raise their own count before they read the other's, so at least one of two racing
+/// threads sees the other.
 pub fn exclude() -> Option<Exclusion> {
     EXCLUSIONS.fetch_add(1, SeqCst);
     // If a capture is under way, dropping this takes the announcement back.
@@ -65,8 +66,9 @@ pub fn has_overtaken() -> bool {
 pub fn count_end() -> bool {
     let Ok(before) = CAPTURES.fetch_update(SeqCst, SeqCst, |count| count.checked_sub(1)) else { return false };
     switches::unwatch_launches(WatchReason::Capturing);
-    OVERTAKEN.fetch_and(before != 1, SeqCst);
-    before == 1
+    let was_last = before == 1;
+    OVERTAKEN.fetch_and(!was_last, SeqCst);
+    was_last
 }
 
 pub fn reset_after_fork() {

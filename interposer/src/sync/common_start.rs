@@ -42,8 +42,9 @@ pub fn expect(rank: &Rank, start: &Match, context: Context) {
     }
 }
 
-/// Makes the NCCL kernel that is about to be launched on `stream` wait for the others. The first such kernel sets up
-/// the barrier.
+/// Makes the NCCL kernel that is about to be launched on `stream` wait until the same collective's kernels of the other
+/// ranks on this GPU have been launched. The first of those kernels sets up the barrier: a host function that blocks
+/// its stream, and then a CUDA event.
 pub fn before_launch(rank: &Rank, driver: &Driver, context: Context, stream: Stream) {
     let mut slot = rank.common_start.lock();
     let Some(start) = slot.as_mut().filter(|start| start.context == context) else { return };
@@ -67,7 +68,8 @@ fn hold(outcome: &AtomicU8) {
     _ = outcome.compare_exchange(HOLDING, TIMED_OUT, SeqCst, SeqCst);
 }
 
-/// Counts the launch of a held kernel. Returns whether it was the last, so that all are now let go together.
+/// Counts the launch of an NCCL kernel that waits at the range's barrier. After the last such launch the barrier is
+/// lifted, so that all the kernels start together. Returns whether that has just happened.
 pub fn after_launch(rank: &Rank, driver: &Driver, context: Context) -> bool {
     let mut slot = rank.common_start.lock();
     if let Some(start) = slot.as_mut()

@@ -35,7 +35,9 @@ impl JournalledRank<'_> {
         self.journal.comm(call.comm).filter(|comm| !comm.ended)
     }
 
-    /// Returns `None` for a one-sided call, and for a call on a communicator that has ended.
+    /// Returns the sequence in which `call` is numbered alike on all ranks: its communicator's collectives, or the
+    /// transfers from one rank to another. Returns `None` for a one-sided call, and for a call on a communicator that
+    /// has ended.
     fn numbering_of(&self, call: &Call) -> Option<Numbering> {
         let comm = self.live_comm_of(call)?;
         Numbering::of(call, comm.id, comm.rank)
@@ -47,7 +49,8 @@ impl JournalledRank<'_> {
         calls.any(|call| self.live_comm_of(call).is_some() && self.numbering_of(call).is_none())
     }
 
-    /// Returns how many operations of each numbering the rank had made, up to its call with the number `last`.
+    /// Returns how many operations the rank had enqueued up to its call with the number `last`: a count of collectives
+    /// for each communicator, and a count of transfers for each peer and direction.
     fn counts(&self, last: u64) -> HashMap<Numbering, u64> {
         let mut counts = HashMap::new();
         for tally in &self.journal.tallies {
@@ -76,7 +79,8 @@ impl JournalledRank<'_> {
     }
 }
 
-/// Returns the ranks of `comm` that must enqueue their part, before the own rank's part in such an operation can end.
+/// Returns the ranks of `comm` that must enqueue their part of an operation before this rank's part can end: all
+/// members for a collective, and the peer for a send or a receive.
 fn counterparts(numbering: Numbering, comm: &Communicator) -> Range<u32> {
     match numbering {
         Numbering::Collectives { .. } | Numbering::Exchanges { .. } => 0..comm.nranks,
@@ -89,8 +93,9 @@ fn counterparts(numbering: Numbering, comm: &Communicator) -> Range<u32> {
     }
 }
 
-/// Whether all that the members at the places `waiting` have launched can end with no further call by anybody. The answer
-/// is false wherever the journals cannot tell.
+/// Whether all NCCL work that some ranks have launched can finish without any rank making a further call. `waiting`
+/// lists those ranks by their index in `members`. The search follows each operation to its peers, and then to whatever
+/// those peers had enqueued before it. The answer is false wherever the journals cannot tell.
 pub fn can_end(members: &[JournalledRank], waiting: &[usize]) -> bool {
     // The place in `members` of each rank of each communicator.
     let mut places = HashMap::new();
@@ -100,7 +105,7 @@ pub fn can_end(members: &[JournalledRank], waiting: &[usize]) -> bool {
         }
     }
     let launched: Vec<_> = members.iter().map(|member| member.counts(member.last_launched())).collect();
-    // For each member, the number of the call up to which everything has been checked.
+    // Each member's calls have been checked up to the number that is stored here.
     let mut checked = vec![None; members.len()];
     // The members whose calls have yet to be checked, each with the number of its last call that matters.
     let mut to_check: Vec<_> = waiting.iter().map(|at| (*at, members[*at].last_launched())).collect();

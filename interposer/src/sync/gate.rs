@@ -42,7 +42,8 @@ impl Drop for GateClosed {
     }
 }
 
-/// Closes the gate at once, unless another thread has it closed. Threads may still be inside.
+/// Closes the gate, which stops threads from beginning calls that launch NCCL work. Returns `None` if another thread
+/// has closed it. Threads that had entered earlier may still be launching.
 pub fn close() -> Option<GateClosed> {
     (!CLOSED.swap(true, SeqCst)).then(|| GateClosed(()))
 }
@@ -81,13 +82,15 @@ impl Drop for InsideGate<'_> {
     }
 }
 
-/// Enters the gate if it is open, for a call on `comm` in which no range can open.
+/// Counts this thread as launching NCCL work on `comm`, or returns `None` if a profiler's start or stop has closed the
+/// gate. No range may open inside the call.
 #[inline(always)]
 pub fn try_enter_fast(comm: &Comm) -> Option<InsideGate<'_>> {
     try_enter_counted_by(&comm.inside_gate)
 }
 
-/// Enters the gate if it is open, for a group in which no range can open.
+/// Counts this thread as launching an NCCL group, or returns `None` if a profiler's start or stop has closed the gate.
+/// No range may open inside the call.
 #[inline(always)]
 pub fn try_enter() -> Option<InsideGate<'static>> {
     try_enter_counted_by(&INSIDE)
@@ -109,7 +112,8 @@ pub fn pass<T>(thread: &Thread, launch: impl FnOnce() -> T) -> T {
     thread.inside_gate.during(launch)
 }
 
-/// Waits until the gate is open, and enters. We query no stream while a thread is inside.
+/// Waits until no profiler's start or stop has the gate closed, and counts this thread as launching NCCL work. The
+/// library queries no stream while any thread is counted so.
 #[inline]
 pub fn enter() -> InsideGate<'static> {
     wait::enter_unless(&INSIDE, GATE_TIMEOUT, || CLOSED.load(SeqCst));

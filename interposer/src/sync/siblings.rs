@@ -37,7 +37,8 @@ enum Moment {
     AfterLaunch,
 }
 
-/// Holds this thread for as long as a chosen rank of another thread lags behind one of the ranks in `batch`.
+/// Makes this thread wait for as long as a chosen rank on another thread of the process has yet to open or close a
+/// range at a match that a rank in `batch` has already reached.
 #[inline]
 fn hold(batch: BatchRanks, moment: Moment) {
     if !switches::gate_in_use() {
@@ -57,6 +58,7 @@ fn hold(batch: BatchRanks, moment: Moment) {
         let lagging =
             || rank.process.ranks().filter(|other| other.is_chosen() && !batch.contains(other.slot)).filter(lags);
         if lagging().next().is_some() {
+            // Before its launch, the waiting thread has calls in its journal that have not reached the GPU.
             let unlaunched = usize::from(moment == Moment::BeforeLaunch);
             rank.process.held_before_launch.fetch_add(unlaunched, Relaxed);
             scopeguard::defer!(rank.process.held_before_launch.fetch_sub(unlaunched, Relaxed););

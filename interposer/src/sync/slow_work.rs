@@ -36,8 +36,9 @@ impl Unlaunched {
         Unlaunched { calls, logged_then: rank.journal().logged_calls() }
     }
 
-    /// Whether these are sure to be all the process's unlaunched calls. Another rank of the process has some while it
-    /// is held before a launch, and may have some if it shares the waiting thread's group.
+    /// Whether `self` is sure to cover all the process's journalled calls that have not been launched. Another rank of
+    /// the process has such calls while it is held before a launch, and may have some if it shares the waiting thread's
+    /// NCCL group.
     fn is_all(self, rank: &Rank) -> bool {
         let is_exact = self.logged_then == rank.journal().logged_calls() && !rank.process.has_several_ranks();
         rank.process.held_before_launch.load(Relaxed) == 0 && (self.calls == 0 || is_exact)

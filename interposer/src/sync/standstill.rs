@@ -77,7 +77,8 @@ pub struct Standstill {
 }
 
 impl Standstill {
-    /// Holds the job's threads, and waits for the GPU for as long as `is_worth_waiting` says.
+    /// Stops the job's threads from launching kernels or beginning stream captures, and waits until the GPU is idle. It
+    /// gives up, and lets the threads go, once `is_worth_waiting` returns false.
     pub fn reach(process: &Process, mut is_worth_waiting: impl FnMut() -> bool) -> Result<Standstill, NoStandstill> {
         let driver = Driver::get().filter(|driver| driver.can_mark_contexts()).ok_or(NoStandstill::OldDriver)?;
         let no_capture = capture::exclude().ok_or(NoStandstill::NotNow)?;

@@ -21,7 +21,8 @@ use crate::sync::capture;
 /// A rank marks its arrivals for at least this long, since a chosen peer may begin to collect counters this much later.
 const GRACE_NS: u64 = 2_000_000_000;
 
-/// An operation in which all members of a communicator take part: a collective, or an exchange.
+/// An operation in which all members of a communicator take part: a collective, or an all-to-all that is made of
+/// grouped sends and receives.
 #[derive(Clone, Copy)]
 pub struct Meeting {
     pub operation: OperationKey,
@@ -29,7 +30,8 @@ pub struct Meeting {
 }
 
 impl Meeting {
-    /// Returns the meeting that `call` goes to. A send, a receive and a one-sided call go to none.
+    /// Returns the operation in which `call` meets all other members of `comm`. Returns `None` for a send, a receive
+    /// and a one-sided call.
     pub fn of(comm: &Comm, call: &Call, sequence: u64) -> Option<Meeting> {
         let numbering = Numbering::of_collective(call.op, comm.id)?;
         Some(Meeting { operation: OperationKey { numbering, sequence }, nranks: call.nranks })
@@ -47,7 +49,7 @@ impl Meeting {
 
 #[derive(Default)]
 pub struct Arrivals {
-    /// Names the plan that the other fields are about, by the plan's generation plus one.
+    /// The generation, plus one, of the plan for which the rank is marking its arrivals. It is 0 before the first mark.
     plan: AtomicU64,
     first_mark: AtomicU64,
     has_new_marks: AtomicBool,

@@ -35,8 +35,8 @@ impl StepBatches {
         StepBatches(operations.chunk_by(|_, next| next.joins_group).map(batch).collect())
     }
 
-    /// Returns how many of the step's batches fit `pattern`. If some of those vary in size, only they are counted,
-    /// since each batch of a fixed size gets a reading of its own.
+    /// Returns how many batches of one training step hold the work of `pattern`. If some of those batches vary in size,
+    /// only the varying ones are counted, because each batch of a fixed size gets a reading of its own.
     pub fn count(&self, pattern: &WorkPattern) -> u64 {
         let alike = self.0.iter().filter(|batch| batch.sums.shape == pattern.first.batch.shape);
         let fitting =

@@ -90,7 +90,8 @@ impl Catalog {
         has_changed
     }
 
-    /// Takes the entries and the batches from `timeline`, and returns whether the entries have changed.
+    /// Rebuilds the list of the training step's series and batches from `timeline`. Returns whether the list of series
+    /// has changed.
     fn follow(&mut self, timeline: &Timeline) -> bool {
         let current_step = timeline.step.as_ref().filter(|step| step.is_current);
         // While an evaluation interrupts the training step, the entries stay as they were.
@@ -124,7 +125,8 @@ impl Catalog {
         series_of(&self.entries, call)
     }
 
-    /// Returns how often the work of `pattern` comes in a step, if that can be told.
+    /// Returns how many times in one training step the job launches the work of `pattern`, or `None` if that cannot be
+    /// told.
     pub fn per_step(&self, pattern: &WorkPattern) -> Option<u64> {
         let calls = self.series_of(&pattern.first.call()?).map_or(0, |entry| entry.per_step);
         let batches = self.batches.count(pattern).min(calls);
@@ -146,7 +148,8 @@ fn latest_step<'a>(operations: &'a [Operation], step: &Step) -> &'a [Operation] 
     step.pattern.starts.iter().rev().find_map(whole).unwrap_or_default()
 }
 
-/// Finds the entry of the series that `call` belongs to.
+/// Finds the entry of the series that `call` belongs to: one with an equal call, or one whose calls differ only in size
+/// and whose band of sizes holds this call's.
 fn series_of<'a>(entries: &'a [SeriesEntry], call: &Call) -> Option<&'a SeriesEntry> {
     entries.iter().find(|entry| match &entry.band {
         None => entry.call == *call,
@@ -157,39 +160,60 @@ fn series_of<'a>(entries: &'a [SeriesEntry], call: &Call) -> Option<&'a SeriesEn
 /// Makes an entry for each series of the step, and for each series outside the step whose sizes vary.
 fn entries_of(Timeline { operations, step, series }: &Timeline) -> Vec<SeriesEntry> {
     let step = step.as_ref().filter(|step| step.is_current);
-    let per_step = |series: &Series| if step.is_some() { series.in_step.len() as u64 } else { 0 };
-    let latest = |series: &Series| Some(operations[*series.members.last()?].call);
     let (fixed, varying): (Vec<_>, Vec<_>) =
         series.iter().partition(|series| matches!(series.sizes, SizeClass::Fixed(_)));
-    let fixed = fixed.into_iter().filter(|series| per_step(series) != 0);
-    let mut entries = Vec::from_iter(fixed.filter_map(|series| {
-        Some(SeriesEntry { call: latest(series)?, band: None, per_step: per_step(series), misses_needed: u64::MAX })
-    }));
-    let varying_entry = |series: &Series| {
-        let call = latest(series)?;
-        let members = series.members.iter().map(|at| &operations[*at]);
-        let sizes = members.clone().filter_map(|operation| operation.call.size);
-        let fixed =
-            entries.iter().filter(|it| without_size(&it.call) == without_size(&call)).filter_map(|it| it.call.size);
-        let band = VaryingSizes {
-            seen: SizeBand { least: sizes.clone().min()?, greatest: sizes.max()? },
-            fixed: fixed.collect(),
-        };
-        let misses_needed = if members.clone().any(|operation| operation.is_uneven) {
-            0
-        } else if per_step(series) == 0 {
-            MISSES_IN_NO_STEP
-        } else if step.is_some_and(|step| step.is_weak) {
-            MISSES_IN_A_WEAK_STEP
-        } else {
-            0
-        };
-        Some(SeriesEntry { call, band: Some(band), per_step: per_step(series), misses_needed })
-    };
-    let mut varying = Vec::from_iter(varying.into_iter().filter_map(varying_entry));
+    let mut entries = Vec::from_iter(fixed.into_iter().filter_map(|series| fixed_entry(series, operations, step)));
+    let mut varying =
+        Vec::from_iter(varying.into_iter().filter_map(|series| varying_entry(series, operations, step, &entries)));
     varying.sort_by_key(|entry| entry.per_step == 0);
     entries.extend(varying);
     entries
+}
+
+/// Returns how many calls of `series` one training step has, or 0 if no `step` is known.
+fn calls_per_step(series: &Series, step: Option<&Step>) -> u64 {
+    if step.is_some() { series.in_step.len() as u64 } else { 0 }
+}
+
+/// Makes the entry for a series of calls that all have one size. Returns `None` if the series is no part of the training
+/// step.
+fn fixed_entry(series: &Series, operations: &[Operation], step: Option<&Step>) -> Option<SeriesEntry> {
+    let per_step = calls_per_step(series, step);
+    if per_step == 0 {
+        return None;
+    }
+    let latest_call = operations[*series.members.last()?].call;
+    Some(SeriesEntry { call: latest_call, band: None, per_step, misses_needed: u64::MAX })
+}
+
+/// Makes the entry for a series of calls whose sizes vary. Its band of sizes leaves out the sizes of the `fixed_entries`
+/// that have the same call otherwise.
+fn varying_entry(
+    series: &Series,
+    operations: &[Operation],
+    step: Option<&Step>,
+    fixed_entries: &[SeriesEntry],
+) -> Option<SeriesEntry> {
+    let latest_call = operations[*series.members.last()?].call;
+    let members = series.members.iter().map(|at| &operations[*at]);
+    let sizes = members.clone().filter_map(|operation| operation.call.size);
+    let alike = fixed_entries.iter().filter(|entry| without_size(&entry.call) == without_size(&latest_call));
+    let band = VaryingSizes {
+        seen: SizeBand { least: sizes.clone().min()?, greatest: sizes.max()? },
+        fixed: alike.filter_map(|entry| entry.call.size).collect(),
+    };
+    let per_step = calls_per_step(series, step);
+    // An uneven all-to-all, or a series of a sure step, is believed to vary at once. Any other needs more evidence.
+    let misses_needed = if members.clone().any(|operation| operation.is_uneven) {
+        0
+    } else if per_step == 0 {
+        MISSES_IN_NO_STEP
+    } else if step.is_some_and(|step| step.is_weak) {
+        MISSES_IN_A_WEAK_STEP
+    } else {
+        0
+    };
+    Some(SeriesEntry { call: latest_call, band: Some(band), per_step, misses_needed })
 }
 
 #[cfg(test)]

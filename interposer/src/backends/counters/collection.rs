@@ -130,8 +130,9 @@ impl Collection {
         Ok(())
     }
 
-    /// Starts CUPTI's counters for the reading at the place `at`, once the peers have arrived. Returns false if the
-    /// reading has nothing to count. The range's context must be current.
+    /// Begins one CUPTI pass for the reading at the index `at`, once the collective's peers have arrived. At the
+    /// reading's first pass, this also works out which metrics go into which pass. Returns false if the reading has
+    /// nothing to count. The range's context must be current.
     fn start_counting(&mut self, rank: &Rank, opening: &Opening, at: usize, peers: &Peers) -> Result<bool, Error> {
         let plans = match &mut self.plans {
             Some(known) => known,
@@ -226,7 +227,8 @@ impl Collection {
         self.readings.fail_all(rank, because);
     }
 
-    /// Like [`Collection::abandon`], for when the CUDA context of the passes has ended and may not be touched.
+    /// Fails the readings that are under way, after the CUDA context of their passes has ended. The CUPTI session is
+    /// leaked, because ending it would use that context.
     pub fn abandon_without_context(&mut self, rank: &Rank, because: &Failure) {
         if let Some(gpu) = &mut self.gpu {
             gpu.forget_session();

@@ -36,7 +36,7 @@ pub struct EachProgress {
     seen_kernels: HashSet<u64>,
     /// When the latest match that a reading wanted came.
     wanted_at: Instant,
-    /// How many calls the rank had made by then.
+    /// How many calls the rank had made at the latest match that a reading wanted.
     calls_when_wanted: u64,
     matched: Instant,
     /// How many calls the rank had made when the background thread last looked.
@@ -44,6 +44,7 @@ pub struct EachProgress {
 }
 
 impl EachProgress {
+    /// Starts the progress of `--each`, with its time limits counting from now.
     pub fn new() -> EachProgress {
         EachProgress {
             seen_kernels: HashSet::new(),
@@ -58,12 +59,13 @@ impl EachProgress {
         self.matched = Instant::now();
     }
 
-    /// Whether the rank goes on making calls, of which none has matched for a long time. `calls` is its count so far. A
-    /// job that makes no calls, as during a compilation, has not stopped. Unless the readings are `all_complete`, the
-    /// time is long enough to wait out an evaluation.
+    /// Whether the rank is still making NCCL calls, although none has matched for a long time. `calls` is the rank's
+    /// count of calls so far. A job that makes no calls, as during a compilation, gets false. Unless the readings are
+    /// `all_complete`, "long" is long enough to wait out an evaluation.
     pub fn have_matches_stopped(&mut self, calls: u64, all_complete: bool) -> bool {
         let is_calling = std::mem::replace(&mut self.calls_seen, calls) != calls;
-        is_calling && self.matched.elapsed() > if all_complete { LULL } else { LIMIT }
+        let longest_silence = if all_complete { LULL } else { LIMIT };
+        is_calling && self.matched.elapsed() > longest_silence
     }
 
     pub fn note_wanted(&mut self, calls: u64) {

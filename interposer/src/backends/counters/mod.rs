@@ -126,6 +126,8 @@ impl Counters {
 }
 
 impl RangeBackend for Counters {
+    /// Decides whether this match becomes a pass of hardware counters. The first match under a plan begins the plan's
+    /// collection of readings, once that of an earlier plan has been released.
     fn admit(&self, rank: &Rank, opening: &Opening) -> Result<(), Refusal> {
         let mut slot = self.collection.try_lock().ok_or(Refusal::Declined)?;
         if !self.drop_stale(rank, &mut slot, opening.start.plan) {
@@ -145,6 +147,7 @@ impl RangeBackend for Counters {
         admitted
     }
 
+    /// Starts CUPTI's counters for the pass that `admit` has accepted, and then records the range as open.
     fn open(&self, rank: &Rank, opening: &Opening, write_journal: &mut dyn FnMut()) -> Result<Flags, Refusal> {
         let mut slot = self.collection.lock();
         let collection = slot.as_mut().ok_or(Refusal::Declined)?;
@@ -158,14 +161,15 @@ impl RangeBackend for Counters {
         self.recorder.add_kernel(&name.mangled);
     }
 
-    /// A pass simply goes on counting.
+    /// Does nothing: CUPTI goes on counting until the pass closes.
     fn range_continues(&self, _: &Plan, _: &Thread) {}
 
-    /// Any thread can end a pass.
+    /// Always agrees, because any thread can end a pass of counters.
     fn may_close(&self, _: &Plan, _: &Thread) -> Result<(), Delay> {
         Ok(())
     }
 
+    /// Stops CUPTI's counters, adds the pass to its reading, and then records the range as closed.
     fn close(&self, rank: &Rank, closing: &Closing, write_journal: &dyn Fn()) {
         if let Some(recording) = self.recorder.stop()
             && let Some(collection) = self.collection.lock().as_mut()
@@ -177,6 +181,8 @@ impl RangeBackend for Counters {
 }
 
 impl CallObserver for Counters {
+    /// Adds an NCCL call to the record of the batch that a pass may hold. An ungrouped call is about to launch, so the
+    /// peers on this node are told of its arrival now.
     fn call(&self, thread: &Thread, seen: &SeenCall) {
         let rank = seen.comm.rank;
         if self.follows_calls(rank, seen.plan) {
@@ -187,6 +193,8 @@ impl CallObserver for Counters {
         }
     }
 
+    /// Records an all-to-all that a group's sends and receives have turned out to be, and at the group's end tells the
+    /// peers on this node that the rank has arrived.
     fn batch(&self, rank: &Rank, thread: &Thread, stage: BatchStage) {
         match stage {
             BatchStage::Exchange { comm, exchange, counted, .. } => {
@@ -205,9 +213,12 @@ impl GpuMeter for Counters {
         self.recorder.before_kernel(rank.journal(), launch)
     }
 
-    /// A pass's events are read only when it ends.
+    /// Does nothing, because a pass's CUDA events are read only when the pass ends.
     fn after_kernel(&self, _: &Driver, _: CudaEvent, _: u64) {}
 
+    /// Does the periodic work of the counters back end: drops the readings of a replaced policy or of a rank that is no
+    /// longer chosen, ends `--each` if its matches have stopped, and releases the GPU's counters if no reading needs
+    /// them.
     fn tick(&self, rank: &Rank) {
         self.release(rank, Release::PolicyReplaced);
         self.between_passes(rank, |slot| {
@@ -223,10 +234,12 @@ impl GpuMeter for Counters {
         self.arrivals.tick(rank);
     }
 
+    /// Fails the unfinished readings and releases the GPU's counters, if the event `why` means that no more passes can
+    /// come. As the job ends, it also warns if `--each` never found a training step.
     fn release(&self, rank: &Rank, why: Release) {
-        if matches!(why, Release::LastCommunicatorEnded | Release::Exit)
-            && self.collection.try_lock().is_some_and(|slot| slot.as_ref().is_some_and(|it| it.readings.lacks_a_step()))
-        {
+        let is_job_ending = matches!(why, Release::LastCommunicatorEnded | Release::Exit);
+        let lacks_a_step = |slot: &Option<Collection>| slot.as_ref().is_some_and(|it| it.readings.lacks_a_step());
+        if is_job_ending && self.collection.try_lock().is_some_and(|slot| lacks_a_step(&slot)) {
             rank.warn(NO_STEP.into());
         }
         match why {

@@ -43,7 +43,8 @@ enum PeerPlace {
 struct NodePeer<J> {
     rank: u32,
     place: PeerPlace,
-    /// What tells of the peer's arrival: the path of its journal, then that file when it is open, then what was read there.
+    /// The source of the peer's arrival time. It is first the path of the peer's journal, then that file when open, and
+    /// then the arrival that was read from the file.
     evidence: J,
 }
 
@@ -99,8 +100,8 @@ impl MemberTable {
         peers
     }
 
-    /// After a pass, works out whether its kernel waited for a peer. `launched` is when the kernel was launched, and
-    /// `skew_ns` is given if the pass also held kernels of other ranks of this process.
+    /// Works out, after a pass of counters, whether its kernel waited for a peer. `launched` is when the kernel was
+    /// launched. `skew_ns` is given if the pass also held kernels of other ranks of this process.
     pub fn judge(&mut self, rank: &Rank, mut peers: Peers, launched: Option<u64>, skew_ns: Option<u32>) -> PeerWait {
         let Some(meeting) = peers.meeting else { return PeerWait::default() };
         let members = self.0.entry(meeting.comm_id()).or_default();
@@ -185,8 +186,8 @@ impl Peers {
         }
     }
 
-    /// After the counters have started, waits for the peers that are still starting theirs, so that all launch
-    /// together. It spins, since a sleep would part the ranks again.
+    /// Announces that this rank's counters have started, and waits for the peers that are still starting theirs, so
+    /// that all launch the collective together. It spins, since a sleep would part the ranks again.
     pub fn start_together(&self) {
         self.set_launch(PassLaunch::At(clock::now()));
         let began = Instant::now();
@@ -216,7 +217,8 @@ pub struct PeerWait {
 }
 
 impl PeerWait {
-    /// Works out the wait from this rank's times and its peers' arrivals. `is_whole` says that those are all of its peers.
+    /// Works out how long this rank's kernel waited for its peers, and which peer was last, from when each rank arrived
+    /// at the collective and launched. `is_whole` says that `peers` has every other member of the communicator.
     fn of(own: OwnTimes, peers: &[NodePeer<Option<Arrival>>], is_whole: bool) -> PeerWait {
         let wait_for = |peer: &NodePeer<Option<Arrival>>| match peer.place {
             PeerPlace::Sibling => own.skew_ns.map(u64::from),

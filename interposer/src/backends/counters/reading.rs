@@ -38,7 +38,7 @@ pub struct OwnReading {
     pub configuration: usize,
     /// What the passes of the present set have counted so far.
     pub partial: Option<Partial>,
-    /// How many passes the earlier sets took.
+    /// How many passes the reading's completed sets of metrics have taken.
     earlier_passes: usize,
     /// What the reading's first undisturbed pass held. Every later pass must hold the same.
     contents: Option<PassContents>,
@@ -145,6 +145,7 @@ impl OwnReading {
     pub fn add(&mut self, chip: &Chip, plan: &Plan, taken: TakenPass) -> Result<(), Error> {
         let has_spun = taken.was_too_early && taken.pass.has_waited();
         match self.fits(&taken) {
+            // A kernel that spun for a late peer has counted its waiting, so a few such passes are taken again.
             Ok(true) if has_spun && self.reading.series.retakes < MOST_RETAKES => self.reading.series.retakes += 1,
             Ok(true) => self.keep(chip, plan, taken)?,
             Ok(false) => {}
@@ -201,20 +202,19 @@ impl OwnReading {
             Event::Kernel(..) => first.kernels == held.kernels,
             _ => first.calls == held.calls && recording.launches != 0,
         };
-        match self.contents.filter(|first| is_sound && is_same(first)) {
-            Some(first) => self.reading.mixed_kernels |= first.kernels != held.kernels && !self.pattern.varies,
-            None if self.misfits < MOST_MISFITS => {
-                self.misfits += 1;
-                return Ok(false);
-            }
-            None if !is_sound => return Err(Failure::other("its ranges kept failing, or could not end on time")),
-            None => {
-                return Err(Failure::other(
-                    "its ranges kept holding different work; set every= to its matches in one step, or in several",
-                ));
-            }
+        if let Some(first) = self.contents.filter(|first| is_sound && is_same(first)) {
+            self.reading.mixed_kernels |= first.kernels != held.kernels && !self.pattern.varies;
+            return Ok(true);
         }
-        Ok(true)
+        if self.misfits < MOST_MISFITS {
+            self.misfits += 1;
+            return Ok(false);
+        }
+        Err(Failure::other(if is_sound {
+            "its ranges kept holding different work; set every= to its matches in one step, or in several"
+        } else {
+            "its ranges kept failing, or could not end on time"
+        }))
     }
 
     /// Fills in the reading's range and size from its first pass.

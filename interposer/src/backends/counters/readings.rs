@@ -104,15 +104,15 @@ impl Readings {
         if reading.unlike >= MOST_UNLIKE {
             reading.state = State::Failed(Failure::other("the same call never came again"));
         }
-        // The file shows why the reading is stuck, and is written ever more seldom.
+        // The reading's file shows the user why it is stuck. It is saved at 8, 16, 32... misses, to keep the cost low.
         if reading.unlike >= 8 && reading.unlike.is_power_of_two() {
             self.record(rank, at);
         }
         None
     }
 
-    /// Like [`Readings::assign`], under `--each`. A match that no reading wants is also the moment to ask whether all
-    /// are done.
+    /// Returns the index of the reading that wants a pass at this match, under `--each`. If no reading wants the match,
+    /// this also checks whether `--each` is done.
     fn assign_under_each(&mut self, rank: &Rank, opening: &Opening, work: &MatchedWork) -> Option<usize> {
         self.each.as_mut()?.note_match();
         self.follow_step(rank);
@@ -152,7 +152,8 @@ impl Readings {
         Some(self.begin(rank, opening, pattern))
     }
 
-    /// The range that the reading at the place `at` was admitted to is opening.
+    /// Notes that a pass for the reading at the index `at` is opening, so that the reading no longer counts as being
+    /// refused its ranges.
     pub fn note_pass(&mut self, rank: &Rank, at: usize) {
         self.all[at].unopened = 0;
         self.all[at].reading.series.is_passed_over = false;
@@ -220,8 +221,8 @@ impl Readings {
         Some(self.begin(rank, opening, pattern))
     }
 
-    /// Counts a match that did not `fit` the reading at the place `at`. If the misses show that the reading's sizes
-    /// vary, returns a pattern for a reading that accepts varying sizes.
+    /// Counts a match that the reading at the index `at` could not use; `fit` says how the match differed. Once enough
+    /// matches in a row have differed only in size, returns the pattern for a new reading that accepts varying sizes.
     fn as_varying(&mut self, rank: &Rank, at: usize, fit: Fit) -> Option<WorkPattern> {
         let own = &mut self.all[at];
         own.misses += u64::from(fit != Fit::Other);
@@ -262,8 +263,8 @@ impl Readings {
         range
     }
 
-    /// Saves the reading at the place `at`, which has changed. Finishes its selector if the reading was the last that
-    /// it asks for, or has failed.
+    /// Saves the reading at the index `at`, which has changed. Without `--each`, its selector is finished if the
+    /// reading has failed, or was the last that `count=` asks for.
     pub fn record(&mut self, rank: &Rank, at: usize) {
         let OwnReading { cursor, reading, .. } = &self.all[at];
         self.complete[cursor.index] += u64::from(reading.state == State::Complete);

@@ -126,8 +126,8 @@ impl PassRecorder {
         batch.meeting.zip(batch.arrival.take())
     }
 
-    /// Describes the pass that would open at `event`. A call's pass holds the call's whole batch, which has been
-    /// counted by now.
+    /// Describes the work that a pass of counters would hold if it opened at `event`. A pass at an NCCL call holds all
+    /// the calls that are launched with it, and those have all been added by now.
     pub fn candidate(&self, event: Event) -> PassCandidate {
         let CountedCalls { sums, batch } = &*self.calls.lock();
         let meeting = if batch.has_several_comms { None } else { batch.meeting };

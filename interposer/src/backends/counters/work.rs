@@ -21,6 +21,7 @@ pub struct CallSums {
 }
 
 impl CallSums {
+    /// Adds one NCCL call to the running sums: its hash with and without its size, and its bytes.
     pub fn add_call(&mut self, call: &Call) {
         self.sized = self.sized.wrapping_add(fingerprint(call));
         self.shape = self.shape.wrapping_add(fingerprint(without_size(call)));

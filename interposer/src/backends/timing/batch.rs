@@ -65,7 +65,8 @@ impl BatchCalls {
         }
     }
 
-    /// Returns the batch with the single call `next` added at its end.
+    /// Returns this batch with the single call `next` added at its end. The batch is named after its first chosen call,
+    /// and keeps the ends of its sends and receives only while it has nothing else and they fit.
     pub fn and(self, next: BatchCalls) -> BatchCalls {
         let named = if next.is_chosen && !self.is_chosen { next } else { self };
         let common_peer = if self.call.peer == next.call.peer { next.call.peer } else { None };
@@ -109,7 +110,8 @@ impl BatchCalls {
 pub struct TracedBatch {
     /// The journal's number for the batch's first call.
     pub number: u64,
-    /// For a graph, the batches that were captured into it, each with the number of its NCCL group.
+    /// The batches that were captured into the graph, each with the number of its NCCL group. It is empty unless the
+    /// batch is a graph's replay.
     pub parts: Vec<(u16, BatchCalls)>,
 }
 

@@ -28,6 +28,7 @@ use crate::base::switches::{self, WatchReason};
 use crate::base::thread::{BatchRanks, Thread};
 use crate::cuda::driver::{Context, CudaEvent, DeviceStream, Driver};
 use crate::files::origin;
+use crate::sites::Stack;
 use crate::state::backend::{
     BatchStage, CallObserver, GpuMeter, GpuProgress, KernelLaunch, NcclWork, Release, SeenCall,
 };
@@ -126,7 +127,8 @@ impl Timing {
         self.queue.lock().spare.append(&mut made);
     }
 
-    /// Returns the place among the open batches of the batch that the kernel `launch` belongs to.
+    /// Returns the index, in `queue.open`, of the batch of NCCL calls for which the kernel `launch` is being launched.
+    /// Returns `None` if the kernel belongs to no batch of `rank`.
     fn owner(queue: &BatchQueue, rank: &Rank, thread: &Thread, launch: &KernelLaunch) -> Option<usize> {
         if !thread.in_nccl.is_set() && matches!(launch.work?, NcclWork::Kernel(_)) {
             // A non-blocking communicator's own thread is launching, so only the stream tells for which batch.
@@ -183,7 +185,7 @@ fn must_not_keep_time(batch: &OpenBatch) -> bool {
     profilers::has_one_queue() && (batch.calls.may_stay_posted || (batch.traced.is_some() && switches::tracing()))
 }
 
-/// The CUDA events of one timed batch. They are as in [`BatchLaunch`].
+/// The CUDA events around one timed batch. A few batches also get `before_start`, to measure the events' own cost.
 struct BatchEvents {
     before_start: Option<CudaEvent>,
     start: CudaEvent,
@@ -220,21 +222,32 @@ fn device_of(launch: &KernelLaunch) -> Option<std::ffi::c_int> {
     launch.driver.within(launch.context, || launch.driver.current_device())
 }
 
+/// Returns the stack from which a timed call gets its call site. Reading a stack takes longer than timing a call, so
+/// stacks are only sampled, except at a call's first use and under `explain`. A group has the site of its first call.
+fn stack_for_site(thread: &Thread, seen: &SeenCall) -> Option<&'static Stack> {
+    if seen.origin.stack.is_some() {
+        return seen.origin.stack;
+    }
+    let rank = seen.comm.rank;
+    let may_begin_timed_exchange = rank.is_chosen() && seen.plan.follows_exchanges && seen.call.op.is_point_to_point();
+    let may_be_timed = seen.counted.is_to_be_timed || may_begin_timed_exchange;
+    if !may_be_timed || !seen.is_first_of_batch || seen.origin.is_replayed {
+        None
+    } else if seen.first_use || seen.plan.policy.mode.explains() {
+        rank.process.stacks.current()
+    } else {
+        rank.process.stacks.sample(thread, seen.time)
+    }
+}
+
 impl CallObserver for Timing {
+    /// Adds an NCCL call to the batch that its thread is putting together, or begins a new batch with the call.
     fn call(&self, thread: &Thread, seen: &SeenCall) {
         let &SeenCall { comm, plan, counted, call, sequence, stream, origin, .. } = seen;
         let rank = comm.rank;
         let is_chosen = counted.is_to_be_timed;
         let is_traced = plan.policy.mode.explains();
-        // Reading a stack takes longer than timing a call, so only a sample is read here, except for a call's first use
-        // and under `explain`. A group has the site of its first call.
-        let may_be_timed = is_chosen || (rank.is_chosen() && plan.follows_exchanges && call.op.is_point_to_point());
-        let stack = match origin.stack {
-            None if !may_be_timed || !seen.is_first_of_batch || origin.is_replayed => None,
-            None if seen.first_use || is_traced => rank.process.stacks.current(),
-            None => rank.process.stacks.sample(thread, seen.time),
-            known => known,
-        };
+        let stack = stack_for_site(thread, seen);
         let member = comm.known_shape().map(|shape| shape.rank);
         let calls = BatchCalls {
             site: stack.map(|stack| &stack.site),
@@ -265,6 +278,7 @@ impl CallObserver for Timing {
         }
     }
 
+    /// Passes each stage of a batch's launch to the method that handles it.
     fn batch(&self, rank: &Rank, thread: &Thread, stage: BatchStage) {
         match stage {
             BatchStage::Exchange { exchange, calls, counted, .. } => {
@@ -279,8 +293,9 @@ impl CallObserver for Timing {
 }
 
 impl Timing {
-    /// Renames the thread's open batch as `exchange`, if that number of `calls` is all that the batch has. A graph's
-    /// latest part is renamed in the same way.
+    /// Renames the thread's open batch as the all-to-all `exchange`, if the `calls` sends and receives that make the
+    /// all-to-all are all that the batch has. In a graph's replay, the latest captured group is renamed in the same
+    /// way.
     fn note_exchange(&self, thread: &Thread, counted: Counted, exchange: &Exchange, calls: usize) {
         let mut queue = self.queue.lock();
         let Some(open) = queue.position_of(thread).map(|at| &mut queue.open[at]) else { return };
@@ -393,7 +408,7 @@ impl GpuMeter for Timing {
         let mut launches = open.iter_mut().filter_map(|open| open.launched.as_mut());
         let Some(launched) = launches.find(|it| it.end == end) else { return };
         launched.returned = returned;
-        // For a graph, and for a launch that blocks, the GPU may be at work long before the launch returns.
+        // If the launch is a graph's or blocks, the GPU may be at work long before the launch returns.
         if launched.host_launch.is_some()
             || !launched.keeps_time
             || matches!(launched.work, NcclWork::Graph { .. })
@@ -409,6 +424,8 @@ impl GpuMeter for Timing {
         launched.host_launch = Some(HostLaunch { took_ns: returned.saturating_sub(launched.enqueued), was_idle });
     }
 
+    /// Does the periodic work of timing: completes old batches of non-blocking communicators, saves the times that the
+    /// GPU has finished, and makes spare CUDA events.
     fn tick(&self, rank: &Rank) {
         // A batch whose launch is stuck has yet to record its end event, so it must not be completed.
         if !nonblocking::is_launching() {
@@ -418,6 +435,8 @@ impl GpuMeter for Timing {
         self.make_events(rank);
     }
 
+    /// Reads and saves the times that can still be had, before a context, the rank's last communicator or the process
+    /// ends. CUDA events that have ended with their context are forgotten.
     fn release(&self, rank: &Rank, why: Release) {
         if matches!(why, Release::LastCommunicatorEnded | Release::ContextWillEnd(_) | Release::Exit) {
             self.queue.lock().complete_returned(rank, |_| true);
@@ -438,12 +457,12 @@ impl GpuMeter for Timing {
         }
     }
 
-    /// A timed batch keeps its request, and not its plan.
+    /// Always false: a timed batch refers to its request, and not to its plan.
     fn holds_plan(&self, _: &Plan) -> bool {
         false
     }
 
-    /// Events can be given up without waiting for the GPU.
+    /// Always false: CUDA events can be given up without waiting for the GPU.
     fn holds_gpu(&self) -> bool {
         false
     }

@@ -52,7 +52,10 @@ impl Overhead {
     /// Whether the rank's sample with this number, from 0, also measures the time between two events with nothing
     /// between them.
     pub fn is_measured_at(sample: u64) -> bool {
-        sample < 8 || sample.is_multiple_of(256)
+        // The first samples give an estimate early. After that, a rare extra event costs the job next to nothing.
+        const FIRST_SAMPLES: u64 = 8;
+        const LATER_EVERY: u64 = 256;
+        sample < FIRST_SAMPLES || sample.is_multiple_of(LATER_EVERY)
     }
 
     pub fn note_empty_pair(&mut self, elapsed_ns: u64) {

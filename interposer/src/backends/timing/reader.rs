@@ -87,7 +87,9 @@ impl EventReader {
         true
     }
 
-    /// Makes the start event of `batch` the latest link of its request's chain. Returns when the GPU passed that event.
+    /// Returns when the GPU passed the start event of `batch`, in nanoseconds after its request's first sample. CUDA
+    /// gives only times between events, so this is measured from the previous sample's start event, which this batch's
+    /// event then replaces. Without a previous event in the same context, the host's time of enqueuing is used.
     fn extend_chain(&mut self, driver: &Driver, batch: &PendingBatch) -> i64 {
         let BatchLaunch { context, start, enqueued, .. } = batch.launched;
         let times = self.times_of(batch);
@@ -104,7 +106,8 @@ impl EventReader {
         passed
     }
 
-    /// Like [`EventReader::try_read_events`], for a batch whose one event tells only that it has finished.
+    /// Handles a batch whose one CUDA event has timing disabled. If the GPU has passed that event, adds a sample
+    /// without a time and destroys the event. Returns false if the GPU has yet to pass it.
     fn try_read_mark(&mut self, driver: &Driver, batch: &PendingBatch) -> bool {
         let BatchLaunch { end: mark, enqueued, .. } = batch.launched;
         if !driver.has_passed(mark) {

@@ -104,7 +104,8 @@ fn attach(
     lease: TracingLease,
     step: Duration,
 ) -> Result<(), Untraced> {
-    // This and `give_way` each announce themselves before they look for the other, so at least one sees the other.
+    // This function and `give_way` each set their own flag before they read the other's, so at least one sees the
+    // other.
     ATTACHED_TO.store(std::process::id(), SeqCst);
     if is_used_by_job() {
         return Err(Untraced::JobUsesCupti);

@@ -70,7 +70,8 @@ impl TraceRecording {
         true
     }
 
-    /// May hold the job for a moment. Returns true once [`TraceRecording::finish`] has nothing left to wait for.
+    /// Tries to detach CUPTI and collect the trace, which may hold the job's threads for a moment. Returns true once
+    /// [`TraceRecording::finish`] has nothing left to wait for.
     pub fn try_to_end(&mut self, process: &Process) -> bool {
         if let TraceStage::Tracing = self.stage {
             let Some(outcome) = attachment::try_detach(process) else { return false };
@@ -79,7 +80,8 @@ impl TraceRecording {
         true
     }
 
-    /// Only a process that is exiting may call this before [`TraceRecording::try_to_end`] has returned true.
+    /// Returns the trace, or an empty trace that says why there is none. Only a process that is exiting may call this
+    /// before [`TraceRecording::try_to_end`] has returned true.
     pub fn finish(self, process: &Process) -> Trace {
         let outcome = match self.stage {
             TraceStage::Attaching(..) => Err(Untraced::WindowClosedFirst),

@@ -43,7 +43,9 @@ impl StandstillSearch {
         now >= self.next_try
     }
 
-    /// How long the next try waits for a GPU that finishes no NCCL call.
+    /// Returns how long the next try may hold the job while its GPU finishes no NCCL call. Most tries are brief,
+    /// because a kernel may be waiting for a launch that we hold; every 4th, 16th and 64th try waits longer, in case
+    /// the GPU is only busy.
     pub fn patience(&self) -> Duration {
         match self.try_number {
             number if number % TRIES_IN_A_ROUND == 0 => Duration::from_secs(4).saturating_add(self.step),

@@ -39,8 +39,13 @@ pub const LIMIT: Duration = Duration::from_secs(900);
 
 /// Returns how long `window` stays open at most, if the job stops making its steps.
 pub fn longest(window: &Window) -> Duration {
-    let steps = Duration::from_nanos(window.step_ns.saturating_mul(4 * (u64::from(window.wanted) + SPARE_STEPS)));
-    steps.min(4 * LIMIT) + Duration::from_secs(20)
+    /// A window allows for steps that take this many times as long as they did before it opened.
+    const SLOWDOWN: u64 = 4;
+    const LONGEST_STEPS: Duration = LIMIT.saturating_mul(4);
+    const MARGIN: Duration = Duration::from_secs(20);
+    let steps = u64::from(window.wanted) + SPARE_STEPS;
+    let time_for_steps = Duration::from_nanos(window.step_ns.saturating_mul(SLOWDOWN * steps));
+    time_for_steps.min(LONGEST_STEPS) + MARGIN
 }
 
 /// Whether another window can follow the one that is closing.
@@ -83,7 +88,8 @@ impl Leader {
         Leader { window, began: now, tried: is_from_start.then(Vec::new), open: None }
     }
 
-    /// Opens a window if the calls in `history` show a step that deserves one, or gives up if time is out. Returns
+    /// Opens a window of tracing if the leader's calls in `history` show a training step that is sure, or a new pattern
+    /// that may get an early window. Marks the window as the last if the leader has run out of time or windows. Returns
     /// whether `window` has changed.
     pub fn seek(&mut self, history: &History, now: Instant) -> bool {
         if self.window.state != State::Closed {

@@ -102,7 +102,7 @@ struct Explainer {
     next_look: Instant,
     /// The file in which the leader announces its latest window.
     current_file: WatchedFile,
-    /// What that file held when it was last read.
+    /// The leader's latest window, as this process last read or wrote it.
     current: Option<Window>,
     /// A window that an earlier attempt of the job has left behind.
     stale: Option<Window>,
@@ -139,7 +139,8 @@ impl Leadership {
         }
     }
 
-    /// Like [`Leadership::catch_up`], but seeks the step however lately that was done.
+    /// Adds the leading rank's new calls to its history, and seeks the training step in them even if the last search
+    /// has only just ended.
     fn catch_up_at_once(&mut self) {
         self.next_judgement = Instant::now();
         self.catch_up();
@@ -263,9 +264,9 @@ impl Explainer {
         self.has_ended |= window.state == State::Last;
     }
 
-    /// If this process has rank 0, opens and closes windows as its calls show the step. `interval` is how often
-    /// processes look at the window's file. Listing the folder loads a file server, so that is done only when the
-    /// leader `may_poll`.
+    /// Opens and closes the windows of tracing as rank 0's calls show the training step, if this process has rank 0.
+    /// `interval` is how often processes look at the window's file. Listing the folder for processes that are behind
+    /// loads a file server, so that is done only if `may_poll`.
     fn lead(&mut self, interval: Duration, may_poll: bool) {
         if self.lead.is_none() && !self.is_second {
             self.lead = self.take_the_lead();

@@ -112,7 +112,7 @@ impl WindowPart {
         self.closed.as_ref().is_some_and(|calls| has_finished(process, calls, 0) || self.is_stuck())
     }
 
-    /// See [`TraceRecording::try_to_end`].
+    /// Tries to detach CUPTI, which may hold the job's threads for a moment. Returns true once the trace can be saved.
     pub fn try_to_end(&mut self, process: &Process) -> bool {
         self.recording.try_to_end(process)
     }
@@ -135,7 +135,8 @@ fn calls_made(process: &Process) -> Vec<u64> {
     process.ranks().map(|rank| rank.journal().logged_calls()).collect()
 }
 
-/// Whether each rank's GPU has finished `past` more calls than the rank's entry in `calls`, or has no timed work left.
+/// Whether each rank's GPU has finished the call whose number is `past` more than the rank's entry in `calls`. A GPU
+/// that has no timed work left counts as having finished.
 fn has_finished(process: &Process, calls: &[u64], past: u64) -> bool {
     process.ranks().zip(calls).all(|(rank, number)| rank.backlog().is_none_or(|finished| finished >= number + past))
 }

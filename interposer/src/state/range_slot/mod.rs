@@ -138,8 +138,9 @@ impl RangeSlot {
         self.active
     }
 
-    /// Takes a match at which its cursor says that a range starts or ends. Ranges cannot overlap, so a match that lies
-    /// inside another selector's range gets none. That other selector is then returned, for a warning.
+    /// Handles a match at which its selector starts or ends a range: picks a new range if the rank has none, and marks
+    /// the range's end at its last match. Ranges cannot overlap, so a match inside another selector's range gets none;
+    /// that other selector is then returned, for a warning.
     pub fn on_due_match(&mut self, due: Match) -> Option<&'static Selector> {
         if due.plan.generation() < self.generation {
             return None;
@@ -205,8 +206,7 @@ impl RangeSlot {
         }
     }
 
-    /// Counts that number of NCCL `calls` into the open range. Returns where the range is, or `None` if no range is
-    /// open.
+    /// Adds `calls` to the open range's count of NCCL calls. Returns where the range is, or `None` if no range is open.
     pub fn add_calls(&mut self, calls: u64) -> Option<Placement> {
         let range = self.active.as_mut()?;
         let placement = range.placement()?;
