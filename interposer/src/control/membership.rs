@@ -85,7 +85,8 @@ pub fn rank_for(process: &'static Process, device: c_int, comm_id: u64, shape: O
     rank
 }
 
-/// The rank of `parent` has become a member of the communicator that was grown from it, with this `shape`.
+/// Records that the rank of `parent` has joined the communicator that `ncclCommGrow` made from it, at the place
+/// `shape`. This may give the rank a new number.
 pub fn grow(parent: &Comm, shape: Shape) {
     let rank = parent.rank;
     let identity = if rank.process.has_several_ranks() {
@@ -97,7 +98,8 @@ pub fn grow(parent: &Comm, shape: Shape) {
     announce_identities(rank.process);
 }
 
-/// Tells of each change of identity. A rank that is no longer chosen counts no matches, so its range must end now.
+/// Logs and publishes each rank's change of number. A rank that is no longer chosen counts no matches, so its open
+/// range is ended now.
 fn announce_identities(process: &Process) {
     for rank in process.ranks() {
         let is_renumbered = rank.announce_identity();
@@ -210,7 +212,7 @@ fn new_rank(
     }
     let store = store.take()?;
     let backends = backends::for_new_rank();
-    let chosen_backends = backends::choose(&backends, registry.policy);
+    let chosen_backends = backends::choose(registry.policy);
     let recording = process.recording(registry, &store);
     let plan = Plan::new(registry.policy, registry.request, chosen_backends, Vec::new(), recording);
     Some(Rank::new(process, slot, device, store, backends, plan.start(registry.selection_serial)))

@@ -47,7 +47,8 @@ pub fn select_for_window(process: &Process, select: Selection) {
     }
 }
 
-/// `explain` has done all that `request` asks for, so calls need no sites any more, and can take the fast path again.
+/// Notes that `explain` has done all that `request` asks for. Calls then need no call sites, and can take the fast path
+/// again.
 pub fn end_explaining(process: &Process, request: Request) {
     let mut registry = process.registry.lock();
     if registry.request == request && registry.policy.mode.explains() && !registry.is_explained {
@@ -78,9 +79,8 @@ fn install(
         let own: Vec<_> = own.map(|(comm, start)| CommStart::new(comm.index, *start)).collect();
         let recording = process.recording(&registry, &rank.store);
         let retired = if own.is_empty() { rank.take_retired_plan(policy, registry.request, recording) } else { None };
-        let plan = retired.unwrap_or_else(|| {
-            Plan::new(policy, registry.request, backends::choose(&rank.backends, policy), own, recording)
-        });
+        let plan =
+            retired.unwrap_or_else(|| Plan::new(policy, registry.request, backends::choose(policy), own, recording));
         ranges::replace_plan(rank, plan.start(registry.selection_serial), why);
     }
     // The switches are set again now that no old plan is in force, which may let hooks do less.

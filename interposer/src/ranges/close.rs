@@ -74,19 +74,19 @@ pub(super) fn close(rank: &Rank, thread: &Thread, range: &ActiveRange, timeout: 
     }
 }
 
-/// Waits until a range of `plan` can close without a deadlock or a broken capture. The result keeps it so while it
-/// lives.
+/// Waits until a range of `plan` can close without a deadlock or a broken stream capture. While the returned guards
+/// live, no capture begins, and no NCCL work is launched if the plan's profiler needs an idle GPU.
 fn await_safe_moment(
     rank: &Rank,
     thread: &Thread,
     plan: &Plan,
     timeout: Duration,
 ) -> Result<(Exclusion, Option<GateClosed>), Delay> {
-    if let Some(backend) = plan.range_backend {
+    if let Some(backend) = rank.backends.ranges_for(plan) {
         backend.may_close(plan, thread)?;
     }
     let no_capture = capture::exclude().ok_or(Delay::Capturing)?;
-    let unlaunched = if thread.waiting().contains(rank.slot) { thread.calls_of(rank.slot) } else { 0 };
+    let unlaunched = if thread.waiting_ranks().contains(rank.slot) { thread.calls_of(rank.slot) } else { 0 };
     let gate = await_idle_gpu(rank, plan, timeout, unlaunched).map_err(|TimedOut| Delay::GpuIsBusy)?;
     if gate.is_none() && !nonblocking::await_launches(rank.process, timeout) {
         return Err(Delay::NotLaunched);
@@ -126,7 +126,7 @@ fn finish(rank: &Rank, thread: &Thread, id: RangeId, its_context: RangeContext) 
         }
         rank.store.publish();
     };
-    if let Some(backend) = plan.range_backend {
+    if let Some(backend) = rank.backends.ranges_for(plan) {
         thread.in_driver.during(|| backend.close(rank, &closing, &write_journal));
     }
     log::info(format_args!("range closed"));

@@ -11,7 +11,7 @@ use super::idle_gpu::wait_limit;
 use super::open::open_if_picked;
 use crate::base::thread::{BatchRanks, Thread};
 use crate::base::{guard, switches};
-use crate::cuda::driver::{Context, CudaResult, DeviceStream, Driver, Grid, Stream, Timer};
+use crate::cuda::driver::{Context, CudaEvent, CudaResult, DeviceStream, Driver, Grid, Stream};
 use crate::cuda::nccl::NcclResult;
 use crate::state::backend::{BatchStage, GpuMeter, KernelLaunch, NcclWork};
 use crate::state::process;
@@ -93,13 +93,14 @@ fn after_launch(rank: &Rank, thread: &Thread, has_launched: bool) {
         close(rank, thread, &range, wait_limit(rank));
     }
     if let Some(range) = open_range()
-        && let Some(backend) = range.start.plan.range_backend
+        && let Some(backend) = rank.backends.ranges_for(range.start.plan)
     {
         backend.range_continues(range.start.plan, thread);
     }
 }
 
-/// Runs `forward`. If an observer has been told of the calls that it launches, all are told of its start and its end.
+/// Runs `forward`, which launches the NCCL calls of `batch`. If a back end has followed those calls, every observer of
+/// the batch's ranks is told before the launch and after it.
 #[inline]
 fn tell_observers<R>(thread: &Thread, batch: BatchRanks, forward: impl FnOnce() -> R) -> R {
     // A graph or a kernel can be launched inside an open group, whose calls go on waiting.
@@ -147,10 +148,12 @@ pub fn around_kernel(
 struct TimedKernel {
     driver: &'static Driver,
     meter: &'static dyn GpuMeter,
-    end: Timer,
+    end: CudaEvent,
 }
 
-/// Offers a kernel that is about to be launched to each meter, until one of them takes it.
+/// Prepares for the launch of a kernel while something is being measured. An NCCL kernel may be made to wait for its
+/// peers on this GPU. Then each back end that records CUDA events is asked, and the first that wants to time the kernel
+/// is returned.
 fn before_kernel(thread: &Thread, stream: Stream, grid: Grid, work: Option<NcclWork>) -> Option<TimedKernel> {
     // A non-blocking communicator launches on a thread of its own, perhaps after the call that is being measured has
     // returned.
@@ -199,7 +202,7 @@ pub fn record_kernels(names: impl IntoIterator<Item = &'static KernelName> + Clo
             };
             for name in names.clone() {
                 rank.journal().add_range_kernel(placement.journal_index, &name.mangled);
-                if let Some(backend) = range.start.plan.range_backend {
+                if let Some(backend) = rank.backends.ranges_for(range.start.plan) {
                     backend.kernel_in_range(name);
                 }
             }

@@ -18,10 +18,10 @@ use crate::sources::{choices, communicators, exchanges, graphs, streams};
 use crate::state::backend::{BatchStage, SeenCall};
 use crate::state::choices::AwaitedChoice;
 use crate::state::comm::{self, Comm};
-use crate::state::event::{CallOrigin, Event, GroupedTransfer};
+use crate::state::event::{CallOrigin, Event};
 use crate::state::graphs::GraphNode;
 use crate::state::process::{self, Process};
-use crate::state::rank::Rank;
+use crate::state::rank::{GroupedTransfer, Rank};
 use crate::state::refusal::Refusal;
 use crate::sync::{capture, gate, nonblocking};
 use crate::{loader, ranges};
@@ -59,8 +59,8 @@ impl CallArguments {
 /// Returns the switch that the thunk for `op` reads: while the switch is 0, calls are only forwarded. Sends and
 /// receives are always looked at. They can stay posted for long, and a policy that comes meanwhile must know their
 /// streams (rule 8).
-pub const fn busy(op: Op) -> &'static AtomicUsize {
-    if op.is_point_to_point() { &loader::ALWAYS } else { &switches::OBSERVING }
+pub const fn busy_switch(op: Op) -> &'static AtomicUsize {
+    if op.is_point_to_point() { &loader::ALWAYS_BUSY } else { &switches::OBSERVING }
 }
 
 /// Returns the call's communicator if the call is of the usual kind: a collective on a known stream, outside any group,
@@ -130,7 +130,7 @@ pub fn forward_grouped(arguments: CallArguments, forward: impl FnOnce() -> NcclR
                 return None;
             }
             if plan.needs_full_record(call.op) {
-                journal_call(comm, &call, arguments.stream, &arguments.origin(thread.group()));
+                journal_call(comm, &call, arguments.stream, &arguments.origin(thread.group_number()));
             } else {
                 comm.by_op[call.op as usize].get()?.fetch_add(1, Relaxed);
                 comm.next_sequence(&call);
@@ -177,7 +177,7 @@ fn record(arguments: &CallArguments, real: usize, thread: &Thread) {
     let Some(shape) = comm.shape() else { return };
     let call = arguments.on(comm, shape);
     let stream = arguments.stream;
-    let origin = arguments.origin(if thread.group_depth.get() == 0 { 0 } else { thread.group() });
+    let origin = arguments.origin(if thread.group_depth.get() == 0 { 0 } else { thread.group_number() });
     if capture::records(stream) {
         let rank = comm.rank;
         let process = comm.rank.process;
@@ -221,8 +221,8 @@ fn journal_call(comm: &Comm, call: &Call, stream: Stream, origin: &CallOrigin) -
     journaled
 }
 
-/// A cheaper `journal_call` that counts by op alone, which is enough to say what ran in place of the ops that were
-/// asked for.
+/// Gives a call its sequence number, and counts it in the journal by its op alone. That is cheaper than a full record,
+/// and enough to tell the user what ran in place of the ops that were asked for.
 fn tally_op(comm: &Comm, call: &Call) -> Journaled {
     if let Some(tally) = comm.by_op[call.op as usize].get() {
         tally.fetch_add(1, Relaxed);
@@ -237,7 +237,9 @@ fn tally_op(comm: &Comm, call: &Call) -> Journaled {
     Journaled { sequence: comm.next_sequence(call), ..Journaled::default() }
 }
 
-/// Counts a call that is about to run, in the journal and against each selector.
+/// Counts an NCCL call that is about to run: records it in the journal, counts it against each selector, and tells the
+/// back end that follows calls. If the call will be measured, it is also noted as waiting for NCCL's choice of
+/// algorithm.
 #[inline]
 pub fn count(comm: &'static Comm, call: Call, stream: Stream, origin: CallOrigin, thread: &Thread) {
     let rank = comm.rank;
@@ -257,7 +259,7 @@ pub fn count(comm: &'static Comm, call: Call, stream: Stream, origin: CallOrigin
     }
     let is_range_due = matches.is_range_due(comm);
     let counted = ranges::count_matches(rank, thread, matches, Event::Call { call, sequence, first_use, stack }, place);
-    if let Some(observer) = plan.observer {
+    if let Some(observer) = rank.backends.observer_for(plan) {
         thread.has_followed_calls.set(true);
         // A communicator that was made in a group may turn out to be non-blocking only after it has been registered.
         if plan.needs.deferred_kernels && nonblocking::is_expected() && !switches::watching_names() {
@@ -330,10 +332,19 @@ pub fn group_start(forward: impl FnOnce() -> NcclResult) -> NcclResult {
     })
 }
 
-/// Handles `ncclGroupEnd`. With `launches` false it handles `ncclGroupSimulateEnd`, which ends a group and launches
-/// nothing.
+/// Which of NCCL's functions ends a group.
+#[derive(Clone, Copy, PartialEq)]
+pub enum GroupEnd {
+    /// `ncclGroupEnd`, which launches the group's calls.
+    Launch,
+    /// `ncclGroupSimulateEnd`, which launches nothing.
+    Simulate,
+}
+
+/// Forwards the end of an NCCL group. The end of the outermost group launches the thread's waiting calls, so ranges open
+/// and close around it.
 #[inline(always)]
-pub fn group_end(launches: bool, mut forward: impl FnMut() -> NcclResult) -> NcclResult {
+pub fn group_end(end: GroupEnd, mut forward: impl FnMut() -> NcclResult) -> NcclResult {
     Thread::with(|thread| {
         if thread.in_nccl.is_set() {
             return forward();
@@ -345,14 +356,14 @@ pub fn group_end(launches: bool, mut forward: impl FnMut() -> NcclResult) -> Ncc
             return thread.in_nccl.during(forward);
         }
         thread.next_group();
-        if !launches {
+        if end == GroupEnd::Simulate {
             let simulated = |rank| ranges::pass_over(rank, thread, Refusal::Simulated);
             guard::contain(|| {
                 exchanges::end_group(thread);
-                process::ranks_in(thread.waiting()).for_each(simulated);
+                process::ranks_in(thread.waiting_ranks()).for_each(simulated);
             });
         }
-        let result = if !switches::observing() && thread.waiting().is_empty() {
+        let result = if !switches::observing() && thread.waiting_ranks().is_empty() {
             nonblocking::note(thread.in_nccl.during_unset(forward))
         } else if is_plain_batch(thread)
             && let Some(_inside) = gate::try_enter()

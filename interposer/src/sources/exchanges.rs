@@ -6,8 +6,9 @@ use crate::base::thread::Thread;
 use crate::cuda::driver::DeviceStream;
 use crate::ranges;
 use crate::state::backend::BatchStage;
-use crate::state::event::{Event, GroupedTransfer};
+use crate::state::event::Event;
 use crate::state::process;
+use crate::state::rank::GroupedTransfer;
 
 /// Keeps a send or a receive of an open group, to find out at the group's end whether it is part of an all-to-all.
 pub fn add(thread: &Thread, transfer: GroupedTransfer) {
@@ -21,7 +22,7 @@ pub fn add(thread: &Thread, transfer: GroupedTransfer) {
 #[inline]
 pub fn end_group(thread: &Thread) {
     if thread.has_transfers.take() {
-        for rank in process::ranks_in(thread.waiting()) {
+        for rank in process::ranks_in(thread.waiting_ranks()) {
             let mut own: Vec<_> = rank.transfers.lock().extract_if(.., |it| it.thread == thread.id()).collect();
             own.sort_by_key(|transfer| transfer.comm.index);
             own.chunk_by(|one, next| one.comm.index == next.comm.index).for_each(|transfers| count(thread, transfers));

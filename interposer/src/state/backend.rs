@@ -12,11 +12,10 @@ use rangeshim_protocol::journal::{Flags, Range};
 use rangeshim_protocol::{Call, Choice, Exchange, KernelName};
 
 use crate::base::thread::{BatchRanks, Thread};
-use crate::cuda::driver::{Context, Driver, Grid, Stream, Timer};
+use crate::cuda::driver::{Context, CudaEvent, Driver, Grid, Stream};
 use crate::state::comm::Comm;
-use crate::state::event::{CallOrigin, Match};
-use crate::state::matching::Counted;
-use crate::state::plan::Plan;
+use crate::state::event::{CallOrigin, Counted};
+use crate::state::plan::{Match, ObserverKind, Plan, RangeBackendKind};
 use crate::state::rank::Rank;
 use crate::state::refusal::{Delay, Refusal};
 
@@ -74,10 +73,10 @@ pub enum BatchStage<'a> {
 pub trait GpuMeter: Sync {
     /// A kernel or a graph is about to be launched while something is being measured. Returns an event to record on its
     /// stream just after the launch. It must not wait (rule 4).
-    fn before_kernel(&self, rank: &Rank, thread: &Thread, launch: &KernelLaunch) -> Option<Timer>;
+    fn before_kernel(&self, rank: &Rank, thread: &Thread, launch: &KernelLaunch) -> Option<CudaEvent>;
 
     /// The event `end`, which `before_kernel` gave, has been recorded. The launch had returned at the time `returned`.
-    fn after_kernel(&self, driver: &Driver, end: Timer, returned: u64);
+    fn after_kernel(&self, driver: &Driver, end: CudaEvent, returned: u64);
 
     /// Does the meter's slow work. The background thread calls this twice a second, and whenever it is woken.
     fn tick(&self, rank: &Rank);
@@ -114,37 +113,27 @@ pub struct Backends {
 }
 
 impl Backends {
+    /// Returns the back end that measures the ranges of `plan`, or `None` if the plan's matches get no ranges.
+    pub fn ranges_for(&self, plan: &Plan) -> Option<&'static dyn RangeBackend> {
+        Some(match plan.range_backend? {
+            RangeBackendKind::Markers => self.markers,
+            RangeBackendKind::Counters => self.counters,
+        })
+    }
+
+    /// Returns the back end that must be told of each NCCL call under `plan`, if there is one.
+    #[inline]
+    pub fn observer_for(&self, plan: &Plan) -> Option<&'static dyn CallObserver> {
+        Some(match plan.observer? {
+            ObserverKind::BatchLabels => self.batch_labels,
+            ObserverKind::Counters => self.counters_observer,
+            ObserverKind::Timing => self.timing_observer,
+        })
+    }
+
     pub fn observers(&self) -> [&'static dyn CallObserver; 3] {
         [self.batch_labels, self.counters_observer, self.timing_observer]
     }
-}
-
-/// The back ends that serve one policy on one rank. The default serves a policy that selects nothing.
-#[derive(Clone, Copy, Default)]
-pub struct PlanBackends {
-    /// `None` if matches get no ranges.
-    pub ranges: Option<&'static dyn RangeBackend>,
-    pub observer: Option<&'static dyn CallObserver>,
-    pub needs: Needs,
-}
-
-/// What the back ends of one policy need of the rest of the library.
-#[derive(Clone, Copy, Default)]
-pub struct Needs {
-    /// The ranges are passes of a reading: they go on until the back end finishes their selector, whatever `count=` says.
-    pub passes: bool,
-    /// Opening and closing a range waits for the whole GPU, so no NCCL work may be running then (rule 8).
-    pub idle_gpu: bool,
-    /// What kernels do is counted, so the kernels of ranks that share a context must start together.
-    pub common_start: bool,
-    /// The observer must be told of exchanges, whether or not a selector names them.
-    pub exchanges: bool,
-    /// The observer must be told of every call, so none may take the fast path.
-    pub every_call: bool,
-    /// The meter must also see the kernels that a non-blocking communicator launches after its call has returned.
-    pub deferred_kernels: bool,
-    /// The background thread must run, for [`GpuMeter::tick`].
-    pub ticks: bool,
 }
 
 /// What a back end is told about a profiler range that is about to open.

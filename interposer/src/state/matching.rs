@@ -51,15 +51,6 @@ impl Matches {
     }
 }
 
-/// What became of an event's matches.
-#[derive(Clone, Copy, Default)]
-pub struct Counted {
-    /// Whether a selector has passed the matches that it skips, so that a peer may be measuring this event.
-    pub is_past_a_skip: bool,
-    /// Whether the event is to be timed. That happens only under a policy that makes no ranges.
-    pub is_to_be_timed: bool,
-}
-
 impl Plan {
     /// The selectors for which `is_match` holds.
     pub fn selectors_where(&'static self, is_match: impl Fn(&Selector) -> bool) -> Matches {
@@ -107,8 +98,8 @@ impl Plan {
         stack
     }
 
-    /// Whether no later match of `cursor` can matter. A sibling keeps in step with the chosen ranks of its process by
-    /// counting matches, so it must go on until all of those have had their ranges.
+    /// Whether no later match of the selector of `cursor` can matter on `rank`. A rank keeps in step with the chosen
+    /// ranks of its process by counting matches, so it must go on counting until all of those have had their ranges.
     fn is_exhausted(&self, cursor: &Cursor, rank: &Rank) -> bool {
         let chosen = rank.process.ranks().filter(|rank| rank.is_chosen());
         let mut of_chosen = chosen.filter_map(|rank| rank.plan().cursors.get(cursor.index)).peekable();

@@ -19,7 +19,8 @@ use crate::base::wait;
 use crate::cuda::driver::{Context, Driver, Stream};
 use crate::state::comm;
 use crate::state::common_start::{CommonStart, HOLDING, RELEASED, TIMED_OUT};
-use crate::state::event::{Event, Match};
+use crate::state::event::Event;
+use crate::state::plan::Match;
 use crate::state::rank::Rank;
 
 /// The host function that holds the kernels back returns after this long in any case, since NCCL's own host functions
@@ -41,8 +42,9 @@ pub fn expect(rank: &Rank, start: &Match, context: Context) {
     }
 }
 
-/// Makes the NCCL kernel that is about to be launched on `stream` wait for the others. The first such kernel sets up
-/// the barrier.
+/// Makes the NCCL kernel that is about to be launched on `stream` wait until the same collective's kernels of the other
+/// ranks on this GPU have been launched. The first of those kernels sets up the barrier: a host function that blocks
+/// its stream, and then a CUDA event.
 pub fn before_launch(rank: &Rank, driver: &Driver, context: Context, stream: Stream) {
     let mut slot = rank.common_start.lock();
     let Some(start) = slot.as_mut().filter(|start| start.context == context) else { return };
@@ -50,7 +52,7 @@ pub fn before_launch(rank: &Rank, driver: &Driver, context: Context, stream: Str
         Some(barrier) => driver.make_wait(stream, barrier),
         None => {
             let outcome = Arc::clone(&start.outcome);
-            start.barrier = driver.new_timer();
+            start.barrier = driver.new_timing_event();
             start.barrier.is_some_and(|barrier| {
                 driver.run_on_host(stream, move || hold(&outcome)) && driver.record(barrier, stream)
             })
@@ -66,7 +68,8 @@ fn hold(outcome: &AtomicU8) {
     _ = outcome.compare_exchange(HOLDING, TIMED_OUT, SeqCst, SeqCst);
 }
 
-/// Counts the launch of a held kernel. Returns whether it was the last, so that all are now let go together.
+/// Counts the launch of an NCCL kernel that waits at the range's barrier. After the last such launch the barrier is
+/// lifted, so that all the kernels start together. Returns whether that has just happened.
 pub fn after_launch(rank: &Rank, driver: &Driver, context: Context) -> bool {
     let mut slot = rank.common_start.lock();
     if let Some(start) = slot.as_mut()
@@ -77,7 +80,7 @@ pub fn after_launch(rank: &Rank, driver: &Driver, context: Context) -> bool {
     let last = slot.take_if(|start| start.missing == 0);
     drop(slot);
     let Some(CommonStart { barrier: Some(barrier), outcome, .. }) = last else { return false };
-    driver.destroy_timer(barrier);
+    driver.destroy_event(barrier);
     outcome.compare_exchange(HOLDING, RELEASED, SeqCst, SeqCst).is_ok()
 }
 
@@ -85,6 +88,6 @@ pub fn after_launch(rank: &Rank, driver: &Driver, context: Context) -> bool {
 pub fn end(rank: &Rank, context_lives: bool) {
     let barrier = rank.common_start.lock().take().and_then(|start| start.barrier);
     if context_lives && let Some((driver, barrier)) = Driver::get().zip(barrier) {
-        driver.destroy_timer(barrier);
+        driver.destroy_event(barrier);
     }
 }

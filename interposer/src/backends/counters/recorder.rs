@@ -8,11 +8,10 @@ use super::arrivals::Meeting;
 use super::work::{CallSums, MatchedWork};
 use crate::base::clock;
 use crate::base::hash::fingerprint;
-use crate::cuda::driver::{Context, DeviceStream, Driver, Timer};
+use crate::cuda::driver::{Context, CudaEvent, DeviceStream, Driver};
 use crate::state::backend::{KernelLaunch, SeenCall};
 use crate::state::comm::Comm;
-use crate::state::event::Event;
-use crate::state::matching::Counted;
+use crate::state::event::{Counted, Event};
 
 /// A reading keeps the names of at most this many different kernels.
 const MOST_NAMES: usize = 32;
@@ -22,7 +21,7 @@ pub struct PassRecorder {
     recording: Mutex<Option<PassRecording>>,
     /// The start and end events for timing a pass, one pair for each CUDA context. They are never destroyed, because
     /// another thread may be about to record one of them.
-    timers: Mutex<Vec<(Context, [Timer; 2])>>,
+    timers: Mutex<Vec<(Context, [CudaEvent; 2])>>,
     calls: Mutex<CountedCalls>,
 }
 
@@ -75,7 +74,7 @@ pub struct PassCandidate {
 pub struct PassRecording {
     context: Context,
     meeting: Option<Meeting>,
-    timers: Option<[Timer; 2]>,
+    timers: Option<[CudaEvent; 2]>,
     /// When the pass's first kernel was launched.
     pub launched: Option<u64>,
     pub kernels: Vec<RangeKernel>,
@@ -127,8 +126,8 @@ impl PassRecorder {
         batch.meeting.zip(batch.arrival.take())
     }
 
-    /// Describes the pass that would open at `event`. A call's pass holds the call's whole batch, which has been
-    /// counted by now.
+    /// Describes the work that a pass of counters would hold if it opened at `event`. A pass at an NCCL call holds all
+    /// the calls that are launched with it, and those have all been added by now.
     pub fn candidate(&self, event: Event) -> PassCandidate {
         let CountedCalls { sums, batch } = &*self.calls.lock();
         let meeting = if batch.has_several_comms { None } else { batch.meeting };
@@ -154,7 +153,7 @@ impl PassRecorder {
     pub fn start(&self, driver: &Driver, context: Context, meeting: Option<Meeting>) {
         let mut timers = self.timers.lock().iter().find(|(of, _)| *of == context).map(|(_, timers)| *timers);
         if timers.is_none()
-            && let (Some(start), Some(end)) = (driver.new_timer(), driver.new_timer())
+            && let (Some(start), Some(end)) = (driver.new_timing_event(), driver.new_timing_event())
         {
             self.timers.lock().push((context, [start, end]));
             timers = Some([start, end]);
@@ -187,7 +186,7 @@ impl PassRecorder {
 
     /// Notes a kernel of the pass, and starts the pass's clock at the first kernel. Returns the event to record after
     /// the launch.
-    pub fn before_kernel(&self, journal: &Journal, launch: &KernelLaunch) -> Option<Timer> {
+    pub fn before_kernel(&self, journal: &Journal, launch: &KernelLaunch) -> Option<CudaEvent> {
         let mut slot = self.recording.lock();
         let recording = slot.as_mut().filter(|recording| recording.context == launch.context)?;
         recording.fingerprint = recording.fingerprint.wrapping_add(fingerprint(launch.grid));

@@ -6,7 +6,7 @@ use rangeshim_protocol::{Call, Choice, Exchange, Op, Site};
 
 use super::overhead::HostLaunch;
 use crate::base::thread::ThreadId;
-use crate::cuda::driver::{Context, Stream, Timer};
+use crate::cuda::driver::{Context, CudaEvent, Stream};
 use crate::state::backend::NcclWork;
 
 /// A batch keeps the ends of at most this many sends and receives, so that reports can pair them up. A pipeline stage
@@ -65,7 +65,8 @@ impl BatchCalls {
         }
     }
 
-    /// Returns the batch with the single call `next` added at its end.
+    /// Returns this batch with the single call `next` added at its end. The batch is named after its first chosen call,
+    /// and keeps the ends of its sends and receives only while it has nothing else and they fit.
     pub fn and(self, next: BatchCalls) -> BatchCalls {
         let named = if next.is_chosen && !self.is_chosen { next } else { self };
         let common_peer = if self.call.peer == next.call.peer { next.call.peer } else { None };
@@ -109,7 +110,8 @@ impl BatchCalls {
 pub struct TracedBatch {
     /// The journal's number for the batch's first call.
     pub number: u64,
-    /// For a graph, the batches that were captured into it, each with the number of its NCCL group.
+    /// The batches that were captured into the graph, each with the number of its NCCL group. It is empty unless the
+    /// batch is a graph's replay.
     pub parts: Vec<(u16, BatchCalls)>,
 }
 
@@ -150,9 +152,9 @@ pub struct BatchLaunch {
     pub keeps_time: bool,
     /// An extra event just before `start`. A few samples have one, to measure how long two events with nothing between
     /// them take.
-    pub before_start: Option<Timer>,
-    pub start: Timer,
-    pub end: Timer,
+    pub before_start: Option<CudaEvent>,
+    pub start: CudaEvent,
+    pub end: CudaEvent,
     /// What the host saw of the first kernel's launch. It is `None` until that launch has returned, and for launches
     /// that block.
     pub host_launch: Option<HostLaunch>,

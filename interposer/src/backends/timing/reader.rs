@@ -16,13 +16,13 @@ use super::batch::{BatchLaunch, PendingBatch};
 use super::file::MOST_FILES;
 use super::lines::{RequestLines, UnwrittenLines};
 use super::overhead::Overhead;
-use crate::cuda::driver::{Context, Driver, Timer};
+use crate::cuda::driver::{Context, CudaEvent, Driver};
 use crate::state::rank::Rank;
 
 #[derive(Default)]
 pub struct EventReader {
     /// The events that have been read, and can be recorded again.
-    pub spare: Vec<(Context, Timer)>,
+    pub spare: Vec<(Context, CudaEvent)>,
     /// The journal's number for the latest call that the GPU has been seen to finish in a window of `explain`.
     pub latest_call: u64,
     /// What has been read for the latest requests, by their ordinals.
@@ -41,7 +41,7 @@ struct RequestTimes {
 #[derive(Clone, Copy)]
 struct ChainLink {
     context: Context,
-    event: Timer,
+    event: CudaEvent,
     /// When the GPU passed `event`, in nanoseconds after the request's first sample.
     passed: i64,
 }
@@ -87,7 +87,9 @@ impl EventReader {
         true
     }
 
-    /// Makes the start event of `batch` the latest link of its request's chain. Returns when the GPU passed that event.
+    /// Returns when the GPU passed the start event of `batch`, in nanoseconds after its request's first sample. CUDA
+    /// gives only times between events, so this is measured from the previous sample's start event, which this batch's
+    /// event then replaces. Without a previous event in the same context, the host's time of enqueuing is used.
     fn extend_chain(&mut self, driver: &Driver, batch: &PendingBatch) -> i64 {
         let BatchLaunch { context, start, enqueued, .. } = batch.launched;
         let times = self.times_of(batch);
@@ -104,13 +106,14 @@ impl EventReader {
         passed
     }
 
-    /// Like [`EventReader::try_read_events`], for a batch whose one event tells only that it has finished.
+    /// Handles a batch whose one CUDA event has timing disabled. If the GPU has passed that event, adds a sample
+    /// without a time and destroys the event. Returns false if the GPU has yet to pass it.
     fn try_read_mark(&mut self, driver: &Driver, batch: &PendingBatch) -> bool {
         let BatchLaunch { end: mark, enqueued, .. } = batch.launched;
         if !driver.has_passed(mark) {
             return false;
         }
-        driver.destroy_timer(mark);
+        driver.destroy_event(mark);
         let lines = &mut self.times_of(batch).lines;
         lines.add(batch, enqueued.saturating_sub(lines.began) as i64, None);
         true
