@@ -10,21 +10,17 @@
 //! ```
 
 use std::collections::{HashMap, VecDeque};
-use std::fs;
-use std::path::Path;
 
 use rangeshim_protocol::{Policy, Ranks, policy_file};
 
 use crate::base::log;
 use crate::control::policy;
+use crate::files::peers;
 use crate::files::watched::WatchedFile;
-use crate::files::{origin, size_limit};
 use crate::state::comm::{self, Comm};
 use crate::state::process::{PolicyFile, Process};
 use crate::state::rank::Rank;
 
-/// The folder in the run directory that holds the sequence numbers at which ranks have agreed to begin a policy.
-const STARTS: &str = "starts";
 /// Within this many looks at the policy file, every rank has noticed a change.
 const WINDOW: usize = 4;
 /// A communicator's count of collectives is remembered for this many looks at the policy file.
@@ -137,8 +133,7 @@ impl PolicyWatcher<'_> {
     fn agree(&self, serial: u64, comm: &Comm) -> u64 {
         let counts: Vec<_> = self.paces.get(&(comm.rank.slot, comm.index)).into_iter().flatten().copied().collect();
         let ahead = comm.collectives() + lead(&counts);
-        let file = self.policy_file.directory.join(STARTS).join(format!("{serial:x}-{:x}", comm.id));
-        publish_first(&file, ahead).unwrap_or(ahead)
+        peers::agree_on_start(&self.policy_file.directory, serial, comm.id, ahead)
     }
 }
 
@@ -173,22 +168,6 @@ fn lead(counts: &[u64]) -> u64 {
     // The present pace is the smaller gain of the last two looks.
     let gain_per_look = counts.windows(2).rev().take(2).map(|pair| pair[1] - pair[0]).min().unwrap_or(0);
     recurring_gain.max(gain_per_look * WINDOW as u64) + MARGIN
-}
-
-/// Publishes the number `ours` in `file` unless another rank has been first, and returns the number that the file then
-/// holds. A hard link decides who is first, since linking is atomic on NFS too.
-fn publish_first(file: &Path, ours: u64) -> Option<u64> {
-    let read = || fs::read_to_string(file).ok()?.parse().ok();
-    read().or_else(|| {
-        let origin = origin::now();
-        let number = ours.to_string();
-        size_limit::check_length(number.len()).ok()?;
-        let draft = file.with_file_name(format!("{}-{}.partial", origin.host, origin.pid));
-        fs::create_dir_all(file.parent()?).and_then(|()| fs::write(&draft, number)).ok()?;
-        _ = fs::hard_link(&draft, file);
-        _ = fs::remove_file(draft);
-        read()
-    })
 }
 
 #[cfg(test)]

@@ -1,7 +1,8 @@
-//! A rank's files in the run directory.
+//! A rank's files in the run directory, and what it reads there of other ranks.
 
 pub mod claim;
 pub mod origin;
+pub mod peers;
 pub mod size_limit;
 pub mod store;
 pub mod truncation;

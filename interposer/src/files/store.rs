@@ -91,16 +91,6 @@ impl Store {
         })
     }
 
-    /// Returns the files of the journals that processes of this node have mapped in the same folder, including this
-    /// journal's.
-    pub fn neighbours(&self) -> Vec<PathBuf> {
-        let Some(folder) = self.file.as_deref().and_then(Path::parent) else { return Vec::new() };
-        let mut files = journal::files_in(folder).unwrap_or_default();
-        let host = origin::now().host + "-";
-        files.retain(|file| file.file_name().is_some_and(|name| name.to_string_lossy().contains(&host)));
-        files
-    }
-
     pub fn file(&self) -> Option<&Path> {
         self.file.as_deref()
     }

@@ -1,15 +1,11 @@
 //! Waits past the timeout for NCCL work that is slow and not stuck: the journals show that it can end without us.
 
-use std::path::Path;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
-use rangeshim_protocol::journal::{self, Snapshot};
-use rangeshim_protocol::life::Life;
-use rangeshim_protocol::process::Machine;
-
 use super::enqueued::{self, JournalledRank};
 use crate::base::log;
+use crate::files::peers;
 use crate::state::rank::Rank;
 use crate::sync::capture;
 use crate::sync::gate::{self, GateClosed};
@@ -18,9 +14,6 @@ use crate::sync::gate::{self, GateClosed};
 /// is below the ten minutes of PyTorch's watchdog and of our stall guard.
 const LONGEST: Duration = Duration::from_secs(8 * 60);
 const LOOK_EVERY: Duration = Duration::from_secs(10);
-
-/// Reading more journals than this, on every chosen rank, could slow a file server.
-const MOST_JOURNALS: usize = 256;
 
 /// Calls that a rank has counted in its journal and not yet launched, because its thread is waiting.
 #[derive(Clone, Copy)]
@@ -73,21 +66,9 @@ fn can_end(rank: &Rank, unlaunched: u64) -> bool {
         return false;
     }
     let own: Vec<_> = rank.process.ranks().map(|rank| rank.journal().snapshot()).collect();
-    let others = journals_of_others(directory);
+    let others = peers::journals_of_running_processes(directory);
     let mut members: Vec<_> =
         own.iter().chain(&others).map(|journal| JournalledRank { journal, unlaunched: 0 }).collect();
     members[rank.slot].unlaunched = unlaunched;
     enqueued::can_end(&members, &Vec::from_iter(0..own.len()))
-}
-
-/// The journals of the other processes that are still running.
-fn journals_of_others(directory: &Path) -> Vec<Snapshot> {
-    let files = journal::files_in(directory).unwrap_or_default();
-    if files.len() > MOST_JOURNALS {
-        return Vec::new();
-    }
-    let here = Machine::this();
-    let is_own = |journal: &Snapshot| journal.origin.pid == std::process::id() && here.has(&journal.process());
-    let journals = files.iter().filter_map(|file| journal::read(file).ok());
-    journals.filter(|journal| !is_own(journal) && Life::of(journal, &here).is_running()).collect()
 }

@@ -3,16 +3,15 @@
 //! Every rank marks its own matches in its journal, for as long as a chosen peer on the node is collecting.
 
 use std::collections::HashSet;
-use std::path::PathBuf;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU64};
 
-use rangeshim_protocol::journal::{self, Calls, Snapshot};
 use rangeshim_protocol::{Call, Numbering, OperationKey};
 
 use crate::base::clock;
 use crate::base::thread::Thread;
 use crate::cuda::driver::{DeviceStream, Driver};
+use crate::files::peers::{self, NodeJournal};
 use crate::state::comm::Comm;
 use crate::state::plan::Plan;
 use crate::state::rank::Rank;
@@ -103,24 +102,15 @@ impl Arrivals {
     }
 }
 
-/// A rank on this node, as its journal shows it.
-pub struct Neighbour {
-    /// The file that the rank has mapped, and so keeps up to date.
-    pub file: PathBuf,
-    pub journal: Snapshot,
+/// Whether `found` is the journal of `rank` itself.
+pub fn is_of_rank(found: &NodeJournal, rank: &Rank) -> bool {
+    Some(&*found.file) == rank.store.file()
 }
 
-impl Neighbour {
-    pub fn is(&self, rank: &Rank) -> bool {
-        Some(&*self.file) == rank.store.file()
-    }
-}
-
-/// Returns the ranks on this node that share a communicator with `rank`, including `rank` itself.
-pub fn neighbours(rank: &Rank) -> Vec<Neighbour> {
-    let read = |file: PathBuf| Some(Neighbour { journal: journal::read_with(&file, Calls::None).ok()?, file });
-    let mut all: Vec<_> = rank.store.neighbours().into_iter().filter_map(read).collect();
-    let own_comms = all.iter().filter(|neighbour| neighbour.is(rank)).flat_map(|own| &own.journal.comms);
+/// Returns the journals of the ranks on this node that share a communicator with `rank`, including that of `rank` itself.
+pub fn neighbours(rank: &Rank) -> Vec<NodeJournal> {
+    let mut all = rank.store.file().map(peers::journals_on_this_node).unwrap_or_default();
+    let own_comms = all.iter().filter(|found| is_of_rank(found, rank)).flat_map(|own| &own.journal.comms);
     let own_ids: HashSet<_> = own_comms.map(|comm| comm.id).collect();
     all.retain(|neighbour| neighbour.journal.comms.iter().any(|comm| own_ids.contains(&comm.id)));
     all

@@ -16,8 +16,9 @@ use std::time::{Duration, Instant};
 
 use rangeshim_protocol::journal::{Arrival, Journal, PassLaunch};
 
-use super::arrivals::{self, Meeting, Neighbour};
+use super::arrivals::{self, Meeting};
 use crate::base::{clock, wait};
+use crate::files::peers::{NodeJournal, open_journal};
 use crate::state::rank::Rank;
 
 /// A pass waits at most this long for a peer on this node to arrive at the collective.
@@ -94,7 +95,7 @@ impl MemberTable {
         if is_due && !members.is_whole(meeting) {
             members.search(rank, meeting);
         }
-        peers.own = rank.store.file().and_then(|file| File::open(file).ok());
+        peers.own = rank.store.file().and_then(open_journal);
         peers.is_patient = members.vain_waits < MOST_VAIN_WAITS;
         peers.see(members, meeting);
         peers
@@ -121,10 +122,11 @@ impl MemberTable {
 
 /// Finds the other members of the communicator `comm_id` among the journals of this node.
 fn members_on_node(rank: &Rank, comm_id: u64) -> Vec<NodePeer<PathBuf>> {
-    let (own, others): (Vec<_>, Vec<_>) = arrivals::neighbours(rank).into_iter().partition(|it| it.is(rank));
+    let (own, others): (Vec<_>, Vec<_>) =
+        arrivals::neighbours(rank).into_iter().partition(|it| arrivals::is_of_rank(it, rank));
     let own_gpu = own.first().and_then(|own| own.journal.gpu);
     let mut members = Vec::new();
-    for Neighbour { file, journal } in others {
+    for NodeJournal { file, journal } in others {
         if !journal.comms.iter().any(|comm| comm.id == comm_id) {
             continue;
         }
@@ -154,7 +156,7 @@ pub struct Peers {
 
 impl Peers {
     fn see(&mut self, members: &NodeMembers, meeting: Meeting) {
-        let open = |peer: &NodePeer<PathBuf>| Some(peer.with(File::open(&peer.evidence).ok()?));
+        let open = |peer: &NodePeer<PathBuf>| Some(peer.with(open_journal(&peer.evidence)?));
         self.seen = members.found.iter().filter_map(open).collect();
         self.is_whole = self.seen.len() == meeting.others();
     }

@@ -13,7 +13,7 @@ use parking_lot::Mutex;
 use rangeshim_cupti::ActivityApi;
 use rangeshim_protocol::request::Request;
 use rangeshim_protocol::trace::{self, State, Window};
-use rangeshim_protocol::{Mode, files, journal, pace};
+use rangeshim_protocol::{Mode, journal, pace};
 use rangeshim_timeline::history::{History, Patience};
 
 use self::leader::{AfterWindow, Leader};
@@ -22,15 +22,12 @@ use crate::backends::tracing::{self, Untraced};
 use crate::base::guard;
 use crate::base::log::warn_once;
 use crate::control::policy;
-use crate::files::watched::WatchedFile;
-use crate::files::{origin, size_limit};
+use crate::files::origin;
+use crate::files::peers::{self, WindowNotice};
 use crate::state::process::Process;
 use crate::state::rank::Rank;
 
 const LOOK_EVERY: Duration = Duration::from_millis(25);
-/// The file of the latest window is read at one look in this many even if its attributes are unchanged. The file is
-/// never changed in place, so the attributes are seldom wrong.
-const LOOKS_FOR_EACH_READ: usize = 10;
 /// After each search for the step, the leader rests this many times as long as the search took.
 const JUDGING_PART: u32 = 10;
 
@@ -101,7 +98,7 @@ struct Explainer {
     began: Instant,
     next_look: Instant,
     /// The file in which the leader announces its latest window.
-    current_file: WatchedFile,
+    notice: WindowNotice,
     /// The leader's latest window, as this process last read or wrote it.
     current: Option<Window>,
     /// A window that an earlier attempt of the job has left behind.
@@ -157,13 +154,14 @@ impl Explainer {
     ) -> Option<Explainer> {
         let folder = process.settings.directory.as_ref()?.join(trace::FOLDER);
         let now = Instant::now();
-        let stale = if is_from_start { trace::read(&folder.join(trace::CURRENT)).ok() } else { None };
+        let notice = WindowNotice::in_folder(&folder);
+        let stale = if is_from_start { notice.read() } else { None };
         Some(Explainer {
             process,
             request: process.request(),
             wanted,
             is_from_start,
-            current_file: WatchedFile::new(folder.join(trace::CURRENT), LOOKS_FOR_EACH_READ),
+            notice,
             current: None,
             folder,
             cupti,
@@ -220,7 +218,7 @@ impl Explainer {
 
     /// Reads the leader's latest window from its file, and acts on it. If another process leads, this one gives way.
     fn follow_file(&mut self) {
-        if let Some(window) = self.current_file.read_if_changed(trace::read) {
+        if let Some(window) = self.notice.read_if_changed() {
             self.current = window.ok();
         }
         let Some(window) = self.current.clone() else { return };
@@ -274,7 +272,7 @@ impl Explainer {
         let Some(lead) = &mut self.lead else { return };
         let finished = lead.rank.backlog().unwrap_or(lead.rank.journal().logged_calls());
         lead.catch_up();
-        let is_any_behind = |window: &Window| !may_poll || part::is_any_behind(window, &self.folder);
+        let is_any_behind = |window: &Window| !may_poll || peers::is_any_behind(window, &self.folder);
         if lead.leader.is_due(&lead.history, finished, is_any_behind, Instant::now()) {
             self.close_window(AfterWindow::MayGoOn);
         } else if self.part.is_none() && lead.rank.has_comms() && lead.leader.seek(&lead.history, Instant::now()) {
@@ -321,13 +319,10 @@ impl Explainer {
         }
     }
 
-    /// Writes the leader's window to the file that all processes watch, and acts on it in this process. A closed window
-    /// also gets a file of its own.
+    /// Posts the leader's window for all processes, and acts on it in this process.
     fn announce(&mut self) {
         let Some(window) = self.lead.as_ref().map(|lead| lead.leader.window.clone()) else { return };
-        let kept = (window.state != State::Open).then(|| window.file_in(&self.folder));
-        let mut targets = kept.into_iter().chain([self.folder.join(trace::CURRENT)]);
-        match targets.try_for_each(|file| files::write_json(&file, &window, size_limit::largest_file())) {
+        match self.notice.post(&window) {
             Ok(()) => {
                 self.follow(&window);
                 self.current = Some(window);

@@ -1,18 +1,17 @@
 //! One process's part in one window: it times every NCCL call, and has CUPTI record all other work.
 
-use std::fs;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use rangeshim_cupti::ActivityApi;
-use rangeshim_protocol::trace::{self, Window};
+use rangeshim_protocol::trace::Window;
 use rangeshim_protocol::{Selection, files};
 
 use super::leader;
 use crate::backends::tracing::{TraceRecording, Untraced};
 use crate::base::log;
 use crate::control::policy;
-use crate::files::{origin, size_limit};
+use crate::files::{origin, peers, size_limit};
 use crate::state::process::Process;
 use crate::state::rank::Rank;
 
@@ -89,12 +88,11 @@ impl WindowPart {
         self.progressed_at.elapsed() > DRAINING + Duration::from_nanos(self.window.step_ns.saturating_mul(2))
     }
 
-    /// Creates or removes the empty file that asks the leader to wait for this process's GPU.
+    /// Posts or withdraws the notice that asks the leader to wait for this process's GPU.
     fn set_behind(&mut self, is_behind: bool) {
         if self.is_behind != is_behind {
             self.is_behind = is_behind;
-            let sign = self.file.with_extension(trace::BEHIND);
-            _ = if is_behind { fs::write(sign, "") } else { fs::remove_file(sign) };
+            peers::set_behind(&self.file, is_behind);
         }
     }
 
@@ -139,11 +137,4 @@ fn calls_made(process: &Process) -> Vec<u64> {
 /// that has no timed work left counts as having finished.
 fn has_finished(process: &Process, calls: &[u64], past: u64) -> bool {
     process.ranks().zip(calls).all(|(rank, number)| rank.backlog().is_none_or(|finished| finished >= number + past))
-}
-
-/// Whether any process has said, by a file in `folder`, that its GPU has yet to reach the work that was launched in
-/// `window`.
-pub fn is_any_behind(window: &Window, folder: &Path) -> bool {
-    let signs = files::with_extension(folder, trace::BEHIND).unwrap_or_default();
-    signs.iter().filter_map(|sign| sign.file_name()?.to_str()).any(|name| name.starts_with(&window.stem()))
 }
