@@ -5,9 +5,9 @@
 
 use std::collections::HashSet;
 
+use super::measures;
 use super::operations::Operation;
 use super::periods::{self, Pattern};
-use super::steps;
 use rangeshim_protocol::Op;
 
 /// Evaluations and checkpoints are at least so many steps apart, and take less than this part of the operations.
@@ -44,7 +44,7 @@ pub fn step_inside(outer: &Pattern, tokens: &[u32], operations: &[Operation]) ->
     };
     let inner = periods::patterns(word).into_iter().filter(is_most).max_by_key(|it| it.period)?;
     let (step, repeats) = (&once[inner.starts[0]..][..inner.period], inner.starts.len());
-    let step_ns = steps::time_ns(&inner, once)?;
+    let step_ns = measures::time_ns(&inner, once)?;
     let trains = step.iter().any(|it| it.reduces_tensors() || it.call.op == Op::AllToAllV);
     if step.len() < 2 || repeats < FEWEST_STEPS || !trains || (repeats >= LAYERS && step_ns < LAYER_NS) {
         return None;
@@ -59,7 +59,7 @@ pub fn step_inside(outer: &Pattern, tokens: &[u32], operations: &[Operation]) ->
     let has_forward_passes = !is_pipeline && repeated >= step.len();
     let has_loss =
         repeats >= STEPS_WITH_A_LOSS && step.iter().any(Operation::reduces_scalars) && !(is_pipeline && new.is_empty());
-    let rest_ns = steps::time_ns(outer, operations)?.saturating_sub(repeats as u64 * step_ns);
+    let rest_ns = measures::time_ns(outer, operations)?.saturating_sub(repeats as u64 * step_ns);
     let pauses = repeats >= STEPS_BEFORE_A_PAUSE && rest_ns > 10 * step_ns && !is_pipeline;
     let is_step = !synchronises_gradients && (has_forward_passes || has_loss || pauses);
     if is_step {

@@ -4,6 +4,8 @@
 pub mod band;
 mod evaluation;
 pub mod history;
+mod lengthening;
+mod measures;
 pub mod operations;
 pub mod periods;
 pub mod series;
@@ -11,6 +13,7 @@ pub mod steps;
 mod sweeps;
 #[cfg(test)]
 mod tests;
+mod tokens;
 
 use self::operations::Operation;
 use self::series::Series;

@@ -5,9 +5,10 @@
 
 use rustc_hash::{FxHashMap, FxHashSet};
 
+use super::measures;
 use super::median;
 use super::operations::{Operation, OperationKind};
-use super::steps::{self, Step};
+use super::steps::Step;
 use super::sweeps::{has_many_stays, is_swept};
 
 /// Varying sizes are of two series if the least of one is more than so many times the greatest of the other.
@@ -91,10 +92,10 @@ fn classify_by_step(operations: &[Operation], step: &Step, classes: &mut [Option
         (&step.pattern, Bands::default(), FxHashSet::default(), Vec::new());
     let has_fixed_work = (0..step.length()).any(|place| {
         let warm = &operations[step.warm() + place];
-        !warm.moves_scalars() && steps::sizes_at(pattern, place, operations).all(|size| size == warm.call.size)
+        !warm.moves_scalars() && measures::sizes_at(pattern, place, operations).all(|size| size == warm.call.size)
     });
     for place in 0..step.length() {
-        let (sizes, warm) = (steps::sizes_at(pattern, place, operations), &operations[step.warm() + place]);
+        let (sizes, warm) = (measures::sizes_at(pattern, place, operations), &operations[step.warm() + place]);
         if !warm.is_uneven && is_swept(sizes.clone()) && !(has_fixed_work && has_many_stays(sizes.clone())) {
             fixed.extend(sizes.map(|size| (warm.kind, size)));
         } else {
