@@ -1,182 +1,236 @@
-//! A rank's calls in order, put together from repeated looks at its journal, whose ring holds only the latest.
+//! Follows a running rank: gathers its calls from repeated looks at its journal, and decides when its step is known.
+//!
+//! A journal's ring holds only the latest calls, so each look adds the new ones to a [`History`]. A pattern is not taken
+//! for the step at once, since start-up and micro-batches repeat too. The step is *settled* once one pattern has lasted:
+//!
+//! ```text
+//! time   pattern found                  verdict
+//! 1 s    1 broadcast, 200 times         not settled: it is new
+//! 9 s    14 calls, 20 times             not settled: the length has changed, so the wait starts again
+//! 15 s   14 calls, 50 times             not settled: they may be micro-batches, which need 30 s
+//! 19 s   14 calls, 70 times             settled: more than 64 repeats, and more than 5 s
+//! ```
 
 use std::ops::Range;
 use std::time::{Duration, Instant};
 
-use super::steps::{self, Step, WINDOW};
-use super::{Timeline, operations};
 use rangeshim_protocol::journal::{Recent, Snapshot};
 
-/// A rank that is killed can leave a few of its last calls unwritten.
-const UNWRITTEN: u64 = 4;
+use super::Timeline;
+use super::operations::{self, Operation, OperationKind};
+use super::steps::{self, Step};
+use super::thresholds::*;
 
 /// How long a pattern must go on repeating before it is taken for the step.
 #[derive(Clone, Copy)]
 pub struct Patience {
+    /// The wait for a pattern that looks like training, and has repeated too often to be a micro-batch.
     pub least: Duration,
-    /// For a pattern that has not yet come more often than micro-batches do, or that says little.
+    /// The wait for a pattern that may still be a micro-batch, or that is weak evidence of training.
     pub in_doubt: Duration,
 }
 
 impl Patience {
-    pub const USUAL: Patience = Patience { least: Duration::from_secs(5), in_doubt: Duration::from_secs(30) };
+    pub const USUAL: Patience = Patience { least: USUAL_PATIENCE, in_doubt: PATIENCE_IN_DOUBT };
 }
 
-/// Few jobs accumulate over more micro-batches.
-const MICRO_BATCHES: usize = 64;
-
-/// What one rank has done.
+/// The calls that one rank has made, as far as they have been read from its journal, and the step that they show.
 #[derive(Default)]
 pub struct History {
+    /// The latest copy of the rank's journal, with its calls taken out.
     pub journal: Snapshot,
-    /// Its latest calls, with no gap.
+    /// The rank's latest calls, with none missing between them.
     latest: Vec<Recent>,
-    /// Its first calls, once `latest` no longer begins with them.
+    /// The rank's first calls. This stays empty for as long as `latest` begins with them.
     first: Vec<Recent>,
-    /// Calls that were replaced in the ring before they were read.
+    /// How many calls were overwritten in the journal's ring before they were read.
     pub lost: u64,
-    /// The length of the step that it seems to have, and since when.
-    repeating: Option<(usize, Instant)>,
-    /// The length of a pattern that has been seen to be part of something too long to follow.
-    part_of_longer: Option<usize>,
-    /// The number of the last call that has been judged, and whether the step was certain by then.
-    judged: u64,
+    /// The pattern that the rank seemed to be repeating when its calls were last judged.
+    candidate: Option<StepCandidate>,
+    /// The length of a pattern that is not to be taken for the step, because it seems to be part of a step that is too
+    /// long to find.
+    rejected_length: Option<usize>,
+    /// The number of the last call that [`History::judge`] has looked at.
+    last_judged_call: u64,
+    /// Whether the rank's step was certain when [`History::judge`] last looked at new calls.
     pub is_settled: bool,
-    /// The step that it was repeating by then, certain or not.
+    /// The step that the rank was repeating when [`History::judge`] last looked at new calls, whether certain or not.
     pub current: Option<Repeats>,
 }
 
-/// A step, as a rank's calls show it.
+/// A pattern that will be taken for the rank's step if it lasts.
+#[derive(Clone, Copy)]
+struct StepCandidate {
+    /// The number of operations in the pattern, by which it is recognised at the next look.
+    length: usize,
+    first_seen: Instant,
+}
+
+/// A rank's step, located by the numbers of the calls in its repeats.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Repeats {
-    /// In operations.
+    /// The number of operations in one step.
     pub length: usize,
+    /// The median time of one step on the host.
     pub time_ns: u64,
-    /// The numbers of the calls in each repeat that another has followed at once.
+    /// The range of call numbers in each step that another step has followed at once.
     pub calls: Vec<Range<u64>>,
 }
 
 impl Repeats {
-    fn of(step: &Step, operations: &[operations::Operation]) -> Option<Repeats> {
-        let pairs = step.pattern.runs().flat_map(|run| run.windows(2));
-        let calls = pairs.map(|pair| operations[pair[0]].number..operations[pair[1]].number).collect();
+    /// Locates the repeats of `step`, which was found in `operations`. Returns `None` if no repeat can be timed.
+    fn of(step: &Step, operations: &[Operation]) -> Option<Repeats> {
+        let call_numbers = |repeat: Range<usize>| operations[repeat.start].number..operations[repeat.end].number;
+        let calls = step.pattern.followed_repeats().map(call_numbers).collect();
         Some(Repeats { length: step.length(), time_ns: step.time_ns(operations)?, calls })
     }
 }
 
-/// The calls that show a rank's step best.
+/// Consecutive calls of one rank that were chosen to show its step, with the timeline that they make.
 pub struct Stretch<'a> {
     pub calls: &'a [Recent],
     pub timeline: Timeline,
 }
 
 impl Stretch<'_> {
-    /// Whether it begins with the rank's first call, so that counts in it are those of a selector.
+    /// Whether the stretch begins with the rank's first call. Only then do counts in it equal a selector's `skip=`.
     pub fn is_from_start(&self) -> bool {
         self.calls.first().is_none_or(|first| first.number == 1)
     }
 }
 
 impl History {
-    /// The number of the last call that it has.
+    /// Returns the number of the last call that has been read, or 0 if none has.
     pub fn seen(&self) -> u64 {
         self.latest.last().map_or(0, |last| last.number)
     }
 
-    /// Takes a newer copy of the journal, with its calls past [`History::seen`].
+    /// Adds the calls in a newer copy of the rank's journal, which must hold only calls past [`History::seen`]. If calls
+    /// were overwritten before they could be read, the latest calls start afresh after the gap.
     pub fn extend(&mut self, mut journal: Snapshot) {
         let recent = std::mem::take(&mut journal.recent);
         self.journal = journal;
-        // A call that is still being written is read next time, with those after it.
-        let Some(calls) = recent.chunk_by(|one, next| one.number + 1 == next.number).next() else { return };
-        let missed = calls[0].number.saturating_sub(self.seen() + 1);
-        if missed > UNWRITTEN {
+        // A gap among the new calls is a call that is still being written. It is read next time, with those after it.
+        let Some(new_calls) = recent.chunk_by(|one, next| one.number + 1 == next.number).next() else { return };
+        let missed = new_calls[0].number.saturating_sub(self.seen() + 1);
+        if missed > MOST_UNWRITTEN_CALLS {
             self.lost += missed;
             self.drop_oldest(self.latest.len());
         }
-        self.latest.extend(calls);
-        self.drop_oldest(self.latest.len().saturating_sub(WINDOW));
+        self.latest.extend(new_calls);
+        self.drop_oldest(self.latest.len().saturating_sub(MOST_SEARCHED_CALLS));
     }
 
+    /// Drops the oldest `count` of the latest calls. If the rank's very first calls are among them, a copy is kept.
     fn drop_oldest(&mut self, count: usize) {
         if count > 0 && self.latest[0].number == 1 {
-            self.first = self.latest[..self.latest.len().min(WINDOW)].to_vec();
+            self.first = self.latest[..self.latest.len().min(MOST_SEARCHED_CALLS)].to_vec();
         }
         self.latest.drain(..count);
     }
 
-    /// Whether some of its calls are not among the latest.
+    /// Whether the latest calls no longer reach back to the rank's first call, because some were lost or dropped.
     pub fn is_partial(&self) -> bool {
         self.latest.first().is_some_and(|oldest| oldest.number != 1)
     }
 
-    /// Whether `step` lasts so long between interruptions that a pattern around it would not fit among the latest calls.
+    /// Whether `step` may be just a layer or a micro-batch of a step that is too long to find. It may if it runs for so
+    /// long between interruptions that a pattern around it would not fit among the calls that are kept.
     fn may_be_part_of_too_long(&self, step: &Step) -> bool {
-        self.is_partial()
-            && step.pattern.runs().count() > 1
-            && step.pattern.runs().any(|run| run.len() * step.length() > steps::LONGEST)
+        let is_interrupted = || step.pattern.runs().count() > 1;
+        let has_too_long_run = || step.pattern.runs().any(|run| run.len() * step.length() > LONGEST_STEP);
+        step.may_be_part && self.is_partial() && is_interrupted() && has_too_long_run()
     }
 
-    /// Decides whether the step is known by the time `now`. Only new calls settle it: a pause after a run of equal
-    /// start-up calls is no step.
+    /// Searches the latest calls for the rank's step, and updates `current` and `is_settled` as of the time `now`.
+    ///
+    /// Nothing changes unless there are new calls. Otherwise a pause after a run of equal start-up calls would settle
+    /// those as the step.
     pub fn judge(&mut self, patience: Patience, now: Instant) {
-        if std::mem::replace(&mut self.judged, self.latest.last().map_or(0, |last| last.number)) == self.seen() {
+        if self.last_judged_call == self.seen() {
             return;
         }
+        self.last_judged_call = self.seen();
         let operations = operations::of(&self.latest, &self.journal);
-        let step = steps::find(&operations);
-        self.current = step.as_ref().filter(|step| step.is_current).and_then(|step| Repeats::of(step, &operations));
-        if let Some(step) = step.as_ref().filter(|step| step.may_be_part && self.may_be_part_of_too_long(step)) {
-            self.part_of_longer = Some(step.length());
+        let Some(step) = steps::find(&operations) else {
+            self.current = None;
+            self.candidate = None;
+            self.is_settled = false;
+            return;
+        };
+        self.current = if step.is_current { Repeats::of(&step, &operations) } else { None };
+        if self.may_be_part_of_too_long(&step) {
+            self.rejected_length = Some(step.length());
         }
-        let known = self.repeating.take();
-        self.is_settled = step.is_some_and(|step| {
-            let since = known.filter(|(length, _)| *length == step.length()).map_or(now, |(_, since)| since);
-            self.repeating = Some((step.length(), since));
-            let is_in_doubt = step.is_weak || step.repeats() <= MICRO_BATCHES;
-            let has_lasted = now - since >= if is_in_doubt { patience.in_doubt } else { patience.least };
-            let is_going_on = step.is_current && !has_just_paused(&step, &operations, patience.least);
-            has_lasted && is_going_on && !step.may_be_part && self.part_of_longer != Some(step.length())
-        });
+
+        let is_in_doubt = step.is_weak || step.repeats() <= MOST_MICRO_BATCHES;
+        let time_needed = if is_in_doubt { patience.in_doubt } else { patience.least };
+        let has_lasted = self.track_candidate(&step, now) >= time_needed;
+        let is_going_on = step.is_current && !has_just_paused(&step, &operations, patience.least);
+        let is_whole_step = !step.may_be_part && self.rejected_length != Some(step.length());
+        self.is_settled = has_lasted && is_going_on && is_whole_step;
     }
 
+    /// Records that the rank seems to repeat `step` at the time `now`. Returns for how long it has seemed to repeat a step
+    /// of that length.
+    fn track_candidate(&mut self, step: &Step, now: Instant) -> Duration {
+        let first_seen = match self.candidate {
+            Some(earlier) if earlier.length == step.length() => earlier.first_seen,
+            _ => now,
+        };
+        self.candidate = Some(StepCandidate { length: step.length(), first_seen });
+        now - first_seen
+    }
+
+    /// Finds the step and the series in the rank's latest calls.
     pub fn latest_timeline(&self) -> Timeline {
         Timeline::new(operations::of(&self.latest, &self.journal))
     }
 
-    /// Its first calls if they have the step that its latest have, and otherwise the latest.
+    /// Chooses the calls that show the rank's step best. Its first calls are preferred, because selectors count from
+    /// there, but only if they end in the same step as its latest calls have.
     pub fn stretch(&self) -> Stretch<'_> {
         let operations = operations::of(&self.latest, &self.journal);
-        let is_sure = |step: &Step| {
-            self.part_of_longer != Some(step.length()) && !(step.may_be_part && self.may_be_part_of_too_long(step))
-        };
-        let step = steps::find(&operations).filter(is_sure);
-        let first = Timeline::new(operations::of(&self.first, &self.journal));
-        let kinds = |step: &Step, operations: &[operations::Operation]| {
-            let mut kinds: Vec<_> = operations[step.warm()..][..step.length()].iter().map(|it| it.kind).collect();
-            kinds.sort_unstable();
-            kinds
-        };
-        match step.as_ref().zip(first.step.as_ref()) {
-            Some((latest, early))
-                if kinds(latest, &operations) == kinds(early, &first.operations) && early.is_current =>
-            {
-                Stretch { calls: &self.first, timeline: first }
-            }
-            _ => Stretch { calls: &self.latest, timeline: Timeline::with_step(operations, step) },
+        let is_whole_step =
+            |step: &Step| self.rejected_length != Some(step.length()) && !self.may_be_part_of_too_long(step);
+        let latest_step = steps::find(&operations).filter(is_whole_step);
+        let early = Timeline::new(operations::of(&self.first, &self.journal));
+        if let Some(latest_step) = &latest_step
+            && let Some(early_step) = &early.step
+            && early_step.is_current
+            && sorted_kinds(latest_step, &operations) == sorted_kinds(early_step, &early.operations)
+        {
+            return Stretch { calls: &self.first, timeline: early };
         }
+        Stretch { calls: &self.latest, timeline: Timeline::with_step(operations, latest_step) }
     }
 }
 
-/// Whether the latest two repeats lie `pause` further back than the pattern's pace explains, or gaps that it has come
-/// through twice before. The first calls after a compilation then only seem to go on with the pattern of start-up.
-fn has_just_paused(step: &Step, operations: &[operations::Operation], pause: Duration) -> bool {
-    let Some((start, last)) = step.pattern.starts.iter().nth_back(1).zip(operations.last()) else { return false };
-    let gap = |pair: &[usize]| operations[pair[1]].time.saturating_sub(operations[pair[0]].time);
-    let mut gaps = Vec::from_iter(step.pattern.starts.windows(2).map(gap));
-    gaps.sort_unstable();
-    let expected = Duration::from_nanos(gaps.iter().nth_back(1).map_or(0, |gap| gap.saturating_mul(4)));
-    Duration::from_nanos(last.time.saturating_sub(operations[*start].time)) > expected + pause
+/// Returns the kinds of the operations in one `step`. They are sorted, so that two finds of one step compare equal even
+/// if they take it to begin at different calls.
+fn sorted_kinds(step: &Step, operations: &[Operation]) -> Vec<OperationKind> {
+    let mut kinds: Vec<_> = step.warm_operations(operations).iter().map(|operation| operation.kind).collect();
+    kinds.sort_unstable();
+    kinds
+}
+
+/// Whether the rank has paused for over `least_pause` since the last two repeats of `step` began. The first calls after a
+/// pause, such as a compilation, may only seem to go on with the pattern of start-up.
+///
+/// The pace that is expected of the rank is that of its second slowest repeat. So a gap that the pattern has come through
+/// twice is no pause.
+fn has_just_paused(step: &Step, operations: &[Operation], least_pause: Duration) -> bool {
+    let starts = &step.pattern.starts;
+    let Some(&second_last_start) = starts.iter().nth_back(1) else { return false };
+    let Some(last_operation) = operations.last() else { return false };
+    let elapsed = Duration::from_nanos(last_operation.time.saturating_sub(operations[second_last_start].time));
+
+    let time_between = |pair: &[usize]| operations[pair[1]].time.saturating_sub(operations[pair[0]].time);
+    let mut repeat_times_ns = Vec::from_iter(starts.windows(2).map(time_between));
+    repeat_times_ns.sort_unstable();
+    let second_slowest_ns = repeat_times_ns.iter().nth_back(1).copied().unwrap_or(0);
+    let expected = Duration::from_nanos(second_slowest_ns.saturating_mul(REPEATS_BEFORE_A_PAUSE));
+    elapsed > expected + least_pause
 }
 
 #[cfg(test)]
@@ -184,7 +238,8 @@ mod tests {
     use super::*;
     use rangeshim_protocol::{Call, Op};
 
-    /// The calls `numbers` of a job whose step is `length` calls: layers of two, and then an all-reduce.
+    /// Makes a journal that holds the calls with these `numbers`. The job's step has `length` calls: layers of two calls
+    /// each, and then an allreduce.
     fn journal(length: u64, numbers: Range<u64>) -> Snapshot {
         let recent = |number: u64| {
             let op = if number.is_multiple_of(length) {
@@ -198,6 +253,7 @@ mod tests {
         Snapshot { recent: numbers.map(recent).collect(), ..Snapshot::default() }
     }
 
+    /// Returns the length of the step in `history`, and whether it was found in calls that begin with the rank's first.
     fn step_of(history: &History) -> Option<(usize, bool)> {
         let stretch = history.stretch();
         Some((stretch.timeline.step.as_ref()?.length(), stretch.is_from_start()))

@@ -1,72 +1,144 @@
-//! Lengthens a pattern by its sizes.
+//! Finds a step that only sizes show, because its operations all have the same shape.
+//!
+//! DDP's step is one allreduce for each bucket of gradients. By shape, that is a pattern of a single operation. So the
+//! search is repeated with tokens that tell sizes apart:
+//!
+//! ```text
+//! sizes        100 2500 2500 1300   100 2500 2500 1300   ...
+//! by shape     a   a    a    a      a   a    a    a      period 1
+//! with sizes   a   b    b    c      a   b    b    c      period 4: the step
+//! ```
+//!
+//! That finds nothing if most sizes follow the sequence length. One fixed size may still *mark* each step, so the search
+//! is also tried with tokens that tell only this size from the rest:
+//!
+//! ```text
+//! sizes        310 310 310 777   520 520 520 777   ...
+//! with sizes   a   a   a   b     c   c   c   b     no step
+//! 777 marked   a   a   a   m     a   a   a   m     period 4: the step
+//! ```
 
 use std::cmp::Reverse;
 
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use super::measures::{is_current, is_fixed, sizes_at};
-use super::median;
 use super::operations::Operation;
-use super::periods::{self, Pattern, REPEATS};
-use super::tokens::with_sizes;
+use super::periods::{self, Pattern};
+use super::thresholds::*;
+use super::{measures, median, tokens};
 
-/// A longer pattern that the sizes of `by_shape` show, with its tokens. DDP's buckets, for one, differ in size alone.
-///
-/// A pattern that has fixed sizes beside others that go round is a step over data of several lengths, and stays as it is.
-pub fn by_sizes(by_shape: &Pattern, shapes: &[u32], operations: &[Operation]) -> Option<(Vec<u32>, Pattern)> {
-    let varying: Vec<_> = (0..by_shape.period).filter(|place| !is_fixed(by_shape, *place, operations)).collect();
-    let is_mostly_fixed = |place: &usize| {
-        let sizes = sizes_at(by_shape, *place, operations);
-        let usual = median(sizes.clone());
-        2 * sizes.filter(|size| Some(*size) == usual).count() > by_shape.starts.len()
-    };
-    if varying.is_empty() || (varying.len() < by_shape.period && !varying.iter().all(is_mostly_fixed)) {
-        return None;
-    }
-    let sized = with_sizes(shapes, operations);
-    let marked =
-        |mark: u32| shapes.iter().zip(&sized).map(|(shape, token)| 2 * shape + u32::from(*token == mark)).collect();
-    let longest = |tokens: Vec<u32>, is_sound: &dyn Fn(&Pattern, &[u32]) -> bool| {
-        let longest =
-            periods::patterns(&tokens).into_iter().filter(|it| is_sound(it, &tokens)).max_by_key(|it| it.period)?;
-        Some((tokens, longest))
-    };
-    let explains_most =
-        |it: &Pattern, _: &[u32]| it.period > by_shape.period && 10 * it.coverage() >= 6 * by_shape.coverage();
-    let marks = marks(by_shape, &varying, &sized);
-    let trials = || std::iter::once(sized.clone()).chain(marks.iter().map(|mark| marked(*mark)));
-    trials().find_map(|tokens| longest(tokens, &explains_most)).or_else(|| {
-        trials().find_map(|tokens| longest(tokens, &|it, tokens| follows_start_up(it, by_shape, tokens, operations)))
-    })
+/// A pattern, with the tokens in which it was found. There is one token for each of the rank's operations.
+pub struct TokenPattern {
+    pub tokens: Vec<u32>,
+    pub pattern: Pattern,
 }
 
-/// Where most sizes vary, one that is fixed may still mark each step. These are the tokens at the `varying` places that
-/// come back at one interval for longest.
-fn marks(pattern: &Pattern, varying: &[usize], sized: &[u32]) -> Vec<u32> {
-    const MOST: usize = 3;
-    let mut intervals = FxHashMap::<(u32, usize), usize>::default();
-    for place in varying {
-        let column: Vec<_> = pattern.starts.iter().map(|start| start + place).collect();
-        let mut latest = FxHashMap::default();
-        for at in column.chunk_by(|one, next| sized[*one] == sized[*next]).map(|burst| burst[0]) {
-            if let Some(before) = latest.insert(sized[at], at) {
-                *intervals.entry((sized[at], at - before)).or_default() += 1;
+/// Looks for a longer pattern in the sizes of `by_shape`, which is a pattern that was found in `shapes` with sizes
+/// ignored. DDP's gradient buckets, for example, differ in size alone. Returns `None` if `by_shape` should stand.
+pub fn by_sizes(by_shape: &Pattern, shapes: &[u32], operations: &[Operation]) -> Option<TokenPattern> {
+    let varies = |place: &usize| !measures::has_fixed_size(by_shape, *place, operations);
+    let varying_places: Vec<_> = (0..by_shape.period).filter(varies).collect();
+    if varying_places.is_empty() || is_step_over_varying_data(by_shape, &varying_places, operations) {
+        return None;
+    }
+
+    let sized_tokens = tokens::with_sizes(shapes, operations);
+    let marks = likely_marks(by_shape, &varying_places, &sized_tokens);
+    // The ways to turn the operations into tokens: with every size, and then with each mark alone.
+    let token_choices = || {
+        let marked = marks.iter().map(|mark| with_one_mark(shapes, &sized_tokens, *mark));
+        std::iter::once(sized_tokens.clone()).chain(marked)
+    };
+    let explains_most = |pattern: &Pattern, _: &[u32]| {
+        pattern.period > by_shape.period && 100 * pattern.coverage() >= SIZED_COVERAGE_PERCENT * by_shape.coverage()
+    };
+    let follows_start_up = |pattern: &Pattern, tokens: &[u32]| follows_start_up(pattern, by_shape, tokens, operations);
+    token_choices()
+        .find_map(|tokens| longest_accepted(tokens, explains_most))
+        .or_else(|| token_choices().find_map(|tokens| longest_accepted(tokens, follows_start_up)))
+}
+
+/// Whether `pattern` has fixed sizes beside sizes that keep changing. It is then a whole step over data of several
+/// lengths, and must not be lengthened even if those lengths come round in a cycle.
+fn is_step_over_varying_data(pattern: &Pattern, varying_places: &[usize], operations: &[Operation]) -> bool {
+    let mostly_has_one_size = |place: &usize| {
+        let sizes = measures::sizes_at(pattern, *place, operations);
+        let usual_size = median(sizes.clone());
+        let usual_count = sizes.filter(|size| Some(*size) == usual_size).count();
+        2 * usual_count > pattern.starts.len()
+    };
+    let has_fixed_places = varying_places.len() < pattern.period;
+    has_fixed_places && !varying_places.iter().all(mostly_has_one_size)
+}
+
+/// Searches `tokens` for patterns, and returns the one with the longest period among those that `accepts` lets pass.
+fn longest_accepted(tokens: Vec<u32>, accepts: impl Fn(&Pattern, &[u32]) -> bool) -> Option<TokenPattern> {
+    let accepted = periods::patterns(&tokens).into_iter().filter(|pattern| accepts(pattern, &tokens));
+    let pattern = accepted.max_by_key(|pattern| pattern.period)?;
+    Some(TokenPattern { tokens, pattern })
+}
+
+/// Returns tokens that ignore all sizes but one. They are equal where `shapes` are, except that the operations whose
+/// sized token is `mark` are set apart.
+fn with_one_mark(shapes: &[u32], sized_tokens: &[u32], mark: u32) -> Vec<u32> {
+    shapes.iter().zip(sized_tokens).map(|(shape, sized)| 2 * shape + u32::from(*sized == mark)).collect()
+}
+
+/// A token that has come back after some number of operations.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+struct Recurrence {
+    token: u32,
+    interval: usize,
+}
+
+/// Returns the tokens that are likeliest to mark each step, best first. A token stands for a shape and a size here, and
+/// is a likely mark if it keeps coming back at one interval, over a long stretch of the operations.
+fn likely_marks(pattern: &Pattern, varying_places: &[usize], sized_tokens: &[u32]) -> Vec<u32> {
+    let counts = count_recurrences(pattern, varying_places, sized_tokens);
+    let mut regular = Vec::from_iter(counts.into_iter().filter(|(_, count)| *count >= FEWEST_REPEATS - 1));
+    regular.sort_by_key(|(recurrence, count)| {
+        let operations_spanned = recurrence.interval * (count - 1);
+        (Reverse(operations_spanned), recurrence.token)
+    });
+    let best_first = regular.into_iter().map(|(recurrence, _)| recurrence.token);
+    let mut already_taken = FxHashSet::default();
+    best_first.filter(|token| already_taken.insert(*token)).take(MOST_MARKS).collect()
+}
+
+/// Counts how often each token comes back after each interval, at each of the `places` of `pattern`. A token that stays
+/// for several repeats in a row, as equal buckets do, counts only where that burst begins.
+fn count_recurrences(pattern: &Pattern, places: &[usize], tokens: &[u32]) -> FxHashMap<Recurrence, usize> {
+    let mut counts = FxHashMap::default();
+    for place in places {
+        let indices: Vec<_> = pattern.starts.iter().map(|start| start + place).collect();
+        let burst_starts = indices.chunk_by(|one, next| tokens[*one] == tokens[*next]).map(|burst| burst[0]);
+        let mut latest_burst_of = FxHashMap::default();
+        for at in burst_starts {
+            let token = tokens[at];
+            if let Some(previous) = latest_burst_of.insert(token, at) {
+                *counts.entry(Recurrence { token, interval: at - previous }).or_default() += 1;
             }
         }
     }
-    let mut regular = Vec::from_iter(intervals.into_iter().filter(|(_, count)| *count >= REPEATS - 1));
-    regular.sort_by_key(|((token, interval), count)| (Reverse(interval * (count - 1)), *token));
-    let mut known = FxHashSet::default();
-    regular.into_iter().map(|((token, _), _)| token).filter(|token| known.insert(*token)).take(MOST).collect()
+    counts
 }
 
-/// Whether `pattern` ends the operations, and is like `by_shape` only because a start-up of many sizes is.
-fn follows_start_up(pattern: &Pattern, by_shape: &Pattern, tokens: &[u32], operations: &[Operation]) -> bool {
-    let (before, word) = (&tokens[..pattern.starts[0]], &tokens[pattern.starts[0]..][..pattern.period]);
-    let distinct: FxHashSet<_> = before.iter().collect();
-    let is_sweep = 10 * distinct.len() >= 9 * before.len();
-    let word: FxHashSet<_> = word.iter().collect();
-    let is_new = 4 * before.iter().filter(|token| word.contains(token)).count() <= pattern.coverage();
-    let is_more = pattern.period > by_shape.period || (pattern.period == by_shape.period && is_sweep);
-    is_current(pattern, operations) && is_more && (is_new || is_sweep)
+/// Whether `by_size`, a pattern in `tokens`, is a short job's step behind a long start-up of the same shape.
+///
+/// A warm-up of 1,100 allreduces, each of another size, and then 5 steps of 3 buckets are all one pattern `by_shape`.
+/// The steps cover little of that, but they go on to the end, and they differ from what came before.
+fn follows_start_up(by_size: &Pattern, by_shape: &Pattern, tokens: &[u32], operations: &[Operation]) -> bool {
+    let start_up = &tokens[..by_size.starts[0]];
+    let distinct_in_start_up = FxHashSet::from_iter(start_up).len();
+    let start_up_is_sweep = 100 * distinct_in_start_up >= SWEEP_DISTINCT_PERCENT * start_up.len();
+
+    let step_tokens = FxHashSet::from_iter(by_size.first_repeat(tokens));
+    let seen_in_start_up = start_up.iter().filter(|token| step_tokens.contains(token)).count();
+    let step_is_new = 100 * seen_in_start_up <= SEEN_IN_START_UP_PERCENT * by_size.coverage();
+
+    let is_longer = by_size.period > by_shape.period;
+    let only_drops_the_sweep = by_size.period == by_shape.period && start_up_is_sweep;
+    let is_better = is_longer || only_drops_the_sweep;
+    let differs_from_start_up = step_is_new || start_up_is_sweep;
+    measures::is_current(by_size, operations) && is_better && differs_from_start_up
 }

@@ -1,5 +1,18 @@
-//! What one rank's calls show by themselves: its operations, its step and its series. It is pure code, which both the
-//! command and the library read.
+//! Finds what one rank's NCCL calls show by themselves. This is pure code, which both the command and the library run.
+//!
+//! ```text
+//! calls        broadcast  allgather  send recv send recv  allreduce  allgather  send recv send recv  allreduce  ...
+//! operations   broadcast  allgather  alltoallv            allreduce  allgather  alltoallv            allreduce  ...
+//! step                    |--------------- first ----------------|   |--------------- second ---------------|
+//! series       A          B          C                    D          B          C                    D
+//! ```
+//!
+//! - An *operation* is a call, or a group of sends and receives that makes an all-to-all. See [`operations`].
+//! - The *step* is the longest pattern of operations that repeats. See [`steps`].
+//! - A *series* is the operations that do the same work in every step. See [`series`].
+//!
+//! [`history`] gathers the calls of a running rank, and decides when its step is known. Every tuned number is in
+//! `thresholds.rs`.
 
 pub mod band;
 mod evaluation;
@@ -13,40 +26,47 @@ pub mod steps;
 mod sweeps;
 #[cfg(test)]
 mod tests;
+mod thresholds;
 mod tokens;
 
 use self::operations::Operation;
 use self::series::Series;
 use self::steps::Step;
+use self::thresholds::MOST_SEARCHED_CALLS;
 
-/// What one rank did over a stretch with no gap.
+/// One rank's operations over a stretch in which none is missing, with the step and the series that they form.
 pub struct Timeline {
     pub operations: Vec<Operation>,
     pub step: Option<Step>,
-    /// Each operation is in one of them.
+    /// The series into which the operations are sorted. Each operation is in exactly one.
     pub series: Vec<Series>,
 }
 
 impl Timeline {
+    /// Finds the step and the series of `operations`. In a very long run, the first steps stand for the rest.
     pub fn new(operations: Vec<Operation>) -> Timeline {
-        // Past this length, the first steps stand for the rest.
-        let step = steps::find(&operations[..operations.len().min(steps::WINDOW)]);
+        let searched = &operations[..operations.len().min(MOST_SEARCHED_CALLS)];
+        let step = steps::find(searched);
         Timeline::with_step(operations, step)
     }
 
-    /// Takes so many of its steps for one. There is none if it has not made that many in a row.
+    /// Treats `times` steps in a row as one step, as when they have turned out to be micro-batches. The timeline is
+    /// left without a step unless the rank has made two of the longer steps.
     pub fn lengthen_step(&mut self, times: usize) {
         if times > 1 {
-            self.step = self.step.take().and_then(|step| step.times(times));
+            self.step = self.step.take().and_then(|step| step.lengthened(times));
             self.series = series::of(&self.operations, self.step.as_ref());
         }
     }
 
+    /// Sorts `operations` into series, where the search for their step has already been made.
     pub fn with_step(operations: Vec<Operation>, step: Option<Step>) -> Timeline {
-        Timeline { series: series::of(&operations, step.as_ref()), operations, step }
+        let series = series::of(&operations, step.as_ref());
+        Timeline { operations, step, series }
     }
 }
 
+/// Returns the median of `values`, or `None` if there are none. An even number gives the lower of the middle two.
 pub fn median<T: Ord + Copy>(values: impl Iterator<Item = T>) -> Option<T> {
     let mut values: Vec<_> = values.collect();
     let middle = values.len().checked_sub(1)? / 2;

@@ -1,17 +1,32 @@
-//! Measures a pattern by the operations in its repeats.
+//! Measures a pattern by the operations in its repeats: their times, their sizes, and what they do.
+//!
+//! A *place* is a position within a pattern. Here the size is fixed at place 0, and varies at place 1:
+//!
+//! ```text
+//!            place 0         place 1
+//! repeat 0   allgather 900   allreduce 100   (left out, since frameworks adapt after their first step)
+//! repeat 1   allgather 800   allreduce 300
+//! repeat 2   allgather 800   allreduce 200
+//! ```
+
+use rangeshim_protocol::Op;
 
 use super::median;
 use super::operations::Operation;
-use super::periods::{Pattern, SLACK};
-use rangeshim_protocol::Op;
+use super::periods::Pattern;
+use super::thresholds::SHUTDOWN_OPERATIONS;
 
-/// The median time from one repeat to the next, where nothing comes between.
+/// Returns the median time from the start of one repeat of `pattern` to the next, where nothing comes between them.
 pub fn time_ns(pattern: &Pattern, operations: &[Operation]) -> Option<u64> {
-    let pairs = pattern.runs().flat_map(|run| run.windows(2));
-    median(pairs.filter_map(|pair| operations[pair[1]].time.checked_sub(operations[pair[0]].time)))
+    let times = pattern.followed_repeats().filter_map(|repeat| {
+        let next_began = operations[repeat.end].time;
+        next_began.checked_sub(operations[repeat.start].time)
+    });
+    median(times)
 }
 
-/// The sizes at one place of a pattern. The first repeat is left out, since frameworks adapt after it.
+/// Returns the size of the operation at `place` in each repeat of `pattern`. The first repeat is left out, since
+/// frameworks adapt their sizes after it.
 pub fn sizes_at<'a>(
     pattern: &'a Pattern,
     place: usize,
@@ -20,20 +35,26 @@ pub fn sizes_at<'a>(
     pattern.starts.iter().skip(1).map(move |start| operations[start + place].call.size)
 }
 
+/// Whether `pattern` was still repeating at the end of `operations`. An unfinished repeat and a shutdown may follow it.
 pub fn is_current(pattern: &Pattern, operations: &[Operation]) -> bool {
-    operations.len() - pattern.end() <= pattern.period + SLACK
+    operations.len() - pattern.end() <= pattern.period + SHUTDOWN_OPERATIONS
 }
 
-pub fn is_fixed(pattern: &Pattern, place: usize, operations: &[Operation]) -> bool {
+/// Whether the operation at `place` has the same size in every repeat of `pattern` after the first.
+pub fn has_fixed_size(pattern: &Pattern, place: usize, operations: &[Operation]) -> bool {
     let mut sizes = sizes_at(pattern, place, operations);
     sizes.next().is_none_or(|first| sizes.all(|size| size == first))
 }
 
-pub fn is_weak(pattern: &Pattern, operations: &[Operation]) -> bool {
-    pattern.period == 1 || !(0..pattern.period).any(|place| is_fixed(pattern, place, operations))
+/// Whether `pattern` is so plain that a start-up could have made it: it is a single operation, or has no fixed size.
+pub fn is_plain(pattern: &Pattern, operations: &[Operation]) -> bool {
+    pattern.period == 1 || !(0..pattern.period).any(|place| has_fixed_size(pattern, place, operations))
 }
 
+/// Whether `pattern` does a model's work: it reduces tensors, sends or receives, or makes an exchange. Loading or saving
+/// a model only broadcasts and gathers.
 pub fn trains(pattern: &Pattern, operations: &[Operation]) -> bool {
-    let trains = |it: &Operation| it.reduces_tensors() || it.call.op.is_point_to_point() || it.call.op == Op::AllToAllV;
-    operations[pattern.starts[0]..][..pattern.period].iter().any(trains)
+    let is_training =
+        |it: &Operation| it.reduces_tensors() || it.call.op.is_point_to_point() || it.call.op == Op::AllToAllV;
+    pattern.first_repeat(operations).iter().any(is_training)
 }

@@ -1,94 +1,127 @@
-//! A rank's calls as operations: each call is one, except that the sends and receives of an exchange are one together.
+//! Turns a rank's calls into operations. Each call is one operation, except in an *exchange*: a group of sends and
+//! receives that covers a whole communicator, as PyTorch's uneven all-to-all does. Those calls are one operation together.
+//!
+//! On a communicator of two ranks, with brackets for NCCL groups:
+//!
+//! ```text
+//! calls        allreduce   [ send 0, recv 0, send 1, recv 1 ]   [ send 1, recv 1 ]
+//! operations   allreduce   alltoallv                            send, recv
+//! ```
 
 use rangeshim_protocol::journal::{Recent, Snapshot, TextId};
 use rangeshim_protocol::{Call, Dtype, Op};
 
-/// A reduction of no more bytes is of a loss, a norm or a flag, or is a barrier.
-const SCALAR_BYTES: u64 = 64;
+use super::thresholds::SCALAR_BYTES;
 
-/// One rank's part in an operation.
+/// One NCCL call of a rank, or one of its exchanges: a group of sends and receives that makes an all-to-all.
 #[derive(Clone, Copy, Debug)]
 pub struct Operation {
     pub call: Call,
-    /// Equal for operations that can be in one series.
+    /// Operations can be in one series only if their kinds are equal.
     pub kind: OperationKind,
-    /// The number of its first call on the rank.
+    /// The number of the operation's first call, among all the calls that the rank has made.
     pub number: u64,
-    /// When it was made, in nanoseconds.
+    /// When the operation was made, in nanoseconds.
     pub time: u64,
-    /// Whether it is an exchange whose shares differ, so that its size differs between ranks.
+    /// Whether this is an exchange whose peers get shares of different sizes, so that its size differs between ranks.
     pub is_uneven: bool,
-    /// Whether it is in one NCCL group with the one before.
+    /// Whether this operation is in the same NCCL group as the operation before it.
     pub joins_group: bool,
+    /// The journal's text for the place in the job's code that made the call.
     pub site: Option<TextId>,
+    /// The journal's text for the algorithm, protocol and channels that NCCL chose.
     pub choice: Option<TextId>,
 }
 
-/// All that tells an operation from another, but its size.
+/// What two operations must have in common to be in one series, apart from their sizes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct OperationKind {
     pub op: Op,
     dtype: Option<Dtype>,
     nranks: u32,
     peer: Option<u32>,
-    /// Stands for the communicator, and for whatever else must be the same.
+    /// A number that stands for the communicator, and for anything else by which the caller keeps series apart.
     class: u32,
 }
 
 impl Operation {
-    /// Operations with another `class` are never in one series.
+    /// Makes an ungrouped operation of `call`. `class` stands for its communicator: operations of different classes are
+    /// never in one series.
     pub fn new(call: Call, class: u32, number: u64, time: u64) -> Operation {
         let kind = OperationKind { op: call.op, dtype: call.dtype, nranks: call.nranks, peer: call.peer, class };
         Operation { call, kind, number, time, is_uneven: false, joins_group: false, site: None, choice: None }
     }
 
-    /// `call`, made where and when `recent` was.
-    fn at(recent: &Recent, call: Call) -> Operation {
-        let plain = Operation::new(call, recent.details.lane.into(), recent.number, recent.details.time);
-        Operation { site: recent.details.site, choice: recent.choice, ..plain }
+    /// Makes an operation of `call`, with the communicator, number, time, site and choice of the journal's `entry`.
+    fn from_entry(entry: &Recent, call: Call) -> Operation {
+        let plain = Operation::new(call, entry.details.lane.into(), entry.number, entry.details.time);
+        Operation { site: entry.details.site, choice: entry.choice, ..plain }
     }
 
+    /// Whether this is a reduction of a few bytes: a loss, a norm, a flag or a barrier.
     pub fn reduces_scalars(&self) -> bool {
         reduces_scalars(&self.call)
     }
 
-    /// Whether each rank gives no more than a flag or a few timings.
+    /// Whether each rank's share of this operation is only a few bytes, such as a flag or some timings.
     pub fn moves_scalars(&self) -> bool {
         self.call.size.is_some_and(|size| size / u64::from(self.call.nranks.max(1)) <= SCALAR_BYTES)
     }
 
+    /// Whether this is a reduction of more than a few bytes, such as gradients or activations.
     pub fn reduces_tensors(&self) -> bool {
         self.call.op.reduces() && !self.reduces_scalars()
     }
 }
 
+/// Whether `call` is a reduction of a few bytes: a loss, a norm, a flag or a barrier.
 pub fn reduces_scalars(call: &Call) -> bool {
     call.op.reduces() && call.size.is_some_and(|size| size <= SCALAR_BYTES)
 }
 
-/// `calls` are some of those that the rank of `journal` has made, with no gap.
+/// Turns `calls` into operations, by joining the sends and receives of each all-to-all exchange into one. The calls must
+/// be consecutive calls of the rank that wrote `journal`.
 pub fn of(calls: &[Recent], journal: &Snapshot) -> Vec<Operation> {
     let mut operations = Vec::with_capacity(calls.len());
-    // The communicators of the group at hand, and whether their transfers are an exchange.
-    let mut comms = Vec::<(u32, bool)>::new();
     for group in calls.chunk_by(Recent::is_grouped_with) {
-        comms.clear();
-        let first = operations.len();
-        for recent in group {
-            let comm = recent.call.comm;
-            if recent.call.op.is_point_to_point() && group.len() > 1 && !comms.iter().any(|(known, _)| *known == comm) {
-                let exchange = journal.exchange_in(group, comm);
-                comms.push((comm, exchange.is_some()));
-                operations
-                    .extend(exchange.map(|it| Operation { is_uneven: it.is_uneven, ..Operation::at(recent, it.call) }));
-            }
-            if !(recent.call.op.is_point_to_point() && comms.contains(&(comm, true))) {
-                operations.push(Operation::at(recent, recent.call));
-            }
-        }
-        for later in &mut operations[first + 1..] {
-            later.joins_group = true;
+        match group {
+            [lone] => operations.push(Operation::from_entry(lone, lone.call)),
+            _ => add_group(group, journal, &mut operations),
         }
     }
     operations
+}
+
+/// What the sends and receives of one NCCL group on one communicator have turned out to be.
+struct GroupTransfers {
+    comm: u32,
+    are_exchange: bool,
+}
+
+/// Appends the calls of one NCCL `group` to `operations`. Sends and receives that make an all-to-all exchange on a
+/// communicator become a single operation, in the place of the first of them.
+fn add_group(group: &[Recent], journal: &Snapshot, operations: &mut Vec<Operation>) {
+    let group_start = operations.len();
+    let mut examined = Vec::<GroupTransfers>::new();
+    for entry in group {
+        let comm = entry.call.comm;
+        let alone = Operation::from_entry(entry, entry.call);
+        if !entry.call.op.is_point_to_point() {
+            operations.push(alone);
+        } else if let Some(transfers) = examined.iter().find(|transfers| transfers.comm == comm) {
+            if !transfers.are_exchange {
+                operations.push(alone);
+            }
+        } else {
+            let exchange = journal.exchange_in(group, comm);
+            examined.push(GroupTransfers { comm, are_exchange: exchange.is_some() });
+            operations.push(match exchange {
+                Some(it) => Operation { is_uneven: it.is_uneven, ..Operation::from_entry(entry, it.call) },
+                None => alone,
+            });
+        }
+    }
+    for later in &mut operations[group_start + 1..] {
+        later.joins_group = true;
+    }
 }

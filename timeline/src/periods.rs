@@ -1,54 +1,91 @@
-//! Finds the patterns that repeat in a sequence of numbers, although other numbers come between them now and then.
+//! Finds the patterns that repeat in a sequence of tokens, although other tokens come between the repeats now and then.
+//!
+//! A token is a number that stands for an operation. A *word* is a few tokens in a row, a *repeat* is one occurrence of
+//! a word, and a *run* is repeats with nothing between them. With letters for tokens:
+//!
+//! ```text
+//! index     0 1 2 3 4 5 6 7 8 9 10 11 12 13 14 15 16 17 18 19 20
+//! token     x y a b a b a b a b z  a  b  a  b  a  b  z  z  a  b
+//! repeats       |-| |-| |-| |-|    |--|  |--|  |--|        |--|
+//! runs          |-------------|    |--------------|        |--|
+//! ```
+//!
+//! 1. Cut the sequence off at some end, and find the longest stretch before that end which is one word three times or
+//!    more. Cut off before index 17, that is `ababab`, so the word is `ab`.
+//! 2. Find all repeats of the word in the whole sequence. They are the pattern: period 2, at 2, 4, 6, 8, 11, 13, 15, 19.
+//! 3. Do the same at other ends, since the last tokens may be a shutdown or an evaluation.
+//!
+//! Trying every period at every place would take quadratic time, and the library searches inside the job. Steps 1 and 2
+//! take linear time, and there are at most 18 ends.
 
-/// Fewer repeats in a row than this may be chance.
-pub const REPEATS: usize = 3;
+use std::ops::Range;
 
-/// So many numbers at the end need not belong to any pattern. A job's shutdown has calls of its own.
-pub const SLACK: usize = 32;
+use super::thresholds::{CUTS_NEAR_THE_END, FEWEST_REPEATS, SEARCHED_PARTS};
 
-/// A word that comes again and again.
+/// The places at which one word of tokens repeats in a sequence. Other tokens may come between its repeats.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Pattern {
+    /// The number of tokens in one repeat.
     pub period: usize,
-    /// Where each of its repeats begins, from the first two in a row on.
+    /// The index at which each repeat begins. Lone repeats before the first two in a row are left out.
     pub starts: Vec<usize>,
 }
 
 impl Pattern {
-    /// Its repeats, by the stretches in which they follow each other with nothing between.
+    /// Returns the starts of the repeats, grouped into runs. In a run, repeats follow each other with nothing between.
     pub fn runs(&self) -> impl Iterator<Item = &[usize]> {
         self.starts.chunk_by(|one, next| one + self.period == *next)
     }
 
-    /// The numbers in its runs. A lone repeat may be chance.
+    /// Returns the indices of each repeat that another repeat follows at once. So a range's end is the next one's start.
+    pub(crate) fn followed_repeats(&self) -> impl Iterator<Item = Range<usize>> {
+        self.runs().flat_map(|run| run.windows(2)).map(|pair| pair[0]..pair[1])
+    }
+
+    /// Returns the first repeat's part of `items`, which are the searched tokens or the operations that they stand for.
+    pub(crate) fn first_repeat<'a, T>(&self, items: &'a [T]) -> &'a [T] {
+        &items[self.starts[0]..][..self.period]
+    }
+
+    /// Counts the tokens in runs of two repeats or more. A lone repeat may be chance, and does not count.
     pub fn coverage(&self) -> usize {
         self.runs().filter(|run| run.len() > 1).map(|run| run.len() * self.period).sum()
     }
 
-    /// Whether a repeat of `other` lies inside its second.
-    pub fn holds(&self, other: &Pattern) -> bool {
-        let is_inside = |start: &usize, its: &usize| start <= its && its + other.period <= start + self.period;
-        self.starts.get(1).is_some_and(|start| other.starts.iter().any(|its| is_inside(start, its)))
+    /// Whether a repeat of `inner` lies inside this pattern's second repeat, as a layer lies inside a step.
+    pub fn holds(&self, inner: &Pattern) -> bool {
+        let Some(&start) = self.starts.get(1) else { return false };
+        let end = start + self.period;
+        inner.starts.iter().any(|&inner_start| start <= inner_start && inner_start + inner.period <= end)
     }
 
+    /// Returns the index just past the pattern's last repeat.
     pub fn end(&self) -> usize {
         self.starts.last().map_or(0, |last| last + self.period)
     }
+
+    /// Whether one run of this pattern fills the second half of the tokens before `end`, but for an unfinished repeat.
+    /// A search from `end` is then needless, since such a run leaves no room for three repeats of anything longer.
+    fn fills_half_before(&self, end: usize) -> bool {
+        self.runs().any(|run| {
+            let run_end = run[run.len() - 1] + self.period;
+            run[0] < end / 2 && end < run_end + self.period
+        })
+    }
 }
 
-/// The patterns that reach furthest back from the end, and from some places before it.
+/// Returns the patterns that repeat in `tokens`: for each of several ends, the one that reaches furthest back from it.
 pub fn patterns(tokens: &[u32]) -> Vec<Pattern> {
-    let near_the_end = [0, 1, 2, 4, 8, 16, SLACK].map(|before| tokens.len().saturating_sub(before));
+    let late_ends = CUTS_NEAR_THE_END.map(|cut| tokens.len().saturating_sub(cut));
+    let earlier_ends = (1..SEARCHED_PARTS).rev().map(|part| tokens.len() * part / SEARCHED_PARTS);
     let mut found = Vec::<Pattern>::new();
-    for end in near_the_end.into_iter().chain((1..12).rev().map(|part| tokens.len() * part / 12)) {
-        // A run over half of the way back leaves no room for three repeats of anything longer.
-        let reaches_far =
-            |it: &Pattern| it.runs().any(|run| run[0] < end / 2 && end < run[run.len() - 1] + 2 * it.period);
-        if found.iter().any(reaches_far) {
+    for end in late_ends.into_iter().chain(earlier_ends) {
+        if found.iter().any(|pattern| pattern.fills_half_before(end)) {
             continue;
         }
-        let Some((start, period)) = ending_at(&tokens[..end]) else { continue };
-        let pattern = repeats_of(&tokens[start..start + period], tokens);
+        let Some(ending) = periodic_ending(&tokens[..end]) else { continue };
+        let word = &tokens[ending.start..][..ending.period];
+        let pattern = repeats_of(word, tokens);
         if !found.contains(&pattern) {
             found.push(pattern);
         }
@@ -56,62 +93,96 @@ pub fn patterns(tokens: &[u32]) -> Vec<Pattern> {
     found
 }
 
-/// For each period below `periods`, how far back from the end the numbers equal those that much earlier. This is the
-/// Z algorithm, run backwards.
-fn agreements(tokens: &[u32], periods: usize) -> Vec<usize> {
-    let (end, mut agree, mut known) = (tokens.len(), vec![0; periods], 0..0);
-    for period in 1..periods {
-        let mut length = if period < known.end { agree[period - known.start].min(known.end - period) } else { 0 };
-        while period + length < end && tokens[end - 1 - length] == tokens[end - 1 - period - length] {
+/// Returns the length of the longest ending of `tokens` that also occurs earlier in them. In `abcxabc`, that is 3.
+pub fn repeated_ending(tokens: &[u32]) -> usize {
+    matches_by_shift(tokens, tokens.len()).into_iter().max().unwrap_or(0)
+}
+
+/// A stretch at the end of the tokens in which each token equals the one a period earlier.
+#[derive(Debug, PartialEq, Eq, PartialOrd, Ord)]
+struct PeriodicEnding {
+    start: usize,
+    period: usize,
+}
+
+/// Finds the longest ending of `tokens` that repeats one word at least [`FEWEST_REPEATS`] times, with the shortest such
+/// word. In `xyababab`, it starts at 2 and has the period 2.
+fn periodic_ending(tokens: &[u32]) -> Option<PeriodicEnding> {
+    let longest_period = tokens.len() / FEWEST_REPEATS;
+    let matches = matches_by_shift(tokens, longest_period + 1);
+    // The first repeat has nothing before it to match, so it is no part of `matches[period]`.
+    (1..=longest_period)
+        .filter(|&period| matches[period] >= (FEWEST_REPEATS - 1) * period)
+        .map(|period| PeriodicEnding { start: tokens.len() - matches[period] - period, period })
+        .min()
+}
+
+/// Counts, for each shift from 1 to below `shift_limit`, how many of the last tokens equal the token that many places
+/// earlier. The result is indexed by the shift. This is the Z algorithm run backwards, which takes linear time.
+///
+/// ```text
+/// tokens         x a b a b a b
+/// shifted by 1     x a b a b a     0 match at the end
+/// shifted by 2       x a b a b     4 match
+/// shifted by 4           x a b     2 match
+/// ```
+fn matches_by_shift(tokens: &[u32], shift_limit: usize) -> Vec<usize> {
+    let from_the_end = |distance: usize| tokens[tokens.len() - 1 - distance];
+    let mut matches = vec![0; shift_limit];
+    // The stretch furthest from the end that is known to be a copy of the ending, as distances from the end.
+    let mut copy = 0..0;
+    for shift in 1..shift_limit {
+        // Inside the copy, tokens match as they did at the same place of the ending, and need no second comparison.
+        let mut length = if shift < copy.end { matches[shift - copy.start].min(copy.end - shift) } else { 0 };
+        while shift + length < tokens.len() && from_the_end(length) == from_the_end(shift + length) {
             length += 1;
         }
-        agree[period] = length;
-        if period + length > known.end {
-            known = period..period + length;
+        matches[shift] = length;
+        if shift + length > copy.end {
+            copy = shift..shift + length;
         }
     }
-    agree
+    matches
 }
 
-/// The length of the longest ending that has come before.
-pub fn repeated_ending(tokens: &[u32]) -> usize {
-    agreements(tokens, tokens.len()).into_iter().max().unwrap_or(0)
-}
-
-/// The start and the period of the longest stretch at the end in which each number equals the one a period before it.
-fn ending_at(tokens: &[u32]) -> Option<(usize, usize)> {
-    let lengths = agreements(tokens, tokens.len() / REPEATS + 1).into_iter().enumerate().skip(1);
-    let repeating = lengths.filter(|(period, length)| *length >= (REPEATS - 1) * period);
-    repeating.map(|(period, length)| (tokens.len() - length - period, period)).min()
-}
-
-/// The repeats of `word`, turned so that it begins where its first run does. It must come twice in a row somewhere.
+/// Returns the pattern that `word` makes in `tokens`, where it must come twice in a row somewhere.
+///
+/// The word may have been cut from the middle of a step, so it is first rotated to begin where its first run does. In
+/// `xabcabcabc`, the word `cab` becomes `abc`, with repeats at 1, 4 and 7.
 pub fn repeats_of(word: &[u32], tokens: &[u32]) -> Pattern {
     let period = word.len();
-    let mut first = places(word, tokens).windows(2).find(|pair| pair[0] + period == pair[1]).map_or(0, |pair| pair[0]);
-    while first > 0 && tokens[first - 1] == tokens[first - 1 + period] {
-        first -= 1;
+    let unrotated_starts = occurrences(word, tokens);
+    let first_two_in_a_row = unrotated_starts.windows(2).find(|pair| pair[0] + period == pair[1]);
+    let mut run_start = first_two_in_a_row.map_or(0, |pair| pair[0]);
+    while run_start > 0 && tokens[run_start - 1] == tokens[run_start - 1 + period] {
+        run_start -= 1;
     }
-    let starts = places(&tokens[first..first + period], &tokens[first..]);
-    Pattern { period, starts: starts.into_iter().map(|start| first + start).collect() }
+    let rotated_word = &tokens[run_start..][..period];
+    let offsets = occurrences(rotated_word, &tokens[run_start..]);
+    Pattern { period, starts: offsets.into_iter().map(|offset| run_start + offset).collect() }
 }
 
-/// Where `word` begins, each time after the end of the last, by the algorithm of Knuth, Morris and Pratt.
-fn places(word: &[u32], tokens: &[u32]) -> Vec<usize> {
-    // For each start of the word, the longest shorter one that also ends it.
+/// Returns the indices at which `word` occurs in `tokens`, without overlaps: `aba` occurs in `abababa` at 0 and 4.
+/// This is the algorithm of Knuth, Morris and Pratt, which takes linear time.
+fn occurrences(word: &[u32], tokens: &[u32]) -> Vec<usize> {
+    // `borders[at]` is the length of the longest shorter prefix of the word that also ends `word[..=at]`. After a
+    // mismatch, that much of the word is still matched.
     let mut borders = vec![0; word.len()];
-    let extend = |borders: &[usize], mut matched: usize, token: u32| {
+    // Returns how much of the word is matched after `token`, if `matched` tokens of it were before.
+    let advance = |borders: &[usize], mut matched: usize, token: u32| {
         while matched > 0 && word[matched] != token {
             matched = borders[matched - 1];
         }
         matched + usize::from(word[matched] == token)
     };
     for at in 1..word.len() {
-        borders[at] = extend(&borders, borders[at - 1], word[at]);
+        borders[at] = advance(&borders, borders[at - 1], word[at]);
     }
-    let (mut starts, mut matched) = (Vec::new(), 0);
+
+    let mut starts = Vec::new();
+    let mut matched = 0;
     for (at, token) in tokens.iter().enumerate() {
-        matched = extend(&borders, matched, *token);
+        matched = advance(&borders, matched, *token);
         if matched == word.len() {
             starts.push(at + 1 - matched);
             matched = 0;
@@ -136,9 +207,10 @@ mod tests {
         #[test]
         fn the_longest_stretch_is_the_one_that_trying_everything_finds(tokens in proptest::collection::vec(0u32..2, 0..40)) {
             let end = tokens.len();
-            let all = (0..end).flat_map(|start| (1..=(end - start) / REPEATS).map(move |period| (start, period)));
+            let all = (0..end).flat_map(|start| (1..=(end - start) / FEWEST_REPEATS).map(move |period| (start, period)));
             let mut valid = all.filter(|(start, period)| (start + period..end).all(|at| tokens[at] == tokens[at - period]));
-            prop_assert_eq!(ending_at(&tokens), valid.next());
+            let expected = valid.next().map(|(start, period)| PeriodicEnding { start, period });
+            prop_assert_eq!(periodic_ending(&tokens), expected);
         }
     }
 }

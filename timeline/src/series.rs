@@ -1,147 +1,238 @@
-//! Sorts a rank's operations into series: those that are "the same" from step to step.
+//! Sorts a rank's operations into series: those that do the same work from step to step.
 //!
-//! Operations of one kind and one fixed size are a series. So are those of one kind at the places of the step where the
-//! size varies, unless their sizes lie far apart.
+//! A series for each size would split a job with varying sequence lengths into thousands. A series for each kind of
+//! operation would mix a loss with gradients. So sizes are judged at each *place*, or position, of the step:
+//!
+//! ```text
+//! place   kind        step 2    step 3    step 4    series
+//! 0       allgather   800       800       800       Fixed(800)
+//! 1       allreduce   3000      5000      4000      Varying(0), with the band 3000..9000
+//! 2       allreduce   9000      6000      7000      Varying(0) too, since its sizes are close to those of place 1
+//! 3       allreduce   700000    900000    800000    Varying(1), since its sizes are far from those
+//! 4       allreduce   4         4         4         Fixed(4)
+//! ```
+//!
+//! 1. A place whose size is fixed, or is swept as by a benchmark, gives a series for each size.
+//! 2. Any other place gives a *band*, from its least size to its greatest. Close bands of one kind merge into one series.
+//! 3. An operation outside the steps joins one of those series if its kind and size fit.
+//! 4. The operations that remain get a series for each size if their kind has few sizes, and otherwise for each band.
 
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use super::measures;
-use super::median;
+use super::band::SizeBand;
 use super::operations::{Operation, OperationKind};
 use super::steps::Step;
-use super::sweeps::{has_many_stays, is_swept};
+use super::thresholds::*;
+use super::{measures, median, sweeps};
 
-/// Varying sizes are of two series if the least of one is more than so many times the greatest of the other.
-const APART: u64 = 4;
-/// Outside the step, a kind has a series for each of its sizes if it has no more than these.
-const FEW_SIZES: usize = 8;
-
-/// What tells a series from the others of its kind. It is the same on all ranks that do the same.
+/// The sizes that tell a series from other series of the same kind of operation. Ranks that do the same work get the
+/// same classes, even where their sizes differ.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum SizeClass {
+    /// Every operation of the series has this size in bytes, which is `None` if the element type is unknown.
     Fixed(Option<u64>),
-    /// Its place among the step's varying series of the kind, from the smallest sizes up.
+    /// The sizes vary from step to step. The number counts such series of one kind, from the smallest sizes up.
     Varying(usize),
-    /// The same among those outside the step.
+    /// The series is outside the step, and has many sizes. The number counts such series of one kind, from the smallest
+    /// sizes up.
     Assorted(usize),
 }
 
+/// The operations of one rank that do the same work: they are of one kind, and of one size or one band of sizes.
 #[derive(Debug)]
 pub struct Series {
     pub sizes: SizeClass,
-    /// Its operations' places among the rank's, in order.
+    /// The indices of the series' operations among all of the rank's, in order.
     pub members: Vec<usize>,
-    /// Those in the first step past warm-up.
+    /// The indices of the series' operations that lie in the first step past warm-up.
     pub in_step: Vec<usize>,
 }
 
-/// For each kind, the least and the greatest size of each of its varying series, in order.
-type Bands = FxHashMap<OperationKind, Vec<(u64, u64)>>;
-
+/// Sorts `operations` into series, which are returned in the order of their kinds and sizes. `step` is the step that was
+/// found in the same operations, if there is one.
 pub fn of(operations: &[Operation], step: Option<&Step>) -> Vec<Series> {
     let mut classes = vec![None; operations.len()];
     if let Some(step) = step {
         classify_by_step(operations, step, &mut classes);
     }
     classify_the_rest(operations, &mut classes);
-    let warm = step.map_or(0..0, |step| step.warm()..step.warm() + step.length());
-    let mut all = FxHashMap::<(OperationKind, SizeClass), Series>::default();
+
+    let warm_step = step.map_or(0..0, |step| step.warm()..step.warm() + step.length());
+    let mut by_key = FxHashMap::<(OperationKind, SizeClass), Series>::default();
     for (at, (operation, sizes)) in operations.iter().zip(classes.into_iter().flatten()).enumerate() {
-        let series = all.entry((operation.kind, sizes)).or_insert_with(|| Series {
-            sizes,
-            members: Vec::new(),
-            in_step: Vec::new(),
-        });
+        let empty_series = || Series { sizes, members: Vec::new(), in_step: Vec::new() };
+        let series = by_key.entry((operation.kind, sizes)).or_insert_with(empty_series);
         series.members.push(at);
-        series.in_step.extend(warm.contains(&at).then_some(at));
+        if warm_step.contains(&at) {
+            series.in_step.push(at);
+        }
     }
-    let mut all = Vec::from_iter(all);
-    all.sort_unstable_by_key(|(key, _)| *key);
-    all.into_iter().map(|(_, series)| series).collect()
+    let mut sorted = Vec::from_iter(by_key);
+    sorted.sort_unstable_by_key(|(key, _)| *key);
+    sorted.into_iter().map(|(_, series)| series).collect()
 }
 
-/// Joins ranges of sizes that lie close together.
-fn merge(mut bands: Bands) -> Bands {
-    for ranges in bands.values_mut() {
-        ranges.sort_unstable();
-        ranges.dedup_by(|next, band| {
-            let is_close = next.0 <= band.1.max(1).saturating_mul(APART);
-            band.1 = if is_close { band.1.max(next.1) } else { band.1 };
-            is_close
-        });
-    }
-    bands
-}
-
-/// The band that `operation` lies in or next to.
-fn band_of(bands: &Bands, operation: &Operation) -> Option<usize> {
-    let size = operation.call.size.unwrap_or(0);
-    bands.get(&operation.kind)?.iter().position(|(least, greatest)| least / 2 <= size && size / 2 <= *greatest)
-}
-
-/// The size that most have, if all others are far from it. A model that decodes token by token has one, beside its prompts.
-fn usual_and_apart(sizes: impl Iterator<Item = Option<u64>> + Clone) -> Option<u64> {
-    let usual = median(sizes.clone())??;
-    let mut others = sizes.clone().flatten().filter(|size| *size != usual);
-    let is_most = 4 * others.clone().count() <= sizes.count();
-    (is_most && others.all(|size| size.max(usual) / APART > size.min(usual))).then_some(usual)
-}
-
+/// Fills in `classes`, which has an entry for each operation, for the operations of the steps and for any others that
+/// fit one of the step's series.
 fn classify_by_step(operations: &[Operation], step: &Step, classes: &mut [Option<SizeClass>]) {
-    let (pattern, mut bands, mut fixed, mut varying) =
-        (&step.pattern, Bands::default(), FxHashSet::default(), Vec::new());
-    let has_fixed_work = (0..step.length()).any(|place| {
-        let warm = &operations[step.warm() + place];
-        !warm.moves_scalars() && measures::sizes_at(pattern, place, operations).all(|size| size == warm.call.size)
-    });
-    for place in 0..step.length() {
-        let (sizes, warm) = (measures::sizes_at(pattern, place, operations), &operations[step.warm() + place]);
-        if !warm.is_uneven && is_swept(sizes.clone()) && !(has_fixed_work && has_many_stays(sizes.clone())) {
-            fixed.extend(sizes.map(|size| (warm.kind, size)));
-        } else {
-            let usual = usual_and_apart(sizes.clone()).filter(|_| !warm.is_uneven);
-            fixed.extend(usual.map(|size| (warm.kind, Some(size))));
-            let sizes = sizes.map(|size| size.unwrap_or(0)).filter(|size| Some(*size) != usual);
-            bands.entry(warm.kind).or_default().extend(sizes.clone().min().zip(sizes.max()));
-            varying.push((place, usual));
+    let step_sizes = StepSizes::of(step, operations);
+    for start in &step.pattern.starts {
+        for varying in &step_sizes.varying_places {
+            let at = start + varying.place;
+            let has_dominant_size = varying.dominant_size.is_some_and(|size| operations[at].call.size == Some(size));
+            if !has_dominant_size {
+                classes[at] = step_sizes.varying_class(&operations[at]);
+            }
         }
     }
-    let bands = merge(bands);
-    for (at, usual) in pattern.starts.iter().flat_map(|start| varying.iter().map(move |it| (start + it.0, it.1))) {
-        let is_usual = usual.is_some() && operations[at].call.size == usual;
-        classes[at] = band_of(&bands, &operations[at]).filter(|_| !is_usual).map(SizeClass::Varying);
-    }
-    // These are the step's fixed places, and operations between steps or past the last one that was followed.
+    // What is left is at the step's fixed places, or before, between or after the steps.
     for (at, operation) in operations.iter().enumerate() {
-        let size = operation.call.size;
-        classes[at] = classes[at].or_else(|| match fixed.contains(&(operation.kind, size)) {
-            true => Some(SizeClass::Fixed(size)),
-            false => band_of(&bands, operation).filter(|_| at >= pattern.starts[0]).map(SizeClass::Varying),
-        });
+        if classes[at].is_some() {
+            continue;
+        }
+        let is_start_up = at < step.pattern.starts[0];
+        if step_sizes.fixed.contains(&(operation.kind, operation.call.size)) {
+            classes[at] = Some(SizeClass::Fixed(operation.call.size));
+        } else if !is_start_up {
+            classes[at] = step_sizes.varying_class(operation);
+        }
     }
 }
 
-fn classify_the_rest(operations: &[Operation], classes: &mut [Option<SizeClass>]) {
-    let mut by_kind = FxHashMap::<OperationKind, Vec<usize>>::default();
-    for at in (0..operations.len()).filter(|at| classes[*at].is_none()) {
-        by_kind.entry(operations[at].kind).or_default().push(at);
+/// The sizes that a step's operations have had over its repeats, from which its series are made.
+#[derive(Default)]
+struct StepSizes {
+    /// Each kind and size of operation that gets a series of its own.
+    fixed: FxHashSet<(OperationKind, Option<u64>)>,
+    /// The bands of each kind's varying series, from the smallest sizes up.
+    bands: FxHashMap<OperationKind, Vec<SizeBand>>,
+    varying_places: Vec<VaryingPlace>,
+}
+
+/// A position within the step at which the operation's size changes from step to step.
+struct VaryingPlace {
+    place: usize,
+    /// Set if most operations at this place have one size, far from the others. That size gets its own series.
+    dominant_size: Option<u64>,
+}
+
+impl StepSizes {
+    /// Looks at the sizes at each place of `step`, over all its repeats, and decides whether they are fixed or varying.
+    fn of(step: &Step, operations: &[Operation]) -> StepSizes {
+        let has_fixed_work = has_fixed_work(step, operations);
+        let mut found = StepSizes::default();
+        for (place, operation) in step.warm_operations(operations).iter().enumerate() {
+            let sizes = measures::sizes_at(&step.pattern, place, operations);
+            let is_fixed_or_swept = !operation.is_uneven && sweeps::is_swept(sizes.clone());
+            // Beside work of a fixed size, a sweep is no benchmark, but a schedule that lengthens sequences or batches.
+            let is_schedule = is_fixed_or_swept && has_fixed_work && sweeps::has_many_stays(sizes.clone());
+            if is_fixed_or_swept && !is_schedule {
+                found.fixed.extend(sizes.map(|size| (operation.kind, size)));
+            } else {
+                found.add_varying_place(place, operation, sizes);
+            }
+        }
+        found.bands.values_mut().for_each(merge_close_bands);
+        found
     }
-    for (kind, members) in by_kind {
-        let distinct: FxHashSet<_> = members.iter().map(|at| operations[*at].call.size).collect();
-        let is_even = !members.iter().any(|at| operations[*at].is_uneven);
-        let without_barriers = members.iter().map(|at| &operations[*at]).filter(|it| !it.reduces_scalars());
-        // In a short run of a pipeline, each transfer may have a length of its own.
-        let is_drawn =
-            kind.op.is_point_to_point() && distinct.len() > FEW_SIZES / 2 && members.len() < 2 * distinct.len();
-        let keeps_sizes = is_even
-            && ((distinct.len() <= FEW_SIZES && !is_drawn) || is_swept(without_barriers.map(|it| it.call.size)));
-        let bands = merge(Bands::from_iter([(
-            kind,
-            distinct.iter().map(|size| (size.unwrap_or(0), size.unwrap_or(0))).collect(),
-        )]));
-        for &at in &members {
-            let assorted = band_of(&bands, &operations[at]).filter(|_| !keeps_sizes);
-            classes[at] = Some(assorted.map_or(SizeClass::Fixed(operations[at].call.size), SizeClass::Assorted));
+
+    /// Records that the step's `operation`, at `place`, has varying `sizes`. They make a band, except that a size which
+    /// dominates them gets a series of its own.
+    fn add_varying_place(
+        &mut self,
+        place: usize,
+        operation: &Operation,
+        sizes: impl Iterator<Item = Option<u64>> + Clone,
+    ) {
+        let dominant_size = if operation.is_uneven { None } else { dominant_size(sizes.clone()) };
+        if dominant_size.is_some() {
+            self.fixed.insert((operation.kind, dominant_size));
+        }
+        let other_sizes = sizes.map(|size| size.unwrap_or(0)).filter(|size| Some(*size) != dominant_size);
+        if let Some((least, greatest)) = other_sizes.clone().min().zip(other_sizes.max()) {
+            self.bands.entry(operation.kind).or_default().push(SizeBand { least, greatest });
+        }
+        self.varying_places.push(VaryingPlace { place, dominant_size });
+    }
+
+    /// Returns the class of the step's varying series that `operation` fits by its kind and size, if there is one.
+    fn varying_class(&self, operation: &Operation) -> Option<SizeClass> {
+        band_index(self.bands.get(&operation.kind)?, operation).map(SizeClass::Varying)
+    }
+}
+
+/// Whether some operation of `step` moves more than a few scalars, and has the same size in every step but the first.
+fn has_fixed_work(step: &Step, operations: &[Operation]) -> bool {
+    step.warm_operations(operations).iter().enumerate().any(|(place, operation)| {
+        let mut sizes = measures::sizes_at(&step.pattern, place, operations);
+        !operation.moves_scalars() && sizes.all(|size| size == operation.call.size)
+    })
+}
+
+/// Returns the size that most of `sizes` have, if all the others are far from it. A model that decodes token by token has
+/// such a size, beside the varying sizes of its prompts.
+fn dominant_size(sizes: impl Iterator<Item = Option<u64>> + Clone) -> Option<u64> {
+    let usual = median(sizes.clone()).flatten()?;
+    let mut others = sizes.clone().flatten().filter(|size| *size != usual);
+    let others_are_few = 100 * others.clone().count() <= MOST_UNUSUAL_PERCENT * sizes.count();
+    let is_far = |size: u64| size.max(usual) / FAR_APART_RATIO > size.min(usual);
+    (others_are_few && others.all(is_far)).then_some(usual)
+}
+
+/// Sorts `bands` by size, and merges those that overlap or lie close together. So `10..20`, `50..60` and `900..950`
+/// become `10..60` and `900..950`.
+fn merge_close_bands(bands: &mut Vec<SizeBand>) {
+    bands.sort_unstable();
+    bands.dedup_by(|next, kept| {
+        let is_close = next.least <= kept.greatest.max(1).saturating_mul(FAR_APART_RATIO);
+        if is_close {
+            kept.greatest = kept.greatest.max(next.greatest);
+        }
+        is_close
+    });
+}
+
+/// Returns the index of the first of `bands` that the size of `operation` lies in or next to.
+fn band_index(bands: &[SizeBand], operation: &Operation) -> Option<usize> {
+    let size = operation.call.size.unwrap_or(0);
+    bands.iter().position(|band| band.reaches(size))
+}
+
+/// Fills in the `classes` that are still missing. They are those of operations that fit no series of the step, such as
+/// a start-up's, or of all operations if there is no step.
+fn classify_the_rest(operations: &[Operation], classes: &mut [Option<SizeClass>]) {
+    let mut unclassified = FxHashMap::<OperationKind, Vec<usize>>::default();
+    for at in (0..operations.len()).filter(|at| classes[*at].is_none()) {
+        unclassified.entry(operations[at].kind).or_default().push(at);
+    }
+    for (kind, indices) in unclassified {
+        let bands = assorted_bands(kind, indices.iter().map(|at| &operations[*at]));
+        for at in indices {
+            classes[at] = Some(match band_index(&bands, &operations[at]) {
+                Some(band) => SizeClass::Assorted(band),
+                None => SizeClass::Fixed(operations[at].call.size),
+            });
         }
     }
+}
+
+/// Groups the sizes of `operations`, which are all of one `kind` and outside the step, into bands that each make a
+/// series. Returns no bands if each size should be a series instead: the sizes are few, or are a benchmark's.
+fn assorted_bands<'a>(kind: OperationKind, operations: impl Iterator<Item = &'a Operation> + Clone) -> Vec<SizeBand> {
+    let distinct_sizes: FxHashSet<_> = operations.clone().map(|it| it.call.size).collect();
+    // In a short run of a pipeline, each transfer may have a sequence length of its own.
+    let has_drawn_lengths = kind.op.is_point_to_point()
+        && distinct_sizes.len() > FEW_TRANSFER_SIZES
+        && operations.clone().count() < USES_OF_A_FIXED_SIZE * distinct_sizes.len();
+    let has_few_sizes = distinct_sizes.len() <= FEW_SIZES && !has_drawn_lengths;
+    let has_uneven_exchange = operations.clone().any(|it| it.is_uneven);
+    let sizes_without_barriers = operations.filter(|it| !it.reduces_scalars()).map(|it| it.call.size);
+    if !has_uneven_exchange && (has_few_sizes || sweeps::is_swept(sizes_without_barriers)) {
+        return Vec::new();
+    }
+
+    let sizes = distinct_sizes.into_iter().map(|size| size.unwrap_or(0));
+    let mut bands = sizes.map(|size| SizeBand { least: size, greatest: size }).collect();
+    merge_close_bands(&mut bands);
+    bands
 }

@@ -1,108 +1,170 @@
 //! Finds the training step in a rank's operations: the longest pattern that repeats, whether or not its sizes do.
 //!
-//! Patterns are first sought by kind, site and grouping alone. Sizes then lengthen one that only they can tell from a layer or a
-//! bucket, and `evaluation` shortens one that holds many steps and an evaluation or a checkpoint.
+//! Sizes cannot lead the search, because sequence lengths change from step to step. Nor is the most frequent pattern the
+//! step, because layers and the loading of a model repeat too. Take a job that broadcasts its weights (`b`), and then
+//! makes steps of three layers (`g r`: an allgather and a reducescatter) and an allreduce of the loss (`a`):
+//!
+//! ```text
+//! operations   b b b b b b   g r g r g r a   g r g r g r a   g r g r g r a
+//!
+//! pattern          covers   score
+//! b                6        near 0, since it only moves data
+//! g r              18       18
+//! g r g r g r a    21       21: the step
+//! ```
+//!
+//! 1. `periods` finds the patterns in the operations' shapes, which are all about them but their sizes.
+//! 2. The pattern with the best score is chosen, or a longer one that contains it.
+//! 3. If `sweeps` recognises a benchmark there, the job has no step.
+//! 4. `lengthening` finds a longer pattern that only sizes show, as with DDP's buckets.
+//! 5. `evaluation` shortens a pattern that is really many steps and then an evaluation or a checkpoint.
+//! 6. The result is dropped if it is sparse, or may be chance.
 
-use super::evaluation::Inside;
-use super::lengthening::by_sizes;
-use super::measures::{is_current, is_fixed, is_weak, time_ns, trains};
+use super::evaluation::{self, InnerPattern};
+use super::lengthening::{self, TokenPattern};
 use super::operations::Operation;
-use super::periods::{self, Pattern, REPEATS};
+use super::periods::{self, Pattern};
+use super::thresholds::*;
+use super::{measures, sweeps, tokens};
+
+pub use super::thresholds::LONGEST_STEP as LONGEST;
 pub use super::tokens::tokens;
-use super::tokens::with_sizes;
-use super::{evaluation, sweeps};
 
-/// The most calls or operations that are searched at once, and the longest step that is sure to be found among them.
-pub const WINDOW: usize = 1 << 18;
-pub const LONGEST: usize = 40_000;
-
-/// A pattern that has been interrupted so often, and is part of nothing longer, is a step with irregular pauses.
-const IRREGULAR_RUNS: usize = 6;
-
-/// Fewer operations of one kind and of several sizes are only a list of them.
-const LONE_REPEATS: usize = 16;
-
+/// A rank's training step: where it repeats among the rank's operations, and what doubts remain about it.
 #[derive(Clone, Debug)]
 pub struct Step {
     pub pattern: Pattern,
-    /// Whether the rank was still repeating it at the end.
+    /// Whether the rank was still repeating the step when its known operations ended.
     pub is_current: bool,
-    /// Whether it says little: it is a single operation, or none of its sizes is fixed, or it only moves data, as
-    /// loading a model does.
+    /// Whether the pattern is weak evidence of a training step: it is a single operation, or none of its sizes is
+    /// fixed, or it only moves data, as loading a model does.
     pub is_weak: bool,
-    /// Whether something else has come between its repeats that may yet prove regular, as an optimizer's step does
-    /// between micro-batches.
+    /// Whether this step may be part of a longer one. Other calls have come between its repeats, and may yet prove
+    /// regular, as an optimizer's calls are between micro-batches.
     pub may_be_part: bool,
-    /// How many micro-batches it was taken to hold, where each might as well be a step.
+    /// Set when the step was taken to hold several micro-batches that might each be a step. Holds their number.
     pub doubtful_parts: Option<usize>,
 }
 
 impl Step {
+    /// Returns the number of operations in one step.
     pub fn length(&self) -> usize {
         self.pattern.period
     }
 
+    /// Returns how many steps the rank has made.
     pub fn repeats(&self) -> usize {
         self.pattern.starts.len()
     }
 
-    /// Where the first step past warm-up begins. The first use of each size sets NCCL up, and DDP rebuilds its buckets
-    /// after one step.
+    /// Returns the index of the operation that begins the first step past warm-up. Earlier steps are not typical: the
+    /// first use of each size sets NCCL up, and DDP rebuilds its buckets after one step.
     pub fn warm(&self) -> usize {
         let starts = &self.pattern.starts;
-        starts[(REPEATS - 1).min(starts.len() - 1)]
+        starts[WARM_UP_STEPS.min(starts.len() - 1)]
     }
 
-    /// The step that is so many of this one in a row.
-    pub(super) fn times(self, times: usize) -> Option<Step> {
-        let starts: Vec<_> =
-            self.pattern.runs().flat_map(|run| run.chunks_exact(times)).map(|steps| steps[0]).collect();
+    /// Returns the operations of the first step past warm-up, from all the rank's `operations`.
+    pub(super) fn warm_operations<'a>(&self, operations: &'a [Operation]) -> &'a [Operation] {
+        &operations[self.warm()..][..self.length()]
+    }
+
+    /// Returns the step that is `times` of these steps in a row, if the rank has made at least two such longer steps.
+    pub(super) fn lengthened(self, times: usize) -> Option<Step> {
+        let longer_steps = self.pattern.runs().flat_map(|run| run.chunks_exact(times));
+        let starts: Vec<_> = longer_steps.map(|short_starts| short_starts[0]).collect();
         let period = self.length().saturating_mul(times);
         (starts.len() > 1).then_some(Step { pattern: Pattern { period, starts }, ..self })
     }
 
+    /// Returns the median time of a step on the host. Steps that an evaluation or other calls follow are left out.
     pub fn time_ns(&self, operations: &[Operation]) -> Option<u64> {
-        time_ns(&self.pattern, operations)
+        measures::time_ns(&self.pattern, operations)
     }
 }
 
+/// Finds the training step in one rank's `operations`. Returns `None` if nothing repeats enough, or for a benchmark.
 pub fn find(operations: &[Operation]) -> Option<Step> {
-    let shapes = tokens(operations.iter().map(|it| (it.kind, it.site, it.joins_group, it.reduces_scalars())));
-    let patterns = periods::patterns(&shapes);
-    let (_, best) =
-        patterns.iter().map(|it| (score(it, operations), it)).max_by(|one, other| one.0.total_cmp(&other.0))?;
-    // An evaluation adds to a layer's repeats and not to the step's, so the step need not have the best score.
-    let around = patterns.iter().filter(|it| it.holds(best) && 2 * it.coverage() >= best.coverage());
-    let by_shape = around.max_by_key(|it| it.period).unwrap_or(best).clone();
+    let shapes = tokens::by_shape(operations);
+    let by_shape = likeliest_step(&periods::patterns(&shapes), operations)?.clone();
     if sweeps::is_benchmark(&operations[by_shape.starts[0]..by_shape.end()]) {
         return None;
     }
-    let (tokens, longest) = by_sizes(&by_shape, &shapes, operations).unwrap_or((shapes, by_shape));
-    // Buckets that differ in size alone make no shorter pattern until their sizes count.
-    let inner = evaluation::step_inside(&longest, &tokens, operations)
-        .or_else(|| evaluation::step_inside(&longest, &with_sizes(&tokens, operations), operations));
-    let runs: Vec<_> = longest.runs().map(<[usize]>::len).collect();
-    let (last, earlier) = runs.split_last()?;
-    let may_be_part = runs.len() < IRREGULAR_RUNS && earlier.iter().any(|run| *last < 2 * run);
-    let is_current = is_current(&longest, operations);
-    let (pattern, doubtful_parts) = match inner {
-        Some(Inside::Step(step)) => (step, None),
-        Some(Inside::StepsOrMicroBatches(count)) => (longest, Some(count)),
-        None => (longest, None),
+    let by_sizes = lengthening::by_sizes(&by_shape, &shapes, operations);
+    let longest = by_sizes.unwrap_or(TokenPattern { tokens: shapes, pattern: by_shape });
+
+    // These two are judged on the longest pattern, to which a regular evaluation is no interruption.
+    let may_be_part = may_be_part_of_longer(&longest.pattern);
+    let is_current = measures::is_current(&longest.pattern, operations);
+
+    let (pattern, doubtful_parts) = match inner_pattern(&longest, operations) {
+        Some(InnerPattern::Step(step)) => (step, None),
+        Some(InnerPattern::StepOrMicroBatch { repeats }) => (longest.pattern, Some(repeats)),
+        None => (longest.pattern, None),
     };
-    let is_most = 2 * pattern.coverage() >= pattern.end() - pattern.starts.first()?;
-    let is_chance = pattern.period == 1 && pattern.starts.len() < LONE_REPEATS && !is_fixed(&pattern, 0, operations);
-    let is_weak = is_weak(&pattern, operations) || !trains(&pattern, operations);
-    (is_most && !is_chance).then_some(Step { pattern, is_current, is_weak, may_be_part, doubtful_parts })
+    if !is_dense(&pattern) || may_be_chance(&pattern, operations) {
+        return None;
+    }
+    let is_weak = measures::is_plain(&pattern, operations) || !measures::trains(&pattern, operations);
+    Some(Step { pattern, is_current, is_weak, may_be_part, doubtful_parts })
 }
 
-/// How well a pattern stands for the job. Loading a model, warming NCCL up and saving a checkpoint repeat too, and can
-/// take more calls than a short job's steps. But they are over sooner, are plainer, or only move data.
+/// Chooses the pattern that is likeliest to be the step: the one with the best score, or the longest that contains it.
+///
+/// The best score may be a layer's, since an evaluation adds to a layer's repeats and not to the step's.
+fn likeliest_step<'a>(patterns: &'a [Pattern], operations: &[Operation]) -> Option<&'a Pattern> {
+    let scored = patterns.iter().map(|pattern| (score(pattern, operations), pattern));
+    let (_, best) = scored.max_by(|(one_score, _), (other_score, _)| one_score.total_cmp(other_score))?;
+    let covers_enough = |pattern: &Pattern| 100 * pattern.coverage() >= ENCLOSING_COVERAGE_PERCENT * best.coverage();
+    let enclosing = patterns.iter().filter(|pattern| pattern.holds(best) && covers_enough(pattern));
+    Some(enclosing.max_by_key(|pattern| pattern.period).unwrap_or(best))
+}
+
+/// Scores how well `pattern` stands for the job: the number of operations that it covers, weighted down for each sign
+/// that it is not training.
+///
+/// Loading a model, warming NCCL up and saving a checkpoint repeat too, and can take more calls than a short job's
+/// steps. But they are over sooner, are plainer, or only move data.
 fn score(pattern: &Pattern, operations: &[Operation]) -> f64 {
-    let by_age = match (is_current(pattern, operations), is_weak(pattern, operations)) {
-        (true, _) => 1.0,
-        (false, false) => 0.25,
-        (false, true) => 0.002,
+    let age_weight = if measures::is_current(pattern, operations) {
+        1.0
+    } else if measures::is_plain(pattern, operations) {
+        ENDED_PLAIN_WEIGHT
+    } else {
+        ENDED_WEIGHT
     };
-    pattern.coverage() as f64 * by_age * if trains(pattern, operations) { 1.0 } else { 0.05 }
+    let work_weight = if measures::trains(pattern, operations) { 1.0 } else { NOT_TRAINING_WEIGHT };
+    pattern.coverage() as f64 * age_weight * work_weight
+}
+
+/// Looks inside `longest` for a shorter pattern that is the real step, first by its own tokens and then with sizes too.
+/// Gradient buckets that differ in size alone make no shorter pattern until their sizes count.
+fn inner_pattern(longest: &TokenPattern, operations: &[Operation]) -> Option<InnerPattern> {
+    evaluation::step_inside(&longest.pattern, &longest.tokens, operations).or_else(|| {
+        let sized_tokens = tokens::with_sizes(&longest.tokens, operations);
+        evaluation::step_inside(&longest.pattern, &sized_tokens, operations)
+    })
+}
+
+/// Whether the interruptions of `pattern` may yet prove regular, which would make it part of a longer pattern.
+///
+/// Runs of 10 and 10 repeats may be micro-batches with an optimizer between them. Runs of 10 and 25 are not, since the
+/// optimizer would have come again.
+fn may_be_part_of_longer(pattern: &Pattern) -> bool {
+    let run_lengths: Vec<_> = pattern.runs().map(<[usize]>::len).collect();
+    let Some((latest, earlier)) = run_lengths.split_last() else { return false };
+    let may_be_interrupted_again = earlier.iter().any(|length| *latest < OVERDUE_RUN_RATIO * length);
+    run_lengths.len() < IRREGULAR_RUNS && may_be_interrupted_again
+}
+
+/// Whether the runs of `pattern` cover enough of the operations from its first repeat to its last for it to be a step.
+fn is_dense(pattern: &Pattern) -> bool {
+    let Some(first_start) = pattern.starts.first() else { return false };
+    100 * pattern.coverage() >= LEAST_DENSITY_PERCENT * (pattern.end() - first_start)
+}
+
+/// Whether `pattern` is only a few calls of one kind and of differing sizes, which need not be steps at all.
+fn may_be_chance(pattern: &Pattern, operations: &[Operation]) -> bool {
+    let is_one_operation = pattern.period == 1;
+    is_one_operation && pattern.starts.len() < FEWEST_LONE_REPEATS && !measures::has_fixed_size(pattern, 0, operations)
 }

@@ -7,11 +7,11 @@ use super::series::SizeClass;
 use super::*;
 use rangeshim_protocol::{Call, Op};
 
-/// A job's calls, a millisecond apart.
+/// A made-up job, whose calls come a millisecond apart.
 struct Job {
     operations: Vec<Operation>,
     random: TestRng,
-    /// The size of calls that are written with `?`.
+    /// The sequence length that was drawn last. A script's calls have this size where it writes `?` for theirs.
     length: u64,
 }
 
@@ -20,6 +20,7 @@ impl Job {
         Job { operations: Vec::new(), random: TestRng::from_seed(RngAlgorithm::ChaCha, &[seed; 32]), length: 0 }
     }
 
+    /// Draws a random number below `limit`.
     fn below(&mut self, limit: u64) -> u64 {
         self.random.next_u64() % limit
     }
@@ -30,8 +31,9 @@ impl Job {
         self.operations.push(Operation::new(call, comm, number, number * 1_000_000));
     }
 
-    /// Each word is an op's letter and a size, or `?` for a length that is drawn anew at each `!`. `t` is an
-    /// all-reduce on a second communicator.
+    /// Makes the calls of `script`, `times` times over. Each word is an op's letter and a size, as in `g800` for an
+    /// allgather of 800 bytes. The size `?` is a length that is drawn anew at each `!`. `t` is an allreduce on a second
+    /// communicator.
     fn run(&mut self, script: &str, times: u64) -> &mut Job {
         for word in std::iter::repeat_n(script, times as usize).flat_map(str::split_whitespace) {
             let (op, comm) = match &word[..1] {
@@ -52,6 +54,7 @@ impl Job {
         self
     }
 
+    /// Makes a warm-up of `sizes` allreduces, each larger than the one before.
     fn sweep(&mut self, sizes: u64) -> &mut Job {
         (1..=sizes).for_each(|size| self.call(Op::AllReduce, 0, 100 * size));
         self
@@ -61,7 +64,7 @@ impl Job {
         Timeline::new(self.operations.clone())
     }
 
-    /// The step's first start, its length and its repeats.
+    /// Returns the index at which the job's first step starts, the step's length, and the number of steps.
     fn step(&self) -> Option<(usize, usize, usize)> {
         self.timeline().step.map(|step| (step.pattern.starts[0], step.length(), step.repeats()))
     }
@@ -70,7 +73,7 @@ impl Job {
         self.step().map(|(_, length, _)| length)
     }
 
-    /// Each series' sizes, and its operations in a step.
+    /// Returns the size class of each of the job's series, and how many operations it has in one step.
     fn series(&self) -> Vec<(SizeClass, usize)> {
         self.timeline().series.iter().map(|series| (series.sizes, series.in_step.len())).collect()
     }

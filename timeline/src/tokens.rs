@@ -1,4 +1,13 @@
-//! Turns operations into tokens.
+//! Turns operations into tokens: small numbers that are equal where two operations count as the same.
+//!
+//! The search for patterns compares tokens alone, so the choice of tokens decides which differences it sees. An
+//! operation's *shape* is all about it but its size.
+//!
+//! ```text
+//! operations      allgather 800   allreduce 100   allgather 800   allreduce 300
+//! by shape        0               1               0               1
+//! with sizes      0               1               0               2
+//! ```
 
 use std::hash::Hash;
 
@@ -6,16 +15,24 @@ use rustc_hash::FxHashMap;
 
 use super::operations::Operation;
 
-/// A number for each key, which is equal for equal keys.
+/// Numbers `keys` in the order in which they first appear, so that equal keys get equal tokens: `a b a c` gives
+/// `0 1 0 2`.
 pub fn tokens<Key: Hash + Eq + Copy>(keys: impl Iterator<Item = Key>) -> Vec<u32> {
     let mut known = FxHashMap::default();
-    let token = |key| {
-        let next = known.len() as u32;
-        *known.entry(key).or_insert(next)
+    let token_of = |key| {
+        let unused_token = known.len() as u32;
+        *known.entry(key).or_insert(unused_token)
     };
-    keys.map(token).collect()
+    keys.map(token_of).collect()
 }
 
+/// Returns a token for each operation that ignores its size, except that a reduction of a loss differs from one of
+/// gradients.
+pub fn by_shape(operations: &[Operation]) -> Vec<u32> {
+    tokens(operations.iter().map(|it| (it.kind, it.site, it.joins_group, it.reduces_scalars())))
+}
+
+/// Refines `shapes`, which has a token for each operation, so that operations of different sizes get different tokens.
 pub fn with_sizes(shapes: &[u32], operations: &[Operation]) -> Vec<u32> {
-    tokens(shapes.iter().zip(operations).map(|(shape, it)| (shape, it.call.size)))
+    tokens(shapes.iter().zip(operations).map(|(shape, operation)| (shape, operation.call.size)))
 }
