@@ -19,7 +19,7 @@ use crate::records::{CONCURRENT_KERNEL, COPY_KINDS, Records};
 use crate::subscription::{HeldSubmissions, Subscription};
 
 /// `CUPTI_ACTIVITY_FLAG_FLUSH_FORCED`: also return the buffers that hold a record which will never be complete.
-const FORCED: u32 = 1;
+const FLUSH_FORCED: u32 = 1;
 
 /// How long starting waits for a copy that another thread has just begun.
 const COPY_TIMEOUT: Duration = Duration::from_secs(1);
@@ -83,7 +83,7 @@ impl Tracer {
         let mut dropped = 0;
         // SAFETY: these take numbers, and write one. The null context stands for all.
         unsafe {
-            _ = self.api.flush_all(FORCED);
+            _ = self.api.flush_all(FLUSH_FORCED);
             _ = self.api.dropped_records(0, 0, &mut dropped);
             for kind in COPY_KINDS {
                 _ = self.api.disable_kind(kind);

@@ -10,7 +10,7 @@ pub type Give = unsafe extern "C" fn(*mut *mut u8, *mut usize, *mut usize);
 pub type Take = unsafe extern "C" fn(*mut c_void, u32, *mut u8, usize, usize);
 
 const LARGE_BYTES: usize = 1 << 20;
-const MOST_LARGE: usize = 64;
+const MOST_LARGE_BUFFERS: usize = 64;
 const SMALL_BYTES: usize = 32 << 10;
 
 pub static BUFFERS: Mutex<Buffers> = Mutex::new(Buffers::NONE);
@@ -26,7 +26,7 @@ impl Buffers {
 
     /// An address, and the size of the memory there.
     pub fn lend(&mut self) -> (*mut u8, usize) {
-        let new_bytes = if self.lent.len() < MOST_LARGE { LARGE_BYTES } else { SMALL_BYTES };
+        let new_bytes = if self.lent.len() < MOST_LARGE_BUFFERS { LARGE_BYTES } else { SMALL_BYTES };
         let mut buffer = self.returned.pop().unwrap_or_else(|| vec![0; new_bytes / size_of::<u64>()]);
         let memory = (buffer.as_mut_ptr().cast(), buffer.len() * size_of::<u64>());
         self.lent.push(buffer);

@@ -19,28 +19,28 @@ pub struct Chip {
 }
 
 #[derive(Clone, Copy)]
-pub(crate) enum Kind {
+pub(crate) enum MetricKind {
     Counter,
     Ratio,
     Throughput,
 }
 
 /// Metric names as an array of C strings.
-pub(crate) struct Names {
+pub(crate) struct MetricNames {
     pub pointers: Vec<*const c_char>,
     _texts: Vec<CString>,
 }
 
-impl Names {
-    pub fn new(names: &[String]) -> Names {
+impl MetricNames {
+    pub fn new(names: &[String]) -> MetricNames {
         let texts: Vec<_> = names.iter().map(|name| CString::new(name.as_str()).unwrap_or_default()).collect();
-        Names { pointers: texts.iter().map(|text| text.as_ptr()).collect(), _texts: texts }
+        MetricNames { pointers: texts.iter().map(|text| text.as_ptr()).collect(), _texts: texts }
     }
 }
 
 /// # Safety
 /// `text` must be null or a C string.
-pub(crate) unsafe fn string(text: *const c_char) -> String {
+pub(crate) unsafe fn copy_c_string(text: *const c_char) -> String {
     // SAFETY: the caller vouches for it.
     if text.is_null() { String::new() } else { unsafe { CStr::from_ptr(text) }.to_string_lossy().into_owned() }
 }
@@ -60,7 +60,7 @@ impl Chip {
         &self.cupti.path
     }
 
-    pub(crate) fn host(&self) -> Result<Host, Error> {
+    pub(crate) fn host(&self) -> Result<HostObject, Error> {
         let image = self.availability.as_ref().map_or(std::ptr::null(), Vec::as_ptr);
         let held = ONE_THREAD.lock();
         // SAFETY: the name and the image outlive the call. Type 0 is the range profiler.
@@ -69,33 +69,33 @@ impl Chip {
                 pChipName: self.name.as_ptr(), pCounterAvailabilityImage: image
             } pHostObject))
         };
-        Ok(Host { cupti: self.cupti, object: made?.pHostObject, _held: held })
+        Ok(HostObject { cupti: self.cupti, object: made?.pHostObject, _held: held })
     }
 }
 
 /// One of CUPTI's host objects. Each call below passes it, and otherwise only memory that outlives the call.
-pub(crate) struct Host {
+pub(crate) struct HostObject {
     cupti: &'static Cupti,
     object: *mut CUpti_Profiler_Host_Object,
     _held: ReentrantMutexGuard<'static, ()>,
 }
 
-impl Host {
+impl HostObject {
     /// Every metric, without suffixes.
-    pub fn bases(&self) -> Result<Vec<(String, Kind)>, Error> {
+    pub fn base_metrics(&self) -> Result<Vec<(String, MetricKind)>, Error> {
         let kinds = [
-            (Kind::Counter, CUpti_MetricType::CUPTI_METRIC_TYPE_COUNTER),
-            (Kind::Ratio, CUpti_MetricType::CUPTI_METRIC_TYPE_RATIO),
-            (Kind::Throughput, CUpti_MetricType::CUPTI_METRIC_TYPE_THROUGHPUT),
+            (MetricKind::Counter, CUpti_MetricType::CUPTI_METRIC_TYPE_COUNTER),
+            (MetricKind::Ratio, CUpti_MetricType::CUPTI_METRIC_TYPE_RATIO),
+            (MetricKind::Throughput, CUpti_MetricType::CUPTI_METRIC_TYPE_THROUGHPUT),
         ];
         let mut bases = Vec::new();
         for (kind, code) in kinds {
-            // SAFETY: see `Host`. CUPTI answers with an array of that many C strings.
+            // SAFETY: see `HostObject`. CUPTI answers with an array of that many C strings.
             unsafe {
                 let found = call!(self.cupti, cuptiProfilerHostGetBaseMetrics(CUpti_Profiler_Host_GetBaseMetrics_Params {
                     pHostObject: self.object, metricType: code
                 } numMetrics))?;
-                bases.extend((0..found.numMetrics).map(|at| (string(*found.ppMetricNames.add(at)), kind)));
+                bases.extend((0..found.numMetrics).map(|at| (copy_c_string(*found.ppMetricNames.add(at)), kind)));
             }
         }
         Ok(bases)
@@ -104,20 +104,20 @@ impl Host {
     /// A metric's unit, in CUPTI's words. It fails for a name that is none.
     pub fn unit(&self, name: &str) -> Result<String, Error> {
         let name = CString::new(name).unwrap_or_default();
-        // SAFETY: see `Host`. The unit is a C string.
+        // SAFETY: see `HostObject`. The unit is a C string.
         unsafe {
             let found = call!(self.cupti, cuptiProfilerHostGetMetricProperties(CUpti_Profiler_Host_GetMetricProperties_Params {
                 pHostObject: self.object, pMetricName: name.as_ptr()
             } metricType))?;
-            Ok(string(found.pDimUnit))
+            Ok(copy_c_string(found.pDimUnit))
         }
     }
 
     /// The image that collects these metrics together, and its passes. This uses the object up: one
     /// that has refused a metric makes images that hang the job.
     pub fn configure(self, metrics: &[String]) -> Result<(Vec<u8>, u32), Error> {
-        let mut names = Names::new(metrics);
-        // SAFETY: see `Host`. The image has the size that CUPTI has asked for.
+        let mut names = MetricNames::new(metrics);
+        // SAFETY: see `HostObject`. The image has the size that CUPTI has asked for.
         unsafe {
             call!(self.cupti, cuptiProfilerHostConfigAddMetrics(CUpti_Profiler_Host_ConfigAddMetrics_Params {
                 pHostObject: self.object, ppMetricNames: names.pointers.as_mut_ptr(), numMetrics: metrics.len()
@@ -138,8 +138,8 @@ impl Host {
 
     /// The values of `metrics` in the first range of decoded counter data.
     pub fn evaluate(&self, data: &[u8], metrics: &[String]) -> Result<Vec<f64>, Error> {
-        let (mut names, mut values) = (Names::new(metrics), vec![f64::NAN; metrics.len()]);
-        // SAFETY: see `Host`. There is a value for each name.
+        let (mut names, mut values) = (MetricNames::new(metrics), vec![f64::NAN; metrics.len()]);
+        // SAFETY: see `HostObject`. There is a value for each name.
         unsafe {
             call!(self.cupti, cuptiProfilerHostEvaluateToGpuValues(CUpti_Profiler_Host_EvaluateToGpuValues_Params {
                 pHostObject: self.object, pCounterDataImage: data.as_ptr(), counterDataImageSize: data.len(),
@@ -150,7 +150,7 @@ impl Host {
     }
 }
 
-impl Drop for Host {
+impl Drop for HostObject {
     fn drop(&mut self) {
         // SAFETY: this is the object's last use.
         _ = unsafe {

@@ -10,7 +10,7 @@ use rangeshim_protocol::toolkit;
 use crate::Error;
 
 /// The API version of CUDA 12.6, the first with the range profiler.
-const OLDEST: u32 = 24;
+const OLDEST_VERSION: u32 = 24;
 
 /// A function that came with CUPTI 13.2. From that version on, no call works without a driver: 13.2 overflows the stack,
 /// and later ones answer 999.
@@ -18,7 +18,7 @@ const SIGN_OF_13_2: &str = "cuptiProfilerHostGetSinglePassSets";
 const DRIVER_13_0: c_int = 13_000;
 
 /// CUPTI opens these by their bare names, and so finds those beside it only if they are loaded.
-const HELPERS: [&str; 2] = ["libnvperf_host.so", "libnvperf_target.so"];
+const HELPER_LIBRARIES: [&str; 2] = ["libnvperf_host.so", "libnvperf_target.so"];
 
 /// A loaded CUPTI. It is never unloaded, because the driver may keep pointers into it.
 pub struct Cupti {
@@ -46,7 +46,7 @@ fn has_usable_driver() -> bool {
 }
 
 /// The copies of CUPTI in a folder, the newest first.
-fn in_folder(folder: PathBuf) -> Vec<PathBuf> {
+fn copies_in_folder(folder: PathBuf) -> Vec<PathBuf> {
     let is_cupti = |name: &str| name.strip_prefix("libcupti.so.").is_some_and(|major| major.parse::<u8>().is_ok());
     let entries = std::fs::read_dir(folder).into_iter().flatten().flatten();
     let mut found: Vec<_> = entries.filter(|entry| entry.file_name().to_str().is_some_and(is_cupti)).collect();
@@ -59,7 +59,7 @@ pub fn in_wheels(packages: &Path) -> Vec<PathBuf> {
     let entries = std::fs::read_dir(packages.join("nvidia")).into_iter().flatten().flatten();
     let mut folders: Vec<_> = entries.map(|entry| entry.path().join("lib")).collect();
     folders.sort();
-    folders.into_iter().flat_map(in_folder).collect()
+    folders.into_iter().flat_map(copies_in_folder).collect()
 }
 
 /// The folders in which the environment says to look for CUPTI. Reading them is apart from the search, because only
@@ -80,7 +80,7 @@ impl SearchPath {
         let toolkits = self.toolkits.clone().into_iter().chain(toolkit::usual_folders());
         let inside = toolkits.flat_map(|root| ["extras/CUPTI/lib64", "lib64", "lib"].map(|name| root.join(name)));
         let system = PathBuf::from(format!("/usr/lib/{}-linux-gnu", std::env::consts::ARCH));
-        inside.chain(self.libraries.clone()).chain([system]).flat_map(in_folder)
+        inside.chain(self.libraries.clone()).chain([system]).flat_map(copies_in_folder)
     }
 }
 
@@ -88,7 +88,7 @@ impl Cupti {
     /// The one that is `given`, as a file or a folder, or else the first of `usual` that will do.
     pub fn find(given: Option<&Path>, usual: impl Iterator<Item = PathBuf>) -> Result<&'static Cupti, Error> {
         if let Some(path) = given {
-            return Cupti::open(in_folder(path.into()).first().map_or(path, PathBuf::as_path));
+            return Cupti::open(copies_in_folder(path.into()).first().map_or(path, PathBuf::as_path));
         }
         let mut refusals = String::new();
         for path in usual {
@@ -125,11 +125,11 @@ impl Cupti {
             Error::Call { code, .. } => refuse(&format!("does not start here: it answers with error {code}")),
             _ => refuse("is not CUPTI"),
         })?;
-        if version < OLDEST {
+        if version < OLDEST_VERSION {
             return Err(refuse("is older than the CUPTI of CUDA 12.6, the oldest that works"));
         }
         cupti.version = Some(version);
-        HELPERS.iter().filter_map(|name| load(&path.with_file_name(name)).ok()).for_each(std::mem::forget);
+        HELPER_LIBRARIES.iter().filter_map(|name| load(&path.with_file_name(name)).ok()).for_each(std::mem::forget);
         Ok(cupti)
     }
 

@@ -5,13 +5,13 @@ use std::collections::BTreeMap;
 use rangeshim_protocol::metrics::{self, Wanted};
 use rangeshim_protocol::spelling;
 
-use crate::host::{Host, Kind};
+use crate::host::{HostObject, MetricKind};
 use crate::{Chip, Error};
 
 /// Ever finer ways to part metrics, because each try takes time. The counters of links are the ones
 /// that CUPTI keeps apart from the rest; after those come hardware units, and single metrics.
-type Split = fn(&str) -> &str;
-const SPLITS: [Split; 3] = [
+type PartOf = fn(&str) -> &str;
+const SPLITS: [PartOf; 3] = [
     |name| if ["pcie", "nvl", "ctc"].iter().any(|link| name.starts_with(link)) { "links" } else { "" },
     |name| name.split("__").next().unwrap_or(name),
     |name| name,
@@ -44,11 +44,11 @@ impl Chip {
     /// The full names of the metrics that this chip knows, and those of presets that it does not.
     pub fn spell_out(&self, wanted: &[Wanted]) -> Result<(Vec<Wanted>, Vec<String>), Error> {
         let (host, mut list, mut unknown) = (self.host()?, Vec::new(), Vec::new());
-        let bases = host.bases()?;
+        let bases = host.base_metrics()?;
         for Wanted { name, from_preset } in wanted {
             let has = |name: &String| bases.iter().any(|(known, _)| known == metrics::base(name));
             let own = metrics::spellings(name).find(has).filter(|_| *from_preset);
-            match complete(&host, &bases, own.as_ref().unwrap_or(name)) {
+            match full_names(&host, &bases, own.as_ref().unwrap_or(name)) {
                 Ok(names) => names.iter().for_each(|name| metrics::add(&mut list, name, *from_preset)),
                 Err(_) if *from_preset => unknown.push(name.clone()),
                 Err(error) => return Err(error),
@@ -89,7 +89,7 @@ impl Chip {
     fn place_in_parts(
         &self,
         names: Vec<String>,
-        splits: &[Split],
+        splits: &[PartOf],
         into: &mut Vec<Configuration>,
     ) -> Result<Vec<String>, Error> {
         let Some((part_of, finer)) = splits.split_first() else { return Ok(names) };
@@ -128,7 +128,7 @@ impl Chip {
 }
 
 /// The full names that a name stands for. As in ncu, one without its suffixes means the usual ones.
-fn complete(host: &Host, bases: &[(String, Kind)], name: &str) -> Result<Vec<String>, Error> {
+fn full_names(host: &HostObject, bases: &[(String, MetricKind)], name: &str) -> Result<Vec<String>, Error> {
     let (base, suffix) = name.split_at(metrics::base(name).len());
     let Some((_, kind)) = bases.iter().find(|(known, _)| known == base) else {
         let hint = match spelling::nearest(
@@ -146,11 +146,11 @@ fn complete(host: &Host, bases: &[(String, Kind)], name: &str) -> Result<Vec<Str
     };
     let percentages = [".pct_of_peak_sustained_active", ".pct_of_peak_sustained_elapsed"];
     let (usual, rarer) = match kind {
-        Kind::Counter => {
+        MetricKind::Counter => {
             (rolled_up(&[""]), rolled_up(&[".per_second", ".per_cycle_active", percentages[0], percentages[1]]))
         }
-        Kind::Ratio => (["max_rate", "pct", "ratio"].map(|ending| format!("{base}.{ending}")).into(), Vec::new()),
-        Kind::Throughput => (rolled_up(&percentages), Vec::new()),
+        MetricKind::Ratio => (["max_rate", "pct", "ratio"].map(|ending| format!("{base}.{ending}")).into(), Vec::new()),
+        MetricKind::Throughput => (rolled_up(&percentages), Vec::new()),
     };
     let fits = |full: &&String| full.strip_prefix(name).is_some_and(|rest| rest.is_empty() || rest.starts_with('.'));
     match usual.iter().filter(fits).cloned().collect::<Vec<_>>() {

@@ -19,13 +19,13 @@ pub const COPY_KINDS: [u32; 3] = [MEMCPY, MEMSET, PEER_MEMCPY];
 pub struct Records {
     pub trace: Trace,
     /// CUPTI's time at the trace's start.
-    zero: u64,
+    cupti_start_time: u64,
     names: HashMap<CString, u32>,
 }
 
 impl Records {
-    pub fn new(trace: Trace, zero: u64) -> Records {
-        Records { trace, zero, names: HashMap::new() }
+    pub fn new(trace: Trace, cupti_start_time: u64) -> Records {
+        Records { trace, cupti_start_time, names: HashMap::new() }
     }
 
     /// # Safety
@@ -39,7 +39,7 @@ impl Records {
             ($type:ident) => {{
                 let record = record.cast::<sys::$type>();
                 let (device, stream, correlation) = ((*record).deviceId, (*record).streamId, (*record).correlationId);
-                let times = self.times((*record).start, (*record).end);
+                let times = self.relative_times((*record).start, (*record).end);
                 times.map(|(start, end)| Work { start, end, device, stream, correlation, ..Work::default() })
             }};
         }
@@ -52,7 +52,7 @@ impl Records {
                     let name = if (*kernel).name.is_null() { c"" } else { CStr::from_ptr((*kernel).name) };
                     let grid = [(*kernel).gridX, (*kernel).gridY, (*kernel).gridZ];
                     let blocks = grid.into_iter().fold(1, |blocks: u64, side| blocks.saturating_mul(side as u64));
-                    Work { name: Some(self.number_of(name)), blocks, node: (*kernel).graphNodeId, ..work }
+                    Work { name: Some(self.intern_name(name)), blocks, node: (*kernel).graphNodeId, ..work }
                 }),
                 MEMCPY => work!(CUpti_ActivityMemcpy5),
                 MEMSET => work!(CUpti_ActivityMemset4),
@@ -64,11 +64,11 @@ impl Records {
     }
 
     /// `None` for work that had not ended when its record was taken.
-    fn times(&self, start: u64, end: u64) -> Option<(i64, i64)> {
-        (start != 0 && start <= end).then(|| (start.wrapping_sub(self.zero) as i64, end.wrapping_sub(self.zero) as i64))
+    fn relative_times(&self, start: u64, end: u64) -> Option<(i64, i64)> {
+        (start != 0 && start <= end).then(|| (start.wrapping_sub(self.cupti_start_time) as i64, end.wrapping_sub(self.cupti_start_time) as i64))
     }
 
-    fn number_of(&mut self, name: &CStr) -> u32 {
+    fn intern_name(&mut self, name: &CStr) -> u32 {
         self.names.get(name).copied().unwrap_or_else(|| {
             let number = self.trace.names.len() as u32;
             self.trace.names.push(name.to_string_lossy().into_owned());

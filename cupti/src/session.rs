@@ -6,12 +6,12 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use cudarc::cupti::sys::{CUpti_ProfilerRange, CUpti_ProfilerReplayMode, CUpti_RangeProfiler_Stop_Params};
 
-use crate::host::{self, Names};
+use crate::host::{self, MetricNames};
 use crate::{Chip, Configuration, Cupti, Error};
 
 /// `CUpti_Profiler_GetCounterAvailability_Params`, with the field that CUDA 13.1 added.
 #[repr(C)]
-struct Availability {
+struct AvailabilityQuery {
     size: usize,
     private: usize,
     context: usize,
@@ -31,13 +31,13 @@ impl Chip {
             let found = call!(cupti, cuptiDeviceGetChipName(CUpti_Device_GetChipName_Params {
                 deviceIndex: device as usize
             } pChipName))?;
-            host::string(found.pChipName)
+            host::copy_c_string(found.pChipName)
         };
         let availability = |with_device_level_counters: bool| {
-            let size = std::mem::offset_of!(Availability, with_device_level_counters)
+            let size = std::mem::offset_of!(AvailabilityQuery, with_device_level_counters)
                 + usize::from(with_device_level_counters);
             let image = std::ptr::null_mut();
-            let mut query = Availability { size, private: 0, context: 0, length: 0, image, with_device_level_counters };
+            let mut query = AvailabilityQuery { size, private: 0, context: 0, length: 0, image, with_device_level_counters };
             // SAFETY: the first call gives the length, and the second fills an image of that length.
             unsafe {
                 cupti.call("cuptiProfilerGetCounterAvailability", &mut query)?;
@@ -116,7 +116,7 @@ impl Session {
             let (object, image) = (enabled.pRangeProfilerObject, configuration.image.clone());
             let mut session =
                 Session { cupti, object: object as usize, configuration: image, data: Vec::new(), latest: None };
-            session.data = earlier.map_or_else(|| session.blank(configuration), |partial| Ok(partial.data.clone()))?;
+            session.data = earlier.map_or_else(|| session.blank_data_image(configuration), |partial| Ok(partial.data.clone()))?;
             call!(cupti, cuptiRangeProfilerSetConfig(CUpti_RangeProfiler_SetConfig_Params {
                 pRangeProfilerObject: object,
                 configSize: session.configuration.len(), pConfig: session.configuration.as_ptr(),
@@ -129,8 +129,8 @@ impl Session {
     }
 
     /// The data of no passes.
-    fn blank(&self, configuration: &Configuration) -> Result<Vec<u8>, Error> {
-        let (object, mut names) = (self.object as _, Names::new(&configuration.metrics));
+    fn blank_data_image(&self, configuration: &Configuration) -> Result<Vec<u8>, Error> {
+        let (object, mut names) = (self.object as _, MetricNames::new(&configuration.metrics));
         // SAFETY: see `Session`. The data image has the size that CUPTI has asked for.
         unsafe {
             let size = call!(self.cupti, cuptiRangeProfilerGetCounterDataSize(CUpti_RangeProfiler_GetCounterDataSize_Params {

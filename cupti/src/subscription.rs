@@ -23,17 +23,17 @@ const DRIVER_API: u32 = 1;
 const RUNTIME_API: u32 = 2;
 
 /// How the names of the driver's submissions begin.
-const SUBMISSIONS: [&str; 4] = ["cuLaunch", "cuGraphLaunch", "cuMemcpy", "cuMemset"];
+const SUBMISSION_PREFIXES: [&str; 4] = ["cuLaunch", "cuGraphLaunch", "cuMemcpy", "cuMemset"];
 /// Callback ids of the driver's functions are below this. CUDA 13.5 has about 900.
 const CALLBACK_IDS: u32 = 2048;
 
 /// A held thread goes on after this time, taking the holder to be stuck.
 const LONGEST_HOLD: Duration = Duration::from_secs(60);
 
-static STATE: Mutex<State> = Mutex::new(State::NEW);
-static CHANGED: Condvar = Condvar::new();
+static STATE: Mutex<CallbackState> = Mutex::new(CallbackState::NEW);
+static STATE_CHANGED: Condvar = Condvar::new();
 
-struct State {
+struct CallbackState {
     /// The thread that is holding the submissions of all others.
     holder: Option<ThreadMark>,
     /// The threads that are inside a submission.
@@ -45,9 +45,9 @@ struct State {
     finalize_error: Option<Error>,
 }
 
-impl State {
-    const NEW: State =
-        State { holder: None, submitting: Vec::new(), finalize_with: None, finalizing: 0, finalize_error: None };
+impl CallbackState {
+    const NEW: CallbackState =
+        CallbackState { holder: None, submitting: Vec::new(), finalize_with: None, finalizing: 0, finalize_error: None };
 }
 
 /// Tells live threads apart, without the allocation and the destructor of `std::thread::current`.
@@ -68,7 +68,7 @@ impl HeldSubmissions {
     /// Waits for the submissions that are under way to return, and says whether they have.
     pub fn await_returns(&self, timeout: Duration) -> bool {
         let mut state = STATE.lock();
-        CHANGED.wait_while_for(&mut state, |state| !state.submitting.is_empty(), timeout);
+        STATE_CHANGED.wait_while_for(&mut state, |state| !state.submitting.is_empty(), timeout);
         state.submitting.is_empty()
     }
 }
@@ -76,7 +76,7 @@ impl HeldSubmissions {
 impl Drop for HeldSubmissions {
     fn drop(&mut self) {
         STATE.lock().holder = None;
-        CHANGED.notify_all();
+        STATE_CHANGED.notify_all();
     }
 }
 
@@ -89,7 +89,7 @@ impl Subscription {
     /// Attaches CUPTI to the process.
     pub fn new(api: ActivityApi) -> Result<Subscription, Error> {
         let mut subscriber = 0;
-        *STATE.lock() = State::NEW;
+        *STATE.lock() = CallbackState::NEW;
         // SAFETY: the callback is a function of this library, which is never unloaded, and it reads no user data.
         unsafe { api.subscribe(&mut subscriber, on_api_call, 0)? };
         Ok(Subscription { api, subscriber })
@@ -107,7 +107,7 @@ impl Subscription {
                 }
                 CStr::from_ptr(name).to_bytes()
             };
-            if SUBMISSIONS.iter().any(|prefix| name.starts_with(prefix.as_bytes())) {
+            if SUBMISSION_PREFIXES.iter().any(|prefix| name.starts_with(prefix.as_bytes())) {
                 // CUPTI 13.5 names some ids that it refuses to enable.
                 // SAFETY: the subscriber is valid for as long as `self` lives.
                 is_any_followed |= unsafe { self.api.enable_callback(1, self.subscriber, DRIVER_API, id) }.is_ok();
@@ -133,7 +133,7 @@ impl Subscription {
         // This does nothing unless CUPTI has made no callback for that call.
         finalize_if_requested();
         let mut state = STATE.lock();
-        CHANGED.wait_while_for(&mut state, |state| state.finalizing != 0, LONGEST_HOLD);
+        STATE_CHANGED.wait_while_for(&mut state, |state| state.finalizing != 0, LONGEST_HOLD);
         let error = state.finalize_error.take();
         drop(state);
         // Finalizing closes CUPTI's handle on the driver. `cuptiProfilerInitialize` does not open it again, and would fail
@@ -169,8 +169,8 @@ fn enter_submission() {
     let thread = ThreadMark::current();
     let mut state = STATE.lock();
     let must_wait =
-        |state: &mut State| state.holder.is_some_and(|holder| holder != thread) && !state.submitting.contains(&thread);
-    CHANGED.wait_while_for(&mut state, must_wait, LONGEST_HOLD);
+        |state: &mut CallbackState| state.holder.is_some_and(|holder| holder != thread) && !state.submitting.contains(&thread);
+    STATE_CHANGED.wait_while_for(&mut state, must_wait, LONGEST_HOLD);
     state.submitting.push(thread);
 }
 
@@ -180,7 +180,7 @@ fn leave_submission() {
     let mut state = STATE.lock();
     if let Some(place) = state.submitting.iter().position(|inside| *inside == thread) {
         state.submitting.swap_remove(place);
-        CHANGED.notify_all();
+        STATE_CHANGED.notify_all();
     }
 }
 
@@ -196,5 +196,5 @@ fn finalize_if_requested() {
         state.finalize_error = outcome.err();
     }
     state.finalizing -= 1;
-    CHANGED.notify_all();
+    STATE_CHANGED.notify_all();
 }
