@@ -1,8 +1,8 @@
 //! Attaches CUPTI to record kernels and copies, and detaches it again. A process has one tracer at a time.
 //!
 //! Only `cuptiFinalize` gives a job its speed back. Kernel records are never turned off before it, for three reasons:
-//! that can deadlock CUPTI before 13.0 Update 1; a graph that is launched between the two fails at its next launch; and a
-//! thread that is inside a launch then is never recorded again.
+//! that can deadlock CUPTI before 13.0 Update 1; a graph that is launched between the two fails at its next launch; and
+//! a thread that is inside a launch then is never recorded again.
 
 use std::ffi::c_void;
 use std::time::Duration;
@@ -21,20 +21,39 @@ use crate::subscription::{HeldSubmissions, Subscription};
 /// `CUPTI_ACTIVITY_FLAG_FLUSH_FORCED`: also return the buffers that hold a record which will never be complete.
 const FLUSH_FORCED: u32 = 1;
 
-/// How long starting waits for a copy that another thread has just begun.
+/// How long [`Tracer::start`] waits for a copy that another thread has just begun to submit.
 const COPY_TIMEOUT: Duration = Duration::from_secs(1);
 
-/// The trace that is being filled. Without one, records are thrown away.
-static RECORDS: Mutex<Option<(Records, ActivityApi)>> = Mutex::new(None);
+/// The clocks are compared this many times, since a thread can be preempted during any one comparison.
+const CLOCK_COMPARISONS: usize = 4;
 
-/// CUPTI, attached to this process. It must end in [`Tracer::detach`] or [`Tracer::abandon`].
+/// The trace that is being recorded. While this is `None`, CUPTI's records are thrown away.
+static RECORDING: Mutex<Option<Recording>> = Mutex::new(None);
+
+/// What CUPTI's buffer callback needs to add records to a trace.
+struct Recording {
+    records: Records,
+    api: ActivityApi,
+}
+
+/// One moment on both the host's clock and CUPTI's, in nanoseconds. Comparisons order the most exact first.
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+struct ClockComparison {
+    /// How long it took to read CUPTI's clock, which bounds the error.
+    uncertainty: u64,
+    time_of_day: u64,
+    cupti_time: u64,
+}
+
+/// Records this process's kernels and copies through CUPTI. A tracer must be ended with [`Tracer::detach`] or
+/// [`Tracer::abandon`].
 pub struct Tracer {
     api: ActivityApi,
     subscription: Subscription,
 }
 
 impl Tracer {
-    /// Fails, and changes nothing, if another tool uses a CUPTI in this process.
+    /// Attaches CUPTI to this process. Fails, and changes nothing, if another tool already uses any copy of CUPTI here.
     pub fn attach(api: ActivityApi) -> Result<Tracer, Error> {
         Ok(Tracer { api, subscription: Subscription::new(api)? })
     }
@@ -47,26 +66,29 @@ impl Tracer {
         // SAFETY: both callbacks are functions of this library, which is never unloaded.
         unsafe { self.api.register_buffers(give_buffer, take_buffer)? };
         for kind in [CONCURRENT_KERNEL].into_iter().chain(COPY_KINDS) {
-            // SAFETY: the function takes a number.
+            // SAFETY: `cuptiActivityEnable` takes only a number.
             unsafe { self.api.enable_kind(kind)? };
         }
-        let (from, cupti_time) = self.read_both_clocks()?;
-        let records = Records::new(Trace { format: trace::FORMAT, from, ..Trace::default() }, cupti_time);
-        *RECORDS.lock() = Some((records, self.api));
-        Ok(from)
+        let now = self.compare_clocks()?;
+        let trace = Trace { format: trace::FORMAT, from: now.time_of_day, ..Trace::default() };
+        let records = Records::new(trace, now.cupti_time);
+        *RECORDING.lock() = Some(Recording { records, api: self.api });
+        Ok(now.time_of_day)
     }
 
-    /// The time of day, and CUPTI's time at that moment. Of a few tries, the quickest is the most exact.
-    fn read_both_clocks(&self) -> Result<(u64, u64), Error> {
-        let mut best = (u64::MAX, 0, 0);
-        for _ in 0..4 {
-            let (before, mut theirs) = (journal::now(), 0u64);
-            // SAFETY: the function writes one such number.
-            unsafe { self.api.timestamp(&mut theirs)? };
+    /// Reads the time of day and CUPTI's clock at one moment. It tries a few times and keeps the quickest try, which is
+    /// the most exact.
+    fn compare_clocks(&self) -> Result<ClockComparison, Error> {
+        let mut best = ClockComparison { uncertainty: u64::MAX, time_of_day: 0, cupti_time: 0 };
+        for _ in 0..CLOCK_COMPARISONS {
+            let mut cupti_time = 0u64;
+            let before = journal::now();
+            // SAFETY: `cuptiGetTimestamp` writes one `u64` through the reference.
+            unsafe { self.api.timestamp(&mut cupti_time)? };
             let took = journal::now().saturating_sub(before);
-            best = best.min((took, before + took / 2, theirs));
+            best = best.min(ClockComparison { uncertainty: took, time_of_day: before + took / 2, cupti_time });
         }
-        Ok((best.1, best.2))
+        Ok(best)
     }
 
     /// Keeps other threads from giving the GPU more work of any kind.
@@ -74,14 +96,16 @@ impl Tracer {
         self.subscription.hold_submissions()
     }
 
-    /// Collects the trace and detaches CUPTI. The `held` submissions must have returned, and the GPU must be idle. The
-    /// caller keeps kernels and graphs from being launched until this returns; copies go on, unrecorded.
+    /// Collects the trace and detaches CUPTI. The GPU must be idle, and `held` must have waited for all launches and
+    /// copies that were under way. The caller keeps kernels and graphs from being launched until this returns; copies
+    /// go on, unrecorded.
     ///
     /// `call_the_driver` must make a driver call that does nothing. The trace is whole even if there is an error.
     pub fn detach(self, held: HeldSubmissions, call_the_driver: impl FnOnce()) -> (Trace, Result<(), Error>) {
         let to = journal::now();
         let mut dropped = 0;
-        // SAFETY: these take numbers, and write one. The null context stands for all.
+        // SAFETY: these functions take only numbers, and a live reference to `dropped`. A null context means every
+        // context.
         unsafe {
             _ = self.api.flush_all(FLUSH_FORCED);
             _ = self.api.dropped_records(0, 0, &mut dropped);
@@ -89,7 +113,7 @@ impl Tracer {
                 _ = self.api.disable_kind(kind);
             }
         }
-        let trace = RECORDS.lock().take().map(|(records, _)| records.trace).unwrap_or_default();
+        let trace = RECORDING.lock().take().map(|recording| recording.records.trace).unwrap_or_default();
         drop(held);
         let outcome = self.subscription.finalize(call_the_driver);
         if outcome.is_ok() {
@@ -98,12 +122,13 @@ impl Tracer {
         (Trace { to, dropped: trace.dropped + dropped as u64, ..trace }, outcome)
     }
 
-    /// Throws the trace away, and all records from now on.
+    /// Throws away the trace so far, and every record that CUPTI delivers from now on.
     pub fn discard_records(&self) {
-        *RECORDS.lock() = None;
+        *RECORDING.lock() = None;
     }
 
-    /// Leaves CUPTI attached for the job's own profiler, where there is no moment to detach it first.
+    /// Ends tracing but leaves CUPTI attached. This is for when the job's own profiler starts, and there is no safe
+    /// moment to detach CUPTI first.
     pub fn abandon(self) {
         self.discard_records();
         handover::expect_successor(self.api);
@@ -112,34 +137,45 @@ impl Tracer {
 }
 
 impl ActivityApi {
-    /// The number by which records name a stream. The null stream is the legacy one, unless it `is_per_thread`.
+    /// Returns the id by which activity records name a CUDA stream. A null `stream` means the legacy default stream, or
+    /// the thread's own default stream if `is_per_thread`.
     ///
     /// # Safety
     /// The context and the stream must be live handles of the driver's. CUPTI must be attached, or this attaches it.
     pub unsafe fn number_of_stream(&self, context: usize, stream: usize, is_per_thread: bool) -> Result<u32, Error> {
         let mut id = 0;
-        // SAFETY: the caller vouches for the handles.
+        // SAFETY: the caller vouches that the context and the stream are live.
         unsafe { self.stream_id(context, stream, is_per_thread.into(), &mut id)? };
         Ok(id)
     }
 }
 
+/// CUPTI calls this to get an empty buffer for its activity records.
+///
 /// # Safety
-/// All three must be valid to write.
+/// All three pointers must be valid to write through.
 unsafe extern "C" fn give_buffer(buffer: *mut *mut u8, size: *mut usize, most_records: *mut usize) {
     let (address, bytes) = BUFFERS.lock().lend();
-    // SAFETY: CUPTI vouches for the pointers. To it, 0 records means as many as fit.
-    unsafe { (*buffer, *size, *most_records) = (address, bytes, 0) };
+    // SAFETY: CUPTI passes three pointers that are valid to write through.
+    unsafe {
+        *buffer = address;
+        *size = bytes;
+        // CUPTI takes a limit of 0 records to mean as many as fit.
+        *most_records = 0;
+    }
 }
 
+/// CUPTI calls this to return a buffer of activity records. They are added to the trace, and the buffer is kept for
+/// reuse.
+///
 /// # Safety
-/// `buffer` must be null, or one of ours of which CUPTI has filled `used` bytes.
+/// `buffer` must be null, or a buffer from [`give_buffer`] of which CUPTI has filled `used` bytes.
 unsafe extern "C" fn take_buffer(_: *mut c_void, _: u32, buffer: *mut u8, _: usize, used: usize) {
     if buffer.is_null() {
         return;
     }
-    if let Some((records, api)) = &mut *RECORDS.lock() {
-        // SAFETY: CUPTI has just returned the buffer, and gives each record in it.
+    if let Some(Recording { records, api }) = &mut *RECORDING.lock() {
+        // SAFETY: CUPTI has just returned the buffer, and `records_in` yields only the records in it.
         unsafe { api.records_in(buffer, used).for_each(|record| records.add(record)) };
     }
     BUFFERS.lock().take_back(buffer);

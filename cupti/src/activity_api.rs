@@ -13,10 +13,12 @@ pub type Subscriber = usize;
 /// A `CUpti_CallbackFunc`: user data, domain, callback id and the call's details.
 pub type ApiCallback = unsafe extern "C" fn(*mut c_void, u32, u32, *const c_void);
 
-/// The API version of the CUPTI of CUDA 13.0 without updates, 13.0.48. It corrupts the heap within a few hundred windows
-/// if other threads call CUDA meanwhile, however it is switched. 12.8 and 13.0 Update 1 do not.
+/// The API version of CUPTI 13.0.48, which came with CUDA 13.0 before any update. If other threads call CUDA meanwhile,
+/// it corrupts the heap within a few hundred starts and stops of tracing, however those are done. 12.8 and 13.0 Update
+/// 1 do not.
 const CUDA_13_0: u32 = 130_000;
 
+/// Refuses the one version of CUPTI that is known to crash a job when it is detached.
 fn check_version(cupti: &Cupti) -> Result<(), Error> {
     if cupti.version != Some(CUDA_13_0) {
         return Ok(());
@@ -28,16 +30,20 @@ fn check_version(cupti: &Cupti) -> Result<(), Error> {
     ))
 }
 
-/// Declares the functions, and a method for each that turns its result into an [`Error`].
+/// Defines [`ActivityApi`] from a list of CUPTI's functions. Each gets a pointer, and a method that calls it and turns
+/// a failure into an [`Error`].
 macro_rules! functions {
     ($($method:ident = $symbol:ident($($argument:ident: $type:ty),*);)*) => {
+        /// Pointers to the CUPTI functions that tracing needs, so that calling one never takes the dynamic loader's
+        /// lock.
         #[derive(Clone, Copy)]
         pub struct ActivityApi {
             $($method: unsafe extern "C" fn($($type),*) -> c_int,)*
         }
 
         impl ActivityApi {
-            /// Fails if this CUPTI is not safe to trace with, or lacks a function. It calls none of them, so CUPTI stays detached.
+            /// Looks up the tracing functions without calling any, so CUPTI stays detached. Fails if `cupti` lacks one,
+            /// or is a version that is not safe to trace with.
             pub fn of(cupti: &'static Cupti) -> Result<ActivityApi, Error> {
                 check_version(cupti)?;
                 // SAFETY: each signature is the one in CUPTI's headers.
@@ -45,8 +51,11 @@ macro_rules! functions {
             }
 
             $(
+                /// Calls the CUPTI function, and turns a result other than success into an error.
+                ///
                 /// # Safety
-                /// Handles and raw pointers must be valid for the function, and callbacks must last as long as the process.
+                /// Handles and raw pointers must be valid for the function, and callbacks must last as long as the
+                /// process.
                 pub(crate) unsafe fn $method(&self, $($argument: $type),*) -> Result<(), Error> {
                     // SAFETY: the caller vouches for the arguments, and the library is never unloaded.
                     match unsafe { (self.$method)($($argument),*) } {
@@ -78,7 +87,7 @@ functions! {
 }
 
 impl ActivityApi {
-    /// The address of each record in a buffer.
+    /// Returns the address of each activity record in a buffer that CUPTI has filled.
     ///
     /// # Safety
     /// CUPTI must have returned `buffer` with `used` bytes filled, and it must outlive the iterator.

@@ -1,21 +1,30 @@
-//! The memory that CUPTI writes its activity records in. From 13.0 on, CUPTI holds a buffer for each thread that launches.
+//! The memory that CUPTI writes its activity records in. From 13.0 on, CUPTI holds a buffer for each thread that
+//! launches.
 //!
-//! No request is declined, because that can crash CUPTI before 12.9. A process with many threads gets small buffers instead.
+//! No request is declined, because that can crash CUPTI before 12.9. A process with many threads gets small buffers
+//! instead.
 
 use std::ffi::c_void;
 
 use parking_lot::Mutex;
 
+/// The callback by which CUPTI asks for an empty buffer. It writes the address, the size, and a limit on records.
 pub type Give = unsafe extern "C" fn(*mut *mut u8, *mut usize, *mut usize);
+/// The callback by which CUPTI returns a buffer. It gets a context, a stream, the address, the size, and the bytes
+/// used.
 pub type Take = unsafe extern "C" fn(*mut c_void, u32, *mut u8, usize, usize);
 
+/// The size of a new buffer while few are lent out.
 const LARGE_BYTES: usize = 1 << 20;
+/// Once this many buffers are lent out, new ones are small. A thousand threads then take under 100 MiB.
 const MOST_LARGE_BUFFERS: usize = 64;
+/// The size of a new buffer once many are lent out.
 const SMALL_BYTES: usize = 32 << 10;
 
 pub static BUFFERS: Mutex<Buffers> = Mutex::new(Buffers::NONE);
 
-/// A pool of buffers. They are of `u64`, since records must be aligned so.
+/// The pool of buffers for CUPTI's activity records. They are vectors of `u64`, since records must be aligned to 8
+/// bytes.
 pub struct Buffers {
     lent: Vec<Vec<u64>>,
     returned: Vec<Vec<u64>>,
@@ -24,7 +33,7 @@ pub struct Buffers {
 impl Buffers {
     const NONE: Buffers = Buffers { lent: Vec::new(), returned: Vec::new() };
 
-    /// An address, and the size of the memory there.
+    /// Lends CUPTI a buffer, reusing a returned one if there is any. Returns its address and its size in bytes.
     pub fn lend(&mut self) -> (*mut u8, usize) {
         let new_bytes = if self.lent.len() < MOST_LARGE_BUFFERS { LARGE_BYTES } else { SMALL_BYTES };
         let mut buffer = self.returned.pop().unwrap_or_else(|| vec![0; new_bytes / size_of::<u64>()]);
@@ -33,6 +42,7 @@ impl Buffers {
         memory
     }
 
+    /// Returns the index in `lent` of the buffer that begins at `address`.
     fn place_of(&self, address: *mut u8) -> Option<usize> {
         self.lent.iter().position(|buffer| buffer.as_ptr().cast() == address.cast_const())
     }
@@ -41,13 +51,15 @@ impl Buffers {
         self.place_of(address).is_some()
     }
 
+    /// Keeps the lent buffer at `address` for reuse. An address that this pool has not lent is ignored.
     pub fn take_back(&mut self, address: *mut u8) {
         if let Some(place) = self.place_of(address) {
             self.returned.push(self.lent.swap_remove(place));
         }
     }
 
-    /// CUPTI must be detached: until then it may complete a record in a buffer that it was forced to return.
+    /// Frees the buffers that CUPTI has returned. CUPTI must be detached first: until then it may still complete a
+    /// record in a buffer that it was forced to return.
     pub fn free_returned(&mut self) {
         self.returned = Vec::new();
     }

@@ -1,7 +1,8 @@
-//! Leaves CUPTI to the job's own profiler in the rare case that it could not be detached first.
+//! Leaves CUPTI to the job's own profiler in the rare case that CUPTI could not be detached first.
 //!
-//! CUPTI then still holds buffers of ours, and goes on filling them for whoever registers next. A profiler throws such a
-//! buffer away, as PyTorch's does, or frees it. So its records are first copied into buffers of the profiler's own.
+//! CUPTI then still holds buffers of ours, and goes on filling them for whoever registers next. A profiler throws such
+//! a buffer away, as PyTorch's does, or frees it. So the records in it are first copied into the profiler's own
+//! buffers.
 
 use std::ffi::c_void;
 use std::ops::Range;
@@ -11,74 +12,106 @@ use parking_lot::Mutex;
 use crate::activity_api::ActivityApi;
 use crate::buffers::{BUFFERS, Give, Take};
 
-/// The job's own profiler.
+/// The job's own profiler, such as PyTorch's, which is registering its buffer callbacks with CUPTI after our tracer.
 #[derive(Clone, Copy)]
 pub struct Successor {
-    /// The address of the function with which it registers, which tells two CUPTIs apart.
+    /// The address of the `cuptiActivityRegisterCallbacks` that the profiler calls. It tells two copies of CUPTI apart.
     pub register: usize,
     pub give: Give,
     pub take: Take,
 }
 
-/// The CUPTI that a tracer has abandoned, and the profiler that has registered with it since.
-static HANDOVER: Mutex<Option<(ActivityApi, Option<Successor>)>> = Mutex::new(None);
+/// A CUPTI that our tracer has left attached, and that may still hold buffers of ours.
+#[derive(Clone, Copy)]
+struct Handover {
+    api: ActivityApi,
+    /// The job's own profiler, once it has registered with that CUPTI.
+    successor: Option<Successor>,
+}
 
+/// Set once a tracer has been abandoned with CUPTI still attached.
+static HANDOVER: Mutex<Option<Handover>> = Mutex::new(None);
+
+/// Records that a tracer has left CUPTI attached, so that the next profiler to register gets our buffers' records.
 pub(crate) fn expect_successor(api: ActivityApi) {
-    *HANDOVER.lock() = Some((api, None));
+    *HANDOVER.lock() = Some(Handover { api, successor: None });
 }
 
 impl Successor {
-    /// The callback that the profiler must register as its `take`. It is its own, unless a tracer was abandoned.
+    /// Returns the callback to register with CUPTI for this profiler's completed buffers. That is the profiler's own
+    /// `take`, unless our tracer left CUPTI attached. It is then a relay, which keeps our buffers from the profiler.
     ///
     /// # Safety
-    /// Its callbacks must be such as `cuptiActivityRegisterCallbacks` takes.
+    /// `give` and `take` must be valid arguments for `cuptiActivityRegisterCallbacks`.
     pub unsafe fn callback_to_register(self) -> Take {
-        match &mut *HANDOVER.lock() {
-            Some((_, current)) if current.is_none_or(|earlier| earlier.register == self.register) => {
-                *current = Some(self);
-                relay
+        let mut handover = HANDOVER.lock();
+        let Some(Handover { successor, .. }) = &mut *handover else { return self.take };
+        let is_with_another_cupti = successor.is_some_and(|earlier| earlier.register != self.register);
+        if is_with_another_cupti {
+            return self.take;
+        }
+        *successor = Some(self);
+        relay
+    }
+
+    /// Copies the activity records in `buffer` into buffers that this profiler gives, and hands it those as CUPTI
+    /// would. `bounds` has the offset at which each record starts, and then the offset at which the last ends.
+    ///
+    /// # Safety
+    /// `bounds` must ascend and lie within `buffer`, and the profiler's callbacks must be valid.
+    unsafe fn deliver_copies(self, context: *mut c_void, stream: u32, buffer: *mut u8, mut bounds: &[usize]) {
+        while bounds.len() > 1 {
+            let mut their_buffer = std::ptr::null_mut();
+            let mut room = 0;
+            let mut most_records = 0;
+            // SAFETY: the profiler has registered this callback, and all three arguments can be written.
+            unsafe { (self.give)(&mut their_buffer, &mut room, &mut most_records) };
+            if their_buffer.is_null() {
+                break;
             }
-            _ => self.take,
+            let part = split_off(&mut bounds, room);
+            // SAFETY: `part` lies in our buffer, and the profiler's has room for it. A record can be moved, since it
+            // has no pointer into its own buffer.
+            unsafe {
+                their_buffer.copy_from_nonoverlapping(buffer.add(part.start), part.len());
+                (self.take)(context, stream, their_buffer, room, part.len());
+            }
         }
     }
 }
 
+/// CUPTI calls this with each completed buffer, in place of the callback of the job's own profiler. That profiler's
+/// buffers are passed straight on. From a buffer that our tracer lent, only copies of the records are.
+///
 /// # Safety
-/// `buffer` must be null, or one of `size` bytes, of which CUPTI has filled `used`.
+/// `buffer` must be null, or a buffer of `size` bytes of which CUPTI has filled `used`.
 unsafe extern "C" fn relay(context: *mut c_void, stream: u32, buffer: *mut u8, size: usize, used: usize) {
-    let Some((api, Some(successor))) = *HANDOVER.lock() else { return };
+    let Some(Handover { api, successor: Some(successor) }) = *HANDOVER.lock() else { return };
     if !BUFFERS.lock().has_lent(buffer) {
-        // SAFETY: these are the arguments that CUPTI meant for this callback.
+        // SAFETY: these are the arguments that CUPTI meant for the profiler's callback.
         return unsafe { (successor.take)(context, stream, buffer, size, used) };
     }
-    // SAFETY: CUPTI has just returned the buffer.
+    // SAFETY: CUPTI has just returned the buffer, with `used` bytes filled.
     let records = unsafe { api.records_in(buffer, used) };
     let mut bounds: Vec<_> = records.map(|record| record as usize - buffer as usize).collect();
     bounds.push(used);
-    let mut left = &bounds[..];
-    while left.len() > 1 {
-        let (mut theirs, mut room, mut most_records) = (std::ptr::null_mut(), 0, 0);
-        // SAFETY: the profiler has registered this callback, and all three can be written.
-        unsafe { (successor.give)(&mut theirs, &mut room, &mut most_records) };
-        if theirs.is_null() {
-            break;
-        }
-        let part = split_off(&mut left, room);
-        // SAFETY: `part` lies in our buffer, and theirs has room for it. A record has no pointer into its own buffer.
-        unsafe {
-            theirs.copy_from_nonoverlapping(buffer.add(part.start), part.len());
-            (successor.take)(context, stream, theirs, room, part.len());
-        }
-    }
+    // SAFETY: the bounds are those of the records in the buffer, and the profiler has registered its callbacks.
+    unsafe { successor.deliver_copies(context, stream, buffer, &bounds) };
     BUFFERS.lock().take_back(buffer);
 }
 
-/// Takes the first records that fit in `room` bytes. `bounds` has where each starts, and where the last ends.
-/// A record that does not fit by itself is dropped.
+/// Takes as many whole records as fit in `room` bytes off the front of `bounds`, and returns their range of bytes.
+/// `bounds` has the offset at which each record starts, and then the offset at which the last ends.
+///
+/// ```text
+/// bounds           room   returns   bounds afterwards
+/// 0, 40, 80, 200   100    0..80     80, 200
+/// 80, 200          100    80..80    200                 a record that does not fit by itself is dropped
+/// ```
 fn split_off(bounds: &mut &[usize], room: usize) -> Range<usize> {
-    let fitting = bounds.partition_point(|bound| bound - bounds[0] <= room) - 1;
-    let part = bounds[0]..bounds[fitting];
-    *bounds = &bounds[fitting.max(1)..];
+    let fitting_records = bounds.partition_point(|bound| bound - bounds[0] <= room) - 1;
+    let part = bounds[0]..bounds[fitting_records];
+    *bounds = &bounds[fitting_records.max(1)..];
     part
 }
 

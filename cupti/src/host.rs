@@ -1,4 +1,5 @@
-//! CUPTI's host half: what a kind of GPU can count. It needs no GPU.
+//! Wraps CUPTI's host API, which lists a chip's metrics, plans their passes and evaluates their counts. It needs no
+//! GPU.
 
 use std::ffi::{CStr, CString, c_char};
 
@@ -7,17 +8,28 @@ use parking_lot::{ReentrantMutex, ReentrantMutexGuard};
 
 use crate::{Cupti, Error};
 
-/// CUPTI fails if two threads make host objects at once, as two ranks of one process would.
+/// Held while a host object lives. CUPTI fails if two threads make host objects at once, as two ranks of one process
+/// would.
 static ONE_THREAD: ReentrantMutex<()> = ReentrantMutex::new(());
 
-/// A kind of GPU, as far as one machine lets it be seen.
+/// A model of GPU, such as GH100, with the counters that may be read on this machine. It plans and evaluates metrics.
 pub struct Chip {
     pub(crate) cupti: &'static Cupti,
     name: CString,
-    /// CUPTI's image of the counters that this GPU gives; without one, all are taken to exist.
+    /// CUPTI's counter availability image, which says what this GPU can count here. If `None`, all counters are
+    /// assumed.
     availability: Option<Vec<u8>>,
 }
 
+/// Metrics that CUPTI collects together, over one or more passes. None has a value until all those passes are done.
+pub struct Configuration {
+    pub metrics: Vec<String>,
+    pub passes: u32,
+    /// CUPTI's configuration image, which tells the GPU what to count in each pass.
+    pub(crate) image: Vec<u8>,
+}
+
+/// CUPTI's type for a metric, which decides the suffixes that its name can take.
 #[derive(Clone, Copy)]
 pub(crate) enum MetricKind {
     Counter,
@@ -25,9 +37,16 @@ pub(crate) enum MetricKind {
     Throughput,
 }
 
-/// Metric names as an array of C strings.
+/// A metric that a chip has, named without any suffix, as in `dram__bytes_read`.
+pub(crate) struct BaseMetric {
+    pub name: String,
+    pub kind: MetricKind,
+}
+
+/// Metric names as an array of C strings, the form in which CUPTI takes them.
 pub(crate) struct MetricNames {
     pub pointers: Vec<*const c_char>,
+    /// Owns the strings that `pointers` point to.
     _texts: Vec<CString>,
 }
 
@@ -38,15 +57,21 @@ impl MetricNames {
     }
 }
 
+/// Copies a C string that CUPTI has given. A null pointer gives an empty string.
+///
 /// # Safety
 /// `text` must be null or a C string.
 pub(crate) unsafe fn copy_c_string(text: *const c_char) -> String {
-    // SAFETY: the caller vouches for it.
-    if text.is_null() { String::new() } else { unsafe { CStr::from_ptr(text) }.to_string_lossy().into_owned() }
+    if text.is_null() {
+        return String::new();
+    }
+    // SAFETY: `text` is not null, so the caller vouches that it is a C string.
+    unsafe { CStr::from_ptr(text) }.to_string_lossy().into_owned()
 }
 
 impl Chip {
-    /// A chip by CUPTI's name for it, such as `GH100`.
+    /// Makes a chip from CUPTI's name for it, such as `GH100`. No GPU is asked, so all its counters are assumed
+    /// readable.
     pub fn named(cupti: &'static Cupti, name: &str) -> Chip {
         Chip::new(cupti, name, None)
     }
@@ -55,15 +80,17 @@ impl Chip {
         Chip { cupti, name: CString::new(name).unwrap_or_default(), availability }
     }
 
-    /// The copy of CUPTI that answers for it.
+    /// Returns the path of the CUPTI library that is used for this chip.
     pub fn library(&self) -> &std::path::Path {
         &self.cupti.path
     }
 
+    /// Makes a CUPTI host object for this chip. Other threads cannot make one until it is dropped.
     pub(crate) fn host(&self) -> Result<HostObject, Error> {
         let image = self.availability.as_ref().map_or(std::ptr::null(), Vec::as_ptr);
         let held = ONE_THREAD.lock();
-        // SAFETY: the name and the image outlive the call. Type 0 is the range profiler.
+        // SAFETY: the chip's name and its image outlive the call. The profiler type is left 0, which is the range
+        // profiler.
         let made = unsafe {
             call!(self.cupti, cuptiProfilerHostInitialize(CUpti_Profiler_Host_Initialize_Params {
                 pChipName: self.name.as_ptr(), pCounterAvailabilityImage: image
@@ -73,7 +100,7 @@ impl Chip {
     }
 }
 
-/// One of CUPTI's host objects. Each call below passes it, and otherwise only memory that outlives the call.
+/// A `CUpti_Profiler_Host_Object`, which answers questions about one chip's metrics. It is live until this is dropped.
 pub(crate) struct HostObject {
     cupti: &'static Cupti,
     object: *mut CUpti_Profiler_Host_Object,
@@ -81,8 +108,8 @@ pub(crate) struct HostObject {
 }
 
 impl HostObject {
-    /// Every metric, without suffixes.
-    pub fn base_metrics(&self) -> Result<Vec<(String, MetricKind)>, Error> {
+    /// Lists every metric that the chip has, by its name without suffixes.
+    pub fn base_metrics(&self) -> Result<Vec<BaseMetric>, Error> {
         let kinds = [
             (MetricKind::Counter, CUpti_MetricType::CUPTI_METRIC_TYPE_COUNTER),
             (MetricKind::Ratio, CUpti_MetricType::CUPTI_METRIC_TYPE_RATIO),
@@ -90,21 +117,22 @@ impl HostObject {
         ];
         let mut bases = Vec::new();
         for (kind, code) in kinds {
-            // SAFETY: see `HostObject`. CUPTI answers with an array of that many C strings.
+            // SAFETY: the host object is live, and CUPTI answers with an array of `numMetrics` C strings.
             unsafe {
                 let found = call!(self.cupti, cuptiProfilerHostGetBaseMetrics(CUpti_Profiler_Host_GetBaseMetrics_Params {
                     pHostObject: self.object, metricType: code
                 } numMetrics))?;
-                bases.extend((0..found.numMetrics).map(|at| (copy_c_string(*found.ppMetricNames.add(at)), kind)));
+                let names = (0..found.numMetrics).map(|at| copy_c_string(*found.ppMetricNames.add(at)));
+                bases.extend(names.map(|name| BaseMetric { name, kind }));
             }
         }
         Ok(bases)
     }
 
-    /// A metric's unit, in CUPTI's words. It fails for a name that is none.
+    /// Returns the unit of the metric `name`, as CUPTI spells it. Fails if CUPTI knows no such metric.
     pub fn unit(&self, name: &str) -> Result<String, Error> {
         let name = CString::new(name).unwrap_or_default();
-        // SAFETY: see `HostObject`. The unit is a C string.
+        // SAFETY: the host object is live, `name` outlives the call, and the unit that CUPTI gives is a C string.
         unsafe {
             let found = call!(self.cupti, cuptiProfilerHostGetMetricProperties(CUpti_Profiler_Host_GetMetricProperties_Params {
                 pHostObject: self.object, pMetricName: name.as_ptr()
@@ -113,11 +141,13 @@ impl HostObject {
         }
     }
 
-    /// The image that collects these metrics together, and its passes. This uses the object up: one
-    /// that has refused a metric makes images that hang the job.
-    pub fn configure(self, metrics: &[String]) -> Result<(Vec<u8>, u32), Error> {
-        let mut names = MetricNames::new(metrics);
-        // SAFETY: see `HostObject`. The image has the size that CUPTI has asked for.
+    /// Makes the configuration that collects `metrics` together. Fails if CUPTI refuses to combine them.
+    ///
+    /// This consumes the host object, because one that has refused a metric makes configurations that hang the job.
+    pub fn configure(self, metrics: Vec<String>) -> Result<Configuration, Error> {
+        let mut names = MetricNames::new(&metrics);
+        // SAFETY: the host object is live, the names outlive the calls, and the image has the size that CUPTI asked
+        // for.
         unsafe {
             call!(self.cupti, cuptiProfilerHostConfigAddMetrics(CUpti_Profiler_Host_ConfigAddMetrics_Params {
                 pHostObject: self.object, ppMetricNames: names.pointers.as_mut_ptr(), numMetrics: metrics.len()
@@ -132,14 +162,16 @@ impl HostObject {
             let passes = call!(self.cupti, cuptiProfilerHostGetNumOfPasses(CUpti_Profiler_Host_GetNumOfPasses_Params {
                 configImageSize: image.len(), pConfigImage: image.as_mut_ptr()
             } numOfPasses))?;
-            Ok((image, passes.numOfPasses as u32))
+            Ok(Configuration { metrics, passes: passes.numOfPasses as u32, image })
         }
     }
 
-    /// The values of `metrics` in the first range of decoded counter data.
+    /// Computes the value of each of `metrics` from the first range in `data`, which is CUPTI's decoded counter data.
     pub fn evaluate(&self, data: &[u8], metrics: &[String]) -> Result<Vec<f64>, Error> {
-        let (mut names, mut values) = (MetricNames::new(metrics), vec![f64::NAN; metrics.len()]);
-        // SAFETY: see `HostObject`. There is a value for each name.
+        let mut names = MetricNames::new(metrics);
+        let mut values = vec![f64::NAN; metrics.len()];
+        // SAFETY: the host object is live, `data` and the names outlive the call, and `values` has room for each
+        // metric.
         unsafe {
             call!(self.cupti, cuptiProfilerHostEvaluateToGpuValues(CUpti_Profiler_Host_EvaluateToGpuValues_Params {
                 pHostObject: self.object, pCounterDataImage: data.as_ptr(), counterDataImageSize: data.len(),
@@ -152,7 +184,7 @@ impl HostObject {
 
 impl Drop for HostObject {
     fn drop(&mut self) {
-        // SAFETY: this is the object's last use.
+        // SAFETY: the host object is live, and is never used again.
         _ = unsafe {
             call!(self.cupti, cuptiProfilerHostDeinitialize(CUpti_Profiler_Host_Deinitialize_Params {
                 pHostObject: self.object

@@ -1,12 +1,17 @@
-//! CUPTI's range profiler, which takes one pass for each occurrence of a collective, and its activity records.
+//! Wraps two parts of NVIDIA's CUPTI library: its range profiler, which reads a GPU's hardware counters, and its
+//! activity records, which trace kernels and copies. [`Cupti`] is the loaded library.
 //!
-//! [`Cupti`] is the loaded library. [`Chip`] plans which metrics share which passes, and needs no
-//! GPU. [`Session`] holds a GPU's counters, and adds passes to the [`Partial`] result of a [`Configuration`].
-//! [`Tracer`] attaches CUPTI to record kernels and copies, and detaches it again.
+//! A GPU can count only some metrics at once, so a set of metrics takes several *passes*. Each pass measures another
+//! occurrence of the same collective.
+//!
+//! - [`Chip`] plans which metrics share which passes, and needs no GPU.
+//! - [`Session`] holds a GPU's counters, and adds passes to the [`Partial`] result of a [`Configuration`].
+//! - [`Tracer`] attaches CUPTI to record kernels and copies, and detaches it again.
 
-/// Calls a CUPTI function, all of which take one structure that starts with its own size, and
-/// returns that structure. `$last` is its last field; fields that are not given are zero.
-/// The caller vouches for the pointers in it.
+/// Calls one of CUPTI's profiler functions, and returns its parameter structure, in which CUPTI writes its answers.
+///
+/// Each of those functions takes one structure that starts with its own size. `$last` names the structure's last field,
+/// from which that size is worked out. Fields that are not given are zero. The caller vouches for any pointers.
 macro_rules! call {
     ($cupti:expr, $function:ident($parameters:ident { $($field:ident: $value:expr),* } $last:ident)) => {{
         let mut parameters: cudarc::cupti::sys::$parameters = std::mem::zeroed();
@@ -24,6 +29,7 @@ mod error;
 mod handover;
 mod host;
 mod library;
+mod metric_names;
 mod plan;
 mod records;
 mod session;
@@ -34,8 +40,8 @@ pub use activity_api::ActivityApi;
 pub use buffers::{Give, Take};
 pub use error::Error;
 pub use handover::Successor;
-pub use host::Chip;
+pub use host::{Chip, Configuration};
 pub use library::{Cupti, SearchPath, in_wheels};
-pub use plan::{Configuration, Plan};
+pub use plan::Plan;
 pub use session::{Partial, Session};
 pub use subscription::HeldSubmissions;

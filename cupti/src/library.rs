@@ -9,43 +9,46 @@ use rangeshim_protocol::toolkit;
 
 use crate::Error;
 
-/// The API version of CUDA 12.6, the first with the range profiler.
+/// CUPTI's API version in CUDA 12.6, which is the first to have the range profiler.
 const OLDEST_VERSION: u32 = 24;
 
-/// A function that came with CUPTI 13.2. From that version on, no call works without a driver: 13.2 overflows the stack,
-/// and later ones answer 999.
+/// A function that came with CUPTI 13.2. From that version on, no call works without a driver: 13.2 overflows the
+/// stack, and later ones answer with error 999.
 const SIGN_OF_13_2: &str = "cuptiProfilerHostGetSinglePassSets";
+/// What `cuDriverGetVersion` gives for the first driver of CUDA 13.
 const DRIVER_13_0: c_int = 13_000;
 
-/// CUPTI opens these by their bare names, and so finds those beside it only if they are loaded.
+/// Libraries that CUPTI opens by their bare names. It finds the copies in its own folder only if they are already
+/// loaded.
 const HELPER_LIBRARIES: [&str; 2] = ["libnvperf_host.so", "libnvperf_target.so"];
 
 /// A loaded CUPTI. It is never unloaded, because the driver may keep pointers into it.
 pub struct Cupti {
     library: Library,
     pub path: PathBuf,
-    /// `None` if it cannot be called here, for want of a driver.
+    /// CUPTI's API version. It is `None` if this CUPTI cannot be called at all, because it needs a driver that is
+    /// missing.
     pub(crate) version: Option<u32>,
 }
 
 /// Whether this machine has a driver that a CUPTI of CUDA 13 can start.
 fn has_usable_driver() -> bool {
-    // SAFETY: the driver is made to be loaded into a running process, and these are the signatures in cuda.h. It is never
-    // unloaded, and initialising it again changes nothing.
+    // SAFETY: the driver is made to be loaded into a running process, and these are the signatures in cuda.h. It is
+    // never unloaded, and initialising it again changes nothing.
     unsafe {
         let Ok(driver) = Library::open(Some("libcuda.so.1"), RTLD_NOW | RTLD_LOCAL).map(ManuallyDrop::new) else {
             return false;
         };
         let init = driver.get::<unsafe extern "C" fn(u32) -> c_int>("cuInit");
-        let (get_version, mut version) =
-            (driver.get::<unsafe extern "C" fn(&mut c_int) -> c_int>("cuDriverGetVersion"), 0);
+        let get_version = driver.get::<unsafe extern "C" fn(&mut c_int) -> c_int>("cuDriverGetVersion");
+        let mut version = 0;
         get_version.is_ok_and(|get| get(&mut version) == 0)
             && version >= DRIVER_13_0
             && init.is_ok_and(|init| init(0) == 0)
     }
 }
 
-/// The copies of CUPTI in a folder, the newest first.
+/// Lists the files in `folder` that are named like `libcupti.so.13`, with the newest version first.
 fn copies_in_folder(folder: PathBuf) -> Vec<PathBuf> {
     let is_cupti = |name: &str| name.strip_prefix("libcupti.so.").is_some_and(|major| major.parse::<u8>().is_ok());
     let entries = std::fs::read_dir(folder).into_iter().flatten().flatten();
@@ -54,7 +57,7 @@ fn copies_in_folder(folder: PathBuf) -> Vec<PathBuf> {
     found.into_iter().map(|entry| entry.path()).collect()
 }
 
-/// Those that NVIDIA's wheels have put among a Python's packages.
+/// Lists the copies of CUPTI that NVIDIA's wheels have installed under `packages`, a Python's `site-packages` folder.
 pub fn in_wheels(packages: &Path) -> Vec<PathBuf> {
     let entries = std::fs::read_dir(packages.join("nvidia")).into_iter().flatten().flatten();
     let mut folders: Vec<_> = entries.map(|entry| entry.path().join("lib")).collect();
@@ -62,8 +65,8 @@ pub fn in_wheels(packages: &Path) -> Vec<PathBuf> {
     folders.into_iter().flat_map(copies_in_folder).collect()
 }
 
-/// The folders in which the environment says to look for CUPTI. Reading them is apart from the search, because only
-/// the job's own threads may read its environment.
+/// The folders in which the environment says to look for CUPTI. They are read before the search and kept, because
+/// only the job's own threads may read its environment.
 pub struct SearchPath {
     toolkits: Vec<PathBuf>,
     libraries: Vec<PathBuf>,
@@ -75,7 +78,7 @@ impl SearchPath {
         SearchPath { toolkits: toolkit::named_folders().collect(), libraries }
     }
 
-    /// The copies of CUPTI in CUDA toolkits, and those on the library path.
+    /// Lists the copies of CUPTI in CUDA toolkits, then those on `LD_LIBRARY_PATH`, and then the system's.
     pub fn copies(&self) -> impl Iterator<Item = PathBuf> + use<> {
         let toolkits = self.toolkits.clone().into_iter().chain(toolkit::usual_folders());
         let inside = toolkits.flat_map(|root| ["extras/CUPTI/lib64", "lib64", "lib"].map(|name| root.join(name)));
@@ -85,10 +88,12 @@ impl SearchPath {
 }
 
 impl Cupti {
-    /// The one that is `given`, as a file or a folder, or else the first of `usual` that will do.
+    /// Loads the CUPTI that the user has `given`, as a file or a folder. Without one, it loads the first usable library
+    /// among the `usual` paths, and fails with the reason for refusing each if there is none.
     pub fn find(given: Option<&Path>, usual: impl Iterator<Item = PathBuf>) -> Result<&'static Cupti, Error> {
         if let Some(path) = given {
-            return Cupti::open(copies_in_folder(path.into()).first().map_or(path, PathBuf::as_path));
+            let newest_inside = copies_in_folder(path.into()).into_iter().next();
+            return Cupti::open(newest_inside.as_deref().unwrap_or(path));
         }
         let mut refusals = String::new();
         for path in usual {
@@ -103,6 +108,8 @@ impl Cupti {
         )))
     }
 
+    /// Loads the library at `path` for good, and checks that it is a CUPTI that is new enough. One that lacks the
+    /// driver it needs is returned unchecked, since calling it could crash.
     fn open(path: &Path) -> Result<&'static Cupti, Error> {
         let load = |path: &Path| {
             // SAFETY: NVIDIA's libraries are made to be loaded into a running process.
@@ -113,14 +120,16 @@ impl Cupti {
             let cause = std::error::Error::source(&error).map_or_else(|| error.to_string(), ToString::to_string);
             refuse(&format!("cannot be loaded: {cause}"))
         })?;
+        // Calls are refused while the version is `None`, so 0 stands in for it until CUPTI has been asked.
         let cupti = Box::leak(Box::new(Cupti { library, path: path.into(), version: Some(0) }));
-        // SAFETY: the function is only looked up.
-        if unsafe { cupti.function::<*const c_void>(SIGN_OF_13_2) }.is_ok() && !has_usable_driver() {
+        // SAFETY: the function is only looked up, and never called.
+        let needs_driver = unsafe { cupti.function::<*const c_void>(SIGN_OF_13_2) }.is_ok();
+        if needs_driver && !has_usable_driver() {
             cupti.version = None;
             return Ok(cupti);
         }
         let mut version = 0u32;
-        // SAFETY: the function writes one such number.
+        // SAFETY: `cuptiGetVersion` takes one pointer, through which it writes a `u32`.
         unsafe { cupti.call("cuptiGetVersion", &mut version) }.map_err(|error| match error {
             Error::Call { code, .. } => refuse(&format!("does not start here: it answers with error {code}")),
             _ => refuse("is not CUPTI"),
@@ -133,11 +142,13 @@ impl Cupti {
         Ok(cupti)
     }
 
-    /// Fails if it needs a driver that this machine lacks. So does every call then.
+    /// Fails if this CUPTI needs a driver that the machine lacks. Every call to CUPTI then fails with the same error.
     pub fn check_driver(&self) -> Result<(), Error> {
         self.version.map(drop).ok_or(Error::NoDriver)
     }
 
+    /// Looks up CUPTI's function `name`.
+    ///
     /// # Safety
     /// `F` must be the type of a pointer to the function.
     pub(crate) unsafe fn function<F: Copy>(&self, name: &'static str) -> Result<F, Error> {
@@ -147,8 +158,10 @@ impl Cupti {
         found.map(|symbol| *symbol).map_err(|_| Error::Other(format!("this CUPTI lacks {name}")))
     }
 
+    /// Looks up CUPTI's `function`, calls it with a pointer to `argument`, and turns a failure into an error.
+    ///
     /// # Safety
-    /// The function must take one pointer, to a `T` like this one.
+    /// The function must take one pointer to a `T`, and any pointers inside `argument` must be valid for it.
     pub(crate) unsafe fn call<T>(&self, function: &'static str, argument: &mut T) -> Result<(), Error> {
         // SAFETY: the caller vouches for the signature and the argument. The result is taken as a
         // plain integer, because a newer CUPTI has more values.

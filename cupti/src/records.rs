@@ -1,4 +1,5 @@
-//! Reads CUPTI's activity records. Later versions only add fields at the end of each.
+//! Reads CUPTI's activity records into a trace. One layout serves all versions of CUPTI, since later ones only add
+//! fields at the end of each record.
 
 use std::collections::HashMap;
 use std::ffi::{CStr, CString};
@@ -6,20 +7,22 @@ use std::ffi::{CStr, CString};
 use cudarc::cupti::sys;
 use rangeshim_protocol::trace::{MOST_RECORDS, Trace, Work};
 
-/// Values of `CUpti_ActivityKind`. They are plain numbers, because a newer CUPTI has more.
+// Values of `CUpti_ActivityKind`. They are plain numbers and no enum, because a newer CUPTI has more values.
 const MEMCPY: u32 = 1;
 const MEMSET: u32 = 2;
-/// Unlike `KERNEL`, it serialises nothing.
+/// The activity kind that records kernels and lets them overlap. CUPTI's plain `KERNEL` kind would serialise them.
 pub const CONCURRENT_KERNEL: u32 = 10;
 const PEER_MEMCPY: u32 = 22;
 
+/// The activity kinds that record copies and memsets.
 pub const COPY_KINDS: [u32; 3] = [MEMCPY, MEMSET, PEER_MEMCPY];
 
-/// A trace that is being filled.
+/// A trace that is being built from CUPTI's activity records.
 pub struct Records {
     pub trace: Trace,
-    /// CUPTI's time at the trace's start.
+    /// The reading of CUPTI's clock when the trace began. Times in the trace count from there.
     cupti_start_time: u64,
+    /// The index in `trace.names` of each kernel name that has been seen.
     names: HashMap<CString, u32>,
 }
 
@@ -28,6 +31,9 @@ impl Records {
         Records { trace, cupti_start_time, names: HashMap::new() }
     }
 
+    /// Adds the kernel, copy or memset that `record` describes to the trace. If the trace is full, the record is only
+    /// counted as dropped.
+    ///
     /// # Safety
     /// `record` must be one that `cuptiActivityGetNextRecord` has just given.
     pub unsafe fn add(&mut self, record: *const u32) {
@@ -35,16 +41,19 @@ impl Records {
             self.trace.dropped += 1;
             return;
         }
+        // Reads the fields that every type of record has, under the same names but at different offsets.
         macro_rules! work {
             ($type:ident) => {{
                 let record = record.cast::<sys::$type>();
-                let (device, stream, correlation) = ((*record).deviceId, (*record).streamId, (*record).correlationId);
+                let device = (*record).deviceId;
+                let stream = (*record).streamId;
+                let correlation = (*record).correlationId;
                 let times = self.relative_times((*record).start, (*record).end);
                 times.map(|(start, end)| Work { start, end, device, stream, correlation, ..Work::default() })
             }};
         }
-        // SAFETY: a record begins with its kind, which gives its type. Only fields that are numbers or names are read, and
-        // a kernel's name is a C string that CUPTI keeps.
+        // SAFETY: a record begins with its kind, which gives its type. Only fields that are numbers or names are read,
+        // and a kernel's name is a C string that CUPTI keeps.
         let work = unsafe {
             match *record {
                 CONCURRENT_KERNEL => work!(CUpti_ActivityKernel9).map(|work| {
@@ -63,11 +72,15 @@ impl Records {
         self.trace.work.extend(work);
     }
 
-    /// `None` for work that had not ended when its record was taken.
+    /// Converts a record's `start` and `end` to nanoseconds since the trace began. Returns `None` for work that had not
+    /// ended when its record was flushed.
     fn relative_times(&self, start: u64, end: u64) -> Option<(i64, i64)> {
-        (start != 0 && start <= end).then(|| (start.wrapping_sub(self.cupti_start_time) as i64, end.wrapping_sub(self.cupti_start_time) as i64))
+        let since_trace_began = |time: u64| time.wrapping_sub(self.cupti_start_time) as i64;
+        let has_ended = start != 0 && start <= end;
+        has_ended.then(|| (since_trace_began(start), since_trace_began(end)))
     }
 
+    /// Returns the index of a kernel's `name` in the trace's list of names, and adds the name there if it is new.
     fn intern_name(&mut self, name: &CStr) -> u32 {
         self.names.get(name).copied().unwrap_or_else(|| {
             let number = self.trace.names.len() as u32;

@@ -1,11 +1,12 @@
 //! Our subscription to CUPTI's callbacks, through which the job's threads are kept out of CUPTI's way.
 //!
-//! It has three uses:
+//! The subscription has three uses:
 //!
-//! - CUPTI allows one subscriber in a process, over all copies of it. So subscribing fails if another tool is at work.
+//! - CUPTI allows one subscriber in a process, over all copies of it. So subscribing fails if another tool uses CUPTI.
 //! - A *submission* is a driver call that gives the GPU work: a launch, a copy or a memset. CUPTI builds its record
 //!   during the call, and a flush meanwhile frees what the half-built record points to. So submissions are held at
-//!   their entry callback while records are switched or flushed. That reaches every caller, however it found the driver.
+//!   their entry callback while records are switched or flushed. That reaches every caller, however it found the
+//!   driver.
 //! - NVIDIA documents `cuptiFinalize` as safe beside other threads only if each of them calls it from the exit callback
 //!   of whatever CUDA call it is in.
 
@@ -18,27 +19,32 @@ use parking_lot::{Condvar, Mutex};
 use crate::Error;
 use crate::activity_api::{ActivityApi, Subscriber};
 
-/// Values of `CUpti_CallbackDomain`.
+// Values of `CUpti_CallbackDomain`.
 const DRIVER_API: u32 = 1;
 const RUNTIME_API: u32 = 2;
 
-/// How the names of the driver's submissions begin.
+/// The first argument of `cuptiEnableCallback` and `cuptiEnableDomain` that turns callbacks on.
+const ENABLE: u32 = 1;
+
+/// The prefixes of the driver functions that give the GPU work, which are called submissions here.
 const SUBMISSION_PREFIXES: [&str; 4] = ["cuLaunch", "cuGraphLaunch", "cuMemcpy", "cuMemset"];
-/// Callback ids of the driver's functions are below this. CUDA 13.5 has about 900.
+/// CUPTI's callback ids for driver functions are all below this number. CUDA 13.5 has about 900.
 const CALLBACK_IDS: u32 = 2048;
 
-/// A held thread goes on after this time, taking the holder to be stuck.
+/// A job's thread waits at most this long in a CUPTI callback. It then goes on, taking the thread that holds it to be
+/// stuck.
 const LONGEST_HOLD: Duration = Duration::from_secs(60);
 
 static STATE: Mutex<CallbackState> = Mutex::new(CallbackState::NEW);
 static STATE_CHANGED: Condvar = Condvar::new();
 
+/// What the tracer's thread and the job's threads, inside CUPTI's callbacks, tell each other.
 struct CallbackState {
-    /// The thread that is holding the submissions of all others.
+    /// Set while one thread makes all others wait before their launches, copies and memsets. Holds that thread.
     holder: Option<ThreadMark>,
-    /// The threads that are inside a submission.
+    /// The threads that are inside a launch, a copy or a memset.
     submitting: Vec<ThreadMark>,
-    /// Set from the request to finalize until one thread has done so.
+    /// Set while `cuptiFinalize` is wanted and no thread has yet finished calling it. Holds the CUPTI to call.
     finalize_with: Option<ActivityApi>,
     /// How many threads are inside `cuptiFinalize`.
     finalizing: usize,
@@ -46,8 +52,13 @@ struct CallbackState {
 }
 
 impl CallbackState {
-    const NEW: CallbackState =
-        CallbackState { holder: None, submitting: Vec::new(), finalize_with: None, finalizing: 0, finalize_error: None };
+    const NEW: CallbackState = CallbackState {
+        holder: None,
+        submitting: Vec::new(),
+        finalize_with: None,
+        finalizing: 0,
+        finalize_error: None,
+    };
 }
 
 /// Tells live threads apart, without the allocation and the destructor of `std::thread::current`.
@@ -61,11 +72,12 @@ impl ThreadMark {
     }
 }
 
-/// While this lives, other threads wait at the entry of their submissions.
+/// While this guard lives, other threads wait at the start of any launch, copy or memset.
 pub struct HeldSubmissions(());
 
 impl HeldSubmissions {
-    /// Waits for the submissions that are under way to return, and says whether they have.
+    /// Waits up to `timeout` for the launches, copies and memsets that are already under way. Returns whether all have
+    /// returned from the driver.
     pub fn await_returns(&self, timeout: Duration) -> bool {
         let mut state = STATE.lock();
         STATE_CHANGED.wait_while_for(&mut state, |state| !state.submitting.is_empty(), timeout);
@@ -80,13 +92,14 @@ impl Drop for HeldSubmissions {
     }
 }
 
+/// Our place as the one subscriber to CUPTI's callbacks that a process may have.
 pub(crate) struct Subscription {
     api: ActivityApi,
     subscriber: Subscriber,
 }
 
 impl Subscription {
-    /// Attaches CUPTI to the process.
+    /// Subscribes to CUPTI's callbacks, which attaches CUPTI to the process. Fails if another tool is the subscriber.
     pub fn new(api: ActivityApi) -> Result<Subscription, Error> {
         let mut subscriber = 0;
         *STATE.lock() = CallbackState::NEW;
@@ -95,27 +108,32 @@ impl Subscription {
         Ok(Subscription { api, subscriber })
     }
 
-    /// Asks for the callbacks of submissions. Those of other calls would only slow the job.
+    /// Enables CUPTI's callbacks for launches, copies and memsets. Callbacks for other calls would only slow the job.
     pub fn follow_submissions(&self) -> Result<(), Error> {
         let mut is_any_followed = false;
-        for id in 1..CALLBACK_IDS {
-            let mut name = std::ptr::null();
-            // SAFETY: CUPTI refuses an id that it does not know, and otherwise gives a C string that it keeps.
-            let name = unsafe {
-                if self.api.callback_name(DRIVER_API, id, &mut name).is_err() || name.is_null() {
-                    continue;
-                }
-                CStr::from_ptr(name).to_bytes()
-            };
-            if SUBMISSION_PREFIXES.iter().any(|prefix| name.starts_with(prefix.as_bytes())) {
-                // CUPTI 13.5 names some ids that it refuses to enable.
-                // SAFETY: the subscriber is valid for as long as `self` lives.
-                is_any_followed |= unsafe { self.api.enable_callback(1, self.subscriber, DRIVER_API, id) }.is_ok();
-            }
+        for id in (1..CALLBACK_IDS).filter(|id| self.is_submission(*id)) {
+            // SAFETY: the subscriber is valid for as long as `self` lives.
+            let outcome = unsafe { self.api.enable_callback(ENABLE, self.subscriber, DRIVER_API, id) };
+            // One refusal is no error, since CUPTI 13.5 names some ids that it refuses to enable.
+            is_any_followed |= outcome.is_ok();
         }
         if is_any_followed { Ok(()) } else { Err(Error::Other("this CUPTI has no callbacks for launches".into())) }
     }
 
+    /// Whether the driver function with CUPTI's callback `id` is a launch, a copy or a memset, going by its name.
+    fn is_submission(&self, id: u32) -> bool {
+        let mut name = std::ptr::null();
+        // SAFETY: CUPTI refuses an id that it does not know, and otherwise writes one pointer through the reference.
+        let outcome = unsafe { self.api.callback_name(DRIVER_API, id, &mut name) };
+        if outcome.is_err() || name.is_null() {
+            return false;
+        }
+        // SAFETY: `name` is not null, and is a C string that CUPTI keeps.
+        let name = unsafe { CStr::from_ptr(name) }.to_bytes();
+        SUBMISSION_PREFIXES.iter().any(|prefix| name.starts_with(prefix.as_bytes()))
+    }
+
+    /// Makes other threads wait at the start of any launch, copy or memset, until the returned guard is dropped.
     pub fn hold_submissions(&self) -> HeldSubmissions {
         STATE.lock().holder = Some(ThreadMark::current());
         HeldSubmissions(())
@@ -124,21 +142,24 @@ impl Subscription {
     /// Detaches CUPTI, which waits for the GPU. `call_the_driver` must make a driver call that does nothing, so that an
     /// exit callback comes even if the job makes no call.
     pub fn finalize(self, call_the_driver: impl FnOnce()) -> Result<(), Error> {
+        // Each thread must finalize at the exit of whatever CUDA call it is in, so every call now gets a callback.
         for domain in [DRIVER_API, RUNTIME_API] {
-            // SAFETY: the subscriber is valid until the request below.
-            _ = unsafe { self.api.enable_domain(1, self.subscriber, domain) };
+            // SAFETY: the subscriber is valid until `cuptiFinalize`, which has not been requested yet.
+            _ = unsafe { self.api.enable_domain(ENABLE, self.subscriber, domain) };
         }
         STATE.lock().finalize_with = Some(self.api);
         call_the_driver();
-        // This does nothing unless CUPTI has made no callback for that call.
+        // The exit callback of that driver call has normally finalized CUPTI. This covers a CUPTI that made no
+        // callback.
         finalize_if_requested();
         let mut state = STATE.lock();
         STATE_CHANGED.wait_while_for(&mut state, |state| state.finalizing != 0, LONGEST_HOLD);
         let error = state.finalize_error.take();
         drop(state);
-        // Finalizing closes CUPTI's handle on the driver. `cuptiProfilerInitialize` does not open it again, and would fail
-        // from now on, for our counters and for the job's. This question does open it, and attaches nothing.
-        // SAFETY: the function writes one number.
+        // Finalizing closes CUPTI's handle on the driver. `cuptiProfilerInitialize` does not open it again, and would
+        // fail from now on, for our counters and for the job's. Asking for a device's virtualization mode does open it,
+        // and attaches nothing.
+        // SAFETY: the function takes a device number, and writes one `u32` through the reference.
         _ = unsafe { self.api.virtualization_mode(0, &mut 0) };
         error.map_or(Ok(()), Err)
     }
@@ -150,12 +171,13 @@ impl Subscription {
     }
 }
 
-/// Runs on the job's threads, at the entry and the exit of their CUDA calls.
+/// CUPTI calls this on the job's threads, at the entry and the exit of their CUDA calls. It holds a thread at the entry
+/// while submissions are held, and detaches CUPTI at the exit if that has been requested.
 ///
 /// # Safety
 /// `details` must be the `CUpti_CallbackData` of a driver or runtime call.
 unsafe extern "C" fn on_api_call(_: *mut c_void, _: u32, _: u32, details: *const c_void) {
-    // SAFETY: only callbacks of those two domains are enabled.
+    // SAFETY: only driver and runtime callbacks are enabled, and the details of both are a `CUpti_CallbackData`.
     match unsafe { (*details.cast::<CUpti_CallbackData>()).callbackSite } {
         CUpti_ApiCallbackSite::CUPTI_API_ENTER => enter_submission(),
         _ => {
@@ -165,16 +187,20 @@ unsafe extern "C" fn on_api_call(_: *mut c_void, _: u32, _: u32, details: *const
     }
 }
 
+/// Records that this thread is inside a launch, a copy or a memset. It first waits while another thread holds those
+/// back, unless this call is nested in one that has already been let in.
 fn enter_submission() {
     let thread = ThreadMark::current();
     let mut state = STATE.lock();
-    let must_wait =
-        |state: &mut CallbackState| state.holder.is_some_and(|holder| holder != thread) && !state.submitting.contains(&thread);
+    let must_wait = |state: &mut CallbackState| {
+        state.holder.is_some_and(|holder| holder != thread) && !state.submitting.contains(&thread)
+    };
     STATE_CHANGED.wait_while_for(&mut state, must_wait, LONGEST_HOLD);
     state.submitting.push(thread);
 }
 
-/// A call that began before its callback was enabled has an exit and no entry.
+/// Records that this thread has left a launch, a copy or a memset. It may not be on record as inside one, since a call
+/// that began before its callback was enabled has an exit and no entry.
 fn leave_submission() {
     let thread = ThreadMark::current();
     let mut state = STATE.lock();
@@ -184,12 +210,14 @@ fn leave_submission() {
     }
 }
 
+/// Calls `cuptiFinalize` if a detach is pending. Several threads may do so at once, and the outcome of the first to
+/// finish is kept.
 fn finalize_if_requested() {
     let mut state = STATE.lock();
     let Some(api) = state.finalize_with else { return };
     state.finalizing += 1;
     drop(state);
-    // SAFETY: the function takes no argument, and CUPTI expects several threads to call it at once.
+    // SAFETY: `cuptiFinalize` takes no argument, and CUPTI expects several threads to call it at once.
     let outcome = unsafe { api.finalize() };
     let mut state = STATE.lock();
     if state.finalize_with.take().is_some() {

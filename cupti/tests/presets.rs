@@ -1,9 +1,11 @@
-//! The presets against the real CUPTI's lists for each chip, which need no GPU. `ci/outside` runs these.
+//! Checks the presets of metrics against the real CUPTI's lists for each chip. These tests need no GPU, and
+//! `ci/outside` runs them.
 
 use rangeshim_cupti::{Chip, Cupti, Plan};
 use rangeshim_protocol::Metrics;
 use rangeshim_protocol::metrics::{self, PRESETS};
 
+/// Plans the metrics of `preset` for the chip with this name, using the CUPTI that `ci/outside` has installed.
 fn plan(chip: &str, preset: &str) -> (Chip, Plan) {
     let folder = std::env::var_os("CUPTI_13_0").expect("ci/outside sets CUPTI_13_0");
     let chip = Chip::named(Cupti::find(Some(folder.as_ref()), std::iter::empty()).unwrap(), chip);
