@@ -1,12 +1,17 @@
-//! Small aids for the path of a call that is not selected.
+//! Helpers for the hooks' fast path, which every NCCL call takes that no selector matches.
 
-/// A handle's place in a table of `1 << bits` slots, in two instructions.
+/// A prime near 2^32 divided by the golden ratio. Multiplying by it spreads aligned addresses over a product's top
+/// bits.
+const HASH_MULTIPLIER: u32 = 0x9e37_79b1;
+
+/// Hashes a `handle`, such as a stream's address, to an index in a table of `1 << bits` slots. It takes two
+/// instructions.
 #[inline(always)]
 pub fn slot_of(handle: usize, bits: u32) -> usize {
-    ((handle as u32).wrapping_mul(0x9e37_79b1) >> (u32::BITS - bits)) as usize
+    ((handle as u32).wrapping_mul(HASH_MULTIPLIER) >> (u32::BITS - bits)) as usize
 }
 
-/// Tells the compiler to keep a branch out of the usual one's way.
+/// Marks the branch that calls this as unlikely, so that the compiler lays its code out away from the fast path.
 #[cold]
 #[inline(always)]
 pub fn rarely() {}

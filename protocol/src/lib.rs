@@ -1,11 +1,11 @@
-//! What rangeshim's library and its command line both speak.
+//! The types and file formats that rangeshim's preloaded library and its command share.
 //!
 //! Data flows one way: flags and variables become a [`Policy`], the hooks read the policy and
 //! write a [`journal`], and commands read the journal. Nothing here touches CUDA.
 
 #![forbid(unsafe_code)]
 
-// The top modules are layers: each may use only those above it here.
+// The top modules are layers: each may use only the modules that are declared before it.
 
 pub mod fast_path;
 

@@ -1,13 +1,16 @@
-//! How NCCL has run a collective, as its profiler plugin tells. A kernel's name does not: one kernel serves many choices.
+//! How NCCL chose to run a collective. Only its profiler plugin is told, and a kernel's name is no guide, because one
+//! kernel serves many choices.
 
 use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
+/// The algorithm, the protocol and the number of channels that NCCL used for one collective.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct Choice {
-    /// In NCCL's words, as `RING` and `SIMPLE`.
+    /// NCCL's name for the algorithm, such as `RING`.
     pub algorithm: String,
+    /// NCCL's name for the protocol, such as `SIMPLE` or `LL`.
     pub protocol: String,
     pub channels: u32,
 }

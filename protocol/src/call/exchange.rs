@@ -1,58 +1,99 @@
-//! An exchange: an NCCL group of sends and receives that covers every member of one communicator. It is how PyTorch
-//! does an uneven all-to-all.
+//! Recognises an *exchange*: an NCCL group of sends and receives that covers every member of one communicator. That is
+//! how PyTorch does an uneven all-to-all, so the group is treated as a single `alltoallv`.
+//!
+//! These are groups of rank 0, in which each send has 10 bytes:
+//!
+//! ```text
+//! ranks   sends to   receives from   verdict
+//! 2       0 1        0 1             an exchange of 20 bytes
+//! 4       1 2 3      1 2 3           an exchange of 40 bytes: the rank's own share is taken to be the mean
+//! 2       1          1               no exchange, since a pipeline's stage does the same
+//! 4       1          3               no exchange, but a step of a ring
+//! ```
 
 use std::collections::BTreeSet;
 
 use super::op::Op;
 use super::record::Call;
 
-/// In a smaller communicator, a pipeline's transfers to its neighbours cover all other members too. So there an
-/// exchange must include the rank itself, as PyTorch's does.
+/// An exchange may leave out the rank's transfer to itself only in a communicator of at least this many ranks. In a
+/// smaller one, a pipeline's transfers to its neighbours cover all other members too. PyTorch always includes the rank.
 const FEWEST_WITHOUT_SELF: u32 = 4;
 
+/// An NCCL group of sends and receives that covers a whole communicator, seen as one all-to-all.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Exchange {
-    /// Its size is what the rank sends, its own share included, as nccl-tests counts an all-to-all.
+    /// The exchange as one `alltoallv` call. Its size is what the rank sends, its own share included, as nccl-tests
+    /// counts an all-to-all.
     pub call: Call,
-    /// Its number among the communicator's exchanges, unless other transfers have made that unknown.
+    /// How many exchanges came before this one on the communicator. It is `None` if other sends and receives have made
+    /// that unknown.
     pub sequence: Option<u64>,
-    /// Whether its shares differ in size.
+    /// Whether the exchange's sends and receives differ in size.
     pub is_uneven: bool,
 }
 
 impl Exchange {
-    /// The exchange, if that is what `transfers` are: the sends and receives of one group on one communicator, with
-    /// their sequence numbers. `member` is the caller's rank in that communicator.
+    /// Returns the all-to-all that `transfers` make, or `None` if they do not go to and from every member.
+    ///
+    /// `transfers` are the sends and receives of one NCCL group on one communicator, each with its sequence number.
+    /// `member` is the calling rank's number in that communicator.
     pub fn of(transfers: &[(Call, u64)], member: Option<u32>) -> Option<Exchange> {
-        let &(first, first_sequence) = transfers.first().filter(|(call, _)| transfers.len() >= call.nranks as usize)?;
-        let of = |op: Op| transfers.iter().filter(move |(call, _)| call.op == op);
-        let peers = |op| of(op).filter_map(|(call, _)| call.peer).collect::<BTreeSet<_>>();
-        let (receivers, nranks) = (peers(Op::Send), first.nranks);
-        let lacks_only_self = nranks >= FEWEST_WITHOUT_SELF
-            && receivers.len() as u32 == nranks - 1
-            && member.is_some_and(|member| !receivers.contains(&member));
-        if receivers != peers(Op::Recv) || !(receivers.len() as u32 == nranks || lacks_only_self) {
+        let &(first, _) = transfers.first()?;
+        let nranks = first.nranks;
+        if transfers.len() < nranks as usize {
             return None;
         }
-        let sent = of(Op::Send).try_fold(0u64, |sum, (call, _)| sum.checked_add(call.size?));
-        let size =
-            sent.map(|sent| if lacks_only_self { sent.saturating_add(sent / u64::from(nranks - 1)) } else { sent });
-        let dtype = first.dtype.filter(|_| transfers.iter().all(|(call, _)| call.dtype == first.dtype));
-        let to_self = of(Op::Send).find(|(call, _)| member.is_some() && call.peer == member);
-        let shared = Some(first_sequence).filter(|first| transfers.iter().all(|(_, sequence)| sequence == first));
+        let calls = || transfers.iter().map(|(call, _)| call);
+        let peers_of = |op| BTreeSet::from_iter(calls().filter(|call| call.op == op).filter_map(|call| call.peer));
+        let destinations = peers_of(Op::Send);
+        let reaches_all = destinations.len() as u32 == nranks;
+        let lacks_only_self = nranks >= FEWEST_WITHOUT_SELF
+            && destinations.len() as u32 == nranks - 1
+            && member.is_some_and(|member| !destinations.contains(&member));
+        if !(reaches_all || lacks_only_self) || destinations != peers_of(Op::Recv) {
+            return None;
+        }
+
+        let mut size = bytes_sent(transfers);
+        if lacks_only_self {
+            // The rank's own share is taken to be the mean of the others.
+            size = size.map(|sent| sent.saturating_add(sent / u64::from(nranks - 1)));
+        }
+        let dtype = if calls().all(|call| call.dtype == first.dtype) { first.dtype } else { None };
         Some(Exchange {
             call: Call { op: Op::AllToAllV, size, dtype, peer: None, ..first },
-            sequence: to_self.map(|(_, sequence)| *sequence).or(shared),
-            is_uneven: transfers.iter().any(|(call, _)| call.size != first.size),
+            sequence: exchange_sequence(transfers, member),
+            is_uneven: calls().any(|call| call.size != first.size),
         })
     }
+}
+
+/// Adds up the sizes of the sends among `transfers`. Returns `None` if a size is unknown, or the sum overflows.
+fn bytes_sent(transfers: &[(Call, u64)]) -> Option<u64> {
+    let mut sends = transfers.iter().filter(|(call, _)| call.op == Op::Send);
+    sends.try_fold(0u64, |sum, (call, _)| sum.checked_add(call.size?))
+}
+
+/// Works out how many all-to-all exchanges came before the one made of `transfers`, from their sequence numbers.
+///
+/// Sends and receives are numbered for each peer. The rank `member` is taken to send to itself only in exchanges, so
+/// that send's number counts them. Without such a send, the number is known only if all the transfers agree on it.
+fn exchange_sequence(transfers: &[(Call, u64)], member: Option<u32>) -> Option<u64> {
+    let is_send_to_self = |call: &Call| call.op == Op::Send && member.is_some() && call.peer == member;
+    if let Some(&(_, sequence)) = transfers.iter().find(|(call, _)| is_send_to_self(call)) {
+        return Some(sequence);
+    }
+    let &(_, first_sequence) = transfers.first()?;
+    transfers.iter().all(|(_, sequence)| *sequence == first_sequence).then_some(first_sequence)
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
 
-    /// The size of rank 0's exchange. It sends `10 * (peer + 1)` bytes to each of `to`, and receives from `from`.
+    /// Returns the size of the exchange in which rank 0 sends `10 * (peer + 1)` bytes to each peer in `to`, and
+    /// receives from each in `from`. Returns `None` if those transfers are no exchange.
     fn size(nranks: u32, to: &[u32], from: &[u32]) -> Option<u64> {
         let call = |op, peer: &u32| {
             (Call { op, size: Some(10 * u64::from(peer + 1)), dtype: None, comm: 0, nranks, peer: Some(*peer) }, 7)

@@ -1,50 +1,56 @@
-//! Kernel names, in the forms that people know them by.
+//! Gives a kernel's name in each of the forms that users may know it by.
+//!
+//! ```text
+//! mangled     _ZN4vllm12cross_reduceIfLi8EEEvPT_
+//! signature   void vllm::cross_reduce<float, 8>(float*)
+//! demangled   vllm::cross_reduce<float, 8>
+//! base        cross_reduce
+//! ```
 
 use cpp_demangle::{DemangleOptions, Symbol};
 
-/// How the kernels of NCCL's collectives, sends and receives begin, in new and old versions.
+/// The prefixes of the names of NCCL's kernels for collectives, sends and receives, in new and old versions of NCCL.
 const NCCL_PREFIXES: [&str; 4] = ["ncclDevKernel", "ncclSymDevKernel", "ncclSymkDevKernel", "ncclKernel"];
 
-/// A kernel's name.
+/// The names of CUTLASS's wrapper kernels, which only their template arguments tell apart.
+const CUTLASS_WRAPPERS: [&str; 3] = ["Kernel", "Kernel2", "device_kernel"];
+
+/// A CUDA kernel's name, both mangled and in three demangled forms.
 #[derive(Clone, Debug, PartialEq)]
 pub struct KernelName {
-    /// As the driver gives it.
+    /// The kernel's name as the CUDA driver gives it.
     pub mangled: String,
-    /// With namespaces and template arguments, and without the parameter list.
+    /// The kernel's name with its namespaces and template arguments, but without its parameter list.
     pub demangled: String,
-    /// The function's own name, with neither.
+    /// The kernel function's own name, without namespaces, template arguments or parameters.
     pub base: String,
-    /// With the return type and parameters too, as profilers print it.
+    /// The kernel's whole signature, with its return type and parameters, as profilers print it.
     signature: String,
 }
 
 impl KernelName {
+    /// Demangles a kernel's name. A name that is not a mangled C++ name is kept as it is, in every form.
     pub fn new(mangled: &str) -> KernelName {
-        let symbol = mangled.starts_with("_Z").then(|| Symbol::new(mangled).ok()).flatten();
+        let symbol = if mangled.starts_with("_Z") { Symbol::new(mangled).ok() } else { None };
         let demangle = |options: DemangleOptions| {
-            symbol
-                .as_ref()
-                .and_then(|symbol| symbol.demangle_with_options(&options).ok())
-                .unwrap_or_else(|| mangled.into())
+            let readable = symbol.as_ref().and_then(|symbol| symbol.demangle_with_options(&options).ok());
+            readable.unwrap_or_else(|| mangled.into())
         };
         let demangled = demangle(DemangleOptions::new().no_params().no_return_type());
-        KernelName {
-            mangled: mangled.into(),
-            base: base(&demangled),
-            demangled,
-            signature: demangle(DemangleOptions::new()),
-        }
+        let signature = demangle(DemangleOptions::new());
+        KernelName { mangled: mangled.into(), base: base_name(&demangled), demangled, signature }
     }
 
-    /// Whether a glob, which ignores case, matches the whole of any form of the name.
+    /// Whether `glob` matches the whole of any form of the kernel's name. Case is ignored.
     pub fn matches(&self, glob: &str) -> bool {
         let glob = wildmatch::WildMatch::new_case_insensitive(glob);
         [&self.base, &self.demangled, &self.signature, &self.mangled].iter().any(|form| glob.matches(form))
     }
 
-    /// The base name, unless that is one of CUTLASS's wrappers, which only their template arguments tell apart.
+    /// Returns the name to show for the kernel. That is its base name, except that CUTLASS's wrappers keep their
+    /// template arguments, which alone tell them apart.
     pub fn short(&self) -> &str {
-        if matches!(&*self.base, "Kernel" | "Kernel2" | "device_kernel") { &self.demangled } else { &self.base }
+        if CUTLASS_WRAPPERS.contains(&self.base.as_str()) { &self.demangled } else { &self.base }
     }
 
     pub fn is_nccl(&self) -> bool {
@@ -52,16 +58,20 @@ impl KernelName {
     }
 }
 
-fn base(demangled: &str) -> String {
-    let mut depth = 0u32;
-    let outside_templates = demangled.chars().filter(|c| {
-        depth += u32::from(*c == '<');
-        let outside = depth == 0;
-        depth = depth.saturating_sub(u32::from(*c == '>'));
-        outside
-    });
-    let qualified: String = outside_templates.collect();
-    qualified.rsplit("::").next().unwrap_or(&qualified).trim().into()
+/// Strips template arguments and namespaces from a demangled name: `vllm::reduce<float, 8>` gives `reduce`.
+fn base_name(demangled: &str) -> String {
+    let mut without_templates = String::new();
+    let mut template_depth = 0u32;
+    for character in demangled.chars() {
+        match character {
+            '<' => template_depth += 1,
+            '>' if template_depth > 0 => template_depth -= 1,
+            _ if template_depth == 0 => without_templates.push(character),
+            _ => {}
+        }
+    }
+    let without_namespaces = without_templates.rsplit("::").next().unwrap_or(&without_templates);
+    without_namespaces.trim().into()
 }
 
 #[cfg(test)]

@@ -1,4 +1,4 @@
-//! The one name of an operation, which every rank that takes part works out alike from its own call.
+//! Identifies an operation across ranks. Every rank that takes part works out the same key from its own call.
 //!
 //! Take a communicator of two ranks, with the id 7:
 //!
@@ -12,8 +12,8 @@
 use super::op::Op;
 use super::record::Call;
 
-/// A run of operations that all their ranks make in the same order, and can therefore number alike. Operations of a
-/// provider other than NCCL need a variant of their own here, and nothing else.
+/// A sequence of operations that all their ranks make in the same order, and can therefore number alike. Operations of
+/// a provider other than NCCL need a variant of their own here, and nothing else.
 ///
 /// `comm` is the id that a communicator has on all its members. `from` and `to` are ranks within it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -21,11 +21,12 @@ pub enum Numbering {
     Collectives {
         comm: u64,
     },
-    /// Groups of sends and receives that make an all-to-all. See [`Exchange`](super::Exchange).
+    /// The all-to-alls on one communicator that are made of grouped sends and receives. See
+    /// [`Exchange`](super::Exchange).
     Exchanges {
         comm: u64,
     },
-    /// Sends from one rank to another, and the receives that answer them.
+    /// The sends from one rank to another, and the receives that match them.
     Transfers {
         comm: u64,
         from: u32,
@@ -34,8 +35,8 @@ pub enum Numbering {
 }
 
 impl Numbering {
-    /// The numbering of a call that rank `member` of the communicator `comm` has made. A one-sided call has none, since
-    /// no peer makes a call for it.
+    /// Returns the sequence of operations in which `call` is numbered, where rank `member` of the communicator `comm`
+    /// has made it. A one-sided call is in none, since no peer makes a matching call.
     pub fn of(call: &Call, comm: u64, member: u32) -> Option<Numbering> {
         match (call.op, call.peer) {
             (Op::Send, Some(to)) => Some(Numbering::Transfers { comm, from: member, to }),
@@ -44,7 +45,8 @@ impl Numbering {
         }
     }
 
-    /// The numbering of `op`, if all members of the communicator `comm` take part in it.
+    /// Returns the sequence in which an `op` on the communicator `comm` is numbered, or `None` if `op` is no
+    /// collective.
     pub fn of_collective(op: Op, comm: u64) -> Option<Numbering> {
         match op {
             Op::AllToAllV => Some(Numbering::Exchanges { comm }),
@@ -52,7 +54,7 @@ impl Numbering {
         }
     }
 
-    /// The id of the communicator on which these operations run.
+    /// Returns the id of the communicator on which these operations run.
     pub fn comm(self) -> u64 {
         let (Numbering::Collectives { comm } | Numbering::Exchanges { comm } | Numbering::Transfers { comm, .. }) =
             self;
@@ -60,11 +62,11 @@ impl Numbering {
     }
 }
 
-/// One operation, across all the ranks that take part in it.
+/// Identifies one collective, or one send and its receive, by a key that is equal on all the ranks that take part.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct OperationKey {
     pub numbering: Numbering,
-    /// How many operations of that numbering came before this one.
+    /// How many operations with the same `numbering` came before this one.
     pub sequence: u64,
 }
 

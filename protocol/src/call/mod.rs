@@ -1,4 +1,5 @@
-//! One NCCL call, reduced to what selectors and reports need.
+//! Describes an NCCL call as far as selectors and reports need: its operation, type, size, kernel and place in the
+//! code.
 
 mod choice;
 mod dtype;

@@ -1,28 +1,34 @@
-//! The operations that enqueue work, generated from the table.
+//! The NCCL operations that enqueue GPU work, and the rules for each. [`Op`] is generated from the table in `table.rs`.
 
 use super::dtype::Dtype;
 use crate::text::spelling;
 
 /// How a call's `count` becomes the size that nccl-tests would print.
 enum SizeRule {
-    /// `count` is the whole buffer.
+    /// The call's `count` is the number of elements in the whole buffer.
     Buffer,
-    /// `count` is one rank's share.
+    /// The call's `count` is one rank's share, so the size is that times the number of ranks.
     PerRank,
     /// The call carries no data.
     Empty,
 }
 
-/// Whom a call names besides its communicator.
+/// What the rank argument of an NCCL call means, if the call has one.
 #[derive(PartialEq)]
 enum Partner {
+    /// The call is a collective in which all ranks have the same role, such as an allreduce.
     Nobody,
+    /// The call is a collective with a root rank, such as a broadcast.
     Root,
+    /// The call is a send, and names the rank that receives.
     Destination,
+    /// The call is a receive, and names the rank that sends.
     Source,
+    /// The call is one-sided, so no peer makes a matching call.
     OneSided,
 }
 
+/// Defines the enum [`Op`] and its lookups from the rows that `nccl_operations!` passes in.
 macro_rules! define_op {
     ($($op:ident $name:literal $size:ident $partner:ident { $($function:ident $arguments:tt)* })*) => {
         /// An NCCL operation that enqueues work.
@@ -32,12 +38,12 @@ macro_rules! define_op {
         impl Op {
             pub const ALL: &[Op] = &[$(Op::$op),*];
 
-            /// The name in selectors, labels and reports.
+            /// Returns the operation's name as it appears in selectors, labels and reports, such as `allreduce`.
             pub const fn name(self) -> &'static str {
                 match self { $(Op::$op => $name),* }
             }
 
-            /// The C functions that perform this operation.
+            /// Returns the names of NCCL's C functions that perform this operation.
             pub const fn entry_points(self) -> &'static [&'static str] {
                 match self { $(Op::$op => &[$(stringify!($function)),*]),* }
             }
@@ -58,7 +64,8 @@ macro_rules! define_op {
 crate::nccl_operations!(define_op);
 
 impl Op {
-    /// Bytes as nccl-tests counts them, or `None` for an element type that is newer than this table.
+    /// Returns the size in bytes of a call with `count` elements, as nccl-tests counts it. Returns `None` if the
+    /// element type is unknown, or the size overflows.
     #[inline(always)]
     pub fn size(self, count: u64, dtype: Option<Dtype>, nranks: u32) -> Option<u64> {
         let shares = match self.size_rule() {
@@ -80,48 +87,48 @@ impl Op {
         self.partner() == Partner::Nobody
     }
 
-    /// The bytes that a ring moves over its busiest link for each byte of the size, which is how
-    /// nccl-tests gets from algorithm to bus bandwidth.
+    /// Returns the factor by which nccl-tests turns this operation's algorithm bandwidth into bus bandwidth. It is the
+    /// bytes that a ring of `nranks` moves over its busiest link, for each byte of the call's size.
     pub fn bus_factor(self, nranks: u32) -> f64 {
-        let others = f64::from(nranks.saturating_sub(1)) / f64::from(nranks.max(1));
+        let share_of_others = f64::from(nranks.saturating_sub(1)) / f64::from(nranks.max(1));
         match (self.size_rule(), self.waits_for_all()) {
-            (SizeRule::PerRank, _) => others,
-            // Every rank's whole buffer is first scattered, and then gathered.
-            (SizeRule::Buffer, true) => 2.0 * others,
+            (SizeRule::PerRank, _) => share_of_others,
+            // An allreduce moves the buffer twice: once to reduce and scatter it, and once to gather it.
+            (SizeRule::Buffer, true) => 2.0 * share_of_others,
             _ => 1.0,
         }
     }
 
-    /// Whether this is one half of a send and its receive.
+    /// Whether this operation is a send or a receive.
     #[inline]
     pub const fn is_point_to_point(self) -> bool {
         matches!(self.partner(), Partner::Destination | Partner::Source)
     }
 
-    /// Whether NCCL chooses an algorithm and a protocol for it. It does the others as sends and receives.
+    /// Whether NCCL chooses an algorithm and a protocol for this operation. NCCL runs other collectives as sends and
+    /// receives.
     pub fn has_algorithm(self) -> bool {
         self.reduces() || matches!(self, Op::AllGather | Op::Broadcast)
     }
 
-    /// Whether it combines the members' data, as a gradient's synchronisation does.
+    /// Whether this operation combines the ranks' data, as the synchronisation of gradients does.
     pub fn reduces(self) -> bool {
         matches!(self, Op::AllReduce | Op::ReduceScatter | Op::Reduce)
     }
 
-    /// Reads `all_reduce`, `All-Reduce`, `ncclAllReduce` and the like.
+    /// Parses an operation's name as users write it: `all_reduce`, `All-Reduce`, `ncclAllReduce` and the like.
     pub fn parse(text: &str) -> Option<Op> {
         let word = spelling::squash(text);
         let word = match word.strip_prefix("nccl").unwrap_or(&word) {
             "receive" => "recv",
             other => other,
         };
-        Op::ALL.iter().copied().find(|op| {
-            op.name() == word || op.entry_points().iter().any(|name| name["nccl".len()..].eq_ignore_ascii_case(word))
-        })
+        let is_typed_function = |function: &&str| function["nccl".len()..].eq_ignore_ascii_case(word);
+        Op::ALL.iter().copied().find(|op| op.name() == word || op.entry_points().iter().any(is_typed_function))
     }
 }
 
-/// How a reducing call combines elements. Journals store these numbers.
+/// How a reducing call combines elements. Journals store the variants' numbers, so those must not change.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum Reduction {
     Sum = 1,
@@ -129,14 +136,15 @@ pub enum Reduction {
     Max,
     Min,
     Avg,
-    /// One that the job has made, whose number may differ between ranks.
+    /// A reduction operator that the job has created. Its `ncclRedOp_t` value may differ between ranks, so that is not
+    /// kept.
     Custom,
 }
 
 impl Reduction {
     const ALL: [Reduction; 6] = [Self::Sum, Self::Prod, Self::Max, Self::Min, Self::Avg, Self::Custom];
 
-    /// From an `ncclRedOp_t`.
+    /// Converts an `ncclRedOp_t`. Any value that is not one of NCCL's built-in operators counts as custom.
     #[inline(always)]
     pub fn from_nccl(code: i32) -> Reduction {
         match code {
@@ -149,6 +157,7 @@ impl Reduction {
         }
     }
 
+    /// Converts the number that a journal stores for a reduction. Returns `None` for 0 and for unknown numbers.
     pub(crate) fn from_code(code: u8) -> Option<Reduction> {
         Reduction::ALL.get(usize::from(code).checked_sub(1)?).copied()
     }

@@ -1,4 +1,4 @@
-//! The record of one call.
+//! The arguments of one NCCL call that rangeshim keeps, and how they are displayed.
 
 use std::fmt;
 
@@ -6,22 +6,24 @@ use super::dtype::Dtype;
 use super::op::Op;
 use crate::text::size;
 
-/// What a call did. It holds no pointer, so it reads the same in every replay pass.
+/// The arguments of one NCCL call. No pointer is kept, so the same call compares equal when a profiler runs the job
+/// again.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, serde::Serialize, serde::Deserialize)]
 pub struct Call {
     pub op: Op,
-    /// Bytes as nccl-tests counts them; `None` if the element type is unknown.
+    /// The call's size in bytes, as nccl-tests counts it. It is `None` if the element type is unknown.
     pub size: Option<u64>,
     pub dtype: Option<Dtype>,
-    /// The communicator's place in this rank's order of creation.
+    /// The number of the call's communicator, in the order in which this rank has created its communicators.
     pub comm: u32,
     pub nranks: u32,
-    /// The peer or root.
+    /// The rank that the call names within its communicator: the peer of a send or a receive, or a collective's root.
     pub peer: Option<u32>,
 }
 
 impl Call {
-    /// As it is displayed, with other words for its size.
+    /// Formats the call as `Display` does, but with the text `size` in place of its own size. With the text `varying`,
+    /// it gives `allreduce varying float32 comm=0`.
     pub fn with_size_as(&self, size: Option<String>) -> String {
         let sized = size.zip(self.dtype).map(|(size, dtype)| format!(" {size} {}", dtype.name())).unwrap_or_default();
         let peer = self.peer.map(|peer| format!(" peer={peer}")).unwrap_or_default();

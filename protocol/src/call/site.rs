@@ -1,10 +1,18 @@
-//! Where a call comes from: the frames of its stack, and the one place by which users know it.
+//! Finds a call's *site*: the one frame of its stack by which users know where the call comes from.
+//!
+//! ```text
+//! frame, innermost first                            owner
+//! site-packages/torch/distributed/c10d.py           Torch     `via`: the function next to NCCL, all_gather
+//! site-packages/transformers/llama.py               Package
+//! /home/me/train.py, in step                        User      the site: the innermost frame of the user's
+//! /home/me/train.py, in <module>                    User
+//! ```
 
 use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-/// One frame of a stack. A native frame has its library for a file, and no line.
+/// One frame of a Python or native stack. In a native frame, `file` is the shared library and there is no `line`.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Frame {
     pub file: String,
@@ -12,18 +20,20 @@ pub struct Frame {
     pub function: String,
 }
 
-/// The innermost frame of the user's own code, or the nearest thing to it. The field names are keys of `--format json`.
+/// The place that an NCCL call comes from: the innermost frame of the user's own code, or else the most telling frame
+/// of its stack. The field names are keys of `--format json`.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct Site {
     pub file: String,
     pub line: Option<u32>,
     pub function: String,
-    /// The library function through which it reached NCCL, if there is one in between.
+    /// The library function through which the call reached NCCL, if any frame lies between the site and NCCL.
     pub via: Option<String>,
 }
 
-/// Parts of a path that show PyTorch's own code, installed or not, and the code that its compilers write.
-const TORCH: [&str; 8] = [
+/// A Python file is PyTorch's if its path contains one of these. They cover an installed PyTorch, a source checkout,
+/// and the code that its compilers generate.
+const TORCH_PATH_PARTS: [&str; 8] = [
     "-packages/torch/",
     "/torch/distributed/",
     "/torch/autograd/",
@@ -34,11 +44,11 @@ const TORCH: [&str; 8] = [
     "<eval_with_key>",
 ];
 
-/// Python functions that only pass a call on.
+/// The names of Python functions that only pass a call on, and so say nothing about where it comes from.
 const PYTHON_WRAPPERS: [&str; 9] =
     ["wrapper", "wrapped", "inner", "decorate_context", "__call__", "apply", "forward", "backward", "_fn"];
 
-/// How the names of native functions begin that only pass a call on.
+/// The prefixes of native functions that only pass a call on, and so say nothing about where it comes from.
 const NATIVE_WRAPPERS: [&str; 8] = [
     "c10::",
     "c10d::ProcessGroup",
@@ -50,7 +60,8 @@ const NATIVE_WRAPPERS: [&str; 8] = [
     "ffi_",
 ];
 
-/// Whose code a Python frame is, from the least telling to the most.
+/// Whose code a Python frame runs. Later variants tell the user more about where a call comes from, and compare
+/// greater.
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
 enum Owner {
     Interpreter,
@@ -60,56 +71,76 @@ enum Owner {
 }
 
 impl Frame {
+    fn is_native(&self) -> bool {
+        self.line.is_none()
+    }
+
+    /// Tells from the path of a Python frame's file whose code it runs.
     fn owner(&self) -> Owner {
         let file = self.file.as_str();
+        let is_standard_library =
+            file.starts_with("<frozen") || file.contains("/lib/python3") || file.contains("/lib64/python3");
+        // An installed program starts from a script such as `/venv/bin/vllm`, which the user has not written.
         let is_launcher = !file.ends_with(".py") && file.rsplit('/').nth(1) == Some("bin");
-        match () {
-            () if TORCH.iter().any(|part| file.contains(part)) => Owner::Torch,
-            () if file.contains("/site-packages/") || file.contains("/dist-packages/") => Owner::Package,
-            () if file.starts_with("<frozen") || file.contains("/lib/python3") || file.contains("/lib64/python3") => {
-                Owner::Interpreter
-            }
-            () if is_launcher => Owner::Interpreter,
-            () => Owner::User,
+        if TORCH_PATH_PARTS.iter().any(|part| file.contains(part)) {
+            Owner::Torch
+        } else if file.contains("/site-packages/") || file.contains("/dist-packages/") {
+            Owner::Package
+        } else if is_standard_library || is_launcher {
+            Owner::Interpreter
+        } else {
+            Owner::User
         }
     }
 
+    /// Whether this frame only passes a call on, as a decorator or PyTorch's dispatcher does.
     fn is_wrapper(&self) -> bool {
-        match self.line {
-            Some(_) => self.owner() == Owner::Interpreter || PYTHON_WRAPPERS.contains(&self.function.as_str()),
-            None => NATIVE_WRAPPERS.iter().any(|start| self.function.starts_with(start)),
+        if self.is_native() {
+            NATIVE_WRAPPERS.iter().any(|prefix| self.function.starts_with(prefix))
+        } else {
+            self.owner() == Owner::Interpreter || PYTHON_WRAPPERS.contains(&self.function.as_str())
         }
     }
 
-    /// Whether a glob, which ignores case, matches the function, or the file with or without `:line`. Leading folders
-    /// of the file may be left out.
+    /// Whether `glob` matches this frame's function, or its file with or without `:line`. Case is ignored, and leading
+    /// folders of the file may be left out.
     pub fn matches(&self, glob: &str) -> bool {
         let glob = wildmatch::WildMatch::new_case_insensitive(glob);
-        let tails = self.file.match_indices('/').map(|(at, _)| &self.file[at + 1..]);
-        let has_file =
+        let path_endings = self.file.match_indices('/').map(|(at, _)| &self.file[at + 1..]);
+        let matches_file =
             |file: &str| glob.matches(file) || self.line.is_some_and(|line| glob.matches(&format!("{file}:{line}")));
-        glob.matches(&self.function) || tails.chain([self.file.as_str()]).any(has_file)
+        glob.matches(&self.function) || path_endings.chain([self.file.as_str()]).any(matches_file)
+    }
+}
+
+/// Chooses the frame by which users know a call, and returns its index in `frames`, which has the innermost frame
+/// first.
+///
+/// A Python stack gives the innermost frame of the user's code, or else of an installed package. On an autograd thread
+/// all frames are PyTorch's, and it gives the outermost that is no wrapper, which is the hook that the thread runs. A
+/// native stack gives its innermost frame that is no wrapper.
+fn most_telling_frame(frames: &[Frame]) -> Option<usize> {
+    let is_telling = |frame: &Frame| !frame.is_wrapper();
+    if frames.first()?.is_native() {
+        return Some(frames.iter().position(is_telling).unwrap_or(0));
+    }
+    match frames.iter().map(Frame::owner).max()? {
+        best_owner @ (Owner::User | Owner::Package) => frames.iter().position(|frame| frame.owner() == best_owner),
+        Owner::Torch | Owner::Interpreter => Some(frames.iter().rposition(is_telling).unwrap_or(0)),
     }
 }
 
 impl Site {
-    /// The site of a stack that is all Python or all native, innermost frame first.
-    ///
-    /// Without a frame of the user's, it is the innermost of an installed package. On an autograd thread, where all
-    /// are PyTorch's, it is the outermost, which is the hook that the thread runs.
+    /// Finds the site of a call from its stack, which is all Python or all native, and has the innermost frame first.
     pub fn of(frames: &[Frame]) -> Option<Site> {
-        let mut telling = (0..frames.len()).filter(|at| !frames[*at].is_wrapper());
-        let at = match (frames.first()?.line, frames.iter().map(Frame::owner).max()?) {
-            (None, _) => telling.next().unwrap_or(0),
-            (_, best @ (Owner::User | Owner::Package)) => frames.iter().position(|frame| frame.owner() == best)?,
-            _ => telling.next_back().unwrap_or(0),
-        };
-        let via = frames[..at].iter().find(|frame| !frame.is_wrapper()).or(frames[..at].first());
-        let Frame { file, line, function } = frames[at].clone();
+        let site_index = most_telling_frame(frames)?;
+        let nearer_to_nccl = &frames[..site_index];
+        let via = nearer_to_nccl.iter().find(|frame| !frame.is_wrapper()).or(nearer_to_nccl.first());
+        let Frame { file, line, function } = frames[site_index].clone();
         Some(Site { file, line, function, via: via.map(|frame| frame.function.clone()) })
     }
 
-    /// `train.py:42`, or for native code the function.
+    /// Returns the site's file name and line, as in `train.py:42`. A native site has no line, and gives its function.
     fn place(&self) -> String {
         match self.line {
             Some(line) => format!("{}:{line}", self.file.rsplit('/').next().unwrap_or(&self.file)),
@@ -117,13 +148,14 @@ impl Site {
         }
     }
 
-    /// Its place and function, on one line whatever the names hold.
+    /// Formats the site as in `train.py:42 in step`. The text is one line, whatever characters the names hold.
     pub fn short_text(&self) -> String {
         let is_in_function = self.line.is_some() && self.function != "<module>";
         one_line(&if is_in_function { format!("{} in {}", self.place(), self.function) } else { self.place() })
     }
 }
 
+/// Replaces line breaks and other control characters in `name` with `?`.
 fn one_line(name: &str) -> String {
     name.replace(char::is_control, "?")
 }
@@ -139,7 +171,8 @@ impl fmt::Display for Site {
 mod tests {
     use super::*;
 
-    /// Frames as `file:function`, where `@` stands for the folder of installed packages.
+    /// Makes a Python stack from words of the form `file:function`, where `@` stands for the folder of installed
+    /// packages.
     fn python(frames: &str) -> Vec<Frame> {
         let frame = |(line, text): (u32, &str)| {
             let (file, function) = text.split_once(':').unwrap();

@@ -1,6 +1,6 @@
 //! The one description of every NCCL call that enqueues work.
 
-/// Hands the table of operations to the macro `$consumer`.
+/// Passes the table of NCCL's operations to the macro `$consumer`, which generates code from its rows.
 ///
 /// A row gives the [`Op`](crate::call::Op) variant, its selector name, its size rule, what its integer
 /// rank argument means, and the C entry points that perform it. [`Op`](crate::call::Op) is built from the
@@ -60,7 +60,8 @@ macro_rules! nccl_operations {
             WaitSignal "waitsignal" Empty OneSided {
                 ncclWaitSignal(descriptors: Int, list: Ptr, comm: Handle, stream: Queue)
             }
-            // An [`Exchange`](crate::call::Exchange) is no call of NCCL's, but a group of them.
+            // `alltoallv` has no entry point. It stands for a group of sends and receives that covers a whole
+            // communicator.
             AllToAllV "alltoallv" PerRank Nobody {}
         }
     };

@@ -1,20 +1,27 @@
-//! Lengths of time, as typed.
+//! Parses the lengths of time that users type.
 
 use std::time::Duration;
 
 use crate::text::spelling::{self, InputError};
 
-/// Reads `90`, `2s`, `250ms` or `5m`. A bare number is seconds.
+/// Each unit of time that may follow a number, with its length in seconds.
+const SECONDS_IN_UNIT: [(&str, f64); 6] =
+    [("", 1.0), ("ms", 1e-3), ("s", 1.0), ("m", 60.0), ("min", 60.0), ("h", 3600.0)];
+
+/// Longer times are cut to this many seconds, about a year. That is as good as for ever, and can still be added to a
+/// clock's reading without overflow.
+const LONGEST_SECONDS: f64 = 3.2e7;
+
+/// Parses a length of time such as `90`, `2s`, `250ms` or `5m`. A bare number is seconds.
 pub fn parse(text: &str) -> Result<Duration, InputError> {
     let text = spelling::trim(text).to_lowercase();
-    let (number, unit) = text.split_at(text.find(char::is_alphabetic).unwrap_or(text.len()));
-    let scale = [("", 1.0), ("ms", 1e-3), ("s", 1.0), ("m", 60.0), ("min", 60.0), ("h", 3600.0)];
-    let scale = scale.iter().find(|(name, _)| *name == unit).map(|(_, scale)| scale);
-    let seconds = number.trim().parse::<f64>().ok().zip(scale).map(|(number, scale)| number * scale);
-    // A year is for ever, and anything up to that can be added to a clock's reading.
-    seconds
-        .and_then(|seconds| Duration::try_from_secs_f64(seconds.min(3.2e7)).ok())
-        .ok_or_else(|| InputError(format!("`{text}` is not a length of time; write it like 90, 2s, 250ms or 5m")))
+    let invalid = || InputError(format!("`{text}` is not a length of time; write it like 90, 2s, 250ms or 5m"));
+    let unit_start = text.find(char::is_alphabetic).unwrap_or(text.len());
+    let (number, unit) = text.split_at(unit_start);
+    let number: f64 = number.trim().parse().map_err(|_| invalid())?;
+    let (_, unit_seconds) = SECONDS_IN_UNIT.iter().find(|(name, _)| *name == unit).ok_or_else(invalid)?;
+    let seconds = (number * unit_seconds).min(LONGEST_SECONDS);
+    Duration::try_from_secs_f64(seconds).map_err(|_| invalid())
 }
 
 #[cfg(test)]

@@ -1,4 +1,4 @@
-//! How users type sizes, times and names, and how we print them.
+//! Parses the sizes, times and names that users type, and formats them for printing.
 
 pub mod duration;
 pub mod size;

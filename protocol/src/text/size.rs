@@ -1,7 +1,8 @@
-//! Byte sizes, as typed and as printed.
+//! Parses the sizes in bytes that users type, and formats sizes so that they can be typed again.
 
 use crate::text::spelling;
 
+/// Each unit of size that may follow a number, with its bytes. `K`, `M`, `G` and `T` alone are powers of two.
 const UNITS: [(&str, u64); 13] = [
     ("B", 1),
     ("KiB", 1 << 10),
@@ -18,36 +19,53 @@ const UNITS: [(&str, u64); 13] = [
     ("TB", 1_000_000_000_000),
 ];
 
-/// The whole numbers of bytes at or below, and at or above, a size. They differ for `0.1KiB`.
+/// The entries of [`UNITS`] in which sizes are printed: `KiB` to `TiB`.
+const PRINTED_UNITS: std::ops::Range<usize> = 1..5;
+
+/// Parses a size such as `4096`, `64KiB` or `0.5MiB`. Returns its bytes rounded down, and then rounded up. The two
+/// differ only if the size is no whole number of bytes: `0.1KiB` gives 102 and 103.
 pub(crate) fn parse(text: &str) -> Result<(u64, u64), String> {
     let text = spelling::trim(text);
-    let split = text.find(|c: char| !matches!(c, '0'..='9' | '_' | '.')).unwrap_or(text.len());
-    let (number, unit) = (text[..split].replace('_', ""), text[split..].trim());
+    let unit_start = text.find(|c: char| !matches!(c, '0'..='9' | '_' | '.')).unwrap_or(text.len());
+    let number = text[..unit_start].replace('_', "");
     let (whole, fraction) = number.split_once('.').unwrap_or((&number, ""));
-    if whole.len() + fraction.len() == 0 || fraction.contains('.') {
+    let has_digits = !whole.is_empty() || !fraction.is_empty();
+    if !has_digits || fraction.contains('.') {
         return Err(format!("`{text}` is not a size; write it like 4096, 64KiB or 0.5MiB"));
     }
-    let scale = match UNITS.iter().find(|(name, _)| name.eq_ignore_ascii_case(unit)) {
-        Some((_, scale)) => *scale,
-        None if matches!(unit.to_lowercase().as_str(), "" | "byte" | "bytes") => 1,
-        None => {
-            let hint = spelling::suggest(unit, &UNITS.map(|(name, _)| name));
-            return Err(format!("`{unit}` is not a unit of size; {hint}"));
-        }
-    };
-    let bounds = || {
-        let scaled = format!("{whole}{fraction}").parse::<u128>().ok()?.checked_mul(scale.into())?;
-        let divisor = 10u128.checked_pow(fraction.len().try_into().ok()?)?;
-        Some(((scaled / divisor).try_into().ok()?, scaled.div_ceil(divisor).try_into().ok()?))
-    };
-    bounds().ok_or_else(|| format!("`{text}` is too large"))
+    let unit_bytes = bytes_in_unit(text[unit_start..].trim())?;
+    floor_and_ceiling(whole, fraction, unit_bytes).ok_or_else(|| format!("`{text}` is too large"))
 }
 
-/// The shortest form that is exact, so that a printed size can be pasted into `size=`.
+/// Returns the bytes in a `unit` such as `KiB`, in any case. No unit means bytes, and an unknown one gets a suggestion.
+fn bytes_in_unit(unit: &str) -> Result<u64, String> {
+    match UNITS.iter().find(|(name, _)| name.eq_ignore_ascii_case(unit)) {
+        Some((_, bytes)) => Ok(*bytes),
+        None if matches!(unit.to_lowercase().as_str(), "" | "byte" | "bytes") => Ok(1),
+        None => {
+            let hint = spelling::suggest(unit, &UNITS.map(|(name, _)| name));
+            Err(format!("`{unit}` is not a unit of size; {hint}"))
+        }
+    }
+}
+
+/// Multiplies the decimal number with the digits `whole.fraction` by `unit_bytes`, and rounds the product down and up.
+/// It uses integers, so that large sizes stay exact. Returns `None` on overflow.
+fn floor_and_ceiling(whole: &str, fraction: &str, unit_bytes: u64) -> Option<(u64, u64)> {
+    let without_point: u128 = format!("{whole}{fraction}").parse().ok()?;
+    let numerator = without_point.checked_mul(unit_bytes.into())?;
+    let denominator = 10u128.checked_pow(fraction.len().try_into().ok()?)?;
+    let floor = (numerator / denominator).try_into().ok()?;
+    let ceiling = numerator.div_ceil(denominator).try_into().ok()?;
+    Some((floor, ceiling))
+}
+
+/// Formats a size in the largest unit that gives it exactly, so that it can be pasted into a selector's `size=`. So
+/// 2048 is `2KiB`, and 2049 is `2049B`.
 pub fn format(bytes: u64) -> String {
-    let exact = UNITS[1..5].iter().rev().find(|(_, scale)| bytes != 0 && bytes.is_multiple_of(*scale));
-    match exact {
-        Some((unit, scale)) => format!("{}{unit}", bytes / scale),
+    let mut largest_first = UNITS[PRINTED_UNITS].iter().rev();
+    match largest_first.find(|(_, unit_bytes)| bytes != 0 && bytes.is_multiple_of(*unit_bytes)) {
+        Some((unit, unit_bytes)) => format!("{}{unit}", bytes / unit_bytes),
         None => format!("{bytes}B"),
     }
 }

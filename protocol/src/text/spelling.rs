@@ -1,38 +1,40 @@
-//! Reading what people type, and telling them what they may have meant.
+//! Normalises the names and numbers that users type, and suggests what they may have meant by a misspelt name.
 
-/// Text that could not be read. The message names the faulty part and the fix.
+/// The error for a user's input that could not be parsed. The message names the faulty part and the fix.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[error("{0}")]
 pub struct InputError(pub String);
 
-/// Lower case, without the separators that people put inside names.
+/// Returns `text` in lower case and without separators, so that `All_Reduce` and `all-reduce` compare equal.
 pub fn squash(text: &str) -> String {
     trim(text).chars().filter(|c| !matches!(c, '_' | '-' | ' ')).flat_map(char::to_lowercase).collect()
 }
 
-/// Drops white space and the byte order mark that Windows editors put in front of a file.
+/// Trims white space from both ends of `text`, and also the byte order mark that Windows editors put at a file's start.
 pub fn trim(text: &str) -> &str {
     text.trim_matches(|c: char| c.is_whitespace() || c == '\u{feff}')
 }
 
-/// Text that came from a job, with nothing in it that a terminal would obey.
+/// Makes text from a job safe to print on a terminal, by replacing every control character except the line feed.
 pub fn plain(text: &str) -> String {
     text.chars().map(|c| if c.is_control() && c != '\n' { char::REPLACEMENT_CHARACTER } else { c }).collect()
 }
 
-/// The candidate that is fewest edits from `word`, unless all are too far to be what was meant.
+/// Returns the candidate that is the fewest edits away from `word`. Returns `None` if even that needs more than half of
+/// the word changed, and so is unlikely to be what was meant.
 pub fn nearest<'a>(word: &str, candidates: impl IntoIterator<Item = &'a str>) -> Option<&'a str> {
     let word = squash(word);
-    let allowed = (word.chars().count() / 2).max(1);
+    let most_edits = (word.chars().count() / 2).max(1);
     candidates
         .into_iter()
         .map(|candidate| (strsim::osa_distance(&word, &squash(candidate)), candidate))
-        .filter(|(distance, _)| *distance <= allowed)
+        .filter(|(distance, _)| *distance <= most_edits)
         .min_by_key(|(distance, _)| *distance)
         .map(|(_, candidate)| candidate)
 }
 
-/// "did you mean …?" if one of `valid` is near `word`, and otherwise the whole list.
+/// Returns a hint for the unknown name `word`: "did you mean …?" if one of `valid` is near it, and otherwise the whole
+/// list.
 pub fn suggest(word: &str, valid: &[&str]) -> String {
     match nearest(word, valid.iter().copied()) {
         Some(name) => format!("did you mean `{name}`?"),
@@ -40,7 +42,7 @@ pub fn suggest(word: &str, valid: &[&str]) -> String {
     }
 }
 
-/// A whole number, with `_` allowed between digits.
+/// Parses a whole number of 0 or more, with `_` allowed between its digits.
 pub fn whole<T: std::str::FromStr>(text: &str) -> Result<T, String> {
     let text = trim(text);
     let digits = text.replace('_', "");
@@ -50,7 +52,7 @@ pub fn whole<T: std::str::FromStr>(text: &str) -> Result<T, String> {
     digits.parse().map_err(|_| format!("`{text}` is too large"))
 }
 
-/// `count` and the noun in the number that fits it.
+/// Formats `count` with the singular or the plural noun, as in `1 channel` or `2 channels`.
 pub fn counted(count: u64, singular: &str, plural: &str) -> String {
     format!("{count} {}", if count == 1 { singular } else { plural })
 }
