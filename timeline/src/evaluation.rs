@@ -2,8 +2,8 @@
 //!
 //! Both are an *inner* pattern several times over and then some other calls, the *rest*. Together those make an *outer*
 //! pattern that repeats. The outer pattern counts as the step, unless there is a sign that the inner one is complete in
-//! itself. With `g` for an allgather, `r` for a reducescatter, `A` for an allreduce of gradients, `a` for one of a loss,
-//! and `b` for a broadcast:
+//! itself. With `g` for an allgather, `r` for a reducescatter, `A` for an allreduce of gradients, `a` for one of a
+//! loss, and `b` for a broadcast:
 //!
 //! ```text
 //! inner pattern   rest            the step   because
@@ -27,8 +27,8 @@ use super::thresholds::*;
 pub enum InnerPattern {
     /// The short pattern is the step. Holds its repeats among all the rank's operations.
     Step(Pattern),
-    /// The short pattern comes `repeats` times, and then come calls that reduce no gradients. Those may be a logger's or
-    /// a checkpoint's after steps, or an optimizer's after micro-batches.
+    /// The short pattern comes `repeats` times, and then come calls that reduce no gradients. Those may be a logger's
+    /// or a checkpoint's after steps, or an optimizer's after micro-batches.
     StepOrMicroBatch { repeats: usize },
 }
 
@@ -115,7 +115,8 @@ impl<'a> Nesting<'a> {
     }
 
     /// Whether a step's worth of the inner pattern's calls also come outside its repeats, as an evaluation's forward
-    /// passes do. In a pipeline that is no sign, since it fills and drains with transfers like those of its steady state.
+    /// passes do. In a pipeline that is no sign, since it fills and drains with transfers like those of its steady
+    /// state.
     fn rest_repeats_forward_pass(&self) -> bool {
         !self.is_pipeline && self.familiar_in_rest >= self.inner.len()
     }

@@ -1,7 +1,8 @@
 //! Follows a running rank: gathers its calls from repeated looks at its journal, and decides when its step is known.
 //!
-//! A journal's ring holds only the latest calls, so each look adds the new ones to a [`History`]. A pattern is not taken
-//! for the step at once, since start-up and micro-batches repeat too. The step is *settled* once one pattern has lasted:
+//! A journal's ring holds only the latest calls, so each look adds the new ones to a [`History`]. A pattern is not
+//! taken for the step at once, since start-up and micro-batches repeat too. The step is *settled* once one pattern has
+//! lasted:
 //!
 //! ```text
 //! time   pattern found                  verdict
@@ -105,8 +106,8 @@ impl History {
         self.latest.last().map_or(0, |last| last.number)
     }
 
-    /// Adds the calls in a newer copy of the rank's journal, which must hold only calls past [`History::seen`]. If calls
-    /// were overwritten before they could be read, the latest calls start afresh after the gap.
+    /// Adds the calls in a newer copy of the rank's journal, which must hold only calls past [`History::seen`]. If
+    /// calls were overwritten before they could be read, the latest calls start afresh after the gap.
     pub fn extend(&mut self, mut journal: Snapshot) {
         let recent = std::mem::take(&mut journal.recent);
         self.journal = journal;
@@ -171,8 +172,8 @@ impl History {
         self.is_settled = has_lasted && is_going_on && is_whole_step;
     }
 
-    /// Records that the rank seems to repeat `step` at the time `now`. Returns for how long it has seemed to repeat a step
-    /// of that length.
+    /// Records that the rank seems to repeat `step` at the time `now`. Returns for how long it has seemed to repeat a
+    /// step of that length.
     fn track_candidate(&mut self, step: &Step, now: Instant) -> Duration {
         let first_seen = match self.candidate {
             Some(earlier) if earlier.length == step.length() => earlier.first_seen,
@@ -214,11 +215,11 @@ fn sorted_kinds(step: &Step, operations: &[Operation]) -> Vec<OperationKind> {
     kinds
 }
 
-/// Whether the rank has paused for over `least_pause` since the last two repeats of `step` began. The first calls after a
-/// pause, such as a compilation, may only seem to go on with the pattern of start-up.
+/// Whether the rank has paused for over `least_pause` since the last two repeats of `step` began. The first calls after
+/// a pause, such as a compilation, may only seem to go on with the pattern of start-up.
 ///
-/// The pace that is expected of the rank is that of its second slowest repeat. So a gap that the pattern has come through
-/// twice is no pause.
+/// The pace that is expected of the rank is that of its second slowest repeat. So a gap that the pattern has come
+/// through twice is no pause.
 fn has_just_paused(step: &Step, operations: &[Operation], least_pause: Duration) -> bool {
     let starts = &step.pattern.starts;
     let Some(&second_last_start) = starts.iter().nth_back(1) else { return false };
@@ -238,8 +239,8 @@ mod tests {
     use super::*;
     use rangeshim_protocol::{Call, Op};
 
-    /// Makes a journal that holds the calls with these `numbers`. The job's step has `length` calls: layers of two calls
-    /// each, and then an allreduce.
+    /// Makes a journal that holds the calls with these `numbers`. The job's step has `length` calls: layers of two
+    /// calls each, and then an allreduce.
     fn journal(length: u64, numbers: Range<u64>) -> Snapshot {
         let recent = |number: u64| {
             let op = if number.is_multiple_of(length) {

@@ -9,8 +9,8 @@
 //! with sizes   a   b    b    c      a   b    b    c      period 4: the step
 //! ```
 //!
-//! That finds nothing if most sizes follow the sequence length. One fixed size may still *mark* each step, so the search
-//! is also tried with tokens that tell only this size from the rest:
+//! That finds nothing if most sizes follow the sequence length. One fixed size may still *mark* each step, so the
+//! search is also tried with tokens that tell only this size from the rest:
 //!
 //! ```text
 //! sizes        310 310 310 777   520 520 520 777   ...

@@ -51,8 +51,8 @@ pub fn is_plain(pattern: &Pattern, operations: &[Operation]) -> bool {
     pattern.period == 1 || !(0..pattern.period).any(|place| has_fixed_size(pattern, place, operations))
 }
 
-/// Whether `pattern` does a model's work: it reduces tensors, sends or receives, or makes an exchange. Loading or saving
-/// a model only broadcasts and gathers.
+/// Whether `pattern` does a model's work: it reduces tensors, sends or receives, or makes an exchange. Loading or
+/// saving a model only broadcasts and gathers.
 pub fn trains(pattern: &Pattern, operations: &[Operation]) -> bool {
     let is_training =
         |it: &Operation| it.reduces_tensors() || it.call.op.is_point_to_point() || it.call.op == Op::AllToAllV;

@@ -1,5 +1,6 @@
 //! Turns a rank's calls into operations. Each call is one operation, except in an *exchange*: a group of sends and
-//! receives that covers a whole communicator, as PyTorch's uneven all-to-all does. Those calls are one operation together.
+//! receives that covers a whole communicator, as PyTorch's uneven all-to-all does. Those calls are one operation
+//! together.
 //!
 //! On a communicator of two ranks, with brackets for NCCL groups:
 //!
@@ -79,8 +80,8 @@ pub fn reduces_scalars(call: &Call) -> bool {
     call.op.reduces() && call.size.is_some_and(|size| size <= SCALAR_BYTES)
 }
 
-/// Turns `calls` into operations, by joining the sends and receives of each all-to-all exchange into one. The calls must
-/// be consecutive calls of the rank that wrote `journal`.
+/// Turns `calls` into operations, by joining the sends and receives of each all-to-all exchange into one. The calls
+/// must be consecutive calls of the rank that wrote `journal`.
 pub fn of(calls: &[Recent], journal: &Snapshot) -> Vec<Operation> {
     let mut operations = Vec::with_capacity(calls.len());
     for group in calls.chunk_by(Recent::is_grouped_with) {

@@ -12,7 +12,8 @@
 //!
 //! 1. Cut the sequence off at some end, and find the longest stretch before that end which is one word three times or
 //!    more. Cut off before index 17, that is `ababab`, so the word is `ab`.
-//! 2. Find all repeats of the word in the whole sequence. They are the pattern: period 2, at 2, 4, 6, 8, 11, 13, 15, 19.
+//! 2. Find all repeats of the word in the whole sequence. They are the pattern: period 2, at 2, 4, 6, 8, 11, 13, 15,
+//!    19.
 //! 3. Do the same at other ends, since the last tokens may be a shutdown or an evaluation.
 //!
 //! Trying every period at every place would take quadratic time, and the library searches inside the job. Steps 1 and 2
@@ -37,7 +38,8 @@ impl Pattern {
         self.starts.chunk_by(|one, next| one + self.period == *next)
     }
 
-    /// Returns the indices of each repeat that another repeat follows at once. So a range's end is the next one's start.
+    /// Returns the indices of each repeat that another repeat follows at once. So a range's end is the next one's
+    /// start.
     pub(crate) fn followed_repeats(&self) -> impl Iterator<Item = Range<usize>> {
         self.runs().flat_map(|run| run.windows(2)).map(|pair| pair[0]..pair[1])
     }

@@ -13,7 +13,8 @@
 //! ```
 //!
 //! 1. A place whose size is fixed, or is swept as by a benchmark, gives a series for each size.
-//! 2. Any other place gives a *band*, from its least size to its greatest. Close bands of one kind merge into one series.
+//! 2. Any other place gives a *band*, from its least size to its greatest. Close bands of one kind merge into one
+//!    series.
 //! 3. An operation outside the steps joins one of those series if its kind and size fit.
 //! 4. The operations that remain get a series for each size if their kind has few sizes, and otherwise for each band.
 
@@ -48,8 +49,8 @@ pub struct Series {
     pub in_step: Vec<usize>,
 }
 
-/// Sorts `operations` into series, which are returned in the order of their kinds and sizes. `step` is the step that was
-/// found in the same operations, if there is one.
+/// Sorts `operations` into series, which are returned in the order of their kinds and sizes. `step` is the step that
+/// was found in the same operations, if there is one.
 pub fn of(operations: &[Operation], step: Option<&Step>) -> Vec<Series> {
     let mut classes = vec![None; operations.len()];
     if let Some(step) = step {
@@ -169,8 +170,8 @@ fn has_fixed_work(step: &Step, operations: &[Operation]) -> bool {
     })
 }
 
-/// Returns the size that most of `sizes` have, if all the others are far from it. A model that decodes token by token has
-/// such a size, beside the varying sizes of its prompts.
+/// Returns the size that most of `sizes` have, if all the others are far from it. A model that decodes token by token
+/// has such a size, beside the varying sizes of its prompts.
 fn dominant_size(sizes: impl Iterator<Item = Option<u64>> + Clone) -> Option<u64> {
     let usual = median(sizes.clone()).flatten()?;
     let mut others = sizes.clone().flatten().filter(|size| *size != usual);

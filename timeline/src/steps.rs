@@ -1,8 +1,8 @@
 //! Finds the training step in a rank's operations: the longest pattern that repeats, whether or not its sizes do.
 //!
-//! Sizes cannot lead the search, because sequence lengths change from step to step. Nor is the most frequent pattern the
-//! step, because layers and the loading of a model repeat too. Take a job that broadcasts its weights (`b`), and then
-//! makes steps of three layers (`g r`: an allgather and a reducescatter) and an allreduce of the loss (`a`):
+//! Sizes cannot lead the search, because sequence lengths change from step to step. Nor is the most frequent pattern
+//! the step, because layers and the loading of a model repeat too. Take a job that broadcasts its weights (`b`), and
+//! then makes steps of three layers (`g r`: an allgather and a reducescatter) and an allreduce of the loss (`a`):
 //!
 //! ```text
 //! operations   b b b b b b   g r g r g r a   g r g r g r a   g r g r g r a

@@ -1,8 +1,8 @@
 //! Recognises a benchmark, which stays at each size for some calls and then goes on to the next.
 //!
-//! A benchmark has no step, and each of its sizes deserves a series. A training job's varying sizes deserve only one. To
-//! tell them apart, the sizes are split into *stays*, which are calls in a row of one size. A *sweep* has long stays,
-//! whose sizes mostly go in one direction:
+//! A benchmark has no step, and each of its sizes deserves a series. A training job's varying sizes deserve only one.
+//! To tell them apart, the sizes are split into *stays*, which are calls in a row of one size. A *sweep* has long
+//! stays, whose sizes mostly go in one direction:
 //!
 //! ```text
 //! sizes                        stays     changes            verdict
@@ -37,8 +37,8 @@ pub fn has_many_stays(sizes: impl Iterator<Item = Option<u64>>) -> bool {
     Vec::from_iter(sizes).chunk_by(Option::eq).count() > STAYS_OF_A_FIXED_SIZE
 }
 
-/// Whether `operations` are a benchmark's: apart from barriers, they are of one kind and go through many sizes in order.
-/// They must not linger at the last size, as a job does that has finished its warm-up.
+/// Whether `operations` are a benchmark's: apart from barriers, they are of one kind and go through many sizes in
+/// order. They must not linger at the last size, as a job does that has finished its warm-up.
 pub fn is_benchmark(operations: &[Operation]) -> bool {
     let measured: Vec<_> = operations.iter().filter(|it| !it.reduces_scalars()).collect();
     let calls_at_each_size: Vec<_> =

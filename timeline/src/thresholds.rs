@@ -97,7 +97,8 @@ pub const MOST_SIZE_CHANGES: usize = 128;
 pub const FEWEST_CALLS_AT_A_SIZE: usize = 3;
 /// A benchmark goes through at least this many sizes. Fewer may rise or fall in order by chance.
 pub const FEWEST_BENCHMARK_SIZES: usize = 7;
-/// A sweep of sizes may go against its direction once, and once more for each this many changes, as when it starts over.
+/// A sweep of sizes may go against its direction once, and once more for each this many changes, as when it starts
+/// over.
 pub const CHANGES_PER_REVERSAL: usize = 8;
 /// A benchmark makes at most this many times its usual number of calls at its last size. A job that stays there longer
 /// has finished a warm-up, and is now making steps.
