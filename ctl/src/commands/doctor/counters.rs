@@ -5,7 +5,7 @@ use std::path::Path;
 
 use procfs::process::Process;
 
-use super::{Check, Verdict};
+use super::check::{Check, Verdict};
 
 /// The bit in a process's Linux capabilities that lets it read GPU counters where only administrators may.
 const CAP_SYS_ADMIN: u64 = 1 << 21;

@@ -1,5 +1,6 @@
 //! `rangeshim doctor`: checks this machine, and gives the fix for each failure.
 
+mod check;
 mod counters;
 mod nccl;
 
@@ -8,63 +9,14 @@ use std::path::Path;
 use std::process::{Command, ExitCode, Output, Stdio};
 
 use anyhow::{Context, Result, ensure};
-use serde::Serialize;
 
+use self::check::{Check, Verdict};
 use crate::base::{embedded, output};
 use crate::cli::{self, Format};
 use crate::launch::signals;
 use crate::nvidia::machine;
 use crate::nvidia::ncu::Ncu;
 use crate::nvidia::nsys::Nsys;
-
-/// The result of one check of this machine. The field names are the keys of `--format json`.
-#[derive(Serialize)]
-struct Check {
-    name: &'static str,
-    status: Verdict,
-    /// What the check has found, such as a version and a path, or else the error.
-    found: String,
-    /// What the user can do about a warning or a failure.
-    fix: Option<String>,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Serialize)]
-#[serde(rename_all = "lowercase")]
-enum Verdict {
-    Ok,
-    /// Something may get in the way of profiling, or something is missing that only some commands need.
-    Warning,
-    Failed,
-    Skipped,
-}
-
-impl Check {
-    fn new(name: &'static str, status: Verdict, found: impl ToString) -> Check {
-        Check { name, status, found: found.to_string(), fix: None }
-    }
-
-    fn with_fix(self, fix: impl ToString) -> Check {
-        Check { fix: Some(fix.to_string()), ..self }
-    }
-
-    /// A check that has passed if `outcome` is a description of what was found, and otherwise has failed and advises
-    /// `fix`.
-    fn from_outcome(name: &'static str, outcome: Result<String>, fix: &str) -> Check {
-        match outcome {
-            Ok(found) => Check::new(name, Verdict::Ok, found),
-            Err(error) => Check::new(name, Verdict::Failed, format!("{error:#}")).with_fix(fix),
-        }
-    }
-
-    /// The verdict as a word, as `ok` or `failed`.
-    fn status_word(&self) -> String {
-        format!("{:?}", self.status).to_lowercase()
-    }
-
-    fn csv_row(&self) -> Vec<String> {
-        vec![self.name.into(), self.status_word(), self.found.clone(), output::cell(self.fix.as_ref())]
-    }
-}
 
 /// Runs `rangeshim doctor`: checks this machine and prints the results. The exit code is a failure if any check has
 /// failed.

@@ -7,7 +7,7 @@ use std::process::{Command, Stdio};
 
 use anyhow::{Context, Result, ensure};
 
-use super::{Check, Verdict};
+use super::check::{Check, Verdict};
 use crate::cli;
 use crate::nvidia::machine;
 
