@@ -242,4 +242,9 @@ fn a_report_is_of_the_latest_request_and_never_gives_an_earlier_answer_for_it() 
     }
     fs::remove_file(sandbox.path("hold")).unwrap();
     await_straggler(2);
+
+    // The calls after a `clear` have no sites, and so seem to be of another step than the timed ones.
+    sandbox.rangeshim("policy clear policy").succeeded();
+    eventually(|| latest_sites(&sandbox, 40) == ["?"; 40], || "calls without sites".into());
+    assert_eq!(stragglers(&sandbox).0, json!([2]));
 }

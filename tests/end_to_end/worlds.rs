@@ -76,3 +76,20 @@ fn two_live_jobs_with_one_out_are_each_judged_by_themselves() {
     let done = sandbox.rangeshim("report run --format json").succeeded().said_once("give each job an --out of its own");
     assert_eq!(stragglers(&done.json()), json!([[0, 1, 30.0], [1, 2, 20.0]]));
 }
+
+#[test]
+fn a_restart_that_makes_no_call_leaves_the_straggler_of_the_attempt_before_and_the_runs_comparable() {
+    let sandbox = Sandbox::new();
+    let attempt = format!("{JOB} {}", steps_with_a_late_rank(1, 30));
+    for (out, script) in [("once", attempt.clone()), ("restarted", format!("{attempt}; {JOB} sync"))] {
+        let run = sandbox.rangeshim_command(&format!("run --time --out {out} -- sh -c"));
+        sandbox.finish(on_virtual_clock(&sandbox, run).arg(script)).succeeded();
+    }
+    assert_eq!(stragglers(&sandbox.rangeshim("report restarted --format json").json()), json!([[0, 1, 30.0]]));
+    let compared = sandbox.rangeshim("report restarted --compare once --format json").succeeded().json();
+    let rows = compared["rows"].as_array().unwrap();
+    assert!(
+        !rows.is_empty() && rows.iter().all(|row| row["value"].is_number() && row["other_value"].is_number()),
+        "{compared}"
+    );
+}

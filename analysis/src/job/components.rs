@@ -89,8 +89,14 @@ fn reused_across_restarts(records: &[RankRecord]) -> HashSet<CommName> {
     let mut reused = HashSet::new();
     for record in records {
         let restarts = record.journal.pulse.restarts;
-        for comm in communicators_of(record).into_keys() {
-            if *first_counts.entry((comm, record.journal.identity.world_size)).or_insert(restarts) != restarts {
+        let identity = &record.journal.identity;
+        for (comm, place) in communicators_of(record) {
+            // Two launchers' worlds may be equally large. But in a communicator between them, not all ranks keep their numbers.
+            let is_numbered_by_the_launcher =
+                place.map_or(identity.world_size == Some(comm.nranks), |place| place == identity.rank);
+            if is_numbered_by_the_launcher
+                && *first_counts.entry((comm, identity.world_size)).or_insert(restarts) != restarts
+            {
                 reused.insert(comm);
             }
         }

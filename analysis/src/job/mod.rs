@@ -105,6 +105,22 @@ impl Job {
         self.ranks.binary_search_by_key(&id, |rank| rank.id).ok().map(|at| &self.ranks[at])
     }
 
+    /// Whether a later attempt of the job has taken the place of the world that `rank` is in.
+    pub fn is_replaced(&self, rank: RankId) -> bool {
+        self.worlds.get(rank.world).is_some_and(|world| world.is_replaced)
+    }
+
+    /// The world that carries on the work of `world`. That is `world` itself unless a restart has replaced it. Otherwise
+    /// it is the next current world with as many ranks, or else the latest, since an elastic job may change its size.
+    pub fn successor_of(&self, world: usize) -> usize {
+        if !self.is_replaced(RankId { world, number: 0 }) {
+            return world;
+        }
+        let has_its_size = |later: &usize| self.worlds[*later].places.len() == self.worlds[world].places.len();
+        let mut current = (world..self.worlds.len()).filter(|later| !self.worlds[*later].is_replaced);
+        current.find(has_its_size).unwrap_or(self.worlds.len() - 1)
+    }
+
     /// The ranks of the worlds that no later attempt has replaced.
     pub fn current_ranks(&self) -> impl Iterator<Item = &Rank> + Clone {
         self.ranks.iter().filter(|rank| !self.worlds[rank.id.world].is_replaced)

@@ -15,7 +15,8 @@ use std::collections::{BTreeMap, HashSet};
 
 use rangeshim_protocol::request::Request;
 
-use super::rank::{Rank, RankId};
+use super::Job;
+use super::rank::RankId;
 
 pub struct LatestRequest {
     pub request: Request,
@@ -25,8 +26,9 @@ pub struct LatestRequest {
 
 impl LatestRequest {
     /// `of_results` are the requests that files of times, windows and readings name, each with its writer. They can be
-    /// newer than the journals of `ranks`, which a network file system gets only now and then.
-    pub fn find(ranks: &[Rank], of_results: impl Iterator<Item = (RankId, Request)>) -> LatestRequest {
+    /// newer than the journals of `job`, which a network file system gets only now and then.
+    pub fn find(job: &Job, of_results: impl Iterator<Item = (RankId, Request)>) -> LatestRequest {
+        let ranks = job.ranks();
         let known = Vec::from_iter(ranks.iter().map(|rank| (rank.id, rank.journal.request)).chain(of_results));
         let mut of_ranks = BTreeMap::<RankId, Request>::new();
         for &(rank, request) in &known {
@@ -41,7 +43,15 @@ impl LatestRequest {
         let running: HashSet<_> = ranks.iter().filter(|rank| rank.life.is_running()).map(|rank| rank.id).collect();
         let recency = |(rank, request): &(&RankId, &Request)| {
             let was_made = request.ordinal != 0;
-            (was_made, running.contains(rank), !left_behind.contains(&request.serial), request.ordinal)
+            // A restarted process counts its requests from 1 again.
+            let is_of_the_latest_attempt = !job.is_replaced(**rank);
+            (
+                was_made,
+                is_of_the_latest_attempt,
+                running.contains(rank),
+                !left_behind.contains(&request.serial),
+                request.ordinal,
+            )
         };
         let request = of_ranks.iter().max_by_key(recency).map(|(_, request)| *request).unwrap_or_default();
         LatestRequest { request, of_ranks }

@@ -2,7 +2,7 @@
 //!
 //! Nodes may disagree on the time of day, so this goes by launchers' counts of restarts and by each machine's uptime.
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::{BTreeSet, HashMap, HashSet};
 
 use super::rank::RankRecord;
 
@@ -59,6 +59,12 @@ pub fn put_in_order(records: &[RankRecord], worlds: &mut Vec<FoundWorld>) {
 }
 
 /// For each of `worlds`, which are in order, whether a later attempt has taken its place.
+///
+/// ```text
+/// first trainer    ended, and has joined the server    replaced by the second, which began after it and is as large
+/// server           still running                       never replaced, whatever the trainer's count of restarts
+/// second trainer   has joined the server too
+/// ```
 pub fn find_replaced(records: &[RankRecord], worlds: &[FoundWorld]) -> Vec<bool> {
     let Some(latest) = worlds.last() else { return Vec::new() };
     let mut components = HashMap::<usize, Vec<usize>>::new();
@@ -68,20 +74,51 @@ pub fn find_replaced(records: &[RankRecord], worlds: &[FoundWorld]) -> Vec<bool>
     let latest_members = &components[&latest.component];
     let latest_starts = Starts::of(records, latest_members);
     let has_latest_ended = latest_members.iter().all(|at| !records[*at].life.is_running());
-    let world_size = |world: &FoundWorld| records[world.members[0]].journal.identity.world_size;
+    let attempts = Vec::from_iter(worlds.iter().map(|world| Attempt::of(records, world)));
 
-    let is_replaced = |world: &FoundWorld| {
-        if world.component == latest.component {
-            // A trainer's attempts are in one component if each has joined the same server.
-            let is_its_restart = |other: &FoundWorld| {
-                world_size(other) == world_size(world) && restarts(records, other) > restarts(records, world)
-            };
-            return worlds.iter().any(is_its_restart);
+    let is_replaced = |(place, world): (usize, &FoundWorld)| {
+        let has_partner_worlds = components[&world.component].len() > world.members.len();
+        if has_partner_worlds && world.members.iter().all(|at| records[*at].life.is_running()) {
+            // What was restarted is one of its partners, and it has lived through that.
+            false
+        } else if world.component == latest.component {
+            let mut later = attempts[place + 1..].iter().filter(|later| later.world.component == world.component);
+            later.any(|later| later.is_a_restart_of(&attempts[place], records))
+        } else {
+            restarts(records, latest) > restarts(records, world)
+                || has_given_way(records, &components[&world.component], &latest_starts, has_latest_ended)
         }
-        restarts(records, latest) > restarts(records, world)
-            || has_given_way(records, &components[&world.component], &latest_starts, has_latest_ended)
     };
-    worlds.iter().map(is_replaced).collect()
+    worlds.iter().enumerate().map(is_replaced).collect()
+}
+
+/// A world, with what tells whether it is a restart of another world of the same component.
+struct Attempt<'a> {
+    world: &'a FoundWorld,
+    starts: Starts,
+    comm_ids: HashSet<u64>,
+}
+
+impl<'a> Attempt<'a> {
+    fn of(records: &[RankRecord], world: &'a FoundWorld) -> Attempt<'a> {
+        let comms = world.members.iter().flat_map(|at| &records[*at].journal.comms);
+        let comm_ids = comms.filter(|comm| comm.nranks > 1).map(|comm| comm.id).collect();
+        Attempt { world, starts: Starts::of(records, &world.members), comm_ids }
+    }
+
+    /// Whether this world is the same launch as `earlier`, started again. Worlds that share a communicator have run side
+    /// by side, and so neither is a restart of the other.
+    fn is_a_restart_of(&self, earlier: &Attempt, records: &[RankRecord]) -> bool {
+        let world_size = |attempt: &Attempt| records[attempt.world.members[0]].journal.identity.world_size;
+        let began_after_its_end = || {
+            let mut ranks = earlier.world.members.iter().map(|at| &records[*at]);
+            ranks.clone().all(|rank| !rank.life.is_running())
+                && ranks.any(|rank| self.starts.are_after(rank) == Some(true))
+        };
+        world_size(self) == world_size(earlier)
+            && self.comm_ids.is_disjoint(&earlier.comm_ids)
+            && (restarts(records, self.world) > restarts(records, earlier.world) || began_after_its_end())
+    }
 }
 
 /// Whether a component was over when the latest one began. One that has lost a rank may instead be working beside that.

@@ -166,11 +166,11 @@ fn the_latest_request_is_the_one_adopted_last_whatever_the_serial_numbers_say() 
     let job = job(records, &[]);
     let [first, second] = [0, 1].map(|number| RankId { world: 0, number });
 
-    let latest = LatestRequest::find(job.ranks(), [(first, request(400, 2))].into_iter());
+    let latest = LatestRequest::find(&job, [(first, request(400, 2))].into_iter());
     let results = [(first, request(400, 2)), (first, request(900, 1)), (second, request(900, 1))];
     assert_eq!(results.map(|(rank, request)| latest.is_answered_by(rank, request)), [true, false, false]);
 
-    let latest = LatestRequest::find(job.ranks(), [(first, request(900, 3))].into_iter());
+    let latest = LatestRequest::find(&job, [(first, request(900, 3))].into_iter());
     assert_eq!([1, 3].map(|ordinal| latest.is_answered_by(first, request(900, ordinal))), [false, true]);
 }
 
@@ -182,4 +182,42 @@ fn a_result_is_its_writers_although_that_was_renumbered_or_began_together_with_a
     };
     assert_eq!([995, 994].map(|started| writer_among([5, 6], started, 0)), [0, 1]);
     assert_eq!([0, 1].map(|number| writer_among([5, 5], 995, number)), [0, 1]);
+}
+
+#[test]
+fn the_request_of_a_restart_is_the_latest_although_the_attempt_before_had_counted_further() {
+    let mut records = [record(0, Some(1), &[], 5), record(0, Some(1), &[], 50)];
+    records[0].journal.request = Request { serial: 900, ordinal: 2, kind: None };
+    records[1].journal.request = Request { serial: 400, ordinal: 1, kind: None };
+    assert_eq!(LatestRequest::find(&job(records, &[0, 1]), [].into_iter()).request.serial, 400);
+}
+
+#[test]
+fn a_server_outlives_its_trainers_restart_with_or_without_a_count_of_restarts_and_whatever_its_size() {
+    for (restarts, server_size, killed) in [(0, 2, &[0][..]), (1, 1, &[0]), (0, 1, &[0, 1, 2]), (1, 1, &[0, 1, 2])] {
+        let mut records = [
+            record(0, Some(1), &[(7, 2, 0)], 5),
+            record(0, Some(server_size), &[(7, 2, 1), (8, 2, 1)], 6),
+            record(0, Some(1), &[(8, 2, 0)], 50),
+        ];
+        records[1].journal.pulse.latest_ns = 60;
+        records[2].journal.pulse.restarts = restarts;
+        assert_eq!(worlds(&job(records, killed)), [(vec![0], true), (vec![1], false), (vec![2], false)]);
+    }
+}
+
+#[test]
+fn a_live_server_is_not_replaced_by_a_restarted_trainer_that_has_yet_to_join_it() {
+    let mut records =
+        [record(0, Some(1), &[(7, 2, 0)], 5), record(0, Some(1), &[(7, 2, 1)], 6), record(0, Some(1), &[], 50)];
+    records[2].journal.pulse.restarts = 1;
+    assert_eq!(worlds(&job(records, &[0])), [(vec![0], true), (vec![1], false), (vec![2], false)]);
+}
+
+#[test]
+fn a_replaced_worlds_work_goes_on_in_the_next_of_its_size_and_not_in_a_later_helper() {
+    let pairs =
+        [(0, 7, 5), (1, 7, 5), (0, 8, 50), (1, 8, 50)].map(|(number, id, uptime)| one_of_a_pair(number, 2, id, uptime));
+    let job = job(pairs.into_iter().chain([record(0, Some(1), &[], 55)]), &[0, 1]);
+    assert_eq!([0, 1, 2].map(|world| job.successor_of(world)), [1, 1, 2]);
 }

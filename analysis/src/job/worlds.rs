@@ -76,16 +76,18 @@ fn split(records: &[RankRecord], component: Vec<usize>) -> Vec<Vec<usize>> {
     let alone = |at: &usize| (*at, BTreeMap::from([(records[*at].journal.identity.rank, *at)]));
     let mut parts: HashMap<usize, BTreeMap<u32, usize>> = component.iter().map(alone).collect();
     for members in communicators_by_weight(records, &component) {
-        let touched = BTreeSet::from_iter(members.iter().map(|at| part_of[at]));
-        if touched.len() == 1 {
-            continue;
-        }
-        let together: BTreeMap<u32, usize> = touched.iter().flat_map(|part| parts[part].clone()).collect();
-        let has_each_number_once = together.len() == touched.iter().map(|part| parts[part].len()).sum::<usize>();
+        // The smaller parts are moved into the largest, so that a large job takes no quadratic time.
+        let mut touched = Vec::from_iter(BTreeSet::from_iter(members.iter().map(|at| part_of[at])));
+        touched.sort_by_key(|part| parts[part].len());
+        let Some((largest, smaller)) = touched.split_last() else { continue };
+        let mut moved = BTreeMap::new();
+        let mut of_smaller_parts = smaller.iter().flat_map(|part| &parts[part]);
+        let has_each_number_once = of_smaller_parts
+            .all(|(number, at)| !parts[largest].contains_key(number) && moved.insert(*number, *at).is_none());
         if has_each_number_once {
-            parts.retain(|part, _| !touched.contains(part));
-            part_of.extend(together.values().map(|at| (*at, members[0])));
-            parts.insert(members[0], together);
+            smaller.iter().for_each(|part| _ = parts.remove(part));
+            part_of.extend(moved.values().map(|at| (*at, *largest)));
+            parts.entry(*largest).or_default().extend(moved);
         }
     }
     let in_order = component.iter().filter_map(|at| parts.remove(&part_of[at]));

@@ -10,7 +10,7 @@ use rangeshim_protocol::{Op, Selection};
 use super::problems::{ProblemKind, Problems, Severity, Shortfall};
 use super::records::{RankReading, RunRecords};
 use crate::counters::{self, MeasuredRange, RangeNote};
-use crate::job::{Job, LatestRequest, RankId};
+use crate::job::{Job, LatestRequest};
 
 /// A range for each reading that has a pass. Those of earlier requests are kept, and say that they are.
 pub fn ranges(records: &RunRecords, latest: &LatestRequest) -> Vec<MeasuredRange> {
@@ -21,7 +21,7 @@ pub fn ranges(records: &RunRecords, latest: &LatestRequest) -> Vec<MeasuredRange
             let mut range = counters::range_of_reading(job, *rank, reading);
             if !is_current(job, latest, it) {
                 range.notes.push(RangeNote::OfAnEarlierRequest(reading.selection_serial));
-            } else if reading.series.is_one_of_each && is_replaced(job, *rank) {
+            } else if reading.series.is_one_of_each && job.is_replaced(*rank) {
                 range.notes.push(RangeNote::OfAnEarlierProcess);
             }
             range
@@ -52,10 +52,6 @@ fn is_current(job: &Job, latest: &LatestRequest, RankReading { rank, reading }: 
     latest.is_answered_by(*rank, reading.request) && !is_armed_anew
 }
 
-fn is_replaced(job: &Job, rank: RankId) -> bool {
-    job.worlds().get(rank.world).is_some_and(|world| world.is_replaced)
-}
-
 /// Adds a problem for each selector whose readings are not all that it asks for, and for readings that were lost.
 pub fn check(records: &RunRecords, latest: &LatestRequest, problems: &mut Problems) {
     let job = &records.job;
@@ -63,7 +59,7 @@ pub fn check(records: &RunRecords, latest: &LatestRequest, problems: &mut Proble
     // A restarted rank carries on the work of the earlier one with its number, so the two are judged together.
     let mut of_selectors = BTreeMap::<_, Vec<&RankReading>>::new();
     for it @ RankReading { rank, reading } in in_order(records) {
-        let world = if is_replaced(job, *rank) { job.worlds().len() - 1 } else { rank.world };
+        let world = job.successor_of(rank.world);
         of_selectors.entry((world, rank.number, reading.selection_serial, &reading.selector)).or_default().push(it);
         if !reading.dropped.is_empty() {
             problems.warn(ProblemKind::MetricsDropped(reading.dropped.clone()));

@@ -3,12 +3,14 @@
 use std::cmp::Reverse;
 use std::collections::{BTreeSet, HashMap};
 
+use rangeshim_protocol::journal::{Recent, Snapshot};
 use rangeshim_protocol::trace::Window;
-use rangeshim_protocol::{Selection, Selector};
+use rangeshim_protocol::{Call, Op, Selection, Selector};
 
 use super::boundaries::StepBoundaries;
 use super::overview::{Coverage, CoveredSteps, Overview};
 use super::source::{Recordings, TimedRanks};
+use super::timed::Timed;
 use crate::job::{Job, Rank, RankId};
 use crate::steps;
 use crate::thresholds::FEWEST_STEPS;
@@ -54,11 +56,7 @@ impl<'a, Times: TimedRanks> FirstLook<'a, Times> {
     fn at(job: &'a Job, recordings: &impl Recordings<Times = Times>, window: Option<Window>) -> Self {
         let mut components = match &window {
             Some(window) => Vec::from_iter(StudiedComponent::led_by(job, window)),
-            None => job
-                .current_components()
-                .into_iter()
-                .filter_map(|it| StudiedComponent::timed(job, it, recordings))
-                .collect(),
+            None => StudiedComponent::all_timed(job),
         };
         let mut component_of_world = HashMap::new();
         for (at, component) in components.iter().enumerate() {
@@ -74,6 +72,9 @@ impl<'a, Times: TimedRanks> FirstLook<'a, Times> {
                 without_a_journal.insert(timed.rank);
             } else if let Some(&at) = component_of_world.get(&timed.rank.world) {
                 let component = &mut components[at];
+                if timed.rank == component.leader && window.is_none() && component.is_timed_whole {
+                    component.boundaries = boundaries_of(job, timed, recordings);
+                }
                 let boundaries = if timed.rank == component.leader { component.boundaries.as_ref() } else { None };
                 component.coverage.add(&overview, timed, boundaries);
             }
@@ -114,15 +115,26 @@ impl<'a> StudiedComponent<'a> {
         })
     }
 
+    /// The components to study under `--time`: those of the job's latest attempt that have made a call. If there are
+    /// none, as when a restart has failed at once, it is the latest replaced world that has.
+    fn all_timed(job: &'a Job) -> Vec<StudiedComponent<'a>> {
+        let timed = |ranks| StudiedComponent::timed(job, ranks);
+        let current = Vec::from_iter(job.current_components().into_iter().filter_map(timed));
+        if !current.is_empty() {
+            return current;
+        }
+        let mut latest_first = (0..job.worlds().len()).rev().map(|world| job.ranks_of_world(world).iter().collect());
+        Vec::from_iter(latest_first.find_map(timed))
+    }
+
     /// A component under `--time`, unless none of its `ranks` was chosen and has made a call. The lowest such rank of its
     /// largest world leads.
-    fn timed(job: &'a Job, ranks: Vec<&'a Rank>, recordings: &impl Recordings) -> Option<StudiedComponent<'a>> {
+    fn timed(job: &'a Job, ranks: Vec<&'a Rank>) -> Option<StudiedComponent<'a>> {
         let callers = ranks.iter().filter(|rank| rank.journal.chosen && rank.calls() != 0);
         let leader = *callers.min_by_key(|rank| (Reverse(job.ranks_of_world(rank.id.world).len()), rank.id))?;
         let is_timed_whole = ranks.iter().all(|rank| times_every_call(rank));
-        let boundaries = if is_timed_whole { boundaries_of(job, leader, recordings) } else { None };
         let coverage = Coverage::default();
-        Some(StudiedComponent { leader: leader.id, ranks, boundaries, is_timed_whole, coverage, steps: None })
+        Some(StudiedComponent { leader: leader.id, ranks, boundaries: None, is_timed_whole, coverage, steps: None })
     }
 }
 
@@ -133,7 +145,43 @@ fn times_every_call(rank: &Rank) -> bool {
     rank.journal.chosen && selections.any(|selection| selection.selectors().iter().any(Selector::picks_every_call))
 }
 
-fn boundaries_of(job: &Job, leader: &Rank, recordings: &impl Recordings) -> Option<StepBoundaries> {
-    let neighbours = steps::histories_around(job, leader, |rank| recordings.calls_of(rank));
+/// Where the steps of the rank that has timed the launches of `leader` begin, by the calls in its journal.
+///
+/// The search for a step tells calls apart by their call sites, and the library reads those only while it times calls, and
+/// only for as long as that is cheap. So a journal may hold the same step with and without sites, and the search is given
+/// one kind alone: the calls with sites if the last timed call has one, and otherwise all calls without their sites.
+fn boundaries_of(job: &Job, leader: &Timed, recordings: &impl Recordings) -> Option<StepBoundaries> {
+    let rank = job.rank(leader.rank)?;
+    let were_sites_read_to_the_end =
+        last_timed_call(&recordings.calls_of(rank)?, leader).is_none_or(|call| call.details.site.is_some());
+    let calls_of_one_kind = |rank: &Rank| {
+        let mut journal = recordings.calls_of(rank)?;
+        match were_sites_read_to_the_end {
+            true => keep_the_stretch_with_sites(&mut journal.recent),
+            false => journal.recent.iter_mut().for_each(|call| call.details.site = None),
+        }
+        Some(journal)
+    };
+    let neighbours = steps::histories_around(job, rank, calls_of_one_kind);
     StepBoundaries::of(steps::find(&Vec::from_iter(&neighbours)).first()?)
+}
+
+/// The call in `journal` that began the last launch of `timed`, if the journal still holds it.
+fn last_timed_call<'a>(journal: &'a Snapshot, timed: &Timed) -> Option<&'a Recent> {
+    // An all-to-all that is made of sends and receives has a sequence number that none of its calls has.
+    let last = timed.samples.iter().rfind(|sample| timed.kind_of(sample).call.op != Op::AllToAllV)?;
+    let Call { op, comm, .. } = timed.kind_of(last).call;
+    journal
+        .recent
+        .iter()
+        .rfind(|recent| (recent.call.op, recent.call.comm, recent.sequence) == (op, comm, last.sequence))
+}
+
+/// Drops the `calls` before the first that has a call site, and after the last. If none has one, all stay.
+fn keep_the_stretch_with_sites(calls: &mut Vec<Recent>) {
+    let has_a_site = |call: &Recent| call.details.site.is_some();
+    if let Some((first, last)) = calls.iter().position(has_a_site).zip(calls.iter().rposition(has_a_site)) {
+        calls.truncate(last + 1);
+        calls.drain(..first);
+    }
 }

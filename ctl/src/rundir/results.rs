@@ -160,7 +160,7 @@ fn latest_request(
 ) -> LatestRequest {
     let of_readings = records.readings.iter().map(|it| (it.rank, it.reading.request));
     let of_windows = windows.iter().map(|window| (leader_of(&records.job, window), window.answers()));
-    let adopted = LatestRequest::find(records.job.ranks(), of_readings.chain(of_windows).chain(times.requests()));
+    let adopted = LatestRequest::find(&records.job, of_readings.chain(of_windows).chain(times.requests()));
     // Ranks take some seconds to notice a new policy. Meanwhile the answer to the old one must not pass for its answer.
     let in_the_file = manifest.and_then(|manifest| policy_file::read(manifest.policy_file.as_ref()?).ok());
     match in_the_file {

@@ -11,7 +11,7 @@ use rangeshim_analysis::times::Timing;
 use serde::Serialize;
 
 use super::words::counters::{figures, ranges};
-use super::words::{Names, calls, flags, steps};
+use super::words::{calls, flags, numbers_of, steps};
 use crate::base::output::{self, cell};
 use crate::cli::Format;
 use crate::rundir::RunResults;
@@ -88,7 +88,7 @@ impl RunFigures {
             };
             figures.0.entry(name).or_default().all.push(time.time_ns as f64);
         }
-        report.times.timings.iter().for_each(|timing| figures.add_timing(timing, Names::of(&report.job)));
+        report.times.timings.iter().for_each(|timing| figures.add_timing(timing));
         report.ranges.iter().for_each(|range| figures.add_range(range, report.is_kernel_replay));
         figures
     }
@@ -105,9 +105,10 @@ impl RunFigures {
 
     /// Adds three figures of a timed NCCL call: the slowest rank's time, the time of the transfer, and its bus
     /// bandwidth.
-    fn add_timing(&mut self, timing: &Timing, names: Names) {
-        let subject =
-            format!("{}, on ranks {}", calls::subject(&timing.key, timing.sizes), steps::timed_ranks(timing, names));
+    fn add_timing(&mut self, timing: &Timing) {
+        // The ranks' worlds are left out, since two runs of one job may number those differently.
+        let ranks = numbers_of(timing.ranks.iter().map(|own| own.rank));
+        let subject = format!("{}, on ranks {ranks}", calls::subject(&timing.key, timing.sizes));
         let flags = flags::timing_flag_names(&timing.flags);
         let slowest_ns = timing.ranks.iter().map(|rank| rank.median_ns).max();
         self.add(&subject, "time of the slowest rank", "ns", slowest_ns.map(|time| time as f64), &flags);
