@@ -1,7 +1,7 @@
 //! A clock that stands still while this process is stopped, as by Ctrl-Z or `scontrol suspend`.
 //!
-//! The job is stopped together with us, so such time says nothing about it. Every time limit after which we end a job,
-//! or give up on another node, goes by this clock.
+//! Whatever stops this process stops its job too, so a job that makes no progress meanwhile has not stalled. Every time
+//! limit after which we end a job, or give up on another node, goes by this clock.
 //!
 //! ```text
 //! real time of a reading   0.1 s   0.2 s   stopped for an hour   3600.2 s   3600.3 s
@@ -14,10 +14,11 @@ use std::time::{Duration, Instant};
 
 /// A thread reads the clock this often, so that a longer gap between two readings means that this process was stopped.
 const TICK: Duration = Duration::from_millis(100);
-/// The most that the clock advances between two readings. The rest of a longer gap is time in which we were stopped.
+/// The most that the clock advances between two successive reads of it. The rest of a longer gap counts as time in
+/// which this process was stopped.
 const LONGEST_GAP: Duration = Duration::from_millis(250);
 
-/// The process's one clock. Its first use starts the thread that keeps reading it.
+/// This process's one clock that leaves out time spent suspended. Its first use starts a thread that keeps reading it.
 static CLOCK: LazyLock<Mutex<Clock>> = LazyLock::new(|| {
     std::thread::spawn(|| {
         loop {
@@ -30,12 +31,13 @@ static CLOCK: LazyLock<Mutex<Clock>> = LazyLock::new(|| {
 
 struct Clock {
     last_reading: Instant,
-    /// The time that the clock has counted since it was made.
+    /// The time for which this process has not been suspended, since the clock was made.
     awake: Duration,
 }
 
 impl Clock {
-    /// Advances the clock by the time since its last reading, but by no more than [`LONGEST_GAP`], and returns its time.
+    /// Advances the clock by the real time since it was last read, but by no more than [`LONGEST_GAP`]. Returns the
+    /// clock's new time.
     fn read(&mut self, now: Instant) -> AwakeInstant {
         self.awake += (now - self.last_reading).min(LONGEST_GAP);
         self.last_reading = now;

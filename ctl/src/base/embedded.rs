@@ -1,5 +1,5 @@
-//! Unpacks the files that are embedded in this binary: the `LD_PRELOAD` library, and the stand-ins that imitate CUDA, NCCL
-//! and a job on the CPU.
+//! Unpacks the files that are embedded in this binary: the `LD_PRELOAD` library, and the stand-ins that imitate CUDA,
+//! NCCL and a job on the CPU.
 
 use std::fs::{self, DirBuilder, Permissions};
 use std::io::Write;
@@ -29,20 +29,20 @@ macro_rules! embed {
 const LIBRARY: EmbeddedFile = embed!("librangeshim.so");
 const STANDINS: [EmbeddedFile; 3] = [embed!("standin-job"), embed!("libcuda.so.1"), embed!("libnccl.so.2")];
 
-/// The environment variable by which the user chooses the folder for the library, so that other nodes or a container can
-/// see it.
+/// The environment variable by which the user chooses where our `LD_PRELOAD` library is unpacked, so that other nodes
+/// or a container can see the library.
 pub const LIB_DIR: &str = "RANGESHIM_LIB_DIR";
 
 /// The bits of a file mode that let the group and others write.
 const WRITABLE_BY_OTHERS: u32 = 0o022;
 
-/// Unpacks the library if it is not on disk yet, and returns its path for `LD_PRELOAD`.
+/// Unpacks our embedded library if it is not on disk yet, and returns its path for `LD_PRELOAD`.
 pub fn library() -> Result<PathBuf> {
     library_in(None)
 }
 
-/// Unpacks the library, and returns its path. It goes below the `chosen` folder, or else below `RANGESHIM_LIB_DIR`, or
-/// else into a private folder of the user's.
+/// Unpacks our embedded `LD_PRELOAD` library, and returns its path. It goes below the `chosen` folder, or else below
+/// `RANGESHIM_LIB_DIR`, or else into a private folder of the user's.
 fn library_in(chosen: Option<PathBuf>) -> Result<PathBuf> {
     let Some(chosen) = chosen.or_else(|| vars::path(LIB_DIR)) else { return unpack_privately(&[LIBRARY]) };
     let folder = std::path::absolute(&chosen)?.join(folder_name(&[LIBRARY]));
@@ -50,18 +50,20 @@ fn library_in(chosen: Option<PathBuf>) -> Result<PathBuf> {
     Ok(folder.join(LIBRARY.name))
 }
 
-/// Unpacks the stand-in job, which needs no GPU, with its imitations of CUDA and NCCL beside it. Returns the job's path.
+/// Unpacks a small program that imitates a GPU job on the CPU, with its imitations of the CUDA driver and NCCL beside
+/// it. Returns the program's path.
 pub fn standin_job() -> Result<PathBuf> {
     unpack_privately(&STANDINS)
 }
 
+/// Runs `rangeshim lib-path`: unpacks our `LD_PRELOAD` library, below the `chosen` folder if any, and prints its path.
 pub fn print_library_path(chosen: Option<PathBuf>) -> Result<ExitCode> {
     output::result([library_in(chosen)?.as_os_str().as_bytes(), b"\n"].concat())?;
     Ok(ExitCode::SUCCESS)
 }
 
-/// Names the folder for `files` after our version and their checksum, so that an upgrade never touches a library that a
-/// running job has mapped.
+/// Returns the name of the folder that `files` are unpacked into. It holds our version and the files' checksum, so that
+/// an upgrade never overwrites a library that a running job has mapped.
 fn folder_name(files: &[EmbeddedFile]) -> String {
     let mut checksum = crc32fast::Hasher::new();
     for file in files {
@@ -76,21 +78,22 @@ fn unpack_privately(files: &[EmbeddedFile]) -> Result<PathBuf> {
     Ok(with_private_folder(&folder_name(files), fill)?.join(files[0].name))
 }
 
-/// Puts the library in a `folder` that the user has chosen. Anyone may read it, since a container may run as another
-/// user. If the library is there already, the folder may be someone else's, or read-only.
+/// Puts our `LD_PRELOAD` library in a `folder` that the user has chosen. Anyone may read the library, since a container
+/// may run as another user. If the library is there already, the folder may be someone else's, or read-only.
 fn unpack_shared_library(folder: &Path) -> Result<()> {
     check_fits_ld_preload(folder)?;
     if !folder.exists() {
         DirBuilder::new().recursive(true).mode(0o755).create(folder)?;
-        // The umask may have taken bits from the mode above, and does not apply to this call.
+        // The umask may have removed bits from the mode that the folder was created with. It does not affect this call.
         _ = fs::set_permissions(folder, Permissions::from_mode(0o755));
     }
     check_safe_to_load_from(folder)?;
     write_unless_present(folder, &LIBRARY)
 }
 
-/// Makes a folder called `name` that only this user can open, calls `fill` on it, and returns its path. The user's cache
-/// and then the temporary folders are tried in turn, until one allows both that and loading code from it.
+/// Makes a folder called `name` that only this user can open, calls `fill` on it, and returns its path. The folder goes
+/// in the user's cache, or else in a temporary directory: the first place where those steps succeed and code can be
+/// loaded.
 pub fn with_private_folder(name: &str, fill: impl Fn(&Path) -> Result<()>) -> Result<PathBuf> {
     let name_with_uid = format!("rangeshim-{}", rustix::process::geteuid().as_raw());
     let parents = [
@@ -110,7 +113,8 @@ pub fn with_private_folder(name: &str, fill: impl Fn(&Path) -> Result<()>) -> Re
     bail!("there is nowhere to unpack the library; set XDG_CACHE_HOME to a folder of your own{refusals}")
 }
 
-/// Creates `folder` for this user alone if it is missing. Fails unless it is this user's, and fit to preload code from.
+/// Creates `folder` for this user alone if it is missing. Fails unless the folder belongs to this user, and a library
+/// can safely be preloaded from it.
 fn make_private(folder: &Path) -> Result<()> {
     check_fits_ld_preload(folder)?;
     DirBuilder::new().recursive(true).mode(0o700).create(folder)?;
@@ -124,8 +128,8 @@ fn check_fits_ld_preload(folder: &Path) -> Result<()> {
     Ok(())
 }
 
-/// Fails unless code can be run from `folder`, and only the folder's owner can change it. That code runs inside the
-/// user's jobs.
+/// Fails unless code can be run from `folder`, and only the folder's owner can change its content. The latter matters
+/// because what we unpack there runs inside the user's jobs.
 fn check_safe_to_load_from(folder: &Path) -> Result<()> {
     let metadata = fs::symlink_metadata(folder)?;
     ensure!(metadata.is_dir(), "it is a symbolic link, or no folder");
@@ -134,8 +138,8 @@ fn check_safe_to_load_from(folder: &Path) -> Result<()> {
     Ok(())
 }
 
-/// Writes `file` into `folder`, unless the same content is there. It is written under a temporary name and then renamed,
-/// so that processes which start together never load half a file.
+/// Writes `file` into `folder`, unless the same content is there. The file is written under a temporary name and then
+/// renamed, so that processes which start together never load half a file.
 fn write_unless_present(folder: &Path, file: &EmbeddedFile) -> Result<()> {
     let path = folder.join(file.name);
     if fs::read(&path).is_ok_and(|present| present == file.bytes) {

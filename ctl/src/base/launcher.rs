@@ -1,16 +1,18 @@
-//! Reads what `srun` or `mpirun` says of this process in its environment. In this file a *step* is Slurm's job step, or one
-//! run of `mpirun`, and a *task* is one of the processes that it starts.
+//! Reads what `srun` or `mpirun` says of this process in its environment. In this file a *step* is Slurm's job step, or
+//! one run of `mpirun`, and a *task* is one of the processes that a step starts.
 
 use rangeshim_protocol::vars;
 
-/// The names of the environment variables in which one launcher gives a task's number and the number of tasks.
+/// The names of the environment variables in which a launcher such as `srun` or `mpirun` gives each process its number,
+/// and the count of the processes that it has started.
 struct TaskVariables {
     number: &'static str,
     count: &'static str,
 }
 
-/// The task variables of each known launcher, in the order in which they are tried. MPI's come first: when `mpirun` runs
-/// inside a Slurm allocation, Slurm's variables count its daemons, and not its ranks.
+/// The environment variables in which each known launcher numbers its processes, in the order in which they are tried.
+/// MPI's come first: when `mpirun` runs inside a Slurm allocation, Slurm's variables count `mpirun`'s daemons, and not
+/// its ranks.
 const TASK_VARIABLES: [TaskVariables; 4] = [
     TaskVariables { number: "OMPI_COMM_WORLD_RANK", count: "OMPI_COMM_WORLD_SIZE" },
     TaskVariables { number: "MV2_COMM_WORLD_RANK", count: "MV2_COMM_WORLD_SIZE" },
@@ -18,16 +20,17 @@ const TASK_VARIABLES: [TaskVariables; 4] = [
     TaskVariables { number: "SLURM_PROCID", count: "SLURM_STEP_NUM_TASKS" },
 ];
 
-/// This process's place among the tasks that one `srun` or `mpirun` has started.
+/// This process's number among the processes (tasks) that one `srun` or `mpirun` has started, and their count.
 #[derive(Clone, Copy)]
 pub struct TaskPlace {
-    /// This task's number, from 0.
+    /// This process's number, from 0, among those that `srun` or `mpirun` has started.
     pub number: u32,
-    /// How many tasks the launcher has started.
+    /// How many processes `srun` or `mpirun` has started.
     pub count: u32,
 }
 
-/// Returns this process's task number and the number of tasks, or `None` if no `srun` or `mpirun` has started it.
+/// Returns this process's number among those that one `srun` or `mpirun` has started, and their count. Returns `None`
+/// if neither launcher has started this process.
 pub fn task() -> Option<TaskPlace> {
     let read_number = |name| vars::get(name)?.parse().ok();
     let place = TASK_VARIABLES
@@ -37,8 +40,8 @@ pub fn task() -> Option<TaskPlace> {
     (is_by_mpirun || !is_typed_in_srun_shell()).then_some(place)
 }
 
-/// Whether this command was typed into the interactive shell of `srun --pty bash`. It then inherits the variables of task
-/// 0, but has no peers: the step's other tasks have no terminal, and run nothing.
+/// Whether `rangeshim` was typed into the interactive shell of `srun --pty bash`. It then inherits the variables of
+/// Slurm task 0, but is the only `rangeshim` process: the other tasks of that `srun` have no terminal, and run nothing.
 fn is_typed_in_srun_shell() -> bool {
     let has_terminal = vars::get("SLURM_PTY_PORT").is_some() && vars::get("SLURM_PROCID").as_deref() == Some("0");
     let task_pid = vars::get("SLURM_TASK_PID").and_then(|pid| pid.parse::<i32>().ok());
@@ -46,12 +49,13 @@ fn is_typed_in_srun_shell() -> bool {
     if !has_terminal || are_we_the_task {
         return false;
     }
-    // A shell is interactive if it has only options: `bash -l` is, and `bash job.sh` is not.
+    // The shell that `srun` has started is interactive if all its arguments are options: `bash -l` is, and
+    // `bash job.sh` is not.
     let task_line = task_pid.and_then(|pid| procfs::process::Process::new(pid).ok()?.cmdline().ok());
     task_line.unwrap_or_default().iter().skip(1).all(|word| word.starts_with('-'))
 }
 
-/// This process's number among the tasks that one `srun` or `mpirun` started, even if their count is not known.
+/// This process's number among those that one `srun` or `mpirun` has started, even if their count is not known.
 pub fn task_number() -> Option<u32> {
     if let Some(task) = task() {
         return Some(task.number);
@@ -60,19 +64,21 @@ pub fn task_number() -> Option<u32> {
     ["PMIX_RANK", "SLURM_PROCID"].into_iter().find_map(vars::get)?.parse().ok()
 }
 
-/// Returns a name that all tasks of one `srun` or `mpirun` share, such as `slurm-1234.0`, and that is safe in a file name.
+/// Returns a name that all processes of one `srun` or `mpirun` share, such as `slurm-1234.0`, and that is safe in a
+/// file name.
 pub fn step() -> Option<String> {
     let name = mpi_step().or_else(slurm_step)?;
     Some(name.replace(|c: char| !c.is_ascii_alphanumeric() && !"-._".contains(c), "_"))
 }
 
-/// Names this run of `mpirun` after its PMIx namespace. A namespace that Slurm has made does not count.
+/// Returns a name for the `mpirun` that has started us, made from its PMIx namespace. Returns `None` if there is no
+/// namespace, or if Slurm has made it.
 fn mpi_step() -> Option<String> {
     let namespace = vars::get("PMIX_NAMESPACE").filter(|name| !name.starts_with("slurm."))?;
     Some(format!("mpi-{namespace}"))
 }
 
-/// Names this Slurm job step, unless the step is only an interactive shell.
+/// Returns a name for the Slurm job step that we run in, or `None` if there is none or it is only an interactive shell.
 fn slurm_step() -> Option<String> {
     let job = vars::get("SLURM_JOB_ID")?;
     let step = vars::get("SLURM_STEP_ID")?;

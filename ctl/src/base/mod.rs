@@ -1,4 +1,5 @@
-//! What every other layer uses: output, the embedded files, the process tree, Python stacks and the launcher's variables.
+//! Helpers for the rest of this crate: printing, the files embedded in the binary, the job's process tree, Python
+//! stacks, and the environment variables of `srun` and `mpirun`.
 
 pub mod awake;
 pub mod embedded;

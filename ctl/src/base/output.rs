@@ -1,4 +1,4 @@
-//! Results go to standard output, and messages to standard error.
+//! Prints for the user. A command's results go to standard output, and its messages to standard error.
 
 use std::fmt::Display;
 use std::io::{self, Write};
@@ -39,7 +39,8 @@ pub fn csv(rows: impl IntoIterator<Item = Vec<String>>) -> Result<()> {
     result(writer.into_inner()?)
 }
 
-/// Puts an apostrophe before a CSV cell that starts like a formula and is no number, so that a spreadsheet does not run it.
+/// Puts an apostrophe before a CSV cell that starts like a formula and is no number, so that a spreadsheet does not run
+/// it.
 fn safe_for_spreadsheets(cell: &str) -> String {
     let looks_like_a_formula = cell.starts_with(['=', '+', '-', '@']) && cell.parse::<f64>().is_err();
     if looks_like_a_formula { format!("'{}", plain(cell)) } else { plain(cell) }

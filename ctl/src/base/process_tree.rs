@@ -1,7 +1,7 @@
 //! Finds and signals the processes that we started, and no others.
 //!
-//! Launchers put their workers in new sessions, so a process group does not hold a job. As a child
-//! subreaper we stay the ancestor of every process of the job, even of one whose parent has died.
+//! Launchers such as `torchrun` put their workers in new sessions, so no one process group holds a whole job. As a
+//! child subreaper we stay the ancestor of every process of the job, even of one whose parent has died.
 
 use std::collections::HashMap;
 
@@ -14,7 +14,8 @@ use super::secrets;
 /// How many characters of a process's command line [`describe`] shows.
 const LONGEST_COMMAND_SHOWN: usize = 120;
 
-/// The processes of our job: all descendants of this process, apart from the children that it had before.
+/// The processes of our job: all descendants of this process, apart from the children that this process had before it
+/// started the job, and their descendants.
 pub struct ProcessTree {
     /// The children that this process had before it started a job, such as the `tee` of `2> >(tee log)`.
     inherited: Vec<ProcessKey>,
@@ -33,7 +34,7 @@ impl ProcessKey {
     }
 }
 
-/// One process of the job, as `/proc` showed it when the tree was read.
+/// One process of the job, as `/proc` showed it when the job's processes were listed.
 pub struct JobProcess(Stat);
 
 impl ProcessTree {
@@ -63,7 +64,8 @@ impl ProcessTree {
     }
 }
 
-/// Whether a process is alive. One whose main thread has ended reads as a zombie, although its other threads still run.
+/// Whether a process is alive. A process whose main thread has ended shows as a zombie in `/proc` even while its other
+/// threads run, so its threads are counted too.
 fn is_running(stat: &Stat) -> bool {
     stat.state != 'Z' || stat.num_threads > 1
 }
@@ -103,8 +105,8 @@ fn describe_process(stat: &Stat) -> String {
     format!("{} {shown} ({})", stat.pid, describe_wait(stat.state, &sleeps_in))
 }
 
-/// Says what a process is doing or waiting for. `state` is its state letter in `/proc`, and `function` is the Linux kernel
-/// function in which its main thread sleeps.
+/// Says what a process is doing or waiting for. `state` is its state letter in `/proc`, and `function` is the Linux
+/// kernel function in which its main thread sleeps.
 fn describe_wait(state: char, function: &str) -> String {
     /// Parts of the names of Linux kernel functions, each with what a thread that sleeps there waits for.
     const KNOWN: [(&str, &str); 10] = [
@@ -125,7 +127,7 @@ fn describe_wait(state: char, function: &str) -> String {
         ('Z', _) => "has ended".into(),
         ('D', _) => "waits for a disk or a driver".into(),
         (_, Some((_, what))) => format!("waits for {what}"),
-        // The kernel gives `0` when it cannot or will not name the function.
+        // `/proc/PID/wchan` holds `0` if Linux cannot or will not name the function in which the process sleeps.
         _ if function.len() > 1 => format!("waits in {function}"),
         _ => "waits".into(),
     }
@@ -147,8 +149,8 @@ impl JobProcess {
 
     /// Whether this process of the job is in our process group, and so gets a Ctrl-C from the terminal as we do.
     pub fn shares_our_group(&self) -> bool {
-        // In a container the group's leader may be out of sight, which makes the group's id 0. rustix's `getpgrp`
-        // panics at that, so libc's is used.
+        // In a container the process group's leader may be outside our PID namespace, which makes the group's id 0.
+        // rustix's `getpgrp` panics at that, so libc's is used.
         // SAFETY: `getpgrp` has no preconditions.
         self.0.pgrp == unsafe { libc::getpgrp() }
     }
@@ -163,7 +165,8 @@ impl JobProcess {
         self.0.sigcatch & signal_bit != 0
     }
 
-    /// Sends `signal` to this process. Does nothing if it has exited, and its pid now belongs to another process.
+    /// Sends `signal` to this process of the job. Does nothing if the process has exited, even if its pid has been
+    /// reused.
     pub fn signal(&self, signal: Signal) {
         let current = Process::new(self.0.pid).and_then(|process| process.stat());
         let is_same_process = current.is_ok_and(|current| current.starttime == self.0.starttime);

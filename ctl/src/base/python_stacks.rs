@@ -8,11 +8,12 @@ use py_spy::{Config, PythonSpy};
 const NO_PERMISSION: &str = "no permission to read the process; run this as root, or with kernel.yama.ptrace_scope=0, \
                              or in a container with --cap-add SYS_PTRACE";
 
-/// How often a process's stacks are read before giving up. A running thread can change its stack under the reader.
+/// How many times we try to read a process's stacks. A try can fail, because a running thread changes its stack
+/// meanwhile.
 const READ_ATTEMPTS: usize = 5;
 
-/// Returns the name and the Python stack of each thread of process `pid`, with the innermost frame first. The list is empty
-/// if the process runs no Python. An error is a message for the user.
+/// Returns the name and the Python stack of each thread of process `pid`, with the innermost frame first. The list is
+/// empty if the process runs no Python. An error is a message for the user.
 pub fn of(pid: u32) -> Result<Vec<(String, Vec<String>)>, String> {
     let config = Config { blocking: LockingStrategy::NonBlocking, full_filenames: true, ..Config::default() };
     let is_denied = |error: std::io::Error| error.kind() == ErrorKind::PermissionDenied;
@@ -26,6 +27,6 @@ pub fn of(pid: u32) -> Result<Vec<(String, Vec<String>)>, String> {
         let frames = trace.frames.iter().map(|frame| format!("{} ({}:{})", frame.name, frame.filename, frame.line));
         (trace.thread_name.unwrap_or_else(|| "a thread".into()), frames.collect::<Vec<_>>())
     };
-    // The interpreter lists its newest thread first.
+    // The Python interpreter lists its newest thread first, so reversing the list puts the oldest first.
     Ok(traces.into_iter().rev().map(name_and_frames).filter(|(_, frames)| !frames.is_empty()).collect())
 }

@@ -1,9 +1,9 @@
-//! Writes words as a shell line that the user can paste.
+//! Formats a program's arguments as a shell command line that the user can paste.
 
 use std::fmt::Write;
 
-/// Quotes one word for a shell, so that the shell reads back every byte. Control characters, which a terminal would act on,
-/// and bytes that are not UTF-8 are written as escapes.
+/// Quotes one word for a shell, so that the shell reads back every byte. Control characters, which a terminal would act
+/// on, and bytes that are not UTF-8 are written as escapes.
 pub fn quote(word: &[u8]) -> String {
     match str::from_utf8(word).ok().filter(|text| !text.contains(char::is_control)) {
         // shlex fails only on a zero byte, which is a control character and so cannot be in `text`.
@@ -20,9 +20,10 @@ fn with_escapes(word: &[u8]) -> String {
             b'\t' => quoted += "\\t",
             b'\n' => quoted += "\\n",
             b'\r' => quoted += "\\r",
-            // An interactive shell may take `!` for a reference to its history.
+            // Printable ASCII is kept, except `'`, `\` and `!`. An interactive shell may take `!` for a history
+            // expansion.
             b' '..=b'~' if !b"'\\!".contains(&byte) => quoted.push(byte.into()),
-            // An octal escape always gets three digits, so that a digit after it is not taken for a part of it.
+            // An octal escape always gets three digits, so that a digit that follows is not read as part of the escape.
             _ => _ = write!(quoted, "\\{byte:03o}"),
         }
     }
@@ -34,7 +35,8 @@ pub fn line(words: &[impl AsRef<[u8]>]) -> String {
     Vec::from_iter(words.iter().map(|word| quote_if_needed(word.as_ref()))).join(" ")
 }
 
-/// Quotes a word for a shell, unless it is one like `op=send,skip=2`, which is correct without quotes and easier to read.
+/// Quotes a word for a shell, unless it is one like `op=send,skip=2`, which is correct without quotes and easier to
+/// read.
 fn quote_if_needed(word: &[u8]) -> String {
     let is_harmless = |c: char| c.is_alphanumeric() || "-_=,./:+@%".contains(c);
     match str::from_utf8(word) {

@@ -1,5 +1,5 @@
-//! Limits how often a run directory is polled, so that polling takes neither the processor nor the file server from a
-//! large job. The slower a poll is, the later the next one comes:
+//! Limits how often a job's files in the run directory are polled, so that polling leaves the CPU and the file server
+//! to a large job. The longer a poll takes, the later the next one comes:
 //!
 //! ```text
 //! a poll takes   the next may start, at one part in 10
@@ -13,13 +13,13 @@ use rangeshim_protocol::pace;
 
 /// The least time between the starts of two polls, however fast they are.
 const SHORTEST_INTERVAL: Duration = Duration::from_millis(100);
-/// By default, polling takes at most one part in this many of the time.
+/// By default, polling takes at most 1/N of the elapsed time, where N is this number.
 const DEFAULT_TIME_PARTS: u32 = 10;
 
-/// Runs a repeated poll only so often that it takes a bounded share of the time.
+/// Spaces out the repeats of a poll, so that polling takes a bounded share of the elapsed time.
 pub struct Throttle {
     next_poll: Option<Instant>,
-    /// Polling takes at most one part in this many of the time.
+    /// Polling takes at most 1/`time_parts` of the elapsed time.
     time_parts: u32,
     shortest_interval: Duration,
 }
@@ -31,12 +31,13 @@ impl Default for Throttle {
 }
 
 impl Throttle {
-    /// Returns a throttle under which polling takes at most one part in `time_parts` of the time.
+    /// Returns a throttle under which polling takes at most 1/`time_parts` of the elapsed time.
     pub fn one_part_in(time_parts: u32) -> Throttle {
         Throttle { next_poll: None, time_parts, shortest_interval: SHORTEST_INTERVAL }
     }
 
-    /// Returns a throttle for polling one file that all of a job's `tasks` poll. The more they are, the less often each does.
+    /// Returns a throttle for a file that each of a job's `rangeshim` processes polls. `tasks` is the number of those
+    /// processes: the more there are, the less often each polls.
     pub fn shared_by(tasks: u32) -> Throttle {
         Throttle { shortest_interval: pace::poll_interval(tasks).max(SHORTEST_INTERVAL), ..Throttle::default() }
     }

@@ -1,4 +1,5 @@
-//! Watches a job that the user wants to run on, as under `run`, `counters` and `nsys`. It is ended only on request.
+//! Watches a job that should keep running after it has been profiled, as under `rangeshim run`, `counters` and `nsys`.
+//! The job is ended only if the user has asked for that, with `--stop-after` or `--stall-timeout`.
 
 use std::cell::RefCell;
 use std::path::Path;
@@ -20,21 +21,25 @@ use crate::base::throttle::Throttle;
 use crate::rundir::{RunResults, TimesWanted};
 use crate::{cli, views};
 
-/// Watches a job for a stall, and for the command's result. Of the tasks of one `srun` or `mpirun`, only the first looks
-/// for the result, and it signals the others. Otherwise each would read every rank's journal and print the same.
+/// Watches a job for a stall, and for the profiling result to be complete. Where `srun` or `mpirun` has started several
+/// `rangeshim` processes, only number 0 looks for the result, and tells the others when it is there. Otherwise each
+/// process would read every rank's journal file, and print the same report.
 struct JobWatcher<'a> {
-    /// Tells whether the command's result is complete. `None` once it has said yes, and on every task but the first.
+    /// Tells whether the profiling result is complete. This is `None` once it has returned `true`, and in every
+    /// `rangeshim` process of an `srun` or `mpirun` except number 0.
     is_complete: Option<&'a mut dyn FnMut() -> bool>,
-    /// Called once, when the result is found complete.
+    /// Called once, when the job is found to have produced the complete profiling result.
     on_complete: &'a mut dyn FnMut(),
-    /// Copies the job's output. It is set only with `--stop-after`, where the job is ended once the result is complete.
+    /// Copies the job's output to ours, or to a log file once we are ending the job. It is set only with
+    /// `--stop-after`, which ends the job when the profiling result is complete.
     relay: Option<&'a Relay>,
     done: DoneSignal<'a>,
     guard: Option<StallGuard>,
 }
 
 impl Watcher for JobWatcher<'_> {
-    /// Ends the job if it has stalled, or, with `--stop-after`, once any task has found the result complete.
+    /// Has the job ended if it has stalled. With `--stop-after`, also has it ended once this or another `rangeshim`
+    /// process of the job has found the profiling result complete.
     fn check(&mut self, processes: &ProcessTree) -> Result<Option<StopReason>> {
         if self.is_complete.as_mut().is_some_and(|is_complete| is_complete()) {
             self.is_complete = None;
@@ -56,8 +61,9 @@ impl Watcher for JobWatcher<'_> {
     }
 }
 
-/// Runs a job under the stall guard, polls `is_complete`, and calls `on_complete` once when that says yes. With
-/// `stop_after` the job is then ended; otherwise it runs to its own end. Only a job's first task calls the two closures.
+/// Runs a job, and watches it for stalls. Polls `is_complete` meanwhile, and calls `on_complete` once when that returns
+/// `true`. With `stop_after` the job is then ended; otherwise it runs to its own end. Of the `rangeshim` processes of
+/// one `srun` or `mpirun`, only number 0 calls the two closures.
 pub fn watch(
     run: &Run,
     (mut command, job_output): (Command, JobOutput),
@@ -71,7 +77,8 @@ pub fn watch(
     }
     let relay = if stop_after { Some(Relay::attach(&mut command, &run.dir, job_output)?) } else { None };
     let guard = StallGuard::for_job(&run.dir.path, run.stall_timeout);
-    // Without `--stall-timeout` a guard only reports a stall, and one report is enough.
+    // Without `--stall-timeout` a stall is only reported, so it is enough that one of the job's `rangeshim` processes
+    // watches for it.
     let needs_guard = is_first_task || run.stall_timeout.is_some();
     let mut watcher = JobWatcher {
         is_complete: is_first_task.then_some(&mut is_complete),
@@ -87,24 +94,27 @@ pub fn watch(
     outcome
 }
 
-/// Tells [`attend`] when a command's result is complete. Of the tasks of one `srun` or `mpirun`, only the first is asked.
+/// Tells [`attend`] when a job has produced the result that the `rangeshim` subcommand needs. Of the `rangeshim`
+/// processes of one `srun` or `mpirun`, only number 0 uses its probe.
 pub trait ResultProbe {
-    /// Whether the job has produced all that the command needs. It is polled while the job runs.
+    /// Whether the job has produced all the data that the `rangeshim` subcommand needs. This is polled while the job
+    /// runs.
     fn is_complete(&mut self) -> bool;
 
-    /// Returns a message for the user if the job has produced all that is needed, but the result cannot be printed until
-    /// [`finish`](ResultProbe::finish) has run. `None` means that it can be printed at once.
+    /// Called once the job has produced all the data that is needed. Returns a message for the user if the report
+    /// cannot be printed until [`finish`](ResultProbe::finish) has run, or `None` if the report can be printed at once.
     fn left_to_finish(&self) -> Option<&'static str> {
         None
     }
 
-    /// Does the work that remains after the job has ended. It is called only if no result has been printed yet. Slow work
-    /// belongs here, where it does not hold up the stall guard.
+    /// Does the work that the report still needs after the job has ended. It is called only if the report has not been
+    /// printed yet. Slow work belongs here, where it does not delay the checks for a stalled job.
     fn finish(&mut self, _: &Supervisor) {}
 }
 
-/// Runs a job, and prints the run's report as soon as it is complete, or else when the job ends. Returns the command's
-/// exit code: that of a stall or of the job's failure, or else the report's.
+/// Runs a job, and prints the report of what was profiled as soon as the data is complete, or else when the job ends.
+/// Returns our exit code: the one for a stall, or that of the job if it failed, or else the one that the report calls
+/// for.
 pub fn attend(
     run: Run,
     command: Command,
@@ -119,8 +129,9 @@ pub fn attend(
         output::warn(format_args!("the job failed, with exit code {}", outcome.code()));
     }
 
-    // Unless a good report is already out, the first task waits for the others. They may still be at work, and a launcher
-    // ends them all if one task returns a failure.
+    // Unless a successful report is already printed, `rangeshim` process 0 waits for the job's other `rangeshim`
+    // processes. Their ranks may still be working, and `srun` or `mpirun` would end them all if this process exited
+    // with a failure.
     let ended_well = outcome.stopped.is_none() && outcome.status.success();
     let must_wait = is_first_task && report_code != Some(ExitCode::SUCCESS) && ended_well && run.role != Role::Alone;
     let gave_up_waiting =
@@ -147,11 +158,13 @@ pub fn attend(
 /// How a job ended, and whether its report has been printed.
 struct AttendedJob {
     outcome: Outcome,
-    /// The exit code that the report calls for, if the report was printed while the job ran.
+    /// The exit code that `rangeshim` should give for the report's content, if the report was printed while the job
+    /// ran.
     report_code: Option<ExitCode>,
 }
 
-/// Runs a job, and prints the report while it runs if `probe` finds the result complete and ready to print.
+/// Runs a job. If `probe` finds the profiling result complete and ready to print while the job still runs, the report
+/// is printed then.
 fn watch_and_report_early(
     run: &Run,
     command: Command,
@@ -177,8 +190,8 @@ fn watch_and_report_early(
     Ok(AttendedJob { outcome, report_code })
 }
 
-/// Prints the report of the run directory `run`, and returns the exit code that it calls for. An error is printed and not
-/// returned, because a report that fails is no reason to abandon a running job.
+/// Prints the report on the results in the directory `run`, and returns the exit code that its content calls for. An
+/// error is printed and not returned, because a report that fails is no reason to abandon a running job.
 fn print_report(run: &Path, format: cli::Format) -> ExitCode {
     let printed = RunResults::load(run, TimesWanted::Yes).and_then(|results| views::conclude(&results, format));
     printed.unwrap_or_else(|error| {

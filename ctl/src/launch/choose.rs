@@ -1,4 +1,5 @@
-//! Chooses what to profile when the user has given no `--select`. The job is run one extra time to learn its collectives.
+//! Chooses what to profile when the user has given no `--select`. The job is run one extra time to learn its
+//! collectives.
 
 use anyhow::{Context, Result, ensure};
 use rangeshim_analysis::job::RankId;
@@ -13,8 +14,8 @@ use super::{Launch, Run};
 use crate::base::output;
 use crate::rundir;
 
-/// Fails if nothing is selected and the job cannot be run an extra time to choose a selector. That is so in a dry run, and
-/// when this process is itself one rank of `srun` or `mpirun`.
+/// Fails if the user has selected nothing to profile, and the job cannot be run an extra time to choose a collective
+/// for them. It cannot in a dry run, or when `srun` or `mpirun` has started one `rangeshim` process for each rank.
 pub fn check_possible(launch: &Launch, policy: &Policy) -> Result<()> {
     let can_run_an_extra_time = !matches!(launch.role, Role::Rank { .. }) && !launch.is_dry_run();
     ensure!(
@@ -24,8 +25,8 @@ pub fn check_possible(launch: &Launch, policy: &Policy) -> Result<()> {
     Ok(())
 }
 
-/// If `policy` selects nothing, runs the job once to choose a selector, and puts that in `policy`. This is for commands
-/// whose nodes need to keep in step only for this choice.
+/// If `policy` selects no NCCL calls to profile, runs the job once to choose a selector, and puts that in `policy`.
+/// This is for subcommands whose processes on different nodes need to synchronise only while they make this choice.
 pub fn fill_in(run: &Run, job: &Job, policy: &mut Policy) -> Result<()> {
     if policy.select.is_empty() {
         policy.select = Peers::with(run, 0, |peers| selection(run, peers, job, &policy.ranks))?;
@@ -33,8 +34,8 @@ pub fn fill_in(run: &Run, job: &Job, policy: &mut Policy) -> Result<()> {
     Ok(())
 }
 
-/// Runs the job until its NCCL calls repeat, and selects the collective of `ranks` that moves most bytes in a training
-/// step. The leading node chooses, and every node returns its choice.
+/// Runs the job until its NCCL calls repeat, and selects the collective on `ranks` that moves most bytes in a training
+/// step. One node makes the choice, and every node returns that same selection.
 pub fn selection(run: &Run, peers: &Peers, job: &Job, ranks: &Ranks) -> Result<Selection> {
     output::say("nothing is selected, so the job runs once first, until its collectives repeat");
     let options = Options { settle: None, limit: survey::LIMIT, stall_timeout: run.stall_timeout, kernels: false };
@@ -48,8 +49,8 @@ pub fn selection(run: &Run, peers: &Peers, job: &Job, ranks: &Ranks) -> Result<S
     Ok(selector.parse()?)
 }
 
-/// Returns the selector of the series of NCCL calls that moves most bytes between ranks, among the series in which one of
-/// `ranks` takes part. Tells the user of the choice.
+/// Returns the selector for the series of like NCCL calls (same operation, type, communicator and size) that moves most
+/// bytes between ranks, among those in which one of `ranks` takes part. Tells the user which it has chosen.
 fn busiest_selector(survey: &Survey, ranks: &Ranks) -> Result<String> {
     let listing = survey.listing();
     survey.check_has_calls(&listing)?;
@@ -57,7 +58,8 @@ fn busiest_selector(survey: &Survey, ranks: &Ranks) -> Result<String> {
         survey.job.rank(*id).is_some_and(|rank| ranks.contains(id.number, rank.journal.identity.local_rank))
     };
     let moves_data = |series: &&ListedSeries| series.call.nranks > 1 && series.call.size != Some(0);
-    // The listing begins with the series of the training step, in the order of their bytes.
+    // The listing begins with the calls of the training step, most bytes first. So the first row that fits is the
+    // busiest.
     let row = listing.series.iter().filter(moves_data).find(|series| series.ranks.iter().any(is_chosen));
     let row = row.with_context(|| {
         format!("rank {ranks} moved no data to or from another rank; `rangeshim list` shows what each rank did")

@@ -12,7 +12,7 @@ const WRAPPERS: [&str; 11] =
 const WRAPPER_OPTIONS_WITH_VALUE: [&str; 8] = ["-u", "-C", "-s", "-n", "--signal", "--unset", "--chdir", "--user"];
 
 /// Returns the index of the program that a job really runs, past any wrappers and their arguments. In
-/// `env A=1 timeout 60 srun app`, that is the index of `srun`. If there are only wrappers, it is the last word's.
+/// `env A=1 timeout 60 srun app`, that is the index of `srun`. If there are only wrappers, the last index is returned.
 pub fn program_in(job: &[String]) -> usize {
     let is_wrapper_argument = |at: usize| {
         let word = &job[at];
@@ -42,7 +42,7 @@ pub fn value_of<'a>(words: &'a [impl AsRef<str>], names: &[&str]) -> Option<&'a 
     parts.next()
 }
 
-/// A command line with its secrets masked, in two forms that have the same indices.
+/// A command line with its secrets masked, both as bytes and as text. A word has the same index in both forms.
 pub struct MaskedWords {
     /// Each word's exact bytes, for printing a line that the user can paste.
     pub bytes: Vec<Vec<u8>>,
@@ -50,6 +50,7 @@ pub struct MaskedWords {
     pub texts: Vec<String>,
 }
 
+/// Masks the tokens, keys and passwords in the command line `job`, and returns its words as bytes and as text.
 pub fn masked_words(job: &[OsString]) -> MaskedWords {
     let bytes = secrets::mask(&Vec::from_iter(job.iter().map(|word| word.as_encoded_bytes())));
     let texts = bytes.iter().map(|word| String::from_utf8_lossy(word).into()).collect();

@@ -1,5 +1,6 @@
-//! How the first task of an `srun` or `mpirun` tells the other tasks that the command's result is complete. Unlike
-//! [`Peers`](super::peers::Peers), these tasks never end a job because one of them is lost.
+//! Where `srun` or `mpirun` has started several `rangeshim` processes, this is how number 0 tells the others that the
+//! profiling result is complete. Unlike [`Peers`](super::peers::Peers), this never ends a job because one of the
+//! processes has died.
 
 use std::time::Duration;
 
@@ -12,12 +13,14 @@ use crate::base::{launcher, output};
 use crate::rundir::RunDir;
 use crate::rundir::task::Task;
 
-/// How long a task waits for the others before it tells the user that it is waiting.
+/// How long this process waits for the job's other `rangeshim` processes before it tells the user that it is waiting.
 const SILENT_WAIT: Duration = Duration::from_secs(3);
-/// How long a task that waits for the others sleeps between two checks for signals.
+/// While this process waits for the job's other `rangeshim` processes, it checks this often for a signal such as
+/// Ctrl-C.
 const TICK: Duration = Duration::from_millis(25);
 
-/// A flag in the first task's file that says that the command's result is complete.
+/// A boolean that says that the profiling result is complete. A job's first `rangeshim` process sets it in its state
+/// file in the run directory, and the job's other `rangeshim` processes poll that file.
 pub struct DoneSignal<'a> {
     run: &'a RunDir,
     throttle: Throttle,
@@ -30,21 +33,21 @@ impl DoneSignal<'_> {
         DoneSignal { run, throttle: Throttle::shared_by(tasks), is_raised_here: false }
     }
 
-    /// Tells the job's other tasks that the result is complete.
+    /// Tells the job's other `rangeshim` processes that the profiling result is complete.
     pub fn raise(&mut self) {
         self.is_raised_here = true;
         _ = self.run.task.update(|task| task.has_the_result = true);
     }
 
-    /// Whether the first task has said that the result is complete. The other tasks read its file only now and then, and
-    /// answer `false` in between.
+    /// Whether the job's first `rangeshim` process has said that the profiling result is complete. In the other
+    /// processes this reads the first one's state file only now and then, and returns `false` in between.
     pub fn is_raised(&mut self) -> bool {
         let is_in_first_tasks_file = || Task::numbered(&self.run.path, 0).is_some_and(|first| first.has_the_result);
         self.is_raised_here || (!self.run.is_first_task() && self.throttle.look(is_in_first_tasks_file))
     }
 
-    /// Waits until every other task of the job has finished or died. Returns `false` if we are interrupted first, or if
-    /// `timeout` passes. A `timeout` of zero means no limit.
+    /// Waits until every other `rangeshim` process of the job has finished or died. Returns `false` if a signal
+    /// interrupts us first, or if `timeout` passes. A `timeout` of zero means no limit.
     pub fn await_other_tasks(&mut self, supervisor: &Supervisor, timeout: Duration) -> bool {
         let own_number = self.run.task.get().number;
         let began = AwakeInstant::now();

@@ -9,10 +9,11 @@ use super::watcher::{self, StopReason, Watcher};
 use crate::base::process_tree::ProcessTree;
 use crate::rundir::task::LaunchEnd;
 
-/// Watches this node's part of a job that another node profiles, and ends it when that node is done.
+/// Watches this node's ranks of a job while another node does the profiling, and has them ended when that node is done.
 struct Follower<'a> {
     peers: &'a Peers<'a>,
-    /// A stall guard, which is set only if the job is to run to its end even after the other nodes are done with it.
+    /// Watches the job for a stall. It is set only if the job is to run to its own end, even after the profiling node
+    /// is done.
     guard: Option<StallGuard>,
 }
 
@@ -25,8 +26,8 @@ impl Watcher for Follower<'_> {
         self.guard.check(processes)
     }
 
-    /// Shows a line of the job's output, unless we or another node's profiler are ending the job. The errors that a job
-    /// prints then would only look like a failure.
+    /// Shows a line of the job's output, unless we or another node's profiler are ending the job. A job that is being
+    /// ended prints errors, which the user would mistake for a failure.
     fn line(&mut self, line: &[u8], stopping: Option<StopReason>) {
         let runs_to_its_end = self.guard.is_some();
         if stopping.is_none() && (runs_to_its_end || !self.peers.ranged_elsewhere()) {
@@ -36,8 +37,9 @@ impl Watcher for Follower<'_> {
 }
 
 impl Peers<'_> {
-    /// Runs this node's part of `job` until it exits or the other nodes no longer need it, and tells them how it ended.
-    /// With a stall `guard`, the job runs on even after the other nodes are ready for the next launch.
+    /// Runs this node's part of `job` until it exits or the other nodes no longer need it, and tells those nodes how it
+    /// ended. If a stall `guard` is given, this part runs on even after the other nodes are ready to start the job
+    /// again.
     pub fn follow(&self, job: &Job, guard: Option<StallGuard>) -> Result<()> {
         let outcome = self.supervisor.run_captured(job.command(), &mut Follower { peers: self, guard });
         self.supervisor.check()?;

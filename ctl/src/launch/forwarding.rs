@@ -1,7 +1,7 @@
-//! Passes the signals that we get on to the job.
+//! Forwards to the job the signals that this `rangeshim` process receives.
 //!
-//! Forwarding runs on a thread of its own. A watcher can take minutes over a large job's files, and a scheduler's
-//! warning that the job must save its checkpoint cannot wait so long.
+//! Forwarding runs on a thread of its own, because the main thread can spend minutes reading a large job's files. A
+//! scheduler's signal that tells the job to save its checkpoint cannot wait so long.
 
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
@@ -15,15 +15,15 @@ use crate::base::process_tree::ProcessTree;
 /// Sends a running job the signals that this process receives.
 pub(super) struct Forwarder<'a> {
     pub tree: &'a ProcessTree,
-    /// The job's first process.
+    /// The job's first process, which is the one that we have spawned.
     pub root: Pid,
     /// Set once the user has been told that another Ctrl-C kills the job.
     pub kills_at_interrupt: AtomicBool,
 }
 
 impl Forwarder<'_> {
-    /// Passes each of the `signals` on to the job, and then reports it on `forwarded`. A second Ctrl-C kills the job
-    /// instead, once the user has been told so. Returns when the sender of `stop` is dropped.
+    /// Passes each of the `signals` on to the job, and then sends it on the channel `forwarded`. Once the user has been
+    /// told that a second Ctrl-C kills the job, SIGINT does that instead. Returns when the sender of `stop` is dropped.
     pub fn run(&self, signals: &Receiver<ReceivedSignal>, forwarded: &Sender<ReceivedSignal>, stop: &Receiver<()>) {
         loop {
             let received = select! {
@@ -40,12 +40,13 @@ impl Forwarder<'_> {
         }
     }
 
-    /// Passes a signal on to the job's first process, or to all its processes in our process group if the signal is for
-    /// the group. No process gets the signal twice, because a second one would interrupt the handling of the first.
+    /// Passes a signal on to the job's first process. SIGINT, and SIGQUIT from the terminal, are also for all the job's
+    /// processes in our process group. No process gets the signal twice, because a second one would interrupt the
+    /// handling of the first.
     pub fn forward(&self, received: ReceivedSignal) {
         for process in self.tree.members() {
             let must_signal = match received.is_for_the_group() && process.shares_our_group() {
-                // The terminal has already signalled the whole group.
+                // If the signal came from the terminal, every process in our process group has already received it.
                 true => !received.from_terminal,
                 false => process.pid() == self.root.as_raw_pid(),
             };

@@ -1,4 +1,5 @@
-//! A command to launch, and the environment that puts the library into it.
+//! The user's job as a command line, with the environment variables that preload our library into it and configure
+//! that.
 
 use std::borrow::Cow;
 use std::ffi::{OsStr, OsString};
@@ -14,7 +15,7 @@ use super::program_check::check_program;
 use super::signals;
 use crate::base::{embedded, output};
 
-/// How many NCCL calls a journal must hold for three training steps of 10,000 calls each.
+/// The capacity, in NCCL calls, that a rank's journal file needs to hold three training steps of 10,000 calls each.
 const CALLS_FOR_A_LONG_STEP: usize = 1 << 15;
 
 /// A job's command line, with the environment variables that `rangeshim` adds for it.
@@ -25,14 +26,14 @@ pub struct Job {
 }
 
 impl Job {
-    /// Returns a job that runs `argv` without the library. Fails if the program cannot be started.
+    /// Returns a job that runs `argv` without our preloaded library. Fails if the program cannot be started.
     pub fn plain(argv: &[OsString]) -> Result<Job> {
         check_program(&argv[0])?;
         Ok(Job { argv: argv.to_vec(), variables: Vec::new() })
     }
 
-    /// Returns a job that runs `argv` with the library in `LD_PRELOAD`. Fails if the program cannot be started, or if one
-    /// of the user's `RANGESHIM_*` variables has a bad value.
+    /// Returns a job that runs `argv` with the library in `LD_PRELOAD`. Fails if the program cannot be started, or if
+    /// one of the user's `RANGESHIM_*` variables has a bad value.
     pub fn preloaded(argv: &[OsString]) -> Result<Job> {
         check_program(&argv[0])?;
         check_inherited_variables()?;
@@ -46,8 +47,8 @@ impl Job {
         self
     }
 
-    /// Sets the variables that tell the library what to profile. Every part of `policy` is set, so that no part comes from
-    /// the user's environment or from a policy file.
+    /// Sets the environment variables that tell our preloaded library what to profile. Every setting in `policy` is
+    /// passed, so that the library takes none from the user's environment or from a policy file.
     fn set_policy(&mut self, policy: &Policy) -> &mut Job {
         self.set(vars::SELECT, policy.select.to_string())
             .set(vars::RANKS, policy.ranks.to_string())
@@ -63,7 +64,8 @@ impl Job {
             (vars::EXPLAIN, explain),
             (vars::POLICY, String::new()),
         ] {
-            // The library takes a blank variable as unset, so a blank is needed only to hide a variable of the user's.
+            // Our library treats an empty variable as unset. So an empty value is passed only to override one that the
+            // user has set.
             if !value.is_empty() || vars::get(name).is_some() {
                 self.set(name, value);
             }
@@ -71,14 +73,16 @@ impl Job {
         self
     }
 
-    /// A copy of this job that follows `policy`, and keeps its journals in `folder`.
+    /// Returns a copy of this job that profiles what `policy` says, and whose ranks write their journal files in
+    /// `folder`.
     pub fn with_policy(&self, policy: &Policy, folder: &Path) -> Job {
         let mut job = self.clone();
         job.set_policy(policy).set(vars::DIR, folder);
         job
     }
 
-    /// Makes each rank's journal long enough for three steps of 10,000 NCCL calls, unless the user has set its length.
+    /// Makes each rank's journal file hold three training steps of 10,000 NCCL calls, unless the user has set its
+    /// capacity.
     pub fn keeping_a_long_step(mut self) -> Job {
         if vars::get(vars::CALLS).is_none() {
             self.set(vars::CALLS, CALLS_FOR_A_LONG_STEP.to_string());
@@ -114,7 +118,8 @@ impl Job {
     }
 }
 
-/// Fails if a `RANGESHIM_*` variable that the job inherits from the user has a value that the library cannot parse.
+/// Fails if a `RANGESHIM_*` variable that the job inherits from the user has a value that our preloaded library cannot
+/// parse.
 fn check_inherited_variables() -> Result<()> {
     if let Some(rank) = vars::get(vars::RANK)
         && rank.parse::<u32>().is_err()
@@ -135,12 +140,13 @@ fn check_inherited_variables() -> Result<()> {
     Ok(())
 }
 
-/// Returns the job's `LD_PRELOAD`: our `library`, and then the user's own entries. Ours must be first, because a `dlsym`
-/// hook ahead of it could go straight to glibc.
+/// Returns the job's `LD_PRELOAD`: our `library`, and then the user's own entries. Ours must be first, because another
+/// library's `dlsym` hook ahead of it could call glibc's directly, and so bypass our own `dlsym` hook.
 fn preload_list(library: &Path) -> OsString {
     let inherited = std::env::var_os("LD_PRELOAD").unwrap_or_default();
     let inherited_entries = inherited.as_bytes().split(|byte| b": ".contains(byte));
-    // A second copy of the library would give each NCCL call two profiler ranges.
+    // The user's entries for our library are dropped, since a second copy would give each NCCL call two profiler
+    // ranges.
     let is_our_library = |entry: &[u8]| Path::new(OsStr::from_bytes(entry)).file_name() == library.file_name();
     let mut entries = vec![library.as_os_str().as_bytes()];
     entries.extend(inherited_entries.filter(|entry| !entry.is_empty() && !is_our_library(entry)));

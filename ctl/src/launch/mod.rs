@@ -40,29 +40,33 @@ use crate::base::{output, secrets};
 use crate::cli;
 use crate::rundir::{CommandName, Manifest, RunDir, Sharing, refusals};
 
-/// How a command relates to the `rangeshim` processes on its job's other nodes and tasks.
+/// How this `rangeshim` process works with any other `rangeshim` processes of the same job, such as those on other
+/// nodes.
 #[derive(Clone, Copy)]
 pub enum Scope<'a> {
     /// The job has no other `rangeshim` processes.
     Alone,
-    /// The job's `rangeshim` processes share a run directory, but do not keep in step. The ranks need not be their children.
+    /// The job's `rangeshim` processes share a run directory, but never wait for each other. The ranks need not be
+    /// descendants of these processes.
     Independent,
-    /// The job's `rangeshim` processes keep in step with each other, and each must be able to end the ranks that it starts.
+    /// The job's `rangeshim` processes synchronise with each other, and each must be able to end the ranks that it
+    /// starts.
     Peers(&'a cli::Nodes),
 }
 
-/// A job that has passed the checks before its start. No run directory has been made for it yet.
+/// A job that has passed the checks that come before it is started. The directory for its results has not been made
+/// yet.
 pub struct Launch<'a> {
     start: &'a cli::Start,
     sharing: Sharing,
-    /// The user's command, with the library in `LD_PRELOAD` and no other variable set yet.
+    /// The user's command, with our library in `LD_PRELOAD` and no other environment variable added yet.
     pub job: Job,
     pub role: Role,
     pub manifest: Manifest,
 }
 
-/// A run directory that this process has made or joined, with what is needed to run jobs in it. Dropping it ends this
-/// process's part in the run.
+/// A run directory, which holds a job's journals and results, with what is needed to run jobs in it. This process has
+/// made or joined the directory, and dropping this value records there that the process has finished.
 pub struct Run<'a> {
     pub supervisor: &'a Supervisor,
     pub dir: RunDir,
@@ -72,7 +76,8 @@ pub struct Run<'a> {
 }
 
 impl<'a> Launch<'a> {
-    /// Checks that the job can be started and will get the library, and works out this process's role in it.
+    /// Checks that the job can be started and will load our library. Also works out whether this process starts the
+    /// whole job, one node of it, or one rank.
     pub fn prepare(start: &'a cli::Start, scope: Scope, manifest: Manifest) -> Result<Launch<'a>> {
         if let Scope::Peers(_) = scope {
             remote_launchers::check(&start.job)?;
@@ -94,8 +99,8 @@ impl<'a> Launch<'a> {
         self.start.dry_run
     }
 
-    /// Prints a shell line for each job that the command would start. `jobs_in` makes those jobs, given the path that the
-    /// run directory would have.
+    /// Prints, for `--dry-run`, a shell line for each job that would be started. `jobs_in` makes those jobs, given the
+    /// path that the run directory would have.
     pub fn dry_run<J: IntoIterator<Item = Job>>(&self, jobs_in: impl FnOnce(&Path) -> J) -> Result<ExitCode> {
         for job in jobs_in(&RunDir::planned(self.start.out.as_deref(), &self.manifest)?) {
             job.print()?;
@@ -103,8 +108,9 @@ impl<'a> Launch<'a> {
         Ok(ExitCode::SUCCESS)
     }
 
-    /// Makes or joins the run directory. The `supervisor` must exist already, because it catches signals: without it, a
-    /// signal could kill this process before it has marked its part in the run as finished.
+    /// Makes the run directory, or joins the one that another node has made. The `supervisor` must exist already,
+    /// because it catches signals. Otherwise a signal could kill this process before it has recorded in the directory
+    /// that it has finished.
     pub fn open<'s>(&self, supervisor: &'s Supervisor) -> Result<Run<'s>> {
         let dir = RunDir::open(self.start.out.as_deref(), &self.manifest, self.sharing)?;
         if secrets::are_on_own_command_line() && self.manifest.is_under_nsight() {
@@ -117,8 +123,9 @@ impl<'a> Launch<'a> {
     }
 }
 
-/// Tells the user how to get the library into workers that will not inherit it, as under Ray. This is an error if the
-/// workers are sure to miss the library and the command must control them. Otherwise it is a warning, and the job runs.
+/// Tells the user how to preload our library into workers that will not inherit `LD_PRELOAD`, as under Ray. The advice
+/// is an error if the workers are sure to miss the library and this subcommand must be able to end them. Otherwise it
+/// is a warning, and the job runs.
 fn check_workers(start: &cli::Start, scope: Scope, manifest: &Manifest, job: &Job) -> Result<()> {
     let WorkerPolicy { policy, explanation } = policy_for_workers(manifest)?;
     let folder = RunDir::planned(start.out.as_deref(), manifest)?;
@@ -130,14 +137,17 @@ fn check_workers(start: &cli::Start, scope: Scope, manifest: &Manifest, job: &Jo
     Ok(())
 }
 
-/// What to profile in workers that `rangeshim` does not start, and that so cannot run under ncu or nsys.
+/// What to profile in worker processes that `rangeshim` does not start itself, and therefore cannot put under ncu or
+/// nsys.
 struct WorkerPolicy {
     policy: Policy,
-    /// A sentence for the user that says what the policy does. It is empty if the policy is what they asked for.
+    /// A sentence that tells the user what will be measured in the workers. It is empty if that is what the user asked
+    /// for.
     explanation: &'static str,
 }
 
-/// Returns the policy that comes nearest to what the user's command asks for, and that the library can follow alone.
+/// Returns the profiling settings that come nearest to what the user asked for, among those that our preloaded library
+/// can carry out without ncu, nsys or a `rangeshim` process.
 fn policy_for_workers(manifest: &Manifest) -> Result<WorkerPolicy> {
     let asked = manifest.policy.clone();
     Ok(match manifest.command {
@@ -158,8 +168,8 @@ fn policy_for_workers(manifest: &Manifest) -> Result<WorkerPolicy> {
     })
 }
 
-/// Leaves a note in the run directory that says why this process will not take part, so that the job's other nodes or
-/// tasks stop waiting for it.
+/// Writes a file in the run directory that says why this process will not run its part of the job, so that the job's
+/// other `rangeshim` processes stop waiting for it.
 pub fn announce_refusal(start: &cli::Start, nodes: &cli::Nodes, why: &str) {
     if !start.dry_run && Role::of(start, nodes.count).is_ok_and(|role| role != Role::Alone) {
         let manifest = Manifest::new(CommandName::Run, &start.job, &Policy::default(), Default::default());

@@ -1,5 +1,6 @@
 //! Advice for launchers whose workers do not inherit our environment, and so miss `LD_PRELOAD`: Ray, and DeepSpeed on
-//! several nodes. Each has its own way to give variables to its workers, and the library needs nothing else.
+//! several nodes. Each has its own way to set environment variables in its workers, and those are all that our library
+//! needs.
 
 use std::path::Path;
 
@@ -17,15 +18,15 @@ const DEEPSPEED_HOSTFILE: &str = "/job/hostfile";
 const SHARED_PATHS_NOTE: &str =
     "Every node must see both paths; `rangeshim lib-path --dir DIR` puts the library where they do.";
 
-/// A message that tells the user how to get the library into a job's workers.
+/// A message that tells the user how to preload our library into a job's worker processes.
 pub struct Advice {
     pub text: String,
-    /// Whether the workers are sure to miss the library unless the advice is followed.
+    /// Whether the job's workers are sure to run without our preloaded library unless the user follows the advice.
     pub is_certain: bool,
 }
 
-/// Returns advice for a Ray or DeepSpeed job whose workers may miss the library. Returns `None` if the workers inherit
-/// the job's variables, or are already given the library.
+/// Returns advice for a Ray or DeepSpeed job whose workers may run without our preloaded library. Returns `None` if the
+/// workers inherit the job's environment, or if the user has already arranged for them to preload the library.
 pub fn advice(job: &Job) -> Option<Advice> {
     let MaskedWords { bytes, texts: words } = masked_words(&job.argv);
     let program_line = &words[program_in(&words)..];
@@ -42,7 +43,7 @@ pub fn advice(job: &Job) -> Option<Advice> {
     for_ray_cluster(job)
 }
 
-/// Returns advice if `RAY_ADDRESS` names a Ray cluster, which the job may join.
+/// Returns advice on preloading our library into Ray's workers, if `RAY_ADDRESS` names a cluster that the job may join.
 fn for_ray_cluster(job: &Job) -> Option<Advice> {
     let cluster = vars::get("RAY_ADDRESS").filter(|address| address != "local")?;
     let text = format!(
@@ -53,13 +54,14 @@ fn for_ray_cluster(job: &Job) -> Option<Advice> {
     Some(Advice { text, is_certain: false })
 }
 
-/// The job's variables, as the JSON of a Ray runtime environment.
+/// The environment variables that `rangeshim` adds for `job`, as the JSON of a Ray runtime environment.
 fn runtime_env(job: &Job) -> String {
     let variables: serde_json::Map<_, _> = job.variables().map(|(name, value)| (name.into(), value.into())).collect();
     serde_json::json!({ "env_vars": variables }).to_string()
 }
 
-/// Returns advice for a job whose command line, `words`, is a `ray job submit` with its options from index `options_at`.
+/// Returns advice on preloading our library into the workers of a `ray job submit`. `words` is that command line, and
+/// its options begin at index `options_at`.
 fn for_ray_submit(job: &Job, words: &[Vec<u8>], options_at: usize) -> Advice {
     let (ray_job_submit, rest) = words.split_at(options_at);
     let env = runtime_env(job);
@@ -78,7 +80,8 @@ fn for_ray_submit(job: &Job, words: &[Vec<u8>], options_at: usize) -> Advice {
     Advice { text, is_certain: true }
 }
 
-/// Returns advice if DeepSpeed, started with `words`, will start its workers over ssh without the library.
+/// Returns advice for the user if DeepSpeed, with the command line `words`, will start its workers over ssh, where they
+/// would not preload our library.
 fn for_deepspeed(job: &Job, words: &[String]) -> Option<Advice> {
     let script_at = words.iter().position(|word| word.ends_with(".py")).unwrap_or(words.len());
     let options = &words[..script_at];
@@ -98,6 +101,7 @@ fn for_deepspeed(job: &Job, words: &[String]) -> Option<Advice> {
         "with a hostfile, DeepSpeed starts its workers over ssh, and they do not inherit the library. Put these lines in \
          {env_file}, and start the job as usual:\n{lines}{SHARED_PATHS_NOTE}"
     );
+    // With one of these options the job may use only this node, whose workers do inherit our environment.
     let may_use_one_node = has_option(&["-i", "--include", "-e", "--exclude", "--deepspeed_hostfile"]);
     Some(Advice { text, is_certain: !may_use_one_node })
 }
@@ -108,7 +112,7 @@ fn count_hosts(hostfile: &str) -> usize {
     text.lines().filter(|line| line.contains("slots=") && !line.trim().starts_with('#')).count()
 }
 
-/// Whether DeepSpeed's file of variables, in the current or the home directory, already mentions our library.
+/// Whether DeepSpeed's file of environment variables, in the current or the home directory, already names our library.
 fn env_file_names_the_library(env_file: &str) -> bool {
     let mut folders = [Some(Path::new(".").into()), std::env::home_dir()].into_iter().flatten();
     folders.any(|folder| std::fs::read_to_string(folder.join(env_file)).is_ok_and(|text| text.contains(LIBRARY)))

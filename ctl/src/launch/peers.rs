@@ -1,10 +1,11 @@
-//! Keeps the nodes of a job in step: they launch together, end together, and notice when one is lost.
+//! Synchronises the nodes of a job: they start the job together, end it together, and notice when a node is lost.
 //!
-//! A *task* is one `rangeshim` process, and the other tasks of its job are its *peers*. A *launch* is one start of the job
-//! on all nodes. Tasks talk only through the run directory, where each rewrites its own [`Task`] file and polls the others'.
+//! A *task* is one `rangeshim` process, and the other tasks of its job are its *peers*. A *launch* is one start of the
+//! job on all nodes. Tasks talk only through the run directory, where each rewrites its own [`Task`] file and polls the
+//! others'.
 //!
-//! A task comes to a barrier by appending a value to its file. While it waits there, it still runs its ranks for a peer
-//! that needs more launches, as ncu does for each pass:
+//! A task arrives at a barrier by appending a value to its file. While it waits there, it still starts its ranks again
+//! for a peer that needs another launch, as ncu does for each pass of counter collection:
 //!
 //! ```text
 //! node A, under ncu                      node B
@@ -34,43 +35,47 @@ use crate::base::{output, secrets};
 use crate::rundir::task::{LaunchEnd, OwnTask, Task};
 use crate::rundir::{self, refusals};
 
-/// How long a task's heartbeat may stand still before the task counts as lost. NFS can hide a change for some seconds.
+/// How long the heartbeat counter in another `rangeshim` process's file may stay unchanged before that process counts
+/// as lost. NFS can hide a change for some seconds.
 const LONGEST_SILENCE: Duration = Duration::from_secs(30);
-/// How long a failure of the job on another node is tolerated. When ncu kills its ranks at the end of a pass, the job
-/// fails on the other nodes, and that failure can show before the news that a range was profiled.
+/// How long we wait, after the job has failed on another node, before we end it here. When ncu has profiled its range
+/// it kills its own ranks, and so the job fails on the other nodes. That harmless failure can be seen before ncu's node
+/// is seen to have reached the range.
 const FAILURE_GRACE: Duration = Duration::from_secs(10);
-/// How long a task that waits for its peers sleeps between two checks for signals.
+/// While this process waits for the job's other `rangeshim` processes, it checks this often for a signal such as
+/// Ctrl-C.
 const TICK: Duration = Duration::from_millis(25);
-/// The least time between two readings of the peers' files.
+/// The least time between two polls of the state files of the job's other `rangeshim` processes.
 const SHORTEST_BETWEEN_READS: Duration = Duration::from_millis(100);
-/// Reading the peers' files takes at most one part in this many of a task's time.
+/// Polling the state files of the job's other `rangeshim` processes takes at most 1/N of the time, where N is this
+/// number.
 const READING_TIME_PARTS: u32 = 10;
 
-/// This task's link to the other `rangeshim` processes of its job.
+/// This process's link to the other `rangeshim` processes of its job, through their state files in the run directory.
 pub struct Peers<'a> {
     pub supervisor: &'a Supervisor,
     pub role: Role,
     run_dir: PathBuf,
     own: OwnTask,
-    /// The number of the leading task, if each task is one rank of `srun` or `mpirun`. The leader reads every task's
-    /// file, and the other tasks read only the leader's.
+    /// Where `srun` or `mpirun` starts a `rangeshim` process for each rank, the number of the one that coordinates
+    /// them. That leader reads the state files of all the others, which read only the leader's.
     leader: u32,
-    /// How long the other tasks may take to join the run. Zero means no limit.
+    /// How long the job's other `rangeshim` processes may take to appear in the run directory. Zero means no limit.
     join_timeout: Duration,
     view: RefCell<PeerView>,
 }
 
-/// What this task last read in the other tasks' files.
+/// What this process last read in the state files of the job's other `rangeshim` processes.
 struct PeerView {
     tasks: Vec<Task>,
-    /// When this task began to wait for the others to join.
+    /// When this process began to wait for the job's other `rangeshim` processes to appear in the run directory.
     began: AwakeInstant,
     next_read: AwakeInstant,
     heartbeats: HashMap<TaskId, Heartbeat>,
     failure: Option<RemoteFailure>,
 }
 
-/// Identifies a task among all nodes.
+/// Identifies one `rangeshim` process among those on all nodes of a job.
 #[derive(PartialEq, Eq, Hash)]
 struct TaskId {
     host: String,
@@ -83,32 +88,34 @@ impl TaskId {
     }
 }
 
-/// The latest value of a peer's heartbeat counter, and when this task first saw that value.
+/// The latest value of another `rangeshim` process's heartbeat counter, and when this process first saw that value.
 struct Heartbeat {
     count: u64,
     first_seen: AwakeInstant,
 }
 
-/// A launch of the job that has failed on another node, and when this task first saw the failure.
+/// Which of the job's successive starts has failed on another node, and when this process first saw the failure.
 struct RemoteFailure {
     launch: u32,
     first_seen: AwakeInstant,
 }
 
-/// Why a task that waits at a barrier stops waiting.
+/// Why a `rangeshim` process that waits at a barrier for the job's other nodes stops waiting.
 enum BarrierEvent {
     AllArrived,
-    /// A peer that has not come to the barrier is starting the job again, and needs this node's ranks for that.
+    /// A node that has not come to the barrier is starting the job again, and needs this node to start its ranks again
+    /// too.
     PeerRelaunches,
 }
 
-/// A sort key that puts a job's tasks in the same order on every node.
+/// A sort key that puts a job's `rangeshim` processes in the same order on every node.
 fn task_order(task: &Task) -> impl Ord + use<> {
     (task.number, task.host.clone(), task.pid)
 }
 
 impl PeerView {
-    /// Fails if a peer has reported an error, has finished, is among the `dead`, or has a heartbeat that stands still.
+    /// Fails if another `rangeshim` process of the job has reported an error, has finished, is among the `dead`, or has
+    /// not changed its heartbeat counter for [`LONGEST_SILENCE`].
     fn check_all_alive(&mut self, dead: &[TaskId], now: AwakeInstant) -> Result<()> {
         for task in &self.tasks {
             let just_seen = || Heartbeat { count: task.beat, first_seen: now };
@@ -129,8 +136,9 @@ impl PeerView {
 }
 
 impl<'a> Peers<'a> {
-    /// Runs `work` once all of the job's tasks have joined the run. If `work` fails, the other tasks are told why. Where
-    /// each task is one rank of `srun` or `mpirun`, the task numbered `leader` acts for all.
+    /// Runs `work` once all of the job's `rangeshim` processes have appeared in the run directory. If `work` fails, the
+    /// other processes are told why. Where `srun` or `mpirun` has started one process for each rank, the one numbered
+    /// `leader` coordinates them, and only it waits for the others to appear.
     pub fn with<T>(run: &Run<'a>, leader: u32, work: impl FnOnce(&Peers) -> Result<T>) -> Result<T> {
         let now = AwakeInstant::now();
         let view =
@@ -154,7 +162,8 @@ impl<'a> Peers<'a> {
         outcome
     }
 
-    /// Waits until all of the job's tasks have joined the run. Among ranks of `srun` or `mpirun`, only the leader waits.
+    /// Waits until all of the job's `rangeshim` processes have appeared in the run directory. Where `srun` or `mpirun`
+    /// has started one for each rank, only the one that coordinates them waits.
     fn await_all_joined(&self) -> Result<()> {
         let run = self.run_dir.display();
         match self.role {
@@ -164,11 +173,13 @@ impl<'a> Peers<'a> {
             )),
             _ => return Ok(()),
         }
-        // No condition is tested until every peer has joined, so one that always holds waits for just that.
+        // `wait_until` tests its condition only once all the job's `rangeshim` processes have appeared. So with a
+        // condition that is always true, it waits for just that.
         self.wait_until(|_| true)
     }
 
-    /// Whether this task is the leader, which does the work that is needed only once for the whole job.
+    /// Whether this is the job's leading `rangeshim` process, which does the work that is needed only once for all
+    /// nodes.
     pub fn leads(&self) -> bool {
         match self.role {
             Role::Rank { number, .. } => number == self.leader,
@@ -176,13 +187,13 @@ impl<'a> Peers<'a> {
         }
     }
 
-    /// This task's host and pid, for file names that must differ between nodes.
+    /// This process's host and pid, for file names that must differ between nodes.
     pub fn name(&self) -> String {
         let own = self.own.get();
         format!("{}-{}", own.host, own.pid)
     }
 
-    /// How many other tasks' files this task reads, once all have joined.
+    /// How many other `rangeshim` processes' state files this process reads, once all of them have started.
     fn expected_peers(&self) -> usize {
         match self.role {
             Role::Rank { .. } if !self.leads() => 1,
@@ -190,8 +201,9 @@ impl<'a> Peers<'a> {
         }
     }
 
-    /// Puts the question `ask` to the latest state of the other tasks, without waiting. Returns `None` if there is no
-    /// answer yet, or not all tasks have joined. Fails if there is no answer and a task is lost, since none may ever come.
+    /// Calls `ask` on the latest known state of the job's other `rangeshim` processes, without waiting. Returns `None`
+    /// if `ask` does, or if some of them have not appeared yet. If there is no answer and one of them has died or given
+    /// up, this fails, since the answer may never come.
     fn poll_peers<T>(&self, ask: impl FnOnce(&[Task]) -> Option<T>) -> Result<Option<T>> {
         if self.role == Role::Alone {
             return Ok(ask(&[]));
@@ -203,8 +215,8 @@ impl<'a> Peers<'a> {
         if now < view.next_read {
             return Ok(ask_if_all_joined(&view.tasks));
         }
-        // Deaths are noted before the files are read, so that a task which wrote its answer and then exited is not
-        // taken for one that died without answering.
+        // We check which `rangeshim` processes are dead before we read their state files. Otherwise one that wrote what
+        // we wait for and then exited could be taken for one that died without writing it.
         let here = Machine::this();
         let dead = Vec::from_iter(view.tasks.iter().filter(|task| task.is_known_dead(&here)).map(TaskId::of));
         self.refresh_view(view, now);
@@ -218,12 +230,12 @@ impl<'a> Peers<'a> {
         Ok(None)
     }
 
-    /// Reads the other tasks' files into `view`, and sets the time of the next reading.
+    /// Reads the state files of the job's other `rangeshim` processes into `view`, and sets when they are next read.
     fn refresh_view(&self, view: &mut PeerView, started: AwakeInstant) {
         let tasks = self.read_task_files();
         let own_id = TaskId::of(&self.own.get());
-        // A file that is being replaced on another node can fail to open, so a reading that lacks a task is dropped.
-        // `tasks` includes this task, and `view.tasks` does not.
+        // A state file that another node is replacing can fail to open. So if fewer processes were read than last time,
+        // the old view is kept. The test is `>` because `tasks` includes this process, and `view.tasks` does not.
         if tasks.len() > view.tasks.len() {
             view.tasks = tasks.into_iter().filter(|task| TaskId::of(task) != own_id).collect();
         }
@@ -231,7 +243,8 @@ impl<'a> Peers<'a> {
         view.next_read = started + (started.elapsed() * READING_TIME_PARTS).max(shortest_interval);
     }
 
-    /// Fails if a task that has not joined the run has refused to, or if the time for joining has passed.
+    /// Fails if a `rangeshim` process that we still wait for has written that it will not run its part of the job, or
+    /// if the time limit for all of them to appear has passed.
     fn check_others_may_still_join(&self, view: &PeerView, expected: usize) -> Result<()> {
         if let Some(refusal) = refusals::find(&self.run_dir) {
             bail!(refusal);
@@ -247,8 +260,9 @@ impl<'a> Peers<'a> {
         Ok(())
     }
 
-    /// Returns the state of this task and of the peers that it follows. A rank of `srun` or `mpirun` follows only the
-    /// leader, unless it is the leader. Any other task follows all.
+    /// Reads the state of the job's `rangeshim` processes, this one included. Where `srun` or `mpirun` has started one
+    /// for each rank, only the leading process reads them all. Each of the others gets just the leader's state and its
+    /// own.
     fn read_task_files(&self) -> Vec<Task> {
         match self.role {
             Role::Rank { number, .. } if number != self.leader => {
@@ -258,7 +272,8 @@ impl<'a> Peers<'a> {
         }
     }
 
-    /// Polls the other tasks until `ask` finds an answer in their state. Fails if we are interrupted, or a task is lost.
+    /// Polls the state of the job's other `rangeshim` processes until `ask` returns `Some` for it. Fails if a signal
+    /// interrupts us, or if one of those processes has died or given up.
     fn wait_for<T>(&self, ask: impl Fn(&[Task]) -> Option<T>) -> Result<T> {
         loop {
             self.supervisor.check()?;
@@ -273,47 +288,50 @@ impl<'a> Peers<'a> {
         self.wait_for(|others| holds(others).then_some(()))
     }
 
-    /// Whether the other tasks' state meets the condition `holds` now. Fails if it does not and a task is lost.
+    /// Whether the state of the job's other `rangeshim` processes meets the condition `holds` now. Fails if it does not
+    /// and one of them has died or given up.
     fn holds_now(&self, holds: impl FnOnce(&[Task]) -> bool) -> Result<bool> {
         Ok(self.poll_peers(|others| holds(others).then_some(()))?.is_some())
     }
 
-    /// The number of the launch of the job that this task is in, or is ready for.
+    /// The job may be started several times. This is the number, from 1, of the start that this process is running or
+    /// ready for.
     fn current_launch(&self) -> u32 {
         self.own.get().launch
     }
 
-    /// Tells the other tasks that no process of the job is left on this node, so the job's next launch may begin.
+    /// Tells the other nodes that no process of the job is left on this node, so that the job may be started again.
     pub fn next_launch(&self) -> Result<()> {
         self.own.update(|task| task.launch += 1)
     }
 
-    /// Whether every node is ready for this launch of the job. Until then, a new rank could connect to a rank that is
-    /// left from the previous launch.
+    /// Whether every node is ready to start the job again with us. If we started before that, a new rank could connect
+    /// to a rank that is left from the job's previous start.
     pub fn all_are_ready(&self) -> Result<bool> {
         let launch = self.current_launch();
         self.holds_now(|others| others.iter().all(|other| other.launch >= launch))
     }
 
-    /// Tells the other tasks that this node's ncu has reached a profiler range in this launch of the job.
+    /// Tells the other nodes that this node's ncu has reached a range to profile since the job was last started.
     pub fn note_range(&self) {
         _ = self.own.update(|task| task.ranged = task.launch);
     }
 
-    /// Whether another node's ncu has reached a profiler range in this launch of the job.
+    /// Whether another node's ncu has reached a range to profile since the job was last started.
     pub fn ranged_elsewhere(&self) -> bool {
         self.view.borrow().tasks.iter().any(|other| other.ranged == self.current_launch())
     }
 
-    /// Tells the other tasks how this launch of the job has ended on this node. The journals of this node's killed ranks
-    /// are first moved to the run directory, where the other tasks may then read them.
+    /// Tells the other nodes how the job that was last started has ended on this node. First, the journal files that
+    /// killed ranks have left on this node are moved to the run directory, so that the other nodes can read them.
     pub fn end_launch(&self, ending: LaunchEnd) -> Result<()> {
         rundir::collect_journals(&self.run_dir);
         self.own.update(|task| task.ended = Some((task.launch, ending)))
     }
 
-    /// Whether this node should end its part of the running job, because another node has ended the launch for all, has
-    /// moved on to the next launch, or has failed. With `runs_to_its_end`, a node that has moved on is no reason.
+    /// Whether this node should end its ranks of the running job. It should if another node has asked all nodes to end
+    /// theirs, if the job has failed on another node, or if another node is ready to start the job again. With
+    /// `runs_to_its_end`, the last is no reason.
     pub fn is_over(&self, runs_to_its_end: bool) -> Result<bool> {
         let me = self.own.get().clone();
         let has_left_the_launch = |other: &Task| {
@@ -323,19 +341,20 @@ impl<'a> Peers<'a> {
         if self.holds_now(|others| others.iter().any(has_left_the_launch))? {
             return Ok(true);
         }
-        // ncu kills its ranks after the range, so a failure on the other nodes is then normal.
+        // ncu kills its own node's ranks once it has profiled a range. So after any node's ncu has reached a range, it
+        // is normal for the job to fail on the other nodes.
         let is_failure_expected = me.ranged == me.launch || self.ranged_elsewhere();
         Ok(!is_failure_expected && self.has_failed_elsewhere(me.launch))
     }
 
-    /// Whether `launch` of the job has been known to have failed on another node for longer than [`FAILURE_GRACE`]. If so,
-    /// the user is told.
+    /// Whether we have known for longer than [`FAILURE_GRACE`] that the job has failed on another node. If so, the user
+    /// is told. `launch` says which of the job's successive starts is meant.
     fn has_failed_elsewhere(&self, launch: u32) -> bool {
         let view = &mut *self.view.borrow_mut();
         let Some(failed) = view.tasks.iter().find(|other| other.ended == Some((launch, LaunchEnd::Failed))) else {
             return false;
         };
-        // Forget the failure of an earlier launch.
+        // Forget a failure that dates from an earlier start of the job.
         view.failure.take_if(|failure| failure.launch != launch);
         let failure = view.failure.get_or_insert(RemoteFailure { launch, first_seen: AwakeInstant::now() });
         let is_confirmed = failure.first_seen.elapsed() > FAILURE_GRACE;
@@ -345,8 +364,11 @@ impl<'a> Peers<'a> {
         is_confirmed
     }
 
-    /// Waits at the next barrier, and returns the `value` that each task has brought, in the same order on every node.
-    /// Whenever a node that has not yet arrived starts the job again, `relaunch` is called to run this node's part of it.
+    /// Waits until the job's other `rangeshim` processes reach this barrier, and returns the `value` that each has
+    /// passed, in the same order on every node. Whenever a node that has not yet reached the barrier starts the job
+    /// again, `relaunch` is called to run this node's ranks.
+    /// With one process for each rank of `srun` or `mpirun`, only the leading one waits for all. Each of the others
+    /// waits for the leader alone, and gets just the leader's value and its own.
     pub fn barrier_while<T: Serialize + DeserializeOwned>(
         &self,
         value: T,
@@ -361,6 +383,7 @@ impl<'a> Peers<'a> {
                 BarrierEvent::AllArrived => return self.values_at_barrier(barrier),
                 BarrierEvent::PeerRelaunches => {
                     self.next_launch()?;
+                    // Every node must have ended its old ranks before any new rank starts, or the two could connect.
                     self.wait_until(|others| others.iter().all(|other| other.launch > launch))?;
                     relaunch()?;
                 }
@@ -368,8 +391,8 @@ impl<'a> Peers<'a> {
         }
     }
 
-    /// The values that this task and its peers have brought to the barrier with this number, in the same order on every
-    /// node. All must have arrived there.
+    /// The values that this and the job's other `rangeshim` processes have passed to the barrier with this number, in
+    /// the same order on every node. All of those processes must have reached that barrier.
     fn values_at_barrier<T: DeserializeOwned>(&self, barrier: usize) -> Result<Vec<T>> {
         let mut tasks = self.view.borrow().tasks.clone();
         tasks.push(self.own.get().clone());
@@ -378,19 +401,21 @@ impl<'a> Peers<'a> {
         values.map(|value| Ok(serde_json::from_value(value)?)).collect()
     }
 
-    /// Waits at a barrier, and returns the same value on every node: that of the first task whose `value` is not `None`.
+    /// Waits at a barrier for the job's other `rangeshim` processes. Returns the same on every node: the first `value`
+    /// that is not `None`, with the processes taken in a fixed order.
     pub fn agree<T: Serialize + DeserializeOwned>(&self, value: Option<T>) -> Result<Option<T>> {
         Ok(self.barrier_while(value, || Ok(()))?.into_iter().flatten().next())
     }
 
-    /// Waits until the other tasks have come to the same barrier.
+    /// Waits until the job's other `rangeshim` processes have come to the same barrier.
     pub fn barrier(&self) -> Result<()> {
         self.agree(None::<()>).map(drop)
     }
 }
 
-/// Decides from the `others`' state what a task that waits at `barrier`, after the job's launch `own_launch`, does next.
-/// `None` means that it goes on waiting.
+/// Decides what a `rangeshim` process that waits at barrier number `barrier` does next, from the state of the job's
+/// `others`. `own_launch` counts the starts of the job that the waiting process has taken part in. `None` means that it
+/// goes on waiting.
 fn barrier_event(others: &[Task], barrier: usize, own_launch: u32) -> Option<BarrierEvent> {
     let has_arrived = |task: &Task| task.barrier_values.len() > barrier;
     if others.iter().all(has_arrived) {

@@ -1,4 +1,5 @@
-//! Puts together a job's policy, which says what to profile. Flags override variables, which override the policy file.
+//! Puts together a job's policy, which says what to profile. Command-line flags override environment variables, which
+//! override the policy file.
 
 use std::path::PathBuf;
 
@@ -8,8 +9,9 @@ use rangeshim_protocol::{Overrides, Policy, policy_file, vars};
 use crate::cli::{Choice, PolicyAndJob};
 
 impl PolicyAndJob {
-    /// Returns the policy in the policy file, or `defaults` if there is no file, overridden by variables and then by flags.
-    /// `flags` holds the flags that only this command has.
+    /// Returns the policy, which says what to profile. It starts from the policy file, or from `defaults` if there is
+    /// none. Environment variables override that, and command-line flags override both. `flags` holds the flags that
+    /// only this subcommand has.
     pub fn policy_over(&self, defaults: Policy, flags: Overrides) -> Result<Policy> {
         self.policy_from(self.policy_in_file()?.unwrap_or(defaults), flags)
     }
@@ -18,13 +20,14 @@ impl PolicyAndJob {
         Ok(self.policy_file().map(|path| policy_file::read(&path)).transpose()?)
     }
 
-    /// The path of the policy file, from `--policy` or else from the environment.
+    /// The path of the file that says what to profile, from `--policy` or else from the environment.
     pub fn policy_file(&self) -> Option<PathBuf> {
         self.policy.clone().or_else(|| vars::path(vars::POLICY))
     }
 
-    /// Returns the policy `base`, overridden by variables and then by flags. `flags` holds the flags that only this command
-    /// has; the selection, the ranks and the marker are added here.
+    /// Returns the profiling settings `base`, overridden by environment variables and then by command-line flags.
+    /// `flags` holds the flags that only this subcommand has. The common flags for the selectors, the ranks and the
+    /// profiler marker are added here.
     pub fn policy_from(&self, base: Policy, flags: Overrides) -> Result<Policy> {
         let Choice { ranks, marker, .. } = &self.choice;
         let flags = Overrides { select: self.choice.selection()?, ranks: ranks.clone(), marker: *marker, ..flags };

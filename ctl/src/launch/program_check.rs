@@ -18,8 +18,8 @@ pub fn check_program(program: &OsStr) -> Result<()> {
     Ok(())
 }
 
-/// Whether a file's first line is a `#!` line that ends in a carriage return. Linux would take that character for a part
-/// of the interpreter's name.
+/// Whether a file's first line is a `#!` line that ends in a carriage return. Linux would take that character for a
+/// part of the interpreter's name.
 fn has_windows_shebang(path: &Path) -> bool {
     let mut start = Vec::new();
     _ = std::fs::File::open(path).and_then(|file| file.take(SHEBANG_BYTES).read_to_end(&mut start));

@@ -1,5 +1,5 @@
-//! Passes on the output of a job that we may end. What a launcher prints when it is interrupted, often pages of
-//! tracebacks, then goes to a log, and does not bury the result.
+//! Copies the output of a job that we may end. Once we are ending the job, its output goes to a log file, so that the
+//! pages of tracebacks that an interrupted launcher prints do not bury our report.
 
 use std::fs::File;
 use std::io::{self, PipeReader, Read, Write};
@@ -16,7 +16,7 @@ use crate::rundir::RunDir;
 /// How long one round of waiting for the end of a job's output lasts. The wait is bounded, because a process that has
 /// outlived the job may hold the pipe open for ever.
 const DRAIN_WAIT: Duration = Duration::from_millis(300);
-/// How many times [`DRAIN_WAIT`] is waited for the end of a job's output.
+/// How many rounds of [`DRAIN_WAIT`] we wait at most for the end of a job's output.
 const DRAIN_ROUNDS: usize = 4;
 /// The size of one read from the job's pipe, which is all that a pipe holds by default on Linux.
 const READ_BYTES: usize = 64 << 10;
@@ -26,19 +26,21 @@ const READ_BYTES: usize = 64 << 10;
 pub enum JobOutput {
     /// The job writes to our standard output.
     Own,
-    /// The job's standard output goes to our standard error, which leaves our standard output to the result.
+    /// The job's standard output goes to our standard error, so that our standard output holds only our report.
     Merged,
 }
 
 /// Copies a job's output to our own streams, or to a log file once [`Relay::divert`] has been called.
 pub struct Relay {
     log_path: PathBuf,
-    /// The log file, which is set once the output is diverted. If it could not be created, the output is still shown.
+    /// The log file that takes the job's output once [`Relay::divert`] has been called. If the file could not be
+    /// created, this holds `None`, and the output is still shown.
     log: Arc<OnceLock<Option<File>>>,
-    /// A channel that carries nothing, and disconnects when every copying thread has seen the end of its pipe.
+    /// A channel that carries nothing. It disconnects when every thread that copies the job's output has read its pipe
+    /// to the end.
     output_ended: Receiver<()>,
-    /// Each copying thread holds this lock for reading while it writes, which is slow if our own output is read slowly.
-    /// Taking it for writing waits for those writes.
+    /// Each thread that copies the job's output holds this lock shared during a write, which can be slow if our own
+    /// output is read slowly. Taking the lock exclusively waits for those writes to finish.
     writing: Arc<RwLock<()>>,
 }
 
@@ -63,15 +65,16 @@ impl Relay {
         Ok(relay)
     }
 
-    /// Starts a thread that copies the job's output from `pipe` to `our_stream`, or, once it is diverted, to the log file
-    /// with its secrets masked. The thread drops `alive` when it ends.
+    /// Starts a thread that copies the job's output from `pipe` to `our_stream`. After [`Relay::divert`] it copies to
+    /// the log file instead, with secrets masked. The thread drops `alive` when it ends.
     fn spawn_copier(&self, mut pipe: PipeReader, mut our_stream: impl Write + Send + 'static, alive: Sender<()>) {
         let log = Arc::clone(&self.log);
         let writing = Arc::clone(&self.writing);
         std::thread::spawn(move || {
             let _alive = alive;
             let mut buffer = vec![0; READ_BYTES];
-            // A secret can be split between two reads. So bytes that may be the start of one wait here for the next read.
+            // A secret that must be masked can be split between two reads from the pipe. So bytes that may be the start
+            // of a secret wait here for the next read.
             let mut held_back = Vec::new();
             while let Ok(length @ 1..) = pipe.read(&mut buffer) {
                 let _writing = writing.read();
@@ -83,7 +86,8 @@ impl Relay {
                     }
                     None => our_stream.write_all(&buffer[..length]).and_then(|()| our_stream.flush()),
                 };
-                // If our reader has gone, closing the job's pipe gives the job the broken pipe that it would get without us.
+                // Whoever reads our output has gone. Leaving the loop closes the job's pipe, so the job gets the broken
+                // pipe that it would get without us.
                 if written.is_err_and(|error| error.kind() == io::ErrorKind::BrokenPipe) {
                     break;
                 }
@@ -94,21 +98,21 @@ impl Relay {
         });
     }
 
-    /// Sends the job's later output to the log file. Returns whether this call has done so: `false` means that the output
-    /// was diverted before, or that the file cannot be created.
+    /// Sends the job's later output to the log file. Returns whether this call has done so: `false` means that the
+    /// output was diverted before, or that the file cannot be created.
     pub fn divert(&self) -> bool {
         self.log.get().is_none() && self.log.get_or_init(|| File::create(&self.log_path).ok()).is_some()
     }
 
-    /// Sends the job's later output to the log file, and tells the user where that is.
+    /// Sends the job's later output to a log file, and tells the user the file's path.
     pub fn divert_and_announce(&self) {
         if self.divert() {
             output::say(format_args!("ending the job; what it prints from here on is in {}", self.log_path.display()));
         }
     }
 
-    /// Waits until the output of a job that has ended has been copied. It gives up after a few rounds if the pipe stays
-    /// open, but always lets a write that is under way finish.
+    /// Waits until the output of a job that has ended has been copied. If a leftover process keeps the job's pipe open,
+    /// this gives up after a short time, but it always lets a write that is under way finish.
     pub fn drain(&self) {
         for _ in 0..DRAIN_ROUNDS {
             if self.output_ended.recv_timeout(DRAIN_WAIT) != Err(RecvTimeoutError::Timeout) {

@@ -1,5 +1,5 @@
-//! Refuses jobs that go through a launcher such as `srun`, `docker` or `ssh`. A daemon starts the processes of these, so
-//! neither a profiler nor `rangeshim` can reach them. The refusal shows the line that would work:
+//! Refuses jobs that go through a launcher such as `srun`, `docker` or `ssh`. Such a job's processes are started by a
+//! daemon, so neither a profiler nor `rangeshim` can reach them. The error shows the command line that would work:
 //!
 //! ```text
 //! typed:     rangeshim ncu -- srun -N 2 --exclusive python train.py
@@ -13,11 +13,12 @@ use anyhow::{Result, bail};
 use super::command_line::{MaskedWords, base_name, masked_words, program_in};
 use crate::base::shell;
 
-/// The options of one launcher that take no value. They are needed to tell where its options end and its command begins.
+/// The options that take no value, for one launcher such as `srun`. We need them to tell where the launcher's options
+/// end and the command that it runs begins.
 struct NoValueOptions {
-    /// The letters of the short options.
+    /// The letters of the launcher's short options that take no value.
     letters: &'static str,
-    /// The names of the long options, separated by spaces.
+    /// The names of the launcher's long options that take no value, separated by spaces.
     long_names: &'static str,
 }
 
@@ -50,7 +51,8 @@ fn is_program(word: &str) -> bool {
 
 impl NoValueOptions {
     /// Skips a launcher's options, which begin at index `at` of `words`. Returns the index of the first word that is
-    /// neither an option nor an option's value. In `srun -N 2 -lu --mpi=pmix python a.py`, that is the index of `python`.
+    /// neither an option nor an option's value. In `srun -N 2 -lu --mpi=pmix python a.py`, that is the index of
+    /// `python`.
     fn skip_options(&self, words: &[String], mut at: usize) -> usize {
         while let Some(word) = words.get(at) {
             if word == "--" {
@@ -74,13 +76,14 @@ impl NoValueOptions {
         if name.contains('=') || is_known_switch || next_word.starts_with('-') {
             return false;
         }
-        // An unknown option may still be a switch, because a site's plugins add their own. It is taken for one if a
-        // program follows it.
+        // An option that we do not know may still take no value, because a cluster's Slurm plugins add their own. It is
+        // assumed to take none if the next word looks like a program, unless its name has one of the endings that imply
+        // a value.
         VALUE_OPTION_ENDINGS.split(' ').any(|ending| name.ends_with(ending)) || !is_program(next_word)
     }
 
-    /// Whether a word of short options, given without its dash, takes the next word as a value. With `srun`, `-N` and `-lN`
-    /// do. `-lu` has only switches, and `-n8` and `-K1` hold their own values.
+    /// Whether a word of short options, given without its dash, takes the next word as a value. With `srun`, `-N` and
+    /// `-lN` do. `-lu` has only switches, and `-n8` and `-K1` hold their own values.
     fn short_options_take_next_word(&self, letters: &str) -> bool {
         let after_switches = letters.trim_start_matches(|letter| self.letters.contains(letter));
         matches!(after_switches.as_bytes(), [letter] if letter.is_ascii_alphabetic())
@@ -97,8 +100,9 @@ pub fn check(job: &[OsString]) -> Result<()> {
     bail!("the processes of `{launcher}` are not its children, so rangeshim cannot reach them; {advice}")
 }
 
-/// Returns advice with a command line in which `ours`, the `rangeshim …` part of what the user typed, is moved between the
-/// `job`'s launcher and that launcher's command. Returns `None` if the job uses no remote launcher.
+/// Returns advice with a corrected command line, in which `ours`, the `rangeshim …` part of what the user typed, stands
+/// between the `job`'s launcher and the command that this runs. Returns `None` if the job uses no launcher like `srun`,
+/// `docker` or `ssh`.
 fn advice(ours: &[OsString], job: &[OsString]) -> Option<String> {
     const ON_THE_FAR_SIDE: &str = "run it on the far side, where it must be installed";
     let ours = masked_words(ours).bytes;

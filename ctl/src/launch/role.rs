@@ -1,4 +1,4 @@
-//! What this process's job will start: all of a job, one node of several, or a single rank.
+//! Works out what this `rangeshim` process starts: all of a job, one node of several, or a single rank.
 
 use std::ffi::OsString;
 
@@ -13,7 +13,7 @@ use crate::cli;
 /// The programs and Python modules that start the ranks of one node.
 const NODE_LAUNCHERS: [&str; 4] = ["torchrun", "torch.distributed.run", "torch.distributed.launch", "accelerate"];
 
-/// The options of `torchrun` and its like that take no value, so that the word after one may be the script.
+/// The options of `torchrun` and its like that take no value. The word after such an option may be the training script.
 const OPTIONS_WITHOUT_VALUE: [&str; 7] =
     ["-m", "--module", "--standalone", "--no-python", "--no_python", "--run-path", "--run_path"];
 
@@ -22,15 +22,17 @@ const OPTIONS_WITHOUT_VALUE: [&str; 7] =
 pub enum Role {
     /// This process starts the whole job.
     Alone,
-    /// This process starts the launcher of one node, such as `torchrun`, out of `of` nodes. It can start the job again.
+    /// This process starts one node's launcher, such as `torchrun`, in a job of `of` nodes. Unlike a process that
+    /// starts a single rank, it can run the job several times.
     Node { of: u32 },
     /// This process was started by `srun` or `mpirun`, and starts one rank: rank `number`, out of `of` ranks.
     Rank { number: u32, of: u32 },
 }
 
 impl Role {
-    /// Works out this process's role. `nodes` is the value of `--nodes`, if given. Fails if the job has other nodes or
-    /// tasks, and no way to agree on a run directory with them.
+    /// Works out whether this process starts a whole job, one node or one rank. `nodes` is the value of `--nodes`, if
+    /// given. Fails if the job has other `rangeshim` processes, and there is no way to agree with them on a directory
+    /// for the results.
     pub fn of(start: &cli::Start, nodes: Option<u32>) -> Result<Role> {
         let role = match nodes {
             Some(of) => Role::Node { of },
@@ -46,7 +48,8 @@ impl Role {
         Ok(role)
     }
 
-    /// Infers the role from the `job`'s command line, and from the variables of an `srun` or `mpirun` that started us.
+    /// Infers which part of the job this process starts, from the `job`'s command line and from the environment
+    /// variables of an `srun` or `mpirun` that started us.
     ///
     /// ```text
     /// rangeshim … -- python train.py                        Alone
@@ -84,7 +87,7 @@ fn words_before_script(argv: &[OsString]) -> Vec<&str> {
     let is_script = |previous: &str, word: &str| {
         let is_option_value =
             previous.starts_with('-') && !previous.contains('=') && !OPTIONS_WITHOUT_VALUE.contains(&previous);
-        // `launch` is the subcommand of `accelerate`.
+        // `launch` is the subcommand in `accelerate launch`, so it is not taken for the script.
         !word.starts_with('-') && word != "launch" && (!is_option_value || word.ends_with(".py"))
     };
     if let Some(script_at) = (1..words.len()).find(|&at| is_script(words[at - 1], words[at])) {

@@ -1,4 +1,4 @@
-//! The signals that we get while a job runs.
+//! Catches the signals that this `rangeshim` process receives while a job runs.
 
 use std::os::unix::process::CommandExt;
 use std::process::{Command, ExitCode};
@@ -20,7 +20,8 @@ const PASSED_ON_SIGNALS: [Signal; 2] = [Signal::USR1, Signal::USR2];
 /// A shell reports a process that was killed by signal N as exit code 128 + N.
 pub(super) const SIGNAL_EXIT_BASE: u8 = 128;
 
-/// A signal that this process has received. Returned as an error, it ends the command with that signal's exit code.
+/// A signal that this process has received. If it is returned as an error, `rangeshim` exits with 128 + the signal's
+/// number.
 #[derive(Clone, Copy, Debug, thiserror::Error)]
 #[error("it was interrupted")]
 pub struct ReceivedSignal {
@@ -30,8 +31,8 @@ pub struct ReceivedSignal {
 }
 
 impl ReceivedSignal {
-    /// Our exit code after this signal. After a Ctrl-C we die of it instead, because only then does
-    /// a shell stop the script or the loop that we are part of.
+    /// Returns our exit code after this signal. If the terminal sent the signal, as for Ctrl-C, this process dies of it
+    /// instead, because only then does a shell stop the script or the loop that has run us.
     pub fn exit(self) -> ExitCode {
         if self.from_terminal {
             _ = signal_hook::low_level::emulate_default_handler(self.signal.as_raw());
@@ -48,8 +49,9 @@ impl ReceivedSignal {
         ENDING_SIGNALS.contains(&self.signal)
     }
 
-    /// Whether this signal goes to every process in our process group, and not only to the job's first process. We send
-    /// SIGINT to the group as a terminal would, because a shell script acts on SIGINT only after its child has.
+    /// Whether this signal should reach all the job's processes in our process group, and not only the job's first
+    /// process. We send SIGINT to the group as a terminal would, because a shell script acts on SIGINT only after its
+    /// child has.
     pub(super) fn is_for_the_group(self) -> bool {
         self.signal == Signal::INT || (self.from_terminal && self.signal == Signal::QUIT)
     }
@@ -62,7 +64,7 @@ pub(super) fn listen() -> Result<Receiver<ReceivedSignal>> {
     let is_ignored = |number: i32| ignored >> (number - 1) & 1 != 0;
     let numbers = ENDING_SIGNALS.iter().chain(&PASSED_ON_SIGNALS).map(|signal| signal.as_raw());
     let wanted = numbers.filter(|number| !is_ignored(*number));
-    // With SIGCHLD ignored the kernel would discard the job's exit status, so it gets a handler.
+    // SIGCHLD always gets a handler, because Linux would discard the job's exit status if that signal were ignored.
     let mut incoming = SignalsInfo::<WithOrigin>::new(wanted.chain([Signal::CHILD.as_raw()]))?;
     let (sender, signals) = crossbeam_channel::unbounded();
     std::thread::spawn(move || {
@@ -75,7 +77,7 @@ pub(super) fn listen() -> Result<Receiver<ReceivedSignal>> {
     Ok(signals)
 }
 
-/// Has the kernel send `signal` to the command's process if we end before it, even by SIGKILL.
+/// Has Linux send `signal` to the process that `command` spawns if this process ends first, even by SIGKILL.
 pub fn signal_when_we_end(command: &mut Command, signal: Signal) {
     // SAFETY: the closure makes one system call, which is allowed between fork and exec.
     unsafe { command.pre_exec(move || Ok(process::set_parent_process_death_signal(Some(signal))?)) };
@@ -84,13 +86,13 @@ pub fn signal_when_we_end(command: &mut Command, signal: Signal) {
 /// Whether this process was started with SIGPIPE ignored.
 static WAS_SIGPIPE_IGNORED: AtomicBool = AtomicBool::new(false);
 
-/// A constructor that notes whether this process was started with SIGPIPE ignored. It runs before Rust's runtime, which
-/// sets SIGPIPE to be ignored before `main`, and resets it to the default in each child.
+/// A constructor that records whether this process was started with SIGPIPE ignored. It must run before Rust's runtime,
+/// which ignores SIGPIPE before `main`, and resets it to the default in each child process.
 #[used]
 #[unsafe(link_section = ".init_array")]
 static NOTE_SIGPIPE: extern "C" fn() = {
     extern "C" fn note() {
-        // SAFETY: a `sigaction` is valid as zeros, and with no new action the call only fills it.
+        // SAFETY: all zeros is a valid `sigaction` struct, and with a null new action the call only fills in `action`.
         let action = unsafe {
             let mut action: libc::sigaction = std::mem::zeroed();
             libc::sigaction(libc::SIGPIPE, std::ptr::null(), &mut action);
@@ -101,7 +103,7 @@ static NOTE_SIGPIPE: extern "C" fn() = {
     note
 };
 
-/// Has the command's process ignore SIGPIPE if whoever started us did.
+/// Has the process that `command` spawns ignore SIGPIPE, if this process was started with SIGPIPE ignored.
 pub(super) fn pass_on_sigpipe(command: &mut Command) {
     if WAS_SIGPIPE_IGNORED.load(Relaxed) {
         // SAFETY: the closure makes one system call, which is allowed between fork and exec.

@@ -1,4 +1,4 @@
-//! Runs a job: its output, the signals that we get meanwhile, and the processes that it leaves behind.
+//! Runs a job, and deals with its output, the signals that we get meanwhile, and the processes that it leaves behind.
 //!
 //! A job can be ended in two ways, and the supervisor escalates in both:
 //!
@@ -28,7 +28,7 @@ use crate::base::process_tree::ProcessTree;
 
 /// How often the supervisor polls a job that prints nothing.
 const TICK: Duration = Duration::from_millis(25);
-/// How long a profiler gets to save its report between a forwarded signal and SIGKILL.
+/// After we have forwarded a signal such as SIGTERM to a profiler, how long it gets to save its report before SIGKILL.
 const PROFILER_GRACE: Duration = Duration::from_secs(8);
 /// How long a job that we have decided to end gets before SIGKILL. It is short, because a stalled job will never react.
 const ENDING_GRACE: Duration = Duration::from_secs(4);
@@ -36,10 +36,10 @@ const ENDING_GRACE: Duration = Duration::from_secs(4);
 const POLITE_SIGNAL: ReceivedSignal = ReceivedSignal { signal: Signal::INT, from_terminal: false };
 /// How long the processes that outlive a job's first process get to exit, before they are sent the next, harder signal.
 const LEFTOVER_GRACE: Duration = Duration::from_secs(2);
-/// How long the leftover processes of an interrupted job get to exit, if one of them has a handler for the signal and so
-/// may be saving a checkpoint.
+/// How long the leftover processes of an interrupted job get to exit, if one of them has a handler for the signal and
+/// so may be saving a checkpoint.
 const CHECKPOINT_GRACE: Duration = Duration::from_secs(30);
-/// How many lines of captured output may wait for the watcher. Beyond that, the job's writes block.
+/// How many lines of a job's captured output may be queued for the [`Watcher`]. Beyond that, the job's writes block.
 const QUEUED_LINES: usize = 256;
 
 /// Starts jobs, passes our signals on to them, and ends their processes.
@@ -57,7 +57,7 @@ pub struct Outcome {
     pub status: ExitStatus,
     /// The signal that asked `rangeshim` to end while the job ran, if one came.
     pub interrupted: Option<ReceivedSignal>,
-    /// Set if `rangeshim` decided to end the job. Holds the reason.
+    /// The reason why `rangeshim` decided to end the job, or `None` if it did not.
     pub stopped: Option<StopReason>,
 }
 
@@ -68,8 +68,8 @@ impl Outcome {
         self.status.code().or(code_of_signal).unwrap_or(1) as u8
     }
 
-    /// Our own exit code, for a command that passes on the job's. If the job died of the user's Ctrl-C, this process
-    /// dies of it too: see [`ReceivedSignal::exit`].
+    /// Our own exit code, for a subcommand that passes on the job's exit code. If the job died of the user's Ctrl-C,
+    /// this process dies of it too: see [`ReceivedSignal::exit`].
     pub fn exit_code(&self) -> ExitCode {
         match self.interrupted {
             Some(signal) if signal.code() == self.code() => signal.exit(),
@@ -90,18 +90,20 @@ impl Outcome {
 /// A job whose first process has exited. Other processes of the job may still be running.
 struct EndedJob {
     outcome: Outcome,
-    /// The watcher's error, if it had one. The caller returns it only after ending the job's leftover processes.
+    /// The error that the job's [`Watcher`] returned, if any. It is passed on only after the job's leftover processes
+    /// have been ended.
     watcher_result: Result<()>,
 }
 
 impl Supervisor {
-    /// Makes this process the subreaper of its future jobs, and takes over its signals.
+    /// Makes this process the subreaper of the jobs that it will start, and installs its signal handlers.
     pub fn new() -> Result<Supervisor> {
         Ok(Supervisor { tree: ProcessTree::new()?, signals: signals::listen()?, first_interrupt: Cell::new(None) })
     }
 
-    /// Runs a job without capturing its output. After a forwarded signal, the job's first process may take as long as it
-    /// likes to exit. Leftover processes are ended only if the job was interrupted, or stopped by `watcher`.
+    /// Runs a job without capturing its output. After we have forwarded it a signal, the job's first process may take
+    /// as long as it likes to exit. Processes that outlive it are ended only if a signal interrupted the job, or
+    /// `watcher` stopped it.
     pub fn run(&self, command: Command, watcher: &mut dyn Watcher) -> Result<Outcome> {
         let no_lines = crossbeam_channel::never();
         let EndedJob { outcome, watcher_result } = self.spawn_and_watch(command, watcher, None, &no_lines)?;
@@ -137,7 +139,8 @@ impl Supervisor {
         self.first_interrupt.get().map_or(Ok(()), Err)
     }
 
-    /// Takes waiting signals from the channel, up to the first that asks this process to end, and returns that signal.
+    /// Takes queued signals from `signals` until one asks this process to end, and returns that one. Those before it
+    /// are dropped.
     fn take_interrupt(&self, signals: &Receiver<ReceivedSignal>) -> Option<ReceivedSignal> {
         let received = signals.try_iter().find(|received| received.asks_to_end())?;
         self.remember_interrupt(received);
@@ -158,7 +161,8 @@ impl Supervisor {
         lines: &Receiver<Vec<u8>>,
     ) -> Result<EndedJob> {
         let child = command.spawn().with_context(|| format!("could not start {}", command.get_program().display()))?;
-        // `command` holds the writing end of the output pipe. While that is open, the reader never sees the output end.
+        // `command` holds a copy of the write end of the job's output pipe. Until that is closed, our reader never sees
+        // end-of-file.
         drop(command);
         let forwarder = Forwarder { tree: &self.tree, root: Pid::from_child(&child), kills_at_interrupt: false.into() };
         let (sender, forwarded) = crossbeam_channel::unbounded();
@@ -182,7 +186,8 @@ impl Supervisor {
 
         let outcome = &mut ended.outcome;
         outcome.interrupted = outcome.interrupted.or_else(|| self.take_interrupt(&forwarded));
-        // A terminal signals the job and us at once, so the job can die before our copy of the signal is in the channel.
+        // A terminal signals the job and us at once, so the job can die of a Ctrl-C before our handler has queued ours.
+        // Wait a moment for it, so that an interrupted job is not reported as failed.
         if outcome.interrupted.is_none() && !outcome.status.success() {
             std::thread::sleep(TICK);
             outcome.interrupted = self.take_interrupt(&self.signals);
@@ -190,13 +195,15 @@ impl Supervisor {
         Ok(ended)
     }
 
-    /// Ends the processes that have outlived a job's first process. They are sent `cause`, which is the signal that ended
-    /// the job, then SIGTERM and then SIGKILL. A process with a handler for a signal gets up to `handler_grace` for it.
+    /// Ends the processes that have outlived a job's first process. They are sent `cause`, which is the signal that
+    /// ended the job, then SIGTERM and then SIGKILL. While one of them has a handler for the signal just sent, the next
+    /// signal is delayed by up to `handler_grace`.
     fn end_leftovers(&self, cause: Option<ReceivedSignal>, handler_grace: Duration) {
         let mut escalation = Vec::from_iter(cause.map(|cause| cause.signal));
         escalation.extend([Signal::TERM, Signal::KILL]);
         escalation.dedup();
         for signal in escalation {
+            // A signal like SIGINT has already gone to our whole process group, and no process should get it twice.
             let has_reached_our_group = cause.is_some_and(|cause| cause.signal == signal && cause.is_for_the_group());
             for process in self.tree.members() {
                 let has_had_it = has_reached_our_group && process.shares_our_group();
@@ -241,7 +248,8 @@ impl Supervisor {
                 let interrupt = self.take_interrupt(&self.signals);
                 interrupt.is_some_and(|interrupt| has_offered_ctrl_c && interrupt.signal == Signal::INT)
             };
-            // SIGKILL is repeated, because a process may have forked since the tree was last read.
+            // SIGKILL is sent again in each round, because a process may have forked since the job's processes were
+            // last listed.
             if signal == Signal::KILL || user_asks_to_kill() {
                 self.tree.signal_all(Signal::KILL);
             }
@@ -269,12 +277,13 @@ struct RunningJob<'a> {
     forwarder: &'a Forwarder<'a>,
     /// The signals that the forwarding thread has passed on to the job.
     forwarded: &'a Receiver<ReceivedSignal>,
-    /// How long after an interrupt the job is killed. `None` leaves that decision to the user.
+    /// How long after a signal that asks the job to end it is killed. With `None`, only the user's second Ctrl-C kills
+    /// it.
     kill_after: Option<Duration>,
     interrupt: Option<Interrupt>,
-    /// The watcher's reason for ending the job, once it has given one.
+    /// The reason for ending the job, once the job's [`Watcher`] has given one.
     stopped: Option<StopReason>,
-    /// When the job was sent [`POLITE_SIGNAL`] at the watcher's request.
+    /// When the job was sent [`POLITE_SIGNAL`], because its [`Watcher`] asked to end it.
     stopping_since: Option<AwakeInstant>,
     watcher_result: Result<()>,
 }
@@ -300,7 +309,8 @@ impl RunningJob<'_> {
         }
     }
 
-    /// Waits up to one [`TICK`] for a forwarded signal, which is noted, or a line of output, which goes to `watcher`.
+    /// Waits up to one [`TICK`] for a line of the job's output or for a signal that was forwarded to the job. A line
+    /// goes to `watcher`, and a signal is recorded if it asks the job to end.
     fn await_signal_or_line(&mut self, watcher: &mut dyn Watcher, lines: &mut Receiver<Vec<u8>>) {
         select! {
             recv(self.forwarded) -> received => {
@@ -313,14 +323,15 @@ impl RunningJob<'_> {
             }
             recv(lines) -> line => match line {
                 Ok(line) => watcher.line(&line, self.stopped),
-                // The output has ended. A disconnected channel is always ready, and would make the caller's loop spin.
+                // The job's output has ended. Its channel is replaced, because a disconnected one is always ready, and
+                // would make the caller's loop spin.
                 Err(_) => *lines = crossbeam_channel::never(),
             },
             default(TICK) => {}
         }
     }
 
-    /// Asks `watcher` whether to end the job, and sends the job SIGINT if it says so or fails.
+    /// Asks `watcher` whether to end the job. Sends the job SIGINT if `watcher` says yes, or returns an error.
     fn poll_watcher(&mut self, watcher: &mut dyn Watcher) {
         match watcher.check(&self.supervisor.tree) {
             Ok(reason) => self.stopped = reason,
@@ -329,8 +340,8 @@ impl RunningJob<'_> {
                 self.watcher_result = Err(error);
             }
         }
-        // A signal that reached the job during the watcher's check overrules the watcher: the job may now be saving a
-        // checkpoint, and must not be killed meanwhile.
+        // If a signal such as SIGTERM reached the job during `watcher.check`, we drop the watcher's decision to end the
+        // job. The job may now be saving a checkpoint, and must not be killed meanwhile.
         self.interrupt = self.supervisor.take_interrupt(self.forwarded).map(Interrupt::seen_now);
         if self.interrupt.is_some() && self.watcher_result.is_ok() {
             self.stopped = None;
@@ -340,8 +351,8 @@ impl RunningJob<'_> {
         }
     }
 
-    /// Deals with a job that still runs after an interrupt. Kills it once `kill_after` has passed. Until then, if it is
-    /// slow to react to Ctrl-C, tells the user once that a second Ctrl-C kills it.
+    /// Deals with a job that still runs after a signal has asked it to end. Kills the job once `kill_after` has passed.
+    /// Until then, if the job is slow to react to Ctrl-C, tells the user once that a second Ctrl-C kills it.
     fn escalate_interrupt(&self, interrupt: Interrupt) {
         if self.kill_after.is_some_and(|limit| interrupt.seen_at.elapsed() > limit) {
             self.supervisor.tree.signal_all(Signal::KILL);

@@ -28,27 +28,28 @@ use crate::rundir::lives::Lives;
 use crate::rundir::task::LaunchEnd;
 use crate::views::words::problems::NO_NCCL;
 
-/// A selector that matches every kernel but skips all its matches. The library then writes the kernels' names in the
-/// journal, and opens no profiler range.
+/// A selector that matches every kernel launch, but skips them all. With it, our preloaded library records the kernels'
+/// names in each rank's journal file, and opens no profiler range.
 const EVERY_KERNEL: &str = "kernel=*,skip=18446744073709551615";
 
-/// How many NCCL calls each rank's journal holds during a survey. That is three of the longest training steps that can be
-/// recognised, or over a second of calls at the fastest pace.
+/// How many NCCL calls each rank's journal file holds while a job runs for us to find its training step. That is room
+/// for three of the longest steps that we can recognise, or for over a second of calls at the fastest rate.
 const JOURNAL_CALLS: usize = 1 << 17;
 
-/// Reading the journals takes at most one part in this many of the time, and so does searching them for the step. That is
-/// more than other polling gets, because a journal is a ring, and could otherwise wrap between two readings.
+/// Reading the ranks' journal files takes at most 1/N of the time, where N is this number, and so does searching their
+/// calls for the training step. That is more than other polling gets, because a journal is a ring buffer, and could
+/// otherwise wrap between two reads.
 const READING_TIME_PARTS: u32 = 4;
 
 /// The user is warned if the calls outside the training step move more than this share of the job's bytes.
 const MOST_BYTES_OUTSIDE_STEP: f64 = 0.5;
 
-/// How long a job is surveyed at most, unless the user gives another limit.
+/// How long a job runs at most while we look for its training step, unless the user gives another limit.
 pub const LIMIT: Duration = Duration::from_secs(900);
 
-/// The settings of a survey.
+/// The settings of a survey, which runs a job until its NCCL calls repeat in order to find its training step.
 pub struct Options {
-    /// How long one pattern of calls must go on repeating to count as the training step, if the user has said.
+    /// How long one pattern of NCCL calls must go on repeating to count as the training step. `None` means the default.
     pub settle: Option<Duration>,
     /// How long the job may run at most; zero for no limit.
     pub limit: Duration,
@@ -57,7 +58,7 @@ pub struct Options {
     pub kernels: bool,
 }
 
-/// What a survey has learnt of a job's NCCL calls, and how the job ended.
+/// What we have learnt of a job's NCCL calls by running it until they repeat, and how the job ended.
 pub struct Survey {
     pub job: job::Job,
     histories: Histories,
@@ -67,7 +68,8 @@ pub struct Survey {
 /// The NCCL calls that each rank has made so far, by the path of the rank's journal.
 type Histories = BTreeMap<PathBuf, History>;
 
-/// Returns `job` with the variables for a survey: each rank logs its calls in a journal in `folder`, and profiles nothing.
+/// Returns `job` with the environment variables that make each rank record its NCCL calls in a journal file in
+/// `folder`, and profile nothing.
 pub fn prepare(mut job: Job, folder: &Path, options: &Options) -> Job {
     job.set(vars::DIR, folder)
         .set(vars::POLICY, "")
@@ -85,8 +87,8 @@ pub fn prepare(mut job: Job, folder: &Path, options: &Options) -> Job {
     job
 }
 
-/// Runs `job` until its NCCL calls repeat, with the ranks' journals in `folder`. The leading node reads the journals of
-/// all nodes, and returns what it has found. The other nodes only run their ranks, and return `None`.
+/// Runs `job` until its NCCL calls repeat, with the ranks' journal files in `folder`. One node reads the files of all
+/// nodes' ranks, and returns what it has found. The other nodes only run their ranks, and return `None`.
 pub fn run(peers: &Peers, job: Job, folder: &Path, options: &Options) -> Result<Option<Survey>> {
     std::fs::create_dir_all(folder)?;
     peers.next_launch()?;
@@ -118,7 +120,7 @@ pub fn run(peers: &Peers, job: Job, folder: &Path, options: &Options) -> Result<
     Ok(Some(Survey { job, histories: surveyor.histories, outcome }))
 }
 
-/// Watches a surveyed job: reads its ranks' journals, and has it ended once the training step is known.
+/// Watches a job to find its training step: reads its ranks' NCCL calls, and has the job ended once they repeat.
 struct Surveyor<'a> {
     peers: &'a Peers<'a>,
     folder: &'a Path,
@@ -126,15 +128,15 @@ struct Surveyor<'a> {
     histories: Histories,
     guard: StallGuard,
     started: AwakeInstant,
-    /// Limits how often the journals are read.
+    /// Limits how often the ranks' journal files are read for new NCCL calls.
     reading: Throttle,
-    /// Limits how often the calls are searched for a repeating step.
+    /// Limits how often the ranks' NCCL calls are searched for a repeating training step.
     judging: Throttle,
 }
 
 impl Watcher for Surveyor<'_> {
-    /// Reads the ranks' new calls. Ends the job once its training step is known, at the time limit, after a stall, or
-    /// when another node has ended its part.
+    /// Reads the ranks' new NCCL calls. Has the job ended once its training step is known, at the time limit, after a
+    /// stall, or when another node has ended its ranks.
     fn check(&mut self, processes: &ProcessTree) -> Result<Option<StopReason>> {
         self.reading.run(|| read_new_calls(&mut self.histories, self.folder));
         let patience = self.options.settle.map_or(Patience::USUAL, |given| Patience { least: given, in_doubt: given });
@@ -150,8 +152,8 @@ impl Watcher for Surveyor<'_> {
         Ok(stalled.or(ended_elsewhere))
     }
 
-    /// Shows a line of the job's output, unless this node has decided to end the job. The errors that a job prints then
-    /// would only look like a failure.
+    /// Shows a line of the job's output, unless this node has decided to end the job. A job that is being ended prints
+    /// errors, which the user would mistake for a failure.
     fn line(&mut self, line: &[u8], stopping: Option<StopReason>) {
         if matches!(stopping, None | Some(StopReason::Peer)) {
             watcher::show(line);
@@ -159,7 +161,8 @@ impl Watcher for Surveyor<'_> {
     }
 }
 
-/// Adds to each rank's history the calls that are new in its journal in `folder`. An unreadable journal is skipped.
+/// Adds to each rank's history the NCCL calls that are new in its journal file in `folder`. An unreadable file is
+/// skipped.
 fn read_new_calls(histories: &mut Histories, folder: &Path) -> Result<()> {
     for file in rundir::journal_files(folder)? {
         let seen = histories.get(&file).map_or(0, History::seen);
@@ -170,8 +173,8 @@ fn read_new_calls(histories: &mut Histories, folder: &Path) -> Result<()> {
     Ok(())
 }
 
-/// Builds the analysis's model of a job from its ranks' `histories`. `life_of` tells whether the process that writes a
-/// journal is alive, or how it ended.
+/// Builds the analysis crate's model of a job from the `histories` of its ranks' NCCL calls. Given a rank's journal,
+/// `life_of` tells whether that rank's process is alive, or how it ended.
 fn job_model(histories: &Histories, life_of: impl Fn(&Snapshot) -> Life) -> job::Job {
     let record = |(file, history): (&PathBuf, &History)| RankRecord {
         journal: history.journal.clone(),
@@ -181,8 +184,8 @@ fn job_model(histories: &Histories, life_of: impl Fn(&Snapshot) -> Life) -> job:
     job::Job::new(histories.iter().map(record).collect())
 }
 
-/// Searches each rank's calls for a repeating training step, and returns whether every rank has one. Ranks that have made
-/// no call do not count, nor do ranks that a restart of the job has replaced.
+/// Searches each rank's calls for a repeating training step, and returns whether every rank has one. Ranks that have
+/// made no call do not count, nor do ranks that a restart of the job has replaced.
 fn is_step_known(histories: &mut Histories, patience: Patience) -> bool {
     let lives = Lives::at_a_glance(&[]);
     let job = job_model(histories, |journal| lives.of(journal));
@@ -202,7 +205,7 @@ impl Survey {
         self.job.current_ranks().map(|rank| &self.histories[&rank.file])
     }
 
-    /// Groups the job's NCCL calls into series and training steps, as `rangeshim list` shows them.
+    /// Groups the job's NCCL calls into series of like calls and into training steps, as `rangeshim list` shows them.
     pub fn listing(&self) -> Listing {
         Listing::new(&self.job, &Vec::from_iter(self.job.current_ranks().zip(self.current_histories())))
     }
@@ -232,7 +235,7 @@ impl Survey {
         }
     }
 
-    /// Warns the user of everything that makes `listing` less than a whole picture of the job's training step.
+    /// Warns the user of every reason why `listing` may be an incomplete or wrong account of the job's training step.
     pub fn warn_of_gaps(&self, listing: &Listing) {
         if listing.steps.is_empty() {
             self.warn_of_no_step();
@@ -263,7 +266,7 @@ impl Survey {
         ));
     }
 
-    /// Warns if the survey was cut short by its time limit, by a stall, or by the job's failure.
+    /// Warns if the search for the training step was cut short by its time limit, by a stall, or by the job's failure.
     fn warn_of_early_end(&self) {
         match self.outcome.stopped {
             Some(StopReason::TimeLimit) => output::warn("the job was stopped at the time limit"),
@@ -275,7 +278,8 @@ impl Survey {
         }
     }
 
-    /// Warns if NCCL calls were overwritten in a journal before they were read, and names the rank that lost most.
+    /// Warns if NCCL calls were overwritten in a rank's ring buffer before we read them, and names the rank that lost
+    /// most.
     fn warn_of_lost_calls(&self) {
         if let Some(worst) = self.current_histories().max_by_key(|history| history.lost)
             && worst.lost != 0

@@ -1,4 +1,4 @@
-//! How a command follows a job while it runs, and has it ended.
+//! The trait by which a `rangeshim` subcommand monitors its job while that runs, and asks for the job to be ended.
 
 use std::io::Write;
 
@@ -9,25 +9,27 @@ use crate::base::process_tree::ProcessTree;
 /// Why we end a job.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum StopReason {
-    /// The job has given what the command wanted of it.
+    /// The job has produced all that the `rangeshim` subcommand needed from it.
     Complete,
     /// No rank has made progress for the stall timeout.
     Stalled,
-    /// The job has run for as long as the command allows.
+    /// The job has reached the time limit of the `rangeshim` subcommand.
     TimeLimit,
-    /// Another node no longer needs this run of the job, or the job has failed there.
+    /// Another node no longer needs this node's ranks to keep running, or the job has failed on that node.
     Peer,
-    /// The watcher has failed. The supervisor returns its error once the job has ended.
+    /// [`Watcher::check`] has returned an error. The caller that ran the job gets that error once the job has ended.
     Error,
 }
 
-/// A command's view of its running job. The supervisor polls the watcher, and ends the job when it says so.
+/// Monitors a running job for a `rangeshim` subcommand. The job's supervisor polls the watcher, and ends the job when
+/// the watcher gives a reason to.
 pub trait Watcher {
-    /// Returns a reason to end the job, or `None` to let it run. The supervisor calls this many times a second, until it
-    /// gets a reason. During a slow call, signals still reach the job, but captured output is not read.
+    /// Returns a reason to end the job, or `None` to let it run. This is called many times a second, until it gives a
+    /// reason. While a call is in progress, signals still reach the job, but the job's captured output is not read.
     fn check(&mut self, processes: &ProcessTree) -> Result<Option<StopReason>>;
 
-    /// Handles one line of the job's captured output. `stopping` is set once we are ending the job, and holds the reason.
+    /// Handles one line of the job's captured output. `stopping` is set once we are ending the job, and holds the
+    /// reason.
     fn line(&mut self, line: &[u8], _stopping: Option<StopReason>) {
         show(line);
     }

@@ -1,4 +1,4 @@
-//! Reads the clock at which a GPU's SMs are running, from the driver's management library. It changes nothing.
+//! Reads the clock frequency of a GPU's SMs from NVML, the driver's management library. No GPU setting is changed.
 
 use std::ffi::{CString, c_char, c_int, c_uint, c_void};
 
@@ -14,8 +14,8 @@ impl Nvml {
     /// Loads and initialises NVML. Returns `None` if it is missing, or fails to start.
     pub fn open() -> Option<Nvml> {
         type Init = unsafe extern "C" fn() -> c_int;
-        // SAFETY: NVML is made to be loaded like this, and the signature is that of `nvml.h`. Once it is initialised
-        // it may have threads, so it is never unloaded.
+        // SAFETY: NVML is made to be loaded with `dlopen`, and `Init` is the signature of `nvmlInit_v2` in `nvml.h`. An
+        // initialised NVML may have threads, so it is leaked and never unloaded.
         unsafe {
             let library = Box::leak(Box::new(Library::new("libnvidia-ml.so.1").ok()?));
             let result = library.get::<Init>("nvmlInit_v2").ok()?();
@@ -30,7 +30,8 @@ impl Nvml {
         let name = CString::new(uuid_text(gpu_uuid)).ok()?;
         let mut device = std::ptr::null_mut();
         let mut mhz = 0;
-        // SAFETY: the signatures are those of `nvml.h`, and the device is used only if NVML has found it.
+        // SAFETY: `GetHandle` and `GetClock` are the signatures in `nvml.h`, and `device` is used only if NVML has set
+        // it.
         let is_read = unsafe {
             self.0.get::<GetHandle>("nvmlDeviceGetHandleByUUID").ok()?(name.as_ptr(), &mut device) == NVML_SUCCESS
                 && self.0.get::<GetClock>("nvmlDeviceGetClockInfo").ok()?(device, NVML_CLOCK_SM, &mut mhz)

@@ -13,21 +13,23 @@ use crate::base::output;
 /// The recent GPU chips against which the names of metrics are checked, in the order in which they are tried.
 const CHIPS: [&str; 6] = ["GH100", "GA100", "GB100", "AD102", "GB202", "TU104"];
 
-/// Loads the CUPTI at the `given` path. Without one, loads the CUPTI that a job run by `python3` would be likely to find:
-/// one that the environment points to, or else one in Python's packages.
+/// Loads the CUPTI at the `given` path. Without one, loads the CUPTI that a job run by `python3` would be likely to
+/// find: one that the environment points to, or else one in Python's packages.
 pub fn find(given: Option<&Path>) -> Result<&'static Cupti, Error> {
-    // Starting Python is slow, so it is asked for its folders only if the search gets that far.
+    // Starting Python is slow, so Python is asked for its package folders only if no CUPTI is found elsewhere.
     let python_folders =
         std::iter::once_with(|| machine::python_path(Path::new("python3")).unwrap_or_default()).flatten();
     let in_python_packages = python_folders.flat_map(|folder| rangeshim_cupti::in_wheels(&folder));
     Cupti::find(given, rangeshim_cupti::SearchPath::from_environment().copies().chain(in_python_packages))
 }
 
-/// Fails if a metric of `policy` is misspelt, provided that a CUPTI can be found to ask. Which GPU the job gets is not known
-/// yet, so the names pass if some recent chip has them. With `show_passes`, it also says how many passes they take.
+/// Fails if a GPU metric that `policy` asks for is misspelt, provided that a CUPTI can be found to ask. Which GPU the
+/// job gets is not known yet, so the names are accepted if some recent chip has them all. With `show_passes`, this also
+/// tells the user how many passes of counter collection the metrics need.
 pub fn check_metrics(policy: &Policy, show_passes: bool) -> Result<()> {
     let wanted = policy.mode.metrics().wanted();
     let given_cupti = policy.mode.cupti();
+    // Our own presets cannot be misspelt, so CUPTI is loaded only for what the user has named, or to show the passes.
     let has_user_input_to_check = given_cupti.is_some() || wanted.iter().any(|metric| !metric.from_preset);
     if !show_passes && !has_user_input_to_check {
         return Ok(());
@@ -43,7 +45,8 @@ pub fn check_metrics(policy: &Policy, show_passes: bool) -> Result<()> {
         match verdict {
             Ok(()) => return Ok(()),
             Err(Error::Metric(why)) => first_refusal = first_refusal.or(Some(why)),
-            // Any other error says nothing about the metrics: this CUPTI may just not know the chip.
+            // Any other error says nothing about the metrics' names: this CUPTI may just not know the chip. Try the
+            // next chip.
             Err(_) => {}
         }
     }
@@ -53,13 +56,13 @@ pub fn check_metrics(policy: &Policy, show_passes: bool) -> Result<()> {
     }
 }
 
-/// Returns a CUPTI that can check the names of metrics here, or `None` if that must be left to the job. Fails only if the
-/// user has `given` a path that holds no usable CUPTI.
+/// Returns a CUPTI that can check the names of metrics on this machine, or `None` if they can be checked only once the
+/// job runs. Fails only if the user has `given` a path that holds no usable CUPTI.
 fn find_for_checking(given: Option<&Path>) -> Result<Option<&'static Cupti>> {
     let cupti = match find(given) {
         Ok(cupti) => cupti,
         Err(error) if given.is_some() => bail!("bad --cupti: {error}"),
-        // The job may bring its own CUPTI.
+        // Finding no CUPTI here is no error, because the job may bring its own.
         Err(_) => return Ok(None),
     };
     if let Err(why) = cupti.check_driver() {
@@ -69,7 +72,8 @@ fn find_for_checking(given: Option<&Path>) -> Result<Option<&'static Cupti>> {
     Ok(Some(cupti))
 }
 
-/// Tells the user how many metrics, passes and counter configurations `plan` has on the chip with this name.
+/// Tells the user how many metrics `plan` collects on the GPU chip `chip_name`, and how many passes of counter
+/// collection and CUPTI counter configurations that takes.
 fn say_passes(chip_name: &str, plan: &Plan) {
     let metrics = counted(plan.metrics.len() as u64, "metric", "metrics");
     let passes = counted(plan.passes().into(), "pass", "passes");

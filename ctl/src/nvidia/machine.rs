@@ -1,5 +1,5 @@
-//! Finds the CUDA driver, the GPUs and NCCL on this machine. The built-in GPU job asks here first, because cudarc panics on
-//! a missing library.
+//! Finds the CUDA driver, the GPUs and NCCL on this machine. The demo's built-in GPU job calls this module before it
+//! uses the `cudarc` crate, which panics on a missing library.
 
 use std::collections::BTreeMap;
 use std::ffi::{CStr, OsStr, c_int, c_uint, c_void};
@@ -26,10 +26,10 @@ impl CudaDriver {
         type GetCount = unsafe extern "C" fn(&mut c_int) -> c_int;
         // SAFETY: the CUDA driver is made to be loaded with `dlopen`.
         let library = unsafe { Library::new("libcuda.so.1") }.ok().context("there is no CUDA driver here")?;
-        // An initialised driver has threads, and must never be unloaded.
+        // The library is leaked, because an initialised CUDA driver has threads and must never be unloaded.
         let library: &Library = Box::leak(Box::new(library));
         let mut gpu_count = 0;
-        // SAFETY: both signatures are those of `cuda.h`.
+        // SAFETY: `Init` and `GetCount` are the signatures of `cuInit` and `cuDeviceGetCount` in `cuda.h`.
         let result = unsafe {
             match library.get::<Init>("cuInit")?(0) {
                 CUDA_SUCCESS => library.get::<GetCount>("cuDeviceGetCount")?(&mut gpu_count),
@@ -44,7 +44,7 @@ impl CudaDriver {
     fn cuda_version(&self) -> Result<String> {
         type GetVersion = unsafe extern "C" fn(&mut c_int) -> c_int;
         let mut version = 0;
-        // SAFETY: the signature is that of `cuda.h`.
+        // SAFETY: `GetVersion` is the signature of `cuDriverGetVersion` in `cuda.h`.
         unsafe { self.library.get::<GetVersion>("cuDriverGetVersion")?(&mut version) };
         // The driver gives 1000 * major + 10 * minor.
         Ok(format!("{}.{}", version / 1000, version % 1000 / 10))
@@ -54,7 +54,7 @@ impl CudaDriver {
     fn gpus_by_model(&self) -> Result<BTreeMap<String, u32>> {
         type GetName = unsafe extern "C" fn(*mut u8, c_int, c_int) -> c_int;
         const LONGEST_NAME: usize = 255;
-        // SAFETY: the signature is that of `cuda.h`.
+        // SAFETY: `GetName` is the signature of `cuDeviceGetName` in `cuda.h`.
         let get_name = unsafe { self.library.get::<GetName>("cuDeviceGetName")? };
         let mut counts = BTreeMap::new();
         for device in 0..self.gpu_count {
@@ -78,7 +78,7 @@ pub fn describe() -> Result<String> {
     let driver = CudaDriver::load()?;
     let cuda_version = driver.cuda_version()?;
     let models: Vec<_> = driver.gpus_by_model()?.iter().map(|(name, count)| format!("{count} x {name}")).collect();
-    // The file's final newline becomes the space before `for`.
+    // This file's final newline becomes the space between the driver's version and `for CUDA` in the text below.
     let module_version = std::fs::read_to_string("/sys/module/nvidia/version").unwrap_or_default().replace('\n', " ");
     Ok(format!("{}; driver {module_version}for CUDA {cuda_version}", models.join(", ")))
 }
@@ -88,11 +88,12 @@ pub fn nccl() -> Result<PathBuf> {
     system_nccl().or_else(wheel_nccl).context("there is no libnccl.so.2 on the library path, or in python3's packages")
 }
 
-/// Returns the path of the NCCL that the dynamic loader finds, by loading it and asking which file holds one of its functions.
+/// Returns the path of the NCCL that the dynamic loader finds, by loading it and asking which file holds one of its
+/// functions.
 fn system_nccl() -> Option<PathBuf> {
     let mut found = std::mem::MaybeUninit::uninit();
-    // SAFETY: NCCL starts nothing when it is loaded. `found` is read only after `dladdr` has filled
-    // it, and the name in it is copied while the library is still open.
+    // SAFETY: NCCL starts nothing when it is loaded, so it can be loaded and unloaded here. `found` is read only after
+    // `dladdr` has filled it, and the file name in it is copied while NCCL is still loaded.
     unsafe {
         let library = Library::new("libnccl.so.2").ok()?;
         let function = *library.get::<*const c_void>("ncclGetVersion").ok()?;

@@ -1,4 +1,4 @@
-//! Finds Nsight Compute, and asks it questions.
+//! Finds Nsight Compute (`ncu`), and queries its version, its options and its lists of metrics.
 
 use std::ffi::OsStr;
 use std::path::{Path, PathBuf};
@@ -19,8 +19,8 @@ pub struct Ncu {
 }
 
 impl Ncu {
-    /// Returns the ncu at the `given` file or folder. Without one, returns the first ncu that is new enough on PATH, in the
-    /// CUDA toolkit, or in the usual folders. npm has a program of the same name, which is passed over.
+    /// Returns the ncu at the `given` file or folder. Without one, returns the first ncu that is new enough on PATH, in
+    /// the CUDA toolkit, or in the usual folders. An unrelated program from npm is also called `ncu`, and is skipped.
     pub fn find(given: Option<&Path>) -> Result<Ncu> {
         if let Some(path) = given {
             let inside = [path.join("ncu"), path.join("bin/ncu")].into_iter().find(|path| path.is_file());
@@ -67,8 +67,8 @@ impl Ncu {
         Ok(text)
     }
 
-    /// Returns the names in the list that ncu prints for `arguments` such as `--list-sets`. The result is empty if this ncu
-    /// cannot give that list.
+    /// Returns the names in the list that ncu prints for `arguments` such as `--list-sets`. The result is empty if this
+    /// ncu cannot give that list.
     pub fn names(&self, arguments: &[&str]) -> Vec<String> {
         first_column(&self.ask(arguments.iter().chain(&["--csv"])).unwrap_or_default())
     }
@@ -84,8 +84,8 @@ fn parse_version(text: &str) -> Option<(u32, u32)> {
     Some((numbers.next()?.parse().ok()?, numbers.next()?.parse().ok()?))
 }
 
-/// Returns the first cell of each row of a list that ncu has printed, without the headings. The list may be CSV or a padded
-/// table, because older versions print a table even when asked for CSV.
+/// Returns the first cell of each row of a list that ncu has printed, without the headings. The list may be CSV or a
+/// padded table, because older versions print a table even when asked for CSV.
 fn first_column(text: &str) -> Vec<String> {
     let cells = text.lines().filter_map(|line| line.strip_prefix('"').unwrap_or(line).split(['"', ' ']).next());
     let is_name = |cell: &&str| {

@@ -1,6 +1,6 @@
 //! What to do about ncu's usual errors.
 
-/// ncu's usual errors: a text by which each is known, and the advice for it. The first that matches is used.
+/// ncu's usual errors, each as a part of its message and our advice for it. The first entry that matches is used.
 const FIXES: [(&str, &str); 9] = [
     // The ncu releases of 2023 have one message for both a missing permission and counters that are in use.
     (

@@ -34,8 +34,8 @@ struct TableStart {
     separator: u8,
 }
 
-/// Finds the header row of an export, which is the first line that begins with the column `ID`. A file that a spreadsheet
-/// has saved again may have a byte order mark, no quotes, and another separator.
+/// Finds the header row of a CSV export of ncu's, which is the first line that begins with the column `ID`. A file that
+/// a spreadsheet has saved again may have a byte order mark, no quotes, and another separator.
 fn find_header(text: &str) -> Option<TableStart> {
     let after_line_ends = text.match_indices(['\n', '\r', '\u{feff}']).map(|(at, line_end)| at + line_end.len());
     let mut line_starts = std::iter::once(0).chain(after_line_ends);
@@ -50,7 +50,7 @@ fn find_header(text: &str) -> Option<TableStart> {
 /// The indices of the columns that are read from an export of ncu's.
 struct Columns {
     pid: usize,
-    /// The column of the NVTX ranges around each result, if the export has one.
+    /// The index of the column that names the NVTX ranges around each profiled range, if ncu's export has that column.
     nvtx: Option<usize>,
     page: Page,
 }
@@ -60,11 +60,11 @@ struct Columns {
 enum Page {
     /// Each row holds one metric, in the columns with these indices.
     Details { name: usize, unit: usize, value: usize },
-    /// Each row holds one result, with a column for each metric. The first row holds the units.
+    /// Each row holds one profiled range, with a column for each metric. The first row holds the units.
     Raw,
 }
 
-/// One metric of one result, as the text that ncu has printed.
+/// One metric of one profiled range, as the text that ncu has printed.
 struct MetricText<'a> {
     name: &'a str,
     unit: &'a str,
@@ -78,7 +78,8 @@ struct MetricRow<'a> {
 }
 
 impl Columns {
-    /// Finds the columns by their titles in `header`, and tells from them which of ncu's pages the export is.
+    /// Finds the columns by their titles in `header`, and tells from the titles whether this is ncu's `details` or
+    /// `raw` page.
     fn find(header: &StringRecord) -> Result<Columns> {
         let column = |name: &str| {
             header.iter().position(|title| title.contains(name)).with_context(|| format!("it has no column `{name}`"))
@@ -92,8 +93,8 @@ impl Columns {
         Ok(Columns { pid, nvtx, page })
     }
 
-    /// How many cells a row must have if it is not cut off. On the `details` page ncu leaves out the empty cells at the end
-    /// of a row, so there only the columns that are read are required.
+    /// How many cells a row of ncu's export must have, or else it counts as truncated. On the `details` page ncu leaves
+    /// out the empty cells at the end of a row, so on that page only the columns that we read are required.
     fn cells_needed(&self, header: &StringRecord) -> usize {
         match self.page {
             Page::Details { name, unit, value } => {
@@ -104,7 +105,8 @@ impl Columns {
         }
     }
 
-    /// Picks the name, the unit and the value of each metric out of the `rows` below `header`. Fails if a row is cut off.
+    /// Picks the name, the unit and the value of each metric out of the `rows` below `header`. Fails if a row is cut
+    /// off.
     fn metric_rows<'a>(&self, header: &'a StringRecord, rows: &'a [StringRecord]) -> Result<Vec<MetricRow<'a>>> {
         let cells_needed = self.cells_needed(header);
         let rows_of_units = if matches!(self.page, Page::Raw) { 1 } else { 0 };
@@ -149,22 +151,24 @@ pub fn parse(text: &str) -> Result<Vec<NcuResult>> {
     rows_by_result.map(|rows| result_of(rows, &columns, decimal_mark)).collect()
 }
 
-/// Works out an export's decimal mark from its hardware counters. ncu's other values, such as the attributes of the device,
-/// are left out because they need not be numbers.
+/// Works out whether an export of ncu's has decimal points or decimal commas, from the values of its hardware counters.
+/// ncu's other values, such as the attributes of the device, are ignored because they need not be numbers.
 fn decimal_mark_of(rows: &[MetricRow]) -> DecimalMark {
     let is_counter = |metric: &&MetricText| !UNLISTED.iter().any(|prefix| metric.name.starts_with(prefix));
     let counters = rows.iter().flat_map(|row| &row.metrics).filter(is_counter);
     DecimalMark::of(counters.map(|metric| metric.value))
 }
 
-/// Makes one result of the `rows` of an export that have the same `ID`. There is at least one row.
+/// Gathers the metrics of one profiled range from `rows`, the rows of ncu's export that have its `ID`. There is at
+/// least one.
 fn result_of(rows: &[MetricRow], columns: &Columns, decimal_mark: DecimalMark) -> Result<NcuResult> {
     let first_row = rows[0].cells;
     let pid = first_row[columns.pid].parse().context("a process id is no number")?;
     let nvtx = columns.nvtx.map_or("", |at| &first_row[at]);
     let mut metrics: Vec<Metric> = Vec::new();
     for text in rows.iter().flat_map(|row| &row.metrics) {
-        // Rows without a name hold the advice of ncu's rules, and ncu's sections repeat each other's metrics.
+        // Skip rows without a metric name, which hold the advice of ncu's rules. Also skip a metric that we already
+        // have, since ncu's sections repeat each other's metrics.
         if !text.name.is_empty() && metrics.iter().all(|known| known.name != text.name) {
             let (value, unit) = decimal_mark.read(text.value, text.unit);
             metrics.push(Metric { name: text.name.into(), value, unit });

@@ -17,8 +17,9 @@ pub struct DecimalMark(char);
 const THOUSANDS_SEPARATORS: [char; 6] = ['.', ',', ' ', '\u{a0}', '\u{202f}', '\''];
 
 impl DecimalMark {
-    /// Works out a file's decimal mark from all its `cells`. One cell like `1.744` could be read either way, so the mark is
-    /// a comma only if some cell, like `81,64`, is a number in no other way.
+    /// Works out a file's decimal mark from all its `cells`. A cell like `1.744` could be read with either mark, so the
+    /// mark is a comma only if some cell, like `81,64`, is a valid number with a decimal comma but not with a decimal
+    /// point.
     pub fn of<'a>(mut cells: impl Iterator<Item = &'a str>) -> DecimalMark {
         let point = DecimalMark('.');
         let comma = DecimalMark(',');
@@ -26,8 +27,8 @@ impl DecimalMark {
         if cells.any(needs_comma) { comma } else { point }
     }
 
-    /// Parses a number such as `1,234.50` that has this decimal mark. Returns `None` unless every other separator stands
-    /// between groups of three digits, so that text like `127.0.0.1` is not taken for a number.
+    /// Parses a number such as `1,234.50` that has this decimal mark. Returns `None` unless every other separator
+    /// stands between groups of three digits, so that text like `127.0.0.1` is not taken for a number.
     fn parse_number(self, text: &str) -> Option<Number> {
         let (whole_part, decimals) = match text.split_once(self.0) {
             Some((whole_part, decimals)) => (whole_part, format!(".{decimals}")),
@@ -43,8 +44,9 @@ impl DecimalMark {
         (groups.concat() + &decimals).parse().ok()
     }
 
-    /// Converts the `text` of one of ncu's cells, which is in `unit`, to a value and its base unit. A missing value becomes
-    /// null. Anything else that is no number stays text, rather than become a wrong number.
+    /// Converts the `text` of one of ncu's cells, which is in `unit`, to a value and its base unit. A missing value
+    /// becomes null. Other text that does not parse as a number is kept as text, so that it cannot become a wrong
+    /// number.
     pub fn read(self, text: &str, unit: &str) -> (Value, String) {
         let UnitScale { factor, base_unit } = UnitScale::of(unit);
         match self.parse_number(text) {
@@ -66,8 +68,8 @@ struct UnitScale {
 }
 
 impl UnitScale {
-    /// Returns the scale of a unit of time, bytes or frequency. Any other unit is its own base. ncu's prefixes are powers of
-    /// 1000, also for bytes.
+    /// Returns the scale of a unit of time, bytes or frequency. Any other unit is left unscaled. ncu's prefixes are
+    /// powers of 1000, also for bytes.
     fn of(unit: &str) -> UnitScale {
         let scale = |power: u32, base_unit: &str| UnitScale { factor: 1000u64.pow(power), base_unit: base_unit.into() };
         match unit {

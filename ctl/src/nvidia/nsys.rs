@@ -21,8 +21,8 @@ fn entries(folder: &Path) -> impl Iterator<Item = PathBuf> + use<> {
     fs::read_dir(folder).into_iter().flatten().flatten().map(|entry| entry.path())
 }
 
-/// Yields the paths at which Nsight Compute may bundle an nsys. `root` is Nsight Compute's own folder, or a CUDA toolkit or
-/// conda prefix that holds that folder.
+/// Yields the paths at which Nsight Compute may bundle an nsys. `root` is Nsight Compute's own folder, or a CUDA
+/// toolkit or conda prefix that holds that folder.
 fn bundled_in(root: PathBuf) -> impl Iterator<Item = PathBuf> {
     let is_nsight = |folder: &PathBuf| {
         folder.file_name().is_some_and(|name| name.as_encoded_bytes().starts_with(b"nsight-compute"))
@@ -37,8 +37,8 @@ pub fn output_flag(report: &Path) -> OsString {
 }
 
 impl Nsys {
-    /// Returns the nsys at the `given` file or folder. Without one, returns the first nsys on PATH, in a CUDA toolkit, or
-    /// inside Nsight Compute.
+    /// Returns the nsys at the `given` file or folder. Without one, returns the first nsys on PATH, in a CUDA toolkit,
+    /// or inside Nsight Compute.
     pub fn find(given: Option<&Path>) -> Result<Nsys> {
         if let Some(path) = given {
             let inside = [path.join("nsys"), path.join("bin/nsys")].into_iter().find(|path| path.is_file());
@@ -60,8 +60,8 @@ impl Nsys {
         Some(Nsys { path, version: version.trim().into() })
     }
 
-    /// Returns the flag that makes this nsys sample GPU metrics. Releases before 2025 may know only an earlier spelling,
-    /// which cannot leave out the GPUs that `CUDA_VISIBLE_DEVICES` hides.
+    /// Returns the flag that makes this nsys sample GPU metrics. Releases before 2025 may know only an older flag,
+    /// which samples all GPUs, even those that `CUDA_VISIBLE_DEVICES` hides.
     pub fn gpu_metrics_flag(&self) -> &'static str {
         if self.version.as_str() < "2025" { "--gpu-metrics-device=all" } else { "--gpu-metrics-devices=cuda-visible" }
     }
@@ -91,7 +91,7 @@ impl Nsys {
     }
 
     /// Returns the command that converts a raw `.qdstrm` file to a report, or `None` if this nsys comes without the
-    /// converter. Some installations of nsys leave the raw file, although they have the converter.
+    /// converter. Some installations of nsys leave the raw file unconverted, although they have the converter.
     pub fn import_command(&self, stream: &Path) -> Option<Command> {
         let installation = self.path.canonicalize().ok()?.parent()?.parent()?.to_owned();
         let importer =

@@ -1,4 +1,4 @@
-//! Finds NVIDIA's programs.
+//! Finds the installed copies of NVIDIA's programs, such as ncu and nsys.
 
 use std::ffi::OsString;
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
@@ -6,13 +6,15 @@ use std::path::{Path, PathBuf};
 
 use rangeshim_protocol::toolkit;
 
-/// Yields the path of every copy of `program`: first those on PATH, and then those in CUDA toolkits and Nsight's folders.
+/// Yields the path of every copy of `program`: first those on PATH, and then those in CUDA toolkits and Nsight's
+/// folders.
 pub fn copies_of(program: &'static str) -> impl Iterator<Item = PathBuf> {
     let installed = toolkit::folders().flat_map(move |folder| [folder.join("bin").join(program), folder.join(program)]);
     which::which_all(program).into_iter().flatten().chain(installed.filter(|path| path.is_file()))
 }
 
-/// Doubles each `%` in a report's path, because ncu and nsys would otherwise take it for the start of a macro.
+/// Doubles each `%` in a report's path, because ncu and nsys would otherwise take a `%` for the start of a file name
+/// macro.
 pub fn without_macros(path: &Path) -> OsString {
     let parts: Vec<_> = path.as_os_str().as_bytes().split(|byte| *byte == b'%').collect();
     OsString::from_vec(parts.join(&b"%%"[..]))

@@ -1,4 +1,4 @@
-//! Masks the tokens, keys and passwords on a job's command line, in whatever is stored or printed to be passed on.
+//! Masks the tokens, keys and passwords of a job's command line in the files and messages that a user may share.
 //!
 //! A secret is known by its name, or by its shape:
 //!
@@ -22,11 +22,13 @@ use self::names::is_secret;
 /// The text that is shown in the place of a secret.
 pub const MASK: &str = "***";
 
-/// Matches a name and what separates it from its value. Group 1 is the name of a setting, as in `NAME=` or `"name": `.
-/// Group 2 is the name of a flag whose value follows after white space, as in `--name `.
+/// Matches a name in a command line, and what separates the name from its value. Capture group 1 is the name of a
+/// setting, as in `NAME=` or `"name": `. Group 2 is the name of a flag whose value follows after white space, as in
+/// `--name `.
 static NAME_BEFORE_VALUE: LazyLock<Regex> =
     LazyLock::new(|| regex(r#"([A-Za-z_][\w.-]*)(?:\\?["'] *)?(?:=|: *)|(?:^|\s)--([\w.-]+)(?:\s|\\\n)+"#));
-/// Matches the secrets that are known by their shape, whatever their name. In each alternative, the group is the secret.
+/// Matches the secrets that are known by their shape, whatever their name. Each alternative has one capture group,
+/// which is the secret.
 static SECRET_SHAPE: LazyLock<Regex> = LazyLock::new(|| {
     regex(concat!(
         // Tokens with the prefix of their issuer, such as Hugging Face or GitHub.
@@ -48,15 +50,15 @@ static SECRET_SHAPE: LazyLock<Regex> = LazyLock::new(|| {
 /// Matches the start of the next setting in a list like `A=1,B=2`, which Slurm's `--export` takes.
 static NEXT_IN_LIST: LazyLock<Regex> = LazyLock::new(|| regex(r",[A-Za-z_]\w*="));
 
-/// Matches a flag or a script's name inside a word, which shows that the word holds a whole command line.
+/// Matches a flag or a script's name inside one argument, which shows that this argument holds a whole command line.
 static LATER_ARGUMENT: LazyLock<Regex> = LazyLock::new(|| regex(r" --?[A-Za-z]|\.(?:py|sh)\b"));
 
 fn regex(pattern: &str) -> Regex {
     Regex::new(&format!("(?-u){pattern}")).expect("the patterns are constant, and the tests compile each")
 }
 
-/// Returns the byte range of the value that begins at `start` inside a longer text, such as a shell script, a URL or JSON.
-/// A quoted value is given without its quotes. The range is empty for a value like `$TOKEN`, which gives nothing away.
+/// Returns the byte range of the value that begins at `start` inside a longer text, such as a shell script, a URL or
+/// JSON. The range leaves out a value's quotes. It is empty for a value like `$TOKEN`, which reveals no secret.
 fn value_inside_text(text: &[u8], start: usize) -> Range<usize> {
     let (start, terminators): (usize, &[u8]) = match text[start..] {
         [b'"', ..] => (start + 1, b"\""),
@@ -73,9 +75,9 @@ fn value_inside_text(text: &[u8], start: usize) -> Range<usize> {
     start..start + length
 }
 
-/// Returns the byte range of the value, from `start` on, in a word that is one setting such as `NAME=value`. The value
-/// runs to the word's end, whatever characters it has, unless the word goes on as a list (`A=1,B=2`) or as a command line
-/// (`A=1 python train.py`).
+/// Returns the byte range of the value that begins at `start` in a command-line `word` of the form `NAME=value`. The
+/// value runs to the word's end, whatever characters it has, unless the word goes on as a list (`A=1,B=2`) or as a
+/// command line (`A=1 python train.py`).
 fn value_of_setting(word: &[u8], start: usize) -> Range<usize> {
     let rest = &word[start..];
     if rest.contains(&b' ') && LATER_ARGUMENT.is_match(rest) {
@@ -85,21 +87,21 @@ fn value_of_setting(word: &[u8], start: usize) -> Range<usize> {
     start..end
 }
 
-/// Whether `word` is the value of a flag that takes a secret, as `abc` is in `--api-key abc`. `earlier_words` are the words
-/// before it on the command line.
+/// Whether `word` is the value of a flag that takes a secret, as `abc` is in `--api-key abc`. `earlier_words` are the
+/// words before it on the command line.
 fn is_value_of_secret_flag(word: &[u8], earlier_words: &[&[u8]]) -> bool {
     let is_flag = |word: &[u8]| word.starts_with(b"-") && !word.iter().any(|byte| b"= ".contains(byte));
     let Some(flag_at) = earlier_words.iter().rposition(|word| is_flag(word)) else { return false };
-    // A flag can take several keys, but its value can also be followed by a script or a model's name. So a word further on
-    // belongs to the flag only if it and all the words in between look like keys.
+    // A flag can take several API keys, but its one value can also be followed by a script or a model's name. So a word
+    // that is not right after the flag is its value only if that word and all those in between look like random keys.
     let words_between = &earlier_words[flag_at + 1..];
     let belongs_to_flag =
         words_between.is_empty() || words_between.iter().chain([&word]).all(|word| names::looks_like_a_key(word));
     belongs_to_flag && !is_flag(word) && is_secret(earlier_words[flag_at], word)
 }
 
-/// Returns the byte ranges of the secrets in one word of a command line, in order and without overlaps. `earlier_words` are
-/// the words before it.
+/// Returns the byte ranges of the secrets in one word of a command line, in order and without overlaps. `earlier_words`
+/// are the words before it.
 fn secrets_in(word: &[u8], earlier_words: &[&[u8]]) -> Vec<Range<usize>> {
     if is_value_of_secret_flag(word, earlier_words) {
         let whole_word = 0..word.len();
@@ -120,6 +122,8 @@ fn secrets_by_name(word: &[u8], previous_word: &[u8]) -> Vec<Range<usize>> {
         let name = setting_name.or(found.get(2))?;
         let value_start = found.get(0)?.end();
         let name_starts_the_word = word[..name.start()].iter().all(|byte| b"-+".contains(byte));
+        // In a word that is one setting, like `--token=a b`, the value may hold spaces and punctuation. In a longer
+        // text, those end an unquoted value.
         let range = match !is_script && setting_name.is_some() && name_starts_the_word {
             true => value_of_setting(word, value_start),
             false => value_inside_text(word, value_start),
@@ -131,14 +135,14 @@ fn secrets_by_name(word: &[u8], previous_word: &[u8]) -> Vec<Range<usize>> {
     NAME_BEFORE_VALUE.captures_iter(word).filter_map(secret_after).collect()
 }
 
-/// Returns the byte ranges in `word` of the secrets that are known by their shape, such as `hf_…`. The previous word is
-/// searched with it, because a shape can begin there, as in `wandb login KEY`.
+/// Returns the byte ranges in `word` of the secrets that are known by their shape, such as `hf_…`. `previous_word` is
+/// searched together with `word`, because the text that marks a secret can begin there, as in `wandb login KEY`.
 fn secrets_by_shape(word: &[u8], previous_word: &[u8]) -> Vec<Range<usize>> {
     let both_words = [previous_word, b" ", word].concat();
     let word_start = previous_word.len() + 1;
     let range_in_word = |found: Captures| {
         let secret = found.iter().skip(1).flatten().next()?;
-        // A secret that starts in the previous word is that word's, and is left out.
+        // A secret that starts in the previous word is skipped here, since it is found when that word is searched.
         let start = secret.start().checked_sub(word_start)?;
         Some(start..secret.end() - word_start)
     };
@@ -160,7 +164,7 @@ fn merge_overlapping(mut ranges: Vec<Range<usize>>) -> Vec<Range<usize>> {
 
 /// Yields each word of a command line, with the byte ranges of the secrets in that word.
 fn words_with_secrets(words: &[impl AsRef<[u8]>]) -> impl Iterator<Item = (&[u8], Vec<Range<usize>>)> {
-    /// How many words back the flag that a word belongs to is looked for.
+    /// How many earlier words of the command line are searched for the flag whose value a word may be.
     const LOOK_BACK: usize = 16;
     let words = Vec::from_iter(words.iter().map(AsRef::as_ref));
     (0..words.len()).map(move |at| {
@@ -173,7 +177,7 @@ fn words_with_secrets(words: &[impl AsRef<[u8]>]) -> impl Iterator<Item = (&[u8]
 pub fn mask(words: &[impl AsRef<[u8]>]) -> Vec<Vec<u8>> {
     let masked = words_with_secrets(words).map(|(word, secrets)| {
         let mut word = word.to_vec();
-        // The last secret is replaced first, so that the ranges of the earlier ones stay right.
+        // A word's last secret is replaced first, so that the byte ranges of its earlier secrets stay right.
         for secret in secrets.into_iter().rev() {
             word.splice(secret, MASK.bytes());
         }
@@ -190,6 +194,7 @@ static OWN_SECRETS: LazyLock<Vec<Vec<u8>>> = LazyLock::new(|| {
         .collect()
 });
 
+/// Whether the command line of this `rangeshim` process, which includes the job's, holds a secret.
 pub fn are_on_own_command_line() -> bool {
     !OWN_SECRETS.is_empty()
 }
@@ -207,8 +212,8 @@ pub fn mask_own(text: &[u8]) -> Vec<u8> {
     text
 }
 
-/// Returns how many bytes at the end of `text` may be the start of a secret from this process's command line. A caller that
-/// masks a stream holds them back until more has come.
+/// Returns how many bytes at the end of `text` may be the start of a secret from this process's command line. A caller
+/// that masks output piece by piece holds those bytes back until the next piece has come.
 pub fn unfinished_at_end(text: &[u8]) -> usize {
     let prefixes = OWN_SECRETS.iter().flat_map(|secret| (1..secret.len()).map(|length| &secret[..length]));
     prefixes.filter(|prefix| text.ends_with(prefix)).map(<[u8]>::len).max().unwrap_or(0)

@@ -1,7 +1,8 @@
 //! Tells from the name of a variable, a flag or a setting whether its value is a secret.
 //!
-//! A name is split into words, so `--hubToken` and `HUB_TOKEN` are alike. Its last word says most. `token` and `key` also
-//! have harmless meanings in machine learning, so for those the word before and the value count too.
+//! A name is split into words, so `--hubToken` and `HUB_TOKEN` are alike. The last word of a name matters most. `token`
+//! and `key` also have harmless meanings in machine learning, so for a name that ends in either, the word before it and
+//! the value count too.
 //!
 //! ```text
 //! HF_TOKEN=abc              secret: the name ends in `token`
@@ -14,16 +15,18 @@
 /// A setting holds a secret if the last word of its name ends in one of these, as `PGPASSWORD` does.
 const SECRET_ENDINGS: &str = "token secret password passwd passphrase apikey accesskey secretkey credential credentials \
                               auth authorization cookie signature";
-/// A setting holds a secret if one of these words is anywhere in its name, and its value looks like a random key.
+/// A setting holds a secret if its name has one of these words anywhere, and its value looks like a random key.
 const SECRET_WORDS: &str = "token secret password apikey key keys pass pat pwd";
 /// A setting whose name ends in one of these words and then `key`, like `API_KEY`, holds a secret whatever its value.
 const SECRET_KEYS: &str = "api access secret private auth license account subscription master encryption signing wandb";
 /// A setting whose name ends in one of these words and then `pass` or `pwd`, like `MYSQL_PWD`, holds a password.
 const PASSWORD_OWNERS: &str = "db mysql redis smtp user admin";
-/// A name that ends in one of these words and then `token`, like `--eos-token`, means a language model's token.
+/// A setting whose name ends in one of these words and then `token`, like `--eos-token`, holds a language model's
+/// token, which is no secret.
 const MODEL_TOKENS: &str = "audio bos cls end eod eos eot first image initializer last mask next pad per placeholder \
                             sep special start stop unk video";
-/// A flag whose name starts with one of these words, like `--no-auth`, takes no value. The word after it is no secret.
+/// A flag whose name starts with one of these words, like `--no-auth`, takes no value. So the next argument is not
+/// masked.
 const SWITCHES: &str = "no disable enable skip";
 /// These values are never secrets: they turn something on or off, or only say what kind of secret follows.
 const NO_SECRETS: &str = "true false yes no on off none null 0 1 bearer basic";
@@ -48,7 +51,8 @@ pub fn looks_like_a_key(value: &[u8]) -> bool {
 
 /// Whether `value` is about a language model's tokens: a count or an id like `4096`, or a special token like `<think>`.
 fn is_about_a_models_token(value: &str) -> bool {
-    /// A number with more characters than this is too large for a count or an id of tokens, and may be a secret.
+    /// A number with more characters than this is too large to be a language model's token count or token id, so it may
+    /// be a secret.
     const LONGEST_NUMBER: usize = 9;
     let is_small_number = value.len() <= LONGEST_NUMBER && value.parse::<f64>().is_ok();
     let is_special_token = value.starts_with(['<', '[']) && value.ends_with(['>', ']']);

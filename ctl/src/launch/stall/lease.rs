@@ -1,7 +1,10 @@
-//! Chooses one of a job's stall guards to read the journals. If each did, the reading would grow with the square of the job.
+//! Each `rangeshim` process of a job has a stall guard, which watches for a stall. This module chooses one guard to
+//! read the ranks' journal files. If every guard read every journal, the reads would grow with the square of the job's
+//! size.
 //!
-//! The holder rewrites a small file at each look. The others read only that file, and one of them takes over when it
-//! is gone or has stopped changing. Two may hold the lease for a moment, which only costs some reading.
+//! The chosen guard holds a *lease*, which it renews by rewriting a small file with its name and a counter: its
+//! *claim*. The others read only that file, and one of them takes over when it is gone or has stopped changing. Two
+//! guards may hold the lease for a moment, which only costs some extra reads.
 //!
 //! ```text
 //! second   the file   guard A                 guard B, with a patience of 3 s
@@ -21,32 +24,36 @@ use serde::{Deserialize, Serialize};
 use crate::base::awake::AwakeInstant;
 use crate::rundir;
 
-/// The content of the lease file: which stall guard reads the journals for all.
+/// The content of the lease file. It says which of a job's `rangeshim` processes reads the ranks' journal files to
+/// watch for a stall, on behalf of them all.
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
 struct Claim {
-    /// The name of the stall guard that wrote this claim.
+    /// The name of the stall guard (one `rangeshim` process's watcher for stalls) that wrote the lease file.
     holder: String,
-    /// A counter that grows each time the holder renews its lease. It stands in for a time stamp, because the clocks and
-    /// file times of different nodes cannot be compared.
+    /// A counter that grows each time the holder rewrites the lease file, to show that it is alive. A time stamp would
+    /// not do, because the clocks and file times of different nodes cannot be compared.
     renewals: u64,
 }
 
-/// One stall guard's view of the lease, which is the right to read the job's journals on behalf of all guards.
+/// One `rangeshim` process's view of the lease. The process that holds the lease reads the ranks' journal files, and
+/// watches for a stall on behalf of all the job's `rangeshim` processes.
 pub struct Lease {
     file: PathBuf,
     own: Claim,
     is_held: bool,
-    /// The latest claim to the lease that this guard has read from another guard.
+    /// The latest content of the lease file that another process had written: that process's name and its renewal
+    /// counter.
     seen: Option<Claim>,
-    /// When this guard last saw the claim in the lease file change, or else first failed to read it.
+    /// When this process last saw the content of the lease file change, or else first failed to read the file.
     unchanged_since: Option<AwakeInstant>,
-    /// How long another guard's claim may stay unchanged before this guard takes the lease over. It doubles, for good,
-    /// whenever the lease passes to another guard.
+    /// How long another holder may leave the lease file unchanged before this process takes the lease over. This time
+    /// doubles, for good, whenever the lease passes to another process.
     patience: Duration,
 }
 
 impl Lease {
-    /// Makes a guard's view of the lease in `file`, without taking the lease yet. `name` must differ between guards.
+    /// Makes one process's view of the lease that is kept in `file`, without taking the lease yet. `name` must be
+    /// unique among all that compete for the lease.
     pub fn new(file: PathBuf, name: String, patience: Duration) -> Lease {
         let own = Claim { holder: name, renewals: 0 };
         Lease { file, own, is_held: false, seen: None, unchanged_since: None, patience }
@@ -56,8 +63,8 @@ impl Lease {
         self.is_held
     }
 
-    /// Renews the lease if this guard holds it, and takes it if it is free or abandoned. A guard that cannot write the lease
-    /// file acts as the holder, so that the job is never left unwatched.
+    /// Renews the lease if this process holds it, and takes it if it is free or abandoned. A process that cannot write
+    /// the lease file acts as the holder, so that some process always watches the job for a stall.
     pub fn renew(&mut self, now: AwakeInstant) {
         self.own.renewals += 1;
         self.is_held = match rundir::read_json_afresh::<Claim>(&self.file) {
@@ -66,7 +73,8 @@ impl Lease {
                 self.note_others_claim(claim, now);
                 self.take_over_if_abandoned(now)
             }
-            // On NFS a read fails now and then, when the holder replaces the file meanwhile.
+            // On NFS a read fails now and then, when the holder replaces the lease file meanwhile. So a failed read
+            // counts as an unchanged file.
             Err(_) if !self.is_held => self.take_over_if_abandoned(now),
             _ => {
                 _ = rundir::write_json(&self.file, &self.own);
@@ -75,7 +83,8 @@ impl Lease {
         };
     }
 
-    /// Records the `claim` that another guard has written in the lease file, and when it last changed.
+    /// Records `claim`, the content that another process has written in the lease file, and when that content last
+    /// changed.
     fn note_others_claim(&mut self, claim: Claim, now: AwakeInstant) {
         if self.seen.as_ref() == Some(&claim) {
             return;
@@ -84,8 +93,9 @@ impl Lease {
             Some(seen) => seen.holder != claim.holder,
             None => self.is_held,
         };
-        // The previous holder may only have been slow to read a large job's journals. Each successor would be as slow, so
-        // without more patience the lease would pass round for ever.
+        // The lease's previous holder may have missed its renewals only because a large job's journal files are slow to
+        // read. Each successor would be as slow, so unless we wait longer for renewals, the lease would change hands
+        // for ever.
         if has_changed_hands {
             self.patience = self.patience.saturating_mul(2);
         }
@@ -93,9 +103,9 @@ impl Lease {
         self.unchanged_since = Some(now);
     }
 
-    /// Writes this guard's claim if the holder has not renewed the lease for too long. Returns whether this guard must
-    /// watch the journals at once, which is so only if the write has failed. Otherwise it learns at its next renewal
-    /// whether it has won, because several guards may write their claims at the same time.
+    /// Writes our own name in the lease file if the holder has not renewed the lease for too long. Returns whether this
+    /// process must act as the holder at once, which is so only if the write has failed. Otherwise it learns from its
+    /// next read of the file whether it has won, because several processes may write at the same time.
     fn take_over_if_abandoned(&mut self, now: AwakeInstant) -> bool {
         let unchanged_since = *self.unchanged_since.get_or_insert(now);
         let is_abandoned = now - unchanged_since > self.patience;
@@ -104,7 +114,8 @@ impl Lease {
 }
 
 impl Drop for Lease {
-    /// Removes a held lease's file, so that another guard takes over at once. The folder goes too, if it is empty.
+    /// If this process holds the lease, removes the lease file so that another takes over at once. The file's folder is
+    /// removed too, if it is empty.
     fn drop(&mut self) {
         if self.is_held {
             _ = fs::remove_file(&self.file);

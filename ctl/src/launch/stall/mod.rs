@@ -1,7 +1,8 @@
-//! The stall guard: notices that no rank is making progress, and says where each one is.
+//! The stall guard: notices that no rank is making progress, and says where each rank is stuck.
 //!
-//! Each task of a job has a guard, and the one that holds the [`Lease`] watches the journals for all. If it decides to end
-//! the job, it writes an [`Alarm`]. The others then add the stacks of their own ranks, and end their parts.
+//! Each `rangeshim` process of a job has a guard, and the guard that holds the [`Lease`] reads the ranks' journal files
+//! for all. If it decides to end the job, it writes an [`Alarm`] to a shared file. Each other guard then adds the call
+//! stacks of its own ranks to the diagnosis, and ends those ranks.
 //!
 //! ```text
 //! with --stall-timeout 100s, and a hung rank on node B
@@ -41,26 +42,30 @@ use crate::views::text;
 pub const EXIT_CODE: u8 = 124;
 
 /// How long a job may make no progress before it counts as stalled, unless the user says otherwise. This is long enough
-/// for a slow start, a compilation, and ncu's own pauses.
+/// for a slow start, a compilation, and the times for which ncu holds the job up.
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(600);
 
 /// A process that writes more than this many bytes a second is taken to be saving a checkpoint, which is no stall.
 const CHECKPOINT_RATE: f64 = 1e6;
 
-/// A stall guard that may end its job checks at least this often whether another node's guard has decided to end it.
+/// A `rangeshim` process that may end a stalled job checks at least this often whether another node has decided to end
+/// it.
 const LONGEST_BETWEEN_LOOKS: Duration = Duration::from_secs(5);
-/// How long the stall guard of another node is given to learn that the job will be ended, and to read its ranks' stacks.
+/// How long another node is given to learn that we will end a stalled job, and to read the call stacks of its own
+/// ranks.
 const TIME_FOR_STACKS: Duration = Duration::from_secs(9);
 
-/// A node with a rank that is suspected of causing a stall reads all journals again for itself, unless the job has more
-/// suspects than this. Too many nodes would then read them at once.
+/// When another node reports a stall, a node with a rank that is suspected of causing it reads all ranks' journal files
+/// to make its own diagnosis. With more suspected processes than this it does not, because too many nodes would read at
+/// once.
 const MOST_SUSPECTS_TO_JUDGE_AGAIN: usize = 16;
 
-/// The folder of the files through which a job's stall guards talk. It lies inside the folder of the journals.
+/// The folder of the files through which a job's nodes tell each other of stalls. It lies inside the folder of the
+/// ranks' journal files.
 const GUARDS_FOLDER: &str = "guards";
 const ALARM_FILE: &str = "alarm.json";
-/// A stall guard keeps changing this file while its node's processes are saving a checkpoint. That tells the guard that
-/// reads the journals that the job has not stalled.
+/// A node keeps changing this file while its processes are saving a checkpoint. That tells the node that watches the
+/// ranks' progress that the job has not stalled.
 const CHECKPOINT_FILE: &str = "checkpoint.json";
 
 /// How long a profiling command waits for its job to make progress: the `given` value of `--stall-timeout`, or else the
@@ -69,34 +74,36 @@ pub fn timeout(given: Option<Duration>) -> Duration {
     given.unwrap_or(DEFAULT_TIMEOUT)
 }
 
-/// One stall guard's decision to end the job, as it is written to a file for the guards of the other nodes.
+/// One node's decision to end a stalled job, as it is written to a file for the job's other nodes.
 #[derive(Serialize, Deserialize)]
 struct Alarm {
-    /// The name of the stall guard that has decided to end the job.
+    /// The unique name of the stall guard that has decided to end the job. It includes that guard's host and pid.
     raised_by: String,
     timeout: Duration,
     /// The diagnosis of the stall, which each node prints.
     status: StatusJson,
-    /// The processes that may have caused the stall, and whose stacks are wanted.
+    /// The processes that may have caused the stall, and whose call stacks their own nodes should add to the diagnosis.
     suspects: Vec<Suspect>,
-    /// The ranks' processes in which the deciding guard could find no sign of life.
+    /// The ranks' processes in which the node that decided to end the job could find no sign of life.
     silent: Vec<SilentProcess>,
 }
 
-/// Why a job is running, which decides what counts as its stall.
+/// Why the user runs a job, which decides what counts as a stall of that job.
 #[derive(Clone, Copy, PartialEq)]
 enum JobPurpose {
     /// The job runs only to be profiled. Any long time without NCCL work is a stall, even if no rank waits for another.
     Profiling,
-    /// The job does its owner's real work. Kernels between NCCL calls count as progress, and only a hang is a stall.
+    /// The job does the user's real work, such as training. Kernel launches between NCCL calls count as progress, and a
+    /// time without progress is a stall only if the diagnosis shows a hang.
     RealWork,
 }
 
 /// Watches a job for a stall, prints a diagnosis of one, and may have the job ended.
 pub struct StallGuard {
-    /// The folder of the job's journals.
+    /// The folder of the journal files, in which the job's ranks record what they do.
     folder: PathBuf,
-    /// This guard's name in shared files. It differs between tasks, and between the launches of one task.
+    /// This stall guard's name in the files that it shares with other nodes. It differs between `rangeshim` processes,
+    /// and between the times that one process starts the job.
     name: String,
     timeout: Duration,
     /// Whether a stalled job is ended. Otherwise the stall is only reported.
@@ -110,42 +117,47 @@ pub struct StallGuard {
     checkpoint_stamp: Option<u64>,
     last_look: AwakeInstant,
     last_lease_renewal: Option<AwakeInstant>,
-    /// When this guard last read the journals of all ranks.
+    /// When the journal files of all ranks were last read to check for progress.
     last_full_read: AwakeInstant,
     last_progress: AwakeInstant,
-    /// The diagnosis of the current stall that has been printed, so that the same one is not printed again.
+    /// What the last printed diagnosis of the current stall found wrong, so that the same diagnosis is not printed
+    /// again.
     reported: Option<Findings>,
-    /// When a time without progress was last diagnosed. A diagnosis is repeated, because a harmless pause can become a
-    /// hang with no further NCCL call, as when a rank dies.
+    /// When we last worked out why the job makes no progress. That is done repeatedly, because a harmless time without
+    /// NCCL calls can become a hang with no further call, as when a rank dies.
     last_diagnosis: Option<AwakeInstant>,
-    /// The name of the guard whose alarm file was left by an earlier launch of the job. That alarm is ignored.
+    /// If an earlier start of the job has left a file with a decision to end the job, this is the name of its writer.
+    /// That old decision is ignored.
     earlier_alarm: Option<String>,
     /// When to end the job, once that is decided.
     end_at: Option<AwakeInstant>,
 }
 
 impl StallGuard {
-    /// Returns a guard for a job that runs only to be profiled, and so is of no use if it never reaches its range. A stall
-    /// ends the job, after the `given` timeout or the default one. With a timeout of zero, a stall is only reported.
+    /// Returns a stall guard for a job that runs only to be profiled, and so is of no use if it never reaches the calls
+    /// to profile. A stall ends the job, after the `given` timeout or the default one. With a timeout of zero, a stall
+    /// is only reported.
     pub fn for_profiler(folder: &Path, given: Option<Duration>) -> StallGuard {
         StallGuard::new(folder, Some(timeout(given)), JobPurpose::Profiling)
     }
 
-    /// Returns a guard for a job that does its owner's real work. A hang is reported, and ends the job only if the owner
-    /// has `given` a timeout other than zero.
+    /// Returns a stall guard for a job that does the user's real work, such as training. A hang is reported, and ends
+    /// the job only if the user has `given` a timeout other than zero.
     pub fn for_job(folder: &Path, given: Option<Duration>) -> StallGuard {
         StallGuard::new(folder, given, JobPurpose::RealWork)
     }
 
-    /// Returns a guard for the journals in `folder`. It ends a job that has stalled for `end_after`. If that is `None` or
-    /// zero, it reports a stall after the default timeout, and leaves the job running.
+    /// Returns a stall guard for the job whose ranks write their journal files in `folder`. The guard ends a job that
+    /// has stalled for `end_after`. If that is `None` or zero, it reports a stall after the default timeout, and leaves
+    /// the job running.
     fn new(folder: &Path, end_after: Option<Duration>, purpose: JobPurpose) -> StallGuard {
         let end_after = end_after.filter(|timeout| !timeout.is_zero());
         let ends_the_job = end_after.is_some();
         let timeout = end_after.unwrap_or(DEFAULT_TIMEOUT);
         let now = AwakeInstant::now();
         let name = format!("{}-{}-{}", rundir::host(), std::process::id(), journal::now());
-        // A guard can watch only on behalf of guards with the same settings, so each set of settings has its own lease.
+        // The stall guard that holds a lease watches the job on behalf of the other nodes' guards, which works only if
+        // they have the same settings. So each combination of settings has its own lease file.
         let is_profiling = purpose == JobPurpose::Profiling;
         let settings = format!("{}ms-{}{}", timeout.as_millis(), u8::from(ends_the_job), u8::from(is_profiling));
         let lease_file = shared_file(folder, &format!("lease-{settings}.json"));
@@ -175,12 +187,14 @@ impl StallGuard {
         self.timeout
     }
 
+    /// How often this process checks for a stall, and for another node's decision to end the job.
     fn time_between_looks(&self) -> Duration {
         let usual = time_between_renewals(self.timeout);
         if self.ends_the_job { usual.min(LONGEST_BETWEEN_LOOKS) } else { usual }
     }
 
-    /// Checks the job for a stall if a check is due, and returns whether the time to end the job has come.
+    /// Checks the job for a stall if enough time has passed since the last check. Returns whether the job must be ended
+    /// now.
     fn must_end(&mut self, tree: &ProcessTree) -> bool {
         if self.end_at.is_none() && self.last_look.elapsed() >= self.time_between_looks() {
             self.look_for_stall(tree);
@@ -189,8 +203,9 @@ impl StallGuard {
         self.end_at.is_some_and(|when| AwakeInstant::now() >= when)
     }
 
-    /// Does one round of the guard's work. If another node's guard has decided to end the job, this one follows. Otherwise
-    /// the guard that holds the lease checks the ranks' progress, and the others only tell it of checkpoints.
+    /// Checks once for a stall. If another node has decided to end the job, this node does the same. Otherwise one
+    /// process, the holder of the lease, checks the progress of all ranks. The other processes only tell it when their
+    /// ranks are saving a checkpoint.
     fn look_for_stall(&mut self, tree: &ProcessTree) {
         if self.ends_the_job
             && let Some(alarm) = read_alarm(&self.folder)
@@ -205,7 +220,8 @@ impl StallGuard {
             self.lease.renew(now);
         }
         if !self.lease.is_held() {
-            // Without the lease this guard knows nothing of the job's progress. If it takes over, it counts from then.
+            // Another process holds the lease to watch the ranks, so this one knows nothing of their progress. If this
+            // one takes over, its stall timeout must count from then.
             self.last_progress = now;
             if is_saving_checkpoint {
                 _ = rundir::write_json(&shared_file(&self.folder, CHECKPOINT_FILE), &journal::now());
@@ -221,15 +237,17 @@ impl StallGuard {
         }
     }
 
-    /// Whether the job has shown no progress for the stall timeout, and has not been diagnosed in the last half of one.
+    /// Whether the job has shown no progress for the stall timeout, and the last diagnosis, if any, is at least half a
+    /// timeout old.
     fn is_diagnosis_due(&self, now: AwakeInstant) -> bool {
         let has_timed_out = now - self.last_progress >= self.timeout.saturating_add(self.progress.longest_lag);
         let was_diagnosed_lately = self.last_diagnosis.is_some_and(|when| now - when < self.timeout / 2);
         has_timed_out && !was_diagnosed_lately
     }
 
-    /// Whether any rank has made progress, or another node is saving a checkpoint. Usually only one rank's journal is
-    /// read, the witness. All are read once that has been still for a tenth of the timeout, and before a diagnosis.
+    /// Whether any rank has made progress, or another node is saving a checkpoint. Usually only one rank's journal file
+    /// is read. All ranks' files are read once that one has not changed for a tenth of the stall timeout, and before a
+    /// stall is diagnosed.
     fn has_job_progressed(&mut self, now: AwakeInstant, is_diagnosis_due: bool) -> bool {
         if self.progress.has_witness_moved() {
             return true;
@@ -257,8 +275,9 @@ impl StallGuard {
         })
     }
 
-    /// Works out from the journals why the job makes no progress. If that counts as a stall and has not been reported,
-    /// prints the diagnosis. A guard that may end the job then alarms the other nodes' guards, and schedules the end.
+    /// Works out from the ranks' journal files why the job makes no progress. If that counts as a stall and has not
+    /// been reported, prints the diagnosis. If a stall is to end the job, this also tells the other nodes, and
+    /// schedules the end.
     fn diagnose_stall(&mut self) {
         self.last_diagnosis = Some(AwakeInstant::now());
         let Ok(inspection) = Inspection::of(&self.folder, &[std::process::id()], &self.progress.lives) else { return };
@@ -273,14 +292,15 @@ impl StallGuard {
             return;
         }
         let alarm = Alarm { raised_by: self.name.clone(), timeout: self.timeout, status, suspects, silent };
-        // If the alarm cannot be written, the other guards find the stall by themselves once this one has left.
+        // A failure to write our decision to end the job is ignored: once this process has left, the other nodes find
+        // the stall by themselves.
         _ = rundir::write_json(&shared_file(&self.folder, ALARM_FILE), &alarm);
         self.schedule_end(&alarm.suspects, Some(alarm.status));
     }
 
     /// Acts on another node's decision to end a stalled job: prints the diagnosis, and schedules the end of this node's
-    /// ranks. Only a suspected rank's own node can tell whether it is running, frozen or killed, so such a node makes the
-    /// diagnosis again.
+    /// ranks. Whether a rank that may have caused the stall is running, frozen or killed can be told only on its own
+    /// node, so a node with such a rank makes the diagnosis again.
     fn follow_alarm(&mut self, alarm: Alarm) {
         let Alarm { timeout, mut status, suspects, silent, .. } = alarm;
         let has_suspect_here = suspects.iter().any(Suspect::is_here);
@@ -302,8 +322,8 @@ impl StallGuard {
         output::say(format_args!("no rank has progressed for {timeout:?}; {outcome}\n{}", text::status(status)));
     }
 
-    /// Sets the time at which the stalled job is ended. It first saves the diagnosis `to_save` beside the journals, unless
-    /// no rank has reached NCCL. `suspects` are the processes that may have caused the stall.
+    /// Sets the time at which the stalled job is ended. First saves the diagnosis `to_save` beside the ranks' journal
+    /// files, unless no rank has used NCCL yet. `suspects` are the processes that may have caused the stall.
     fn schedule_end(&mut self, suspects: &[Suspect], to_save: Option<StatusJson>) {
         if let Some(status) = to_save
             && !status.ranks.is_empty()
@@ -311,7 +331,8 @@ impl StallGuard {
         {
             output::warn(format_args!("{error:#}"));
         }
-        // Ranks on other nodes fail once this node's ranks have ended, so their guards must read their stacks first.
+        // Ranks on other nodes fail once this node's ranks have ended. So if a rank there may have caused the stall,
+        // its node first gets time to read its call stacks.
         let grace = if suspects.iter().all(Suspect::is_here) { Duration::ZERO } else { TIME_FOR_STACKS };
         self.end_at = Some(AwakeInstant::now() + grace);
     }
@@ -323,24 +344,27 @@ impl Watcher for StallGuard {
     }
 }
 
-/// How often a stall guard renews its lease, or tries to take it: ten times in one stall `timeout`, within bounds.
+/// How often a process renews, or tries to take, the lease that makes it the one to watch all ranks for a stall. That
+/// is ten times in one stall `timeout`, within bounds.
 fn time_between_renewals(timeout: Duration) -> Duration {
     const SHORTEST: Duration = Duration::from_millis(50);
     const LONGEST: Duration = Duration::from_secs(60);
     (timeout / 10).clamp(SHORTEST, LONGEST)
 }
 
-/// How long the holder of the lease may be silent before another stall guard takes over: three missed renewals, and a
-/// second to spare.
+/// How long the process that watches all ranks for a stall may fail to renew its lease before another takes over: three
+/// missed renewals, and a second to spare.
 fn lease_patience(timeout: Duration) -> Duration {
     3 * time_between_renewals(timeout) + Duration::from_secs(1)
 }
 
-/// The path of one of the files through which the stall guards of the journals in `folder` talk.
+/// The path of one of the files through which a job's nodes tell each other of stalls. `folder` holds the ranks'
+/// journals.
 fn shared_file(folder: &Path, name: &str) -> PathBuf {
     folder.join(GUARDS_FOLDER).join(name)
 }
 
+/// Reads the file in which a node has announced that it is ending the stalled job, if there is such a file.
 fn read_alarm(folder: &Path) -> Option<Alarm> {
     rundir::read_json_afresh(&shared_file(folder, ALARM_FILE)).ok().flatten()
 }

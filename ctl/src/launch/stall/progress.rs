@@ -1,7 +1,8 @@
-//! Tells from a run's journals whether any rank has made progress.
+//! Tells whether any rank has made progress, from the journal files in which the ranks record what they do.
 //!
-//! One rank that moves is proof enough. So while the job is healthy only the header of one journal is read, the
-//! *witness*. All journals are read only once the witness has stood still for a while.
+//! One rank that advances proves that the job has not stalled. So while the job is healthy, only the header of one
+//! journal is read, which is called the *witness*. All journals are read only once the witness has not changed for a
+//! while.
 
 use std::collections::HashMap;
 use std::path::{Path, PathBuf};
@@ -12,24 +13,27 @@ use rangeshim_protocol::journal::{self, Calls, RangeState, Snapshot};
 use crate::rundir;
 use crate::rundir::lives::Lives;
 
-/// Remembers what a run's journals held when they were last read, to tell whether any rank has made progress since.
+/// Remembers what the ranks' journal files held when they were last read, to tell whether any rank has made progress
+/// since.
 pub struct Progress {
     folder: PathBuf,
     /// Whether a kernel that a rank launches between its NCCL calls counts as progress.
     counts_kernels: bool,
-    /// The progress count of each journal, from the last time that all journals were read.
+    /// For each rank's journal file, the sum of its activity counters when all the files were last read.
     counts: HashMap<PathBuf, u64>,
     witness: Option<Witness>,
-    /// How long it can take a rank's progress to show in its journal.
+    /// How long it can take a rank's progress to show in its journal file, if we read only a periodic copy of that
+    /// file.
     pub longest_lag: Duration,
-    /// Tracks which ranks' processes are alive, from the heartbeats in their journals.
+    /// Tracks which ranks' processes are alive, from the heartbeats in their journal files.
     pub lives: Lives,
 }
 
-/// One journal that has lately shown progress. While it keeps changing, no other journal needs to be read.
+/// The journal file of one rank that has lately made progress. While it keeps changing, the job has not stalled, and no
+/// other rank's file needs to be read.
 struct Witness {
     file: PathBuf,
-    /// The number of NCCL calls that the journal had logged when it was last read.
+    /// How many NCCL calls the rank had recorded in its journal file when that was last read.
     calls: u64,
 }
 
@@ -45,7 +49,8 @@ impl Progress {
         }
     }
 
-    /// Whether the one rank that is followed closely, the witness, has made an NCCL call since its journal was last read.
+    /// Whether the one rank that we poll as a sample of the job, the witness, has made an NCCL call since it was last
+    /// polled.
     pub fn has_witness_moved(&mut self) -> bool {
         let Some(witness) = &mut self.witness else { return false };
         let Ok(calls) = journal::count_calls(&witness.file) else { return false };
@@ -54,8 +59,8 @@ impl Progress {
         has_moved
     }
 
-    /// Reads every rank's journal, and returns whether any has changed since all were last read. A journal that has
-    /// changed becomes the witness, which is the one that is polled from then on.
+    /// Reads every rank's journal file, and returns whether any has changed since all were last read. One that has
+    /// changed becomes the witness: the only file that is polled from then on, for as long as it keeps changing.
     pub fn has_any_moved(&mut self) -> bool {
         let earlier_counts = std::mem::take(&mut self.counts);
         for file in rundir::journal_files(&self.folder).unwrap_or_default() {
@@ -72,7 +77,7 @@ impl Progress {
     }
 
     /// Returns a number that changes whenever a rank makes progress. It is the sum of the counters in the rank's
-    /// `journal`: NCCL calls, communicators, profiler ranges, selector matches and kernel launches.
+    /// `journal`: NCCL calls, communicators, profiler ranges, matches of the user's selectors, and kernel launches.
     fn progress_count(&self, journal: &Snapshot) -> u64 {
         let mut counters = vec![
             journal.logged_calls,
