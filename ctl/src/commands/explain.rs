@@ -1,4 +1,4 @@
-//! `rangeshim explain`: where a step's time goes, who slows it, and what to profile next.
+//! `rangeshim explain`: where a training step's time goes, which rank slows it, and what to profile next.
 //!
 //! The preloaded library finds the training step and traces a few steps by itself, in a *window*. This command only
 //! starts the job, waits for the traces and prints the report.
@@ -20,10 +20,11 @@ use crate::launch::{Launch, Scope};
 use crate::nvidia::cupti;
 use crate::rundir::{CommandName, Manifest, Owed, traces};
 
-/// After the last window of traced steps has closed, the ranks get this long, and [`STEPS_TO_SAVE`] steps more, to save
-/// their traces. Then the report is made of the traces that are there.
+/// After the job has traced its last training steps, the ranks get this long, plus the time of [`STEPS_TO_SAVE`] steps,
+/// to save their traces. Then the report is made of the traces that are there.
 const TIME_TO_SAVE: Duration = Duration::from_secs(20);
-/// A job with long steps gets the time of this many steps to save its traces, on top of [`TIME_TO_SAVE`].
+/// The ranks get the time of this many training steps to save their traces, on top of [`TIME_TO_SAVE`]. That matters in
+/// a job with long steps.
 const STEPS_TO_SAVE: u32 = 3;
 
 /// Runs `rangeshim explain`: starts the job with tracing on, and prints the report once a few steps are traced.
@@ -44,7 +45,8 @@ pub fn command(arguments: &cli::Explain) -> Result<ExitCode> {
     attend(run, command, progress, arguments.stop_after, arguments.format)
 }
 
-/// The policy under which all ranks trace `steps` training steps. Fails if `cupti_path` is given and leads to no CUPTI.
+/// The library's settings under which all ranks trace `steps` training steps. Fails if `cupti_path` is given and leads
+/// to no CUPTI.
 pub fn explain_policy(steps: Option<u32>, cupti_path: Option<PathBuf>) -> Result<Policy> {
     let cupti_path = cupti_path.map(std::path::absolute).transpose()?;
     if let Some(path) = &cupti_path {
@@ -57,14 +59,15 @@ pub fn explain_policy(steps: Option<u32>, cupti_path: Option<PathBuf>) -> Result
 /// Watches the run directory of a running job for the traces that `explain` needs.
 struct TraceProgress {
     run: PathBuf,
-    /// Whether the user has been told that the job's calls have begun to repeat.
+    /// Whether the user has been told that the job's NCCL calls have begun to repeat, which is how a training step is
+    /// found.
     has_told_of_repeats: bool,
-    /// When we first saw that the last window of traced steps had closed.
+    /// When we first saw that the job had finished tracing its last set of training steps (a window).
     last_window_closed: Option<AwakeInstant>,
 }
 
 impl ResultProbe for TraceProgress {
-    /// Whether the last window of traced steps has closed, and every process has saved its trace or has had time to.
+    /// Whether the job has finished tracing training steps, and every process has saved its trace or has had time to.
     fn is_complete(&mut self) -> bool {
         let Some(window) = traces::current_window(&self.run) else { return false };
         if window.state != State::Last {
@@ -75,7 +78,7 @@ impl ResultProbe for TraceProgress {
             return false;
         }
         let waited = self.last_window_closed.get_or_insert_with(AwakeInstant::now).elapsed();
-        // Windows are numbered from 1, so at 0 none was ever opened, and no trace will come.
+        // The windows (sets of traced steps) are numbered from 1, so at 0 none was ever opened, and no trace will come.
         let has_traced_nothing = window.number == 0;
         has_traced_nothing
             || traces::has_all_traces(&self.run, &window)

@@ -1,4 +1,4 @@
-//! `rangeshim list`: the job's collectives, each with a selector to paste.
+//! `rangeshim list`: prints the job's collectives, each with a selector to paste after `--select`.
 
 use std::process::ExitCode;
 
@@ -34,13 +34,14 @@ pub fn command(arguments: &cli::List) -> Result<ExitCode> {
     let run = launch.open(&supervisor)?;
     let leading_task = 0;
     Peers::with(&run, leading_task, |peers| {
-        // Only the job's leading node reads the journals and gets a survey. The other nodes just run their ranks.
+        // Only the job's first `rangeshim` process reads the ranks' journals, and so gets a survey of their calls to
+        // print. Those on other nodes just run their ranks.
         let exit_code = match survey::run(peers, launch.job, &run.dir.path, &options)? {
             Some(survey) => print_listing(&survey, arguments)?,
             None => ExitCode::SUCCESS,
         };
-        // Barrier: no task exits before the listing is printed, because a launcher may end all as soon as one has
-        // ended.
+        // Barrier: none of the job's `rangeshim` processes exits before the listing is printed, because srun or mpirun
+        // may end them all as soon as one has ended.
         peers.barrier()?;
         Ok(exit_code)
     })

@@ -53,7 +53,7 @@ pub fn execute(command: Command) -> ExitCode {
     })
 }
 
-/// The job and the `--nodes` of a command whose instances on several nodes may wait for each other, or else `None`.
+/// The job and the `--nodes` of `command`, if its `rangeshim` processes on several nodes may wait for each other.
 fn job_with_peers(command: &Command) -> Option<(&cli::Start, &cli::Nodes)> {
     match command {
         Command::Ncu(ncu) => Some((&ncu.launch.start, &ncu.nodes)),

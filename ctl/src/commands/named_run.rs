@@ -7,7 +7,7 @@ use anyhow::Result;
 use crate::base::output;
 use crate::rundir;
 
-/// The run that the user has `named`, or else the newest under `./rangeshim-runs`.
+/// The run directory that the user has `named`, or else the newest under `./rangeshim-runs`.
 pub fn or_latest(named: Option<&Path>) -> Result<PathBuf> {
     named.map_or_else(rundir::latest, |named| Ok(named.to_owned()))
 }

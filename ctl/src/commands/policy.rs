@@ -1,4 +1,5 @@
-//! `rangeshim policy`: writes and reads the file that `RANGESHIM_POLICY` names.
+//! `rangeshim policy`: writes and reads the file that `RANGESHIM_POLICY` names, which tells a running job what to
+//! measure.
 
 use std::collections::BTreeMap;
 use std::io::{ErrorKind, Write};
@@ -27,7 +28,8 @@ pub fn command(action: &PolicyAction) -> Result<ExitCode> {
             check_policy(&policy, collect)?;
             replace_policy_file(file, &policy)?;
         }
-        // The file stays, because a job that is started with it would warn if it were gone.
+        // The policy file is given an empty policy and is not removed, because a job that is started with it would warn
+        // if it were gone.
         PolicyAction::Clear { file } => {
             ensure!(file.exists(), "there is no policy file {}", file.display());
             replace_policy_file(file, &Policy::default())?;
@@ -37,7 +39,8 @@ pub fn command(action: &PolicyAction) -> Result<ExitCode> {
     Ok(ExitCode::SUCCESS)
 }
 
-/// The mode that collects counters if `--metrics` or `--each` is given, and otherwise the one that only marks ranges.
+/// The library's mode: it collects counters if `--metrics` or `--each` is given, and otherwise only marks ranges for a
+/// profiler.
 fn counters_or_markers(collect: &Collect) -> Result<Mode> {
     let metrics = match collect.metrics()? {
         Some(metrics) => metrics,
@@ -48,7 +51,7 @@ fn counters_or_markers(collect: &Collect) -> Result<Mode> {
 }
 
 /// The policy that `--select`, `--ranks` and `--marker` ask for in this `mode`. Its serial number is the present time,
-/// by which a running job tells it from an equal policy that was set before.
+/// so that a running job can tell it from an equal policy that was set before.
 fn policy_from_flags(choice: &Choice, mode: Mode) -> Result<Policy> {
     let default_ranks = if mode == Mode::Time { Ranks::All } else { Ranks::default() };
     Ok(Policy {
@@ -60,7 +63,8 @@ fn policy_from_flags(choice: &Choice, mode: Mode) -> Result<Policy> {
     })
 }
 
-/// Refuses a policy whose selectors, metrics or `--cupti` do not fit its mode, before any job reads it.
+/// Refuses a policy whose selectors, metrics or `--cupti` do not fit its mode (marking ranges, counters or timing),
+/// before any job reads it.
 fn check_policy(policy: &Policy, collect: &Collect) -> Result<()> {
     ensure!(
         collect.cupti()?.is_none() || policy.mode.cupti().is_some(),
@@ -72,7 +76,8 @@ fn check_policy(policy: &Policy, collect: &Collect) -> Result<()> {
     cupti::check_metrics(policy, show_passes)
 }
 
-/// Writes `policy` to `file`, unless that is some other kind of file, the policy of a newer rangeshim, or unreadable.
+/// Writes `policy` to `file`. Fails if the existing `file` is no policy file, is from a newer rangeshim, or is
+/// unreadable.
 fn replace_policy_file(file: &Path, policy: &Policy) -> Result<()> {
     match policy_file::read(file).map_err(|error| error.fault) {
         Err(Fault::Foreign) => {

@@ -57,8 +57,8 @@ fn run_unwatched(supervisor: &Supervisor, job: &Job) -> Result<ExitCode> {
     Ok(supervisor.run(job.command(), &mut Unwatched)?.exit_code())
 }
 
-/// Runs `job` with its journals in the directory of `run`, until it ends, stalls, or with `--stop-after` has made its
-/// last range. Then prints a summary, and returns the exit code.
+/// Runs `job` with its journals in the directory of `run`, until it ends, stalls, or with `--stop-after` has closed its
+/// last profiler range. Then prints a summary, and returns the exit code.
 fn run_watched(run: Run, mut job: Job, arguments: &cli::Run, policy: &Policy) -> Result<ExitCode> {
     let run_path = run.dir.path.clone();
     if let Some(out) = &arguments.launch.start.out {
@@ -70,7 +70,8 @@ fn run_watched(run: Run, mut job: Job, arguments: &cli::Run, policy: &Policy) ->
     let on_complete = || ();
     let command = job.set(vars::DIR, &run_path).command();
     let outcome = attend::watch(&run, (command, JobOutput::Own), arguments.stop_after, is_complete, on_complete)?;
-    // Leaving the run fetches the journals of killed ranks, which the summary reads.
+    // Dropping `run` copies the node-local journals of killed ranks into the run directory, where the summary reads
+    // them.
     drop(run);
     if outcome.has_stalled() {
         return Ok(stall::EXIT_CODE.into());
@@ -95,14 +96,15 @@ fn warn_if_out_was_taken(out: &Path, run_path: &Path) {
 }
 
 /// The absolute path of the job's policy file, to record in `run.json`. JSON cannot hold a path that is not UTF-8, so
-/// such a path is left out. A report then learns of a new policy from the ranks' journals alone.
+/// such a path is left out. A report then cannot read the file, and learns of a new policy only once the ranks'
+/// journals show it.
 fn policy_file_for_manifest(launch: &cli::PolicyAndJob) -> Result<Option<PathBuf>> {
     let path = launch.policy_file().map(std::path::absolute).transpose()?;
     Ok(path.filter(|path| path.to_str().is_some()))
 }
 
-/// The policy that the job's library will start with, once it has combined the policy file, the variables and our
-/// flags. Fails if `--time` or `--stop-after` cannot work with that policy.
+/// The policy (what to measure, and how) that our library will start with in the job, once it has combined the policy
+/// file, the environment variables and our flags. Fails if `--time` or `--stop-after` cannot work with that policy.
 fn effective_policy(&cli::Run { ref launch, time, stop_after }: &cli::Run) -> Result<Policy> {
     let mut defaults = Policy::default();
     if time {
@@ -132,8 +134,8 @@ fn effective_policy(&cli::Run { ref launch, time, stop_after }: &cli::Run) -> Re
     Ok(policy)
 }
 
-/// Passes the flags of `rangeshim run` on to `job`, as the library's environment variables. A variable overrides the
-/// policy file, so only those are set that a flag has given; the file still decides the rest.
+/// Passes the flags of `rangeshim run` on to `job`, as our library's environment variables. A variable overrides the
+/// policy file, so one is set only where the user has given its flag; the file still decides the rest.
 fn with_flags_as_variables(mut job: Job, cli::Run { launch, time, .. }: &cli::Run, policy: &Policy) -> Result<Job> {
     if *time || !launch.choice.select.is_empty() {
         job.set(vars::SELECT, policy.select.to_string());
@@ -168,8 +170,8 @@ fn print_summary(run: &Path, policy: &Policy) -> Result<()> {
     Ok(())
 }
 
-/// If `policy` times calls, refuses selectors for anything but single NCCL calls, and warns of any that times only one
-/// call.
+/// If `policy` times calls, refuses selectors for anything but single NCCL calls, and warns of a selector that would
+/// time only one occurrence.
 pub fn check_selectors_for_timing(policy: &Policy) -> Result<()> {
     if policy.mode != Mode::Time {
         return Ok(());
@@ -186,7 +188,8 @@ pub fn check_selectors_for_timing(policy: &Policy) -> Result<()> {
     Ok(())
 }
 
-/// Whether some rank is chosen, and each chosen rank has closed all the ranges that `policy` asks for.
+/// Whether each rank that is chosen for profiling has closed all the profiler ranges that `policy` asks for. That is
+/// false while no rank is chosen.
 fn has_made_every_range(run: &Path, policy: &Policy) -> bool {
     let is_done = |journal: &Snapshot| {
         journal.ranges.iter().all(|range| range.state == RangeState::Closed)

@@ -15,7 +15,7 @@ use crate::status::{self, Inspection};
 use crate::views::json::status::StatusJson;
 use crate::views::{csv, text};
 
-/// Runs `rangeshim status`: prints where each rank of a run's latest launch is, and what looks wrong.
+/// Runs `rangeshim status`: prints where each rank is in the latest launch of a run's job, and what looks wrong.
 pub fn command(arguments: &cli::Status) -> Result<ExitCode> {
     let run = named_run::or_latest(arguments.run.as_deref())?;
     named_run::warn_of_a_later_attempt(arguments.run.as_deref());
@@ -42,7 +42,8 @@ fn status_of_latest_launch(run: &Path) -> Result<StatusJson> {
     let running_tasks = tasks.iter().filter(|task| task.is_running(&lives.here));
     let rangeshim_pids = Vec::from_iter(running_tasks.map(|task| task.pid));
     let present = Inspection::of(&journal_folder, &rangeshim_pids, &lives)?.status;
-    // Each launch of the job adds a world of ranks. So a saved status with fewer worlds is of an earlier launch.
+    // Each launch of the job adds a world (a set of ranks that are numbered together). So a saved status with fewer
+    // worlds than there are now is of an earlier launch, and is ignored.
     let saved = status::saved_in(&journal_folder).filter(|saved| saved.worlds.len() >= present.worlds.len());
     Ok(saved.unwrap_or(present))
 }

@@ -1,4 +1,5 @@
-//! Reads the journals in a folder into a [`Job`]. `report`, `status` and the stall guard all start here.
+//! Reads the ranks' journals in a folder into a [`Job`]. `report`, `status` and the watchdog for stalled jobs all start
+//! here.
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
@@ -10,7 +11,8 @@ use rangeshim_protocol::process::Machine;
 
 use super::lives::Lives;
 
-/// A diagnosis keeps this many calls of all ranks together in memory, and at least this many of each rank.
+/// To diagnose a hang, we keep this many NCCL calls of all ranks together in memory, but no fewer for one rank than
+/// [`FEWEST_CALLS_OF_A_RANK`].
 const MOST_CALLS: usize = 2_000_000;
 const FEWEST_CALLS_OF_A_RANK: usize = 64;
 
@@ -20,13 +22,15 @@ pub struct LoadedJob {
     pub unreadable: Vec<String>,
 }
 
-/// Which of its calls each rank keeps. All of them would take much memory in a large job.
+/// Which of each rank's recorded NCCL calls are kept when its journal is loaded. All of them would take much memory in
+/// a large job.
 #[derive(Clone, Copy)]
 pub enum KeptCalls {
     None,
     ForADiagnosis,
 }
 
+/// Reads all ranks' journals in `folder`, and asks `lives` whether each rank's process is still alive.
 pub fn load_job(folder: &Path, kept: KeptCalls, lives: &Lives) -> Result<LoadedJob> {
     let files = journal_files(folder)?;
     let calls_of_a_rank = (MOST_CALLS / files.len().max(1)).max(FEWEST_CALLS_OF_A_RANK);
@@ -54,19 +58,20 @@ pub fn journal_files(folder: &Path) -> Result<Vec<PathBuf>> {
     journal::files_in(folder).with_context(|| format!("cannot read {}", folder.display()))
 }
 
-/// Each journal in `folder` that can be read, without its calls. This is for watching a job's progress.
+/// Each journal in `folder` that can be read, without its list of NCCL calls. This is for watching a job's progress.
 pub fn readable_journals(folder: &Path) -> impl Iterator<Item = Snapshot> {
     journal_files(folder).unwrap_or_default().into_iter().filter_map(|file| journal::read_with(&file, Calls::None).ok())
 }
 
-/// Whether some rank in `folder` is chosen, and `condition` holds for the journal of each that is.
+/// Whether `condition` holds for the journal of each rank in `folder` that is chosen for profiling. That is false while
+/// no rank is chosen.
 pub fn holds_for_all_chosen_ranks(folder: &Path, mut condition: impl FnMut(&Snapshot) -> bool) -> bool {
     let mut chosen = readable_journals(folder).filter(|journal| journal.chosen).peekable();
     chosen.peek().is_some() && chosen.all(|journal| condition(&journal))
 }
 
-/// Reads the journal `file`. If that is a copy on a network file system, and its original is on this machine, it reads
-/// the original, which is complete even if its rank was killed.
+/// Reads the journal `file`. If that is a periodic copy on a network file system, and the node-local original is on
+/// this machine, it reads the original, which is complete even if its rank was killed.
 pub fn read_freshest(file: &Path, calls: Calls, here: &Machine) -> Result<Snapshot, ReadError> {
     let journal = journal::read_with(file, calls)?;
     if matches!(journal.liveness, Liveness::Copied(_))
@@ -79,19 +84,22 @@ pub fn read_freshest(file: &Path, calls: Calls, here: &Machine) -> Result<Snapsh
     Ok(journal)
 }
 
-/// The node-local file that `journal` was copied from. A path that does not have the name of its `copy` is not believed.
+/// The node-local file that `journal` was copied from, as the journal itself records it. The recorded path is ignored
+/// unless its file name is `rangeshim-` followed by that of `copy`.
 pub(super) fn original_of<'a>(copy: &Path, journal: &'a Snapshot) -> Option<&'a Path> {
     let expected_name = format!("rangeshim-{}", copy.file_name()?.to_string_lossy());
     journal.origin.original.as_deref().filter(|path| path.ends_with(expected_name))
 }
 
-/// `journal` with no more than a diagnosis needs: at most `most_calls` of its latest calls, with no gap and no part of a
-/// group, and one tally for each peer that it sends to or receives from.
+/// Cuts `journal` down to what the diagnosis of a hang needs. It keeps at most `most_calls` of the latest calls, with
+/// none missing between them and no partial NCCL group. Of the call counts, it keeps only those of point-to-point
+/// calls, summed over all sizes for each op, communicator and peer rank.
 fn trimmed(mut journal: Snapshot, most_calls: usize) -> Snapshot {
     let recent = &journal.recent;
     let after_the_last_gap =
         recent.windows(2).rposition(|pair| pair[0].number + 1 != pair[1].number).map_or(0, |at| at + 1);
     let mut first = after_the_last_gap.max(recent.len().saturating_sub(most_calls));
+    // If the oldest kept call is grouped, its NCCL group may have begun earlier, so the rest of that group is dropped.
     let may_be_inside_a_group = recent.get(first).is_some_and(|oldest| oldest.number != 1 && oldest.details.group != 0);
     if may_be_inside_a_group {
         first += recent[first..].chunk_by(Recent::is_grouped_with).next().map_or(0, <[_]>::len);

@@ -41,7 +41,7 @@ pub fn create_json(path: &Path, value: &impl Serialize) -> Result<bool> {
 /// Reads a JSON file that another node may just have written on a network file system. Returns `None` if there is no
 /// such file.
 pub fn read_json_afresh<T: DeserializeOwned>(path: &Path) -> Result<Option<T>> {
-    // Opening the folder makes a network file system look at it afresh.
+    // Opening the folder makes a network file system refresh its cached listing, so that a new file shows.
     _ = path.parent().map(std::fs::read_dir);
     read_json(path)
 }

@@ -1,7 +1,8 @@
 //! Whether the process that wrote a journal is alive.
 //!
-//! [`Life::of`] answers that from one look at the journal. For a process on another machine, a command can know more:
-//! that the run's commands have all ended, that the pulse has moved since an earlier look, or what a stall guard has seen.
+//! [`Life::of`] answers that from one read of the journal, in which a live process writes the time 40 times a second
+//! (its *pulse*). For a process on another machine, we can know more: that the run's `rangeshim` processes have all
+//! ended, that the pulse has moved since an earlier read, or what another node's watchdog for stalls has seen.
 
 use std::collections::HashMap;
 use std::time::{Duration, Instant};
@@ -15,9 +16,11 @@ use serde::{Deserialize, Serialize};
 use super::task::Task;
 use crate::base::awake::AwakeInstant;
 
-/// How long a pulse elsewhere may seem to stand still, on top of the time that its journal goes without a copy.
+/// How long the heartbeat in the journal of a process on another machine may stand still before the process no longer
+/// counts as alive. If we see only a periodic copy of the journal, the copy's lag is added.
 const LONGEST_SILENCE: Duration = Duration::from_secs(30);
-/// How long a single look waits for the next beat of a pulse in another container, which has 40 in a second.
+/// How long we wait for the next heartbeat in the journal of a process in another container, to tell whether it is
+/// alive. A live one beats 40 times a second.
 const LONGEST_WAIT_FOR_A_BEAT: Duration = Duration::from_secs(1);
 
 pub struct Lives {
@@ -27,16 +30,16 @@ pub struct Lives {
 
 /// What is known of processes on other machines, besides their journals.
 enum KnownOfOthers {
-    /// When the last of the run's commands ended, if all have. A command leaves no process of its job behind.
+    /// When the last of the run's `rangeshim` processes ended, if all have. None leaves a process of its job running.
     CommandsEnded(Option<u64>),
     Beats(HashMap<ProcessId, LatestBeat>),
-    /// All are alive but these.
+    /// All processes on other machines are alive, except these.
     Silent(HashMap<ProcessId, Life>),
 }
 
 struct LatestBeat {
     uptime_ns: u64,
-    /// When it was seen to have changed, by our own clock.
+    /// When we saw this heartbeat's value change, by our own clock. `None` if it has not changed yet.
     changed_at: Option<AwakeInstant>,
 }
 
@@ -55,25 +58,28 @@ impl SilentProcess {
 }
 
 impl Lives {
-    /// For a single look at a run, in which `tasks` have taken part.
+    /// Judges which processes are alive from a single read of a run, in which the `rangeshim` processes `tasks` have
+    /// taken part.
     pub fn at_a_glance(tasks: &[Task]) -> Lives {
         let have_all_ended = tasks.iter().all(|task| task.finished);
         let ended_at = if have_all_ended { tasks.iter().map(|task| task.finished_at).max() } else { None };
         Lives { here: Machine::this(), elsewhere: KnownOfOthers::CommandsEnded(ended_at) }
     }
 
-    /// For a caller of [`Lives::watch`], which looks again and again and so needs no other node's clock.
+    /// Judges which processes are alive by whether the heartbeats in their journals move between calls of
+    /// [`Lives::watch`]. That needs no other node's clock.
     pub fn watched() -> Lives {
         Lives { here: Machine::this(), elsewhere: KnownOfOthers::Beats(HashMap::new()) }
     }
 
-    /// For a stall guard that another guard, which has kept watch, has told which processes are `silent`.
+    /// Takes all processes on other machines to be alive except the `silent` ones. That list comes from another node's
+    /// watchdog for stalls, which has followed the journals.
     pub fn as_told(silent: Vec<SilentProcess>) -> Lives {
         let silent = silent.into_iter().map(|silent| (silent.process, silent.life)).collect();
         Lives { here: Machine::this(), elsewhere: KnownOfOthers::Silent(silent) }
     }
 
-    /// Notes whether the pulse in `journal` has moved since the last look.
+    /// Notes whether the heartbeat in `journal` has moved since the last call for that journal.
     pub fn watch(&mut self, journal: &Snapshot) {
         let KnownOfOthers::Beats(beats) = &mut self.elsewhere else { return };
         let uptime_ns = journal.pulse.latest_ns;
@@ -87,6 +93,7 @@ impl Lives {
         self.here.has(&journal.process())
     }
 
+    /// Whether the process that wrote `journal` is alive, or how it has ended.
     pub fn of(&self, journal: &Snapshot) -> Life {
         let by_journal = Life::of(journal, &self.here);
         if by_journal.has_ended() || self.is_here(journal) {
@@ -102,20 +109,24 @@ impl Lives {
             }
             KnownOfOthers::CommandsEnded(ended_at) => match journal.liveness {
                 _ if by_journal == Life::Unknown => self.of_a_silent_one(),
-                // Workers that are not the commands' own, as under Ray, may run on. Their next copy will show that.
+                // The journal was last copied before the run's `rangeshim` processes ended, so its rank may have ended
+                // with them. But workers that they did not start, as under Ray, may run on. A later copy would show
+                // that.
                 Liveness::Copied(copied_at) if Some(copied_at) <= *ended_at => Life::Unknown,
                 _ => by_journal,
             },
         }
     }
 
-    /// The life of a process elsewhere that is no longer heard from.
+    /// The state of a process on another machine whose heartbeat has stopped: killed if all the run's `rangeshim`
+    /// processes have ended, and otherwise unknown.
     fn of_a_silent_one(&self) -> Life {
         if let KnownOfOthers::CommandsEnded(Some(_)) = self.elsewhere { Life::Killed } else { Life::Unknown }
     }
 
-    /// A journal that is no copy, and whose pulse has only just beaten, may be that of a live process in another
-    /// container or of one that has only just died. After a single look, this waits for the next beat to tell which.
+    /// A journal with a fresh heartbeat, whose process is in another container, may be that of a live process or of one
+    /// that has only just died. This waits for the next beat to tell which, and corrects `records`. It skips periodic
+    /// copies of journals, and does nothing unless `self` is from [`Lives::at_a_glance`].
     pub(super) fn wait_for_a_beat_where_in_doubt(&self, records: &mut [RankRecord]) {
         let KnownOfOthers::CommandsEnded(_) = self.elsewhere else { return };
         let is_in_doubt = |record: &&mut RankRecord| {

@@ -16,7 +16,7 @@ pub(super) const FILE: &str = "run.json";
 /// The version of the format of `run.json` that this rangeshim writes, and the newest that it reads.
 const FORMAT: u32 = 1;
 
-/// The command that has made a run.
+/// The `rangeshim` subcommand that has made a run directory.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum CommandName {
@@ -63,7 +63,8 @@ struct FormatTooNew {
     format: u64,
 }
 
-/// What was asked of a run: the command, the job and the selection. It is saved as `run.json` in the run directory.
+/// What was asked of a run: the subcommand, the job, and what to measure. It is saved as `run.json` in the run
+/// directory.
 #[derive(Serialize, Deserialize)]
 pub struct Manifest {
     format: u32,
@@ -79,15 +80,15 @@ pub struct Manifest {
     pub metrics: String,
     /// Whether the job ran over the demo's CPU imitations of CUDA and NCCL, and not on a GPU.
     pub stand_ins: bool,
-    /// Slurm's job and step, or MPI's name for the job.
+    /// Slurm's job id and job step, or MPI's name for the job, if `srun` or `mpirun` has started the run.
     pub step: Option<String>,
     /// The results without which the run counts as failed. The manifests of version 0.1.0 lack this.
     owed: Option<Owed>,
-    /// The policy file that the job follows while it runs.
+    /// The file from which the running job keeps reading what to measure, if it has one.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub policy_file: Option<PathBuf>,
-    /// The whole policy of the run. It is not saved, so a manifest that was read from a file has the default policy
-    /// here.
+    /// All the library's settings for the run. They are not saved, so a manifest that was read from a file has the
+    /// defaults here.
     #[serde(skip)]
     pub policy: Policy,
 }
@@ -120,8 +121,8 @@ impl Manifest {
         self.job_bytes.as_deref().map_or_else(|| secrets::mask(&self.job), secrets::mask)
     }
 
-    /// Whether two `rangeshim` commands may be parts of one run. The job's arguments are not compared, since they may
-    /// differ from node to node.
+    /// Whether the `rangeshim` processes with these two manifests may be parts of one run. The job's arguments are not
+    /// compared, since they may differ from node to node.
     pub fn asks_the_same_as(&self, other: &Manifest) -> bool {
         let settings = |run: &Manifest| [&run.select, &run.ranks, &run.marker, &run.metrics].map(String::clone);
         self.command == other.command && self.step == other.step && settings(self) == settings(other)
@@ -137,9 +138,9 @@ impl Manifest {
         self.owed.unwrap_or(self.command.usually_owes())
     }
 
-    /// Reads a run's manifest, and tolerates a damaged one, because the rest of the run can be read without it. Returns
-    /// the manifest if there is a good one, and a warning if there is a damaged one. Fails only if the run's format is
-    /// too new.
+    /// Reads a run's `run.json`, and tolerates a damaged one, because the rest of the run can be read without it.
+    /// Returns the manifest if the file is good, and a warning if it is damaged. Fails only if the run's format is too
+    /// new.
     pub fn read_if_whole(directory: &Path) -> Result<(Option<Manifest>, Option<String>)> {
         match Manifest::read(directory) {
             Ok(manifest) => Ok((manifest, None)),

@@ -1,4 +1,5 @@
-//! The run directory: what was asked, who took part, and where their journals and results lie.
+//! The run directory, which holds what one `rangeshim` command was asked to do, which processes took part, and the
+//! ranks' journals and results.
 //!
 //! A *task* is one `rangeshim` process. A job has several if it has several nodes, or runs under `srun` or `mpirun`,
 //! and they share one run directory. The *manifest*, `run.json`, says what was asked of the run.
@@ -43,10 +44,11 @@ const ROOT: &str = "rangeshim-runs";
 #[derive(Clone, Copy, PartialEq)]
 pub enum Sharing {
     Nobody,
-    /// The directory is shared with the job's other nodes or tasks, which wait for each other.
+    /// The directory is shared with the job's other `rangeshim` processes, which wait for each other.
     Peers,
-    /// The directory is shared with whichever nodes or tasks come, and nobody waits. The job must start in any case: if
-    /// `--out` holds an earlier attempt, as for a requeued job, a folder beside it is used.
+    /// The directory is shared with whichever of the job's `rangeshim` processes come, and none waits for another. The
+    /// job must start in any case: if `--out` holds an earlier attempt, as for a requeued job, a folder beside it is
+    /// used.
     Anyone,
 }
 
@@ -71,13 +73,13 @@ impl RunDir {
         Ok(std::path::absolute(path)?)
     }
 
-    /// Starts a run, or joins the one that another node or task of the job has started.
+    /// Makes a run directory, or joins the one that another of the job's `rangeshim` processes has made.
     ///
-    /// If the planned folder holds some other run, it tries `NAME-2`, `NAME-3` and so on. If the user has named the
-    /// folder with `out`, it fails instead, unless `sharing` says that the job must start in any case.
+    /// If the folder of [`RunDir::planned`] holds some other run, it tries `NAME-2`, `NAME-3` and so on. If the user
+    /// has named the folder with `out`, it fails instead, unless `sharing` says that the job must start in any case.
     pub fn open(out: Option<&Path>, manifest: &Manifest, sharing: Sharing) -> Result<RunDir> {
         let planned = RunDir::planned(out, manifest)?;
-        // Two runs whose folders are named for the time may get the same name by chance, and must not be merged.
+        // A folder that is named for the time is never joined, because two unrelated runs may get that name by chance.
         let is_named_alike_by_all_tasks = out.is_some() || manifest.step.is_some();
         let may_join = sharing != Sharing::Nobody && is_named_alike_by_all_tasks;
         let mut path = planned.clone();
@@ -110,8 +112,8 @@ impl RunDir {
 }
 
 impl Drop for RunDir {
-    /// Fetches the journals that killed ranks have left on this node, and records that this process has finished its
-    /// part.
+    /// Copies into the run directory the node-local journals that killed ranks have left on this node, and records that
+    /// this process has finished its part.
     fn drop(&mut self) {
         collect_journals(&self.path);
         _ = self.task.update(|task| {
@@ -122,7 +124,7 @@ impl Drop for RunDir {
 }
 
 /// Makes a folder for the reports of ncu or nsys. Those record the job's command line, so if that holds a secret such
-/// as a token, only its owner can open the folder.
+/// as an access token, the folder is made private to its owner.
 pub fn create_nsight_folder(path: &Path) -> Result<()> {
     fs::create_dir_all(path).with_context(|| format!("cannot make {}", path.display()))?;
     if secrets::are_on_own_command_line() {
@@ -136,7 +138,7 @@ pub fn create_nsight_folder(path: &Path) -> Result<()> {
 
 /// The folder that is used when the run directory `first` is taken: `run-2` for the second `attempt` at `run`.
 fn attempt_beside(first: &Path, attempt: u32) -> PathBuf {
-    // Going through the components drops a trailing slash.
+    // Going through the path's components drops a trailing slash.
     let mut name = first.components().as_path().as_os_str().to_owned();
     name.push(format!("-{attempt}"));
     name.into()
@@ -151,7 +153,7 @@ pub fn later_attempt(run: &Path) -> Option<PathBuf> {
 }
 
 /// Starts a run in `path` by writing its `manifest`. If a run is there already and `may_join` is set, joins that one if
-/// it asks for the same and is still under way. Returns whether it has started or joined a run.
+/// it has the same subcommand and settings and is still under way. Returns whether it has started or joined a run.
 fn start_or_join(path: &Path, manifest: &Manifest, may_join: bool) -> Result<bool> {
     fs::create_dir_all(path)?;
     let was_written_by_the_library_alone = !path.join(manifest::FILE).exists() && !journal_files(path)?.is_empty();
@@ -167,15 +169,16 @@ fn start_or_join(path: &Path, manifest: &Manifest, may_join: bool) -> Result<boo
     Ok(may_join && existing.asks_the_same_as(manifest) && has_room_for_this_task(path, manifest))
 }
 
-/// Whether the run in `path` is still under way, so that this process can join it as one more of its `rangeshim` tasks.
+/// Whether the run in `path` is still under way, so that this process can join it as one more of the job's `rangeshim`
+/// processes.
 fn has_room_for_this_task(path: &Path, manifest: &Manifest) -> bool {
     let this_task = Task::this();
-    // A file under our own task number is from an earlier command in the same task of srun or mpirun, and so another
-    // run.
+    // If the file for our srun or mpirun task number exists already, an earlier `rangeshim` command in this same task
+    // has written it. So the folder holds another run.
     if this_task.file(path).exists() {
         return false;
     }
-    // The tasks of one srun or mpirun belong together, even if one comes after the others have finished.
+    // The `rangeshim` processes of one srun or mpirun share a run, even if one comes after the others have finished.
     let has_task_number = this_task.number.is_some();
     if manifest.step.is_some() && has_task_number {
         return true;
@@ -183,7 +186,8 @@ fn has_room_for_this_task(path: &Path, manifest: &Manifest) -> bool {
     let here = Machine::this();
     let can_be_joined = |task: &Task| {
         let is_alive = !task.finished && !task.is_known_dead(&here);
-        // Nodes that wait for each other launch the job only once all have joined, so a later node is of another job.
+        // Nodes that wait for each other launch the job only once all have joined. So if one of them has launched it, a
+        // node that comes only now belongs to another job.
         let has_launched = task.launch != 0;
         is_alive && (!has_launched || has_task_number)
     };

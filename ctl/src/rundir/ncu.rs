@@ -1,5 +1,5 @@
-//! The files of `rangeshim ncu`. It profiles one rank at a time, and gives each such *turn* a folder in the run
-//! directory.
+//! The files of `rangeshim ncu`. That command profiles one rank at a time, and gives each rank's profiling (its *turn*)
+//! a folder in the run directory.
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -13,7 +13,7 @@ use serde::{Deserialize, Serialize};
 use super::json;
 use crate::nvidia::ncu_csv;
 
-/// The folder with ncu's results for one profiled rank. It also holds the journals of every rank in every pass.
+/// The folder with ncu's results for one profiled rank. It also holds the journals of every rank in every replay pass.
 pub struct Profile {
     pub folder: PathBuf,
 }
@@ -30,11 +30,11 @@ pub struct Summary {
     pub stalled_after: Option<String>,
     pub kernel_replay: bool,
     pub passes: u32,
-    /// Metrics that a preset asked for, and that were left out because the GPU lacks them.
+    /// Metrics that a preset of `--metrics` asked for, and that were left out because the GPU lacks them.
     pub dropped_metrics: Vec<String>,
     /// The error messages that ncu printed.
     pub errors: Vec<String>,
-    /// The profiled GPU's clock while its ranges were open, if it could be read.
+    /// The profiled GPU's lowest and highest SM clock while profiler ranges were open, if it could be read.
     pub sm_clock: Option<ClockRange>,
 }
 

@@ -1,4 +1,5 @@
-//! The files that Nsight Systems leaves in a run directory, and which node or task has written each.
+//! The files that Nsight Systems leaves in a run directory, and which node or task of `srun` or `mpirun` has written
+//! each.
 
 use std::collections::BTreeSet;
 use std::fmt;
@@ -25,9 +26,9 @@ pub fn files(run: &Path, extension: &str) -> Vec<PathBuf> {
     files
 }
 
-/// How the names of nsys's files from `host` begin. A task number or a pid follows.
+/// How the names of nsys's files from `host` begin. The task number of `srun` or `mpirun` follows, or else a pid.
 fn file_name_prefix(host: &str) -> String {
-    // nsys would take what follows a dot for an extension.
+    // Dots are replaced, because nsys would take what follows one for a file extension.
     format!("{}-", host.replace('.', "_"))
 }
 
@@ -58,8 +59,8 @@ pub fn missing_reports(run: &Path, job: &Job, tasks: &[Task]) -> Vec<String> {
     owners.into_iter().filter(|owner| !reports.iter().any(|path| owner.has_written(path))).map(message).collect()
 }
 
-/// The nsys that must write the report with a rank's trace. Where `srun` or `mpirun` starts an nsys for each rank, it
-/// is that of the rank's own task. Otherwise it is any nsys on the rank's host.
+/// Identifies the nsys process that must write the report with a rank's trace. Where `srun` or `mpirun` starts an nsys
+/// for each rank, it is the one with the rank's task number. Otherwise it is any nsys on the rank's host.
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
 pub struct ReportOwner {
     host: String,

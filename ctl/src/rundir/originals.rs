@@ -26,8 +26,8 @@ pub fn collect_journals(run: &Path) {
     for copy in copies.filter(|copy| is_of_this_host(copy)) {
         let Ok(journal) = journal::read_with(&copy, Calls::None) else { continue };
         let Some(original) = original_of(&copy, &journal) else { continue };
-        // A rank in another container may share our host name and our folder of originals, while we cannot see its pid.
-        // Its lock on the journal then tells whether it lives.
+        // A rank in another container may share our host name and our folder of node-local journals, while we cannot
+        // see its pid. Its file lock on the journal then tells whether it lives.
         let is_in_use = here.is_running(&journal.process()).unwrap_or_else(|| !is_unlocked(original));
         if !is_in_use {
             _ = replace_with(&copy, original);

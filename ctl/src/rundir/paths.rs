@@ -4,8 +4,8 @@ use std::path::{Path, PathBuf};
 
 use rangeshim_protocol::{files, reading, times};
 
-/// The folder in a run directory for the journals of an extra launch of the job, which chooses a collective if none is
-/// selected.
+/// If the user has selected nothing, the job is launched an extra time to choose a collective. That launch's journals
+/// go in this folder of the run directory.
 pub const SURVEY_FOLDER: &str = "list";
 const DIAGNOSIS_EXTENSION: &str = "diagnosis";
 
@@ -25,7 +25,8 @@ pub fn reading_files(run: &Path) -> Vec<PathBuf> {
     files_in(&run.join(reading::FOLDER), "json")
 }
 
-/// The files with the times of NCCL calls. A rank has one for each policy under which it has timed a call.
+/// The files with the times of NCCL calls. A rank starts a new one each time that it times calls under a new policy
+/// (the settings of what to measure).
 pub fn time_files(run: &Path) -> Vec<PathBuf> {
     files_in(&run.join(times::FOLDER), times::EXTENSION)
 }

@@ -1,5 +1,5 @@
-//! A node or task that fails before it has joined its run leaves the reason in a file, a *refusal*. Without that, the
-//! job's other nodes would wait for it until their timeout.
+//! A `rangeshim` process that fails before it has joined the job's other ones leaves the reason in a file in the run
+//! directory, a *refusal*. Without that, they would wait for it until their timeout.
 
 use std::ffi::OsString;
 use std::path::Path;
@@ -13,18 +13,20 @@ use super::{json, paths};
 use crate::base::{launcher, secrets};
 
 const FOLDER: &str = "refusals";
-/// A node's note that it has failed may be left over from an earlier try with the same `--out`. Without `srun` or
-/// `mpirun` to tell tries apart, a note is ignored if it was written this long or longer before the run began.
+/// A file in which a node says that it has failed may be left over from an earlier try with the same `--out`. Without
+/// `srun` or `mpirun` to tell tries apart, such a file is ignored if it was written this long or longer before the run
+/// began.
 const STALE_AFTER: Duration = Duration::from_secs(20);
 
-/// The note in which a node or task says why it will not join the run.
+/// The file in which one of a job's `rangeshim` processes tells the others why it will not join them.
 #[derive(Serialize, Deserialize)]
 struct Refusal {
     who: String,
     why: String,
-    /// Slurm's job and step, or MPI's name for the job. It tells one try from the next.
+    /// Slurm's job id and job step, or MPI's name for the job. It tells one try at starting the job from the next.
     step: Option<String>,
-    /// The arguments of the `rangeshim` that has failed. Other arguments mean another try.
+    /// The arguments of the `rangeshim` process that has failed. If they differ from the reader's own, this file is
+    /// left over from another try at starting the job.
     line: Vec<String>,
 }
 
@@ -40,7 +42,7 @@ fn comparable_arguments() -> Vec<String> {
     words
 }
 
-/// Leaves a note in the run directory that tells the job's other nodes `why` this one will not join them.
+/// Leaves a file in the run directory that tells the job's other nodes `why` this one will not join them.
 pub fn write(run: &Path, why: &str) -> Result<()> {
     let task = Task::this();
     let folder = run.join(FOLDER);
@@ -50,10 +52,10 @@ pub fn write(run: &Path, why: &str) -> Result<()> {
     json::write_json(&folder.join(format!("{}-{}.json", task.host, task.pid)), &refusal)
 }
 
-/// A message that names a node or task which has failed before it could join this `run`, and its reason. Notes that are
-/// left over from an earlier try in the same folder are ignored.
+/// A message that names a `rangeshim` process which has failed before it could join this `run`, and gives its reason.
+/// Files that are left over from an earlier try in the same folder are ignored.
 pub fn find(run: &Path) -> Option<String> {
-    // Only the times of files are compared, since those come from one clock, the file server's.
+    // We compare files' times with each other and never with our clock, since they all come from the file server's.
     let written_at = |file: &Path| -> Option<SystemTime> { file.metadata().ok()?.modified().ok() };
     paths::files_in(&run.join(FOLDER), "json").iter().find_map(|file| {
         let refusal: Refusal = json::read_json(file).ok()??;
@@ -67,8 +69,8 @@ pub fn find(run: &Path) -> Option<String> {
 }
 
 impl Refusal {
-    /// Whether a note that was written before the run began is from a node of this same job, and not from an earlier
-    /// try.
+    /// Whether this report of a failure, which was written before the run began, is from a node of this same job, and
+    /// not left over from an earlier try at starting it.
     fn is_of_this_try(&self, age_when_run_began: Duration) -> bool {
         let is_same_command = self.line == comparable_arguments() && self.step == launcher::step();
         is_same_command && (self.step.is_some() || age_when_run_began < STALE_AFTER)

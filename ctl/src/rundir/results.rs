@@ -1,4 +1,4 @@
-//! Reads everything in a run directory, and has the analysis make its report.
+//! Reads everything in a run directory, and has the analysis crate make a report of it.
 
 use std::path::{Path, PathBuf};
 
@@ -22,16 +22,16 @@ use super::{nsys, paths, traces};
 /// A run, and what it has measured.
 pub struct RunResults {
     pub path: PathBuf,
-    /// `None` for a directory that only the library has written.
+    /// The run's `run.json`. `None` if that is damaged, or if only the preloaded library has written to the directory.
     pub manifest: Option<Manifest>,
     pub report: Report,
-    /// Nsight Systems' reports: one for each node or task with a chosen rank.
+    /// Nsight Systems' reports: one for each node, or task of `srun` or `mpirun`, that has a traced rank.
     pub nsys_reports: Vec<PathBuf>,
-    /// The files that the report's timings are from.
+    /// The files of timed NCCL calls that the report's timings are from.
     pub times_files: TimesFiles,
 }
 
-/// Whether the times are read. Those of a long job can take minutes.
+/// Whether to read the files of timed NCCL calls. Reading those of a long job can take minutes.
 #[derive(Clone, Copy, PartialEq)]
 pub enum TimesWanted {
     Yes,
@@ -39,6 +39,7 @@ pub enum TimesWanted {
 }
 
 impl RunResults {
+    /// Reads the run directory `run`, and makes its report. A file that cannot be read becomes a problem in the report.
     pub fn load(run: &Path, times_wanted: TimesWanted) -> Result<RunResults> {
         let (manifest, manifest_fault) = Manifest::read_if_whole(run)?;
         let (turns, turn_faults) = Profile::all_in(run)?;
@@ -93,12 +94,12 @@ impl RunResults {
         })
     }
 
-    /// The job's words, with their secrets masked. Empty if they are not known.
+    /// The job's program and arguments, with any secrets masked. Empty if they are not known.
     pub fn job_words(&self) -> Vec<Vec<u8>> {
         self.manifest.as_ref().map(Manifest::job).unwrap_or_default()
     }
 
-    /// Whether the job ran over the CPU stand-ins, and so says nothing about a GPU.
+    /// Whether the job ran over the demo's CPU imitations of CUDA and NCCL, and so says nothing about a GPU.
     pub fn ran_over_stand_ins(&self) -> bool {
         self.manifest.as_ref().is_some_and(|manifest| manifest.stand_ins)
     }
@@ -113,6 +114,8 @@ fn asked_by(manifest: &Manifest) -> Asked {
     }
 }
 
+/// Reads the journals and ncu's results in the folder of one profiled rank. Messages about bad journals go to
+/// `unreadable`.
 fn read_turn(profile: &Profile, summary: Summary, lives: &Lives, unreadable: &mut Vec<String>) -> Result<NcuTurn> {
     let mut loaded = load_job(&profile.folder, KeptCalls::None, lives)?;
     unreadable.append(&mut loaded.unreadable);
@@ -132,6 +135,8 @@ fn read_turn(profile: &Profile, summary: Summary, lives: &Lives, unreadable: &mu
     })
 }
 
+/// Reads the GPU counter results that the ranks have saved, each with the rank of `job` that has written it. Messages
+/// about bad files go to `unreadable`.
 fn read_readings(run: &Path, job: &Job, unreadable: &mut Vec<String>) -> Vec<RankReading> {
     let mut readings = Vec::new();
     for file in paths::reading_files(run) {
@@ -151,7 +156,8 @@ fn leader_of(job: &Job, window: &Window) -> RankId {
     job.leader_of(window).map(|rank| rank.id).unwrap_or_default()
 }
 
-/// The request that the report is of.
+/// Finds the job's latest request to measure something, since a running job can be given one policy after another. The
+/// report is about that request.
 fn latest_request(
     records: &RunRecords,
     manifest: Option<&Manifest>,
@@ -161,7 +167,8 @@ fn latest_request(
     let of_readings = records.readings.iter().map(|it| (it.rank, it.reading.request));
     let of_windows = windows.iter().map(|window| (leader_of(&records.job, window), window.answers()));
     let adopted = LatestRequest::find(records.job.ranks(), of_readings.chain(of_windows).chain(times.requests()));
-    // Ranks take some seconds to notice a new policy. Meanwhile the answer to the old one must not pass for its answer.
+    // Ranks take some seconds to notice a new policy file. Meanwhile the results of the old policy must not be shown as
+    // those of the new one.
     let in_the_file = manifest.and_then(|manifest| policy_file::read(manifest.policy_file.as_ref()?).ok());
     match in_the_file {
         Some(policy)

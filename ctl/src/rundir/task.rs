@@ -23,7 +23,7 @@ const HEARTBEAT_INTERVAL: Duration = Duration::from_secs(2);
 pub enum LaunchEnd {
     /// The job's other nodes may let their ranks run on.
     Quietly,
-    /// The launch is of no more use, so the job's other nodes end their ranks at once.
+    /// This launch of the job is of no more use, so the job's other nodes end their ranks at once.
     ForAll,
     /// The job or its profiler has failed on this node.
     Failed,
@@ -42,8 +42,8 @@ pub struct Task {
     pub finished: bool,
     /// When the process finished its part in the run, in nanoseconds since the Unix epoch.
     pub finished_at: u64,
-    /// A counter that grows while the process lives. It is no time, because the clocks of different nodes cannot be
-    /// compared.
+    /// A heartbeat: a counter that grows while the process lives. It is not a timestamp, because the clocks of
+    /// different nodes cannot be compared.
     pub beat: u64,
     /// Which launch of the job this process is running or is ready for, from 1. All nodes number the launches alike.
     pub launch: u32,
@@ -51,10 +51,11 @@ pub struct Task {
     pub ranged: u32,
     /// The number of the latest launch of the job that has ended on this node, and how it ended.
     pub ended: Option<(u32, LaunchEnd)>,
-    /// Set by the first task of a job once the command's result is complete, which tells the other tasks to stop waiting.
+    /// Set by the job's first `rangeshim` process once the command's result is complete, which tells the others to stop
+    /// waiting.
     pub has_the_result: bool,
-    /// The value that this process has brought to each barrier between the job's nodes. The length says how many it has
-    /// reached.
+    /// The value that this process has contributed at each barrier between the job's `rangeshim` processes. The length
+    /// says how many barriers it has reached.
     #[serde(rename = "said")]
     pub barrier_values: Vec<serde_json::Value>,
     /// Set if the process has given up. Holds the error message, which the job's other nodes show.
@@ -62,7 +63,7 @@ pub struct Task {
 }
 
 impl Task {
-    /// Describes this process, as a task that has done nothing yet.
+    /// The record of this `rangeshim` process, before it has done anything.
     pub fn this() -> Task {
         Task {
             host: paths::host(),
@@ -73,8 +74,8 @@ impl Task {
         }
     }
 
-    /// The path of this task's file in `run`. Under `srun` or `mpirun` it is named for the task's number, so that one
-    /// task can find another's file without reading those of thousands.
+    /// The path of this `rangeshim` process's file in `run`. Under `srun` or `mpirun` it is named for the task number,
+    /// so that one process can find another's file without reading those of thousands.
     pub fn file(&self, run: &Path) -> PathBuf {
         let name = self.number.map_or_else(|| format!("{}-{}", self.host, self.pid), |number| number.to_string());
         run.join(FOLDER).join(name + ".json")
@@ -84,12 +85,13 @@ impl Task {
         ProcessId { host: self.host.clone(), machine: self.machine, pid: self.pid, existed_at_ns: None }
     }
 
-    /// Whether the task is known to be at work. That can be known only on its own machine.
+    /// Whether this record's `rangeshim` process is known to be running and not finished. That can be known only on its
+    /// own machine.
     pub fn is_running(&self, here: &Machine) -> bool {
         !self.finished && here.is_running(&self.process()) == Some(true)
     }
 
-    /// Whether the task's process is known to be gone. That can be known only on its own machine.
+    /// Whether this record's `rangeshim` process is known to be gone. That can be known only on its own machine.
     pub fn is_known_dead(&self, here: &Machine) -> bool {
         here.is_running(&self.process()) == Some(false)
     }
@@ -103,7 +105,8 @@ impl Task {
         tasks
     }
 
-    /// Reads the file of the task that `srun` or `mpirun` has given this `number`, if that task has joined `run`.
+    /// Reads the file of the `rangeshim` process to which `srun` or `mpirun` has given this task `number`, if that
+    /// process has joined `run`.
     pub fn numbered(run: &Path, number: u32) -> Option<Task> {
         json::read_json_afresh(&Task { number: Some(number), ..Task::default() }.file(run)).ok()?
     }

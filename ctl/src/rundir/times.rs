@@ -1,4 +1,5 @@
-//! Reads a run's files of times for the analysis, with only a few ranks in memory at once.
+//! Reads a run's files of timed NCCL calls for the analysis, with only a few ranks' times in memory at once. The
+//! analysis goes through all ranks twice, in a first and a second *look*.
 
 use std::collections::BTreeMap;
 use std::io::{self, ErrorKind};
@@ -17,13 +18,14 @@ use rayon::prelude::*;
 use super::{job, paths, traces};
 use crate::base::output;
 
-/// This many processes are read at once at most. One rank can take 300 MiB.
+/// The files of at most this many processes are read at once, because one rank's times can take 300 MiB of memory.
 const MOST_AT_ONCE: usize = 8;
-/// This many samples stay in memory between the two looks, at 48 bytes each. The rest are read again.
+/// The analysis goes through all timed launches twice. This many, of 48 bytes each, stay in memory in between. The rest
+/// are read again from their files.
 const MOST_KEPT: usize = 1 << 23;
 const PROGRESS_EVERY: Duration = Duration::from_secs(2);
 
-/// One rank's file of times, of which only the header has been read.
+/// One rank's file of timed NCCL calls, of which only the header has been read.
 #[derive(Clone)]
 struct TimesFile {
     path: PathBuf,
@@ -31,16 +33,17 @@ struct TimesFile {
     header: Header,
 }
 
-/// A run's files of times.
+/// A run's files of timed NCCL calls.
 #[derive(Default)]
 pub struct TimesFiles {
     run: PathBuf,
-    /// Those of one process lie together.
+    /// The files of one process are next to each other in this list.
     files: Vec<TimesFile>,
 }
 
 impl TimesFiles {
-    /// The files in `run`, each with the rank of `job` that has written it. Messages about bad ones go to `unreadable`.
+    /// Finds the files of timed NCCL calls in `run`, each with the rank of `job` that has written it. Messages about
+    /// bad files go to `unreadable`.
     pub fn in_run(run: &Path, job: &Job, unreadable: &mut Vec<String>) -> TimesFiles {
         let mut files = Vec::new();
         for path in paths::time_files(run) {
@@ -57,12 +60,13 @@ impl TimesFiles {
         TimesFiles { run: run.into(), files }
     }
 
-    /// The request that each file answers, with the file's rank.
+    /// For each file, its rank and the request to measure (one adoption of a policy) under which it was written.
     pub fn requests(&self) -> impl Iterator<Item = (RankId, Request)> {
         self.files.iter().filter_map(|file| Some((file.rank, file.header.request?)))
     }
 
-    /// Leaves out the files of earlier requests. A file that names no request may hold the times of any.
+    /// Keeps only the files that were written under the job's `latest` request to measure. A file that names no request
+    /// is kept too, since it may hold the times of any.
     pub fn keep_answers_to(&mut self, latest: &LatestRequest) {
         self.files.retain(|file| file.header.request.is_none_or(|request| latest.is_answered_by(file.rank, request)));
     }
@@ -75,8 +79,11 @@ fn cut_short(file: &Path, error: io::Error) -> String {
 impl Recordings for TimesFiles {
     type Times = TimesReader;
 
+    /// Makes a reader of these files. With a `window` of traced steps, it also reads each process's kernel trace of
+    /// those steps.
     fn times(&self, window: Option<&Window>) -> TimesReader {
-        // A process has one trace for all its ranks. Without a trace, each rank can be read by itself.
+        // A process has one kernel trace for all its ranks, so their files are read together with it. Without a trace,
+        // each rank's file can be read by itself.
         let are_read_together = |one: &TimesFile, next: &TimesFile| {
             window.is_some() && one.header.host == next.header.host && one.header.pid == next.header.pid
         };
@@ -103,28 +110,29 @@ impl Recordings for TimesFiles {
     }
 }
 
-/// Goes through the times of one window, or through all.
+/// Goes through the ranks' timed NCCL launches: those in one window of traced training steps, or else all.
 pub struct TimesReader {
     processes: Vec<ProcessFiles>,
-    /// What has been read of the first processes, between the two looks.
+    /// The times of the first few processes, kept in memory so that the second sweep over all ranks need not read them
+    /// again.
     kept: Vec<ProcessTimes>,
     progress: ReadingProgress,
     has_timed_calls: bool,
-    /// A message for each file that the first look could not read.
+    /// A message for each file that could not be read in the first sweep over all ranks.
     pub unreadable: Vec<String>,
     untraced: BTreeMap<Untraced, Vec<RankId>>,
 }
 
-/// The files of one process that are read together.
+/// One process's files of timed NCCL calls and its kernel trace, which are read together.
 struct ProcessFiles {
     times: Vec<TimesFile>,
     trace: Option<PathBuf>,
 }
 
-/// What was read of one process.
+/// What was read from one process's files of timed NCCL calls and its kernel trace.
 #[derive(Default)]
 struct ProcessTimes {
-    /// Those of its ranks that have timed a call. Some may have no launch in the window.
+    /// The process's ranks that have timed a call. Some may have no launch within the traced training steps.
     ranks: Vec<Timed>,
     unreadable: Vec<String>,
     untraced: Option<Untraced>,
@@ -135,6 +143,8 @@ fn processes_at_once() -> usize {
 }
 
 impl TimedRanks for TimesReader {
+    /// Reads all files, a few processes at a time in parallel, and gives each rank that has timed launches to `take`.
+    /// As much as [`MOST_KEPT`] allows stays in memory for the second look.
     fn first_look(&mut self, mut take: impl FnMut(&Timed)) {
         let mut weight = 0;
         for some in self.processes.chunks(processes_at_once()) {
@@ -156,6 +166,8 @@ impl TimedRanks for TimesReader {
         }
     }
 
+    /// Goes through the same ranks again, and reads anew the files that the first look did not keep in memory. `digest`
+    /// runs in parallel, and `take` gets its results in order.
     fn second_look<T: Send>(&mut self, digest: impl Fn(Timed) -> T + Sync, mut take: impl FnMut(T)) {
         let mut kept = std::mem::take(&mut self.kept).into_iter();
         for some in self.processes.chunks(processes_at_once()) {
@@ -180,7 +192,8 @@ impl TimedRanks for TimesReader {
 }
 
 impl ProcessFiles {
-    /// Reads as much of each file as can be read.
+    /// Reads as much as can be read of this process's files of timed calls, and attaches its kernel trace if there is
+    /// one.
     fn read(&self) -> ProcessTimes {
         let mut process = ProcessTimes::default();
         for file in &self.times {
@@ -208,7 +221,8 @@ impl ProcessFiles {
     }
 }
 
-/// Tells the user how far the reading of a large run has come. Each process counts once for each look.
+/// Tells the user how much of a large run's files of timed calls has been read. The analysis goes through them twice,
+/// so each process counts twice.
 struct ReadingProgress {
     done: usize,
     all: usize,

@@ -13,13 +13,14 @@ pub fn folder(run: &Path) -> PathBuf {
     run.join(trace::FOLDER)
 }
 
-/// The window of traced steps that is open in the job now, or else the one that closed last.
+/// The window (a few training steps that all ranks trace) that is open in the job now, or else the one that closed
+/// last.
 pub fn current_window(run: &Path) -> Option<Window> {
     trace::read(&folder(run).join(trace::CURRENT)).ok()
 }
 
-/// Reads every window of traced steps that has closed in `run`, under whichever policy. An error message for each file
-/// that cannot be read is added to `unreadable`.
+/// Reads the record of every window (a few traced training steps) that has closed in `run`, under any policy. An error
+/// message for each file that cannot be read is added to `unreadable`.
 pub fn closed_windows(run: &Path, unreadable: &mut Vec<String>) -> Vec<Window> {
     let mut windows = Vec::new();
     for file in files_in(&folder(run), trace::WINDOW) {
@@ -33,8 +34,8 @@ pub fn closed_windows(run: &Path, unreadable: &mut Vec<String>) -> Vec<Window> {
     windows
 }
 
-/// Whether each process that has a journal in `run` has saved its trace of `window`. If the job was restarted, the
-/// processes from before never will, so the caller needs a time limit.
+/// Whether each process that has a journal in `run` has saved its trace of the training steps in `window`. If the job
+/// was restarted, the processes from before never will, so the caller needs a time limit.
 ///
 /// This is polled while the job runs, so it goes by the files' names and opens none.
 pub fn has_all_traces(run: &Path, window: &Window) -> bool {

@@ -1,4 +1,5 @@
-//! Where each rank of a live, hung or killed job is, and what holds it up. Both `status` and the stall guard ask this.
+//! Where each rank of a live, hung or killed job is, and what holds it up. Both `rangeshim status` and the stall guard,
+//! our watchdog that ends a hung job, ask this.
 
 mod saved;
 mod stacks;
@@ -22,19 +23,19 @@ use crate::rundir::{self, KeptCalls, LoadedJob};
 use crate::views::json::status::{RankList, RanksJson, StatusJson, VerdictJson, WorldJson};
 use crate::views::words::{Names, numbered, numbers_of};
 
-/// One look at a job.
+/// What the ranks' journals say of a job at one moment.
 pub struct Inspection {
     /// What the user is shown.
     pub status: StatusJson,
     pub findings: Findings,
     /// Whether a process that is alive is known to be held up.
     pub shows_a_hang: bool,
-    /// The processes whose stacks are wanted, on all nodes.
+    /// The processes, on any node, that may be holding the job up, and whose Python stacks are therefore worth reading.
     pub suspects: Vec<Suspect>,
     pub silent: Vec<SilentProcess>,
 }
 
-/// What looks wrong in a job. A stall guard speaks again only when this has changed.
+/// What looks wrong in a job. The watchdog for stalls prints a new diagnosis only when this has changed.
 #[derive(Clone, PartialEq)]
 pub struct Findings {
     verdicts: Vec<Verdict>,
@@ -42,7 +43,8 @@ pub struct Findings {
 }
 
 impl Inspection {
-    /// Looks at the journals in `folder`. `launchers` are the `rangeshim` processes on this node that the job runs under.
+    /// Diagnoses the job from the ranks' journals in `folder`. `launchers` are the pids of the `rangeshim` processes on
+    /// this node that the job runs under.
     pub fn of(folder: &Path, launchers: &[u32], lives: &Lives) -> Result<Inspection> {
         let LoadedJob { job, unreadable } = rundir::load_job(folder, KeptCalls::ForADiagnosis, lives)?;
         let verdicts = hangs::diagnose(&job);
@@ -82,8 +84,8 @@ impl Inspection {
     }
 }
 
-/// Makes another task's `status` this task's own. It adds the stacks of those `suspects` that are on this machine, and
-/// lists this task's processes in place of the other's.
+/// Adapts a `status` that another of the job's `rangeshim` processes has made to this one. It adds the Python stacks of
+/// those `suspects` that are on this machine, and lists the job's processes under this one in place of the other's.
 pub fn add_view_from_here(status: &mut StatusJson, suspects: &[Suspect]) {
     if !status.processes.is_empty() {
         status.processes = process_tree::describe(std::process::id());
@@ -95,7 +97,8 @@ fn open_ranges(rank: &Rank) -> impl Iterator<Item = &journal::Range> {
     rank.journal.ranges.iter().filter(|range| range.state == RangeState::Open)
 }
 
-/// Puts the `ranks` of one `world` together that are in the same state and have made the same latest calls.
+/// Groups the `ranks` that are in the same state and have made the same latest calls. All are of one `world` (a set of
+/// ranks that are numbered together).
 fn in_equal_states(ranks: &[Rank], world: usize, lives: &Lives) -> Vec<RanksJson> {
     let mut equal = BTreeMap::<_, Vec<u32>>::new();
     for rank in ranks {
@@ -113,6 +116,7 @@ fn in_equal_states(ranks: &[Rank], world: usize, lives: &Lives) -> Vec<RanksJson
     .collect()
 }
 
+/// Words for whether the process of `rank` is running, or how it has ended.
 fn state_of(rank: &Rank, lives: &Lives) -> &'static str {
     match rank.life {
         Life::Exited => "exited",
@@ -124,7 +128,8 @@ fn state_of(rank: &Rank, lives: &Lives) -> &'static str {
     }
 }
 
-/// The latest call of `rank` on each communicator, and any range or making of a communicator that it is inside.
+/// Texts for the latest call of `rank` on each communicator, for each profiler range that it has open, and for its
+/// being in the middle of making a communicator.
 fn latest_of(rank: &Rank) -> Vec<String> {
     let mut latest = Vec::new();
     for comm in &rank.journal.comms {

@@ -1,4 +1,5 @@
-//! What stall guards have seen before they ended a job. Afterwards its journals show only how it was ended.
+//! The job's status that each stall guard (a node's watchdog for hangs) saves before it ends the job. Afterwards the
+//! ranks' journals show only how the job was ended.
 
 use std::path::Path;
 
@@ -10,24 +11,27 @@ use crate::base::output;
 use crate::rundir;
 use crate::views::json::status::StatusJson;
 
-/// The file of one stall guard.
+/// The file in which one node's watchdog for stalls saves the job's status.
 #[derive(Serialize, Deserialize)]
 struct Diagnosis {
     #[serde(flatten)]
     status: StatusJson,
-    /// Whether a suspect was on that guard's node, which alone can tell what has become of it.
+    /// Whether a rank that may hold the job up was on the node that saved this. Only that node can tell what has become
+    /// of the rank's process.
     #[serde(default)]
     is_first_hand: bool,
 }
 
-/// Saves `status`, in which `suspects` may be what holds the job up, in the `folder` of its journals.
+/// Saves the `status` of a stalled job in the `folder` of its journals. `suspects` are the ranks that may hold the job
+/// up.
 pub fn save(status: StatusJson, suspects: &[Suspect], folder: &Path) -> Result<()> {
     let is_first_hand = suspects.iter().any(Suspect::is_here);
     let diagnosis = Diagnosis { status: StatusJson { saved: true, ..status }, is_first_hand };
     rundir::write_json(&rundir::diagnosis_file(folder), &diagnosis)
 }
 
-/// What the stall guards have saved in `folder`: a first-hand status if there is one, with the stacks of all nodes.
+/// The status that was saved in `folder` when the job stalled, with the Python stacks from all nodes. Each node may
+/// have saved one, and that of a node with a suspected rank is preferred.
 pub fn saved_in(folder: &Path) -> Option<StatusJson> {
     let mut all = Vec::from_iter(rundir::diagnosis_files(folder).iter().filter_map(|file| read(file)));
     all.sort_by_key(|diagnosis| !diagnosis.is_first_hand);
@@ -37,11 +41,12 @@ pub fn saved_in(folder: &Path) -> Option<StatusJson> {
     })
 }
 
-/// Reads one guard's file, and warns if it is damaged.
+/// Reads the status that one node has saved at a stall, and warns if the file is damaged.
 fn read(file: &Path) -> Option<Diagnosis> {
     let read = rundir::read_json::<Diagnosis>(file).inspect_err(|error| output::warn(format_args!("{error:#}")));
     let mut diagnosis = read.ok().flatten()?;
-    // Format 2 has no key for the ranks that are inside a range. They are those of its findings that are no verdicts.
+    // A file of the older format 2 has no `inside_ranges`. Those sentences are the entries of its `findings` that are
+    // not the text of a verdict.
     let StatusJson { findings, verdicts, inside_ranges, .. } = &mut diagnosis.status;
     if inside_ranges.is_empty() {
         inside_ranges

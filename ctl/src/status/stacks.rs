@@ -1,4 +1,4 @@
-//! Where in its Python code each rank is that may be holding a job up.
+//! Reads the Python stacks of the ranks that may be holding a job up.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -10,7 +10,8 @@ use serde::{Deserialize, Serialize};
 use crate::base::python_stacks;
 use crate::views::json::status::StackJson;
 
-/// The stacks of this many processes are read in each world. Each takes a tenth of a second or so.
+/// The Python stacks of at most this many processes are read in each world (a set of ranks that are numbered together).
+/// Each takes a tenth of a second or so.
 const MOST_READ: usize = 16;
 
 /// A rank's process that may be what holds the job up.
@@ -22,8 +23,8 @@ pub struct Suspect {
 }
 
 impl Suspect {
-    /// The culprits of `verdicts` that are still there and at rest, in the order of their ids. For a verdict that blames
-    /// nobody, the ranks that wait are the suspects.
+    /// The ranks that the hang `verdicts` blame, in the order of their ids, without those that have ended or are still
+    /// making NCCL calls. For a verdict that blames nobody, the ranks that wait are the suspects.
     pub(super) fn all_in(job: &Job, verdicts: &[Verdict]) -> Vec<Suspect> {
         let named = verdicts.iter().flat_map(|it| if it.culprits.is_empty() { &it.waiting } else { &it.culprits });
         let ranks = BTreeSet::from_iter(named).into_iter().filter_map(|id| job.rank(*id));
@@ -37,7 +38,7 @@ impl Suspect {
     }
 }
 
-/// The stacks of those `suspects` that are on this machine.
+/// Reads the Python stacks of those `suspects` that are on this machine.
 pub fn of_those_here(suspects: &[Suspect]) -> Vec<StackJson> {
     let here = Machine::this();
     let of_one_world = |suspects: &[Suspect]| read(suspects.iter().filter(|it| here.has(&it.process)).take(MOST_READ));
@@ -69,8 +70,9 @@ fn read<'a>(suspects: impl Iterator<Item = &'a Suspect>) -> Vec<StackJson> {
     stacks
 }
 
-/// Adds `others` to `stacks`, so that equal stacks are there once. A refusal is dropped for a rank whose stack some other
-/// command has read: several tasks on one node each try all its ranks, and may be allowed to read only their own.
+/// Adds `others` to `stacks`, so that equal stacks are there once. An error entry is dropped for a rank whose stack was
+/// read after all: several `rangeshim` processes on one node each try all its ranks, and may be allowed to read only
+/// their own.
 pub fn merge(stacks: &mut Vec<StackJson>, others: Vec<StackJson>) {
     for other in others {
         let is_equal = |it: &&mut StackJson| {

@@ -1,4 +1,4 @@
-//! Shows the figures of two runs side by side, for `report --compare`.
+//! Shows the measurements of two runs side by side, for `report --compare`.
 //!
 //! The field names of [`Comparison`] and its rows are the keys of `--format json`.
 
@@ -16,7 +16,7 @@ use crate::base::output::{self, cell};
 use crate::cli::Format;
 use crate::rundir::RunResults;
 
-/// The figures of two runs, matched by the call or the part of a step that they describe.
+/// The measurements of two runs, paired by the call or the part of a training step that they describe.
 #[derive(Serialize)]
 pub struct Comparison {
     pub run: String,
@@ -24,23 +24,23 @@ pub struct Comparison {
     rows: Vec<ComparedFigure>,
 }
 
-/// One figure, such as the transfer time of one collective, with its value in each of two runs.
+/// One measured quantity, such as the transfer time of one collective, with its value in each of two runs.
 #[derive(Serialize)]
 struct ComparedFigure {
     subject: String,
     figure: String,
     unit: String,
-    /// The median of the figure in the first run, or `None` if only the other run has this figure.
+    /// The median of this quantity in the first run, or `None` if only the other run has measured it.
     value: Option<f64>,
     other_value: Option<f64>,
     /// `value` divided by `other_value`.
     ratio: Option<f64>,
-    /// The names of the flags that cast doubt on the figure in either run.
+    /// The names of the caveats, such as `shared_gpu`, that cast doubt on this quantity in either run.
     flags: BTreeSet<&'static str>,
 }
 
-/// The key by which a figure of one run is matched with a figure of the other. It also gives the order of the rows:
-/// figures of the training step come before those of single calls.
+/// The key by which a measured quantity of one run is paired with that of the other. It also gives the order of the
+/// rows: those about the training step come before those about single calls.
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
 struct FigureName {
     section: Section,
@@ -55,7 +55,7 @@ enum Section {
     Calls,
 }
 
-/// The values that one run has of one figure. There are several if the same call was measured more than once.
+/// The values that one run has of one quantity. There are several if the same call was measured more than once.
 #[derive(Default)]
 struct Values {
     all: Vec<f64>,
@@ -70,12 +70,13 @@ impl Values {
     }
 }
 
-/// All figures of one run, by the key under which they are compared with those of another run.
+/// All measurements of one run, by the key under which they are compared with those of another run.
 #[derive(Default)]
 struct RunFigures(BTreeMap<FigureName, Values>);
 
 impl RunFigures {
-    /// Collects the figures of a report: the parts of its training step, its timed calls and its profiled ranges.
+    /// Collects the numbers to compare from a report: the parts of its training step, its timed calls and its profiled
+    /// ranges.
     fn of(report: &Report) -> RunFigures {
         let mut figures = RunFigures::default();
         let times_of_the_whole_job = steps::all_times(&report.times).into_iter().filter(|time| time.rank.is_none());
@@ -93,7 +94,7 @@ impl RunFigures {
         figures
     }
 
-    /// Adds one figure of a call, if it has a `value`.
+    /// Adds one measured quantity, named `figure`, of the call that `subject` describes, if it has a `value`.
     fn add(&mut self, subject: &str, figure: &str, unit: &str, value: Option<f64>, flags: &[&'static str]) {
         let Some(value) = value else { return };
         let name =
@@ -103,8 +104,8 @@ impl RunFigures {
         values.flags.extend(flags);
     }
 
-    /// Adds three figures of a timed NCCL call: the slowest rank's time, the time of the transfer, and its bus
-    /// bandwidth.
+    /// Adds three numbers of a timed NCCL call: the slowest rank's time, the time of the transfer without waiting, and
+    /// the bus bandwidth over that transfer.
     fn add_timing(&mut self, timing: &Timing, names: Names) {
         let subject =
             format!("{}, on ranks {}", calls::subject(&timing.key, timing.sizes), steps::timed_ranks(timing, names));
@@ -115,7 +116,7 @@ impl RunFigures {
         self.add(&subject, "busbw over the transfer", "GB/s", timing.bandwidth.bus_gb_s, &flags);
     }
 
-    /// Adds the derived figures and the raw counters of one profiled range.
+    /// Adds the raw counters of one profiled range, and the values derived from them.
     fn add_range(&mut self, judged: &JudgedRange, is_kernel_replay: bool) {
         let range = &judged.range;
         let mut subject = range_subject(judged);
@@ -126,7 +127,8 @@ impl RunFigures {
         for figure in &judged.figures {
             self.add(&subject, &figure.name(), figures::unit(figure.unit), Some(figure.value), &flags);
         }
-        // If the call's size varied from pass to pass, each raw counter is of another size, and cannot be compared.
+        // If the call's size varied between the passes of counter collection, the raw counters belong to different
+        // sizes, and cannot be compared with another run's.
         if !range.varies() {
             for metric in &range.metrics {
                 self.add(&subject, &metric.name, &metric.unit, metric.value.as_f64(), &flags);
@@ -135,7 +137,7 @@ impl RunFigures {
     }
 }
 
-/// The text by which a profiled range is matched with one of another run: its first call, how many more calls it holds,
+/// The text by which a profiled range is paired with one of another run: its first call, how many more calls it holds,
 /// and its rank. Its kernel launches are left out, because changing those may be the very purpose of the second run.
 fn range_subject(JudgedRange { range, .. }: &JudgedRange) -> String {
     let mut subject = match range.call() {
@@ -153,7 +155,7 @@ fn range_subject(JudgedRange { range, .. }: &JudgedRange) -> String {
 }
 
 impl ComparedFigure {
-    /// Compares the values that two runs have of the figure `name`. Either run may lack the figure.
+    /// Compares the values that two runs have of the quantity `name`. Either run may lack it.
     fn new(name: &FigureName, own: Option<&Values>, other: Option<&Values>) -> ComparedFigure {
         let FigureName { subject, figure, unit, .. } = name.clone();
         let value = own.map(Values::median);
@@ -167,7 +169,7 @@ impl ComparedFigure {
 impl Comparison {
     pub const COLUMNS: [&str; 7] = ["subject", "figure", "this run", "other run", "ratio", "unit", "flags"];
 
-    /// Compares two runs, with a row for each figure that either has. Fails if they have no figure in common.
+    /// Compares two runs, with a row for each quantity that either has measured. Fails if they have none in common.
     pub fn new(results: &RunResults, other_results: &RunResults) -> Result<Comparison> {
         let run = results.path.display().to_string();
         let other_run = other_results.path.display().to_string();

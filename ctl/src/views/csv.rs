@@ -29,9 +29,9 @@ fn header(own_columns: &str, names: Names) -> Row {
     own_columns.split(',').chain(FACT_COLUMNS.split(',')).chain(world).map(String::from).collect()
 }
 
-/// The cells with which a row about NCCL calls ends: the calls' process group, their places in the source, and the
-/// algorithm, protocol and channels that NCCL usually chose. If the run has several worlds of ranks, that of `rank`
-/// follows.
+/// The cells with which a row about NCCL calls ends: the calls' process group, their places in the source code, and the
+/// algorithm, protocol and channels that NCCL usually chose. If the run has several worlds (separately numbered sets of
+/// ranks), the world of `rank` follows.
 fn fact_cells(facts: &CallFacts, rank: Option<RankId>, names: Names) -> Row {
     let sites = BTreeSet::from_iter(facts.sites.iter().map(|site| match site.line {
         Some(line) => format!("{}:{line}", site.file),
@@ -51,8 +51,8 @@ fn fact_cells(facts: &CallFacts, rank: Option<RankId>, names: Names) -> Row {
     cells
 }
 
-/// The range, timed call or part of a step that a row of the report's CSV is about. It has one row for each of its
-/// metrics, and these fields are repeated in all of them.
+/// The profiled range, timed call or part of a training step that a row of the report's CSV is about. It has one row
+/// for each of its metrics, and these fields are repeated in all those rows.
 #[derive(Default)]
 struct RowSubject {
     rank: Option<RankId>,
@@ -89,8 +89,8 @@ impl RowSubject {
     }
 }
 
-/// The CSV of `rangeshim report`. After the header there is a row for each metric and figure of each profiled range,
-/// and for each figure of the timed calls, the training step and the stragglers.
+/// The CSV of `rangeshim report`. After the header there is a row for each raw metric and derived value of each
+/// profiled range, and for each number about the timed calls, the training step and the stragglers.
 pub fn report(results: &RunResults) -> Vec<Row> {
     let report = &results.report;
     let names = Names::of(&report.job);
@@ -107,8 +107,8 @@ pub fn report(results: &RunResults) -> Vec<Row> {
     rows
 }
 
-/// The CSV rows of one profiled range: one for each raw metric, and one for each derived figure. A range without
-/// metrics has one row, with no value. `further_note` is added to the range's own notes.
+/// The CSV rows of one profiled range: one for each raw metric, and one for each value derived from those. A range
+/// without metrics has one row, with no value. `further_note` is added to the caveats in the `notes` column.
 fn range_rows(judged: &JudgedRange, further_note: Option<&str>, names: Names) -> Vec<Row> {
     let range = &judged.range;
     let mut subject = RowSubject {
@@ -131,7 +131,8 @@ fn range_rows(judged: &JudgedRange, further_note: Option<&str>, names: Names) ->
     }
     let mut rows = Vec::new();
     for metric in &range.metrics {
-        // If the call's size varied from pass to pass, a metric's row gives the size in the pass that counted it.
+        // If the call's size varied between the passes of counter collection, a metric's row gives the size in the pass
+        // that counted that metric.
         subject.size = range.payload_of_the_pass_of(&metric.name).or(range.sizes.median);
         rows.push(subject.row(&metric.name, numbers::bare(&metric.value), &metric.unit, names));
     }
@@ -142,7 +143,8 @@ fn range_rows(judged: &JudgedRange, further_note: Option<&str>, names: Names) ->
     rows
 }
 
-/// The CSV rows of one timed NCCL call on one rank, whose times are `own`. Each figure that is known gets a row.
+/// The CSV rows of one timed NCCL call on one rank, whose times are `own`. Each value that is known, such as the wait
+/// or a bandwidth, gets a row.
 fn timing_rows(timing: &Timing, own: &RankTiming, names: Names) -> Vec<Row> {
     let subject = RowSubject {
         rank: Some(own.rank),

@@ -13,7 +13,8 @@ use serde::Serialize;
 use super::words::counters::{figures as figure_words, ranges};
 use crate::base::output::{cell, significant, time};
 
-/// A column that the table of `--each` may have, and the figure that fills it.
+/// A column that the table of `--each` may have. `subject` and `unit` say which value derived from the counters fills
+/// it.
 struct Column {
     heading: &'static str,
     subject: FigureSubject,
@@ -45,18 +46,19 @@ static COLUMNS: [Column; 10] = [
 
 /// A column is shown only if one of its values is at least this large. Anything less would be printed as 0.00.
 const LEAST_SHOWN: f64 = 0.005;
-/// In a collective with a smaller payload than this, the kernel's own traffic is many times the payload. Its huge
-/// ratios would dwarf all other bars on the HTML page, so it is left out when the bars are scaled.
+/// In a collective with a smaller payload than this, the kernel's own traffic is many times the payload. Such a row's
+/// huge ratios of traffic to payload would dwarf all other bars on the HTML page, so the row is left out when the bars
+/// are scaled.
 const SMALL_BYTES: u64 = 1024;
 
-/// The note on a row whose kernel has busy-waited for another rank.
+/// The footnote for a table row whose kernel has busy-waited for another rank.
 const SPINNING_NOTE: &str = "its counts include spinning for a peer, which can be most of them";
 
 /// The table of `counters --each`, as text that is ready to show. The HTML page's template reads these fields by their
 /// names.
 #[derive(Serialize)]
 pub struct EachTable {
-    /// The headings of the figures' columns.
+    /// The headings of the columns that show values derived from the counters.
     pub heads: Vec<&'static str>,
     pub rows: Vec<EachRow>,
     /// What the counters suggest, as sentences that name the rows concerned by their numbers.
@@ -73,7 +75,7 @@ pub struct EachRow {
     /// The median time of the row's kernel. A star follows if the kernel has busy-waited for another rank.
     pub time: String,
     pub cells: Vec<FigureCell>,
-    /// The main reason for which the kernel's warps stalled, and its share of the warps.
+    /// The main reason for which the kernel's warps stalled, and the percentage of warps that stalled for it.
     pub stall: String,
 }
 
@@ -94,7 +96,8 @@ impl Column {
         rows.iter().filter_map(|row| self.value(row)).fold(0.0, f64::max)
     }
 
-    /// The text and the bar that this column shows for the range `judged`. A value of `full_bar` or more fills the bar.
+    /// The text and the bar that this column shows for the profiled range `judged`. A value of `full_bar` or more fills
+    /// the bar.
     fn cell(&self, judged: &JudgedRange, full_bar: f64) -> FigureCell {
         let Some(value) = self.value(judged) else { return FigureCell { text: String::new(), percent: 0 } };
         let text = if self.unit == Unit::Sms {
@@ -126,8 +129,8 @@ struct ShownColumn {
 
 /// Chooses the columns in which some of the `rows` have a value worth showing, and scales the bars of each.
 fn shown_columns(rows: &[&JudgedRange]) -> Vec<ShownColumn> {
-    // A kernel that is not NCCL's has no payload to relate its traffic to. Rates in GB/s are shown only for the sake of
-    // those.
+    // A compute kernel has no payload to relate its traffic to, so it needs rates in GB/s. The columns for those rates
+    // are shown only if the table has such a kernel.
     let has_compute_kernels = rows.iter().any(|row| row.range.call().is_none());
     let is_shown = |column: &&Column| {
         column.greatest(rows) >= LEAST_SHOWN && (has_compute_kernels || column.unit != Unit::GigabytesPerSecond)
@@ -175,8 +178,8 @@ impl EachRow {
     }
 }
 
-/// The first cell of a range's row: its call or kernel, how many more calls it holds, and its rank if the table has
-/// several.
+/// The first cell of a profiled range's row: its call or kernel, how many more calls it holds, and its rank if the
+/// table has several ranks.
 fn row_label(JudgedRange { range, .. }: &JudgedRange, has_several_ranks: bool) -> String {
     let mut label = ranges::subject(range);
     if range.recorded.calls > 1 && range.lone_operation().is_none() {
@@ -193,8 +196,8 @@ fn rows_named(numbers: &[u32]) -> String {
     format!("{} {}", if numbers.len() == 1 { "Row" } else { "Rows" }, Ranks::of(numbers.iter().copied()))
 }
 
-/// The findings under the table. Each rule of diagnosis that holds for some of the `rows` gets one sentence, which
-/// names those rows and quotes the evidence from the first.
+/// The sentences under the table that say what the counters suggest. Each diagnostic rule that holds for some of the
+/// `rows` gets one, which names those rows and quotes the evidence from the first of them.
 fn findings(rows: &[&JudgedRange]) -> Vec<String> {
     struct RuleMatches<'a> {
         row_numbers: Vec<u32>,
@@ -217,10 +220,10 @@ fn findings(rows: &[&JudgedRange]) -> Vec<String> {
     sentences
 }
 
-/// The notes under the table. Each caveat is given once, with the numbers of the `rows` to which it applies.
+/// The footnotes under the table. Each caveat is given once, with the numbers of the `rows` to which it applies.
 ///
-/// A range's own note on busy-waiting quotes its times, and so differs in every row. One common note replaces all of
-/// those.
+/// A row's own caveat about busy-waiting quotes its times, and so differs in every row. [`SPINNING_NOTE`] replaces all
+/// of those.
 fn notes(rows: &[&JudgedRange]) -> Vec<String> {
     let mut by_text = BTreeMap::<String, Vec<u32>>::new();
     for (number, row) in (1..).zip(rows) {

@@ -1,4 +1,5 @@
-//! Shows the analysis's results: as text, JSON, CSV, a page or a trace. Every sentence about a result is made here.
+//! Shows the analysis's results: as text, JSON, CSV, an HTML page or a Perfetto trace. Every sentence about a result is
+//! made here.
 
 mod compare;
 pub mod csv;
@@ -19,7 +20,7 @@ use crate::base::output;
 use crate::cli::Format;
 use crate::rundir::RunResults;
 
-/// Prints a run's results and its problems, and returns the exit code.
+/// Prints a run's results and then its warnings and errors, and returns the exit code.
 pub fn conclude(results: &RunResults, format: Format) -> Result<ExitCode> {
     match format {
         Format::Table => output::result(text::report(results))?,

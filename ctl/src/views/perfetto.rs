@@ -1,5 +1,6 @@
 //! Writes the timed NCCL launches as a trace in Chrome's JSON format, which Perfetto opens. Each rank has a track, with
-//! a lane for each communicator. After `explain` it also has lanes for its other kernels and its copies.
+//! a row (a *lane*) for each communicator. After `explain`, a rank also has lanes for its other kernels and its memory
+//! copies.
 
 use std::io::{self, BufWriter, Write};
 use std::ops::Range;
@@ -15,17 +16,18 @@ use crate::rundir::RunResults;
 
 /// The trace begins this long before the first rank's first launch, which leaves room for ranks that began earlier.
 const MARGIN_NS: i64 = 60_000_000_000;
-/// Rounding can make a launch seem to start this long before the one before it has ended.
+/// Rounding can make a kernel seem to start up to this long before the previous one has ended. So little overlap does
+/// not move it to another row of the trace.
 const ROUNDING_NS: i64 = 100;
 /// Times are written as floats, so two slices that only touch could seem to overlap. A gap of this length prevents
 /// that.
 const GAP_BETWEEN_SLICES_NS: i64 = 2;
-/// A lane's thread id is its rank's process id times this, plus the lane's index, so that ranks do not share thread
-/// ids.
+/// Perfetto shows each row of a rank as a thread. The row's thread id is the rank's process id in the trace times this,
+/// plus the row's index, so that ranks do not share thread ids.
 const THREAD_IDS_PER_RANK: u64 = 256;
 
-/// Prints the run's timed launches on standard output, as a trace for Perfetto. A reader that closes the pipe early is
-/// no error.
+/// Prints the run's timed NCCL launches on standard output, as a trace for Perfetto. It is no error if the reader
+/// closes the pipe early.
 pub fn print(results: &RunResults) -> Result<()> {
     let has_times = !results.report.times.timings.is_empty();
     ensure!(has_times, "this run has no times for a trace; `rangeshim run --time` takes them");
@@ -35,9 +37,9 @@ pub fn print(results: &RunResults) -> Result<()> {
     }
 }
 
-/// Writes the whole trace to `out`, one rank at a time. The files of times are read twice, so that only a few ranks'
-/// are in memory at once: first to align the ranks' clocks, and then to write the events. Damaged files are the
-/// report's to warn of.
+/// Writes the whole trace to `out`, one rank at a time. The files of timed calls are read twice, so that only a few
+/// ranks' times are in memory at once: first to align the ranks' clocks, and then to write the trace events. It does
+/// not warn of damaged files, because the report does.
 fn write_trace(results: &RunResults, out: impl Write) -> io::Result<()> {
     let names = Names::of(&results.report.job);
     let mut times = results.times_files.times(results.report.times.window.as_ref());
@@ -69,7 +71,7 @@ fn write_trace(results: &RunResults, out: impl Write) -> io::Result<()> {
     events.end()
 }
 
-/// Writes the trace's array of events, one on each line.
+/// Writes the JSON array of trace events, one on each line.
 struct EventWriter<W> {
     out: W,
     separator: &'static str,
@@ -91,7 +93,7 @@ impl<W: Write> EventWriter<W> {
     }
 }
 
-/// Writes one rank's events. To Perfetto the rank is a process, and each of its lanes a thread.
+/// Writes one rank's trace events. To Perfetto the rank is a process, and each of its rows (lanes) a thread.
 struct Track<'a, W> {
     events: &'a mut EventWriter<W>,
     pid: u64,
@@ -104,11 +106,11 @@ struct Track<'a, W> {
 /// same name.
 struct Lane {
     name: String,
-    /// When the lane's last slice ends.
+    /// When the last slice in this row of the trace ends.
     busy_until: i64,
 }
 
-/// Where a slice of the trace begins: in which lane, given as Perfetto's thread id, and at what time in nanoseconds.
+/// Where a slice of the trace begins: in which row, given as Perfetto's thread id, and at what time in nanoseconds.
 #[derive(Clone, Copy)]
 struct SliceStart {
     tid: u64,
@@ -122,8 +124,8 @@ impl<W: Write> Track<'_, W> {
         let pid = self.pid;
         let name = format!("{} on {}", names.rank(timed.rank), timed.header.host);
         self.events.add(json!({"ph": "M", "name": "process_name", "pid": pid, "args": {"name": name}}))?;
-        // Without a sort index, Perfetto puts the rank with most slices first, which is a rank that has waited for
-        // others.
+        // Keep the ranks in the order of their numbers. Without a sort index, Perfetto puts the rank with most slices
+        // first, which is one that has extra slices for waiting.
         self.events
             .add(json!({"ph": "M", "name": "process_sort_index", "pid": pid, "args": {"sort_index": pid - 1}}))?;
         self.write_activity(timed.activity.take().unwrap_or_default())?;
@@ -143,7 +145,7 @@ impl<W: Write> Track<'_, W> {
         self.write_intervals("other NCCL", "NCCL kernel", activity.other_nccl)
     }
 
-    /// Writes a slice named `name` for each of `intervals`, in lanes named `lane`.
+    /// Writes a slice named `name` for each of `intervals`, in the rank's rows of the trace that are named `lane`.
     fn write_intervals(&mut self, lane: &str, name: &str, mut intervals: Vec<Range<i64>>) -> io::Result<()> {
         intervals.sort_by_key(|during| during.start);
         for during in intervals {
@@ -152,8 +154,8 @@ impl<W: Write> Track<'_, W> {
         Ok(())
     }
 
-    /// Writes a slice for each timed NCCL launch of one rank, in the lane of its communicator. If the kernel has waited
-    /// for other ranks, a second slice inside the first shows for how long.
+    /// Writes a slice for each timed NCCL launch of one rank, in the trace's row for its communicator. If the kernel
+    /// has waited for other ranks, a second slice inside the first shows for how long.
     fn write_launches(&mut self, timed: &Timed, overview: &Overview) -> io::Result<()> {
         let kernel_names = Vec::from_iter(timed.kinds.iter().map(|kind| KernelName::new(&kind.kernel).demangled));
         for sample in &timed.samples {
@@ -177,7 +179,7 @@ impl<W: Write> Track<'_, W> {
         Ok(())
     }
 
-    /// Writes a slice named `name`, which lasts `during` that span of the rank's own time, in a lane named `lane_name`.
+    /// Writes a slice named `name` in a row named `lane_name`. `during` is its start and end by the rank's own clock.
     /// Returns where the slice begins, so that the caller can nest another in it.
     fn add_to_lane(&mut self, lane_name: &str, during: Range<i64>, name: &str, args: Value) -> io::Result<SliceStart> {
         let start_ns = during.start.saturating_add(self.offset_ns).max(0);
@@ -190,8 +192,8 @@ impl<W: Write> Track<'_, W> {
         Ok(start)
     }
 
-    /// The index of the first lane called `name` whose last slice has ended by `start_ns`. If there is none, it adds a
-    /// lane, and writes the event that names it.
+    /// The index of the rank's first row called `name` whose last slice has ended by `start_ns`. If there is none, it
+    /// adds a row, and writes the trace event that names it.
     fn free_lane(&mut self, name: &str, start_ns: i64) -> io::Result<usize> {
         let is_free = |lane: &Lane| lane.name == name && lane.busy_until.saturating_sub(ROUNDING_NS) <= start_ns;
         if let Some(index) = self.lanes.iter().position(is_free) {

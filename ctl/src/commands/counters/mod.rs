@@ -1,4 +1,5 @@
-//! `rangeshim counters`: hardware counters for the selection, in one launch and without ncu.
+//! `rangeshim counters`: collects hardware counters for the selected calls or kernels, in one launch of the job and
+//! without ncu.
 
 mod progress;
 
@@ -15,8 +16,9 @@ use crate::launch::{Launch, Scope, choose};
 use crate::nvidia::cupti;
 use crate::rundir::{CommandName, Manifest, Owed};
 
-/// Runs `rangeshim counters`: starts the job, in which the library collects counters through CUPTI, and prints the
-/// report once they are complete. If nothing is selected, the job is first run once to choose a collective.
+/// Runs `rangeshim counters`: starts the job, in which our preloaded library collects counters through CUPTI, and
+/// prints the report once the counters are complete. If nothing is selected, the job is first run once to choose a
+/// collective.
 pub fn command(arguments: &cli::Counters) -> Result<ExitCode> {
     let start = &arguments.launch.start;
     let mut policy = counters_policy(arguments)?;
@@ -40,8 +42,9 @@ pub fn command(arguments: &cli::Counters) -> Result<ExitCode> {
     attend(run, command, progress, arguments.stop_after, arguments.format)
 }
 
-/// The policy for `rangeshim counters`: flags override variables, and those override the policy file. Whatever the file
-/// and the variables say, the policy collects counters, and neither times calls nor traces steps.
+/// The policy (what to measure, and how) for `rangeshim counters`. Command-line flags override environment variables,
+/// which override the policy file. Whatever the file and the variables say, the policy collects counters, and neither
+/// times calls nor traces steps.
 fn counters_policy(cli::Counters { launch, collect, .. }: &cli::Counters) -> Result<Policy> {
     let flags = Overrides {
         metrics: collect.metrics()?,
@@ -60,8 +63,8 @@ fn counters_policy(cli::Counters { launch, collect, .. }: &cli::Counters) -> Res
     Ok(policy)
 }
 
-/// If `policy` is that of `--each`, refuses selectors that ask for ranges of several calls, or for several results of
-/// one.
+/// Under `--each`, which gives one result for each distinct call or kernel, refuses selectors that ask for a range
+/// around several calls (`app`, `span=`) or for several results (`count=`).
 pub fn check_selectors_for_each(policy: &Policy) -> Result<()> {
     if !policy.mode.reads_each() {
         return Ok(());

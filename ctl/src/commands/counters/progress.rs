@@ -1,6 +1,7 @@
-//! Tells the user how far a running job has come with its counters, and finds out when it has collected them all.
+//! Tells the user how far a running job has come with its GPU counters, and finds out when it has collected them all.
 //!
-//! A *reading* is all the passes of counters for one result. Its rank keeps a file for it in the run directory.
+//! A GPU counts only some metrics at once, so one result takes several passes, each at another occurrence of the same
+//! call. Those passes together are a *reading*. The rank that takes a reading keeps a file for it in the run directory.
 
 use std::collections::{HashMap, HashSet};
 use std::path::{Path, PathBuf};
@@ -15,38 +16,40 @@ use crate::launch::attend::ResultProbe;
 use crate::rundir;
 use crate::views::words::problems;
 
-/// Progress is printed for at most this many ranks, the first to begin, so that a large job does not flood the
-/// terminal.
+/// Progress is printed for at most this many ranks, the first that begin to collect counters, so that a large job does
+/// not flood the terminal.
 const MOST_RANKS_SHOWN: usize = 8;
 
-/// When a rank has finished collecting and no other does for this long, we name the ranks whose selectors match
-/// nothing.
+/// When a rank has finished collecting counters and no other finishes for this long, we tell the user which ranks have
+/// a selector that has matched nothing.
 const REMINDER_DELAY: Duration = Duration::from_secs(3);
 
-/// The ranks' journals are read at least this often, to find ranks that have finished and could not say so in a
-/// reading.
+/// The ranks' journals are read at least this often, to find ranks that have finished collecting counters and could not
+/// say so in one of their result files.
 const JOURNAL_INTERVAL: Duration = Duration::from_secs(3);
 
-/// A reading waits for the same call to come again. After this many matches in a row that were other calls, the user is
-/// told that the call may occur only at the job's start-up.
+/// Each pass of counter collection needs the same call to come again. After the selector has matched this many other
+/// calls in a row, the user is told that the awaited call may occur only at the job's start-up.
 const MANY_UNLIKE_MATCHES: u64 = 64;
 
-/// Follows the counter readings that a running job writes in its run directory, and prints their progress.
+/// Follows the files of GPU counter results (readings) that a running job writes in its run directory, and prints their
+/// progress.
 pub struct ReadingProgress {
     run: PathBuf,
-    /// The files of readings that are complete or have failed. They will not change, and are not read again.
+    /// The files of counter results that are complete or have failed. They will not change, and are not read again.
     final_files: HashSet<PathBuf>,
     /// The progress line that was last printed for each rank.
     last_lines: HashMap<u32, String>,
-    /// The ranks that have said in a reading that they have nothing more to collect.
+    /// The ranks that have said in a file of counter results that they have nothing more to collect.
     finished_ranks: HashSet<u32>,
-    /// When to name the ranks whose selectors match nothing. It is set each time that a rank finishes.
+    /// When to tell the user which ranks have a selector that has matched nothing. It is set anew each time that a rank
+    /// finishes collecting counters.
     remind_at: Option<Instant>,
     journals_read_at: Instant,
 }
 
 impl ReadingProgress {
-    /// Begins to follow the readings in the run directory `run`.
+    /// Begins to follow the files of counter results in the run directory `run`.
     pub fn new(run: &Path) -> ReadingProgress {
         ReadingProgress {
             run: run.into(),
@@ -58,7 +61,7 @@ impl ReadingProgress {
         }
     }
 
-    /// The counter readings that may have changed since the last look, each with its file, oldest first.
+    /// The counter results that may have changed since the last poll, each with its file, oldest first.
     fn changing_readings(&self) -> Vec<(Reading, PathBuf)> {
         let files = rundir::reading_files(&self.run).into_iter().filter(|file| !self.final_files.contains(file));
         let mut readings = Vec::from_iter(files.filter_map(|file| Some((Reading::read(&file).ok()?, file))));
@@ -66,14 +69,14 @@ impl ReadingProgress {
         readings
     }
 
-    /// Reads the files of the counter readings, prints the progress that is new, and notes which ranks have finished.
+    /// Reads the files of counter results, prints the progress that is new, and notes which ranks have finished.
     fn print_new_progress(&mut self) {
         let mut readings_of_each = Vec::new();
         for (reading, file) in self.changing_readings() {
             if reading.last {
                 self.finished_ranks.insert(reading.rank);
             }
-            // `--each` makes too many readings to print a line for every one, so they are counted by rank.
+            // `--each` makes too many counter results to print a line for every one, so they are counted by rank.
             if reading.series.is_one_of_each {
                 if !reading.is_outside_step() {
                     readings_of_each.push(reading);
@@ -99,7 +102,8 @@ impl ReadingProgress {
         }
     }
 
-    /// Prints for each rank how many of its `readings` are complete. Each reading is a row of the table of `--each`.
+    /// Prints for each rank how many of its counter results in `readings` are complete. Each is a row of the table of
+    /// `--each`.
     fn print_counts_by_rank(&mut self, mut readings: Vec<Reading>) {
         readings.sort_by_key(|reading| reading.rank);
         for of_one_rank in readings.chunk_by(|one, next| one.rank == next.rank) {
@@ -112,7 +116,8 @@ impl ReadingProgress {
         }
     }
 
-    /// The journals of the chosen ranks that still have counters to collect, or `None` if no rank is chosen yet.
+    /// The journals of the ranks that are chosen for profiling and still have counters to collect, or `None` if no
+    /// journal shows a chosen rank yet.
     fn journals_of_unfinished_ranks(&self) -> Option<Vec<Snapshot>> {
         let mut journals = Vec::from_iter(rundir::readable_journals(&self.run).filter(|journal| journal.chosen));
         if journals.is_empty() {
@@ -124,7 +129,8 @@ impl ReadingProgress {
     }
 }
 
-/// Tells the user which of the `unfinished` ranks hold up the result with a selector that has matched nothing.
+/// Tells the user which of the `unfinished` ranks hold up the report because one of their selectors has matched no call
+/// or kernel yet.
 fn name_ranks_without_a_match(unfinished: &[Snapshot]) {
     let lacks_a_match = |journal: &&Snapshot| journal.selectors.iter().any(|selector| selector.matches == 0);
     let ranks = Vec::from_iter(unfinished.iter().filter(lacks_a_match).map(|journal| journal.identity.rank));
@@ -136,7 +142,8 @@ fn name_ranks_without_a_match(unfinished: &[Snapshot]) {
     }
 }
 
-/// The line that tells how many passes of counters `reading` has taken, or that it is waiting for the GPU's counters.
+/// The line that tells how many passes of counter collection the result `reading` has taken, or that it waits for
+/// another rank to release the GPU's counters.
 fn progress_line(reading: &Reading) -> String {
     let passes = format!("{} of {} passes", reading.passes.len(), reading.passes_needed);
     let state = if reading.state == State::Waiting {
@@ -150,8 +157,8 @@ fn progress_line(reading: &Reading) -> String {
 }
 
 impl ResultProbe for ReadingProgress {
-    /// Prints any new progress, and returns whether some rank is chosen and no chosen rank has more counters to
-    /// collect.
+    /// Prints any new progress, and returns whether all ranks that are chosen for profiling have collected their
+    /// counters. That is false while no rank is chosen.
     fn is_complete(&mut self) -> bool {
         let finished_before = self.finished_ranks.len();
         self.print_new_progress();
@@ -161,7 +168,7 @@ impl ResultProbe for ReadingProgress {
         }
         let is_reminder_due = self.remind_at.take_if(|when| *when < Instant::now()).is_some();
 
-        // Reading the journals of all ranks is costly, so it is not done at every call.
+        // Reading the journals of all ranks is costly, so it is not done at every poll.
         let are_journals_due = self.journals_read_at.elapsed() > JOURNAL_INTERVAL;
         if !(has_another_finished || is_reminder_due || are_journals_due) {
             return false;

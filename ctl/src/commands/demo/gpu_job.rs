@@ -1,6 +1,6 @@
 //! `rangeshim demo-job`: two real NCCL ranks, each in its own process, or with `--overlap` on its own thread.
 //!
-//! The command starts itself again for each rank, and tells the new process its part through variables:
+//! The command starts itself again for each rank, and environment variables tell the new process which rank it is:
 //!
 //! ```text
 //! rangeshim demo-job       finds NCCL and counts the GPUs
@@ -35,8 +35,8 @@ const NCCL_ID_VARIABLE: &str = "RANGESHIM_DEMO_ID";
 
 const RANK_COUNT: usize = 2;
 
-/// Runs `rangeshim demo-job`. The process that the user starts only launches the ranks, which run this same command and
-/// tell their part from their environment.
+/// Runs `rangeshim demo-job`. The process that the user starts only launches the ranks. They run this same command, and
+/// learn from environment variables which rank they are.
 pub fn command(arguments: &cli::DemoJob) -> Result<ExitCode> {
     let Some(gpu_count) = vars::get(GPU_COUNT_VARIABLE) else { return launch_ranks(arguments) };
     let gpu_count: usize = gpu_count.parse()?;
@@ -106,7 +106,7 @@ fn run_both_ranks_as_threads(arguments: &cli::DemoJob) -> Result<()> {
 }
 
 /// Starts the process of rank 0, or with `--overlap` that of both ranks, with NCCL on its library path, and waits for
-/// it.
+/// that process to end.
 fn launch_ranks(arguments: &cli::DemoJob) -> Result<ExitCode> {
     let gpu_count = (machine::gpus()? as usize).min(RANK_COUNT);
     let nccl_folder = folder_with_link_to_nccl()?;
@@ -134,8 +134,8 @@ fn folder_with_link_to_nccl() -> Result<PathBuf> {
     })
 }
 
-/// The command that runs `rangeshim demo-job` again, as a process that runs ranks on `gpu_count` GPUs. Its NCCL uses
-/// only the loopback network, and it is killed when this process ends.
+/// The command that runs `rangeshim demo-job` again, as a child process that runs ranks on `gpu_count` GPUs. The
+/// child's NCCL uses only the loopback network, and the child is killed when this process ends.
 fn worker_command(gpu_count: usize) -> Result<Command> {
     let mut command = Command::new(std::env::current_exe()?);
     command.args(std::env::args_os().skip(1)).env(GPU_COUNT_VARIABLE, gpu_count.to_string());
@@ -184,7 +184,8 @@ fn run_steps(
     let mut all_reduced = stream.alloc_zeros::<f32>(RANK_COUNT * elements)?;
     let mut reduced = stream.alloc_zeros::<f32>(elements)?;
     let mut from_each_root = [stream.alloc_zeros::<f32>(elements)?, stream.alloc_zeros::<f32>(elements)?];
-    // The communicator is made after the buffers, because the driver may wait for the whole GPU while it sets those up.
+    // The buffers are made before the communicator, because the driver may wait for the whole GPU while it sets up a
+    // buffer.
     let comm = Comm::from_rank(stream.clone(), rank, RANK_COUNT, nccl_id).map_err(nccl_error)?;
     let mut enqueue_step = || {
         comm.all_gather(&input, &mut gathered)?;

@@ -35,7 +35,8 @@ pub fn command(demo: &cli::Demo) -> Result<ExitCode> {
     };
     let given_ncu = demo.profiler.ncu.as_deref();
     if given_ncu.is_some() {
-        // A wrong `--ncu` is an error, and no reason to do without the GPU.
+        // A `--ncu` that leads to no ncu is an error. It must not make the demo fall back to the CPU imitation of a
+        // GPU.
         Ncu::find(given_ncu)?;
     }
     if !demo.stand_ins {
@@ -48,7 +49,7 @@ pub fn command(demo: &cli::Demo) -> Result<ExitCode> {
     run_on_stand_ins(demo, &policy)
 }
 
-/// Fails with the first thing that this machine lacks of a GPU, NCCL and ncu.
+/// Checks that this machine has a GPU, NCCL and ncu. The error names the first that is missing.
 fn check_gpu_nccl_and_ncu(given_ncu: Option<&Path>) -> Result<()> {
     machine::gpus()?;
     machine::nccl()?;
@@ -61,7 +62,7 @@ fn start_arguments(demo: &cli::Demo, job: Vec<OsString>) -> cli::Start {
     cli::Start { out: demo.out.clone(), dry_run: demo.dry_run, stall_timeout: None, job }
 }
 
-/// Does what `rangeshim ncu --select … -- rangeshim demo-job` does, with the selection of `policy`.
+/// Does what `rangeshim ncu --select … -- rangeshim demo-job` does, with the selectors, ranks and marker of `policy`.
 fn run_on_gpu(demo: &cli::Demo, policy: Policy) -> Result<ExitCode> {
     output::say(format_args!("the demo is: rangeshim ncu --select {} -- rangeshim demo-job", policy.select));
     let choice = cli::Choice { select: vec![policy.select], ranks: Some(policy.ranks), marker: Some(policy.marker) };
@@ -71,17 +72,18 @@ fn run_on_gpu(demo: &cli::Demo, policy: Policy) -> Result<ExitCode> {
 }
 
 /// Runs our real library in a job that imitates CUDA and NCCL on the CPU (the *stand-in* job). Prints which calls got a
-/// range, and then the report.
+/// profiler range, and then the report.
 fn run_on_stand_ins(demo: &cli::Demo, policy: &Policy) -> Result<ExitCode> {
     let program = embedded::standin_job()?;
     let argv = stand_in_argv(&program);
-    // The manifest records only the program, and not its long list of calls.
+    // The run's `run.json` records only the program, and not its arguments, which are a long list of NCCL calls to
+    // make.
     let mut manifest = Manifest::new(CommandName::Demo, &argv[..1], policy, Owed::RANKS);
     manifest.stand_ins = true;
     let start = start_arguments(demo, argv);
     let mut launch = Launch::prepare(&start, Scope::Alone, manifest)?;
-    // The user's LD_LIBRARY_PATH would come before the program's own search path, and could lead to a real driver or
-    // NCCL.
+    // The program must load our imitations of the driver and NCCL. The user's LD_LIBRARY_PATH would come before the
+    // program's own search path, and could lead to the real ones.
     launch.job.set("LD_LIBRARY_PATH", program.parent().unwrap_or(&program));
     if launch.is_dry_run() {
         return launch.dry_run(|run_path| [launch.job.with_policy(policy, run_path)]);
@@ -115,7 +117,7 @@ fn stand_in_argv(program: &Path) -> Vec<OsString> {
 }
 
 /// A table with a row for each NCCL call of the job and a column for each rank. It says `RANGE` where a call opened a
-/// range.
+/// profiler range.
 fn table_of_calls(run: &RunDir) -> Result<String> {
     let journal_files = rundir::journal_files(&run.path)?;
     let mut journals = journal_files.iter().map(|path| journal::read(path)).collect::<Result<Vec<_>, _>>()?;

@@ -30,8 +30,8 @@ enum Environment {
     Container,
 }
 
-/// Checks that a CUPTI can be found and works with this driver. A missing one is just a warning, unless the user has
-/// named it with `given_path`.
+/// Checks that a CUPTI can be found and works with this driver. A missing CUPTI is just a warning, unless the user has
+/// named one with `given_path`.
 pub fn check_cupti(given_path: Option<&Path>) -> Check {
     match crate::nvidia::cupti::find(given_path) {
         Ok(cupti) => match cupti.check_driver() {

@@ -33,8 +33,8 @@ pub fn command(doctor: &cli::Doctor) -> Result<ExitCode> {
     Ok(if checks.iter().any(|check| check.status == Verdict::Failed) { ExitCode::FAILURE } else { ExitCode::SUCCESS })
 }
 
-/// Checks our library, the GPUs, NVIDIA's tools, access to the counters, and NCCL. Last, if this machine has what that
-/// needs, it profiles a real collective.
+/// Checks our library, the GPUs, NVIDIA's tools, access to the counters, and NCCL. Last, it profiles a real collective,
+/// if the library, a GPU, ncu and NCCL are all there.
 fn run_checks(doctor: &cli::Doctor) -> Result<Vec<Check>> {
     let ncu = Ncu::find(doctor.ncu.as_deref());
     let ncu_path = ncu.as_ref().ok().map(|ncu| ncu.path.clone());
@@ -88,7 +88,7 @@ fn try_preloading_the_library() -> Result<String> {
     Ok(library.display().to_string())
 }
 
-/// Checks that Nsight Systems is installed and can make a report. Only one command needs it, so a fault is just a
+/// Checks that Nsight Systems is installed and can make a report. Only `rangeshim nsys` needs it, so a fault is just a
 /// warning, unless the user has named an nsys with `given_path`.
 fn check_nsys(given_path: Option<&Path>) -> Check {
     let verdict_for_a_fault = if given_path.is_some() { Verdict::Failed } else { Verdict::Warning };

@@ -21,7 +21,7 @@ const BANNER: &[u8] = b"NCCL version 2.";
 const VERSION_OFFSET: usize = "NCCL version ".len();
 
 /// Checks the NCCL of the program named by `--binary`, or of the Python named by `--python`. With neither flag it
-/// checks that of `python3`, or else the one on the library path.
+/// checks the NCCL of `python3`, or else the NCCL on the library path.
 pub fn check_nccl(doctor: &cli::Doctor) -> Check {
     let check = match (&doctor.binary, &doctor.python) {
         (Some(binary), _) => locate_binary(binary).and_then(|file| check_binary(&file)),
@@ -125,7 +125,7 @@ fn nccl_version_in(path: &Path) -> Result<Option<String>> {
     let mut buffer = Vec::new();
     loop {
         let is_at_end = (&file).take(CHUNK_BYTES).read_to_end(&mut buffer)? == 0;
-        // The version after a banner near the buffer's end may be cut off. The next round finds that banner again.
+        // A banner near the buffer's end is skipped, because its version may be cut off. The next round finds it again.
         if let Some(banner_at) = memchr::memmem::find(&buffer, BANNER)
             && (is_at_end || banner_at + OVERLAP_BYTES <= buffer.len())
         {

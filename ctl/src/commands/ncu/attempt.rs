@@ -1,4 +1,4 @@
-//! One run of ncu on this node, with all the passes that it takes.
+//! One run of ncu on this node, with all its replay passes, each of which launches the job again.
 
 use std::ffi::OsString;
 use std::fs::{self, File};
@@ -36,8 +36,8 @@ pub struct Attempt {
 impl Attempt {
     /// Merges the outcomes of ncu on all nodes into one.
     ///
-    /// The findings are those of the node with most passes, then most refused metrics, then most errors. That is the
-    /// chosen rank's node, if that rank reached a range.
+    /// The merged `findings` are those of the node whose ncu made most replay passes, then refused most metrics, then
+    /// printed most errors. That is the profiled rank's node, if that rank reached a profiler range.
     pub fn merge(attempts: Vec<Attempt>) -> Attempt {
         let stalled_after = attempts.iter().find_map(|attempt| attempt.stalled_after.clone());
         let sm_clock = attempts.iter().find_map(|attempt| attempt.sm_clock);
@@ -47,8 +47,8 @@ impl Attempt {
     }
 }
 
-/// Holds back each launch of the job that ncu makes for a further pass, until the job's other nodes are ready to launch
-/// too.
+/// Holds back each launch of the job that ncu makes for a further replay pass, until the job's other nodes are ready to
+/// launch too. The launch waits at a [`PassGate`].
 ///
 /// ```text
 /// the node with the chosen rank                 another node
@@ -60,7 +60,8 @@ impl Attempt {
 struct Lockstep<'a> {
     peers: &'a Peers<'a>,
     gate: PassGate,
-    /// How many of ncu's launches the other nodes have been told of. The first is announced before ncu starts.
+    /// How many of ncu's launches of the job the other nodes have been told of. The first is announced before ncu
+    /// starts.
     announced_launches: u32,
 }
 
@@ -94,9 +95,9 @@ struct NcuWatcher<'a> {
     console: NcuConsole,
     stall_guard: StallGuard,
     clock: ClockWatch<'a>,
-    /// `None` if the job has no other node or task to keep in step with.
+    /// `None` if this is the job's only `rangeshim` process, so that there is no other to launch the job together with.
     lockstep: Option<Lockstep<'a>>,
-    /// Whether `--to-end` lets the job finish in each pass.
+    /// Whether `--to-end` lets the job run to its end in each of ncu's replay passes.
     to_end: bool,
 }
 
@@ -113,7 +114,8 @@ impl Watcher for NcuWatcher<'_> {
         self.stall_guard.check(processes)
     }
 
-    /// Logs and shows a line that ncu or the job has printed, and tells the other nodes when ncu reaches a range here.
+    /// Logs and shows a line that ncu or the job has printed, and tells the other nodes when ncu reaches a profiler
+    /// range on this node.
     ///
     /// Lines are hidden once another node is doing the profiling: ncu ends the job there, and what this node's ranks
     /// then print would only look like a failure.
@@ -130,8 +132,8 @@ impl Watcher for NcuWatcher<'_> {
 impl Session<'_> {
     /// Runs this node's part of the job under ncu to profile `rank`, and saves ncu's report in `profile`.
     ///
-    /// Nobody knows beforehand which node has that rank. So every node runs ncu, and the one whose ncu reaches a range
-    /// goes on to the further passes.
+    /// Nobody knows beforehand which node has that rank. So every node runs ncu, and the one whose ncu reaches a
+    /// profiler range goes on to the further replay passes.
     pub(super) fn run_attempt(&self, peers: &Peers, rank: &Ranks, profile: &Profile) -> Result<Attempt> {
         let is_alone = peers.role == Role::Alone;
         let gate = if is_alone { None } else { Some(PassGate::new()?) };
@@ -154,7 +156,8 @@ impl Session<'_> {
         };
         let outcome = peers.supervisor.run_captured(job.command(), &mut watcher);
         let mut findings = watcher.console.finish();
-        // After an error nothing is saved: the last passes are missing, and without them no metric can be trusted.
+        // If the run of ncu has ended in an error, its report is not saved: the last replay passes are missing, and
+        // without them no metric can be trusted.
         let outcome = outcome?;
         correct_errors(&mut findings, &outcome, &report);
 
@@ -195,8 +198,8 @@ impl Session<'_> {
     }
 }
 
-/// Makes ncu's errors fit the way in which it has ended. If we have ended it, its errors are our doing and are dropped.
-/// If it has failed with neither an error nor a report, its exit status becomes the error.
+/// Makes the errors in `findings` fit the way in which ncu has ended. If we have ended ncu, its errors are our doing
+/// and are dropped. If it has failed with neither an error message nor a report, its exit status becomes the error.
 fn correct_errors(findings: &mut NcuFindings, outcome: &Outcome, report: &Path) {
     if outcome.stopped.is_some() {
         findings.errors.clear();

@@ -1,4 +1,4 @@
-//! Refuses what ncu cannot do, and warns of what it costs, before anything is launched.
+//! Refuses what ncu cannot do, and warns of the side effects of its replay passes, before the job is launched.
 
 use anyhow::{Result, bail, ensure};
 use rangeshim_protocol::{Marker, Mode, Overrides, Policy, Ranks, StepCount, Target};
@@ -18,8 +18,8 @@ const RESERVED_OPTIONS: [(&[&str], &str); 6] = [
     (&["--target-processes", "--nvtx"], "rangeshim sets it"),
 ];
 
-/// The selection, ranks and marker to profile with, from flags, variables and the policy file. Fails if ncu could not
-/// profile them, or if `--ncu-arg` gives an option that rangeshim sets.
+/// The selectors, the ranks and the kind of range marker to profile with, from flags, environment variables and the
+/// policy file. Fails if ncu could not work with them, or if `--ncu-arg` gives an option that rangeshim sets.
 pub fn policy_to_profile(cli::Ncu { launch, profiler, .. }: &cli::Ncu) -> Result<Policy> {
     // ncu and our library cannot both use the GPU's counters, so the library is set to do nothing but mark ranges.
     let flags = Overrides { explain: Some(StepCount::NONE), ..Overrides::default() };
@@ -49,10 +49,10 @@ pub const NO_RELAUNCH: &str = "This job is a rank of srun or mpirun, and cannot 
     needs one launch for any ranks and metrics; or put `rangeshim ncu` around mpirun on one node. If the job is a script that starts torchrun, say so with \
     --nodes N";
 
-/// The number of the `rangeshim` task that acts for all. Where each task is one rank of `srun` or `mpirun`, that is the
-/// chosen rank, and otherwise 0.
+/// Which of the job's `rangeshim` processes acts for all, by its number. Where `srun` or `mpirun` starts one for each
+/// rank, it is the process of the rank to profile. Otherwise it is number 0.
 ///
-/// Fails if the chosen ranks cannot be profiled one at a time in a job that is started as `role` says.
+/// Fails if the ranks of `policy` cannot be profiled one at a time in a job that is started as `role` says.
 pub fn leading_task(role: Role, policy: &Policy) -> Result<u32> {
     match (role, &policy.ranks) {
         (Role::Node { .. }, Ranks::Local(_)) => {
@@ -64,7 +64,7 @@ pub fn leading_task(role: Role, policy: &Policy) -> Result<u32> {
         (Role::Rank { .. }, _) if policy.select.is_empty() => {
             bail!("--select is needed here; `rangeshim list` in the same place shows selectors. {NO_RELAUNCH}")
         }
-        // Exactly one global rank is chosen.
+        // `--ranks` names exactly one rank, by its global number.
         (Role::Rank { of: tasks, .. }, Ranks::Global(spans)) if policy.ranks == Ranks::only(*spans[0].start()) => {
             let rank = *spans[0].start();
             ensure!(
@@ -78,8 +78,8 @@ pub fn leading_task(role: Role, policy: &Policy) -> Result<u32> {
     }
 }
 
-/// Warns if ncu may need several passes for the metrics. Fails if it is sure to, and the job is a rank of `srun` or
-/// `mpirun`, which cannot be launched again for a second pass.
+/// Warns if ncu may need several replay passes for the metrics. Fails if ncu is sure to need several launches of the
+/// job, and the job is a rank of `srun` or `mpirun`, which cannot be launched again.
 pub fn check_passes(role: Role, profiler: &cli::Profiler, request: &MetricRequest) -> Result<()> {
     let job_is_one_rank = matches!(role, Role::Rank { .. });
     ensure!(

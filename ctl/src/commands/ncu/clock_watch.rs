@@ -1,5 +1,6 @@
-//! Reads the profiled GPU's clock while a range is open. ncu gives a kernel's cycles, but not how long they took: where
-//! processes share a GPU, even its own elapsed cycles leave out the others' turns.
+//! Reads the profiled GPU's clock rate while a profiler range is open, so that a kernel's cycles can be turned into
+//! time. ncu does not say how long the cycles took: where processes share a GPU, even its count of elapsed cycles
+//! leaves out the other processes' time slices.
 
 use std::cell::LazyCell;
 use std::collections::HashSet;
@@ -13,20 +14,20 @@ use crate::base::throttle::Throttle;
 use crate::nvidia::clock::Nvml;
 
 /// Samples the SM clock of the profiled GPU through NVML, whenever the journal of a rank on this node shows an open
-/// range.
+/// profiler range.
 pub struct ClockWatch<'a> {
     /// The folder with the journals of the job's ranks.
     folder: &'a Path,
     nvml: LazyCell<Option<Nvml>>,
     throttle: Throttle,
-    /// Journals that are not read again, because their rank is on another node, is not chosen, or has ended.
+    /// Journals that are not read again, because their rank is on another node, is not being profiled, or has ended.
     irrelevant_journals: HashSet<PathBuf>,
     /// The lowest and highest clock sampled so far.
     pub seen: Option<ClockRange>,
 }
 
 impl ClockWatch<'_> {
-    /// Makes a watch over the ranks whose journals are in `folder`. NVML is not loaded until a range is open.
+    /// Makes a watch over the ranks whose journals are in `folder`. NVML is not loaded until a profiler range is open.
     pub fn new(folder: &Path) -> ClockWatch<'_> {
         ClockWatch {
             folder,
@@ -37,9 +38,10 @@ impl ClockWatch<'_> {
         }
     }
 
-    /// Samples the clock of each GPU on which a range is open, unless the last call was too recent.
+    /// Samples the clock of each GPU on which a profiler range is open, unless this was called too recently.
     ///
-    /// A few samples a second are enough: a range shows as open while ncu starts it, which takes about a second.
+    /// A few samples a second are enough: a journal shows the range as open even while ncu is starting it, which takes
+    /// about a second.
     pub fn sample_if_due(&mut self) {
         let sample_clocks = || {
             let here = Machine::this();
@@ -65,7 +67,7 @@ impl ClockWatch<'_> {
 /// Whether the rank of `journal` is running on this machine, and is or may yet become a rank that is chosen for
 /// profiling.
 fn may_open_a_range(journal: &Snapshot, here: &Machine) -> bool {
-    // A rank knows whether it is chosen by the time that it has made an NCCL call with other ranks.
+    // Until a rank has made an NCCL call with other ranks, it may not know yet whether it is one of those to profile.
     let has_made_a_call = journal.comms.iter().any(|comm| comm.nranks > 1 && comm.latest.is_some());
     let may_be_chosen = journal.chosen || !has_made_a_call;
     may_be_chosen && here.is_running(&journal.process()) == Some(true)

@@ -1,4 +1,5 @@
-//! Follows ncu's output as it comes: passes the job's lines on, and turns ncu's own into progress.
+//! Follows ncu's output as it comes: passes the job's lines on to the user, and turns ncu's own lines into a progress
+//! display.
 
 use std::fs::File;
 use std::io::{self, Write};
@@ -25,10 +26,10 @@ const NCU_TAGS: [&[u8]; 3] = [b"==PROF==", b"==ERROR==", b"==WARNING=="];
 
 const SPINNER_TICK: Duration = Duration::from_millis(200);
 
-/// What ncu's output has said so far about its passes and errors.
+/// What ncu's output has said so far about its replay passes and errors.
 #[derive(Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct NcuFindings {
-    /// The highest pass that ncu has reported. It is 0 until ncu reaches a range.
+    /// The highest replay pass that ncu has reported. It is 0 until ncu reaches a profiler range.
     pub passes: u32,
     pub errors: Vec<String>,
     /// The metrics that ncu has said it cannot collect on this GPU.
@@ -36,7 +37,7 @@ pub struct NcuFindings {
 }
 
 impl NcuFindings {
-    /// Notes the pass or the error that a line of ncu reports. Returns whether the user should see the line.
+    /// Notes the replay pass or the error that a line of ncu reports. Returns whether the user should see the line.
     fn read(&mut self, line: &str) -> bool {
         if line.starts_with("==PROF== Profiling") {
             self.passes = self.passes.max(pass_number(line).unwrap_or(1));
@@ -99,7 +100,8 @@ impl NcuConsole {
         if self.spinner.is_hidden() { output::say(message) } else { self.spinner.set_message(message) }
     }
 
-    /// Logs a line of ncu or the job, and shows what the user should see of it. Returns whether it tells of a new pass.
+    /// Logs a line of ncu or the job, and shows what the user should see of it. Returns whether the line tells of a new
+    /// replay pass.
     pub fn take_line(&mut self, line: &[u8]) -> bool {
         _ = self.log.write_all(&secrets::mask_own(line));
         // ncu's message may follow text that the job has left without a newline.

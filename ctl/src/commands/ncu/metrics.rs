@@ -13,7 +13,8 @@ use crate::nvidia::ncu::Ncu;
 
 /// The chip whose metrics ncu is asked for when there is no GPU to ask, as for a dry run on a login node.
 const ASSUMED_CHIP: &str = "gh100";
-/// Without a GPU to ask, a metric of any of these recent chips is accepted too, because the job may run on one.
+/// Without a GPU to ask, `--metrics` also accepts a metric of any of these recent chips, because the job may run on
+/// one.
 const OTHER_CHIPS: [&str; 3] = ["gb100", "gb202", "ga100"];
 
 /// The metrics, sets and sections that ncu is to collect.
@@ -22,7 +23,8 @@ pub struct MetricRequest {
     metrics: Vec<Wanted>,
     /// ncu's own groups of metrics, each as a flag and its value: `["--set", "full"]` or `["--section", "Occupancy"]`.
     groups: Vec<[String; 2]>,
-    /// Metrics that a preset has asked for, and that are left out because this GPU lacks them.
+    /// Metrics that one of our presets (named lists of metrics) has asked for, and that are left out because this GPU
+    /// lacks them.
     pub dropped: Vec<String>,
 }
 
@@ -35,7 +37,8 @@ impl MetricRequest {
         if words.is_empty() {
             words.push("default");
         }
-        // Each list costs a run of ncu, so it is fetched only if a word needs it.
+        // Listing ncu's sets or its sections costs a run of ncu, so each is listed only if a word of `--metrics` needs
+        // it.
         let sets = LazyCell::new(|| ncu.names(&["--list-sets"]));
         let sections = LazyCell::new(|| ncu.names(&["--list-sections"]));
         let mut request = MetricRequest::default();
@@ -74,7 +77,8 @@ impl MetricRequest {
     }
 
     /// Fails if ncu does not know a metric that the user has named, and drops the metrics of presets that this GPU
-    /// lacks. Otherwise one unknown metric would fail the whole run, and only once the job has reached its range.
+    /// lacks. Without this check, one unknown metric would fail the whole run, and only once the job has reached the
+    /// call to profile.
     fn check_against_ncu(&mut self, ncu: &Ncu) -> Result<()> {
         let named_by_user = self.metrics.iter().filter(|metric| !metric.from_preset).map(|metric| &*metric.name);
         let to_check: Vec<_> = named_by_user.filter(|name| is_listed_by_ncu(name)).collect();
@@ -99,7 +103,8 @@ impl MetricRequest {
     /// Drops the metrics of presets that ncu has `refused` to collect. Returns whether another try can succeed: the
     /// user has named none of the refused metrics, some were dropped, and something is left to collect.
     pub fn drop_refused(&mut self, refused: &[String]) -> bool {
-        // All NVLink metrics are one family, because a GPU that hides one direction of its links hides the other too.
+        // If one NVLink metric is refused, all count as refused, because a GPU that hides one direction of its links
+        // hides the other too.
         let family = |name: &str| if name.starts_with("nvl") { "nvl".to_owned() } else { base(name).to_owned() };
         let is_refused = |name: &str| refused.iter().any(|other| family(other) == family(name));
         if self.metrics.iter().any(|metric| !metric.from_preset && is_refused(&metric.name)) {
@@ -122,7 +127,7 @@ impl MetricRequest {
         true
     }
 
-    /// Whether ncu is known to collect the request in one pass, because all its metrics belong to one single-pass
+    /// Whether ncu is known to collect these metrics in one replay pass, because they all belong to one single-pass
     /// preset.
     pub fn takes_one_pass(&self) -> bool {
         let is_covered_by = |preset_metrics: &[&str]| {
@@ -133,8 +138,8 @@ impl MetricRequest {
         self.groups.is_empty() && single_pass_presets.any(|preset| is_covered_by(preset.metrics))
     }
 
-    /// Whether ncu is known to need several passes, because the request has a set, a section or a whole multi-pass
-    /// preset. A request may be known neither to take one pass nor to take several; then only ncu can tell.
+    /// Whether ncu is known to need several replay passes, because it is asked for a set, a section or a whole
+    /// multi-pass preset. If both this and [`Self::takes_one_pass`] are false, only ncu can tell.
     pub fn takes_several_passes(&self) -> bool {
         let has_all = |names: &[&str]| names.iter().all(|name| self.metrics.iter().any(|metric| metric.name == *name));
         let mut multi_pass_presets = PRESETS.iter().filter(|preset| preset.passes_under_ncu == NcuPasses::Several);
@@ -146,7 +151,7 @@ impl MetricRequest {
         !self.groups.is_empty() || self.metrics.iter().any(|metric| !metric.from_preset)
     }
 
-    /// The flags that ask ncu for this request, as `--set full --metrics a,b`.
+    /// The flags that ask ncu for these metrics, sets and sections, as `--set full --metrics a,b`.
     pub fn ncu_flags(&self) -> Vec<String> {
         let mut flags = self.groups.concat();
         let names: Vec<_> = self.metrics.iter().map(|metric| metric.name.as_str()).collect();
@@ -179,7 +184,7 @@ impl MetricCatalogue<'_> {
         self.base_names.iter().any(|known| known == base(metric))
     }
 
-    /// Whether the job's GPU is unknown, and a recent chip other than the assumed one has `metric`.
+    /// Whether the job's GPU is unknown, and one of [`OTHER_CHIPS`] has `metric`.
     fn may_be_on_another_chip(&self, metric: &str) -> bool {
         let chip_has_it = |chip: &&str| {
             let base_names = self.ncu.names(&["--query-metrics", "--chips", chip]);
@@ -235,7 +240,8 @@ impl MetricCatalogue<'_> {
     }
 }
 
-/// Whether `ncu --query-metrics` would list a valid metric of this `name`. It leaves out expressions and some families.
+/// Whether `ncu --query-metrics` would list a valid metric of this `name`. That list leaves out expressions and some
+/// families of metrics.
 fn is_listed_by_ncu(name: &str) -> bool {
     name.contains("__") && !EXPRESSIONS.iter().chain(&UNLISTED).any(|prefix| name.starts_with(prefix))
 }

@@ -1,8 +1,8 @@
-//! `rangeshim ncu`: profiles the selection under Nsight Compute.
+//! `rangeshim ncu`: profiles the selected calls or kernels under Nsight Compute.
 //!
-//! Each chosen rank is profiled by itself, in a *turn* (`turns.rs`). A turn is one run of ncu on each node, an
+//! Each rank of `--ranks` is profiled by itself, in a *turn* (`turns.rs`). A turn is one run of ncu on each node, an
 //! *attempt* (`attempt.rs`), which is repeated if ncu refuses some metrics. ncu launches the job once for each *pass*
-//! of counters.
+//! of counter collection.
 
 mod attempt;
 mod checks;
@@ -34,7 +34,7 @@ use crate::nvidia::ncu::Ncu;
 use crate::rundir::{CommandName, Manifest, Owed, RunResults, TimesWanted};
 use crate::views;
 
-/// Runs `rangeshim ncu`: profiles each chosen rank under Nsight Compute, and prints the report.
+/// Runs `rangeshim ncu`: profiles each rank of `--ranks` under Nsight Compute, and prints the report.
 pub fn command(arguments: &cli::Ncu) -> Result<ExitCode> {
     let start = &arguments.launch.start;
     let policy = checks::policy_to_profile(arguments)?;
@@ -46,8 +46,9 @@ pub fn command(arguments: &cli::Ncu) -> Result<ExitCode> {
         let session = new_session(arguments, &launch, &policy)?;
         return launch.dry_run(|run_path| dry_run_jobs(&session, run_path));
     }
-    // A task of srun or mpirun has to tell the other tasks why it gives up, so it looks for ncu only once it has joined
-    // them. Any other task looks now, and so fails before a run directory is made.
+    // If srun or mpirun has started a `rangeshim` process for each rank, one that finds no ncu has to tell the others,
+    // so it looks for ncu only once it has joined them. In any other case we look now, and so fail before a run
+    // directory is made.
     let job_is_one_rank = matches!(launch.role, Role::Rank { .. });
     let early_session = if job_is_one_rank { None } else { Some(new_session(arguments, &launch, &policy)?) };
 
@@ -70,7 +71,7 @@ pub fn command(arguments: &cli::Ncu) -> Result<ExitCode> {
     outcome
 }
 
-/// The job under ncu for each chosen rank, which `--dry-run` prints.
+/// For each rank to profile, the job with ncu in front of its command line, which `--dry-run` prints.
 fn dry_run_jobs<'a>(session: &'a Session, run_path: &Path) -> impl Iterator<Item = Job> + use<'a> {
     let run_path = run_path.to_owned();
     turns_for(&session.policy.ranks).map(move |turn: Ranks| {
@@ -81,22 +82,23 @@ fn dry_run_jobs<'a>(session: &'a Session, run_path: &Path) -> impl Iterator<Item
     })
 }
 
-/// Chooses a collective if none is selected, profiles each chosen rank, and prints the report.
+/// Chooses a collective if none is selected, profiles each rank of `--ranks`, and prints the report.
 fn profile_and_report(mut session: Session, peers: &Peers, launch: &Launch, run: &Run) -> Result<ExitCode> {
     if session.policy.select.is_empty() {
         session.policy.select = choose::selection(run, peers, &launch.job, &session.policy.ranks)?;
     }
     session.profile_each_rank(peers, &run.dir.path)?;
 
-    // srun and mpirun join the output of their tasks, so under them only the leading task prints.
+    // srun and mpirun merge the output of all the processes that they start, so under them only one `rangeshim` process
+    // prints the report.
     let is_under_a_launcher = launch.manifest.step.is_some();
     let mut exit_code = ExitCode::SUCCESS;
     if peers.leads() || !is_under_a_launcher {
         let results = RunResults::load(&run.dir.path, TimesWanted::Yes)?;
         exit_code = views::conclude(&results, session.options.format)?;
     }
-    // Barrier: no task exits before the report is printed, because a launcher may end all tasks as soon as one has
-    // ended.
+    // Barrier: none of the job's `rangeshim` processes exits before the report is printed, because srun or mpirun may
+    // end them all as soon as one has ended.
     peers.barrier()?;
     Ok(exit_code)
 }

@@ -1,8 +1,8 @@
-//! Lets us delay the launches of a job that ncu makes.
+//! Lets us delay each launch of the job by ncu.
 //!
-//! ncu launches the job anew for each pass, and tells nobody, but a job's nodes must launch together. So ncu is given
-//! `rangeshim pass-gate FILE PID -- JOB` to launch. That creates FILE, and executes the job once we have removed the
-//! file.
+//! ncu launches the job anew for each replay pass, and tells nobody, but a job's nodes must launch together. So ncu is
+//! given `rangeshim pass-gate FILE PID -- JOB` to launch. That creates FILE, and executes the job once we have removed
+//! the file.
 
 use std::ffi::OsString;
 use std::fs;
@@ -16,7 +16,7 @@ use rangeshim_protocol::process::Machine;
 
 use crate::cli;
 
-/// How often a launch that is held back looks whether it may go on.
+/// How often `rangeshim pass-gate` looks whether it may start the job that it is holding back.
 const POLL_INTERVAL: Duration = Duration::from_millis(10);
 
 /// Runs the hidden command `rangeshim pass-gate`, which ncu launches in place of the job. It creates `file`, waits
@@ -35,7 +35,7 @@ pub fn command(cli::PassGate { file, keeper, job }: &cli::PassGate) -> Result<Ex
 /// process.
 pub struct PassGate {
     folder: tempfile::TempDir,
-    /// How many launches of the job the gate has let through.
+    /// How many of ncu's launches of the job have been allowed to go on.
     pub admitted_launches: u32,
 }
 
@@ -45,13 +45,13 @@ impl PassGate {
         Ok(PassGate { folder, admitted_launches: 0 })
     }
 
-    /// The file that exists while a launch of the job is waiting at the gate.
+    /// The file that exists while `rangeshim pass-gate` is holding back a launch of the job.
     fn waiting_file(&self) -> PathBuf {
         self.folder.path().join("waiting")
     }
 
-    /// The `rangeshim pass-gate … --` to put in front of the job's command line, so that each launch waits at this
-    /// gate.
+    /// The `rangeshim pass-gate … --` to put in front of the job's command line, so that each launch of the job waits
+    /// for [`PassGate::open`].
     pub fn argv(&self) -> Result<[OsString; 5]> {
         let program = std::env::current_exe()?;
         let own_pid = std::process::id().to_string();

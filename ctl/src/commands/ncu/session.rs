@@ -13,11 +13,12 @@ use crate::nvidia::ncu::Ncu;
 use crate::nvidia::programs;
 use crate::rundir::ncu::Profile;
 
-/// The variables by which PyTorch ends a job whose ranks wait long in a collective. Ranks do wait long for the one that
-/// ncu profiles, so we turn these off unless the user has set them.
+/// The environment variables that make PyTorch end a job whose ranks wait long in a collective. Ranks do wait long for
+/// the rank that ncu profiles, so we set these to 0 unless the user has set them.
 const PYTORCH_WATCHDOGS: [&str; 2] = ["TORCH_NCCL_ASYNC_ERROR_HANDLING", "TORCH_NCCL_ENABLE_MONITORING"];
 
-/// Everything that is needed to run a job under ncu: the profiler, the metrics, the selection and the job.
+/// Everything that is needed to run a job under ncu: the profiler, the metrics, the calls and ranks to profile, and the
+/// job.
 pub struct Session<'a> {
     pub ncu: Ncu,
     pub request: MetricRequest,
@@ -27,8 +28,8 @@ pub struct Session<'a> {
     pub stall_timeout: Option<Duration>,
 }
 
-/// A copy of `job` in which only `profiled_rank` makes the ranges of `policy`, and all ranks write their journals in
-/// the folder of `profile`.
+/// A copy of `job` in which only `profiled_rank` makes the profiler ranges that `policy` selects, and all ranks write
+/// their journals in the folder of `profile`.
 pub fn job_for(job: &Job, policy: &Policy, profiled_rank: &Ranks, profile: &Profile) -> Job {
     let mut job = job.clone();
     for watchdog in PYTORCH_WATCHDOGS {
@@ -40,14 +41,15 @@ pub fn job_for(job: &Job, policy: &Policy, profiled_rank: &Ranks, profile: &Prof
 }
 
 impl Session<'_> {
-    /// The session's job, set so that only `profiled_rank` makes ranges. ncu is not yet in its command line.
+    /// The job to profile, set so that only `profiled_rank` makes profiler ranges. ncu is not yet in its command line.
     pub fn job_for(&self, profiled_rank: &Ranks, profile: &Profile) -> Job {
         job_for(&self.job, &self.policy, profiled_rank, profile)
     }
 
     /// The ncu program and its flags, to put in front of the job's command line. ncu saves its results as `report`.
     ///
-    /// ncu goes around the whole launcher and attaches to every rank, but only the chosen rank marks a range.
+    /// ncu goes in front of the launcher, such as torchrun, and attaches to every rank, but only the profiled rank
+    /// marks a profiler range.
     pub fn ncu_argv(&self, report: &Path) -> Vec<OsString> {
         let mut argv: Vec<OsString> = vec![self.ncu.path.clone().into()];
         argv.extend(self.replay_flags().into_iter().map(OsString::from));
@@ -65,7 +67,8 @@ impl Session<'_> {
         argv
     }
 
-    /// The flags that tell ncu how to replay, whether to lock the GPU's clocks, and which markers delimit our ranges.
+    /// The flags that tell ncu how to replay, whether to lock the GPU's clocks, and whether NVTX or `cuProfilerStart`
+    /// marks the ranges to profile.
     fn replay_flags(&self) -> Vec<&'static str> {
         let marker = self.policy.marker;
         let is_kernel_replay = self.options.replay == Replay::Kernel;
@@ -80,14 +83,15 @@ impl Session<'_> {
         }
         if is_kernel_replay {
             flags.extend(["--profile-from-start", if marker.uses_profiler() { "off" } else { "on" }]);
-            // NCCL's kernels hang under kernel replay. The selectors leave them out, but a CUDA graph may bring them
-            // in.
+            // NCCL's kernels hang under kernel replay, so ncu is told to skip them. Our selectors exclude them already,
+            // but a selected CUDA graph may contain some.
             flags.extend(["--kernel-name", "regex:^(?!nccl)"]);
         }
         flags
     }
 
-    /// Whether to tell ncu to keep the kernels' machine code (SASS) out of its report, to which NCCL's adds megabytes.
+    /// Whether to tell ncu to keep the kernels' machine code (SASS) out of its report. NCCL's kernels would add
+    /// megabytes.
     fn can_leave_out_sass(&self) -> bool {
         // The user's own `--import-sass` wins, and `--import-source` needs the machine code.
         let user_has_decided = self.options.ncu_arg.iter().any(|argument| argument.starts_with("--import-s"));

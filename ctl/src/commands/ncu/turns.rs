@@ -1,4 +1,5 @@
-//! Runs the job under ncu, once for each chosen rank. The launches that profile one rank are that rank's *turn*.
+//! Runs the job under ncu, once for each rank that is chosen for profiling. The launches of the job that profile one
+//! rank are that rank's *turn*.
 //!
 //! A job on several nodes has several `rangeshim` processes, its *tasks*. They match their barriers by counting them,
 //! so every task must pass the same barriers in the same order. Under `srun` or `mpirun`, where each task is one rank:
@@ -15,8 +16,9 @@
 //! 4. report is printed
 //! ```
 //!
-//! Where each task is a whole node, all tasks run ncu. They pass barriers 1 and 2 for each attempt and barrier 3 for
-//! each turn. After the first turn they have one more barrier, at which they agree on the other ranks to profile.
+//! Where each task is a whole node, all tasks run ncu. They pass barriers 1 and 2 for each run of ncu (an attempt) and
+//! barrier 3 for each turn. After the first turn they have one more barrier, at which they agree on the other ranks to
+//! profile.
 
 use std::collections::BTreeSet;
 use std::fs;
@@ -39,8 +41,9 @@ use crate::launch::stall::StallGuard;
 use crate::rundir;
 use crate::rundir::ncu::{Profile, Summary};
 
-/// Splits the chosen `ranks` into single ranks, which are profiled one after another. ncu hangs if two ranks are in a
-/// range at once, so each gets launches of the job to itself (rule 7 in `docs/architecture.md`).
+/// Splits `ranks` into single ranks, which are profiled one after another. ncu hangs if two ranks are in a profiler
+/// range at once, so each gets launches of the job to itself (rule 7 in `docs/architecture.md`: one rank at a time
+/// under ncu).
 ///
 /// `all` gives only rank 0, because the job's other ranks are not known until it has run once.
 pub fn turns_for(ranks: &Ranks) -> Box<dyn Iterator<Item = Ranks>> {
@@ -56,11 +59,12 @@ pub fn profile_folder(run: &Path, profiled_rank: &Ranks) -> Profile {
     Profile { folder: run.join(format!("rank-{profiled_rank}").replace(':', "-")) }
 }
 
-/// Runs a rank of `srun` or `mpirun` that is not the chosen one, without ncu, while another task profiles the chosen
-/// rank.
+/// Runs a rank of `srun` or `mpirun` that is not the one to profile, without ncu, while another `rangeshim` process
+/// runs the profiled rank.
 ///
-/// Both tasks pass the same four barriers, so this one does not exit before the result is saved and printed.
-/// `to_end_timeout` is the stall timeout under `--to-end`. Without it, the job is ended once the chosen rank is done.
+/// Both processes pass the same four barriers, so this one does not exit before the result is saved and printed.
+/// `to_end_timeout` is the stall timeout under `--to-end`. If it is `None`, the job is ended once the profiled rank is
+/// done.
 pub fn follow_the_chosen_rank(
     peers: &Peers,
     job: &Job,
@@ -68,24 +72,26 @@ pub fn follow_the_chosen_rank(
     run: &Path,
     to_end_timeout: Option<Duration>,
 ) -> Result<ExitCode> {
-    // Barrier 1: the chosen rank's task has made the folder in which all ranks write their journals.
+    // Barrier 1: the profiled rank's `rangeshim` process has made the folder in which all ranks write their journals.
     peers.barrier()?;
     peers.next_launch()?;
     let profile = profile_folder(run, &policy.ranks);
     let stall_guard = to_end_timeout.map(|timeout| StallGuard::for_profiler(&profile.folder, Some(timeout)));
     peers.follow(&job_for(job, policy, &policy.ranks, &profile), stall_guard)?;
-    // Barrier 2: the job has ended on every task. Each brings what its ncu has found, and this task has run none.
+    // Barrier 2: the job has ended on every rank. Each `rangeshim` process brings the outcome of its ncu. This one has
+    // run no ncu, so it brings an empty outcome.
     peers.barrier_while(Attempt::default(), || Ok(()))?;
-    // Barrier 3: the chosen rank's task has saved the summary of its profile.
+    // Barrier 3: the profiled rank's `rangeshim` process has saved its summary of how ncu fared.
     peers.barrier()?;
-    // Barrier 4: the chosen rank's task has printed the report. A launcher may end all tasks as soon as one has ended.
+    // Barrier 4: the profiled rank's `rangeshim` process has printed the report. We must not exit sooner, because srun
+    // or mpirun may end all processes as soon as one has ended.
     peers.barrier()?;
     Ok(ExitCode::SUCCESS)
 }
 
 impl Session<'_> {
-    /// Profiles the chosen ranks one after another, and gives up if the job stalls. The journals of the first rank's
-    /// launches decide which of the other chosen ranks are profiled.
+    /// Profiles the ranks of `--ranks` one after another, and gives up if the job stalls. The journals that the job
+    /// writes while the first rank is profiled decide which of the others are worth profiling.
     pub fn profile_each_rank(&mut self, peers: &Peers, run: &Path) -> Result<()> {
         let mut pending_ranks = turns_for(&self.policy.ranks);
         let can_launch_again = !matches!(peers.role, Role::Rank { .. });
@@ -98,7 +104,8 @@ impl Session<'_> {
             }
             if is_first_turn && can_launch_again {
                 let proposal = if peers.leads() { Some(self.ranks_worth_profiling(&rank, &profile)?) } else { None };
-                // Barrier: the leading node tells the others which ranks remain, so that all make the same launches.
+                // Barrier: one node tells the others which ranks remain to be profiled, so that all launch the job
+                // equally often.
                 let remaining_ranks = peers.agree(proposal)?.unwrap_or_default();
                 pending_ranks = Box::new(remaining_ranks.into_iter().map(Ranks::only));
             }
@@ -107,22 +114,26 @@ impl Session<'_> {
         Ok(())
     }
 
-    /// The chosen ranks that are worth profiling after `first_rank`, judged by the journals in its `profile`.
+    /// The ranks of `--ranks` that are worth profiling after `first_rank`, judged by the journals in its `profile`.
     ///
-    /// A launch for a rank that the job lacks, or whose calls match no selector, would run the job to its end in vain.
+    /// Launching the job to profile a rank that it lacks, or whose calls match no selector, would run it to its end in
+    /// vain.
     fn ranks_worth_profiling(&self, first_rank: &Ranks, profile: &Profile) -> Result<Vec<u32>> {
         let journals = Vec::from_iter(rundir::readable_journals(&profile.folder));
         let has_result = !profile.results()?.is_empty();
         if !has_result && journals.iter().any(|journal| journal.ranges_made != 0) {
-            // ncu could not profile a range, and would fail for the next rank too.
+            // The first rank made a profiler range, and ncu gave no result for it, so ncu would fail for the next rank
+            // too.
             return Ok(Vec::new());
         }
-        // The folder has a journal for each rank in each of ncu's passes.
+        // A set, because the folder has a journal for each rank in each of ncu's replay passes, so a rank may come
+        // often.
         let mut ranks = BTreeSet::new();
         for journal in &journals {
             let Identity { rank, local_rank, .. } = journal.identity;
             let is_pending = self.policy.ranks.contains(rank, local_rank) && !first_rank.contains(rank, local_rank);
-            // ncu may have ended the job at its result, and so before this rank's first match.
+            // Once it has a result, ncu may end the job before this rank's selectors have matched a call. So a count of
+            // 0 matches rules the rank out only if ncu has no result.
             let may_match = has_result || journal.selectors.iter().any(|selector| selector.matches != 0);
             if is_pending && may_match {
                 ranks.insert(rank);
@@ -131,8 +142,8 @@ impl Session<'_> {
         Ok(ranks.into_iter().collect())
     }
 
-    /// Profiles one rank, and saves a summary of how that went. If ncu refuses metrics that only a preset has asked
-    /// for, it tries again without them.
+    /// Profiles one rank, and saves a summary of how that went. If ncu refuses metrics that only a preset of
+    /// `--metrics` has asked for, ncu is run again without them.
     fn profile_one_rank(&mut self, peers: &Peers, rank: &Ranks, profile: &Profile) -> Result<Summary> {
         loop {
             let unfinished = self.unfinished_summary(rank);
@@ -141,7 +152,8 @@ impl Session<'_> {
                 rundir::create_nsight_folder(&profile.folder)?;
                 profile.write_summary(&unfinished)?;
             }
-            // Barrier 1: no rank writes its journal in the folder before the leading task has emptied and made it.
+            // Barrier 1: no rank writes its journal in the profile's folder before one `rangeshim` process has made
+            // that folder afresh.
             peers.barrier()?;
             let Attempt { findings, stalled_after, sm_clock } = self.attempt_on_all_nodes(peers, rank, profile)?;
             let should_retry = self.request.drop_refused(&findings.refused);
@@ -157,13 +169,14 @@ impl Session<'_> {
             if peers.leads() {
                 profile.write_summary(&summary)?;
             }
-            // Barrier 3: no task reads the results before the leading task has saved the summary.
+            // Barrier 3: none of the job's `rangeshim` processes reads the results before the summary is saved.
             peers.barrier()?;
             return Ok(summary);
         }
     }
 
-    /// The summary that is saved before ncu starts on `rank`, and that remains if we are interrupted or killed.
+    /// The summary of the profile of `rank` that is saved before ncu starts, and that remains if we are interrupted or
+    /// killed.
     fn unfinished_summary(&self, rank: &Ranks) -> Summary {
         let (year, release) = self.ncu.version;
         Summary {
@@ -179,8 +192,9 @@ impl Session<'_> {
     fn attempt_on_all_nodes(&self, peers: &Peers, rank: &Ranks, profile: &Profile) -> Result<Attempt> {
         peers.next_launch()?;
         let own_attempt = self.run_attempt(peers, rank, profile)?;
-        // Barrier 2: the nodes exchange their outcomes. The chosen rank's node may need more passes before it arrives.
-        // Each pass launches the whole job, so a node that waits here runs its ranks again, without ncu.
+        // Barrier 2: the nodes exchange the outcomes of their ncu. The profiled rank's node may need more replay passes
+        // before it arrives. Each pass launches the whole job, so a node that waits here runs its ranks again, without
+        // ncu.
         let run_without_ncu = || {
             let stall_guard =
                 self.options.to_end.then(|| StallGuard::for_profiler(&profile.folder, self.stall_timeout));

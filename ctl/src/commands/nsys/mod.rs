@@ -1,4 +1,4 @@
-//! `rangeshim nsys`: a short window of Nsight Systems, in a job that runs on.
+//! `rangeshim nsys`: traces a short part of a job with Nsight Systems, and lets the job run on.
 
 mod overhead;
 mod pace;
@@ -60,10 +60,11 @@ pub fn command(arguments: &cli::Nsys) -> Result<ExitCode> {
     attend(run, command, reports, arguments.stop_after, arguments.format)
 }
 
-/// The policy that marks the range which nsys is to trace, by default on all ranks. Fails if the selection makes
-/// several ranges or has no marker, or if `--nsys-arg` gives an option that rangeshim sets.
+/// The library's settings for marking the one range that nsys is to trace, by default on all ranks. Fails if the
+/// selectors make several ranges, if the marker is `none`, or if `--nsys-arg` gives an option that rangeshim sets.
 fn window_policy(arguments: &cli::Nsys) -> Result<Policy> {
-    // Whatever the policy file and the variables say, the library is only to mark the range.
+    // Whatever the policy file and the environment variables say, our library is only to mark the range for nsys, and
+    // to measure nothing itself.
     let flags = Overrides {
         metrics: Some(Metrics::default()),
         time: Some(Switch(false)),

@@ -19,20 +19,21 @@ use crate::launch::supervise::Supervisor;
 use crate::rundir;
 use crate::rundir::nsys::{FOLDER, REPORT, STREAM};
 
-/// The name of the first launch, whose times are thrown away. It fills the page cache, so that the launches after it do
-/// not look cheap beside it.
+/// The name of the first launch of the job, whose times are thrown away. It fills the page cache, which would otherwise
+/// slow the first measured launch and make the later ones look cheap.
 const WARM_UP: &str = "warm-up";
-/// The name of the launch without nsys, with which all others are compared.
+/// The name of the launch of the job without nsys, with which all other launches are compared.
 const PLAIN: &str = "plain";
-/// The name of the launch in which nsys traces only the selected range, as under `rangeshim nsys`.
+/// The name of the launch of the job in which nsys traces only the selected range, as under `rangeshim nsys`.
 const WINDOW: &str = "window";
-/// The name of the launch in which nsys waits for a range that never opens. It shows what nsys costs the untraced
-/// steps.
+/// The name of the launch of the job in which nsys waits for a capture range that never opens. It shows what nsys costs
+/// the untraced training steps.
 const UNOPENED: &str = "unopened";
 
 /// The name and the flags of the launch in which nsys is attached to the job, and traces nothing.
 const NO_TRACING: (&str, &[&str]) = ("no-tracing", &["--trace=none"]);
-/// The names and the flags of the launches in which nsys traces the whole job. Each adds one feature to `whole-run`.
+/// The names and the nsys flags of the launches in which nsys traces the whole job. The first, `whole-run`, has our
+/// default settings, and each of the others adds one feature to those.
 const WHOLE_RUN_TRIALS: [(&str, &[&str]); 6] = [
     ("whole-run", &[]),
     ("cpu-sampling", &["--sample=process-tree", "--cpuctxsw=process-tree"]),
@@ -45,7 +46,7 @@ const WHOLE_RUN_TRIALS: [(&str, &[&str]); 6] = [
 /// One launch of the job under one setting of nsys, or without nsys.
 struct Trial {
     name: &'static str,
-    /// Where the launch's journals and nsys's report go.
+    /// The folder for the ranks' journals and nsys's report from this launch of the job.
     folder: PathBuf,
     job: Job,
 }
@@ -54,7 +55,7 @@ struct Trial {
 #[derive(Serialize)]
 struct TrialCost {
     name: &'static str,
-    /// The time from the launch to the job's first NCCL call.
+    /// The time from the start of the job to its first NCCL call.
     start_up_s: Option<f64>,
     /// The typical time from one NCCL call to the next.
     call_ms: Option<f64>,
@@ -62,11 +63,12 @@ struct TrialCost {
     steps_ratio: Option<f64>,
     /// How many times as long the job's steps take as without nsys, counting only those after the traced range.
     after_window_ratio: Option<f64>,
-    /// The time from the end of the watched rank to the end of nsys, in which nsys writes its report.
+    /// The time in which nsys writes its report: from the end of the one rank whose calls we count to the end of nsys.
     export_s: Option<f64>,
     total_s: f64,
     exit_code: u8,
-    /// Set if the launch has failed or nsys has written no report. Holds the reason; the steps then have no figures.
+    /// Set if the job has failed or nsys has written no report. Holds the reason. `call_ms` and the ratios are then
+    /// `None`.
     fault: Option<&'static str>,
 }
 
@@ -153,8 +155,8 @@ fn run_all_trials(tracer: &Tracer, supervisor: &Supervisor, run: &Path, costs: &
 }
 
 impl Trial {
-    /// Why the times of this launch, which has ended with `exit_code`, say nothing about nsys's cost; `None` if they
-    /// do.
+    /// Why the times of this launch of the job, which has ended with `exit_code`, say nothing about nsys's cost. It is
+    /// `None` if the times are usable.
     fn fault(&self, exit_code: u8) -> Option<&'static str> {
         let owes_a_report = ![PLAIN, UNOPENED, WARM_UP].contains(&self.name);
         let has_files = |extension: &&str| !rundir::nsys::files(&self.folder, extension).is_empty();
@@ -180,8 +182,8 @@ impl TrialCost {
         "fault",
     ];
 
-    /// The cost of a launch that has just ended, from what its `watcher` has seen. `plain` is the cost of the launch
-    /// without nsys. It is `None` for that launch itself, whose ratio is 1.
+    /// The cost of a launch of the job that has just ended, from what its `watcher` has seen. `plain` is the cost of
+    /// the launch without nsys, or `None` if this is that launch, whose ratio is then 1.
     fn new(trial: &Trial, watcher: &PaceWatcher, exit_code: u8, plain: Option<&TrialCost>) -> TrialCost {
         let fault = trial.fault(exit_code);
         let total = watcher.elapsed();
@@ -203,7 +205,8 @@ impl TrialCost {
         }
     }
 
-    /// The launch's row of the table, in the order of [`TrialCost::COLUMNS`]. A missing figure is an empty cell.
+    /// The table's row for this launch of the job, in the order of [`TrialCost::COLUMNS`]. A missing value is an empty
+    /// cell.
     fn cells(&self) -> Vec<String> {
         let with_decimals = |figure: Option<f64>, decimals| cell(figure.map(|figure| format!("{figure:.decimals$}")));
         vec![
@@ -219,8 +222,8 @@ impl TrialCost {
     }
 }
 
-/// Prints a row for each launch. The table and the JSON also say whether this is a virtual machine, where nsys costs
-/// more.
+/// Prints a row for each launch of the job. The table and the JSON also say whether this is a virtual machine, where
+/// nsys costs more.
 fn print_costs(costs: &[TrialCost], format: Format) -> Result<()> {
     let header = TrialCost::COLUMNS.map(String::from);
     let rows = costs.iter().map(TrialCost::cells);

@@ -14,8 +14,8 @@ use crate::launch::stall::StallGuard;
 use crate::launch::watcher::{StopReason, Watcher};
 use crate::rundir;
 
-/// A job's run is cut into about this many parts, and the median part gives its time per NCCL call. So neither the part
-/// with the job's warm-up nor the part in which nsys starts and stops tracing counts.
+/// A job's run is cut into about this many parts, and the median part gives its time per NCCL call. The median ignores
+/// the slow parts: the job's warm-up, and the part in which nsys starts and stops tracing.
 const PART_COUNT: usize = 10;
 
 /// How many NCCL calls a rank had made at some time after the job's launch.
@@ -30,10 +30,10 @@ pub struct PaceWatcher<'a> {
     /// The folder with the journals of the job's ranks.
     folder: &'a Path,
     stall_guard: StallGuard,
-    /// The journal of the watched rank, which is the first that we find.
+    /// The journal of the one rank whose NCCL calls we count. It is the first journal that we find.
     journal_file: Option<PathBuf>,
     launched_at: Instant,
-    /// An entry for each look at which the watched rank's number of NCCL calls had grown.
+    /// An entry for each poll at which the watched rank's number of NCCL calls had grown.
     counts: Vec<CallCount>,
     /// Set once the range that nsys traces has closed. Holds the index of the first later entry of `counts`.
     first_count_after_window: Option<usize>,
@@ -55,7 +55,8 @@ impl PaceWatcher<'_> {
         }
     }
 
-    /// Reads the watched rank's journal, and notes its number of NCCL calls, the close of its range, and its end.
+    /// Reads the watched rank's journal, and notes how many NCCL calls the rank has made, whether the range that nsys
+    /// traces has closed, and whether the rank has ended.
     fn poll_journal(&mut self) {
         if self.rank_ended_at.is_some() {
             return;

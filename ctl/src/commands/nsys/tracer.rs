@@ -10,15 +10,15 @@ use crate::launch::job::Job;
 use crate::nvidia::nsys::{self, Nsys};
 use crate::rundir;
 
-/// A value that we give an option of nsys, unless the option is given under either of its names.
+/// Our default value for an option of nsys. It is passed unless the option is already given, by its long or short name.
 struct DefaultOption {
     name: &'static str,
     short_name: Option<&'static str>,
     value: &'static str,
 }
 
-/// The settings that keep nsys cheap: it traces CUDA and NVTX only, and neither samples the CPU nor follows its
-/// scheduler.
+/// The settings that keep nsys cheap: it traces CUDA and NVTX only, and records neither CPU samples nor context
+/// switches.
 const LEAN_DEFAULTS: [DefaultOption; 3] = [
     DefaultOption { name: "--trace", short_name: Some("-t"), value: "cuda,nvtx" },
     DefaultOption { name: "--sample", short_name: Some("-s"), value: "none" },
@@ -50,7 +50,8 @@ impl Tracer<'_> {
             }
         }
         nsys_argv.extend(flags.iter().map(OsString::from));
-        // By default nsys also waits for processes that the job has detached.
+        // Make nsys wait only for the job's main process. By default it also waits for processes that the job has
+        // detached.
         if !is_given("--wait") {
             nsys_argv.push("--wait=primary".into());
         }
@@ -63,7 +64,7 @@ impl Tracer<'_> {
 
     /// The job under an nsys that traces only inside the range that `policy` selects, and then lets the job run on.
     pub fn job_with_window(&self, run: &Path, policy: &Policy) -> Job {
-        // By default the end of a capture range ends the job.
+        // By default nsys ends the job when its capture range ends. These flags let the job run on.
         let mut flags = vec!["--capture-range-end=stop", "--kill=none"];
         if self.policy.marker.uses_profiler() {
             flags.push("--capture-range=cudaProfilerApi");

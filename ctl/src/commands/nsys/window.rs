@@ -22,11 +22,12 @@ use crate::rundir::task::Task;
 /// nsys is taken to have finished writing once its files have kept their sizes for this long.
 const SETTLING_TIME: Duration = Duration::from_secs(2);
 
-/// Watches a run directory for nsys's reports of the traced range, and imports any raw trace that nsys could not.
+/// Watches a run directory for nsys's reports of the traced range, and converts to a report any raw trace that nsys
+/// could not convert.
 pub struct WindowReports<'a> {
     nsys: &'a Nsys,
     run: &'a Path,
-    /// `None` until nsys has written a file.
+    /// The sizes of nsys's files at the latest poll. `None` until nsys has written a file.
     last_sizes: Option<FileSizes>,
 }
 
@@ -75,7 +76,8 @@ impl<'a> WindowReports<'a> {
     }
 }
 
-/// Whether each chosen rank has closed its range, and the nsys that traces that rank has written one of `nsys_files`.
+/// Whether each rank that is chosen for tracing has closed its capture range, and the nsys that traces that rank has
+/// written one of `nsys_files`.
 fn every_chosen_rank_has_its_file(run: &Path, nsys_files: &[PathBuf]) -> bool {
     let tasks = Task::all_in(run);
     rundir::holds_for_all_chosen_ranks(run, |journal| {
@@ -86,7 +88,7 @@ fn every_chosen_rank_has_its_file(run: &Path, nsys_files: &[PathBuf]) -> bool {
 }
 
 impl ResultProbe for WindowReports<'_> {
-    /// Whether nsys has finished writing a file for every chosen rank. A raw `.qdstrm` counts like a report, because
+    /// Whether nsys has finished writing a file for every traced rank. A raw `.qdstrm` counts like a report, because
     /// nsys puts one in the run directory only when it has given up making a report of it.
     fn is_complete(&mut self) -> bool {
         let nsys_files = [files(self.run, REPORT), files(self.run, STREAM)].concat();

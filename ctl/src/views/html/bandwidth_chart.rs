@@ -1,4 +1,5 @@
-//! The page's chart of bus bandwidth against size, with a point for each timing.
+//! The HTML report's chart of bus bandwidth against message size, with a point for each distinct NCCL call that was
+//! timed.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -11,7 +12,7 @@ use crate::views::words::calls;
 
 /// Colours that stay apart for readers who are colour-blind.
 const COLOURS: [&str; 6] = ["#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9"];
-/// The edges of the plot inside the chart.
+/// The edges of the plotting area, in the chart's SVG coordinates.
 const LEFT: f64 = 60.0;
 const RIGHT: f64 = 500.0;
 const TOP: f64 = 14.0;
@@ -23,7 +24,7 @@ struct Point<'a> {
     gb_s: f64,
 }
 
-/// The axis of sizes, which is logarithmic. Its ends are the powers of two with these exponents.
+/// The axis of message sizes, which is logarithmic. Its ends are the powers of two with these exponents.
 struct SizeAxis {
     low: u32,
     high: u32,
@@ -34,21 +35,21 @@ impl SizeAxis {
         LEFT + (RIGHT - LEFT) * ((size as f64).log2() - f64::from(self.low)) / f64::from(self.high - self.low)
     }
 
-    /// Up to eight labels, at powers of two.
+    /// The positions and texts of up to eight labels on the axis of sizes, at powers of two.
     fn ticks(&self) -> Vec<Value> {
         let exponents = (self.low..=self.high).step_by(((self.high - self.low) as usize).div_ceil(7));
         exponents.map(|exponent| json!({"at": self.x(1 << exponent), "text": size::format(1 << exponent)})).collect()
     }
 }
 
-/// The axis of bandwidths, from 0 over `intervals` round steps.
+/// The axis of bandwidths. It starts at 0, and has `intervals` divisions of `step` GB/s each.
 struct RateAxis {
     step: f64,
     intervals: f64,
 }
 
 impl RateAxis {
-    /// An axis that reaches `fastest` in up to four steps, each 1, 2 or 5 times a power of ten.
+    /// An axis that reaches `fastest` GB/s in up to four divisions, each 1, 2 or 5 times a power of ten.
     fn up_to(fastest: f64) -> Option<RateAxis> {
         let power_of_ten = 10f64.powf((fastest / 4.0).log10().floor());
         let step =
@@ -66,7 +67,7 @@ impl RateAxis {
     }
 }
 
-/// What the template needs to draw the chart, if some timing has a size and a bandwidth.
+/// What the HTML template needs to draw the chart, or `None` if no timed call has both a size and a bandwidth.
 pub fn context(timings: &[Timing]) -> Option<Value> {
     let points = Vec::from_iter(timings.iter().filter_map(|timing| {
         Some(Point { timing, size: timing.sizes.median.filter(|size| *size != 0)?, gb_s: timing.bandwidth.bus_gb_s? })

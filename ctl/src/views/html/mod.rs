@@ -1,4 +1,4 @@
-//! A report as one page, with no script and nothing to fetch. The template escapes every value.
+//! A report as one HTML page, with no script and nothing to fetch. The template escapes every value.
 
 mod bandwidth_chart;
 mod step;
@@ -20,9 +20,10 @@ use super::words::{Names, calls, conclusions, flags, problems, steps};
 use crate::base::output::{cell, significant, time};
 use crate::rundir::RunResults;
 
-/// The page shows this many timings, ranges and warnings at most. JSON and CSV have everything.
+/// The page shows at most this many each of timed calls, profiled ranges and warnings. JSON and CSV have everything.
 const MOST_ROWS: usize = 500;
 
+/// Renders a run's report as HTML, with the `comparison` to another run if there is one.
 pub fn page(results: &RunResults, comparison: Option<&Comparison>) -> Result<String> {
     let report = &results.report;
     let names = Names::of(&report.job);
@@ -62,7 +63,7 @@ pub fn page(results: &RunResults, comparison: Option<&Comparison>) -> Result<Str
     })?)
 }
 
-/// A sentence for each flag that one of `timings` has.
+/// A footnote that explains each caveat, such as `shared_gpu`, that applies to one of `timings`.
 fn flag_notes(timings: &[Timing]) -> Vec<String> {
     let all = timings.iter().flat_map(|timing| &timing.flags);
     let meanings =
@@ -70,6 +71,7 @@ fn flag_notes(timings: &[Timing]) -> Vec<String> {
     meanings.into_iter().map(|(name, meaning)| format!("{name}: {meaning}.")).collect()
 }
 
+/// What the template needs for one row in the table of timed NCCL calls.
 fn timing_row(timing: &Timing, names: Names) -> Value {
     json!({
         "label": calls::label(&timing.key, timing.sizes),
@@ -88,6 +90,7 @@ fn timing_row(timing: &Timing, names: Names) -> Value {
     })
 }
 
+/// What the template needs to show one profiled range, with its kernels, counters and caveats.
 fn range(judged: &JudgedRange, names: Names) -> Value {
     let range = &judged.range;
     let mut facts = calls::facts(&range.facts, range.kernels.iter().map(|kernel| &kernel.name), names);

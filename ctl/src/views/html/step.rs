@@ -1,4 +1,4 @@
-//! What the page's template needs to draw a step.
+//! What the HTML template needs to draw where a training step's time goes.
 
 use rangeshim_analysis::report::Report;
 use rangeshim_analysis::times::{ExplainedStep, Overlap, Parts, RankParts, SLICES, Slice, StepSeries, Timing};
@@ -8,13 +8,15 @@ use crate::base::output::{cell, time};
 use crate::views::words::numbers::percent;
 use crate::views::words::{Names, calls, steps};
 
-/// Of more ranks than this, the timeline and the table show a choice, and a chart has all.
+/// In a job with more ranks than this, the timeline and the table show only this many, and an extra chart covers all.
 const RANKS_SHOWN: usize = 12;
 const CHART_COLUMNS: usize = 240;
 const SERIES_SHOWN: usize = 100;
-/// A slice is drawn in one of this many shades, by how much of it is filled.
+/// A time slice of a rank's timeline is drawn in one of this many shades, by how much of the slice the GPU work fills.
 const SHADES: u8 = 3;
 
+/// The template's values for the training step: some ranks' timelines, and the tables of ranks, of NCCL calls and of
+/// compute kernels that overlap those calls.
 pub fn context(report: &Report, step: &ExplainedStep) -> Value {
     let names = Names::of(&report.job);
     let times = &report.times;
@@ -40,8 +42,10 @@ pub fn context(report: &Report, step: &ExplainedStep) -> Value {
     })
 }
 
+/// The table row for one NCCL call that recurs in each training step. `most_exposed` is its timing in the process group
+/// where it has the most time that compute does not hide.
 fn series_row(series: &StepSeries, most_exposed: &Timing, names: Names) -> Value {
-    // The group has a column of its own.
+    // The process group has a column of its own, so it is left out of the other facts about the call.
     let mut facts = series.facts.clone();
     facts.group = None;
     json!({
@@ -70,8 +74,9 @@ fn overlap_row(overlap: &Overlap) -> Value {
     })
 }
 
-/// The bars of one lane of a rank's timeline. `contents` gives the two things that the lane shows, each as its CSS class
-/// and its share of a slice. A slice has the colour of the greater, and equal slices in a row make one bar.
+/// The bars of one row of a rank's timeline, whose time slices are `picture`. `contents` gives the two kinds of work
+/// that the row shows, each as its CSS class and its share of a slice. A slice has the colour of the greater share, and
+/// neighbouring slices that look alike make one bar.
 fn lane(picture: &[Slice], contents: fn(&Slice) -> [(&'static str, u8); 2]) -> Vec<Value> {
     let class_and_shade = |slice: &Slice| {
         let [(one_class, one_share), (other_class, other_share)] = contents(slice);
@@ -90,7 +95,8 @@ fn lane(picture: &[Slice], contents: fn(&Slice) -> [(&'static str, u8); 2]) -> V
     bars
 }
 
-/// A column of stacked parts for each rank. Of several ranks in one column it shows a straggler, or else the least exposed.
+/// A chart with a column for each rank, in which the parts of its training step are stacked. Where several ranks share
+/// a column, it shows a straggler, or else the rank with least communication that compute does not hide.
 fn chart_of_all_ranks(step: &ExplainedStep, is_slow: &dyn Fn(&RankParts) -> bool, names: Names) -> Value {
     let ranks_in_a_column = step.ranks.len().div_ceil(CHART_COLUMNS);
     let column = |ranks: &[RankParts]| {
@@ -107,7 +113,8 @@ fn chart_of_all_ranks(step: &ExplainedStep, is_slow: &dyn Fn(&RankParts) -> bool
     })
 }
 
-/// The bars of one column, from the bottom up. Their heights are percentages of the step.
+/// The stacked bars of one rank's column, from the bottom up. Their heights are percentages of the training step's
+/// time.
 fn stacked(parts: &Parts, step_ns: u64) -> [Value; 5] {
     let from_the_bottom = [
         ("compute", parts.compute_ns),

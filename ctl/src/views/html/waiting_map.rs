@@ -1,4 +1,5 @@
-//! The page's map of waiting, with a row for each collective and a column for each rank.
+//! The HTML report's heat map of how long ranks wait for each other, with a row for each collective and a column for
+//! each rank.
 
 use std::collections::BTreeSet;
 
@@ -10,10 +11,11 @@ use crate::base::output::time;
 use crate::views::words::{Names, calls};
 
 const MOST_ROWS: usize = 24;
-/// In a job with more ranks than this, a column stands for several.
+/// In a job with more ranks than this, a column of the heat map stands for several ranks.
 const MOST_COLUMNS: usize = 64;
 
-/// What the template needs to draw the map, if the times of some collective could be joined across its ranks.
+/// What the HTML template needs to draw the heat map of waiting, or `None` if no collective's times could be matched up
+/// across its ranks.
 pub fn context(timings: &[Timing], names: Names) -> Option<Value> {
     let joined = Vec::from_iter(timings.iter().filter(|timing| timing.transfer_ns.is_some()).take(MOST_ROWS));
     let ranks = Vec::from_iter(BTreeSet::from_iter(joined.iter().flat_map(|timing| &timing.ranks).map(|own| own.rank)));
@@ -32,7 +34,8 @@ pub fn context(timings: &[Timing], names: Names) -> Option<Value> {
     }))
 }
 
-/// The cell of `timing` for the ranks of one `column`. It shows the rank that waited least, since the others wait for that.
+/// The heat map's cell for the collective of `timing` and the ranks of one `column`. It shows the rank that waited
+/// least, since that is the one for which the others wait.
 fn cell(timing: &Timing, column: &[RankId], names: Names) -> Option<Value> {
     let in_the_column = timing.ranks.iter().filter(|own| (column[0]..=column[column.len() - 1]).contains(&own.rank));
     let (wait_ns, own) =

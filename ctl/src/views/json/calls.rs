@@ -1,4 +1,5 @@
-//! The keys that rows of `list`, timings, series and ranges have in common.
+//! The JSON keys that all objects about NCCL calls have in common: rows of `list`, timed calls, the calls of a training
+//! step, and profiled ranges.
 
 use std::collections::BTreeSet;
 
@@ -34,7 +35,8 @@ pub struct FactsJson<'a> {
 }
 
 impl FactsJson<'_> {
-    /// The `facts` of calls that `rank` has made.
+    /// The JSON for the `facts` of some NCCL calls by `rank`: their process group, call sites, and NCCL's algorithm and
+    /// protocol.
     pub fn of(facts: &CallFacts, rank: RankId, names: Names) -> FactsJson<'_> {
         let usual = facts.usual_choice.as_ref();
         FactsJson {

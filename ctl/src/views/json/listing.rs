@@ -1,4 +1,4 @@
-//! The JSON of `list`.
+//! The JSON that `rangeshim list` prints.
 
 use rangeshim_analysis::job::RankId;
 use rangeshim_analysis::series::listing::{ListedSeries, ListedStep, Listing};

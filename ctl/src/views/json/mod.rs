@@ -1,6 +1,6 @@
 //! The types of `--format json`. Their field names are the keys, which are a public interface: see `docs/formats.md`.
 //!
-//! They are apart from the analysis's own types, so that those can change freely.
+//! These types are kept apart from those of the analysis crate, so that the latter can change freely.
 
 mod calls;
 mod listing;

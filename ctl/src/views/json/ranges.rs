@@ -1,4 +1,4 @@
-//! Ranges and their summaries in a report's JSON.
+//! The part of a report's JSON about profiled ranges, and about the summaries over repeated ranges of one call.
 
 use std::collections::BTreeMap;
 
@@ -98,7 +98,8 @@ struct LinkJson {
 
 #[derive(Serialize)]
 struct CountersJson<'a> {
-    /// A number of 64 bits. It is text because JavaScript would round it.
+    /// The 64-bit serial number of the selectors under which these counters were collected. It is text because
+    /// JavaScript would round it.
     request: String,
     selector: &'a str,
     passes_needed: u32,
@@ -227,7 +228,8 @@ fn link(bytes: &NvlinkBytes) -> LinkJson {
     }
 }
 
-/// How the metrics of `range` came about, if the job has collected them by itself.
+/// How the metrics of `range` were collected, pass by pass, if our library has collected them through CUPTI. `None` for
+/// a range that ncu has measured.
 fn counters(range: &MeasuredRange) -> Option<CountersJson<'_>> {
     let reading = range.reading()?;
     let of_each_pass = |field: fn(&Pass) -> Option<u64>| reading.passes.iter().map(field).collect();
@@ -255,7 +257,7 @@ fn counters(range: &MeasuredRange) -> Option<CountersJson<'_>> {
 }
 
 impl<'a> SummaryJson<'a> {
-    /// The members of `summary` are among `all_ranges`.
+    /// The JSON of a `summary` over several profiled ranges, whose `members` are indices into `all_ranges`.
     pub fn of(summary: &'a Summary, all_ranges: &[JudgedRange]) -> SummaryJson<'a> {
         let spreads = summary.metrics.iter();
         SummaryJson {

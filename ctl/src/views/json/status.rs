@@ -1,4 +1,5 @@
-//! The JSON of `status`. A stall guard saves the same, so these types are also read back.
+//! The JSON of `rangeshim status`. The watchdog for stalls saves the same JSON before it ends a job, so these types are
+//! also read back.
 
 use std::collections::BTreeSet;
 
@@ -13,19 +14,22 @@ use crate::views::words::{Names, verdicts};
 pub struct StatusJson {
     pub verdicts: Vec<VerdictJson>,
     pub stacks: Vec<StackJson>,
-    /// Earliest first. A verdict's or a rank's `world` is a place in here.
+    /// The job's worlds (sets of ranks that are numbered together, as in one launch), earliest first. Each `world` key
+    /// in this JSON is an index into this list.
     pub worlds: Vec<WorldJson>,
-    /// The ranks of the worlds that no later attempt has replaced.
+    /// The state of the job's ranks, without those that a restart of the job has replaced.
     pub ranks: Vec<RanksJson>,
-    /// The verdicts' texts, and then `inside_ranges`. It is empty for a job that is only idle.
+    /// The text of each of `verdicts`, and then the sentences of `inside_ranges`. It is empty for a job that is only
+    /// idle.
     pub findings: Vec<String>,
-    /// A sentence for each world that has ranks inside a range.
+    /// Sentences that name the ranks which are inside a profiler range, one for each separately numbered set of ranks.
     #[serde(default)]
     pub inside_ranges: Vec<String>,
-    /// The job's processes on this node, while some rank has yet to reach NCCL.
+    /// Descriptions of the job's processes on this node. They are listed only while some rank may have yet to reach
+    /// NCCL.
     pub processes: Vec<String>,
     pub unreadable: Vec<String>,
-    /// Whether this is what the stall guard saw before it ended the job.
+    /// Whether this status was saved by the watchdog for stalls before it ended the job, and is not the present one.
     pub saved: bool,
 }
 
@@ -34,14 +38,16 @@ pub struct VerdictJson {
     pub kind: String,
     pub culprits: Vec<u32>,
     pub waiting: Vec<u32>,
-    /// The world of `culprits` and `waiting`.
+    /// The world (set of ranks that are numbered together) to which the rank numbers in `culprits` and `waiting`
+    /// belong.
     pub world: usize,
     #[serde(default)]
     pub other_worlds: Vec<OtherWorldJson>,
     pub text: String,
 }
 
-/// The ranks of a further world that a verdict is about.
+/// The ranks that a verdict on a hang blames or finds waiting in another world (separately numbered set of ranks) than
+/// its main one.
 #[derive(Debug, Serialize, Deserialize)]
 pub struct OtherWorldJson {
     pub world: usize,
@@ -98,6 +104,8 @@ impl<'de> Deserialize<'de> for RankList {
 }
 
 impl VerdictJson {
+    /// The JSON of one `verdict` on a hang. Its ranks are split by world, since a rank number is unique only within
+    /// one.
     pub fn of(verdict: &Verdict, names: Names) -> VerdictJson {
         let world = verdicts::world_of(verdict);
         let numbers_in = |ranks: &[RankId], world: usize| {

@@ -1,4 +1,4 @@
-//! The step in a report's JSON.
+//! The part of a report's JSON that says where a training step's time goes.
 
 use rangeshim_analysis::times::{Overlap, RankParts, StepSeries, TimesResult, Timing};
 use serde::Serialize;
@@ -63,7 +63,7 @@ struct OverlapJson<'a> {
 }
 
 impl StepJson<'_> {
-    /// The step in `times`, if `explain` has traced all ranks.
+    /// The JSON of the training step in `times`, if `explain` has traced all ranks.
     pub fn of(times: &TimesResult, names: Names) -> Option<StepJson<'_>> {
         let step = times.step.as_ref()?;
         Some(StepJson {
@@ -91,6 +91,8 @@ fn rank_parts(RankParts { rank, parts, .. }: &RankParts, names: Names) -> RankPa
     }
 }
 
+/// The JSON of one NCCL call that recurs in each training step. `most_exposed` is its timing in the process group where
+/// it has the most time that compute does not hide.
 fn series<'a>(series: &'a StepSeries, most_exposed: &Timing, names: Names) -> SeriesJson<'a> {
     SeriesJson {
         label: calls::label(&series.key, series.sizes),

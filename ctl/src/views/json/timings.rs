@@ -1,4 +1,4 @@
-//! A timing in a report's JSON.
+//! The part of a report's JSON with the times of one recurring NCCL call on the ranks of its communicator.
 
 use rangeshim_analysis::job::RankId;
 use rangeshim_analysis::times::{Bandwidth, RankTiming, Timing};
@@ -59,12 +59,14 @@ impl From<Bandwidth> for BandwidthJson {
     }
 }
 
-/// Those of `ranks` that are of `world`, as `0-3`. A list in JSON has the numbers of one world, which another key names.
+/// The numbers of those `ranks` that are of `world` (a set of ranks that are numbered together), as `0-3`. A rank list
+/// in our JSON never mixes worlds, and a separate key names its world.
 fn list_of_one_world(ranks: impl Iterator<Item = RankId>, world: usize) -> String {
     numbers_of(ranks.filter(|rank| rank.world == world)).to_string()
 }
 
-/// The ranks that have timed a series, in the world of the first of them.
+/// The ranks that have timed this recurring call, as `0-3`. It leaves out any that are not in the first rank's world
+/// (set of ranks that are numbered together).
 pub fn members_of(timing: &Timing) -> String {
     list_of_one_world(timing.ranks.iter().map(|own| own.rank), timing.ranks[0].rank.world)
 }

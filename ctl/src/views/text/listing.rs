@@ -1,4 +1,4 @@
-//! The result of `list` as text.
+//! The result of `rangeshim list` as text.
 
 use std::collections::BTreeSet;
 
@@ -8,11 +8,14 @@ use rangeshim_protocol::spelling::counted;
 use crate::base::output::{self, cell};
 use crate::views::words::{Names, calls, numbers};
 
-/// The tables have this many rows of the step and of other calls, and each row this many sites. JSON and CSV have all.
+/// The most rows in the table of a training step's calls, the most in the table of other calls, and the most call sites
+/// in one row. JSON and CSV have all.
 const STEP_ROWS: usize = 60;
 const OTHER_ROWS: usize = 6;
 const SITES_SHOWN: usize = 2;
 
+/// The tables of the job's NCCL calls in and outside its training step, a selector for one whole step, and any listed
+/// kernels.
 pub fn listing(listing: &Listing, names: Names) -> String {
     let (outside_the_step, regular): (Vec<_>, Vec<_>) = listing.series.iter().partition(|it| it.per_step == Some(0));
     let mut text = String::new();
@@ -36,6 +39,7 @@ pub fn listing(listing: &Listing, names: Names) -> String {
     output::plain(&text)
 }
 
+/// The line that describes one whole training step, and gives the selector for a range around it.
 fn step_line(step: &ListedStep, names: Names) -> String {
     let calls = counted(step.calls, "call", "calls");
     let time = cell(step.time_ns.map(|time| format!(" in {}", output::time(time))));
@@ -44,7 +48,8 @@ fn step_line(step: &ListedStep, names: Names) -> String {
     format!("One whole step ({calls}{time}, seen {} times, on ranks {ranks}): --select {selector}\n", step.repeats)
 }
 
-/// A table of at most `most` of the `series`. `count_heading` stands over the column that tells how often each came.
+/// A table with a row for each of `series` (a call that the job repeats), up to `most` rows. `count_heading` stands
+/// over the column that tells how often each call was made.
 fn table(series: &[&ListedSeries], most: usize, count_heading: &str, names: Names) -> String {
     let mut table = output::table();
     table.set_header(["op", "size", "dtype", count_heading, "share", "ranks", "group", "protocol", "site", "selector"]);
@@ -68,7 +73,8 @@ fn table(series: &[&ListedSeries], most: usize, count_heading: &str, names: Name
     }
 }
 
-/// The group of the first rank of `series`, and whether other groups make the series too.
+/// The process group in which the first rank of `series` makes that call, and whether other groups make the same call
+/// too.
 fn group_cell(series: &ListedSeries, names: Names) -> String {
     let Some(group) = &series.facts.group else { return format!("{} ranks", series.call.nranks) };
     let has_other_groups =
@@ -76,6 +82,7 @@ fn group_cell(series: &ListedSeries, names: Names) -> String {
     names.group_with_world(group) + if has_other_groups { ", and others" } else { "" }
 }
 
+/// The first few places in the source code from which this call is made, and how many more there are.
 fn sites_cell(series: &ListedSeries) -> String {
     let sites: BTreeSet<_> = series.facts.sites.iter().map(|site| site.short_text()).collect();
     let shown = Vec::from_iter(sites.iter().take(SITES_SHOWN).cloned()).join(", ");

@@ -1,4 +1,4 @@
-//! Ranges, their figures and their metrics as text.
+//! Profiled ranges as text, with their raw metrics and the values derived from those.
 
 use rangeshim_analysis::counters::{JudgedRange, MeasuredRange, Spread, Summary};
 use rangeshim_protocol::journal::Flags;
@@ -12,10 +12,11 @@ use crate::views::words::calls::{self, Fact};
 use crate::views::words::counters::{figures, ranges};
 use crate::views::words::numbers::readable;
 
-/// A range lists this many of its kernels. The other formats have them all.
+/// The text of a profiled range lists at most this many of its kernels. The other formats have them all.
 const KERNELS_SHOWN: usize = 8;
 
-/// The label of a range, what it held, and what a reader must know of it.
+/// The text above a profiled range's numbers: its label, its calls and kernels, its times, its caveats, and what its
+/// counters suggest.
 pub fn description(judged: &JudgedRange, names: Names) -> String {
     let range = &judged.range;
     let mut lines = content(range);
@@ -28,7 +29,7 @@ pub fn description(judged: &JudgedRange, names: Names) -> String {
     format!("{}\n{}", ranges::label(range), tables::headed_lines(lines))
 }
 
-/// Lines for the calls and the kernels in `range`.
+/// Lines that tell which NCCL calls and kernels the profiled `range` held.
 fn content(range: &MeasuredRange) -> Vec<Fact> {
     let mut lines = Vec::new();
     if range.recorded.calls != 0 {
@@ -47,7 +48,7 @@ fn content(range: &MeasuredRange) -> Vec<Fact> {
     lines
 }
 
-/// How many passes `range` took, and how long its kernel ran in them where that is known.
+/// How many passes of counter collection `range` took, and how long its kernel ran in those passes where that is known.
 fn passes(range: &MeasuredRange) -> Option<String> {
     let count = range.passes()?;
     let mut times = Vec::from_iter(range.reading().iter().flat_map(|it| &it.passes).filter_map(|pass| pass.time_ns));
@@ -59,7 +60,7 @@ fn passes(range: &MeasuredRange) -> Option<String> {
     })
 }
 
-/// The kernel's own time beside that of the profiler's range, unless they are the same.
+/// A text with the kernel's own time beside the time of the whole profiler range, or `None` if the two read the same.
 fn times(judged: &JudgedRange) -> Option<String> {
     let whole = time(judged.range_ns?);
     match judged.kernel_ns.map(time) {
@@ -69,7 +70,7 @@ fn times(judged: &JudgedRange) -> Option<String> {
     }
 }
 
-/// The tables of a range's figures and raw metrics.
+/// Two tables for a profiled range: the values derived from its counters, and then its raw metrics.
 pub fn numbers(judged: &JudgedRange) -> String {
     let mut text = String::new();
     if !judged.figures.is_empty() {
@@ -86,7 +87,7 @@ pub fn numbers(judged: &JudgedRange) -> String {
     text
 }
 
-/// The table of `--each`, and then its findings and its notes.
+/// The table of `counters --each` as text, and under it what the counters suggest and the caveats.
 pub fn each(each: &EachTable) -> String {
     let mut table = output::table();
     table.set_header([&["#", "series", "a step", "time"], &each.heads[..], &["top stall", "site"]].concat());
@@ -103,7 +104,8 @@ pub fn each(each: &EachTable) -> String {
     text
 }
 
-/// The median and the extremes of each metric of `summary`, whose members are among `all_ranges`.
+/// A table of each metric's median and extremes over the profiled ranges of `summary`, whose `members` are indices into
+/// `all_ranges`.
 pub fn summary(summary: &Summary, all_ranges: &[JudgedRange]) -> String {
     let header = ["", "median", "min", "max", ""].map(String::from).to_vec();
     let row = |it: &Spread| {

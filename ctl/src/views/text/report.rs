@@ -1,4 +1,4 @@
-//! A whole report as text: its conclusions, its ranges, its times, and what to do next.
+//! A whole report as text: its conclusions, its profiled ranges, its timed calls, and what to do next.
 
 use std::collections::HashSet;
 
@@ -11,9 +11,11 @@ use crate::views::each::EachTable;
 use crate::views::words::{self, Names, conclusions};
 
 const TIMINGS_SHOWN: usize = 20;
-/// `explain` shows timings where it has no trace, and its answer must still fit one screen.
+/// If `explain` got no kernel trace, it shows the times of NCCL calls instead. It shows only this many calls, because
+/// its answer must still fit one screen.
 const TIMINGS_SHOWN_BY_EXPLAIN: usize = 1;
 
+/// The text that `rangeshim report` prints by default.
 pub fn report(results: &RunResults) -> String {
     let report = &results.report;
     // Each paragraph ends in a newline, and an empty line stands between two.
@@ -42,7 +44,7 @@ fn lines(all: impl IntoIterator<Item = impl std::fmt::Display>) -> String {
     all.into_iter().map(|line| format!("{line}\n")).collect()
 }
 
-/// A paragraph for each range and each summary, and one for the table of `--each`.
+/// A paragraph for each profiled range, one for each summary over repeated ranges, and one for the table of `--each`.
 fn range_paragraphs(report: &Report) -> Vec<String> {
     let names = Names::of(&report.job);
     let summarised: HashSet<_> = report.summaries.iter().flat_map(|summary| &summary.members).collect();
@@ -56,7 +58,8 @@ fn range_paragraphs(report: &Report) -> Vec<String> {
     paragraphs
 }
 
-/// The step, or else the timings, or else a line that says that there is nothing to show.
+/// The breakdown of the training step, or else the times of NCCL calls, or else a line that says that nothing was
+/// measured.
 fn time_paragraphs(results: &RunResults) -> Vec<String> {
     let report = &results.report;
     let timings = &report.times.timings;
@@ -83,7 +86,7 @@ fn time_paragraphs(results: &RunResults) -> Vec<String> {
     paragraphs
 }
 
-/// The last paragraph after `explain`, with the command that profiles the costliest series.
+/// The last paragraph after `explain`, with the command that profiles the NCCL call which costs the training step most.
 fn next_step(results: &RunResults) -> Option<String> {
     let command = conclusions::next_command(results)?;
     let report = &results.report;

@@ -1,12 +1,15 @@
-//! The result of `status` as text. It is made from the JSON form, which is also what a stall guard saves.
+//! The result of `rangeshim status` as text. It is made from the JSON form, which is also what the watchdog for stalls
+//! saves before it ends a job.
 
 use crate::base::output;
 use crate::views::json::status::{RanksJson, StackJson, StatusJson, VerdictJson};
 use crate::views::words::numbered;
 
-/// A stack shows this many of its innermost frames, and as many more of the job's own. JSON has all.
+/// A printed Python stack shows this many of its innermost frames, and up to as many outer ones that are not of an
+/// installed package. JSON has all frames.
 const FRAMES_SHOWN: usize = 12;
 
+/// The text of a job's status: the verdicts on a hang, the suspected ranks' Python stacks, and then each rank's state.
 pub fn status(status: &StatusJson) -> String {
     let heading = |world: usize| if status.worlds.len() > 1 { format!("[world {world}] ") } else { String::new() };
     let mut paragraphs = Vec::<Vec<String>>::new();
@@ -31,7 +34,7 @@ pub fn status(status: &StatusJson) -> String {
     output::plain(&(Vec::from_iter(texts).join("\n\n") + "\n"))
 }
 
-/// A verdict's sentence, and a line with the ranks that wait.
+/// The sentence that names one cause of a hang, and a line with the ranks that wait because of it.
 fn verdict(verdict: &VerdictJson) -> String {
     let elsewhere = verdict.other_worlds.iter().filter(|other| !other.waiting.is_empty());
     let mut waiting =
@@ -57,12 +60,14 @@ fn is_asleep(stack: &StackJson) -> bool {
     stack.thread != "MainThread" && stack.frames.first().is_some_and(|frame| frame.contains("/threading.py:"))
 }
 
+/// The text of one Python stack, innermost frame first, or of why the stack could not be read.
 pub fn stack(stack: &StackJson) -> String {
     let ranks = numbered(stack.ranks.iter().copied());
     if let Some(error) = &stack.error {
         return format!("No stack of {ranks}: {error}.");
     }
-    // The job's own line may lie far out, behind a framework's.
+    // Frames outside installed packages are shown at any depth, because the user's own code may lie far out, behind
+    // many frames of a framework.
     let is_shown = |(depth, frame): &(usize, &String)| *depth < FRAMES_SHOWN || !frame.contains("-packages/");
     let shown = Vec::from_iter(stack.frames.iter().enumerate().filter(is_shown).take(2 * FRAMES_SHOWN));
     let mut text = format!("Stack of {ranks}, in {}:", stack.thread);

@@ -1,4 +1,4 @@
-//! A step on one screen.
+//! Where a training step's time goes, as text that fits one screen.
 
 use std::ops::Range;
 
@@ -13,10 +13,11 @@ use crate::views::words::{Names, calls, steps};
 const RANKS_SHOWN: usize = 4;
 const SERIES_SHOWN: usize = 4;
 const KERNELS_SHOWN: usize = 2;
-/// A site or a kernel's name is cut short after this many characters.
+/// A call site or a kernel's name is cut short after this many characters.
 const LONGEST_NAME: usize = 70;
 
-/// A paragraph for the ranks, one for the series, and one for overlap if there is any.
+/// The tables of a training step: one of its ranks, one of its NCCL calls, and one of the compute kernels that overlap
+/// those calls, if any do.
 pub fn paragraphs(report: &Report, step: &ExplainedStep) -> Vec<String> {
     let mut all = vec![ranks_table(report, step), series_table(report)];
     if !step.overlaps.is_empty() {
@@ -27,6 +28,7 @@ pub fn paragraphs(report: &Report, step: &ExplainedStep) -> Vec<String> {
     all
 }
 
+/// A table of how a few ranks spend the training step. If some ranks are left out, a last row has the mean of all.
 fn ranks_table(report: &Report, step: &ExplainedStep) -> String {
     let names = Names::of(&report.job);
     let row =
@@ -40,6 +42,7 @@ fn ranks_table(report: &Report, step: &ExplainedStep) -> String {
     table(&[&title, "compute", "exposed", "(waiting)", "copies", "idle", "hidden"], rows.into_iter(), 1..7)
 }
 
+/// A table of the NCCL calls that cost the training step most.
 fn series_table(report: &Report) -> String {
     let names = Names::of(&report.job);
     let all = &report.times.step_series;
@@ -52,13 +55,16 @@ fn series_table(report: &Report) -> String {
     text
 }
 
+/// The table row for one NCCL call that recurs in each training step. `most_exposed` is its timing in the process group
+/// where it has the most time that compute does not hide.
 fn series_row(series: &StepSeries, most_exposed: &Timing, names: Names) -> Vec<String> {
     let mut text =
         format!("{}, {}", calls::label(&series.key, series.sizes), steps::group_of(series, most_exposed, names));
     if let Some(protocols) = calls::protocols(&series.facts) {
         text += &format!(", {protocols}");
     }
-    // A line of the user's own code tells more than one of a framework, or than a native function.
+    // Of the call's sites, we prefer a line of the user's own code, which tells more than a framework's line or a
+    // native function.
     let is_of_a_library = |site: &&Site| site.file.contains("-packages/") || site.line.is_none();
     if let Some(site) = series.facts.sites.iter().min_by_key(is_of_a_library) {
         text += &format!("\n  {}", shortened(&site.to_string()));

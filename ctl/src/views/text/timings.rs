@@ -1,4 +1,4 @@
-//! One timing as text: what was launched, who was late, and a row for each rank.
+//! The times of one recurring NCCL call as text: what was launched, which rank was late, and a row for each rank.
 
 use rangeshim_analysis::times::{Bandwidth, RankTiming, Timing};
 
@@ -6,9 +6,11 @@ use super::tables;
 use crate::base::output::{cell, significant, time};
 use crate::views::words::{Names, calls, flags, steps};
 
-/// Of more ranks than this, those with the shortest and the longest times are listed.
+/// A timed call's table lists at most this many ranks: those with the shortest and the longest times.
 const RANKS_SHOWN: usize = 8;
 
+/// The paragraph for one timed NCCL call: a heading, its kernels, late ranks and caveats, and a table of each rank's
+/// times.
 pub fn timing(timing: &Timing, names: Names) -> String {
     let mut lines = Vec::from_iter(timing.kernels.iter().map(|name| ("kernel", name.demangled.replace('\n', " "))));
     lines.extend(calls::facts(&timing.facts, timing.kernels.iter(), names));
@@ -50,7 +52,8 @@ fn rank_row(own: &RankTiming, names: Names) -> Vec<String> {
     with_bandwidth(cells, own.bandwidth)
 }
 
-/// A row of the table: `cells`, the two bandwidths, and no unit.
+/// A row of a timed call's table: `cells`, then the algorithm and bus bandwidths, and an empty cell in the column for
+/// units.
 fn with_bandwidth(cells: [String; 6], bandwidth: Bandwidth) -> Vec<String> {
     let rates = [bandwidth.algorithm_gb_s, bandwidth.bus_gb_s].map(|rate| cell(rate.map(significant)));
     cells.into_iter().chain(rates).chain([String::new()]).collect()

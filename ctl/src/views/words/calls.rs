@@ -1,4 +1,5 @@
-//! Words for a series of calls: its label, its sites, and how NCCL ran it.
+//! Words for a *series*, which is an NCCL call that the job makes repeatedly: its label, its call sites, and the
+//! algorithm and protocol that NCCL chose for it.
 
 use std::collections::BTreeSet;
 
@@ -10,23 +11,26 @@ use rangeshim_protocol::{Call, Choice, KernelName, Site};
 use super::names::{Names, numbers_of};
 use super::numbers;
 
-/// Said of a collective's protocol. NCCL's kernel names all say `RING_LL`, whatever it has chosen.
+/// What the report says when a collective's protocol is unknown. NCCL's kernel names all say `RING_LL`, whichever
+/// protocol it has chosen.
 pub const NAME_DOES_NOT_TELL: &str = "not known, and the kernel's name does not tell";
 
 const SITES_SHOWN: usize = 4;
 
-/// The label of a series with these `sizes`, as `allreduce 4KiB float32 comm=0`.
+/// The label of a recurring NCCL call with these `sizes`, as `allreduce 4KiB float32 comm=0`.
 pub fn label(key: &SeriesKey, sizes: SizeRange) -> String {
     label_of_launch(&key.call, key.launch, numbers::sizes(sizes))
 }
 
-/// The label without the sizes that another run may draw differently, so that two runs can be compared by it.
+/// Like [`label`], but sizes that vary are given as `varying`. Another run may have other extremes, and this text must
+/// be equal in both runs for them to be compared.
 pub fn subject(key: &SeriesKey, sizes: SizeRange) -> String {
     let size = if sizes.varies() { Some("varying".into()) } else { numbers::sizes(sizes) };
     label_of_launch(&key.call, key.launch, size)
 }
 
-/// The label of a `launch` that begins with `first_call`. `size` is the text for the size of all its calls.
+/// The label of what is launched at once: a single NCCL call, an NCCL group or a CUDA graph, which begins with
+/// `first_call`. `size` is the text for the total size of its calls.
 pub fn label_of_launch(first_call: &Call, launch: LaunchShape, size: Option<String>) -> String {
     let count = launch.operations;
     let content = match count {
@@ -41,18 +45,19 @@ pub fn label_of_launch(first_call: &Call, launch: LaunchShape, size: Option<Stri
     }
 }
 
-/// The op of a series. A group or a graph of different calls has none.
+/// The name of a recurring call's op, such as `allreduce`. An NCCL group or a CUDA graph of different calls has none.
 pub fn op_name(key: &SeriesKey) -> Option<&'static str> {
     (!key.launch.is_mixed).then(|| key.call.op.name())
 }
 
-/// The members of the calls' group, as `0-3`, if all have left a journal and are of one world.
+/// The ranks of the calls' process group, as `0-3`. `None` unless all have left a journal and are of one world (a set
+/// of ranks that are numbered together).
 pub fn members(facts: &CallFacts) -> Option<String> {
     let members = facts.group.as_ref()?.members()?;
     (members.first()?.world == members.last()?.world).then(|| numbers_of(members.iter().copied()).to_string())
 }
 
-/// The selector for one range around the whole of `step`.
+/// The selector that puts one profiler range around all NCCL calls of the training `step`.
 pub fn selector_of_step(step: &ListedStep) -> String {
     format!("skip={},span={}", step.calls_before, step.calls)
 }
@@ -61,14 +66,15 @@ pub fn selector_of_kernel(name: &str) -> String {
     format!("kernel={name}")
 }
 
-/// NCCL's algorithms and protocols for the calls, as `RING LL`, or `RING LL or RING SIMPLE` where sizes decide.
+/// NCCL's algorithms and protocols for the calls, as `RING LL`, or `RING LL or RING SIMPLE` if its choice has varied,
+/// as it does with the size.
 pub fn protocols(facts: &CallFacts) -> Option<String> {
     let ways: BTreeSet<_> = facts.choices.iter().map(|it| format!("{} {}", it.algorithm, it.protocol)).collect();
     (!ways.is_empty()).then(|| Vec::from_iter(ways).join(" or "))
 }
 
-/// The protocols with their channels. If they are not known, and one of `kernels` has a name that would be taken for the
-/// answer, this is a warning instead.
+/// NCCL's algorithms and protocols for the calls, with its number of channels. If those are unknown, and a reader might
+/// wrongly take them from the name of one of `kernels`, this is a warning instead.
 fn protocols_with_channels<'a>(facts: &CallFacts, mut kernels: impl Iterator<Item = &'a KernelName>) -> Option<String> {
     let Some(ways) = protocols(facts) else {
         let could_mislead = kernels.any(|name| name.is_nccl() && !name.base.contains("SendRecv"));
@@ -82,10 +88,11 @@ fn protocols_with_channels<'a>(facts: &CallFacts, mut kernels: impl Iterator<Ite
     }
 }
 
-/// One thing that is known of some calls, under a heading such as `site`.
+/// A heading, such as `site`, and a text that tells one thing about some NCCL calls.
 pub type Fact = (&'static str, String);
 
-/// The protocol, the group and the sites of some calls, which have launched `kernels`.
+/// Headed lines for the protocol, the process group and the call sites of some NCCL calls, which have launched
+/// `kernels`.
 pub fn facts<'a>(facts: &CallFacts, kernels: impl Iterator<Item = &'a KernelName>, names: Names) -> Vec<Fact> {
     let mut all = Vec::from_iter(protocols_with_channels(facts, kernels).map(|text| ("protocol", text)));
     all.extend(facts.group.as_ref().map(|group| ("group", names.group_with_world(group))));

@@ -1,4 +1,4 @@
-//! What a report says first and last: who is slow, what communication costs, and what to run next.
+//! What a report says first and last: which rank is slow, what communication costs, and what to run next.
 
 use rangeshim_analysis::job::RankId;
 use rangeshim_analysis::report::Report;
@@ -13,7 +13,7 @@ use crate::rundir::RunResults;
 
 /// This many stragglers get a sentence each. The rest are only listed.
 const STRAGGLERS_TOLD: usize = 2;
-/// Of more ranks than this, a sentence gives only the number.
+/// A sentence lists at most this many ranks. If there are more, it only says how many.
 const MOST_LISTED: usize = 8;
 
 pub const STAND_INS: &str = "This ran over CPU stand-ins for CUDA and NCCL. No GPU was used, and nothing was measured.";
@@ -38,6 +38,7 @@ pub fn conclusions(report: &Report) -> Vec<String> {
     all
 }
 
+/// The words for `why` the report cannot tell whether some rank is a straggler.
 pub fn cannot_tell(why: CannotTell) -> &'static str {
     match why {
         CannotTell::NotAllCallsTimed => "not every call of every rank was timed",
@@ -51,6 +52,7 @@ pub fn cannot_tell(why: CannotTell) -> &'static str {
     }
 }
 
+/// The sentence that names a straggler, what it costs each training step, and why it is slow.
 fn straggler_sentence(straggler: &Straggler, step: Option<&ExplainedStep>, names: Names) -> String {
     let why = match straggler.cause {
         SlowCause::Host => "its host is late, and leaves its GPU idle",
@@ -66,9 +68,11 @@ fn straggler_sentence(straggler: &Straggler, step: Option<&ExplainedStep>, names
     format!("Rank {} is a straggler, and costs {cost}: {why}.", names.number(straggler.rank))
 }
 
+/// The sentence on how much of the training step goes to communication that compute does not hide.
 fn step_sentence(step: &ExplainedStep) -> String {
     let mean = step.mean();
-    // Some of the time that could not be split may have been waiting too. Under a twentieth, that is not worth a word.
+    // Some exposed communication could not be split into waiting and transfer, so the true waiting may be longer. The
+    // sentence says "at least" only if that part is over a twentieth of the exposed time.
     let at_least = if mean.unsplit_ns > mean.exposed_ns / 20 { "at least " } else { "" };
     format!(
         "Communication costs {} of the {} step: {} is exposed, {at_least}{} of it waiting for peers; {} is hidden.",
@@ -80,6 +84,7 @@ fn step_sentence(step: &ExplainedStep) -> String {
     )
 }
 
+/// The sentence on the rank that held the job up with the `longest` pause, which also names the `others` that paused.
 fn pause_sentence(longest: &RankPauses, others: &[RankPauses], names: Names) -> String {
     let rank = names.number(longest.rank);
     let own = match longest.times {
@@ -96,11 +101,11 @@ fn some_ranks(ranks: impl ExactSizeIterator<Item = RankId>, names: Names) -> Str
     if ranks.len() > MOST_LISTED { counted(ranks.len() as u64, "rank", "ranks") } else { names.ranks(ranks) }
 }
 
-/// After `explain`, the shell line that profiles the most exposed series.
+/// After `explain`, the shell command that profiles the NCCL call with the most time that compute does not hide.
 pub fn next_command(results: &RunResults) -> Option<String> {
     let series = results.report.times.step_series.first()?;
     let job = Vec::from_iter(results.job_words().iter().map(|word| shell::quote(word))).join(" ");
-    // A directory that holds several jobs has only the first one's line.
+    // A run directory that holds several jobs records only the first one's command line, so a placeholder is shown.
     let job = if job.is_empty() || results.report.holds_several_jobs() { "JOB" } else { &job };
     let ranks = if series.rank.number == 0 { String::new() } else { format!(" --ranks {}", series.rank.number) };
     Some(format!("rangeshim counters --select {}{ranks} -- {job}", series.selector))

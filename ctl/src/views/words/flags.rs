@@ -1,4 +1,5 @@
-//! The name and the meaning of each doubt that a report can cast on its numbers. The names are a public interface.
+//! The name and the meaning of each *flag*, which is a caveat that a report attaches to its numbers. The names are a
+//! public interface.
 
 use rangeshim_analysis::counters::RangeFlag;
 use rangeshim_analysis::times::TimingFlag;
@@ -23,7 +24,8 @@ pub fn range_flag_names(flags: impl IntoIterator<Item = RangeFlag>) -> Vec<&'sta
     flags.into_iter().map(range_flag_name).collect()
 }
 
-/// What `flag` means for a range's numbers. `None` for the flags that always come with a note of their own.
+/// What the caveat `flag` means for a profiled range's numbers. It is `None` for a flag that always comes with a
+/// `RangeNote`, whose own text explains it.
 pub fn range_flag_meaning(flag: RangeFlag) -> Option<&'static str> {
     Some(match flag {
         RangeFlag::FirstUse => "it is the first call of its kind, so it may include NCCL's set-up; use skip=",
@@ -60,7 +62,7 @@ pub fn timing_flag_names(flags: &[TimingFlag]) -> Vec<&'static str> {
     flags.iter().copied().map(timing_flag_name).collect()
 }
 
-/// What `flag` means for a timing's numbers.
+/// What the caveat `flag` means for the times and bandwidths of a timed NCCL call.
 pub fn timing_flag_meaning(flag: TimingFlag) -> &'static str {
     match flag {
         TimingFlag::Graph => "a whole CUDA graph was timed, so there is no bandwidth",

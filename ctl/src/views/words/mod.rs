@@ -1,4 +1,4 @@
-//! The words and sentences that all views share.
+//! The words and sentences that all output formats share.
 
 pub mod calls;
 pub mod conclusions;

@@ -1,4 +1,5 @@
-//! How ranks and groups are named. A job may have several worlds, so a rank's number is not always enough.
+//! How ranks and process groups are named in a report. A job may have several *worlds*, which are separately numbered
+//! sets of ranks, as after a restart. So a rank's number is not always enough.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -7,22 +8,24 @@ use rangeshim_protocol::Ranks;
 
 /// A list of ranks in a sentence is cut short after this many characters.
 const LONGEST_LIST: usize = 60;
-/// A group is told by its size and its first rank if its list is longer than this.
+/// If the list of a process group's ranks has more characters than this, the group is described by its size and its
+/// first rank instead.
 const LONGEST_LIST_OF_A_GROUP: usize = 32;
 
 #[derive(Clone, Copy, Default)]
 pub struct Names {
     has_several_worlds: bool,
-    /// The world whose ranks go by their numbers alone.
+    /// The world (set of ranks that are numbered together) whose ranks are named by number alone, with no `of world N`.
     home: Option<usize>,
 }
 
-/// The numbers of `ranks`, whatever their worlds.
+/// The rank numbers of `ranks`, without regard to which separately numbered set of ranks (world) each is in.
 pub fn numbers_of(ranks: impl IntoIterator<Item = RankId>) -> Ranks {
     Ranks::of(ranks.into_iter().map(|rank| rank.number))
 }
 
-/// As `rank 3` or `ranks 0-2`. A long list is cut short, and then says how many ranks it has.
+/// Names the ranks with these `numbers`, as `rank 3` or `ranks 0-2`. A long list is cut short, and then says how many
+/// ranks it has.
 pub fn numbered(numbers: impl IntoIterator<Item = u32>) -> String {
     let numbers = BTreeSet::from_iter(numbers);
     let list = Ranks::of(numbers.iter().copied()).to_string();
@@ -34,14 +37,16 @@ pub fn numbered(numbers: impl IntoIterator<Item = u32>) -> String {
 }
 
 impl Names {
-    /// Names for `job`. If only one of its worlds has not been replaced, a plain number means a rank of that one.
+    /// How to name the ranks of `job`. If restarts have replaced all but one of its worlds (separately numbered sets of
+    /// ranks), a plain number means a rank of that one.
     pub fn of(job: &Job) -> Names {
         let mut current = (0..job.worlds().len()).filter(|world| !job.worlds()[*world].is_replaced);
         let first = current.next();
         Names { has_several_worlds: job.worlds().len() > 1, home: if current.next().is_none() { first } else { None } }
     }
 
-    /// Names for a text that stands under the heading of `world`.
+    /// How to name ranks in a text under the heading of `world` (a set of ranks that are numbered together), whose
+    /// ranks then go by number alone.
     pub fn within(self, world: usize) -> Names {
         Names { home: Some(world), ..self }
     }
@@ -50,47 +55,57 @@ impl Names {
         self.has_several_worlds
     }
 
-    /// The world of `rank` as JSON gives it, which is not at all where there is only one.
+    /// The value of the JSON key `world` for `rank`: which separately numbered set of ranks it is in. It is `None` if
+    /// the job has only one such set.
     pub fn world(self, rank: RankId) -> Option<usize> {
         self.has_several_worlds.then_some(rank.world)
     }
 
-    /// What follows the numbers of ranks of `world`.
+    /// The ` of world 1` that follows rank numbers to say which separately numbered set of ranks they are in. It is
+    /// empty where the numbers are clear without it.
     fn suffix(self, world: usize) -> String {
         if !self.has_several_worlds || self.home == Some(world) { String::new() } else { format!(" of world {world}") }
     }
 
-    /// As `3`, or `3 of world 1`.
+    /// The number of `rank`, as `3`, or as `3 of world 1` if the job has several sets of ranks and that could be
+    /// ambiguous.
     pub fn number(self, rank: RankId) -> String {
         format!("{}{}", rank.number, self.suffix(rank.world))
     }
 
-    /// As `rank 3`, or `rank 3 of world 1`.
+    /// The name of `rank`, as `rank 3`, or as `rank 3 of world 1` if the job has several sets of ranks and that could
+    /// be ambiguous.
     pub fn rank(self, rank: RankId) -> String {
         format!("rank {}", self.number(rank))
     }
 
-    /// As `0-3`, or `0 of world 0 and 1-2 of world 1`.
+    /// The numbers of `ranks`, as `0-3`, or as `0 of world 0 and 1-2 of world 1` if they are of separately numbered
+    /// sets.
     pub fn list(self, ranks: impl IntoIterator<Item = RankId>) -> String {
         self.world_by_world(ranks, |numbers| Ranks::of(numbers).to_string())
     }
 
-    /// As `ranks 0-3`, or `rank 0 of world 0 and ranks 1-2 of world 1`.
+    /// Names `ranks`, as `ranks 0-3`, or as `rank 0 of world 0 and ranks 1-2 of world 1` if they are of separately
+    /// numbered sets.
     pub fn ranks(self, ranks: impl IntoIterator<Item = RankId>) -> String {
         self.world_by_world(ranks, numbered)
     }
 
+    /// Splits `ranks` by world (separately numbered set of ranks), words each world's numbers with `tell`, and joins
+    /// the texts with "and".
     fn world_by_world(self, ranks: impl IntoIterator<Item = RankId>, tell: impl Fn(Vec<u32>) -> String) -> String {
         let mut by_world = BTreeMap::<usize, Vec<u32>>::new();
         for rank in ranks {
             by_world.entry(rank.world).or_default().push(rank.number);
         }
-        // Beside ranks of another world, plain numbers would seem to be of that one too.
+        // If the ranks are of several worlds (separately numbered sets), every world is named. Otherwise
+        // `0 and 1 of world 1` would read as if both ranks were of world 1.
         let names = if by_world.len() > 1 { Names { home: None, ..self } } else { self };
         Vec::from_iter(by_world.into_iter().map(|(world, numbers)| tell(numbers) + &names.suffix(world))).join(" and ")
     }
 
-    /// A group for a table, as `tp: ranks 0-7`. Where the job has several worlds, it begins with the group's own.
+    /// Names a process group for a table, as `tp: ranks 0-7`. If the job has several worlds (separately numbered sets
+    /// of ranks), the text begins with the group's, as `[world 1]`.
     pub fn group_with_world(self, group: &Group) -> String {
         match only_world(group) {
             Some(world) if self.has_several_worlds => format!("[world {world}] {}", self.within(world).group(group)),
@@ -98,7 +113,7 @@ impl Names {
         }
     }
 
-    /// A group by its name and the shortest account of its members, as `tp: ranks 0-7` or `every 8th from 3`.
+    /// Names a process group, with the shortest description of its ranks, as `tp: ranks 0-7` or `every 8th from 3`.
     pub fn group(self, group: &Group) -> String {
         let members = match (group.members(), only_world(group)) {
             (None, _) => format!("{} ranks", group.nranks),
@@ -114,13 +129,15 @@ impl Names {
     }
 }
 
-/// The world of the members of `group`, unless they are of several.
+/// The world (set of ranks that are numbered together) that the known ranks of `group` are in, unless they are in
+/// several.
 fn only_world(group: &Group) -> Option<usize> {
     let world = group.seen.first()?.world;
     (group.seen.last()?.world == world).then_some(world)
 }
 
-/// `numbers` are in order, and there is at least one.
+/// A short description of a process group's rank `numbers`, as `ranks 0-7` or `every 8th from 3`. The numbers must be
+/// sorted, and there must be at least one.
 fn members_in_short(numbers: &[u32]) -> String {
     let strides = Vec::from_iter(BTreeSet::from_iter(numbers.windows(2).map(|pair| pair[1] - pair[0])));
     let list = Ranks::of(numbers.iter().copied()).to_string();

@@ -1,18 +1,19 @@
-//! Numbers as a reader wants them.
+//! Formats percentages, sizes and metric values for a report.
 
 use rangeshim_analysis::series::SizeRange;
 use serde_json::Value;
 
 use crate::base::output::significant;
 
-/// As `68%`. A share under 1% keeps one decimal.
+/// `part_ns` as a percentage of `whole_ns`, as `68%`. A share under 1% keeps one decimal.
 pub fn percent(part_ns: u64, whole_ns: u64) -> String {
     let percent = 100.0 * part_ns as f64 / whole_ns.max(1) as f64;
     let decimals = if 0.0 < percent && percent < 1.0 { 1 } else { 0 };
     format!("{percent:.decimals$}%")
 }
 
-/// One size exactly, or the least and the greatest rounded, as `1.50MiB..3.20MiB`.
+/// A call's size in bytes as exact text. If the size varies, it is the least and the greatest, rounded, as
+/// `1.50MiB..3.20MiB`.
 pub fn sizes(sizes: SizeRange) -> Option<String> {
     let rounded = |bytes| indicatif::HumanBytes(bytes).to_string().replace(' ', "");
     match sizes.varies() {
@@ -30,7 +31,7 @@ pub fn bare(value: &Value) -> String {
     }
 }
 
-/// A metric's value for a table: with thousands separators, and with no more decimals than tell something.
+/// A metric's value for a table: with thousands separators, and with fewer decimals the larger it is.
 pub fn readable(value: &Value) -> String {
     let Some(number) = value.as_f64() else { return if value.is_null() { "n/a".into() } else { bare(value) } };
     let mut text = match number.abs() {

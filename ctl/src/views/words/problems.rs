@@ -18,7 +18,8 @@ use crate::nvidia::ncu_advice;
 pub const NO_NCCL: &str = "no process of the job made an NCCL communicator. It may have ended before that, have one rank, \
                            or have been started in a way that drops LD_PRELOAD";
 
-/// After this many matches that were other calls, an incomplete reading is suspected of being of a start-up call.
+/// Each pass of counter collection needs the same call to come again. If a result is incomplete and its selector has
+/// since matched this many other calls, the report suggests that the call occurs only at start-up.
 const MATCHES_THAT_SUGGEST_START_UP: u64 = 8;
 
 /// The sentences for the problems of `report` that have this `severity`.
@@ -26,7 +27,7 @@ pub fn sentences(report: &Report, severity: Severity) -> Vec<String> {
     sentences_for(report, |problem| problem.severity == severity)
 }
 
-/// The sentences for the problems of `report` that are `wanted`. One that several ranks have in common comes once.
+/// The sentences for the problems of `report` that are `wanted`. A sentence that is equal for several ranks comes once.
 pub fn sentences_for(report: &Report, wanted: impl Fn(&Problem) -> bool) -> Vec<String> {
     let names = Names::of(&report.job);
     let mut said = HashSet::new();
@@ -34,6 +35,7 @@ pub fn sentences_for(report: &Report, wanted: impl Fn(&Problem) -> bool) -> Vec<
     all.filter(|sentence| said.insert(sentence.clone())).collect()
 }
 
+/// The text of one warning or error.
 fn sentence(kind: &ProblemKind, names: Names) -> String {
     match kind {
         ProblemKind::Unreadable(message) => message.clone(),
@@ -121,13 +123,15 @@ fn sentence(kind: &ProblemKind, names: Names) -> String {
     }
 }
 
-/// What `range` has held on the rank with this `number`.
+/// Describes the work in a profiler `range` of rank `number`: its label, its call's sequence number, and how many
+/// kernels it launched.
 fn work_in(range: &journal::Range, number: u32) -> String {
     let launches = counted(range.launches, "launch", "launches");
     format!("`{}` at sequence {} with {launches}", range.label(number), range.sequence)
 }
 
-/// How far `reading` has come, why it has come no further, and what would help.
+/// The message for a counter result, `reading`, that lacks some passes of counter collection: how many it has, why it
+/// has no more, and what would help.
 fn incomplete_reading(reading: &Reading, shortfall: &Shortfall) -> String {
     let cause = match shortfall {
         Shortfall::PassedOver => "its calls were passed over, and a warning says why",
@@ -155,7 +159,8 @@ fn incomplete_reading(reading: &Reading, shortfall: &Shortfall) -> String {
     format!("`{}` has {progress}: {cause}{advice}", reading.range.label(reading.rank))
 }
 
-/// The advice for a reading whose call has not come again, while many other matches have.
+/// The advice for an incomplete counter result, `reading`, whose call has not come again although its selector has
+/// matched many other calls since.
 pub fn may_be_of_start_up(reading: &Reading) -> String {
     format!(
         "{} or more later matches were other calls, so if this one is of start-up, avoid it with skip= or size=",
@@ -163,6 +168,7 @@ pub fn may_be_of_start_up(reading: &Reading) -> String {
     )
 }
 
+/// The warning for one way in which the run's timed calls or traced training steps fall short of covering the job.
 fn gap_in_the_times(gap: &TimesGap, names: Names) -> String {
     let list = |ranks: &[_]| names.list(ranks.iter().copied());
     match gap {
@@ -192,6 +198,7 @@ fn gap_in_the_times(gap: &TimesGap, names: Names) -> String {
     }
 }
 
+/// The words for `why` some ranks have no usable kernel trace.
 fn untraced(why: &Untraced) -> String {
     match why {
         Untraced::Unavailable(reason) => reason.clone(),
@@ -205,6 +212,7 @@ fn untraced(why: &Untraced) -> String {
     }
 }
 
+/// The words for `why` `explain` has no training step to show.
 fn no_step(why: NoStep) -> &'static str {
     match why {
         NoStep::JournalsMissing => "journals are missing or damaged",

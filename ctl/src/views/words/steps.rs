@@ -1,4 +1,4 @@
-//! What the text, the page and CSV have in common when they show timings and a step.
+//! What the text, HTML and CSV reports have in common when they show timed NCCL calls and a training step.
 
 use rangeshim_analysis::job::{Job, RankId};
 use rangeshim_analysis::times::{ExplainedStep, Overlap, Parts, RankParts, StepSeries, Straggler, TimesResult, Timing};
@@ -10,15 +10,16 @@ use crate::base::output::{significant, time};
 pub const TIMINGS_FOOTNOTE: &str = "Times are medians of GPU time, and waits are means, without each row's first use.\nTransfer is the time \
 of the rank that came last. Bandwidths are GB/s as in nccl-tests, over the time on their line.";
 
-/// The names of the parts in CSV, in the order of [`part_times`].
+/// The names in CSV of the parts into which a training step's time is split, in the order of [`part_times`].
 const PART_NAMES: [&str; 6] = ["compute", "exposed", "exposed_wait", "copies", "idle", "hidden"];
 
-/// The times of `parts`, in the order of the tables' columns.
+/// The times of the `parts` of a training step, in the order of the tables' columns.
 pub fn part_times(parts: &Parts) -> [u64; 6] {
     [parts.compute_ns, parts.exposed_ns, parts.exposed_wait_ns, parts.copies_ns, parts.idle_ns, parts.hidden_ns]
 }
 
-/// What a reader of a step must know if some of the current ranks of `job` share a GPU.
+/// The caveat on a training step's times if some ranks of `job` share a GPU. Ranks that a restart has replaced do not
+/// count.
 pub fn sharing_note(job: &Job) -> Option<&'static str> {
     let sharing = job.current_ranks().filter(|rank| rank.gpu.is_shared);
     Some(match sharing.map(|rank| rank.gpu.other_processes).max()? {
@@ -27,12 +28,12 @@ pub fn sharing_note(job: &Job) -> Option<&'static str> {
     })
 }
 
-/// The ranks that have timed a series, as `0-3`.
+/// The ranks that have timed this recurring NCCL call, as `0-3`.
 pub fn timed_ranks(timing: &Timing, names: Names) -> String {
     names.list(timing.ranks.iter().map(|own| own.rank))
 }
 
-/// The late ranks of a series, as `1,3`, if it has any.
+/// The ranks that come late to this recurring NCCL call and keep the others waiting, as `1,3`, if there are any.
 pub fn late_ranks(timing: &Timing, names: Names) -> Option<String> {
     (!timing.late_ranks.is_empty()).then(|| names.list(timing.late_ranks.iter().map(|late| late.rank)))
 }
@@ -42,7 +43,8 @@ pub fn bus_bandwidth(timing: &Timing) -> Option<String> {
     timing.bandwidth.bus_gb_s.map(|rate| if rate < 0.01 { "<0.01".into() } else { significant(rate) })
 }
 
-/// The group in which `series` is most exposed, whose timing is `most_exposed`, and how many more groups make it.
+/// Names the process group in which the recurring call `series` has the most time that compute does not hide, and says
+/// how many groups make that call if there are several. `most_exposed` is the call's timing in that group.
 pub fn group_of(series: &StepSeries, most_exposed: &Timing, names: Names) -> String {
     let group = match &series.facts.group {
         Some(group) => names.group_with_world(group),
@@ -51,14 +53,15 @@ pub fn group_of(series: &StepSeries, most_exposed: &Timing, names: Names) -> Str
     if series.group_count > 1 { format!("{group} (1 of {} groups)", series.group_count) } else { group }
 }
 
-/// A kernel's time alone, its time beside NCCL, and what the difference comes to in a step.
+/// Three table cells for a compute kernel: its time alone, its time while an NCCL kernel runs too, and what the
+/// difference adds up to in a training step.
 pub fn overlap_cells(overlap: &Overlap) -> [String; 3] {
     let sign = if overlap.cost_ns < 0 { "-" } else { "" };
     [time(overlap.alone_ns), time(overlap.beside_ns), format!("{sign}{}", time(overlap.cost_ns.unsigned_abs()))]
 }
 
-/// Up to `most` ranks to show, in order. Half of them at most are the worst stragglers. The others are spread evenly
-/// from the least exposed rank to the most.
+/// Chooses up to `most` ranks to show, sorted by rank. At most half of them are the worst stragglers. The others are
+/// spread evenly from the rank with the least exposed communication (not hidden by compute) to the one with the most.
 pub fn telling_ranks<'a>(step: &'a ExplainedStep, stragglers: &[Straggler], most: usize) -> Vec<&'a RankParts> {
     let worst = &stragglers[..stragglers.len().min(most / 2)];
     let (mut shown, mut others): (Vec<_>, Vec<_>) =
@@ -70,16 +73,17 @@ pub fn telling_ranks<'a>(step: &'a ExplainedStep, stragglers: &[Straggler], most
     shown
 }
 
-/// One time of the step or of a straggler, for CSV and for comparing runs.
+/// One duration for CSV and for comparing runs: a training step, a part of one, or what a straggler costs it.
 pub struct StepTime {
-    /// `None` for a mean over all ranks.
+    /// The rank that this time is of, or `None` for a mean over all ranks.
     pub rank: Option<RankId>,
     pub subject: String,
     pub name: &'static str,
     pub time_ns: u64,
 }
 
-/// Each time that the stragglers, the step and its series have.
+/// Lists what each straggler costs, the training step's time and its parts on each rank, and the exposed, waiting and
+/// hidden time of each NCCL call in the step.
 pub fn all_times(times: &TimesResult) -> Vec<StepTime> {
     let mut all = Vec::new();
     let mut add =

@@ -1,4 +1,4 @@
-//! The sentence for each verdict on a hang.
+//! The sentence for each *verdict*, which is one root cause of a hang or a crash.
 
 use std::sync::Arc;
 
@@ -9,11 +9,13 @@ use super::names::Names;
 
 const LOOK_FOR_A_FAULT: &str = "Look for a fault in the network or a GPU, or for a kernel that never ends.";
 
-/// The world under whose heading `verdict` stands: that of its first culprit, or else of its first victim.
+/// The world (set of ranks that are numbered together) under whose heading `verdict` is printed: that of the first rank
+/// that it blames, or else of the first rank that waits.
 pub fn world_of(verdict: &Verdict) -> usize {
     verdict.culprits.iter().chain(&verdict.waiting).next().map_or(0, |rank| rank.world)
 }
 
+/// The sentence that explains `verdict`. It begins with the kind of hang, as `Missing:` or `Cycle:`.
 pub fn sentence(verdict: &Verdict, names: Names) -> String {
     let speaker = Speaker { names: names.within(world_of(verdict)), verdict };
     let culprits = speaker.ranks(&verdict.culprits);
@@ -67,7 +69,7 @@ pub fn sentence(verdict: &Verdict, names: Names) -> String {
     }
 }
 
-/// Makes the parts of one verdict's sentence.
+/// Words the parts of the sentence that explains one cause of a hang.
 struct Speaker<'a> {
     names: Names,
     verdict: &'a Verdict,
@@ -78,7 +80,8 @@ impl Speaker<'_> {
         self.names.ranks(ranks.iter().copied())
     }
 
-    /// What has become of the culprits, with its verb.
+    /// What has become of the ranks that the verdict blames, as words to follow their names, such as
+    /// `is stopped or frozen`.
     fn absence(&self, absence: Absence) -> String {
         let are = if self.verdict.culprits.len() == 1 { "is" } else { "are" };
         match absence {
@@ -91,11 +94,12 @@ impl Speaker<'_> {
         }
     }
 
-    /// A group after a space and in brackets, or nothing if it is not known.
+    /// Names a process group in brackets, after a space, as ` (tp: ranks 0-7)`. It is empty if the group is not known.
     fn in_brackets(&self, group: &Option<Arc<Group>>) -> String {
         group.as_ref().map(|group| format!(" ({})", self.names.group(group))).unwrap_or_default()
     }
 
+    /// Names what a rank waits in: an NCCL call, a split of a communicator, or the making of one.
     fn place(&self, place: &WaitedIn) -> String {
         match place {
             WaitedIn::Operation { made, sequence, group } => {
@@ -107,7 +111,8 @@ impl Speaker<'_> {
         }
     }
 
-    /// Who has made which call. The reduction is told only if the parties differ in it.
+    /// Says which call some ranks have made, as one side of a mismatch between calls. The reduction op is named only if
+    /// the sides differ in it.
     fn party(&self, Party { ranks, made }: &Party, do_reductions_differ: bool) -> String {
         let reduction = match made.reduction {
             Some(reduction) if do_reductions_differ => format!(" with {reduction:?}").to_lowercase(),
@@ -120,6 +125,7 @@ impl Speaker<'_> {
         format!("waits in {} for {}", self.place(&hop.waited_in), self.names.rank(hop.waits_for))
     }
 
+    /// The sentence for a hang that no missing or mismatched call explains: where ranks are stuck, and what to check.
     fn stuck(&self, inside_nccl: &[RankId], on_the_gpu: &[RankId], advice: StuckAdvice) -> String {
         let places = [(inside_nccl, "inside an NCCL call"), (on_the_gpu, "with work on the GPU")];
         let occupied = places.iter().filter(|(ranks, _)| !ranks.is_empty());
@@ -140,7 +146,7 @@ impl Speaker<'_> {
     }
 }
 
-/// As ` at train.py:42`, or nothing if the call's site is not known.
+/// Where in the source code the call was made, as ` at train.py:42`, or nothing if that is not known.
 fn at_site(made: &CallMade) -> String {
     made.site.as_ref().map(|site| format!(" at {}", site.short_text())).unwrap_or_default()
 }

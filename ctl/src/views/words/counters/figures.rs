@@ -1,4 +1,4 @@
-//! Words for figures and findings.
+//! Words for *figures*, which are values derived from GPU counters, and for *findings*, which are what those suggest.
 
 use rangeshim_analysis::counters::figures::findings::{Finding, Rule, Seen};
 use rangeshim_analysis::counters::figures::{DataPath, Figure, FigureSource, FigureSubject, Unit};
@@ -29,7 +29,7 @@ const STALLS: [(&str, &str); 17] = [
     ("wait", "in a fixed latency"),
 ];
 
-/// What a figure is of, in words.
+/// The name of what a value derived from counters describes, as `DRAM` or `SMs held`.
 pub fn label(subject: &FigureSubject) -> String {
     let words = match subject {
         FigureSubject::Path(DataPath::Dram) => "DRAM",
@@ -66,7 +66,7 @@ pub fn unit(unit: Unit) -> &'static str {
     }
 }
 
-/// The metrics that `figure` is made from, or else where it comes from.
+/// The names of the raw metrics and other inputs, such as the launch's grid, from which `figure` is computed.
 pub fn sources(figure: &Figure) -> Vec<&str> {
     Vec::from_iter(figure.from.iter().map(|source| match source {
         FigureSource::Metric(name) => name,
@@ -76,7 +76,7 @@ pub fn sources(figure: &Figure) -> Vec<&str> {
     }))
 }
 
-/// A figure's value with its unit, as `1.50 B/B` or `62.9% of peak`.
+/// The text of a value derived from counters, with its unit, as `1.50 B/B` or `62.9% of peak`.
 pub fn with_unit(figure: &Figure) -> String {
     let number = match figure.value {
         whole if whole.fract() == 0.0 => whole.to_string(),
@@ -87,7 +87,7 @@ pub fn with_unit(figure: &Figure) -> String {
     if unit.starts_with('%') { format!("{number}{unit}") } else { format!("{number} {unit}") }
 }
 
-/// The name of `rule` in JSON, which is a public interface.
+/// The name of a diagnostic `rule` in JSON. These names are a public interface.
 pub fn rule_name(rule: Rule) -> &'static str {
     match rule {
         Rule::MostlyWaited => "mostly_waited",
@@ -104,7 +104,7 @@ pub fn rule_name(rule: Rule) -> &'static str {
     }
 }
 
-/// What `rule` says of any collective that it holds for.
+/// The conclusion that a diagnostic `rule` draws about any collective whose counters satisfy it.
 pub fn rule_sentence(rule: Rule) -> String {
     let text = match rule {
         Rule::MostlyWaited => "It mostly waited for its peers, so its counts are largely of spinning.",
@@ -128,7 +128,7 @@ pub fn rule_sentence(rule: Rule) -> String {
     if rule.has_met_real_hardware() { text.into() } else { format!("{text} {UNTESTED}") }
 }
 
-/// The observation that a finding rests on, as a clause.
+/// The measurement that made a diagnostic rule apply, as a clause to follow "Seen:".
 pub fn evidence(seen: &Seen) -> String {
     let per_sent = |bytes: &f64, route: &str| format!("{bytes:.2} bytes {route}, for each that a ring sends");
     match seen {
@@ -149,7 +149,7 @@ pub fn evidence(seen: &Seen) -> String {
     }
 }
 
-/// The rule's sentence, and then the evidence.
+/// What a range's counters suggest: the conclusion of a diagnostic rule, and then the measurement that supports it.
 pub fn finding(finding: &Finding) -> String {
     format!("{} Seen: {}.", rule_sentence(finding.rule), evidence(&finding.seen))
 }

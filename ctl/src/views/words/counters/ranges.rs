@@ -1,4 +1,4 @@
-//! Words for a range: its label, its notes, and the rows of its figures and metrics.
+//! Words for a profiled range: its label, its caveats, and the table rows of its raw metrics and derived values.
 
 use rangeshim_analysis::counters::figures::{Figure, Unit, counts};
 use rangeshim_analysis::counters::{
@@ -12,7 +12,7 @@ use super::figures;
 use crate::base::output::{cell, significant, time};
 use crate::views::words::{flags, numbers};
 
-/// A stall is shown from this percentage of warps on. JSON and CSV have them all.
+/// A warp stall reason is shown only if it accounts for at least this percentage of warps. JSON and CSV have them all.
 const LEAST_STALL_SHOWN: f64 = 1.0;
 
 const SPINNING: &str = "its counts include the spinning";
@@ -29,7 +29,7 @@ const NCU_FOOTNOTE: &str = "Raw durations, per-second and percent-of-elapsed met
 const COUNTERS_FOOTNOTE: &str = "Each pass is another occurrence of the call. Raw durations, per-second and percent-of-elapsed metrics \
 are over\nCUPTI's whole range, which can be 100 times longer than the kernel time. Caches are not flushed.";
 
-/// What a reader must know of the kinds of metrics that `report` has outside the table of `--each`.
+/// The footnotes on how to read the kinds of metrics that `report` has, not counting those in the table of `--each`.
 pub fn footnotes(report: &Report) -> Vec<&'static str> {
     let measured = || report.ranges.iter().filter(|it| !it.range.metrics.is_empty() && !it.range.is_one_of_each());
     let all = [
@@ -43,16 +43,18 @@ pub fn footnotes(report: &Report) -> Vec<&'static str> {
     all.into_iter().filter(|(applies, _)| *applies).map(|(_, text)| text).collect()
 }
 
-/// The range's NVTX label, with the sizes of its series where those vary.
+/// The profiled range's NVTX label. If the size of its call varies between occurrences, the label has the least and the
+/// greatest size.
 pub fn label(range: &MeasuredRange) -> String {
     format!("{} #{} rank={}", subject(range), range.recorded.occurrence, range.rank.number)
 }
 
-/// The label without what differs between occurrences and ranks.
+/// The profiled range's label without the occurrence number and the rank.
 pub fn subject(range: &MeasuredRange) -> String {
     range.recorded.subject_with_size_as(numbers::sizes(range.sizes))
 }
 
+/// The words for one caveat about a profiled range, as a clause in which "it" is the range.
 pub fn note(note: &RangeNote) -> String {
     match note {
         RangeNote::NotEnded => "it has not ended: the job stopped inside it, or is still there".into(),
@@ -113,7 +115,8 @@ pub fn note(note: &RangeNote) -> String {
     }
 }
 
-/// A policy's serial number is the time at which it was written, or 0 for the variables that the job was started with.
+/// The text for when a policy (the settings of what to measure) was set. Its `serial` number is the time at which it
+/// was written, or 0 if it is from the environment variables that the job was started with.
 fn date_of_policy(serial: u64) -> String {
     match jiff::Timestamp::from_nanosecond(serial.into()) {
         Ok(time) if serial != 0 => time.strftime("%Y-%m-%d %H:%M:%S UTC").to_string(),
@@ -121,7 +124,7 @@ fn date_of_policy(serial: u64) -> String {
     }
 }
 
-/// Why a range has no metrics, as the rest of a sentence that begins with the range.
+/// Why a profiled range has no metrics, worded to follow a subject such as "the range".
 pub fn no_result(why: NoResult) -> String {
     match why {
         NoResult::NoGpuWork(why) => format!("holds no GPU work: {}", no_gpu_work(why)),
@@ -133,6 +136,7 @@ pub fn no_result(why: NoResult) -> String {
     }
 }
 
+/// The words for `why` a profiled range holds no GPU work, with advice where there is any.
 pub fn no_gpu_work(why: NoGpuWork) -> &'static str {
     match why {
         NoGpuWork::NothingLaunched => "no kernel was launched in it",
@@ -145,18 +149,21 @@ pub fn no_gpu_work(why: NoGpuWork) -> &'static str {
     }
 }
 
-/// All that a reader of the range's numbers must know: its notes, and the flags that no note has told of.
+/// All caveats about a profiled range's numbers, as clauses: one for each of its `RangeNote`s, and one for each
+/// `RangeFlag` that those do not already explain.
 pub fn caveats(judged: &JudgedRange) -> Vec<String> {
     judged.range.notes.iter().map(note).chain(flag_meanings(judged).map(String::from)).collect()
 }
 
-/// The meanings of the flags of a range with metrics, apart from those that come with a note.
+/// A clause for each caveat flag of a profiled range, except the flags that one of the range's `notes` already explains
+/// in more detail. A range without metrics gets none.
 pub fn flag_meanings(JudgedRange { range, flags, .. }: &JudgedRange) -> impl Iterator<Item = &'static str> {
     let needs_words =
         |flag: &&_| !range.metrics.is_empty() && !range.notes.iter().any(|note| note.flag() == Some(**flag));
     flags.iter().filter(needs_words).filter_map(|flag| flags::range_flag_meaning(*flag))
 }
 
+/// The line on how many bytes a profiled range sent and received over NVLink.
 pub fn nvlink(bytes: &NvlinkBytes) -> String {
     let [user_data, overhead] = [bytes.sent_user_data, bytes.sent_overhead].map(size::format);
     let mut text = format!("sent {user_data} of user data and {overhead} of protocol overhead");
@@ -169,7 +176,7 @@ pub fn nvlink(bytes: &NvlinkBytes) -> String {
     text
 }
 
-/// A table of the range's figures, with a row for each subject:
+/// A table of the values derived from a profiled range's counters, with a row for each thing measured:
 ///
 /// ```text
 /// DRAM   1.50 B/B   629 GB/s   62.9% of peak   from dram__bytes_read.sum, dram__bytes_write.sum, ...
@@ -179,14 +186,15 @@ pub fn figure_rows(judged: &JudgedRange) -> Vec<[String; 5]> {
     let shown = Vec::from_iter(judged.figures.iter().filter(is_shown));
     let row = |of_one_subject: &[&Figure]| {
         let value = |at: usize| cell(of_one_subject.get(at).map(|figure| figures::with_unit(figure)));
-        // The last figure of a subject is made from all that the earlier ones are.
+        // The row names only the inputs of its last value, because those include the inputs of the earlier values.
         let sources = figures::sources(of_one_subject[of_one_subject.len() - 1]).join(", ");
         [figures::label(&of_one_subject[0].subject), value(0), value(1), value(2), format!("from {sources}")]
     };
     shown.chunk_by(|one, next| one.subject == next.subject).map(row).collect()
 }
 
-/// Each metric's name, value and unit. Where sizes vary, the unit is followed by the payload of the metric's own pass.
+/// A table row for each raw metric of a profiled range: its name, value and unit. If the call's size varies, the unit
+/// is followed by the payload in the pass of counter collection that counted this metric.
 pub fn metric_rows(judged: &JudgedRange) -> Vec<Vec<String>> {
     let row = |Metric { name, value, unit }: &Metric| {
         let mut unit_and_pass = unit.clone();
@@ -204,7 +212,7 @@ pub fn metric_rows(judged: &JudgedRange) -> Vec<Vec<String>> {
     judged.range.metrics.iter().map(row).collect()
 }
 
-/// The label that the results of `summary` have in common. Its members are among `all_ranges`.
+/// The label that the profiled ranges of `summary` have in common. Its `members` are indices into `all_ranges`.
 pub fn label_of_summary(summary: &Summary, all_ranges: &[JudgedRange]) -> String {
     let first = &all_ranges[summary.members[0]].range;
     format!("{} rank={}", subject(first), first.rank.number)
