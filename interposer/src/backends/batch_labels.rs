@@ -1,7 +1,7 @@
-//! Gives each batch inside a range an NVTX label of its own, under Nsight Systems.
+//! Under Nsight Systems, gives each NCCL call or group (a "batch") inside a profiled range an NVTX label of its own.
 //!
-//! nsys drops the labels that were pushed before its capture window opened, as a range's own labels are. Those would name
-//! only the range's first call anyway.
+//! The range's own labels do not suffice. They are pushed before the capture window of nsys opens, so nsys drops them,
+//! and they would name only the range's first call anyway.
 
 use std::cell::Cell;
 
@@ -13,7 +13,7 @@ use crate::state::backend::{BatchStage, CallObserver, SeenCall};
 use crate::state::rank::Rank;
 
 thread_local! {
-    /// The first call of the batch that this thread is putting together, and that call's sequence number.
+    /// The first of the NCCL calls that this thread will launch together, and that call's sequence number.
     static FIRST_CALL: Cell<Option<(Call, u64)>> = const { Cell::new(None) };
     static BATCH_IS_LABELLED: Cell<bool> = const { Cell::new(false) };
 }
@@ -31,7 +31,7 @@ impl CallObserver for BatchLabels {
         }
     }
 
-    /// Pushes an NVTX label just before a batch of NCCL calls is launched, and pops the label when the launch has
+    /// Pushes an NVTX label just before an NCCL call or group is launched, and pops the label when the launch has
     /// returned.
     fn batch(&self, rank: &Rank, thread: &Thread, stage: BatchStage) {
         match stage {
@@ -47,7 +47,8 @@ impl CallObserver for BatchLabels {
     }
 }
 
-/// Labels a batch in which `rank` has that number of `calls`, if the rank's range is open.
+/// Pushes an NVTX label for the NCCL call or group that is about to be launched, if `rank` has a profiled range open.
+/// `calls` is how many of the launch's NCCL calls are that rank's.
 fn push_label(rank: &Rank, calls: u64) {
     let is_open = || rank.range.active().is_some_and(|range| range.placement().is_some());
     if calls != 0

@@ -1,4 +1,5 @@
-//! Shows ranges to a profiler: with NVTX labels, and with the profiler's start and stop.
+//! Tells a profiler where each selected range of NCCL work begins and ends: with NVTX labels, and with
+//! `cuProfilerStart` and `cuProfilerStop`.
 
 use parking_lot::Mutex;
 use rangeshim_protocol::journal::Flags;
@@ -14,10 +15,12 @@ use crate::state::refusal::{Delay, Refusal};
 /// The name of the outer NVTX range, which ncu's `--nvtx-include rangeshim/` selects.
 const OUTER: &str = "rangeshim";
 
-/// Returns what ranges with this `marker` need, which depends on the profiler that the job runs under.
+/// Returns what the library must arrange around a range that is shown to the profiler with this `marker`, such as an
+/// idle GPU. That depends on the profiler that the job runs under.
 pub fn needs(marker: Marker) -> Needs {
-    // An NVTX range waits for the GPU under Nsight Compute, and where it opens or closes a capture window of Nsight
-    // Systems. Anywhere else, our waiting would only disturb the timeline.
+    // The profiler waits for the whole GPU at an NVTX push or pop under Nsight Compute, and under Nsight Systems if
+    // NVTX triggers its capture. Only then must we first wait for an idle GPU; otherwise that would only disturb the
+    // timeline.
     let nvtx_waits = profilers::under_ncu() || profilers::nsys_captures_by_nvtx();
     Needs {
         idle_gpu: marker.uses_profiler() || (marker.uses_nvtx() && nvtx_waits),
@@ -49,12 +52,13 @@ impl Markers {
 }
 
 impl RangeBackend for Markers {
-    /// Accepts every match, since labels and a profiler's start need no preparation.
+    /// Lets every selected call or kernel have its range, since NVTX labels and `cuProfilerStart` need no preparation.
     fn admit(&self, _: &Rank, _: &Opening) -> Result<(), Refusal> {
         Ok(())
     }
 
-    /// Pushes the labels and then starts the profiler, since Nsight Compute names a range by what is pushed at its start.
+    /// Pushes the range's NVTX labels and then starts the profiler. The labels come first because Nsight Compute names
+    /// a range by those that are pushed at its start.
     fn open(&self, rank: &Rank, opening: &Opening, write_journal: &mut dyn FnMut()) -> Result<Flags, Refusal> {
         write_journal();
         let Opening { start, record, driver, context, thread } = opening;
@@ -79,27 +83,31 @@ impl RangeBackend for Markers {
     /// Does nothing, because the profiler sees the range's kernels by itself.
     fn kernel_in_range(&self, _: &KernelName) {}
 
-    /// Pops the NVTX labels after the range's first launch, if the profiler's start and stop mark the range anyway. The
-    /// range can then end on another thread, and its labels do not tangle with the job's own.
+    /// Pops the NVTX labels after the range's first launch, if `cuProfilerStart` and `cuProfilerStop` mark the range
+    /// anyway. The range can then end on another thread, and its labels need not nest with the job's own.
     fn range_continues(&self, plan: &Plan, thread: &Thread) {
         if plan.policy.marker.uses_profiler() {
             self.pop_labels(thread);
         }
     }
 
-    /// Refuses to close a range that only NVTX labels mark on another thread than the one that pushed them.
+    /// Refuses to let `thread` close a range whose NVTX labels another thread pushed, unless `cuProfilerStop` marks the
+    /// range's end. Only the thread that pushed a label can pop it.
     fn may_close(&self, plan: &Plan, thread: &Thread) -> Result<(), Delay> {
         let is_elsewhere = self.labels.lock().is_some_and(|labels| labels.thread != thread.id());
         if is_elsewhere && !plan.policy.marker.uses_profiler() { Err(Delay::OtherThread) } else { Ok(()) }
     }
 
-    /// Records the range as closed, stops the profiler if the policy started it, and pops the range's NVTX labels.
+    /// Writes in the rank's journal that the range is closed, calls `cuProfilerStop` if the range began with
+    /// `cuProfilerStart`, and pops the range's NVTX labels.
     fn close(&self, rank: &Rank, closing: &Closing, write_journal: &dyn Fn()) {
-        // The journal comes before the profiler's stop, inside which Nsight Compute's `--kill` ends the process.
+        // The rank's journal is written first, because Nsight Compute's `--kill` ends the process inside
+        // `cuProfilerStop`.
         write_journal();
         let Closing { plan, driver, context, thread, .. } = closing;
-        // Only a plan that waits for an idle GPU has closed the gate, which keeps the context from ending. Any other
-        // plan has no profiler that needs the context.
+        // The CUDA context is safe to use only if the caller has waited for an idle GPU, since the guard that then
+        // holds NCCL launches back also keeps the context from ending. Without that wait, no profiler needs the
+        // context.
         let context = match context {
             Some(context) if plan.needs.idle_gpu => context,
             _ => return self.pop_labels(thread),

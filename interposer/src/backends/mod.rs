@@ -1,5 +1,6 @@
-//! What is done with a selected event. Each mode of the policy has its back end, behind the traits of `state::backend`.
-//! This file is the only one that names them. `explain` uses timing for NCCL's calls, and `tracing` for all other work.
+//! The back ends, which act on a selected NCCL call or kernel: they mark it for a profiler, collect its hardware
+//! counters, or time it. Each mode of the policy has one, behind the traits of `state::backend`, and only this file
+//! names their types. `explain` uses `timing` for NCCL's calls, and `tracing` for all other GPU work.
 
 mod batch_labels;
 mod counters;
@@ -12,7 +13,7 @@ use rangeshim_protocol::{Mode, Policy};
 use crate::state::backend::Backends;
 use crate::state::plan::{Needs, ObserverKind, PlanBackends, RangeBackendKind};
 
-/// Makes the back ends of a new rank. They are never freed.
+/// Makes a new rank's own instances of the back ends for markers, counters and timing. They are never freed.
 pub fn for_new_rank() -> Backends {
     let counters: &'static counters::Counters = Box::leak(Box::default());
     let timing: &'static timing::Timing = Box::leak(Box::default());
@@ -27,7 +28,8 @@ pub fn for_new_rank() -> Backends {
     }
 }
 
-/// Returns what the back ends of `policy` need of the rest of the library.
+/// Returns what the rest of the library must provide for the mode of `policy`, such as an idle GPU or a report of every
+/// NCCL call.
 pub fn needs(policy: &Policy) -> Needs {
     match policy.mode {
         _ if policy.select.is_empty() => Needs::default(),
@@ -37,7 +39,7 @@ pub fn needs(policy: &Policy) -> Needs {
     }
 }
 
-/// Returns which back ends serve `policy`.
+/// Returns which back ends (markers, counters or timing) carry out `policy`.
 pub fn choose(policy: &Policy) -> PlanBackends {
     let needs = needs(policy);
     match policy.mode {

@@ -8,7 +8,8 @@ use crate::ranges;
 use crate::state::backend::Release;
 use crate::state::process::Process;
 
-/// Puts `select` into force, and on the calling thread ends whatever the previous selection has left open.
+/// Puts the selectors in `select` into force. Then, on the calling thread, closes the profiler ranges and releases the
+/// GPU counters that the previous selectors have left open.
 pub fn arm(process: &'static Process, select: Selection) {
     if !policy::replace_selection(process, select) {
         return;

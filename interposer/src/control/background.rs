@@ -1,5 +1,6 @@
-//! The library's threads. The background thread is started only once there is a rank, and a policy file to watch, a
-//! journal in a run directory or a back end that needs it. It starts the pulse once there is such a journal.
+//! The library's two threads. The background thread is started only once the process has a rank, and also a policy file
+//! to watch, a journal in a run directory or a back end that needs periodic work. Once there is such a journal, it
+//! starts the pulse thread, which writes a heartbeat there.
 
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
@@ -23,8 +24,8 @@ pub fn start(process: &'static Process) {
     if !needed || process.rank(0).is_none() || process.is_background_thread_claimed.swap(true, Relaxed) {
         return;
     }
-    // Reading a variable on another thread could race with the job's `setenv`, so the log and these checks read theirs
-    // now.
+    // Reading an environment variable on the new thread could race with the job's `setenv`. So the logger and the
+    // checks for profilers are each called here, which makes them read and cache their variables.
     log::debug(format_args!("starting the background thread"));
     _ = (profilers::under_ncu(), profilers::under_nsys(), profilers::nsys_captures_by_nvtx());
     // The thread starts with signals blocked, so that the job's handlers never run on it.
@@ -37,8 +38,9 @@ pub fn start(process: &'static Process) {
     }
 }
 
-/// The background thread's loop. Many times a second it serves `explain` and looks for ranks that are waiting. Twice a
-/// second it lets the back ends work, looks at the policy file, and copies journals if that is due.
+/// The background thread's loop. Many times a second it serves `explain` and looks for ranks that have stopped making
+/// calls. Twice a second it runs the back ends' periodic work. At intervals that depend on the job's size, it reads the
+/// policy file, and copies the ranks' journals to a run directory on a network file system.
 fn run(process: &'static Process) {
     let mut watcher = process.settings.policy_file.as_ref().map(PolicyWatcher::new);
     let mut copied = Instant::now();
@@ -68,7 +70,8 @@ fn run(process: &'static Process) {
                 watcher.look(process);
             }
         }
-        // A range or a session that an earlier policy left open may have ended by now, so that hooks can do less.
+        // A profiler range or a CUPTI session that an earlier policy left open may have ended by now. So the switches
+        // that tell hooks how much to do are worked out again.
         policy::refresh_switches(process);
         process.ranks().for_each(|rank| rank.store.publish_if_filling());
         if copied.elapsed() >= pace::copy_interval(process.world_size()) {
@@ -78,9 +81,9 @@ fn run(process: &'static Process) {
     }
 }
 
-/// Writes the time in each journal 40 times a second, as a sign of life. This has a thread of its own because the
-/// driver or a file server can block the background thread, and the rank would then seem to have died. All processes of
-/// a machine write at the same moments.
+/// Writes the time in each rank's journal 40 times a second, as a sign of life. This has a thread of its own because
+/// the driver or a file server can block the background thread, and the rank would then seem to have died. All
+/// processes of a machine write at the same moments.
 fn keep_pulse(process: &Process) {
     loop {
         std::thread::sleep(Duration::from_nanos(Pulse::INTERVAL_NS - clock::uptime() % Pulse::INTERVAL_NS));

@@ -1,7 +1,9 @@
-//! Which rank a communicator or a kernel belongs to. Ranks are made here.
+//! Decides which `Rank` a communicator or a kernel belongs to, and makes new ranks. A `Rank` is one participant in the
+//! job, followed through all its communicators.
 //!
-//! Two members of one communicator are two ranks, even on one GPU. Otherwise a GPU has one rank; and if the launcher
-//! gave this process a rank, that one serves all its GPUs until two of them meet in a communicator.
+//! Two members of one communicator are two ranks, even on one GPU. Otherwise a GPU has one rank. If the launcher gave
+//! this process a rank number, that one rank serves all the process's GPUs, until two of those GPUs join the same
+//! communicator.
 
 use std::cmp::Reverse;
 use std::ffi::c_int;
@@ -24,7 +26,7 @@ use crate::state::rank::Rank;
 use crate::state::refusal::EarlyEnd;
 use crate::{backends, ranges};
 
-/// One member of a new communicator.
+/// One participant in a communicator that is being made (one `ncclComm_t`), for which a `Rank` must be found.
 #[derive(Clone, Copy)]
 struct NewMember {
     device: c_int,
@@ -38,7 +40,9 @@ struct NewMember {
 pub fn rank_on(process: &'static Process, thread: &Thread, stream: DeviceStream) -> Option<&'static Rank> {
     let candidates = ranks_on(process, &process.registry.lock(), stream.device);
     if candidates.len() > 1 {
-        // Several ranks share this GPU. The signs are compared in order, and the lowest rank number breaks a tie.
+        // Several ranks share this GPU. The likeliest owner is the rank whose NCCL calls this thread is launching, then
+        // one that uses the stream, then one for which this thread has made communicators. The lowest rank number
+        // breaks a tie.
         let signs = |rank: &&Rank| {
             let is_threads = thread.launching.get().contains(rank.slot);
             (is_threads, rank.streams.has(stream), has_made_comms_for(thread, rank), Reverse(rank.identity().rank))
@@ -48,6 +52,7 @@ pub fn rank_on(process: &'static Process, thread: &Thread, stream: DeviceStream)
     candidates.first().copied().or_else(|| rank_for(process, stream.device, 0, None))
 }
 
+/// Returns the ranks whose own GPU is `device`. If there is none, returns the ranks that use it as a further GPU.
 fn ranks_on(process: &Process, registry: &Registry, device: c_int) -> Vec<&'static Rank> {
     let own: Vec<_> = process.ranks().filter(|rank| rank.device == device).collect();
     let borrowers = registry.borrowed.iter().filter(|(borrowed, _)| *borrowed == device).map(|(_, rank)| *rank);
@@ -58,19 +63,20 @@ fn has_made_comms_for(thread: &Thread, rank: &Rank) -> bool {
     thread.made_comms_for.get() & (1 << rank.slot) != 0
 }
 
-/// Returns the id of a communicator from `ncclCommGrow`. Old members may lack the unique id and new members lack the
-/// parent, so the id is made from the one thing that all know: the size.
+/// Returns our id for a communicator from `ncclCommGrow`. Its old ranks may lack the `ncclUniqueId` and its new ranks
+/// lack the parent communicator, so the id is made from the one thing that all know: the size.
 pub fn grown_id(nranks: c_int) -> u64 {
     stable_id(b"grown", [nranks as u64])
 }
 
 /// The rank that owns a new communicator on `device`.
 ///
-/// Opening a journal and starting a thread may take the dynamic loader's lock, so neither happens under the
-/// registry's. If a new rank is needed, its journal is opened first, and the choice is then made again.
+/// Opening a rank's journal file and starting a thread may take the dynamic loader's lock, so neither happens under the
+/// lock of the process's registry. If a new rank is needed, its journal is opened first, and the owner is then looked
+/// for again.
 pub fn rank_for(process: &'static Process, device: c_int, comm_id: u64, shape: Option<Shape>) -> Option<&'static Rank> {
-    // With `NCCL_COMM_ID` every communicator has the same id, and so have all that were grown to one size. Equal ids
-    // then do not prove that two members of one communicator share a GPU.
+    // With `NCCL_COMM_ID` every communicator has the same id, and so have all that `ncclCommGrow` grew to one size.
+    // Equal ids on one GPU then do not prove that two ranks of one communicator share that GPU.
     let is_unique =
         vars::get("NCCL_COMM_ID").is_none() && shape.is_none_or(|shape| comm_id != grown_id(shape.nranks as c_int));
     let member = NewMember { device, comm_id, shape, may_share_gpu: is_unique };
@@ -85,8 +91,8 @@ pub fn rank_for(process: &'static Process, device: c_int, comm_id: u64, shape: O
     rank
 }
 
-/// Records that the rank of `parent` has joined the communicator that `ncclCommGrow` made from it, at the place
-/// `shape`. This may give the rank a new number.
+/// Records that the rank which owns the communicator `parent` has joined the one that `ncclCommGrow` made from it.
+/// `shape` has its rank number there and the new size. This may give the rank a new number in the job.
 pub fn grow(parent: &Comm, shape: Shape) {
     let rank = parent.rank;
     let identity = if rank.process.has_several_ranks() {
@@ -98,8 +104,8 @@ pub fn grow(parent: &Comm, shape: Shape) {
     announce_identities(rank.process);
 }
 
-/// Logs and publishes each rank's change of number. A rank that is no longer chosen counts no matches, so its open
-/// range is ended now.
+/// Logs each rank's change of rank number, and writes it in the rank's journal. If the policy does not select the new
+/// number, the rank will never act on the call that was to end its open profiler range, so that range is ended now.
 fn announce_identities(process: &Process) {
     for rank in process.ranks() {
         let is_renumbered = rank.announce_identity();
@@ -109,7 +115,8 @@ fn announce_identities(process: &Process) {
     }
 }
 
-/// Opens a journal and makes a new rank for `member`, unless another thread has made a fitting rank meanwhile.
+/// Opens a journal file and makes a new rank to own the new communicator `member`, unless another thread has made a
+/// fitting rank meanwhile.
 #[cold]
 fn add_rank(process: &'static Process, member: NewMember, by_launcher: &Identity) -> Option<&'static Rank> {
     if process.ranks().count() == MAX_RANKS {
@@ -135,7 +142,8 @@ fn add_rank(process: &'static Process, member: NewMember, by_launcher: &Identity
 }
 
 impl NewMember {
-    /// Returns the place of `rank` in the new communicator, if `rank` is known to be another of its members.
+    /// Returns the rank number and size that `rank` has in the communicator being made, if `rank` is known to be
+    /// another participant in it than `self`.
     fn place_of_other(self, rank: &Rank) -> Option<Shape> {
         let its = rank.shape_in(self.comm_id).filter(|its| Some(*its) != self.shape)?;
         let is_on_one_gpu = self.may_share_gpu && self.shape.is_some_and(|shape| shape.nranks == its.nranks);
@@ -143,8 +151,8 @@ impl NewMember {
     }
 }
 
-/// Finds the rank that `member` belongs to, and joins that rank to the communicator. If a new rank is needed, it takes
-/// the journal in `store`, and without one the result is `None`.
+/// Finds the rank that owns the new communicator `member`, and records that the rank has joined it. If a new rank is
+/// needed, that rank takes the journal out of `store`; if `store` is empty, the result is `None`.
 fn assign(
     process: &'static Process,
     member: NewMember,
@@ -153,7 +161,8 @@ fn assign(
 ) -> Option<&'static Rank> {
     let NewMember { device, comm_id, shape, .. } = member;
     let mut registry = process.registry.lock();
-    // With two members of one communicator in this process, the launcher's number for the process is neither's.
+    // If two ranks of one communicator are in this process, the rank number that the launcher gave the process fits
+    // neither. Each then takes its number from a communicator.
     let sibling = process.ranks().find_map(|rank| Some((rank, member.place_of_other(rank)?)));
     let identity = match sibling {
         Some((sibling, its_shape)) => {
@@ -166,7 +175,7 @@ fn assign(
         known.join(comm_id, shape, identity);
         return Some(known);
     }
-    // The rank that a launcher has given to the process serves all its GPUs.
+    // If the launcher has given the process a rank number, that one rank serves all the process's GPUs.
     let is_launchers = ![identity::COMMUNICATOR, identity::DEFAULT].contains(&identity.source.as_str());
     let rank = match process.ranks().find(|rank| is_launchers && rank.identity().source == identity.source) {
         Some(shared) => shared,
@@ -180,8 +189,9 @@ fn assign(
     Some(rank)
 }
 
-/// Chooses among `candidates`, the ranks that use the member's GPU. `has_sibling` says that another member of the
-/// communicator is in this process, which rules out a rank that has only borrowed the GPU.
+/// Chooses the owner of the new communicator `member` among `candidates`, the ranks that use its GPU. `has_sibling`
+/// says that another rank of the communicator is in this process, which rules out a candidate whose own GPU is another
+/// one.
 fn likeliest_owner(candidates: &[&'static Rank], member: NewMember, has_sibling: bool) -> Option<&'static Rank> {
     // If this thread has made communicators for just one of the candidates, the new one is likely that rank's too.
     let of_thread =
@@ -191,7 +201,8 @@ fn likeliest_owner(candidates: &[&'static Rank], member: NewMember, has_sibling:
         let has_joined = member.shape.is_some() && rank.shape_in(member.comm_id) == member.shape;
         let is_threads = matches!(of_thread[..], [only] if only.slot == rank.slot);
         let has_the_number = member.shape.is_some_and(|shape| shape.rank == number);
-        // The signs are compared in this order.
+        // The candidate with the greatest tuple wins, so earlier items count for more, and the lowest rank number
+        // breaks a tie.
         (has_joined, is_threads, has_the_number, Reverse(number))
     };
     let is_free =
@@ -199,7 +210,8 @@ fn likeliest_owner(candidates: &[&'static Rank], member: NewMember, has_sibling:
     candidates.iter().copied().filter(is_free).max_by_key(signs)
 }
 
-/// Makes a rank with a plan for the policy in force. Returns `None` if there is no `store` to take, or no free slot.
+/// Makes a rank that follows the policy in force. Returns `None` if `store` has no journal for it to take, or if the
+/// process already has `MAX_RANKS` ranks.
 fn new_rank(
     process: &'static Process,
     registry: &Registry,

@@ -1,4 +1,5 @@
-//! Starts the library, gives it its ranks, and changes its policy while the job runs.
+//! Starts the library, makes the state for each NCCL rank in the process, and changes the policy (what is selected, and
+//! what is done with it) while the job runs.
 
 pub mod arming;
 pub mod background;

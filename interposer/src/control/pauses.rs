@@ -1,5 +1,5 @@
-//! While a rank makes no call, the background thread finds out whether the rank is waiting, so that a hang can be told
-//! from a job that is idle.
+//! While a rank makes no NCCL call, the background thread finds out whether the rank is waiting inside NCCL or for its
+//! CUDA streams, so that a hang can be told from a job that is idle.
 
 use std::sync::atomic::Ordering::SeqCst;
 use std::time::{Duration, Instant};
@@ -15,7 +15,8 @@ use crate::sync::{capture, gate, nonblocking};
 
 pub const LOOK_EVERY: Duration = Duration::from_millis(200);
 
-/// Streams that were found idle are queried again only after this long. A kernel's launch counts as recent for as long.
+/// CUDA streams that were found idle are queried again only after this long. A rank also counts as still launching
+/// kernels for this long after a launch was seen.
 const AGAIN: Duration = Duration::from_secs(1);
 
 #[derive(Clone, Copy)]
@@ -36,7 +37,7 @@ pub struct Pauses {
 }
 
 impl Pauses {
-    /// Starts to watch for pauses, with no rank seen yet.
+    /// Starts to watch for ranks that stop making NCCL calls, with no rank seen yet.
     pub fn new() -> Pauses {
         Pauses {
             ranks: [None; MAX_RANKS],
@@ -47,7 +48,7 @@ impl Pauses {
         }
     }
 
-    /// Looks for ranks that make no calls, if the last look was long enough ago and the process is not exiting.
+    /// Looks for ranks that make no NCCL calls, if the last check was long enough ago and the process is not exiting.
     pub fn look_if_due(&mut self, process: &Process) {
         if self.looked.elapsed() >= LOOK_EVERY && !process.is_exiting.load(SeqCst) {
             self.look_for_pauses(process);
@@ -55,8 +56,8 @@ impl Pauses {
         }
     }
 
-    /// Finds the ranks that have made no call since the last look. Writes in each such rank's journal how long its
-    /// pause has lasted, and whether NCCL or its streams are busy.
+    /// Finds the ranks that have made no NCCL call since the last check. Writes in each such rank's journal how long it
+    /// has made none, whether a thread is inside NCCL, and whether the rank's CUDA streams are busy.
     fn look_for_pauses(&mut self, process: &Process) {
         if self.is_awaiting_a_launch && !switches::stop_awaiting_a_launch() {
             self.launched = Some(Instant::now());
@@ -88,8 +89,8 @@ impl Pauses {
             journal.set_pause(activity, Pause { was_held_long: watched.was_held_long, ..pause });
             self.is_awaiting_a_launch = true;
         }
-        // A rank that goes on launching kernels is at work, whatever its streams hold. So the next launch is watched
-        // for.
+        // A rank that makes no NCCL calls but goes on launching kernels is at work and not hung, even if its streams
+        // are busy. So the launch hooks are asked to note the next kernel launch.
         if self.is_awaiting_a_launch {
             switches::await_a_launch();
         }

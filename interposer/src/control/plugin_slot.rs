@@ -1,8 +1,9 @@
-//! Offers this library to NCCL as its profiler plugin, if a policy asks for that and nobody else wants the slot.
+//! Offers this library to NCCL as its profiler plugin, if a policy asks for that and the job has no other. NCCL loads
+//! only one profiler plugin.
 //!
-//! NCCL opens the library that a variable names, and asks `dlsym` for the plugin in it. We export none, since that
-//! would hide a plugin which is linked into the job. Our `dlsym` answers instead. The variable is set only until NCCL
-//! has read it, so that the job's children do not inherit it.
+//! NCCL opens the library that `NCCL_PROFILER_PLUGIN` names, and asks `dlsym` for the plugin's symbol in it. We export
+//! no such symbol, since that would hide a plugin which is linked into the job. Our `dlsym` hook answers instead. The
+//! variable is set only until NCCL has read it, so that the job's children do not inherit it.
 
 use std::ffi::{CString, c_void};
 use std::os::unix::ffi::OsStrExt;
@@ -58,8 +59,8 @@ pub fn offer(process: &Process, nccl_address: usize) {
     environment::replace(VARIABLE, Some(own.as_os_str()));
 }
 
-/// Removes our variable from the environment, now that NCCL has loaded the plugin, so that child processes do not
-/// inherit it.
+/// Removes `NCCL_PROFILER_PLUGIN` from the environment if we set it, now that NCCL has loaded the plugin, so that child
+/// processes do not inherit it.
 pub fn withdraw_variable() {
     if std::env::var_os(VARIABLE).is_some_and(|named| own_path().is_some_and(|own| named == own)) {
         environment::replace(VARIABLE, None);

@@ -1,4 +1,5 @@
-//! Puts a policy into force: a new plan for each rank, and the switches that the hooks read.
+//! Puts a policy (the selectors, the selected ranks and the mode) into force. Each rank gets a new `Plan`, which tracks
+//! its progress through the policy, and the switches that tell hooks how much to do are set.
 
 use std::sync::atomic::Ordering::Relaxed;
 
@@ -17,7 +18,8 @@ use crate::state::refusal::EarlyEnd;
 use crate::sync::nonblocking;
 use crate::{backends, ranges};
 
-/// Replaces the selectors, and counts their matches from here. Under `explain` it does nothing, and returns false.
+/// Replaces the policy's selectors, which count the calls that they match from now on. Under `explain` it does nothing,
+/// and returns false.
 pub fn replace_selection(process: &Process, select: Selection) -> bool {
     let mut registry = process.registry.lock();
     if registry.policy.mode.explains() {
@@ -29,8 +31,8 @@ pub fn replace_selection(process: &Process, select: Selection) -> bool {
     true
 }
 
-/// Puts a policy from the policy file into force. On each communicator in `starts`, its matches count from the sequence
-/// number that is given there.
+/// Puts a policy from the policy file into force. On each communicator in `starts`, the policy's selectors count
+/// matching calls only from the sequence number that is given there.
 pub fn adopt(process: &Process, policy: Policy, starts: &[(&Comm, u64)]) {
     let mut registry = process.registry.lock();
     registry.count_request(&policy);
@@ -47,8 +49,8 @@ pub fn select_for_window(process: &Process, select: Selection) {
     }
 }
 
-/// Notes that `explain` has done all that `request` asks for. Calls then need no call sites, and can take the fast path
-/// again.
+/// Notes that `explain` has done all that the user's `request` asks for. Our hooks then stop reading the stack at each
+/// NCCL call, and can take their fast path again.
 pub fn end_explaining(process: &Process, request: Request) {
     let mut registry = process.registry.lock();
     if registry.request == request && registry.policy.mode.explains() && !registry.is_explained {
@@ -58,8 +60,9 @@ pub fn end_explaining(process: &Process, request: Request) {
     }
 }
 
-/// Gives each rank a plan for `policy`, and releases the registry. A range of the old plan is cut short, and left for
-/// one of the job's threads to close, because its NVTX labels are that thread's.
+/// Gives each rank a `Plan` (its state of progress) for `policy`, and unlocks `registry`. A profiler range of the old
+/// policy is marked to end early. One of the job's threads closes it later, because only the thread that pushed NVTX
+/// labels can pop them.
 fn install(
     process: &Process,
     mut registry: MutexGuard<Registry>,
@@ -71,8 +74,8 @@ fn install(
     registry.retired.add(earlier);
     let policy = registry.retired.take(|retired| *retired == policy).unwrap_or_else(|| Box::leak(Box::new(policy)));
     registry.policy = policy;
-    // The switches are set before the plans, so that launches pass through the gate by the time that a new range can
-    // open.
+    // The hooks' switches are set before any rank gets the new policy. So by the time that a new profiler range can
+    // open, NCCL launches already go through the gate that holds them back while a profiler starts or stops.
     set_switches(process, &registry);
     for rank in process.ranks() {
         let own = starts.iter().filter(|(comm, _)| comm.rank.slot == rank.slot);
@@ -83,27 +86,29 @@ fn install(
             retired.unwrap_or_else(|| Plan::new(policy, registry.request, backends::choose(policy), own, recording));
         ranges::replace_plan(rank, plan.start(registry.selection_serial), why);
     }
-    // The switches are set again now that no old plan is in force, which may let hooks do less.
+    // The hooks' switches are set again now that no rank follows the old policy, which may let the hooks do less.
     set_switches(process, &registry);
     kernel_skip_cache::forget_all();
     drop(registry);
     process.ranks().for_each(ranges::report_early_end);
 }
 
-/// Works out again which hooks must do more than forward, after something other than the policy has changed.
+/// Works out again which hooks must do more than call the real function, after something other than the policy has
+/// changed.
 pub fn refresh_switches(process: &Process) {
     set_switches(process, &process.registry.lock());
 }
 
-/// Sets the switches that tell each hook whether to do more than forward. The caller holds the registry's lock, so that
-/// a thread which has seen an older policy cannot write last.
+/// Sets the switches that tell each hook whether to do more than call the real function. The caller holds the
+/// registry's lock, so that a thread which has seen an older policy cannot write last.
 fn set_switches(process: &Process, Registry { policy, .. }: &Registry) {
     let selects = !policy.select.is_empty();
     let needs = backends::needs(policy);
     let needs_gate = needs.idle_gpu || process.ranks().any(Rank::may_wait_for_gpu);
     switches::set_observing((process.settings.directory.is_some() || selects || needs_gate) && !guard::faulted());
     process.selects_kernels.store(policy.select.has_kernels(), Relaxed);
-    // Until we see a communicator being made, kernel names are the only sign of a statically linked NCCL.
+    // Until we see a communicator being made, the job may have a statically linked NCCL, whose calls bypass our hooks.
+    // Kernel names are the only sign of that, so they are watched.
     let may_be_static = selects && !comm::any_made();
     let has_deferred_kernels = needs.deferred_kernels && nonblocking::is_expected();
     switches::set_watching_names(policy.select.has_kernels() || may_be_static || has_deferred_kernels);

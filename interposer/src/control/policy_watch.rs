@@ -1,11 +1,11 @@
-//! Follows the policy file while the job runs.
+//! Watches the policy file while the job runs, and puts each new policy into force.
 //!
-//! Ranks notice a new policy at different moments. So where several are chosen, the first to notice
-//! names, for each communicator, a sequence number that is still ahead of them all, and all count
-//! their matches from there.
+//! Ranks notice a new policy at different moments. So if it selects several ranks, the first to notice publishes, for
+//! each communicator, a sequence number that no rank has reached yet. All ranks count the calls that match a selector
+//! from there, and so pick the same collectives.
 //!
 //! ```text
-//! rank 1 notices at collective 1000   the job makes 50 at each look, so it publishes 1000 + 4 * 50 + 2 = 1202
+//! rank 1 notices at collective 1000   the job makes 50 between polls, so it publishes 1000 + 4 * 50 + 2 = 1202
 //! rank 0 notices at collective 1040   it finds 1202 published, and takes that
 //! ```
 
@@ -21,17 +21,17 @@ use crate::state::comm::{self, Comm};
 use crate::state::process::{PolicyFile, Process};
 use crate::state::rank::Rank;
 
-/// Within this many looks at the policy file, every rank has noticed a change.
+/// Every rank notices a change to the policy file within this many polls of the file.
 const WINDOW: usize = 4;
-/// A communicator's count of collectives is remembered for this many looks at the policy file.
+/// A communicator's count of collectives is noted at each poll of the policy file, and this many counts are kept.
 const MEMORY: usize = 240;
 
 pub struct PolicyWatcher<'a> {
     policy_file: &'a PolicyFile,
     file: WatchedFile,
     last: Result<Policy, String>,
-    /// Each communicator's count of collectives at each recent look. The key is the rank's slot and the communicator's
-    /// index.
+    /// Each communicator's count of collectives at each recent poll of the policy file. The key is the owning rank's
+    /// index in this process, and the communicator's index in that rank.
     paces: HashMap<(usize, u32), VecDeque<u64>>,
     looks_since_change: usize,
     is_first_look: bool,
@@ -72,7 +72,7 @@ impl PolicyWatcher<'_> {
         self.looks_since_change = 0;
         match now {
             Ok(policy) => self.adopt(process, policy.overridden(self.policy_file.variables.clone())),
-            // `cp` and a shell's `>` empty a file before they write it.
+            // An empty file gets no warning, because `cp` and a shell's `>` empty a file before they write it.
             Err(_) if self.policy_file.file.metadata().is_ok_and(|file| file.len() == 0) => {}
             Err(error) => log::warn(format_args!("{error}. The policy stays as it was")),
         }
@@ -90,9 +90,9 @@ impl PolicyWatcher<'_> {
         }
     }
 
-    /// Lets a new policy begin on ranks that will not reach the sequence numbers agreed for its start, because the job
-    /// has paused or makes no more collectives. A rank waives the start once every rank has had time to notice the
-    /// policy, and all its own communicators have stopped.
+    /// Lets a new policy begin on ranks that will not reach the sequence numbers that all ranks agreed to start it at,
+    /// because the job has paused or makes no more collectives. A rank stops waiting for those numbers once every rank
+    /// has had time to notice the policy, and none of its own communicators is making collectives.
     fn begin_if_overdue(&mut self, process: &Process) {
         self.looks_since_change += 1;
         for rank in process.ranks().filter(|rank| !rank.plan().policy.select.is_empty()) {
@@ -105,12 +105,13 @@ impl PolicyWatcher<'_> {
         }
     }
 
-    /// Puts `policy` into force. If several ranks must pick the same calls, they first agree on where each communicator
-    /// starts.
+    /// Puts `policy` into force. If several ranks must pick the same calls, they first agree, for each communicator, on
+    /// the sequence number from which the policy applies.
     fn adopt(&self, process: &'static Process, policy: Policy) {
         let is_chosen = |rank: &Rank| policy.ranks.contains(rank.identity().rank, rank.identity().local_rank);
         let alone = matches!(&policy.ranks, Ranks::Global(runs) if policy.ranks == Ranks::only(*runs[0].start()));
-        // Threads of one process wait for each other by their counts of matches, so they must agree too.
+        // Even if only one rank is selected, ranks that share a process must agree on where the policy starts: their
+        // threads wait for each other by how many calls have matched a selector.
         let must_agree =
             !policy.select.is_empty() && process.ranks().any(is_chosen) && (!alone || process.has_several_ranks());
         let comms = comm::alive().map(|(comm, _)| comm).filter(|comm| must_agree && comm.collectives() != 0);
@@ -121,15 +122,16 @@ impl PolicyWatcher<'_> {
             comm.rank
                 .warn(format!("rank {rank} noticed a new policy late, and may pick other collectives than the rest"));
         }
-        // Until the copies on a network file system name the new request, a report would be of the previous one.
+        // On a network file system, the run directory has only periodic copies of the ranks' journals. They are copied
+        // now, since a report would be of the previous policy until they name the new one.
         if policy.asks_anything() {
             process.ranks().for_each(|rank| rank.store.publish());
         }
         log::info(format_args!("new policy: `{}` on ranks {}", policy.select, policy.ranks));
     }
 
-    /// Returns the sequence number on `comm` from which the policy with this `serial` counts. All members get the same
-    /// number: the one that the first of them has published.
+    /// Returns the sequence number on `comm` from which the policy with this `serial` applies. All ranks of `comm` get
+    /// the same number: the one that the first of them has published.
     fn agree(&self, serial: u64, comm: &Comm) -> u64 {
         let counts: Vec<_> = self.paces.get(&(comm.rank.slot, comm.index)).into_iter().flatten().copied().collect();
         let ahead = comm.collectives() + lead(&counts);
@@ -137,14 +139,15 @@ impl PolicyWatcher<'_> {
     }
 }
 
-/// Whether a communicator has made no collective for [`WINDOW`] looks longer than it usually pauses. `counts` has its
-/// count of collectives at each look.
+/// Whether a communicator has made no collective for [`WINDOW`] polls longer than it usually pauses. `counts` has its
+/// count of collectives at each poll of the policy file.
 ///
-/// A job with long steps pauses between its bursts of calls. Ranks would waive a policy's agreed start there at different
-/// moments, and one might do so only after the next burst had begun. So a pause that has come twice before is no stop.
+/// A job with long training steps pauses between its bursts of calls. If such a pause counted as a stop, ranks would
+/// give up a new policy's agreed start at different moments, and one might do so only after the next burst had begun.
+/// So a pause of a length that has come twice before is no stop.
 ///
 /// ```text
-/// counts   5 5 5 9 9 9 14 14 14 14    pauses of 2, 2 and now 3 looks: not stopped until the pause reaches 2 + WINDOW
+/// counts   5 5 5 9 9 9 14 14 14 14    pauses of 2, 2 and now 3 polls: not stopped until the pause reaches 2 + WINDOW
 /// ```
 fn has_stopped(counts: &VecDeque<u64>) -> bool {
     let counts = Vec::from_iter(counts.iter().copied());
@@ -155,17 +158,18 @@ fn has_stopped(counts: &VecDeque<u64>) -> bool {
     present_gap >= usual_gap + WINDOW
 }
 
-/// Returns how far ahead to start a policy: the most collectives that a communicator is likely to run in [`WINDOW`]
-/// looks, given its count at each look. The bursts of a slow step recur and must be covered, while a burst at start-up
-/// need not be.
+/// Returns how many collectives ahead a new policy should start: the most that a communicator is likely to run in
+/// [`WINDOW`] polls of the policy file, given its count at each poll. A slow training step's bursts of calls recur and
+/// must be allowed for, while a burst at start-up need not be.
 fn lead(counts: &[u64]) -> u64 {
     const MARGIN: u64 = 2;
     let window_ends: Vec<_> = counts.iter().rev().step_by(WINDOW).collect();
     let mut gains_per_window: Vec<_> = window_ends.windows(2).map(|pair| pair[0] - pair[1]).collect();
     gains_per_window.sort_unstable_by(|one, other| other.cmp(one));
-    // The third greatest gain leaves out bursts that came only once or twice.
+    // Of the numbers of collectives made in each `WINDOW` polls, the third greatest is taken, which leaves out bursts
+    // that came only once or twice.
     let recurring_gain = gains_per_window.get(2).copied().unwrap_or(0);
-    // The present pace is the smaller gain of the last two looks.
+    // The present rate of collectives is the smaller of the increases at the last two polls.
     let gain_per_look = counts.windows(2).rev().take(2).map(|pair| pair[1] - pair[0]).min().unwrap_or(0);
     recurring_gain.max(gain_per_look * WINDOW as u64) + MARGIN
 }

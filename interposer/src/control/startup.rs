@@ -1,4 +1,4 @@
-//! The library's start, and what it does at a fault, a fork and the process's exit.
+//! The library's start, and what it does after a panic of its own, at a fork and at the process's exit.
 //!
 //! The environment is read at the first hooked call and not at load, because launchers set it late.
 
@@ -22,7 +22,8 @@ use crate::state::process::{self, PolicyFile, Process, Settings};
 use crate::state::refusal::EarlyEnd;
 use crate::sync::{capture, gate, standstill};
 
-/// By default a range waits this long for NCCL work. A collective takes 4 s under ncu when its ranks share one GPU.
+/// By default we wait this long for running NCCL work to end, before a profiler range opens or closes. It is this long
+/// because a collective takes 4 s under ncu when its ranks share one GPU.
 const DEFAULT_WAIT: Duration = Duration::from_secs(10);
 
 /// Returns the state of this process, and starts the library if this is the first call.
@@ -30,9 +31,9 @@ pub fn process() -> &'static Process {
     Process::existing().unwrap_or_else(start)
 }
 
-/// Returns the state of this process to a hook of the CUDA driver, and starts the library only if something is
-/// selected. A job can launch kernels long before it makes a communicator, or never make one. So with nothing selected
-/// yet this returns `None`, and the environment is read again later.
+/// Returns the state of this process to a hook of the CUDA driver, and starts the library only if the environment has
+/// selectors. A job can launch kernels long before it makes a communicator, or never make one. So without selectors
+/// this returns `None`, and the environment is read again later.
 pub fn process_if_selecting() -> Option<&'static Process> {
     if let Some(process) = Process::existing() {
         return Some(process);
@@ -41,7 +42,8 @@ pub fn process_if_selecting() -> Option<&'static Process> {
         return Some(process());
     }
     switches::set_watching_names(false);
-    // Another thread may have started the library meanwhile, with a policy that needs kernel names to be watched.
+    // Another thread may have started the library meanwhile, with a policy that needs kernel names to be watched. The
+    // line above would have turned that off, so the hooks' switches are set again.
     if let Some(process) = Process::existing() {
         policy::refresh_switches(process);
     }
@@ -87,14 +89,16 @@ struct FirstPolicy {
     policy_file: Option<PolicyFile>,
 }
 
-/// Reads the policy `file`, if there is one, and the variables that override it. After a fault in either, nothing is selected.
+/// Reads the policy `file`, if there is one, and the environment variables that override it. If either is invalid,
+/// nothing is selected.
 fn read_first_policy(file: Option<PathBuf>, directory: Option<&Path>) -> FirstPolicy {
     let first = file.as_deref().map_or(Ok(Policy::default()), policy_file::read).map_err(|error| error.to_string());
     let variables = Overrides::default().or_variables().map_err(|error| error.to_string());
-    // Until a file is written, the variables are in force by themselves.
+    // While the policy file is missing or empty, the environment variables alone make the policy.
     let is_unwritten = file.as_deref().is_some_and(policy_file::is_unwritten);
     let base = if is_unwritten { Ok(Policy::default()) } else { first.clone() };
-    // An empty file is no mistake. A missing one may be, which the watcher says once for the whole job.
+    // An empty policy file needs no warning. A missing one may, but with a run directory the file is watched, and
+    // `PolicyWatcher` then warns once for the whole job.
     let is_expected = is_unwritten && (directory.is_some() || file.as_deref().is_some_and(Path::exists));
     let (policy, error) = match base.and_then(|base| Ok(base.overridden(variables.clone()?))) {
         Ok(policy) if policy.asks_anything() || is_expected => (policy, None),
@@ -125,7 +129,8 @@ fn install_handlers() {
     }
 }
 
-/// Warns of `error`, a fault in the first policy, and of variables that do nothing without another variable.
+/// Warns of `error`, a mistake in the policy that the process starts with, and of environment variables that do nothing
+/// without another one.
 fn warn_of_settings(process: &Process, error: Option<String>) {
     let policy = process.policy();
     let is_watched = process.settings.policy_file.is_some();
@@ -166,8 +171,8 @@ fn reset_after_fork() {
 
 /// Runs when the job calls `exit`: has each rank's back ends save their results, and closes each rank's journal.
 extern "C" fn at_exit() {
-    // The driver's exit handlers may free what a query of a stream uses, so the background thread's query must end
-    // first.
+    // The CUDA driver's exit handlers may free what a query of a stream uses. So this first waits for the background
+    // thread to finish any such query, during which it holds `pause_lock`.
     if let Some(process) = Process::existing() {
         process.is_exiting.store(true, SeqCst);
         drop(process.pause_lock.try_read_recursive_for(Duration::from_secs(1)));

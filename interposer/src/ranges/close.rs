@@ -1,4 +1,4 @@
-//! Closes a range, at its end or before it.
+//! Closes a range (the stretch of a rank's GPU work that is profiled or counted), at its planned end or early.
 
 use std::time::Duration;
 
@@ -23,27 +23,29 @@ pub fn end_app(rank: &Rank, thread: &Thread) {
     }
 }
 
-/// Ends a range whose last match will never come.
+/// Ends the rank's profiler range early, because the selected call that was to end it will never come.
 pub fn cut_short(rank: &Rank, thread: &Thread, why: EarlyEnd) {
     rank.update_range(|slot| slot.cut_short(why));
     report_early_end(rank);
     close_if_due(rank, thread, wait_limit(rank));
 }
 
-/// Ends an open range whose context is gone. There is no GPU work left to wait for, and no profiler to stop.
+/// Ends an open profiler range whose CUDA context is gone. There is no GPU work left to wait for, and no profiler to
+/// stop.
 pub fn close_without_context(rank: &Rank, thread: &Thread, id: RangeId) {
     rank.update_range(|slot| slot.cut_short(EarlyEnd::ContextEnded));
     finish(rank, thread, id, RangeContext::Ended);
 }
 
-/// Gives `rank` a new plan. A range of the old one becomes due, and closes at the rank's next launch. This writes no
-/// message, so that it can run under the registry's lock; [`report_early_end`] must follow.
+/// Gives `rank` the `plan` for a new policy. A profiler range of the old policy is marked to close at the rank's next
+/// launch. This logs nothing, so that it can run under the registry's lock; [`report_early_end`] must follow.
 pub fn replace_plan(rank: &Rank, plan: &'static Plan, why: EarlyEnd) {
     rank.update_range(|slot| slot.replace_plan(plan, why));
     rank.set_plan(plan);
 }
 
-/// Warns that the rank's range has been cut short, unless the user has been told already.
+/// Warns that the rank's profiler range ends before it has covered all the selected calls, if that is so and the user
+/// has not been told yet.
 pub fn report_early_end(rank: &Rank) {
     if let Some((cursor, why)) = rank.range.with(RangeSlot::take_unreported) {
         rank.warn(format!(
@@ -60,7 +62,8 @@ pub fn close_if_due(rank: &Rank, thread: &Thread, timeout: Duration) {
     }
 }
 
-/// Closes `range`, unless another thread does so first. If that cannot be done safely now, it stays open and is due.
+/// Closes `range`, unless another thread does so first. If that cannot be done safely now, the range stays open, and is
+/// marked to close at the next chance.
 pub(super) fn close(rank: &Rank, thread: &Thread, range: &ActiveRange, timeout: Duration) {
     match await_safe_moment(rank, thread, range.start.plan, timeout) {
         Ok(_held_until_closed) => finish(rank, thread, range.id, RangeContext::Alive),
@@ -74,8 +77,8 @@ pub(super) fn close(rank: &Rank, thread: &Thread, range: &ActiveRange, timeout: 
     }
 }
 
-/// Waits until a range of `plan` can close without a deadlock or a broken stream capture. While the returned guards
-/// live, no capture begins, and no NCCL work is launched if the plan's profiler needs an idle GPU.
+/// Waits until the rank's profiler range can close without a deadlock or a broken stream capture. While the returned
+/// guards live, no capture begins, and no NCCL work is launched if the profiler that `plan` serves needs an idle GPU.
 fn await_safe_moment(
     rank: &Rank,
     thread: &Thread,
@@ -101,8 +104,8 @@ enum RangeContext {
     Ended,
 }
 
-/// Closes the range `id` in its slot, its back end and the journal, unless another thread has done so. The caller has found
-/// a safe moment for that.
+/// Closes the profiler range `id`, unless another thread has done so: updates the rank's state, stops the profiler or
+/// the counters, and writes the rank's journal. The caller has found a safe moment for that.
 fn finish(rank: &Rank, thread: &Thread, id: RangeId, its_context: RangeContext) {
     let context_lives = its_context == RangeContext::Alive;
     report_early_end(rank);

@@ -1,4 +1,5 @@
-//! The one place where matches are counted, whichever source they come from and whatever the mode does with them.
+//! The one place where selector matches are counted, for NCCL calls, kernels and the job's own profiler starts alike,
+//! and in every mode.
 
 use rangeshim_protocol::Op;
 
@@ -10,9 +11,11 @@ use crate::state::matching::Matches;
 use crate::state::plan::{Match, Plan};
 use crate::state::rank::Rank;
 
-/// Counts `event` against each selector that `matches` it, provided that the policy has begun.
+/// Counts `event` (an NCCL call, a kernel or the job's profiler start) for each selector that `matches` it, provided
+/// that the policy has begun to apply.
 ///
-/// If the policy makes ranges, this picks a range or its end where one is due. Nothing is marked until the work is launched.
+/// If the policy makes profiler ranges and a selector's count says that one starts or ends here, that is noted. The
+/// profiler is not told until the work is launched.
 #[inline]
 pub fn count_matches(rank: &Rank, thread: &Thread, matches: Matches, event: Event, stream: DeviceStream) -> Counted {
     let plan = matches.plan();
@@ -20,7 +23,8 @@ pub fn count_matches(rank: &Rank, thread: &Thread, matches: Matches, event: Even
         Event::Call { call, sequence, .. } if call.op != Op::AllToAllV => {
             plan.agreed_start.admits(call, *sequence, !matches.is_empty())
         }
-        // An exchange is numbered apart from its communicator's collectives, so their start says nothing of it.
+        // An all-to-all made of sends and receives is not numbered with its communicator's collectives. So, like a
+        // kernel, it cannot be compared with the sequence number at which the policy starts.
         _ => plan.agreed_start.has_begun(),
     };
     let mut counted = Counted::default();
@@ -43,10 +47,12 @@ pub fn count_matches(rank: &Rank, thread: &Thread, matches: Matches, event: Even
     counted
 }
 
-/// Counts a match that needs no range, and returns whether it is to be timed.
+/// Counts a selector match in a mode that times calls and opens no profiler range. Returns whether the matched call is
+/// to be timed.
 fn count_for_timing(rank: &Rank, plan: &Plan, cursor: &Cursor) -> bool {
     let may_time = rank.may_time_for(plan.request);
-    // `explain` selects by itself, and the journal goes on showing how the user's own selection has fared.
+    // `explain` uses a selector of its own, whose matches are not counted, so that the rank's journal keeps the counts
+    // of the user's selectors.
     if plan.policy.mode.explains() {
         return may_time;
     }
@@ -58,7 +64,8 @@ fn count_for_timing(rank: &Rank, plan: &Plan, cursor: &Cursor) -> bool {
     is_to_be_timed
 }
 
-/// Starts or ends a range at the match `due`, and warns if another selector's range is in the way.
+/// Notes that a profiler range starts or ends at the selector match `due`, and warns if another selector's range is in
+/// the way.
 #[cold]
 fn on_due_match(rank: &Rank, due: Match) {
     if let Some(other) = rank.range.with(|slot| slot.on_due_match(due)) {

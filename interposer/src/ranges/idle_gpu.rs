@@ -1,4 +1,5 @@
-//! The wait for NCCL work to end, before a profiler starts or stops (rule 8).
+//! Waits for NCCL work to end before a profiler starts or stops. Rule 8 demands that, with a time limit, because the
+//! profiler itself would wait for the whole GPU without one.
 
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
@@ -11,17 +12,17 @@ use crate::sync::slow_work::{self, Unlaunched};
 /// Once this many waits for an idle GPU have timed out, a rank stops waiting, so that the job is not slowed for good.
 const MOST_VAIN_WAITS: u32 = 3;
 
-/// Returns how long `rank` may wait for NCCL work to end, before a range opens or closes.
+/// Returns how long `rank` may wait for running NCCL work to end, before a profiler range opens or closes.
 pub fn wait_limit(rank: &Rank) -> Duration {
     if rank.vain_waits.load(Relaxed) < MOST_VAIN_WAITS { rank.process.settings.timeout } else { Duration::ZERO }
 }
 
-/// NCCL work was still running when a wait ended.
+/// The error for a wait for an idle GPU that timed out with NCCL work still running.
 pub struct TimedOut;
 
-/// If the plan's profiler will wait for the whole GPU, waits until no NCCL work is running, and keeps new work out
-/// while the result lives (rule 8). The rank's latest `unlaunched` calls are journalled, but wait for this thread to
-/// launch them.
+/// If the profiler that `plan` serves waits for the whole GPU as it starts or stops, this first waits, for a bounded
+/// time, until no NCCL work is running (rule 8). No new NCCL work is launched while the result lives. The rank's latest
+/// `unlaunched` calls are in its journal, but are not running: this thread has yet to launch them.
 pub fn await_idle_gpu(
     rank: &Rank,
     plan: &Plan,

@@ -1,5 +1,6 @@
-//! What happens around a call that launches work. Whatever is begun before the call is undone by a drop guard, since
-//! a C++ exception or a thread's cancellation may unwind through it.
+//! Opens and closes profiler ranges, and records CUDA events, around a call that launches GPU work. Whatever is begun
+//! before the call is undone by a drop guard, since a C++ exception or a thread's cancellation may unwind through the
+//! call.
 
 use std::time::Duration;
 
@@ -35,8 +36,8 @@ impl LaunchResult for CudaResult {
     }
 }
 
-/// Runs `forward`, which launches the work of `batch`. Ranges that start with this launch open before it, and ranges
-/// that end with it close after it.
+/// Runs `forward`, which launches one NCCL call, group, graph or kernel for the ranks in `batch`. Profiler ranges that
+/// start with this launch open before it, and those that end with it close after it.
 #[inline]
 pub fn around_batch<R: LaunchResult>(
     thread: &Thread,
@@ -60,17 +61,18 @@ pub fn around_batch<R: LaunchResult>(
     result
 }
 
-/// Closes the rank's overdue range, opens the range that starts with this launch, and counts the launch's `calls` into
-/// it.
+/// Closes the rank's profiler range if that is already past its end, opens the range that starts with this launch, and
+/// adds the launch's number of NCCL `calls` to the open range.
 #[cold]
 fn before_launch(rank: &Rank, thread: &Thread, flags: Flags, calls: u64) {
-    // After the launch the GPU is busy again, so this is the better chance to close an overdue range.
+    // After the launch the GPU is busy again, so now is the better chance to close a profiler range that is already
+    // past its end.
     close_if_due(rank, thread, Duration::ZERO);
     open_if_picked(rank, thread, flags, calls);
     add_calls(rank, calls);
 }
 
-/// Counts NCCL calls into the open range, if there is one.
+/// Adds `calls` to the count of NCCL calls in the rank's open profiler range, if it has one.
 pub fn add_calls(rank: &Rank, calls: u64) {
     rank.range.with(|slot| {
         if let Some(placement) = slot.add_calls(calls) {
@@ -79,8 +81,8 @@ pub fn add_calls(rank: &Rank, calls: u64) {
     });
 }
 
-/// Closes the rank's range if the launch that has just returned was its last. `has_launched` is false if that launch
-/// failed.
+/// Closes the rank's profiler range if the launch that has just returned was the range's last. `has_launched` is false
+/// if that launch failed.
 #[cold]
 fn after_launch(rank: &Rank, thread: &Thread, has_launched: bool) {
     rank.range.with(|slot| slot.launched(thread.as_caller()));
@@ -99,11 +101,12 @@ fn after_launch(rank: &Rank, thread: &Thread, has_launched: bool) {
     }
 }
 
-/// Runs `forward`, which launches the NCCL calls of `batch`. If a back end has followed those calls, every observer of
-/// the batch's ranks is told before the launch and after it.
+/// Runs `forward`, which launches NCCL calls of the ranks in `batch`. If some back end was told of those calls as they
+/// were made, every `CallObserver` of those ranks is told before the launch and after it.
 #[inline]
 fn tell_observers<R>(thread: &Thread, batch: BatchRanks, forward: impl FnOnce() -> R) -> R {
-    // A graph or a kernel can be launched inside an open group, whose calls go on waiting.
+    // A graph or a kernel can be launched inside an open NCCL group. That does not launch the group's calls, so the
+    // back ends are not told.
     if !thread.has_followed_calls.get() || thread.group_depth.get() != 0 || thread.in_nccl.is_set() {
         return forward();
     }
@@ -122,7 +125,8 @@ fn tell_observers<R>(thread: &Thread, batch: BatchRanks, forward: impl FnOnce() 
     forward()
 }
 
-/// Forwards the launch of one kernel or graph, between the events of a back end that is timing it.
+/// Runs `forward`, the driver's launch of one kernel or graph. If a back end is timing that work, its CUDA events are
+/// recorded before and after the launch.
 pub fn around_kernel(
     thread: &Thread,
     stream: Stream,
@@ -151,9 +155,9 @@ struct TimedKernel {
     end: CudaEvent,
 }
 
-/// Prepares for the launch of a kernel while something is being measured. An NCCL kernel may be made to wait for its
-/// peers on this GPU. Then each back end that records CUDA events is asked, and the first that wants to time the kernel
-/// is returned.
+/// Prepares for the launch of a kernel while something is being measured. An NCCL kernel may be made to wait for the
+/// same collective's kernels of other ranks on this GPU. Then each back end that records CUDA events is asked, and the
+/// first that wants to time the kernel is returned.
 fn before_kernel(thread: &Thread, stream: Stream, grid: Grid, work: Option<NcclWork>) -> Option<TimedKernel> {
     // A non-blocking communicator launches on a thread of its own, perhaps after the call that is being measured has
     // returned.
@@ -176,13 +180,14 @@ fn before_kernel(thread: &Thread, stream: Stream, grid: Grid, work: Option<NcclW
     None
 }
 
-/// Returns the context of `stream`. Asking the driver takes a lock that all threads of the context share, so the ranks'
-/// sets of streams are tried first.
+/// Returns the CUDA context of `stream`. Asking the driver takes a lock that all threads of the context share, so the
+/// stream is first looked up among those that each rank is known to use.
 fn context_of(driver: &Driver, stream: Stream) -> Option<Context> {
     process::all_ranks().find_map(|rank| rank.streams.context_of(stream)).or_else(|| driver.context_of(stream))
 }
 
-/// Adds kernels that were launched on `stream` to each range that is open on the stream's context.
+/// Adds the kernels that were launched on `stream` to the record of each profiler range that is open in the stream's
+/// CUDA context.
 pub fn record_kernels(names: impl IntoIterator<Item = &'static KernelName> + Clone, stream: Stream) {
     if !switches::measuring() {
         return;
@@ -206,6 +211,7 @@ pub fn record_kernels(names: impl IntoIterator<Item = &'static KernelName> + Clo
                     backend.kernel_in_range(name);
                 }
             }
+            // A range that also holds kernels of other ranks on this GPU records how far apart its kernels started.
             let skew_ns = slot.note_kernel(now, start_together);
             if is_siblings || range.flags.has(Flags::SIBLINGS) {
                 slot.flag(range.id, Flags::SIBLINGS);
@@ -215,7 +221,8 @@ pub fn record_kernels(names: impl IntoIterator<Item = &'static KernelName> + Clo
     }
 }
 
-/// Writes the algorithm that NCCL chose for `call` into the range that this call opened, if it opened one.
+/// Writes the algorithm that NCCL chose for `call` into the record of the profiler range that this call opened, if it
+/// opened one.
 pub fn record_choice(rank: &Rank, call: &Call, sequence: u64, choice: &'static Choice) {
     let Some(text) = rank.text_id(choice) else { return };
     if !rank.range.is_engaged() {

@@ -1,5 +1,6 @@
-//! Takes a range through its life: picked at a match, opened where its work is launched, and closed after its last
-//! launch. `state::range_slot` decides each step; this layer does the waiting, the journal and the back end's part.
+//! Takes a range (the stretch of a rank's GPU work that is profiled or counted) through its life: decided on when a
+//! selector matches, opened where its work is launched, and closed after its last launch. `state::range_slot` decides
+//! each transition; this layer waits for the GPU, writes the rank's journal and calls the back end.
 
 mod close;
 mod counting;

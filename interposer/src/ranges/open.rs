@@ -1,4 +1,5 @@
-//! Opens a range that has been picked, or gives it to a later match.
+//! Opens the profiler range that a selector match has asked for. If that cannot be done, a later matching call or
+//! kernel gets the range.
 
 use rangeshim_protocol::journal::{Flags, Range};
 
@@ -16,8 +17,9 @@ use crate::state::rank::Rank;
 use crate::state::refusal::Refusal;
 use crate::sync::{capture, common_start};
 
-/// Opens the range that waits for this thread's launch. Returns whether there was such a range, even if it was refused.
-/// `flags` tell what kind of launch it is, and `calls` how many NCCL calls of the rank the launch holds.
+/// Opens the profiler range that a selector match has set up for this thread's next launch. Returns whether there was
+/// such a range, even if it could not open. `flags` tell what kind of launch it is, and `calls` how many NCCL calls of
+/// the rank the launch holds.
 pub fn open_if_picked(rank: &Rank, thread: &Thread, flags: Flags, calls: u64) -> bool {
     let Some(range) = rank.range.with(|slot| slot.begin_opening(thread.as_caller())) else { return false };
     match thread.in_driver.during(|| open(rank, thread, &range, flags, calls)) {
@@ -27,14 +29,15 @@ pub fn open_if_picked(rank: &Rank, thread: &Thread, flags: Flags, calls: u64) ->
     true
 }
 
-/// Refuses the range that waits for this thread's launch, if there is one, so that a later match gets it.
+/// Cancels the profiler range that is set up for this thread's next launch, if there is one, so that a later call or
+/// kernel that matches the selector gets the range instead.
 pub fn pass_over(rank: &Rank, thread: &Thread, refusal: Refusal) {
     if let Some(range) = rank.range.with(|slot| slot.begin_opening(thread.as_caller())) {
         refuse(rank, &range, refusal);
     }
 }
 
-/// Drops a range that could not open, and tells the user why.
+/// Drops a profiler range that could not open, and tells the user why if `refusal` has an explanation.
 fn refuse(rank: &Rank, range: &ActiveRange, refusal: Refusal) {
     rank.range.with(|slot| slot.refused());
     if let Some(why) = refusal.explanation() {
@@ -42,8 +45,8 @@ fn refuse(rank: &Rank, range: &ActiveRange, refusal: Refusal) {
     }
 }
 
-/// Does the slow work of opening a range: claims the rank, keeps stream capture out, waits for earlier NCCL work, and
-/// starts the back end.
+/// Does the slow work of opening a profiler range: takes the file lock that lets only one process act as this rank,
+/// keeps stream capture from beginning, waits for earlier NCCL work, and starts the profiler or the counters.
 fn open(
     rank: &Rank,
     thread: &Thread,
@@ -84,7 +87,7 @@ fn open(
     Ok(())
 }
 
-/// The journal's record for a range that starts at this match.
+/// Returns the record, for the rank's journal, of a profiler range that begins at the selector match `start`.
 fn describe(start: &Match, mut flags: Flags) -> Range {
     if start.plan.needs.passes {
         flags = flags.with(Flags::PASS);

@@ -1,6 +1,8 @@
-//! Tells the peers on this node when a rank has arrived at an operation that one of them may be measuring.
+//! Tells the other ranks on this node when this rank's CUDA stream has reached a collective, since one of them may be
+//! collecting hardware counters for that collective.
 //!
-//! Every rank marks its own matches in its journal, for as long as a chosen peer on the node is collecting.
+//! Every rank writes these arrival times in its own journal file, for the calls that match a selector. It does so for
+//! as long as some rank on the node that shares a communicator with it is collecting counters.
 
 use std::collections::HashSet;
 use std::sync::atomic::Ordering::Relaxed;
@@ -17,7 +19,8 @@ use crate::state::plan::Plan;
 use crate::state::rank::Rank;
 use crate::sync::capture;
 
-/// A rank marks its arrivals for at least this long, since a chosen peer may begin to collect counters this much later.
+/// A rank goes on writing down when it reaches each selected collective for at least this long, since another rank that
+/// needs those times may begin to collect counters this much later.
 const GRACE_NS: u64 = 2_000_000_000;
 
 /// An operation in which all members of a communicator take part: a collective, or an all-to-all that is made of
@@ -40,7 +43,7 @@ impl Meeting {
         self.operation.numbering.comm()
     }
 
-    /// How many other members take part in the operation.
+    /// How many other ranks take part in the collective.
     pub fn others(self) -> usize {
         self.nranks.saturating_sub(1) as usize
     }
@@ -48,7 +51,8 @@ impl Meeting {
 
 #[derive(Default)]
 pub struct Arrivals {
-    /// The generation, plus one, of the plan for which the rank is marking its arrivals. It is 0 before the first mark.
+    /// The generation number, plus one, of the `Plan` (the rank's state for one policy) under which the rank last wrote
+    /// down its arrival at a collective. It is 0 before the first such arrival.
     plan: AtomicU64,
     first_mark: AtomicU64,
     has_new_marks: AtomicBool,
@@ -56,12 +60,13 @@ pub struct Arrivals {
 }
 
 impl Arrivals {
+    /// Whether the rank must still write down when it reaches selected collectives. Under a new `plan` it always must.
     pub fn is_needed(&self, plan: &Plan) -> bool {
         self.plan.load(Relaxed) != plan.generation() + 1 || !self.is_unneeded.load(Relaxed)
     }
 
-    /// Writes in the journal when the stream `place` reaches `meeting`, which is about to be launched. If the stream is
-    /// busy, a host function on the stream does the writing later.
+    /// Writes in the rank's journal the time at which the CUDA stream `place` reaches the collective `meeting`, which
+    /// is about to be launched. If the stream is busy, a host function on the stream does the writing later.
     pub fn mark(&self, rank: &Rank, plan: &Plan, thread: &Thread, meeting: Meeting, place: DeviceStream) {
         let journal = rank.journal();
         let now = clock::now();
@@ -87,8 +92,8 @@ impl Arrivals {
         });
     }
 
-    /// Stops the marking of arrivals once no chosen peer is collecting counters. This reads files, so only the
-    /// background thread calls it.
+    /// Lets the rank stop writing down its arrivals at collectives, once no rank on this node that shares a
+    /// communicator with it is collecting counters. This reads files, so only the background thread calls it.
     pub fn tick(&self, rank: &Rank) {
         if clock::now().saturating_sub(self.first_mark.load(Relaxed)) > GRACE_NS
             && self.has_new_marks.swap(false, Relaxed)
@@ -107,7 +112,8 @@ pub fn is_of_rank(found: &NodeJournal, rank: &Rank) -> bool {
     Some(&*found.file) == rank.store.file()
 }
 
-/// Returns the journals of the ranks on this node that share a communicator with `rank`, including that of `rank` itself.
+/// Returns the journals of the ranks on this node that share a communicator with `rank`, including that of `rank`
+/// itself.
 pub fn neighbours(rank: &Rank) -> Vec<NodeJournal> {
     let mut all = rank.store.file().map(peers::journals_on_this_node).unwrap_or_default();
     let own_comms = all.iter().filter(|found| is_of_rank(found, rank)).flat_map(|own| &own.journal.comms);

@@ -1,11 +1,12 @@
-//! The batches of a rank's step: its calls, as they are launched together. A pass holds a whole batch.
+//! Divides a rank's training step into batches. A batch is the NCCL calls that are launched together: one ungrouped
+//! call, or a whole group. A pass of counter collection always covers a whole batch.
 
 use rangeshim_protocol::Call;
 use rangeshim_timeline::operations::Operation;
 
 use super::work::{CallSums, Fit, WorkPattern};
 
-/// Whether all calls of a batch have the same sizes in every step.
+/// Whether the NCCL calls that are launched together (a batch) have the same message sizes in every training step.
 #[derive(Clone, Copy, PartialEq)]
 pub enum BatchSizes {
     Fixed,
@@ -18,13 +19,15 @@ struct StepBatch {
     is_fixed: bool,
 }
 
-/// The batches of one step. Graphs and grouped all-to-alls are not recognised here: the journal does not show where a
-/// graph ends, and an all-to-all is one operation in place of its calls.
+/// The batches of one training step, each of which is one ungrouped NCCL call or one group. Replays of CUDA graphs and
+/// all-to-alls made of sends and receives are not recognised here: the rank's journal does not show where a graph ends,
+/// and such an all-to-all appears as one operation in place of its calls.
 #[derive(Default)]
 pub struct StepBatches(Vec<StepBatch>);
 
 impl StepBatches {
-    /// Cuts the `operations` of one step into batches. `is_fixed` tells whether a call has the same size in every step.
+    /// Cuts the `operations` of one training step into batches: one for each NCCL group or ungrouped call. `is_fixed`
+    /// tells whether a call has the same size in every step.
     pub fn of(operations: &[Operation], is_fixed: impl Fn(&Call) -> bool) -> StepBatches {
         let batch = |group: &[Operation]| {
             let calls = Vec::from_iter(group.iter().map(|it| it.call));
@@ -35,8 +38,9 @@ impl StepBatches {
         StepBatches(operations.chunk_by(|_, next| next.joins_group).map(batch).collect())
     }
 
-    /// Returns how many batches of one training step hold the work of `pattern`. If some of those batches vary in size,
-    /// only the varying ones are counted, because each batch of a fixed size gets a reading of its own.
+    /// Returns how many batches (NCCL groups or ungrouped calls) of one training step fit `pattern`. If some of those
+    /// vary in size, only the varying ones are counted, because `--each` measures each batch of a fixed size
+    /// separately.
     pub fn count(&self, pattern: &WorkPattern) -> u64 {
         let alike = self.0.iter().filter(|batch| batch.sums.shape == pattern.first.batch.shape);
         let fitting =
@@ -45,8 +49,8 @@ impl StepBatches {
         if varying.is_empty() { fixed.len() as u64 } else { varying.len() as u64 }
     }
 
-    /// Tells whether the step's batch with these `sums` has the same sizes in every step. Returns `None` if the step has no
-    /// such batch.
+    /// Finds the training step's batch (NCCL group or ungrouped call) whose calls hash to `sums`, and tells whether it
+    /// has the same sizes in every step. Returns `None` if the step has no such batch.
     pub fn sizes_of(&self, sums: CallSums) -> Option<BatchSizes> {
         if self.0.iter().any(|batch| batch.is_fixed && batch.sums.sized == sums.sized) {
             return Some(BatchSizes::Fixed);

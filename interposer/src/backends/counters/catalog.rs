@@ -1,5 +1,6 @@
-//! The series of a rank's step, as its own journal shows them so far. Readings learn from this which calls recur, and
-//! whether a call's size varies.
+//! Lists the series of a rank's training step, as the rank's journal of calls shows them so far. A series is the
+//! repeats of one NCCL call, with a fixed or a varying size. The collection of counters learns from this list which
+//! calls recur, and whether a call's size varies.
 //!
 //! ```text
 //! start-up   broadcast 8
@@ -29,31 +30,33 @@ use super::batches::StepBatches;
 use super::work::{VaryingSizes, WorkPattern, without_size};
 use crate::state::rank::Rank;
 
-/// The journal is read again once its calls have grown by one part in this many.
+/// The rank's journal is read again once its new calls exceed the calls already read, divided by this number.
 const GROWTH_PART: u64 = 8;
-/// The journal is also read again after this long, however little it has grown.
+/// The rank's journal is also read again after this long, however few new calls it has.
 const LONGEST_PAUSE: Duration = Duration::from_secs(1);
-/// The search for the step runs on the job's thread. After the first steps, it takes at most one part in this many of
-/// the time.
+/// The search for the training step in a rank's calls runs on the job's own thread. After the first steps, it may take
+/// at most 1/N of that thread's time, where N is this number.
 const JUDGING_PART: u32 = 20;
 
-/// Until its third step, a job whose sizes are fixed and all different looks like a job whose sizes vary. So if the
-/// step is doubtful, a series is believed to vary only after this many matches in a row have had other sizes.
+/// Until its third training step, a job whose message sizes are fixed and all different looks like a job whose sizes
+/// vary. So if the step that was found is doubtful, a recurring call is believed to vary in size only after this many
+/// selector matches in a row have had another size than the one being measured.
 const MISSES_IN_A_WEAK_STEP: u64 = 64;
-/// A series outside any step is believed to vary only after this many matches in a row have had other sizes.
+/// A recurring call outside the training step is believed to vary in size only after this many selector matches in a
+/// row have had another size than the one being measured.
 const MISSES_IN_NO_STEP: u64 = 256;
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct SeriesEntry {
-    /// The series' latest call. A job may make its communicators anew, and the latest call has the present one's
-    /// number.
+    /// The latest repeat of this recurring NCCL call. The latest is kept because a job may make its communicators anew,
+    /// and only the latest call has the present communicator's number.
     call: Call,
-    /// The sizes that the series has had, or `None` if its size is fixed.
+    /// The message sizes that this recurring call has had, or `None` if its size is fixed.
     pub band: Option<VaryingSizes>,
-    /// How many calls of the series one step has, or 0 if the series is no part of the step.
+    /// How many times this recurring call is made in one training step, or 0 if it is no part of the step.
     pub per_step: u64,
-    /// A reading believes that the series' sizes vary once this many matches in a row have had other sizes than its
-    /// own.
+    /// This recurring call is believed to vary in size once this many selector matches in a row have had another size
+    /// than the one for which counters are being collected.
     pub misses_needed: u64,
 }
 
@@ -61,17 +64,17 @@ pub struct SeriesEntry {
 pub struct Catalog {
     history: History,
     calls_read: u64,
-    /// When the journal was last read, and how long the search for the step took then.
+    /// When the rank's journal was last read, and how long the search for the training step took then.
     read: Option<(Instant, Duration)>,
-    /// One entry for each series. The series of a fixed size come first, so that a search finds them before a band
-    /// around them.
+    /// One entry for each recurring NCCL call. Entries of a fixed size come first, so that a lookup finds them before
+    /// an entry whose band of varying sizes includes that size.
     entries: Vec<SeriesEntry>,
     pub batches: StepBatches,
 }
 
 impl Catalog {
-    /// Reads the journal's new calls if that is due, and seeks the step again. Returns whether the entries have
-    /// changed.
+    /// Reads the new calls in the rank's journal, if enough calls or time have gone by, and searches for the training
+    /// step again. Returns whether the list of recurring calls has changed.
     pub fn catch_up(&mut self, rank: &Rank) -> bool {
         let journal = rank.journal();
         let seen = self.history.seen().max(rank.last_call_without_site());
@@ -90,11 +93,12 @@ impl Catalog {
         has_changed
     }
 
-    /// Rebuilds the list of the training step's series and batches from `timeline`. Returns whether the list of series
-    /// has changed.
+    /// Rebuilds, from `timeline`, the lists of the training step's recurring calls and of its batches (calls that are
+    /// launched together). Returns whether the list of recurring calls has changed.
     fn follow(&mut self, timeline: &Timeline) -> bool {
         let current_step = timeline.step.as_ref().filter(|step| step.is_current);
-        // While an evaluation interrupts the training step, the entries stay as they were.
+        // While other work, such as a model's evaluation, interrupts the training step, the list of the step's calls
+        // stays as it was.
         if current_step.is_none() && self.has_step() {
             return false;
         }
@@ -112,7 +116,7 @@ impl Catalog {
         self.entries.iter().any(|entry| entry.per_step != 0)
     }
 
-    /// Returns the number of calls in one step, once the step has repeated for long enough to be sure.
+    /// Returns the number of NCCL calls in one training step, once the step has repeated for long enough to be certain.
     pub fn settled_step(&self) -> Option<u64> {
         if !self.history.is_settled {
             return None;
@@ -133,13 +137,14 @@ impl Catalog {
         if batches != 0 {
             return Some(batches);
         }
-        // Graphs and exchanges are not among the step's batches. The count of calls serves only if the batch is one operation.
+        // `self.batches` knows neither CUDA graphs nor all-to-alls made of sends and receives. The matched call's own
+        // count in a training step can stand in, but only if the call is launched by itself or is such an all-to-all.
         (calls == 0 || pattern.first.is_one_operation()).then_some(calls)
     }
 }
 
-/// Returns the operations of the latest whole step. The step's start is moved forward, if need be, to the start of an
-/// NCCL group.
+/// Returns the NCCL operations of the latest whole training step. If the step would start inside an NCCL group, its
+/// start is moved forward to the end of that group.
 fn latest_step<'a>(operations: &'a [Operation], step: &Step) -> &'a [Operation] {
     let whole = |start: &usize| {
         let first = start + operations.get(*start..)?.iter().position(|operation| !operation.joins_group)?;
@@ -148,8 +153,8 @@ fn latest_step<'a>(operations: &'a [Operation], step: &Step) -> &'a [Operation] 
     step.pattern.starts.iter().rev().find_map(whole).unwrap_or_default()
 }
 
-/// Finds the entry of the series that `call` belongs to: one with an equal call, or one whose calls differ only in size
-/// and whose band of sizes holds this call's.
+/// Finds the entry for the recurring call of which `call` is a repeat: an entry with an equal call, or one that differs
+/// only in size and whose band of sizes includes the size of `call`.
 fn series_of<'a>(entries: &'a [SeriesEntry], call: &Call) -> Option<&'a SeriesEntry> {
     entries.iter().find(|entry| match &entry.band {
         None => entry.call == *call,
@@ -157,7 +162,8 @@ fn series_of<'a>(entries: &'a [SeriesEntry], call: &Call) -> Option<&'a SeriesEn
     })
 }
 
-/// Makes an entry for each series of the step, and for each series outside the step whose sizes vary.
+/// Makes an entry for each series (the repeats of one NCCL call) in the training step, and for each series outside the
+/// step whose sizes vary.
 fn entries_of(Timeline { operations, step, series }: &Timeline) -> Vec<SeriesEntry> {
     let step = step.as_ref().filter(|step| step.is_current);
     let (fixed, varying): (Vec<_>, Vec<_>) =
@@ -175,8 +181,8 @@ fn calls_per_step(series: &Series, step: Option<&Step>) -> u64 {
     if step.is_some() { series.in_step.len() as u64 } else { 0 }
 }
 
-/// Makes the entry for a series of calls that all have one size. Returns `None` if the series is no part of the training
-/// step.
+/// Makes the entry for a series of calls that all have one size. Returns `None` if the series is no part of the
+/// training step.
 fn fixed_entry(series: &Series, operations: &[Operation], step: Option<&Step>) -> Option<SeriesEntry> {
     let per_step = calls_per_step(series, step);
     if per_step == 0 {
@@ -186,8 +192,8 @@ fn fixed_entry(series: &Series, operations: &[Operation], step: Option<&Step>) -
     Some(SeriesEntry { call: latest_call, band: None, per_step, misses_needed: u64::MAX })
 }
 
-/// Makes the entry for a series of calls whose sizes vary. Its band of sizes leaves out the sizes of the `fixed_entries`
-/// that have the same call otherwise.
+/// Makes the entry for a series of calls whose sizes vary. A size is left out of the entry's band of sizes if one of
+/// the `fixed_entries` is for the same call with just that size.
 fn varying_entry(
     series: &Series,
     operations: &[Operation],
@@ -203,7 +209,8 @@ fn varying_entry(
         fixed: alike.filter_map(|entry| entry.call.size).collect(),
     };
     let per_step = calls_per_step(series, step);
-    // An uneven all-to-all, or a series of a sure step, is believed to vary at once. Any other needs more evidence.
+    // An all-to-all with unequal shares, or a call of a clearly recognised training step, is at once believed to vary
+    // in size. Any other call must first come with other sizes many times in a row.
     let misses_needed = if members.clone().any(|operation| operation.is_uneven) {
         0
     } else if per_step == 0 {

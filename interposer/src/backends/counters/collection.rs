@@ -1,4 +1,4 @@
-//! Takes one rank's passes for one policy.
+//! Collects one rank's hardware counters under one policy, in CUPTI passes that each cover a selected call or kernel.
 
 use std::path::Path;
 use std::time::{Duration, Instant};
@@ -30,15 +30,17 @@ pub struct Collection {
     directory: &'static Path,
     pub readings: Readings,
     plans: Option<PassPlans>,
-    /// The GPU's counters. Only one rank at a time can have them, so they are held only while a reading is under way.
+    /// This rank's hold on the GPU's hardware counters. Only one rank at a time can have them, so they are held only
+    /// while some measurement still needs passes.
     gpu: Option<GpuCounters>,
     members: MemberTable,
     next: Option<NextPass>,
 }
 
-/// The pass of counters that is about to open, or is open.
+/// The pass of counter collection that is about to begin, or is running.
 struct NextPass {
-    /// The place in `Readings::all` of the reading that the pass is for.
+    /// The index in `Readings::all` of the reading (the measurement of one call or kernel) that this CUPTI pass adds
+    /// to.
     reading: usize,
     candidate: PassCandidate,
     range: Range,
@@ -60,12 +62,12 @@ impl Collection {
         self.gpu.as_ref().is_some_and(GpuCounters::has_session)
     }
 
-    /// Whether the collection holds the GPU's counters in `context`.
+    /// Whether this rank holds the GPU's hardware counters in the CUDA `context`.
     pub fn uses(&self, context: Context) -> bool {
         self.gpu.as_ref().is_some_and(|gpu| gpu.context == context)
     }
 
-    /// Whether the collection holds the GPU's counters, and has no more use for them.
+    /// Whether this rank holds the GPU's hardware counters, and has no more use for them.
     pub fn is_idle(&self) -> bool {
         self.gpu.is_some() && (self.plan.is_finished() || !self.readings.any_under_way())
     }
@@ -74,8 +76,8 @@ impl Collection {
         self.gpu = None;
     }
 
-    /// Decides whether this match becomes a pass of counters. Some reading must want the match, and the GPU's counters
-    /// must be free.
+    /// Decides whether the selected call or kernel `candidate` gets a pass of counter collection. Some reading (a
+    /// measurement made of such passes) must need it, and no other rank may be holding the GPU's counters.
     pub fn admit(&mut self, rank: &Rank, opening: &Opening, candidate: PassCandidate) -> Result<(), Refusal> {
         if self.gpu.is_some() && !self.uses(opening.context) {
             return Err(Refusal::Declined);
@@ -87,7 +89,8 @@ impl Collection {
             self.gpu = claim.map(|claim| GpuCounters::new(opening.context, claim, lease));
         }
         if self.gpu.is_none() {
-            // Another rank has this GPU's counters. The reading says so, once, and waits for a later match.
+            // Another rank has this GPU's counters. That is noted once in the result's file, and the pass is left for a
+            // later call that matches the selector.
             if !self.readings.all[at].reading.took_turns {
                 self.readings.all[at].reading.took_turns = true;
                 self.readings.save(rank, at);
@@ -100,8 +103,8 @@ impl Collection {
         Ok(())
     }
 
-    /// Starts the pass that `admit` has accepted, in step with the peers on this node. Peers see in the journal that
-    /// this rank holds its launch back meanwhile.
+    /// Starts the pass of counter collection that `admit` has accepted, in step with the collective's other ranks on
+    /// this node. Meanwhile this rank's journal shows them that it is holding its launch back.
     pub fn begin_pass(&mut self, rank: &Rank, opening: &Opening, recorder: &PassRecorder) -> Result<(), Refusal> {
         let began = Instant::now();
         let mut next = self.next.take().ok_or(Refusal::Declined)?;
@@ -130,9 +133,9 @@ impl Collection {
         Ok(())
     }
 
-    /// Begins one CUPTI pass for the reading at the index `at`, once the collective's peers have arrived. At the
-    /// reading's first pass, this also works out which metrics go into which pass. Returns false if the reading has
-    /// nothing to count. The range's context must be current.
+    /// Begins one CUPTI pass for the reading (the measurement) at the index `at`, once the collective's other ranks
+    /// have reached the collective. At the reading's first pass, this also works out which metrics go into which pass.
+    /// Returns false if the reading has nothing to count. The measured work's CUDA context must be current.
     fn start_counting(&mut self, rank: &Rank, opening: &Opening, at: usize, peers: &Peers) -> Result<bool, Error> {
         let plans = match &mut self.plans {
             Some(known) => known,
@@ -162,12 +165,14 @@ impl Collection {
         Ok(true)
     }
 
-    /// Ends the open pass, adds it to its reading, and saves the reading.
+    /// Ends the running pass of counter collection, adds its counts to the measurement that it was taken for, and saves
+    /// that measurement's file.
     pub fn end_pass(&mut self, rank: &Rank, closing: &Closing, recording: &PassRecording) {
         let Some((next, context)) = self.next.take().zip(self.gpu.as_ref().map(|gpu| gpu.context)) else { return };
         let at = next.reading;
         let outcome = closing.driver.within(context, || self.stop_counting(rank, next, closing, recording));
-        // The counters are released before the result is saved, so that whoever sees the result can have them.
+        // The GPU's counters are released before the result is saved, so that any process which sees the result finds
+        // the counters free.
         if outcome.is_err() || !self.readings.any_under_way() {
             self.release_gpu();
         }
@@ -177,7 +182,8 @@ impl Collection {
         }
     }
 
-    /// Stops CUPTI's counters, and gives the pass with its times to its reading. The range's context must be current.
+    /// Stops CUPTI's counters, and adds the counts and times of the pass `next` to the measurement that it was taken
+    /// for. The measured work's CUDA context must be current.
     fn stop_counting(
         &mut self,
         rank: &Rank,
@@ -220,15 +226,15 @@ impl Collection {
         self.abandon(rank, &Failure::other(error.to_string()));
     }
 
-    /// Releases the counters, and fails the readings that are under way.
+    /// Releases the GPU's counters, and marks each unfinished measurement as failed.
     pub fn abandon(&mut self, rank: &Rank, because: &Failure) {
         self.gpu = None;
         self.next = None;
         self.readings.fail_all(rank, because);
     }
 
-    /// Fails the readings that are under way, after the CUDA context of their passes has ended. The CUPTI session is
-    /// leaked, because ending it would use that context.
+    /// Marks each unfinished counter measurement as failed, after the CUDA context in which it was counting has ended.
+    /// The CUPTI session is leaked, because ending the session would use that context.
     pub fn abandon_without_context(&mut self, rank: &Rank, because: &Failure) {
         if let Some(gpu) = &mut self.gpu {
             gpu.forget_session();
@@ -236,7 +242,8 @@ impl Collection {
         self.abandon(rank, because);
     }
 
-    /// Once the rank will take no more passes, writes that in its journal, for its peers and for the command.
+    /// Once the rank will collect no more counters, writes that in its journal, where other ranks and the `rangeshim`
+    /// command read it.
     pub fn announce_if_finished(&self, rank: &Rank) {
         if self.plan.is_finished() && self.is_for(rank.plan()) {
             rank.journal().set_collected();

@@ -1,13 +1,15 @@
-//! Decides, under `--each`, which matches begin a reading, and when there are no more to come.
+//! Under `--each`, every distinct call or kernel of the training step gets a reading: one measurement of hardware
+//! counters, collected in one CUPTI pass or more. This decides which selector matches begin a reading, and when all is
+//! done.
 //!
-//! A call begins a reading once the catalog shows that it is part of the step. The plan ends two whole steps after the last
-//! match that any reading wanted. With a step of two calls, A and B, and metrics that need two passes:
+//! A call begins a reading once it is known to be part of the training step. Collection ends two whole steps after the
+//! last match that any reading needed. With a step of two calls, A and B, and metrics that need two passes:
 //!
 //! ```text
 //! steps 1-3   A B   no step is known yet, so no reading begins
 //! step 4      A B   each begins a reading, and gives it its first pass
 //! step 5      A B   both readings are complete
-//! steps 6-7   A B   no match is wanted, so the plan ends, as soon as the step is sure
+//! steps 6-7   A B   no reading needs a match, so collection ends, as soon as the step is certain
 //! ```
 
 use std::collections::HashSet;
@@ -19,24 +21,27 @@ use super::work::{Fit, MatchedWork, WorkPattern};
 use crate::base::hash::fingerprint;
 use crate::state::event::Event;
 
-/// `--each` begins at most this many readings. Each of them pauses the job for a pass in every step.
+/// `--each` measures at most this many different calls and kernels. Each unfinished one pauses the job in every
+/// training step, for a pass of counter collection.
 pub const MOST_READINGS: usize = 256;
 /// At most this many kernels are remembered as having been launched once. Beyond that, every kernel counts as
 /// recurring.
 const MOST_SEEN: usize = 1 << 16;
-/// If no step is known, `--each` ends once no reading has wanted a match for this long.
+/// If no training step has been found, `--each` ends once no selected call or kernel has needed measuring for this
+/// long.
 const QUIET: Duration = Duration::from_secs(30);
-/// `--each` ends in any case once no reading has wanted a match for this long.
+/// Even if the training step never becomes certain, `--each` ends once no selected call or kernel has needed measuring
+/// for this long.
 const LIMIT: Duration = Duration::from_secs(15 * 60);
-/// Once every reading is complete and no match has come for this long, the background thread decides whether `--each`
-/// is over.
+/// Once every measurement is complete and nothing has matched a selector for this long, the background thread decides
+/// whether `--each` is over.
 const LULL: Duration = Duration::from_secs(5);
 
 pub struct EachProgress {
     seen_kernels: HashSet<u64>,
-    /// When the latest match that a reading wanted came.
+    /// When a selector last matched a call or kernel that still needed a pass of counter collection.
     wanted_at: Instant,
-    /// How many calls the rank had made at the latest match that a reading wanted.
+    /// How many NCCL calls the rank had made when a selector last matched work that still needed measuring.
     calls_when_wanted: u64,
     matched: Instant,
     /// How many calls the rank had made when the background thread last looked.
@@ -44,7 +49,7 @@ pub struct EachProgress {
 }
 
 impl EachProgress {
-    /// Starts the progress of `--each`, with its time limits counting from now.
+    /// Makes the state that decides when `--each` is done. Its time limits count from now.
     pub fn new() -> EachProgress {
         EachProgress {
             seen_kernels: HashSet::new(),
@@ -59,9 +64,9 @@ impl EachProgress {
         self.matched = Instant::now();
     }
 
-    /// Whether the rank is still making NCCL calls, although none has matched for a long time. `calls` is the rank's
-    /// count of calls so far. A job that makes no calls, as during a compilation, gets false. Unless the readings are
-    /// `all_complete`, "long" is long enough to wait out an evaluation.
+    /// Whether the rank is still making NCCL calls, although none has matched a selector for a long time. `calls` is
+    /// the rank's count of calls so far. A job that makes no calls, as during a compilation, gets false. "Long" is a
+    /// few seconds if the measurements are `all_complete`, and otherwise long enough to wait out a model's evaluation.
     pub fn have_matches_stopped(&mut self, calls: u64, all_complete: bool) -> bool {
         let is_calling = std::mem::replace(&mut self.calls_seen, calls) != calls;
         let longest_silence = if all_complete { LULL } else { LIMIT };
@@ -73,8 +78,9 @@ impl EachProgress {
         self.calls_when_wanted = calls;
     }
 
-    /// Returns the pattern of a new reading for `work`, which fits no present reading. Returns `None` if the work may
-    /// never come again: a kernel that is seen for the first time, or a call that is no part of the step.
+    /// Describes what a new counter measurement should accept, for `work` that fits no present measurement. Returns
+    /// `None` if the work may never come again: a kernel that is seen for the first time, or a call that is no part of
+    /// the training step.
     pub fn pattern_for(&mut self, work: &MatchedWork, catalog: &Catalog) -> Option<WorkPattern> {
         match work.lead {
             Event::Call { call, .. } => {
@@ -90,8 +96,8 @@ impl EachProgress {
         }
     }
 
-    /// Whether `--each` is done: two whole steps have passed in which no reading wanted a match. Without a sure step, a
-    /// time limit decides. `calls` is the rank's count of calls so far.
+    /// Whether `--each` is done: two whole training steps have passed in which nothing needed measuring. If the step is
+    /// not yet certain, a time limit decides. `calls` is the rank's count of NCCL calls so far.
     pub fn is_over(&self, catalog: &Catalog, calls: u64, has_readings: bool) -> bool {
         match catalog.settled_step() {
             Some(step) => calls.saturating_sub(self.calls_when_wanted) >= 2 * step,
@@ -101,8 +107,9 @@ impl EachProgress {
     }
 }
 
-/// Brings `readings` into line with a catalog that has changed. A reading is withdrawn if it guessed wrong about
-/// whether its sizes vary, or repeats another. Returns the places of the remaining readings that must be saved again.
+/// Brings the counter measurements in `readings` into line with a changed `catalog` of the training step's calls. A
+/// reading is deleted if it guessed wrong about whether its call's size varies, or if an earlier reading measures the
+/// same work. Returns the indices of the remaining readings that must be saved again.
 pub fn reconcile(readings: &mut Vec<OwnReading>, catalog: &Catalog) -> Vec<usize> {
     let mut kept = Vec::<OwnReading>::new();
     let mut changed = Vec::new();

@@ -1,4 +1,4 @@
-//! A GPU's counters while a rank has them, and the passes that the metrics need there.
+//! A rank's hold on its GPU's hardware counters, and the division of the wanted metrics into CUPTI passes on that GPU.
 
 use rangeshim_cupti::{Chip, Configuration, Error, Partial, Plan, SearchPath, Session};
 use rangeshim_protocol::Mode;
@@ -20,7 +20,8 @@ impl PassPlans {
         Ok(PassPlans { for_equal_work: chip.plan(&mode.metrics().wanted())?, chip, for_varying_work: None })
     }
 
-    /// Returns the chip and the plan of passes. If the work `varies`, the plan has only metrics that each fit one pass.
+    /// Returns the GPU's chip, and the division of the metrics into CUPTI passes. If the measured work `varies` in
+    /// size, only metrics that each fit in one pass are included.
     pub fn get(&mut self, varies: bool) -> Result<(&Chip, &Plan), Error> {
         let plan = match &mut self.for_varying_work {
             _ if !varies => &self.for_equal_work,
@@ -48,8 +49,8 @@ impl GpuCounters {
         self.session.is_some()
     }
 
-    /// Returns the CUPTI session for the next pass. `earlier` is what previous passes of the same metrics have counted,
-    /// and the open session is kept only if it continues those. The session's context must be current.
+    /// Returns the CUPTI session for the next pass. `earlier` is what previous passes of the same metrics have counted.
+    /// An open session is reused only if it continues from `earlier`. The session's CUDA context must be current.
     pub fn session_for(
         &mut self,
         chip: &Chip,
@@ -64,7 +65,8 @@ impl GpuCounters {
         })
     }
 
-    /// Ends the open pass, and returns what has been counted so far. The session's context must be current.
+    /// Ends the running CUPTI pass, and returns what has been counted so far. The session's CUDA context must be
+    /// current.
     pub fn end_pass(&mut self) -> Option<Result<Partial, Error>> {
         self.session.as_mut().map(Session::end_pass)
     }

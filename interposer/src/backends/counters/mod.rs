@@ -1,5 +1,6 @@
-//! Hardware counters without a profiler: each range is one pass of CUPTI's, and the passes of one
-//! reading come from later and later occurrences of the same collective.
+//! Collects GPU hardware counters through CUPTI, without a profiler. A GPU counts only some metrics at once, so one
+//! measurement (a "reading") takes several passes. Nothing is replayed: each pass covers a later occurrence of the same
+//! collective.
 
 mod arrivals;
 mod batches;
@@ -40,7 +41,8 @@ const CONTEXT_ENDED: &str = "the job ended its CUDA context";
 const NO_STEP: &str = "--each found no step: the calls that it matches must come in a pattern that repeats at least three \
     times. `rangeshim list` shows what the job calls";
 
-/// How long releasing the counters waits for NCCL work to end, before it is left for later.
+/// How long we wait for NCCL work to end before releasing the GPU's counters. After that, the release is left for
+/// later.
 const RELEASE_TIMEOUT: Duration = Duration::from_millis(200);
 
 pub fn needs() -> Needs {
@@ -49,8 +51,8 @@ pub fn needs() -> Needs {
 
 #[derive(Default)]
 pub struct Counters {
-    /// The readings of the present policy. The lock is held across calls to CUPTI, so only a thread that opens or
-    /// closes the range, or ends a context, waits for it.
+    /// The rank's counter measurements under the present policy. The lock is held across calls to CUPTI, so a thread
+    /// waits for it only to begin or end a CUPTI pass, or when a CUDA context ends.
     collection: Mutex<Option<Collection>>,
     /// Whether `collection` has a CUPTI session. Other threads read this flag to avoid the lock.
     has_session: AtomicBool,
@@ -59,7 +61,8 @@ pub struct Counters {
 }
 
 impl Counters {
-    /// Runs `work` on the collection, and then publishes what other threads and the rank's peers need to know of it.
+    /// Runs `work` on `collection`. Then publishes whether it has a CUPTI session, for other threads, and whether it
+    /// has finished, for other ranks.
     fn with<T>(&self, rank: &Rank, collection: &mut Collection, work: impl FnOnce(&mut Collection) -> T) -> T {
         let result = work(collection);
         self.has_session.store(collection.has_session(), Relaxed);
@@ -67,8 +70,8 @@ impl Counters {
         result
     }
 
-    /// Runs `work`, which releases the counters, and returns whether it could. Releasing may wait for the GPU as a
-    /// profiler's stop does, so it is left for later unless the GPU soon falls idle.
+    /// Runs `work`, which releases the GPU's counters, and returns whether `work` was run. Ending a CUPTI session may
+    /// wait for the whole GPU, as `cuProfilerStop` does, so `work` is skipped unless the GPU soon falls idle.
     fn at_a_safe_moment(&self, rank: &Rank, collection: &mut Collection, work: impl FnOnce(&mut Collection)) -> bool {
         let safe_moment = || Some((capture::exclude()?, gate::close_when_idle(rank.process, RELEASE_TIMEOUT)?));
         let held = if collection.has_session() { safe_moment() } else { None };
@@ -79,8 +82,8 @@ impl Counters {
         true
     }
 
-    /// Fails the readings that are under way and releases the counters. Returns false if there was no safe moment for
-    /// that.
+    /// Marks the unfinished measurements as failed, and releases the GPU's counters. Returns false, with nothing done,
+    /// if the GPU stayed busy or a stream was being captured.
     fn abandon_readings(&self, rank: &Rank, collection: &mut Collection, because: &Failure) -> bool {
         self.at_a_safe_moment(rank, collection, |collection| collection.abandon(rank, because))
     }
@@ -91,21 +94,22 @@ impl Counters {
         }
     }
 
-    /// Whether calls must still be followed, because this rank or a peer may yet take a pass of counters.
+    /// Whether this back end must still record the rank's NCCL calls, because this rank or another on the node may yet
+    /// collect counters.
     fn follows_calls(&self, rank: &Rank, plan: &Plan) -> bool {
         (rank.is_chosen() && !plan.is_finished()) || self.arrivals.is_needed(plan)
     }
 
-    /// Tells the peers on this node that the rank's latest batch is about to be launched, if one of them may be
-    /// measuring it.
+    /// Tells the other ranks on this node that this rank is about to launch its latest NCCL call or group, if one of
+    /// them may be collecting counters for that collective.
     fn arrive(&self, rank: &Rank, thread: &Thread) {
         if let Some((meeting, place)) = self.recorder.take_arrival() {
             self.arrivals.mark(rank, rank.plan(), thread, meeting, place);
         }
     }
 
-    /// Drops the collection in `slot` unless it belongs to `plan`. Returns false if a stale collection could not be
-    /// released yet.
+    /// Drops the counter measurements in `slot` if they were begun under another policy than that of `plan`. Returns
+    /// false if they must stay for now, because the GPU's counters could not be released.
     fn drop_stale(&self, rank: &Rank, slot: &mut Option<Collection>, plan: &Plan) -> bool {
         let Some(stale) = slot.as_mut().filter(|collection| !collection.is_for(plan)) else { return true };
         let is_released = self.abandon_readings(rank, stale, &Failure::other(POLICY_REPLACED));
@@ -115,7 +119,8 @@ impl Counters {
         is_released
     }
 
-    /// Runs `work` on the collection, unless a pass is open or another thread has the collection.
+    /// Runs `work` on the rank's counter measurements, unless a CUPTI pass is pending or running, or another thread has
+    /// them locked.
     fn between_passes(&self, rank: &Rank, work: impl FnOnce(&mut Option<Collection>)) {
         if let Some(mut slot) = self.collection.try_lock()
             && !rank.range.is_engaged()
@@ -126,8 +131,8 @@ impl Counters {
 }
 
 impl RangeBackend for Counters {
-    /// Decides whether this match becomes a pass of hardware counters. The first match under a plan begins the plan's
-    /// collection of readings, once that of an earlier plan has been released.
+    /// Decides whether the selected call or kernel in `opening` gets a pass of counter collection. The first one under
+    /// a new policy also sets up that policy's `Collection`, once the previous policy's has been released.
     fn admit(&self, rank: &Rank, opening: &Opening) -> Result<(), Refusal> {
         let mut slot = self.collection.try_lock().ok_or(Refusal::Declined)?;
         if !self.drop_stale(rank, &mut slot, opening.start.plan) {
@@ -147,7 +152,8 @@ impl RangeBackend for Counters {
         admitted
     }
 
-    /// Starts CUPTI's counters for the pass that `admit` has accepted, and then records the range as open.
+    /// Starts CUPTI's counters for the work that `admit` has accepted, and then writes in the rank's journal that the
+    /// measured range is open.
     fn open(&self, rank: &Rank, opening: &Opening, write_journal: &mut dyn FnMut()) -> Result<Flags, Refusal> {
         let mut slot = self.collection.lock();
         let collection = slot.as_mut().ok_or(Refusal::Declined)?;
@@ -161,15 +167,16 @@ impl RangeBackend for Counters {
         self.recorder.add_kernel(&name.mangled);
     }
 
-    /// Does nothing: CUPTI goes on counting until the pass closes.
+    /// Does nothing: CUPTI goes on counting across launches until the measured range closes.
     fn range_continues(&self, _: &Plan, _: &Thread) {}
 
-    /// Always agrees, because any thread can end a pass of counters.
+    /// Always lets the measured range close, because any thread can stop CUPTI's counters.
     fn may_close(&self, _: &Plan, _: &Thread) -> Result<(), Delay> {
         Ok(())
     }
 
-    /// Stops CUPTI's counters, adds the pass to its reading, and then records the range as closed.
+    /// Stops CUPTI's counters, adds the counts to their measurement, and then writes in the rank's journal that the
+    /// measured range is closed.
     fn close(&self, rank: &Rank, closing: &Closing, write_journal: &dyn Fn()) {
         if let Some(recording) = self.recorder.stop()
             && let Some(collection) = self.collection.lock().as_mut()
@@ -181,8 +188,8 @@ impl RangeBackend for Counters {
 }
 
 impl CallObserver for Counters {
-    /// Adds an NCCL call to the record of the batch that a pass may hold. An ungrouped call is about to launch, so the
-    /// peers on this node are told of its arrival now.
+    /// Records an NCCL call, in case counters are collected for the launch that it is part of. An ungrouped call is
+    /// about to launch, so the other ranks on this node are told now that this rank has reached it.
     fn call(&self, thread: &Thread, seen: &SeenCall) {
         let rank = seen.comm.rank;
         if self.follows_calls(rank, seen.plan) {
@@ -193,8 +200,8 @@ impl CallObserver for Counters {
         }
     }
 
-    /// Records an all-to-all that a group's sends and receives have turned out to be, and at the group's end tells the
-    /// peers on this node that the rank has arrived.
+    /// Records an all-to-all that a group's sends and receives have turned out to be. At the group's end, tells the
+    /// other ranks on this node that this rank has reached the group's collective.
     fn batch(&self, rank: &Rank, thread: &Thread, stage: BatchStage) {
         match stage {
             BatchStage::Exchange { comm, exchange, counted, .. } => {
@@ -213,17 +220,18 @@ impl GpuMeter for Counters {
         self.recorder.before_kernel(rank.journal(), launch)
     }
 
-    /// Does nothing, because a pass's CUDA events are read only when the pass ends.
+    /// Does nothing, because the CUDA events that time a pass of counter collection are read only when the pass ends.
     fn after_kernel(&self, _: &Driver, _: CudaEvent, _: u64) {}
 
-    /// Does the periodic work of the counters back end: drops the readings of a replaced policy or of a rank that is no
-    /// longer chosen, ends `--each` if its matches have stopped, and releases the GPU's counters if no reading needs
-    /// them.
+    /// Does the periodic work of the counters back end. It drops the unfinished measurements of a replaced policy, or
+    /// of a rank that the policy no longer selects. It ends `--each` if calls have stopped matching, and releases the
+    /// GPU's counters if no measurement needs them.
     fn tick(&self, rank: &Rank) {
         self.release(rank, Release::PolicyReplaced);
         self.between_passes(rank, |slot| {
             if let Some(collection) = slot {
-                // A larger communicator has given the rank a number that the user did not ask about.
+                // A larger communicator has changed this rank's number to one that the user did not select, so the
+                // rank's unfinished measurements are deleted.
                 if !rank.is_chosen() && collection.is_for(rank.plan()) {
                     collection.readings.withdraw_unfinished();
                 }
@@ -234,8 +242,8 @@ impl GpuMeter for Counters {
         self.arrivals.tick(rank);
     }
 
-    /// Fails the unfinished readings and releases the GPU's counters, if the event `why` means that no more passes can
-    /// come. As the job ends, it also warns if `--each` never found a training step.
+    /// Marks the unfinished measurements as failed and releases the GPU's counters, if `why` means that they can never
+    /// finish. As the job ends, this also warns if `--each` never found a training step.
     fn release(&self, rank: &Rank, why: Release) {
         let is_job_ending = matches!(why, Release::LastCommunicatorEnded | Release::Exit);
         let lacks_a_step = |slot: &Option<Collection>| slot.as_ref().is_some_and(|it| it.readings.lacks_a_step());

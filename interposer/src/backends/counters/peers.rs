@@ -1,7 +1,9 @@
-//! Lets a pass begin only once its peers have arrived, and tells afterwards whether it waited for one.
+//! Delays a pass of counter collection until the collective's other ranks on this node (its peers) have reached the
+//! collective, and tells afterwards whether the measured kernel still waited for one of them.
 //!
-//! A kernel that comes first spins until the last member has arrived, and its counts include that. So each rank writes in
-//! its journal when its stream reaches the operation, and a rank that takes a pass reads its peers' journals:
+//! An NCCL kernel that starts first spins until the last rank has arrived, and its counts include that spinning. So
+//! each rank writes in its journal file when its stream reaches the collective, and a rank that collects counters reads
+//! its peers' journals:
 //!
 //! ```text
 //! time      0                     3 ms                3.1 ms
@@ -21,31 +23,35 @@ use crate::base::{clock, wait};
 use crate::files::peers::{NodeJournal, open_journal};
 use crate::state::rank::Rank;
 
-/// A pass waits at most this long for a peer on this node to arrive at the collective.
+/// Before it starts its counters, a rank waits at most this long for the other ranks on this node to reach the
+/// collective.
 const PATIENCE: Duration = Duration::from_secs(1);
-/// Once a peer has failed to show up in this many passes in a row, passes on its communicator no longer wait for peers.
+/// Once some other rank has failed to reach the collective in this many passes of counter collection in a row, passes
+/// on that communicator no longer wait for other ranks.
 const MOST_VAIN_WAITS: u32 = 2;
-/// A pass starts this much later for a peer whose arrival cannot be seen, or that still needs its turn on a shared GPU.
+/// Counters start this much later if another rank of the collective cannot be seen to have reached it, or shares this
+/// GPU and still needs a time slice there.
 const HEAD_START_NS: u64 = 10_000_000;
-/// Members of a communicator whose journals were not found are looked for again at this interval.
+/// If the journal files of some of a communicator's ranks were not found on this node, they are looked for again at
+/// this interval.
 const SEARCH_EVERY: Duration = Duration::from_secs(5);
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 enum PeerPlace {
-    /// The peer is another rank of this process. Such a rank is held until the pass has opened, so it is never waited
-    /// for.
+    /// The other rank is in this process. Its thread is held back until this rank's counters have started, so this rank
+    /// never waits for it.
     Sibling,
-    /// The peer is in another process, which takes turns with this process on one GPU.
+    /// The other rank is in another process, which is time-sliced with this process on one GPU.
     SameGpu,
     OtherGpu,
 }
 
-/// Another member of a communicator, on this node.
+/// Another rank of a communicator, on this node.
 struct NodePeer<J> {
     rank: u32,
     place: PeerPlace,
-    /// The source of the peer's arrival time. It is first the path of the peer's journal, then that file when open, and
-    /// then the arrival that was read from the file.
+    /// What tells when this other rank reached the collective. It is first the path of that rank's journal, then the
+    /// open file, and then the arrival time that was read from the file.
     evidence: J,
 }
 
@@ -55,14 +61,14 @@ impl<J> NodePeer<J> {
     }
 }
 
-/// The other members of a communicator that are on this node.
+/// The other ranks of a communicator that are on this node.
 #[derive(Default)]
 struct NodeMembers {
     found: Vec<NodePeer<PathBuf>>,
     searched: Option<Instant>,
-    /// Whether a pass on this communicator has ended before.
+    /// Whether a pass of counter collection on this communicator has ended before.
     have_met: bool,
-    /// In how many passes in a row some member has failed to show up.
+    /// In how many passes of counter collection in a row some other rank has not been seen to reach the collective.
     vain_waits: u32,
 }
 
@@ -77,13 +83,13 @@ impl NodeMembers {
     }
 }
 
-/// The members on this node of each communicator, by the communicator's id.
+/// For each communicator, by its id, those of its other ranks that are on this node.
 #[derive(Default)]
 pub struct MemberTable(HashMap<u64, NodeMembers>);
 
 impl MemberTable {
-    /// Opens the journals of the peers that take part in `meeting`, for one pass. Without a `meeting`, no peer can be
-    /// watched.
+    /// Opens the journals of this node's other ranks in the collective `meeting`, to watch them reach it during one
+    /// pass of counter collection. Without a `meeting`, no rank can be watched.
     pub fn peers(&mut self, rank: &Rank, meeting: Option<Meeting>) -> Peers {
         let journal = rank.journal();
         let began = clock::now();
@@ -101,12 +107,14 @@ impl MemberTable {
         peers
     }
 
-    /// Works out, after a pass of counters, whether its kernel waited for a peer. `launched` is when the kernel was
-    /// launched. `skew_ns` is given if the pass also held kernels of other ranks of this process.
+    /// Works out, after a pass of counter collection, whether the measured kernel waited for another rank. `launched`
+    /// is when the kernel was launched. If the pass also covered kernels of other ranks of this process, `skew_ns` is
+    /// how far apart those kernels started.
     pub fn judge(&mut self, rank: &Rank, mut peers: Peers, launched: Option<u64>, skew_ns: Option<u32>) -> PeerWait {
         let Some(meeting) = peers.meeting else { return PeerWait::default() };
         let members = self.0.entry(meeting.comm_id()).or_default();
-        // At the first search, a peer may not yet have returned from making the communicator.
+        // When journals were first searched, another rank may still have been making the communicator, and so been
+        // missed. So after the communicator's first pass of counter collection they are searched again.
         if !std::mem::replace(&mut members.have_met, true) && !members.is_whole(meeting) {
             members.search(rank, meeting);
             peers.see(members, meeting);
@@ -120,7 +128,7 @@ impl MemberTable {
     }
 }
 
-/// Finds the other members of the communicator `comm_id` among the journals of this node.
+/// Finds the other ranks of the communicator `comm_id`, by reading the journal files of this node's ranks.
 fn members_on_node(rank: &Rank, comm_id: u64) -> Vec<NodePeer<PathBuf>> {
     let (own, others): (Vec<_>, Vec<_>) =
         arrivals::neighbours(rank).into_iter().partition(|it| arrivals::is_of_rank(it, rank));
@@ -142,7 +150,8 @@ fn members_on_node(rank: &Rank, comm_id: u64) -> Vec<NodePeer<PathBuf>> {
     members
 }
 
-/// The other ranks of the collective that one pass of counters measures, as far as they are on this node.
+/// Those other ranks of a collective that are on this node, while one pass of counter collection measures the
+/// collective.
 pub struct Peers {
     journal: &'static Journal,
     meeting: Option<Meeting>,
@@ -155,6 +164,7 @@ pub struct Peers {
 }
 
 impl Peers {
+    /// Opens the journals of `members`, and notes whether they are all the other ranks of the collective `meeting`.
     fn see(&mut self, members: &NodeMembers, meeting: Meeting) {
         let open = |peer: &NodePeer<PathBuf>| Some(peer.with(open_journal(&peer.evidence)?));
         self.seen = members.found.iter().filter_map(open).collect();
@@ -167,14 +177,16 @@ impl Peers {
         }
     }
 
-    /// Reads the arrivals of the peers that are in other processes, as they are now.
+    /// Reads afresh, for each of the collective's ranks in another process on this node, when it reached the
+    /// collective.
     fn in_other_processes(&self) -> impl Iterator<Item = NodePeer<Option<Arrival>>> {
         let others = self.seen.iter().filter(|peer| peer.place != PeerPlace::Sibling);
         others.filter_map(|peer| Some(peer.with(Arrival::read(&peer.evidence, self.meeting?.operation))))
     }
 
-    /// Before the counters start, waits for the peers to arrive. A peer that shares this GPU still needs its turn there, and
-    /// one that was not seen may still be on its way, so those get a head start.
+    /// Before the counters start, waits for this node's other ranks to reach the collective. A rank that shares this
+    /// GPU still needs a time slice there, and one that was not seen may still be on its way, so for those this sleeps
+    /// a little longer.
     pub fn await_arrival(&self) {
         let patience = if self.is_patient { PATIENCE } else { Duration::ZERO };
         let have_arrived = wait::until(patience, || self.in_other_processes().all(|peer| peer.evidence.is_some()));
@@ -188,8 +200,8 @@ impl Peers {
         }
     }
 
-    /// Announces that this rank's counters have started, and waits for the peers that are still starting theirs, so
-    /// that all launch the collective together. It spins, since a sleep would part the ranks again.
+    /// Announces that this rank's counters have started, and waits for the other ranks that are still starting theirs,
+    /// so that all launch the collective together. It spins, since ranks would wake from a sleep at different times.
     pub fn start_together(&self) {
         self.set_launch(PassLaunch::At(clock::now()));
         let began = Instant::now();
@@ -200,7 +212,8 @@ impl Peers {
     }
 }
 
-/// When this rank reached the collective of a pass and when it launched, to compare with its peers' times.
+/// When this rank reached the collective that is being measured and when it launched, to compare with other ranks'
+/// times.
 struct OwnTimes {
     ready: Option<u64>,
     launched: Option<u64>,
@@ -209,27 +222,32 @@ struct OwnTimes {
 
 #[derive(Default)]
 pub struct PeerWait {
-    /// How long after this rank's launch the last peer arrived, if that is known.
+    /// How long after this rank's launch the last of the other ranks started the collective, if that is known.
     pub wait_ns: Option<u64>,
-    /// The rank of the peer that was last to be ready, and by how many nanoseconds it was later than this rank.
+    /// The number of the other rank that reached the collective last, and by how many nanoseconds it was later than
+    /// this rank.
     pub late_peer: Option<(u32, u64)>,
-    /// Whether a peer was not even ready when this rank launched, so that the pass is worth taking again. Any other
-    /// wait comes from ranks that were all held for a pass and started a little apart, as they would again.
+    /// Whether another rank had not even reached the collective when this rank launched, so that the counters are worth
+    /// collecting again. Any other wait comes from ranks that all paused to start their counters and then launched a
+    /// little apart, which a second try would not cure.
     pub was_too_early: bool,
 }
 
 impl PeerWait {
-    /// Works out how long this rank's kernel waited for its peers, and which peer was last, from when each rank arrived
-    /// at the collective and launched. `is_whole` says that `peers` has every other member of the communicator.
+    /// Works out how long this rank's kernel waited for the collective's other ranks, and which of them was last, from
+    /// when each rank reached the collective and launched. `is_whole` says that `peers` has every other rank of the
+    /// communicator.
     fn of(own: OwnTimes, peers: &[NodePeer<Option<Arrival>>], is_whole: bool) -> PeerWait {
         let wait_for = |peer: &NodePeer<Option<Arrival>>| match peer.place {
             PeerPlace::Sibling => own.skew_ns.map(u64::from),
             _ => Some(peer.evidence?.start()?.saturating_sub(own.launched?)),
         };
         let takes_turns = peers.iter().any(|peer| peer.place == PeerPlace::SameGpu);
-        // A wait of 0 is known only if the kernel cannot have waited for an unseen peer, or for a turn on the GPU.
+        // A wait of 0 is reported only if the kernel cannot have waited for a rank that we did not see, or for a time
+        // slice on a shared GPU.
         let knows_all = is_whole && !takes_turns && peers.iter().all(|peer| wait_for(peer).is_some());
-        // A peer that takes passes too is left out: it may be late only because its previous pass paused it for longer.
+        // A rank that collects counters too is never named as late: its previous CUPTI pass may just have paused it for
+        // longer than this rank.
         let lateness = |peer: &NodePeer<Option<Arrival>>| {
             let arrival = peer.evidence.filter(|arrival| arrival.launch == PassLaunch::Unhindered)?;
             Some((peer.rank, arrival.ready.checked_sub(own.ready?)?))

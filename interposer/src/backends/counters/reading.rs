@@ -1,4 +1,5 @@
-//! A reading that a rank has begun: which passes count towards it, and the metrics that they give.
+//! One reading: a measurement of the hardware counters of one call or kernel, collected in several CUPTI passes over
+//! its repeats. This decides which passes count towards the reading, and evaluates the metrics that they give.
 
 use std::io;
 use std::path::{Path, PathBuf};
@@ -18,46 +19,51 @@ use crate::state::event::Event;
 use crate::state::plan::Match;
 use crate::state::rank::Rank;
 
-/// A reading is given up once this many of its passes have held other work than its first pass did.
+/// A counter measurement is given up once more than this many of its CUPTI passes have failed, or have covered other
+/// calls or kernels than its first pass did.
 const MOST_MISFITS: u32 = 8;
-/// A reading repeats at most this many passes whose kernel waited for a late peer. Later such passes are kept, and
-/// flagged.
+/// A counter measurement repeats at most this many CUPTI passes whose kernel waited for a late rank. Further such
+/// passes are kept, and reported as having waited.
 const MOST_RETAKES: u32 = 3;
 
 pub struct OwnReading {
-    /// The reading as it is saved in its file.
+    /// The counter measurement's state and results, as they are saved in its file.
     pub reading: Reading,
     file: PathBuf,
     pub cursor: &'static Cursor,
     pub pattern: WorkPattern,
-    /// How many matches since the latest pass have differed from the reading's pattern in nothing but sizes.
+    /// How many selector matches since the latest CUPTI pass have differed from the work being measured in nothing but
+    /// message sizes.
     pub misses: u64,
-    /// How many matches in a row were accepted as passes of this reading, and then failed to open.
+    /// How many times in a row a selected call or kernel was accepted for this measurement, and its CUPTI pass then did
+    /// not begin.
     pub unopened: u32,
-    /// Which of the plan's sets of metrics is being collected. Each set takes one pass or more.
+    /// The index of the set of metrics that is being collected, in the list of CUPTI configurations. Each set takes one
+    /// CUPTI pass or more.
     pub configuration: usize,
-    /// What the passes of the present set have counted so far.
+    /// What the CUPTI passes for the present set of metrics have counted so far.
     pub partial: Option<Partial>,
-    /// How many passes the reading's completed sets of metrics have taken.
+    /// How many CUPTI passes the sets of metrics that are already complete have taken.
     earlier_passes: usize,
-    /// What the reading's first undisturbed pass held. Every later pass must hold the same.
+    /// The calls and kernels of the first CUPTI pass that neither failed nor ended early or late. Every later pass of
+    /// this measurement must cover the same work.
     contents: Option<PassContents>,
     misfits: u32,
 }
 
-/// Hashes of the calls and of the kernels that a pass held.
+/// Hashes of the NCCL calls and of the kernels that one CUPTI pass covered.
 #[derive(Clone, Copy)]
 struct PassContents {
     calls: u64,
     kernels: u64,
 }
 
-/// A pass of counters that has just ended, with all that is known of it.
+/// A pass of counter collection that has just ended, with all that is known of it.
 pub struct TakenPass<'a> {
     pub pass: Pass,
-    /// Whether the pass's kernel was launched before some peer was ready.
+    /// Whether the measured kernel was launched before some other rank had reached the collective.
     pub was_too_early: bool,
-    /// The pass's range, as it was recorded when it opened.
+    /// The journal's record of the range of work that this CUPTI pass covered, as it was when the range opened.
     pub range: Range,
     pub calls: CallSums,
     pub partial: Partial,
@@ -66,7 +72,8 @@ pub struct TakenPass<'a> {
 }
 
 impl OwnReading {
-    /// Begins a reading at the match `first`. Its file in `folder` is not written until [`OwnReading::save`].
+    /// Begins a counter measurement at the selector match `first`. Its file in `folder` is not written until
+    /// [`OwnReading::save`].
     pub fn new(rank: &Rank, folder: &Path, first: &Match, range: Range, pattern: WorkPattern) -> OwnReading {
         let origin = origin::now();
         let file = folder.join(origin::file_name(&origin, rank.slot, "json"));
@@ -124,12 +131,12 @@ impl OwnReading {
         files::write_json(&self.file, &self.reading, size_limit::largest_file())
     }
 
-    /// Deletes the reading's file, so that reports do not show the reading.
+    /// Deletes this counter measurement's file, so that reports do not show the measurement.
     pub fn withdraw(&self) {
         _ = std::fs::remove_file(&self.file);
     }
 
-    /// Notes the metrics and the number of passes that the reading needs, before its first pass.
+    /// Notes the metrics that this measurement will collect and how many CUPTI passes they need, before the first pass.
     pub fn begin(&mut self, chip: &Chip, plan: &Plan) {
         let reading = &mut self.reading;
         reading.state = State::Collecting;
@@ -140,12 +147,13 @@ impl OwnReading {
         reading.series.left_out = plan.left_out.clone();
     }
 
-    /// Adds a pass to the reading, unless the pass must be taken again. Ends the reading if that is now complete, or
-    /// hopeless.
+    /// Adds a finished CUPTI pass to this measurement, unless the pass must be taken again. Marks the measurement as
+    /// complete if it has all its metrics, or as failed if it cannot succeed.
     pub fn add(&mut self, chip: &Chip, plan: &Plan, taken: TakenPass) -> Result<(), Error> {
         let has_spun = taken.was_too_early && taken.pass.has_waited();
         match self.fits(&taken) {
-            // A kernel that spun for a late peer has counted its waiting, so a few such passes are taken again.
+            // If a kernel spun while it waited for a late rank, its counts include the spinning. So such a pass is
+            // discarded and taken again, up to a few times.
             Ok(true) if has_spun && self.reading.series.retakes < MOST_RETAKES => self.reading.series.retakes += 1,
             Ok(true) => self.keep(chip, plan, taken)?,
             Ok(false) => {}
@@ -154,7 +162,8 @@ impl OwnReading {
         Ok(())
     }
 
-    /// Stores a good pass. If the pass completes a set of metrics, this evaluates them and moves on to the next set.
+    /// Stores a usable CUPTI pass. If the pass completes a set of metrics, this evaluates them and moves on to the next
+    /// set.
     fn keep(&mut self, chip: &Chip, plan: &Plan, TakenPass { pass, partial, .. }: TakenPass) -> Result<(), Error> {
         let reading = &mut self.reading;
         let configuration = &plan.configurations[self.configuration];
@@ -181,8 +190,8 @@ impl OwnReading {
         Ok(())
     }
 
-    /// Whether a pass held the same work as the reading's first pass, since counts of different work must not be
-    /// combined. An error means that the reading must be given up.
+    /// Whether the CUPTI pass `taken` covered the same work as this measurement's first pass, since counts of different
+    /// work must not be combined. An error means that the measurement must be given up.
     fn fits(&mut self, taken: &TakenPass) -> Result<bool, Failure> {
         let TakenPass { calls, recording, closing, .. } = taken;
         let is_sound = ![Flags::FAILED, Flags::CUT_SHORT, Flags::EXTENDED].iter().any(|flag| closing.flags.has(*flag));
@@ -197,7 +206,8 @@ impl OwnReading {
             }
             self.contents = Some(held);
         }
-        // NCCL may choose another kernel for equal calls, so only a `kernel=` reading is decided by its kernels.
+        // NCCL may choose another kernel for equal calls. So two passes are compared by their NCCL calls, and by their
+        // kernels only if a `kernel=` selector picked the work.
         let is_same = |first: &PassContents| match self.pattern.first.lead {
             Event::Kernel(..) => first.kernels == held.kernels,
             _ => first.calls == held.calls && recording.launches != 0,
@@ -217,7 +227,7 @@ impl OwnReading {
         }))
     }
 
-    /// Fills in the reading's range and size from its first pass.
+    /// Fills in what this measurement covers (its calls, kernels and bytes) from its first CUPTI pass.
     fn describe(&mut self, TakenPass { range, calls, recording, closing, .. }: &TakenPass) {
         let siblings = if closing.flags.has(Flags::SIBLINGS) { Flags::SIBLINGS } else { Flags::NONE };
         self.reading.bytes = calls.payload();

@@ -1,7 +1,8 @@
-//! One rank's readings for one policy, and which of them each match belongs to.
+//! Keeps one rank's readings under one policy, and assigns each selector match to one of them. A reading is a
+//! measurement of the hardware counters of one call or kernel, collected in several CUPTI passes over its repeats.
 //!
-//! All passes of a reading must hold the same work. So a reading keeps the pattern of its first match, and takes only the
-//! matches that fit. Under `--select allreduce`, with metrics that need two passes:
+//! All passes of a reading must hold the same work. So a reading keeps the pattern of its first match, and takes only
+//! the matches that fit. Under `--select allreduce`, with metrics that need two passes:
 //!
 //! ```text
 //! match              fit         what happens
@@ -10,8 +11,8 @@
 //! allreduce 1 MiB    Same        its second pass; the reading is complete
 //! ```
 //!
-//! If that size does not come again, and the catalog shows that the series' sizes vary, the reading is withdrawn. A new one
-//! takes its place, which accepts any size of the series, and collects only metrics that fit one pass.
+//! If that size does not come again, and the rank's past calls show that this call's size varies, the reading is
+//! deleted. A new one takes its place, which accepts any of those sizes, and collects only metrics that fit one pass.
 //!
 //! Under `--each`, a match that fits no reading begins one more.
 
@@ -30,21 +31,22 @@ use crate::state::backend::Opening;
 use crate::state::plan::Plan;
 use crate::state::rank::Rank;
 
-/// A reading fails once this many matches in a row have differed from its first call. That is more calls than a
-/// training step is likely to have.
+/// A counter measurement fails once this many selector matches in a row have differed from the call that it began with.
+/// That is more calls than a training step is likely to have.
 const MOST_UNLIKE: u64 = 1 << 14;
-/// A reading asks whether its sizes vary only after this many matches in a row have differed from it in nothing but
-/// sizes.
+/// We check whether a measured call varies in size only after this many selector matches in a row have differed from it
+/// in nothing but message sizes.
 const FEWEST_MISSES: u64 = 4;
-/// Once this many of a reading's matches in a row have been refused a range, `--each` no longer waits for that reading.
+/// Once a measurement's CUPTI pass has failed to begin this many times in a row, `--each` may end without waiting for
+/// that measurement.
 const MOST_UNOPENED: u32 = 16;
 
 pub struct Readings {
     plan: &'static Plan,
     folder: PathBuf,
-    /// Under `--each`, every reading that was begun. Otherwise, the latest reading of each selector.
+    /// Under `--each`, every counter measurement that was begun. Otherwise, the latest measurement of each selector.
     pub all: Vec<OwnReading>,
-    /// How many readings each selector has completed.
+    /// How many counter measurements each selector has completed.
     complete: Vec<u64>,
     catalog: Catalog,
     each: Option<EachProgress>,
@@ -61,14 +63,16 @@ impl Readings {
         self.all.iter().any(OwnReading::is_under_way)
     }
 
-    /// Whether `--each` has seen calls, and has found no repeating step in them.
+    /// Whether `--each` is in use with selectors of NCCL calls only, and has found no repeating training step in those
+    /// calls.
     pub fn lacks_a_step(&self) -> bool {
         self.each.is_some()
             && self.all.iter().all(|own| own.reading.is_outside_step() && own.reading.state != State::Complete)
             && !self.plan.policy.select.has_kernels()
     }
 
-    /// Returns the place in `all` of the reading that wants a pass at this match, if any does.
+    /// Returns the index in `all` of the counter measurement that needs a CUPTI pass over the selected `work`, if any
+    /// does.
     pub fn assign(&mut self, rank: &Rank, opening: &Opening, work: &MatchedWork) -> Option<usize> {
         let at = if self.each.is_some() {
             self.assign_under_each(rank, opening, work)
@@ -78,13 +82,14 @@ impl Readings {
         let own = &mut self.all[at];
         own.misses = 0;
         own.reading.unlike = 0;
-        // A call with no elements launches nothing.
+        // A call with no elements launches no kernel, so it gets no CUPTI pass, even from a measurement that accepts
+        // varying sizes.
         let is_empty = own.pattern.varies && work.batch.payload() == 0;
         (!is_empty).then_some(at)
     }
 
-    /// Without `--each`, a selector has one reading at a time. Returns that reading's place if `work` fits it, and
-    /// begins the reading if the selector has none under way.
+    /// Without `--each`, a selector has one counter measurement at a time. Returns that measurement's index if `work`
+    /// is what it measures. Begins a measurement of `work` if the selector has none under way.
     fn assign_by_selector(&mut self, rank: &Rank, opening: &Opening, work: &MatchedWork) -> Option<usize> {
         let cursor = opening.start.cursor;
         self.all.retain(|own| own.cursor.index != cursor.index || own.is_under_way());
@@ -104,20 +109,22 @@ impl Readings {
         if reading.unlike >= MOST_UNLIKE {
             reading.state = State::Failed(Failure::other("the same call never came again"));
         }
-        // The reading's file shows the user why it is stuck. It is saved at 8, 16, 32... misses, to keep the cost low.
+        // The measurement's file shows the user why it is stuck. To keep the cost low, the file is saved only after 8,
+        // 16, 32... selector matches in a row that the measurement could not use.
         if reading.unlike >= 8 && reading.unlike.is_power_of_two() {
             self.record(rank, at);
         }
         None
     }
 
-    /// Returns the index of the reading that wants a pass at this match, under `--each`. If no reading wants the match,
-    /// this also checks whether `--each` is done.
+    /// Under `--each`, returns the index of the counter measurement that needs a CUPTI pass over the selected `work`.
+    /// If none does, this also checks whether `--each` is done.
     fn assign_under_each(&mut self, rank: &Rank, opening: &Opening, work: &MatchedWork) -> Option<usize> {
         self.each.as_mut()?.note_match();
         self.follow_step(rank);
         let wanted = self.find_or_begin(rank, opening, work);
-        // The reading's previous match was refused a range, which the user is to be told.
+        // The previous CUPTI pass that was accepted for this measurement never began. Its file says so, for the user's
+        // report.
         if let Some(at) = wanted.filter(|at| self.all[*at].unopened == 1) {
             self.all[at].reading.series.is_passed_over = true;
             self.save(rank, at);
@@ -130,8 +137,8 @@ impl Readings {
         wanted.filter(|at| self.all[*at].is_under_way())
     }
 
-    /// Under `--each`, returns the place of the reading that `work` belongs to, which may be a new one. Returns `None` if
-    /// that reading has ended, or if `work` is to have none yet.
+    /// Under `--each`, returns the index of the counter measurement that `work` belongs to, which may be a new one.
+    /// Returns `None` if that measurement has ended, or if `work` is not to be measured yet.
     fn find_or_begin(&mut self, rank: &Rank, opening: &Opening, work: &MatchedWork) -> Option<usize> {
         let with_fit = |fit: Fit| self.all.iter().position(|own| own.pattern.fit(work) == fit);
         if let Some(at) = with_fit(Fit::Same) {
@@ -140,8 +147,9 @@ impl Readings {
         let Some(similar) = with_fit(Fit::OtherSizesInBatch) else {
             return self.begin_one_more(rank, opening, work, None);
         };
-        // A reading's batch begins as this one does, and differs in the sizes of later calls. If either batch has fixed sizes,
-        // the two are different batches of the step. Otherwise they are one batch, whose sizes vary.
+        // The measurement `similar` is of a group with the same matched call as `work`, but other calls of the two
+        // groups differ in size. If either group has fixed sizes, they are two different groups of the training step.
+        // Otherwise they are one group, whose sizes vary.
         let own_sizes = self.sizes_of(work);
         let its_sizes = self.sizes_of(&self.all[similar].pattern.first);
         if own_sizes == Some(BatchSizes::Fixed) || (own_sizes.is_some() && its_sizes == Some(BatchSizes::Fixed)) {
@@ -152,8 +160,8 @@ impl Readings {
         Some(self.begin(rank, opening, pattern))
     }
 
-    /// Notes that a pass for the reading at the index `at` is opening, so that the reading no longer counts as being
-    /// refused its ranges.
+    /// Notes that a CUPTI pass is beginning for the measurement at the index `at`, and so clears that measurement's
+    /// count of passes that failed to begin.
     pub fn note_pass(&mut self, rank: &Rank, at: usize) {
         self.all[at].unopened = 0;
         self.all[at].reading.series.is_passed_over = false;
@@ -162,8 +170,8 @@ impl Readings {
         }
     }
 
-    /// Ends `--each` if the job goes on without any match. The background thread calls this, since the end is otherwise
-    /// decided only at a match.
+    /// Ends `--each` if the job goes on making calls of which none matches a selector. The background thread calls
+    /// this, since the end is otherwise decided only when a call matches.
     pub fn end_if_matches_have_stopped(&mut self, rank: &Rank) {
         let calls = rank.journal().logged_calls();
         let all_complete = !self.all.is_empty() && !self.any_under_way();
@@ -174,7 +182,8 @@ impl Readings {
         }
     }
 
-    /// Brings the catalog of the step's series up to date, and saves the readings that change with it.
+    /// Brings the list of the training step's recurring calls up to date, and saves the counter measurements that
+    /// change as a result.
     fn follow_step(&mut self, rank: &Rank) {
         if self.catalog.catch_up(rank) {
             for at in each::reconcile(&mut self.all, &self.catalog) {
@@ -183,7 +192,8 @@ impl Readings {
         }
     }
 
-    /// Finishes the plan if `--each` has nothing more to wait for. Readings that are still under way then fail.
+    /// Ends this policy's collection of counters if `--each` has nothing more to wait for. Unfinished measurements then
+    /// fail.
     fn end_if_over(&mut self, rank: &Rank) {
         let is_over =
             |each: &EachProgress| each.is_over(&self.catalog, rank.journal().logged_calls(), !self.all.is_empty());
@@ -193,13 +203,15 @@ impl Readings {
         }
     }
 
-    /// Tells whether the sizes in the batch of `work` vary, if the step has such a batch.
+    /// Tells whether the NCCL calls that are launched together in `work` have the same sizes in every training step.
+    /// Returns `None` if the step has no such launch.
     fn sizes_of(&self, work: &MatchedWork) -> Option<BatchSizes> {
         if work.is_graph { Some(BatchSizes::Fixed) } else { self.catalog.batches.sizes_of(work.batch) }
     }
 
-    /// Under `--each`, begins a reading for `work` if that deserves one, and returns its place. If `batch_sizes` says that
-    /// they vary, the reading takes batches of any sizes, even if the match's own size is fixed.
+    /// Under `--each`, begins a counter measurement of `work` and returns its index, unless the work is empty, may
+    /// never recur, or is one too many. If `batch_sizes` is `Varying`, the measurement accepts any sizes of the group's
+    /// other calls, even if the matched call's own size is fixed.
     fn begin_one_more(
         &mut self,
         rank: &Rank,
@@ -221,8 +233,9 @@ impl Readings {
         Some(self.begin(rank, opening, pattern))
     }
 
-    /// Counts a match that the reading at the index `at` could not use; `fit` says how the match differed. Once enough
-    /// matches in a row have differed only in size, returns the pattern for a new reading that accepts varying sizes.
+    /// Counts a selector match that the measurement at the index `at` could not use; `fit` says how the match differed.
+    /// Once enough matches in a row have differed only in size, returns the pattern for a new measurement that accepts
+    /// varying sizes.
     fn as_varying(&mut self, rank: &Rank, at: usize, fit: Fit) -> Option<WorkPattern> {
         let own = &mut self.all[at];
         own.misses += u64::from(fit != Fit::Other);
@@ -241,7 +254,7 @@ impl Readings {
         Some(WorkPattern { first: own.pattern.first, band, varies: true })
     }
 
-    /// Begins a reading for `pattern`, and returns its place in `all`.
+    /// Begins a counter measurement of the work that `pattern` describes, and returns its index in `all`.
     fn begin(&mut self, rank: &Rank, opening: &Opening, pattern: WorkPattern) -> usize {
         let range = self.range_of(opening, &pattern.first, pattern.varies);
         let mut own = OwnReading::new(rank, &self.folder, &opening.start, range, pattern);
@@ -250,8 +263,9 @@ impl Readings {
         self.all.len() - 1
     }
 
-    /// Returns the range that a reading records for a pass at this match. Under `--each`, a group of sends and receives
-    /// that makes an all-to-all is named as one, as in `list`.
+    /// Returns the description of the measured range that is saved with the counters, for a CUPTI pass over `work`.
+    /// Under `--each`, a group of sends and receives that makes an all-to-all is named as an all-to-all, as
+    /// `rangeshim list` names it.
     pub fn range_of(&self, opening: &Opening, work: &MatchedWork, varies: bool) -> Range {
         let mut range = opening.record.clone();
         if self.each.is_some() {
@@ -263,8 +277,8 @@ impl Readings {
         range
     }
 
-    /// Saves the reading at the index `at`, which has changed. Without `--each`, its selector is finished if the
-    /// reading has failed, or was the last that `count=` asks for.
+    /// Saves the counter measurement at the index `at`, which has changed. Without `--each`, its selector picks nothing
+    /// more if the measurement has failed, or was the last that the selector's `count=` asks for.
     pub fn record(&mut self, rank: &Rank, at: usize) {
         let OwnReading { cursor, reading, .. } = &self.all[at];
         self.complete[cursor.index] += u64::from(reading.state == State::Complete);
@@ -275,13 +289,15 @@ impl Readings {
         self.save(rank, at);
     }
 
-    /// Fails the readings that are under way. Unless the plan has finished, later matches begin new ones.
+    /// Marks each unfinished counter measurement as failed. Unless the rank is done with this policy, later selector
+    /// matches begin new ones.
     pub fn fail_all(&mut self, rank: &Rank, because: &Failure) {
         let mut failed = Vec::from_iter((0..self.all.len()).filter(|at| self.all[*at].is_under_way()));
         for &at in &failed {
             self.all[at].reading.state = State::Failed(because.clone());
         }
-        // Some reading must be saved as the last, so that the command stops waiting.
+        // The `rangeshim` command waits for a result file that is marked as the rank's last. So if no measurement has
+        // just failed, the latest one is saved again with that mark.
         if failed.is_empty() && self.plan.is_finished() {
             failed.extend(self.all.len().checked_sub(1));
         }
@@ -290,13 +306,13 @@ impl Readings {
         }
     }
 
-    /// Takes the readings that are under way out of the run.
+    /// Drops the unfinished counter measurements and deletes their files, so that no report shows them.
     pub fn withdraw_unfinished(&mut self) {
         self.all.extract_if(.., |own| own.is_under_way()).for_each(|own| own.withdraw());
     }
 
-    /// Writes the file of the reading at the place `at`. If that fails, nothing more is collected, since further passes
-    /// would slow the job and be lost.
+    /// Writes the file of the counter measurement at the index `at`. If that fails, nothing more is collected, since
+    /// further CUPTI passes would slow the job and their results would be lost.
     pub fn save(&mut self, rank: &Rank, at: usize) {
         let is_last = self.plan.is_finished() && !self.any_under_way();
         self.all[at].reading.last = is_last;

@@ -1,4 +1,5 @@
-//! What the hooks see during one pass: its calls, its kernels, and how long those take.
+//! Records the NCCL calls and kernels that one pass of counter collection covers, and the GPU time that the kernels
+//! take.
 
 use parking_lot::Mutex;
 use rangeshim_protocol::journal::{Journal, PassLaunch, RangeKernel};
@@ -13,47 +14,49 @@ use crate::state::backend::{KernelLaunch, SeenCall};
 use crate::state::comm::Comm;
 use crate::state::event::{Counted, Event};
 
-/// A reading keeps the names of at most this many different kernels.
+/// The result of a counter measurement keeps the names of at most this many different kernels.
 const MOST_NAMES: usize = 32;
 
 #[derive(Default)]
 pub struct PassRecorder {
     recording: Mutex<Option<PassRecording>>,
-    /// The start and end events for timing a pass, one pair for each CUDA context. They are never destroyed, because
-    /// another thread may be about to record one of them.
+    /// The start and end CUDA events that time a pass of counter collection, one pair for each CUDA context. They are
+    /// never destroyed, because another thread may be about to record one of them.
     timers: Mutex<Vec<(Context, [CudaEvent; 2])>>,
     calls: Mutex<CountedCalls>,
 }
 
 #[derive(Default)]
 struct CountedCalls {
-    /// The running sums over all of the rank's calls so far.
+    /// The hashes and the sizes of all the rank's NCCL calls so far, added up.
     sums: CallSums,
     batch: LatestBatch,
 }
 
+/// The NCCL calls that the rank made last and that are launched together: one call, a group, or a graph's replay.
 #[derive(Default)]
 struct LatestBatch {
     sums_before: CallSums,
-    /// The communicator of the batch's first call.
+    /// The communicator of the first of the NCCL calls that are launched together.
     comm: u32,
-    /// Whether the batch also has calls on another communicator.
+    /// Whether the NCCL calls that are launched together are on more than one communicator.
     has_several_comms: bool,
-    /// The stream of the batch's latest call.
+    /// The CUDA stream of the latest of the NCCL calls that are launched together.
     place: Option<DeviceStream>,
     is_replayed: bool,
-    /// Whether a selector has matched any of the batch's calls.
+    /// Whether any of the NCCL calls that are launched together has matched a selector that is past its `skip=`.
     has_match: bool,
-    /// The first all-to-all that the batch's sends and receives make, with that all-to-all's sequence number.
+    /// The first all-to-all that this NCCL group's sends and receives make, with that all-to-all's sequence number.
     exchange: Option<(Call, Option<u64>)>,
     meeting: Option<Meeting>,
-    /// The stream on which the batch reaches `meeting`. It is cleared once the peers have been told.
+    /// The CUDA stream on which this rank launches the collective `meeting`. It is cleared once the other ranks on the
+    /// node have been told of the launch.
     arrival: Option<DeviceStream>,
 }
 
 impl LatestBatch {
-    /// Makes `meeting` the operation at which peers wait for this batch, unless the batch has one already or is a
-    /// graph's replay.
+    /// Remembers the collective `meeting`, so that the other ranks can be told when this rank's stream reaches it. Only
+    /// the first such collective of an NCCL group is remembered, and none in a CUDA graph's replay.
     fn meet(&mut self, meeting: Meeting) {
         if !self.is_replayed && self.meeting.is_none() {
             self.meeting = Some(meeting);
@@ -62,12 +65,13 @@ impl LatestBatch {
     }
 }
 
-/// What is known of a match that may become a pass of counters.
+/// What is known of a selected call or kernel that may get a pass of counter collection.
 pub struct PassCandidate {
     pub work: MatchedWork,
-    /// The running sums over the rank's calls before the pass.
+    /// The hashes and the sizes of all the rank's NCCL calls before the work to be measured, added up.
     pub sums_before: CallSums,
-    /// The collective in which all the rank's peers take part, if the pass holds just one communicator's.
+    /// The collective at which to wait for the other ranks before counters start. It is `None` if the work to be
+    /// measured has no selected collective, or has calls on several communicators.
     pub meeting: Option<Meeting>,
 }
 
@@ -75,19 +79,20 @@ pub struct PassRecording {
     context: Context,
     meeting: Option<Meeting>,
     timers: Option<[CudaEvent; 2]>,
-    /// When the pass's first kernel was launched.
+    /// When the first kernel of this pass of counter collection was launched.
     pub launched: Option<u64>,
     pub kernels: Vec<RangeKernel>,
     pub launches: u64,
     pub blocks: u64,
     /// A hash of the kernels' names and grids, which does not depend on the order in which threads launched them.
     pub fingerprint: u64,
-    /// The running sums over the rank's calls up to the end of the pass.
+    /// The hashes and the sizes of all the rank's NCCL calls up to the end of this CUPTI pass, added up.
     pub sums: CallSums,
 }
 
 impl PassRecorder {
-    /// Adds a call to the running sums and to the latest batch. A batch's first call begins a new batch.
+    /// Adds an NCCL call to the rank's totals of hashes and sizes, and to the record of the calls that are launched
+    /// together with it. The first call of a launch begins that record anew.
     pub fn add_call(&self, seen: &SeenCall) {
         let mut calls = self.calls.lock();
         let call = &seen.call;
@@ -106,7 +111,7 @@ impl PassRecorder {
         }
     }
 
-    /// Notes that sends and receives of the latest batch have turned out to be an all-to-all.
+    /// Notes that sends and receives of the rank's latest NCCL group have turned out to be an all-to-all.
     pub fn add_exchange(&self, comm: &Comm, exchange: &Exchange, counted: Counted) {
         let &Exchange { call, sequence, .. } = exchange;
         let mut calls = self.calls.lock();
@@ -120,14 +125,16 @@ impl PassRecorder {
         }
     }
 
-    /// Returns the collective that the latest batch goes to, and its stream. Each batch's is returned only once.
+    /// Returns the selected collective in the rank's latest NCCL call or group, and its CUDA stream. Each is returned
+    /// only once, so that other ranks are told of it only once.
     pub fn take_arrival(&self) -> Option<(Meeting, DeviceStream)> {
         let batch = &mut self.calls.lock().batch;
         batch.meeting.zip(batch.arrival.take())
     }
 
-    /// Describes the work that a pass of counters would hold if it opened at `event`. A pass at an NCCL call holds all
-    /// the calls that are launched with it, and those have all been added by now.
+    /// Describes the work that a pass of counter collection would cover if it began at the selected call or kernel
+    /// `event`. A pass at an NCCL call covers all the calls that are launched with it, and `add_call` has seen them all
+    /// by now.
     pub fn candidate(&self, event: Event) -> PassCandidate {
         let CountedCalls { sums, batch } = &*self.calls.lock();
         let meeting = if batch.has_several_comms { None } else { batch.meeting };
@@ -149,7 +156,7 @@ impl PassRecorder {
         PassCandidate { work, sums_before: batch.sums_before, meeting }
     }
 
-    /// Begins to record the kernels of a pass. `context` must be current.
+    /// Begins to record the kernels of one pass of counter collection. `context` must be current.
     pub fn start(&self, driver: &Driver, context: Context, meeting: Option<Meeting>) {
         let mut timers = self.timers.lock().iter().find(|(of, _)| *of == context).map(|(_, timers)| *timers);
         if timers.is_none()
@@ -178,14 +185,15 @@ impl PassRecorder {
         Some(PassRecording { sums: self.calls.lock().sums, ..recording })
     }
 
-    /// Forgets the events of `context`, which have ended with it, and any pass that was being recorded there.
+    /// Forgets the CUDA events of `context`, which were destroyed with it, and any CUPTI pass that was being recorded
+    /// there.
     pub fn forget_context(&self, context: Context) {
         self.timers.lock().retain(|(of, _)| *of != context);
         self.recording.lock().take_if(|recording| recording.context == context);
     }
 
-    /// Notes a kernel of the pass, and starts the pass's clock at the first kernel. Returns the event to record after
-    /// the launch.
+    /// Notes a kernel that is about to be launched during a pass of counter collection, and records the start event
+    /// before the pass's first kernel. Returns the CUDA event to record after the launch.
     pub fn before_kernel(&self, journal: &Journal, launch: &KernelLaunch) -> Option<CudaEvent> {
         let mut slot = self.recording.lock();
         let recording = slot.as_mut().filter(|recording| recording.context == launch.context)?;
@@ -205,7 +213,7 @@ impl PassRecorder {
         Some(end)
     }
 
-    /// Counts a launch of the kernel with this mangled `name` into the open pass.
+    /// Counts a launch of the kernel with this mangled `name` into the running pass of counter collection.
     pub fn add_kernel(&self, name: &str) {
         let mut slot = self.recording.lock();
         let Some(recording) = slot.as_mut() else { return };
@@ -222,8 +230,8 @@ impl PassRecorder {
 }
 
 impl PassRecording {
-    /// Returns the GPU time from the start of the pass's first kernel to the end of its last. This waits for the last
-    /// to end.
+    /// Returns the GPU time from the start of the first kernel in this CUPTI pass to the end of the last. This waits
+    /// for the last kernel to end.
     pub fn time_ns(&self, driver: &Driver) -> Option<u64> {
         self.launched.and(self.timers).and_then(|[start, end]| driver.time_between(start, end))
     }

@@ -1,4 +1,5 @@
-//! Tells whether a match is the same work as a reading's first, which it must be to give that reading a pass.
+//! Tells whether a selected call or kernel is the same work as the one with which a counter measurement began. Only
+//! then can it supply another of that measurement's CUPTI passes.
 
 use rangeshim_protocol::{Call, Op};
 use rangeshim_timeline::band::SizeBand;
@@ -6,8 +7,8 @@ use rangeshim_timeline::band::SizeBand;
 use crate::base::hash::fingerprint;
 use crate::state::event::Event;
 
-/// Running sums over a rank's calls, which wrap. The difference of two such sums describes the calls between them,
-/// whatever their order.
+/// Running totals of the hashes and the sizes of a rank's NCCL calls. The totals wrap on overflow. The difference of
+/// two `CallSums` describes the calls that were made between them, whatever their order.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct CallSums {
     /// The sum of the calls' hashes, with their sizes included.
@@ -67,14 +68,16 @@ pub fn without_size(call: &Call) -> Call {
     Call { size: None, ..*call }
 }
 
-/// The work that a pass would hold if it opened at this match.
+/// The work that a pass of counter collection would cover, if it began at a given call or kernel that a selector
+/// matched.
 #[derive(Clone, Copy)]
 pub struct MatchedWork {
-    /// The match itself, or the grouped all-to-all that the match is part of.
+    /// The call or kernel that the selector matched. For a send or a receive that is part of an all-to-all, it is that
+    /// all-to-all.
     pub lead: Event,
-    /// If the match is a call, the sums over all calls that are launched with it.
+    /// If the selector matched an NCCL call, the totals of hashes and sizes over all calls that are launched with it.
     pub batch: CallSums,
-    /// Whether the batch is a replay of a CUDA graph, whose sizes cannot vary.
+    /// Whether the calls are launched by the replay of a CUDA graph, so that their sizes cannot vary.
     pub is_graph: bool,
 }
 
@@ -83,43 +86,47 @@ impl MatchedWork {
         if let Event::Call { call, .. } = self.lead { Some(call) } else { None }
     }
 
-    /// Whether the batch is a single call, or begins with a grouped all-to-all.
+    /// Whether the matched NCCL call is launched by itself, or is an all-to-all made of grouped sends and receives.
     pub fn is_one_operation(&self) -> bool {
         self.call().is_some_and(|call| call.op == Op::AllToAllV || self.batch.shape == fingerprint(without_size(&call)))
     }
 }
 
-/// The sizes of a series whose sizes vary, as far as they have been seen.
+/// The message sizes that have been seen so far for a recurring NCCL call whose size varies.
 #[derive(Clone, Debug, PartialEq)]
 pub struct VaryingSizes {
     pub seen: SizeBand,
-    /// Sizes within the band that are series of their own.
+    /// Sizes within the band `seen` that are excluded, because the job also makes the same call with just that size in
+    /// every training step.
     pub fixed: Vec<u64>,
 }
 
 impl VaryingSizes {
-    /// Whether a call of this `size` belongs to the series.
+    /// Whether a call of this `size` counts as a repeat of the recurring call whose size varies.
     pub fn holds(&self, size: u64) -> bool {
         self.seen.reaches(size) && !self.fixed.contains(&size)
     }
 }
 
-/// The work that a reading measures. Only a match that fits the pattern can be one of the reading's passes.
+/// The work that one counter measurement is of. Only a selected call or kernel that fits this pattern can supply one of
+/// the measurement's CUPTI passes.
 #[derive(Clone)]
 pub struct WorkPattern {
     pub first: MatchedWork,
-    /// The sizes that the matched call may have, or `None` if it must have the size of the first match.
+    /// The sizes that a matched call may have, or `None` if it must have the size of the call with which the
+    /// measurement began.
     pub band: Option<VaryingSizes>,
-    /// Whether any call in the batch may vary in size.
+    /// Whether any of the NCCL calls that are launched together may vary in size from one CUPTI pass to the next.
     pub varies: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Fit {
     Same,
-    /// The matched call fits, and other calls of its batch differ in size.
+    /// The call that the selector matched is as expected, but other calls that are launched with it differ in size.
     OtherSizesInBatch,
-    /// The matched call has another size, and the batch differs in nothing but sizes.
+    /// The call that the selector matched has another size than expected. It and the calls that are launched with it
+    /// differ from the expected ones in nothing but sizes.
     OtherSize,
     Other,
 }
@@ -134,7 +141,8 @@ impl WorkPattern {
         self.band.as_ref().map(|band| (band.seen.least, band.seen.greatest))
     }
 
-    /// Tells how `work` compares with the pattern.
+    /// Tells whether the selected `work` is what this pattern describes, differs from that only in sizes, or is other
+    /// work.
     pub fn fit(&self, work: &MatchedWork) -> Fit {
         match work.call() {
             Some(call) => self.fit_call(&call, work.batch),
@@ -143,7 +151,8 @@ impl WorkPattern {
         }
     }
 
-    /// Tells how a matched `call`, whose whole batch has the sums `batch`, compares with the pattern.
+    /// Tells whether a selected `call` is what this pattern describes, differs from that only in sizes, or is other
+    /// work. `batch` has the totals over all calls that are launched with it.
     pub fn fit_call(&self, call: &Call, batch: CallSums) -> Fit {
         let Some(first) = self.first.call() else { return Fit::Other };
         let has_its_size = match &self.band {

@@ -1,4 +1,5 @@
-//! What is timed: the calls that one thread launches together on one rank.
+//! The unit that is timed, a "batch": the NCCL calls that one thread launches together on one rank. That is one
+//! ungrouped call, one group, or one replay of a CUDA graph.
 
 use rangeshim_protocol::request::Request;
 use rangeshim_protocol::times::{self, TransferEnds};
@@ -9,39 +10,40 @@ use crate::base::thread::ThreadId;
 use crate::cuda::driver::{Context, CudaEvent, Stream};
 use crate::state::backend::NcclWork;
 
-/// A batch keeps the ends of at most this many sends and receives, so that reports can pair them up. A pipeline stage
-/// makes four.
+/// A timed NCCL group keeps the sender, receiver and sequence number of at most this many sends and receives, so that
+/// reports can pair each send with its receive. A stage of a pipeline-parallel job makes four.
 const MOST_TRANSFERS: usize = 4;
 
 #[derive(Clone, Copy)]
 pub struct BatchCalls {
-    /// The call that the batch is named after: the first that a selector chose, or else the first. It has a peer only
-    /// if all the batch's calls have the same peer.
+    /// The call after which reports name these jointly launched NCCL calls: the first that a selector picked, or else
+    /// the first. Its `peer` is set only if all the calls have the same peer rank.
     pub call: Call,
     pub comm_id: u64,
     pub sequence: u64,
     pub is_chosen: bool,
     pub count: u32,
-    /// The sizes of all the batch's calls, added up.
+    /// The sizes of all the NCCL calls that are launched together, added up.
     pub size: Option<u64>,
-    /// Whether the batch's calls differ in op or communicator.
+    /// Whether the NCCL calls that are launched together differ in operation or communicator.
     pub is_mixed: bool,
-    /// Whether the calls include a send, a receive or a one-sided call. Its kernel can stay on the GPU until a peer
-    /// answers, and the peer may first need a call that this rank has yet to make. An exchange, in which every member
-    /// takes part, counts as a collective and not as its sends and receives.
+    /// Whether the calls include a send, a receive or a one-sided call. Such a call's kernel can stay on the GPU until
+    /// the peer rank answers, and that rank may first need a call that this rank has yet to make. Sends and receives
+    /// that make an all-to-all among all ranks count as a collective instead.
     pub may_stay_posted: bool,
-    /// Whether the calls make an all-to-all whose shares differ in size.
+    /// Whether the calls make an all-to-all whose parts for the different ranks differ in size.
     pub is_uneven: bool,
-    /// The line of the job that made `call`.
+    /// The line of the job's source code that made `call`.
     pub site: Option<&'static Site>,
     pub choice: Option<&'static Choice>,
-    /// The ends of each call, if the batch is a few sends and receives on one communicator. Otherwise all are `None`.
+    /// The sender, receiver and sequence number of each call, if the calls are a few sends and receives on one
+    /// communicator. Otherwise all are `None`.
     pub transfers: [Option<TransferEnds>; MOST_TRANSFERS],
 }
 
 impl BatchCalls {
-    /// Describes a batch of one call. `member` is the rank's place in the communicator, and `is_chosen` asks for the
-    /// call to be timed.
+    /// Describes a single NCCL call, to which others of its group can be added. `member` is the caller's rank number in
+    /// the communicator, and `is_chosen` says that the call is to be timed.
     pub fn one(call: Call, comm_id: u64, member: Option<u32>, sequence: u64, is_chosen: bool) -> BatchCalls {
         let mut transfers = [None; MOST_TRANSFERS];
         transfers[0] = member.zip(call.peer).and_then(|(member, peer)| match call.op {
@@ -65,8 +67,9 @@ impl BatchCalls {
         }
     }
 
-    /// Returns this batch with the single call `next` added at its end. The batch is named after its first chosen call,
-    /// and keeps the ends of its sends and receives only while it has nothing else and they fit.
+    /// Returns these jointly launched NCCL calls with the single call `next` added at the end. The result is named
+    /// after its first call that is to be timed. It keeps `transfers` only while all calls are sends and receives on
+    /// one communicator, and few enough to fit.
     pub fn and(self, next: BatchCalls) -> BatchCalls {
         let named = if next.is_chosen && !self.is_chosen { next } else { self };
         let common_peer = if self.call.peer == next.call.peer { next.call.peer } else { None };
@@ -89,7 +92,7 @@ impl BatchCalls {
         }
     }
 
-    /// Returns the batch, renamed as the one all-to-all that its sends and receives have turned out to be.
+    /// Returns this group of calls, renamed as the one all-to-all that its sends and receives have turned out to be.
     pub fn as_exchange(self, Exchange { call, sequence, is_uneven }: Exchange) -> BatchCalls {
         let sequence = sequence.unwrap_or(times::NO_SEQUENCE);
         BatchCalls {
@@ -105,13 +108,13 @@ impl BatchCalls {
     }
 }
 
-/// What is kept of a batch only while `explain` is tracing.
+/// What is kept of a timed NCCL call, group or graph replay only while `explain` is tracing the job.
 #[derive(Clone, Default)]
 pub struct TracedBatch {
-    /// The journal's number for the batch's first call.
+    /// The number, in the rank's journal of calls, of the first NCCL call in this launch.
     pub number: u64,
-    /// The batches that were captured into the graph, each with the number of its NCCL group. It is empty unless the
-    /// batch is a graph's replay.
+    /// If this launch is the replay of a CUDA graph: the NCCL groups and ungrouped calls that were captured into the
+    /// graph, each with its group's number. Otherwise it is empty.
     pub parts: Vec<(u16, BatchCalls)>,
 }
 
@@ -125,57 +128,59 @@ impl TracedBatch {
     }
 }
 
-/// A batch that has been launched, and whose events have yet to be read.
+/// An NCCL call, group or graph replay that has been launched, and whose timing CUDA events have yet to be read.
 #[derive(Clone)]
 pub struct PendingBatch {
-    /// The request that had the batch timed.
+    /// The user's request (one policy, from when the process adopted it) under which these calls were timed.
     pub request: Request,
     pub calls: BatchCalls,
     pub traced: Option<TracedBatch>,
     pub launched: BatchLaunch,
 }
 
-/// A batch's work on the GPU, and the events around it.
+/// The GPU work of a timed NCCL call, group or graph replay, and the CUDA events around that work.
 #[derive(Clone, Copy)]
 pub struct BatchLaunch {
     pub work: NcclWork,
     /// The time of day just after the event `start` was recorded.
     pub enqueued: u64,
-    /// The thread that launched the batch.
+    /// The id of the thread that launched the first of the timed kernels.
     pub thread: u32,
-    /// When the launch of the batch's last kernel returned.
+    /// The time of day at which the launch of the last of the timed kernels returned.
     pub returned: u64,
     pub context: Context,
     pub stream: Stream,
-    /// Whether the events keep time. If they do not, `start` and `end` are one event, which only tells that the batch
-    /// has finished.
+    /// Whether the CUDA events have timing enabled. If they do not, `start` and `end` are one event, which only tells
+    /// that the GPU has finished the work.
     pub keeps_time: bool,
-    /// An extra event just before `start`. A few samples have one, to measure how long two events with nothing between
-    /// them take.
+    /// An extra CUDA event just before `start`. A few timed launches have one, to measure the time between two events
+    /// with nothing between them.
     pub before_start: Option<CudaEvent>,
     pub start: CudaEvent,
     pub end: CudaEvent,
-    /// What the host saw of the first kernel's launch. It is `None` until that launch has returned, and for launches
-    /// that block.
+    /// How long the first kernel's launch took on the host, and whether the GPU was idle then. It is `None` until that
+    /// launch has returned, and for launches that block.
     pub host_launch: Option<HostLaunch>,
 }
 
-/// A batch remembers at most this many streams. NCCL launches on the first stream of each communicator in a group.
+/// At most this many CUDA streams are remembered for one NCCL group. NCCL launches on the first stream of each
+/// communicator in a group.
 const MOST_STREAMS: usize = 8;
 
-/// A batch that may still get more calls or more kernels.
+/// An NCCL call, group or graph replay that may still get more calls or launch more kernels, and so cannot be read yet.
 pub struct OpenBatch {
-    /// The request under which the batch's first call was made.
+    /// The user's request (one policy, from when the process adopted it) under which the first of these calls was made.
     pub request: Request,
     pub calls: BatchCalls,
     pub traced: Option<TracedBatch>,
     streams: [Option<Stream>; MOST_STREAMS],
     pub phase: BatchPhase,
-    /// Whether a kernel of the batch has been launched.
+    /// Whether NCCL has launched a kernel for these calls.
     pub has_kernel: bool,
-    /// Whether the batch's latest kernel was launched by a non-blocking communicator's own thread.
+    /// Whether the latest kernel for these calls was launched by a non-blocking communicator's own thread.
     pub is_deferred: bool,
-    /// Whether an earlier batch may yet launch on this batch's stream, so that a kernel there could belong to either.
+    /// Whether NCCL may yet launch a kernel for earlier calls on a stream that these calls use, so that a kernel there
+    /// could belong to either.
     pub is_ambiguous: bool,
     pub launched: Option<BatchLaunch>,
 }
@@ -183,21 +188,21 @@ pub struct OpenBatch {
 #[derive(Clone, Copy, PartialEq)]
 pub enum BatchPhase {
     Collecting(ThreadId),
-    /// The batch's thread is inside the call that launches it. With `has_siblings`, that call also launches other
-    /// ranks' kernels.
+    /// The thread that made the NCCL calls is inside the function that launches them, such as `ncclGroupEnd`. With
+    /// `has_siblings`, that function also launches kernels of other ranks of this process.
     Launching {
         thread: ThreadId,
         has_siblings: bool,
     },
-    /// The launching call has returned, under the plan of this `generation`. A non-blocking communicator may still
-    /// launch kernels.
+    /// The function that launches the NCCL calls has returned, but a non-blocking communicator may still launch their
+    /// kernels. `generation` tells which policy's `Plan` the rank had then.
     Returned {
         generation: u64,
     },
 }
 
 impl OpenBatch {
-    /// Begins a batch with the first call that `thread` has made for it.
+    /// Begins to gather NCCL calls that will be launched together, with the first one that `thread` has made.
     pub fn new(
         request: Request,
         thread: ThreadId,
@@ -221,7 +226,7 @@ impl OpenBatch {
         }
     }
 
-    /// Adds another call of the batch's group, and remembers the call's stream if there is room.
+    /// Adds another call of the same NCCL group, and remembers the call's CUDA stream if there is room.
     pub fn add(&mut self, calls: BatchCalls, stream: Stream) {
         self.calls = self.calls.and(calls);
         if let Some(slot) = self.streams.iter_mut().find(|slot| slot.is_none_or(|known| known == stream)) {
@@ -237,7 +242,8 @@ impl OpenBatch {
         self.streams.contains(&Some(stream))
     }
 
-    /// Whether this batch's call has returned with a kernel still to come, on a stream that the batch `next` uses too.
+    /// Whether these NCCL calls have returned with a kernel still to come, on a CUDA stream that the calls in `next`
+    /// use too.
     pub fn may_launch_into(&self, next: &OpenBatch) -> bool {
         let Call { op, nranks, .. } = self.calls.call;
         let needs_kernel = self.calls.size != Some(0) && (nranks > 1 || op.is_point_to_point());

@@ -1,4 +1,5 @@
-//! A rank's files of times: one for each request that has timed anything.
+//! A rank's files of measured times. There is one for each request (a policy that the process adopted) that has timed
+//! anything.
 
 use std::collections::BTreeMap;
 use std::fs::{self, File};
@@ -9,18 +10,20 @@ use rangeshim_protocol::times::{self, Header};
 
 use crate::files::size_limit;
 
-/// No file grows larger than this, which is about two million launches. The files of earlier requests are deleted, oldest
-/// first, until together they are no larger either.
+/// No file of measured times grows larger than this, which is about two million launches. The files of earlier timing
+/// requests are deleted, oldest first, until together they are no larger either.
 const MOST_BYTES: u64 = 64 << 20;
-/// A rank keeps the files of at most this many requests.
+/// A rank keeps at most this many files of measured times: one for each of the user's latest requests to time calls.
 pub const MOST_FILES: usize = 8;
 /// A file's header takes far less room than this.
 const HEADER_ROOM: u64 = 4096;
 
 pub struct TimesFiles {
-    /// The files that the rank keeps, by the ordinal of their request.
+    /// The files of measured times that the rank keeps. The key is the ordinal of the user's request to time calls: its
+    /// position among the requests that the process has seen.
     files: BTreeMap<u64, TimesFile>,
-    /// The files of requests with a lower ordinal than this have been deleted, and must not be begun again.
+    /// The files for the user's timing requests with a lower ordinal than this have been deleted, and must not be
+    /// created again.
     oldest_kept: u64,
     most_bytes: u64,
 }
@@ -33,7 +36,7 @@ struct TimesFile {
     has_failed: bool,
 }
 
-/// Where a new file goes, and how it begins.
+/// The path and the first line of a new file of measured times.
 pub struct NewFile {
     pub path: PathBuf,
     pub header: Header,
@@ -46,9 +49,10 @@ impl Default for TimesFiles {
 }
 
 impl TimesFiles {
-    /// Appends `lines` to the file of the request with this `ordinal`. `describe` is called if that has no file yet.
+    /// Appends `lines` to the file of times for the user's request with this `ordinal`. If that file does not exist
+    /// yet, `describe` is called for its path and header.
     ///
-    /// Only a file's first failure is returned. Its request's later lines are dropped.
+    /// Only a file's first failure is returned. Later lines for that file are dropped.
     pub fn append(
         &mut self,
         ordinal: u64,
@@ -90,7 +94,7 @@ impl TimesFiles {
 
 impl TimesFile {
     /// Appends `lines`, and first creates the file if need be. It fails if the file would grow past `most_bytes`, or
-    /// the job's limit.
+    /// past the process's limit on the size of files.
     fn write(
         &mut self,
         lines: &[u8],

@@ -1,4 +1,4 @@
-//! Turns timed batches into the lines of one request's file of times.
+//! Formats a file of measured times. Each timed launch of NCCL calls becomes one line, a "sample".
 
 use std::collections::HashMap;
 
@@ -9,21 +9,23 @@ use rangeshim_protocol::times::{self, Extra, LaunchKind, Sample, WindowLaunch};
 use super::batch::{BatchCalls, PendingBatch};
 use crate::state::backend::NcclWork;
 
-/// This many kinds of launch are remembered. Any further kind is described again before each of its samples.
+/// This many kinds of launch are remembered; kinds differ in such things as the call, the kernel and the call site. The
+/// line that describes any further kind is written again before each of its measured times.
 const MOST_KINDS: usize = 4096;
 
 pub struct RequestLines {
     request: Request,
-    /// The time of day at which the request's first sample was enqueued. The samples' starts count from here.
+    /// The time of day at which the file's first timed launch was enqueued. The start times in the file count from
+    /// here.
     pub began: u64,
     /// The lines that have yet to be written to the file.
     unwritten: Vec<u8>,
-    /// The number of each kind that has a line.
+    /// Each kind of launch that a line of the file already describes, and the number by which later lines refer to it.
     kinds: HashMap<LaunchKind, u32>,
     kinds_described: u32,
 }
 
-/// Lines that are on their way to the file of `request`.
+/// Lines of measured times that have yet to be written to the file for the user's `request`.
 pub struct UnwrittenLines {
     pub request: Request,
     /// The value of [`RequestLines::began`], for the file's header.
@@ -41,8 +43,8 @@ impl RequestLines {
         (!bytes.is_empty()).then_some(UnwrittenLines { request: self.request, began: self.began, bytes })
     }
 
-    /// Adds the line of `batch`, which started `start` nanoseconds after the first sample. `time` is how long it ran, or
-    /// `None` if no events timed it.
+    /// Adds the line for the launched NCCL calls in `batch`, which started `start` nanoseconds after the file's first
+    /// timed launch. `time` is how long they ran, or `None` if no CUDA events timed them.
     pub fn add(&mut self, batch: &PendingBatch, start: i64, time: Option<u64>) {
         let PendingBatch { calls, traced, launched, .. } = batch;
         let mut sample = Sample { start, time: time.unwrap_or(0), ..self.sample_of(calls, Some(launched.work)) };
@@ -63,7 +65,7 @@ impl RequestLines {
         times::append(&sample, &mut self.unwritten);
     }
 
-    /// Returns the sample for `calls`, without its times.
+    /// Returns the file's record for one launch of `calls`, with its start and duration still unset.
     fn sample_of(&mut self, calls: &BatchCalls, work: Option<NcclWork>) -> Sample {
         let transfers: Vec<_> = calls.transfers.into_iter().flatten().collect();
         let extra = (!transfers.is_empty()).then(|| Box::new(Extra { transfers, ..Extra::default() }));
@@ -71,7 +73,8 @@ impl RequestLines {
         Sample { kind, sequence: calls.sequence, size: calls.size, extra, ..Sample::default() }
     }
 
-    /// Returns the number by which samples refer to `kind`. A new kind gets a line.
+    /// Returns the number by which the file's measured times refer to this `kind` of launch. For a new kind, a line
+    /// that describes it is written first.
     fn number_of(&mut self, kind: LaunchKind) -> u32 {
         if let Some(number) = self.kinds.get(&kind) {
             return *number;
@@ -86,7 +89,8 @@ impl RequestLines {
     }
 }
 
-/// Describes a launch of `calls`. `work` is `None` for a batch inside a graph, which has no launch of its own.
+/// Describes a launch of `calls`. `work` is `None` for an NCCL call or group inside a CUDA graph, which has no launch
+/// of its own.
 fn kind_of(calls: &BatchCalls, work: Option<NcclWork>) -> LaunchKind {
     let (kernel, graph_kernels) = match work {
         Some(NcclWork::Kernel(name)) => (name.mangled.clone(), None),

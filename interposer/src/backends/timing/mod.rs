@@ -1,5 +1,5 @@
-//! Times chosen calls with CUDA events around their kernels. The job's threads only record events; the background
-//! thread makes them, and reads them once the GPU has got that far. Nothing here ever waits for the GPU.
+//! Times selected NCCL calls with CUDA events around their kernels. The job's threads record the events. The background
+//! thread creates them ahead of time, and reads them once the GPU has passed them. Nothing here ever waits for the GPU.
 
 mod batch;
 mod file;
@@ -37,8 +37,8 @@ use crate::state::plan::{Needs, Plan};
 use crate::state::rank::Rank;
 use crate::sync::{capture, nonblocking};
 
-/// The background thread is woken whenever this many more batches wait to be read, so that their events are soon free
-/// again.
+/// The background thread is woken whenever this many more timed launches wait for their CUDA events to be read, so that
+/// the events can soon be reused.
 const READ_EVERY: usize = 256;
 /// The background thread makes this many CUDA events whenever a rank has run out of them.
 const EVENTS_AT_ONCE: usize = 4 * READ_EVERY;
@@ -47,20 +47,21 @@ pub fn needs() -> Needs {
     Needs { exchanges: true, every_call: true, deferred_kernels: true, ticks: true, ..Needs::default() }
 }
 
-/// One rank's timing. A thread that takes several of these locks takes them in the order of the fields.
+/// One rank's state for timing NCCL calls. A thread that takes several of these locks takes them in the order of the
+/// fields.
 #[derive(Default)]
 pub struct Timing {
     /// The rank's files of times. The lock is held across writes, which may be slow.
     files: Mutex<TimesFiles>,
-    /// The lock of the reader is held across calls to the driver, none of which waits for the GPU.
+    /// Reads finished CUDA events. Its lock is held across calls to the driver, none of which waits for the GPU.
     reader: Mutex<EventReader>,
     queue: Mutex<BatchQueue>,
 }
 
 impl Timing {
-    /// Reads the events of the batches that the GPU has finished. With `only`, it reads just the batches of that
-    /// context, which may be about to end. A stream runs in order, so the batches behind an unfinished one are not
-    /// asked about.
+    /// Reads the CUDA events of the timed launches that the GPU has finished. With `only`, it reads just those in that
+    /// CUDA context, which may be about to end. A stream runs in order, so the launches behind an unfinished one are
+    /// not queried.
     fn read(&self, rank: &Rank, only: Option<Context>) {
         let mut reader = self.reader.lock();
         let events_may_vanish = only.is_none() && rank.process.contexts_ending.load(SeqCst) != 0;
@@ -98,7 +99,8 @@ impl Timing {
         queue.spare.append(&mut reader.spare);
     }
 
-    /// Reads the batches that the GPU has finished, and appends each to the file of the request that timed it.
+    /// Reads the times of the launches that the GPU has finished, and appends each to the file for the user's request
+    /// under which it was timed.
     fn read_and_save(&self, rank: &Rank) {
         self.read(rank, None);
         let mut files = self.files.lock();
@@ -110,9 +112,10 @@ impl Timing {
         }
     }
 
-    /// Makes events for a context that has run out of them, unless reading has freed enough.
+    /// Creates CUDA events for a context that has run out of them, unless enough used ones have been read and freed
+    /// since.
     fn make_events(&self, rank: &Rank) {
-        // The reader's lock keeps a context from ending meanwhile.
+        // A thread that ends a CUDA context takes this lock first, so holding it keeps the context alive meanwhile.
         let _reader = self.reader.lock();
         if rank.process.contexts_ending.load(SeqCst) != 0 || capture::any() {
             return;
@@ -127,17 +130,19 @@ impl Timing {
         self.queue.lock().spare.append(&mut made);
     }
 
-    /// Returns the index, in `queue.open`, of the batch of NCCL calls for which the kernel `launch` is being launched.
-    /// Returns `None` if the kernel belongs to no batch of `rank`.
+    /// Returns the index, in `queue.open`, of the NCCL call or group for which the kernel `launch` is being launched.
+    /// Returns `None` if the kernel is for no calls of `rank`.
     fn owner(queue: &BatchQueue, rank: &Rank, thread: &Thread, launch: &KernelLaunch) -> Option<usize> {
         if !thread.in_nccl.is_set() && matches!(launch.work?, NcclWork::Kernel(_)) {
-            // A non-blocking communicator's own thread is launching, so only the stream tells for which batch.
+            // A non-blocking communicator's own thread is launching, so only the CUDA stream tells which NCCL calls the
+            // kernel is for.
             let at = queue.deferred_on(launch.stream, rank.plan().generation())?;
             return is_on_gpu_of(rank, launch).then_some(at);
         }
         let at = queue.position_of(thread)?;
         let BatchPhase::Launching { has_siblings, .. } = queue.open[at].phase else { return None };
-        // Old NCCLs launch a group on streams of their own, but never have two ranks on one GPU.
+        // Old NCCL versions launch a group on internal streams, which no call names. But they never have two ranks on
+        // one GPU, so the device tells whose kernel it is.
         let is_alone_on_gpu =
             || rank.process.ranks().all(|other| other.slot == rank.slot || other.device != rank.device);
         let is_own = || match queue.open[at].uses(launch.stream) {
@@ -148,7 +153,7 @@ impl Timing {
     }
 }
 
-/// Times nothing more for `request`, whose file has failed with `error`.
+/// Stops timing calls for the user's `request`, because writing its file of times has failed with `error`.
 fn stop_timing(rank: &Rank, request: Request, error: &io::Error) {
     rank.stop_timing(request);
     let plan = rank.plan();
@@ -160,7 +165,7 @@ fn stop_timing(rank: &Rank, request: Request, error: &io::Error) {
     }
 }
 
-/// Describes the file with which `rank` answers the request of `lines`.
+/// Returns the path and the header for a new file in which `rank` saves the measured times in `lines`.
 fn new_file(rank: &Rank, lines: &UnwrittenLines) -> io::Result<NewFile> {
     let directory = rank.process.settings.directory.as_ref().ok_or(io::Error::other("RANGESHIM_DIR is not set"))?;
     let origin = origin::now();
@@ -177,22 +182,22 @@ fn new_file(rank: &Rank, lines: &UnwrittenLines) -> io::Result<NewFile> {
     Ok(NewFile { path, header })
 }
 
-/// Whether `batch` must do without events that keep time. If all streams share one hardware queue, such an event holds
-/// up every later launch until NCCL's kernel has ended. That ends all overlap, and hangs a job whose receive needs a
-/// later send. So with one queue, events never time a send or a receive, and time nothing while CUPTI records the
-/// times.
+/// Whether the NCCL calls in `batch` must do without CUDA events that have timing enabled. If all streams share one
+/// hardware queue, such an event holds up every later launch until NCCL's kernel has ended. That ends all overlap, and
+/// hangs a job whose receive needs a later send. So with one hardware queue, events never time a send or a receive, and
+/// time nothing while CUPTI records the times.
 fn must_not_keep_time(batch: &OpenBatch) -> bool {
     profilers::has_one_queue() && (batch.calls.may_stay_posted || (batch.traced.is_some() && switches::tracing()))
 }
 
-/// The CUDA events around one timed batch. A few batches also get `before_start`, to measure the events' own cost.
+/// The CUDA events around one timed NCCL call or group. A few also get `before_start`, to measure the events' own cost.
 struct BatchEvents {
     before_start: Option<CudaEvent>,
     start: CudaEvent,
     end: CudaEvent,
 }
 
-/// Takes the events for a batch, and records the one at which the batch's time starts.
+/// Takes free CUDA events for timing an NCCL call or group, and records the start event on the stream of `launch`.
 fn record_start(queue: &mut BatchQueue, rank: &Rank, launch: &KernelLaunch) -> Option<BatchEvents> {
     let &KernelLaunch { driver, context, stream, .. } = launch;
     let measures_overhead = Overhead::is_measured_at(queue.samples);
@@ -208,7 +213,7 @@ fn record_start(queue: &mut BatchQueue, rank: &Rank, launch: &KernelLaunch) -> O
     let start = take()?;
     let end = take()?;
     let before_start = if measures_overhead { take().filter(|it| driver.record(*it, stream)) } else { None };
-    // An event that could not be recorded would still hold the time of its last use.
+    // If the start event cannot be recorded, nothing is timed: the event would still hold the time of its last use.
     driver.record(start, stream).then_some(BatchEvents { before_start, start, end })
 }
 
@@ -222,8 +227,9 @@ fn device_of(launch: &KernelLaunch) -> Option<std::ffi::c_int> {
     launch.driver.within(launch.context, || launch.driver.current_device())
 }
 
-/// Returns the stack from which a timed call gets its call site. Reading a stack takes longer than timing a call, so
-/// stacks are only sampled, except at a call's first use and under `explain`. A group has the site of its first call.
+/// Returns the call stack that tells which line of the job made a timed NCCL call. Reading a stack takes longer than
+/// timing a call, so stacks are only sampled, except the first time that a call is seen and under `explain`. An NCCL
+/// group is attributed to the line of its first call.
 fn stack_for_site(thread: &Thread, seen: &SeenCall) -> Option<&'static Stack> {
     if seen.origin.stack.is_some() {
         return seen.origin.stack;
@@ -241,7 +247,7 @@ fn stack_for_site(thread: &Thread, seen: &SeenCall) -> Option<&'static Stack> {
 }
 
 impl CallObserver for Timing {
-    /// Adds an NCCL call to the batch that its thread is putting together, or begins a new batch with the call.
+    /// Adds an NCCL call to those that its thread will launch together, or begins a new such batch with the call.
     fn call(&self, thread: &Thread, seen: &SeenCall) {
         let &SeenCall { comm, plan, counted, call, sequence, stream, origin, .. } = seen;
         let rank = comm.rank;
@@ -254,14 +260,16 @@ impl CallObserver for Timing {
             ..BatchCalls::one(call, comm.id, member, sequence, is_chosen)
         };
         let mut queue = self.queue.lock();
-        // NCCL spends the first call connecting to its peers, which gives the background thread time to make events.
+        // NCCL spends its first call connecting to other ranks, which gives the background thread time to create CUDA
+        // events.
         if is_chosen && !queue.has_seen_a_call {
             queue.has_seen_a_call = true;
             queue.short_of_events =
                 Driver::get().and_then(|it| it.context_at(DeviceStream { stream, device: comm.device }));
             rank.process.wake_background_thread();
         }
-        // NCCL takes a call only once it has launched the communicator's earlier ones.
+        // NCCL accepts a call only once it has launched the communicator's earlier calls, so those will get no more
+        // kernels.
         queue.complete_returned(rank, |batch| batch.calls.comm_id == comm.id);
         let at = queue.position_of(thread).unwrap_or(queue.open.len());
         match queue.open.get_mut(at) {
@@ -278,7 +286,7 @@ impl CallObserver for Timing {
         }
     }
 
-    /// Passes each stage of a batch's launch to the method that handles it.
+    /// Passes each stage in the launch of an NCCL call or group to the method that handles it.
     fn batch(&self, rank: &Rank, thread: &Thread, stage: BatchStage) {
         match stage {
             BatchStage::Exchange { exchange, calls, counted, .. } => {
@@ -293,9 +301,9 @@ impl CallObserver for Timing {
 }
 
 impl Timing {
-    /// Renames the thread's open batch as the all-to-all `exchange`, if the `calls` sends and receives that make the
-    /// all-to-all are all that the batch has. In a graph's replay, the latest captured group is renamed in the same
-    /// way.
+    /// Renames the thread's current NCCL group as the all-to-all `exchange`, if the group has nothing but the sends and
+    /// receives that make the all-to-all. `calls` is their number. In a graph's replay, the latest captured group is
+    /// renamed in the same way.
     fn note_exchange(&self, thread: &Thread, counted: Counted, exchange: &Exchange, calls: usize) {
         let mut queue = self.queue.lock();
         let Some(open) = queue.position_of(thread).map(|at| &mut queue.open[at]) else { return };
@@ -306,8 +314,8 @@ impl Timing {
         }
     }
 
-    /// Notes the algorithm that NCCL chose for `call`. The calls of a group may each be run in another way, so only a
-    /// batch of one call keeps it.
+    /// Notes the algorithm that NCCL chose for `call`. The calls of a group may each be run in another way, so it is
+    /// kept only for a call that is launched by itself.
     fn note_choice(&self, call: &Call, sequence: u64, choice: &'static Choice) {
         let mut queue = self.queue.lock();
         let is_it =
@@ -317,8 +325,8 @@ impl Timing {
         }
     }
 
-    /// Notes that `thread` is about to launch its open batch. If the batch is to be timed, kernel launches are watched
-    /// from now on.
+    /// Notes that `thread` is about to launch the NCCL call or group that it has made. If that is to be timed, our
+    /// hooks watch kernel launches from now on.
     fn before_batch(&self, thread: &Thread, batch: BatchRanks) {
         let mut queue = self.queue.lock();
         let Some(at) = queue.position_of(thread) else { return };
@@ -331,8 +339,8 @@ impl Timing {
         }
     }
 
-    /// Notes that the call which launches the thread's batch has returned. The batch then waits to be read, unless a
-    /// non-blocking communicator may still launch kernels for it.
+    /// Notes that the function which launches the thread's NCCL call or group has returned. The CUDA events that time
+    /// it then wait to be read, unless a non-blocking communicator may still launch kernels for it.
     fn after_batch(&self, rank: &Rank, thread: &Thread) {
         let mut queue = self.queue.lock();
         let Some(at) = queue.position_of(thread) else { return };
@@ -354,8 +362,8 @@ impl Timing {
 }
 
 impl GpuMeter for Timing {
-    /// Records the start event before a batch's first kernel. Returns the end event, which is recorded again after each
-    /// kernel.
+    /// Records the start event before the first kernel of a timed NCCL call or group. Returns the end event, which the
+    /// caller records again after each of those kernels.
     fn before_kernel(&self, rank: &Rank, thread: &Thread, launch: &KernelLaunch) -> Option<CudaEvent> {
         let &KernelLaunch { driver, context, stream, .. } = launch;
         let work = launch.work?;
@@ -372,11 +380,12 @@ impl GpuMeter for Timing {
             return None;
         }
         let keeps_time = !must_not_keep_time(open);
-        // Under `explain`, a launch that events do not time gets its time from CUPTI. Under `--time` it stays untimed.
+        // Under `explain`, a launch that CUDA events may not time gets its time from CUPTI. Under `--time` it stays
+        // untimed.
         if !keeps_time && open.traced.is_none() {
             return None;
         }
-        // The queue's lock is kept meanwhile, so that the batch stays at its place.
+        // The lock on `queue` is kept while the CUDA events are taken, so that the index `at` stays valid.
         let BatchEvents { before_start, start, end } = if keeps_time {
             record_start(&mut queue, rank, launch)?
         } else {
@@ -401,14 +410,16 @@ impl GpuMeter for Timing {
         Some(end)
     }
 
-    /// Notes how long the launch of a batch's first kernel took, and now and then whether the GPU was idle. A GPU that
-    /// has passed the start event by now had nothing else to do, and so waited for the launch.
+    /// Notes how long the host took to launch the first kernel of a timed NCCL call or group, and now and then whether
+    /// the GPU was idle. A GPU that has passed the start event by now had nothing else to do, and so waited for the
+    /// launch.
     fn after_kernel(&self, driver: &Driver, end: CudaEvent, returned: u64) {
         let BatchQueue { open, asked, .. } = &mut *self.queue.lock();
         let mut launches = open.iter_mut().filter_map(|open| open.launched.as_mut());
         let Some(launched) = launches.find(|it| it.end == end) else { return };
         launched.returned = returned;
-        // If the launch is a graph's or blocks, the GPU may be at work long before the launch returns.
+        // Only the first launch is noted. It is skipped if it is a graph's or blocks: the GPU may then be at work long
+        // before the launch returns, so the launch's duration is not idle time.
         if launched.host_launch.is_some()
             || !launched.keeps_time
             || matches!(launched.work, NcclWork::Graph { .. })
@@ -424,10 +435,11 @@ impl GpuMeter for Timing {
         launched.host_launch = Some(HostLaunch { took_ns: returned.saturating_sub(launched.enqueued), was_idle });
     }
 
-    /// Does the periodic work of timing: completes old batches of non-blocking communicators, saves the times that the
-    /// GPU has finished, and makes spare CUDA events.
+    /// Does the periodic work of timing: stops expecting more kernels for old calls on non-blocking communicators,
+    /// saves the times of the work that the GPU has finished, and creates spare CUDA events.
     fn tick(&self, rank: &Rank) {
-        // A batch whose launch is stuck has yet to record its end event, so it must not be completed.
+        // While a non-blocking communicator's thread is inside a kernel launch, that kernel's end event has yet to be
+        // recorded. So no calls are handed on for reading then, however old they are.
         if !nonblocking::is_launching() {
             self.queue.lock().complete_old(rank);
         }
@@ -457,7 +469,7 @@ impl GpuMeter for Timing {
         }
     }
 
-    /// Always false: a timed batch refers to its request, and not to its plan.
+    /// Always false: timing keeps a copy of the `Request`, and no reference to a `Plan`.
     fn holds_plan(&self, _: &Plan) -> bool {
         false
     }

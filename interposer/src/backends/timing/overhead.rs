@@ -1,35 +1,39 @@
-//! Finds the part of the time between two events in which no kernel ran.
+//! Finds the part of the time between two CUDA events in which no kernel ran, so that it can be taken off a measured
+//! time.
 //!
-//! The events themselves take some time. And a GPU that is idle passes the first event at once, and then waits while the
-//! host launches the kernel. Asking the driver whether the GPU was idle is slow, so only some samples ask. For the others,
-//! idleness is inferred from how soon the GPU passed the start event after the host had recorded it.
+//! The events themselves take some time. And a GPU that is idle passes the first event at once, and then waits while
+//! the host launches the kernel. Asking the driver whether the GPU was idle is slow, so that is done for only some
+//! timed launches. For the others, idleness is inferred from how soon the GPU passed the start event after the host had
+//! recorded it.
 //!
 //! ```text
 //! host   records start   launches, for 4 µs   records end
 //! GPU    passes start    idle, for 4 µs       kernel, 13.4 µs   passes end      20 µs between the events
 //! ```
 //!
-//! Here 4 µs of idling and twice 1.3 µs for the events are taken off. Had the start event been queued for 3 µs behind earlier
-//! work, only 1 µs of the launch would have been.
+//! Here 4 µs of idling and twice 1.3 µs for the events are taken off. Had the start event been queued for 3 µs behind
+//! earlier work, only 1 µs of the launch would have been taken off.
 
 use std::collections::VecDeque;
 
-/// At most one sample in this time asks the driver whether the GPU was idle.
+/// The driver is asked whether the GPU was idle for at most one timed launch in this time.
 pub const ASK_EVERY_NS: u64 = 2_000_000;
-/// The host's and the GPU's clocks are compared over at most this time, in which they drift apart by about a
-/// microsecond.
+/// A known offset between the host's and the GPU's clocks is trusted for at most this time, in which the clocks drift
+/// apart by about a microsecond.
 const COMPARABLE_NS: u64 = 50_000_000;
 /// If a launch took this much longer than the quickest recent launch, the host may have been held up after the GPU had
-/// the kernel.
+/// the kernel. So the time beyond that is not counted as the GPU's idle time.
 const UNUSUAL_NS: u64 = 3000;
-/// No more than this is ever taken off for a launch. Under a tool that waits for each kernel, every launch is long.
+/// No more than this is ever taken off a measured time for the GPU's wait for the launch. Under a tool that waits for
+/// each kernel, every launch is long although the GPU is at work.
 const LONGEST_LAUNCH_NS: u64 = 20_000;
-/// The quickest launch is sought among this many recent launches.
+/// The quickest launch, against which an unusually slow one is recognised, is sought among this many recent launches.
 const LATEST: usize = 16;
-/// Nothing is taken off for this many of a rank's first launches, which load code and say nothing of what is usual.
+/// No idle time is taken off the measured times of this many of a rank's first launches, which load code and so say
+/// nothing of how long a launch usually takes.
 const FIRST_LAUNCHES: usize = 3;
 
-/// What the host saw of the launch of a sample's first kernel.
+/// What the host saw of the launch of the first kernel of a timed NCCL call or group.
 #[derive(Clone, Copy)]
 pub struct HostLaunch {
     /// The time from the recording of the start event until the launch returned.
@@ -40,7 +44,7 @@ pub struct HostLaunch {
 
 #[derive(Default)]
 pub struct Overhead {
-    /// The least time that has been measured between two events with nothing between them.
+    /// The least time that has been measured between two CUDA events with nothing between them.
     between_events_ns: Option<u64>,
     /// When the GPU was last known to be idle, and how far the GPU's clock was then ahead of the host's.
     idle: Option<(u64, i64)>,
@@ -49,10 +53,11 @@ pub struct Overhead {
 }
 
 impl Overhead {
-    /// Whether the rank's sample with this number, from 0, also measures the time between two events with nothing
-    /// between them.
+    /// Whether the rank's timed launch with the number `sample`, from 0, also measures the time between two CUDA events
+    /// with nothing between them.
     pub fn is_measured_at(sample: u64) -> bool {
-        // The first samples give an estimate early. After that, a rare extra event costs the job next to nothing.
+        // The first timed launches all get an extra CUDA event, to estimate an event's cost early. After that, extra
+        // events are rare, and cost the job next to nothing.
         const FIRST_SAMPLES: u64 = 8;
         const LATER_EVERY: u64 = 256;
         sample < FIRST_SAMPLES || sample.is_multiple_of(LATER_EVERY)
@@ -67,20 +72,22 @@ impl Overhead {
         self.idle = None;
     }
 
-    /// Returns the part of `elapsed_ns`, the time between a sample's events, in which no kernel ran. The start event
-    /// was `recorded` at a time on the host's clock, and `passed` at a time on the GPU's.
+    /// Returns the part of `elapsed_ns`, the time between the CUDA events around a timed launch, in which no kernel
+    /// ran. `recorded` is when the host recorded the start event, on its own clock. `passed` is when the GPU reached
+    /// that event, on the GPU's clock.
     pub fn of(&mut self, elapsed_ns: u64, recorded: u64, passed: i64, launch: Option<HostLaunch>) -> u64 {
         let idle = launch.map_or(0, |launch| self.idle_ns(recorded, passed.wrapping_sub(recorded as i64), launch));
         // The GPU pays the cost of an event twice: from the first event to the kernel, and from the kernel to the
         // second event.
         let events = 2 * self.between_events_ns.unwrap_or(0);
-        // An estimate that leaves the kernel no time at all must be too high.
+        // An estimate of overhead that leaves the kernel no time at all must be too high, so the next smaller one is
+        // used.
         [idle + events, events].into_iter().find(|overhead| *overhead < elapsed_ns).unwrap_or(0)
     }
 
     /// Estimates how long the GPU sat idle while the host launched the kernel. `lead` is the GPU's time of passing the
-    /// start event, less the host's time of recording it. What `lead` has above its value on an idle GPU is time for
-    /// which the event was queued, and the GPU was busy.
+    /// start event, less the host's time of recording it. On an idle GPU that is just the offset of the two clocks. Any
+    /// excess is time for which the event waited behind earlier work, so that the GPU was busy.
     fn idle_ns(&mut self, recorded: u64, lead: i64, HostLaunch { took_ns, was_idle }: HostLaunch) -> u64 {
         self.idle.take_if(|(when, _)| when.abs_diff(recorded) > COMPARABLE_NS);
         if was_idle == Some(true) {

@@ -1,4 +1,5 @@
-//! A rank's timed batches, from their first call until they are read, and the events that are free.
+//! Tracks each of a rank's timed NCCL calls or groups (a "batch") from its first call until its CUDA events are read,
+//! and keeps the CUDA events that are free.
 
 use rangeshim_protocol::journal;
 
@@ -7,24 +8,25 @@ use crate::base::thread::Thread;
 use crate::cuda::driver::{Context, CudaEvent, Stream};
 use crate::state::rank::Rank;
 
-/// A non-blocking communicator is assumed to have launched all of a batch's kernels this long after the first.
+/// A non-blocking communicator is assumed to have launched all kernels of one NCCL call or group this long after the
+/// first.
 const LAUNCHING_NS: u64 = 400_000_000;
 
 #[derive(Default)]
 pub struct BatchQueue {
-    /// The batches that may get more calls or kernels, oldest first: one for each thread, and one for each non-blocking
-    /// communicator.
+    /// The NCCL calls and groups that may get more calls or kernels, oldest first: one for each thread, and one for
+    /// each non-blocking communicator.
     pub open: Vec<OpenBatch>,
-    /// Batches that have been launched, and wait to be read.
+    /// The timed NCCL calls and groups that have been launched, and whose CUDA events wait to be read.
     pub pending: Vec<PendingBatch>,
     pub spare: Vec<(Context, CudaEvent)>,
-    /// A context for which the background thread is to make events. Making an event takes far longer than recording
-    /// one.
+    /// A CUDA context for which the background thread is to create CUDA events. Creating an event takes far longer than
+    /// recording one.
     pub short_of_events: Option<Context>,
     pub has_seen_a_call: bool,
-    /// How many batches have been given events.
+    /// How many NCCL calls and groups have been given CUDA events for timing.
     pub samples: u64,
-    /// When the GPU was last asked whether it was idle.
+    /// When the driver was last asked whether the GPU was idle.
     pub asked: u64,
 }
 
@@ -33,8 +35,9 @@ impl BatchQueue {
         self.open.iter().position(|batch| batch.is_of(thread.id()))
     }
 
-    /// Returns the place of the open batch for which a non-blocking communicator's own thread is launching on `stream`.
-    /// That is the newest such batch of the plan with this `generation`.
+    /// Returns the index in `open` of the NCCL call or group for which a non-blocking communicator's own thread is
+    /// launching on `stream`. That is the newest one on the stream that is being launched, or that has returned under
+    /// the rank's present `Plan`, whose number is `generation`.
     pub fn deferred_on(&self, stream: Stream, generation: u64) -> Option<usize> {
         self.open.iter().rposition(|batch| {
             let is_launching = matches!(batch.phase, BatchPhase::Launching { .. });
@@ -47,8 +50,8 @@ impl BatchQueue {
         Some(self.spare.swap_remove(at).1)
     }
 
-    /// Closes the open batch at the place `at`, for which no more kernels will come. If it was timed, it now waits to
-    /// be read.
+    /// Removes the NCCL call or group at the index `at` from `open`, since no more kernels will come for it. If it was
+    /// timed, its CUDA events now wait to be read.
     pub fn complete(&mut self, rank: &Rank, at: usize) {
         match self.open.remove(at) {
             OpenBatch { request, calls, traced, launched: Some(launched), .. } => {
@@ -59,7 +62,8 @@ impl BatchQueue {
         }
     }
 
-    /// Completes each batch whose launching call has returned, and for which `is_over` holds.
+    /// Stops expecting more kernels for each NCCL call or group that has returned to the job, and for which `is_over`
+    /// holds.
     pub fn complete_returned(&mut self, rank: &Rank, is_over: impl Fn(&OpenBatch) -> bool) {
         let can_go = |batch: &OpenBatch| matches!(batch.phase, BatchPhase::Returned { .. }) && is_over(batch);
         while let Some(at) = self.open.iter().position(can_go) {
@@ -67,8 +71,8 @@ impl BatchQueue {
         }
     }
 
-    /// Completes the batches of non-blocking communicators whose first kernel was launched so long ago that no more
-    /// will come.
+    /// Stops expecting more kernels for those calls on non-blocking communicators whose first kernel was launched long
+    /// ago.
     pub fn complete_old(&mut self, rank: &Rank) {
         let now = journal::now();
         self.complete_returned(rank, |batch| {
@@ -76,7 +80,8 @@ impl BatchQueue {
         });
     }
 
-    /// Gives up the events of the contexts that are `gone`, and counts the batches that had them as untimed.
+    /// Gives up the CUDA events of the contexts that are `gone`, and counts the launches that those events were timing
+    /// as untimed.
     pub fn forget(&mut self, rank: &Rank, gone: impl Fn(Context) -> bool) {
         self.complete_returned(rank, |batch| batch.launched.is_some_and(|launched| gone(launched.context)));
         for _ in self.pending.extract_if(.., |it| gone(it.launched.context)) {

@@ -1,7 +1,8 @@
-//! Reads the CUDA events of batches that the GPU has finished.
+//! Reads the CUDA events around the timed NCCL calls and groups that the GPU has finished. Each gives one "sample".
 //!
-//! CUDA gives only the time between two events, and too coarsely over a long stretch. So each sample's start is found from
-//! the start of the sample before it, in a chain that begins anew with each request and each context:
+//! CUDA gives only the time between two events, and too coarsely if they are far apart. So each sample's start is found
+//! from the start of the sample before it, in a chain that begins anew with each request to time calls and each CUDA
+//! context:
 //!
 //! ```text
 //! sample   enqueued, by the host   from the previous start event   start in the file
@@ -21,14 +22,16 @@ use crate::state::rank::Rank;
 
 #[derive(Default)]
 pub struct EventReader {
-    /// The events that have been read, and can be recorded again.
+    /// The CUDA events that have been read, and can be recorded again.
     pub spare: Vec<(Context, CudaEvent)>,
-    /// The journal's number for the latest call that the GPU has been seen to finish in a window of `explain`.
+    /// The number, in the rank's journal of calls, of the latest call that the GPU has been seen to finish while
+    /// `explain` was tracing.
     pub latest_call: u64,
-    /// What has been read for the latest requests, by their ordinals.
+    /// The times that have been read for each of the user's latest requests to time calls, by the request's ordinal.
     requests: BTreeMap<u64, RequestTimes>,
     overhead: Overhead,
-    /// The ordinal of the request whose sample was read last. `overhead` knows the GPU's clock by that request's chain.
+    /// The ordinal of the user's request for which a time was read last. Each request counts GPU times from its own
+    /// origin, and the clock offset in `overhead` holds only for this one.
     latest_ordinal: u64,
 }
 
@@ -37,17 +40,19 @@ struct RequestTimes {
     latest: Option<ChainLink>,
 }
 
-/// The start of a request's latest sample.
+/// The start event of the latest timed launch, from which the next launch's start is measured.
 #[derive(Clone, Copy)]
 struct ChainLink {
     context: Context,
     event: CudaEvent,
-    /// When the GPU passed `event`, in nanoseconds after the request's first sample.
+    /// When the GPU passed `event`, in nanoseconds after the first launch that was timed for the same request of the
+    /// user's.
     passed: i64,
 }
 
 impl EventReader {
-    /// Takes the time of `batch` if the GPU has finished it, and returns whether it has. Its context must be current.
+    /// Reads the time of the launched NCCL calls in `batch` if the GPU has finished them, and returns whether it has.
+    /// Their CUDA context must be current.
     pub fn try_read(&mut self, rank: &Rank, driver: &Driver, batch: &PendingBatch) -> bool {
         let is_finished = if batch.launched.keeps_time {
             self.try_read_events(rank, driver, batch)
@@ -60,8 +65,8 @@ impl EventReader {
         is_finished
     }
 
-    /// Reads the events around `batch`, adds its sample, and frees the events. Returns false if the GPU has yet to pass
-    /// them.
+    /// Reads the CUDA events around the NCCL calls in `batch`, adds the measured time to the lines to be saved, and
+    /// frees the events. Returns false if the GPU has yet to pass the events.
     fn try_read_events(&mut self, rank: &Rank, driver: &Driver, batch: &PendingBatch) -> bool {
         let BatchLaunch { context, before_start, start, end, enqueued, host_launch, .. } = batch.launched;
         let elapsed = driver.elapsed(start, end);
@@ -76,7 +81,7 @@ impl EventReader {
             }
             self.spare.push((context, before_start));
         }
-        // The GPU may have finished only after `elapsed` was asked for.
+        // The GPU may have finished just after the first query for `elapsed`, so an empty answer is asked for again.
         match elapsed.or_else(|| driver.elapsed(start, end)).and_then(|time| time.try_into().ok()) {
             Some(time) => {
                 let overhead = self.overhead.of(time, enqueued, passed, host_launch);
@@ -87,9 +92,10 @@ impl EventReader {
         true
     }
 
-    /// Returns when the GPU passed the start event of `batch`, in nanoseconds after its request's first sample. CUDA
-    /// gives only times between events, so this is measured from the previous sample's start event, which this batch's
-    /// event then replaces. Without a previous event in the same context, the host's time of enqueuing is used.
+    /// Returns when the GPU passed the start event of `batch`, in nanoseconds after the first timed launch in the same
+    /// file of times. CUDA gives only times between events, so this is measured from the previous timed launch's start
+    /// event, which this one's then replaces. Without a previous event in the same context, the host's time of
+    /// enqueuing is used.
     fn extend_chain(&mut self, driver: &Driver, batch: &PendingBatch) -> i64 {
         let BatchLaunch { context, start, enqueued, .. } = batch.launched;
         let times = self.times_of(batch);
@@ -106,8 +112,9 @@ impl EventReader {
         passed
     }
 
-    /// Handles a batch whose one CUDA event has timing disabled. If the GPU has passed that event, adds a sample
-    /// without a time and destroys the event. Returns false if the GPU has yet to pass it.
+    /// Handles NCCL calls that are followed by a single CUDA event with timing disabled. If the GPU has passed that
+    /// event, this records the launch without a duration and destroys the event. Returns false if the GPU has yet to
+    /// pass it.
     fn try_read_mark(&mut self, driver: &Driver, batch: &PendingBatch) -> bool {
         let BatchLaunch { end: mark, enqueued, .. } = batch.launched;
         if !driver.has_passed(mark) {
@@ -119,14 +126,14 @@ impl EventReader {
         true
     }
 
-    /// Returns what has been read for the request that timed `batch`.
+    /// Returns the times read so far for the user's request under which the NCCL calls in `batch` were timed.
     fn times_of(&mut self, batch: &PendingBatch) -> &mut RequestTimes {
         let first = || RequestTimes { lines: RequestLines::new(batch.request, batch.launched.enqueued), latest: None };
         self.requests.entry(batch.request.ordinal).or_insert_with(first)
     }
 
-    /// Takes the lines that have yet to be written, oldest request first. Requests that are too old to keep their files
-    /// are forgotten.
+    /// Takes the lines of measured times that have yet to be written, those of the user's oldest request first. A
+    /// request is forgotten once it is so old that its file is not kept.
     pub fn take_unwritten(&mut self) -> Vec<UnwrittenLines> {
         while self.requests.len() > MOST_FILES
             && let Some((_, oldest)) = self.requests.pop_first()
@@ -136,7 +143,7 @@ impl EventReader {
         self.requests.values_mut().filter_map(|times| times.lines.take_unwritten()).collect()
     }
 
-    /// Forgets the events of `context`, which have ended with it.
+    /// Forgets the CUDA events of `context`, which were destroyed with it.
     pub fn forget_context(&mut self, context: Context) {
         self.spare.retain(|(owner, _)| *owner != context);
         for times in self.requests.values_mut() {

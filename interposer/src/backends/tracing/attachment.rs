@@ -1,4 +1,5 @@
-//! Attaches CUPTI to the process and detaches it, each at a standstill, and gives way to any other user of it.
+//! Attaches CUPTI to the process and detaches it, each at a standstill: a moment at which the GPU is idle and all
+//! launches are held back. If the job begins to use CUPTI itself, we detach and leave CUPTI to the job.
 
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::{AtomicU32, AtomicU64};
@@ -26,7 +27,8 @@ use crate::sync::standstill::{self, NoStandstill, Standstill};
 const GIVING_WAY: Duration = Duration::from_secs(10);
 /// Once all kernels have ended, copies that are still under way get this long to end.
 const COPY_TIMEOUT: Duration = Duration::from_secs(1);
-/// An exiting process waits only this long for its GPU to be idle, since its peers may be gone.
+/// An exiting process waits only this long for its GPU to be idle, since a kernel may be waiting for ranks that are
+/// gone.
 const EXIT_TIMEOUT: Duration = Duration::from_secs(1);
 
 /// Our attachment to CUPTI, if there is one. The lock is held across calls to CUPTI, and the job's threads wait for it
@@ -42,14 +44,14 @@ struct Attachment {
     step: Duration,
     /// The search for an idle moment at which to detach CUPTI, once that search has begun.
     search: Option<StandstillSearch>,
-    /// Set once no window of `explain` wants the trace any more, so that CUPTI only waits to be detached.
+    /// Set once `explain` no longer wants this trace, so that CUPTI only waits to be detached.
     is_left_over: bool,
     _lease: TracingLease,
 }
 
-/// Locks the attachment for the background thread, after waiting for the dynamic loader's lock to be free. CUPTI takes
-/// the loader's lock as it attaches and detaches. A thread that holds that lock may be waiting in [`give_way`], and
-/// must then be able to take the attachment.
+/// Locks `ATTACHMENT` for the background thread, but first waits for the dynamic loader's lock to be free. CUPTI takes
+/// the loader's lock as it attaches and detaches. A thread that holds the loader's lock may be waiting in [`give_way`],
+/// and would deadlock with us if we held `ATTACHMENT` meanwhile.
 fn lock_attachment() -> MutexGuard<'static, Option<Attachment>> {
     dlsym::await_loader();
     ATTACHMENT.lock()
@@ -71,9 +73,9 @@ pub fn new_search(process: &Process, step: Duration) -> StandstillSearch {
     StandstillSearch::new(step, process.world_size(), may_wait_for_a_later_launch, Instant::now())
 }
 
-/// Makes one try to attach CUPTI and begin a trace, if a try is due. Returns `None` until the trace has begun, or is
-/// sure never to. Attaching needs no idle GPU, but detaching does, so a job whose GPU is never idle is not traced at
-/// all.
+/// Makes one try to attach CUPTI and begin a trace, if `search` says that it is time for one. Returns `None` until the
+/// trace has begun, or is sure never to. Only detaching needs an idle GPU, but this waits for one too, so that CUPTI is
+/// never attached to a job from which it could not be detached.
 pub fn try_attach(process: &Process, api: ActivityApi, search: &mut StandstillSearch) -> Option<Result<(), Untraced>> {
     if is_used_by_job() {
         return Some(Err(Untraced::JobUsesCupti));
@@ -95,8 +97,8 @@ pub fn try_attach(process: &Process, api: ActivityApi, search: &mut StandstillSe
     outcome
 }
 
-/// Attaches CUPTI and starts its records, unless the job has begun to use CUPTI itself. The GPU must be at a
-/// standstill.
+/// Attaches CUPTI and starts its activity records, unless the job has begun to use CUPTI itself. The `Standstill`
+/// proves that the GPU is idle and that launches are held back.
 fn attach(
     slot: &mut Option<Attachment>,
     _: &Standstill,
@@ -104,8 +106,8 @@ fn attach(
     lease: TracingLease,
     step: Duration,
 ) -> Result<(), Untraced> {
-    // This function and `give_way` each set their own flag before they read the other's, so at least one sees the
-    // other.
+    // This function sets `ATTACHED_TO` and then reads `FIRST_USE_BY_JOB`, and `give_way` does the reverse. So if they
+    // race, at least one sees what the other has written.
     ATTACHED_TO.store(std::process::id(), SeqCst);
     if is_used_by_job() {
         return Err(Untraced::JobUsesCupti);
@@ -118,8 +120,8 @@ fn attach(
     Ok(())
 }
 
-/// Makes one try to end the trace, if a try is due. Returns the trace or the reason for having none, or `None` to be
-/// called again.
+/// Makes one try to detach CUPTI and end the trace, unless the last try was too recent. Returns the trace or the reason
+/// for having none, or `None` if the caller must call again.
 pub fn try_detach(process: &Process) -> Option<Result<Trace, Untraced>> {
     let mut slot = lock_attachment();
     if slot.is_none() {
@@ -146,8 +148,8 @@ pub fn detach_at_exit(process: &Process) -> Result<Trace, Untraced> {
     standstill.ok().and_then(|standstill| detach(&mut slot, &standstill)).ok_or(Untraced::ExitedWhileBusy)
 }
 
-/// Goes on trying to detach CUPTI, if no window needs it any more or the job wants it. Returns whether CUPTI is still
-/// attached.
+/// Goes on trying to detach CUPTI, if `explain` no longer needs the trace or the job wants to use CUPTI itself. Returns
+/// whether CUPTI is still attached.
 pub fn detach_if_unwanted(process: &Process) -> bool {
     if ATTACHED_TO.load(SeqCst) != std::process::id() {
         return false;
@@ -159,8 +161,8 @@ pub fn detach_if_unwanted(process: &Process) -> bool {
     slot.is_some()
 }
 
-/// Makes one try to bring the GPU to a standstill and detach CUPTI, if a try is due. Returns the trace if that
-/// succeeded.
+/// Makes one try to hold the job's launches until the GPU is idle and then detach CUPTI, unless the last try was too
+/// recent. Returns the trace if that succeeded.
 fn detach_if_due(process: &Process, slot: &mut Option<Attachment>) -> Option<Trace> {
     let Attachment { search, step, .. } = slot.as_mut()?;
     let search = search.get_or_insert_with(|| new_search(process, *step));
@@ -224,7 +226,8 @@ fn try_for_standstill(process: &Process, search: &mut StandstillSearch) -> Resul
             }
             deadline = Instant::now() + search.patience();
         }
-        // There is no use in holding the job once its own profiler has stopped waiting for us.
+        // We stop holding the job's threads if the process is exiting, or if the job's own profiler has given up
+        // waiting for us to detach CUPTI.
         !process.is_exiting.load(SeqCst) && time_left_to_give_way().is_none_or(|left| !left.is_zero())
     };
     let outcome = as_our_own(|| Standstill::reach(process, is_worth_waiting));
@@ -234,10 +237,10 @@ fn try_for_standstill(process: &Process, search: &mut StandstillSearch) -> Resul
     outcome
 }
 
-/// Makes way for the job, which is about to use CUPTI itself: a trace that is under way ends, and none follows. Returns
-/// false if we are stuck inside CUPTI, where the job's call would be stuck too. The background thread does the
-/// detaching, while this thread waits for a bounded time. This thread may be in a library's constructor, and so hold
-/// the dynamic loader's lock, which CUPTI takes too.
+/// Makes way for the job, which is about to use CUPTI itself: our trace ends if one is under way, and none follows.
+/// Returns false if we are stuck inside CUPTI, where the job's call would be stuck too. The background thread does the
+/// detaching, while the calling thread waits. That wait is bounded because the caller may be in a library's
+/// constructor, and so hold the dynamic loader's lock, which CUPTI needs in order to detach.
 pub fn give_way() -> bool {
     if Thread::with(|thread| thread.in_driver.is_set()) {
         return true;
@@ -259,7 +262,7 @@ pub fn give_way() -> bool {
     true
 }
 
-/// Runs `work` so that our hooks do not take its calls to the driver for the job's.
+/// Runs `work` so that our hooks do not mistake the CUDA driver calls in it for calls that the job made.
 fn as_our_own<T>(work: impl FnOnce() -> T) -> T {
     Thread::with(|thread| thread.in_driver.during(work))
 }

@@ -1,7 +1,9 @@
-//! Logs the launches of a process that is being traced. They tell when its host was busy, and whose each kernel is.
+//! Logs the kernel launches of a process that CUPTI is tracing. The log tells when the host was busy, and which
+//! launching call each kernel came from.
 //!
 //! CUPTI's record of a kernel does not say which call launched it, but a stream runs its kernels in order. The log and
-//! CUPTI's records begin at one standstill, and so with the same launch.
+//! CUPTI's records both begin at one moment when the GPU is idle and launches are held back, so they can be paired in
+//! order.
 
 use std::collections::HashMap;
 use std::ops::Range;
@@ -18,7 +20,7 @@ use crate::sync::{capture, standstill};
 
 static LOG: Mutex<Option<LaunchLog>> = Mutex::new(None);
 
-/// Tells a stream from all others.
+/// Identifies one CUDA stream within the process, which a default stream's handle alone does not.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 enum StreamKey {
     Created {
@@ -34,7 +36,7 @@ enum StreamKey {
 
 pub struct LaunchLog {
     pub calls: Vec<HostCall>,
-    /// How many launches were left out because the log was full.
+    /// How many kernel launches were left out because `calls` had reached its limit.
     pub dropped: u64,
     api: ActivityApi,
     /// The time of day from which the trace's times count.
@@ -51,13 +53,15 @@ pub fn end() -> Option<LaunchLog> {
     LOG.lock().take()
 }
 
-/// Forwards the launch of one kernel or graph. While `explain` is tracing, the launch can be held back, and is logged.
+/// Runs `forward`, the driver's launch of one kernel or graph. While `explain` is tracing, the launch is logged, and
+/// first waits if CUPTI is being attached or detached.
 #[inline]
 pub fn around_launch(stream: Stream, launched: Launched, forward: impl FnOnce() -> CudaResult) -> CudaResult {
     if !switches::tracing() {
         return forward();
     }
-    // The guard also covers the logging, whose query would attach CUPTI again if it had just been detached.
+    // This guard keeps CUPTI from being detached, and is held during the logging too. The logging asks CUPTI for a
+    // stream's number, which would attach CUPTI again if it had just been detached.
     let _launching = standstill::enter_launch();
     let start = clock::now();
     let result = forward();
@@ -68,7 +72,8 @@ pub fn around_launch(stream: Stream, launched: Launched, forward: impl FnOnce() 
     result
 }
 
-/// Adds a launch to the log, unless it was only captured into a graph. `during` is when the launching call ran.
+/// Adds a kernel or graph launch to the trace's list of launches, unless stream capture only recorded it into a graph.
+/// `during` is when the launching call ran.
 fn log(stream: Stream, launched: Launched, during: Range<u64>) -> Option<()> {
     if capture::records(stream) {
         return None;
@@ -104,7 +109,8 @@ fn place_of(stream: Stream) -> Option<(u32, u32)> {
     };
     let ask = |context: Context| {
         let handle = if stream.is_default() { 0 } else { stream.0 };
-        // SAFETY: this thread has just launched on the stream, in that context, and there is a log only while CUPTI is attached.
+        // SAFETY: this thread has just launched on `stream` in `context`, so both are valid. CUPTI is attached, because
+        // `LOG` was `Some` above, which it is only while CUPTI is attached.
         let id = unsafe { api.number_of_stream(context.0, handle, stream == Stream::PER_THREAD) };
         Some((driver.within(context, || driver.current_device())? as u32, id.ok()?))
     };

@@ -1,6 +1,8 @@
-//! Traces the process's kernels and copies with CUPTI, for one window of `explain` at a time.
+//! Traces the process's kernels and copies with CUPTI, for one window at a time. A window is a few training steps in
+//! which `explain` traces all ranks.
 //!
-//! CUPTI is attached only while a window is open. Where that cannot be done safely, the window has no trace, and says why.
+//! CUPTI is attached only while a window is open. Where that cannot be done safely, an empty trace is saved that says
+//! why.
 
 mod attachment;
 mod launches;
@@ -34,7 +36,7 @@ pub fn prepare(process: &Process, given: Option<&Path>) -> Result<ActivityApi, U
     Ok(ActivityApi::of(cupti::load(given, &process.settings.cupti_search)?)?)
 }
 
-/// A stretch of time for which the process is traced, if it can be.
+/// One attempt to trace the process with CUPTI, from attaching CUPTI until the trace is collected.
 pub struct TraceRecording {
     from: u64,
     stage: TraceStage,

@@ -1,24 +1,28 @@
-//! Paces the tries for a standstill. It is pure code.
+//! Decides when and for how long to try for a standstill: a moment at which the GPU is idle and all launches are held
+//! back, so that CUPTI can be attached or detached. This module does no I/O and reads no clock.
 //!
-//! A try holds the job's threads until its GPU is idle. That is free while the GPU works through its queue, and wasted
-//! if a kernel waits for a launch that we are holding: a receive that was posted ahead, or a sibling rank's half of a
-//! collective. The two look alike, so most tries are brief and a few are long:
+//! A try holds the job's threads until its GPU is idle. That costs nothing while the GPU works through earlier
+//! launches. It is wasted if a kernel waits for a launch that we are holding: a receive that was posted ahead, or a
+//! collective whose other rank is in this process too. The two cases look alike, so most tries are brief and a few are
+//! long:
 //!
 //! ```text
 //! try                 0  1  2  3   4  5  6  7   8  ...   16  ...    64
 //! patience in ms   4000  8  8  8  60  8  8  8  60  ...  500  ...  4000
 //! ```
 //!
-//! A process in which no kernel is known to wait for a later launch begins at try 0, and any other at try 1. After
-//! one round the job is left alone for all but a small part of the time.
+//! A process in which no kernel is known to wait for a later launch begins at try 0, and any other at try 1. After one
+//! round of 64 tries, the job is left alone for all but a small part of the time.
 
 use std::time::{Duration, Instant};
 
 const TRIES_IN_A_ROUND: u32 = 64;
-/// Between two tries the job runs for at least this long, so that the next try finds it elsewhere in its step.
+/// Between two tries to find the GPU idle, the job runs for at least this long, so that the next try meets it elsewhere
+/// in its training step.
 const SHORTEST_REST: Duration = Duration::from_millis(20);
-/// After the first round of tries, a process rests for this many times as long as it has held the job, times the job's
-/// number of ranks. A held rank holds up all others, so the whole job then loses one part in this many of its time.
+/// After the first 64 tries to find the GPU idle, the pause after a try is the time for which it held the job's
+/// threads, times this number N, times the job's number of ranks. A held rank holds up all others, so the whole job
+/// then loses 1/N of its time.
 const REST_FOR_EACH_HOLD: u32 = 100;
 
 pub struct StandstillSearch {
@@ -29,8 +33,9 @@ pub struct StandstillSearch {
 }
 
 impl StandstillSearch {
-    /// Begins a search for an idle moment. `step` is about how long a training step takes, and `ranks` is the size of
-    /// the job. If a kernel `may_wait_for_a_later_launch`, as a posted receive does, the long first try is skipped.
+    /// Begins a search for a moment at which the GPU is idle. `step` is about how long a training step takes, and
+    /// `ranks` is the size of the job. If a kernel `may_wait_for_a_later_launch`, as a posted receive does, the long
+    /// first try is skipped.
     pub fn new(step: Duration, ranks: u32, may_wait_for_a_later_launch: bool, now: Instant) -> StandstillSearch {
         StandstillSearch { try_number: may_wait_for_a_later_launch.into(), step, ranks, next_try: now }
     }
@@ -43,9 +48,9 @@ impl StandstillSearch {
         now >= self.next_try
     }
 
-    /// Returns how long the next try may hold the job while its GPU finishes no NCCL call. Most tries are brief,
-    /// because a kernel may be waiting for a launch that we hold; every 4th, 16th and 64th try waits longer, in case
-    /// the GPU is only busy.
+    /// Returns how long the next try to find the GPU idle may hold the job's threads while the GPU finishes no NCCL
+    /// call. Most tries are brief, because a kernel may be waiting for a launch that we hold; every 4th, 16th and 64th
+    /// try waits longer, in case the GPU is only busy.
     pub fn patience(&self) -> Duration {
         match self.try_number {
             number if number % TRIES_IN_A_ROUND == 0 => Duration::from_secs(4).saturating_add(self.step),
@@ -55,7 +60,8 @@ impl StandstillSearch {
         }
     }
 
-    /// Notes a try that has held the job from `began` until `now` in vain.
+    /// Notes that the job's threads were held from `began` until `now` without the GPU falling idle, and sets the time
+    /// of the next try.
     pub fn failed(&mut self, began: Instant, now: Instant) {
         self.try_number += 1;
         let times_held = if self.has_failed_a_round() { REST_FOR_EACH_HOLD.saturating_mul(self.ranks) } else { 0 };

@@ -1,6 +1,6 @@
-//! The reasons for which a window of `explain` can lack a trace.
+//! The reasons for which `explain` can fail to get a CUPTI trace of a process.
 
-/// Why a process has no trace of a window. The user reads these sentences.
+/// Why a process has no CUPTI trace of the training steps that `explain` chose. The user reads these sentences.
 #[derive(Clone, thiserror::Error, Debug)]
 pub enum Untraced {
     #[error("the job runs under Nsight, which has CUPTI's records")]

@@ -1,13 +1,15 @@
-//! Decides from one rank's calls when all ranks are traced. It is pure code.
+//! Decides, from the NCCL calls of rank 0 (the "leader"), when `explain` traces all ranks. Each traced period of a few
+//! training steps is a "window". This module does no I/O and reads no clock.
 //!
-//! A step is sure only once it has repeated for many seconds, and a short job ends before that. So a job that is explained
-//! from its start also gets a window for each new pattern at once. The report takes the best.
+//! A pattern of calls is surely the training step only once it has repeated for many seconds, and a short job ends
+//! before that. So a job that is explained from its start also gets an early window for each new pattern at once. The
+//! report uses the best window.
 //!
 //! ```text
 //! second   the leader's calls show             the leader
 //! 1        a layer, three times in a row       opens early window 1, and closes it six layers later
 //! 4        a whole step, three times           opens early window 2
-//! 34       that step, for 30 s: it is sure     opens window 3, and closes it as the last
+//! 34       that step, for 30 s: it is certain  opens window 3, and closes it as the last
 //! ```
 //!
 //! An open window goes through these stages:
@@ -25,21 +27,23 @@ use std::time::{Duration, Instant};
 use rangeshim_protocol::trace::{State, Window};
 use rangeshim_timeline::history::{History, Repeats};
 
-/// A window covers this many more steps than were asked for: one that is under way, one by which ranks may be apart,
-/// and one that may be slow.
+/// Tracing covers this many more training steps than were asked for: one that is already under way, one by which ranks
+/// may be apart, and one that may be slow.
 const SPARE_STEPS: u64 = 3;
-/// At most this many windows open before the step is sure.
+/// At most this many periods of tracing (windows) begin before the training step is known for certain.
 const MOST_EARLY_WINDOWS: usize = 8;
-/// The leader gives up after this many windows.
+/// `explain` gives up after this many periods of tracing (windows).
 const MOST_WINDOWS: u32 = 12;
-/// A window lists at most this many steps, which bounds the size of its file.
+/// At most this many training steps are listed for one period of tracing, which bounds the size of the file that lists
+/// them.
 const MOST_STEPS: usize = 2000;
-/// The leader gives up if it has found no sure step after this long.
+/// `explain` gives up if it has not found the training step for certain after this long.
 pub const LIMIT: Duration = Duration::from_secs(900);
 
-/// Returns how long `window` stays open at most, if the job stops making its steps.
+/// Returns how long the period of tracing `window` lasts at most, if the job stops making its training steps.
 pub fn longest(window: &Window) -> Duration {
-    /// A window allows for steps that take this many times as long as they did before it opened.
+    /// The deadline for tracing allows for training steps that take this many times as long as they did before tracing
+    /// began.
     const SLOWDOWN: u64 = 4;
     const LONGEST_STEPS: Duration = LIMIT.saturating_mul(4);
     const MARGIN: Duration = Duration::from_secs(20);
@@ -48,7 +52,7 @@ pub fn longest(window: &Window) -> Duration {
     time_for_steps.min(LONGEST_STEPS) + MARGIN
 }
 
-/// Whether another window can follow the one that is closing.
+/// Whether another period of tracing (a window) can follow the one that is ending.
 #[derive(Clone, Copy, PartialEq)]
 pub enum AfterWindow {
     MayGoOn,
@@ -57,40 +61,41 @@ pub enum AfterWindow {
 }
 
 pub struct Leader {
-    /// The leader's latest window. Before the first has opened, its number is 0.
+    /// The latest period of tracing that rank 0 has announced. Before the first has begun, its number is 0.
     pub window: Window,
     began: Instant,
-    /// The lengths of the patterns that have had an early window. It is `None` if the job was already running, and so
-    /// gets no early windows.
+    /// The lengths of the repeating patterns of calls that have been traced early, before the training step was
+    /// certain. It is `None` if `explain` was asked of a job that was already running, which is never traced early.
     tried: Option<Vec<usize>>,
     open: Option<OpenWindow>,
 }
 
 struct OpenWindow {
-    /// The number of the leader's last call before the window opened.
+    /// The number of rank 0's last NCCL call before this period of tracing began.
     opened_after: u64,
-    /// The number of the last call that the leader's GPU had finished when all ranks were sure to be tracing.
+    /// The number of the last NCCL call that rank 0's GPU had finished when all ranks were sure to be tracing.
     ready_after: Option<u64>,
     /// The time by which the other processes should have begun to trace.
     ready_at: Instant,
-    /// The time at which the window closes even if it lacks steps.
+    /// The time at which tracing ends even if it has covered too few training steps.
     ends_at: Instant,
-    /// The length of the longest pattern that has been seen since the window opened.
+    /// The number of NCCL calls in the longest repeating pattern that has been seen since this period of tracing began.
     calls_in_a_step: u64,
-    /// The number of the last call that the leader's GPU had finished when the window became due.
+    /// The number of the last NCCL call that rank 0's GPU had finished when it became time to end this period of
+    /// tracing.
     due_after: Option<u64>,
 }
 
 impl Leader {
-    /// Makes a leader that has opened no window yet. `window` names the leader and the request. `is_from_start` says
-    /// that the job is explained from its start.
+    /// Makes the state with which rank 0 schedules tracing, before any has begun. `window` names rank 0's process and
+    /// the user's request. `is_from_start` says that the job is explained from its start.
     pub fn new(window: Window, is_from_start: bool, now: Instant) -> Leader {
         Leader { window, began: now, tried: is_from_start.then(Vec::new), open: None }
     }
 
-    /// Opens a window of tracing if the leader's calls in `history` show a training step that is sure, or a new pattern
-    /// that may get an early window. Marks the window as the last if the leader has run out of time or windows. Returns
-    /// whether `window` has changed.
+    /// Begins a period of tracing (a window) if rank 0's calls in `history` show a training step that is certain, or a
+    /// new repeating pattern that may be traced early. Marks the window as the last if the limit on time or on windows
+    /// has been reached. Returns whether `window` has changed.
     pub fn seek(&mut self, history: &History, now: Instant) -> bool {
         if self.window.state != State::Closed {
             return false;
@@ -120,7 +125,7 @@ impl Leader {
         true
     }
 
-    /// Gives the other ranks until `time` to begin tracing. The window's deadline moves back by as much.
+    /// Gives the other ranks until `time` to begin tracing. The deadline at which tracing ends is postponed by as much.
     pub fn allow_until(&mut self, time: Instant) {
         if let Some(open) = &mut self.open {
             open.ends_at += time - open.ready_at;
@@ -128,8 +133,9 @@ impl Leader {
         }
     }
 
-    /// Whether the open window has covered its steps, now that the leader's GPU has finished the call with the number
-    /// `finished`. Steps count only once no rank's GPU is behind with earlier work, or half the window's time is gone.
+    /// Whether it is time to end this period of tracing: it has covered enough training steps, or has reached its
+    /// deadline. `finished` is the number of the last call that rank 0's GPU has finished. Steps count only once no
+    /// rank's GPU is still busy with work from before the period, or half the period's time is gone.
     pub fn is_due(
         &mut self,
         history: &History,
@@ -143,7 +149,8 @@ impl Leader {
         {
             open.ready_after = Some(finished.max(open.opened_after));
         }
-        // A window that opens on the first few calls may meet the real step only later.
+        // If tracing began on a short pattern in the job's first few calls, the real training step may show only later.
+        // So the longest pattern seen counts as the step.
         let latest = history.current.as_ref().and_then(|repeats| repeats.calls.last());
         open.calls_in_a_step = open.calls_in_a_step.max(latest.map_or(0, |step| step.end - step.start));
         let needed = (u64::from(self.window.wanted) + SPARE_STEPS) * open.calls_in_a_step;
@@ -152,26 +159,28 @@ impl Leader {
         is_due
     }
 
-    /// Stops leading. A window that is open closes, and lists no steps.
+    /// Stops scheduling tracing for the job. A period of tracing that is under way ends, and lists no training steps.
     pub fn resign(&mut self) {
         self.open = None;
         self.window.state = State::Closed;
         self.window.has_resigned = true;
     }
 
-    /// Closes the open window, if there is one, and lists the steps that it has covered. `history` must be up to date.
+    /// Ends the period of tracing that is under way, if there is one, and lists in `window` the training steps that it
+    /// has covered. `history` must be up to date.
     pub fn close(&mut self, history: &History, then: AfterWindow) {
         let Some(open) = self.open.take() else { return };
         let all = history.current.as_ref().map_or(&[][..], |repeats| &repeats.calls);
-        // The leader's host may be many steps ahead of its GPU. Those steps are left out, since other ranks have not
-        // traced them.
+        // Rank 0's host may be many training steps ahead of its GPU. The steps that the GPU has not finished are left
+        // out, since other ranks have not traced them.
         let all = &all[..all.partition_point(|step| open.due_after.is_none_or(|last| step.end <= last + 1))];
         let after = |number: u64| &all[all.partition_point(|step| step.start <= number)..];
         let sure = open.ready_after.map(after).filter(|steps| steps.len() >= self.window.wanted as usize);
-        // If the job has ended early, all steps since the opening are listed, and the report finds out which every rank
-        // has covered.
+        // If too few training steps are sure to be traced on all ranks, as when the job ends early, all steps since
+        // tracing began are listed. The report then finds out which of them every rank has traced.
         self.window.steps = sure.unwrap_or(after(open.opened_after)).iter().take(MOST_STEPS).cloned().collect();
-        // A pattern that this window has covered needs no early window of its own.
+        // A repeating pattern of calls that has now been traced need not be traced again before the training step is
+        // certain.
         if sure.is_some()
             && let Some(tried) = &mut self.tried
             && let Some(repeats) = &history.current
@@ -196,8 +205,8 @@ mod tests {
 
     use super::*;
 
-    /// The windows of a job that makes a call every 100 ms, and whose op at each number is `op`: for each, the second in
-    /// which it closed, its state, and the lengths of its steps.
+    /// The windows of a job that makes a call every 100 ms, and whose op at each number is `op`: for each, the second
+    /// in which it closed, its state, and the lengths of its steps.
     fn windows(is_from_start: bool, op: impl Fn(u64) -> Op) -> Vec<(u64, State, Vec<u64>)> {
         let began = Instant::now();
         let mut history = History::default();

@@ -1,5 +1,6 @@
-//! Carries out `explain` on the background thread. Rank 0 leads: it finds the step in its own journal, and opens and
-//! closes windows in a file. Every process watches that file, and traces itself while a window is open.
+//! Carries out `explain` on the background thread. Rank 0 leads: it finds the training step in its own journal of
+//! calls, and announces in a file when each window (a few steps of tracing) opens and closes. Every process watches
+//! that file, and traces itself while a window is open.
 
 mod leader;
 mod part;
@@ -28,7 +29,8 @@ use crate::state::process::Process;
 use crate::state::rank::Rank;
 
 const LOOK_EVERY: Duration = Duration::from_millis(25);
-/// After each search for the step, the leader rests this many times as long as the search took.
+/// After each search for the training step in its calls, rank 0 waits this many times as long as the search took before
+/// it searches again.
 const JUDGING_PART: u32 = 10;
 
 /// The state of `explain`, with the id of the process that it belongs to, so that a forked child leaves it alone. The
@@ -44,7 +46,8 @@ pub fn look(process: &'static Process, is_from_start: bool) -> Option<Duration> 
     }
     let (pid, explainer) = EXPLAINER.get_or_init(|| Box::new((std::process::id(), Mutex::default())));
     let mut explainer = (*pid == std::process::id()).then(|| explainer.lock())?;
-    // The driver's own exit handlers may already have freed what we would use.
+    // Nothing is done once the process is exiting, since the CUDA driver's exit handlers may already have freed what we
+    // would use.
     if process.is_exiting.load(SeqCst) {
         return None;
     }
@@ -62,17 +65,19 @@ pub fn look(process: &'static Process, is_from_start: bool) -> Option<Duration> 
     explainer.as_mut().and_then(Explainer::look).or(is_attached.then_some(LOOK_EVERY))
 }
 
-/// Registers [`at_exit`]. Exit handlers run in the reverse of the order of their registration. So this is called before
-/// CUPTI is attached, to keep an exit from overtaking that, and again afterwards, to run before CUPTI's own handlers.
+/// Registers [`at_exit`] as an exit handler. This is called twice: before CUPTI is attached, so that an exit during the
+/// attaching waits for it, and again afterwards. Handlers run in reverse order of registration, so the second call
+/// makes ours run before CUPTI's own.
 fn register_at_exit() {
     // SAFETY: the handler is a function of this library, which is never unloaded.
     unsafe { libc::atexit(at_exit) };
 }
 
-/// Saves the trace of a job that ends inside a window.
+/// Saves the trace of a job that exits while `explain` is tracing it.
 extern "C" fn at_exit() {
     let Some((_, explainer)) = EXPLAINER.get().filter(|(pid, _)| *pid == std::process::id()) else { return };
-    // Setting this flag makes the background thread stop waiting for the GPU, and so release the lock.
+    // Setting `is_exiting` makes the background thread stop waiting for the GPU, and so release the lock on
+    // `explainer`.
     if let Some(process) = Process::existing() {
         process.is_exiting.store(true, SeqCst);
     }
@@ -90,26 +95,28 @@ extern "C" fn at_exit() {
 struct Explainer {
     process: &'static Process,
     request: Request,
-    /// How many steps the request asks for.
+    /// How many training steps the user has asked to have explained.
     wanted: u32,
     is_from_start: bool,
     folder: PathBuf,
     cupti: Result<ActivityApi, Untraced>,
     began: Instant,
     next_look: Instant,
-    /// The file in which the leader announces its latest window.
+    /// The file in which rank 0 announces when tracing begins and ends.
     notice: WindowNotice,
-    /// The leader's latest window, as this process last read or wrote it.
+    /// Rank 0's latest announcement of a period of tracing, as this process last read or wrote it.
     current: Option<Window>,
-    /// A window that an earlier attempt of the job has left behind.
+    /// An announcement of tracing that an earlier start of the job has left in the run directory, and that is to be
+    /// ignored.
     stale: Option<Window>,
-    /// The name of the latest window in which this process has taken part.
+    /// The name of the latest period of tracing in which this process has taken part.
     taken: Option<String>,
-    /// This process's tracing of the window that is open, or is being finished.
+    /// This process's share of the period of tracing that is under way, or whose trace has yet to be saved.
     part: Option<WindowPart>,
-    /// Set while a rank of this process is the leader.
+    /// Set while this process has rank 0, and decides for the whole job when to trace.
     lead: Option<Leadership>,
-    /// Set if another process with a rank 0, as of a second model in the same job, was first to lead.
+    /// Set if another process that also has a rank 0, as of a second model in the same job, was first to decide when
+    /// the job is traced.
     is_second: bool,
     has_ended: bool,
 }
@@ -122,7 +129,8 @@ struct Leadership {
 }
 
 impl Leadership {
-    /// Adds the leading rank's new calls to its history, and seeks the step in them if the rest since the last search is over.
+    /// Adds rank 0's new NCCL calls to `history`, and searches them for the training step unless the last search was
+    /// too recent.
     fn catch_up(&mut self) {
         let journal = self.rank.journal();
         let now = Instant::now();
@@ -136,8 +144,8 @@ impl Leadership {
         }
     }
 
-    /// Adds the leading rank's new calls to its history, and seeks the training step in them even if the last search
-    /// has only just ended.
+    /// Adds rank 0's new NCCL calls to `history`, and searches them for the training step even if the last search has
+    /// only just ended.
     fn catch_up_at_once(&mut self) {
         self.next_judgement = Instant::now();
         self.catch_up();
@@ -145,7 +153,8 @@ impl Leadership {
 }
 
 impl Explainer {
-    /// Begins to serve the process's present request. Returns `None` if there is no run directory for the results.
+    /// Begins to serve the user's present request to explain the job. Returns `None` if there is no run directory for
+    /// the results.
     fn new(
         process: &'static Process,
         wanted: u32,
@@ -176,8 +185,8 @@ impl Explainer {
         })
     }
 
-    /// Follows the leader's windows, leads if this process has rank 0, and saves a trace once its window has ended.
-    /// Returns how soon to call again, or `None` once the request is done.
+    /// Starts and stops tracing as rank 0 announces, makes those announcements if this process has rank 0, and saves
+    /// each trace that has ended. Returns how soon to call again, or `None` once `explain` has nothing more to do.
     fn look(&mut self) -> Option<Duration> {
         let interval = pace::poll_interval(self.process.world_size()).max(LOOK_EVERY);
         self.catch_up();
@@ -206,7 +215,8 @@ impl Explainer {
         Some(LOOK_EVERY)
     }
 
-    /// Lets the process's part in the open window begin tracing, or read what the GPU has finished.
+    /// While this process is to be traced, tries to attach CUPTI if that has yet to be done, and reads how far the GPU
+    /// has got.
     fn catch_up(&mut self) {
         let Some(part) = &mut self.part else { return };
         let had_begun = part.has_begun();
@@ -216,7 +226,8 @@ impl Explainer {
         }
     }
 
-    /// Reads the leader's latest window from its file, and acts on it. If another process leads, this one gives way.
+    /// Reads from its file rank 0's latest announcement of tracing, and acts on it. If another process wrote it, this
+    /// process stops making such announcements itself.
     fn follow_file(&mut self) {
         if let Some(window) = self.notice.read_if_changed() {
             self.current = window.ok();
@@ -233,8 +244,8 @@ impl Explainer {
         self.follow(&window);
     }
 
-    /// Gives up the lead if a larger communicator has given the leading rank another number than 0. The process that is
-    /// still rank 0 may have given way to this one, so it is told that the lead is free.
+    /// Stops deciding when the job is traced, if a larger communicator has given our rank 0 another number. The process
+    /// that is still rank 0 may have left that role to this one, so it is told that the role is free.
     fn resign_if_renumbered(&mut self) {
         let Some(lead) = self.lead.as_mut().filter(|lead| lead.rank.identity().rank != 0) else { return };
         if lead.leader.window.number != 0 && !self.has_ended {
@@ -244,8 +255,8 @@ impl Explainer {
         self.lead = None;
     }
 
-    /// Starts tracing if `window` has just opened, and stops if the window that is being traced is no longer the open
-    /// one.
+    /// Starts tracing if the announcement `window` says that a new period of tracing has begun. Stops if the period
+    /// that this process is tracing is no longer the open one.
     fn follow(&mut self, window: &Window) {
         let is_open = window.state == State::Open;
         match &mut self.part {
@@ -262,9 +273,9 @@ impl Explainer {
         self.has_ended |= window.state == State::Last;
     }
 
-    /// Opens and closes the windows of tracing as rank 0's calls show the training step, if this process has rank 0.
-    /// `interval` is how often processes look at the window's file. Listing the folder for processes that are behind
-    /// loads a file server, so that is done only if `may_poll`.
+    /// If this process has rank 0, begins and ends the job's periods of tracing as that rank's calls show the training
+    /// step. `interval` is how often processes read the announcements. Finding the processes whose GPU is still busy
+    /// with earlier work means listing a folder, which loads a file server, so that is done only if `may_poll`.
     fn lead(&mut self, interval: Duration, may_poll: bool) {
         if self.lead.is_none() && !self.is_second {
             self.lead = self.take_the_lead();
@@ -278,7 +289,8 @@ impl Explainer {
         } else if self.part.is_none() && lead.rank.has_comms() && lead.leader.seek(&lead.history, Instant::now()) {
             let began = Instant::now();
             self.announce();
-            // The other processes need as long as this one did to attach CUPTI, once they have noticed the window.
+            // The other processes need as long as this one did to attach CUPTI, once they have read that tracing is to
+            // begin.
             let ready = Instant::now() + began.elapsed() + 3 * interval;
             if let Some(lead) = &mut self.lead {
                 lead.leader.allow_until(ready);
@@ -286,8 +298,8 @@ impl Explainer {
         }
     }
 
-    /// Makes this process the leader, if it has rank 0. A rank that has made no call may only have guessed its number,
-    /// and waits.
+    /// Makes this process the one that decides when the job is traced, if it has rank 0. A rank that has made no NCCL
+    /// call does not count yet, since its number may only be a guess.
     fn take_the_lead(&self) -> Option<Leadership> {
         let rank = self.process.ranks().find(|it| it.journal().logged_calls() != 0 && it.identity().rank == 0)?;
         let journal::Origin { host, pid, started, .. } = origin::now();
@@ -306,8 +318,8 @@ impl Explainer {
         Some(Leadership { rank, leader, history: History::default(), next_judgement: now })
     }
 
-    /// Ends this process's part in the open window. The leader also closes the window for all, and announces the steps
-    /// in it.
+    /// Ends the present period of tracing for this process. The process that decides for the job also ends it for all
+    /// others, and announces the training steps that it has covered.
     fn close_window(&mut self, after: AfterWindow) {
         if let Some(part) = &mut self.part {
             part.close(self.process);
@@ -319,7 +331,8 @@ impl Explainer {
         }
     }
 
-    /// Posts the leader's window for all processes, and acts on it in this process.
+    /// Writes the state of the latest period of tracing to the file that all processes watch, and acts on it in this
+    /// process too.
     fn announce(&mut self) {
         let Some(window) = self.lead.as_ref().map(|lead| lead.leader.window.clone()) else { return };
         match self.notice.post(&window) {

@@ -1,4 +1,5 @@
-//! One process's part in one window: it times every NCCL call, and has CUPTI record all other work.
+//! One process's part in one window, which is a few training steps that `explain` traces on all ranks. The process
+//! times every NCCL call, and has CUPTI record all other GPU work.
 
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
@@ -15,30 +16,30 @@ use crate::files::{origin, peers, size_limit};
 use crate::state::process::Process;
 use crate::state::rank::Rank;
 
-/// After a window closes, the GPU counts as stuck if it finishes no call for two steps and this long. A receive can
-/// stay posted for good.
+/// After a period of tracing ends, we stop waiting for the GPU if it finishes no NCCL call for two training steps plus
+/// this long. The wait needs a limit because a receive can stay posted for good.
 const DRAINING: Duration = Duration::from_secs(1);
 
 pub struct WindowPart {
     pub window: Window,
     file: PathBuf,
     began: Instant,
-    /// Each rank's [`Rank::backlog`] at the latest look.
+    /// How far each rank's GPU had got with its timed NCCL calls when last checked, as [`Rank::backlog`] gives it.
     backlogs: Vec<Option<u64>>,
     /// When `backlogs` last changed, which shows that a GPU had finished a call.
     progressed_at: Instant,
     recording: TraceRecording,
     /// The number of each rank's last call before tracing began, or `None` until it has begun.
     recording_after: Option<Vec<u64>>,
-    /// Whether this process has asked the leader to wait, because its GPU is still busy with work from before the
-    /// window.
+    /// Whether this process has asked rank 0 not to count traced steps yet, because this process's GPU is still busy
+    /// with work from before tracing began.
     is_behind: bool,
-    /// The number of each rank's last call when the window closed, or `None` while it is open.
+    /// The number of each rank's last NCCL call when the period of tracing ended, or `None` until then.
     closed: Option<Vec<u64>>,
 }
 
 impl WindowPart {
-    /// Begins to time every call. Tracing begins in [`WindowPart::catch_up`].
+    /// Begins to time every NCCL call. Tracing with CUPTI begins later, in [`WindowPart::catch_up`].
     pub fn new(process: &Process, window: Window, folder: &Path, cupti: Result<ActivityApi, Untraced>) -> WindowPart {
         log::debug(format_args!("window {} of explain is open", window.number));
         let origin = origin::now();
@@ -58,8 +59,9 @@ impl WindowPart {
         part
     }
 
-    /// Tries to begin tracing if that has yet to be done, and reads how far the GPU has got. A host can be many steps
-    /// ahead of its GPU.
+    /// Tries to begin tracing if that has yet to be done, and reads how far the GPU has got, since the host can be many
+    /// training steps ahead of it. Once the GPU has reached traced work, rank 0 is told that it need not wait for this
+    /// process.
     pub fn catch_up(&mut self, process: &Process) {
         if self.recording_after.is_none() && self.closed.is_none() && self.recording.try_to_begin(process) {
             self.recording_after = Some(calls_made(process));
@@ -88,7 +90,7 @@ impl WindowPart {
         self.progressed_at.elapsed() > DRAINING + Duration::from_nanos(self.window.step_ns.saturating_mul(2))
     }
 
-    /// Posts or withdraws the notice that asks the leader to wait for this process's GPU.
+    /// Creates or removes the file that asks rank 0 not to count traced steps until this process's GPU has caught up.
     fn set_behind(&mut self, is_behind: bool) {
         if self.is_behind != is_behind {
             self.is_behind = is_behind;
@@ -96,7 +98,7 @@ impl WindowPart {
         }
     }
 
-    /// Whether the leader should have closed the window long ago, and so must be gone.
+    /// Whether rank 0 should have ended this period of tracing long ago, and so must be gone.
     pub fn is_overdue(&self) -> bool {
         self.began.elapsed() > 2 * leader::longest(&self.window)
     }
@@ -105,7 +107,8 @@ impl WindowPart {
         self.closed.get_or_insert_with(|| calls_made(process));
     }
 
-    /// Whether the window has closed, and the GPU has finished the calls that were made in it or is stuck.
+    /// Whether the period of tracing has ended, and the GPU either has finished the NCCL calls that were made in it or
+    /// is stuck.
     pub fn has_drained(&self, process: &Process) -> bool {
         self.closed.as_ref().is_some_and(|calls| has_finished(process, calls, 0) || self.is_stuck())
     }
@@ -115,8 +118,8 @@ impl WindowPart {
         self.recording.try_to_end(process)
     }
 
-    /// Stops timing, and saves the trace. The trace is written last, so its file also tells that the window's times are
-    /// written.
+    /// Stops timing NCCL calls, and saves the CUPTI trace. The trace is written last, so a reader that finds its file
+    /// knows that the calls' times are written too.
     pub fn finish(mut self, process: &Process) {
         self.set_behind(false);
         let file = self.file;
@@ -133,7 +136,7 @@ fn calls_made(process: &Process) -> Vec<u64> {
     process.ranks().map(|rank| rank.journal().logged_calls()).collect()
 }
 
-/// Whether each rank's GPU has finished the call whose number is `past` more than the rank's entry in `calls`. A GPU
+/// Whether each rank's GPU has finished the NCCL call whose number is the rank's entry in `calls` plus `past`. A GPU
 /// that has no timed work left counts as having finished.
 fn has_finished(process: &Process, calls: &[u64], past: u64) -> bool {
     process.ranks().zip(calls).all(|(rank, number)| rank.backlog().is_none_or(|finished| finished >= number + past))
