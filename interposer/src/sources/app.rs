@@ -1,7 +1,7 @@
 //! The job's own `cudaProfilerStart` and `cudaProfilerStop`.
 //!
-//! While a selection is active they would open and close ranges beside ours, and on every rank, so
-//! they are held back. The selector `app` turns them into a range on the chosen rank.
+//! While selectors are active, those calls would open and close profiler ranges beside ours, and on every rank, so they
+//! are not passed to the driver. The selector `app` turns them into a range on the rank that the user chose to profile.
 
 use rangeshim_protocol::Target;
 use rangeshim_protocol::journal::Flags;
@@ -17,8 +17,8 @@ use crate::state::rank::Rank;
 const HELD_BACK: &str = "the job's own profiler start and stop calls are held back while a selection is active; \
     `--select app` lets them through";
 
-/// Handles the job's own `cuProfilerStart`. It opens a range if the selector `app` picks it, and is otherwise held
-/// back.
+/// Handles the job's own `cuProfilerStart`. While we make profiler ranges, the call does not reach the driver, and
+/// opens a range only if the selector `app` picks it.
 pub fn start(forward: impl FnOnce() -> CudaResult) -> CudaResult {
     intercept(forward, |rank, thread, stream| {
         let matches = rank.plan().selectors_where(|selector| selector.target == Target::App);
@@ -34,7 +34,8 @@ pub fn stop(forward: impl FnOnce() -> CudaResult) -> CudaResult {
     intercept(forward, |rank, thread, _| ranges::end_app(rank, thread))
 }
 
-/// Runs `instead` in place of the job's call and answers success. If the policy makes no ranges, the call is forwarded.
+/// Runs `instead` in place of the job's profiler start or stop, and returns success. If we were not asked to make
+/// profiler ranges, the job's call is forwarded to the driver.
 fn intercept(forward: impl FnOnce() -> CudaResult, instead: impl FnOnce(&Rank, &Thread, DeviceStream)) -> CudaResult {
     Thread::with(|thread| {
         let Some((rank, stream)) = guard::contain(|| caller_to_hold_back(thread)).flatten() else { return forward() };
@@ -43,8 +44,8 @@ fn intercept(forward: impl FnOnce() -> CudaResult, instead: impl FnOnce(&Rank, &
     })
 }
 
-/// Returns the calling thread's rank and default stream, if the thread's profiler call is to be held back from the
-/// driver.
+/// Returns the calling thread's rank and default stream, if the thread's `cuProfilerStart` or `cuProfilerStop` is to be
+/// kept from the driver.
 fn caller_to_hold_back(thread: &Thread) -> Option<(&'static Rank, DeviceStream)> {
     if thread.in_driver.is_set() {
         return None;
@@ -53,7 +54,8 @@ fn caller_to_hold_back(thread: &Thread) -> Option<(&'static Rank, DeviceStream)>
     if !switches::observing() || !process.policy().makes_ranges() {
         return None;
     }
-    // With no context the driver would refuse the call, and so it should.
+    // If the thread has no CUDA context, return `None`, so that the job's call reaches the driver and fails as it would
+    // without us.
     let stream = DeviceStream { stream: Stream(0), device: Driver::get()?.current_device()? };
     Some((membership::rank_on(process, thread, stream)?, stream))
 }

@@ -1,4 +1,5 @@
-//! Follows NCCL calls to the moment when NCCL launches their work (rule 3).
+//! Follows NCCL calls to the moment when NCCL launches their work, because a profiler range must hold that launch
+//! (rule 3).
 //!
 //! An ungrouped call launches before it returns. A grouped one launches in the outermost
 //! `ncclGroupEnd`, so a range around the call itself would be empty.
@@ -56,15 +57,15 @@ impl CallArguments {
     }
 }
 
-/// Returns the switch that the thunk for `op` reads: while the switch is 0, calls are only forwarded. Sends and
-/// receives are always looked at. They can stay posted for long, and a policy that comes meanwhile must know their
-/// streams (rule 8).
+/// Returns the atomic that our entry stub (thunk) for `op` reads first: while it is 0, calls are only forwarded to
+/// NCCL. For sends and receives it is never 0. They can stay posted for long, and if profiling is switched on
+/// meanwhile, we must know their CUDA streams, to wait for those before a profiler starts (rule 8).
 pub const fn busy_switch(op: Op) -> &'static AtomicUsize {
     if op.is_point_to_point() { &loader::ALWAYS_BUSY } else { &switches::OBSERVING }
 }
 
-/// Returns the call's communicator if the call is of the usual kind: a collective on a known stream, outside any group,
-/// capture or range.
+/// Returns the call's communicator if the call is of the usual kind: a collective on a CUDA stream that we have seen
+/// before, outside any NCCL group, stream capture or profiler range.
 #[inline(always)]
 fn usual(arguments: &CallArguments, thread: &Thread) -> Option<&'static Comm> {
     if !arguments.op.is_collective() || thread.in_nccl.is_set() || thread.group_depth.get() != 0 || capture::any() {
@@ -75,9 +76,9 @@ fn usual(arguments: &CallArguments, thread: &Thread) -> Option<&'static Comm> {
     (!comm.rank.range.is_engaged() && comm.rank.streams.has_in_first_table(place)).then_some(comm)
 }
 
-/// The fastest path: counts and forwards a usual call of which only the op matters. For any other call it returns
-/// `None`, and leaves the call to [`enqueue`]. Nothing here can panic or change `errno`, and no function is called
-/// before `forward`.
+/// The fastest path: forwards a plain, ungrouped collective (see [`usual`]), if all we need to record is one more call
+/// of its op. For any other call it returns `None`, and leaves the call to [`enqueue`]. Nothing here can panic or
+/// change `errno`, and no function is called before `forward`.
 #[inline(always)]
 pub fn forward_counting_op(arguments: CallArguments, forward: impl FnOnce() -> NcclResult) -> Option<NcclResult> {
     Thread::with(|thread| {
@@ -90,8 +91,9 @@ pub fn forward_counting_op(arguments: CallArguments, forward: impl FnOnce() -> N
     })
 }
 
-/// Journals and forwards a usual call that must be recorded in full, and that no selector matches. For any other call
-/// it returns `None`, and leaves the call to [`enqueue`].
+/// A fast path: writes a plain, ungrouped collective (see [`usual`]) in the rank's journal and forwards it, if the call
+/// must be recorded in full and no selector matches it. For any other call it returns `None`, and leaves the call to
+/// [`enqueue`].
 #[inline(always)]
 pub fn forward_journaled(arguments: CallArguments, forward: impl FnOnce() -> NcclResult) -> Option<NcclResult> {
     Thread::with(
@@ -110,9 +112,9 @@ pub fn forward_journaled(arguments: CallArguments, forward: impl FnOnce() -> Ncc
     )
 }
 
-/// Records and forwards a call inside a group, if no selector matches it and no back end follows it. For any other call
-/// it returns `None`, and leaves the call to [`enqueue`]. A grouped call launches nothing, so it need not pass the
-/// gate.
+/// A fast path: records and forwards a call inside an NCCL group, if no selector matches it and no measuring back end
+/// needs to see it. For any other call it returns `None`, and leaves the call to [`enqueue`]. A grouped call launches
+/// nothing, so it need not wait at `sync::gate` while a profiler starts or stops.
 #[inline(always)]
 pub fn forward_grouped(arguments: CallArguments, forward: impl FnOnce() -> NcclResult) -> Option<NcclResult> {
     Thread::with(
@@ -155,11 +157,11 @@ pub fn enqueue(arguments: CallArguments, real: usize, forward: &mut dyn FnMut() 
     forward()
 }
 
-/// Records a call, and forwards it. A call outside a group launches its kernels at once, so ranges open and close
-/// around it.
+/// Records an NCCL call, and forwards it. A call outside a group launches its kernels at once, so any profiler range
+/// that starts or ends at the call is opened or closed here.
 fn forward_general(arguments: CallArguments, real: usize, forward: &mut dyn FnMut() -> NcclResult) -> NcclResult {
     Thread::with(|thread| {
-        // `ncclBcast` calls `ncclBroadcast`, and that is still one call.
+        // NCCL is calling its own API, as `ncclBcast` calls `ncclBroadcast`. Only the outer call is recorded.
         if thread.in_nccl.is_set() {
             return forward();
         }
@@ -171,7 +173,8 @@ fn forward_general(arguments: CallArguments, real: usize, forward: &mut dyn FnMu
     })
 }
 
-/// Counts a call. If its stream is being captured, the call is added to the graph instead, and counts at each replay.
+/// Records an NCCL call and tries it against the selectors. If its stream is being captured, the call is instead added
+/// to our record of the CUDA graph, and is counted at each launch of that graph.
 fn record(arguments: &CallArguments, real: usize, thread: &Thread) {
     let Some(comm) = communicators::find_or_adopt(arguments.handle, real) else { return };
     let Some(shape) = comm.shape() else { return };
@@ -182,7 +185,8 @@ fn record(arguments: &CallArguments, real: usize, thread: &Thread) {
         let rank = comm.rank;
         let process = comm.rank.process;
         rank.journal().count_captured();
-        // A replay has no stack of its own, so the stack is read now if any policy may want it.
+        // When the graph is replayed, the call has no call stack of its own. So the stack is read now, at capture, if
+        // the journal or a selector may want it later.
         let may_need_site = process.settings.sites || rank.plan().policy.asks_anything();
         let stack = if may_need_site { process.stacks.current() } else { None };
         graphs::add(stream, [GraphNode::Call(comm, call, CallOrigin { is_replayed: true, stack, ..origin })]);
@@ -191,20 +195,21 @@ fn record(arguments: &CallArguments, real: usize, thread: &Thread) {
     }
 }
 
-/// What journalling a call has found out about it.
+/// What was learnt about an NCCL call while recording it in the rank's journal.
 #[derive(Default)]
 struct Journaled {
     sequence: u64,
     /// Whether this is the rank's first call with this op, size, type and communicator.
     first_use: bool,
-    /// The call's number in the journal's ring, or 0 if the journal is not a file.
+    /// The call's number among all calls of its rank, or 0 if the rank's journal is only in memory and so lists no
+    /// single calls.
     number: u64,
-    /// When the call was made, or 0 if the journal is not a file.
+    /// When the call was made, or 0 if the rank's journal is only in memory and so keeps no times.
     time: u64,
 }
 
-/// Gives a call its sequence number, and adds it to the journal's tallies. A journal that is a file also gets it in its
-/// ring.
+/// Gives an NCCL call its sequence number, and adds it to the journal's counts of equal calls. If the journal is a
+/// file, the call is also appended to its ring buffer of the latest calls.
 #[inline(always)]
 fn journal_call(comm: &Comm, call: &Call, stream: Stream, origin: &CallOrigin) -> Journaled {
     let rank = comm.rank;
@@ -221,8 +226,8 @@ fn journal_call(comm: &Comm, call: &Call, stream: Stream, origin: &CallOrigin) -
     journaled
 }
 
-/// Gives a call its sequence number, and counts it in the journal by its op alone. That is cheaper than a full record,
-/// and enough to tell the user what ran in place of the ops that were asked for.
+/// Gives an NCCL call its sequence number, and counts it in the journal by its op alone. That is cheaper than a full
+/// record, and if the selectors match nothing, it is enough to tell the user which ops the job ran instead.
 fn tally_op(comm: &Comm, call: &Call) -> Journaled {
     if let Some(tally) = comm.by_op[call.op as usize].get() {
         tally.fetch_add(1, Relaxed);
@@ -237,9 +242,9 @@ fn tally_op(comm: &Comm, call: &Call) -> Journaled {
     Journaled { sequence: comm.next_sequence(call), ..Journaled::default() }
 }
 
-/// Counts an NCCL call that is about to run: records it in the journal, counts it against each selector, and tells the
-/// back end that follows calls. If the call will be measured, it is also noted as waiting for NCCL's choice of
-/// algorithm.
+/// Counts an NCCL call that is about to run: records it in the rank's journal, tries it against each selector, and
+/// tells the back end, if any, that observes calls. If the call will be measured, it is also queued to receive the
+/// algorithm that NCCL's profiler plugin reports.
 #[inline]
 pub fn count(comm: &'static Comm, call: Call, stream: Stream, origin: CallOrigin, thread: &Thread) {
     let rank = comm.rank;
@@ -261,7 +266,8 @@ pub fn count(comm: &'static Comm, call: Call, stream: Stream, origin: CallOrigin
     let counted = ranges::count_matches(rank, thread, matches, Event::Call { call, sequence, first_use, stack }, place);
     if let Some(observer) = rank.backends.observer_for(plan) {
         thread.has_followed_calls.set(true);
-        // A communicator that was made in a group may turn out to be non-blocking only after it has been registered.
+        // A communicator that was made in a group may turn out to be non-blocking only after we have registered it. So
+        // the hooks on kernel launches, which must see its kernels, may still be off: turn them on now.
         if plan.needs.deferred_kernels && nonblocking::is_expected() && !switches::watching_names() {
             policy::refresh_switches(rank.process);
         }
@@ -288,8 +294,8 @@ pub fn count(comm: &'static Comm, call: Call, stream: Stream, origin: CallOrigin
     }
 }
 
-/// Forwards the call in which NCCL launches this thread's waiting calls: an ungrouped call, or the outermost
-/// `ncclGroupEnd`.
+/// Forwards the call in which NCCL launches the calls that this thread has enqueued: an ungrouped call, or the
+/// outermost `ncclGroupEnd`. Profiler ranges open before it and close after it.
 #[inline(never)]
 fn launch(thread: &Thread, flags: Flags, forward: &mut dyn FnMut() -> NcclResult) -> NcclResult {
     guard::contain(|| exchanges::end_group(thread));
@@ -309,8 +315,8 @@ fn launch(thread: &Thread, flags: Flags, forward: &mut dyn FnMut() -> NcclResult
     })
 }
 
-/// Whether this thread's waiting calls can be launched on the fast path: no range, back end, `kernel=` selector or
-/// other rank of the process has a part in their launch.
+/// Whether the calls of this thread's NCCL group can be launched on the fast path: no profiler range, measuring back
+/// end, `kernel=` selector or other rank of the process has a part in their launch.
 #[inline(always)]
 fn is_plain_batch(thread: &Thread) -> bool {
     let is_plain = |rank: &Rank| !rank.range.is_engaged() && !rank.process.has_several_ranks();
@@ -319,8 +325,8 @@ fn is_plain_batch(thread: &Thread) -> bool {
         && Process::existing().and_then(|process| process.rank(0)).is_none_or(is_plain)
 }
 
-/// Handles `ncclGroupStart`. The depth of groups is followed even with no policy, because a program can arm inside a
-/// group.
+/// Handles `ncclGroupStart`. The nesting depth of groups is tracked even while nothing is selected, because the job can
+/// select calls with `rangeshim_arm` inside a group.
 pub fn group_start(forward: impl FnOnce() -> NcclResult) -> NcclResult {
     Thread::with(|thread| {
         let nested = thread.in_nccl.is_set();
@@ -341,8 +347,8 @@ pub enum GroupEnd {
     Simulate,
 }
 
-/// Forwards the end of an NCCL group. The end of the outermost group launches the thread's waiting calls, so ranges open
-/// and close around it.
+/// Forwards the end of an NCCL group. The end of the outermost group launches all the group's calls, so profiler ranges
+/// open and close around it.
 #[inline(always)]
 pub fn group_end(end: GroupEnd, mut forward: impl FnMut() -> NcclResult) -> NcclResult {
     Thread::with(|thread| {

@@ -1,4 +1,4 @@
-//! The begin and the end of stream capture (rule 5).
+//! Handles the calls that begin and end CUDA stream capture, during which no profiler may start or stop (rule 5).
 
 use scopeguard::ScopeGuard;
 
@@ -30,7 +30,7 @@ pub fn begin(forward: impl FnOnce() -> CudaResult, begun: impl FnOnce()) -> Cuda
     })
 }
 
-/// Forwards `cuStreamEndCapture`, and counts the capture as over if it is.
+/// Forwards `cuStreamEndCapture`, and lowers our count of running stream captures if the call has ended one.
 pub fn end(forward: impl FnOnce() -> CudaResult) -> CudaResult {
     Thread::with(|thread| {
         let nested = thread.in_driver.is_set();
@@ -42,8 +42,8 @@ pub fn end(forward: impl FnOnce() -> CudaResult) -> CudaResult {
     })
 }
 
-/// Counts a capture as over. The end of the last capture is the first chance to close ranges that captures have kept
-/// open.
+/// Counts a stream capture as over. No profiler range can close during a capture, so if no other capture is running,
+/// this closes the ranges that are past their end.
 fn ended(thread: &Thread) {
     if capture::count_end() && !thread.in_nccl.is_set() {
         for rank in process::all_ranks() {

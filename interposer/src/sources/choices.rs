@@ -1,7 +1,8 @@
-//! Joins what NCCL's profiler plugin tells of a collective to the call that made it.
+//! Attaches NCCL's choice of algorithm, protocol and channels, which its profiler plugin reports, to the collective
+//! call that it was made for.
 //!
-//! NCCL tells it after the launch: on the calling thread, or for a non-blocking communicator on one of its own. It
-//! sorts the calls of a group, so they are known by their op and size.
+//! NCCL reports after the launch: on the calling thread, or for a non-blocking communicator on a thread of its own.
+//! NCCL reorders the calls of a group, so a report is paired with its call by op and size, and not by position.
 
 use rangeshim_protocol::{Choice, Dtype, Op};
 
@@ -26,14 +27,16 @@ pub struct LaunchedCollective {
 /// Notes that `call` is about to be enqueued, and that we want to hear which algorithm NCCL chooses for it.
 pub fn expect(call: AwaitedChoice) {
     call.comm.rank.process.choices.with_awaited(|awaited| {
-        // NCCL takes a call only once it has launched the communicator's earlier ones.
+        // NCCL accepts a call only once it has launched the communicator's earlier ones. So stop waiting for reports on
+        // this communicator's calls whose launching call has already returned.
         awaited.retain(|earlier| earlier.thread.is_some() || !std::ptr::eq(earlier.comm, call.comm));
         awaited.push(call);
     });
 }
 
-/// Prepares for the launch of this thread's calls. If only some of a rank's calls await NCCL's choice, none gets one,
-/// since the choice for another call could be taken for theirs.
+/// Runs before NCCL launches this thread's calls. If only some of a rank's calls in that launch are waiting for NCCL to
+/// report their algorithm, they all stop waiting, since the report for one of the other calls could be mistaken for
+/// theirs.
 #[inline]
 pub fn launching(thread: &Thread, batch: BatchRanks) {
     let Some(process) = Process::existing().filter(|process| process.choices.has_awaited()) else { return };
@@ -47,13 +50,13 @@ pub fn launching(thread: &Thread, batch: BatchRanks) {
     });
 }
 
-/// Stops waiting for NCCL's choices once the launch of this thread's calls has returned. Some ways of running a
-/// collective tell the plugin nothing.
+/// Stops waiting for NCCL to report the algorithms of this thread's calls, now that the call which launches them has
+/// returned. A report may never come: some ways of running a collective tell the profiler plugin nothing.
 #[inline]
 pub fn launched(thread: &Thread) {
     let Some(process) = Process::existing().filter(|process| process.choices.has_awaited()) else { return };
     process.choices.with_awaited(|awaited| {
-        // On a non-blocking communicator the choice may still come, from a thread of NCCL's own.
+        // On a non-blocking communicator NCCL may still report the algorithm later, from a thread of its own.
         if !nonblocking::is_expected() {
             awaited.retain(|call| call.thread != Some(thread.id()));
         }
@@ -63,11 +66,14 @@ pub fn launched(thread: &Thread) {
     });
 }
 
-/// Handles the plugin's report of a collective: finds the call that made it, and records NCCL's choice for that call.
-/// `describe` runs only if some call awaits a choice.
+/// Handles the profiler plugin's report of a collective: finds the NCCL call that enqueued the collective, and records
+/// NCCL's algorithm, protocol and channels for that call. `describe` runs only if some call is waiting for such a
+/// report.
 pub fn report(describe: impl FnOnce() -> Option<LaunchedCollective>) {
     let Some(process) = Process::existing().filter(|process| process.choices.has_awaited()) else { return };
     let Some(LaunchedCollective { op, size, dtype, shape, choice }) = describe() else { return };
+    // A report that comes inside an NCCL call is about one of this thread's calls. Any other comes from NCCL's own
+    // thread for a non-blocking communicator.
     let caller = Thread::with(|thread| thread.in_nccl.is_set().then(|| thread.id()));
     let is_it = |it: &AwaitedChoice| {
         let is_its_thread = if caller.is_some() { it.thread == caller } else { nonblocking::is_expected() };
@@ -77,7 +83,8 @@ pub fn report(describe: impl FnOnce() -> Option<LaunchedCollective>) {
     };
     let found = process.choices.with_awaited(|awaited| {
         let at = awaited.iter().position(is_it)?;
-        // Equal calls on two communicators of one shape cannot be told apart.
+        // Equal calls on two communicators with the same size and own rank number cannot be told apart, so the report
+        // is then given to neither.
         let is_certain = awaited.iter().filter(|it| is_it(it)).all(|it| std::ptr::eq(it.comm, awaited[at].comm));
         is_certain.then(|| awaited.remove(at))
     });

@@ -1,4 +1,4 @@
-//! The making and the ending of communicators.
+//! Handles the NCCL calls that create and destroy communicators, and keeps our table of communicators up to date.
 
 use std::ffi::c_int;
 use std::sync::atomic::Ordering::Relaxed;
@@ -24,7 +24,7 @@ use crate::sync::nonblocking;
 /// `NCCL_SPLIT_NOCOLOR`: this rank takes part in a split, and gets no communicator.
 const NO_COLOR: c_int = -1;
 
-/// What a call says about the communicator that it makes.
+/// What the arguments of an NCCL call that creates a communicator say about the new communicator.
 pub enum CommOrigin<'a> {
     New { id: u64, shape: Option<Shape> },
     Split { parent: usize, color: c_int },
@@ -38,18 +38,18 @@ impl CommOrigin<'_> {
     }
 }
 
-/// What we need of the job's `ncclConfig_t`. A communicator that is made from another without a configuration inherits
-/// its parent's.
+/// What we need of the job's `ncclConfig_t`. A communicator that is made from a parent, with no configuration given,
+/// inherits the parent's configuration.
 pub struct CommConfig {
     pub name: Option<String>,
 }
 
-/// An id for a communicator that no other process shares.
+/// Returns a communicator id that no other process will compute.
 fn private_id() -> u64 {
     stable_id(b"private", [std::process::id().into(), journal::now()])
 }
 
-/// Forwards a call that makes communicators, and then runs `record` if it has made them.
+/// Forwards an NCCL call that creates communicators, and then runs `record` if NCCL has accepted the call.
 fn forward_and_record(
     nccl_address: usize,
     forward: impl FnOnce() -> NcclResult,
@@ -82,8 +82,8 @@ pub fn create(
     origin: CommOrigin,
     config: Option<CommConfig>,
 ) -> NcclResult {
-    // The rank is made before the call, because another thread's call may return first and must know that this rank
-    // exists. A hang inside the call then shows in the journal, too.
+    // Our record of the rank is made before NCCL's call, because another thread's call may return first, and that
+    // thread must know that this rank exists. A hang inside NCCL's call then also shows in the rank's journal.
     let joining = guard::contain(|| who_joins(&origin));
     let forward = || {
         let Some((rank, joining)) = joining.flatten() else { return forward() };
@@ -94,7 +94,8 @@ pub fn create(
     let before = out.read();
     forward_and_record(nccl_address, forward, |process, thread| {
         let Some(comm) = new_comm(process, origin, config, nccl_address) else { return };
-        // In a group, NCCL 2.12 leaves the variable's old value in place until the group ends.
+        // In a group, NCCL 2.12 leaves the old value in the job's handle variable until the group ends. So there, a
+        // value that has not changed is not taken for the new handle.
         match out.read() {
             handle if handle != 0 && (handle != before || thread.group_depth.get() == 0) => {
                 register(process, comm, handle)
@@ -108,8 +109,9 @@ pub fn create(
     })
 }
 
-/// Returns the rank that is about to make a communicator, and what its journal is to show while NCCL's call lasts. If
-/// the communicator has no parent, the rank is found or made here.
+/// Returns the rank that is about to create a communicator, and a description of that communicator for the rank's
+/// journal to show while NCCL's call lasts. If the communicator has no parent, our record of the rank is found or made
+/// here.
 fn who_joins(origin: &CommOrigin) -> Option<(&'static Rank, Joining)> {
     match *origin {
         CommOrigin::New { id, shape: Some(shape) } => {
@@ -130,8 +132,8 @@ fn who_joins(origin: &CommOrigin) -> Option<(&'static Rank, Joining)> {
     }
 }
 
-/// Handles `ncclCommInitAll`, which makes a communicator for each of `count` GPUs. `device` gives the GPU of each
-/// member.
+/// Handles `ncclCommInitAll`, which makes a communicator for each of `count` GPUs. `device` maps a rank number to its
+/// GPU.
 pub fn create_all(
     out: HandleSlot,
     count: c_int,
@@ -192,7 +194,7 @@ fn new_comm(
     Some(Comm::new(rank, device, id, shape, name, nccl_address))
 }
 
-/// Adds `comm` to the table under its `handle`, so that hooks can find it.
+/// Adds `comm` to the process's table of communicators under its `handle`, so that hooks can find it.
 fn register(process: &Process, comm: &'static Comm, handle: usize) {
     let turn = process.pending_comms.lock();
     let has_room = comm::register(comm, handle);
@@ -203,7 +205,8 @@ fn register(process: &Process, comm: &'static Comm, handle: usize) {
     policy::refresh_switches(process);
 }
 
-/// Registers the pending communicators whose handles NCCL has written since their calls returned.
+/// Goes through the communicators whose creating call returned before NCCL had written their handle, and registers
+/// those that have a handle by now.
 pub fn register_pending() {
     let Some(process) = Process::existing() else { return };
     let mut waiting = process.pending_comms.lock();
@@ -218,7 +221,7 @@ pub fn register_pending() {
     process.has_pending_comms.store(!waiting.is_empty(), Relaxed);
 }
 
-/// Whether any communicator is waiting for its handle.
+/// Whether NCCL has yet to write the handle of any communicator whose creating call has returned.
 #[inline]
 pub fn has_pending() -> bool {
     Process::existing().is_some_and(|process| process.has_pending_comms.load(Relaxed))
@@ -230,8 +233,9 @@ pub fn find_or_adopt(handle: usize, nccl_address: usize) -> Option<&'static Comm
     comm::find(handle).or_else(|| adopt(handle, nccl_address))
 }
 
-/// Registers an unknown handle. It is taken for the oldest pending communicator that fits, or else for a communicator
-/// whose making we did not see.
+/// Registers a communicator handle that we do not know. It is assigned to the oldest communicator that still lacks a
+/// handle and has the same GPU, size and rank number. Failing that, it gets a new record, as a communicator whose
+/// creation we did not see.
 #[cold]
 fn adopt(handle: usize, nccl_address: usize) -> Option<&'static Comm> {
     if handle == 0 {
@@ -264,15 +268,15 @@ fn adopt(handle: usize, nccl_address: usize) -> Option<&'static Comm> {
     Some(comm)
 }
 
-/// Handles `ncclCommDestroy` and `ncclCommAbort`. A rank whose last communicator ends also ends its range and saves its
-/// results.
+/// Handles `ncclCommDestroy` and `ncclCommAbort`. If that was a rank's last communicator, the rank also ends its
+/// profiler range and saves its results.
 pub fn end(handle: usize, forward: impl FnOnce() -> NcclResult) -> NcclResult {
     Thread::with(|thread| {
         if thread.in_nccl.is_set() {
             return forward();
         }
-        // The handle is removed before the call, because another thread may be given the same address as soon as NCCL
-        // frees it.
+        // The handle is removed from our table before NCCL's call, because another thread's new communicator may get
+        // the same address as soon as NCCL frees this one.
         let comm = guard::contain(|| {
             register_pending();
             let _no_query = Process::existing().map(|process| process.query_lock.read_recursive());

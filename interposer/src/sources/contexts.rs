@@ -1,5 +1,5 @@
-//! The end of a CUDA context, which takes its streams, its events and its profiler sessions with it. The driver may
-//! crash if one of those is used again.
+//! Handles the end of a CUDA context, which destroys the context's streams, CUDA events and profiler sessions. The
+//! driver may crash if one of those is used again.
 
 use std::ffi::c_int;
 use std::sync::atomic::Ordering::SeqCst;
@@ -29,8 +29,8 @@ pub enum ContextCall {
     },
 }
 
-/// Forwards a call that may end a CUDA context. Ranges on the context close first, and if the context has ended, all
-/// its streams and events are forgotten.
+/// Forwards a call that may end a CUDA context. If the call is sure to end it, profiler ranges on the context close
+/// first. If the context has ended, we drop our handles to its streams and CUDA events.
 pub fn end(call: ContextCall, forward: impl FnOnce() -> CudaResult) -> CudaResult {
     Thread::with(|thread| {
         let Some((process, driver, context)) = guard::contain(|| affected(call, thread)).flatten() else {
@@ -39,7 +39,8 @@ pub fn end(call: ContextCall, forward: impl FnOnce() -> CudaResult) -> CudaResul
         if !matches!(call, ContextCall::ReleasePrimary { .. }) {
             guard::contain(|| process.ranks().for_each(|rank| close_while_it_lives(rank, thread, context)));
         }
-        // From here until the context's handles are forgotten, no other thread of ours uses a stream or an event.
+        // From here until we have dropped our handles to the context's streams and CUDA events, no other thread of ours
+        // may use a stream or an event.
         let _inside = gate::enter();
         process.contexts_ending.fetch_add(1, SeqCst);
         scopeguard::defer!(process.contexts_ending.fetch_sub(1, SeqCst););
@@ -51,7 +52,7 @@ pub fn end(call: ContextCall, forward: impl FnOnce() -> CudaResult) -> CudaResul
         let id = guard::contain(|| driver.context_id(context)).flatten();
         let result = thread.in_driver.during(forward);
         guard::contain(|| {
-            // Another thread may already have made the device a new primary context.
+            // Another thread may already have created a new primary context on the device, so compare context ids.
             let is_the_same = |primary: Context| driver.context_id(primary) == id;
             let lives = match call {
                 ContextCall::ReleasePrimary { device } => driver.primary_context(device).is_some_and(is_the_same),
@@ -66,8 +67,8 @@ pub fn end(call: ContextCall, forward: impl FnOnce() -> CudaResult) -> CudaResul
     })
 }
 
-/// Returns the context that `call` may end, with the process and the driver. Returns `None` if the library has no rank
-/// and so holds nothing of any context, or if the call is not the job's own.
+/// Returns the CUDA context that `call` may end, with the process and the driver. Returns `None` if the library tracks
+/// no rank and so holds nothing in any context, or if the call is not the job's own.
 fn affected(call: ContextCall, thread: &Thread) -> Option<(&'static Process, &'static Driver, Context)> {
     let process = Process::existing().filter(|process| process.rank(0).is_some() && !thread.in_driver.is_set())?;
     let driver = Driver::get()?;
@@ -85,8 +86,8 @@ fn range_open_on(rank: &Rank, context: Context) -> Option<RangeId> {
     (range.placement()?.context == context).then_some(range.id)
 }
 
-/// Closes the rank's range on `context`, and has its back ends release what they hold there, while the context can
-/// still be used.
+/// Closes the rank's profiler range on `context`, and has the rank's back ends release what they hold in that context,
+/// while it can still be used.
 fn close_while_it_lives(rank: &Rank, thread: &Thread, context: Context) {
     if range_open_on(rank, context).is_some() {
         ranges::cut_short(rank, thread, EarlyEnd::ContextEnded);
@@ -94,7 +95,7 @@ fn close_while_it_lives(rank: &Rank, thread: &Thread, context: Context) {
     rank.release_backends(thread, Release::ContextWillEnd(context));
 }
 
-/// Makes `rank` forget the streams, the events and the range that it had on `context`, which has ended.
+/// Makes `rank` drop the streams, the CUDA events and the profiler range that it had on `context`, which has ended.
 fn forget(rank: &Rank, thread: &Thread, context: Context) {
     rank.streams.remove_context(context);
     rank.release_backends(thread, Release::ContextEnded(context));

@@ -1,4 +1,4 @@
-//! Finds the exchanges among a thread's grouped sends and receives, at the end of their group.
+//! Recognises an exchange, which is an all-to-all written as an NCCL group of sends and receives, when that group ends.
 
 use rangeshim_protocol::Exchange;
 
@@ -10,15 +10,16 @@ use crate::state::event::Event;
 use crate::state::process;
 use crate::state::rank::GroupedTransfer;
 
-/// Keeps a send or a receive of an open group, to find out at the group's end whether it is part of an all-to-all.
+/// Stores a send or a receive of an open NCCL group, to find out at the group's end whether it is part of an
+/// all-to-all.
 pub fn add(thread: &Thread, transfer: GroupedTransfer) {
     thread.has_transfers.set(true);
     thread.has_followed_calls.set(true);
     transfer.comm.rank.transfers.lock().push(transfer);
 }
 
-/// Finds the all-to-alls among the sends and receives of the group that `thread` has just ended, and counts each
-/// against the selectors.
+/// Finds the all-to-alls among the sends and receives of the NCCL group that `thread` has just ended, and tries each
+/// all-to-all against the user's selectors.
 #[inline]
 pub fn end_group(thread: &Thread) {
     if thread.has_transfers.take() {
@@ -30,8 +31,8 @@ pub fn end_group(thread: &Thread) {
     }
 }
 
-/// If the `transfers` of one group on one communicator make an all-to-all, counts that against the selectors and tells
-/// the back end.
+/// If the sends and receives in `transfers`, all of one NCCL group and one communicator, make an all-to-all, tries it
+/// against the user's selectors and reports it to the back end that observes calls.
 fn count(thread: &Thread, transfers: &[GroupedTransfer]) {
     let GroupedTransfer { comm, stream, sequence, origin, .. } = transfers[0];
     let calls: Vec<_> = transfers.iter().map(|transfer| (transfer.call, transfer.sequence)).collect();

@@ -1,4 +1,5 @@
-//! Keeps the table of what each CUDA graph holds up to date, as graphs are captured, instantiated, changed and destroyed.
+//! Updates our table of the NCCL calls and kernels in each CUDA graph, as graphs are captured, instantiated, changed
+//! and destroyed.
 
 use crate::base::thread::Thread;
 use crate::base::{guard, switches};
@@ -10,20 +11,20 @@ pub fn table() -> Option<&'static Graphs> {
     if switches::observing() { Some(&Process::existing()?.graphs) } else { None }
 }
 
-/// The table of graphs, and the graph that `stream` is being captured into.
+/// Returns our table of the CUDA graphs' contents, and the handle of the graph that `stream` is being captured into.
 fn captured_into(stream: Stream) -> Option<(&'static Graphs, usize)> {
     Some((table()?, Driver::get()?.capture_graph(stream)?))
 }
 
-/// Records nodes in the graph that `stream` is being captured into.
+/// Adds NCCL calls or kernels to our record of the CUDA graph that `stream` is being captured into.
 pub fn add(stream: Stream, nodes: impl IntoIterator<Item = GraphNode>) {
     if let Some((graphs, graph)) = captured_into(stream) {
         graphs.extend(graph, nodes);
     }
 }
 
-/// Forgets the nodes of the graph that a capture on `stream` has begun to fill. The graph may be one that is captured
-/// again, or may have the address of one that a failed capture freed.
+/// Clears our record of the CUDA graph that a capture on `stream` has begun to fill. An old record may exist because
+/// the graph is being captured again, or because it has the address of a graph that a failed capture freed.
 pub fn begin(stream: Stream) {
     if let Some((graphs, graph)) = captured_into(stream) {
         graphs.forget(graph);
@@ -36,7 +37,8 @@ pub fn forget(graph: usize) {
     }
 }
 
-/// Forwards a driver call that makes or changes a graph, and if it succeeds, runs `update` on the table.
+/// Forwards a driver call that makes or changes a CUDA graph, and if it succeeds, runs `update` on our table of the
+/// graphs' contents.
 pub fn edit(forward: impl FnOnce() -> CudaResult, update: impl FnOnce(&Graphs)) -> CudaResult {
     on_success(forward, || {
         if let Some(graphs) = table() {
@@ -45,7 +47,8 @@ pub fn edit(forward: impl FnOnce() -> CudaResult, update: impl FnOnce(&Graphs)) 
     })
 }
 
-/// Forwards a driver call, and if it succeeds, runs `then` once, however many tools route the call through us.
+/// Forwards a driver call, and runs `then` if it succeeds. If another interposed tool routes the same call through our
+/// hook again, only the outermost hook runs `then`.
 pub fn on_success(forward: impl FnOnce() -> CudaResult, then: impl FnOnce()) -> CudaResult {
     Thread::with(|thread| {
         let nested = thread.in_driver.is_set();

@@ -1,4 +1,5 @@
-//! Kernel launches: which are inside a range, and which a `kernel=` selector picks.
+//! Handles kernel launches: records those that lie inside a profiler range, and tries kernels against the `kernel=`
+//! selectors.
 
 use once_cell::race::OnceBox;
 use rangeshim_protocol::KernelName;
@@ -31,8 +32,9 @@ const STATIC_NCCL: &str = "NCCL's kernels run here, but its calls cannot be seen
 const NONBLOCKING_NCCL: &str =
     "NCCL's kernels on a non-blocking communicator do not match kernel=; select their calls by op=";
 
-/// Handles any of the driver's launch functions. A kernel that is known not to matter is forwarded at once. `shape` is
-/// a closure, so that such a kernel's stream and grid are never read.
+/// Handles any of the driver's kernel launch functions. If launches are watched only for kernels' names, a kernel that
+/// is known to match no selector is forwarded at once. `shape` is a closure, so that such a kernel's stream and grid
+/// are never read.
 #[inline(always)]
 pub fn launch(
     function: Function,
@@ -46,8 +48,8 @@ pub fn launch(
     observe(function, shape(), &mut forward)
 }
 
-/// Forwards a launch that may matter: the kernel may open a range, be timed, lie inside a range, or be captured into a
-/// graph.
+/// The slow path of a kernel launch: the kernel may open a profiler range, be timed, lie inside a range, or be captured
+/// into a CUDA graph.
 #[cold]
 fn observe(function: Function, (stream, grid): (Stream, Grid), forward: &mut dyn FnMut() -> CudaResult) -> CudaResult {
     switches::stop_awaiting_a_launch();
@@ -61,7 +63,8 @@ fn observe(function: Function, (stream, grid): (Stream, Grid), forward: &mut dyn
             return thread.in_driver.during(forward);
         };
         let launch = || {
-            // A kernel that the job itself launches inside an open group is no work of that group.
+            // A kernel that the job itself launches while it has an NCCL group open does not count as that group's NCCL
+            // work.
             let work = (thread.in_nccl.is_set() || name.is_nccl()).then_some(NcclWork::Kernel(name));
             let launched = if name.is_nccl() { Launched::NcclKernel } else { Launched::Other };
             let forward = || tracing::around_launch(stream, launched, || thread.in_driver.during(forward));
@@ -86,8 +89,9 @@ fn observe(function: Function, (stream, grid): (Stream, Grid), forward: &mut dyn
     })
 }
 
-/// Opens the range of a kernel that NCCL is launching. NCCL posts its network work and its other GPUs' kernels after
-/// a launch, so nothing may wait once it has begun launching (rule 4). The enclosing call closes the range.
+/// Opens the profiler range of a selected kernel that NCCL is launching, but only if this is the NCCL call's first
+/// launch. Opening may wait, and nothing may wait once NCCL has begun launching (rule 4), because NCCL has yet to post
+/// its network work and its other GPUs' kernels. The range closes when the enclosing NCCL call returns.
 fn open_inside_nccl(rank: &Rank, thread: &Thread, is_first_launch: bool) {
     if !is_first_launch {
         guard::contain(|| ranges::pass_over(rank, thread, Refusal::NotFirstLaunch));
@@ -105,12 +109,12 @@ fn open_inside_nccl(rank: &Rank, thread: &Thread, is_first_launch: bool) {
 /// A kernel that the job is launching.
 struct IdentifiedKernel {
     name: &'static KernelName,
-    /// The kernel's rank, if a `kernel=` selector matches the kernel.
+    /// The rank that launches the kernel, if a `kernel=` selector matches the kernel.
     matched: Option<&'static Rank>,
 }
 
-/// Looks up the name of the kernel `function`, and counts the kernel against the `kernel=` selectors. A kernel that
-/// cannot matter is put in the cache of kernels to skip.
+/// Looks up the name of the kernel `function`, and tries it against the `kernel=` selectors. A kernel that matches none
+/// and is not NCCL's is cached as such, so that its later launches can skip this lookup.
 fn identify(function: Function, stream: Stream, grid: Grid, thread: &Thread) -> Option<IdentifiedKernel> {
     let process = startup::process_if_selecting()?;
     if !switches::observing() || function.0 == 0 {
@@ -128,13 +132,15 @@ fn identify(function: Function, stream: Stream, grid: Grid, thread: &Thread) -> 
     if !switches::watching_names() {
         return Some(IdentifiedKernel { name, matched: None });
     }
-    // An NCCL kernel outside any NCCL call comes from a static NCCL, or from a non-blocking communicator's thread.
+    // An NCCL kernel that is launched outside any NCCL call that we see comes from a statically linked NCCL, or from
+    // the thread that NCCL runs for a non-blocking communicator.
     let is_unenclosed = name.is_nccl() && !thread.in_nccl.is_set();
     let mut matched = None;
     if is_unenclosed || process.selects_kernels() {
         let place = DeviceStream { stream, device: driver.current_device()? };
         let rank = membership::rank_on(process, thread, place)?;
-        // Every rank is told, since a kernel that is skipped on one GPU is not looked at on another.
+        // Every rank of the process records the new name, because a kernel that matches no selector is then skipped on
+        // all GPUs, so the other ranks would never see it.
         if is_new {
             process.ranks().for_each(|rank| rank.suggest_kernel(name));
         }
@@ -146,19 +152,21 @@ fn identify(function: Function, stream: Stream, grid: Grid, thread: &Thread) -> 
             matched = Some(rank);
         }
     }
-    // NCCL's own kernels are never skipped: what they need depends on the call that launches them.
+    // NCCL's own kernels are never cached as skippable, because what we must do at their launch depends on the NCCL
+    // call that launches them.
     if matched.is_none() && !name.is_nccl() {
         cache_entry.mark_skippable();
     }
     Some(IdentifiedKernel { name, matched })
 }
 
-/// Notes an NCCL kernel that is launched outside any NCCL call that we see: by a static NCCL, or by the thread of a
-/// non-blocking communicator. Such a kernel gets no range, because no call's return would tell when the range can
-/// close.
+/// Notes an NCCL kernel that is launched outside any NCCL call that we see: by a statically linked NCCL, or by the
+/// thread of a non-blocking communicator. Such a kernel gets no profiler range, because no call's return would tell
+/// when the range can close.
 fn note_unenclosed(rank: &Rank, name: &KernelName, stream: DeviceStream) {
     rank.journal().count_nccl_launch();
-    // On a GPU with several ranks, `rank` is a guess, and the stream is known already if its call was seen.
+    // On a GPU with several ranks, `rank` is only a guess. If we saw the NCCL call, the right rank has already recorded
+    // the stream, so add it to `rank` only if no rank has it.
     if !rank.process.ranks().any(|known| known.streams.has(stream)) {
         streams::note(rank, stream);
     }
@@ -183,7 +191,7 @@ fn why_calls_are_unseen() -> &'static str {
     })
 }
 
-/// Counts a kernel against each selector, and says whether any matched.
+/// Tries a kernel against each selector, counts it for those that match its name, and returns whether any did.
 pub fn count(rank: &Rank, thread: &Thread, name: &'static KernelName, grid: Grid, stream: DeviceStream) -> bool {
     let matches = rank.plan().selectors_where(|selector| selector.matches_kernel(name));
     ranges::count_matches(rank, thread, matches, Event::Kernel(name, grid), stream);

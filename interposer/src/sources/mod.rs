@@ -1,4 +1,5 @@
-//! Where events come from. Each module follows one kind of activity of the job, and counts it against the selectors.
+//! Follows what the job does. Each module handles one kind of activity, such as NCCL calls, kernel launches or graph
+//! replays, and tries it against the user's selectors.
 
 pub mod app;
 pub mod calls;

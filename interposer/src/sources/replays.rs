@@ -1,4 +1,5 @@
-//! The replay of a CUDA graph, at which its calls and kernels count (rule 5).
+//! Handles the replay of a CUDA graph. Captured NCCL calls and kernels are counted at each replay, and not at their
+//! capture (rule 5).
 
 use rangeshim_protocol::journal::Flags;
 use rangeshim_protocol::trace::Launched;
@@ -17,7 +18,7 @@ use crate::state::process::Process;
 use crate::state::rank::Rank;
 use crate::sync::capture;
 
-/// Handles `cuGraphLaunch`. A range that starts or ends at a call in the graph holds the whole graph.
+/// Handles `cuGraphLaunch`. A profiler range that starts or ends at an NCCL call in the graph holds the whole graph.
 pub fn replay(graph: usize, stream: Stream, forward: impl FnOnce() -> CudaResult) -> CudaResult {
     switches::stop_awaiting_a_launch();
     let nodes = guard::contain(|| graphs::table()?.nodes(graph)).flatten();
@@ -25,16 +26,16 @@ pub fn replay(graph: usize, stream: Stream, forward: impl FnOnce() -> CudaResult
         if thread.in_driver.is_set() {
             return forward();
         }
-        // Nothing is known of a graph whose nodes were all added by hand. Its launch must still wait while CUPTI is
-        // attached or detached.
+        // We have no record of a graph that was built node by node, without stream capture. Its launch must still be
+        // held back while we attach or detach CUPTI.
         let Some(nodes) = nodes else {
             return tracing::around_launch(stream, Launched::Other, || thread.in_driver.during(forward));
         };
         if guard::contain(|| capture::records(stream)) == Some(true) {
             return graphs::on_success(forward, || graphs::add(stream, nodes.iter().copied()));
         }
-        // Inside an open NCCL group, the replay is not counted, since it would be mixed up with the calls that wait for
-        // the group's end.
+        // A graph that is launched inside an open NCCL group is not counted, since its calls would be mixed up with the
+        // group's calls, which are launched only at `ncclGroupEnd`.
         let batch = if thread.group_depth.get() == 0 { guard::contain(|| count(&nodes, stream, thread)) } else { None };
         let names = nodes.iter().filter_map(|node| if let GraphNode::Kernel(name) = node { Some(*name) } else { None });
         let work = batch.map(|_| NcclWork::Graph { kernels: names.clone().count() as u32 });
@@ -49,7 +50,8 @@ pub fn replay(graph: usize, stream: Stream, forward: impl FnOnce() -> CudaResult
     })
 }
 
-/// Counts a graph's nodes against the selectors, and returns the ranks whose work the replay launches.
+/// Tries a CUDA graph's NCCL calls and kernels against the selectors, and returns the ranks whose work the graph's
+/// launch runs.
 fn count(nodes: &[GraphNode], stream: Stream, thread: &Thread) -> BatchRanks {
     let for_kernels = rank_for_kernels(stream, thread);
     let mut open_group = 0;
@@ -75,14 +77,15 @@ fn count(nodes: &[GraphNode], stream: Stream, thread: &Thread) -> BatchRanks {
     thread.take_batch()
 }
 
-/// Ends a group of calls within a replay. Each replay of a captured NCCL group counts as a group of its own.
+/// Marks the end of a captured NCCL group while a graph's replay is being counted. Each replay of that group gets a new
+/// group number.
 fn end_group(thread: &Thread) {
     exchanges::end_group(thread);
     thread.next_group();
 }
 
-/// Returns the rank whose `kernel=` selectors count what this thread launches on `stream`, if the policy has such
-/// selectors.
+/// Returns the rank to which kernels that this thread launches on `stream` are attributed, and the stream with its
+/// device. Returns `None` if there is no `kernel=` selector.
 fn rank_for_kernels(stream: Stream, thread: &Thread) -> Option<(&'static Rank, DeviceStream)> {
     let process = Process::existing().filter(|process| process.selects_kernels())?;
     let stream = DeviceStream { stream, device: Driver::get()?.current_device()? };

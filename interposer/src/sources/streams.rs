@@ -1,4 +1,4 @@
-//! Keeps each rank's set of streams up to date.
+//! Updates each rank's set of the CUDA streams on which it has run NCCL work.
 
 use crate::base::guard;
 use crate::cuda::driver::{DeviceStream, Driver, Stream};
@@ -14,8 +14,8 @@ pub fn note(rank: &Rank, stream: DeviceStream) {
     }
 }
 
-/// Adds a new stream with its context. The context is asked for now, because a stream's handle is sure to be valid only
-/// while the job is using it.
+/// Adds a new CUDA stream, with its context, to the rank's set. The driver is asked for the context now, because a
+/// stream's handle is sure to be valid only while the job is using it.
 #[cold]
 fn add(rank: &Rank, stream: DeviceStream) {
     guard::contain(|| {

@@ -1,7 +1,9 @@
-//! Tells whether a new policy has begun on a rank. Nothing is counted against its selectors before that.
+//! Tells whether a new policy (the selectors, ranks and mode that the user asks for) has taken effect on a rank. Until
+//! it has, nothing counts as a match of its selectors.
 //!
-//! Ranks notice a new policy at different moments. So that they pick the same calls, they agree on a sequence number for
-//! each communicator, which lies ahead of them all (see `control::policy_watch`). Say that they agree on 12:
+//! Ranks notice a new policy at different moments. So that they pick the same calls, they agree for each communicator
+//! on a starting sequence number that none of them has reached yet (see `control::policy_watch`). Say that they agree
+//! on 12:
 //!
 //! ```text
 //! event           counted?
@@ -11,19 +13,22 @@
 //! send, kernel    yes
 //! ```
 //!
-//! A job may pause, or make no more collectives. Its starts are then waived, and every event counts from that moment.
+//! A job may pause, or make no more collectives. The agreed sequence numbers are then dropped, and every call and
+//! kernel counts from that moment.
 
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 
 use rangeshim_protocol::Call;
 
-/// The sequence number from which the collectives of one communicator count.
+/// The sequence number, agreed among the ranks, from which one communicator's collectives count as matches of a new
+/// policy's selectors.
 pub struct CommStart {
-    /// The communicator's place in its rank's order of creation.
+    /// The communicator's index among its rank's communicators, in order of creation.
     comm_index: u32,
     sequence: u64,
-    /// Set while the communicator's latest matching call came too early to count.
+    /// Set while the communicator's latest call that a selector matched was ignored, because it came before the agreed
+    /// sequence number.
     has_held_back_a_match: AtomicBool,
 }
 
@@ -35,30 +40,33 @@ impl CommStart {
 
 pub struct AgreedStart {
     comms: Vec<CommStart>,
-    /// Set once a communicator has reached its start, or if there is no start to reach.
+    /// Set once any communicator has reached the sequence number at which the ranks agreed to begin the new policy, or
+    /// if there is none to reach.
     has_begun: AtomicBool,
     is_waived: AtomicBool,
 }
 
 impl AgreedStart {
-    /// Makes the start of a policy from each communicator's agreed sequence number. With no `comms`, the policy begins
-    /// at once.
+    /// Takes, for each communicator, the sequence number at which the ranks have agreed that a new policy takes effect.
+    /// With no `comms`, the policy takes effect at once.
     pub fn new(comms: Vec<CommStart>) -> AgreedStart {
         AgreedStart { has_begun: comms.is_empty().into(), is_waived: false.into(), comms }
     }
 
-    /// Whether the ranks have agreed on no sequence number, so that the policy began at once.
+    /// Whether the policy took effect at once, with no sequence number agreed among the ranks to wait for.
     pub fn is_immediate(&self) -> bool {
         self.comms.is_empty()
     }
 
-    /// Whether events that have no start of their own count: sends, receives, exchanges, kernels and the job's markers.
+    /// Whether the new policy's selectors apply yet to things that have no agreed sequence number to wait for: sends,
+    /// receives, all-to-alls made of those, kernels and the job's own profiler calls.
     #[inline]
     pub fn has_begun(&self) -> bool {
         self.has_begun.load(Relaxed)
     }
 
-    /// Whether `call` counts. A collective that has reached its communicator's start makes the policy begin.
+    /// Whether the new policy's selectors apply to `call`. The first collective to reach its communicator's agreed
+    /// sequence number makes the policy take effect on this rank.
     #[inline]
     pub fn admits(&self, call: &Call, sequence: u64, is_match: bool) -> bool {
         let own_start = self.comms.iter().find(|start| start.comm_index == call.comm && call.op.is_collective());
@@ -73,13 +81,15 @@ impl AgreedStart {
         is_reached
     }
 
-    /// Lets every later event count, whatever the ranks have agreed on.
+    /// Makes the new policy's selectors apply to every later call and kernel, without waiting for the sequence numbers
+    /// that the ranks agreed on.
     pub fn waive(&self) {
         self.is_waived.store(true, Relaxed);
         self.has_begun.store(true, Relaxed);
     }
 
-    /// Whether a selector that has counted nothing may owe that to the start, and not to a lack of matching calls.
+    /// Whether a selector may have counted no match only because the agreed sequence numbers have not been reached, and
+    /// not for lack of matching calls.
     pub fn is_waiting(&self) -> bool {
         let holds_back = |start: &CommStart| start.has_held_back_a_match.load(Relaxed);
         !self.has_begun() || (!self.is_waived.load(Relaxed) && self.comms.iter().any(holds_back))

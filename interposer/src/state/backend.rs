@@ -1,4 +1,6 @@
-//! What back ends must do, and when they are asked to. The back ends themselves are in `backends`.
+//! The traits of the back ends, which do the measuring: what each must do, and when it is called. The back ends
+//! themselves are in `backends`. A batch is the GPU work that one thread launches at once, such as one NCCL call or
+//! group. A pass is one range that collects some of the requested GPU counters.
 //!
 //! | Mode | [`RangeBackend`] | [`CallObserver`] | [`GpuMeter`] |
 //! |---|---|---|---|
@@ -19,89 +21,108 @@ use crate::state::plan::{Match, ObserverKind, Plan, RangeBackendKind};
 use crate::state::rank::Rank;
 use crate::state::refusal::{Delay, Refusal};
 
-/// A back end that measures ranges. For each range, its methods are called in this order.
+/// A back end that measures profiler ranges. For each range, the methods are called in the order in which they are
+/// declared.
 pub trait RangeBackend: Sync {
-    /// Decides whether this match may have a range. It is asked before anything waits for the GPU.
+    /// Decides whether the selector match in `opening` may have a profiler range. It is called before anything waits
+    /// for the GPU.
     fn admit(&self, rank: &Rank, opening: &Opening) -> Result<(), Refusal>;
 
-    /// Starts measuring, now that the GPU is ready. Unless it refuses, it must call `write_journal` once, at the moment
-    /// from which the journal is to show the range as open. Returns flags to add to the range.
+    /// Starts measuring a range, after any wait for earlier GPU work. Unless it returns an error, it must call
+    /// `write_journal` once, at the moment from which the rank's journal is to show the range as open. Returns flags to
+    /// add to the range's record.
     fn open(&self, rank: &Rank, opening: &Opening, write_journal: &mut dyn FnMut()) -> Result<Flags, Refusal>;
 
-    /// A kernel has been launched inside the range. The lock of the rank's range slot is held.
+    /// Called when a kernel has been launched inside the profiler range. The caller holds the lock on the rank's range
+    /// state (`Rank::range`).
     fn kernel_in_range(&self, name: &KernelName);
 
-    /// A launch by `thread` has returned, and the range stays open.
+    /// Called when `thread` has launched GPU work inside the profiler range, and the range stays open afterwards.
     fn range_continues(&self, plan: &Plan, thread: &Thread);
 
     /// Decides whether `thread` may close the range. It is asked before anything waits for the GPU.
     fn may_close(&self, plan: &Plan, thread: &Thread) -> Result<(), Delay>;
 
-    /// Stops measuring, now that the GPU is ready. It must call `write_journal` once, which records the range as closed,
-    /// and must do so before any step in which a profiler may end the process.
+    /// Stops measuring a range, after any wait for its GPU work. It must call `write_journal` once, which records the
+    /// range as closed, and must do so before any step in which a profiler may end the process.
     fn close(&self, rank: &Rank, closing: &Closing, write_journal: &dyn Fn());
 }
 
-/// A back end that follows NCCL's calls, whether or not they match, and the batches in which they are launched.
+/// A back end that is told of NCCL calls, whether or not a selector matches them, and of the launch of each batch of
+/// them (one ungrouped call, one group or one graph replay).
 pub trait CallObserver: Sync {
-    /// A call is about to be passed to NCCL. Only the observer of the rank's plan is told.
+    /// Called when an NCCL call is about to be passed to NCCL, but only on the observer that the rank's present policy
+    /// uses.
     fn call(&self, thread: &Thread, seen: &SeenCall);
 
-    /// A batch with calls of `rank` has reached `stage`, on `thread`.
+    /// Called on `thread` when a batch of GPU work (one NCCL call, group or graph replay) with calls of `rank` has
+    /// reached `stage`.
     fn batch(&self, rank: &Rank, thread: &Thread, stage: BatchStage);
 }
 
-/// What becomes of a batch after its calls, in order. `Launching` and `Launched` go to all of a rank's observers, because
-/// the plan may have changed since the calls. The other stages go to the observer of the present plan.
+/// The stages, in order, that a batch of GPU work (one NCCL call, group or graph replay) goes through once its calls
+/// have been made. `Launching` and `Launched` are reported to all of a rank's [`CallObserver`]s, because the policy may
+/// have changed since the calls. The other stages are reported only to the one that the present policy uses.
 #[derive(Clone, Copy)]
 pub enum BatchStage<'a> {
-    /// The thread has ended a group, of whose sends and receives that number of `calls` make an exchange.
+    /// The thread has ended an NCCL group in which `calls` sends and receives on `comm` together make the all-to-all
+    /// `exchange`.
     Exchange { comm: &'a Comm, exchange: &'a Exchange, calls: usize, counted: Counted },
-    /// All exchanges of the group have been told. No range has opened for the group yet.
+    /// The NCCL group has ended, and each all-to-all among its sends and receives has been reported. No profiler range
+    /// has opened for the group yet.
     GroupEnded,
-    /// The thread is about to make the call in which NCCL launches the batch.
+    /// The thread is about to make the call that launches the work: an ungrouped NCCL call, the outermost
+    /// `ncclGroupEnd`, or a graph launch.
     Launching(BatchRanks),
-    /// NCCL has launched the collective `call`, and says how. For a non-blocking communicator this comes last, on a thread
-    /// of NCCL's own.
+    /// NCCL has launched the collective `call`, and reports its algorithm, protocol and channels. For a non-blocking
+    /// communicator this stage comes last, on a thread of NCCL's own.
     Choice { call: &'a Call, sequence: u64, choice: &'static Choice },
-    /// The launching call has returned, or has been unwound.
+    /// The call that launches the GPU work has returned, or has been unwound.
     Launched,
 }
 
-/// A back end that records CUDA events around kernels, and so holds things that outlast a call, and even its plan. Every
-/// meter of a rank is asked, whatever the present plan is.
+/// A back end that records CUDA events around kernels, and so holds resources that outlast an NCCL call, and even the
+/// policy under which the call was made. Each of a rank's `GpuMeter`s is therefore called whatever the present policy
+/// is.
 pub trait GpuMeter: Sync {
-    /// A kernel or a graph is about to be launched while something is being measured. Returns an event to record on its
-    /// stream just after the launch. It must not wait (rule 4).
+    /// Called before a kernel or a graph is launched while something is being measured. Returns a CUDA event to record
+    /// on the launch's stream just after the launch. It must not wait, because it may run inside NCCL (rule 4).
     fn before_kernel(&self, rank: &Rank, thread: &Thread, launch: &KernelLaunch) -> Option<CudaEvent>;
 
-    /// The event `end`, which `before_kernel` gave, has been recorded. The launch had returned at the time `returned`.
+    /// Called once the CUDA event `end`, which `before_kernel` returned, has been recorded after the kernel. `returned`
+    /// is the time at which the kernel's launch call returned.
     fn after_kernel(&self, driver: &Driver, end: CudaEvent, returned: u64);
 
-    /// Does the meter's slow work. The background thread calls this twice a second, and whenever it is woken.
+    /// Does this back end's work that is too slow for the job's threads, such as writing results. The library's
+    /// background thread calls this twice a second, and whenever it is woken.
     fn tick(&self, rank: &Rank);
 
-    /// Gives up whatever the meter may no longer hold, for the reason `why`.
+    /// Frees those of this back end's resources, such as CUDA events, that it may not keep after what `why` describes.
     fn release(&self, rank: &Rank, why: Release);
 
-    /// Whether the meter may still use `plan`, which has been replaced. It must not wait.
+    /// Whether this back end may still use `plan`, the rank's state for a policy that has since been replaced. It must
+    /// not wait.
     fn holds_plan(&self, plan: &Plan) -> bool;
 
-    /// Whether the meter holds something whose release waits for the GPU, so that the gate must stay in use.
+    /// Whether this back end holds a resource whose release waits for the whole GPU. If so, NCCL launches must keep
+    /// passing through `sync::gate`, so that they can be blocked for that release.
     fn holds_gpu(&self) -> bool;
 }
 
-/// Tells how far a rank's GPU has got with the calls that are being timed. `explain` paces its windows by this.
+/// Tells how far a rank's GPU has got with the NCCL calls that are being timed. The `explain` mode uses this to decide
+/// when to begin and end the few training steps that it traces.
 pub trait GpuProgress: Sync {
-    /// Brings [`GpuProgress::backlog`] up to date. Unlike a tick it writes no file, so the job may be held meanwhile.
+    /// Brings [`GpuProgress::backlog`] up to date. Unlike [`GpuMeter::tick`] it writes no file, so it may be called
+    /// while the job's threads are blocked.
     fn poll(&self, rank: &Rank);
 
-    /// Returns `None` if the GPU had finished all timed work at the last tick or poll. Otherwise returns the journal's
-    /// number for the latest call that the GPU had finished in a window of `explain`.
+    /// Returns `None` if the GPU had finished all timed work when it was last checked. Otherwise returns the number, in
+    /// the rank's journal, of the latest NCCL call that the GPU had finished among those that `explain` traces.
     fn backlog(&self) -> Option<u64>;
 }
 
-/// One rank's back ends. Those of earlier plans may still hold something, so a rank keeps them all.
+/// One rank's measuring back ends. A back end that an earlier policy used may still hold resources, so a rank keeps
+/// them all.
 pub struct Backends {
     pub markers: &'static dyn RangeBackend,
     pub batch_labels: &'static dyn CallObserver,
@@ -113,7 +134,8 @@ pub struct Backends {
 }
 
 impl Backends {
-    /// Returns the back end that measures the ranges of `plan`, or `None` if the plan's matches get no ranges.
+    /// Returns the back end that measures profiler ranges under the policy of `plan`, or `None` if that policy makes no
+    /// ranges.
     pub fn ranges_for(&self, plan: &Plan) -> Option<&'static dyn RangeBackend> {
         Some(match plan.range_backend? {
             RangeBackendKind::Markers => self.markers,
@@ -121,7 +143,7 @@ impl Backends {
         })
     }
 
-    /// Returns the back end that must be told of each NCCL call under `plan`, if there is one.
+    /// Returns the back end that must be told of each NCCL call under the policy of `plan`, if there is one.
     #[inline]
     pub fn observer_for(&self, plan: &Plan) -> Option<&'static dyn CallObserver> {
         Some(match plan.observer? {
@@ -154,8 +176,8 @@ pub struct Closing<'a> {
     pub calls: u64,
     /// The algorithm and protocol that NCCL chose for the call that opened the range.
     pub choice: Option<&'static Choice>,
-    /// If the range holds kernels of several ranks ([`Flags::SIBLINGS`]), how long after the first kernel the last
-    /// could start.
+    /// If the range holds kernels of several ranks of this process ([`Flags::SIBLINGS`]), how long after the first
+    /// kernel the last could start.
     pub skew_ns: u32,
     pub driver: &'static Driver,
     /// The range's CUDA context, or `None` if that context has ended and may not be used.
@@ -171,13 +193,15 @@ pub struct SeenCall<'a> {
     pub sequence: u64,
     pub stream: Stream,
     pub origin: CallOrigin,
-    /// The call's number among all calls of its rank, or 0 if the journal is not a file.
+    /// The call's number among all calls of its rank, or 0 if the rank's journal is only in memory and so lists no
+    /// single calls.
     pub number: u64,
-    /// When the call was made, or 0 if the journal is not a file.
+    /// When the call was made, or 0 if the rank's journal is only in memory and so keeps no times.
     pub time: u64,
     /// Whether this is the rank's first call with this op, size, type and communicator.
     pub first_use: bool,
-    /// Whether this is the rank's first call in the batch that the thread is putting together.
+    /// Whether this is the rank's first call among those that the thread will launch together, as one NCCL call, group
+    /// or graph replay.
     pub is_first_of_batch: bool,
 }
 
@@ -186,7 +210,8 @@ pub struct KernelLaunch {
     pub context: Context,
     pub stream: Stream,
     pub grid: Grid,
-    /// Set if the launch carries NCCL calls: this thread's, or those of a non-blocking communicator.
+    /// Set if the launched kernel or graph does the work of NCCL calls: those that this thread made, or those of a
+    /// non-blocking communicator.
     pub work: Option<NcclWork>,
 }
 
@@ -197,7 +222,7 @@ pub enum NcclWork {
     Graph { kernels: u32 },
 }
 
-/// Why a back end may have to give up what it holds.
+/// What has happened, or is about to, that may oblige a measuring back end to free its resources.
 #[derive(Clone, Copy)]
 pub enum Release {
     PolicyReplaced,
@@ -206,7 +231,7 @@ pub enum Release {
     ContextWillEnd(Context),
     /// The job is about to drop a reference to this context, or to end it. Waiting is not allowed.
     ContextMayEnd(Context),
-    /// This context has ended, with its streams, events and profiler sessions. None may be used again.
+    /// This context has ended, with its streams, CUDA events and profiler sessions. None may be used again.
     ContextEnded(Context),
     Exit,
 }

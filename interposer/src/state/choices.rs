@@ -1,4 +1,5 @@
-//! The calls that wait to hear how NCCL runs them, and the answers that have come so far.
+//! The collective calls whose algorithm, protocol and channels NCCL has yet to report through its profiler plugin, and
+//! the distinct combinations that it has reported so far.
 
 use std::collections::HashSet;
 use std::sync::atomic::AtomicBool;
@@ -10,8 +11,8 @@ use rangeshim_protocol::{Call, Choice};
 use crate::base::thread::ThreadId;
 use crate::state::comm::Comm;
 
-/// At most this many calls wait to hear NCCL's algorithm, which is more than one group is likely to hold. Beyond that,
-/// the oldest call is forgotten.
+/// At most this many calls wait for NCCL to report their algorithm, which is more than one NCCL group is likely to
+/// hold. Beyond that, the oldest call is forgotten.
 const MOST_AWAITED: usize = 4096;
 
 #[derive(Clone, Copy)]
@@ -19,10 +20,10 @@ pub struct AwaitedChoice {
     pub comm: &'static Comm,
     pub call: Call,
     pub sequence: u64,
-    /// The call's number in the journal.
+    /// The call's number among all NCCL calls in its rank's journal.
     pub number: u64,
-    /// The thread that made the call. It is `None` once the launch has returned, when only a non-blocking
-    /// communicator's own thread can still report the call.
+    /// The thread that made the call. It is `None` once NCCL's launching call has returned, after which only NCCL's own
+    /// thread for a non-blocking communicator can still report the call's algorithm.
     pub thread: Option<ThreadId>,
 }
 
@@ -41,7 +42,8 @@ impl Choices {
         self.has_awaited.load(Relaxed)
     }
 
-    /// Runs `work` on the list of waiting calls under its lock, and then trims the list and updates `has_awaited`.
+    /// Runs `work` on the list of calls whose algorithm NCCL has yet to report, under its lock. Then drops the oldest
+    /// calls if the list is too long, and updates `has_awaited`.
     pub fn with_awaited<T>(&self, work: impl FnOnce(&mut Vec<AwaitedChoice>) -> T) -> T {
         let mut awaited = self.awaited.lock();
         let result = work(&mut awaited);
@@ -51,7 +53,8 @@ impl Choices {
         result
     }
 
-    /// Returns a permanent copy of `choice`. NCCL makes few different choices, so each is kept for good.
+    /// Returns a permanent copy of `choice`. NCCL uses few different combinations of algorithm, protocol and channels,
+    /// so each is kept for good.
     pub fn intern(&self, choice: Choice) -> &'static Choice {
         let mut known = self.known.lock();
         let choice = known.get(&choice).copied().unwrap_or_else(|| Box::leak(Box::new(choice)));

@@ -29,11 +29,13 @@ pub struct Comm {
     pub copy: Range<usize>,
     pub rank: &'static Rank,
     pub device: c_int,
-    /// The communicator's place in its rank's order of creation, from 0.
+    /// The communicator's index among its rank's communicators, in order of creation, from 0.
     pub index: u32,
-    /// An id that all members of the communicator work out alike, within one launch of the job.
+    /// An id for the communicator that each of its ranks computes by itself, with the same result, within one run of
+    /// the job.
     pub id: u64,
-    /// The lowest number that no other live communicator of the rank had when this one was made.
+    /// A small number for the communicator that, unlike `index`, is reused: the lowest that no other live communicator
+    /// of the rank had when this one was made.
     pub lane: u16,
     pub slot: CommSlot,
     /// The name that the job gave the communicator in its `ncclConfig_t`.
@@ -41,14 +43,15 @@ pub struct Comm {
     /// Caches which selectors' `group=` terms match the communicator's name. `Plan::for_group` reads and writes it.
     pub group_matches: AtomicU64,
     shape: OnceBox<Shape>,
-    /// How many threads are inside a call on this communicator, having entered by `sync::gate::try_enter_fast`.
+    /// How many threads are inside a fast-path call that launches work on this communicator (see
+    /// `sync::gate::try_enter_fast`). A profiler's start or stop waits until there are none.
     pub inside_gate: AtomicUsize,
     children: AtomicU64,
     /// One entry for each `ncclCommShrink` of this communicator: a hash of the ranks that were left out.
     shrunk: Mutex<Vec<u64>>,
     collectives: AtomicU64,
-    /// The journal's counter of each op's calls on this communicator. The fast path adds to a counter when only the op
-    /// matters.
+    /// For each op, the counter in the rank's journal of that op's calls on this communicator. The fast path increments
+    /// it when nothing but a call's op needs recording.
     pub by_op: [OnceRef<'static, AtomicU64>; Op::ALL.len()],
     /// How many sends and how many receives the rank has made with each peer. One-sided calls count as sends.
     transfers: OnceBox<Vec<[AtomicU64; 2]>>,
@@ -95,14 +98,15 @@ impl Comm {
         comm
     }
 
-    /// Returns the communicator's size and this member's place in it, if those are known without asking NCCL.
+    /// Returns the communicator's size and this rank's number in it, if those are known without asking NCCL.
     #[inline]
     pub fn known_shape(&self) -> Option<Shape> {
         self.shape.get().copied()
     }
 
-    /// Returns the communicator's size and this member's place in it. A split does not state those, and a communicator
-    /// answers only once it is ready, so NCCL is asked when the job first uses the communicator.
+    /// Returns the communicator's size and this rank's number in it. The arguments of `ncclCommSplit` do not give
+    /// those, and NCCL can tell them only once the communicator is ready, so NCCL is asked when the job first uses the
+    /// communicator.
     #[inline]
     pub fn shape(&self) -> Option<Shape> {
         self.known_shape().or_else(|| Some(self.learn(nccl::shape(self.handle.load(Relaxed), self.nccl_address)?)))
@@ -128,15 +132,15 @@ impl Comm {
         self.collectives.load(Relaxed)
     }
 
-    /// Counts an `ncclCommSplit` of this communicator, and returns the id of the child with this `color`. Every member
-    /// counts the same splits, so all members of the child get the same id.
+    /// Counts an `ncclCommSplit` of this communicator, and returns the id of the child with this `color`. Every rank of
+    /// the parent counts the same splits, so all ranks of the child get the same id.
     pub fn next_split_id(&self, color: c_int) -> u64 {
         stable_id(b"split", [self.id, self.children.fetch_add(1, Relaxed), color as u64])
     }
 
     /// Returns the id of a communicator that `ncclCommShrink` makes from this one. The `excluded` ranks make no call,
-    /// so the members cannot count all shrinks alike. The id is therefore a hash of the parent's id, the excluded
-    /// ranks, and how many earlier shrinks left out the same ranks.
+    /// so a plain count of shrinks could differ between ranks. The id is therefore a hash of the parent's id, the
+    /// excluded ranks, and how many earlier shrinks left out the same ranks.
     pub fn next_shrink_id(&self, excluded: &[c_int]) -> u64 {
         let ranks: BTreeSet<_> = excluded.iter().map(|rank| *rank as u64).collect();
         let first = stable_id(b"shrink", [self.id].into_iter().chain(ranks));
@@ -163,14 +167,15 @@ impl Comm {
         self.collectives.fetch_add(1, Relaxed)
     }
 
+    /// Returns the sequence number of a send or a receive, which is counted apart for each peer rank and direction.
     fn next_transfer(&self, call: &Call) -> u64 {
         let peers = self.transfers.get_or_init(|| Box::new((0..call.nranks).map(|_| Default::default()).collect()));
         let counts = call.peer.and_then(|peer| peers.get(peer as usize));
         counts.map_or(0, |counts| counts[usize::from(call.op == Op::Recv)].fetch_add(1, Relaxed))
     }
 
-    /// Returns the thunk that forwards `entry_point` to this communicator's copy of NCCL. `find` is called only the
-    /// first time.
+    /// Returns the address of our stub (thunk) that forwards the NCCL function `entry_point` to this communicator's
+    /// copy of libnccl. The address is cached, so `find` is called only the first time.
     #[inline]
     pub fn target(&self, entry_point: EntryPoint, find: impl FnOnce() -> Option<usize>) -> Option<usize> {
         let target = &self.targets[entry_point as usize];
@@ -194,7 +199,8 @@ static TABLE: [AtomicPtr<Comm>; 1 << SLOT_BITS] = [const { AtomicPtr::new(std::p
 static LIVE: AtomicUsize = AtomicUsize::new(0);
 static ENDINGS: AtomicU64 = AtomicU64::new(0);
 
-/// Returns the slots of the table in which `handle` may lie, each with the communicator that it holds.
+/// Returns the slots of the hash table in which the communicator with `handle` may lie, each with the communicator that
+/// it holds.
 #[inline]
 fn probe(handle: usize) -> impl Iterator<Item = (&'static AtomicPtr<Comm>, Option<&'static Comm>)> {
     let first = slot_of(handle, SLOT_BITS);
@@ -206,7 +212,7 @@ fn probe(handle: usize) -> impl Iterator<Item = (&'static AtomicPtr<Comm>, Optio
 
 #[inline]
 fn occupant(slot: &AtomicPtr<Comm>) -> Option<&'static Comm> {
-    // SAFETY: a slot is null or points to a communicator, and those are never freed.
+    // SAFETY: a slot of `TABLE` is null or points to a `Comm`, and a `Comm` is never freed.
     unsafe { slot.load(Acquire).as_ref() }
 }
 
@@ -230,7 +236,7 @@ pub fn find(handle: usize) -> Option<&'static Comm> {
 /// Adds `comm` to the table under `handle`, and returns whether there was room. Only one thread at a time may call
 /// this.
 pub fn register(comm: &'static Comm, handle: usize) -> bool {
-    // An address that is still in the table belonged to a communicator whose end we did not see.
+    // If `handle` is already in the table, NCCL has reused the address of a communicator whose end we did not see.
     remove(handle);
     let free = probe(handle).find(|(_, comm)| comm.is_none_or(|comm| comm.handle.load(Relaxed) == 0));
     let Some((slot, _)) = free else { return false };
@@ -262,7 +268,7 @@ pub fn any_made() -> bool {
 }
 
 /// Returns a number that stays the same for as long as no communicator ends, or `None` if none is alive. While the
-/// number holds, NCCL cannot have been unloaded.
+/// number is unchanged, libnccl cannot have been unloaded.
 pub fn generation() -> Option<u64> {
     (LIVE.load(Relaxed) != 0).then(|| ENDINGS.load(SeqCst))
 }
@@ -273,7 +279,7 @@ fn next_generation() {
     loader::close_shortcuts();
 }
 
-/// Empties the table in a forked child, to which the parent's communicators mean nothing.
+/// Empties the table of communicators in a forked child, which cannot use its parent's.
 pub fn reset_after_fork() {
     TABLE
         .iter()

@@ -1,4 +1,5 @@
-//! What a rank remembers while the kernels of its range's collective wait for each other. `sync::common_start` uses it.
+//! What a rank remembers while the kernels of a profiled collective, from several ranks on one GPU, are kept from
+//! starting until all have been launched. `sync::common_start` uses it.
 
 use std::sync::Arc;
 use std::sync::atomic::AtomicU8;
@@ -7,11 +8,13 @@ use crate::cuda::driver::{Context, CudaEvent};
 
 pub struct CommonStart {
     pub context: Context,
-    /// How many of the collective's members on this GPU have yet to launch their kernels.
+    /// How many of the collective's ranks on this GPU have yet to launch their kernels.
     pub missing: usize,
-    /// The CUDA event behind which the kernels wait. It is made at the first launch.
+    /// The CUDA event for which the collective's kernels wait, so that they start together. It is made when the first
+    /// of them is launched.
     pub barrier: Option<CudaEvent>,
-    /// The state is `HOLDING` until the last launch makes it `RELEASED`, or the wait's time limit makes it `TIMED_OUT`.
+    /// `HOLDING` while the collective's kernels are kept from starting. The launch of the last one makes it `RELEASED`,
+    /// unless the time limit has made it `TIMED_OUT` first.
     pub outcome: Arc<AtomicU8>,
 }
 

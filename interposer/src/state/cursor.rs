@@ -1,5 +1,6 @@
-//! Decides which of a selector's matches get a range. That depends on nothing but the order of calls, so that every replay
-//! of the job, and every member of a communicator, picks the same collective. With `skip=1,count=2,every=4,span=2`:
+//! Decides which of a selector's matches get a profiler range. That depends on nothing but the order of calls, so that
+//! every rerun of the job, and every rank of a communicator, picks the same collective. Below, for
+//! `skip=1,count=2,every=4,span=2`, `due` is the next match at which a range starts or ends:
 //!
 //! ```text
 //! match    0   1   2   3   4   5   6   7
@@ -14,21 +15,23 @@ use rangeshim_protocol::Selector;
 
 const NEVER: u64 = u64::MAX;
 
-/// One rank's progress through one selector. Callers of `start`, `advance` and `retry` must hold the rank's range slot.
+/// Counts one rank's matches of one selector, and tracks at which of them a profiler range starts or ends. Callers of
+/// `start`, `advance` and `retry` must hold the lock on the rank's range state (`Rank::range`).
 pub struct Cursor {
-    /// The selector's place in the policy.
+    /// The selector's index in the user's list of selectors.
     pub index: usize,
     pub selector: &'static Selector,
     matches: AtomicU64,
-    /// The number of the next match at which a range starts or ends. Matches are numbered from 0.
+    /// The number of the next selector match at which a profiler range starts or ends. Matches are numbered from 0.
     due: AtomicU64,
     /// How many ranges the selector has still to make.
     left: AtomicU64,
     finished: AtomicBool,
-    /// The match at which this rank has yet to open a range. Other ranks of the process wait before they launch that
-    /// match.
+    /// The number of the selector match at which this rank has yet to open a profiler range. Other ranks of the process
+    /// wait for that before they launch their own match with this number.
     opens: AtomicU64,
-    /// The match after which this rank has yet to close its range. Other ranks of the process wait after launching it.
+    /// The number of the selector match after which this rank has yet to close its profiler range. Other ranks of the
+    /// process wait for that after they have launched their own match with this number.
     closes: AtomicU64,
 }
 
@@ -38,8 +41,9 @@ impl Cursor {
         Cursor { index, selector, matches, due, left, finished: false.into(), opens, closes }
     }
 
-    /// Resets the cursor to before the first match. If the ranges are `passes` of counters, `count=` counts whole
-    /// readings, so the number of ranges is not limited here.
+    /// Resets the count of selector matches, and all that follows from it. `passes` says that each range is one pass of
+    /// GPU counter collection. The selector's `count=` then counts results of several passes each, so the number of
+    /// ranges is not limited here.
     pub fn rewind(&self, passes: bool) {
         self.matches.store(0, Relaxed);
         self.due.store(self.selector.skip, Relaxed);
@@ -49,7 +53,7 @@ impl Cursor {
         self.release_siblings();
     }
 
-    /// Counts a match. Returns the match's number if a range starts or ends there.
+    /// Counts a match of the selector. Returns the match's number if a profiler range starts or ends there.
     #[inline]
     pub fn count(&self) -> Option<u64> {
         let occurrence = self.matches.fetch_add(1, Relaxed);
@@ -60,7 +64,7 @@ impl Cursor {
         self.matches.load(Relaxed) >= self.due.load(Relaxed)
     }
 
-    /// Whether the next match comes after the matches that `skip=` passes over.
+    /// Whether the selector has already had all the matches that its `skip=` term leaves out.
     pub fn is_past_its_skip(&self) -> bool {
         self.matches.load(Relaxed) >= self.selector.skip
     }
@@ -69,16 +73,19 @@ impl Cursor {
         self.matches.load(Relaxed) != 0 && self.due.load(Relaxed) == NEVER
     }
 
-    /// Whether the cursor has passed the last match that the selector asks for, assuming that no range was refused.
+    /// Whether the selector has had all the matches that its `skip=` and `count=` ask for, assuming that each of its
+    /// profiler ranges could open at the first try.
     pub fn is_past_its_count(&self) -> bool {
         let Selector { skip, every, count, span, .. } = *self.selector;
         let Some(count) = count else { return false };
+        // Ranges start only at multiples of `every` and cannot overlap, so their starts are `span` apart, rounded up to
+        // such a multiple.
         let between_starts = span.div_ceil(every).saturating_mul(every);
         self.matches.load(Relaxed) >= count.saturating_mul(between_starts).saturating_add(skip)
     }
 
-    /// Counts a match under a policy that makes no ranges. Returns whether `skip=`, `every=` and `count=` pick this
-    /// match.
+    /// Counts a match of the selector in a mode that times calls and makes no profiler ranges. Returns whether the
+    /// selector's `skip=`, `every=` and `count=` pick this match.
     pub fn count_and_pick(&self) -> bool {
         let Selector { skip, every, count, .. } = *self.selector;
         let occurrence = self.matches.fetch_add(1, Relaxed);
@@ -86,8 +93,8 @@ impl Cursor {
         !self.is_finished() && past_skip % every == 0 && count.is_none_or(|count| past_skip / every < count)
     }
 
-    /// Starts a range at the match `occurrence`, if one is still due there. Returns the number of the range's last
-    /// match.
+    /// Counts a profiler range as started at the selector match with the number `occurrence`, and returns the number of
+    /// the range's last match. Returns `None` if the next start has meanwhile moved to a later match.
     pub fn start(&self, occurrence: u64) -> Option<u64> {
         if occurrence < self.due.load(Relaxed) {
             return None;
@@ -98,9 +105,9 @@ impl Cursor {
         Some(last)
     }
 
-    /// Sets the next match at which a range starts: the first that lies ahead and is `skip` plus a multiple of `every`,
-    /// or none if the selector has made all its ranges. This is called after a range's last match, and after a start
-    /// that fell inside another range.
+    /// Sets the next selector match at which a profiler range starts: the first that lies ahead and is `skip` plus a
+    /// multiple of `every`, or none if the selector has made all its ranges. This is called after a range's last match,
+    /// and when a range could not start because the rank was inside another.
     pub fn advance(&self) {
         let Selector { skip, every, .. } = *self.selector;
         let steps = self.matches.load(Relaxed).saturating_sub(skip).div_ceil(every);
@@ -120,34 +127,36 @@ impl Cursor {
         self.finished.load(Relaxed)
     }
 
-    /// Takes back a start whose range could not open, so that a later match gets it.
+    /// Undoes [`Cursor::start`] for a profiler range that could not open, so that a later selector match gets the
+    /// range.
     pub fn retry(&self) {
         self.left.fetch_add(1, Relaxed);
         self.advance();
     }
 
-    /// Notes that a range has opened. Other ranks of the process may now launch, and must wait again after the match
-    /// `last`.
+    /// Notes that this rank's profiler range has opened. Other ranks of the process may now launch, and after the
+    /// selector match with the number `last` must wait for the range to close.
     pub fn hold_siblings_after(&self, last: Option<u64>) {
         self.closes.store(last.unwrap_or(NEVER), SeqCst);
         self.opens.store(NEVER, SeqCst);
     }
 
-    /// Lets the other ranks of the process go on, up to the match at which the next range starts.
+    /// Lets the other ranks of the process, which wait while this rank opens or closes a profiler range, go on up to
+    /// the selector match at which its next range starts.
     pub fn release_siblings(&self) {
         self.opens.store(self.due.load(Relaxed), SeqCst);
         self.closes.store(NEVER, SeqCst);
     }
 
-    /// Whether this rank has yet to open a range at a match that another rank of the process, `sibling`, has already
-    /// reached.
+    /// Whether this rank has yet to open a profiler range at a selector match that another rank of the process has
+    /// already reached. `sibling` is that rank's count for the same selector.
     #[inline]
     pub fn has_yet_to_open(&self, sibling: &Cursor) -> bool {
         self.opens.load(SeqCst) < sibling.matches.load(Relaxed)
     }
 
-    /// Whether this rank has yet to close a range at a match that another rank of the process, `sibling`, has already
-    /// passed.
+    /// Whether this rank has yet to close a profiler range at a selector match that another rank of the process has
+    /// already passed. `sibling` is that rank's count for the same selector.
     #[inline]
     pub fn has_yet_to_close(&self, sibling: &Cursor) -> bool {
         self.closes.load(SeqCst) < sibling.matches.load(Relaxed)

@@ -1,4 +1,4 @@
-//! What selectors match, whichever source it comes from.
+//! The things that a selector can match: an NCCL call, a kernel launch, or the job's own call to start the profiler.
 
 use rangeshim_protocol::journal::Subject;
 use rangeshim_protocol::{Call, KernelName, Reduction};
@@ -33,7 +33,8 @@ impl Event {
         }
     }
 
-    /// Returns what the journal records of the event: its subject, and for a call its sequence number.
+    /// Returns what the rank's journal records of this call, kernel or profiler start: a description, and for an NCCL
+    /// call its sequence number.
     pub fn subject(&self) -> (Subject, u64) {
         match *self {
             Event::Call { call, sequence, .. } => (Subject::Call(call), sequence),
@@ -54,11 +55,13 @@ pub struct CallOrigin {
     pub stack: Option<&'static Stack>,
 }
 
-/// What became of an event's matches.
+/// The outcome of counting one call or kernel for the selectors that match it.
 #[derive(Clone, Copy, Default)]
 pub struct Counted {
-    /// Whether a selector has passed the matches that it skips, so that a peer may be measuring this event.
+    /// Whether a matching selector is past the matches that its `skip=` leaves out, so that another rank may be
+    /// measuring this call or kernel.
     pub is_past_a_skip: bool,
-    /// Whether the event is to be timed. That happens only under a policy that makes no ranges.
+    /// Whether the call or kernel is to be timed with CUDA events. That happens only in the modes that make no profiler
+    /// ranges.
     pub is_to_be_timed: bool,
 }

@@ -1,5 +1,5 @@
-//! What each CUDA graph holds. A replay never enters NCCL, and launches no kernel through the launch functions, so
-//! this is the only way to know what it runs.
+//! The NCCL calls and kernels that were captured into each CUDA graph. A graph's replay never enters NCCL, and launches
+//! no kernel through the driver's launch functions, so this record is the only way to know what the replay runs.
 
 use std::collections::HashMap;
 use std::sync::Arc;

@@ -1,4 +1,5 @@
-//! Which rank a process is (rule 6).
+//! Works out a process's rank number, from its launcher's environment variables or else from its communicators. That is
+//! done at the first communicator, because launchers set the variables late (rule 6).
 
 use rangeshim_protocol::journal::Identity;
 use rangeshim_protocol::vars;
@@ -6,16 +7,17 @@ use rangeshim_protocol::vars;
 use crate::base::log::warn_once;
 use crate::cuda::nccl::Shape;
 
-/// The names of the variables by which one launcher tells a process who it is.
+/// The names of the environment variables by which one launcher, such as torchrun or mpirun, tells a process its rank.
 struct LauncherVariables {
     rank: &'static str,
-    /// The first of these that is set gives the number of ranks.
+    /// The first of these environment variables that is set gives the number of ranks in the job.
     world_size: &'static [&'static str],
-    /// The rank's place on its node.
+    /// The environment variable that gives the rank's index on its node.
     local_rank: &'static str,
 }
 
-/// Inner launchers come first: under `srun torchrun`, Slurm's variables number the agents and not the ranks.
+/// The launchers' variables, in the order in which they are tried. A launcher that can run inside another comes first:
+/// under `srun torchrun`, Slurm's variables number torchrun's agents and not the ranks.
 const LAUNCHERS: [LauncherVariables; 8] = [
     LauncherVariables { rank: vars::RANK, world_size: &[], local_rank: "LOCAL_RANK" },
     LauncherVariables { rank: "RANK", world_size: &["WORLD_SIZE"], local_rank: "LOCAL_RANK" },
@@ -39,13 +41,13 @@ const LAUNCHERS: [LauncherVariables; 8] = [
     },
 ];
 
-/// The values of `Identity::source` where no variable gave the rank.
+/// The values of `Identity::source` for a rank number that came from no environment variable.
 pub const COMMUNICATOR: &str = "communicator";
 pub const DEFAULT: &str = "default";
 
-/// Works out which rank this process is. The first launcher whose variables are set and plausible decides; without one,
-/// the rank comes from `shape`, the process's place in its newest communicator. `variable` looks a variable up, and
-/// `device` is the GPU that the process drives.
+/// Works out which rank this process is. The first launcher whose environment variables are set and plausible decides;
+/// without one, the rank comes from `shape`, the size of the process's newest communicator and its rank number there.
+/// `variable` looks a variable up, and `device` is the GPU that the process drives.
 pub fn identify(variable: impl Fn(&str) -> Option<String>, shape: Option<Shape>, device: u32) -> Identity {
     let number = |name: &str| {
         let text = variable(name)?;
@@ -55,19 +57,22 @@ pub fn identify(variable: impl Fn(&str) -> Option<String>, shape: Option<Shape>,
         text.parse::<u32>().ok()
     };
     let nranks = shape.map_or(1, |shape| shape.nranks);
-    // Slurm calls a batch script and an interactive shell task 0, and whatever they start inherits that number.
+    // Slurm gives a batch script or an interactive shell the task number 0, and every process that they start inherits
+    // it. Such an inherited 0 is not a rank number.
     let is_in_step = ["SLURM_STEP_ID", "SLURM_STEP_NUM_TASKS"].into_iter().any(|name| variable(name).is_some());
     let is_in_terminal = variable("SLURM_PTY_PORT").is_some() && number("SLURM_TASK_PID") != Some(std::process::id());
     let is_inherited = |name: &str| match name {
         "SLURM_PROCID" => !is_in_step || is_in_terminal,
-        // An `mpirun` inside a Slurm shell sets these variables anew, and then also sets the rank on the node.
+        // An `mpirun` inside a Slurm shell sets these variables anew, so they are not inherited. We can tell, because
+        // it also sets `MPI_LOCALRANKID`.
         "PMI_RANK" | "PMIX_RANK" => is_in_terminal && variable("MPI_LOCALRANKID").is_none(),
         _ => false,
     };
     for launcher in LAUNCHERS {
         let Some(rank) = number(launcher.rank) else { continue };
         let world_size = launcher.world_size.iter().find_map(|name| number(name));
-        // A launcher that knows fewer ranks than the communicator has numbers something else, such as nodes.
+        // If the launcher's world size is smaller than the communicator, its variables number something other than
+        // ranks, such as nodes.
         let is_too_small = world_size.is_some_and(|size| size < nranks);
         if is_too_small || (rank == 0 && is_inherited(launcher.rank)) {
             continue;
@@ -81,8 +86,8 @@ pub fn identify(variable: impl Fn(&str) -> Option<String>, shape: Option<Shape>,
     Identity { local_rank: number("LOCAL_RANK").unwrap_or(device), ..from_communicator(shape, device) }
 }
 
-/// Takes the rank from a place in a communicator. That is for when no variable can tell, as with several GPUs in a
-/// process.
+/// Makes an identity from the rank number in a communicator. That is for when no environment variable can give the
+/// rank, as with several GPUs in a process.
 pub fn from_communicator(shape: Option<Shape>, device: u32) -> Identity {
     let (rank, source) = match shape {
         Some(shape) if shape.nranks > 1 => (shape.rank, COMMUNICATOR),
@@ -110,17 +115,19 @@ pub enum NumberSource {
     /// The rank has yet to join a communicator with several ranks, which may confirm or change its number.
     #[default]
     Guess,
-    /// A launcher's variable gave the number, which never changes.
+    /// A launcher's environment variable gave the rank number, so a larger communicator does not change it.
     Launcher,
     Communicator {
         nranks: u32,
-        /// The ids of the communicator that gave the number, and of all that have been shrunk from it.
+        /// The ids of the communicator that gave the rank its number, and of all that `ncclCommShrink` has derived from
+        /// it.
         lineage: Vec<u64>,
     },
 }
 
 impl NumberSource {
-    /// Returns the source of `identity`, which a rank has been given on joining the communicator `id`.
+    /// Returns where the rank number in `identity` came from. The rank was given `identity` on joining the communicator
+    /// `id`.
     pub fn of(identity: &Identity, id: u64, shape: Option<Shape>) -> NumberSource {
         match shape {
             Some(Shape { nranks: nranks @ 2.., .. }) if identity.source == COMMUNICATOR => {
@@ -131,7 +138,8 @@ impl NumberSource {
         }
     }
 
-    /// Makes the new communicator `id` the source, if it is larger than the present one. Returns whether it was.
+    /// If the rank's number comes from a communicator, and the new communicator `id` is larger, notes that the number
+    /// now comes from `id`. Returns whether it does.
     pub fn take_if_larger(&mut self, id: u64, shape: Shape) -> bool {
         let is_larger = matches!(self, NumberSource::Communicator { nranks, .. } if shape.nranks > *nranks);
         if is_larger {
@@ -149,9 +157,9 @@ impl NumberSource {
         }
     }
 
-    /// Makes the communicator `id`, which was grown from `parent`, the source of the rank's number if it should be, and
-    /// returns whether it has. A communicator that descends from the present source takes over whatever its size,
-    /// because its new members know no other numbering. Any other takes over only if it is larger.
+    /// Decides whether the rank's number now comes from the communicator `id`, which was grown from `parent`, and
+    /// returns that. If `id` descends from the communicator that gave the present number, it takes over whatever its
+    /// size, because its new ranks know no other numbering. Otherwise it takes over only if it is larger.
     pub fn take_grown(&mut self, parent: u64, id: u64, shape: Shape) -> bool {
         if matches!(self, NumberSource::Communicator { lineage, .. } if lineage.contains(&parent)) {
             *self = NumberSource::Communicator { nranks: shape.nranks, lineage: vec![id] };

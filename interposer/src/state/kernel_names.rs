@@ -5,8 +5,8 @@ use std::collections::HashMap;
 use parking_lot::Mutex;
 use rangeshim_protocol::KernelName;
 
-/// The name of each distinct kernel, demangled once. The key is the mangled name, since handles are reused after an
-/// unload.
+/// The name of each distinct kernel, demangled once. The key is the mangled name, since the driver reuses function
+/// handles after a module is unloaded.
 #[derive(Default)]
 pub struct KernelNames(Mutex<HashMap<&'static str, &'static KernelName>>);
 

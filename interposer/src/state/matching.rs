@@ -1,4 +1,5 @@
-//! Which of a plan's selectors match a call. Its stack is read only if one of them needs that.
+//! Finds which of the user's selectors match an NCCL call. The caller's stack is slow to read, so it is read only if
+//! needed.
 
 use std::sync::atomic::Ordering::Relaxed;
 
@@ -15,7 +16,8 @@ use crate::state::rank::Rank;
 const NO_STACK: &str = "at= cannot match some calls, because their stacks could not be read: that needs CPython 3.10 to 3.14 \
     with the GIL, and fewer than 8,192 different stacks";
 
-/// A subset of a plan's selectors, stored as one bit for each selector.
+/// A subset of the selectors in force on a rank, such as those that match one call, stored as one bit for each
+/// selector.
 #[derive(Clone, Copy)]
 pub struct Matches {
     plan: &'static Plan,
@@ -45,7 +47,7 @@ impl Matches {
         }
     }
 
-    /// Whether the next match of any of these selectors starts or ends a range on the rank of `comm`.
+    /// Whether the next match of any of these selectors starts or ends a profiler range on the rank that owns `comm`.
     pub fn is_range_due(self, comm: &Comm) -> bool {
         self.plan.range_backend.is_some() && comm.rank.is_chosen() && self.cursors().any(Cursor::is_due_next)
     }
@@ -61,13 +63,15 @@ impl Plan {
     /// an `at=` term, a range's label or the journal needs it.
     pub fn matches(&'static self, comm: &Comm, call: &Call, origin: &CallOrigin) -> (Matches, Option<&'static Stack>) {
         let asks_where = |cursor: &Cursor| !cursor.selector.places.is_empty();
-        // Reading stacks for a selector that has had its last range would slow the job for good.
+        // Leave out a selector with an `at=` term once it has had its last profiler range. Reading the stack of each
+        // call for it would otherwise slow the job for good.
         let candidates = self
             .for_group(comm)
             .filter(|it| it.selector.matches(call) && !(asks_where(it) && self.is_exhausted(it, comm.rank)));
         let process = comm.rank.process;
-        // A grouped all-to-all takes the site of its first send or receive, and is recognised only when its group has
-        // ended.
+        // An all-to-all that is written as a group of sends and receives is recognised only when the group ends, but
+        // takes the call site of its first send or receive. So the stack of any grouped send or receive may be needed
+        // later.
         let may_begin_exchange = self.follows_exchanges && origin.group != 0 && call.op.is_point_to_point();
         let asks_for_exchanges =
             |it: &Cursor| asks_where(it) && it.selector.names(Op::AllToAllV) && !self.is_exhausted(it, comm.rank);
@@ -88,7 +92,8 @@ impl Plan {
         (candidates.filter(|cursor| cursor.selector.matches_stack(frames)), stack)
     }
 
-    /// Reads the calling thread's stack. Under `--time`, which may stay on for good, the cost of that is limited.
+    /// Reads the calling thread's stack, whose call site helps to find the training step among the NCCL calls. `--time`
+    /// may stay on for good, so in that mode such reading stops once it costs too much.
     fn read_stack_for_step(&self, rank: &Rank) -> Option<&'static Stack> {
         let began = clock::now();
         let stack = rank.process.stacks.current();
@@ -98,8 +103,9 @@ impl Plan {
         stack
     }
 
-    /// Whether no later match of the selector of `cursor` can matter on `rank`. A rank keeps in step with the chosen
-    /// ranks of its process by counting matches, so it must go on counting until all of those have had their ranges.
+    /// Whether no later match of the selector of `cursor` can matter on `rank`. A rank counts selector matches to know
+    /// when it must wait for the profiled ranks of its process, so it must go on counting until all of those have had
+    /// their last profiler range.
     fn is_exhausted(&self, cursor: &Cursor, rank: &Rank) -> bool {
         let chosen = rank.process.ranks().filter(|rank| rank.is_chosen());
         let mut of_chosen = chosen.filter_map(|rank| rank.plan().cursors.get(cursor.index)).peekable();
@@ -110,10 +116,11 @@ impl Plan {
         }
     }
 
-    /// Returns the selectors whose `group=` term matches the name of `comm`. The communicator caches the answer for
-    /// this plan.
+    /// Returns the selectors whose `group=` term matches the name of `comm`. The answer is cached in `comm` until the
+    /// selectors are replaced.
     fn for_group(&'static self, comm: &Comm) -> Matches {
-        // The communicator remembers one word: the selectors' bits, and above them a stamp that names the plan.
+        // The cache is one word: a bit for each matching selector, and above those a stamp that tells for which `Plan`
+        // the bits were computed.
         let known = comm.group_matches.load(Relaxed);
         let stamp = self.generation() + 1;
         if known >> u16::BITS == stamp {

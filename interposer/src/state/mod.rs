@@ -1,5 +1,5 @@
-//! What the library knows of the job: the process, its ranks, their communicators and their progress through
-//! the policy. Nothing here waits for the GPU or starts a profiler.
+//! What the library knows of the job: the process, its ranks, their communicators, and each rank's progress through the
+//! policy (what the user has asked to measure). Nothing here waits for the GPU or starts a profiler.
 //!
 //! The modules `process`, `rank`, `comm` and `backend` import each other, because their objects point both ways. A hook
 //! starts from a communicator's handle and follows the pointers up; the background thread starts at the top and goes down:

@@ -1,5 +1,5 @@
-//! Tells whether all communicators come from one loaded copy of libnccl. They nearly always do, and our exports can then
-//! forward to that copy without looking at the communicator of each call.
+//! Tells whether all communicators come from one loaded copy of libnccl. They nearly always do, and the NCCL functions
+//! that we export can then forward to that copy without looking at the communicator of each call.
 
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
@@ -12,12 +12,13 @@ use crate::loader;
 pub struct NcclCopies {
     /// The address at which the first copy of libnccl to make a communicator is loaded.
     first: Mutex<Option<usize>>,
-    /// Whether a second copy has made a communicator. It is written only under the lock of `first`.
+    /// Whether a second loaded copy of libnccl has made a communicator. It is written only under the lock of `first`.
     several: AtomicBool,
 }
 
 impl NcclCopies {
-    /// Notes that the copy of libnccl at `start` has made a communicator. This must come before the job has the handle.
+    /// Notes that the copy of libnccl that is loaded at the address `start` has made a communicator. This must be
+    /// called before the job has the communicator's handle.
     pub fn meet(&self, start: usize) {
         let mut first = self.first.lock();
         if *first.get_or_insert(start) != start && !self.several.swap(true, Relaxed) {
@@ -25,8 +26,8 @@ impl NcclCopies {
         }
     }
 
-    /// Runs `open`, which lets an export jump straight to NCCL's function, unless a second copy of NCCL exists or may
-    /// be appearing.
+    /// Runs `open`, unless a second copy of libnccl has made a communicator or may be making one now. `open` lets an
+    /// NCCL function that we export forward to the first copy without looking up each call's communicator.
     pub fn if_only_one(&self, open: impl FnOnce()) {
         if !self.several.load(Relaxed)
             && let Some(_turn) = self.first.try_lock()

@@ -1,4 +1,5 @@
-//! A policy, and one rank's progress through it.
+//! A plan: a policy (the selectors, ranks and mode that the user asks for), with one rank's count of matches for each
+//! selector.
 
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64};
@@ -13,30 +14,33 @@ use crate::state::agreed_start::{AgreedStart, CommStart};
 use crate::state::cursor::Cursor;
 use crate::state::event::Event;
 
-/// A policy, and one rank's progress through it.
+/// A policy (the selectors, ranks and mode that the user asks for), and one rank's progress through its selectors.
 pub struct Plan {
     pub policy: &'static Policy,
-    /// The rank's progress through each of the policy's selectors.
+    /// For each of the policy's selectors, the rank's count of matches and where its next profiler range starts or
+    /// ends.
     pub cursors: Vec<Cursor>,
-    /// The back end that measures the policy's ranges, if its matches get any.
+    /// The back end that measures the policy's profiler ranges, or `None` if the policy makes no ranges.
     pub range_backend: Option<RangeBackendKind>,
-    /// The back end that must be told of each call, if any must.
+    /// The back end that must be told of each NCCL call, if any must.
     pub observer: Option<ObserverKind>,
     pub needs: Needs,
-    /// A number that grows with each plan that is put into force, and so tells which of two plans is newer.
+    /// A number that grows each time a `Plan` is put into force, and so tells which of two is newer.
     generation: AtomicU64,
-    /// The request that the plan's results answer.
+    /// Identifies the user's request for measurements under which this rank's results are filed.
     pub request: Request,
-    /// The value of `Registry::selection_serial` when the plan was put into force.
+    /// Identifies the set of selectors in force: the value of `Registry::selection_serial` when this `Plan` was put
+    /// into force.
     selection_serial: AtomicU64,
     pub recording: CallRecording,
-    /// Set once [`CallRecording::SitesForStep`] has served its purpose, or has proved too costly.
+    /// Set once call sites are no longer read to find the training step ([`CallRecording::SitesForStep`]), because they
+    /// have served their purpose or have proved too costly.
     has_stopped_reading_sites: AtomicBool,
     prefilter: Prefilter,
     /// A bit for each op whose calls must be journalled in full, and not only counted.
     detailed_ops: u32,
 
-    /// Whether every call must take the slow path, even if no selector matches it.
+    /// Whether every NCCL call must take the hooks' slow path, even if no selector matches it.
     follows_all: bool,
     pub follows_exchanges: bool,
     pub agreed_start: AgreedStart,
@@ -57,10 +61,10 @@ pub enum ObserverKind {
     Timing,
 }
 
-/// Which back ends serve a policy. The default serves a policy that selects nothing.
+/// Which measuring back ends a policy uses. The default is none, for a policy that selects nothing.
 #[derive(Clone, Copy, Default)]
 pub struct PlanBackends {
-    /// The back end that measures ranges, or `None` if matches get no ranges.
+    /// The back end that measures profiler ranges, or `None` if the policy makes no ranges.
     pub ranges: Option<RangeBackendKind>,
     pub observer: Option<ObserverKind>,
     pub needs: Needs,
@@ -69,23 +73,27 @@ pub struct PlanBackends {
 /// What the back ends of one policy need of the rest of the library.
 #[derive(Clone, Copy, Default)]
 pub struct Needs {
-    /// The ranges are passes of a reading: they go on until the back end finishes their selector, whatever `count=` says.
+    /// Each range is one pass of GPU counter collection, and one result takes several passes. So a selector makes
+    /// ranges until the back end stops it, and its `count=` does not limit their number.
     pub passes: bool,
     /// Opening and closing a range waits for the whole GPU, so no NCCL work may be running then (rule 8).
     pub idle_gpu: bool,
-    /// What kernels do is counted, so the kernels of ranks that share a context must start together.
+    /// GPU counters are collected, so a collective's kernels from ranks that share a CUDA context must start together.
+    /// Otherwise the counters would include the first kernel's spinning.
     pub common_start: bool,
-    /// The observer must be told of exchanges, whether or not a selector names them.
+    /// The back end that observes NCCL calls must be told of all-to-alls that are written as grouped sends and
+    /// receives, whether or not a selector asks for them.
     pub exchanges: bool,
-    /// The observer must be told of every call, so none may take the fast path.
+    /// The back end that observes NCCL calls must be told of every call, so none may take the hooks' fast path.
     pub every_call: bool,
-    /// The meter must also see the kernels that a non-blocking communicator launches after its call has returned.
+    /// The back end that times kernels must also see those that a non-blocking communicator launches after its NCCL
+    /// call has returned.
     pub deferred_kernels: bool,
-    /// The background thread must run, for `GpuMeter::tick`.
+    /// The library's background thread must run, to call `GpuMeter::tick` periodically.
     pub ticks: bool,
 }
 
-/// An event that a selector has matched.
+/// One NCCL call, kernel launch or profiler start by the job that a selector has matched.
 #[derive(Clone, Copy)]
 pub struct Match {
     pub plan: &'static Plan,
@@ -93,15 +101,16 @@ pub struct Match {
     /// How many matches the selector had before this one.
     pub occurrence: u64,
     pub event: Event,
-    /// Where the event's work will run.
+    /// The CUDA stream and device on which the matched call or kernel will run.
     pub stream: DeviceStream,
     pub thread: ThreadId,
 }
 
-/// A test that takes a few instructions, and that every call which a plan's selectors may match passes.
+/// A test of an NCCL call's op and size that takes a few instructions. A call that fails it can match none of the
+/// selectors.
 #[derive(Clone, Copy)]
 struct Prefilter {
-    /// A bit for each op that passes.
+    /// A bit for each NCCL op that some selector may match.
     ops: u32,
     least_size: u64,
     greatest_size: u64,
@@ -110,13 +119,14 @@ struct Prefilter {
 impl Prefilter {
     const ANY_CALL: Prefilter = Prefilter { ops: u32::MAX, least_size: 0, greatest_size: u64::MAX };
 
-    /// Returns the narrowest filter that passes all calls of all `selectors`.
+    /// Returns the narrowest filter that lets through every call that any of `selectors` may match.
     fn of(selectors: &[Selector]) -> Prefilter {
         let mut filter = Prefilter { ops: 0, least_size: u64::MAX, greatest_size: 0 };
         for selector in selectors {
             filter.ops |= selector.ops();
             let (least, greatest) = if selector.names(Op::AllToAllV) {
-                // An exchange is made of sends and receives, whose sizes say nothing of its own.
+                // This selector can match an all-to-all made of grouped sends and receives. Their sizes say nothing of
+                // the all-to-all's size, so let sends and receives of any size through.
                 filter.ops |= 1 << Op::Send as u32 | 1 << Op::Recv as u32;
                 (0, u64::MAX)
             } else {
@@ -135,7 +145,7 @@ impl Prefilter {
     }
 }
 
-/// What a journal keeps of the calls that no selector matches.
+/// What a rank's journal records of the NCCL calls that no selector matches.
 #[derive(Clone, Copy, PartialEq)]
 pub enum CallRecording {
     /// Only the number of calls of each op is kept.
@@ -143,12 +153,14 @@ pub enum CallRecording {
     Calls,
     /// Each call is kept with its site, which is the line that made it, and with the algorithm that NCCL chose.
     Sites,
-    /// The calls, with their sites on chosen ranks for as long as the step is sought. Equal calls from different lines
-    /// of the job must be told apart, or one layer would be taken for the step.
+    /// Each call is kept, and on the profiled ranks also its call site, for as long as the training step is being
+    /// sought in the sequence of calls. Equal calls from different source lines must be told apart, or one layer of the
+    /// model would be taken for a whole step.
     SitesForStep,
 }
 
-/// A copy of the newest plan's `detailed_ops`, which hooks can read before they know the call's rank.
+/// A bit for each op whose calls must be journalled in full: a copy of the newest `Plan::detailed_ops`, which hooks can
+/// read before they know the call's rank.
 static DETAILED_OPS: AtomicU32 = AtomicU32::new(0);
 
 /// Guesses [`Plan::needs_full_record`] before the call's rank is known, so that a hook can try the right fast path
@@ -159,8 +171,8 @@ pub fn likely_needs_full_record(op: Op) -> bool {
 }
 
 impl Plan {
-    /// Makes a plan for `policy`. [`Plan::start`] must follow. Plans are never freed, because a hook may still be using
-    /// a plan that has been replaced.
+    /// Makes one rank's state for `policy`. [`Plan::start`] must be called before it is used. A `Plan` is never freed,
+    /// because a hook may still be using one that has been replaced.
     pub fn new(
         policy: &'static Policy,
         request: Request,
@@ -196,7 +208,7 @@ impl Plan {
         }))
     }
 
-    /// Readies a new or a reused plan to be put into force, with no match counted yet.
+    /// Readies a new or a reused `Plan` to be put into force, with no selector match counted yet.
     pub fn start(&'static self, selection_serial: u64) -> &'static Plan {
         static GENERATIONS: AtomicU64 = AtomicU64::new(0);
         self.generation.store(GENERATIONS.fetch_add(1, Relaxed), Relaxed);
@@ -207,7 +219,8 @@ impl Plan {
         self
     }
 
-    /// Whether a new plan with these arguments, and with no agreed starts, would be the same as this plan.
+    /// Whether this `Plan` can be reused in place of a new one that has these arguments and takes effect at once,
+    /// without waiting for sequence numbers agreed among the ranks.
     pub fn can_serve_again_for(&self, policy: &Policy, request: Request, recording: CallRecording) -> bool {
         std::ptr::eq(self.policy, policy)
             && self.request == request
@@ -224,7 +237,8 @@ impl Plan {
         self.selection_serial.load(Relaxed)
     }
 
-    /// Whether a chosen rank is still to journal the site of every call, for the search for the step.
+    /// Whether a profiled rank must still journal the call site of every NCCL call, which helps to find the training
+    /// step in the sequence of calls.
     #[inline]
     pub fn reads_sites_for_step(&self) -> bool {
         self.recording == CallRecording::SitesForStep && !self.has_stopped_reading_sites.load(Relaxed)
@@ -246,7 +260,8 @@ impl Plan {
         self.detailed_ops & (1 << op as u32) != 0
     }
 
-    /// Whether a call can change anything in this plan. If not, it takes the fast path.
+    /// Whether a selector may match `call`, or the call must be examined for another reason. If not, it takes the
+    /// hooks' fast path.
     #[inline(always)]
     pub fn may_match(&self, call: &Call) -> bool {
         if !self.prefilter.passes(call) {
@@ -257,11 +272,14 @@ impl Plan {
         {
             return true;
         }
-        // The closure gets a copy, so that the usual path need not put the call in memory.
+        // The closure gets a copy of `call`, so that the compiler can keep the original in registers on the usual path,
+        // which returns earlier.
         let call = Call { ..*call };
         self.cursors.iter().any(move |cursor| cursor.selector.matches(&call))
     }
 
+    /// Stops all selectors from picking any more calls or kernels, and stops reading call sites to find the training
+    /// step.
     pub fn finish(&self) {
         self.cursors.iter().for_each(Cursor::finish);
         self.stop_reading_sites();

@@ -1,4 +1,5 @@
-//! What the whole process shares: the policy, and its ranks. `control` fills it in.
+//! The state that the whole process shares: the policy (what the user has asked to measure), and the process's ranks.
+//! The module `control` fills it in.
 
 use std::ffi::c_int;
 use std::path::PathBuf;
@@ -31,11 +32,11 @@ static PROCESS: AtomicPtr<Process> = AtomicPtr::new(std::ptr::null_mut());
 /// because the child could find its locks held for good.
 pub struct Process {
     pub settings: Settings,
-    /// The process's ranks. The slots are filled in order, under the lock of `registry`.
+    /// The process's ranks. The array is filled from the front, under the lock of `registry`.
     ranks: [OnceRef<'static, Rank>; MAX_RANKS],
-    /// The policy in force. Only memory may be touched under this lock: a library's constructor may call a hook while
-    /// it holds the dynamic loader's lock, so nothing that takes that lock, such as `dlopen` or starting a thread, may
-    /// run here.
+    /// The policy in force. Code under this lock may only touch memory. A library's constructor may call one of our
+    /// hooks while it holds the dynamic loader's lock, so anything here that takes the loader's lock, such as `dlopen`
+    /// or starting a thread, could deadlock.
     pub registry: Mutex<Registry>,
     /// Whether the policy has a `kernel=` selector. Hooks read this flag to avoid the registry's lock.
     pub selects_kernels: AtomicBool,
@@ -50,8 +51,8 @@ pub struct Process {
     pub is_tick_wanted: AtomicBool,
     /// How many threads are waiting past the usual timeout, for NCCL work that is known to be slow and not stuck.
     pub slow_waits: AtomicUsize,
-    /// How many threads are waiting for another rank of the process to open its range, with calls of their own still
-    /// unlaunched.
+    /// How many threads are waiting for another rank of the process to open its profiler range, while NCCL calls of
+    /// their own are journalled but not yet launched.
     pub held_before_launch: AtomicUsize,
     /// How many calls of the job that may end a CUDA context are under way. The background thread uses no CUDA event
     /// meanwhile.
@@ -61,8 +62,9 @@ pub struct Process {
     pub graphs: Graphs,
     pub stacks: Stacks,
     pub choices: Choices,
-    /// Keeps our queries apart from the job's. We lock it for writing while we query the job's communicators and
-    /// streams. The job's threads lock it for reading while they poll or end a communicator or a stream.
+    /// Keeps this library's queries of the job's communicators and CUDA streams from overlapping the job's own use of
+    /// them. We lock it for writing while we query. The job's threads lock it for reading while they call
+    /// `ncclCommGetAsyncError`, or destroy a communicator or a stream.
     pub query_lock: RwLock<()>,
     /// The background thread locks this for writing while it queries the job's streams. The job's threads lock it for
     /// reading before they end a stream, a context or the process. In a hang the driver can block a query for good, so
@@ -71,14 +73,14 @@ pub struct Process {
     pub is_exiting: AtomicBool,
 }
 
-/// The settings that environment variables give, apart from the policy.
+/// The settings that environment variables give, apart from the policy (the selectors, ranks and mode).
 pub struct Settings {
-    /// The run directory, which holds the journals and the results.
+    /// The directory that holds this job's results and each rank's journal of NCCL calls.
     pub directory: Option<PathBuf>,
     pub policy_file: Option<PolicyFile>,
-    /// How long opening or closing a range waits for earlier NCCL work to end.
+    /// How long opening or closing a profiler range waits for earlier NCCL work to end.
     pub timeout: Duration,
-    /// How many of its latest calls each journal holds.
+    /// How many of a rank's latest NCCL calls its journal holds.
     pub calls: usize,
     /// Whether the journal records, for every call, the line that made it and the algorithm that NCCL chose.
     pub sites: bool,
@@ -89,32 +91,37 @@ pub struct Settings {
     pub cupti_search: SearchPath,
 }
 
-/// A policy file that is to be watched.
+/// A file that is watched while the job runs, because the user can change the policy (what to measure) by rewriting it.
 pub struct PolicyFile {
     pub file: PathBuf,
-    /// The run directory, in which ranks agree on where a new policy starts.
+    /// The directory of the job's journals and results. Through files there, ranks agree on the collective at which a
+    /// new policy takes effect.
     pub directory: PathBuf,
     /// The policy that the file held at start-up, or the reason why it could not be read.
     pub first: Result<Policy, String>,
-    /// The variables, which override whatever the file holds.
+    /// The parts of the policy that environment variables give, which override whatever the policy file holds.
     pub variables: Overrides,
 }
 
 pub struct Registry {
     pub policy: &'static Policy,
-    /// The latest policy that asked for anything. Clearing the policy and `rangeshim_arm` leave this as it is.
+    /// Identifies the latest policy that asked for any measurement. Neither clearing the policy nor a call of
+    /// `rangeshim_arm` changes this.
     pub request: Request,
-    /// Set once `explain` has closed its last window for `request`.
+    /// Set once the `explain` mode has traced the last training steps that it will trace for `request`.
     pub is_explained: bool,
-    /// Tells the selectors in force from earlier ones: by the policy's serial number, or by the time of `rangeshim_arm`.
+    /// A number that distinguishes the selectors in force from earlier ones: the policy's serial number, or the time at
+    /// which the job called `rangeshim_arm`.
     pub selection_serial: u64,
     pub retired: Retired<Policy>,
-    /// The GPUs that a rank uses beside its own. A rank that a launcher has numbered may drive several.
+    /// Pairs of a GPU and a rank that uses it beside the rank's own GPU. A process that a launcher has numbered as one
+    /// rank may drive several GPUs.
     pub borrowed: Vec<(c_int, &'static Rank)>,
 }
 
 impl Registry {
-    /// Starts with `policy`, which is the first request if it asks for anything.
+    /// Makes a registry with `policy` in force. If that asks for any measurement, it is counted as the process's first
+    /// request.
     fn new(policy: &'static Policy) -> Registry {
         let mut registry = Registry {
             policy,
@@ -128,7 +135,8 @@ impl Registry {
         registry
     }
 
-    /// Makes `policy` the process's next request, if the policy asks for anything.
+    /// If `policy` asks for any measurement, records it as the process's latest request for results, with the next
+    /// ordinal.
     pub fn count_request(&mut self, policy: &Policy) {
         if policy.asks_anything() {
             let kind = Some(RequestKind::of(&policy.mode));
@@ -141,7 +149,7 @@ impl Registry {
 impl Process {
     #[inline]
     pub fn existing() -> Option<&'static Process> {
-        // SAFETY: the pointer is null or leads to a process that is never freed.
+        // SAFETY: `PROCESS` is null or points to a leaked `Process`, which is never freed.
         unsafe { PROCESS.load(Acquire).as_ref() }
     }
 
@@ -150,7 +158,8 @@ impl Process {
         let process: &'static Process = Box::leak(Box::new(Process {
             settings,
             ranks: [const { OnceRef::new() }; MAX_RANKS],
-            // This must be right from the start, since other threads act on it as soon as they can see the process.
+            // This flag is set here and not afterwards, since other threads act on it as soon as the `Process` is
+            // published.
             selects_kernels: policy.select.has_kernels().into(),
             registry: Mutex::new(Registry::new(Box::leak(Box::new(policy)))),
             pending_comms: Mutex::default(),
@@ -189,7 +198,8 @@ impl Process {
         self.registry.lock().request
     }
 
-    /// Returns what a rank whose journal is in `store` records of each call, under the registry's policy.
+    /// Returns how much a rank records of each NCCL call under the policy in `registry`. `store` holds that rank's
+    /// journal.
     pub fn recording(&self, registry: &Registry, store: &Store) -> CallRecording {
         if !store.shared {
             CallRecording::Ops
@@ -206,16 +216,17 @@ impl Process {
         self.selects_kernels.load(Relaxed)
     }
 
-    /// Locks `query_lock` for a query of ours, or gives up after 5 ms. A mere `try_write` would be starved by a thread
-    /// that polls in a loop. The job's polls are recursive reads, so while one is under way the others do not queue
-    /// behind us.
+    /// Write-locks `query_lock`, so that we may query the job's communicators and streams, or gives up after 5 ms. A
+    /// mere `try_write` would be starved by a thread that calls `ncclCommGetAsyncError` in a loop. Those calls take
+    /// recursive read locks, so while one is under way the others do not queue behind our waiting write.
     pub fn lock_queries(&self) -> Option<RwLockWriteGuard<'_, ()>> {
         self.query_lock.try_write_for(Duration::from_millis(5))
     }
 
-    /// Waits until no query of ours about the job's streams is under way, and keeps new queries out while the result
-    /// lives. The wait is bounded, because in a hang the driver can block a query, and the job may be aborting because
-    /// of that very hang. A query that has been blocked until the limit has already looked its stream up.
+    /// Waits until this library is not querying any of the job's CUDA streams, and keeps it from doing so while the
+    /// result lives. The wait is bounded, because in a hang the driver can block a query, and the job may be aborting
+    /// because of that very hang. Going on is then safe: a query that has been blocked for that long has already
+    /// resolved its stream handle.
     pub fn pause_questions(&self) -> impl Sized {
         const TIMEOUT: Duration = Duration::from_secs(2);
         [&self.pause_lock, &self.query_lock].map(|lock| lock.try_read_recursive_for(TIMEOUT))
@@ -235,7 +246,8 @@ impl Process {
         self.rank(1).is_some()
     }
 
-    /// Lets each rank's back ends do their slow work, on this thread.
+    /// Calls `GpuMeter::tick` for each rank on this thread, so that the back ends do their periodic work, such as
+    /// writing results.
     pub fn tick_backends(&self) {
         for rank in self.ranks() {
             for meter in rank.backends.meters {
@@ -250,7 +262,7 @@ impl Process {
         self.rank(0).and_then(|rank| rank.identity().world_size).or_else(largest).unwrap_or(1)
     }
 
-    /// Has the background thread give the back ends a tick now, if it runs.
+    /// Wakes the library's background thread, if it runs, to do the back ends' periodic work (`GpuMeter::tick`) now.
     pub fn wake_background_thread(&self) {
         if let Some(thread) = self.background_thread.get() {
             self.is_tick_wanted.store(true, Relaxed);
@@ -258,7 +270,8 @@ impl Process {
         }
     }
 
-    /// Makes `rank` visible to every thread. The caller holds `registry`, and has given the rank the first free slot.
+    /// Makes `rank` visible to every thread. The caller holds the lock of `registry`, and has set `rank.slot` to the
+    /// first free index in `ranks`.
     pub fn add_rank(&self, rank: &'static Rank) {
         self.ranks[rank.slot].get_or_init(|| rank);
     }

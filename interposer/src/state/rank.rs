@@ -1,4 +1,5 @@
-//! One rank: who it is, what it was asked for, and where it records.
+//! The state of one NCCL rank in this process: its rank number, what it is asked to measure, and the journal in which
+//! it records its calls.
 
 use std::collections::HashMap;
 use std::ffi::c_int;
@@ -29,8 +30,9 @@ use crate::state::retired::Retired;
 use crate::state::site_budget::SiteBudget;
 use crate::state::streams::StreamSet;
 
-/// The numbers by which a rank and its journal know one of the rank's communicators: its place in the order of
-/// creation, the lowest number that no live communicator had (its lane), and its record in the journal.
+/// The numbers that identify one of a rank's communicators. `index` counts them in order of creation, `lane` is the
+/// lowest number that no other live communicator of the rank had, and `slot` locates the communicator's record in the
+/// rank's journal.
 #[derive(Clone, Copy)]
 pub struct CommNumbers {
     pub index: u32,
@@ -38,7 +40,7 @@ pub struct CommNumbers {
     pub slot: CommSlot,
 }
 
-/// A send or receive in a group that is still open.
+/// A send or receive in an NCCL group that has not ended yet.
 #[derive(Clone, Copy)]
 pub struct GroupedTransfer {
     pub thread: ThreadId,
@@ -51,34 +53,36 @@ pub struct GroupedTransfer {
 
 pub struct Rank {
     pub process: &'static Process,
-    /// The rank's place among the process's ranks, from 0.
+    /// The rank's index among the ranks of this process, from 0. It is not its NCCL rank number.
     pub slot: usize,
     pub device: c_int,
     pub store: Store,
-    /// The policy, with this rank's progress in it.
+    /// The policy in force (what to measure), with this rank's count of matches for each selector.
     plan: AtomicPtr<Plan>,
     chosen: AtomicBool,
     comms_made: AtomicU32,
     comms_alive: AtomicU32,
     pub range: SharedSlot,
     pub common_start: Mutex<Option<CommonStart>>,
-    /// How many waits for NCCL work have timed out under the present plan.
+    /// How often, under the present policy, a profiler range's wait for earlier NCCL work to end has timed out.
     pub vain_waits: AtomicU32,
     /// The streams on which the rank has run NCCL work.
     pub streams: StreamSet,
-    /// The sends and receives in the groups that the rank's threads have open. They are kept only if the plan looks for
-    /// all-to-alls.
+    /// The sends and receives in the NCCL groups that the rank's threads have open. They are kept only if the policy
+    /// needs to recognise all-to-alls among them.
     pub transfers: Mutex<Vec<GroupedTransfer>>,
-    /// The journal's id for each call site and each choice of algorithm, by the address of our copy.
+    /// The id under which the rank's journal stores each call site and each of NCCL's choices of algorithm, keyed by
+    /// the address of our permanent copy of that value.
     texts: Mutex<HashMap<usize, Option<TextId>>>,
     pub backends: Backends,
-    /// Set once the rank has waited in vain for a chosen rank of its process. It then waits for none again, under this
-    /// plan.
+    /// Set once this rank has timed out waiting for another rank of its process to open or close a profiler range. It
+    /// then does not wait for any rank again until the policy changes.
     pub out_of_step: AtomicBool,
     pub site_budget: SiteBudget,
-    /// Requests with a lower ordinal than this time nothing more, because a file of times has failed.
+    /// No call is timed for a request for measurements whose `ordinal` is lower than this. It is raised when writing a
+    /// request's file of times fails.
     first_request_to_time: AtomicU64,
-    /// The number of the rank's last call before it began to journal the site of every call.
+    /// The number, in the rank's journal, of its last NCCL call before it began to record the call site of every call.
     last_call_without_site: AtomicU64,
     state: Mutex<RankState>,
 }
@@ -90,7 +94,8 @@ struct RankState {
     /// The rank's previous number, from a change of identity until [`Rank::announce_identity`].
     former_rank: Option<u32>,
     memberships: Vec<(u64, Shape)>,
-    /// Which lanes are taken. A new communicator gets the lowest lane that no live communicator has.
+    /// For each value of `Comm::lane`, whether a live communicator of the rank has it. A new communicator gets the
+    /// lowest free value.
     lanes: Vec<bool>,
     claim: Option<Claim>,
     warnings: Vec<Note>,
@@ -98,7 +103,7 @@ struct RankState {
 }
 
 impl Rank {
-    /// Makes a rank that follows `plan`. Ranks are never freed.
+    /// Makes our record of a rank, with the policy of `plan` in force. A `Rank` is never freed.
     pub fn new(
         process: &'static Process,
         slot: usize,
@@ -143,7 +148,7 @@ impl Rank {
 
     #[inline]
     pub fn plan(&self) -> &'static Plan {
-        // SAFETY: the pointer always leads to a plan, and plans are never freed.
+        // SAFETY: `self.plan` always points to a `Plan`, and a `Plan` is never freed.
         unsafe { &*self.plan.load(Acquire) }
     }
 
@@ -156,7 +161,8 @@ impl Rank {
         self.state.lock().identity.clone()
     }
 
-    /// Replaces the rank's plan, decides whether the new policy chooses the rank, and writes the change in the journal.
+    /// Puts the policy of `plan` into force on this rank, decides whether that policy names this rank for measuring,
+    /// and writes the change in the rank's journal.
     pub fn set_plan(&self, plan: &'static Plan) {
         let policy = plan.policy;
         let mut state = self.state.lock();
@@ -165,9 +171,11 @@ impl Rank {
         self.vain_waits.store(0, Relaxed);
         self.out_of_step.store(false, Relaxed);
         let chosen = policy.ranks.contains(state.identity.rank, state.identity.local_rank);
-        // While the plans are swapped, neither may make a range on a rank that only the other has chosen.
+        // During the swap, the rank counts as chosen for profiling only if both the old and the new policy choose it.
+        // Otherwise one policy could open a profiler range on a rank that only the other asks for.
         self.chosen.fetch_and(chosen, Relaxed);
-        // After a disarm, and under `explain`, the journal goes on showing how the last selection fared.
+        // After `rangeshim_disarm`, and in the `explain` mode, the journal is left showing the previous selectors and
+        // how often they matched.
         if !policy.select.is_empty() && !policy.mode.explains() {
             self.journal().set_selection(&policy.select);
             self.journal().set_identity(&state.identity, chosen);
@@ -182,8 +190,9 @@ impl Rank {
         self.chosen.store(chosen, Relaxed);
     }
 
-    /// Remembers the number of the rank's latest call, unless the rank already journals the site of every call. This
-    /// must precede any change of the plan or of `chosen`, after which the rank may begin to journal sites.
+    /// Remembers the number of the rank's latest NCCL call as the last one without a call site, unless the rank already
+    /// journals the site of every call. This must precede any change of `plan` or `chosen`, after which the rank may
+    /// begin to journal sites.
     fn note_where_sites_begin(&self) {
         let has_begun = self.process.settings.sites || (self.is_chosen() && self.plan().reads_sites_for_step());
         if !has_begun {
@@ -197,8 +206,8 @@ impl Rank {
         self.last_call_without_site.load(Relaxed)
     }
 
-    /// Takes an earlier plan of this rank that can serve again, and that neither the rank's range nor a back end still
-    /// uses.
+    /// Takes one of this rank's replaced `Plan`s for reuse, if one was made for these arguments and is no longer used
+    /// by the rank's profiler range or by a back end.
     pub fn take_retired_plan(
         &self,
         policy: &Policy,
@@ -216,15 +225,16 @@ impl Rank {
             .take(|plan| plan.can_serve_again_for(policy, request, recording) && is_free(plan))
     }
 
-    /// Decides whether copies of the journal on a network file system hold all its calls. Only `list` reads more than
-    /// the latest calls, and it runs its job in the mode of markers. In other modes, copying a long journal would only
-    /// load the server.
+    /// Decides whether the copies of the rank's journal that are written to a network file system hold all its calls,
+    /// or only the latest. Only `rangeshim list` reads more than the latest calls, and it runs its job in
+    /// `Mode::Markers`. In other modes, copying a long journal would only load the file server.
     fn choose_copied_calls(&self, plan: &Plan) {
         self.store.set_copying_all_calls(plan.policy.mode == Mode::Markers);
     }
 
-    /// Notes that the rank is a member of the new communicator `id`. `identity` is who the rank is if this is its first
-    /// communicator with several ranks. A later and larger communicator may renumber it: see [`NumberSource`].
+    /// Notes that the rank has joined the new communicator `id`. It takes its rank number from `identity` unless it has
+    /// already joined a communicator with several ranks. A later and larger communicator may renumber it: see
+    /// [`NumberSource`].
     pub fn join(&self, id: u64, shape: Option<Shape>, identity: Identity) {
         let mut state = self.state.lock();
         let membership = shape.map(|shape| (id, shape)).filter(|new| state.memberships.last() != Some(new));
@@ -245,7 +255,7 @@ impl Rank {
     }
 
     /// Notes that the rank's communicator `parent` has been grown to the communicator `id`, which may renumber the
-    /// rank. `identity` is who the rank is if it had only guessed its number so far.
+    /// rank. If the rank's number was only a guess so far, it takes the one in `identity`.
     pub fn join_grown(&self, parent: u64, id: u64, shape: Shape, identity: Identity) {
         let mut state = self.state.lock();
         if state.number_source == NumberSource::Guess {
@@ -256,16 +266,19 @@ impl Rank {
         }
     }
 
-    /// Takes the rank's number from its place in a communicator.
+    /// Changes the rank's number to its rank number in a communicator, which `shape` gives.
     fn renumber(&self, state: &mut RankState, shape: Shape) {
         let identity = Identity { rank: shape.rank, ..state.identity.clone() };
-        // Even with the same number, a rank that was refused its claim tries again: its rival may have another number now.
+        // Decide anew whether the rank is to be profiled, even if its number is unchanged. It may have been excluded
+        // because another process held the file lock for this rank number, and that process may have another number
+        // now.
         self.choose_as(&identity);
         self.assume(state, identity);
     }
 
-    /// Logs and publishes a change of identity, and returns whether the rank's number has changed. This writes files,
-    /// so it is kept apart from the change itself, which happens under the registry's lock.
+    /// Logs a change of the rank's identity, publishes its journal with that change, and returns whether the rank's
+    /// number has changed. This writes files, so it is kept apart from the change itself, which happens under the lock
+    /// of `Process::registry`.
     pub fn announce_identity(&self) -> bool {
         let Some(former) = self.state.lock().former_rank.take() else { return false };
         let Identity { rank, source, .. } = self.identity();
@@ -280,7 +293,7 @@ impl Rank {
         former != rank
     }
 
-    /// This rank's place in the communicator `id`.
+    /// Returns the size of the communicator `id` and this rank's number in it, if this rank has joined it.
     pub fn shape_in(&self, id: u64) -> Option<Shape> {
         self.state.lock().memberships.iter().find(|(known, _)| *known == id).map(|(_, shape)| *shape)
     }
@@ -290,8 +303,9 @@ impl Rank {
         ids.into_iter().any(|id| other.shape_in(id).is_some())
     }
 
-    /// Takes the rank's number from `shape`, its place in the communicator `id`. Another rank of this process has
-    /// joined that communicator, so the number that a launcher gave the process cannot be this rank's.
+    /// Takes the rank's number from `shape`, which gives its number in the communicator `id`. Another rank of this
+    /// process has joined that communicator, so the one number that a launcher gave the whole process cannot identify
+    /// this rank.
     pub fn share_process(&self, id: u64, shape: Shape) {
         let mut state = self.state.lock();
 
@@ -302,14 +316,15 @@ impl Rank {
             state.number_source = NumberSource::of(&identity, id, Some(shape));
         }
         self.assume(&mut state, identity);
-        // The launcher's rank was no guess, so a range that was made under it needs no warning.
+        // Hide the change of number from `announce_identity`, which would warn of profiler ranges made under the old
+        // number. That number came from the launcher and was no guess, so those ranges need no warning.
         if state.former_rank.is_some() {
             state.former_rank = Some(state.identity.rank);
         }
     }
 
-    /// Gives the rank this `identity`. If that is a change, the rank gives up its claim, and the change is left to be
-    /// announced.
+    /// Gives the rank this `identity`. If that is a change, the rank releases the file lock that lets only one process
+    /// act as its old rank number, and [`Rank::announce_identity`] reports the change later.
     fn assume(&self, state: &mut RankState, identity: Identity) {
         if state.identity == identity {
             return;
@@ -320,7 +335,8 @@ impl Rank {
         state.identity = identity;
     }
 
-    /// Decides whether the policy chooses a rank with this identity, and writes both in the journal.
+    /// Decides whether the policy asks to measure a rank with this `identity`, and writes the identity and the decision
+    /// in the rank's journal.
     fn choose_as(&self, identity: &Identity) {
         let chosen = self.plan().policy.ranks.contains(identity.rank, identity.local_rank);
         self.note_where_sites_begin();
@@ -328,8 +344,8 @@ impl Rank {
         self.journal().set_identity(identity, chosen);
     }
 
-    /// Runs `step` on the rank's range slot, and copies the range's flags to the journal before another range can take
-    /// its place.
+    /// Runs `step` on the state of the rank's profiler range, under its lock. The range's flags are copied to the
+    /// journal under the same lock, before another range can replace this one.
     pub fn update_range<T>(&self, step: impl FnOnce(&mut RangeSlot) -> T) -> T {
         self.range.with(|slot| {
             let result = step(slot);
@@ -347,35 +363,38 @@ impl Rank {
         self.range.with(|_| self.journal().see_kernel(&name.base));
     }
 
-    /// Tells the observer of the rank's plan, if it has one, that a batch has reached `stage`.
+    /// Tells the back end that observes NCCL calls, if the policy has one, that a batch of GPU work (one NCCL call,
+    /// group or graph replay) has reached `stage`.
     pub fn tell_observer(&self, thread: &Thread, stage: BatchStage) {
         if let Some(observer) = self.backends.observer_for(self.plan()) {
             observer.batch(self, thread, stage);
         }
     }
 
-    /// Has every back end give up what it may no longer hold.
+    /// Has each measuring back end free the resources, such as CUDA events, that it may not keep after what `why`
+    /// describes.
     pub fn release_backends(&self, thread: &Thread, why: Release) {
         for meter in self.backends.meters {
             thread.in_driver.during(|| meter.release(self, why));
         }
     }
 
-    /// Whether the rank's plan, a range of an earlier plan, or something that a back end still holds may wait for the
-    /// GPU.
+    /// Whether this rank may yet have to wait for the whole GPU: to open or close a profiler range of the present
+    /// policy, to close a range of an earlier policy, or to release something that a back end holds.
     pub fn may_wait_for_gpu(&self) -> bool {
         self.plan().needs.idle_gpu
             || self.range.active().is_some_and(|range| range.start.plan.needs.idle_gpu)
             || self.backends.meters.iter().any(|meter| meter.holds_gpu())
     }
 
-    /// Returns `None` if the rank's GPU had finished all timed work when last asked. Otherwise returns the journal's
-    /// number for the latest call that the GPU had finished in a window of `explain`.
+    /// Returns `None` if the rank's GPU had finished all timed work when it was last checked. Otherwise returns the
+    /// number, in the rank's journal, of the latest NCCL call that the GPU had finished among those that `explain`
+    /// traces.
     pub fn backlog(&self) -> Option<u64> {
         self.backends.gpu_progress.backlog()
     }
 
-    /// Times no more calls for `request`, or for any earlier one.
+    /// Stops the timing of NCCL calls for the user's `request` for measurements, and for any earlier request.
     pub fn stop_timing(&self, request: Request) {
         self.first_request_to_time.fetch_max(request.ordinal + 1, Relaxed);
     }
@@ -384,7 +403,7 @@ impl Rank {
         request.ordinal >= self.first_request_to_time.load(Relaxed)
     }
 
-    /// Gives a new communicator its numbers, and adds it to the journal.
+    /// Assigns a new communicator the numbers that identify it within this rank, and adds it to the rank's journal.
     pub fn add_comm(&self, id: u64, name: &str) -> CommNumbers {
         let index = self.comms_made.fetch_add(1, Relaxed);
         self.comms_alive.fetch_add(1, Relaxed);
@@ -395,14 +414,15 @@ impl Rank {
         CommNumbers { index, lane: lane as u16, slot: self.journal().add_comm(index, id, name) }
     }
 
+    /// Records that one of the rank's communicators has ended, and frees its `lane` number for reuse.
     pub fn end_comm(&self, lane: u16, slot: CommSlot) {
         self.comms_alive.fetch_sub(1, Relaxed);
         self.state.lock().lanes[usize::from(lane)] = false;
         self.journal().end_comm(slot);
     }
 
-    /// Keeps a call site or a choice of algorithm in the journal, and returns its id there. Returns `None` if there is
-    /// no room.
+    /// Stores `text`, a call site or NCCL's choice of algorithm, in the rank's journal unless it is there already, and
+    /// returns its id there. Returns `None` if the journal has no room.
     pub fn text_id(&self, text: &'static impl serde::Serialize) -> Option<TextId> {
         *self.texts.lock().entry(std::ptr::from_ref(text) as usize).or_insert_with(|| self.journal().add_text(text))
     }
@@ -411,8 +431,9 @@ impl Rank {
         self.comms_alive.load(Relaxed) != 0
     }
 
-    /// Makes sure that no other process acts as this rank, and returns whether none does. If one does, this rank is
-    /// chosen no more. Only the thread that is opening the rank's range calls this.
+    /// Takes the file lock that lets only one process act as this rank number, and returns false if another process has
+    /// it. In that case this rank is no longer profiled. Only the thread that is opening the rank's profiler range
+    /// calls this.
     pub fn claim(&self) -> bool {
         let Some(directory) = &self.process.settings.directory else { return true };
         if self.state.lock().claim.is_some() {
@@ -422,7 +443,8 @@ impl Rank {
         match Claim::take(directory, &identity, matches!(self.plan().policy.ranks, Ranks::Local(_))) {
             Ok(claim) => {
                 let mut state = self.state.lock();
-                // Another thread may have renumbered the rank meanwhile.
+                // Keep the file lock only if no other thread has renumbered the rank meanwhile, since the lock is for
+                // the number that we read before.
                 state.claim = (state.identity == identity).then_some(claim);
                 true
             }
@@ -435,15 +457,16 @@ impl Rank {
         }
     }
 
-    /// Warns on standard error and in the journal, unless the same warning has been given under this plan.
+    /// Warns on standard error and in the rank's journal, unless the same warning has been given since the policy last
+    /// changed.
     pub fn warn(&self, message: String) {
         self.note(NoteKind::Warning, message);
     }
 
-    /// Gives the warning `message` on standard error and in the journal, where commands can act on its `kind`. Under
-    /// one plan, no warning is given twice.
+    /// Gives the warning `message` on standard error and in the rank's journal, where `rangeshim` commands can act on
+    /// its `kind`. No warning is repeated until the policy changes.
     pub fn note(&self, kind: NoteKind, message: String) {
-        /// Under one plan, a rank gives at most this many warnings of each kind.
+        /// A rank gives at most this many warnings of each kind until its policy changes.
         const MOST_OF_A_KIND: usize = 16;
         let note = Note { kind, text: message };
         let mut state = self.state.lock();
@@ -456,8 +479,9 @@ impl Rank {
         }
     }
 
-    /// Warns of each selector that got fewer ranges than it asked for, and says why (rule 9). This runs at `exit`, and
-    /// also when the last communicator ends, since not every process leaves through `exit`.
+    /// Warns of each selector that got fewer profiler ranges than it asked for, and says why, since an empty result
+    /// must be explained (rule 9). This runs at `exit`, and also when the last communicator ends, since not every
+    /// process leaves through `exit`.
     pub fn explain_silence(&self) {
         let policy = self.plan().policy;
         if policy.select.is_empty() || policy.mode.explains() {
@@ -482,8 +506,8 @@ impl Rank {
         }
     }
 
-    /// Closes the journal at `exit`. An open range is left open, since stopping a profiler waits for the GPU, and peers
-    /// may be gone.
+    /// Closes the rank's journal at `exit`. An open profiler range is left open, since stopping a profiler waits for
+    /// the GPU, where a collective may be waiting for ranks that have already exited.
     pub fn finish(&self) {
         let snapshot = self.journal().snapshot();
         for range in snapshot.ranges.iter().filter(|range| range.state == RangeState::Open) {

@@ -1,30 +1,31 @@
-//! Why a range cannot open or close where it should, and how that is put to the user.
+//! The reasons why a profiler range cannot open or close where it should, and the messages that tell the user.
 
 use std::time::Duration;
 
 use rangeshim_protocol::vars;
 
-/// Why a match gets no range. A later match gets it instead.
+/// Why no profiler range could open at a selector match. A later match gets the range instead.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Refusal {
-    /// Another process acts as this rank.
+    /// Another process has the same rank number, and holds the file lock that lets only one of them be profiled.
     RankIsTaken,
-    /// The back end has no use for this match, or has failed.
+    /// The measuring back end does not need a range at this selector match, or has failed.
     Declined,
     NoDriver,
     NoContext,
     Capturing,
     /// Earlier NCCL work was still running after a wait of this length.
     GpuIsBusy(Duration),
-    /// The match is one of NCCL's kernels, and its call has already launched another, after which nothing may wait
-    /// (rule 4).
+    /// The selector matched one of NCCL's kernels, but the NCCL call has already launched another kernel. Opening a
+    /// range may wait, and nothing may wait once NCCL has begun launching (rule 4).
     NotFirstLaunch,
-    /// The match's group was ended by `ncclGroupSimulateEnd`, which launches nothing.
+    /// The selected call's NCCL group was ended by `ncclGroupSimulateEnd`, which launches nothing.
     Simulated,
 }
 
 impl Refusal {
-    /// Returns the reason for the user, or `None` if the code that refused has already said all that is needed.
+    /// Returns the text that tells the user why no range opened, or `None` if the code that refused the range has
+    /// already said all that is needed.
     pub fn explanation(self) -> Option<String> {
         Some(match self {
             Refusal::RankIsTaken | Refusal::Declined => return None,
@@ -42,7 +43,7 @@ impl Refusal {
     }
 }
 
-/// Why a range stays open past its last match. It closes at the next chance.
+/// Why a profiler range stays open past its last selector match. It closes as soon as it can.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Delay {
     OtherThread,
@@ -66,14 +67,14 @@ impl Delay {
     }
 }
 
-/// Why a range ends before its last match.
+/// Why a profiler range ends before its last selector match.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum EarlyEnd {
     /// The job has called `rangeshim_arm` or `rangeshim_disarm`.
     SelectionReplaced,
-    /// The policy file has changed.
+    /// The user has changed the policy file, which says what to measure.
     PolicyReplaced,
-    /// A larger communicator has given the rank a number that the policy does not choose.
+    /// A larger communicator has changed the rank's number to one that the user did not ask to profile.
     Renumbered,
     LastCommunicatorEnded,
     ContextEnded,

@@ -1,11 +1,14 @@
-//! Keeps the latest policies and plans, so that equal ones can be used again.
+//! Keeps the `Policy` and `Plan` values that were most recently replaced, so that they can be reused when the same
+//! selectors come back.
 //!
-//! Neither is ever freed, because a hook may still be reading one that has been replaced. Without reuse, a server that arms
-//! and disarms for each request would grow for ever.
+//! Neither type is ever freed, because a hook may still be reading a value that has been replaced. Without reuse, the
+//! memory of a server that calls `rangeshim_arm` and `rangeshim_disarm` for each request that it serves would grow for
+//! ever.
 
 use std::collections::VecDeque;
 
-/// This many retired values are kept. A program that takes turns among more selections allocates new ones each time.
+/// This many replaced values are kept for reuse. A program that cycles through more different sets of selectors than
+/// this allocates new values each time.
 const MOST: usize = 256;
 
 pub struct Retired<T: 'static>(VecDeque<&'static T>);

@@ -1,19 +1,21 @@
 //! Limits what `--time` spends on reading the stack of every call.
 //!
-//! The report finds the step best if every call has its site. A training job hardly notices that, but a benchmark of small
-//! collectives would, and its times would then be wrong. So the cost is added up over each period of calls. Once it is
-//! too great a share of a period, no more stacks are read for the step. Reading only some would be worse than reading
-//! none, because a call with a site and the same call without one look like different calls.
+//! The report finds the training step best if every NCCL call has its call site. A training job hardly notices the cost
+//! of reading those, but a benchmark of small collectives would, and its times would then be wrong. So the cost is
+//! added up over each period of a fixed number of calls. Once it is too great a share of a period's time, no more
+//! stacks are read to find the step. Reading only some would be worse than reading none, because a call with a site and
+//! the same call without one look like different calls.
 
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 
-/// The cost is judged once in this many calls.
+/// The cost of reading call stacks is checked against its limit once in this many NCCL calls.
 const CALLS_IN_A_PERIOD: u64 = 4096;
-/// Reading stacks may take one part in this many of a period's time.
+/// Reading call stacks may take at most one part in this many of the elapsed time, measured over `CALLS_IN_A_PERIOD`
+/// calls.
 const AFFORDABLE_PART: u64 = 50;
-/// Reading one stack is charged at most this long. A longer reading has met a new stack or has lost its processor, and
-/// is not typical.
+/// Reading one call stack counts as taking at most this long. A read that takes longer has met a stack not seen before,
+/// or its thread was preempted, so it is not typical.
 const HIGHEST_CHARGE_NS: u64 = 50_000;
 
 #[derive(Default)]
@@ -24,7 +26,8 @@ pub struct SiteBudget {
 }
 
 impl SiteBudget {
-    /// Charges for a stack that was read between the times `from` and `to`. Returns false if the job cannot afford more.
+    /// Adds the cost of reading one call stack, between the times `from` and `to`. Returns false if reading stacks has
+    /// taken too great a share of the job's time, and should stop.
     pub fn charge(&self, from: u64, to: u64) -> bool {
         let place_in_period = self.calls.fetch_add(1, Relaxed) % CALLS_IN_A_PERIOD;
         if place_in_period == 0 {

@@ -1,5 +1,5 @@
-//! The streams on which a rank has run NCCL work. Before a profiler starts or stops, all of them must be idle, so
-//! none may be forgotten while it lives, and none may be remembered once it is destroyed.
+//! The set of CUDA streams on which a rank has run NCCL work. Before a profiler starts or stops, we query them until
+//! all are idle. So a stream must stay in the set while it exists, and must leave the set when it is destroyed.
 //!
 //! Hooks search the set without a lock. It is a chain of hash tables, each four times the size of the one before.
 
@@ -12,14 +12,14 @@ use rangeshim_protocol::fast_path::{rarely, slot_of};
 use crate::cuda::driver::{Context, DeviceStream, Stream};
 
 const FIRST_BITS: u32 = 5;
-/// A key may lie in any of this many entries in a row of a table.
+/// How many consecutive entries of a hash table are probed for a stream's key.
 const PROBES: usize = 1 << FIRST_BITS;
-/// Keys below this stand for default streams. No handle is this small.
+/// Hash keys below this stand for default streams. Any other stream's key is its handle, which is never this small.
 const DEFAULT_KEYS: usize = 4096;
 
 #[derive(Default)]
 pub struct StreamSet {
-    /// The first table is stored inline, so that the usual search follows no pointer.
+    /// The first of the set's chain of hash tables. It is stored inline, so that the usual search follows no pointer.
     first: [StreamEntry; 1 << FIRST_BITS],
     overflow: OnceBox<Overflow>,
 }
@@ -31,8 +31,8 @@ struct Overflow {
 
 #[derive(Default)]
 struct StreamEntry {
-    /// The stream's handle, or for a default stream a small number made of its device and its kind. It is 0 in a free
-    /// entry.
+    /// The stream's handle, or for a default stream a small number made of its device and of which default stream it is
+    /// (null, legacy or per-thread). It is 0 in a free entry.
     key: AtomicUsize,
     /// The address of the stream's context, or 0 if that is not known.
     context: AtomicUsize,
@@ -67,8 +67,8 @@ impl StreamSet {
         self.tables().any(|table| candidates(table, key).any(|entry| entry.key.load(Relaxed) == key))
     }
 
-    /// Whether `stream` is in the set's first table, which has room for most jobs' streams. The hooks' fast path
-    /// searches only that table.
+    /// Whether `stream` is in the first of the set's hash tables, which has room for most jobs' streams. The hooks'
+    /// fast path searches only that table.
     #[inline(always)]
     pub fn has_in_first_table(&self, stream: DeviceStream) -> bool {
         let key = key_of(stream);
@@ -86,8 +86,8 @@ impl StreamSet {
         Some(Context(entry.context.load(Relaxed))).filter(|context| context.address() != 0)
     }
 
-    /// Adds a stream, and a larger table if those so far have no room. Two threads may add the same stream at once. It
-    /// then has two entries, which does no harm.
+    /// Adds a stream to the set, appending a larger hash table if the existing ones have no room. Two threads may add
+    /// the same stream at once. The stream then has two entries, which does no harm.
     pub fn add(&self, stream: DeviceStream, context: Option<Context>) {
         let key = key_of(stream);
         let mut table = &self.first[..];
@@ -105,7 +105,8 @@ impl StreamSet {
         }
     }
 
-    /// Returns every stream in the set. Only a default stream needs its device, so any other has 0 there.
+    /// Returns every stream in the set. Only a default stream needs its device to identify it, so `device` is 0 for any
+    /// other stream.
     pub fn all(&self) -> impl Iterator<Item = DeviceStream> {
         let keys = self.tables().flatten().map(|entry| entry.key.load(Relaxed));
         keys.filter(|key| *key != 0).map(|key| match key {
@@ -129,7 +130,8 @@ impl StreamSet {
         }
     }
 
-    /// Removes the streams that have ended with `context`, and the streams whose context is not known.
+    /// Removes the streams that were destroyed with `context`, and those whose context is not known, since they may
+    /// have been too. Default streams stay.
     pub fn remove_context(&self, context: Context) {
         for entry in self.tables().flatten() {
             if entry.key.load(Relaxed) >= DEFAULT_KEYS && [0, context.address()].contains(&entry.context.load(Relaxed))

@@ -1,4 +1,4 @@
-//! Keeps markers and stream capture apart (rule 5).
+//! Keeps profiler starts and stops from overlapping with CUDA stream capture (rule 5).
 //!
 //! Starting or stopping a profiler synchronises the GPU, and that invalidates a capture on any
 //! stream, in any thread. So captures are counted for the whole process.
@@ -15,7 +15,7 @@ static CAPTURES: AtomicUsize = AtomicUsize::new(0);
 static OVERTAKEN: AtomicBool = AtomicBool::new(false);
 static EXCLUSIONS: AtomicUsize = AtomicUsize::new(0);
 
-/// How long a capture is held back while another thread starts or stops the profiler.
+/// The longest that a thread's begin of a stream capture is delayed while another thread starts or stops the profiler.
 const TIMEOUT: Duration = Duration::from_secs(30);
 
 #[inline]
@@ -23,7 +23,7 @@ pub fn any() -> bool {
     CAPTURES.load(Relaxed) != 0
 }
 
-/// Whether work on `stream` goes into a graph instead of running.
+/// Whether `stream` is being captured, so that work on it goes into a CUDA graph instead of running.
 #[inline]
 pub fn records(stream: Stream) -> bool {
     any() && Driver::get().is_some_and(|driver| driver.is_capturing(stream))
@@ -37,7 +37,8 @@ pub struct Exclusion(());
 /// threads sees the other.
 pub fn exclude() -> Option<Exclusion> {
     EXCLUSIONS.fetch_add(1, SeqCst);
-    // If a capture is under way, dropping this takes the announcement back.
+    // The guard is made before the check, so that if a capture is under way, dropping it undoes the increment of
+    // `EXCLUSIONS`.
     let exclusion = Exclusion(());
     (CAPTURES.load(SeqCst) == 0).then_some(exclusion)
 }
@@ -48,7 +49,7 @@ impl Drop for Exclusion {
     }
 }
 
-/// Counts a capture that is about to begin, and holds it back while a profiler starts or stops.
+/// Counts a stream capture that is about to begin, and makes its thread wait while a profiler starts or stops.
 pub fn count_begin() {
     switches::watch_launches(WatchReason::Capturing);
     CAPTURES.fetch_add(1, SeqCst);
@@ -57,7 +58,8 @@ pub fn count_begin() {
     }
 }
 
-/// Whether a capture has waited out its time limit, and is now under way in spite of an [`Exclusion`].
+/// Whether a stream capture has given up waiting for a profiler's start or stop, and is now under way although an
+/// [`Exclusion`] guard forbids it.
 pub fn has_overtaken() -> bool {
     OVERTAKEN.load(SeqCst)
 }

@@ -1,8 +1,10 @@
-//! Makes the kernels of ranks that share a CUDA context start together, in a range that counts what they do.
+//! Makes a collective's kernels start together, if their ranks share a CUDA context and GPU counters are being
+//! collected for the collective.
 //!
-//! A profiler slows each launch, so the first kernel would spin for its peer, and that would be counted as work. It is
-//! therefore launched behind a host function, which returns once the last has been launched, and the others behind
-//! an event that follows that function. None of the job's threads waits (rule 4).
+//! A profiler slows each launch, so the first rank's kernel would spin while it waits for the others, and the counters
+//! would show that as work. So the first kernel is queued behind a host function, which returns once the last kernel
+//! has been launched, and the other kernels behind a CUDA event that follows that function. None of the job's threads
+//! waits, which is forbidden inside NCCL's launches (rule 4).
 //!
 //! ```text
 //! stream of rank 0   [ host function waits ....... ] [event] [ kernel 0 ]
@@ -23,12 +25,12 @@ use crate::state::event::Event;
 use crate::state::plan::Match;
 use crate::state::rank::Rank;
 
-/// The host function that holds the kernels back returns after this long in any case, since NCCL's own host functions
-/// queue behind it.
+/// The host function that delays a collective's kernels until all are launched returns after this long in any case,
+/// since NCCL's own host functions queue behind it.
 const LONGEST_HOLD: Duration = Duration::from_millis(100);
 
-/// Notes that a range has opened at the match `start`. If that is a collective with several members on this GPU, their
-/// kernels will be held until all have been launched.
+/// Notes that a profiler range has opened at the selector match `start`. If the range collects GPU counters for a
+/// collective with several ranks on this GPU, their kernels will be kept from starting until all have been launched.
 pub fn expect(rank: &Rank, start: &Match, context: Context) {
     let Event::Call { call, .. } = start.event else { return };
     if !start.plan.needs.common_start || !call.op.waits_for_all() {
@@ -63,13 +65,15 @@ pub fn before_launch(rank: &Rank, driver: &Driver, context: Context, stream: Str
     }
 }
 
+/// The host function that blocks the first kernel's stream until the collective's last kernel has been launched, or
+/// until `LONGEST_HOLD` has passed.
 fn hold(outcome: &AtomicU8) {
     wait::until(LONGEST_HOLD, || outcome.load(SeqCst) != HOLDING);
     _ = outcome.compare_exchange(HOLDING, TIMED_OUT, SeqCst, SeqCst);
 }
 
-/// Counts the launch of an NCCL kernel that waits at the range's barrier. After the last such launch the barrier is
-/// lifted, so that all the kernels start together. Returns whether that has just happened.
+/// Counts the launch of one of a collective's kernels that are being kept from starting until all have been launched.
+/// After the last launch they are released, so that they start together. Returns whether that has just happened.
 pub fn after_launch(rank: &Rank, driver: &Driver, context: Context) -> bool {
     let mut slot = rank.common_start.lock();
     if let Some(start) = slot.as_mut()
@@ -84,7 +88,8 @@ pub fn after_launch(rank: &Rank, driver: &Driver, context: Context) -> bool {
     outcome.compare_exchange(HOLDING, RELEASED, SeqCst, SeqCst).is_ok()
 }
 
-/// Drops the barrier of a range that has ended, perhaps before every kernel was launched.
+/// Destroys the CUDA event that made a collective's kernels start together, now that the profiler range has ended,
+/// perhaps before every kernel was launched.
 pub fn end(rank: &Rank, context_lives: bool) {
     let barrier = rank.common_start.lock().take().and_then(|start| start.barrier);
     if context_lives && let Some((driver, barrier)) = Driver::get().zip(barrier) {

@@ -1,7 +1,8 @@
-//! Tells slow NCCL work from work that may never end, by what the journals of its members show.
+//! Tells slow NCCL work from work that may never end, by the calls that each participating rank has recorded in its
+//! journal.
 //!
-//! Work can end by itself once every member has enqueued it. A member's stream runs in order, so the same must hold
-//! for whatever that member had enqueued before. Here rank 0 waits for its send:
+//! An operation can end by itself once every rank that takes part has enqueued it. A rank's CUDA stream runs in order,
+//! so the same must hold for whatever each of those ranks had enqueued before. Here rank 0 waits for its send:
 //!
 //! ```text
 //! rank 0       rank 1         rank 2
@@ -18,7 +19,7 @@ use std::ops::Range;
 use rangeshim_protocol::journal::{Communicator, Recent, Snapshot};
 use rangeshim_protocol::{Call, Numbering, OperationKey};
 
-/// A rank, as far as its journal shows it.
+/// A rank's NCCL calls, as far as a snapshot of its journal shows them.
 pub struct JournalledRank<'a> {
     pub journal: &'a Snapshot,
     /// How many of the rank's latest calls have not been handed to the GPU.
@@ -26,7 +27,7 @@ pub struct JournalledRank<'a> {
 }
 
 impl JournalledRank<'_> {
-    /// The journal's number for the last call that the rank has launched.
+    /// Returns the number, among all the rank's journalled NCCL calls, of the last one that has been handed to the GPU.
     fn last_launched(&self) -> u64 {
         self.journal.recent.last().map_or(0, |latest| latest.number).saturating_sub(self.unlaunched)
     }
@@ -35,9 +36,9 @@ impl JournalledRank<'_> {
         self.journal.comm(call.comm).filter(|comm| !comm.ended)
     }
 
-    /// Returns the sequence in which `call` is numbered alike on all ranks: its communicator's collectives, or the
-    /// transfers from one rank to another. Returns `None` for a one-sided call, and for a call on a communicator that
-    /// has ended.
+    /// Returns what `call`'s sequence number counts, alike on all ranks that take part: its communicator's collectives,
+    /// or the transfers from one rank to another. Returns `None` for a one-sided call, and for a call on a communicator
+    /// that has ended.
     fn numbering_of(&self, call: &Call) -> Option<Numbering> {
         let comm = self.live_comm_of(call)?;
         Numbering::of(call, comm.id, comm.rank)
@@ -58,8 +59,9 @@ impl JournalledRank<'_> {
                 *counts.entry(numbering).or_default() += tally.calls;
             }
         }
-        // Tallies can run out of room, and include later calls. So the latest calls decide wherever there are any: the last
-        // one up to `last`, or else the first one after it.
+        // The journal's totals can be too low, when their table is full, or too high, since they include calls after
+        // `last`. So wherever the journal still lists single calls, their sequence numbers override the total: that of
+        // the last call up to `last`, or else that of the first call after it.
         let (earlier, later): (Vec<&Recent>, Vec<&Recent>) =
             self.journal.recent.iter().partition(|recent| recent.number <= last);
         for recent in later.iter().rev().chain(&earlier) {
@@ -70,7 +72,8 @@ impl JournalledRank<'_> {
         counts
     }
 
-    /// Returns the journal's number for the rank's call in `operation`, or 0 if that is older than its latest calls.
+    /// Returns the number, among all the rank's NCCL calls, of its call that takes part in `operation`. Returns 0 if
+    /// that call is too old to be still listed in the journal.
     fn number_of(&self, operation: OperationKey) -> u64 {
         let is_it = |recent: &&Recent| {
             recent.sequence == operation.sequence && self.numbering_of(&recent.call) == Some(operation.numbering)
@@ -84,7 +87,7 @@ impl JournalledRank<'_> {
 fn counterparts(numbering: Numbering, comm: &Communicator) -> Range<u32> {
     match numbering {
         Numbering::Collectives { .. } | Numbering::Exchanges { .. } => 0..comm.nranks,
-        // NCCL takes a send to oneself only in one group with its receive.
+        // NCCL accepts a send to oneself only in the same group as its receive, so no other rank is needed.
         Numbering::Transfers { from, to, .. } if from == to => 0..0,
         Numbering::Transfers { from, to, .. } => {
             let peer = if from == comm.rank { to } else { from };
@@ -94,10 +97,11 @@ fn counterparts(numbering: Numbering, comm: &Communicator) -> Range<u32> {
 }
 
 /// Whether all NCCL work that some ranks have launched can finish without any rank making a further call. `waiting`
-/// lists those ranks by their index in `members`. The search follows each operation to its peers, and then to whatever
-/// those peers had enqueued before it. The answer is false wherever the journals cannot tell.
+/// lists those ranks by their index in `members`. The search follows each operation to the other ranks that take part,
+/// and then to whatever those ranks had enqueued before it. The answer is false wherever the ranks' journals cannot
+/// tell.
 pub fn can_end(members: &[JournalledRank], waiting: &[usize]) -> bool {
-    // The place in `members` of each rank of each communicator.
+    // Maps a communicator's id and a rank number in it to that rank's index in `members`.
     let mut places = HashMap::new();
     for (at, member) in members.iter().enumerate() {
         for comm in member.journal.comms.iter().filter(|comm| comm.nranks != 0) {
@@ -105,9 +109,10 @@ pub fn can_end(members: &[JournalledRank], waiting: &[usize]) -> bool {
         }
     }
     let launched: Vec<_> = members.iter().map(|member| member.counts(member.last_launched())).collect();
-    // Each member's calls have been checked up to the number that is stored here.
+    // For each rank in `members`, the number of the last of its NCCL calls that the search has checked.
     let mut checked = vec![None; members.len()];
-    // The members whose calls have yet to be checked, each with the number of its last call that matters.
+    // The ranks that have yet to be checked: each one's index in `members`, and the number of its last NCCL call that
+    // must be able to finish.
     let mut to_check: Vec<_> = waiting.iter().map(|at| (*at, members[*at].last_launched())).collect();
     while let Some((at, last)) = to_check.pop() {
         if checked[at] >= Some(last) {
@@ -120,6 +125,8 @@ pub fn can_end(members: &[JournalledRank], waiting: &[usize]) -> bool {
         }
         for (numbering, count) in member.counts(last).into_iter().filter(|(_, count)| *count != 0) {
             let Some(comm) = member.journal.comms.iter().find(|comm| comm.id == numbering.comm()) else { return false };
+            // It is enough to check the latest of these operations: a rank that has launched it has launched the
+            // earlier ones too.
             let latest = OperationKey { numbering, sequence: count - 1 };
             for rank in counterparts(numbering, comm) {
                 let Some(&other) = places.get(&(comm.id, rank)) else { return false };

@@ -1,8 +1,8 @@
 //! Finds a moment at which the profiler can start or stop without a deadlock (rule 8).
 //!
-//! Starting and stopping both wait for the whole GPU, in every context. That never ends if an NCCL kernel there needs the
-//! waiting thread to go on. So we wait first, by polling and for a bounded time, until every stream that NCCL has used is
-//! idle. A gate keeps other threads from launching more until we are done:
+//! Starting and stopping both wait for the whole GPU, in every context. That never ends if an NCCL kernel there needs
+//! the waiting thread to go on. So we wait first, by polling and for a bounded time, until every stream that NCCL has
+//! used is idle. A process-wide flag, the gate, keeps other threads from launching more NCCL work until we are done:
 //!
 //! ```text
 //! our thread     closes the gate, finds a stream busy, opens it   closes it, finds all idle, starts the profiler, opens it
@@ -22,10 +22,11 @@ use crate::sync::{capture, nonblocking};
 
 static CLOSED: AtomicBool = AtomicBool::new(false);
 /// How many threads are inside a call that launches NCCL work. Threads that came through `try_enter_fast` are counted
-/// by their communicators instead, so that they share no cache line.
+/// in their communicator's `inside_gate` instead, so that they share no cache line.
 static INSIDE: AtomicUsize = AtomicUsize::new(0);
 
-/// A thread waits this long at the closed gate. It then takes the profiler to be stuck, and goes on.
+/// A thread that wants to launch NCCL work waits at most this long for a profiler's start or stop. It then takes the
+/// profiler to be stuck, and launches anyway.
 const GATE_TIMEOUT: Duration = Duration::from_secs(60);
 
 pub fn reset_after_fork() {
@@ -48,11 +49,12 @@ pub fn close() -> Option<GateClosed> {
     (!CLOSED.swap(true, SeqCst)).then(|| GateClosed(()))
 }
 
-/// Closes the gate at a moment when no NCCL work is running, if one comes within `timeout`. The gate opens between
-/// tries, because what is running may need a launch from another thread.
+/// Closes the gate, which blocks new NCCL launches, at a moment when no NCCL work is running, if one comes within
+/// `timeout`. The gate is reopened between tries, because the running work may need a launch from another thread.
 pub fn close_when_idle(process: &Process, timeout: Duration) -> Option<GateClosed> {
     wait::poll(timeout, || {
-        // Querying a stream would break a capture on that stream.
+        // A stream capture has begun although we tried to hold it back. Querying its stream would break the capture, so
+        // query none.
         if capture::has_overtaken() {
             return None;
         }
@@ -66,6 +68,8 @@ pub fn is_empty() -> bool {
     INSIDE.load(SeqCst) == 0 && comm::alive().all(|(comm, _)| comm.inside_gate.load(SeqCst) == 0)
 }
 
+/// Whether every CUDA stream on which a rank of this process has run NCCL work is idle. The answer is false if the
+/// streams cannot be queried now.
 fn streams_are_idle(process: &Process) -> bool {
     let Some(driver) = Driver::get() else { return false };
     let Some(_no_stream_ends) = process.lock_queries() else { return false };
@@ -82,22 +86,23 @@ impl Drop for InsideGate<'_> {
     }
 }
 
-/// Counts this thread as launching NCCL work on `comm`, or returns `None` if a profiler's start or stop has closed the
-/// gate. No range may open inside the call.
+/// Counts this thread as launching NCCL work on `comm`, or returns `None` if launches are blocked because a profiler is
+/// starting or stopping. The caller must not open a profiler range while it holds the guard.
 #[inline(always)]
 pub fn try_enter_fast(comm: &Comm) -> Option<InsideGate<'_>> {
     try_enter_counted_by(&comm.inside_gate)
 }
 
-/// Counts this thread as launching an NCCL group, or returns `None` if a profiler's start or stop has closed the gate.
-/// No range may open inside the call.
+/// Counts this thread as launching an NCCL group, or returns `None` if launches are blocked because a profiler is
+/// starting or stopping. The caller must not open a profiler range while it holds the guard.
 #[inline(always)]
 pub fn try_enter() -> Option<InsideGate<'static>> {
     try_enter_counted_by(&INSIDE)
 }
 
-/// Adds this thread to `count` unless the gate is closed. The thread counts itself before it looks at the gate, and a
-/// closing thread does the reverse, so at least one sees the other.
+/// Adds this thread to `count`, a count of launching threads, unless NCCL launches are blocked (`CLOSED`). This thread
+/// raises the count before it reads `CLOSED`, and a blocking thread sets `CLOSED` before it reads the count, so at
+/// least one sees the other.
 #[inline(always)]
 fn try_enter_counted_by(count: &AtomicUsize) -> Option<InsideGate<'_>> {
     count.fetch_add(1, SeqCst);
@@ -105,28 +110,31 @@ fn try_enter_counted_by(count: &AtomicUsize) -> Option<InsideGate<'_>> {
     if CLOSED.load(SeqCst) { None } else { Some(inside) }
 }
 
-/// Waits until the gate is open, and runs `launch` with this thread counted as inside.
+/// Waits until no profiler's start or stop is blocking NCCL launches, and runs `launch` with this thread counted as
+/// launching.
 #[inline]
 pub fn pass<T>(thread: &Thread, launch: impl FnOnce() -> T) -> T {
     let _inside = enter();
     thread.inside_gate.during(launch)
 }
 
-/// Waits until no profiler's start or stop has the gate closed, and counts this thread as launching NCCL work. The
-/// library queries no stream while any thread is counted so.
+/// Waits until no profiler's start or stop is blocking NCCL launches, and counts this thread as launching NCCL work. No
+/// thread checks whether the CUDA streams are idle, to start or stop a profiler, while any thread is counted so.
 #[inline]
 pub fn enter() -> InsideGate<'static> {
     wait::enter_unless(&INSIDE, GATE_TIMEOUT, || CLOSED.load(SeqCst));
     InsideGate(&INSIDE)
 }
 
-/// Runs `work` with this thread outside the gate, because `work` may close the gate and wait for it to be empty.
+/// Runs `work` with this thread not counted as launching NCCL work. `work` may wait until no thread is launching, to
+/// start a profiler, and would otherwise wait for itself.
 pub fn outside_gate(thread: &Thread, work: impl FnOnce()) {
     let was_inside = thread.inside_gate.is_set();
     INSIDE.fetch_sub(was_inside.into(), SeqCst);
     guard::contain(work);
     if was_inside {
-        // The guard of the enclosing `pass` will count this thread out again.
+        // `enter` counts this thread as launching again. Its guard is leaked, because the enclosing call of `pass`
+        // holds a guard that will lower the count.
         std::mem::forget(enter());
     }
 }

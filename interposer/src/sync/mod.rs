@@ -1,4 +1,5 @@
-//! Finds the moments at which a profiler can start or stop without a deadlock or a broken capture.
+//! Finds the moments at which a profiler can start or stop without causing a deadlock or invalidating a CUDA stream
+//! capture.
 
 pub mod capture;
 pub mod common_start;

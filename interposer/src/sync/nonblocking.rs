@@ -1,7 +1,9 @@
-//! Non-blocking communicators, whose kernels NCCL launches later, on a thread of its own (rule 3).
+//! Supports non-blocking communicators, whose kernels NCCL launches after the call has returned, on a thread of its
+//! own. A profiler range must stay open until that launch (rule 3).
 //!
-//! `ncclCommGetAsyncError` tells when that has happened. It also frees memory without a lock, so our
-//! polls must never overlap the job's. We write-lock `Process::query_lock` for ours, and the job's polls read-lock it.
+//! Polling `ncclCommGetAsyncError` tells when the launch has happened. That function also frees memory without a lock,
+//! so our polls must never overlap the job's. We write-lock `Process::query_lock` for ours, and the job's polls
+//! read-lock it.
 
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::{AtomicBool, AtomicUsize};
@@ -15,7 +17,7 @@ use crate::state::comm;
 use crate::state::process::Process;
 
 /// Whether any NCCL call has returned `ncclInProgress`, as the call that makes a non-blocking communicator does. Until
-/// then we never poll, and the job's polls take no lock.
+/// then we never call `ncclCommGetAsyncError`, and the job's calls of it take no lock.
 static EXPECTED: AtomicBool = AtomicBool::new(false);
 
 /// How many kernel launches are under way on threads of NCCL's own.
@@ -31,14 +33,15 @@ pub fn is_launching() -> bool {
     LAUNCHING.load(SeqCst) != 0
 }
 
-/// Passes on the result of an NCCL call, after noting whether it shows a non-blocking communicator.
+/// Returns the `result` of an NCCL call unchanged. If it is `ncclInProgress`, first notes that the job has a
+/// non-blocking communicator.
 #[inline]
 pub fn note(result: NcclResult) -> NcclResult {
     if result == NcclResult::IN_PROGRESS { expect(result) } else { result }
 }
 
-/// Notes that the job has a non-blocking communicator, so that its polls pass through our hook from now on. Returns
-/// `result`.
+/// Notes that the job has a non-blocking communicator, so that the job's calls of `ncclCommGetAsyncError` pass through
+/// our hook from now on. Returns `result`.
 #[cold]
 #[inline(never)]
 fn expect(result: NcclResult) -> NcclResult {
@@ -59,8 +62,8 @@ pub fn await_launches(process: &Process, timeout: Duration) -> bool {
     wait::until(timeout, || all_launched(process))
 }
 
-/// Whether no non-blocking communicator has work left to launch. The answer is also false if the job's polls keep ours
-/// out.
+/// Whether no non-blocking communicator has work left to launch. The answer is also false if we cannot ask NCCL,
+/// because the job's own calls of `ncclCommGetAsyncError` hold the lock that we need.
 pub fn all_launched(process: &Process) -> bool {
     if !is_expected() {
         return true;
@@ -72,14 +75,15 @@ pub fn all_launched(process: &Process) -> bool {
     })
 }
 
-/// Forwards a call of `ncclCommGetAsyncError` by the job or by NCCL itself. Such polls may overlap each other, but not
-/// ours.
+/// Forwards a call of `ncclCommGetAsyncError` by the job or by NCCL itself. Such calls may overlap each other, but not
+/// this library's own calls of that function.
 #[inline(always)]
 pub fn poll(mut forward: impl FnMut() -> NcclResult) -> NcclResult {
     if is_expected() && switches::observing() { in_turn(&mut forward) } else { forward() }
 }
 
-/// Forwards a poll under the read lock, unless the poll is our own, whose thread already holds the write lock.
+/// Forwards a call of `ncclCommGetAsyncError` with `Process::query_lock` locked for reading, unless the call is this
+/// library's own, whose thread already holds the write lock.
 fn in_turn(forward: &mut dyn FnMut() -> NcclResult) -> NcclResult {
     let is_our_own_poll = Thread::with(|thread| thread.polling.is_set());
     let process = if is_our_own_poll { None } else { Process::existing() };

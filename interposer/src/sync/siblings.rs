@@ -1,9 +1,10 @@
-//! Keeps the threads of one process, a rank each, in step around a range (rule 8).
+//! In a process with one thread for each of several ranks, makes the other ranks (siblings) wait while the profiled
+//! (chosen) rank starts or stops the profiler, which waits for the whole GPU (rule 8).
 //!
-//! If a sibling launches its half of the chosen collective first, that kernel waits for the chosen
-//! rank, whose start waits for that kernel. If it goes on to the next collective, the stop hangs in
-//! the same way. Every rank counts matches, so a sibling knows when it has got that far, and waits.
-//! Other processes are never held back.
+//! If a sibling launches its part of the selected collective first, that kernel waits for the chosen rank, whose
+//! profiler start waits for that kernel. If a sibling goes on to the next collective, the profiler's stop hangs in the
+//! same way. Every rank counts selector matches, so a sibling knows when it has reached the selected collective, and
+//! waits. Other processes are never held back.
 //!
 //! ```text
 //! chosen rank   counts match 5, opens its range, launches, closes its range
@@ -19,13 +20,15 @@ use crate::state::cursor::Cursor;
 use crate::state::process;
 use crate::state::rank::Rank;
 
-/// Before a launch, waits until the process's chosen ranks have opened the ranges that start with this launch.
+/// Before this thread launches the GPU work of the ranks in `batch`, waits until the process's profiled ranks on other
+/// threads have opened the profiler ranges that start with that work.
 #[inline]
 pub fn hold_before(batch: BatchRanks) {
     hold(batch, Moment::BeforeLaunch);
 }
 
-/// After a launch, waits until the process's chosen ranks have closed the ranges that end with this launch.
+/// After this thread has launched the GPU work of the ranks in `batch`, waits until the process's profiled ranks on
+/// other threads have closed the profiler ranges that end with that work.
 #[inline]
 pub fn hold_after(batch: BatchRanks) {
     hold(batch, Moment::AfterLaunch);
@@ -37,8 +40,8 @@ enum Moment {
     AfterLaunch,
 }
 
-/// Makes this thread wait for as long as a chosen rank on another thread of the process has yet to open or close a
-/// range at a match that a rank in `batch` has already reached.
+/// Makes this thread wait for as long as a profiled rank on another thread of the process has yet to open or close a
+/// profiler range at a selector match that this thread's ranks, those in `batch`, have already reached.
 #[inline]
 fn hold(batch: BatchRanks, moment: Moment) {
     if !switches::gate_in_use() {
@@ -58,7 +61,8 @@ fn hold(batch: BatchRanks, moment: Moment) {
         let lagging =
             || rank.process.ranks().filter(|other| other.is_chosen() && !batch.contains(other.slot)).filter(lags);
         if lagging().next().is_some() {
-            // Before its launch, the waiting thread has calls in its journal that have not reached the GPU.
+            // A thread that waits before its launch has journalled NCCL calls that have not reached the GPU. Count such
+            // threads, so that `slow_work` does not take those calls for running work.
             let unlaunched = usize::from(moment == Moment::BeforeLaunch);
             rank.process.held_before_launch.fetch_add(unlaunched, Relaxed);
             scopeguard::defer!(rank.process.held_before_launch.fetch_sub(unlaunched, Relaxed););
@@ -67,14 +71,16 @@ fn hold(batch: BatchRanks, moment: Moment) {
     }
 }
 
-/// Waits until `released` holds. If it never does, `rank` is taken to be out of step and waits no more. The limit is
-/// generous, since the chosen rank may itself wait in vain once, and starting a profiler takes time too.
+/// Makes `rank` wait for a profiled rank of its process, until `released` holds. On a timeout, the two are taken to
+/// make different calls, and `rank` does not wait again. The limit is generous, since the profiled rank's own wait for
+/// an idle GPU may time out once, and starting a profiler takes time too.
 #[cold]
 fn wait(rank: &Rank, released: impl Fn() -> bool) {
     let timeout = rank.process.settings.timeout * 2 + Duration::from_secs(2);
     let mut deadline = Instant::now() + timeout;
     let has_waited_enough = || {
-        // While the chosen rank waits for slow work, the time does not count.
+        // Keep moving the deadline while the profiled rank is itself waiting for NCCL work that is known to be slow and
+        // not stuck.
         if rank.process.slow_waits.load(Relaxed) != 0 {
             deadline = Instant::now() + timeout;
         }

@@ -1,4 +1,5 @@
-//! Waits past the timeout for NCCL work that is slow and not stuck: the journals show that it can end without us.
+//! Extends the wait for an idle GPU, before a profiler starts or stops, past its timeout if the running NCCL work is
+//! slow and not stuck: the ranks' journals show that it can end without any further call.
 
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
@@ -10,17 +11,19 @@ use crate::state::rank::Rank;
 use crate::sync::capture;
 use crate::sync::gate::{self, GateClosed};
 
-/// Even a wait for slow work ends after this long, since journals do not show what else a stream waits for. The limit
-/// is below the ten minutes of PyTorch's watchdog and of our stall guard.
+/// Even a wait for NCCL work that every rank has enqueued ends after this long, since the ranks' journals do not show
+/// what else a CUDA stream waits for. The limit is below the ten minutes after which PyTorch's watchdog, or our own
+/// guard against stalls, ends the job.
 const LONGEST: Duration = Duration::from_secs(8 * 60);
 const LOOK_EVERY: Duration = Duration::from_secs(10);
 
-/// Calls that a rank has counted in its journal and not yet launched, because its thread is waiting.
+/// NCCL calls that a rank has recorded in its journal and not yet launched, because its thread is waiting for the GPU
+/// to become idle.
 #[derive(Clone, Copy)]
 pub struct Unlaunched {
     calls: u64,
-    /// The rank's count of calls when the wait began. While that count is unchanged, the unlaunched calls are the
-    /// rank's latest.
+    /// How many NCCL calls the rank's journal had recorded when the wait for an idle GPU began. While that count is
+    /// unchanged, the unlaunched calls are the rank's latest.
     logged_then: u64,
 }
 
@@ -29,17 +32,18 @@ impl Unlaunched {
         Unlaunched { calls, logged_then: rank.journal().logged_calls() }
     }
 
-    /// Whether `self` is sure to cover all the process's journalled calls that have not been launched. Another rank of
-    /// the process has such calls while it is held before a launch, and may have some if it shares the waiting thread's
-    /// NCCL group.
+    /// Whether `self` is sure to cover all the process's journalled NCCL calls that have not been launched. Another
+    /// rank of the process has such calls while we delay its launch for a profiler's start, and may have some if it
+    /// shares the waiting thread's NCCL group.
     fn is_all(self, rank: &Rank) -> bool {
         let is_exact = self.logged_then == rank.journal().logged_calls() && !rank.process.has_several_ranks();
         rank.process.held_before_launch.load(Relaxed) == 0 && (self.calls == 0 || is_exact)
     }
 }
 
-/// Goes on waiting for an idle GPU, after an ordinary wait of `waited` has failed. It gives up once the journals no
-/// longer show that the work is merely slow, or once a thread wants to begin a stream capture.
+/// Goes on waiting for an idle GPU, after an ordinary wait of `waited` has timed out. It gives up once the ranks'
+/// journals no longer show that the running NCCL work can end by itself, or once a thread wants to begin a stream
+/// capture.
 pub fn keep_waiting(rank: &Rank, unlaunched: Unlaunched, waited: Duration) -> Option<GateClosed> {
     let process = rank.process;
     let began = Instant::now();

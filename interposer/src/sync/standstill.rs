@@ -1,9 +1,11 @@
-//! Brings the process's GPU work to a standstill, at which CUPTI can be attached or detached (rules 4, 5 and 8).
+//! Brings the process to a standstill: its GPUs are idle and its kernel launches are blocked. Only then can CUPTI be
+//! attached or detached (rule 8). No thread is blocked inside NCCL's launches (rule 4), and no stream capture may be
+//! under way (rule 5).
 //!
 //! Detaching waits for the whole GPU, without a limit. That never ends if a kernel there needs a launch from one of the
 //! job's threads, which CUPTI blocks meanwhile. So we do the waiting first, by polling, and let the job go on if it
-//! takes too long. Unlike `gate::close_when_idle`, this holds every launch and waits for every stream. It therefore also
-//! covers kernels that are not NCCL's, and works when the host is always ahead of its GPU.
+//! takes too long. Unlike `gate::close_when_idle`, this blocks every launch and waits for every stream. It therefore
+//! also covers kernels that are not NCCL's, and works when the host is always ahead of its GPU.
 
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
@@ -19,16 +21,17 @@ use crate::sync::nonblocking;
 static LAUNCHES_HELD: AtomicBool = AtomicBool::new(false);
 /// How many threads are inside the launch of a kernel or a graph. They are counted while `switches::tracing` is on.
 static LAUNCHING: AtomicUsize = AtomicUsize::new(0);
-/// A launch that began before launches were counted may be under way until this uptime. The job's next launch is taken
-/// as the sign that such a launch has returned, and sets this to 0.
+/// Until this uptime, a kernel launch that began before `LAUNCHING` was kept may still be under way. The job's next
+/// launch is taken as the sign that any such launch has returned, and sets this to 0.
 static UNCOUNTED_UNTIL: AtomicU64 = AtomicU64::new(0);
 
-/// How long a launch is given to return, if it began before launches were counted.
+/// How long we allow for a kernel launch to return, if it began before we started to count the launches under way.
 const UNCOUNTED_LAUNCH: Duration = Duration::from_millis(100);
-/// No wait for an idle GPU is longer than this, so that a stream capture which is held back meanwhile does not time out
-/// and begin.
+/// No wait for an idle GPU is longer than this. A thread that wants to begin a stream capture is blocked during the
+/// wait, but only for a limited time, which must not run out first.
 const LONGEST_WAIT: Duration = Duration::from_secs(20);
-/// A launch that is being held goes on after this long, on the assumption that the holding thread is stuck.
+/// A kernel launch that we block in order to attach or detach CUPTI goes on after this long, on the assumption that the
+/// blocking thread is stuck.
 const LONGEST_HOLD: Duration = Duration::from_secs(60);
 
 pub fn reset_after_fork() {
@@ -36,13 +39,15 @@ pub fn reset_after_fork() {
     LAUNCHING.store(0, Relaxed);
 }
 
-/// From now on each launch passes through [`enter_launch`], so that a standstill can hold it and wait for it to return.
+/// Makes each later kernel or graph launch pass through [`enter_launch`], so that [`Standstill::reach`] can block new
+/// launches and wait for those under way to return.
 pub fn begin_counting_launches() {
     UNCOUNTED_UNTIL.store(clock::uptime() + UNCOUNTED_LAUNCH.as_nanos() as u64, Relaxed);
     switches::set_tracing(true);
 }
 
-/// Waits while launches are held, and then counts this thread's launch as under way until the result is dropped.
+/// Waits while kernel launches are blocked for attaching or detaching CUPTI, and then counts this thread's launch as
+/// under way until the result is dropped.
 pub fn enter_launch() -> impl Drop {
     UNCOUNTED_UNTIL.store(0, Relaxed);
     wait::enter_unless(&LAUNCHING, LONGEST_HOLD, || LAUNCHES_HELD.load(SeqCst));
@@ -58,9 +63,10 @@ impl Drop for LaunchesHeld {
 }
 
 pub enum NoStandstill {
-    /// A stream capture is under way, or a range is opening or closing. No thread was held.
+    /// A stream capture is under way, or a profiler range is opening or closing, so we did not try to block the job's
+    /// threads.
     NotNow,
-    /// Threads were held, and the GPU did not finish its work in time.
+    /// The job's launches were blocked, but the GPU did not finish its work in time.
     GpuIsBusy,
     /// The driver is older than CUDA 12.5, and so cannot tell when a context is idle.
     OldDriver,
@@ -86,8 +92,8 @@ impl Standstill {
         let began = std::time::Instant::now();
         let mut is_worth_waiting = || began.elapsed() < LONGEST_WAIT && is_worth_waiting();
 
-        // Launches are held only once NCCL has made all of its own, since NCCL must never wait inside a launch (rule
-        // 4).
+        // Kernel launches are blocked only once NCCL has made all the launches for its calls so far, since NCCL must
+        // never be made to wait inside a launch (rule 4).
         wait_for(|| gate::is_empty() && nonblocking::all_launched(process), &mut is_worth_waiting)?;
         LAUNCHES_HELD.store(true, SeqCst);
         let launches = LaunchesHeld;
@@ -96,15 +102,16 @@ impl Standstill {
         let contexts = contexts_of(process, driver);
         let standstill = Standstill { driver, contexts, _launches: launches, _gate: closed, _no_capture: no_capture };
         standstill.await_gpu(&mut is_worth_waiting)?;
-        // A launch that began before launches were counted may have been waiting for room in a full queue. It has room
-        // now, so let it return, and then wait for its kernel too.
+        // A kernel launch that began before we counted launches may have been blocked in the driver, because the GPU's
+        // launch queue was full. The queue is empty now, so give that launch time to return, and then wait for its
+        // kernel too.
         wait::until(UNCOUNTED_LAUNCH, || clock::uptime() >= UNCOUNTED_UNTIL.load(Relaxed));
         standstill.await_gpu(&mut is_worth_waiting)?;
         Ok(standstill)
     }
 
-    /// Waits for all GPU work that has been submitted so far. Copies are not held back, so new ones may have come
-    /// meanwhile.
+    /// Waits for all GPU work that has been submitted so far. Only kernel launches are blocked, so the job may have
+    /// submitted new memory copies since the last wait.
     pub fn await_gpu(&self, mut is_worth_waiting: impl FnMut() -> bool) -> Result<(), NoStandstill> {
         let driver = self.driver;
         for &context in &self.contexts {
@@ -128,8 +135,8 @@ fn wait_for(mut holds: impl FnMut() -> bool, mut is_worth_waiting: impl FnMut() 
     outcome.unwrap_or(Err(NoStandstill::GpuIsBusy))
 }
 
-/// Returns each GPU's primary context, and any other context in which NCCL has run. The closed gate keeps them from
-/// ending.
+/// Returns each GPU's primary context, and any other context in which NCCL has run. The caller has closed `sync::gate`,
+/// which blocks the calls that would destroy them.
 fn contexts_of(process: &Process, driver: &Driver) -> Vec<Context> {
     let primary = (0..driver.count_devices()).filter_map(|device| driver.primary_context(device));
     let mut contexts: Vec<_> = primary.chain(process.ranks().flat_map(|rank| rank.streams.contexts())).collect();

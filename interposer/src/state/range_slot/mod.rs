@@ -1,8 +1,9 @@
-//! The life of a range, as a state machine that touches neither CUDA nor a file.
+//! The life of a profiler range, as a state machine that touches neither CUDA nor a file.
 //!
-//! A rank has one range at a time: none → `Picked` → `Opening` → `Open` → `Closing` → none. The slow work of opening
-//! and closing is done by `ranges`, between two of these steps and without the lock, so any other thread may take a
-//! step in between. A thread that comes back therefore names its range by [`RangeId`].
+//! A rank has one range at a time: none → `Picked` → `Opening` → `Open` → `Closing` → none. The module `ranges` does
+//! the slow work of opening and closing between two of these transitions, without holding the state's lock, so any
+//! other thread may make a transition meanwhile. A thread that takes the lock again therefore names its range by
+//! [`RangeId`].
 
 #[cfg(test)]
 mod tests;
@@ -25,12 +26,13 @@ use crate::state::refusal::EarlyEnd;
 pub struct RangeSlot {
     active: Option<ActiveRange>,
     picks: u64,
-    /// The generation of the rank's present plan. Matches of plans with a lower generation are ignored.
+    /// The `Plan::generation` of the rank's present policy. Selector matches with a lower generation belong to a policy
+    /// that has been replaced, and are ignored.
     generation: u64,
 }
 
-/// Tells a rank's ranges apart. A range's place in the journal cannot do that, because passes of counters share one
-/// place.
+/// Identifies one of a rank's profiler ranges. The index of the range's journal record cannot do that, because several
+/// passes of GPU counter collection, each a range, share one record.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct RangeId(u64);
 
@@ -38,9 +40,9 @@ pub struct RangeId(u64);
 pub struct ActiveRange {
     pub id: RangeId,
     pub start: Match,
-    /// The number of the match that ends the range.
+    /// The number of the selector match that ends the range, counting that selector's matches from 0.
     pub last: u64,
-    /// Flags for what has gone wrong since the range was picked.
+    /// Flags for what has gone wrong with the range since its first selector match, such as ending early or late.
     pub flags: Flags,
     pub calls: u64,
     /// The algorithm and protocol that NCCL chose for the call that opened the range.
@@ -57,7 +59,8 @@ pub struct ActiveRange {
 
 #[derive(Clone, Copy, PartialEq)]
 enum RangePhase {
-    /// The range's first match has been counted, and the range opens when that match's thread launches.
+    /// The range's first selector match has been counted. The range opens when the thread that made the matching call
+    /// launches its GPU work.
     Picked,
     Opening,
     Open(Placement),
@@ -73,17 +76,19 @@ pub struct Placement {
 
 #[derive(Clone, Copy, PartialEq)]
 enum Ending {
-    /// The range has more matches to come, or the job has yet to stop the profiler.
+    /// The range has more selector matches to come or, if the job's own `cudaProfilerStart` opened it, the job has yet
+    /// to call `cudaProfilerStop`.
     NotYet,
-    /// The range's last match has been counted, and the range ends when this thread has launched that match.
+    /// The range's last selector match has been counted, and the range ends once the given thread has launched that
+    /// match's GPU work.
     AfterLaunchOf(ThreadId),
-    /// The range is past its end, and closes at the first chance.
+    /// The range should have ended by now, and closes as soon as it can.
     Due,
 }
 
 impl ActiveRange {
-    /// Returns a range that starts at the match `start` and ends at the match with the number `last`. It has yet to
-    /// open.
+    /// Returns a profiler range, not yet open, that starts at the selector match `start` and ends at the match with the
+    /// number `last`.
     fn picked(id: RangeId, start: Match, last: u64) -> ActiveRange {
         ActiveRange {
             id,
@@ -100,12 +105,12 @@ impl ActiveRange {
         }
     }
 
-    /// Returns where the range is, or `None` unless the range is open.
+    /// Returns the range's journal index and CUDA context, or `None` unless the range is open.
     pub fn placement(&self) -> Option<Placement> {
         if let RangePhase::Open(placement) = self.phase { Some(placement) } else { None }
     }
 
-    /// Whether the range is open and has passed its end.
+    /// Whether the range is still open although it should have ended, and so is to close as soon as it can.
     pub fn is_due(&self) -> bool {
         self.placement().is_some() && self.ending == Ending::Due
     }
@@ -121,8 +126,8 @@ impl ActiveRange {
         self.phase == RangePhase::Picked && self.start.thread == caller.thread && self.is_launched_by(caller)
     }
 
-    /// Whether a launch by `caller` can hold the range's match. Inside an open NCCL group, a thread can launch kernels
-    /// of its own, but none of the group's calls.
+    /// Whether a launch by `caller` can contain the call or kernel that the range's selector matched. Inside an open
+    /// NCCL group, a thread can launch kernels of its own, but none of the group's NCCL calls.
     fn is_launched_by(&self, caller: Caller) -> bool {
         !caller.is_in_group || !matches!(self.start.event, Event::Call { .. })
     }
@@ -138,9 +143,9 @@ impl RangeSlot {
         self.active
     }
 
-    /// Handles a match at which its selector starts or ends a range: picks a new range if the rank has none, and marks
-    /// the range's end at its last match. Ranges cannot overlap, so a match inside another selector's range gets none;
-    /// that other selector is then returned, for a warning.
+    /// Handles a selector match at which a profiler range is to start or end: sets up a new range if the rank has none,
+    /// and marks the range's end at its last match. Ranges cannot overlap, so a match inside another selector's range
+    /// gets none; that other selector is then returned, for a warning.
     pub fn on_due_match(&mut self, due: Match) -> Option<&'static Selector> {
         if due.plan.generation() < self.generation {
             return None;
@@ -156,7 +161,8 @@ impl RangeSlot {
             due.cursor.release_siblings();
             return Some(range.start.cursor.selector);
         }
-        // A range of the job's own profiler start ends at the job's stop, and not at a match.
+        // A range that the job's own `cudaProfilerStart` opened ends at its `cudaProfilerStop`, and not after a number
+        // of selector matches.
         if range.ending == Ending::NotYet && !matches!(range.start.event, Event::App) {
             if due.occurrence < range.last {
                 return None;
@@ -175,7 +181,8 @@ impl RangeSlot {
         Some(*range)
     }
 
-    /// Moves the range from `Opening` to `Open`, and lets the other ranks of the process launch.
+    /// Moves the range from `Opening` to `Open`, and releases the other ranks of the process, which were waiting for
+    /// that before their launch.
     pub fn opened(&mut self, placement: Placement) {
         if let Some(range) = self.active.as_mut().filter(|range| range.phase == RangePhase::Opening) {
             range.phase = RangePhase::Open(placement);
@@ -184,7 +191,7 @@ impl RangeSlot {
         }
     }
 
-    /// Drops a range that was `Opening` and could not open. A later match gets a range instead.
+    /// Drops a range that was `Opening` and could not open. A later match of its selector gets a range instead.
     pub fn refused(&mut self) {
         if let Some(range) = self.active.take_if(|range| range.phase == RangePhase::Opening) {
             range.start.cursor.retry();
@@ -192,8 +199,9 @@ impl RangeSlot {
         }
     }
 
-    /// Notes that `caller` has made a launch. If the launch held the last match of a range that another thread has yet
-    /// to open, the range will lack that match. It is flagged as cut short, and ends after its first launch.
+    /// Notes that `caller` has launched GPU work. If that work was the last selector match of a range that another
+    /// thread has yet to open, the range will miss it. The range is then flagged as cut short, and ends after the
+    /// opening thread's launch.
     pub fn launched(&mut self, caller: Caller) {
         let is_early = |range: &&mut ActiveRange| matches!(range.phase, RangePhase::Picked | RangePhase::Opening);
         if let Some(range) = self.active.as_mut().filter(is_early)
@@ -206,7 +214,8 @@ impl RangeSlot {
         }
     }
 
-    /// Adds `calls` to the open range's count of NCCL calls. Returns where the range is, or `None` if no range is open.
+    /// Adds `calls` to the open range's count of NCCL calls. Returns the range's journal index and CUDA context, or
+    /// `None` if no range is open.
     pub fn add_calls(&mut self, calls: u64) -> Option<Placement> {
         let range = self.active.as_mut()?;
         let placement = range.placement()?;
@@ -214,8 +223,8 @@ impl RangeSlot {
         Some(placement)
     }
 
-    /// Notes that a kernel was launched in the range at the time `now`. Returns the time since the range's first
-    /// launch, or 0 if the kernels are held so that they `start_together`.
+    /// Notes that a kernel was launched in the range at the time `now`. Returns the nanoseconds since the range's first
+    /// kernel was launched, or 0 if `start_together` says that the kernels were made to start at the same moment.
     pub fn note_kernel(&mut self, now: u64, start_together: bool) -> u32 {
         let Some(range) = &mut self.active else { return 0 };
         let apart = now.saturating_sub(*range.first_launch.get_or_insert(now));
@@ -223,8 +232,8 @@ impl RangeSlot {
         range.skew_ns
     }
 
-    /// Notes the algorithm that NCCL chose for `call`, if that call opened the range. Returns where the range is, in
-    /// that case.
+    /// Notes the algorithm that NCCL chose for `call`, if that call opened the range. In that case, returns the range's
+    /// journal index and CUDA context.
     pub fn note_choice(&mut self, call: &Call, sequence: u64, choice: &'static Choice) -> Option<Placement> {
         let range = self.active.as_mut()?;
         let Event::Call { call: own, sequence: own_sequence, .. } = range.start.event else { return None };
@@ -242,8 +251,8 @@ impl RangeSlot {
         }
     }
 
-    /// Notes the job's own `cudaProfilerStop`, which makes the range of its `cudaProfilerStart` due. Returns whether
-    /// there was one.
+    /// Notes the job's own `cudaProfilerStop`, and marks the range that its `cudaProfilerStart` began as ready to
+    /// close. Returns whether there was such a range.
     pub fn end_app(&mut self) -> bool {
         let Some(range) = self.awaiting_its_end().filter(|range| matches!(range.start.event, Event::App)) else {
             return false;
@@ -252,8 +261,8 @@ impl RangeSlot {
         true
     }
 
-    /// Ends a range whose last match will never come. A range that has not begun to open is dropped, and any other
-    /// becomes due.
+    /// Ends a profiler range whose last selector match will never come. A range that has not begun to open is dropped,
+    /// and any other is marked to close as soon as it can.
     pub fn cut_short(&mut self, why: EarlyEnd) {
         let Some(range) = self.awaiting_its_end() else { return };
         if range.phase == RangePhase::Picked {
@@ -265,15 +274,16 @@ impl RangeSlot {
         range.unreported = Some(why);
     }
 
-    /// Cuts the range short, and ignores later matches of plans older than `new`. This must come before any thread can
-    /// see `new`, or it could cut short a range of the new plan.
+    /// Ends the present range early because the rank's policy is being replaced, and from now on ignores selector
+    /// matches of any `Plan` older than `new`. This must be called before any thread can see `new`, or it could end a
+    /// range that was started under `new`.
     pub fn replace_plan(&mut self, new: &Plan, why: EarlyEnd) {
         self.cut_short(why);
         self.generation = new.generation();
     }
 
-    /// Returns the selector and the reason of an open range that was cut short. Each range is returned only once, to be
-    /// warned of.
+    /// If the open range is ending early, returns its selector's `Cursor` and the reason, so that the caller can warn
+    /// the user. It does so only once for each range.
     pub fn take_unreported(&mut self) -> Option<(&'static Cursor, EarlyEnd)> {
         let range = self.active.as_mut().filter(|range| range.placement().is_some())?;
         Some((range.start.cursor, range.unreported.take()?))
@@ -299,7 +309,8 @@ impl RangeSlot {
         Some(open)
     }
 
-    /// Drops the range that was `Closing`, and lets the other ranks of the process go on.
+    /// Drops the range that was `Closing`, and releases the other ranks of the process, which were waiting for it to
+    /// close.
     pub fn closed(&mut self) {
         if let Some(range) = self.active.take_if(|range| range.phase == RangePhase::Closing) {
             range.start.cursor.release_siblings();
@@ -315,11 +326,12 @@ impl RangeSlot {
     }
 }
 
-/// A rank's [`RangeSlot`] behind a lock, which is never held across a call to NCCL or CUDA. The same lock makes threads
-/// take turns at writing kernel names into the journal.
+/// The state of a rank's current profiler range ([`RangeSlot`]) behind a lock, which is never held across a call to
+/// NCCL or CUDA. The same lock serialises the threads that write kernel names into the rank's journal.
 #[derive(Default)]
 pub struct SharedSlot {
-    /// Whether the slot holds a range. Hooks read this flag to avoid the lock.
+    /// Whether the rank has a profiler range, in any phase from about to open to closing. Hooks read this flag to avoid
+    /// the lock.
     is_engaged: AtomicBool,
     slot: Mutex<RangeSlot>,
 }
@@ -334,7 +346,7 @@ impl SharedSlot {
         self.slot.lock().active()
     }
 
-    /// Runs `step` on the slot under the lock, and then updates `is_engaged`.
+    /// Runs `step` on the state of the rank's profiler range, under the lock, and then updates `is_engaged`.
     pub fn with<T>(&self, step: impl FnOnce(&mut RangeSlot) -> T) -> T {
         let mut slot = self.slot.lock();
         let result = step(&mut slot);

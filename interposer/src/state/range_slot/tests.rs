@@ -1,4 +1,5 @@
-//! A worker makes calls, one locked step at a time, while the steps of a second thread come between any two of its own.
+//! Tests a profiler range's state machine under interleaving. A simulated worker thread makes NCCL calls, one
+//! transition at a time, and a second thread's transitions may come between any two of the worker's.
 
 use rangeshim_protocol::{Call, Op};
 
@@ -12,7 +13,8 @@ const STEPS_PER_CALL: usize = 8;
 struct World {
     slot: RangeSlot,
     plan: &'static Plan,
-    /// The worker's own: how far it is, the plan that it has loaded, and the range that it means to close.
+    /// This and the next fields are the worker thread's own state: how many transitions it has made, the `Plan` that it
+    /// last read, and the range that it means to close.
     step: usize,
     loaded: &'static Plan,
     to_close: Option<RangeId>,
@@ -65,7 +67,8 @@ impl World {
     }
 }
 
-/// Every pair of the worker's steps, up to `calls` calls, before which a second thread can take two of its own.
+/// Returns every pair of positions, among the worker thread's transitions for `calls` NCCL calls, at which a second
+/// thread can make two transitions of its own.
 fn moments(calls: usize) -> impl Iterator<Item = (usize, usize)> {
     (0..calls * STEPS_PER_CALL)
         .flat_map(move |first| (first..calls * STEPS_PER_CALL).map(move |second| (first, second)))
@@ -99,7 +102,8 @@ fn however_late_a_second_thread_is_to_close_a_range_it_never_closes_the_next() {
     for (look_at, close_at) in moments(6) {
         let mut world = World::new("span=2,count=all");
         world.work_until(look_at);
-        // As after a capture: the range has had its last launch, and could not close then.
+        // The second thread acts as one that ends a stream capture does: it finds a range that has had its last launch,
+        // and could not close then.
         let has_launched = look_at % STEPS_PER_CALL > 4;
         let overdue = world.slot.active().filter(|range| has_launched && range.ends_after(WORKER));
         world.work_until(close_at);
