@@ -1,8 +1,9 @@
 //! Attaches CUPTI to record kernels and copies, and detaches it again. A process has one tracer at a time.
 //!
-//! Only `cuptiFinalize` gives a job its speed back. Kernel records are never turned off before it, for three reasons:
-//! that can deadlock CUPTI before 13.0 Update 1; a graph that is launched between the two fails at its next launch; and
-//! a thread that is inside a launch then is never recorded again.
+//! Only `cuptiFinalize` ends the slowdown that an attached CUPTI causes. We never turn kernel records off before
+//! calling it, for three reasons. Turning them off can deadlock a CUPTI older than 13.0 Update 1. A graph that is
+//! launched after that and before `cuptiFinalize` fails at its next launch. And a thread that is inside a launch while
+//! they are turned off is never recorded again.
 
 use std::ffi::c_void;
 use std::time::Duration;
@@ -24,7 +25,7 @@ const FLUSH_FORCED: u32 = 1;
 /// How long [`Tracer::start`] waits for a copy that another thread has just begun to submit.
 const COPY_TIMEOUT: Duration = Duration::from_secs(1);
 
-/// The clocks are compared this many times, since a thread can be preempted during any one comparison.
+/// How many times CUPTI's clock is compared with the host's, since a thread can be preempted during any one try.
 const CLOCK_COMPARISONS: usize = 4;
 
 /// The trace that is being recorded. While this is `None`, CUPTI's records are thrown away.
@@ -36,10 +37,10 @@ struct Recording {
     api: ActivityApi,
 }
 
-/// One moment on both the host's clock and CUPTI's, in nanoseconds. Comparisons order the most exact first.
+/// One moment on both the host's clock and CUPTI's, in nanoseconds. Values sort with the least `uncertainty` first.
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
 struct ClockComparison {
-    /// How long it took to read CUPTI's clock, which bounds the error.
+    /// How long it took to read CUPTI's clock. The two times below describe moments that are at most this far apart.
     uncertainty: u64,
     time_of_day: u64,
     cupti_time: u64,
@@ -58,7 +59,7 @@ impl Tracer {
         Ok(Tracer { api, subscription: Subscription::new(api)? })
     }
 
-    /// Begins to record, and returns the time of day from which the trace counts. The GPU must be idle.
+    /// Begins to record kernels and copies. Returns the time of day that is time 0 in the trace. The GPU must be idle.
     pub fn start(&self) -> Result<u64, Error> {
         self.subscription.follow_submissions()?;
         let held = self.hold_submissions();
@@ -91,16 +92,17 @@ impl Tracer {
         Ok(best)
     }
 
-    /// Keeps other threads from giving the GPU more work of any kind.
+    /// Makes other threads wait at the start of any launch, copy or memset, until the returned guard is dropped.
     pub fn hold_submissions(&self) -> HeldSubmissions {
         self.subscription.hold_submissions()
     }
 
-    /// Collects the trace and detaches CUPTI. The GPU must be idle, and `held` must have waited for all launches and
-    /// copies that were under way. The caller keeps kernels and graphs from being launched until this returns; copies
-    /// go on, unrecorded.
+    /// Collects the trace and detaches CUPTI. The GPU must be idle, and the caller must have waited, with
+    /// `held.await_returns`, for all launches and copies that were under way. The caller must also keep kernels and
+    /// graphs from being launched until this returns. Copies may resume before then, and are not recorded.
     ///
-    /// `call_the_driver` must make a driver call that does nothing. The trace is whole even if there is an error.
+    /// `call_the_driver` must make a driver call that does nothing; CUPTI is detached from that call's exit callback.
+    /// The returned trace is complete even if detaching fails.
     pub fn detach(self, held: HeldSubmissions, call_the_driver: impl FnOnce()) -> (Trace, Result<(), Error>) {
         let to = journal::now();
         let mut dropped = 0;
@@ -141,7 +143,8 @@ impl ActivityApi {
     /// the thread's own default stream if `is_per_thread`.
     ///
     /// # Safety
-    /// The context and the stream must be live handles of the driver's. CUPTI must be attached, or this attaches it.
+    /// The context and the stream must be live handles of the driver's. CUPTI must already be attached, because the
+    /// call would otherwise attach it.
     pub unsafe fn number_of_stream(&self, context: usize, stream: usize, is_per_thread: bool) -> Result<u32, Error> {
         let mut id = 0;
         // SAFETY: the caller vouches that the context and the stream are live.

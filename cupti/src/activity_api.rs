@@ -1,7 +1,7 @@
 //! The functions of CUPTI that tracing calls, looked up once.
 //!
-//! A lookup takes the dynamic loader's lock. Tracing is switched while the job's threads are held, and one of those
-//! may have that lock, so nothing is looked up then.
+//! Looking up a function takes the dynamic loader's lock. We turn tracing on and off while we keep the job's threads
+//! waiting, and one of those threads may hold that lock. A lookup at that time could deadlock, so all are done earlier.
 
 use std::ffi::{c_char, c_int, c_void};
 
@@ -13,12 +13,12 @@ pub type Subscriber = usize;
 /// A `CUpti_CallbackFunc`: user data, domain, callback id and the call's details.
 pub type ApiCallback = unsafe extern "C" fn(*mut c_void, u32, u32, *const c_void);
 
-/// The API version of CUPTI 13.0.48, which came with CUDA 13.0 before any update. If other threads call CUDA meanwhile,
-/// it corrupts the heap within a few hundred starts and stops of tracing, however those are done. 12.8 and 13.0 Update
-/// 1 do not.
+/// The API version of CUPTI 13.0.48, which came with CUDA 13.0 before any update. This version corrupts the heap within
+/// a few hundred starts and stops of tracing, however those are done, if other threads call CUDA meanwhile. The CUPTIs
+/// of 12.8 and 13.0 Update 1 do not.
 const CUDA_13_0: u32 = 130_000;
 
-/// Refuses the one version of CUPTI that is known to crash a job when it is detached.
+/// Refuses the one version of CUPTI whose detaching is known to crash a job.
 fn check_version(cupti: &Cupti) -> Result<(), Error> {
     if cupti.version != Some(CUDA_13_0) {
         return Ok(());
@@ -57,7 +57,7 @@ macro_rules! functions {
                 /// Handles and raw pointers must be valid for the function, and callbacks must last as long as the
                 /// process.
                 pub(crate) unsafe fn $method(&self, $($argument: $type),*) -> Result<(), Error> {
-                    // SAFETY: the caller vouches for the arguments, and the library is never unloaded.
+                    // SAFETY: the caller vouches for the arguments, and CUPTI is never unloaded.
                     match unsafe { (self.$method)($($argument),*) } {
                         0 => Ok(()),
                         code => Err(Error::Call { function: stringify!($symbol), code }),
@@ -93,7 +93,7 @@ impl ActivityApi {
     /// CUPTI must have returned `buffer` with `used` bytes filled, and it must outlive the iterator.
     pub(crate) unsafe fn records_in(self, buffer: *mut u8, used: usize) -> impl Iterator<Item = *const u32> {
         let mut record = std::ptr::null();
-        // SAFETY: the caller vouches for the buffer, and `record` is null or CUPTI's previous answer.
+        // SAFETY: the caller vouches for the buffer, and `record` is null or what the previous `next_record` wrote.
         std::iter::from_fn(move || unsafe { self.next_record(buffer, used, &mut record) }.ok().map(|()| record))
     }
 }

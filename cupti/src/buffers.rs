@@ -1,8 +1,8 @@
 //! The memory that CUPTI writes its activity records in. From 13.0 on, CUPTI holds a buffer for each thread that
-//! launches.
+//! launches GPU work.
 //!
-//! No request is declined, because that can crash CUPTI before 12.9. A process with many threads gets small buffers
-//! instead.
+//! We never decline CUPTI's request for a buffer, because that can crash a CUPTI older than 12.9. To limit memory, a
+//! process with many threads gets small buffers instead.
 
 use std::ffi::c_void;
 
@@ -14,11 +14,11 @@ pub type Give = unsafe extern "C" fn(*mut *mut u8, *mut usize, *mut usize);
 /// used.
 pub type Take = unsafe extern "C" fn(*mut c_void, u32, *mut u8, usize, usize);
 
-/// The size of a new buffer while few are lent out.
+/// The size of a new buffer while CUPTI holds fewer than `MOST_LARGE_BUFFERS` of ours.
 const LARGE_BYTES: usize = 1 << 20;
-/// Once this many buffers are lent out, new ones are small. A thousand threads then take under 100 MiB.
+/// Once CUPTI holds this many of our buffers, new ones are small. A thousand threads' buffers then take under 100 MiB.
 const MOST_LARGE_BUFFERS: usize = 64;
-/// The size of a new buffer once many are lent out.
+/// The size of a new buffer while CUPTI holds at least `MOST_LARGE_BUFFERS` of ours.
 const SMALL_BYTES: usize = 32 << 10;
 
 pub static BUFFERS: Mutex<Buffers> = Mutex::new(Buffers::NONE);
@@ -58,8 +58,8 @@ impl Buffers {
         }
     }
 
-    /// Frees the buffers that CUPTI has returned. CUPTI must be detached first: until then it may still complete a
-    /// record in a buffer that it was forced to return.
+    /// Frees the buffers that CUPTI has returned. CUPTI must be detached first: until then it may still write to an
+    /// unfinished record in a buffer that a forced flush made it return.
     pub fn free_returned(&mut self) {
         self.returned = Vec::new();
     }

@@ -2,7 +2,7 @@
 
 use std::ffi::c_int;
 
-// The values of `CUptiResult` that get advice, without their prefix `CUPTI_ERROR_`.
+// The values of `CUptiResult` for which our error messages give advice, named without the prefix `CUPTI_ERROR_`.
 const NOT_COMPATIBLE: c_int = 14;
 const NOT_INITIALIZED: c_int = 15;
 const HARDWARE_BUSY: c_int = 26;
@@ -33,7 +33,7 @@ pub enum Error {
 }
 
 impl Error {
-    /// Whether CUPTI has refused because another tool is its subscriber, or has attached another copy of it.
+    /// Whether this error says that another tool has subscribed to CUPTI, or has attached another copy of CUPTI.
     pub fn is_other_subscriber(&self) -> bool {
         matches!(self, Error::Call { code: MULTIPLE_SUBSCRIBERS_NOT_SUPPORTED, .. })
     }

@@ -1,8 +1,9 @@
-//! Leaves CUPTI to the job's own profiler in the rare case that CUPTI could not be detached first.
+//! Hands CUPTI over to the job's own profiler, in the rare case that we could not detach CUPTI before that profiler
+//! starts.
 //!
-//! CUPTI then still holds buffers of ours, and goes on filling them for whoever registers next. A profiler throws such
-//! a buffer away, as PyTorch's does, or frees it. So the records in it are first copied into the profiler's own
-//! buffers.
+//! CUPTI then still holds activity buffers of ours, and goes on filling them for whoever registers buffer callbacks
+//! next. A profiler that is given a buffer it did not allocate either ignores it, as PyTorch's does, or frees it. So we
+//! copy the records from our buffers into the profiler's own, and give it those.
 
 use std::ffi::c_void;
 use std::ops::Range;
@@ -15,7 +16,8 @@ use crate::buffers::{BUFFERS, Give, Take};
 /// The job's own profiler, such as PyTorch's, which is registering its buffer callbacks with CUPTI after our tracer.
 #[derive(Clone, Copy)]
 pub struct Successor {
-    /// The address of the `cuptiActivityRegisterCallbacks` that the profiler calls. It tells two copies of CUPTI apart.
+    /// The address of the `cuptiActivityRegisterCallbacks` that the profiler calls. It tells which copy of CUPTI the
+    /// profiler uses, if the process has several.
     pub register: usize,
     pub give: Give,
     pub take: Take,
@@ -25,7 +27,7 @@ pub struct Successor {
 #[derive(Clone, Copy)]
 struct Handover {
     api: ActivityApi,
-    /// The job's own profiler, once it has registered with that CUPTI.
+    /// The job's own profiler, once it has registered its buffer callbacks with the CUPTI that we left attached.
     successor: Option<Successor>,
 }
 
@@ -39,13 +41,15 @@ pub(crate) fn expect_successor(api: ActivityApi) {
 
 impl Successor {
     /// Returns the callback to register with CUPTI for this profiler's completed buffers. That is the profiler's own
-    /// `take`, unless our tracer left CUPTI attached. It is then a relay, which keeps our buffers from the profiler.
+    /// `take`, unless our tracer left CUPTI attached. In that case it is `relay`, which gives the profiler copies of
+    /// the records in our buffers, and never those buffers themselves.
     ///
     /// # Safety
     /// `give` and `take` must be valid arguments for `cuptiActivityRegisterCallbacks`.
     pub unsafe fn callback_to_register(self) -> Take {
         let mut handover = HANDOVER.lock();
         let Some(Handover { successor, .. }) = &mut *handover else { return self.take };
+        // `relay` can serve only one profiler, so a later one that uses another copy of CUPTI keeps its own callback.
         let is_with_another_cupti = successor.is_some_and(|earlier| earlier.register != self.register);
         if is_with_another_cupti {
             return self.take;
@@ -54,8 +58,9 @@ impl Successor {
         relay
     }
 
-    /// Copies the activity records in `buffer` into buffers that this profiler gives, and hands it those as CUPTI
-    /// would. `bounds` has the offset at which each record starts, and then the offset at which the last ends.
+    /// Copies the activity records in `buffer` into buffers from this profiler's `give` callback, and passes those to
+    /// its `take` callback as CUPTI would. `bounds` has the offset at which each record starts, and then the offset at
+    /// which the last ends.
     ///
     /// # Safety
     /// `bounds` must ascend and lie within `buffer`, and the profiler's callbacks must be valid.
@@ -70,8 +75,8 @@ impl Successor {
                 break;
             }
             let part = split_off(&mut bounds, room);
-            // SAFETY: `part` lies in our buffer, and the profiler's has room for it. A record can be moved, since it
-            // has no pointer into its own buffer.
+            // SAFETY: `part` lies in our buffer, and the profiler's buffer has room for it. An activity record stays
+            // valid when copied, since it has no pointer into its own buffer.
             unsafe {
                 their_buffer.copy_from_nonoverlapping(buffer.add(part.start), part.len());
                 (self.take)(context, stream, their_buffer, room, part.len());
@@ -80,8 +85,8 @@ impl Successor {
     }
 }
 
-/// CUPTI calls this with each completed buffer, in place of the callback of the job's own profiler. That profiler's
-/// buffers are passed straight on. From a buffer that our tracer lent, only copies of the records are.
+/// CUPTI calls this with each completed buffer, in place of the callback of the job's own profiler. That profiler's own
+/// buffers are passed straight on to it. If the buffer is one of ours, the profiler gets only copies of its records.
 ///
 /// # Safety
 /// `buffer` must be null, or a buffer of `size` bytes of which CUPTI has filled `used`.
@@ -95,7 +100,8 @@ unsafe extern "C" fn relay(context: *mut c_void, stream: u32, buffer: *mut u8, s
     let records = unsafe { api.records_in(buffer, used) };
     let mut bounds: Vec<_> = records.map(|record| record as usize - buffer as usize).collect();
     bounds.push(used);
-    // SAFETY: the bounds are those of the records in the buffer, and the profiler has registered its callbacks.
+    // SAFETY: `bounds` has the offsets of the records in `buffer`, and the callbacks are those that the job's profiler
+    // has registered.
     unsafe { successor.deliver_copies(context, stream, buffer, &bounds) };
     BUFFERS.lock().take_back(buffer);
 }

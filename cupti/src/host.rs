@@ -1,5 +1,5 @@
-//! Wraps CUPTI's host API, which lists a chip's metrics, plans their passes and evaluates their counts. It needs no
-//! GPU.
+//! Wraps CUPTI's host API, which needs no GPU. It lists a chip's metrics, divides them among passes of counter
+//! collection, and computes their values from the collected counts.
 
 use std::ffi::{CStr, CString, c_char};
 
@@ -8,20 +8,22 @@ use parking_lot::{ReentrantMutex, ReentrantMutexGuard};
 
 use crate::{Cupti, Error};
 
-/// Held while a host object lives. CUPTI fails if two threads make host objects at once, as two ranks of one process
+/// Held while a [`HostObject`] lives. CUPTI fails if two threads make such objects at once, as two ranks of one process
 /// would.
 static ONE_THREAD: ReentrantMutex<()> = ReentrantMutex::new(());
 
-/// A model of GPU, such as GH100, with the counters that may be read on this machine. It plans and evaluates metrics.
+/// A model of GPU, such as GH100, with the counters that may be read on this machine. It works out how to collect
+/// metrics, and computes their values from the counts.
 pub struct Chip {
     pub(crate) cupti: &'static Cupti,
     name: CString,
-    /// CUPTI's counter availability image, which says what this GPU can count here. If `None`, all counters are
-    /// assumed.
+    /// CUPTI's counter availability image, which says what this GPU can count on this machine. If `None`, all counters
+    /// are assumed to be available.
     availability: Option<Vec<u8>>,
 }
 
-/// Metrics that CUPTI collects together, over one or more passes. None has a value until all those passes are done.
+/// Metrics that CUPTI collects together, over one or more passes of counter collection. No metric has a value until all
+/// those passes are done.
 pub struct Configuration {
     pub metrics: Vec<String>,
     pub passes: u32,
@@ -85,12 +87,13 @@ impl Chip {
         &self.cupti.path
     }
 
-    /// Makes a CUPTI host object for this chip. Other threads cannot make one until it is dropped.
+    /// Makes a `CUpti_Profiler_Host_Object` for this chip. Other threads that want one wait until the result is
+    /// dropped.
     pub(crate) fn host(&self) -> Result<HostObject, Error> {
         let image = self.availability.as_ref().map_or(std::ptr::null(), Vec::as_ptr);
         let held = ONE_THREAD.lock();
-        // SAFETY: the chip's name and its image outlive the call. The profiler type is left 0, which is the range
-        // profiler.
+        // SAFETY: the chip's name and its counter availability image outlive the call. The field `profilerType` is left
+        // 0, which means the range profiler.
         let made = unsafe {
             call!(self.cupti, cuptiProfilerHostInitialize(CUpti_Profiler_Host_Initialize_Params {
                 pChipName: self.name.as_ptr(), pCounterAvailabilityImage: image
@@ -100,7 +103,8 @@ impl Chip {
     }
 }
 
-/// A `CUpti_Profiler_Host_Object`, which answers questions about one chip's metrics. It is live until this is dropped.
+/// A `CUpti_Profiler_Host_Object`, which answers questions about one chip's metrics. CUPTI's object stays valid until
+/// this wrapper is dropped.
 pub(crate) struct HostObject {
     cupti: &'static Cupti,
     object: *mut CUpti_Profiler_Host_Object,
@@ -141,9 +145,10 @@ impl HostObject {
         }
     }
 
-    /// Makes the configuration that collects `metrics` together. Fails if CUPTI refuses to combine them.
+    /// Makes CUPTI's configuration for collecting `metrics` together. Fails if CUPTI refuses to combine them.
     ///
-    /// This consumes the host object, because one that has refused a metric makes configurations that hang the job.
+    /// This consumes the host object so that it cannot be reused: once a host object has refused a metric, the
+    /// configurations that it makes hang the job.
     pub fn configure(self, metrics: Vec<String>) -> Result<Configuration, Error> {
         let mut names = MetricNames::new(&metrics);
         // SAFETY: the host object is live, the names outlive the calls, and the image has the size that CUPTI asked
@@ -166,7 +171,8 @@ impl HostObject {
         }
     }
 
-    /// Computes the value of each of `metrics` from the first range in `data`, which is CUPTI's decoded counter data.
+    /// Computes the value of each of `metrics` from the first profiled range in `data`, which is CUPTI's decoded
+    /// counter data image.
     pub fn evaluate(&self, data: &[u8], metrics: &[String]) -> Result<Vec<f64>, Error> {
         let mut names = MetricNames::new(metrics);
         let mut values = vec![f64::NAN; metrics.len()];

@@ -12,14 +12,14 @@ use crate::Error;
 /// CUPTI's API version in CUDA 12.6, which is the first to have the range profiler.
 const OLDEST_VERSION: u32 = 24;
 
-/// A function that came with CUPTI 13.2. From that version on, no call works without a driver: 13.2 overflows the
-/// stack, and later ones answer with error 999.
+/// A function that came with CUPTI 13.2, and so identifies that version or a later one. In those versions no call works
+/// without a CUDA driver: 13.2 overflows the stack, and later ones answer with error 999.
 const SIGN_OF_13_2: &str = "cuptiProfilerHostGetSinglePassSets";
 /// What `cuDriverGetVersion` gives for the first driver of CUDA 13.
 const DRIVER_13_0: c_int = 13_000;
 
-/// Libraries that CUPTI opens by their bare names. It finds the copies in its own folder only if they are already
-/// loaded.
+/// Libraries that CUPTI opens by file name alone, without a path. CUPTI finds the copies in its own folder only if they
+/// are already loaded, so we load them for it.
 const HELPER_LIBRARIES: [&str; 2] = ["libnvperf_host.so", "libnvperf_target.so"];
 
 /// A loaded CUPTI. It is never unloaded, because the driver may keep pointers into it.
@@ -31,10 +31,10 @@ pub struct Cupti {
     pub(crate) version: Option<u32>,
 }
 
-/// Whether this machine has a driver that a CUPTI of CUDA 13 can start.
+/// Whether this machine has a driver for CUDA 13 or later that initialises, as CUPTI 13.2 and later need.
 fn has_usable_driver() -> bool {
-    // SAFETY: the driver is made to be loaded into a running process, and these are the signatures in cuda.h. It is
-    // never unloaded, and initialising it again changes nothing.
+    // SAFETY: the driver is made to be loaded into a running process, and these are the signatures in cuda.h. The
+    // driver is never unloaded, and a repeated `cuInit` changes nothing.
     unsafe {
         let Ok(driver) = Library::open(Some("libcuda.so.1"), RTLD_NOW | RTLD_LOCAL).map(ManuallyDrop::new) else {
             return false;
@@ -65,8 +65,8 @@ pub fn in_wheels(packages: &Path) -> Vec<PathBuf> {
     folders.into_iter().flat_map(copies_in_folder).collect()
 }
 
-/// The folders in which the environment says to look for CUPTI. They are read before the search and kept, because
-/// only the job's own threads may read its environment.
+/// The folders in which environment variables say to look for CUPTI. The variables are read ahead of the search and
+/// kept, because the search may run on a thread of ours, and only the job's own threads may read the environment.
 pub struct SearchPath {
     toolkits: Vec<PathBuf>,
     libraries: Vec<PathBuf>,
@@ -88,8 +88,8 @@ impl SearchPath {
 }
 
 impl Cupti {
-    /// Loads the CUPTI that the user has `given`, as a file or a folder. Without one, it loads the first usable library
-    /// among the `usual` paths, and fails with the reason for refusing each if there is none.
+    /// Loads the CUPTI that the user has `given`, as a file or a folder. If none is given, loads the first usable
+    /// library among the `usual` paths. If none of those is usable, the error says why each was refused.
     pub fn find(given: Option<&Path>, usual: impl Iterator<Item = PathBuf>) -> Result<&'static Cupti, Error> {
         if let Some(path) = given {
             let newest_inside = copies_in_folder(path.into()).into_iter().next();
@@ -108,8 +108,8 @@ impl Cupti {
         )))
     }
 
-    /// Loads the library at `path` for good, and checks that it is a CUPTI that is new enough. One that lacks the
-    /// driver it needs is returned unchecked, since calling it could crash.
+    /// Loads the library at `path`, never to be unloaded, and checks that it is a CUPTI that is new enough. A CUPTI
+    /// that needs a CUDA driver which this machine lacks is returned unchecked, since calling it could crash.
     fn open(path: &Path) -> Result<&'static Cupti, Error> {
         let load = |path: &Path| {
             // SAFETY: NVIDIA's libraries are made to be loaded into a running process.
@@ -120,7 +120,7 @@ impl Cupti {
             let cause = std::error::Error::source(&error).map_or_else(|| error.to_string(), ToString::to_string);
             refuse(&format!("cannot be loaded: {cause}"))
         })?;
-        // Calls are refused while the version is `None`, so 0 stands in for it until CUPTI has been asked.
+        // `Cupti::function` fails while `version` is `None`, so 0 stands in until `cuptiGetVersion` has answered.
         let cupti = Box::leak(Box::new(Cupti { library, path: path.into(), version: Some(0) }));
         // SAFETY: the function is only looked up, and never called.
         let needs_driver = unsafe { cupti.function::<*const c_void>(SIGN_OF_13_2) }.is_ok();
@@ -153,7 +153,7 @@ impl Cupti {
     /// `F` must be the type of a pointer to the function.
     pub(crate) unsafe fn function<F: Copy>(&self, name: &'static str) -> Result<F, Error> {
         self.check_driver()?;
-        // SAFETY: the caller vouches for the type, and the library is never unloaded.
+        // SAFETY: the caller vouches for the type `F`, and CUPTI is never unloaded.
         let found = unsafe { self.library.get::<F>(name) };
         found.map(|symbol| *symbol).map_err(|_| Error::Other(format!("this CUPTI lacks {name}")))
     }
@@ -163,8 +163,8 @@ impl Cupti {
     /// # Safety
     /// The function must take one pointer to a `T`, and any pointers inside `argument` must be valid for it.
     pub(crate) unsafe fn call<T>(&self, function: &'static str, argument: &mut T) -> Result<(), Error> {
-        // SAFETY: the caller vouches for the signature and the argument. The result is taken as a
-        // plain integer, because a newer CUPTI has more values.
+        // SAFETY: the caller vouches for the signature and the argument. The `CUptiResult` is taken as a plain integer
+        // and not as an enum, because a newer CUPTI may return values that the enum lacks.
         let code = unsafe {
             self.function::<unsafe extern "C" fn(*mut c_void) -> c_int>(function)?(std::ptr::from_mut(argument).cast())
         };

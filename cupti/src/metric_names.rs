@@ -21,7 +21,8 @@ const PERCENT_OF_PEAK_WHILE_ACTIVE: &str = ".pct_of_peak_sustained_active";
 const PERCENT_OF_PEAK_OVERALL: &str = ".pct_of_peak_sustained_elapsed";
 
 /// Returns the full metric names that `name` stands for, on a chip that has the metrics `bases`. As in ncu, a name
-/// without suffixes means the usual ones. An unknown name gives an error that suggests the nearest known one.
+/// without suffixes stands for that name with each usual suffix, such as `.sum` and `.avg`. An unknown name gives an
+/// error that suggests the nearest known name.
 pub(crate) fn full_names(host: &HostObject, bases: &[BaseMetric], name: &str) -> Result<Vec<String>, Error> {
     let Some(base) = bases.iter().find(|known| known.name == metrics::base(name)) else {
         return Err(unknown_base(bases, name));
@@ -65,8 +66,8 @@ fn usual_names(base: &BaseMetric) -> Vec<String> {
     }
 }
 
-/// Returns further full names of a metric, which are collected only if typed in full. They serve as suggestions for a
-/// misspelt suffix.
+/// Returns the less common full names of a metric, such as `.sum.per_second`, which its bare name does not stand for.
+/// They serve as suggestions for a misspelt suffix.
 fn rarer_names(base: &BaseMetric) -> Vec<String> {
     let endings = [".per_second", ".per_cycle_active", PERCENT_OF_PEAK_WHILE_ACTIVE, PERCENT_OF_PEAK_OVERALL];
     match base.kind {
@@ -75,7 +76,7 @@ fn rarer_names(base: &BaseMetric) -> Vec<String> {
     }
 }
 
-/// Returns every name made of `base`, a rollup and one of `endings`, such as `dram__bytes_read.sum.per_second`.
+/// Returns every name made of `base`, one of `ROLLUPS` and one of `endings`, such as `dram__bytes_read.sum.per_second`.
 fn with_each_rollup(base: &str, endings: &[&str]) -> Vec<String> {
     let names_with = |rollup| endings.iter().map(move |ending| format!("{base}.{rollup}{ending}"));
     ROLLUPS.into_iter().flat_map(names_with).collect()
@@ -91,7 +92,7 @@ pub(crate) fn unit_as_in_ncu(unit: &str) -> String {
         "unitless" => "",
         _ if word.ends_with("_sector") => "sector",
         _ if word.ends_with("_cycle") => "cycle",
-        // Any other word is kept, less the name of a clock in front of it.
+        // Any other word is kept, without any leading clock name, which is everything up to `_cycle`.
         _ => word.rsplit("_cycle").next().unwrap_or(word),
     };
     unit.split('/').map(respell).collect::<Vec<_>>().join("/")

@@ -1,12 +1,12 @@
-//! Plans how to collect the wanted metrics, as configurations that CUPTI accepts.
+//! Divides the wanted metrics into configurations: sets of metrics that CUPTI agrees to collect together.
 //!
-//! CUPTI refuses to combine some metrics, and does not say which. Each try takes time, so metrics are offered in large
-//! parts first, and only a part that is refused is split further. If a GPU lacks `nvltx__bytes`:
+//! CUPTI refuses to combine some metrics, and does not say which. Each try takes time, so we offer CUPTI large parts of
+//! the list first, and split further only a part that it refuses. For example, if a GPU lacks `nvltx__bytes`:
 //!
 //! ```text
 //! part offered                    outcome
 //! dram__bytes sm__cycles          the first configuration
-//! nvltx__bytes pcie__read_bytes   refused, both there and by itself, so it is split by hardware unit
+//! nvltx__bytes pcie__read_bytes   refused in the first and in a new one, so it is split by hardware unit
 //! nvltx__bytes                    refused even alone, so it is dropped
 //! pcie__read_bytes                refused in the first configuration, so it makes a second
 //! ```
@@ -18,16 +18,16 @@ use rangeshim_protocol::metrics::{self, Wanted};
 use crate::metric_names::{full_names, unit_as_in_ncu};
 use crate::{Chip, Configuration, Error};
 
-/// A way to split metrics into parts. It maps a metric's name to the name of its part.
+/// A way to split a list of metrics into parts. It maps a metric's name to a key, and metrics with one key form a part.
 type PartOf = fn(&str) -> &str;
 
 /// Ever finer ways to split a set of metrics that CUPTI may refuse to collect together.
 const SPLITS: [PartOf; 3] = [
-    // CUPTI keeps the counters of PCIe, NVLink and chip-to-chip links apart from all others.
+    // CUPTI will not collect counters of PCIe, NVLink and chip-to-chip links with others, so they form one part.
     |name| if ["pcie", "nvl", "ctc"].iter().any(|link| name.starts_with(link)) { "links" } else { "" },
-    // Each hardware unit, such as `dram` in `dram__bytes`, is a part.
+    // The metrics of each hardware unit, such as `dram` in `dram__bytes`, form one part.
     |name| name.split("__").next().unwrap_or(name),
-    // Each metric is a part by itself.
+    // In the finest split, each metric is offered to CUPTI alone.
     |name| name,
 ];
 
@@ -36,22 +36,24 @@ pub struct Plan {
     pub configurations: Vec<Configuration>,
     /// The name and the unit of every metric that will be collected, in the order in which they were asked for.
     pub metrics: Vec<(String, String)>,
-    /// The metrics that a preset asked for, but that this GPU lacks.
+    /// The metrics that this GPU lacks, and that the user asked for only through a preset (a named set of metrics).
     pub dropped: Vec<String>,
-    /// The metrics that [`Chip::plan_single_passes`] had to leave out, because each needs several passes.
+    /// The metrics that [`Chip::plan_single_passes`] had to leave out, because each needs several passes of counter
+    /// collection.
     pub left_out: Vec<String>,
 }
 
 impl Plan {
-    /// Returns how many passes, and so how many occurrences of a collective, it takes to collect all the metrics.
+    /// Returns how many passes of counter collection all the metrics take. Each pass needs one occurrence of the
+    /// collective that is measured.
     pub fn passes(&self) -> u32 {
         self.configurations.iter().map(|configuration| configuration.passes).sum()
     }
 }
 
 impl Chip {
-    /// Expands the `wanted` metrics into their full names on this chip. Returns those, and then the names from presets
-    /// that the chip does not know. An unknown name that the user has typed is an error.
+    /// Expands the `wanted` metrics into their full names on this chip. Also returns the names that the chip does not
+    /// know and that came from a preset (a named set of metrics). An unknown name that the user has typed is an error.
     pub fn spell_out(&self, wanted: &[Wanted]) -> Result<(Vec<Wanted>, Vec<String>), Error> {
         let host = self.host()?;
         let bases = host.base_metrics()?;
@@ -59,7 +61,7 @@ impl Chip {
         let mut spelled_out = Vec::new();
         let mut unknown = Vec::new();
         for Wanted { name, from_preset } in wanted {
-            // Some chips have another name for a preset's metric.
+            // A metric from a preset may have another name on this chip, so its known alternative names are tried too.
             let chips_spelling = if *from_preset { metrics::spellings(name).find(is_on_chip) } else { None };
             match full_names(&host, &bases, chips_spelling.as_ref().unwrap_or(name)) {
                 Ok(names) => names.iter().for_each(|name| metrics::add(&mut spelled_out, name, *from_preset)),
@@ -70,8 +72,9 @@ impl Chip {
         Ok((spelled_out, unknown))
     }
 
-    /// Plans how to collect the `wanted` metrics on this chip. A preset's metric that the GPU lacks is dropped. It is
-    /// an error if the GPU lacks one that the user has named, or refuses them all.
+    /// Plans how to collect the `wanted` metrics on this chip. A metric that the GPU lacks is dropped if it came from a
+    /// preset (a named set of metrics), and is an error if the user has named it. It is also an error if CUPTI refuses
+    /// every metric.
     pub fn plan(&self, wanted: &[Wanted]) -> Result<Plan, Error> {
         let (spelled_out, mut dropped) = self.spell_out(wanted)?;
         let host = self.host()?;
@@ -92,15 +95,15 @@ impl Chip {
         Ok(Plan { configurations, metrics, dropped, left_out: Vec::new() })
     }
 
-    /// Plans the metrics of `whole` again, so that each configuration takes one pass. Collectives of varying size need
-    /// this, since their counts from different passes cannot be combined. Metrics that need several passes are left
-    /// out.
+    /// Regroups the metrics of the plan `whole`, so that each CUPTI configuration takes a single pass of counter
+    /// collection. A collective whose size varies from call to call needs this, since counts from calls of different
+    /// sizes cannot be combined. Metrics that need several passes are left out.
     pub fn plan_single_passes(&self, whole: &Plan) -> Result<Plan, Error> {
         let mut configurations = Vec::new();
         let mut left_out = Vec::new();
         let is_wanted = |name: &&str| whole.metrics.iter().any(|(known, _)| known == name);
         for (name, _) in &whole.metrics {
-            // A metric must share its pass with the one that it is divided by or subtracted from.
+            // If our reports divide a metric by another, or subtract it from another, both must be counted in one pass.
             let companion = metrics::companion(name).filter(is_wanted).map(String::from);
             let together = Vec::from_iter(companion.into_iter().chain([name.clone()]));
             let most_passes = 1;
@@ -113,7 +116,8 @@ impl Chip {
     }
 
     /// Adds the metrics `names` to `configurations`, in the parts that the first of `splits` makes. A part that CUPTI
-    /// refuses is split by the next. Returns the metrics that are still refused after the finest split.
+    /// refuses is split again by the next of `splits`. Returns the metrics that are still refused after the finest
+    /// split.
     fn place_in_parts(
         &self,
         names: Vec<String>,
@@ -134,8 +138,8 @@ impl Chip {
         Ok(refused)
     }
 
-    /// Adds the metrics `names` to the first of `configurations` that can collect them too within `most_passes`, or
-    /// else to a new one. Returns whether they were added anywhere.
+    /// Adds the metrics `names` to the first of `configurations` that then needs at most `most_passes` passes of
+    /// counter collection, or else to a new configuration. Returns whether they were added anywhere.
     fn place(
         &self,
         names: &[String],
@@ -155,7 +159,8 @@ impl Chip {
         Ok(true)
     }
 
-    /// Makes a configuration for `metrics`. Returns `None` if CUPTI refuses them, or needs more than `most_passes`.
+    /// Makes a CUPTI configuration for `metrics`. Returns `None` if CUPTI refuses them, or needs more than
+    /// `most_passes` passes to collect them.
     fn try_configure(&self, metrics: Vec<String>, most_passes: u32) -> Result<Option<Configuration>, Error> {
         let accepted = self.host()?.configure(metrics).ok();
         Ok(accepted.filter(|configuration| configuration.passes <= most_passes))

@@ -1,5 +1,5 @@
-//! Reads CUPTI's activity records into a trace. One layout serves all versions of CUPTI, since later ones only add
-//! fields at the end of each record.
+//! Reads CUPTI's activity records into a trace. One struct for each kind of record serves all versions of CUPTI, since
+//! later versions only add fields at the end.
 
 use std::collections::HashMap;
 use std::ffi::{CStr, CString};
@@ -7,7 +7,7 @@ use std::ffi::{CStr, CString};
 use cudarc::cupti::sys;
 use rangeshim_protocol::trace::{MOST_RECORDS, Trace, Work};
 
-// Values of `CUpti_ActivityKind`. They are plain numbers and no enum, because a newer CUPTI has more values.
+// Values of `CUpti_ActivityKind`. They are plain numbers because a newer CUPTI may give values that an enum would lack.
 const MEMCPY: u32 = 1;
 const MEMSET: u32 = 2;
 /// The activity kind that records kernels and lets them overlap. CUPTI's plain `KERNEL` kind would serialise them.
@@ -20,7 +20,7 @@ pub const COPY_KINDS: [u32; 3] = [MEMCPY, MEMSET, PEER_MEMCPY];
 /// A trace that is being built from CUPTI's activity records.
 pub struct Records {
     pub trace: Trace,
-    /// The reading of CUPTI's clock when the trace began. Times in the trace count from there.
+    /// The time on CUPTI's clock when the trace began. Times in the trace count from there.
     cupti_start_time: u64,
     /// The index in `trace.names` of each kernel name that has been seen.
     names: HashMap<CString, u32>,

@@ -1,6 +1,6 @@
 //! Wraps CUPTI's target API, which reads a real GPU's counters. Every call here needs the GPU's context to be current.
 //!
-//! A configuration of two passes is collected over two occurrences of one collective:
+//! A set of metrics that needs two passes of counter collection is collected over two occurrences of one collective:
 //!
 //! ```text
 //! Session::open
@@ -31,27 +31,29 @@ struct AvailabilityQuery {
 /// CUPTI's API version in CUDA 13.1, the first that can be asked about device-level counters.
 const CUDA_13_1: u32 = 130_100;
 
-/// CUPTI is given room for this many ranges in a pass. Only one is made, and data that holds any more is refused.
+/// CUPTI is given room for this many profiled ranges in a pass of counter collection. We push only one, so the spare
+/// room lets an unexpected second range show, and such data is refused.
 const ROOM_FOR_RANGES: usize = 2;
 
-/// The counters that a question about availability covers.
+/// Which counters CUPTI is asked about when we ask for its counter availability image.
 #[derive(PartialEq)]
 enum CounterScope {
     Context,
-    /// The counters of the whole device are included too. This needs CUDA 13.1.
+    /// Device-level counters are included as well as those of the context. This needs CUDA 13.1.
     ContextAndDevice,
 }
 
 /// Asks CUPTI for its counter availability image, which says what the current GPU can count on this machine.
 fn availability_image(cupti: &Cupti, scope: CounterScope) -> Result<Vec<u8>, Error> {
     let with_device_level_counters = scope == CounterScope::ContextAndDevice;
-    // The structure's size covers its last field only if that is set, since an older CUPTI does not know the field.
+    // A CUPTI before 13.1 does not know `with_device_level_counters`, so the size that we declare for the structure
+    // covers that last field only if it is true.
     let size_before_13_1 = std::mem::offset_of!(AvailabilityQuery, with_device_level_counters);
     let size = size_before_13_1 + usize::from(with_device_level_counters);
     let image = std::ptr::null_mut();
     let mut query = AvailabilityQuery { size, private: 0, context: 0, length: 0, image, with_device_level_counters };
-    // SAFETY: the query has CUPTI's layout. The first call gives the length, and the second fills an image of that
-    // length.
+    // SAFETY: `query` has the layout that CUPTI expects. The first call gives the length of the availability image, and
+    // the second fills a buffer of that length.
     unsafe {
         cupti.call("cuptiProfilerGetCounterAvailability", &mut query)?;
         let mut image = vec![0; query.length];
@@ -81,22 +83,24 @@ impl Chip {
     }
 }
 
-/// The position of a pass within a configuration, in CUPTI's own numbers.
+/// Which of a configuration's passes of counter collection is meant, as CUPTI's `passIndex` and `targetNestingLevel`.
 #[derive(Clone, Copy, Default)]
 struct PassPosition {
     index: usize,
     nesting_level: u16,
 }
 
-/// What the passes of one configuration have counted so far. A partial result outlasts sessions, and never changes:
-/// each pass makes a new one, so a bad pass is forgotten by keeping the old.
+/// The counts from those passes of counter collection that one [`Configuration`] has had so far. The value can outlive
+/// its [`Session`], and never changes. Each pass makes a new one, so the caller can undo a bad pass by keeping the old
+/// one.
 pub struct Partial {
-    /// A number that no other partial result in this process has.
+    /// A number that no other `Partial` in this process has.
     id: u64,
     /// CUPTI's counter data image.
     data: Vec<u8>,
     next_pass: PassPosition,
-    /// Whether all the configuration's passes are done, so that its metrics have values.
+    /// Whether all passes of counter collection that the [`Configuration`] needs are done, so that its metrics have
+    /// values.
     pub is_whole: bool,
 }
 
@@ -106,7 +110,8 @@ impl Partial {
         Partial { id: MADE.fetch_add(1, Relaxed), data, next_pass, is_whole }
     }
 
-    /// Computes the value of each metric of `configuration`. All its passes must be done, as `is_whole` tells.
+    /// Computes the value of each metric of `configuration`. All its passes of counter collection must be done, as
+    /// `is_whole` tells.
     pub fn values(&self, chip: &Chip, configuration: &Configuration) -> Result<Vec<f64>, Error> {
         // SAFETY: the pointer and the size are those of `self.data`, which outlives the call.
         let held = unsafe {
@@ -121,25 +126,28 @@ impl Partial {
     }
 }
 
-/// Holds a GPU's counters for the passes of one configuration, and releases them when dropped.
+/// Has exclusive use of a GPU's counters to collect one [`Configuration`], pass by pass, and releases them when
+/// dropped.
 ///
-/// Any other configuration or partial result needs a new session, although a session's first pass is slow to start.
-/// With CUPTI 13.0, a second `cuptiRangeProfilerSetConfig` on one profiler object ends the job.
+/// To collect another configuration, or to go on from a [`Partial`] other than its latest, a new session is needed,
+/// although its first pass is slow to start. A session cannot be reconfigured because, with CUPTI 13.0, a second
+/// `cuptiRangeProfilerSetConfig` on one profiler object ends the job.
 pub struct Session {
     cupti: &'static Cupti,
     /// The address of CUPTI's range profiler object, which lives until the session is dropped.
     object: usize,
-    /// The configuration image. CUPTI has a pointer to it for as long as the session lives.
+    /// CUPTI's configuration image, which says what to count. CUPTI has a pointer to it for as long as the session
+    /// lives.
     configuration: Vec<u8>,
-    /// The counter data image, into which CUPTI decodes each pass.
+    /// The counter data image, into which CUPTI decodes the counts of each pass of counter collection.
     data: Vec<u8>,
-    /// The id of the [`Partial`] result that this session's latest pass has made.
+    /// The id of the [`Partial`] that this session's latest [`Session::end_pass`] returned.
     latest: Option<u64>,
 }
 
 impl Session {
-    /// Takes the GPU's counters to collect `configuration`. If `earlier` holds some of its passes already, the session
-    /// goes on with the next one.
+    /// Takes the GPU's counters to collect `configuration`. If `earlier` holds the counts of some of that
+    /// configuration's passes already, the session goes on with the next pass.
     ///
     /// # Safety
     /// `context` must be the current `CUcontext`.
@@ -151,8 +159,8 @@ impl Session {
     ) -> Result<Session, Error> {
         let cupti = chip.cupti;
         let next_pass = earlier.map(|partial| partial.next_pass).unwrap_or_default();
-        // SAFETY: the caller vouches for the context. The session owns both images, so they outlive CUPTI's use of
-        // them.
+        // SAFETY: the caller vouches for the context. The session owns the configuration image and the counter data
+        // image, so they outlive CUPTI's use of them.
         unsafe {
             let enabled = call!(cupti, cuptiRangeProfilerEnable(CUpti_RangeProfiler_Enable_Params {
                 ctx: context as _
@@ -197,14 +205,17 @@ impl Session {
         }
     }
 
-    /// Whether this session's next pass would add to `partial`, which is so if its latest pass made that result.
+    /// Whether this session's next pass of counter collection would add to the counts in `partial`. That is so if the
+    /// session's latest pass returned `partial`.
     pub fn continues(&self, partial: &Partial) -> bool {
         self.latest == Some(partial.id)
     }
 
-    /// Starts the GPU's counters and opens a range. The GPU work from now until [`Session::end_pass`] is measured.
+    /// Starts the GPU's counters and pushes a CUPTI range. The GPU work from now until [`Session::end_pass`] is
+    /// measured.
     pub fn begin_pass(&mut self) -> Result<(), Error> {
-        // SAFETY: CUPTI's profiler object and both images live as long as the session.
+        // SAFETY: the session keeps alive CUPTI's profiler object, and the configuration and data images that it points
+        // to.
         unsafe {
             call!(self.cupti, cuptiRangeProfilerStart(CUpti_RangeProfiler_Start_Params {
                 pRangeProfilerObject: self.object as _
@@ -219,18 +230,21 @@ impl Session {
         }
     }
 
-    /// Closes the range, stops the counters and decodes their data. Returns what all passes so far have counted.
+    /// Pops CUPTI's range, stops the counters and decodes their data. Returns the counts of this pass of counter
+    /// collection together with those of the earlier ones.
     pub fn end_pass(&mut self) -> Result<Partial, Error> {
-        // SAFETY: CUPTI's profiler object and both images live as long as the session.
+        // SAFETY: the session keeps alive CUPTI's profiler object, and the configuration and data images that it points
+        // to.
         let popped = unsafe {
             call!(self.cupti, cuptiRangeProfilerPopRange(CUpti_RangeProfiler_PopRange_Params {
                 pRangeProfilerObject: self.object as _
             } pRangeProfilerObject))
         };
-        // The counters are stopped even if the range could not be closed.
+        // The counters are stopped even if `cuptiRangeProfilerPopRange` has failed.
         let stopped = self.stop();
         let stopped = popped.and(stopped)?;
-        // SAFETY: CUPTI's profiler object and both images live as long as the session.
+        // SAFETY: the session keeps alive CUPTI's profiler object, and the configuration and data images that it points
+        // to.
         let decoded = unsafe {
             call!(self.cupti, cuptiRangeProfilerDecodeData(CUpti_RangeProfiler_DecodeData_Params {
                 pRangeProfilerObject: self.object as _
@@ -246,9 +260,11 @@ impl Session {
         Ok(partial)
     }
 
-    /// Stops the GPU's counters. CUPTI's answer says which pass comes next, and whether all are done.
+    /// Stops the GPU's counters. CUPTI's answer says which pass of counter collection comes next, and whether all are
+    /// done.
     fn stop(&mut self) -> Result<CUpti_RangeProfiler_Stop_Params, Error> {
-        // SAFETY: CUPTI's profiler object and both images live as long as the session.
+        // SAFETY: the session keeps alive CUPTI's profiler object, and the configuration and data images that it points
+        // to.
         unsafe {
             call!(self.cupti, cuptiRangeProfilerStop(CUpti_RangeProfiler_Stop_Params {
                 pRangeProfilerObject: self.object as _

@@ -1,12 +1,13 @@
-//! Our subscription to CUPTI's callbacks, through which the job's threads are kept out of CUPTI's way.
+//! Our subscription to CUPTI's callbacks, by which we pause the job's threads at moments when their CUDA calls could
+//! crash CUPTI.
 //!
 //! The subscription has three uses:
 //!
 //! - CUPTI allows one subscriber in a process, over all copies of it. So subscribing fails if another tool uses CUPTI.
-//! - A *submission* is a driver call that gives the GPU work: a launch, a copy or a memset. CUPTI builds its record
-//!   during the call, and a flush meanwhile frees what the half-built record points to. So submissions are held at
-//!   their entry callback while records are switched or flushed. That reaches every caller, however it found the
-//!   driver.
+//! - A *submission* is a driver call that gives the GPU work: a launch, a copy or a memset. CUPTI builds the call's
+//!   activity record during the call, and a flush meanwhile frees what the half-built record points to. So we make
+//!   submissions wait in their entry callback while recording is turned on or off, or flushed. Unlike our hooks, the
+//!   callback reaches every caller, however it found the driver.
 //! - NVIDIA documents `cuptiFinalize` as safe beside other threads only if each of them calls it from the exit callback
 //!   of whatever CUDA call it is in.
 
@@ -31,20 +32,21 @@ const SUBMISSION_PREFIXES: [&str; 4] = ["cuLaunch", "cuGraphLaunch", "cuMemcpy",
 /// CUPTI's callback ids for driver functions are all below this number. CUDA 13.5 has about 900.
 const CALLBACK_IDS: u32 = 2048;
 
-/// A job's thread waits at most this long in a CUPTI callback. It then goes on, taking the thread that holds it to be
-/// stuck.
+/// A thread of the job waits at most this long in our CUPTI callback. It then assumes that the thread which told it to
+/// wait is stuck, and goes on.
 const LONGEST_HOLD: Duration = Duration::from_secs(60);
 
 static STATE: Mutex<CallbackState> = Mutex::new(CallbackState::NEW);
 static STATE_CHANGED: Condvar = Condvar::new();
 
-/// What the tracer's thread and the job's threads, inside CUPTI's callbacks, tell each other.
+/// The state shared between the thread that starts and stops tracing, and the job's threads in our CUPTI callback.
 struct CallbackState {
-    /// Set while one thread makes all others wait before their launches, copies and memsets. Holds that thread.
+    /// The thread, if any, that is now making all others wait before their launches, copies and memsets.
     holder: Option<ThreadMark>,
     /// The threads that are inside a launch, a copy or a memset.
     submitting: Vec<ThreadMark>,
-    /// Set while `cuptiFinalize` is wanted and no thread has yet finished calling it. Holds the CUPTI to call.
+    /// The CUPTI on which `cuptiFinalize` must be called. It is set from when we ask for that until the first thread
+    /// has finished the call.
     finalize_with: Option<ActivityApi>,
     /// How many threads are inside `cuptiFinalize`.
     finalizing: usize,
@@ -61,7 +63,8 @@ impl CallbackState {
     };
 }
 
-/// Tells live threads apart, without the allocation and the destructor of `std::thread::current`.
+/// Identifies a live thread by the address of a thread-local. Unlike `std::thread::current`, this allocates nothing and
+/// registers no destructor.
 #[derive(Clone, Copy, PartialEq)]
 struct ThreadMark(usize);
 
@@ -92,7 +95,7 @@ impl Drop for HeldSubmissions {
     }
 }
 
-/// Our place as the one subscriber to CUPTI's callbacks that a process may have.
+/// Our subscription to CUPTI's callbacks. CUPTI allows only one in a process.
 pub(crate) struct Subscription {
     api: ActivityApi,
     subscriber: Subscriber,
@@ -114,7 +117,7 @@ impl Subscription {
         for id in (1..CALLBACK_IDS).filter(|id| self.is_submission(*id)) {
             // SAFETY: the subscriber is valid for as long as `self` lives.
             let outcome = unsafe { self.api.enable_callback(ENABLE, self.subscriber, DRIVER_API, id) };
-            // One refusal is no error, since CUPTI 13.5 names some ids that it refuses to enable.
+            // A failure for one id is not an error, since CUPTI 13.5 names some callback ids that it refuses to enable.
             is_any_followed |= outcome.is_ok();
         }
         if is_any_followed { Ok(()) } else { Err(Error::Other("this CUPTI has no callbacks for launches".into())) }
@@ -139,26 +142,28 @@ impl Subscription {
         HeldSubmissions(())
     }
 
-    /// Detaches CUPTI, which waits for the GPU. `call_the_driver` must make a driver call that does nothing, so that an
-    /// exit callback comes even if the job makes no call.
+    /// Detaches CUPTI with `cuptiFinalize`, which waits for the GPU and is meant to be called from the exit callback of
+    /// a CUDA call. `call_the_driver` must make a driver call that does nothing, so that such a callback comes even if
+    /// the job makes no call.
     pub fn finalize(self, call_the_driver: impl FnOnce()) -> Result<(), Error> {
-        // Each thread must finalize at the exit of whatever CUDA call it is in, so every call now gets a callback.
+        // Each thread must call `cuptiFinalize` at the exit of whatever CUDA call it is in, so callbacks are now
+        // enabled for all driver and runtime functions.
         for domain in [DRIVER_API, RUNTIME_API] {
             // SAFETY: the subscriber is valid until `cuptiFinalize`, which has not been requested yet.
             _ = unsafe { self.api.enable_domain(ENABLE, self.subscriber, domain) };
         }
         STATE.lock().finalize_with = Some(self.api);
         call_the_driver();
-        // The exit callback of that driver call has normally finalized CUPTI. This covers a CUPTI that made no
-        // callback.
+        // Normally the exit callback of `call_the_driver` has called `cuptiFinalize` by now. If CUPTI made no callback,
+        // it is called here.
         finalize_if_requested();
         let mut state = STATE.lock();
         STATE_CHANGED.wait_while_for(&mut state, |state| state.finalizing != 0, LONGEST_HOLD);
         let error = state.finalize_error.take();
         drop(state);
-        // Finalizing closes CUPTI's handle on the driver. `cuptiProfilerInitialize` does not open it again, and would
-        // fail from now on, for our counters and for the job's. Asking for a device's virtualization mode does open it,
-        // and attaches nothing.
+        // `cuptiFinalize` closes CUPTI's handle on the driver. `cuptiProfilerInitialize` does not reopen the handle,
+        // and so would fail from now on, whether we or the job call it to collect counters. Asking for a device's
+        // virtualization mode does reopen the handle, without attaching CUPTI.
         // SAFETY: the function takes a device number, and writes one `u32` through the reference.
         _ = unsafe { self.api.virtualization_mode(0, &mut 0) };
         error.map_or(Ok(()), Err)
@@ -171,8 +176,9 @@ impl Subscription {
     }
 }
 
-/// CUPTI calls this on the job's threads, at the entry and the exit of their CUDA calls. It holds a thread at the entry
-/// while submissions are held, and detaches CUPTI at the exit if that has been requested.
+/// CUPTI calls this on the job's threads, at the entry and the exit of their CUDA calls. At the entry, it makes the
+/// thread wait while another thread has a [`HeldSubmissions`] guard. At the exit, it detaches CUPTI if that has been
+/// requested.
 ///
 /// # Safety
 /// `details` must be the `CUpti_CallbackData` of a driver or runtime call.
@@ -187,8 +193,8 @@ unsafe extern "C" fn on_api_call(_: *mut c_void, _: u32, _: u32, details: *const
     }
 }
 
-/// Records that this thread is inside a launch, a copy or a memset. It first waits while another thread holds those
-/// back, unless this call is nested in one that has already been let in.
+/// Records that this thread is inside a launch, a copy or a memset. The thread first waits while another has a
+/// [`HeldSubmissions`] guard, unless this CUDA call is nested in one that is already under way.
 fn enter_submission() {
     let thread = ThreadMark::current();
     let mut state = STATE.lock();
@@ -199,8 +205,8 @@ fn enter_submission() {
     state.submitting.push(thread);
 }
 
-/// Records that this thread has left a launch, a copy or a memset. It may not be on record as inside one, since a call
-/// that began before its callback was enabled has an exit and no entry.
+/// Records that this thread has left a launch, a copy or a memset. Its entry may never have been recorded, since a call
+/// that began before we enabled its callbacks gets only the exit callback.
 fn leave_submission() {
     let thread = ThreadMark::current();
     let mut state = STATE.lock();

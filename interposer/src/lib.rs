@@ -1,4 +1,5 @@
-//! `librangeshim.so`: profiler ranges around chosen NCCL calls of a job that was not changed.
+//! `librangeshim.so`: an `LD_PRELOAD` library that puts profiler ranges around selected NCCL calls of an unmodified
+//! job.
 //!
 //! The modules below are layers, lowest first, and each imports only those before it. `docs/architecture.md`
 //! describes them, follows one `ncclAllReduce` through them, and lists the rules that comments cite by number.

@@ -1,4 +1,4 @@
-//! Reads the clocks from which the journal takes its times.
+//! Reads the clocks that give the timestamps in a rank's journal (its record of NCCL calls).
 
 /// Returns the nanoseconds since the Unix epoch, as `journal::now` does, in a third of the instructions. No system call
 /// is made if the kernel has a vDSO clock.

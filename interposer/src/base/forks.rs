@@ -8,11 +8,13 @@ use once_cell::race::OnceBox;
 
 use crate::base::wait;
 
-/// How many threads are walking over the loaded objects, which holds the dynamic loader's lock. A child that is forked
-/// during such a walk finds the lock held, and hangs in its next `dlopen`. So forks and walks wait for each other.
+/// How many threads are walking over the loaded shared objects or their own stack, which holds the dynamic loader's
+/// lock. A child that is forked during such a walk finds the lock held, and hangs in its next `dlopen`. So forks and
+/// walks wait for each other.
 static LOADER_WALKS: AtomicUsize = AtomicUsize::new(0);
 static FORKS_UNDER_WAY: AtomicUsize = AtomicUsize::new(0);
-/// A fork waits at most this long for a walk over the loaded objects, and a walk at most this long for a fork.
+/// The longest that a `fork` waits for our threads to leave code that holds the dynamic loader's lock, and that such
+/// code waits for a `fork` to end.
 const TIMEOUT: Duration = Duration::from_secs(1);
 
 static RESET_CHILD: OnceBox<fn()> = OnceBox::new();
@@ -24,7 +26,8 @@ pub fn in_each_child(reset: fn()) {
 }
 
 /// Registers our `pthread_atfork` handlers, which must happen before the library takes any lock. Threads that get here
-/// together each register the handlers, which does no harm; waiting for the first thread could hang a forked child.
+/// together each register the handlers, which does no harm. A `Once` is avoided because a child that was forked during
+/// the registration would wait on it for ever.
 fn install_handlers() {
     static INSTALLED: AtomicBool = AtomicBool::new(false);
     if !INSTALLED.load(SeqCst) {
@@ -42,7 +45,8 @@ pub fn without_forks<T>(walk: impl FnOnce() -> T) {
     LOADER_WALKS.fetch_sub(1, SeqCst);
 }
 
-/// Runs before each `fork`: announces the fork, and waits for walks over the loaded objects to end.
+/// Runs before each `fork`. It keeps threads from entering [`without_forks`], and waits for those inside to leave,
+/// since they may hold the dynamic loader's lock.
 extern "C" fn before_fork() {
     FORKS_UNDER_WAY.fetch_add(1, SeqCst);
     wait::until(TIMEOUT, || LOADER_WALKS.load(SeqCst) == 0);
@@ -52,7 +56,8 @@ extern "C" fn in_parent() {
     FORKS_UNDER_WAY.fetch_sub(1, SeqCst);
 }
 
-/// Runs in each forked child: zeroes the counts of the parent's forks and walks, and runs the registered reset.
+/// Runs in each forked child. It zeroes the counters of the parent's threads, which the child does not have, and runs
+/// the function given to [`in_each_child`].
 extern "C" fn in_child() {
     FORKS_UNDER_WAY.store(0, SeqCst);
     LOADER_WALKS.store(0, SeqCst);

@@ -1,4 +1,4 @@
-//! Keeps the library's panics and its changes to `errno` from reaching the job (rule 1).
+//! Keeps the library's panics and its changes to `errno` from reaching the job (rule 1: never harm the job).
 
 use std::any::Any;
 use std::panic::{AssertUnwindSafe, catch_unwind};
@@ -18,7 +18,8 @@ pub fn after_fault(clean_up: fn()) {
 }
 
 /// Runs `work` and restores `errno`. If `work` panics, the result is `None`, and from then on the library only forwards
-/// calls. The job's own call must not be made inside `work`, because its C++ exceptions must be able to pass.
+/// calls. The job's call must not be forwarded to the real function inside `work`, because a C++ exception from that
+/// function must be able to reach the job.
 #[inline]
 pub fn contain<T>(work: impl FnOnce() -> T) -> Option<T> {
     // SAFETY: the C library gives every thread a valid `errno` for as long as it lives.
@@ -53,8 +54,9 @@ pub fn faulted() -> bool {
     FAULTED.load(Relaxed)
 }
 
-/// Sends Rust's own panic message to the debug log, so that the user sees only the warning from [`contain`]. The panic
-/// hook belongs to our private copy of Rust's standard library, so a job written in Rust keeps its own hook.
+/// Sends Rust's own panic message to the debug log, so that the user sees only the warning from [`contain`]. This sets
+/// the panic hook of our private copy of Rust's standard library only, so a job written in Rust keeps its own panic
+/// hook.
 pub fn quieten_panics() {
     if !cfg!(test) {
         std::panic::set_hook(Box::new(|info| log::debug(format_args!("{info}"))));

@@ -1,4 +1,5 @@
-//! Hashes for communicator ids and for the contents of ranges.
+//! Hash functions: one whose results all ranks agree on, for communicator ids, and one for use within a process, as for
+//! the GPU work inside a profiler range.
 
 use std::hash::{DefaultHasher, Hash, Hasher};
 

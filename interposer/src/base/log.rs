@@ -14,7 +14,7 @@ const WARN: u8 = 1;
 const INFO: u8 = 2;
 const DEBUG: u8 = 3;
 
-/// The number of the log level in force, or `UNREAD` until the first message makes us read the variable.
+/// The index in `LEVELS` of the log level in force, or `UNREAD` until the first message makes us read `RANGESHIM_LOG`.
 static LEVEL: AtomicU8 = AtomicU8::new(UNREAD);
 const UNREAD: u8 = u8::MAX;
 

@@ -5,7 +5,7 @@
 pub fn read(address: usize, bytes: &mut [u8]) -> bool {
     let local = libc::iovec { iov_base: bytes.as_mut_ptr().cast(), iov_len: bytes.len() };
     let remote = libc::iovec { iov_base: address as _, iov_len: bytes.len() };
-    // SAFETY: the kernel writes to `bytes` alone, and checks the other address.
+    // SAFETY: Linux writes only to `bytes`, and returns an error if `address` cannot be read.
     unsafe { libc::process_vm_readv(libc::getpid(), &local, 1, &remote, 1, 0) == bytes.len() as isize }
 }
 

@@ -1,4 +1,4 @@
-//! What every other layer uses: logging, fault containment, thread-local state and bounded waits.
+//! What every other layer of the library uses: logging, catching panics, thread-local state and waits with time limits.
 
 pub mod clock;
 pub mod environment;

@@ -16,7 +16,8 @@ pub fn under_nsys() -> bool {
     ANSWER.get_or_init(|| vars::get("NSYS_PROFILING_SESSION_ID").is_some())
 }
 
-/// Whether nsys lets NVTX ranges with unregistered names, as ours are, open its capture window.
+/// Whether the job runs under nsys, with the setting that lets an NVTX range start a capture even if the range's name
+/// is not a registered string. The names of our ranges are not registered.
 pub fn nsys_captures_by_nvtx() -> bool {
     static ANSWER: OnceBool = OnceBool::new();
     ANSWER
@@ -29,7 +30,8 @@ pub fn launches_block() -> bool {
     ANSWER.get_or_init(|| vars::get("CUDA_LAUNCH_BLOCKING").is_some_and(|value| value != "0"))
 }
 
-/// Whether all streams of a GPU share one hardware queue, as Megatron asks for.
+/// Whether `CUDA_DEVICE_MAX_CONNECTIONS` is 1, as Megatron asks for, so that all streams of a GPU share one hardware
+/// queue.
 pub fn has_one_queue() -> bool {
     static ANSWER: OnceBool = OnceBool::new();
     ANSWER.get_or_init(|| vars::get("CUDA_DEVICE_MAX_CONNECTIONS").is_some_and(|value| value == "1"))

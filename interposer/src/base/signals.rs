@@ -1,4 +1,5 @@
-//! Keeps the job's signals away from our work, and our faults within reach of the job's handlers.
+//! Blocks signals while our own code runs, so that the job's signals are not delivered there. Signals of faults, such
+//! as `SIGSEGV`, stay unblocked, so that the job's crash handlers still run.
 
 use std::ffi::c_int;
 use std::mem::MaybeUninit;
@@ -8,8 +9,8 @@ use std::mem::MaybeUninit;
 /// `SIGBUS`.
 const FAULTS: [c_int; 6] = [libc::SIGSEGV, libc::SIGBUS, libc::SIGILL, libc::SIGFPE, libc::SIGTRAP, libc::SIGSYS];
 
-/// Runs `work` with all signals but those of faults blocked. A thread that `work` starts keeps that mask, and passes it
-/// on to the threads that CUPTI starts from it.
+/// Runs `work` with all signals blocked, except those in `FAULTS`. A thread that `work` starts inherits that signal
+/// mask, and so do any threads that CUPTI starts from that thread.
 pub fn blocked<T>(work: impl FnOnce() -> T) -> T {
     let mut mask = MaybeUninit::uninit();
     let mut before = MaybeUninit::uninit();
@@ -27,8 +28,8 @@ pub fn blocked<T>(work: impl FnOnce() -> T) -> T {
     result
 }
 
-/// Consumes `signal` if it is blocked and pending, so that the job never gets it. A failed write of ours raises such
-/// signals.
+/// Consumes `signal` if it is blocked and pending, so that the job never gets it. This is for the `SIGPIPE` or
+/// `SIGXFSZ` that a failed write of ours raises.
 pub fn discard(signal: c_int) {
     let mut set = MaybeUninit::uninit();
     // SAFETY: `sigemptyset` initialises `set`, and the zero timeout outlives the call.

@@ -1,17 +1,18 @@
-//! The global switches that decide whether a hook does more than forward its call. Thunks read two of them in assembly.
+//! The global switches that decide whether a hook does more than forward its call to the real function. The hooks'
+//! entry points (thunks) read `OBSERVING` and `LAUNCH_WATCH` in assembly.
 //!
-//! `control::policy` sets the switches from the policy.
+//! `control::policy` sets the switches from the policy, which says what the user wants measured.
 
 use std::sync::atomic::Ordering::{Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicUsize};
 
-/// The switch for NCCL's calls: while it is 0, their hooks only forward. It starts at 1, so that the first call of any
-/// kind reads the environment.
+/// While this is 0, the hooks of NCCL's calls only forward to the real functions. It starts at 1, so that the first
+/// call of any kind reaches our start-up code, which reads the settings from the environment.
 pub static OBSERVING: AtomicUsize = AtomicUsize::new(1);
 
-/// The switch for kernel launches: while it is 0, their hooks only forward. All reasons to look at launches share this
-/// one word, so that a thunk needs only one comparison. It starts at `BY_NAME`, so that the first launch reads the
-/// environment.
+/// While this is 0, the hooks of kernel launches only forward to the driver. All reasons to look at launches share this
+/// one word, so that a hook's entry point needs only one comparison. It starts at `BY_NAME`, so that the first launch
+/// reaches our start-up code, which reads the settings from the environment.
 ///
 /// ```text
 /// bit   63        62        61..32                31..1                 0
@@ -23,7 +24,7 @@ pub static LAUNCH_WATCH: AtomicUsize = AtomicUsize::new(BY_NAME);
 /// statically linked NCCL, or to find the kernels of a non-blocking communicator.
 const BY_NAME: usize = 1;
 
-/// The bit of [`LAUNCH_WATCH`] that says that `explain` has CUPTI attached, or is about to attach it.
+/// The bit of [`LAUNCH_WATCH`] that says that CUPTI is attached, or is about to be, to trace for `rangeshim explain`.
 const TRACING: usize = 1 << 62;
 
 /// The bit of [`LAUNCH_WATCH`] by which the background thread learns whether the job still launches kernels. That
@@ -35,7 +36,7 @@ static GATE_IN_USE: AtomicBool = AtomicBool::new(false);
 /// A temporary reason to look at kernel launches. [`LAUNCH_WATCH`] holds a count for each reason.
 #[derive(Clone, Copy)]
 pub enum WatchReason {
-    /// A range is open, or a timed call is launching.
+    /// A profiler range is open, or an NCCL call that we time is launching its kernels.
     Measuring,
     /// A stream is being captured into a graph.
     Capturing,
@@ -68,19 +69,19 @@ pub fn unwatch_launches(reason: WatchReason) {
     LAUNCH_WATCH.fetch_sub(reason.unit(), Relaxed);
 }
 
-/// Sets a flag that the job's next kernel launch clears. [`stop_awaiting_a_launch`] then tells whether a launch has
-/// come.
+/// Sets the `AWAITED` bit, which the job's next kernel launch clears. [`stop_awaiting_a_launch`] then tells whether a
+/// launch has come.
 pub fn await_a_launch() {
     LAUNCH_WATCH.fetch_or(AWAITED, Relaxed);
 }
 
-/// Clears the flag of [`await_a_launch`]. Returns true if the flag was still set, which means that no kernel was
+/// Clears the bit that [`await_a_launch`] sets. Returns true if the bit was still set, which means that no kernel was
 /// launched meanwhile.
 pub fn stop_awaiting_a_launch() -> bool {
     LAUNCH_WATCH.load(Relaxed) & AWAITED != 0 && LAUNCH_WATCH.fetch_and(!AWAITED, Relaxed) & AWAITED != 0
 }
 
-/// Whether any range is open, or any timed call is launching.
+/// Whether any profiler range is open, or any NCCL call that we time is launching its kernels.
 pub fn measuring() -> bool {
     LAUNCH_WATCH.load(Relaxed) % WatchReason::Capturing.unit() >= WatchReason::Measuring.unit()
 }
@@ -97,7 +98,7 @@ pub fn set_watching_names(wanted: bool) {
     set_bit(BY_NAME, wanted);
 }
 
-/// Sets or clears one `bit` of the switch for kernel launches, and leaves the other bits as they are.
+/// Sets or clears one `bit` of [`LAUNCH_WATCH`], and leaves the other bits as they are.
 fn set_bit(bit: usize, is_set: bool) {
     if is_set {
         LAUNCH_WATCH.fetch_or(bit, Relaxed);
@@ -110,14 +111,15 @@ pub fn watching_names() -> bool {
     LAUNCH_WATCH.load(Relaxed) & BY_NAME != 0
 }
 
-/// Whether kernels' names are the only reason to look at launches, so that a kernel which is known not to match can be
-/// forwarded at once.
+/// Whether checking kernels' names is the only reason to look at launches. A kernel that is known to match no selector
+/// can then be forwarded to the driver at once.
 #[inline(always)]
 pub fn watching_names_only() -> bool {
     LAUNCH_WATCH.load(Relaxed) == BY_NAME
 }
 
-/// Whether a back end may wait for the GPU, and close `sync::gate` for that.
+/// Whether NCCL launches must go through `sync::gate`. They must if our measuring code may have to hold them back while
+/// it waits for the GPU, as when it starts or stops a profiler.
 #[inline]
 pub fn gate_in_use() -> bool {
     GATE_IN_USE.load(Relaxed)
@@ -127,14 +129,16 @@ pub fn set_gate_in_use(in_use: bool) {
     GATE_IN_USE.store(in_use, Relaxed);
 }
 
-/// Makes the library a plain forwarder, apart from the ranges and captures that are under way.
+/// Makes the hooks only forward their calls. Kernel launches are still watched for the profiler ranges and stream
+/// captures that are already under way.
 pub fn turn_off() {
     set_gate_in_use(false);
     set_watching_names(false);
     set_observing(false);
 }
 
-/// Turns all switches off in a forked child, which has none of its parent's ranges or stream captures.
+/// Makes all hooks only forward their calls in a forked child, which has none of its parent's profiler ranges or stream
+/// captures.
 pub fn reset_after_fork() {
     turn_off();
     LAUNCH_WATCH.store(0, Relaxed);

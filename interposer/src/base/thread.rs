@@ -10,37 +10,40 @@ pub const MAX_RANKS: usize = 64;
 pub struct Thread {
     /// Set while the thread is inside a real NCCL call, which may call NCCL's public functions again.
     pub in_nccl: ReentryFlag,
-    /// Set while the thread's calls to the CUDA driver are not the job's own: inside a real driver call, which another
-    /// tool's hook may route through us again, and inside one of our back ends.
+    /// Set while the thread's calls to the CUDA driver are not the job's own. That is so inside a real driver call,
+    /// which another tool's hook may route through us again, and inside our own measuring code in `backends`.
     pub in_driver: ReentryFlag,
     /// Set while the thread calls `ncclCommGetAsyncError` for us and not for the job; see `sync::nonblocking`.
     pub polling: ReentryFlag,
-    /// Set while `sync::gate` counts this thread among those that are launching NCCL work.
+    /// Set while this thread is counted as launching NCCL work by `sync::gate`, which holds such launches back while a
+    /// profiler starts or stops.
     pub inside_gate: ReentryFlag,
     /// The ranks whose work the thread's current NCCL call is launching.
     pub launching: Cell<BatchRanks>,
     /// Set from the start of an NCCL call that launches work until that call's first kernel launch.
     pub before_first_launch: Cell<bool>,
-    /// Whether a back end or a source has been told of the thread's unlaunched NCCL calls, and so must be told of their
-    /// launch.
+    /// Whether some of our code, such as the timing of calls, is tracking NCCL calls that this thread has made and NCCL
+    /// has not launched yet. That code must then be told when they launch.
     pub has_followed_calls: Cell<bool>,
     /// How many `ncclGroupStart` calls of the thread have had no `ncclGroupEnd` yet. NCCL keeps this count per thread
     /// too.
     pub group_depth: Cell<u32>,
     /// How many outermost NCCL groups the thread has ended, modulo 65,536.
     groups_ended: Cell<u16>,
-    /// Whether `sources::exchanges` holds sends or receives of the thread's open NCCL group.
+    /// Whether the thread's open NCCL group has sends or receives that `sources::exchanges` has saved, to check at the
+    /// group's end whether they form an all-to-all.
     pub has_transfers: Cell<bool>,
     /// How many times `sites::Stacks::sample` has read the thread's stack.
     pub stacks_sampled: Cell<u32>,
-    /// The earliest time at which `sites::Stacks::sample` may read the thread's stack again, once its free samples are
-    /// used up.
+    /// The earliest time at which `sites::Stacks::sample` may read the thread's stack again. This rate limit applies
+    /// only after the first `sites::FREE_SAMPLES` reads.
     pub next_stack_sample: Cell<u64>,
     /// A bit for each of the process's ranks for which the thread has made a communicator.
     pub made_comms_for: Cell<u64>,
     /// A bit for each of the process's ranks for which the thread has made calls that NCCL has not launched yet.
     waiting_slots: Cell<u64>,
-    /// The number of calls that each rank has in the thread's unlaunched batch, or else had in its last batch.
+    /// For each of the process's ranks, how many NCCL calls of this thread await launch. If none does, the entry keeps
+    /// the count from the thread's last launch for that rank.
     calls: [Cell<u32>; MAX_RANKS],
 }
 
@@ -48,7 +51,8 @@ pub struct Thread {
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct ThreadId(pub usize);
 
-/// The facts about a launching thread that decide whether a range opens or closes at its launch.
+/// The facts about a thread that launches GPU work which decide whether a profiler range opens or closes at that
+/// launch.
 #[derive(Clone, Copy)]
 pub struct Caller {
     pub thread: ThreadId,
@@ -76,7 +80,8 @@ std::arch::global_asm!(
 #[inline(always)]
 fn address() -> *const Thread {
     let address;
-    // SAFETY: this is the ABI's initial-exec sequence. It reads two words that never change for a thread.
+    // SAFETY: this is the ABI's initial-exec sequence for thread-local memory. It reads the thread pointer and our
+    // variable's offset from it, and neither ever changes for a thread.
     unsafe {
         std::arch::asm!(
             "mov {0}, fs:0",
@@ -100,7 +105,8 @@ impl Thread {
     /// Runs `work` with the calling thread's state.
     #[inline(always)]
     pub fn with<T>(work: impl FnOnce(&Thread) -> T) -> T {
-        // SAFETY: the block is this thread's own, starts as zero bytes, and lasts as long as the thread.
+        // SAFETY: `address` gives this thread's own thread-local `Thread`, which starts as valid zero bytes and lasts
+        // as long as the thread.
         work(unsafe { &*address() })
     }
 
@@ -109,18 +115,19 @@ impl Thread {
         ThreadId(std::ptr::from_ref(self) as usize)
     }
 
-    /// Returns the id that traces give the calling thread: the low 32 bits of its `pthread_t`.
+    /// Returns the id that our traces of GPU work give the calling thread: the low 32 bits of its `pthread_t`.
     pub fn short_id() -> u32 {
         // SAFETY: the function has no preconditions.
         unsafe { libc::pthread_self() as u32 }
     }
 
-    /// Returns the number under which the journal records the calls of the thread's open NCCL group. The number is
-    /// never 0, which means "no group".
+    /// Returns the number that marks the calls of the thread's open NCCL group as one group in the rank's journal (its
+    /// record of calls). The number is never 0, because the journal uses 0 for "no group".
     #[inline(always)]
     pub fn group_number(&self) -> u16 {
         const NEVER_ZERO: u16 = 1 << 15;
-        // Each thread counts from a start of its own, taken from the bits in which threads' addresses differ.
+        // So that threads seldom use the same group number, each counts from a start of its own. The start is taken
+        // from those bits of this struct's address that differ between threads.
         let first_number = (self.id().0 >> 11) as u16;
         self.groups_ended.get().wrapping_add(first_number) | NEVER_ZERO
     }
@@ -134,8 +141,8 @@ impl Thread {
         Caller { thread: self.id(), is_in_group: self.group_depth.get() != 0 }
     }
 
-    /// Adds `calls` to the unlaunched NCCL calls of the rank in `slot`. Returns whether the rank had none on this
-    /// thread before.
+    /// Adds `calls` to the count of this thread's unlaunched NCCL calls for the rank with index `slot` in this process.
+    /// Returns whether that count was 0 before.
     #[inline(always)]
     pub fn add_calls(&self, slot: usize, calls: u32) -> bool {
         let earlier = if self.waiting_slots.get() & (1 << slot) == 0 { 0 } else { self.calls[slot].get() };
@@ -150,13 +157,14 @@ impl Thread {
         BatchRanks { slots: self.waiting_slots.get(), has_calls: true }
     }
 
-    /// Returns the ranks that have unlaunched calls on this thread, and starts a new, empty batch.
+    /// Returns the ranks that have unlaunched NCCL calls on this thread, and marks all those calls as launched.
     #[inline]
     pub fn take_batch(&self) -> BatchRanks {
         BatchRanks { slots: self.waiting_slots.take(), has_calls: true }
     }
 
-    /// Returns how many NCCL calls the rank in `slot` has in the thread's latest batch that includes that rank.
+    /// Returns how many NCCL calls the thread's latest group or ungrouped call for one rank holds for that rank. `slot`
+    /// is the rank's index in this process.
     pub fn calls_of(&self, slot: usize) -> u64 {
         self.calls[slot].get().into()
     }
@@ -166,22 +174,24 @@ impl Thread {
 /// whole group, a graph's replay, or a lone kernel.
 #[derive(Clone, Copy, Default)]
 pub struct BatchRanks {
-    /// A bit for each rank, at the rank's place among the process's ranks.
+    /// A bit for each rank that has work in the batch. The bit's position is the rank's slot: its index in this
+    /// process.
     slots: u64,
-    /// False if the batch is a lone kernel, and so holds no NCCL call.
+    /// False if the GPU work is a single kernel launch, and so holds no NCCL call.
     has_calls: bool,
 }
 
 impl BatchRanks {
-    /// Returns the batch that consists of one kernel of the rank in `slot`, and of no NCCL call.
+    /// Describes GPU work that is a single kernel launch and no NCCL call, for the rank with index `slot` in this
+    /// process.
     pub fn kernel_of(slot: usize) -> BatchRanks {
         BatchRanks { slots: 1 << slot, has_calls: false }
     }
 
-    /// Returns the slot of each rank in the batch, lowest first.
+    /// Returns the index in this process (the slot) of each rank in this set, lowest first.
     #[inline]
     pub fn slots(self) -> impl Iterator<Item = usize> {
-        // `bits & (bits - 1)` clears the lowest bit that is set.
+        // `slots & (slots - 1)` clears the lowest bit that is set.
         let remaining = std::iter::successors(Some(self.slots), |slots| Some(slots & slots.wrapping_sub(1)));
         remaining.take_while(|slots| *slots != 0).map(|slots| slots.trailing_zeros() as usize)
     }
@@ -191,7 +201,7 @@ impl BatchRanks {
         self.slots == 0
     }
 
-    /// Whether the batch has the work of more than one rank.
+    /// Whether this set has more than one rank, as when one NCCL group spans several GPUs of the process.
     pub fn has_several(self) -> bool {
         self.slots.count_ones() > 1
     }
@@ -200,7 +210,7 @@ impl BatchRanks {
         self.slots & (1 << slot) != 0
     }
 
-    /// How many NCCL calls the rank in `slot` has in this batch of `thread`.
+    /// How many NCCL calls the rank with index `slot` has in this batch of GPU work, which `thread` launches at once.
     pub fn calls_of(self, slot: usize, thread: &Thread) -> u64 {
         if self.has_calls { thread.calls_of(slot) } else { 0 }
     }
@@ -216,7 +226,8 @@ impl ReentryFlag {
         self.0.get()
     }
 
-    /// Sets the flag while `work` runs, also if a C++ exception or a cancellation ends it.
+    /// Sets this flag while `work` runs. The old value is restored even if a C++ exception or a thread cancellation
+    /// ends `work`.
     #[inline]
     pub fn during<T>(&self, work: impl FnOnce() -> T) -> T {
         let _restore = RestoreOnDrop { flag: &self.0, value: self.0.replace(true) };

@@ -11,8 +11,8 @@ use crate::base::guard;
 pub fn poll<T>(timeout: Duration, mut attempt: impl FnMut() -> Option<T>) -> Option<T> {
     const SHORTEST_SLEEP: Duration = Duration::from_micros(10);
     const LONGEST_SLEEP: Duration = Duration::from_millis(2);
-    /// Each sleep lasts the time waited so far, divided by this number. Early sleeps must be short, because the wait
-    /// before a profiler stops is part of the measured range.
+    /// Each sleep lasts the time waited so far, divided by this number. Early sleeps must be short, because we also
+    /// poll for the GPU just before stopping a profiler, and any oversleep then lengthens the range that it measures.
     const SLEEP_DIVISOR: u32 = 16;
     let start = Instant::now();
     loop {
@@ -30,10 +30,10 @@ pub fn until(timeout: Duration, mut holds: impl FnMut() -> bool) -> bool {
     poll(timeout, || holds().then_some(())).is_some()
 }
 
-/// Counts this thread into `inside` as soon as `barred` returns false, or in any case once `timeout` has passed.
+/// Adds 1 to the count of threads `inside` as soon as `barred` returns false, or in any case once `timeout` has passed.
 ///
-/// This thread adds itself to the count before it checks `barred`. A thread that bars entry reads the count only after
-/// it has done so. So at least one of the two threads sees the other.
+/// This thread adds itself to the count before it checks `barred`, and backs out if that is true. A thread that bars
+/// entry must make `barred` true before it reads the count. So at least one of the two threads sees the other.
 #[inline]
 pub fn enter_unless(inside: &AtomicUsize, timeout: Duration, barred: impl Fn() -> bool) {
     let try_enter = || {

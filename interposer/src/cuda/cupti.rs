@@ -1,5 +1,6 @@
-//! Which CUPTI a job gets: the one that it has loaded or installed, or else a toolkit's. Also keeps our two uses
-//! of it apart: a trace ends by detaching CUPTI, which would destroy a session of counters.
+//! Chooses the CUPTI that we use in a job: one that the job has loaded or installed, or else a CUDA toolkit's. Also
+//! keeps tracing and counter collection from running at once, because a trace ends by detaching CUPTI, which would
+//! destroy a counter collection that is under way.
 
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
@@ -33,7 +34,7 @@ pub fn load(given: Option<&Path>, search: &SearchPath) -> Result<&'static Cupti,
 static LEASES: AtomicUsize = AtomicUsize::new(0);
 const TRACING: usize = usize::MAX;
 
-/// The right to have CUPTI attached for a trace. Nothing else of ours uses CUPTI while this lives.
+/// The exclusive right to have CUPTI attached for a trace. While this value lives, nothing else of ours uses CUPTI.
 pub struct TracingLease(());
 
 impl TracingLease {
@@ -48,7 +49,8 @@ impl Drop for TracingLease {
     }
 }
 
-/// The right to collect counters. Several ranks can hold one at once, and none while the process is traced.
+/// The right to collect GPU counters through CUPTI. Several ranks of the process can each hold one at once, but none
+/// can while a [`TracingLease`] exists.
 pub struct CountingLease(());
 
 impl CountingLease {

@@ -1,4 +1,5 @@
-//! Our own calls to the CUDA driver. None of them loads it or creates a context (rule 2).
+//! Our own calls to the CUDA driver. None of them loads the driver or creates a context (rule 2: the library is inert
+//! until the job uses it).
 
 use std::ffi::{CStr, c_char, c_int, c_void};
 
@@ -16,7 +17,7 @@ use crate::loader::dlsym;
 #[repr(transparent)]
 pub struct Stream(pub usize);
 
-/// A stream with its GPU, which a default stream's handle does not tell.
+/// A CUDA stream with its GPU. The GPU is kept because a default stream has the same handle on every GPU.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct DeviceStream {
     pub stream: Stream,
@@ -46,8 +47,8 @@ impl Context {
 impl Stream {
     pub const PER_THREAD: Stream = Stream(2);
 
-    /// Returns the stream that the driver takes this handle for. `per_thread` says that the handle was passed to a
-    /// `_ptsz` function, in which null means the thread's own default stream.
+    /// Returns a handle that names the same stream in any driver function. `per_thread` says that this handle was
+    /// passed to a `_ptsz` function, in which null means the thread's own default stream.
     pub fn resolve(self, per_thread: bool) -> Stream {
         if per_thread && self.0 == 0 { Stream::PER_THREAD } else { self }
     }
@@ -78,7 +79,8 @@ pub type Failure = c_int;
 const NOT_FOUND: Failure = 500;
 const NOT_READY: Failure = 600;
 
-/// Declares driver functions, and a method for each that gives `NOT_FOUND` if the driver lacks it.
+/// Defines `Driver`, with a pointer to each listed function of the CUDA driver, and a method that calls it. The method
+/// gives `NOT_FOUND` if the driver lacks the function.
 macro_rules! functions {
     ($($method:ident = $symbol:literal ($($argument:ident: $type:ty),*);)*) => {
         pub struct Driver {
@@ -86,8 +88,10 @@ macro_rules! functions {
         }
 
         impl Driver {
+            /// Looks up each function in the CUDA driver.
+            ///
             /// # Safety
-            /// `handle` must be the driver's, from `dlopen`.
+            /// `handle` must be what `dlopen` returned for the driver.
             unsafe fn from_handle(handle: *mut c_void) -> Driver {
                 // SAFETY: each symbol has the signature that `cuda.h` gives it, and 0 becomes `None`.
                 unsafe {
@@ -100,8 +104,9 @@ macro_rules! functions {
             }
 
             $(fn $method(&self, $($argument: $type),*) -> Result<(), Failure> {
-                // SAFETY: results go through references. Each handle is either in use by the job's current call, or is
-                // one that we forget when the job destroys it: see `sources::streams` and `sources::contexts`.
+                // SAFETY: the driver writes its results through Rust references. Each stream or context that we pass is
+                // live: either the job's current call is using it, or we stop using it when the job destroys it (see
+                // `sources::streams` and `sources::contexts`).
                 match self.$method.map_or(NOT_FOUND, |function| unsafe { function($($argument),*) }) {
                     0 => Ok(()),
                     failure => Err(failure),
@@ -148,13 +153,14 @@ functions! {
 impl Driver {
     /// Returns the CUDA driver, if the job has loaded it.
     ///
-    /// The driver is opened by name, as the job opens it. Nsight Compute answers that with its own library, and would not
-    /// see a `cuProfilerStart` that was taken straight from the driver's file.
+    /// The driver is opened by the name `libcuda.so.1`, as the job opens it. Nsight Compute answers such a `dlopen`
+    /// with its own library, and would not see calls to a `cuProfilerStart` that was taken straight from the driver's
+    /// file.
     pub fn get() -> Option<&'static Driver> {
         static DRIVER: OnceBox<Driver> = OnceBox::new();
         let open = || {
-            // SAFETY: with RTLD_NOLOAD nothing is loaded, the handle is used only if there is one,
-            // and `dlerror` clears what functions missing from an older driver have left.
+            // SAFETY: with RTLD_NOLOAD nothing is loaded, and the handle is used only if it is not null. The call of
+            // `dlerror` only clears the message that a failed lookup leaves, as when an older driver lacks a function.
             unsafe {
                 let handle = libc::dlopen(c"libcuda.so.1".as_ptr(), libc::RTLD_LAZY | libc::RTLD_NOLOAD);
                 let driver = (!handle.is_null()).then(|| Box::new(Driver::from_handle(handle)));
@@ -202,8 +208,8 @@ impl Driver {
         self.primary_context(device)
     }
 
-    /// Returns an id that changes whenever `context` is destroyed and made again, which a primary context's handle does
-    /// not. Drivers before CUDA 12 give `None`.
+    /// Returns an id that changes whenever `context` is destroyed and made again. The handle cannot show that, because
+    /// a primary context keeps its handle. Drivers before CUDA 12 give `None`.
     pub fn context_id(&self, context: Context) -> Option<u64> {
         let mut id = 0;
         self.ctx_get_id(context, &mut id).ok().map(|()| id)
@@ -252,8 +258,8 @@ impl Driver {
         (status != 0 && graph != 0).then_some(graph)
     }
 
-    /// Whether all work on a stream has ended or failed. No stream capture may be under way, because the query would
-    /// invalidate it.
+    /// Whether all work on a stream has ended or failed. No stream capture may be under way, because `cuStreamQuery`
+    /// would invalidate the capture.
     pub fn is_idle(&self, place: DeviceStream) -> bool {
         let ended = || self.stream_query(place.stream) != Err(NOT_READY);
         self.context_at(place).is_none_or(|context| self.within(context, ended))
@@ -271,8 +277,9 @@ impl Driver {
 
     /// Creates a CUDA event in the current context, with timing disabled.
     ///
-    /// An event with timing waits in its stream's hardware queue for the work before it, and so do all later launches in
-    /// that queue, on whatever stream. An event without timing holds nothing up.
+    /// An event with timing waits in its stream's hardware queue until the work before it has ended. Meanwhile it holds
+    /// up all later launches in that hardware queue, even those of other streams. An event without timing holds nothing
+    /// up.
     pub fn new_untimed_event(&self) -> Option<CudaEvent> {
         const DISABLE_TIMING: u32 = 2;
         let mut mark = CudaEvent(0);
@@ -301,7 +308,7 @@ impl Driver {
             let mut value = 0;
             self.device_attribute(&mut value, attribute, device).ok().and_then(|()| u64::try_from(value).ok())
         });
-        // Memory moves data on both edges of its clock.
+        // The factor 2 is there because GPU memory moves data on both edges of its clock.
         GpuLimits {
             sms,
             dram_bytes_a_second: khz.zip(bits).and_then(|(khz, bits)| (2 * 1000 * khz).checked_mul(bits / 8)),
@@ -328,8 +335,8 @@ impl Driver {
         self.stream_wait_event(stream, event, 0).is_ok()
     }
 
-    /// Has a thread of the driver run `work` when `stream` gets to this point, and returns whether the driver accepted
-    /// that. `work` must not call CUDA, and must end soon.
+    /// Has a thread of the driver run `work` once the work now on `stream` has ended, and returns whether the driver
+    /// accepted that. `work` must not call CUDA, and must end soon.
     pub fn run_on_host<Work: FnOnce() + Send + 'static>(&self, stream: Stream, work: Work) -> bool {
         unsafe extern "C" fn run<Work: FnOnce()>(work: *mut c_void) {
             // SAFETY: `work` is the box that `run_on_host` has passed to the driver, which calls a host function at

@@ -1,5 +1,6 @@
-//! A cache of the kernels that no selector matches, by handle, so that launching such a kernel needs no look at its
-//! name. NCCL's own kernels are never skipped, so their names are cached instead.
+//! A cache of the kernels that no selector matches, by handle. The launch hook "skips" such a kernel: it forwards the
+//! launch without looking up the kernel's name. NCCL's own kernels are never skipped, so their names are cached
+//! instead.
 //!
 //! The cache is set-associative and takes no lock. It stores each handle plus a salt, so changing the salt empties it:
 //!
@@ -18,30 +19,33 @@ use rangeshim_protocol::fast_path::slot_of;
 
 use crate::cuda::function::Function;
 
-/// The cache of skippable kernels has 2 to this power sets, each with room for `WAYS` kernels.
+/// The set-associative cache of kernels that no selector matches has `2^SET_BITS` sets, of `WAYS` kernels each.
 const SET_BITS: u32 = 11;
 const WAYS: usize = 4;
-/// What emptying the cache adds to the salt: 2^64 divided by the golden ratio, which keeps successive salts far apart.
+/// The cache stores each handle plus a salt, and is emptied by adding this to the salt. It is 2^64 divided by the
+/// golden ratio, which keeps successive salts far apart.
 const SALT_STEP: usize = 0x9e37_79b9_7f4a_7c15;
 
-/// The skippable kernels. Each entry is a kernel's handle plus the salt at the time of storing, or 0 if the entry is
-/// free.
+/// The kernels that no selector matches, as a set-associative cache. Each entry is a kernel's handle plus the value of
+/// `SALT` at the time of storing, or 0 if the entry is free.
 static SETS: [[AtomicUsize; WAYS]; 1 << SET_BITS] = [const { [const { AtomicUsize::new(0) }; WAYS] }; 1 << SET_BITS];
 static SALT: AtomicUsize = AtomicUsize::new(SALT_STEP);
-/// Counts the evictions from full sets, so that the ways take turns at being replaced.
+/// Counts the evictions from the cache's full sets. The count picks the entry to evict from a set, round robin.
 static EVICTIONS: AtomicUsize = AtomicUsize::new(0);
 
-/// Each thread caches the names of up to 2 to this power of NCCL's kernels.
+/// Each thread caches the names of up to `2^NAME_BITS` of NCCL's kernels.
 const NAME_BITS: u32 = 4;
 
 thread_local! {
-    /// The names of the NCCL kernels that this thread has launched lately, each with the kernel's salted handle.
+    /// The names of the NCCL kernels that this thread has launched lately. Each name's key is the kernel's handle plus
+    /// `SALT`, so that changing `SALT` invalidates them all.
     static NCCL_NAMES: [Cell<Option<(usize, &'static KernelName)>>; 1 << NAME_BITS] =
         const { [const { Cell::new(None) }; 1 << NAME_BITS] };
 }
 
-/// A kernel's place in the cache of skippable kernels. Make the entry before consulting the policy: if the policy is
-/// replaced meanwhile, the entry has the old salt, and storing it has no effect.
+/// A kernel's key in the cache of kernels that no selector matches: its handle plus the current `SALT`. Make this
+/// before checking the kernel against the selectors. If those are replaced meanwhile, `SALT` changes, so storing the
+/// stale key has no effect.
 pub struct CacheEntry {
     set: &'static [AtomicUsize; WAYS],
     entry: usize,
@@ -53,7 +57,7 @@ impl CacheEntry {
         CacheEntry { set: &SETS[slot_of(function.0, SET_BITS)], entry: function.0.wrapping_add(SALT.load(Acquire)) }
     }
 
-    /// Returns the places in the kernel's set that hold this kernel.
+    /// Returns the entries that hold this kernel, among those of the cache set to which its handle maps.
     #[inline(always)]
     fn matching_ways(&self) -> impl Iterator<Item = &AtomicUsize> {
         self.set.iter().filter(|way| way.load(Relaxed) == self.entry)
@@ -68,8 +72,8 @@ impl CacheEntry {
         NCCL_NAMES.with(|names| names[slot_of(self.entry, NAME_BITS)].set(Some((self.entry, name))));
     }
 
-    /// Stores the kernel in the cache, so that its later launches are only forwarded. If its set is full, another
-    /// kernel is evicted.
+    /// Records in the cache that no selector matches this kernel, so that its later launches are only forwarded to the
+    /// driver. If its cache set is full, another kernel is evicted.
     pub fn mark_skippable(&self) {
         if self.matching_ways().next().is_none() {
             let free = self.set.iter().find(|way| way.load(Relaxed) == 0);
@@ -90,7 +94,7 @@ pub fn forget(function: Function) {
     CacheEntry::of(function).matching_ways().for_each(|way| way.store(0, Relaxed));
 }
 
-/// Empties the cache, after a new policy is in place or kernels have been unloaded.
+/// Empties the cache. Call this after the selectors have been replaced, or kernels have been unloaded.
 pub fn forget_all() {
     SALT.fetch_add(SALT_STEP, Release);
 }

@@ -24,7 +24,8 @@ impl NcclResult {
 
 macro_rules! define_entry_points {
     ($($_op:ident $_name:literal $_size:ident $_partner:ident { $($function:ident $_arguments:tt)* })*) => {
-        /// The functions whose calls go to the copy of NCCL that made their communicator.
+        /// The NCCL functions that take a communicator. If the process has several copies of NCCL, a call to one of
+        /// these is forwarded to the copy that made the communicator.
         #[allow(non_camel_case_types, clippy::enum_variant_names, reason = "these are NCCL's names")]
         #[derive(Clone, Copy)]
         pub enum EntryPoint { $($($function,)*)* ncclCommGetAsyncError }
@@ -37,7 +38,7 @@ impl EntryPoint {
     pub const COUNT: usize = EntryPoint::ncclCommGetAsyncError as usize + 1;
 }
 
-/// A communicator's size, and this member's place in it.
+/// A communicator's size, and the rank number that one handle to it has, as `ncclCommUserRank` gives.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Shape {
     pub nranks: u32,
@@ -50,8 +51,8 @@ impl Shape {
     }
 }
 
-/// Asks NCCL for the size of the communicator `handle`, and for this member's rank in it. `nccl_address` is any address
-/// in the copy of NCCL to which the job is passing the handle.
+/// Asks NCCL for the size of the communicator `handle`, and for the handle's rank number in it. `nccl_address` is any
+/// address in the copy of NCCL to which the job is passing the handle.
 pub fn shape(handle: usize, nccl_address: usize) -> Option<Shape> {
     let nranks = query(c"ncclCommCount", handle, nccl_address)?;
     let rank = query(c"ncclCommUserRank", handle, nccl_address)?;
@@ -64,7 +65,7 @@ pub fn device(handle: usize, nccl_address: usize) -> Option<c_int> {
     query(c"ncclCommCuDevice", handle, nccl_address)
 }
 
-/// The version of the NCCL at `nccl_address`, as 22809 for 2.28.9.
+/// Returns the version of the copy of NCCL that contains `nccl_address`, such as 22809 for 2.28.9.
 pub fn version(nccl_address: usize) -> Option<c_int> {
     type GetVersion = extern "C" fn(&mut c_int) -> NcclResult;
     let function = scope::function_beside(c"ncclGetVersion", nccl_address)?;
@@ -74,7 +75,8 @@ pub fn version(nccl_address: usize) -> Option<c_int> {
     (get_version(&mut version) == NcclResult::SUCCESS).then_some(version)
 }
 
-/// Whether a non-blocking communicator is still busy. The caller holds `Process::query_lock`.
+/// Whether the non-blocking communicator `handle` still reports `ncclInProgress`. The caller must hold
+/// `Process::query_lock`, which keeps the job from destroying the communicator meanwhile.
 pub fn is_in_progress(handle: usize, nccl_address: usize) -> bool {
     query(c"ncclCommGetAsyncError", handle, nccl_address) == Some(NcclResult::IN_PROGRESS.0)
 }
@@ -85,8 +87,8 @@ fn query(name: &CStr, handle: usize, nccl_address: usize) -> Option<c_int> {
     type Query = unsafe extern "C" fn(usize, &mut c_int) -> NcclResult;
     let function = scope::function_beside(name, nccl_address).or_else(|| scope::linked_target(name, nccl_address))?;
     let mut value = 0;
-    // SAFETY: every `name` that this module passes has the signature `Query`. The handle is one that the job is about
-    // to use itself, or one that cannot end while the caller holds `Process::query_lock`.
+    // SAFETY: every `name` that this module passes has the signature `Query`. The communicator is live: either the job
+    // is about to use it itself, or our caller holds `Process::query_lock`, which keeps it from being destroyed.
     let call = || unsafe { std::mem::transmute::<usize, Query>(function)(handle, &mut value) };
     (Thread::with(|thread| thread.in_nccl.during(call)) == NcclResult::SUCCESS).then_some(value)
 }

@@ -1,8 +1,9 @@
-//! Keeps two processes from acting as one chosen rank, which would hang Nsight Compute (rule 6).
+//! Keeps two processes from both acting as the same rank that the user chose to profile, which would hang Nsight
+//! Compute (rule 6: one process alone may act as such a rank).
 //!
-//! A claim is a POSIX record lock on a file in the run directory. The kernel drops it when the
-//! process ends, however that happens, so each replay pass starts clean; and forked workers do not
-//! inherit it.
+//! A process *claims* a rank by taking a POSIX record lock on a file in the run directory. Linux drops the lock when
+//! the process ends, however that happens, so none is left when Nsight Compute starts the job again for its next replay
+//! pass. Forked workers do not inherit the lock.
 
 use std::fs::{File, OpenOptions};
 use std::io::{self, Read, Write};
@@ -17,13 +18,13 @@ use rangeshim_protocol::vars;
 use crate::base::log;
 use crate::files::{origin, size_limit};
 
-/// The right to act as one rank, which is held while the lock file is open. There is no file if the directory cannot
-/// hold locks.
+/// The file lock that lets only this process be profiled as a given rank. The lock is held while the file is open.
+/// There is no file if the run directory does not support locks.
 pub struct Claim(#[allow(dead_code, reason = "dropping it releases the lock")] Option<File>);
 
 impl Claim {
-    /// Claims the rank `identity`, or with `by_node` its local rank on this host. If another process has the claim, the
-    /// error is a sentence that names both processes.
+    /// Takes the file lock for the rank number in `identity`, or with `by_node` for its local rank on this host. If
+    /// another process has the lock, the error is a sentence that names both processes.
     pub fn take(directory: &Path, identity: &Identity, by_node: bool) -> Result<Claim, String> {
         let origin = origin::now();
         let (rank, name) = match by_node {
@@ -49,8 +50,8 @@ impl Claim {
     }
 }
 
-/// The GPUs whose counters a rank of this process has claimed. A record lock does not keep threads of one process
-/// apart.
+/// The UUIDs of the GPUs whose counters a rank of this process has reserved. The lock files cannot keep those ranks
+/// apart, because a POSIX record lock belongs to the whole process.
 static CLAIMED_GPUS: Mutex<Vec<Option<u128>>> = Mutex::new(Vec::new());
 
 /// The right to use a GPU's counters, which one rank at a time can have.
@@ -60,7 +61,8 @@ pub struct GpuClaim {
 }
 
 impl GpuClaim {
-    /// Claims the counters of the GPU with this `uuid`. Returns `None` if another rank of this run has them.
+    /// Reserves the counters of the GPU with this `uuid`, through a lock file in `directory`. Returns `None` if another
+    /// rank that uses the same directory has them.
     pub fn take(directory: &Path, uuid: Option<u128>) -> Option<GpuClaim> {
         let mut claimed = CLAIMED_GPUS.lock();
         if claimed.contains(&uuid) {
@@ -72,7 +74,8 @@ impl GpuClaim {
         match uuid.map(|uuid| lock(&directory.join(format!(".gpu-{uuid:032x}.claim")), "")) {
             Some(Ok(LockAttempt::Taken(file))) => claim.file = Some(file),
             Some(Ok(LockAttempt::HeldByAnother(_))) => return None,
-            // Without a UUID, or on a file system without locks, only this process's ranks are kept apart.
+            // Without a UUID, or on a file system without locks, there is no lock file. `CLAIMED_GPUS` then still keeps
+            // this process's other ranks off the counters, but nothing keeps other processes off.
             Some(Err(_)) | None => {}
         }
         Some(claim)
@@ -82,8 +85,8 @@ impl GpuClaim {
 impl Drop for GpuClaim {
     /// Releases the GPU's counters: first for other processes, and then for the other ranks of this process.
     fn drop(&mut self) {
-        // The file is closed first. Closing it later would also release the lock of another rank of this process that
-        // had just taken it.
+        // The lock file is closed before the GPU leaves `CLAIMED_GPUS`. Otherwise another rank of this process could
+        // lock the file in between, and our close would release its lock too: record locks are per process.
         self.file = None;
         CLAIMED_GPUS.lock().retain(|uuid| *uuid != self.uuid);
     }
@@ -113,9 +116,10 @@ fn lock(path: &Path, me: &str) -> io::Result<LockAttempt> {
     }
 }
 
-/// Returns the description that the holder of a claim has written into its `file`.
+/// Returns the description of itself that the process which has locked `file` has written into it.
 fn holder(file: File) -> String {
-    /// Ranks reach a collective together, so the holder may need this long to write its name.
+    /// How long to wait before reading the file. Ranks reach a collective together, so the other process may have only
+    /// just locked the file, and not yet written its description.
     const TIME_TO_WRITE: Duration = Duration::from_millis(100);
     const LONGEST_DESCRIPTION: u64 = 512;
     std::thread::sleep(TIME_TO_WRITE);

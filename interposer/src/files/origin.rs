@@ -4,7 +4,7 @@ use std::fs;
 
 use rangeshim_protocol::journal::{self, Origin};
 
-/// Describes this process, with the present time as the start of a new file.
+/// Describes this process for the header of a file that it is about to make. `started` is the present time.
 pub fn now() -> Origin {
     let line = |path: &str| fs::read_to_string(path).map_or("unknown".into(), |text| text.trim().replace('/', "_"));
     Origin {
@@ -16,7 +16,8 @@ pub fn now() -> Origin {
     }
 }
 
-/// Returns a name that no other file of the run has. `number` tells apart the files that one process makes at one time.
+/// Returns a name that no other file in the run directory has. `number` tells apart the files that one process makes at
+/// one time.
 pub fn file_name(origin: &Origin, number: usize, extension: &str) -> String {
     format!("{}-{}-{number}-{:x}.{extension}", origin.host, origin.pid, origin.started)
 }

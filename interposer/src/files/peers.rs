@@ -1,16 +1,17 @@
 //! The one way in which a rank hears from ranks of other processes: through files of the run directory.
 //!
-//! A rank either reads a peer's journal, which the peer keeps anyway, or reads a notice that a peer has posted:
+//! A rank either reads another rank's journal (the record of calls that each rank keeps anyway), or reads a small file,
+//! a *notice*, that another rank has written for the purpose:
 //!
 //! | File | Written by | Tells |
 //! |---|---|---|
-//! | A journal | Its rank | Which calls the rank has made, and when its stream arrived at them |
-//! | `starts/POLICY-COMM` | The first rank to notice a policy | At which collective all members begin that policy |
-//! | `traces/current` | The leader of `explain` | Which window is open |
-//! | `traces/*.behind` | Each process in a window | That its GPU has yet to reach the window's work |
+//! | A journal | Its rank | Which calls the rank has made, and when its CUDA stream reached them |
+//! | `starts/POLICY-COMM` | The first rank to see new selectors | At which collective its communicator starts on them |
+//! | `traces/current` | Rank 0, under `rangeshim explain` | Which few steps (the *window*) all ranks trace |
+//! | `traces/*.behind` | Each process that is tracing | That its GPU has yet to reach the window's work |
 //!
-//! Nothing here waits for an answer, so a peer that is missing or dead holds nobody up. A rank that must be the only
-//! one to do something takes a [claim](super::claim).
+//! Nothing here waits for an answer, so a rank that is missing or dead holds nobody up. A rank that must be the only
+//! one to do something takes a [file lock](super::claim).
 
 use std::fs::{self, File};
 use std::io;
@@ -25,22 +26,27 @@ use rangeshim_protocol::trace::{self, State, Window};
 use super::watched::WatchedFile;
 use super::{origin, size_limit};
 
-/// Reading more journals than this, on every chosen rank, could slow a file server.
+/// If the run directory has more ranks' journal files than this, a rank reads none of the others'. Every profiled rank
+/// would read them all, which could slow a file server.
 const MOST_JOURNALS: usize = 256;
-/// The folder in the run directory that holds the sequence numbers at which ranks have agreed to begin a policy.
+/// The folder in the run directory in which a communicator's ranks agree when to start applying a new policy (the
+/// selectors and mode). Each file holds the sequence number of the collective at which they start.
 const STARTS: &str = "starts";
-/// The file of the latest window is read at one look in this many even if its attributes are unchanged. The file is
-/// never changed in place, so the attributes are seldom wrong.
+/// Once in this many polls, the file that says which steps `rangeshim explain` is tracing is read even if `stat` shows
+/// no change. That can be rare: the file is always replaced and never changed in place, so `stat` seldom misses a
+/// change.
 const LOOKS_FOR_EACH_READ: usize = 10;
 
-/// The journal of a rank on this node, without its calls.
+/// A snapshot of the journal file of a rank on this node, read without the records of individual NCCL calls.
 pub struct NodeJournal {
-    /// The file that the rank has mapped, and so keeps up to date.
+    /// The journal file that the rank has memory-mapped. Unlike a copy on a network file system, it is always up to
+    /// date.
     pub file: PathBuf,
     pub journal: Snapshot,
 }
 
-/// Reads the journals that processes of this node have mapped in the same folder as `own_file`, including that one.
+/// Reads the journal files of this node's ranks, without their records of individual calls. `own_file` is the calling
+/// rank's memory-mapped journal: its folder is the one searched, and it is included in the result.
 pub fn journals_on_this_node(own_file: &Path) -> Vec<NodeJournal> {
     let mut files = own_file.parent().and_then(|folder| journal::files_in(folder).ok()).unwrap_or_default();
     let host = origin::now().host + "-";
@@ -49,12 +55,14 @@ pub fn journals_on_this_node(own_file: &Path) -> Vec<NodeJournal> {
     files.into_iter().filter_map(read).collect()
 }
 
-/// Opens the journal `file` of a rank on this node, so that its arrivals can be read again and again.
+/// Opens the journal `file` of a rank on this node, so that the caller can poll it for the times at which that rank's
+/// CUDA stream reached its NCCL calls.
 pub fn open_journal(file: &Path) -> Option<File> {
     File::open(file).ok()
 }
 
-/// Reads the journals of all other processes that are still running. In a large job it reads none.
+/// Reads the journals (the ranks' records of calls) of all other processes of the job that are still running. Reads
+/// none if the run directory `run` has more than `MOST_JOURNALS`.
 pub fn journals_of_running_processes(run: &Path) -> Vec<Snapshot> {
     let files = journal::files_in(run).unwrap_or_default();
     if files.len() > MOST_JOURNALS {
@@ -66,9 +74,9 @@ pub fn journals_of_running_processes(run: &Path) -> Vec<Snapshot> {
     journals.filter(|journal| !is_own(journal) && Life::of(journal, &here).is_running()).collect()
 }
 
-/// Returns the sequence number at which the members of the communicator `comm_id` begin the policy `serial`. That is
-/// `proposal`, unless another member has posted one first. A hard link decides who is first, since linking is atomic on
-/// NFS too.
+/// Returns the sequence number of the collective from which all ranks of the communicator `comm_id` apply the new
+/// policy (selectors and mode) numbered `serial`. That is `proposal`, unless another rank has written its own proposal
+/// to the run directory first. A hard link decides who is first, since linking is atomic on NFS too.
 pub fn agree_on_start(run: &Path, serial: u64, comm_id: u64, proposal: u64) -> u64 {
     let folder = run.join(STARTS);
     let file = folder.join(format!("{serial:x}-{comm_id:x}"));
@@ -86,14 +94,15 @@ pub fn agree_on_start(run: &Path, serial: u64, comm_id: u64, proposal: u64) -> u
     read().or_else(post_and_read).unwrap_or(proposal)
 }
 
-/// The file in which the leader of `explain` posts its latest window, and which all processes watch.
+/// The file in which rank 0 announces the latest window of `rangeshim explain`: a few training steps that all ranks
+/// trace. All processes poll the file.
 pub struct WindowNotice {
     traces: PathBuf,
     watched: WatchedFile,
 }
 
 impl WindowNotice {
-    /// `traces` is the folder of the files of `explain`.
+    /// `traces` is the folder in the run directory that holds the files of `rangeshim explain`.
     pub fn in_folder(traces: &Path) -> WindowNotice {
         WindowNotice {
             traces: traces.into(),
@@ -105,12 +114,14 @@ impl WindowNotice {
         trace::read(&self.traces.join(trace::CURRENT)).ok()
     }
 
-    /// Reads the posted window, or returns `None` if the file has not changed since the last call.
+    /// Reads rank 0's latest announcement of steps to trace, or returns `None` if the file has not changed since the
+    /// last call.
     pub fn read_if_changed(&mut self) -> Option<io::Result<Window>> {
         self.watched.read_if_changed(trace::read)
     }
 
-    /// Posts `window` in place of the last one. A window that has closed first gets a file of its own, for the report.
+    /// Announces `window`, a few steps that all ranks trace, in place of the last one. If the window is no longer open,
+    /// it is first also saved in a file of its own, which the report reads.
     pub fn post(&self, window: &Window) -> io::Result<()> {
         if window.state != State::Open {
             files::write_json(&window.file_in(&self.traces), window, size_limit::largest_file())?;
@@ -119,13 +130,15 @@ impl WindowNotice {
     }
 }
 
-/// Posts or withdraws the notice that the GPU of the process that will write `trace_file` has yet to reach its window.
+/// Creates or removes an empty file beside `trace_file`, the trace that this process will write. The empty file asks
+/// rank 0 to keep tracing on, because this process's GPU has not yet reached the steps that are to be traced.
 pub fn set_behind(trace_file: &Path, is_behind: bool) {
     let notice = trace_file.with_extension(trace::BEHIND);
     _ = if is_behind { fs::write(notice, "") } else { fs::remove_file(notice) };
 }
 
-/// Whether any process has posted, in the folder `traces`, that its GPU has yet to reach the work of `window`.
+/// Whether any process has said, through [`set_behind`] and a file in the folder `traces`, that its GPU has not yet
+/// reached the training steps that `window` is to trace.
 pub fn is_any_behind(window: &Window, traces: &Path) -> bool {
     let notices = files::with_extension(traces, trace::BEHIND).unwrap_or_default();
     notices.iter().filter_map(|notice| notice.file_name()?.to_str()).any(|name| name.starts_with(&window.stem()))

@@ -1,7 +1,8 @@
-//! Where a rank's journal lives.
+//! Creates the file or the memory that holds a rank's journal, which is its record of NCCL calls.
 //!
-//! A page of a network file that cannot be written back kills the process with `SIGBUS`, and
-//! touching one can stall it. So only local files are mapped; a run directory elsewhere gets copies.
+//! If a memory-mapped page of a network file cannot be written back, the process is killed with `SIGBUS`, and merely
+//! touching such a page can stall the process. So only local files are mapped. A run directory on a network file system
+//! gets copies of the local file.
 
 use std::fs::{self, File};
 use std::io;
@@ -20,36 +21,41 @@ use super::{origin, size_limit, truncation};
 use crate::base::clock;
 use crate::base::log::warn_once;
 
+/// A rank's journal (its record of NCCL calls), with the file or the memory that holds it.
 pub struct Store {
     pub journal: &'static Journal,
-    /// Whether the journal is a file, which other processes can read.
+    /// Whether the rank's journal is in a file, which other processes can read, and not only in this process's memory.
     pub shared: bool,
-    /// The file that is mapped, if the journal is one.
+    /// The memory-mapped file that holds the rank's journal, or `None` if the journal is only in memory.
     file: Option<PathBuf>,
-    /// Set if the run directory is on a network file system, and so gets only copies of the journal.
+    /// Set if the run directory is on a network file system. The journal is then mapped from a local file, and copied
+    /// to the run directory now and then.
     mirror: Mutex<Option<Mirror>>,
     copies_all_calls: AtomicBool,
 }
 
+/// Copies a journal from its node-local file, `original`, to the file `copy` on a network file system.
 struct Mirror {
     original: PathBuf,
     copy: PathBuf,
-    /// How many calls the journal had logged when it was last copied.
+    /// How many NCCL calls the rank's journal had recorded when it was last copied to the run directory.
     logged: u64,
-    /// A lock on the original. It tells a command in another pid namespace that the journal is still in use.
+    /// An `flock` on the node-local journal file `original`. It tells a `rangeshim` command that the file is still in
+    /// use, even from another pid namespace, where our pid means nothing.
     _lock: File,
 }
 
-/// Returns a number that grows with each restart of the job. Slurm's count ranks above torchrun's, which starts again
-/// at a requeue.
+/// Returns a number that grows with each restart of the job. Slurm's restart count is in the high bits and torchrun's
+/// in the low bits, because torchrun counts from 0 again when Slurm requeues the job.
 fn restarts() -> u32 {
     let count = |name| vars::get(name).and_then(|text| text.parse::<u16>().ok()).map_or(0, u32::from);
     count("SLURM_RESTART_COUNT") << u16::BITS | count("TORCHELASTIC_RESTART_COUNT")
 }
 
 impl Store {
-    /// Makes a journal with room for that number of `calls`, as a file in `directory`. If there is no directory or it
-    /// cannot be used, the journal stays in memory, where it still serves to explain a selector that matched nothing.
+    /// Makes a rank's journal, with room to record `calls` NCCL calls, as a file in `directory`. If there is no
+    /// directory or it cannot be used, the journal is kept only in memory. That still lets us tell the user why a
+    /// selector matched nothing.
     pub fn open(directory: Option<&Path>, calls: usize) -> Option<Store> {
         if let Some(directory) = directory {
             match Store::on_disk(directory, calls) {
@@ -71,7 +77,8 @@ impl Store {
         let path = directory.join(&name);
         if !is_local(directory) {
             let mut folders = [PathBuf::from("/dev/shm"), std::env::temp_dir()];
-            // A long journal avoids `/dev/shm`, since a container may have only 64 MiB there, which NCCL needs.
+            // A journal with more than the default room prefers the temporary folder to `/dev/shm`, since a container
+            // may have only 64 MiB of `/dev/shm`, which NCCL needs.
             if calls > Journal::DEFAULT_CALLS {
                 folders.reverse();
             }
@@ -95,20 +102,20 @@ impl Store {
         self.file.as_deref()
     }
 
-    /// Removes a journal that no rank has taken.
+    /// Deletes the file of a journal that was made for a possible new rank, and then turned out not to be needed.
     pub fn discard(self) {
         if let Some(file) = self.file {
             _ = fs::remove_file(file);
         }
     }
 
-    /// Sets whether the copies on a network file system must hold all calls of a long journal. Otherwise they hold only
-    /// the latest `Journal::DEFAULT_CALLS`.
+    /// Sets whether the journal's copies on a network file system must hold all the NCCL calls that it has recorded.
+    /// Otherwise they hold only the latest `Journal::DEFAULT_CALLS`.
     pub fn set_copying_all_calls(&self, is_needed: bool) {
         self.copies_all_calls.store(is_needed, Relaxed);
     }
 
-    /// Copies the journal to the run directory, if that is on a network file system.
+    /// Copies the rank's node-local journal file to the run directory, if that directory is on a network file system.
     pub fn publish(&self) {
         let calls = if self.copies_all_calls.load(Relaxed) { Calls::After(0) } else { Calls::Latest };
         if let Some(mirror) = self.mirror.lock().as_mut()
@@ -118,12 +125,15 @@ impl Store {
         }
     }
 
-    /// Copies a long journal to the run directory early, before its ring overwrites calls that no copy has. A journal
-    /// of the default length is meant for the latest calls only, and copying it that often could slow a file server.
+    /// Copies the journal to a run directory on a network file system ahead of schedule, before its ring buffer
+    /// overwrites calls that have not been copied. This is done only for a journal of more than the default length, all
+    /// of whose calls are wanted. A default one is meant for the latest calls only, and copying it that often could
+    /// slow a file server.
     pub fn publish_if_filling(&self) {
         let capacity = self.journal.capacity();
         let logged = self.journal.logged_calls();
-        // Copying once an eighth of the ring is new leaves a wide margin for a burst of calls.
+        // Copying as soon as an eighth of the ring buffer holds uncopied calls leaves a wide margin for a burst of
+        // calls.
         let most_uncopied = capacity as u64 / 8;
         let is_filling = |mirror: &Mirror| logged.saturating_sub(mirror.logged) >= most_uncopied;
         let is_read_whole = capacity > Journal::DEFAULT_CALLS && self.copies_all_calls.load(Relaxed);
@@ -132,8 +142,8 @@ impl Store {
         }
     }
 
-    /// Marks the journal as that of a process which has exited. A node-local journal is copied a last time, and then
-    /// removed.
+    /// Records in the rank's journal that its process has exited. If the run directory gets only copies, the node-local
+    /// file is copied there a last time, and then removed.
     pub fn finish(&self) {
         self.journal.set_exited();
         if let Some(mut mirror) = self.mirror.lock().take()
@@ -153,8 +163,8 @@ impl Mirror {
         Ok(Mirror { original, copy, logged: 0, _lock: lock })
     }
 
-    /// Replaces the run directory's copy with the journal as it is now, by rename. `calls` says how many of the
-    /// journal's calls the copy holds.
+    /// Replaces the run directory's copy of the journal with a fresh one, atomically by rename. `calls` says which of
+    /// the recorded NCCL calls the copy holds.
     fn publish(&mut self, calls: Calls) -> io::Result<()> {
         let mut journal = journal::copy_with(&self.original, calls).map_err(io::Error::other)?;
         journal.set_copied(journal::now());
@@ -176,8 +186,8 @@ fn write_sparse(path: &Path, bytes: &[u8]) -> io::Result<()> {
     used.try_for_each(|(at, block)| file.write_all_at(block, (at * BLOCK) as u64))
 }
 
-/// Creates a journal file and maps it. The header is written under another name, so that no reader sees a blank
-/// journal.
+/// Creates a rank's journal file and maps it. The file gets the name `path` only once its header is written, so that no
+/// reader sees a blank journal.
 fn create(path: &Path, origin: &Origin, calls: usize) -> io::Result<&'static Journal> {
     let partial = path.with_extension("partial");
     let file = File::options().read(true).write(true).create_new(true).open(&partial)?;
@@ -192,10 +202,11 @@ fn create(path: &Path, origin: &Origin, calls: usize) -> io::Result<&'static Jou
     made
 }
 
-/// Gives the empty `file` this `length`, and maps it for good as a journal.
+/// Gives the empty `file` this `length`, and maps it as a rank's journal. The mapping is never unmapped.
 fn map(file: &File, length: usize) -> io::Result<&'static Journal> {
     size_limit::check_length(length)?;
-    // Blocks are reserved now, so that a disk which fills later cannot fault a hook.
+    // Disk blocks are reserved now. Otherwise, if the disk filled up later, a hook's write to the mapping would raise
+    // `SIGBUS`.
     // SAFETY: the descriptor is open.
     match unsafe { libc::posix_fallocate(file.as_raw_fd(), 0, length as i64) } {
         0 => {}
@@ -207,8 +218,8 @@ fn map(file: &File, length: usize) -> io::Result<&'static Journal> {
         libc::MAP_FAILED => Err(io::Error::last_os_error()),
         address => {
             truncation::guard(address as usize, length);
-            // SAFETY: the mapping is this long, is never unmapped, and has no other reference. A journal is atomics
-            // throughout, so any thread may write it.
+            // SAFETY: the mapping has `length` bytes, is never unmapped, and has no other reference. A `Journal`
+            // consists only of atomics, so any thread may write it.
             let bytes = unsafe { std::slice::from_raw_parts_mut(address.cast(), length) };
             Journal::in_bytes(bytes).ok_or(io::ErrorKind::InvalidInput.into())
         }

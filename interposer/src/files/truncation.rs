@@ -1,14 +1,16 @@
-//! Keeps the job alive if someone truncates a journal that is mapped.
+//! Keeps the job alive if someone truncates a rank's journal file while the process has it memory-mapped.
 //!
 //! The next write to a truncated journal raises `SIGBUS`. Our handler puts blank memory in the place of that one
 //! mapping, and the write is then made again. Any other `SIGBUS` goes to the job's own action.
 //!
-//! Our handler stays in front of any that the job installs later, and the job never sees it: the hooks of `sigaction` and
-//! `signal` call [`stay_in_front`] after a change, and show the job its own action in the place of ours. Everything here
-//! may run inside a signal handler.
+//! Our handler stays *in front*: it remains the one installed with Linux even if the job installs a handler later, and
+//! it passes other signals on to the job's. The job never sees ours: the hooks of `sigaction` and `signal` call
+//! [`stay_in_front`] after a change, and show the job its own action in the place of ours. Everything here may run
+//! inside a signal handler.
 //!
-//! A handler that the job installs without going through our hooks has seen our handler, and may pass signals on to it.
-//! Putting ours in front again would make the two call each other for ever, so such a handler is left in front.
+//! If the job installs a handler without going through our hooks, it gets ours as the previous handler, and may pass
+//! signals on to it. Putting ours in front again would make the two call each other for ever, so the job's handler is
+//! then left in front.
 
 use std::ffi::{c_int, c_void};
 use std::sync::atomic::Ordering::SeqCst;
@@ -17,18 +19,18 @@ use std::sync::atomic::{AtomicU32, AtomicUsize};
 use crate::base::thread::MAX_RANKS;
 use crate::loader::signal_functions;
 
-/// The start and the length of each mapped journal. There is spare room for journals that were made and then not
-/// needed.
+/// The start address and the length of each memory-mapped journal file. Each rank has one journal, and the spare
+/// entries are for journals that were made and then not needed.
 static MAPPINGS: [[AtomicUsize; 2]; 4 * MAX_RANKS] = [const { [const { AtomicUsize::new(0) }; 2] }; 4 * MAX_RANKS];
 static MAPPED: AtomicUsize = AtomicUsize::new(0);
-/// The id of the process that has mapped the journals. A child of `vfork` shares this memory, and must not change the
-/// parent's action.
+/// The id of the process that has mapped the journal files. Only that process may install our `SIGBUS` handler: a child
+/// of `vfork` shares this memory, and would overwrite the parent's `JOBS_ACTION`.
 static GUARDED_PROCESS: AtomicU32 = AtomicU32::new(0);
 /// The job's own action for `SIGBUS`, as a [`JobsAction`] packed into one word.
 static JOBS_ACTION: AtomicUsize = AtomicUsize::new(libc::SIG_DFL);
 
-/// The parts of the job's action for `SIGBUS` that our action replaces. The kernel keeps the job's mask and its other
-/// flags.
+/// The parts of the job's `sigaction` for `SIGBUS` that are overwritten when our handler is installed: its handler,
+/// `SA_SIGINFO` and `SA_RESETHAND`. The job's signal mask and its other flags stay installed.
 #[derive(Clone, Copy)]
 struct JobsAction {
     handler: usize,
@@ -37,8 +39,8 @@ struct JobsAction {
 }
 
 impl JobsAction {
-    /// No handler's address has the top two bits, so they hold the flags. The action is then one word, which a handler
-    /// can read without a lock.
+    /// No handler's address uses the top two bits, so they hold `SA_SIGINFO` and `SA_RESETHAND`. The job's action then
+    /// fits in one word, which our signal handler can read without a lock.
     const TAKES_INFO: usize = 1 << 63;
     const FOR_ONE_USE: usize = 1 << 62;
 
@@ -52,6 +54,7 @@ impl JobsAction {
         }
     }
 
+    /// Packs the handler and two flags of the job's `action` into [`JOBS_ACTION`].
     fn store(action: &libc::sigaction) {
         let bit_for = |flag: c_int, bit: usize| if action.sa_flags & flag != 0 { bit } else { 0 };
         let flags = bit_for(libc::SA_SIGINFO, Self::TAKES_INFO) | bit_for(libc::SA_RESETHAND, Self::FOR_ONE_USE);
@@ -63,8 +66,8 @@ fn our_handler() -> usize {
     handle as *const () as usize
 }
 
-/// Protects the mapping at `start` against truncation of its file. The mapping must never be unmapped, and must be
-/// valid as zeros.
+/// Protects the mapping at `start` against truncation of its file: on a `SIGBUS` there, our handler replaces it with
+/// zeroed memory. So the mapping must never be unmapped, and all zeros must be valid contents for it.
 pub fn guard(start: usize, length: usize) {
     let Some([its_start, its_length]) = MAPPINGS.get(MAPPED.fetch_add(1, SeqCst)) else { return };
     its_start.store(start, SeqCst);
@@ -74,7 +77,7 @@ pub fn guard(start: usize, length: usize) {
     }
 }
 
-/// The action that the kernel has for `SIGBUS`.
+/// Returns the `sigaction` that is really installed for `SIGBUS`, whether it is ours or the job's.
 fn installed_action() -> libc::sigaction {
     // SAFETY: a `sigaction` is valid as zeros, and with no new action the call only fills it.
     unsafe {
@@ -88,12 +91,13 @@ pub fn is_our_handler(handler: usize) -> bool {
     handler == our_handler()
 }
 
-/// Whether the kernel would give a `SIGBUS` to our handler first.
+/// Whether our handler is the one installed for `SIGBUS`, and so gets the signal before any handler of the job's.
 pub fn is_in_front() -> bool {
     MAPPED.load(SeqCst) != 0 && is_our_handler(installed_action().sa_sigaction)
 }
 
-/// Puts our handler in front of the action that is installed, if this process has a journal to guard.
+/// Installs our `SIGBUS` handler, and saves the action that it replaces so that other signals can be passed on to that.
+/// Does nothing unless this process has mapped a journal file.
 pub fn stay_in_front() {
     if GUARDED_PROCESS.load(SeqCst) != std::process::id() {
         return;
@@ -108,12 +112,13 @@ pub fn stay_in_front() {
     }
 }
 
-/// Returns the job's own handler for `SIGBUS`, to which our handler passes each signal that no journal caused.
+/// Returns the job's own handler for `SIGBUS`. Ours passes it each signal that a truncated journal file did not cause.
 pub fn jobs_handler() -> usize {
     JobsAction::load().handler
 }
 
-/// If `action` has our handler, replaces it with the job's own, so that the job sees what it would without us.
+/// If `action` names our `SIGBUS` handler, rewrites it with the job's own handler and flags, so that the job sees what
+/// it would without us.
 pub fn show_jobs_action(action: &mut libc::sigaction) {
     if action.sa_sigaction == our_handler() {
         let jobs = JobsAction::load();
@@ -123,14 +128,16 @@ pub fn show_jobs_action(action: &mut libc::sigaction) {
     }
 }
 
-/// Puts blank memory in the place of the journal at `address`, and says whether there was one.
+/// Maps zeroed memory over the mapped journal file that contains `address`. Returns false if no journal contains it, or
+/// if the mapping fails.
 fn blank_journal_at(address: usize) -> bool {
     let mut mappings = MAPPINGS.iter().map(|[start, length]| (start.load(SeqCst), length.load(SeqCst)));
     let Some((start, length)) = mappings.find(|(start, length)| address.wrapping_sub(*start) < *length) else {
         return false;
     };
     let flags = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | libc::MAP_FIXED;
-    // SAFETY: only a journal's own mapping is replaced, and that is valid as zeros. Every thread has an `errno`.
+    // SAFETY: only the mapping of one of our journal files is replaced, and all zeros are a valid `Journal`. Every
+    // thread has an `errno`.
     unsafe {
         let errno = *libc::__errno_location();
         let blank = libc::mmap(start as *mut c_void, length, libc::PROT_READ | libc::PROT_WRITE, flags, -1, 0);
@@ -139,21 +146,23 @@ fn blank_journal_at(address: usize) -> bool {
     }
 }
 
-/// Our handler for `SIGBUS`. A fault inside a truncated journal is repaired, and the thread goes on. Any other `SIGBUS`
-/// is treated as the job's own action says: ignored, fatal, or passed to the job's handler.
+/// Our handler for `SIGBUS`. After a fault inside a truncated journal file, it maps zeroed memory there, and the thread
+/// goes on. Any other `SIGBUS` is treated as the job's own `sigaction` says: ignored, fatal, or passed to the job's
+/// handler.
 extern "C" fn handle(signal: c_int, info: *mut libc::siginfo_t, context: *mut c_void) {
-    // SAFETY: the kernel gives a valid `info`, which has an address if the code is that of a fault.
+    // SAFETY: Linux gives a valid `info`. A positive `si_code` means a memory fault, for which `si_addr` is set.
     let fault = unsafe { ((*info).si_code > 0).then(|| (*info).si_addr() as usize) };
     if fault.is_some_and(blank_journal_at) {
         return;
     }
     let jobs = JobsAction::load();
-    // SAFETY: the job's handler is called with the signature that its flags name, and is installed as it gave it.
+    // SAFETY: the job's handler is called with the signature that its `SA_SIGINFO` flag calls for. The only handler
+    // that is installed here is the job's own `SIG_DFL` or `SIG_IGN`.
     unsafe {
         match jobs.handler {
             libc::SIG_IGN if fault.is_none() => {}
-            // To end the process, the default action must really be installed. A fault then recurs when this handler
-            // returns.
+            // This signal must end the process, so the job's action is installed in place of ours. A memory fault then
+            // recurs when this handler returns, and is fatal even if ignored. A signal that was sent is raised again.
             libc::SIG_DFL | libc::SIG_IGN => {
                 let action = libc::sigaction { sa_sigaction: jobs.handler, sa_flags: 0, ..installed_action() };
                 signal_functions::sigaction(signal, &action, std::ptr::null_mut());

@@ -4,11 +4,11 @@ use std::fs;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
-/// A file that is read only when its attributes have changed. Opening, reading and closing a file costs a file server
-/// several requests, and a look at the attributes costs one.
+/// A polled file that is read only when its `stat` attributes have changed. Opening, reading and closing a file costs a
+/// file server several requests, and a `stat` costs one.
 pub struct WatchedFile {
     path: PathBuf,
-    /// The file's attributes at the last look, if it was there.
+    /// The file's `stat` attributes at the last poll, or `None` if the file did not exist.
     attributes: Option<FileAttributes>,
     looks_for_each_read: usize,
     looks_until_read: usize,
@@ -23,16 +23,17 @@ struct FileAttributes {
 }
 
 impl WatchedFile {
-    /// Watches `path`. At one look in `looks_for_each_read`, the file is read whatever its attributes say. NFS can
-    /// cache the attributes of a file that was changed in place for a minute, and a file that is replaced twice in a
-    /// second can get its old attributes back.
+    /// Watches `path`. Once in `looks_for_each_read` polls, the file is read even if its `stat` attributes are
+    /// unchanged, because those can miss a change. NFS can show stale attributes for a minute after a file was changed
+    /// in place, and a file that is replaced twice in a second can get its old attributes back.
     pub fn new(path: PathBuf, looks_for_each_read: usize) -> WatchedFile {
         WatchedFile { path, attributes: None, looks_for_each_read, looks_until_read: 0 }
     }
 
-    /// Calls `read` if the file may have changed, or if it is there and could not be read at the last look.
+    /// Polls the file once. Calls `read` if the file may have changed, or if the last `read` failed although the file
+    /// had content. Otherwise returns `None`.
     pub fn read_if_changed<T, E>(&mut self, read: impl FnOnce(&Path) -> Result<T, E>) -> Option<Result<T, E>> {
-        // Opening the folder makes a network file system look at it afresh.
+        // Opening the folder makes a network file system refresh what it has cached about the folder's files.
         if let Some(folder) = self.path.parent() {
             _ = fs::read_dir(folder);
         }

@@ -1,4 +1,5 @@
-//! The C functions that `include/rangeshim.h` looks up. Released programs depend on their names and results.
+//! The C functions that `include/rangeshim.h` looks up at run time. Programs that were built with that header depend on
+//! their names and results, so neither may change.
 
 use std::ffi::{CStr, c_char, c_int};
 

@@ -19,7 +19,7 @@ trait Argument: Copy {
 }
 
 /// Defines a wrapper for each type of argument that the table of NCCL calls names, with the code that stores it in
-/// [`CallArguments`]. NCCL's enums stay integers, because a newer NCCL may have more values.
+/// [`CallArguments`]. NCCL's enums stay integers, because a newer NCCL may have values that a Rust enum would lack.
 macro_rules! arguments {
     ($($name:ident($type:ty) |$value:pat_param, $request:pat_param| $describe:expr;)*) => {$(
         #[derive(Clone, Copy)]
@@ -75,10 +75,12 @@ macro_rules! define_hooks {
                         thunk_for(hook, EntryPoint::$function, handle).map_or(linked::NCCL_MISSING, call)
                     })
                     |_, _forward| {
-                        // SAFETY: only thunk `INDEX` leads here, and the arguments are the job's own.
+                        // SAFETY: only the hook's entry point (thunk) number `INDEX` leads here, so that thunk is bound
+                        // to a real NCCL function. The arguments are the job's own.
                         unsafe {
-                            // Only the first two thunks get fast paths. The others serve a third copy of NCCL at the
-                            // earliest, and fast paths for them would double the library's size.
+                            // Each copy of NCCL in the process uses its own `INDEX`, and only the first two get fast
+                            // paths. The others serve a third copy at the earliest, and fast paths for them would
+                            // double this library's size.
                             match (INDEX, plan::likely_needs_full_record(Op::$op)) {
                                 (0, true) => fast_path::<0, true>($($argument),*),
                                 (0, false) => fast_path::<0, false>($($argument),*),
@@ -90,29 +92,30 @@ macro_rules! define_hooks {
                     }
                 );
 
-                /// Handles an ungrouped call that no selector matches, and passes any other call on. `DETAILED` says
-                /// whether the call is journalled in full or only counted by op. The two are compiled apart, so that
-                /// counting saves no registers for the journal.
+                /// Handles an ungrouped NCCL call that no selector matches, and passes any other call to
+                /// `grouped_fast_path`. `DETAILED` says whether the call is recorded in full in the rank's journal, or
+                /// only counted by its kind of operation. The two cases are compiled separately, so that mere counting
+                /// does not pay to save the registers that full recording needs.
                 #[inline(never)]
                 #[allow(clippy::too_many_arguments, reason = "the C function has them")]
                 unsafe extern "C-unwind" fn fast_path<const INDEX: usize, const DETAILED: bool>($($argument: $type),*) -> NcclResult {
-                    // SAFETY: this function's caller vouches for the slot and for the arguments.
+                    // SAFETY: our caller vouches that `HOOK.real(INDEX)` is the real function, and for the arguments.
                     let forward = || unsafe { call(HOOK.real(INDEX), $($argument),*) };
                     let request = request($($argument),*);
                     let result = if DETAILED { calls::forward_journaled(request, forward) } else { calls::forward_counting_op(request, forward) };
-                    // SAFETY: this function's caller vouches for the slot and for the arguments.
+                    // SAFETY: our caller vouches that `HOOK.real(INDEX)` is the real function, and for the arguments.
                     result.unwrap_or_else(|| unsafe { grouped_fast_path::<INDEX>($($argument),*) })
                 }
 
-                /// Handles a call inside an NCCL group that no selector matches, and passes any other call on to
+                /// Handles a call that is inside an NCCL group and matches no selector, and passes any other call on to
                 /// `general_path`.
                 #[inline(never)]
                 #[allow(clippy::too_many_arguments, reason = "the C function has them")]
                 unsafe extern "C-unwind" fn grouped_fast_path<const INDEX: usize>($($argument: $type),*) -> NcclResult {
-                    // SAFETY: this function's caller vouches for the slot and for the arguments.
+                    // SAFETY: our caller vouches that `HOOK.real(INDEX)` is the real function, and for the arguments.
                     let forward = || unsafe { call(HOOK.real(INDEX), $($argument),*) };
                     let result = calls::forward_grouped(request($($argument),*), forward);
-                    // SAFETY: this function's caller vouches for the slot and for the arguments.
+                    // SAFETY: our caller vouches that `HOOK.real(INDEX)` is the real function, and for the arguments.
                     result.unwrap_or_else(|| unsafe { general_path::<INDEX>($($argument),*) })
                 }
 
@@ -121,7 +124,7 @@ macro_rules! define_hooks {
                 #[allow(clippy::too_many_arguments, reason = "the C function has them")]
                 unsafe extern "C-unwind" fn general_path<const INDEX: usize>($($argument: $type),*) -> NcclResult {
                     let real = HOOK.real(INDEX);
-                    // SAFETY: this function's caller vouches for the slot and for the arguments.
+                    // SAFETY: our caller vouches that `HOOK.real(INDEX)` is the real function, and for the arguments.
                     calls::enqueue(request($($argument),*), real, &mut || unsafe { call(real, $($argument),*) })
                 }
             }
@@ -131,9 +134,9 @@ macro_rules! define_hooks {
 
 rangeshim_protocol::nccl_operations!(define_hooks);
 
-/// The hook for `ncclCommGetAsyncError`. NCCL calls that function itself for every operation, and also on a
-/// communicator that is not in our table yet, or no longer. Only the return address then tells which copy of NCCL is
-/// meant.
+/// The hook for `ncclCommGetAsyncError`. NCCL calls that function itself for every operation, and also on communicators
+/// that we have not yet recorded, or have already forgotten. For those, only the return address tells which loaded copy
+/// of NCCL must get the call.
 mod async_error {
     use super::*;
 
@@ -141,8 +144,9 @@ mod async_error {
 
     trampoline!(ncclCommGetAsyncError, route, HOOK);
 
-    /// Decides where a linked call of `ncclCommGetAsyncError` goes. NCCL's own polls are part of every operation, so
-    /// they get a shortcut straight to the real function, for as long as no non-blocking communicator is expected.
+    /// Decides where a call to our exported `ncclCommGetAsyncError` goes. NCCL itself calls it in every operation, so
+    /// calls from NCCL are set to jump straight to the real function from then on. That lasts until there is a sign
+    /// that the job uses non-blocking communicators, whose polls our hook must see.
     extern "C" fn route(handle: usize, _: usize, caller: usize) -> Route {
         let Some(comm) = comm::find(handle) else { return linked::route(&HOOK, caller, linked::Shortcut::Never) };
         let is_called_by_nccl = comm.copy.contains(&caller);
@@ -157,8 +161,9 @@ mod async_error {
     }
 }
 
-/// Returns the thunk that takes a linked NCCL call to the copy of NCCL that made the communicator `handle`. If the
-/// process has only one copy, the export also gets a shortcut to that thunk.
+/// For a call to one of our exported NCCL functions, returns the hook's entry point (thunk) that forwards to the copy
+/// of NCCL that made the communicator `handle`. If the process has only one copy, later calls to the export are set to
+/// jump straight to that thunk.
 fn thunk_for(hook: &'static Hook, entry_point: EntryPoint, handle: usize) -> Option<usize> {
     let Some(comm) = comm::find(handle) else { return linked::thunk(hook, linked::UNKNOWN_CALLER) };
     let thunk = comm.target(entry_point, || linked::thunk(hook, comm.nccl_address))?;

@@ -1,4 +1,4 @@
-//! The hooks for groups, and for every way to make or end a communicator.
+//! The hooks for NCCL's group calls, and for every way to make or end a communicator.
 //!
 //! `ncclCommFinalize` and `ncclCommRevoke` need no hook, because the handle stays valid until the communicator is
 //! destroyed.
@@ -40,7 +40,8 @@ impl ConfigPointer {
         const MAGIC: u32 = 0xcafe_beef;
         const NAMED_SINCE: u32 = 22_700;
         let config = Some(self.0).filter(|config| !config.is_null())?;
-        // SAFETY: NCCL is about to read the same structure, as far as its size says, and its name as a C string.
+        // SAFETY: the job has passed this pointer to NCCL, which is about to read the same structure, up to its `size`,
+        // and its `name` as a C string.
         let name = unsafe {
             let has_name = (*config).size >= size_of::<NcclConfig>()
                 && (*config).magic == MAGIC
@@ -54,8 +55,8 @@ impl ConfigPointer {
 type Handle = usize;
 type Ptr = usize;
 
-/// Defines a module for each listed NCCL function, with its hook and an export that finds the right copy of NCCL by the
-/// caller's address.
+/// Defines a module for each listed NCCL function, with our hook for it and an exported symbol of its name. The export
+/// uses the caller's address to find which loaded copy of NCCL must get the call.
 macro_rules! define_hooks {
     ($($function:ident($($argument:ident: $type:ty),*) |$real:pat_param, $forward:ident| $body:expr;)*) => {
         pub static HOOKS: &[&Hook] = &[$(&$function::HOOK),*];
@@ -89,13 +90,13 @@ define_hooks! {
     };
     ncclCommInitRankScalable(out: HandleSlot, nranks: c_int, rank: c_int, id_count: c_int, ids: *const UniqueId, config: ConfigPointer)
     |real, forward| {
-        // SAFETY: NCCL is about to read the same list, unless it refuses it as null or empty.
+        // SAFETY: the job has passed `ids` to NCCL, which reads it too. We read it only if it is not null or empty.
         let first = if id_count > 0 { unsafe { ids.as_ref() } } else { None };
         let origin = CommOrigin::from_id(first.map_or(&[], |id| &id.0), Shape::new(nranks, rank));
         communicators::create(out, real, forward, origin, config.read())
     };
     ncclCommInitAll(out: HandleSlot, count: c_int, devices: *const c_int) |real, forward| {
-        // SAFETY: the closure runs only after NCCL has accepted the list, with an index below `count`.
+        // SAFETY: the closure runs only after NCCL has accepted the array `devices`, and with an index below `count`.
         let device = |index: usize| if devices.is_null() { index as c_int } else { unsafe { *devices.add(index) } };
         communicators::create_all(out, count, real, forward, device)
     };
@@ -104,7 +105,7 @@ define_hooks! {
     };
     ncclCommShrink(parent: Handle, excluded: *const c_int, count: c_int, out: HandleSlot, config: ConfigPointer, flags: c_int) |real, forward| {
         let is_list = !excluded.is_null() && count > 0;
-        // SAFETY: NCCL is about to read the same list, unless it refuses it as null or empty.
+        // SAFETY: the job has passed `excluded` to NCCL as an array of `count` ranks, and it is not null or empty.
         let excluded = if is_list { unsafe { std::slice::from_raw_parts(excluded, count as usize) }.to_vec() } else { Vec::new() };
         communicators::create(out, real, forward, CommOrigin::Shrunk { parent, excluded: &excluded }, config.read())
     };

@@ -1,9 +1,10 @@
-//! The hooks by which we learn that the job uses CUPTI itself. They cover each function with which a tool can begin. A
-//! setting made through such a function would be lost when we detach CUPTI, so we must detach before the job's first
-//! call.
+//! The hooks by which we learn that the job uses CUPTI itself. They cover each function that a profiler may call first.
+//! A setting made through such a function would be lost when we detach CUPTI to end our own tracing, so we must detach
+//! before the job's first call.
 //!
-//! The `_v2` activity functions of CUPTI 13.2 all need a subscriber, so `cuptiSubscribe_v2` reveals their users. They
-//! have no exports of their own, because a job that tests for them by a weak reference would conclude that it has them.
+//! The `_v2` activity functions of CUPTI 13.2 all need a subscriber, so our hook of `cuptiSubscribe_v2` sees their
+//! users first. We do not export those activity functions, because a job that tests for them by a weak reference would
+//! then conclude that its CUPTI has them.
 
 use std::ffi::c_int;
 
@@ -14,7 +15,7 @@ use crate::backends::tracing;
 use crate::base::guard;
 use crate::loader::{Hook, Route, hook, trampoline};
 
-/// What the job gets from an export if no loaded library has the function: `CUPTI_ERROR_NOT_SUPPORTED`.
+/// What a CUPTI function that we export returns if no loaded library has the real one: `CUPTI_ERROR_NOT_SUPPORTED`.
 const NOT_SUPPORTED: usize = 27;
 
 /// What the job's CUPTI call returns if we cannot detach from CUPTI first:
@@ -27,8 +28,8 @@ fn after_giving_way(forward: impl FnOnce() -> c_int) -> c_int {
     if guard::contain(tracing::give_way) == Some(false) { IN_USE } else { forward() }
 }
 
-/// Exports the `HOOK` of the current module as `$function`. Each call is routed by its caller's address, since a
-/// process may hold two versions of CUPTI.
+/// Exports the `HOOK` of the current module as `$function`. The caller's address decides which CUPTI gets each call,
+/// since a process may hold two versions of CUPTI.
 macro_rules! export {
     ($function:ident) => {
         trampoline!($function, route, HOOK);
@@ -39,8 +40,9 @@ macro_rules! export {
     };
 }
 
-/// Defines hooks for CUPTI's functions that end our own tracing and then forward the call. None of these functions has
-/// more than four arguments, and all are passed in integer registers, so one signature serves them all.
+/// Defines a hook for each listed CUPTI function. The hook ends our own tracing and then forwards the call. None of
+/// these functions has more than four arguments, and all are passed in integer registers, so one signature serves them
+/// all.
 macro_rules! define_hooks {
     (exported: $($exported:ident),*; found_by_dlsym: $($looked_up:ident),*;) => {
         pub static HOOKS: &[&Hook] = &[&HOOK, $(&$exported::HOOK,)* $(&$looked_up::HOOK,)*];
@@ -70,12 +72,13 @@ define_hooks! {
 }
 
 hook!(cuptiActivityRegisterCallbacks(give: Option<Give>, take: Option<Take>) -> c_int; |register, forward| {
-    // CUPTI refuses a null callback.
+    // CUPTI refuses a null callback, so such a call starts no profiler, and is forwarded without ending our tracing.
     let (Some(give), Some(take)) = (give, take) else { return forward() };
     after_giving_way(|| {
-        // SAFETY: the job is registering these callbacks itself.
+        // SAFETY: `give` and `take` are what the job itself is passing to `cuptiActivityRegisterCallbacks`.
         let relay = guard::contain(|| unsafe { Successor { register, give, take }.callback_to_register() });
-        // SAFETY: `register` is the real function, and the relay has the signature of `take`.
+        // SAFETY: `register` is the real `cuptiActivityRegisterCallbacks`, and `relay` has the same signature as
+        // `take`.
         unsafe { call(register, Some(give), Some(relay.unwrap_or(take))) }
     })
 });

@@ -1,8 +1,8 @@
 //! The exported `dlsym`.
 //!
-//! NCCL and the CUDA runtime never link to the driver; they look it up. So without this hook no
-//! kernel launch is seen at all. Allocators and other libraries' constructors call `dlsym` at any
-//! time, so a name that we do not hook takes no lock, no allocation and no thread-local.
+//! NCCL and the CUDA runtime never link to the driver; they look it up. So without this hook no kernel launch is seen
+//! at all. Allocators and other libraries' constructors call `dlsym` at any time, so for a name that we do not hook,
+//! this code takes no lock, allocates nothing and uses no thread-local.
 
 use std::ffi::{CStr, c_char, c_void};
 
@@ -13,8 +13,8 @@ use crate::loader::{Hook, Route, answers, dlsym, trampoline};
 
 trampoline!(dlsym, route);
 
-/// Decides what a call of `dlsym` from the code at `caller` gets: our NCCL profiler plugin, our answer for a hooked
-/// name, or the real `dlsym`.
+/// Decides how to answer a call of `dlsym` from the code at `caller`: with our NCCL profiler plugin, with what
+/// `answers::answer` gives for a function that we hook, or by jumping to the real `dlsym`.
 unsafe extern "C" fn route(handle: *mut c_void, name: *const c_char, caller: usize) -> Route {
     // SAFETY: `dlsym`'s caller passes a C string.
     let name = if name.is_null() { c"" } else { unsafe { CStr::from_ptr(name) } };
@@ -30,7 +30,8 @@ unsafe extern "C" fn route(handle: *mut c_void, name: *const c_char, caller: usi
     answer.map_or_else(|| Route::jump(dlsym::next() as usize), Route::answer)
 }
 
-/// The hook for an exact symbol name. A prefix is not enough: `cudnnCreate` starts with `cu` too.
+/// Returns our hook for the function with exactly this `name`, if there is one. The prefix only picks the tables to
+/// search, since unrelated names such as `cudnnCreate` start with `cu` too.
 fn by_symbol(name: &CStr) -> Option<&'static Hook> {
     let tables: &[&[&Hook]] = match name.to_bytes() {
         [b'n', b'c', b'c', b'l', ..] => &[collectives::HOOKS, communicators::HOOKS],

@@ -22,8 +22,8 @@ struct LaunchConfig {
     stream: Stream,
 }
 
-/// Defines the hook and the export for each of a function's symbols. `PER_THREAD` tells the body
-/// whether it serves the `_ptsz` form, in which the null stream is the thread's own.
+/// Defines our hook and an exported symbol for each listed name of a driver function. The constant `PER_THREAD` tells
+/// the hook's body whether the name ends in `_ptsz`, in which case null means the thread's own default stream.
 macro_rules! define_hooks {
     ($([$($function:ident),*] $signature:tt $(busy($busy:expr))? |$real:pat_param, $forward:ident| $body:expr;)*) => {
         pub static HOOKS: &[&Hook] = &[$($(&$function::HOOK,)*)*];
@@ -57,8 +57,8 @@ define_hooks! {
 
     [cuLaunchKernelEx, cuLaunchKernelEx_ptsz](config: *const LaunchConfig, function: Function, parameters: Ptr, extra: Ptr)
     busy(&switches::LAUNCH_WATCH) |_, forward| {
-        // SAFETY: the driver is about to read the same structure. A null pointer is passed on, for the driver to
-        // refuse.
+        // SAFETY: the job has passed `config` to the driver, which is about to read it too. A null `config` is not read
+        // here, and is forwarded for the driver to refuse.
         let given = move || unsafe { config.as_ref() }.map_or((Stream(0), [0; 3]), |config| (config.stream, config.grid));
         kernels::launch(function, move || (given().0.resolve(PER_THREAD), given().1), forward)
     };
@@ -88,7 +88,8 @@ define_hooks! {
         unsafe { kernel_handles::note_handles(HandleKind::Kernel, out, count as usize, forward) }
     };
 
-    // After an unload, the driver may give the handles of the unloaded kernels to other kernels.
+    // After an unload, the driver may reuse the unloaded kernels' handles for other kernels, so our cache of kernels by
+    // handle is emptied.
     [cuModuleUnload, cuLibraryUnload](code: Ptr) |_, forward| {
         let result = forward();
         kernel_skip_cache::forget_all();
@@ -138,8 +139,8 @@ define_hooks! {
         graphs::edit(forward, |graphs| graphs.embed(graph, child))
     };
 
-    // A graph is forgotten before it is destroyed, because another thread may be given its address as soon as that is
-    // free.
+    // We drop our record of a graph before the driver destroys the graph. As soon as it is destroyed, another thread
+    // may get a new graph with the same handle.
     [cuGraphDestroy, cuGraphExecDestroy](graph: Ptr) |_, forward| {
         guard::contain(|| graphs::forget(graph));
         forward()
@@ -168,19 +169,20 @@ define_hooks! {
     [cuProfilerStop]() |_, forward| app::stop(forward);
 
     [cuGetProcAddress](name: *const c_char, out: *mut usize, version: c_int, flags: u64) |real, forward| {
-        // SAFETY: these are the resolver's own arguments.
+        // SAFETY: these are the arguments with which `forward` calls the real `cuGetProcAddress`.
         unsafe { wrap_answer(forward(), real, name, out, version, flags) }
     };
 
     [cuGetProcAddress_v2](name: *const c_char, out: *mut usize, version: c_int, flags: u64, status: Ptr) |real, forward| {
-        // SAFETY: these are the resolver's own arguments.
+        // SAFETY: these are the arguments with which `forward` calls the real `cuGetProcAddress_v2`.
         unsafe { wrap_answer(forward(), real, name, out, version, flags) }
     };
 }
 
-/// Finds the thunk for a linked call to the driver, and passes it to `call`. A call that succeeds shows that the driver
-/// is initialised and so will never be unloaded, and later calls then jump straight to the thunk. `cuGetProcAddress`
-/// also succeeds on an uninitialised driver, so it gets no such shortcut.
+/// Handles a call to one of our exported driver functions: finds the hook's entry point (thunk) that forwards to the
+/// real function, and passes it to `call`. If the call succeeds, the driver is initialised and so will never be
+/// unloaded, and later calls are set to jump straight to the thunk. That is not done for `cuGetProcAddress`, which also
+/// succeeds on an uninitialised driver.
 #[cold]
 fn first_call(hook: &Hook, call: impl FnOnce(usize) -> CudaResult) -> CudaResult {
     let Some(thunk) = linked::thunk(hook, linked::UNKNOWN_CALLER) else { return linked::CUDA_MISSING };
@@ -197,8 +199,8 @@ const CHECKED_VERSION: c_int = 13_050;
 const PER_THREAD_FLAG: u64 = 2;
 
 /// Returns our hook for the function that `cuGetProcAddress` gives for these arguments. `name` has no suffix: `version`
-/// picks the signature, and `flags` picks the default stream. The CUDA runtime also asks `cuGetProcAddress` for itself,
-/// and then uses only that answer.
+/// decides on `_v2`, and `flags` on `_ptsz`. `cuGetProcAddress` is among the names, because the CUDA runtime looks that
+/// function up through itself, and from then on uses only the pointer that it got.
 ///
 /// ```text
 /// cuStreamBeginCapture, version 10010, per-thread flag  ->  cuStreamBeginCapture_v2_ptsz
@@ -219,11 +221,11 @@ fn hook_for_request(name: &[u8], version: c_int, flags: u64) -> Option<&'static 
     per_thread_form.or_else(|| find(b""))
 }
 
-/// Replaces the function pointer that `cuGetProcAddress` has written to `out` with our thunk, if we hook that function.
-/// Returns `result` unchanged.
+/// If we hook the function whose pointer `cuGetProcAddress` has written to `out`, replaces the pointer with an entry
+/// point of our hook (a thunk) that forwards to it. Returns `result` unchanged.
 ///
 /// # Safety
-/// The arguments must be those with which the resolver `real` has just returned `result`.
+/// `real` must be the real `cuGetProcAddress`, and must have just returned `result` for these arguments.
 unsafe fn wrap_answer(
     result: CudaResult,
     real: usize,
@@ -235,18 +237,19 @@ unsafe fn wrap_answer(
     if !result.is_success() || name.is_null() || out.is_null() {
         return result;
     }
-    // SAFETY: the resolver has read `name` as a C string.
+    // SAFETY: `cuGetProcAddress` has just succeeded in reading `name` as a C string.
     let name = unsafe { CStr::from_ptr(name) };
-    // SAFETY: the resolver has written through `out`.
+    // SAFETY: `cuGetProcAddress` has just written through `out`.
     let answer = unsafe { &mut *out };
     guard::contain(|| {
         let Some(hook) = hook_for_request(name.to_bytes(), version, flags) else { return };
-        // A newer CUDA may give the name a new signature, which our hook would not fit. So the answer is wrapped only
-        // if it is the same function that the checked version gets.
+        // A newer CUDA may give this function a new signature, which our hook would not fit. So we hook it only if the
+        // driver returns the same pointer when asked for `CHECKED_VERSION`, whose signatures we know.
         if version > CHECKED_VERSION {
             type Resolver = unsafe extern "C" fn(*const c_char, *mut usize, c_int, u64, Ptr) -> c_int;
             let mut checked = 0;
-            // SAFETY: both resolvers take the first four arguments, and the fifth may be null.
+            // SAFETY: `real` is `cuGetProcAddress` or its `_v2`. Both take the first four arguments, and the fifth,
+            // which only `_v2` reads, may be null.
             unsafe {
                 std::mem::transmute::<usize, Resolver>(real)(name.as_ptr(), &mut checked, CHECKED_VERSION, flags, 0)
             };

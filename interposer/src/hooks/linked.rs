@@ -1,5 +1,5 @@
-//! Finds the real function for a linked call, which is one that reaches our export through the dynamic linker, when the
-//! call's arguments do not tell which library it was meant for.
+//! Finds the real function to forward a *linked call* to: a call that reaches one of our exported symbols through the
+//! dynamic linker. This is for calls whose arguments do not tell which loaded library they were meant for.
 
 use std::cell::Cell;
 
@@ -10,23 +10,25 @@ use crate::cuda::nccl::NcclResult;
 use crate::loader::{Hook, Route, scope};
 use crate::state::comm;
 
-/// What the job gets from an NCCL function that no loaded library has.
+/// What an NCCL function that we export returns if no loaded library has the real one.
 pub const NCCL_MISSING: NcclResult = NcclResult::INVALID_USAGE;
-/// What the job gets from a function of the CUDA driver that no loaded library has.
+/// What a CUDA driver function that we export returns if no loaded library has the real one.
 pub const CUDA_MISSING: CudaResult = CudaResult::NOT_FOUND;
 
-/// Stands for the caller's address in an export that does not know it. No loaded object contains this address.
+/// Passed as the caller's address by an exported function that does not know who called it. No loaded object contains
+/// this address.
 pub const UNKNOWN_CALLER: usize = 0;
 
-/// Whether [`route`] may give the export a shortcut, by which later calls from the same library bypass the router.
+/// Whether [`route`] may make later calls from the same library jump straight to the target that it has found, without
+/// calling it again.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Shortcut {
     ForFirstCaller,
     Never,
 }
 
-/// Returns the real function that a linked call from the code at `caller` was meant for. A weak reference finds our
-/// export even if no library has the function; the result is then `None`, with a warning.
+/// Returns the real function that the code at `caller` would have reached if we did not export `hook`'s name. Code with
+/// a weak reference can call our export even if no library has the function; the result is then `None`, with a warning.
 #[cold]
 pub fn real(hook: &Hook, caller: usize) -> Option<usize> {
     guard::contain(|| {
@@ -38,19 +40,21 @@ pub fn real(hook: &Hook, caller: usize) -> Option<usize> {
     })?
 }
 
-/// Returns a thunk that runs `hook` and forwards to the real function that the code at `caller` meant to call.
+/// Returns an entry point (a thunk) that runs `hook` and forwards to the real function that the code at `caller` meant
+/// to call.
 #[cold]
 pub fn thunk(hook: &Hook, caller: usize) -> Option<usize> {
     real(hook, caller).map(|real| guard::contain(|| hook.wrap(real)).unwrap_or(real))
 }
 
-/// An earlier answer of [`route`], good for all callers in one object.
+/// An earlier result of [`route`] for one hooked function. It holds for all calls from one shared library or program.
 #[derive(Clone, Copy)]
 struct CachedRoute {
     hook: *const Hook,
     callers_start: usize,
     callers_end: usize,
-    /// The value of `comm::generation` for which the answer holds.
+    /// The value of `comm::generation` when this was cached. That value changes when a communicator ends, after which
+    /// NCCL may be unloaded, so the entry is then stale.
     generation: u64,
     thunk: usize,
 }
@@ -60,9 +64,9 @@ thread_local! {
     static CACHED_ROUTES: [Cell<Option<CachedRoute>>; 8] = const { [const { Cell::new(None) }; 8] };
 }
 
-/// Routes a linked NCCL call that has no communicator, such as `ncclGroupStart`, by its caller's address: two plugins
-/// may each bring their own NCCL. An answer is cached only until a communicator ends, because NCCL may be unloaded
-/// after that.
+/// Picks the copy of NCCL for a call to our export that names no known communicator, such as `ncclGroupStart`. The
+/// caller's address decides, since two of the job's plugins may each bring their own NCCL. The result is cached only
+/// until any communicator ends, because NCCL may be unloaded after that.
 pub fn route(hook: &'static Hook, caller: usize, shortcut: Shortcut) -> Route {
     let generation = comm::generation();
     let fits = |known: &CachedRoute| {
@@ -77,6 +81,7 @@ pub fn route(hook: &'static Hook, caller: usize, shortcut: Shortcut) -> Route {
     let thunk = guard::contain(|| {
         let thunk = hook.wrap(real);
         let callers_object = scope::object_extent(caller);
+        // Code that was generated at run time is in no loaded object, so its result holds for this one address only.
         let callers = if callers_object.is_empty() { caller..caller + 1 } else { callers_object };
         if shortcut == Shortcut::ForFirstCaller && generation.is_some() {
             hook.shortcuts.open_for(callers.clone(), thunk, || comm::generation() == generation);
@@ -93,7 +98,7 @@ pub fn route(hook: &'static Hook, caller: usize, shortcut: Shortcut) -> Route {
     Route::jump(thunk.unwrap_or(real))
 }
 
-/// Puts `route` at the front of the thread's cache of routes, and drops the oldest entry.
+/// Puts `route` at the front of this thread's `CACHED_ROUTES`, and drops the oldest entry.
 fn cache_route(route: Option<CachedRoute>) {
     let mut newer = route;
     CACHED_ROUTES.with(|routes| {

@@ -1,5 +1,5 @@
 //! The C functions that this library exports or hands out in place of NCCL's, CUDA's and libc's. These modules only
-//! turn arguments into values, and pass them to `sources`.
+//! turn the C arguments into Rust values, and pass those to the module `sources`, which tracks what the job does.
 
 mod api;
 mod collectives;

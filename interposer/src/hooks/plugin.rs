@@ -1,6 +1,6 @@
 //! Our NCCL profiler plugin, through which NCCL tells us the algorithm and protocol that it chose for a collective.
-//! Versions 4 and 5 of the interface serve NCCL 2.27 and later. The plugin asks only for the events of collectives,
-//! because the events of a kernel's channels can double a collective's time.
+//! Versions 4 and 5 of the plugin interface serve NCCL 2.27 and later. The plugin asks only for the profiler events of
+//! collectives, because enabling those for a kernel's channels can double a collective's time.
 
 use std::ffi::{CStr, c_char, c_int};
 use std::sync::atomic::AtomicI32;
@@ -61,7 +61,7 @@ static V4: Plugin<extern "C" fn(&mut Ptr, &AtomicI32, Ptr, u64, c_int, c_int, c_
 static V5: Plugin<extern "C" fn(&mut Ptr, u64, &AtomicI32, Ptr, c_int, c_int, c_int, Ptr) -> c_int, u64> =
     plugin(init_v5);
 
-/// The address of the plugin that NCCL asks `dlsym` for by this name.
+/// Returns the address of our plugin's struct if `name` is a symbol by which NCCL looks up a profiler plugin.
 pub fn by_symbol(name: &CStr) -> Option<usize> {
     match name.to_bytes() {
         b"ncclProfiler_v4" => Some(&raw const V4 as usize),
@@ -84,8 +84,8 @@ extern "C" fn init_v4(
     init_v5(context, id, events, name, nodes, nranks, rank, log)
 }
 
-/// The plugin's `init`, which NCCL calls for each new communicator. It asks for the events of collectives. NCCL passes
-/// `context` back with each event, so the communicator's size is stored there in place of a pointer.
+/// The plugin's `init`, which NCCL calls for each new communicator. It asks for the profiler events of collectives.
+/// NCCL passes `context` back with each event, so we store the communicator's size there in place of a pointer.
 extern "C" fn init_v5(
     context: &mut Ptr,
     _: u64,
@@ -102,24 +102,25 @@ extern "C" fn init_v5(
     SUCCESS
 }
 
-/// The plugin's `startEvent`: reports the algorithm, protocol and channels that NCCL chose for a collective. Other
-/// events are ignored. NCCL also sends those that enclose a collective's, and any that its RAS service has been told to
-/// send.
+/// The plugin's `startEvent`: records the algorithm, protocol and channels that NCCL chose for a collective. Other
+/// profiler events are ignored. We do not ask for any, but NCCL also sends the parent events of a collective, such as
+/// its group, and any that have been enabled through its RAS service.
 unsafe extern "C" fn start_event<Type: Copy + Into<u64>>(
     nranks: Ptr,
     handle: &mut Ptr,
     event: *const EventDescription<Type>,
 ) -> c_int {
-    // SAFETY: every description starts with its kind.
+    // SAFETY: NCCL's description of every type of profiler event starts with the field `kind`.
     let kind: u64 = unsafe { (*event).kind }.into();
-    // NCCL 2.27 reports a collective only if the event of its group got a handle other than null.
+    // A group's event gets the dummy handle 1, and others get null. NCCL 2.27 reports a collective to the plugin only
+    // if the event of its group got a handle other than null.
     *handle = (kind == u64::from(GROUP)).into();
     if kind != u64::from(COLLECTIVE) {
         return SUCCESS;
     }
     // SAFETY: the event is a collective's, so its description has all the fields of `EventDescription`.
     let event = unsafe { &*event };
-    // SAFETY: the names in a collective's description are null or static C strings.
+    // SAFETY: the string fields in NCCL's description of a collective are null or static C strings.
     let text = |name: *const c_char| unsafe { name.as_ref().and_then(|_| CStr::from_ptr(name).to_str().ok()) };
     let describe = || {
         let op = Op::parse(text(event.function)?)?;

@@ -1,13 +1,14 @@
-//! The exports through which the job sets a signal's action. Each call is forwarded unchanged. After a call for
-//! `SIGBUS`, our handler for truncated journals is put back in front of the job's handler; see `files::truncation`.
+//! Our exported `sigaction` and `signal`. Each call is forwarded unchanged. After a call for `SIGBUS`, we reinstall our
+//! own handler, which recovers from the truncation of a file that we have mapped and passes other signals on to the
+//! job's handler; see `files::truncation`.
 
 use std::ffi::c_int;
 
 use crate::files::truncation;
 use crate::loader::signal_functions::{self, SignalFunction};
 
-/// Forwards the job's `sigaction`. If our `SIGBUS` handler was installed, it stays in front of the job's new action, and
-/// `old` shows the job's previous action and not ours.
+/// Forwards the job's `sigaction`. If our `SIGBUS` handler was installed, it is installed again and passes signals on
+/// to the job's new action. `old` then shows the job's previous action and not ours.
 ///
 /// # Safety
 /// The arguments must be valid for the C library's `sigaction`.
@@ -26,7 +27,8 @@ unsafe extern "C" fn sigaction(number: c_int, new: *const libc::sigaction, old: 
     result
 }
 
-/// Forwards the job's `signal`, and keeps our `SIGBUS` handler in front of the job's.
+/// Forwards the job's `signal`. If that replaces our `SIGBUS` handler, ours is installed again, and passes signals on
+/// to the job's.
 ///
 /// # Safety
 /// The arguments must be valid for the C library's `signal`.
@@ -36,7 +38,8 @@ unsafe extern "C" fn signal(number: c_int, handler: usize) -> usize {
     after_signal(number, unsafe { signal_functions::signal(SignalFunction::Bsd, number, handler) })
 }
 
-/// Forwards the `signal` of a program that was compiled for strict ISO C, and keeps our `SIGBUS` handler in front.
+/// Forwards the `signal` of a program that was compiled for strict ISO C. If that replaces our `SIGBUS` handler, ours
+/// is installed again, and passes signals on to the job's.
 ///
 /// # Safety
 /// The arguments must be valid for the C library's `signal`.
@@ -47,7 +50,7 @@ unsafe extern "C" fn __sysv_signal(number: c_int, handler: usize) -> usize {
 }
 
 /// Returns what the job's `signal` call must return, given that the real function returned the handler `old`. If the
-/// call replaced our `SIGBUS` handler, ours is put back in front, and the job gets its own previous handler.
+/// call replaced our `SIGBUS` handler, ours is installed again, and the job is told of its own previous handler.
 fn after_signal(number: c_int, old: usize) -> usize {
     if number != libc::SIGBUS || !truncation::is_our_handler(old) {
         return old;

@@ -1,4 +1,4 @@
-//! What `dlsym` should answer for a hooked name.
+//! What our `dlsym` should answer when it is asked for a function that we hook.
 
 use std::ffi::c_void;
 
@@ -8,8 +8,8 @@ use super::scope;
 
 const NOT_FOUND: usize = 0;
 
-/// Returns what our `dlsym` gives the code at `caller` when that code looks up a hooked name in `handle`: an address,
-/// or 0 for "not found". `None` leaves the lookup to the next `dlsym`.
+/// Returns what our `dlsym` gives the code at `caller` when that code looks up `hook`'s function in `handle`: an
+/// address, or 0 for "not found". `None` means that the real `dlsym` must handle the call.
 ///
 /// On every path, the last `dl*` call leaves `dlerror` in agreement with the answer, because Triton checks `dlerror` and
 /// not the pointer.
@@ -27,8 +27,8 @@ pub unsafe fn answer(hook: &Hook, handle: *mut c_void, caller: usize) -> Option<
     if !scope::is_ours(found) {
         return Some(hook.wrap(found));
     }
-    // The lookup has found our own export. That is a valid answer only if the caller could have seen a real function
-    // too: in the global scope, or among the libraries that were loaded with the caller.
+    // The lookup has found our own export. We may return a function only if the caller would have found a real one
+    // without us: in the global scope, or among the libraries that were loaded with the caller.
     if after_us(hook.name).is_some() {
         return Some(found);
     }

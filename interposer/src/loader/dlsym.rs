@@ -6,7 +6,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 type Dlsym = unsafe extern "C" fn(*mut c_void, *const c_char) -> *mut c_void;
 
-/// The oldest version of `dlsym`, which every glibc for this processor has.
+/// The oldest symbol version of `dlsym` on this CPU architecture, which every glibc has.
 const BASE_VERSION: &CStr = if cfg!(target_arch = "aarch64") { c"GLIBC_2.17" } else { c"GLIBC_2.2.5" };
 
 /// Looks `name` up in `handle` with the real `dlsym`, past our hook. Returns the address, or 0 if there is none.
@@ -22,15 +22,18 @@ pub unsafe fn lookup(handle: *mut c_void, name: &CStr) -> usize {
 pub(super) fn after_us(name: &CStr) -> Option<usize> {
     // SAFETY: the name is a C string.
     let found = unsafe { glibc()(libc::RTLD_NEXT, name.as_ptr()) };
-    // glibc takes the meaning of RTLD_NEXT from the return address, so `black_box` rules out a tail call.
+    // glibc resolves RTLD_NEXT relative to the library that contains the return address, which must be this one. So
+    // `black_box` keeps the call above from becoming a tail call.
     Some(std::hint::black_box(found) as usize).filter(|address| *address != 0)
 }
 
-/// Returns once no other thread holds the dynamic loader's lock, as one does while it runs a library's constructors.
+/// Waits until no other thread holds the dynamic loader's lock, as a thread does while it runs a library's
+/// constructors. It waits by making a symbol lookup, which takes that lock.
 pub fn await_loader() {
     after_us(c"dlsym");
 }
 
+/// Discards the pending message of `dlerror`, so that the job does not see the failure of one of our own lookups.
 pub fn clear_error() {
     // SAFETY: `dlerror` has no preconditions, and its result is not used.
     unsafe { libc::dlerror() };
@@ -55,7 +58,7 @@ fn cached(cell: &AtomicUsize, find: impl FnOnce() -> usize) -> Dlsym {
     if cell.load(Relaxed) == 0 {
         cell.store(find(), Relaxed);
     }
-    // SAFETY: the address is that of a function named `dlsym`. It is not null, because this library
-    // is linked with the part of glibc that defines one, and so comes before it.
+    // SAFETY: the address is that of a function named `dlsym`. It is not null: this library depends on the glibc
+    // library that defines `dlsym`, so that one comes later in the search order, where RTLD_NEXT finds it.
     unsafe { std::mem::transmute::<usize, Dlsym>(cell.load(Relaxed)) }
 }

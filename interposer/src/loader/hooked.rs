@@ -1,9 +1,10 @@
 //! The record of one hooked function, and of the thunks that `dlsym` and `cuGetProcAddress` hand out in its place. A
 //! thunk is an entry point that runs the hook and then forwards to one real function.
 //!
-//! One saved pointer per name is not enough. A profiler may export `cuLaunchKernel` and find the
-//! real one through our `dlsym`, which would make a cycle, and a process may hold two copies of
-//! NCCL. So each hook has several thunks, and each thunk is bound to one real function for good.
+//! Saving one pointer to the real function per name is not enough, for two reasons. A process may hold two copies of
+//! NCCL. And a profiler may export its own `cuLaunchKernel` and find the driver's through our `dlsym`; with one
+//! pointer, our hook and the profiler would then call each other for ever. So each hook has several thunks, and each
+//! thunk is bound to one real function for good.
 
 use std::ffi::CStr;
 use std::mem::offset_of;
@@ -14,22 +15,24 @@ use super::scope;
 use super::shortcuts::Shortcuts;
 use crate::base::log::warn_once;
 
-/// How many thunks each hook has, and so to how many different real functions of one name it can forward.
+/// How many entry points (thunks) each hook has. Each forwards to one real function, so this many different functions
+/// of one name can be hooked, as in several copies of NCCL.
 pub const THUNKS: usize = 8;
 
-/// A switch that is never 0, for the hooks that must look at every call.
+/// The value of `Hook::busy` for hooks that must look at every call. It is never 0, so their code is never bypassed.
 pub static ALWAYS_BUSY: AtomicUsize = AtomicUsize::new(1);
 
 /// A function of NCCL, CUDA or CUPTI that this library intercepts.
 #[repr(C)]
 pub struct Hook {
-    /// Where the hook's export sends calls without a lookup. This must be the first field: the exports' assembly
-    /// expects it there.
+    /// The cached targets to which the exported symbol of this name jumps without looking up the real function. This
+    /// must be the first field: the exports' assembly expects it there.
     pub shortcuts: Shortcuts,
     pub name: &'static CStr,
-    /// The switch that the thunks read. While it is 0, they jump straight to the real function.
+    /// While this word is 0, the hook's entry points (thunks) skip our code and jump straight to the real function.
     busy: &'static AtomicUsize,
-    /// The address of the real function to which each thunk is bound, or 0 for a thunk that is still free.
+    /// For each of the hook's entry points (thunks), the address of the real function that it forwards to, or 0 if the
+    /// thunk is still unused.
     reals: [AtomicUsize; THUNKS],
     thunks: fn() -> [*const (); THUNKS],
 }
@@ -41,7 +44,8 @@ impl Hook {
         offset_of!(Hook, reals) + index * size_of::<AtomicUsize>()
     }
 
-    /// Makes the hook for the C function with this name, with no thunk bound yet. `thunks` lists the thunks' addresses.
+    /// Makes the hook for the C function with this name. `thunks` lists the addresses of the hook's entry points, none
+    /// of which is bound to a real function yet.
     pub const fn new(
         name_with_nul: &'static str,
         busy: &'static AtomicUsize,
@@ -51,14 +55,14 @@ impl Hook {
         Hook { shortcuts: Shortcuts::new(), name, busy, reals: [const { AtomicUsize::new(0) }; THUNKS], thunks }
     }
 
-    /// Returns the address of the real function to which thunk `index` forwards.
+    /// Returns the address of the real function to which the hook's entry point (thunk) number `index` forwards.
     #[inline]
     pub fn real(&self, index: usize) -> usize {
         self.reals[index].load(Acquire)
     }
 
-    /// Returns the address of a thunk that runs this hook and forwards to the function at `real`. Returns `real` itself
-    /// if that is null or already ours, or if all thunks are bound to other functions.
+    /// Returns the address of an entry point (a thunk) that runs this hook and forwards to the function at `real`.
+    /// Returns `real` itself if that is null or lies in this library, or if all thunks are bound to other functions.
     pub fn wrap(&self, real: usize) -> usize {
         if real == 0 || scope::is_ours(real) {
             return real;

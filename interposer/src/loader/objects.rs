@@ -1,7 +1,7 @@
 //! Reads the symbol tables of the loaded objects.
 //!
-//! `dlsym` cannot do this job: it does not see a library in local scope, which is where PyTorch puts
-//! NCCL, and every `dl*` call discards a message that the job has yet to fetch from `dlerror`.
+//! `dlsym` cannot be used instead. It does not see a library that was loaded with `RTLD_LOCAL`, as PyTorch's NCCL is.
+//! And every `dl*` call discards any message that the job has yet to fetch from `dlerror`.
 
 use std::ffi::{CStr, c_char, c_int, c_void};
 use std::ops::Range;
@@ -37,7 +37,8 @@ pub struct LoadedObject<'a>(&'a dl_phdr_info);
 pub fn for_each(mut visit: impl FnMut(&LoadedObject)) {
     type Visit<'a> = &'a mut dyn FnMut(&LoadedObject);
     unsafe extern "C" fn callback(info: *mut dl_phdr_info, _size: usize, visit: *mut c_void) -> c_int {
-        // SAFETY: the loader passes a valid description, and `visit` is the closure below.
+        // SAFETY: the dynamic loader passes a valid `info`, and `visit` points to the closure that `for_each` has given
+        // to `dl_iterate_phdr`.
         unsafe { (*visit.cast::<Visit>())(&LoadedObject(&*info)) };
         0
     }
@@ -150,9 +151,9 @@ impl LoadedObject<'_> {
         in_use.filter(move |entry| entry.tag == tag).map(|entry| entry.value)
     }
 
-    /// Returns the address of the table that the dynamic section names under `tag`. glibc relocates such entries in
-    /// place, except in a read-only section such as the vDSO's. So the value is tried first as it is, and then with the
-    /// load offset added.
+    /// Returns the address of the table that the dynamic section names under `tag`. glibc adds the load offset to such
+    /// entries in place, except in a read-only section such as the vDSO's. So the value is used as it is if it points
+    /// into the object, and otherwise with the load offset added.
     fn table<T>(&self, tag: u64) -> Option<*const T> {
         let value = self.dynamic_entries(tag).next()?;
         let candidates = [value, value.wrapping_add(self.0.dlpi_addr)].map(|address| address as usize);
@@ -165,7 +166,8 @@ impl LoadedObject<'_> {
     fn strings(&self, tag: u64) -> impl Iterator<Item = Vec<u8>> {
         let strings = self.table::<c_char>(DT_STRTAB);
         self.dynamic_entries(tag).filter_map(move |offset| {
-            // SAFETY: with these tags, the value is the offset of a C string in the string table.
+            // SAFETY: for `DT_NEEDED` and `DT_SONAME`, the entry's value is the offset of a C string in the string
+            // table.
             Some(unsafe { CStr::from_ptr(strings?.add(offset as usize)) }.to_bytes().to_vec())
         })
     }

@@ -1,5 +1,5 @@
-//! Finds functions in the loaded objects, and works out which one a caller would have got if this library were not
-//! loaded.
+//! Finds functions in the loaded objects, and works out which definition of a function a caller would have reached if
+//! this library were not loaded.
 
 use std::ffi::{CStr, OsStr};
 use std::ops::Range;
@@ -10,9 +10,9 @@ use std::sync::atomic::Ordering::{Acquire, Release};
 
 use super::{dlsym, objects};
 
-/// Returns the function that the dynamic linker would have bound `name` to, for the code at `caller`, without our
-/// export. If several libraries have the function, the global scope comes first, then the caller's local scope, and
-/// then the order of loading.
+/// Returns the function that the dynamic linker would have bound `name` to, for the code at `caller`, if we did not
+/// export that name. If several libraries have the function, one in the global scope is preferred, then one in the
+/// caller's local scope, and then the one that was loaded first.
 pub fn linked_target(name: &CStr, caller: usize) -> Option<usize> {
     let mut found = Vec::new();
     let mut past_us = false;
@@ -23,6 +23,7 @@ pub fn linked_target(name: &CStr, caller: usize) -> Option<usize> {
         past_us |= object.addresses().contains(&our_address());
     });
     match found[..] {
+        // A single candidate needs no `dlsym`, which would discard the job's pending `dlerror` message.
         [only] => Some(only),
         _ => {
             let global = dlsym::after_us(name);
@@ -98,7 +99,7 @@ pub fn loaded_paths() -> Vec<PathBuf> {
     paths
 }
 
-/// One loaded object, in the graph of which library is linked with which.
+/// One loaded object, as a node in the graph of `DT_NEEDED` dependencies.
 struct LinkedObject {
     names: Vec<Vec<u8>>,
     needed: Vec<Vec<u8>>,
@@ -149,7 +150,7 @@ fn breadth_first(roots: Vec<usize>, node_count: usize, has_edge: &dyn Fn(usize, 
     reached
 }
 
-/// Whether `dlsym(RTLD_NEXT, name)` from the code at `caller` would stop at our export.
+/// Whether the first definition that `dlsym(RTLD_NEXT, name)` would find for the code at `caller` is our own export.
 pub fn next_is_ours(name: &CStr, caller: usize) -> bool {
     let mut past_caller = false;
     let mut first_is_ours = None;
@@ -174,8 +175,8 @@ pub fn object_extent(address: usize) -> Range<usize> {
     extent
 }
 
-/// Whether `address` lies inside this library, as our exports and thunks do. The library's bounds are looked up at the
-/// first call.
+/// Whether `address` lies inside this library, as all entry points of our hooks do. The library's bounds are looked up
+/// at the first call.
 pub fn is_ours(address: usize) -> bool {
     static START: AtomicUsize = AtomicUsize::new(0);
     static END: AtomicUsize = AtomicUsize::new(0);

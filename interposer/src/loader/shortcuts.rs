@@ -1,4 +1,5 @@
-//! Shortcuts: an exported function remembers where it sent a call, so that later calls jump there without a lookup.
+//! Shortcuts: each function that we export caches the address to which it sent a call, so that later calls jump there
+//! without looking up the real function again.
 
 use std::ops::Range;
 use std::sync::atomic::Ordering::SeqCst;
@@ -6,8 +7,8 @@ use std::sync::atomic::{AtomicPtr, AtomicUsize};
 
 use once_cell::race::OnceRef;
 
-/// Sends each call whose return address lies in `start..start + length` to `target`. The trampolines' assembly reads
-/// these fields by their offsets.
+/// A cached jump for one exported function: each call whose return address lies in `start..start + length` goes to
+/// `target`. The assembly in `trampoline!` reads these fields by their offsets.
 #[repr(C)]
 struct CallerShortcut {
     start: usize,
@@ -18,13 +19,14 @@ struct CallerShortcut {
 static MATCHES_NO_CALLER: CallerShortcut = CallerShortcut { start: 0, length: 0, target: 0 };
 const NO_SHORTCUT: *mut CallerShortcut = (&raw const MATCHES_NO_CALLER).cast_mut();
 
-/// The remembered targets of one exported function: one for the callers in a single library, and one for all callers.
+/// The cached jump targets of one function that we export: one for the callers in a single library, and one for all
+/// callers.
 #[repr(C)]
 pub struct Shortcuts {
-    /// The shortcut for one library's calls. The pointer is never null, and its target is never freed, because a
-    /// trampoline may be reading it.
+    /// The cached jump for the calls from one library. The pointer is never null, and what it points to is never freed,
+    /// because an export's assembly may be reading it on another thread.
     by_caller: AtomicPtr<CallerShortcut>,
-    /// The address of the thunk to which every caller is sent, or 0 if there is none.
+    /// The address of the hook's entry point (thunk) to which the export sends every caller, or 0 if none is cached.
     for_all: AtomicUsize,
 }
 
@@ -35,12 +37,14 @@ impl Shortcuts {
         Shortcuts { by_caller: AtomicPtr::new(NO_SHORTCUT), for_all: AtomicUsize::new(0) }
     }
 
-    /// Sends every caller to `thunk` from now on. The library to which `thunk` forwards must never be unloaded.
+    /// Makes the exported function send every caller to the hook's entry point `thunk`, permanently. The library to
+    /// which `thunk` forwards must never be unloaded.
     pub fn open_for_good(&self, thunk: usize) {
         self.for_all.store(thunk, SeqCst);
     }
 
-    /// Sends every caller to `thunk`, until [`close_shortcuts`].
+    /// Makes the exported function send every caller to the hook's entry point `thunk`, until [`close_shortcuts`] is
+    /// called.
     pub fn open_for_all(&'static self, thunk: usize) {
         if self.make_closable() {
             self.for_all.store(thunk, SeqCst);
@@ -51,20 +55,22 @@ impl Shortcuts {
         self.by_caller.load(SeqCst) != NO_SHORTCUT
     }
 
-    /// Sends the calls that come from the addresses `callers` to `target`, unless other callers already have the
-    /// shortcut. `holds` says whether `target` is still valid; code that makes it false must call [`close_shortcuts`]
-    /// afterwards.
+    /// Makes the exported function send calls from the addresses `callers` straight to `target`. Only one such address
+    /// range is cached, so this does nothing if there is one already. `holds` says whether `target` is still valid;
+    /// code that makes it false must call [`close_shortcuts`] afterwards.
     pub fn open_for(&'static self, callers: Range<usize>, target: usize, holds: impl FnOnce() -> bool) {
         if !self.has_caller() && self.make_closable() {
             let new = Box::into_raw(Box::new(CallerShortcut { start: callers.start, length: callers.len(), target }));
             self.by_caller.store(new, SeqCst);
+            // This is checked after the store, so that a `close_shortcuts` that ran just before it is not missed.
             if !holds() {
                 self.close();
             }
         }
     }
 
-    /// Adds these shortcuts to the list that [`close_shortcuts`] closes. Returns false if the list is full.
+    /// Adds this export's cached jump targets to the list that [`close_shortcuts`] clears. Returns false if the list is
+    /// full.
     fn make_closable(&'static self) -> bool {
         for entry in &CLOSABLE {
             if std::ptr::eq(entry.get_or_init(|| self), self) {
@@ -80,11 +86,12 @@ impl Shortcuts {
     }
 }
 
-/// The shortcuts of NCCL's exports that have ever been open.
+/// The cached jump targets that [`close_shortcuts`] clears: those of each NCCL function that we export and that has
+/// ever cached one.
 static CLOSABLE: [OnceRef<'static, Shortcuts>; 64] = [const { OnceRef::new() }; 64];
 
-/// Closes the shortcuts of NCCL's exports, so that each looks up its target again. Only atomics are used, so a forked
-/// child may call this.
+/// Clears the cached jump targets of the NCCL functions that we export, so that each looks up the real function again.
+/// Only atomics are used, so a forked child may call this.
 pub fn close_shortcuts() {
     CLOSABLE.iter().map_while(OnceRef::get).for_each(Shortcuts::close);
 }

@@ -1,8 +1,8 @@
-//! The functions that set a signal's action, as the job would have found them without our exports.
+//! The real `sigaction` and `signal`, which the job would have called if we did not export those names.
 //!
-//! A lookup is not safe inside a signal handler, waits for the dynamic loader's lock, and discards the message of
-//! `dlerror`. So all these functions are looked up when the library is loaded, or at the first call if another
-//! library's constructor makes one earlier.
+//! Looking up a symbol is not safe inside a signal handler, waits for the dynamic loader's lock, and discards the
+//! pending message of `dlerror`. So all these functions are looked up when this library is loaded, or at their first
+//! call if another library's constructor calls one earlier.
 
 use std::ffi::{CStr, c_int};
 use std::sync::atomic::AtomicUsize;
@@ -47,7 +47,8 @@ fn address_of(place: usize) -> usize {
 /// `new` and `old` must each be null or valid, and a new handler must be safe to run on a signal.
 pub unsafe fn sigaction(signal: c_int, new: *const libc::sigaction, old: *mut libc::sigaction) -> c_int {
     type Sigaction = unsafe extern "C" fn(c_int, *const libc::sigaction, *mut libc::sigaction) -> c_int;
-    // SAFETY: glibc has the function and comes after this library, and the caller vouches for the arguments.
+    // SAFETY: the address is not null, since glibc has `sigaction` and comes after this library in the search order.
+    // The caller vouches for the arguments.
     unsafe { std::mem::transmute::<usize, Sigaction>(address_of(SIGACTION_INDEX))(signal, new, old) }
 }
 
@@ -57,6 +58,7 @@ pub unsafe fn sigaction(signal: c_int, new: *const libc::sigaction, old: *mut li
 /// `handler` must be `SIG_DFL`, `SIG_IGN`, or a function that is safe to run on a signal.
 pub unsafe fn signal(function: SignalFunction, signal: c_int, handler: usize) -> usize {
     type Signal = unsafe extern "C" fn(c_int, usize) -> usize;
-    // SAFETY: glibc has both symbols and comes after this library, and the caller vouches for the handler.
+    // SAFETY: the address is not null, since glibc has both `signal` and `__sysv_signal`, and comes after this library
+    // in the search order. The caller vouches for the handler.
     unsafe { std::mem::transmute::<usize, Signal>(address_of(function as usize))(signal, handler) }
 }

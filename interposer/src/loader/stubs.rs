@@ -1,11 +1,12 @@
-//! The first instructions of thunks and exports.
+//! Stubs: the few instructions that begin each hook's entry points (thunks), and the functions that we export.
 //!
 //! A stub only chooses where to jump, so the arguments stay where the caller put them. Stubs are written in assembly
-//! because Rust promises no tail call, and would copy the stack arguments of a kernel launch for each call that it
-//! makes.
+//! because Rust promises no tail call, and each ordinary call would copy the arguments that a kernel launch passes on
+//! the stack.
 
-/// Expands to the assembly of thunk number `$index` of `$hook`. While the hook's `busy` switch is 0, the thunk jumps
-/// straight to its real function. Otherwise it jumps to `$attend`, which runs the hook's Rust code.
+/// Expands to the assembly of entry point (thunk) number `$index` of `$hook`. While the word that the hook's `busy`
+/// field points to is 0, the thunk jumps straight to its real function. Otherwise it jumps to `$attend`, which runs the
+/// hook's Rust code.
 macro_rules! thunk_stub {
     ($hook:path, $index:expr, $attend:path) => {
         $crate::loader::stubs::per_architecture!(
@@ -31,8 +32,8 @@ macro_rules! thunk_stub {
 }
 pub(crate) use thunk_stub;
 
-/// Expands to the assembly of an exported function. If `$hook` has a shortcut for all callers, the export jumps along
-/// it. Otherwise it jumps to `$find`, which looks the target up.
+/// Expands to the assembly of an exported function. If `$hook` has cached a target for all callers, the export jumps
+/// there. Otherwise it jumps to `$find`, which looks the target up.
 macro_rules! export_stub {
     ($hook:path, $find:path) => {
         $crate::loader::stubs::per_architecture!(

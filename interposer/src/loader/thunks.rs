@@ -1,7 +1,8 @@
-//! Defines a hook with its thunks, and its export.
+//! The macro that defines a hook for one C function: its entry points (thunks), each of which forwards to one real
+//! function, and optionally an exported symbol of the function's name.
 
-/// Defines, in the current module, the static `HOOK` and the thunks for the C function `$name`. `$result` must wrap a C
-/// `int`.
+/// Defines, in the current module, the static `HOOK` for the C function `$name`, and the hook's entry points (thunks).
+/// `$result` must be a C `int`, or wrap one.
 ///
 /// ```text
 /// hook!(cuProfilerStart() -> CudaResult;
@@ -13,9 +14,9 @@
 ///
 /// - The last closure is the hook's body. `real` is the real function's address, and `forward` calls that function with
 ///   the job's arguments unchanged.
-/// - `busy` names a switch. While the switch is 0, the thunks skip the body and jump straight to the real function.
-/// - `exported` also exports the function under its C name. Until the hook has a shortcut for all callers, each call
-///   runs this closure, which must find a thunk and pass it to `call`.
+/// - `busy` names an `AtomicUsize`. While that is 0, the thunks skip the body and jump straight to the real function.
+/// - `exported` also exports the function under its C name. Until the hook has cached a thunk for all callers, each
+///   call runs this closure, which must find a thunk and pass it to `call`.
 macro_rules! hook {
     (
         $name:ident($($argument:ident: $type:ty),*) -> $result:ty;
@@ -29,6 +30,8 @@ macro_rules! hook {
                 thunk::<4> as _, thunk::<5> as _, thunk::<6> as _, thunk::<7> as _],
         );
 
+        /// Calls the function at the address `target` with these arguments.
+        ///
         /// # Safety
         /// `target` must be a function with this signature, and the arguments must be valid for it.
         #[inline(always)]
@@ -39,17 +42,18 @@ macro_rules! hook {
             unsafe { std::mem::transmute::<usize, Target>(target)($($argument),*) }
         }
 
-        /// The entry point that the job gets in place of the real function number `INDEX`. `Hook::wrap` hands a thunk
-        /// out only after binding it to a function of this name.
+        /// The entry point that the job gets in place of the real function `HOOK.real(INDEX)`. `Hook::wrap` hands it
+        /// out only after storing there the address of a real function with the hooked name.
         #[unsafe(naked)]
         unsafe extern "C" fn thunk<const INDEX: usize>() {
             $crate::loader::stubs::thunk_stub!(HOOK, INDEX, attend::<INDEX>)
         }
 
-        /// Runs the hook's body. Thunk number `INDEX` jumps here while the hook's switch is on.
+        /// Runs the hook's body. The entry point `thunk::<INDEX>` jumps here unless the hook's `busy` word is 0.
         unsafe extern "C-unwind" fn attend<const INDEX: usize>($($argument: $type),*) -> $result {
             let real = HOOK.real(INDEX);
-            // SAFETY: only its thunk leads here, so `real` has this name, and the arguments are the job's own.
+            // SAFETY: only `thunk::<INDEX>` leads here, and it is handed out only once `real` is a real function with
+            // the hooked name. The arguments are the job's own.
             let $forward = move || unsafe { call(real, $($argument),*) };
             let $real = real;
             $body
@@ -65,11 +69,12 @@ macro_rules! hook {
             $crate::loader::stubs::export_stub!(HOOK, find_and_call)
         }
 
-        /// Handles a call to the export while it has no shortcut: finds the thunk for the real function, and calls that
-        /// thunk.
+        /// Handles a call to the exported symbol while it has no cached jump target: finds the hook's entry point
+        /// (thunk) that forwards to the real function, and calls that thunk.
         unsafe extern "C-unwind" fn find_and_call($($argument: $type),*) -> $result {
             let $hook = &HOOK;
-            // SAFETY: the closure is given only what `HOOK.wrap` has returned, and the arguments are the job's own.
+            // SAFETY: `thunk` is always a result of `HOOK.wrap`, and so has the hooked function's signature. The
+            // arguments are the job's own.
             let $call = move |thunk| unsafe { call(thunk, $($argument),*) };
             $find
         }

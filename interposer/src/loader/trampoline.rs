@@ -1,9 +1,9 @@
 //! Trampolines: exported functions that choose their target by who called them, and leave no frame of their own on the
 //! stack.
 //!
-//! glibc reads the meaning of `RTLD_NEXT` and `RTLD_DEFAULT` from `dlsym`'s return address, so an
-//! ordinary call on to it would change the answer. A trampoline saves the argument registers, asks
-//! a router where to go, restores them, and jumps: the target sees the original caller and stack.
+//! glibc resolves `RTLD_NEXT` and `RTLD_DEFAULT` relative to `dlsym`'s return address, so forwarding `dlsym` by an
+//! ordinary call would change its answer. A trampoline saves the argument registers, asks a Rust function (the router)
+//! where to go, restores the registers, and jumps: the target sees the original caller and stack.
 
 /// Tells a trampoline what to do with a call: jump to `target`, or return `result` if `target` is 0. The C ABI returns
 /// the two fields in two registers, where the trampoline's assembly reads them.
@@ -25,9 +25,10 @@ impl Route {
     }
 }
 
-/// Exports the function `$name` as a trampoline. Its arguments must all be integers, pointers or passed on the stack.
-/// `$router` is an `extern "C" fn(first_argument, second_argument, return_address) -> Route`, and decides where each
-/// call goes. If `$hook` is given, callers that have a shortcut in that hook bypass the router.
+/// Exports the function `$name` as a trampoline, which jumps to its target and leaves no stack frame. Its arguments
+/// must all be integers, pointers or passed on the stack. `$router` is an
+/// `extern "C" fn(first_argument, second_argument, return_address) -> Route`, and decides where each call goes. If
+/// `$hook` is given, callers for which that hook has cached a target jump there without the router.
 macro_rules! trampoline {
     ($name:ident, $router:path $(, $hook:path)?) => {
         #[cfg(target_arch = "x86_64")]
@@ -39,7 +40,7 @@ macro_rules! trampoline {
                 "endbr64",
                 $(concat!("/* ", stringify!($hook), " */ mov rax, [rip + {hook}]"),
                 "mov r11, [rsp]", "sub r11, [rax]", "cmp r11, [rax + 8]", "jae 3f", "jmp [rax + 16]", "3:",)?
-                // Six registers and one word of padding align the stack for the call.
+                // Room for the six argument registers, and one word of padding that aligns the stack for the call.
                 "sub rsp, 56",
                 ".cfi_adjust_cfa_offset 56",
                 "mov [rsp], rdi", "mov [rsp + 8], rsi", "mov [rsp + 16], rdx",
@@ -78,7 +79,8 @@ macro_rules! trampoline {
                 "stp x0, x1, [sp, #16]", "stp x2, x3, [sp, #32]", "stp x4, x5, [sp, #48]", "stp x6, x7, [sp, #64]",
                 "mov x2, x30",
                 "bl {router}",
-                // Branch target identification lets only x16 and x17 jump to a function's entry.
+                // The target goes in x16, since under BTI only a `br` through x16 or x17 may land on a function's
+                // entry.
                 "mov x16, x0",
                 "mov x17, x1",
                 "ldp x0, x1, [sp, #16]", "ldp x2, x3, [sp, #32]", "ldp x4, x5, [sp, #48]", "ldp x6, x7, [sp, #64]",

@@ -1,4 +1,5 @@
-//! Reads the stack of the calling thread, to tell where a call comes from. It takes no lock of Python's.
+//! Reads the stack of the calling thread, to tell where in the job's code an NCCL call comes from. This never takes
+//! Python's GIL or any other of its locks.
 
 mod native;
 mod python;
@@ -16,22 +17,25 @@ use crate::base::thread::Thread;
 /// At most this many different stacks are remembered. A call from any further stack gets no call site.
 const MOST_STACKS: usize = 8192;
 
-/// [`Stacks::sample`] reads a thread's stack at every request until it has done so this many times.
+/// [`Stacks::sample`] reads a thread's stack each time it is called, until it has done so this many times for that
+/// thread. After that it limits its rate.
 const FREE_SAMPLES: u32 = 1024;
-/// After a thread's free samples, each reading of its stack is followed by a pause of this many times the reading's
-/// length. Sampling then takes about 0.5% of the thread's time.
+/// Once a thread's stack has been read `FREE_SAMPLES` times, the next read must wait this many times as long as the
+/// last one took. Reading stacks then takes about 0.5% of the thread's time.
 const PAUSE_FACTOR: u64 = 200;
-/// A reading of a stack counts as at most this long, so that one slow reading cannot stop sampling for long.
+/// In limiting the rate of stack samples, one read of a stack counts as taking at most this long. A single slow read
+/// then cannot stop sampling for long.
 const LONGEST_READING_NS: u64 = 1_000_000;
 
-/// A call stack with the names of its frames, and the call site that stands for it. Stacks are never freed.
+/// A call stack with the names of its frames, and the call site by which reports name it. These values are never freed.
 pub struct Stack {
     /// The stack's frames, innermost first.
     pub frames: Vec<Frame>,
     pub site: Site,
 }
 
-/// The stacks that have been seen, by a fingerprint of their addresses. Names are looked up only for a new one.
+/// The call stacks that have been seen, keyed by a hash of their frames' addresses. The names of files and functions
+/// are looked up only for a new stack.
 #[derive(Default)]
 pub struct Stacks(Mutex<HashMap<u64, Option<&'static Stack>>>);
 
@@ -68,8 +72,8 @@ impl Stacks {
         stack
     }
 
-    /// Returns the stack whose fingerprint is `key`. For a new key, `frames` looks up the names of the frames. That may
-    /// take the dynamic loader's lock, so the table's own lock is not held meanwhile.
+    /// Returns the call stack whose addresses hash to `key`. For a new key, `frames` looks up the names of the frames.
+    /// That may take the dynamic loader's lock, so this table's mutex is not held meanwhile.
     fn remember(&self, key: u64, frames: impl FnOnce() -> Option<Vec<Frame>>) -> Option<&'static Stack> {
         match &*self.0.lock() {
             known if known.contains_key(&key) => return known[&key],

@@ -43,7 +43,8 @@ pub fn return_addresses() -> Vec<usize> {
 pub fn frame(return_address: usize) -> Option<Frame> {
     // Step back into the call instruction: if the call ends its function, the return address lies in the next function.
     let address = return_address - 1;
-    // SAFETY: `Dl_info` is plain data. Its names are C strings or null, in an object that this thread is running in.
+    // SAFETY: `Dl_info` is plain data. Its names are null or C strings, which stay valid because they belong to a
+    // loaded object whose code is on this thread's stack.
     let (file, exported) = unsafe {
         let mut info: libc::Dl_info = std::mem::zeroed();
         libc::dladdr(address as _, &mut info);

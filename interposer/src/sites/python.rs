@@ -40,9 +40,10 @@ struct Layout {
     string_headers: [usize; 2],
 }
 
-/// A Python frame whose owner byte is at least this runs no Python code, and only marks an entry from C.
+/// If the `owner` field of a CPython frame is at least this, the frame runs no Python code, and only marks where C code
+/// called into the interpreter.
 const FIRST_C_OWNER: u8 = 3;
-/// From Python 3.14 on, these low bits of a frame's pointer to its code object are flags.
+/// From Python 3.14 on, these low bits of a frame's pointer to its code object are tag bits, and must be masked off.
 const POINTER_FLAGS: usize = 0b11;
 const BYTES_PER_INSTRUCTION: usize = 2;
 const WORD: usize = size_of::<usize>();
@@ -72,7 +73,8 @@ pub enum Interpreter {
     Known(Python),
 }
 
-/// A loaded CPython of a supported version: its layout, and three of its functions that need no GIL.
+/// A loaded CPython of a supported version: the offsets of its structures' fields, and three of its functions that need
+/// no GIL.
 pub struct Python {
     layout: &'static Layout,
     is_initialized: extern "C" fn() -> c_int,
@@ -80,8 +82,8 @@ pub struct Python {
     line_at: unsafe extern "C" fn(usize, c_int) -> c_int,
 }
 
-/// One frame of a Python stack, as raw addresses. The addresses of the file's and the function's names are included to
-/// tell the code object from an earlier one at the same address.
+/// One frame of a Python stack, as raw addresses. The addresses of the file's and the function's names are included so
+/// that the frame's hash differs from that of a freed code object which had the same address.
 #[derive(Hash)]
 pub struct RunningFrame {
     code: usize,
@@ -91,7 +93,7 @@ pub struct RunningFrame {
     function: usize,
 }
 
-/// Returns which Python the process has loaded. The first answer is kept.
+/// Returns which Python the process has loaded. This is looked up at the first call, and cached.
 pub fn interpreter() -> &'static Interpreter {
     static FOUND: OnceBox<Interpreter> = OnceBox::new();
     FOUND.get_or_init(|| {
@@ -209,13 +211,15 @@ impl Python {
             if !has_type(code, c"code") || (self.is_initialized)() == 0 {
                 return None;
             }
-            // Python puts a frame of its own around a constructor. It has no line, and one name for file and function.
+            // Skip the shim frame that CPython puts around a call of `__init__`. It has no line, and is recognised by
+            // having the same name for its file and its function.
             if file == function {
                 continue;
             }
             let Ok(offset) = c_int::try_from(instruction) else { continue };
-            // SAFETY: `code` is a code object, which a frame of this thread keeps alive. `PyCode_Addr2Line` only reads
-            // its table of lines, and Python calls that function without the GIL too, to print a stack after a crash.
+            // SAFETY: `code` is a code object, which a frame of this thread keeps alive. `PyCode_Addr2Line` needs no
+            // GIL: it only reads the code object's line table, and Python itself calls it without the GIL after a
+            // crash.
             if let Ok(line @ 1..) = u32::try_from(unsafe { (self.line_at)(code, offset) }) {
                 frames.push(Frame { file, line: Some(line), function });
             }
