@@ -1,4 +1,5 @@
-//! Helpers for the hooks' fast path, which every NCCL call takes that no selector matches.
+//! Helpers for the fast path of our NCCL hooks. An NCCL call takes that path if none of the user's selectors matches
+//! it.
 
 /// A prime near 2^32 divided by the golden ratio. Multiplying by it spreads aligned addresses over a product's top
 /// bits.

@@ -1,7 +1,8 @@
 //! The types and file formats that rangeshim's preloaded library and its command share.
 //!
-//! Data flows one way: flags and variables become a [`Policy`], the hooks read the policy and
-//! write a [`journal`], and commands read the journal. Nothing here touches CUDA.
+//! Data flows one way: command-line flags and environment variables become a [`Policy`], which says what to profile.
+//! The library's hooks read the policy and write a [`journal`] of what each rank did, and commands read the journal.
+//! Nothing here touches CUDA.
 
 #![forbid(unsafe_code)]
 

@@ -4,15 +4,15 @@
 pub const SELECT: &str = "RANGESHIM_SELECT";
 /// The variable that says which ranks to profile, as in `0`, `1,4-6` or `all`.
 pub const RANKS: &str = "RANGESHIM_RANKS";
-/// The variable that says how a range is marked for a profiler: `profiler`, `nvtx`, `both` or `none`.
+/// The variable that says how a range to profile is shown to a profiler: `profiler`, `nvtx`, `both` or `none`.
 pub const MARKER: &str = "RANGESHIM_MARKER";
 /// The variable that lists the GPU counters that the job is to collect by itself.
 pub const METRICS: &str = "RANGESHIM_METRICS";
-/// The variable that asks for counters for every series of calls in the training step.
+/// The variable that asks for separate GPU counters for every distinct recurring NCCL call of the training step.
 pub const EACH: &str = "RANGESHIM_EACH";
 /// The variable that names the CUPTI library to load.
 pub const CUPTI: &str = "RANGESHIM_CUPTI";
-/// The variable that asks for the selected calls to be timed instead of marked.
+/// The variable that asks for the selected NCCL calls to be timed on the GPU, instead of getting profiler ranges.
 pub const TIME: &str = "RANGESHIM_TIME";
 /// The variable that says how many training steps to trace for `rangeshim explain`.
 pub const EXPLAIN: &str = "RANGESHIM_EXPLAIN";
@@ -26,15 +26,16 @@ pub const CALLS: &str = "RANGESHIM_CALLS";
 pub const SITES: &str = "RANGESHIM_SITES";
 /// The variable that says whether the library acts as NCCL's profiler plugin.
 pub const PLUGIN: &str = "RANGESHIM_PLUGIN";
-/// The variable that gives this process's rank, for when nothing else tells it.
+/// The variable that gives this process's rank number. It takes precedence over launchers' variables, such as `RANK`.
 pub const RANK: &str = "RANGESHIM_RANK";
-/// The variable that says how long a range waits for NCCL work that a peer may not have enqueued.
+/// The variable that says how long the library waits for pending NCCL work before it starts or stops a profiler. The
+/// wait is limited because another rank may never enqueue its side of that work.
 pub const WAIT: &str = "RANGESHIM_WAIT";
 /// The variable that sets how much the library prints: `off`, `warn`, `info` or `debug`.
 pub const LOG: &str = "RANGESHIM_LOG";
 
-/// Returns the trimmed value of an environment variable. Blank counts as unset, because launch scripts clear one that
-/// way.
+/// Returns the trimmed value of an environment variable. A blank value counts as unset, because launch scripts clear a
+/// variable by making it blank.
 pub fn get(name: &str) -> Option<String> {
     let value = std::env::var_os(name)?.to_string_lossy().trim().to_owned();
     (!value.is_empty()).then_some(value)

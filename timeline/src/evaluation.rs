@@ -1,4 +1,5 @@
-//! Tells many steps and then an evaluation or a checkpoint from many micro-batches and then the optimizer.
+//! Tells two kinds of job apart by their NCCL calls: one makes many training steps and then an evaluation or a
+//! checkpoint, and the other makes many micro-batches and then runs the optimizer.
 //!
 //! Both are an *inner* pattern several times over and then some other calls, the *rest*. Together those make an *outer*
 //! pattern that repeats. The outer pattern counts as the step, unless there is a sign that the inner one is complete in
@@ -23,19 +24,20 @@ use super::operations::Operation;
 use super::periods::{self, Pattern};
 use super::thresholds::*;
 
-/// The verdict on a short pattern whose repeats make up most of a longer one.
+/// Whether a short pattern of NCCL calls, whose repeats make up most of a longer pattern, is the real training step.
 pub enum InnerPattern {
-    /// The short pattern is the step. Holds its repeats among all the rank's operations.
+    /// The short pattern of calls is the training step. The field locates its repeats among all the rank's operations.
     Step(Pattern),
-    /// The short pattern comes `repeats` times, and then come calls that reduce no gradients. Those may be a logger's
-    /// or a checkpoint's after steps, or an optimizer's after micro-batches.
+    /// The short pattern of calls comes `repeats` times, and then come calls that reduce no gradients. So it may be a
+    /// training step followed by logging or a checkpoint, or a micro-batch followed by the optimizer.
     StepOrMicroBatch { repeats: usize },
 }
 
-/// Decides whether the pattern `outer` is really many shorter steps and something occasional, such as an evaluation.
-/// Returns `None` if nothing suggests so. `tokens` has a token for each of the `operations`.
+/// Decides whether the repeating pattern of calls `outer` is really many shorter training steps and something
+/// occasional, such as an evaluation. Returns `None` if nothing suggests so. `tokens` has a number for each of the
+/// `operations`, which is equal where they count as the same.
 pub fn step_inside(outer: &Pattern, tokens: &[u32], operations: &[Operation]) -> Option<InnerPattern> {
-    // The second repeat is examined, since frameworks adapt after the first.
+    // The second repeat of `outer` is examined, since frameworks change their calls after the first training step.
     let start = *outer.starts.get(1)?;
     let outer_tokens = &tokens[start..][..outer.period];
     let outer_operations = &operations[start..][..outer.period];
@@ -61,7 +63,8 @@ pub fn step_inside(outer: &Pattern, tokens: &[u32], operations: &[Operation]) ->
     }
 }
 
-/// Whether the repeats of `inner` leave no more of `outer_operations` uncovered than an evaluation could take.
+/// Whether the repeats of the pattern `inner` cover so much of `outer_operations` that the remainder could be a model's
+/// evaluation between training steps.
 fn fills_most(inner: &Pattern, outer_operations: &[Operation]) -> bool {
     let one_repeat = inner.first_repeat(outer_operations);
     let looks_like_whole_step = inner.starts.len() >= MANY_INNER_REPEATS
@@ -82,7 +85,8 @@ fn could_be_step(inner: &Pattern, inner_ns: u64, outer_operations: &[Operation])
     one_repeat.len() > 1 && repeats >= FEWEST_STEPS_BETWEEN_EVALUATIONS && trains && !is_layer
 }
 
-/// One repeat of an outer pattern, split into the repeats of an inner pattern and the rest of its operations.
+/// One repeat of a long (outer) pattern of NCCL operations, split into the repeats of a shorter (inner) pattern and the
+/// remaining operations.
 struct Nesting<'a> {
     /// The operations of one repeat of the inner pattern.
     inner: &'a [Operation],
@@ -90,7 +94,8 @@ struct Nesting<'a> {
     repeats: usize,
     /// The outer pattern's operations of kinds that the inner pattern never makes.
     new_in_rest: Vec<&'a Operation>,
-    /// How many operations lie outside the inner pattern's repeats, although it makes operations of their kinds.
+    /// How many of the outer pattern's operations lie outside the inner pattern's repeats, but are of kinds that the
+    /// inner pattern also makes.
     familiar_in_rest: usize,
     /// Whether the inner pattern sends or receives, as a pipeline's stage does.
     is_pipeline: bool,
@@ -109,20 +114,21 @@ impl<'a> Nesting<'a> {
         Nesting { inner, repeats, new_in_rest, familiar_in_rest, is_pipeline }
     }
 
-    /// Whether the calls after the inner repeats reduce tensors in a way of their own, as ends a gradient accumulation.
+    /// Whether the calls outside the inner pattern's repeats include a large reduction of a kind that the inner pattern
+    /// never makes. Such a reduction ends a gradient accumulation.
     fn rest_synchronises_gradients(&self) -> bool {
         self.new_in_rest.iter().any(|it| it.reduces_tensors())
     }
 
-    /// Whether a step's worth of the inner pattern's calls also come outside its repeats, as an evaluation's forward
-    /// passes do. In a pipeline that is no sign, since it fills and drains with transfers like those of its steady
-    /// state.
+    /// Whether at least one repeat's worth of the inner pattern's kinds of call also come outside its repeats, as the
+    /// forward passes of a model's evaluation do. It is false under pipeline parallelism, since a pipeline fills and
+    /// drains with transfers like those of its steady state.
     fn rest_repeats_forward_pass(&self) -> bool {
         !self.is_pipeline && self.familiar_in_rest >= self.inner.len()
     }
 
-    /// Whether the inner pattern repeats often and reduces a loss or a norm each time, as a whole step does. That is no
-    /// sign in a pipeline whose other calls are only its filling and draining.
+    /// Whether the inner pattern repeats often and reduces a loss or a norm each time, as a whole training step does.
+    /// It is false under pipeline parallelism if the calls outside those repeats only fill and drain the pipeline.
     fn inner_reduces_loss(&self) -> bool {
         let only_fills_and_drains = self.is_pipeline && self.new_in_rest.is_empty();
         self.repeats >= MANY_INNER_REPEATS
@@ -130,8 +136,8 @@ impl<'a> Nesting<'a> {
             && !only_fills_and_drains
     }
 
-    /// Whether the job pauses after very many inner repeats, as it does for a checkpoint. `inner_ns` and `outer_ns` are
-    /// the times of one repeat of each pattern. A pipeline is exempt.
+    /// Whether the job pauses after very many repeats of the inner pattern of calls, as it does for a checkpoint.
+    /// `inner_ns` and `outer_ns` are the times of one repeat of each pattern. It is false under pipeline parallelism.
     fn pauses(&self, inner_ns: u64, outer_ns: u64) -> bool {
         let rest_ns = outer_ns.saturating_sub(self.repeats as u64 * inner_ns);
         self.repeats >= STEPS_BEFORE_A_PAUSE && rest_ns > STEPS_IN_A_PAUSE * inner_ns && !self.is_pipeline

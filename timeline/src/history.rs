@@ -1,8 +1,9 @@
-//! Follows a running rank: gathers its calls from repeated looks at its journal, and decides when its step is known.
+//! Follows a running rank: gathers its NCCL calls by reading its journal again and again, and decides when its training
+//! step is known.
 //!
-//! A journal's ring holds only the latest calls, so each look adds the new ones to a [`History`]. A pattern is not
-//! taken for the step at once, since start-up and micro-batches repeat too. The step is *settled* once one pattern has
-//! lasted:
+//! A journal's ring buffer holds only the latest calls, so each read adds the new ones to a [`History`]. A repeating
+//! pattern of calls is not taken for the step at once, since start-up and micro-batches repeat too. The step is
+//! *settled* once one pattern has lasted:
 //!
 //! ```text
 //! time   pattern found                  verdict
@@ -22,12 +23,12 @@ use super::operations::{self, Operation, OperationKind};
 use super::steps::{self, Step};
 use super::thresholds::*;
 
-/// How long a pattern must go on repeating before it is taken for the step.
+/// How long a pattern of NCCL calls must go on repeating before it is taken for the training step.
 #[derive(Clone, Copy)]
 pub struct Patience {
-    /// The wait for a pattern that looks like training, and has repeated too often to be a micro-batch.
+    /// How long a pattern of calls must last if it looks like training, and has repeated too often to be a micro-batch.
     pub least: Duration,
-    /// The wait for a pattern that may still be a micro-batch, or that is weak evidence of training.
+    /// How long a pattern of calls must last if it may still be a micro-batch, or looks little like training.
     pub in_doubt: Duration,
 }
 
@@ -35,7 +36,8 @@ impl Patience {
     pub const USUAL: Patience = Patience { least: USUAL_PATIENCE, in_doubt: PATIENCE_IN_DOUBT };
 }
 
-/// The calls that one rank has made, as far as they have been read from its journal, and the step that they show.
+/// The NCCL calls that one rank has made, as far as they have been read from its journal, and the training step that
+/// they show.
 #[derive(Default)]
 pub struct History {
     /// The latest copy of the rank's journal, with its calls taken out.
@@ -44,37 +46,40 @@ pub struct History {
     latest: Vec<Recent>,
     /// The rank's first calls. This stays empty for as long as `latest` begins with them.
     first: Vec<Recent>,
-    /// How many calls were overwritten in the journal's ring before they were read.
+    /// How many calls were overwritten in the journal's ring buffer before they were read.
     pub lost: u64,
-    /// The pattern that the rank seemed to be repeating when its calls were last judged.
+    /// The pattern of calls that the rank seemed to be repeating when [`History::judge`] last searched for its training
+    /// step.
     candidate: Option<StepCandidate>,
-    /// The length of a pattern that is not to be taken for the step, because it seems to be part of a step that is too
-    /// long to find.
+    /// The number of operations in a repeating pattern that is not to be taken for the training step, because it seems
+    /// to be part of a step that is too long to find.
     rejected_length: Option<usize>,
     /// The number of the last call that [`History::judge`] has looked at.
     last_judged_call: u64,
-    /// Whether the rank's step was certain when [`History::judge`] last looked at new calls.
+    /// Whether the rank's training step was known for certain when [`History::judge`] last looked at new calls.
     pub is_settled: bool,
     /// The step that the rank was repeating when [`History::judge`] last looked at new calls, whether certain or not.
     pub current: Option<Repeats>,
 }
 
-/// A pattern that will be taken for the rank's step if it lasts.
+/// A repeating pattern of NCCL calls that will be taken for the rank's training step if it lasts.
 #[derive(Clone, Copy)]
 struct StepCandidate {
-    /// The number of operations in the pattern, by which it is recognised at the next look.
+    /// The number of operations in the pattern. If the next search finds a pattern of this length, it counts as the
+    /// same one.
     length: usize,
     first_seen: Instant,
 }
 
-/// A rank's step, located by the numbers of the calls in its repeats.
+/// Where a rank's training steps lie among its NCCL calls, and how long one takes.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Repeats {
     /// The number of operations in one step.
     pub length: usize,
     /// The median time of one step on the host.
     pub time_ns: u64,
-    /// The range of call numbers in each step that another step has followed at once.
+    /// The range of NCCL call numbers in each training step. A step is listed only if the next one followed it with no
+    /// other calls between.
     pub calls: Vec<Range<u64>>,
 }
 
@@ -87,14 +92,15 @@ impl Repeats {
     }
 }
 
-/// Consecutive calls of one rank that were chosen to show its step, with the timeline that they make.
+/// Consecutive NCCL calls of one rank that were chosen to show its training step, with the result of analysing them.
 pub struct Stretch<'a> {
     pub calls: &'a [Recent],
     pub timeline: Timeline,
 }
 
 impl Stretch<'_> {
-    /// Whether the stretch begins with the rank's first call. Only then do counts in it equal a selector's `skip=`.
+    /// Whether these calls begin with the rank's very first. Only then can a call's position among them be used for a
+    /// selector's `skip=`, which counts from the first call.
     pub fn is_from_start(&self) -> bool {
         self.calls.first().is_none_or(|first| first.number == 1)
     }
@@ -107,11 +113,12 @@ impl History {
     }
 
     /// Adds the calls in a newer copy of the rank's journal, which must hold only calls past [`History::seen`]. If
-    /// calls were overwritten before they could be read, the latest calls start afresh after the gap.
+    /// calls were overwritten before they could be read, `latest` is emptied and starts afresh after the gap.
     pub fn extend(&mut self, mut journal: Snapshot) {
         let recent = std::mem::take(&mut journal.recent);
         self.journal = journal;
-        // A gap among the new calls is a call that is still being written. It is read next time, with those after it.
+        // A gap in the new calls' numbers is a call that the rank is still writing. Only the calls before the gap are
+        // taken, and the rest are read next time.
         let Some(new_calls) = recent.chunk_by(|one, next| one.number + 1 == next.number).next() else { return };
         let missed = new_calls[0].number.saturating_sub(self.seen() + 1);
         if missed > MOST_UNWRITTEN_CALLS {
@@ -122,7 +129,8 @@ impl History {
         self.drop_oldest(self.latest.len().saturating_sub(MOST_SEARCHED_CALLS));
     }
 
-    /// Drops the oldest `count` of the latest calls. If the rank's very first calls are among them, a copy is kept.
+    /// Drops the oldest `count` calls from `latest`. If the rank's very first calls are among them, a copy is kept in
+    /// `first`.
     fn drop_oldest(&mut self, count: usize) {
         if count > 0 && self.latest[0].number == 1 {
             self.first = self.latest[..self.latest.len().min(MOST_SEARCHED_CALLS)].to_vec();
@@ -135,18 +143,20 @@ impl History {
         self.latest.first().is_some_and(|oldest| oldest.number != 1)
     }
 
-    /// Whether `step` may be just a layer or a micro-batch of a step that is too long to find. It may if it runs for so
-    /// long between interruptions that a pattern around it would not fit among the calls that are kept.
+    /// Whether `step` may be just a layer or a micro-batch of a training step that is too long to find. That is so if
+    /// `step` repeats for so long between interruptions that several of the real steps would not fit among the calls
+    /// that are kept.
     fn may_be_part_of_too_long(&self, step: &Step) -> bool {
         let is_interrupted = || step.pattern.runs().count() > 1;
         let has_too_long_run = || step.pattern.runs().any(|run| run.len() * step.length() > LONGEST_STEP);
         step.may_be_part && self.is_partial() && is_interrupted() && has_too_long_run()
     }
 
-    /// Searches the latest calls for the rank's step, and updates `current` and `is_settled` as of the time `now`.
+    /// Searches the latest calls for the rank's training step, and updates `current` and `is_settled` as of the time
+    /// `now`.
     ///
-    /// Nothing changes unless there are new calls. Otherwise a pause after a run of equal start-up calls would settle
-    /// those as the step.
+    /// Nothing changes unless there are new calls. Otherwise, if the job went quiet after many equal start-up calls,
+    /// the passing time alone would confirm those calls as the step.
     pub fn judge(&mut self, patience: Patience, now: Instant) {
         if self.last_judged_call == self.seen() {
             return;
@@ -183,13 +193,14 @@ impl History {
         now - first_seen
     }
 
-    /// Finds the step and the series in the rank's latest calls.
+    /// Finds the training step in the rank's latest calls, and sorts those calls into series that each do the same
+    /// work.
     pub fn latest_timeline(&self) -> Timeline {
         Timeline::new(operations::of(&self.latest, &self.journal))
     }
 
-    /// Chooses the calls that show the rank's step best. Its first calls are preferred, because selectors count from
-    /// there, but only if they end in the same step as its latest calls have.
+    /// Chooses the calls that show the rank's training step best. The rank's first calls are preferred, because a
+    /// selector's `skip=` counts from there, but only if they end in the same step that its latest calls show.
     pub fn stretch(&self) -> Stretch<'_> {
         let operations = operations::of(&self.latest, &self.journal);
         let is_whole_step =
@@ -207,19 +218,19 @@ impl History {
     }
 }
 
-/// Returns the kinds of the operations in one `step`. They are sorted, so that two finds of one step compare equal even
-/// if they take it to begin at different calls.
+/// Returns the kinds of the operations in one `step`. They are sorted, so that two searches' results for the same
+/// training step compare equal even if they take it to begin at different calls.
 fn sorted_kinds(step: &Step, operations: &[Operation]) -> Vec<OperationKind> {
     let mut kinds: Vec<_> = step.warm_operations(operations).iter().map(|operation| operation.kind).collect();
     kinds.sort_unstable();
     kinds
 }
 
-/// Whether the rank has paused for over `least_pause` since the last two repeats of `step` began. The first calls after
-/// a pause, such as a compilation, may only seem to go on with the pattern of start-up.
+/// Whether the rank has stood still for over `least_pause`, beyond its usual pace, since the last two repeats of `step`
+/// began. The first calls after such a pause, as for a compilation, may only seem to continue a pattern from start-up.
 ///
-/// The pace that is expected of the rank is that of its second slowest repeat. So a gap that the pattern has come
-/// through twice is no pause.
+/// The usual pace is taken to be that of the second slowest repeat. So a delay that has already occurred twice between
+/// repeats does not count as a pause.
 fn has_just_paused(step: &Step, operations: &[Operation], least_pause: Duration) -> bool {
     let starts = &step.pattern.starts;
     let Some(&second_last_start) = starts.iter().nth_back(1) else { return false };

@@ -1,7 +1,9 @@
-//! Finds a step that only sizes show, because its operations all have the same shape.
+//! Finds a training step that only its calls' sizes show, because the calls have the same *shape*: they are alike in
+//! all but size.
 //!
-//! DDP's step is one allreduce for each bucket of gradients. By shape, that is a pattern of a single operation. So the
-//! search is repeated with tokens that tell sizes apart:
+//! DDP's step is one allreduce for each bucket of gradients. By shape, that is a pattern of a single operation. The
+//! search for patterns compares *tokens*, which stand for operations, so it is repeated with tokens that tell sizes
+//! apart:
 //!
 //! ```text
 //! sizes        100 2500 2500 1300   100 2500 2500 1300   ...
@@ -27,14 +29,16 @@ use super::periods::{self, Pattern};
 use super::thresholds::*;
 use super::{measures, median, tokens};
 
-/// A pattern, with the tokens in which it was found. There is one token for each of the rank's operations.
+/// A repeating pattern of operations, with the tokens in which it was found. Each of the rank's operations has a token,
+/// which is a number that is equal where operations count as the same.
 pub struct TokenPattern {
     pub tokens: Vec<u32>,
     pub pattern: Pattern,
 }
 
-/// Looks for a longer pattern in the sizes of `by_shape`, which is a pattern that was found in `shapes` with sizes
-/// ignored. DDP's gradient buckets, for example, differ in size alone. Returns `None` if `by_shape` should stand.
+/// Looks for a longer repeating pattern than `by_shape` by taking the calls' sizes into account. `by_shape` was found
+/// in `shapes`, which stand for the `operations` without their sizes. DDP's gradient buckets, for example, differ in
+/// size alone. Returns `None` if `by_shape` should be kept.
 pub fn by_sizes(by_shape: &Pattern, shapes: &[u32], operations: &[Operation]) -> Option<TokenPattern> {
     let varies = |place: &usize| !measures::has_fixed_size(by_shape, *place, operations);
     let varying_places: Vec<_> = (0..by_shape.period).filter(varies).collect();
@@ -44,7 +48,8 @@ pub fn by_sizes(by_shape: &Pattern, shapes: &[u32], operations: &[Operation]) ->
 
     let sized_tokens = tokens::with_sizes(shapes, operations);
     let marks = likely_marks(by_shape, &varying_places, &sized_tokens);
-    // The ways to turn the operations into tokens: with every size, and then with each mark alone.
+    // The ways to label the operations for the search: first telling all sizes apart, and then telling just one size,
+    // which may mark each training step, from the rest.
     let token_choices = || {
         let marked = marks.iter().map(|mark| with_one_mark(shapes, &sized_tokens, *mark));
         std::iter::once(sized_tokens.clone()).chain(marked)
@@ -58,8 +63,9 @@ pub fn by_sizes(by_shape: &Pattern, shapes: &[u32], operations: &[Operation]) ->
         .or_else(|| token_choices().find_map(|tokens| longest_accepted(tokens, follows_start_up)))
 }
 
-/// Whether `pattern` has fixed sizes beside sizes that keep changing. It is then a whole step over data of several
-/// lengths, and must not be lengthened even if those lengths come round in a cycle.
+/// Whether some calls of `pattern` have fixed sizes while others' sizes keep changing. The pattern is then a whole
+/// training step over data of several lengths, and no longer pattern may replace it, even if those lengths come round
+/// in a cycle.
 fn is_step_over_varying_data(pattern: &Pattern, varying_places: &[usize], operations: &[Operation]) -> bool {
     let mostly_has_one_size = |place: &usize| {
         let sizes = measures::sizes_at(pattern, *place, operations);
@@ -78,21 +84,21 @@ fn longest_accepted(tokens: Vec<u32>, accepts: impl Fn(&Pattern, &[u32]) -> bool
     Some(TokenPattern { tokens, pattern })
 }
 
-/// Returns tokens that ignore all sizes but one. They are equal where `shapes` are, except that the operations whose
-/// sized token is `mark` are set apart.
+/// Returns a label for each operation that ignores all sizes but one. Two labels are equal where `shapes` are, except
+/// that the operations whose entry in `sized_tokens` is `mark` are set apart.
 fn with_one_mark(shapes: &[u32], sized_tokens: &[u32], mark: u32) -> Vec<u32> {
     shapes.iter().zip(sized_tokens).map(|(shape, sized)| 2 * shape + u32::from(*sized == mark)).collect()
 }
 
-/// A token that has come back after some number of operations.
+/// The fact that one `token`, which stands for a kind and size of call, has come again after `interval` operations.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 struct Recurrence {
     token: u32,
     interval: usize,
 }
 
-/// Returns the tokens that are likeliest to mark each step, best first. A token stands for a shape and a size here, and
-/// is a likely mark if it keeps coming back at one interval, over a long stretch of the operations.
+/// Returns the tokens that are likeliest to mark each training step, best first. A token stands for a kind and size of
+/// call here, and is a likely mark if it keeps coming back at one interval, over a long stretch of the operations.
 fn likely_marks(pattern: &Pattern, varying_places: &[usize], sized_tokens: &[u32]) -> Vec<u32> {
     let counts = count_recurrences(pattern, varying_places, sized_tokens);
     let mut regular = Vec::from_iter(counts.into_iter().filter(|(_, count)| *count >= FEWEST_REPEATS - 1));
@@ -105,8 +111,9 @@ fn likely_marks(pattern: &Pattern, varying_places: &[usize], sized_tokens: &[u32
     best_first.filter(|token| already_taken.insert(*token)).take(MOST_MARKS).collect()
 }
 
-/// Counts how often each token comes back after each interval, at each of the `places` of `pattern`. A token that stays
-/// for several repeats in a row, as equal buckets do, counts only where that burst begins.
+/// Counts how often each token (a kind and size of call) comes back after each interval, at each of the positions
+/// `places` within `pattern`. A token that stays for several repeats in a row, as with equal gradient buckets, counts
+/// only where that burst begins.
 fn count_recurrences(pattern: &Pattern, places: &[usize], tokens: &[u32]) -> FxHashMap<Recurrence, usize> {
     let mut counts = FxHashMap::default();
     for place in places {
@@ -123,7 +130,8 @@ fn count_recurrences(pattern: &Pattern, places: &[usize], tokens: &[u32]) -> FxH
     counts
 }
 
-/// Whether `by_size`, a pattern in `tokens`, is a short job's step behind a long start-up of the same shape.
+/// Whether `by_size`, a repeating pattern in `tokens`, is the training step of a short job whose long start-up made the
+/// same kind of call with other sizes.
 ///
 /// A warm-up of 1,100 allreduces, each of another size, and then 5 steps of 3 buckets are all one pattern `by_shape`.
 /// The steps cover little of that, but they go on to the end, and they differ from what came before.

@@ -1,4 +1,5 @@
-//! Finds what one rank's NCCL calls show by themselves. This is pure code, which both the command and the library run.
+//! Finds the training step and the recurring calls of one rank, from that rank's NCCL calls alone. This code does no
+//! I/O, and both the `rangeshim` command and the preloaded library run it.
 //!
 //! ```text
 //! calls        broadcast  allgather  send recv send recv  allreduce  allgather  send recv send recv  allreduce  ...
@@ -34,16 +35,18 @@ use self::series::Series;
 use self::steps::Step;
 use self::thresholds::MOST_SEARCHED_CALLS;
 
-/// One rank's operations over a stretch in which none is missing, with the step and the series that they form.
+/// One rank's consecutive NCCL operations, with the training step and the series of recurring operations found in them.
 pub struct Timeline {
     pub operations: Vec<Operation>,
     pub step: Option<Step>,
-    /// The series into which the operations are sorted. Each operation is in exactly one.
+    /// The operations, sorted into series that each do the same work from step to step. Each operation is in exactly
+    /// one.
     pub series: Vec<Series>,
 }
 
 impl Timeline {
-    /// Finds the step and the series of `operations`. In a very long run, the first steps stand for the rest.
+    /// Finds the training step in `operations`, and sorts them into series that each do the same work. If there are
+    /// very many, only the first are searched for the step.
     pub fn new(operations: Vec<Operation>) -> Timeline {
         let searched = &operations[..operations.len().min(MOST_SEARCHED_CALLS)];
         let step = steps::find(searched);
@@ -59,14 +62,16 @@ impl Timeline {
         }
     }
 
-    /// Sorts `operations` into series, where the search for their step has already been made.
+    /// Sorts `operations` into series that each do the same work, given the result of the search for their training
+    /// `step`.
     pub fn with_step(operations: Vec<Operation>, step: Option<Step>) -> Timeline {
         let series = series::of(&operations, step.as_ref());
         Timeline { operations, step, series }
     }
 }
 
-/// Returns the median of `values`, or `None` if there are none. An even number gives the lower of the middle two.
+/// Returns the median of `values`, or `None` if there are none. Of an even number of values, it returns the lower of
+/// the middle two.
 pub fn median<T: Ord + Copy>(values: impl Iterator<Item = T>) -> Option<T> {
     let mut values: Vec<_> = values.collect();
     let middle = values.len().checked_sub(1)? / 2;

@@ -1,4 +1,4 @@
-//! Measures a pattern by the operations in its repeats: their times, their sizes, and what they do.
+//! Measures a repeating pattern of NCCL operations: its time, its sizes, and what its operations do.
 //!
 //! A *place* is a position within a pattern. Here the size is fixed at place 0, and varies at place 1:
 //!
@@ -16,7 +16,8 @@ use super::operations::Operation;
 use super::periods::Pattern;
 use super::thresholds::SHUTDOWN_OPERATIONS;
 
-/// Returns the median time from the start of one repeat of `pattern` to the next, where nothing comes between them.
+/// Returns the median time from the start of one repeat of `pattern` to the start of the next. Pairs of repeats with
+/// other operations between them are left out.
 pub fn time_ns(pattern: &Pattern, operations: &[Operation]) -> Option<u64> {
     let times = pattern.followed_repeats().filter_map(|repeat| {
         let next_began = operations[repeat.end].time;
@@ -25,8 +26,8 @@ pub fn time_ns(pattern: &Pattern, operations: &[Operation]) -> Option<u64> {
     median(times)
 }
 
-/// Returns the size of the operation at `place` in each repeat of `pattern`. The first repeat is left out, since
-/// frameworks adapt their sizes after it.
+/// Returns the size of the operation at the position `place` in each repeat of `pattern`. The first repeat is left out,
+/// since frameworks change their sizes after the first training step.
 pub fn sizes_at<'a>(
     pattern: &'a Pattern,
     place: usize,
@@ -46,12 +47,13 @@ pub fn has_fixed_size(pattern: &Pattern, place: usize, operations: &[Operation])
     sizes.next().is_none_or(|first| sizes.all(|size| size == first))
 }
 
-/// Whether `pattern` is so plain that a start-up could have made it: it is a single operation, or has no fixed size.
+/// Whether `pattern` is so simple that a job's start-up could have made it: it is a single operation, or none of its
+/// operations keeps one size from repeat to repeat.
 pub fn is_plain(pattern: &Pattern, operations: &[Operation]) -> bool {
     pattern.period == 1 || !(0..pattern.period).any(|place| has_fixed_size(pattern, place, operations))
 }
 
-/// Whether `pattern` does a model's work: it reduces tensors, sends or receives, or makes an exchange. Loading or
+/// Whether `pattern` does a model's work: it reduces tensors, sends or receives, or makes an `alltoallv`. Loading or
 /// saving a model only broadcasts and gathers.
 pub fn trains(pattern: &Pattern, operations: &[Operation]) -> bool {
     let is_training =

@@ -18,42 +18,45 @@ use super::thresholds::SCALAR_BYTES;
 #[derive(Clone, Copy, Debug)]
 pub struct Operation {
     pub call: Call,
-    /// Operations can be in one series only if their kinds are equal.
+    /// What the operation is, apart from its size. Only operations of equal kinds can count as the same recurring work.
     pub kind: OperationKind,
     /// The number of the operation's first call, among all the calls that the rank has made.
     pub number: u64,
     /// When the operation was made, in nanoseconds.
     pub time: u64,
-    /// Whether this is an exchange whose peers get shares of different sizes, so that its size differs between ranks.
+    /// Whether this is an all-to-all of grouped sends and receives that differ in size, so that its total size differs
+    /// between ranks.
     pub is_uneven: bool,
     /// Whether this operation is in the same NCCL group as the operation before it.
     pub joins_group: bool,
-    /// The journal's text for the place in the job's code that made the call.
+    /// The id, in the rank's journal, of the place in the job's code that made the call.
     pub site: Option<TextId>,
-    /// The journal's text for the algorithm, protocol and channels that NCCL chose.
+    /// The id, in the rank's journal, of the algorithm, protocol and number of channels that NCCL chose for the call.
     pub choice: Option<TextId>,
 }
 
-/// What two operations must have in common to be in one series, apart from their sizes.
+/// What two NCCL operations must have in common, apart from their sizes, to count as the same recurring work.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct OperationKind {
     pub op: Op,
     dtype: Option<Dtype>,
     nranks: u32,
     peer: Option<u32>,
-    /// A number that stands for the communicator, and for anything else by which the caller keeps series apart.
+    /// A number that stands for the communicator, and for anything else by which the caller wants operations kept
+    /// apart.
     class: u32,
 }
 
 impl Operation {
-    /// Makes an ungrouped operation of `call`. `class` stands for its communicator: operations of different classes are
-    /// never in one series.
+    /// Makes an operation of `call`, outside any NCCL group. `class` stands for its communicator: operations of
+    /// different classes never count as the same recurring work.
     pub fn new(call: Call, class: u32, number: u64, time: u64) -> Operation {
         let kind = OperationKind { op: call.op, dtype: call.dtype, nranks: call.nranks, peer: call.peer, class };
         Operation { call, kind, number, time, is_uneven: false, joins_group: false, site: None, choice: None }
     }
 
-    /// Makes an operation of `call`, with the communicator, number, time, site and choice of the journal's `entry`.
+    /// Makes an operation of `call`, with the communicator, number, time, call site and NCCL algorithm of the journal's
+    /// `entry`.
     fn from_entry(entry: &Recent, call: Call) -> Operation {
         let plain = Operation::new(call, entry.details.lane.into(), entry.number, entry.details.time);
         Operation { site: entry.details.site, choice: entry.choice, ..plain }
@@ -93,7 +96,7 @@ pub fn of(calls: &[Recent], journal: &Snapshot) -> Vec<Operation> {
     operations
 }
 
-/// What the sends and receives of one NCCL group on one communicator have turned out to be.
+/// Whether the sends and receives of one NCCL group on the communicator `comm` have turned out to make an all-to-all.
 struct GroupTransfers {
     comm: u32,
     are_exchange: bool,

@@ -23,12 +23,14 @@ use std::ops::Range;
 
 use super::thresholds::{CUTS_NEAR_THE_END, FEWEST_REPEATS, SEARCHED_PARTS};
 
-/// The places at which one word of tokens repeats in a sequence. Other tokens may come between its repeats.
+/// Where one short sequence of tokens repeats within a long one. A token is a number that stands for an NCCL operation.
+/// Other tokens may come between the repeats.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Pattern {
-    /// The number of tokens in one repeat.
+    /// The number of tokens, and so of NCCL operations, in one repeat of the pattern.
     pub period: usize,
-    /// The index at which each repeat begins. Lone repeats before the first two in a row are left out.
+    /// The index at which each repeat of the pattern begins. Isolated repeats before the first two back-to-back ones
+    /// are left out.
     pub starts: Vec<usize>,
 }
 
@@ -38,23 +40,26 @@ impl Pattern {
         self.starts.chunk_by(|one, next| one + self.period == *next)
     }
 
-    /// Returns the indices of each repeat that another repeat follows at once. So a range's end is the next one's
-    /// start.
+    /// Returns the range of indices of each repeat that another repeat follows at once. So each range's end is the
+    /// index at which the next repeat starts.
     pub(crate) fn followed_repeats(&self) -> impl Iterator<Item = Range<usize>> {
         self.runs().flat_map(|run| run.windows(2)).map(|pair| pair[0]..pair[1])
     }
 
-    /// Returns the first repeat's part of `items`, which are the searched tokens or the operations that they stand for.
+    /// Returns the part of `items` that the pattern's first repeat covers. `items` is the sequence that was searched,
+    /// or the NCCL operations that it stands for.
     pub(crate) fn first_repeat<'a, T>(&self, items: &'a [T]) -> &'a [T] {
         &items[self.starts[0]..][..self.period]
     }
 
-    /// Counts the tokens in runs of two repeats or more. A lone repeat may be chance, and does not count.
+    /// Counts the operations that the pattern covers with two or more repeats back to back. An isolated repeat may be
+    /// chance, and does not count.
     pub fn coverage(&self) -> usize {
         self.runs().filter(|run| run.len() > 1).map(|run| run.len() * self.period).sum()
     }
 
-    /// Whether a repeat of `inner` lies inside this pattern's second repeat, as a layer lies inside a step.
+    /// Whether a repeat of `inner` lies inside this pattern's second repeat, as a model's layer lies inside a training
+    /// step.
     pub fn holds(&self, inner: &Pattern) -> bool {
         let Some(&start) = self.starts.get(1) else { return false };
         let end = start + self.period;
@@ -66,8 +71,9 @@ impl Pattern {
         self.starts.last().map_or(0, |last| last + self.period)
     }
 
-    /// Whether one run of this pattern fills the second half of the tokens before `end`, but for an unfinished repeat.
-    /// A search from `end` is then needless, since such a run leaves no room for three repeats of anything longer.
+    /// Whether back-to-back repeats of this pattern fill the second half of the sequence before the index `end`, but
+    /// for an unfinished repeat. A search backwards from `end` is then needless, since they leave no room for three
+    /// repeats of any longer pattern.
     fn fills_half_before(&self, end: usize) -> bool {
         self.runs().any(|run| {
             let run_end = run[run.len() - 1] + self.period;
@@ -76,7 +82,8 @@ impl Pattern {
     }
 }
 
-/// Returns the patterns that repeat in `tokens`: for each of several ends, the one that reaches furthest back from it.
+/// Returns the patterns that repeat in `tokens`. The sequence is cut off at each of several points, and each cut gives
+/// the pattern whose back-to-back repeats reach furthest back from it.
 pub fn patterns(tokens: &[u32]) -> Vec<Pattern> {
     let late_ends = CUTS_NEAR_THE_END.map(|cut| tokens.len().saturating_sub(cut));
     let earlier_ends = (1..SEARCHED_PARTS).rev().map(|part| tokens.len() * part / SEARCHED_PARTS);
@@ -100,19 +107,20 @@ pub fn repeated_ending(tokens: &[u32]) -> usize {
     matches_by_shift(tokens, tokens.len()).into_iter().max().unwrap_or(0)
 }
 
-/// A stretch at the end of the tokens in which each token equals the one a period earlier.
+/// The tail of a sequence, from the index `start`, that repeats with this `period`.
 #[derive(Debug, PartialEq, Eq, PartialOrd, Ord)]
 struct PeriodicEnding {
     start: usize,
     period: usize,
 }
 
-/// Finds the longest ending of `tokens` that repeats one word at least [`FEWEST_REPEATS`] times, with the shortest such
-/// word. In `xyababab`, it starts at 2 and has the period 2.
+/// Finds the longest suffix of `tokens` that is at least [`FEWEST_REPEATS`] repeats of one block, with the shortest
+/// such block. In `xyababab`, it starts at 2 and has the period 2.
 fn periodic_ending(tokens: &[u32]) -> Option<PeriodicEnding> {
     let longest_period = tokens.len() / FEWEST_REPEATS;
     let matches = matches_by_shift(tokens, longest_period + 1);
-    // The first repeat has nothing before it to match, so it is no part of `matches[period]`.
+    // `matches[period]` counts the last tokens that equal the token one period earlier. That leaves out the first
+    // repeat, so one period is added to it.
     (1..=longest_period)
         .filter(|&period| matches[period] >= (FEWEST_REPEATS - 1) * period)
         .map(|period| PeriodicEnding { start: tokens.len() - matches[period] - period, period })
@@ -131,10 +139,12 @@ fn periodic_ending(tokens: &[u32]) -> Option<PeriodicEnding> {
 fn matches_by_shift(tokens: &[u32], shift_limit: usize) -> Vec<usize> {
     let from_the_end = |distance: usize| tokens[tokens.len() - 1 - distance];
     let mut matches = vec![0; shift_limit];
-    // The stretch furthest from the end that is known to be a copy of the ending, as distances from the end.
+    // Of the stretches known to equal a suffix of `tokens`, the one that reaches furthest back, as distances from the
+    // end. This is the Z algorithm's box.
     let mut copy = 0..0;
     for shift in 1..shift_limit {
-        // Inside the copy, tokens match as they did at the same place of the ending, and need no second comparison.
+        // The stretch `copy` equals the suffix of `tokens`, so a shift inside it starts from the result for the same
+        // position in that suffix, without comparing those tokens again.
         let mut length = if shift < copy.end { matches[shift - copy.start].min(copy.end - shift) } else { 0 };
         while shift + length < tokens.len() && from_the_end(length) == from_the_end(shift + length) {
             length += 1;
@@ -147,10 +157,10 @@ fn matches_by_shift(tokens: &[u32], shift_limit: usize) -> Vec<usize> {
     matches
 }
 
-/// Returns the pattern that `word` makes in `tokens`, where it must come twice in a row somewhere.
+/// Finds where the short sequence `word` repeats in `tokens`. It must come twice in a row somewhere.
 ///
-/// The word may have been cut from the middle of a step, so it is first rotated to begin where its first run does. In
-/// `xabcabcabc`, the word `cab` becomes `abc`, with repeats at 1, 4 and 7.
+/// The word may have been cut from the middle of a training step, so it is first rotated to begin where its first
+/// back-to-back repeats do. In `xabcabcabc`, the word `cab` becomes `abc`, with repeats at 1, 4 and 7.
 pub fn repeats_of(word: &[u32], tokens: &[u32]) -> Pattern {
     let period = word.len();
     let unrotated_starts = occurrences(word, tokens);
@@ -170,7 +180,8 @@ fn occurrences(word: &[u32], tokens: &[u32]) -> Vec<usize> {
     // `borders[at]` is the length of the longest shorter prefix of the word that also ends `word[..=at]`. After a
     // mismatch, that much of the word is still matched.
     let mut borders = vec![0; word.len()];
-    // Returns how much of the word is matched after `token`, if `matched` tokens of it were before.
+    // Returns the length of the prefix of `word` that is matched after reading `token`, if that length was `matched`
+    // before.
     let advance = |borders: &[usize], mut matched: usize, token: u32| {
         while matched > 0 && word[matched] != token {
             matched = borders[matched - 1];

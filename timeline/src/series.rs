@@ -1,4 +1,5 @@
-//! Sorts a rank's operations into series: those that do the same work from step to step.
+//! Sorts a rank's NCCL operations into *series*. A series is the operations that do the same work from one training
+//! step to the next.
 //!
 //! A series for each size would split a job with varying sequence lengths into thousands. A series for each kind of
 //! operation would mix a loss with gradients. So sizes are judged at each *place*, or position, of the step:
@@ -26,31 +27,33 @@ use super::steps::Step;
 use super::thresholds::*;
 use super::{measures, median, sweeps};
 
-/// The sizes that tell a series from other series of the same kind of operation. Ranks that do the same work get the
-/// same classes, even where their sizes differ.
+/// The part that sizes play in identifying a series: the operations that do the same work in every training step. Ranks
+/// that do the same work get the same classes, even where their sizes differ.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum SizeClass {
-    /// Every operation of the series has this size in bytes, which is `None` if the element type is unknown.
+    /// Every operation in this class has this size in bytes, which is `None` if the element type is unknown.
     Fixed(Option<u64>),
-    /// The sizes vary from step to step. The number counts such series of one kind, from the smallest sizes up.
+    /// The operations' sizes vary from one training step to the next. One kind of operation may have several such
+    /// classes, which this number indexes from the smallest sizes up.
     Varying(usize),
-    /// The series is outside the step, and has many sizes. The number counts such series of one kind, from the smallest
-    /// sizes up.
+    /// The operations are no part of the training step, and have many sizes. One kind of operation may have several
+    /// such classes, which this number indexes from the smallest sizes up.
     Assorted(usize),
 }
 
-/// The operations of one rank that do the same work: they are of one kind, and of one size or one band of sizes.
+/// The NCCL operations of one rank that do the same work: they are of one kind, and have one size or sizes in one
+/// interval.
 #[derive(Debug)]
 pub struct Series {
     pub sizes: SizeClass,
-    /// The indices of the series' operations among all of the rank's, in order.
+    /// The indices of this series' operations, in order, in the list of all the rank's NCCL operations.
     pub members: Vec<usize>,
-    /// The indices of the series' operations that lie in the first step past warm-up.
+    /// The indices of those of this series' operations that lie in the first training step past warm-up.
     pub in_step: Vec<usize>,
 }
 
-/// Sorts `operations` into series, which are returned in the order of their kinds and sizes. `step` is the step that
-/// was found in the same operations, if there is one.
+/// Sorts `operations` into series that each do the same work, and returns those in the order of their kinds and sizes.
+/// `step` is the training step that was found in the same operations, if there is one.
 pub fn of(operations: &[Operation], step: Option<&Step>) -> Vec<Series> {
     let mut classes = vec![None; operations.len()];
     if let Some(step) = step {
@@ -73,8 +76,8 @@ pub fn of(operations: &[Operation], step: Option<&Step>) -> Vec<Series> {
     sorted.into_iter().map(|(_, series)| series).collect()
 }
 
-/// Fills in `classes`, which has an entry for each operation, for the operations of the steps and for any others that
-/// fit one of the step's series.
+/// Assigns a size class to each operation of the training steps, and to any other whose kind and size fit those of a
+/// step's operation. `classes` has an entry for each of the `operations`.
 fn classify_by_step(operations: &[Operation], step: &Step, classes: &mut [Option<SizeClass>]) {
     let step_sizes = StepSizes::of(step, operations);
     for start in &step.pattern.starts {
@@ -86,7 +89,8 @@ fn classify_by_step(operations: &[Operation], step: &Step, classes: &mut [Option
             }
         }
     }
-    // What is left is at the step's fixed places, or before, between or after the steps.
+    // The operations that still have no class have one of the training step's fixed sizes, or lie before, between or
+    // after the steps.
     for (at, operation) in operations.iter().enumerate() {
         if classes[at].is_some() {
             continue;
@@ -100,12 +104,14 @@ fn classify_by_step(operations: &[Operation], step: &Step, classes: &mut [Option
     }
 }
 
-/// The sizes that a step's operations have had over its repeats, from which its series are made.
+/// The sizes that a training step's operations have had over all its repeats. They decide which operations count as the
+/// same recurring work.
 #[derive(Default)]
 struct StepSizes {
-    /// Each kind and size of operation that gets a series of its own.
+    /// The pairs of operation kind and exact size that are each listed on their own, and not merged with nearby sizes.
     fixed: FxHashSet<(OperationKind, Option<u64>)>,
-    /// The bands of each kind's varying series, from the smallest sizes up.
+    /// For each kind of operation whose size varies between steps, the intervals that its sizes fall into, smallest
+    /// first.
     bands: FxHashMap<OperationKind, Vec<SizeBand>>,
     varying_places: Vec<VaryingPlace>,
 }
@@ -113,19 +119,22 @@ struct StepSizes {
 /// A position within the step at which the operation's size changes from step to step.
 struct VaryingPlace {
     place: usize,
-    /// Set if most operations at this place have one size, far from the others. That size gets its own series.
+    /// The size that most operations at this position of the training step have, if all other sizes are far from it.
+    /// Operations of that size are kept apart from the others.
     dominant_size: Option<u64>,
 }
 
 impl StepSizes {
-    /// Looks at the sizes at each place of `step`, over all its repeats, and decides whether they are fixed or varying.
+    /// Decides for each position within the training `step` whether the operation there has fixed or varying sizes,
+    /// over all the step's repeats.
     fn of(step: &Step, operations: &[Operation]) -> StepSizes {
         let has_fixed_work = has_fixed_work(step, operations);
         let mut found = StepSizes::default();
         for (place, operation) in step.warm_operations(operations).iter().enumerate() {
             let sizes = measures::sizes_at(&step.pattern, place, operations);
             let is_fixed_or_swept = !operation.is_uneven && sweeps::is_swept(sizes.clone());
-            // Beside work of a fixed size, a sweep is no benchmark, but a schedule that lengthens sequences or batches.
+            // Sizes that rise or fall in stages usually mean a benchmark. But if the step also has work of a fixed
+            // size, they come from a training schedule that lengthens sequences or batches.
             let is_schedule = is_fixed_or_swept && has_fixed_work && sweeps::has_many_stays(sizes.clone());
             if is_fixed_or_swept && !is_schedule {
                 found.fixed.extend(sizes.map(|size| (operation.kind, size)));
@@ -137,8 +146,8 @@ impl StepSizes {
         found
     }
 
-    /// Records that the step's `operation`, at `place`, has varying `sizes`. They make a band, except that a size which
-    /// dominates them gets a series of its own.
+    /// Records that the training step's `operation`, at the position `place`, has varying `sizes`. They are kept as one
+    /// interval, except that a size which is by far the commonest, and far from the rest, is kept as a fixed size.
     fn add_varying_place(
         &mut self,
         place: usize,
@@ -156,7 +165,8 @@ impl StepSizes {
         self.varying_places.push(VaryingPlace { place, dominant_size });
     }
 
-    /// Returns the class of the step's varying series that `operation` fits by its kind and size, if there is one.
+    /// Returns the size class of `operation`, if its kind and size fit those of a training step's operation whose size
+    /// varies.
     fn varying_class(&self, operation: &Operation) -> Option<SizeClass> {
         band_index(self.bands.get(&operation.kind)?, operation).map(SizeClass::Varying)
     }
@@ -170,8 +180,8 @@ fn has_fixed_work(step: &Step, operations: &[Operation]) -> bool {
     })
 }
 
-/// Returns the size that most of `sizes` have, if all the others are far from it. A model that decodes token by token
-/// has such a size, beside the varying sizes of its prompts.
+/// Returns the size that most of `sizes` have, if all the others are far from it. An LLM server has such a size for
+/// decoding one token, beside the varying sizes of its prompts.
 fn dominant_size(sizes: impl Iterator<Item = Option<u64>> + Clone) -> Option<u64> {
     let usual = median(sizes.clone()).flatten()?;
     let mut others = sizes.clone().flatten().filter(|size| *size != usual);
@@ -193,14 +203,14 @@ fn merge_close_bands(bands: &mut Vec<SizeBand>) {
     });
 }
 
-/// Returns the index of the first of `bands` that the size of `operation` lies in or next to.
+/// Returns the index of the first of the size intervals `bands` that the size of `operation` lies in or near.
 fn band_index(bands: &[SizeBand], operation: &Operation) -> Option<usize> {
     let size = operation.call.size.unwrap_or(0);
     bands.iter().position(|band| band.reaches(size))
 }
 
-/// Fills in the `classes` that are still missing. They are those of operations that fit no series of the step, such as
-/// a start-up's, or of all operations if there is no step.
+/// Assigns a size class to each operation that still has none in `classes`. Those are the operations that fit none of
+/// the training step's, such as a start-up's, or all operations if no step was found.
 fn classify_the_rest(operations: &[Operation], classes: &mut [Option<SizeClass>]) {
     let mut unclassified = FxHashMap::<OperationKind, Vec<usize>>::default();
     for at in (0..operations.len()).filter(|at| classes[*at].is_none()) {
@@ -217,11 +227,13 @@ fn classify_the_rest(operations: &[Operation], classes: &mut [Option<SizeClass>]
     }
 }
 
-/// Groups the sizes of `operations`, which are all of one `kind` and outside the step, into bands that each make a
-/// series. Returns no bands if each size should be a series instead: the sizes are few, or are a benchmark's.
+/// Groups the sizes of `operations`, which are all of one `kind` and outside the training step, into intervals of close
+/// sizes. Returns no intervals if each size should be listed on its own instead: the sizes are few, or are a
+/// benchmark's.
 fn assorted_bands<'a>(kind: OperationKind, operations: impl Iterator<Item = &'a Operation> + Clone) -> Vec<SizeBand> {
     let distinct_sizes: FxHashSet<_> = operations.clone().map(|it| it.call.size).collect();
-    // In a short run of a pipeline, each transfer may have a sequence length of its own.
+    // In a short pipeline-parallel job, each send or receive may have a sequence length of its own. Such sizes are to
+    // be merged even if they are few.
     let has_drawn_lengths = kind.op.is_point_to_point()
         && distinct_sizes.len() > FEW_TRANSFER_SIZES
         && operations.clone().count() < USES_OF_A_FIXED_SIZE * distinct_sizes.len();

@@ -13,7 +13,7 @@
 //! g r g r g r a    21       21: the step
 //! ```
 //!
-//! 1. `periods` finds the patterns in the operations' shapes, which are all about them but their sizes.
+//! 1. `periods` finds the patterns in the operations' shapes, which are everything about them except their sizes.
 //! 2. The pattern with the best score is chosen, or a longer one that contains it.
 //! 3. If `sweeps` recognises a benchmark there, the job has no step.
 //! 4. `lengthening` finds a longer pattern that only sizes show, as with DDP's buckets.
@@ -42,7 +42,8 @@ pub struct Step {
     /// Whether this step may be part of a longer one. Other calls have come between its repeats, and may yet prove
     /// regular, as an optimizer's calls are between micro-batches.
     pub may_be_part: bool,
-    /// Set when the step was taken to hold several micro-batches that might each be a step. Holds their number.
+    /// If this training step holds several repeats of a shorter pattern, the number of those repeats. It is set only if
+    /// they were taken for micro-batches, but might each be a step.
     pub doubtful_parts: Option<usize>,
 }
 
@@ -52,7 +53,7 @@ impl Step {
         self.pattern.period
     }
 
-    /// Returns how many steps the rank has made.
+    /// Returns how many training steps the rank has made.
     pub fn repeats(&self) -> usize {
         self.pattern.starts.len()
     }
@@ -93,7 +94,8 @@ pub fn find(operations: &[Operation]) -> Option<Step> {
     let by_sizes = lengthening::by_sizes(&by_shape, &shapes, operations);
     let longest = by_sizes.unwrap_or(TokenPattern { tokens: shapes, pattern: by_shape });
 
-    // These two are judged on the longest pattern, to which a regular evaluation is no interruption.
+    // `may_be_part` and `is_current` are judged on the longest pattern, before it is shortened below. That pattern
+    // includes any regular evaluation of the model, which would otherwise look like an interruption.
     let may_be_part = may_be_part_of_longer(&longest.pattern);
     let is_current = measures::is_current(&longest.pattern, operations);
 
@@ -109,9 +111,11 @@ pub fn find(operations: &[Operation]) -> Option<Step> {
     Some(Step { pattern, is_current, is_weak, may_be_part, doubtful_parts })
 }
 
-/// Chooses the pattern that is likeliest to be the step: the one with the best score, or the longest that contains it.
+/// Chooses the pattern of calls that is likeliest to be the training step: the one with the best score, or the longest
+/// that contains that one.
 ///
-/// The best score may be a layer's, since an evaluation adds to a layer's repeats and not to the step's.
+/// The best score may go to the calls of one model layer, since an evaluation of the model adds to a layer's repeats
+/// and not to the step's.
 fn likeliest_step<'a>(patterns: &'a [Pattern], operations: &[Operation]) -> Option<&'a Pattern> {
     let scored = patterns.iter().map(|pattern| (score(pattern, operations), pattern));
     let (_, best) = scored.max_by(|(one_score, _), (other_score, _)| one_score.total_cmp(other_score))?;
@@ -124,7 +128,7 @@ fn likeliest_step<'a>(patterns: &'a [Pattern], operations: &[Operation]) -> Opti
 /// that it is not training.
 ///
 /// Loading a model, warming NCCL up and saving a checkpoint repeat too, and can take more calls than a short job's
-/// steps. But they are over sooner, are plainer, or only move data.
+/// training steps. But those phases are over sooner, have simpler patterns, or only move data.
 fn score(pattern: &Pattern, operations: &[Operation]) -> f64 {
     let age_weight = if measures::is_current(pattern, operations) {
         1.0
@@ -137,8 +141,9 @@ fn score(pattern: &Pattern, operations: &[Operation]) -> f64 {
     pattern.coverage() as f64 * age_weight * work_weight
 }
 
-/// Looks inside `longest` for a shorter pattern that is the real step, first by its own tokens and then with sizes too.
-/// Gradient buckets that differ in size alone make no shorter pattern until their sizes count.
+/// Looks inside the pattern `longest` for a shorter one that is the real training step. It compares operations first as
+/// the search for `longest` did, and then by their sizes too, since gradient buckets that differ in size alone show no
+/// shorter pattern until their sizes count.
 fn inner_pattern(longest: &TokenPattern, operations: &[Operation]) -> Option<InnerPattern> {
     evaluation::step_inside(&longest.pattern, &longest.tokens, operations).or_else(|| {
         let sized_tokens = tokens::with_sizes(&longest.tokens, operations);
@@ -148,8 +153,8 @@ fn inner_pattern(longest: &TokenPattern, operations: &[Operation]) -> Option<Inn
 
 /// Whether the interruptions of `pattern` may yet prove regular, which would make it part of a longer pattern.
 ///
-/// Runs of 10 and 10 repeats may be micro-batches with an optimizer between them. Runs of 10 and 25 are not, since the
-/// optimizer would have come again.
+/// 10 repeats, other calls, and 10 more repeats may be micro-batches with the optimizer between them. 10 and then 25
+/// repeats are not, since the optimizer would have come again during the 25.
 fn may_be_part_of_longer(pattern: &Pattern) -> bool {
     let run_lengths: Vec<_> = pattern.runs().map(<[usize]>::len).collect();
     let Some((latest, earlier)) = run_lengths.split_last() else { return false };
@@ -157,7 +162,8 @@ fn may_be_part_of_longer(pattern: &Pattern) -> bool {
     run_lengths.len() < IRREGULAR_RUNS && may_be_interrupted_again
 }
 
-/// Whether the runs of `pattern` cover enough of the operations from its first repeat to its last for it to be a step.
+/// Whether back-to-back repeats of `pattern` cover enough of the operations from its first repeat to its last for it to
+/// be a training step.
 fn is_dense(pattern: &Pattern) -> bool {
     let Some(first_start) = pattern.starts.first() else { return false };
     100 * pattern.coverage() >= LEAST_DENSITY_PERCENT * (pattern.end() - first_start)

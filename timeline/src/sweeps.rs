@@ -1,8 +1,8 @@
 //! Recognises a benchmark, which stays at each size for some calls and then goes on to the next.
 //!
-//! A benchmark has no step, and each of its sizes deserves a series. A training job's varying sizes deserve only one.
-//! To tell them apart, the sizes are split into *stays*, which are calls in a row of one size. A *sweep* has long
-//! stays, whose sizes mostly go in one direction:
+//! A benchmark has no training step, and each of its sizes should be listed on its own, while a training job's varying
+//! sizes should be merged. To tell the two apart, the sizes are split into *stays*, which are calls in a row of one
+//! size. A *sweep* has long stays, whose sizes mostly go in one direction:
 //!
 //! ```text
 //! sizes                        stays     changes            verdict
@@ -32,7 +32,7 @@ pub fn is_swept(sizes: impl Iterator<Item = Option<u64>>) -> bool {
     changes <= MOST_SIZE_CHANGES && stays_are_long && keeps_direction
 }
 
-/// Whether `sizes` change more often than a warm-up and a last, short batch would explain.
+/// Whether `sizes` change more often than a warm-up and a last, short batch of training data would explain.
 pub fn has_many_stays(sizes: impl Iterator<Item = Option<u64>>) -> bool {
     Vec::from_iter(sizes).chunk_by(Option::eq).count() > STAYS_OF_A_FIXED_SIZE
 }

@@ -1,140 +1,168 @@
-//! The tuned numbers of the search for a rank's step and series, each with what it decides and why.
+//! The tuned numbers by which a rank's training step and its recurring calls are found, each with what it decides and
+//! why.
 //!
 //! They are judgements about how jobs behave, and not measurements. The made-up jobs in `tests.rs` exercise them, and
-//! `docs/jobs.md` states several to users. Those of the analysis are in `analysis/src/thresholds.rs`.
+//! `docs/jobs.md` states several to users. The analysis crate's tuned numbers are in `analysis/src/thresholds.rs`.
 
 use std::time::Duration;
 
-// Operations
+// Telling reductions of scalars from reductions of tensors
 
 /// A reduction of at most this many bytes carries a loss, a norm or a flag, or is a barrier. It carries no gradients.
 pub const SCALAR_BYTES: u64 = 64;
 
-// Searching for patterns
+// Searching for repeating patterns of NCCL calls
 
-/// The search for a step looks at this many calls or operations at most. That bounds its time and memory inside a job.
+/// The search for the training step looks at this many calls or operations at most. That bounds the search's time and
+/// memory when it runs inside the job.
 pub const MOST_SEARCHED_CALLS: usize = 1 << 18;
-/// A step of up to this many calls is sure to be found. The searched calls hold over six such steps.
+/// A training step of up to this many calls is sure to be found, since [`MOST_SEARCHED_CALLS`] holds over six such
+/// steps.
 pub const LONGEST_STEP: usize = 40_000;
-/// A pattern must repeat this many times in a row. Two repeats may be chance.
+/// A sequence of calls must come this many times in a row to count as a repeating pattern. Two repeats may be chance.
 pub const FEWEST_REPEATS: usize = 3;
 /// This many operations at the end need not belong to any pattern, because a job's shutdown has calls of its own.
 pub const SHUTDOWN_OPERATIONS: usize = 32;
-/// The search for a pattern is tried with each of these numbers of operations cut off the end, to get past a shutdown.
+/// The search for a repeating pattern of calls works backwards from the end. It is tried with each of these numbers of
+/// operations cut off, to get past the calls of a job's shutdown.
 pub const CUTS_NEAR_THE_END: [usize; 7] = [0, 1, 2, 4, 8, 16, SHUTDOWN_OPERATIONS];
-/// The operations are divided into this many equal parts, and a pattern is also sought at the end of each. That finds
-/// steps that a long evaluation or checkpoint has followed.
+/// A rank's operations are divided into this many equal parts, and a repeating pattern is also sought backwards from
+/// the end of each. That finds training steps that a long evaluation or checkpoint has followed.
 pub const SEARCHED_PARTS: usize = 12;
 
-// Choosing the step among the patterns
+// Choosing the training step among the repeating patterns of calls
 
-/// The score of a pattern that has stopped repeating is multiplied by this. Start-up repeats too, but is soon over.
+/// When patterns of calls are scored to choose the training step, one that has stopped repeating has its score
+/// multiplied by this. A job's start-up repeats too, but is soon over.
 pub const ENDED_WEIGHT: f64 = 0.25;
-/// A pattern that has stopped, and is a single operation or has no fixed size, has its score multiplied by this
-/// instead. A warm-up of NCCL looks so, and can make over a thousand calls before a job of five short steps.
+/// This replaces [`ENDED_WEIGHT`] in the score of a pattern of calls that has stopped repeating, if the pattern is a
+/// single operation or has no fixed size. A warm-up of NCCL looks like that, and can make over a thousand calls before
+/// a job of five short steps.
 pub const ENDED_PLAIN_WEIGHT: f64 = 0.002;
-/// The score of a pattern that only moves data is also multiplied by this. Loading a model and saving a checkpoint can
-/// take more calls than a short job's steps.
+/// When patterns of calls are scored to choose the training step, one that neither reduces tensors nor sends or
+/// receives has its score multiplied by this. Loading a model and saving a checkpoint look like that, and can take more
+/// calls than a short job's steps.
 pub const NOT_TRAINING_WEIGHT: f64 = 0.05;
-/// A pattern that contains the best-scoring one replaces it, if it covers this percentage as many operations. It may
-/// cover fewer, because an evaluation adds to a layer's repeats and not to the step's.
+/// A pattern of calls that contains the best-scoring one is taken for the training step instead, if it covers at least
+/// this percentage as many operations. It may cover fewer, because an evaluation of the model adds to a layer's repeats
+/// and not to the step's.
 pub const ENCLOSING_COVERAGE_PERCENT: usize = 50;
-/// A step's runs must cover this percentage of the operations from its first repeat to its last. A sparser pattern is
-/// not what the job mostly does.
+/// A training step's back-to-back repeats must cover this percentage of the operations from its first repeat to its
+/// last. A sparser pattern is not what the job mostly does.
 pub const LEAST_DENSITY_PERCENT: usize = 50;
-/// One operation of varying size is a step only if it repeats this often. Fewer are just a list of calls.
+/// A single operation of varying size counts as a training step only if it repeats this often. Fewer repeats may be
+/// unrelated calls.
 pub const FEWEST_LONE_REPEATS: usize = 16;
-/// A pattern that has come in this many runs, and is part of nothing longer, is a step with irregular pauses. Regular
-/// interruptions would have formed a longer pattern by then.
+/// A pattern of calls that has come in this many separate bursts of repeats, and is part of no longer pattern, is a
+/// training step with irregular interruptions. Regular ones would have formed a longer pattern by then.
 pub const IRREGULAR_RUNS: usize = 6;
-/// A pattern's interruptions count as irregular once its latest run is this many times as long as every earlier run.
-/// A regular interruption would have come again by then.
+/// The interruptions of a repeating pattern of calls count as irregular once its latest unbroken burst of repeats is
+/// this many times as long as every earlier one. A regular interruption would have come again by then.
 pub const OVERDUE_RUN_RATIO: usize = 2;
-/// This many steps are warm-up: the first use of each size sets NCCL up, and DDP rebuilds its buckets after one step.
-/// Even a pattern of the fewest repeats has one step after them.
+/// This many training steps are warm-up: the first use of each size sets NCCL up, and DDP rebuilds its buckets after
+/// one step. It is less than [`FEWEST_REPEATS`], so that any step that is found has a repeat past warm-up.
 pub const WARM_UP_STEPS: usize = FEWEST_REPEATS - 1;
 
-// Lengthening a pattern by its sizes
+// Finding a longer pattern of calls by comparing their sizes too
 
-/// A longer pattern of sizes replaces a pattern of shapes if it covers this percentage as many operations. One that
-/// covers fewer may be just the layers of one step, which share that step's sequence length.
+/// A longer pattern that shows when calls' sizes are compared replaces the one found with sizes ignored, if it covers
+/// at least this percentage as many operations. One that covers fewer may be just the layers of one training step,
+/// which share that step's sequence length.
 pub const SIZED_COVERAGE_PERCENT: usize = 60;
-/// At most this many sizes are tried as the mark of a step, because each try is a search of all operations.
+/// At most this many sizes are tried as the one fixed size by which each training step can be recognised, because each
+/// try is a search of all operations.
 pub const MOST_MARKS: usize = 3;
-/// A start-up counts as a sweep through sizes if its distinct calls are this percentage of all its calls.
+/// A job's start-up counts as a sweep through many sizes if the number of its distinct calls is at least this
+/// percentage of all its calls.
 pub const SWEEP_DISTINCT_PERCENT: usize = 90;
-/// A pattern of sizes counts as new after start-up if start-up made its calls at most this percentage as often as the
-/// pattern itself has.
+/// A repeating pattern of calls counts as different from the job's start-up if start-up made the same calls, with the
+/// same sizes, at most this percentage as often as the pattern has.
 pub const SEEN_IN_START_UP_PERCENT: usize = 25;
 
-// Telling steps and an evaluation from micro-batches and an optimizer
+// Telling training steps followed by an evaluation from micro-batches followed by the optimizer
 
 /// Evaluations and checkpoints are taken to be at least this many steps apart.
 pub const FEWEST_STEPS_BETWEEN_EVALUATIONS: usize = 4;
 /// Evaluations and checkpoints are taken to make up at most this share of a job's operations.
 pub const LARGEST_EVALUATION_SHARE: f64 = 0.25;
-/// Evaluations may make up this larger share beside steps that reduce both gradients and a loss. No model's layers
-/// reduce both, so such steps cannot be mistaken for layers.
+/// Evaluations may make up this share of a job's operations, instead of [`LARGEST_EVALUATION_SHARE`], if the supposed
+/// training step reduces both gradients and a loss. No model's layers reduce both, so a layer cannot be mistaken for
+/// such a step.
 pub const LARGEST_EVALUATION_SHARE_BESIDE_A_LOSS: f64 = 0.6;
-/// A pattern that repeats this often inside a longer one, and reduces a loss or a norm, counts as a training step.
-/// Without that reduction, it is reported as either a step or a micro-batch.
+/// A pattern of calls that repeats this often inside a longer one, and reduces a loss or a norm, counts as a training
+/// step. Without that reduction, the report says that it may be either a step or a micro-batch.
 pub const MANY_INNER_REPEATS: usize = 8;
-/// A pattern that repeats this often before each pause counts as a training step. Few jobs accumulate gradients over
-/// this many micro-batches and then pause.
+/// A pattern of calls that repeats this often before each long wait, such as a checkpoint's, counts as a training step.
+/// Few jobs accumulate gradients over this many micro-batches and then wait.
 pub const STEPS_BEFORE_A_PAUSE: usize = 100;
-/// The time between two runs of steps counts as a pause, such as a checkpoint's, if it is longer than this many steps.
+/// The time between two bursts of training steps counts as a pause, such as a checkpoint's, if it is longer than this
+/// many steps take.
 pub const STEPS_IN_A_PAUSE: u64 = 10;
-/// A pattern is a model's layer, and no step, if it takes less than this and repeats [`MANY_LAYERS`] times.
+/// A pattern of calls is a model's layer, and not a training step, if one repeat takes less than this and it repeats at
+/// least [`MANY_LAYERS`] times.
 pub const LAYER_NS: u64 = 1_000_000;
-/// A pattern is a model's layer, and no step, if it repeats this often and takes less than [`LAYER_NS`].
+/// A pattern of calls is a model's layer, and not a training step, if it repeats at least this often and one repeat
+/// takes less than [`LAYER_NS`].
 pub const MANY_LAYERS: usize = 200;
 
-// Benchmarks
+// Recognising benchmarks that sweep through message sizes, as nccl-tests does
 
-/// A benchmark changes its size at most this many times. More changes are taken for data of varying length.
+/// A benchmark changes its message size at most this many times. More changes are taken for training data of varying
+/// length.
 pub const MOST_SIZE_CHANGES: usize = 128;
-/// A benchmark usually makes at least this many calls in a row at each size, while drawn lengths change at once.
+/// A benchmark usually makes at least this many calls in a row at each size, while sizes that follow random sequence
+/// lengths change with every call.
 pub const FEWEST_CALLS_AT_A_SIZE: usize = 3;
 /// A benchmark goes through at least this many sizes. Fewer may rise or fall in order by chance.
 pub const FEWEST_BENCHMARK_SIZES: usize = 7;
-/// A sweep of sizes may go against its direction once, and once more for each this many changes, as when it starts
-/// over.
+/// A benchmark's sizes mostly rise, or mostly fall. They may go the other way once, and once more for every this many
+/// changes of size, as when the benchmark starts over.
 pub const CHANGES_PER_REVERSAL: usize = 8;
 /// A benchmark makes at most this many times its usual number of calls at its last size. A job that stays there longer
 /// has finished a warm-up, and is now making steps.
 pub const LONGEST_LAST_STAY_RATIO: usize = 2;
-/// A job of one fixed size may still show this many sizes in turn: a warm-up, the usual size, and a last, short batch.
+/// A job whose call has one fixed size may still show this many sizes in turn: a warm-up's, the usual size, and that of
+/// a last, short batch of data.
 pub const STAYS_OF_A_FIXED_SIZE: usize = 3;
 
-// Series
+// Sorting operations into series, each of which does the same work in every training step
 
-/// Sizes that are more than this factor apart, with none between them, belong to different series.
+/// Calls whose sizes are more than this factor apart, with no size between them, do not count as the same recurring
+/// work.
 pub const FAR_APART_RATIO: u64 = 4;
-/// A size belongs to a varying series if it is within this factor of the sizes seen, since a few steps do not show a
-/// series' extremes. Two bands that reach this far just meet across [`FAR_APART_RATIO`].
+/// A call counts as an occurrence of a recurring call of varying size if its size is within this factor of the sizes
+/// seen, since a few steps do not show the extremes. Two intervals of sizes that are [`FAR_APART_RATIO`] apart just
+/// meet when both are widened by this factor.
 pub const BAND_REACH_RATIO: u64 = 2;
-/// One size among varying ones gets its own series if the others are at most this percentage of the calls, and are far
-/// from it. A server's decoded tokens outnumber its prompts in that way.
+/// Among a recurring call's varying sizes, the commonest is listed on its own if the others are far from it, and make
+/// up at most this percentage of the calls. An LLM server's decoded tokens outnumber its prompts in that way.
 pub const MOST_UNUSUAL_PERCENT: usize = 25;
-/// Outside the step, a kind of operation gets a series for each size if it has at most this many sizes. With more,
-/// close sizes share a series, so that a start-up of a thousand sizes is not listed as a thousand series.
+/// Outside the training step, a kind of operation is listed once for each size if it has at most this many sizes. With
+/// more, close sizes are merged, so that a start-up of a thousand sizes does not make a thousand rows.
 pub const FEW_SIZES: usize = 8;
-/// Sends or receives outside the step may count as having drawn lengths once they have more than this many sizes. The
-/// bar is lower than [`FEW_SIZES`], because a short run of a pipeline makes few transfers.
+/// The sizes of sends or receives outside the training step may be put down to random sequence lengths, and merged,
+/// once there are more than this many. The bar is lower than [`FEW_SIZES`], because a short pipeline-parallel job makes
+/// few transfers.
 pub const FEW_TRANSFER_SIZES: usize = FEW_SIZES / 2;
-/// Sends or receives of many sizes count as having drawn lengths if the average size is used fewer times than this.
+/// The many sizes of some sends or receives are put down to random sequence lengths if, on average, each size is used
+/// fewer times than this.
 pub const USES_OF_A_FIXED_SIZE: usize = 2;
 
-// Following a running job
+// Deciding when a running job's training step is known
 
-/// A gap of up to this many calls in a journal is no loss: a rank that is killed can leave its last few unwritten.
+/// A gap of up to this many in the numbers of a journal's calls does not count as lost calls, since a rank that is
+/// killed can leave its last few unwritten.
 pub const MOST_UNWRITTEN_CALLS: u64 = 4;
-/// A pattern must usually go on for this long before it is taken for the step, since start-up repeats too.
+/// A pattern of calls must usually go on repeating for this long before it is taken for the training step, since a
+/// job's start-up repeats too.
 pub const USUAL_PATIENCE: Duration = Duration::from_secs(5);
-/// A pattern that may be a micro-batch, or the loading of a model, must go on for this long instead.
+/// A pattern of calls that may be a micro-batch, or the loading of a model, must go on repeating for this long before
+/// it is taken for the training step.
 pub const PATIENCE_IN_DOUBT: Duration = Duration::from_secs(30);
-/// A pattern may be a micro-batch until it has repeated more often than this. Few jobs accumulate gradients over more.
+/// A pattern of calls may be a micro-batch until it has repeated more often than this. Few jobs accumulate gradients
+/// over more micro-batches.
 pub const MOST_MICRO_BATCHES: usize = 64;
-/// A pattern's last two repeats, and the calls since, may take this many times a slow repeat before any of their time
-/// counts as a pause. They hold up to three repeats.
+/// To tell whether a job has just paused, the time since the second last repeat of its training step began is compared
+/// with this many times a slow repeat's. Only the excess counts as a pause. Without one, that time holds up to three
+/// repeats.
 pub const REPEATS_BEFORE_A_PAUSE: u64 = 4;

@@ -1,7 +1,7 @@
 //! Turns operations into tokens: small numbers that are equal where two operations count as the same.
 //!
-//! The search for patterns compares tokens alone, so the choice of tokens decides which differences it sees. An
-//! operation's *shape* is all about it but its size.
+//! The search for repeating patterns of NCCL operations compares tokens alone, so the choice of tokens decides which
+//! differences it sees. An operation's *shape* is everything about it except its size.
 //!
 //! ```text
 //! operations      allgather 800   allreduce 100   allgather 800   allreduce 300
@@ -26,13 +26,14 @@ pub fn tokens<Key: Hash + Eq + Copy>(keys: impl Iterator<Item = Key>) -> Vec<u32
     keys.map(token_of).collect()
 }
 
-/// Returns a token for each operation that ignores its size, except that a reduction of a loss differs from one of
-/// gradients.
+/// Returns a number for each operation, which is equal for operations that differ only in size. As an exception, a
+/// reduction of a few bytes, such as a loss, differs from a larger one, such as of gradients.
 pub fn by_shape(operations: &[Operation]) -> Vec<u32> {
     tokens(operations.iter().map(|it| (it.kind, it.site, it.joins_group, it.reduces_scalars())))
 }
 
-/// Refines `shapes`, which has a token for each operation, so that operations of different sizes get different tokens.
+/// Refines `shapes`, which labels each operation with a number that ignores its size, so that operations of different
+/// sizes get different numbers.
 pub fn with_sizes(shapes: &[u32], operations: &[Operation]) -> Vec<u32> {
     tokens(shapes.iter().zip(operations).map(|(shape, operation)| (shape, operation.call.size)))
 }

@@ -1,5 +1,5 @@
-//! How NCCL chose to run a collective. Only its profiler plugin is told, and a kernel's name is no guide, because one
-//! kernel serves many choices.
+//! How NCCL chose to run a collective. NCCL tells that only to its profiler plugin. A kernel's name is no guide,
+//! because one kernel serves many algorithms and protocols.
 
 use std::fmt;
 

@@ -16,25 +16,27 @@ use std::collections::BTreeSet;
 use super::op::Op;
 use super::record::Call;
 
-/// An exchange may leave out the rank's transfer to itself only in a communicator of at least this many ranks. In a
-/// smaller one, a pipeline's transfers to its neighbours cover all other members too. PyTorch always includes the rank.
+/// A group of sends and receives without the rank's transfer to itself counts as an all-to-all only in a communicator
+/// of at least this many ranks. In a smaller one, a pipeline's transfers to its neighbours cover all other ranks too.
+/// PyTorch's all-to-all always includes the transfer to self.
 const FEWEST_WITHOUT_SELF: u32 = 4;
 
 /// An NCCL group of sends and receives that covers a whole communicator, seen as one all-to-all.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Exchange {
-    /// The exchange as one `alltoallv` call. Its size is what the rank sends, its own share included, as nccl-tests
-    /// counts an all-to-all.
+    /// The group of sends and receives, as one `alltoallv` call. Its size is what the rank sends, its own share
+    /// included, as nccl-tests counts an all-to-all.
     pub call: Call,
-    /// How many exchanges came before this one on the communicator. It is `None` if other sends and receives have made
-    /// that unknown.
+    /// How many such all-to-all groups came before this one on the communicator. It is `None` if other sends and
+    /// receives have made that unknown.
     pub sequence: Option<u64>,
-    /// Whether the exchange's sends and receives differ in size.
+    /// Whether the sends and receives that make up this all-to-all differ in size.
     pub is_uneven: bool,
 }
 
 impl Exchange {
-    /// Returns the all-to-all that `transfers` make, or `None` if they do not go to and from every member.
+    /// Returns the all-to-all that `transfers` make, or `None` if they do not go to and from every rank of the
+    /// communicator.
     ///
     /// `transfers` are the sends and receives of one NCCL group on one communicator, each with its sequence number.
     /// `member` is the calling rank's number in that communicator.
@@ -57,7 +59,8 @@ impl Exchange {
 
         let mut size = bytes_sent(transfers);
         if lacks_only_self {
-            // The rank's own share is taken to be the mean of the others.
+            // The rank sends nothing to itself, so its own share of the all-to-all is taken to be the mean of its
+            // sends.
             size = size.map(|sent| sent.saturating_add(sent / u64::from(nranks - 1)));
         }
         let dtype = if calls().all(|call| call.dtype == first.dtype) { first.dtype } else { None };
@@ -77,8 +80,9 @@ fn bytes_sent(transfers: &[(Call, u64)]) -> Option<u64> {
 
 /// Works out how many all-to-all exchanges came before the one made of `transfers`, from their sequence numbers.
 ///
-/// Sends and receives are numbered for each peer. The rank `member` is taken to send to itself only in exchanges, so
-/// that send's number counts them. Without such a send, the number is known only if all the transfers agree on it.
+/// Sends and receives are numbered separately for each peer. The rank `member` is taken to send to itself only in
+/// all-to-alls, so that send's sequence number is the answer. Without such a send, the answer is known only if all the
+/// transfers have the same sequence number.
 fn exchange_sequence(transfers: &[(Call, u64)], member: Option<u32>) -> Option<u64> {
     let is_send_to_self = |call: &Call| call.op == Op::Send && member.is_some() && call.peer == member;
     if let Some(&(_, sequence)) = transfers.iter().find(|(call, _)| is_send_to_self(call)) {

@@ -12,8 +12,8 @@
 use super::op::Op;
 use super::record::Call;
 
-/// A sequence of operations that all their ranks make in the same order, and can therefore number alike. Operations of
-/// a provider other than NCCL need a variant of their own here, and nothing else.
+/// A sequence of operations that all their ranks make in the same order, and can therefore number alike. To support a
+/// communication library other than NCCL, this module needs only a new variant here.
 ///
 /// `comm` is the id that a communicator has on all its members. `from` and `to` are ranks within it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]

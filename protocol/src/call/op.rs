@@ -28,7 +28,8 @@ enum Partner {
     OneSided,
 }
 
-/// Defines the enum [`Op`] and its lookups from the rows that `nccl_operations!` passes in.
+/// Defines the enum [`Op`] and its lookup methods from the table of NCCL's operations that `nccl_operations!` passes
+/// in.
 macro_rules! define_op {
     ($($op:ident $name:literal $size:ident $partner:ident { $($function:ident $arguments:tt)* })*) => {
         /// An NCCL operation that enqueues work.

@@ -6,8 +6,8 @@ use super::dtype::Dtype;
 use super::op::Op;
 use crate::text::size;
 
-/// The arguments of one NCCL call. No pointer is kept, so the same call compares equal when a profiler runs the job
-/// again.
+/// The arguments of one NCCL call. No pointer is kept, since addresses change between runs, and the same call must
+/// compare equal when a profiler runs the job again.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, serde::Serialize, serde::Deserialize)]
 pub struct Call {
     pub op: Op,

@@ -20,14 +20,15 @@ pub struct Frame {
     pub function: String,
 }
 
-/// The place that an NCCL call comes from: the innermost frame of the user's own code, or else the most telling frame
-/// of its stack. The field names are keys of `--format json`.
+/// The place that an NCCL call comes from: the innermost stack frame of the user's own code, or else the frame that
+/// says most about the caller. The field names are keys in the output of `--format json`.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct Site {
     pub file: String,
     pub line: Option<u32>,
     pub function: String,
-    /// The library function through which the call reached NCCL, if any frame lies between the site and NCCL.
+    /// The library function through which the call reached NCCL, if any stack frame lies between this call site and
+    /// NCCL.
     pub via: Option<String>,
 }
 
@@ -113,12 +114,12 @@ impl Frame {
     }
 }
 
-/// Chooses the frame by which users know a call, and returns its index in `frames`, which has the innermost frame
-/// first.
+/// Chooses the stack frame to show as an NCCL call's origin, and returns its index in `frames`, which has the innermost
+/// frame first.
 ///
-/// A Python stack gives the innermost frame of the user's code, or else of an installed package. On an autograd thread
-/// all frames are PyTorch's, and it gives the outermost that is no wrapper, which is the hook that the thread runs. A
-/// native stack gives its innermost frame that is no wrapper.
+/// For a Python stack, that is the innermost frame of the user's code, or else of an installed package. On an autograd
+/// thread all frames are PyTorch's, so it is the outermost frame that is no mere wrapper, which is the autograd hook
+/// that the thread runs. For a native stack, it is the innermost frame that is no mere wrapper.
 fn most_telling_frame(frames: &[Frame]) -> Option<usize> {
     let is_telling = |frame: &Frame| !frame.is_wrapper();
     if frames.first()?.is_native() {
@@ -131,7 +132,8 @@ fn most_telling_frame(frames: &[Frame]) -> Option<usize> {
 }
 
 impl Site {
-    /// Finds the site of a call from its stack, which is all Python or all native, and has the innermost frame first.
+    /// Finds where in the job's code an NCCL call comes from. The call's stack, `frames`, is all Python or all native,
+    /// and has the innermost frame first.
     pub fn of(frames: &[Frame]) -> Option<Site> {
         let site_index = most_telling_frame(frames)?;
         let nearer_to_nccl = &frames[..site_index];
@@ -140,7 +142,8 @@ impl Site {
         Some(Site { file, line, function, via: via.map(|frame| frame.function.clone()) })
     }
 
-    /// Returns the site's file name and line, as in `train.py:42`. A native site has no line, and gives its function.
+    /// Returns the call site's file name and line, as in `train.py:42`. For native code, which has no line, it returns
+    /// the function's name.
     fn place(&self) -> String {
         match self.line {
             Some(line) => format!("{}:{line}", self.file.rsplit('/').next().unwrap_or(&self.file)),

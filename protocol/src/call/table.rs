@@ -2,9 +2,9 @@
 
 /// Passes the table of NCCL's operations to the macro `$consumer`, which generates code from its rows.
 ///
-/// A row gives the [`Op`](crate::call::Op) variant, its selector name, its size rule, what its integer
-/// rank argument means, and the C entry points that perform it. [`Op`](crate::call::Op) is built from the
-/// first part and the library's hooks from the second, so a new collective is one new row.
+/// A row gives the [`Op`](crate::call::Op) variant, its name in selectors, how its `count` becomes a size, what its
+/// integer rank argument means, and the C entry points that perform it. The preloaded library's hooks are built from
+/// the entry points, and [`Op`](crate::call::Op) from the rest, so a new collective is one new row.
 ///
 /// An argument's type names its role; the library defines each as a transparent wrapper of the C
 /// type. Journals store an operation as its row number, so rows are only ever appended.

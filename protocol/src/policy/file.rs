@@ -1,4 +1,4 @@
-//! The policy on disk.
+//! The file format of a policy: the settings that say what to profile, on which ranks, and how.
 //!
 //! A file is the magic number, then three little-endian `u32` (format version, length of the body, CRC-32 of the body),
 //! then the body. The body is JSON. It holds the policy's parts as canonical text, so the selector language can grow
@@ -45,7 +45,7 @@ enum StoredMode {
 }
 
 impl StoredPolicy {
-    /// Converts `policy` to the form that its file stores, in which each part is its canonical text.
+    /// Converts `policy` to the form that its file stores, in which each setting is text that parses back to it.
     fn of(policy: &Policy) -> StoredPolicy {
         let mode = match policy.mode.clone() {
             Mode::Markers => StoredMode::Markers,
@@ -64,7 +64,7 @@ impl StoredPolicy {
         }
     }
 
-    /// Parses the stored texts, and checks the stored numbers.
+    /// Turns the settings from a policy file into a [`Policy`], by parsing their texts and checking their numbers.
     fn parse(self) -> Result<Policy, Fault> {
         let mode = match self.mode {
             StoredMode::Markers => Mode::Markers,
@@ -155,7 +155,7 @@ pub fn is_unwritten(path: &Path) -> bool {
 /// Reads the policy file at `path`. It reads no more than a policy can be long, whatever the file holds.
 pub fn read(path: &Path) -> Result<Policy, Error> {
     let attempt = || {
-        // Opening a FIFO would block the job.
+        // Only a plain file is read, because opening a FIFO would block the job.
         if !path.metadata()?.is_file() {
             return Err(Fault::Foreign);
         }
@@ -168,7 +168,7 @@ pub fn read(path: &Path) -> Result<Policy, Error> {
 
 impl Policy {
     /// Returns the policy in the file that `RANGESHIM_POLICY` names, if it names one, overridden by the other
-    /// variables.
+    /// `RANGESHIM_*` environment variables.
     pub fn from_environment() -> Result<Policy, InputError> {
         let file = vars::path(vars::POLICY).map(|path| read(&path)).transpose();
         let base = file.map_err(|error| InputError(error.to_string()))?.unwrap_or_default();

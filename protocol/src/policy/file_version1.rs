@@ -35,8 +35,8 @@ pub fn decode(body: &[u8]) -> Option<Result<Policy, InputError>> {
     Some(policy_of(settings, steps, each != 0))
 }
 
-/// Builds the policy that version 1's settings stand for. The mode is the first that applies of explaining (`steps` is
-/// not 0), timing, counters (some metrics are named), and markers.
+/// Builds a policy from the settings in a policy file of version 1. Its mode is the first of these that applies:
+/// `Explain` if `steps` is not 0, `Time` if timing is on, `Counters` if some metrics are named, and `Markers`.
 fn policy_of(settings: Settings, steps: u32, each: bool) -> Result<Policy, InputError> {
     let mode = if steps != 0 {
         Mode::Explain { steps: steps.min(StepCount::MOST), cupti: settings.cupti }

@@ -1,4 +1,4 @@
-//! How a profiler is told of a range.
+//! How a profiler is told where a range to profile begins and ends: by NVTX, by `cuProfilerStart`, both or neither.
 
 use std::fmt;
 use std::str::FromStr;
@@ -13,7 +13,7 @@ pub enum Marker {
     Nvtx,
     #[default]
     Both,
-    /// No profiler is told, and ranges appear in the journal alone.
+    /// No profiler is told of the range, which is only recorded in the rank's journal file.
     None,
 }
 

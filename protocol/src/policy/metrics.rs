@@ -1,11 +1,11 @@
-//! Metric names and presets, as ncu and CUPTI both spell them.
+//! The names of GPU metrics, as ncu and CUPTI both spell them, and our *presets*, which are named lists of metrics.
 
 use std::fmt;
 use std::str::FromStr;
 
 use crate::text::spelling::{self, InputError};
 
-/// Every preset includes these metrics: the range's duration, and how long its busiest SM worked.
+/// Every preset list of metrics includes these: the profiled range's duration, and how long its busiest SM worked.
 pub const COMMON: [&str; 2] = ["gpu__time_duration.sum", "sm__cycles_active.max"];
 
 /// A named list of metrics. Every preset also has the [`COMMON`] ones.
@@ -16,7 +16,8 @@ pub struct Preset {
     pub passes_under_ncu: NcuPasses,
 }
 
-/// How many passes Nsight Compute needs for a preset. Each pass is a launch of the job, so `default` must fit one.
+/// How many collection passes Nsight Compute needs for a preset's metrics. Each pass runs the whole job again, so the
+/// `default` preset must fit in one.
 #[derive(Clone, Copy, PartialEq)]
 pub enum NcuPasses {
     One,
@@ -88,7 +89,8 @@ pub const PRESETS: [Preset; 7] = [
     },
 ];
 
-/// The word `full` stands for every preset and for [`ALSO_IN_FULL`]. Under ncu, it means ncu's own set of that name.
+/// In a list of metrics, the word `full` stands for those of every preset and of [`ALSO_IN_FULL`]. Under ncu, it means
+/// ncu's own set of that name.
 const FULL: &str = "full";
 const ALSO_IN_FULL: [&str; 23] = [
     "sm__throughput.avg.pct_of_peak_sustained_elapsed",
@@ -125,10 +127,10 @@ const OTHER_SPELLINGS: [(&str, &str); 3] = [
 ];
 
 pub const STALL_PREFIX: &str = "smsp__warps_issue_stalled_";
-/// The counts of stalled warps are shown as shares of this metric.
+/// The metric that counts active warps. Reports show each count of stalled warps as a share of it.
 pub const ACTIVE_WARPS: &str = "smsp__warps_active.sum";
 
-/// ncu expands names with these prefixes by itself.
+/// Prefixes of metric expressions, which ncu itself expands into metrics.
 pub const EXPRESSIONS: [&str; 5] = ["regex:", "group:", "breakdown:", "pmsampling:", "warpsampling:"];
 /// Names with these prefixes are ncu's attributes and derived values, and are no hardware counters.
 pub const UNLISTED: [&str; 9] =
@@ -147,7 +149,8 @@ pub fn spellings(name: &str) -> impl Iterator<Item = String> {
     std::iter::once(name.to_owned()).chain(others)
 }
 
-/// Returns the metric that `name` is divided by or subtracted from. If sizes vary, the two must be counted in one pass.
+/// Returns the metric that reports divide `name` by, or subtract it from. If the measured call's size varies between
+/// passes of counter collection, the two metrics must be counted in the same pass.
 pub fn companion(name: &str) -> Option<&'static str> {
     match name {
         "nvltx__bytes_data_user.sum" => Some("nvltx__bytes.sum"),
@@ -164,13 +167,13 @@ pub fn words(list: &str) -> impl Iterator<Item = &str> {
 #[derive(Clone, Debug, PartialEq)]
 pub struct Wanted {
     pub name: String,
-    /// Whether only a preset asks for the metric. Such a metric may be dropped if the GPU lacks it, unlike one that the
-    /// user named.
+    /// Whether the metric comes only from a preset list, such as `dram`. Such a metric may be dropped if the GPU lacks
+    /// it, unlike one that the user named.
     pub from_preset: bool,
 }
 
-/// Adds a metric to `list` unless it is there. A metric that the user has named stays marked so, even if a preset has
-/// it too.
+/// Adds a metric to `list` unless it is there. If the user has asked for the metric by name, its `from_preset` ends up
+/// false, even if a preset list has it too.
 pub fn add(list: &mut Vec<Wanted>, name: &str, from_preset: bool) {
     match list.iter_mut().find(|metric| metric.name == name) {
         Some(metric) => metric.from_preset &= from_preset,
@@ -182,7 +185,8 @@ pub fn dropped_message(names: &[String]) -> String {
     format!("this GPU does not give {}; the rest of the preset is collected", names.join(", "))
 }
 
-/// Presets and names of counters for the job to collect by itself. The default asks for none.
+/// The GPU counters that the job is to collect by itself through CUPTI, as names of counters and of preset lists. The
+/// default asks for none.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Metrics(Vec<String>);
 
@@ -232,7 +236,8 @@ impl FromStr for Metrics {
 /// canonical spelling.
 fn parse_preset_or_counter(word: &str) -> Result<String, String> {
     let mut prefixes_of_ncu = EXPRESSIONS.iter().chain(&UNLISTED).chain(&["set:", "section:"]);
-    // Metrics with `sass` in their name are counted by rewriting the job's kernels.
+    // The job cannot collect ncu's expressions and derived values. Nor can it collect metrics with `sass` in their
+    // name, which ncu counts by rewriting the job's kernels.
     if prefixes_of_ncu.any(|prefix| word.starts_with(prefix)) || word.contains("sass") {
         return Err(format!("only `rangeshim ncu` can collect `{word}`"));
     }

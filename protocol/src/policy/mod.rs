@@ -1,4 +1,4 @@
-//! What the hooks are asked to do.
+//! The *policy*: which NCCL calls or kernels the preloaded library is to profile, on which ranks, and how.
 
 pub mod file;
 mod file_version1;

@@ -1,4 +1,5 @@
-//! What is done with the events that a policy selects, and how flags and variables change that.
+//! What is done with the NCCL calls or kernels that a policy selects, and how command-line flags and environment
+//! variables change that.
 
 use std::path::{Path, PathBuf};
 use std::str::FromStr;
@@ -6,23 +7,26 @@ use std::str::FromStr;
 use super::metrics::Metrics;
 use crate::text::spelling::{self, InputError};
 
-/// What is done with the events that a policy selects.
+/// What is done with the NCCL calls, kernel launches or profiler starts that a policy selects.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub enum Mode {
-    /// The events get ranges, which the policy's [`Marker`](super::Marker) shows to a profiler.
+    /// The selected calls or kernels get profiler ranges, marked in the way that the policy's [`Marker`](super::Marker)
+    /// says.
     #[default]
     Markers,
-    /// Each range is one pass of a [reading](crate::run::reading) of `metrics`, which is never empty. With `each`, every
-    /// series of the step and every kernel among the matches gets a reading.
+    /// The job collects the GPU counters `metrics`, which is never empty. Each selected range is one collection pass
+    /// towards a [result](crate::run::reading). With `each`, there is a separate result for every distinct recurring
+    /// call of the training step, and for every distinct kernel that a selector matches.
     Counters { metrics: Metrics, each: bool, cupti: Option<PathBuf> },
-    /// The selected calls are timed on the GPU, and get no ranges.
+    /// The selected NCCL calls are timed on the GPU, and get no profiler ranges.
     Time,
-    /// The library finds the job's step, and [traces](crate::run::trace) that number of `steps` on all ranks. The user
-    /// selects nothing.
+    /// The library finds the job's training step, and [traces](crate::run::trace) that number of `steps` on all ranks.
+    /// The user selects no calls.
     Explain { steps: u32, cupti: Option<PathBuf> },
 }
 
-/// What flags or variables say about the mode. Each field is `None` where they say nothing.
+/// What command-line flags or environment variables say about the [`Mode`]. Each field is `None` where they say
+/// nothing.
 #[derive(Clone, Default)]
 pub struct ModeOverrides {
     pub explain: Option<StepCount>,
@@ -32,7 +36,8 @@ pub struct ModeOverrides {
     pub cupti: Option<PathBuf>,
 }
 
-/// A mode, spelt as the values of the variables that ask for it. A variable that is not needed has an empty value.
+/// A [`Mode`], spelt as the values of the environment variables that ask for it. A variable that is not needed has an
+/// empty value.
 #[derive(Default)]
 pub struct ModeVariables {
     pub explain: String,
@@ -42,7 +47,8 @@ pub struct ModeVariables {
 }
 
 impl Mode {
-    /// Returns this mode as flags and variables override it. The first line that applies decides:
+    /// Returns this mode as command-line flags and environment variables override it. The first row that applies
+    /// decides:
     ///
     /// | The overrides have | The mode is |
     /// |---|---|
@@ -65,7 +71,8 @@ impl Mode {
         if let Some(metrics) = given.metrics.clone().filter(|metrics| !metrics.is_empty()) {
             return Mode::Counters { metrics, each, cupti };
         }
-        // An override that is still present here is one that switches its mode off.
+        // The overrides that switch a mode on have returned above, so any that is left (0 steps, timing off or no
+        // metrics) switches its mode off.
         match self {
             Mode::Explain { steps, .. } if given.explain.is_none() => Mode::Explain { steps, cupti },
             Mode::Time if given.time.is_none() => Mode::Time,
@@ -92,7 +99,7 @@ impl Mode {
         if let Mode::Counters { metrics, .. } = self { metrics.clone() } else { Metrics::default() }
     }
 
-    /// Whether the mode is that of `--each`.
+    /// Whether the mode is that of `--each`, which collects GPU counters separately for each distinct call or kernel.
     pub fn reads_each(&self) -> bool {
         matches!(self, Mode::Counters { each: true, .. })
     }
@@ -107,7 +114,7 @@ impl Mode {
     }
 }
 
-/// How many steps to explain.
+/// How many training steps `rangeshim explain` is to trace.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct StepCount(pub u32);
 

@@ -1,4 +1,5 @@
-//! A policy, and the parts of one that flags or variables can override.
+//! A policy, which says what to profile and how, and the parts of one that command-line flags or environment variables
+//! can override.
 
 use std::path::PathBuf;
 use std::str::FromStr;
@@ -11,20 +12,22 @@ use super::selector::{Selection, Selector};
 use crate::text::spelling::InputError;
 use crate::vars;
 
-/// Which events are selected, on which ranks, and what is done with them. The default selects nothing.
+/// Which NCCL calls or kernels are selected for profiling, on which ranks, and what is done with them. The default
+/// selects nothing.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Policy {
     pub select: Selection,
     pub ranks: Ranks,
     pub mode: Mode,
-    /// The marker has an effect only in [`Mode::Markers`], but a policy file keeps it in every mode.
+    /// How ranges are shown to a profiler. It has an effect only in [`Mode::Markers`], but a policy file keeps it in
+    /// every mode.
     pub marker: Marker,
-    /// The time at which the policy was written to its file, or 0. Because of it, setting the same policy twice counts
-    /// as two requests.
+    /// The time at which the policy was written to its file, or 0. It makes a policy that is set a second time differ
+    /// from the first, so that ranks carry it out again.
     pub serial: u64,
 }
 
-/// The parts of a policy that flags or variables have given.
+/// The settings of a policy that command-line flags or environment variables have given.
 #[derive(Clone, Default)]
 pub struct Overrides {
     pub select: Option<Selection>,
@@ -38,7 +41,7 @@ pub struct Overrides {
 }
 
 impl Overrides {
-    /// Fills each override that is missing from its environment variable.
+    /// Gives each setting that is still `None` the value of its environment variable, if that is set.
     pub fn or_variables(self) -> Result<Overrides, InputError> {
         Ok(Overrides {
             select: or_variable(self.select, vars::SELECT)?,
@@ -73,12 +76,12 @@ impl Policy {
         policy
     }
 
-    /// Whether the policy gives any event a range. Timed calls get none.
+    /// Whether the policy puts a profiler range around any call or kernel. Calls that are only timed get none.
     pub fn makes_ranges(&self) -> bool {
         !self.select.is_empty() && matches!(self.mode, Mode::Markers | Mode::Counters { .. })
     }
 
-    /// Whether the policy's result depends on finding the job's step in the journals' calls.
+    /// Whether the policy's result depends on finding the job's training step among the NCCL calls that ranks record.
     pub fn seeks_the_step(&self) -> bool {
         let picks_all = |selector: &Selector| selector.picks_every_call() && selector.count.is_none();
         match self.mode {
@@ -89,7 +92,8 @@ impl Policy {
         }
     }
 
-    /// Whether the policy asks for any work: it has selectors, or it is to explain the job.
+    /// Whether the policy asks for any work: it selects calls or kernels, or it asks for the tracing of
+    /// `rangeshim explain`.
     pub fn asks_anything(&self) -> bool {
         !self.select.is_empty() || self.mode.explains()
     }

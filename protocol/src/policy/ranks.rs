@@ -1,4 +1,4 @@
-//! Which ranks get ranges.
+//! Which ranks are profiled.
 
 use std::fmt;
 use std::ops::RangeInclusive;
@@ -6,7 +6,7 @@ use std::str::FromStr;
 
 use crate::text::spelling::{self, InputError};
 
-/// A choice of ranks. The lists are sorted, disjoint and not empty.
+/// The ranks to profile. Each list of intervals of rank numbers is sorted, free of overlaps and not empty.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Ranks {
     All,
@@ -26,7 +26,7 @@ impl Ranks {
         Ranks::Global(vec![rank..=rank])
     }
 
-    /// Whether a rank with this global and this local number is chosen.
+    /// Whether the rank with this global and this local number is among those to profile.
     pub fn contains(&self, rank: u32, local_rank: u32) -> bool {
         match self {
             Ranks::All => true,
@@ -41,7 +41,7 @@ impl Ranks {
     }
 }
 
-/// Sorts `runs`, and joins those that overlap or touch.
+/// Sorts `runs`, which are intervals of rank numbers, and joins those that overlap or touch.
 fn merge(mut runs: Vec<RangeInclusive<u32>>) -> Vec<RangeInclusive<u32>> {
     runs.sort_by_key(|run| *run.start());
     let mut merged: Vec<RangeInclusive<u32>> = Vec::new();
@@ -56,7 +56,7 @@ fn merge(mut runs: Vec<RangeInclusive<u32>>) -> Vec<RangeInclusive<u32>> {
     merged
 }
 
-/// Parses a list such as `1,4-6` or `4..6` into sorted runs of ranks.
+/// Parses a list such as `1,4-6` or `4..6` into sorted intervals of rank numbers.
 fn parse_list(list: &str) -> Result<Vec<RangeInclusive<u32>>, String> {
     let mut runs = Vec::new();
     for item in list.split(',').map(spelling::trim).filter(|item| !item.is_empty()) {

@@ -1,11 +1,13 @@
-//! Finds, reads and writes the files of a run directory, where users and their tools may have left anything.
+//! Finds, reads and writes the files of a run directory, which holds one command's results. Users and their tools may
+//! have left anything there.
 
 use std::path::{Path, PathBuf};
 use std::{fs, io};
 
 use serde::Serialize;
 
-/// A file that is larger than this is refused. No real file that is read whole comes near it.
+/// A file of more than this many bytes is refused when it is to be read whole. None that rangeshim writes and reads
+/// whole comes near that size.
 pub const MOST_BYTES: u64 = 256 << 20;
 
 /// The files with this extension in `folder`, in order. Hidden ones are left out, such as the `._` files of macOS.
@@ -32,8 +34,8 @@ pub fn length(path: &Path) -> io::Result<u64> {
     if facts.is_file() { Ok(facts.len()) } else { Err(io::Error::other("it is not a file")) }
 }
 
-/// Writes `content` as JSON by rename, so that no reader sees a part of it. It fails if the file would exceed
-/// `most_bytes`.
+/// Writes `content` as JSON to a temporary file and renames that to `path`, so that no reader sees half a file. It
+/// fails if the file would exceed `most_bytes`.
 pub fn write_json(path: &Path, content: &impl Serialize, most_bytes: u64) -> io::Result<()> {
     let partial = path.with_extension(format!("{}.partial", std::process::id()));
     let bytes = serde_json::to_vec(content)?;

@@ -1,4 +1,5 @@
-//! Formats 1 and 2 stored a sentence where later formats also store a kind. Their readers get the kind from here.
+//! Versions 1 and 2 of the file formats stored a warning or a failure as a sentence alone, while later versions also
+//! store its kind. This module works the kind out from the sentence.
 //!
 //! This file is frozen: it quotes what those releases wrote, whatever the library says today.
 
@@ -18,7 +19,8 @@ pub fn note(text: String) -> Note {
     Note { kind, text }
 }
 
-/// Works out why a reading of counters failed from its sentence, which is all that formats 1 and 2 stored.
+/// Works out why a collection of GPU counters failed from its error message, which is all that file formats 1 and 2
+/// stored.
 pub fn failure(text: String) -> Failure {
     let kind = match text.as_str() {
         "its range holds no GPU work" => FailureKind::NoGpuWork,

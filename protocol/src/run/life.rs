@@ -4,10 +4,10 @@
 //! |---|---|---|
 //! | was closed by `exit` | exited | exited |
 //! | was fetched from its node after the process had ended | killed | killed |
-//! | is the one that the hooks write | the kernel tells | alive while its pulse is fresh, and then unknown |
-//! | is a copy on a network file system | the kernel tells | alive while the copy is fresh, and then unknown |
+//! | is the one that the hooks write | Linux tells | alive while its heartbeat is fresh, and then unknown |
+//! | is a copy on a network file system | Linux tells | alive while the copy is fresh, and then unknown |
 //!
-//! Silence never proves a death: a run directory may have been copied while its job ran.
+//! A stale journal never proves a death, since a run directory may have been copied while its job ran.
 
 use std::time::Duration;
 
@@ -16,14 +16,14 @@ use serde::{Deserialize, Serialize};
 use super::journal::{self, Liveness, Pulse, Snapshot};
 use super::process::Machine;
 
-/// A rank writes the time in its journal 40 times a second, and counts as stopped after this long without doing so. A
-/// busy machine does not delay a sleeping thread for this long.
+/// A rank writes the time in its journal 40 times a second, and counts as stopped after this long without doing so.
+/// Even a busy machine does not delay the writing thread for this long.
 const LONGEST_GAP_IN_A_PULSE: Duration = Duration::from_secs(3);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub enum Life {
     Alive,
-    /// The process exists and its pulse has stopped, as under a debugger or after `SIGSTOP`.
+    /// The process exists, but has stopped writing heartbeats in its journal, as under a debugger or after `SIGSTOP`.
     Frozen,
     /// The process is gone, and did not leave through `exit`.
     Killed,
@@ -52,9 +52,11 @@ impl Life {
     fn of_one_elsewhere(journal: &Snapshot, here: &Machine) -> Life {
         let is_heard_from = match journal.liveness {
             Liveness::Copied(_) => !journal.is_stale(journal::now()),
-            // A node-local journal gets into the run directory only once its process is known to have ended.
+            // This is the node-local original, and no periodic copy. An original is fetched into the run directory only
+            // once its process is known to have ended.
             _ if journal.origin.original.is_some() => return Life::Killed,
-            // A container of this host has our uptime. Any other machine can only be compared by the time of day.
+            // Check whether the last heartbeat is recent. A container on this host shares our uptime clock, while any
+            // other machine can only be compared by the time of day.
             _ => beats_by_uptime(journal.pulse, here) || beats_by_date(journal),
         };
         if is_heard_from { Life::Alive } else { Life::Unknown }
@@ -65,7 +67,7 @@ impl Life {
         matches!(self, Life::Killed | Life::Exited)
     }
 
-    /// Whether the process is known to exist, so that it may still add to the run.
+    /// Whether the process is known to exist, so that it may still write results.
     pub fn is_running(self) -> bool {
         matches!(self, Life::Alive | Life::Frozen)
     }
@@ -75,6 +77,7 @@ fn beats_by_uptime(pulse: Pulse, here: &Machine) -> bool {
     here.uptime().is_none_or(|now| now.abs_diff(Duration::from_nanos(pulse.latest_ns)) <= LONGEST_GAP_IN_A_PULSE)
 }
 
+/// Whether the journal's last heartbeat is recent by the time of day, to which this converts it from an uptime.
 fn beats_by_date(journal: &Snapshot) -> bool {
     let lifetime_ns = journal.pulse.latest_ns.saturating_sub(journal.pulse.first_ns);
     let latest_beat = journal.origin.started.saturating_add(lifetime_ns);

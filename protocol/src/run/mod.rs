@@ -1,4 +1,5 @@
-//! The files that ranks write in a run directory, and that commands read.
+//! The files that ranks write in a run directory, and that `rangeshim` commands read. A run directory holds the
+//! journals and results of one command.
 
 pub mod files;
 mod format2;

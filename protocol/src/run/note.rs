@@ -1,4 +1,5 @@
-//! What the library tells the user, in a form on which commands can act without reading the sentence.
+//! The library's warnings and failures. Each has a kind beside its message, so that commands can act on it without
+//! parsing the message.
 
 use serde::{Deserialize, Serialize};
 
@@ -12,13 +13,14 @@ pub struct Note {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum NoteKind {
-    /// A warning that commands only pass on.
+    /// A warning that `rangeshim` commands only show to the user, and do not act on.
     Warning = 0,
-    /// A selector got fewer ranges than it asks for. [`silence::explain`](super::silence::explain) makes the sentence.
+    /// A selector got fewer profiler ranges than it asks for. [`silence::explain`](super::silence::explain) makes the
+    /// message.
     SelectorFellShort = 1,
-    /// A result of counters could not be written, so the run lacks it.
+    /// The values of collected GPU counters could not be written to their file, so the results lack them.
     CountersUnsaved = 2,
-    /// Timing has stopped early, because the file of times is full or cannot be written.
+    /// The timing of NCCL calls has stopped early, because the rank's file of timings is full or cannot be written.
     TimingStopped = 3,
 }
 
@@ -30,7 +32,7 @@ impl NoteKind {
     }
 }
 
-/// Why a reading of counters has ended without all its metrics.
+/// Why the collection of GPU counters for one call or kernel has ended without all its metrics.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Failure {
     pub kind: FailureKind,
@@ -41,13 +43,14 @@ pub struct Failure {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum FailureKind {
-    /// The job ended its last communicator or its CUDA context before the last pass.
+    /// The job destroyed its last communicator or its CUDA context before the last pass of counter collection.
     JobEnded,
-    /// The calls launch no kernel, so there is nothing to count.
+    /// The selected NCCL calls launch no kernel, so GPU counters have nothing to measure.
     NoGpuWork,
-    /// Under `--each`, the reading was still under way when the others had long been complete.
+    /// Under `--each`, which collects counters for every distinct call, this call came too seldom: it still lacked
+    /// metrics when the others had long been complete.
     TooRare,
-    /// Any reason that commands only pass on.
+    /// Any other reason, which `rangeshim` commands only show to the user.
     Other,
 }
 

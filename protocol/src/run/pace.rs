@@ -3,12 +3,13 @@
 
 use std::time::Duration;
 
-/// A whole job looks at one shared file this often in a second, until each process's interval reaches its longest.
+/// All of a job's processes together poll one shared file at most this often in a second, unless that would stretch
+/// each one's interval past [`LONGEST_POLL`].
 const LOOKS_A_SECOND: u32 = 1000;
 const LONGEST_POLL: Duration = Duration::from_secs(5);
 
-/// A whole job writes this many copies of journals in a second, as long as each rank's interval stays within its
-/// bounds.
+/// All ranks together copy their journals to a network file system this often in a second, as long as each rank's
+/// interval stays between [`SHORTEST_COPY`] and [`LONGEST_COPY`].
 const COPIES_A_SECOND: u32 = 200;
 const SHORTEST_COPY: Duration = Duration::from_secs(5);
 const LONGEST_COPY: Duration = Duration::from_secs(20);

@@ -1,4 +1,4 @@
-//! Names a process across machines, and asks this machine's kernel whether it still runs.
+//! Identifies a process across machines, and asks Linux on this machine whether the process still runs.
 
 use std::fs;
 use std::os::unix::fs::MetadataExt;
@@ -16,8 +16,8 @@ pub struct ProcessId {
     /// The [`Machine::id`] of the process's machine. Files of format 1 have only the host name.
     pub machine: Option<u64>,
     pub pid: u32,
-    /// An uptime of the machine at which the process was known to exist. A process with that pid that started later is
-    /// another.
+    /// An uptime of the machine at which the process was known to exist. A process with the same pid that started later
+    /// is a different one.
     pub existed_at_ns: Option<u64>,
 }
 
@@ -38,7 +38,8 @@ impl Machine {
         Machine { host, id: (boot as u64 ^ pid_namespace << 1) | 1 }
     }
 
-    /// Whether the pid of `process` means the same here. Containers can share a host name, and not their process ids.
+    /// Whether `process` belongs to this machine and pid namespace, so that its pid is valid here. The host name is
+    /// only a fallback, since containers can share one without sharing process ids.
     pub fn has(&self, process: &ProcessId) -> bool {
         process.machine.map_or(process.host == self.host, |machine| machine == self.id)
     }

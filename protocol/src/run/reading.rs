@@ -1,5 +1,6 @@
-//! A reading: one set of counters for one collective, which a rank collects over several of its
-//! occurrences. The rank replaces its file after every pass, so that file is also its progress.
+//! A *reading*: one set of GPU counters for one collective. A GPU counts only some metrics at once, so a rank collects
+//! them in several *passes*, each at another occurrence of the collective. The rank rewrites the reading's file after
+//! every pass, so that file also shows its progress.
 
 use std::io;
 use std::path::{Path, PathBuf};
@@ -13,7 +14,7 @@ use super::request::Request;
 use crate::call::Choice;
 use crate::run::journal::Range;
 
-/// The folder of readings, inside the run directory.
+/// The folder, inside the run directory, of the files of collected GPU counters.
 pub const FOLDER: &str = "counters";
 pub const FORMAT: u32 = 3;
 
@@ -23,66 +24,70 @@ pub struct Reading {
     pub host: String,
     pub pid: u32,
     pub rank: u32,
-    /// When the reading was begun, in the journal's unit of time.
+    /// When this collection of counters was begun, in nanoseconds since the Unix epoch.
     pub started: u64,
-    /// The [`Origin::started`](super::journal::Origin::started) of the rank's journal, which tells it from the other ranks
-    /// of its process. Formats 1 and 2 have only `rank` for that.
+    /// When the rank's journal was [started](super::journal::Origin::started), which tells the rank from others in the
+    /// same process. File formats 1 and 2 have only `rank` for that.
     #[serde(default)]
     pub journal: Option<u64>,
     pub request: Request,
-    /// Names the selectors that were in force, as
+    /// Identifies the set of selectors that was in force, as
     /// [`Snapshot::selection_serial`](super::journal::Snapshot::selection_serial) does.
     pub selection_serial: u64,
     pub selector: String,
-    /// The range of the reading's first pass, with the calls and kernels that it held.
+    /// The profiler range of the first pass of counter collection, with the NCCL calls and kernels that it held.
     pub range: Range,
-    /// The sizes of the NCCL calls in the reading's first pass, added up.
+    /// The sizes of the NCCL calls in the first pass of counter collection, added up.
     pub bytes: u64,
-    /// How many matches since the latest pass were passed over, because they were other calls than the reading's first.
+    /// How many selector matches in a row were skipped, because they differed from the call whose counters are being
+    /// collected.
     pub unlike: u64,
     pub state: State,
-    /// Whether the rank has nothing more to collect for this request.
+    /// Whether the rank has no more counters to collect for the profiling request in `request`.
     pub last: bool,
     pub passes_needed: u32,
     pub passes: Vec<Pass>,
-    /// The metrics whose passes are complete.
+    /// The metrics that have been fully collected, with their values.
     pub metrics: Vec<Value>,
-    /// The metrics that still lack a pass.
+    /// The metrics that still need another pass of counter collection.
     pub pending: Vec<String>,
-    /// The metrics that a preset asked for, and that this GPU lacks.
+    /// The metrics that came from a preset list such as `dram`, and were dropped because this GPU lacks them.
     pub dropped: Vec<String>,
-    /// Whether some pass launched other kernels than the first did.
+    /// Whether some pass of counter collection launched other kernels than the first pass did.
     pub mixed_kernels: bool,
-    /// Whether the reading had to wait, because another rank had this GPU's counters first.
+    /// Whether this rank had to wait to collect, because another rank was using the same GPU's counters.
     pub took_turns: bool,
     pub cupti: Option<PathBuf>,
     #[serde(default, flatten)]
     pub series: SeriesFacts,
 }
 
-/// What a reading tells of the recurring call that it measures. Format 1 has none of this.
+/// Facts about the recurring NCCL call for which a set of GPU counters was collected. Files of format 1 have none of
+/// them.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(default)]
 pub struct SeriesFacts {
-    /// Whether the reading was made by `--each`.
+    /// Whether these counters were collected under `--each`, which measures every distinct call or kernel separately.
     pub is_one_of_each: bool,
-    /// Under `--each`, how often the reading's calls come in a step, if that is known. It is 0 if they have proved to
-    /// be no part of the step.
+    /// Under `--each`, how often the measured call comes in a training step, if that is known. It is 0 if the call has
+    /// proved to be no part of the step.
     pub per_step: Option<u64>,
-    /// Whether the calls' sizes vary from pass to pass. Each metric then comes from one pass, and goes with that pass's
-    /// payload.
+    /// Whether the measured call's size varies between passes of counter collection. Each metric then comes from a
+    /// single pass, and goes with the size that the call had in that pass.
     pub varies: bool,
-    /// The least and the greatest size that the matched call has had so far, if its size varies. The passes may span
-    /// fewer sizes.
+    /// The least and the greatest size in bytes that the measured call has had so far, if its size varies. The
+    /// occurrences at which counters were collected may cover less than that.
     pub sizes: Option<(u64, u64)>,
-    /// Under `--each`, whether the reading's latest match was refused a range.
+    /// Under `--each`, whether counters could not be collected at the measured call's latest occurrence, because no
+    /// profiler range could be opened there.
     pub is_passed_over: bool,
-    /// The metrics that were left out, because they need equal work in several passes and the sizes vary.
+    /// The metrics that were not collected, because they need several collection passes over equal work, and the call's
+    /// size varies.
     pub left_out: Vec<String>,
-    /// How many passes were taken again because their kernel had waited for a late peer.
+    /// How many passes of counter collection were repeated, because the measured kernel had waited for a late rank.
     pub retakes: u32,
-    /// Whether the reading is of format 1, whose writer never checked when the peers arrived. The reader sets this
-    /// field.
+    /// Whether the file is of format 1, whose writer never checked when the other ranks reached the measured
+    /// collective. [`Reading::read`] sets this field.
     #[serde(skip)]
     pub were_peers_unwatched: bool,
 }
@@ -90,7 +95,7 @@ pub struct SeriesFacts {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum State {
-    /// The reading has no pass yet, because another rank on the same GPU has the GPU's counters.
+    /// No counters have been collected yet, because another rank on the same GPU is using the GPU's counters.
     Waiting,
     Collecting,
     Complete,
@@ -100,30 +105,34 @@ pub enum State {
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Pass {
-    /// How many matches the selector had before the match of this pass.
+    /// How many calls or kernels the selector had matched before the one that this pass of counter collection measured.
     pub occurrence: u64,
-    /// The GPU time from the start of the pass's first kernel to the end of the last one launched.
+    /// The GPU time from the start of the first kernel in this pass of counter collection to the end of the last one
+    /// launched.
     pub time_ns: Option<u64>,
-    /// The payload of the pass's calls.
+    /// The sizes of the NCCL calls in this pass of counter collection, added up.
     pub bytes: Option<u64>,
-    /// How many thread blocks the pass's kernels had in all.
+    /// How many thread blocks the kernels in this pass of counter collection had in all.
     pub blocks: Option<u64>,
-    /// The bytes that the pass's grouped all-to-alls received, if it had any. `bytes` counts what they sent.
+    /// The bytes that the measured all-to-alls received, if any were groups of sends and receives. `bytes` counts what
+    /// they sent.
     pub received: Option<u64>,
     pub choice: Option<Choice>,
-    /// How long after this rank's launch the last peer arrived, if that is known.
+    /// How long after this rank launched the measured collective the last other rank reached it, if that is known.
     pub wait_ns: Option<u64>,
-    /// The rank of the peer that was last to be ready, and by how many nanoseconds it was later than this rank.
+    /// The number of the other rank that was last to be ready for the measured collective, and by how many nanoseconds
+    /// it was later than this rank.
     pub late_peer: Option<(u32, u64)>,
-    /// How long opening and closing the pass held the job's thread.
+    /// How long the job's thread was held up by starting and stopping the counters for this pass.
     pub pause_ns: Option<u64>,
 }
 
 impl Pass {
-    /// Even ranks that start together are this far apart, so a shorter wait does not count.
+    /// Even ranks that launch a collective together start this far apart, so a shorter wait for another rank is
+    /// ignored.
     const JITTER_NS: u64 = 20_000;
 
-    /// Whether the pass's kernel is known to have spun for a peer for over a tenth of its time.
+    /// Whether the measured kernel is known to have spun, waiting for another rank, for over a tenth of its time.
     pub fn has_waited(&self) -> bool {
         self.wait_ns.is_some_and(|wait| wait > Pass::JITTER_NS.max(self.time_ns.unwrap_or(0) / 10))
     }
@@ -135,19 +144,20 @@ pub struct Value {
     /// The metric's value, or `None` if there is no number, as for the hit rate of no accesses.
     pub value: Option<f64>,
     pub unit: String,
-    /// The index of the pass that counted the metric, if sizes vary from pass to pass. A metric that others are divided
-    /// by then has one value for each pass that needs it.
+    /// The index of the collection pass that counted the metric, if the call's size varies from pass to pass. In that
+    /// case, a metric that is the denominator of others has a separate value for each pass that needs it.
     #[serde(default)]
     pub pass: Option<usize>,
 }
 
 impl Reading {
-    /// Whether `--each` took the reading's calls for a part of the step, which they have proved not to be.
+    /// Whether `--each` began to measure this call as a part of the training step, and the call has proved not to be
+    /// one.
     pub fn is_outside_step(&self) -> bool {
         self.series.per_step == Some(0)
     }
 
-    /// Reads a reading's file of any format up to today's.
+    /// Reads a file of collected GPU counters, in any format up to today's.
     pub fn read(path: &Path) -> io::Result<Reading> {
         let mut reading: serde_json::Value = serde_json::from_slice(&crate::run::files::read(path)?)?;
         match reading["format"].as_u64() {
@@ -163,8 +173,8 @@ impl Reading {
     }
 }
 
-/// Converts a reading of format 1 or 2, which has a bare serial number for its request, and a bare sentence for a
-/// failure.
+/// Converts the JSON of a counters file of format 1 or 2 to today's format. Those formats have a bare serial number as
+/// `request`, and a bare message for a failure.
 fn upgrade_from_format_2(reading: &mut serde_json::Value) {
     if let Some(serial) = reading["request"].as_u64() {
         reading["request"] = json!(Request::from_serial(serial));

@@ -1,31 +1,35 @@
-//! A request: one policy that asks for something, from when a rank adopts it until another takes its place.
+//! A *request*: one policy that asks for profiling, timing or tracing, from when a rank adopts it until another takes
+//! its place.
 //!
-//! Every result names its request, so that a report never mixes the answers to two.
+//! Every result names its request, so that a report never mixes the results of two requests.
 
 use serde::{Deserialize, Serialize};
 
 use crate::policy::Mode;
 
-/// Which request a journal or a result belongs to.
+/// Identifies the profiling request that a journal or a result belongs to. A request is one adoption of a policy that
+/// asks for profiling, timing or tracing.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Request {
     /// The policy's serial number, which is the same on all ranks. It is 0 where there is no policy file.
     pub serial: u64,
-    /// The request's place among those that the process has adopted, from 1. Unlike `serial`, it depends on no clock.
+    /// The position of this profiling request among those that the process has adopted, from 1. Unlike `serial`, it
+    /// depends on no clock.
     pub ordinal: u64,
-    /// What the request asks for. It is `None` while nothing has been asked of a rank, and in formats 1 and 2, which
-    /// did not record the kind.
+    /// Whether the request is for profiler ranges, counters, timing or tracing. It is `None` while nothing has been
+    /// asked of a rank, and in file formats 1 and 2, which did not record the kind.
     pub kind: Option<RequestKind>,
 }
 
 impl Request {
-    /// A request as formats 1 and 2 knew it: by its serial number alone, which is the time at which it was written.
+    /// Identifies a profiling request as file formats 1 and 2 did: by its policy's serial number alone, which is the
+    /// time at which the policy was written.
     pub(super) fn from_serial(serial: u64) -> Request {
         Request { serial, ordinal: serial, kind: None }
     }
 }
 
-/// What a request asks for: its [`Mode`], without the settings.
+/// What a profiling request asks for: its policy's [`Mode`], without that mode's settings.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum RequestKind {

@@ -1,5 +1,5 @@
-//! Why a rank made fewer ranges than it was asked for (rule 9). The library says this as the job
-//! ends, and the commands say it from the journal.
+//! Explains why a rank made fewer profiler ranges than it was asked for (rule 9: if nothing was selected, say why). The
+//! library prints the explanation as the job ends, and commands work it out from the rank's journal.
 
 use std::collections::BTreeSet;
 
@@ -8,10 +8,10 @@ use crate::policy::{Selection, Selector, Target};
 use crate::run::journal::{Recent, Snapshot};
 use crate::text::spelling::{self, counted};
 
-/// An explanation lists at most this many distinct calls.
+/// The message that explains why a selector matched nothing lists at most this many of the rank's distinct calls.
 const SHOWN: usize = 6;
 
-/// Returns a sentence for each selector that got fewer ranges on this rank than it asks for.
+/// Returns an explanation for each selector that got fewer profiler ranges on this rank than it asks for.
 pub fn explain(journal: &Snapshot) -> Vec<String> {
     let rank = journal.identity.rank;
     let mut reasons = Vec::new();
@@ -75,7 +75,8 @@ fn why_no_call_matched(journal: &Snapshot, selector: &Selector) -> String {
             names => format!("its groups are named {}", some_of(names)),
         };
     }
-    // A journal in memory has no calls, and only the sites of those that some selector has asked about.
+    // Collect the call sites to suggest. A journal that is kept only in memory records no calls, and has sites only for
+    // the calls that some selector has asked about, so then all its sites are used.
     let matching = journal.recent.iter().filter(|it| selector.matches(&it.call) || selector.names(Op::AllToAllV));
     let ids: BTreeSet<_> = matching.filter_map(|recent| recent.details.site).collect();
     let sites = journal.sites.iter().filter(|(id, _)| ids.contains(id) || journal.recent.is_empty());
@@ -98,6 +99,7 @@ fn why_no_call_matched(journal: &Snapshot, selector: &Selector) -> String {
     calls_seen(journal) + advice
 }
 
+/// Whether the rank's latest calls include an NCCL group of sends and receives that makes an all-to-all.
 fn has_exchanges(journal: &Snapshot) -> bool {
     let mut groups = journal.recent.chunk_by(Recent::is_grouped_with);
     groups.any(|group| journal.exchange_in(group, group[0].call.comm).is_some())
@@ -112,7 +114,8 @@ fn some_of(names: BTreeSet<String>) -> String {
     }
 }
 
-/// Lists the calls that the rank made, and adds the usual reasons for a job making none.
+/// Describes the NCCL calls that the rank made. It adds any usual reason for missing calls that applies: no
+/// communicator, only communicators of one rank, or capture into CUDA graphs.
 fn calls_seen(journal: &Snapshot) -> String {
     let shown = journal.tallies.iter().take(SHOWN);
     let calls: Vec<_> =

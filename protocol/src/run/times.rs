@@ -1,4 +1,5 @@
-//! A rank's file of timed launches: a JSON value on each line, appended as the GPU gets through them.
+//! A rank's file of timed launches. A *launch* here is one NCCL call, NCCL group or CUDA graph replay. Each line is a
+//! JSON value, and is appended once the GPU has finished the launch.
 //!
 //! The first line is a [`Header`], which names the rank. A [`LaunchKind`] comes before the first [`Sample`] that has
 //! its number.
@@ -11,12 +12,14 @@ use serde::{Deserialize, Serialize, Serializer};
 use super::request::Request;
 use crate::call::{Call, Choice, Numbering, OperationKey, Site};
 
-/// The folder of the files of times, inside the run directory.
+/// The folder, inside the run directory, of the ranks' files of timed NCCL calls.
 pub const FOLDER: &str = "times";
 pub const EXTENSION: &str = "jsonl";
-/// At most this many timed launches wait to be read on one rank. Each holds two CUDA events.
+/// On one rank, at most this many timed launches of NCCL work may be waiting for their times to be read. Each holds two
+/// CUDA events.
 pub const MOST_PENDING: usize = 1 << 14;
-/// This stands for the sequence number of a grouped all-to-all that cannot be matched with those of the other ranks.
+/// The sequence number that is stored for an all-to-all made of grouped sends and receives, if its real number is
+/// unknown. Such an all-to-all cannot be paired with those of the other ranks.
 pub const NO_SEQUENCE: u64 = u64::MAX;
 pub const FORMAT: u32 = 3;
 /// No more than this many lines of one file are read.
@@ -31,39 +34,42 @@ pub struct Header {
     pub pid: u32,
     /// The rank's number when the file was begun.
     pub rank: u32,
-    /// The [`Origin::started`](super::journal::Origin::started) of the rank's journal, which tells it from the other ranks
-    /// of its process. Formats 1 and 2 have only `rank` for that.
+    /// When the rank's journal was [started](super::journal::Origin::started), which tells the rank from others in the
+    /// same process. File formats 1 and 2 have only `rank` for that.
     #[serde(default)]
     pub journal: Option<u64>,
-    /// The one request that the file answers. In formats 1 and 2, a file holds the times of all the rank's requests.
+    /// The one profiling request for which these times were taken. In formats 1 and 2, a file holds the times of all
+    /// the rank's requests.
     #[serde(default)]
     pub request: Option<Request>,
-    /// The time of day when the first sample was enqueued, in the journal's unit.
+    /// When the file's first timed launch was enqueued, in nanoseconds since the Unix epoch.
     pub began: u64,
 }
 
-/// What a timed launch held. Many samples share one kind, which the file describes once.
+/// Describes the calls and kernels of a timed launch: one NCCL call, NCCL group or CUDA graph replay. Many [`Sample`]s
+/// share one description, which the file holds once.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct LaunchKind {
-    /// The launch's first chosen call, or the all-to-all that its calls made. It has no peer if the calls' peers
-    /// differ. Only format 1 has the size here; later formats have it in each sample.
+    /// The first NCCL call in the timed launch that was selected for timing, or the all-to-all that the launch's sends
+    /// and receives made. Its `peer` is `None` if the calls' peers differ. Only file format 1 has the size here; later
+    /// formats have it in each [`Sample`].
     pub call: Call,
-    /// The id of the communicator of `call`, which is equal on all members.
+    /// The id of the communicator of `call`, which is equal on all its ranks.
     pub comm_id: u64,
     pub calls: u32,
-    /// Whether the launch's calls differ in op or communicator.
+    /// Whether the NCCL calls that were launched and timed together differ in op or communicator.
     pub mixed: bool,
-    /// Whether the launch is an all-to-all whose shares differ in size.
+    /// Whether the timed work is an all-to-all whose sends and receives differ in size.
     #[serde(default)]
     pub uneven: bool,
     pub graph: bool,
-    /// How many kernels the graph has, if the launch is a graph's. This tells the graph from another with the same
-    /// calls.
+    /// How many kernels the CUDA graph has, if the timed launch is a graph's replay. This tells apart two graphs with
+    /// the same NCCL calls.
     #[serde(default)]
     pub graph_kernels: u32,
     /// The mangled name of the launch's first kernel. It is empty for a graph.
     pub kernel: String,
-    /// The line of the job that made `call`, if that is known.
+    /// The place in the job's code that made `call`, if that is known.
     #[serde(default)]
     pub site: Option<Site>,
     /// The algorithm and protocol that NCCL chose for `call`, if those are known.
@@ -71,18 +77,19 @@ pub struct LaunchKind {
     pub choice: Option<Choice>,
 }
 
-/// One timed launch. Its line in the file is an array of these fields.
+/// The timing of one launch of NCCL work: a call, a group or a CUDA graph replay. Its line in the file is an array of
+/// these fields.
 #[derive(Clone, Debug, Default, PartialEq, Deserialize)]
 pub struct Sample {
-    /// The place of the launch's [`LaunchKind`] among the kinds in the file.
+    /// The index of the [`LaunchKind`] that describes this launch, among those in the file.
     pub kind: u32,
-    /// The sequence number of the call that the launch's kind names.
+    /// The sequence number, on its communicator, of the call in this launch's [`LaunchKind::call`].
     pub sequence: u64,
-    /// When the launch's first kernel started, in nanoseconds of GPU time after the file's first sample.
+    /// When the launch's first kernel started, in nanoseconds of GPU time after the file's first timed launch.
     pub start: i64,
     /// The nanoseconds from `start` to the end of the launch's last kernel.
     pub time: u64,
-    /// The sizes of all the launch's calls, added up.
+    /// The sizes in bytes of all the NCCL calls that were timed together in this launch, added up.
     #[serde(default)]
     pub size: Option<u64>,
     #[serde(default)]
@@ -114,46 +121,49 @@ impl Sample {
     }
 }
 
-/// The facts that only some samples have.
+/// The fields of a timing [`Sample`] that only some samples have.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Extra {
-    /// The ends of the launch's sends and receives, if it has only a few, all on one communicator, and no other calls.
+    /// The sender, receiver and sequence number of each send or receive in the timed launch. This is empty unless the
+    /// launch has only a few, all on one communicator, and no other calls.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub transfers: Vec<TransferEnds>,
-    /// Ties the sample to the journal and to the [trace](crate::run::trace), if it was taken while `explain` was
-    /// tracing.
+    /// Ties this timing to its call in the rank's journal and to its kernels in the [trace](crate::run::trace), if it
+    /// was taken while `rangeshim explain` was tracing.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub launch: Option<WindowLaunch>,
-    /// While `explain` is tracing, the size of the first call of a group, by which a selector can find that group.
+    /// The size of the first call in a timed NCCL group, by which a selector can find that group. It is recorded only
+    /// while `rangeshim explain` is tracing.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub first_size: Option<u64>,
-    /// Set if no CUDA events timed the launch. Its time is then 0, and only its kernels in the trace tell the real
-    /// time.
+    /// Set if no CUDA events timed the launch. The sample's `time` is then 0, and only the launch's kernels in the
+    /// CUPTI trace tell the real time.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub lacks_time: bool,
-    /// While `explain` is tracing, the groups and single calls inside a graph, in order and with no times.
+    /// The NCCL groups and single calls inside a replayed CUDA graph, in order and with no times. They are recorded
+    /// only while `rangeshim explain` is tracing.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub parts: Vec<Sample>,
 }
 
-/// Names a send alike at both of its ends: by the sender's and the receiver's places in the communicator, and its
-/// sequence number.
+/// Identifies a send and its receive alike on both ranks: by the sender's and the receiver's rank numbers in the
+/// communicator, and the send's sequence number.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct TransferEnds(pub u32, pub u32, pub u64);
 
 impl TransferEnds {
-    /// The transfer's key, given the id of its communicator.
+    /// Returns the key that identifies this send and its receive on both ranks, given the id of their communicator.
     pub fn key(self, comm: u64) -> OperationKey {
         let TransferEnds(from, to, sequence) = self;
         OperationKey { numbering: Numbering::Transfers { comm, from, to }, sequence }
     }
 }
 
-/// What ties a sample to its rank's journal and to its process's trace.
+/// What ties a timed launch to its NCCL call in the rank's journal, and to its kernels in the process's CUPTI trace.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct WindowLaunch {
-    /// The journal's number for the launch's first call.
+    /// The number of the launch's first NCCL call, among all the calls in the rank's journal.
     pub number: u64,
     /// The thread that launched the kernels. It did so between the times of day `from` and `to`.
     pub thread: u32,
@@ -178,8 +188,8 @@ fn read_line(file: &mut impl BufRead, line: &mut Vec<u8>) -> io::Result<bool> {
     Ok(line.ends_with(b"\n"))
 }
 
-/// Reads a file of times, and calls `visit` with each sample and the kinds so far. A last line that was cut off is left
-/// out.
+/// Reads a rank's file of timings, and calls `visit` with each [`Sample`] and the [`LaunchKind`]s read so far. A last
+/// line that was cut off is left out.
 pub fn read(path: &Path, visit: &mut dyn FnMut(&Header, &[LaunchKind], Sample)) -> io::Result<()> {
     crate::run::files::length(path)?;
     let mut file = BufReader::with_capacity(128 << 10, std::fs::File::open(path)?);
@@ -195,6 +205,7 @@ pub fn read(path: &Path, visit: &mut dyn FnMut(&Header, &[LaunchKind], Sample)) 
             Some(header) if header.format > FORMAT => {
                 return Err(io::Error::other("it has a newer format than this rangeshim reads; upgrade rangeshim"));
             }
+            // After the header, a JSON object is a `LaunchKind`, and an array is a `Sample`.
             Some(_) if line.starts_with(b"{") => kinds.push(serde_json::from_slice(&line)?),
             Some(header) => {
                 let sample: Sample = serde_json::from_slice(&line)?;
@@ -211,6 +222,7 @@ pub fn read(path: &Path, visit: &mut dyn FnMut(&Header, &[LaunchKind], Sample)) 
     Err(io::Error::other(format!("only its first {MOST_LINES} lines are read")))
 }
 
+/// Appends `line` to the buffer `to`, as one line of JSON.
 pub fn append(line: &impl Serialize, to: &mut Vec<u8>) {
     if serde_json::to_writer(&mut *to, line).is_ok() {
         to.push(b'\n');

@@ -1,6 +1,8 @@
-//! The files of `explain`: the windows that the leading rank opens, and what each process has traced in them.
+//! The files of `rangeshim explain`. A *window* is a few training steps in which all ranks trace their GPU work. The
+//! files describe the windows, and what each process has traced in them.
 //!
-//! Rank 0 leads. It keeps its latest window in one file, which all processes watch. Times are in the journal's unit.
+//! Rank 0 is the *leader*, which opens and closes the windows. It keeps its latest window in one file, which all
+//! processes watch. Times are nanoseconds since the Unix epoch.
 
 use std::io;
 use std::ops::Range;
@@ -13,43 +15,50 @@ use super::request::{Request, RequestKind};
 
 /// The folder of the files of `explain`, inside the run directory.
 pub const FOLDER: &str = "traces";
-/// The name of the file, in [`FOLDER`], that holds the leader's latest window.
+/// The name of the file, in [`FOLDER`], by which rank 0 tells all processes when to trace. It holds the latest
+/// [`Window`].
 pub const CURRENT: &str = "current";
-/// The extension of the file of a window that has closed.
+/// The extension of the file that describes a finished tracing window: a few training steps that all ranks traced.
 pub const WINDOW: &str = "window";
-/// The extension of one process's trace of a window.
+/// The extension of the file with one process's [`Trace`] of a few training steps.
 pub const TRACE: &str = "trace";
-/// The extension of an empty file, which a process keeps while its GPU is still busy with work from before the window.
+/// The extension of an empty file, which a process keeps while its GPU is still busy with work from before the training
+/// steps that are to be traced.
 pub const BEHIND: &str = "behind";
-/// One process keeps at most this many kernels and copies of one window, and as many launches.
+/// In one tracing window, a process keeps at most this many records of GPU kernels and copies, and as many of the
+/// host's launch calls.
 pub const MOST_RECORDS: usize = 1 << 19;
 pub const FORMAT: u32 = 3;
 
+/// A few training steps in which all ranks trace their GPU work for `rangeshim explain`. Rank 0 opens and closes it.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Window {
     pub format: u32,
-    /// The serial number of the policy that asked for the window.
+    /// The serial number of the policy that asked for this tracing.
     pub request: u64,
-    /// The leader's [`Request::ordinal`] for that policy.
+    /// The [`Request::ordinal`] that rank 0's process gave to the policy that asked for this tracing.
     #[serde(default)]
     pub ordinal: u64,
-    /// When the window's leader began to look for the step. This tells leaders apart.
+    /// When the rank 0 that opened this tracing window began to look for the training step. It serves as that rank's
+    /// id, since more than one process may act as rank 0.
     pub leader: u64,
-    /// The window's place among its leader's windows, from 1.
+    /// The position of this tracing window among those that the same rank 0 has opened, from 1.
     pub number: u32,
-    /// The host of the leader's process.
+    /// The host of the rank 0 that opened this tracing window.
     pub host: String,
     pub pid: u32,
     pub state: State,
-    /// How many steps the user asked for.
+    /// How many training steps the user asked to have traced.
     pub wanted: u32,
-    /// About how long one step takes.
+    /// About how long one training step takes.
     pub step_ns: u64,
-    /// Once the window has closed, the numbers of the leader's calls in each step that the window covered.
+    /// Once tracing has stopped, the range of rank 0's NCCL call numbers in each training step that was traced.
     pub steps: Vec<Range<u64>>,
-    /// Whether the step had repeated for long enough to be sure, by the time that the window closed.
+    /// Whether, when tracing stopped, the pattern of calls had repeated for long enough to be sure that it is the
+    /// training step.
     pub is_settled: bool,
-    /// Set if the leader has stopped leading, because a larger communicator has given it another number than 0.
+    /// Set if the rank that opened this tracing window will open no more, because it is no longer rank 0: a larger
+    /// communicator has renumbered it.
     #[serde(default)]
     pub has_resigned: bool,
 }
@@ -58,14 +67,14 @@ pub struct Window {
 #[serde(rename_all = "snake_case")]
 pub enum State {
     Open,
-    /// The window has closed, and another may follow.
+    /// This window of tracing has ended, and rank 0 may open another.
     #[default]
     Closed,
     Last,
 }
 
 impl Window {
-    /// The request that the window answers.
+    /// Identifies the profiling request for which this tracing window was opened.
     pub fn answers(&self) -> Request {
         match self.format {
             ..=2 => Request::from_serial(self.request),
@@ -73,7 +82,8 @@ impl Window {
         }
     }
 
-    /// Returns how the names of the window's files begin. Such names sort by leader and then by number.
+    /// Returns the prefix of the names of this tracing window's files. Such names sort by the rank 0 that opened the
+    /// window, and then by the window's number.
     pub fn stem(&self) -> String {
         format!("{:016x}-{:03}-", self.leader, self.number)
     }
@@ -87,17 +97,17 @@ impl Window {
     }
 }
 
-/// The GPU work and the launches of one process, in one window of `explain`.
+/// One process's GPU work and its host's launch calls, over the few training steps that `rangeshim explain` traced.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Trace {
     pub format: u32,
-    /// When recording began. The times of records count from here.
+    /// When recording began, in nanoseconds since the Unix epoch. The times in `work` and `calls` count from here.
     pub from: u64,
     /// When recording ended.
     pub to: u64,
-    /// If CUPTI gave no records, the reason for the user.
+    /// If CUPTI gave no activity records, the reason to show to the user.
     pub unavailable: Option<String>,
-    /// How many records were left out because there was no room.
+    /// How many records of GPU work or of launch calls were left out of the trace, because it was full.
     pub dropped: u64,
     /// The mangled names of kernels.
     pub names: Vec<String>,
@@ -118,7 +128,7 @@ pub struct Work {
     pub correlation: u32,
     /// The number of thread blocks in a kernel's grid.
     pub blocks: u64,
-    /// A number that grows with a kernel's place in its graph. It is 0 outside a graph.
+    /// A number that grows with the kernel's position in its CUDA graph. It is 0 outside a graph.
     pub node: u64,
 }
 
@@ -138,7 +148,8 @@ pub struct HostCall {
     pub start: i64,
     pub end: i64,
     pub launched: Launched,
-    /// The device and the stream, numbered as in [`Work`]. Only NCCL's work and processes with several ranks need them.
+    /// The launch's device and CUDA stream, numbered as in [`Work`]. They are recorded only for NCCL's launches, or if
+    /// the process has several ranks.
     pub place: Option<(u32, u32)>,
 }
 

@@ -37,7 +37,8 @@ pub(crate) fn parse(text: &str) -> Result<(u64, u64), String> {
     floor_and_ceiling(whole, fraction, unit_bytes).ok_or_else(|| format!("`{text}` is too large"))
 }
 
-/// Returns the bytes in a `unit` such as `KiB`, in any case. No unit means bytes, and an unknown one gets a suggestion.
+/// Returns the bytes in a `unit` such as `KiB`, in upper or lower case. An empty unit means bytes, and the error for an
+/// unknown one suggests a valid unit.
 fn bytes_in_unit(unit: &str) -> Result<u64, String> {
     match UNITS.iter().find(|(name, _)| name.eq_ignore_ascii_case(unit)) {
         Some((_, bytes)) => Ok(*bytes),

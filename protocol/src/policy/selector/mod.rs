@@ -1,4 +1,5 @@
-//! The selector language: which calls match, and which matches get a range.
+//! The language of selectors such as `op=allreduce,skip=2`: which NCCL calls or kernels a selector matches, and which
+//! of those get a profiler range.
 
 mod parse;
 #[cfg(test)]
@@ -11,10 +12,10 @@ use wildmatch::WildMatch;
 use crate::call::{Call, Dtype, Frame, KernelName, Op};
 use crate::text::size;
 
-/// What a selector counts.
+/// The kind of thing that a selector matches: NCCL calls, kernel launches, or the job's own profiler starts.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Target {
-    /// NCCL calls.
+    /// The selector matches NCCL calls.
     Calls,
     /// Launches of kernels whose name matches one of the globs `any`, and none of `except`.
     Kernels { any: Vec<String>, except: Vec<String> },
@@ -22,7 +23,8 @@ pub enum Target {
     App,
 }
 
-/// One selector. Every filter must hold for a call to match.
+/// One selector, such as `op=allreduce,skip=2`, which picks what to profile. A call matches only if it passes every
+/// filter.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Selector {
     pub target: Target,
@@ -39,13 +41,13 @@ pub struct Selector {
     pub groups: Vec<String>,
     /// The globs of `at=`. If there are any, one of them must match a frame of the call's stack.
     pub places: Vec<String>,
-    /// How many matches to pass over before the first range.
+    /// How many matching calls or kernels to pass over before the first profiler range.
     pub skip: u64,
-    /// How many ranges to make, or `None` for `count=all`.
+    /// How many profiler ranges the selector is to make, or `None` for `count=all`.
     pub count: Option<u64>,
-    /// How many matches lie from the start of one range to the start of the next.
+    /// How many matching calls or kernels lie from the start of one profiler range to the start of the next.
     pub every: u64,
-    /// How many matches one range holds.
+    /// How many matching calls or kernels one profiler range holds.
     pub span: u64,
 }
 
@@ -81,7 +83,7 @@ impl Selector {
         }
     }
 
-    /// Returns this selector for calls between these two sizes, or with `None` for calls of any size.
+    /// Returns this selector with `size` as the least and the greatest bytes that it accepts. `None` accepts any size.
     pub fn with_sizes(self, size: Option<(u64, u64)>) -> Selector {
         Selector { size, ..self }
     }
@@ -91,8 +93,8 @@ impl Selector {
         Selector { comm: None, ..self }
     }
 
-    /// Returns a bit for each [`Op`] that the selector can match. A grouped all-to-all matches only if `op=` names it,
-    /// since its sends and receives would otherwise be counted twice.
+    /// Returns a bit for each [`Op`] that the selector can match. An `alltoallv`, which is a group of sends and
+    /// receives, matches only if `op=` names it. Otherwise it would be counted twice: as a whole, and as those calls.
     #[inline(always)]
     pub fn ops(&self) -> u32 {
         self.ops.unwrap_or(!(1 << Op::AllToAllV as u32))
@@ -113,7 +115,7 @@ impl Selector {
         self.size.unwrap_or((0, u64::MAX))
     }
 
-    /// Whether `call` passes every filter but `group` and `at`.
+    /// Whether `call` passes all the selector's filters but `group=` and `at=`, which are tested separately.
     #[inline(always)]
     pub fn matches(&self, call: &Call) -> bool {
         matches!(self.target, Target::Calls)
@@ -125,6 +127,7 @@ impl Selector {
             && self.comm.is_none_or(|comm| comm == call.comm)
     }
 
+    /// Whether a communicator with this `name` passes the selector's `group=` term, if there is one.
     pub fn matches_group(&self, name: Option<&str>) -> bool {
         let has_name = |glob: &String| name.is_some_and(|name| WildMatch::new_case_insensitive(glob).matches(name));
         self.groups.is_empty() || self.groups.iter().any(has_name)
@@ -140,8 +143,8 @@ impl Selector {
     }
 }
 
-/// A selector prints in its canonical form, which parses back to the same selector. Only a glob in that form can need
-/// quoting in a shell.
+/// A selector prints in its canonical form, which parses back to the same selector. That text needs no quoting in a
+/// shell, except for any globs in it.
 impl fmt::Display for Selector {
     /// Prints the terms that differ from their defaults, joined by commas, as in `op=allreduce,skip=2`.
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
@@ -203,9 +206,11 @@ impl fmt::Display for Selector {
 pub struct Selection(Vec<Selector>);
 
 impl Selection {
-    /// A policy has at most this many selectors, because the journal has this many counters of matches.
+    /// A policy has at most this many selectors, because a rank's journal file has room to count the matches of no
+    /// more.
     pub const MAX_SELECTORS: usize = 16;
-    /// The selectors' canonical form is at most this long, because the journal has this many bytes for it.
+    /// The selectors' text, as they print, is at most this many bytes, because a rank's journal file has room for no
+    /// more.
     pub const MAX_TEXT: usize = 2048;
 
     pub fn every_call() -> Selection {
@@ -234,7 +239,7 @@ impl Selection {
         self
     }
 
-    /// Returns how many ranges one rank is asked for, or `None` if a selector has `count=all`.
+    /// Returns how many profiler ranges the selectors ask of one rank in all, or `None` if one has `count=all`.
     pub fn total_ranges(&self) -> Option<u64> {
         self.0.iter().try_fold(0u64, |total, selector| total.checked_add(selector.count?))
     }

@@ -1,4 +1,4 @@
-//! From what people type to a [`Selection`].
+//! Parses the selectors that users type, such as `op=allreduce,skip=2`, into a [`Selection`].
 
 use std::str::FromStr;
 
@@ -12,8 +12,8 @@ const KEYS: [&str; 14] = [
     "span",
 ];
 
-/// Keys from two of these sets cannot be in one selector, because they count different things: calls, kernels or the
-/// job's markers.
+/// Keys from two of these sets cannot be in one selector, because they match different things: NCCL calls, kernels, or
+/// the job's own calls to start the profiler.
 const KINDS: [&[&str]; 3] =
     [&["op", "size", "dtype", "nranks", "peer", "comm", "group", "at"], &["kernel", "except"], &["app"]];
 
@@ -185,7 +185,8 @@ fn globs(value: &str, example: &str) -> Result<Vec<String>, String> {
     Ok(globs)
 }
 
-/// Whether two keys cannot be in one selector. `span` clashes with `app`, because the job's own stop ends such a range.
+/// Whether two keys cannot be in one selector. `span`, which sets a range's length, clashes with `app`, because an
+/// `app` range ends where the job itself stops the profiler.
 fn clash(one: &str, other: &str) -> bool {
     let kind = |key: &str| KINDS.iter().position(|keys| keys.contains(&key));
     kind(one).zip(kind(other)).is_some_and(|(one, other)| one != other)
@@ -242,7 +243,7 @@ fn any_of(value: &str, bit: fn(&str) -> Result<u32, String>) -> Result<Option<u3
     value.split(['+', '|']).try_fold(0, |set, name| Ok(set | (1 << bit(name.trim())?))).map(Some)
 }
 
-/// Returns the number of the op with this `name`, or an error that suggests the nearest name.
+/// Returns the bit position of the NCCL operation with this `name`, or an error that suggests the nearest name.
 fn op_bit(name: &str) -> Result<u32, String> {
     Op::parse(name).map(|op| op as u32).ok_or_else(|| {
         let names: Vec<_> = Op::ALL.iter().map(|op| op.name()).collect();

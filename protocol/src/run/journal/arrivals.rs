@@ -1,5 +1,6 @@
-//! When a rank arrived at its latest operations. A peer on the same node reads this while it takes a pass of counters,
-//! to start only once all have arrived, and to know afterwards whether it waited.
+//! When a rank's CUDA stream reached its latest NCCL operations. Another rank on the same node reads these times when
+//! it collects GPU counters for one of the operations. It can then launch only once all ranks have arrived, and know
+//! afterwards whether its kernel waited for any.
 
 use std::fs::File;
 use std::mem::offset_of;
@@ -11,7 +12,8 @@ use zerocopy::IntoBytes;
 use super::layout::{ArrivalRecord, Journal, MAX_ARRIVALS};
 use crate::call::{Numbering, OperationKey};
 
-/// When a rank reached a collective, and when it launched. Times are in the unit of [`now`](super::now).
+/// When a rank's CUDA stream reached a collective, and when the rank launched its kernel. Times are in the unit of
+/// [`now`](super::now).
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Arrival {
     /// When the rank's stream had no earlier work left.
@@ -21,15 +23,16 @@ pub struct Arrival {
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum PassLaunch {
-    /// The rank takes no pass of counters here, so its kernel starts as soon as its stream is ready.
+    /// The rank collects no GPU counters for this collective, so its kernel starts as soon as its stream is ready.
     Unhindered,
-    /// The rank is holding its launch back while it starts its counters.
+    /// The rank is holding the collective's kernel launch back while it starts collecting GPU counters.
     Held,
     At(u64),
 }
 
 impl Arrival {
-    /// Returns when the rank's kernel could start, or `None` while the rank still holds its launch back.
+    /// Returns when the rank's kernel could start, or `None` while the rank still delays the launch to start its GPU
+    /// counters.
     pub fn start(&self) -> Option<u64> {
         match self.launch {
             PassLaunch::Unhindered => Some(self.ready),
@@ -38,7 +41,7 @@ impl Arrival {
         }
     }
 
-    /// Reads a rank's arrival at `operation` from its journal `file`. Returns `None` if the rank has yet to arrive.
+    /// Reads from a rank's journal `file` when its CUDA stream reached `operation`. Returns `None` if it has yet to.
     pub fn read(file: &File, operation: OperationKey) -> Option<Arrival> {
         let key = stored_key(operation);
         let offset = offset_of!(Journal, arrivals) + place(key) * size_of::<ArrivalRecord>();
@@ -54,8 +57,8 @@ impl Arrival {
     }
 }
 
-/// Folds `operation` into one word that is never 0. Consecutive operations get consecutive words, and so lie in
-/// different records.
+/// Folds `operation` into one 64-bit key that is never 0. Consecutive operations get consecutive keys, and so use
+/// different entries of the journal's table of arrival times.
 fn stored_key(operation: OperationKey) -> u64 {
     // A communicator's id is a hash already, so it needs no more mixing.
     let first = match operation.numbering {
@@ -81,7 +84,8 @@ impl Journal {
         record.key.store(key, Release);
     }
 
-    /// Records when the rank launches `operation`, provided that its arrival there is still on record.
+    /// Records when the rank launches `operation`, unless a later operation has taken over the entry that
+    /// [`Journal::arrive`] wrote for it.
     pub fn set_launch(&self, operation: OperationKey, launch: PassLaunch) {
         let key = stored_key(operation);
         let record = &self.arrivals[place(key)];

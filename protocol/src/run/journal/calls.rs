@@ -8,7 +8,7 @@ use super::layout::{self, Journal, TallyRecord};
 use crate::call::Call;
 use crate::fast_path::rarely;
 
-/// A call's tally is sought in at most this many slots of the hash table.
+/// The search for the counter of one distinct NCCL call tries at most this many slots of the hash table.
 const PROBES: usize = 16;
 
 /// The place of a communicator's record in the journal. It is out of bounds if the journal had no room.
@@ -20,7 +20,8 @@ impl Journal {
     pub fn add_comm(&self, index: u32, id: u64, name: &str) -> CommSlot {
         self.header.comms.fetch_max(u64::from(index) + 1, Release);
         let slots = (0..layout::MAX_COMMS).map(|step| (index as usize + step) % layout::MAX_COMMS);
-        // The first communicators each have a record of their own. A later one must win the record of one that has ended.
+        // Each of the first `MAX_COMMS` communicators has a record of its own. A later one takes over the record of one
+        // that has ended, by a compare-and-swap since other threads may try too.
         let take = |slot: &usize| {
             (index as usize) < layout::MAX_COMMS
                 || self.comms[*slot].ended.compare_exchange(1, 0, Relaxed, Relaxed).is_ok()
@@ -37,7 +38,7 @@ impl Journal {
         CommSlot(slot)
     }
 
-    /// Records a communicator's size, and this member's place in it.
+    /// Records a communicator's size, and the rank number that the journal's owner has in it.
     pub fn set_comm_shape(&self, CommSlot(slot): CommSlot, nranks: u32, rank: u32) {
         if let Some(record) = self.comms.get(slot) {
             record.rank.store(rank.into(), Relaxed);
@@ -51,8 +52,9 @@ impl Journal {
         }
     }
 
-    /// Adds one to the count of calls equal to `call`, and returns whether it is known to be the first. If there is no
-    /// room for its size, it is counted together with the other such sizes of its op, type, communicator and peer.
+    /// Adds one to the count of calls equal to `call`, and returns whether this is known to be the first such call. If
+    /// the table has no room for `call`, a second table counts it by op, type, communicator and peer, ignoring its
+    /// size.
     #[inline(always)]
     pub fn tally(&self, call: &Call) -> bool {
         if let Some(calls) = self.tally_of(call) {
@@ -64,14 +66,14 @@ impl Journal {
         false
     }
 
-    /// Returns the counter of calls equal to `call`, if the table has room for it.
+    /// Returns the counter of calls equal to `call`, if the journal's hash table of distinct calls has room for it.
     #[inline(always)]
     pub fn tally_of(&self, call: &Call) -> Option<&AtomicU64> {
         find_or_add(&self.tallies, call)
     }
 
-    /// Puts a call into the ring of latest calls, and makes it its communicator's latest call. Returns the call's
-    /// number.
+    /// Puts an NCCL call into the ring buffer of latest calls, and makes it its communicator's latest call. Returns the
+    /// call's number among all the rank's calls, from 1.
     #[inline(always)]
     pub fn log_call(&self, CommSlot(slot): CommSlot, call: &Call, sequence: u64, details: &Details) -> u64 {
         let number = self.header.calls.fetch_add(1, Relaxed) + 1;
@@ -99,7 +101,8 @@ impl Journal {
         number
     }
 
-    /// Adds the algorithm that NCCL chose to the call with this `number`, if the ring still has that call.
+    /// Stores the algorithm that NCCL chose for the call with this `number`, if the ring buffer of latest calls still
+    /// has that call.
     pub fn set_call_choice(&self, number: u64, choice: TextId) {
         if let Some(record) = self.ring_record(number).filter(|record| record.number.load(Relaxed) == number) {
             record.links.fetch_or(u64::from(choice.get()) << layout::CHOICE_SHIFT, Relaxed);
@@ -111,7 +114,7 @@ impl Journal {
         self.header.calls.load(Relaxed)
     }
 
-    /// How many calls the ring holds.
+    /// How many NCCL calls the journal's ring buffer has room for.
     pub fn capacity(&self) -> usize {
         self.ring.len()
     }
@@ -125,7 +128,8 @@ impl Journal {
 /// Returns the counter for `call` in the hash `table`, and claims a free slot for it if it is new. It takes no lock.
 #[inline(always)]
 fn find_or_add<'a, const N: usize>(table: &'a [TallyRecord; N], call: &Call) -> Option<&'a AtomicU64> {
-    /// The hash's highest bits are its best mixed. Ten of them are enough for the largest table.
+    /// The slot's index is taken from the hash's highest bits, which are its best mixed. Ten of them are enough for the
+    /// largest table.
     const INDEX_SHIFT: u32 = u64::BITS - 10;
     let hash = layout::hash(call);
     let first = &table[(hash >> INDEX_SHIFT) as usize % N];

@@ -2,10 +2,11 @@
 
 use crate::call::Reduction;
 
-/// Names a call site, or NCCL's choice of algorithm, within one journal.
+/// The id of a text that a rank's journal stores: a call site in the job's code, or the algorithm that NCCL chose for a
+/// call. It is valid only within that journal.
 pub type TextId = std::num::NonZeroU16;
 
-/// How a call was made.
+/// The circumstances of one NCCL call, such as its time, its CUDA stream and its NCCL group.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct Details {
     /// When the host made the call, in the unit of [`now`](super::now).
@@ -17,8 +18,8 @@ pub struct Details {
     pub is_replayed: bool,
     /// A number that the calls of one NCCL group share, and that differs in the next group. It is 0 outside a group.
     pub group: u16,
-    /// The lane of the call's communicator: the lowest number that no other live communicator of the rank had when it
-    /// was made. A job that makes a communicator anew for each step gets the same lane each time.
+    /// A reusable number for the call's communicator: the lowest that none of the rank's other live communicators had
+    /// when this one was made. So a communicator that the job makes anew for each step gets the same number each time.
     pub lane: u16,
     pub site: Option<TextId>,
 }

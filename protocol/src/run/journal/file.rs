@@ -1,4 +1,5 @@
-//! Reads journal files of every format. They are copied rather than mapped, so they may be on any file system.
+//! Reads journal files of every format version. The files are copied into memory rather than mapped, so they may be on
+//! any file system.
 
 use std::fs::File;
 use std::io::{self, Read};
@@ -27,7 +28,7 @@ pub enum ReadError {
     CutOff(u64, u64),
 }
 
-/// Which of a journal's calls to read.
+/// Which of the NCCL calls that a journal has recorded are to be read.
 #[derive(Clone, Copy)]
 pub enum Calls {
     None,
@@ -63,8 +64,8 @@ pub fn copy(path: &Path) -> Result<Box<Journal>, ReadError> {
     copy_with(path, Calls::After(0))
 }
 
-/// Copies a journal of today's format into memory, with a ring that is only as long as `calls` needs. A record that its
-/// rank was writing meanwhile is left out.
+/// Copies a journal of today's format into memory, with a ring buffer of calls that is only as long as `calls` needs. A
+/// record that the rank was writing meanwhile is left out.
 pub fn copy_with(path: &Path, calls: Calls) -> Result<Box<Journal>, ReadError> {
     let (file, length) = open(path)?;
     let journal = load(length, calls, |bytes, offset| file.read_exact_at(bytes, offset as u64))?;
@@ -114,8 +115,8 @@ fn snapshot(length: u64, calls: Calls, mut read_at: impl live::ReadAt) -> Result
     }
 }
 
-/// Copies a journal of format 2 or later into memory, with a ring that is only as long as `calls` needs. If the rank is
-/// still writing, records that changed during the copy are left out.
+/// Copies a journal of format 2 or later into memory, with a ring buffer of calls that is only as long as `calls`
+/// needs. If the rank is still writing, records that changed during the copy are left out.
 pub(super) fn load(length: u64, calls: Calls, mut read_at: impl live::ReadAt) -> Result<Box<Journal>, ReadError> {
     let check_length = |capacity: usize| match Journal::bytes_for(capacity) as u64 {
         all if length < all => Err(ReadError::CutOff(length, all)),
@@ -136,7 +137,7 @@ pub(super) fn load(length: u64, calls: Calls, mut read_at: impl live::ReadAt) ->
         Calls::None => 0,
         Calls::Latest => Journal::DEFAULT_CALLS,
         Calls::After(0) => capacity,
-        // The ring gets spare room, since more calls may have been logged by the time that it is read.
+        // The copy's ring buffer gets spare room, since the rank may record more calls before its own is read.
         Calls::After(number) => {
             (logged.saturating_sub(number).min(capacity as u64) as usize + Journal::DEFAULT_CALLS).next_power_of_two()
         }

@@ -68,8 +68,8 @@ records! {
     struct RangeRecord {
         state: u64,
         flags: u64,
-        /// What opened the range: 0 for a call, 1 for the job's own marker, and otherwise 2 plus the offset of a
-        /// kernel's name.
+        /// What opened the profiler range: 0 for an NCCL call, 1 for the job's own call to start the profiler, and
+        /// otherwise 2 plus the offset of a kernel's name.
         subject: u64,
         call: [u64; 3],
         sequence: u64,
@@ -77,8 +77,8 @@ records! {
         occurrence: u64,
         calls: u64,
         launches: u64,
-        /// The range's kernels. Each word has the offset of a name in its high half, and that kernel's launches in its
-        /// low half.
+        /// The kernels launched in the profiler range. Each word has the offset of a kernel's name in its high half,
+        /// and that kernel's number of launches in its low half.
         kernels: [u64; 32],
     }
 }
@@ -105,17 +105,17 @@ fn call([what, who, size]: [u64; 3]) -> Option<Call> {
     })
 }
 
-/// Makes up the signs of life for a journal of format 1, which has none. That format tells only when the journal was
-/// begun, by its host's time of day. So the rank is taken to have made no call for long, and to have streams of which
-/// nothing is known.
+/// Makes up heartbeat data for a journal of format 1, which has none. That format tells only when the journal was
+/// begun, by its host's time of day. So the rank is taken to have made no NCCL call for a long time, and the state of
+/// its CUDA streams is left unknown.
 fn pulse(header: &Header) -> Pulse {
     let clock = crc32fast::hash(&header.host).into();
     let pause = Some(Pause { length: Pause::LONG, ..Pause::default() });
     Pulse { clock, restarts: 0, first_ns: header.started, latest_ns: header.started, pause }
 }
 
-/// Gives each run of consecutive sends and receives a group number of its own. Format 1 does not record NCCL's groups,
-/// and calls that were taken for separate launches could seem to deadlock.
+/// Treats each run of consecutive sends and receives as one NCCL group. Format 1 does not record groups, and the
+/// analysis of hangs could see a false deadlock if it took grouped calls for separate launches.
 fn group_transfers(calls: &mut [Recent]) {
     let runs = calls.chunk_by_mut(|one, next| one.call.op.is_point_to_point() && next.call.op.is_point_to_point());
     for (group, run) in (1..).zip(runs.filter(|run| run.len() > 1)) {
@@ -123,8 +123,9 @@ fn group_transfers(calls: &mut [Recent]) {
     }
 }
 
-/// Unpacks one call of the ring, or returns `None` if the record is blank. Format 1 does not record streams, so each
-/// communicator is given a stream of its own, which adds no order to NCCL's.
+/// Unpacks one record of the ring buffer of latest calls, or returns `None` if it is blank. Format 1 does not record
+/// CUDA streams, so each communicator is given a stream of its own. That implies no order among calls beyond the one
+/// that NCCL keeps within a communicator.
 fn recent(record: &RingRecord) -> Option<Recent> {
     if record.number == 0 {
         return None;
@@ -134,8 +135,8 @@ fn recent(record: &RingRecord) -> Option<Recent> {
     Some(Recent { number: record.number, call, sequence: record.sequence, details, choice: None })
 }
 
-/// Unpacks a range, or returns `None` if its record is blank or damaged. `names` is the journal's table of kernel
-/// names.
+/// Unpacks a profiler range, or returns `None` if its record is blank or damaged. `names` is the journal's table of
+/// kernel names.
 fn range(record: &RangeRecord, names: &[u8]) -> Option<Range> {
     let state = [RangeState::Open, RangeState::Closed].into_iter().find(|state| *state as u64 == record.state)?;
     let name = |offset: u64| Some(text(names.get(offset as usize..)?));

@@ -1,6 +1,7 @@
 //! Format 3 of the journal, byte for byte. Words are little-endian, and all zeros means empty.
 //!
-//! Format 2 has the same layout, with zeros in [`RequestRecord`], and with text in place of each note's kind.
+//! Format 2 has the same layout, with zeros in [`RequestRecord`], and with more text in place of the byte that holds
+//! each warning's kind.
 
 use std::mem::offset_of;
 use std::sync::atomic::Ordering::Relaxed;
@@ -15,7 +16,7 @@ use crate::policy::Selection;
 pub(super) const MAGIC: u64 = u64::from_le_bytes(*b"RSHIMJNL");
 pub(super) const VERSION: u64 = 3;
 
-/// A journal describes this many ranges. Later ranges are still marked and counted.
+/// A journal has records for this many profiler ranges. Later ranges are still shown to the profiler, and counted.
 pub const MAX_RANGES: usize = 256;
 /// A journal describes this many communicators at one time.
 pub const MAX_COMMS: usize = 1024;
@@ -24,7 +25,8 @@ pub(super) const MAX_NOTES: usize = 16;
 pub(super) const MAX_ARRIVALS: usize = 63;
 pub(super) const KERNELS_PER_RANGE: usize = 32;
 pub(super) const NAME_BYTES: usize = 48 << 10;
-/// The names of kernels outside any range may take this much of the room for names.
+/// Kernels that ran outside any profiler range may take this many bytes of the table of kernel names. Their names are
+/// kept as suggestions, in case a selector matches nothing.
 pub(super) const SUGGESTED_NAME_BYTES: usize = NAME_BYTES / 2;
 pub(super) const TEXT_BYTES: usize = 64 << 10;
 
@@ -46,21 +48,22 @@ records! {
     pub struct Journal {
         pub(super) header: Header,
         pub(super) comms: [CommRecord; MAX_COMMS],
-        /// A hash table with a count for each distinct call.
+        /// A hash table that counts how often the rank has made each distinct NCCL call.
         pub(super) tallies: [TallyRecord; MAX_TALLIES],
         /// A hash table that counts, without their sizes, the calls that found no room in `tallies`.
         pub(super) tallies_of_other_sizes: [TallyRecord; 256],
         pub(super) ranges: [RangeRecord; MAX_RANGES],
-        /// The latest notes. Each lies at its number modulo the length.
+        /// The library's latest warnings. Each lies at its serial number modulo the array's length.
         pub(super) notes: [NoteRecord; MAX_NOTES],
-        /// When the rank reached its latest collectives. Each record lies at its key modulo the length.
+        /// When the rank's CUDA streams reached its latest collectives. Each record lies at its key modulo the array's
+        /// length.
         pub(super) arrivals: [ArrivalRecord; MAX_ARRIVALS],
         /// Kernel names, each ended by a zero byte.
         pub(super) names: [AtomicU8; NAME_BYTES],
         /// Call sites and NCCL's choices of algorithm, as JSON, each after a zero byte. A [`TextId`] is an offset into
         /// this array.
         pub(super) texts: [AtomicU8; TEXT_BYTES],
-        /// The latest calls, each at its number modulo the length, which is a power of two.
+        /// A ring buffer of the latest NCCL calls. Each lies at its number modulo the length, which is a power of two.
         pub(super) ring: [RingRecord],
     }
 
@@ -75,7 +78,8 @@ records! {
         pub host: Text<72>,
         pub program: Text<40>,
         pub request: RequestRecord,
-        /// The path of the node-local journal, if the run directory gets only copies.
+        /// The path of the node-local journal that the hooks write, if the run directory is on a network file system
+        /// and so gets only periodic copies.
         pub original: Text<256>,
         pub rank: AtomicU64,
         pub local_rank: AtomicU64,
@@ -88,16 +92,17 @@ records! {
         /// The most bytes that the GPU's DRAM moves in a second, or 0 if that is not known.
         pub gpu_dram_peak: AtomicU64,
         pub chosen: AtomicU64,
-        /// Whether the rank will take no more passes of counters for its policy.
+        /// Whether the rank has finished collecting GPU counters for its current policy.
         pub has_collected: AtomicU64,
         /// Tells whether the rank is making a communicator: bit 0 is set while it is, and bit 1 if that is a split. The
         /// high half is how many ranks take part.
         pub joining: AtomicU64,
         pub select: Text<{ Selection::MAX_TEXT }>,
-        /// Names the selectors in force: by their policy's serial number, or by the time of the `rangeshim_arm` that
-        /// set them.
+        /// Identifies the set of selectors in force: by the serial number of the policy that holds them, or by the time
+        /// at which the job set them through `rangeshim_arm`.
         pub selection_serial: AtomicU64,
-        /// Whether the selectors are waiting for the start that the ranks have agreed on.
+        /// Whether new selectors are still inactive, because the rank has yet to reach the collective at which all
+        /// ranks agreed to start using them.
         pub waiting: AtomicU64,
         pub matches: [AtomicU64; Selection::MAX_SELECTORS],
         pub made: [AtomicU64; Selection::MAX_SELECTORS],
@@ -107,28 +112,31 @@ records! {
         pub captured: AtomicU64,
         pub comms: AtomicU64,
         pub ranges: AtomicU64,
-        /// The low half counts all notes so far. The high half counts the notes from before the latest request.
+        /// The low half counts all warnings so far. The high half counts those from before the rank adopted its latest
+        /// profiling request.
         pub notes: AtomicU64,
         pub name_bytes: AtomicU64,
         pub text_bytes: AtomicU64,
         /// How many call sites and choices of algorithm found no room in `texts`.
         pub lost_texts: AtomicU64,
-        /// How many calls the ring holds.
+        /// How many NCCL calls the journal's ring buffer has room for.
         pub capacity: AtomicU64,
         pub pulse: PulseRecord,
     }
 
-    /// The fields of the latest `Request`, which is the latest policy that asked anything of the rank.
+    /// The fields of a `Request`, which identifies the latest policy that asked the rank to profile, time or trace
+    /// anything.
     pub(super) struct RequestRecord {
         pub serial: AtomicU64,
         pub ordinal: AtomicU64,
-        /// A `RequestKind`, or 0 while nothing has been asked of the rank.
+        /// A `RequestKind`, or 0 while no policy has asked the rank for any profiling.
         pub kind: AtomicU64,
     }
 
     pub(super) struct NoteRecord {
         pub text: Text<383>,
-        /// The low four bits are a `NoteKind`. The high four are a stamp, which `notes.rs` describes.
+        /// The low four bits are the warning's `NoteKind`. The high four tell in which lap of the ring buffer it was
+        /// written, and are 0 during the write (see `notes.rs`).
         pub kind: AtomicU8,
     }
 
@@ -137,11 +145,12 @@ records! {
         pub restarts: AtomicU64,
         pub first: AtomicU64,
         pub latest: AtomicU64,
-        /// The bits of a `Pause`: what the library found while the rank made no call.
+        /// A `Pause` packed into bits: the state in which the library found the rank while it made no NCCL call.
         pub pause: AtomicU64,
-        /// The rank's `activity` when the pause was found. The pause is over once the activity has changed.
+        /// The value of `Journal::activity`, a count of the rank's NCCL activity, when `pause` was recorded. Once that
+        /// count has changed, `pause` is out of date.
         pub pause_at: AtomicU64,
-        /// How often the rank has begun or ceased to make a communicator.
+        /// How often the rank has entered or left an NCCL call that makes a communicator.
         pub joins: AtomicU64,
         pub joining_id: AtomicU64,
         pub nccl_launches: AtomicU64,
@@ -155,7 +164,8 @@ records! {
         pub rank: AtomicU64,
         pub ended: AtomicU64,
         pub collectives: AtomicU64,
-        /// The journal's number for the communicator's latest call. It is 0 while that call is being written.
+        /// The number, among all the rank's calls, of the communicator's latest call. It is 0 while that call is being
+        /// written.
         pub latest_number: AtomicU64,
         pub latest: CallRecord,
         pub latest_sequence: AtomicU64,
@@ -165,8 +175,8 @@ records! {
     pub(super) struct ArrivalRecord {
         pub key: AtomicU64,
         pub ready: AtomicU64,
-        /// When the rank launched the collective. It is 0 if the rank takes no pass of counters here, and 1 while the
-        /// rank holds its launch back to start one.
+        /// When the rank launched the collective. It is 0 if the rank collects no GPU counters for this collective, and
+        /// 1 while the rank holds the launch back to start its counters.
         pub launch: AtomicU64,
     }
 
@@ -179,13 +189,14 @@ records! {
     pub struct RingRecord {
         /// The call's number on this rank, from 1; 0 while the record is being written.
         pub(super) number: AtomicU64,
-        /// The call. Its third and fourth bytes also hold the reduction, and whether a graph replayed the call.
+        /// The call's arguments. The third byte of their first word also holds the reduction operator, and the fourth
+        /// whether a CUDA graph replayed the call.
         pub(super) call: CallRecord,
         pub(super) sequence: AtomicU64,
         pub(super) time: AtomicU64,
         pub(super) stream: AtomicU64,
-        /// Four fields of 16 bits, from the low end: the call's group, its communicator's lane, its site and NCCL's
-        /// choice.
+        /// Four fields of 16 bits, from the low end: the number of the call's NCCL group, its communicator's reusable
+        /// number ([`Details::lane`]), and the text ids of its call site and of the algorithm that NCCL chose.
         pub(super) links: AtomicU64,
     }
 
@@ -194,7 +205,8 @@ records! {
         pub state: AtomicU64,
         /// The low half holds the range's `Flags`, and the high half holds `Range::skew_ns`.
         pub flags: AtomicU64,
-        /// What opened the range: `CALL`, `APP`, or `KERNEL` plus the offset of the kernel's name.
+        /// What opened the profiler range: `CALL` for an NCCL call, `APP` for the job's own profiler start, or `KERNEL`
+        /// plus the offset of a kernel's name.
         pub subject: AtomicU64,
         pub call: CallRecord,
         pub sequence: AtomicU64,
@@ -204,8 +216,8 @@ records! {
         pub launches: AtomicU64,
         pub site: AtomicU64,
         pub choice: AtomicU64,
-        /// The range's kernels. Each word has the offset of a name in its high half, and that kernel's launches in its
-        /// low half.
+        /// The kernels launched in the profiler range. Each word has the offset of a kernel's name in its high half,
+        /// and that kernel's number of launches in its low half.
         pub kernels: [AtomicU64; KERNELS_PER_RANGE],
     }
 
@@ -254,6 +266,8 @@ pub(super) fn pack(call: &Call) -> [u64; 3] {
 
 pub(super) const CHOICE_SHIFT: u32 = 48;
 
+/// Packs a call's reduction operator, and whether a CUDA graph replayed it, into the bytes that [`pack`] leaves free in
+/// its first word.
 #[inline(always)]
 pub(super) fn pack_manner(details: &Details) -> u64 {
     details.reduction.map_or(0, |reduction| reduction as u64) << 16 | u64::from(details.is_replayed) << 24
@@ -265,7 +279,7 @@ pub(super) fn pack_links(details: &Details) -> u64 {
 }
 
 impl RingRecord {
-    /// Unpacks the call's time, stream, reduction, group, lane and site from the record's packed words.
+    /// Unpacks the call's [`Details`], such as its time, CUDA stream and NCCL group, from the record's packed words.
     pub(super) fn details(&self) -> Details {
         let what = self.call.0[0].load(Relaxed);
         let links = self.links.load(Relaxed);
@@ -281,8 +295,8 @@ impl RingRecord {
     }
 }
 
-/// Hashes `call` for the table of tallies. The hash is never 0, and its high bits are the well-mixed ones. The
-/// communicator's size is left out, since its index implies that.
+/// Hashes `call` for the table that counts distinct calls. The hash is never 0, and its high bits are the well-mixed
+/// ones. The communicator's size is left out, since the communicator's index implies it.
 #[inline(always)]
 pub(super) fn hash(call: &Call) -> u64 {
     const ODD: u64 = 0x9e37_79b9_7f4a_7c15;

@@ -1,8 +1,8 @@
 //! Copies a journal while its rank is writing it.
 //!
-//! One `read` copies its bytes in no fixed order, so it can return half of an old record and half of a new one.
-//! Each table is therefore read three times. A record of the second copy is whole if its version, which the writer
-//! changes before and after everything else, is the same in all three.
+//! One `read` copies its bytes in no fixed order, so it can return half of an old record and half of a new one. Each
+//! table is therefore read three times. The writer changes a record's version fields before and after everything else
+//! in it, so a record of the second copy is whole if those fields are the same in all three.
 
 use std::io;
 use std::mem::offset_of;
@@ -13,15 +13,15 @@ use zerocopy::{FromBytes, FromZeros, IntoBytes};
 
 use super::layout::{self, CommRecord, Journal, MAX_COMMS, NoteRecord, RangeRecord, RingRecord, TallyRecord};
 
-/// A record that keeps changing is read this many times, and is then left out.
+/// A journal record that keeps changing while it is read gets this many attempts, and is then left out of the copy.
 const ATTEMPTS: usize = 4;
 
 /// Fills a buffer from an offset in a journal's file.
 pub(super) trait ReadAt: FnMut(&mut [u8], usize) -> io::Result<()> {}
 impl<F: FnMut(&mut [u8], usize) -> io::Result<()>> ReadAt for F {}
 
-/// Fills the ring of `journal`, whose header has been read, with the latest calls of a file whose ring holds `capacity`
-/// calls. If the rank `is_live`, calls that it overwrote meanwhile are left out.
+/// Fills the ring buffer of `journal`, whose header has been read, with the latest NCCL calls of a file whose own ring
+/// buffer holds `capacity` calls. If the rank `is_live`, calls that it overwrote meanwhile are left out.
 pub(super) fn read_ring(
     journal: &mut Journal,
     capacity: usize,
@@ -34,8 +34,9 @@ pub(super) fn read_ring(
     read_calls(&mut journal.ring, wanted.clone(), capacity, read_at)?;
     let mut overwritten = 0;
     if is_live {
-        // The ring is read twice. A call whose number the first reading saw was whole before the second began. It still
-        // is, unless the writer has come round the ring to it by the end.
+        // The ring buffer is read twice. A record gets its call number last, so one whose number the first read saw was
+        // complete before the second read began. The second read has it whole, unless the writer has wrapped round to
+        // that record by the end.
         let numbers: Vec<_> = journal.ring.iter().map(|record| record.number.load(Relaxed)).collect();
         read_calls(&mut journal.ring, wanted.clone(), capacity, read_at)?;
         for (record, number_before) in journal.ring.iter_mut().zip(numbers) {
@@ -53,8 +54,8 @@ pub(super) fn read_ring(
     Ok(())
 }
 
-/// Copies calls from the file's ring, which holds `capacity` calls, to `ring`. Either ring may wrap, so the copy is
-/// made in pieces. `wanted` counts calls from 0, while their numbers start at 1.
+/// Copies calls from the file's ring buffer, which holds `capacity` calls, to `ring`. Either buffer may wrap, so the
+/// copy is made in pieces. `wanted` counts calls from 0, while their numbers start at 1.
 fn read_calls(
     ring: &mut [RingRecord],
     wanted: Range<u64>,
@@ -72,8 +73,8 @@ fn read_calls(
     Ok(())
 }
 
-/// Reads the tables of `journal` again if the file has changed, until each record is whole. A record that keeps
-/// changing is blanked.
+/// If the file has changed since `journal` was copied from it, reads its tables again until no record is half-written.
+/// A record that keeps changing is blanked.
 pub(super) fn drop_torn_records(journal: &mut Journal, mut read_at: impl ReadAt) -> io::Result<()> {
     let mut again = vec![0; offset_of!(Journal, arrivals)];
     read_at(&mut again, 0)?;
@@ -103,7 +104,8 @@ pub(super) fn drop_torn_records(journal: &mut Journal, mut read_at: impl ReadAt)
         journal.notes[index].zero();
     }
     read_at(journal.header.notes.as_mut_bytes(), offset_of!(layout::Header, notes))?;
-    // Kernel names and texts are read last, because the other records refer to them by offset.
+    // Kernel names, call sites and algorithms are read last. Other records refer to them by offset, so this order
+    // ensures that the copy has every text that those records name.
     read_at(journal.header.text_bytes.as_mut_bytes(), offset_of!(layout::Header, text_bytes))?;
     read_at(&mut journal.as_mut_bytes()[offset_of!(Journal, names)..layout::RING_AT], offset_of!(Journal, names))
 }

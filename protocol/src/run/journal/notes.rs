@@ -1,4 +1,4 @@
-//! The ring of a journal's latest notes.
+//! The ring buffer of a journal's latest *notes*, which are the warnings that the library has printed.
 //!
 //! Notes are numbered from 0, and a new note replaces the note that came 16 before it. A record's last byte holds the
 //! note's kind and a stamp. The stamp is 0 while the record is being written, and otherwise tells the lap of the ring:
@@ -20,23 +20,24 @@ use crate::run::note::{Note, NoteKind};
 
 const KIND_BITS: u32 = 4;
 const KIND_MASK: u8 = (1 << KIND_BITS) - 1;
-/// A stamp has four bits, and is never 0.
+/// How many values a warning's stamp can have. The stamp tells the lap of the ring buffer, has four bits, and is never
+/// 0.
 const STAMPS: usize = 15;
 
 fn stamp_of(number: usize) -> u8 {
     (1 + number / MAX_NOTES % STAMPS) as u8
 }
 
-/// The notes that a journal holds.
+/// The library's warnings that a rank's journal still holds.
 pub(super) struct KeptNotes {
-    /// The notes, oldest first.
+    /// The warnings, oldest first.
     pub all: Vec<Note>,
-    /// How many of the notes were made before the rank's latest request began.
+    /// How many of the warnings were given before the rank adopted its latest profiling request.
     pub earlier: usize,
 }
 
 impl Journal {
-    /// Keeps a warning for whoever reads the journal. Threads that call this must take turns.
+    /// Keeps a warning for whoever reads the journal. Only one thread at a time may call this.
     pub fn note(&self, kind: NoteKind, text: &str) {
         let number = self.header.notes.fetch_add(1, Relaxed) as u32 as usize;
         let record = &self.notes[number % MAX_NOTES];
@@ -46,13 +47,14 @@ impl Journal {
         record.kind.store(stamp_of(number) << KIND_BITS | kind as u8, Release);
     }
 
-    /// Records that all notes so far belong to requests that are over.
+    /// Records that all warnings so far belong to earlier profiling requests, and not to the one that now begins.
     pub(super) fn mark_notes_as_earlier(&self) {
         let with_mark = |word: u64| Some(word << u32::BITS | u64::from(word as u32));
         _ = self.header.notes.fetch_update(Relaxed, Relaxed, with_mark);
     }
 
-    /// Returns the notes that the ring still holds whole. Format 2 kept its first notes, with no stamps and no kinds.
+    /// Returns the warnings that the journal's ring buffer still holds whole. A journal of format 2 has its first
+    /// warnings instead of its latest, as bare text.
     pub(super) fn read_notes(&self) -> KeptNotes {
         if self.header.version.load(Acquire) == 2 {
             let texts = self.notes.iter().map(|record| record.text.get()).filter(|text| !text.is_empty());
@@ -72,7 +74,8 @@ impl Journal {
     }
 }
 
-/// Returns the note in `record`, unless the record is being written or holds a note with another stamp.
+/// Returns the warning in `record`, unless the record is being written, or is from another lap of the ring buffer than
+/// `stamp` stands for.
 fn read_whole(record: &NoteRecord, stamp: u8) -> Option<Note> {
     let before = record.kind.load(Acquire);
     let text = record.text.get();

@@ -1,4 +1,5 @@
-//! Signs of life that the library leaves in a rank's journal, and what it finds while the rank makes no call.
+//! The heartbeat that the library writes in a rank's journal, and the state in which it finds the rank while that makes
+//! no NCCL call.
 
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::time::Duration;
@@ -8,23 +9,25 @@ use super::layout::Journal;
 /// When a rank was first and last known to run. Its times are nanoseconds since its machine booted.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct Pulse {
-    /// Names the clock of `first_ns` and `latest_ns`. Times of different clocks cannot be compared.
+    /// Identifies the machine whose clock gave `first_ns` and `latest_ns`. Times of different clocks cannot be
+    /// compared.
     pub clock: u64,
-    /// How often the launcher says that it has restarted the job.
+    /// How often the job has been restarted: by Slurm in the high 16 bits, and by `torchrun` in the low 16.
     pub restarts: u32,
     pub first_ns: u64,
     pub latest_ns: u64,
-    /// What the library found while the rank made no call. It is `None` if the rank has made a call since.
+    /// The state in which the library found the rank while it made no NCCL call. It is `None` if the rank has made a
+    /// call since.
     pub pause: Option<Pause>,
 }
 
 impl Pulse {
-    /// The time between two signs of life. It is short enough to tell a rank that crashed from the ranks that its
-    /// launcher then ended.
+    /// The time between two heartbeats in a rank's journal. It is short enough that their last heartbeats tell a rank
+    /// that crashed from the ranks that the launcher killed soon after.
     pub const INTERVAL_NS: u64 = 25_000_000;
 }
 
-/// A time in which a rank has made no NCCL call.
+/// A period in which a rank has made no NCCL call, and what the rank was doing in it.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct Pause {
     pub length: Duration,
@@ -33,16 +36,17 @@ pub struct Pause {
     pub streams: Streams,
     /// Whether the rank's process has launched a kernel in the last second or so.
     pub launches_kernels: bool,
-    /// How often a kernel launch has been noticed during any pause. The count wraps. It is for readers that look too
-    /// seldom to catch `launches_kernels`.
+    /// How often the library has noticed a kernel launch while a rank of this process was making no NCCL calls. The
+    /// count wraps. It is for readers that look too seldom to catch `launches_kernels` while it is set.
     pub launches_found: u16,
-    /// Whether NCCL or the rank's streams were still busy after [`Pause::LONG`]. This stays set when an abort makes
-    /// them idle again.
+    /// Whether a thread was still inside NCCL, or the rank's CUDA streams were still busy, after [`Pause::LONG`]
+    /// without a new NCCL call. This stays set when an abort makes them idle again.
     pub was_held_long: bool,
 }
 
 impl Pause {
-    /// A pause of this length suggests a hang. A host that is only ahead of its GPU waits too, but not for this long.
+    /// This long without a new NCCL call suggests a hang. A host that is only ahead of its GPU waits too, but not for
+    /// this long.
     pub const LONG: Duration = Duration::from_secs(3);
 }
 
@@ -75,7 +79,7 @@ const MOST_MILLISECONDS: u64 = (1 << 40) - 1;
 const LAUNCHES_FOUND_SHIFT: u32 = 48;
 
 impl Journal {
-    /// Writes the first sign of life, with the id of the machine whose uptime `now_ns` is.
+    /// Writes the rank's first heartbeat, with the id of the machine whose uptime `now_ns` is.
     pub fn begin_pulse(&self, machine: u64, restarts: u32, now_ns: u64) {
         let pulse = &self.header.pulse;
         pulse.restarts.store(restarts.into(), Relaxed);
@@ -88,14 +92,16 @@ impl Journal {
         self.header.pulse.latest.store(now_ns, Relaxed);
     }
 
-    /// A count that grows whenever the rank makes a call or a communicator, or NCCL launches a kernel by itself.
+    /// A count that grows whenever the rank makes an NCCL call or a communicator, or NCCL launches a kernel outside any
+    /// call that the library saw.
     pub fn activity(&self) -> u64 {
         let header = &self.header;
         let counts = [&header.calls, &header.captured, &header.comms, &header.pulse.joins, &header.pulse.nccl_launches];
         counts.into_iter().fold(0, |sum, count| sum.wrapping_add(count.load(Relaxed)))
     }
 
-    /// Records `pause`. Readers believe it for as long as [`Journal::activity`] is still `activity`.
+    /// Records the state of a rank that is making no NCCL calls. Readers take `pause` as current only for as long as
+    /// [`Journal::activity`] still returns `activity`.
     pub fn set_pause(&self, activity: u64, pause: Pause) {
         let flags =
             [(INSIDE, pause.is_inside_nccl), (LAUNCHES, pause.launches_kernels), (HELD_LONG, pause.was_held_long)];
@@ -129,7 +135,8 @@ impl Journal {
         (word & 1 != 0).then_some(Joining { id, nranks: (word >> 32) as u32, is_split: word & 2 != 0 })
     }
 
-    /// Unpacks the signs of life, with the recorded pause if the rank has done nothing since.
+    /// Unpacks the rank's heartbeat. The recorded [`Pause`] is included only if the rank has had no NCCL activity
+    /// since.
     pub(super) fn read_pulse(&self) -> Pulse {
         let pulse = &self.header.pulse;
         let clock = pulse.machine.load(Acquire);

@@ -16,7 +16,7 @@ fn get(cell: &AtomicU64) -> u64 {
     cell.load(Acquire)
 }
 
-/// Unpacks one call of the ring, or returns `None` if the record is blank or is being written.
+/// Unpacks one record of the ring buffer of latest NCCL calls, or returns `None` if it is blank or is being written.
 fn read_call(record: &RingRecord) -> Option<Recent> {
     let number = Some(get(&record.number)).filter(|number| *number != 0)?;
     let choice = TextId::new((get(&record.links) >> layout::CHOICE_SHIFT) as u16);
@@ -30,7 +30,7 @@ fn read_call(record: &RingRecord) -> Option<Recent> {
 }
 
 /// Unpacks a communicator. Its latest call is taken from `recent`, the journal's latest calls, if it is among them,
-/// since only the ring has a call's details.
+/// since the communicator's own record lacks details such as the call's time and stream.
 fn read_comm(record: &CommRecord, recent: &[Recent]) -> Option<Communicator> {
     let index = get(&record.number).checked_sub(1)? as u32;
     let latest = match (get(&record.latest_number), record.latest.get()) {
@@ -75,7 +75,7 @@ fn read_identity(header: &layout::Header) -> Identity {
     }
 }
 
-/// Returns the tallies in `table`, with the calls that moved the most bytes first.
+/// Returns each distinct NCCL call in `table` with its count, those that moved the most bytes in all first.
 fn read_tallies(table: &[TallyRecord]) -> Vec<Tally> {
     let used = table.iter().filter(|record| get(&record.calls) != 0);
     let mut tallies: Vec<_> =
@@ -89,8 +89,8 @@ impl Journal {
         self.snapshot_after(0)
     }
 
-    /// Unpacks the whole journal into ordinary values. Among the ring's latest calls, only those with a number greater
-    /// than `seen` are included.
+    /// Unpacks the whole journal into ordinary values. Of the rank's latest NCCL calls, only those with a number
+    /// greater than `seen` are included.
     pub fn snapshot_after(&self, seen: u64) -> Snapshot {
         let header = &self.header;
         let select = header.select.get();
@@ -150,12 +150,14 @@ impl Journal {
         }
     }
 
-    /// Returns when the journal was started, which tells it from the other journals of its process.
+    /// Returns when the journal was started. A process has a journal for each of its ranks, and this time tells them
+    /// apart.
     pub fn started(&self) -> u64 {
         get(&self.header.started)
     }
 
-    /// Returns the latest policy that asked anything of the rank. Format 2 recorded only that policy's serial number.
+    /// Identifies the latest policy that asked the rank to profile, time or trace anything. Format 2 recorded only that
+    /// policy's serial number.
     pub fn request(&self) -> Request {
         let header = &self.header;
         if get(&header.version) == 2 {
@@ -165,7 +167,8 @@ impl Journal {
         Request { serial: get(&header.request.serial), ordinal: get(&header.request.ordinal), kind }
     }
 
-    /// Returns each call site and each choice of algorithm, as JSON with its id.
+    /// Returns each text that the journal stores, with its id. A text is the JSON of a call site, or of an algorithm
+    /// that NCCL chose.
     pub(super) fn texts(&self) -> impl Iterator<Item = (TextId, String)> {
         let used = &self.texts[..self.texts.len().min(get(&self.header.text_bytes) as usize)];
         let starts = (1..used.len()).filter(|at| used[at - 1].load(Acquire) == 0 && used[*at].load(Acquire) != 0);
@@ -180,7 +183,7 @@ impl Journal {
         serde_json::from_str(&layout::text_at(self.texts.get(get(id) as usize..)?)).ok()
     }
 
-    /// Returns the ring's calls with numbers greater than `seen`, oldest first.
+    /// Returns the NCCL calls in the journal's ring buffer that have numbers greater than `seen`, oldest first.
     fn read_ring(&self, seen: u64) -> Vec<Recent> {
         let new = self.ring.iter().filter(|record| get(&record.number) > seen);
         let mut recent: Vec<_> = new.filter_map(read_call).collect();
@@ -188,7 +191,7 @@ impl Journal {
         recent
     }
 
-    /// Unpacks a range, or returns `None` if the record is blank, is being written or is damaged.
+    /// Unpacks a profiler range, or returns `None` if the record is blank, is being written or is damaged.
     fn read_range(&self, record: &RangeRecord) -> Option<Range> {
         let state =
             [RangeState::Open, RangeState::Closed].into_iter().find(|state| *state as u64 == get(&record.state))?;

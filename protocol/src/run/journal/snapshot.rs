@@ -1,4 +1,4 @@
-//! A journal's content as ordinary values.
+//! The content of a rank's journal as plain Rust values, in place of the file's packed atomic words.
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
@@ -12,7 +12,7 @@ use crate::run::process::ProcessId;
 use crate::run::request::Request;
 use crate::text::size;
 
-/// A copy of a journal that is older than this says nothing of its rank's present state.
+/// A periodic copy of a rank's journal that is older than this says nothing of the rank's present state.
 pub const STALE_SECONDS: u64 = 90;
 
 /// Everything that one journal held at one moment.
@@ -24,32 +24,35 @@ pub struct Snapshot {
     pub gpu: Option<u128>,
     pub gpu_limits: GpuLimits,
     pub liveness: Liveness,
-    /// Whether the policy's rank list includes this rank.
+    /// Whether this rank is among those that the user has asked to profile.
     pub chosen: bool,
-    /// Whether the rank will take no more passes of counters for its policy.
+    /// Whether the rank has finished collecting GPU counters for its current policy.
     pub has_collected: bool,
     pub joining: Option<Joining>,
     /// The [`Machine::id`](crate::run::process::Machine::id) of the process's machine, if the journal has recorded it.
     pub machine: Option<u64>,
     pub pulse: Pulse,
-    /// How many of NCCL's kernels were launched outside any NCCL call that the library saw, as all those of a static
-    /// NCCL are.
+    /// How many of NCCL's kernels were launched outside any NCCL call that the library saw. With a statically linked
+    /// NCCL, that is all of them.
     pub nccl_launches: u64,
     pub selectors: Vec<Progress>,
-    /// The latest policy that asked anything of the rank. Clearing the policy leaves this as it is.
+    /// Identifies the latest policy that asked the rank to profile, time or trace anything. Clearing the policy leaves
+    /// this as it is.
     pub request: Request,
-    /// Names the selectors in force: by their policy's serial number, or by the time of the `rangeshim_arm` that set them.
+    /// Identifies the set of selectors in force: by the serial number of the policy that holds them, or by the time at
+    /// which the job set them through `rangeshim_arm`.
     pub selection_serial: u64,
-    /// Whether the selectors are waiting for the start that the ranks have agreed on.
+    /// Whether new selectors are still inactive, because the rank has yet to reach the collective at which all ranks
+    /// agreed to start using them.
     pub waiting: bool,
-    /// The rank's communicators, in their order of creation. The records of ended ones may have been reused for later
-    /// ones.
+    /// The rank's communicators, in their order of creation. One that has ended may be missing, because its record was
+    /// reused for a later one.
     pub comms: Vec<Communicator>,
     pub comms_made: u64,
-    /// A count for each distinct call, with the calls that moved the most bytes first. Calls whose sizes found no room
-    /// come last, without a size.
+    /// A count for each distinct NCCL call, with the calls that moved the most bytes first. Calls that found no room in
+    /// the journal's main table come last, and are counted without their sizes.
     pub tallies: Vec<Tally>,
-    /// The latest calls, oldest first. Empty unless the journal is a file.
+    /// The rank's latest NCCL calls, oldest first. This is empty if the rank keeps its journal only in memory.
     pub recent: Vec<Recent>,
     /// How many calls the rank has logged, which is also the number of its latest call.
     pub logged_calls: u64,
@@ -58,25 +61,26 @@ pub struct Snapshot {
     /// How many call sites and choices of algorithm found no room in the journal.
     pub lost_texts: u64,
     pub ranges: Vec<Range>,
-    /// How many ranges the rank has made, including those that the journal had no room to describe.
+    /// How many profiler ranges the rank has made, including those that the journal had no room to describe.
     pub ranges_made: u64,
-    /// How many calls found no room among the tallies.
+    /// How many NCCL calls are missing from `tallies`, because the journal's tables of distinct calls were full.
     pub untallied: u64,
-    /// How many launches were chosen to be timed, and could not be.
+    /// How many launches of NCCL work were selected for timing, but could not be timed.
     pub untimed: u64,
     /// How many calls were captured into a CUDA graph rather than run.
     pub captured: u64,
-    /// The names of the kernels in ranges. Under a `kernel=` selector, the first kernels that were launched are here
-    /// too.
+    /// The names of the kernels in profiler ranges. Under a `kernel=` selector, the first kernels that the rank
+    /// launched are here too, matched or not.
     pub kernel_names: Vec<String>,
     /// The library's latest warnings, oldest first.
     pub notes: Vec<Note>,
-    /// How many of `notes` were made before `request` began. Formats 1 and 2 do not tell, and have 0 here.
+    /// How many of the warnings in `notes` were given before the rank adopted `request`. File formats 1 and 2 do not
+    /// tell, and have 0 here.
     pub earlier_notes: usize,
 }
 
 impl Snapshot {
-    /// The warnings that the library has given since the rank's latest request began.
+    /// The warnings that the library has given since the rank adopted its latest profiling request.
     pub fn notes_of_request(&self) -> &[Note] {
         self.notes.get(self.earlier_notes..).unwrap_or_default()
     }
@@ -87,7 +91,7 @@ impl Snapshot {
         ProcessId { host: self.origin.host.clone(), machine: self.machine, pid: self.origin.pid, existed_at_ns }
     }
 
-    /// Returns the communicator that has this `index` in the rank's order of creation, by which calls name it.
+    /// Returns the communicator that has this `index` in the rank's order of creation. [`Call::comm`] is such an index.
     pub fn comm(&self, index: u32) -> Option<&Communicator> {
         self.comms.binary_search_by_key(&index, |comm| comm.index).ok().map(|at| &self.comms[at])
     }
@@ -100,8 +104,8 @@ impl Snapshot {
         Exchange::of(&transfers, self.comm(comm).map(|comm| comm.rank))
     }
 
-    /// Returns how far the snapshot can be behind a rank that is alive. That is zero unless the journal is a periodic
-    /// copy.
+    /// Returns how far this snapshot can lag behind a rank that is alive. That is zero unless it was read from a
+    /// periodic copy of the journal, as on a network file system.
     pub fn longest_lag(&self) -> Duration {
         let largest = || self.comms.iter().map(|comm| comm.nranks).max();
         match self.liveness {
@@ -112,7 +116,8 @@ impl Snapshot {
         }
     }
 
-    /// Whether `kernel_names` has run out of room for kernels outside ranges.
+    /// Whether `kernel_names` may be incomplete, because the journal ran out of room for kernels outside profiler
+    /// ranges.
     pub fn may_lack_kernel_names(&self) -> bool {
         self.kernel_names.iter().map(|name| name.len() + 1).sum::<usize>() >= super::layout::SUGGESTED_NAME_BYTES
     }
@@ -123,7 +128,7 @@ impl Snapshot {
     }
 }
 
-/// The capacities that the driver reports for a GPU. Format 1 has none of them.
+/// A GPU's number of SMs and its peak DRAM bandwidth, as the driver reports them. Journals of format 1 have neither.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct GpuLimits {
     pub sms: Option<u64>,
@@ -148,11 +153,11 @@ pub struct Identity {
     pub rank: u32,
     pub local_rank: u32,
     pub world_size: Option<u32>,
-    /// Where the number came from: the name of a launcher's variable, `communicator` or `default`.
+    /// Where the rank number came from: the name of a launcher's environment variable, `communicator` or `default`.
     pub source: String,
 }
 
-/// How far a snapshot can be taken for the rank's present state.
+/// How up to date a snapshot of a rank's journal is.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub enum Liveness {
     /// The process left through `exit`, and the journal is final.
@@ -175,13 +180,13 @@ impl Liveness {
     }
 }
 
-/// How one selector has fared.
+/// How much one selector has matched on a rank, and how many profiler ranges it has made there.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Progress {
     /// The selector, in its canonical form.
     pub selector: String,
     pub matches: u64,
-    /// How many ranges the selector has made. Under `--time`, how many calls it has chosen to time.
+    /// How many profiler ranges the selector has made. Under `--time`, how many calls it has picked for timing.
     pub ranges: u64,
 }
 
@@ -191,15 +196,15 @@ pub struct Communicator {
     pub index: u32,
     /// The name that the job gave the communicator in its `ncclConfig_t`.
     pub name: Option<String>,
-    /// An id that is equal on all members within one launch of the job, and differs between launches.
+    /// An id that is equal on all the communicator's ranks within one run of the job, and differs between runs.
     pub id: u64,
-    /// The communicator's size. It is 0 for a communicator from a split that was never used.
+    /// The communicator's size. It is 0 if the communicator came from `ncclCommSplit` and was never used.
     pub nranks: u32,
     pub rank: u32,
     pub ended: bool,
-    /// How many collectives the rank has called on the communicator. Only a journal that is a file has this.
+    /// How many collectives the rank has called on the communicator. A journal that is kept only in memory lacks this.
     pub collectives: u64,
-    /// The rank's latest call of any kind on the communicator. Only a journal that is a file has this.
+    /// The rank's latest call of any kind on the communicator. A journal that is kept only in memory lacks this.
     pub latest: Option<Recent>,
 }
 
@@ -231,12 +236,12 @@ impl Recent {
 #[derive(Clone, Copy, Debug, PartialEq, serde::Serialize, serde::Deserialize)]
 pub enum RangeState {
     Open = 1,
-    /// All the range's work was enqueued. This is recorded before the profiler stops, since ncu may end the process
-    /// there.
+    /// All the profiler range's work was enqueued. This is recorded before the profiler is stopped, since ncu may end
+    /// the process inside `cuProfilerStop`.
     Closed = 2,
 }
 
-/// A set of facts about a range, one bit for each.
+/// A set of facts about a profiler range, one bit for each.
 #[derive(Clone, Copy, Debug, Default, PartialEq, serde::Serialize, serde::Deserialize)]
 pub struct Flags(pub(super) u64);
 
@@ -244,7 +249,7 @@ impl Flags {
     pub const NONE: Flags = Flags(0);
     /// The range brackets the outermost `ncclGroupEnd`, and so the whole group.
     pub const GROUPED: Flags = Flags(1);
-    /// The range ended before the last match that it was to hold.
+    /// The profiler range ended before it held as many matching calls or kernels as its selector's `span=` asks for.
     pub const CUT_SHORT: Flags = Flags(2);
     /// The range could not end when it should have, and may hold later work.
     pub const EXTENDED: Flags = Flags(4);
@@ -252,11 +257,12 @@ impl Flags {
     pub const FAILED: Flags = Flags(8);
     /// The range brackets the replay of a CUDA graph, and so the whole graph.
     pub const GRAPH: Flags = Flags(16);
-    /// The range is one pass of a [reading](crate::run::reading) of counters.
+    /// The range is one of the passes in which the job collects a [set of GPU counters](crate::run::reading) by itself.
     pub const PASS: Flags = Flags(32);
-    /// The range's call is the rank's first of that op, size, type and communicator, and so may include NCCL's set-up.
+    /// The NCCL call that opened the range is the rank's first of that op, size, type and communicator, and so may
+    /// include NCCL's set-up.
     pub const FIRST_USE: Flags = Flags(64);
-    /// The range also holds NCCL kernels of another rank of the process, which has the same CUDA context.
+    /// The profiler range also holds NCCL kernels of another rank, which shares this rank's process and CUDA context.
     pub const SIBLINGS: Flags = Flags(128);
 
     pub fn with(self, flag: Flags) -> Flags {
@@ -279,7 +285,7 @@ pub struct RangeKernel {
     pub launches: u64,
 }
 
-/// What opened a range.
+/// What opened a profiler range: an NCCL call, a kernel launch, or the job's own profiler start.
 #[derive(Clone, Debug, PartialEq, serde::Serialize, serde::Deserialize)]
 pub enum Subject {
     Call(Call),
@@ -293,23 +299,24 @@ pub enum Subject {
 pub struct Range {
     pub state: RangeState,
     pub flags: Flags,
-    /// The host's time from the range's first kernel launch to its last, if the range has [`Flags::SIBLINGS`]. It is 0
-    /// if the kernels were held back to start together.
+    /// The host's time from the range's first kernel launch to its last, if the range also holds kernels of other ranks
+    /// in the process ([`Flags::SIBLINGS`]). It is 0 if the kernels were held back to start together.
     #[serde(default)]
     pub skew_ns: u32,
     pub subject: Subject,
     /// If a call opened the range, that call's sequence number on its communicator.
     pub sequence: u64,
-    /// The selector's place in the policy.
+    /// The index, among the policy's selectors, of the one that asked for this range.
     pub selector: usize,
-    /// How many matches the selector had before this one. That is the `skip=` which picks this match.
+    /// How many calls or kernels the selector had matched before the one that opened this range. As `skip=`, this
+    /// number picks the same one again.
     pub occurrence: u64,
     /// How many NCCL calls the range holds.
     pub calls: u64,
     /// How many kernels were launched in the range, including any that `kernels` had no room for.
     pub launches: u64,
     pub kernels: Vec<RangeKernel>,
-    /// The line of the job that made the call which opened the range.
+    /// The place in the job's code that made the NCCL call which opened the range.
     #[serde(default)]
     pub site: Option<Site>,
     /// The algorithm and protocol that NCCL chose for the call which opened the range.
@@ -342,20 +349,22 @@ impl Range {
         if let Subject::Call(call) = self.subject { Some(call) } else { None }
     }
 
-    /// Returns a further NVTX label that names the line of Python which made the call. ncu puts quotes around labels,
-    /// so quotes inside the label are replaced.
+    /// Returns an extra NVTX label for the range, which names the line of Python that made its NCCL call. ncu puts
+    /// quotes around labels, so quotes inside the label are replaced.
     pub fn site_label(&self) -> Option<String> {
         let site = self.site.as_ref().filter(|site| site.line.is_some())?;
         Some(format!("at {site}").replace('"', "?"))
     }
 
-    /// Returns the range's inner NVTX label. The label avoids the characters that mean something in ncu's NVTX filters.
+    /// Returns the NVTX label that describes this range: what opened it, its `occurrence` and the rank. The label
+    /// avoids the characters that mean something in ncu's NVTX filters.
     pub fn label(&self, rank: u32) -> String {
         let size = self.call().and_then(|call| call.size).map(size::format);
         format!("{} #{} rank={rank}", self.subject_with_size_as(size), self.occurrence)
     }
 
-    /// The part of the label that is the same for all occurrences and ranks, with `size` as the text of a call's size.
+    /// Returns the part of the range's NVTX label that says what opened it, and so is the same each time and on all
+    /// ranks. `size` is the text to show as a call's size.
     pub fn subject_with_size_as(&self, size: Option<String>) -> String {
         let subject = match &self.subject {
             Subject::Call(call) => call.with_size_as(size),

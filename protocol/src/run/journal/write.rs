@@ -1,7 +1,8 @@
-//! What the hooks record. Each record's marker word is stored last, so that a process which is
-//! killed half-way leaves no half record behind.
+//! The methods by which the hooks write a rank's journal. The word that marks a record as valid is stored last, so that
+//! a process which is killed half-way leaves no half record behind.
 //!
-//! Any thread may write at any time, except that only one thread at a time may pass a kernel's name.
+//! Any thread may write at any time, except that only one thread at a time may call the methods that store a kernel's
+//! name.
 
 use std::sync::atomic::Ordering::{Relaxed, Release};
 
@@ -64,7 +65,7 @@ impl Journal {
         header.magic.store(layout::MAGIC, Release);
     }
 
-    /// Records which rank the journal belongs to, and whether the policy chooses that rank.
+    /// Records which rank the journal belongs to, and whether that rank is among those to be profiled.
     pub fn set_identity(&self, identity: &Identity, chosen: bool) {
         let header = &self.header;
         header.rank.store(identity.rank.into(), Relaxed);
@@ -74,14 +75,14 @@ impl Journal {
         header.chosen.store(chosen.into(), Relaxed);
     }
 
-    /// Records the selectors in force, and starts their counts afresh.
+    /// Records the selectors in force, and resets their counts of matches and of profiler ranges.
     pub fn set_selection(&self, selection: &Selection) {
         self.header.select.set(&selection.to_string());
         self.header.has_collected.store(0, Relaxed);
         self.header.matches.iter().chain(&self.header.made).for_each(|count| count.store(0, Relaxed));
     }
 
-    /// Records that the rank has adopted a policy which asks for something.
+    /// Records that the rank has adopted a new policy which asks it to profile, time or trace something.
     pub fn set_request(&self, request: Request) {
         self.mark_notes_as_earlier();
         let record = &self.header.request;
@@ -90,8 +91,8 @@ impl Journal {
         record.kind.store(request.kind.map_or(0, |kind| kind as u64), Release);
     }
 
-    /// Records the `serial` that names the selectors in force, and whether they are still `waiting` for the start that
-    /// the ranks agreed on.
+    /// Records the `serial` that identifies the selectors in force, and whether they are still `waiting` for the
+    /// collective at which all ranks agreed to start using them.
     pub fn set_selection_state(&self, serial: u64, waiting: bool) {
         self.header.selection_serial.store(serial, Relaxed);
         self.header.waiting.store(waiting.into(), Relaxed);
@@ -141,8 +142,9 @@ impl Journal {
         self.header.captured.fetch_add(1, Relaxed);
     }
 
-    /// Records a range as open, and returns the index by which other methods name it. Passes of counters reuse one
-    /// record, since a long job has many, and their readings describe them.
+    /// Records a profiler range as open, and returns the index by which other methods name it. Consecutive ranges that
+    /// are passes of counter collection share one record, since a long job has many, and the files of counter results
+    /// describe them anyway.
     pub fn open_range(&self, range: &Range) -> usize {
         let is_pass = |record: &RangeRecord| Flags(record.flags.load(Relaxed)).has(Flags::PASS);
         let last = (self.header.ranges.load(Relaxed) as usize).checked_sub(1);
@@ -184,8 +186,8 @@ impl Journal {
         self.with_range(index, |record| _ = record.flags.fetch_or(flag.0, Relaxed));
     }
 
-    /// Records the time from a range's first launch to its last. Only one thread at a time may call this or
-    /// `flag_range`.
+    /// Records the host's time from the first kernel launch of the range at `index` to its last. Only one thread at a
+    /// time may call this or `flag_range`.
     pub fn set_range_skew(&self, index: usize, skew_ns: u32) {
         self.with_range(index, |record| {
             let flags = record.flags.load(Relaxed) & u64::from(u32::MAX);
@@ -207,6 +209,8 @@ impl Journal {
             record.launches.fetch_add(1, Relaxed);
             let Some(offset) = self.intern(name) else { return };
             let fits = |word: u64| word == 0 || word >> 32 == offset;
+            // A cell has a name's offset in its high half, and a count in its low half. Use this kernel's, or a free
+            // one.
             if let Some(cell) = record.kernels.iter().find(|cell| fits(cell.load(Relaxed))) {
                 let launches = (cell.load(Relaxed) as u32).saturating_add(1);
                 cell.store(offset << 32 | u64::from(launches), Release);
@@ -214,8 +218,8 @@ impl Journal {
         });
     }
 
-    /// Keeps a kernel's name, to suggest if a selector matches nothing. Half of the room for names is left to kernels
-    /// in ranges.
+    /// Keeps a kernel's name, to suggest to the user if a selector matches nothing. It stops once the table of names is
+    /// half full, to leave room for the kernels in profiler ranges.
     pub fn see_kernel(&self, name: &str) {
         if (self.header.name_bytes.load(Relaxed) as usize) < layout::SUGGESTED_NAME_BYTES {
             self.intern(name);
@@ -230,8 +234,8 @@ impl Journal {
         Some(record.launches.load(Relaxed))
     }
 
-    /// Keeps a call site or a choice of algorithm unless it is there already, and returns its id. This searches all
-    /// texts, so callers should remember the id.
+    /// Stores a call site, or an algorithm that NCCL chose, as JSON unless it is there already, and returns its id.
+    /// This searches all stored texts, so callers should remember the id.
     pub fn add_text(&self, value: &impl Serialize) -> Option<TextId> {
         let text = serde_json::to_string(value).ok()?;
         if let Some((known, _)) = self.texts().find(|(_, known)| *known == text) {
