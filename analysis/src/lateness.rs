@@ -1,7 +1,7 @@
 //! The one rule for "late": a rank is late if it steadily keeps its peers waiting for longer than chance would.
 //!
-//! The rule is applied to a job's steps in `times/stragglers.rs`, to the occurrences of one series in `times/timings.rs`,
-//! and to the passes of one reading in `counters/passes.rs`.
+//! The rule is applied to a job's steps in `times/stragglers.rs`, to the occurrences of one recurring call in
+//! `times/timings.rs`, and to passes of counter collection in `counters/passes.rs`.
 
 use crate::thresholds::{JITTER_NS, STEADY_SHARE, TURN_NS};
 
@@ -10,7 +10,7 @@ use crate::thresholds::{JITTER_NS, STEADY_SHARE, TURN_NS};
 pub struct Noise {
     /// A delay that is too small to matter beside the work itself.
     pub negligible_ns: f64,
-    /// How many turns of other processes on a shared GPU can fall into the wait.
+    /// How many time slices of other processes on a shared GPU can fall into the peers' wait.
     pub turns: f64,
 }
 
@@ -21,7 +21,8 @@ impl Noise {
     }
 }
 
-/// Whether a rank that was late in `late` of `all` cases is late steadily. Both may also be amounts of waiting.
+/// Whether a rank that was late in `late` of `all` cases is late steadily. The two arguments may also be amounts of
+/// waiting time.
 pub fn is_steady(late: f64, all: f64) -> bool {
     late >= STEADY_SHARE * all
 }

@@ -1,9 +1,9 @@
 //! Works out what a run's records say about its job.
 //!
-//! This crate is pure. The command reads the files and hands over values; this crate returns values, and the command
-//! puts them into words. `tests/layers/purity.rs` fails if code here does I/O or makes a sentence.
+//! This crate is pure. The CLI reads the files and hands over values; this crate returns values, and the CLI puts them
+//! into words. `tests/layers/purity.rs` fails if code here does I/O or makes a sentence.
 //!
-//! Everything starts from a [`job::Job`]. The modules below are layers, lowest first, and each uses only those before it.
+//! Everything starts from a [`job::Job`]. The modules below are layers, lowest first, and each uses only earlier ones.
 
 #![forbid(unsafe_code)]
 

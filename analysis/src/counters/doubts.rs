@@ -1,4 +1,4 @@
-//! What a reader of a range's numbers must know. The command has a sentence for each.
+//! Caveats on the metrics of a profiled range, as data. The CLI has a sentence for each caveat.
 
 use rangeshim_protocol::{Call, Op};
 
@@ -20,7 +20,7 @@ pub enum RangeFlag {
     Incomplete,
 }
 
-/// A remark on a range, with the figures that its sentence needs.
+/// A caveat that the report prints under a profiled range, with the numbers that its sentence needs.
 #[derive(Clone, Debug, PartialEq)]
 pub enum RangeNote {
     NotEnded,
@@ -29,19 +29,22 @@ pub enum RangeNote {
     CutShort,
     Extended,
     ErrorInside,
-    /// It also holds the kernels of another rank of its process.
+    /// The range also holds the kernels of another rank in the same process.
     SiblingsKernels,
     NoResult(NoResult),
-    /// It answers an earlier request, which has this serial number.
+    /// The range was measured for an earlier request to profile, not the latest. Holds that request's serial number.
     OfAnEarlierRequest(u64),
     OfAnEarlierProcess,
-    /// `--each` took it for a part of the step, which it has proved not to be.
+    /// `--each` took the measured call for a part of the training step, which it has proved not to be.
     OutsideTheStep,
-    /// Its passes had only these sizes, and its series has far larger ones too.
+    /// The passes of counter collection met calls of only these sizes, although the same recurring call is also made
+    /// with far larger ones.
     OnlySmallPasses(SizeRange),
-    /// Its sizes vary, so it lacks these metrics, which need equal work in several passes.
+    /// The call's size varies, so the range lacks these metrics, which need equal work in several passes of counter
+    /// collection.
     MetricsLeftOut(Vec<String>),
-    /// An exchange took in far more than it sent, and only what it sends counts as its payload.
+    /// An exchange (an all-to-all made of grouped sends and receives) took in far more than it sent. Only what it sends
+    /// counts as its payload.
     ReceivedMore {
         sent: u64,
         received: u64,
@@ -50,20 +53,21 @@ pub enum RangeNote {
         shortest_ns: u64,
         longest_ns: u64,
     },
-    /// A peer is known to have come up to this long after the launch.
+    /// A peer rank is known to have reached the call up to this long after this rank's launch.
     PeerCameLate {
         wait_ns: u64,
     },
     TooLongForItsSize {
         time_ns: u64,
     },
-    /// It holds several launches, so its time cannot tell whether one of them waited.
+    /// The range holds several kernel launches, so its time cannot tell whether one of them waited for a peer.
     SeveralLaunches,
     WaitingUnseen,
     MixedKernels,
-    /// This many metrics still lack a pass.
+    /// This many metrics have not been collected yet in any pass of counter collection.
     MetricsPending(usize),
-    /// ncu has counted cycles in only one of this many passes, and waiting shows only in those.
+    /// Waiting for a peer shows only in the count of SM cycles, and ncu has taken that count in only one of its
+    /// `passes`.
     OnePassJudged {
         passes: u32,
     },
@@ -71,12 +75,13 @@ pub enum RangeNote {
 }
 
 impl RangeNote {
-    /// Whether the note says that the counts include spinning for a peer.
+    /// Whether this caveat says that the range's counters include spinning for a peer.
     pub fn tells_of_spinning(&self) -> bool {
         matches!(self.flag(), Some(RangeFlag::PassesDisagree | RangeFlag::Waited))
     }
 
-    /// The flag that goes with a note on the passes of a reading.
+    /// The machine-readable flag that goes with this caveat. Only caveats on the passes of in-job counter collection
+    /// have one.
     pub fn flag(&self) -> Option<RangeFlag> {
         match self {
             RangeNote::PassesDisagree { .. } => Some(RangeFlag::PassesDisagree),
@@ -93,7 +98,7 @@ impl RangeNote {
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum NoResult {
     NoGpuWork(NoGpuWork),
-    /// A kernel was launched in it, and ncu has counted no work.
+    /// A kernel was launched in the range, but ncu has counted no work.
     NoWorkCounted,
     MissingFromNcu,
     /// Under `--replay kernel`, a graph's kernels cannot be told apart.
@@ -111,7 +116,7 @@ pub enum NoGpuWork {
 }
 
 impl NoGpuWork {
-    /// The reason for a range that `call` has opened, if a call has.
+    /// Guesses why a range holds no kernel. `call` is the NCCL call that opened the range, or `None` if no call did.
     pub fn of(call: Option<Call>) -> NoGpuWork {
         match call {
             None => NoGpuWork::NothingLaunched,

@@ -1,4 +1,5 @@
-//! Gathers what figures and findings need to know of a range, besides its counts.
+//! Gathers what must be known of a profiled range, besides its raw counters, to derive numbers and conclusions from
+//! them.
 
 use rangeshim_protocol::Op;
 use rangeshim_protocol::reading::Pass;
@@ -18,6 +19,8 @@ fn passes(range: &MeasuredRange) -> &[Pass] {
     range.reading().map_or(&[], |reading| &reading.passes)
 }
 
+/// What is needed to derive numbers from the counters of `range`: the GPU's limits, and the ranks and thread blocks
+/// that ran in the range.
 pub fn setting_of(range: &MeasuredRange) -> Setting {
     let ranks = ranks_with_one_nccl_kernel(range);
     let blocks = ranks.and_then(|ranks| {
@@ -30,13 +33,15 @@ pub fn setting_of(range: &MeasuredRange) -> Setting {
     Setting { gpu: range.gpu.limits, ranks, blocks, has_link_peaks: range.reading().is_some() }
 }
 
-/// The evidence of `range`. `has_waited` says whether it is flagged as having waited for a peer.
+/// The facts about `range` on which conclusions may rest. `has_waited` says whether it is flagged as having waited for
+/// a peer.
 pub fn evidence_of(range: &MeasuredRange, has_waited: bool) -> Evidence<'_> {
     // In a rooted collective, what a rank sends depends on its place in the ring, and so is not known.
     let sender =
         range.lone_operation().filter(|call| range.is_all_nccl() && (call.op.waits_for_all() || call.op == Op::Send));
     let most_received = || passes(range).iter().filter_map(|pass| pass.received).max().unwrap_or(u64::MAX);
-    // A series that varies has more sizes than its passes have measured.
+    // If a recurring call's size varies, `range.sizes` also covers calls that no pass of counter collection has
+    // measured.
     let measured = match range.sizes.varies() {
         true => SizeRange::of(passes(range).iter().filter_map(|pass| pass.bytes)),
         false => range.sizes,

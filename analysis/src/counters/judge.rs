@@ -1,7 +1,8 @@
 //! What a range's metrics mean: which time they belong to, which rates follow, and what casts doubt on them.
 //!
 //! A profiler's range can last 100 times as long as the kernel in it, so rates are only ever taken over the kernel's
-//! own time. CUDA events give that for a reading. Under ncu it comes from the cycles of the busiest SM:
+//! own time. When the job collects its own counters, CUDA events give that time. Under ncu it comes from the cycles of
+//! the busiest SM:
 //!
 //! ```text
 //! sm__cycles_active.max   260,000 cycles
@@ -26,14 +27,14 @@ use crate::thresholds::{FASTEST_CYCLES_A_NS, MOST_TIME_ERROR_SHARE, STREAM_SKEW_
 const CYCLES: &str = "sm__cycles_active.max";
 
 pub struct JudgedRange {
-    /// Its notes include those of the judgement.
+    /// The range as it was measured, with the caveats that [`judge`] has added to its `notes`.
     pub range: MeasuredRange,
     pub flags: Vec<RangeFlag>,
     /// The length of the profiler's range.
     pub range_ns: Option<u64>,
-    /// The kernel's own time, if that is sound.
+    /// How long the kernel itself ran, if that is known and can be trusted.
     pub kernel_ns: Option<u64>,
-    /// The metrics again, grouped by the work that they were counted for.
+    /// The values of `range.metrics`, grouped by the work that they were counted for.
     pub counted: Vec<CountedWork>,
     pub rates: Vec<Rate>,
     pub nvlink: Option<NvlinkBytes>,
@@ -41,7 +42,7 @@ pub struct JudgedRange {
     pub findings: Vec<Finding>,
 }
 
-/// A metric that counts bytes, over the kernel's own time.
+/// A metric that counts bytes, divided by the kernel's own time.
 pub struct Rate {
     pub metric: String,
     pub gb_s: f64,
@@ -54,12 +55,12 @@ pub struct NvlinkBytes {
     pub sent_overhead: u64,
     /// What the rank would send if NCCL used a ring, and every neighbour were on NVLink.
     pub sent_by_a_ring: Option<u64>,
-    /// A peer that came first may have delivered more before counting began.
+    /// The bytes received. A peer that reached the call first may have delivered more before counting began.
     pub received: Option<u64>,
 }
 
 impl JudgedRange {
-    /// Whether its counts are likely to include spinning for a peer.
+    /// Whether the range's counters are likely to include spinning for a peer.
     pub fn has_spun(&self) -> bool {
         tell_of_spinning(&self.flags)
     }
@@ -69,6 +70,8 @@ fn tell_of_spinning(flags: &[RangeFlag]) -> bool {
     flags.iter().any(|flag| [RangeFlag::Waited, RangeFlag::PassesDisagree].contains(flag))
 }
 
+/// Works out what the metrics of `range` mean: the doubts about them, the kernel's own time, the rates and other
+/// derived numbers, and the conclusions that those support.
 pub fn judge(mut range: MeasuredRange) -> JudgedRange {
     let flags = flags_of(&range);
     range.notes.extend(how_far_waiting_was_judged(&range));
@@ -79,7 +82,8 @@ pub fn judge(mut range: MeasuredRange) -> JudgedRange {
         Some(_) => range.median_pass_ns(),
         None => time_from_cycles_ns(&range),
     };
-    // Where processes take turns on a GPU, a time holds the others' turns too, unless it comes from cycles.
+    // On a GPU that is time-sliced between processes, a measured time includes the other processes' slices, unless it
+    // comes from SM cycles.
     let is_time_its_own = range.gpu.other_processes == 0 || busy_ns(&range).is_some();
     let counted = counted_work(&range, if is_time_its_own { kernel_ns } else { None });
 
@@ -94,6 +98,7 @@ pub fn judge(mut range: MeasuredRange) -> JudgedRange {
     JudgedRange { range, flags, range_ns, kernel_ns, counted, rates, nvlink, figures, findings }
 }
 
+/// The doubts that apply to the numbers of `range`, including those that its `notes` imply.
 fn flags_of(range: &MeasuredRange) -> Vec<RangeFlag> {
     let has_other_kernels = range.kernels.iter().any(|kernel| !kernel.name.is_nccl());
     let has_one_launch_each = range.ranks_with_one_launch().is_some();
@@ -126,7 +131,8 @@ fn has_too_many_cycles(range: &MeasuredRange) -> Option<bool> {
     Some(least_time_ns > range.longest_without_waiting_ns(lone_call(range)?.size?))
 }
 
-/// ncu counts cycles in one pass. Each of its other passes is another launch of the job, with waits of its own.
+/// A caveat if ncu's metrics cannot rule out waiting for a peer. Waiting shows in the SM cycles, which ncu counts in
+/// only one pass. Each of its other passes is another launch of the job, with waits of its own.
 fn how_far_waiting_was_judged(range: &MeasuredRange) -> Option<RangeNote> {
     if range.reading().is_some() || range.recorded.calls == 0 || range.metrics.is_empty() {
         return None;
@@ -142,8 +148,8 @@ fn busy_ns(range: &MeasuredRange) -> Option<f64> {
     Some(range.metric(CYCLES)? / range.ncu()?.sm_clock?.steady_ghz()?)
 }
 
-/// The kernel's own time under ncu. Of several ranks' kernels, the first spins until the last has started. So the time
-/// is given only if that skew is a small part of it.
+/// The kernel's own time under ncu. If the range holds several ranks' kernels, the first spins until the last has
+/// started. So the time is given only if the gap between those starts is a small part of it.
 fn time_from_cycles_ns(range: &MeasuredRange) -> Option<u64> {
     let busy_ns = busy_ns(range)?;
     let skew_ns = f64::from(range.recorded.skew_ns) + if range.holds_siblings() { STREAM_SKEW_NS } else { 0.0 };
@@ -173,7 +179,8 @@ fn counted_work(range: &MeasuredRange, sound_ns: Option<u64>) -> Vec<CountedWork
     counted
 }
 
-/// The work of all passes together, or of each pass by itself if their sizes vary. Payloads are those of one rank.
+/// The counted work of all passes of counter collection together, or of each pass by itself if their calls' sizes vary.
+/// Payloads are those of one rank.
 fn work_of_passes(reading: &Reading) -> Vec<CountedWork> {
     let values = |pass: Option<usize>| {
         let own = reading.metrics.iter().filter(|metric| metric.pass == pass);
@@ -191,21 +198,22 @@ fn work_of_passes(reading: &Reading) -> Vec<CountedWork> {
     vec![CountedWork { values: values(None), payload: Some(reading.bytes), time_ns }]
 }
 
-/// A rate for each metric that adds up bytes, where its work has a sound time.
+/// A rate for each metric that adds up bytes, if the work that it was counted for has a trustworthy time.
 fn rates(range: &MeasuredRange, counted: &[CountedWork]) -> Vec<Rate> {
     let totals = range.metrics.iter().filter(|metric| metric.unit == "byte" && metric.name.ends_with(".sum"));
     let rate = |name: &String| Some(Rate { metric: name.clone(), gb_s: counts::find(counted, name)?.per_ns()? });
     totals.filter_map(|metric| rate(&metric.name)).collect()
 }
 
-/// The bytes on NVLink, if they were counted for one and the same work.
+/// The bytes on NVLink, if they were counted. `None` if the calls' sizes vary, since the metrics may then be of
+/// different calls.
 fn nvlink_bytes(range: &MeasuredRange) -> Option<NvlinkBytes> {
     if range.varies() {
         return None;
     }
     let sent = range.metric("nvltx__bytes.sum")?;
     let user_data = range.metric("nvltx__bytes_data_user.sum")?;
-    // In a rooted collective, the share of a rank depends on its place in the ring.
+    // In a rooted collective, what a rank sends depends on its place in the ring, so no expected amount is given.
     let evenly_shared = lone_call(range).filter(|call| call.op.waits_for_all());
     Some(NvlinkBytes {
         sent_user_data: user_data as u64,

@@ -13,7 +13,7 @@ pub struct Metric {
     pub unit: String,
 }
 
-/// `value` as a metric holds it. Whole numbers stay whole, as in ncu's results.
+/// Converts `value` to the JSON value that a [`Metric`] holds. Whole numbers stay integers, as in ncu's results.
 pub(super) fn as_value(value: Option<f64>) -> Value {
     match value {
         Some(value) if value.fract() == 0.0 && value.abs() < 1e15 => (value as i64).into(),
@@ -21,7 +21,8 @@ pub(super) fn as_value(value: Option<f64>) -> Value {
     }
 }
 
-/// The least and the greatest of several readings of a GPU's SM clock. A turn under ncu saves this in `ncu.json`.
+/// The least and the greatest of several samples of a GPU's SM clock. `rangeshim ncu` saves this in `ncu.json` for each
+/// rank that it profiles.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct ClockRange {
     pub least_mhz: u32,
@@ -29,7 +30,7 @@ pub struct ClockRange {
 }
 
 impl ClockRange {
-    /// `range` with one more reading.
+    /// Widens `range` to include one more clock sample, `mhz`.
     pub fn with(range: Option<ClockRange>, mhz: u32) -> ClockRange {
         let ClockRange { least_mhz, greatest_mhz } = range.unwrap_or(ClockRange { least_mhz: mhz, greatest_mhz: mhz });
         ClockRange { least_mhz: least_mhz.min(mhz), greatest_mhz: greatest_mhz.max(mhz) }

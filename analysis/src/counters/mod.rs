@@ -1,7 +1,7 @@
-//! Ranges, and what their hardware counters mean, for `ncu` and `counters` alike.
+//! Profiled ranges, and what their hardware counters mean, for `rangeshim ncu` and `rangeshim counters` alike.
 //!
-//! A [`MeasuredRange`] holds what was recorded. [`judge`] makes a [`JudgedRange`] of it, which adds the doubts, the
-//! kernel's own time, the figures and the findings.
+//! A [`MeasuredRange`] holds what was recorded. [`judge`] makes a [`JudgedRange`] of it, which adds the doubts about
+//! the numbers, the kernel's own time, derived numbers ("figures") and conclusions ("findings").
 
 mod doubts;
 mod evidence;

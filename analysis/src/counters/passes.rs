@@ -1,4 +1,5 @@
-//! Makes a range of a reading, and notes what its passes cast doubt on.
+//! Turns a reading (all the passes of in-job counter collection that make one result) into a [`MeasuredRange`], with
+//! the caveats that its passes call for.
 
 use std::collections::HashSet;
 
@@ -15,7 +16,7 @@ use crate::lateness::{self, Noise};
 use crate::series::SizeRange;
 use crate::thresholds::{DISAGREEING_PASSES_RATIO, JITTER_NS};
 
-/// The range that stands for all passes of a `reading`, which the rank `writer` has taken.
+/// One range that stands for all the passes of counter collection in `reading`, which the rank `writer` has taken.
 pub fn range_of_reading(job: &Job, writer: RankId, reading: &Reading) -> MeasuredRange {
     let Reading { passes, series, .. } = reading;
     let mut range = MeasuredRange::new(writer, Liveness::Exited, &reading.range);
@@ -34,7 +35,8 @@ pub fn range_of_reading(job: &Job, writer: RankId, reading: &Reading) -> Measure
     }
     range.notes.extend(notes(reading, &range));
 
-    // Where sizes vary, a metric that others are divided by comes once for each pass. The first stands for all.
+    // If the calls' sizes vary, a metric that serves as a denominator is collected in every pass. Only its first value
+    // is kept here.
     let mut known = HashSet::new();
     for value in reading.metrics.iter().filter(|value| known.insert(&value.name)) {
         range.metrics.push(Metric {
@@ -48,8 +50,9 @@ pub fn range_of_reading(job: &Job, writer: RankId, reading: &Reading) -> Measure
     range
 }
 
-/// Widens the `sizes` of some passes to the least and the greatest of their series. It returns a note if the passes have
-/// all missed the series' larger calls, as those of one micro-batch can.
+/// Widens `sizes`, the call sizes that counter collection has measured, to `of_series`, the least and the greatest size
+/// of this recurring call. Returns a caveat if only far smaller calls than the greatest were measured, as can happen
+/// when all are of one micro-batch.
 fn widen_to_series(sizes: &mut SizeRange, of_series: Option<(u64, u64)>) -> Option<RangeNote> {
     let (least, greatest) = of_series?;
     let of_passes = *sizes;
@@ -57,18 +60,19 @@ fn widen_to_series(sizes: &mut SizeRange, of_series: Option<(u64, u64)>) -> Opti
     (of_passes.greatest? < greatest / 2).then_some(RangeNote::OnlySmallPasses(of_passes))
 }
 
-/// The peer that was steadily late in `passes`, and by how much in the median of the passes in which it was.
+/// The peer rank that was late in most `passes` of counter collection, with its median delay over the passes in which
+/// it was late.
 fn late_peer(passes: &[Pass]) -> Option<LatePeer> {
     let floor_ns = Noise::default().floor_ns();
     let late = passes.iter().filter_map(|pass| pass.late_peer).filter(|(_, late_ns)| *late_ns as f64 >= floor_ns);
-    // A rank that is late in most passes is the median of the late ranks.
+    // If one rank is late in most passes, its number is the median of the late ranks' numbers.
     let (rank, _) = median(late.clone())?;
     let delays = Vec::from_iter(late.filter(|(its, _)| *its == rank).map(|(_, late_ns)| late_ns));
     let is_steady = lateness::is_steady(delays.len() as f64, passes.len() as f64);
     is_steady.then_some(LatePeer { rank, late_ns: median(delays.into_iter())? })
 }
 
-/// What a reader must know of the passes of `reading`, whose `range` this is.
+/// The caveats on the passes of counter collection in `reading`. `range` is the range that is being made of them.
 fn notes(reading: &Reading, range: &MeasuredRange) -> Vec<RangeNote> {
     let left_out = &reading.series.left_out;
     let all = [
@@ -84,7 +88,7 @@ fn notes(reading: &Reading, range: &MeasuredRange) -> Vec<RangeNote> {
     all.into_iter().flatten().collect()
 }
 
-/// A note if passes over equal work took very different times.
+/// A caveat if passes of counter collection over equal work took very different times.
 fn disagreement(reading: &Reading) -> Option<RangeNote> {
     let times = reading.passes.iter().filter_map(|pass| pass.time_ns);
     let shortest_ns = times.clone().min()?;
@@ -94,12 +98,13 @@ fn disagreement(reading: &Reading) -> Option<RangeNote> {
     (are_far_apart && !reading.series.varies).then_some(RangeNote::PassesDisagree { shortest_ns, longest_ns })
 }
 
-/// Between several launches the GPU may also compute, or wait for its own host. So only one launch's time tells of waiting.
+/// Whether `range` holds NCCL calls and just one kernel launch for each rank. Only then does a long time show waiting
+/// for a peer: between several launches the GPU may also compute, or wait for its own host.
 fn is_one_launch_of_calls(range: &MeasuredRange) -> bool {
     range.recorded.calls != 0 && range.ranks_with_one_launch().is_some()
 }
 
-/// A note if a pass is known to have waited for a peer, or took so long that it must have.
+/// A caveat if a pass of counter collection is known to have waited for a peer, or took so long that it must have.
 fn waiting(reading: &Reading, range: &MeasuredRange) -> Option<RangeNote> {
     let known_waits = reading.passes.iter().filter(|pass| pass.has_waited()).filter_map(|pass| pass.wait_ns);
     if let Some(wait_ns) = known_waits.max() {
@@ -116,7 +121,7 @@ fn waiting(reading: &Reading, range: &MeasuredRange) -> Option<RangeNote> {
     with_unseen_peers.filter_map(time_if_too_long).max().map(|time_ns| RangeNote::TooLongForItsSize { time_ns })
 }
 
-/// A note if it cannot be told whether the passes waited.
+/// A caveat if it cannot be told whether the passes of counter collection waited for a peer.
 fn doubt_of_waiting(reading: &Reading, range: &MeasuredRange) -> Option<RangeNote> {
     if range.recorded.calls == 0 {
         return None;
@@ -128,7 +133,7 @@ fn doubt_of_waiting(reading: &Reading, range: &MeasuredRange) -> Option<RangeNot
     (has_unseen_peers && waiting(reading, range).is_none()).then_some(RangeNote::WaitingUnseen)
 }
 
-/// A note if an exchange has received over twice what it sent in some pass.
+/// A caveat if, in some pass of counter collection, a group of sends and receives has received over twice what it sent.
 fn lopsided_exchange(passes: &[Pass]) -> Option<RangeNote> {
     let sent_and_received = passes.iter().filter_map(|pass| pass.bytes.zip(pass.received));
     let lopsided = sent_and_received.filter(|(sent, received)| received / 2 > *sent);

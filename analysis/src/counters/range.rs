@@ -1,4 +1,4 @@
-//! A range, with everything that was recorded of it.
+//! A profiled range of one rank's work, with everything that was recorded of it.
 
 use std::path::PathBuf;
 
@@ -16,9 +16,9 @@ use crate::thresholds::{LONGEST_LATENCY_NS, SLOWEST_BYTES_A_NS};
 pub struct MeasuredRange {
     pub rank: RankId,
     pub gpu: GpuUse,
-    /// The range as its rank has described it.
+    /// The range as its rank has recorded it in its journal.
     pub recorded: journal::Range,
-    /// The size of the call that opened it, or the sizes of that call's series if those vary.
+    /// The size of the call that opened the range. If that call recurs with varying sizes, this spans all of them.
     pub sizes: SizeRange,
     pub facts: CallFacts,
     pub kernels: Vec<LaunchedKernel>,
@@ -34,7 +34,7 @@ pub struct LaunchedKernel {
 
 /// Where a range's metrics come from.
 pub enum MetricSource {
-    /// The range was only marked, or its profiler has given nothing that can be used.
+    /// No metrics: the range was only marked for an outside profiler, or ncu has given nothing that can be used.
     Nothing,
     Ncu(NcuPasses),
     Counters(Box<CounterPasses>),
@@ -42,7 +42,7 @@ pub enum MetricSource {
 
 /// How ncu has measured a range, with a launch of the whole job for each pass.
 pub struct NcuPasses {
-    /// `None` if ncu has not finished.
+    /// How many passes ncu has made. `None` if ncu has not finished.
     pub count: Option<u32>,
     pub report: PathBuf,
     pub sm_clock: Option<ClockRange>,
@@ -50,13 +50,14 @@ pub struct NcuPasses {
     pub is_kernel_replay: bool,
 }
 
-/// How the job itself has collected a range's counters, with an occurrence of the call for each pass.
+/// How the job has collected a range's counters by itself, without ncu. Each pass of collection measures another
+/// occurrence of the call.
 pub struct CounterPasses {
     pub reading: Reading,
     pub late_peer: Option<LatePeer>,
 }
 
-/// A peer that was steadily late in a reading's passes.
+/// A peer rank that reached the call late in most passes of counter collection.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct LatePeer {
     pub rank: u32,
@@ -72,7 +73,8 @@ impl MeasuredRange {
         range
     }
 
-    /// A range of which nothing is known but the record itself, from a journal with this `liveness`.
+    /// A range of which nothing is known but the record itself. `liveness` is that of the rank's journal file, and
+    /// tells whether the record comes from a copy that may be out of date.
     pub(super) fn new(rank: RankId, liveness: Liveness, recorded: &journal::Range) -> MeasuredRange {
         let mut notes = Vec::new();
         if recorded.state == RangeState::Open {
@@ -109,7 +111,7 @@ impl MeasuredRange {
         self.recorded.call()
     }
 
-    /// The reading that the range stands for, if the job has collected its counters.
+    /// The passes of counter collection that this range sums up, if the job has collected the counters by itself.
     pub fn reading(&self) -> Option<&Reading> {
         if let MetricSource::Counters(passes) = &self.source { Some(&passes.reading) } else { None }
     }
@@ -122,28 +124,30 @@ impl MeasuredRange {
         if let MetricSource::Counters(passes) = &self.source { passes.late_peer } else { None }
     }
 
-    /// How many passes its metrics were taken in.
+    /// How many passes of counter collection the range's metrics were taken in.
     pub fn passes(&self) -> Option<u32> {
         self.reading().map(|reading| reading.passes.len() as u32).or(self.ncu().and_then(|ncu| ncu.count))
     }
 
-    /// Whether its passes had different sizes, so that each metric is of one pass.
+    /// Whether the passes of counter collection measured calls of different sizes, so that each metric holds for one
+    /// pass only.
     pub fn varies(&self) -> bool {
         self.reading().is_some_and(|reading| reading.series.varies)
     }
 
-    /// Where sizes vary, the payload of the pass that has counted the metric `name`.
+    /// If the calls' sizes vary, the payload of the call that was measured in the pass that collected the metric
+    /// `name`.
     pub fn payload_of_the_pass_of(&self, name: &str) -> Option<u64> {
         let reading = self.reading()?;
         reading.passes.get(reading.metrics.iter().find(|metric| metric.name == name)?.pass?)?.bytes
     }
 
-    /// The median time of its passes, if the job has collected its counters.
+    /// The median GPU time of the passes of counter collection, if the job has collected the counters by itself.
     pub fn median_pass_ns(&self) -> Option<u64> {
         median(self.reading()?.passes.iter().filter_map(|pass| pass.time_ns))
     }
 
-    /// Whether it is a row in the table of `--each`.
+    /// Whether the range was measured under `--each`, which gives a table row to every recurring call or kernel.
     pub fn is_one_of_each(&self) -> bool {
         self.reading().is_some_and(|reading| reading.series.is_one_of_each)
     }
@@ -152,23 +156,25 @@ impl MeasuredRange {
         self.recorded.flags.has(Flags::GRAPH)
     }
 
-    /// Whether it also holds the kernels of other ranks, which have the same process and GPU.
+    /// Whether the range also holds the kernels of other ranks that share this rank's process and GPU.
     pub(super) fn holds_siblings(&self) -> bool {
         self.recorded.flags.has(Flags::SIBLINGS)
     }
 
-    /// Whether it holds kernels, and only NCCL's.
+    /// Whether the range holds kernels, and only NCCL's.
     pub(super) fn is_all_nccl(&self) -> bool {
         !self.is_graph() && !self.kernels.is_empty() && self.kernels.iter().all(|kernel| kernel.name.is_nccl())
     }
 
-    /// How many ranks have a kernel in it, if each has just one. Several are the ranks of one collective on one GPU.
+    /// How many ranks have a kernel in the range, if each has just one. More than one means that several ranks of one
+    /// collective share a GPU.
     pub(super) fn ranks_with_one_launch(&self) -> Option<u64> {
         let is_one_call_of_siblings = self.holds_siblings() && self.recorded.calls == 1 && self.is_all_nccl();
         (self.recorded.launches == 1 || is_one_call_of_siblings).then_some(self.recorded.launches)
     }
 
-    /// The call or the exchange in it, if it holds just one.
+    /// The range's only operation, if it has just one: a single call, or one all-to-all made of grouped sends and
+    /// receives.
     pub fn lone_operation(&self) -> Option<Call> {
         let most_calls = |call: &Call| if call.op == Op::AllToAllV { 2 * u64::from(call.nranks) } else { 1 };
         self.call().filter(|call| self.recorded.calls <= most_calls(call) && !self.is_graph())
@@ -179,7 +185,7 @@ impl MeasuredRange {
         self.metrics.iter().find(|metric| metric.name == name)?.value.as_f64()
     }
 
-    /// The time past which a launch of its kind, with a payload of `bytes`, must have waited for a peer.
+    /// The time past which the range's kind of call, with a payload of `bytes`, must have waited for a peer.
     pub(super) fn longest_without_waiting_ns(&self, bytes: u64) -> f64 {
         let bus_factor = self.call().map_or(1.0, |call| call.op.bus_factor(call.nranks).max(1.0));
         LONGEST_LATENCY_NS + bus_factor * bytes as f64 / SLOWEST_BYTES_A_NS

@@ -1,4 +1,5 @@
-//! Sums up the results of a call that has several, on one rank and with the same counters.
+//! Gives each metric's median, minimum and maximum for a call that was measured several times, on one rank and with the
+//! same counters.
 
 use std::collections::BTreeMap;
 
@@ -9,12 +10,12 @@ use super::judge::JudgedRange;
 use super::metric::{self, Metric};
 
 pub struct Summary {
-    /// The places of its results among the report's ranges. There are at least two.
+    /// The indices of the summarised results among the report's ranges. There are at least two.
     pub members: Vec<usize>,
     pub metrics: Vec<Spread>,
 }
 
-/// One metric over several results.
+/// The median, minimum and maximum of one metric over several measurements of a call.
 pub struct Spread {
     pub name: String,
     pub median: Value,
@@ -23,7 +24,7 @@ pub struct Spread {
     pub unit: String,
 }
 
-/// A summary for each call or kernel that has several whole results of one size among `ranges`.
+/// A summary for each call or kernel that `ranges` has several complete measurements of, all with the same size.
 pub fn summaries(ranges: &[JudgedRange]) -> Vec<Summary> {
     let mut alike = BTreeMap::<_, Vec<usize>>::new();
     for (at, JudgedRange { range, .. }) in ranges.iter().enumerate() {
@@ -42,7 +43,7 @@ pub fn summaries(ranges: &[JudgedRange]) -> Vec<Summary> {
     alike.into_values().filter(|members| members.len() > 1).map(summary).collect()
 }
 
-/// The spread of those of `all` that have the name of `metric`.
+/// The median, minimum and maximum of the metrics in `all` that have the same name as `metric`.
 fn spread<'a>(metric: &Metric, all: impl Iterator<Item = &'a Metric>) -> Spread {
     let mut values = Vec::from_iter(all.filter(|other| other.name == metric.name).filter_map(|it| it.value.as_f64()));
     values.sort_by(f64::total_cmp);

@@ -1,4 +1,4 @@
-//! From the roots of the waits to verdicts: who is to blame for each root, and who suffers from it.
+//! Turns each root of the wait-for graph into a verdict on the hang: which ranks are to blame, and which are held up.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -12,14 +12,14 @@ use super::verdict::{Absence, Reason, StuckAdvice, Verdict, VerdictKind};
 use super::waits::{Making, Obstacle, Root, Waits};
 use crate::job::Rank;
 
-/// A component gets this many verdicts of one kind at most, which is what a screen holds.
+/// One set of connected ranks gets at most this many verdicts of one kind, which is what fits on a screen.
 const MOST_OF_A_KIND: usize = 8;
 
-/// A verdict before its victims are known.
+/// A cause of a hang, before the ranks that it holds up (its victims) have been worked out.
 struct RootCause {
     kind: VerdictKind,
     culprits: Vec<usize>,
-    /// The victims are those that wait for these members, or in these obstacles.
+    /// The cause holds up the ranks that wait for these ranks, or that wait in the blocked operations in `obstacles`.
     members: Vec<usize>,
     obstacles: Vec<usize>,
     reason: Reason,
@@ -41,7 +41,8 @@ impl<'a> Causes<'a> {
         self.component.ranks[member]
     }
 
-    /// `differing` are the calls of operations that have ended although they disagree.
+    /// A verdict for each cause of a hang or a crash. Each entry of `differing` holds the ranks' calls for an operation
+    /// that has ended although those calls disagree, and is reported as a mismatch.
     pub fn verdicts(&self, differing: &[Vec<CallPlace>]) -> Vec<Verdict> {
         let mut verdicts = match self.crash() {
             Some(verdict) => vec![verdict],
@@ -58,8 +59,8 @@ impl<'a> Causes<'a> {
         verdicts
     }
 
-    /// The verdict for a job that has ended because some of its ranks did. The others were cut off wherever they
-    /// happened to be, so their waits say nothing.
+    /// The verdict for a job that has ended because some of its ranks did. The other ranks were cut off wherever they
+    /// happened to be, so what they were waiting for says nothing about the cause.
     fn crash(&self) -> Option<Verdict> {
         if !self.waits.have_all_ranks_ended {
             return None;
@@ -70,7 +71,8 @@ impl<'a> Causes<'a> {
         Some(self.with_victims(RootCause::new(VerdictKind::Missing, Blame { culprits, reason }), &behind))
     }
 
-    /// A cause for each root of the waits. Missing ranks in the same state make one together, and so do stuck ranks.
+    /// A cause for each root of the wait-for graph. Missing ranks whose processes are in the same state share one
+    /// cause, and so do all stuck ranks.
     fn root_causes(&self) -> Vec<RootCause> {
         let stuck = Vec::from_iter(self.component.members().filter(|member| self.is_stuck(*member)));
         let mut causes = Vec::new();
@@ -105,7 +107,8 @@ impl<'a> Causes<'a> {
         causes
     }
 
-    /// Whether `member` is held up although every operation that it has started has all its ranks.
+    /// Whether the rank `member` is held up although every operation that it has started has been started by all its
+    /// ranks.
     fn is_stuck(&self, member: usize) -> bool {
         let rank = self.rank(member);
         let is_a_victim = self.waits.have_all_ranks_ended || matches!(rank.life, Life::Alive | Life::Unknown);
@@ -128,13 +131,14 @@ impl<'a> Causes<'a> {
         Some(Verdict { holds_a_live_rank, ..self.with_victims(cause, &behind) })
     }
 
-    /// Whether a communicator that one of `members` uses has a rank with no journal. That rank may only be at work on
-    /// something else.
+    /// Whether a communicator that one of `members` uses has a rank whose journal file is missing. That rank may only
+    /// be at work on something else, so waiting for it need not be a hang.
     fn lack_a_peers_journal(&self, members: &[usize]) -> bool {
         members.iter().map(|member| self.rank(*member)).any(|rank| {
             rank.journal.comms.iter().any(|comm| {
                 let seen = self.component.job.group_by_id(rank.id, comm.id).map_or(0, |group| group.seen.len());
-                // A journal that is there may have had no room for this communicator.
+                // A rank's journal may exist and have had no room to record this communicator. So check that whole
+                // journals are missing.
                 let are_journals_missing = comm.nranks as usize > self.component.ranks.len()
                     || self.component.lacks_ranks_of_the_world_of(rank);
                 seen < comm.nranks as usize && are_journals_missing && !rank.has_left(comm)
@@ -142,7 +146,8 @@ impl<'a> Causes<'a> {
         })
     }
 
-    /// Makes a verdict of `cause`. Its victims are those of `behind` that are not to blame.
+    /// Makes a verdict of `cause`. `behind` are the ranks that wait for the cause, and those of them that are not to
+    /// blame are listed as waiting.
     fn with_victims(&self, cause: RootCause, behind: &BTreeSet<usize>) -> Verdict {
         let blamed = BTreeSet::from_iter(cause.culprits);
         let mut culprits = self.component.ids(&blamed);
@@ -157,7 +162,8 @@ impl<'a> Causes<'a> {
         Verdict { kind: cause.kind, culprits, waiting, reason: cause.reason, holds_a_live_rank: false }
     }
 
-    /// The members that were killed or frozen at work, in a communicator that one of the `stuck` still uses.
+    /// The ranks that were killed or frozen in mid-work, and belong to a communicator that one of the `stuck` ranks
+    /// still uses.
     fn halted_beside(&self, stuck: &[usize]) -> Vec<usize> {
         let is_halted =
             |rank: &Rank| rank.life == Life::Frozen || (rank.life == Life::Killed && !rank.ended_while_waiting());
@@ -175,10 +181,12 @@ impl<'a> Causes<'a> {
         halted
     }
 
-    /// The cause that `culprits`, whose processes all have this `life`, have not come to where others wait.
-    /// `stuck_behind` are ranks that they hold up although no call of theirs is lacking.
+    /// The cause for `culprits` that have not reached the call in which other ranks wait. Their processes are all in
+    /// the state `life`. `stuck_behind` are ranks that the culprits hold up although the culprits have made every call
+    /// needed.
     fn missing(&self, life: Life, mut culprits: Vec<usize>, stuck_behind: &[usize]) -> Option<RootCause> {
-        // A rank that was ended in mid-step, together with all the others, may have been about to come.
+        // A rank that was ended in mid-step together with all the others is not blamed: it may have been about to make
+        // the call.
         let was_cut_off = |rank: &Rank| self.waits.have_all_ranks_ended && rank.pause().is_none();
         culprits.retain(|member| self.rank(*member).is_at_rest() && !was_cut_off(self.rank(*member)));
         culprits.sort_unstable();
@@ -204,6 +212,7 @@ impl<'a> Causes<'a> {
         Some(RootCause { members, ..RootCause::new(kind, Blame { culprits, reason }) })
     }
 
+    /// What to report of a missing rank whose process is in the state `life`.
     fn absence(&self, life: Life) -> Absence {
         match life {
             Life::Alive => Absence::RunningOutsideNccl,
@@ -215,7 +224,8 @@ impl<'a> Causes<'a> {
         }
     }
 
-    /// The first collective of the group of `obstacle` that one of the `absent` has not made, if that is an earlier one.
+    /// The sequence number of the first collective that one of the `absent` ranks has not made on the communicator of
+    /// the blocked operation `obstacle`. `None` unless that collective comes before the blocked one.
     fn first_missed_before(&self, obstacle: &Obstacle, absent: &[usize]) -> Option<u64> {
         let Obstacle::Operation(blocked) = obstacle else { return None };
         let Numbering::Collectives { comm: id } = blocked.key.numbering else { return None };
@@ -224,7 +234,8 @@ impl<'a> Causes<'a> {
         (fewest_made < blocked.key.sequence).then_some(fewest_made)
     }
 
-    /// The cause for an obstacle that waits for no rank with a journal: a mismatch, or a communicator that is never made.
+    /// The cause for the obstacle with index `at`, which waits for none of the ranks that we have journals of. It is an
+    /// operation with mismatched calls, or a communicator that is never made.
     fn hopeless_obstacle(&self, at: usize) -> Option<RootCause> {
         let obstacle = &self.waits.obstacles[at];
         let cause = match obstacle {
@@ -248,20 +259,22 @@ impl<'a> Causes<'a> {
         Some(RootCause { obstacles: vec![at], ..cause })
     }
 
-    /// The cause for members that are `stuck`. They are blamed only where that sets a few apart from the rest.
+    /// The cause for ranks that are `stuck` although no call is missing. They are blamed only if being stuck sets a few
+    /// ranks apart from the rest.
     fn stuck(&self, stuck: Vec<usize>) -> RootCause {
         let is_inside_nccl = |member: &usize| self.rank(*member).pause().is_some_and(|pause| pause.is_inside_nccl);
         let (inside_nccl, on_the_gpu): (Vec<_>, Vec<_>) = stuck.iter().copied().partition(is_inside_nccl);
         let all = self.component.ranks.len();
         let are_awaited = stuck.iter().any(|member| self.waits.is_awaited(*member));
         let mut advice = if are_awaited { StuckAdvice::Hardware } else { StuckAdvice::HardwareWithAllPresent };
-        // If most ranks are stuck, the few that are further on may wait at the same place, or have made a call too many.
+        // If most ranks are stuck, they are not blamed. The few that seem further on may wait at the same place, or
+        // have made a call too many.
         let is_a_waited_for_majority = are_awaited && 2 * stuck.len() > all;
         let mut culprits = Vec::new();
         if self.lack_a_peers_journal(&stuck) {
             advice = StuckAdvice::UnseenPeer;
         } else if !inside_nccl.is_empty() && !on_the_gpu.is_empty() {
-            // A call that has not returned has launched nothing, so its peers' kernels wait for it.
+            // A rank whose NCCL call has not returned has launched no kernel, so its peers' kernels wait for that rank.
             culprits.clone_from(&inside_nccl);
         } else if stuck.len() < all && on_the_gpu.is_empty() {
             advice = StuckAdvice::UnseenCommunicator;
@@ -277,7 +290,7 @@ impl<'a> Causes<'a> {
     }
 }
 
-/// Joins the causes that have the same kind and the same culprits, and drops those past the most of a kind.
+/// Merges the causes that have the same kind and the same culprits, and keeps at most [`MOST_OF_A_KIND`] of each kind.
 fn merged(causes: Vec<RootCause>) -> Vec<RootCause> {
     let mut merged = Vec::<RootCause>::new();
     for cause in causes {

@@ -7,7 +7,7 @@ use crate::job::{Job, Rank, RankId};
 
 pub struct Component<'a> {
     pub job: &'a Job,
-    /// In the order of their ids. A *member* is a place in here.
+    /// The ranks, in the order of their ids. In this module a *member* is an index into this list.
     pub ranks: Vec<&'a Rank>,
 }
 
@@ -15,7 +15,7 @@ pub struct Component<'a> {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct CallPlace {
     pub member: usize,
-    /// The call's place among the latest in that rank's journal.
+    /// The call's index among the recent calls that the rank's journal has kept.
     pub at: usize,
 }
 
@@ -32,14 +32,14 @@ impl<'a> Component<'a> {
         &self.ranks[place.member].journal.recent[place.at]
     }
 
-    /// The call at `place`, as a verdict tells of it.
+    /// The call at `place`, with the details that a hang's report gives: its reduction and its call site.
     pub fn call_made(&self, place: CallPlace) -> CallMade {
         let recent = self.call(place);
         let site = recent.details.site.and_then(|id| self.ranks[place.member].journal.sites.get(&id));
         CallMade { call: recent.call, reduction: recent.details.reduction, site: site.cloned() }
     }
 
-    /// Whether the launcher of `rank` has started more ranks than have left a journal.
+    /// Whether the launcher of `rank` has started more ranks than have left a journal file in the run directory.
     pub fn lacks_ranks_of_the_world_of(&self, rank: &Rank) -> bool {
         rank.journal.identity.world_size.unwrap_or(0) as usize > self.job.ranks_of_world(rank.id.world).len()
     }

@@ -1,4 +1,5 @@
-//! Ranks that have all made their calls, but other calls or in another order. The blame goes to the odd ones out.
+//! Assigns blame when all ranks have made their calls, but the calls differ or come in different orders. The blame goes
+//! to the odd ones out.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -8,10 +9,10 @@ use super::replay::Signature;
 use super::verdict::{Hop, Party, Reason};
 use super::waits::{Obstacle, Waits};
 
-/// A verdict tells of this many parties of a mismatch, or hops of a cycle, at most.
+/// A hang's report lists at most this many different calls of a mismatch, or waits of a cycle.
 const MOST_TOLD: usize = 8;
 
-/// The members to blame for a disagreement, and the evidence.
+/// The ranks to blame for calls that differ or come in different orders, and the evidence.
 pub struct Blame {
     pub culprits: Vec<usize>,
     pub reason: Reason,
@@ -21,8 +22,8 @@ fn members_of(calls: &[CallPlace]) -> Vec<usize> {
     calls.iter().map(|place| place.member).collect()
 }
 
-/// Blames the ranks whose `calls` for one operation differ from the majority's. Without a majority it blames those
-/// that have broken their habits, or else all.
+/// Blames the ranks whose `calls` for one operation differ from the majority's. Without a majority it blames the ranks
+/// that have departed from their own usual sequence of calls, or else all.
 pub fn mismatch(component: &Component, calls: &[CallPlace]) -> Blame {
     let mut by_signature = BTreeMap::<Signature, Vec<CallPlace>>::new();
     for place in calls {
@@ -60,7 +61,8 @@ pub fn mismatch(component: &Component, calls: &[CallPlace]) -> Blame {
     Blame { culprits, reason }
 }
 
-/// Blames the minority in a ring of waits. Without one it blames the ranks that have broken their habits, or else all.
+/// Blames the minority in a cycle of ranks that wait for each other. Without a minority it blames the ranks that have
+/// departed from their own usual sequence of calls, or else all.
 pub fn cycle(component: &Component, waits: &Waits, members: &[usize], obstacles: &[usize]) -> Blame {
     let by_habits =
         || habits::broken_by(&Vec::from_iter(members.iter().map(|it| up_to_its_wait(component, waits, *it))));
@@ -78,7 +80,8 @@ pub fn cycle(component: &Component, waits: &Waits, members: &[usize], obstacles:
     Blame { culprits, reason }
 }
 
-/// `member` with its calls up to the first in which it waits. If it waits in none, it is making a communicator.
+/// The rank `member` with its calls, up to the first call in which it waits. If it waits in none, it is making a
+/// communicator.
 fn up_to_its_wait<'a>(component: &Component<'a>, waits: &Waits, member: usize) -> Suspect<'a> {
     let own_call = |obstacle: &Obstacle| {
         let Obstacle::Operation(blocked) = obstacle else { return None };
@@ -91,13 +94,13 @@ fn up_to_its_wait<'a>(component: &Component<'a>, waits: &Waits, member: usize) -
     }
 }
 
-/// Follows the waits from `start` until they come back to a rank that has been passed.
+/// Follows who waits for whom from the rank `start`, until a rank comes up again or [`MOST_TOLD`] waits are listed.
 fn walk_round(component: &Component, waits: &Waits, start: usize) -> Vec<Hop> {
     let mut member = start;
     let mut passed = BTreeSet::new();
     let mut hops = Vec::new();
     while passed.insert(member) && hops.len() < MOST_TOLD {
-        // A wait that closes the ring is preferred, which keeps the account short.
+        // A wait for a rank that was already visited is preferred. It closes the cycle, which keeps the report short.
         let ways =
             waits.holding(member).flat_map(|obstacle| obstacle.awaited().iter().map(move |next| (obstacle, *next)));
         let Some((obstacle, next)) = ways.min_by_key(|(_, next)| (!passed.contains(next), *next)) else { break };
@@ -107,7 +110,7 @@ fn walk_round(component: &Component, waits: &Waits, start: usize) -> Vec<Hop> {
     hops
 }
 
-/// The smaller party, if the cycle has two and each waits for exactly the other.
+/// The smaller set of ranks, if the cycle consists of two sets and each waits for exactly the other.
 fn minority(waits: &Waits, obstacles: &[usize]) -> Option<Vec<usize>> {
     let &[one, other] = obstacles else { return None };
     let mut parties = [one, other].map(|at| {

@@ -1,6 +1,7 @@
 //! Which ranks ended first, in a job that is gone. A launcher ends the other workers once it has seen one fail.
 //!
-//! A rank's last beat of its pulse is its time of death, to 25 ms, on its own machine's clock:
+//! A heartbeat thread writes the time in each rank's journal. The last beat is the rank's time of death, to 25 ms, on
+//! its own machine's clock:
 //!
 //! ```text
 //! last beat, ms   rank 2: 100   rank 0: 400   rank 1: 410   rank 3: 420
@@ -23,9 +24,10 @@ struct Ending {
     member: usize,
 }
 
-/// The members that ended at work, and clearly before most others on their machine.
+/// The ranks that ended in mid-work, and clearly before most other ranks on their machine.
 pub fn first_to_end(component: &Component, waits: &Waits) -> Vec<usize> {
-    // A copy shows a rank as it was up to 20 s before its end. The copy's last beat is no time of death.
+    // A journal that is only a periodic copy shows its rank as it was up to 20 s before its end. So the copy's last
+    // heartbeat is not the time of death.
     if component.ranks.iter().any(|rank| matches!(rank.journal.liveness, Liveness::Copied(_))) {
         return Vec::new();
     }
@@ -34,8 +36,8 @@ pub fn first_to_end(component: &Component, waits: &Waits) -> Vec<usize> {
         let pulse = rank.journal.pulse;
         by_machine.entry(pulse.clock).or_default().push(Ending { last_beat_ns: pulse.latest_ns, member });
     }
-    // Each machine has a first rank of its own, and a rank may leave early because it is done. So an early end is a
-    // crash only if another rank lacks its call, or if it was killed at work on the job's only machine.
+    // On every machine some rank ends first, and a rank may leave early because it is done. So an early end is a crash
+    // only if another rank waits for the ended one, or if that was killed in mid-work and the job has only one machine.
     let has_one_machine = by_machine.len() == 1;
     let has_crashed = |member: &usize| {
         let rank = component.ranks[*member];
@@ -48,23 +50,26 @@ pub fn first_to_end(component: &Component, waits: &Waits) -> Vec<usize> {
     first
 }
 
-/// A forked worker that is done looks killed, since it leaves without `exit`. But it has ended its communicators.
+/// Whether `rank` has ended all its communicators and is making none. That tells a killed rank from a forked worker
+/// that is done, which also looks killed since it leaves without `exit`.
 fn has_ended_its_communicators(rank: &Rank) -> bool {
     rank.journal.joining.is_none() && rank.journal.comms.iter().all(|comm| comm.ended)
 }
 
-/// The members that ended before a gap among the `endings` of one machine, if those are at most half of its ranks.
+/// The ranks that ended before a clear gap among the times of death on one machine, if they are at most half of that
+/// machine's ranks.
 fn earliest_on_one_machine(mut endings: Vec<Ending>, waits: &Waits) -> Vec<usize> {
     endings.sort_unstable();
     let gap_ns = |one: &Ending, next: &Ending| next.last_beat_ns - one.last_beat_ns;
     let count_before_a_gap_over =
         |least_ns| endings.windows(2).position(|pair| gap_ns(&pair[0], &pair[1]) > least_ns).map(|last| last + 1);
-    // A shorter gap is enough for one single rank whose call another rank lacks.
+    // A shorter gap is enough if just one rank ended before it, and another rank waits for that one.
     let is_one_awaited_rank =
         count_before_a_gap_over(LIKELY_EARLIER_NS) == Some(1) && waits.is_awaited(endings[0].member);
     let count = if is_one_awaited_rank { Some(1) } else { count_before_a_gap_over(CLEARLY_EARLIER_NS) };
     let Some(count) = count.filter(|count| 2 * count <= endings.len()) else { return Vec::new() };
-    // A peer that loses its connection to a dead rank can fail too, before the launcher has noticed either.
+    // A peer that loses its connection to a dead rank can fail too, before the launcher has noticed either. So only the
+    // earliest cluster of deaths is blamed.
     let mut together = endings[..count].chunk_by(|one, next| gap_ns(one, next) <= LIKELY_EARLIER_NS);
     together.next().unwrap_or_default().iter().map(|ending| ending.member).collect()
 }

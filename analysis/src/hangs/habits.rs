@@ -10,20 +10,20 @@ use rangeshim_protocol::journal::Recent;
 use rangeshim_timeline::steps::tokens;
 use rangeshim_timeline::{operations, periods};
 
-/// A habit is at least this many calls that have come before in the same order.
+/// A rank counts as having a usual order of calls only if at least this many calls in a row repeat earlier ones.
 const SHORTEST_HABIT: usize = 2;
 
-/// One of the ranks that disagree.
+/// One of the ranks whose calls disagree, and so a candidate for the blame.
 pub struct Suspect<'a> {
     pub member: usize,
-    /// Its calls, up to the one in question.
+    /// The rank's calls, up to and including the one that disagrees.
     pub calls: &'a [Recent],
-    /// Whether it then began to make a communicator.
+    /// Whether the rank began to make a communicator after `calls`.
     pub is_joining: bool,
 }
 
-/// Those of the `suspects` that have broken their habits, if there are some and they are at most half. The kinds of the
-/// calls are looked at first, and then their sizes.
+/// The `suspects` that have just departed from their usual sequence of calls, if there are some and they are at most
+/// half. The kinds of the calls are looked at first, and then their sizes.
 pub fn broken_by(suspects: &[Suspect]) -> Option<Vec<usize>> {
     [tokens_by_kind, tokens_by_size].into_iter().find_map(|tokens_of| {
         let breakers = suspects.iter().filter(|suspect| ends_after_a_break(&tokens_of(suspect)));
@@ -32,25 +32,27 @@ pub fn broken_by(suspects: &[Suspect]) -> Option<Vec<usize>> {
     })
 }
 
-/// All that tells a call from another in a rank's habits, but its size.
+/// Everything but the size that tells one call from another, when a rank's calls are searched for repetition.
 fn kind_of(recent: &Recent) -> impl Copy + Eq + std::hash::Hash + use<> {
     let Recent { call, details, .. } = recent;
     (call.op, call.dtype, details.lane, call.peer, details.reduction, operations::reduces_scalars(call))
 }
 
-/// A token for each call's kind, and one of its own for the making of a communicator.
+/// The rank's calls as integers that are equal for calls of the same kind. If the rank is making a communicator, a
+/// distinct integer for that comes last.
 fn tokens_by_kind(suspect: &Suspect) -> Vec<u32> {
     let calls = suspect.calls.iter().map(|recent| Some(kind_of(recent)));
     tokens(calls.chain(suspect.is_joining.then_some(None)))
 }
 
-/// A token for the size of each call of the same kind as the last. Other kinds may have sizes that never repeat.
+/// The sizes of the rank's calls as integers that are equal for equal sizes. Only calls of the same kind as its last
+/// call are taken, since other kinds may have sizes that never repeat.
 fn tokens_by_size(suspect: &Suspect) -> Vec<u32> {
     let last_kind = suspect.calls.last().map(kind_of);
     tokens(suspect.calls.iter().filter(|recent| Some(kind_of(recent)) == last_kind).map(|recent| recent.call.size))
 }
 
-/// Whether the tokens repeated themselves for a quarter of their length or more, and have lately stopped doing so.
+/// Whether the sequence `tokens` repeated itself for a quarter of its length or more, and has lately stopped doing so.
 fn ends_after_a_break(tokens: &[u32]) -> bool {
     let since_the_break = periods::repeated_ending(tokens);
     let before = &tokens[..tokens.len().saturating_sub(since_the_break + 1)];

@@ -6,8 +6,8 @@
 //! rank 2   no call for 9 s      waits for nobody: it is the root, and is `Missing`
 //! ```
 //!
-//! Waits are followed through every communicator, also from one world into another. Inside this module a *member* is a
-//! rank's place in its component.
+//! Waits are followed through every communicator, also between sets of ranks that were launched separately. The ranks
+//! that communicators connect are a *component*, and inside this module a *member* is a rank's index in its component.
 
 mod causes;
 mod component;
@@ -31,15 +31,15 @@ use self::waits::{Obstacle, Root, Waits};
 use crate::job::Job;
 use crate::thresholds::{BUFFERED_SEND_BYTES, LATER_SENDS};
 
-/// A verdict for each root cause, in the worlds that no later attempt has replaced.
+/// A verdict for each root cause of a hang or a crash. Ranks that a restart of the job has replaced are left out.
 pub fn diagnose(job: &Job) -> Vec<Verdict> {
     job.current_components().into_iter().flat_map(|ranks| diagnose_component(&Component { job, ranks })).collect()
 }
 
-/// What one replay of a component's calls has shown.
+/// The outcome of simulating the recorded calls of connected ranks against each other.
 struct Replayed {
     waits: Waits,
-    /// The calls of operations that have ended although they disagree.
+    /// For each operation that has ended although its ranks' calls disagree, those calls.
     differing: Vec<Vec<CallPlace>>,
 }
 
@@ -50,9 +50,11 @@ enum SmallSends {
     AreBuffered,
 }
 
+/// The verdicts for one set of connected ranks. Small sends are first taken to wait for their receives.
 fn diagnose_component(component: &Component) -> Vec<Verdict> {
     let mut replayed = replay_with(component, SmallSends::Wait);
-    // A cycle through a small send may never have held anyone up. If something later does, that is the cause.
+    // A cycle of waits through a small send may never have held anyone up, since NCCL can buffer the send. If the
+    // senders went on to repeat their sends, simulate again with buffering, to find a later cause.
     let sends = sends_in_cycles(component, &replayed.waits).into_iter();
     let fewest_repeats = sends.map(|send| later_repeats(component, send)).min().unwrap_or(0);
     if fewest_repeats > 0 {
@@ -64,6 +66,7 @@ fn diagnose_component(component: &Component) -> Vec<Verdict> {
     Causes { component, waits: &replayed.waits }.verdicts(&replayed.differing)
 }
 
+/// Simulates the ranks' recorded calls against each other, and works out who is left waiting for whom.
 fn replay_with(component: &Component, small_sends: SmallSends) -> Replayed {
     let has_ended = |place: CallPlace| {
         let recent = component.call(place);
@@ -89,14 +92,15 @@ fn sends_in_cycles(component: &Component, waits: &Waits) -> Vec<CallPlace> {
     sends
 }
 
-/// How often the rank has gone on to make the same `send` again, as in a job that relies on the buffers in every step.
+/// How often the rank has gone on to repeat `send`, with any size. Many repeats suggest a job that relies on NCCL's
+/// send buffers in every step.
 fn later_repeats(component: &Component, send: CallPlace) -> usize {
     let first = component.call(send).call;
     let later = &component.ranks[send.member].journal.recent[send.at + 1..];
     later.iter().filter(|later| Call { size: first.size, ..later.call } == first).count()
 }
 
-/// Whether some rank that nothing holds up is at the root of a wait.
+/// Whether some chain of waits ends at a rank that neither NCCL nor its GPU holds up.
 fn has_a_free_rank_at_a_root(component: &Component, waits: &Waits) -> bool {
     waits.roots().iter().any(|root| matches!(root, Root::Rank(member) if !component.ranks[*member].is_held()))
 }

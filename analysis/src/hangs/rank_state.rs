@@ -1,4 +1,5 @@
-//! What a rank's journal and its life say of its present state: whether it rests, waits or is held up.
+//! What a rank's journal and the state of its process say about it now: whether it has stopped making calls, waits for
+//! NCCL work, or is held up.
 
 use rangeshim_protocol::journal::{Communicator, Pause, Recent, Streams};
 use rangeshim_protocol::life::Life;
@@ -28,7 +29,7 @@ impl Rank {
             && !self.ended_while_waiting()
     }
 
-    /// Whether the rank rests, or rested at its end, with NCCL work that may be unfinished.
+    /// Whether the rank has stopped making calls, or had when it ended, with NCCL work that may be unfinished.
     pub(super) fn may_be_waiting(&self) -> bool {
         self.has_paused() && !self.is_idle()
     }
@@ -40,7 +41,8 @@ impl Rank {
         self.life.has_ended() && self.pause().is_some_and(is_long_wait)
     }
 
-    /// Whether NCCL or the GPU holds the rank up. Streams are also busy while a job computes, but then it launches kernels.
+    /// Whether NCCL or the GPU holds the rank up. Busy streams count only if the rank launches no kernels, since
+    /// streams are also busy while a job computes.
     pub fn is_held(&self) -> bool {
         let is_held =
             |pause: Pause| pause.is_inside_nccl || (pause.streams == Streams::Busy && !pause.launches_kernels);
@@ -63,8 +65,8 @@ impl Rank {
         comm.ended || self.journal.recent.last().is_some_and(|latest| is_successor(latest.call.comm))
     }
 
-    /// Whether the rank's call `recent` is known to hold it up no longer. Ending a communicator ends its work, unless
-    /// the rank is waiting for just that.
+    /// Whether the rank's call `recent` is known to hold it up no longer. Destroying or aborting a communicator ends
+    /// the calls on it, unless the rank is still waiting for that teardown to finish.
     pub(super) fn is_past(&self, recent: &Recent) -> bool {
         if self.is_idle() {
             return true;

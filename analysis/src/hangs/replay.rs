@@ -1,14 +1,16 @@
-//! Plays the calls of a component's ranks against each other, as their GPUs would run them, until nothing more can end.
+//! Simulates the recorded calls of connected ranks against each other, as their GPUs would run them, until no more
+//! calls can end.
 //!
-//! A launch is one call or one group. It starts when the launches before it on its streams and communicators have
-//! ended, and it ends when all its operations have. An operation ends when all its members have started it, and agree.
+//! A launch is one call or one NCCL group. It starts when the launches before it on its streams and communicators have
+//! ended, and it ends when all its operations have. An operation ends when all its ranks have started it, with calls
+//! that agree.
 //!
 //! ```text
 //! rank 0, one stream   A#0  B#0  A#1      A#0 ends. Rank 0 then starts B#0, and rank 1 starts A#1.
 //! rank 1, one stream   A#0  A#1  B#0      Each lacks the other rank, so both are blocked.
 //! ```
 //!
-//! Whatever the journals do not show, such as a call older than the latest, is taken to have ended.
+//! Whatever the ranks' journals do not show, such as a call too old to be kept there, is taken to have ended.
 
 use std::collections::hash_map::Entry;
 use std::collections::{BTreeMap, HashMap, HashSet};
@@ -24,19 +26,20 @@ use super::sides::{Sides, operation_of};
 #[derive(Debug)]
 pub struct Blocked {
     pub key: OperationKey,
-    /// The calls whose ranks it holds up.
+    /// The calls for this operation whose ranks it holds up.
     pub waiting: Vec<CallPlace>,
-    /// The members that have not started it.
+    /// The ranks that take part in the operation and have not started it.
     pub absent: Vec<usize>,
-    /// All calls that have been made for it, started or not.
+    /// All calls that ranks have made for the operation, whether or not the GPU has started them.
     pub calls: Vec<CallPlace>,
-    /// Whether those calls differ so that it could never end.
+    /// Whether the `calls` differ so that the operation could never end.
     pub is_mismatch: bool,
 }
 
 pub struct ReplayOutcome {
     pub blocked: Vec<Blocked>,
-    /// For each numbering, the calls of the first operation that has ended although they differ.
+    /// The calls of operations that have ended although their calls differ. Only the first such operation is kept of
+    /// each sequence, such as a communicator's collectives or the sends from one rank to another.
     pub differing: Vec<Vec<CallPlace>>,
 }
 
@@ -67,7 +70,8 @@ impl Signature {
     }
 }
 
-/// `has_ended` tells of calls that are known to hold their rank up no longer, whatever the other ranks have done.
+/// Simulates the calls of the ranks in `component`, and returns the operations that are left blocked. `has_ended` is
+/// true for calls that are known to hold their rank up no longer, whatever the other ranks have done.
 pub fn run(component: &Component, has_ended: impl Fn(CallPlace) -> bool) -> ReplayOutcome {
     let mut replay = Replay {
         component,
@@ -90,12 +94,13 @@ pub fn run(component: &Component, has_ended: impl Fn(CallPlace) -> bool) -> Repl
     ReplayOutcome { blocked, differing: replay.differing.into_values().map(|(_, calls)| calls).collect() }
 }
 
-/// One call or one group of one rank.
+/// What one rank hands to the GPU at once: one call, or one NCCL group of calls.
 struct ReplayedLaunch {
     member: usize,
-    /// Places among the rank's latest calls.
+    /// The indices of this launch's calls among the recent calls in the rank's journal.
     calls: Range<usize>,
-    /// Before it starts, how many launches it still has to follow. Afterwards, how many of its operations have not ended.
+    /// Before this launch starts, how many earlier launches it still waits for. Afterwards, how many of its operations
+    /// have not ended.
     pending: usize,
     /// The launches that cannot start before this one has ended.
     followers: Vec<usize>,
@@ -105,11 +110,11 @@ struct ReplayedLaunch {
 #[derive(Default)]
 struct OperationUnderWay {
     started: Vec<CallPlace>,
-    /// Those of the calls that it holds up, each with its launch.
+    /// The calls in `started` that the operation holds up, each with the index of its launch.
     waiting: Vec<(CallPlace, usize)>,
 }
 
-/// Something on which a rank's launches run in order.
+/// A CUDA stream or a communicator. On either, a rank's launches run in order.
 #[derive(PartialEq, Eq, Hash)]
 enum LaunchQueue {
     Stream(u64),
@@ -123,12 +128,14 @@ struct Replay<'a> {
     /// The launches that can start.
     ready: Vec<usize>,
     under_way: HashMap<OperationKey, OperationUnderWay>,
-    /// For each numbering, the sequence number and the calls of the first operation whose calls differ.
+    /// For each sequence of operations, such as a communicator's collectives: the sequence number and the calls of the
+    /// first operation whose calls differ.
     differing: BTreeMap<Numbering, (u64, Vec<CallPlace>)>,
 }
 
 impl Replay<'_> {
-    /// Cuts a rank's calls into launches, and makes each follow the one before it on each of its queues.
+    /// Cuts a rank's calls into launches (one call or one NCCL group), and makes each launch wait for the previous one
+    /// on every CUDA stream and communicator that it uses.
     fn add_launches(&mut self, member: usize) {
         let mut latest_on = HashMap::new();
         let mut at = 0;
@@ -152,11 +159,12 @@ impl Replay<'_> {
         }
     }
 
-    /// Starts each call of `launch`, and ends the operations for which it was the last to come.
+    /// Starts each call of `launch`, and ends each operation whose other ranks have all started it already.
     fn start(&mut self, launch: usize, has_ended: &impl Fn(CallPlace) -> bool) {
         let member = self.launches[launch].member;
         let journal = &self.component.ranks[member].journal;
-        // This one count is taken back below, so that the launch cannot end before all its calls have started.
+        // This extra count keeps the launch from ending before all its calls have started. `count_down` below removes
+        // it.
         self.launches[launch].pending = 1;
         for at in self.launches[launch].calls.clone() {
             let place = CallPlace { member, at };
@@ -179,7 +187,7 @@ impl Replay<'_> {
         self.count_down(launch);
     }
 
-    /// Ends an operation that all its sides have started, unless their calls differ so that it hangs.
+    /// Ends an operation that all its ranks have started, unless their calls differ so that it hangs.
     fn try_to_end(&mut self, key: OperationKey, operation: OperationUnderWay) {
         if !operation.waiting.is_empty() && self.do_layouts_differ(&operation.started) {
             self.under_way.insert(key, operation);
@@ -215,12 +223,13 @@ impl Replay<'_> {
         }
     }
 
-    /// Says who waits in an operation that is left at the end of the replay, and who is absent from it.
+    /// Says which ranks wait in an operation that is still unfinished when the simulation ends, and which have not
+    /// started it.
     fn describe(&mut self, key: OperationKey, operation: OperationUnderWay) -> Blocked {
         let present: HashSet<_> = operation.started.iter().map(|place| place.member).collect();
         let needed = self.sides.of(key).iter().map(|side| side.member);
         let absent = Vec::from_iter(needed.filter(|member| !present.contains(member)));
-        // An absent rank may have made its call, which then lies behind another that is blocked.
+        // An absent rank may have made its call on the host, but the call is queued behind another that is blocked.
         let mut calls = operation.started;
         for &member in &absent {
             let journal = &self.component.ranks[member].journal;

@@ -1,4 +1,4 @@
-//! Who takes part in each operation of a replay, and from which operation on their journals show it.
+//! Works out which ranks take part in each simulated operation, and how far back each rank's journal shows its calls.
 
 use std::collections::HashMap;
 
@@ -7,16 +7,19 @@ use rangeshim_protocol::{Numbering, Op, OperationKey};
 
 use super::component::Component;
 
-/// The operation that a rank's call is part of. A one-sided call is part of none.
+/// The key that all ranks have for the collective or transfer that the call `recent` is part of. `None` for a one-sided
+/// call.
 pub fn operation_of(journal: &Snapshot, recent: &Recent) -> Option<OperationKey> {
     let comm = journal.comm(recent.call.comm)?;
     Some(OperationKey { numbering: Numbering::of(&recent.call, comm.id, comm.rank)?, sequence: recent.sequence })
 }
 
-/// One rank's part in the operations of one numbering.
+/// One rank's part in a sequence of operations, such as a communicator's collectives or the sends from one rank to
+/// another.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Side {
-    /// The first operation at which the replay needs the rank. Its earlier calls have left its journal, and count as made.
+    /// The sequence number of the first operation at which the simulation waits for this rank. Its earlier calls are no
+    /// longer in its journal, and count as made.
     pub first_needed: u64,
     pub member: usize,
 }
@@ -29,7 +32,8 @@ struct Seat<'a> {
 }
 
 impl Seat<'_> {
-    /// A rank that has never used a communicator from a split does not know its own place in it.
+    /// Whether the rank knows its own rank number in the communicator. It does not if the communicator came from a
+    /// split and the rank has never used it.
     fn is_placed(&self) -> bool {
         self.comm.nranks != 0
     }
@@ -37,15 +41,18 @@ impl Seat<'_> {
 
 pub struct Sides<'a> {
     component: &'a Component<'a>,
-    /// By a communicator's id. The seats whose places are known come first, in order.
+    /// The ranks' records of each communicator, by its id. Those that know their rank number in it come first, in that
+    /// order.
     seats: HashMap<u64, Vec<Seat<'a>>>,
-    /// The sequence number of the oldest call that a journal still has, by member, numbering and whether it receives.
+    /// The sequence number of the oldest call that a journal still has, by the rank, the sequence of operations that
+    /// the call is in, and whether the call is a receive.
     oldest: HashMap<(usize, Numbering, bool), u64>,
-    /// The answers of [`Sides::of`] so far.
+    /// A cache of the participants that [`Sides::of`] has looked up so far.
     known: HashMap<Numbering, Vec<Side>>,
 }
 
 impl<'a> Sides<'a> {
+    /// Indexes the communicators and the oldest recorded calls of the ranks in `component`.
     pub fn new(component: &'a Component<'a>) -> Sides<'a> {
         let mut seats = HashMap::<_, Vec<_>>::new();
         let mut oldest = HashMap::new();
@@ -59,7 +66,8 @@ impl<'a> Sides<'a> {
                 }
             }
         }
-        // Under `NCCL_COMM_ID` different communicators have one id, and nothing tells whose calls belong together.
+        // Under `NCCL_COMM_ID` different communicators have one id, and nothing tells whose calls belong together. So
+        // an id under which two ranks have the same rank number is dropped.
         seats.retain(|_, seats| {
             seats.sort_by_key(|seat| (!seat.is_placed(), seat.comm.rank));
             !seats.windows(2).any(|pair| pair[1].is_placed() && pair[0].comm.rank == pair[1].comm.rank)
@@ -67,7 +75,7 @@ impl<'a> Sides<'a> {
         Sides { component, seats, oldest, known: HashMap::new() }
     }
 
-    /// The sides that operation `key` needs before it can end.
+    /// The ranks that must start the operation `key` before it can end.
     pub fn of(&mut self, key: OperationKey) -> &[Side] {
         if !self.known.contains_key(&key.numbering) {
             let mut sides = self.find(key.numbering);
@@ -78,6 +86,8 @@ impl<'a> Sides<'a> {
         &sides[..sides.partition_point(|side| side.first_needed <= key.sequence)]
     }
 
+    /// The ranks that take part in the sequence `numbering`: a communicator's members for collectives, or else the
+    /// sender and the receiver.
     fn find(&self, numbering: Numbering) -> Vec<Side> {
         let seats = self.seats.get(&numbering.comm()).map_or(&[][..], Vec::as_slice);
         let Numbering::Transfers { from, to, .. } = numbering else {
@@ -97,8 +107,8 @@ impl<'a> Sides<'a> {
     }
 }
 
-/// The rank at `place` in a communicator. If some ranks do not know their places, a lone one has the place that is left.
-/// Several are taken to follow the order of their numbers, if all the known places do.
+/// The member whose rank number in a communicator is `place`. If just one member does not know its number there, it has
+/// the one that is left. Several are taken to follow the order of their global rank numbers, if all the others do.
 fn seat_at<'a>(seats: &[Seat<'a>], place: u32) -> Option<Seat<'a>> {
     let (placed, unplaced) = seats.split_at(seats.partition_point(Seat::is_placed));
     if let Ok(at) = placed.binary_search_by_key(&place, |seat| seat.comm.rank) {

@@ -1,4 +1,4 @@
-//! What a diagnosis finds, as data. The command makes the sentence.
+//! What the diagnosis of a hang finds, as data. The CLI puts it into words.
 
 use std::sync::Arc;
 
@@ -12,7 +12,7 @@ pub struct Verdict {
     pub kind: VerdictKind,
     /// The ranks to blame. Empty where the journals cannot tell.
     pub culprits: Vec<RankId>,
-    /// The other ranks that wait for those, however indirectly.
+    /// The other ranks that wait for the culprits or in the blocked operation, however indirectly.
     pub waiting: Vec<RankId>,
     pub reason: Reason,
     /// Whether a rank that is alive is held up, so that the job is worth ending.
@@ -43,19 +43,21 @@ pub enum Reason {
     /// The culprits have not come to where others wait.
     Absent {
         absence: Absence,
-        /// One of the ranks that wait, and where it waits. That is not known if only its GPU is seen to be busy.
+        /// One of the ranks that wait. `waited_in` says where, and is `None` if all that is seen is that the rank's GPU
+        /// is busy.
         waiter: RankId,
         waited_in: Option<WaitedIn>,
-        /// Those of the culprits that are awaited there. The others are awaited elsewhere.
+        /// The culprits that the operation in `waited_in` waits for. The other culprits are awaited elsewhere.
         awaited: Vec<RankId>,
-        /// Set if they also lack earlier collectives of that group. Holds the sequence number of the first.
+        /// Set if the culprits have also missed earlier collectives on that communicator. Holds the sequence number of
+        /// the first.
         absent_since: Option<u64>,
-        /// Whether the waiter is alone, and might as well have made one call too many.
+        /// Whether `waiter` waits alone for several ranks, so that it might as well have made one call too many.
         may_be_one_call_ahead: bool,
     },
-    /// The culprits have no journal, and the others wait for them.
+    /// The culprits have left no journal, so seem never to have called NCCL, and the other ranks wait for them.
     NeverReachedNccl(WaitedIn),
-    /// All members have come to make a communicator, and that does not end.
+    /// All members have entered the call that makes a communicator, and that call does not return.
     JoiningNeverEnds(WaitedIn),
     /// Only the ranks `present` have come to make a communicator, and nothing tells who else should.
     JoiningLacksRanks {
@@ -65,19 +67,20 @@ pub enum Reason {
     Mismatch {
         sequence: u64,
         group: Option<Arc<Group>>,
-        /// The culprits' parties come first.
+        /// The ranks, in sets that have made the same call. The culprits' sets come first.
         parties: Vec<Party>,
         do_reductions_differ: bool,
     },
     Cycle {
-        /// The rank from which `hops` lead round.
+        /// The rank from which `hops` lead round the cycle of waits.
         start: RankId,
         hops: Vec<Hop>,
-        /// Whether the ring has more hops than those.
+        /// Whether the cycle may have more waits than `hops` lists.
         is_cut_short: bool,
-        /// Whether the culprits stand out. Otherwise they are simply all ranks of the ring.
+        /// Whether the culprits stand out. Otherwise they are simply all ranks in the cycle of waits.
         has_odd_ones_out: bool,
-        /// Whether the ranks have no communicator yet, and are taken for one job only because their numbers fit.
+        /// Whether the ranks have no communicator yet, and are taken for one job only because no rank number comes
+        /// twice among them.
         may_be_separate_launches: bool,
     },
     Stuck {
@@ -106,7 +109,7 @@ pub enum WaitedIn {
         sequence: u64,
         group: Option<Arc<Group>>,
     },
-    /// In a split of the communicator of this group.
+    /// In `ncclCommSplit`. Holds the parent communicator, if that is known.
     Split(Option<Arc<Group>>),
     /// In the making of a communicator. `nranks` is 0 if it is not known.
     Making {
@@ -122,14 +125,14 @@ pub struct CallMade {
     pub site: Option<Site>,
 }
 
-/// The ranks that have made one and the same call, in a mismatch.
+/// Where ranks have made different calls for one operation: one of those calls, and the ranks that made it.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Party {
     pub ranks: Vec<RankId>,
     pub made: CallMade,
 }
 
-/// One wait in a cycle.
+/// One edge in a cycle of waits: where a rank waits, and for which rank.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Hop {
     pub waited_in: WaitedIn,
@@ -139,12 +142,12 @@ pub struct Hop {
 /// What is left to suspect when ranks are stuck.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum StuckAdvice {
-    /// The network, a GPU or an endless kernel, since nobody waits for a rank that has a journal.
+    /// The network, a GPU or an endless kernel. No call is missing from any of the ranks that we have journals of.
     HardwareWithAllPresent,
-    /// The same, where other ranks have gone further and wait for the stuck ones.
+    /// The network, a GPU or an endless kernel, where other ranks have gone further and wait for the stuck ones.
     Hardware,
-    /// A peer that has no journal.
+    /// A peer rank whose journal is missing, so that we cannot see what it does.
     UnseenPeer,
-    /// A part of the ranks is inside NCCL, and may be making a communicator that we do not see.
+    /// Only some ranks are stuck, all inside NCCL calls. They may be making a communicator that we do not see.
     UnseenCommunicator,
 }

@@ -1,4 +1,5 @@
-//! Who waits for whom. Ranks wait in obstacles, and an obstacle waits for the ranks that have not come to it.
+//! The wait-for graph. Ranks wait in *obstacles* (blocked operations, or communicators still being made), and an
+//! obstacle waits for the ranks that have not reached it.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -13,7 +14,7 @@ use super::replay::Blocked;
 use super::verdict::WaitedIn;
 use crate::job::RankId;
 
-/// A journal that names a larger world than this is taken to be damaged.
+/// A rank's journal that gives a larger world size than this is taken to be damaged.
 const MOST_RANKS: u32 = 1 << 20;
 
 /// An operation, or the making of a communicator, that cannot end.
@@ -22,17 +23,17 @@ pub enum Obstacle {
     Making(Making),
 }
 
-/// A communicator that some ranks are inside the call to make.
+/// A communicator that is being made: some ranks are inside the NCCL call that creates it.
 pub struct Making {
     pub joining: Joining,
     pub present: Vec<usize>,
     pub absent: Vec<usize>,
-    /// Ranks that must come too, and have no journal.
+    /// Ranks that must make this communicator too, and that have left no journal file.
     pub unseen: Vec<RankId>,
 }
 
 impl Obstacle {
-    /// The members that wait in this obstacle.
+    /// The ranks that wait in this blocked operation, or in the making of this communicator.
     pub fn waiting(&self) -> Vec<usize> {
         match self {
             Obstacle::Operation(blocked) => blocked.waiting.iter().map(|place| place.member).collect(),
@@ -40,7 +41,8 @@ impl Obstacle {
         }
     }
 
-    /// The members whose coming would end this obstacle. Nobody's would end a mismatch.
+    /// The ranks whose arrival would unblock this operation or communicator. Empty if the calls mismatch, since no
+    /// arrival would help.
     pub fn awaited(&self) -> &[usize] {
         match self {
             Obstacle::Operation(blocked) if blocked.is_mismatch => &[],
@@ -48,7 +50,7 @@ impl Obstacle {
         }
     }
 
-    /// This obstacle as a verdict tells of it, with the call that `member` has made for it.
+    /// Describes for a hang's report where the rank `member` waits, with the call that it has made there.
     pub fn as_seen_by(&self, member: usize, component: &Component) -> WaitedIn {
         let group = |comm_id| component.job.group_by_id(component.ranks[member].id, comm_id).cloned();
         match self {
@@ -63,10 +65,10 @@ impl Obstacle {
     }
 }
 
-/// Something that is waited for, and that waits for nothing outside itself.
+/// Where chains of waits end: something that is waited for, and that waits for nothing outside itself.
 pub enum Root {
     Rank(usize),
-    /// A place in [`Waits::obstacles`].
+    /// An index into [`Waits::obstacles`].
     Obstacle(usize),
     Cycle {
         members: Vec<usize>,
@@ -77,12 +79,14 @@ pub enum Root {
 pub struct Waits {
     pub obstacles: Vec<Obstacle>,
     pub have_all_ranks_ended: bool,
-    /// An edge leads from what waits to what it waits for. The members are the first nodes, and the obstacles follow.
+    /// An edge leads from what waits to what it waits for. The ranks are the first nodes, and the entries of
+    /// `obstacles` follow.
     graph: DiGraph<(), ()>,
     member_count: usize,
 }
 
 impl Waits {
+    /// Builds the wait-for graph from the `blocked` operations and the communicators that are still being made.
     pub fn new(component: &Component, blocked: Vec<Blocked>) -> Waits {
         let ranks = &component.ranks;
         let mut obstacles = Vec::from_iter(blocked.into_iter().map(Obstacle::Operation));
@@ -93,7 +97,8 @@ impl Waits {
         for _ in 0..ranks.len() + obstacles.len() {
             graph.add_node(());
         }
-        // A rank that has left the others in mid-step is a cause, whatever it had left undone. So it waits for nothing.
+        // A rank that has ended in mid-step while others live on is itself a cause, whatever calls it left unfinished.
+        // So it counts as waiting for nothing.
         let have_all_ranks_ended = ranks.iter().all(|rank| rank.life.has_ended());
         let counts_as_waiting = |member: &usize| {
             have_all_ranks_ended || !ranks[*member].life.has_ended() || ranks[*member].ended_while_waiting()
@@ -132,22 +137,23 @@ impl Waits {
         self.graph.neighbors_directed(node, petgraph::Incoming)
     }
 
-    /// The obstacles that wait for `member`.
+    /// The blocked operations and unfinished communicators that wait for the rank `member`.
     pub fn awaiting(&self, member: usize) -> impl Iterator<Item = &Obstacle> {
         self.waiters(NodeIndex::new(member)).map(|node| &self.obstacles[node.index() - self.member_count])
     }
 
-    /// Whether some obstacle waits for `member`.
+    /// Whether some blocked operation or unfinished communicator waits for the rank `member`.
     pub fn is_awaited(&self, member: usize) -> bool {
         self.awaiting(member).next().is_some()
     }
 
-    /// The obstacles that `member` waits in.
+    /// The blocked operations and unfinished communicators in which the rank `member` waits.
     pub fn holding(&self, member: usize) -> impl Iterator<Item = &Obstacle> {
         self.graph.neighbors(NodeIndex::new(member)).map(|node| &self.obstacles[node.index() - self.member_count])
     }
 
-    /// The given members, and all that wait for them or in the given obstacles, however indirectly.
+    /// The ranks in `members`, and all ranks that wait for them or in the given blocked operations (`obstacles`),
+    /// however indirectly.
     pub fn behind(&self, members: &[usize], obstacles: &[usize]) -> BTreeSet<usize> {
         let graph = Reversed(&self.graph);
         let starts = members.iter().copied().chain(obstacles.iter().map(|at| at + self.member_count));
@@ -158,7 +164,8 @@ impl Waits {
     }
 }
 
-/// `in_an_operation` are the members that wait in one, and so cannot be the ones that a new communicator lacks.
+/// The communicators that ranks are still making. `in_an_operation` are the ranks that wait in a blocked operation, and
+/// so are not guessed to be the ones that a new communicator lacks.
 fn communicators_being_made(component: &Component, in_an_operation: &BTreeSet<usize>) -> Vec<Making> {
     let mut parties = BTreeMap::<Joining, Vec<usize>>::new();
     for (member, rank) in component.ranks.iter().enumerate() {
@@ -177,7 +184,8 @@ impl Making {
         let others = component.members().filter(|member| present.binary_search(member).is_err());
         let has_the_id = |member: &usize| ranks[*member].journal.comms.iter().any(|comm| comm.id == joining.id);
 
-        // A split has its parent's id, and needs all members of the parent.
+        // While a communicator is being split, `joining` has the parent's id. The split needs all members of the
+        // parent.
         if joining.is_split {
             return Making { joining, absent: others.filter(has_the_id).collect(), present, unseen: Vec::new() };
         }
@@ -192,14 +200,15 @@ impl Making {
             return Making { joining, absent: others.filter(is_absent).collect(), present, unseen };
         }
 
-        // Nothing says who the members of any other communicator are to be, unless all other ranks are accounted for.
+        // This is neither a split nor a communicator of all launched ranks, so nothing says who its members are to be.
+        // The ranks that wait nowhere else are named as absent only if they all fit into its free places.
         let is_free = |member: &usize| {
             let rank = ranks[*member];
             !in_an_operation.contains(member) && rank.journal.joining.is_none() && rank.life != Life::Unknown
         };
         let mut absent = Vec::from_iter(others.filter(|member| is_free(member) && !has_the_id(member)));
         let free_places = (joining.nranks as usize).saturating_sub(present.len());
-        // A shrink leaves out the ranks that have died.
+        // With too many candidates this may be a shrink, which leaves out the ranks that have died.
         if absent.len() > free_places {
             absent.retain(|member| !ranks[*member].life.has_ended());
         }

@@ -1,8 +1,8 @@
 //! Finds the components of a job: the sets of ranks that communicators join.
 //!
 //! A communicator has one id on all its members, and as a rule no other communicator has that id. The exception is
-//! `NCCL_COMM_ID`, which gives every attempt of a job the same one. So a place that is taken twice begins a new
-//! communicator:
+//! `NCCL_COMM_ID`, which gives every attempt of a job the same one. So a place (a rank number within the communicator)
+//! that is taken twice begins a new communicator:
 //!
 //! ```text
 //! in order of start   id   place in it   communicator
@@ -25,15 +25,16 @@ struct CommName {
     nranks: u32,
 }
 
-/// A rank that has come to a communicator.
+/// A rank that has made a communicator, or is making it.
 struct Claimant {
-    /// Its rank within the communicator, which it knows only once that is made.
+    /// Its rank number within the communicator, which it knows only once the communicator is made.
     place: Option<u32>,
     is_running: bool,
 }
 
 impl Claimant {
-    /// Whether a later rank with the same number, at `place`, must belong to another attempt than this one.
+    /// Whether a later process with the same global rank number, whose rank within the communicator is `place`, must
+    /// belong to another attempt of the job than this one.
     fn rules_out(&self, place: Option<u32>) -> bool {
         match self.place.zip(place) {
             Some((own, other)) => own == other,
@@ -42,7 +43,8 @@ impl Claimant {
     }
 }
 
-/// The components, as places in `records`. Each begins with its earliest rank, and they are in the order of those.
+/// The sets of ranks that communicators connect, as indices into `records`. Each set begins with its earliest rank, and
+/// the sets are in the order of those ranks.
 pub fn find(records: &[RankRecord]) -> Vec<Vec<usize>> {
     let mut in_order = Vec::from_iter(0..records.len());
     in_order.sort_by_key(|at| (records[*at].journal.pulse.restarts, records[*at].journal.origin.started));
@@ -72,7 +74,7 @@ pub fn find(records: &[RankRecord]) -> Vec<Vec<usize>> {
     components
 }
 
-/// The communicators that a rank has made or is making, each with the rank's place in it where that is known.
+/// The communicators that a rank has made or is making, each with the rank's number within it if that is known.
 fn communicators_of(record: &RankRecord) -> BTreeMap<CommName, Option<u32>> {
     let journal = &record.journal;
     let making = journal.joining.filter(|joining| joining.id != 0);
@@ -82,8 +84,9 @@ fn communicators_of(record: &RankRecord) -> BTreeMap<CommName, Option<u32>> {
     making.into_iter().chain(made).collect()
 }
 
-/// The communicator ids that one launcher's ranks have had both before and after a restart. For any other id, differing
-/// counts of restarts mean nothing: a trainer that was restarted may join a server that was not.
+/// The communicator ids that one launcher's ranks have had both before and after a restart. For any other id, ranks
+/// with different restart counts may still share the communicator: a trainer that was restarted may join a server that
+/// was not.
 fn reused_across_restarts(records: &[RankRecord]) -> HashSet<CommName> {
     let mut first_counts = HashMap::new();
     let mut reused = HashSet::new();

@@ -9,23 +9,26 @@ use super::rank::{Rank, RankId};
 pub struct Group {
     pub name: Option<String>,
     pub nranks: u32,
-    /// The members that have left a journal. They may be of several worlds.
+    /// The members that have left a journal file. They may come from separately numbered launches, such as a trainer
+    /// and a server.
     pub seen: BTreeSet<RankId>,
 }
 
 impl Group {
-    /// All its members, or `None` if some have left no journal.
+    /// All the communicator's members, or `None` if some have left no journal file.
     pub fn members(&self) -> Option<&BTreeSet<RankId>> {
         (self.seen.len() == self.nranks as usize).then_some(&self.seen)
     }
 }
 
-/// A job's groups, by their component and their communicator's id. Under `NCCL_COMM_ID`, attempts have equal ids.
+/// A job's communicators, by the number of their set of connected ranks and by their id. The id alone is not enough:
+/// under `NCCL_COMM_ID`, all attempts of a job have equal ids.
 #[derive(Default)]
 pub(super) struct Groups(HashMap<(usize, u64), Arc<Group>>);
 
 impl Groups {
-    /// Each of `ranks` is given with its component.
+    /// Collects the communicators of `ranks`. Each rank comes with the number of its component, the set of ranks that
+    /// communicators connect it to.
     pub fn of<'a>(ranks: impl Iterator<Item = (usize, &'a Rank)>) -> Groups {
         let mut groups = HashMap::<_, Group>::new();
         for (component, rank) in ranks {

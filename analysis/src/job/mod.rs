@@ -1,4 +1,4 @@
-//! The one model of a job: its ranks, its worlds, its groups, and who shares a GPU. Every command reads this.
+//! The one model of a job: its ranks, its worlds, its communicators, and who shares a GPU. Every subcommand reads this.
 //!
 //! A trainer of four ranks sends its weights to a server of two, and has been restarted once:
 //!
@@ -33,7 +33,7 @@ pub use self::requests::LatestRequest;
 
 #[derive(Default)]
 pub struct Job {
-    /// In the order of their ids.
+    /// All ranks of the job, in the order of their ids.
     ranks: Vec<Rank>,
     worlds: Vec<World>,
     groups: Groups,
@@ -43,27 +43,28 @@ pub struct Job {
 
 #[derive(Debug)]
 pub struct World {
-    /// Equal for worlds that communicators join.
+    /// A number that is equal for worlds (sets of ranks numbered together) that communicators connect.
     pub component: usize,
-    /// Whether a later attempt of the job has taken its place.
+    /// Whether a later attempt of the job has taken the place of these ranks.
     pub is_replaced: bool,
-    /// Where its ranks lie among the job's.
+    /// The indices of this world's ranks in `Job::ranks`.
     places: Range<usize>,
 }
 
-/// How a file of times or a reading names the rank that wrote it.
+/// How a file of timed launches or of counter values names the rank that wrote it.
 #[derive(Clone, Copy)]
 pub struct Writer<'a> {
     pub host: &'a str,
     pub pid: u32,
     /// When the rank's journal was started, if the file says.
     pub journal_started: Option<u64>,
-    /// The number that the rank had at the time.
+    /// The rank number that the writer had when it wrote the file.
     pub number: u32,
 }
 
 impl Job {
-    /// Sorts the ranks of one run directory into worlds.
+    /// Builds the job from the ranks of one run directory, which it sorts into worlds: the sets that were numbered
+    /// together.
     pub fn new(records: Vec<RankRecord>) -> Job {
         let mut found = worlds::find(&records, components::find(&records));
         succession::put_in_order(&records, &mut found);
@@ -92,7 +93,7 @@ impl Job {
         &self.ranks
     }
 
-    /// Earliest first.
+    /// The job's worlds (sets of ranks that were numbered together), earliest first.
     pub fn worlds(&self) -> &[World] {
         &self.worlds
     }
@@ -105,12 +106,13 @@ impl Job {
         self.ranks.binary_search_by_key(&id, |rank| rank.id).ok().map(|at| &self.ranks[at])
     }
 
-    /// The ranks of the worlds that no later attempt has replaced.
+    /// The ranks that no later attempt of the job has replaced.
     pub fn current_ranks(&self) -> impl Iterator<Item = &Rank> + Clone {
         self.ranks.iter().filter(|rank| !self.worlds[rank.id.world].is_replaced)
     }
 
-    /// The current ranks, in sets that can wait for each other. Each set is in the order of its ids.
+    /// The ranks that no restart has replaced, in sets that can wait for each other. Each set is in the order of its
+    /// ids.
     pub fn current_components(&self) -> Vec<Vec<&Rank>> {
         let mut by_component = BTreeMap::<usize, Vec<&Rank>>::new();
         for rank in self.current_ranks() {
@@ -126,12 +128,12 @@ impl Job {
         self.ranks.iter().any(|rank| rank.life.is_running())
     }
 
-    /// The group of the communicator with the id `comm_id`, to which `member` belongs.
+    /// The members and the name of the communicator with the id `comm_id`, to which the rank `member` belongs.
     pub fn group_by_id(&self, member: RankId, comm_id: u64) -> Option<&Arc<Group>> {
         self.groups.get(self.worlds.get(member.world)?.component, comm_id)
     }
 
-    /// The group that the calls of `rank` know as their communicator number `index`.
+    /// The members and the name of the communicator that has the number `index` in the recorded calls of `rank`.
     pub fn group_of(&self, rank: &Rank, index: u32) -> Option<&Arc<Group>> {
         self.group_by_id(rank.id, rank.journal.comm(index)?.id)
     }
@@ -142,27 +144,30 @@ impl Job {
         ids.into_iter().flatten().filter_map(|id| self.rank(*id))
     }
 
-    /// The rank that has opened a `window` of `explain`. It is the lowest of its process.
+    /// The rank that has opened `window`, a few steps that `explain` has traced. It is the lowest rank of the process
+    /// that the window names.
     pub fn leader_of(&self, window: &Window) -> Option<&Rank> {
         self.ranks_in_process(&window.host, window.pid).min_by_key(|rank| rank.id.number)
     }
 
-    /// The rank that has written a result, unless its journal is missing.
+    /// The rank that has written a file of results, unless that rank's journal is missing.
     fn writer(&self, writer: Writer) -> Option<&Rank> {
         let has_its_number = |rank: &&Rank| rank.id.number == writer.number;
         let mut in_its_process = self.ranks_in_process(writer.host, writer.pid);
         let Some(started) = writer.journal_started else { return in_its_process.find(has_its_number) };
-        // A coarse clock can give two ranks of one process the same start, and then their numbers decide.
+        // A coarse clock can give two ranks of one process the same start time, and then the rank number decides.
         in_its_process.filter(|rank| rank.journal.origin.started == started).max_by_key(has_its_number)
     }
 
-    /// The id of a result's writer. One whose journal is missing is taken to be of the latest world.
+    /// The id of the rank that has written a file of results. If that rank's journal is missing, it is taken to be of
+    /// the job's latest launch.
     pub fn id_of_writer(&self, writer: Writer) -> RankId {
         let guess = RankId { world: self.worlds.len().saturating_sub(1), number: writer.number };
         self.writer(writer).map_or(guess, |rank| rank.id)
     }
 
-    /// Ranks share a GPU if they have had it at the same time. A replaced world never had it together with a later one.
+    /// Marks the ranks that have used one GPU at the same time. Ranks that a restart has replaced never shared a GPU
+    /// with those of a later attempt.
     fn find_shared_gpus(&mut self) {
         let mut users = HashMap::<_, Vec<usize>>::new();
         for (place, rank) in self.ranks.iter().enumerate() {

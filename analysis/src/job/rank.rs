@@ -5,25 +5,26 @@ use std::path::PathBuf;
 use rangeshim_protocol::journal::{GpuLimits, Liveness, Snapshot};
 use rangeshim_protocol::life::Life;
 
-/// Names one rank of a job. Its number alone does not, since each world has its own rank 0.
+/// Names one rank of a job. Its rank number alone does not, since each launch or restart has its own rank 0.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct RankId {
-    /// The rank's world, as a place in [`Job::worlds`](super::Job::worlds).
+    /// The rank's world (the ranks that were numbered together with it), as an index into
+    /// [`Job::worlds`](super::Job::worlds).
     pub world: usize,
-    /// The number by which `--ranks` picks it.
+    /// The rank number, by which `--ranks` picks this rank.
     pub number: u32,
 }
 
-/// What the command has read of one rank, from which a [`Job`](super::Job) is built.
+/// What the CLI has read about one rank from the run directory. A [`Job`](super::Job) is built from these.
 #[derive(Clone)]
 pub struct RankRecord {
     pub journal: Snapshot,
     pub life: Life,
-    /// The journal's file, for a reader that comes back for more of its calls.
+    /// The path of the rank's journal, so that more of its calls can be read later.
     pub file: PathBuf,
 }
 
-/// A member of communicators, in one process.
+/// One NCCL rank in one process, followed through all the communicators that it is a member of.
 #[derive(Clone)]
 pub struct Rank {
     pub id: RankId,
@@ -38,12 +39,14 @@ pub struct Rank {
 pub struct GpuUse {
     pub limits: GpuLimits,
     pub is_shared: bool,
-    /// How many other processes have a rank on it. Processes take turns on a GPU, while the ranks of one run together.
+    /// How many other processes have a rank on this GPU. A GPU is time-sliced between processes, while the ranks of one
+    /// process run concurrently.
     pub other_processes: usize,
 }
 
 impl Rank {
-    /// Whether the rank has ended or fallen silent, and what it did after its journal was last copied is not known.
+    /// Whether the rank has ended or fallen silent, and all we have is a periodic copy of its journal. What it did
+    /// after that copy is not known.
     pub fn has_only_a_stale_copy(&self) -> bool {
         matches!(self.journal.liveness, Liveness::Copied(_)) && !self.life.is_running()
     }

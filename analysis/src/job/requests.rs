@@ -1,4 +1,5 @@
-//! Finds the request that a report is of: the one that the job has adopted last.
+//! Finds which request a report is about: the one that the job has adopted last. A request is a profiling policy (what
+//! to measure, and on which ranks) that a process has taken up.
 //!
 //! A policy's serial number is the time on whichever machine wrote it, so serial numbers have no order. Each process
 //! counts the requests that it adopts, and that count, the ordinal, decides:
@@ -19,13 +20,14 @@ use super::rank::{Rank, RankId};
 
 pub struct LatestRequest {
     pub request: Request,
-    /// The last request that each rank is known to have adopted.
+    /// The last profiling request that each rank is known to have adopted.
     of_ranks: BTreeMap<RankId, Request>,
 }
 
 impl LatestRequest {
-    /// `of_results` are the requests that files of times, windows and readings name, each with its writer. They can be
-    /// newer than the journals of `ranks`, which a network file system gets only now and then.
+    /// Finds the profiling request that the job has adopted last. `of_results` are the requests named in result files
+    /// (times, traced windows and counters), each with the rank that wrote the file. Those can be newer than the
+    /// journals of `ranks`, which are copied to a network file system only now and then.
     pub fn find(ranks: &[Rank], of_results: impl Iterator<Item = (RankId, Request)>) -> LatestRequest {
         let known = Vec::from_iter(ranks.iter().map(|rank| (rank.id, rank.journal.request)).chain(of_results));
         let mut of_ranks = BTreeMap::<RankId, Request>::new();
@@ -35,7 +37,8 @@ impl LatestRequest {
                 *last = request;
             }
         }
-        // A process that started late has a lower count. But no rank goes back to a request that it has left behind.
+        // The highest ordinal alone cannot decide, since a process that started late has counted fewer requests. But no
+        // rank goes back to an earlier request, so one that some rank has moved on from is older.
         let left_behind = known.iter().filter(|(rank, request)| request.serial != of_ranks[rank].serial);
         let left_behind: HashSet<_> = left_behind.map(|(_, request)| request.serial).collect();
         let running: HashSet<_> = ranks.iter().filter(|rank| rank.life.is_running()).map(|rank| rank.id).collect();
@@ -47,13 +50,13 @@ impl LatestRequest {
         LatestRequest { request, of_ranks }
     }
 
-    /// For a `request` that lies in the policy file of a running job, and that no rank has adopted yet.
+    /// Makes `request` the latest, when it lies in the policy file of a running job and no rank has adopted it yet.
     pub fn unnoticed(request: Request) -> LatestRequest {
         LatestRequest { request, of_ranks: BTreeMap::new() }
     }
 
-    /// Whether a result that `rank` has recorded for `request` answers the latest one. A policy file that is copied into
-    /// place twice has one serial number, and makes two requests.
+    /// Whether a result that `rank` has recorded for `request` belongs to the latest profiling request. Ordinals are
+    /// compared too, since a policy file that is copied into place twice has one serial number but makes two requests.
     pub fn is_answered_by(&self, rank: RankId, request: Request) -> bool {
         let is_its_last = self.of_ranks.get(&rank).is_some_and(|last| last.ordinal == request.ordinal);
         is_its_last && request.serial == self.request.serial

@@ -1,4 +1,5 @@
-//! Puts a job's worlds in order, and tells those that a restart has replaced from those that work side by side.
+//! Puts a job's worlds (sets of ranks that were numbered together) in order, and tells those that a restart has
+//! replaced from those that work side by side.
 //!
 //! Nodes may disagree on the time of day, so this goes by launchers' counts of restarts and by each machine's uptime.
 
@@ -6,14 +7,14 @@ use std::collections::{BTreeSet, HashMap};
 
 use super::rank::RankRecord;
 
-/// A world before it has its number.
+/// A set of ranks that were numbered together, before the job's sets have been put in order and given indices.
 pub struct FoundWorld {
-    /// Places among the job's records.
+    /// The ranks, as indices into the job's list of [`RankRecord`]s.
     pub members: Vec<usize>,
     pub component: usize,
 }
 
-/// For each machine's clock, when the first of some ranks began there.
+/// When the earliest of a set of ranks began on each machine, by that machine's clock. The key identifies the clock.
 pub struct Starts(HashMap<u64, u64>);
 
 impl Starts {
@@ -37,8 +38,8 @@ fn restarts(records: &[RankRecord], world: &FoundWorld) -> u32 {
     records[world.members[0]].journal.pulse.restarts
 }
 
-/// Sorts `worlds` by the launcher's count of restarts, and then by the uptime of machines that several have used. They
-/// come in the order of the time of day, which so decides only what those two leave open.
+/// Sorts `worlds` (sets of ranks numbered together) by the launcher's count of restarts, and then by which started
+/// first on a machine that several have used. They are passed in by time of day, which therefore only breaks ties.
 pub fn put_in_order(records: &[RankRecord], worlds: &mut Vec<FoundWorld>) {
     let mut by_machine = HashMap::<u64, BTreeSet<(u64, usize)>>::new();
     for (place, world) in worlds.iter().enumerate() {
@@ -46,7 +47,7 @@ pub fn put_in_order(records: &[RankRecord], worlds: &mut Vec<FoundWorld>) {
             by_machine.entry(clock).or_default().insert((first_ns, place));
         }
     }
-    // For each world, the most worlds that came before it on any one machine.
+    // For each set of ranks in `worlds`, the greatest number of other sets that started before it on any one machine.
     let mut predecessors = vec![0; worlds.len()];
     for in_order in by_machine.into_values() {
         for (earlier, (_, place)) in in_order.into_iter().enumerate() {
@@ -58,7 +59,7 @@ pub fn put_in_order(records: &[RankRecord], worlds: &mut Vec<FoundWorld>) {
     worlds.extend(ranked.into_iter().map(|(_, world)| world));
 }
 
-/// For each of `worlds`, which are in order, whether a later attempt has taken its place.
+/// For each set of ranks in `worlds`, which are in order, whether a later attempt of the job has taken its place.
 pub fn find_replaced(records: &[RankRecord], worlds: &[FoundWorld]) -> Vec<bool> {
     let Some(latest) = worlds.last() else { return Vec::new() };
     let mut components = HashMap::<usize, Vec<usize>>::new();
@@ -72,7 +73,8 @@ pub fn find_replaced(records: &[RankRecord], worlds: &[FoundWorld]) -> Vec<bool>
 
     let is_replaced = |world: &FoundWorld| {
         if world.component == latest.component {
-            // A trainer's attempts are in one component if each has joined the same server.
+            // A trainer's attempts are all connected if each has joined the same server. So being connected to the
+            // latest ranks does not rule out having been replaced.
             let is_its_restart = |other: &FoundWorld| {
                 world_size(other) == world_size(world) && restarts(records, other) > restarts(records, world)
             };
@@ -84,7 +86,8 @@ pub fn find_replaced(records: &[RankRecord], worlds: &[FoundWorld]) -> Vec<bool>
     worlds.iter().map(is_replaced).collect()
 }
 
-/// Whether a component was over when the latest one began. One that has lost a rank may instead be working beside that.
+/// Whether the connected ranks `members` were over when the job's latest ranks began. A set that has only lost some
+/// ranks may instead be working beside the latest ones.
 fn has_given_way(records: &[RankRecord], members: &[usize], latest_starts: &Starts, has_latest_ended: bool) -> bool {
     let ended = Vec::from_iter(members.iter().map(|at| &records[*at]).filter(|record| !record.life.is_running()));
     let has_ended_whole = ended.len() == members.len();

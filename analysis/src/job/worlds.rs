@@ -1,6 +1,7 @@
 //! Sorts ranks into worlds: the sets that were numbered together, in which no number comes twice.
 //!
-//! Most components are one world. One in which a number comes twice is split along its largest communicators:
+//! Most components (sets of ranks that communicators connect) are one world. One in which a rank number comes twice is
+//! split along its largest communicators:
 //!
 //! ```text
 //! ranks   a0 a1 a2 a3   b0 b1 b2 b3     two replicas, each launched as ranks 0-3
@@ -8,7 +9,8 @@
 //!         {a0 b0} {a1 b1} ...           each would put a number twice in a world, and is passed over
 //! ```
 //!
-//! Afterwards, parts whose numbers fit together are joined. A launch's ranks may have no communicator in common yet.
+//! Afterwards, parts that have no rank number in common are joined, since the ranks of one launch may not share a
+//! communicator yet.
 
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet, HashMap};
@@ -31,11 +33,13 @@ impl LaunchKey {
     }
 }
 
-/// The worlds of `components`, which are sets of places in `records`.
+/// Sorts ranks into worlds, the sets that were numbered together. Each of `components` holds ranks that communicators
+/// connect, as indices into `records`.
 pub fn find(records: &[RankRecord], components: Vec<Vec<usize>>) -> Vec<FoundWorld> {
     let mut same_component = UnionFind::new(components.len());
     let mut worlds = Vec::<(FoundWorld, BTreeSet<u32>)>::new();
-    // For each launch, the worlds of its latest component. Only those can take more ranks.
+    // For each launch of the job, the indices in `worlds` that can still take more ranks: those connected to the last
+    // one that was begun.
     let mut open_worlds = HashMap::<LaunchKey, Vec<usize>>::new();
     for (component, members) in components.into_iter().enumerate() {
         for part in split(records, members) {
@@ -66,12 +70,13 @@ fn numbers_of(records: &[RankRecord], members: &[usize]) -> BTreeSet<u32> {
     members.iter().map(|at| records[*at].journal.identity.rank).collect()
 }
 
-/// Splits one component into parts in which no number comes twice, in the order of their earliest ranks.
+/// Splits a set of connected ranks into parts in which no rank number comes twice, in the order of the parts' earliest
+/// ranks.
 fn split(records: &[RankRecord], component: Vec<usize>) -> Vec<Vec<usize>> {
     if numbers_of(records, &component).len() == component.len() {
         return vec![component];
     }
-    // Each part is known by one of its members, and has its members by their numbers.
+    // Each part is keyed by the record index of one of its ranks, and maps its rank numbers to their record indices.
     let mut part_of: HashMap<usize, usize> = component.iter().map(|at| (*at, *at)).collect();
     let alone = |at: &usize| (*at, BTreeMap::from([(records[*at].journal.identity.rank, *at)]));
     let mut parts: HashMap<usize, BTreeMap<u32, usize>> = component.iter().map(alone).collect();
@@ -92,8 +97,9 @@ fn split(records: &[RankRecord], component: Vec<usize>) -> Vec<Vec<usize>> {
     in_order.map(|part| part.into_values().collect()).collect()
 }
 
-/// For each communicator and launch, the members that it has of that launch. Those that tell most about who was numbered
-/// together come first: the ones in which each rank's place is its number, then the larger, then the earlier.
+/// The members of each communicator, in a separate list for each launch of the job. The lists that tell most about who
+/// was numbered together come first: those in which each member's rank in the communicator is its global rank number,
+/// then the larger, then the earlier.
 fn communicators_by_weight(records: &[RankRecord], component: &[usize]) -> Vec<Vec<usize>> {
     #[derive(Default)]
     struct Seen {
@@ -116,7 +122,8 @@ fn communicators_by_weight(records: &[RankRecord], component: &[usize]) -> Vec<V
     all.into_iter().map(|seen| seen.members).collect()
 }
 
-/// Whether two parts are attempts that each failed while making a communicator of the whole world, one after the other.
+/// Whether two sets of ranks are successive attempts of a job, which each failed while making the communicator of all
+/// their ranks.
 fn are_two_attempts(records: &[RankRecord], one: &[usize], other: &[usize]) -> bool {
     let is_making_the_world = |at: &usize| {
         let journal = &records[*at].journal;

@@ -1,4 +1,4 @@
-//! The problems that one rank's journal shows.
+//! The warnings and errors that follow from one rank's journal, the file in which it records what it did.
 
 use rangeshim_protocol::Selection;
 use rangeshim_protocol::journal::{Liveness, Progress, Snapshot};
@@ -7,19 +7,20 @@ use rangeshim_protocol::note::NoteKind;
 use super::problems::{ProblemKind, Problems, Severity};
 use crate::job::Rank;
 
-/// Whether a selector that has made no range at all is an error.
+/// Whether it is an error if a selector has not opened a single profiler range.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Ranges {
     AreOwed,
     AreOptional,
 }
 
-/// Adds the problems of `rank`.
+/// Adds to `problems` the warnings and errors that the journal of `rank` shows.
 pub fn check(rank: &Rank, ranges: Ranges, problems: &mut Problems) {
     let journal = &rank.journal;
     for note in journal.notes_of_request() {
         match note.kind {
-            // These are made anew below, since a journal keeps only the start of a long note, and counts move on.
+            // The library's warnings about selectors with too few ranges are skipped, and `check_selectors` makes them
+            // anew: a journal keeps only the start of a long message, and the counts may have changed since.
             NoteKind::SelectorFellShort if journal.chosen => {}
             NoteKind::CountersUnsaved => problems.add_printed(Severity::Error, ProblemKind::LibraryNote(note.clone())),
             _ => problems.add_printed(Severity::Warning, ProblemKind::LibraryNote(note.clone())),
@@ -49,10 +50,12 @@ pub fn check(rank: &Rank, ranges: Ranges, problems: &mut Problems) {
     }
 }
 
-/// Adds a problem for each selector of a chosen rank that has made fewer ranges than it asks for.
+/// Adds a problem for each selector that has opened fewer profiler ranges than it asks for, on a rank that was to be
+/// profiled.
 fn check_selectors(journal: &Snapshot, ranges: Ranges, problems: &mut Problems) {
     let has_library_said_so = journal.notes_of_request().iter().any(|note| note.kind == NoteKind::SelectorFellShort);
-    // A copy may be older than the ranges. It counts only if the library has found the same when the rank ended.
+    // A periodic copy of a journal may predate the missing ranges. So it justifies a warning only if the library
+    // reported the same shortfall when the rank ended.
     let is_up_to_date = has_library_said_so || !matches!(journal.liveness, Liveness::Copied(_));
     for progress in journal.selectors.iter().filter(|progress| has_fallen_short(progress)) {
         let severity =
@@ -68,7 +71,7 @@ fn check_selectors(journal: &Snapshot, ranges: Ranges, problems: &mut Problems) 
     }
 }
 
-/// A selector with `count=all` asks for one range at least.
+/// Whether a selector has opened fewer profiler ranges than it asks for. With `count=all` it asks for at least one.
 fn has_fallen_short(progress: &Progress) -> bool {
     progress
         .selector

@@ -1,6 +1,6 @@
 //! A run's results as data, and the problems that keep them from being all that was asked for.
 //!
-//! The command reads a run directory into [`RunRecords`], and [`Report::new`] makes the report of that.
+//! The CLI reads a run directory into [`RunRecords`], and [`Report::new`] makes the report of that.
 
 mod journals;
 mod owed;
@@ -23,21 +23,22 @@ use crate::times::{NoStep, TimesGap, TimesResult};
 
 pub struct Report {
     pub job: Job,
-    /// The rank that each turn under ncu has profiled. Those ranks are of launches of their own, and not in `job`.
+    /// The ranks that ncu has profiled. The job was launched separately for each of them, so they are not in `job`.
     pub profiled_ranks: Vec<Rank>,
-    /// In the order of their ranks.
+    /// The profiled ranges, in the order of their ranks.
     pub ranges: Vec<JudgedRange>,
     pub summaries: Vec<Summary>,
     pub times: TimesResult,
     /// Whether ncu's metrics are of single kernels, from `--replay kernel`, rather than of ranges.
     pub is_kernel_replay: bool,
-    /// Whether a rank or a command may still add to the run.
+    /// Whether a rank or a `rangeshim` process may still add results to the run directory.
     pub is_under_way: bool,
     pub problems: Vec<Problem>,
 }
 
 impl Report {
-    /// `times` are those of the `latest` request. They are `None` if they have not been read, which can take minutes.
+    /// Builds the report. `times` are the timing results for the `latest` profiling request. They are `None` if the
+    /// caller has not read the files of times, which can take minutes.
     pub fn new(records: RunRecords, latest: &LatestRequest, times: Option<TimesResult>) -> Report {
         let mut problems = Problems::default();
         records.unreadable.iter().for_each(|fault| problems.fail(ProblemKind::Unreadable(fault.clone())));
@@ -83,7 +84,7 @@ impl Report {
         self.profiled_ranks.iter().chain(self.job.ranks())
     }
 
-    /// Whether several commands have put jobs in the run's directory that share no communicator.
+    /// Whether several `rangeshim` processes have put jobs that share no communicator in the one run directory.
     pub fn holds_several_jobs(&self) -> bool {
         self.problems.iter().any(|problem| matches!(problem.kind, ProblemKind::SeveralJobs(_)))
     }
@@ -94,7 +95,8 @@ impl Report {
     }
 }
 
-/// The ranges in the journal of `rank` that are no passes of counters. A reading describes those.
+/// The profiler ranges in the journal of `rank`, except the passes of in-job counter collection. Those are reported
+/// from the saved counter values instead.
 fn marked_ranges<'a>(job: &'a Job, rank: &'a Rank) -> impl Iterator<Item = MeasuredRange> {
     rank.journal.ranges.iter().filter(|recorded| !recorded.flags.has(Flags::PASS)).map(|recorded| {
         let mut range = MeasuredRange::of_rank(job, rank, recorded);
@@ -105,7 +107,8 @@ fn marked_ranges<'a>(job: &'a Job, rank: &'a Rank) -> impl Iterator<Item = Measu
     })
 }
 
-/// Adds what the `times` leave out, and says so if a step was asked for and there is none.
+/// Adds a problem for each gap in the timing results `times`, and one if a breakdown of a training step was asked for
+/// and there is none.
 fn check_times(records: &RunRecords, latest: &LatestRequest, times: &TimesResult, problems: &mut Problems) {
     for gap in &times.gaps {
         let severity = if let TimesGap::WithoutJournal(_) = gap { Severity::Error } else { Severity::Warning };

@@ -1,4 +1,4 @@
-//! Whether a run has the ranks and the ranges that its command asked for.
+//! Whether a run has the ranks and the profiler ranges that its `rangeshim` command asked for.
 
 use std::collections::BTreeSet;
 use std::ops::RangeInclusive;
@@ -10,8 +10,8 @@ use super::problems::{ProblemKind, Problems, Severity};
 use super::records::{Asked, Owed, RunRecords};
 use crate::job::{Job, Rank, RankId};
 
-/// The ranks on which each selector must have made a range. A rank with an incomplete reading is excused: that reading
-/// says why, and it has given no other selector its turn.
+/// The ranks on which each selector must have opened a profiler range. A rank whose counter collection is incomplete is
+/// excused: that is reported by itself, and has kept the rank's other selectors from being measured.
 pub fn ranks_that_owe_ranges(records: &RunRecords) -> BTreeSet<RankId> {
     if !records.owed().ranges {
         return BTreeSet::new();
@@ -21,7 +21,8 @@ pub fn ranks_that_owe_ranges(records: &RunRecords) -> BTreeSet<RankId> {
     records.job.ranks().iter().map(|rank| rank.id).filter(|id| !excused.contains(id)).collect()
 }
 
-/// Adds the problems of the run as a whole. `has_results` says whether it has any range or any times.
+/// Adds the problems of the run as a whole. `has_results` says whether the run has any profiler range or any timed
+/// call.
 pub fn check(records: &RunRecords, profiled_ranks: &[Rank], has_results: bool, problems: &mut Problems) {
     let ranks = records.job.ranks();
     let is_nobody_chosen = !ranks.iter().any(|rank| rank.journal.chosen);
@@ -34,7 +35,8 @@ pub fn check(records: &RunRecords, profiled_ranks: &[Rank], has_results: bool, p
         problems.warn(ProblemKind::SeveralJobs(components.iter().map(|ranks| ranks[0].id.world).collect()));
     }
 
-    // A job that had to run in any case owes nothing. But a selection that has given nothing at all is still a failure.
+    // `rangeshim run` requires no particular result, since its job had to run in any case. But if selectors were given
+    // and nothing at all was measured, that is still a failure.
     let has_selection = records.asked.as_ref().is_some_and(|asked| asked.has_selection)
         || ranks.iter().any(|rank| !rank.journal.selectors.is_empty());
     let may_have_more = records.is_under_way() || ranks.iter().any(Rank::has_only_a_stale_copy);
@@ -45,7 +47,7 @@ pub fn check(records: &RunRecords, profiled_ranks: &[Rank], has_results: bool, p
 
     let Some(asked) = &records.asked else { return };
     if is_nobody_chosen && asked.owed.ranges {
-        // A journal that cannot be read has its own error, and may be that of a chosen rank.
+        // A journal that cannot be read has its own error, and may be that of a rank that was to be profiled.
         if !records.has_unreadable_journals {
             problems.fail(nobody_chosen(&asked.ranks, &records.job));
         }
@@ -66,8 +68,8 @@ pub fn nobody_chosen(asked: &Ranks, job: &Job) -> ProblemKind {
     ProblemKind::NobodyChosen { asked: asked.clone(), seen: numbers(job.ranks()), source }
 }
 
-/// Names the listed ranks that are not `present`, if some others are. `rangeshim ncu` launches nothing for a rank that
-/// its first launch did not show.
+/// Adds a problem for the ranks that the user asked for by number and that are not `present`, if some others are.
+/// `rangeshim ncu` launches nothing for a rank that its first launch of the job did not show.
 fn check_listed_ranks(asked: &Asked, present: &[&Rank], problems: &mut Problems) {
     let absent_from = |listed: &[RangeInclusive<u32>], number: fn(&Rank) -> u32| {
         let taken = BTreeSet::from_iter(present.iter().map(|rank| number(rank)));
@@ -87,7 +89,8 @@ fn check_listed_ranks(asked: &Asked, present: &[&Rank], problems: &mut Problems)
     }
 }
 
-/// The parts of `run` that are left when the numbers `taken` are cut out. Cutting 2 and 5 out of 0-6 leaves 0-1, 3-4 and 6.
+/// The parts of `run` that are left when the numbers `taken` are cut out. Cutting 2 and 5 out of 0-6 leaves 0-1, 3-4
+/// and 6.
 fn without(run: &RangeInclusive<u32>, taken: &BTreeSet<u32>) -> Vec<RangeInclusive<u32>> {
     let mut parts = Vec::new();
     let mut next = u64::from(*run.start());

@@ -1,4 +1,4 @@
-//! The warnings and errors of a report, as data. The command has a sentence for each kind.
+//! The warnings and errors of a report, as data. The CLI has a sentence for each kind.
 
 use std::path::PathBuf;
 
@@ -14,7 +14,7 @@ use crate::times::{NoStep, TimesGap};
 pub struct Problem {
     pub severity: Severity,
     pub kind: ProblemKind,
-    /// Whether the library or ncu's session has already printed it, while the job ran.
+    /// Whether the preloaded library or `rangeshim ncu` has already printed this problem, while the job ran.
     pub was_printed: bool,
 }
 
@@ -26,12 +26,13 @@ pub enum Severity {
 }
 
 pub enum ProblemKind {
-    /// Holds the reader's message about a file.
+    /// A file could not be read, or is missing. Holds the error message.
     Unreadable(String),
     LibraryNote(Note),
     /// A rank has ended or fallen silent, and only an earlier copy of its journal is there.
     StaleCopy(RankId),
-    /// Holds a rank's journal, with only the selectors that have made fewer ranges than they ask for.
+    /// Selectors have opened fewer profiler ranges than they ask for. Holds the rank's journal, with only those
+    /// selectors.
     SelectorsFellShort(Box<Snapshot>),
     RangesUndescribed {
         rank: RankId,
@@ -51,9 +52,10 @@ pub enum ProblemKind {
 
     NoNccl,
     NothingMeasured,
-    /// The latest policy asks for something that has not been answered yet, in a job that still runs.
+    /// The job is still running, and has not yet produced the results that its latest profiling policy asks for.
     NoAnswerYet,
-    /// No process had one of the numbers `asked`. The numbers `seen` came from `source`.
+    /// No process had one of the rank numbers `asked` for. `seen` are the rank numbers that there were, and `source`
+    /// says where they came from.
     NobodyChosen {
         asked: Ranks,
         seen: Ranks,
@@ -63,12 +65,14 @@ pub enum ProblemKind {
         seen: Ranks,
     },
     ChosenRanksMissing(Ranks),
-    /// Several commands have put jobs that share no communicator in the directory. Holds each job's first world.
+    /// Several `rangeshim` processes have put jobs that share no communicator in one run directory. Holds an index into
+    /// [`Job::worlds`](crate::job::Job::worlds) for the first ranks of each job.
     SeveralJobs(Vec<usize>),
 
     MetricsDropped(Vec<String>),
     PassesWithoutResult(RankId),
-    /// A reading is incomplete. Under `--each` it stands for `more_rows` others too.
+    /// The collection of counters for one result is incomplete. Under `--each`, `more_rows` other rows of the table are
+    /// incomplete too.
     ReadingIncomplete {
         reading: Box<Reading>,
         shortfall: Shortfall,
@@ -88,7 +92,7 @@ pub enum ProblemKind {
     TurnUnfinished(Ranks),
     /// Holds an error that ncu has printed.
     NcuError(String),
-    /// Two of ncu's passes held different work in one range of the rank with this number.
+    /// One profiler range of the rank `number` held different work in two of ncu's passes.
     PassesDiffer {
         number: u32,
         ranges: Box<[journal::Range; 2]>,
@@ -104,10 +108,11 @@ pub enum ProblemKind {
     NoStep(NoStep),
 }
 
-/// Why a reading is not complete.
+/// Why the collection of counters for one result is not complete.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Shortfall {
-    /// Its calls were refused a range, and a note of the library's says why.
+    /// The library refused to open a profiler range around the selected calls, and has said why in a warning of its
+    /// own.
     PassedOver,
     Failed(Failure),
     UnderWay,

@@ -1,4 +1,4 @@
-//! Pairs what ncu has measured in one turn with the ranges in the journal of the same process.
+//! Pairs what ncu has measured for one rank with the profiler ranges in the journal of the same process.
 
 use rangeshim_protocol::Marker;
 use rangeshim_protocol::journal::{self, Flags, RangeKernel, RangeState, Subject};
@@ -12,13 +12,14 @@ use crate::job::{Rank, RankId};
 /// Metrics that are zero only if no kernel ran.
 const SIGNS_OF_WORK: [&str; 3] = ["smsp__inst_executed.sum", "sm__cycles_active.max", "sm__cycles_active.avg"];
 
-/// The rank that a turn has profiled, and its ranges.
+/// A rank that ncu has profiled, and its profiler ranges.
 pub struct Profile {
     pub rank: Rank,
     pub ranges: Vec<MeasuredRange>,
 }
 
-/// The profile that `turn` has made, if it got as far as a chosen rank. `marker` is what bracketed its ranges.
+/// The results of `turn`, the launches of the job under ncu that profile one rank. `None` if they never got as far as
+/// that rank. `marker` says how the ranges were signalled to ncu.
 pub fn of_turn(turn: &NcuTurn, marker: Marker, problems: &mut Problems) -> Option<Profile> {
     if let Some(timeout) = &turn.stalled_after {
         problems.fail(ProblemKind::TurnStalled { ranks: turn.ranks.clone(), timeout: timeout.clone() });
@@ -28,12 +29,14 @@ pub fn of_turn(turn: &NcuTurn, marker: Marker, problems: &mut Problems) -> Optio
     if turn.results.is_empty() && (turn.stalled_after.is_some() || !turn.is_finished) {
         return None;
     }
-    // The chosen rank has a process in each pass. ncu names one of those in its results.
+    // Each of ncu's passes launches the job anew, so the profiled rank has one process in each. ncu's results name one
+    // of those processes.
     let passes = Vec::from_iter(turn.job.ranks().iter().filter(|rank| rank.journal.chosen));
     let is_measured = |rank: &&&Rank| turn.results.iter().any(|result| result.pid == rank.journal.origin.pid);
     let Some(&rank) = passes.iter().find(is_measured).or(passes.first()) else {
         turn.ncu_errors.iter().for_each(|error| problems.fail(ProblemKind::NcuError(error.clone())));
-        // If ncu or the job failed before NCCL started, that is the whole reason.
+        // If ncu or the job failed before NCCL started, ncu's errors say it all, and the lack of ranks is not reported
+        // too.
         if turn.ncu_errors.is_empty() || !turn.job.ranks().is_empty() {
             problems.fail(owed::nobody_chosen(&turn.ranks, &turn.job));
         }
@@ -41,7 +44,8 @@ pub fn of_turn(turn: &NcuTurn, marker: Marker, problems: &mut Problems) -> Optio
     };
     pass_on_messages(turn, rank, problems);
 
-    // Counters of different passes are added up as if they were of one collective, so all must have held the same work.
+    // ncu combines the counters of its passes as if they were of one collective, so all passes must have held the same
+    // work.
     let mut ranges = match passes.iter().find_map(|pass| first_difference(rank, pass)) {
         Some(ranges) => {
             problems.fail(ProblemKind::PassesDiffer { number: rank.id.number, ranges: Box::new(ranges) });
@@ -49,13 +53,14 @@ pub fn of_turn(turn: &NcuTurn, marker: Marker, problems: &mut Problems) -> Optio
         }
         None => paired_ranges(turn, rank, &passes, marker, problems),
     };
-    // The worlds of a turn are only its passes, and say nothing to a reader.
+    // The worlds of `turn.job` are just the job's launches for ncu's passes, which mean nothing to a user. So the rank
+    // is always reported as being of world 0.
     let id = RankId { world: 0, ..rank.id };
     ranges.iter_mut().for_each(|range| range.rank = id);
     Some(Profile { rank: Rank { id, ..rank.clone() }, ranges })
 }
 
-/// Adds what the library and ncu have said during a `turn` that has profiled `rank`.
+/// Adds to `problems` the library's and ncu's messages from `turn`, the launches under ncu that have profiled `rank`.
 fn pass_on_messages(turn: &NcuTurn, rank: &Rank, problems: &mut Problems) {
     journals::check(rank, journals::Ranges::AreOwed, problems);
     let others = turn.job.ranks().iter().filter(|other| !other.journal.chosen);
@@ -78,8 +83,8 @@ fn paired_ranges(
     problems: &mut Problems,
 ) -> Vec<MeasuredRange> {
     let mut unpaired = Vec::from_iter(turn.results.iter().filter(|result| result.pid == rank.journal.origin.pid));
-    // With NVTX alone, ncu starts at the outer range, before there is a label. Without labels only the order tells results
-    // apart, and then none may be missing or extra.
+    // With NVTX markers alone, ncu starts at the outer NVTX range, before our label is pushed. Without labels only
+    // their order pairs results with ranges, so that needs exactly as many results as ranges.
     let goes_by_order = marker != Marker::Both && unpaired.len() as u64 == rank.journal.ranges_made;
     let mut ranges = Vec::new();
     for (at, recorded) in rank.journal.ranges.iter().enumerate() {
@@ -97,7 +102,8 @@ fn paired_ranges(
                     sm_clock: turn.sm_clock,
                     is_kernel_replay: turn.is_kernel_replay,
                 });
-                // Any of the passes may be the one that counted the cycles.
+                // We do not know in which of ncu's passes the SM cycles were counted. So take the greatest gap between
+                // the ranks' kernel launches over all passes.
                 let skews = passes.iter().filter_map(|pass| Some(pass.journal.ranges.get(at)?.skew_ns));
                 range.recorded.skew_ns = skews.max().unwrap_or(0);
             }
@@ -125,7 +131,8 @@ fn as_replayed(range: &journal::Range) -> journal::Range {
     journal::Range { state: RangeState::Closed, launches: 1, kernels, ..range.clone() }
 }
 
-/// The first range in which two passes of one rank have held different work, as each of them has recorded it.
+/// The first profiler range whose work differs between `one` and `other`, which are the same rank in two of ncu's
+/// passes. Both records of that range are returned.
 fn first_difference(one: &Rank, other: &Rank) -> Option<[journal::Range; 2]> {
     let work = |range: &journal::Range| (range.label(one.id.number), range.sequence, range.launches);
     let pairs = one.journal.ranges.iter().zip(&other.journal.ranges).map(|(one, other)| [one, other]);
@@ -133,7 +140,8 @@ fn first_difference(one: &Rank, other: &Rank) -> Option<[journal::Range; 2]> {
     closed.find(|[one, other]| work(one) != work(other)).map(|pair| pair.map(journal::Range::clone))
 }
 
-/// ncu's `result` for `range`, if it is of that range's GPU work. An empty range has counters too, which look like a result.
+/// ncu's `result` for `range`, if it is of that range's GPU work. A range with no kernel has counters too, which look
+/// like a result.
 fn usable<'a>(
     turn: &NcuTurn,
     range: &journal::Range,

@@ -12,7 +12,8 @@ use super::records::{RankReading, RunRecords};
 use crate::counters::{self, MeasuredRange, RangeNote};
 use crate::job::{Job, LatestRequest, RankId};
 
-/// A range for each reading that has a pass. Those of earlier requests are kept, and say that they are.
+/// A range for each reading (one result of in-job counter collection) that has at least one pass. Those taken for an
+/// earlier profiling request are kept, with a caveat that says so.
 pub fn ranges(records: &RunRecords, latest: &LatestRequest) -> Vec<MeasuredRange> {
     let job = &records.job;
     let with_passes = in_order(records).into_iter().filter(|it| !it.reading.passes.is_empty());
@@ -29,8 +30,9 @@ pub fn ranges(records: &RunRecords, latest: &LatestRequest) -> Vec<MeasuredRange
         .collect()
 }
 
-/// The readings that a report shows, by rank and then by age. It leaves out what `--each` began to read before it knew
-/// the step. Whole rows of an earlier phase stay, unless all are broadcasts, with which a job hands out its weights.
+/// The readings (results of in-job counter collection) that a report shows, by rank and then by age. Those that
+/// `--each` took for calls outside the training step are left out if incomplete. Complete ones stay, unless all are
+/// broadcasts, with which a job hands out its weights.
 fn in_order(records: &RunRecords) -> Vec<&RankReading> {
     let is_false_start = |reading: &Reading| reading.is_outside_step() && reading.state != State::Complete;
     let mut readings = Vec::from_iter(records.readings.iter().filter(|it| !is_false_start(&it.reading)));
@@ -43,9 +45,11 @@ fn in_order(records: &RunRecords) -> Vec<&RankReading> {
     readings
 }
 
-/// Whether a reading answers the latest request, and the selectors that its rank has had last within that request.
+/// Whether a result of counter collection was taken for the latest profiling request, and with the selectors that its
+/// rank had last within that request.
 fn is_current(job: &Job, latest: &LatestRequest, RankReading { rank, reading }: &RankReading) -> bool {
-    // `rangeshim_arm` names its selectors by the time on the rank's own clock, so those of one rank have an order.
+    // `rangeshim_arm` takes the serial number of its selectors from the rank's own clock, so on one rank a greater
+    // serial number is a later one.
     let is_armed_anew = job.rank(*rank).is_some_and(|rank| {
         rank.journal.request == reading.request && rank.journal.selection_serial > reading.selection_serial
     });
@@ -56,11 +60,13 @@ fn is_replaced(job: &Job, rank: RankId) -> bool {
     job.worlds().get(rank.world).is_some_and(|world| world.is_replaced)
 }
 
-/// Adds a problem for each selector whose readings are not all that it asks for, and for readings that were lost.
+/// Adds a problem for each selector that has fewer complete counter results than it asks for, and for counter results
+/// that were lost.
 pub fn check(records: &RunRecords, latest: &LatestRequest, problems: &mut Problems) {
     let job = &records.job;
     check_for_lost_readings(records, problems);
-    // A restarted rank carries on the work of the earlier one with its number, so the two are judged together.
+    // A restarted rank carries on the work of the earlier process with the same rank number, so the two are judged
+    // together.
     let mut of_selectors = BTreeMap::<_, Vec<&RankReading>>::new();
     for it @ RankReading { rank, reading } in in_order(records) {
         let world = if is_replaced(job, *rank) { job.worlds().len() - 1 } else { rank.world };
@@ -85,21 +91,21 @@ pub fn check(records: &RunRecords, latest: &LatestRequest, problems: &mut Proble
     }
 }
 
-/// How the readings of one selector stand to the run's present.
+/// Whether one selector's counter results may still grow, and whether they are still the ones asked for.
 #[derive(Clone, Copy)]
 struct Standing {
-    /// Whether their rank may still take passes.
+    /// Whether the rank is still running, and so may take more passes of counter collection.
     is_running: bool,
-    /// Whether they answer the latest request. What an earlier one lacks is only a warning.
+    /// Whether the results are for the latest profiling request. What an earlier request lacks is only a warning.
     is_current: bool,
 }
 
-/// Checks that one selector has as many complete `readings` on one rank as its `count=` asks for.
+/// Checks that one selector has as many complete counter results (`readings`) on one rank as its `count=` asks for.
 fn check_count(readings: &[&RankReading], standing: Standing, problems: &mut Problems) {
     let RankReading { rank, reading: last } = readings[readings.len() - 1];
     let complete = readings.iter().filter(|it| it.reading.state == State::Complete).count() as u64;
     let asked = last.selector.parse::<Selection>().ok().and_then(|selection| selection.total_ranges());
-    // With `count=all` there is always one reading that the job's end cuts off.
+    // With `count=all` the job's end always cuts the last collection off, so one complete result is enough.
     let is_short = complete < asked.unwrap_or(1);
     let severity = if is_short && standing.is_current { Severity::Error } else { Severity::Warning };
     match (shortfall(last, standing), asked) {
@@ -120,7 +126,8 @@ fn check_count(readings: &[&RankReading], standing: Standing, problems: &mut Pro
     }
 }
 
-/// Checks the `rows` of one `--each` on one rank. The first incomplete row stands for the others.
+/// Checks that the `rows` of counters that one `--each` has collected on one rank are complete. Only the first
+/// incomplete row of each severity is reported, with a count of the others.
 fn check_rows_of_each(rows: &[&RankReading], standing: Standing, problems: &mut Problems) {
     let has_a_result = rows.iter().any(|row| row.reading.state == State::Complete);
     let (excused, owed): (Vec<&Reading>, Vec<&Reading>) =
@@ -138,7 +145,8 @@ fn check_rows_of_each(rows: &[&RankReading], standing: Standing, problems: &mut 
     }
 }
 
-/// Whether a row of `--each` may lack its result. A kernel gets a row by coming twice, and need not be part of the step.
+/// Whether it is no error that a row in the `--each` table lacks its counters. Any kernel that is launched twice gets a
+/// row, but it need not be part of the training step, and so may never come again.
 fn may_stay_incomplete(row: &Reading) -> bool {
     let failure = if let State::Failed(failure) = &row.state { Some(failure.kind) } else { None };
     match failure {
@@ -148,7 +156,7 @@ fn may_stay_incomplete(row: &Reading) -> bool {
     }
 }
 
-/// Why `reading` is not complete, if it is not.
+/// Why the collection of counters in `reading` is not complete, if it is not.
 fn shortfall(reading: &Reading, standing: Standing) -> Option<Shortfall> {
     match &reading.state {
         State::Complete => None,
@@ -159,7 +167,8 @@ fn shortfall(reading: &Reading, standing: Standing) -> Option<Shortfall> {
     }
 }
 
-/// A journal has its room from the start, so it can tell of passes whose readings a full disk did not take.
+/// Adds an error for each rank whose journal shows passes of counter collection, but which has saved no counters and
+/// has not said why. A journal is preallocated, so it is written even when a full disk takes no other file.
 fn check_for_lost_readings(records: &RunRecords, problems: &mut Problems) {
     let with_readings: BTreeSet<_> = records.readings.iter().map(|it| it.rank).collect();
     for rank in records.job.ranks().iter().filter(|rank| !with_readings.contains(&rank.id)) {

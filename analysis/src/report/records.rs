@@ -1,4 +1,4 @@
-//! What the command reads from a run directory for a report, apart from the times.
+//! What the CLI reads from a run directory for a report, apart from the timed launches.
 
 use std::path::PathBuf;
 
@@ -12,23 +12,23 @@ use crate::job::{Job, RankId};
 #[derive(Default)]
 pub struct RunRecords {
     pub job: Job,
-    /// `None` for a directory that only the library has written.
+    /// What the `rangeshim` command was asked for. `None` for a directory that only the preloaded library has written.
     pub asked: Option<Asked>,
     pub readings: Vec<RankReading>,
     pub turns: Vec<NcuTurn>,
-    /// Whether some rank has a file of times, for any request.
+    /// Whether some rank has written a file of timed launches, for the latest profiling request or an earlier one.
     pub has_times: bool,
-    /// The reader's message for each file that it could not read, or that is owed and missing.
+    /// An error message for each file that could not be read, or that is required and missing.
     pub unreadable: Vec<String>,
     pub has_unreadable_journals: bool,
     /// How many `rangeshim` commands have taken part in the run.
     pub command_count: usize,
-    /// Whether one of those is known to be still running.
+    /// Whether one of the run's `rangeshim` commands is known to be still running.
     pub has_a_running_command: bool,
 }
 
 impl RunRecords {
-    /// Whether a rank or a command may still add to the run.
+    /// Whether a rank or a `rangeshim` process may still add results to the run directory.
     pub fn is_under_way(&self) -> bool {
         self.has_a_running_command || self.job.is_running()
     }
@@ -51,17 +51,18 @@ pub struct Asked {
 }
 
 /// What a run must hold to be the result that was asked for. Its report has an error for each part that is missing.
-/// The manifest stores this.
+/// This is stored in the run directory's `run.json`.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Owed {
-    /// A journal of each rank that was chosen by its number.
+    /// Whether each rank that the user asked for by number must have left a journal.
     pub listed_ranks: bool,
-    /// Some chosen rank, and on each a range for every selector. Each turn under ncu owes that by itself.
+    /// Whether some rank must have been picked for profiling, and each such rank must have a profiler range for every
+    /// selector. Under ncu, the launches for each profiled rank must meet that by themselves.
     pub ranges: bool,
-    /// A report of Nsight Systems for each rank whose window opened.
+    /// Whether there must be an Nsight Systems report for each rank on which a capture began.
     pub nsys_reports: bool,
-    /// Times of at least one step that all ranks have covered.
+    /// Whether at least one training step must have been timed on all ranks.
     pub step: bool,
 }
 
@@ -73,7 +74,7 @@ impl Owed {
     pub const NSYS_REPORTS: Owed = Owed { nsys_reports: true, ..Owed::RANGES };
 }
 
-/// A reading of counters, and the rank that has taken it.
+/// One result of in-job counter collection, with all its passes, and the rank that has collected it.
 pub struct RankReading {
     pub rank: RankId,
     pub reading: Reading,
@@ -81,18 +82,19 @@ pub struct RankReading {
 
 /// The launches under ncu that have profiled one rank.
 pub struct NcuTurn {
-    /// Each of ncu's passes is a launch of the whole job, and so a world of this.
+    /// The ranks of all these launches. Each of ncu's passes launches the whole job anew, and appears here as one world
+    /// (a set of ranks numbered together).
     pub job: Job,
-    /// The ranks that the turn was for.
+    /// The ranks that these launches under ncu were meant to profile.
     pub ranks: Ranks,
     pub results: Vec<NcuResult>,
-    /// False while it runs, and if it was interrupted or killed.
+    /// Whether ncu has run to its end. False while it runs, and if it was interrupted or killed.
     pub is_finished: bool,
-    /// Set if the stall guard has ended it. Holds the timeout, as the user would write it.
+    /// Set if `rangeshim` has ended the job because it stalled. Holds the timeout, as the user would write it.
     pub stalled_after: Option<String>,
     pub is_kernel_replay: bool,
     pub passes: u32,
-    /// Metrics of presets that the GPU lacks.
+    /// The metrics of the requested presets that were left out because the GPU lacks them.
     pub dropped_metrics: Vec<String>,
     /// What ncu has printed as errors.
     pub ncu_errors: Vec<String>,
@@ -106,7 +108,7 @@ pub struct NcuTurn {
 #[derive(Clone, Debug)]
 pub struct NcuResult {
     pub pid: u32,
-    /// ncu's text for the NVTX ranges that were open at its start. Each label stands between two colons.
+    /// ncu's text for the NVTX ranges that were open when the measurement began. Each label stands between two colons.
     pub nvtx: String,
     pub metrics: Vec<Metric>,
 }

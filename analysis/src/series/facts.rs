@@ -1,4 +1,5 @@
-//! What is known of some calls besides their arguments: their group, their sites, their sizes, and how NCCL ran them.
+//! What is known of some calls besides their arguments: their communicator's members, their call sites, their sizes,
+//! and how NCCL ran them.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -14,19 +15,19 @@ pub struct CallFacts {
     pub sites: BTreeSet<Site>,
     /// NCCL's algorithm, protocol and channels for the call of median size.
     pub usual_choice: Option<Choice>,
-    /// Every choice that NCCL has made for one of the calls.
+    /// Every combination of algorithm, protocol and channels that NCCL has chosen for one of the calls.
     pub choices: BTreeSet<Choice>,
 }
 
 impl CallFacts {
-    /// Takes NCCL's choices for some calls, each given with the call's size.
+    /// Records the algorithm, protocol and channels that NCCL chose for some calls, each given with the call's size.
     pub fn set_choices<'a>(&mut self, calls: impl Iterator<Item = (Option<u64>, &'a Choice)> + Clone) {
         self.usual_choice = median(calls.clone()).map(|(_, choice)| choice.clone());
         let distinct: BTreeSet<_> = calls.map(|(_, choice)| choice).collect();
         self.choices = distinct.into_iter().cloned().collect();
     }
 
-    /// Adds the sites and choices that the same series has on another rank.
+    /// Adds the call sites, and NCCL's choices of algorithm, that the same recurring call has on another rank.
     pub fn merge(&mut self, other: CallFacts) {
         self.sites.extend(other.sites);
         self.choices.extend(other.choices);

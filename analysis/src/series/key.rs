@@ -1,27 +1,27 @@
-//! The one name of a series, which is equal on all ranks that do the same.
+//! The key that identifies a series, a call that recurs from step to step. It is equal on all ranks that do the same.
 
 use rangeshim_protocol::times::LaunchKind;
 use rangeshim_protocol::{Call, Op};
 use rangeshim_timeline::series::SizeClass;
 
-/// Whatever else comes to tell series apart, such as a provider or a phase, is one more field here. What only describes
-/// a series, such as its sites or its layers, belongs in [`CallFacts`](super::CallFacts).
+/// Identifies a series, a call that recurs from step to step. Anything new that tells series apart belongs here, as one
+/// more field. What only describes a series, such as its call sites, belongs in [`CallFacts`](super::CallFacts).
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct SeriesKey {
-    /// The first call of each launch, without its size.
+    /// The call without its size. If an NCCL group or a CUDA graph launches several calls together, this is the first.
     pub call: Call,
     pub launch: LaunchShape,
     pub sizes: SizeClass,
 }
 
-/// What is handed to the GPU together with a series' first call. A launch is timed as a whole.
+/// What is handed to the GPU in one launch: a lone call, an NCCL group or a CUDA graph. A launch is timed as a whole.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct LaunchShape {
-    /// How many operations it holds. An exchange is one.
+    /// How many operations the launch holds. An all-to-all made of grouped sends and receives counts as one.
     pub operations: u32,
-    /// Whether those differ in op or communicator.
+    /// Whether the launch's operations differ in op or communicator.
     pub is_mixed: bool,
-    /// If it is the replay of a CUDA graph, how many kernels that has.
+    /// If the launch is the replay of a CUDA graph, how many kernels that graph has.
     pub graph_kernels: Option<u32>,
 }
 
@@ -51,8 +51,9 @@ impl SeriesKey {
         SeriesKey { call: Call { comm, ..self.call }, ..self }
     }
 
-    /// The key under which a step's table joins this series with those of other ranks. The stages of a pipeline send to
-    /// different peers, and one rank may have seen too few steps to place its varying sizes in a step.
+    /// The key under which the step's table merges this recurring call with the same on other ranks. It drops the peer,
+    /// since pipeline stages send to different peers. It also ignores whether a call of varying size was found to be
+    /// part of the step, since one rank may have seen too few steps to tell.
     pub fn across_ranks(self) -> SeriesKey {
         let sizes = match self.sizes {
             SizeClass::Assorted(band) => SizeClass::Varying(band),

@@ -1,4 +1,4 @@
-//! The result of `list`: a row for each series, and one for each distinct step.
+//! The result of `rangeshim list`: a row for each series (a recurring call), and one for each distinct training step.
 
 use std::cmp::Reverse;
 use std::collections::btree_map::Entry;
@@ -15,36 +15,37 @@ use crate::job::{Job, Rank, RankId};
 use crate::steps;
 
 pub struct Listing {
-    /// The series of the step come first, in the order of their bytes in it.
+    /// A row for each recurring call. Those in the training step come first, the most bytes per step first.
     pub series: Vec<ListedSeries>,
     pub steps: Vec<ListedStep>,
-    /// The names of the kernels that the journals have kept, if those were asked for.
+    /// The names of the kernels that the ranks have recorded, if the user asked for kernels.
     pub kernels: Option<BTreeSet<String>>,
-    /// Whether every selector was counted from its rank's first call.
+    /// Whether the `skip=` of every selector was counted from its rank's first call. It is not if the earliest calls
+    /// are gone.
     pub is_exact: bool,
 }
 
-/// One series, on all the ranks of one world that make it alike.
+/// One recurring call, merged over the ranks of one launch of the job that make it alike.
 pub struct ListedSeries {
     pub key: SeriesKey,
     /// The call that `selector` picks.
     pub call: Call,
     pub sizes: SizeRange,
-    /// The group is that of the first of `ranks`.
+    /// What else is known of the calls. The communicator in it is that of the first of `ranks`.
     pub facts: CallFacts,
-    /// How often the first of `ranks` has made it, among the calls that were read.
+    /// How often the first of `ranks` has made this call, among the calls that were read.
     pub calls: u64,
-    /// 0 for a series outside the step, and `None` if the rank has no step.
+    /// How often the call is made in one training step: 0 if only outside the step, and `None` if no step was found.
     pub per_step: Option<u64>,
-    /// Its share of the bytes of a step, or of all bytes if there is no step.
+    /// This row's share of the bytes of a training step, or of all bytes if no step was found.
     pub share: f64,
     pub ranks: Vec<RankId>,
     pub selector: Selector,
-    /// The bytes that it moves in a step, or in one call if it is in no step.
+    /// The bytes that this row's calls move in one training step, or that one call moves if they are in no step.
     bytes: u64,
 }
 
-/// One whole step, on all the ranks of one world that have the same.
+/// One whole training step, merged over the ranks of one launch of the job whose steps are alike.
 pub struct ListedStep {
     /// How many calls come before the first step past warm-up.
     pub calls_before: u64,
@@ -53,22 +54,25 @@ pub struct ListedStep {
     /// The median time from one step's first call to the next's, on the first of `ranks`.
     pub time_ns: Option<u64>,
     pub ranks: Vec<RankId>,
-    /// Whether it may yet prove to be part of a longer step, as a micro-batch is.
+    /// Whether this step may yet prove to be part of a longer one, as a micro-batch is.
     pub may_be_part: bool,
-    /// Set if it was taken for this many micro-batches, of which each might as well be a step.
+    /// Set if the step was taken to consist of this many micro-batches, of which each might as well be a step.
     pub doubtful_parts: Option<usize>,
-    /// The share of the bytes from the first step to the last that was moved by series outside the step.
+    /// The share of the bytes from the first step to the last that was moved by calls that are not part of the
+    /// repeating step.
     pub share_outside: f64,
 }
 
 impl Listing {
-    /// `histories` are those of the ranks of `job` that are to be listed, in the order of their ids.
+    /// Lists the recurring calls and the steps of some ranks of `job`. `histories` holds those ranks with their
+    /// recorded calls, in the order of their ids.
     pub fn new(job: &Job, histories: &[(&Rank, &History)]) -> Listing {
         let stretches = steps::find(&Vec::from_iter(histories.iter().map(|(_, history)| *history)));
         let mut all_series = BTreeMap::<_, ListedSeries>::new();
         let mut all_steps = BTreeMap::<_, ListedStep>::new();
         for ((rank, _), stretch) in histories.iter().zip(&stretches) {
-            // Without a rank's first calls, its step seems to start anywhere, and its counts say nothing of the job.
+            // If a rank's first calls are gone, its step seems to start anywhere, and counts from the start such as
+            // `skip=` are wrong. Those counts must then not keep its rows apart from other ranks'.
             let is_exact = stretch.is_from_start();
             for series in series_of(job, rank, stretch) {
                 let selector = is_exact.then(|| selector_terms(&series.selector));
@@ -89,18 +93,20 @@ impl Listing {
         Listing { series, steps, kernels: None, is_exact: stretches.iter().all(Stretch::is_from_start) }
     }
 
-    /// Adds the names of the kernels that the current ranks of `job` have launched.
+    /// Adds the names of the kernels that the ranks of `job` have launched, except ranks that a restart has replaced.
     pub fn with_kernels(self, job: &Job) -> Listing {
         let names = job.current_ranks().flat_map(|rank| &rank.journal.kernel_names);
         Listing { kernels: Some(names.cloned().collect()), ..self }
     }
 }
 
-/// All in which the selectors of one series can differ between ranks: `skip=`, and whether there is a `comm=`.
+/// The only terms in which the selectors for one recurring call can differ between ranks: `skip=`, and whether there is
+/// a `comm=`.
 fn selector_terms(selector: &Selector) -> (u64, bool) {
     (selector.skip, *selector == selector.clone().on_any_comm())
 }
 
+/// The row for the training step that one rank's calls show, if they show one. Its `ranks` are left empty.
 fn step_of(Stretch { calls, timeline }: &Stretch) -> Option<ListedStep> {
     let step = timeline.step.as_ref()?;
     let operations = &timeline.operations;
@@ -125,7 +131,7 @@ fn step_of(Stretch { calls, timeline }: &Stretch) -> Option<ListedStep> {
     })
 }
 
-/// The series of one rank.
+/// A row for each recurring call of one rank. `stretch` holds the consecutive calls that were analysed.
 fn series_of(job: &Job, rank: &Rank, stretch: &Stretch) -> Vec<ListedSeries> {
     let with_selectors = stretch.timeline.series.iter().zip(selectors::for_each_series(stretch));
     let mut all =
@@ -138,7 +144,7 @@ fn series_of(job: &Job, rank: &Rank, stretch: &Stretch) -> Vec<ListedSeries> {
     all
 }
 
-/// One series of one rank. Its `share` is still in bytes.
+/// The row for one recurring call of one rank. Its `share` is still in bytes, and the caller divides it by the total.
 fn describe(job: &Job, rank: &Rank, stretch: &Stretch, series: &Series, selector: Selector) -> ListedSeries {
     let journal = &rank.journal;
     let operations = &stretch.timeline.operations;
@@ -153,7 +159,8 @@ fn describe(job: &Job, rank: &Rank, stretch: &Stretch, series: &Series, selector
     listed.per_step = per_step;
     listed.bytes = (mean_size as u64).saturating_mul(per_step.unwrap_or(1).max(1));
     listed.share = mean_size as f64 * per_step.unwrap_or(calls) as f64;
-    // An evaluation may make the same call from another line, so the step's own calls give the sites.
+    // An evaluation may make the same call from another source line, so call sites are taken from the training step's
+    // calls, if there are any.
     let typical = if series.in_step.is_empty() { &series.members } else { &series.in_step };
     let sites: BTreeSet<_> = typical.iter().filter_map(|at| operations[*at].site).collect();
     listed.facts.sites = sites.iter().filter_map(|site| journal.sites.get(site)).cloned().collect();
@@ -161,7 +168,8 @@ fn describe(job: &Job, rank: &Rank, stretch: &Stretch, series: &Series, selector
     listed
 }
 
-/// The kinds of call that a rank has made only outside `stretch`. Its journal still has their counts.
+/// Rows for the kinds of call that a rank has made, but not among the analysed calls in `stretch`. The rank's journal
+/// still has a count of each kind.
 fn series_known_from_tallies(job: &Job, rank: &Rank, stretch: &Stretch) -> Vec<ListedSeries> {
     if rank.journal.logged_calls <= stretch.calls.len() as u64 {
         return Vec::new();
@@ -179,7 +187,7 @@ fn series_known_from_tallies(job: &Job, rank: &Rank, stretch: &Stretch) -> Vec<L
 }
 
 impl ListedSeries {
-    /// A series of calls of one size, outside any step.
+    /// A row for `calls` calls like `call`, all of one size, with nothing known yet of their part in a step.
     fn new(job: &Job, rank: &Rank, call: Call, calls: u64, selector: Selector) -> ListedSeries {
         ListedSeries {
             key: SeriesKey::new(call, LaunchShape::ONE_OPERATION, SizeClass::Fixed(call.size)),
@@ -195,7 +203,7 @@ impl ListedSeries {
         }
     }
 
-    /// Adds the same series on another rank.
+    /// Adds the row for the same recurring call on another rank.
     fn merge(&mut self, other: ListedSeries) {
         self.ranks.extend(other.ranks);
         self.sizes.widen(other.sizes);

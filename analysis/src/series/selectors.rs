@@ -1,4 +1,5 @@
-//! The one maker of selectors: for a series, the selector that picks one of its operations in another run of the job.
+//! Makes all selectors that reports suggest: for a series (a recurring call), the selector that picks one of its
+//! operations in another run of the job.
 //!
 //! A selector has the terms that all the series' calls share, and a `skip=` that leads past warm-up:
 //!
@@ -26,11 +27,11 @@ const WARM_UP_STEPS: u64 = 2;
 #[derive(Clone, Copy)]
 struct Pick<'a> {
     series: &'a Series,
-    /// Its place among the rank's operations.
+    /// The operation's index among the rank's operations.
     at: usize,
 }
 
-/// Which terms a selector leaves out, because the series' operations differ in them.
+/// Which terms a selector leaves out, because the occurrences of the recurring call differ in them.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 struct OmittedTerms {
     size: bool,
@@ -45,7 +46,7 @@ impl OmittedTerms {
         }
     }
 
-    /// Equal for the calls that a selector without these terms cannot tell apart.
+    /// A key that is equal for the calls that a selector without these terms cannot tell apart.
     fn blur(self, call: &Call) -> (OmittedTerms, Call) {
         let size = if self.size { None } else { call.size };
         let comm = if self.comm { 0 } else { call.comm };
@@ -53,30 +54,31 @@ impl OmittedTerms {
     }
 }
 
-/// The place of the operation that stands for `series`: its first in the step past warm-up. For a series outside the
-/// step it is the second operation, since the first sets NCCL up.
+/// The index of the operation that stands for the recurring call `series`: its first in the first step past warm-up.
+/// For a call outside the step it is the second occurrence, since the first sets NCCL up.
 pub fn example(series: &Series) -> usize {
     series.in_step.first().or(series.members.get(1)).copied().unwrap_or(series.members[0])
 }
 
-/// A selector for each series of `stretch`, in the same order.
+/// A selector for each recurring call in `stretch.timeline.series`, in the same order.
 pub fn for_each_series(stretch: &Stretch) -> Vec<Selector> {
     let picks = Vec::from_iter(stretch.timeline.series.iter().map(|series| Pick { series, at: example(series) }));
     for_picks(stretch, &picks)
 }
 
-/// A series of timed launches, for which a selector is wanted.
+/// A recurring launch (one call or one NCCL group) that was timed, and for which a selector is wanted.
 pub struct TimedSeries {
     pub key: SeriesKey,
-    /// The sizes of whole launches.
+    /// The sizes of whole launches, each added up over its calls.
     pub sizes: SizeRange,
-    /// The sizes of their first calls. A selector picks a group by its first call.
+    /// The sizes of the first call of each launch. A selector picks an NCCL group by its first call.
     pub first_sizes: SizeRange,
     pub launches_per_step: u64,
 }
 
-/// A selector for `timed`, from the calls in `stretch` of one rank that makes it. For launches of one operation, this is
-/// the selector that `list` gives. Without those calls, `skip=` is worked out from the launches in a step.
+/// A selector for the recurring launch `timed`. `stretch` holds the recorded calls of one rank that makes it. For
+/// launches of one operation, this is the selector that `list` gives. Without recorded calls, `skip=` is worked out
+/// from the number of launches in a step.
 pub fn for_timed_series(stretch: Option<&Stretch>, timed: &TimedSeries) -> Selector {
     let from_calls = stretch.and_then(|stretch| for_picks(stretch, &[find_launch(stretch, timed)?]).pop());
     from_calls.unwrap_or_else(|| {
@@ -89,13 +91,13 @@ pub fn for_timed_series(stretch: Option<&Stretch>, timed: &TimedSeries) -> Selec
     })
 }
 
-/// The first operation past warm-up that begins a launch of `timed`.
+/// The first operation past the warm-up steps with which an occurrence of the recurring launch `timed` begins.
 fn find_launch<'a>(stretch: &'a Stretch, timed: &TimedSeries) -> Option<Pick<'a>> {
     let operations = &stretch.timeline.operations;
     let past_warm_up = stretch.timeline.step.as_ref()?.warm();
     let begins_such_a_launch = |at: usize| {
         let first = &operations[at];
-        // The key of a group of sends and receives has a peer only if all its calls have the same.
+        // An NCCL group of sends and receives has a peer in its key only if all its calls have the same peer.
         let peer = timed.key.call.peer.and(first.call.peer);
         if first.joins_group || (Call { size: None, peer, ..first.call }) != timed.key.call {
             return false;
@@ -105,21 +107,23 @@ fn find_launch<'a>(stretch: &'a Stretch, timed: &TimedSeries) -> Option<Pick<'a>
         length == timed.key.launch.operations as usize && (timed.sizes.least..=timed.sizes.greatest).contains(&size)
     };
     let pick_in = |series: &'a Series| {
-        // A size that varies may now and then equal the fixed size of another series.
+        // A call whose size varies may now and then have the size of another, fixed-size call. Do not take that one for
+        // it.
         let is_fixed = matches!(series.sizes, SizeClass::Fixed(_));
         if timed.key.launch.operations == 1 && !timed.key.has_fixed_size() && is_fixed {
             return None;
         }
         let found = series.members.iter().copied().find(|at| *at >= past_warm_up && begins_such_a_launch(*at))?;
-        // Where sizes vary, the first steps may have drawn none of those that were timed.
+        // If sizes vary, the first steps may have had none of the sizes that were timed, so `found` may be far into the
+        // run. Use the occurrence that `list` picks instead.
         let at = if timed.key.launch.operations == 1 && !is_fixed { example(series) } else { found };
         Some(Pick { series, at })
     };
     stretch.timeline.series.iter().filter_map(pick_in).min_by_key(|pick| pick.at)
 }
 
-/// A series whose sizes vary is picked by its place among the calls of its kind. That place is the same in every launch
-/// of the job and on every member of the group, whatever sizes they draw.
+/// A selector for each of `picks`. A call whose size varies is picked by its position among the calls of its kind, not
+/// by size. That position is the same in every run of the job and on every member of the communicator.
 fn for_picks(stretch: &Stretch, picks: &[Pick]) -> Vec<Selector> {
     let operations = &stretch.timeline.operations;
     let omitted = Vec::from_iter(picks.iter().map(|pick| OmittedTerms::of(*pick, operations)));
@@ -127,7 +131,8 @@ fn for_picks(stretch: &Stretch, picks: &[Pick]) -> Vec<Selector> {
     let selector = |((pick, omitted), skip): ((&Pick, &OmittedTerms), u64)| {
         let mut selector = Selector::for_calls_like(&operations[pick.at].call, skip);
         if omitted.size {
-            // If the rank's first calls are gone, the place is not known, and only the sizes can tell the series.
+            // If the rank's first calls are gone, the call's position is not known, and only a range of sizes can
+            // identify it.
             let sizes = SizeRange::of(pick.series.members.iter().filter_map(|at| operations[*at].call.size));
             selector = selector.with_sizes(if stretch.is_from_start() { None } else { sizes.bounds() });
         }
@@ -136,16 +141,19 @@ fn for_picks(stretch: &Stretch, picks: &[Pick]) -> Vec<Selector> {
     picks.iter().zip(&omitted).zip(skips).map(selector).collect()
 }
 
-/// For each pick, how many earlier calls its selector matches. All are counted in one pass over the calls.
+/// For each operation in `picks`, how many earlier calls its selector also matches, which is its `skip=`. All are
+/// counted in one pass over the calls.
 fn count_earlier_matches(stretch: &Stretch, picks: &[Pick], omitted: &[OmittedTerms]) -> Vec<u64> {
     let operations = &stretch.timeline.operations;
-    // An exchange has the number of its first send or receive, so the op is needed to tell the two apart.
+    // An all-to-all made of grouped sends and receives has the call number of the first of those, so the op is needed
+    // to tell it from that call.
     let name_of = |pick: &Pick| (operations[pick.at].number, operations[pick.at].call.op);
     let picked: HashMap<_, _> = picks.iter().enumerate().map(|(place, pick)| (name_of(pick), place)).collect();
     let last_number = picked.keys().map(|(number, _)| *number).max().unwrap_or(0);
     let ways_to_omit: HashSet<_> = omitted.iter().copied().collect();
 
-    // A selector counts exchanges, and also the sends and receives in them.
+    // Selectors can match an all-to-all made of grouped sends and receives, and also each of its calls. So both are
+    // counted.
     let calls = stretch.calls.iter().map(|recent| (recent.number, &recent.call));
     let exchanges = operations.iter().filter(|it| it.call.op == Op::AllToAllV).map(|it| (it.number, &it.call));
     let mut counts = HashMap::new();

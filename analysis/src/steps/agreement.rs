@@ -1,5 +1,5 @@
-//! Makes the steps of ranks agree. A pipeline's last stage may do the same for each micro-batch and nothing else, so that
-//! its own calls show no more than a micro-batch:
+//! Makes the steps of ranks agree. A pipeline's last stage may do the same for each micro-batch and nothing else, so
+//! that its own calls show no more than a micro-batch:
 //!
 //! ```text
 //!           its own pattern                  transfers in it   multiple
@@ -15,12 +15,15 @@ use rangeshim_protocol::Numbering;
 use rangeshim_protocol::journal::Snapshot;
 use rangeshim_timeline::Timeline;
 
-/// Multiples spread over at most this many neighbours in a row, since counts that disagree could grow for ever.
+/// A rank's longer step spreads to its neighbours one hop in each round. Rounds are limited, since with counts that
+/// cannot agree the steps would grow for ever.
 const MOST_ROUNDS: usize = 64;
 
-/// How many operations of each numbering a rank makes in its pattern.
+/// How many operations a rank makes in one repeat of its pattern of calls, for each sequence that it shares with peers,
+/// such as a communicator's collectives or the sends from one rank to another.
 pub type Traffic = HashMap<Numbering, usize>;
 
+/// Counts the operations in one repeat of a rank's pattern of calls. Empty if its calls show no pattern.
 pub fn traffic(timeline: &Timeline, journal: &Snapshot) -> Traffic {
     let mut traffic = Traffic::new();
     let Some(step) = &timeline.step else { return traffic };
@@ -33,7 +36,8 @@ pub fn traffic(timeline: &Timeline, journal: &Snapshot) -> Traffic {
     traffic
 }
 
-/// For each rank, how many of its own patterns make one step of the job. All are 1 if the counts cannot agree.
+/// For each rank, how many repeats of its own pattern of calls make one step of the job. All are 1 if the ranks' counts
+/// of shared operations cannot be made to agree.
 pub fn multiples(ranks: &[Traffic]) -> Vec<usize> {
     let mut multiples = vec![1usize; ranks.len()];
     for _ in 0..MOST_ROUNDS {

@@ -1,4 +1,5 @@
-//! The one way in which commands find a job's step: each rank's own pattern, lengthened until neighbours agree.
+//! The one way in which subcommands find a job's training step: each rank's own repeating pattern of calls, lengthened
+//! until the ranks that communicate with each other agree.
 //!
 //! The search for one rank's pattern is in the `timeline` crate, since the library runs it too.
 
@@ -11,10 +12,12 @@ use rangeshim_timeline::history::{History, Stretch};
 
 use crate::job::{Job, Rank};
 
-/// How many ranks' calls are read to find the step of one. It bounds the time and the memory in a large job.
+/// How many ranks' calls are read, at most, to find the training step of one rank. This bounds the time and the memory
+/// in a large job.
 const MOST_NEIGHBOURS: usize = 16;
 
-/// For each rank's history, the calls that show its step best, with that step and its series.
+/// For each rank's recorded calls, the consecutive ones that show its training step best, with that step and the
+/// recurring calls in it.
 pub fn find<'a>(histories: &[&'a History]) -> Vec<Stretch<'a>> {
     let mut stretches = Vec::from_iter(histories.iter().map(|history| history.stretch()));
     let traffic_of =
@@ -26,20 +29,20 @@ pub fn find<'a>(histories: &[&'a History]) -> Vec<Stretch<'a>> {
     stretches
 }
 
-/// The history of `rank`, and then those of the nearest ranks with which its step must agree. `read_calls` gives a
-/// rank's journal with its calls. The result is empty if it gives none for `rank`.
+/// The recorded calls of `rank`, and then those of the nearest ranks with which its step must agree. `read_calls` gives
+/// a rank's journal with its calls. The result is empty if it gives none for `rank`.
 pub fn histories_around(job: &Job, rank: &Rank, read_calls: impl Fn(&Rank) -> Option<Snapshot>) -> Vec<History> {
     neighbours(job, rank).into_iter().map_while(read_calls).map(history_of).collect()
 }
 
-/// The history of a rank whose journal has been read once.
+/// The call history of a rank, from a single snapshot of its journal.
 pub fn history_of(journal: Snapshot) -> History {
     let mut history = History::default();
     history.extend(journal);
     history
 }
 
-/// `rank`, then another member of each of its groups, then another member of each of theirs, and so on.
+/// `rank`, then another member of each of its communicators, then another member of each of theirs, and so on.
 fn neighbours<'a>(job: &'a Job, rank: &'a Rank) -> Vec<&'a Rank> {
     let mut found = Vec::new();
     let mut known = BTreeSet::from([rank.id]);

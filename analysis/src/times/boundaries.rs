@@ -1,6 +1,7 @@
-//! Cuts the timed launches of one rank, the leader, into steps. The other ranks' are cut at the same moments.
+//! Cuts the timed launches of one rank, the leader, into training steps. The other ranks' launches are cut at the same
+//! moments.
 //!
-//! A step ends when one of the leader's launches does, and that is the same launch of the step each time.
+//! A step ends when one particular launch of the leader's ends. It is the same launch in every step.
 
 use std::ops::Range;
 
@@ -10,20 +11,22 @@ use rangeshim_timeline::history::Stretch;
 
 use super::timed::Timed;
 
-/// Of a long run, only the steps among this many of the leader's latest launches are looked at.
+/// Of a long run, only the steps within this many of the latest launches are looked at, on the rank that defines the
+/// steps.
 const LATEST_LAUNCHES: usize = 100_000;
-/// The first step sets NCCL and the framework up. It is left out of a run that has more boundaries than this.
+/// The first step sets NCCL and the framework up. It is left out if a run has more step boundaries than this.
 const FEWEST_WITH_WARM_UP: usize = 6;
 
 pub enum StepBoundaries {
-    /// The numbers of the leader's calls in each step, as a window of `explain` lists them.
+    /// For each step that `explain` has traced, the call numbers that it spans on the rank that defines the steps.
     Listed(Vec<Range<u64>>),
     /// A call that comes once a step. It has the sequence number `sequence` in one step, and `stride` more in the next.
     Every { call: Call, sequence: u64, stride: u64 },
 }
 
 impl StepBoundaries {
-    /// The boundaries of the step that the leader's calls show: its first operation that launches a kernel of its own.
+    /// Finds the call that marks the boundaries between training steps: the step's first operation that launches a
+    /// kernel of its own. The argument holds the calls of the rank that defines the steps.
     pub fn of(Stretch { calls, timeline }: &Stretch) -> Option<StepBoundaries> {
         let step = timeline.step.as_ref()?;
         let &[one_start, next_start] = step.pattern.runs().flat_map(|run| run.windows(2)).last()? else { return None };
@@ -41,7 +44,7 @@ impl StepBoundaries {
         Some(StepBoundaries::Every { call: timeline.operations[one_start + place].call, sequence, stride })
     }
 
-    /// When each step began and ended, by the clock of the `leader`.
+    /// When each step began and ended, by the clock of `leader`, the rank whose launches define the steps.
     pub fn steps_of(&self, leader: &Timed) -> Vec<Range<i64>> {
         match self {
             StepBoundaries::Listed(steps) => listed_steps(leader, steps),
@@ -50,11 +53,12 @@ impl StepBoundaries {
     }
 }
 
-/// Each step runs from the end of the last launch before its calls to the end of its own last launch.
+/// The times of `steps`, which are given as ranges of call numbers. Each runs from the end of the last launch before
+/// its calls to the end of its own last launch.
 fn listed_steps(leader: &Timed, steps: &[Range<u64>]) -> Vec<Range<i64>> {
     let mut ends = Vec::from_iter(leader.samples.iter().filter_map(|it| Some((it.launch()?.number, it.end()))));
     ends.sort_unstable();
-    // A boundary counts only if launches were timed on both sides of it.
+    // A step boundary counts only if launches were timed on both sides of it.
     let end_before = |number: u64| {
         let earlier = ends.partition_point(|(own, _)| *own < number);
         (0 < earlier && earlier < ends.len()).then(|| ends[earlier - 1].1)
@@ -62,7 +66,8 @@ fn listed_steps(leader: &Timed, steps: &[Range<u64>]) -> Vec<Range<i64>> {
     steps.iter().filter_map(|step| Some(end_before(step.start)?..end_before(step.end)?)).collect()
 }
 
-/// The steps between the ends of every `stride`th launch of `call`, one of which has the number `sequence`.
+/// The steps between the ends of those launches of `call` whose sequence numbers differ from `sequence` by a multiple
+/// of `stride`.
 fn steps_between(leader: &Timed, call: &Call, sequence: u64, stride: u64) -> Vec<Range<i64>> {
     let ends_a_step = |sample: &&Sample| {
         let own = leader.kind_of(sample).call;

@@ -7,7 +7,7 @@
 //! #12         3000         10001        7001
 //! ```
 //!
-//! Clocks that no collective joins keep their times of day.
+//! Clocks that have seen no collective in common are not adjusted, and keep their times of day.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::hash::BuildHasher;
@@ -20,12 +20,12 @@ use super::joins;
 use super::timed::Timed;
 use crate::job::RankId;
 
-/// About this many of a rank's collectives are compared with other clocks.
+/// The ends of about this many of a rank's collectives are used to compare its clock with other ranks' clocks.
 const COMPARED: usize = 256;
 
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
 enum ClockName {
-    /// A trace goes by its host's clock.
+    /// The times in a CUPTI trace go by the clock of the host with this name.
     Host(String),
     /// Times from CUDA events go by the GPU's clock, from the rank's first event on.
     Gpu(RankId),
@@ -37,7 +37,7 @@ impl ClockName {
     }
 }
 
-/// Where a rank's times begin: its clock's number, and that clock's reading at the rank's first sample.
+/// The moment from which a rank's times count: the index of its clock, and that clock's time when its timing began.
 #[derive(Clone, Copy)]
 pub struct TimeOrigin {
     clock: Option<usize>,
@@ -51,16 +51,17 @@ pub struct Clocks {
     ends: FxHashMap<OperationKey, (usize, i64)>,
     /// For each clock, the others that it was compared with, and by how much it is ahead of each.
     leads: Vec<Vec<(usize, i64)>>,
-    /// For each clock, what puts its times on the common axis.
+    /// For each clock, the offset that is added to its times to put them on the time axis common to all ranks.
     offsets: Vec<i64>,
 }
 
 impl Clocks {
-    /// Compares the clock of `timed` with those that have seen the same collectives end.
+    /// Compares the clock of the rank `timed` with the other clocks that have seen the same collectives end.
     pub fn add(&mut self, timed: &Timed) {
         let own = *self.numbers.entry(ClockName::of(timed)).or_insert(self.leads.len());
         self.leads.resize(self.numbers.len(), Vec::new());
-        // With powers of two, a rank that has more samples picks a part of what a rank with fewer picks.
+        // One collective in `one_in` is compared. As that is a power of two, the collectives picked by a rank with more
+        // samples are a subset of those picked by a rank with fewer.
         let one_in = (timed.samples.len() / COMPARED).next_power_of_two() as u64;
         let is_picked = |sequence: u64| FxBuildHasher.hash_one(sequence).is_multiple_of(one_in);
         let mut leads = BTreeMap::<usize, Vec<i64>>::new();
@@ -78,7 +79,8 @@ impl Clocks {
         }
     }
 
-    /// Sets each clock by the nearest one that is already set, once all ranks have been added.
+    /// Works out each clock's offset, breadth first, from a clock that it was compared with and whose offset is known.
+    /// Call this once all ranks have been added.
     pub fn align(&mut self) {
         let mut offsets = vec![None; self.leads.len()];
         for first in 0..offsets.len() {

@@ -7,6 +7,7 @@ use std::ops::Range;
 pub struct Cover(Vec<(Range<i64>, u64)>);
 
 impl Cover {
+    /// Sorts `intervals`, and merges those that overlap or touch.
     pub fn of(intervals: impl Iterator<Item = Range<i64>>) -> Cover {
         let mut sorted = Vec::from_iter(intervals.filter(|interval| !interval.is_empty()));
         let mut merged = Cover::default();

@@ -1,4 +1,5 @@
-//! The first look at a run's times: which window and which ranks are studied, and the steps that those have covered.
+//! The first of two passes over a run's timed launches. It decides which ranks and which window (a few steps traced by
+//! `explain`) are studied, and finds the steps that all those ranks have timed.
 
 use std::cmp::Reverse;
 use std::collections::{BTreeSet, HashMap};
@@ -18,9 +19,9 @@ pub struct FirstLook<'a, Times> {
     pub window: Option<Window>,
     pub overview: Overview,
     pub components: Vec<StudiedComponent<'a>>,
-    /// For each world that is studied, the place of its component in `components`.
+    /// Maps the `world` in the id of each studied rank to the index of the rank's entry in `components`.
     pub component_of_world: HashMap<usize, usize>,
-    /// The ranks that have times and no journal.
+    /// The ranks that have left a file of timed launches, but no journal.
     pub without_a_journal: BTreeSet<RankId>,
 }
 
@@ -29,7 +30,7 @@ pub struct StudiedComponent<'a> {
     pub ranks: Vec<&'a Rank>,
     /// The rank whose launches are cut into steps.
     pub leader: RankId,
-    /// `None` if the leader's calls show no step.
+    /// Where the steps begin and end. `None` if the calls of the rank `leader` show no repeating step.
     pub boundaries: Option<StepBoundaries>,
     /// Whether every call of every rank was to be timed.
     pub is_timed_whole: bool,
@@ -38,8 +39,9 @@ pub struct StudiedComponent<'a> {
 }
 
 impl<'a, Times: TimedRanks> FirstLook<'a, Times> {
-    /// Looks at the window that shows the step best, among those that have enough steps of all ranks. The job may have
-    /// ended inside the very best. Without windows it looks at all the times.
+    /// Reads the times of the best of `windows`, each a few steps traced by `explain`. If that has too few steps timed
+    /// on all ranks, as when the job ended inside it, the next best with enough is taken. Without windows, all the
+    /// times are read.
     pub fn at_best(job: &'a Job, recordings: &impl Recordings<Times = Times>, mut windows: Vec<Window>) -> Self {
         windows.sort_by_key(|window| Reverse(merit(window)));
         let mut windows = windows.into_iter();
@@ -51,6 +53,8 @@ impl<'a, Times: TimedRanks> FirstLook<'a, Times> {
         others.find(FirstLook::has_enough_steps).unwrap_or(best)
     }
 
+    /// Reads each rank's timed launches once, aligns the ranks' clocks, and finds the steps that all ranks have timed.
+    /// With a `window` of steps traced by `explain`, only that window's launches are read.
     fn at(job: &'a Job, recordings: &impl Recordings<Times = Times>, window: Option<Window>) -> Self {
         let mut components = match &window {
             Some(window) => Vec::from_iter(StudiedComponent::led_by(job, window)),
@@ -91,8 +95,9 @@ impl<'a, Times: TimedRanks> FirstLook<'a, Times> {
     }
 }
 
-/// Greater for a window that shows the step better. Where none has waited until the step was sure, the longest pattern
-/// wins: loading a model, a micro-batch and an evaluation are all shorter than a training step.
+/// A sort key that is greater for a traced `window` that shows the training step better. If no window was opened after
+/// the step was certain, the one with most calls in a step wins: loading a model, a micro-batch and an evaluation are
+/// all shorter than a training step.
 fn merit(window: &Window) -> impl Ord + use<> {
     let is_whole = window.steps.len() > window.wanted as usize;
     let calls_in_a_step = window.steps.first().map(|step| step.end.saturating_sub(step.start));
@@ -100,7 +105,7 @@ fn merit(window: &Window) -> impl Ord + use<> {
 }
 
 impl<'a> StudiedComponent<'a> {
-    /// The component of the rank that has opened `window`.
+    /// The ranks that communicators connect to the rank that has opened `window`, a few steps traced by `explain`.
     fn led_by(job: &'a Job, window: &Window) -> Option<StudiedComponent<'a>> {
         let leader = job.leader_of(window)?.id;
         let current = job.current_components().into_iter().find(|ranks| ranks.iter().any(|rank| rank.id == leader));
@@ -114,8 +119,8 @@ impl<'a> StudiedComponent<'a> {
         })
     }
 
-    /// A component under `--time`, unless none of its `ranks` was chosen and has made a call. The lowest such rank of its
-    /// largest world leads.
+    /// Sets up the connected `ranks` for study under `--time`. `None` unless one of them was to be timed and has made a
+    /// call. The steps are defined by the lowest such rank in the largest set of ranks that were numbered together.
     fn timed(job: &'a Job, ranks: Vec<&'a Rank>, recordings: &impl Recordings) -> Option<StudiedComponent<'a>> {
         let callers = ranks.iter().filter(|rank| rank.journal.chosen && rank.calls() != 0);
         let leader = *callers.min_by_key(|rank| (Reverse(job.ranks_of_world(rank.id.world).len()), rank.id))?;
@@ -126,7 +131,7 @@ impl<'a> StudiedComponent<'a> {
     }
 }
 
-/// Whether the latest selection of `rank` picks every call, from some call on.
+/// Whether one of the latest selectors of `rank` picks every call, from some call on.
 fn times_every_call(rank: &Rank) -> bool {
     let mut selections =
         rank.journal.selectors.iter().filter_map(|progress| progress.selector.parse::<Selection>().ok());

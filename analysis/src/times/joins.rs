@@ -16,7 +16,8 @@ use rustc_hash::FxHashMap;
 use super::timed::Timed;
 use crate::job::RankId;
 
-/// The key of a launch that is one collective or one exchange, if its peers' launches can be found by that.
+/// The key under which all ranks' launches of one collective, or of one all-to-all made of sends and receives, are
+/// found. `None` for other launches.
 fn key_of(kind: &LaunchKind, sequence: u64) -> Option<OperationKey> {
     if kind.graph || sequence == NO_SEQUENCE {
         return None;
@@ -24,17 +25,17 @@ fn key_of(kind: &LaunchKind, sequence: u64) -> Option<OperationKey> {
     Some(OperationKey { numbering: Numbering::of_collective(kind.call.op, kind.comm_id)?, sequence })
 }
 
-/// The key of a launch that ends on all members together, so that its shortest time is that of the whole transfer. In a
-/// rooted collective or a send, one rank may finish before another has begun.
+/// The key that all ranks have for a collective, if it ends on all of them together, so that its shortest time is that
+/// of the whole transfer. In a rooted collective or a send, one rank may finish before another has begun.
 pub fn key_if_it_ends_together(kind: &LaunchKind, sequence: u64) -> Option<OperationKey> {
     if kind.call.op.waits_for_all() && !kind.mixed { key_of(kind, sequence) } else { None }
 }
 
-/// One operation, over the ranks that have timed it.
+/// The times of one operation, combined over the ranks that have timed it.
 #[derive(Clone, Copy)]
 pub struct Joined {
     rank_count: u32,
-    /// The rank with the shortest time, which is the one that arrived last. It is kept as its place among those added.
+    /// The rank with the shortest time, which is the one that arrived last, as an index into `Joins::ranks`.
     last_rank: u32,
     pub shortest_ns: u64,
     pub longest_ns: u64,
@@ -55,39 +56,40 @@ impl Joined {
         self.rank_count += 1;
     }
 
-    /// The mean size over the ranks, whose sizes differ in an exchange.
+    /// The mean size over the ranks. Their sizes can differ in an all-to-all made of sends and receives.
     pub fn size(&self) -> Option<u64> {
         (self.bytes != u64::MAX).then(|| self.bytes / u64::from(self.rank_count))
     }
 }
 
-/// How one rank's launch stood to its peers' launches.
+/// How long one rank's launch waited for its peers, and made them wait.
 #[derive(Clone, Copy, Default)]
 pub struct Waiting {
-    /// For how long it waited for its peers.
+    /// How long the launch waited for its peers.
     pub own_ns: u64,
-    /// The longest that one of its peers waited for it.
+    /// The longest that one of the peers waited for this launch.
     pub caused_ns: u64,
 }
 
-/// The launches at the two ends of a send.
+/// The sender's and the receiver's launches of one point-to-point transfer.
 struct JoinedTransfer {
     joined: Joined,
     ends: [LaunchEnd; 2],
-    /// Whether the shorter launch began late. Otherwise it ended early, or that cannot be told.
+    /// Whether both launches ended at about the same time, so that the shorter one began late. Otherwise it ended
+    /// early, or that cannot be told.
     ended_together: bool,
 }
 
 #[derive(Clone, Copy)]
 struct LaunchEnd {
-    /// The place of the launch's rank among those that were added.
+    /// The launch's rank, as an index into `Joins::ranks`.
     rank_place: u32,
-    /// By that rank's own clock.
+    /// When the launch ended, by its rank's own clock.
     time: i64,
 }
 
-/// Operations with neighbouring sequence numbers lie together in a page of this many. A long run would otherwise miss
-/// the processor's cache at each one.
+/// Operations with neighbouring sequence numbers are stored together, in a page of this many. With a hash entry for
+/// each, a long run would miss the processor's cache at every operation.
 const PAGE: usize = 32;
 
 /// The key of the first operation in the page of `key`, and the place of `key` in that page.
@@ -100,11 +102,13 @@ fn page_of(key: OperationKey) -> (OperationKey, usize) {
 pub struct Joins {
     collectives: FxHashMap<OperationKey, Box<[Joined; PAGE]>>,
     transfers: FxHashMap<OperationKey, JoinedTransfer>,
-    /// In the order in which they were added.
+    /// The ranks, in the order in which they were added.
     ranks: Vec<RankId>,
 }
 
 impl Joins {
+    /// Files each timed launch of one rank under its collective, or under its sends and receives, with the other ranks'
+    /// launches of the same.
     pub fn add(&mut self, timed: &Timed) {
         let rank_place = self.ranks.len() as u32;
         self.ranks.push(timed.rank);
@@ -141,14 +145,16 @@ impl Joins {
         self.ranks[joined.last_rank as usize]
     }
 
-    /// The operation `key`, if every member has timed it. A member that is missing may be the late one.
+    /// All ranks' times of the operation `key`, if every member has timed it. Fewer will not do, since a missing member
+    /// may be the late one.
     fn of_all_members(&self, kind: &LaunchKind, key: OperationKey) -> Option<Joined> {
         let (page, at) = page_of(key);
         let joined = self.collectives.get(&page)?[at];
         (joined.rank_count == kind.call.nranks.max(1)).then_some(joined)
     }
 
-    /// The operation of a launch, if its shortest time is known to be that of the whole transfer.
+    /// All ranks' times of the collective that a launch is part of, if the shortest is known to be that of the whole
+    /// transfer.
     pub fn exact(&self, kind: &LaunchKind, sequence: u64) -> Option<Joined> {
         self.of_all_members(kind, key_if_it_ends_together(kind, sequence)?)
     }
@@ -160,10 +166,11 @@ impl Joins {
         Some(Waiting::of(sample, joined.shortest_ns, joined.longest_ns))
     }
 
-    /// The same for a launch of sends and receives.
+    /// How long a launch of sends and receives waited and made others wait, if all its peers were timed.
     ///
-    /// Its transfer lasts as long as the slowest of them. But a peer's time may itself be waiting for a third rank. So
-    /// the transfer is never taken to be longer than the time of a peer that came late and ended with this launch.
+    /// The launch's transfer lasts as long as the slowest of its sends and receives. But a peer's time may itself
+    /// include waiting for a third rank. So the transfer is never taken to be longer than the time of a peer that came
+    /// late and ended with this launch.
     fn waiting_in_transfers(&self, kind: &LaunchKind, sample: &Sample) -> Option<Waiting> {
         if sample.transfers().is_empty() {
             return None;
@@ -184,7 +191,8 @@ impl Joins {
 }
 
 impl Waiting {
-    /// For a launch whose transfer took `transfer_ns`, and the longest of whose peers' launches took `longest_ns`.
+    /// The waiting of the launch `sample`, given that its transfer took `transfer_ns` and that the longest launch of
+    /// the operation on any rank took `longest_ns`.
     fn of(sample: &Sample, transfer_ns: u64, longest_ns: u64) -> Waiting {
         Waiting { own_ns: sample.time.saturating_sub(transfer_ns), caused_ns: longest_ns.saturating_sub(sample.time) }
     }

@@ -16,21 +16,22 @@ use crate::thresholds::BESIDE_NCCL_SHARE;
 
 /// Each rank keeps the details of this many kinds of kernel, which are those that take most time.
 const MOST_DETAILED: usize = 48;
-/// Each rank keeps the totals of this many kinds. A kernel that is slow on one rank may be among the shortest on another.
+/// Each rank keeps the total times of this many kinds of kernel. So many are needed because a kernel that is slow on
+/// one rank may be among the shortest on another.
 const MOST_TOTALLED: usize = 2048;
 
-/// One rank's compute kernels. In both lists, the kinds that take most time come first.
+/// One rank's compute kernels. In `detailed` and `totals`, the kinds that take most time come first.
 #[derive(Default)]
 pub struct KernelTimes {
     pub detailed: Vec<KernelTime>,
     totals: Vec<KernelTotal>,
-    /// A hash of how often each name is launched in a step. It is equal among the ranks of a pipeline's stage.
+    /// A hash of how often each kernel name is launched in a step. It is equal among the ranks of a pipeline's stage.
     pub workload: u64,
 }
 
-/// The launches and the time of one kind of kernel in one step.
+/// How often one kind of kernel is launched in a step, and the total time of those launches.
 struct KernelTotal {
-    /// A hash of the name and the grid.
+    /// A hash of the kernel's name and grid size.
     kind: u64,
     launches: f32,
     time_ns: f32,
@@ -43,21 +44,22 @@ pub struct KernelTime {
     pub blocks: u64,
     pub launches: f64,
     pub total_ns: f64,
-    /// Its launches during which none of NCCL's kernels ran.
+    /// This kernel's launches during which none of NCCL's kernels ran.
     pub alone: Option<KernelRuns>,
-    /// Its launches that ran mostly beside one of NCCL's kernels.
+    /// This kernel's launches that ran mostly at the same time as one of NCCL's kernels.
     pub beside: Option<KernelRuns>,
 }
 
 #[derive(Clone, Copy)]
 pub struct KernelRuns {
-    /// How many there are in one step.
+    /// How many such launches there are in one step.
     pub launches: f64,
     pub median_ns: u64,
 }
 
 impl KernelTime {
-    /// Sums up `alike`, which are all the launches of one kind of kernel in `steps` steps. `nccl` is when NCCL's ran.
+    /// Sums up `alike`, which are all the launches of one kind of kernel in `steps` steps. `nccl` is when NCCL's
+    /// kernels ran.
     fn of(alike: &[&TracedKernel], nccl: &Cover, steps: u64) -> KernelTime {
         let mut all_ns = 0.0;
         let mut alone = Vec::new();
@@ -84,14 +86,15 @@ impl KernelTime {
         }
     }
 
-    /// Equal for kernels that are alike.
+    /// The name and the grid size, which together identify a kind of kernel.
     pub fn key(&self) -> (&str, u64) {
         (&self.name.mangled, self.blocks)
     }
 }
 
 impl KernelTimes {
-    /// Sums up the `kernels` that begin within `spans`, which hold `steps` steps in all. `nccl` is when NCCL's ran.
+    /// Sums up the `kernels` that begin within the time intervals `spans`, which hold `steps` steps in all. `nccl` is
+    /// when NCCL's kernels ran.
     pub fn of(kernels: &[TracedKernel], nccl: &Cover, spans: &[Range<i64>], steps: u64) -> KernelTimes {
         let mut alike = BTreeMap::<_, Vec<&TracedKernel>>::new();
         for kernel in kernels {
@@ -127,7 +130,7 @@ impl KernelTimes {
     }
 }
 
-/// See [`KernelTimes::workload`].
+/// A hash of how often each kernel name is launched in a step, for [`KernelTimes::workload`].
 fn workload(kinds: &[KernelTime]) -> u64 {
     let mut launches_by_name = BTreeMap::<&str, f64>::new();
     for kind in kinds {

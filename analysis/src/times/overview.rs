@@ -1,4 +1,5 @@
-//! What a first look at all ranks gives: their operations joined, one time axis, and the steps on that axis.
+//! What the first pass over all ranks' timed launches gives: each operation's times on all its ranks, one time axis,
+//! and the steps on that axis.
 
 use std::collections::BTreeSet;
 use std::ops::Range;
@@ -12,17 +13,18 @@ use super::joins::{Joins, Waiting};
 use super::timed::Timed;
 use crate::job::RankId;
 
-/// A long run's steps are put together into this many spans at most. Many ranks get fewer, which bounds the memory.
+/// A long run's steps are put together into at most this many spans of consecutive steps. A job with many ranks gets
+/// fewer, which bounds the memory.
 const MOST_SPANS: usize = 256;
 const FEWEST_SPANS: usize = 16;
 const MOST_SPANS_OF_ALL_RANKS: usize = 1 << 19;
 
-/// All ranks' operations joined, and their clocks compared.
+/// Each operation's times matched up across ranks, and the ranks' clocks compared.
 #[derive(Default)]
 pub struct Overview {
     pub(super) joins: Joins,
     clocks: Clocks,
-    /// In the order in which the ranks were added.
+    /// The moment from which each rank's times count, in the order in which the ranks were added.
     origins: Vec<TimeOrigin>,
 }
 
@@ -39,7 +41,7 @@ impl Overview {
         self.joins.align(&Vec::from_iter(self.origins.iter().map(|origin| self.clocks.time_of(*origin))));
     }
 
-    /// Where the times of a rank begin on the common axis.
+    /// Where a rank's time 0 lies on the time axis common to all ranks.
     pub fn zero_of(&self, timed: &Timed) -> i64 {
         self.clocks.time_of(self.clocks.origin(timed))
     }
@@ -68,19 +70,21 @@ impl Span {
     }
 }
 
-/// The steps that all ranks of a component have timed.
+/// The training steps that were timed on every rank of a set of connected ranks.
 pub struct CoveredSteps {
-    /// In order.
+    /// The steps in order of time, singly or several in a row.
     pub spans: Vec<Span>,
-    /// The places of the spans that stand for all, which are those nearest to the median. The first is the nearest.
+    /// The indices of the `spans` whose step time is nearest to the median, the nearest first. Results are averaged
+    /// over these.
     pub typical: Vec<usize>,
 }
 
-/// What stretch of time the ranks of one component have timed, and where their leader's steps lie.
+/// The period during which each of some connected ranks was timed, and where the steps lie on the one rank that defines
+/// them.
 #[derive(Default)]
 pub struct Coverage {
     pub ranks: BTreeSet<RankId>,
-    /// For each of those ranks, from its first launch to its last.
+    /// For each of `ranks`, the time from its first timed launch to its last.
     extents: Vec<(TimeOrigin, Range<i64>)>,
     leaders_steps: Option<(TimeOrigin, Vec<Range<i64>>)>,
     pub lacks_a_trace: bool,
@@ -89,7 +93,8 @@ pub struct Coverage {
 }
 
 impl Coverage {
-    /// Takes a rank that `overview` has taken. The leader alone comes with `boundaries`.
+    /// Adds the rank `timed`, which must have been added to `overview` already. Only the rank that defines the steps
+    /// comes with `boundaries`.
     pub fn add(&mut self, overview: &Overview, timed: &Timed, boundaries: Option<&StepBoundaries>) {
         let Some(extent) = timed.extent() else { return };
         let origin = overview.clocks.origin(timed);
@@ -102,7 +107,8 @@ impl Coverage {
         }
     }
 
-    /// The steps that all the ranks have covered, of which `wanted` are to stand for all. `overview` must be aligned.
+    /// The steps that were timed on all the ranks. The `wanted` steps nearest to the median are marked as typical.
+    /// `overview` must have had its clocks aligned.
     pub fn steps(&self, overview: &Overview, wanted: usize) -> Option<CoveredSteps> {
         let covered = self.steps_within_all_extents(overview)?;
         let most_spans = (MOST_SPANS_OF_ALL_RANKS / self.extents.len()).clamp(FEWEST_SPANS, MOST_SPANS);
@@ -121,14 +127,15 @@ impl Coverage {
         Some(CoveredSteps { spans, typical })
     }
 
-    /// Those of the leader's steps during which every rank was being timed, on the common axis.
+    /// The steps during which every rank was being timed, on the time axis common to all ranks.
     fn steps_within_all_extents(&self, overview: &Overview) -> Option<Vec<Range<i64>>> {
         let extents = || self.extents.iter().map(|(origin, extent)| overview.on_axis(*origin, extent));
         let common = extents().map(|extent| extent.start).max()?..extents().map(|extent| extent.end).min()?;
         let (origin, steps) = self.leaders_steps.as_ref()?;
         let mut covered = Vec::<Range<i64>>::new();
         for step in steps.iter().map(|step| overview.on_axis(*origin, step)).filter(|step| !step.is_empty()) {
-            // The last launch of a step ends a little later on one rank than on another, so a hundredth may stick out.
+            // The last launch of a step ends a little later on one rank than on another. So 1% of a step may lie past
+            // the time at which the first rank's timing ends.
             let slack = (step.end.abs_diff(step.start) / 100) as i64;
             let earliest_start = covered.last().map_or(common.start, |last| last.end);
             if step.start >= earliest_start && step.end - slack <= common.end {

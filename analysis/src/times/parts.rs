@@ -1,7 +1,8 @@
-//! Divides one rank's steps into compute, exposed communication, exposed copies and idle time, which add up to the step.
+//! Divides one rank's steps into compute, exposed communication, exposed copies and idle time, which add up to the
+//! step. *Exposed* time is not hidden by compute.
 //!
-//! Each moment counts for the first of those four that is under way in it. A launch waits for its peers first, and then
-//! transfers:
+//! Each moment counts for the first of those four that is under way in it. An NCCL kernel waits for its peers first,
+//! and then transfers:
 //!
 //! ```text
 //! ms        0    10   20   30   40   50   60
@@ -25,21 +26,22 @@ use super::sends::AwaitedSends;
 use super::timed::{Activity, Timed};
 use crate::job::RankId;
 
-/// Where the time of a step went, on one rank or in one series.
+/// Where the time of a step went, on one rank or in one recurring call.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct Parts {
     pub compute_ns: u64,
     /// Communication during which nothing computed.
     pub exposed_ns: u64,
-    /// The part of the exposed time in which all of NCCL's kernels were only waiting for peers.
+    /// The part of `exposed_ns` in which all of NCCL's running kernels were only waiting for peers.
     pub exposed_wait_ns: u64,
-    /// Communication beside compute.
+    /// Communication that ran at the same time as compute.
     pub hidden_ns: u64,
     pub copies_ns: u64,
     pub idle_ns: u64,
-    /// The part of the exposed time of which it is not known how much was waiting.
+    /// The part of `exposed_ns` of which it is not known how much was waiting for peers.
     pub unsplit_ns: u64,
-    /// The part of the exposed waiting that did not hold the rank up, since it was in transfers that were posted ahead.
+    /// The part of `exposed_wait_ns` that did not hold the rank up, since it was in sends or receives posted before
+    /// they were needed.
     pub(super) posted_ns: u64,
     /// How long other ranks waited for this one, added up over its launches.
     pub(super) caused_ns: u64,
@@ -86,18 +88,18 @@ impl AddAssign for Parts {
     }
 }
 
-/// What one rank did in the covered steps.
+/// What one rank did in the steps that were timed on all ranks.
 #[derive(Default)]
 pub struct RankSteps {
     pub rank: RankId,
-    /// The parts of one step, for each span.
+    /// For each span (one step or several in a row), where the time of its mean step went.
     pub spans: Vec<Parts>,
-    /// The mean of those over the typical spans.
+    /// The mean of `spans` over those whose step time is nearest to the median.
     pub typical: Parts,
-    /// For each of the rank's series, its share of a typical step's communication.
+    /// For each of the rank's recurring calls, its share of a typical step's communication.
     pub series: Vec<Parts>,
     pub kernels: KernelTimes,
-    /// The most typical step, if it was traced.
+    /// A timeline of the step that is nearest to the median. Empty without a trace.
     pub picture: Vec<Slice>,
 }
 
@@ -105,10 +107,10 @@ pub struct RankSteps {
 #[derive(Clone, Copy, PartialEq)]
 enum KernelState {
     Waiting,
-    /// It waits, and does not hold its rank up. See [`AwaitedSends`].
+    /// It waits, but was posted early and does not hold its rank up. See [`AwaitedSends`].
     PostedAhead,
     Transferring,
-    /// Its peers' times are missing, so waiting cannot be told from transfer.
+    /// The peers' times for this launch are missing, so waiting cannot be told from transfer.
     Unknown,
 }
 
@@ -118,16 +120,16 @@ impl KernelState {
     }
 }
 
-/// A stretch of one launch in which its kernel stays in one state.
+/// A time interval during which one of NCCL's kernels stays in one state, such as waiting or transferring.
 struct Segment {
     during: Range<i64>,
-    /// The place of the launch's series among the rank's.
+    /// Which of the rank's recurring calls the kernel is of, as an index.
     series: Option<usize>,
     state: KernelState,
 }
 
-/// Measures the `steps` on the rank of `timed`, whose samples are sorted into `series`. Without its `activity`, whatever
-/// is not communication counts as idle.
+/// Works out where the time of `steps` went on the rank of `timed`. `series` holds its timed launches, grouped by
+/// recurring call. Without `activity`, its traced compute and copies, whatever is not communication counts as idle.
 pub fn measure(
     timed: &Timed,
     activity: Option<&Activity>,
@@ -150,7 +152,8 @@ pub fn measure(
 
     let all_steps: u64 = steps.spans.iter().map(|span| span.steps).sum();
     let typical_steps = steps.typical.iter().map(|at| steps.spans[*at].steps).sum();
-    // Launches are counted over all steps and rounded, since one that ends with a step may fall on either side of it.
+    // Launches are counted over all steps and rounded, since a launch that ends at a step boundary may fall on either
+    // side.
     let per_step = |parts: &Parts| Parts {
         launches: (parts.launches + all_steps / 2) / all_steps,
         ..parts.divided_by(typical_steps)
@@ -180,20 +183,20 @@ pub fn measure(
     measured
 }
 
-/// The parts of each span and of each series, while they are being added up.
+/// Running totals of where the time went, for each span of steps and for each recurring call.
 struct TimeAccount<'a> {
     spans: &'a [Range<i64>],
     is_typical: Vec<bool>,
     compute: Cover,
     compute_or_copies: Cover,
     of_spans: Vec<Parts>,
-    /// Their times are those of the typical spans, and their launches those of all spans.
+    /// The totals for each recurring call. Times are added up over the typical steps only, and launches over all steps.
     of_series: Vec<Parts>,
 }
 
 impl<'a> TimeAccount<'a> {
-    /// Divides the spans as if there were no communication. [`TimeAccount::sweep`] then takes that out of the copies and
-    /// the idle time.
+    /// Divides the time intervals `spans` into compute, copies and idle time, as if there were no communication.
+    /// [`TimeAccount::sweep`] then takes the communication out of the copies and the idle time.
     fn new(spans: &'a [Range<i64>], typical: &[usize], series_count: usize, activity: &Activity) -> TimeAccount<'a> {
         let kernels = || activity.kernels.iter().map(|kernel| kernel.during.clone());
         let compute = Cover::of(kernels());
@@ -221,7 +224,8 @@ impl<'a> TimeAccount<'a> {
         }
     }
 
-    /// Counts each launch in the span in which it ends, and returns the segments of the launches that may touch a span.
+    /// Counts each launch in the span of steps in which it ends. Returns the launches that may overlap a span, cut into
+    /// intervals of waiting and of transfer.
     fn count_launches(&mut self, timed: &Timed, series: &[&[&Sample]], joins: &Joins) -> Vec<Segment> {
         let all_spans = self.spans[0].start..self.spans[self.spans.len() - 1].end;
         let sends = AwaitedSends::of(timed, joins, all_spans.start);
@@ -255,7 +259,8 @@ impl<'a> TimeAccount<'a> {
         segments
     }
 
-    /// Goes through time from one edge of a segment to the next, and books each interval in which some are under way.
+    /// Goes through time from one start or end of `segments` to the next, and adds each interval in which some NCCL
+    /// kernel runs to the totals.
     fn sweep(&mut self, segments: &[Segment]) {
         let lasting = segments.iter().enumerate().filter(|(_, segment)| !segment.during.is_empty());
         let mut edges = Vec::from_iter(lasting.flat_map(|(at, it)| [(it.during.start, at), (it.during.end, at)]));
@@ -263,7 +268,7 @@ impl<'a> TimeAccount<'a> {
         let mut under_way = Vec::<&Segment>::new();
         for pair in edges.windows(2) {
             let &[(from, changed), (to, _)] = pair else { continue };
-            // A segment's first edge begins it, and its second ends it.
+            // Each segment comes twice in `edges`: first where it begins, and then where it ends.
             match under_way.iter().position(|segment| std::ptr::eq(*segment, &segments[changed])) {
                 Some(at) => _ = under_way.swap_remove(at),
                 None => under_way.push(&segments[changed]),
@@ -278,7 +283,8 @@ impl<'a> TimeAccount<'a> {
         }
     }
 
-    /// Books an interval of one span in which the same segments are `under_way`. Their series share the time evenly.
+    /// Adds the interval `during` to the communication time of the steps with index `span`. The same NCCL kernels are
+    /// `under_way` throughout it, and their recurring calls share the time evenly.
     fn book_communication(&mut self, span: usize, during: Range<i64>, under_way: &[&Segment]) {
         let hidden_ns = self.compute.within(&during);
         let exposed_ns = during.end.abs_diff(during.start) - hidden_ns;

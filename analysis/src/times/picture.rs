@@ -1,11 +1,11 @@
-//! One step of one rank in slices of equal length, from which the page draws its timeline.
+//! One step of one rank in slices of equal length, from which the HTML report draws its timeline.
 
 use super::cover::Cover;
 
 /// How many slices a step is cut into.
 pub const SLICES: usize = 480;
 
-/// How much of one slice went to each thing, from 0 to 255.
+/// How much of one time slice of a step went to each activity, from 0 (none) to 255 (all).
 #[derive(Clone, Copy, Default)]
 pub struct Slice {
     pub compute: u8,
@@ -14,7 +14,7 @@ pub struct Slice {
     pub transfer: u8,
 }
 
-/// When a rank did each of the things that a slice tells of.
+/// When a rank computed, copied, waited in NCCL and transferred.
 pub struct Lanes<'a> {
     pub compute: &'a Cover,
     pub copies: Cover,

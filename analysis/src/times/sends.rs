@@ -6,7 +6,8 @@
 //!                           ^ a peer was waiting for this send, so the receive had not held the rank up until here
 //! ```
 //!
-//! Only such a send shows that. A rank that is held up can still run other kernels on a side stream.
+//! Only a send that a peer waits for shows this. Other kernels do not, since a rank that is held up can still run them
+//! on a side stream.
 
 use std::ops::Range;
 
@@ -21,7 +22,7 @@ use crate::thresholds::{KERNEL_ORDER_ERROR_NS, KERNEL_ORDER_ERROR_SHARE};
 pub struct AwaitedSends(Vec<i64>);
 
 impl AwaitedSends {
-    /// The awaited sends of `timed` that begin at the time `from` or later.
+    /// Finds the sends of the rank `timed` that a peer was waiting for, and that begin at the time `from` or later.
     pub fn of(timed: &Timed, joins: &Joins, from: i64) -> AwaitedSends {
         let is_awaited_send = |sample: &&Sample| {
             let kind = timed.kind_of(sample);
@@ -34,7 +35,8 @@ impl AwaitedSends {
         AwaitedSends(starts)
     }
 
-    /// The start of the last awaited send that begins clearly within `wait`.
+    /// The start of the last send that a peer was waiting for, among those that begin within `wait` and clearly before
+    /// its end.
     pub fn last_within(&self, wait: Range<i64>) -> Option<i64> {
         let length = wait.end.saturating_sub(wait.start);
         let error_ns = KERNEL_ORDER_ERROR_NS + (length as f64 * KERNEL_ORDER_ERROR_SHARE) as i64;

@@ -1,4 +1,4 @@
-//! How the analysis asks for records that are too large to be handed over at once. The command reads the files.
+//! How the analysis asks for records that are too large to be handed over at once. The CLI reads the files.
 
 use std::collections::BTreeMap;
 
@@ -9,11 +9,12 @@ use super::timed::Timed;
 use super::traced::Untraced;
 use crate::job::{Rank, RankId};
 
-/// What the ranks of a run have recorded for its latest request.
+/// What the ranks of a run have recorded for the latest request to time or trace them.
 pub trait Recordings {
     type Times: TimedRanks;
 
-    /// The ranks' timed launches. With a `window`, those of other windows are left out, and its traces are attached.
+    /// The ranks' timed launches. With a `window` (a few steps traced by `explain`), the launches of other windows are
+    /// left out, and this window's kernel traces are attached.
     fn times(&self, window: Option<&Window>) -> Self::Times;
 
     /// The journal of `rank`, with the calls that it has kept.
@@ -22,15 +23,16 @@ pub trait Recordings {
 
 /// The timed launches of all ranks, of which only a few ranks' are in memory at once.
 pub trait TimedRanks {
-    /// Gives each rank that has launches to `take`.
+    /// Calls `take` with the timed launches of each rank that has any.
     fn first_look(&mut self, take: impl FnMut(&Timed));
 
-    /// Gives each of those ranks to `digest`, on any thread, and the results to `take`, in the order of the first look.
+    /// Reads the same ranks as `first_look` again. Gives each to `digest`, on any thread, and the results to `take`, in
+    /// the same order as `first_look`.
     fn second_look<T: Send>(&mut self, digest: impl Fn(Timed) -> T + Sync, take: impl FnMut(T));
 
-    /// Whether the first look has met a rank that timed a call, in the window or outside it.
+    /// Whether `first_look` has met a rank that timed a call, within the steps that `explain` traced or outside them.
     fn has_timed_calls(&self) -> bool;
 
-    /// The ranks whose trace of the window the first look found to be of no use, by the reason.
+    /// The ranks whose kernel trace `first_look` found to be of no use, grouped by the reason.
     fn untraced(&self) -> &BTreeMap<Untraced, Vec<RankId>>;
 }

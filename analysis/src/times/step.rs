@@ -1,4 +1,4 @@
-//! The result of `explain`: where a step's time goes, on each rank and in each series.
+//! The result of `explain`: where a step's time goes, on each rank and in each series (recurring call).
 
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
@@ -16,25 +16,27 @@ use crate::series::{CallFacts, SeriesKey, SizeRange};
 use crate::steps;
 use rangeshim_protocol::journal::Snapshot;
 
-/// How many kernels the cost of overlap is given for.
+/// For at most this many kinds of compute kernel, the report says how much running beside NCCL slows them.
 const MOST_OVERLAPS: usize = 20;
-/// The calls of this many ranks are read to make selectors, which bounds the time and the memory.
+/// The calls of at most this many ranks are read to make the selectors that the report suggests. This bounds the time
+/// and the memory.
 const MOST_RANKS_READ: usize = 16;
 
-/// All its times are means over the traced steps that are nearest to the median step.
+/// Where the time of a training step goes. Its times are means over the traced steps that are nearest to the median
+/// step.
 pub struct ExplainedStep {
     pub time_ns: u64,
-    /// How many steps those are.
+    /// How many steps the times are averaged over.
     pub steps: u64,
-    /// Whether the step had repeated for long enough to be sure that it is one.
+    /// Whether the pattern of calls had repeated for long enough to be sure that it is the training step.
     pub is_settled: bool,
     /// The rank whose calls were cut into steps.
     pub leader: RankId,
-    /// In the order of their ids.
+    /// Where each rank's time went, in the order of the ranks' ids.
     pub ranks: Vec<RankParts>,
     /// The kernels that take most time, among those that were seen both beside NCCL and alone.
     pub overlaps: Vec<Overlap>,
-    /// The length of the one step that the ranks' pictures show.
+    /// The length of the one step that each rank's timeline (`RankParts::picture`) shows.
     pub pictured_ns: u64,
 }
 
@@ -44,19 +46,21 @@ pub struct RankParts {
     pub picture: Vec<Slice>,
 }
 
-/// One series of the step, in all the groups that make it alike.
+/// One recurring call of the step, merged over all the communicators on which it is made alike.
 pub struct StepSeries {
     pub key: SeriesKey,
-    /// The timing of the group in which it is most exposed, as a place among the run's timings.
+    /// The index among the run's timings of the one for the communicator on which this call has most time that compute
+    /// does not hide.
     pub most_exposed: usize,
     pub group_count: usize,
     pub sizes: SizeRange,
     pub facts: CallFacts,
-    /// How many launches of it one rank makes in a step.
+    /// How many launches of this call one rank makes in a step.
     pub per_step: u64,
-    /// Its communication as a mean over all ranks, so that the series add up to the mean rank's.
+    /// This call's communication time as a mean over all ranks, so that all calls add up to the mean rank's
+    /// communication.
     pub parts: Parts,
-    /// Picks one of its launches on `rank`.
+    /// A selector that picks one launch of this call on `rank`.
     pub selector: Selector,
     pub rank: RankId,
 }
@@ -64,15 +68,15 @@ pub struct StepSeries {
 /// What running beside NCCL does to one kind of compute kernel.
 pub struct Overlap {
     pub name: Arc<KernelName>,
-    /// The size of its grid.
+    /// The number of thread blocks in the kernel's grid.
     pub blocks: u64,
     /// The time of one launch, with none of NCCL's kernels under way.
     pub alone_ns: u64,
     /// The time of one launch beside one of NCCL's kernels.
     pub beside_ns: u64,
-    /// All its time in a step of the mean rank.
+    /// The total time of this kernel's launches in one step, as a mean over the ranks.
     pub total_ns: u64,
-    /// By how much less that would be if it always ran alone.
+    /// By how much less `total_ns` would be if the kernel never ran beside NCCL.
     pub cost_ns: i64,
 }
 
@@ -91,14 +95,14 @@ impl ExplainedStep {
         }
     }
 
-    /// The parts of the mean rank.
+    /// Where the step's time goes, as a mean over the ranks.
     pub fn mean(&self) -> Parts {
         Parts::mean(self.ranks.iter().map(|rank| rank.parts))
     }
 }
 
-/// The series among `timings` that have a part in the step of `rank_count` ranks, most exposed first. `read_calls` gives
-/// a rank's journal with its calls, from which selectors are made.
+/// The recurring calls among `timings` that have a part in the step of `rank_count` ranks. Those with most time that
+/// compute does not hide come first. `read_calls` gives a rank's journal with its calls, from which selectors are made.
 pub(super) fn series_of(
     timings: &[Timing],
     rank_count: usize,
@@ -143,7 +147,8 @@ impl Timing {
 }
 
 impl StepSeries {
-    /// Joins the timings at `places`, which are of one series in different groups or with different peers.
+    /// Merges the `timings` at the indices `places`, which are of one recurring call on different communicators or with
+    /// different peers.
     fn of(timings: &[Timing], places: &[usize], rank_count: usize) -> Option<StepSeries> {
         let most_exposed = places.iter().copied().max_by_key(|at| timings[*at].share_of_step.exposed_ns)?;
         let worst = &timings[most_exposed];
@@ -174,7 +179,8 @@ impl StepSeries {
 
 /// Compares each kind of kernel alone and beside NCCL, over the ranks on which it was seen both ways.
 fn overlaps(ranks: &[RankSteps]) -> Vec<Overlap> {
-    /// Sums over ranks. The two times are what the launches beside NCCL took, and what they would have taken alone.
+    /// Sums over ranks. `beside_ns` is what the launches beside NCCL took, and `if_alone_ns` what they would have taken
+    /// alone.
     #[derive(Default)]
     struct Sums {
         launches_beside: f64,

@@ -1,8 +1,8 @@
 //! Finds the ranks that slow a job down.
 //!
-//! All ranks take the same time over a step, and each spends it either by itself or in communication. Whoever waits for a
-//! slow rank, through however many groups or stages, spends the extra time waiting in NCCL. The root of those waits is
-//! the rank that spends it by itself:
+//! All ranks take the same time over a step, and each spends it either by itself or in communication. Whoever waits for
+//! a slow rank, through however many communicators or stages, spends the extra time waiting in NCCL. The root of those
+//! waits is the rank that spends the extra time by itself:
 //!
 //! ```text
 //!          by itself   waiting   excess over the usual rank   cost
@@ -11,8 +11,9 @@
 //! rank 2   60 ms       30 ms     0                            0
 //! ```
 //!
-//! A rank is a straggler if its cost is steady and stands out from the spread between steps. One that costs much in a few
-//! steps has pauses. A pipeline's bubble is waiting on every stage, and so sets no stage apart.
+//! A rank is a straggler if its cost (the delay that it adds to a step) is steady and stands out from the spread
+//! between steps. One that costs much in only a few steps is said to have *pauses*. A pipeline's bubble is waiting on
+//! every stage, and so sets no stage apart.
 
 use std::cmp::Reverse;
 use std::collections::{BTreeSet, HashMap};
@@ -29,17 +30,17 @@ use crate::thresholds::*;
 pub struct Straggler {
     pub rank: RankId,
     pub cause: SlowCause,
-    /// What it adds to each step. Without a trace this is an upper bound.
+    /// The time that the rank adds to each step. Without a kernel trace this is an upper bound.
     pub cost_ns: u64,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum SlowCause {
-    /// Its GPU has nothing to do for longer than other ranks' GPUs.
+    /// The straggler's GPU is idle for longer than other ranks' GPUs.
     Host,
-    /// Kernels with the same name and grid take longer on it.
+    /// Kernels with the same name and grid take longer on the straggler than on other ranks.
     SlowKernels,
-    /// It runs more kernels, or larger ones.
+    /// The straggler runs more kernels than other ranks, or larger ones.
     MoreWork,
     Unknown,
 }
@@ -54,13 +55,14 @@ pub struct RankPauses {
 
 #[derive(Default)]
 pub struct SlowRanks {
-    /// Worst first.
+    /// The ranks that slow most steps down, worst first.
     pub stragglers: Vec<Straggler>,
-    /// Longest first.
+    /// The ranks that held the others up in some steps only, the longest delay first.
     pub pauses: Vec<RankPauses>,
     /// Whether there is no straggler, but a rank that would be one if the steps did not differ so much.
     pub is_unsure: bool,
-    /// The ranks that can be the cause of waiting: the stragglers, or else those that cost most over all steps.
+    /// The ranks that can be the cause of waiting: the stragglers, or else the ranks that have delayed the steps most
+    /// in total.
     pub suspects: BTreeSet<RankId>,
 }
 
@@ -68,11 +70,12 @@ pub struct SlowRanks {
 #[derive(Clone, Copy)]
 pub struct Conditions {
     pub is_traced: bool,
-    /// The most other processes with which one of the ranks takes turns on its GPU.
+    /// The greatest number of other processes with which any of the ranks shares its time-sliced GPU.
     pub other_processes: usize,
 }
 
-/// `ranks` are all those of one component, and `steps` has [`FEWEST_STEPS`] spans or more.
+/// Finds the slow ranks among `ranks`, which are all the ranks that can wait for each other. `steps.spans` must have
+/// [`FEWEST_STEPS`] entries or more.
 pub fn find(ranks: &[RankSteps], steps: &CoveredSteps, conditions: Conditions) -> SlowRanks {
     let comparison = Comparison::new(ranks, &steps.spans, conditions);
     let steady_costs = Vec::from_iter(comparison.excesses.iter().map(|excess| comparison.steady_cost(excess)));
@@ -107,15 +110,16 @@ pub fn find(ranks: &[RankSteps], steps: &CoveredSteps, conditions: Conditions) -
     found
 }
 
-/// The ranks whose cost over all spans comes near the greatest.
+/// The ranks whose total delay to the steps is over [`SUSPECT_SHARE_OF_THE_WORST`] of the greatest.
 fn costliest(ranks: &[RankSteps], excesses: &[Excess]) -> BTreeSet<RankId> {
     let totals: Vec<f64> = excesses.iter().map(|excess| excess.cost_ns.iter().sum()).collect();
     let least = SUSPECT_SHARE_OF_THE_WORST * totals.iter().copied().fold(0.0, f64::max);
     ranks.iter().zip(totals).filter(|(_, total)| *total > least).map(|(rank, _)| rank.rank).collect()
 }
 
-/// The time that a rank spends by itself in a step. Its host's time counts if that is longer: a host that is as slow as
-/// the rest may still be ahead of them, and then its GPU waits in NCCL while it works.
+/// The time that a rank spends on its own work in a step, rather than in communication. The host's launching time
+/// counts if that is longer than the GPU's: a host that is as slow as the other ranks' hosts may still be ahead of
+/// them, and then its GPU waits in NCCL while the host works.
 fn own_ns(parts: &Parts) -> f64 {
     let on_the_gpu = [parts.compute_ns, parts.copies_ns, parts.idle_ns, parts.posted_ns];
     on_the_gpu.into_iter().fold(0, u64::saturating_add).max(parts.host_ns) as f64
@@ -131,24 +135,27 @@ fn median_ns(times: impl Iterator<Item = f64>) -> f64 {
     median(times.map(|time| time as i64)).unwrap_or(0) as f64
 }
 
-/// How one rank differs from the usual rank, in each span.
+/// How one rank differs from the median rank, in each span (one step or several in a row).
 #[derive(Default)]
 struct Excess {
-    /// How much more time it spends by itself.
+    /// How much more time the rank spends outside communication.
     own_ns: Vec<f64>,
-    /// As much of that as others have waited for it.
+    /// The delay that the rank adds to the step: as much of `own_ns` as other ranks have waited for it.
     cost_ns: Vec<f64>,
 }
 
 impl Excess {
+    /// Compares each of `ranks` with the median rank, in each of `span_count` spans of steps.
     fn of_each(ranks: &[RankSteps], span_count: usize) -> Vec<Excess> {
         let mut excesses = Vec::from_iter(ranks.iter().map(|_| Excess::default()));
         for span in 0..span_count {
-            // Of an even number of ranks, the quicker half sets the standard. That is the half that waits longer.
+            // With an even number of ranks, both medians are taken from the quicker half. That half waits longer, so
+            // the waits are negated to get their upper median.
             let usual_own_ns = median_ns(ranks.iter().map(|rank| own_ns(&rank.spans[span])));
             let usual_held_ns = -median_ns(ranks.iter().map(|rank| -held_ns(&rank.spans[span])));
             for (rank, excess) in ranks.iter().zip(&mut excesses) {
-                // A launch that ends with the step may be counted on either side of it.
+                // A launch that ends at a step boundary may be counted on either side of it, so the neighbouring steps
+                // are looked at too.
                 let near = &rank.spans[span.saturating_sub(1)..span_count.min(span + 2)];
                 let caused_ns = near.iter().map(|parts| parts.caused_ns).max().unwrap_or(0) as f64;
                 let more_by_itself = own_ns(&rank.spans[span]) - usual_own_ns;
@@ -160,8 +167,9 @@ impl Excess {
         excesses
     }
 
-    /// About the standard deviation of the excess from span to span. The furthest fifth of the spans is left out, since
-    /// those may be pauses. For normal noise, the rest lie about half a standard deviation from the median.
+    /// Estimates the standard deviation of `own_ns` from step to step. The fifth of the values that are furthest from
+    /// the median is left out, since those may be one-off delays. For normal noise, the rest lie on average about half
+    /// a standard deviation from the median.
     fn spread_ns(&self) -> f64 {
         let centre = median_ns(self.own_ns.iter().copied());
         let mut distances = Vec::from_iter(self.own_ns.iter().map(|own| (own - centre).abs()));
@@ -171,26 +179,28 @@ impl Excess {
     }
 }
 
-/// All ranks' excesses, and the scales by which they are judged.
+/// How each rank differs from the median rank, and the scales by which those differences are judged.
 struct Comparison<'a> {
     spans: &'a [Span],
     excesses: Vec<Excess>,
     step_ns: f64,
-    /// A cost under this is never named.
+    /// A rank that delays a step by less than this is never reported.
     least_cost_ns: f64,
-    /// The sum of the squares of all ranks' spreads.
+    /// The sum over all ranks of the square of [`Excess::spread_ns`].
     variance: f64,
     quick_steps: QuickSteps,
 }
 
-/// The quicker half of the spans, which no pause has touched even if one comes in every other step.
+/// The quicker half of the steps. A rank's occasional delays have not touched those, even if one comes in every other
+/// step.
 struct QuickSteps {
     longest_ns: f64,
-    /// By how much the longest is longer than the shortest.
+    /// By how much the longest of these steps is longer than the shortest.
     scatter_ns: f64,
 }
 
 impl<'a> Comparison<'a> {
+    /// Compares `ranks` over the steps in `spans`, and works out the least delay that can be told from noise.
     fn new(ranks: &[RankSteps], spans: &'a [Span], conditions: Conditions) -> Comparison<'a> {
         let step_ns = median_ns(spans.iter().map(|span| span.step_ns() as f64));
         let launches = ranks.iter().map(|rank| rank.typical.launches).max().unwrap_or(0) as f64;
@@ -217,12 +227,12 @@ impl<'a> Comparison<'a> {
         }
     }
 
-    /// The spread of the average rank.
+    /// The root mean square over the ranks of how much their extra time varies from step to step.
     fn common_spread_ns(&self) -> f64 {
         (self.variance / self.excesses.len() as f64).sqrt()
     }
 
-    /// A rank's median cost, if that is large enough to name and comes in most spans.
+    /// The median delay that a rank adds to a step, if that is large enough to report and comes in most steps.
     fn steady_cost(&self, excess: &Excess) -> Option<f64> {
         let cost_ns = median_ns(excess.cost_ns.iter().copied());
         let slow_spans = excess.cost_ns.iter().filter(|own| **own >= SLOW_STEP_SHARE * cost_ns).count();
@@ -230,7 +240,8 @@ impl<'a> Comparison<'a> {
         (cost_ns >= self.least_cost_ns && is_steady).then_some(cost_ns)
     }
 
-    /// Whether a rank's median excess is more than chance would give, in the manner of a t-test.
+    /// Whether a rank's median extra time outside communication is more than chance would give, in the manner of a
+    /// t-test.
     fn stands_out(&self, excess: &Excess) -> bool {
         let span_count = self.spans.len() as f64;
         let spread_ns = excess.spread_ns().max(self.common_spread_ns());
@@ -241,10 +252,10 @@ impl<'a> Comparison<'a> {
         median_ns(excess.own_ns.iter().copied()) >= errors_needed * standard_error_ns
     }
 
-    /// The pauses of a rank that is no straggler, if it has any.
+    /// The occasional long delays that a rank has caused, if it has caused any. The rank is not a steady straggler.
     fn pauses(&self, rank: RankId, excess: &Excess) -> Option<RankPauses> {
-        // Pauses that come in every other step move the median step, and widen the rank's own spread. So they are first
-        // measured against the quick steps, and against the spread of the other ranks.
+        // Delays that come in every other step move the median step, and widen the rank's own spread. So they are first
+        // measured against the quicker half of the steps, and against the spread of the other ranks.
         let other_ranks = (self.excesses.len().max(2) - 1) as f64;
         let others_spread_ns = ((self.variance - excess.spread_ns().powi(2)).max(0.0) / other_ranks).sqrt();
         let quick_spread_ns = others_spread_ns.max(2.0 * self.quick_steps.scatter_ns);
@@ -252,7 +263,8 @@ impl<'a> Comparison<'a> {
             .or_else(|| self.pauses_beyond(rank, excess, self.step_ns, self.common_spread_ns()))
     }
 
-    /// The spans that `rank` has made far longer than a step of `usual_ns`, where steps differ by `spread_ns` anyway.
+    /// Counts the spans of steps that `rank` has made far longer than a step of `usual_ns`, given that steps differ by
+    /// `spread_ns` anyway. `None` if there are none.
     fn pauses_beyond(&self, rank: RankId, excess: &Excess, usual_ns: f64, spread_ns: f64) -> Option<RankPauses> {
         let least_ns = self.least_cost_ns.max(PAUSE_SPREADS * spread_ns);
         let pause_ns = |(cost_ns, span): (&f64, &Span)| {
@@ -273,7 +285,8 @@ fn usual_own_ns(rank: &RankSteps) -> f64 {
 struct Standards<'a> {
     /// The rank of median speed among all.
     usual: &'a RankSteps,
-    /// For each workload, the rank of median speed among those that are not slow.
+    /// For each mix of kernels (`KernelTimes::workload`), the rank of median speed among those that run it and are not
+    /// slow.
     by_workload: HashMap<u64, &'a RankSteps>,
 }
 
@@ -289,15 +302,16 @@ impl<'a> Standards<'a> {
         Standards { usual: usual_among(all.iter().collect()), by_workload }
     }
 
-    /// A rank that launches the same kernels as `straggler`, if that is quicker by half of `cost_ns`. Otherwise the work
-    /// itself may be what makes the straggler slow, and the usual rank is the standard.
+    /// The rank to compare `straggler` with: one that launches the same kernels, if that is quicker by half of
+    /// `cost_ns`. Otherwise the work itself may be what makes the straggler slow, and the median rank of all is taken.
     fn for_straggler(&self, straggler: &RankSteps, cost_ns: f64) -> &'a RankSteps {
         let alike = self.by_workload.get(&straggler.kernels.workload).copied();
         alike.filter(|alike| usual_own_ns(straggler) - usual_own_ns(alike) >= cost_ns / 2.0).unwrap_or(self.usual)
     }
 }
 
-/// What accounts for most of the extra time that `straggler` spends by itself, beside the rank `standard`.
+/// What accounts for most of the extra time that `straggler` spends outside communication, compared with the rank
+/// `standard`.
 fn cause(straggler: &RankSteps, standard: &RankSteps) -> SlowCause {
     let more_of = |part: fn(&Parts) -> f64| {
         median_ns(straggler.spans.iter().zip(&standard.spans).map(|(own, usual)| part(own) - part(usual)))

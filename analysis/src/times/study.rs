@@ -1,4 +1,5 @@
-//! Takes a run's times through both looks, to its timings, its step and its stragglers.
+//! Reads a run's timed launches twice, and works out the timing of each recurring call, the breakdown of the step and
+//! the stragglers.
 
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet, HashMap};
@@ -18,24 +19,25 @@ use super::traced::Untraced;
 use crate::job::{Job, RankId};
 use crate::thresholds::{FEWEST_STEPS, MOST_UNSPLIT_SHARE};
 
-/// What the times of one request say.
+/// What the launches that were timed for one profiling request say about the job.
 #[derive(Default)]
 pub struct TimesResult {
-    /// Those that took most time come first.
+    /// A timing for each recurring call on each communicator. Those that took most time come first.
     pub timings: Vec<Timing>,
-    /// Worst first.
+    /// The ranks that slow most steps down, worst first.
     pub stragglers: Vec<Straggler>,
     /// Set when calls were timed, and the times cannot tell whether a rank is slow.
     pub cannot_tell: Option<CannotTell>,
-    /// Longest first.
+    /// The ranks that held the others up in some steps only, the longest delay first.
     pub pauses: Vec<RankPauses>,
-    /// The window of `explain` that the results are of.
+    /// The few consecutive steps, traced by `explain`, that the results are of.
     pub window: Option<Window>,
     /// Set when `explain` has traced all ranks.
     pub step: Option<ExplainedStep>,
-    /// The series of the steps that `explain` has covered, traced or not. The most exposed comes first.
+    /// The recurring calls in the steps that `explain` has timed, with or without a kernel trace. Those with most time
+    /// that compute does not hide come first.
     pub step_series: Vec<StepSeries>,
-    /// Set unless a window has covered a step on all ranks. Holds the likeliest reason, in case one was asked for.
+    /// Set unless `explain` has timed a step on all ranks, even if no step was asked for. Holds the likeliest reason.
     pub no_step: Option<NoStep>,
     pub gaps: Vec<TimesGap>,
 }
@@ -67,7 +69,7 @@ pub enum NoStep {
 /// Something that the results leave out, or in which they may mislead.
 #[derive(Clone, Debug, PartialEq)]
 pub enum TimesGap {
-    /// These ranks have left times, and no journal that can be read.
+    /// These ranks have left a file of timed launches, but no journal that can be read.
     WithoutJournal(Vec<RankId>),
     Untraced {
         ranks: Vec<RankId>,
@@ -75,18 +77,20 @@ pub enum TimesGap {
     },
     /// These ranks timed no call in the traced steps.
     LeftOut(Vec<RankId>),
-    /// No communicator of the step joins these ranks to the leader, so they may keep a pace of their own.
+    /// No communicator used in the step connects these ranks to `leader`, the rank that defines the steps. So they may
+    /// keep a pace of their own.
     ApartFromTheLeader {
         ranks: Vec<RankId>,
         leader: RankId,
     },
-    /// The step had not repeated for long enough to be sure that it is one.
+    /// The pattern of calls had not repeated for long enough to be sure that it is the training step.
     Unsettled,
-    /// The run has other worlds too, and the step is that of this one.
+    /// The run has several worlds (sets of ranks numbered together), and the step is that of the world with this index.
     StepOfOneWorld(usize),
 }
 
-/// Studies the times of `recordings`. `windows` are those that `explain` has closed for the same request.
+/// Analyses the timed launches in `recordings`. `windows` are the runs of steps that `explain` has finished tracing for
+/// the same profiling request.
 pub fn study<R: Recordings>(job: &Job, recordings: &R, windows: Vec<Window>) -> (TimesResult, R::Times) {
     let mut look = FirstLook::at_best(job, recordings, windows);
     let SecondLook { partial_timings, mut ranks_of_components } = SecondLook::after(&mut look);
@@ -105,7 +109,7 @@ pub fn study<R: Recordings>(job: &Job, recordings: &R, windows: Vec<Window>) -> 
         result.gaps.push(TimesGap::WithoutJournal(look.without_a_journal.iter().copied().collect()));
     }
 
-    // A window has one leader, and so one component.
+    // The steps that `explain` traces are defined by one rank, so only the ranks connected to that one were studied.
     let explained = look.components.first().zip(look.window.as_ref());
     match explained.and_then(|(component, window)| Some((component, window, component.steps.as_ref()?))) {
         Some((component, window, steps)) => {
@@ -122,14 +126,17 @@ pub fn study<R: Recordings>(job: &Job, recordings: &R, windows: Vec<Window>) -> 
     (result, look.times)
 }
 
-/// What the second look at all ranks gives.
+/// What the second pass over all ranks' timed launches gives.
 struct SecondLook {
     partial_timings: BTreeMap<GroupSeries, PartialTiming>,
-    /// For each studied component, what its ranks did in its steps. The ranks are in the order of their ids.
+    /// For each studied set of connected ranks, what each rank did in the steps. The ranks are in the order of their
+    /// ids.
     ranks_of_components: Vec<Vec<RankSteps>>,
 }
 
 impl SecondLook {
+    /// Reads each rank's timed launches again, now that `first` has matched the operations and found the steps, and
+    /// merges the ranks' summaries.
     fn after(first: &mut FirstLook<impl TimedRanks>) -> SecondLook {
         let FirstLook { times, overview, components, component_of_world, .. } = first;
         let mut look = SecondLook {
@@ -155,18 +162,19 @@ impl SecondLook {
     }
 }
 
-/// What is kept of one rank's times.
+/// The summary of one rank's timed launches that is kept once they are dropped from memory.
 struct RankDigest {
     partial_timings: Vec<(GroupSeries, PartialTiming)>,
     steps: Option<RankSteps>,
 }
 
-/// Sums up the rank of `timed` in each of its series, and in the steps of its `component` if that is studied.
+/// Sums up the rank of `timed` for each of its recurring calls. If it belongs to a studied set of connected ranks
+/// (`component`), also divides up the time of its steps.
 fn digest(timed: &Timed, overview: &Overview, component: Option<&StudiedComponent>) -> RankDigest {
     let series = timed.series();
     let samples_of_series = Vec::from_iter(series.iter().map(|(_, samples)| samples.as_slice()));
     let mut steps = component.filter(|it| it.coverage.ranks.contains(&timed.rank)).and_then(|component| {
-        // All ranks are measured alike, so if one has no trace the others' go unused.
+        // All ranks must be measured alike, so if one has no kernel trace the others' traces go unused.
         let activity = if component.coverage.lacks_a_trace { None } else { timed.activity.as_ref() };
         Some(parts::measure(timed, activity, &samples_of_series, overview, component.steps.as_ref()?))
     });
@@ -199,7 +207,8 @@ fn find_slow_ranks(component: &StudiedComponent, ranks: &[RankSteps]) -> Result<
     Ok(stragglers::find(ranks, steps, Conditions { is_traced: !coverage.lacks_a_trace, other_processes }))
 }
 
-/// Ends each timing, and sorts them by the time that they took. `judgements` has one for each studied component.
+/// Completes the timing of each recurring call, and sorts them with the most time first. `judgements` holds the outcome
+/// of the search for slow ranks in each studied set of connected ranks.
 fn finish_timings(
     job: &Job,
     partial_timings: BTreeMap<GroupSeries, PartialTiming>,
@@ -218,7 +227,8 @@ fn finish_timings(
 }
 
 impl TimesResult {
-    /// Takes the `judgements` of all studied components. If any of them cannot tell, neither can the result.
+    /// Adds the slow ranks found in each set of connected ranks. If the search could not tell for one set,
+    /// `cannot_tell` is set for the whole result.
     fn add_slow_ranks(&mut self, judgements: Vec<Result<SlowRanks, CannotTell>>, lacks_journals: bool) {
         if judgements.is_empty() {
             self.cannot_tell =
@@ -240,7 +250,8 @@ impl TimesResult {
     }
 }
 
-/// What the step of `component` in `window` leaves out.
+/// Caveats on the step that `explain` has traced in `window` for the ranks of `component`, such as ranks that it leaves
+/// out.
 fn gaps_in_the_step(
     job: &Job,
     component: &StudiedComponent,
@@ -282,9 +293,9 @@ fn apart_from(leader: RankId, timings: &[Timing]) -> Vec<RankId> {
     ranks.iter().copied().filter(|rank| !joined.equiv(place_of(leader), place_of(*rank))).collect()
 }
 
-/// The likeliest reason why no window has covered a step on all ranks.
+/// The likeliest reason why `explain` has not timed a step on all ranks.
 fn why_no_step(job: &Job, look: &FirstLook<impl TimedRanks>, has_timings: bool) -> NoStep {
-    // The leader closes a window numbered 0 when it gives up without having opened any.
+    // The rank that leads the tracing writes a window numbered 0 when it gives up without having traced any steps.
     let opened = look.window.as_ref().filter(|window| window.number != 0);
     match opened {
         _ if !look.without_a_journal.is_empty() => NoStep::JournalsMissing,

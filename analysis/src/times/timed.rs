@@ -1,4 +1,4 @@
-//! One rank's timed launches, and the series that they make.
+//! One rank's timed launches, and how they group into series (recurring calls).
 
 use std::collections::BTreeMap;
 use std::ops::Range;
@@ -13,14 +13,14 @@ use rangeshim_timeline::series::SizeClass;
 use crate::job::RankId;
 use crate::series::{LaunchShape, SeriesKey};
 
-/// The content of one rank's file of times. All its times count from the header's `began`.
+/// The content of one rank's file of timed launches. All its times count from the header's `began`.
 #[derive(Clone, Default)]
 pub struct Timed {
     pub rank: RankId,
     pub header: Header,
     pub kinds: Vec<LaunchKind>,
     pub samples: Vec<Sample>,
-    /// The rank's other work, if it was traced.
+    /// The rank's compute kernels, copies and host launches, if it was traced.
     pub activity: Option<Activity>,
 }
 
@@ -31,7 +31,7 @@ pub struct Activity {
     pub kernels: Vec<TracedKernel>,
     /// Copies and memsets.
     pub copies: Vec<Range<i64>>,
-    /// NCCL's kernels that belong to no sample, or to a graph whose calls could not be told apart.
+    /// NCCL's kernels that belong to no timed launch, or to a CUDA graph whose calls could not be told apart.
     pub other_nccl: Vec<Range<i64>>,
     /// When the rank's threads were seen to be launching work.
     pub host_busy: Vec<Range<i64>>,
@@ -44,10 +44,10 @@ pub struct TracedKernel {
     pub during: Range<i64>,
 }
 
-/// A series on one communicator, as all its members name it.
+/// Identifies a recurring call on one communicator, in a form that is equal on all its members.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct GroupSeries {
-    /// Its communicator's number is 0, since each member has its own.
+    /// The communicator's number in this key is always 0, since each member numbers its communicators differently.
     pub key: SeriesKey,
     pub comm_id: u64,
 }
@@ -59,7 +59,7 @@ impl GroupSeries {
 }
 
 impl Timed {
-    /// Roughly how much memory it takes, in units of one plain sample.
+    /// Roughly how much memory this rank's data takes, in units of one [`Sample`] without extras.
     pub fn weight(&self) -> usize {
         let extras = self.samples.iter().filter(|sample| sample.extra.is_some()).count();
         let traced = self.activity.as_ref().map_or(0, |activity| activity.kernels.len() + activity.copies.len());
@@ -70,14 +70,15 @@ impl Timed {
         &self.kinds[sample.kind as usize]
     }
 
-    /// From the start of the rank's first launch to the end of its last. If some are of a window, only those count.
+    /// From the start of the rank's first launch to the end of its last. If some launches are in steps that `explain`
+    /// has traced, only those count.
     pub(super) fn extent(&self) -> Option<Range<i64>> {
         let has_window = self.samples.iter().any(|sample| sample.launch().is_some());
         let counted = self.samples.iter().filter(|sample| sample.launch().is_some() == has_window);
         Some(counted.clone().map(|sample| sample.start).min()?..counted.map(Sample::end).max()?)
     }
 
-    /// Sorts the rank's samples into series, by the rule that `list` applies to its calls.
+    /// Groups the rank's timed launches by recurring call, by the rule that `rangeshim list` applies to its calls.
     pub(super) fn series(&self) -> Vec<(GroupSeries, Vec<&Sample>)> {
         let class_of_kind = first_equals(self.kinds.iter().map(|kind| GroupSeries::new(kind, SizeClass::Fixed(None))));
         let operation = |sample: &&Sample| {
@@ -97,8 +98,9 @@ impl Timed {
         all
     }
 
-    /// The samples that share one run of sequence numbers, each run in order. The GPU runs the work of different streams
-    /// in no fixed order, and this is the only order that all members of a communicator see alike.
+    /// Groups the timed launches by the counter that gives them their sequence numbers, and sorts each group by those.
+    /// The GPU runs the work of different streams in no fixed order, so this is the only order that all members of a
+    /// communicator see alike.
     fn samples_by_numbering(&self) -> Vec<Vec<&Sample>> {
         let numbering_of_kind = first_equals(self.kinds.iter().map(|LaunchKind { call, comm_id, .. }| {
             let has_own_numbers = !call.op.is_collective() || call.op == Op::AllToAllV;

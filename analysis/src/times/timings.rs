@@ -1,4 +1,5 @@
-//! From each rank's timed launches to a timing for each series and group: its times, its bandwidth and its late ranks.
+//! From each rank's timed launches to a timing for each series (recurring call) on each communicator: its times, its
+//! bandwidth and its late ranks.
 
 use std::cmp::Reverse;
 use std::collections::BTreeSet;
@@ -15,33 +16,35 @@ use crate::lateness::{self, Noise};
 use crate::series::{CallFacts, SeriesKey, SizeRange};
 use crate::thresholds::{FEWEST_OCCURRENCES, LEAST_WAIT_SHARE, TURNS_IN_ONE_WAIT};
 
-/// NCCL's usual choice for a series is taken from about this many samples, since choices are slow to compare.
+/// NCCL's usual algorithm, protocol and channels for a recurring call are taken from about this many of its launches,
+/// since they are slow to compare.
 const SAMPLES_FOR_THE_CHOICE: usize = 1000;
 
-/// One series, as the members of one communicator have timed it.
+/// One recurring call, as the members of one communicator have timed it.
 pub struct Timing {
-    /// Its communicator has the number that the first of `ranks` gives it.
+    /// Identifies the call. The communicator's number in it is the one that the first of `ranks` uses.
     pub key: SeriesKey,
     pub comm_id: u64,
-    /// The NCCL calls in one launch. Each send and each receive of an exchange counts.
+    /// The NCCL calls in one launch. In an all-to-all made of sends and receives, each of those counts.
     pub calls: u32,
-    /// The sizes of whole launches.
+    /// The sizes of whole launches, each added up over its calls.
     pub sizes: SizeRange,
-    /// In the order of their demangled names.
+    /// The kernels that NCCL launched for the call, in the order of their demangled names.
     pub kernels: Vec<KernelName>,
     pub facts: CallFacts,
-    /// The median over its occurrences of the shortest time among all members. `None` unless their times can be joined.
+    /// The time of the transfer without waiting: the median over the call's occurrences of the shortest time among all
+    /// members. `None` unless the members' times can be matched up.
     pub transfer_ns: Option<u64>,
-    /// The median over its occurrences, each over its transfer.
+    /// The median over the call's occurrences of the size divided by the transfer time, which leaves out waiting.
     pub bandwidth: Bandwidth,
-    /// In the order of their ids.
+    /// The ranks that steadily arrive late for this call, in the order of their ids.
     pub late_ranks: Vec<LateRank>,
     pub flags: Vec<TimingFlag>,
-    /// The ranks that have timed it, in the order of their ids. There is at least one.
+    /// The ranks that have timed this call, in the order of their ids. There is at least one.
     pub ranks: Vec<RankTiming>,
     /// The sizes of the first call of each launch, where a launch has several and was traced.
     pub(super) first_sizes: SizeRange,
-    /// Its part in a typical step, added up over its ranks.
+    /// This call's part in the time of a typical step, added up over its ranks.
     pub(super) share_of_step: Parts,
 }
 
@@ -55,7 +58,7 @@ impl Timing {
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct LateRank {
     pub rank: RankId,
-    /// The share of all the waiting in the series for which this rank was still missing.
+    /// The share of all the waiting in this recurring call during which this rank had not arrived yet.
     pub share: f64,
 }
 
@@ -69,7 +72,7 @@ pub enum TimingFlag {
     SharedGpu,
 }
 
-/// One rank's times of one series, with its waiting for peers included.
+/// One rank's times of one recurring call, with its waiting for peers included.
 pub struct RankTiming {
     pub rank: RankId,
     pub samples: usize,
@@ -79,13 +82,13 @@ pub struct RankTiming {
     pub total_ns: u64,
     /// The mean wait for peers. A median would hide the one long wait among many short ones that makes a step slow.
     pub wait_ns: Option<u64>,
-    /// The median over its samples, each over its whole time.
+    /// The median over the rank's launches of the size divided by the whole time, waiting included.
     pub bandwidth: Bandwidth,
     /// The rank's own number for the communicator.
     comm: u32,
-    /// By how much the rank arrived after the first, added up over all occurrences.
+    /// By how much the rank arrived after the earliest rank, added up over all occurrences of the call.
     behind_ns: u128,
-    /// The same in its worst occurrence.
+    /// The most by which the rank arrived after the earliest rank in a single occurrence of the call.
     most_behind_ns: u128,
 }
 
@@ -104,13 +107,15 @@ struct Moved {
 }
 
 impl Bandwidth {
-    /// The median bandwidth of some launches of the series `key`. A graph or a group of different calls has none.
+    /// The median bandwidth of some launches of the recurring call `key`. A CUDA graph or an NCCL group of different
+    /// calls has none.
     fn of(key: &SeriesKey, launches: impl Iterator<Item = Moved>) -> Bandwidth {
         if key.launch.is_mixed || key.launch.is_graph() {
             return Bandwidth::default();
         }
         let rates = launches.filter(|it| it.time_ns != 0).filter_map(|it| Some(it.size? as f64 / it.time_ns as f64));
-        // Floats that are not negative are in the order of their bits. In reverse, the median is that of the times.
+        // Non-negative floats sort like their bits. The order is reversed so that, of an even number, the median is the
+        // faster of the middle two, as it is for the times.
         let rate = median(rates.map(|rate| Reverse(rate.to_bits()))).map(|Reverse(bits)| f64::from_bits(bits));
         Bandwidth { algorithm_gb_s: rate, bus_gb_s: rate.map(|rate| rate * key.call.op.bus_factor(key.call.nranks)) }
     }
@@ -120,14 +125,16 @@ impl Bandwidth {
 #[derive(Default)]
 pub struct PartialTiming {
     calls: u32,
-    /// The mangled names.
+    /// The mangled names of the kernels that NCCL launched.
     kernels: BTreeSet<String>,
-    /// The median size, and NCCL's choice for it, are those of the first rank that was added.
+    /// The sizes over all ranks. The median size, and NCCL's algorithm for it in `facts`, are those of the first rank
+    /// that was added.
     sizes: SizeRange,
     first_sizes: SizeRange,
     facts: CallFacts,
     ranks: Vec<RankTiming>,
-    /// The transfer of each occurrence. The rank that arrived last enters it, so that it is entered once.
+    /// The size and the transfer time of each occurrence of the call. Only the rank that arrived last adds the entry,
+    /// so that there is just one.
     transfers: Vec<Moved>,
     /// How long the first rank to arrive has waited, added up over all occurrences.
     waited_ns: u128,
@@ -136,7 +143,8 @@ pub struct PartialTiming {
 }
 
 impl PartialTiming {
-    /// What one rank adds to the series `key`: its `samples`, and their `share_of_step`.
+    /// What one rank adds to the timing of the recurring call `key`: its timed launches `samples`, and their
+    /// `share_of_step`.
     pub fn of(
         timed: &Timed,
         key: &SeriesKey,
@@ -149,7 +157,8 @@ impl PartialTiming {
         partial.calls = kind.calls;
         partial.share_of_step = share_of_step;
         partial.has_only_first_use = samples.len() == 1;
-        // NCCL sets itself up at the first use of each size, which keeps the other ranks waiting. So that is left out.
+        // NCCL sets itself up at the first use of each size, which keeps the other ranks waiting. So the first launch
+        // is left out, unless it is the only one.
         let samples = if partial.has_only_first_use { samples } else { &samples[1..] };
 
         let times = || samples.iter().map(|sample| sample.time);
@@ -185,7 +194,7 @@ impl PartialTiming {
         partial
     }
 
-    /// Takes the kernels, sizes, sites and choices of one rank's `samples`.
+    /// Collects the kernels, sizes, call sites and NCCL's choices of algorithm from one rank's timed launches.
     fn describe(timed: &Timed, samples: &[&Sample]) -> PartialTiming {
         let numbers: BTreeSet<_> = samples.chunk_by(|one, next| one.kind == next.kind).map(|run| run[0].kind).collect();
         let kinds = || numbers.iter().map(|number| &timed.kinds[*number as usize]);
@@ -203,7 +212,7 @@ impl PartialTiming {
         }
     }
 
-    /// Adds what another rank has timed of the same series.
+    /// Adds what another rank has timed of the same recurring call.
     pub fn merge(&mut self, mut other: PartialTiming) {
         if self.ranks.is_empty() {
             *self = other;
@@ -220,8 +229,8 @@ impl PartialTiming {
         self.has_only_first_use |= other.has_only_first_use;
     }
 
-    /// The ranks that were still missing for most of the waiting, even if their worst occurrence is left out. Each rank
-    /// takes turns on its GPU with up to `other_processes`.
+    /// The ranks that had not arrived during most of the waiting for this call, even if their worst occurrence is left
+    /// out. Each rank shares its time-sliced GPU with up to `other_processes`.
     fn late_ranks(&self, other_processes: usize) -> Vec<LateRank> {
         if self.transfers.len() < FEWEST_OCCURRENCES {
             return Vec::new();
@@ -242,8 +251,8 @@ impl PartialTiming {
         self.ranks.iter().filter(is_late).map(late).collect()
     }
 
-    /// Ends the timing of `series`. A rank is called late only if it `may_be_late`: one that is late here because it has
-    /// waited elsewhere is a victim.
+    /// Completes the timing of the recurring call `series`. A rank is called late only if it `may_be_late`: a rank that
+    /// is late here because it has waited elsewhere is not to blame.
     pub fn finish(mut self, series: GroupSeries, job: &Job, may_be_late: impl Fn(RankId) -> bool) -> Timing {
         self.ranks.sort_by_key(|timing| timing.rank);
         let key = series.key.on_comm(self.ranks[0].comm);

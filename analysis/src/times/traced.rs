@@ -22,14 +22,15 @@ use crate::thresholds::{GPU_CLOCK_ERROR_NS, HOST_BUSY_AFTER_A_LAUNCH_NS, LEAST_R
 /// Why a trace that a process has saved is of no use.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Untraced {
-    /// CUPTI gave no records. Holds the library's reason, for the user.
+    /// CUPTI gave no records. Holds the reason that the preloaded library gave, for the user.
     Unavailable(String),
     RecordsDropped,
     KernelsDoNotFitLaunches,
 }
 
-/// `ranks` are those of one process, and `trace` is what it has saved of a window, if anything. The samples of other
-/// windows are left out. If the trace is of no use, the ranks keep the times of their CUDA events.
+/// Attaches a kernel trace to `ranks`, which are those of one process. `trace` is what the process has saved, if
+/// anything, of one window (a few steps traced by `explain`). The launches of other windows are left out. If the trace
+/// is of no use, the ranks keep the times of their CUDA events.
 pub fn attach_trace(ranks: &mut [Timed], trace: Option<&Trace>) -> Result<(), Untraced> {
     let window = trace.map_or(0..0, |trace| trace.from..trace.to);
     for timed in ranks.iter_mut() {
@@ -49,6 +50,8 @@ impl Timed {
     }
 }
 
+/// Checks that `trace` is complete and fits the launches of `ranks`. If so, gives each launch the times of its kernels,
+/// and each rank its share of the remaining work.
 fn apply(ranks: &mut [Timed], trace: &Trace) -> Result<(), Untraced> {
     if let Some(why) = &trace.unavailable {
         return Err(Untraced::Unavailable(why.clone()));
@@ -67,7 +70,7 @@ fn apply(ranks: &mut [Timed], trace: &Trace) -> Result<(), Untraced> {
     Ok(())
 }
 
-/// What is added to a time of the trace to make it one of the rank's.
+/// The offset that converts a time in `trace` to the time base of the rank's launches in `timed`.
 fn shift(trace: &Trace, timed: &Timed) -> i64 {
     trace.from.wrapping_sub(timed.header.began) as i64
 }
@@ -83,8 +86,8 @@ struct RankStreams {
 }
 
 impl RankStreams {
-    /// Whether work on `stream` may be this rank's, among `all` ranks of its process. The GPU decides first, and then the
-    /// stream. Work of which neither tells belongs to all the ranks that remain.
+    /// Whether GPU work on `stream` may be this rank's, among `all` ranks of its process. Ranks that ran NCCL on that
+    /// GPU come first, and among those the ranks that used that stream. If several ranks tie, the work counts for each.
     fn may_own(&self, stream: DeviceStream, all: &[RankStreams]) -> bool {
         let claim = |rank: &RankStreams| {
             let is_its_gpu = rank.of_its_nccl_kernels.iter().any(|(device, _)| *device == stream.0);
@@ -94,23 +97,26 @@ impl RankStreams {
     }
 }
 
-/// A trace, with NCCL's kernels paired to the launches that the hooks saw. Kernels are known by their place in its work.
+/// A CUPTI trace, with NCCL's kernels paired to the host's launch calls that we intercepted. A kernel is named by its
+/// index in `trace.work`.
 struct TraceIndex<'a> {
     trace: &'a Trace,
     names: Vec<Arc<KernelName>>,
     /// NCCL's kernels of each launch that has ended, by the launch's thread and start.
     launches: BTreeMap<(u32, i64), Vec<usize>>,
-    /// For each piece of work, whether a sample has taken it.
+    /// For each entry of `trace.work`, whether it has been assigned to a timed NCCL launch.
     is_claimed: Vec<bool>,
 }
 
 impl<'a> TraceIndex<'a> {
-    /// Kernels run in the order of their launches on each stream, and graphs in that order on each device.
+    /// Pairs NCCL's kernels in `trace` with the host's launch calls. This relies on kernels running in launch order on
+    /// each stream, and CUDA graphs in launch order on each device.
     fn of(trace: &'a Trace) -> TraceIndex<'a> {
         let names = trace.names.iter().map(|name| Arc::new(KernelName::new(name))).collect();
         let mut index =
             TraceIndex { trace, names, launches: BTreeMap::new(), is_claimed: vec![false; trace.work.len()] };
-        // Each stream has a queue of its lone kernels, and each device one of its graphs, under the stream `None`.
+        // NCCL's kernels in order, by device and stream. Those in CUDA graphs go under their device and the stream
+        // `None`, with one entry for each launch of a graph.
         let mut queues = BTreeMap::<_, BTreeMap<i64, Vec<usize>>>::new();
         for (at, work) in trace.work.iter().enumerate() {
             if index.name_of(work).is_some_and(|name| name.is_nccl()) {
@@ -140,8 +146,8 @@ impl<'a> TraceIndex<'a> {
         self.launches.range((thread, from)..=(thread, to.max(from))).flat_map(|(_, kernels)| kernels).copied().collect()
     }
 
-    /// Whether far fewer kernels were recorded than had been launched before the last of NCCL's that has ended. CUPTI can
-    /// lose all the kernels of one thread.
+    /// Whether the trace has far fewer kernels than the host had launched, up to the launch of the last NCCL kernel
+    /// that was recorded. CUPTI can lose all the kernels of one thread.
     fn lacks_kernels(&self) -> bool {
         let last = self.launches.keys().map(|(_, start)| *start).max();
         let launched = self.trace.calls.iter().filter(|call| Some(call.start) <= last).count();
@@ -149,8 +155,8 @@ impl<'a> TraceIndex<'a> {
         (recorded as f64) < LEAST_RECORDED_SHARE * launched as f64
     }
 
-    /// Whether the pairing holds up for the launches of `timed`. Some must have kernels, and no kernel may have another
-    /// name than the hooks saw, or have begun before its launch.
+    /// Whether the pairing of kernels with launches holds up for the rank `timed`. Some launches must have kernels, and
+    /// no kernel may have another name than was seen at its launch, or have begun before its launch.
     fn fits(&self, timed: &Timed) -> bool {
         let mut has_found_one = false;
         let mut has_missed_one = false;
@@ -171,8 +177,9 @@ impl<'a> TraceIndex<'a> {
         has_found_one || !has_missed_one
     }
 
-    /// Gives each sample of `timed` the time of its kernels, and puts the calls in a graph in the graph's place. A sample
-    /// that has no kernel in the trace is left out, since its times go by another clock.
+    /// Gives each timed launch of the rank the times of its kernels in the trace, and replaces a CUDA graph's launch by
+    /// the NCCL calls in it. A launch that has no kernel in the trace is left out, since its times go by another clock.
+    /// Returns the streams that the rank has used.
     fn retime(&mut self, timed: &mut Timed) -> RankStreams {
         let trace = self.trace;
         let shift = shift(trace, timed);
@@ -215,7 +222,7 @@ impl<'a> TraceIndex<'a> {
         streams
     }
 
-    /// The work that no sample has taken, on the streams that the rank of `timed` `may_own`.
+    /// The traced GPU work that belongs to no timed NCCL launch, on the streams that the rank of `timed` `may_own`.
     fn activity_of(&self, timed: &Timed, may_own: impl Fn(DeviceStream) -> bool) -> Activity {
         let shift = shift(self.trace, timed);
         let shifted = |start: i64, end: i64| start.saturating_add(shift)..end.saturating_add(shift);
@@ -238,7 +245,7 @@ impl<'a> TraceIndex<'a> {
     }
 }
 
-/// NCCL launches nothing for a call of no bytes, or for a collective of one rank.
+/// Whether NCCL launches a kernel for this call. It does not for a call of no bytes, or for a collective of one rank.
 fn launches_a_kernel(kind: &LaunchKind, sample: &Sample) -> bool {
     sample.size != Some(0) && (kind.call.nranks > 1 || !kind.call.op.is_collective())
 }

@@ -2,14 +2,15 @@
 
 use rangeshim_protocol::metrics;
 
-/// Counts of equal work. A range has one of these, or one for each pass if its sizes vary.
+/// Counter values that were all taken over the same amount of work. A profiled range has one such set, or one for each
+/// pass of counter collection if its calls' sizes vary.
 #[derive(Clone, Default)]
 pub struct CountedWork {
     /// Each metric's name and value.
     pub values: Vec<(String, f64)>,
     /// The payload of all ranks whose kernels were counted, in bytes.
     pub payload: Option<u64>,
-    /// The kernel's own time, where that is sound.
+    /// How long the kernel itself ran, if that is known and can be trusted.
     pub time_ns: Option<u64>,
 }
 
@@ -23,7 +24,7 @@ pub struct Count<'a> {
 }
 
 impl CountedWork {
-    /// The count of the metric that the presets call `name`, in any GPU's spelling.
+    /// The value of the metric that our built-in metric presets call `name`, under whichever name this GPU has for it.
     fn get(&self, name: &str) -> Option<Count<'_>> {
         let found = metrics::spellings(name).find_map(|name| self.values.iter().find(|(known, _)| *known == name));
         found.map(|(name, value)| Count { name, value: *value, work: self })
@@ -40,7 +41,7 @@ impl Count<'_> {
     }
 }
 
-/// The first count of the metric `name`.
+/// The value of the metric `name`, from the first entry of `counted` that has it.
 pub fn find<'a>(counted: &'a [CountedWork], name: &str) -> Option<Count<'a>> {
     counted.iter().find_map(|work| work.get(name))
 }

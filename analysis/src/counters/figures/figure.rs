@@ -10,7 +10,7 @@ pub struct Figure {
     pub from: Vec<FigureSource>,
 }
 
-/// What a figure is of.
+/// The quantity that a derived number describes.
 #[derive(Clone, Debug, PartialEq)]
 pub enum FigureSubject {
     Path(DataPath),
@@ -21,7 +21,7 @@ pub enum FigureSubject {
     Stall(String),
 }
 
-/// A way that data takes.
+/// A link or a level of memory through which a kernel's data moves.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum DataPath {
     Dram,
@@ -48,11 +48,11 @@ pub enum Unit {
     PercentOfWarps,
 }
 
-/// Something that a figure is made from.
+/// An input from which a derived number is worked out.
 #[derive(Clone, Debug, PartialEq)]
 pub enum FigureSource {
     Metric(String),
-    /// The peak of the GPU's DRAM, as the driver gives it.
+    /// The peak bandwidth of the GPU's DRAM, as the driver gives it.
     DriversDramPeak,
     LaunchGrid,
     NcclChannels,
@@ -98,7 +98,7 @@ impl DataPath {
     }
 }
 
-/// The value of the figure of `subject` in `unit`, if it is among `figures`.
+/// The value of the derived number for `subject` in `unit`, if it is among `figures`.
 pub fn value(figures: &[Figure], subject: &FigureSubject, unit: Unit) -> Option<f64> {
     figures.iter().find(|figure| figure.subject == *subject && figure.unit == unit).map(|figure| figure.value)
 }

@@ -1,10 +1,10 @@
-//! The few things that a collective's figures are enough to say.
+//! Findings: the few conclusions that the numbers derived from a collective's counters are enough to support.
 
 use super::figure::{DataPath, Figure, FigureSubject, Unit, value};
 use crate::counters::range::LatePeer;
 use crate::thresholds::*;
 
-/// A kind of finding. `docs/figures.md` lists them.
+/// A kind of conclusion that is drawn from a collective's counters. `docs/figures.md` lists them.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Rule {
     MostlyWaited,
@@ -21,7 +21,8 @@ pub enum Rule {
 }
 
 impl Rule {
-    /// Whether the rule has been checked on a GPU. The others need links or protocols that one GPU does not have.
+    /// Whether the rule has been checked on a real GPU. The unchecked rules need links or protocols that a machine with
+    /// one GPU does not have.
     pub fn has_met_real_hardware(self) -> bool {
         !matches!(self, Rule::GpuToGpu | Rule::Ll128Flags | Rule::NvlinkOverhead | Rule::NearPeak)
     }
@@ -33,19 +34,19 @@ pub struct Finding {
     pub seen: Seen,
 }
 
-/// The observation that a finding rests on.
+/// The observation that a conclusion about a collective rests on.
 #[derive(Debug)]
 pub enum Seen {
     Waiting(MedianPass),
-    /// It took far too long for its size, on a GPU where ranks take turns.
+    /// The collective took far too long for its size, on a GPU that is time-sliced between ranks.
     Turns,
     LatePeer(LatePeer),
-    /// This many bytes went along `path` for each byte that a ring sends.
+    /// This many bytes went along `path` for each byte that the rank would send under the ring algorithm.
     Moved {
         path: DataPath,
         per_sent_byte: f64,
     },
-    /// Only this many bytes left the GPU for each byte that a ring sends.
+    /// Only this many bytes left the GPU for each byte that the rank would send under the ring algorithm.
     LeftTheGpu {
         per_sent_byte: f64,
     },
@@ -63,34 +64,37 @@ pub enum Seen {
     },
 }
 
-/// The pass with the median wait: its time, and how much of that it is known to have waited.
+/// The pass of counter collection with the median wait for peers: its time, and how much of that time is known to be
+/// waiting.
 #[derive(Clone, Copy, Debug)]
 pub struct MedianPass {
     pub time_ns: u64,
     pub wait_ns: u64,
 }
 
-/// What is known of a collective besides its figures.
+/// What is known of a collective besides the numbers derived from its counters.
 #[derive(Default)]
 pub struct Evidence<'a> {
-    /// The least payload of one rank that was measured, and the greatest that its series has.
+    /// In bytes for one rank: the least payload that was measured, and the greatest that this recurring call is made
+    /// with.
     pub payloads: Option<(u64, u64)>,
-    /// What a ring sends for each byte of payload.
+    /// The bytes that a rank sends under the ring algorithm for each byte of payload.
     pub sent_per_byte: Option<f64>,
-    /// For an exchange, the most that it may have taken in. It can receive far more than it sends.
+    /// For an all-to-all made of grouped sends and receives, the most bytes that the rank may have received. That can
+    /// be far more than it sends.
     pub received: Option<u64>,
-    /// NCCL's name for its protocol, if that was the same in every pass.
+    /// NCCL's name for the collective's protocol, if that was the same in every pass of counter collection.
     pub protocol: Option<&'a str>,
-    /// Whether all its ranks have their kernels in this range.
+    /// Whether the kernels of all the collective's ranks ran inside this one profiled range.
     pub holds_all_ranks: bool,
-    /// Set if it is flagged as having waited.
+    /// Set if the collective is flagged as having waited for a peer.
     pub waiting_pass: Option<MedianPass>,
-    /// Whether it took far too long for its size, on a GPU where ranks take turns.
+    /// Whether the collective took far too long for its size, on a GPU that is time-sliced between ranks.
     pub waited_for_turns: bool,
     pub late_peer: Option<LatePeer>,
 }
 
-/// The findings that hold, in the order in which they matter.
+/// The conclusions that the derived numbers in `figures` and the `evidence` support, the most important first.
 pub fn of(figures: &[Figure], evidence: &Evidence) -> Vec<Finding> {
     let route = route(figures, evidence);
     let is_gpu_to_gpu = route.as_ref().is_some_and(|route| route.rule == Rule::GpuToGpu);
@@ -116,7 +120,7 @@ fn mostly_waited(evidence: &Evidence) -> Option<Seen> {
     waiting.or(evidence.waited_for_turns.then_some(Seen::Turns))
 }
 
-/// Holds if even the largest call of the series sends and receives too little to be bound by bandwidth.
+/// `Some` if even the largest instance of this recurring call sends and receives too little to be bound by bandwidth.
 fn too_small(evidence: &Evidence) -> Option<Seen> {
     let (_, greatest_payload) = evidence.payloads?;
     let most_sent = greatest_payload as f64 * evidence.sent_per_byte?;
@@ -124,6 +128,7 @@ fn too_small(evidence: &Evidence) -> Option<Seen> {
     (most_moved <= LATENCY_BOUND_BYTES).then_some(Seen::SendsAtMost { bytes: most_sent as u64 })
 }
 
+/// `Some` if the data path that comes closest to its peak bandwidth reaches [`NEAR_PEAK_PERCENT`] of that peak.
 fn near_peak(figures: &[Figure]) -> Option<Seen> {
     let shares_of_peaks = figures.iter().filter(|figure| figure.unit == Unit::PercentOfPeak);
     let fullest = shares_of_peaks.max_by(|one, other| one.value.total_cmp(&other.value))?;
@@ -131,11 +136,13 @@ fn near_peak(figures: &[Figure]) -> Option<Seen> {
     (fullest.value >= NEAR_PEAK_PERCENT).then_some(seen)
 }
 
-/// Which way the data went, if that can be told. It goes by writes, since a kernel that waits only reads.
+/// Which way the collective's data went, if that can be told. Only writes are used for this, since a kernel that waits
+/// for a peer adds reads but no writes.
 fn route(figures: &[Figure], evidence: &Evidence) -> Option<Finding> {
     let sent_per_byte = evidence.sent_per_byte?;
     let least_sent = evidence.payloads?.0 as f64 * sent_per_byte;
-    // The bytes on a path for each byte that a ring sends, if there is enough to send for the path's counts to show it.
+    // The bytes on a path for each byte that the rank would send under the ring algorithm. `None` if the rank sends too
+    // little to stand out in the path's counters.
     let per_sent_byte = |path: DataPath| {
         let fewest = if path == DataPath::PcieOut { FEWEST_BYTES_ON_PCIE } else { FEWEST_BYTES_IN_MEMORY };
         let per_payload_byte = value(figures, &FigureSubject::Path(path), Unit::BytesPerPayloadByte)?;
@@ -146,7 +153,8 @@ fn route(figures: &[Figure], evidence: &Evidence) -> Option<Finding> {
         Some(Finding { rule, seen: Seen::Moved { path, per_sent_byte } })
     };
     let to_the_host = per_sent_byte(DataPath::HostWrites);
-    // PCIe's counts cannot tell the host from a peer, so they decide only where the writes to the host were not counted.
+    // PCIe counters cannot tell the host from a peer GPU, so they decide only if the writes to host memory were not
+    // counted.
     let over_pcie = || if to_the_host.is_none() { carried(Rule::OverPcie, DataPath::PcieOut) } else { None };
     let stayed = || {
         let per_sent_byte = to_the_host.or(per_sent_byte(DataPath::PcieOut))?;

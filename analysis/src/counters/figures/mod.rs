@@ -1,5 +1,5 @@
-//! What raw metrics come to: bytes for each byte of payload, rates, stalls and SMs, and the findings that those carry.
-//! `docs/figures.md` gives each rule with its source.
+//! Derives numbers ("figures") from raw metrics: bytes for each byte of payload, rates, stalls and SMs. Also draws the
+//! conclusions ("findings") that those numbers support. `docs/figures.md` gives each rule with its source.
 
 pub mod counts;
 mod figure;
@@ -14,10 +14,11 @@ use self::counts::{Count, CountedWork};
 pub use self::figure::{DataPath, Figure, FigureSource, FigureSubject, Unit, value};
 
 const SECTOR_BYTES: f64 = 32.0;
-/// After a metric's name, this names its peak rate.
+/// Appended to a metric's name, this gives the name of the metric for its peak rate.
 const PEAK_SUFFIX: &str = ".peak_sustained_elapsed.per_second";
 
-/// Each path, with lists of metrics that add up to its bytes. The first list that was counted whole is taken.
+/// Each data path, with alternative lists of metrics that add up to its bytes. The first list whose metrics were all
+/// collected is used.
 const PATHS: [(DataPath, &[&[&str]]); 10] = [
     (DataPath::Dram, &[&["dram__bytes_read.sum", "dram__bytes_write.sum"], &["dram__bytes.sum"]]),
     (DataPath::L2, &[&["lts__t_bytes.sum"], &["lts__t_sectors.sum"]]),
@@ -31,14 +32,14 @@ const PATHS: [(DataPath, &[&[&str]]); 10] = [
     (DataPath::HostWrites, &[&["lts__t_sectors_aperture_sysmem_op_write.sum"]]),
 ];
 
-/// What is known of a range besides its counts.
+/// What is known of a profiled range besides its counter values.
 #[derive(Clone, Default)]
 pub struct Setting {
     pub gpu: GpuLimits,
     /// How many ranks have a kernel in the range, if it holds one of NCCL's kernels for each and nothing else.
     pub ranks: Option<u64>,
     pub blocks: Option<Blocks>,
-    /// Whether the links' `peak_sustained` metrics hold. Under ncu, PCIe's can be forty times too low.
+    /// Whether the links' `peak_sustained` metrics can be trusted. Under ncu, PCIe's can be forty times too low.
     pub has_link_peaks: bool,
 }
 
@@ -49,7 +50,7 @@ pub struct Blocks {
     pub source: FigureSource,
 }
 
-/// All the figures that `counted` allows, each rounded to four digits.
+/// All the numbers that can be derived from the counter values in `counted`, each rounded to four significant digits.
 pub fn of(counted: &[CountedWork], setting: &Setting) -> Vec<Figure> {
     let of_paths = PATHS.iter().flat_map(|(path, metrics)| of_path(*path, metrics, counted, setting));
     let mut figures = Vec::from_iter(of_paths);
@@ -64,17 +65,19 @@ pub fn of(counted: &[CountedWork], setting: &Setting) -> Vec<Figure> {
     figures
 }
 
+/// Rounds `value` to four significant digits.
 fn to_four_digits(value: f64) -> f64 {
     if !value.is_normal() {
         return value;
     }
-    // Only whole powers of ten are exact, so a large value is divided where a small one is multiplied.
+    // A float holds 1000 exactly but not 0.001. So a large value is divided by `scale`, not multiplied by its inverse.
     let decimals = 3 - value.abs().log10().floor() as i32;
     let scale = 10f64.powi(decimals.abs());
     if decimals >= 0 { (value * scale).round_ties_even() / scale } else { (value / scale).round_ties_even() * scale }
 }
 
-/// The bytes on `path` for each byte of payload, their rate, and that rate's share of the peak, as far as each is known.
+/// The bytes on `path` for each byte of payload, their rate, and that rate's share of the peak, as far as each is
+/// known.
 fn of_path(path: DataPath, metrics: &[&[&str]], counted: &[CountedWork], setting: &Setting) -> Vec<Figure> {
     let find_all = |names: &&[&str]| names.iter().map(|name| counts::find(counted, name)).collect::<Option<Vec<_>>>();
     let Some(parts) = metrics.iter().find_map(find_all) else { return Vec::new() };
@@ -83,7 +86,8 @@ fn of_path(path: DataPath, metrics: &[&[&str]], counted: &[CountedWork], setting
     let bytes_per_ns = parts.iter().map(Count::per_ns).sum::<Option<f64>>().map(|sum| bytes_per_count * sum);
     let peak = match path {
         DataPath::Dram => setting.gpu.dram_bytes_a_second.map(|peak| (peak as f64, FigureSource::DriversDramPeak)),
-        // The peaks of caches follow the cycles of the profiler's range, and can be twenty times too low.
+        // The caches' peak metrics are based on the cycles of the profiler's whole range, and can be twenty times too
+        // low. So they are not used.
         DataPath::L2 | DataPath::L1 => None,
         _ if !setting.has_link_peaks => None,
         _ => counts::find(counted, &[parts[0].name, PEAK_SUFFIX].concat())
@@ -106,7 +110,7 @@ fn of_path(path: DataPath, metrics: &[&[&str]], counted: &[CountedWork], setting
     figures
 }
 
-/// The bytes that NVLink's own packets add to the data sent.
+/// The bytes that NVLink's protocol adds to the data sent, as a percentage of that data.
 fn nvlink_overhead(counted: &[CountedWork]) -> Option<Figure> {
     let (data, all) = counts::pair(counted, "nvltx__bytes_data_user.sum", "nvltx__bytes.sum")?;
     let value = 100.0 * (all.value - data.value) / data.value;
@@ -118,6 +122,7 @@ fn nvlink_overhead(counted: &[CountedWork]) -> Option<Figure> {
     })
 }
 
+/// The instructions executed for each KiB of payload.
 fn instructions(counted: &[CountedWork]) -> Option<Figure> {
     let count = counts::find(counted, "smsp__inst_executed.sum")?;
     let value = 1024.0 * count.per_payload_byte()?;

@@ -6,25 +6,29 @@ use super::counts::{self, CountedWork};
 use super::figure::{Figure, FigureSubject, Unit};
 use crate::thresholds::MOST_STALL_PERCENT;
 
-/// ncu's sections give a stall as a ratio, with these words around its reason.
+/// ncu's sections give a warp stall as a ratio metric, whose name is the stall reason between this prefix and the
+/// suffix below.
 const RATIO_PREFIX: &str = "smsp__average_warps_issue_stalled_";
 const RATIO_SUFFIX: &str = "_per_issue_active.ratio";
-/// The sum of all those ratios.
+/// The metric that equals the sum of ncu's stall ratios over all stall reasons.
 const RATIO_OF_ALL: &str = "smsp__average_warp_latency_per_inst_issued.ratio";
 
-/// A figure for each reason that was counted, the greatest first.
+/// The percentage of warps stalled for each reason that was counted, the greatest first. Empty if the percentages add
+/// up to far more than 100.
 pub fn shares(counted: &[CountedWork]) -> Vec<Figure> {
     let names = counted.iter().flat_map(|work| &work.values).map(|(name, _)| name);
     let mut shares = Vec::from_iter(names.filter_map(|name| share(counted, name)));
     shares.sort_by_key(Figure::name);
     shares.dedup_by(|one, other| one.subject == other.subject);
     shares.sort_by(|one, other| other.value.total_cmp(&one.value));
-    // Where sizes vary, each share is of a pass of its own, so their sum says nothing.
+    // If the calls' sizes vary, each share may come from a different pass of counter collection, so the sum of the
+    // shares is no check on them.
     let is_sound = counted.len() > 1 || shares.iter().map(|share| share.value).sum::<f64>() <= MOST_STALL_PERCENT;
     if is_sound { shares } else { Vec::new() }
 }
 
-/// The figure for the metric `name`, if that counts a stall and what it is a share of was counted too.
+/// The percentage of warps that the metric `name` counts as stalled. `None` unless it is a stall metric, and the total
+/// over all warps was counted too.
 fn share(counted: &[CountedWork], name: &str) -> Option<Figure> {
     let as_total = || Some((name.strip_prefix(STALL_PREFIX)?.strip_suffix(".sum")?, ACTIVE_WARPS));
     let as_ratio = || Some((name.strip_prefix(RATIO_PREFIX)?.strip_suffix(RATIO_SUFFIX)?, RATIO_OF_ALL));
