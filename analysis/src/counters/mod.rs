@@ -1,6 +1,6 @@
 //! Profiled ranges, and what their hardware counters mean, for `rangeshim ncu` and `rangeshim counters` alike.
 //!
-//! A [`MeasuredRange`] holds what was recorded. [`judge`] makes a [`JudgedRange`] of it, which adds the doubts about
+//! A [`MeasuredRange`] holds what was recorded. [`judge()`] makes a [`JudgedRange`] of it, which adds the doubts about
 //! the numbers, the kernel's own time, derived numbers ("figures") and conclusions ("findings").
 
 mod doubts;

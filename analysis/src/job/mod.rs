@@ -106,13 +106,14 @@ impl Job {
         self.ranks.binary_search_by_key(&id, |rank| rank.id).ok().map(|at| &self.ranks[at])
     }
 
-    /// The ranks that no later attempt of the job has replaced.
+    /// Whether `rank` belongs to an attempt of the job that a restart has replaced.
     pub fn is_replaced(&self, rank: RankId) -> bool {
         self.worlds.get(rank.world).is_some_and(|world| world.is_replaced)
     }
 
-    /// The world that carries on the work of `world`. That is `world` itself unless a restart has replaced it. Otherwise
-    /// it is the next current world with as many ranks, or else the latest, since an elastic job may change its size.
+    /// The world (set of ranks that were numbered together) that carries on the work of `world`. That is `world` itself
+    /// unless a restart has replaced it. Otherwise it is the next world with as many ranks that is not replaced, or else
+    /// the latest world, since an elastic job may change its size.
     pub fn successor_of(&self, world: usize) -> usize {
         if !self.is_replaced(RankId { world, number: 0 }) {
             return world;
@@ -122,7 +123,7 @@ impl Job {
         current.find(has_its_size).unwrap_or(self.worlds.len() - 1)
     }
 
-    /// The ranks of the worlds that no later attempt has replaced.
+    /// The ranks that no later attempt of the job has replaced.
     pub fn current_ranks(&self) -> impl Iterator<Item = &Rank> + Clone {
         self.ranks.iter().filter(|rank| !self.worlds[rank.id.world].is_replaced)
     }

@@ -28,7 +28,7 @@ pub struct LatestRequest {
 impl LatestRequest {
     /// Finds the profiling request that the job has adopted last. `of_results` are the requests named in result files
     /// (times, traced windows and counters), each with the rank that wrote the file. Those can be newer than the
-    /// journals of `ranks`, which are copied to a network file system only now and then.
+    /// journals of `job`, which are copied to a network file system only now and then.
     pub fn find(job: &Job, of_results: impl Iterator<Item = (RankId, Request)>) -> LatestRequest {
         let ranks = job.ranks();
         let known = Vec::from_iter(ranks.iter().map(|rank| (rank.id, rank.journal.request)).chain(of_results));

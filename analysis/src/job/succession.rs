@@ -59,7 +59,7 @@ pub fn put_in_order(records: &[RankRecord], worlds: &mut Vec<FoundWorld>) {
     worlds.extend(ranked.into_iter().map(|(_, world)| world));
 }
 
-/// For each of `worlds`, which are in order, whether a later attempt has taken its place.
+/// For each set of ranks in `worlds`, which are in order, whether a later attempt of the job has taken its place.
 ///
 /// ```text
 /// first trainer    ended, and has joined the server    replaced by the second, which began after it and is as large
@@ -80,7 +80,7 @@ pub fn find_replaced(records: &[RankRecord], worlds: &[FoundWorld]) -> Vec<bool>
     let is_replaced = |(place, world): (usize, &FoundWorld)| {
         let has_partner_worlds = components[&world.component].len() > world.members.len();
         if has_partner_worlds && world.members.iter().all(|at| records[*at].life.is_running()) {
-            // What was restarted is one of its partners, and it has lived through that.
+            // These ranks have lived through the restart of a launch that they share a communicator with.
             false
         } else if world.component == latest.component {
             let mut later = attempts[place + 1..].iter().filter(|later| later.world.component == world.component);
@@ -93,7 +93,7 @@ pub fn find_replaced(records: &[RankRecord], worlds: &[FoundWorld]) -> Vec<bool>
     worlds.iter().enumerate().map(is_replaced).collect()
 }
 
-/// A world, with what tells whether it is a restart of another world of the same component.
+/// One launch's ranks, with the facts that tell whether the launch is a restart of another.
 struct Attempt<'a> {
     world: &'a FoundWorld,
     starts: Starts,
@@ -107,8 +107,8 @@ impl<'a> Attempt<'a> {
         Attempt { world, starts: Starts::of(records, &world.members), comm_ids }
     }
 
-    /// Whether this world is the same launch as `earlier`, started again. Worlds that share a communicator have run side
-    /// by side, and so neither is a restart of the other.
+    /// Whether this launch is `earlier` started again. Launches that share a communicator have run side by
+    /// side, and so neither is a restart of the other.
     fn is_a_restart_of(&self, earlier: &Attempt, records: &[RankRecord]) -> bool {
         let world_size = |attempt: &Attempt| records[attempt.world.members[0]].journal.identity.world_size;
         let began_after_its_end = || {

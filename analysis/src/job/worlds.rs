@@ -81,7 +81,7 @@ fn split(records: &[RankRecord], component: Vec<usize>) -> Vec<Vec<usize>> {
     let alone = |at: &usize| (*at, BTreeMap::from([(records[*at].journal.identity.rank, *at)]));
     let mut parts: HashMap<usize, BTreeMap<u32, usize>> = component.iter().map(alone).collect();
     for members in communicators_by_weight(records, &component) {
-        // The smaller parts are moved into the largest, so that a large job takes no quadratic time.
+        // The smaller sets of ranks are moved into the largest, so that a large job takes no quadratic time.
         let mut touched = Vec::from_iter(BTreeSet::from_iter(members.iter().map(|at| part_of[at])));
         touched.sort_by_key(|part| parts[part].len());
         let Some((largest, smaller)) = touched.split_last() else { continue };

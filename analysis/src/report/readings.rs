@@ -56,7 +56,8 @@ fn is_current(job: &Job, latest: &LatestRequest, RankReading { rank, reading }: 
     latest.is_answered_by(*rank, reading.request) && !is_armed_anew
 }
 
-/// Adds a problem for each selector whose readings are not all that it asks for, and for readings that were lost.
+/// Adds a problem for each selector that has fewer complete counter results than it asks for, and for counter results
+/// that were lost.
 pub fn check(records: &RunRecords, latest: &LatestRequest, problems: &mut Problems) {
     let job = &records.job;
     check_for_lost_readings(records, problems);

@@ -120,8 +120,8 @@ impl<'a> StudiedComponent<'a> {
         })
     }
 
-    /// Sets up the connected `ranks` for study under `--time`. `None` unless one of them was to be timed and has made a
-    /// call. The steps are defined by the lowest such rank in the largest set of ranks that were numbered together.
+    /// Sets up each set of connected ranks in the job's latest attempt for study under `--time`. If none of those has
+    /// made an NCCL call, as when a restart has failed at once, it takes the latest earlier attempt that has.
     fn all_timed(job: &'a Job) -> Vec<StudiedComponent<'a>> {
         let timed = |ranks| StudiedComponent::timed(job, ranks);
         let current = Vec::from_iter(job.current_components().into_iter().filter_map(timed));
@@ -132,8 +132,8 @@ impl<'a> StudiedComponent<'a> {
         Vec::from_iter(latest_first.find_map(timed))
     }
 
-    /// A component under `--time`, unless none of its `ranks` was chosen and has made a call. The lowest such rank of its
-    /// largest world leads.
+    /// Sets up the connected `ranks` for study under `--time`. `None` unless one of them was to be timed and has made a
+    /// call. The steps are defined by the lowest such rank in the largest set of ranks that were numbered together.
     fn timed(job: &'a Job, ranks: Vec<&'a Rank>) -> Option<StudiedComponent<'a>> {
         let callers = ranks.iter().filter(|rank| rank.journal.chosen && rank.calls() != 0);
         let leader = *callers.min_by_key(|rank| (Reverse(job.ranks_of_world(rank.id.world).len()), rank.id))?;
@@ -150,7 +150,7 @@ fn times_every_call(rank: &Rank) -> bool {
     rank.journal.chosen && selections.any(|selection| selection.selectors().iter().any(Selector::picks_every_call))
 }
 
-/// Where the steps of the rank that has timed the launches of `leader` begin, by the calls in its journal.
+/// Finds the call that marks the boundary between training steps, in the journal of the rank that timed `leader`.
 ///
 /// The search for a step tells calls apart by their call sites, and the library reads those only while it times calls, and
 /// only for as long as that is cheap. So a journal may hold the same step with and without sites, and the search is given

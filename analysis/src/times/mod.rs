@@ -1,6 +1,6 @@
 //! What timed launches and traces say about a job: who waited for whom, where its step's time went, and who slows it.
 //!
-//! A large run does not fit in memory, so [`study`] looks at each rank's [`Timed`] twice. The first look fills in an
+//! A large run does not fit in memory, so [`study()`] looks at each rank's [`Timed`] twice. The first look fills in an
 //! overview of all ranks: their operations joined, one time axis, and the steps on it. The second look divides each
 //! rank's steps into [`Parts`], from which the stragglers are found.
 

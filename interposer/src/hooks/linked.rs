@@ -64,7 +64,7 @@ thread_local! {
     static CACHED_ROUTES: [Cell<Option<CachedRoute>>; 8] = const { [const { Cell::new(None) }; 8] };
 }
 
-/// Picks the copy of NCCL for a call to our export that names no known communicator, such as `ncclGroupStart`. The
+/// Picks the copy of NCCL for a call to our export that is not routed by a communicator, such as `ncclGroupStart`. The
 /// caller's address decides, since two of the job's plugins may each bring their own NCCL. The result is cached only
 /// until any communicator ends, because NCCL may be unloaded after that.
 pub fn route(hook: &'static Hook, caller: usize, shortcut: Shortcut) -> Route {
