@@ -123,6 +123,7 @@ impl NoGpuWork {
             Some(Call { nranks: 1, .. }) => NoGpuWork::OneRank,
             Some(Call { op: Op::PutSignal | Op::Signal | Op::WaitSignal, .. }) => NoGpuWork::OneSided,
             Some(Call { size: Some(0), .. }) => NoGpuWork::NoElements,
+            // NCCL can also move data with the GPU's copy engines, which needs no kernel.
             Some(_) => NoGpuWork::CopyEngines,
         }
     }

@@ -24,12 +24,15 @@ fn passes(range: &MeasuredRange) -> &[Pass] {
 pub fn setting_of(range: &MeasuredRange) -> Setting {
     let ranks = ranks_with_one_nccl_kernel(range);
     let blocks = ranks.and_then(|ranks| {
+        // Each pass of counter collection records the thread blocks of all ranks' kernels in the range together.
         if let Some(launched) = median(passes(range).iter().filter_map(|pass| pass.blocks)) {
             return Some(Blocks { count: launched / ranks, source: FigureSource::LaunchGrid });
         }
+        // Failing that, NCCL runs one block for each channel, but the channels are known only for the first call.
         let channels = range.facts.usual_choice.as_ref()?.channels;
         (range.recorded.calls == 1).then_some(Blocks { count: channels.into(), source: FigureSource::NcclChannels })
     });
+    // The links' peak rates are trusted only if the job collected the counters itself: ncu's can be far too low.
     Setting { gpu: range.gpu.limits, ranks, blocks, has_link_peaks: range.reading().is_some() }
 }
 
@@ -39,6 +42,7 @@ pub fn evidence_of(range: &MeasuredRange, has_waited: bool) -> Evidence<'_> {
     // In a rooted collective, what a rank sends depends on its place in the ring, and so is not known.
     let sender =
         range.lone_operation().filter(|call| range.is_all_nccl() && (call.op.waits_for_all() || call.op == Op::Send));
+    // An unknown amount counts as the greatest possible, so that the call is never judged to be too small.
     let most_received = || passes(range).iter().filter_map(|pass| pass.received).max().unwrap_or(u64::MAX);
     // If a recurring call's size varies, `range.sizes` also covers calls that no pass of counter collection has
     // measured.
@@ -46,12 +50,14 @@ pub fn evidence_of(range: &MeasuredRange, has_waited: bool) -> Evidence<'_> {
         true => SizeRange::of(passes(range).iter().filter_map(|pass| pass.bytes)),
         false => range.sizes,
     };
+    // The pairs sort by wait first, so `median_pass` is the pass of collection with the median wait for peers.
     let waits_and_times = passes(range).iter().filter_map(|pass| Some((pass.wait_ns.unwrap_or(0), pass.time_ns?)));
     let median_pass =
         median(waits_and_times.clone()).map(|(wait, time_ns)| MedianPass { time_ns, wait_ns: wait.min(time_ns) });
     let longest_ns = range.longest_without_waiting_ns(measured.greatest.unwrap_or(u64::MAX));
     let is_twice_too_long =
         median(waits_and_times.map(|(_, time)| time)).is_none_or(|time| time as f64 > 2.0 * longest_ns);
+    // NCCL's protocol is evidence only if the range holds one call, and NCCL chose the same in every pass.
     let protocol = range.facts.usual_choice.as_ref().map(|choice| choice.protocol.as_str());
     let is_always_chosen = |protocol: &&str| range.facts.choices.iter().all(|choice| choice.protocol == *protocol);
     let ranks = ranks_with_one_nccl_kernel(range);
@@ -62,6 +68,7 @@ pub fn evidence_of(range: &MeasuredRange, has_waited: bool) -> Evidence<'_> {
         protocol: if range.recorded.calls == 1 { protocol.filter(is_always_chosen) } else { None },
         holds_all_ranks: ranks.is_some() && ranks == range.call().map(|call| call.nranks.into()),
         waiting_pass: if has_waited { median_pass } else { None },
+        // "Turns" are the time slices of other processes that share the GPU.
         waited_for_turns: has_waited && range.gpu.other_processes != 0 && is_twice_too_long,
         late_peer: range.late_peer(),
     }

@@ -75,10 +75,14 @@ fn tell_of_spinning(flags: &[RangeFlag]) -> bool {
 pub fn judge(mut range: MeasuredRange) -> JudgedRange {
     let flags = flags_of(&range);
     range.notes.extend(how_far_waiting_was_judged(&range));
+    // This metric times the whole profiler range, which can last far longer than the kernel in it. The two are equal
+    // only under ncu's kernel replay.
     let range_ns = range.metric("gpu__time_duration.sum").map(|time| time as u64);
     let kernel_ns = match range.reading() {
         _ if range.ncu().is_some_and(|ncu| ncu.is_kernel_replay) => range_ns,
+        // There is no time of one kernel if a rank launched several, and none to trust if it spun for a peer.
         _ if range.ranks_with_one_launch().is_none() || tell_of_spinning(&flags) => None,
+        // A "reading" means that the job collected the counters itself, and timed each pass with CUDA events.
         Some(_) => range.median_pass_ns(),
         None => time_from_cycles_ns(&range),
     };
@@ -107,9 +111,11 @@ fn flags_of(range: &MeasuredRange) -> Vec<RangeFlag> {
         (RangeFlag::FirstUse, range.recorded.flags.has(Flags::FIRST_USE)),
         (RangeFlag::OtherRanks, range.holds_siblings()),
         (RangeFlag::OtherKernels, range.call().is_some() && has_other_kernels),
+        // Under ncu, a kernel has waited for a peer if it ran for more SM cycles than its size explains.
         (RangeFlag::Waited, range.reading().is_none() && has_too_many_cycles(range) == Some(true)),
         (RangeFlag::SharedGpu, range.gpu.is_shared),
         (
+            // Several ranks' kernels began so far apart that the SM cycles, though known, give no kernel time.
             RangeFlag::LaunchedApart,
             has_one_launch_each && busy_ns(range).is_some() && time_from_cycles_ns(range).is_none(),
         ),
@@ -134,6 +140,7 @@ fn has_too_many_cycles(range: &MeasuredRange) -> Option<bool> {
 /// A caveat if ncu's metrics cannot rule out waiting for a peer. Waiting shows in the SM cycles, which ncu counts in
 /// only one pass. Each of its other passes is another launch of the job, with waits of its own.
 fn how_far_waiting_was_judged(range: &MeasuredRange) -> Option<RangeNote> {
+    // A "reading" holds counters that the job collected itself, without ncu. Those have caveats of their own.
     if range.reading().is_some() || range.recorded.calls == 0 || range.metrics.is_empty() {
         return None;
     }
@@ -160,18 +167,21 @@ fn time_from_cycles_ns(range: &MeasuredRange) -> Option<u64> {
 /// one, and a payload only if nothing but NCCL's kernels was counted.
 fn counted_work(range: &MeasuredRange, sound_ns: Option<u64>) -> Vec<CountedWork> {
     let mut counted = match range.reading() {
+        // The job has collected these counters itself, in passes that each have their own size and time.
         Some(reading) => work_of_passes(reading),
         None => {
             let values = range.metrics.iter().filter_map(|it| Some((it.name.clone(), it.value.as_f64()?))).collect();
             vec![CountedWork { values, payload: range.lone_operation().and_then(|call| call.size), time_ns: sound_ns }]
         }
     };
+    // If other ranks of the process ("siblings") have kernels in the range, the counters cover their payloads too.
     let counted_ranks = match range.holds_siblings() {
         _ if !range.is_all_nccl() => None,
         true => range.ranks_with_one_launch(),
         false => Some(1),
     };
     for work in &mut counted {
+        // Each piece of work keeps its own time. `sound_ns` only decides whether times can be trusted at all.
         work.time_ns = sound_ns.and(work.time_ns);
         let of_all_ranks = work.payload.zip(counted_ranks).and_then(|(bytes, ranks)| bytes.checked_mul(ranks));
         work.payload = of_all_ranks.filter(|bytes| *bytes != 0);
@@ -182,6 +192,7 @@ fn counted_work(range: &MeasuredRange, sound_ns: Option<u64>) -> Vec<CountedWork
 /// The counted work of all passes of counter collection together, or of each pass by itself if their calls' sizes vary.
 /// Payloads are those of one rank.
 fn work_of_passes(reading: &Reading) -> Vec<CountedWork> {
+    // A metric is tagged with the index of its pass only if sizes vary. Otherwise its `pass` is `None`.
     let values = |pass: Option<usize>| {
         let own = reading.metrics.iter().filter(|metric| metric.pass == pass);
         own.filter_map(|metric| Some((metric.name.clone(), metric.value?))).collect()

@@ -19,14 +19,18 @@ use crate::thresholds::{DISAGREEING_PASSES_RATIO, JITTER_NS};
 /// One range that stands for all the passes of counter collection in `reading`, which the rank `writer` has taken.
 pub fn range_of_reading(job: &Job, writer: RankId, reading: &Reading) -> MeasuredRange {
     let Reading { passes, series, .. } = reading;
+    // The record of the range comes from the file of counters. `Exited` only says that it is no stale copy of a
+    // journal.
     let mut range = MeasuredRange::new(writer, Liveness::Exited, &reading.range);
     if let Some(rank) = job.rank(writer) {
         range.gpu = rank.gpu;
         range.facts.group = range.call().and_then(|call| job.group_of(rank, call.comm)).cloned();
     }
+    // A "choice" is the algorithm, protocol and channels that NCCL picked for the call.
     if passes.iter().any(|pass| pass.choice.is_some()) {
         range.facts.set_choices(passes.iter().filter_map(|pass| Some((pass.bytes, pass.choice.as_ref()?))));
     }
+    // A pass records the summed size of its calls, which is one operation's size only if it holds no other.
     let is_one_operation = range.call().is_some_and(|call| range.recorded.calls == 1 || call.op == Op::AllToAllV);
     if series.varies && is_one_operation {
         range.sizes = SizeRange::of(passes.iter().filter_map(|pass| pass.bytes));
@@ -110,6 +114,7 @@ fn waiting(reading: &Reading, range: &MeasuredRange) -> Option<RangeNote> {
     if let Some(wait_ns) = known_waits.max() {
         return Some(RangeNote::PeerCameLate { wait_ns });
     }
+    // Between several launches the GPU may also compute or idle, so a long time would not show waiting for a peer.
     if !is_one_launch_of_calls(range) {
         return None;
     }
@@ -117,6 +122,7 @@ fn waiting(reading: &Reading, range: &MeasuredRange) -> Option<RangeNote> {
         let longest_ns = range.longest_without_waiting_ns(pass.bytes.unwrap_or(reading.bytes));
         pass.time_ns.filter(|time_ns| *time_ns as f64 > longest_ns)
     };
+    // Only passes in which the peers' arrival was not seen are judged by their length.
     let with_unseen_peers = reading.passes.iter().filter(|pass| pass.wait_ns.is_none());
     with_unseen_peers.filter_map(time_if_too_long).max().map(|time_ns| RangeNote::TooLongForItsSize { time_ns })
 }
@@ -126,9 +132,12 @@ fn doubt_of_waiting(reading: &Reading, range: &MeasuredRange) -> Option<RangeNot
     if range.recorded.calls == 0 {
         return None;
     }
+    // Between several launches the GPU may also compute or idle, so the time says nothing of waiting for a peer.
     if !is_one_launch_of_calls(range) {
         return Some(RangeNote::SeveralLaunches);
     }
+    // A pass has no `wait_ns` if the peers' arrival was not seen. Files of the oldest format never have one
+    // (`were_peers_unwatched`), and get no caveat for that.
     let has_unseen_peers = !reading.series.were_peers_unwatched && reading.passes.iter().any(|it| it.wait_ns.is_none());
     (has_unseen_peers && waiting(reading, range).is_none()).then_some(RangeNote::WaitingUnseen)
 }

@@ -28,10 +28,13 @@ pub struct Spread {
 pub fn summaries(ranges: &[JudgedRange]) -> Vec<Summary> {
     let mut alike = BTreeMap::<_, Vec<usize>>::new();
     for (at, JudgedRange { range, .. }) in ranges.iter().enumerate() {
+        // Only counters that the job collected itself (a "reading") are summarised, and not the rows of `--each`.
         let Some(reading) = range.reading() else { continue };
         if reading.pending.is_empty() && !range.varies() && !range.is_one_of_each() {
             let kernel = if let Subject::Kernel(name) = &range.recorded.subject { Some(name) } else { None };
             let subject = (range.call(), kernel, range.is_graph());
+            // Measurements are alike if one rank took them of one call or kernel, for one selector of one set of
+            // selectors.
             alike.entry((range.rank, reading.selection_serial, &reading.selector, subject)).or_default().push(at);
         }
     }

@@ -44,6 +44,7 @@ impl<'a> Causes<'a> {
     /// A verdict for each cause of a hang or a crash. Each entry of `differing` holds the ranks' calls for an operation
     /// that has ended although those calls disagree, and is reported as a mismatch.
     pub fn verdicts(&self, differing: &[Vec<CallPlace>]) -> Vec<Verdict> {
+        // A crash that has ended the whole job explains all waits, so no other cause of those is looked for.
         let mut verdicts = match self.crash() {
             Some(verdict) => vec![verdict],
             None => merged(self.root_causes()).into_iter().filter_map(|cause| self.verdict_if_certain(cause)).collect(),
@@ -51,6 +52,7 @@ impl<'a> Causes<'a> {
         let mismatch =
             |calls: &Vec<_>| RootCause::new(VerdictKind::Mismatch, disagreements::mismatch(self.component, calls));
         for cause in merged(differing.iter().map(mismatch).collect()) {
+            // The operation has ended, so no rank waits behind this mismatch.
             let verdict = self.with_victims(cause, &BTreeSet::new());
             if !verdicts.iter().any(|known| known.kind == verdict.kind && known.culprits == verdict.culprits) {
                 verdicts.push(verdict);
@@ -67,6 +69,7 @@ impl<'a> Causes<'a> {
         }
         let culprits = endings::first_to_end(self.component, self.waits);
         let reason = Reason::EndedFirst { were_killed: self.rank(*culprits.first()?).life == Life::Killed };
+        // These are the ranks that were waiting for the culprits, directly or through other ranks.
         let behind = self.waits.behind(&culprits, &[]);
         Some(self.with_victims(RootCause::new(VerdictKind::Missing, Blame { culprits, reason }), &behind))
     }
@@ -74,14 +77,17 @@ impl<'a> Causes<'a> {
     /// A cause for each root of the wait-for graph. Missing ranks whose processes are in the same state share one
     /// cause, and so do all stuck ranks.
     fn root_causes(&self) -> Vec<RootCause> {
+        // A rank is stuck if NCCL or its GPU holds it up, although no peer is missing from any operation that it began.
         let stuck = Vec::from_iter(self.component.members().filter(|member| self.is_stuck(*member)));
         let mut causes = Vec::new();
         let mut missing = BTreeMap::<Life, Vec<usize>>::new();
         let mut cycles = 0;
         for root in self.waits.roots() {
             match root {
+                // Stuck ranks get their cause below, whether or not another rank waits for them.
                 Root::Rank(member) if self.is_stuck(member) => {}
                 Root::Rank(member) => missing.entry(self.rank(member).life).or_default().push(member),
+                // The root is a blocked operation, or the making of a communicator, that waits for no rank we know of.
                 Root::Obstacle(at) => causes.extend(self.hopeless_obstacle(at)),
                 Root::Cycle { members, obstacles } if cycles < MOST_OF_A_KIND => {
                     cycles += 1;
@@ -97,6 +103,7 @@ impl<'a> Causes<'a> {
             missing.entry(self.rank(member).life).or_default().push(member);
         }
         for (life, culprits) in missing {
+            // If a killed or frozen peer of the stuck ranks is among these culprits, the stuck ranks are its victims.
             let stuck_behind =
                 if culprits.iter().any(|member| halted.contains(member)) { stuck.as_slice() } else { &[] };
             causes.extend(self.missing(life, culprits, stuck_behind));
@@ -118,14 +125,18 @@ impl<'a> Causes<'a> {
     /// The verdict for `cause`, or `None` while the ranks concerned are still making calls.
     fn verdict_if_certain(&self, cause: RootCause) -> Option<Verdict> {
         let behind = self.waits.behind(&cause.members, &cause.obstacles);
+        // A missing rank waits for nothing, while the culprits of the other kinds of cause wait like their victims.
         let is_victim = |member: &&usize| cause.kind != VerdictKind::Missing || !cause.culprits.contains(member);
         let victims = behind.iter().filter(is_victim).map(|member| self.rank(*member));
         let waiting = Vec::from_iter(victims.filter(|rank| rank.may_be_waiting()));
         let is_hang = !waiting.is_empty() && cause.members.iter().all(|member| self.rank(*member).is_at_rest());
+        // Calls that disagree are an error whether or not any rank waits yet.
         if !is_hang && cause.kind != VerdictKind::Mismatch {
             return None;
         }
         let may_await_an_unseen_peer = cause.kind == VerdictKind::Stuck && self.lack_a_peers_journal(&cause.members);
+        // This flag says that the job is worth ending, so it is not set if the wait may be for a peer that is only
+        // busy.
         let holds_a_live_rank =
             is_hang && !may_await_an_unseen_peer && waiting.iter().any(|rank| rank.life == Life::Alive);
         Some(Verdict { holds_a_live_rank, ..self.with_victims(cause, &behind) })
@@ -151,6 +162,8 @@ impl<'a> Causes<'a> {
     fn with_victims(&self, cause: RootCause, behind: &BTreeSet<usize>) -> Verdict {
         let blamed = BTreeSet::from_iter(cause.culprits);
         let mut culprits = self.component.ids(&blamed);
+        // Ranks that never came to make a communicator may have left no journal file. Those (`unseen`) have no index
+        // among the known ranks, so they are added by id.
         if cause.kind == VerdictKind::Joining {
             for at in cause.obstacles {
                 if let Obstacle::Making(making) = &self.waits.obstacles[at] {
@@ -165,6 +178,7 @@ impl<'a> Causes<'a> {
     /// The ranks that were killed or frozen in mid-work, and belong to a communicator that one of the `stuck` ranks
     /// still uses.
     fn halted_beside(&self, stuck: &[usize]) -> Vec<usize> {
+        // A rank that was killed after a long wait, as by its watchdog, is a victim and not a cause.
         let is_halted =
             |rank: &Rank| rank.life == Life::Frozen || (rank.life == Life::Killed && !rank.ended_while_waiting());
         let mut halted = Vec::from_iter(self.component.members().filter(|member| is_halted(self.rank(*member))));
@@ -194,6 +208,8 @@ impl<'a> Causes<'a> {
         if culprits.is_empty() {
             return None;
         }
+        // The report shows one place (a blocked operation, or the making of a communicator) where a culprit is awaited,
+        // and one rank that waits there. There may be no such place if the culprits only hold up `stuck_behind`.
         let obstacle = culprits.iter().find_map(|member| self.waits.awaiting(*member).next());
         let waiting = obstacle.map(Obstacle::waiting).unwrap_or_default();
         let waiter = *waiting.first().or(stuck_behind.first())?;
@@ -205,6 +221,7 @@ impl<'a> Causes<'a> {
             waiter: self.rank(waiter).id,
             waited_in: obstacle.map(|obstacle| obstacle.as_seen_by(waiter, self.component)),
             absent_since: obstacle.and_then(|obstacle| self.first_missed_before(obstacle, &culprits)),
+            // If one rank waits alone for several, the fault may as well be that it has made a call too many.
             may_be_one_call_ahead: kind == VerdictKind::Missing && waiting.len() == 1 && awaited.len() > 1,
             awaited: self.component.ids(&awaited),
         };
@@ -242,9 +259,12 @@ impl<'a> Causes<'a> {
             Obstacle::Operation(blocked) if blocked.is_mismatch => {
                 RootCause::new(VerdictKind::Mismatch, disagreements::mismatch(self.component, &blocked.calls))
             }
+            // An operation that lacks no rank, and whose calls agree, shows nothing to blame.
             Obstacle::Operation(_) => return None,
             Obstacle::Making(Making { joining, present, unseen, .. }) => {
                 let waited_in = obstacle.as_seen_by(present[0], self.component);
+                // `present` are the ranks inside the call that makes the communicator. `unseen` must make that call
+                // too, but have left no journal file.
                 let reason = if !unseen.is_empty() {
                     Reason::NeverReachedNccl(waited_in)
                 } else if present.len() == joining.nranks as usize {
@@ -277,6 +297,8 @@ impl<'a> Causes<'a> {
             // A rank whose NCCL call has not returned has launched no kernel, so its peers' kernels wait for that rank.
             culprits.clone_from(&inside_nccl);
         } else if stuck.len() < all && on_the_gpu.is_empty() {
+            // Only some ranks are stuck, and all inside NCCL calls: they may be making a communicator that we do not
+            // see.
             advice = StuckAdvice::UnseenCommunicator;
         } else if stuck.len() < all && !is_a_waited_for_majority {
             culprits.clone_from(&stuck);

@@ -25,6 +25,7 @@ fn members_of(calls: &[CallPlace]) -> Vec<usize> {
 /// Blames the ranks whose `calls` for one operation differ from the majority's. Without a majority it blames the ranks
 /// that have departed from their own usual sequence of calls, or else all.
 pub fn mismatch(component: &Component, calls: &[CallPlace]) -> Blame {
+    // A signature is what the calls of one operation must agree in. A "party" is the calls with one signature.
     let mut by_signature = BTreeMap::<Signature, Vec<CallPlace>>::new();
     for place in calls {
         by_signature.entry(Signature::of(component.call(*place))).or_default().push(*place);
@@ -36,6 +37,7 @@ pub fn mismatch(component: &Component, calls: &[CallPlace]) -> Blame {
             members_of(&smaller.concat())
         }
         _ => {
+            // Each rank's calls up to the disputed one are searched for a repeating pattern that has just been broken.
             let suspect = |&CallPlace { member, at }: &CallPlace| Suspect {
                 member,
                 calls: &component.ranks[member].journal.recent[..=at],
@@ -45,6 +47,7 @@ pub fn mismatch(component: &Component, calls: &[CallPlace]) -> Blame {
         }
     };
 
+    // The culprits' calls go first in the report, since `false` sorts before `true`.
     parties.sort_by_key(|party| !culprits.contains(&party[0].member));
     let party = |calls: &Vec<CallPlace>| Party {
         ranks: component.ids(&members_of(calls)),
@@ -75,6 +78,7 @@ pub fn cycle(component: &Component, waits: &Waits, members: &[usize], obstacles:
         is_cut_short: hops.len() == MOST_TOLD,
         hops,
         has_odd_ones_out,
+        // With no communicator made yet, only their rank numbers suggest that these ranks are of one job.
         may_be_separate_launches: members.iter().all(|member| component.ranks[*member].journal.comms.is_empty()),
     };
     Blame { culprits, reason }
@@ -85,6 +89,7 @@ pub fn cycle(component: &Component, waits: &Waits, members: &[usize], obstacles:
 fn up_to_its_wait<'a>(component: &Component<'a>, waits: &Waits, member: usize) -> Suspect<'a> {
     let own_call = |obstacle: &Obstacle| {
         let Obstacle::Operation(blocked) = obstacle else { return None };
+        // The waiting calls are sorted by rank, so this finds the rank's first. `at` is that call's index in `calls`.
         blocked.waiting.get(blocked.waiting.partition_point(|place| place.member < member)).map(|place| place.at)
     };
     let calls = &component.ranks[member].journal.recent;
@@ -112,6 +117,7 @@ fn walk_round(component: &Component, waits: &Waits, start: usize) -> Vec<Hop> {
 
 /// The smaller set of ranks, if the cycle consists of two sets and each waits for exactly the other.
 fn minority(waits: &Waits, obstacles: &[usize]) -> Option<Vec<usize>> {
+    // Each index names a blocked operation or an unfinished communicator. A cycle of two sets has two of those.
     let &[one, other] = obstacles else { return None };
     let mut parties = [one, other].map(|at| {
         let obstacle = &waits.obstacles[at];

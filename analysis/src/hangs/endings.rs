@@ -31,6 +31,7 @@ pub fn first_to_end(component: &Component, waits: &Waits) -> Vec<usize> {
     if component.ranks.iter().any(|rank| matches!(rank.journal.liveness, Liveness::Copied(_))) {
         return Vec::new();
     }
+    // A rank's last heartbeat is its time of death, but only the heartbeats of one machine's clock can be compared.
     let mut by_machine = BTreeMap::<u64, Vec<Ending>>::new();
     for (member, rank) in component.ranks.iter().enumerate() {
         let pulse = rank.journal.pulse;

@@ -25,6 +25,7 @@ pub struct Suspect<'a> {
 /// The `suspects` that have just departed from their usual sequence of calls, if there are some and they are at most
 /// half. The kinds of the calls are looked at first, and then their sizes.
 pub fn broken_by(suspects: &[Suspect]) -> Option<Vec<usize>> {
+    // Both functions turn a rank's calls into integers that are equal for calls of equal kind, or of equal size.
     [tokens_by_kind, tokens_by_size].into_iter().find_map(|tokens_of| {
         let breakers = suspects.iter().filter(|suspect| ends_after_a_break(&tokens_of(suspect)));
         let members = Vec::from_iter(breakers.map(|suspect| suspect.member));
@@ -54,6 +55,8 @@ fn tokens_by_size(suspect: &Suspect) -> Vec<u32> {
 
 /// Whether the sequence `tokens` repeated itself for a quarter of its length or more, and has lately stopped doing so.
 fn ends_after_a_break(tokens: &[u32]) -> bool {
+    // `repeated_ending` is the length of the longest suffix that also occurs earlier. So the token just before that
+    // suffix is the latest that broke the pattern, and `habit` is how long the repetition before that token was.
     let since_the_break = periods::repeated_ending(tokens);
     let before = &tokens[..tokens.len().saturating_sub(since_the_break + 1)];
     let habit = periods::repeated_ending(before);

@@ -59,6 +59,8 @@ fn diagnose_component(component: &Component) -> Vec<Verdict> {
     let fewest_repeats = sends.map(|send| later_repeats(component, send)).min().unwrap_or(0);
     if fewest_repeats > 0 {
         let buffered = replay_with(component, SmallSends::AreBuffered);
+        // The second simulation is believed if the sends were repeated many times, or if its waits lead to a rank that
+        // neither NCCL nor its GPU holds up.
         if fewest_repeats >= LATER_SENDS || has_a_free_rank_at_a_root(component, &buffered.waits) {
             replayed = buffered;
         }
@@ -68,6 +70,7 @@ fn diagnose_component(component: &Component) -> Vec<Verdict> {
 
 /// Simulates the ranks' recorded calls against each other, and works out who is left waiting for whom.
 fn replay_with(component: &Component, small_sends: SmallSends) -> Replayed {
+    // A call holds its rank up no longer if the rank is known to be past it, or if it is a send taken to be buffered.
     let has_ended = |place: CallPlace| {
         let recent = component.call(place);
         let is_small_send =
@@ -83,6 +86,7 @@ fn sends_in_cycles(component: &Component, waits: &Waits) -> Vec<CallPlace> {
     let mut sends = Vec::new();
     for root in waits.roots() {
         let Root::Cycle { obstacles, .. } = root else { continue };
+        // An obstacle is where ranks wait: a blocked operation, or a communicator that is still being made.
         for at in obstacles {
             if let Obstacle::Operation(blocked) = &waits.obstacles[at] {
                 sends.extend(blocked.waiting.iter().filter(|place| component.call(**place).call.op == Op::Send));

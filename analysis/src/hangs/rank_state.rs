@@ -57,7 +57,9 @@ impl Rank {
     /// Whether the rank has ended `comm`, or has gone over to a newer communicator since its latest call there, as it
     /// does after a shrink.
     pub(super) fn has_left(&self, comm: &Communicator) -> bool {
+        // A call's `number` counts all the rank's calls from 1, and a communicator's `index` is its order of creation.
         let latest_there = comm.latest.map_or(0, |recent| recent.number);
+        // A communicator succeeds `comm` if it was made later, and was first used after the last call on `comm`.
         let is_successor = |index: u32| {
             let first_call = self.journal.recent.iter().find(|recent| recent.call.comm == index);
             index > comm.index && first_call.is_some_and(|recent| recent.number > latest_there)
@@ -73,6 +75,8 @@ impl Rank {
         }
         let has_comm_ended = self.journal.comm(recent.call.comm).is_some_and(|comm| comm.ended);
         let is_on_the_latest_comm = self.journal.recent.last().is_some_and(|last| last.call.comm == recent.call.comm);
+        // A rank that is held up, or that died after a long wait, is taken to wait on the communicator of its last
+        // call.
         let is_waiting_for_it = is_on_the_latest_comm && (self.is_held() || self.ended_while_waiting());
         has_comm_ended && !is_waiting_for_it
     }

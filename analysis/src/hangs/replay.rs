@@ -60,8 +60,10 @@ struct Layout {
 }
 
 impl Signature {
+    /// What the call `recent` must have in common with the other ranks' calls for the same operation.
     pub fn of(recent: &Recent) -> Signature {
         let Call { op, size, dtype, peer, .. } = recent.call;
+        // A receive is written as a send, so that both ends of a transfer are equal. A collective's `peer` is its root.
         let layout = match op.is_point_to_point() {
             true => Layout { op: Op::Send, size, root: None },
             false => Layout { op, size, root: peer },
@@ -88,6 +90,7 @@ pub fn run(component: &Component, has_ended: impl Fn(CallPlace) -> bool) -> Repl
         replay.start(launch, &has_ended);
     }
     let unended = std::mem::take(&mut replay.under_way).into_iter();
+    // Nothing more can start, so the operations still under way are blocked. Those that no rank waits in are dropped.
     let holding_ranks_up = unended.filter(|(_, operation)| !operation.waiting.is_empty());
     let mut blocked = Vec::from_iter(holding_ranks_up.map(|(key, operation)| replay.describe(key, operation)));
     blocked.sort_by_key(|blocked| blocked.waiting[0]);
@@ -137,6 +140,7 @@ impl Replay<'_> {
     /// Cuts a rank's calls into launches (one call or one NCCL group), and makes each launch wait for the previous one
     /// on every CUDA stream and communicator that it uses.
     fn add_launches(&mut self, member: usize) {
+        // For each stream and communicator, this holds the index of the rank's latest launch on it.
         let mut latest_on = HashMap::new();
         let mut at = 0;
         for group in self.component.ranks[member].journal.recent.chunk_by(Recent::is_grouped_with) {
@@ -146,6 +150,8 @@ impl Replay<'_> {
             for queue in group.iter().flat_map(queues) {
                 let Some(before) = latest_on.insert(queue, own).filter(|before| *before != own) else { continue };
                 let followers = &mut self.launches[before].followers;
+                // One earlier launch may precede this one on several streams or communicators, and is counted only
+                // once.
                 if followers.last() != Some(&own) {
                     followers.push(own);
                     pending += 1;
@@ -168,6 +174,7 @@ impl Replay<'_> {
         self.launches[launch].pending = 1;
         for at in self.launches[launch].calls.clone() {
             let place = CallPlace { member, at };
+            // The key is equal for all ranks' calls of one operation. A one-sided call has none, and waits for nobody.
             let Some(key) = operation_of(journal, &journal.recent[at]) else { continue };
             let mut operation = match self.under_way.entry(key) {
                 Entry::Occupied(known) => known,
@@ -179,6 +186,7 @@ impl Replay<'_> {
                 operation.get_mut().waiting.push((place, launch));
                 self.launches[launch].pending += 1;
             }
+            // `sides` gives the ranks that must start the operation before it can end.
             if operation.get().started.len() >= self.sides.of(key).len() {
                 let operation = operation.remove();
                 self.try_to_end(key, operation);
@@ -189,10 +197,13 @@ impl Replay<'_> {
 
     /// Ends an operation that all its ranks have started, unless their calls differ so that it hangs.
     fn try_to_end(&mut self, key: OperationKey, operation: OperationUnderWay) {
+        // Calls that differ in op, size or root hang, unless all their ranks are known to have got past them.
         if !operation.waiting.is_empty() && self.do_layouts_differ(&operation.started) {
             self.under_way.insert(key, operation);
             return;
         }
+        // The operation ends even if its calls differ, as in their data type. Only the earliest such operation of each
+        // sequence (`numbering`), such as a communicator's collectives, is kept for the report.
         let signature = |place: &CallPlace| Signature::of(self.component.call(*place));
         let first = signature(&operation.started[0]);
         let is_earliest = self.differing.get(&key.numbering).is_none_or(|(known, _)| key.sequence < *known);
@@ -211,6 +222,8 @@ impl Replay<'_> {
 
     /// Notes that one operation of a started `launch` has ended. After the last, the launches that follow it may start.
     fn count_down(&mut self, launch: usize) {
+        // For a started launch, `pending` counts its unfinished operations. For a follower, which has not started, it
+        // counts the earlier launches that it still waits for.
         self.launches[launch].pending -= 1;
         if self.launches[launch].pending != 0 {
             return;

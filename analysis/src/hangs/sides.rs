@@ -54,6 +54,7 @@ pub struct Sides<'a> {
 impl<'a> Sides<'a> {
     /// Indexes the communicators and the oldest recorded calls of the ranks in `component`.
     pub fn new(component: &'a Component<'a>) -> Sides<'a> {
+        // A seat is one rank's record of a communicator. It is "placed" if the rank knows its own rank number there.
         let mut seats = HashMap::<_, Vec<_>>::new();
         let mut oldest = HashMap::new();
         for (member, rank) in component.ranks.iter().enumerate() {
@@ -62,6 +63,8 @@ impl<'a> Sides<'a> {
             }
             for recent in &rank.journal.recent {
                 if let Some(key) = operation_of(&rank.journal, recent) {
+                    // A send and its receive are numbered in one sequence, so the key also says which end of the
+                    // transfer this is.
                     oldest.entry((member, key.numbering, recent.call.op == Op::Recv)).or_insert(key.sequence);
                 }
             }
@@ -77,21 +80,28 @@ impl<'a> Sides<'a> {
 
     /// The ranks that must start the operation `key` before it can end.
     pub fn of(&mut self, key: OperationKey) -> &[Side] {
+        // The participants are cached for each sequence of operations (`numbering`), such as a communicator's
+        // collectives.
         if !self.known.contains_key(&key.numbering) {
             let mut sides = self.find(key.numbering);
             sides.sort_unstable();
             self.known.insert(key.numbering, sides);
         }
         let sides = &self.known[&key.numbering];
+        // A journal keeps only its rank's latest calls. So a rank is needed only from the operation `first_needed` on,
+        // and its earlier calls count as made. The list is sorted by that number.
         &sides[..sides.partition_point(|side| side.first_needed <= key.sequence)]
     }
 
     /// The ranks that take part in the sequence `numbering`: a communicator's members for collectives, or else the
-    /// sender and the receiver.
+    /// sender and the receiver. Each comes with the first sequence number for which it must be waited for. That is the
+    /// number of the oldest such call still in its journal, or, with none there, the number of such calls that it has
+    /// made.
     fn find(&self, numbering: Numbering) -> Vec<Side> {
         let seats = self.seats.get(&numbering.comm()).map_or(&[][..], Vec::as_slice);
         let Numbering::Transfers { from, to, .. } = numbering else {
             let side = |seat: &Seat| {
+                // The last part of the key says whether the call is a receive.
                 let oldest = self.oldest.get(&(seat.member, numbering, false)).copied();
                 Side { first_needed: oldest.unwrap_or(seat.comm.collectives), member: seat.member }
             };
@@ -110,10 +120,13 @@ impl<'a> Sides<'a> {
 /// The member whose rank number in a communicator is `place`. If just one member does not know its number there, it has
 /// the one that is left. Several are taken to follow the order of their global rank numbers, if all the others do.
 fn seat_at<'a>(seats: &[Seat<'a>], place: u32) -> Option<Seat<'a>> {
+    // Each seat is one member's record of the communicator. Those that know their number come first, sorted by it. A
+    // member does not know its number if the communicator came from a split and it has never used it.
     let (placed, unplaced) = seats.split_at(seats.partition_point(Seat::is_placed));
     if let Ok(at) = placed.binary_search_by_key(&place, |seat| seat.comm.rank) {
         return Some(placed[at]);
     }
+    // A number can be inferred only if every member's record is there.
     if seats.len() != placed.first()?.comm.nranks as usize {
         return None;
     }

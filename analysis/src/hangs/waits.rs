@@ -59,6 +59,7 @@ impl Obstacle {
                 let made = component.call_made(*own);
                 WaitedIn::Operation { made, sequence: key.sequence, group: group(key.numbering.comm()) }
             }
+            // During `ncclCommSplit`, `joining.id` is the id of the parent communicator.
             Obstacle::Making(Making { joining, .. }) if joining.is_split => WaitedIn::Split(group(joining.id)),
             Obstacle::Making(Making { joining, .. }) => WaitedIn::Making { nranks: joining.nranks },
         }
@@ -93,6 +94,8 @@ impl Waits {
         let in_an_operation: BTreeSet<_> = obstacles.iter().flat_map(Obstacle::waiting).collect();
         obstacles.extend(communicators_being_made(component, &in_an_operation).into_iter().map(Obstacle::Making));
 
+        // The first nodes are the ranks, and the obstacles (blocked operations and unfinished communicators) follow.
+        // Edges lead from a rank to the obstacle that it waits in, and from an obstacle to the ranks that it lacks.
         let mut graph = DiGraph::new();
         for _ in 0..ranks.len() + obstacles.len() {
             graph.add_node(());
@@ -120,6 +123,8 @@ impl Waits {
             is_closed && part.iter().any(|node| self.waiters(*node).next().is_some())
         });
         parts.sort();
+        // The first `member_count` nodes are ranks. The rest are obstacles: blocked operations and unfinished
+        // communicators.
         let root = |part: BTreeSet<NodeIndex>| {
             let nodes = part.iter().map(|node| node.index());
             let members = Vec::from_iter(nodes.clone().filter(|node| *node < self.member_count));
@@ -155,6 +160,8 @@ impl Waits {
     /// The ranks in `members`, and all ranks that wait for them or in the given blocked operations (`obstacles`),
     /// however indirectly.
     pub fn behind(&self, members: &[usize], obstacles: &[usize]) -> BTreeSet<usize> {
+        // Edges lead from what waits to what it waits for, so the search goes against them. The graph's first
+        // `member_count` nodes are the ranks, and the obstacles follow.
         let graph = Reversed(&self.graph);
         let starts = members.iter().copied().chain(obstacles.iter().map(|at| at + self.member_count));
         let mut search = Dfs::empty(graph);
@@ -169,6 +176,7 @@ impl Waits {
 fn communicators_being_made(component: &Component, in_an_operation: &BTreeSet<usize>) -> Vec<Making> {
     let mut parties = BTreeMap::<Joining, Vec<usize>>::new();
     for (member, rank) in component.ranks.iter().enumerate() {
+        // `joining` is set while a rank is inside the NCCL call that makes a communicator, and is equal on its peers.
         if let Some(joining) = rank.journal.joining {
             parties.entry(joining).or_default().push(member);
         }
@@ -192,6 +200,9 @@ impl Making {
         let world = first.id.world;
         let world_size = first.journal.identity.world_size;
         let is_of_one_world = present.iter().all(|member| ranks[*member].id.world == world);
+        // A communicator as large as the world (the ranks that one launcher numbered) needs all of those ranks. A size
+        // of 0 comes from an old journal format that did not record it, and then only the ranks with no journal are
+        // named.
         if is_of_one_world && (joining.nranks == 0 || Some(joining.nranks) == world_size) {
             let launched = (0..world_size.unwrap_or(0).min(MOST_RANKS)).map(|number| RankId { world, number });
             let unseen = launched.filter(|id| component.job.rank(*id).is_none()).collect();

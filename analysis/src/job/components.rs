@@ -33,11 +33,17 @@ struct Claimant {
 }
 
 impl Claimant {
-    /// Whether a later process with the same global rank number, whose rank within the communicator is `place`, must
-    /// belong to another attempt of the job than this one.
+    /// Whether a later process must belong to another attempt of the job than this one. Both have the same global rank
+    /// number, and both have made or are making a communicator with the same id, which `NCCL_COMM_ID` lets every
+    /// attempt reuse. `self` is the earlier process, and `place` is the later one's rank within that communicator, if
+    /// known.
     fn rules_out(&self, place: Option<u32>) -> bool {
         match self.place.zip(place) {
+            // No communicator has one rank twice. But different ranks in it may have one global number, if it joins two
+            // launches that each count from 0, such as a trainer and a server.
             Some((own, other)) => own == other,
+            // One of the two is still making the communicator, and does not know its rank in it. The later process is
+            // then taken for a restart if the earlier one is no longer running.
             None => !self.is_running,
         }
     }
@@ -51,11 +57,16 @@ pub fn find(records: &[RankRecord]) -> Vec<Vec<usize>> {
     let reused = reused_across_restarts(records);
 
     let mut joined = UnionFind::new(records.len());
+    // `claimants` lists the processes seen so far that have one global rank number and one communicator id.
+    // `first_members` has the first rank seen of each actual communicator, to which its other ranks are joined.
     let mut claimants = HashMap::<_, Vec<Claimant>>::new();
     let mut first_members = HashMap::new();
     for &at in &in_order {
         let record = &records[at];
         for (comm, place) in communicators_of(record) {
+            // Under `NCCL_COMM_ID` every attempt of a job has the same id. The launcher's count of restarts tells the
+            // attempts apart where it can. Otherwise each earlier process that cannot be in one communicator with this
+            // one counts as an earlier attempt.
             let restarts = reused.contains(&comm).then_some(record.journal.pulse.restarts);
             let earlier = claimants.entry((comm, restarts, record.journal.identity.rank)).or_default();
             let attempt = earlier.iter().filter(|claimant| claimant.rules_out(place)).count();
@@ -64,6 +75,7 @@ pub fn find(records: &[RankRecord]) -> Vec<Vec<usize>> {
         }
     }
 
+    // The sets are numbered in the order in which their first ranks come up.
     let mut components = Vec::<Vec<usize>>::new();
     let mut numbers = HashMap::new();
     for at in in_order {
@@ -77,8 +89,10 @@ pub fn find(records: &[RankRecord]) -> Vec<Vec<usize>> {
 /// The communicators that a rank has made or is making, each with the rank's number within it if that is known.
 fn communicators_of(record: &RankRecord) -> BTreeMap<CommName, Option<u32>> {
     let journal = &record.journal;
+    // An id of 0 comes from an old journal format, which did not record the communicator being made.
     let making = journal.joining.filter(|joining| joining.id != 0);
     let making = making.map(|joining| (CommName { id: joining.id, nranks: joining.nranks }, None));
+    // A size of 0 marks a communicator from a split that was never used, whose size and rank are not known.
     let made = journal.comms.iter().filter(|comm| comm.nranks != 0);
     let made = made.map(|comm| (CommName { id: comm.id, nranks: comm.nranks }, Some(comm.rank)));
     making.into_iter().chain(made).collect()
@@ -94,9 +108,11 @@ fn reused_across_restarts(records: &[RankRecord]) -> HashSet<CommName> {
         let restarts = record.journal.pulse.restarts;
         let identity = &record.journal.identity;
         for (comm, place) in communicators_of(record) {
-            // Two launchers' worlds may be equally large. But in a communicator between them, not all ranks keep their numbers.
+            // Two launchers' worlds may be equally large. But in a communicator between them, not all ranks keep their
+            // numbers.
             let is_numbered_by_the_launcher =
                 place.map_or(identity.world_size == Some(comm.nranks), |place| place == identity.rank);
+            // The first restart count seen with this id and world size is remembered, and any other count shows reuse.
             if is_numbered_by_the_launcher
                 && *first_counts.entry((comm, identity.world_size)).or_insert(restarts) != restarts
             {

@@ -66,10 +66,14 @@ impl Job {
     /// Builds the job from the ranks of one run directory, which it sorts into worlds: the sets that were numbered
     /// together.
     pub fn new(records: Vec<RankRecord>) -> Job {
+        // Ranks that communicators connect form a component, which is split into worlds if a rank number comes twice.
+        // The worlds are then put in order of their starts, and those that a restart has replaced are marked.
         let mut found = worlds::find(&records, components::find(&records));
         succession::put_in_order(&records, &mut found);
         let replaced = succession::find_replaced(&records, &found);
 
+        // Worlds name their ranks by index, so each record is wrapped in an `Option` to be moved out without shifting
+        // others.
         let mut records = Vec::from_iter(records.into_iter().map(Some));
         let mut job = Job::default();
         for (world, (found, is_replaced)) in found.into_iter().zip(replaced).enumerate() {
@@ -170,6 +174,8 @@ impl Job {
     /// The rank that has written a file of results, unless that rank's journal is missing.
     fn writer(&self, writer: Writer) -> Option<&Rank> {
         let has_its_number = |rank: &&Rank| rank.id.number == writer.number;
+        // Several ranks may have had this pid. The start time of the writer's journal tells them apart, but files of
+        // older formats lack it, and have only the rank number.
         let mut in_its_process = self.ranks_in_process(writer.host, writer.pid);
         let Some(started) = writer.journal_started else { return in_its_process.find(has_its_number) };
         // A coarse clock can give two ranks of one process the same start time, and then the rank number decides.

@@ -32,6 +32,8 @@ impl LatestRequest {
     pub fn find(job: &Job, of_results: impl Iterator<Item = (RankId, Request)>) -> LatestRequest {
         let ranks = job.ranks();
         let known = Vec::from_iter(ranks.iter().map(|rank| (rank.id, rank.journal.request)).chain(of_results));
+        // This is each rank's last request. A request's `ordinal` counts those that one process has adopted, from 1.
+        // Its `serial` names it on all ranks, but has no order.
         let mut of_ranks = BTreeMap::<RankId, Request>::new();
         for &(rank, request) in &known {
             let last = of_ranks.entry(rank).or_insert(request);
@@ -44,6 +46,7 @@ impl LatestRequest {
         let left_behind = known.iter().filter(|(rank, request)| request.serial != of_ranks[rank].serial);
         let left_behind: HashSet<_> = left_behind.map(|(_, request)| request.serial).collect();
         let running: HashSet<_> = ranks.iter().filter(|rank| rank.life.is_running()).map(|rank| rank.id).collect();
+        // The tuple compares its fields in order, so each field only breaks the ties of those before it.
         let recency = |(rank, request): &(&RankId, &Request)| {
             let was_made = request.ordinal != 0;
             // A restarted process counts its requests from 1 again.

@@ -18,6 +18,8 @@ pub struct FoundWorld {
 pub struct Starts(HashMap<u64, u64>);
 
 impl Starts {
+    /// When the earliest of `members`, which are indices into `records`, began on each machine. The times are
+    /// nanoseconds since that machine booted, and `pulse.clock` identifies the machine.
     pub fn of(records: &[RankRecord], members: &[usize]) -> Starts {
         let mut starts = HashMap::new();
         for pulse in members.iter().map(|at| records[*at].journal.pulse) {
@@ -68,6 +70,7 @@ pub fn put_in_order(records: &[RankRecord], worlds: &mut Vec<FoundWorld>) {
 /// ```
 pub fn find_replaced(records: &[RankRecord], worlds: &[FoundWorld]) -> Vec<bool> {
     let Some(latest) = worlds.last() else { return Vec::new() };
+    // A component is all the ranks that communicators connect, and may span several of the `worlds`.
     let mut components = HashMap::<usize, Vec<usize>>::new();
     for world in worlds {
         components.entry(world.component).or_default().extend(&world.members);
@@ -83,9 +86,12 @@ pub fn find_replaced(records: &[RankRecord], worlds: &[FoundWorld]) -> Vec<bool>
             // These ranks have lived through the restart of a launch that they share a communicator with.
             false
         } else if world.component == latest.component {
+            // These ranks are connected to the latest ones, so they are replaced only by a relaunch of their own.
             let mut later = attempts[place + 1..].iter().filter(|later| later.world.component == world.component);
             later.any(|later| later.is_a_restart_of(&attempts[place], records))
         } else {
+            // These ranks have no link to the latest ones. They are replaced if the launcher has counted a restart
+            // since, or if they were over when the latest ranks began.
             restarts(records, latest) > restarts(records, world)
                 || has_given_way(records, &components[&world.component], &latest_starts, has_latest_ended)
         }
@@ -127,10 +133,13 @@ impl<'a> Attempt<'a> {
 fn has_given_way(records: &[RankRecord], members: &[usize], latest_starts: &Starts, has_latest_ended: bool) -> bool {
     let ended = Vec::from_iter(members.iter().map(|at| &records[*at]).filter(|record| !record.life.is_running()));
     let has_ended_whole = ended.len() == members.len();
+    // For each ended rank, this says whether the latest ranks began after its last heartbeat. Clocks can be compared
+    // only within a machine, so ranks on machines that the latest ones did not use are left out.
     let comparisons = Vec::from_iter(ended.iter().filter_map(|record| latest_starts.are_after(record)));
     if comparisons.is_empty() {
         return has_ended_whole;
     }
+    // If some of these ranks still run and the latest ones have all ended, the latest did not take their place.
     let has_outlived_the_latest = !has_ended_whole && has_latest_ended;
     comparisons.contains(&true) && !has_outlived_the_latest
 }

@@ -42,6 +42,8 @@ pub fn find(records: &[RankRecord], components: Vec<Vec<usize>>) -> Vec<FoundWor
     // one that was begun.
     let mut open_worlds = HashMap::<LaunchKey, Vec<usize>>::new();
     for (component, members) in components.into_iter().enumerate() {
+        // A part has no rank number twice. It joins an earlier world of the same launch (equal world size and restart
+        // count) that lacks its numbers, since the ranks of one launch may share no communicator yet.
         for part in split(records, members) {
             let numbers = numbers_of(records, &part);
             let open = open_worlds.entry(LaunchKey::of(&records[part[0]])).or_default();
@@ -51,10 +53,13 @@ pub fn find(records: &[RankRecord], components: Vec<Vec<usize>>) -> Vec<FoundWor
             };
             if let Some(&at) = open.iter().find(fits) {
                 let (world, its_numbers) = &mut worlds[at];
+                // A world lies within one component, so the two components become one.
                 same_component.union(world.component, component);
                 world.members.extend(part);
                 its_numbers.extend(numbers);
             } else {
+                // A new world begins. Earlier worlds that are not connected to it are taken for earlier runs, and are
+                // closed.
                 open.retain(|at| same_component.equiv(worlds[*at].0.component, component));
                 open.push(worlds.len());
                 worlds.push((FoundWorld { members: part, component }, numbers));
@@ -80,6 +85,8 @@ fn split(records: &[RankRecord], component: Vec<usize>) -> Vec<Vec<usize>> {
     let mut part_of: HashMap<usize, usize> = component.iter().map(|at| (*at, *at)).collect();
     let alone = |at: &usize| (*at, BTreeMap::from([(records[*at].journal.identity.rank, *at)]));
     let mut parts: HashMap<usize, BTreeMap<u32, usize>> = component.iter().map(alone).collect();
+    // Every rank begins as a part of its own. Each communicator then merges its members' parts, unless that would put a
+    // number twice in one part. The communicators that are likeliest to span one launch go first.
     for members in communicators_by_weight(records, &component) {
         // The smaller sets of ranks are moved into the largest, so that a large job takes no quadratic time.
         let mut touched = Vec::from_iter(BTreeSet::from_iter(members.iter().map(|at| part_of[at])));

@@ -14,7 +14,8 @@ pub enum Ranges {
     AreOptional,
 }
 
-/// Adds to `problems` the warnings and errors that the journal of `rank` shows.
+/// Adds to `problems` the warnings and errors that the journal of `rank` shows. `ranges` says whether a selector that
+/// has opened no profiler range is an error.
 pub fn check(rank: &Rank, ranges: Ranges, problems: &mut Problems) {
     let journal = &rank.journal;
     for note in journal.notes_of_request() {
@@ -29,9 +30,11 @@ pub fn check(rank: &Rank, ranges: Ranges, problems: &mut Problems) {
     if rank.has_only_a_stale_copy() {
         problems.warn(ProblemKind::StaleCopy(rank.id));
     }
+    // A rank is "chosen" if it is among those that the user asked to profile.
     if journal.chosen {
         check_selectors(journal, ranges, problems);
     }
+    // A journal has a fixed size. The checks below report what found no room in it, and calls that could not be timed.
     if journal.ranges_made > journal.ranges.len() as u64 {
         problems.warn(ProblemKind::RangesUndescribed {
             rank: rank.id,
@@ -63,10 +66,12 @@ fn check_selectors(journal: &Snapshot, ranges: Ranges, problems: &mut Problems) 
         if severity == Severity::Warning && !is_up_to_date {
             continue;
         }
+        // The problem carries a copy of the journal that has only this selector, from which its message is made.
         let kind = ProblemKind::SelectorsFellShort(Box::new(Snapshot {
             selectors: vec![progress.clone()],
             ..journal.clone()
         }));
+        // `add_printed` marks a problem as one that the user has already seen while the job ran.
         if has_library_said_so { problems.add_printed(severity, kind) } else { problems.add(severity, kind) }
     }
 }

@@ -45,24 +45,28 @@ impl Report {
 
         let mut ranges = Vec::new();
         let mut profiled_ranks = Vec::new();
+        // A turn is the launches of the job under ncu that profile one rank.
         for turn in &records.turns {
             if let Some(profile) = profiles::of_turn(turn, records.marker(), &mut problems) {
                 ranges.extend(profile.ranges);
                 profiled_ranks.push(profile.rank);
             }
         }
+        // On these ranks, it is an error if a selector has opened no profiler range.
         let owing_ranges = owed::ranks_that_owe_ranges(&records);
         for rank in records.job.ranks() {
             let owed = if owing_ranges.contains(&rank.id) { Ranges::AreOwed } else { Ranges::AreOptional };
             journals::check(rank, owed, &mut problems);
             ranges.extend(marked_ranges(&records.job, rank));
         }
+        // Readings are the counters that the job has collected by itself, without ncu.
         ranges.extend(readings::ranges(&records, latest));
         readings::check(&records, latest, &mut problems);
         ranges.sort_by_key(|range| range.rank);
         let ranges = Vec::from_iter(ranges.into_iter().map(counters::judge));
 
         let has_results = !ranges.is_empty() || records.has_times;
+        // This checks that the run as a whole has the ranks and the results that its command asked for.
         owed::check(&records, &profiled_ranks, has_results, &mut problems);
         if let Some(times) = &times {
             check_times(&records, latest, times, &mut problems);
@@ -114,11 +118,14 @@ fn check_times(records: &RunRecords, latest: &LatestRequest, times: &TimesResult
         let severity = if let TimesGap::WithoutJournal(_) = gap { Severity::Error } else { Severity::Warning };
         problems.add(severity, ProblemKind::TimesGap(gap.clone()));
     }
+    // The step is "owed" if the command that made the run must fail without one.
     let is_step_owed = records.owed().step;
     let is_step_asked_for = latest.request.kind == Some(RequestKind::Explain) || times.window.is_some();
     if let Some(why) = times.no_step
         && (is_step_owed || is_step_asked_for)
     {
+        // The leader is the rank that starts and stops tracing. It is done once it has marked a stretch of tracing (a
+        // window) as its last, unless it did so only because it is no longer rank 0.
         let has_leader_ended =
             times.window.as_ref().is_some_and(|it| it.state == trace::State::Last && !it.has_resigned);
         let kind = match why {

@@ -25,11 +25,14 @@ pub fn ranks_that_owe_ranges(records: &RunRecords) -> BTreeSet<RankId> {
 /// call.
 pub fn check(records: &RunRecords, profiled_ranks: &[Rank], has_results: bool, problems: &mut Problems) {
     let ranks = records.job.ranks();
+    // A rank is "chosen" if it is among those that the user asked to profile.
     let is_nobody_chosen = !ranks.iter().any(|rank| rank.journal.chosen);
+    // The serial number is 0 for selectors that came from environment variables.
     let follows_a_policy_file = |rank: &Rank| rank.journal.selection_serial != 0 && !rank.journal.selectors.is_empty();
     if is_nobody_chosen && ranks.iter().any(follows_a_policy_file) {
         problems.warn(ProblemKind::PolicyChoseNobody { seen: numbers(ranks) });
     }
+    // A component is a set of ranks that communicators connect. Several, from several commands, are separate jobs.
     let components = records.job.current_components();
     if components.len() > 1 && records.command_count > 1 {
         problems.warn(ProblemKind::SeveralJobs(components.iter().map(|ranks| ranks[0].id.world).collect()));
@@ -52,6 +55,7 @@ pub fn check(records: &RunRecords, profiled_ranks: &[Rank], has_results: bool, p
             problems.fail(nobody_chosen(&asked.ranks, &records.job));
         }
     } else if is_nobody_chosen && asked.has_selection && records.turns.is_empty() {
+        // Under ncu the profiled ranks are in `turns`, not in `job`, and have been checked there.
         problems.warn(nobody_chosen(&asked.ranks, &records.job));
     }
     check_listed_ranks(asked, &Vec::from_iter(profiled_ranks.iter().chain(ranks)), problems);

@@ -33,6 +33,7 @@ pub fn of_turn(turn: &NcuTurn, marker: Marker, problems: &mut Problems) -> Optio
     // of those processes.
     let passes = Vec::from_iter(turn.job.ranks().iter().filter(|rank| rank.journal.chosen));
     let is_measured = |rank: &&&Rank| turn.results.iter().any(|result| result.pid == rank.journal.origin.pid);
+    // Without a result from ncu, the process of the first pass stands for the rank.
     let Some(&rank) = passes.iter().find(is_measured).or(passes.first()) else {
         turn.ncu_errors.iter().for_each(|error| problems.fail(ProblemKind::NcuError(error.clone())));
         // If ncu or the job failed before NCCL started, ncu's errors say it all, and the lack of ranks is not reported
@@ -63,6 +64,7 @@ pub fn of_turn(turn: &NcuTurn, marker: Marker, problems: &mut Problems) -> Optio
 /// Adds to `problems` the library's and ncu's messages from `turn`, the launches under ncu that have profiled `rank`.
 fn pass_on_messages(turn: &NcuTurn, rank: &Rank, problems: &mut Problems) {
     journals::check(rank, journals::Ranges::AreOwed, problems);
+    // The ranks that ran beside the profiled one may have had warnings from the library too.
     let others = turn.job.ranks().iter().filter(|other| !other.journal.chosen);
     for note in others.flat_map(|other| &other.journal.notes) {
         problems.warn(ProblemKind::LibraryNote(note.clone()));
@@ -74,7 +76,8 @@ fn pass_on_messages(turn: &NcuTurn, rank: &Rank, problems: &mut Problems) {
     turn.ncu_errors.iter().for_each(|error| problems.add(severity, ProblemKind::NcuError(error.clone())));
 }
 
-/// The ranges of `rank`, each with its result from ncu or with the reason why it has none.
+/// The ranges of `rank`, each with its result from ncu or with the reason why it has none. `passes` are that rank's
+/// processes in all of ncu's passes, each of which launches the job anew.
 fn paired_ranges(
     turn: &NcuTurn,
     rank: &Rank,
@@ -91,6 +94,7 @@ fn paired_ranges(
         let label = recorded.label(rank.id.number);
         let place = unpaired.iter().position(|result| goes_by_order || result.has_label(&label));
         let result = place.map(|place| unpaired.remove(place));
+        // Under kernel replay ncu ends the job inside the last launch, so the record of that range has to be completed.
         let recorded = if turn.is_kernel_replay && result.is_some() { as_replayed(recorded) } else { recorded.clone() };
         let mut range = MeasuredRange::of_rank(&turn.job, rank, &recorded);
         match usable(turn, &recorded, result) {
@@ -149,6 +153,8 @@ fn usable<'a>(
 ) -> Result<&'a NcuResult, NoResult> {
     let metrics = result.iter().flat_map(|result| &result.metrics);
     let signs = metrics.filter(|metric| SIGNS_OF_WORK.contains(&metric.name.as_str()));
+    // This is `Some(true)` if any metric that only a running kernel raises is above 0, and `None` if none was
+    // collected.
     let has_counted_work = signs.filter_map(|metric| metric.value.as_f64()).map(|value| value > 0.0).max();
     if turn.is_kernel_replay && range.flags.has(Flags::GRAPH) {
         Err(NoResult::InsideAGraph)

@@ -23,6 +23,8 @@ pub fn ranges(records: &RunRecords, latest: &LatestRequest) -> Vec<MeasuredRange
             if !is_current(job, latest, it) {
                 range.notes.push(RangeNote::OfAnEarlierRequest(reading.selection_serial));
             } else if reading.series.is_one_of_each && job.is_replaced(*rank) {
+                // Under `--each`, a restarted rank measures every call anew, so the rows of its earlier process are
+                // marked.
                 range.notes.push(RangeNote::OfAnEarlierProcess);
             }
             range
@@ -65,6 +67,7 @@ pub fn check(records: &RunRecords, latest: &LatestRequest, problems: &mut Proble
     // together.
     let mut of_selectors = BTreeMap::<_, Vec<&RankReading>>::new();
     for it @ RankReading { rank, reading } in in_order(records) {
+        // A world is the ranks of one launch. Its successor is the launch that has replaced it, or else itself.
         let world = job.successor_of(rank.world);
         of_selectors.entry((world, rank.number, reading.selection_serial, &reading.selector)).or_default().push(it);
         if !reading.dropped.is_empty() {
@@ -77,6 +80,8 @@ pub fn check(records: &RunRecords, latest: &LatestRequest, problems: &mut Proble
             is_running: job.rank(last.rank).is_some_and(|rank| rank.life.is_running()),
             is_current: is_current(job, latest, last),
         };
+        // Under `--each` there is a result for every distinct call, and no count to reach. What a rank's earlier
+        // processes left incomplete is only a warning.
         if last.reading.series.is_one_of_each {
             let (own, earlier): (Vec<_>, Vec<_>) = readings.iter().partition(|it| it.rank == last.rank);
             check_rows_of_each(&earlier, Standing { is_running: false, is_current: false }, problems);
@@ -104,6 +109,7 @@ fn check_count(readings: &[&RankReading], standing: Standing, problems: &mut Pro
     // With `count=all` the job's end always cuts the last collection off, so one complete result is enough.
     let is_short = complete < asked.unwrap_or(1);
     let severity = if is_short && standing.is_current { Severity::Error } else { Severity::Warning };
+    // With too few results, the reason why the last is incomplete is reported. If the last is complete, the count is.
     match (shortfall(last, standing), asked) {
         (_, Some(_)) if !is_short => {}
         (Some(shortfall), _) => {
@@ -126,6 +132,7 @@ fn check_count(readings: &[&RankReading], standing: Standing, problems: &mut Pro
 /// incomplete row of each severity is reported, with a count of the others.
 fn check_rows_of_each(rows: &[&RankReading], standing: Standing, problems: &mut Problems) {
     let has_a_result = rows.iter().any(|row| row.reading.state == State::Complete);
+    // A row that may never come again, or that has no GPU work, is excused, but only if some other row is complete.
     let (excused, owed): (Vec<&Reading>, Vec<&Reading>) =
         rows.iter().map(|row| &row.reading).partition(|row| has_a_result && may_stay_incomplete(row));
     let severity_of_owed = if standing.is_current { Severity::Error } else { Severity::Warning };
@@ -148,6 +155,7 @@ fn may_stay_incomplete(row: &Reading) -> bool {
     match failure {
         Some(FailureKind::NoGpuWork) => true,
         Some(FailureKind::Other) => false,
+        // `per_step` is how often the row's call comes in a training step, and is `None` if that is not known.
         Some(FailureKind::JobEnded | FailureKind::TooRare) | None => row.series.per_step.is_none(),
     }
 }
@@ -156,6 +164,7 @@ fn may_stay_incomplete(row: &Reading) -> bool {
 fn shortfall(reading: &Reading, standing: Standing) -> Option<Shortfall> {
     match &reading.state {
         State::Complete => None,
+        // The library could open no profiler range at the call's latest occurrence.
         _ if reading.series.is_passed_over => Some(Shortfall::PassedOver),
         State::Failed(failure) => Some(Shortfall::Failed(failure.clone())),
         _ if standing.is_running => Some(Shortfall::UnderWay),

@@ -28,8 +28,11 @@ pub struct LaunchShape {
 impl LaunchShape {
     pub const ONE_OPERATION: LaunchShape = LaunchShape { operations: 1, is_mixed: false, graph_kernels: None };
 
+    /// The shape of a timed launch: how many operations it holds, whether they differ, and whether it replays a CUDA
+    /// graph.
     pub fn of(kind: &LaunchKind) -> LaunchShape {
         LaunchShape {
+            // An all-to-all made of grouped sends and receives is many calls, but one operation.
             operations: if kind.call.op == Op::AllToAllV { 1 } else { kind.calls },
             is_mixed: kind.mixed,
             graph_kernels: kind.graph.then_some(kind.graph_kernels),
@@ -56,6 +59,7 @@ impl SeriesKey {
     /// part of the step, since one rank may have seen too few steps to tell.
     pub fn across_ranks(self) -> SeriesKey {
         let sizes = match self.sizes {
+            // Both classes are for varying sizes: `Varying` within the step, and `Assorted` outside it.
             SizeClass::Assorted(band) => SizeClass::Varying(band),
             sizes => sizes,
         };

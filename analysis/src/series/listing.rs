@@ -67,6 +67,7 @@ impl Listing {
     /// Lists the recurring calls and the steps of some ranks of `job`. `histories` holds those ranks with their
     /// recorded calls, in the order of their ids.
     pub fn new(job: &Job, histories: &[(&Rank, &History)]) -> Listing {
+        // For each rank, a stretch is the consecutive calls that show its training step best.
         let stretches = steps::find(&Vec::from_iter(histories.iter().map(|(_, history)| *history)));
         let mut all_series = BTreeMap::<_, ListedSeries>::new();
         let mut all_steps = BTreeMap::<_, ListedStep>::new();
@@ -76,6 +77,8 @@ impl Listing {
             let is_exact = stretch.is_from_start();
             for series in series_of(job, rank, stretch) {
                 let selector = is_exact.then(|| selector_terms(&series.selector));
+                // Ranks share a row if they were launched together, and make the call equally often with the same
+                // selector.
                 match all_series.entry((rank.id.world, series.key, series.per_step, selector)) {
                     Entry::Vacant(entry) => _ = entry.insert(series),
                     Entry::Occupied(known) => known.into_mut().merge(series),
@@ -87,6 +90,7 @@ impl Listing {
             }
         }
         let mut series = Vec::from_iter(all_series.into_values());
+        // Calls outside the step go last, and otherwise those with most bytes go first.
         series.sort_by_key(|series| (series.per_step == Some(0), Reverse(series.bytes), series.call));
         let mut steps = Vec::from_iter(all_steps.into_values());
         steps.sort_by_key(|step| step.ranks[0]);
@@ -110,9 +114,12 @@ fn selector_terms(selector: &Selector) -> (u64, bool) {
 fn step_of(Stretch { calls, timeline }: &Stretch) -> Option<ListedStep> {
     let step = timeline.step.as_ref()?;
     let operations = &timeline.operations;
+    // `step.warm()` is the index of the operation that begins the first step past warm-up. An operation may be several
+    // calls, so calls are counted by their `number`, which runs from 1.
     let first_call = operations[step.warm()].number;
     let past_the_last_call = calls.last()?.number + 1;
     let next_step = operations.get(step.warm() + step.length()).map_or(past_the_last_call, |next| next.number);
+    // This gives the bytes that one recurring call moves from the end of warm-up to the end of the last step.
     let bytes_amid_steps = |series: &Series| -> f64 {
         let amid_steps = series.members.iter().filter(|at| (step.warm()..step.pattern.end()).contains(at));
         amid_steps.map(|at| operations[*at].call.size.unwrap_or(0) as f64).sum()
@@ -136,10 +143,12 @@ fn series_of(job: &Job, rank: &Rank, stretch: &Stretch) -> Vec<ListedSeries> {
     let with_selectors = stretch.timeline.series.iter().zip(selectors::for_each_series(stretch));
     let mut all =
         Vec::from_iter(with_selectors.map(|(series, selector)| describe(job, rank, stretch, series, selector)));
+    // `describe` leaves each row's bytes in `share`, and here they become a fraction of the total.
     let all_bytes: f64 = all.iter().map(|series| series.share).sum();
     for series in &mut all {
         series.share = if all_bytes > 0.0 { series.share / all_bytes } else { 0.0 };
     }
+    // Kinds of call that were made only outside the analysed calls get rows from the counts in the rank's journal.
     all.extend(series_known_from_tallies(job, rank, stretch));
     all
 }
@@ -153,10 +162,13 @@ fn describe(job: &Job, rank: &Rank, stretch: &Stretch, series: &Series, selector
     let per_step = stretch.timeline.step.is_some().then_some(series.in_step.len() as u64);
     let mean_size = own().map(|it| u128::from(it.call.size.unwrap_or(0))).sum::<u128>() / u128::from(calls);
 
+    // The row shows the occurrence that `selector` picks, which is past warm-up if there is such a one.
     let mut listed = ListedSeries::new(job, rank, operations[selectors::example(series)].call, calls, selector);
     listed.key.sizes = series.sizes;
     listed.sizes = SizeRange::of(own().filter_map(|it| it.call.size));
     listed.per_step = per_step;
+    // Rows are sorted by `bytes`: those of one step, or of one call if it is in no step. `share` is also of one step,
+    // but covers all the calls if no step was found.
     listed.bytes = (mean_size as u64).saturating_mul(per_step.unwrap_or(1).max(1));
     listed.share = mean_size as f64 * per_step.unwrap_or(calls) as f64;
     // An evaluation may make the same call from another source line, so call sites are taken from the training step's
@@ -179,7 +191,9 @@ fn series_known_from_tallies(job: &Job, rank: &Rank, stretch: &Stretch) -> Vec<L
     let unseen = rank.journal.tallies.iter().filter(|tally| !seen.contains(&kind(&tally.call)));
     unseen
         .map(|tally| {
+            // The selector skips the first call, in which NCCL sets itself up, unless that is the only one.
             let selector = Selector::for_calls_like(&tally.call, u64::from(tally.calls > 1));
+            // If a step was found, these calls are not in it.
             let per_step = stretch.timeline.step.is_some().then_some(0);
             ListedSeries { per_step, ..ListedSeries::new(job, rank, tally.call, tally.calls, selector) }
         })

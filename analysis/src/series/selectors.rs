@@ -39,6 +39,8 @@ struct OmittedTerms {
 }
 
 impl OmittedTerms {
+    /// Which of `size=` and `comm=` a selector must leave out, because the occurrences of the recurring call `series`
+    /// differ in them. `at` is the index in `operations` of the occurrence that the selector is to pick.
     fn of(Pick { series, at }: Pick, operations: &[Operation]) -> OmittedTerms {
         OmittedTerms {
             size: !matches!(series.sizes, SizeClass::Fixed(_)),
@@ -83,6 +85,8 @@ pub fn for_timed_series(stretch: Option<&Stretch>, timed: &TimedSeries) -> Selec
     let from_calls = stretch.and_then(|stretch| for_picks(stretch, &[find_launch(stretch, timed)?]).pop());
     from_calls.unwrap_or_else(|| {
         let launch = timed.key.launch;
+        // `skip=` counts matching calls, not launches. All calls of an NCCL group are taken to match if they are of one
+        // op and communicator, and the first call's size times their number is the size of the launch.
         let in_all = timed.first_sizes.median.and_then(|first| first.checked_mul(launch.operations.into()));
         let does_each_call_match = !launch.is_mixed && in_all == timed.sizes.median;
         let matches_per_launch = if does_each_call_match { launch.operations.into() } else { 1 };
@@ -95,6 +99,7 @@ pub fn for_timed_series(stretch: Option<&Stretch>, timed: &TimedSeries) -> Selec
 fn find_launch<'a>(stretch: &'a Stretch, timed: &TimedSeries) -> Option<Pick<'a>> {
     let operations = &stretch.timeline.operations;
     let past_warm_up = stretch.timeline.step.as_ref()?.warm();
+    // The operation must be the first of its NCCL group, and the group must have the timed launch's length and size.
     let begins_such_a_launch = |at: usize| {
         let first = &operations[at];
         // An NCCL group of sends and receives has a peer in its key only if all its calls have the same peer.
@@ -126,6 +131,7 @@ fn find_launch<'a>(stretch: &'a Stretch, timed: &TimedSeries) -> Option<Pick<'a>
 /// by size. That position is the same in every run of the job and on every member of the communicator.
 fn for_picks(stretch: &Stretch, picks: &[Pick]) -> Vec<Selector> {
     let operations = &stretch.timeline.operations;
+    // A selector leaves out the size or the communicator if the occurrences of its call differ in that.
     let omitted = Vec::from_iter(picks.iter().map(|pick| OmittedTerms::of(*pick, operations)));
     let skips = count_earlier_matches(stretch, picks, &omitted);
     let selector = |((pick, omitted), skip): ((&Pick, &OmittedTerms), u64)| {
@@ -158,6 +164,8 @@ fn count_earlier_matches(stretch: &Stretch, picks: &[Pick], omitted: &[OmittedTe
     let exchanges = operations.iter().filter(|it| it.call.op == Op::AllToAllV).map(|it| (it.number, &it.call));
     let mut counts = HashMap::new();
     let mut skips = vec![0; picks.len()];
+    // `blur` blanks the terms (size, communicator) that a selector leaves out, so calls that it cannot tell apart get
+    // one key. Each call is counted under every combination of left-out terms that is in use.
     for (number, call) in calls.chain(exchanges).filter(|(number, _)| *number <= last_number) {
         if let Some(&place) = picked.get(&(number, call.op)) {
             skips[place] = counts.get(&omitted[place].blur(call)).copied().unwrap_or(0);

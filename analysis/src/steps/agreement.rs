@@ -23,10 +23,13 @@ const MOST_ROUNDS: usize = 64;
 /// such as a communicator's collectives or the sends from one rank to another.
 pub type Traffic = HashMap<Numbering, usize>;
 
-/// Counts the operations in one repeat of a rank's pattern of calls. Empty if its calls show no pattern.
+/// Counts the operations in one repeat of a rank's pattern of calls. Empty if its calls show no pattern. There is a
+/// count for each sequence that the rank shares with peers, such as a communicator's collectives or the sends from one
+/// rank to another.
 pub fn traffic(timeline: &Timeline, journal: &Snapshot) -> Traffic {
     let mut traffic = Traffic::new();
     let Some(step) = &timeline.step else { return traffic };
+    // `step.warm()` is the index at which the first repeat past warm-up begins.
     for operation in &timeline.operations[step.warm()..][..step.length()] {
         let comm = journal.comm(operation.call.comm);
         if let Some(numbering) = comm.and_then(|comm| Numbering::of(&operation.call, comm.id, comm.rank)) {
@@ -41,6 +44,9 @@ pub fn traffic(timeline: &Timeline, journal: &Snapshot) -> Traffic {
 pub fn multiples(ranks: &[Traffic]) -> Vec<usize> {
     let mut multiples = vec![1usize; ranks.len()];
     for _ in 0..MOST_ROUNDS {
+        // In a real step, all ranks that share a sequence of operations (a `numbering`), such as the sends from one
+        // rank to another, make equally many. So each round finds the greatest count of each sequence under the present
+        // multiples, and raises a rank's multiple to reach that count wherever a whole number of repeats can.
         let mut greatest = Traffic::new();
         for (traffic, multiple) in ranks.iter().zip(&multiples) {
             for (numbering, count) in traffic {

@@ -20,6 +20,8 @@ const MOST_NEIGHBOURS: usize = 16;
 /// recurring calls in it.
 pub fn find<'a>(histories: &[&'a History]) -> Vec<Stretch<'a>> {
     let mut stretches = Vec::from_iter(histories.iter().map(|history| history.stretch()));
+    // A rank's own pattern may be only a micro-batch. So the operations that ranks share are counted, and each rank's
+    // step is lengthened to as many repeats as make its counts agree with its peers'.
     let traffic_of =
         |(stretch, history): (&Stretch, &&History)| agreement::traffic(&stretch.timeline, &history.journal);
     let traffic = Vec::from_iter(stretches.iter().zip(histories).map(traffic_of));

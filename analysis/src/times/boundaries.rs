@@ -29,6 +29,7 @@ impl StepBoundaries {
     /// kernel of its own. The argument holds the calls of the rank that defines the steps.
     pub fn of(Stretch { calls, timeline }: &Stretch) -> Option<StepBoundaries> {
         let step = timeline.step.as_ref()?;
+        // These are the indices of the first operations of the last two steps that follow each other without a gap.
         let &[one_start, next_start] = step.pattern.runs().flat_map(|run| run.windows(2)).last()? else { return None };
         let launches_a_kernel = |place: &usize| {
             let operation = &timeline.operations[one_start + place];
@@ -40,6 +41,8 @@ impl StepBoundaries {
             Some(calls[calls.binary_search_by_key(&number, |recent| recent.number).ok()?].sequence)
         };
         let sequence = sequence_in(one_start)?;
+        // The call's sequence number on its communicator grows by this much in each step, which locates it in all
+        // others.
         let stride = sequence_in(next_start)?.checked_sub(sequence).filter(|stride| *stride != 0)?;
         Some(StepBoundaries::Every { call: timeline.operations[one_start + place].call, sequence, stride })
     }
@@ -71,13 +74,16 @@ fn listed_steps(leader: &Timed, steps: &[Range<u64>]) -> Vec<Range<i64>> {
 fn steps_between(leader: &Timed, call: &Call, sequence: u64, stride: u64) -> Vec<Range<i64>> {
     let ends_a_step = |sample: &&Sample| {
         let own = leader.kind_of(sample).call;
+        // A launch has no peer if it is a collective, or an NCCL group whose calls have different peers.
         let is_that_call = own.op == call.op && own.comm == call.comm && (own.peer.is_none() || own.peer == call.peer);
         is_that_call && sample.sequence % stride == sequence % stride
     };
     let latest = &leader.samples[leader.samples.len().saturating_sub(LATEST_LAUNCHES)..];
     let mut boundaries = Vec::from_iter(latest.iter().filter(ends_a_step));
     boundaries.sort_unstable_by_key(|sample| sample.sequence);
+    // The first step sets NCCL and the framework up, so its boundary is dropped if there are enough others.
     let past_warm_up = &boundaries[usize::from(boundaries.len() > FEWEST_WITH_WARM_UP)..];
+    // Where a boundary was not timed, its neighbours are more than one step apart, and make no step.
     let in_a_row = past_warm_up.windows(2).filter(|pair| pair[1].sequence - pair[0].sequence == stride);
     in_a_row.map(|pair| pair[0].end()..pair[1].end()).collect()
 }

@@ -58,6 +58,7 @@ pub struct Clocks {
 impl Clocks {
     /// Compares the clock of the rank `timed` with the other clocks that have seen the same collectives end.
     pub fn add(&mut self, timed: &Timed) {
+        // Each clock gets an index, and ranks that share a clock share that index.
         let own = *self.numbers.entry(ClockName::of(timed)).or_insert(self.leads.len());
         self.leads.resize(self.numbers.len(), Vec::new());
         // One collective in `one_in` is compared. As that is a power of two, the collectives picked by a rank with more
@@ -67,7 +68,10 @@ impl Clocks {
         let mut leads = BTreeMap::<usize, Vec<i64>>::new();
         for sample in timed.samples.iter().filter(|sample| is_picked(sample.sequence)) {
             let Some(key) = joins::key_if_it_ends_together(timed.kind_of(sample), sample.sequence) else { continue };
+            // Samples count from `began`, the time of day in nanoseconds at which the rank's timing started.
             let end = sample.end().wrapping_add_unsigned(timed.header.began);
+            // The first clock to see a collective end is the reference for that collective. A collective ends on all
+            // ranks at about the same moment, so the difference (the "lead") is how far this clock is ahead.
             let (other, other_end) = *self.ends.entry(key).or_insert((own, end));
             if other != own {
                 leads.entry(other).or_default().push(end.wrapping_sub(other_end));
@@ -83,16 +87,19 @@ impl Clocks {
     /// Call this once all ranks have been added.
     pub fn align(&mut self) {
         let mut offsets = vec![None; self.leads.len()];
+        // Each set of clocks that were compared with each other takes its first clock as the reference, with offset 0.
         for first in 0..offsets.len() {
             let mut reached = VecDeque::from([(first, 0i64)]);
             while let Some((clock, offset)) = reached.pop_front() {
                 if offsets[clock].is_none() {
                     offsets[clock] = Some(offset);
+                    // `clock` is ahead of `other` by `lead`, so the times of `other` need that much more added.
                     reached.extend(self.leads[clock].iter().map(|(other, lead)| (*other, offset.wrapping_add(*lead))));
                 }
             }
         }
         self.offsets = offsets.into_iter().flatten().collect();
+        // The collectives' ends were needed only for comparing, so their memory is freed.
         self.ends = FxHashMap::default();
     }
 

@@ -16,6 +16,7 @@ impl Cover {
             match merged.0.last_mut() {
                 Some((last, _)) if next.start <= last.end => last.end = last.end.max(next.end),
                 last => {
+                    // Each merged interval is stored with the total length of all earlier ones, for quick look-ups.
                     let before = last.map_or(0, |(last, before)| *before + last.end.abs_diff(last.start));
                     merged.0.push((next, before));
                 }

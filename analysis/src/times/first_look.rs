@@ -58,6 +58,8 @@ impl<'a, Times: TimedRanks> FirstLook<'a, Times> {
     /// Reads each rank's timed launches once, aligns the ranks' clocks, and finds the steps that all ranks have timed.
     /// With a `window` of steps traced by `explain`, only that window's launches are read.
     fn at(job: &'a Job, recordings: &impl Recordings<Times = Times>, window: Option<Window>) -> Self {
+        // A component is a set of ranks that can wait for each other. Its leader is the rank whose calls define the
+        // steps.
         let mut components = match &window {
             Some(window) => Vec::from_iter(StudiedComponent::led_by(job, window)),
             None => StudiedComponent::all_timed(job),
@@ -72,10 +74,14 @@ impl<'a, Times: TimedRanks> FirstLook<'a, Times> {
         let mut without_a_journal = BTreeSet::new();
         times.first_look(|timed| {
             overview.add(timed);
+            // A file whose journal is missing is given a guessed rank id, which may be another process's. The pid shows
+            // that.
             if job.rank(timed.rank).is_none_or(|rank| rank.journal.origin.pid != timed.header.pid) {
                 without_a_journal.insert(timed.rank);
             } else if let Some(&at) = component_of_world.get(&timed.rank.world) {
                 let component = &mut components[at];
+                // A window lists its own steps. Without one they are searched for, which needs every call to have been
+                // timed.
                 if timed.rank == component.leader && window.is_none() && component.is_timed_whole {
                     component.boundaries = boundaries_of(job, timed, recordings);
                 }
@@ -111,6 +117,7 @@ impl<'a> StudiedComponent<'a> {
         let leader = job.leader_of(window)?.id;
         let current = job.current_components().into_iter().find(|ranks| ranks.iter().any(|rank| rank.id == leader));
         Some(StudiedComponent {
+            // If a restart has replaced the leader, only the ranks that were launched with it (its world) are taken.
             ranks: current.unwrap_or_else(|| job.ranks_of_world(leader.world).iter().collect()),
             leader,
             boundaries: Some(StepBoundaries::Listed(window.steps.clone())),
@@ -152,9 +159,10 @@ fn times_every_call(rank: &Rank) -> bool {
 
 /// Finds the call that marks the boundary between training steps, in the journal of the rank that timed `leader`.
 ///
-/// The search for a step tells calls apart by their call sites, and the library reads those only while it times calls, and
-/// only for as long as that is cheap. So a journal may hold the same step with and without sites, and the search is given
-/// one kind alone: the calls with sites if the last timed call has one, and otherwise all calls without their sites.
+/// The search for a step tells calls apart by their call sites, and the library reads those only while it times calls,
+/// and only for as long as that is cheap. So a journal may hold the same step with and without sites, and the search is
+/// given one kind alone: the calls with sites if the last timed call has one, and otherwise all calls without their
+/// sites.
 fn boundaries_of(job: &Job, leader: &Timed, recordings: &impl Recordings) -> Option<StepBoundaries> {
     let rank = job.rank(leader.rank)?;
     let were_sites_read_to_the_end =

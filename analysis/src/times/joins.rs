@@ -19,6 +19,7 @@ use crate::job::RankId;
 /// The key under which all ranks' launches of one collective, or of one all-to-all made of sends and receives, are
 /// found. `None` for other launches.
 fn key_of(kind: &LaunchKind, sequence: u64) -> Option<OperationKey> {
+    // A CUDA graph's replay is not one collective, and an all-to-all with no sequence number cannot be matched up.
     if kind.graph || sequence == NO_SEQUENCE {
         return None;
     }
@@ -46,12 +47,16 @@ pub struct Joined {
 impl Joined {
     const NOBODY: Joined = Joined { rank_count: 0, last_rank: 0, shortest_ns: u64::MAX, longest_ns: 0, bytes: 0 };
 
+    /// Adds one rank's launch to the times that are combined over all ranks of one operation. `rank_place` is that
+    /// rank's index among the ranks that were timed.
     fn add(&mut self, rank_place: u32, sample: &Sample) {
+        // The operation ends on all ranks together, so the rank with the shortest time is the one that arrived last.
         if sample.time < self.shortest_ns {
             self.shortest_ns = sample.time;
             self.last_rank = rank_place;
         }
         self.longest_ns = self.longest_ns.max(sample.time);
+        // An unknown size saturates the sum, and `u64::MAX` stands for "unknown".
         self.bytes = self.bytes.saturating_add(sample.size.unwrap_or(u64::MAX));
         self.rank_count += 1;
     }
@@ -114,6 +119,7 @@ impl Joins {
         self.ranks.push(timed.rank);
         for sample in &timed.samples {
             let kind = timed.kind_of(sample);
+            // Collectives with neighbouring sequence numbers are stored together in a page, which saves cache misses.
             if let Some((page, at)) = key_of(kind, sample.sequence).map(page_of) {
                 let page = self.collectives.entry(page).or_insert_with(|| Box::new([Joined::NOBODY; PAGE]));
                 page[at].add(rank_place, sample);
@@ -123,6 +129,8 @@ impl Joins {
             }
             for ends in sample.transfers() {
                 let end = LaunchEnd { rank_place, time: sample.end() };
+                // Whichever of the sender and the receiver is added first fills both `ends`. The other then overwrites
+                // the second.
                 let first = JoinedTransfer { joined: Joined::NOBODY, ends: [end; 2], ended_together: false };
                 let transfer = self.transfers.entry(ends.key(kind.comm_id)).or_insert(first);
                 transfer.joined.add(rank_place, sample);
@@ -136,6 +144,8 @@ impl Joins {
     pub fn align(&mut self, zeros: &[i64]) {
         for JoinedTransfer { joined, ends, ended_together } in self.transfers.values_mut() {
             let [one, other] = ends.map(|end| end.time.saturating_add(zeros[end.rank_place as usize]));
+            // If the launches' ends differ far less than their lengths, the shorter launch began late and did not end
+            // early.
             *ended_together = one.abs_diff(other) < (joined.longest_ns - joined.shortest_ns) / 4;
         }
     }
@@ -179,6 +189,8 @@ impl Joins {
         let mut at_most_ns = u64::MAX;
         let mut longest_ns = 0;
         for ends in sample.transfers() {
+            // Each send or receive is combined with the peer's launch for it, so both of those ranks must have timed
+            // it.
             let transfer = self.transfers.get(&ends.key(kind.comm_id)).filter(|it| it.joined.rank_count == 2)?;
             slowest_ns = slowest_ns.max(transfer.joined.shortest_ns);
             longest_ns = longest_ns.max(transfer.joined.longest_ns);

@@ -67,6 +67,8 @@ impl KernelTime {
         for kernel in alike {
             let time_ns = kernel.during.end.abs_diff(kernel.during.start);
             all_ns += time_ns as f64;
+            // A launch ran alone if NCCL never overlapped it, and beside NCCL if that overlapped most of it. Launches
+            // in between count only towards the totals.
             match nccl.within(&kernel.during) {
                 0 => alone.push(time_ns),
                 overlap_ns if overlap_ns as f64 >= BESIDE_NCCL_SHARE * time_ns as f64 => beside.push(time_ns),
@@ -100,6 +102,8 @@ impl KernelTimes {
         for kernel in kernels {
             let span = spans.get(spans.partition_point(|span| span.end <= kernel.during.start));
             if span.is_some_and(|span| span.contains(&kernel.during.start)) {
+                // Kernels are of one kind if their grid sizes and names are equal. A trace holds each name once, so the
+                // name's address stands for it.
                 alike.entry((kernel.blocks, Arc::as_ptr(&kernel.name))).or_default().push(kernel);
             }
         }

@@ -96,6 +96,8 @@ impl Coverage {
     /// Adds the rank `timed`, which must have been added to `overview` already. Only the rank that defines the steps
     /// comes with `boundaries`.
     pub fn add(&mut self, overview: &Overview, timed: &Timed, boundaries: Option<&StepBoundaries>) {
+        // The extent runs from the rank's first timed launch to its last, by its own clock. `origin` will place those
+        // times on the axis common to all ranks, once the clocks are aligned.
         let Some(extent) = timed.extent() else { return };
         let origin = overview.clocks.origin(timed);
         self.ranks.insert(timed.rank);
@@ -111,6 +113,8 @@ impl Coverage {
     /// `overview` must have had its clocks aligned.
     pub fn steps(&self, overview: &Overview, wanted: usize) -> Option<CoveredSteps> {
         let covered = self.steps_within_all_extents(overview)?;
+        // To bound memory, a long run's steps are put together into spans of equally many consecutive steps. A span
+        // never reaches across a gap, and steps that do not fill one are dropped.
         let most_spans = (MOST_SPANS_OF_ALL_RANKS / self.extents.len()).clamp(FEWEST_SPANS, MOST_SPANS);
         let steps_in_a_span = covered.len().div_ceil(most_spans).max(1);
         let in_a_row = covered.chunk_by(|one, next| one.end == next.start);
@@ -129,6 +133,7 @@ impl Coverage {
 
     /// The steps during which every rank was being timed, on the time axis common to all ranks.
     fn steps_within_all_extents(&self, overview: &Overview) -> Option<Vec<Range<i64>>> {
+        // An extent runs from one rank's first timed launch to its last. The leader is the rank that defines the steps.
         let extents = || self.extents.iter().map(|(origin, extent)| overview.on_axis(*origin, extent));
         let common = extents().map(|extent| extent.start).max()?..extents().map(|extent| extent.end).min()?;
         let (origin, steps) = self.leaders_steps.as_ref()?;

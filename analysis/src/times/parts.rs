@@ -51,6 +51,7 @@ pub struct Parts {
 }
 
 impl Parts {
+    /// All the counters, so that sums and quotients can treat them alike.
     fn fields(&mut self) -> [&mut u64; 11] {
         [
             &mut self.compute_ns,
@@ -72,6 +73,7 @@ impl Parts {
         self
     }
 
+    /// The mean of each counter over `all`.
     pub(super) fn mean(all: impl ExactSizeIterator<Item = Parts>) -> Parts {
         let count = all.len() as u64;
         let mut sum = Parts::default();
@@ -137,11 +139,16 @@ pub fn measure(
     overview: &Overview,
     steps: &CoveredSteps,
 ) -> RankSteps {
+    // A span is one step or several in a row. The spans are on the time axis common to all ranks, and are moved to this
+    // rank's own clock.
     let zero = overview.zero_of(timed);
     let by_own_clock = |during: &Range<i64>| during.start.saturating_sub(zero)..during.end.saturating_sub(zero);
     let spans = Vec::from_iter(steps.spans.iter().map(|span| by_own_clock(&span.during)));
+    // The account first knows only compute, copies and idle time. NCCL's kernels are then cut into segments of waiting
+    // and of transfer, and `sweep` books those as communication.
     let mut account = TimeAccount::new(&spans, &steps.typical, series.len(), activity.unwrap_or(&Activity::default()));
     let mut segments = account.count_launches(timed, series, &overview.joins);
+    // These are NCCL's kernels in the trace that belong to no timed launch, so their waiting is not known.
     let other_nccl = activity.iter().flat_map(|activity| &activity.other_nccl);
     segments.extend(other_nccl.map(|during| Segment {
         during: during.clone(),
@@ -151,6 +158,7 @@ pub fn measure(
     account.sweep(&segments);
 
     let all_steps: u64 = steps.spans.iter().map(|span| span.steps).sum();
+    // The typical spans are those whose step time is nearest to the median. Times are averaged over only those.
     let typical_steps = steps.typical.iter().map(|at| steps.spans[*at].steps).sum();
     // Launches are counted over all steps and rounded, since a launch that ends at a step boundary may fall on either
     // side.
@@ -172,6 +180,7 @@ pub fn measure(
             Cover::of(segments.iter().filter(|segment| is_one(segment.state)).map(|segment| segment.during.clone()))
         };
         measured.kernels = KernelTimes::of(&activity.kernels, &cover(|_| true), &spans, all_steps);
+        // The report draws a timeline of one step, from the span that is nearest to the median.
         let lanes = Lanes {
             compute: &account.compute,
             copies: Cover::of(activity.copies.iter().cloned()),
@@ -237,7 +246,10 @@ impl<'a> TimeAccount<'a> {
                 continue;
             }
             let waiting = joins.waiting(kind, sample);
+            // A kernel first waits for its peers, and transfers from this moment on.
             let peers_came = sample.start.saturating_add_unsigned(waiting.map_or(0, |waiting| waiting.own_ns));
+            // A waiting send or receive may have been posted ahead of need. If the rank meanwhile began a send that a
+            // peer was waiting for, it was not held up until that send.
             let held_from =
                 if kind.call.op.is_point_to_point() { sends.last_within(sample.start..peers_came) } else { None };
             let held_from = held_from.unwrap_or(sample.start);
@@ -251,6 +263,7 @@ impl<'a> TimeAccount<'a> {
 
             let at = self.spans.partition_point(|span| span.end < end);
             if self.spans.get(at).is_some_and(|span| span.start < end) {
+                // This is how long the launch kept its peers waiting.
                 let caused_ns = waiting.map_or(0, |waiting| waiting.caused_ns);
                 self.of_spans[at] += Parts { launches: 1, caused_ns, ..Parts::default() };
                 self.of_series[number].launches += 1;
@@ -286,6 +299,7 @@ impl<'a> TimeAccount<'a> {
     /// Adds the interval `during` to the communication time of the steps with index `span`. The same NCCL kernels are
     /// `under_way` throughout it, and their recurring calls share the time evenly.
     fn book_communication(&mut self, span: usize, during: Range<i64>, under_way: &[&Segment]) {
+        // Communication is hidden while a compute kernel runs, and exposed otherwise.
         let hidden_ns = self.compute.within(&during);
         let exposed_ns = during.end.abs_diff(during.start) - hidden_ns;
         let exposed_if = |holds: bool| if holds { exposed_ns } else { 0 };
@@ -293,15 +307,19 @@ impl<'a> TimeAccount<'a> {
         let parts = Parts {
             exposed_ns,
             hidden_ns,
+            // Exposed time counts as waiting only if no kernel transfers. It is "unsplit" if one kernel's state is not
+            // known, and "posted" if all kernels are sends or receives that were posted ahead of need.
             exposed_wait_ns: exposed_if(states().all(KernelState::is_waiting)),
             unsplit_ns: exposed_if(states().any(|state| state == KernelState::Unknown)),
             posted_ns: exposed_if(states().all(|state| state == KernelState::PostedAhead)),
             ..Parts::default()
         };
+        // The exposed time has so far been booked as copies or as idle time, and is taken out of those.
         let beside_copies_ns = self.compute_or_copies.within(&during) - hidden_ns;
         self.of_spans[span] += parts;
         self.of_spans[span].copies_ns -= beside_copies_ns;
         self.of_spans[span].idle_ns -= exposed_ns - beside_copies_ns;
+        // Recurring calls are charged only in the steps whose length is nearest to the median.
         if self.is_typical[span] {
             for series in under_way.iter().filter_map(|segment| segment.series) {
                 self.of_series[series] += parts.divided_by(under_way.len() as u64);

@@ -23,12 +23,14 @@ pub struct Lanes<'a> {
 }
 
 impl Lanes<'_> {
-    /// The slices of the step that begins at `start`.
+    /// Cuts the step that begins at `start` into [`SLICES`] slices of equal length, for drawing a timeline. Each slice
+    /// says how much of it went to each activity, from 0 (none) to 255 (all). Times are in nanoseconds.
     pub fn slices(&self, start: i64, step_ns: u64) -> Vec<Slice> {
         let edge = |at: usize| start.saturating_add((u128::from(step_ns) * at as u128 / SLICES as u128) as i64);
         let slice = |at: usize| {
             let during = edge(at)..edge(at + 1);
             let length = during.end.abs_diff(during.start) as f64;
+            // Rounding up keeps a brief activity from vanishing.
             let share = |cover: &Cover| (255.0 * cover.within(&during) as f64 / length).ceil() as u8;
             Slice {
                 compute: share(self.compute),

@@ -26,7 +26,10 @@ impl AwaitedSends {
     pub fn of(timed: &Timed, joins: &Joins, from: i64) -> AwaitedSends {
         let is_awaited_send = |sample: &&Sample| {
             let kind = timed.kind_of(sample);
+            // An NCCL group is described by its first call, so one that begins with a receive and is mixed may hold a
+            // send.
             let may_send = kind.call.op == Op::Send || (kind.call.op == Op::Recv && kind.mixed);
+            // `caused_ns` is how long a peer waited for this launch. It must be more than the error of the measurement.
             may_send && joins.waiting(kind, sample).is_some_and(|it| it.caused_ns > KERNEL_ORDER_ERROR_NS as u64)
         };
         let sends = timed.samples.iter().filter(|sample| sample.start >= from).filter(is_awaited_send);
@@ -39,7 +42,9 @@ impl AwaitedSends {
     /// its end.
     pub fn last_within(&self, wait: Range<i64>) -> Option<i64> {
         let length = wait.end.saturating_sub(wait.start);
+        // A kernel that only follows the waiting one on its stream may seem to begin this long before that has ended.
         let error_ns = KERNEL_ORDER_ERROR_NS + (length as f64 * KERNEL_ORDER_ERROR_SHARE) as i64;
+        // `self.0` holds the sends' start times in nanoseconds, in order.
         let clearly_before_the_end = self.0.partition_point(|start| *start < wait.end.saturating_sub(error_ns));
         self.0[..clearly_before_the_end].last().copied().filter(|start| *start > wait.start)
     }

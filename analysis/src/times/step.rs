@@ -81,6 +81,9 @@ pub struct Overlap {
 }
 
 impl ExplainedStep {
+    /// The breakdown of a training step, averaged over the `steps` whose time is nearest to the median (the "typical"
+    /// ones). `leader` is the rank whose calls define the steps, and `is_settled` says whether its pattern of calls had
+    /// repeated for long enough to be sure that it is the step.
     pub(super) fn new(leader: RankId, is_settled: bool, steps: &CoveredSteps, ranks: Vec<RankSteps>) -> ExplainedStep {
         let typical = || steps.typical.iter().map(|at| &steps.spans[*at]);
         let rank_parts = |rank: RankSteps| RankParts { rank: rank.rank, parts: rank.typical, picture: rank.picture };
@@ -90,6 +93,7 @@ impl ExplainedStep {
             is_settled,
             leader,
             overlaps: overlaps(&ranks),
+            // Each rank's timeline (`picture`) shows the one step that is nearest to the median.
             pictured_ns: steps.spans[steps.typical[0]].step_ns(),
             ranks: ranks.into_iter().map(rank_parts).collect(),
         }
@@ -108,6 +112,7 @@ pub(super) fn series_of(
     rank_count: usize,
     read_calls: impl Fn(RankId) -> Option<Snapshot>,
 ) -> Vec<StepSeries> {
+    // Timings are per communicator and peer. Those of one call, within one launch of the job, are merged into a row.
     let mut alike = BTreeMap::<_, Vec<usize>>::new();
     for (at, timing) in timings.iter().enumerate().filter(|(_, timing)| timing.is_in_the_step()) {
         alike.entry((timing.key.across_ranks(), timing.ranks[0].rank.world)).or_default().push(at);
@@ -115,6 +120,8 @@ pub(super) fn series_of(
     let mut all = Vec::from_iter(alike.values().filter_map(|places| StepSeries::of(timings, places, rank_count)));
     all.sort_by_key(|series| Reverse((series.parts.exposed_ns, series.parts.hidden_ns)));
 
+    // Each row so far has a selector whose `skip=` is estimated. A rank's recorded calls give a better one, but reading
+    // them is costly, so that is done only for the ranks of the first rows.
     let mut ranks_read = BTreeSet::new();
     for rank in Vec::from_iter(all.iter().map(|series| series.rank)) {
         if ranks_read.len() < MOST_RANKS_READ
@@ -150,6 +157,7 @@ impl StepSeries {
     /// Merges the `timings` at the indices `places`, which are of one recurring call on different communicators or with
     /// different peers.
     fn of(timings: &[Timing], places: &[usize], rank_count: usize) -> Option<StepSeries> {
+        // The timing with most time that compute does not hide stands for all, and gives the selector and its rank.
         let most_exposed = places.iter().copied().max_by_key(|at| timings[*at].share_of_step.exposed_ns)?;
         let worst = &timings[most_exposed];
         let alike = || places.iter().map(|at| &timings[*at]);
@@ -170,6 +178,7 @@ impl StepSeries {
             sizes,
             facts,
             per_step: worst.launches_per_step(),
+            // The sum is over ranks, and `rank_count` counts all ranks of the step. So this is the mean rank's time.
             parts: sum.divided_by(rank_count as u64),
             selector: selectors::for_timed_series(None, &worst.for_a_selector()),
             rank: worst.ranks[0].rank,

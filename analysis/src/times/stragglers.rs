@@ -77,6 +77,8 @@ pub struct Conditions {
 /// Finds the slow ranks among `ranks`, which are all the ranks that can wait for each other. `steps.spans` must have
 /// [`FEWEST_STEPS`] entries or more.
 pub fn find(ranks: &[RankSteps], steps: &CoveredSteps, conditions: Conditions) -> SlowRanks {
+    // A rank's "excess" is how it differs from the median rank in each step, and its "cost" is the delay that it adds
+    // to a step. A straggler's cost is steady, is more than chance would give, and is not far below the worst rank's.
     let comparison = Comparison::new(ranks, &steps.spans, conditions);
     let steady_costs = Vec::from_iter(comparison.excesses.iter().map(|excess| comparison.steady_cost(excess)));
     let if_sure = |(cost, excess): (&Option<f64>, &Excess)| if comparison.stands_out(excess) { *cost } else { None };
@@ -84,6 +86,7 @@ pub fn find(ranks: &[RankSteps], steps: &CoveredSteps, conditions: Conditions) -
     let worst_ns = sure_costs.iter().flatten().copied().fold(0.0, f64::max);
     let is_named = |cost_ns: f64| cost_ns >= LEAST_SHARE_OF_THE_WORST * worst_ns;
     let not_named = ranks.iter().zip(&sure_costs).filter(|(_, cost)| !cost.is_some_and(is_named));
+    // These are ranks that are not slow, with which a straggler is compared to find its cause.
     let standards = Standards::new(ranks, not_named.map(|(rank, _)| rank));
 
     let is_unsure = worst_ns == 0.0 && steady_costs.iter().any(Option::is_some);
@@ -97,12 +100,15 @@ pub fn find(ranks: &[RankSteps], steps: &CoveredSteps, conditions: Conditions) -
                 };
                 found.stragglers.push(Straggler { rank: rank.rank, cause, cost_ns: cost_ns as u64 });
             }
+            // This rank's cost is small beside the worst rank's, so it may only be waiting for that one.
             Some(_) => {}
+            // A rank that is not steadily slow may still have held the others up in a few steps.
             None => found.pauses.extend(comparison.pauses(rank.rank, excess)),
         }
     }
     found.stragglers.sort_by_key(|straggler| Reverse(straggler.cost_ns));
     found.pauses.sort_by_key(|pauses| Reverse(pauses.longest_ns));
+    // Only the suspects may later be called late for a single recurring call.
     found.suspects = match found.stragglers.is_empty() {
         true => costliest(ranks, &comparison.excesses),
         false => found.stragglers.iter().map(|straggler| straggler.rank).collect(),
@@ -161,6 +167,8 @@ impl Excess {
                 let more_by_itself = own_ns(&rank.spans[span]) - usual_own_ns;
                 let less_waiting = usual_held_ns - held_ns(&rank.spans[span]);
                 excess.own_ns.push(more_by_itself);
+                // A rank delays the step only as far as it works longer by itself, waits less than the median rank, and
+                // has kept others waiting.
                 excess.cost_ns.push(more_by_itself.min(less_waiting).min(caused_ns));
             }
         }
@@ -204,6 +212,7 @@ impl<'a> Comparison<'a> {
     fn new(ranks: &[RankSteps], spans: &'a [Span], conditions: Conditions) -> Comparison<'a> {
         let step_ns = median_ns(spans.iter().map(|span| span.step_ns() as f64));
         let launches = ranks.iter().map(|rank| rank.typical.launches).max().unwrap_or(0) as f64;
+        // On a GPU shared with other processes, this many of their time slices can favour one rank in a step by chance.
         let turns = match conditions.other_processes {
             0 => 0.0,
             others => TURNS_AT_A_LAUNCH * launches + TURNS_AT_A_STEPS_ENDS * others as f64,
@@ -213,6 +222,8 @@ impl<'a> Comparison<'a> {
 
         let mut lengths = Vec::from_iter(spans.iter().map(Span::step_ns));
         lengths.sort_unstable();
+        // The quicker half of the steps, and at least two, are the baseline that a rank's occasional delays have not
+        // touched.
         let longest_quick = lengths[(lengths.len() / 2).max(2) - 1];
         Comparison {
             spans,
@@ -235,6 +246,8 @@ impl<'a> Comparison<'a> {
     /// The median delay that a rank adds to a step, if that is large enough to report and comes in most steps.
     fn steady_cost(&self, excess: &Excess) -> Option<f64> {
         let cost_ns = median_ns(excess.cost_ns.iter().copied());
+        // A span is one step or several in a row. It counts as slow if its delay reaches a set share of the median
+        // delay.
         let slow_spans = excess.cost_ns.iter().filter(|own| **own >= SLOW_STEP_SHARE * cost_ns).count();
         let is_steady = lateness::is_steady(slow_spans as f64, self.spans.len() as f64);
         (cost_ns >= self.least_cost_ns && is_steady).then_some(cost_ns)
@@ -244,8 +257,11 @@ impl<'a> Comparison<'a> {
     /// t-test.
     fn stands_out(&self, excess: &Excess) -> bool {
         let span_count = self.spans.len() as f64;
+        // The spread is the rank's own standard deviation between steps, or that of all ranks if greater.
         let spread_ns = excess.spread_ns().max(self.common_spread_ns());
         let standard_error_ns = spread_ns / span_count.min(MOST_INDEPENDENT_STEPS).sqrt();
+        // The bar rises with few steps, whose spread is itself unsure, and with many ranks, of which one is often
+        // unlucky.
         let errors_needed = LEAST_STANDARD_ERRORS
             + ERRORS_FOR_FEW_STEPS / (span_count - 1.0)
             + ERRORS_FOR_MANY_RANKS * (self.excesses.len() as f64).ln();
@@ -268,6 +284,7 @@ impl<'a> Comparison<'a> {
     fn pauses_beyond(&self, rank: RankId, excess: &Excess, usual_ns: f64, spread_ns: f64) -> Option<RankPauses> {
         let least_ns = self.least_cost_ns.max(PAUSE_SPREADS * spread_ns);
         let pause_ns = |(cost_ns, span): (&f64, &Span)| {
+            // The rank is blamed for no more than the time by which these steps were in fact longer than usual.
             let lost_per_step_ns = cost_ns.min(span.step_ns() as f64 - usual_ns);
             let lost_ns = lost_per_step_ns * span.steps as f64;
             (lost_per_step_ns >= least_ns && lost_ns >= LEAST_PAUSE_SHARE * usual_ns).then_some(lost_ns as u64)
@@ -291,7 +308,10 @@ struct Standards<'a> {
 }
 
 impl<'a> Standards<'a> {
+    /// Picks the ranks with which a straggler is compared to find its cause: the rank of median speed among `all`, and
+    /// for each mix of kernels (`workload`) the rank of median speed among those of `not_slow` that run it.
     fn new(all: &'a [RankSteps], not_slow: impl Iterator<Item = &'a RankSteps>) -> Standards<'a> {
+        // Speed goes by the time that a rank spends outside communication in a step.
         let usual_among = |ranks: Vec<&'a RankSteps>| {
             let by_own_time = ranks.iter().enumerate().map(|(at, rank)| (usual_own_ns(rank) as u64, at));
             ranks[median(by_own_time).map_or(0, |(_, at)| at)]
@@ -313,12 +333,15 @@ impl<'a> Standards<'a> {
 /// What accounts for most of the extra time that `straggler` spends outside communication, compared with the rank
 /// `standard`.
 fn cause(straggler: &RankSteps, standard: &RankSteps) -> SlowCause {
+    // This is the median, over the steps, of how much more time the straggler spends on one part of a step.
     let more_of = |part: fn(&Parts) -> f64| {
         median_ns(straggler.spans.iter().zip(&standard.spans).map(|(own, usual)| part(own) - part(usual)))
     };
     let extra_ns = more_of(own_ns);
     let on_the_gpu_ns = more_of(|parts| parts.compute_ns as f64 + parts.copies_ns as f64);
     let slowness_ns = straggler.kernels.slowness_ns(&standard.kernels);
+    // Extra time that the GPU does not spend working is the host's. Extra GPU time comes from the same kernels running
+    // slower (`slowness_ns`), or else from more work.
     let shares = [
         (SlowCause::Host, extra_ns - on_the_gpu_ns),
         (SlowCause::SlowKernels, slowness_ns.min(on_the_gpu_ns)),

@@ -92,10 +92,13 @@ pub enum TimesGap {
 /// Analyses the timed launches in `recordings`. `windows` are the runs of steps that `explain` has finished tracing for
 /// the same profiling request.
 pub fn study<R: Recordings>(job: &Job, recordings: &R, windows: Vec<Window>) -> (TimesResult, R::Times) {
+    // A large run does not fit in memory, so each rank's launches are read twice. The first look matches operations
+    // across ranks and finds the steps, and the second sums up each rank.
     let mut look = FirstLook::at_best(job, recordings, windows);
     let SecondLook { partial_timings, mut ranks_of_components } = SecondLook::after(&mut look);
 
     let mut result = TimesResult { window: look.window.clone(), ..TimesResult::default() };
+    // Each set of connected ranks (a component) is searched for slow ranks, unless some rank's journal is missing.
     let judge = |(component, ranks): (&StudiedComponent, &Vec<RankSteps>)| match look.without_a_journal.is_empty() {
         true => find_slow_ranks(component, ranks),
         false => Err(CannotTell::JournalMissing),
@@ -144,6 +147,7 @@ impl SecondLook {
             ranks_of_components: components.iter().map(|_| Vec::new()).collect(),
         };
         let component_of = |rank: RankId| component_of_world.get(&rank.world).copied();
+        // The first closure sums up one rank, on any thread. The second merges those summaries, one at a time.
         times.second_look(
             |timed| digest(&timed, overview, component_of(timed.rank).map(|at| &components[at])),
             |RankDigest { partial_timings, steps }| {
@@ -178,6 +182,7 @@ fn digest(timed: &Timed, overview: &Overview, component: Option<&StudiedComponen
         let activity = if component.coverage.lacks_a_trace { None } else { timed.activity.as_ref() };
         Some(parts::measure(timed, activity, &samples_of_series, overview, component.steps.as_ref()?))
     });
+    // Each recurring call's share of the step moves out of `steps`, and into that call's timing.
     let shares = steps.as_mut().map(|steps| std::mem::take(&mut steps.series)).unwrap_or_default();
     let partial = |(at, (series, samples)): (usize, &(GroupSeries, Vec<_>))| {
         let share = shares.get(at).copied().unwrap_or_default();
@@ -195,11 +200,13 @@ fn find_slow_ranks(component: &StudiedComponent, ranks: &[RankSteps]) -> Result<
             Err(CannotTell::RankWithoutTimes)
         }
         _ if component.boundaries.is_none() => Err(CannotTell::NoStepInTheLeadersCalls),
+        // Without a kernel trace, a CUDA graph is timed as one launch, with its compute and communication mixed.
         _ if coverage.has_whole_graphs && coverage.lacks_a_trace => Err(CannotTell::GraphsTimedWhole),
         Some(steps) if steps.spans.len() >= FEWEST_STEPS => Ok(steps),
         _ => Err(CannotTell::TooFewSteps),
     }?;
     let mean = Parts::mean(ranks.iter().map(|rank| rank.typical));
+    // Of the communication that compute does not hide, too much could not be split into waiting and transfer.
     if mean.unsplit_ns as f64 > MOST_UNSPLIT_SHARE * mean.exposed_ns as f64 {
         return Err(CannotTell::TooManyCallsUnmatched);
     }
@@ -215,6 +222,8 @@ fn finish_timings(
     component_of_world: &HashMap<usize, usize>,
     judgements: &[Result<SlowRanks, CannotTell>],
 ) -> Vec<Timing> {
+    // A rank can be late for a call only because it has waited elsewhere. So where the search for slow ranks gave an
+    // answer, only its suspects may be called late.
     let may_be_late = |rank: RankId| {
         let slow_ranks = component_of_world.get(&rank.world).and_then(|at| judgements[*at].as_ref().ok());
         slow_ranks.is_none_or(|slow_ranks| slow_ranks.suspects.contains(&rank))
@@ -230,6 +239,7 @@ impl TimesResult {
     /// Adds the slow ranks found in each set of connected ranks. If the search could not tell for one set,
     /// `cannot_tell` is set for the whole result.
     fn add_slow_ranks(&mut self, judgements: Vec<Result<SlowRanks, CannotTell>>, lacks_journals: bool) {
+        // No set of ranks was studied: either journals are missing, or no rank that was to be timed has made a call.
         if judgements.is_empty() {
             self.cannot_tell =
                 Some(if lacks_journals { CannotTell::JournalMissing } else { CannotTell::NotAllCallsTimed });
@@ -266,10 +276,12 @@ fn gaps_in_the_step(
     if !left_out.is_empty() {
         gaps.push(TimesGap::LeftOut(left_out));
     }
+    // Ranks that no communicator of the step connects to the rank that defines the steps may keep a pace of their own.
     let apart = apart_from(component.leader, timings);
     if !apart.is_empty() {
         gaps.push(TimesGap::ApartFromTheLeader { ranks: apart, leader: component.leader });
     }
+    // The pattern of calls had not repeated for long enough to be sure that it is the training step.
     if !window.is_settled {
         gaps.push(TimesGap::Unsettled);
     }
@@ -300,8 +312,10 @@ fn why_no_step(job: &Job, look: &FirstLook<impl TimedRanks>, has_timings: bool) 
     match opened {
         _ if !look.without_a_journal.is_empty() => NoStep::JournalsMissing,
         _ if job.ranks().is_empty() => NoStep::NoNccl,
+        // Calls were timed, so tracing was begun, but no file says which steps it covered.
         None if look.window.is_none() && has_timings => NoStep::WindowsMissing,
         None => NoStep::NothingRepeated,
+        // Enough steps went by under tracing, yet not one call was timed.
         Some(window) if window.steps.len() > FEWEST_STEPS && !look.times.has_timed_calls() => NoStep::NoKernelLaunched,
         Some(_) => NoStep::EndedTooSoon,
     }

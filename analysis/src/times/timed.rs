@@ -80,6 +80,8 @@ impl Timed {
 
     /// Groups the rank's timed launches by recurring call, by the rule that `rangeshim list` applies to its calls.
     pub(super) fn series(&self) -> Vec<(GroupSeries, Vec<&Sample>)> {
+        // Each launch refers to a description, its "kind". Kinds that differ only in details such as the call site get
+        // one class, which is the index of the first of them.
         let class_of_kind = first_equals(self.kinds.iter().map(|kind| GroupSeries::new(kind, SizeClass::Fixed(None))));
         let operation = |sample: &&Sample| {
             let kind = self.kind_of(sample);
@@ -89,6 +91,8 @@ impl Timed {
             Operation { is_uneven: kind.uneven, ..plain }
         };
         let mut all = Vec::new();
+        // Launches have a reliable order only within one sequence, such as a communicator's collectives. So each
+        // sequence is searched by itself, and `Timeline` sorts its launches into recurring calls by class and size.
         for samples in self.samples_by_numbering() {
             for series in Timeline::new(samples.iter().map(operation).collect()).series {
                 let own = Vec::from_iter(series.members.iter().map(|at| samples[*at]));
@@ -102,6 +106,9 @@ impl Timed {
     /// The GPU runs the work of different streams in no fixed order, so this is the only order that all members of a
     /// communicator see alike.
     fn samples_by_numbering(&self) -> Vec<Vec<&Sample>> {
+        // A communicator's collectives share one counter. Sends and receives have one for each peer and direction, and
+        // all-to-alls made of those have their own. A counter is named by the index of the first kind of launch that
+        // uses it.
         let numbering_of_kind = first_equals(self.kinds.iter().map(|LaunchKind { call, comm_id, .. }| {
             let has_own_numbers = !call.op.is_collective() || call.op == Op::AllToAllV;
             (comm_id, has_own_numbers.then_some((call.op, call.peer)))

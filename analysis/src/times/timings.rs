@@ -178,12 +178,16 @@ impl PartialTiming {
         let mut joined_count = 0;
         let mut own_waits_ns = 0;
         for sample in samples {
+            // `joined` holds the shortest and the longest time of this collective over all ranks. It ends on all
+            // together, so the shortest is the last rank's and is pure transfer, and the longest is that of the first
+            // rank to arrive.
             let Some(joined) = joins.exact(kind, sample.sequence) else { continue };
             joined_count += 1;
             own_waits_ns += u128::from(sample.time.saturating_sub(joined.shortest_ns));
             let behind_ns = u128::from(joined.longest_ns.saturating_sub(sample.time));
             own.behind_ns += behind_ns;
             own.most_behind_ns = own.most_behind_ns.max(behind_ns);
+            // Only the rank that arrived last records the occurrence, so that it counts once when the ranks are merged.
             if joins.last_rank(&joined) == timed.rank {
                 partial.transfers.push(Moved { size: joined.size(), time_ns: joined.shortest_ns });
                 partial.waited_ns += u128::from(joined.longest_ns - joined.shortest_ns);
@@ -196,10 +200,14 @@ impl PartialTiming {
 
     /// Collects the kernels, sizes, call sites and NCCL's choices of algorithm from one rank's timed launches.
     fn describe(timed: &Timed, samples: &[&Sample]) -> PartialTiming {
+        // Each launch names its description (`kind`) by index. Runs of one kind are collapsed first, which saves set
+        // insertions.
         let numbers: BTreeSet<_> = samples.chunk_by(|one, next| one.kind == next.kind).map(|run| run[0].kind).collect();
         let kinds = || numbers.iter().map(|number| &timed.kinds[*number as usize]);
         let sites = kinds().filter_map(|kind| kind.site.clone()).collect();
         let mut facts = CallFacts { sites, ..CallFacts::default() };
+        // The usual choice is taken from a sample of the launches, since choices are slow to compare. All are still
+        // listed.
         let some = samples.iter().step_by(samples.len().div_ceil(SAMPLES_FOR_THE_CHOICE));
         facts.set_choices(some.filter_map(|sample| Some((sample.size, timed.kind_of(sample).choice.as_ref()?))));
         facts.choices.extend(kinds().filter_map(|kind| kind.choice.clone()));
@@ -219,6 +227,7 @@ impl PartialTiming {
             return;
         }
         self.kernels.append(&mut other.kernels);
+        // The bounds of the sizes grow, and their median stays that of the first rank.
         self.sizes.widen(other.sizes);
         self.first_sizes.widen(other.first_sizes);
         self.facts.merge(other.facts);
@@ -237,10 +246,14 @@ impl PartialTiming {
         }
         let occurrences = self.transfers.len() as f64;
         let mean_transfer_ns = self.transfers.iter().map(|moved| moved.time_ns as f64).sum::<f64>() / occurrences;
+        // Waiting is ignored if it is small beside the transfer, or if other processes' time slices (`turns`) explain
+        // it.
         let noise = Noise {
             negligible_ns: LEAST_WAIT_SHARE * mean_transfer_ns,
             turns: TURNS_IN_ONE_WAIT * other_processes as f64,
         };
+        // `self.waited_ns` sums how long the first rank to arrive waited, and `behind_ns` sums how long after that rank
+        // this one came. `most_behind_ns` is this rank's worst occurrence.
         let is_late = |rank: &&RankTiming| {
             let waited_ns = self.waited_ns.saturating_sub(rank.most_behind_ns) as f64;
             let missing_ns = (rank.behind_ns - rank.most_behind_ns) as f64;
@@ -255,6 +268,7 @@ impl PartialTiming {
     /// is late here because it has waited elsewhere is not to blame.
     pub fn finish(mut self, series: GroupSeries, job: &Job, may_be_late: impl Fn(RankId) -> bool) -> Timing {
         self.ranks.sort_by_key(|timing| timing.rank);
+        // Each rank numbers its communicators by itself, and the key takes the number that the lowest rank uses.
         let key = series.key.on_comm(self.ranks[0].comm);
         let gpus = || self.ranks.iter().filter_map(|timing| job.rank(timing.rank)).map(|rank| rank.gpu);
         let mut late_ranks = self.late_ranks(gpus().map(|gpu| gpu.other_processes).max().unwrap_or(0));

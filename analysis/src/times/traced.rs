@@ -34,10 +34,12 @@ pub enum Untraced {
 pub fn attach_trace(ranks: &mut [Timed], trace: Option<&Trace>) -> Result<(), Untraced> {
     let window = trace.map_or(0..0, |trace| trace.from..trace.to);
     for timed in ranks.iter_mut() {
+        // Only launches made while tracing have a `launch()`, whose `from` is the time of day at which the call began.
         timed.samples.retain(|sample| sample.launch().is_none_or(|launch| window.contains(&launch.from)));
     }
     let outcome = trace.map_or(Ok(()), |trace| apply(ranks, trace));
     for untraced in ranks.iter_mut().filter(|timed| timed.activity.is_none()) {
+        // Some launches were not timed by CUDA events, so only the trace could have told their times.
         untraced.drop_launches_without_times();
     }
     outcome
@@ -63,6 +65,8 @@ fn apply(ranks: &mut [Timed], trace: &Trace) -> Result<(), Untraced> {
     if index.lacks_kernels() || !ranks.iter().all(|timed| index.fits(timed)) {
         return Err(Untraced::KernelsDoNotFitLaunches);
     }
+    // Every rank must have taken its NCCL kernels first. The remaining work is then shared out by the streams that each
+    // rank was seen to use.
     let streams_of_ranks = Vec::from_iter(ranks.iter_mut().map(|timed| index.retime(timed)));
     for (timed, own) in ranks.iter_mut().zip(&streams_of_ranks) {
         timed.activity = Some(index.activity_of(timed, |stream| own.may_own(stream, &streams_of_ranks)));
@@ -89,6 +93,8 @@ impl RankStreams {
     /// Whether GPU work on `stream` may be this rank's, among `all` ranks of its process. Ranks that ran NCCL on that
     /// GPU come first, and among those the ranks that used that stream. If several ranks tie, the work counts for each.
     fn may_own(&self, stream: DeviceStream, all: &[RankStreams]) -> bool {
+        // The tuples compare field by field: NCCL kernels on this GPU, then on this stream, then any launch on this
+        // stream by one of the rank's threads.
         let claim = |rank: &RankStreams| {
             let is_its_gpu = rank.of_its_nccl_kernels.iter().any(|(device, _)| *device == stream.0);
             (is_its_gpu, rank.of_its_nccl_kernels.contains(&stream), rank.of_its_threads.contains(&stream))
@@ -122,13 +128,17 @@ impl<'a> TraceIndex<'a> {
             if index.name_of(work).is_some_and(|name| name.is_nccl()) {
                 let is_in_a_graph = work.node != 0;
                 let queue = queues.entry((work.device, (!is_in_a_graph).then_some(work.stream))).or_default();
+                // The kernels of one graph launch share a correlation id, which grows with each launch. Others go by
+                // start time.
                 queue.entry(if is_in_a_graph { work.correlation.into() } else { work.start }).or_default().push(at);
             }
         }
+        // Each of the host's NCCL launches, in order, takes the earliest entry that is left in its queue.
         let of_nccl = trace.calls.iter().filter(|call| call.launched != Launched::Other);
         for &HostCall { thread, start, launched, place, .. } in of_nccl {
             let queue = place.map(|(device, stream)| (device, (launched == Launched::NcclKernel).then_some(stream)));
             if let Some((_, mut kernels)) = queue.and_then(|queue| queues.get_mut(&queue)?.pop_first()) {
+                // `node` grows with a kernel's position in its CUDA graph.
                 kernels.sort_by_key(|at| trace.work[*at].node);
                 index.launches.insert((thread, start), kernels);
             }
@@ -151,6 +161,8 @@ impl<'a> TraceIndex<'a> {
     fn lacks_kernels(&self) -> bool {
         let last = self.launches.keys().map(|(_, start)| *start).max();
         let launched = self.trace.calls.iter().filter(|call| Some(call.start) <= last).count();
+        // Work with no name is a copy or a memset. That counts only inside a CUDA graph (`node != 0`), which is a
+        // launch too.
         let recorded = self.trace.work.iter().filter(|work| work.name.is_some() || work.node != 0).count();
         (recorded as f64) < LEAST_RECORDED_SHARE * launched as f64
     }
@@ -161,13 +173,16 @@ impl<'a> TraceIndex<'a> {
         let mut has_found_one = false;
         let mut has_missed_one = false;
         for sample in &timed.samples {
+            // Only launches made while tracing have a `launch()`, which says on which thread and when they were made.
             let Some(launch) = sample.launch() else { continue };
             let kind = timed.kind_of(sample);
             let Some(first) = self.kernels_of(launch).first().map(|at| &self.trace.work[*at]) else {
+                // Only graphs and NCCL's own kernels are paired with launches, so no other launch counts as missed.
                 has_missed_one |= kind.graph || KernelName::new(&kind.kernel).is_nccl();
                 continue;
             };
             let has_its_name = kind.graph || self.name_of(first).is_some_and(|name| name.mangled == kind.kernel);
+            // `launch.from` is a time of day, while the trace's times count from `trace.from`. Both are in nanoseconds.
             let launched_at = launch.from.wrapping_sub(self.trace.from) as i64;
             if !has_its_name || first.start.saturating_add(GPU_CLOCK_ERROR_NS) < launched_at {
                 return false;
@@ -182,6 +197,7 @@ impl<'a> TraceIndex<'a> {
     /// Returns the streams that the rank has used.
     fn retime(&mut self, timed: &mut Timed) -> RankStreams {
         let trace = self.trace;
+        // This offset converts a time in the trace to the time base of the rank's launches.
         let shift = shift(trace, timed);
         let with_times_of = |sample: Sample, kernels: &[usize]| {
             let start = kernels.iter().map(|at| trace.work[*at].start).min()?;
@@ -191,6 +207,7 @@ impl<'a> TraceIndex<'a> {
         let mut streams = RankStreams::default();
         let mut threads = BTreeSet::new();
         for mut sample in std::mem::take(&mut timed.samples) {
+            // A launch that was made outside the tracing keeps the times of its CUDA events.
             let Some(launch) = sample.launch() else {
                 timed.samples.push(sample);
                 continue;
@@ -204,11 +221,14 @@ impl<'a> TraceIndex<'a> {
             let is_graph = timed.kind_of(&sample).graph;
             let mut in_graph = sample.extra.as_mut().map(|extra| std::mem::take(&mut extra.parts)).unwrap_or_default();
             in_graph.retain(|part| launches_a_kernel(timed.kind_of(part), part));
+            // A graph is replaced by its calls only if each has exactly one kernel. Otherwise it stays one launch, and
+            // its kernels are not marked as taken (`is_claimed`), so they later count as NCCL work of no known call.
             if !is_graph || in_graph.len() != kernels.len() {
                 kernels.iter().for_each(|at| self.is_claimed[*at] = !is_graph);
                 timed.samples.extend(with_times_of(sample, &kernels));
                 continue;
             }
+            // The graph's calls and its NCCL kernels are both in the graph's order.
             for (mut part, at) in in_graph.into_iter().zip(kernels) {
                 self.is_claimed[at] = true;
                 let name = self.name_of(&trace.work[at]).map(|name| name.mangled.clone());
@@ -228,6 +248,7 @@ impl<'a> TraceIndex<'a> {
         let shifted = |start: i64, end: i64| start.saturating_add(shift)..end.saturating_add(shift);
         let mut activity = Activity::default();
         for (work, is_claimed) in self.trace.work.iter().zip(&self.is_claimed) {
+            // Claimed work is a kernel that has already been assigned to a timed NCCL launch.
             if *is_claimed || !may_own((work.device, work.stream)) {
                 continue;
             }
@@ -238,6 +259,8 @@ impl<'a> TraceIndex<'a> {
                 Some(name) => activity.kernels.push(TracedKernel { name: name.clone(), blocks: work.blocks, during }),
             }
         }
+        // A launch with no recorded stream (`place`) counts for every rank. The host is taken to be busy for a fixed
+        // time after each launch.
         let launches = self.trace.calls.iter().filter(|call| call.place.is_none_or(&may_own));
         let busy = |call: &HostCall| shifted(call.start, call.start.saturating_add(HOST_BUSY_AFTER_A_LAUNCH_NS));
         activity.host_busy = launches.map(busy).collect();

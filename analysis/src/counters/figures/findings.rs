@@ -148,6 +148,7 @@ fn route(figures: &[Figure], evidence: &Evidence) -> Option<Finding> {
         let per_payload_byte = value(figures, &FigureSubject::Path(path), Unit::BytesPerPayloadByte)?;
         (least_sent >= fewest).then_some(per_payload_byte / sent_per_byte)
     };
+    // A path counts as the route if it moved a large enough share of what the rank had to send.
     let carried = |rule: Rule, path: DataPath| {
         let per_sent_byte = per_sent_byte(path).filter(|share| *share >= CARRIED_SHARE)?;
         Some(Finding { rule, seen: Seen::Moved { path, per_sent_byte } })
@@ -156,6 +157,7 @@ fn route(figures: &[Figure], evidence: &Evidence) -> Option<Finding> {
     // PCIe counters cannot tell the host from a peer GPU, so they decide only if the writes to host memory were not
     // counted.
     let over_pcie = || if to_the_host.is_none() { carried(Rule::OverPcie, DataPath::PcieOut) } else { None };
+    // The data stayed on the GPU if hardly any left, and the kernels of all ranks ran in this one profiled range.
     let stayed = || {
         let per_sent_byte = to_the_host.or(per_sent_byte(DataPath::PcieOut))?;
         let finding = Finding { rule: Rule::StayedOnGpu, seen: Seen::LeftTheGpu { per_sent_byte } };

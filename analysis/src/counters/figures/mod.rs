@@ -77,7 +77,8 @@ fn to_four_digits(value: f64) -> f64 {
 }
 
 /// The bytes on `path` for each byte of payload, their rate, and that rate's share of the peak, as far as each is
-/// known.
+/// known. `metrics` holds alternative lists of metrics that add up to the path's bytes, and the first list that was
+/// counted in full is used.
 fn of_path(path: DataPath, metrics: &[&[&str]], counted: &[CountedWork], setting: &Setting) -> Vec<Figure> {
     let find_all = |names: &&[&str]| names.iter().map(|name| counts::find(counted, name)).collect::<Option<Vec<_>>>();
     let Some(parts) = metrics.iter().find_map(find_all) else { return Vec::new() };
@@ -136,6 +137,7 @@ fn instructions(counted: &[CountedWork]) -> Option<Figure> {
 
 /// The SMs that one rank's kernel holds. NCCL runs a block for each channel, and each block has an SM to itself.
 fn sms(counted: &[CountedWork], setting: &Setting) -> Vec<Figure> {
+    // The count of launched blocks covers all ranks in the profiled range, and is used only if nothing else tells.
     let launched = counts::find(counted, "sm__ctas_launched.sum").zip(setting.ranks);
     let (blocks, source) = match (&setting.blocks, launched) {
         (Some(blocks), _) => (blocks.count as f64, blocks.source.clone()),

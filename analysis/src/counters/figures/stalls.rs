@@ -18,6 +18,7 @@ const RATIO_OF_ALL: &str = "smsp__average_warp_latency_per_inst_issued.ratio";
 pub fn shares(counted: &[CountedWork]) -> Vec<Figure> {
     let names = counted.iter().flat_map(|work| &work.values).map(|(name, _)| name);
     let mut shares = Vec::from_iter(names.filter_map(|name| share(counted, name)));
+    // A stall reason may have been counted under several metric names, or several times. One share of each is kept.
     shares.sort_by_key(Figure::name);
     shares.dedup_by(|one, other| one.subject == other.subject);
     shares.sort_by(|one, other| other.value.total_cmp(&one.value));
@@ -30,6 +31,8 @@ pub fn shares(counted: &[CountedWork]) -> Vec<Figure> {
 /// The percentage of warps that the metric `name` counts as stalled. `None` unless it is a stall metric, and the total
 /// over all warps was counted too.
 fn share(counted: &[CountedWork], name: &str) -> Option<Figure> {
+    // A stall metric is either a sum of warps or one of ncu's ratios. Each closure gives the stall reason in the name,
+    // and the metric to divide by.
     let as_total = || Some((name.strip_prefix(STALL_PREFIX)?.strip_suffix(".sum")?, ACTIVE_WARPS));
     let as_ratio = || Some((name.strip_prefix(RATIO_PREFIX)?.strip_suffix(RATIO_SUFFIX)?, RATIO_OF_ALL));
     let (reason, name_of_all) = as_total().or_else(as_ratio)?;
