@@ -36,6 +36,9 @@ pub fn task() -> Option<TaskPlace> {
     let place = TASK_VARIABLES
         .iter()
         .find_map(|names| Some(TaskPlace { number: read_number(names.number)?, count: read_number(names.count)? }))?;
+    // An `mpirun` that was typed into the shell of `srun --pty bash` does start several processes, although they
+    // inherit that shell's Slurm variables. Open MPI sets the first of these two variables, and MPICH's `mpirun` the
+    // second.
     let is_by_mpirun = ["OMPI_COMM_WORLD_RANK", "MPI_LOCALRANKID"].into_iter().any(|name| vars::get(name).is_some());
     (is_by_mpirun || !is_typed_in_srun_shell()).then_some(place)
 }
@@ -45,6 +48,7 @@ pub fn task() -> Option<TaskPlace> {
 fn is_typed_in_srun_shell() -> bool {
     let has_terminal = vars::get("SLURM_PTY_PORT").is_some() && vars::get("SLURM_PROCID").as_deref() == Some("0");
     let task_pid = vars::get("SLURM_TASK_PID").and_then(|pid| pid.parse::<i32>().ok());
+    // If `srun` has started `rangeshim` itself, as in `srun --pty rangeshim …`, there is no shell in between.
     let are_we_the_task = task_pid == Some(std::process::id() as i32);
     if !has_terminal || are_we_the_task {
         return false;
@@ -60,6 +64,8 @@ pub fn task_number() -> Option<u32> {
     if let Some(task) = task() {
         return Some(task.number);
     }
+    // `step` names the `srun` or `mpirun` that has started us. Without one, the variables below may be those of a batch
+    // script or an interactive shell, and do not number this process.
     step()?;
     ["PMIX_RANK", "SLURM_PROCID"].into_iter().find_map(vars::get)?.parse().ok()
 }

@@ -49,6 +49,7 @@ impl ProcessTree {
     pub fn members(&self) -> Vec<JobProcess> {
         let mut children_of = processes_by_parent();
         let mut found = children_of.remove(&process::getpid().as_raw_pid()).unwrap_or_default();
+        // `inherited` lists the children that we had before we started the job, such as the `tee` of `2> >(tee log)`.
         found.retain(|child| !self.inherited.contains(&ProcessKey::of(child)));
         // A breadth-first walk, in which `found` is also the queue.
         let mut next = 0;

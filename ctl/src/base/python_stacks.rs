@@ -17,6 +17,8 @@ const READ_ATTEMPTS: usize = 5;
 pub fn of(pid: u32) -> Result<Vec<(String, Vec<String>)>, String> {
     let config = Config { blocking: LockingStrategy::NonBlocking, full_filenames: true, ..Config::default() };
     let is_denied = |error: std::io::Error| error.kind() == ErrorKind::PermissionDenied;
+    // A failure of `PythonSpy::new` below is taken to mean that the process runs no Python. So a lack of permission is
+    // ruled out first, by opening the process's memory, which needs the same right to trace it.
     if std::fs::File::open(format!("/proc/{pid}/mem")).is_err_and(is_denied) {
         return Err(NO_PERMISSION.into());
     }

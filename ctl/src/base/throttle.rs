@@ -49,6 +49,7 @@ impl Throttle {
             return None;
         }
         let answer = poll();
+        // The slower a poll is, the later the next one comes, so that polling takes at most 1/`time_parts` of the time.
         let interval = self.shortest_interval.max(start.elapsed() * self.time_parts);
         self.next_poll = Some(start + interval);
         Some(answer)

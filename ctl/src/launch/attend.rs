@@ -42,11 +42,15 @@ impl Watcher for JobWatcher<'_> {
     /// process of the job has found the profiling result complete.
     fn check(&mut self, processes: &ProcessTree) -> Result<Option<StopReason>> {
         if self.is_complete.as_mut().is_some_and(|is_complete| is_complete()) {
+            // Dropping the closure makes this block run only once.
             self.is_complete = None;
+            // A `relay` exists only with `--stop-after`. It copies the job's output to ours, and diverting it sends the
+            // rest to a log file, so that the tracebacks of a job that is being ended do not bury our report.
             if let Some(relay) = self.relay {
                 relay.divert_and_announce();
             }
             (self.on_complete)();
+            // `done` is a flag in our state file, which the job's other `rangeshim` processes poll.
             self.done.raise();
         }
         let stalled = self.guard.check(processes)?;
@@ -72,9 +76,13 @@ pub fn watch(
     mut on_complete: impl FnMut(),
 ) -> Result<Outcome> {
     let is_first_task = run.dir.is_first_task();
+    // `Merged` sends the job's standard output to our standard error, so that our standard output holds only our
+    // report.
     if job_output == JobOutput::Merged {
         command.stdout(Stdio::from(std::io::stderr()));
     }
+    // The relay passes the job's output through us. Once we are ending the job, it puts the output in a log file
+    // instead, so that the job's tracebacks do not bury our report.
     let relay = if stop_after { Some(Relay::attach(&mut command, &run.dir, job_output)?) } else { None };
     let guard = StallGuard::for_job(&run.dir.path, run.stall_timeout);
     // Without `--stall-timeout` a stall is only reported, so it is enough that one of the job's `rangeshim` processes
@@ -84,6 +92,7 @@ pub fn watch(
         is_complete: is_first_task.then_some(&mut is_complete),
         on_complete: &mut on_complete,
         relay: relay.as_ref(),
+        // With this flag, process 0 tells the job's other `rangeshim` processes that the result is complete.
         done: DoneSignal::new(&run.dir),
         guard: needs_guard.then_some(guard),
     };
@@ -137,8 +146,11 @@ pub fn attend(
     let gave_up_waiting =
         must_wait && !DoneSignal::new(&run.dir).await_other_tasks(run.supervisor, stall::timeout(run.stall_timeout));
     if is_first_task && report_code.is_none() {
+        // This does any slow work that the report still needs, and that had to wait for the job's end.
         probe.finish(run.supervisor);
     }
+    // Dropping `run` moves the journal files that killed ranks have left on this node into the run directory, and
+    // records there that this process has finished. The report reads both, so it comes afterwards.
     drop(run);
 
     let report_code = match report_code {
@@ -172,11 +184,14 @@ fn watch_and_report_early(
     stop_after: bool,
     format: cli::Format,
 ) -> Result<AttendedJob> {
+    // The `RefCell` lets both closures below use the probe.
     let probe = RefCell::new(probe);
     let mut throttle = Throttle::default();
     let mut report_code = None;
+    // `look` limits how often the probe is asked, and returns `false` in between.
     let is_complete = || throttle.look(|| probe.borrow_mut().is_complete());
     let on_complete = || {
+        // If the report needs work that can be done only after the job has ended, this is a message that says so.
         let left_to_finish = probe.borrow().left_to_finish();
         if left_to_finish.is_none() {
             report_code = Some(print_report(&run.dir.path, format));

@@ -29,6 +29,8 @@ pub fn check_possible(launch: &Launch, policy: &Policy) -> Result<()> {
 /// This is for subcommands whose processes on different nodes need to synchronise only while they make this choice.
 pub fn fill_in(run: &Run, job: &Job, policy: &mut Policy) -> Result<()> {
     if policy.select.is_empty() {
+        // `Peers::with` waits for the `rangeshim` processes of the job's other nodes. Its 0 is the number of the
+        // leading process where there is one for each rank.
         policy.select = Peers::with(run, 0, |peers| selection(run, peers, job, &policy.ranks))?;
     }
     Ok(())
@@ -38,13 +40,17 @@ pub fn fill_in(run: &Run, job: &Job, policy: &mut Policy) -> Result<()> {
 /// step. One node makes the choice, and every node returns that same selection.
 pub fn selection(run: &Run, peers: &Peers, job: &Job, ranks: &Ranks) -> Result<Selection> {
     output::say("nothing is selected, so the job runs once first, until its collectives repeat");
+    // A survey is the run that finds the repeating calls. `settle: None` takes the default for how long they must
+    // repeat.
     let options = Options { settle: None, limit: survey::LIMIT, stall_timeout: run.stall_timeout, kernels: false };
     let survey = survey::run(peers, job.clone(), &run.dir.path.join(rundir::SURVEY_FOLDER), &options)?;
+    // If a signal such as Ctrl-C has cut the run short, this fails, so that nothing is chosen from a part of the calls.
     peers.supervisor.check()?;
     let own_choice = match survey {
         Some(survey) => Some(busiest_selector(&survey, ranks)?),
         None => None,
     };
+    // Only the leading node has a choice of its own. `agree` waits for all nodes, and gives each of them that choice.
     let selector = peers.agree(own_choice)?.context("no node has chosen a selector")?;
     Ok(selector.parse()?)
 }
@@ -54,6 +60,7 @@ pub fn selection(run: &Run, peers: &Peers, job: &Job, ranks: &Ranks) -> Result<S
 fn busiest_selector(survey: &Survey, ranks: &Ranks) -> Result<String> {
     let listing = survey.listing();
     survey.check_has_calls(&listing)?;
+    // `ranks` may name ranks by their global number, or by their number on their node.
     let is_chosen = |id: &RankId| {
         survey.job.rank(*id).is_some_and(|rank| ranks.contains(id.number, rank.journal.identity.local_rank))
     };
@@ -65,6 +72,7 @@ fn busiest_selector(survey: &Survey, ranks: &Ranks) -> Result<String> {
         format!("rank {ranks} moved no data to or from another rank; `rangeshim list` shows what each rank did")
     })?;
     survey.warn_of_gaps(&listing);
+    // `per_step` is `None` if no repeating training step was found.
     let why = if row.per_step.is_some() { "moves most bytes in a step" } else { "is the largest" };
     output::say(format_args!("chose --select {}, which {why}", row.selector));
     Ok(row.selector.to_string())

@@ -55,6 +55,7 @@ impl DoneSignal<'_> {
         let is_awaited = |task: &Task| task.number != own_number && !task.finished && !task.is_known_dead(&here);
         let have_all_ended = || !Task::all_in(&self.run.path).iter().any(is_awaited);
         let mut has_told_the_user = false;
+        // `look` reads the processes' state files only now and then, and returns `false` in between.
         while !self.throttle.look(have_all_ended) {
             if supervisor.check().is_err() || (!timeout.is_zero() && began.elapsed() > timeout) {
                 return false;

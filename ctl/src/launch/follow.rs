@@ -18,7 +18,10 @@ struct Follower<'a> {
 }
 
 impl Watcher for Follower<'_> {
+    /// Has this node's ranks ended once the node that does the profiling no longer needs them, or the job has failed on
+    /// another node, or the stall guard finds that it has stalled.
     fn check(&mut self, processes: &ProcessTree) -> Result<Option<StopReason>> {
+        // There is a stall guard only if the job is to run to its own end, even after the profiling node is done.
         let runs_to_its_end = self.guard.is_some();
         if self.peers.is_over(runs_to_its_end)? {
             return Ok(Some(StopReason::Peer));
@@ -29,7 +32,10 @@ impl Watcher for Follower<'_> {
     /// Shows a line of the job's output, unless we or another node's profiler are ending the job. A job that is being
     /// ended prints errors, which the user would mistake for a failure.
     fn line(&mut self, line: &[u8], stopping: Option<StopReason>) {
+        // There is a stall guard only if the job is to run to its own end, even after the profiling node is done.
         let runs_to_its_end = self.guard.is_some();
+        // `ranged_elsewhere` means that another node's ncu has reached the range that it profiles. Unless the job is to
+        // run to its own end, that ncu kills its ranks after the range, which makes this node's ranks fail.
         if stopping.is_none() && (runs_to_its_end || !self.peers.ranged_elsewhere()) {
             watcher::show(line);
         }

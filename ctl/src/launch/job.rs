@@ -56,12 +56,14 @@ impl Job {
         if let Some(path) = policy.mode.cupti() {
             self.set(vars::CUPTI, path);
         }
+        // These variables choose what is measured. Those that the policy's mode does not use have empty values.
         let ModeVariables { explain, time, metrics, each } = policy.mode.as_variables();
         for (name, value) in [
             (vars::METRICS, metrics),
             (vars::EACH, each),
             (vars::TIME, time),
             (vars::EXPLAIN, explain),
+            // This variable names a policy file, so it is always blanked.
             (vars::POLICY, String::new()),
         ] {
             // Our library treats an empty variable as unset. So an empty value is passed only to override one that the
@@ -98,9 +100,12 @@ impl Job {
             .map(|(name, value)| (*name, value.to_string_lossy()))
     }
 
+    /// Returns the command that starts the job, with the environment variables that `rangeshim` adds for it.
     pub fn command(&self) -> Command {
         let mut command = Command::new(&self.argv[0]);
         command.args(&self.argv[1..]).envs(self.variables.iter().cloned());
+        // Rust resets SIGPIPE in a child process. If we were started with that signal ignored, the job must ignore it
+        // too.
         signals::pass_on_sigpipe(&mut command);
         command
     }

@@ -80,10 +80,16 @@ impl<'a> Launch<'a> {
     /// whole job, one node of it, or one rank.
     pub fn prepare(start: &'a cli::Start, scope: Scope, manifest: Manifest) -> Result<Launch<'a>> {
         if let Scope::Peers(_) = scope {
+            // We must be able to end the job's ranks, so a job that starts them through `srun`, `ssh` or `docker` is
+            // refused.
             remote_launchers::check(&start.job)?;
         }
         let job = Job::preloaded(&start.job)?;
+        // This warns or fails if the job's workers will not inherit `LD_PRELOAD`, as under Ray.
         check_workers(start, scope, &manifest, &job)?;
+        // `scope` says how the subcommand works with the job's other `rangeshim` processes, and `sharing` says who else
+        // may use the run directory. `Independent` processes share that directory but never wait for each other, so
+        // each acts as if it were alone. `Peers` wait for each other, if the job turns out to have several.
         let (role, sharing) = match scope {
             Scope::Alone => (Role::Alone, Sharing::Nobody),
             Scope::Independent => (Role::Alone, Sharing::Anyone),
@@ -113,6 +119,8 @@ impl<'a> Launch<'a> {
     /// that it has finished.
     pub fn open<'s>(&self, supervisor: &'s Supervisor) -> Result<Run<'s>> {
         let dir = RunDir::open(self.start.out.as_deref(), &self.manifest, self.sharing)?;
+        // ncu and nsys record the job's command line in their reports, where we cannot mask a token or a password. The
+        // folders for those reports are made private later, when they are created.
         if secrets::are_on_own_command_line() && self.manifest.is_under_nsight() {
             output::warn(format_args!(
                 "the job's line has a secret, which Nsight's own reports will record. So only you can open their folders; \
@@ -127,6 +135,8 @@ impl<'a> Launch<'a> {
 /// is an error if the workers are sure to miss the library and this subcommand must be able to end them. Otherwise it
 /// is a warning, and the job runs.
 fn check_workers(start: &cli::Start, scope: Scope, manifest: &Manifest, job: &Job) -> Result<()> {
+    // The advice lists environment variables for the user to give the workers. So it is made from a copy of the job
+    // that has all of them: the settings that the library can carry out alone, and the folder for the results.
     let WorkerPolicy { policy, explanation } = policy_for_workers(manifest)?;
     let folder = RunDir::planned(start.out.as_deref(), manifest)?;
     let Some(advice) = own_workers::advice(&job.with_policy(&policy, &folder)) else { return Ok(()) };
@@ -151,16 +161,21 @@ struct WorkerPolicy {
 fn policy_for_workers(manifest: &Manifest) -> Result<WorkerPolicy> {
     let asked = manifest.policy.clone();
     Ok(match manifest.command {
+        // The library needs no help for `rangeshim run`, nor for `counters` and `explain` once their settings say what
+        // to measure.
         CommandName::Run => WorkerPolicy { policy: asked, explanation: "" },
         CommandName::Counters | CommandName::Explain if asked.asks_anything() => {
             WorkerPolicy { policy: asked, explanation: "" }
         }
         CommandName::Ncu | CommandName::Counters => {
+            // The library collects GPU counters itself, through CUPTI. `paths` is the default set of metrics. If no
+            // call is selected, `each` has every distinct recurring NCCL call measured.
             let mode = Mode::Counters { metrics: "paths".parse()?, each: asked.select.is_empty(), cupti: None };
             let policy = Policy { mode, ..asked };
             WorkerPolicy { policy, explanation: "That collects counters without a profiler. " }
         }
         _ => {
+            // The fallback is what `rangeshim explain` does: the library traces a few training steps.
             let mode = Mode::Explain { steps: StepCount::USUAL.0, cupti: None };
             let policy = Policy { mode, ..Policy::default() };
             WorkerPolicy { policy, explanation: "That explains the job's step. " }
@@ -172,6 +187,9 @@ fn policy_for_workers(manifest: &Manifest) -> Result<WorkerPolicy> {
 /// other `rangeshim` processes stop waiting for it.
 pub fn announce_refusal(start: &cli::Start, nodes: &cli::Nodes, why: &str) {
     if !start.dry_run && Role::of(start, nodes.count).is_ok_and(|role| role != Role::Alone) {
+        // This description of the run serves only to work out the run directory's path. With several processes, that
+        // path comes from `--out` or from the `srun` or `mpirun`, so the subcommand and the settings here do not
+        // matter.
         let manifest = Manifest::new(CommandName::Run, &start.job, &Policy::default(), Default::default());
         _ = RunDir::planned(start.out.as_deref(), &manifest)
             .and_then(|run| refusals::write(&run, &secrets::mask_own_in(why)));

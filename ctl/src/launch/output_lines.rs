@@ -18,6 +18,8 @@ pub fn read_lines(pipe: PipeReader, lines: &Sender<Vec<u8>>) -> Result<()> {
     {
         let line_end = available.iter().position(|byte| matches!(byte, b'\n' | b'\r'));
         let length = line_end.map_or(available.len(), |end| end + 1);
+        // This moves `length` bytes from the reader's buffer to the end of `line`. It cannot block, since they are
+        // buffered.
         (&mut reader).take(length as u64).read_to_end(&mut line)?;
         if line_end.is_some() || line.len() > LONGEST_LINE {
             lines.send(std::mem::take(&mut line))?;

@@ -28,7 +28,10 @@ pub struct Advice {
 /// Returns advice for a Ray or DeepSpeed job whose workers may run without our preloaded library. Returns `None` if the
 /// workers inherit the job's environment, or if the user has already arranged for them to preload the library.
 pub fn advice(job: &Job) -> Option<Advice> {
+    // The advice may repeat the command line, so its secrets are masked. `bytes` and `words` are the same words, as
+    // exact bytes for printing and as text for searching.
     let MaskedWords { bytes, texts: words } = masked_words(&job.argv);
+    // `program_in` skips wrappers such as `env` and `timeout`.
     let program_line = &words[program_in(&words)..];
     let program = base_name(&program_line[0]);
     if program == "ray"
@@ -40,6 +43,7 @@ pub fn advice(job: &Job) -> Option<Advice> {
     if program == "deepspeed" || program == "ds" || value_of(program_line, &["--deepspeed_hostfile"]).is_some() {
         return for_deepspeed(job, program_line);
     }
+    // Any other program may still connect to a running Ray cluster by itself, with `ray.init`.
     for_ray_cluster(job)
 }
 

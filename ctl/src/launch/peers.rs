@@ -119,6 +119,8 @@ impl PeerView {
     fn check_all_alive(&mut self, dead: &[TaskId], now: AwakeInstant) -> Result<()> {
         for task in &self.tasks {
             let just_seen = || Heartbeat { count: task.beat, first_seen: now };
+            // Each process keeps raising the counter `beat` in its state file. Its silence is timed on our own clock,
+            // from when we first saw the present count, so that the nodes' clocks need not agree.
             let heartbeat = self.heartbeats.entry(TaskId::of(task)).or_insert_with(just_seen);
             if heartbeat.count != task.beat {
                 *heartbeat = just_seen();
@@ -153,10 +155,13 @@ impl<'a> Peers<'a> {
             view: RefCell::new(view),
         };
         if peers.role != Role::Alone {
+            // A thread keeps raising a counter in our own state file, by which the other processes tell that we are
+            // alive.
             peers.own.start_heartbeat();
         }
         let outcome = peers.await_all_joined().and_then(|()| work(&peers));
         if let Err(error) = &outcome {
+            // The other processes poll our state file, and fail with this message when they find it there.
             _ = peers.own.update(|task| task.error = Some(secrets::mask_own_in(&format!("{error:#}"))));
         }
         outcome
@@ -183,6 +188,9 @@ impl<'a> Peers<'a> {
     pub fn leads(&self) -> bool {
         match self.role {
             Role::Rank { number, .. } => number == self.leader,
+            // With one process for each node, the leader is the one that sorts first by its number under `srun` or
+            // `mpirun`, its host and its pid. `view.tasks` holds all the other processes, so every node comes to the
+            // same answer.
             _ => self.view.borrow().tasks.iter().all(|other| task_order(&self.own.get()) < task_order(other)),
         }
     }
@@ -196,6 +204,7 @@ impl<'a> Peers<'a> {
     /// How many other `rangeshim` processes' state files this process reads, once all of them have started.
     fn expected_peers(&self) -> usize {
         match self.role {
+            // With one process for each rank, only the leader reads all the files. The others read just the leader's.
             Role::Rank { .. } if !self.leads() => 1,
             role => role.task_count() as usize - 1,
         }
@@ -212,6 +221,7 @@ impl<'a> Peers<'a> {
         let expected = self.expected_peers();
         let ask_if_all_joined = |others: &[Task]| if others.len() >= expected { ask(others) } else { None };
         let now = AwakeInstant::now();
+        // The state files are read only now and then. In between, `ask` gets what was read last.
         if now < view.next_read {
             return Ok(ask_if_all_joined(&view.tasks));
         }
@@ -239,6 +249,8 @@ impl<'a> Peers<'a> {
         if tasks.len() > view.tasks.len() {
             view.tasks = tasks.into_iter().filter(|task| TaskId::of(task) != own_id).collect();
         }
+        // To spare the file server, reads are rarer the more processes the job has. They also take at most
+        // 1/`READING_TIME_PARTS` of the time, going by how long this read has taken since it `started`.
         let shortest_interval = SHORTEST_BETWEEN_READS.max(pace::poll_interval(self.role.task_count()));
         view.next_read = started + (started.elapsed() * READING_TIME_PARTS).max(shortest_interval);
     }
@@ -276,6 +288,7 @@ impl<'a> Peers<'a> {
     /// interrupts us, or if one of those processes has died or given up.
     fn wait_for<T>(&self, ask: impl Fn(&[Task]) -> Option<T>) -> Result<T> {
         loop {
+            // `check` fails once a signal such as Ctrl-C has asked this process to end.
             self.supervisor.check()?;
             if let Some(answer) = self.poll_peers(&ask)? {
                 return Ok(answer);
@@ -334,6 +347,8 @@ impl<'a> Peers<'a> {
     /// `runs_to_its_end`, the last is no reason.
     pub fn is_over(&self, runs_to_its_end: bool) -> Result<bool> {
         let me = self.own.get().clone();
+        // `launch` numbers the job's successive starts, and a node raises its number once it is ready for the next
+        // start. `ended` says how a start has ended on a node, where `ForAll` asks all nodes to end their ranks.
         let has_left_the_launch = |other: &Task| {
             let has_moved_on = other.launch > me.launch;
             (has_moved_on && !runs_to_its_end) || other.ended == Some((me.launch, LaunchEnd::ForAll))
@@ -342,7 +357,8 @@ impl<'a> Peers<'a> {
             return Ok(true);
         }
         // ncu kills its own node's ranks once it has profiled a range. So after any node's ncu has reached a range, it
-        // is normal for the job to fail on the other nodes.
+        // is normal for the job to fail on the other nodes. `ranged` is the number of the last start in which a node's
+        // ncu has reached one.
         let is_failure_expected = me.ranged == me.launch || self.ranged_elsewhere();
         Ok(!is_failure_expected && self.has_failed_elsewhere(me.launch))
     }
@@ -357,6 +373,8 @@ impl<'a> Peers<'a> {
         // Forget a failure that dates from an earlier start of the job.
         view.failure.take_if(|failure| failure.launch != launch);
         let failure = view.failure.get_or_insert(RemoteFailure { launch, first_seen: AwakeInstant::now() });
+        // The delay is there because ncu kills its ranks after a profiled range, which makes the job fail on the other
+        // nodes. That harmless failure can show before we learn that ncu has reached its range.
         let is_confirmed = failure.first_seen.elapsed() > FAILURE_GRACE;
         if is_confirmed {
             output::say(format_args!("the job has failed under {failed}; ending it here too"));
@@ -375,6 +393,8 @@ impl<'a> Peers<'a> {
         mut relaunch: impl FnMut() -> Result<()>,
     ) -> Result<Vec<T>> {
         let value = serde_json::to_value(value)?;
+        // A process arrives at a barrier by appending its value to a list in its state file. So the list's length
+        // before that is the barrier's number.
         let barrier = self.own.get().barrier_values.len();
         self.own.update(|task| task.barrier_values.push(value))?;
         loop {
@@ -382,6 +402,8 @@ impl<'a> Peers<'a> {
             match self.wait_for(|others| barrier_event(others, barrier, launch))? {
                 BarrierEvent::AllArrived => return self.values_at_barrier(barrier),
                 BarrierEvent::PeerRelaunches => {
+                    // This raises our count of the job's starts, which tells the other nodes that our old ranks are
+                    // gone.
                     self.next_launch()?;
                     // Every node must have ended its old ranks before any new rank starts, or the two could connect.
                     self.wait_until(|others| others.iter().all(|other| other.launch > launch))?;
@@ -417,10 +439,13 @@ impl<'a> Peers<'a> {
 /// `others`. `own_launch` counts the starts of the job that the waiting process has taken part in. `None` means that it
 /// goes on waiting.
 fn barrier_event(others: &[Task], barrier: usize, own_launch: u32) -> Option<BarrierEvent> {
+    // A process appends one value to `barrier_values` at each barrier that it reaches.
     let has_arrived = |task: &Task| task.barrier_values.len() > barrier;
     if others.iter().all(has_arrived) {
         Some(BarrierEvent::AllArrived)
     } else if others.iter().any(|other| !has_arrived(other) && other.launch > own_launch) {
+        // A node that is still at work is starting the job again, as ncu does to collect more counters. Its ranks
+        // cannot run without ours.
         Some(BarrierEvent::PeerRelaunches)
     } else {
         None

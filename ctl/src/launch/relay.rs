@@ -47,12 +47,16 @@ pub struct Relay {
 impl Relay {
     /// Gives `command` pipes for its standard output and error, and starts a thread that copies from each.
     pub fn attach(command: &mut Command, run: &RunDir, job_output: JobOutput) -> io::Result<Relay> {
+        // Nothing is ever sent on this channel. Each copying thread holds a sender, so the channel disconnects once all
+        // the job's output has been copied.
         let (alive, output_ended) = crossbeam_channel::bounded(0);
         let relay = Relay { log_path: run.ending_log(), log: Arc::default(), output_ended, writing: Arc::default() };
         let (stderr_reader, stderr_writer) = io::pipe()?;
         relay.spawn_copier(stderr_reader, io::stderr(), alive.clone());
         match job_output {
             JobOutput::Merged => {
+                // The job's standard output joins its standard error, so that our standard output holds only our
+                // report.
                 command.stdout(stderr_writer.try_clone()?);
             }
             JobOutput::Own => {
@@ -77,7 +81,10 @@ impl Relay {
             // of a secret wait here for the next read.
             let mut held_back = Vec::new();
             while let Ok(length @ 1..) = pipe.read(&mut buffer) {
+                // The lock is held shared for the length of the write. `drain` takes it exclusively, to wait for that
+                // write.
                 let _writing = writing.read();
+                // `log` is unset until the output is diverted, and holds `None` if the log file could not be created.
                 let written = match log.get().and_then(Option::as_ref) {
                     Some(mut file) => {
                         let mut masked = secrets::mask_own(&[&held_back, &buffer[..length]].concat());
@@ -115,9 +122,13 @@ impl Relay {
     /// this gives up after a short time, but it always lets a write that is under way finish.
     pub fn drain(&self) {
         for _ in 0..DRAIN_ROUNDS {
+            // Nothing is ever sent on this channel. It disconnects once every thread that copies the output has
+            // finished.
             if self.output_ended.recv_timeout(DRAIN_WAIT) != Err(RecvTimeoutError::Timeout) {
                 return;
             }
+            // A copying thread holds this lock shared while it writes, which is slow if our own output is read slowly.
+            // Taking the lock exclusively, and releasing it at once, waits for that write.
             drop(self.writing.write());
         }
     }

@@ -93,6 +93,7 @@ impl NoValueOptions {
 /// Fails if `job` goes through a launcher such as `srun` or `ssh`, whose processes we cannot reach. The error shows the
 /// command line that would work.
 pub fn check(job: &[OsString]) -> Result<()> {
+    // `ours` is our own part of the command line, such as `rangeshim ncu`. The job's part comes after the `--`.
     let ours: Vec<_> = std::env::args_os().take_while(|word| word != "--").collect();
     let Some(advice) = advice(&ours, job) else { return Ok(()) };
     let words = masked_words(job).texts;
@@ -112,6 +113,8 @@ fn advice(ours: &[OsString], job: &[OsString]) -> Option<String> {
 
     let MaskedWords { bytes, texts: words } = masked_words(job);
     let launcher_at = program_in(&words);
+    // `command_at` is the index of the command that the launcher runs: after `srun`'s options, after docker's image,
+    // after ssh's host, or after kubectl's `--`.
     let (instruction, command_at) = match base_name(&words[launcher_at]) {
         "srun" => ("put it inside each task", SRUN.skip_options(&words, launcher_at + 1)),
         "docker" | "podman" => {
@@ -125,6 +128,7 @@ fn advice(ours: &[OsString], job: &[OsString]) -> Option<String> {
         }
         "kubectl" => (ON_THE_FAR_SIDE, words.iter().position(|word| word == "--").map_or(words.len(), |at| at + 1)),
         "sbatch" => {
+            // The job's real command is inside the batch script, so the advice can only show a pattern.
             let line = line_with_ours_between(&["srun".into()], &placeholder);
             return Some(format!("inside the batch script, put it in front of the job's command:\n  {line}"));
         }

@@ -39,9 +39,12 @@ impl Role {
             None => Role::infer(&start.job)?,
         };
         let role = if role == (Role::Node { of: 1 }) { Role::Alone } else { role };
+        // Without `--out`, the processes can agree on a directory only by naming it after the `srun` or `mpirun` that
+        // has started them all. `launcher::step` gives that name.
         if role != Role::Alone && start.out.is_none() && launcher::step().is_none() {
             let fault = "this job has other nodes or tasks, which must share a run directory: give each the same --out DIR, \
                          on a file system that they all see";
+            // A real run fails here. A dry run starts nothing, so it only warns.
             ensure!(start.dry_run, fault);
             output::warn(fault);
         }
@@ -84,6 +87,8 @@ impl Role {
 /// arguments are left out, because they may have the same names as the launcher's.
 fn words_before_script(argv: &[OsString]) -> Vec<&str> {
     let mut words: Vec<_> = argv.iter().map(|word| word.to_str().unwrap_or("")).collect();
+    // The script is the first word that is neither an option nor an option's value. A word that ends in `.py` is taken
+    // for the script even after an option, because that option may be an unknown one that takes no value.
     let is_script = |previous: &str, word: &str| {
         let is_option_value =
             previous.starts_with('-') && !previous.contains('=') && !OPTIONS_WITHOUT_VALUE.contains(&previous);
@@ -101,6 +106,7 @@ fn words_before_script(argv: &[OsString]) -> Vec<&str> {
 fn stated_nodes(argv: &[OsString]) -> Result<u32> {
     let words = words_before_script(argv);
     let given = value_of(&words, &["--nnodes", "--num_machines", "--num-machines"]);
+    // torchrun reads `PET_NNODES` as the default of its `--nnodes`.
     let text = given.map(String::from).or_else(|| vars::get("PET_NNODES")).unwrap_or_default();
     let (fewest, most) = text.split_once(':').unwrap_or((&text, &text));
     ensure!(fewest == most, "this job may have {fewest} to {most} nodes; say how many it will have with --nodes N");

@@ -61,6 +61,7 @@ impl ReceivedSignal {
 pub(super) fn listen() -> Result<Receiver<ReceivedSignal>> {
     // A signal that `nohup` or a shell has set to be ignored stays so, for us and for the job.
     let ignored = procfs::process::Process::myself().and_then(|me| me.status()).map_or(0, |status| status.sigign);
+    // `ignored` is a bit mask, in which bit N - 1 stands for signal N.
     let is_ignored = |number: i32| ignored >> (number - 1) & 1 != 0;
     let numbers = ENDING_SIGNALS.iter().chain(&PASSED_ON_SIGNALS).map(|signal| signal.as_raw());
     let wanted = numbers.filter(|number| !is_ignored(*number));
@@ -70,6 +71,8 @@ pub(super) fn listen() -> Result<Receiver<ReceivedSignal>> {
     std::thread::spawn(move || {
         for origin in &mut incoming {
             if let Some(signal) = Signal::from_named_raw(origin.signal) {
+                // The signals of a terminal, such as Ctrl-C, come from the kernel, whereas those of `kill` come from a
+                // process.
                 _ = sender.send(ReceivedSignal { signal, from_terminal: origin.cause == Cause::Kernel });
             }
         }
@@ -91,6 +94,8 @@ static WAS_SIGPIPE_IGNORED: AtomicBool = AtomicBool::new(false);
 #[used]
 #[unsafe(link_section = ".init_array")]
 static NOTE_SIGPIPE: extern "C" fn() = {
+    /// Records whether this process was started with SIGPIPE ignored, so that the job can be started in the same way.
+    /// This runs before `main`, because by then Rust's runtime has set SIGPIPE to be ignored in any case.
     extern "C" fn note() {
         // SAFETY: all zeros is a valid `sigaction` struct, and with a null new action the call only fills in `action`.
         let action = unsafe {
@@ -109,6 +114,8 @@ pub(super) fn pass_on_sigpipe(command: &mut Command) {
         // SAFETY: the closure makes one system call, which is allowed between fork and exec.
         unsafe {
             command.pre_exec(|| {
+                // Rust has reset SIGPIPE to its default in the child by now, so the child would not inherit our
+                // setting.
                 libc::signal(libc::SIGPIPE, libc::SIG_IGN);
                 Ok(())
             })

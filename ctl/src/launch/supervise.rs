@@ -72,6 +72,7 @@ impl Outcome {
     /// this process dies of it too: see [`ReceivedSignal::exit`].
     pub fn exit_code(&self) -> ExitCode {
         match self.interrupted {
+            // Both codes are 128 + N if the job has died of the same signal N that interrupted us.
             Some(signal) if signal.code() == self.code() => signal.exit(),
             _ => self.code().into(),
         }
@@ -108,8 +109,10 @@ impl Supervisor {
         let no_lines = crossbeam_channel::never();
         let EndedJob { outcome, watcher_result } = self.spawn_and_watch(command, watcher, None, &no_lines)?;
         if outcome.interrupted.is_some() {
+            // The remaining processes get the same signal, and a long time to exit, as they may be saving a checkpoint.
             self.end_leftovers(outcome.interrupted, CHECKPOINT_GRACE);
         } else if outcome.stopped.is_some() {
+            // We have ended the job ourselves, with the SIGINT that is `POLITE_SIGNAL`. The rest get only a short time.
             self.end_leftovers(Some(POLITE_SIGNAL), LEFTOVER_GRACE);
         }
         watcher_result.map(|()| outcome)
@@ -117,6 +120,7 @@ impl Supervisor {
 
     /// Runs a profiler or a job, gives each line of its output to `watcher`, and then ends every process that is left.
     pub fn run_captured(&self, mut command: Command, watcher: &mut dyn Watcher) -> Result<Outcome> {
+        // Nothing is started if a signal such as Ctrl-C has already asked us to end.
         self.check()?;
         let (reader, writer) = std::io::pipe()?;
         command.stdout(writer.try_clone()?).stderr(writer);
@@ -127,6 +131,8 @@ impl Supervisor {
         let ended = self.spawn_and_watch(command, watcher, Some(PROFILER_GRACE), &lines)?;
         let EndedJob { outcome, watcher_result } = ended;
         self.end_leftovers(outcome.interrupted, LEFTOVER_GRACE);
+        // The output that is still in the pipe is handed over. The timeout is for a process that could not be ended,
+        // and keeps the pipe open.
         while let Ok(line) = lines.recv_timeout(LEFTOVER_GRACE) {
             watcher.line(&line, outcome.stopped);
         }
@@ -167,6 +173,8 @@ impl Supervisor {
         let forwarder = Forwarder { tree: &self.tree, root: Pid::from_child(&child), kills_at_interrupt: false.into() };
         let (sender, forwarded) = crossbeam_channel::unbounded();
         let mut ended = std::thread::scope(|scope| {
+            // The forwarding thread returns when this sender is dropped, at the end of the closure. Only then can the
+            // scope end.
             let (_stops_when_dropped, stop) = crossbeam_channel::bounded(0);
             let forwarder = &forwarder;
             let signals = &self.signals;
@@ -184,6 +192,7 @@ impl Supervisor {
             job.watch_until_exit(watcher, lines.clone())
         });
 
+        // A signal that was forwarded just as the job exited may still be unread in the channel.
         let outcome = &mut ended.outcome;
         outcome.interrupted = outcome.interrupted.or_else(|| self.take_interrupt(&forwarded));
         // A terminal signals the job and us at once, so the job can die of a Ctrl-C before our handler has queued ours.
@@ -244,6 +253,8 @@ impl Supervisor {
                     ));
                 }
             }
+            // A Ctrl-C kills the job only if it comes after the message above. Earlier ones are taken from the queue
+            // and dropped.
             let user_asks_to_kill = || {
                 let interrupt = self.take_interrupt(&self.signals);
                 interrupt.is_some_and(|interrupt| has_offered_ctrl_c && interrupt.signal == Signal::INT)
@@ -298,12 +309,15 @@ impl RunningJob<'_> {
                 let outcome = Outcome { status, interrupted, stopped: self.stopped };
                 return EndedJob { outcome, watcher_result: self.watcher_result };
             }
+            // `stopping_since` is when we sent the job SIGINT because `watcher` wanted it ended. `interrupt` is a
+            // signal from outside that has asked the job to end. Once either is set, `watcher` is no longer polled.
             if self.stopping_since.is_some_and(|since| since.elapsed() > ENDING_GRACE) {
                 self.supervisor.tree.signal_all(Signal::KILL);
             } else if self.stopping_since.is_none() && self.interrupt.is_none() {
                 self.poll_watcher(watcher);
             }
             if let Some(interrupt) = self.interrupt {
+                // If the job is slow to end, this kills it, or tells the user that a second Ctrl-C will.
                 self.escalate_interrupt(interrupt);
             }
         }
@@ -317,6 +331,8 @@ impl RunningJob<'_> {
                 if let Ok(received) = received
                     && received.asks_to_end()
                 {
+                    // Only the first such signal is kept. `interrupt` holds it for this job, and the supervisor holds
+                    // it for good, so that its `check` fails from now on.
                     self.interrupt.get_or_insert(Interrupt::seen_now(received));
                     self.supervisor.remember_interrupt(received);
                 }
@@ -357,6 +373,7 @@ impl RunningJob<'_> {
         if self.kill_after.is_some_and(|limit| interrupt.seen_at.elapsed() > limit) {
             self.supervisor.tree.signal_all(Signal::KILL);
         } else if interrupt.received.signal == Signal::INT && interrupt.seen_at.elapsed() > LEFTOVER_GRACE {
+            // Setting this flag also makes the thread that forwards signals answer the next SIGINT with SIGKILL.
             let has_told_the_user = self.forwarder.kills_at_interrupt.swap(true, Relaxed);
             if !has_told_the_user {
                 output::say("waiting for the job to end; press Ctrl-C again to kill it");

@@ -71,17 +71,22 @@ type Histories = BTreeMap<PathBuf, History>;
 /// Returns `job` with the environment variables that make each rank record its NCCL calls in a journal file in
 /// `folder`, and profile nothing.
 pub fn prepare(mut job: Job, folder: &Path, options: &Options) -> Job {
+    // Our library treats an empty variable as unset, so the empty values cancel any that the user has set.
     job.set(vars::DIR, folder)
         .set(vars::POLICY, "")
         .set(vars::METRICS, "")
         .set(vars::TIME, "")
         .set(vars::EXPLAIN, "")
         .set(vars::MARKER, "none");
+    // `EVERY_KERNEL` matches each kernel launch but skips them all, so that the kernels' names are recorded and no
+    // profiler range opens.
     job.set(vars::SELECT, if options.kernels { EVERY_KERNEL } else { "" });
+    // Unless the user has said otherwise, each call's place in the job's code is recorded, and the journal is large.
     for (name, default) in [(vars::SITES, "1".to_owned()), (vars::CALLS, JOURNAL_CALLS.to_string())] {
         job.set(name, vars::get(name).unwrap_or(default));
     }
     if options.kernels {
+        // Otherwise the library would warn that the selector `EVERY_KERNEL` has got no profiler range.
         job.set(vars::LOG, "off");
     }
     job
@@ -91,14 +96,17 @@ pub fn prepare(mut job: Job, folder: &Path, options: &Options) -> Job {
 /// nodes' ranks, and returns what it has found. The other nodes only run their ranks, and return `None`.
 pub fn run(peers: &Peers, job: Job, folder: &Path, options: &Options) -> Result<Option<Survey>> {
     std::fs::create_dir_all(folder)?;
+    // The nodes number the job's successive starts, so that what they tell each other refers to the same one.
     peers.next_launch()?;
     let job = prepare(job, folder, options);
     if !peers.leads() {
         output::say("the first node or task prints what is found");
+        // This runs our ranks until they exit or the leading node is done.
         peers.follow(&job, None)?;
         peers.barrier()?;
         return Ok(None);
     }
+    // The surveyor reads the ranks' calls while the job runs, and has the job ended once they repeat.
     let mut surveyor = Surveyor {
         peers,
         folder,
@@ -110,12 +118,16 @@ pub fn run(peers: &Peers, job: Job, folder: &Path, options: &Options) -> Result<
         judging: Throttle::one_part_in(READING_TIME_PARTS),
     };
     let outcome = peers.supervisor.run_captured(job.command(), &mut surveyor)?;
+    // The other nodes are told to end their ranks too. Once they have reached the barrier, their journal files are
+    // final.
     peers.end_launch(LaunchEnd::ForAll)?;
     if outcome.interrupted.is_none() {
         peers.barrier()?;
     }
+    // A killed rank may have left its newest journal in a node-local file. This moves those of this node into `folder`.
     rundir::collect_journals(folder);
     read_new_calls(&mut surveyor.histories, folder)?;
+    // The job is over, so every rank is taken to be gone without a look at its process.
     let job = job_model(&surveyor.histories, |_| Life::Killed);
     Ok(Some(Survey { job, histories: surveyor.histories, outcome }))
 }
@@ -138,7 +150,11 @@ impl Watcher for Surveyor<'_> {
     /// Reads the ranks' new NCCL calls. Has the job ended once its training step is known, at the time limit, after a
     /// stall, or when another node has ended its ranks.
     fn check(&mut self, processes: &ProcessTree) -> Result<Option<StopReason>> {
+        // `reading` and `judging` are throttles, which skip their closure if it has run too recently.
         self.reading.run(|| read_new_calls(&mut self.histories, self.folder));
+        // `patience` is how long a pattern of calls must go on repeating to count as the training step. It is usually
+        // longer for a pattern that may be only a micro-batch, but a time that the user has given holds for every
+        // pattern.
         let patience = self.options.settle.map_or(Patience::USUAL, |given| Patience { least: given, in_doubt: given });
         if self.judging.look(|| is_step_known(&mut self.histories, patience)) {
             return Ok(Some(StopReason::Complete));
@@ -187,6 +203,8 @@ fn job_model(histories: &Histories, life_of: impl Fn(&Snapshot) -> Life) -> job:
 /// Searches each rank's calls for a repeating training step, and returns whether every rank has one. Ranks that have
 /// made no call do not count, nor do ranks that a restart of the job has replaced.
 fn is_step_known(histories: &mut Histories, patience: Patience) -> bool {
+    // The job's model is built only to learn which ranks a restart has replaced. The model needs to know whose
+    // processes are alive, which `lives` tells from a single read of the journals.
     let lives = Lives::at_a_glance(&[]);
     let job = job_model(histories, |journal| lives.of(journal));
     let current_files: BTreeSet<_> = job.current_ranks().map(|rank| &rank.file).collect();
@@ -194,6 +212,8 @@ fn is_step_known(histories: &mut Histories, patience: Patience) -> bool {
     let mut callers = Vec::from_iter(callers.map(|(_, history)| history));
     let now = Instant::now();
     for history in &mut callers {
+        // This sets `is_settled` if one pattern of the rank's calls has gone on repeating for as long as `patience`
+        // asks.
         history.judge(patience, now);
     }
     !callers.is_empty() && callers.iter().all(|history| history.is_settled)
@@ -227,6 +247,7 @@ impl Survey {
             _ if !self.outcome.status.success() => {
                 bail!("the job ended with status {} before its first NCCL operation", self.outcome.code())
             }
+            // No process has written a journal file, so our library has not seen NCCL being used at all.
             _ if self.histories.is_empty() => bail!("{NO_NCCL}, or link NCCL statically"),
             _ if self.current_histories().all(has_only_one_rank_comms) => {
                 bail!("the job ran no NCCL operation: every communicator had one rank; run 2 ranks or more")
@@ -247,6 +268,8 @@ impl Survey {
         self.warn_of_early_end();
         warn_of_doubtful_steps(listing);
         self.warn_of_lost_calls();
+        // A selector finds its call by skipping a number of earlier ones. That number is not exact if the rank's
+        // earliest calls are no longer known.
         if !listing.is_exact && !listing.steps.is_empty() {
             output::warn("the step was not seen among the first calls, so a row's selector may pick a call before it");
         }
@@ -257,6 +280,7 @@ impl Survey {
 
     /// Warns that no repeating pattern of NCCL calls was found.
     fn warn_of_no_step(&self) {
+        // If only a rank's latest calls were kept, it may have a step that is longer than the longest that we can find.
         let limit = match self.current_histories().any(History::is_partial) {
             true => format!(" within {} calls", HumanCount(steps::LONGEST as u64)),
             false => String::new(),

@@ -87,7 +87,9 @@ fn parse_version(text: &str) -> Option<(u32, u32)> {
 /// Returns the first cell of each row of a list that ncu has printed, without the headings. The list may be CSV or a
 /// padded table, because older versions print a table even when asked for CSV.
 fn first_column(text: &str) -> Vec<String> {
+    // In CSV the first cell is in quotes. In a padded table it ends at the first space.
     let cells = text.lines().filter_map(|line| line.strip_prefix('"').unwrap_or(line).split(['"', ' ']).next());
+    // This drops the headings, and the lines that are rules of dashes, messages like `==WARNING==`, or indented.
     let is_name = |cell: &&str| {
         cell.starts_with(char::is_alphabetic) && !["Identifier", "Metric", "Device", "Chip"].contains(cell)
     };

@@ -37,6 +37,7 @@ struct TableStart {
 /// Finds the header row of a CSV export of ncu's, which is the first line that begins with the column `ID`. A file that
 /// a spreadsheet has saved again may have a byte order mark, no quotes, and another separator.
 fn find_header(text: &str) -> Option<TableStart> {
+    // A byte order mark counts as a line end here, so that a header right after it is found.
     let after_line_ends = text.match_indices(['\n', '\r', '\u{feff}']).map(|(at, line_end)| at + line_end.len());
     let mut line_starts = std::iter::once(0).chain(after_line_ends);
     line_starts.find_map(|offset| {
@@ -85,7 +86,9 @@ impl Columns {
             header.iter().position(|title| title.contains(name)).with_context(|| format!("it has no column `{name}`"))
         };
         let pid = column("Process ID")?;
+        // This column holds the NVTX ranges around what was profiled. An export need not have it.
         let nvtx = column("Push/Pop_Range").ok();
+        // The `details` page has a row for each metric. The `raw` page has a column for each, and so no `Metric Name`.
         let page = match column("Metric Name") {
             Ok(name) => Page::Details { name, unit: column("Metric Unit")?, value: column("Metric Value")? },
             Err(_) => Page::Raw,
@@ -109,6 +112,8 @@ impl Columns {
     /// off.
     fn metric_rows<'a>(&self, header: &'a StringRecord, rows: &'a [StringRecord]) -> Result<Vec<MetricRow<'a>>> {
         let cells_needed = self.cells_needed(header);
+        // On the `details` page each row holds one metric. On the `raw` page each metric has a column: the first row
+        // holds the units, and each later row holds the values for one profiled range.
         let rows_of_units = if matches!(self.page, Page::Raw) { 1 } else { 0 };
         let mut metric_rows = Vec::new();
         for row in rows.iter().skip(rows_of_units) {
@@ -146,7 +151,9 @@ pub fn parse(text: &str) -> Result<Vec<NcuResult>> {
     let rows = reader.records().collect::<Result<Vec<_>, _>>()?;
     let columns = Columns::find(&header)?;
     let rows = columns.metric_rows(&header, &rows)?;
+    // Whether the numbers have a decimal point or a decimal comma depends on the locale in which they were written.
     let decimal_mark = decimal_mark_of(&rows);
+    // The rows of one profiled range follow each other, and have the same `ID`.
     let rows_by_result = rows.chunk_by(|row, next| row.cells[ID_COLUMN] == next.cells[ID_COLUMN]);
     rows_by_result.map(|rows| result_of(rows, &columns, decimal_mark)).collect()
 }

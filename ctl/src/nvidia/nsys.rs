@@ -28,6 +28,7 @@ fn bundled_in(root: PathBuf) -> impl Iterator<Item = PathBuf> {
         folder.file_name().is_some_and(|name| name.as_encoded_bytes().starts_with(b"nsight-compute"))
     };
     let installations = entries(&root).filter(is_nsight).chain([root]);
+    // Nsight Compute keeps its nsys at `host/PLATFORM/nsys`.
     installations.flat_map(|folder| entries(&folder.join("host"))).map(|folder| folder.join("nsys"))
 }
 
@@ -45,6 +46,7 @@ impl Nsys {
             return Nsys::open(inside.unwrap_or(path.into()))
                 .with_context(|| format!("{} is not Nsight Systems", path.display()));
         }
+        // An ncu at `PREFIX/bin/ncu` gives `PREFIX`, below which Nsight Compute and its own nsys may be installed.
         let ncu_prefixes = programs::copies_of("ncu").filter_map(|ncu| Some(ncu.parent()?.parent()?.to_owned()));
         let bundled = toolkit::folders().chain(ncu_prefixes).flat_map(bundled_in);
         programs::copies_of("nsys").chain(bundled).find_map(Nsys::open).context(
@@ -78,6 +80,7 @@ impl Nsys {
             .arg(output_flag(&stem))
             .arg("true");
         let mut last_output = command.env("TMPDIR", folder.path()).stdin(Stdio::null()).output()?;
+        // nsys first writes a raw `.qdstrm` file. Some installations leave that unconverted, so we run their converter.
         if raw_stream.exists()
             && !report.exists()
             && let Some(mut importer) = self.import_command(&raw_stream)
@@ -93,6 +96,8 @@ impl Nsys {
     /// Returns the command that converts a raw `.qdstrm` file to a report, or `None` if this nsys comes without the
     /// converter. Some installations of nsys leave the raw file unconverted, although they have the converter.
     pub fn import_command(&self, stream: &Path) -> Option<Command> {
+        // nsys is at `INSTALLATION/target-…/nsys`, and the converter is in a folder beside that, such as
+        // `host-linux-x64`.
         let installation = self.path.canonicalize().ok()?.parent()?.parent()?.to_owned();
         let importer =
             entries(&installation).map(|folder| folder.join("QdstrmImporter")).find(|path| path.is_file())?;

@@ -63,6 +63,8 @@ fn value_inside_text(text: &[u8], start: usize) -> Range<usize> {
     let (start, terminators): (usize, &[u8]) = match text[start..] {
         [b'"', ..] => (start + 1, b"\""),
         [b'\'', ..] => (start + 1, b"'"),
+        // A value in escaped quotes, as in JSON inside a quoted shell string, ends at the backslash of the closing
+        // `\"`.
         [b'\\', b'"', ..] => (start + 2, b"\\"),
         _ => (start, b" \t\n\"'&;|,)}"),
     };
@@ -80,6 +82,7 @@ fn value_inside_text(text: &[u8], start: usize) -> Range<usize> {
 /// command line (`A=1 python train.py`).
 fn value_of_setting(word: &[u8], start: usize) -> Range<usize> {
     let rest = &word[start..];
+    // `LATER_ARGUMENT` matches a flag or a script's name, which shows that the word holds a whole command line.
     if rest.contains(&b' ') && LATER_ARGUMENT.is_match(rest) {
         return value_inside_text(word, start);
     }
@@ -118,9 +121,12 @@ fn secrets_by_name(word: &[u8], previous_word: &[u8]) -> Vec<Range<usize>> {
     // The word after `-c` or `-lc` is a shell script.
     let is_script = matches!(previous_word, [b'-', .., b'c'] if previous_word[1] != b'-');
     let secret_after = |found: Captures| {
+        // `NAME_BEFORE_VALUE` captures the name of a setting (`NAME=` or `"name": `) as group 1, or that of a flag
+        // (`--name `) as group 2. The whole match ends where the value begins.
         let setting_name = found.get(1);
         let name = setting_name.or(found.get(2))?;
         let value_start = found.get(0)?.end();
+        // A flag's dashes, or the `+` of a Hydra override like `+wandb.key=abc`, may come before the name.
         let name_starts_the_word = word[..name.start()].iter().all(|byte| b"-+".contains(byte));
         // In a word that is one setting, like `--token=a b`, the value may hold spaces and punctuation. In a longer
         // text, those end an unquoted value.
@@ -141,6 +147,7 @@ fn secrets_by_shape(word: &[u8], previous_word: &[u8]) -> Vec<Range<usize>> {
     let both_words = [previous_word, b" ", word].concat();
     let word_start = previous_word.len() + 1;
     let range_in_word = |found: Captures| {
+        // Each alternative of the pattern has one capture group, which is the secret. Group 0 is the whole match.
         let secret = found.iter().skip(1).flatten().next()?;
         // A secret that starts in the previous word is skipped here, since it is found when that word is searched.
         let start = secret.start().checked_sub(word_start)?;
@@ -205,6 +212,8 @@ pub fn mask_own(text: &[u8]) -> Vec<u8> {
     const SHORTEST_SECRET: usize = 4;
     let mut text = text.to_vec();
     for secret in OWN_SECRETS.iter().filter(|secret| secret.len() >= SHORTEST_SECRET) {
+        // The search runs backwards, so that replacing one occurrence does not move those that are still to be
+        // replaced.
         for start in Vec::from_iter(memchr::memmem::rfind_iter(&text, secret)) {
             text.splice(start..start + secret.len(), MASK.bytes());
         }

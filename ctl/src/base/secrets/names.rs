@@ -73,6 +73,8 @@ fn words_of(name: &[u8]) -> Vec<String> {
 pub fn is_secret(name: &[u8], value: &[u8]) -> bool {
     let words = words_of(name);
     let value_text = String::from_utf8_lossy(value);
+    // A flag that starts with a word like `no`, as `--no-auth` does, takes no value. `NO_SECRETS` lists values like
+    // `true` and `none`.
     let is_switch = words.first().is_some_and(|first| is_among(first, SWITCHES));
     if value.is_empty() || is_among(&value_text, NO_SECRETS) || is_switch {
         return false;
@@ -80,11 +82,14 @@ pub fn is_secret(name: &[u8], value: &[u8]) -> bool {
     let mut from_the_end = words.iter().rev().map(String::as_str);
     let last_word = from_the_end.next().unwrap_or("");
     let word_before = from_the_end.next().unwrap_or("");
+    // Some last words are ambiguous, so the word before decides: `api_key`, `hf_token` and `db_pass` hold secrets, but
+    // `sort_key`, `eos_token` and `forward_pass` do not.
     let has_secret_ending = match last_word {
         "key" | "keys" => is_among(word_before, SECRET_KEYS),
         "token" => !is_among(word_before, MODEL_TOKENS) && !is_about_a_models_token(&value_text),
         "pass" | "pwd" => is_among(word_before, PASSWORD_OWNERS),
         _ => SECRET_ENDINGS.split(' ').any(|ending| last_word.ends_with(ending)),
     };
+    // If the value looks random, a word like `key` or `token` anywhere in the name is enough.
     has_secret_ending || (looks_like_a_key(value) && words.iter().any(|word| is_among(word, SECRET_WORDS)))
 }

@@ -63,13 +63,18 @@ impl Lease {
         self.is_held
     }
 
-    /// Renews the lease if this process holds it, and takes it if it is free or abandoned. A process that cannot write
-    /// the lease file acts as the holder, so that some process always watches the job for a stall.
+    /// Renews the lease if this process holds it, and takes it if it is free or abandoned. The holder is the one
+    /// `rangeshim` process that watches all the job's ranks for a stall. A process that cannot write the lease file
+    /// acts as the holder, so that some process always watches.
     pub fn renew(&mut self, now: AwakeInstant) {
+        // `own` is what we write in the lease file: our name, and a counter whose change shows that we are alive.
         self.own.renewals += 1;
         self.is_held = match rundir::read_json_afresh::<Claim>(&self.file) {
+            // There is no lease file. Of several processes that try to create it at once, only one gets `true`.
             Ok(None) => rundir::create_json(&self.file, &self.own).unwrap_or(true),
             Ok(Some(claim)) if claim.holder != self.own.holder => {
+                // Another process holds the lease. If its file has long been unchanged, we write our own name there,
+                // but learn only from the next read whether we have won, since several processes may write at once.
                 self.note_others_claim(claim, now);
                 self.take_over_if_abandoned(now)
             }
@@ -77,6 +82,7 @@ impl Lease {
             // counts as an unchanged file.
             Err(_) if !self.is_held => self.take_over_if_abandoned(now),
             _ => {
+                // The file has our name, or could not be read while we held the lease.
                 _ = rundir::write_json(&self.file, &self.own);
                 true
             }
@@ -84,13 +90,15 @@ impl Lease {
     }
 
     /// Records `claim`, the content that another process has written in the lease file, and when that content last
-    /// changed.
+    /// changed. The file names the one process that watches the job for a stall, and we take over from that process if
+    /// it leaves the file unchanged for longer than `patience`.
     fn note_others_claim(&mut self, claim: Claim, now: AwakeInstant) {
         if self.seen.as_ref() == Some(&claim) {
             return;
         }
         let has_changed_hands = match &self.seen {
             Some(seen) => seen.holder != claim.holder,
+            // This is the first time that we see another's name. The lease has changed hands only if we held it so far.
             None => self.is_held,
         };
         // The lease's previous holder may have missed its renewals only because a large job's journal files are slow to
@@ -114,8 +122,8 @@ impl Lease {
 }
 
 impl Drop for Lease {
-    /// If this process holds the lease, removes the lease file so that another takes over at once. The file's folder is
-    /// removed too, if it is empty.
+    /// If this process holds the lease, which makes it the one to watch the job for a stall, removes the lease file so
+    /// that another takes over at once. The file's folder is removed too, if it is empty.
     fn drop(&mut self) {
         if self.is_held {
             _ = fs::remove_file(&self.file);

@@ -155,12 +155,16 @@ impl StallGuard {
         let ends_the_job = end_after.is_some();
         let timeout = end_after.unwrap_or(DEFAULT_TIMEOUT);
         let now = AwakeInstant::now();
+        // The guard's name includes the time, because one process may start the job several times, with a new guard for
+        // each.
         let name = format!("{}-{}-{}", rundir::host(), std::process::id(), journal::now());
         // The stall guard that holds a lease watches the job on behalf of the other nodes' guards, which works only if
         // they have the same settings. So each combination of settings has its own lease file.
         let is_profiling = purpose == JobPurpose::Profiling;
         let settings = format!("{}ms-{}{}", timeout.as_millis(), u8::from(ends_the_job), u8::from(is_profiling));
         let lease_file = shared_file(folder, &format!("lease-{settings}.json"));
+        // For a job that does real work, kernel launches between NCCL calls count as progress. A job that runs only to
+        // be profiled must get on with its NCCL calls.
         let counts_kernels = purpose == JobPurpose::RealWork;
         StallGuard {
             folder: folder.to_owned(),
@@ -178,6 +182,8 @@ impl StallGuard {
             last_progress: now,
             reported: None,
             last_diagnosis: None,
+            // An alarm is a file with a node's decision to end the job. One that exists already is from an earlier
+            // start of the job, so its writer is noted in order to ignore it.
             earlier_alarm: read_alarm(folder).map(|alarm| alarm.raised_by),
             end_at: None,
         }
@@ -196,6 +202,8 @@ impl StallGuard {
     /// Checks the job for a stall if enough time has passed since the last check. Returns whether the job must be ended
     /// now.
     fn must_end(&mut self, tree: &ProcessTree) -> bool {
+        // `look_for_stall` sets `end_at` once a stall is to end the job. That time can be some seconds ahead, so that
+        // other nodes can first read their ranks' call stacks.
         if self.end_at.is_none() && self.last_look.elapsed() >= self.time_between_looks() {
             self.look_for_stall(tree);
             self.last_look = AwakeInstant::now();
@@ -207,6 +215,8 @@ impl StallGuard {
     /// process, the holder of the lease, checks the progress of all ranks. The other processes only tell it when their
     /// ranks are saving a checkpoint.
     fn look_for_stall(&mut self, tree: &ProcessTree) {
+        // An alarm is the file in which a node announces its decision to end the job. `earlier_alarm` names the writer
+        // of an alarm that is left from an earlier start of the job, and that does not count.
         if self.ends_the_job
             && let Some(alarm) = read_alarm(&self.folder)
             && self.earlier_alarm.as_ref() != Some(&alarm.raised_by)
@@ -217,6 +227,8 @@ impl StallGuard {
         let is_saving_checkpoint = self.is_saving_checkpoint(tree);
         if self.last_lease_renewal.is_none_or(|when| now - when >= time_between_renewals(self.timeout)) {
             self.last_lease_renewal = Some(now);
+            // The lease is a file that names the one process that watches all ranks. This keeps the lease if we hold
+            // it, and takes it if it is free or its holder has stopped renewing it.
             self.lease.renew(now);
         }
         if !self.lease.is_held() {
@@ -224,13 +236,16 @@ impl StallGuard {
             // one takes over, its stall timeout must count from then.
             self.last_progress = now;
             if is_saving_checkpoint {
+                // The holder takes any change of this time stamp for progress.
                 _ = rundir::write_json(&shared_file(&self.folder, CHECKPOINT_FILE), &journal::now());
             }
             return;
         }
+        // A diagnosis is due after a stall timeout without progress, and again after each further half of a timeout.
         let is_diagnosis_due = self.is_diagnosis_due(now);
         if is_saving_checkpoint || self.has_job_progressed(now, is_diagnosis_due) {
             self.last_progress = AwakeInstant::now();
+            // Forget the last diagnosis, so that a later stall is reported even if it looks the same.
             self.reported = None;
         } else if is_diagnosis_due {
             self.diagnose_stall();
@@ -249,13 +264,16 @@ impl StallGuard {
     /// is read. All ranks' files are read once that one has not changed for a tenth of the stall timeout, and before a
     /// stall is diagnosed.
     fn has_job_progressed(&mut self, now: AwakeInstant, is_diagnosis_due: bool) -> bool {
+        // The witness is the one rank whose file is usually read. It was chosen because it had lately made progress.
         if self.progress.has_witness_moved() {
             return true;
         }
         let time_without_news = now - self.last_progress.max(self.last_full_read);
+        // `time_between_renewals` is a tenth of the stall timeout, within bounds.
         if !is_diagnosis_due && time_without_news < time_between_renewals(self.timeout) {
             return false;
         }
+        // A node that is saving a checkpoint keeps writing the time in this file, so any change counts as progress.
         let stamp = rundir::read_json_afresh(&shared_file(&self.folder, CHECKPOINT_FILE)).ok().flatten();
         let is_another_node_saving = stamp != self.checkpoint_stamp;
         self.checkpoint_stamp = stamp;
@@ -280,8 +298,12 @@ impl StallGuard {
     /// schedules the end.
     fn diagnose_stall(&mut self) {
         self.last_diagnosis = Some(AwakeInstant::now());
+        // Our pid says under which process the job runs on this node. `lives` tells which ranks' processes are alive,
+        // from the heartbeats that we have followed in their journal files.
         let Ok(inspection) = Inspection::of(&self.folder, &[std::process::id()], &self.progress.lives) else { return };
         let Inspection { status, findings, shows_a_hang, suspects, silent } = inspection;
+        // A job that does real work may go long without NCCL calls, as while it loads data, so it has stalled only if
+        // the diagnosis shows a hang. For a job that runs only to be profiled, the lack of progress is enough.
         let is_stall = shows_a_hang || self.purpose == JobPurpose::Profiling;
         if !is_stall || self.reported.as_ref() == Some(&findings) {
             return;
@@ -291,6 +313,8 @@ impl StallGuard {
         if !self.ends_the_job {
             return;
         }
+        // The other nodes poll for this file. `suspects` are the processes that may have caused the stall, and `silent`
+        // are those in which we have found no sign of life.
         let alarm = Alarm { raised_by: self.name.clone(), timeout: self.timeout, status, suspects, silent };
         // A failure to write our decision to end the job is ignored: once this process has left, the other nodes find
         // the stall by themselves.
@@ -304,6 +328,9 @@ impl StallGuard {
     fn follow_alarm(&mut self, alarm: Alarm) {
         let Alarm { timeout, mut status, suspects, silent, .. } = alarm;
         let has_suspect_here = suspects.iter().any(Suspect::is_here);
+        // A diagnosis reads all ranks' journal files, so with many suspected ranks too many nodes would read at once.
+        // We have not followed the heartbeats of other nodes' ranks, so we take the deciding node's word for it that
+        // all but the `silent` ones are alive.
         if has_suspect_here
             && suspects.len() <= MOST_SUSPECTS_TO_JUDGE_AGAIN
             && let Ok(first_hand) = Inspection::of(&self.folder, &[std::process::id()], &Lives::as_told(silent))
@@ -311,9 +338,12 @@ impl StallGuard {
         {
             status = first_hand.status;
         } else {
+            // The other node's diagnosis is kept, and gets the Python stacks of the suspected ranks on this node.
             status::add_view_from_here(&mut status, &suspects);
         }
         self.print_diagnosis(timeout, &status);
+        // The node that decided to end the job has saved its diagnosis. Ours is saved too if a suspected rank is here,
+        // because only ours has that rank's call stacks.
         self.schedule_end(&suspects, has_suspect_here.then_some(status));
     }
 

@@ -38,6 +38,8 @@ struct Witness {
 }
 
 impl Progress {
+    /// Starts to track the progress of the ranks whose journal files are in `folder`, without reading any yet. With
+    /// `counts_kernels`, a kernel that a rank launches between its NCCL calls counts as progress too.
     pub fn new(folder: &Path, counts_kernels: bool) -> Progress {
         Progress {
             folder: folder.into(),
@@ -64,7 +66,10 @@ impl Progress {
     pub fn has_any_moved(&mut self) -> bool {
         let earlier_counts = std::mem::take(&mut self.counts);
         for file in rundir::journal_files(&self.folder).unwrap_or_default() {
+            // `Calls::None` leaves out the journal's list of NCCL calls, since its counters are enough here.
             let Ok(journal) = journal::read_with(&file, Calls::None) else { continue };
+            // Two things are noted for a later diagnosis of a stall: whether the rank's heartbeat still moves, and how
+            // far its file can lag behind it, if that is a periodic copy on a network file system.
             self.lives.watch(&journal);
             self.longest_lag = self.longest_lag.max(journal.longest_lag());
             let count = self.progress_count(&journal);
@@ -81,9 +86,12 @@ impl Progress {
     fn progress_count(&self, journal: &Snapshot) -> u64 {
         let mut counters = vec![
             journal.logged_calls,
+            // This counts the calls that were captured into a CUDA graph.
             journal.captured,
             journal.comms_made,
             journal.ranges_made,
+            // This counts NCCL's kernels that were launched outside any call that we saw, as by a statically linked
+            // NCCL.
             journal.nccl_launches,
         ];
         for range in &journal.ranges {
@@ -91,6 +99,7 @@ impl Progress {
             counters.push(u64::from(range.state == RangeState::Closed));
         }
         counters.extend(journal.selectors.iter().map(|selector| selector.matches));
+        // A rank that is making no NCCL calls is in a `pause`. `launches_found` grows if it launches kernels meanwhile.
         if self.counts_kernels
             && let Some(pause) = journal.pulse.pause
         {
