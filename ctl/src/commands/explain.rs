@@ -34,6 +34,7 @@ pub fn command(arguments: &cli::Explain) -> Result<ExitCode> {
     let policy = explain_policy(arguments.steps, cupti_path)?;
     let manifest = Manifest::new(CommandName::Explain, &start.job, &policy, Owed::STEP);
     let launch = Launch::prepare(start, Scope::Peers(&arguments.nodes), manifest)?;
+    // `keeping_a_long_step` enlarges the ranks' journals, so that they hold a few long training steps of NCCL calls.
     let job_in = |run_path: &Path| launch.job.with_policy(&policy, run_path).keeping_a_long_step();
     if launch.is_dry_run() {
         return launch.dry_run(|run_path| [job_in(run_path)]);
@@ -42,6 +43,7 @@ pub fn command(arguments: &cli::Explain) -> Result<ExitCode> {
     let run = launch.open(&supervisor)?;
     let progress = TraceProgress { run: run.dir.path.clone(), has_told_of_repeats: false, last_window_closed: None };
     let command = job_in(&run.dir.path).command();
+    // `attend` runs the job, and prints the report as soon as `progress` finds the traces complete.
     attend(run, command, progress, arguments.stop_after, arguments.format)
 }
 
@@ -69,6 +71,8 @@ struct TraceProgress {
 impl ResultProbe for TraceProgress {
     /// Whether the job has finished tracing training steps, and every process has saved its trace or has had time to.
     fn is_complete(&mut self) -> bool {
+        // A window is a few training steps that all ranks trace. Rank 0 opens one when the job's calls begin to repeat,
+        // and may open more. It marks one as `Last` when it will open no other.
         let Some(window) = traces::current_window(&self.run) else { return false };
         if window.state != State::Last {
             if !self.has_told_of_repeats {
@@ -78,7 +82,7 @@ impl ResultProbe for TraceProgress {
             return false;
         }
         let waited = self.last_window_closed.get_or_insert_with(AwakeInstant::now).elapsed();
-        // The windows (sets of traced steps) are numbered from 1, so at 0 none was ever opened, and no trace will come.
+        // The windows are numbered from 1, so at 0 none was ever opened, and no trace will come.
         let has_traced_nothing = window.number == 0;
         has_traced_nothing
             || traces::has_all_traces(&self.run, &window)

@@ -52,6 +52,7 @@ pub fn command(arguments: &cli::List) -> Result<ExitCode> {
 fn print_listing(survey: &Survey, arguments: &cli::List) -> Result<ExitCode> {
     let listing = if arguments.kernels { survey.listing().with_kernels(&survey.job) } else { survey.listing() };
     let names = Names::of(&survey.job);
+    // After a signal such as Ctrl-C, the calls seen so far are still listed. With none, the signal is the outcome.
     if let Some(signal) = survey.outcome.interrupted
         && listing.series.is_empty()
     {

@@ -20,6 +20,8 @@ pub fn command(action: &PolicyAction) -> Result<ExitCode> {
     match action {
         PolicyAction::Set { file, collect, explain: true, steps, .. } => {
             let policy = super::explain::explain_policy(*steps, collect.cupti()?)?;
+            // The serial number is the present time, so that a running job can tell this policy from an equal earlier
+            // one.
             replace_policy_file(file, &Policy { serial: journal::now(), ..policy })?;
         }
         PolicyAction::Set { file, choice, collect, time, .. } => {
@@ -53,6 +55,7 @@ fn counters_or_markers(collect: &Collect) -> Result<Mode> {
 /// The policy that `--select`, `--ranks` and `--marker` ask for in this `mode`. Its serial number is the present time,
 /// so that a running job can tell it from an equal policy that was set before.
 fn policy_from_flags(choice: &Choice, mode: Mode) -> Result<Policy> {
+    // Timing compares ranks with each other, so it takes all by default. The other modes take only rank 0.
     let default_ranks = if mode == Mode::Time { Ranks::All } else { Ranks::default() };
     Ok(Policy {
         select: choice.selection()?.unwrap_or_else(Selection::every_call),
@@ -87,6 +90,7 @@ fn replace_policy_file(file: &Path, policy: &Policy) -> Result<()> {
         Err(Fault::Io(error)) if error.kind() != ErrorKind::NotFound => {
             bail!("cannot read {}: {error}", file.display())
         }
+        // A missing file, a good policy file and a damaged one may all be written over.
         _ => {}
     }
     write_atomically(file, policy).with_context(|| format!("cannot write {}", file.display()))
@@ -131,6 +135,8 @@ fn print_policy(policy: &Policy, format: Format) -> Result<()> {
         }
         Format::Table => {
             let line = |(name, value): (&str, String)| match value.as_str() {
+                // An empty selection is worth a line, since nothing is then measured, except by `explain`, which needs
+                // none.
                 "" if name == "select" && !policy.mode.explains() => "select  (nothing)\n".into(),
                 "" => String::new(),
                 value => format!("{name:<8}{value}\n"),

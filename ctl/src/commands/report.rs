@@ -18,11 +18,13 @@ use crate::views::{self, Comparison, html, perfetto};
 pub fn command(arguments: &cli::Report) -> Result<ExitCode> {
     let load = |run: &Path| RunResults::load(&std::path::absolute(run)?, TimesWanted::Yes);
     let results = load(&named_run::or_latest(arguments.run.as_deref())?)?;
+    // A requeued job writes to a folder beside the named one, as `NAME-2`. Tell the user if there is such a folder.
     if arguments.compare.is_none() {
         named_run::warn_of_a_later_attempt(arguments.run.as_deref());
     }
     let other_results = arguments.compare.as_deref().map(load).transpose()?;
     let comparison = other_results.as_ref().map(|other| Comparison::new(&results, other)).transpose()?;
+    // HTML and Perfetto exist only for this command, and are printed right here. The other formats are printed below.
     let format = match arguments.format {
         ReportFormat::Table => Format::Table,
         ReportFormat::Json => Format::Json,

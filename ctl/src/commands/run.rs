@@ -27,6 +27,8 @@ use crate::views::words::problems;
 pub fn command(arguments: &cli::Run) -> Result<ExitCode> {
     let start = &arguments.launch.start;
     let policy = effective_policy(arguments)?;
+    // There is no such fallback in a dry run, or if the user has named a folder for the library. `Launch::prepare` then
+    // reports the error.
     if let Err(error) = embedded::library()
         && !start.dry_run
         && vars::path(embedded::LIB_DIR).is_none()
@@ -47,6 +49,7 @@ pub fn command(arguments: &cli::Run) -> Result<ExitCode> {
         Ok(run) => run_watched(run, job, arguments, &policy),
         Err(error) => {
             output::warn(format_args!("{error:#}. The job runs with no journal"));
+            // Our library takes an empty variable as unset, and so writes no journal, whatever the user has set.
             run_unwatched(&supervisor, job.set(vars::DIR, ""))
         }
     }
@@ -64,8 +67,10 @@ fn run_watched(run: Run, mut job: Job, arguments: &cli::Run, policy: &Policy) ->
     if let Some(out) = &arguments.launch.start.out {
         warn_if_out_was_taken(out, &run_path);
     }
+    // Of the `rangeshim` processes that one srun or mpirun has started, only number 0 prints the summary.
     let prints_summary = run.dir.is_first_task() && !policy.select.is_empty();
     let mut throttle = Throttle::default();
+    // The check reads all ranks' journals, so `throttle` skips it, and answers false, if it has run too recently.
     let is_complete = || arguments.stop_after && throttle.look(|| has_made_every_range(&run_path, policy));
     let on_complete = || ();
     let command = job.set(vars::DIR, &run_path).command();
@@ -80,6 +85,7 @@ fn run_watched(run: Run, mut job: Job, arguments: &cli::Run, policy: &Policy) ->
         // A summary that fails must not change the job's exit code.
         print_summary(&run_path, policy).unwrap_or_else(|error| output::warn(format_args!("{error:#}")));
     }
+    // If `--stop-after` has ended the job, the job's exit code tells only of our signal, and is not passed on.
     let was_ended_by_us = outcome.stopped.is_some();
     Ok(if was_ended_by_us { ExitCode::SUCCESS } else { outcome.exit_code() })
 }
@@ -107,12 +113,15 @@ fn policy_file_for_manifest(launch: &cli::PolicyAndJob) -> Result<Option<PathBuf
 /// file, the environment variables and our flags. Fails if `--time` or `--stop-after` cannot work with that policy.
 fn effective_policy(&cli::Run { ref launch, time, stop_after }: &cli::Run) -> Result<Policy> {
     let mut defaults = Policy::default();
+    // `--time` by itself times every call on all ranks.
     if time {
         defaults.select = Selection::every_call();
         defaults.ranks = Ranks::All;
     }
     let flags = Overrides { time: time.then_some(Switch(true)), ..Overrides::default() };
     let policy = match launch.policy_file() {
+        // The policy file may be written once the job runs. Until then, `policy_from` goes by the defaults, whereas
+        // `policy_over` would read the file.
         Some(file) if policy_file::is_unwritten(&file) => {
             output::warn(format_args!(
                 "there is no policy in {} yet; the job follows it once it is written",
@@ -137,6 +146,7 @@ fn effective_policy(&cli::Run { ref launch, time, stop_after }: &cli::Run) -> Re
 /// Passes the flags of `rangeshim run` on to `job`, as our library's environment variables. A variable overrides the
 /// policy file, so one is set only where the user has given its flag; the file still decides the rest.
 fn with_flags_as_variables(mut job: Job, cli::Run { launch, time, .. }: &cli::Run, policy: &Policy) -> Result<Job> {
+    // `--time` counts as giving `--select` and `--ranks`, because it changes their defaults to all calls and all ranks.
     if *time || !launch.choice.select.is_empty() {
         job.set(vars::SELECT, policy.select.to_string());
     }
@@ -144,6 +154,7 @@ fn with_flags_as_variables(mut job: Job, cli::Run { launch, time, .. }: &cli::Ru
         job.set(vars::RANKS, policy.ranks.to_string());
     }
     if *time {
+        // This enlarges the ranks' journals, so that they hold a few long training steps of NCCL calls.
         job = job.keeping_a_long_step();
         job.set(vars::TIME, "1");
     } else if let Some(marker) = launch.choice.marker {

@@ -22,6 +22,7 @@ pub fn command(arguments: &cli::Status) -> Result<ExitCode> {
     let status = status_of_latest_launch(&run)?;
     let has_journals = !status.ranks.is_empty() || !status.unreadable.is_empty();
     rundir::check_is_a_run(&run, has_journals)?;
+    // The status needs nothing from `run.json`, so a damaged one is only warned of.
     if let (_, Some(manifest_fault)) = Manifest::read_if_whole(&run)? {
         output::warn(manifest_fault);
     }
@@ -37,6 +38,8 @@ pub fn command(arguments: &cli::Status) -> Result<ExitCode> {
 /// was saved at the stall, while its ranks still lived. Otherwise it is read from the ranks' journals now.
 fn status_of_latest_launch(run: &Path) -> Result<StatusJson> {
     let journal_folder = rundir::latest_launch(run)?;
+    // A task is one of the run's `rangeshim` processes. `lives` judges which ranks are alive, for which it helps to
+    // know whether those processes have all ended.
     let tasks = Task::all_in(run);
     let lives = Lives::at_a_glance(&tasks);
     let running_tasks = tasks.iter().filter(|task| task.is_running(&lives.here));

@@ -33,6 +33,7 @@ pub enum KeptCalls {
 /// Reads all ranks' journals in `folder`, and asks `lives` whether each rank's process is still alive.
 pub fn load_job(folder: &Path, kept: KeptCalls, lives: &Lives) -> Result<LoadedJob> {
     let files = journal_files(folder)?;
+    // To bound memory in a large job, the ranks share one budget for the NCCL calls that are kept.
     let calls_of_a_rank = (MOST_CALLS / files.len().max(1)).max(FEWEST_CALLS_OF_A_RANK);
     let read = |file: &Path| match kept {
         KeptCalls::None => {
@@ -50,6 +51,8 @@ pub fn load_job(folder: &Path, kept: KeptCalls, lives: &Lives) -> Result<LoadedJ
             Err(error) => unreadable.push(format!("the journal {} cannot be read: {error}", file.display())),
         }
     }
+    // We cannot see the pid of a rank in another container or on another node, and it may have only just died. This
+    // waits up to a second for the next heartbeat in its journal, and corrects its record if none comes.
     lives.wait_for_a_beat_where_in_doubt(&mut records);
     Ok(LoadedJob { job: Job::new(records), unreadable })
 }
@@ -96,6 +99,7 @@ pub(super) fn original_of<'a>(copy: &Path, journal: &'a Snapshot) -> Option<&'a 
 /// calls, summed over all sizes for each op, communicator and peer rank.
 fn trimmed(mut journal: Snapshot, most_calls: usize) -> Snapshot {
     let recent = &journal.recent;
+    // A rank numbers its calls from 1, so a jump in the numbers means that the calls between are missing.
     let after_the_last_gap =
         recent.windows(2).rposition(|pair| pair[0].number + 1 != pair[1].number).map_or(0, |at| at + 1);
     let mut first = after_the_last_gap.max(recent.len().saturating_sub(most_calls));
@@ -106,6 +110,7 @@ fn trimmed(mut journal: Snapshot, most_calls: usize) -> Snapshot {
     }
     journal.recent = recent[first..].to_vec();
 
+    // A tally counts how often the rank has made one distinct call, and calls of different sizes are distinct.
     let mut transfers = BTreeMap::new();
     for tally in journal.tallies.iter().filter(|tally| tally.call.op.is_point_to_point()) {
         let key = (tally.call.op, tally.call.comm, tally.call.peer);

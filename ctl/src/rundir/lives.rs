@@ -81,7 +81,10 @@ impl Lives {
 
     /// Notes whether the heartbeat in `journal` has moved since the last call for that journal.
     pub fn watch(&mut self, journal: &Snapshot) {
+        // Only a `Lives` that judges other machines' processes by their heartbeats keeps track of those.
         let KnownOfOthers::Beats(beats) = &mut self.elsewhere else { return };
+        // The heartbeat is a time by the other machine's clock, so it is only compared with its own earlier value. The
+        // time of a change is taken from our clock.
         let uptime_ns = journal.pulse.latest_ns;
         let latest = beats.entry(journal.process()).or_insert(LatestBeat { uptime_ns, changed_at: None });
         if latest.uptime_ns != uptime_ns {
@@ -99,15 +102,20 @@ impl Lives {
         if by_journal.has_ended() || self.is_here(journal) {
             return by_journal;
         }
+        // The process is on another machine, where we cannot look up its pid, so we use what else is known of it.
         match &self.elsewhere {
+            // Another node's watchdog has listed the processes that it no longer hears from. All others are alive.
             KnownOfOthers::Silent(silent) => *silent.get(&journal.process()).unwrap_or(&Life::Alive),
+            // We have been polling the journal. If that is a periodic copy, its heartbeat may lag by the copy interval.
             KnownOfOthers::Beats(beats) => {
                 let changed_at = beats.get(&journal.process()).and_then(|latest| latest.changed_at);
                 let is_beating =
                     changed_at.is_some_and(|when| when.elapsed() < LONGEST_SILENCE + journal.longest_lag());
                 if is_beating { Life::Alive } else { Life::Unknown }
             }
+            // We have read the run only once. `ended_at` is set if all its `rangeshim` processes have ended.
             KnownOfOthers::CommandsEnded(ended_at) => match journal.liveness {
+                // The heartbeat has stopped. That means killed if `ended_at` is set, and otherwise unknown.
                 _ if by_journal == Life::Unknown => self.of_a_silent_one(),
                 // The journal was last copied before the run's `rangeshim` processes ended, so its rank may have ended
                 // with them. But workers that they did not start, as under Ray, may run on. A later copy would show
@@ -136,11 +144,14 @@ impl Lives {
         let deadline = Instant::now() + LONGEST_WAIT_FOR_A_BEAT;
         while !in_doubt.is_empty() && Instant::now() < deadline {
             std::thread::sleep(Duration::from_nanos(Pulse::INTERVAL_NS));
+            // A process stays in doubt while its heartbeat has the value that was first read.
             in_doubt.retain(|record| {
                 let now = journal::read_with(&record.file, Calls::None);
                 now.is_ok_and(|now| now.pulse.latest_ns == record.journal.pulse.latest_ns)
             });
         }
+        // These have not beaten again. They count as killed if all the run's `rangeshim` processes have ended, and
+        // otherwise as unknown.
         for record in in_doubt {
             record.life = self.of_a_silent_one();
         }

@@ -31,6 +31,7 @@ pub enum CommandName {
 }
 
 impl CommandName {
+    /// The command's name, as it appears in a run directory's name and in the JSON report.
     pub fn as_str(self) -> &'static str {
         match self {
             CommandName::Counters => "counters",
@@ -102,12 +103,15 @@ impl Manifest {
             format: FORMAT,
             command,
             job: job.iter().map(|word| String::from_utf8_lossy(word).into_owned()).collect(),
+            // A JSON string must be UTF-8, so the exact bytes are stored too if the line above has had to change a
+            // word.
             job_bytes: job.iter().any(|word| str::from_utf8(word).is_err()).then_some(job),
             select: policy.select.to_string(),
             ranks: policy.ranks.to_string(),
             marker: policy.marker.to_string(),
             metrics: policy.mode.metrics().to_string(),
             stand_ins: false,
+            // This is the id of the Slurm job step or the MPI job, if we run under one, and no training step.
             step: launcher::step(),
             owed: Some(owed),
             policy_file: None,
@@ -152,6 +156,7 @@ impl Manifest {
     /// Reads the `run.json` of a run directory. Returns `None` if there is none, as when the library was preloaded by
     /// hand and no `rangeshim` command made the directory.
     pub fn read(directory: &Path) -> Result<Option<Manifest>> {
+        // The format number is checked before the other fields are parsed, since a newer format may have changed those.
         let Some(value) = read_json::<serde_json::Value>(&directory.join(FILE))? else { return Ok(None) };
         if let Some(newer) = value["format"].as_u64().filter(|format| *format > FORMAT.into()) {
             return Err(FormatTooNew { run: directory.into(), format: newer }.into());

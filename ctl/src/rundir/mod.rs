@@ -183,6 +183,8 @@ fn has_room_for_this_task(path: &Path, manifest: &Manifest) -> bool {
     if manifest.step.is_some() && has_task_number {
         return true;
     }
+    // Otherwise the run is under way if one of its `rangeshim` processes (tasks) can be joined, or if its maker has
+    // written only `run.json` so far.
     let here = Machine::this();
     let can_be_joined = |task: &Task| {
         let is_alive = !task.finished && !task.is_known_dead(&here);

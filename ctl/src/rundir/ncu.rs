@@ -50,6 +50,7 @@ impl Profile {
         let mut profiles = Vec::new();
         let mut faults = Vec::new();
         for entry in fs::read_dir(run).with_context(|| format!("cannot read the run directory {}", run.display()))? {
+            // Every entry is tried. One without a summary file is no folder of a profiled rank, and gives `None`.
             let profile = Profile { folder: entry?.path() };
             match profile.summary() {
                 Ok(Some(summary)) => profiles.push((profile, summary)),

@@ -22,6 +22,7 @@ pub fn collect_journals(run: &Path) {
     let subfolders =
         entries.filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_dir())).map(|entry| entry.path());
     let copies = subfolders.chain([run.to_owned()]).flat_map(|folder| journal_files(&folder).unwrap_or_default());
+    // A journal's file name begins with its host's name, so other nodes' journals need not be opened.
     let is_of_this_host = |copy: &Path| copy.file_name().unwrap_or_default().to_string_lossy().starts_with(&here.host);
     for copy in copies.filter(|copy| is_of_this_host(copy)) {
         let Ok(journal) = journal::read_with(&copy, Calls::None) else { continue };

@@ -60,6 +60,8 @@ pub fn find(run: &Path) -> Option<String> {
     paths::files_in(&run.join(FOLDER), "json").iter().find_map(|file| {
         let refusal: Refusal = json::read_json(file).ok()??;
         let run_began_at = written_at(&run.join(super::manifest::FILE))?;
+        // A slow node may begin the run after another has already failed. So an older file still counts if it is from
+        // the same command line, and is either of the same srun or mpirun job or, without those, only seconds old.
         let is_of_this_try = match run_began_at.duration_since(written_at(file)?) {
             Ok(age_when_run_began) => refusal.is_of_this_try(age_when_run_began),
             Err(_written_after_run_began) => true,

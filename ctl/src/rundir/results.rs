@@ -42,7 +42,9 @@ impl RunResults {
     /// Reads the run directory `run`, and makes its report. A file that cannot be read becomes a problem in the report.
     pub fn load(run: &Path, times_wanted: TimesWanted) -> Result<RunResults> {
         let (manifest, manifest_fault) = Manifest::read_if_whole(run)?;
+        // A turn is the profiling of one rank under ncu. It has a subfolder with its own journals and results.
         let (turns, turn_faults) = Profile::all_in(run)?;
+        // The tasks are the run's `rangeshim` processes. Whether they have ended helps to judge which ranks are alive.
         let tasks = Task::all_in(run);
         let lives = Lives::at_a_glance(&tasks);
         let LoadedJob { job, unreadable } = load_job(run, KeptCalls::None, &lives)?;
@@ -64,6 +66,7 @@ impl RunResults {
                 Err(error) => records.unreadable.push(format!("{error:#}")),
             }
         }
+        // Readings are the GPU counter results that our library has collected by itself, without ncu.
         records.readings = read_readings(run, &records.job, &mut records.unreadable);
         let mut nsys_reports = Vec::new();
         if records.asked.as_ref().is_some_and(|asked| asked.owed.nsys_reports) {
@@ -75,8 +78,11 @@ impl RunResults {
         let mut windows = Vec::new();
         if times_wanted == TimesWanted::Yes {
             times_files = TimesFiles::in_run(run, &records.job, &mut records.unreadable);
+            // A window is a few training steps that `explain` has traced.
             windows = traces::closed_windows(run, &mut records.unreadable);
         }
+        // A running job can be given one policy (what to measure) after another. Only the times and the windows of the
+        // latest are analysed.
         let latest = latest_request(&records, manifest.as_ref(), &times_files, &windows);
         let times = (times_wanted == TimesWanted::Yes).then(|| {
             times_files.keep_answers_to(&latest);
@@ -105,6 +111,7 @@ impl RunResults {
     }
 }
 
+/// What the run's `manifest` says that the user asked for. The analysis checks the results against that.
 fn asked_by(manifest: &Manifest) -> Asked {
     Asked {
         owed: manifest.owed(),
@@ -164,6 +171,8 @@ fn latest_request(
     times: &TimesFiles,
     windows: &[Window],
 ) -> LatestRequest {
+    // Each result names the request that it answers: counter readings, traced windows of steps and files of times.
+    // Those can be newer than the ranks' journals. `adopted` is the latest request that a rank has taken up.
     let of_readings = records.readings.iter().map(|it| (it.rank, it.reading.request));
     let of_windows = windows.iter().map(|window| (leader_of(&records.job, window), window.answers()));
     let adopted = LatestRequest::find(&records.job, of_readings.chain(of_windows).chain(times.requests()));
@@ -176,6 +185,7 @@ fn latest_request(
         {
             LatestRequest::unnoticed(Request {
                 serial: policy.serial,
+                // Ranks count the requests that they adopt from 1, so 0 says that none has adopted this one.
                 ordinal: 0,
                 kind: Some(RequestKind::of(&policy.mode)),
             })

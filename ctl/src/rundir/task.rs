@@ -134,6 +134,7 @@ impl OwnTask {
     pub fn create(run: &Path) -> Result<OwnTask> {
         let task = Task::this();
         let own = OwnTask { file: task.file(run), task: Arc::new(task.into()) };
+        // Every update writes the file, so this empty one creates it.
         own.update(|_| ())?;
         Ok(own)
     }

@@ -96,6 +96,7 @@ impl Recordings for TimesFiles {
         };
         let processes = Vec::from_iter(self.files.chunk_by(are_read_together).map(process));
         TimesReader {
+            // The analysis goes through all processes twice, so each counts twice towards the progress.
             progress: ReadingProgress { done: 0, all: 2 * processes.len(), shown_at: Instant::now() },
             processes,
             kept: Vec::new(),
@@ -146,11 +147,14 @@ impl TimedRanks for TimesReader {
     /// Reads all files, a few processes at a time in parallel, and gives each rank that has timed launches to `take`.
     /// As much as [`MOST_KEPT`] allows stays in memory for the second look.
     fn first_look(&mut self, mut take: impl FnMut(&Timed)) {
+        // `weight` measures the memory of all times read so far. It only grows, so `kept` ends up as a prefix of
+        // `processes`, which the second look relies on.
         let mut weight = 0;
         for some in self.processes.chunks(processes_at_once()) {
             for mut process in some.par_iter().map(ProcessFiles::read).collect::<Vec<_>>() {
                 self.has_timed_calls |= !process.ranks.is_empty();
                 self.unreadable.append(&mut process.unreadable);
+                // Note the ranks whose kernel trace is of no use, by the reason, for a warning in the report.
                 if let Some(why) = process.untraced.take() {
                     self.untraced.entry(why).or_default().extend(process.ranks.iter().map(|timed| timed.rank));
                 }
@@ -175,6 +179,7 @@ impl TimedRanks for TimesReader {
                 let ranks = kept.unwrap_or_else(|| files.read()).ranks.into_iter();
                 Vec::from_iter(ranks.filter(|timed| !timed.samples.is_empty()).map(&digest))
             };
+            // `kept` has the times of the first processes, in the same order. Once it runs out, files are read again.
             let with_kept = Vec::from_iter(some.iter().map(|files| (kept.next(), files)));
             let digests: Vec<_> = with_kept.into_par_iter().map(digest_process).collect();
             digests.into_iter().flatten().for_each(&mut take);
@@ -199,6 +204,8 @@ impl ProcessFiles {
         for file in &self.times {
             let mut timed = Timed { rank: file.rank, header: file.header.clone(), ..Timed::default() };
             let outcome = times::read(&file.path, &mut |_, kinds, sample| {
+                // A sample is one timed launch, and refers by index to its kind (its call, kernel and call site).
+                // `kinds` has all that the file has defined so far, so only the new ones are copied.
                 timed.kinds.extend_from_slice(&kinds[timed.kinds.len()..]);
                 timed.samples.push(sample);
             });
@@ -209,12 +216,15 @@ impl ProcessFiles {
         }
         match &self.trace {
             Some(file) if !process.ranks.is_empty() => {
+                // A trace file that is missing is no error, because a process may have saved none.
                 let trace = trace::read::<Trace>(file);
                 if let Some(error) = trace.as_ref().err().filter(|error| error.kind() != ErrorKind::NotFound) {
                     process.unreadable.push(format!("{} cannot be read: {error}", file.display()));
                 }
+                // This drops the launches outside the traced steps. Its error says why the trace is of no use.
                 process.untraced = analysis::attach_trace(&mut process.ranks, trace.as_ref().ok()).err();
             }
+            // Without a trace, a launch has a time only if CUDA events have timed it.
             _ => process.ranks.iter_mut().for_each(Timed::drop_launches_without_times),
         }
         process
@@ -230,6 +240,7 @@ struct ReadingProgress {
 }
 
 impl ReadingProgress {
+    /// Counts the files of this many more `processes` as read, and now and then prints the percentage that is done.
     fn advance(&mut self, processes: usize) {
         self.done += processes;
         if self.shown_at.elapsed() >= PROGRESS_EVERY && self.done < self.all {

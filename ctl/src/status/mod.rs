@@ -47,12 +47,16 @@ impl Inspection {
     /// this node that the job runs under.
     pub fn of(folder: &Path, launchers: &[u32], lives: &Lives) -> Result<Inspection> {
         let LoadedJob { job, unreadable } = rundir::load_job(folder, KeptCalls::ForADiagnosis, lives)?;
+        // A verdict is one cause of a hang or a crash. The suspects are the ranks whose Python stacks are worth
+        // reading.
         let verdicts = hangs::diagnose(&job);
+        // These are the ranks that have a profiler range open, without those that a restart has replaced.
         let in_a_range = Vec::from_iter(job.current_ranks().filter(|rank| open_ranges(rank).next().is_some()));
         let suspects = Suspect::all_in(&job, &verdicts);
 
         let mut status = StatusJson { unreadable, stacks: stacks::of_those_here(&suspects), ..StatusJson::default() };
         status.verdicts = verdicts.iter().map(|verdict| VerdictJson::of(verdict, Names::of(&job))).collect();
+        // A world is a set of ranks that are numbered together. A restart of the job adds one, and replaces the old.
         for of_one_world in in_a_range.chunk_by(|one, next| one.id.world == next.id.world) {
             let ranks = numbered(of_one_world.iter().map(|rank| rank.id.number));
             status.inside_ranges.push(format!("Inside a range: {ranks}."));
@@ -73,11 +77,13 @@ impl Inspection {
             status.processes = launchers.iter().flat_map(|pid| process_tree::describe(*pid)).collect();
         }
 
+        // A live rank that NCCL or the GPU holds up inside a profiler range shows a hang, even without a verdict.
         let is_held_in_a_range = in_a_range.iter().any(|rank| rank.life == Life::Alive && rank.is_held());
         Ok(Inspection {
             status,
             shows_a_hang: is_held_in_a_range || verdicts.iter().any(|verdict| verdict.holds_a_live_rank),
             suspects,
+            // These processes are not known to be alive, although their journals do not say that they have exited.
             silent: job.ranks().iter().filter_map(SilentProcess::of).collect(),
             findings: Findings { verdicts, inside_a_range: in_a_range.iter().map(|rank| rank.id).collect() },
         })
@@ -87,6 +93,7 @@ impl Inspection {
 /// Adapts a `status` that another of the job's `rangeshim` processes has made to this one. It adds the Python stacks of
 /// those `suspects` that are on this machine, and lists the job's processes under this one in place of the other's.
 pub fn add_view_from_here(status: &mut StatusJson, suspects: &[Suspect]) {
+    // The list of processes is there only if some may not have reached NCCL, so an empty list stays empty.
     if !status.processes.is_empty() {
         status.processes = process_tree::describe(std::process::id());
     }
@@ -123,6 +130,7 @@ fn state_of(rank: &Rank, lives: &Lives) -> &'static str {
         Life::Frozen => "stopped or frozen",
         Life::Killed => "killed, or left without `exit`",
         Life::Unknown => "unknown: its journal is a stale copy",
+        // The journal is the rank's own file and no periodic copy, but the process cannot be seen from this machine.
         Life::Alive if rank.journal.liveness == Liveness::Current && !lives.is_here(&rank.journal) => "on another node",
         Life::Alive => "running",
     }
@@ -134,6 +142,7 @@ fn latest_of(rank: &Rank) -> Vec<String> {
     let mut latest = Vec::new();
     for comm in &rank.journal.comms {
         let ended = if comm.ended { ", ended" } else { "" };
+        // The number after `#` is the call's sequence number on its communicator.
         latest.extend(comm.latest.map(|recent| format!("{} #{}{ended}", recent.call, recent.sequence)));
     }
     latest.extend(open_ranges(rank).map(|range| format!("in the range `{}`", range.label(rank.id.number))));

@@ -34,6 +34,7 @@ pub fn save(status: StatusJson, suspects: &[Suspect], folder: &Path) -> Result<(
 /// have saved one, and that of a node with a suspected rank is preferred.
 pub fn saved_in(folder: &Path) -> Option<StatusJson> {
     let mut all = Vec::from_iter(rundir::diagnosis_files(folder).iter().filter_map(|file| read(file)));
+    // `false` sorts first, so a status from a node with a suspected rank leads. The others add only their stacks.
     all.sort_by_key(|diagnosis| !diagnosis.is_first_hand);
     all.into_iter().map(|diagnosis| diagnosis.status).reduce(|mut first, other| {
         stacks::merge(&mut first.stacks, other.stacks);

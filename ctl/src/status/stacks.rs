@@ -48,6 +48,7 @@ pub fn of_those_here(suspects: &[Suspect]) -> Vec<StackJson> {
 /// Reads the stack of each thread of `suspects`. Ranks that have the same stack share an entry. The entries are in the
 /// order of the threads within a process, in which the main thread comes first.
 fn read<'a>(suspects: impl Iterator<Item = &'a Suspect>) -> Vec<StackJson> {
+    // The key is a thread's position in its process, so that all ranks' main threads come before any other thread.
     let mut by_thread_place = BTreeMap::<usize, Vec<StackJson>>::new();
     for suspect in suspects {
         let stack = |thread, frames, error| StackJson {
@@ -78,11 +79,14 @@ pub fn merge(stacks: &mut Vec<StackJson>, others: Vec<StackJson>) {
         let is_equal = |it: &&mut StackJson| {
             it.world == other.world && it.thread == other.thread && it.frames == other.frames && it.error == other.error
         };
+        // An equal stack gets the union of both lists of ranks, sorted.
         match stacks.iter_mut().find(is_equal) {
             Some(known) => known.ranks = Vec::from_iter(BTreeSet::from_iter([&known.ranks[..], &other.ranks].concat())),
             None => stacks.push(other),
         }
     }
+    // Take the ranks that have a stack out of the error entries. A rank is known by its number and its world (the set
+    // of ranks in which it is numbered).
     let readable = stacks.iter().filter(|stack| stack.error.is_none());
     let read: BTreeSet<_> = readable.flat_map(|stack| stack.ranks.iter().map(|rank| (stack.world, *rank))).collect();
     for refusal in stacks.iter_mut().filter(|stack| stack.error.is_some()) {

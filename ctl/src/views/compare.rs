@@ -79,6 +79,7 @@ impl RunFigures {
     /// ranges.
     fn of(report: &Report) -> RunFigures {
         let mut figures = RunFigures::default();
+        // A time without a rank is the step's own, or a mean over all ranks. Single ranks' times are not compared.
         let times_of_the_whole_job = steps::all_times(&report.times).into_iter().filter(|time| time.rank.is_none());
         for time in times_of_the_whole_job {
             let name = FigureName {
@@ -99,6 +100,8 @@ impl RunFigures {
         let Some(value) = value else { return };
         let name =
             FigureName { section: Section::Calls, subject: subject.into(), figure: figure.into(), unit: unit.into() };
+        // A call that was measured several times adds several values, whose median is compared. `flags` are its
+        // caveats.
         let values = self.0.entry(name).or_default();
         values.all.push(value);
         values.flags.extend(flags);
@@ -120,6 +123,7 @@ impl RunFigures {
     /// Adds the raw counters of one profiled range, and the values derived from them.
     fn add_range(&mut self, judged: &JudgedRange, is_kernel_replay: bool) {
         let range = &judged.range;
+        // Rows of two runs are paired by `subject`. A result of ncu's kernel replay is paired only with another such.
         let mut subject = range_subject(judged);
         if is_kernel_replay {
             subject += ", by kernel replay";
@@ -142,6 +146,7 @@ impl RunFigures {
 /// and its rank. Its kernel launches are left out, because changing those may be the very purpose of the second run.
 fn range_subject(JudgedRange { range, .. }: &JudgedRange) -> String {
     let mut subject = match range.call() {
+        // The other run may have seen other extremes of a varying size, so those are not named.
         Some(call) if range.varies() => call.with_size_as(Some("varying".into())),
         _ => ranges::subject(range),
     };

@@ -33,6 +33,7 @@ fn header(own_columns: &str, names: Names) -> Row {
 /// algorithm, protocol and channels that NCCL usually chose. If the run has several worlds (separately numbered sets of
 /// ranks), the world of `rank` follows.
 fn fact_cells(facts: &CallFacts, rank: Option<RankId>, names: Names) -> Row {
+    // A call site in native code has no line number, and is named by its function.
     let sites = BTreeSet::from_iter(facts.sites.iter().map(|site| match site.line {
         Some(line) => format!("{}:{line}", site.file),
         None => site.function.clone(),
@@ -95,6 +96,7 @@ pub fn report(results: &RunResults) -> Vec<Row> {
     let report = &results.report;
     let names = Names::of(&report.job);
     let mut rows = vec![header(REPORT_COLUMNS, names)];
+    // If the run was the demo over CPU imitations of CUDA and NCCL, each range's rows say so.
     let stand_ins_note = results.ran_over_stand_ins().then_some(conclusions::STAND_INS);
     rows.extend(report.ranges.iter().flat_map(|range| range_rows(range, stand_ins_note, names)));
     for timing in &report.times.timings {
@@ -157,6 +159,8 @@ fn timing_rows(timing: &Timing, own: &RankTiming, names: Names) -> Vec<Row> {
         notes: timing.flags.iter().map(|flag| flags::timing_flag_meaning(*flag).into()).collect(),
         facts: timing.facts.clone(),
     };
+    // `time` is this rank's median, with its waiting for peers. `transfer` is the shortest time among the call's ranks,
+    // which leaves the waiting out. `late_rank` is the rank that the others have waited for most.
     let figures = [
         ("samples", own.samples.to_string(), ""),
         ("time", own.median_ns.to_string(), "ns"),

@@ -135,6 +135,7 @@ fn shown_columns(rows: &[&JudgedRange]) -> Vec<ShownColumn> {
     let is_shown = |column: &&Column| {
         column.greatest(rows) >= LEAST_SHOWN && (has_compute_kernels || column.unit != Unit::GigabytesPerSecond)
     };
+    // A tiny collective has a huge ratio of traffic to payload, which would dwarf all other bars if it set the scale.
     let is_large = |row: &&JudgedRange| row.range.sizes.median.is_none_or(|bytes| bytes >= SMALL_BYTES);
     let large_rows = Vec::from_iter(rows.iter().copied().filter(is_large));
     let rows_for_scale = if large_rows.is_empty() { rows } else { &large_rows };
@@ -151,6 +152,7 @@ impl EachTable {
     pub fn of(ranges: &[JudgedRange]) -> Option<EachTable> {
         let mut rows = Vec::from_iter(ranges.iter().filter(|judged| judged.range.is_one_of_each()));
         rows.sort_by_key(|row| (row.range.rank, Reverse(time_in_a_step_ns(row))));
+        // The rows are sorted by rank, so the two ends tell. `?` returns `None` here if there is no row.
         let has_several_ranks = rows.first()?.range.rank != rows.last()?.range.rank;
         let columns = shown_columns(&rows);
         Some(EachTable {
@@ -165,7 +167,9 @@ impl EachTable {
 impl EachRow {
     /// The table's row for the profiled range `judged`, with a cell for each of `columns`.
     fn new(judged: &JudgedRange, label: String, columns: &[ShownColumn]) -> EachRow {
+        // The star after the time says that the kernel's counts are likely to include busy-waiting for another rank.
         let spinning_mark = if judged.has_spun() { "*" } else { "" };
+        // Only warp stall reasons have this unit, and they are sorted with the greatest share first.
         let top_stall = judged.figures.iter().find(|figure| figure.unit == Unit::PercentOfWarps);
         EachRow {
             label,
@@ -182,6 +186,7 @@ impl EachRow {
 /// table has several ranks.
 fn row_label(JudgedRange { range, .. }: &JudgedRange, has_several_ranks: bool) -> String {
     let mut label = ranges::subject(range);
+    // An all-to-all made of grouped sends and receives is many calls but one operation, so it gets no "and N more".
     if range.recorded.calls > 1 && range.lone_operation().is_none() {
         label += &format!(" and {} more", range.recorded.calls - 1);
     }
@@ -227,6 +232,7 @@ fn findings(rows: &[&JudgedRange]) -> Vec<String> {
 fn notes(rows: &[&JudgedRange]) -> Vec<String> {
     let mut by_text = BTreeMap::<String, Vec<u32>>::new();
     for (number, row) in (1..).zip(rows) {
+        // A range has two kinds of caveat: notes, which carry details, and flags, which have a fixed text.
         let notes = row.range.notes.iter().filter(|note| !note.tells_of_spinning()).map(ranges::note);
         let of_flags = ranges::flag_meanings(row).chain(row.has_spun().then_some(SPINNING_NOTE)).map(String::from);
         for text in notes.chain(of_flags) {

@@ -58,10 +58,12 @@ fn write_trace(results: &RunResults, out: impl Write) -> io::Result<()> {
     let write_rank = |timed: Timed| {
         // A rank's origin is where its own time 0 lies on the axis that all ranks share.
         let origin = overview.zero_of(&timed);
+        // The first rank's origin is put at `MARGIN_NS` in the trace, which leaves room for ranks that began earlier.
         let trace_origin = *origin_of_first_rank.get_or_insert(origin);
         let offset_ns = origin.wrapping_sub(trace_origin).saturating_add(MARGIN_NS);
         // Ranks become processes from 1 on, because Perfetto takes process 0 for Linux's idle task.
         let pid = 1 + ranks.partition_point(|rank| *rank < timed.rank) as u64;
+        // This closure cannot stop the loop over the ranks, so after an error it keeps that and writes no more.
         if outcome.is_ok() {
             outcome = Track { events: &mut events, pid, offset_ns, lanes: Vec::new() }.write(timed, &overview, names);
         }
@@ -157,6 +159,8 @@ impl<W: Write> Track<'_, W> {
     /// Writes a slice for each timed NCCL launch of one rank, in the trace's row for its communicator. If the kernel
     /// has waited for other ranks, a second slice inside the first shows for how long.
     fn write_launches(&mut self, timed: &Timed, overview: &Overview) -> io::Result<()> {
+        // Each sample is one launch, and refers by index to its kind (its call, kernel and call site). So each kind's
+        // kernel name is demangled only once.
         let kernel_names = Vec::from_iter(timed.kinds.iter().map(|kind| KernelName::new(&kind.kernel).demangled));
         for sample in &timed.samples {
             let kind = timed.kind_of(sample);
@@ -182,9 +186,13 @@ impl<W: Write> Track<'_, W> {
     /// Writes a slice named `name` in a row named `lane_name`. `during` is its start and end by the rank's own clock.
     /// Returns where the slice begins, so that the caller can nest another in it.
     fn add_to_lane(&mut self, lane_name: &str, during: Range<i64>, name: &str, args: Value) -> io::Result<SliceStart> {
+        // `offset_ns` moves the rank's times onto the axis that all ranks share.
         let start_ns = during.start.saturating_add(self.offset_ns).max(0);
         let length_ns = during.end.abs_diff(during.start);
+        // Slices in one row must not overlap, so there may be several rows of this name.
         let index = self.free_lane(lane_name, start_ns)?;
+        // Times are written as floats, so slices that touch could seem to overlap. The slice is moved to leave a tiny
+        // gap.
         let earliest_ns = self.lanes[index].busy_until.saturating_add(GAP_BETWEEN_SLICES_NS);
         let start = SliceStart { tid: self.thread_id(index), time: start_ns.max(earliest_ns) };
         self.lanes[index].busy_until = start.time.saturating_add_unsigned(length_ns);
@@ -195,6 +203,7 @@ impl<W: Write> Track<'_, W> {
     /// The index of the rank's first row called `name` whose last slice has ended by `start_ns`. If there is none, it
     /// adds a row, and writes the trace event that names it.
     fn free_lane(&mut self, name: &str, start_ns: i64) -> io::Result<usize> {
+        // An overlap of up to `ROUNDING_NS` comes from rounded times, and does not call for another row.
         let is_free = |lane: &Lane| lane.name == name && lane.busy_until.saturating_sub(ROUNDING_NS) <= start_ns;
         if let Some(index) = self.lanes.iter().position(is_free) {
             return Ok(index);

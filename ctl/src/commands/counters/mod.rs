@@ -22,15 +22,18 @@ use crate::rundir::{CommandName, Manifest, Owed};
 pub fn command(arguments: &cli::Counters) -> Result<ExitCode> {
     let start = &arguments.launch.start;
     let mut policy = counters_policy(arguments)?;
+    // The manifest is the run's `run.json`. `Owed` names the results without which the report counts as failed.
     let manifest = Manifest::new(CommandName::Counters, &start.job, &policy, Owed::RANGES);
     let launch = Launch::prepare(start, Scope::Peers(&arguments.nodes), manifest)?;
     let show_passes = launch.is_dry_run();
     cupti::check_metrics(&policy, show_passes)?;
+    // With nothing selected, `choose::fill_in` below needs an extra launch of the job. Fail early if there can be none.
     choose::check_possible(&launch, &policy)?;
     ensure!(
         !arguments.stop_after || policy.mode.reads_each() || policy.select.total_ranges().is_some(),
         "with count=all there is no last result to --stop-after"
     );
+    // `keeping_a_long_step` enlarges the ranks' journals, so that they hold a few long training steps of NCCL calls.
     if launch.is_dry_run() {
         return launch.dry_run(|run_path| [launch.job.with_policy(&policy, run_path).keeping_a_long_step()]);
     }
@@ -39,6 +42,7 @@ pub fn command(arguments: &cli::Counters) -> Result<ExitCode> {
     choose::fill_in(&run, &launch.job, &mut policy)?;
     let command = launch.job.with_policy(&policy, &run.dir.path).keeping_a_long_step().command();
     let progress = ReadingProgress::new(&run.dir.path);
+    // `attend` runs the job, and prints the report as soon as `progress` finds the counters complete.
     attend(run, command, progress, arguments.stop_after, arguments.format)
 }
 
@@ -54,6 +58,7 @@ fn counters_policy(cli::Counters { launch, collect, .. }: &cli::Counters) -> Res
         explain: Some(StepCount::NONE),
         ..Overrides::default()
     };
+    // `base` is the layer that variables and flags override. Its metrics are kept only if the file asks for counters.
     let mut base = launch.policy_in_file()?.unwrap_or_default();
     if !matches!(base.mode, Mode::Counters { .. }) {
         base.mode = Mode::Counters { metrics: collect.usual_metrics()?, each: false, cupti: None };

@@ -73,11 +73,13 @@ impl ReadingProgress {
     fn print_new_progress(&mut self) {
         let mut readings_of_each = Vec::new();
         for (reading, file) in self.changing_readings() {
+            // `last` is how a rank says that it has no more counters to collect.
             if reading.last {
                 self.finished_ranks.insert(reading.rank);
             }
             // `--each` makes too many counter results to print a line for every one, so they are counted by rank.
             if reading.series.is_one_of_each {
+                // A call that has proved to be no part of the training step is not counted.
                 if !reading.is_outside_step() {
                     readings_of_each.push(reading);
                 }
@@ -110,6 +112,7 @@ impl ReadingProgress {
             let rank = of_one_rank[0].rank;
             let total = of_one_rank.len();
             let complete = of_one_rank.iter().filter(|reading| reading.state == State::Complete).count();
+            // A rank whose rows are all complete may not yet be sure of its training step, and so may add rows.
             let may_find_more = complete == total && !self.finished_ranks.contains(&rank);
             let remark = if may_find_more { "; it takes up to 30 s more to be sure that those are all" } else { "" };
             self.print_if_new(rank, format!("rank {rank}: {complete} of {total} rows are complete{remark}"));
@@ -123,6 +126,7 @@ impl ReadingProgress {
         if journals.is_empty() {
             return None;
         }
+        // A rank can say that it has finished either in its journal or in a file of counter results.
         journals.retain(|journal| !journal.has_collected && !self.finished_ranks.contains(&journal.identity.rank));
         journals.sort_by_key(|journal| journal.identity.rank);
         Some(journals)
@@ -149,6 +153,8 @@ fn progress_line(reading: &Reading) -> String {
     let state = if reading.state == State::Waiting {
         "waits for another rank, which has its GPU's counters".into()
     } else if reading.unlike >= MANY_UNLIKE_MATCHES {
+        // Each pass needs the same call to come again, and `unlike` counts the other calls that the selector has
+        // matched in a row instead. After many, the awaited call may be one that occurs only at start-up.
         format!("{passes}; {}", problems::may_be_of_start_up(reading))
     } else {
         passes
@@ -163,6 +169,7 @@ impl ResultProbe for ReadingProgress {
         let finished_before = self.finished_ranks.len();
         self.print_new_progress();
         let has_another_finished = self.finished_ranks.len() != finished_before;
+        // If no further rank finishes within the delay, the user is reminded of which ranks hold the report up.
         if has_another_finished {
             self.remind_at = Some(Instant::now() + REMINDER_DELAY);
         }

@@ -38,6 +38,7 @@ const RANK_COUNT: usize = 2;
 /// Runs `rangeshim demo-job`. The process that the user starts only launches the ranks. They run this same command, and
 /// learn from environment variables which rank they are.
 pub fn command(arguments: &cli::DemoJob) -> Result<ExitCode> {
+    // Only the ranks' processes have the GPU count in their environment, and only rank 1 has NCCL's unique id there.
     let Some(gpu_count) = vars::get(GPU_COUNT_VARIABLE) else { return launch_ranks(arguments) };
     let gpu_count: usize = gpu_count.parse()?;
     if arguments.overlap {
@@ -55,6 +56,7 @@ pub fn command(arguments: &cli::DemoJob) -> Result<ExitCode> {
 /// Makes NCCL's unique id, starts the process of rank 1 with it, and runs rank 0 in this process.
 fn run_rank_0(gpu_count: usize, arguments: &cli::DemoJob) -> Result<()> {
     let nccl_id = Id::new().map_err(nccl_error)?;
+    // The ranks use this socket for a barrier after their last step. Rank 1 gets its end as standard input.
     let (own_socket, peer_socket) = UnixStream::pair()?;
     let mut peer = rank_command(1, gpu_count)?
         .stdin(OwnedFd::from(peer_socket))
@@ -115,6 +117,7 @@ fn launch_ranks(arguments: &cli::DemoJob) -> Result<ExitCode> {
     let library_path = std::env::join_paths([nccl_folder].into_iter().chain(users_folders))?;
     let mut command = if arguments.overlap { worker_command(1)? } else { rank_command(0, gpu_count)? };
     if arguments.overlap {
+        // Without this variable, NCCL refuses two ranks on one GPU.
         command.env("NCCL_MULTI_RANK_GPU_ENABLE", "1");
     }
     let status = command.env("LD_LIBRARY_PATH", library_path).status()?;
@@ -125,6 +128,8 @@ fn launch_ranks(arguments: &cli::DemoJob) -> Result<ExitCode> {
 /// which only NCCL's development packages provide.
 fn folder_with_link_to_nccl() -> Result<PathBuf> {
     let nccl = machine::nccl()?;
+    // The folder is named for a hash of NCCL's path, so a link that an earlier run has left there leads to the same
+    // NCCL.
     let folder_name = format!("nccl-{:08x}", crc32fast::hash(nccl.as_os_str().as_bytes()));
     embedded::with_private_folder(&folder_name, |folder| {
         match std::os::unix::fs::symlink(&nccl, folder.join("libnccl.so")) {
@@ -201,6 +206,7 @@ fn run_steps(
         enqueue_step().map_err(nccl_error)?;
         stream.synchronize()?;
     }
+    // Dropping `comm` aborts the communicator, which would cut off whatever the other rank has yet to receive.
     wait_for_the_other_rank(&mut peer_socket).context("the other rank did not finish")?;
 
     let expected = [vec![2.0; elements], vec![4.0; elements]].concat();

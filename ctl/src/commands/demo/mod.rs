@@ -39,6 +39,7 @@ pub fn command(demo: &cli::Demo) -> Result<ExitCode> {
         // GPU.
         Ncu::find(given_ncu)?;
     }
+    // `--stand-ins` asks for the CPU imitations even on a machine that has a GPU.
     if !demo.stand_ins {
         match check_gpu_nccl_and_ncu(given_ncu) {
             Ok(()) => return run_on_gpu(demo, policy),
@@ -91,6 +92,7 @@ fn run_on_stand_ins(demo: &cli::Demo, policy: &Policy) -> Result<ExitCode> {
     let supervisor = Supervisor::new()?;
     let run = launch.open(&supervisor)?.dir;
     let mut command = launch.job.with_policy(policy, &run.path).command();
+    // A policy file or a rank number from the user's environment must not change what the demo shows.
     command.env_remove(vars::POLICY).env_remove(vars::RANK).env(vars::LOG, "off");
     let outcome = supervisor.run_captured(command, &mut StallGuard::for_profiler(&run.path, None))?;
     supervisor.check()?;
@@ -128,6 +130,7 @@ fn table_of_calls(run: &RunDir) -> Result<String> {
     // All ranks make the same calls, so the first rank's journal gives the rows.
     for logged in journals.first().into_iter().flat_map(|journal| &journal.recent) {
         let has_range_here = |journal: &journal::Snapshot| {
+            // A range that an NCCL call has opened records that call's sequence number on the job's one communicator.
             journal.ranges.iter().any(|range| range.call().is_some() && range.sequence == logged.sequence)
         };
         let marks = journals.iter().map(|journal| if has_range_here(journal) { "RANGE" } else { "-" }.to_owned());

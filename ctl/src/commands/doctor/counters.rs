@@ -69,6 +69,7 @@ fn judge_permission(driver_parameters: &str, capabilities: u64, environment: Env
              /etc/modprobe.d and the machine restarted"
         }
     };
+    // This setting of the driver is 0 if all users may read counters. With any other value they need a capability.
     let admin_only = driver_parameters.lines().find_map(|line| line.strip_prefix("RmProfilingAdminOnly:"));
     match admin_only.map(str::trim) {
         None => check(Verdict::Skipped, "the driver's settings cannot be read here"),

@@ -115,6 +115,7 @@ fn check_nsys(given_path: Option<&Path>) -> Check {
 fn check_profiling(ncu: &Path) -> Result<Check> {
     output::say("profiling a collective of the built-in job");
     let finished = profile_the_demo_job(ncu)?;
+    // If the command has failed and printed no JSON, `report` is null, and so is each value that is looked up in it.
     let report: serde_json::Value = serde_json::from_slice(&finished.stdout).unwrap_or_default();
     let range = &report["ranges"][0];
     let mut metrics = range["metrics"].as_array().into_iter().flatten();

@@ -70,6 +70,7 @@ fn check_binary(file: &Path) -> Result<Check> {
         let found = format!("{} needs {name}, which the loader does not find", file.display());
         return Ok(Check::new("nccl", Verdict::Failed, found).with_fix("add NCCL's folder to LD_LIBRARY_PATH"));
     }
+    // `file` needs no shared NCCL. So if NCCL's version banner is inside the file itself, NCCL is linked in statically.
     let Some(version) = nccl_version_in(file)? else {
         return Ok(Check::new("nccl", Verdict::Warning, format!("{} is not linked with NCCL", file.display()))
             .with_fix("if it loads NCCL later, that works too: `rangeshim list -- JOB` tells"));
@@ -95,6 +96,7 @@ fn nccl_dependency(file: &Path) -> Result<Option<NcclDependency>> {
     let output = ldd.output().context("cannot run ldd")?;
     let listing = String::from_utf8_lossy(&output.stdout);
     let nccl_line = listing.lines().find(|line| line.trim_start().starts_with("libnccl"));
+    // The line reads `libnccl.so.2 => /usr/lib/libnccl.so.2 (0x7f…)`, or `libnccl.so.2 => not found`.
     let Some((name, path_and_address)) = nccl_line.and_then(|line| line.split_once(" => ")) else { return Ok(None) };
     let path = path_and_address.rsplit_once(" (0x").map_or(path_and_address, |(path, _)| path);
     Ok(Some(NcclDependency { name: name.trim().into(), path: path.into() }))

@@ -67,20 +67,26 @@ struct Lockstep<'a> {
 
 impl Lockstep<'_> {
     /// If ncu is waiting to launch the job, tells the other nodes so, and lets the launch through once they are ready.
+    ///
+    /// ncu launches the job anew for each replay pass, and `gate` holds each launch back. This is polled, so it may see
+    /// the same waiting launch many times.
     fn admit_waiting_launch(&mut self) -> Result<()> {
         if !self.gate.has_a_launch_waiting() {
             return Ok(());
         }
+        // The waiting launch is number `admitted_launches + 1`. Launch 1 was announced before ncu started.
         let is_unannounced = self.gate.admitted_launches == self.announced_launches;
         if is_unannounced {
             ensure!(
                 matches!(self.peers.role, Role::Node { .. }),
                 "ncu needs another pass for these metrics. {NO_RELAUNCH}"
             );
+            // Tell the other nodes that the previous launch has ended here, and then that we are ready for the next.
             self.peers.end_launch(LaunchEnd::Quietly)?;
             self.peers.next_launch()?;
             self.announced_launches += 1;
         }
+        // A later launch must wait until all nodes have ended their old ranks, to which a new rank could connect.
         let is_first_launch = self.gate.admitted_launches == 0;
         if is_first_launch || self.peers.all_are_ready()? {
             self.gate.open()?;
@@ -104,12 +110,14 @@ struct NcuWatcher<'a> {
 impl Watcher for NcuWatcher<'_> {
     /// Returns a reason to end ncu if another node has taken over the profiling or given up, or if the job has stalled.
     fn check(&mut self, processes: &ProcessTree) -> Result<Option<StopReason>> {
+        // `lockstep` is set if the job has other `rangeshim` processes, which must relaunch it together with ncu.
         if let Some(lockstep) = &mut self.lockstep {
             lockstep.admit_waiting_launch()?;
             if self.peers.is_over(self.to_end)? {
                 return Ok(Some(StopReason::Peer));
             }
         }
+        // This poll also samples the GPU's SM clock, which the report needs to turn a kernel's cycles into time.
         self.clock.sample_if_due();
         self.stall_guard.check(processes)
     }
@@ -120,7 +128,10 @@ impl Watcher for NcuWatcher<'_> {
     /// Lines are hidden once another node is doing the profiling: ncu ends the job there, and what this node's ranks
     /// then print would only look like a failure.
     fn line(&mut self, line: &[u8], stopping: Option<StopReason>) {
+        // `stopping` is set while we are ending the job. Output is hidden if that is for another node or for our own
+        // error.
         let is_being_ended = matches!(stopping, Some(StopReason::Peer | StopReason::Error));
+        // Under `--to-end` ncu does not end the job, so a range on another node is then no reason to hide output.
         self.console.is_quiet = is_being_ended || (!self.to_end && self.peers.ranged_elsewhere());
         let has_begun_a_pass = self.console.take_line(line);
         if has_begun_a_pass {
@@ -136,7 +147,9 @@ impl Session<'_> {
     /// profiler range goes on to the further replay passes.
     pub(super) fn run_attempt(&self, peers: &Peers, rank: &Ranks, profile: &Profile) -> Result<Attempt> {
         let is_alone = peers.role == Role::Alone;
+        // The gate is a wrapper around the job that holds back each launch by ncu until the other nodes are ready too.
         let gate = if is_alone { None } else { Some(PassGate::new()?) };
+        // All nodes share the profile's folder, so each ncu writes a file of its own, which `save_report` renames.
         let report = if is_alone { profile.report() } else { profile.folder.join(peers.name() + ".ncu-rep") };
         // The command line is `ncu FLAGS [rangeshim pass-gate … --] JOB`.
         let mut job = self.job_for(rank, profile);
@@ -161,6 +174,7 @@ impl Session<'_> {
         let outcome = outcome?;
         correct_errors(&mut findings, &outcome, &report);
 
+        // Of several nodes, only the one whose ncu has reached a range may save its report under the shared final name.
         let has_report = report.exists() && (findings.passes != 0 || is_alone);
         if has_report && let Err(error) = self.save_report(&report, profile) {
             findings.errors.push(format!("{error:#}"));
@@ -179,6 +193,9 @@ impl Session<'_> {
     fn launch_end(&self, outcome: &Outcome, findings: &NcuFindings, has_report: bool) -> LaunchEnd {
         let has_profiled = findings.passes != 0;
         let others_may_finish = self.options.to_end && has_report;
+        // The other nodes end their ranks at once (`ForAll`) if this launch is of no more use: the job has stalled, ncu
+        // has refused a metric, or the profile is done and `--to-end` does not let them finish. After `Failed` they end
+        // them only some seconds later, and after `Quietly` they let them run on.
         if outcome.has_stalled() || !findings.refused.is_empty() || (has_profiled && !others_may_finish) {
             LaunchEnd::ForAll
         } else if !has_report && !findings.errors.is_empty() {

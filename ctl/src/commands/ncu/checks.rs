@@ -55,6 +55,8 @@ pub const NO_RELAUNCH: &str = "This job is a rank of srun or mpirun, and cannot 
 /// Fails if the ranks of `policy` cannot be profiled one at a time in a job that is started as `role` says.
 pub fn leading_task(role: Role, policy: &Policy) -> Result<u32> {
     match (role, &policy.ranks) {
+        // With `Role::Node` this process starts a whole node's ranks. With `Role::Rank` it starts just one, and only
+        // once.
         (Role::Node { .. }, Ranks::Local(_)) => {
             bail!(
                 "--ranks {} is a rank on each node, and ncu can profile only one at a time; name global ranks",
@@ -81,6 +83,8 @@ pub fn leading_task(role: Role, policy: &Policy) -> Result<u32> {
 /// Warns if ncu may need several replay passes for the metrics. Fails if ncu is sure to need several launches of the
 /// job, and the job is a rank of `srun` or `mpirun`, which cannot be launched again.
 pub fn check_passes(role: Role, profiler: &cli::Profiler, request: &MetricRequest) -> Result<()> {
+    // App-range replay launches the job again for each pass, while kernel replay repeats a kernel within one launch.
+    // For some metrics only ncu can tell, and then neither `takes_several_passes` nor `takes_one_pass` holds.
     let job_is_one_rank = matches!(role, Role::Rank { .. });
     ensure!(
         !(job_is_one_rank && profiler.replay == Replay::AppRange && request.takes_several_passes()),

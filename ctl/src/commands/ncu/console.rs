@@ -39,6 +39,7 @@ pub struct NcuFindings {
 impl NcuFindings {
     /// Notes the replay pass or the error that a line of ncu reports. Returns whether the user should see the line.
     fn read(&mut self, line: &str) -> bool {
+        // ncu prints such a line when it profiles a range or a kernel. One that names no pass counts as the first pass.
         if line.starts_with("==PROF== Profiling") {
             self.passes = self.passes.max(pass_number(line).unwrap_or(1));
             return false;
@@ -103,6 +104,7 @@ impl NcuConsole {
     /// Logs a line of ncu or the job, and shows what the user should see of it. Returns whether the line tells of a new
     /// replay pass.
     pub fn take_line(&mut self, line: &[u8]) -> bool {
+        // Any secret from our own command line, such as an access token, is masked in the log.
         _ = self.log.write_all(&secrets::mask_own(line));
         // ncu's message may follow text that the job has left without a newline.
         let has_tag_at = |at: &usize| NCU_TAGS.iter().any(|tag| line[*at..].starts_with(tag));

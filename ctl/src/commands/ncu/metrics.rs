@@ -46,6 +46,7 @@ impl MetricRequest {
             if let Some(preset) = PRESETS.iter().find(|preset| preset.name.eq_ignore_ascii_case(word)) {
                 request.add_preset(preset.metrics);
             } else if word.contains("__") || EXPRESSIONS.iter().any(|prefix| word.starts_with(prefix)) {
+                // ncu's metrics are named `unit__counter`, and its expressions begin with a prefix such as `regex:`.
                 request.add_named_metric(word);
             } else if let Some(set) = find_ignoring_case(&sets, word.strip_prefix("set:").unwrap_or(word)) {
                 request.groups.push(["--set".into(), set]);
@@ -81,8 +82,11 @@ impl MetricRequest {
     /// call to profile.
     fn check_against_ncu(&mut self, ncu: &Ncu) -> Result<()> {
         let named_by_user = self.metrics.iter().filter(|metric| !metric.from_preset).map(|metric| &*metric.name);
+        // Expressions and some families of metrics are valid although ncu does not list them, so they cannot be
+        // checked.
         let to_check: Vec<_> = named_by_user.filter(|name| is_listed_by_ncu(name)).collect();
         let mut catalogue = MetricCatalogue::of_this_gpu(ncu);
+        // There is no GPU to ask, as on a login node, so the user's names are checked against a common chip.
         if !catalogue.is_of_this_gpu && !to_check.is_empty() {
             catalogue.base_names = ncu.names(&["--query-metrics", "--chips", ASSUMED_CHIP]);
         }
@@ -130,6 +134,7 @@ impl MetricRequest {
     /// Whether ncu is known to collect these metrics in one replay pass, because they all belong to one single-pass
     /// preset.
     pub fn takes_one_pass(&self) -> bool {
+        // A preset also asks for the `COMMON` metrics, and a metric may have another spelling on some chips.
         let is_covered_by = |preset_metrics: &[&str]| {
             let spellings = || COMMON.iter().chain(preset_metrics).flat_map(|name| metrics::spellings(name));
             self.metrics.iter().all(|metric| spellings().any(|name| name == metric.name))
@@ -195,11 +200,13 @@ impl MetricCatalogue<'_> {
 
     /// Fails with a spelling hint if ncu does not know the base name of one of the metrics in `names`.
     fn check_base_names(&self, names: &[&str]) -> Result<()> {
+        // ncu has listed no metrics, so there is nothing to check the names against.
         if self.base_names.is_empty() {
             return Ok(());
         }
         let unknown = names.iter().find(|name| !self.has(name) && !self.may_be_on_another_chip(name));
         let Some(name) = unknown else { return Ok(()) };
+        // The per-instruction metrics of ncu's source view are valid too, and ncu lists those separately.
         if source_metrics(self.ncu).iter().any(|known| known == name) {
             return Ok(());
         }
@@ -223,6 +230,7 @@ impl MetricCatalogue<'_> {
         if !self.is_of_this_gpu {
             query.extend(["--chips", ASSUMED_CHIP]);
         }
+        // ncu answers with every valid full name of those base names. If it gives none, nothing can be checked.
         let full_names = self.ncu.names(&query);
         if full_names.is_empty() {
             return Ok(());

@@ -54,7 +54,10 @@ pub fn command(arguments: &cli::Ncu) -> Result<ExitCode> {
 
     let supervisor = Supervisor::new()?;
     let run = launch.open(&supervisor)?;
+    // `peers` is our link to the job's other `rangeshim` processes, such as those on other nodes.
     let outcome = Peers::with(&run, leader, |peers| {
+        // Only the leader, which is the process of the rank to profile, runs ncu. The others run their ranks without
+        // it.
         if job_is_one_rank && !peers.leads() {
             let to_end_timeout = arguments.profiler.to_end.then_some(stall::timeout(run.stall_timeout));
             return turns::follow_the_chosen_rank(peers, &launch.job, &policy, &run.dir.path, to_end_timeout);

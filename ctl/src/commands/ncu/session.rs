@@ -32,6 +32,8 @@ pub struct Session<'a> {
 /// their journals in the folder of `profile`.
 pub fn job_for(job: &Job, policy: &Policy, profiled_rank: &Ranks, profile: &Profile) -> Job {
     let mut job = job.clone();
+    // The other ranks wait long for the profiled one, and PyTorch's watchdogs would then end the job. So those are
+    // turned off, unless the user has set their variables.
     for watchdog in PYTORCH_WATCHDOGS {
         if vars::get(watchdog).is_none() {
             job.set(watchdog, "0");
@@ -53,6 +55,7 @@ impl Session<'_> {
     pub fn ncu_argv(&self, report: &Path) -> Vec<OsString> {
         let mut argv: Vec<OsString> = vec![self.ncu.path.clone().into()];
         argv.extend(self.replay_flags().into_iter().map(OsString::from));
+        // Make ncu kill the job once it has profiled all selected ranges, if their number is known.
         if !self.options.to_end
             && let Some(range_count) = self.policy.select.total_ranges()
         {
@@ -63,6 +66,7 @@ impl Session<'_> {
         }
         argv.extend(self.request.ncu_flags().into_iter().map(OsString::from));
         argv.extend(self.options.ncu_arg.iter().map(OsString::from));
+        // `without_macros` doubles each `%` in the path, which ncu would otherwise expand.
         argv.extend(["--export".into(), programs::without_macros(report)]);
         argv
     }
@@ -78,10 +82,13 @@ impl Session<'_> {
         if marker.uses_nvtx() {
             flags.push("--nvtx");
         }
+        // Our library wraps each selected range in an NVTX range named `rangeshim`. With both markers under app-range
+        // replay, this filter is left out, so that `cuProfilerStart` and `cuProfilerStop` define the range.
         if marker == Marker::Nvtx || (is_kernel_replay && marker == Marker::Both) {
             flags.extend(["--nvtx-include", "rangeshim/"]);
         }
         if is_kernel_replay {
+            // With `off`, ncu profiles only the kernels between `cuProfilerStart` and `cuProfilerStop`.
             flags.extend(["--profile-from-start", if marker.uses_profiler() { "off" } else { "on" }]);
             // NCCL's kernels hang under kernel replay, so ncu is told to skip them. Our selectors exclude them already,
             // but a selected CUDA graph may contain some.

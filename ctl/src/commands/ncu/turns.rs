@@ -75,6 +75,7 @@ pub fn follow_the_chosen_rank(
     // Barrier 1: the profiled rank's `rangeshim` process has made the folder in which all ranks write their journals.
     peers.barrier()?;
     peers.next_launch()?;
+    // `policy.ranks` is just the profiled rank. `follow` runs our own rank until it exits or is no longer needed.
     let profile = profile_folder(run, &policy.ranks);
     let stall_guard = to_end_timeout.map(|timeout| StallGuard::for_profiler(&profile.folder, Some(timeout)));
     peers.follow(&job_for(job, policy, &policy.ranks, &profile), stall_guard)?;
@@ -103,6 +104,8 @@ impl Session<'_> {
                 break;
             }
             if is_first_turn && can_launch_again {
+                // After the first rank, the list from `--ranks` is replaced by the ranks that the journals show to be
+                // of use.
                 let proposal = if peers.leads() { Some(self.ranks_worth_profiling(&rank, &profile)?) } else { None };
                 // Barrier: one node tells the others which ranks remain to be profiled, so that all launch the job
                 // equally often.
@@ -146,6 +149,8 @@ impl Session<'_> {
     /// `--metrics` has asked for, ncu is run again without them.
     fn profile_one_rank(&mut self, peers: &Peers, rank: &Ranks, profile: &Profile) -> Result<Summary> {
         loop {
+            // A summary that says "unfinished" is saved first, so that a report can tell if we are killed while ncu
+            // runs.
             let unfinished = self.unfinished_summary(rank);
             if peers.leads() {
                 _ = fs::remove_dir_all(&profile.folder);
@@ -155,6 +160,8 @@ impl Session<'_> {
             // Barrier 1: no rank writes its journal in the profile's folder before one `rangeshim` process has made
             // that folder afresh.
             peers.barrier()?;
+            // Barrier 2 is inside this call. All nodes get the same merged `findings`, and so all decide alike on a
+            // retry.
             let Attempt { findings, stalled_after, sm_clock } = self.attempt_on_all_nodes(peers, rank, profile)?;
             let should_retry = self.request.drop_refused(&findings.refused);
             if should_retry {

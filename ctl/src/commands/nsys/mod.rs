@@ -35,6 +35,8 @@ pub fn command(arguments: &cli::Nsys) -> Result<ExitCode> {
     };
     let launch = Launch::prepare(start, Scope::Peers(&arguments.nodes), manifest)?;
     let nsys = Nsys::find(arguments.nsys.as_deref())?;
+    // With nothing selected, `choose::fill_in` below runs the job an extra time to choose a collective. Fail early if
+    // that is not possible.
     choose::check_possible(&launch, &policy)?;
     ensure!(
         !arguments.overhead || launch.role == Role::Alone,
@@ -57,6 +59,7 @@ pub fn command(arguments: &cli::Nsys) -> Result<ExitCode> {
     rundir::create_nsight_folder(&run_path.join(rundir::nsys::FOLDER))?;
     let command = tracer.job_with_window(&run_path, &tracer.policy).command();
     let reports = WindowReports::new(&tracer.nsys, &run_path);
+    // `attend` runs the job, and prints our report as soon as `reports` finds that nsys has written its files.
     attend(run, command, reports, arguments.stop_after, arguments.format)
 }
 
@@ -77,6 +80,7 @@ fn window_policy(arguments: &cli::Nsys) -> Result<Policy> {
         "with the marker `none`, nsys would see no window; use profiler, nvtx or both"
     );
     ensure!(
+        // The total is 0 if nothing is selected, in which case one collective is chosen later.
         matches!(policy.select.total_ranges(), Some(0 | 1)),
         "nsys takes one window, so `{}` needs one selector with count=1; span= makes the window longer",
         policy.select

@@ -74,6 +74,8 @@ struct TrialCost {
 
 /// The launches of the job that are measured, in their order. The first is the one without nsys.
 fn measured_trials(tracer: &Tracer, run: &Path) -> Vec<Trial> {
+    // Our library is preloaded in every launch, since its journals give the job's pace. Under this policy it marks no
+    // range. So the `UNOPENED` launch has an nsys that waits for a capture range which never comes.
     let selects_nothing = Policy::default();
     let trial = |name, job| Trial { name, folder: run.join(name), job };
     let with_flags = |(name, flags)| trial(name, tracer.job_under_nsys(&run.join(name), &selects_nothing, flags));
@@ -133,10 +135,12 @@ fn run_all_trials(tracer: &Tracer, supervisor: &Supervisor, run: &Path, costs: &
         rundir::create_nsight_folder(&trial.folder.join(FOLDER))?;
         let mut watcher = PaceWatcher::new(&trial.folder, tracer.arguments.launch.start.stall_timeout);
         let mut command = trial.job.command();
+        // The job's output goes to standard error, so that standard output holds only the table of costs.
         command.stdout(Stdio::from(std::io::stderr()));
         let outcome = supervisor.run(command, &mut watcher)?;
         supervisor.check()?;
 
+        // The warm-up's cost is not kept, so the first in `costs` is that of the measured launch without nsys.
         let plain_cost = costs.first();
         let cost = TrialCost::new(trial, &watcher, outcome.code(), plain_cost);
         let is_without_nsys = [WARM_UP, PLAIN].contains(&trial.name);
@@ -158,6 +162,8 @@ impl Trial {
     /// Why the times of this launch of the job, which has ended with `exit_code`, say nothing about nsys's cost. It is
     /// `None` if the times are usable.
     fn fault(&self, exit_code: u8) -> Option<&'static str> {
+        // No report is expected of the two launches without nsys, nor of the one whose capture range never opens. In
+        // the others, nsys's raw trace (`STREAM`) counts as a report.
         let owes_a_report = ![PLAIN, UNOPENED, WARM_UP].contains(&self.name);
         let has_files = |extension: &&str| !rundir::nsys::files(&self.folder, extension).is_empty();
         if exit_code != 0 {
@@ -191,12 +197,16 @@ impl TrialCost {
         let after_window_ms = if fault.is_none() { watcher.ms_per_call_after_window() } else { None };
         let ratio = |own_ms: Option<f64>, plain_ms: Option<f64>| Some(own_ms? / plain_ms?);
         let start_up = watcher.first_call_at();
+        // The time from the watched rank's end to the end of the whole command is what nsys took to write its report.
         let export = total - watcher.rank_ended_at().unwrap_or(total);
         TrialCost {
             name: trial.name,
             start_up_s: start_up.as_ref().map(Duration::as_secs_f64),
             call_ms,
+            // `call_ms` is the typical time between NCCL calls, so its ratio says how much slower the training steps
+            // are.
             steps_ratio: ratio(call_ms, plain.map_or(call_ms, |plain| plain.call_ms)),
+            // This ratio counts only the calls after the range that nsys has traced.
             after_window_ratio: ratio(after_window_ms, plain.and_then(|plain| plain.call_ms)),
             export_s: start_up.is_some().then_some(export.as_secs_f64()),
             total_s: total.as_secs_f64(),

@@ -61,6 +61,7 @@ impl PaceWatcher<'_> {
         if self.rank_ended_at.is_some() {
             return;
         }
+        // Any one rank will do. The first journal that is found is followed for the whole launch.
         if self.journal_file.is_none() {
             self.journal_file = rundir::journal_files(self.folder).unwrap_or_default().into_iter().min();
         }
@@ -72,6 +73,7 @@ impl PaceWatcher<'_> {
             self.counts.push(CallCount { seen_at: now, calls: journal.logged_calls });
         }
         if journal.ranges.iter().any(|range| range.state == RangeState::Closed) {
+            // This is the index that the next count will get, which is the first count after the traced range.
             self.first_count_after_window.get_or_insert(self.counts.len());
         }
         if Life::of(&journal, &here).has_ended() {
@@ -121,6 +123,7 @@ impl Watcher for PaceWatcher<'_> {
 ///               (warm-up)              (nsys's window)
 /// ```
 fn median_ms_per_call(counts: &[CallCount]) -> Option<f64> {
+    // Each of `counts` is the rank's total of calls at one poll. A part runs from one boundary count to the next.
     let counts_per_part = counts.len().saturating_sub(1) / PART_COUNT;
     if counts_per_part == 0 {
         return None;

@@ -66,12 +66,15 @@ impl Tracer<'_> {
     pub fn job_with_window(&self, run: &Path, policy: &Policy) -> Job {
         // By default nsys ends the job when its capture range ends. These flags let the job run on.
         let mut flags = vec!["--capture-range-end=stop", "--kill=none"];
+        // Our library marks the range with `cuProfilerStart`, or else with an NVTX range named `rangeshim`.
         if self.policy.marker.uses_profiler() {
             flags.push("--capture-range=cudaProfilerApi");
         } else {
             flags.extend([
                 "--capture-range=nvtx",
                 "--nvtx-capture=rangeshim",
+                // By default only an NVTX name that is a registered string starts a capture, and ours is not
+                // registered.
                 "--env-var=NSYS_NVTX_PROFILER_REGISTER_ONLY=0",
             ]);
         }

@@ -51,6 +51,7 @@ impl<'a> WindowReports<'a> {
     ///
     /// Where the importer cannot run, nsys says only "an unknown error occurred". Run directly, the importer says why.
     fn import(&self, raw_file: &Path, supervisor: &Supervisor) -> Result<()> {
+        // Do not start the importer if a signal has already asked us to end.
         supervisor.check()?;
         let no_importer = || format!("{} has no QdstrmImporter beside it", self.nsys.path.display());
         let mut command = self.nsys.import_command(raw_file).with_context(no_importer)?;
@@ -67,6 +68,7 @@ impl<'a> WindowReports<'a> {
     /// Whether there are `nsys_files`, and none has appeared or changed its size for [`SETTLING_TIME`].
     fn have_settled(&mut self, nsys_files: &[PathBuf]) -> bool {
         let bytes = Vec::from_iter(nsys_files.iter().map(|path| path.metadata().map_or(0, |metadata| metadata.len())));
+        // If the sizes have changed, the old record is dropped, and so the wait starts again below.
         self.last_sizes.take_if(|last| last.bytes != bytes);
         if bytes.is_empty() {
             return false;
@@ -82,6 +84,7 @@ fn every_chosen_rank_has_its_file(run: &Path, nsys_files: &[PathBuf]) -> bool {
     let tasks = Task::all_in(run);
     rundir::holds_for_all_chosen_ranks(run, |journal| {
         let has_closed_range = journal.ranges.iter().any(|range| range.state == RangeState::Closed);
+        // Each node, or each task of srun or mpirun, has its own nsys. A file's name tells which has written it.
         let owner = ReportOwner::of(journal, &tasks);
         has_closed_range && nsys_files.iter().any(|path| owner.has_written(path))
     })

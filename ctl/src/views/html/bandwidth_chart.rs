@@ -51,6 +51,8 @@ struct RateAxis {
 impl RateAxis {
     /// An axis that reaches `fastest` GB/s in up to four divisions, each 1, 2 or 5 times a power of ten.
     fn up_to(fastest: f64) -> Option<RateAxis> {
+        // This is the greatest power of ten that is at most a quarter of `fastest`. The step is its least listed
+        // multiple of which four reach `fastest`.
         let power_of_ten = 10f64.powf((fastest / 4.0).log10().floor());
         let step =
             [1.0, 2.0, 5.0, 10.0].map(|digit| digit * power_of_ten).into_iter().find(|step| fastest <= 4.0 * step)?;
@@ -73,10 +75,14 @@ pub fn context(timings: &[Timing]) -> Option<Value> {
         Some(Point { timing, size: timing.sizes.median.filter(|size| *size != 0)?, gb_s: timing.bandwidth.bus_gb_s? })
     }));
     let sizes = || points.iter().map(|point| point.size);
+    // The axis of sizes is logarithmic. Its ends are exponents of two, with a margin around the points, and are at most
+    // 63 so that the sizes at its labels fit a `u64`.
     let size_axis =
         SizeAxis { low: sizes().min()?.ilog2().saturating_sub(1), high: (sizes().max()?.ilog2() + 2).min(63) };
+    // The maximum starts just above 0, because the axis takes its logarithm.
     let rate_axis = RateAxis::up_to(points.iter().map(|point| point.gb_s).fold(f64::MIN_POSITIVE, f64::max))?;
     let op_of = |point: &Point| point.timing.key.call.op.name();
+    // Each NCCL op gets a colour, in alphabetical order. The colours repeat if there are too few.
     let colours =
         BTreeMap::from_iter(BTreeSet::from_iter(points.iter().map(op_of)).into_iter().zip(COLOURS.into_iter().cycle()));
     let drawn = |point: &Point| {

@@ -79,6 +79,8 @@ fn timing_row(timing: &Timing, names: Names) -> Value {
         "kernels": Vec::from_iter(timing.kernels.iter().map(|name| &name.demangled)),
         "facts": calls::facts(&timing.facts, timing.kernels.iter(), names),
         "flags": flags::timing_flag_names(&timing.flags),
+        // The cells are: the number of samples, the slowest rank's median time, the transfer time without waiting, the
+        // algorithm and bus bandwidths over that transfer, and the ranks that come late.
         "figures": [
             cell(timing.ranks.iter().map(|rank| rank.samples).max()),
             cell(timing.ranks.iter().map(|rank| rank.median_ns).max().map(time)),
@@ -106,6 +108,7 @@ fn range(judged: &JudgedRange, names: Names) -> Value {
         "findings": Vec::from_iter(judged.findings.iter().map(figures::finding)),
         "figures": ranges::figure_rows(judged),
         "metrics": ranges::metric_rows(judged),
+        // A range of `--each` already has a row in that table, so its own section starts collapsed.
         "folded": range.is_one_of_each(),
     })
 }

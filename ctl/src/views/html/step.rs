@@ -23,6 +23,8 @@ pub fn context(report: &Report, step: &ExplainedStep) -> Value {
     let is_slow = |it: &RankParts| times.stragglers.iter().any(|straggler| straggler.rank == it.rank);
     let cells = |parts: &Parts| steps::part_times(parts).map(|part| [time(part), percent(part, step.time_ns)]);
     let rank = |it: &RankParts| {
+        // A rank's timeline (`picture`) is one step cut into time slices. It is drawn as two rows, of which the lower
+        // has NCCL's kernels.
         let upper = lane(&it.picture, |slice| [("compute", slice.compute), ("copies", slice.copies)]);
         let lower = lane(&it.picture, |slice| [("transfer", slice.transfer), ("waiting", slice.waiting)]);
         json!({"rank": names.number(it.rank), "slow": is_slow(it), "lanes": [upper, lower], "cells": cells(&it.parts)})
@@ -33,6 +35,7 @@ pub fn context(report: &Report, step: &ExplainedStep) -> Value {
         "slices": SLICES,
         "ticks": Vec::from_iter((0..=4).map(|quarter| time(step.pictured_ns / 4 * quarter))),
         "count": step.ranks.len(),
+        // Only some ranks get a timeline: the worst stragglers, and an even sample of the others.
         "ranks": Vec::from_iter(steps::telling_ranks(step, &times.stragglers, RANKS_SHOWN).into_iter().map(rank)),
         "mean": cells(&step.mean()),
         "chart": (step.ranks.len() > RANKS_SHOWN).then(|| chart_of_all_ranks(step, &is_slow, names)),
@@ -64,6 +67,8 @@ fn series_row(series: &StepSeries, most_exposed: &Timing, names: Names) -> Value
     })
 }
 
+/// The table row for a compute kernel that runs beside NCCL's kernels. `total` is its time in one training step, and
+/// `figures` are its time alone, its time beside NCCL, and what the difference costs a step.
 fn overlap_row(overlap: &Overlap) -> Value {
     json!({
         "name": overlap.name.short(),
@@ -81,6 +86,8 @@ fn lane(picture: &[Slice], contents: fn(&Slice) -> [(&'static str, u8); 2]) -> V
     let class_and_shade = |slice: &Slice| {
         let [(one_class, one_share), (other_class, other_share)] = contents(slice);
         let class = if one_share >= other_share { one_class } else { other_class };
+        // A share is from 0 to 255. The shade is their sum scaled to `0..=SHADES`, rounded up so that only an empty
+        // slice has shade 0 and is not drawn.
         (class, one_share.saturating_add(other_share).div_ceil(u8::MAX / SHADES))
     };
     let mut bars = Vec::new();
@@ -105,8 +112,10 @@ fn chart_of_all_ranks(step: &ExplainedStep, is_slow: &dyn Fn(&RankParts) -> bool
             json!({"rank": names.number(shown.rank), "slow": is_slow(shown), "bars": stacked(&shown.parts, step.time_ns)}),
         )
     };
+    // The axis has five labels: the first rank, the last, and those at the quarters between.
     let ticks = (0..=4).map(|quarter| names.number(step.ranks[quarter * (step.ranks.len() - 1) / 4].rank));
     json!({
+        // The template tells the reader how many ranks share a column, if that is more than one.
         "folded": ranks_in_a_column,
         "columns": Vec::from_iter(step.ranks.chunks(ranks_in_a_column).filter_map(column)),
         "ticks": Vec::from_iter(ticks),
@@ -116,6 +125,7 @@ fn chart_of_all_ranks(step: &ExplainedStep, is_slow: &dyn Fn(&RankParts) -> bool
 /// The stacked bars of one rank's column, from the bottom up. Their heights are percentages of the training step's
 /// time.
 fn stacked(parts: &Parts, step_ns: u64) -> [Value; 5] {
+    // `exposed_ns` is the communication that compute does not hide. It is split into transfer and waiting for peers.
     let from_the_bottom = [
         ("compute", parts.compute_ns),
         ("copies", parts.copies_ns),
@@ -123,6 +133,7 @@ fn stacked(parts: &Parts, step_ns: u64) -> [Value; 5] {
         ("transfer", parts.exposed_ns.saturating_sub(parts.exposed_wait_ns)),
         ("waiting", parts.exposed_wait_ns),
     ];
+    // SVG's y axis points down, so the stack starts at 100. Heights are rounded to one decimal.
     let mut y = 100.0;
     from_the_bottom.map(|(class, part_ns)| {
         let height = (1000.0 * part_ns as f64 / step_ns.max(1) as f64).round() / 10.0;

@@ -17,11 +17,13 @@ const MOST_COLUMNS: usize = 64;
 /// What the HTML template needs to draw the heat map of waiting, or `None` if no collective's times could be matched up
 /// across its ranks.
 pub fn context(timings: &[Timing], names: Names) -> Option<Value> {
+    // A timing has a transfer time only if its ranks' launches were matched up, which also gives each rank's wait.
     let joined = Vec::from_iter(timings.iter().filter(|timing| timing.transfer_ns.is_some()).take(MOST_ROWS));
     let ranks = Vec::from_iter(BTreeSet::from_iter(joined.iter().flat_map(|timing| &timing.ranks).map(|own| own.rank)));
     if ranks.is_empty() {
         return None;
     }
+    // In a large job several neighbouring ranks share a column. `folded` tells the template to say so.
     let columns = Vec::from_iter(ranks.chunks(ranks.len().div_ceil(MOST_COLUMNS)));
     let row = |timing: &&Timing| {
         let cells = Vec::from_iter(columns.iter().map(|column| cell(timing, column, names)));
@@ -37,9 +39,11 @@ pub fn context(timings: &[Timing], names: Names) -> Option<Value> {
 /// The heat map's cell for the collective of `timing` and the ranks of one `column`. It shows the rank that waited
 /// least, since that is the one for which the others wait.
 fn cell(timing: &Timing, column: &[RankId], names: Names) -> Option<Value> {
+    // `column` is a run of the sorted ranks, so its two ends decide which ranks are in it.
     let in_the_column = timing.ranks.iter().filter(|own| (column[0]..=column[column.len() - 1]).contains(&own.rank));
     let (wait_ns, own) =
         in_the_column.filter_map(|own| Some((own.wait_ns?, own))).min_by_key(|(wait_ns, _)| *wait_ns)?;
+    // The wait is a mean, so the cell is shaded by its share of the rank's mean time, and not of the median.
     let mean_ns = own.total_ns / own.samples.max(1) as u64;
     let share = (wait_ns as f64 / mean_ns.max(1) as f64).min(1.0);
     Some(json!({

@@ -51,6 +51,8 @@ struct ListedKernelJson<'a> {
 }
 
 impl ListingJson<'_> {
+    /// The JSON of `rangeshim list`: the job's distinct NCCL calls, its training steps, and any listed kernels, each
+    /// with the selector that picks it.
     pub fn of(listing: &Listing, names: Names) -> ListingJson<'_> {
         let kernels = listing.kernels.as_ref().map(|kernels| {
             kernels.iter().map(|name| ListedKernelJson { name, selector: calls::selector_of_kernel(name) }).collect()
@@ -67,6 +69,8 @@ fn numbers(ranks: &[RankId]) -> Vec<u32> {
     ranks.iter().map(|rank| rank.number).collect()
 }
 
+/// The JSON of one NCCL call that the job makes repeatedly (a series). `share` is its part of the bytes that a training
+/// step moves, and `members` are the ranks of its process group.
 fn row(series: &ListedSeries, names: Names) -> RowJson<'_> {
     RowJson {
         op: series.call.op.name(),
@@ -85,6 +89,8 @@ fn row(series: &ListedSeries, names: Names) -> RowJson<'_> {
     }
 }
 
+/// The JSON of a training step that some ranks repeat, with the selector for one profiler range around all its calls.
+/// `world` says which separately numbered set the ranks are in, if the job has several.
 fn whole_step(step: &ListedStep, names: Names) -> WholeStepJson {
     WholeStepJson {
         calls: step.calls,

@@ -144,6 +144,8 @@ struct SpreadJson<'a> {
 }
 
 impl RangeJson<'_> {
+    /// The JSON of one profiled range: what it held, its raw `metrics`, the values derived from those (`figures`), what
+    /// they suggest (`findings`), and its caveats (`notes` and `flags`).
     pub fn of(judged: &JudgedRange, names: Names) -> RangeJson<'_> {
         let range = &judged.range;
         let recorded = &range.recorded;
@@ -162,6 +164,7 @@ impl RangeJson<'_> {
             nranks: call.map(|call| call.nranks),
             comm: call.map(|call| call.comm),
             peer: call.and_then(|call| call.peer),
+            // The sequence number is that of the call on its communicator, so a range that no call has opened has none.
             sequence: call.map(|_| recorded.sequence),
             members: calls::members(&range.facts),
             facts: FactsJson::of(&range.facts, range.rank, names),
@@ -200,6 +203,8 @@ impl RangeJson<'_> {
     }
 }
 
+/// The JSON of one conclusion that a diagnostic rule has drawn from a range's counters. `tested` says whether that rule
+/// has been checked on a real GPU.
 fn finding(finding: &Finding) -> FindingJson {
     let rule = finding.rule;
     FindingJson {
@@ -209,6 +214,8 @@ fn finding(finding: &Finding) -> FindingJson {
     }
 }
 
+/// The JSON of one value that is derived from a range's counters. `from` names the metrics and other inputs that it is
+/// computed from.
 fn figure(figure: &Figure) -> FigureJson<'_> {
     FigureJson {
         name: figure.name(),
@@ -219,6 +226,7 @@ fn figure(figure: &Figure) -> FigureJson<'_> {
     }
 }
 
+/// The JSON of a profiled range's NVLink traffic. `ring_bytes` is what the rank should send under the ring algorithm.
 fn link(bytes: &NvlinkBytes) -> LinkJson {
     LinkJson {
         sent_user_bytes: bytes.sent_user_data,
@@ -232,9 +240,11 @@ fn link(bytes: &NvlinkBytes) -> LinkJson {
 /// a range that ncu has measured.
 fn counters(range: &MeasuredRange) -> Option<CountersJson<'_>> {
     let reading = range.reading()?;
+    // A GPU counts only some metrics at once, so each pass measures another occurrence of the same call.
     let of_each_pass = |field: fn(&Pass) -> Option<u64>| reading.passes.iter().map(field).collect();
     let names = range.metrics.iter().map(|metric| metric.name.as_str());
     Some(CountersJson {
+        // This number identifies the set of selectors that was in force.
         request: reading.selection_serial.to_string(),
         selector: &reading.selector,
         passes_needed: reading.passes_needed,
@@ -243,12 +253,14 @@ fn counters(range: &MeasuredRange) -> Option<CountersJson<'_>> {
         pass_bytes: of_each_pass(|pass| pass.bytes),
         pass_waits_ns: of_each_pass(|pass| pass.wait_ns),
         pass_pauses_ns: of_each_pass(|pass| pass.pause_ns),
+        // Retakes are passes that were repeated because the kernel had waited for a late rank.
         retakes: reading.series.retakes,
         late_peer: range.late_peer().map(|peer| LatePeerJson { rank: peer.rank, late_ns: peer.late_ns }),
         each: reading.series.is_one_of_each,
         per_step: reading.series.per_step,
         varies: reading.series.varies,
         payloads: names.filter_map(|name| Some((name, range.payload_of_the_pass_of(name)?))).collect(),
+        // `missing` metrics still need a pass. Those `left_out` need equal work in several passes, and the sizes vary.
         missing: &reading.pending,
         left_out: &reading.series.left_out,
         flags: flags::range_flag_names(range.notes.iter().filter_map(RangeNote::flag)),

@@ -62,6 +62,8 @@ struct RankJson<'a> {
 }
 
 impl ReportJson<'_> {
+    /// The JSON of a run's whole report. `ranges` are the profiled ranges, `timings` the timed NCCL calls, `step` the
+    /// breakdown of the training step, and `next` the command that the user is advised to run next.
     pub fn of(results: &RunResults) -> ReportJson<'_> {
         let report = &results.report;
         let times = &report.times;
@@ -79,6 +81,7 @@ impl ReportJson<'_> {
             timings: times.timings.iter().map(|timing| TimingJson::of(timing, names)).collect(),
             step: StepJson::of(times, names),
             stragglers: times.stragglers.iter().map(|it| straggler(it, names)).collect(),
+            // This is the reason, if there is one, why the report cannot tell whether some rank is slow.
             stragglers_unknown: times.cannot_tell.map(conclusions::cannot_tell),
             pauses: times.pauses.iter().map(|it| pauses(it, names)).collect(),
             next: conclusions::next_command(results),
@@ -90,6 +93,7 @@ impl ReportJson<'_> {
     }
 }
 
+/// The JSON of a rank that steadily slows the job: why it is slow, and what it costs each training step.
 fn straggler(&Straggler { rank, cause, cost_ns }: &Straggler, names: Names) -> StragglerJson {
     let cause = match cause {
         SlowCause::Host => "host",
@@ -104,6 +108,8 @@ fn pauses(&RankPauses { rank, times, longest_ns }: &RankPauses, names: Names) ->
     PausesJson { rank: rank.number, world: names.world(rank), times, longest_ns }
 }
 
+/// The JSON of one rank's process. `rank_source` says where its rank number came from, `chosen` whether it was picked
+/// for profiling, and `world` which separately numbered set of ranks it is in, if the job has several.
 fn rank(rank: &Rank, names: Names) -> RankJson<'_> {
     let journal = &rank.journal;
     RankJson {

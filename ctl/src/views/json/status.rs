@@ -107,6 +107,8 @@ impl VerdictJson {
     /// The JSON of one `verdict` on a hang. Its ranks are split by world, since a rank number is unique only within
     /// one.
     pub fn of(verdict: &Verdict, names: Names) -> VerdictJson {
+        // A world is a set of ranks that are numbered together. The verdict's own is that of its first blamed rank, or
+        // else of its first waiting rank. Ranks of any other world go in `other_worlds`.
         let world = verdicts::world_of(verdict);
         let numbers_in = |ranks: &[RankId], world: usize| {
             ranks.iter().filter(|rank| rank.world == world).map(|rank| rank.number).collect()

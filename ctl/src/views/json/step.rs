@@ -69,7 +69,9 @@ impl StepJson<'_> {
         Some(StepJson {
             time_ns: step.time_ns,
             steps: step.steps,
+            // A step is settled if its calls had repeated for long enough to be sure that they are the training step.
             settled: step.is_settled,
+            // The leader is the rank whose calls define the steps. A world is a set of ranks numbered together.
             world: names.world(step.leader),
             ranks: step.ranks.iter().map(|it| rank_parts(it, names)).collect(),
             series: times.step_series.iter().map(|it| series(it, &times.timings[it.most_exposed], names)).collect(),
@@ -78,6 +80,8 @@ impl StepJson<'_> {
     }
 }
 
+/// The JSON of how one rank spends a training step. Communication is `hidden` while compute runs too, and otherwise
+/// `exposed`. `exposed_wait_ns` is the part of the latter in which NCCL's kernels only wait for peers.
 fn rank_parts(RankParts { rank, parts, .. }: &RankParts, names: Names) -> RankPartsJson {
     RankPartsJson {
         rank: rank.number,

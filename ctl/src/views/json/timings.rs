@@ -72,8 +72,11 @@ pub fn members_of(timing: &Timing) -> String {
 }
 
 impl TimingJson<'_> {
+    /// The JSON of one timed NCCL call on one communicator, with each rank's times. `transfer_ns` and `bandwidth` leave
+    /// out the waiting for peers.
     pub fn of(timing: &Timing, names: Names) -> TimingJson<'_> {
         let call = timing.key.call;
+        // Of the ranks that steadily come late to this call, this is the one that the others have waited for most.
         let latest = timing.latest_rank();
         let late_ranks = || timing.late_ranks.iter().map(|late| late.rank);
         TimingJson {
@@ -93,6 +96,8 @@ impl TimingJson<'_> {
             late_rank: latest.map(|late| late.rank.number),
             late_world: latest.and_then(|late| names.world(late.rank)),
             late_share: latest.map(|late| late.share),
+            // Rank numbers are unique only within a world (a set of ranks that are numbered together), so the list
+            // keeps to the world of `late_rank`.
             late_ranks: latest.map(|late| list_of_one_world(late_ranks(), late.rank.world)),
             flags: flags::timing_flag_names(&timing.flags),
             ranks: timing.ranks.iter().map(|own| rank_timing(own, names)).collect(),
@@ -100,6 +105,8 @@ impl TimingJson<'_> {
     }
 }
 
+/// The JSON of one rank's times for a timed NCCL call. `time_ns` is the median of its launches, waiting included, and
+/// `wait_ns` is its mean wait for peers.
 fn rank_timing(own: &RankTiming, names: Names) -> RankTimingJson {
     RankTimingJson {
         rank: own.rank.number,

@@ -17,6 +17,8 @@ const SITES_SHOWN: usize = 2;
 /// The tables of the job's NCCL calls in and outside its training step, a selector for one whole step, and any listed
 /// kernels.
 pub fn listing(listing: &Listing, names: Names) -> String {
+    // `per_step` is 0 for a call that is made only outside the step. If no step was found it is `None` for all calls,
+    // which are then listed as plain "Calls".
     let (outside_the_step, regular): (Vec<_>, Vec<_>) = listing.series.iter().partition(|it| it.per_step == Some(0));
     let mut text = String::new();
     if !regular.is_empty() {
@@ -28,6 +30,7 @@ pub fn listing(listing: &Listing, names: Names) -> String {
     if !outside_the_step.is_empty() {
         text += &format!("Start-up and other calls\n{}\n\n", table(&outside_the_step, OTHER_ROWS, "calls", names));
     }
+    // Add a footnote if NCCL has chosen an algorithm and a protocol for some call, and we have not learnt which.
     if regular.iter().any(|it| it.call.op.has_algorithm() && it.call.nranks > 1 && it.facts.choices.is_empty()) {
         text += &format!("Where a collective has no protocol, it is {}.\n", calls::NAME_DOES_NOT_TELL);
     }
@@ -58,6 +61,7 @@ fn table(series: &[&ListedSeries], most: usize, count_heading: &str, names: Name
             series.call.op.name().into(),
             cell(numbers::sizes(series.sizes)),
             cell(series.call.dtype.map(|dtype| dtype.name())),
+            // A call of the training step shows its count in one step, and any other call shows its total.
             series.per_step.filter(|calls| *calls != 0).unwrap_or(series.calls).to_string(),
             format!("{:.1}%", 100.0 * series.share),
             names.list(series.ranks.iter().copied()),
@@ -77,6 +81,7 @@ fn table(series: &[&ListedSeries], most: usize, count_heading: &str, names: Name
 /// too.
 fn group_cell(series: &ListedSeries, names: Names) -> String {
     let Some(group) = &series.facts.group else { return format!("{} ranks", series.call.nranks) };
+    // A rank that makes this call and is no member of this group must make it in another group.
     let has_other_groups =
         group.members().is_some_and(|members| series.ranks.iter().any(|rank| !members.contains(rank)));
     names.group_with_world(group) + if has_other_groups { ", and others" } else { "" }

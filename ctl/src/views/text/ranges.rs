@@ -37,6 +37,7 @@ fn content(range: &MeasuredRange) -> Vec<Fact> {
         let grouped = if range.recorded.flags.has(Flags::GROUPED) { ", launched by ncclGroupEnd" } else { "" };
         lines.push(("calls", format!("{}{}{grouped}", range.recorded.calls, on.unwrap_or_default())));
     }
+    // The launches that are left after those of the listed kernels share one last line.
     let mut unlisted = range.recorded.launches;
     for kernel in range.kernels.iter().take(KERNELS_SHOWN) {
         lines.push(("kernel", format!("{} x {}", kernel.launches, kernel.name.demangled.replace('\n', " "))));
@@ -76,6 +77,7 @@ pub fn numbers(judged: &JudgedRange) -> String {
     if !judged.figures.is_empty() {
         let mut table = output::table();
         for mut row in ranges::figure_rows(judged) {
+            // The space indents the table.
             row[0].insert(0, ' ');
             table.add_row(row);
         }
@@ -96,6 +98,7 @@ pub fn each(each: &EachTable) -> String {
         let figures = row.cells.iter().map(|cell| cell.text.clone());
         table.add_row(before.into_iter().chain(figures).chain([row.stall.clone(), row.site.clone()]));
     }
+    // The columns of numbers are "a step" (occurrences in one training step), "time", and all of `heads`.
     output::align_right(&mut table, 2..4 + each.heads.len());
     let mut text = table.trim_fmt() + "\n";
     for sentences in [&each.findings, &each.notes].into_iter().filter(|sentences| !sentences.is_empty()) {

@@ -30,6 +30,7 @@ pub fn report(results: &RunResults) -> String {
     if results.ran_over_stand_ins() {
         paragraphs.push(lines([conclusions::STAND_INS]));
     }
+    // The ranges are in the order of their ranks, and those of one rank share ncu's file, so `dedup` leaves each once.
     let mut ncu_reports = Vec::from_iter(report.ranges.iter().filter_map(|it| Some(&it.range.ncu()?.report)));
     ncu_reports.dedup();
     paragraphs.push(lines(ncu_reports.iter().map(|file| format!("Nsight Compute report: {}", file.display()))));
@@ -47,6 +48,7 @@ fn lines(all: impl IntoIterator<Item = impl std::fmt::Display>) -> String {
 /// A paragraph for each profiled range, one for each summary over repeated ranges, and one for the table of `--each`.
 fn range_paragraphs(report: &Report) -> Vec<String> {
     let names = Names::of(&report.job);
+    // A range that is part of a summary gets only its description, because the summary's table has its numbers.
     let summarised: HashSet<_> = report.summaries.iter().flat_map(|summary| &summary.members).collect();
     let mut paragraphs = Vec::new();
     for (at, judged) in report.ranges.iter().enumerate().filter(|(_, it)| !it.range.is_one_of_each()) {
@@ -68,12 +70,14 @@ fn time_paragraphs(results: &RunResults) -> Vec<String> {
     }
     if timings.is_empty() {
         let nothing = match report.is_under_way {
+            // The ranges or the errors already tell the user what has happened.
             _ if !report.ranges.is_empty() || report.has_failed() => return Vec::new(),
             true => "Nothing has been measured yet, and the job is still running. A new policy can take a minute.",
             false => "No range was made, and no call was timed.",
         };
         return vec![lines([nothing])];
     }
+    // Only `explain` must produce a step. Having none, it shows few calls, so that its answer still fits a screen.
     let is_of_explain = results.manifest.as_ref().is_some_and(|manifest| manifest.owed().step);
     let shown = if is_of_explain { TIMINGS_SHOWN_BY_EXPLAIN } else { TIMINGS_SHOWN };
     let names = Names::of(&report.job);
@@ -90,6 +94,7 @@ fn time_paragraphs(results: &RunResults) -> Vec<String> {
 fn next_step(results: &RunResults) -> Option<String> {
     let command = conclusions::next_command(results)?;
     let report = &results.report;
+    // If ranks have shared a GPU, the caveat on the step's times comes before the command.
     let sharing_note = report.times.step.as_ref().and(words::steps::sharing_note(&report.job));
     let masked = if command.contains(secrets::MASK) { ", with your secrets in the place of ***" } else { "" };
     Some(format!("{}To profile the series that costs most{masked}:\n{command}\n", lines(sharing_note)))

@@ -11,13 +11,16 @@ const FRAMES_SHOWN: usize = 12;
 
 /// The text of a job's status: the verdicts on a hang, the suspected ranks' Python stacks, and then each rank's state.
 pub fn status(status: &StatusJson) -> String {
+    // A world is a set of ranks that are numbered together. A job has several after a restart, for example.
     let heading = |world: usize| if status.worlds.len() > 1 { format!("[world {world}] ") } else { String::new() };
     let mut paragraphs = Vec::<Vec<String>>::new();
+    // The status was saved by our watchdog for hangs (the stall guard), while the ranks still lived.
     if status.saved {
         paragraphs.push(vec!["The stall guard ended this job. This is what it saw before that.".into()]);
     }
     let verdicts = status.verdicts.iter().map(|it| heading(it.world) + &verdict(it));
     paragraphs.push(verdicts.chain(status.inside_ranges.iter().cloned()).collect());
+    // Helper threads that only wait for work are left out.
     let busy_threads = status.stacks.iter().filter(|stack| !is_asleep(stack));
     paragraphs.push(busy_threads.map(|it| heading(it.world) + &stack(it)).collect());
     if status.ranks.is_empty() {
@@ -36,6 +39,8 @@ pub fn status(status: &StatusJson) -> String {
 
 /// The sentence that names one cause of a hang, and a line with the ranks that wait because of it.
 fn verdict(verdict: &VerdictJson) -> String {
+    // Ranks of other worlds (separately numbered sets of ranks) are named with their world, after those of the
+    // verdict's own.
     let elsewhere = verdict.other_worlds.iter().filter(|other| !other.waiting.is_empty());
     let mut waiting =
         Vec::from_iter(elsewhere.map(|it| format!("{} of world {}", numbered(it.waiting.clone()), it.world)));

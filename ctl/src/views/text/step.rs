@@ -33,12 +33,15 @@ fn ranks_table(report: &Report, step: &ExplainedStep) -> String {
     let names = Names::of(&report.job);
     let row =
         |name: String, parts: &Parts| Vec::from_iter([name].into_iter().chain(steps::part_times(parts).map(time)));
+    // The ranks shown are the worst stragglers, and an even sample of the others.
     let shown = steps::telling_ranks(step, &report.times.stragglers, RANKS_SHOWN);
     let mut rows = Vec::from_iter(shown.iter().map(|it| row(names.rank(it.rank), &it.parts)));
     if shown.len() < step.ranks.len() {
         rows.push(row(format!("mean of {}", step.ranks.len()), &step.mean()));
     }
     let title = format!("over {}", counted(step.steps, "step", "steps"));
+    // Communication is hidden while compute runs too, and otherwise exposed. "(waiting)" is the part of the exposed
+    // time in which NCCL's kernels only wait for peers.
     table(&[&title, "compute", "exposed", "(waiting)", "copies", "idle", "hidden"], rows.into_iter(), 1..7)
 }
 
@@ -46,6 +49,8 @@ fn ranks_table(report: &Report, step: &ExplainedStep) -> String {
 fn series_table(report: &Report) -> String {
     let names = Names::of(&report.job);
     let all = &report.times.step_series;
+    // A series is a call that recurs in each step. Those with most exposed time (not hidden by compute) come first.
+    // `most_exposed` is the index of the call's timing in the process group where it has most such time.
     let rows = all.iter().take(SERIES_SHOWN).map(|it| series_row(it, &report.times.timings[it.most_exposed], names));
     let mut text = table(&["exposed", "hidden", "busbw", "calls", "series"], rows, 0..4);
     if all.len() > SERIES_SHOWN {

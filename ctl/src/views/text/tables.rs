@@ -12,6 +12,7 @@ pub fn headed_lines(lines: impl IntoIterator<Item = Fact>) -> String {
 pub fn named_numbers(rows: impl IntoIterator<Item = Vec<String>>) -> String {
     let mut table = output::table();
     for mut row in rows {
+        // The space indents the table.
         row[0].insert(0, ' ');
         table.add_row(row);
     }

@@ -14,6 +14,7 @@ const RANKS_SHOWN: usize = 8;
 pub fn timing(timing: &Timing, names: Names) -> String {
     let mut lines = Vec::from_iter(timing.kernels.iter().map(|name| ("kernel", name.demangled.replace('\n', " "))));
     lines.extend(calls::facts(&timing.facts, timing.kernels.iter(), names));
+    // `latest` is the rank that the others have waited for most, and `share` is its part of all that waiting.
     if let Some(latest) = timing.latest_rank() {
         let mut late = format!("{}, for {:.0}% of the waiting", names.rank(latest.rank), 100.0 * latest.share);
         if timing.late_ranks.len() > 1 {
@@ -32,6 +33,7 @@ pub fn timing(timing: &Timing, names: Names) -> String {
     let mut rows =
         vec![["", "samples", "time", "min", "max", "mean wait", "algbw", "busbw", ""].map(String::from).to_vec()];
     rows.extend(shown.into_iter().map(|rank| rank_row(rank, names)));
+    // The last row has the time without waiting for peers, which is that of the rank that came last.
     if let Some(transfer_ns) = timing.transfer_ns {
         rows.push(with_bandwidth(["transfer", "", &time(transfer_ns), "", "", ""].map(String::from), timing.bandwidth));
     }
@@ -40,6 +42,8 @@ pub fn timing(timing: &Timing, names: Names) -> String {
     heading + &tables::headed_lines(lines) + &tables::named_numbers(rows)
 }
 
+/// One rank's row in the table of a timed NCCL call: its number of samples, its median, least and greatest time, its
+/// mean wait for peers, and its bandwidths.
 fn rank_row(own: &RankTiming, names: Names) -> Vec<String> {
     let cells = [
         names.rank(own.rank),

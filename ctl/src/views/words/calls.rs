@@ -34,6 +34,7 @@ pub fn subject(key: &SeriesKey, sizes: SizeRange) -> String {
 pub fn label_of_launch(first_call: &Call, launch: LaunchShape, size: Option<String>) -> String {
     let count = launch.operations;
     let content = match count {
+        // A mixed launch has calls that differ in op or communicator, so its first call cannot stand for them all.
         _ if launch.is_mixed => format!("{count} different calls of {} in all", size.unwrap_or_default()),
         1 => first_call.with_size_as(size),
         _ => format!("{count} calls of {} in all", first_call.with_size_as(size)),
@@ -77,9 +78,12 @@ pub fn protocols(facts: &CallFacts) -> Option<String> {
 /// wrongly take them from the name of one of `kernels`, this is a warning instead.
 fn protocols_with_channels<'a>(facts: &CallFacts, mut kernels: impl Iterator<Item = &'a KernelName>) -> Option<String> {
     let Some(ways) = protocols(facts) else {
+        // The names of NCCL's collective kernels say `RING_LL` whatever it has chosen. `SendRecv` names no protocol.
         let could_mislead = kernels.any(|name| name.is_nccl() && !name.base.contains("SendRecv"));
         return could_mislead.then(|| NAME_DOES_NOT_TELL.into());
     };
+    // NCCL's choice can vary from call to call. A single one is printed whole, and several with their range of
+    // channels.
     let channels = || facts.choices.iter().map(|choice| choice.channels);
     match (channels().min()?, channels().max()?) {
         _ if facts.choices.len() == 1 => facts.choices.first().map(Choice::to_string),

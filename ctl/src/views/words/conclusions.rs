@@ -22,6 +22,7 @@ pub const STAND_INS: &str = "This ran over CPU stand-ins for CUDA and NCCL. No G
 pub fn conclusions(report: &Report) -> Vec<String> {
     let names = Names::of(&report.job);
     let times = &report.times;
+    // The stragglers are sorted worst first. The first few get a sentence each, and the rest share one.
     let (told, listed) = times.stragglers.split_at(times.stragglers.len().min(STRAGGLERS_TOLD));
     let mut all =
         Vec::from_iter(told.iter().map(|straggler| straggler_sentence(straggler, times.step.as_ref(), names)));
@@ -34,6 +35,7 @@ pub fn conclusions(report: &Report) -> Vec<String> {
     } else if times.stragglers.is_empty() && !times.timings.is_empty() {
         all.push("No rank is steadily slower than the others.".into());
     }
+    // Unlike a straggler, a rank with pauses has held the others up in some steps only. The longest pause is first.
     all.extend(times.pauses.split_first().map(|(longest, others)| pause_sentence(longest, others, names)));
     all
 }
@@ -61,6 +63,7 @@ fn straggler_sentence(straggler: &Straggler, step: Option<&ExplainedStep>, names
         SlowCause::Unknown if step.is_some() => "no one cause stands out",
         SlowCause::Unknown => "only a trace, as `rangeshim explain` takes, can tell why",
     };
+    // `step` is known only if `explain` has traced the job. Without a trace, the cost is given as an upper bound.
     let cost = match step {
         Some(step) => format!("{} of the {} step", time(straggler.cost_ns), time(step.time_ns)),
         None => format!("up to {} a step", time(straggler.cost_ns)),
@@ -107,6 +110,7 @@ pub fn next_command(results: &RunResults) -> Option<String> {
     let job = Vec::from_iter(results.job_words().iter().map(|word| shell::quote(word))).join(" ");
     // A run directory that holds several jobs records only the first one's command line, so a placeholder is shown.
     let job = if job.is_empty() || results.report.holds_several_jobs() { "JOB" } else { &job };
+    // Rank 0 is the default of `--ranks`, so the flag is needed only if the selector is for another rank's call.
     let ranks = if series.rank.number == 0 { String::new() } else { format!(" --ranks {}", series.rank.number) };
     Some(format!("rangeshim counters --select {}{ranks} -- {job}", series.selector))
 }

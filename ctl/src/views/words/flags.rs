@@ -4,6 +4,7 @@
 use rangeshim_analysis::counters::RangeFlag;
 use rangeshim_analysis::times::TimingFlag;
 
+/// The name under which a caveat about a profiled range appears in the output. These names are a public interface.
 pub fn range_flag_name(flag: RangeFlag) -> &'static str {
     match flag {
         RangeFlag::FirstUse => "first_use",
@@ -48,6 +49,7 @@ pub fn range_flag_meaning(flag: RangeFlag) -> Option<&'static str> {
     })
 }
 
+/// The name under which a caveat about a timed NCCL call appears in the output. These names are a public interface.
 pub fn timing_flag_name(flag: TimingFlag) -> &'static str {
     match flag {
         TimingFlag::Graph => "graph",

@@ -29,6 +29,7 @@ pub fn numbers_of(ranks: impl IntoIterator<Item = RankId>) -> Ranks {
 pub fn numbered(numbers: impl IntoIterator<Item = u32>) -> String {
     let numbers = BTreeSet::from_iter(numbers);
     let list = Ranks::of(numbers.iter().copied()).to_string();
+    // `get` gives `None` for a list that is short enough. A longer one is cut at the last comma before the limit.
     match list.get(..LONGEST_LIST).and_then(|start| start.rsplit_once(',')) {
         Some((start, _)) => format!("{} ranks ({start},…)", numbers.len()),
         None if numbers.len() == 1 => format!("rank {list}"),
@@ -115,6 +116,8 @@ impl Names {
 
     /// Names a process group, with the shortest description of its ranks, as `tp: ranks 0-7` or `every 8th from 3`.
     pub fn group(self, group: &Group) -> String {
+        // The members are known only if all have left a journal. The short forms work only if they are in one world (a
+        // set of ranks that are numbered together).
         let members = match (group.members(), only_world(group)) {
             (None, _) => format!("{} ranks", group.nranks),
             (Some(members), None) => self.ranks(members.iter().copied()),
@@ -139,6 +142,7 @@ fn only_world(group: &Group) -> Option<usize> {
 /// A short description of a process group's rank `numbers`, as `ranks 0-7` or `every 8th from 3`. The numbers must be
 /// sorted, and there must be at least one.
 fn members_in_short(numbers: &[u32]) -> String {
+    // These are the distinct gaps between neighbouring ranks: none for one rank, and one for evenly spaced ranks.
     let strides = Vec::from_iter(BTreeSet::from_iter(numbers.windows(2).map(|pair| pair[1] - pair[0])));
     let list = Ranks::of(numbers.iter().copied()).to_string();
     match *strides.as_slice() {
@@ -151,6 +155,7 @@ fn members_in_short(numbers: &[u32]) -> String {
     }
 }
 
+/// The ending of `number` as an English ordinal, as `nd` for 22 and `th` for 12.
 fn ordinal_ending(number: u32) -> &'static str {
     match (number % 100, number % 10) {
         (11..=13, _) => "th",

@@ -40,6 +40,8 @@ pub fn readable(value: &Value) -> String {
         1.0.. => format!("{number:.2}"),
         _ => significant(number),
     };
+    // Put a comma before each third digit from the end of the whole part. Going from right to left keeps the remaining
+    // positions valid.
     let whole_digits = text.find(|c: char| !c.is_ascii_digit()).unwrap_or(text.len());
     for at in (1..whole_digits).rev().filter(|at| (whole_digits - at) % 3 == 0) {
         text.insert(at, ',');

@@ -43,6 +43,7 @@ fn sentence(kind: &ProblemKind, names: Names) -> String {
         ProblemKind::StaleCopy(rank) => {
             format!("the journal of {} is a stale copy, so what it did after that is unknown", names.rank(*rank))
         }
+        // `silence::explain` finds out from the rank's journal why a selector got fewer ranges than it asks for.
         ProblemKind::SelectorsFellShort(journal) => silence::explain(journal).concat(),
         ProblemKind::RangesUndescribed { rank, made, described } => {
             format!("{} made {made} ranges, and its journal describes the first {described}", names.rank(*rank))
@@ -87,6 +88,7 @@ fn sentence(kind: &ProblemKind, names: Names) -> String {
         ProblemKind::PassesWithoutResult(rank) => {
             format!("{} took passes of counters, and the run has no result of them", names.rank(*rank))
         }
+        // A reading is one result of GPU counters. Under `--each`, `more_rows` counts the other incomplete ones.
         ProblemKind::ReadingIncomplete { reading, shortfall, more_rows } => match *more_rows as u64 {
             0 => incomplete_reading(reading, shortfall),
             more => {
@@ -101,6 +103,7 @@ fn sentence(kind: &ProblemKind, names: Names) -> String {
             format!("`{selector}` has only {complete} of {asked} results on {}", names.rank(*rank))
         }
 
+        // ncu profiles one rank at a time, and a turn is the launches of the job that profile one rank.
         ProblemKind::TurnStalled { ranks, timeout } => {
             format!("the job stalled for {timeout} in the turn of rank {ranks}, and was ended; see `rangeshim status`")
         }
@@ -141,6 +144,8 @@ fn incomplete_reading(reading: &Reading, shortfall: &Shortfall) -> String {
     };
     let has_job_ended =
         matches!(shortfall, Shortfall::JobEnded | Shortfall::Failed(Failure { kind: FailureKind::JobEnded, .. }));
+    // `passes_needed` is 0 until collection begins, and `took_turns` says that another rank had the GPU's counters.
+    // `unlike` counts the selector's latest matches that were not the call which the next pass needs.
     let advice = if has_job_ended && reading.passes_needed == 0 && reading.took_turns {
         ". It was waiting for another rank on the same GPU".into()
     } else if reading.unlike >= MATCHES_THAT_SUGGEST_START_UP {

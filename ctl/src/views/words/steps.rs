@@ -22,6 +22,8 @@ pub fn part_times(parts: &Parts) -> [u64; 6] {
 /// count.
 pub fn sharing_note(job: &Job) -> Option<&'static str> {
     let sharing = job.current_ranks().filter(|rank| rank.gpu.is_shared);
+    // Ranks of one process run on a GPU at the same time, while separate processes are time-sliced. If no rank shares a
+    // GPU, there is no maximum and so no caveat.
     Some(match sharing.map(|rank| rank.gpu.other_processes).max()? {
         0 => "Ranks shared one GPU, so their kernels slow each other, and the times say nothing of the links.",
         _ => "Ranks took turns on one GPU, so each time includes others' turns, and none says anything of the links.",
@@ -68,6 +70,7 @@ pub fn telling_ranks<'a>(step: &'a ExplainedStep, stragglers: &[Straggler], most
         step.ranks.iter().partition(|it| worst.iter().any(|straggler| straggler.rank == it.rank));
     others.sort_by_key(|it| it.parts.exposed_ns);
     let room = (most - shown.len()).min(others.len());
+    // Take `room` evenly spaced ranks of `others`, from its first to its last. `max(1)` is for a room of one.
     shown.extend((0..room).map(|at| others[at * (others.len() - 1) / (room - 1).max(1)]));
     shown.sort_by_key(|it| it.rank);
     shown
@@ -92,6 +95,7 @@ pub fn all_times(times: &TimesResult) -> Vec<StepTime> {
         add(Some(straggler.rank), "straggler", "cost", straggler.cost_ns);
     }
     let Some(step) = &times.step else { return all };
+    // An entry without a rank is of the whole job: the step's time, or a mean over all ranks.
     add(None, "step", "time", step.time_ns);
     let of_ranks = step.ranks.iter().map(|it| (Some(it.rank), it.parts));
     for (rank, parts) in [(None, step.mean())].into_iter().chain(of_ranks) {

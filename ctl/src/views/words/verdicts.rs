@@ -17,6 +17,8 @@ pub fn world_of(verdict: &Verdict) -> usize {
 
 /// The sentence that explains `verdict`. It begins with the kind of hang, as `Missing:` or `Cycle:`.
 pub fn sentence(verdict: &Verdict, names: Names) -> String {
+    // `speaker` words the parts of the sentence. A job can have several separately numbered sets of ranks (worlds), and
+    // the ranks of the verdict's own world go by number alone.
     let speaker = Speaker { names: names.within(world_of(verdict)), verdict };
     let culprits = speaker.ranks(&verdict.culprits);
     match &verdict.reason {
@@ -27,9 +29,12 @@ pub fn sentence(verdict: &Verdict, names: Names) -> String {
         Reason::Absent { absence, waiter, waited_in, awaited, absent_since, may_be_one_call_ahead } => {
             let heading = if verdict.kind == VerdictKind::Joining { "Joining" } else { "Missing" };
             let state = speaker.absence(*absence);
+            // If `waiter` waits for only some of the blamed ranks, those are named again.
             let who = if *awaited == verdict.culprits { String::new() } else { format!(" {}", speaker.ranks(awaited)) };
             let place = waited_in.as_ref().map_or("the latest calls".into(), |place| speaker.place(place));
             let waiter = speaker.names.rank(*waiter);
+            // `absent_since` is the sequence number of the first collective that they missed, if they missed earlier
+            // ones too.
             let since = absent_since.map(|first| format!(", or to any since #{first}")).unwrap_or_default();
             let mut text = format!("{heading}: {culprits} {state}, and{who} never came to {place} of {waiter}{since}.");
             if *may_be_one_call_ahead {
@@ -53,6 +58,7 @@ pub fn sentence(verdict: &Verdict, names: Names) -> String {
             let told = Vec::from_iter(parties.iter().map(|party| speaker.party(party, *do_reductions_differ)));
             format!("Mismatch at {what} #{sequence}{}: {}.", speaker.in_brackets(group), told.join(", and "))
         }
+        // Each hop is one edge of the cycle: the call in which a rank waits, and the rank that it waits for.
         Reason::Cycle { start, hops, is_cut_short, has_odd_ones_out, may_be_separate_launches } => {
             let told = Vec::from_iter(hops.iter().map(|hop| speaker.hop(hop))).join(", which ");
             let rest = if *is_cut_short { ", and so on" } else { "" };

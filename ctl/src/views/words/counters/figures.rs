@@ -45,6 +45,7 @@ pub fn label(subject: &FigureSubject) -> String {
         FigureSubject::NvlinkOverhead => "NVLink's own overhead",
         FigureSubject::Instructions => "instructions",
         FigureSubject::Sms => "SMs held",
+        // `STALLS` has plain words for NVIDIA's warp stall reasons. A reason that it lacks keeps NVIDIA's name.
         FigureSubject::Stall(reason) => match STALLS.iter().find(|(known, _)| known == reason) {
             Some((_, words)) => words,
             None => return format!("stalled by {reason}"),
@@ -53,6 +54,7 @@ pub fn label(subject: &FigureSubject) -> String {
     words.into()
 }
 
+/// The text for the unit of a value derived from counters. `B/B` is bytes moved for each byte of a call's payload.
 pub fn unit(unit: Unit) -> &'static str {
     match unit {
         Unit::BytesPerPayloadByte => "B/B",
@@ -125,14 +127,17 @@ pub fn rule_sentence(rule: Rule) -> String {
         }
         Rule::NearPeak => "It runs near the peak of one of its paths.",
     };
+    // A rule that has never been checked on a real GPU says so.
     if rule.has_met_real_hardware() { text.into() } else { format!("{text} {UNTESTED}") }
 }
 
 /// The measurement that made a diagnostic rule apply, as a clause to follow "Seen:".
 pub fn evidence(seen: &Seen) -> String {
+    // Traffic is given for each byte that the rank would send under the ring algorithm.
     let per_sent = |bytes: &f64, route: &str| format!("{bytes:.2} bytes {route}, for each that a ring sends");
     match seen {
         Seen::Waiting(pass) => format!("{} of {}", time(pass.wait_ns), time(pass.time_ns)),
+        // The ranks share a GPU, which is time-sliced between them.
         Seen::Turns => "they take turns on its GPU".into(),
         Seen::LatePeer(peer) => format!("rank {}, by {}", peer.rank, time(peer.late_ns)),
         Seen::Moved { path, per_sent_byte } => match path {
@@ -145,6 +150,7 @@ pub fn evidence(seen: &Seen) -> String {
         Seen::Protocol(name) => format!("NCCL chose {name}"),
         Seen::Overhead { percent } => format!("{}% more", significant(*percent)),
         Seen::SendsAtMost { bytes } => format!("it sends {} at most", size::format(*bytes)),
+        // `subject` is the data path, such as DRAM, that is nearest to its peak bandwidth.
         Seen::Fullest { subject, percent_of_peak } => format!("{}, at {percent_of_peak:.0}%", label(subject)),
     }
 }

@@ -32,6 +32,7 @@ are over\nCUPTI's whole range, which can be 100 times longer than the kernel tim
 /// The footnotes on how to read the kinds of metrics that `report` has, not counting those in the table of `--each`.
 pub fn footnotes(report: &Report) -> Vec<&'static str> {
     let measured = || report.ranges.iter().filter(|it| !it.range.metrics.is_empty() && !it.range.is_one_of_each());
+    // A range has a `reading` if our library has collected its counters through CUPTI. Otherwise ncu has.
     let all = [
         (
             measured().flat_map(|it| &it.figures).any(|figure| figure.unit == Unit::BytesPerPayloadByte),
@@ -182,6 +183,7 @@ pub fn nvlink(bytes: &NvlinkBytes) -> String {
 /// DRAM   1.50 B/B   629 GB/s   62.9% of peak   from dram__bytes_read.sum, dram__bytes_write.sum, ...
 /// ```
 pub fn figure_rows(judged: &JudgedRange) -> Vec<[String; 5]> {
+    // Only warp stall reasons have this unit. Those with a tiny share are left out.
     let is_shown = |figure: &&Figure| figure.unit != Unit::PercentOfWarps || figure.value >= LEAST_STALL_SHOWN;
     let shown = Vec::from_iter(judged.figures.iter().filter(is_shown));
     let row = |of_one_subject: &[&Figure]| {
@@ -200,6 +202,8 @@ pub fn metric_rows(judged: &JudgedRange) -> Vec<Vec<String>> {
         let mut unit_and_pass = unit.clone();
         if let Some(payload) = judged.range.payload_of_the_pass_of(name) {
             unit_and_pass += &format!(", in a pass of {}", size::format(payload));
+            // A total of events or bytes is also given for each byte of payload, so that passes of different sizes
+            // compare.
             let is_a_count = name.ends_with(".sum") && unit != "ns";
             if is_a_count
                 && let Some(per_byte) = counts::find(&judged.counted, name).and_then(|it| it.per_payload_byte())
