@@ -24,6 +24,8 @@ pub fn needs(marker: Marker) -> Needs {
     let nvtx_waits = profilers::under_ncu() || profilers::nsys_captures_by_nvtx();
     Needs {
         idle_gpu: marker.uses_profiler() || (marker.uses_nvtx() && nvtx_waits),
+        // With `common_start`, a collective's kernels from ranks that share a CUDA context start together. Otherwise
+        // Nsight Compute's counters would include the first kernel's spinning.
         common_start: profilers::under_ncu(),
         ..Needs::default()
     }
@@ -65,9 +67,12 @@ impl RangeBackend for Markers {
         let marker = start.plan.policy.marker;
         let mut labels = Vec::new();
         if marker.uses_nvtx() {
+            // The nested labels are a fixed one that ncu's `--nvtx-include` can select, one that describes this range,
+            // and one with the source line of the call, if that is known.
             labels.extend([OUTER.into(), record.label(rank.identity().rank)]);
             labels.extend(record.site_label());
         }
+        // Only the thread that pushes NVTX labels can pop them, so the thread is remembered with their number.
         *self.labels.lock() = marker.uses_nvtx().then_some(PushedLabels { thread: thread.id(), count: labels.len() });
         let started = driver.within(*context, || {
             for label in &labels {

@@ -11,6 +11,7 @@ use crate::state::process::Process;
 /// Puts the selectors in `select` into force. Then, on the calling thread, closes the profiler ranges and releases the
 /// GPU counters that the previous selectors have left open.
 pub fn arm(process: &'static Process, select: Selection) {
+    // The selectors cannot be replaced while `explain` is running.
     if !policy::replace_selection(process, select) {
         return;
     }
@@ -20,6 +21,8 @@ pub fn arm(process: &'static Process, select: Selection) {
             rank.release_backends(thread, Release::PolicyReplaced);
         }
     });
+    // With those ranges and counters gone, the hooks may have less to do, so their switches are set again. The new
+    // selectors may also be the first to need the background thread.
     policy::refresh_switches(process);
     background::start(process);
 }

@@ -19,6 +19,9 @@ const TICK: Duration = Duration::from_millis(500);
 
 /// Starts the background thread, if the process needs one and has none yet.
 pub fn start(process: &'static Process) {
+    // The thread is needed to watch a policy file, to look after a rank's journal that is in a file (`shared`), or for
+    // a back end's periodic work (`ticks`). It starts only once the process has a rank, and the swap lets just one
+    // caller start it.
     let needed = process.settings.policy_file.is_some()
         || process.ranks().any(|rank| rank.store.shared || rank.plan().needs.ticks);
     if !needed || process.rank(0).is_none() || process.is_background_thread_claimed.swap(true, Relaxed) {
@@ -48,18 +51,24 @@ fn run(process: &'static Process) {
     let mut pauses = Pauses::new();
     let mut has_pulse = false;
     let first_request = process.request();
+    // The loop ends for good if this library's code has panicked on any thread.
     while !guard::faulted() {
         let next_tick = Instant::now() + TICK;
         while let Some(left) = next_tick.checked_duration_since(Instant::now()) {
             let has_journal_file = process.ranks().any(|rank| rank.store.shared);
+            // The pulse thread writes a sign of life in the journals, which is of use only if other processes can read
+            // them.
             if has_journal_file && !has_pulse {
                 has_pulse =
                     std::thread::Builder::new().name("rangeshim-pulse".into()).spawn(|| keep_pulse(process)).is_ok();
             }
+            // While the user's request is still the one with which this thread began, `explain` counts as asked for
+            // from the job's start. `look` returns how soon it wants to be called again.
             let next_look_for_explain = explain::look(process, process.request() == first_request);
             let next_look = next_look_for_explain.or(has_journal_file.then_some(pauses::LOOK_EVERY));
             std::thread::park_timeout(next_look.map_or(left, |wait| wait.min(left)));
             pauses.look_if_due(process);
+            // A back end that cannot wait for the next half second sets `is_tick_wanted` and unparks this thread.
             if process.is_tick_wanted.swap(false, Relaxed) || Instant::now() >= next_tick {
                 process.tick_backends();
             }

@@ -49,6 +49,8 @@ pub fn rank_on(process: &'static Process, thread: &Thread, stream: DeviceStream)
         };
         return candidates.into_iter().max_by_key(signs);
     }
+    // `rank_for` finds or makes the owner of a communicator. There is no communicator here, so it gets no id and no
+    // size.
     candidates.first().copied().or_else(|| rank_for(process, stream.device, 0, None))
 }
 
@@ -80,9 +82,15 @@ pub fn rank_for(process: &'static Process, device: c_int, comm_id: u64, shape: O
     let is_unique =
         vars::get("NCCL_COMM_ID").is_none() && shape.is_none_or(|shape| comm_id != grown_id(shape.nranks as c_int));
     let member = NewMember { device, comm_id, shape, may_share_gpu: is_unique };
+    // `by_launcher` is the rank number that environment variables give, or without those the number in this
+    // communicator.
     let by_launcher = identity::identify(vars::get, shape, device as u32);
+    // The first try offers no journal, and so succeeds only if an existing rank owns the communicator. Joining may
+    // change ranks' numbers, which is then logged outside the registry's lock.
     let rank = assign(process, member, &by_launcher, &mut None).or_else(|| add_rank(process, member, &by_launcher));
     announce_identities(process);
+    // The thread remembers, in a bit for each rank, for whom it has made communicators. If ranks share a GPU, that is a
+    // hint at which of them owns the thread's later communicators and kernels.
     if let Some(rank) = rank
         && shape.is_some_and(|shape| shape.nranks > 1)
     {
@@ -95,6 +103,8 @@ pub fn rank_for(process: &'static Process, device: c_int, comm_id: u64, shape: O
 /// `shape` has its rank number there and the new size. This may give the rank a new number in the job.
 pub fn grow(parent: &Comm, shape: Shape) {
     let rank = parent.rank;
+    // The launcher's environment variables give the whole process one rank number, which cannot serve several ranks.
+    // `identity` is used only if the rank's number has been a guess so far.
     let identity = if rank.process.has_several_ranks() {
         identity::from_communicator(Some(shape), parent.device as u32)
     } else {
@@ -128,12 +138,15 @@ fn add_rank(process: &'static Process, member: NewMember, by_launcher: &Identity
         store.journal.set_gpu(driver.uuid(member.device).unwrap_or(0));
         store.journal.set_gpu_limits(driver.limits(member.device));
     }
+    // `assign` takes the journal out of `store` only if it makes a new rank. Otherwise the journal is discarded.
     let mut store = Some(store);
     let rank = assign(process, member, by_launcher, &mut store);
     if let Some(unused) = store {
         unused.discard();
     }
     let rank = rank?;
+    // The rank's journal gets the names of the kernels that were seen before, to suggest to the user if a `kernel=`
+    // selector matches nothing.
     for name in process.kernel_names.all() {
         rank.suggest_kernel(name);
     }
@@ -182,6 +195,8 @@ fn assign(
         None => new_rank(process, &registry, device, store)?,
     };
     rank.join(comm_id, shape, identity);
+    // `add_rank` does nothing for a rank that exists already. If this GPU is not the rank's own, it is listed as
+    // `borrowed`, so that later work there finds the rank.
     process.add_rank(rank);
     if rank.device != device {
         registry.borrowed.push((device, rank));
@@ -205,6 +220,7 @@ fn likeliest_owner(candidates: &[&'static Rank], member: NewMember, has_sibling:
         // breaks a tie.
         (has_joined, is_threads, has_the_number, Reverse(number))
     };
+    // A rank that is already another member of this communicator cannot own this member too.
     let is_free =
         |rank: &&Rank| member.place_of_other(rank).is_none() && (rank.device == member.device || !has_sibling);
     candidates.iter().copied().filter(is_free).max_by_key(signs)
@@ -218,6 +234,7 @@ fn new_rank(
     device: c_int,
     store: &mut Option<Store>,
 ) -> Option<&'static Rank> {
+    // `slot` is the rank's index in this process, and not its NCCL rank number.
     let slot = process.ranks().count();
     if slot == MAX_RANKS {
         return None;
@@ -225,6 +242,8 @@ fn new_rank(
     let store = store.take()?;
     let backends = backends::for_new_rank();
     let chosen_backends = backends::choose(registry.policy);
+    // `recording` says how much of each call the journal keeps. A `Plan` is the rank's progress through the policy. Its
+    // empty list of starting sequence numbers makes the policy apply to this rank at once.
     let recording = process.recording(registry, &store);
     let plan = Plan::new(registry.policy, registry.request, chosen_backends, Vec::new(), recording);
     Some(Rank::new(process, slot, device, store, backends, plan.start(registry.selection_serial)))

@@ -28,6 +28,7 @@ pub fn find(nccl_address: usize) -> Option<String> {
     }
     let search = LibrarySearch::new(nccl_address);
     let by_default_name = DEFAULT_NAMES.into_iter().flat_map(|name| search.files(name));
+    // NCCL also looks for a profiler plugin inside its network plugin, so those files count if they export one.
     let network_plugins = network_plugin_names(&config_files).into_iter().flat_map(|name| search.files(&name));
     let mut found = by_default_name.chain(network_plugins.filter(|file| has_profiler(file)));
     found.next().map(|file| file.display().to_string())
@@ -90,6 +91,8 @@ impl LibrarySearch {
         let system =
             ["/usr/lib", "/usr/lib64", &format!("/usr/lib/{}-linux-gnu", std::env::consts::ARCH)].map(PathBuf::from);
         let cache = fs::read("/etc/ld.so.cache").unwrap_or_default();
+        // The loader's cache is not parsed. Its paths are stored as C strings, so every string that starts with a slash
+        // is taken for one.
         let cached = cache
             .split(|byte| *byte == 0)
             .filter(|text| text.starts_with(b"/"))

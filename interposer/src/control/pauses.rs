@@ -59,6 +59,8 @@ impl Pauses {
     /// Finds the ranks that have made no NCCL call since the last check. Writes in each such rank's journal how long it
     /// has made none, whether a thread is inside NCCL, and whether the rank's CUDA streams are busy.
     fn look_for_pauses(&mut self, process: &Process) {
+        // The previous check may have set a flag that the job's next kernel launch clears. `stop_awaiting_a_launch`
+        // returns false if the flag is already clear, so a kernel has been launched since.
         if self.is_awaiting_a_launch && !switches::stop_awaiting_a_launch() {
             self.launched = Some(Instant::now());
             self.launches_found = self.launches_found.wrapping_add(1);
@@ -67,6 +69,8 @@ impl Pauses {
         for rank in process.ranks().filter(|rank| rank.store.shared) {
             let journal = rank.journal();
             let activity = rank.journal().activity();
+            // `activity` is a count that grows with each NCCL call. If it has changed, the rank is not pausing, and its
+            // time without calls starts again from now.
             let Some(watched) = self.ranks[rank.slot].as_mut().filter(|it| it.activity == activity) else {
                 self.ranks[rank.slot] =
                     Some(WatchedRank { activity, since: Instant::now(), idle: None, was_held_long: false });
@@ -74,16 +78,20 @@ impl Pauses {
             };
             let mut pause = Pause {
                 length: watched.since.elapsed(),
+                // The gate counts the process's threads that are inside a call which launches NCCL work.
                 is_inside_nccl: !gate::is_empty(),
                 streams: Streams::Idle,
                 launches_kernels: self.launched.is_some_and(|when| when.elapsed() < AGAIN),
                 launches_found: self.launches_found,
                 was_held_long: false,
             };
+            // Streams that were found idle are taken to stay so, and are not queried again until `AGAIN` has passed.
             if pause.is_inside_nccl || watched.idle.is_none_or(|when| when.elapsed() >= AGAIN) {
                 pause.streams = ask_about_streams(rank, pause.is_inside_nccl).unwrap_or(Streams::Unknown);
                 watched.idle = (pause.streams == Streams::Idle).then(Instant::now);
             }
+            // `was_held_long` stays set for the rest of the pause, so that a hang still shows after an abort has made
+            // the streams idle.
             watched.was_held_long |=
                 pause.length >= Pause::LONG && (pause.is_inside_nccl || pause.streams == Streams::Busy);
             journal.set_pause(activity, Pause { was_held_long: watched.was_held_long, ..pause });
@@ -105,8 +113,13 @@ fn ask_about_streams(rank: &Rank, is_inside_nccl: bool) -> Option<Streams> {
     if is_inside_nccl || profilers::under_ncu() || rank.range.is_engaged() {
         return None;
     }
+    // Idle streams prove nothing while a non-blocking communicator has work left to launch. A busy stream is an answer
+    // in any case.
     let has_launched_all = nonblocking::all_launched(process);
     let _no_capture = capture::exclude()?;
+    // The job's threads wait for `pause_lock` before they end a stream, a context or the process. They wait only for a
+    // limited time, and so does one that begins a stream capture (`has_overtaken`), so the loop checks again before
+    // each query.
     let _nothing_ends = process.pause_lock.try_write()?;
     let mut streams = has_launched_all.then_some(Streams::Idle);
     for place in rank.streams.all() {

@@ -41,17 +41,23 @@ fn own_path() -> Option<PathBuf> {
 /// Offers this library as the profiler plugin of the NCCL at `nccl_address`, which is about to make a communicator.
 /// NCCL looks for a plugin only while it has no other communicator.
 pub fn offer(process: &Process, nccl_address: usize) {
+    // Unless the user has said whether to be the plugin, we are if call sites are recorded, or if the policy asks for
+    // any measurement and the job is not under Nsight Systems.
     let by_default = process.settings.sites || (process.policy().asks_anything() && !profilers::under_nsys());
     let is_wanted = process.settings.directory.is_some() && process.settings.plugin.unwrap_or(by_default);
+    // `comm::generation` is `Some` while any communicator is alive.
     if !is_wanted || comm::generation().is_some() || nccl::version(nccl_address) < Some(OLDEST_NCCL) {
         return;
     }
+    // If the variable `NCCL_PROFILER_PLUGIN` already names this library, the offer has been made.
     let Some(own) = own_path().filter(|own| std::env::var_os(VARIABLE).is_none_or(|named| named != *own)) else {
         return;
     };
     if let Some(other) = other_plugins::find(nccl_address) {
         return log::info(format_args!("NCCL's profiler plugin is left to {other}"));
     }
+    // This library exports no plugin symbol. Our `dlsym` hook answers instead when NCCL asks for one, and recognises
+    // that lookup by this library's `dlopen` handle, which is stored here.
     let Ok(path) = CString::new(own.as_os_str().as_bytes()) else { return };
     // SAFETY: the path is a C string, and with RTLD_NOLOAD nothing is loaded.
     OWN_HANDLE.store(unsafe { libc::dlopen(path.as_ptr(), libc::RTLD_LAZY | libc::RTLD_NOLOAD) } as usize, Release);

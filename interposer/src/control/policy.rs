@@ -25,6 +25,8 @@ pub fn replace_selection(process: &Process, select: Selection) -> bool {
     if registry.policy.mode.explains() {
         return false;
     }
+    // `selection_serial` tells these selectors from earlier ones in the ranks' journals and results. The present time
+    // serves as a new value.
     registry.selection_serial = journal::now();
     let policy = Policy { select, ..registry.policy.clone() };
     install(process, registry, policy, &[], EarlyEnd::SelectionReplaced);
@@ -35,6 +37,8 @@ pub fn replace_selection(process: &Process, select: Selection) -> bool {
 /// matching calls only from the sequence number that is given there.
 pub fn adopt(process: &Process, policy: Policy, starts: &[(&Comm, u64)]) {
     let mut registry = process.registry.lock();
+    // A policy that asks for any measurement begins a new request, under which its results are filed.
+    // `selection_serial` tells its selectors from earlier ones.
     registry.count_request(&policy);
     registry.selection_serial = policy.serial;
     install(process, registry, policy, starts, EarlyEnd::PolicyReplaced);
@@ -54,6 +58,8 @@ pub fn select_for_window(process: &Process, select: Selection) {
 pub fn end_explaining(process: &Process, request: Request) {
     let mut registry = process.registry.lock();
     if registry.request == request && registry.policy.mode.explains() && !registry.is_explained {
+        // The same policy is installed again, because each rank works out only then how much to record of a call, and
+        // `is_explained` changes that.
         registry.is_explained = true;
         let policy = registry.policy.clone();
         install(process, registry, policy, &[], EarlyEnd::PolicyReplaced);
@@ -70,6 +76,9 @@ fn install(
     starts: &[(&Comm, u64)],
     why: EarlyEnd,
 ) {
+    // A policy or a `Plan` is never freed, since a hook may still be reading it. So replaced ones are kept as
+    // "retired", and an equal one is reused. Otherwise a job that often changes its selectors would leak memory for
+    // ever.
     let earlier = registry.policy;
     registry.retired.add(earlier);
     let policy = registry.retired.take(|retired| *retired == policy).unwrap_or_else(|| Box::leak(Box::new(policy)));
@@ -78,6 +87,8 @@ fn install(
     // open, NCCL launches already go through the gate that holds them back while a profiler starts or stops.
     set_switches(process, &registry);
     for rank in process.ranks() {
+        // `starts` has, for some communicators, the sequence number from which the ranks have agreed to apply the
+        // policy. A `Plan` that has such numbers is always made anew.
         let own = starts.iter().filter(|(comm, _)| comm.rank.slot == rank.slot);
         let own: Vec<_> = own.map(|(comm, start)| CommStart::new(comm.index, *start)).collect();
         let recording = process.recording(&registry, &rank.store);
@@ -88,6 +99,7 @@ fn install(
     }
     // The hooks' switches are set again now that no rank follows the old policy, which may let the hooks do less.
     set_switches(process, &registry);
+    // The cache of kernels that match no selector was filled under the old selectors.
     kernel_skip_cache::forget_all();
     drop(registry);
     process.ranks().for_each(ranges::report_early_end);
@@ -104,12 +116,18 @@ pub fn refresh_switches(process: &Process) {
 fn set_switches(process: &Process, Registry { policy, .. }: &Registry) {
     let selects = !policy.select.is_empty();
     let needs = backends::needs(policy);
+    // The gate holds NCCL launches back while we wait for an idle GPU, as to start a profiler. A range or a CUPTI
+    // session that is left from an earlier policy may still need it.
     let needs_gate = needs.idle_gpu || process.ranks().any(Rank::may_wait_for_gpu);
+    // NCCL calls are observed if they must be journalled in a run directory, matched or held back, unless this
+    // library's code has panicked.
     switches::set_observing((process.settings.directory.is_some() || selects || needs_gate) && !guard::faulted());
     process.selects_kernels.store(policy.select.has_kernels(), Relaxed);
     // Until we see a communicator being made, the job may have a statically linked NCCL, whose calls bypass our hooks.
     // Kernel names are the only sign of that, so they are watched.
     let may_be_static = selects && !comm::any_made();
+    // A non-blocking communicator launches its kernels later, on a thread of its own. To be timed, those must be
+    // recognised by their names.
     let has_deferred_kernels = needs.deferred_kernels && nonblocking::is_expected();
     switches::set_watching_names(policy.select.has_kernels() || may_be_static || has_deferred_kernels);
     switches::set_gate_in_use(needs_gate);

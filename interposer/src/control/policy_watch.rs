@@ -52,6 +52,8 @@ impl PolicyWatcher<'_> {
 
     /// Notes how fast each communicator makes collectives, and adopts the policy in the file if that has changed.
     pub fn look(&mut self, process: &'static Process) {
+        // `paces` keeps each communicator's count of collectives at the latest polls, from which a new policy's
+        // starting point is chosen. The map is rebuilt, so that communicators that have ended drop out.
         let mut before = std::mem::take(&mut self.paces);
         for (comm, _) in comm::alive() {
             let mut counts = before.remove(&(comm.rank.slot, comm.index)).unwrap_or_else(|| [0].into());
@@ -59,12 +61,16 @@ impl PolicyWatcher<'_> {
             counts.drain(..counts.len().saturating_sub(MEMORY));
             self.paces.insert((comm.rank.slot, comm.index), counts);
         }
+        // A policy that was adopted earlier may still be waiting for a starting collective that the job will never
+        // reach.
         self.begin_if_overdue(process);
         if std::mem::take(&mut self.is_first_look) {
             self.warn_if_missing(process);
         }
         let Some(now) = self.file.read_if_changed(policy_file::read) else { return };
         let now = now.map_err(|error| error.to_string());
+        // The file may have been read again or rewritten with no change, which must not start the policy anew or repeat
+        // a warning.
         if self.last == now {
             return;
         }
@@ -98,9 +104,13 @@ impl PolicyWatcher<'_> {
         for rank in process.ranks().filter(|rank| !rank.plan().policy.select.is_empty()) {
             let plan = rank.plan();
             let mut own_paces = self.paces.iter().filter(|((slot, _), _)| *slot == rank.slot);
+            // Every rank notices a change within `WINDOW` polls of the policy file. `paces` has each communicator's
+            // count of collectives at the latest polls, and `waive` makes the policy apply from now on.
             if self.looks_since_change >= WINDOW && own_paces.all(|(_, counts)| has_stopped(counts)) {
                 plan.agreed_start.waive();
             }
+            // The journal shows whether the rank is still waiting, which explains why its selectors have matched
+            // nothing yet.
             rank.journal().set_selection_state(plan.selection_serial(), plan.agreed_start.is_waiting());
         }
     }
@@ -109,11 +119,15 @@ impl PolicyWatcher<'_> {
     /// the sequence number from which the policy applies.
     fn adopt(&self, process: &'static Process, policy: Policy) {
         let is_chosen = |rank: &Rank| policy.ranks.contains(rank.identity().rank, rank.identity().local_rank);
+        // `alone` says that the policy selects exactly one rank of the job, which has no other rank to keep in step
+        // with.
         let alone = matches!(&policy.ranks, Ranks::Global(runs) if policy.ranks == Ranks::only(*runs[0].start()));
         // Even if only one rank is selected, ranks that share a process must agree on where the policy starts: their
         // threads wait for each other by how many calls have matched a selector.
         let must_agree =
             !policy.select.is_empty() && process.ranks().any(is_chosen) && (!alone || process.has_several_ranks());
+        // A communicator that has made no collective yet gets no agreed number. For each other one, `agree` returns the
+        // number that the first of its ranks has published in the run directory.
         let comms = comm::alive().map(|(comm, _)| comm).filter(|comm| must_agree && comm.collectives() != 0);
         let starts: Vec<_> = comms.map(|comm| (comm, self.agree(policy.serial, comm))).collect();
         policy::adopt(process, policy.clone(), &starts);
@@ -154,6 +168,7 @@ fn has_stopped(counts: &VecDeque<u64>) -> bool {
     let mut gaps = Vec::from_iter(counts.chunk_by(u64::eq).map(|unchanged| unchanged.len() - 1));
     let present_gap = gaps.pop().unwrap_or(0);
     gaps.sort_unstable();
+    // The second longest of the earlier pauses is the longest that has been reached twice.
     let usual_gap = gaps.iter().nth_back(1).copied().unwrap_or(0);
     present_gap >= usual_gap + WINDOW
 }

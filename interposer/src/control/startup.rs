@@ -41,6 +41,8 @@ pub fn process_if_selecting() -> Option<&'static Process> {
     if !Policy::from_environment().is_ok_and(|policy| policy.select.is_empty()) {
         return Some(process());
     }
+    // The switch that makes our hooks examine each kernel launch starts out on, so that the first launch gets here.
+    // With no selectors it is turned off.
     switches::set_watching_names(false);
     // Another thread may have started the library meanwhile, with a policy that needs kernel names to be watched. The
     // line above would have turned that off, so the hooks' switches are set again.
@@ -100,11 +102,15 @@ fn read_first_policy(file: Option<PathBuf>, directory: Option<&Path>) -> FirstPo
     // An empty policy file needs no warning. A missing one may, but with a run directory the file is watched, and
     // `PolicyWatcher` then warns once for the whole job.
     let is_expected = is_unwritten && (directory.is_some() || file.as_deref().is_some_and(Path::exists));
+    // If the variables alone ask for a measurement, a missing file is not reported either. Otherwise the error from
+    // reading the file, if any, is kept for a warning.
     let (policy, error) = match base.and_then(|base| Ok(base.overridden(variables.clone()?))) {
         Ok(policy) if policy.asks_anything() || is_expected => (policy, None),
         Ok(policy) => (policy, first.clone().err()),
         Err(error) => (Policy::default(), Some(error)),
     };
+    // The file is watched for later policies only if there is a run directory, through which ranks agree when to start
+    // on one, and if the variables that override each policy are valid.
     let policy_file = match (file, directory, variables) {
         (Some(file), Some(directory), Ok(variables)) => {
             Some(PolicyFile { file, directory: directory.into(), first, variables })
@@ -159,6 +165,8 @@ fn close_ranges_after_fault() {
 /// Makes a forked child forget its parent's state. It only stores to atomics, as is safe in the child of a threaded
 /// process.
 fn reset_after_fork() {
+    // `abandon` forgets the parent's `Process`, whose locks the child could find held for good. It returns false if the
+    // library had not started, so that there is nothing to reset.
     if Process::abandon() {
         switches::reset_after_fork();
         comm::reset_after_fork();

@@ -89,8 +89,13 @@ fn await_safe_moment(
         backend.may_close(plan, thread)?;
     }
     let no_capture = capture::exclude().ok_or(Delay::Capturing)?;
+    // Inside an open NCCL group, this thread may have calls that are in the rank's journal but not launched yet. The
+    // wait must not take those for running work.
     let unlaunched = if thread.waiting_ranks().contains(rank.slot) { thread.calls_of(rank.slot) } else { 0 };
     let gate = await_idle_gpu(rank, plan, timeout, unlaunched).map_err(|TimedOut| Delay::GpuIsBusy)?;
+    // `gate` is `None` if the profiler needs no idle GPU, so that nothing has been waited for. The range must still
+    // stay open until any non-blocking communicator has launched its kernels, which it does after the call has
+    // returned.
     if gate.is_none() && !nonblocking::await_launches(rank.process, timeout) {
         return Err(Delay::NotLaunched);
     }
@@ -108,9 +113,14 @@ enum RangeContext {
 /// the counters, and writes the rank's journal. The caller has found a safe moment for that.
 fn finish(rank: &Rank, thread: &Thread, id: RangeId, its_context: RangeContext) {
     let context_lives = its_context == RangeContext::Alive;
+    // If the range is ending before its last selected call, the user is warned now, while its state still says so.
     report_early_end(rank);
     let Some(range) = rank.range.with(|slot| slot.begin_closing(id)) else { return };
+    // However this function ends, the rank is then free for its next range, and other ranks of the process that wait
+    // for this one to close go on.
     scopeguard::defer!(rank.range.with(RangeSlot::closed));
+    // These undo what opening the range set up: the hooks' watch on kernel launches, and the barrier that makes a
+    // collective's kernels from ranks on one GPU start together.
     switches::unwatch_launches(WatchReason::Measuring);
     common_start::end(rank, context_lives);
     let Some(placement) = range.placement() else { return };
@@ -120,6 +130,8 @@ fn finish(rank: &Rank, thread: &Thread, id: RangeId, its_context: RangeContext) 
     let ActiveRange { flags, calls, choice, skew_ns, .. } = range;
     let closing = Closing { plan, flags, calls, choice, skew_ns, driver, context, thread };
 
+    // The back end chooses when this runs, because a profiler may end the process as it stops. `close_range` returns
+    // the range's number of kernels, and `publish` copies the journal to a run directory on a network file system.
     let write_journal = || {
         if rank.journal().close_range(placement.journal_index) == Some(0) {
             rank.warn(format!(

@@ -19,6 +19,8 @@ use crate::state::rank::Rank;
 #[inline]
 pub fn count_matches(rank: &Rank, thread: &Thread, matches: Matches, event: Event, stream: DeviceStream) -> Counted {
     let plan = matches.plan();
+    // A policy that comes while the job runs applies only from a sequence number on which the ranks have agreed
+    // (`agreed_start`), so that all pick the same collectives.
     let has_begun = match &event {
         Event::Call { call, sequence, .. } if call.op != Op::AllToAllV => {
             plan.agreed_start.admits(call, *sequence, !matches.is_empty())
@@ -31,6 +33,9 @@ pub fn count_matches(rank: &Rank, thread: &Thread, matches: Matches, event: Even
     if !has_begun {
         return counted;
     }
+    // A cursor counts one selector's matches on this rank, and `count` returns the match's number only if a range
+    // starts or ends there. A rank that the user has not chosen for profiling counts too, so that it knows when a
+    // chosen rank is measuring, but makes no range.
     for cursor in matches.cursors() {
         counted.is_past_a_skip |= cursor.is_past_its_skip();
         if plan.range_backend.is_some() {
@@ -50,6 +55,7 @@ pub fn count_matches(rank: &Rank, thread: &Thread, matches: Matches, event: Even
 /// Counts a selector match in a mode that times calls and opens no profiler range. Returns whether the matched call is
 /// to be timed.
 fn count_for_timing(rank: &Rank, plan: &Plan, cursor: &Cursor) -> bool {
+    // Timing stops for a request of the user's once its file of times cannot be written.
     let may_time = rank.may_time_for(plan.request);
     // `explain` uses a selector of its own, whose matches are not counted, so that the rank's journal keeps the counts
     // of the user's selectors.
@@ -57,6 +63,8 @@ fn count_for_timing(rank: &Rank, plan: &Plan, cursor: &Cursor) -> bool {
         return may_time;
     }
     rank.journal().count_match(cursor.index);
+    // `count_and_pick` applies the selector's `skip=`, `every=` and `count=`. It comes first, so that every match is
+    // counted.
     let is_to_be_timed = cursor.count_and_pick() && may_time && rank.is_chosen();
     if is_to_be_timed {
         rank.journal().count_timed(cursor.index);

@@ -33,8 +33,12 @@ pub fn await_idle_gpu(
         return Ok(None);
     }
     let unlaunched = Unlaunched::latest(rank, unlaunched);
+    // The gate is a flag that keeps threads from launching NCCL work. `close_when_idle` closes it at a moment when all
+    // NCCL streams are idle.
     let mut closed = gate::close_when_idle(rank.process, timeout);
     if closed.is_none() && !timeout.is_zero() {
+        // The wait goes on past `timeout` for as long as the ranks' journals show that the running work is slow and not
+        // stuck. Waits that still fail are counted, and after a few the rank stops waiting at all.
         closed = slow_work::keep_waiting(rank, unlaunched, timeout);
         rank.vain_waits.fetch_add(closed.is_none().into(), Relaxed);
     }

@@ -45,17 +45,25 @@ pub fn around_batch<R: LaunchResult>(
     flags: Flags,
     forward: impl FnOnce() -> R,
 ) -> R {
+    // A rank is engaged if it has a range that is open, or is about to open or close. `guard::contain` keeps a panic of
+    // ours from reaching the job.
     let engaged = || process::ranks_in(batch).filter(|rank| rank.range.is_engaged());
     for rank in engaged() {
         guard::contain(|| before_launch(rank, thread, flags, batch.calls_of(rank.slot, thread)));
     }
+    // Siblings are ranks of this process. If one on another thread is starting or stopping a profiler at this
+    // collective, this thread waits for that, before the launch and after it. The profiler waits for the whole GPU, so
+    // launching too soon would deadlock.
     siblings::hold_before(batch);
+    // The work after the launch is in a drop guard, so that it also runs if a C++ exception unwinds through `forward`.
     let mut has_launched = scopeguard::guard(false, |has_launched| {
         for rank in engaged() {
             guard::contain(|| after_launch(rank, thread, has_launched));
         }
         siblings::hold_after(batch);
     });
+    // `gate::pass` waits while any thread is starting or stopping a profiler, and keeps that from beginning during the
+    // launch. `tell_observers` tells the back ends that follow NCCL calls of the launch.
     let result = gate::pass(thread, || tell_observers(thread, batch, forward));
     *has_launched = result.has_launched();
     result
@@ -85,6 +93,8 @@ pub fn add_calls(rank: &Rank, calls: u64) {
 /// if that launch failed.
 #[cold]
 fn after_launch(rank: &Rank, thread: &Thread, has_launched: bool) {
+    // If this launch held the last selected call of a range that another thread has yet to open, `launched` marks that
+    // range as cut short. A range has a `placement` only while it is open.
     rank.range.with(|slot| slot.launched(thread.as_caller()));
     let open_range = || rank.range.active().filter(|range| range.placement().is_some());
     let Some(range) = open_range() else { return };
@@ -94,6 +104,8 @@ fn after_launch(rank: &Rank, thread: &Thread, has_launched: bool) {
     if range.ends_after(thread.as_caller()) {
         close(rank, thread, &range, wait_limit(rank));
     }
+    // If the range is still open, its back end is told so. The one for profilers may then pop the range's NVTX labels,
+    // which only this thread can do.
     if let Some(range) = open_range()
         && let Some(backend) = rank.backends.ranges_for(range.start.plan)
     {
@@ -134,8 +146,12 @@ pub fn around_kernel(
     work: Option<NcclWork>,
     forward: impl FnOnce() -> CudaResult,
 ) -> CudaResult {
+    // NCCL's `work` that is launched outside any NCCL call may come from a non-blocking communicator's own thread. Such
+    // launches are counted, so that the background thread does not read an end event that has yet to be recorded.
     let _launching = (work.is_some() && !thread.in_nccl.is_set()).then(nonblocking::count_launch);
     let timed = guard::contain(|| before_kernel(thread, stream, grid, work)).flatten();
+    // The end event is recorded after `forward`, even if an exception unwinds through that. `meter` is the back end
+    // that is timing the kernel.
     scopeguard::defer! {
         if let Some(TimedKernel { driver, meter, end }) = timed {
             guard::contain(|| {
@@ -197,6 +213,9 @@ pub fn record_kernels(names: impl IntoIterator<Item = &'static KernelName> + Clo
         let now = journal::now();
         let context = context_of(driver, stream);
         let is_nccl = names.clone().into_iter().any(KernelName::is_nccl);
+        // A sibling is another rank of this process, here one on the same GPU. A collective's kernels from such ranks
+        // may be held back until the last is launched. `after_launch` counts this launch, and returns true if it has
+        // just released them all together.
         let is_siblings = is_nccl && is_stream_of_sibling(rank, stream);
         let start_together =
             is_nccl && context.is_some_and(|context| common_start::after_launch(rank, driver, context));
@@ -224,6 +243,8 @@ pub fn record_kernels(names: impl IntoIterator<Item = &'static KernelName> + Clo
 /// Writes the algorithm that NCCL chose for `call` into the record of the profiler range that this call opened, if it
 /// opened one.
 pub fn record_choice(rank: &Rank, call: &Call, sequence: u64, choice: &'static Choice) {
+    // The rank's journal stores each distinct choice once, and `text` is its id there. There is none if the journal is
+    // full.
     let Some(text) = rank.text_id(choice) else { return };
     if !rank.range.is_engaged() {
         return;

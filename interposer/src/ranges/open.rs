@@ -22,7 +22,10 @@ use crate::sync::{capture, common_start};
 /// the rank the launch holds.
 pub fn open_if_picked(rank: &Rank, thread: &Thread, flags: Flags, calls: u64) -> bool {
     let Some(range) = rank.range.with(|slot| slot.begin_opening(thread.as_caller())) else { return false };
+    // `in_driver` tells our hooks that the driver calls which open the range are not the job's.
     match thread.in_driver.during(|| open(rank, thread, &range, flags, calls)) {
+        // Another thread may have cut the range short while it was opening, as by replacing the policy. The warning of
+        // that waits until the range is open.
         Ok(()) => report_early_end(rank),
         Err(refusal) => refuse(rank, &range, refusal),
     }
@@ -62,23 +65,30 @@ fn open(
     let backend = rank.backends.ranges_for(start.plan).ok_or(Refusal::Declined)?;
     let record = describe(&start, flags);
     let opening = Opening { start, record: &record, driver, context, thread };
+    // The back end can decline before anything is waited for, as when no counter measurement needs this call.
     backend.admit(rank, &opening)?;
 
     let _no_capture = capture::exclude().ok_or(Refusal::Capturing)?;
     if driver.is_capturing(start.stream.stream) {
         return Err(Refusal::Capturing);
     }
+    // While `_gate` lives, no thread launches NCCL work.
     let _gate = await_idle_gpu(rank, start.plan, wait_limit(rank), calls)
         .map_err(|TimedOut| Refusal::GpuIsBusy(rank.process.settings.timeout))?;
 
+    // The back end calls the closure once, when the journal is to show the range as open. The lock on the rank's range
+    // state is taken there only to keep out other threads that write to the journal.
     let mut journal_index = usize::MAX;
     let flags = backend.open(rank, &opening, &mut || {
         log::info(format_args!("range opens: {}", record.label(rank.identity().rank)));
         journal_index = rank.range.with(|_| rank.journal().open_range(&record));
     })?;
+    // If counters are collected and several of the collective's ranks share this GPU, their kernels will be made to
+    // start together. That cannot be done for kernels inside a CUDA graph.
     if !record.flags.has(Flags::GRAPH) {
         common_start::expect(rank, &start, context);
     }
+    // From now on, our hooks note each kernel that is launched in the range.
     switches::watch_launches(WatchReason::Measuring);
     rank.update_range(|slot| {
         slot.opened(Placement { journal_index, context });
@@ -90,9 +100,11 @@ fn open(
 /// Returns the record, for the rank's journal, of a profiler range that begins at the selector match `start`.
 fn describe(start: &Match, mut flags: Flags) -> Range {
     if start.plan.needs.passes {
+        // The range is one of the passes in which this library collects GPU counters.
         flags = flags.with(Flags::PASS);
     }
     if matches!(start.event, Event::Call { first_use: true, .. }) {
+        // The call is the rank's first with this op, size, type and communicator, and so may include NCCL's set-up.
         flags = flags.with(Flags::FIRST_USE);
     }
     let (subject, sequence) = start.event.subject();

@@ -70,6 +70,9 @@ impl Arrivals {
     pub fn mark(&self, rank: &Rank, plan: &Plan, thread: &Thread, meeting: Meeting, place: DeviceStream) {
         let journal = rank.journal();
         let now = clock::now();
+        // A `Plan` is the rank's state for one policy, and each has its own `generation`. One is added because 0 in
+        // `self.plan` means that no arrival has come yet. From these fields, `tick` later decides whether the rank can
+        // stop writing down arrivals under this policy.
         let stamp = plan.generation() + 1;
         let is_new_plan = self.plan.swap(stamp, Relaxed) != stamp;
         if is_new_plan {
@@ -77,10 +80,14 @@ impl Arrivals {
             self.is_unneeded.store(false, Relaxed);
         }
         self.has_new_marks.store(true, Relaxed);
+        // No other rank can read a journal that is not in a `shared` file, and querying a stream could break a stream
+        // capture.
         if !rank.store.shared || capture::any() {
             return;
         }
         let Some(driver) = Driver::get() else { return };
+        // `in_driver` tells our hooks that these driver calls are not the job's. `beside_captures` keeps the query from
+        // breaking a capture that another thread has just begun.
         thread.in_driver.during(|| {
             let Some(context) = driver.context_at(place) else { return };
             if driver.beside_captures(|| driver.is_idle(place)) {
@@ -95,11 +102,17 @@ impl Arrivals {
     /// Lets the rank stop writing down its arrivals at collectives, once no rank on this node that shares a
     /// communicator with it is collecting counters. This reads files, so only the background thread calls it.
     pub fn tick(&self, rank: &Rank) {
+        // A "mark" is an arrival that the rank has written down. Other ranks may begin to collect counters later, so
+        // nothing is decided until `GRACE_NS` after the present policy's first mark. After that, the files are read
+        // only if there have been marks since the last check.
         if clock::now().saturating_sub(self.first_mark.load(Relaxed)) > GRACE_NS
             && self.has_new_marks.swap(false, Relaxed)
         {
             let plan = self.plan.load(Relaxed);
+            // A rank reads our arrivals if the user has chosen it for measuring and it has not finished yet.
             let is_read = neighbours(rank).iter().any(|it| it.journal.chosen && !it.journal.has_collected);
+            // `self.plan` changes if the rank has begun on a new policy while the files were read. The answer is then
+            // out of date.
             if self.plan.load(Relaxed) == plan {
                 self.is_unneeded.store(!is_read, Relaxed);
             }

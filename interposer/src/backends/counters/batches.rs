@@ -42,6 +42,7 @@ impl StepBatches {
     /// vary in size, only the varying ones are counted, because `--each` measures each batch of a fixed size
     /// separately.
     pub fn count(&self, pattern: &WorkPattern) -> u64 {
+        // `shape` is a hash of all a batch's calls, with their sizes left out.
         let alike = self.0.iter().filter(|batch| batch.sums.shape == pattern.first.batch.shape);
         let fitting =
             alike.filter(|batch| batch.calls.iter().any(|call| pattern.fit_call(call, batch.sums) == Fit::Same));
@@ -52,6 +53,7 @@ impl StepBatches {
     /// Finds the training step's batch (NCCL group or ungrouped call) whose calls hash to `sums`, and tells whether it
     /// has the same sizes in every step. Returns `None` if the step has no such batch.
     pub fn sizes_of(&self, sums: CallSums) -> Option<BatchSizes> {
+        // `sized` is a hash of a batch's calls with their sizes, and `shape` is one without the sizes.
         if self.0.iter().any(|batch| batch.is_fixed && batch.sums.sized == sums.sized) {
             return Some(BatchSizes::Fixed);
         }

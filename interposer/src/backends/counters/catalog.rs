@@ -77,9 +77,14 @@ impl Catalog {
     /// step again. Returns whether the list of recurring calls has changed.
     pub fn catch_up(&mut self, rank: &Rank) -> bool {
         let journal = rank.journal();
+        // Calls are told apart by their site (the source line that made them), so those that the journal recorded
+        // before it began to keep sites are skipped.
         let seen = self.history.seen().max(rank.last_call_without_site());
         let new = journal.logged_calls().saturating_sub(seen);
         let now = Instant::now();
+        // This can run on the job's own thread, so its cost is limited. The journal is read once the pause since the
+        // last read is many times what that read `took`, or once the new calls are a set fraction of those already
+        // read.
         let is_time = self.read.is_none_or(|(when, took)| now - when >= LONGEST_PAUSE.max(JUDGING_PART * took));
         if new == 0 || !(is_time || new > self.calls_read / GROWTH_PART) {
             return false;
@@ -87,6 +92,7 @@ impl Catalog {
         let snapshot = journal.snapshot_after(seen);
         self.calls_read += snapshot.recent.len() as u64;
         self.history.extend(snapshot);
+        // `judge` searches the calls for the step. `Patience` says how long a pattern must repeat to be certain.
         self.history.judge(Patience::USUAL, now);
         let has_changed = self.follow(&self.history.latest_timeline());
         self.read = Some((now, now.elapsed()));
@@ -104,6 +110,7 @@ impl Catalog {
         }
         let entries = entries_of(timeline);
         if let Some(step) = current_step {
+            // An entry has a `band` of sizes only if its call's size varies.
             let is_fixed = |call: &Call| series_of(&entries, call).is_some_and(|entry| entry.band.is_none());
             self.batches = StepBatches::of(latest_step(&timeline.operations, step), is_fixed);
         }
@@ -121,6 +128,8 @@ impl Catalog {
         if !self.history.is_settled {
             return None;
         }
+        // `current` is the step that the rank is repeating, and its `calls` has the range of call numbers of each
+        // repeat.
         let latest = self.history.current.as_ref()?.calls.last()?;
         Some(latest.end - latest.start)
     }
@@ -132,6 +141,9 @@ impl Catalog {
     /// Returns how many times in one training step the job launches the work of `pattern`, or `None` if that cannot be
     /// told.
     pub fn per_step(&self, pattern: &WorkPattern) -> Option<u64> {
+        // `calls` is how often a step makes the call that the selector matched. That can be more than the number of
+        // launches, since one NCCL group may hold the call several times. So the step's launches (`batches`) that fit
+        // the pattern are counted first.
         let calls = self.series_of(&pattern.first.call()?).map_or(0, |entry| entry.per_step);
         let batches = self.batches.count(pattern).min(calls);
         if batches != 0 {
@@ -150,6 +162,8 @@ fn latest_step<'a>(operations: &'a [Operation], step: &Step) -> &'a [Operation] 
         let first = start + operations.get(*start..)?.iter().position(|operation| !operation.joins_group)?;
         operations.get(first..first + step.length())
     };
+    // `starts` has the index at which each repeat of the step begins. The latest repeat may run past the end of
+    // `operations`, and an earlier one is then used.
     step.pattern.starts.iter().rev().find_map(whole).unwrap_or_default()
 }
 
@@ -171,6 +185,8 @@ fn entries_of(Timeline { operations, step, series }: &Timeline) -> Vec<SeriesEnt
     let mut entries = Vec::from_iter(fixed.into_iter().filter_map(|series| fixed_entry(series, operations, step)));
     let mut varying =
         Vec::from_iter(varying.into_iter().filter_map(|series| varying_entry(series, operations, step, &entries)));
+    // A lookup takes the first entry that fits a call. So the fixed sizes come first, then the step's varying series,
+    // and last those outside the step.
     varying.sort_by_key(|entry| entry.per_step == 0);
     entries.extend(varying);
     entries
@@ -189,6 +205,8 @@ fn fixed_entry(series: &Series, operations: &[Operation], step: Option<&Step>) -
         return None;
     }
     let latest_call = operations[*series.members.last()?].call;
+    // `misses_needed` is how many repeats with another size it takes to believe that a call's size varies. For a call
+    // that is known to have one size, no number is enough.
     Some(SeriesEntry { call: latest_call, band: None, per_step, misses_needed: u64::MAX })
 }
 

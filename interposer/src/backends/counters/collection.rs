@@ -79,12 +79,16 @@ impl Collection {
     /// Decides whether the selected call or kernel `candidate` gets a pass of counter collection. Some reading (a
     /// measurement made of such passes) must need it, and no other rank may be holding the GPU's counters.
     pub fn admit(&mut self, rank: &Rank, opening: &Opening, candidate: PassCandidate) -> Result<(), Refusal> {
+        // `self.gpu` is this rank's hold on the GPU's counters, which serves only the CUDA context that it was taken
+        // for.
         if self.gpu.is_some() && !self.uses(opening.context) {
             return Err(Refusal::Declined);
         }
+        // The lease is refused while `explain` has CUPTI attached for a trace. While it lives, no such trace begins.
         let lease = CountingLease::take().ok_or(Refusal::Declined)?;
         let at = self.readings.assign(rank, opening, &candidate.work).ok_or(Refusal::Declined)?;
         if self.gpu.is_none() {
+            // The claim is a file lock that keeps all other ranks off this GPU's counters.
             let claim = GpuClaim::take(self.directory, opening.driver.uuid(opening.start.stream.device));
             self.gpu = claim.map(|claim| GpuCounters::new(opening.context, claim, lease));
         }
@@ -97,6 +101,8 @@ impl Collection {
             }
             return Err(Refusal::Declined);
         }
+        // The pass can still be refused, as when the GPU stays busy. So it counts as unopened until `begin_pass` resets
+        // this count.
         self.readings.all[at].unopened += 1;
         let range = self.readings.range_of(opening, &candidate.work, self.readings.all[at].pattern.varies);
         self.next = Some(NextPass { reading: at, candidate, range, peers: None, opening_took: Duration::ZERO });
@@ -108,7 +114,10 @@ impl Collection {
     pub fn begin_pass(&mut self, rank: &Rank, opening: &Opening, recorder: &PassRecorder) -> Result<(), Refusal> {
         let began = Instant::now();
         let mut next = self.next.take().ok_or(Refusal::Declined)?;
+        // `next.reading` is the index of the measurement that the pass is for.
         self.readings.note_pass(rank, next.reading);
+        // A `meeting` is the collective at which this rank waits for the others. It waits only if the pass covers a
+        // single selector match (`span=1`).
         let meeting = if opening.start.cursor.selector.span == 1 { next.candidate.meeting } else { None };
         let peers = self.members.peers(rank, meeting);
         peers.set_launch(PassLaunch::Held);
@@ -116,10 +125,14 @@ impl Collection {
             recorder.start(opening.driver, opening.context, meeting);
             self.start_counting(rank, opening, next.reading, &peers)
         });
+        // `start_together` runs even if the counters did not start, since other ranks wait for as long as our journal
+        // says `Held`.
         peers.start_together();
         if let Err(error) = &begun {
             self.fail(rank, error);
         }
+        // `Ok(false)` means that the measurement has nothing to count. The rank `is_idle` if no measurement needs the
+        // GPU's counters that it holds.
         if !matches!(begun, Ok(true)) {
             recorder.stop();
             if self.is_idle() {
@@ -147,6 +160,8 @@ impl Collection {
         let (chip, plan) = plans.get(self.readings.all[at].pattern.varies)?;
         if self.readings.all[at].reading.state == State::Waiting {
             self.readings.all[at].begin(chip, plan);
+            // A configuration is a set of metrics that CUPTI collects together. Work that varies in size gets only
+            // metrics that fit in one pass, so there may be none.
             if plan.configurations.is_empty() {
                 self.readings.all[at].reading.state = State::Failed(Failure::other(ONLY_SEVERAL_PASSES));
             }
@@ -157,6 +172,7 @@ impl Collection {
             return Ok(false);
         };
         let session = gpu.session_for(chip, configuration, own.partial.as_ref())?;
+        // A selected kernel that is not NCCL's does not depend on other ranks, so it need not wait for them.
         let is_compute = matches!(opening.start.event, Event::Kernel(name, _) if !name.is_nccl());
         if !is_compute {
             peers.await_arrival();
@@ -168,6 +184,8 @@ impl Collection {
     /// Ends the running pass of counter collection, adds its counts to the measurement that it was taken for, and saves
     /// that measurement's file.
     pub fn end_pass(&mut self, rank: &Rank, closing: &Closing, recording: &PassRecording) {
+        // `self.next` describes the pass from when it was accepted until now, and `self.gpu` is the rank's hold on the
+        // GPU's counters. Both are gone if the measurement has been given up meanwhile.
         let Some((next, context)) = self.next.take().zip(self.gpu.as_ref().map(|gpu| gpu.context)) else { return };
         let at = next.reading;
         let outcome = closing.driver.within(context, || self.stop_counting(rank, next, closing, recording));
@@ -192,12 +210,18 @@ impl Collection {
         recording: &PassRecording,
     ) -> Result<(), Error> {
         let began = Instant::now();
+        // `partial` is what CUPTI has counted so far for the present set of metrics. `plans` says which metrics go into
+        // which pass.
         let Some((partial, plans)) = self.gpu.as_mut().and_then(GpuCounters::end_pass).zip(self.plans.as_mut()) else {
             return Ok(());
         };
+        // `SIBLINGS` means that the pass also covered kernels of other ranks of this process, and `skew_ns` is how far
+        // apart those started. `judge` works out from all ranks' times whether our kernel waited for a late rank.
         let skew_ns = closing.flags.has(Flags::SIBLINGS).then_some(closing.skew_ns);
         let judged = next.peers.map(|peers| self.members.judge(rank, peers, recording.launched, skew_ns));
         let PeerWait { wait_ns, late_peer, was_too_early } = judged.unwrap_or_default();
+        // The sums are running totals over all the rank's NCCL calls, so their difference describes the calls in this
+        // pass.
         let calls = recording.sums.since(next.candidate.sums_before);
         let pass = Pass {
             occurrence: next.range.occurrence,
@@ -208,6 +232,7 @@ impl Collection {
             choice: closing.choice.cloned(),
             wait_ns,
             late_peer,
+            // The pause is how long the job's thread was held up to start and to stop the counters.
             pause_ns: Some((next.opening_took + began.elapsed()).as_nanos() as u64),
         };
         let own = &mut self.readings.all[next.reading];

@@ -84,10 +84,14 @@ impl EachProgress {
     pub fn pattern_for(&mut self, work: &MatchedWork, catalog: &Catalog) -> Option<WorkPattern> {
         match work.lead {
             Event::Call { call, .. } => {
+                // `catalog` lists the rank's recurring calls. A call on a communicator of one rank communicates
+                // nothing, and is not measured. An entry's `band` is the sizes that its call has had, if they vary.
                 let entry = catalog.series_of(&call).filter(|entry| entry.per_step != 0 && call.nranks > 1)?;
                 Some(WorkPattern::new(*work, entry.band.clone()))
             }
             Event::Kernel(name, grid) => {
+                // `insert` returns false for a kernel that was seen before. Once the set is full, every kernel counts
+                // as recurring.
                 let is_known = self.seen_kernels.len() == MOST_SEEN
                     || !self.seen_kernels.insert(fingerprint((&name.mangled, grid)));
                 is_known.then(|| WorkPattern::new(*work, None))
@@ -99,6 +103,9 @@ impl EachProgress {
     /// Whether `--each` is done: two whole training steps have passed in which nothing needed measuring. If the step is
     /// not yet certain, a time limit decides. `calls` is the rank's count of NCCL calls so far.
     pub fn is_over(&self, catalog: &Catalog, calls: u64, has_readings: bool) -> bool {
+        // `step` is the number of calls in a step. `wanted_at` and `calls_when_wanted` are the time and the rank's
+        // count of calls when something last needed measuring. The short limit `QUIET` applies if measurements were
+        // begun although no step was found, as for selected kernels.
         match catalog.settled_step() {
             Some(step) => calls.saturating_sub(self.calls_when_wanted) >= 2 * step,
             None if has_readings && !catalog.has_step() => self.wanted_at.elapsed() > QUIET,
@@ -114,14 +121,18 @@ pub fn reconcile(readings: &mut Vec<OwnReading>, catalog: &Catalog) -> Vec<usize
     let mut kept = Vec::<OwnReading>::new();
     let mut changed = Vec::new();
     for mut own in readings.drain(..) {
+        // `pattern.first` is the work with which the reading began. If that is a kernel, the catalog has nothing to say
+        // about it.
         let Some(call) = own.pattern.first.call() else {
             kept.push(own);
             continue;
         };
         let entry = catalog.series_of(&call).filter(|entry| entry.per_step != 0);
         let is_twin = |earlier: &OwnReading| earlier.pattern.fit(&own.pattern.first) == Fit::Same;
+        // A `band` is the sizes that a call may have, and is `None` if the size is fixed.
         let has_guessed_wrong = entry.is_some_and(|entry| entry.band.is_some() != own.pattern.band.is_some());
         if has_guessed_wrong || kept.iter().any(is_twin) {
+            // `withdraw` deletes the reading's file.
             own.withdraw();
             continue;
         }

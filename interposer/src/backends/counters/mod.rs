@@ -73,6 +73,8 @@ impl Counters {
     /// Runs `work`, which releases the GPU's counters, and returns whether `work` was run. Ending a CUPTI session may
     /// wait for the whole GPU, as `cuProfilerStop` does, so `work` is skipped unless the GPU soon falls idle.
     fn at_a_safe_moment(&self, rank: &Rank, collection: &mut Collection, work: impl FnOnce(&mut Collection)) -> bool {
+        // While these two guards are `held`, no stream capture begins and no thread launches NCCL work. Without a CUPTI
+        // session, nothing waits for the GPU, and they are not needed.
         let safe_moment = || Some((capture::exclude()?, gate::close_when_idle(rank.process, RELEASE_TIMEOUT)?));
         let held = if collection.has_session() { safe_moment() } else { None };
         if collection.has_session() && held.is_none() {
@@ -122,6 +124,8 @@ impl Counters {
     /// Runs `work` on the rank's counter measurements, unless a CUPTI pass is pending or running, or another thread has
     /// them locked.
     fn between_passes(&self, rank: &Rank, work: impl FnOnce(&mut Option<Collection>)) {
+        // Each pass is a measured range of the rank's work, and `is_engaged` holds from when such a range is decided on
+        // until it has closed.
         if let Some(mut slot) = self.collection.try_lock()
             && !rank.range.is_engaged()
         {
@@ -140,12 +144,16 @@ impl RangeBackend for Counters {
         }
         let Some(directory) = &rank.process.settings.directory else {
             rank.warn(format!("counters need {}, for their results", vars::DIR));
+            // `finish` stops the policy's selectors from picking anything more on this rank.
             opening.start.plan.finish();
             return Err(Refusal::Declined);
         };
         let collection = slot.get_or_insert_with(|| Collection::new(opening.start.plan, directory));
+        // `candidate` describes all that the pass would cover, which for a call in an NCCL group is the whole group.
         let candidate = self.recorder.candidate(opening.start.event);
         let admitted = self.with(rank, collection, |collection| collection.admit(rank, opening, candidate));
+        // Collection may just have ended. If no measurement needs the GPU's counters now, they are freed for other
+        // ranks.
         if admitted.is_err() {
             self.release_if_idle(rank, collection);
         }
@@ -245,6 +253,8 @@ impl GpuMeter for Counters {
     /// Marks the unfinished measurements as failed and releases the GPU's counters, if `why` means that they can never
     /// finish. As the job ends, this also warns if `--each` never found a training step.
     fn release(&self, rank: &Rank, why: Release) {
+        // `between_passes` does nothing while a CUPTI pass is pending or running. `abandon_readings` marks the
+        // unfinished measurements as failed and releases the GPU's counters, unless the GPU stays busy.
         let is_job_ending = matches!(why, Release::LastCommunicatorEnded | Release::Exit);
         let lacks_a_step = |slot: &Option<Collection>| slot.as_ref().is_some_and(|it| it.readings.lacks_a_step());
         if is_job_ending && self.collection.try_lock().is_some_and(|slot| lacks_a_step(&slot)) {
@@ -266,6 +276,8 @@ impl GpuMeter for Counters {
                     self.abandon_readings(rank, collection, &Failure::new(FailureKind::JobEnded, CONTEXT_ENDED));
                 }
             }),
+            // The counters are still held in the ended context if `ContextWillEnd` could not release them, or never
+            // came because the job only dropped its last reference to a primary context.
             Release::ContextEnded(context) => {
                 self.recorder.forget_context(context);
                 if let Some(collection) = self.collection.lock().as_mut().filter(|collection| collection.uses(context))
@@ -275,6 +287,8 @@ impl GpuMeter for Counters {
                     });
                 }
             }
+            // Releasing the counters waits for the GPU. `ContextMayEnd` allows no wait, and at exit a kernel may be
+            // waiting for ranks that are gone.
             Release::ContextMayEnd(_) | Release::Exit => {}
         }
     }

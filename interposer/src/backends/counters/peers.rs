@@ -97,11 +97,15 @@ impl MemberTable {
             Peers { journal, meeting, began, own: None, seen: Vec::new(), is_whole: false, is_patient: false };
         let Some(meeting) = meeting else { return peers };
         let members = self.0.entry(meeting.comm_id()).or_default();
+        // Searching reads every journal on the node. So it is repeated only now and then, and only until all the
+        // communicator's other ranks have been found (`is_whole`).
         let is_due = members.searched.is_none_or(|searched| searched.elapsed() > SEARCH_EVERY);
         if is_due && !members.is_whole(meeting) {
             members.search(rank, meeting);
         }
         peers.own = rank.store.file().and_then(open_journal);
+        // `vain_waits` counts the passes in a row in which some rank was never seen to reach the collective. After too
+        // many, passes stop waiting for other ranks. `see` opens the journals of the ranks that were found.
         peers.is_patient = members.vain_waits < MOST_VAIN_WAITS;
         peers.see(members, meeting);
         peers
@@ -119,10 +123,14 @@ impl MemberTable {
             members.search(rank, meeting);
             peers.see(members, meeting);
         }
+        // A peer's `evidence` is its open journal in `peers.seen`, and in `arrivals` the times that it wrote there for
+        // this collective. A `Sibling` is a rank in this process, for which a pass never waits.
         let arrivals =
             Vec::from_iter(peers.seen.iter().map(|peer| peer.with(Arrival::read(&peer.evidence, meeting.operation))));
         let all_showed = arrivals.iter().all(|peer| peer.place == PeerPlace::Sibling || peer.evidence.is_some());
+        // After too many passes in a row in which some rank was not seen to arrive, later passes stop waiting for it.
         members.vain_waits = if all_showed { 0 } else { members.vain_waits.saturating_add(1) };
+        // `ready` is when this rank's own stream reached the collective.
         let ready = peers.own.as_ref().and_then(|file| Arrival::read(file, meeting.operation)).map(|own| own.ready);
         PeerWait::of(OwnTimes { ready, launched, skew_ns }, &arrivals, peers.is_whole)
     }
@@ -130,6 +138,7 @@ impl MemberTable {
 
 /// Finds the other ranks of the communicator `comm_id`, by reading the journal files of this node's ranks.
 fn members_on_node(rank: &Rank, comm_id: u64) -> Vec<NodePeer<PathBuf>> {
+    // `neighbours` returns the journals of `rank` and of every rank on this node that shares any communicator with it.
     let (own, others): (Vec<_>, Vec<_>) =
         arrivals::neighbours(rank).into_iter().partition(|it| arrivals::is_of_rank(it, rank));
     let own_gpu = own.first().and_then(|own| own.journal.gpu);
@@ -145,6 +154,7 @@ fn members_on_node(rank: &Rank, comm_id: u64) -> Vec<NodePeer<PathBuf>> {
         } else {
             PeerPlace::OtherGpu
         };
+        // `evidence` is the journal's path, from which that rank's times of reaching collectives are read later.
         members.push(NodePeer { rank: journal.identity.rank, place, evidence: file });
     }
     members
@@ -188,10 +198,14 @@ impl Peers {
     /// GPU still needs a time slice there, and one that was not seen may still be on its way, so for those this sleeps
     /// a little longer.
     pub fn await_arrival(&self) {
+        // `is_patient` is false once earlier passes of counter collection have waited in vain. A peer has `evidence`
+        // once its journal says that its stream has reached the collective, and `ready` is the time of that.
         let patience = if self.is_patient { PATIENCE } else { Duration::ZERO };
         let have_arrived = wait::until(patience, || self.in_other_processes().all(|peer| peer.evidence.is_some()));
         let sharing = self.in_other_processes().filter(|peer| peer.place == PeerPlace::SameGpu);
         let mut head_start_from = sharing.filter_map(|peer| Some(peer.evidence?.ready)).max();
+        // `is_whole` says that the journals of all the collective's other ranks were found. If some rank was not seen,
+        // the extra time counts from no earlier than when this pass `began`.
         if !have_arrived || !self.is_whole {
             head_start_from = head_start_from.max(Some(self.began));
         }
@@ -205,6 +219,8 @@ impl Peers {
     pub fn start_together(&self) {
         self.set_launch(PassLaunch::At(clock::now()));
         let began = Instant::now();
+        // A peer's `evidence` is what its journal says of this collective. It has no `start` while that rank is holding
+        // its launch back to start its own counters.
         let is_held = |peer: NodePeer<Option<Arrival>>| peer.evidence.is_some_and(|arrival| arrival.start().is_none());
         while self.in_other_processes().any(is_held) && began.elapsed() < PATIENCE {
             std::thread::yield_now();
@@ -238,6 +254,9 @@ impl PeerWait {
     /// when each rank reached the collective and launched. `is_whole` says that `peers` has every other rank of the
     /// communicator.
     fn of(own: OwnTimes, peers: &[NodePeer<Option<Arrival>>], is_whole: bool) -> PeerWait {
+        // A peer's `evidence` is what its journal says of the collective: when its stream was `ready`, and when its
+        // kernel could `start`. For a `Sibling`, a rank in this process, the wait is `skew_ns`: how far apart the
+        // kernels of this process's ranks started.
         let wait_for = |peer: &NodePeer<Option<Arrival>>| match peer.place {
             PeerPlace::Sibling => own.skew_ns.map(u64::from),
             _ => Some(peer.evidence?.start()?.saturating_sub(own.launched?)),
@@ -255,6 +274,8 @@ impl PeerWait {
         let latest_peer = peers.iter().filter_map(lateness).max_by_key(|(_, late_ns)| *late_ns);
         let mut others = peers.iter().filter(|peer| peer.place != PeerPlace::Sibling);
         PeerWait {
+            // We launched too early if a rank of another process reached the collective only afterwards. `None`
+            // compares as less than any time, so a rank that wrote no time does not count.
             was_too_early: others.any(|peer| peer.evidence.map(|arrival| arrival.ready) > own.launched),
             wait_ns: peers.iter().filter_map(wait_for).max().filter(|wait| knows_all || *wait != 0),
             late_peer: if takes_turns { None } else { latest_peer },

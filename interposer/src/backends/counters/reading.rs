@@ -150,6 +150,8 @@ impl OwnReading {
     /// Adds a finished CUPTI pass to this measurement, unless the pass must be taken again. Marks the measurement as
     /// complete if it has all its metrics, or as failed if it cannot succeed.
     pub fn add(&mut self, chip: &Chip, plan: &Plan, taken: TakenPass) -> Result<(), Error> {
+        // `was_too_early` says that the kernel was launched before some other rank had reached the collective. `fits`
+        // tells whether the pass covered the same work as the measurement's first.
         let has_spun = taken.was_too_early && taken.pass.has_waited();
         match self.fits(&taken) {
             // If a kernel spun while it waited for a late rank, its counts include the spinning. So such a pass is
@@ -168,11 +170,15 @@ impl OwnReading {
         let reading = &mut self.reading;
         let configuration = &plan.configurations[self.configuration];
         reading.passes.push(pass);
+        // `partial` is what CUPTI has counted so far for the present set of metrics (`configuration`). It is whole once
+        // CUPTI needs no more passes for that set. A set that takes over twice its planned passes is given up.
         if !partial.is_whole {
             self.partial = Some(partial);
             let is_endless = reading.passes.len() > self.earlier_passes + 2 * configuration.passes as usize;
             return if is_endless { Err(Error::Other("CUPTI keeps asking for more passes".into())) } else { Ok(()) };
         }
+        // If the work varies in size, values from different passes are not comparable. So each value then carries the
+        // index of the pass that counted it.
         let pass = reading.series.varies.then_some(reading.passes.len() - 1);
         for (name, value) in configuration.metrics.iter().zip(partial.values(chip, configuration)?) {
             let unit = plan.metrics.iter().find(|(known, _)| known == name).map(|(_, unit)| unit.clone());
@@ -194,11 +200,14 @@ impl OwnReading {
     /// work must not be combined. An error means that the measurement must be given up.
     fn fits(&mut self, taken: &TakenPass) -> Result<bool, Failure> {
         let TakenPass { calls, recording, closing, .. } = taken;
+        // A pass is unsound if its launch failed, or if it ended too early or too late.
         let is_sound = ![Flags::FAILED, Flags::CUT_SHORT, Flags::EXTENDED].iter().any(|flag| closing.flags.has(*flag));
+        // The pass's work is reduced to hashes. `sized` hashes the calls with their sizes, and `shape` without them.
         let held = PassContents {
             calls: if self.pattern.varies { calls.shape } else { calls.sized },
             kernels: recording.fingerprint,
         };
+        // Until a pass has been kept, each sound pass defines what the measurement covers, and so fits itself.
         if self.reading.passes.is_empty() && is_sound {
             self.describe(taken);
             if recording.launches == 0 {
@@ -216,6 +225,7 @@ impl OwnReading {
             self.reading.mixed_kernels |= first.kernels != held.kernels && !self.pattern.varies;
             return Ok(true);
         }
+        // A few passes that do not fit are just discarded.
         if self.misfits < MOST_MISFITS {
             self.misfits += 1;
             return Ok(false);
@@ -229,6 +239,8 @@ impl OwnReading {
 
     /// Fills in what this measurement covers (its calls, kernels and bytes) from its first CUPTI pass.
     fn describe(&mut self, TakenPass { range, calls, recording, closing, .. }: &TakenPass) {
+        // `range` is the pass's record from when it began. Only at its end is it known whether it also covered kernels
+        // of other ranks of this process, which `SIBLINGS` says.
         let siblings = if closing.flags.has(Flags::SIBLINGS) { Flags::SIBLINGS } else { Flags::NONE };
         self.reading.bytes = calls.payload();
         self.reading.range = Range {

@@ -80,6 +80,8 @@ impl Readings {
             self.assign_by_selector(rank, opening, work)
         }?;
         let own = &mut self.all[at];
+        // `misses` and `unlike` both count selector matches in a row that the measurement could not use, so they start
+        // again.
         own.misses = 0;
         own.reading.unlike = 0;
         // A call with no elements launches no kernel, so it gets no CUPTI pass, even from a measurement that accepts
@@ -92,6 +94,8 @@ impl Readings {
     /// is what it measures. Begins a measurement of `work` if the selector has none under way.
     fn assign_by_selector(&mut self, rank: &Rank, opening: &Opening, work: &MatchedWork) -> Option<usize> {
         let cursor = opening.start.cursor;
+        // `cursor.index` identifies the selector. Its previous measurement is forgotten if that has ended; the file
+        // stays.
         self.all.retain(|own| own.cursor.index != cursor.index || own.is_under_way());
         let Some(at) = self.all.iter().position(|own| own.cursor.index == cursor.index) else {
             return Some(self.begin(rank, opening, WorkPattern::new(*work, None)));
@@ -100,6 +104,8 @@ impl Readings {
         if fit == Fit::Same {
             return Some(at);
         }
+        // If the call has turned out to vary in size, the measurement and its file are deleted, and replaced by one
+        // that accepts varying sizes.
         if let Some(pattern) = self.as_varying(rank, at, fit).filter(|pattern| pattern.fit(work) == Fit::Same) {
             self.all.remove(at).withdraw();
             return Some(self.begin(rank, opening, pattern));
@@ -121,6 +127,7 @@ impl Readings {
     /// If none does, this also checks whether `--each` is done.
     fn assign_under_each(&mut self, rank: &Rank, opening: &Opening, work: &MatchedWork) -> Option<usize> {
         self.each.as_mut()?.note_match();
+        // `follow_step` updates the list of the training step's calls, which decides what may be measured.
         self.follow_step(rank);
         let wanted = self.find_or_begin(rank, opening, work);
         // The previous CUPTI pass that was accepted for this measurement never began. Its file says so, for the user's
@@ -129,6 +136,8 @@ impl Readings {
             self.all[at].reading.series.is_passed_over = true;
             self.save(rank, at);
         }
+        // `unopened` counts a measurement's accepted passes in a row that never began. `note_wanted` puts off the end
+        // of `--each`, which a measurement whose passes never begin must not do for ever.
         if wanted.is_some_and(|at| self.all[at].unopened < MOST_UNOPENED) {
             self.each.as_mut()?.note_wanted(rank.journal().logged_calls());
         } else {
@@ -155,6 +164,8 @@ impl Readings {
         if own_sizes == Some(BatchSizes::Fixed) || (own_sizes.is_some() && its_sizes == Some(BatchSizes::Fixed)) {
             return self.begin_one_more(rank, opening, work, own_sizes);
         }
+        // `as_varying` returns `None` until the sizes have differed several times in a row. `similar` and its file are
+        // then deleted, and replaced by a measurement that accepts varying sizes.
         let pattern = self.as_varying(rank, similar, Fit::OtherSizesInBatch)?;
         self.all.remove(similar).withdraw();
         Some(self.begin(rank, opening, pattern))
@@ -166,6 +177,7 @@ impl Readings {
         self.all[at].unopened = 0;
         self.all[at].reading.series.is_passed_over = false;
         if let Some(each) = &mut self.each {
+            // `--each` ends only some time after work last needed measuring, so a pass puts that end off.
             each.note_wanted(rank.journal().logged_calls());
         }
     }
@@ -176,6 +188,8 @@ impl Readings {
         let calls = rank.journal().logged_calls();
         let all_complete = !self.all.is_empty() && !self.any_under_way();
         let have_stopped = self.each.as_mut().is_some_and(|each| each.have_matches_stopped(calls, all_complete));
+        // Whether `--each` is over depends on the length of the training step, so the search for that is brought up to
+        // date first.
         if have_stopped && !self.plan.is_finished() {
             self.follow_step(rank);
             self.end_if_over(rank);
@@ -238,10 +252,14 @@ impl Readings {
     /// varying sizes.
     fn as_varying(&mut self, rank: &Rank, at: usize, fit: Fit) -> Option<WorkPattern> {
         let own = &mut self.all[at];
+        // Only a match that differs in nothing but sizes counts as a miss. `Fit::Other` is different work altogether.
         own.misses += u64::from(fit != Fit::Other);
         if own.misses < FEWEST_MISSES || !own.is_under_way() {
             return None;
         }
+        // `band` is the sizes that the matched call itself may have, or `None` for just one size. If only other calls
+        // of its NCCL group differed, the band stays. If the matched call differed, the `catalog` of the rank's
+        // recurring calls must know it to vary, and says how many misses it takes to believe that.
         let band = match fit {
             Fit::OtherSizesInBatch => own.pattern.band.clone(),
             Fit::OtherSize if own.pattern.band.is_none() => {
@@ -258,6 +276,7 @@ impl Readings {
     fn begin(&mut self, rank: &Rank, opening: &Opening, pattern: WorkPattern) -> usize {
         let range = self.range_of(opening, &pattern.first, pattern.varies);
         let mut own = OwnReading::new(rank, &self.folder, &opening.start, range, pattern);
+        // Only `--each` records how many times a training step launches the work.
         own.reading.series.per_step = self.each.as_ref().and_then(|_| self.catalog.per_step(&own.pattern));
         self.all.push(own);
         self.all.len() - 1
@@ -269,9 +288,13 @@ impl Readings {
     pub fn range_of(&self, opening: &Opening, work: &MatchedWork, varies: bool) -> Range {
         let mut range = opening.record.clone();
         if self.each.is_some() {
+            // `work.lead` is the selected call or kernel, or the all-to-all that the selected send or receive is part
+            // of.
             (range.subject, range.sequence) = work.lead.subject();
         }
         if varies {
+            // `FIRST_USE` warns that a call is the first of its size, and so may include NCCL's set-up. Where sizes
+            // vary, a new size is nothing unusual.
             range.flags = range.flags.without(Flags::FIRST_USE);
         }
         range

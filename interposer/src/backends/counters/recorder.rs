@@ -60,6 +60,8 @@ impl LatestBatch {
     fn meet(&mut self, meeting: Meeting) {
         if !self.is_replayed && self.meeting.is_none() {
             self.meeting = Some(meeting);
+            // `place` is the CUDA stream of the call that was just added. `arrival` holds it until the other ranks have
+            // been told.
             self.arrival = self.place;
         }
     }
@@ -96,6 +98,8 @@ impl PassRecorder {
     pub fn add_call(&self, seen: &SeenCall) {
         let mut calls = self.calls.lock();
         let call = &seen.call;
+        // `is_past_a_skip` says that the call has matched a selector that is done with its `skip=`, so that some rank
+        // may be measuring the call.
         let matches = seen.counted.is_past_a_skip;
         if seen.is_first_of_batch {
             calls.batch = LatestBatch { sums_before: calls.sums, comm: call.comm, ..LatestBatch::default() };
@@ -106,6 +110,8 @@ impl PassRecorder {
         batch.is_replayed = seen.origin.is_replayed;
         batch.has_several_comms |= call.comm != batch.comm;
         batch.has_match |= matches;
+        // A `Meeting` is an operation in which all the communicator's ranks take part. `meet` remembers it, so that the
+        // other ranks can be told when this rank reaches it.
         if matches && let Some(meeting) = Meeting::of(seen.comm, call, seen.sequence) {
             batch.meet(meeting);
         }
@@ -118,6 +124,9 @@ impl PassRecorder {
         calls.sums.add_exchange(&call);
         let batch = &mut calls.batch;
         batch.exchange.get_or_insert((call, sequence));
+        // Another rank may be measuring the all-to-all if a selector that is done with its `skip=` has matched the
+        // all-to-all, or any call of the group. `meet` then remembers it, so that other ranks are told when this rank
+        // reaches it.
         if let Some(meeting) = sequence.and_then(|sequence| Meeting::of(comm, &call, sequence))
             && (counted.is_past_a_skip || batch.has_match)
         {
@@ -137,6 +146,8 @@ impl PassRecorder {
     /// by now.
     pub fn candidate(&self, event: Event) -> PassCandidate {
         let CountedCalls { sums, batch } = &*self.calls.lock();
+        // `meeting` is the collective at which to wait for the other ranks before counters start. A group with calls on
+        // several communicators has no single set of ranks to wait for.
         let meeting = if batch.has_several_comms { None } else { batch.meeting };
         let Event::Call { call, sequence, stack, .. } = event else {
             return PassCandidate {
@@ -145,6 +156,8 @@ impl PassRecorder {
                 meeting: None,
             };
         };
+        // If the selected call is a send or a receive, and its group's sends and receives on that communicator make an
+        // all-to-all (an "exchange"), the work is described as that all-to-all.
         let exchange = batch.exchange.filter(|(exchange, _)| call.op.is_point_to_point() && exchange.comm == call.comm);
         let lead = exchange.map_or(event, |(call, own)| Event::Call {
             call,
@@ -158,6 +171,8 @@ impl PassRecorder {
 
     /// Begins to record the kernels of one pass of counter collection. `context` must be current.
     pub fn start(&self, driver: &Driver, context: Context, meeting: Option<Meeting>) {
+        // `timers` are the two CUDA events that time the pass. They are made at a context's first pass, and then
+        // reused.
         let mut timers = self.timers.lock().iter().find(|(of, _)| *of == context).map(|(_, timers)| *timers);
         if timers.is_none()
             && let (Some(start), Some(end)) = (driver.new_timing_event(), driver.new_timing_event())
@@ -197,11 +212,15 @@ impl PassRecorder {
     pub fn before_kernel(&self, journal: &Journal, launch: &KernelLaunch) -> Option<CudaEvent> {
         let mut slot = self.recording.lock();
         let recording = slot.as_mut().filter(|recording| recording.context == launch.context)?;
+        // `fingerprint` is a sum of hashes of the pass's kernels, by which two passes are later checked to have covered
+        // the same work.
         recording.fingerprint = recording.fingerprint.wrapping_add(fingerprint(launch.grid));
         recording.blocks =
             recording.blocks.saturating_add(launch.grid.into_iter().map(u64::from).fold(1, u64::saturating_mul));
         let had_started = recording.launched.is_some();
         let launched = *recording.launched.get_or_insert_with(clock::now);
+        // `meeting` is the collective that is being measured. Its other ranks read our time of launch from the journal,
+        // to work out how long their own kernels waited.
         if let Some(meeting) = recording.meeting {
             journal.set_launch(meeting.operation, PassLaunch::At(launched));
         }

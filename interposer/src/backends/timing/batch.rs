@@ -46,6 +46,8 @@ impl BatchCalls {
     /// the communicator, and `is_chosen` says that the call is to be timed.
     pub fn one(call: Call, comm_id: u64, member: Option<u32>, sequence: u64, is_chosen: bool) -> BatchCalls {
         let mut transfers = [None; MOST_TRANSFERS];
+        // A send or a receive is kept as its sender, its receiver and its sequence number, by which a report pairs it
+        // with its other half.
         transfers[0] = member.zip(call.peer).and_then(|(member, peer)| match call.op {
             Op::Send => Some(TransferEnds(member, peer, sequence)),
             Op::Recv => Some(TransferEnds(peer, member, sequence)),
@@ -59,6 +61,7 @@ impl BatchCalls {
             count: 1,
             size: call.size,
             is_mixed: false,
+            // The kernel of any call but a collective can stay on the GPU until a peer rank answers.
             may_stay_posted: !call.op.is_collective(),
             is_uneven: false,
             site: None,
@@ -121,6 +124,7 @@ pub struct TracedBatch {
 impl TracedBatch {
     /// Adds a call of a graph's replay to `parts`. Calls that were captured in one NCCL `group` make one part.
     pub fn add_replayed(&mut self, group: u16, call: BatchCalls) {
+        // A `group` of 0 means that the call was in no group.
         match self.parts.last_mut().filter(|(known, _)| group != 0 && *known == group) {
             Some((_, calls)) => *calls = calls.and(call),
             None => self.parts.push((group, call)),
@@ -246,6 +250,9 @@ impl OpenBatch {
     /// use too.
     pub fn may_launch_into(&self, next: &OpenBatch) -> bool {
         let Call { op, nranks, .. } = self.calls.call;
+        // NCCL needs no kernel for calls with no data, or for a collective on a communicator of one rank.
+        // `is_ambiguous` says that a kernel which was put down to these calls may really have been for earlier ones, so
+        // that their own may still come.
         let needs_kernel = self.calls.size != Some(0) && (nranks > 1 || op.is_point_to_point());
         matches!(self.phase, BatchPhase::Returned { .. })
             && needs_kernel

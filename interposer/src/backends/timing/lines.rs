@@ -48,6 +48,8 @@ impl RequestLines {
     pub fn add(&mut self, batch: &PendingBatch, start: i64, time: Option<u64>) {
         let PendingBatch { calls, traced, launched, .. } = batch;
         let mut sample = Sample { start, time: time.unwrap_or(0), ..self.sample_of(calls, Some(launched.work)) };
+        // `traced` is set while `explain` is tracing the job. The line then also gets the launch's thread and its times
+        // on the host, by which it is paired with the trace, and for a CUDA graph the NCCL calls inside (`parts`).
         if let Some(traced) = traced {
             let extra = sample.extra.get_or_insert_default();
             extra.launch = Some(WindowLaunch {
@@ -56,6 +58,7 @@ impl RequestLines {
                 from: launched.enqueued,
                 to: launched.returned,
             });
+            // A selector picks an NCCL group by the size of one call, while the sample's own size is the whole group's.
             extra.first_size = if calls.count > 1 { calls.call.size } else { None };
             extra.parts = traced.parts.iter().map(|(_, calls)| self.sample_of(calls, None)).collect();
         }
@@ -67,6 +70,8 @@ impl RequestLines {
 
     /// Returns the file's record for one launch of `calls`, with its start and duration still unset.
     fn sample_of(&mut self, calls: &BatchCalls, work: Option<NcclWork>) -> Sample {
+        // `transfers` has the sender, receiver and sequence number of each send and receive. What many launches have in
+        // common, such as the op and the kernel, is written once as a "kind", which the record names by number.
         let transfers: Vec<_> = calls.transfers.into_iter().flatten().collect();
         let extra = (!transfers.is_empty()).then(|| Box::new(Extra { transfers, ..Extra::default() }));
         let kind = self.number_of(kind_of(calls, work));

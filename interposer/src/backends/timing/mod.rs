@@ -64,11 +64,15 @@ impl Timing {
     /// not queried.
     fn read(&self, rank: &Rank, only: Option<Context>) {
         let mut reader = self.reader.lock();
+        // While the job is ending some CUDA context, that context's events may be destroyed at any moment. Only the
+        // thread that is ending it, which passes `only`, may then read events, before it lets the driver go ahead.
         let events_may_vanish = only.is_none() && rank.process.contexts_ending.load(SeqCst) != 0;
         if events_may_vanish || capture::any() || self.queue.lock().pending.is_empty() {
             return;
         }
         let Some(driver) = Driver::get() else { return };
+        // The launches are taken out of the queue, so that the job's threads can use the queue during the queries.
+        // Those that are `left` unread go back in front of any new ones.
         let waiting = std::mem::take(&mut self.queue.lock().pending);
         let mut left = Vec::new();
         // In the default capture mode, a query from this thread would break a stream capture that another thread begins
@@ -96,6 +100,7 @@ impl Timing {
         let mut queue = self.queue.lock();
         left.append(&mut queue.pending);
         queue.pending = left;
+        // The CUDA events that have been read can now time other launches.
         queue.spare.append(&mut reader.spare);
     }
 
@@ -117,6 +122,8 @@ impl Timing {
     fn make_events(&self, rank: &Rank) {
         // A thread that ends a CUDA context takes this lock first, so holding it keeps the context alive meanwhile.
         let _reader = self.reader.lock();
+        // `contexts_ending` counts the job's calls under way that may end a context. Nothing is created during those,
+        // or during a stream capture.
         if rank.process.contexts_ending.load(SeqCst) != 0 || capture::any() {
             return;
         }
@@ -139,6 +146,8 @@ impl Timing {
             let at = queue.deferred_on(launch.stream, rank.plan().generation())?;
             return is_on_gpu_of(rank, launch).then_some(at);
         }
+        // Otherwise the kernel is for the calls that this thread is launching. With `has_siblings`, the same launch has
+        // calls of other ranks of this process too, so the kernel's stream and GPU must tell whose it is.
         let at = queue.position_of(thread)?;
         let BatchPhase::Launching { has_siblings, .. } = queue.open[at].phase else { return None };
         // Old NCCL versions launch a group on internal streams, which no call names. But they never have two ranks on
@@ -157,6 +166,9 @@ impl Timing {
 fn stop_timing(rank: &Rank, request: Request, error: &io::Error) {
     rank.stop_timing(request);
     let plan = rank.plan();
+    // The user is told only if `request` is still the one in force. To find the training step, the rank may be reading
+    // each call's site (its source line) from the stack. That costly work stops too, except under `explain`, which
+    // still needs the step for its trace.
     if plan.request == request {
         if !plan.policy.mode.explains() {
             plan.stop_reading_sites();
@@ -200,8 +212,12 @@ struct BatchEvents {
 /// Takes free CUDA events for timing an NCCL call or group, and records the start event on the stream of `launch`.
 fn record_start(queue: &mut BatchQueue, rank: &Rank, launch: &KernelLaunch) -> Option<BatchEvents> {
     let &KernelLaunch { driver, context, stream, .. } = launch;
+    // A few launches get a third event, `before_start`. Nothing runs between that and `start`, so the two show what an
+    // event itself costs.
     let measures_overhead = Overhead::is_measured_at(queue.samples);
     queue.samples += 1;
+    // If no event is spare, one is created here, which is slow. So the background thread is asked, through
+    // `short_of_events`, to create a stock of them.
     let mut take = || {
         queue.take_spare(context).or_else(|| {
             if queue.short_of_events.replace(context).is_none() {
@@ -235,6 +251,8 @@ fn stack_for_site(thread: &Thread, seen: &SeenCall) -> Option<&'static Stack> {
         return seen.origin.stack;
     }
     let rank = seen.comm.rank;
+    // A send or a receive may be the first of a group that makes an all-to-all (an "exchange"). Whether that is to be
+    // timed is known only at the group's end, too late to read this call's stack.
     let may_begin_timed_exchange = rank.is_chosen() && seen.plan.follows_exchanges && seen.call.op.is_point_to_point();
     let may_be_timed = seen.counted.is_to_be_timed || may_begin_timed_exchange;
     if !may_be_timed || !seen.is_first_of_batch || seen.origin.is_replayed {
@@ -271,10 +289,13 @@ impl CallObserver for Timing {
         // NCCL accepts a call only once it has launched the communicator's earlier calls, so those will get no more
         // kernels.
         queue.complete_returned(rank, |batch| batch.calls.comm_id == comm.id);
+        // `at` is the index of this thread's unlaunched batch, or else the index that a new one will get.
         let at = queue.position_of(thread).unwrap_or(queue.open.len());
         match queue.open.get_mut(at) {
             Some(open) => open.add(calls, stream),
             None => {
+                // Under `explain`, a batch also keeps its first call's number in the rank's journal, and for a CUDA
+                // graph's replay the separate calls and groups inside (`parts`).
                 let traced = is_traced.then(|| TracedBatch { number: seen.number, parts: Vec::new() });
                 queue.open.push(OpenBatch::new(plan.request, thread.id(), calls, traced, stream));
             }
@@ -307,7 +328,10 @@ impl Timing {
     fn note_exchange(&self, thread: &Thread, counted: Counted, exchange: &Exchange, calls: usize) {
         let mut queue = self.queue.lock();
         let Some(open) = queue.position_of(thread).map(|at| &mut queue.open[at]) else { return };
+        // A selector may pick the all-to-all for timing although it picked none of the sends and receives.
         open.calls.is_chosen |= counted.is_to_be_timed;
+        // There are two candidates: the replay's latest captured group, which is kept only under `explain`, and the
+        // thread's whole launch. Each is renamed only if it has exactly `calls` calls.
         let last_part = open.traced.as_mut().and_then(|traced| traced.parts.last_mut()).map(|(_, calls)| calls);
         for whole in last_part.into_iter().chain([&mut open.calls]).filter(|it| it.count as usize == calls) {
             *whole = whole.as_exchange(*exchange);
@@ -330,6 +354,9 @@ impl Timing {
     fn before_batch(&self, thread: &Thread, batch: BatchRanks) {
         let mut queue = self.queue.lock();
         let Some(at) = queue.position_of(thread) else { return };
+        // A non-blocking communicator may still launch an earlier call's kernel on one of these calls' streams. A
+        // kernel there could then be for either, so these calls will not be timed. `has_siblings` says that the launch
+        // also has calls of other ranks of this process.
         let is_ambiguous = queue.open.iter().any(|earlier| earlier.may_launch_into(&queue.open[at]));
         let open = &mut queue.open[at];
         open.is_ambiguous = is_ambiguous;
@@ -345,14 +372,20 @@ impl Timing {
         let mut queue = self.queue.lock();
         let Some(at) = queue.position_of(thread) else { return };
         let open = &mut queue.open[at];
+        // For calls that are to be timed, `before_batch` has made our hooks watch kernel launches. That ends here.
         if open.calls.is_chosen && matches!(open.phase, BatchPhase::Launching { .. }) {
             switches::unwatch_launches(WatchReason::Measuring);
         }
+        // If the job has a non-blocking communicator, kernels may still come unless this thread has launched one
+        // itself. `is_deferred` says that NCCL's own thread launched the latest. The `generation` identifies the
+        // present policy, so that a kernel under a later one is not put down to these calls.
         if nonblocking::is_expected() && (open.is_deferred || !open.has_kernel) {
             open.phase = BatchPhase::Returned { generation: rank.plan().generation() };
         } else {
             queue.complete(rank, at);
         }
+        // The background thread reads the events, and frees them for reuse. It is woken once for every `READ_EVERY`
+        // launches that wait.
         let is_time_to_read = queue.pending.len() % READ_EVERY == READ_EVERY - 1;
         drop(queue);
         if is_time_to_read {
@@ -372,13 +405,21 @@ impl GpuMeter for Timing {
         let has_room = queue.pending.len() < MOST_PENDING;
         let open = &mut queue.open[at];
         let is_first = !std::mem::replace(&mut open.has_kernel, true);
+        // The kernel is "deferred" if it is not launched from inside the job's NCCL call, as with a non-blocking
+        // communicator's own thread.
         open.is_deferred = !open.is_of(thread.id());
+        // These calls are being timed already, so a further kernel only moves their end event. An event cannot be
+        // recorded in another context than its own.
         if let Some(launched) = open.launched {
             return (launched.context == context).then_some(launched.end);
         }
+        // Timing begins only at the calls' first kernel, and only if a selector has chosen them. `is_ambiguous` says
+        // that this kernel could also be for earlier calls on the same stream.
         if !(is_first && has_room && open.calls.is_chosen) || open.is_ambiguous {
             return None;
         }
+        // If all streams share one hardware queue, an event with timing enabled can stall or hang the job. In its
+        // place, an event without timing (`mark`, below) only tells when the GPU has finished.
         let keeps_time = !must_not_keep_time(open);
         // Under `explain`, a launch that CUDA events may not time gets its time from CUPTI. Under `--time` it stays
         // untimed.
@@ -427,6 +468,8 @@ impl GpuMeter for Timing {
         {
             return;
         }
+        // Asking the driver is slow, so it is done at most once in `ASK_EVERY_NS`. `asked` is when that was last done;
+        // it and `returned` are times of day, in nanoseconds.
         let mut was_idle = None;
         if returned.abs_diff(*asked) >= ASK_EVERY_NS {
             *asked = returned;
@@ -450,10 +493,13 @@ impl GpuMeter for Timing {
     /// Reads and saves the times that can still be had, before a context, the rank's last communicator or the process
     /// ends. CUDA events that have ended with their context are forgotten.
     fn release(&self, rank: &Rank, why: Release) {
+        // Calls that were kept open in case a non-blocking communicator launches more kernels for them are now queued
+        // for reading.
         if matches!(why, Release::LastCommunicatorEnded | Release::ContextWillEnd(_) | Release::Exit) {
             self.queue.lock().complete_returned(rank, |_| true);
         }
         match why {
+            // `ContextMayEnd` always follows `ContextWillEnd` before the context ends, and does the reading for both.
             Release::PolicyReplaced | Release::ContextWillEnd(_) => {}
             Release::LastCommunicatorEnded => self.read_and_save(rank),
             Release::ContextMayEnd(context) => self.read(rank, Some(context)),
@@ -463,6 +509,8 @@ impl GpuMeter for Timing {
             }
             Release::Exit => {
                 self.read_and_save(rank);
+                // The CUDA driver's exit handlers may run next, so all events are given up, and launches that are still
+                // unread count as untimed. The background thread holds this lock while it creates or reads events.
                 let _no_event_is_being_made = self.reader.lock();
                 self.queue.lock().forget(rank, |_| true);
             }

@@ -76,6 +76,8 @@ impl Overhead {
     /// ran. `recorded` is when the host recorded the start event, on its own clock. `passed` is when the GPU reached
     /// that event, on the GPU's clock.
     pub fn of(&mut self, elapsed_ns: u64, recorded: u64, passed: i64, launch: Option<HostLaunch>) -> u64 {
+        // An idle GPU passes the start event at once, and then waits while the host launches the kernel. `launch` is
+        // what the host saw of that launch, and `idle_ns` estimates the wait.
         let idle = launch.map_or(0, |launch| self.idle_ns(recorded, passed.wrapping_sub(recorded as i64), launch));
         // The GPU pays the cost of an event twice: from the first event to the kernel, and from the kernel to the
         // second event.
@@ -89,18 +91,26 @@ impl Overhead {
     /// start event, less the host's time of recording it. On an idle GPU that is just the offset of the two clocks. Any
     /// excess is time for which the event waited behind earlier work, so that the GPU was busy.
     fn idle_ns(&mut self, recorded: u64, lead: i64, HostLaunch { took_ns, was_idle }: HostLaunch) -> u64 {
+        // `self.idle` has the host's time and the `lead` of the last launch at which the driver said that the GPU was
+        // idle. It is dropped once the two clocks may have drifted apart. `was_idle` is `None` if the driver was not
+        // asked.
         self.idle.take_if(|(when, _)| when.abs_diff(recorded) > COMPARABLE_NS);
         if was_idle == Some(true) {
             self.idle = Some((recorded, lead));
         }
         self.launches_ns.truncate(LATEST - 1);
         self.launches_ns.push_front(took_ns);
+        // `launches_ns` has the durations of the latest launches. A rank's first launches load code, and so say nothing
+        // of how long a launch usually takes.
         if self.launches_ns.len() <= FIRST_LAUNCHES || was_idle == Some(false) {
             return 0;
         }
         let Some((_, idle_lead)) = self.idle else { return 0 };
         let quickest_ns = self.launches_ns.iter().copied().min().unwrap_or(took_ns);
         let queued_ns = lead.saturating_sub(idle_lead).try_into().unwrap_or(0);
+        // The GPU idled for the launch's duration, less the time for which the start event was still queued. The
+        // duration is capped, because in an unusually long launch the host may have been held up after the GPU had the
+        // kernel.
         took_ns.min(quickest_ns + UNUSUAL_NS).min(LONGEST_LAUNCH_NS).saturating_sub(queued_ns)
     }
 }

@@ -54,11 +54,15 @@ impl EventReader {
     /// Reads the time of the launched NCCL calls in `batch` if the GPU has finished them, and returns whether it has.
     /// Their CUDA context must be current.
     pub fn try_read(&mut self, rank: &Rank, driver: &Driver, batch: &PendingBatch) -> bool {
+        // A launch that does not keep time has just one CUDA event, with timing disabled: a "mark" that shows only that
+        // the GPU has finished.
         let is_finished = if batch.launched.keeps_time {
             self.try_read_events(rank, driver, batch)
         } else {
             self.try_read_mark(driver, batch)
         };
+        // `traced` is set under `explain`, which learns from `latest_call` how far the GPU has got in the rank's
+        // numbered calls.
         if is_finished && let Some(traced) = &batch.traced {
             self.latest_call = self.latest_call.max(traced.number);
         }
@@ -73,8 +77,12 @@ impl EventReader {
         if elapsed.is_none() && !(driver.has_passed(start) && driver.has_passed(end)) {
             return false;
         }
+        // `passed` is when the GPU passed `start`. `extend_chain` keeps that event, to measure the next launch's start
+        // from it, so only the other events become spare here.
         let passed = self.extend_chain(driver, batch);
         self.spare.push((context, end));
+        // A few launches have an extra event just before `start`. Nothing ran between the two, so their distance is an
+        // event's own cost.
         if let Some(before_start) = before_start {
             if let Some(elapsed) = driver.elapsed(before_start, start).and_then(|time| time.try_into().ok()) {
                 self.overhead.note_empty_pair(elapsed);
@@ -84,6 +92,8 @@ impl EventReader {
         // The GPU may have finished just after the first query for `elapsed`, so an empty answer is asked for again.
         match elapsed.or_else(|| driver.elapsed(start, end)).and_then(|time| time.try_into().ok()) {
             Some(time) => {
+                // `overhead` is the part of `time` in which no kernel ran: the events' own cost, and the GPU's wait for
+                // the launch. The kernel is taken to have started that much later.
                 let overhead = self.overhead.of(time, enqueued, passed, host_launch);
                 self.times_of(batch).lines.add(batch, passed + overhead as i64, Some(time - overhead));
             }
@@ -105,6 +115,9 @@ impl EventReader {
         if let Some(replaced) = times.latest.replace(ChainLink { context, event: start, passed }) {
             self.spare.push((replaced.context, replaced.event));
         }
+        // `overhead` remembers the offset between the host's clock and these GPU times. That offset no longer holds if
+        // this time did not come from the previous event, or is for another file of times (another request's `ordinal`)
+        // than the last one read.
         if chained.is_none() || self.latest_ordinal != batch.request.ordinal {
             self.overhead.forget_clock();
         }
@@ -138,6 +151,8 @@ impl EventReader {
         while self.requests.len() > MOST_FILES
             && let Some((_, oldest)) = self.requests.pop_first()
         {
+            // `latest` holds the start event of the request's last timed launch, which was kept to measure the next
+            // start from. It can now be reused.
             self.spare.extend(oldest.latest.map(|link| (link.context, link.event)));
         }
         self.requests.values_mut().filter_map(|times| times.lines.take_unwritten()).collect()

@@ -84,13 +84,18 @@ pub fn try_attach(process: &Process, api: ActivityApi, search: &mut StandstillSe
     if !search.is_due(Instant::now()) {
         return None;
     }
+    // The lease is refused while a rank of this process is collecting GPU counters, which needs CUPTI too.
     let lease = TracingLease::take()?;
+    // A standstill is a moment at which the GPU is idle and the job's launches are held back. To reach one, our hooks
+    // must track each launch from now on. `as_our_own` keeps them from taking CUPTI's driver calls for the job's.
     standstill::begin_counting_launches();
     let outcome = match try_for_standstill(process, search) {
         Ok(standstill) => Some(as_our_own(|| attach(&mut slot, &standstill, api, lease, search.step()))),
         Err(NoStandstill::OldDriver) => Some(Err(Untraced::OldDriver)),
+        // The search is given up only after a whole round of tries has failed.
         Err(_) => search.has_failed_a_round().then_some(Err(Untraced::NoStandstill)),
     };
+    // CUPTI is not attached, so the hooks can stop tracking launches.
     if slot.is_none() {
         note_detached();
     }
@@ -114,7 +119,10 @@ fn attach(
     }
     let tracer = Tracer::attach(api)?;
     let started = tracer.start();
+    // CUPTI is attached even if its records did not start. It is then stored as left over, which makes the background
+    // thread detach it later. `step` is the duration of a training step, which sets how long those tries may wait.
     *slot = Some(Attachment { tracer, step, search: None, is_left_over: started.is_err(), _lease: lease });
+    // Our own log of the job's launches begins too, with the time of day that is the trace's time 0.
     launches::begin(api, started?);
     log::debug(format_args!("CUPTI is attached"));
     Ok(())
@@ -124,12 +132,16 @@ fn attach(
 /// for having none, or `None` if the caller must call again.
 pub fn try_detach(process: &Process) -> Option<Result<Trace, Untraced>> {
     let mut slot = lock_attachment();
+    // Nothing but the job's own use of CUPTI removes our attachment before this function does.
     if slot.is_none() {
         return Some(Err(Untraced::JobUsesCupti));
     }
     if let Some(trace) = detach_if_due(process, &mut slot) {
         return Some(Ok(trace));
     }
+    // Detaching needs an idle GPU. Until a whole round of tries has failed, the caller is told to call again. After
+    // that the trace is given up, and the attachment is marked as left over, so that `detach_if_unwanted` goes on
+    // trying.
     let attachment = slot.as_mut().filter(|it| it.search.as_ref().is_some_and(StandstillSearch::has_failed_a_round))?;
     attachment.is_left_over = true;
     attachment.tracer.discard_records();
@@ -142,8 +154,11 @@ pub fn try_detach(process: &Process) -> Option<Result<Trace, Untraced>> {
 
 /// Ends the trace of a process that is exiting, with a single try.
 pub fn detach_at_exit(process: &Process) -> Result<Trace, Untraced> {
+    // If our attachment to CUPTI is gone or stays locked, it is taken to have been given up for the job's own profiler.
     let mut slot = ATTACHMENT.try_lock_for(EXIT_TIMEOUT).filter(|slot| slot.is_some()).ok_or(Untraced::JobUsesCupti)?;
     let began = Instant::now();
+    // CUPTI can be detached only at a standstill: with the job's launches held back and the GPU idle. The wait is
+    // short, since a kernel may be waiting for ranks that have exited.
     let standstill = as_our_own(|| Standstill::reach(process, || began.elapsed() < EXIT_TIMEOUT));
     standstill.ok().and_then(|standstill| detach(&mut slot, &standstill)).ok_or(Untraced::ExitedWhileBusy)
 }
@@ -151,6 +166,8 @@ pub fn detach_at_exit(process: &Process) -> Result<Trace, Untraced> {
 /// Goes on trying to detach CUPTI, if `explain` no longer needs the trace or the job wants to use CUPTI itself. Returns
 /// whether CUPTI is still attached.
 pub fn detach_if_unwanted(process: &Process) -> bool {
+    // `ATTACHED_TO` is 0 if CUPTI is not attached. In a forked child it has the parent's id, and the attachment is not
+    // the child's to end.
     if ATTACHED_TO.load(SeqCst) != std::process::id() {
         return false;
     }
@@ -172,6 +189,7 @@ fn detach_if_due(process: &Process, slot: &mut Option<Attachment>) -> Option<Tra
     }
     let standstill = try_for_standstill(process, search).ok()?;
     let trace = detach(slot, &standstill);
+    // `detach` empties `slot` if it succeeds. Otherwise this counts as a failed try, which sets the time of the next.
     if let Some(Attachment { search: Some(search), .. }) = slot {
         search.failed(began, Instant::now());
     }
@@ -181,16 +199,22 @@ fn detach_if_due(process: &Process, slot: &mut Option<Attachment>) -> Option<Tra
 /// Detaches CUPTI and returns the trace. Returns `None` if a copy is still under way on the GPU.
 fn detach(slot: &mut Option<Attachment>, standstill: &Standstill) -> Option<Trace> {
     as_our_own(|| {
+        // The `standstill` holds back kernel launches, but not copies and memsets. Flushing CUPTI's records during one
+        // of those can crash the job. So they are now held too, and those under way must return from the driver and
+        // finish on the GPU.
         let held = slot.as_ref()?.tracer.hold_submissions();
         let began = Instant::now();
         if !held.await_returns(COPY_TIMEOUT) || standstill.await_gpu(|| began.elapsed() < COPY_TIMEOUT).is_err() {
             return None;
         }
+        // `_lease` keeps our collection of counters away from CUPTI until the detaching is over. CUPTI is detached from
+        // the exit callback of a driver call, so the closure makes a harmless one.
         let Attachment { tracer, _lease, .. } = slot.take()?;
         let (mut trace, outcome) = tracer.detach(held, || _ = Driver::get().map(Driver::current_device));
         if let Err(error) = outcome {
             warn_once!("CUPTI could not be detached, and may go on slowing launches: {error}");
         }
+        // Our own log of the job's launching calls is added to CUPTI's records of the GPU's work.
         if let Some(log) = launches::end() {
             trace.calls = log.calls;
             trace.dropped += log.dropped;
@@ -209,6 +233,8 @@ fn note_detached() {
 /// Holds the job's threads and waits for the GPU to be idle. The wait lasts as long as `search` allows, and is extended
 /// for as long as the GPU goes on finishing timed calls.
 fn try_for_standstill(process: &Process, search: &mut StandstillSearch) -> Result<Standstill, NoStandstill> {
+    // `poll` reads the CUDA events of each rank's timed NCCL calls, and `backlog` then tells which call the GPU has
+    // finished last. So a change in this list shows that the GPU is getting on.
     let progress = || {
         for rank in process.ranks() {
             as_our_own(|| rank.backends.gpu_progress.poll(rank));
@@ -242,14 +268,19 @@ fn try_for_standstill(process: &Process, search: &mut StandstillSearch) -> Resul
 /// detaching, while the calling thread waits. That wait is bounded because the caller may be in a library's
 /// constructor, and so hold the dynamic loader's lock, which CUPTI needs in order to detach.
 pub fn give_way() -> bool {
+    // With `in_driver` set, the call to CUPTI is not the job's own, but comes from inside our code or the driver.
     if Thread::with(|thread| thread.in_driver.is_set()) {
         return true;
     }
+    // Setting this time tells the background thread to detach, and starts the time limit. `ATTACHED_TO` has this
+    // process's id until CUPTI is detached.
     _ = FIRST_USE_BY_JOB.compare_exchange(0, clock::uptime(), SeqCst, SeqCst);
     let time_left = time_left_to_give_way().unwrap_or_default();
     if wait::until(time_left, || ATTACHED_TO.load(SeqCst) != std::process::id()) {
         return true;
     }
+    // The time is up, so the trace is dropped, and CUPTI is handed to the job while still attached. The background
+    // thread holds this lock across its calls to CUPTI, so failing to get it means that it is stuck there.
     let Some(mut slot) = ATTACHMENT.try_lock_for(GIVING_WAY / 2) else { return false };
     if let Some(Attachment { tracer, .. }) = slot.take() {
         launches::end();

@@ -78,10 +78,13 @@ fn log(stream: Stream, launched: Launched, during: Range<u64>) -> Option<()> {
     if capture::records(stream) {
         return None;
     }
+    // A launch's place is its device and stream. That is needed for NCCL's launches, to pair them with CUPTI's records.
+    // For `Other` launches it is needed only to tell which of several ranks they belong to.
     let needs_place = launched != Launched::Other || Process::existing()?.has_several_ranks();
     let place = needs_place.then(|| place_of(stream)).flatten();
     let mut log = LOG.lock();
     let log = log.as_mut()?;
+    // Times in the trace are nanoseconds after `log.from`, the time of day at which the trace began.
     let [start, end] = [during.start, during.end].map(|time| time.wrapping_sub(log.from) as i64);
     match log.calls.len() {
         ..MOST_RECORDS => log.calls.push(HostCall { thread: Thread::short_id(), start, end, launched, place }),
@@ -95,10 +98,13 @@ fn log(stream: Stream, launched: Launched, during: Range<u64>) -> Option<()> {
 fn place_of(stream: Stream) -> Option<(u32, u32)> {
     let driver = Driver::get()?;
     let context = || driver.context_of(stream);
+    // Answers are cached. A default stream's handle names another stream in each context, and may do so on each thread,
+    // so its key has those too.
     let key = match stream.is_default().then(context).flatten() {
         Some(context) => StreamKey::Default { handle: stream.0, context: context.0, thread: Thread::short_id() },
         None => StreamKey::Created { handle: stream.0 },
     };
+    // The log's lock is released before CUPTI and the driver are asked.
     let api = {
         let log = LOG.lock();
         let log = log.as_ref()?;

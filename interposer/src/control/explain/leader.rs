@@ -97,6 +97,7 @@ impl Leader {
     /// new repeating pattern that may be traced early. Marks the window as the last if the limit on time or on windows
     /// has been reached. Returns whether `window` has changed.
     pub fn seek(&mut self, history: &History, now: Instant) -> bool {
+        // The other states mean that a window is open already, or that the last one has ended.
         if self.window.state != State::Closed {
             return false;
         }
@@ -106,6 +107,9 @@ impl Leader {
         }
         let Some(Repeats { length, time_ns, calls }) = &history.current else { return false };
         let Some(latest) = calls.last() else { return false };
+        // `tried` has the lengths of the patterns that were traced before the step was certain (`is_settled`), so that
+        // each is traced only once. It is `None` if the job was already running when `explain` began, and is then never
+        // traced early.
         match &mut self.tried {
             Some(tried) if tried.len() < MOST_EARLY_WINDOWS && !tried.contains(length) => tried.push(*length),
             _ if history.is_settled => {}
@@ -144,6 +148,8 @@ impl Leader {
         now: Instant,
     ) -> bool {
         let Some(open) = self.open.as_mut().filter(|open| now >= open.ready_at) else { return false };
+        // `ready_at` is the time by which the other processes should have begun to trace. `ready_after` is set once, to
+        // the number of the call after which steps count. That is never before the period's own start.
         if open.ready_after.is_none()
             && (now - open.ready_at > longest(&self.window) / 2 || !is_any_behind(&self.window))
         {
@@ -153,6 +159,8 @@ impl Leader {
         // So the longest pattern seen counts as the step.
         let latest = history.current.as_ref().and_then(|repeats| repeats.calls.last());
         open.calls_in_a_step = open.calls_in_a_step.max(latest.map_or(0, |step| step.end - step.start));
+        // The `SPARE_STEPS` allow for a step that is already under way, for ranks that are a step apart, and for a slow
+        // step.
         let needed = (u64::from(self.window.wanted) + SPARE_STEPS) * open.calls_in_a_step;
         let is_due = open.ready_after.is_some_and(|ready| finished >= ready + needed) || now > open.ends_at;
         open.due_after = is_due.then_some(finished);
@@ -170,6 +178,9 @@ impl Leader {
     /// has covered. `history` must be up to date.
     pub fn close(&mut self, history: &History, then: AfterWindow) {
         let Some(open) = self.open.take() else { return };
+        // Each step is a range of rank 0's call numbers. So are the bounds in `open`: `opened_after` is the last call
+        // before tracing began, `ready_after` the last before all ranks were sure to be tracing, and `due_after` the
+        // last that the GPU had finished when the period was due to end.
         let all = history.current.as_ref().map_or(&[][..], |repeats| &repeats.calls);
         // Rank 0's host may be many training steps ahead of its GPU. The steps that the GPU has not finished are left
         // out, since other ranks have not traced them.
@@ -189,6 +200,8 @@ impl Leader {
             tried.push(repeats.length);
         }
         self.window.is_settled = history.is_settled;
+        // Another period follows unless this one has traced enough steps, on all ranks, of a pattern that is certain to
+        // be the training step (`is_settled`).
         self.window.state = if then == AfterWindow::MustEnd || (history.is_settled && sure.is_some()) {
             State::Last
         } else {

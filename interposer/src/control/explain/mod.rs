@@ -45,13 +45,17 @@ pub fn look(process: &'static Process, is_from_start: bool) -> Option<Duration> 
         return None;
     }
     let (pid, explainer) = EXPLAINER.get_or_init(|| Box::new((std::process::id(), Mutex::default())));
+    // A forked child inherits `EXPLAINER`, perhaps with its lock held, and so must leave it alone.
     let mut explainer = (*pid == std::process::id()).then(|| explainer.lock())?;
     // Nothing is done once the process is exiting, since the CUDA driver's exit handlers may already have freed what we
     // would use.
     if process.is_exiting.load(SeqCst) {
         return None;
     }
+    // CUPTI stays attached after a trace if the GPU has not been idle since. Each call then tries again to detach it.
     let is_attached = tracing::detach_if_unwanted(process);
+    // The explainer of a replaced request is told to end. It is dropped only once it has no `part`, which is its trace
+    // that is under way or unsaved, and that may take several calls. No new explainer begins until then.
     if let Some(old) = explainer.as_mut().filter(|it| it.request != process.request() || !policy.mode.explains()) {
         old.end();
         old.look();
@@ -84,6 +88,8 @@ extern "C" fn at_exit() {
     guard::contain(|| {
         let Some(mut explainer) = explainer.try_lock_for(Duration::from_secs(10)) else { return };
         let Some(explainer) = explainer.as_mut() else { return };
+        // `end` closes the period of tracing, and if this process has rank 0, announces that none follows. `part` is
+        // this process's share of that period, and `finish` detaches CUPTI and writes the trace.
         explainer.end();
         if let Some(part) = explainer.part.take() {
             part.finish(explainer.process);
@@ -134,11 +140,15 @@ impl Leadership {
     fn catch_up(&mut self) {
         let journal = self.rank.journal();
         let now = Instant::now();
+        // Calls are told apart by their site (the source line that made them), so those that the journal recorded
+        // before it began to keep sites are skipped.
         let seen = self.history.seen().max(self.rank.last_call_without_site());
         if journal.logged_calls() != seen {
             self.history.extend(journal.snapshot_after(seen));
         }
         if now >= self.next_judgement {
+            // `judge` is the search. The next one waits a multiple of the time that this one took, which bounds its
+            // share of the thread's time.
             self.history.judge(Patience::USUAL, now);
             self.next_judgement = now + JUDGING_PART * now.elapsed();
         }
@@ -164,6 +174,8 @@ impl Explainer {
         let folder = process.settings.directory.as_ref()?.join(trace::FOLDER);
         let now = Instant::now();
         let notice = WindowNotice::in_folder(&folder);
+        // `notice` is the file in which rank 0 announces tracing. If the job is explained from its start, whatever the
+        // file holds already is taken to be from an earlier start of the job, and will be ignored.
         let stale = if is_from_start { notice.read() } else { None };
         Some(Explainer {
             process,
@@ -191,6 +203,8 @@ impl Explainer {
         let interval = pace::poll_interval(self.process.world_size()).max(LOOK_EVERY);
         self.catch_up();
         if !self.has_ended {
+            // Shared files are read only once in each `interval`, which grows with the job's size to spare a file
+            // server.
             let may_poll = Instant::now() >= self.next_look;
             if may_poll {
                 self.next_look = Instant::now() + interval;
@@ -201,12 +215,18 @@ impl Explainer {
         }
         // A job that has ended all its communicators may be about to leave without `exit`, so its trace is saved now.
         let is_leaving = |part: &WindowPart| part.has_no_backlog() && !self.process.ranks().any(Rank::has_comms);
+        // `part` is this process's share of a period of tracing. It is overdue if rank 0 should have ended the period
+        // long ago, and has no backlog if the GPU has finished all timed calls.
         if self.part.as_ref().is_some_and(|part| part.is_overdue() || is_leaving(part)) {
             self.close_window(AfterWindow::MayGoOn);
         }
+        // A trace is saved once its period has ended, the GPU has finished that period's calls or is stuck
+        // (`has_drained`), and the tries to detach CUPTI are over.
         if let Some(part) = self.part.take_if(|part| part.has_drained(self.process) && part.try_to_end(self.process)) {
             part.finish(self.process);
         }
+        // Rank 0 gives up after `LIMIT`, and announces that. If this process has heard nothing by twice that time, it
+        // gives up by itself.
         self.has_ended |= self.part.is_none() && self.began.elapsed() > 2 * leader::LIMIT;
         if self.has_ended && self.part.is_none() {
             policy::end_explaining(self.process, self.request);
@@ -221,6 +241,8 @@ impl Explainer {
         let Some(part) = &mut self.part else { return };
         let had_begun = part.has_begun();
         part.catch_up(self.process);
+        // Exit handlers run in reverse order of registration. So ours, which saves the trace, is registered again now
+        // that CUPTI is attached, to run before CUPTI's own.
         if part.has_begun() && !had_begun {
             register_at_exit();
         }
@@ -233,9 +255,14 @@ impl Explainer {
             self.current = window.ok();
         }
         let Some(window) = self.current.clone() else { return };
+        // An announcement is ignored if it is for another request of the user's, or was left by an earlier start of the
+        // job (`stale`).
         if window.request != self.request.serial || self.stale.as_ref() == Some(&window) {
             return;
         }
+        // Several processes can have a rank 0, as with two models in one job. `window.leader` identifies the one that
+        // wrote the announcement. Any other gives up its `lead`, and `is_second` keeps it from taking that again until
+        // the writer resigns.
         if window.has_resigned {
             self.is_second = false;
         } else if self.lead.take_if(|lead| lead.leader.window.leader != window.leader).is_some() {
@@ -248,6 +275,8 @@ impl Explainer {
     /// that is still rank 0 may have left that role to this one, so it is told that the role is free.
     fn resign_if_renumbered(&mut self) {
         let Some(lead) = self.lead.as_mut().filter(|lead| lead.rank.identity().rank != 0) else { return };
+        // A `number` of 0 means that this process has announced no period of tracing, so that nobody can have given way
+        // to it.
         if lead.leader.window.number != 0 && !self.has_ended {
             lead.leader.resign();
             self.announce();
@@ -259,11 +288,15 @@ impl Explainer {
     /// that this process is tracing is no longer the open one.
     fn follow(&mut self, window: &Window) {
         let is_open = window.state == State::Open;
+        // `part` is this process's share of a period of tracing, and stays until its trace is saved. `stem` is a
+        // period's unique name, and `taken` the name of the last one that this process joined, so that none is joined
+        // twice.
         match &mut self.part {
             Some(part) if is_open && part.window.stem() == window.stem() => {}
             Some(part) => part.close(self.process),
             None if is_open && self.taken != Some(window.stem()) => {
                 self.taken = Some(window.stem());
+                // The exit handler makes an exit wait for the attaching of CUPTI, which `catch_up` is about to try.
                 register_at_exit();
                 self.part = Some(WindowPart::new(self.process, window.clone(), &self.folder, self.cupti.clone()));
                 self.catch_up();
@@ -277,16 +310,22 @@ impl Explainer {
     /// step. `interval` is how often processes read the announcements. Finding the processes whose GPU is still busy
     /// with earlier work means listing a folder, which loads a file server, so that is done only if `may_poll`.
     fn lead(&mut self, interval: Duration, may_poll: bool) {
+        // `is_second` says that another process, which also has a rank 0, was first to take this role.
         if self.lead.is_none() && !self.is_second {
             self.lead = self.take_the_lead();
         }
         let Some(lead) = &mut self.lead else { return };
+        // `finished` is the number of the last call that rank 0's GPU has finished. `backlog` is `None` if the GPU has
+        // no timed work left, and all calls then count as finished.
         let finished = lead.rank.backlog().unwrap_or(lead.rank.journal().logged_calls());
         lead.catch_up();
         let is_any_behind = |window: &Window| !may_poll || peers::is_any_behind(window, &self.folder);
         if lead.leader.is_due(&lead.history, finished, is_any_behind, Instant::now()) {
             self.close_window(AfterWindow::MayGoOn);
         } else if self.part.is_none() && lead.rank.has_comms() && lead.leader.seek(&lead.history, Instant::now()) {
+            // `seek` has opened a new period, or has decided that none will follow. It is asked only once this process
+            // has saved its previous trace (`part`). `announce` also makes this process try to attach CUPTI, so the
+            // time that it takes is measured.
             let began = Instant::now();
             self.announce();
             // The other processes need as long as this one did to attach CUPTI, once they have read that tracing is to
@@ -304,6 +343,8 @@ impl Explainer {
         let rank = self.process.ranks().find(|it| it.journal().logged_calls() != 0 && it.identity().rank == 0)?;
         let journal::Origin { host, pid, started, .. } = origin::now();
         let now = Instant::now();
+        // This is the template for the announcements of tracing. `leader` is the present time, which serves as this
+        // process's id among several that may have a rank 0.
         let window = Window {
             format: trace::FORMAT,
             request: self.request.serial,
