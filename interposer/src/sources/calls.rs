@@ -68,6 +68,7 @@ pub const fn busy_switch(op: Op) -> &'static AtomicUsize {
 /// before, outside any NCCL group, stream capture or profiler range.
 #[inline(always)]
 fn usual(arguments: &CallArguments, thread: &Thread) -> Option<&'static Comm> {
+    // `in_nccl` is set if the call comes from inside another NCCL call.
     if !arguments.op.is_collective() || thread.in_nccl.is_set() || thread.group_depth.get() != 0 || capture::any() {
         return None;
     }
@@ -83,10 +84,16 @@ fn usual(arguments: &CallArguments, thread: &Thread) -> Option<&'static Comm> {
 pub fn forward_counting_op(arguments: CallArguments, forward: impl FnOnce() -> NcclResult) -> Option<NcclResult> {
     Thread::with(|thread| {
         let comm = usual(&arguments, thread).filter(|comm| !comm.rank.plan().needs_full_record(arguments.op))?;
+        // The journal's counter for this op is cached by the op's first call on the communicator, which `enqueue`
+        // handles.
         let tally = comm.by_op[arguments.op as usize].get()?;
+        // Count this thread as launching, so that no profiler starts or stops meanwhile. This step fails if a start or
+        // stop is already under way.
         let _inside = gate::try_enter_fast(comm)?;
         tally.fetch_add(1, Relaxed);
+        // Use up the call's sequence number, so that later collectives have the same numbers as on the other ranks.
         comm.next_collective();
+        // `in_nccl` tells our hooks that any call they get meanwhile is NCCL's own. `note` looks for `ncclInProgress`.
         Some(nonblocking::note(thread.in_nccl.during_unset(forward)))
     })
 }
@@ -105,7 +112,10 @@ pub fn forward_journaled(arguments: CallArguments, forward: impl FnOnce() -> Ncc
             if !plan.needs_full_record(call.op) || call.size.is_none() || plan.may_match(&call) {
                 return None;
             }
+            // Count this thread as launching, so that no profiler starts or stops meanwhile. This step fails if a start
+            // or stop is already under way.
             let _inside = gate::try_enter_fast(comm)?;
+            // The group number 0 stands for a call outside any group.
             journal_call(comm, &call, arguments.stream, &arguments.origin(0));
             Some(nonblocking::note(thread.in_nccl.during_unset(forward)))
         },
@@ -128,15 +138,19 @@ pub fn forward_grouped(arguments: CallArguments, forward: impl FnOnce() -> NcclR
             let plan = comm.rank.plan();
             let is_known =
                 comm.rank.streams.has_in_first_table(DeviceStream { stream: arguments.stream, device: comm.device });
+            // Leave to `enqueue` a call on a new stream, which must be recorded, and a communicator's first send or
+            // receive, for which the counters of sequence numbers must be allocated (`can_number`).
             if !is_known || plan.observer.is_some() || plan.may_match(&call) || !comm.can_number(call.op) {
                 return None;
             }
             if plan.needs_full_record(call.op) {
                 journal_call(comm, &call, arguments.stream, &arguments.origin(thread.group_number()));
             } else {
+                // Only count the call by its op, and use up its sequence number.
                 comm.by_op[call.op as usize].get()?.fetch_add(1, Relaxed);
                 comm.next_sequence(&call);
             }
+            // Remember that the rank has one more call for `ncclGroupEnd` to launch.
             thread.add_calls(comm.rank.slot, 1);
             Some(thread.in_nccl.during_unset(forward))
         },
@@ -149,6 +163,8 @@ pub fn enqueue(arguments: CallArguments, real: usize, forward: &mut dyn FnMut() 
     if switches::observing() {
         return forward_general(arguments, real, forward);
     }
+    // Nothing is being recorded or measured, but the stream of a send or receive is noted even so. Such a call can stay
+    // posted for long, and a profiler that is switched on meanwhile must wait for its stream before starting.
     if arguments.op.is_point_to_point()
         && let Some(comm) = comm::find(arguments.handle)
     {
@@ -174,7 +190,8 @@ fn forward_general(arguments: CallArguments, real: usize, forward: &mut dyn FnMu
 }
 
 /// Records an NCCL call and tries it against the selectors. If its stream is being captured, the call is instead added
-/// to our record of the CUDA graph, and is counted at each launch of that graph.
+/// to our record of the CUDA graph, and is counted at each launch of that graph. `real` is the address of NCCL's
+/// function, and tells which loaded copy of libnccl to ask about a communicator that we do not know.
 fn record(arguments: &CallArguments, real: usize, thread: &Thread) {
     let Some(comm) = communicators::find_or_adopt(arguments.handle, real) else { return };
     let Some(shape) = comm.shape() else { return };
@@ -214,10 +231,13 @@ struct Journaled {
 fn journal_call(comm: &Comm, call: &Call, stream: Stream, origin: &CallOrigin) -> Journaled {
     let rank = comm.rank;
     let &CallOrigin { reduction, group, is_replayed, stack } = origin;
+    // The call site, the source line that made the call, is stored once in the journal and then named by an id.
     let site = stack.and_then(|stack| rank.text_id(&stack.site));
+    // `store.shared` says that the journal is a file. The time is in nanoseconds since the Unix epoch.
     let time = if rank.store.shared { clock::now() } else { 0 };
     let journal = rank.journal();
     let sequence = comm.next_sequence(call);
+    // `tally` counts the call, and returns whether the rank has made no equal call before.
     let mut journaled = Journaled { sequence, first_use: journal.tally(call), number: 0, time };
     if rank.store.shared {
         let details = Details { time, stream: stream.0 as u64, reduction, is_replayed, group, lane: comm.lane, site };
@@ -232,6 +252,8 @@ fn tally_op(comm: &Comm, call: &Call) -> Journaled {
     if let Some(tally) = comm.by_op[call.op as usize].get() {
         tally.fetch_add(1, Relaxed);
     } else {
+        // This op has no cached counter yet. Count the call with its details removed, so that all calls of the op on
+        // this communicator share one counter, and cache that counter in `by_op`.
         let journal = comm.rank.journal();
         let brief = Call { size: None, dtype: None, peer: None, ..*call };
         journal.tally(&brief);
@@ -250,6 +272,7 @@ pub fn count(comm: &'static Comm, call: Call, stream: Stream, origin: CallOrigin
     let rank = comm.rank;
     let place = DeviceStream { stream, device: comm.device };
     let plan = rank.plan();
+    // A batch is the calls that NCCL launches together: one ungrouped call, one group or one graph replay.
     let is_first_of_batch = thread.add_calls(rank.slot, 1);
     let (matches, stack) = plan.matches(comm, &call, &origin);
     let origin = CallOrigin { stack, ..origin };
@@ -259,12 +282,15 @@ pub fn count(comm: &'static Comm, call: Call, stream: Stream, origin: CallOrigin
         tally_op(comm, &call)
     };
     streams::note(rank, place);
+    // Save a grouped send or receive, to check at the group's end whether it is part of an all-to-all (an exchange).
     if plan.follows_exchanges && origin.group != 0 && call.op.is_point_to_point() {
         exchanges::add(thread, GroupedTransfer { thread: thread.id(), comm, call, sequence, stream, origin });
     }
+    // Whether a profiler range starts or ends at this call must be asked first, since counting moves the selectors on.
     let is_range_due = matches.is_range_due(comm);
     let counted = ranges::count_matches(rank, thread, matches, Event::Call { call, sequence, first_use, stack }, place);
     if let Some(observer) = rank.backends.observer_for(plan) {
+        // This flag keeps the group's end off the fast path, which would not tell the back end of the launch.
         thread.has_followed_calls.set(true);
         // A communicator that was made in a group may turn out to be non-blocking only after we have registered it. So
         // the hooks on kernel launches, which must see its kernels, may still be off: turn them on now.
@@ -287,6 +313,8 @@ pub fn count(comm: &'static Comm, call: Call, stream: Stream, origin: CallOrigin
         observer.call(thread, &seen);
     }
     let is_measured = is_range_due || counted.is_to_be_timed;
+    // A choice is NCCL's algorithm, protocol and channels for a call. NCCL reports it only if we are its profiler
+    // plugin, and never for a graph's replay, which does not enter NCCL.
     let wants_choice = (is_measured || rank.process.settings.sites) && call.op.has_algorithm() && !origin.is_replayed;
     if wants_choice && plugin_slot::is_offered() {
         thread.has_followed_calls.set(true);
@@ -298,13 +326,19 @@ pub fn count(comm: &'static Comm, call: Call, stream: Stream, origin: CallOrigin
 /// outermost `ncclGroupEnd`. Profiler ranges open before it and close after it.
 #[inline(never)]
 fn launch(thread: &Thread, flags: Flags, forward: &mut dyn FnMut() -> NcclResult) -> NcclResult {
+    // If a group is ending, its sends and receives can now be recognised as all-to-alls and tried on the selectors.
     guard::contain(|| exchanges::end_group(thread));
+    // `batch` is the set of this process's ranks that have calls in this launch.
     let batch = thread.take_batch();
     if flags.has(Flags::GROUPED) && thread.has_followed_calls.get() {
         guard::contain(|| process::ranks_in(batch).for_each(|rank| rank.tell_observer(thread, BatchStage::GroupEnded)));
     }
+    // NCCL reports the algorithm of each collective (its choice) while it launches. `choices::launching` and
+    // `choices::launched` drop the calls that can no longer expect a report of their own.
     guard::contain(|| choices::launching(thread, batch));
     ranges::around_batch(thread, batch, flags, || {
+        // Tell our hooks on kernel launches, which run inside NCCL's call, whose work is being launched, and that no
+        // kernel has been launched yet. A range at one of NCCL's kernels may open only before the first.
         thread.launching.set(batch);
         thread.before_first_launch.set(true);
         scopeguard::defer! {
@@ -320,6 +354,8 @@ fn launch(thread: &Thread, flags: Flags, forward: &mut dyn FnMut() -> NcclResult
 #[inline(always)]
 fn is_plain_batch(thread: &Thread) -> bool {
     let is_plain = |rank: &Rank| !rank.range.is_engaged() && !rank.process.has_several_ranks();
+    // `has_followed_calls` is set if a back end tracks one of the calls, and kernels' names are watched for `kernel=`
+    // selectors. Only the process's first rank need be checked, since `is_plain` fails if there is a second.
     !thread.has_followed_calls.get()
         && !switches::watching_names()
         && Process::existing().and_then(|process| process.rank(0)).is_none_or(is_plain)
@@ -329,6 +365,7 @@ fn is_plain_batch(thread: &Thread) -> bool {
 /// select calls with `rangeshim_arm` inside a group.
 pub fn group_start(forward: impl FnOnce() -> NcclResult) -> NcclResult {
     Thread::with(|thread| {
+        // NCCL also opens groups inside its own calls. Only the job's groups are counted.
         let nested = thread.in_nccl.is_set();
         let result = thread.in_nccl.during(forward);
         if !nested && result.is_accepted() {
@@ -361,7 +398,9 @@ pub fn group_end(end: GroupEnd, mut forward: impl FnMut() -> NcclResult) -> Nccl
         if depth != 1 {
             return thread.in_nccl.during(forward);
         }
+        // The thread's next group gets another number in the journal.
         thread.next_group();
+        // `ncclGroupSimulateEnd` launches nothing, so a profiler range that was to open here goes to a later match.
         if end == GroupEnd::Simulate {
             let simulated = |rank| ranges::pass_over(rank, thread, Refusal::Simulated);
             guard::contain(|| {
@@ -369,16 +408,20 @@ pub fn group_end(end: GroupEnd, mut forward: impl FnMut() -> NcclResult) -> Nccl
                 process::ranks_in(thread.waiting_ranks()).for_each(simulated);
             });
         }
+        // The group is only forwarded if we record nothing and have counted none of its calls. It takes the fast path
+        // if nothing measures it and no profiler is starting or stopping (`try_enter`). Otherwise `launch` handles it.
         let result = if !switches::observing() && thread.waiting_ranks().is_empty() {
             nonblocking::note(thread.in_nccl.during_unset(forward))
         } else if is_plain_batch(thread)
             && let Some(_inside) = gate::try_enter()
         {
+            // Mark the thread's calls as launched.
             thread.take_batch();
             nonblocking::note(thread.in_nccl.during_unset(forward))
         } else {
             launch(thread, Flags::GROUPED, &mut forward)
         };
+        // NCCL may write the handle of a communicator that was created inside the group only at the group's end.
         if communicators::has_pending() {
             guard::contain(communicators::register_pending);
         }

@@ -16,9 +16,12 @@ const ENDED: [CudaResult; 3] = [CudaResult::SUCCESS, CudaResult(901), CudaResult
 /// Forwards a call that begins a stream capture, and runs `begun` if the capture has begun.
 pub fn begin(forward: impl FnOnce() -> CudaResult, begun: impl FnOnce()) -> CudaResult {
     Thread::with(|thread| {
+        // A call from inside another driver call, or from our own code, is not counted.
         if thread.in_driver.is_set() {
             return forward();
         }
+        // The capture is counted before it begins, so that no profiler starts or stops from here on. If the driver's
+        // call then fails or unwinds, the guard `unless_begun` undoes the count; success disarms the guard.
         capture::count_begin();
         let unless_begun = scopeguard::guard(thread, ended);
         let result = thread.in_driver.during(forward);
@@ -35,6 +38,7 @@ pub fn end(forward: impl FnOnce() -> CudaResult) -> CudaResult {
     Thread::with(|thread| {
         let nested = thread.in_driver.is_set();
         let result = thread.in_driver.during(forward);
+        // The `ENDED` results are success, and the two errors after which the capture is over as well.
         if !nested && ENDED.contains(&result) {
             ended(thread);
         }
@@ -45,6 +49,7 @@ pub fn end(forward: impl FnOnce() -> CudaResult) -> CudaResult {
 /// Counts a stream capture as over. No profiler range can close during a capture, so if no other capture is running,
 /// this closes the ranges that are past their end.
 fn ended(thread: &Thread) {
+    // No range is closed from inside an NCCL call, because closing may wait for the GPU.
     if capture::count_end() && !thread.in_nccl.is_set() {
         for rank in process::all_ranks() {
             guard::contain(|| ranges::close_if_due(rank, thread, ranges::wait_limit(rank)));

@@ -28,7 +28,7 @@ pub struct LaunchedCollective {
 pub fn expect(call: AwaitedChoice) {
     call.comm.rank.process.choices.with_awaited(|awaited| {
         // NCCL accepts a call only once it has launched the communicator's earlier ones. So stop waiting for reports on
-        // this communicator's calls whose launching call has already returned.
+        // this communicator's calls whose launching call has already returned. Such a call has `None` for its `thread`.
         awaited.retain(|earlier| earlier.thread.is_some() || !std::ptr::eq(earlier.comm, call.comm));
         awaited.push(call);
     });
@@ -43,6 +43,7 @@ pub fn launching(thread: &Thread, batch: BatchRanks) {
     process.choices.with_awaited(|awaited| {
         for slot in batch.slots() {
             let is_own = |call: &AwaitedChoice| call.thread == Some(thread.id()) && call.comm.rank.slot == slot;
+            // `slot` is a rank's index in this process, and `calls_of` counts all that rank's calls in this launch.
             if awaited.iter().filter(|call| is_own(call)).count() as u64 != thread.calls_of(slot) {
                 awaited.retain(|call| !is_own(call));
             }
@@ -60,6 +61,7 @@ pub fn launched(thread: &Thread) {
         if !nonblocking::is_expected() {
             awaited.retain(|call| call.thread != Some(thread.id()));
         }
+        // Any calls of this thread that are left go on waiting. `None` marks that their launching call has returned.
         for call in awaited.iter_mut().filter(|call| call.thread == Some(thread.id())) {
             call.thread = None;
         }
@@ -75,6 +77,8 @@ pub fn report(describe: impl FnOnce() -> Option<LaunchedCollective>) {
     // A report that comes inside an NCCL call is about one of this thread's calls. Any other comes from NCCL's own
     // thread for a non-blocking communicator.
     let caller = Thread::with(|thread| thread.in_nccl.is_set().then(|| thread.id()));
+    // The report does not name its call, so the call is found by its op, its size, and its communicator's size and own
+    // rank number (`shape`). The data type is compared only for a reduction.
     let is_it = |it: &AwaitedChoice| {
         let is_its_thread = if caller.is_some() { it.thread == caller } else { nonblocking::is_expected() };
         is_its_thread

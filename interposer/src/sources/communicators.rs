@@ -50,15 +50,19 @@ fn private_id() -> u64 {
 }
 
 /// Forwards an NCCL call that creates communicators, and then runs `record` if NCCL has accepted the call.
+/// `nccl_address` is an address inside the copy of libnccl that is being called.
 fn forward_and_record(
     nccl_address: usize,
     forward: impl FnOnce() -> NcclResult,
     record: impl FnOnce(&'static Process, &Thread),
 ) -> NcclResult {
     Thread::with(|thread| {
+        // A call that NCCL makes from inside another of its calls is only forwarded.
         if thread.in_nccl.is_set() {
             return forward();
         }
+        // The library starts up here if it has not yet. It then offers itself as NCCL's profiler plugin, which must
+        // come first, because NCCL looks for a plugin while it makes its first communicator.
         let process = guard::contain(startup::process);
         if let Some(process) = process {
             guard::contain(|| plugin_slot::offer(process, nccl_address));
@@ -118,11 +122,14 @@ fn who_joins(origin: &CommOrigin) -> Option<(&'static Rank, Joining)> {
             let rank = membership::rank_for(startup::process(), Driver::get()?.current_device()?, id, Some(shape))?;
             Some((rank, Joining { id, nranks: shape.nranks, is_split: false }))
         }
+        // Every rank of the parent must call `ncclCommSplit`, so the journal shows the parent's id and size.
         CommOrigin::Split { parent, .. } => {
             let parent = comm::find(parent)?;
             let nranks = parent.known_shape().map_or(0, |shape| shape.nranks);
             Some((parent.rank, Joining { id: parent.id, nranks, is_split: true }))
         }
+        // Only the ranks that remain call `ncclCommShrink`. The new communicator has no id until the call returns, so
+        // the journal shows one that they all derive from the parent's.
         CommOrigin::Shrunk { parent, excluded } => {
             let parent = comm::find(parent)?;
             let nranks = parent.known_shape()?.nranks.checked_sub(excluded.len() as u32)?;
@@ -142,10 +149,12 @@ pub fn create_all(
     device: impl Fn(usize) -> c_int,
 ) -> NcclResult {
     forward_and_record(nccl_address, forward, |process, _| {
+        // The call has no `ncclUniqueId`, and all members are in this process, so they share an id that we make up.
         let id = private_id();
         for rank in 0..count {
             let shape = Shape::new(count, rank);
             let out = out.nth(rank as usize);
+            // `owner` is our record of the rank to which this GPU's communicator belongs. It is made if there is none.
             if let Some(owner) = membership::rank_for(process, device(rank as usize), id, shape) {
                 register(process, Comm::new(owner, device(rank as usize), id, shape, None, nccl_address), out.read());
             }
@@ -161,10 +170,14 @@ fn new_comm(
     config: Option<CommConfig>,
     nccl_address: usize,
 ) -> Option<&'static Comm> {
+    // `id` is the same on all members. `shape` is the size and this rank's number; where the call's arguments do not
+    // give those, NCCL is asked at the communicator's first use.
     let (id, shape, parent) = match origin {
         CommOrigin::New { id, shape } => (id, shape, None),
         CommOrigin::Split { parent, color } => {
             let parent = find_or_adopt(parent, nccl_address)?;
+            // The split is counted even on a rank that gets no communicator, since the ids of later splits depend on
+            // the count, and must be the same on all ranks.
             let id = parent.next_split_id(color);
             if color == NO_COLOR {
                 return None;
@@ -174,11 +187,13 @@ fn new_comm(
         CommOrigin::Shrunk { parent, excluded } => {
             let parent = find_or_adopt(parent, nccl_address)?;
             let id = parent.next_shrink_id(excluded);
+            // Remember the descent, because a communicator that is later grown from this one may renumber the rank.
             parent.rank.join_shrunk(parent.id, id);
             (id, None, Some(parent))
         }
         CommOrigin::Grown { parent, nranks, rank } => {
             let parent = find_or_adopt(parent, nccl_address);
+            // An old member keeps its number from the parent. A newcomer has no parent, and passes its number.
             let rank = parent.and_then(Comm::known_shape).map_or(rank, |shape| shape.rank as c_int);
             let shape = Shape::new(nranks, rank);
             if let Some((parent, shape)) = parent.zip(shape) {
@@ -187,6 +202,8 @@ fn new_comm(
             (membership::grown_id(nranks), shape, parent)
         }
     };
+    // A communicator inherits its parent's GPU and our record of the parent's rank, and also the parent's name unless
+    // the job passed a configuration.
     let device =
         parent.map_or_else(|| Driver::get().and_then(Driver::current_device).unwrap_or(0), |parent| parent.device);
     let rank = parent.map(|parent| parent.rank).or_else(|| membership::rank_for(process, device, id, shape))?;
@@ -196,12 +213,15 @@ fn new_comm(
 
 /// Adds `comm` to the process's table of communicators under its `handle`, so that hooks can find it.
 fn register(process: &Process, comm: &'static Comm, handle: usize) {
+    // Only one thread at a time may add to the table, and the lock of `pending_comms` also serves for that.
     let turn = process.pending_comms.lock();
     let has_room = comm::register(comm, handle);
     drop(turn);
     if !has_room {
         warn_once!("too many communicators are alive; calls on the newest are not seen");
     }
+    // Until the first communicator, the launch hooks may check kernels' names for signs of a statically linked NCCL.
+    // Work out again which hooks have anything to do.
     policy::refresh_switches(process);
 }
 
@@ -211,6 +231,7 @@ pub fn register_pending() {
     let Some(process) = Process::existing() else { return };
     let mut waiting = process.pending_comms.lock();
     for pending in std::mem::take(&mut *waiting) {
+        // `peek` reads the job's handle variable, and gives 0 if that memory can no longer be read.
         let handle = pending.out.peek();
         // If the handle is known already, it is the old value of the job's variable, which NCCL has yet to overwrite.
         let is_new = handle != 0 && comm::find(handle).is_none();
@@ -241,6 +262,7 @@ fn adopt(handle: usize, nccl_address: usize) -> Option<&'static Comm> {
     if handle == 0 {
         return None;
     }
+    // NCCL may by now have written this handle to the variable that the job passed when it created the communicator.
     register_pending();
     if let Some(comm) = comm::find(handle) {
         return Some(comm);
@@ -254,6 +276,7 @@ fn adopt(handle: usize, nccl_address: usize) -> Option<&'static Comm> {
         pending.iter().position(|pending| fits(pending.comm)).map(|at| pending.remove(at).comm)
     };
     let comm = oldest.or_else(|| {
+        // Without the `ncclUniqueId` we cannot know the id that the other members have, so one is made up.
         let id = private_id();
         Some(Comm::new(
             membership::rank_for(process, device, id, Some(shape))?,
@@ -278,7 +301,10 @@ pub fn end(handle: usize, forward: impl FnOnce() -> NcclResult) -> NcclResult {
         // The handle is removed from our table before NCCL's call, because another thread's new communicator may get
         // the same address as soon as NCCL frees this one.
         let comm = guard::contain(|| {
+            // The communicator may not be in the table yet, if NCCL wrote its handle after the creating call had
+            // returned.
             register_pending();
+            // Wait until no other thread is asking NCCL about the communicators in the table on our behalf.
             let _no_query = Process::existing().map(|process| process.query_lock.read_recursive());
             comm::remove(handle)
         });
@@ -287,6 +313,8 @@ pub fn end(handle: usize, forward: impl FnOnce() -> NcclResult) -> NcclResult {
             guard::contain(|| {
                 ranges::cut_short(rank, thread, EarlyEnd::LastCommunicatorEnded);
                 rank.streams.clear();
+                // The back ends save what they have measured. `explain_silence` then warns of each selector that got
+                // fewer profiler ranges than it asked for.
                 rank.release_backends(thread, Release::LastCommunicatorEnded);
                 rank.explain_silence();
             });

@@ -36,15 +36,23 @@ pub fn end(call: ContextCall, forward: impl FnOnce() -> CudaResult) -> CudaResul
         let Some((process, driver, context)) = guard::contain(|| affected(call, thread)).flatten() else {
             return forward();
         };
+        // Destroying or resetting a context is sure to end it. Releasing a primary context ends it only if that was the
+        // last reference.
         if !matches!(call, ContextCall::ReleasePrimary { .. }) {
             guard::contain(|| process.ranks().for_each(|rank| close_while_it_lives(rank, thread, context)));
         }
         // From here until we have dropped our handles to the context's streams and CUDA events, no other thread of ours
-        // may use a stream or an event.
+        // may use a stream or an event. First, count this thread as launching NCCL work: no thread queries the streams
+        // to start or stop a profiler while any is counted so.
         let _inside = gate::enter();
+        // Second, while this count is raised, the background thread begins no query of a stream or an event.
         process.contexts_ending.fetch_add(1, SeqCst);
         scopeguard::defer!(process.contexts_ending.fetch_sub(1, SeqCst););
+        // Third, wait for a query of the streams that had already begun. `pause_questions` takes the locks that such a
+        // query holds. They can be dropped at once, because the two steps above keep new queries from beginning.
         drop(process.pause_questions());
+        // The back end that times calls now reads the context's finished CUDA events, perhaps for the last time. That
+        // takes the lock under which the background thread reads events, and so also waits for a read in progress.
         guard::contain(|| {
             process.ranks().for_each(|rank| rank.release_backends(thread, Release::ContextMayEnd(context)))
         });
@@ -60,6 +68,8 @@ pub fn end(call: ContextCall, forward: impl FnOnce() -> CudaResult) -> CudaResul
             };
             if result.is_success() && !lives {
                 process.ranks().for_each(|rank| forget(rank, thread, context));
+                // The context's kernels are gone, and other kernels may get their handles. So empty our cache of the
+                // kernel handles that match no selector.
                 kernel_skip_cache::forget_all();
             }
         });
@@ -70,6 +80,8 @@ pub fn end(call: ContextCall, forward: impl FnOnce() -> CudaResult) -> CudaResul
 /// Returns the CUDA context that `call` may end, with the process and the driver. Returns `None` if the library tracks
 /// no rank and so holds nothing in any context, or if the call is not the job's own.
 fn affected(call: ContextCall, thread: &Thread) -> Option<(&'static Process, &'static Driver, Context)> {
+    // `rank(0)` is the first rank that this process made, whatever its number. `in_driver` is set for a call from
+    // inside another driver call, or from our own measuring code.
     let process = Process::existing().filter(|process| process.rank(0).is_some() && !thread.in_driver.is_set())?;
     let driver = Driver::get()?;
     let context = match call {
@@ -92,6 +104,8 @@ fn close_while_it_lives(rank: &Rank, thread: &Thread, context: Context) {
     if range_open_on(rank, context).is_some() {
         ranges::cut_short(rank, thread, EarlyEnd::ContextEnded);
     }
+    // This is the back ends' last chance to wait for the GPU. The caller follows with `ContextMayEnd`, at which they
+    // may not wait, and with `ContextEnded` once the context is gone.
     rank.release_backends(thread, Release::ContextWillEnd(context));
 }
 

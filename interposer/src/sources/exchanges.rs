@@ -24,6 +24,8 @@ pub fn add(thread: &Thread, transfer: GroupedTransfer) {
 pub fn end_group(thread: &Thread) {
     if thread.has_transfers.take() {
         for rank in process::ranks_in(thread.waiting_ranks()) {
+            // The rank's list holds the sends and receives of all its threads' open groups. Take out this thread's, and
+            // examine each communicator's apart.
             let mut own: Vec<_> = rank.transfers.lock().extract_if(.., |it| it.thread == thread.id()).collect();
             own.sort_by_key(|transfer| transfer.comm.index);
             own.chunk_by(|one, next| one.comm.index == next.comm.index).for_each(|transfers| count(thread, transfers));
@@ -34,12 +36,15 @@ pub fn end_group(thread: &Thread) {
 /// If the sends and receives in `transfers`, all of one NCCL group and one communicator, make an all-to-all, tries it
 /// against the user's selectors and reports it to the back end that observes calls.
 fn count(thread: &Thread, transfers: &[GroupedTransfer]) {
+    // The all-to-all (`exchange`) takes its stream and call site from its first send or receive.
     let GroupedTransfer { comm, stream, sequence, origin, .. } = transfers[0];
     let calls: Vec<_> = transfers.iter().map(|transfer| (transfer.call, transfer.sequence)).collect();
     let Some(exchange) = Exchange::of(&calls, comm.known_shape().map(|shape| shape.rank)) else { return };
     let rank = comm.rank;
     let plan = comm.rank.plan();
     let (matches, stack) = plan.matches(comm, &exchange.call, &origin);
+    // An all-to-all is numbered among its communicator's all-to-alls. If other sends and receives have made that number
+    // unknown, the sequence number of its first send or receive stands in.
     let sequence = exchange.sequence.unwrap_or(sequence);
     let event = Event::Call { call: exchange.call, sequence, first_use: sequence == 0, stack };
     let counted = ranges::count_matches(rank, thread, matches, event, DeviceStream { stream, device: comm.device });

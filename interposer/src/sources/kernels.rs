@@ -42,6 +42,8 @@ pub fn launch(
     mut forward: impl FnMut() -> CudaResult,
 ) -> CudaResult {
     if switches::watching_names_only() && kernel_skip_cache::contains(function) {
+        // If this kernel is launched inside an NCCL call, that call's later kernels are not its first launch, and so
+        // may not open a profiler range.
         Thread::with(|thread| thread.before_first_launch.set(false));
         return forward();
     }
@@ -52,6 +54,7 @@ pub fn launch(
 /// into a CUDA graph.
 #[cold]
 fn observe(function: Function, (stream, grid): (Stream, Grid), forward: &mut dyn FnMut() -> CudaResult) -> CudaResult {
+    // Tell the background thread, which looks for hangs, that the job still launches kernels.
     switches::stop_awaiting_a_launch();
     Thread::with(|thread| {
         if thread.in_driver.is_set() {
@@ -62,6 +65,9 @@ fn observe(function: Function, (stream, grid): (Stream, Grid), forward: &mut dyn
         else {
             return thread.in_driver.during(forward);
         };
+        // `launch` forwards the kernel. Around it, `around_kernel` records CUDA events if the kernel is being timed,
+        // and `around_launch` logs it if `explain` is tracing. Then the kernel's name is added to our record of the
+        // graph that is being captured, or else to the open profiler ranges.
         let launch = || {
             // A kernel that the job itself launches while it has an NCCL group open does not count as that group's NCCL
             // work.
@@ -78,6 +84,9 @@ fn observe(function: Function, (stream, grid): (Stream, Grid), forward: &mut dyn
             result
         };
         let is_first = thread.before_first_launch.replace(false);
+        // `matched` is the kernel's rank, if a `kernel=` selector matches the kernel. Inside an NCCL call, a range may
+        // open here but does not close before that call returns. Elsewhere ranges open and close around this one
+        // launch.
         match matched {
             Some(rank) if thread.in_nccl.is_set() => {
                 open_inside_nccl(rank, thread, is_first);
@@ -97,11 +106,15 @@ fn open_inside_nccl(rank: &Rank, thread: &Thread, is_first_launch: bool) {
         guard::contain(|| ranges::pass_over(rank, thread, Refusal::NotFirstLaunch));
         return;
     }
+    // The enclosing NCCL call has this thread counted as launching. Opening a range waits until no thread is counted
+    // so, and therefore this thread leaves the count meanwhile.
     gate::outside_gate(thread, || {
+        // The range holds all the rank's NCCL calls that are being launched, which in a group may be several.
         let calls = thread.calls_of(rank.slot);
         if ranges::open_if_picked(rank, thread, Flags::NONE, calls) {
             ranges::add_calls(rank, calls);
         }
+        // If a profiled rank on another thread of the process opens its range at this kernel, wait until it has.
         siblings::hold_before(thread.launching.get());
     });
 }
@@ -122,6 +135,8 @@ fn identify(function: Function, stream: Stream, grid: Grid, thread: &Thread) -> 
     }
     let driver = Driver::get()?;
     let cache_entry = kernel_skip_cache::CacheEntry::of(function);
+    // Each thread caches the names of the NCCL kernels that it launches; for any other kernel the driver is asked.
+    // `is_new` says that the process has not seen the name before.
     let (name, is_new) = match cache_entry.nccl_name() {
         Some(name) => (name, false),
         None => driver.with_kernel_name(function, |name| process.kernel_names.get(name.unwrap_or(UNNAMED))),
@@ -129,6 +144,7 @@ fn identify(function: Function, stream: Stream, grid: Grid, thread: &Thread) -> 
     if thread.in_nccl.is_set() && name.is_nccl() {
         cache_entry.keep_nccl_name(name);
     }
+    // If no selector needs kernels' names, the caller wants the name only to record or time the launch.
     if !switches::watching_names() {
         return Some(IdentifiedKernel { name, matched: None });
     }
@@ -144,6 +160,7 @@ fn identify(function: Function, stream: Stream, grid: Grid, thread: &Thread) -> 
         if is_new {
             process.ranks().for_each(|rank| rank.suggest_kernel(name));
         }
+        // A kernel that is being captured does not run now. It is counted at each launch of its graph instead.
         if capture::records(stream) {
             return Some(IdentifiedKernel { name, matched: None });
         } else if is_unenclosed {
@@ -170,6 +187,8 @@ fn note_unenclosed(rank: &Rank, name: &KernelName, stream: DeviceStream) {
     if !rank.process.ranks().any(|known| known.streams.has(stream)) {
         streams::note(rank, stream);
     }
+    // Warn on the profiled ranks. If we have seen no communicator being made, NCCL's calls bypass our hooks. Otherwise
+    // the kernel is a non-blocking communicator's, which matters only if a `kernel=` selector asks for it.
     if rank.is_chosen() && !comm::any_made() {
         rank.warn(why_calls_are_unseen().into());
     } else if rank.is_chosen() && rank.plan().cursors.iter().any(|cursor| cursor.selector.matches_kernel(name)) {
@@ -180,6 +199,7 @@ fn note_unenclosed(rank: &Rank, name: &KernelName, stream: DeviceStream) {
 /// Returns the warning for a job whose NCCL kernels run although none of its NCCL calls reaches our hooks.
 fn why_calls_are_unseen() -> &'static str {
     static WHY: OnceBox<String> = OnceBox::new();
+    // Either a library that was loaded before ours exports NCCL's functions, or NCCL is taken to be linked statically.
     WHY.get_or_init(|| {
         Box::new(scope::library_ahead_with(c"ncclAllReduce").map_or(STATIC_NCCL.into(), |nccl| {
             format!(

@@ -20,7 +20,9 @@ use crate::sync::capture;
 
 /// Handles `cuGraphLaunch`. A profiler range that starts or ends at an NCCL call in the graph holds the whole graph.
 pub fn replay(graph: usize, stream: Stream, forward: impl FnOnce() -> CudaResult) -> CudaResult {
+    // Tell the background thread, which looks for hangs, that the job still launches GPU work.
     switches::stop_awaiting_a_launch();
+    // `nodes` are the NCCL calls and kernels that we saw being captured into this graph.
     let nodes = guard::contain(|| graphs::table()?.nodes(graph)).flatten();
     Thread::with(|thread| {
         if thread.in_driver.is_set() {
@@ -31,14 +33,19 @@ pub fn replay(graph: usize, stream: Stream, forward: impl FnOnce() -> CudaResult
         let Some(nodes) = nodes else {
             return tracing::around_launch(stream, Launched::Other, || thread.in_driver.during(forward));
         };
+        // A launch on a stream that is being captured runs nothing, and makes this graph a part of the new one.
         if guard::contain(|| capture::records(stream)) == Some(true) {
             return graphs::on_success(forward, || graphs::add(stream, nodes.iter().copied()));
         }
         // A graph that is launched inside an open NCCL group is not counted, since its calls would be mixed up with the
-        // group's calls, which are launched only at `ncclGroupEnd`.
+        // group's calls, which are launched only at `ncclGroupEnd`. `batch` is the set of this process's ranks that
+        // have work in the graph.
         let batch = if thread.group_depth.get() == 0 { guard::contain(|| count(&nodes, stream, thread)) } else { None };
         let names = nodes.iter().filter_map(|node| if let GraphNode::Kernel(name) = node { Some(*name) } else { None });
         let work = batch.map(|_| NcclWork::Graph { kernels: names.clone().count() as u32 });
+        // From the outside in: `around_batch` opens and closes profiler ranges, `around_kernel` records CUDA events if
+        // the graph is timed, `on_success` adds its kernels' names to the open ranges, and `around_launch` logs the
+        // launch if `explain` is tracing.
         ranges::around_batch(thread, batch.unwrap_or_default(), Flags::GRAPH, || {
             let has_nccl = switches::tracing() && names.clone().any(|name| name.is_nccl());
             let forward = || {
@@ -54,6 +61,8 @@ pub fn replay(graph: usize, stream: Stream, forward: impl FnOnce() -> CudaResult
 /// launch runs.
 fn count(nodes: &[GraphNode], stream: Stream, thread: &Thread) -> BatchRanks {
     let for_kernels = rank_for_kernels(stream, thread);
+    // This is the number that the previous call's NCCL group had at capture, or 0 for no group. The nodes do not mark
+    // where a group ends, so a change of that number is taken as its end.
     let mut open_group = 0;
     for node in nodes {
         match (*node, for_kernels) {
@@ -62,11 +71,13 @@ fn count(nodes: &[GraphNode], stream: Stream, thread: &Thread) -> BatchRanks {
                     open_group = origin.group;
                     end_group(thread);
                 }
+                // Each replay of a group gets a new number, so that the journal does not show two replays as one group.
                 let group = if origin.group == 0 { 0 } else { thread.group_number() };
                 calls::count(comm, call, stream, CallOrigin { group, ..origin }, thread);
             }
             (GraphNode::Kernel(name), Some((rank, stream))) => {
                 if kernels::count(rank, thread, name, Grid::default(), stream) {
+                    // Adding 0 calls puts the rank among those that are returned, though a kernel is no NCCL call.
                     thread.add_calls(rank.slot, 0);
                 }
             }

@@ -19,6 +19,8 @@ pub fn note(rank: &Rank, stream: DeviceStream) {
 #[cold]
 fn add(rank: &Rank, stream: DeviceStream) {
     guard::contain(|| {
+        // No context is stored for a default stream, which belongs to whichever context is current, or for a stream
+        // that is being captured, which we do not query.
         let may_ask = !stream.stream.is_default() && !capture::records(stream.stream);
         let context = if may_ask { Driver::get().and_then(|driver| driver.context_of(stream.stream)) } else { None };
         rank.streams.add(stream, context);
@@ -28,6 +30,7 @@ fn add(rank: &Rank, stream: DeviceStream) {
 /// Removes `stream` from every rank. The job is about to destroy it, and querying it afterwards could crash the driver.
 pub fn forget(stream: Stream) {
     let Some(process) = Process::existing() else { return };
+    // Wait for any query of the streams that another thread is making for us, and keep new ones out until we are done.
     let _no_query = process.pause_questions();
     for rank in process.ranks() {
         rank.streams.remove(stream);

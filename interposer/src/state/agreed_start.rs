@@ -66,15 +66,20 @@ impl AgreedStart {
     }
 
     /// Whether the new policy's selectors apply to `call`. The first collective to reach its communicator's agreed
-    /// sequence number makes the policy take effect on this rank.
+    /// sequence number makes the policy take effect on this rank. Ranks notice a new policy at different moments, so
+    /// they agree on those numbers in order to pick the same calls. `sequence` is the number of `call`, and `is_match`
+    /// says that a selector matches it.
     #[inline]
     pub fn admits(&self, call: &Call, sequence: u64, is_match: bool) -> bool {
+        // A send, a receive, or a call on a communicator with no agreed number counts once the policy is in effect.
         let own_start = self.comms.iter().find(|start| start.comm_index == call.comm && call.op.is_collective());
         let Some(start) = own_start else { return self.has_begun() };
+        // The agreed numbers are waived if the job pauses, or makes no more collectives, before it reaches them.
         let is_reached = sequence >= start.sequence || self.is_waived.load(Relaxed);
         if is_reached {
             self.has_begun.store(true, Relaxed);
         }
+        // Remember whether a match was ignored, so that the user can be told why a selector has counted none.
         if is_match {
             start.has_held_back_a_match.store(!is_reached, Relaxed);
         }

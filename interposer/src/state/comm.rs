@@ -60,7 +60,8 @@ pub struct Comm {
 
 impl Comm {
     /// Makes the record of a new communicator, and adds the communicator to its rank's journal. [`register`] gives it
-    /// its handle.
+    /// its handle. `id` is the same on all members, `shape` is the size and this rank's number if they are known yet,
+    /// and `nccl_address` is an address inside the copy of libnccl that made the communicator.
     pub fn new(
         rank: &'static Rank,
         device: c_int,
@@ -91,6 +92,8 @@ impl Comm {
             transfers: OnceBox::new(),
             targets: [const { AtomicUsize::new(0) }; EntryPoint::COUNT],
         }));
+        // A process may load several copies of libnccl. Once a second one has made a communicator, our hooks must look
+        // up each call's communicator to know which copy to forward to.
         rank.process.nccl_copies.meet(comm.copy.start);
         if let Some(shape) = shape {
             comm.learn(shape);
@@ -143,6 +146,7 @@ impl Comm {
     /// excluded ranks, and how many earlier shrinks left out the same ranks.
     pub fn next_shrink_id(&self, excluded: &[c_int]) -> u64 {
         let ranks: BTreeSet<_> = excluded.iter().map(|rank| *rank as u64).collect();
+        // `first` identifies this set of excluded ranks, and `shrunk` lists that value for each earlier shrink.
         let first = stable_id(b"shrink", [self.id].into_iter().chain(ranks));
         let mut shrunk = self.shrunk.lock();
         let earlier = shrunk.iter().filter(|known| **known == first).count();
@@ -221,6 +225,8 @@ fn occupant(slot: &AtomicPtr<Comm>) -> Option<&'static Comm> {
 pub fn find(handle: usize) -> Option<&'static Comm> {
     let first = slot_of(handle, SLOT_BITS);
     let is_it = |comm: &&Comm| comm.handle.load(Relaxed) == handle;
+    // The table uses linear probing, and an ended communicator stays in its slot, so an empty slot ends the search. The
+    // first slot nearly always decides, and is tried apart from the loop for speed.
     let comm = occupant(&TABLE[first])?;
     // An ended communicator has the handle 0, and must not be found.
     if handle == 0 {
@@ -238,6 +244,7 @@ pub fn find(handle: usize) -> Option<&'static Comm> {
 pub fn register(comm: &'static Comm, handle: usize) -> bool {
     // If `handle` is already in the table, NCCL has reused the address of a communicator whose end we did not see.
     remove(handle);
+    // A slot is free if it is empty, or holds a communicator that has ended, whose handle is 0.
     let free = probe(handle).find(|(_, comm)| comm.is_none_or(|comm| comm.handle.load(Relaxed) == 0));
     let Some((slot, _)) = free else { return false };
     comm.handle.store(handle, Relaxed);
@@ -249,11 +256,14 @@ pub fn register(comm: &'static Comm, handle: usize) -> bool {
 /// Marks the communicator with `handle` as ended, and returns it. Of two threads that race to do so, one gets `None`.
 pub fn remove(handle: usize) -> Option<&'static Comm> {
     let comm = find(handle)?;
+    // The handle 0 marks the communicator as ended. It stays in its slot, so that searches go on past it.
     if comm.handle.swap(0, Relaxed) != handle {
         return None;
     }
     LIVE.fetch_sub(1, Relaxed);
+    // The communicator's copy of libnccl may now be unloaded, so drop the cached addresses of NCCL's functions.
     next_generation();
+    // Record the end in the rank's journal, and free the small number (`lane`) that the communicator had there.
     comm.rank.end_comm(comm.lane, comm.slot);
     Some(comm)
 }
@@ -286,5 +296,6 @@ pub fn reset_after_fork() {
         .filter(|slot| !slot.load(Relaxed).is_null())
         .for_each(|slot| slot.store(std::ptr::null_mut(), Relaxed));
     LIVE.store(0, Relaxed);
+    // Drop the cached addresses of NCCL's functions, as when any communicator ends.
     next_generation();
 }

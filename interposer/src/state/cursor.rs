@@ -46,10 +46,12 @@ impl Cursor {
     /// ranges is not limited here.
     pub fn rewind(&self, passes: bool) {
         self.matches.store(0, Relaxed);
+        // `due` is the number of the next match at which a range starts or ends, and `left` counts the ranges to come.
         self.due.store(self.selector.skip, Relaxed);
         let ranges = if passes { NEVER } else { self.selector.count.unwrap_or(NEVER) };
         self.left.store(ranges, Relaxed);
         self.finished.store(false, Relaxed);
+        // The process's other ranks may run up to the match at which the first range starts, and must wait there.
         self.release_siblings();
     }
 
@@ -96,6 +98,7 @@ impl Cursor {
     /// Counts a profiler range as started at the selector match with the number `occurrence`, and returns the number of
     /// the range's last match. Returns `None` if the next start has meanwhile moved to a later match.
     pub fn start(&self, occurrence: u64) -> Option<u64> {
+        // `due` is the number of the next match at which a range starts or ends, and `left` counts the ranges to come.
         if occurrence < self.due.load(Relaxed) {
             return None;
         }

@@ -60,6 +60,7 @@ pub fn identify(variable: impl Fn(&str) -> Option<String>, shape: Option<Shape>,
     // Slurm gives a batch script or an interactive shell the task number 0, and every process that they start inherits
     // it. Such an inherited 0 is not a rank number.
     let is_in_step = ["SLURM_STEP_ID", "SLURM_STEP_NUM_TASKS"].into_iter().any(|name| variable(name).is_some());
+    // `SLURM_PTY_PORT` shows an interactive `srun --pty`. Its task is the shell, unless the task's pid is our own.
     let is_in_terminal = variable("SLURM_PTY_PORT").is_some() && number("SLURM_TASK_PID") != Some(std::process::id());
     let is_inherited = |name: &str| match name {
         "SLURM_PROCID" => !is_in_step || is_in_terminal,
@@ -78,6 +79,8 @@ pub fn identify(variable: impl Fn(&str) -> Option<String>, shape: Option<Shape>,
             continue;
         }
         let mut local_rank = number(launcher.local_rank);
+        // Fall back on Slurm's index on the node, except under torchrun (`RANK`), where Slurm numbers torchrun's agents
+        // and not the ranks.
         if local_rank.is_none() && launcher.rank != "RANK" {
             local_rank = number("SLURM_LOCALID");
         }
@@ -129,6 +132,8 @@ impl NumberSource {
     /// Returns where the rank number in `identity` came from. The rank was given `identity` on joining the communicator
     /// `id`.
     pub fn of(identity: &Identity, id: u64, shape: Option<Shape>) -> NumberSource {
+        // A communicator with a single rank, or of unknown size, confirms no number. The number then counts as a guess,
+        // which the next communicator may replace.
         match shape {
             Some(Shape { nranks: nranks @ 2.., .. }) if identity.source == COMMUNICATOR => {
                 NumberSource::Communicator { nranks, lineage: vec![id] }
@@ -148,7 +153,9 @@ impl NumberSource {
         is_larger
     }
 
-    /// Notes that the communicator `parent` has been shrunk to the communicator `id`.
+    /// Notes that the communicator `parent` has been shrunk to the communicator `id`. If `parent` is in `lineage`,
+    /// which lists the communicator that gave the rank its number and those shrunk from it, `id` is added. The number
+    /// stays, but a communicator that is later grown from `id` will replace it.
     pub fn follow_shrink(&mut self, parent: u64, id: u64) {
         if let NumberSource::Communicator { lineage, .. } = self
             && lineage.contains(&parent)

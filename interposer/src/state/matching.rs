@@ -79,6 +79,8 @@ impl Plan {
             || candidates.cursors().any(asks_where)
             || candidates.is_range_due(comm)
             || (may_begin_exchange && self.for_group(comm).cursors().any(asks_for_exchanges));
+        // A call in a graph's replay has only the stack that was read at capture, if any. A profiled rank may also read
+        // every call's stack, because call sites help to find where the job's training step repeats.
         let stack = match origin.stack {
             None if origin.is_replayed => None,
             None if self.reads_sites_for_step() && comm.rank.is_chosen() => self.read_stack_for_step(comm.rank),
@@ -97,6 +99,7 @@ impl Plan {
     fn read_stack_for_step(&self, rank: &Rank) -> Option<&'static Stack> {
         let began = clock::now();
         let stack = rank.process.stacks.current();
+        // `charge` adds up the time spent on reading stacks, and returns false once that is too great a share.
         if self.policy.mode == Mode::Time && !rank.site_budget.charge(began, clock::now()) {
             self.stop_reading_sites();
         }
@@ -107,6 +110,8 @@ impl Plan {
     /// when it must wait for the profiled ranks of its process, so it must go on counting until all of those have had
     /// their last profiler range.
     fn is_exhausted(&self, cursor: &Cursor, rank: &Rank) -> bool {
+        // `of_chosen` yields each profiled rank's progress through this same selector. If the mode makes no ranges, or
+        // no rank of the process is profiled, this rank's own count of matches decides.
         let chosen = rank.process.ranks().filter(|rank| rank.is_chosen());
         let mut of_chosen = chosen.filter_map(|rank| rank.plan().cursors.get(cursor.index)).peekable();
         if self.range_backend.is_some() && of_chosen.peek().is_some() {
@@ -122,6 +127,8 @@ impl Plan {
         // The cache is one word: a bit for each matching selector, and above those a stamp that tells for which `Plan`
         // the bits were computed.
         let known = comm.group_matches.load(Relaxed);
+        // `generation` is a new number each time a `Plan` is put into force. Adding 1 keeps the stamp from being 0,
+        // which is the value of an empty cache.
         let stamp = self.generation() + 1;
         if known >> u16::BITS == stamp {
             return Matches { plan: self, bits: known as u16 };

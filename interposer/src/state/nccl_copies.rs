@@ -21,6 +21,8 @@ impl NcclCopies {
     /// called before the job has the communicator's handle.
     pub fn meet(&self, start: usize) {
         let mut first = self.first.lock();
+        // When a second copy first appears, clear the cached targets by which our exported NCCL functions jump straight
+        // to the first copy. From then on each call's communicator decides which copy gets the call.
         if *first.get_or_insert(start) != start && !self.several.swap(true, Relaxed) {
             loader::close_shortcuts();
         }
@@ -29,6 +31,8 @@ impl NcclCopies {
     /// Runs `open`, unless a second copy of libnccl has made a communicator or may be making one now. `open` lets an
     /// NCCL function that we export forward to the first copy without looking up each call's communicator.
     pub fn if_only_one(&self, open: impl FnOnce()) {
+        // `several` is set only under the lock of `first`, so it is read again with that lock held. A second copy then
+        // cannot appear until `open` has returned, and the thread that finds one undoes what `open` did.
         if !self.several.load(Relaxed)
             && let Some(_turn) = self.first.try_lock()
             && !self.several.load(Relaxed)

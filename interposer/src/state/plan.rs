@@ -172,7 +172,9 @@ pub fn likely_needs_full_record(op: Op) -> bool {
 
 impl Plan {
     /// Makes one rank's state for `policy`. [`Plan::start`] must be called before it is used. A `Plan` is never freed,
-    /// because a hook may still be using one that has been replaced.
+    /// because a hook may still be using one that has been replaced. `request` identifies the user's request under
+    /// which results are filed. `starts` has, for each communicator, the sequence number at which the ranks have agreed
+    /// that the policy takes effect; it is empty if that is at once.
     pub fn new(
         policy: &'static Policy,
         request: Request,
@@ -183,11 +185,17 @@ impl Plan {
         let needs = backends.needs;
         let selectors = policy.select.selectors();
         let cursors = selectors.iter().enumerate().map(|(index, selector)| Cursor::new(index, selector));
+        // An exchange is an all-to-all that the job writes as a group of sends and receives.
         let follows_exchanges = needs.exchanges || selectors.iter().any(|selector| selector.names(Op::AllToAllV));
+        // Every call must take the hooks' slow path if a back end needs them all, if call sites are recorded, or if a
+        // selector picks something other than NCCL calls.
         let follows_all = needs.every_call
             || matches!(recording, CallRecording::Sites | CallRecording::SitesForStep)
             || selectors.iter().any(|selector| selector.target != Target::Calls);
+        // The prefilter is a quick test of op and size that sends most calls to the fast path. It must pass every call
+        // if there are `starts`, because any collective may be the one at which the policy takes effect.
         let prefilter = if follows_all || !starts.is_empty() { Prefilter::ANY_CALL } else { Prefilter::of(selectors) };
+        // This has a bit for each op whose calls are journalled in full, and not only counted.
         let detailed_ops = if recording != CallRecording::Ops { u32::MAX } else { prefilter.ops };
         Box::leak(Box::new(Plan {
             policy,
@@ -208,13 +216,18 @@ impl Plan {
         }))
     }
 
-    /// Readies a new or a reused `Plan` to be put into force, with no selector match counted yet.
+    /// Readies a new or a reused `Plan` to be put into force, with no selector match counted yet. A `Plan` is one
+    /// rank's progress through a policy. `selection_serial` tells this set of selectors from earlier ones in the rank's
+    /// journal.
     pub fn start(&'static self, selection_serial: u64) -> &'static Plan {
         static GENERATIONS: AtomicU64 = AtomicU64::new(0);
+        // Each start gets a higher generation than any before. Other code compares generations to tell which of two
+        // `Plan`s is newer, and whether a cached answer is stale.
         self.generation.store(GENERATIONS.fetch_add(1, Relaxed), Relaxed);
         self.selection_serial.store(selection_serial, Relaxed);
         self.has_stopped_reading_sites.store(false, Relaxed);
         self.cursors.iter().for_each(|cursor| cursor.rewind(self.needs.passes));
+        // Hooks read this global copy of the ops that are journalled in full, before they know a call's rank.
         DETAILED_OPS.store(self.detailed_ops, Relaxed);
         self
     }
@@ -264,10 +277,13 @@ impl Plan {
     /// hooks' fast path.
     #[inline(always)]
     pub fn may_match(&self, call: &Call) -> bool {
+        // The prefilter is a quick test of the op and the size, which rules out most calls.
         if !self.prefilter.passes(call) {
             return false;
         }
         rarely();
+        // The other reasons are that every call is followed, that a send or receive may be part of an all-to-all, or
+        // that this may be the collective at which the ranks have agreed that the policy takes effect.
         if self.follows_all || (self.follows_exchanges && call.op.is_point_to_point()) || !self.agreed_start.has_begun()
         {
             return true;

@@ -141,6 +141,7 @@ impl Registry {
         if policy.asks_anything() {
             let kind = Some(RequestKind::of(&policy.mode));
             self.request = Request { serial: policy.serial, ordinal: self.request.ordinal + 1, kind };
+            // The `explain` mode has yet to trace any training steps for the new request.
             self.is_explained = false;
         }
     }
@@ -201,11 +202,15 @@ impl Process {
     /// Returns how much a rank records of each NCCL call under the policy in `registry`. `store` holds that rank's
     /// journal.
     pub fn recording(&self, registry: &Registry, store: &Store) -> CallRecording {
+        // A journal that is only in memory, and not in a file, lists no single calls, so calls are only counted by op.
         if !store.shared {
             CallRecording::Ops
         } else if self.settings.sites {
+            // The user has asked for every call's site: the source line that made the call.
             CallRecording::Sites
         } else if registry.policy.seeks_the_step() && !registry.is_explained {
+            // The result depends on finding where the job's training step repeats among the calls, and call sites help
+            // with that. They are no longer needed once `explain` has traced its last steps (`is_explained`).
             CallRecording::SitesForStep
         } else {
             CallRecording::Calls
@@ -251,6 +256,7 @@ impl Process {
     pub fn tick_backends(&self) {
         for rank in self.ranks() {
             for meter in rank.backends.meters {
+                // `in_driver` tells our hooks that the CUDA calls which a back end makes are not the job's.
                 Thread::with(|thread| thread.in_driver.during(|| meter.tick(rank)));
             }
         }

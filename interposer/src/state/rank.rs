@@ -103,7 +103,8 @@ struct RankState {
 }
 
 impl Rank {
-    /// Makes our record of a rank, with the policy of `plan` in force. A `Rank` is never freed.
+    /// Makes our record of a rank, with the policy of `plan` in force. A `Rank` is never freed. `slot` is the rank's
+    /// index among the ranks of this process, and `store` holds its journal, the record of its calls.
     pub fn new(
         process: &'static Process,
         slot: usize,
@@ -134,7 +135,10 @@ impl Rank {
             last_call_without_site: AtomicU64::new(0),
             state: Mutex::default(),
         }));
+        // Decide whether copies of the journal on a network file system hold all calls, or only the latest.
         rank.choose_copied_calls(plan);
+        // Write in the journal which selectors are in force, that they are not waiting for a collective at which to
+        // take effect (`false`), and which of the user's requests the results belong to.
         rank.journal().set_selection(&plan.policy.select);
         rank.journal().set_selection_state(plan.selection_serial(), false);
         rank.journal().set_request(plan.request);
@@ -166,6 +170,8 @@ impl Rank {
     pub fn set_plan(&self, plan: &'static Plan) {
         let policy = plan.policy;
         let mut state = self.state.lock();
+        // The new policy starts afresh: warnings may be given again, and timeouts are forgotten, both of waits for an
+        // idle GPU (`vain_waits`) and of waits for another rank of the process (`out_of_step`).
         state.warnings.clear();
         self.choose_copied_calls(plan);
         self.vain_waits.store(0, Relaxed);
@@ -184,7 +190,9 @@ impl Rank {
         if plan.request != self.plan().request {
             self.journal().set_request(plan.request);
         }
+        // The old `Plan` is never freed, since a hook may still be reading it, so keep it for reuse.
         state.retired_plans.add(self.plan());
+        // The new policy may make the rank record call sites, so note which of its calls so far have none.
         self.note_where_sites_begin();
         self.plan.store(std::ptr::from_ref(plan).cast_mut(), Ordering::Release);
         self.chosen.store(chosen, Relaxed);
@@ -237,6 +245,8 @@ impl Rank {
     /// [`NumberSource`].
     pub fn join(&self, id: u64, shape: Option<Shape>, identity: Identity) {
         let mut state = self.state.lock();
+        // Remember the rank's place in the communicator, which later helps to tell the ranks of one process apart. A
+        // communicator is reported both before and after NCCL's creating call, so a repeat is left out.
         let membership = shape.map(|shape| (id, shape)).filter(|new| state.memberships.last() != Some(new));
         state.memberships.extend(membership);
         if state.number_source == NumberSource::Guess {
@@ -262,6 +272,7 @@ impl Rank {
             state.number_source = NumberSource::of(&identity, id, Some(shape));
             self.assume(&mut state, identity);
         } else if state.number_source.take_grown(parent, id, shape) {
+            // The rank's number came from a communicator, and the grown one descends from that one or is larger.
             self.renumber(&mut state, shape);
         }
     }
@@ -280,9 +291,11 @@ impl Rank {
     /// number has changed. This writes files, so it is kept apart from the change itself, which happens under the lock
     /// of `Process::registry`.
     pub fn announce_identity(&self) -> bool {
+        // `former_rank` holds the old rank number from a change of identity until that change is reported here.
         let Some(former) = self.state.lock().former_rank.take() else { return false };
         let Identity { rank, source, .. } = self.identity();
         log::info(format_args!("rank {rank} by {source}, {}chosen", if self.is_chosen() { "" } else { "not " }));
+        // Publishing copies the journal to the run directory, if that directory is on a network file system.
         self.store.publish();
         if former != rank && self.journal().has_ranges() {
             self.warn(format!(
@@ -310,6 +323,7 @@ impl Rank {
         let mut state = self.state.lock();
 
         let mut identity = identity::from_communicator(Some(shape), self.device as u32);
+        // A number that an earlier communicator gave is already this rank's own, and stays.
         if state.identity.source == identity::COMMUNICATOR {
             identity.rank = state.identity.rank;
         } else {
@@ -329,8 +343,11 @@ impl Rank {
         if state.identity == identity {
             return;
         }
+        // Decide whether the policy asks to measure the rank under its new number, and write both in the journal.
         self.choose_as(&identity);
+        // Of several changes that have yet to be reported, keep the number from before the first.
         state.former_rank = state.former_rank.or(Some(state.identity.rank));
+        // Dropping the `Claim` releases the file lock on the old rank number.
         state.claim = None;
         state.identity = identity;
     }
@@ -339,6 +356,7 @@ impl Rank {
     /// in the rank's journal.
     fn choose_as(&self, identity: &Identity) {
         let chosen = self.plan().policy.ranks.contains(identity.rank, identity.local_rank);
+        // A rank that becomes chosen may begin to record call sites, so first note which of its calls so far have none.
         self.note_where_sites_begin();
         self.chosen.store(chosen, Relaxed);
         self.journal().set_identity(identity, chosen);
@@ -407,6 +425,8 @@ impl Rank {
     pub fn add_comm(&self, id: u64, name: &str) -> CommNumbers {
         let index = self.comms_made.fetch_add(1, Relaxed);
         self.comms_alive.fetch_add(1, Relaxed);
+        // `index` counts communicators in order of creation. A lane is a small number that is reused: the lowest that
+        // no live communicator of the rank has. `slot` locates the communicator's record in the journal.
         let lanes = &mut self.state.lock().lanes;
         let lane = lanes.iter().position(|is_taken| !is_taken).unwrap_or(lanes.len());
         lanes.resize(lanes.len().max(lane + 1), false);
@@ -435,11 +455,14 @@ impl Rank {
     /// it. In that case this rank is no longer profiled. Only the thread that is opening the rank's profiler range
     /// calls this.
     pub fn claim(&self) -> bool {
+        // Without a directory for the job's results there is nowhere to put a lock file.
         let Some(directory) = &self.process.settings.directory else { return true };
         if self.state.lock().claim.is_some() {
             return true;
         }
         let identity = self.identity();
+        // If the user chose ranks by their index on each node (`Ranks::Local`), the lock is for that index on this
+        // host.
         match Claim::take(directory, &identity, matches!(self.plan().policy.ranks, Ranks::Local(_))) {
             Ok(claim) => {
                 let mut state = self.state.lock();
@@ -495,6 +518,8 @@ impl Rank {
         } else if snapshot.identity.rank == 0
             && let Ranks::Global(runs) = &policy.ranks
         {
+            // If the user chose only ranks that the job does not have, no chosen rank exists to say so, and rank 0
+            // does. `runs` are the spans of chosen rank numbers.
             let largest = snapshot.comms.iter().map(|comm| comm.nranks).max();
             let world_size = snapshot.identity.world_size.or(largest).unwrap_or(1);
             if runs.iter().all(|run| *run.start() >= world_size) {
@@ -513,6 +538,7 @@ impl Rank {
         for range in snapshot.ranges.iter().filter(|range| range.state == RangeState::Open) {
             self.warn(format!("the job ended inside the range `{}`", range.label(snapshot.identity.rank)));
         }
+        // Warn of each selector that got fewer ranges than it asked for.
         self.explain_silence();
         self.store.finish();
     }

@@ -27,13 +27,15 @@ pub struct SiteBudget {
 
 impl SiteBudget {
     /// Adds the cost of reading one call stack, between the times `from` and `to`. Returns false if reading stacks has
-    /// taken too great a share of the job's time, and should stop.
+    /// taken too great a share of the job's time, and should stop. The times are in nanoseconds. Costs are added up
+    /// over a period of a fixed number of calls, and only a period's last call can return false.
     pub fn charge(&self, from: u64, to: u64) -> bool {
         let place_in_period = self.calls.fetch_add(1, Relaxed) % CALLS_IN_A_PERIOD;
         if place_in_period == 0 {
             self.period_began.store(from, Relaxed);
             self.spent_ns.store(0, Relaxed);
         }
+        // The cost of one read is capped, since a very slow one, as when its thread was preempted, is not typical.
         let spent_ns = self.spent_ns.fetch_add(to.saturating_sub(from).min(HIGHEST_CHARGE_NS), Relaxed);
         let period_ns = to.saturating_sub(self.period_began.load(Relaxed));
         place_in_period != CALLS_IN_A_PERIOD - 1 || spent_ns <= period_ns / AFFORDABLE_PART

@@ -53,6 +53,7 @@ fn key_of(DeviceStream { stream, device }: DeviceStream) -> usize {
         return stream.0;
     }
     rarely();
+    // Adding one keeps the key from being 0, which marks a free entry. Keys below `DEFAULT_KEYS` are never handles.
     ((device as usize + 1) << 2 | stream.0) % DEFAULT_KEYS
 }
 
@@ -73,6 +74,7 @@ impl StreamSet {
     pub fn has_in_first_table(&self, stream: DeviceStream) -> bool {
         let key = key_of(stream);
         let is_it = |entry: &StreamEntry| entry.key.load(Relaxed) == key;
+        // Try the entry to which the key hashes, and only then scan the whole table, which is small.
         is_it(&self.first[slot_of(key, FIRST_BITS)]) || {
             rarely();
             self.first.iter().any(is_it)
@@ -94,6 +96,7 @@ impl StreamSet {
         let mut next = &self.overflow;
         loop {
             for entry in candidates(table, key) {
+                // The key 0 marks a free entry, and the context 0 an unknown context.
                 if entry.key.compare_exchange(0, key, Acquire, Relaxed).is_ok() {
                     return entry.context.store(context.map_or(0, Context::address), Relaxed);
                 }
@@ -109,6 +112,8 @@ impl StreamSet {
     /// other stream.
     pub fn all(&self) -> impl Iterator<Item = DeviceStream> {
         let keys = self.tables().flatten().map(|entry| entry.key.load(Relaxed));
+        // The key 0 marks a free entry. A default stream's small key has the handle in its two lowest bits, and the
+        // device plus one above those. Any other key is the stream's handle.
         keys.filter(|key| *key != 0).map(|key| match key {
             ..DEFAULT_KEYS => DeviceStream { stream: Stream(key & 3), device: (key >> 2) as i32 - 1 },
             handle => DeviceStream { stream: Stream(handle), device: 0 },
@@ -134,6 +139,8 @@ impl StreamSet {
     /// have been too. Default streams stay.
     pub fn remove_context(&self, context: Context) {
         for entry in self.tables().flatten() {
+            // Keys below `DEFAULT_KEYS` are default streams or free entries, and the context 0 stands for an unknown
+            // one.
             if entry.key.load(Relaxed) >= DEFAULT_KEYS && [0, context.address()].contains(&entry.context.load(Relaxed))
             {
                 entry.free();

@@ -51,8 +51,11 @@ impl Drop for Exclusion {
 
 /// Counts a stream capture that is about to begin, and makes its thread wait while a profiler starts or stops.
 pub fn count_begin() {
+    // Turn on the hooks of kernel launches, which record the kernels that are captured into the graph.
     switches::watch_launches(WatchReason::Capturing);
     CAPTURES.fetch_add(1, SeqCst);
+    // `EXCLUSIONS` counts the threads that need captures kept out. If the wait for them times out, the capture goes
+    // ahead, and `OVERTAKEN` tells them to query no stream, since a query would break the capture.
     if guard::contain(|| wait::until(TIMEOUT, || EXCLUSIONS.load(SeqCst) == 0)) == Some(false) {
         OVERTAKEN.store(true, SeqCst);
     }
@@ -66,9 +69,12 @@ pub fn has_overtaken() -> bool {
 
 /// Counts a capture as over, and returns whether no other capture is under way.
 pub fn count_end() -> bool {
+    // The count stays at 0 if we did not see the capture begin.
     let Ok(before) = CAPTURES.fetch_update(SeqCst, SeqCst, |count| count.checked_sub(1)) else { return false };
     switches::unwatch_launches(WatchReason::Capturing);
     let was_last = before == 1;
+    // `OVERTAKEN` says that some capture began without waiting out a profiler's start or stop. We do not know which, so
+    // it is cleared only when the last capture ends.
     OVERTAKEN.fetch_and(!was_last, SeqCst);
     was_last
 }

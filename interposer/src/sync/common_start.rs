@@ -31,11 +31,14 @@ const LONGEST_HOLD: Duration = Duration::from_millis(100);
 
 /// Notes that a profiler range has opened at the selector match `start`. If the range collects GPU counters for a
 /// collective with several ranks on this GPU, their kernels will be kept from starting until all have been launched.
+/// Without that delay the first kernel would spin while it waits for the others, and the counters would show that as
+/// work.
 pub fn expect(rank: &Rank, start: &Match, context: Context) {
     let Event::Call { call, .. } = start.event else { return };
     if !start.plan.needs.common_start || !call.op.waits_for_all() {
         return;
     }
+    // Find the call's communicator, and count its members in this process and on this GPU. Each will launch a kernel.
     let own = comm::alive().find(|(comm, _)| comm.rank.slot == rank.slot && comm.index == call.comm);
     let Some((own, _)) = own else { return };
     let missing = comm::alive().filter(|(comm, _)| (comm.id, comm.device) == (own.id, own.device)).count();
@@ -49,6 +52,7 @@ pub fn expect(rank: &Rank, start: &Match, context: Context) {
 /// its stream, and then a CUDA event.
 pub fn before_launch(rank: &Rank, driver: &Driver, context: Context, stream: Stream) {
     let mut slot = rank.common_start.lock();
+    // There is a `CommonStart` only while a profiled collective's kernels are to start together.
     let Some(start) = slot.as_mut().filter(|start| start.context == context) else { return };
     let is_held = driver.within(context, || match start.barrier {
         Some(barrier) => driver.make_wait(stream, barrier),
@@ -60,6 +64,8 @@ pub fn before_launch(rank: &Rank, driver: &Driver, context: Context, stream: Str
             })
         }
     });
+    // If the driver refused a step, give up as after a timeout: any outcome but `HOLDING` makes the host function
+    // (`hold`) return, and the kernels do not count as having started together.
     if !is_held {
         start.outcome.store(TIMED_OUT, SeqCst);
     }
@@ -84,7 +90,10 @@ pub fn after_launch(rank: &Rank, driver: &Driver, context: Context) -> bool {
     let last = slot.take_if(|start| start.missing == 0);
     drop(slot);
     let Some(CommonStart { barrier: Some(barrier), outcome, .. }) = last else { return false };
+    // CUDA lets an event be destroyed while streams still wait for it.
     driver.destroy_event(barrier);
+    // A host function blocks the kernels for as long as `outcome` is `HOLDING`. The exchange fails if the hold has
+    // already timed out, and the kernels then did not start together.
     outcome.compare_exchange(HOLDING, RELEASED, SeqCst, SeqCst).is_ok()
 }
 
@@ -92,6 +101,7 @@ pub fn after_launch(rank: &Rank, driver: &Driver, context: Context) -> bool {
 /// perhaps before every kernel was launched.
 pub fn end(rank: &Rank, context_lives: bool) {
     let barrier = rank.common_start.lock().take().and_then(|start| start.barrier);
+    // If the CUDA context has ended, the event has gone with it, and must not be used.
     if context_lives && let Some((driver, barrier)) = Driver::get().zip(barrier) {
         driver.destroy_event(barrier);
     }

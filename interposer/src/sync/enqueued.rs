@@ -64,6 +64,8 @@ impl JournalledRank<'_> {
         // the last call up to `last`, or else that of the first call after it.
         let (earlier, later): (Vec<&Recent>, Vec<&Recent>) =
             self.journal.recent.iter().partition(|recent| recent.number <= last);
+        // The last insertion for a key wins, hence this order. Sequence numbers start at 0, so a call's `sequence` is
+        // the count of those before it, and 1 is added if the call itself is to be counted.
         for recent in later.iter().rev().chain(&earlier) {
             if let Some(numbering) = self.numbering_of(&recent.call) {
                 counts.insert(numbering, recent.sequence + u64::from(recent.number <= last));
@@ -120,9 +122,12 @@ pub fn can_end(members: &[JournalledRank], waiting: &[usize]) -> bool {
         }
         checked[at] = Some(last);
         let member = &members[at];
+        // No journal tells what a one-sided call waits for.
         if member.has_one_sided_calls() {
             return false;
         }
+        // A numbering is one series of operations that all its ranks number alike: a communicator's collectives, or the
+        // transfers from one rank to another. `launched` has each rank's count for each such series.
         for (numbering, count) in member.counts(last).into_iter().filter(|(_, count)| *count != 0) {
             let Some(comm) = member.journal.comms.iter().find(|comm| comm.id == numbering.comm()) else { return false };
             // It is enough to check the latest of these operations: a rank that has launched it has launched the

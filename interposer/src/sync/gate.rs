@@ -59,6 +59,8 @@ pub fn close_when_idle(process: &Process, timeout: Duration) -> Option<GateClose
             return None;
         }
         let closed = close()?;
+        // No thread may still be inside a launching call, no non-blocking communicator may have a launch to come, and
+        // NCCL's streams must be idle. Otherwise `closed` is dropped, which reopens the gate.
         (is_empty() && nonblocking::all_launched(process) && streams_are_idle(process)).then_some(closed)
     })
 }
@@ -130,6 +132,7 @@ pub fn enter() -> InsideGate<'static> {
 /// start a profiler, and would otherwise wait for itself.
 pub fn outside_gate(thread: &Thread, work: impl FnOnce()) {
     let was_inside = thread.inside_gate.is_set();
+    // `INSIDE` counts the launching threads. This subtracts 1 if this thread is among them, and otherwise 0.
     INSIDE.fetch_sub(was_inside.into(), SeqCst);
     guard::contain(work);
     if was_inside {

@@ -47,6 +47,7 @@ pub fn note(result: NcclResult) -> NcclResult {
 fn expect(result: NcclResult) -> NcclResult {
     if !is_expected() {
         EXPECTED.store(true, SeqCst);
+        // Our exported NCCL functions cache where they jump, which may be straight to NCCL. Clear those caches.
         loader::close_shortcuts();
     }
     result
@@ -65,11 +66,14 @@ pub fn await_launches(process: &Process, timeout: Duration) -> bool {
 /// Whether no non-blocking communicator has work left to launch. The answer is also false if we cannot ask NCCL,
 /// because the job's own calls of `ncclCommGetAsyncError` hold the lock that we need.
 pub fn all_launched(process: &Process) -> bool {
+    // Until some NCCL call has returned `ncclInProgress`, the job is taken to have no non-blocking communicator.
     if !is_expected() {
         return true;
     }
     let Some(_no_other_poll) = process.lock_queries() else { return false };
+    // A communicator on which nothing was enqueued has nothing to launch, though its set-up may be in progress.
     let mut used = comm::alive().filter(|(comm, _)| comm.is_used());
+    // `polling` tells our hook on `ncclCommGetAsyncError` that the call is ours, and that we already hold the lock.
     Thread::with(|thread| {
         thread.polling.during(|| used.all(|(comm, handle)| !nccl::is_in_progress(handle, comm.nccl_address)))
     })
@@ -83,7 +87,8 @@ pub fn poll(mut forward: impl FnMut() -> NcclResult) -> NcclResult {
 }
 
 /// Forwards a call of `ncclCommGetAsyncError` with `Process::query_lock` locked for reading, unless the call is this
-/// library's own, whose thread already holds the write lock.
+/// library's own, whose thread already holds the write lock. NCCL frees memory in that call without a lock, so our own
+/// calls must never overlap the job's.
 fn in_turn(forward: &mut dyn FnMut() -> NcclResult) -> NcclResult {
     let is_our_own_poll = Thread::with(|thread| thread.polling.is_set());
     let process = if is_our_own_poll { None } else { Process::existing() };

@@ -41,9 +41,12 @@ enum Moment {
 }
 
 /// Makes this thread wait for as long as a profiled rank on another thread of the process has yet to open or close a
-/// profiler range at a selector match that this thread's ranks, those in `batch`, have already reached.
+/// profiler range at a selector match that this thread's ranks, those in `batch`, have already reached. Starting or
+/// stopping a profiler waits for the whole GPU, and would hang on a kernel of this thread that waits for the profiled
+/// rank.
 #[inline]
 fn hold(batch: BatchRanks, moment: Moment) {
+    // `gate_in_use` is false unless some rank may have to wait for the whole GPU.
     if !switches::gate_in_use() {
         return;
     }
@@ -52,9 +55,12 @@ fn hold(batch: BatchRanks, moment: Moment) {
         Moment::AfterLaunch => Cursor::has_yet_to_close,
     };
     for rank in process::ranks_in(batch) {
+        // A rank is `out_of_step` once such a wait has timed out, and then waits no more.
         if !rank.process.has_several_ranks() || rank.out_of_step.load(Relaxed) {
             continue;
         }
+        // A cursor is one rank's count of matches for one selector, so this compares the two ranks selector by
+        // selector.
         let lags = |chosen: &&Rank| {
             chosen.plan().cursors.iter().zip(&rank.plan().cursors).any(|(theirs, ours)| is_due(theirs, ours))
         };
@@ -66,6 +72,7 @@ fn hold(batch: BatchRanks, moment: Moment) {
             let unlaunched = usize::from(moment == Moment::BeforeLaunch);
             rank.process.held_before_launch.fetch_add(unlaunched, Relaxed);
             scopeguard::defer!(rank.process.held_before_launch.fetch_sub(unlaunched, Relaxed););
+            // Only a profiled rank that shares a communicator with this one is waited for.
             guard::contain(|| wait(rank, || !lagging().any(|chosen| chosen.shares_a_comm_with(rank))));
         }
     }

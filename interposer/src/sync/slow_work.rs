@@ -43,12 +43,16 @@ impl Unlaunched {
 
 /// Goes on waiting for an idle GPU, after an ordinary wait of `waited` has timed out. It gives up once the ranks'
 /// journals no longer show that the running NCCL work can end by itself, or once a thread wants to begin a stream
-/// capture.
+/// capture. `unlaunched` describes the calls that `rank` has journalled but, because of this wait, has not launched. On
+/// success, the result is a guard that blocks new NCCL launches.
 pub fn keep_waiting(rank: &Rank, unlaunched: Unlaunched, waited: Duration) -> Option<GateClosed> {
     let process = rank.process;
     let began = Instant::now();
+    // While this count is raised, the process's other ranks, which wait for this one, do not time out.
     process.slow_waits.fetch_add(1, Relaxed);
     scopeguard::defer!(process.slow_waits.fetch_sub(1, Relaxed););
+    // The journals can be trusted only if `unlaunched` covers all the process's calls that have not reached the GPU
+    // (`is_all`), since any other such call would be taken for running work.
     while began.elapsed() < LONGEST && !capture::any() && unlaunched.is_all(rank) && can_end(rank, unlaunched.calls) {
         log::warn(format_args!(
             "rank {} has waited {} s for NCCL work that every member has enqueued; it is slow and not stuck, so the wait goes on",
@@ -66,6 +70,7 @@ pub fn keep_waiting(rank: &Rank, unlaunched: Unlaunched, waited: Duration) -> Op
 /// calls of `rank` are journalled, but have not reached the GPU.
 fn can_end(rank: &Rank, unlaunched: u64) -> bool {
     let Some(directory) = &rank.process.settings.directory else { return false };
+    // A journal that is only in memory, and not in a file, lists no single calls.
     if !rank.store.shared {
         return false;
     }
@@ -73,6 +78,7 @@ fn can_end(rank: &Rank, unlaunched: u64) -> bool {
     let others = peers::journals_of_running_processes(directory);
     let mut members: Vec<_> =
         own.iter().chain(&others).map(|journal| JournalledRank { journal, unlaunched: 0 }).collect();
+    // This process's ranks come first in `members`, in the order of their `slot`. Only their work is waited for.
     members[rank.slot].unlaunched = unlaunched;
     enqueued::can_end(&members, &Vec::from_iter(0..own.len()))
 }

@@ -88,6 +88,7 @@ impl Standstill {
     pub fn reach(process: &Process, mut is_worth_waiting: impl FnMut() -> bool) -> Result<Standstill, NoStandstill> {
         let driver = Driver::get().filter(|driver| driver.can_mark_contexts()).ok_or(NoStandstill::OldDriver)?;
         let no_capture = capture::exclude().ok_or(NoStandstill::NotNow)?;
+        // Closing the gate blocks new NCCL calls that launch work. It fails if another thread has the gate closed.
         let closed = gate::close().ok_or(NoStandstill::NotNow)?;
         let began = std::time::Instant::now();
         let mut is_worth_waiting = || began.elapsed() < LONGEST_WAIT && is_worth_waiting();
@@ -96,6 +97,7 @@ impl Standstill {
         // never be made to wait inside a launch (rule 4).
         wait_for(|| gate::is_empty() && nonblocking::all_launched(process), &mut is_worth_waiting)?;
         LAUNCHES_HELD.store(true, SeqCst);
+        // Dropping this guard lets launches go on again. `LAUNCHING` counts the threads that are still inside one.
         let launches = LaunchesHeld;
         wait_for(|| LAUNCHING.load(SeqCst) == 0, &mut is_worth_waiting)?;
 
@@ -116,6 +118,8 @@ impl Standstill {
         let driver = self.driver;
         for &context in &self.contexts {
             driver.within(context, || {
+                // `mark` is a CUDA event that completes once all work now in the context has ended, on whatever stream.
+                // It is polled, because a synchronising call could not be given up.
                 let mark = driver.mark_all_work(context).ok_or(NoStandstill::GpuIsBusy)?;
                 scopeguard::defer!(driver.destroy_event(mark));
                 wait_for(|| driver.has_passed(mark), &mut is_worth_waiting)

@@ -147,6 +147,8 @@ impl RangeSlot {
     /// and marks the range's end at its last match. Ranges cannot overlap, so a match inside another selector's range
     /// gets none; that other selector is then returned, for a warning.
     pub fn on_due_match(&mut self, due: Match) -> Option<&'static Selector> {
+        // Ignore a match that was counted under a policy which has since been replaced. A newer policy has a higher
+        // generation.
         if due.plan.generation() < self.generation {
             return None;
         }
@@ -157,6 +159,8 @@ impl RangeSlot {
         }
         let range = self.active.as_mut()?;
         if !std::ptr::eq(range.start.cursor, due.cursor) {
+            // The range is another selector's. Move this selector on to its next start, and let the process's other
+            // ranks, which wait for a range to open at this match, go on.
             due.cursor.advance();
             due.cursor.release_siblings();
             return Some(range.start.cursor.selector);
@@ -167,6 +171,7 @@ impl RangeSlot {
             if due.occurrence < range.last {
                 return None;
             }
+            // This is the range's last match, so the range closes once the thread has launched the matched work.
             range.ending = Ending::AfterLaunchOf(due.thread);
         }
         due.cursor.advance();
@@ -187,6 +192,8 @@ impl RangeSlot {
         if let Some(range) = self.active.as_mut().filter(|range| range.phase == RangePhase::Opening) {
             range.phase = RangePhase::Open(placement);
             let is_app = matches!(range.start.event, Event::App);
+            // The other ranks must wait again after the range's last match, until the range has closed. A range that
+            // the job's own `cudaProfilerStart` opened has no last match.
             range.start.cursor.hold_siblings_after(if is_app { None } else { Some(range.last) });
         }
     }
@@ -195,6 +202,7 @@ impl RangeSlot {
     pub fn refused(&mut self) {
         if let Some(range) = self.active.take_if(|range| range.phase == RangePhase::Opening) {
             range.start.cursor.retry();
+            // The process's other ranks were waiting for this range to open, and may now go on.
             range.start.cursor.release_siblings();
         }
     }
@@ -203,6 +211,7 @@ impl RangeSlot {
     /// thread has yet to open, the range will miss it. The range is then flagged as cut short, and ends after the
     /// opening thread's launch.
     pub fn launched(&mut self, caller: Caller) {
+        // A `Picked` range has had its first match counted, and waits for that match's thread to launch and open it.
         let is_early = |range: &&mut ActiveRange| matches!(range.phase, RangePhase::Picked | RangePhase::Opening);
         if let Some(range) = self.active.as_mut().filter(is_early)
             && range.ending == Ending::AfterLaunchOf(caller.thread)
@@ -224,7 +233,9 @@ impl RangeSlot {
     }
 
     /// Notes that a kernel was launched in the range at the time `now`. Returns the nanoseconds since the range's first
-    /// kernel was launched, or 0 if `start_together` says that the kernels were made to start at the same moment.
+    /// kernel was launched, or 0 if `start_together` says that the kernels were made to start at the same moment. `now`
+    /// is in nanoseconds since the Unix epoch. The result is also kept as the range's skew: how much later than the
+    /// first rank's kernel another rank's kernel could start.
     pub fn note_kernel(&mut self, now: u64, start_together: bool) -> u32 {
         let Some(range) = &mut self.active else { return 0 };
         let apart = now.saturating_sub(*range.first_launch.get_or_insert(now));
@@ -266,11 +277,13 @@ impl RangeSlot {
     pub fn cut_short(&mut self, why: EarlyEnd) {
         let Some(range) = self.awaiting_its_end() else { return };
         if range.phase == RangePhase::Picked {
+            // `refused` drops the range and gives its selector another try, but acts only on a range that is `Opening`.
             range.phase = RangePhase::Opening;
             return self.refused();
         }
         range.make_due();
         range.flags = range.flags.with(Flags::CUT_SHORT);
+        // The reason is kept until the user has been warned, which happens outside the lock on this state.
         range.unreported = Some(why);
     }
 
@@ -293,8 +306,10 @@ impl RangeSlot {
     /// closed meanwhile.
     pub fn postpone_closing(&mut self, id: RangeId) -> bool {
         let Some(range) = self.open_mut(id) else { return false };
+        // `Due` makes the range close at the next chance, and `EXTENDED` tells the user that it lasted too long.
         range.ending = Ending::Due;
         range.flags = range.flags.with(Flags::EXTENDED);
+        // The process's other ranks were waiting for the range to close, and must not wait until that next chance.
         range.start.cursor.release_siblings();
         true
     }
@@ -305,6 +320,7 @@ impl RangeSlot {
         let range = self.open_mut(id)?;
         let open = *range;
         range.phase = RangePhase::Closing;
+        // With its end marked as reached, the range is left alone by later matches and by attempts to cut it short.
         range.ending = Ending::Due;
         Some(open)
     }
@@ -346,7 +362,8 @@ impl SharedSlot {
         self.slot.lock().active()
     }
 
-    /// Runs `step` on the state of the rank's profiler range, under the lock, and then updates `is_engaged`.
+    /// Runs `step` on the state of the rank's profiler range, under the lock, and then updates `is_engaged`. That flag
+    /// says whether the rank has a range in any phase, and lets hooks find out without the lock.
     pub fn with<T>(&self, step: impl FnOnce(&mut RangeSlot) -> T) -> T {
         let mut slot = self.slot.lock();
         let result = step(&mut slot);
