@@ -59,8 +59,12 @@ impl Tracer {
         Ok(Tracer { api, subscription: Subscription::new(api)? })
     }
 
-    /// Begins to record kernels and copies. Returns the time of day that is time 0 in the trace. The GPU must be idle.
+    /// Begins to record kernels and copies. Returns the time of day that is time 0 in the trace, in nanoseconds since
+    /// the Unix epoch. The GPU must be idle.
     pub fn start(&self) -> Result<u64, Error> {
+        // Recording must not be turned on while another thread is inside a launch, a copy or a memset (a "submission"),
+        // since CUPTI builds the record during that call. So we enable our callback for those calls, make new ones wait
+        // there until `held` is dropped at the end of this function, and wait for those already under way to return.
         self.subscription.follow_submissions()?;
         let held = self.hold_submissions();
         held.await_returns(COPY_TIMEOUT);
@@ -72,13 +76,14 @@ impl Tracer {
         }
         let now = self.compare_clocks()?;
         let trace = Trace { format: trace::FORMAT, from: now.time_of_day, ..Trace::default() };
+        // CUPTI stamps records by its own clock, so `now.cupti_time` is subtracted from their times.
         let records = Records::new(trace, now.cupti_time);
         *RECORDING.lock() = Some(Recording { records, api: self.api });
         Ok(now.time_of_day)
     }
 
     /// Reads the time of day and CUPTI's clock at one moment. It tries a few times and keeps the quickest try, which is
-    /// the most exact.
+    /// the most exact. Both times are in nanoseconds.
     fn compare_clocks(&self) -> Result<ClockComparison, Error> {
         let mut best = ClockComparison { uncertainty: u64::MAX, time_of_day: 0, cupti_time: 0 };
         for _ in 0..CLOCK_COMPARISONS {
@@ -87,6 +92,8 @@ impl Tracer {
             // SAFETY: `cuptiGetTimestamp` writes one `u64` through the reference.
             unsafe { self.api.timestamp(&mut cupti_time)? };
             let took = journal::now().saturating_sub(before);
+            // Comparisons are ordered by `uncertainty` first. CUPTI is taken to have read its clock halfway through the
+            // call.
             best = best.min(ClockComparison { uncertainty: took, time_of_day: before + took / 2, cupti_time });
         }
         Ok(best)
@@ -104,6 +111,7 @@ impl Tracer {
     /// `call_the_driver` must make a driver call that does nothing; CUPTI is detached from that call's exit callback.
     /// The returned trace is complete even if detaching fails.
     pub fn detach(self, held: HeldSubmissions, call_the_driver: impl FnOnce()) -> (Trace, Result<(), Error>) {
+        // The trace ends now, in nanoseconds since the Unix epoch.
         let to = journal::now();
         let mut dropped = 0;
         // SAFETY: these functions take only numbers, and a live reference to `dropped`. A null context means every
@@ -111,14 +119,19 @@ impl Tracer {
         unsafe {
             _ = self.api.flush_all(FLUSH_FORCED);
             _ = self.api.dropped_records(0, 0, &mut dropped);
+            // Kernel records are left on until `cuptiFinalize`. Turning them off can deadlock an older CUPTI, and makes
+            // a graph that is launched meanwhile fail at its next launch.
             for kind in COPY_KINDS {
                 _ = self.api.disable_kind(kind);
             }
         }
         let trace = RECORDING.lock().take().map(|recording| recording.records.trace).unwrap_or_default();
+        // `held` has kept other threads out of launches and copies, because a flush frees what their half-built records
+        // point to. The flush is over, so those threads may go on.
         drop(held);
         let outcome = self.subscription.finalize(call_the_driver);
         if outcome.is_ok() {
+            // A detached CUPTI asks for no more record buffers, so those that we kept for reuse are freed.
             BUFFERS.lock().free_returned();
         }
         (Trace { to, dropped: trace.dropped + dropped as u64, ..trace }, outcome)

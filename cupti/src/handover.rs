@@ -40,15 +40,19 @@ pub(crate) fn expect_successor(api: ActivityApi) {
 }
 
 impl Successor {
-    /// Returns the callback to register with CUPTI for this profiler's completed buffers. That is the profiler's own
-    /// `take`, unless our tracer left CUPTI attached. In that case it is `relay`, which gives the profiler copies of
-    /// the records in our buffers, and never those buffers themselves.
+    /// Returns the callback to register with CUPTI for the completed buffers of `self`, a profiler of the job's own
+    /// such as PyTorch's. That is the profiler's own `take`, unless our tracer left CUPTI attached. CUPTI then still
+    /// holds buffers of ours, which the profiler would ignore or free. So the result is `relay`, which gives the
+    /// profiler copies of the records in our buffers.
     ///
     /// # Safety
     /// `give` and `take` must be valid arguments for `cuptiActivityRegisterCallbacks`.
     pub unsafe fn callback_to_register(self) -> Take {
+        // `HANDOVER` is `Some` only if our tracer has left CUPTI attached. Its `successor` is the profiler to which
+        // `relay` delivers.
         let mut handover = HANDOVER.lock();
         let Some(Handover { successor, .. }) = &mut *handover else { return self.take };
+        // A profiler's copy of CUPTI is known by `register`, the address of its `cuptiActivityRegisterCallbacks`.
         // `relay` can serve only one profiler, so a later one that uses another copy of CUPTI keeps its own callback.
         let is_with_another_cupti = successor.is_some_and(|earlier| earlier.register != self.register);
         if is_with_another_cupti {
@@ -74,6 +78,8 @@ impl Successor {
             if their_buffer.is_null() {
                 break;
             }
+            // `part` is the byte range of as many whole records as fit in the profiler's buffer. `split_off` also
+            // removes those records from `bounds`.
             let part = split_off(&mut bounds, room);
             // SAFETY: `part` lies in our buffer, and the profiler's buffer has room for it. An activity record stays
             // valid when copied, since it has no pointer into its own buffer.
@@ -91,6 +97,7 @@ impl Successor {
 /// # Safety
 /// `buffer` must be null, or a buffer of `size` bytes of which CUPTI has filled `used`.
 unsafe extern "C" fn relay(context: *mut c_void, stream: u32, buffer: *mut u8, size: usize, used: usize) {
+    // `successor` holds the callbacks of the job's profiler. It is set before `relay` is registered with CUPTI.
     let Some(Handover { api, successor: Some(successor) }) = *HANDOVER.lock() else { return };
     if !BUFFERS.lock().has_lent(buffer) {
         // SAFETY: these are the arguments that CUPTI meant for the profiler's callback.
@@ -98,6 +105,7 @@ unsafe extern "C" fn relay(context: *mut c_void, stream: u32, buffer: *mut u8, s
     }
     // SAFETY: CUPTI has just returned the buffer, with `used` bytes filled.
     let records = unsafe { api.records_in(buffer, used) };
+    // `bounds` gets the offset at which each record starts, and then the offset at which the last ends.
     let mut bounds: Vec<_> = records.map(|record| record as usize - buffer as usize).collect();
     bounds.push(used);
     // SAFETY: `bounds` has the offsets of the records in `buffer`, and the callbacks are those that the job's profiler

@@ -90,8 +90,12 @@ impl Chip {
     /// Makes a `CUpti_Profiler_Host_Object` for this chip. Other threads that want one wait until the result is
     /// dropped.
     pub(crate) fn host(&self) -> Result<HostObject, Error> {
+        // The availability image says which counters can be read on this machine. Null means all of them.
         let image = self.availability.as_ref().map_or(std::ptr::null(), Vec::as_ptr);
+        // CUPTI fails if two threads make host objects at once. The result keeps this lock until it is dropped.
         let held = ONE_THREAD.lock();
+        // `call!` zeroes CUPTI's parameter structure, sets the given fields, makes the call, and returns the structure.
+        // The name after the braces is its last field, from which `structSize` is worked out.
         // SAFETY: the chip's name and its counter availability image outlive the call. The field `profilerType` is left
         // 0, which means the range profiler.
         let made = unsafe {
@@ -123,6 +127,7 @@ impl HostObject {
         for (kind, code) in kinds {
             // SAFETY: the host object is live, and CUPTI answers with an array of `numMetrics` C strings.
             unsafe {
+                // In `call!`, the name after the braces is the structure's last field, which gives `structSize`.
                 let found = call!(self.cupti, cuptiProfilerHostGetBaseMetrics(CUpti_Profiler_Host_GetBaseMetrics_Params {
                     pHostObject: self.object, metricType: code
                 } numMetrics))?;
@@ -138,6 +143,7 @@ impl HostObject {
         let name = CString::new(name).unwrap_or_default();
         // SAFETY: the host object is live, `name` outlives the call, and the unit that CUPTI gives is a C string.
         unsafe {
+            // In `call!`, the name after the braces is the structure's last field, which gives `structSize`.
             let found = call!(self.cupti, cuptiProfilerHostGetMetricProperties(CUpti_Profiler_Host_GetMetricProperties_Params {
                 pHostObject: self.object, pMetricName: name.as_ptr()
             } metricType))?;
@@ -145,7 +151,9 @@ impl HostObject {
         }
     }
 
-    /// Makes CUPTI's configuration for collecting `metrics` together. Fails if CUPTI refuses to combine them.
+    /// Makes CUPTI's configuration for collecting `metrics` together. Fails if CUPTI refuses to combine them. The
+    /// result has the configuration image, which tells the GPU what to count, and the number of passes (runs of the
+    /// measured work) that the metrics need.
     ///
     /// This consumes the host object so that it cannot be reused: once a host object has refused a metric, the
     /// configurations that it makes hang the job.
@@ -154,6 +162,7 @@ impl HostObject {
         // SAFETY: the host object is live, the names outlive the calls, and the image has the size that CUPTI asked
         // for.
         unsafe {
+            // In `call!`, the name after the braces is the structure's last field, which gives `structSize`.
             call!(self.cupti, cuptiProfilerHostConfigAddMetrics(CUpti_Profiler_Host_ConfigAddMetrics_Params {
                 pHostObject: self.object, ppMetricNames: names.pointers.as_mut_ptr(), numMetrics: metrics.len()
             } numMetrics))?;
@@ -179,6 +188,7 @@ impl HostObject {
         // SAFETY: the host object is live, `data` and the names outlive the call, and `values` has room for each
         // metric.
         unsafe {
+            // In `call!`, the name after the braces is the structure's last field, which gives `structSize`.
             call!(self.cupti, cuptiProfilerHostEvaluateToGpuValues(CUpti_Profiler_Host_EvaluateToGpuValues_Params {
                 pHostObject: self.object, pCounterDataImage: data.as_ptr(), counterDataImageSize: data.len(),
                 ppMetricNames: names.pointers.as_mut_ptr(), numMetrics: metrics.len(), pMetricValues: values.as_mut_ptr()
@@ -189,9 +199,11 @@ impl HostObject {
 }
 
 impl Drop for HostObject {
+    /// Frees CUPTI's host object.
     fn drop(&mut self) {
         // SAFETY: the host object is live, and is never used again.
         _ = unsafe {
+            // In `call!`, the name after the braces is the structure's last field, which gives `structSize`.
             call!(self.cupti, cuptiProfilerHostDeinitialize(CUpti_Profiler_Host_Deinitialize_Params {
                 pHostObject: self.object
             } pHostObject))

@@ -122,6 +122,8 @@ impl Cupti {
         })?;
         // `Cupti::function` fails while `version` is `None`, so 0 stands in until `cuptiGetVersion` has answered.
         let cupti = Box::leak(Box::new(Cupti { library, path: path.into(), version: Some(0) }));
+        // `SIGN_OF_13_2` names a function that came with CUPTI 13.2. From that version on, no call works without a
+        // driver, so even `cuptiGetVersion` cannot be asked.
         // SAFETY: the function is only looked up, and never called.
         let needs_driver = unsafe { cupti.function::<*const c_void>(SIGN_OF_13_2) }.is_ok();
         if needs_driver && !has_usable_driver() {
@@ -138,6 +140,8 @@ impl Cupti {
             return Err(refuse("is older than the CUPTI of CUDA 12.6, the oldest that works"));
         }
         cupti.version = Some(version);
+        // CUPTI opens its `libnvperf` libraries by file name alone, and finds those in its own folder only if they are
+        // already loaded. So they are loaded here, and `forget` keeps them loaded.
         HELPER_LIBRARIES.iter().filter_map(|name| load(&path.with_file_name(name)).ok()).for_each(std::mem::forget);
         Ok(cupti)
     }
@@ -152,6 +156,7 @@ impl Cupti {
     /// # Safety
     /// `F` must be the type of a pointer to the function.
     pub(crate) unsafe fn function<F: Copy>(&self, name: &'static str) -> Result<F, Error> {
+        // This check fails if the library needs a CUDA driver that is missing, since any call could then crash.
         self.check_driver()?;
         // SAFETY: the caller vouches for the type `F`, and CUPTI is never unloaded.
         let found = unsafe { self.library.get::<F>(name) };

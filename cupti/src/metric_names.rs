@@ -34,6 +34,8 @@ pub(crate) fn full_names(host: &HostObject, bases: &[BaseMetric], name: &str) ->
     if !matching.is_empty() {
         return Ok(matching);
     }
+    // The name may still have a rarer suffix, such as `.sum.per_second`. CUPTI gives a unit only for a name that it
+    // knows, so asking for the unit tests the name.
     let is_known_as_typed = host.unit(name).is_ok() && !name.ends_with('.');
     if is_known_as_typed {
         return Ok(vec![name.into()]);
@@ -43,8 +45,9 @@ pub(crate) fn full_names(host: &HostObject, bases: &[BaseMetric], name: &str) ->
     Err(Error::Metric(format!("`{name}` has a suffix that CUPTI does not know; did you mean `{near}`?")))
 }
 
-/// Makes the error for a metric `name` that is none of the chip's `bases`, with the nearest of them as a suggestion.
-/// Metrics with `sass` in their names are never suggested.
+/// Makes the error for a metric `name` that is none of the chip's `bases` (its metrics without suffixes), with the
+/// nearest of them as a suggestion. Metrics with `sass` in their names are never suggested, since only ncu can collect
+/// those.
 fn unknown_base(bases: &[BaseMetric], name: &str) -> Error {
     let (base, suffix) = name.split_at(metrics::base(name).len());
     let candidates = bases.iter().map(|known| known.name.as_str()).filter(|known| !known.contains("sass"));
@@ -55,7 +58,8 @@ fn unknown_base(bases: &[BaseMetric], name: &str) -> Error {
     Error::Metric(format!("CUPTI knows no metric `{name}` for this GPU; {hint}"))
 }
 
-/// Returns the full names that a metric stands for when it is typed without any suffix.
+/// Returns the full names that a metric stands for when it is typed without any suffix. A "rollup" is `.avg`, `.max`,
+/// `.min` or `.sum`, and comes between the metric's name and any further ending.
 fn usual_names(base: &BaseMetric) -> Vec<String> {
     match base.kind {
         MetricKind::Counter => with_each_rollup(&base.name, &[""]),
@@ -71,6 +75,7 @@ fn usual_names(base: &BaseMetric) -> Vec<String> {
 fn rarer_names(base: &BaseMetric) -> Vec<String> {
     let endings = [".per_second", ".per_cycle_active", PERCENT_OF_PEAK_WHILE_ACTIVE, PERCENT_OF_PEAK_OVERALL];
     match base.kind {
+        // A "rollup" is `.avg`, `.max`, `.min` or `.sum`. Each is combined with each of `endings`.
         MetricKind::Counter => with_each_rollup(&base.name, &endings),
         MetricKind::Ratio | MetricKind::Throughput => Vec::new(),
     }

@@ -64,6 +64,7 @@ impl Chip {
             // A metric from a preset may have another name on this chip, so its known alternative names are tried too.
             let chips_spelling = if *from_preset { metrics::spellings(name).find(is_on_chip) } else { None };
             match full_names(&host, &bases, chips_spelling.as_ref().unwrap_or(name)) {
+                // `metrics::add` skips duplicates. A metric that was both typed and in a preset counts as typed.
                 Ok(names) => names.iter().for_each(|name| metrics::add(&mut spelled_out, name, *from_preset)),
                 Err(_) if *from_preset => unknown.push(name.clone()),
                 Err(error) => return Err(error),
@@ -80,10 +81,13 @@ impl Chip {
         let host = self.host()?;
         let mut configurations = Vec::new();
         let names: Vec<_> = spelled_out.iter().map(|metric| metric.name.clone()).collect();
+        // This call fills `configurations`, the sets of metrics that CUPTI agrees to collect together. `SPLITS` divides
+        // a refused set ever more finely, and the metrics that are refused even alone are returned.
         dropped.extend(self.place_in_parts(names, &SPLITS, &mut configurations)?);
 
         let (refused, placed): (Vec<_>, Vec<_>) =
             spelled_out.into_iter().partition(|metric| dropped.contains(&metric.name));
+        // A refused metric is an error if the user has named it, or if no metric at all is left.
         if let Some(Wanted { name, .. }) = refused.iter().find(|metric| !metric.from_preset || placed.is_empty()) {
             return Err(Error::Metric(format!("this GPU does not give `{name}` here; leave it out, or use a preset")));
         }
@@ -92,6 +96,7 @@ impl Chip {
             let unit = unit_as_in_ncu(&host.unit(&name)?);
             metrics.push((name, unit));
         }
+        // Only `plan_single_passes` fills `left_out`, with the metrics that need several passes.
         Ok(Plan { configurations, metrics, dropped, left_out: Vec::new() })
     }
 
@@ -107,6 +112,8 @@ impl Chip {
             let companion = metrics::companion(name).filter(is_wanted).map(String::from);
             let together = Vec::from_iter(companion.into_iter().chain([name.clone()]));
             let most_passes = 1;
+            // `place` adds the metrics to the first configuration that then still takes one pass, or else to a new one.
+            // It returns false if even a new one would not do.
             if !self.place(&together, most_passes, &mut configurations)? {
                 left_out.push(name.clone());
             }
@@ -117,7 +124,9 @@ impl Chip {
 
     /// Adds the metrics `names` to `configurations`, in the parts that the first of `splits` makes. A part that CUPTI
     /// refuses is split again by the next of `splits`. Returns the metrics that are still refused after the finest
-    /// split.
+    /// split. A configuration is a set of metrics that CUPTI agrees to collect together. Each of `splits` maps a name
+    /// to a key, such as its hardware unit, and names with one key form a part. CUPTI does not say which metric it
+    /// refuses, and each try takes time, so large parts are tried first.
     fn place_in_parts(
         &self,
         names: Vec<String>,
@@ -131,6 +140,7 @@ impl Chip {
         }
         let mut refused = Vec::new();
         for part in parts.into_values() {
+            // `place` returns whether CUPTI accepted the part. `u32::MAX` allows any number of passes.
             if !self.place(&part, u32::MAX, configurations)? {
                 refused.extend(self.place_in_parts(part, finer_splits, configurations)?);
             }
@@ -149,6 +159,7 @@ impl Chip {
         for configuration in configurations.iter_mut() {
             let new_names = names.iter().filter(|name| !configuration.metrics.contains(name));
             let together = configuration.metrics.iter().chain(new_names).cloned().collect();
+            // `try_configure` gives `None` if CUPTI refuses to combine the metrics, or needs too many passes for them.
             if let Some(extended) = self.try_configure(together, most_passes)? {
                 *configuration = extended;
                 return Ok(true);

@@ -48,6 +48,8 @@ impl Records {
                 let device = (*record).deviceId;
                 let stream = (*record).streamId;
                 let correlation = (*record).correlationId;
+                // The times become nanoseconds since the trace began. They are `None` for work that had not ended when
+                // its record was flushed, and such work is left out.
                 let times = self.relative_times((*record).start, (*record).end);
                 times.map(|(start, end)| Work { start, end, device, stream, correlation, ..Work::default() })
             }};

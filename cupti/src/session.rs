@@ -68,12 +68,15 @@ impl Chip {
     pub fn of(cupti: &'static Cupti, device: c_int) -> Result<Chip, Error> {
         // SAFETY: neither call is given a pointer, and the chip's name that CUPTI answers with is a C string.
         let name = unsafe {
+            // In `call!`, the name after the braces is the structure's last field, which gives `structSize`.
             call!(cupti, cuptiProfilerInitialize(CUpti_Profiler_Initialize_Params {} pPriv))?;
             let found = call!(cupti, cuptiDeviceGetChipName(CUpti_Device_GetChipName_Params {
                 deviceIndex: device as usize
             } pChipName))?;
             host::copy_c_string(found.pChipName)
         };
+        // An availability image is CUPTI's record of which counters can be read. From CUDA 13.1 on it can cover
+        // device-level counters too. If asking for those fails, the context's counters alone are used.
         let knows_device_counters = cupti.version >= Some(CUDA_13_1);
         if knows_device_counters && let Ok(widest) = availability_image(cupti, CounterScope::ContextAndDevice) {
             return Ok(Chip::new(cupti, &name, Some(widest)));
@@ -115,10 +118,13 @@ impl Partial {
     pub fn values(&self, chip: &Chip, configuration: &Configuration) -> Result<Vec<f64>, Error> {
         // SAFETY: the pointer and the size are those of `self.data`, which outlives the call.
         let held = unsafe {
+            // In `call!`, the name after the braces is the structure's last field, which gives `structSize`.
             call!(chip.cupti, cuptiRangeProfilerGetCounterDataInfo(CUpti_RangeProfiler_GetCounterDataInfo_Params {
                 pCounterDataImage: self.data.as_ptr(), counterDataImageSize: self.data.len()
             } numTotalRanges))?
         };
+        // Every pass pushes the same single profiler range, so the data must hold exactly one. `chip.host()` makes the
+        // CUPTI object that turns raw counts into metric values.
         match held.numTotalRanges {
             1 => chip.host()?.evaluate(&self.data, &configuration.metrics),
             held => Err(Error::Other(format!("CUPTI kept {held} ranges, of the one made"))),
@@ -146,8 +152,9 @@ pub struct Session {
 }
 
 impl Session {
-    /// Takes the GPU's counters to collect `configuration`. If `earlier` holds the counts of some of that
-    /// configuration's passes already, the session goes on with the next pass.
+    /// Takes the GPU's counters to collect `configuration`, a set of metrics that may need several passes (runs of the
+    /// measured work). If `earlier` holds the counts of some of those passes already, the session goes on with the next
+    /// pass.
     ///
     /// # Safety
     /// `context` must be the current `CUcontext`.
@@ -162,6 +169,7 @@ impl Session {
         // SAFETY: the caller vouches for the context. The session owns the configuration image and the counter data
         // image, so they outlive CUPTI's use of them.
         unsafe {
+            // In `call!`, the name after the braces is the structure's last field, which gives `structSize`.
             let enabled = call!(cupti, cuptiRangeProfilerEnable(CUpti_RangeProfiler_Enable_Params {
                 ctx: context as _
             } pRangeProfilerObject))?;
@@ -174,6 +182,9 @@ impl Session {
                 Some(partial) => partial.data.clone(),
                 None => session.blank_data_image(configuration)?,
             };
+            // With user ranges and user replay, we mark the range ourselves, and CUPTI replays nothing: each pass
+            // measures another occurrence of the collective. `ROOM_FOR_RANGES` is 2 although we push one range, so that
+            // an unexpected second range shows in the data.
             call!(cupti, cuptiRangeProfilerSetConfig(CUpti_RangeProfiler_SetConfig_Params {
                 pRangeProfilerObject: object,
                 configSize: session.configuration.len(), pConfig: session.configuration.as_ptr(),
@@ -186,13 +197,15 @@ impl Session {
         }
     }
 
-    /// Makes an empty counter data image, with room for the metrics of `configuration`.
+    /// Makes an empty counter data image, with room for the metrics of `configuration`. CUPTI decodes the counts of
+    /// each pass into this buffer.
     fn blank_data_image(&self, configuration: &Configuration) -> Result<Vec<u8>, Error> {
         let object = self.object as _;
         let mut names = MetricNames::new(&configuration.metrics);
         // SAFETY: the profiler object is live, the names outlive the call, and `data` has the size that CUPTI asked
         // for.
         unsafe {
+            // In `call!`, the name after the braces is the structure's last field, which gives `structSize`.
             let size = call!(self.cupti, cuptiRangeProfilerGetCounterDataSize(CUpti_RangeProfiler_GetCounterDataSize_Params {
                 pRangeProfilerObject: object, pMetricNames: names.pointers.as_mut_ptr(), numMetrics: names.pointers.len(),
                 maxNumOfRanges: ROOM_FOR_RANGES, maxNumRangeTreeNodes: ROOM_FOR_RANGES as u32
@@ -217,6 +230,7 @@ impl Session {
         // SAFETY: the session keeps alive CUPTI's profiler object, and the configuration and data images that it points
         // to.
         unsafe {
+            // In `call!`, the name after the braces is the structure's last field, which gives `structSize`.
             call!(self.cupti, cuptiRangeProfilerStart(CUpti_RangeProfiler_Start_Params {
                 pRangeProfilerObject: self.object as _
             } pRangeProfilerObject))?;
@@ -236,6 +250,7 @@ impl Session {
         // SAFETY: the session keeps alive CUPTI's profiler object, and the configuration and data images that it points
         // to.
         let popped = unsafe {
+            // In `call!`, the name after the braces is the structure's last field, which gives `structSize`.
             call!(self.cupti, cuptiRangeProfilerPopRange(CUpti_RangeProfiler_PopRange_Params {
                 pRangeProfilerObject: self.object as _
             } pRangeProfilerObject))
@@ -255,7 +270,9 @@ impl Session {
         }
         let next_pass = PassPosition { index: stopped.passIndex, nesting_level: stopped.targetNestingLevel as u16 };
         let is_whole = stopped.isAllPassSubmitted != 0;
+        // The counts are copied, so that the caller can undo a later bad pass by going back to this result.
         let partial = Partial::new(self.data.clone(), next_pass, is_whole);
+        // `Session::continues` uses this id to tell whether the next pass would add to a given result.
         self.latest = Some(partial.id);
         Ok(partial)
     }
@@ -266,6 +283,7 @@ impl Session {
         // SAFETY: the session keeps alive CUPTI's profiler object, and the configuration and data images that it points
         // to.
         unsafe {
+            // In `call!`, the name after the braces is the structure's last field, which gives `structSize`.
             call!(self.cupti, cuptiRangeProfilerStop(CUpti_RangeProfiler_Stop_Params {
                 pRangeProfilerObject: self.object as _
             } isAllPassSubmitted))
@@ -274,9 +292,11 @@ impl Session {
 }
 
 impl Drop for Session {
+    /// Disables CUPTI's range profiler, which releases the GPU's counters.
     fn drop(&mut self) {
         // SAFETY: CUPTI's profiler object is still live, and is never used again.
         _ = unsafe {
+            // In `call!`, the name after the braces is the structure's last field, which gives `structSize`.
             call!(self.cupti, cuptiRangeProfilerDisable(CUpti_RangeProfiler_Disable_Params {
                 pRangeProfilerObject: self.object as _
             } pRangeProfilerObject))

@@ -105,6 +105,8 @@ impl Subscription {
     /// Subscribes to CUPTI's callbacks, which attaches CUPTI to the process. Fails if another tool is the subscriber.
     pub fn new(api: ActivityApi) -> Result<Subscription, Error> {
         let mut subscriber = 0;
+        // The state that our callback shares between threads is global, so whatever an earlier subscription left there
+        // is cleared.
         *STATE.lock() = CallbackState::NEW;
         // SAFETY: the callback is a function of this library, which is never unloaded, and it reads no user data.
         unsafe { api.subscribe(&mut subscriber, on_api_call, 0)? };
@@ -114,6 +116,7 @@ impl Subscription {
     /// Enables CUPTI's callbacks for launches, copies and memsets. Callbacks for other calls would only slow the job.
     pub fn follow_submissions(&self) -> Result<(), Error> {
         let mut is_any_followed = false;
+        // Every possible id of a driver function is tried, and `is_submission` picks the wanted ones by name.
         for id in (1..CALLBACK_IDS).filter(|id| self.is_submission(*id)) {
             // SAFETY: the subscriber is valid for as long as `self` lives.
             let outcome = unsafe { self.api.enable_callback(ENABLE, self.subscriber, DRIVER_API, id) };
@@ -152,12 +155,15 @@ impl Subscription {
             // SAFETY: the subscriber is valid until `cuptiFinalize`, which has not been requested yet.
             _ = unsafe { self.api.enable_domain(ENABLE, self.subscriber, domain) };
         }
+        // Setting `finalize_with` is the request: from now on our exit callback calls `cuptiFinalize`, on any thread.
         STATE.lock().finalize_with = Some(self.api);
         call_the_driver();
         // Normally the exit callback of `call_the_driver` has called `cuptiFinalize` by now. If CUPTI made no callback,
         // it is called here.
         finalize_if_requested();
         let mut state = STATE.lock();
+        // Other threads may still be inside `cuptiFinalize`, and `finalizing` counts them. The wait is bounded in case
+        // one is stuck.
         STATE_CHANGED.wait_while_for(&mut state, |state| state.finalizing != 0, LONGEST_HOLD);
         let error = state.finalize_error.take();
         drop(state);
@@ -176,9 +182,10 @@ impl Subscription {
     }
 }
 
-/// CUPTI calls this on the job's threads, at the entry and the exit of their CUDA calls. At the entry, it makes the
-/// thread wait while another thread has a [`HeldSubmissions`] guard. At the exit, it detaches CUPTI if that has been
-/// requested.
+/// CUPTI calls this on the job's threads, at the entry and the exit of their launches, copies and memsets
+/// ("submissions"), and of all CUDA calls once a detach is requested. At the entry, it makes the thread wait while
+/// another thread has a [`HeldSubmissions`] guard, as when that thread flushes CUPTI's records. At the exit, it
+/// detaches CUPTI if that has been requested.
 ///
 /// # Safety
 /// `details` must be the `CUpti_CallbackData` of a driver or runtime call.
@@ -198,9 +205,12 @@ unsafe extern "C" fn on_api_call(_: *mut c_void, _: u32, _: u32, details: *const
 fn enter_submission() {
     let thread = ThreadMark::current();
     let mut state = STATE.lock();
+    // `holder` is the thread that has the guard, and `submitting` has an entry for each call that is under way. A
+    // nested call must not wait, because the holder is itself waiting for the outer call to return.
     let must_wait = |state: &mut CallbackState| {
         state.holder.is_some_and(|holder| holder != thread) && !state.submitting.contains(&thread)
     };
+    // After `LONGEST_HOLD` the holder is taken to be stuck, and this thread goes on.
     STATE_CHANGED.wait_while_for(&mut state, must_wait, LONGEST_HOLD);
     state.submitting.push(thread);
 }
@@ -211,6 +221,8 @@ fn leave_submission() {
     let thread = ThreadMark::current();
     let mut state = STATE.lock();
     if let Some(place) = state.submitting.iter().position(|inside| *inside == thread) {
+        // A nested call has an entry of its own, so only one entry is removed. The notification wakes any thread that
+        // is waiting for all such calls to return.
         state.submitting.swap_remove(place);
         STATE_CHANGED.notify_all();
     }
@@ -220,7 +232,9 @@ fn leave_submission() {
 /// finish is kept.
 fn finalize_if_requested() {
     let mut state = STATE.lock();
+    // `finalize_with` holds the CUPTI to detach, from the request until the first `cuptiFinalize` returns.
     let Some(api) = state.finalize_with else { return };
+    // The thread that requested the detach waits until this count of threads inside `cuptiFinalize` is 0 again.
     state.finalizing += 1;
     drop(state);
     // SAFETY: `cuptiFinalize` takes no argument, and CUPTI expects several threads to call it at once.

@@ -37,9 +37,12 @@ fn install_handlers() {
     }
 }
 
-/// Runs `walk`, which takes the dynamic loader's lock, while no thread forks.
+/// Runs `walk`, which takes the dynamic loader's lock, while no thread forks. A child that was forked meanwhile would
+/// find that lock held, and hang in its next `dlopen`.
 pub fn without_forks<T>(walk: impl FnOnce() -> T) {
     install_handlers();
+    // This waits up to `TIMEOUT` for any fork to end, and then adds 1 to `LOADER_WALKS`. Our `pthread_atfork` handler
+    // makes a new fork wait for that count to be 0.
     wait::enter_unless(&LOADER_WALKS, TIMEOUT, || FORKS_UNDER_WAY.load(SeqCst) != 0);
     walk();
     LOADER_WALKS.fetch_sub(1, SeqCst);
@@ -59,6 +62,7 @@ extern "C" fn in_parent() {
 /// Runs in each forked child. It zeroes the counters of the parent's threads, which the child does not have, and runs
 /// the function given to [`in_each_child`].
 extern "C" fn in_child() {
+    // These count the threads that are inside `fork`, and those that may hold the dynamic loader's lock for us.
     FORKS_UNDER_WAY.store(0, SeqCst);
     LOADER_WALKS.store(0, SeqCst);
     if let Some(reset) = RESET_CHILD.get() {

@@ -26,6 +26,7 @@ pub fn contain<T>(work: impl FnOnce() -> T) -> Option<T> {
     let errno = unsafe { libc::__errno_location() };
     // SAFETY: `errno` points to this thread's own variable.
     let saved = unsafe { *errno };
+    // `fault` warns the user and switches our hooks off.
     let outcome = catch_unwind(AssertUnwindSafe(work)).map_err(|panic| fault(&*panic));
     // SAFETY: `errno` points to this thread's own variable, and `work` cannot have moved us to another thread.
     unsafe { *errno = saved };
@@ -40,6 +41,7 @@ fn fault(panic: &(dyn Any + Send)) {
     }
     let text = panic.downcast_ref::<String>().map(String::as_str).or(panic.downcast_ref::<&str>().copied());
     let text = text.unwrap_or("unknown");
+    // A second panic, while the first is being handled, must not reach the job either.
     _ = catch_unwind(|| {
         log::warn(format_args!("internal fault ({text}); from here on, calls are only forwarded. Please report this"));
         switches::turn_off();

@@ -47,6 +47,7 @@ fn level() -> u8 {
         let word = vars::get(vars::LOG).unwrap_or_else(|| "warn".into());
         let known = LEVELS.iter().position(|level| level.eq_ignore_ascii_case(&word));
         LEVEL.store(known.map_or(WARN, |index| index as u8), Relaxed);
+        // `warn` calls this function again, so the level must be stored before the warning.
         if known.is_none() {
             warn(format_args!("{}: `{word}` is not a level; {}", vars::LOG, spelling::suggest(&word, &LEVELS)));
         }
@@ -61,6 +62,7 @@ fn write(needed: u8, message: Arguments) {
     if level() < needed {
         return;
     }
+    // `spelling::plain` replaces control characters, since a message may quote text from the job.
     let line = format!("rangeshim[{}]: {}\n", std::process::id(), spelling::plain(&message.to_string()));
     // A write raises SIGPIPE if nobody reads standard error, and SIGXFSZ at the limit on file size. Neither may kill
     // the job.
@@ -70,6 +72,7 @@ fn write(needed: u8, message: Arguments) {
         if written >= 0 {
             return;
         }
+        // The signal that the failed write raised is now pending. It is consumed before signals are unblocked.
         match std::io::Error::last_os_error().raw_os_error() {
             Some(libc::EPIPE) => signals::discard(libc::SIGPIPE),
             Some(libc::EFBIG) => signals::discard(libc::SIGXFSZ),

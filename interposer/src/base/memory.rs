@@ -1,7 +1,8 @@
 //! Reads memory of this process that may not be mapped. Linux does the reading, so a bad address gives an error and no
 //! crash.
 
-/// Fills `bytes` from `address`, and says whether all of them could be read.
+/// Fills `bytes` from `address`, and says whether all of them could be read. The address is in this process. Linux does
+/// the copying, so that a bad address gives an error and not a `SIGSEGV`.
 pub fn read(address: usize, bytes: &mut [u8]) -> bool {
     let local = libc::iovec { iov_base: bytes.as_mut_ptr().cast(), iov_len: bytes.len() };
     let remote = libc::iovec { iov_base: address as _, iov_len: bytes.len() };

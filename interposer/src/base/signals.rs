@@ -17,6 +17,8 @@ pub fn blocked<T>(work: impl FnOnce() -> T) -> T {
     // SAFETY: `sigfillset` initialises `mask`, and `pthread_sigmask` then initialises `before`.
     unsafe {
         libc::sigfillset(mask.as_mut_ptr());
+        // `FAULTS` has `SIGSEGV`, `SIGBUS` and the like. If one of those is blocked at a fault, Linux kills the process
+        // without running any handler.
         for fault in FAULTS {
             libc::sigdelset(mask.as_mut_ptr(), fault);
         }

@@ -43,7 +43,9 @@ pub enum WatchReason {
 }
 
 impl WatchReason {
-    /// Returns the amount by which [`LAUNCH_WATCH`] grows when this reason's count grows by one.
+    /// Returns the amount by which [`LAUNCH_WATCH`] grows when this reason's count grows by one. That one word packs a
+    /// count for each reason to look at kernel launches: `Measuring` in bits 1 to 31, and `Capturing` in bits 32 to 61.
+    /// Bit 0 is a flag.
     const fn unit(self) -> usize {
         match self {
             WatchReason::Measuring => 2,
@@ -98,7 +100,8 @@ pub fn set_watching_names(wanted: bool) {
     set_bit(BY_NAME, wanted);
 }
 
-/// Sets or clears one `bit` of [`LAUNCH_WATCH`], and leaves the other bits as they are.
+/// Sets or clears one `bit` of [`LAUNCH_WATCH`], and leaves the other bits as they are. That word holds all the reasons
+/// for which our hooks must look at kernel launches.
 fn set_bit(bit: usize, is_set: bool) {
     if is_set {
         LAUNCH_WATCH.fetch_or(bit, Relaxed);

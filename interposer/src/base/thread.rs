@@ -129,6 +129,7 @@ impl Thread {
         // So that threads seldom use the same group number, each counts from a start of its own. The start is taken
         // from those bits of this struct's address that differ between threads.
         let first_number = (self.id().0 >> 11) as u16;
+        // `groups_ended` counts the outermost groups that the thread has ended, so each group gets the next number.
         self.groups_ended.get().wrapping_add(first_number) | NEVER_ZERO
     }
 
@@ -145,6 +146,8 @@ impl Thread {
     /// Returns whether that count was 0 before.
     #[inline(always)]
     pub fn add_calls(&self, slot: usize, calls: u32) -> bool {
+        // `waiting_slots` has a bit for each rank with unlaunched calls. A launch clears only the bits, so
+        // `calls[slot]` is left over from the last launch if the rank's bit is clear.
         let earlier = if self.waiting_slots.get() & (1 << slot) == 0 { 0 } else { self.calls[slot].get() };
         self.calls[slot].set(earlier.saturating_add(calls));
         self.waiting_slots.set(self.waiting_slots.get() | 1 << slot);

@@ -192,6 +192,7 @@ impl Driver {
 
     /// The context in which this thread's launch on `stream` runs.
     pub fn context_of(&self, stream: Stream) -> Option<Context> {
+        // The handle of a default stream belongs to no context, and means the stream of whichever context is current.
         if stream.is_default() {
             return self.current_context();
         }
@@ -202,6 +203,8 @@ impl Driver {
     /// Returns the context in which work on this stream of this device runs. NCCL switches device by itself, so the
     /// calling thread's current context may be another GPU's, or none.
     pub fn context_at(&self, DeviceStream { stream, device }: DeviceStream) -> Option<Context> {
+        // A stream that the job has created knows its context. A default stream means the current context, if that is
+        // on `device`, and is otherwise taken to mean the device's primary context.
         if !stream.is_default() || self.current_device() == Some(device) {
             return self.context_of(stream);
         }
@@ -232,6 +235,7 @@ impl Driver {
             _ = self.primary_release(device);
             Some(context)
         };
+        // We hook `cuDevicePrimaryCtxRelease`. The `in_driver` flag tells that hook that this release is not the job's.
         Thread::with(|thread| thread.in_driver.during(borrow))
     }
 
@@ -250,10 +254,12 @@ impl Driver {
         self.stream_is_capturing(stream, &mut status).is_ok() && status != 0
     }
 
-    /// The graph that `stream` is being captured into.
+    /// Returns the `CUgraph` that `stream` is being captured into, or `None` if it is not being captured.
     pub fn capture_graph(&self, stream: Stream) -> Option<usize> {
         let mut status = 0;
         let mut graph = 0;
+        // This is `cuStreamGetCaptureInfo_v2`. The capture's id and dependencies are not needed, and a `status` of 0
+        // means no capture.
         self.capture_info(stream, &mut status, &mut 0, &mut graph, 0, 0).ok()?;
         (status != 0 && graph != 0).then_some(graph)
     }
@@ -339,6 +345,7 @@ impl Driver {
     /// accepted that. `work` must not call CUDA, and must end soon.
     pub fn run_on_host<Work: FnOnce() + Send + 'static>(&self, stream: Stream, work: Work) -> bool {
         unsafe extern "C" fn run<Work: FnOnce()>(work: *mut c_void) {
+            // `guard::contain` calls the boxed closure, and keeps a panic from unwinding into the driver.
             // SAFETY: `work` is the box that `run_on_host` has passed to the driver, which calls a host function at
             // most once.
             guard::contain(unsafe { Box::from_raw(work.cast::<Work>()) });
@@ -370,6 +377,7 @@ impl Driver {
     pub fn beside_captures<T>(&self, work: impl FnOnce() -> T) -> T {
         const RELAXED: c_int = 2;
         let mut mode = RELAXED;
+        // The exchange leaves the thread's previous mode in `mode`, so the second exchange restores that mode.
         let changed = self.exchange_capture_mode(&mut mode).is_ok();
         let result = work();
         if changed {
@@ -382,6 +390,8 @@ impl Driver {
     /// before CUDA 12.3.
     pub fn with_kernel_name<T>(&self, function: Function, work: impl FnOnce(Option<&str>) -> T) -> T {
         let mut name = std::ptr::null();
+        // The handle may be a `CUfunction` or a `CUkernel`, and each type has its own call for the name. `kinds_of`
+        // lists the types that are safe to try.
         let known = kernel_kinds::kinds_of(function).iter().any(|kind| match kind {
             HandleKind::Function => self.func_get_name(&mut name, function).is_ok(),
             HandleKind::Kernel => self.kernel_get_name(&mut name, function).is_ok(),

@@ -35,6 +35,7 @@ pub fn kinds_of(function: Function) -> &'static [HandleKind] {
     if !profilers::under_ncu() {
         return &[HandleKind::Function, HandleKind::Kernel];
     }
+    // `KINDS` records whether the driver gave each handle to the job as a `CUfunction` or as a `CUkernel`.
     match KINDS.lock().get(&function.0) {
         Some(HandleKind::Function) => &[HandleKind::Function],
         Some(HandleKind::Kernel) => &[HandleKind::Kernel],

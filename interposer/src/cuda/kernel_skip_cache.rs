@@ -75,6 +75,8 @@ impl CacheEntry {
     /// Records in the cache that no selector matches this kernel, so that its later launches are only forwarded to the
     /// driver. If its cache set is full, another kernel is evicted.
     pub fn mark_skippable(&self) {
+        // `self.set` is the few slots (ways) in which this kernel may be cached, and `self.entry` is its key. A free
+        // slot holds 0. The global count `EVICTIONS` picks the slot to overwrite, round robin.
         if self.matching_ways().next().is_none() {
             let free = self.set.iter().find(|way| way.load(Relaxed) == 0);
             let way = free.unwrap_or_else(|| &self.set[EVICTIONS.fetch_add(1, Relaxed) % WAYS]);

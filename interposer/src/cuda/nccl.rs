@@ -85,10 +85,13 @@ pub fn is_in_progress(handle: usize, nccl_address: usize) -> bool {
 /// `nccl_address`. Returns that `int` if the call succeeds.
 fn query(name: &CStr, handle: usize, nccl_address: usize) -> Option<c_int> {
     type Query = unsafe extern "C" fn(usize, &mut c_int) -> NcclResult;
+    // The function is taken from the library that contains `nccl_address`, or else from the library to which the
+    // dynamic linker would bind a call from there.
     let function = scope::function_beside(name, nccl_address).or_else(|| scope::linked_target(name, nccl_address))?;
     let mut value = 0;
     // SAFETY: every `name` that this module passes has the signature `Query`. The communicator is live: either the job
     // is about to use it itself, or our caller holds `Process::query_lock`, which keeps it from being destroyed.
     let call = || unsafe { std::mem::transmute::<usize, Query>(function)(handle, &mut value) };
+    // The `in_nccl` flag tells our hooks that any NCCL calls which NCCL makes meanwhile are not the job's.
     (Thread::with(|thread| thread.in_nccl.during(call)) == NcclResult::SUCCESS).then_some(value)
 }

@@ -24,7 +24,8 @@ pub struct Claim(#[allow(dead_code, reason = "dropping it releases the lock")] O
 
 impl Claim {
     /// Takes the file lock for the rank number in `identity`, or with `by_node` for its local rank on this host. If
-    /// another process has the lock, the error is a sentence that names both processes.
+    /// another process has the lock, the error is a sentence that names both processes. The lock keeps two processes
+    /// from both being profiled as one rank, which would hang Nsight Compute. It is held until the result is dropped.
     pub fn take(directory: &Path, identity: &Identity, by_node: bool) -> Result<Claim, String> {
         let origin = origin::now();
         let (rank, name) = match by_node {
@@ -34,6 +35,7 @@ impl Claim {
             ),
             false => (format!("rank {}", identity.rank), format!("rank-{}", identity.rank)),
         };
+        // `identity.source` says where the rank number came from, such as a launcher's environment variable.
         let me = format!("{} (pid {} on {}, by {})", origin.program, origin.pid, origin.host, identity.source);
         match lock(&directory.join(format!(".{name}.claim")), &me) {
             Ok(LockAttempt::Taken(file)) => Ok(Claim(Some(file))),
@@ -42,6 +44,7 @@ impl Claim {
                 holder(file),
                 vars::RANK
             )),
+            // If the file cannot be locked at all, as on a file system without locks, the rank goes on unprotected.
             Err(error) => {
                 log::info(format_args!("{rank} could not be claimed: {error}"));
                 Ok(Claim(None))
@@ -64,12 +67,16 @@ impl GpuClaim {
     /// Reserves the counters of the GPU with this `uuid`, through a lock file in `directory`. Returns `None` if another
     /// rank that uses the same directory has them.
     pub fn take(directory: &Path, uuid: Option<u128>) -> Option<GpuClaim> {
+        // A POSIX record lock belongs to the whole process, so the list `CLAIMED_GPUS` keeps this process's own ranks
+        // apart, and the lock file keeps other processes off.
         let mut claimed = CLAIMED_GPUS.lock();
         if claimed.contains(&uuid) {
             return None;
         }
         claimed.push(uuid);
         drop(claimed);
+        // The claim is made before the file is locked, so that an early return drops it, which takes the GPU off the
+        // list again.
         let mut claim = GpuClaim { uuid, file: None };
         match uuid.map(|uuid| lock(&directory.join(format!(".gpu-{uuid:032x}.claim")), "")) {
             Some(Ok(LockAttempt::Taken(file))) => claim.file = Some(file),
@@ -105,6 +112,8 @@ fn lock(path: &Path, me: &str) -> io::Result<LockAttempt> {
     let whole = libc::flock { l_type: libc::F_WRLCK as _, ..unsafe { std::mem::zeroed() } };
     // SAFETY: the descriptor is open, and `F_SETLK` takes a pointer to a `flock`.
     if unsafe { libc::fcntl(file.as_raw_fd(), libc::F_SETLK, &whole) } == 0 {
+        // An earlier holder's text is replaced. `check_length` skips a write past `RLIMIT_FSIZE`, whose `SIGXFSZ` would
+        // kill the job. The lock holds even if the write fails.
         _ = file.set_len(0).and(size_limit::check_length(me.len())).and_then(|()| file.write_all(me.as_bytes()));
         return Ok(LockAttempt::Taken(file));
     }

@@ -4,14 +4,17 @@ use std::fs;
 
 use rangeshim_protocol::journal::{self, Origin};
 
-/// Describes this process for the header of a file that it is about to make. `started` is the present time.
+/// Describes this process for the header of a file that it is about to make. `started` is the present time, in
+/// nanoseconds since the Unix epoch.
 pub fn now() -> Origin {
+    // Slashes are replaced because the host's name becomes part of file names.
     let line = |path: &str| fs::read_to_string(path).map_or("unknown".into(), |text| text.trim().replace('/', "_"));
     Origin {
         host: line("/proc/sys/kernel/hostname"),
         pid: std::process::id(),
         program: line("/proc/self/comm"),
         started: journal::now(),
+        // The caller sets this to the path of a node-local file, if the run directory gets only copies of that file.
         original: None,
     }
 }

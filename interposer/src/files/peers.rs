@@ -49,6 +49,7 @@ pub struct NodeJournal {
 /// rank's memory-mapped journal: its folder is the one searched, and it is included in the result.
 pub fn journals_on_this_node(own_file: &Path) -> Vec<NodeJournal> {
     let mut files = own_file.parent().and_then(|folder| journal::files_in(folder).ok()).unwrap_or_default();
+    // A journal's file name has its host's name, followed by a dash. Other nodes may write to the same folder.
     let host = origin::now().host + "-";
     files.retain(|file| file.file_name().is_some_and(|name| name.to_string_lossy().contains(&host)));
     let read = |file: PathBuf| Some(NodeJournal { journal: journal::read_with(&file, Calls::None).ok()?, file });
@@ -69,6 +70,8 @@ pub fn journals_of_running_processes(run: &Path) -> Vec<Snapshot> {
         return Vec::new();
     }
     let here = Machine::this();
+    // A pid identifies this process only if the journal comes from this machine and pid namespace, which `here.has`
+    // checks.
     let is_own = |journal: &Snapshot| journal.origin.pid == std::process::id() && here.has(&journal.process());
     let journals = files.iter().filter_map(|file| journal::read(file).ok());
     journals.filter(|journal| !is_own(journal) && Life::of(journal, &here).is_running()).collect()
@@ -84,13 +87,16 @@ pub fn agree_on_start(run: &Path, serial: u64, comm_id: u64, proposal: u64) -> u
     let post_and_read = || {
         let origin = origin::now();
         let number = proposal.to_string();
+        // A write past `RLIMIT_FSIZE` would kill the job with `SIGXFSZ`.
         size_limit::check_length(number.len()).ok()?;
         let draft = folder.join(format!("{}-{}.partial", origin.host, origin.pid));
         fs::create_dir_all(&folder).and_then(|()| fs::write(&draft, number)).ok()?;
+        // The link fails if another rank has made `file` first. Either way, `file` then holds the winning number.
         _ = fs::hard_link(&draft, &file);
         _ = fs::remove_file(draft);
         read()
     };
+    // If the run directory cannot be used, this rank goes by its own proposal.
     read().or_else(post_and_read).unwrap_or(proposal)
 }
 
@@ -102,10 +108,12 @@ pub struct WindowNotice {
 }
 
 impl WindowNotice {
+    /// Prepares to read and write the file in which rank 0 announces which few steps (the window) all ranks must trace.
     /// `traces` is the folder in the run directory that holds the files of `rangeshim explain`.
     pub fn in_folder(traces: &Path) -> WindowNotice {
         WindowNotice {
             traces: traces.into(),
+            // The file is read when `stat` shows a change, and in any case once in `LOOKS_FOR_EACH_READ` polls.
             watched: WatchedFile::new(traces.join(trace::CURRENT), LOOKS_FOR_EACH_READ),
         }
     }
@@ -126,6 +134,7 @@ impl WindowNotice {
         if window.state != State::Open {
             files::write_json(&window.file_in(&self.traces), window, size_limit::largest_file())?;
         }
+        // All processes poll the file `CURRENT`. The last argument keeps the write within `RLIMIT_FSIZE`.
         files::write_json(&self.traces.join(trace::CURRENT), window, size_limit::largest_file())
     }
 }

@@ -63,12 +63,15 @@ impl Store {
                 Err(error) => warn_once!("no journal can be kept in {}: {error}", directory.display()),
             }
         }
+        // A journal in memory keeps counts only, and has room for 0 records of calls. It is not `shared` with other
+        // processes, and has no `mirror` (a copy on a network file system).
         let journal = Box::leak(Journal::in_memory(0)?);
         Some(Store { journal, shared: false, file: None, mirror: Mutex::default(), copies_all_calls: false.into() })
     }
 
-    /// Makes a journal file and maps it. If `directory` is not on a local file system, the mapped file lies in a local
-    /// scratch folder, and `directory` gets copies.
+    /// Makes the file of a rank's journal, with room to record `calls` NCCL calls, and maps it. If `directory` is not
+    /// on a local file system, the mapped file lies in a local scratch folder, and `directory` gets copies. A mapped
+    /// network file could stall the job, or kill it with `SIGBUS`.
     fn on_disk(directory: &Path, calls: usize) -> io::Result<Store> {
         static JOURNALS: AtomicUsize = AtomicUsize::new(0);
         fs::create_dir_all(directory)?;
@@ -86,6 +89,8 @@ impl Store {
             let scratch = scratch.ok_or_else(|| io::Error::other("this node has no local folder to map it in"))?;
             origin.original = Some(scratch.join(format!("rangeshim-{name}")));
         }
+        // `origin.original` is the scratch file, and is set only if `directory` is not local. A `Mirror` then copies
+        // that file to `path`.
         let file = origin.original.as_ref().unwrap_or(&path).clone();
         let journal = create(&file, &origin, calls)?;
         let mirror = origin.original.map(|original| Mirror::new(original, path)).transpose()?;
@@ -117,7 +122,10 @@ impl Store {
 
     /// Copies the rank's node-local journal file to the run directory, if that directory is on a network file system.
     pub fn publish(&self) {
+        // `After(0)` copies every call that the journal still holds, and `Latest` only as many as a journal holds by
+        // default.
         let calls = if self.copies_all_calls.load(Relaxed) { Calls::After(0) } else { Calls::Latest };
+        // There is a `mirror` only if the run directory is on a network file system.
         if let Some(mirror) = self.mirror.lock().as_mut()
             && let Err(error) = mirror.publish(calls)
         {
@@ -135,6 +143,7 @@ impl Store {
         // Copying as soon as an eighth of the ring buffer holds uncopied calls leaves a wide margin for a burst of
         // calls.
         let most_uncopied = capacity as u64 / 8;
+        // `logged` counts all calls so far, and `mirror.logged` is what that count was at the last copy.
         let is_filling = |mirror: &Mirror| logged.saturating_sub(mirror.logged) >= most_uncopied;
         let is_read_whole = capacity > Journal::DEFAULT_CALLS && self.copies_all_calls.load(Relaxed);
         if is_read_whole && self.mirror.lock().as_ref().is_some_and(is_filling) {
@@ -146,6 +155,8 @@ impl Store {
     /// file is copied there a last time, and then removed.
     pub fn finish(&self) {
         self.journal.set_exited();
+        // Taking the `mirror` ends all later copying. `After(0)` copies every call that the journal still holds. If the
+        // copy fails, the node-local file is kept, since it alone is complete.
         if let Some(mut mirror) = self.mirror.lock().take()
             && mirror.publish(Calls::After(0)).is_ok()
         {
@@ -156,6 +167,8 @@ impl Store {
 
 impl Mirror {
     /// Prepares to copy the mapped file `original` to `copy`, and locks the original for as long as this process lives.
+    /// The lock tells a `rangeshim` command that the file is still in use, even from another pid namespace. `logged`
+    /// will count the NCCL calls that had been recorded at the last copy.
     fn new(original: PathBuf, copy: PathBuf) -> io::Result<Mirror> {
         let lock = File::open(&original)?;
         // SAFETY: the descriptor is open. Nobody else has a lock on a file that is this new.
@@ -167,6 +180,7 @@ impl Mirror {
     /// the recorded NCCL calls the copy holds.
     fn publish(&mut self, calls: Calls) -> io::Result<()> {
         let mut journal = journal::copy_with(&self.original, calls).map_err(io::Error::other)?;
+        // The copy is stamped with the time, so that readers know that it says nothing about later events.
         journal.set_copied(journal::now());
         let partial = self.copy.with_extension("partial");
         write_sparse(&partial, journal.bytes())?;
@@ -179,6 +193,7 @@ impl Mirror {
 /// Writes `bytes` as a sparse file. Most of a journal is zeros, which need not cross the network.
 fn write_sparse(path: &Path, bytes: &[u8]) -> io::Result<()> {
     const BLOCK: usize = 4 << 10;
+    // A file longer than `RLIMIT_FSIZE` would kill the job with `SIGXFSZ`.
     size_limit::check_length(bytes.len())?;
     let file = File::create(path)?;
     file.set_len(bytes.len() as u64)?;
@@ -187,11 +202,13 @@ fn write_sparse(path: &Path, bytes: &[u8]) -> io::Result<()> {
 }
 
 /// Creates a rank's journal file and maps it. The file gets the name `path` only once its header is written, so that no
-/// reader sees a blank journal.
+/// reader sees a blank journal. The journal has room to record `calls` NCCL calls.
 fn create(path: &Path, origin: &Origin, calls: usize) -> io::Result<&'static Journal> {
     let partial = path.with_extension("partial");
     let file = File::options().read(true).write(true).create_new(true).open(&partial)?;
     let made = map(&file, Journal::bytes_for(calls)).and_then(|journal| {
+        // `begin` writes the header. `begin_pulse` writes the first heartbeat, by which readers tell that the process
+        // is alive, with how often the job has been restarted.
         journal.begin(origin);
         journal.begin_pulse(Machine::this().id, restarts(), clock::uptime());
         fs::rename(&partial, path).map(|()| journal)
@@ -204,6 +221,7 @@ fn create(path: &Path, origin: &Origin, calls: usize) -> io::Result<&'static Jou
 
 /// Gives the empty `file` this `length`, and maps it as a rank's journal. The mapping is never unmapped.
 fn map(file: &File, length: usize) -> io::Result<&'static Journal> {
+    // A file longer than `RLIMIT_FSIZE` would kill the job with `SIGXFSZ`.
     size_limit::check_length(length)?;
     // Disk blocks are reserved now. Otherwise, if the disk filled up later, a hook's write to the mapping would raise
     // `SIGBUS`.
@@ -217,6 +235,7 @@ fn map(file: &File, length: usize) -> io::Result<&'static Journal> {
     match unsafe { libc::mmap(std::ptr::null_mut(), length, protection, libc::MAP_SHARED, file.as_raw_fd(), 0) } {
         libc::MAP_FAILED => Err(io::Error::last_os_error()),
         address => {
+            // If someone truncates the file, our `SIGBUS` handler puts zeroed memory here, and the job lives on.
             truncation::guard(address as usize, length);
             // SAFETY: the mapping has `length` bytes, is never unmapped, and has no other reference. A `Journal`
             // consists only of atomics, so any thread may write it.

@@ -44,7 +44,9 @@ impl JobsAction {
     const TAKES_INFO: usize = 1 << 63;
     const FOR_ONE_USE: usize = 1 << 62;
 
-    /// Unpacks the job's action from [`JOBS_ACTION`].
+    /// Returns the job's own action for `SIGBUS`, which our handler has replaced. [`JOBS_ACTION`] packs it into one
+    /// word, so that a signal handler can read it without a lock. The top two bits stand for `SA_SIGINFO` and
+    /// `SA_RESETHAND`, and the rest is the handler's address.
     fn load() -> JobsAction {
         let word = JOBS_ACTION.load(SeqCst);
         JobsAction {
@@ -69,9 +71,13 @@ fn our_handler() -> usize {
 /// Protects the mapping at `start` against truncation of its file: on a `SIGBUS` there, our handler replaces it with
 /// zeroed memory. So the mapping must never be unmapped, and all zeros must be valid contents for it.
 pub fn guard(start: usize, length: usize) {
+    // The mapping takes the next free entry of `MAPPINGS`, the fixed table that the handler searches. If the table is
+    // full, the mapping stays unprotected.
     let Some([its_start, its_length]) = MAPPINGS.get(MAPPED.fetch_add(1, SeqCst)) else { return };
     its_start.store(start, SeqCst);
     its_length.store(length, SeqCst);
+    // At this process's first mapping, `stay_in_front` installs our `SIGBUS` handler. A pid is kept and not a flag, so
+    // that a forked child does not count as its parent.
     if GUARDED_PROCESS.swap(std::process::id(), SeqCst) != std::process::id() {
         stay_in_front();
     }
@@ -99,6 +105,8 @@ pub fn is_in_front() -> bool {
 /// Installs our `SIGBUS` handler, and saves the action that it replaces so that other signals can be passed on to that.
 /// Does nothing unless this process has mapped a journal file.
 pub fn stay_in_front() {
+    // The pid is compared because a child of `vfork` shares this memory, and must not overwrite the action that its
+    // parent has saved.
     if GUARDED_PROCESS.load(SeqCst) != std::process::id() {
         return;
     }
@@ -106,6 +114,8 @@ pub fn stay_in_front() {
     if action.sa_sigaction != our_handler() {
         JobsAction::store(&action);
         action.sa_sigaction = our_handler();
+        // Our handler needs the fault's address, and must stay installed after a signal. The job's signal mask and its
+        // other flags are kept.
         action.sa_flags = (action.sa_flags | libc::SA_SIGINFO) & !libc::SA_RESETHAND;
         // SAFETY: the handler has the signature that `SA_SIGINFO` asks for.
         unsafe { signal_functions::sigaction(libc::SIGBUS, &action, std::ptr::null_mut()) };
@@ -123,15 +133,18 @@ pub fn show_jobs_action(action: &mut libc::sigaction) {
     if action.sa_sigaction == our_handler() {
         let jobs = JobsAction::load();
         action.sa_sigaction = jobs.handler;
+        // Installing our handler set `SA_SIGINFO` and cleared `SA_RESETHAND`, so both are put back as the job had them.
         action.sa_flags &= if jobs.takes_info { !0 } else { !libc::SA_SIGINFO };
         action.sa_flags |= if jobs.is_for_one_use { libc::SA_RESETHAND } else { 0 };
     }
 }
 
 /// Maps zeroed memory over the mapped journal file that contains `address`. Returns false if no journal contains it, or
-/// if the mapping fails.
+/// if the mapping fails. Our `SIGBUS` handler calls this after the file has been truncated, so that the faulting access
+/// succeeds when it is retried.
 fn blank_journal_at(address: usize) -> bool {
     let mut mappings = MAPPINGS.iter().map(|[start, length]| (start.load(SeqCst), length.load(SeqCst)));
+    // An address below `start` wraps to a huge number, so one comparison checks both bounds.
     let Some((start, length)) = mappings.find(|(start, length)| address.wrapping_sub(*start) < *length) else {
         return false;
     };
@@ -139,6 +152,7 @@ fn blank_journal_at(address: usize) -> bool {
     // SAFETY: only the mapping of one of our journal files is replaced, and all zeros are a valid `Journal`. Every
     // thread has an `errno`.
     unsafe {
+        // A signal handler must leave `errno` as the interrupted code had it.
         let errno = *libc::__errno_location();
         let blank = libc::mmap(start as *mut c_void, length, libc::PROT_READ | libc::PROT_WRITE, flags, -1, 0);
         *libc::__errno_location() = errno;
@@ -171,6 +185,7 @@ extern "C" fn handle(signal: c_int, info: *mut libc::siginfo_t, context: *mut c_
                 }
             }
             handler => {
+                // If the job asked for `SA_RESETHAND`, its saved action goes back to the default, as under Linux.
                 if jobs.is_for_one_use {
                     JOBS_ACTION.store(libc::SIG_DFL, SeqCst);
                 }

@@ -44,12 +44,15 @@ impl WatchedFile {
             changed_nanoseconds: file.ctime_nsec(),
         });
         let has_changed = std::mem::replace(&mut self.attributes, now) != now;
+        // `stat` can miss a change, as when NFS shows stale attributes. So this countdown forces a read once in
+        // `looks_for_each_read` polls.
         self.looks_until_read = self.looks_until_read.saturating_sub(1);
         if !has_changed && self.looks_until_read != 0 {
             return None;
         }
         let outcome = read(&self.path);
         let has_content = now.is_some_and(|file| file.length != 0);
+        // A countdown of 0 makes the next poll read the file again.
         self.looks_until_read = if outcome.is_err() && has_content { 0 } else { self.looks_for_each_read };
         Some(outcome)
     }

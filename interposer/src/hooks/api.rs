@@ -11,8 +11,8 @@ use crate::control::{arming, startup};
 const OK: c_int = 0;
 const INVALID: c_int = 2;
 
-/// Implements `rangeshim_arm`: replaces the process's selectors with `selectors`. Returns `INVALID` if they cannot be
-/// parsed.
+/// Implements `rangeshim_arm`, by which the job itself replaces the process's selectors (the rules that say which NCCL
+/// calls to profile) with `selectors`. Returns `INVALID` if they cannot be parsed, or if our code panics.
 ///
 /// # Safety
 /// `selectors` must be null or a C string.
@@ -22,6 +22,7 @@ unsafe extern "C" fn rangeshim_v1_arm(selectors: *const c_char) -> c_int {
     let text = if selectors.is_null() { c"" } else { unsafe { CStr::from_ptr(selectors) } };
     let armed = guard::contain(|| match text.to_string_lossy().parse() {
         Ok(selection) => {
+            // `startup::process` starts the library if this is its first use.
             arming::arm(startup::process(), selection);
             OK
         }

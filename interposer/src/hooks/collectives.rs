@@ -102,6 +102,8 @@ macro_rules! define_hooks {
                     // SAFETY: our caller vouches that `HOOK.real(INDEX)` is the real function, and for the arguments.
                     let forward = || unsafe { call(HOOK.real(INDEX), $($argument),*) };
                     let request = request($($argument),*);
+                    // Either function returns `None`, without calling `forward`, if the call is not one that it can
+                    // handle.
                     let result = if DETAILED { calls::forward_journaled(request, forward) } else { calls::forward_counting_op(request, forward) };
                     // SAFETY: our caller vouches that `HOOK.real(INDEX)` is the real function, and for the arguments.
                     result.unwrap_or_else(|| unsafe { grouped_fast_path::<INDEX>($($argument),*) })
@@ -114,6 +116,8 @@ macro_rules! define_hooks {
                 unsafe extern "C-unwind" fn grouped_fast_path<const INDEX: usize>($($argument: $type),*) -> NcclResult {
                     // SAFETY: our caller vouches that `HOOK.real(INDEX)` is the real function, and for the arguments.
                     let forward = || unsafe { call(HOOK.real(INDEX), $($argument),*) };
+                    // `forward_grouped` records the call and runs `forward`. It returns `None`, having done neither, if
+                    // the call is not one that it can handle. `INDEX` says which loaded copy of NCCL gets the call.
                     let result = calls::forward_grouped(request($($argument),*), forward);
                     // SAFETY: our caller vouches that `HOOK.real(INDEX)` is the real function, and for the arguments.
                     result.unwrap_or_else(|| unsafe { general_path::<INDEX>($($argument),*) })
@@ -148,14 +152,21 @@ mod async_error {
     /// calls from NCCL are set to jump straight to the real function from then on. That lasts until there is a sign
     /// that the job uses non-blocking communicators, whose polls our hook must see.
     extern "C" fn route(handle: usize, _: usize, caller: usize) -> Route {
+        // For a communicator that we do not know, only the return address `caller` tells which copy of NCCL is meant.
         let Some(comm) = comm::find(handle) else { return linked::route(&HOOK, caller, linked::Shortcut::Never) };
+        // `comm.copy` is the address range of the libnccl that made the communicator.
         let is_called_by_nccl = comm.copy.contains(&caller);
+        // The export caches a direct jump (a shortcut) for one library's calls. `has_caller` says that it has one
+        // already.
         if is_called_by_nccl && !HOOK.shortcuts.has_caller() && !nonblocking::is_expected() {
+            // `open_for` checks `holds` after storing the jump, in case another thread has just made the jump invalid.
             let holds = || comm::find(handle).is_some() && !nonblocking::is_expected();
             if let Some(real) = linked::real(&HOOK, comm.nccl_address) {
                 guard::contain(|| HOOK.shortcuts.open_for(comm.copy.clone(), real, holds));
             }
         }
+        // This call itself goes to our hook's entry point (thunk) for that libnccl, which the communicator caches. If
+        // no library has the real function, the caller gets an error code.
         let thunk = comm.target(EntryPoint::ncclCommGetAsyncError, || linked::thunk(&HOOK, comm.nccl_address));
         thunk.map_or(Route::answer(linked::NCCL_MISSING.0 as usize), Route::jump)
     }
@@ -165,7 +176,10 @@ mod async_error {
 /// of NCCL that made the communicator `handle`. If the process has only one copy, later calls to the export are set to
 /// jump straight to that thunk.
 fn thunk_for(hook: &'static Hook, entry_point: EntryPoint, handle: usize) -> Option<usize> {
+    // A communicator that we do not know goes to the NCCL that the dynamic linker would have chosen.
     let Some(comm) = comm::find(handle) else { return linked::thunk(hook, linked::UNKNOWN_CALLER) };
+    // The communicator caches a thunk for each NCCL function, and `entry_point` names the function. The closure runs
+    // only if none is cached yet.
     let thunk = comm.target(entry_point, || linked::thunk(hook, comm.nccl_address))?;
     comm.rank.process.nccl_copies.if_only_one(|| hook.shortcuts.open_for_all(thunk));
     Some(thunk)

@@ -37,6 +37,7 @@ impl ConfigPointer {
     /// Returns what we use of the job's `ncclConfig_t`, or `None` if the job passed null. The name is read only if the
     /// structure is from a version of NCCL that has one.
     fn read(self) -> Option<CommConfig> {
+        // `NCCL_CONFIG_INITIALIZER` writes this number and NCCL's version. The field `name` came with 2.27.0.
         const MAGIC: u32 = 0xcafe_beef;
         const NAMED_SINCE: u32 = 22_700;
         let config = Some(self.0).filter(|config| !config.is_null())?;

@@ -18,15 +18,20 @@ trampoline!(dlsym, route);
 unsafe extern "C" fn route(handle: *mut c_void, name: *const c_char, caller: usize) -> Route {
     // SAFETY: `dlsym`'s caller passes a C string.
     let name = if name.is_null() { c"" } else { unsafe { CStr::from_ptr(name) } };
+    // We export no plugin symbol, since that would hide a plugin of the job's. Instead we answer here when NCCL looks
+    // for the symbol in this library's own `handle`, after we have offered the library as its plugin.
     if let Some(plugin) = plugin::by_symbol(name)
         && plugin_slot::is_offered_as(handle)
     {
+        // A successful `dlsym` leaves no message for `dlerror`.
         dlsym::clear_error();
         return Route::answer(plugin);
     }
     let hook = by_symbol(name);
     // SAFETY: the handle is the one that `dlsym`'s caller vouches for.
     let answer = hook.and_then(|hook| guard::contain(|| unsafe { answers::answer(hook, handle, caller) }).flatten());
+    // If we have no answer, as for a name that we do not hook, the real `dlsym` gets the call. We jump there, because
+    // glibc resolves `RTLD_NEXT` and `RTLD_DEFAULT` by the return address.
     answer.map_or_else(|| Route::jump(dlsym::next() as usize), Route::answer)
 }
 

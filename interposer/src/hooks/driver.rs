@@ -213,11 +213,13 @@ fn hook_for_request(name: &[u8], version: c_int, flags: u64) -> Option<&'static 
         | (b"cuStreamDestroy" | b"cuCtxDestroy", 4_000..) => b"_v2",
         _ => b"",
     };
+    // `find` looks for the hook whose name is exactly `name`, then `revision`, and then `form`.
     let find = |form: &[u8]| {
         let suffix = |hook: &Hook| hook.name.to_bytes().strip_prefix(name)?.strip_prefix(revision);
         HOOKS.iter().copied().find(|hook| suffix(hook) == Some(form))
     };
     let per_thread_form = if flags & PER_THREAD_FLAG != 0 { find(b"_ptsz") } else { None };
+    // Many functions have no `_ptsz` form. Their plain form then serves, whatever the flags say.
     per_thread_form.or_else(|| find(b""))
 }
 

@@ -31,6 +31,7 @@ pub enum Shortcut {
 /// a weak reference can call our export even if no library has the function; the result is then `None`, with a warning.
 #[cold]
 pub fn real(hook: &Hook, caller: usize) -> Option<usize> {
+    // `guard::contain` turns a panic into `None`, which the final `?` passes on.
     guard::contain(|| {
         let real = scope::linked_target(hook.name, caller);
         if real.is_none() {
@@ -68,6 +69,8 @@ thread_local! {
 /// caller's address decides, since two of the job's plugins may each bring their own NCCL. The result is cached only
 /// until any communicator ends, because NCCL may be unloaded after that.
 pub fn route(hook: &'static Hook, caller: usize, shortcut: Shortcut) -> Route {
+    // `generation` changes whenever a communicator ends, so it tells whether a cached result is still valid. It is
+    // `None` while no communicator is alive. NCCL may then be unloaded at any time, so no result is cached.
     let generation = comm::generation();
     let fits = |known: &CachedRoute| {
         std::ptr::eq(known.hook, hook)
@@ -79,10 +82,14 @@ pub fn route(hook: &'static Hook, caller: usize, shortcut: Shortcut) -> Route {
     }
     let Some(real) = real(hook, caller) else { return Route::answer(NCCL_MISSING.0 as usize) };
     let thunk = guard::contain(|| {
+        // A thunk is an entry point that runs our hook and then forwards to `real`.
         let thunk = hook.wrap(real);
         let callers_object = scope::object_extent(caller);
         // Code that was generated at run time is in no loaded object, so its result holds for this one address only.
         let callers = if callers_object.is_empty() { caller..caller + 1 } else { callers_object };
+        // There are two caches. `open_for` lets the export's assembly send one library's calls straight to the thunk,
+        // unless the closure finds that a communicator has ended meanwhile. `cache_route` serves other libraries, for
+        // this thread only.
         if shortcut == Shortcut::ForFirstCaller && generation.is_some() {
             hook.shortcuts.open_for(callers.clone(), thunk, || comm::generation() == generation);
         }
@@ -95,13 +102,16 @@ pub fn route(hook: &'static Hook, caller: usize, shortcut: Shortcut) -> Route {
         }));
         thunk
     });
+    // `thunk` is `None` only if our code has panicked, and the call then goes straight to NCCL.
     Route::jump(thunk.unwrap_or(real))
 }
 
-/// Puts `route` at the front of this thread's `CACHED_ROUTES`, and drops the oldest entry.
+/// Puts `route` at the front of this thread's `CACHED_ROUTES`, and drops the oldest entry. That array remembers which
+/// copy of NCCL gets the calls from each calling library.
 fn cache_route(route: Option<CachedRoute>) {
     let mut newer = route;
     CACHED_ROUTES.with(|routes| {
+        // Each cell takes the value of the cell before it, so all entries move back by one.
         for cell in routes {
             newer = cell.replace(newer);
         }

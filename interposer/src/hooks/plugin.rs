@@ -97,7 +97,10 @@ extern "C" fn init_v5(
     _: Ptr,
 ) -> c_int {
     *context = nranks as Ptr;
+    // `events` is NCCL's mask of the event types that the plugin wants.
     events.store(COLLECTIVE.into(), Relaxed);
+    // NCCL has now loaded the plugin, so the `NCCL_PROFILER_PLUGIN` that we set is removed. Child processes then do not
+    // inherit it.
     guard::contain(plugin_slot::withdraw_variable);
     SUCCESS
 }
@@ -122,6 +125,8 @@ unsafe extern "C" fn start_event<Type: Copy + Into<u64>>(
     let event = unsafe { &*event };
     // SAFETY: the string fields in NCCL's description of a collective are null or static C strings.
     let text = |name: *const c_char| unsafe { name.as_ref().and_then(|_| CStr::from_ptr(name).to_str().ok()) };
+    // `nranks` is the plugin's context pointer, in which our `init` has stored the communicator's size. A `Shape` is
+    // that size and this rank's number.
     let describe = || {
         let op = Op::parse(text(event.function)?)?;
         let shape = Shape::new(nranks as c_int, event.rank)?;
@@ -137,6 +142,8 @@ unsafe extern "C" fn start_event<Type: Copy + Into<u64>>(
             choice: Choice { algorithm, protocol, channels: event.channels.into() },
         })
     };
+    // `report` finds the recorded NCCL call that enqueued this collective, and adds the choice to it. It runs
+    // `describe` only if some call is waiting for a choice.
     guard::contain(|| choices::report(describe));
     SUCCESS
 }

@@ -14,6 +14,8 @@ use crate::loader::signal_functions::{self, SignalFunction};
 /// The arguments must be valid for the C library's `sigaction`.
 #[unsafe(no_mangle)]
 unsafe extern "C" fn sigaction(number: c_int, new: *const libc::sigaction, old: *mut libc::sigaction) -> c_int {
+    // Our `SIGBUS` handler keeps the job alive if a file that we have mapped is truncated. "In front" means that it is
+    // the handler installed with Linux.
     let was_in_front = number == libc::SIGBUS && truncation::is_in_front();
     // SAFETY: these are the job's own arguments.
     let result = unsafe { signal_functions::sigaction(number, new, old) };
@@ -55,6 +57,8 @@ fn after_signal(number: c_int, old: usize) -> usize {
     if number != libc::SIGBUS || !truncation::is_our_handler(old) {
         return old;
     }
+    // The job's previous handler must be read first: `stay_in_front` saves the new one in its place, and then installs
+    // ours again.
     let old = truncation::jobs_handler();
     truncation::stay_in_front();
     old

@@ -17,6 +17,8 @@ const NOT_FOUND: usize = 0;
 /// # Safety
 /// `handle` must be valid for `dlsym`.
 pub unsafe fn answer(hook: &Hook, handle: *mut c_void, caller: usize) -> Option<usize> {
+    // `after_us` finds the function in the global scope after this library, and sets `dlerror` if there is none.
+    // `hook.wrap` gives an entry point that runs our hook and then the given function. It leaves 0 as it is.
     if handle == libc::RTLD_NEXT {
         // A lookup that would fail without this library must not find our export.
         let only_we_have_it = scope::next_is_ours(hook.name, caller) && after_us(hook.name).is_none();

@@ -45,7 +45,8 @@ impl Hook {
     }
 
     /// Makes the hook for the C function with this name. `thunks` lists the addresses of the hook's entry points, none
-    /// of which is bound to a real function yet.
+    /// of which is bound to a real function yet. While the word `busy` is 0, the entry points skip our code and jump
+    /// straight to the real function.
     pub const fn new(
         name_with_nul: &'static str,
         busy: &'static AtomicUsize,
@@ -67,6 +68,9 @@ impl Hook {
         if real == 0 || scope::is_ours(real) {
             return real;
         }
+        // Each thunk forwards for good to the address in its slot of `reals`, where 0 means unused. The loop takes the
+        // first slot that is unused or already holds `real`. There are several because a process may have several
+        // functions of one name, as with two copies of NCCL.
         for (slot, thunk) in self.reals.iter().zip((self.thunks)()) {
             let forwards_to_real = match slot.compare_exchange(0, real, AcqRel, Acquire) {
                 Ok(_) => true,

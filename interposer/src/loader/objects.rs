@@ -36,6 +36,7 @@ pub struct LoadedObject<'a>(&'a dl_phdr_info);
 /// Visits every loaded object in load order, the program first.
 pub fn for_each(mut visit: impl FnMut(&LoadedObject)) {
     type Visit<'a> = &'a mut dyn FnMut(&LoadedObject);
+    /// Passes one loaded object to the closure `visit`. Returning 0 tells `dl_iterate_phdr` to go on.
     unsafe extern "C" fn callback(info: *mut dl_phdr_info, _size: usize, visit: *mut c_void) -> c_int {
         // SAFETY: the dynamic loader passes a valid `info`, and `visit` points to the closure that `for_each` has given
         // to `dl_iterate_phdr`.
@@ -43,6 +44,7 @@ pub fn for_each(mut visit: impl FnMut(&LoadedObject)) {
         0
     }
     let mut visit: Visit = &mut visit;
+    // `dl_iterate_phdr` holds the loader's lock, which a child that was forked meanwhile would find held for ever.
     // SAFETY: `callback` has the signature that the loader expects, and `visit` outlives the call.
     forks::without_forks(|| unsafe { libc::dl_iterate_phdr(Some(callback), (&raw mut visit).cast()) });
 }
@@ -86,12 +88,14 @@ impl LoadedObject<'_> {
     pub fn function(&self, name: &CStr) -> Option<usize> {
         let symbols = self.table::<Elf64_Sym>(DT_SYMTAB)?;
         let strings = self.table::<c_char>(DT_STRTAB)?;
+        // The object's ELF hash table narrows the search to some indices of its symbol table.
         self.symbols_to_search(name)?.find_map(|index| {
             // SAFETY: the index comes from the object's own hash table, so it lies inside the symbol table.
             let symbol = unsafe { &*symbols.add(index) };
             // SAFETY: a symbol's `st_name` is the offset of a C string in the object's string table.
             let found = unsafe { CStr::from_ptr(strings.add(symbol.st_name as usize)) };
             let defined = symbol.st_shndx != SHN_UNDEF && symbol.st_info & SYMBOL_TYPE_MASK == STT_FUNC;
+            // `dlpi_addr` is the offset at which the object was loaded.
             (defined && found == name).then(|| self.0.dlpi_addr.wrapping_add(symbol.st_value) as usize)
         })
     }
@@ -120,6 +124,7 @@ impl LoadedObject<'_> {
         let chain_start = buckets_start + bucket_count;
         let bucket = (gnu_hash(name) as usize).checked_rem(bucket_count)?;
         let first = word(buckets_start + bucket);
+        // An empty bucket holds 0.
         if first == 0 || first < first_hashed {
             return None;
         }

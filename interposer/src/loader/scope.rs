@@ -15,6 +15,7 @@ use super::{dlsym, objects};
 /// caller's local scope, and then the one that was loaded first.
 pub fn linked_target(name: &CStr, caller: usize) -> Option<usize> {
     let mut found = Vec::new();
+    // Objects are visited in load order, and only those after this library are candidates.
     let mut past_us = false;
     objects::for_each(|object| {
         if past_us {
@@ -26,6 +27,7 @@ pub fn linked_target(name: &CStr, caller: usize) -> Option<usize> {
         // A single candidate needs no `dlsym`, which would discard the job's pending `dlerror` message.
         [only] => Some(only),
         _ => {
+            // `after_us` is `dlsym(RTLD_NEXT, name)`. The job must not find our miss in `dlerror`.
             let global = dlsym::after_us(name);
             dlsym::clear_error();
             global.or_else(|| in_local_scope(name, caller)).or(found.first().copied())
@@ -59,6 +61,7 @@ pub fn library_ahead_with(name: &CStr) -> Option<PathBuf> {
     let mut past_us = false;
     objects::for_each(|object| {
         past_us |= object.addresses().contains(&our_address());
+        // The loader gives the program itself an empty path.
         let is_program = object.path().is_empty();
         if !past_us && found.is_none() && !is_program && object.function(name).is_some() {
             found = Some(PathBuf::from(OsStr::from_bytes(object.path())));
@@ -70,6 +73,7 @@ pub fn library_ahead_with(name: &CStr) -> Option<PathBuf> {
 /// Converts `address` to the address that the program's ELF file uses for the same place. Returns `None` for an address
 /// outside the program, as in a library.
 pub fn offset_in_program(address: usize) -> Option<usize> {
+    // The bias is the offset that the loader has added to the addresses in the file.
     let mut program = None;
     // The first object to be visited is the program.
     objects::for_each(|object| _ = program.get_or_insert_with(|| (object.addresses(), object.bias())));
@@ -126,12 +130,15 @@ pub fn in_local_scope(name: &CStr, caller: usize) -> Option<usize> {
         linked.push(LinkedObject { names: object.names(), needed: object.needed(), function });
     });
     let callers_index = callers_index?;
+    // `from` and `to` are indices in `linked`. One object needs another if it has a `DT_NEEDED` entry with any of the
+    // other's names.
     let needs = |from: usize, to: usize| linked[from].needed.iter().any(|name| linked[to].names.contains(name));
     let find_in_dependencies = |roots: Vec<usize>| {
         let dependencies = breadth_first(roots, linked.len(), &needs);
         dependencies.into_iter().find_map(|index| linked[index].function)
     };
     find_in_dependencies(vec![callers_index]).or_else(|| {
+        // Following the edges backwards gives every object that depends on the caller.
         let dependents = breadth_first(vec![callers_index], linked.len(), &|from, to| needs(to, from));
         find_in_dependencies(dependents)
     })
@@ -152,6 +159,7 @@ fn breadth_first(roots: Vec<usize>, node_count: usize, has_edge: &dyn Fn(usize, 
 
 /// Whether the first definition that `dlsym(RTLD_NEXT, name)` would find for the code at `caller` is our own export.
 pub fn next_is_ours(name: &CStr, caller: usize) -> bool {
+    // Objects are visited in load order. The first one after the caller's that exports `name` decides.
     let mut past_caller = false;
     let mut first_is_ours = None;
     objects::for_each(|object| {
@@ -180,6 +188,7 @@ pub fn object_extent(address: usize) -> Range<usize> {
 pub fn is_ours(address: usize) -> bool {
     static START: AtomicUsize = AtomicUsize::new(0);
     static END: AtomicUsize = AtomicUsize::new(0);
+    // `END` is stored last, so a thread that sees it set also sees `START`.
     if END.load(Acquire) == 0 {
         let ours = object_extent(our_address());
         START.store(ours.start, Release);

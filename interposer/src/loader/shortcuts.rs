@@ -59,7 +59,10 @@ impl Shortcuts {
     /// range is cached, so this does nothing if there is one already. `holds` says whether `target` is still valid;
     /// code that makes it false must call [`close_shortcuts`] afterwards.
     pub fn open_for(&'static self, callers: Range<usize>, target: usize, holds: impl FnOnce() -> bool) {
+        // `make_closable` registers this export with `close_shortcuts`. If that fails, the jump could never be cleared,
+        // so none is cached.
         if !self.has_caller() && self.make_closable() {
+            // The box is never freed, because the export's assembly may be reading it on another thread.
             let new = Box::into_raw(Box::new(CallerShortcut { start: callers.start, length: callers.len(), target }));
             self.by_caller.store(new, SeqCst);
             // This is checked after the store, so that a `close_shortcuts` that ran just before it is not missed.
@@ -72,6 +75,8 @@ impl Shortcuts {
     /// Adds this export's cached jump targets to the list that [`close_shortcuts`] clears. Returns false if the list is
     /// full.
     fn make_closable(&'static self) -> bool {
+        // The list fills from the front. `get_or_init` puts `self` in the first empty entry, unless an earlier entry
+        // holds it already.
         for entry in &CLOSABLE {
             if std::ptr::eq(entry.get_or_init(|| self), self) {
                 return true;

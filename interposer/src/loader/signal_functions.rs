@@ -30,7 +30,9 @@ static LOOK_UP_ON_LOAD: extern "C" fn() = {
     look_up
 };
 
-/// Returns the address of the real function `NAMES[place]`. The first call looks up all the names.
+/// Returns the address of the real `sigaction`, `signal` or `__sysv_signal`, whichever is `NAMES[place]`. The first
+/// call, normally made as this library is loaded, looks up all three, because a later call may come from a signal
+/// handler, where `dlsym` is not safe.
 fn address_of(place: usize) -> usize {
     static ADDRESSES: [AtomicUsize; NAMES.len()] = [const { AtomicUsize::new(0) }; NAMES.len()];
     if ADDRESSES[place].load(Acquire) == 0 {

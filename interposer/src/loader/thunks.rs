@@ -52,6 +52,8 @@ macro_rules! hook {
         /// Runs the hook's body. The entry point `thunk::<INDEX>` jumps here unless the hook's `busy` word is 0.
         unsafe extern "C-unwind" fn attend<const INDEX: usize>($($argument: $type),*) -> $result {
             let real = HOOK.real(INDEX);
+            // The macro's user writes the body as `|real, forward| ...`. These lines bind those two names: `forward`
+            // calls the real function with the job's arguments, and `real` is that function's address.
             // SAFETY: only `thunk::<INDEX>` leads here, and it is handed out only once `real` is a real function with
             // the hooked name. The arguments are the job's own.
             let $forward = move || unsafe { call(real, $($argument),*) };
@@ -72,6 +74,8 @@ macro_rules! hook {
         /// Handles a call to the exported symbol while it has no cached jump target: finds the hook's entry point
         /// (thunk) that forwards to the real function, and calls that thunk.
         unsafe extern "C-unwind" fn find_and_call($($argument: $type),*) -> $result {
+            // The macro's user writes `exported(|hook, call| ...)`. These lines bind those two names, and `$find` is
+            // that closure's body, which finds the thunk and passes it to `call`.
             let $hook = &HOOK;
             // SAFETY: `thunk` is always a result of `HOOK.wrap`, and so has the hooked function's signature. The
             // arguments are the job's own.

@@ -44,10 +44,13 @@ impl Stacks {
     /// stack cannot be read.
     pub fn current(&self) -> Option<&'static Stack> {
         match python::interpreter() {
+            // The process has a Python whose frames we cannot read, such as an unsupported version.
             Interpreter::Unknown => return None,
             Interpreter::Known(python) => {
                 let running = python.running_frames()?;
                 if !running.is_empty() {
+                    // `remember` caches stacks by a hash of their raw addresses, and runs the closure, which looks up
+                    // names, only for a new stack.
                     return self.remember(fingerprint(&running), || python.resolve_frames(&running));
                 }
             }
@@ -59,14 +62,17 @@ impl Stacks {
     }
 
     /// Returns the calling thread's stack, or `None` if reading stacks has lately cost the thread too much time. `now`
-    /// is the present time.
+    /// is the present time, in nanoseconds since the Unix epoch.
     pub fn sample(&self, thread: &Thread, now: u64) -> Option<&'static Stack> {
+        // A thread's first `FREE_SAMPLES` reads are not limited. After those, each read is followed by a pause of
+        // `PAUSE_FACTOR` times its own duration, which bounds the share of the thread's time that reading takes.
         let taken = thread.stacks_sampled.get();
         if taken >= FREE_SAMPLES && now < thread.next_stack_sample.get() {
             return None;
         }
         let stack = self.current();
         thread.stacks_sampled.set(taken.saturating_add(1));
+        // The duration is capped, so that one slow read cannot stop sampling for long.
         let reading_ns = clock::now().saturating_sub(now).min(LONGEST_READING_NS);
         thread.next_stack_sample.set(now + PAUSE_FACTOR * reading_ns);
         stack
@@ -80,7 +86,9 @@ impl Stacks {
             known if known.len() >= MOST_STACKS => return None,
             _ => {}
         }
+        // `Site::of` picks the call site by which reports name the stack. A failure is cached too, as `None`.
         let stack = frames().and_then(|frames| Some(Stack { site: Site::of(&frames)?, frames }));
+        // If another thread has added the same key meanwhile, its entry is kept.
         *self.0.lock().entry(key).or_insert_with(|| stack.map(|stack| &*Box::leak(Box::new(stack))))
     }
 }

@@ -32,6 +32,7 @@ pub fn return_addresses() -> Vec<usize> {
         if addresses.len() < MOST_FRAMES { GO_ON } else { STOP }
     }
     let mut addresses = Vec::<usize>::with_capacity(MOST_FRAMES);
+    // The unwinder takes the loader's lock, which a child that was forked meanwhile would find held for ever.
     // SAFETY: `visit` has the signature that the unwinder expects, and `addresses` outlives the call.
     forks::without_forks(|| unsafe { _Unwind_Backtrace(visit, (&raw mut addresses).cast()) });
     addresses.retain(|address| *address != 0 && !scope::is_ours(*address));
@@ -52,7 +53,10 @@ pub fn frame(return_address: usize) -> Option<Frame> {
             |name: *const libc::c_char| (!name.is_null()).then(|| CStr::from_ptr(name).to_string_lossy().into_owned());
         (text(info.dli_fname)?, text(info.dli_sname))
     };
+    // `dladdr` knows only exported functions. For any other address in the program, the symbol table in the program's
+    // file is searched.
     let mangled = exported.or_else(|| function_in_program(scope::offset_in_program(address)? as u64))?;
+    // `KernelName` is used only to demangle the C++ name.
     Some(Frame { file, line: None, function: KernelName::new(&mangled).demangled })
 }
 

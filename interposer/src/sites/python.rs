@@ -98,6 +98,8 @@ pub fn interpreter() -> &'static Interpreter {
     static FOUND: OnceBox<Interpreter> = OnceBox::new();
     FOUND.get_or_init(|| {
         let Some(version) = scope::function_anywhere(c"Py_GetVersion") else { return Box::new(Interpreter::Absent) };
+        // `version` is the address of `Py_GetVersion`, and `beside` finds Python's other functions in the same object.
+        // `Unknown` means a version or build whose frames we cannot read.
         Box::new(Python::beside(version).map_or(Interpreter::Unknown, Interpreter::Known))
     })
 }
@@ -109,6 +111,7 @@ fn word_at(bytes: &[u8], at: usize) -> usize {
 
 /// Whether the memory at `object` holds a Python object whose type is called `name`.
 fn has_type(object: usize, name: &CStr) -> bool {
+    // This follows `object->ob_type->tp_name`. `memory` fails on a bad address instead of crashing.
     let Some(type_object) = memory::read_word(object.wrapping_add(TYPE_OFFSET)) else { return false };
     let Some(type_name) = memory::read_word(type_object.wrapping_add(TYPE_NAME_OFFSET)) else { return false };
     let mut found = vec![0; name.count_bytes() + 1];
@@ -124,6 +127,7 @@ impl Python {
         type ThreadState = extern "C" fn() -> usize;
         type LineAt = unsafe extern "C" fn(usize, c_int) -> c_int;
         let function = |name| scope::function_beside(name, get_version);
+        // Only a free-threaded build exports this function, and its objects have another layout.
         let is_free_threaded = function(c"_Py_MergeZeroLocalRefcount").is_some();
         if is_free_threaded {
             return None;
@@ -132,6 +136,7 @@ impl Python {
         unsafe {
             let version = CStr::from_ptr(transmute::<usize, GetVersion>(get_version)());
             Some(Python {
+                // `LAYOUTS` has the offsets of the fields that we read, for each supported version.
                 layout: LAYOUTS.iter().find(|layout| version.to_bytes().starts_with(layout.version.as_bytes()))?,
                 is_initialized: transmute::<usize, IsInitialized>(function(c"Py_IsInitialized")?),
                 thread_state: transmute::<usize, ThreadState>(function(c"PyGILState_GetThisThreadState")?),
@@ -146,6 +151,8 @@ impl Python {
         let layout = self.layout;
         let mut running = Vec::new();
         let mut frame = self.innermost_frame()?;
+        // `layout` has the byte offsets of a frame's fields in this version of Python. Each frame is copied up to the
+        // last field that we use, by a read that fails on a bad address instead of crashing.
         let bytes_needed = (layout.instruction + WORD).max(layout.owner.map_or(0, |offset| offset + 1));
         let mut frame_bytes = vec![0; bytes_needed];
         for _ in 0..MOST_FRAMES {
@@ -156,11 +163,15 @@ impl Python {
                 return None;
             }
             frame = word_at(&frame_bytes, layout.previous);
+            // From Python 3.12 on, a frame's `owner` byte marks those frames that run no Python code, and only show
+            // where C called into the interpreter.
             let is_entry_from_c = layout.owner.is_some_and(|offset| frame_bytes[offset] >= FIRST_C_OWNER);
             if !is_entry_from_c {
                 running.push(self.decode_frame(&frame_bytes)?);
             }
         }
+        // A stack deeper than `MOST_FRAMES` is cut short. If that leaves no frame, the result is `None`, since an empty
+        // list would mean that the thread runs no Python code.
         let reached_outermost = frame == 0;
         (reached_outermost || !running.is_empty()).then_some(running)
     }
@@ -168,26 +179,34 @@ impl Python {
     /// Returns the address of the calling thread's innermost Python frame, or 0 if the thread has none. Returns `None`
     /// if the thread's `PyThreadState` does not have the expected layout.
     fn innermost_frame(&self) -> Option<usize> {
+        // These call `Py_IsInitialized` and `PyGILState_GetThisThreadState`, neither of which needs the GIL.
         let state = if (self.is_initialized)() != 0 { (self.thread_state)() } else { 0 };
         if state == 0 {
             return Some(0);
         }
         // SAFETY: `pthread_self` has no preconditions.
         let this_thread = unsafe { libc::pthread_self() } as usize;
+        // Finding this thread's own id at the expected offset confirms the layout.
         if memory::read_word(state + self.layout.thread_id)? != this_thread {
             return None;
         }
+        // `to_frame` has the offsets of the chain of pointers that leads from the thread state to the frame.
         self.layout.to_frame.iter().try_fold(state, |address, offset| memory::read_word(address.wrapping_add(*offset)))
     }
 
     /// Decodes a copy of the first bytes of a Python frame. Returns `None` if the frame's code object cannot be read.
     fn decode_frame(&self, frame_bytes: &[u8]) -> Option<RunningFrame> {
         let layout = self.layout;
+        // `layout` has the byte offsets of fields in this version of Python. From 3.14 on, the low bits of the pointer
+        // to the code object are tags.
         let code = word_at(frame_bytes, layout.code) & !POINTER_FLAGS;
+        // In a code object, the pointer to the file's name is followed by the pointer to the function's name.
         let mut name_pointers = [0; 2 * WORD];
         if !memory::read(code.wrapping_add(layout.file), &mut name_pointers) {
             return None;
         }
+        // `instruction` becomes a byte offset in the bytecode. From Python 3.11 on, the frame has a pointer into the
+        // bytecode, which lies inside the code object. In 3.10 it has a 32-bit index of an instruction.
         let pointer_or_index = word_at(frame_bytes, layout.instruction);
         let instruction = match layout.instructions {
             Some(bytecode_offset) => pointer_or_index.wrapping_sub(code).wrapping_sub(bytecode_offset),
@@ -208,6 +227,7 @@ impl Python {
         for &RunningFrame { code, instruction, file, function } in running {
             let file = self.read_string(file)?;
             let function = self.read_string(function)?;
+            // `PyCode_Addr2Line` could crash on anything but a code object of a running interpreter.
             if !has_type(code, c"code") || (self.is_initialized)() == 0 {
                 return None;
             }
@@ -216,6 +236,8 @@ impl Python {
             if file == function {
                 continue;
             }
+            // `instruction` is a byte offset in the bytecode. A frame is left out if that offset is out of range, or
+            // has no line.
             let Ok(offset) = c_int::try_from(instruction) else { continue };
             // SAFETY: `code` is a code object, which a frame of this thread keeps alive. `PyCode_Addr2Line` needs no
             // GIL: it only reads the code object's line table, and Python itself calls it without the GIL after a
