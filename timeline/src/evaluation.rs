@@ -42,6 +42,7 @@ pub fn step_inside(outer: &Pattern, tokens: &[u32], operations: &[Operation]) ->
     let outer_tokens = &tokens[start..][..outer.period];
     let outer_operations = &operations[start..][..outer.period];
 
+    // The candidate for the step is the longest pattern whose repeats fill most of that one repeat of `outer`.
     let candidates = periods::patterns(outer_tokens).into_iter().filter(|inner| fills_most(inner, outer_operations));
     let inner = candidates.max_by_key(|inner| inner.period)?;
     let inner_ns = measures::time_ns(&inner, outer_operations)?;
@@ -51,12 +52,17 @@ pub fn step_inside(outer: &Pattern, tokens: &[u32], operations: &[Operation]) ->
 
     let outer_ns = measures::time_ns(outer, operations)?;
     let nesting = Nesting::new(&inner, outer_operations);
+    // The "rest" is the calls of `outer` outside the repeats of `inner`. If the rest reduces gradients, those repeats
+    // are micro-batches. They are whole steps if the rest looks like an evaluation, if each repeat reduces a loss, or
+    // if the job pauses after very many of them, as for a checkpoint.
     if nesting.rest_synchronises_gradients() {
         None
     } else if nesting.rest_repeats_forward_pass() || nesting.inner_reduces_loss() || nesting.pauses(inner_ns, outer_ns)
     {
+        // `inner` was found within one repeat of `outer`, so its repeats are now located among all the operations.
         Some(InnerPattern::Step(periods::repeats_of(inner.first_repeat(outer_tokens), tokens)))
     } else if nesting.repeats >= MANY_INNER_REPEATS && !nesting.is_pipeline {
+        // No sign decides the matter, so the doubt is passed on to the caller.
         Some(InnerPattern::StepOrMicroBatch { repeats: nesting.repeats })
     } else {
         None
@@ -67,6 +73,8 @@ pub fn step_inside(outer: &Pattern, tokens: &[u32], operations: &[Operation]) ->
 /// evaluation between training steps.
 fn fills_most(inner: &Pattern, outer_operations: &[Operation]) -> bool {
     let one_repeat = inner.first_repeat(outer_operations);
+    // A pattern that reduces both a loss (scalars) and gradients (tensors) cannot be just a model's layer, so the
+    // remainder is then allowed to be larger.
     let looks_like_whole_step = inner.starts.len() >= MANY_INNER_REPEATS
         && one_repeat.iter().any(Operation::reduces_scalars)
         && one_repeat.iter().any(Operation::reduces_tensors);
@@ -106,8 +114,11 @@ impl<'a> Nesting<'a> {
     fn new(inner_pattern: &Pattern, outer_operations: &'a [Operation]) -> Nesting<'a> {
         let inner = inner_pattern.first_repeat(outer_operations);
         let repeats = inner_pattern.starts.len();
+        // A reduction of a few bytes, such as a loss, counts as another kind than a reduction of gradients.
         let kind_of = |operation: &Operation| (operation.kind, operation.reduces_scalars());
         let inner_kinds: HashSet<_> = inner.iter().map(kind_of).collect();
+        // The "rest" is the operations outside the inner pattern's repeats. Each of them is "new" if the inner pattern
+        // has no operation of its kind, and "familiar" otherwise.
         let new_in_rest: Vec<_> = outer_operations.iter().filter(|it| !inner_kinds.contains(&kind_of(it))).collect();
         let familiar_in_rest = outer_operations.len() - repeats * inner.len() - new_in_rest.len();
         let is_pipeline = inner.iter().any(|it| it.call.op.is_point_to_point());
@@ -130,6 +141,7 @@ impl<'a> Nesting<'a> {
     /// Whether the inner pattern repeats often and reduces a loss or a norm each time, as a whole training step does.
     /// It is false under pipeline parallelism if the calls outside those repeats only fill and drain the pipeline.
     fn inner_reduces_loss(&self) -> bool {
+        // `new_in_rest` is the calls outside the repeats whose kinds the inner pattern never makes.
         let only_fills_and_drains = self.is_pipeline && self.new_in_rest.is_empty();
         self.repeats >= MANY_INNER_REPEATS
             && self.inner.iter().any(Operation::reduces_scalars)

@@ -121,6 +121,7 @@ impl History {
         // taken, and the rest are read next time.
         let Some(new_calls) = recent.chunk_by(|one, next| one.number + 1 == next.number).next() else { return };
         let missed = new_calls[0].number.saturating_sub(self.seen() + 1);
+        // A gap of a few calls before the new ones is no loss, since a killed rank can leave its last few unwritten.
         if missed > MOST_UNWRITTEN_CALLS {
             self.lost += missed;
             self.drop_oldest(self.latest.len());
@@ -169,11 +170,16 @@ impl History {
             self.is_settled = false;
             return;
         };
+        // `current` is the step that the rank is still repeating, even if that is not yet certain.
         self.current = if step.is_current { Repeats::of(&step, &operations) } else { None };
+        // The pattern may be just a layer or a micro-batch of a step that is too long to find in the calls that are
+        // kept. Its length is remembered, so that later searches do not accept it either.
         if self.may_be_part_of_too_long(&step) {
             self.rejected_length = Some(step.length());
         }
 
+        // The step counts as certain ("settled") once it has lasted for the time that `patience` gives. That time is
+        // longer if the pattern looks little like training (`is_weak`), or could still be a micro-batch.
         let is_in_doubt = step.is_weak || step.repeats() <= MOST_MICRO_BATCHES;
         let time_needed = if is_in_doubt { patience.in_doubt } else { patience.least };
         let has_lasted = self.track_candidate(&step, now) >= time_needed;
@@ -203,12 +209,15 @@ impl History {
     /// selector's `skip=` counts from there, but only if they end in the same step that its latest calls show.
     pub fn stretch(&self) -> Stretch<'_> {
         let operations = operations::of(&self.latest, &self.journal);
+        // A pattern is refused if it seems, now or in an earlier search, to be part of a step too long to find.
         let is_whole_step =
             |step: &Step| self.rejected_length != Some(step.length()) && !self.may_be_part_of_too_long(step);
         let latest_step = steps::find(&operations).filter(is_whole_step);
+        // `first` is empty while `latest` still begins with the rank's first call, and `early` then has no step.
         let early = Timeline::new(operations::of(&self.first, &self.journal));
         if let Some(latest_step) = &latest_step
             && let Some(early_step) = &early.step
+            // The early step must last to the end of the first calls, and have the same kinds of operation.
             && early_step.is_current
             && sorted_kinds(latest_step, &operations) == sorted_kinds(early_step, &early.operations)
         {
@@ -241,6 +250,7 @@ fn has_just_paused(step: &Step, operations: &[Operation], least_pause: Duration)
     let mut repeat_times_ns = Vec::from_iter(starts.windows(2).map(time_between));
     repeat_times_ns.sort_unstable();
     let second_slowest_ns = repeat_times_ns.iter().nth_back(1).copied().unwrap_or(0);
+    // Even without a pause, `elapsed` spans up to three repeats, so the time of several is allowed for.
     let expected = Duration::from_nanos(second_slowest_ns.saturating_mul(REPEATS_BEFORE_A_PAUSE));
     elapsed > expected + least_pause
 }

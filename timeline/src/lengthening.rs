@@ -40,6 +40,8 @@ pub struct TokenPattern {
 /// in `shapes`, which stand for the `operations` without their sizes. DDP's gradient buckets, for example, differ in
 /// size alone. Returns `None` if `by_shape` should be kept.
 pub fn by_sizes(by_shape: &Pattern, shapes: &[u32], operations: &[Operation]) -> Option<TokenPattern> {
+    // A place is a position within the pattern. If no place's size varies, sizes can show nothing longer. If the
+    // pattern is already a whole step over data of varying length, they must not lengthen it.
     let varies = |place: &usize| !measures::has_fixed_size(by_shape, *place, operations);
     let varying_places: Vec<_> = (0..by_shape.period).filter(varies).collect();
     if varying_places.is_empty() || is_step_over_varying_data(by_shape, &varying_places, operations) {
@@ -58,6 +60,8 @@ pub fn by_sizes(by_shape: &Pattern, shapes: &[u32], operations: &[Operation]) ->
         pattern.period > by_shape.period && 100 * pattern.coverage() >= SIZED_COVERAGE_PERCENT * by_shape.coverage()
     };
     let follows_start_up = |pattern: &Pattern, tokens: &[u32]| follows_start_up(pattern, by_shape, tokens, operations);
+    // Prefer a longer pattern that covers most of what `by_shape` does. Failing that, accept one that covers less
+    // because it follows a long start-up.
     token_choices()
         .find_map(|tokens| longest_accepted(tokens, explains_most))
         .or_else(|| token_choices().find_map(|tokens| longest_accepted(tokens, follows_start_up)))
@@ -67,6 +71,8 @@ pub fn by_sizes(by_shape: &Pattern, shapes: &[u32], operations: &[Operation]) ->
 /// training step over data of several lengths, and no longer pattern may replace it, even if those lengths come round
 /// in a cycle.
 fn is_step_over_varying_data(pattern: &Pattern, varying_places: &[usize], operations: &[Operation]) -> bool {
+    // `varying_places` are the positions in the pattern whose size is not always the same. A position that has one size
+    // in over half of the repeats does not count as one whose size keeps changing.
     let mostly_has_one_size = |place: &usize| {
         let sizes = measures::sizes_at(pattern, *place, operations);
         let usual_size = median(sizes.clone());
@@ -101,12 +107,14 @@ struct Recurrence {
 /// call here, and is a likely mark if it keeps coming back at one interval, over a long stretch of the operations.
 fn likely_marks(pattern: &Pattern, varying_places: &[usize], sized_tokens: &[u32]) -> Vec<u32> {
     let counts = count_recurrences(pattern, varying_places, sized_tokens);
+    // `counts` tells how often each token came back after each interval. Coming n times is coming back n - 1 times.
     let mut regular = Vec::from_iter(counts.into_iter().filter(|(_, count)| *count >= FEWEST_REPEATS - 1));
     regular.sort_by_key(|(recurrence, count)| {
         let operations_spanned = recurrence.interval * (count - 1);
         (Reverse(operations_spanned), recurrence.token)
     });
     let best_first = regular.into_iter().map(|(recurrence, _)| recurrence.token);
+    // A token may come back at several intervals, and is kept only at its best place in the order.
     let mut already_taken = FxHashSet::default();
     best_first.filter(|token| already_taken.insert(*token)).take(MOST_MARKS).collect()
 }
@@ -122,6 +130,7 @@ fn count_recurrences(pattern: &Pattern, places: &[usize], tokens: &[u32]) -> FxH
         let mut latest_burst_of = FxHashMap::default();
         for at in burst_starts {
             let token = tokens[at];
+            // `insert` returns where this token's previous burst began.
             if let Some(previous) = latest_burst_of.insert(token, at) {
                 *counts.entry(Recurrence { token, interval: at - previous }).or_default() += 1;
             }
@@ -136,17 +145,22 @@ fn count_recurrences(pattern: &Pattern, places: &[usize], tokens: &[u32]) -> FxH
 /// A warm-up of 1,100 allreduces, each of another size, and then 5 steps of 3 buckets are all one pattern `by_shape`.
 /// The steps cover little of that, but they go on to the end, and they differ from what came before.
 fn follows_start_up(by_size: &Pattern, by_shape: &Pattern, tokens: &[u32], operations: &[Operation]) -> bool {
+    // A token stands for a kind and size of call. Start-up is all that precedes the pattern's first repeat, and counts
+    // as a sweep through many sizes if nearly all its tokens differ.
     let start_up = &tokens[..by_size.starts[0]];
     let distinct_in_start_up = FxHashSet::from_iter(start_up).len();
     let start_up_is_sweep = 100 * distinct_in_start_up >= SWEEP_DISTINCT_PERCENT * start_up.len();
 
+    // The step is new if start-up made the step's calls far less often than the pattern's repeats have.
     let step_tokens = FxHashSet::from_iter(by_size.first_repeat(tokens));
     let seen_in_start_up = start_up.iter().filter(|token| step_tokens.contains(token)).count();
     let step_is_new = 100 * seen_in_start_up <= SEEN_IN_START_UP_PERCENT * by_size.coverage();
 
     let is_longer = by_size.period > by_shape.period;
+    // A pattern that is no longer than `by_shape` still improves on it, if it leaves such a sweep out.
     let only_drops_the_sweep = by_size.period == by_shape.period && start_up_is_sweep;
     let is_better = is_longer || only_drops_the_sweep;
     let differs_from_start_up = step_is_new || start_up_is_sweep;
+    // `is_current` tells whether the pattern was still repeating at the end of the operations.
     measures::is_current(by_size, operations) && is_better && differs_from_start_up
 }

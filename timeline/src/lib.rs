@@ -58,6 +58,7 @@ impl Timeline {
     pub fn lengthen_step(&mut self, times: usize) {
         if times > 1 {
             self.step = self.step.take().and_then(|step| step.lengthened(times));
+            // A series is the operations that do the same work in every step, so a new step means sorting them anew.
             self.series = series::of(&self.operations, self.step.as_ref());
         }
     }

@@ -106,6 +106,8 @@ struct GroupTransfers {
 /// communicator become a single operation, in the place of the first of them.
 fn add_group(group: &[Recent], journal: &Snapshot, operations: &mut Vec<Operation>) {
     let group_start = operations.len();
+    // A communicator's sends and receives are judged all together, when the first of them is met. `examined` keeps each
+    // verdict, so that the later transfers of an all-to-all are skipped.
     let mut examined = Vec::<GroupTransfers>::new();
     for entry in group {
         let comm = entry.call.comm;
@@ -125,6 +127,7 @@ fn add_group(group: &[Recent], journal: &Snapshot, operations: &mut Vec<Operatio
             });
         }
     }
+    // `joins_group` says that an operation is in the same NCCL group as the one before it.
     for later in &mut operations[group_start + 1..] {
         later.joins_group = true;
     }

@@ -75,6 +75,7 @@ impl Pattern {
     /// for an unfinished repeat. A search backwards from `end` is then needless, since they leave no room for three
     /// repeats of any longer pattern.
     fn fills_half_before(&self, end: usize) -> bool {
+        // A run is the start indices of repeats that follow each other with nothing between them.
         self.runs().any(|run| {
             let run_end = run[run.len() - 1] + self.period;
             run[0] < end / 2 && end < run_end + self.period
@@ -84,15 +85,22 @@ impl Pattern {
 
 /// Returns the patterns that repeat in `tokens`. The sequence is cut off at each of several points, and each cut gives
 /// the pattern whose back-to-back repeats reach furthest back from it.
+///
+/// A token is a number that stands for an NCCL operation.
 pub fn patterns(tokens: &[u32]) -> Vec<Pattern> {
+    // Cuts near the end get past the calls of a job's shutdown. Evenly spaced earlier cuts get past a long evaluation
+    // or checkpoint.
     let late_ends = CUTS_NEAR_THE_END.map(|cut| tokens.len().saturating_sub(cut));
     let earlier_ends = (1..SEARCHED_PARTS).rev().map(|part| tokens.len() * part / SEARCHED_PARTS);
     let mut found = Vec::<Pattern>::new();
     for end in late_ends.into_iter().chain(earlier_ends) {
+        // Skip a cut if a known pattern fills the second half of what precedes it, which leaves no room for a longer
+        // one.
         if found.iter().any(|pattern| pattern.fills_half_before(end)) {
             continue;
         }
         let Some(ending) = periodic_ending(&tokens[..end]) else { continue };
+        // `word` is the block of tokens that repeats up to the cut. Its repeats are then sought in the whole sequence.
         let word = &tokens[ending.start..][..ending.period];
         let pattern = repeats_of(word, tokens);
         if !found.contains(&pattern) {
@@ -124,6 +132,7 @@ fn periodic_ending(tokens: &[u32]) -> Option<PeriodicEnding> {
     (1..=longest_period)
         .filter(|&period| matches[period] >= (FEWEST_REPEATS - 1) * period)
         .map(|period| PeriodicEnding { start: tokens.len() - matches[period] - period, period })
+        // Endings compare by `start` and then by `period`, so the least is the longest suffix with the shortest block.
         .min()
 }
 
@@ -166,6 +175,7 @@ pub fn repeats_of(word: &[u32], tokens: &[u32]) -> Pattern {
     let unrotated_starts = occurrences(word, tokens);
     let first_two_in_a_row = unrotated_starts.windows(2).find(|pair| pair[0] + period == pair[1]);
     let mut run_start = first_two_in_a_row.map_or(0, |pair| pair[0]);
+    // Move the start back for as long as the tokens before it keep to the same period.
     while run_start > 0 && tokens[run_start - 1] == tokens[run_start - 1 + period] {
         run_start -= 1;
     }

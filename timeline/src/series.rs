@@ -55,12 +55,15 @@ pub struct Series {
 /// Sorts `operations` into series that each do the same work, and returns those in the order of their kinds and sizes.
 /// `step` is the training step that was found in the same operations, if there is one.
 pub fn of(operations: &[Operation], step: Option<&Step>) -> Vec<Series> {
+    // A series is the operations of one kind and one size class, which is an exact size or an interval of sizes. The
+    // two calls below give every operation a class, so `flatten` further down drops nothing.
     let mut classes = vec![None; operations.len()];
     if let Some(step) = step {
         classify_by_step(operations, step, &mut classes);
     }
     classify_the_rest(operations, &mut classes);
 
+    // These are the indices of the operations in the first training step past warm-up.
     let warm_step = step.map_or(0..0, |step| step.warm()..step.warm() + step.length());
     let mut by_key = FxHashMap::<(OperationKind, SizeClass), Series>::default();
     for (at, (operation, sizes)) in operations.iter().zip(classes.into_iter().flatten()).enumerate() {
@@ -78,8 +81,12 @@ pub fn of(operations: &[Operation], step: Option<&Step>) -> Vec<Series> {
 
 /// Assigns a size class to each operation of the training steps, and to any other whose kind and size fit those of a
 /// step's operation. `classes` has an entry for each of the `operations`.
+///
+/// A size class is an exact size, or an interval of sizes, whose operations count as the same recurring work.
 fn classify_by_step(operations: &[Operation], step: &Step, classes: &mut [Option<SizeClass>]) {
     let step_sizes = StepSizes::of(step, operations);
+    // First, in every step, put the operations at the positions whose size varies into their intervals. A position's
+    // dominant size, which is by far its commonest, is left for the second loop to treat as fixed.
     for start in &step.pattern.starts {
         for varying in &step_sizes.varying_places {
             let at = start + varying.place;
@@ -95,6 +102,7 @@ fn classify_by_step(operations: &[Operation], step: &Step, classes: &mut [Option
         if classes[at].is_some() {
             continue;
         }
+        // An operation before the first step may join a fixed size, but never an interval of varying sizes.
         let is_start_up = at < step.pattern.starts[0];
         if step_sizes.fixed.contains(&(operation.kind, operation.call.size)) {
             classes[at] = Some(SizeClass::Fixed(operation.call.size));
@@ -130,8 +138,12 @@ impl StepSizes {
     fn of(step: &Step, operations: &[Operation]) -> StepSizes {
         let has_fixed_work = has_fixed_work(step, operations);
         let mut found = StepSizes::default();
+        // One step past warm-up gives the operation at each position, and `sizes` gives that position's sizes over
+        // time.
         for (place, operation) in step.warm_operations(operations).iter().enumerate() {
             let sizes = measures::sizes_at(&step.pattern, place, operations);
+            // `is_swept` holds for sizes that never change, or change in stages as a benchmark's do. An uneven
+            // all-to-all, whose size differs between ranks, always counts as varying.
             let is_fixed_or_swept = !operation.is_uneven && sweeps::is_swept(sizes.clone());
             // Sizes that rise or fall in stages usually mean a benchmark. But if the step also has work of a fixed
             // size, they come from a training schedule that lengthens sequences or batches.
@@ -142,6 +154,7 @@ impl StepSizes {
                 found.add_varying_place(place, operation, sizes);
             }
         }
+        // A band is an interval of sizes. Close bands of one kind of operation count as the same recurring work.
         found.bands.values_mut().for_each(merge_close_bands);
         found
     }
@@ -154,6 +167,7 @@ impl StepSizes {
         operation: &Operation,
         sizes: impl Iterator<Item = Option<u64>> + Clone,
     ) {
+        // An uneven all-to-all differs in size between ranks, so none of its sizes is treated as fixed.
         let dominant_size = if operation.is_uneven { None } else { dominant_size(sizes.clone()) };
         if dominant_size.is_some() {
             self.fixed.insert((operation.kind, dominant_size));
@@ -174,6 +188,7 @@ impl StepSizes {
 
 /// Whether some operation of `step` moves more than a few scalars, and has the same size in every step but the first.
 fn has_fixed_work(step: &Step, operations: &[Operation]) -> bool {
+    // One step past warm-up gives the operation at each position, which is compared with that position in the others.
     step.warm_operations(operations).iter().enumerate().any(|(place, operation)| {
         let mut sizes = measures::sizes_at(&step.pattern, place, operations);
         !operation.moves_scalars() && sizes.all(|size| size == operation.call.size)
@@ -183,6 +198,7 @@ fn has_fixed_work(step: &Step, operations: &[Operation]) -> bool {
 /// Returns the size that most of `sizes` have, if all the others are far from it. An LLM server has such a size for
 /// decoding one token, beside the varying sizes of its prompts.
 fn dominant_size(sizes: impl Iterator<Item = Option<u64>> + Clone) -> Option<u64> {
+    // A size that most calls have is also the median.
     let usual = median(sizes.clone()).flatten()?;
     let mut others = sizes.clone().flatten().filter(|size| *size != usual);
     let others_are_few = 100 * others.clone().count() <= MOST_UNUSUAL_PERCENT * sizes.count();
@@ -194,6 +210,7 @@ fn dominant_size(sizes: impl Iterator<Item = Option<u64>> + Clone) -> Option<u64
 /// become `10..60` and `900..950`.
 fn merge_close_bands(bands: &mut Vec<SizeBand>) {
     bands.sort_unstable();
+    // `dedup_by` removes `next` if the closure returns true, so `kept` is first widened to cover it.
     bands.dedup_by(|next, kept| {
         let is_close = next.least <= kept.greatest.max(1).saturating_mul(FAR_APART_RATIO);
         if is_close {
@@ -217,6 +234,8 @@ fn classify_the_rest(operations: &[Operation], classes: &mut [Option<SizeClass>]
         unclassified.entry(operations[at].kind).or_default().push(at);
     }
     for (kind, indices) in unclassified {
+        // `bands` are intervals of close sizes, whose operations share a class. There are none if this kind of
+        // operation should get a class for each exact size.
         let bands = assorted_bands(kind, indices.iter().map(|at| &operations[*at]));
         for at in indices {
             classes[at] = Some(match band_index(&bands, &operations[at]) {
@@ -238,6 +257,7 @@ fn assorted_bands<'a>(kind: OperationKind, operations: impl Iterator<Item = &'a 
         && distinct_sizes.len() > FEW_TRANSFER_SIZES
         && operations.clone().count() < USES_OF_A_FIXED_SIZE * distinct_sizes.len();
     let has_few_sizes = distinct_sizes.len() <= FEW_SIZES && !has_drawn_lengths;
+    // An uneven all-to-all differs in size between ranks, so its sizes are always grouped into intervals.
     let has_uneven_exchange = operations.clone().any(|it| it.is_uneven);
     let sizes_without_barriers = operations.filter(|it| !it.reduces_scalars()).map(|it| it.call.size);
     if !has_uneven_exchange && (has_few_sizes || sweeps::is_swept(sizes_without_barriers)) {

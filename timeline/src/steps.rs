@@ -72,6 +72,7 @@ impl Step {
 
     /// Returns the step that is `times` of these steps in a row, if the rank has made at least two such longer steps.
     pub(super) fn lengthened(self, times: usize) -> Option<Step> {
+        // A run is the start indices of back-to-back steps. No longer step spans two runs, and leftovers are dropped.
         let longer_steps = self.pattern.runs().flat_map(|run| run.chunks_exact(times));
         let starts: Vec<_> = longer_steps.map(|short_starts| short_starts[0]).collect();
         let period = self.length().saturating_mul(times);
@@ -86,11 +87,13 @@ impl Step {
 
 /// Finds the training step in one rank's `operations`. Returns `None` if nothing repeats enough, or for a benchmark.
 pub fn find(operations: &[Operation]) -> Option<Step> {
+    // Search first by shape, which is all of an operation but its size, since sizes may change from step to step.
     let shapes = tokens::by_shape(operations);
     let by_shape = likeliest_step(&periods::patterns(&shapes), operations)?.clone();
     if sweeps::is_benchmark(&operations[by_shape.starts[0]..by_shape.end()]) {
         return None;
     }
+    // Sizes may then show a longer pattern, as with DDP's gradient buckets, which differ in size alone.
     let by_sizes = lengthening::by_sizes(&by_shape, &shapes, operations);
     let longest = by_sizes.unwrap_or(TokenPattern { tokens: shapes, pattern: by_shape });
 
@@ -99,14 +102,18 @@ pub fn find(operations: &[Operation]) -> Option<Step> {
     let may_be_part = may_be_part_of_longer(&longest.pattern);
     let is_current = measures::is_current(&longest.pattern, operations);
 
+    // The longest pattern may really be many steps and then an evaluation, and is then shortened to one step. If its
+    // parts could be either steps or micro-batches, it is kept, and `doubtful_parts` is their number.
     let (pattern, doubtful_parts) = match inner_pattern(&longest, operations) {
         Some(InnerPattern::Step(step)) => (step, None),
         Some(InnerPattern::StepOrMicroBatch { repeats }) => (longest.pattern, Some(repeats)),
         None => (longest.pattern, None),
     };
+    // Refuse a pattern that covers too little of its stretch of operations, or is only a few calls of differing sizes.
     if !is_dense(&pattern) || may_be_chance(&pattern, operations) {
         return None;
     }
+    // The evidence is weak if the pattern is simple enough for a start-up, or only moves data as loading a model does.
     let is_weak = measures::is_plain(&pattern, operations) || !measures::trains(&pattern, operations);
     Some(Step { pattern, is_current, is_weak, may_be_part, doubtful_parts })
 }
@@ -119,6 +126,7 @@ pub fn find(operations: &[Operation]) -> Option<Step> {
 fn likeliest_step<'a>(patterns: &'a [Pattern], operations: &[Operation]) -> Option<&'a Pattern> {
     let scored = patterns.iter().map(|pattern| (score(pattern, operations), pattern));
     let (_, best) = scored.max_by(|(one_score, _), (other_score, _)| one_score.total_cmp(other_score))?;
+    // A pattern's coverage is the number of operations in its back-to-back repeats.
     let covers_enough = |pattern: &Pattern| 100 * pattern.coverage() >= ENCLOSING_COVERAGE_PERCENT * best.coverage();
     let enclosing = patterns.iter().filter(|pattern| pattern.holds(best) && covers_enough(pattern));
     Some(enclosing.max_by_key(|pattern| pattern.period).unwrap_or(best))
@@ -130,6 +138,8 @@ fn likeliest_step<'a>(patterns: &'a [Pattern], operations: &[Operation]) -> Opti
 /// Loading a model, warming NCCL up and saving a checkpoint repeat too, and can take more calls than a short job's
 /// training steps. But those phases are over sooner, have simpler patterns, or only move data.
 fn score(pattern: &Pattern, operations: &[Operation]) -> f64 {
+    // A pattern is "current" if it was still repeating at the end, and "plain" if it is a single operation or has no
+    // fixed size.
     let age_weight = if measures::is_current(pattern, operations) {
         1.0
     } else if measures::is_plain(pattern, operations) {
@@ -156,9 +166,11 @@ fn inner_pattern(longest: &TokenPattern, operations: &[Operation]) -> Option<Inn
 /// 10 repeats, other calls, and 10 more repeats may be micro-batches with the optimizer between them. 10 and then 25
 /// repeats are not, since the optimizer would have come again during the 25.
 fn may_be_part_of_longer(pattern: &Pattern) -> bool {
+    // A run is repeats with nothing between them.
     let run_lengths: Vec<_> = pattern.runs().map(<[usize]>::len).collect();
     let Some((latest, earlier)) = run_lengths.split_last() else { return false };
     let may_be_interrupted_again = earlier.iter().any(|length| *latest < OVERDUE_RUN_RATIO * length);
+    // After this many runs, regular interruptions would already have been found as a longer pattern.
     run_lengths.len() < IRREGULAR_RUNS && may_be_interrupted_again
 }
 

@@ -27,6 +27,7 @@ pub fn is_swept(sizes: impl Iterator<Item = Option<u64>>) -> bool {
     }
     let rises = stays.windows(2).filter(|pair| pair[0][0] < pair[1][0]).count();
     let falls = changes - rises;
+    // A benchmark may go the other way now and then, as when it starts over with its first size.
     let keeps_direction = rises.min(falls) <= 1 + changes / CHANGES_PER_REVERSAL;
     let stays_are_long = median(stays.iter().map(|stay| stay.len())) >= Some(FEWEST_CALLS_AT_A_SIZE);
     changes <= MOST_SIZE_CHANGES && stays_are_long && keeps_direction
@@ -40,6 +41,7 @@ pub fn has_many_stays(sizes: impl Iterator<Item = Option<u64>>) -> bool {
 /// Whether `operations` are a benchmark's: apart from barriers, they are of one kind and go through many sizes in
 /// order. They must not linger at the last size, as a job does that has finished its warm-up.
 pub fn is_benchmark(operations: &[Operation]) -> bool {
+    // Reductions of a few bytes are taken for the benchmark's barriers.
     let measured: Vec<_> = operations.iter().filter(|it| !it.reduces_scalars()).collect();
     let calls_at_each_size: Vec<_> =
         measured.chunk_by(|one, next| one.call.size == next.call.size).map(<[_]>::len).collect();

@@ -73,6 +73,7 @@ impl Dtype {
 
     /// Parses an element type as users write it: `fp32`, `float32`, `torch.float32`, `ncclFloat` and the like.
     pub fn parse(text: &str) -> Option<Dtype> {
+        // `squash` puts the text in lower case and drops `_`, `-` and spaces.
         let word = spelling::squash(text);
         let without_prefix = ["torch.", "jnp.", "np.", "nccl"].iter().find_map(|prefix| word.strip_prefix(prefix));
         let typed = without_prefix.unwrap_or(&word);

@@ -50,6 +50,8 @@ impl Exchange {
         let peers_of = |op| BTreeSet::from_iter(calls().filter(|call| call.op == op).filter_map(|call| call.peer));
         let destinations = peers_of(Op::Send);
         let reaches_all = destinations.len() as u32 == nranks;
+        // An all-to-all may leave out the rank's transfer to itself. That is accepted only in a large enough
+        // communicator, since in a small one a pipeline's transfers to its neighbours reach all other ranks too.
         let lacks_only_self = nranks >= FEWEST_WITHOUT_SELF
             && destinations.len() as u32 == nranks - 1
             && member.is_some_and(|member| !destinations.contains(&member));

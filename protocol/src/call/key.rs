@@ -49,6 +49,7 @@ impl Numbering {
     /// collective.
     pub fn of_collective(op: Op, comm: u64) -> Option<Numbering> {
         match op {
+            // An `alltoallv` is really a group of sends and receives, so it is counted apart from NCCL's collectives.
             Op::AllToAllV => Some(Numbering::Exchanges { comm }),
             _ => op.is_collective().then_some(Numbering::Collectives { comm }),
         }

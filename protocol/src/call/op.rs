@@ -69,6 +69,8 @@ impl Op {
     /// element type is unknown, or the size overflows.
     #[inline(always)]
     pub fn size(self, count: u64, dtype: Option<Dtype>, nranks: u32) -> Option<u64> {
+        // NCCL's `count` covers the whole buffer in a call such as an allreduce, but only one rank's share in a call
+        // such as an allgather.
         let shares = match self.size_rule() {
             SizeRule::Empty => return Some(0),
             SizeRule::Buffer => 1,
@@ -93,9 +95,11 @@ impl Op {
     pub fn bus_factor(self, nranks: u32) -> f64 {
         let share_of_others = f64::from(nranks.saturating_sub(1)) / f64::from(nranks.max(1));
         match (self.size_rule(), self.waits_for_all()) {
+            // An allgather, a reducescatter and the like move every rank's share once, except the rank's own.
             (SizeRule::PerRank, _) => share_of_others,
             // An allreduce moves the buffer twice: once to reduce and scatter it, and once to gather it.
             (SizeRule::Buffer, true) => 2.0 * share_of_others,
+            // A broadcast, a reduce, a send and the like move the whole buffer once.
             _ => 1.0,
         }
     }
@@ -119,11 +123,13 @@ impl Op {
 
     /// Parses an operation's name as users write it: `all_reduce`, `All-Reduce`, `ncclAllReduce` and the like.
     pub fn parse(text: &str) -> Option<Op> {
+        // `squash` puts the text in lower case and drops `_`, `-` and spaces.
         let word = spelling::squash(text);
         let word = match word.strip_prefix("nccl").unwrap_or(&word) {
             "receive" => "recv",
             other => other,
         };
+        // The name of any NCCL C function that performs the operation is accepted too, so `bcast` finds `ncclBcast`.
         let is_typed_function = |function: &&str| function["nccl".len()..].eq_ignore_ascii_case(word);
         Op::ALL.iter().copied().find(|op| op.name() == word || op.entry_points().iter().any(is_typed_function))
     }

@@ -125,6 +125,7 @@ fn most_telling_frame(frames: &[Frame]) -> Option<usize> {
     if frames.first()?.is_native() {
         return Some(frames.iter().position(is_telling).unwrap_or(0));
     }
+    // `Owner` tells whose code a frame runs, and is ordered as `Interpreter` < `Torch` < `Package` < `User`.
     match frames.iter().map(Frame::owner).max()? {
         best_owner @ (Owner::User | Owner::Package) => frames.iter().position(|frame| frame.owner() == best_owner),
         Owner::Torch | Owner::Interpreter => Some(frames.iter().rposition(is_telling).unwrap_or(0)),
@@ -137,6 +138,8 @@ impl Site {
     pub fn of(frames: &[Frame]) -> Option<Site> {
         let site_index = most_telling_frame(frames)?;
         let nearer_to_nccl = &frames[..site_index];
+        // `via` is the library function through which the job's code reached NCCL, such as `all_gather`. A wrapper,
+        // which only passes the call on, is named only if there is no other frame to name.
         let via = nearer_to_nccl.iter().find(|frame| !frame.is_wrapper()).or(nearer_to_nccl.first());
         let Frame { file, line, function } = frames[site_index].clone();
         Some(Site { file, line, function, via: via.map(|frame| frame.function.clone()) })

@@ -74,6 +74,7 @@ impl StoredPolicy {
             StoredMode::Explain { .. } => return Err(Fault::Damaged),
         };
         Ok(Policy {
+            // The selectors' parser rejects empty text, which here stands for a policy that selects nothing.
             select: if self.select.is_empty() { Selection::default() } else { self.select.parse()? },
             ranks: self.ranks.parse()?,
             marker: self.marker.parse()?,
@@ -120,6 +121,7 @@ pub fn encode(policy: &Policy) -> Result<Vec<u8>, InputError> {
 /// Decodes a policy file of any version. The header is the magic number and three `u32`: the version, the body's
 /// length, and the body's CRC-32.
 pub fn decode(bytes: &[u8]) -> Result<Policy, Fault> {
+    // A file that ends inside the magic number passes this test, and is reported as cut off below.
     if !MAGIC.starts_with(&bytes[..bytes.len().min(MAGIC.len())]) {
         return Err(Fault::Foreign);
     }
@@ -135,6 +137,7 @@ pub fn decode(bytes: &[u8]) -> Result<Policy, Fault> {
     let length = word(1)? as usize;
     let checksum = word(2)?;
     let body = &bytes[HEADER..];
+    // A stated length over `MAX_BODY` is never written, so it means a damaged header rather than a missing end.
     if body.len() < length && length <= MAX_BODY {
         return Err(Fault::CutOff(bytes.len()));
     }
@@ -142,6 +145,7 @@ pub fn decode(bytes: &[u8]) -> Result<Policy, Fault> {
         return Err(Fault::Damaged);
     }
     if version == 1 {
+        // The first `?` passes on a body that cannot be decoded, and the second a setting whose text does not parse.
         return Ok(file_version1::decode(body).ok_or(Fault::Damaged)??);
     }
     serde_json::from_slice::<StoredPolicy>(body).map_err(|_| Fault::Damaged)?.parse()
@@ -160,6 +164,7 @@ pub fn read(path: &Path) -> Result<Policy, Error> {
             return Err(Fault::Foreign);
         }
         let mut bytes = Vec::new();
+        // One byte more than the longest policy is read, so that `decode` notices a file that is too long.
         std::fs::File::open(path)?.take((HEADER + MAX_BODY + 1) as u64).read_to_end(&mut bytes)?;
         decode(&bytes)
     };

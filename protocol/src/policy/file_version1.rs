@@ -30,6 +30,8 @@ struct Settings {
 pub fn decode(body: &[u8]) -> Option<Result<Policy, InputError>> {
     let config = bincode::config::standard().with_limit::<MAX_BODY>();
     let (settings, used) = bincode::serde::decode_from_slice(body, config).ok()?;
+    // Two little-endian `u32` may follow the settings: the number of training steps that `--explain` traces, and 1 for
+    // `--each`. A missing one counts as 0.
     let (words, _) = body[used..].as_chunks();
     let [steps, each] = [0, 1].map(|at| words.get(at).copied().map_or(0, u32::from_le_bytes));
     Some(policy_of(settings, steps, each != 0))
@@ -48,6 +50,7 @@ fn policy_of(settings: Settings, steps: u32, each: bool) -> Result<Policy, Input
         Mode::Counters { metrics: settings.metrics.parse()?, each, cupti: settings.cupti }
     };
     Ok(Policy {
+        // The selectors' parser rejects empty text, which here stands for a policy that selects nothing.
         select: if settings.select.is_empty() { Selection::default() } else { settings.select.parse()? },
         ranks: settings.ranks.parse()?,
         marker: settings.marker.parse()?,

@@ -201,6 +201,8 @@ impl Metrics {
     pub fn wanted(&self) -> Vec<Wanted> {
         let mut list = Vec::new();
         for word in &self.0 {
+            // A preset is a named list of metrics, such as `dram`. The word `full` stands for all presets and some
+            // more.
             let is_full = word == FULL;
             for preset in PRESETS.iter().filter(|preset| is_full || preset.name == word) {
                 COMMON.iter().chain(preset.metrics).for_each(|name| add(&mut list, name, true));
@@ -208,6 +210,8 @@ impl Metrics {
             if is_full {
                 ALSO_IN_FULL.iter().for_each(|name| add(&mut list, name, true));
             }
+            // Only a metric's own name has `__` in it. The `false` records that the user named the metric, which may
+            // therefore not be dropped on a GPU that lacks it.
             if word.contains("__") {
                 add(&mut list, word, false);
             }

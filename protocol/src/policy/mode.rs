@@ -60,6 +60,7 @@ impl Mode {
     ///
     /// `each` and `cupti` choose no mode. They keep their present values unless the overrides have them.
     pub fn overridden(self, given: ModeOverrides) -> Mode {
+        // `each` asks for separate GPU counters for every distinct call, and `cupti` is the path to load CUPTI from.
         let each = given.each.map_or(self.reads_each(), |Switch(on)| on);
         let cupti = given.cupti.or_else(|| self.cupti().map(Path::to_owned));
         if let Some(StepCount(steps @ 1..)) = given.explain {

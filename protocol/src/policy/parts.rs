@@ -68,9 +68,11 @@ impl Policy {
             serial: self.serial,
         };
         if policy.mode.explains() {
+            // `--explain` traces whole training steps on all ranks, so any choice of calls or ranks is dropped.
             policy.select = Selection::default();
             policy.ranks = Ranks::All;
         } else if policy.mode.reads_each() && policy.select.is_empty() {
+            // `--each` collects GPU counters for each distinct call. With no selector given, it covers all calls.
             policy.select = Selection::every_call();
         }
         policy
@@ -86,7 +88,9 @@ impl Policy {
         let picks_all = |selector: &Selector| selector.picks_every_call() && selector.count.is_none();
         match self.mode {
             Mode::Markers => false,
+            // `--each` collects GPU counters once for each distinct call of the training step.
             Mode::Counters { each, .. } => each && !self.select.is_empty(),
+            // Timings show whole training steps only if some selector has no filter and no limit on its count.
             Mode::Time => self.select.selectors().iter().any(picks_all),
             Mode::Explain { .. } => true,
         }

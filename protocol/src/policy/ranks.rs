@@ -61,6 +61,8 @@ fn parse_list(list: &str) -> Result<Vec<RangeInclusive<u32>>, String> {
     let mut runs = Vec::new();
     for item in list.split(',').map(spelling::trim).filter(|item| !item.is_empty()) {
         let ends = item.split_once("..").or_else(|| item.split_once('-'));
+        // A single number is both ends of its interval. An item with an end missing, such as `-1`, is also treated as a
+        // single number, so that the error quotes all of it.
         let (first, last) = ends.filter(|(first, last)| !first.is_empty() && !last.is_empty()).unwrap_or((item, item));
         let first: u32 = spelling::whole(first)?;
         let last: u32 = spelling::whole(last)?;

@@ -22,6 +22,7 @@ pub fn with_extension(folder: &Path, extension: &str) -> io::Result<Vec<PathBuf>
 
 /// Reads a whole file. It refuses anything that could block, such as a FIFO, and a file that would fill the memory.
 pub fn read(path: &Path) -> io::Result<Vec<u8>> {
+    // `length` fails for anything but a plain file.
     if length(path)? > MOST_BYTES {
         return Err(io::Error::other(format!("it is larger than {}", crate::text::size::format(MOST_BYTES))));
     }

@@ -38,11 +38,15 @@ impl Life {
         if journal.liveness == Liveness::Exited {
             return Life::Exited;
         }
+        // A running process writes a heartbeat, or pulse, in its journal many times a second. A missing heartbeat shows
+        // that the process is stopped, as under a debugger, but only if this is the live journal and no periodic copy.
+        // A journal of the oldest format has neither a heartbeat nor a machine id.
         let shows_its_pulse = journal.liveness == Liveness::Current && journal.machine.is_some();
         match here.is_running(&journal.process()) {
             Some(false) => Life::Killed,
             Some(true) if shows_its_pulse && !beats_by_uptime(journal.pulse, here) => Life::Frozen,
             Some(true) => Life::Alive,
+            // The process belongs to another machine or pid namespace.
             None => Life::of_one_elsewhere(journal, here),
         }
     }

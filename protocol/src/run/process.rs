@@ -34,7 +34,10 @@ impl Machine {
         let read = |path: &str| fs::read_to_string(path).unwrap_or_default().trim().to_owned();
         let boot = u128::from_str_radix(&read("/proc/sys/kernel/random/boot_id").replace('-', ""), 16).unwrap_or(0);
         let pid_namespace = fs::metadata("/proc/self/ns/pid").map_or(0, |file| file.ino());
+        // A `/` is replaced as in the host names that journals record, which are also used in file names.
         let host = read("/proc/sys/kernel/hostname").replace('/', "_");
+        // The lowest bit is always set, because journals store 0 for an unknown machine. The shift keeps the
+        // namespace's number clear of that bit.
         Machine { host, id: (boot as u64 ^ pid_namespace << 1) | 1 }
     }
 
@@ -49,6 +52,8 @@ impl Machine {
         if !self.has(process) {
             return None;
         }
+        // Pids are reused. `existed_at` is an uptime at which the wanted process was alive, so a process with that pid
+        // which started later is another one. If no such time is known, any process with the pid counts.
         let existed_at = process.existed_at_ns.map_or(Duration::MAX, Duration::from_nanos);
         // Start times are rounded, so a process may seem to have started up to a second later than it did.
         Some(start_time(process.pid).is_some_and(|start| start.as_secs() <= existed_at.as_secs().saturating_add(1)))
@@ -72,6 +77,7 @@ fn start_time(pid: u32) -> Option<Duration> {
     let stat = fs::read(format!("/proc/{pid}/stat")).ok()?;
     let stat = String::from_utf8_lossy(&stat);
     let fields = Vec::from_iter(stat.rsplit_once(')')?.1.split_whitespace());
+    // `fields` begins after the program's name, and so with field 3.
     let field = |number: usize| fields.get(number - 3).copied();
     let state = field(3)?;
     let threads: u64 = field(20)?.parse().ok()?;

@@ -168,6 +168,7 @@ impl Reading {
             _ => {}
         }
         let mut reading: Reading = serde_json::from_value(reading)?;
+        // The writer of format 1 never checked when the other ranks reached the measured collective.
         reading.series.were_peers_unwatched = reading.format == 1;
         Ok(reading)
     }
@@ -178,6 +179,8 @@ impl Reading {
 fn upgrade_from_format_2(reading: &mut serde_json::Value) {
     if let Some(serial) = reading["request"].as_u64() {
         reading["request"] = json!(Request::from_serial(serial));
+        // Today's format identifies the set of selectors in force by a field of its own. The old number serves for
+        // both.
         reading["selection_serial"] = json!(serial);
     }
     if let Some(text) = reading["state"]["failed"].as_str() {

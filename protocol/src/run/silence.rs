@@ -18,11 +18,14 @@ pub fn explain(journal: &Snapshot) -> Vec<String> {
     for progress in &journal.selectors {
         let Ok(selection) = progress.selector.parse::<Selection>() else { continue };
         let text = &progress.selector;
+        // The journal stores each selector as text, which parses to a list of just that one.
         let selector = &selection.selectors()[0];
+        // A `count` of `None` stands for `count=all`, which is content with one range.
         if progress.ranges >= selector.count.unwrap_or(1) {
             continue;
         }
         let matches = counted(progress.matches, "call", "calls");
+        // `waiting` means that the selectors are not active yet, since all ranks start using them at one collective.
         reasons.push(if journal.waiting && progress.matches == 0 {
             format!("`{text}` has not begun on rank {rank}, which has yet to reach the call that the ranks agreed on")
         } else if progress.matches == 0 {
@@ -55,6 +58,7 @@ fn kernels_seen(journal: &Snapshot, glob: &str) -> String {
     let word = glob.replace('*', "").to_lowercase();
     let near = names.iter().map(String::as_str).find(|name| name.to_lowercase().contains(&word));
     match near.or_else(|| spelling::nearest(&word, names.iter().map(String::as_str))) {
+        // A name that the glob already matches would be no help as a suggestion.
         Some(name) if !KernelName::new(name).matches(glob) => {
             format!("a glob must match a whole name; did you mean `{name}`?")
         }
@@ -66,6 +70,7 @@ fn kernels_seen(journal: &Snapshot, glob: &str) -> String {
 /// Explains a selector of NCCL calls that matched nothing, by what the job had instead: its communicators' names, its
 /// call sites, or its calls.
 fn why_no_call_matched(journal: &Snapshot, selector: &Selector) -> String {
+    // First see whether the selector's `group=` term, which matches communicators' names, rules out all of them.
     let mut names = journal.comms.iter().map(|comm| comm.name.as_deref());
     if !journal.comms.is_empty() && !names.any(|name| selector.matches_group(name)) {
         return match journal.comms.iter().filter_map(|comm| comm.name.clone()).collect::<BTreeSet<_>>() {
@@ -78,13 +83,17 @@ fn why_no_call_matched(journal: &Snapshot, selector: &Selector) -> String {
     // Collect the call sites to suggest. A journal that is kept only in memory records no calls, and has sites only for
     // the calls that some selector has asked about, so then all its sites are used.
     let matching = journal.recent.iter().filter(|it| selector.matches(&it.call) || selector.names(Op::AllToAllV));
+    // For `op=alltoallv`, every call was kept above, since the journal has only the sends and receives that make it up.
     let ids: BTreeSet<_> = matching.filter_map(|recent| recent.details.site).collect();
     let sites = journal.sites.iter().filter(|(id, _)| ids.contains(id) || journal.recent.is_empty());
     let sites: BTreeSet<_> = sites.map(|(_, site)| site.short_text()).collect();
+    // `places` holds the globs of the selector's `at=` term, which matches call sites.
     if !selector.places.is_empty() && !sites.is_empty() {
         return format!("the calls that its other terms match came from {}", some_of(sites));
     }
     let ran = |op: Op| journal.tallies.iter().any(|tally| tally.call.op == op);
+    // The user may have named the wrong all-to-all: `alltoall` is NCCL's own call, while `alltoallv` is a group of
+    // sends and receives that covers a whole communicator, also called an exchange.
     let advice = if selector.names(Op::AllToAll) && ran(Op::Send) && ran(Op::Recv) {
         if has_exchanges(journal) {
             ". Its sends and receives were exchanges, which is how PyTorch does an uneven all-to-all: use op=alltoallv"
@@ -117,6 +126,7 @@ fn some_of(names: BTreeSet<String>) -> String {
 /// Describes the NCCL calls that the rank made. It adds any usual reason for missing calls that applies: no
 /// communicator, only communicators of one rank, or capture into CUDA graphs.
 fn calls_seen(journal: &Snapshot) -> String {
+    // A tally is one distinct call with its count. Those that moved the most bytes come first.
     let shown = journal.tallies.iter().take(SHOWN);
     let calls: Vec<_> =
         shown.map(|tally| format!("{} ({})", tally.call, counted(tally.calls, "call", "calls"))).collect();

@@ -173,6 +173,7 @@ pub struct WindowLaunch {
 
 /// The header of a file, or `None` if its first line is not whole yet.
 pub fn read_header(path: &Path) -> io::Result<Option<Header>> {
+    // The length is not needed. This call fails for anything but a plain file, since opening a FIFO would block.
     super::files::length(path)?;
     let mut line = Vec::new();
     let is_whole = read_line(&mut BufReader::with_capacity(1024, std::fs::File::open(path)?), &mut line)?;
@@ -191,6 +192,7 @@ fn read_line(file: &mut impl BufRead, line: &mut Vec<u8>) -> io::Result<bool> {
 /// Reads a rank's file of timings, and calls `visit` with each [`Sample`] and the [`LaunchKind`]s read so far. A last
 /// line that was cut off is left out.
 pub fn read(path: &Path, visit: &mut dyn FnMut(&Header, &[LaunchKind], Sample)) -> io::Result<()> {
+    // The length is not needed. This call fails for anything but a plain file, since opening a FIFO would block.
     crate::run::files::length(path)?;
     let mut file = BufReader::with_capacity(128 << 10, std::fs::File::open(path)?);
     let mut line = Vec::new();
@@ -209,12 +211,15 @@ pub fn read(path: &Path, visit: &mut dyn FnMut(&Header, &[LaunchKind], Sample)) 
             Some(_) if line.starts_with(b"{") => kinds.push(serde_json::from_slice(&line)?),
             Some(header) => {
                 let sample: Sample = serde_json::from_slice(&line)?;
+                // A sample times one launch, and its `kind` is the index of that launch's description in `kinds`. The
+                // sample of a CUDA graph's replay may hold further samples, its `parts`, for the calls inside.
                 let mut parts = sample.extra.iter().flat_map(|extra| &extra.parts);
                 let is_described = |sample: &Sample| (sample.kind as usize) < kinds.len();
                 if !is_described(&sample) || !parts.all(is_described) {
                     return Err(io::Error::other("a sample is of a kind that the file has not described"));
                 }
                 let kind = &kinds[sample.kind as usize];
+                // File format 1 has the size in the launch's description, and later formats have it in each sample.
                 visit(header, &kinds, Sample { size: sample.size.or(kind.call.size), ..sample });
             }
         }

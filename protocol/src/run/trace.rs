@@ -75,8 +75,10 @@ pub enum State {
 
 impl Window {
     /// Identifies the profiling request for which this tracing window was opened.
+    /// A window is a few training steps in which all ranks trace their GPU work.
     pub fn answers(&self) -> Request {
         match self.format {
+            // Files up to format 2 have only the serial number of the policy that asked for the tracing.
             ..=2 => Request::from_serial(self.request),
             _ => Request { serial: self.request, ordinal: self.ordinal, kind: Some(RequestKind::Explain) },
         }

@@ -20,6 +20,7 @@ pub fn parse(text: &str) -> Result<Duration, InputError> {
     let (number, unit) = text.split_at(unit_start);
     let number: f64 = number.trim().parse().map_err(|_| invalid())?;
     let (_, unit_seconds) = SECONDS_IN_UNIT.iter().find(|(name, _)| *name == unit).ok_or_else(invalid)?;
+    // An overlong time is capped rather than refused. A negative one fails in the conversion below.
     let seconds = (number * unit_seconds).min(LONGEST_SECONDS);
     Duration::try_from_secs_f64(seconds).map_err(|_| invalid())
 }

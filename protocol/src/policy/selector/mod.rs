@@ -72,6 +72,7 @@ impl Selector {
     /// Returns the selector that matches only calls equal to `call`, and that passes over `skip` of them.
     pub fn for_calls_like(call: &Call, skip: u64) -> Selector {
         Selector {
+            // `ops` and `dtypes` are sets, with a bit for each accepted value. `size` is the least and greatest bytes.
             ops: Some(1 << call.op as u32),
             size: call.size.map(|size| (size, size)),
             dtypes: call.dtype.map(|dtype| 1 << dtype.code()),
@@ -79,6 +80,7 @@ impl Selector {
             peer: call.peer,
             comm: Some(call.comm),
             skip,
+            // The other terms keep their defaults, by which the selector picks a single call.
             ..Selector::FIRST_CALL
         }
     }
@@ -118,6 +120,7 @@ impl Selector {
     /// Whether `call` passes all the selector's filters but `group=` and `at=`, which are tested separately.
     #[inline(always)]
     pub fn matches(&self, call: &Call) -> bool {
+        // `ops` and `dtypes` are sets, with a bit for each accepted value. `size` is the least and greatest bytes.
         matches!(self.target, Target::Calls)
             && self.ops() & (1 << call.op as u32) != 0
             && self.size.is_none_or(|(low, high)| call.size.is_some_and(|size| low <= size && size <= high))
@@ -194,6 +197,7 @@ impl fmt::Display for Selector {
                 terms.push(format!("{key}={value}"));
             }
         }
+        // Empty text would not parse back to a selector, so one term is printed with its default value.
         if terms.is_empty() {
             terms.push("count=1".into());
         }

@@ -31,6 +31,8 @@ impl FromStr for Selection {
             if terms.is_empty() {
                 continue;
             }
+            // Each term changes one setting of the default selector, which picks the first call of any kind. `given`
+            // collects the keys of the terms so far.
             let mut draft = Draft { selector: Selector::FIRST_CALL, given: Vec::new() };
             for term in terms {
                 draft.add(term).map_err(|why| InputError(format!("bad selector term `{term}`: {why}")))?;
@@ -68,12 +70,15 @@ impl Draft {
         if value.is_empty() {
             return Err(format!("`{key}` needs a value"));
         }
+        // Two keys clash mainly if they filter different things, as `op` does NCCL calls and `kernel` does kernels.
         if let Some(other) = self.given.iter().find(|other| clash(key, other)) {
             return Err(format!("`{key}` cannot go with `{other}`; separate selectors with `;`"));
         }
+        // The keys in `GLOBS` take name patterns, in which `<` and `>` may be a C++ template's brackets.
         if value.contains('=') || (value.contains(['<', '>']) && !GLOBS.contains(&key)) {
             return Err("it holds more than one comparison; separate terms with a comma".into());
         }
+        // Only `size` may be given more than once, as in `size>=1M,size<=8M`, so it skips the checks below.
         if key == "size" {
             self.given.push(key);
             return self.narrow_size(relation, value);
@@ -97,10 +102,12 @@ impl Draft {
     fn set_term(&mut self, key: &str, value: &str) -> Result<(), String> {
         let selector = &mut self.selector;
         match key {
+            // `any_of` parses alternatives such as `send+recv` into a set of bits.
             "op" => selector.ops = any_of(value, op_bit)?,
             "dtype" => selector.dtypes = any_of(value, dtype_bit)?,
             "app" => selector.target = Target::App,
             "kernel" | "except" => self.add_globs(key, value)?,
+            // The second argument of `globs` is only an example for its error message.
             "group" => selector.groups = globs(value, "*tp*")?,
             "at" => selector.places = globs(value, "train.py:42")?,
             "nranks" => selector.nranks = Some(positive(value)?),
@@ -110,6 +117,7 @@ impl Draft {
             "count" if value.eq_ignore_ascii_case("all") => selector.count = None,
             "count" => selector.count = Some(positive(value).map_err(|why| why + "; `all` also works")?),
             "every" => selector.every = positive(value)?,
+            // The key has been checked already, so only `span` is left: how many matches one profiler range holds.
             _ => selector.span = positive(value)?,
         }
         Ok(())
@@ -117,10 +125,14 @@ impl Draft {
 
     /// Stores the globs of a `kernel=` or an `except=` term, and keeps those of the other term.
     fn add_globs(&mut self, key: &str, value: &str) -> Result<(), String> {
+        // `gemm*` is only an example for the error message.
         let globs = globs(value, "gemm*")?;
+        // An unclosed `<` suggests that a name such as `gemm<float, 8>` was cut at its comma when the selector was
+        // split into terms. A glob that ends in `*` may leave the bracket open on purpose.
         if value.matches('<').count() > value.matches('>').count() && !value.ends_with('*') {
             return Err("a comma ends a term; write `?` for one inside a kernel's name".into());
         }
+        // A kernel must match one of the globs in `any`, which come from `kernel=`, and none of those in `except`.
         let (any, except) = match std::mem::replace(&mut self.selector.target, Target::Calls) {
             Target::Kernels { any, except } => (any, except),
             _ => Default::default(),
@@ -172,6 +184,7 @@ fn sizes_compared_with(relation: &str, value: &str) -> Result<(u64, u64), String
         ">=" => (ceiling, u64::MAX),
         "<=" => (0, floor),
         ">" => (floor.saturating_add(1), u64::MAX),
+        // The only relation left is `<`.
         _ => (0, ceiling.checked_sub(1).ok_or("no size is below 0")?),
     })
 }
@@ -197,6 +210,8 @@ fn clash(one: &str, other: &str) -> bool {
 /// of ops.
 fn split(term: &str) -> Result<(&'static str, &'static str, &str), String> {
     let Some(at) = term.find(['=', '<', '>']) else {
+        // `any_of` only checks here that the word names NCCL operations, as `send+recv` does. The one other bare word
+        // is `app`, which selects the job's own calls to start the profiler.
         return match any_of(term, op_bit) {
             _ if term.eq_ignore_ascii_case("app") => Ok(("app", "=", term)),
             Ok(_) => Ok(("op", "=", term)),
@@ -204,11 +219,13 @@ fn split(term: &str) -> Result<(&'static str, &'static str, &str), String> {
         };
     };
     let (written, rest) = term.split_at(at);
+    // Each pair is a relation as typed and as meant. Those of two characters come first, so `>=` is not read as `>`.
     let (relation, value) = [(">=", ">="), ("<=", "<="), ("==", "="), (">", ">"), ("<", "<")]
         .iter()
         .find_map(|(typed, meant)| Some((*meant, rest.strip_prefix(typed)?)))
         .unwrap_or(("=", &rest[1..]));
     let key = match spelling::squash(written).as_str() {
+        // A collective's root and the peer of a send or receive are stored in the same field.
         "root" => "peer",
         "rank" | "ranks" => {
             return Err("ranks are chosen with --ranks or RANGESHIM_RANKS; `nranks` is a communicator's size".into());
@@ -223,12 +240,14 @@ fn split(term: &str) -> Result<(&'static str, &'static str, &str), String> {
 
 /// Suggests what the user meant by a bare word that names no op.
 fn explain_bare_word(term: &str) -> Option<String> {
+    // The user may have written `skip:2`, `skip 2` or just `skip` for `skip=2`. `VALUE` stands in for a missing value.
     let (first, rest) = term.split_once([':', ' ']).unwrap_or((term, "VALUE"));
     if KEYS.contains(&spelling::squash(first).as_str()) {
         Some(format!("did you mean `{first}={}`?", rest.trim()))
     } else if Dtype::parse(term).is_some() {
         Some(format!("did you mean `dtype={term}`?"))
     } else if term.starts_with(|c: char| c.is_ascii_digit()) {
+        // A bare number may be the tail of one with commas in it, such as `size=1,048,576`.
         Some("a number needs a key, and a comma ends a term: write size=1_048_576 or size=0.5MiB".into())
     } else {
         None
@@ -260,6 +279,7 @@ fn op_bit(name: &str) -> Result<u32, String> {
 /// Returns the code of the element type with this `name`, or an error that suggests the nearest name.
 fn dtype_bit(name: &str) -> Result<u32, String> {
     Dtype::parse(name).map(|dtype| dtype.code().into()).ok_or_else(|| {
+        // Drop a module's prefix, as in `torch.float32`.
         let bare = name.rsplit('.').next().unwrap_or(name);
         let hint = match spelling::nearest(bare, Dtype::all().flat_map(Dtype::spellings)) {
             _ if matches!(spelling::squash(bare).as_str(), "fp8" | "float8") => {

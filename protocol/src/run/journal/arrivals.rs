@@ -33,8 +33,10 @@ pub enum PassLaunch {
 impl Arrival {
     /// Returns when the rank's kernel could start, or `None` while the rank still delays the launch to start its GPU
     /// counters.
+    /// The time is in nanoseconds since the Unix epoch.
     pub fn start(&self) -> Option<u64> {
         match self.launch {
+            // The rank does not delay this launch, so the kernel starts once its stream has finished earlier work.
             PassLaunch::Unhindered => Some(self.ready),
             PassLaunch::Held => None,
             PassLaunch::At(time) => Some(time),
@@ -44,10 +46,14 @@ impl Arrival {
     /// Reads from a rank's journal `file` when its CUDA stream reached `operation`. Returns `None` if it has yet to.
     pub fn read(file: &File, operation: OperationKey) -> Option<Arrival> {
         let key = stored_key(operation);
+        // The journal has a small table of arrival times, in which `place` picks the entry for a key. Operations share
+        // entries, so the entry counts only if the key stored in it, `known`, is this operation's.
         let offset = offset_of!(Journal, arrivals) + place(key) * size_of::<ArrivalRecord>();
         let mut words = [0u64; 3];
         file.read_exact_at(words.as_mut_bytes(), offset as u64).ok()?;
         let [known, ready, launch] = words;
+        // The word is a time, or else 0 if the rank does not delay the kernel's launch, or 1 while the rank holds the
+        // launch back to start its GPU counters.
         let launch = match launch {
             0 => PassLaunch::Unhindered,
             1 => PassLaunch::Held,
@@ -63,9 +69,13 @@ fn stored_key(operation: OperationKey) -> u64 {
     // A communicator's id is a hash already, so it needs no more mixing.
     let first = match operation.numbering {
         Numbering::Collectives { comm } => comm,
+        // Collectives, all-to-alls of grouped transfers, and each pair of ranks' transfers are all numbered from 0 on
+        // one communicator. Inverting bits gives each such sequence a different first key, and the rotation keeps the
+        // rank numbers out of the low bits, to which the sequence number is added.
         Numbering::Exchanges { comm } => !comm,
         Numbering::Transfers { comm, from, to } => comm ^ (u64::from(from) << 32 | u64::from(!to)).rotate_left(16),
     };
+    // A key of 0 would mark the table's entry as empty.
     first.wrapping_add(operation.sequence).max(1)
 }
 
@@ -75,11 +85,15 @@ fn place(key: u64) -> usize {
 
 impl Journal {
     /// Records that the rank's stream reached `operation` at the time `ready`.
+    /// The time is in nanoseconds since the Unix epoch. Other ranks on the node read it from the journal's file.
     pub fn arrive(&self, operation: OperationKey, ready: u64) {
         let key = stored_key(operation);
         let record = &self.arrivals[place(key)];
+        // Operations share the table's entries. The key is cleared first and set last, so that it never names an entry
+        // that is half-written.
         record.key.store(0, Relaxed);
         record.ready.store(ready, Release);
+        // A `launch` of 0 says that the rank does not delay the kernel's launch to start GPU counters.
         record.launch.store(0, Release);
         record.key.store(key, Release);
     }
@@ -89,6 +103,8 @@ impl Journal {
     pub fn set_launch(&self, operation: OperationKey, launch: PassLaunch) {
         let key = stored_key(operation);
         let record = &self.arrivals[place(key)];
+        // One word holds the launch's time, or else 0 if the rank does not delay the launch, or 1 while the rank holds
+        // the launch back to start its GPU counters.
         let word = match launch {
             PassLaunch::Unhindered => 0,
             PassLaunch::Held => 1,

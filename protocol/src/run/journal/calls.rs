@@ -17,6 +17,9 @@ pub struct CommSlot(usize);
 
 impl Journal {
     /// Records a new communicator. It takes an unused record, or else the record of a communicator that has ended.
+    ///
+    /// `index` is the communicator's place in the rank's order of creation, and `id` is equal on all its ranks. Returns
+    /// the record's position, which is out of bounds if no record was free.
     pub fn add_comm(&self, index: u32, id: u64, name: &str) -> CommSlot {
         self.header.comms.fetch_max(u64::from(index) + 1, Release);
         let slots = (0..layout::MAX_COMMS).map(|step| (index as usize + step) % layout::MAX_COMMS);
@@ -28,6 +31,7 @@ impl Journal {
         };
         let Some(slot) = slots.into_iter().find(take) else { return CommSlot(usize::MAX) };
         let record = &self.comms[slot];
+        // Readers skip a record whose `number` is 0. So that field is cleared first, and is set last, to `index + 1`.
         for word in [&record.number, &record.latest_number, &record.nranks, &record.rank, &record.collectives] {
             word.store(0, Relaxed);
         }
@@ -60,8 +64,10 @@ impl Journal {
         if let Some(calls) = self.tally_of(call) {
             return calls.fetch_add(1, Release) == 0;
         }
+        // `rarely` only tells the compiler that this path is unlikely.
         rarely();
         let calls = find_or_add(&self.tallies_of_other_sizes, &Call { size: None, ..*call });
+        // If the second table is full too, the call only adds to one total of calls that fit in neither.
         calls.unwrap_or(&self.header.untallied).fetch_add(1, Release);
         false
     }
@@ -74,17 +80,23 @@ impl Journal {
 
     /// Puts an NCCL call into the ring buffer of latest calls, and makes it its communicator's latest call. Returns the
     /// call's number among all the rank's calls, from 1.
+    ///
+    /// `slot` locates the communicator's record, and `sequence` is the call's number on that communicator, from 0.
     #[inline(always)]
     pub fn log_call(&self, CommSlot(slot): CommSlot, call: &Call, sequence: u64, details: &Details) -> u64 {
         let number = self.header.calls.fetch_add(1, Relaxed) + 1;
         let words = layout::pack(call);
         if let Some(record) = self.ring_record(number) {
+            // Readers skip a record whose call number is 0. Here and in the communicator's record below, that number is
+            // cleared first and set last, so that a half-written call is never taken for a whole one.
             record.number.store(0, Relaxed);
             fence(Release);
+            // Spare bits of the first word hold the reduction operator, and whether a CUDA graph replayed the call.
             record.call.set([words[0] | layout::pack_manner(details), words[1], words[2]]);
             record.sequence.store(sequence, Relaxed);
             record.time.store(details.time, Relaxed);
             record.stream.store(details.stream, Relaxed);
+            // `links` holds small ids of the call's NCCL group, its communicator and its call site.
             record.links.store(layout::pack_links(details), Relaxed);
             record.number.store(number, Release);
         }
@@ -131,16 +143,20 @@ fn find_or_add<'a, const N: usize>(table: &'a [TallyRecord; N], call: &Call) -> 
     /// The slot's index is taken from the hash's highest bits, which are its best mixed. Ten of them are enough for the
     /// largest table.
     const INDEX_SHIFT: u32 = u64::BITS - 10;
+    // Calls are told apart by their 64-bit hashes alone. No hash is 0, so 0 marks a free slot.
     let hash = layout::hash(call);
     let first = &table[(hash >> INDEX_SHIFT) as usize % N];
     if first.hash.load(Relaxed) == hash {
         return Some(&first.calls);
     }
+    // `rarely` only tells the compiler that this path is unlikely. The loop tries a few slots in a row, and the result
+    // is `None` if other calls have them all.
     rarely();
     for probe in 0..PROBES {
         let record = &table[((hash >> INDEX_SHIFT) as usize + probe) % N];
         let mut owner = record.hash.load(Relaxed);
         if owner == 0 {
+            // Another thread may take the slot first. Either way, `owner` becomes the hash that the slot now holds.
             owner = record.hash.compare_exchange(0, hash, Relaxed, Relaxed).map_or_else(|other| other, |_| hash);
             if owner == hash {
                 record.call.set(layout::pack(call));

@@ -69,6 +69,8 @@ pub fn copy(path: &Path) -> Result<Box<Journal>, ReadError> {
 pub fn copy_with(path: &Path, calls: Calls) -> Result<Box<Journal>, ReadError> {
     let (file, length) = open(path)?;
     let journal = load(length, calls, |bytes, offset| file.read_exact_at(bytes, offset as u64))?;
+    // The header still gives the length of the file's ring buffer. It must give the copy's, which may be shorter, so
+    // that the copy can be saved as a journal file of its own.
     journal.header.capacity.store(journal.capacity() as u64, Relaxed);
     Ok(journal)
 }
@@ -97,6 +99,7 @@ fn snapshot(length: u64, calls: Calls, mut read_at: impl live::ReadAt) -> Result
     let mut start = [0u64; 2];
     read_at(&mut start.as_mut_bytes()[..length.min(16) as usize], 0)?;
     match start {
+        // A file too short to hold the magic number goes on to the last arm, where `load` reports it as cut off.
         [magic, _] if magic != layout::MAGIC && length >= 8 => Err(ReadError::Foreign),
         [_, version] if version > layout::VERSION => Err(ReadError::Newer(version)),
         [_, 1] if length < format1::BYTES as u64 => Err(ReadError::CutOff(length, format1::BYTES as u64)),
@@ -107,6 +110,7 @@ fn snapshot(length: u64, calls: Calls, mut read_at: impl live::ReadAt) -> Result
         }
         _ => {
             let mut snapshot = load(length, calls, read_at)?.snapshot();
+            // `load` may copy more of the latest NCCL calls than were asked for.
             if let Calls::After(number) = calls {
                 snapshot.recent.retain(|recent| recent.number > number);
             }
@@ -122,6 +126,8 @@ pub(super) fn load(length: u64, calls: Calls, mut read_at: impl live::ReadAt) ->
         all if length < all => Err(ReadError::CutOff(length, all)),
         _ => Ok(()),
     };
+    // The file must be as long as the smallest journal before its header is read. The header then gives the real
+    // `capacity` of its ring buffer, and how many calls the rank has `logged` in all.
     check_length(Journal::FEWEST_CALLS)?;
     let mut word_at = |offset: usize| {
         let mut word = 0u64;
@@ -143,7 +149,9 @@ pub(super) fn load(length: u64, calls: Calls, mut read_at: impl live::ReadAt) ->
         }
     };
     let mut journal = Journal::in_memory(wanted.min(capacity)).ok_or(io::Error::from(io::ErrorKind::OutOfMemory))?;
+    // The header and all tables lie before the ring buffer, and are read in one piece.
     read_at(&mut journal.as_mut_bytes()[..layout::RING_AT], 0)?;
+    // The file can no longer change if its process has exited, or if the file is itself a copy of a journal.
     let is_live = journal.header.exited.load(Relaxed) == 0 && journal.header.copied.load(Relaxed) == 0;
     live::read_ring(&mut journal, capacity, is_live, &mut read_at)?;
     if is_live {

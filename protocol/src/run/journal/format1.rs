@@ -131,6 +131,7 @@ fn recent(record: &RingRecord) -> Option<Recent> {
         return None;
     }
     let call = call(record.call)?;
+    // `lane` is a small number that stands for the communicator when calls are compared between training steps.
     let details = Details { lane: call.comm as u16, stream: call.comm.into(), ..Details::default() };
     Some(Recent { number: record.number, call, sequence: record.sequence, details, choice: None })
 }
@@ -140,11 +141,14 @@ fn recent(record: &RingRecord) -> Option<Recent> {
 fn range(record: &RangeRecord, names: &[u8]) -> Option<Range> {
     let state = [RangeState::Open, RangeState::Closed].into_iter().find(|state| *state as u64 == record.state)?;
     let name = |offset: u64| Some(text(names.get(offset as usize..)?));
+    // The word tells what opened the range: 0 for an NCCL call, 1 for the job's own call to start the profiler, and
+    // otherwise 2 plus the offset of a kernel's name.
     let subject = match record.subject {
         0 => Subject::Call(call(record.call)?),
         1 => Subject::App,
         kernel => Subject::Kernel(name(kernel - 2)?),
     };
+    // Each used word has the offset of a kernel's name in its high half, and a count of launches in its low half.
     let used = record.kernels.iter().filter(|word| **word != 0);
     Some(Range {
         state,
@@ -164,6 +168,7 @@ pub fn snapshot(words: &[u64]) -> Option<Snapshot> {
     let file = File::ref_from_bytes(zerocopy::IntoBytes::as_bytes(words)).ok()?;
     let header = &file.header;
     let select = text(&header.select);
+    // Pair each of the user's selectors with how often it has matched, and how many profiler ranges it has made.
     let selectors = select.split_terminator(';').zip(header.matches.into_iter().zip(header.made));
     let mut latest_calls: Vec<_> = file.ring.iter().filter_map(recent).collect();
     latest_calls.sort_by_key(|recent| recent.number);
@@ -176,8 +181,10 @@ pub fn snapshot(words: &[u64]) -> Option<Snapshot> {
         rank: record.rank as u32,
         ended: record.ended != 0,
         collectives: record.collectives,
+        // If the communicator's own record of its latest call is blank, the ring buffer of calls may still have one.
         latest: recent(&record.latest).or_else(|| latest_calls.iter().rfind(|it| it.call.comm == index).copied()),
     };
+    // A tally counts one distinct NCCL call. Those that moved the most bytes in all are put first.
     let used = file.tallies.iter().filter(|record| record.calls != 0);
     let mut tallies: Vec<_> = used.filter_map(|it| Some(Tally { call: call(it.call)?, calls: it.calls })).collect();
     tallies.sort_by_key(|tally| (Reverse(tally.call.size.unwrap_or(0).saturating_mul(tally.calls)), tally.call));

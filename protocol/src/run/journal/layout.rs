@@ -281,7 +281,11 @@ pub(super) fn pack_links(details: &Details) -> u64 {
 impl RingRecord {
     /// Unpacks the call's [`Details`], such as its time, CUDA stream and NCCL group, from the record's packed words.
     pub(super) fn details(&self) -> Details {
+        // The call's first word has the reduction operator in bits 16-23, and in bit 24 whether a CUDA graph replayed
+        // the call.
         let what = self.call.0[0].load(Relaxed);
+        // `links` has 16-bit fields. From the low end, they are the number of the call's NCCL group, a small reusable
+        // number for its communicator (`lane`), and the id of its call site.
         let links = self.links.load(Relaxed);
         Details {
             time: self.time.load(Relaxed),
@@ -300,8 +304,12 @@ impl RingRecord {
 #[inline(always)]
 pub(super) fn hash(call: &Call) -> u64 {
     const ODD: u64 = 0x9e37_79b9_7f4a_7c15;
+    // `what` holds the op, the element type and the communicator's index. The high half of `who` is the peer.
     let [what, who, size] = pack(call);
+    // The peer plus one goes into bits 12-31, which `what` leaves free if the element type is known. A call without a
+    // peer has all ones there, which the addition turns into zeros.
     let rest = what ^ (who >> 32).wrapping_add(1) << 12 & 0xffff_f000;
+    // Each multiplication by an odd constant carries every bit's effect into the high bits. `| 1` rules out 0.
     (size.wrapping_mul(ODD).rotate_left(29) ^ rest).wrapping_mul(ODD) | 1
 }
 
@@ -315,6 +323,7 @@ impl CallRecord {
 
     /// Unpacks the call, or returns `None` if the record is blank or has an unknown op.
     pub fn get(&self) -> Option<Call> {
+        // `what` has the op plus one in its lowest byte, so that a blank record has no op.
         let [what, who, size] = self.0.each_ref().map(|cell| cell.load(Relaxed));
         Some(Call {
             op: *Op::ALL.get(usize::from(what as u8).checked_sub(1)?)?,

@@ -30,6 +30,7 @@ pub(super) fn read_ring(
 ) -> io::Result<()> {
     let logged = journal.logged_calls();
     let kept = journal.ring.len() as u64;
+    // `wanted` counts calls from 0, while the numbers in their records start at 1.
     let wanted = logged.saturating_sub(kept)..logged;
     read_calls(&mut journal.ring, wanted.clone(), capacity, read_at)?;
     let mut overwritten = 0;
@@ -44,9 +45,12 @@ pub(super) fn read_ring(
                 record.zero();
             }
         }
+        // Read the rank's count of calls afresh. Less the file's `capacity`, that is the number of the last call whose
+        // record may have been reused by now.
         read_at(overwritten.as_mut_bytes(), layout::CALLS_AT)?;
         overwritten = u64::saturating_sub(overwritten, capacity as u64);
     }
+    // Blank each record that may have been reused during the read, or that holds a call other than the wanted ones.
     let is_sound = |number: u64| number > overwritten && wanted.contains(&(number - 1));
     for record in journal.ring.iter_mut().filter(|record| !is_sound(record.number.load(Relaxed))) {
         record.zero();
@@ -66,7 +70,11 @@ fn read_calls(
     while done < wanted.end {
         let to = (done + 1) as usize % ring.len();
         let from = (done + 1) as usize % capacity;
+        // Both lengths are powers of two, and `ring` is not the longer. So `ring` wraps wherever the file's buffer
+        // does, and a piece that stops at the end of `ring` never runs past the end of the file's buffer.
         let count = (ring.len() - to).min((wanted.end - done) as usize);
+        // The ring buffer ends the file, so the length of a journal of `from` calls is also the offset of record
+        // `from`.
         read_at(ring[to..to + count].as_mut_bytes(), Journal::bytes_for(from))?;
         done += count as u64;
     }
@@ -76,16 +84,22 @@ fn read_calls(
 /// If the file has changed since `journal` was copied from it, reads its tables again until no record is half-written.
 /// A record that keeps changing is blanked.
 pub(super) fn drop_torn_records(journal: &mut Journal, mut read_at: impl ReadAt) -> io::Result<()> {
+    // The header and all tables that are checked below lie before the field `arrivals`.
     let mut again = vec![0; offset_of!(Journal, arrivals)];
     read_at(&mut again, 0)?;
     if journal.as_mut_bytes().starts_with(&again) {
         return Ok(());
     }
+    // `reread` reads a table again, and returns the indices of the records that never held still. It tells that by a
+    // record's "version": the fields that the writer changes whenever it rewrites the record.
     let comm_version = |comm: &CommRecord| [&comm.number, &comm.latest_number].map(|it| it.load(Relaxed));
     let used = MAX_COMMS.min(journal.header.comms.load(Relaxed) as usize);
     for index in reread(&mut journal.comms[..used], offset_of!(Journal, comms), comm_version, &mut read_at)? {
+        // A busy communicator changes with every call. It is kept, and only its latest call is marked as unknown.
         journal.comms[index].latest_number.zero();
     }
+    // A tally counts one distinct NCCL call. That call is written once, before the count leaves 0, so the version is
+    // only whether the count has left 0.
     for (tallies, offset) in [
         (&mut journal.tallies[..], offset_of!(Journal, tallies)),
         (&mut journal.tallies_of_other_sizes, offset_of!(Journal, tallies_of_other_sizes)),
@@ -103,6 +117,7 @@ pub(super) fn drop_torn_records(journal: &mut Journal, mut read_at: impl ReadAt)
     for index in reread(&mut journal.notes, offset_of!(Journal, notes), note_version, &mut read_at)? {
         journal.notes[index].zero();
     }
+    // The count of warnings is read again too, so that it covers the warnings that were just read.
     read_at(journal.header.notes.as_mut_bytes(), offset_of!(layout::Header, notes))?;
     // Kernel names, call sites and algorithms are read last. Other records refer to them by offset, so this order
     // ensures that the copy has every text that those records name.
@@ -127,6 +142,7 @@ fn reread<Record: FromBytes + IntoBytes, Version: PartialEq>(
         }
         let [before, middle, after] = &mut copies;
         for index in std::mem::take(&mut torn) {
+            // The swap moves the middle copy into `table`, since records cannot be cloned.
             std::mem::swap(&mut table[index], &mut middle[index]);
             if [&before[index], &after[index]].map(&version).iter().any(|other| *other != version(&table[index])) {
                 torn.push(index);

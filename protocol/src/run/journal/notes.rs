@@ -39,8 +39,11 @@ pub(super) struct KeptNotes {
 impl Journal {
     /// Keeps a warning for whoever reads the journal. Only one thread at a time may call this.
     pub fn note(&self, kind: NoteKind, text: &str) {
+        // Only the low half of the header's word counts all warnings. The newest warning replaces the oldest.
         let number = self.header.notes.fetch_add(1, Relaxed) as u32 as usize;
         let record = &self.notes[number % MAX_NOTES];
+        // `kind` is 0 during the write, so that readers skip the record. Afterwards its high bits hold a stamp, never
+        // 0, that tells readers in which lap of the ring buffer the warning was written.
         record.kind.store(0, Relaxed);
         fence(Release);
         record.text.set(text);
@@ -60,11 +63,14 @@ impl Journal {
             let texts = self.notes.iter().map(|record| record.text.get()).filter(|text| !text.is_empty());
             return KeptNotes { all: texts.map(format2::note).collect(), earlier: 0 };
         }
+        // The word's low half counts all warnings. Its high half counts those from before the rank adopted the user's
+        // latest profiling request, and `kept.earlier` is how many of those are returned.
         let word = self.header.notes.load(Acquire);
         let count = word as u32 as usize;
         let first_of_request = (word >> u32::BITS) as usize;
         let mut kept = KeptNotes { all: Vec::new(), earlier: 0 };
         for number in count.saturating_sub(MAX_NOTES)..count {
+            // The stamp stands for the lap of the ring buffer, so a record that holds another lap's warning is skipped.
             if let Some(note) = read_whole(&self.notes[number % MAX_NOTES], stamp_of(number)) {
                 kept.all.push(note);
                 kept.earlier += usize::from(number < first_of_request);
@@ -77,6 +83,8 @@ impl Journal {
 /// Returns the warning in `record`, unless the record is being written, or is from another lap of the ring buffer than
 /// `stamp` stands for.
 fn read_whole(record: &NoteRecord, stamp: u8) -> Option<Note> {
+    // The byte `kind` has the stamp in its high bits, and is 0 during a write. So the text is whole if that byte has
+    // the right stamp, and is the same before and after the text is read.
     let before = record.kind.load(Acquire);
     let text = record.text.get();
     fence(Acquire);

@@ -80,11 +80,14 @@ const LAUNCHES_FOUND_SHIFT: u32 = 48;
 
 impl Journal {
     /// Writes the rank's first heartbeat, with the id of the machine whose uptime `now_ns` is.
+    ///
+    /// `restarts` tells how often Slurm or `torchrun` has restarted the job.
     pub fn begin_pulse(&self, machine: u64, restarts: u32, now_ns: u64) {
         let pulse = &self.header.pulse;
         pulse.restarts.store(restarts.into(), Relaxed);
         pulse.first.store(now_ns, Relaxed);
         pulse.latest.store(now_ns, Relaxed);
+        // Readers load the machine's id first, so storing it last ensures that they see the times that go with it.
         pulse.machine.store(machine, Release);
     }
 
@@ -105,7 +108,9 @@ impl Journal {
     pub fn set_pause(&self, activity: u64, pause: Pause) {
         let flags =
             [(INSIDE, pause.is_inside_nccl), (LAUNCHES, pause.launches_kernels), (HELD_LONG, pause.was_held_long)];
+        // `FOUND` is always set, which tells a recorded state from the zeros of a new journal.
         let flags = flags.into_iter().filter(|(_, holds)| *holds).fold(FOUND, |all, (flag, _)| all | flag);
+        // The whole state goes into one word, so that a reader never sees parts of two states.
         let word = flags
             | (pause.streams as u64) << STREAMS_SHIFT
             | (pause.length.as_millis() as u64).min(MOST_MILLISECONDS) << MILLISECONDS_SHIFT
@@ -118,8 +123,10 @@ impl Journal {
     pub fn set_joining(&self, joining: Option<Joining>) {
         let pulse = &self.header.pulse;
         let Joining { id, nranks, is_split } = joining.unwrap_or_default();
+        // `joins` is part of the rank's count of NCCL activity, so entering or leaving the call ends any idle period.
         pulse.joins.fetch_add(1, Relaxed);
         pulse.joining_id.store(id, Relaxed);
+        // The word has the number of ranks in its high half. Bit 1 marks a split, and bit 0 that the call is going on.
         let word = u64::from(nranks) << 32 | u64::from(is_split) << 1 | u64::from(joining.is_some());
         self.header.joining.store(word, Release);
     }
@@ -140,6 +147,8 @@ impl Journal {
     pub(super) fn read_pulse(&self) -> Pulse {
         let pulse = &self.header.pulse;
         let clock = pulse.machine.load(Acquire);
+        // A `Pause` is the state in which the rank was found while it made no NCCL calls. `pause_at` is what the rank's
+        // count of NCCL activity was at that time, and `pause` is the state, packed into one word.
         let is_current = pulse.pause_at.load(Acquire) == self.activity();
         let word = pulse.pause.load(Relaxed);
         let streams = [Streams::Idle, Streams::Busy].into_iter().find(|it| *it as u64 == word >> STREAMS_SHIFT & 3);
@@ -148,6 +157,7 @@ impl Journal {
             restarts: pulse.restarts.load(Relaxed) as u32,
             first_ns: pulse.first.load(Relaxed),
             latest_ns: pulse.latest.load(Relaxed),
+            // The bit `FOUND` is clear until a first state has been recorded.
             pause: (is_current && word & FOUND != 0).then_some(Pause {
                 length: Duration::from_millis(word >> MILLISECONDS_SHIFT & MOST_MILLISECONDS),
                 is_inside_nccl: word & INSIDE != 0,

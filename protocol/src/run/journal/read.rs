@@ -19,6 +19,7 @@ fn get(cell: &AtomicU64) -> u64 {
 /// Unpacks one record of the ring buffer of latest NCCL calls, or returns `None` if it is blank or is being written.
 fn read_call(record: &RingRecord) -> Option<Recent> {
     let number = Some(get(&record.number)).filter(|number| *number != 0)?;
+    // The top 16 bits of `links` are the id of a stored text with the algorithm that NCCL chose, or 0 for none.
     let choice = TextId::new((get(&record.links) >> layout::CHOICE_SHIFT) as u16);
     Some(Recent {
         number,
@@ -32,6 +33,7 @@ fn read_call(record: &RingRecord) -> Option<Recent> {
 /// Unpacks a communicator. Its latest call is taken from `recent`, the journal's latest calls, if it is among them,
 /// since the communicator's own record lacks details such as the call's time and stream.
 fn read_comm(record: &CommRecord, recent: &[Recent]) -> Option<Communicator> {
+    // `number` is the communicator's index plus one, or 0 if the record is blank or is being written.
     let index = get(&record.number).checked_sub(1)? as u32;
     let latest = match (get(&record.latest_number), record.latest.get()) {
         (number @ 1.., Some(call)) => {
@@ -40,6 +42,7 @@ fn read_comm(record: &CommRecord, recent: &[Recent]) -> Option<Communicator> {
             let logged = recent.binary_search_by_key(&number, |recent| recent.number).ok();
             Some(logged.map_or(Recent { number, call, sequence, details, choice: None }, |at| recent[at]))
         }
+        // The record names no latest call, perhaps because the rank was just writing one.
         _ => recent.iter().rfind(|recent| recent.call.comm == index).copied(),
     };
     Some(Communicator {
@@ -61,6 +64,7 @@ fn read_origin(header: &layout::Header) -> Origin {
         pid: get(&header.pid) as u32,
         program: header.program.get(),
         started: get(&header.started),
+        // This is the path of the node-local journal, if the run directory gets only periodic copies of it.
         original: Some(header.original.get()).filter(|path| !path.is_empty()).map(Into::into),
     }
 }
@@ -94,6 +98,7 @@ impl Journal {
     pub fn snapshot_after(&self, seen: u64) -> Snapshot {
         let header = &self.header;
         let select = header.select.get();
+        // Pair each of the user's selectors with how often it has matched, and how many profiler ranges it has made.
         let selectors = select.split_terminator(';').zip(header.matches.iter().zip(&header.made));
         let recent = self.read_ring(seen);
         let used = self.comms.iter().take(get(&header.comms) as usize);
@@ -129,9 +134,12 @@ impl Journal {
                 .collect(),
             comms,
             comms_made: get(&header.comms),
+            // A tally counts one distinct NCCL call. The second table has the calls that found no room in the first.
             tallies: [&self.tallies[..], &self.tallies_of_other_sizes].map(read_tallies).concat(),
             recent,
             logged_calls: get(&header.calls),
+            // Call sites and NCCL's choices of algorithm share one table of JSON texts. Each `read_texts` keeps the
+            // texts that parse as its field's type.
             sites: self.read_texts(),
             choices: self.read_texts(),
             lost_texts: get(&header.lost_texts),
@@ -164,6 +172,7 @@ impl Journal {
             return Request::from_serial(get(&header.selection_serial));
         }
         let kind = RequestKind::from_code(get(&header.request.kind));
+        // `serial` is the same on all ranks, while `ordinal` counts the requests that this process has adopted.
         Request { serial: get(&header.request.serial), ordinal: get(&header.request.ordinal), kind }
     }
 
@@ -195,6 +204,7 @@ impl Journal {
     fn read_range(&self, record: &RangeRecord) -> Option<Range> {
         let state =
             [RangeState::Open, RangeState::Closed].into_iter().find(|state| *state as u64 == get(&record.state))?;
+        // Each used word has the offset of a kernel's name in its high half, and a count of launches in its low half.
         let kernels = record.kernels.iter().map(get).filter(|word| *word != 0).filter_map(|word| {
             let name = layout::text_at(self.names.get((word >> 32) as usize..)?);
             Some(RangeKernel { name, launches: (word as u32).into() })
@@ -202,7 +212,10 @@ impl Journal {
         Some(Range {
             state,
             flags: Flags(get(&record.flags) & u64::from(u32::MAX)),
+            // The high half of the flags' word is the host's time from the range's first kernel launch to its last.
             skew_ns: (get(&record.flags) >> 32) as u32,
+            // The subject is what opened the range: an NCCL call, the job's own call to start the profiler, or a
+            // kernel. A kernel is stored as `KERNEL` plus the offset of its name.
             subject: match get(&record.subject) {
                 layout::CALL => Subject::Call(record.call.get()?),
                 layout::APP => Subject::App,

@@ -110,6 +110,8 @@ impl Snapshot {
         let largest = || self.comms.iter().map(|comm| comm.nranks).max();
         match self.liveness {
             Liveness::Copied(_) => {
+                // The more ranks a job has, the less often each copies its journal. If the job's size is not known, its
+                // largest communicator's size stands in.
                 crate::run::pace::copy_interval(self.identity.world_size.or_else(largest).unwrap_or(1))
             }
             Liveness::Current | Liveness::Exited => Duration::ZERO,
@@ -326,6 +328,10 @@ pub struct Range {
 
 impl Range {
     /// A range that is about to open.
+    ///
+    /// `subject` is the NCCL call, kernel or profiler start that opens the profiler range, and `sequence` is such a
+    /// call's number on its communicator. `selector` is the index of the user's selector that asked for the range, and
+    /// `occurrence` is how many matches that selector had before this one.
     pub fn new(subject: Subject, sequence: u64, selector: usize, occurrence: u64) -> Range {
         let state = RangeState::Open;
         let flags = Flags::NONE;
@@ -368,9 +374,11 @@ impl Range {
     pub fn subject_with_size_as(&self, size: Option<String>) -> String {
         let subject = match &self.subject {
             Subject::Call(call) => call.with_size_as(size),
+            // The job's own call to start the profiler opened the range.
             Subject::App => "app".into(),
             Subject::Kernel(name) => {
                 let base = KernelName::new(name).base;
+                // Only letters and digits are kept, since some other characters mean something in ncu's NVTX filters.
                 let plain = base.chars().take(100).map(|c| if c.is_ascii_alphanumeric() { c } else { '_' });
                 "kernel ".chars().chain(plain).collect()
             }

@@ -59,9 +59,11 @@ impl Journal {
         header.started.store(origin.started, Relaxed);
         header.host.set(&origin.host);
         header.program.set(&origin.program);
+        // `original` is the path of the node-local journal, if the run directory gets only periodic copies of it.
         header.original.set(origin.original.as_ref().and_then(|path| path.to_str()).unwrap_or(""));
         header.capacity.store(self.ring.len() as u64, Relaxed);
         header.version.store(layout::VERSION, Relaxed);
+        // The magic number is stored last, so that no reader accepts the journal before these fields are filled in.
         header.magic.store(layout::MAGIC, Release);
     }
 
@@ -84,6 +86,7 @@ impl Journal {
 
     /// Records that the rank has adopted a new policy which asks it to profile, time or trace something.
     pub fn set_request(&self, request: Request) {
+        // Notes are the library's warnings. Those given so far must not be reported as the new request's.
         self.mark_notes_as_earlier();
         let record = &self.header.request;
         record.serial.store(request.serial, Relaxed);
@@ -148,16 +151,22 @@ impl Journal {
     pub fn open_range(&self, range: &Range) -> usize {
         let is_pass = |record: &RangeRecord| Flags(record.flags.load(Relaxed)).has(Flags::PASS);
         let last = (self.header.ranges.load(Relaxed) as usize).checked_sub(1);
+        // `last` is the previous range's index. That index lies beyond the table once the table is full, and is then
+        // reused whatever that range was.
         let reused = last.filter(|last| range.flags.has(Flags::PASS) && self.ranges.get(*last).is_none_or(is_pass));
         let index = reused.unwrap_or_else(|| self.header.ranges.fetch_add(1, Relaxed) as usize);
+        // `made` counts the ranges of each of the user's selectors.
         if let Some(made) = self.header.made.get(range.selector) {
             made.fetch_add(1, Relaxed);
         }
         self.with_range(index, |record| {
+            // The record may be a reused one. Its `state` is cleared first and set last, so readers skip it meanwhile.
             [&record.state, &record.calls, &record.launches, &record.choice]
                 .into_iter()
                 .chain(&record.kernels)
                 .for_each(|word| word.store(0, Relaxed));
+            // The subject is what opened the range. A kernel is stored as `KERNEL` plus the offset of its name in the
+            // table of names. If that table is full, the offset of its end gives an empty name.
             let subject = match &range.subject {
                 Subject::Call(call) => {
                     record.call.set(layout::pack(call));
@@ -190,6 +199,7 @@ impl Journal {
     /// time may call this or `flag_range`.
     pub fn set_range_skew(&self, index: usize, skew_ns: u32) {
         self.with_range(index, |record| {
+            // The time shares a word with the range's flags, which are the low half and must be kept.
             let flags = record.flags.load(Relaxed) & u64::from(u32::MAX);
             record.flags.store(u64::from(skew_ns) << 32 | flags, Relaxed);
         });
@@ -207,6 +217,7 @@ impl Journal {
     pub fn add_range_kernel(&self, index: usize, name: &str) {
         self.with_range(index, |record| {
             record.launches.fetch_add(1, Relaxed);
+            // `intern` finds or adds the name in the journal's table of kernel names, and fails if that table is full.
             let Some(offset) = self.intern(name) else { return };
             let fits = |word: u64| word == 0 || word >> 32 == offset;
             // A cell has a name's offset in its high half, and a count in its low half. Use this kernel's, or a free
@@ -241,6 +252,8 @@ impl Journal {
         if let Some((known, _)) = self.texts().find(|(_, known)| *known == text) {
             return Some(known);
         }
+        // Reserve room atomically, since other threads may add texts too. Each text comes after one zero byte, which
+        // ends the text before it. A text's id is its offset, and so is never 0.
         let after = |used: u64| Some(used + 1 + text.len() as u64).filter(|end| *end < layout::TEXT_BYTES as u64);
         let Ok(used) = self.header.text_bytes.fetch_update(Relaxed, Relaxed, after) else {
             self.header.lost_texts.fetch_add(1, Relaxed);
@@ -262,12 +275,14 @@ impl Journal {
     fn intern(&self, name: &str) -> Option<u64> {
         let used = (self.header.name_bytes.load(Relaxed) as usize).min(layout::NAME_BYTES);
         let mut offset = 0;
+        // The names lie one after another, and each ends in a zero byte, which `known` includes.
         for known in self.names[..used].split_inclusive(|cell| cell.load(Relaxed) == 0) {
             if known.len() == name.len() + 1 && known.iter().zip(name.bytes()).all(|(a, b)| a.load(Relaxed) == b) {
                 return Some(offset as u64);
             }
             offset += known.len();
         }
+        // `room` has one byte more than the name. That byte is still zero, and so ends the name.
         let room = self.names.get(used..=used + name.len())?;
         room.iter().zip(name.bytes()).for_each(|(cell, byte)| cell.store(byte, Relaxed));
         self.header.name_bytes.store((used + room.len()) as u64, Release);
