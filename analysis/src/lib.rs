@@ -13,6 +13,8 @@ mod lateness;
 
 pub mod job;
 
+pub mod requests;
+
 pub mod steps;
 
 pub mod series;

@@ -14,7 +14,6 @@
 mod components;
 mod groups;
 mod rank;
-mod requests;
 mod succession;
 #[cfg(test)]
 pub(crate) mod tests;
@@ -29,7 +28,6 @@ use rangeshim_protocol::trace::Window;
 pub use self::groups::Group;
 use self::groups::Groups;
 pub use self::rank::{GpuUse, Rank, RankId, RankRecord};
-pub use self::requests::LatestRequest;
 
 #[derive(Default)]
 pub struct Job {

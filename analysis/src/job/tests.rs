@@ -3,6 +3,7 @@ use rangeshim_protocol::life::Life;
 use rangeshim_protocol::request::Request;
 
 use super::*;
+use crate::requests::LatestRequest;
 
 /// A communicator's id, its size, and a rank's place in it.
 type Membership = (u64, u32, u32);

@@ -18,7 +18,8 @@ use self::problems::Problems;
 pub use self::problems::{Problem, ProblemKind, Severity, Shortfall};
 pub use self::records::{Asked, NcuResult, NcuTurn, Owed, RankReading, RunRecords};
 use crate::counters::{self, JudgedRange, MeasuredRange, NoGpuWork, NoResult, RangeNote, Summary};
-use crate::job::{Job, LatestRequest, Rank};
+use crate::job::{Job, Rank};
+use crate::requests::LatestRequest;
 use crate::times::{NoStep, TimesGap, TimesResult};
 
 pub struct Report {

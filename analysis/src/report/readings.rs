@@ -10,7 +10,8 @@ use rangeshim_protocol::{Op, Selection};
 use super::problems::{ProblemKind, Problems, Severity, Shortfall};
 use super::records::{RankReading, RunRecords};
 use crate::counters::{self, MeasuredRange, RangeNote};
-use crate::job::{Job, LatestRequest};
+use crate::job::Job;
+use crate::requests::LatestRequest;
 
 /// A range for each reading (one result of in-job counter collection) that has at least one pass. Those taken for an
 /// earlier profiling request are kept, with a caveat that says so.

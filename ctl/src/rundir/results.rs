@@ -3,8 +3,9 @@
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
-use rangeshim_analysis::job::{Job, LatestRequest, RankId, Writer};
+use rangeshim_analysis::job::{Job, RankId, Writer};
 use rangeshim_analysis::report::{Asked, NcuTurn, RankReading, Report, RunRecords};
+use rangeshim_analysis::requests::LatestRequest;
 use rangeshim_analysis::times;
 use rangeshim_protocol::policy_file;
 use rangeshim_protocol::reading::Reading;

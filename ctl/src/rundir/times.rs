@@ -6,7 +6,8 @@ use std::io::{self, ErrorKind};
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
-use rangeshim_analysis::job::{Job, LatestRequest, Rank, RankId, Writer};
+use rangeshim_analysis::job::{Job, Rank, RankId, Writer};
+use rangeshim_analysis::requests::LatestRequest;
 use rangeshim_analysis::times::{self as analysis, Recordings, Timed, TimedRanks, Untraced};
 use rangeshim_protocol::journal::{Calls, Snapshot};
 use rangeshim_protocol::process::Machine;

@@ -16,8 +16,7 @@ use std::collections::{BTreeMap, HashSet};
 
 use rangeshim_protocol::request::Request;
 
-use super::Job;
-use super::rank::RankId;
+use crate::job::{Job, RankId};
 
 pub struct LatestRequest {
     pub request: Request,
