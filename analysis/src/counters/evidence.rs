@@ -36,16 +36,20 @@ pub fn setting_of(range: &MeasuredRange) -> Setting {
     Setting { gpu: range.gpu.limits, ranks, blocks, has_link_peaks: range.reading().is_some() }
 }
 
-/// The facts about `range` on which conclusions may rest. `has_waited` says whether it is flagged as having waited for
-/// a peer.
+/// Gathers the facts about the profiled `range` from which conclusions such as "too small to be bound by bandwidth" are
+/// drawn. `has_waited` says whether the range is flagged as having waited for a peer.
+///
+/// `passes(range)` are the occurrences of the range's recurring call in which the job collected counters, a few metrics
+/// each time. There are none if ncu collected them.
 pub fn evidence_of(range: &MeasuredRange, has_waited: bool) -> Evidence<'_> {
-    // In a rooted collective, what a rank sends depends on its place in the ring, and so is not known.
+    // `sender` is the range's only operation, if the bytes that it sends follow from its size: a send, or a collective
+    // with no root (`waits_for_all`). With a root, they depend on the rank's place in the ring.
     let sender =
         range.lone_operation().filter(|call| range.is_all_nccl() && (call.op.waits_for_all() || call.op == Op::Send));
-    // An unknown amount counts as the greatest possible, so that the call is never judged to be too small.
+    // An uneven all-to-all can receive far more than it sends. An unknown amount counts as the greatest possible, so
+    // that the call is never judged to be too small.
     let most_received = || passes(range).iter().filter_map(|pass| pass.received).max().unwrap_or(u64::MAX);
-    // If a recurring call's size varies, `range.sizes` also covers calls that no pass of counter collection has
-    // measured.
+    // The sizes of the measured calls. If the size varies, `range.sizes` also covers calls that no pass has measured.
     let measured = match range.sizes.varies() {
         true => SizeRange::of(passes(range).iter().filter_map(|pass| pass.bytes)),
         false => range.sizes,
@@ -54,6 +58,7 @@ pub fn evidence_of(range: &MeasuredRange, has_waited: bool) -> Evidence<'_> {
     let waits_and_times = passes(range).iter().filter_map(|pass| Some((pass.wait_ns.unwrap_or(0), pass.time_ns?)));
     let median_pass =
         median(waits_and_times.clone()).map(|(wait, time_ns)| MedianPass { time_ns, wait_ns: wait.min(time_ns) });
+    // `is_twice_too_long`: the median pass took over twice the most that its size explains, or no pass has a time.
     let longest_ns = range.longest_without_waiting_ns(measured.greatest.unwrap_or(u64::MAX));
     let is_twice_too_long =
         median(waits_and_times.map(|(_, time)| time)).is_none_or(|time| time as f64 > 2.0 * longest_ns);
@@ -62,13 +67,14 @@ pub fn evidence_of(range: &MeasuredRange, has_waited: bool) -> Evidence<'_> {
     let is_always_chosen = |protocol: &&str| range.facts.choices.iter().all(|choice| choice.protocol == *protocol);
     let ranks = ranks_with_one_nccl_kernel(range);
     Evidence {
+        // From the least size that was measured to the greatest that the call is known to have had.
         payloads: measured.least.zip(range.sizes.greatest),
         sent_per_byte: sender.map(|call| call.op.bus_factor(call.nranks)),
         received: sender.is_some_and(|call| call.op == Op::AllToAllV).then(most_received),
         protocol: if range.recorded.calls == 1 { protocol.filter(is_always_chosen) } else { None },
         holds_all_ranks: ranks.is_some() && ranks == range.call().map(|call| call.nranks.into()),
         waiting_pass: if has_waited { median_pass } else { None },
-        // "Turns" are the time slices of other processes that share the GPU.
+        // So long a wait on a shared GPU is put down to the other processes' time slices ("turns").
         waited_for_turns: has_waited && range.gpu.other_processes != 0 && is_twice_too_long,
         late_peer: range.late_peer(),
     }

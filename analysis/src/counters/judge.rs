@@ -137,10 +137,14 @@ fn has_too_many_cycles(range: &MeasuredRange) -> Option<bool> {
     Some(least_time_ns > range.longest_without_waiting_ns(lone_call(range)?.size?))
 }
 
-/// A caveat if ncu's metrics cannot rule out waiting for a peer. Waiting shows in the SM cycles, which ncu counts in
-/// only one pass. Each of its other passes is another launch of the job, with waits of its own.
+/// A caveat if ncu's metrics of an NCCL call cannot rule out that it waited for a peer. Waiting shows as more SM cycles
+/// than the call's size explains.
+///
+/// - `NotJudgedForWaiting`: that test (`has_too_many_cycles`) could not be made.
+/// - `OnePassJudged`: ncu took several passes, each a run of the job with its own waits, and counted cycles in one.
 fn how_far_waiting_was_judged(range: &MeasuredRange) -> Option<RangeNote> {
-    // A "reading" holds counters that the job collected itself, without ncu. Those have caveats of their own.
+    // Counters that the job collected without ncu (a `reading`) have caveats of their own. A range with no NCCL call
+    // has no peer to wait for, and one with no metrics has nothing to doubt.
     if range.reading().is_some() || range.recorded.calls == 0 || range.metrics.is_empty() {
         return None;
     }
@@ -163,18 +167,23 @@ fn time_from_cycles_ns(range: &MeasuredRange) -> Option<u64> {
     (skew_ns <= MOST_TIME_ERROR_SHARE * (busy_ns - skew_ns)).then_some(busy_ns as u64)
 }
 
-/// Groups the metrics of `range` by the work that they were counted for. The work has a time only if `sound_ns` gives
-/// one, and a payload only if nothing but NCCL's kernels was counted.
+/// Pairs the counter values of `range` with the payload and the time of the work that they were counted for, so that
+/// they can be divided by those. There is one entry, or one for each pass of counter collection if call sizes vary.
+///
+/// `sound_ns` is the kernel's time, or `None` if that cannot be trusted, and then no entry has a time. An entry has no
+/// payload if that is 0 or not known, or if kernels other than NCCL's were counted too.
 fn counted_work(range: &MeasuredRange, sound_ns: Option<u64>) -> Vec<CountedWork> {
     let mut counted = match range.reading() {
-        // The job has collected these counters itself, in passes that each have their own size and time.
+        // The job has collected these counters itself, in passes that each have their own size and time. Otherwise they
+        // are ncu's, and all of one piece of work.
         Some(reading) => work_of_passes(reading),
         None => {
             let values = range.metrics.iter().filter_map(|it| Some((it.name.clone(), it.value.as_f64()?))).collect();
             vec![CountedWork { values, payload: range.lone_operation().and_then(|call| call.size), time_ns: sound_ns }]
         }
     };
-    // If other ranks of the process ("siblings") have kernels in the range, the counters cover their payloads too.
+    // How many ranks' payloads the counters cover: one, unless other ranks of the process ("siblings") have kernels in
+    // the range. Then it is known only if each rank has launched one kernel.
     let counted_ranks = match range.holds_siblings() {
         _ if !range.is_all_nccl() => None,
         true => range.ranks_with_one_launch(),

@@ -64,12 +64,13 @@ fn widen_to_series(sizes: &mut SizeRange, of_series: Option<(u64, u64)>) -> Opti
     (of_passes.greatest? < greatest / 2).then_some(RangeNote::OnlySmallPasses(of_passes))
 }
 
-/// The peer rank that was late in most `passes` of counter collection, with its median delay over the passes in which
-/// it was late.
+/// The peer rank that was late in most `passes` of counter collection, with its median delay over those passes. `None`
+/// if no one rank was late so steadily. A delay below `floor_ns` is jitter, and does not count.
 fn late_peer(passes: &[Pass]) -> Option<LatePeer> {
     let floor_ns = Noise::default().floor_ns();
     let late = passes.iter().filter_map(|pass| pass.late_peer).filter(|(_, late_ns)| *late_ns as f64 >= floor_ns);
-    // If one rank is late in most passes, its number is the median of the late ranks' numbers.
+    // This finds the only candidate: a value that fills more than half of a sorted list is also its median. Of the late
+    // ranks 1, 3, 3, 3, 7 it picks 3. `is_steady` then checks that this rank was late often enough.
     let (rank, _) = median(late.clone())?;
     let delays = Vec::from_iter(late.filter(|(its, _)| *its == rank).map(|(_, late_ns)| late_ns));
     let is_steady = lateness::is_steady(delays.len() as f64, passes.len() as f64);
@@ -127,7 +128,8 @@ fn waiting(reading: &Reading, range: &MeasuredRange) -> Option<RangeNote> {
     with_unseen_peers.filter_map(time_if_too_long).max().map(|time_ns| RangeNote::TooLongForItsSize { time_ns })
 }
 
-/// A caveat if it cannot be told whether the passes of counter collection waited for a peer.
+/// A caveat if it cannot be told whether the passes of counter collection in `reading` waited for a peer. `None` if
+/// `range` holds no NCCL call, and so has no peer.
 fn doubt_of_waiting(reading: &Reading, range: &MeasuredRange) -> Option<RangeNote> {
     if range.recorded.calls == 0 {
         return None;
@@ -136,8 +138,8 @@ fn doubt_of_waiting(reading: &Reading, range: &MeasuredRange) -> Option<RangeNot
     if !is_one_launch_of_calls(range) {
         return Some(RangeNote::SeveralLaunches);
     }
-    // A pass has no `wait_ns` if the peers' arrival was not seen. Files of the oldest format never have one
-    // (`were_peers_unwatched`), and get no caveat for that.
+    // A pass has no `wait_ns` if the peers' arrival was not seen. That is a doubt only if `waiting` has not found a
+    // wait anyway. Files of the oldest format (`were_peers_unwatched`) never have a `wait_ns`, and are excused.
     let has_unseen_peers = !reading.series.were_peers_unwatched && reading.passes.iter().any(|it| it.wait_ns.is_none());
     (has_unseen_peers && waiting(reading, range).is_none()).then_some(RangeNote::WaitingUnseen)
 }

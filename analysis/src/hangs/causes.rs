@@ -122,10 +122,13 @@ impl<'a> Causes<'a> {
         is_a_victim && rank.is_stuck() && self.waits.holding(member).next().is_none()
     }
 
-    /// The verdict for `cause`, or `None` while the ranks concerned are still making calls.
+    /// The verdict for `cause`, if it is a hang or a mismatch of calls. It is a hang if some rank that it holds up has
+    /// stopped making calls with NCCL work unfinished (`may_be_waiting`), and none of the ranks at the root of the
+    /// waits (`cause.members`) is about to make its next call (`is_at_rest`). Otherwise the job may only be slow.
     fn verdict_if_certain(&self, cause: RootCause) -> Option<Verdict> {
+        // `behind` holds `cause.members`, and all ranks that wait for the cause, however indirectly.
         let behind = self.waits.behind(&cause.members, &cause.obstacles);
-        // A missing rank waits for nothing, while the culprits of the other kinds of cause wait like their victims.
+        // The culprit of a `Missing` cause waits for nothing. Other culprits, as in a cycle, are held up themselves.
         let is_victim = |member: &&usize| cause.kind != VerdictKind::Missing || !cause.culprits.contains(member);
         let victims = behind.iter().filter(is_victim).map(|member| self.rank(*member));
         let waiting = Vec::from_iter(victims.filter(|rank| rank.may_be_waiting()));
@@ -134,22 +137,24 @@ impl<'a> Causes<'a> {
         if !is_hang && cause.kind != VerdictKind::Mismatch {
             return None;
         }
+        // Ranks that seem stuck may be waiting for a peer that has no journal file, and is only busy.
         let may_await_an_unseen_peer = cause.kind == VerdictKind::Stuck && self.lack_a_peers_journal(&cause.members);
-        // This flag says that the job is worth ending, so it is not set if the wait may be for a peer that is only
-        // busy.
+        // This flag says that the job is worth ending, so it needs a sure hang and a waiting process that still runs.
         let holds_a_live_rank =
             is_hang && !may_await_an_unseen_peer && waiting.iter().any(|rank| rank.life == Life::Alive);
         Some(Verdict { holds_a_live_rank, ..self.with_victims(cause, &behind) })
     }
 
-    /// Whether a communicator that one of `members` uses has a rank whose journal file is missing. That rank may only
-    /// be at work on something else, so waiting for it need not be a hang.
+    /// Whether one of the ranks `members` still uses a communicator that has a rank whose journal file is missing. That
+    /// rank may only be at work on something else, so waiting for it need not be a hang.
     fn lack_a_peers_journal(&self, members: &[usize]) -> bool {
         members.iter().map(|member| self.rank(*member)).any(|rank| {
             rank.journal.comms.iter().any(|comm| {
                 let seen = self.component.job.group_by_id(rank.id, comm.id).map_or(0, |group| group.seen.len());
-                // A rank's journal may exist and have had no room to record this communicator. So check that whole
-                // journals are missing.
+                // `seen` counts the journals that record `comm`. Too few proves nothing, since a journal may have had
+                // no room for it. So whole journals must be missing too: `comm` is larger than the set of connected
+                // ranks that have one (`component`), or some that one launcher numbered with `rank` (its world) have
+                // none.
                 let are_journals_missing = comm.nranks as usize > self.component.ranks.len()
                     || self.component.lacks_ranks_of_the_world_of(rank);
                 seen < comm.nranks as usize && are_journals_missing && !rank.has_left(comm)
@@ -197,10 +202,10 @@ impl<'a> Causes<'a> {
 
     /// The cause for `culprits` that have not reached the call in which other ranks wait. Their processes are all in
     /// the state `life`. `stuck_behind` are ranks that the culprits hold up although the culprits have made every call
-    /// needed.
+    /// needed, as by dying before their kernel ran. `None` if no culprit is left to blame, or no rank waits.
     fn missing(&self, life: Life, mut culprits: Vec<usize>, stuck_behind: &[usize]) -> Option<RootCause> {
-        // A rank that was ended in mid-step together with all the others is not blamed: it may have been about to make
-        // the call.
+        // Two kinds of rank are not blamed, since they may have been about to make the call: one that is still making
+        // calls (not `is_at_rest`), and one that had not paused in its calls when the whole job was ended.
         let was_cut_off = |rank: &Rank| self.waits.have_all_ranks_ended && rank.pause().is_none();
         culprits.retain(|member| self.rank(*member).is_at_rest() && !was_cut_off(self.rank(*member)));
         culprits.sort_unstable();
@@ -208,8 +213,9 @@ impl<'a> Causes<'a> {
         if culprits.is_empty() {
             return None;
         }
-        // The report shows one place (a blocked operation, or the making of a communicator) where a culprit is awaited,
-        // and one rank that waits there. There may be no such place if the culprits only hold up `stuck_behind`.
+        // The report shows one `obstacle` (a blocked operation, or the making of a communicator) that lacks a culprit,
+        // one `waiter` in it, and the culprits `awaited` there. With no obstacle, the waiter is one of `stuck_behind`,
+        // and all culprits count as awaited.
         let obstacle = culprits.iter().find_map(|member| self.waits.awaiting(*member).next());
         let waiting = obstacle.map(Obstacle::waiting).unwrap_or_default();
         let waiter = *waiting.first().or(stuck_behind.first())?;
@@ -225,6 +231,7 @@ impl<'a> Causes<'a> {
             may_be_one_call_ahead: kind == VerdictKind::Missing && waiting.len() == 1 && awaited.len() > 1,
             awaited: self.component.ids(&awaited),
         };
+        // Whoever waits for one of these `members` is later listed as held up by this cause.
         let members = [&culprits, stuck_behind].concat();
         Some(RootCause { members, ..RootCause::new(kind, Blame { culprits, reason }) })
     }
@@ -279,19 +286,22 @@ impl<'a> Causes<'a> {
         Some(RootCause { obstacles: vec![at], ..cause })
     }
 
-    /// The cause for ranks that are `stuck` although no call is missing. They are blamed only if being stuck sets a few
-    /// ranks apart from the rest.
+    /// The cause for the `stuck` ranks, which are held up although no peer's call is missing. Each is held either
+    /// `inside_nccl`, in a host call that does not return, or `on_the_gpu`, by a stream that does not finish.
+    /// `culprits` stays empty unless something sets some ranks apart, and `advice` tells the user what to suspect.
     fn stuck(&self, stuck: Vec<usize>) -> RootCause {
         let is_inside_nccl = |member: &usize| self.rank(*member).pause().is_some_and(|pause| pause.is_inside_nccl);
         let (inside_nccl, on_the_gpu): (Vec<_>, Vec<_>) = stuck.iter().copied().partition(is_inside_nccl);
         let all = self.component.ranks.len();
+        // `are_awaited`: some operation lacks a stuck rank. If none does, the advice adds that all ranks are present.
         let are_awaited = stuck.iter().any(|member| self.waits.is_awaited(*member));
         let mut advice = if are_awaited { StuckAdvice::Hardware } else { StuckAdvice::HardwareWithAllPresent };
-        // If most ranks are stuck, they are not blamed. The few that seem further on may wait at the same place, or
-        // have made a call too many.
+        // Stuck ranks that are awaited are not blamed if they are the majority. The few that seem further on may wait
+        // at the same place, or have made a call too many.
         let is_a_waited_for_majority = are_awaited && 2 * stuck.len() > all;
         let mut culprits = Vec::new();
         if self.lack_a_peers_journal(&stuck) {
+            // A peer with no journal file may be what they wait for, so nobody is blamed.
             advice = StuckAdvice::UnseenPeer;
         } else if !inside_nccl.is_empty() && !on_the_gpu.is_empty() {
             // A rank whose NCCL call has not returned has launched no kernel, so its peers' kernels wait for that rank.
@@ -301,6 +311,7 @@ impl<'a> Causes<'a> {
             // see.
             advice = StuckAdvice::UnseenCommunicator;
         } else if stuck.len() < all && !is_a_waited_for_majority {
+            // Only some ranks are stuck, all of them on the GPU, which points at those ranks' GPUs or links.
             culprits.clone_from(&stuck);
         }
         let reason = Reason::Stuck {

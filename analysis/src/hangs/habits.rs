@@ -53,10 +53,13 @@ fn tokens_by_size(suspect: &Suspect) -> Vec<u32> {
     tokens(suspect.calls.iter().filter(|recent| Some(kind_of(recent)) == last_kind).map(|recent| recent.call.size))
 }
 
-/// Whether the sequence `tokens` repeated itself for a quarter of its length or more, and has lately stopped doing so.
+/// Whether `tokens`, a rank's calls as integers, followed a repeating pattern and have lately departed from it.
+///
+/// In `abcabcabcabcXab` the break is `X`. The repetition `before` it (`habit`) is 9 tokens long, and 2 have come
+/// `since_the_break`. A habit must not be too short, must outlast what followed, and must cover a quarter of `before`.
 fn ends_after_a_break(tokens: &[u32]) -> bool {
-    // `repeated_ending` is the length of the longest suffix that also occurs earlier. So the token just before that
-    // suffix is the latest that broke the pattern, and `habit` is how long the repetition before that token was.
+    // `repeated_ending` is the length of the longest suffix that also occurs earlier. The token just before that suffix
+    // could not extend it, so that token is the latest break.
     let since_the_break = periods::repeated_ending(tokens);
     let before = &tokens[..tokens.len().saturating_sub(since_the_break + 1)];
     let habit = periods::repeated_ending(before);

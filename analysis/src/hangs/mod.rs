@@ -50,11 +50,14 @@ enum SmallSends {
     AreBuffered,
 }
 
-/// The verdicts for one set of connected ranks. Small sends are first taken to wait for their receives.
+/// Finds the causes of a hang among one set of connected ranks, by simulating their recorded calls against each other.
+///
+/// NCCL may buffer a small send, so that it ends before its receive is posted. The first simulation assumes that it
+/// does not. If that shows a cycle of waits through sends, the cycle may be false, and buffering is tried too.
 fn diagnose_component(component: &Component) -> Vec<Verdict> {
     let mut replayed = replay_with(component, SmallSends::Wait);
-    // A cycle of waits through a small send may never have held anyone up, since NCCL can buffer the send. If the
-    // senders went on to repeat their sends, simulate again with buffering, to find a later cause.
+    // A rank that went on to make the same send again may never have been held up by it. `fewest_repeats` is the least
+    // number of such later sends, over the sends in cycles. It is 0 if no cycle has a send.
     let sends = sends_in_cycles(component, &replayed.waits).into_iter();
     let fewest_repeats = sends.map(|send| later_repeats(component, send)).min().unwrap_or(0);
     if fewest_repeats > 0 {

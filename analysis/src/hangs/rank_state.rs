@@ -67,8 +67,9 @@ impl Rank {
         comm.ended || self.journal.recent.last().is_some_and(|latest| is_successor(latest.call.comm))
     }
 
-    /// Whether the rank's call `recent` is known to hold it up no longer. Destroying or aborting a communicator ends
-    /// the calls on it, unless the rank is still waiting for that teardown to finish.
+    /// Whether this rank is known to have got past its call `recent`, whatever its peers have done. It has if it waits
+    /// for nothing of NCCL's at all (`is_idle`), or if it has destroyed or aborted the call's communicator. But a
+    /// communicator is marked `ended` before its teardown finishes, so the rank must not still be waiting on it.
     pub(super) fn is_past(&self, recent: &Recent) -> bool {
         if self.is_idle() {
             return true;

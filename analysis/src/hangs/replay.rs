@@ -137,8 +137,11 @@ struct Replay<'a> {
 }
 
 impl Replay<'_> {
-    /// Cuts a rank's calls into launches (one call or one NCCL group), and makes each launch wait for the previous one
-    /// on every CUDA stream and communicator that it uses.
+    /// Sets up the simulation of the rank `member`. Its calls are cut into launches (one call or one NCCL group), and
+    /// each launch must wait for the previous one on every CUDA stream and communicator (`queue`) that it uses.
+    ///
+    /// A launch's `pending` counts the launches that it waits for, and each of those lists it among its `followers`. A
+    /// launch that waits for none is `ready` to start.
     fn add_launches(&mut self, member: usize) {
         // For each stream and communicator, this holds the index of the rank's latest launch on it.
         let mut latest_on = HashMap::new();
@@ -148,6 +151,8 @@ impl Replay<'_> {
             let mut pending = 0;
             let queues = |it: &Recent| [LaunchQueue::Stream(it.details.stream), LaunchQueue::Comm(it.call.comm)];
             for queue in group.iter().flat_map(queues) {
+                // `insert` returns the queue's previous launch. That is this one (`own`) if two of its calls share the
+                // queue.
                 let Some(before) = latest_on.insert(queue, own).filter(|before| *before != own) else { continue };
                 let followers = &mut self.launches[before].followers;
                 // One earlier launch may precede this one on several streams or communicators, and is counted only
@@ -165,7 +170,11 @@ impl Replay<'_> {
         }
     }
 
-    /// Starts each call of `launch`, and ends each operation whose other ranks have all started it already.
+    /// Simulates the start of `launch`, which is one call or one NCCL group of one rank. Each of its calls joins the
+    /// `operation` that it shares with other ranks' calls, and the last rank to join tries to end that operation.
+    ///
+    /// `pending` counts the operations that the launch still waits in. It does not wait in one for which `has_ended`
+    /// says that the real rank got past the call.
     fn start(&mut self, launch: usize, has_ended: &impl Fn(CallPlace) -> bool) {
         let member = self.launches[launch].member;
         let journal = &self.component.ranks[member].journal;

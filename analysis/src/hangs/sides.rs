@@ -52,9 +52,13 @@ pub struct Sides<'a> {
 }
 
 impl<'a> Sides<'a> {
-    /// Indexes the communicators and the oldest recorded calls of the ranks in `component`.
+    /// Builds the two indexes that tell which ranks of `component` an operation needs:
+    ///
+    /// - `seats`: by communicator id, each member's record of it. Members that know their rank in it (`is_placed`) come
+    ///   first, in the order of those ranks.
+    /// - `oldest`: the first sequence number that a rank's journal still holds, for each sequence of operations
+    ///   (`numbering`), such as a communicator's collectives. A journal keeps only the latest calls.
     pub fn new(component: &'a Component<'a>) -> Sides<'a> {
-        // A seat is one rank's record of a communicator. It is "placed" if the rank knows its own rank number there.
         let mut seats = HashMap::<_, Vec<_>>::new();
         let mut oldest = HashMap::new();
         for (member, rank) in component.ranks.iter().enumerate() {
@@ -93,10 +97,12 @@ impl<'a> Sides<'a> {
         &sides[..sides.partition_point(|side| side.first_needed <= key.sequence)]
     }
 
-    /// The ranks that take part in the sequence `numbering`: a communicator's members for collectives, or else the
-    /// sender and the receiver. Each comes with the first sequence number for which it must be waited for. That is the
-    /// number of the oldest such call still in its journal, or, with none there, the number of such calls that it has
-    /// made.
+    /// The ranks that take part in the sequence of operations `numbering`: a communicator's members for its
+    /// collectives, or else the sender (`from`) and the receiver (`to`), each of which is left out if it is not known.
+    ///
+    /// A journal keeps only the latest calls, so each rank is waited for only from the sequence number `first_needed`
+    /// on. That is the number of its `oldest` such call in the journal. With none there, it is the count of such calls
+    /// that it has made, which is the number of its next.
     fn find(&self, numbering: Numbering) -> Vec<Side> {
         let seats = self.seats.get(&numbering.comm()).map_or(&[][..], Vec::as_slice);
         let Numbering::Transfers { from, to, .. } = numbering else {
@@ -107,6 +113,7 @@ impl<'a> Sides<'a> {
             };
             return seats.iter().map(side).collect();
         };
+        // `own_place` and `peer` are ranks within the communicator, and `member` is an index into `component.ranks`.
         let side = |op: Op, own_place: u32, peer: u32| {
             let Seat { member, comm } = seat_at(seats, own_place)?;
             let oldest = self.oldest.get(&(member, numbering, op == Op::Recv)).copied();
@@ -117,11 +124,12 @@ impl<'a> Sides<'a> {
     }
 }
 
-/// The member whose rank number in a communicator is `place`. If just one member does not know its number there, it has
-/// the one that is left. Several are taken to follow the order of their global rank numbers, if all the others do.
+/// Finds the member of a communicator whose rank in it is `place`. `seats` holds each member's record of the
+/// communicator: first those that know their rank (`placed`), sorted by it, and then the `unplaced`, which got the
+/// communicator from a split and have never used it.
+///
+/// If no placed member has that rank, it is inferred where possible, and otherwise the result is `None`.
 fn seat_at<'a>(seats: &[Seat<'a>], place: u32) -> Option<Seat<'a>> {
-    // Each seat is one member's record of the communicator. Those that know their number come first, sorted by it. A
-    // member does not know its number if the communicator came from a split and it has never used it.
     let (placed, unplaced) = seats.split_at(seats.partition_point(Seat::is_placed));
     if let Ok(at) = placed.binary_search_by_key(&place, |seat| seat.comm.rank) {
         return Some(placed[at]);
@@ -130,9 +138,12 @@ fn seat_at<'a>(seats: &[Seat<'a>], place: u32) -> Option<Seat<'a>> {
     if seats.len() != placed.first()?.comm.nranks as usize {
         return None;
     }
+    // A single unplaced member must have the one rank that is left.
     if let [only] = unplaced {
         return Some(*only);
     }
+    // Several are taken to be ranked in the order of their global rank numbers, which is that of `member`, provided
+    // that this order gives every placed member its true rank.
     let mut by_number = seats.to_vec();
     by_number.sort_by_key(|seat| seat.member);
     let is_in_order = (0..).zip(&by_number).all(|(at, seat)| !seat.is_placed() || seat.comm.rank == at);

@@ -185,7 +185,12 @@ fn communicators_being_made(component: &Component, in_an_operation: &BTreeSet<us
 }
 
 impl Making {
-    /// Works out whom the ranks `present` are waiting for. NCCL does not tell a communicator's members beforehand.
+    /// Works out whom the ranks `present` wait for inside the call that makes a communicator (`joining`). `absent` gets
+    /// the awaited ranks that have a journal file, and `unseen` those that have none. Ranks `in_an_operation` wait in a
+    /// blocked collective, send or receive.
+    ///
+    /// NCCL does not tell the members beforehand. They follow for a split and for a communicator of all ranks, and are
+    /// guessed for any other.
     fn new(component: &Component, joining: Joining, present: Vec<usize>, in_an_operation: &BTreeSet<usize>) -> Making {
         let ranks = &component.ranks;
         let first = ranks[present[0]];
@@ -200,9 +205,9 @@ impl Making {
         let world = first.id.world;
         let world_size = first.journal.identity.world_size;
         let is_of_one_world = present.iter().all(|member| ranks[*member].id.world == world);
-        // A communicator as large as the world (the ranks that one launcher numbered) needs all of those ranks. A size
-        // of 0 comes from an old journal format that did not record it, and then only the ranks with no journal are
-        // named.
+        // A communicator as large as the `world` (the ranks that one launcher numbered) needs all of those ranks. One
+        // that `has_the_id` has already made it. A size of 0 comes from an old journal format that did not record it,
+        // and then only the ranks with no journal are named.
         if is_of_one_world && (joining.nranks == 0 || Some(joining.nranks) == world_size) {
             let launched = (0..world_size.unwrap_or(0).min(MOST_RANKS)).map(|number| RankId { world, number });
             let unseen = launched.filter(|id| component.job.rank(*id).is_none()).collect();
@@ -223,6 +228,7 @@ impl Making {
         if absent.len() > free_places {
             absent.retain(|member| !ranks[*member].life.has_ended());
         }
+        // Nobody is named if there are still too many, or if a rank with no journal may be the one that is awaited.
         if absent.len() > free_places || component.lacks_ranks_of_the_world_of(first) {
             absent.clear();
         }

@@ -98,9 +98,9 @@ fn communicators_of(record: &RankRecord) -> BTreeMap<CommName, Option<u32>> {
     making.into_iter().chain(made).collect()
 }
 
-/// The communicator ids that one launcher's ranks have had both before and after a restart. For any other id, ranks
-/// with different restart counts may still share the communicator: a trainer that was restarted may join a server that
-/// was not.
+/// The communicators (id and size) that one launcher's ranks have had both before and after a restart, as happens under
+/// `NCCL_COMM_ID`. Only for these does the launcher's count of `restarts` tell two communicators apart. In any other,
+/// ranks with different counts may be peers: a trainer that was restarted may join a server that was not.
 fn reused_across_restarts(records: &[RankRecord]) -> HashSet<CommName> {
     let mut first_counts = HashMap::new();
     let mut reused = HashSet::new();
@@ -108,8 +108,8 @@ fn reused_across_restarts(records: &[RankRecord]) -> HashSet<CommName> {
         let restarts = record.journal.pulse.restarts;
         let identity = &record.journal.identity;
         for (comm, place) in communicators_of(record) {
-            // Two launchers' worlds may be equally large. But in a communicator between them, not all ranks keep their
-            // numbers.
+            // A communicator between two launchers' ranks shows no reuse, and is told by its ranks (`place`) differing
+            // from the global rank numbers. While it is being made, `place` is `None` and its size decides.
             let is_numbered_by_the_launcher =
                 place.map_or(identity.world_size == Some(comm.nranks), |place| place == identity.rank);
             // The first restart count seen with this id and world size is remembered, and any other count shows reuse.

@@ -40,9 +40,12 @@ fn restarts(records: &[RankRecord], world: &FoundWorld) -> u32 {
     records[world.members[0]].journal.pulse.restarts
 }
 
-/// Sorts `worlds` (sets of ranks numbered together) by the launcher's count of restarts, and then by which started
-/// first on a machine that several have used. They are passed in by time of day, which therefore only breaks ties.
+/// Sorts `worlds`, the sets of ranks that were numbered together, from the oldest to the latest.
+///
+/// The launcher's count of restarts decides first. Then comes the order of their starts on shared machines, since only
+/// times from one machine's monotonic `clock` are comparable. Ties keep the order given, which is by time of day.
 pub fn put_in_order(records: &[RankRecord], worlds: &mut Vec<FoundWorld>) {
+    // For each machine, the worlds that used it, as (start time there, index in `worlds`), the earliest first.
     let mut by_machine = HashMap::<u64, BTreeSet<(u64, usize)>>::new();
     for (place, world) in worlds.iter().enumerate() {
         for (clock, first_ns) in Starts::of(records, &world.members).0 {
@@ -113,8 +116,10 @@ impl<'a> Attempt<'a> {
         Attempt { world, starts: Starts::of(records, &world.members), comm_ids }
     }
 
-    /// Whether this launch is `earlier` started again. Launches that share a communicator have run side by
-    /// side, and so neither is a restart of the other.
+    /// Whether this set of ranks is `earlier` started again. It must have the same world size, and no communicator in
+    /// common, since sets that share one have run side by side. And either its launcher has counted more restarts, or
+    /// all of `earlier` has ended and this set began after the last heartbeat of one of those ranks on the same
+    /// machine.
     fn is_a_restart_of(&self, earlier: &Attempt, records: &[RankRecord]) -> bool {
         let world_size = |attempt: &Attempt| records[attempt.world.members[0]].journal.identity.world_size;
         let began_after_its_end = || {
@@ -128,8 +133,9 @@ impl<'a> Attempt<'a> {
     }
 }
 
-/// Whether the connected ranks `members` were over when the job's latest ranks began. A set that has only lost some
-/// ranks may instead be working beside the latest ones.
+/// Whether the job's latest ranks, which began at `latest_starts`, have replaced the connected ranks `members` rather
+/// than run beside them. They have if they began after some member had ended, unless other members have outlived
+/// them. Where no clock can tell who came first, they have if all members have ended.
 fn has_given_way(records: &[RankRecord], members: &[usize], latest_starts: &Starts, has_latest_ended: bool) -> bool {
     let ended = Vec::from_iter(members.iter().map(|at| &records[*at]).filter(|record| !record.life.is_running()));
     let has_ended_whole = ended.len() == members.len();

@@ -33,20 +33,23 @@ impl LaunchKey {
     }
 }
 
-/// Sorts ranks into worlds, the sets that were numbered together. Each of `components` holds ranks that communicators
-/// connect, as indices into `records`.
+/// Sorts ranks into worlds, the sets that one launcher numbered together. Each of `components` holds ranks that
+/// communicators connect, as indices into `records`.
+///
+/// A component may hold several worlds: a trainer's ranks 0-3 and a server's ranks 0-1. It is therefore `split` into
+/// parts with no number twice. A world may also span several components: ranks 0-1 and ranks 2-3 that share no
+/// communicator yet. So each part joins an earlier world that it `fits`, or else begins a new one.
 pub fn find(records: &[RankRecord], components: Vec<Vec<usize>>) -> Vec<FoundWorld> {
     let mut same_component = UnionFind::new(components.len());
     let mut worlds = Vec::<(FoundWorld, BTreeSet<u32>)>::new();
-    // For each launch of the job, the indices in `worlds` that can still take more ranks: those connected to the last
-    // one that was begun.
+    // For each world size and restart count (`LaunchKey`), the indices of the `worlds` that can still take more ranks.
+    // Each entry of `worlds` comes with the rank numbers that it has so far.
     let mut open_worlds = HashMap::<LaunchKey, Vec<usize>>::new();
     for (component, members) in components.into_iter().enumerate() {
-        // A part has no rank number twice. It joins an earlier world of the same launch (equal world size and restart
-        // count) that lacks its numbers, since the ranks of one launch may share no communicator yet.
         for part in split(records, members) {
             let numbers = numbers_of(records, &part);
             let open = open_worlds.entry(LaunchKey::of(&records[part[0]])).or_default();
+            // The world must lack the part's numbers, and neither may be a failed attempt that the other has followed.
             let fits = |at: &&usize| {
                 let (world, its_numbers) = &worlds[**at];
                 its_numbers.is_disjoint(&numbers) && !are_two_attempts(records, &part, &world.members)

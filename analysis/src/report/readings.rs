@@ -33,9 +33,11 @@ pub fn ranges(records: &RunRecords, latest: &LatestRequest) -> Vec<MeasuredRange
         .collect()
 }
 
-/// The readings (results of in-job counter collection) that a report shows, by rank and then by age. Those that
-/// `--each` took for calls outside the training step are left out if incomplete. Complete ones stay, unless all are
-/// broadcasts, with which a job hands out its weights.
+/// The readings (results of in-job counter collection) that a report shows, by rank and then by age.
+///
+/// `--each` measures every distinct call, and some prove not to be in the training step (`is_outside_step`). Their
+/// readings are dropped if incomplete. The complete ones are dropped too if all are broadcasts, with which a job hands
+/// out its weights at start-up, unless nothing else would be left to show.
 fn in_order(records: &RunRecords) -> Vec<&RankReading> {
     let is_false_start = |reading: &Reading| reading.is_outside_step() && reading.state != State::Complete;
     let mut readings = Vec::from_iter(records.readings.iter().filter(|it| !is_false_start(&it.reading)));
@@ -102,15 +104,18 @@ struct Standing {
     is_current: bool,
 }
 
-/// Checks that one selector has as many complete counter results (`readings`) on one rank as its `count=` asks for.
+/// Adds a problem if one selector has fewer complete counter results on one rank than its `count=` asks for. `readings`
+/// are its results, the oldest first. Too few is an error, or only a warning if the selector has since been replaced
+/// (`standing.is_current` is false).
 fn check_count(readings: &[&RankReading], standing: Standing, problems: &mut Problems) {
     let RankReading { rank, reading: last } = readings[readings.len() - 1];
     let complete = readings.iter().filter(|it| it.reading.state == State::Complete).count() as u64;
     let asked = last.selector.parse::<Selection>().ok().and_then(|selection| selection.total_ranges());
-    // With `count=all` the job's end always cuts the last collection off, so one complete result is enough.
+    // `asked` is `None` for `count=all`. The job's end cuts its last collection off, so one complete result is enough.
     let is_short = complete < asked.unwrap_or(1);
     let severity = if is_short && standing.is_current { Severity::Error } else { Severity::Warning };
-    // With too few results, the reason why the last is incomplete is reported. If the last is complete, the count is.
+    // `shortfall` is why the `last` result is incomplete, if it is. With too few results, that reason is reported, or
+    // else the count. Under `count=all` the reason is reported even with enough results, as a warning.
     match (shortfall(last, standing), asked) {
         (_, Some(_)) if !is_short => {}
         (Some(shortfall), _) => {
@@ -149,14 +154,16 @@ fn check_rows_of_each(rows: &[&RankReading], standing: Standing, problems: &mut 
     }
 }
 
-/// Whether it is no error that a row in the `--each` table lacks its counters. Any kernel that is launched twice gets a
-/// row, but it need not be part of the training step, and so may never come again.
+/// Whether it is no error that `row`, one distinct call or kernel that `--each` measures, lacks its counters. That is
+/// so if it has no GPU work to count, or if it ran out of occurrences and was never placed in the training step: any
+/// kernel that is launched twice gets a row, and may never come again. Any other failure is an error.
 fn may_stay_incomplete(row: &Reading) -> bool {
     let failure = if let State::Failed(failure) = &row.state { Some(failure.kind) } else { None };
     match failure {
         Some(FailureKind::NoGpuWork) => true,
         Some(FailureKind::Other) => false,
-        // `per_step` is how often the row's call comes in a training step, and is `None` if that is not known.
+        // A `failure` of `None` means that collection has not failed. `per_step` is how often the call comes in a
+        // training step, and is `None` if that is not known.
         Some(FailureKind::JobEnded | FailureKind::TooRare) | None => row.series.per_step.is_none(),
     }
 }

@@ -64,7 +64,8 @@ pub struct ListedStep {
 }
 
 impl Listing {
-    /// Lists the recurring calls and the steps of some ranks of `job`. `histories` holds those ranks with their
+    /// Builds the two tables of `rangeshim list`: a row for each recurring call (`series`), and one for each training
+    /// step found (`steps`). Ranks that agree share a row. `histories` holds the ranks of `job` to list, with their
     /// recorded calls, in the order of their ids.
     pub fn new(job: &Job, histories: &[(&Rank, &History)]) -> Listing {
         // For each rank, a stretch is the consecutive calls that show its training step best.
@@ -72,13 +73,13 @@ impl Listing {
         let mut all_series = BTreeMap::<_, ListedSeries>::new();
         let mut all_steps = BTreeMap::<_, ListedStep>::new();
         for ((rank, _), stretch) in histories.iter().zip(&stretches) {
-            // If a rank's first calls are gone, its step seems to start anywhere, and counts from the start such as
-            // `skip=` are wrong. Those counts must then not keep its rows apart from other ranks'.
+            // If the stretch lacks the rank's first calls, counts from the start of the job (a selector's `skip=`, and
+            // `calls_before` the first step) are wrong. They are then left out of the keys that rows are merged by.
             let is_exact = stretch.is_from_start();
             for series in series_of(job, rank, stretch) {
                 let selector = is_exact.then(|| selector_terms(&series.selector));
-                // Ranks share a row if they were launched together, and make the call equally often with the same
-                // selector.
+                // Ranks share a row if one launcher numbered them (`world`), and they make the same call (`key`)
+                // equally often in a step, with the same selector.
                 match all_series.entry((rank.id.world, series.key, series.per_step, selector)) {
                     Entry::Vacant(entry) => _ = entry.insert(series),
                     Entry::Occupied(known) => known.into_mut().merge(series),
@@ -90,7 +91,7 @@ impl Listing {
             }
         }
         let mut series = Vec::from_iter(all_series.into_values());
-        // Calls outside the step go last, and otherwise those with most bytes go first.
+        // Calls outside the step (`Some(0)` times per step) go last. Otherwise those with most bytes go first.
         series.sort_by_key(|series| (series.per_step == Some(0), Reverse(series.bytes), series.call));
         let mut steps = Vec::from_iter(all_steps.into_values());
         steps.sort_by_key(|step| step.ranks[0]);
@@ -110,7 +111,8 @@ fn selector_terms(selector: &Selector) -> (u64, bool) {
     (selector.skip, *selector == selector.clone().on_any_comm())
 }
 
-/// The row for the training step that one rank's calls show, if they show one. Its `ranks` are left empty.
+/// Describes the training step found in one rank's `calls`, for `rangeshim list`. `None` if none was found. The `ranks`
+/// of the result are left for the caller to fill.
 fn step_of(Stretch { calls, timeline }: &Stretch) -> Option<ListedStep> {
     let step = timeline.step.as_ref()?;
     let operations = &timeline.operations;
@@ -119,7 +121,8 @@ fn step_of(Stretch { calls, timeline }: &Stretch) -> Option<ListedStep> {
     let first_call = operations[step.warm()].number;
     let past_the_last_call = calls.last()?.number + 1;
     let next_step = operations.get(step.warm() + step.length()).map_or(past_the_last_call, |next| next.number);
-    // This gives the bytes that one recurring call moves from the end of warm-up to the end of the last step.
+    // The bytes that one recurring call (`series`, whose `members` index `operations`) moves from the end of warm-up to
+    // the end of the last step. `outside` sums those of calls that are no part of the step, such as an evaluation's.
     let bytes_amid_steps = |series: &Series| -> f64 {
         let amid_steps = series.members.iter().filter(|at| (step.warm()..step.pattern.end()).contains(at));
         amid_steps.map(|at| operations[*at].call.size.unwrap_or(0) as f64).sum()
@@ -153,12 +156,15 @@ fn series_of(job: &Job, rank: &Rank, stretch: &Stretch) -> Vec<ListedSeries> {
     all
 }
 
-/// The row for one recurring call of one rank. Its `share` is still in bytes, and the caller divides it by the total.
+/// The row of `rangeshim list` for `series`, one recurring call of `rank`. `series.members` are its occurrences, and
+/// `series.in_step` those within one training step, both as indices into the analysed operations of `stretch`. The
+/// row's `share` is still in bytes, and the caller divides it by the total.
 fn describe(job: &Job, rank: &Rank, stretch: &Stretch, series: &Series, selector: Selector) -> ListedSeries {
     let journal = &rank.journal;
     let operations = &stretch.timeline.operations;
     let own = || series.members.iter().map(|at| &operations[*at]);
     let calls = series.members.len() as u64;
+    // `None` means that no step was found, and `Some(0)` that this call is no part of the step.
     let per_step = stretch.timeline.step.is_some().then_some(series.in_step.len() as u64);
     let mean_size = own().map(|it| u128::from(it.call.size.unwrap_or(0))).sum::<u128>() / u128::from(calls);
 

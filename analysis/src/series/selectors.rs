@@ -78,15 +78,19 @@ pub struct TimedSeries {
     pub launches_per_step: u64,
 }
 
-/// A selector for the recurring launch `timed`. `stretch` holds the recorded calls of one rank that makes it. For
-/// launches of one operation, this is the selector that `list` gives. Without recorded calls, `skip=` is worked out
-/// from the number of launches in a step.
+/// A selector with which the user can profile `timed`, a recurring call or NCCL group that has been timed. It picks one
+/// occurrence past warm-up.
+///
+/// `stretch` holds the recorded calls of a rank that makes it. If the occurrence is found there, `skip=` is counted
+/// exactly. Otherwise `skip=` is estimated as the matching calls in [`WARM_UP_STEPS`] steps.
 pub fn for_timed_series(stretch: Option<&Stretch>, timed: &TimedSeries) -> Selector {
+    // `for_picks` returns a selector for each occurrence given, so `pop` takes the only one.
     let from_calls = stretch.and_then(|stretch| for_picks(stretch, &[find_launch(stretch, timed)?]).pop());
     from_calls.unwrap_or_else(|| {
         let launch = timed.key.launch;
-        // `skip=` counts matching calls, not launches. All calls of an NCCL group are taken to match if they are of one
-        // op and communicator, and the first call's size times their number is the size of the launch.
+        // `skip=` counts calls that match the first of the group, whose size is `first_sizes`, while `sizes` is that of
+        // the whole group. All its calls are taken to match if they have one op and communicator (not `is_mixed`), and
+        // the sizes add up: 4 calls, the first of 1 MiB, 4 MiB in all. Otherwise only the first is.
         let in_all = timed.first_sizes.median.and_then(|first| first.checked_mul(launch.operations.into()));
         let does_each_call_match = !launch.is_mixed && in_all == timed.sizes.median;
         let matches_per_launch = if does_each_call_match { launch.operations.into() } else { 1 };
@@ -95,11 +99,14 @@ pub fn for_timed_series(stretch: Option<&Stretch>, timed: &TimedSeries) -> Selec
     })
 }
 
-/// The first operation past the warm-up steps with which an occurrence of the recurring launch `timed` begins.
+/// Finds `timed`, a recurring call or NCCL group that has been timed, among the recorded operations in `stretch`.
+/// Returns the first operation of an occurrence past warm-up, for a selector to pick. `None` if there is no such
+/// occurrence, or no training step was found.
 fn find_launch<'a>(stretch: &'a Stretch, timed: &TimedSeries) -> Option<Pick<'a>> {
     let operations = &stretch.timeline.operations;
     let past_warm_up = stretch.timeline.step.as_ref()?.warm();
-    // The operation must be the first of its NCCL group, and the group must have the timed launch's length and size.
+    // The operation `at` must begin a group or stand alone (`joins_group` marks a group's later calls), and equal the
+    // timed call in all but size. Its group must have as many operations as `timed`, and a size that was timed.
     let begins_such_a_launch = |at: usize| {
         let first = &operations[at];
         // An NCCL group of sends and receives has a peer in its key only if all its calls have the same peer.
@@ -111,6 +118,8 @@ fn find_launch<'a>(stretch: &'a Stretch, timed: &TimedSeries) -> Option<Pick<'a>
         let size = operations[at..at + length].iter().try_fold(0u64, |sum, it| sum.checked_add(it.call.size?));
         length == timed.key.launch.operations as usize && (timed.sizes.least..=timed.sizes.greatest).contains(&size)
     };
+    // Each recurring call of the rank (`series`, whose `members` index `operations`) is searched, and the earliest find
+    // is returned.
     let pick_in = |series: &'a Series| {
         // A call whose size varies may now and then have the size of another, fixed-size call. Do not take that one for
         // it.
@@ -147,8 +156,10 @@ fn for_picks(stretch: &Stretch, picks: &[Pick]) -> Vec<Selector> {
     picks.iter().zip(&omitted).zip(skips).map(selector).collect()
 }
 
-/// For each operation in `picks`, how many earlier calls its selector also matches, which is its `skip=`. All are
-/// counted in one pass over the calls.
+/// The `skip=` of the selector for each operation in `picks`: how many earlier calls in `stretch` it matches too.
+/// `omitted[i]` says whether the selector for `picks[i]` leaves out the size or the communicator.
+///
+/// After all-reduces of 1, 2 and 1 MiB, another of 1 MiB has `skip=2`, or `skip=3` if its size is left out.
 fn count_earlier_matches(stretch: &Stretch, picks: &[Pick], omitted: &[OmittedTerms]) -> Vec<u64> {
     let operations = &stretch.timeline.operations;
     // An all-to-all made of grouped sends and receives has the call number of the first of those, so the op is needed
@@ -164,8 +175,8 @@ fn count_earlier_matches(stretch: &Stretch, picks: &[Pick], omitted: &[OmittedTe
     let exchanges = operations.iter().filter(|it| it.call.op == Op::AllToAllV).map(|it| (it.number, &it.call));
     let mut counts = HashMap::new();
     let mut skips = vec![0; picks.len()];
-    // `blur` blanks the terms (size, communicator) that a selector leaves out, so calls that it cannot tell apart get
-    // one key. Each call is counted under every combination of left-out terms that is in use.
+    // `counts` holds how many calls so far have each key, and a pick reads its count before it is added itself. `blur`
+    // makes the key by blanking the terms left out, so each call is counted once for each of `ways_to_omit`.
     for (number, call) in calls.chain(exchanges).filter(|(number, _)| *number <= last_number) {
         if let Some(&place) = picked.get(&(number, call.op)) {
             skips[place] = counts.get(&omitted[place].blur(call)).copied().unwrap_or(0);

@@ -39,14 +39,17 @@ pub fn traffic(timeline: &Timeline, journal: &Snapshot) -> Traffic {
     traffic
 }
 
-/// For each rank, how many repeats of its own pattern of calls make one step of the job. All are 1 if the ranks' counts
-/// of shared operations cannot be made to agree.
+/// For each rank, how many repeats of its own pattern of calls make one step of the job. Each entry of `ranks` counts
+/// the operations in one repeat, for each sequence that the rank shares with peers (`numbering`), such as the sends
+/// from one rank to another. In a whole step, those counts must be equal on all ranks that share the sequence.
+///
+/// If rank 0's pattern has 1 send to rank 1, and rank 1's has 4 receives from rank 0, the result is `[4, 1]`. All are 1
+/// if the multiples are still growing after [`MOST_ROUNDS`].
 pub fn multiples(ranks: &[Traffic]) -> Vec<usize> {
     let mut multiples = vec![1usize; ranks.len()];
     for _ in 0..MOST_ROUNDS {
-        // In a real step, all ranks that share a sequence of operations (a `numbering`), such as the sends from one
-        // rank to another, make equally many. So each round finds the greatest count of each sequence under the present
-        // multiples, and raises a rank's multiple to reach that count wherever a whole number of repeats can.
+        // Each round finds the `greatest` count of each sequence under the present multiples, and raises a rank's
+        // multiple to reach it wherever a whole number of repeats can. That may raise its peers' in the next round.
         let mut greatest = Traffic::new();
         for (traffic, multiple) in ranks.iter().zip(&multiples) {
             for (numbering, count) in traffic {

@@ -25,12 +25,17 @@ pub enum StepBoundaries {
 }
 
 impl StepBoundaries {
-    /// Finds the call that marks the boundaries between training steps: the step's first operation that launches a
-    /// kernel of its own. The argument holds the calls of the rank that defines the steps.
+    /// Picks a call that comes once in each training step, so that its ends can mark the steps' boundaries. It is the
+    /// step's first operation that launches a kernel of its own. The argument holds the recorded `calls` of the rank
+    /// that defines the steps. `None` if they show no step, no two steps in a row, or no such operation.
+    ///
+    /// If that call has the sequence numbers 40 and 46 in two steps in a row, `sequence` is 40 and `stride` is 6.
     pub fn of(Stretch { calls, timeline }: &Stretch) -> Option<StepBoundaries> {
         let step = timeline.step.as_ref()?;
         // These are the indices of the first operations of the last two steps that follow each other without a gap.
         let &[one_start, next_start] = step.pattern.runs().flat_map(|run| run.windows(2)).last()? else { return None };
+        // `place` is an offset within the step. A later call of an NCCL group (`joins_group`) shares the first one's
+        // kernel, and NCCL launches none for a single rank or for no bytes.
         let launches_a_kernel = |place: &usize| {
             let operation = &timeline.operations[one_start + place];
             !operation.joins_group && operation.call.nranks > 1 && operation.call.size != Some(0)

@@ -139,13 +139,13 @@ impl Joins {
         }
     }
 
-    /// Finds out which sends ended together with their receives. `zeros` are where the ranks' times begin on a common
-    /// axis, in the order in which the ranks were added.
+    /// Sets `ended_together` for each pair of a send and its receive: whether both kernels ended at about the same
+    /// time. If so, the shorter one is short because its rank came late, and not because it finished early, as a
+    /// buffered send does. `zeros` holds, by `rank_place`, what to add to a rank's times to put them on a common axis.
     pub fn align(&mut self, zeros: &[i64]) {
         for JoinedTransfer { joined, ends, ended_together } in self.transfers.values_mut() {
             let [one, other] = ends.map(|end| end.time.saturating_add(zeros[end.rank_place as usize]));
-            // If the launches' ends differ far less than their lengths, the shorter launch began late and did not end
-            // early.
+            // "About the same time" is less than a quarter of the difference between the two kernels' durations.
             *ended_together = one.abs_diff(other) < (joined.longest_ns - joined.shortest_ns) / 4;
         }
     }
@@ -176,11 +176,13 @@ impl Joins {
         Some(Waiting::of(sample, joined.shortest_ns, joined.longest_ns))
     }
 
-    /// How long a launch of sends and receives waited and made others wait, if all its peers were timed.
+    /// How long `sample`, one kernel of sends and receives, waited for its peers and made them wait. `None` if it has
+    /// no send or receive, or if a peer has not timed its end of one.
     ///
-    /// The launch's transfer lasts as long as the slowest of its sends and receives. But a peer's time may itself
-    /// include waiting for a third rank. So the transfer is never taken to be longer than the time of a peer that came
-    /// late and ended with this launch.
+    /// Waiting is the kernel's time less the time of moving data. For one send or receive, that is the shorter of the
+    /// two ranks' kernel times (`shortest_ns`), and for the whole kernel it is the greatest of those (`slowest_ns`).
+    /// But a peer's time may include waiting for a third rank. So the time of any pair whose kernels `ended_together`
+    /// is an upper limit (`at_most_ns`): all data had moved that soon after the later of the two began.
     fn waiting_in_transfers(&self, kind: &LaunchKind, sample: &Sample) -> Option<Waiting> {
         if sample.transfers().is_empty() {
             return None;
@@ -189,8 +191,6 @@ impl Joins {
         let mut at_most_ns = u64::MAX;
         let mut longest_ns = 0;
         for ends in sample.transfers() {
-            // Each send or receive is combined with the peer's launch for it, so both of those ranks must have timed
-            // it.
             let transfer = self.transfers.get(&ends.key(kind.comm_id)).filter(|it| it.joined.rank_count == 2)?;
             slowest_ns = slowest_ns.max(transfer.joined.shortest_ns);
             longest_ns = longest_ns.max(transfer.joined.longest_ns);

@@ -105,14 +105,18 @@ impl ExplainedStep {
     }
 }
 
-/// The recurring calls among `timings` that have a part in the step of `rank_count` ranks. Those with most time that
-/// compute does not hide come first. `read_calls` gives a rank's journal with its calls, from which selectors are made.
+/// The rows of the table of a training step's communication: a `StepSeries` for each recurring call in `timings` that
+/// is part of the step. Those with most time that compute does not hide (`exposed_ns`) come first.
+///
+/// A row's times are summed over ranks, and divided by `rank_count`, the number of ranks in the step, to give the mean
+/// rank's. `read_calls` gives a rank's journal with its calls, from which the row's selector is made.
 pub(super) fn series_of(
     timings: &[Timing],
     rank_count: usize,
     read_calls: impl Fn(RankId) -> Option<Snapshot>,
 ) -> Vec<StepSeries> {
-    // Timings are per communicator and peer. Those of one call, within one launch of the job, are merged into a row.
+    // There is a timing for each communicator and peer. They share a row if they are of the same call (`across_ranks`),
+    // and one launcher numbered their ranks (`world`). `alike` holds their indices in `timings`.
     let mut alike = BTreeMap::<_, Vec<usize>>::new();
     for (at, timing) in timings.iter().enumerate().filter(|(_, timing)| timing.is_in_the_step()) {
         alike.entry((timing.key.across_ranks(), timing.ranks[0].rank.world)).or_default().push(at);
@@ -128,6 +132,7 @@ pub(super) fn series_of(
             && ranks_read.insert(rank)
             && let Some(history) = read_calls(rank).map(steps::history_of)
         {
+            // `find` gives each history's `stretch`, the calls that show its step best, so `pop` takes the only one.
             let stretch = steps::find(&[&history]).pop();
             for series in all.iter_mut().filter(|series| series.rank == rank) {
                 let timed = timings[series.most_exposed].for_a_selector();

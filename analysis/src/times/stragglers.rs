@@ -74,11 +74,13 @@ pub struct Conditions {
     pub other_processes: usize,
 }
 
-/// Finds the slow ranks among `ranks`, which are all the ranks that can wait for each other. `steps.spans` must have
+/// Finds the ranks that slow the training steps down: `stragglers`, which do so in most steps, and ranks with
+/// occasional `pauses`. `ranks` are all the ranks that can wait for each other. `steps.spans` must have
 /// [`FEWEST_STEPS`] entries or more.
 pub fn find(ranks: &[RankSteps], steps: &CoveredSteps, conditions: Conditions) -> SlowRanks {
-    // A rank's "excess" is how it differs from the median rank in each step, and its "cost" is the delay that it adds
-    // to a step. A straggler's cost is steady, is more than chance would give, and is not far below the worst rank's.
+    // A rank's `excess` is how it differs from the median rank in each step, and its cost is the delay that it adds to
+    // a step. A straggler passes three tests: its cost comes in most steps (`steady_costs`), is more than chance would
+    // give (`sure_costs`), and is not far below the worst rank's (`is_named`).
     let comparison = Comparison::new(ranks, &steps.spans, conditions);
     let steady_costs = Vec::from_iter(comparison.excesses.iter().map(|excess| comparison.steady_cost(excess)));
     let if_sure = |(cost, excess): (&Option<f64>, &Excess)| if comparison.stands_out(excess) { *cost } else { None };
@@ -89,6 +91,7 @@ pub fn find(ranks: &[RankSteps], steps: &CoveredSteps, conditions: Conditions) -
     // These are ranks that are not slow, with which a straggler is compared to find its cause.
     let standards = Standards::new(ranks, not_named.map(|(rank, _)| rank));
 
+    // Some rank is steadily slow, but none by more than chance would give.
     let is_unsure = worst_ns == 0.0 && steady_costs.iter().any(Option::is_some);
     let mut found = SlowRanks { is_unsure, ..SlowRanks::default() };
     for ((rank, excess), cost) in ranks.iter().zip(&comparison.excesses).zip(sure_costs) {
@@ -108,7 +111,8 @@ pub fn find(ranks: &[RankSteps], steps: &CoveredSteps, conditions: Conditions) -
     }
     found.stragglers.sort_by_key(|straggler| Reverse(straggler.cost_ns));
     found.pauses.sort_by_key(|pauses| Reverse(pauses.longest_ns));
-    // Only the suspects may later be called late for a single recurring call.
+    // The timings of single calls may blame only these ranks for arriving late, since any other may have been kept
+    // waiting itself. With no straggler, they are the ranks that have added the most delay.
     found.suspects = match found.stragglers.is_empty() {
         true => costliest(ranks, &comparison.excesses),
         false => found.stragglers.iter().map(|straggler| straggler.rank).collect(),
@@ -151,12 +155,16 @@ struct Excess {
 }
 
 impl Excess {
-    /// Compares each of `ranks` with the median rank, in each of `span_count` spans of steps.
+    /// For each of `ranks`, how it differs from the median rank in each of `span_count` spans (one step or several in a
+    /// row). `own_ns` is a rank's time per step outside communication, and `held_ns` its time waiting for peers.
+    ///
+    /// A rank that works 10 ms longer than the median rank, waits 8 ms less, and has kept peers waiting for 9 ms
+    /// (`caused_ns`) costs the step the least of the three, 8 ms.
     fn of_each(ranks: &[RankSteps], span_count: usize) -> Vec<Excess> {
         let mut excesses = Vec::from_iter(ranks.iter().map(|_| Excess::default()));
         for span in 0..span_count {
-            // With an even number of ranks, both medians are taken from the quicker half. That half waits longer, so
-            // the waits are negated to get their upper median.
+            // With an even number of ranks, the quicker of the middle two is the standard. It works less and waits
+            // more, so the waits are negated to make `median_ns`, which takes the lower of the two, take the upper.
             let usual_own_ns = median_ns(ranks.iter().map(|rank| own_ns(&rank.spans[span])));
             let usual_held_ns = -median_ns(ranks.iter().map(|rank| -held_ns(&rank.spans[span])));
             for (rank, excess) in ranks.iter().zip(&mut excesses) {
@@ -167,8 +175,6 @@ impl Excess {
                 let more_by_itself = own_ns(&rank.spans[span]) - usual_own_ns;
                 let less_waiting = usual_held_ns - held_ns(&rank.spans[span]);
                 excess.own_ns.push(more_by_itself);
-                // A rank delays the step only as far as it works longer by itself, waits less than the median rank, and
-                // has kept others waiting.
                 excess.cost_ns.push(more_by_itself.min(less_waiting).min(caused_ns));
             }
         }
@@ -268,10 +274,14 @@ impl<'a> Comparison<'a> {
         median_ns(excess.own_ns.iter().copied()) >= errors_needed * standard_error_ns
     }
 
-    /// The occasional long delays that a rank has caused, if it has caused any. The rank is not a steady straggler.
+    /// The occasional long delays that `rank`, which is no steady straggler, has caused. `None` if there are none.
+    ///
+    /// A delay must stand out from a usual step time, by more than the usual noise. Delays in every other step would
+    /// distort both the median step and the rank's own noise. So the first try takes the quicker half of the steps and
+    /// the other ranks' noise. If that finds none, the second takes the median step and the noise of all ranks.
     fn pauses(&self, rank: RankId, excess: &Excess) -> Option<RankPauses> {
-        // Delays that come in every other step move the median step, and widen the rank's own spread. So they are first
-        // measured against the quicker half of the steps, and against the spread of the other ranks.
+        // `self.variance` sums all ranks' squared spreads (standard deviations between steps), so this rank's is taken
+        // out. The noise is at least twice the range of the quick steps' times (`scatter_ns`).
         let other_ranks = (self.excesses.len().max(2) - 1) as f64;
         let others_spread_ns = ((self.variance - excess.spread_ns().powi(2)).max(0.0) / other_ranks).sqrt();
         let quick_spread_ns = others_spread_ns.max(2.0 * self.quick_steps.scatter_ns);

@@ -238,8 +238,9 @@ impl PartialTiming {
         self.has_only_first_use |= other.has_only_first_use;
     }
 
-    /// The ranks that had not arrived during most of the waiting for this call, even if their worst occurrence is left
-    /// out. Each rank shares its time-sliced GPU with up to `other_processes`.
+    /// The ranks that steadily arrive late at this recurring collective, each with the `share` of all waiting during
+    /// which it had not arrived. Empty if too few occurrences (`transfers`) were timed on all ranks. Each rank shares
+    /// its time-sliced GPU with up to `other_processes`.
     fn late_ranks(&self, other_processes: usize) -> Vec<LateRank> {
         if self.transfers.len() < FEWEST_OCCURRENCES {
             return Vec::new();
@@ -252,8 +253,10 @@ impl PartialTiming {
             negligible_ns: LEAST_WAIT_SHARE * mean_transfer_ns,
             turns: TURNS_IN_ONE_WAIT * other_processes as f64,
         };
-        // `self.waited_ns` sums how long the first rank to arrive waited, and `behind_ns` sums how long after that rank
-        // this one came. `most_behind_ns` is this rank's worst occurrence.
+        // Over all occurrences, `self.waited_ns` sums the time from the first rank's arrival to the last one's, and
+        // `behind_ns` the time from the first rank's to this one's. The rank's worst delay (`most_behind_ns`) is taken
+        // out of both, so that one hiccup does not make it late. The waiting that is left must exceed the noise, and
+        // this rank must have been missing for most of it.
         let is_late = |rank: &&RankTiming| {
             let waited_ns = self.waited_ns.saturating_sub(rank.most_behind_ns) as f64;
             let missing_ns = (rank.behind_ns - rank.most_behind_ns) as f64;

@@ -115,8 +115,10 @@ struct TraceIndex<'a> {
 }
 
 impl<'a> TraceIndex<'a> {
-    /// Pairs NCCL's kernels in `trace` with the host's launch calls. This relies on kernels running in launch order on
-    /// each stream, and CUDA graphs in launch order on each device.
+    /// Pairs NCCL's kernels on the GPU (in `trace.work`) with the CUDA API calls that launched them (`trace.calls`).
+    /// `launches` maps each such call's thread and start time to its kernels: one, or all of NCCL's in a CUDA graph.
+    ///
+    /// They are paired by order: kernels run in launch order on each stream, and graphs on each device.
     fn of(trace: &'a Trace) -> TraceIndex<'a> {
         let names = trace.names.iter().map(|name| Arc::new(KernelName::new(name))).collect();
         let mut index =
@@ -133,7 +135,8 @@ impl<'a> TraceIndex<'a> {
                 queue.entry(if is_in_a_graph { work.correlation.into() } else { work.start }).or_default().push(at);
             }
         }
-        // Each of the host's NCCL launches, in order, takes the earliest entry that is left in its queue.
+        // Each launch of an NCCL kernel or of a graph, in order, takes the earliest entry left in the queue for its
+        // device and stream (`place`). If the place is not known or no entry is left, it stays unpaired.
         let of_nccl = trace.calls.iter().filter(|call| call.launched != Launched::Other);
         for &HostCall { thread, start, launched, place, .. } in of_nccl {
             let queue = place.map(|(device, stream)| (device, (launched == Launched::NcclKernel).then_some(stream)));
@@ -192,9 +195,13 @@ impl<'a> TraceIndex<'a> {
         has_found_one || !has_missed_one
     }
 
-    /// Gives each timed launch of the rank the times of its kernels in the trace, and replaces a CUDA graph's launch by
-    /// the NCCL calls in it. A launch that has no kernel in the trace is left out, since its times go by another clock.
-    /// Returns the streams that the rank has used.
+    /// Replaces the CUDA-event times of one rank's NCCL launches (`timed.samples`) by the times of their kernels in the
+    /// trace, and marks those kernels as taken (`is_claimed`). A CUDA graph's launch becomes a sample for each NCCL
+    /// call in it (its `parts`), where possible. A traced launch with no kernel in the trace is dropped, since its
+    /// times go by another clock.
+    ///
+    /// Returns the streams of the rank's NCCL kernels, and those on which its threads launched anything. They tell
+    /// which of the remaining GPU work is this rank's.
     fn retime(&mut self, timed: &mut Timed) -> RankStreams {
         let trace = self.trace;
         // This offset converts a time in the trace to the time base of the rank's launches.
@@ -221,8 +228,8 @@ impl<'a> TraceIndex<'a> {
             let is_graph = timed.kind_of(&sample).graph;
             let mut in_graph = sample.extra.as_mut().map(|extra| std::mem::take(&mut extra.parts)).unwrap_or_default();
             in_graph.retain(|part| launches_a_kernel(timed.kind_of(part), part));
-            // A graph is replaced by its calls only if each has exactly one kernel. Otherwise it stays one launch, and
-            // its kernels are not marked as taken (`is_claimed`), so they later count as NCCL work of no known call.
+            // A plain launch stays one sample, and claims its kernel. A graph whose calls and kernels differ in number
+            // stays one sample too, but its kernels stay unclaimed, and later count as NCCL work of no known call.
             if !is_graph || in_graph.len() != kernels.len() {
                 kernels.iter().for_each(|at| self.is_claimed[*at] = !is_graph);
                 timed.samples.extend(with_times_of(sample, &kernels));

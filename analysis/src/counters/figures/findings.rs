@@ -120,10 +120,13 @@ fn mostly_waited(evidence: &Evidence) -> Option<Seen> {
     waiting.or(evidence.waited_for_turns.then_some(Seen::Turns))
 }
 
-/// `Some` if even the largest instance of this recurring call sends and receives too little to be bound by bandwidth.
+/// `Some` if even the largest instance of this recurring call moves too little to be bound by bandwidth. It holds the
+/// most bytes that a rank sends. `None` if the call is larger, or if what it sends is not known.
 fn too_small(evidence: &Evidence) -> Option<Seen> {
     let (_, greatest_payload) = evidence.payloads?;
+    // `sent_per_byte` is NCCL's bus bandwidth factor, such as 2(n-1)/n for an all-reduce on n ranks.
     let most_sent = greatest_payload as f64 * evidence.sent_per_byte?;
+    // `received` is set only for an uneven all-to-all, which can receive far more than it sends.
     let most_moved = most_sent.max(evidence.received.unwrap_or(0) as f64);
     (most_moved <= LATENCY_BOUND_BYTES).then_some(Seen::SendsAtMost { bytes: most_sent as u64 })
 }
