@@ -104,15 +104,18 @@ impl Tracer {
         self.subscription.hold_submissions()
     }
 
-    /// Collects the trace and detaches CUPTI. The GPU must be idle, and the caller must have waited, with
-    /// `held.await_returns`, for all launches and copies that were under way. The caller must also keep kernels and
-    /// graphs from being launched until this returns. Copies may resume before then, and are not recorded.
+    /// Collects the trace and detaches CUPTI. `held` is the guard that makes other threads wait at the entry of their
+    /// launches and copies. The GPU must be idle, and the caller must have waited, with `held.await_returns`, for all
+    /// such calls that were under way. The guard is released before the detach, so the caller must keep kernels and
+    /// graphs from being launched by its own means until this returns. Copies may resume, and are not recorded.
     ///
     /// `call_the_driver` must make a driver call that does nothing; CUPTI is detached from that call's exit callback.
     /// The returned trace is complete even if detaching fails.
     pub fn detach(self, held: HeldSubmissions, call_the_driver: impl FnOnce()) -> (Trace, Result<(), Error>) {
         // The trace ends now, in nanoseconds since the Unix epoch.
         let to = journal::now();
+        // `dropped` gets the count of records that CUPTI has lost. It is added to `trace.dropped`, our own count of
+        // those for which the trace had no room. The flush makes CUPTI hand all its buffers over to `RECORDING`.
         let mut dropped = 0;
         // SAFETY: these functions take only numbers, and a live reference to `dropped`. A null context means every
         // context.

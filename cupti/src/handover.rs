@@ -62,9 +62,10 @@ impl Successor {
         relay
     }
 
-    /// Copies the activity records in `buffer` into buffers from this profiler's `give` callback, and passes those to
-    /// its `take` callback as CUPTI would. `bounds` has the offset at which each record starts, and then the offset at
-    /// which the last ends.
+    /// Copies the activity records in `buffer`, which is ours, to `self`, the job's own profiler. Like CUPTI, it gets
+    /// empty buffers from the profiler's `give` callback, and passes them filled to its `take` callback. If `give` has
+    /// no more, the remaining records are lost. `bounds` has the offset at which each record starts, and then the
+    /// offset at which the last ends, so a single entry means that no record is left.
     ///
     /// # Safety
     /// `bounds` must ascend and lie within `buffer`, and the profiler's callbacks must be valid.

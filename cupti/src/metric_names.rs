@@ -20,9 +20,10 @@ const ROLLUPS: [&str; 4] = ["avg", "max", "min", "sum"];
 const PERCENT_OF_PEAK_WHILE_ACTIVE: &str = ".pct_of_peak_sustained_active";
 const PERCENT_OF_PEAK_OVERALL: &str = ".pct_of_peak_sustained_elapsed";
 
-/// Returns the full metric names that `name` stands for, on a chip that has the metrics `bases`. As in ncu, a name
-/// without suffixes stands for that name with each usual suffix, such as `.sum` and `.avg`. An unknown name gives an
-/// error that suggests the nearest known name.
+/// Returns the full metric names that `name` stands for, on a chip whose metrics without suffixes are `bases`. As in
+/// ncu, `name` stands for each of its metric's usual names that it equals, or that continues it after a dot:
+/// `dram__bytes` gives `dram__bytes.sum`, `dram__bytes.avg` and so on, and `dram__bytes.sum` only itself. An unknown
+/// name gives an error that suggests the nearest known name.
 pub(crate) fn full_names(host: &HostObject, bases: &[BaseMetric], name: &str) -> Result<Vec<String>, Error> {
     let Some(base) = bases.iter().find(|known| known.name == metrics::base(name)) else {
         return Err(unknown_base(bases, name));
@@ -97,7 +98,7 @@ pub(crate) fn unit_as_in_ncu(unit: &str) -> String {
         "unitless" => "",
         _ if word.ends_with("_sector") => "sector",
         _ if word.ends_with("_cycle") => "cycle",
-        // Any other word is kept, without any leading clock name, which is everything up to `_cycle`.
+        // A word with `_cycle` in its middle keeps only what follows that. Any other word is kept whole.
         _ => word.rsplit("_cycle").next().unwrap_or(word),
     };
     unit.split('/').map(respell).collect::<Vec<_>>().join("/")

@@ -52,8 +52,9 @@ impl Plan {
 }
 
 impl Chip {
-    /// Expands the `wanted` metrics into their full names on this chip. Also returns the names that the chip does not
-    /// know and that came from a preset (a named set of metrics). An unknown name that the user has typed is an error.
+    /// Expands the `wanted` metrics into their full names on this chip, such as `dram__bytes` into `dram__bytes.sum`
+    /// and its like. Also returns the names that the chip does not know and that came from a preset (a named set of
+    /// metrics). An unknown name that the user has typed is an error.
     pub fn spell_out(&self, wanted: &[Wanted]) -> Result<(Vec<Wanted>, Vec<String>), Error> {
         let host = self.host()?;
         let bases = host.base_metrics()?;
@@ -73,16 +74,17 @@ impl Chip {
         Ok((spelled_out, unknown))
     }
 
-    /// Plans how to collect the `wanted` metrics on this chip. A metric that the GPU lacks is dropped if it came from a
-    /// preset (a named set of metrics), and is an error if the user has named it. It is also an error if CUPTI refuses
-    /// every metric.
+    /// Plans how to collect the `wanted` metrics on this chip, by dividing them into configurations: sets that CUPTI
+    /// agrees to collect together. A metric that the chip does not know, or that CUPTI refuses, is listed in `dropped`
+    /// if it came from a preset (a named set of metrics), and is an error if the user has named it. It is also an error
+    /// if CUPTI refuses every metric.
     pub fn plan(&self, wanted: &[Wanted]) -> Result<Plan, Error> {
         let (spelled_out, mut dropped) = self.spell_out(wanted)?;
         let host = self.host()?;
         let mut configurations = Vec::new();
         let names: Vec<_> = spelled_out.iter().map(|metric| metric.name.clone()).collect();
-        // This call fills `configurations`, the sets of metrics that CUPTI agrees to collect together. `SPLITS` divides
-        // a refused set ever more finely, and the metrics that are refused even alone are returned.
+        // This call fills `configurations`. `SPLITS` divides a refused set ever more finely, and the metrics that are
+        // refused even alone are returned.
         dropped.extend(self.place_in_parts(names, &SPLITS, &mut configurations)?);
 
         let (refused, placed): (Vec<_>, Vec<_>) =
@@ -100,15 +102,17 @@ impl Chip {
         Ok(Plan { configurations, metrics, dropped, left_out: Vec::new() })
     }
 
-    /// Regroups the metrics of the plan `whole`, so that each CUPTI configuration takes a single pass of counter
-    /// collection. A collective whose size varies from call to call needs this, since counts from calls of different
-    /// sizes cannot be combined. Metrics that need several passes are left out.
+    /// Regroups the metrics of the plan `whole`, so that each of CUPTI's configurations (a set of metrics that are
+    /// collected together) takes a single pass. Each pass measures another call of the collective, so this is needed if
+    /// its size varies from call to call: counts from calls of different sizes cannot be combined. Metrics that need
+    /// several passes go in `left_out`.
     pub fn plan_single_passes(&self, whole: &Plan) -> Result<Plan, Error> {
         let mut configurations = Vec::new();
         let mut left_out = Vec::new();
         let is_wanted = |name: &&str| whole.metrics.iter().any(|(known, _)| known == name);
         for (name, _) in &whole.metrics {
-            // If our reports divide a metric by another, or subtract it from another, both must be counted in one pass.
+            // A metric's `companion` is the one that our reports divide it by, or subtract it from. If the plan has
+            // that too, both must be counted in one pass.
             let companion = metrics::companion(name).filter(is_wanted).map(String::from);
             let together = Vec::from_iter(companion.into_iter().chain([name.clone()]));
             let most_passes = 1;
@@ -122,11 +126,12 @@ impl Chip {
         Ok(Plan { configurations, metrics, dropped: whole.dropped.clone(), left_out })
     }
 
-    /// Adds the metrics `names` to `configurations`, in the parts that the first of `splits` makes. A part that CUPTI
-    /// refuses is split again by the next of `splits`. Returns the metrics that are still refused after the finest
-    /// split. A configuration is a set of metrics that CUPTI agrees to collect together. Each of `splits` maps a name
-    /// to a key, such as its hardware unit, and names with one key form a part. CUPTI does not say which metric it
-    /// refuses, and each try takes time, so large parts are tried first.
+    /// Adds the metrics `names` to `configurations`, the sets of metrics that CUPTI agrees to collect together, and
+    /// returns those that it refuses even alone. CUPTI does not say which metric of a set it refuses, and each try
+    /// takes time. So large parts are tried first, and only a refused part is divided further.
+    ///
+    /// `splits` are the ways to divide, coarsest first. Each maps a name to a key, such as its hardware unit, and names
+    /// with one key form a part. Once no way is left, all of `names` count as refused.
     fn place_in_parts(
         &self,
         names: Vec<String>,

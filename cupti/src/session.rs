@@ -43,11 +43,12 @@ enum CounterScope {
     ContextAndDevice,
 }
 
-/// Asks CUPTI for its counter availability image, which says what the current GPU can count on this machine.
+/// Asks CUPTI for its counter availability image, which says what the current GPU can count on this machine. `scope`
+/// says whether it covers device-level counters too, or only those of a context.
 fn availability_image(cupti: &Cupti, scope: CounterScope) -> Result<Vec<u8>, Error> {
     let with_device_level_counters = scope == CounterScope::ContextAndDevice;
-    // A CUPTI before 13.1 does not know `with_device_level_counters`, so the size that we declare for the structure
-    // covers that last field only if it is true.
+    // A CUPTI before 13.1 does not know the structure's last field, the one-byte `with_device_level_counters`. So the
+    // `size` that we declare for the structure includes that byte only if it is true.
     let size_before_13_1 = std::mem::offset_of!(AvailabilityQuery, with_device_level_counters);
     let size = size_before_13_1 + usize::from(with_device_level_counters);
     let image = std::ptr::null_mut();

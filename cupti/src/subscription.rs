@@ -228,8 +228,8 @@ fn leave_submission() {
     }
 }
 
-/// Calls `cuptiFinalize` if a detach is pending. Several threads may do so at once, and the outcome of the first to
-/// finish is kept.
+/// Calls `cuptiFinalize` if a detach is pending. Several threads may do so at once. The first to finish takes the
+/// request away, and its error, if any, is kept in `finalize_error` for the thread that requested the detach.
 fn finalize_if_requested() {
     let mut state = STATE.lock();
     // `finalize_with` holds the CUPTI to detach, from the request until the first `cuptiFinalize` returns.

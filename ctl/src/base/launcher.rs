@@ -29,8 +29,9 @@ pub struct TaskPlace {
     pub count: u32,
 }
 
-/// Returns this process's number among those that one `srun` or `mpirun` has started, and their count. Returns `None`
-/// if neither launcher has started this process.
+/// Returns this process's number among those that one `srun` or `mpirun` has started, and their count, from the first
+/// pair of `TASK_VARIABLES` that is set. Returns `None` if no pair is, or if the variables are only inherited from the
+/// interactive shell of `srun --pty bash`.
 pub fn task() -> Option<TaskPlace> {
     let read_number = |name| vars::get(name)?.parse().ok();
     let place = TASK_VARIABLES
@@ -53,8 +54,9 @@ fn is_typed_in_srun_shell() -> bool {
     if !has_terminal || are_we_the_task {
         return false;
     }
-    // The shell that `srun` has started is interactive if all its arguments are options: `bash -l` is, and
-    // `bash job.sh` is not.
+    // `task_line` is the command line of the process that `srun` has started. It is taken for an interactive shell if
+    // all its arguments are options: `bash -l` is one, and `bash job.sh` is not. A line that cannot be read counts as
+    // empty, and so as a shell's.
     let task_line = task_pid.and_then(|pid| procfs::process::Process::new(pid).ok()?.cmdline().ok());
     task_line.unwrap_or_default().iter().skip(1).all(|word| word.starts_with('-'))
 }

@@ -38,9 +38,11 @@ struct JobWatcher<'a> {
 }
 
 impl Watcher for JobWatcher<'_> {
-    /// Has the job ended if it has stalled. With `--stop-after`, also has it ended once this or another `rangeshim`
-    /// process of the job has found the profiling result complete.
+    /// Polled while the job runs. Returns why the job must be ended now, if it must: the stall guard says so, or
+    /// `--stop-after` was given and this or another `rangeshim` process has found the profiling result complete. When
+    /// this process is the one to find that, it calls `on_complete` and tells the others.
     fn check(&mut self, processes: &ProcessTree) -> Result<Option<StopReason>> {
+        // Only `rangeshim` process 0 of the job has an `is_complete` closure.
         if self.is_complete.as_mut().is_some_and(|is_complete| is_complete()) {
             // Dropping the closure makes this block run only once.
             self.is_complete = None;
@@ -53,6 +55,8 @@ impl Watcher for JobWatcher<'_> {
             // `done` is a flag in our state file, which the job's other `rangeshim` processes poll.
             self.done.raise();
         }
+        // A stall takes precedence over a complete result. `divert` is needed again below for the processes other than
+        // number 0, which have not run the block above.
         let stalled = self.guard.check(processes)?;
         if let Some(relay) = self.relay
             && stalled.is_none()
@@ -65,9 +69,9 @@ impl Watcher for JobWatcher<'_> {
     }
 }
 
-/// Runs a job, and watches it for stalls. Polls `is_complete` meanwhile, and calls `on_complete` once when that returns
-/// `true`. With `stop_after` the job is then ended; otherwise it runs to its own end. Of the `rangeshim` processes of
-/// one `srun` or `mpirun`, only number 0 calls the two closures.
+/// Runs `command`, the job, and watches it for stalls. Polls `is_complete` meanwhile, and calls `on_complete` once when
+/// that returns `true`. With `stop_after` the job is then ended; otherwise it runs to its own end. Where `srun` or
+/// `mpirun` has started several `rangeshim` processes (tasks), only the first task calls the two closures.
 pub fn watch(
     run: &Run,
     (mut command, job_output): (Command, JobOutput),
@@ -92,7 +96,7 @@ pub fn watch(
         is_complete: is_first_task.then_some(&mut is_complete),
         on_complete: &mut on_complete,
         relay: relay.as_ref(),
-        // With this flag, process 0 tells the job's other `rangeshim` processes that the result is complete.
+        // With this flag, the first task tells the others that the result is complete.
         done: DoneSignal::new(&run.dir),
         guard: needs_guard.then_some(guard),
     };
@@ -121,9 +125,12 @@ pub trait ResultProbe {
     fn finish(&mut self, _: &Supervisor) {}
 }
 
-/// Runs a job, and prints the report of what was profiled as soon as the data is complete, or else when the job ends.
-/// Returns our exit code: the one for a stall, or that of the job if it failed, or else the one that the report calls
-/// for.
+/// Runs a job, and prints the report of what was profiled as soon as `probe` finds the data complete, or else when the
+/// job ends. Where `srun` or `mpirun` has started several `rangeshim` processes (tasks), only the first task prints it.
+/// With `stop_after`, the job is ended once the data is complete.
+///
+/// Returns our exit code: the one for a stall; or the job's, if it failed or we gave up waiting for the other tasks; or
+/// else the one that the report calls for.
 pub fn attend(
     run: Run,
     command: Command,
@@ -133,14 +140,15 @@ pub fn attend(
 ) -> Result<ExitCode> {
     let path = run.dir.path.clone();
     let is_first_task = run.dir.is_first_task();
+    // `report_code` is the exit code that the report calls for, or `None` if no report was printed while the job ran.
     let AttendedJob { outcome, report_code } = watch_and_report_early(&run, command, &mut probe, stop_after, format)?;
     if outcome.has_failed() && outcome.interrupted.is_none() {
         output::warn(format_args!("the job failed, with exit code {}", outcome.code()));
     }
 
-    // Unless a successful report is already printed, `rangeshim` process 0 waits for the job's other `rangeshim`
-    // processes. Their ranks may still be working, and `srun` or `mpirun` would end them all if this process exited
-    // with a failure.
+    // If its own part of the job has ended well, the first task waits for the others, unless it has already printed a
+    // successful report. Their ranks may still be working, and `srun` or `mpirun` would end them all if this process
+    // exited with a failure. The wait is given up at a signal, or after the stall timeout.
     let ended_well = outcome.stopped.is_none() && outcome.status.success();
     let must_wait = is_first_task && report_code != Some(ExitCode::SUCCESS) && ended_well && run.role != Role::Alone;
     let gave_up_waiting =

@@ -50,13 +50,15 @@ pub fn selection(run: &Run, peers: &Peers, job: &Job, ranks: &Ranks) -> Result<S
         Some(survey) => Some(busiest_selector(&survey, ranks)?),
         None => None,
     };
-    // Only the leading node has a choice of its own. `agree` waits for all nodes, and gives each of them that choice.
+    // Only the leading node gets a `survey` back, and so has an `own_choice`. `agree` waits for all nodes, and gives
+    // each of them that choice.
     let selector = peers.agree(own_choice)?.context("no node has chosen a selector")?;
     Ok(selector.parse()?)
 }
 
-/// Returns the selector for the series of like NCCL calls (same operation, type, communicator and size) that moves most
-/// bytes between ranks, among those in which one of `ranks` takes part. Tells the user which it has chosen.
+/// Picks what to profile from `survey`, a trial run that has recorded the job's NCCL calls. Returns the selector for
+/// the series of like calls (same operation, type, communicator and size) that moves most bytes between ranks, among
+/// those in which one of `ranks` takes part, and tells the user of the choice. Fails if there is no such series.
 fn busiest_selector(survey: &Survey, ranks: &Ranks) -> Result<String> {
     let listing = survey.listing();
     survey.check_has_calls(&listing)?;
@@ -65,8 +67,8 @@ fn busiest_selector(survey: &Survey, ranks: &Ranks) -> Result<String> {
         survey.job.rank(*id).is_some_and(|rank| ranks.contains(id.number, rank.journal.identity.local_rank))
     };
     let moves_data = |series: &&ListedSeries| series.call.nranks > 1 && series.call.size != Some(0);
-    // The listing begins with the calls of the training step, most bytes first. So the first row that fits is the
-    // busiest.
+    // Each row of the listing is one series. Those of the training step come first, most bytes first, so the first
+    // `row` that fits is the busiest.
     let row = listing.series.iter().filter(moves_data).find(|series| series.ranks.iter().any(is_chosen));
     let row = row.with_context(|| {
         format!("rank {ranks} moved no data to or from another rank; `rangeshim list` shows what each rank did")

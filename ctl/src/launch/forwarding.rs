@@ -22,8 +22,10 @@ pub(super) struct Forwarder<'a> {
 }
 
 impl Forwarder<'_> {
-    /// Passes each of the `signals` on to the job, and then sends it on the channel `forwarded`. Once the user has been
-    /// told that a second Ctrl-C kills the job, SIGINT does that instead. Returns when the sender of `stop` is dropped.
+    /// Passes each of the `signals` that this process receives, except SIGCHLD, on to the job. Once
+    /// `kills_at_interrupt` is set, which means that the user has been told that a second Ctrl-C kills the job, a
+    /// SIGINT kills it instead. Every signal is then also sent on the channel `forwarded`. Returns when the sender of
+    /// `stop` is dropped.
     pub fn run(&self, signals: &Receiver<ReceivedSignal>, forwarded: &Sender<ReceivedSignal>, stop: &Receiver<()>) {
         loop {
             let received = select! {
@@ -43,13 +45,14 @@ impl Forwarder<'_> {
         }
     }
 
-    /// Passes a signal on to the job's first process. SIGINT, and SIGQUIT from the terminal, are also for all the job's
-    /// processes in our process group. No process gets the signal twice, because a second one would interrupt the
-    /// handling of the first.
+    /// Passes a signal on to the job's first process, `root`. If the signal `is_for_the_group`, as SIGINT and the
+    /// terminal's SIGQUIT are, it is also meant for all the job's processes in our process group. No process gets the
+    /// signal twice, because a second one would interrupt the handling of the first.
     pub fn forward(&self, received: ReceivedSignal) {
         for process in self.tree.members() {
             let must_signal = match received.is_for_the_group() && process.shares_our_group() {
-                // If the signal came from the terminal, every process in our process group has already received it.
+                // The terminal signals our whole process group by itself, so we signal the group's members only if the
+                // signal came from elsewhere.
                 true => !received.from_terminal,
                 false => process.pid() == self.root.as_raw_pid(),
             };

@@ -37,6 +37,8 @@ pub fn advice(job: &Job) -> Option<Advice> {
     if program == "ray"
         && let Some(at) = words.windows(2).position(|pair| pair == ["job", "submit"])
     {
+        // A line that mentions `librangeshim.so` is taken to give it to the workers already. The options of
+        // `ray job submit` begin at `at + 2`.
         let is_library_given = words.iter().any(|word| word.contains(LIBRARY));
         return (!is_library_given).then(|| for_ray_submit(job, &bytes, at + 2));
     }
@@ -85,13 +87,16 @@ fn for_ray_submit(job: &Job, words: &[Vec<u8>], options_at: usize) -> Advice {
 }
 
 /// Returns advice for the user if DeepSpeed, with the command line `words`, will start its workers over ssh, where they
-/// would not preload our library.
+/// would not preload our library. Returns `None` if it will not use ssh, or if `env_file`, whose variables DeepSpeed
+/// gives to its workers, names the library already.
 fn for_deepspeed(job: &Job, words: &[String]) -> Option<Advice> {
+    // DeepSpeed's own options end at the training script. `has_option` finds both `--name` and `--name=value`.
     let script_at = words.iter().position(|word| word.ends_with(".py")).unwrap_or(words.len());
     let options = &words[..script_at];
     let has_option =
         |names: &[&str]| options.iter().any(|word| names.contains(&word.split('=').next().unwrap_or(word)));
 
+    // DeepSpeed uses ssh if its hostfile has several hosts and the job is not limited to one, or if it is forced to.
     let hostfile = value_of(options, &["-H", "--hostfile", "--deepspeed_hostfile"]).unwrap_or(DEEPSPEED_HOSTFILE);
     let has_several_nodes = count_hosts(hostfile) > 1 && value_of(options, &["--num_nodes"]) != Some("1");
     let uses_ssh = (has_several_nodes || has_option(&["--force_multi"])) && !has_option(&["--no_ssh"]);

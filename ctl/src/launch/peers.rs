@@ -167,8 +167,8 @@ impl<'a> Peers<'a> {
         outcome
     }
 
-    /// Waits until all of the job's `rangeshim` processes have appeared in the run directory. Where `srun` or `mpirun`
-    /// has started one for each rank, only the one that coordinates them waits.
+    /// Waits until all of the job's `rangeshim` processes have appeared in the run directory. Returns at once if this
+    /// is the only one. Where `srun` or `mpirun` has started one for each rank, only the one that `leads` waits.
     fn await_all_joined(&self) -> Result<()> {
         let run = self.run_dir.display();
         match self.role {
@@ -210,11 +210,13 @@ impl<'a> Peers<'a> {
         }
     }
 
-    /// Calls `ask` on the latest known state of the job's other `rangeshim` processes, without waiting. Returns `None`
-    /// if `ask` does, or if some of them have not appeared yet. If there is no answer and one of them has died or given
-    /// up, this fails, since the answer may never come.
+    /// Calls `ask` on the latest known state of the job's other `rangeshim` processes, without waiting, and returns its
+    /// answer. Returns `None` if `ask` does, or if some of them have not appeared in the run directory yet. If a fresh
+    /// read of their state files brings no answer, this also fails if the answer may never come: one of them has died
+    /// or given up, or a missing one can no longer be expected to appear.
     fn poll_peers<T>(&self, ask: impl FnOnce(&[Task]) -> Option<T>) -> Result<Option<T>> {
         if self.role == Role::Alone {
+            // The job has no other `rangeshim` processes.
             return Ok(ask(&[]));
         }
         let view = &mut *self.view.borrow_mut();
@@ -342,13 +344,16 @@ impl<'a> Peers<'a> {
         self.own.update(|task| task.ended = Some((task.launch, ending)))
     }
 
-    /// Whether this node should end its ranks of the running job. It should if another node has asked all nodes to end
-    /// theirs, if the job has failed on another node, or if another node is ready to start the job again. With
-    /// `runs_to_its_end`, the last is no reason.
+    /// Whether this node should end its ranks of the running job. A job can be started several times, and each start is
+    /// a numbered launch. The present one is over if another node:
+    ///
+    /// - has asked all nodes to end it (`LaunchEnd::ForAll`);
+    /// - is ready for the next launch, unless the job `runs_to_its_end`; or
+    /// - has seen the job fail, and ncu does not explain the failure.
     pub fn is_over(&self, runs_to_its_end: bool) -> Result<bool> {
         let me = self.own.get().clone();
-        // `launch` numbers the job's successive starts, and a node raises its number once it is ready for the next
-        // start. `ended` says how a start has ended on a node, where `ForAll` asks all nodes to end their ranks.
+        // A node raises its `launch` once it is ready for the next. `ended` says which launch last ended there, and
+        // how.
         let has_left_the_launch = |other: &Task| {
             let has_moved_on = other.launch > me.launch;
             (has_moved_on && !runs_to_its_end) || other.ended == Some((me.launch, LaunchEnd::ForAll))
@@ -356,9 +361,9 @@ impl<'a> Peers<'a> {
         if self.holds_now(|others| others.iter().any(has_left_the_launch))? {
             return Ok(true);
         }
-        // ncu kills its own node's ranks once it has profiled a range. So after any node's ncu has reached a range, it
-        // is normal for the job to fail on the other nodes. `ranged` is the number of the last start in which a node's
-        // ncu has reached one.
+        // ncu kills its own node's ranks once it has profiled a range. So after this or another node's ncu has reached
+        // a range in the present launch, it is normal for the job to fail. `ranged` is the last launch in which a
+        // node's ncu has reached one.
         let is_failure_expected = me.ranged == me.launch || self.ranged_elsewhere();
         Ok(!is_failure_expected && self.has_failed_elsewhere(me.launch))
     }
@@ -383,8 +388,10 @@ impl<'a> Peers<'a> {
     }
 
     /// Waits until the job's other `rangeshim` processes reach this barrier, and returns the `value` that each has
-    /// passed, in the same order on every node. Whenever a node that has not yet reached the barrier starts the job
-    /// again, `relaunch` is called to run this node's ranks.
+    /// passed, ours included, in the same order on every node. Meanwhile, a node that has not yet reached the barrier
+    /// may start the job again, as ncu does to collect more counters. Each time, `relaunch` is called to run this
+    /// node's ranks.
+    ///
     /// With one process for each rank of `srun` or `mpirun`, only the leading one waits for all. Each of the others
     /// waits for the leader alone, and gets just the leader's value and its own.
     pub fn barrier_while<T: Serialize + DeserializeOwned>(
@@ -398,12 +405,12 @@ impl<'a> Peers<'a> {
         let barrier = self.own.get().barrier_values.len();
         self.own.update(|task| task.barrier_values.push(value))?;
         loop {
+            // `launch` numbers the job's successive starts. A node raises its number once its ranks of the last start
+            // are gone, which is what `next_launch` does for us.
             let launch = self.current_launch();
             match self.wait_for(|others| barrier_event(others, barrier, launch))? {
                 BarrierEvent::AllArrived => return self.values_at_barrier(barrier),
                 BarrierEvent::PeerRelaunches => {
-                    // This raises our count of the job's starts, which tells the other nodes that our old ranks are
-                    // gone.
                     self.next_launch()?;
                     // Every node must have ended its old ranks before any new rank starts, or the two could connect.
                     self.wait_until(|others| others.iter().all(|other| other.launch > launch))?;

@@ -70,15 +70,17 @@ impl NoValueOptions {
         at
     }
 
-    /// Whether `next_word` is the value of the long option `--name` before it.
+    /// Whether `next_word` is the value of the long option `--name` before it. It is not if the option has its value
+    /// after a `=`, if the option is known to take none (`--no-…`, or one of `self.long_names`), or if `next_word` is
+    /// an option.
     fn long_option_takes(&self, name: &str, next_word: &str) -> bool {
         let is_known_switch = name.starts_with("no-") || self.long_names.split(' ').any(|known| known == name);
         if name.contains('=') || is_known_switch || next_word.starts_with('-') {
             return false;
         }
-        // An option that we do not know may still take no value, because a cluster's Slurm plugins add their own. It is
-        // assumed to take none if the next word looks like a program, unless its name has one of the endings that imply
-        // a value.
+        // Any other option usually takes a value, but a cluster's Slurm plugins add switches that we do not know. So a
+        // next word that looks like a program, as in `--unknown python`, is no value, unless the option's name has one
+        // of the endings that imply one.
         VALUE_OPTION_ENDINGS.split(' ').any(|ending| name.ends_with(ending)) || !is_program(next_word)
     }
 
@@ -101,9 +103,10 @@ pub fn check(job: &[OsString]) -> Result<()> {
     bail!("the processes of `{launcher}` are not its children, so rangeshim cannot reach them; {advice}")
 }
 
-/// Returns advice with a corrected command line, in which `ours`, the `rangeshim …` part of what the user typed, stands
-/// between the `job`'s launcher and the command that this runs. Returns `None` if the job uses no launcher like `srun`,
-/// `docker` or `ssh`.
+/// Returns advice with a corrected command line, if `job` begins with a launcher that starts its command elsewhere,
+/// like `srun`, `docker` or `ssh`. `ours`, the `rangeshim …` part of what the user typed, is moved between the launcher
+/// and that command: `rangeshim ncu -- srun -n 2 app` becomes `srun -n 2 rangeshim ncu -- app`. Returns `None` if the
+/// job uses no such launcher.
 fn advice(ours: &[OsString], job: &[OsString]) -> Option<String> {
     const ON_THE_FAR_SIDE: &str = "run it on the far side, where it must be installed";
     let ours = masked_words(ours).bytes;
@@ -111,6 +114,8 @@ fn advice(ours: &[OsString], job: &[OsString]) -> Option<String> {
         |launcher: &[Vec<u8>], command: &[Vec<u8>]| shell::line(&[launcher, &ours, &["--".into()], command].concat());
     let placeholder = [b"COMMAND".to_vec()];
 
+    // `bytes` and `words` are the job's words with secrets masked, as exact bytes for printing and as text for
+    // searching. `program_in` skips wrappers such as `env`.
     let MaskedWords { bytes, texts: words } = masked_words(job);
     let launcher_at = program_in(&words);
     // `command_at` is the index of the command that the launcher runs: after `srun`'s options, after docker's image,

@@ -30,9 +30,10 @@ pub enum Role {
 }
 
 impl Role {
-    /// Works out whether this process starts a whole job, one node or one rank. `nodes` is the value of `--nodes`, if
-    /// given. Fails if the job has other `rangeshim` processes, and there is no way to agree with them on a directory
-    /// for the results.
+    /// Works out whether this process starts a whole job, one node or one rank. `nodes` is the value of `--nodes`;
+    /// without it, the role is inferred from the job's command line and our environment. The only node of a job counts
+    /// as `Alone`. Fails if the job has other `rangeshim` processes, and there is no way to agree with them on a
+    /// directory for the results.
     pub fn of(start: &cli::Start, nodes: Option<u32>) -> Result<Role> {
         let role = match nodes {
             Some(of) => Role::Node { of },
@@ -62,6 +63,9 @@ impl Role {
     /// srun -n 4 rangeshim … -- python train.py              Rank { number: 0 to 3, of: 4 }
     /// ```
     fn infer(job: &[OsString]) -> Result<Role> {
+        // Two kinds of launcher matter. `launcher_line` begins at one inside the job that starts a node's ranks, such
+        // as `torchrun`. `task_among_several` comes from an `srun` or `mpirun` outside, which has started us and
+        // others. Where there is only the first, its own options give the number of nodes.
         let launcher_at = job.iter().position(|word| NODE_LAUNCHERS.contains(&base_name(&word.to_string_lossy())));
         let launcher_line = launcher_at.map(|at| &job[at..]);
         let task_among_several = launcher::task().filter(|task| task.count > 1);

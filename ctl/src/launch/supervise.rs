@@ -158,7 +158,8 @@ impl Supervisor {
     }
 
     /// Starts the job and watches it until its first process has exited, while a thread forwards our signals to it.
-    /// With a `kill_after`, the job is killed that long after a signal that asks it to end.
+    /// `watcher` is polled for whether to end the job, and is given the `lines` of the job's output. With a
+    /// `kill_after`, the job is killed that long after a signal that asks it to end.
     fn spawn_and_watch(
         &self,
         mut command: Command,
@@ -167,8 +168,8 @@ impl Supervisor {
         lines: &Receiver<Vec<u8>>,
     ) -> Result<EndedJob> {
         let child = command.spawn().with_context(|| format!("could not start {}", command.get_program().display()))?;
-        // `command` holds a copy of the write end of the job's output pipe. Until that is closed, our reader never sees
-        // end-of-file.
+        // If the job's output is captured, `command` holds a copy of the pipe's write end. Until that is closed, our
+        // reader never sees end-of-file.
         drop(command);
         let forwarder = Forwarder { tree: &self.tree, root: Pid::from_child(&child), kills_at_interrupt: false.into() };
         let (sender, forwarded) = crossbeam_channel::unbounded();
@@ -192,7 +193,8 @@ impl Supervisor {
             job.watch_until_exit(watcher, lines.clone())
         });
 
-        // A signal that was forwarded just as the job exited may still be unread in the channel.
+        // `interrupted` is the signal that asked the job to end, if any. One that was forwarded just as the job exited
+        // may still be unread in the channel.
         let outcome = &mut ended.outcome;
         outcome.interrupted = outcome.interrupted.or_else(|| self.take_interrupt(&forwarded));
         // A terminal signals the job and us at once, so the job can die of a Ctrl-C before our handler has queued ours.
@@ -204,9 +206,10 @@ impl Supervisor {
         Ok(ended)
     }
 
-    /// Ends the processes that have outlived a job's first process. They are sent `cause`, which is the signal that
-    /// ended the job, then SIGTERM and then SIGKILL. While one of them has a handler for the signal just sent, the next
-    /// signal is delayed by up to `handler_grace`.
+    /// Ends the processes that have outlived a job's first process. They are sent ever harder signals until all have
+    /// exited: first `cause`, the signal that ended the job, if there was one, then SIGTERM, and then SIGKILL. After
+    /// each they get a short time, or up to `handler_grace` while one of them has a handler for that signal. If some
+    /// outlast even SIGKILL, the user is warned.
     fn end_leftovers(&self, cause: Option<ReceivedSignal>, handler_grace: Duration) {
         let mut escalation = Vec::from_iter(cause.map(|cause| cause.signal));
         escalation.extend([Signal::TERM, Signal::KILL]);
@@ -347,7 +350,8 @@ impl RunningJob<'_> {
         }
     }
 
-    /// Asks `watcher` whether to end the job. Sends the job SIGINT if `watcher` says yes, or returns an error.
+    /// Asks `watcher` whether to end the job, and records its reason in `stopped`. If it gives one, or returns an
+    /// error, the job is sent SIGINT (`POLITE_SIGNAL`), and `stopping_since` starts the countdown to SIGKILL.
     fn poll_watcher(&mut self, watcher: &mut dyn Watcher) {
         match watcher.check(&self.supervisor.tree) {
             Ok(reason) => self.stopped = reason,
@@ -356,8 +360,9 @@ impl RunningJob<'_> {
                 self.watcher_result = Err(error);
             }
         }
-        // If a signal such as SIGTERM reached the job during `watcher.check`, we drop the watcher's decision to end the
-        // job. The job may now be saving a checkpoint, and must not be killed meanwhile.
+        // A signal such as SIGTERM may have reached the job from outside during `watcher.check`. We then drop the
+        // watcher's decision to end the job, since the job may now be saving a checkpoint and must not be killed
+        // meanwhile. An error of the watcher's ends the job even so.
         self.interrupt = self.supervisor.take_interrupt(self.forwarded).map(Interrupt::seen_now);
         if self.interrupt.is_some() && self.watcher_result.is_ok() {
             self.stopped = None;

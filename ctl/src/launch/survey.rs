@@ -92,8 +92,9 @@ pub fn prepare(mut job: Job, folder: &Path, options: &Options) -> Job {
     job
 }
 
-/// Runs `job` until its NCCL calls repeat, with the ranks' journal files in `folder`. One node reads the files of all
-/// nodes' ranks, and returns what it has found. The other nodes only run their ranks, and return `None`.
+/// Surveys `job`: runs it until its NCCL calls repeat, which reveals its training step, or until it exits, stalls or
+/// reaches the time limit. The ranks' journal files go in `folder`. The leading node reads the files of all nodes'
+/// ranks, and returns what it has found. The other nodes only run their ranks, and return `None`.
 pub fn run(peers: &Peers, job: Job, folder: &Path, options: &Options) -> Result<Option<Survey>> {
     std::fs::create_dir_all(folder)?;
     // The nodes number the job's successive starts, so that what they tell each other refers to the same one.
@@ -119,7 +120,7 @@ pub fn run(peers: &Peers, job: Job, folder: &Path, options: &Options) -> Result<
     };
     let outcome = peers.supervisor.run_captured(job.command(), &mut surveyor)?;
     // The other nodes are told to end their ranks too. Once they have reached the barrier, their journal files are
-    // final.
+    // final. After a signal such as Ctrl-C, we do not wait for that.
     peers.end_launch(LaunchEnd::ForAll)?;
     if outcome.interrupted.is_none() {
         peers.barrier()?;
@@ -147,14 +148,14 @@ struct Surveyor<'a> {
 }
 
 impl Watcher for Surveyor<'_> {
-    /// Reads the ranks' new NCCL calls. Has the job ended once its training step is known, at the time limit, after a
-    /// stall, or when another node has ended its ranks.
+    /// Reads the ranks' new NCCL calls. Has the job ended once its training step is known, at the time limit (unless
+    /// that is zero), after a stall, or when the job is over on another node.
     fn check(&mut self, processes: &ProcessTree) -> Result<Option<StopReason>> {
         // `reading` and `judging` are throttles, which skip their closure if it has run too recently.
         self.reading.run(|| read_new_calls(&mut self.histories, self.folder));
-        // `patience` is how long a pattern of calls must go on repeating to count as the training step. It is usually
-        // longer for a pattern that may be only a micro-batch, but a time that the user has given holds for every
-        // pattern.
+        // `patience` is how long a pattern of calls must go on repeating to count as the training step: `in_doubt` if
+        // it may be only a micro-batch or looks little like training, and otherwise `least`. `settle`, if the user has
+        // given it, is used for both.
         let patience = self.options.settle.map_or(Patience::USUAL, |given| Patience { least: given, in_doubt: given });
         if self.judging.look(|| is_step_known(&mut self.histories, patience)) {
             return Ok(Some(StopReason::Complete));
@@ -261,6 +262,7 @@ impl Survey {
         if listing.steps.is_empty() {
             self.warn_of_no_step();
         }
+        // `kernels` is set only if the user has asked for the job's kernels to be listed too.
         if listing.kernels.is_some() && self.current_histories().any(|history| history.journal.may_lack_kernel_names())
         {
             output::warn("a journal's room for names of kernels ran out, so the kernels that came last are not listed");
@@ -268,11 +270,12 @@ impl Survey {
         self.warn_of_early_end();
         warn_of_doubtful_steps(listing);
         self.warn_of_lost_calls();
-        // A selector finds its call by skipping a number of earlier ones. That number is not exact if the rank's
-        // earliest calls are no longer known.
+        // Each row of the listing has a selector, which finds its call by skipping a number of earlier ones. That
+        // number is not exact if the rank's earliest calls are no longer known.
         if !listing.is_exact && !listing.steps.is_empty() {
             output::warn("the step was not seen among the first calls, so a row's selector may pick a call before it");
         }
+        // `lost_texts` counts the texts, such as call sites, that did not fit in a rank's journal file.
         if self.current_histories().any(|history| history.journal.lost_texts != 0) {
             output::warn("the job calls NCCL from more lines than a journal has room for, so some sites are missing");
         }

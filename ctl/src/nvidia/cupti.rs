@@ -24,12 +24,15 @@ pub fn find(given: Option<&Path>) -> Result<&'static Cupti, Error> {
 }
 
 /// Fails if a GPU metric that `policy` asks for is misspelt, provided that a CUPTI can be found to ask. Which GPU the
-/// job gets is not known yet, so the names are accepted if some recent chip has them all. With `show_passes`, this also
-/// tells the user how many passes of counter collection the metrics need.
+/// job gets is not known yet, so the names are accepted as soon as one of the recent `CHIPS` has them all. Otherwise
+/// the error is the first chip's refusal of a name; if no chip could even be asked, the check passes. With
+/// `show_passes`, this also tells the user how many passes of counter collection the metrics need on the chip that
+/// accepts them.
 pub fn check_metrics(policy: &Policy, show_passes: bool) -> Result<()> {
     let wanted = policy.mode.metrics().wanted();
     let given_cupti = policy.mode.cupti();
-    // Our own presets cannot be misspelt, so CUPTI is loaded only for what the user has named, or to show the passes.
+    // Our own presets (named sets of metrics) cannot be misspelt. So CUPTI is loaded only if the user has named a
+    // metric or a CUPTI, or to show the passes.
     let has_user_input_to_check = given_cupti.is_some() || wanted.iter().any(|metric| !metric.from_preset);
     if !show_passes && !has_user_input_to_check {
         return Ok(());

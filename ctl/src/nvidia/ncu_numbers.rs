@@ -27,8 +27,8 @@ impl DecimalMark {
         if cells.any(needs_comma) { comma } else { point }
     }
 
-    /// Parses a number such as `1,234.50` that has this decimal mark. Returns `None` unless every other separator
-    /// stands between groups of three digits, so that text like `127.0.0.1` is not taken for a number.
+    /// Parses a number such as `1,234.50` whose decimal mark is `self.0`. Returns `None` unless the whole part either
+    /// has no separators or is grouped in thousands, so that text like `127.0.0.1` is not taken for a number.
     fn parse_number(self, text: &str) -> Option<Number> {
         let (whole_part, decimals) = match text.split_once(self.0) {
             Some((whole_part, decimals)) => (whole_part, format!(".{decimals}")),
@@ -44,9 +44,9 @@ impl DecimalMark {
         (groups.concat() + &decimals).parse().ok()
     }
 
-    /// Converts the `text` of one of ncu's cells, which is in `unit`, to a value and its base unit. A missing value
-    /// becomes null. Other text that does not parse as a number is kept as text, so that it cannot become a wrong
-    /// number.
+    /// Converts the `text` of one of ncu's cells, which is in `unit`, to a value and its base unit: `1.5` in `us`
+    /// becomes 1500 in `ns`. A missing value becomes null. Other text that does not parse as a number is kept as text,
+    /// with its `unit` unchanged, so that it cannot become a wrong number.
     pub fn read(self, text: &str, unit: &str) -> (Value, String) {
         let UnitScale { factor, base_unit } = UnitScale::of(unit);
         match self.parse_number(text) {

@@ -43,9 +43,9 @@ pub enum WatchReason {
 }
 
 impl WatchReason {
-    /// Returns the amount by which [`LAUNCH_WATCH`] grows when this reason's count grows by one. That one word packs a
-    /// count for each reason to look at kernel launches: `Measuring` in bits 1 to 31, and `Capturing` in bits 32 to 61.
-    /// Bit 0 is a flag.
+    /// Returns what must be added to the word [`LAUNCH_WATCH`] to raise this reason's count by one, which is the value
+    /// of that count's lowest bit. The word packs a count for each reason to look at kernel launches: `Measuring` in
+    /// bits 1 to 31, and `Capturing` in bits 32 to 61. The other bits are flags.
     const fn unit(self) -> usize {
         match self {
             WatchReason::Measuring => 2,

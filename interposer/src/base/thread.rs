@@ -142,12 +142,13 @@ impl Thread {
         Caller { thread: self.id(), is_in_group: self.group_depth.get() != 0 }
     }
 
-    /// Adds `calls` to the count of this thread's unlaunched NCCL calls for the rank with index `slot` in this process.
-    /// Returns whether that count was 0 before.
+    /// Adds `calls` to the count of NCCL calls that this thread has made for one rank, and whose kernels NCCL has not
+    /// launched yet. `slot` is that rank's index among the ranks of this process. Returns whether the count was 0
+    /// before.
     #[inline(always)]
     pub fn add_calls(&self, slot: usize, calls: u32) -> bool {
-        // `waiting_slots` has a bit for each rank with unlaunched calls. A launch clears only the bits, so
-        // `calls[slot]` is left over from the last launch if the rank's bit is clear.
+        // Bit `slot` of `waiting_slots` says whether `self.calls[slot]` is valid. A kernel launch resets the counts by
+        // clearing only those bits, so with a clear bit the count is 0, whatever is stored.
         let earlier = if self.waiting_slots.get() & (1 << slot) == 0 { 0 } else { self.calls[slot].get() };
         self.calls[slot].set(earlier.saturating_add(calls));
         self.waiting_slots.set(self.waiting_slots.get() | 1 << slot);

@@ -239,7 +239,8 @@ impl Driver {
         Thread::with(|thread| thread.in_driver.during(borrow))
     }
 
-    /// Runs `work` with `context` current, and then makes the job's own context current again.
+    /// Runs `work` with `context` current, and then makes the job's own context current again. If `context` cannot be
+    /// made current, `work` runs all the same.
     pub fn within<T>(&self, context: Context, work: impl FnOnce() -> T) -> T {
         let pushed = self.current_context() != Some(context) && self.ctx_push(context).is_ok();
         let result = work();

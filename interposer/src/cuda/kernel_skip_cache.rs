@@ -72,11 +72,13 @@ impl CacheEntry {
         NCCL_NAMES.with(|names| names[slot_of(self.entry, NAME_BITS)].set(Some((self.entry, name))));
     }
 
-    /// Records in the cache that no selector matches this kernel, so that its later launches are only forwarded to the
-    /// driver. If its cache set is full, another kernel is evicted.
+    /// Records in the cache that none of the user's selectors matches this kernel, so that its later launches are only
+    /// forwarded to the driver. Does nothing if the kernel is cached already. If its cache set is full, another kernel
+    /// is evicted.
     pub fn mark_skippable(&self) {
-        // `self.set` is the few slots (ways) in which this kernel may be cached, and `self.entry` is its key. A free
-        // slot holds 0. The global count `EVICTIONS` picks the slot to overwrite, round robin.
+        // `self.set` is the few slots (ways) in which this kernel may be cached, and `matching_ways` are those that
+        // hold its key, `self.entry`. A free slot holds 0. The global count `EVICTIONS` picks the slot to overwrite,
+        // round robin.
         if self.matching_ways().next().is_none() {
             let free = self.set.iter().find(|way| way.load(Relaxed) == 0);
             let way = free.unwrap_or_else(|| &self.set[EVICTIONS.fetch_add(1, Relaxed) % WAYS]);

@@ -134,9 +134,10 @@ impl Store {
     }
 
     /// Copies the journal to a run directory on a network file system ahead of schedule, before its ring buffer
-    /// overwrites calls that have not been copied. This is done only for a journal of more than the default length, all
-    /// of whose calls are wanted. A default one is meant for the latest calls only, and copying it that often could
-    /// slow a file server.
+    /// overwrites NCCL calls that have not been copied. This is done only if the journal `is_read_whole`: it is longer
+    /// than the default, and its copies must hold all its calls. A default one is meant for the latest calls only, and
+    /// copying it that often could slow a file server. Without a `mirror` the run directory is local, and nothing is
+    /// copied.
     pub fn publish_if_filling(&self) {
         let capacity = self.journal.capacity();
         let logged = self.journal.logged_calls();

@@ -30,13 +30,15 @@ impl WatchedFile {
         WatchedFile { path, attributes: None, looks_for_each_read, looks_until_read: 0 }
     }
 
-    /// Polls the file once. Calls `read` if the file may have changed, or if the last `read` failed although the file
-    /// had content. Otherwise returns `None`.
+    /// Polls the file once (one look), and returns the result of calling `read` on it if a read is due, or else `None`.
+    /// A read is due if the file's attributes have changed, if the last read failed although the file had content, and
+    /// in any case once in `looks_for_each_read` polls.
     pub fn read_if_changed<T, E>(&mut self, read: impl FnOnce(&Path) -> Result<T, E>) -> Option<Result<T, E>> {
         // Opening the folder makes a network file system refresh what it has cached about the folder's files.
         if let Some(folder) = self.path.parent() {
             _ = fs::read_dir(folder);
         }
+        // `now` is the file's present attributes, or `None` if it is missing.
         let now = self.path.metadata().ok().map(|file| FileAttributes {
             inode: file.ino(),
             length: file.len(),
@@ -44,8 +46,7 @@ impl WatchedFile {
             changed_nanoseconds: file.ctime_nsec(),
         });
         let has_changed = std::mem::replace(&mut self.attributes, now) != now;
-        // `stat` can miss a change, as when NFS shows stale attributes. So this countdown forces a read once in
-        // `looks_for_each_read` polls.
+        // The attributes can miss a change, as when NFS shows stale ones, so this countdown forces a read at 0.
         self.looks_until_read = self.looks_until_read.saturating_sub(1);
         if !has_changed && self.looks_until_read != 0 {
             return None;

@@ -152,7 +152,8 @@ impl Python {
         let mut running = Vec::new();
         let mut frame = self.innermost_frame()?;
         // `layout` has the byte offsets of a frame's fields in this version of Python. Each frame is copied up to the
-        // last field that we use, by a read that fails on a bad address instead of crashing.
+        // last field that we use, `instruction` or the one-byte `owner`, by a read that fails on a bad address instead
+        // of crashing. Its field `previous` has the address of its caller's frame, or 0 in the outermost one.
         let bytes_needed = (layout.instruction + WORD).max(layout.owner.map_or(0, |offset| offset + 1));
         let mut frame_bytes = vec![0; bytes_needed];
         for _ in 0..MOST_FRAMES {
@@ -194,7 +195,9 @@ impl Python {
         self.layout.to_frame.iter().try_fold(state, |address, offset| memory::read_word(address.wrapping_add(*offset)))
     }
 
-    /// Decodes a copy of the first bytes of a Python frame. Returns `None` if the frame's code object cannot be read.
+    /// Picks out of `frame_bytes`, a copy of the first bytes of a Python frame, where that frame is: the address of its
+    /// code object, its offset in the bytecode, and the addresses of the `str` objects that name its file and its
+    /// function. Returns `None` if the code object cannot be read.
     fn decode_frame(&self, frame_bytes: &[u8]) -> Option<RunningFrame> {
         let layout = self.layout;
         // `layout` has the byte offsets of fields in this version of Python. From 3.14 on, the low bits of the pointer
@@ -206,7 +209,8 @@ impl Python {
             return None;
         }
         // `instruction` becomes a byte offset in the bytecode. From Python 3.11 on, the frame has a pointer into the
-        // bytecode, which lies inside the code object. In 3.10 it has a 32-bit index of an instruction.
+        // bytecode, which begins `bytecode_offset` bytes into the code object. In 3.10, where `layout.instructions` is
+        // `None`, the frame has a 32-bit index of an instruction.
         let pointer_or_index = word_at(frame_bytes, layout.instruction);
         let instruction = match layout.instructions {
             Some(bytecode_offset) => pointer_or_index.wrapping_sub(code).wrapping_sub(bytecode_offset),
@@ -220,7 +224,8 @@ impl Python {
         })
     }
 
-    /// Looks up the file, line and function of each frame. `running` must be what [`Python::running_frames`] has just
+    /// Looks up the file, line and function of each frame, and leaves out frames that have no line. Returns `None` if
+    /// any frame's names or code object cannot be read. `running` must be what [`Python::running_frames`] has just
     /// returned on this thread.
     pub fn resolve_frames(&self, running: &[RunningFrame]) -> Option<Vec<Frame>> {
         let mut frames = Vec::new();
@@ -236,8 +241,8 @@ impl Python {
             if file == function {
                 continue;
             }
-            // `instruction` is a byte offset in the bytecode. A frame is left out if that offset is out of range, or
-            // has no line.
+            // `instruction` is a byte offset in the bytecode, which `line_at` (`PyCode_Addr2Line`) turns into a line
+            // number. A result below 1 means no line.
             let Ok(offset) = c_int::try_from(instruction) else { continue };
             // SAFETY: `code` is a code object, which a frame of this thread keeps alive. `PyCode_Addr2Line` needs no
             // GIL: it only reads the code object's line table, and Python itself calls it without the GIL after a

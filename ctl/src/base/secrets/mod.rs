@@ -58,7 +58,9 @@ fn regex(pattern: &str) -> Regex {
 }
 
 /// Returns the byte range of the value that begins at `start` inside a longer text, such as a shell script, a URL or
-/// JSON. The range leaves out a value's quotes. It is empty for a value like `$TOKEN`, which reveals no secret.
+/// JSON. A quoted value runs to its closing quote, and the range leaves the quotes out. An unquoted one ends at white
+/// space or a delimiter like `&`. The range is empty for a value like `$TOKEN`, which a shell would expand and which so
+/// reveals no secret, unless it is in single quotes.
 fn value_inside_text(text: &[u8], start: usize) -> Range<usize> {
     let (start, terminators): (usize, &[u8]) = match text[start..] {
         [b'"', ..] => (start + 1, b"\""),
@@ -116,9 +118,12 @@ fn secrets_in(word: &[u8], earlier_words: &[&[u8]]) -> Vec<Range<usize>> {
     merge_overlapping(secrets)
 }
 
-/// Returns the byte ranges in `word` of the values whose names mark them as secrets, as in `HF_TOKEN=abc`.
+/// Returns the byte ranges in `word`, one argument of a command line, of the values whose names mark them as secrets:
+/// `abc` in `HF_TOKEN=abc`, or in `train --api-key abc`. `previous_word` is the argument before, and serves only to
+/// tell whether `word` is a shell script.
 fn secrets_by_name(word: &[u8], previous_word: &[u8]) -> Vec<Range<usize>> {
-    // The word after `-c` or `-lc` is a shell script.
+    // The word after short options that end in `c`, as in `bash -c` or `bash -lc`, is a shell script. A long option
+    // like `--sync` does not count.
     let is_script = matches!(previous_word, [b'-', .., b'c'] if previous_word[1] != b'-');
     let secret_after = |found: Captures| {
         // `NAME_BEFORE_VALUE` captures the name of a setting (`NAME=` or `"name": `) as group 1, or that of a flag
@@ -135,6 +140,7 @@ fn secrets_by_name(word: &[u8], previous_word: &[u8]) -> Vec<Range<usize>> {
             false => value_inside_text(word, value_start),
         };
         let value = &word[range.clone()];
+        // In `--token --verbose`, the first flag has no value.
         let is_next_flag = value.starts_with(b"--");
         (!is_next_flag && is_secret(name.as_bytes(), value)).then_some(range)
     };
@@ -149,7 +155,8 @@ fn secrets_by_shape(word: &[u8], previous_word: &[u8]) -> Vec<Range<usize>> {
     let range_in_word = |found: Captures| {
         // Each alternative of the pattern has one capture group, which is the secret. Group 0 is the whole match.
         let secret = found.iter().skip(1).flatten().next()?;
-        // A secret that starts in the previous word is skipped here, since it is found when that word is searched.
+        // This turns an offset in `both_words` into one in `word`. It fails for a secret that starts in the previous
+        // word, which is found when that word is searched.
         let start = secret.start().checked_sub(word_start)?;
         Some(start..secret.end() - word_start)
     };
@@ -206,7 +213,8 @@ pub fn are_on_own_command_line() -> bool {
     !OWN_SECRETS.is_empty()
 }
 
-/// Masks the secrets of this process's command line in a text that may repeat them, such as the job's output.
+/// Returns `text` with [`MASK`] in the place of each of `OWN_SECRETS`, the secrets on this process's command line. This
+/// is for a text that may repeat them, such as the job's output.
 pub fn mask_own(text: &[u8]) -> Vec<u8> {
     /// A secret with fewer bytes than this is not masked, because it would be found inside ordinary words and numbers.
     const SHORTEST_SECRET: usize = 4;

@@ -69,12 +69,14 @@ fn words_of(name: &[u8]) -> Vec<String> {
     words.map(|word| String::from_utf8_lossy(word).to_ascii_lowercase()).collect()
 }
 
-/// Whether `value` is a secret, given the `name` of the variable, flag or setting that holds it.
+/// Whether `value` is a secret, given the `name` of the variable, flag or setting that holds it. It is one if the
+/// name's last words say so, as in `--api-key`, or if the value looks random and any word of the name hints at a
+/// secret.
 pub fn is_secret(name: &[u8], value: &[u8]) -> bool {
     let words = words_of(name);
     let value_text = String::from_utf8_lossy(value);
-    // A flag that starts with a word like `no`, as `--no-auth` does, takes no value. `NO_SECRETS` lists values like
-    // `true` and `none`.
+    // These are never secrets: an empty value, one of `NO_SECRETS` like `true` and `none`, and whatever follows a
+    // switch like `--no-auth`, which takes no value.
     let is_switch = words.first().is_some_and(|first| is_among(first, SWITCHES));
     if value.is_empty() || is_among(&value_text, NO_SECRETS) || is_switch {
         return false;
@@ -83,7 +85,8 @@ pub fn is_secret(name: &[u8], value: &[u8]) -> bool {
     let last_word = from_the_end.next().unwrap_or("");
     let word_before = from_the_end.next().unwrap_or("");
     // Some last words are ambiguous, so the word before decides: `api_key`, `hf_token` and `db_pass` hold secrets, but
-    // `sort_key`, `eos_token` and `forward_pass` do not.
+    // `sort_key`, `eos_token` and `forward_pass` do not. Nor does a `token` whose value is like `4096` or `<think>`.
+    // Any other last word must have one of the `SECRET_ENDINGS`.
     let has_secret_ending = match last_word {
         "key" | "keys" => is_among(word_before, SECRET_KEYS),
         "token" => !is_among(word_before, MODEL_TOKENS) && !is_about_a_models_token(&value_text),

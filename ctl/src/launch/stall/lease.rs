@@ -63,9 +63,9 @@ impl Lease {
         self.is_held
     }
 
-    /// Renews the lease if this process holds it, and takes it if it is free or abandoned. The holder is the one
-    /// `rangeshim` process that watches all the job's ranks for a stall. A process that cannot write the lease file
-    /// acts as the holder, so that some process always watches.
+    /// Renews the lease if this process holds it, tries to take it if it is free or abandoned, and sets `is_held` to
+    /// the outcome. The holder is the one `rangeshim` process that watches all the job's ranks for a stall. A process
+    /// that cannot write the lease file acts as the holder, so that some process always watches.
     pub fn renew(&mut self, now: AwakeInstant) {
         // `own` is what we write in the lease file: our name, and a counter whose change shows that we are alive.
         self.own.renewals += 1;
@@ -74,7 +74,8 @@ impl Lease {
             Ok(None) => rundir::create_json(&self.file, &self.own).unwrap_or(true),
             Ok(Some(claim)) if claim.holder != self.own.holder => {
                 // Another process holds the lease. If its file has long been unchanged, we write our own name there,
-                // but learn only from the next read whether we have won, since several processes may write at once.
+                // but learn only from the next read whether we have won, since several processes may write at once. So
+                // this gives `false`, unless that write fails.
                 self.note_others_claim(claim, now);
                 self.take_over_if_abandoned(now)
             }

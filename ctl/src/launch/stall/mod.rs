@@ -163,8 +163,8 @@ impl StallGuard {
         let is_profiling = purpose == JobPurpose::Profiling;
         let settings = format!("{}ms-{}{}", timeout.as_millis(), u8::from(ends_the_job), u8::from(is_profiling));
         let lease_file = shared_file(folder, &format!("lease-{settings}.json"));
-        // For a job that does real work, kernel launches between NCCL calls count as progress. A job that runs only to
-        // be profiled must get on with its NCCL calls.
+        // For a job that does real work, kernel launches between NCCL calls count as progress. For one that runs only
+        // to be profiled they do not, since it is of no use unless it gets on with its NCCL calls.
         let counts_kernels = purpose == JobPurpose::RealWork;
         StallGuard {
             folder: folder.to_owned(),
@@ -211,9 +211,10 @@ impl StallGuard {
         self.end_at.is_some_and(|when| AwakeInstant::now() >= when)
     }
 
-    /// Checks once for a stall. If another node has decided to end the job, this node does the same. Otherwise one
-    /// process, the holder of the lease, checks the progress of all ranks. The other processes only tell it when their
-    /// ranks are saving a checkpoint.
+    /// Checks once for a stall. If this guard may end the job and another node has decided to, this node does the same.
+    /// Otherwise one `rangeshim` process, the holder of the lease, checks the progress of all ranks, and diagnoses a
+    /// stall if there has been none for too long. Saving a checkpoint counts as progress, so the other processes tell
+    /// the holder when their ranks are saving one.
     fn look_for_stall(&mut self, tree: &ProcessTree) {
         // An alarm is the file in which a node announces its decision to end the job. `earlier_alarm` names the writer
         // of an alarm that is left from an earlier start of the job, and that does not count.
@@ -260,9 +261,10 @@ impl StallGuard {
         has_timed_out && !was_diagnosed_lately
     }
 
-    /// Whether any rank has made progress, or another node is saving a checkpoint. Usually only one rank's journal file
-    /// is read. All ranks' files are read once that one has not changed for a tenth of the stall timeout, and before a
-    /// stall is diagnosed.
+    /// Whether any rank has made progress, or another node is saving a checkpoint, as far as this check looks. Usually
+    /// it reads only one rank's journal file, and returns `false` if that is unchanged. It makes a full read, of all
+    /// ranks' files, if `is_diagnosis_due` (the stall timeout has run out), or if neither progress nor a full read has
+    /// happened for a tenth of that timeout.
     fn has_job_progressed(&mut self, now: AwakeInstant, is_diagnosis_due: bool) -> bool {
         // The witness is the one rank whose file is usually read. It was chosen because it had lately made progress.
         if self.progress.has_witness_moved() {
@@ -301,6 +303,8 @@ impl StallGuard {
         // Our pid says under which process the job runs on this node. `lives` tells which ranks' processes are alive,
         // from the heartbeats that we have followed in their journal files.
         let Ok(inspection) = Inspection::of(&self.folder, &[std::process::id()], &self.progress.lives) else { return };
+        // `status` is the whole diagnosis, for printing. `findings` is what it finds wrong, and is kept in `reported`
+        // so that the same diagnosis is not printed twice.
         let Inspection { status, findings, shows_a_hang, suspects, silent } = inspection;
         // A job that does real work may go long without NCCL calls, as while it loads data, so it has stalled only if
         // the diagnosis shows a hang. For a job that runs only to be profiled, the lack of progress is enough.
@@ -322,15 +326,16 @@ impl StallGuard {
         self.schedule_end(&alarm.suspects, Some(alarm.status));
     }
 
-    /// Acts on another node's decision to end a stalled job: prints the diagnosis, and schedules the end of this node's
-    /// ranks. Whether a rank that may have caused the stall is running, frozen or killed can be told only on its own
-    /// node, so a node with such a rank makes the diagnosis again.
+    /// Acts on `alarm`, another node's decision to end a stalled job: prints a diagnosis, and schedules the end of this
+    /// node's ranks. The alarm has that node's diagnosis (`status`), and the ranks that may have caused the stall
+    /// (`suspects`). Whether a suspect is running, frozen or killed can be told only on its own node. So if one is
+    /// here, we make the diagnosis again, and prefer ours (`first_hand`) if it too shows a hang.
     fn follow_alarm(&mut self, alarm: Alarm) {
         let Alarm { timeout, mut status, suspects, silent, .. } = alarm;
         let has_suspect_here = suspects.iter().any(Suspect::is_here);
-        // A diagnosis reads all ranks' journal files, so with many suspected ranks too many nodes would read at once.
-        // We have not followed the heartbeats of other nodes' ranks, so we take the deciding node's word for it that
-        // all but the `silent` ones are alive.
+        // A diagnosis reads all ranks' journal files, so it is not repeated if there are many suspects: too many nodes
+        // would read at once. We have not followed the heartbeats of other nodes' ranks, so we take the deciding node's
+        // word for it that all but the `silent` ones are alive.
         if has_suspect_here
             && suspects.len() <= MOST_SUSPECTS_TO_JUDGE_AGAIN
             && let Ok(first_hand) = Inspection::of(&self.folder, &[std::process::id()], &Lives::as_told(silent))

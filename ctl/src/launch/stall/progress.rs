@@ -61,8 +61,10 @@ impl Progress {
         has_moved
     }
 
-    /// Reads every rank's journal file, and returns whether any has changed since all were last read. One that has
-    /// changed becomes the witness: the only file that is polled from then on, for as long as it keeps changing.
+    /// Reads every rank's journal file, and returns whether any rank's count of progress differs from the last such
+    /// read, which is kept in `counts`. A file that is new, gone or no longer readable is a difference too. The last
+    /// rank that is found to have moved becomes the `witness`: the only one that is polled, for as long as it keeps
+    /// making NCCL calls.
     pub fn has_any_moved(&mut self) -> bool {
         let earlier_counts = std::mem::take(&mut self.counts);
         for file in rundir::journal_files(&self.folder).unwrap_or_default() {
