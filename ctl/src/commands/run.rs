@@ -60,8 +60,11 @@ fn run_unwatched(supervisor: &Supervisor, job: &Job) -> Result<ExitCode> {
     Ok(supervisor.run(job.command(), &mut Unwatched)?.exit_code())
 }
 
-/// Runs `job` with its journals in the directory of `run`, until it ends, stalls, or with `--stop-after` has closed its
-/// last profiler range. Then prints a summary, and returns the exit code.
+/// Runs `job` until it ends, stalls, or with `--stop-after` has closed its last profiler range. Its ranks write their
+/// journals (status files) in the directory of `run`. Then prints a summary, unless nothing was selected, the job has
+/// stalled, or a signal has interrupted us.
+///
+/// Returns `stall::EXIT_CODE` after a stall, success if `--stop-after` has ended the job, and otherwise the job's code.
 fn run_watched(run: Run, mut job: Job, arguments: &cli::Run, policy: &Policy) -> Result<ExitCode> {
     let run_path = run.dir.path.clone();
     if let Some(out) = &arguments.launch.start.out {
@@ -70,7 +73,8 @@ fn run_watched(run: Run, mut job: Job, arguments: &cli::Run, policy: &Policy) ->
     // Of the `rangeshim` processes that one srun or mpirun has started, only number 0 prints the summary.
     let prints_summary = run.dir.is_first_task() && !policy.select.is_empty();
     let mut throttle = Throttle::default();
-    // The check reads all ranks' journals, so `throttle` skips it, and answers false, if it has run too recently.
+    // `attend::watch` polls this, and ends the job once it is true. The check reads all ranks' journals, so `throttle`
+    // skips it, and answers false, if it has run too recently.
     let is_complete = || arguments.stop_after && throttle.look(|| has_made_every_range(&run_path, policy));
     let on_complete = || ();
     let command = job.set(vars::DIR, &run_path).command();
@@ -132,6 +136,8 @@ fn effective_policy(&cli::Run { ref launch, time, stop_after }: &cli::Run) -> Re
         _ => launch.policy_over(defaults, flags)?,
     };
     check_selectors_for_timing(&policy)?;
+    // `--stop-after` ends the job after its last profiler range. So the library must only mark ranges (`Markers`), and
+    // their total must be neither `None` (`count=all`) nor 0 (nothing is selected).
     if stop_after {
         ensure!(policy.mode != Mode::Time, "--stop-after waits for ranges, and --time makes none");
         let has_a_last_range = policy.select.total_ranges().is_some_and(|ranges| ranges != 0);
@@ -199,8 +205,9 @@ pub fn check_selectors_for_timing(policy: &Policy) -> Result<()> {
     Ok(())
 }
 
-/// Whether each rank that is chosen for profiling has closed all the profiler ranges that `policy` asks for. That is
-/// false while no rank is chosen.
+/// Whether each rank that is chosen for profiling has made and closed all the profiler ranges that `policy` asks for.
+/// That is false while no rank is chosen. `total_ranges` is `None` for `count=all`, which `--stop-after` refuses
+/// earlier.
 fn has_made_every_range(run: &Path, policy: &Policy) -> bool {
     let is_done = |journal: &Snapshot| {
         journal.ranges.iter().all(|range| range.state == RangeState::Closed)

@@ -94,23 +94,27 @@ pub(super) fn original_of<'a>(copy: &Path, journal: &'a Snapshot) -> Option<&'a 
     journal.origin.original.as_deref().filter(|path| path.ends_with(expected_name))
 }
 
-/// Cuts `journal` down to what the diagnosis of a hang needs. It keeps at most `most_calls` of the latest calls, with
-/// none missing between them and no partial NCCL group. Of the call counts, it keeps only those of point-to-point
-/// calls, summed over all sizes for each op, communicator and peer rank.
+/// Cuts a rank's `journal` down to what the diagnosis of a hang needs, to save memory in a large job.
+///
+/// - `recent`, its log of NCCL calls, keeps at most `most_calls` of the latest, with none missing between them and no
+///   partial `ncclGroupStart`/`ncclGroupEnd` group. Of the calls 3 4 8 9 10, it keeps 8 9 10 at most.
+/// - `tallies`, its count of each distinct call, keeps only point-to-point calls, summed over all sizes for each op,
+///   communicator and peer rank.
 fn trimmed(mut journal: Snapshot, most_calls: usize) -> Snapshot {
     let recent = &journal.recent;
     // A rank numbers its calls from 1, so a jump in the numbers means that the calls between are missing.
     let after_the_last_gap =
         recent.windows(2).rposition(|pair| pair[0].number + 1 != pair[1].number).map_or(0, |at| at + 1);
     let mut first = after_the_last_gap.max(recent.len().saturating_sub(most_calls));
-    // If the oldest kept call is grouped, its NCCL group may have begun earlier, so the rest of that group is dropped.
+    // `first` is the index of the oldest call to keep. If that is in a group (`group != 0`) and is not the rank's very
+    // first call, the group may have begun earlier, so `first` moves past the rest of that group.
     let may_be_inside_a_group = recent.get(first).is_some_and(|oldest| oldest.number != 1 && oldest.details.group != 0);
     if may_be_inside_a_group {
         first += recent[first..].chunk_by(Recent::is_grouped_with).next().map_or(0, <[_]>::len);
     }
     journal.recent = recent[first..].to_vec();
 
-    // A tally counts how often the rank has made one distinct call, and calls of different sizes are distinct.
+    // Calls of different sizes have separate tallies. The key leaves the size out, and so merges them.
     let mut transfers = BTreeMap::new();
     for tally in journal.tallies.iter().filter(|tally| tally.call.op.is_point_to_point()) {
         let key = (tally.call.op, tally.call.comm, tally.call.peer);

@@ -96,30 +96,36 @@ impl Lives {
         self.here.has(&journal.process())
     }
 
-    /// Whether the process that wrote `journal` is alive, or how it has ended.
+    /// Whether the process that wrote `journal` (a rank's status file, with a heartbeat) is alive, or how it has ended.
+    ///
+    /// The journal and the pid decide (`by_journal`) if they show an end, or if the process is on this machine. We
+    /// cannot look up a pid on another machine, so there `elsewhere` decides: what else this `Lives` knows of such
+    /// processes.
     pub fn of(&self, journal: &Snapshot) -> Life {
         let by_journal = Life::of(journal, &self.here);
         if by_journal.has_ended() || self.is_here(journal) {
             return by_journal;
         }
-        // The process is on another machine, where we cannot look up its pid, so we use what else is known of it.
         match &self.elsewhere {
-            // Another node's watchdog has listed the processes that it no longer hears from. All others are alive.
+            // Another node's watchdog has listed the processes that are not known to be alive, each with its state. All
+            // others are alive.
             KnownOfOthers::Silent(silent) => *silent.get(&journal.process()).unwrap_or(&Life::Alive),
-            // We have been polling the journal. If that is a periodic copy, its heartbeat may lag by the copy interval.
+            // We have been polling the journal, and `changed_at` is when we last saw its heartbeat move, if ever. A
+            // journal on a network file system is a periodic copy, so `longest_lag` allows for the copy interval.
             KnownOfOthers::Beats(beats) => {
                 let changed_at = beats.get(&journal.process()).and_then(|latest| latest.changed_at);
                 let is_beating =
                     changed_at.is_some_and(|when| when.elapsed() < LONGEST_SILENCE + journal.longest_lag());
                 if is_beating { Life::Alive } else { Life::Unknown }
             }
-            // We have read the run only once. `ended_at` is set if all its `rangeshim` processes have ended.
+            // We have read the run only once. `ended_at` is when the last of the `rangeshim` processes that ran the job
+            // ended, or `None` if they are not all known to have ended.
             KnownOfOthers::CommandsEnded(ended_at) => match journal.liveness {
-                // The heartbeat has stopped. That means killed if `ended_at` is set, and otherwise unknown.
+                // The heartbeat has stopped. `of_a_silent_one` says killed if `ended_at` is set, and otherwise unknown.
                 _ if by_journal == Life::Unknown => self.of_a_silent_one(),
-                // The journal was last copied before the run's `rangeshim` processes ended, so its rank may have ended
-                // with them. But workers that they did not start, as under Ray, may run on. A later copy would show
-                // that.
+                // The heartbeat looks fresh, but in a copy from before `ended_at`. The rank may have ended with those
+                // processes, or may run on if they did not start it, as under Ray. Never matches if `ended_at` is
+                // `None`.
                 Liveness::Copied(copied_at) if Some(copied_at) <= *ended_at => Life::Unknown,
                 _ => by_journal,
             },
@@ -132,9 +138,13 @@ impl Lives {
         if let KnownOfOthers::CommandsEnded(Some(_)) = self.elsewhere { Life::Killed } else { Life::Unknown }
     }
 
-    /// A journal with a fresh heartbeat, whose process is in another container, may be that of a live process or of one
-    /// that has only just died. This waits for the next beat to tell which, and corrects `records`. It skips periodic
-    /// copies of journals, and does nothing unless `self` is from [`Lives::at_a_glance`].
+    /// Corrects the `records` of ranks that pass for alive and have only just died. A rank is in doubt if its pid
+    /// cannot be seen from here (another container or node), so that only a recent heartbeat in its journal speaks for
+    /// it. This waits up to [`LONGEST_WAIT_FOR_A_BEAT`] for the next beat.
+    ///
+    /// Only a journal that the rank writes directly (`Liveness::Current`) can show a beat that soon, so periodic copies
+    /// are skipped. Does nothing unless `self` judges from a single read (`CommandsEnded`, from
+    /// [`Lives::at_a_glance`]).
     pub(super) fn wait_for_a_beat_where_in_doubt(&self, records: &mut [RankRecord]) {
         let KnownOfOthers::CommandsEnded(_) = self.elsewhere else { return };
         let is_in_doubt = |record: &&mut RankRecord| {
@@ -144,7 +154,8 @@ impl Lives {
         let deadline = Instant::now() + LONGEST_WAIT_FOR_A_BEAT;
         while !in_doubt.is_empty() && Instant::now() < deadline {
             std::thread::sleep(Duration::from_nanos(Pulse::INTERVAL_NS));
-            // A process stays in doubt while its heartbeat has the value that was first read.
+            // A rank stays in doubt while its heartbeat (`pulse`) has the value that was first read. If that has moved,
+            // or the journal cannot be read, the rank stays `Alive`.
             in_doubt.retain(|record| {
                 let now = journal::read_with(&record.file, Calls::None);
                 now.is_ok_and(|now| now.pulse.latest_ns == record.journal.pulse.latest_ns)

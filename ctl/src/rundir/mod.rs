@@ -73,13 +73,16 @@ impl RunDir {
         Ok(std::path::absolute(path)?)
     }
 
-    /// Makes a run directory, or joins the one that another of the job's `rangeshim` processes has made.
+    /// Makes a run directory, or joins the one that another of the job's `rangeshim` processes (tasks) has made. With
+    /// `Sharing::Nobody` it never joins.
     ///
     /// If the folder of [`RunDir::planned`] holds some other run, it tries `NAME-2`, `NAME-3` and so on. If the user
-    /// has named the folder with `out`, it fails instead, unless `sharing` says that the job must start in any case.
+    /// has named the folder with `out`, it fails instead, except with `Sharing::Anyone`, whose job must start in any
+    /// case.
     pub fn open(out: Option<&Path>, manifest: &Manifest, sharing: Sharing) -> Result<RunDir> {
         let planned = RunDir::planned(out, manifest)?;
-        // A folder that is named for the time is never joined, because two unrelated runs may get that name by chance.
+        // The folder is named by `out`, or else for the id of the srun or mpirun job (`manifest.step`), or else for the
+        // time. In the last case it is never joined, because two unrelated runs may get that name by chance.
         let is_named_alike_by_all_tasks = out.is_some() || manifest.step.is_some();
         let may_join = sharing != Sharing::Nobody && is_named_alike_by_all_tasks;
         let mut path = planned.clone();
@@ -169,8 +172,9 @@ fn start_or_join(path: &Path, manifest: &Manifest, may_join: bool) -> Result<boo
     Ok(may_join && existing.asks_the_same_as(manifest) && has_room_for_this_task(path, manifest))
 }
 
-/// Whether the run in `path` is still under way, so that this process can join it as one more of the job's `rangeshim`
-/// processes.
+/// Whether this process may join the existing run in `path`, because it belongs to the same job and not to a later one.
+/// A task is one of a job's `rangeshim` processes. Each has a file in the run, and under srun or mpirun also a
+/// `number`.
 fn has_room_for_this_task(path: &Path, manifest: &Manifest) -> bool {
     let this_task = Task::this();
     // If the file for our srun or mpirun task number exists already, an earlier `rangeshim` command in this same task
@@ -178,18 +182,19 @@ fn has_room_for_this_task(path: &Path, manifest: &Manifest) -> bool {
     if this_task.file(path).exists() {
         return false;
     }
-    // The `rangeshim` processes of one srun or mpirun share a run, even if one comes after the others have finished.
+    // `manifest.step` is the id of our srun or mpirun job. All its tasks share a run, even if one comes after the
+    // others have finished.
     let has_task_number = this_task.number.is_some();
     if manifest.step.is_some() && has_task_number {
         return true;
     }
-    // Otherwise the run is under way if one of its `rangeshim` processes (tasks) can be joined, or if its maker has
-    // written only `run.json` so far.
+    // Otherwise some task of the run must still be open to newcomers. If there is no task yet, the run's maker has only
+    // just written `run.json`, and we may join too.
     let here = Machine::this();
     let can_be_joined = |task: &Task| {
         let is_alive = !task.finished && !task.is_known_dead(&here);
-        // Nodes that wait for each other launch the job only once all have joined. So if one of them has launched it, a
-        // node that comes only now belongs to another job.
+        // `launch` counts a task's starts of the job, which come only once all nodes have joined. So a newcomer after
+        // that belongs to another job. This test is waived for a newcomer with a number from srun or mpirun.
         let has_launched = task.launch != 0;
         is_alive && (!has_launched || has_task_number)
     };

@@ -13,9 +13,12 @@ use rustix::fs::{FlockOperation, flock};
 
 use super::job::{journal_files, original_of};
 
-/// Brings the journals in `run` and its subfolders up to date for the ranks that were killed on this host. Such a rank
-/// has left its newest journal in a node-local file, the *original*, which is moved over the older copy in the run
-/// directory.
+/// Brings the journals (the ranks' status files) in `run` and its subfolders up to date for ranks that were killed on
+/// this host.
+///
+/// If `run` is on a network file system, a rank writes a node-local file, the `original`, and only now and then updates
+/// the `copy` in `run`. A killed rank leaves that copy stale, so its original is moved over it. Ranks that still run,
+/// or have no original, are left alone.
 pub fn collect_journals(run: &Path) {
     let here = Machine::this();
     let entries = fs::read_dir(run).into_iter().flatten().flatten();
@@ -27,8 +30,8 @@ pub fn collect_journals(run: &Path) {
     for copy in copies.filter(|copy| is_of_this_host(copy)) {
         let Ok(journal) = journal::read_with(&copy, Calls::None) else { continue };
         let Some(original) = original_of(&copy, &journal) else { continue };
-        // A rank in another container may share our host name and our folder of node-local journals, while we cannot
-        // see its pid. Its file lock on the journal then tells whether it lives.
+        // `is_running` is `None` for a rank in another container, which may share our host name and our folder of
+        // originals while we cannot see its pid. Its file lock on the original then tells whether it lives.
         let is_in_use = here.is_running(&journal.process()).unwrap_or_else(|| !is_unlocked(original));
         if !is_in_use {
             _ = replace_with(&copy, original);

@@ -52,16 +52,18 @@ pub fn write(run: &Path, why: &str) -> Result<()> {
     json::write_json(&folder.join(format!("{}-{}.json", task.host, task.pid)), &refusal)
 }
 
-/// A message that names a `rangeshim` process which has failed before it could join this `run`, and gives its reason.
-/// Files that are left over from an earlier try in the same folder are ignored.
+/// Looks for a *refusal*: a file in which a `rangeshim` process on another node says that it has failed before it could
+/// join this `run`. Returns a message with the first one's author and reason, or `None` if there is none. Files that
+/// are unreadable, or left over from an earlier try at starting the job in the same folder, are ignored.
 pub fn find(run: &Path) -> Option<String> {
     // We compare files' times with each other and never with our clock, since they all come from the file server's.
     let written_at = |file: &Path| -> Option<SystemTime> { file.metadata().ok()?.modified().ok() };
     paths::files_in(&run.join(FOLDER), "json").iter().find_map(|file| {
         let refusal: Refusal = json::read_json(file).ok()??;
         let run_began_at = written_at(&run.join(super::manifest::FILE))?;
-        // A slow node may begin the run after another has already failed. So an older file still counts if it is from
-        // the same command line, and is either of the same srun or mpirun job or, without those, only seconds old.
+        // A refusal that was written after the run began always counts. But a slow node may begin the run after another
+        // has failed. So an older one counts too if it has our command line, and is either of our srun or mpirun job
+        // or, without those, was only seconds old then.
         let is_of_this_try = match run_began_at.duration_since(written_at(file)?) {
             Ok(age_when_run_began) => refusal.is_of_this_try(age_when_run_began),
             Err(_written_after_run_began) => true,

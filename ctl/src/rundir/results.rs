@@ -40,7 +40,12 @@ pub enum TimesWanted {
 }
 
 impl RunResults {
-    /// Reads the run directory `run`, and makes its report. A file that cannot be read becomes a problem in the report.
+    /// Reads the run directory `run`, and makes its report. It gathers the ranks' journals (status files), ncu's
+    /// results, our own counter results and nsys's reports, and with `TimesWanted::Yes` also the timed calls and traced
+    /// steps.
+    ///
+    /// A file that cannot be read adds a message to `unreadable`, which becomes a problem in the report. Fails only if
+    /// `run` cannot be listed, holds no run, or has too new a format.
     pub fn load(run: &Path, times_wanted: TimesWanted) -> Result<RunResults> {
         let (manifest, manifest_fault) = Manifest::read_if_whole(run)?;
         // A turn is the profiling of one rank under ncu. It has a subfolder with its own journals and results.
@@ -70,6 +75,7 @@ impl RunResults {
         // Readings are the GPU counter results that our library has collected by itself, without ncu.
         records.readings = read_readings(run, &records.job, &mut records.unreadable);
         let mut nsys_reports = Vec::new();
+        // `owed` lists the results that the command had to produce. Only `rangeshim nsys` owes reports of nsys.
         if records.asked.as_ref().is_some_and(|asked| asked.owed.nsys_reports) {
             nsys_reports = nsys::files(run, nsys::REPORT);
             records.unreadable.extend(nsys::missing_reports(run, &records.job, &tasks));
@@ -87,6 +93,7 @@ impl RunResults {
         let latest = latest_request(&records, manifest.as_ref(), &times_files, &windows);
         let times = (times_wanted == TimesWanted::Yes).then(|| {
             times_files.keep_answers_to(&latest);
+            // `answers` is the request under which a window was traced, and its leader is the rank that opened it.
             windows.retain(|window| latest.is_answered_by(leader_of(&records.job, window), window.answers()));
             let (times, mut reader) = times::study(&records.job, &times_files, windows);
             records.unreadable.append(&mut reader.unreadable);
@@ -164,16 +171,20 @@ fn leader_of(job: &Job, window: &Window) -> RankId {
     job.leader_of(window).map(|rank| rank.id).unwrap_or_default()
 }
 
-/// Finds the job's latest request to measure something, since a running job can be given one policy after another. The
-/// report is about that request.
+/// Finds the job's latest *request* (a policy that asks to measure something), which the report is about. A running job
+/// can be given one policy after another through its policy file, and a `serial` number identifies each.
+///
+/// That is the latest request that a rank has `adopted`, unless the job is still running and its policy file holds
+/// another request, which no rank has noticed yet.
 fn latest_request(
     records: &RunRecords,
     manifest: Option<&Manifest>,
     times: &TimesFiles,
     windows: &[Window],
 ) -> LatestRequest {
-    // Each result names the request that it answers: counter readings, traced windows of steps and files of times.
-    // Those can be newer than the ranks' journals. `adopted` is the latest request that a rank has taken up.
+    // The ranks' journals (in `records.job`) name the requests that they have adopted, but may lag. So each result adds
+    // its rank and the request that it answers: GPU counter `readings`, `windows` of traced training steps (each by the
+    // rank that led it), and files of timed calls.
     let of_readings = records.readings.iter().map(|it| (it.rank, it.reading.request));
     let of_windows = windows.iter().map(|window| (leader_of(&records.job, window), window.answers()));
     let adopted = LatestRequest::find(&records.job, of_readings.chain(of_windows).chain(times.requests()));

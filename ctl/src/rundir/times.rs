@@ -145,14 +145,19 @@ fn processes_at_once() -> usize {
 }
 
 impl TimedRanks for TimesReader {
-    /// Reads all files, a few processes at a time in parallel, and gives each rank that has timed launches to `take`.
-    /// As much as [`MOST_KEPT`] allows stays in memory for the second look.
+    /// The first of the analysis's two passes over the timed NCCL launches. Reads the files of all `processes`, a few
+    /// in parallel, and gives `take` each rank's times (`Timed`), unless it has no timed launches (`samples`).
+    ///
+    /// The first processes' times stay in `kept`, up to [`MOST_KEPT`], so that the second look need not read them
+    /// again.
     fn first_look(&mut self, mut take: impl FnMut(&Timed)) {
         // `weight` measures the memory of all times read so far. It only grows, so `kept` ends up as a prefix of
         // `processes`, which the second look relies on.
         let mut weight = 0;
         for some in self.processes.chunks(processes_at_once()) {
             for mut process in some.par_iter().map(ProcessFiles::read).collect::<Vec<_>>() {
+                // A rank stays in `ranks` even if `read` has dropped all its samples, as for lying outside the traced
+                // steps. So this says whether any call was recorded at all.
                 self.has_timed_calls |= !process.ranks.is_empty();
                 self.unreadable.append(&mut process.unreadable);
                 // Note the ranks whose kernel trace is of no use, by the reason, for a warning in the report.
@@ -198,8 +203,11 @@ impl TimedRanks for TimesReader {
 }
 
 impl ProcessFiles {
-    /// Reads as much as can be read of this process's files of timed calls, and attaches its kernel trace if there is
-    /// one.
+    /// Reads the timed NCCL launches of this process, from one file in `times` for each of its ranks. A damaged file
+    /// gives what comes before the damage, and a message in `unreadable`. A rank whose file has no launch is left out.
+    ///
+    /// `trace` is set under `rangeshim explain`, and names the process's CUPTI trace of its kernels in a few training
+    /// steps. That is attached to the ranks' launches, and if it is of no use, `untraced` says why.
     fn read(&self) -> ProcessTimes {
         let mut process = ProcessTimes::default();
         for file in &self.times {

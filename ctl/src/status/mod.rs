@@ -43,24 +43,29 @@ pub struct Findings {
 }
 
 impl Inspection {
-    /// Diagnoses the job from the ranks' journals in `folder`. `launchers` are the pids of the `rangeshim` processes on
-    /// this node that the job runs under.
+    /// Diagnoses the job from the ranks' journals (status files) in `folder`: why it hangs, if it does, and where each
+    /// rank is. `lives` judges which ranks are alive. `launchers` are the pids of the `rangeshim` processes on this
+    /// node that the job runs under.
+    ///
+    /// A *world* is a set of ranks that are numbered together. A restart of the job adds one and replaces the old. All
+    /// worlds are listed, but only the ranks of those not replaced (`current_ranks`) have their states shown.
     pub fn of(folder: &Path, launchers: &[u32], lives: &Lives) -> Result<Inspection> {
         let LoadedJob { job, unreadable } = rundir::load_job(folder, KeptCalls::ForADiagnosis, lives)?;
         // A verdict is one cause of a hang or a crash. The suspects are the ranks whose Python stacks are worth
         // reading.
         let verdicts = hangs::diagnose(&job);
-        // These are the ranks that have a profiler range open, without those that a restart has replaced.
+        // The ranks that have a profiler range open. They are in the order of their worlds.
         let in_a_range = Vec::from_iter(job.current_ranks().filter(|rank| open_ranges(rank).next().is_some()));
         let suspects = Suspect::all_in(&job, &verdicts);
 
         let mut status = StatusJson { unreadable, stacks: stacks::of_those_here(&suspects), ..StatusJson::default() };
         status.verdicts = verdicts.iter().map(|verdict| VerdictJson::of(verdict, Names::of(&job))).collect();
-        // A world is a set of ranks that are numbered together. A restart of the job adds one, and replaces the old.
         for of_one_world in in_a_range.chunk_by(|one, next| one.id.world == next.id.world) {
             let ranks = numbered(of_one_world.iter().map(|rank| rank.id.number));
             status.inside_ranges.push(format!("Inside a range: {ranks}."));
         }
+        // `status.findings` is all those sentences in one list, for the user. The `Findings` below are the same facts
+        // as data, by which a caller sees whether anything has changed.
         status.findings = status.verdicts.iter().map(|it| &it.text).chain(&status.inside_ranges).cloned().collect();
         for (number, world) in job.worlds().iter().enumerate() {
             let ranks = job.ranks_of_world(number);
@@ -70,7 +75,8 @@ impl Inspection {
                 status.ranks.extend(in_equal_states(ranks, number, lives));
             }
         }
-        // A process that has not reached NCCL has no journal, so only the list of processes can show what it waits for.
+        // A process that has not reached NCCL has no journal. That is likely if no rank is alive, or if ranks wait to
+        // make a communicator (`Joining`). Then the processes under `launchers` are listed, to show what they wait for.
         let may_lack_journals = !job.current_ranks().any(|rank| rank.life == Life::Alive)
             || verdicts.iter().any(|verdict| verdict.kind == VerdictKind::Joining);
         if may_lack_journals {

@@ -71,22 +71,23 @@ fn read<'a>(suspects: impl Iterator<Item = &'a Suspect>) -> Vec<StackJson> {
     stacks
 }
 
-/// Adds `others` to `stacks`, so that equal stacks are there once. An error entry is dropped for a rank whose stack was
-/// read after all: several `rangeshim` processes on one node each try all its ranks, and may be allowed to read only
-/// their own.
+/// Adds the Python stacks `others` to `stacks`. An entry is one thread's stack, or an `error` for why none could be
+/// read, with all the `ranks` to which it applies. Equal entries become one: ranks 0 and 1 with the same stack share
+/// it.
+///
+/// A rank that has a stack is then taken out of the error entries, and entries left with no rank are dropped. Several
+/// `rangeshim` processes on one node each try all its ranks, and may be allowed to read only their own.
 pub fn merge(stacks: &mut Vec<StackJson>, others: Vec<StackJson>) {
     for other in others {
         let is_equal = |it: &&mut StackJson| {
             it.world == other.world && it.thread == other.thread && it.frames == other.frames && it.error == other.error
         };
-        // An equal stack gets the union of both lists of ranks, sorted.
         match stacks.iter_mut().find(is_equal) {
             Some(known) => known.ranks = Vec::from_iter(BTreeSet::from_iter([&known.ranks[..], &other.ranks].concat())),
             None => stacks.push(other),
         }
     }
-    // Take the ranks that have a stack out of the error entries. A rank is known by its number and its world (the set
-    // of ranks in which it is numbered).
+    // A rank's number is unique only within its `world` (the ranks that are numbered together), so `read` has both.
     let readable = stacks.iter().filter(|stack| stack.error.is_none());
     let read: BTreeSet<_> = readable.flat_map(|stack| stack.ranks.iter().map(|rank| (stack.world, *rank))).collect();
     for refusal in stacks.iter_mut().filter(|stack| stack.error.is_some()) {

@@ -127,10 +127,12 @@ struct ShownColumn {
     full_bar: f64,
 }
 
-/// Chooses the columns in which some of the `rows` have a value worth showing, and scales the bars of each.
+/// Chooses the columns of the `counters --each` table, whose `rows` are profiled calls or kernels. A column is shown if
+/// its greatest value reaches [`LEAST_SHOWN`]. Each cell has a bar, and `full_bar` is the value that fills it: the
+/// column's greatest among the rows that are not tiny collectives, or among all rows if there are no others.
 fn shown_columns(rows: &[&JudgedRange]) -> Vec<ShownColumn> {
-    // A compute kernel has no payload to relate its traffic to, so it needs rates in GB/s. The columns for those rates
-    // are shown only if the table has such a kernel.
+    // A collective's traffic is shown for each byte of its payload. A compute kernel (a row with no `call`) has no
+    // payload, and needs rates in GB/s instead. So the GB/s columns are shown only if the table has such a row.
     let has_compute_kernels = rows.iter().any(|row| row.range.call().is_none());
     let is_shown = |column: &&Column| {
         column.greatest(rows) >= LEAST_SHOWN && (has_compute_kernels || column.unit != Unit::GigabytesPerSecond)

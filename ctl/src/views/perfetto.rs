@@ -37,11 +37,14 @@ pub fn print(results: &RunResults) -> Result<()> {
     }
 }
 
-/// Writes the whole trace to `out`, one rank at a time. The files of timed calls are read twice, so that only a few
-/// ranks' times are in memory at once: first to align the ranks' clocks, and then to write the trace events. It does
-/// not warn of damaged files, because the report does.
+/// Writes the run's timed NCCL launches to `out` as a Perfetto trace, in which each rank is a process.
+///
+/// The ranks' files are read twice, so that only a few ranks' times (`Timed`) are in memory at once. `first_look` fills
+/// `overview`, which matches collectives across ranks and aligns their clocks. `second_look` writes one rank after
+/// another. It does not warn of damaged files, because the report does.
 fn write_trace(results: &RunResults, out: impl Write) -> io::Result<()> {
     let names = Names::of(&results.report.job);
+    // `window` is set if `rangeshim explain` has traced some steps, whose other kernels are then read too.
     let mut times = results.times_files.times(results.report.times.window.as_ref());
     let mut overview = Overview::default();
     let mut ranks = Vec::new();
@@ -58,10 +61,11 @@ fn write_trace(results: &RunResults, out: impl Write) -> io::Result<()> {
     let write_rank = |timed: Timed| {
         // A rank's origin is where its own time 0 lies on the axis that all ranks share.
         let origin = overview.zero_of(&timed);
-        // The first rank's origin is put at `MARGIN_NS` in the trace, which leaves room for ranks that began earlier.
+        // `offset_ns` is added to each of the rank's times. It is `MARGIN_NS` for the first rank written, which leaves
+        // room for ranks that began earlier. A rank whose origin is 5 ns later gets `MARGIN_NS + 5`.
         let trace_origin = *origin_of_first_rank.get_or_insert(origin);
         let offset_ns = origin.wrapping_sub(trace_origin).saturating_add(MARGIN_NS);
-        // Ranks become processes from 1 on, because Perfetto takes process 0 for Linux's idle task.
+        // The pid is the rank's place in the sorted `ranks`, from 1, because Perfetto takes 0 for Linux's idle task.
         let pid = 1 + ranks.partition_point(|rank| *rank < timed.rank) as u64;
         // This closure cannot stop the loop over the ranks, so after an error it keeps that and writes no more.
         if outcome.is_ok() {

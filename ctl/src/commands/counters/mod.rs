@@ -29,6 +29,8 @@ pub fn command(arguments: &cli::Counters) -> Result<ExitCode> {
     cupti::check_metrics(&policy, show_passes)?;
     // With nothing selected, `choose::fill_in` below needs an extra launch of the job. Fail early if there can be none.
     choose::check_possible(&launch, &policy)?;
+    // `--stop-after` ends the job at its last result, so there must be one. `--each` (`reads_each`) comes to an end by
+    // itself, and `total_ranges` is `None` only if a selector has `count=all`.
     ensure!(
         !arguments.stop_after || policy.mode.reads_each() || policy.select.total_ranges().is_some(),
         "with count=all there is no last result to --stop-after"

@@ -69,7 +69,11 @@ impl ReadingProgress {
         readings
     }
 
-    /// Reads the files of counter results, prints the progress that is new, and notes which ranks have finished.
+    /// Reads the files in which ranks save their GPU counter results (a `reading` is one result), prints the progress
+    /// that is new, and adds the ranks that have no more to collect to `finished_ranks`.
+    ///
+    /// An ordinary reading gets a progress line of its own, unless it has failed. `--each` makes a reading for every
+    /// distinct call or kernel (`is_one_of_each`), which is too many, so those get one line of counts for each rank.
     fn print_new_progress(&mut self) {
         let mut readings_of_each = Vec::new();
         for (reading, file) in self.changing_readings() {
@@ -77,7 +81,6 @@ impl ReadingProgress {
             if reading.last {
                 self.finished_ranks.insert(reading.rank);
             }
-            // `--each` makes too many counter results to print a line for every one, so they are counted by rank.
             if reading.series.is_one_of_each {
                 // A call that has proved to be no part of the training step is not counted.
                 if !reading.is_outside_step() {
@@ -88,6 +91,8 @@ impl ReadingProgress {
             if !matches!(reading.state, State::Failed(_)) {
                 self.print_if_new(reading.rank, progress_line(&reading));
             }
+            // A complete or failed reading no longer changes, so later polls skip its file. The files of `--each` never
+            // get here, because each poll must count them all again.
             if matches!(reading.state, State::Complete | State::Failed(_)) {
                 self.final_files.insert(file);
             }
@@ -164,18 +169,22 @@ fn progress_line(reading: &Reading) -> String {
 
 impl ResultProbe for ReadingProgress {
     /// Prints any new progress, and returns whether all ranks that are chosen for profiling have collected their
-    /// counters. That is false while no rank is chosen.
+    /// counters. This is polled while the job runs.
+    ///
+    /// Only the ranks' journals (their status files) tell which ranks are chosen, and reading them all is costly. So a
+    /// poll answers false without reading them, unless another rank has just finished, a reminder is due, or
+    /// `JOURNAL_INTERVAL` has passed. It is also false while no journal shows a chosen rank.
     fn is_complete(&mut self) -> bool {
         let finished_before = self.finished_ranks.len();
         self.print_new_progress();
         let has_another_finished = self.finished_ranks.len() != finished_before;
-        // If no further rank finishes within the delay, the user is reminded of which ranks hold the report up.
+        // If no further rank finishes within the delay, the user is reminded once of the ranks whose selectors have
+        // matched nothing, since those hold the report up.
         if has_another_finished {
             self.remind_at = Some(Instant::now() + REMINDER_DELAY);
         }
         let is_reminder_due = self.remind_at.take_if(|when| *when < Instant::now()).is_some();
 
-        // Reading the journals of all ranks is costly, so it is not done at every poll.
         let are_journals_due = self.journals_read_at.elapsed() > JOURNAL_INTERVAL;
         if !(has_another_finished || is_reminder_due || are_journals_due) {
             return false;

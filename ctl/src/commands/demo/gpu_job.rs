@@ -35,10 +35,14 @@ const NCCL_ID_VARIABLE: &str = "RANGESHIM_DEMO_ID";
 
 const RANK_COUNT: usize = 2;
 
-/// Runs `rangeshim demo-job`. The process that the user starts only launches the ranks. They run this same command, and
-/// learn from environment variables which rank they are.
+/// Runs `rangeshim demo-job`, a built-in job of two ranks. The program starts itself again for the ranks, and
+/// environment variables tell each process its part:
+///
+/// - No GPU count: the process that the user started, which only starts rank 0's process and waits for it.
+/// - A GPU count and `--overlap`: both ranks, as threads.
+/// - A GPU count and NCCL's unique id: rank 1, which leaves the closing message to rank 0.
+/// - A GPU count alone: rank 0, which makes the id and starts rank 1.
 pub fn command(arguments: &cli::DemoJob) -> Result<ExitCode> {
-    // Only the ranks' processes have the GPU count in their environment, and only rank 1 has NCCL's unique id there.
     let Some(gpu_count) = vars::get(GPU_COUNT_VARIABLE) else { return launch_ranks(arguments) };
     let gpu_count: usize = gpu_count.parse()?;
     if arguments.overlap {

@@ -66,15 +66,19 @@ struct Lockstep<'a> {
 }
 
 impl Lockstep<'_> {
-    /// If ncu is waiting to launch the job, tells the other nodes so, and lets the launch through once they are ready.
+    /// Makes all nodes restart the job together. ncu starts the job anew (a *launch*) for each replay pass, and `gate`
+    /// holds each launch back until this opens it. Launch 1 goes through at once. A later one is announced to the other
+    /// nodes, and goes through when they are all ready for it.
     ///
-    /// ncu launches the job anew for each replay pass, and `gate` holds each launch back. This is polled, so it may see
-    /// the same waiting launch many times.
+    /// This is polled, so it may see the same waiting launch many times. Fails if a second launch is wanted and this
+    /// process does not start a whole node's ranks (`Role::Node`), since a single rank of srun or mpirun cannot
+    /// restart.
     fn admit_waiting_launch(&mut self) -> Result<()> {
         if !self.gate.has_a_launch_waiting() {
             return Ok(());
         }
-        // The waiting launch is number `admitted_launches + 1`. Launch 1 was announced before ncu started.
+        // The waiting launch is number `admitted_launches + 1`. `announced_launches` starts at 1, as launch 1 is
+        // announced before ncu starts. So when launch 2 is first seen, both are 1, and on later polls they are 1 and 2.
         let is_unannounced = self.gate.admitted_launches == self.announced_launches;
         if is_unannounced {
             ensure!(
@@ -108,11 +112,15 @@ struct NcuWatcher<'a> {
 }
 
 impl Watcher for NcuWatcher<'_> {
-    /// Returns a reason to end ncu if another node has taken over the profiling or given up, or if the job has stalled.
+    /// Polled while ncu runs. Returns a reason to end this node's ncu and job: `Peer` if another node has ended this
+    /// start of the job (`is_over`), or whatever `stall_guard` finds. `None` lets them run on.
     fn check(&mut self, processes: &ProcessTree) -> Result<Option<StopReason>> {
-        // `lockstep` is set if the job has other `rangeshim` processes, which must relaunch it together with ncu.
+        // `lockstep` is set if the job has other `rangeshim` processes (`peers`). ncu restarts the job for each replay
+        // pass, and they must restart their ranks at the same time.
         if let Some(lockstep) = &mut self.lockstep {
             lockstep.admit_waiting_launch()?;
+            // That is so if another node has asked all to stop, has failed, or is ready for the next pass. The last
+            // does not count under `--to-end`, which lets the job run to its end in each pass.
             if self.peers.is_over(self.to_end)? {
                 return Ok(Some(StopReason::Peer));
             }
@@ -141,13 +149,16 @@ impl Watcher for NcuWatcher<'_> {
 }
 
 impl Session<'_> {
-    /// Runs this node's part of the job under ncu to profile `rank`, and saves ncu's report in `profile`.
+    /// Runs this node's part of the job under ncu to profile `rank`, saves ncu's report in the folder `profile`, and
+    /// returns what ncu's output has told (`findings`: its replay passes, refused metrics and errors). `peers` is our
+    /// link to the job's other `rangeshim` processes, if any.
     ///
     /// Nobody knows beforehand which node has that rank. So every node runs ncu, and the one whose ncu reaches a
     /// profiler range goes on to the further replay passes.
     pub(super) fn run_attempt(&self, peers: &Peers, rank: &Ranks, profile: &Profile) -> Result<Attempt> {
         let is_alone = peers.role == Role::Alone;
-        // The gate is a wrapper around the job that holds back each launch by ncu until the other nodes are ready too.
+        // ncu restarts the job for each replay pass. The gate is a wrapper around the job that holds back each restart
+        // until the other nodes are ready too.
         let gate = if is_alone { None } else { Some(PassGate::new()?) };
         // All nodes share the profile's folder, so each ncu writes a file of its own, which `save_report` renames.
         let report = if is_alone { profile.report() } else { profile.folder.join(peers.name() + ".ncu-rep") };
@@ -169,16 +180,18 @@ impl Session<'_> {
         };
         let outcome = peers.supervisor.run_captured(job.command(), &mut watcher);
         let mut findings = watcher.console.finish();
-        // If the run of ncu has ended in an error, its report is not saved: the last replay passes are missing, and
-        // without them no metric can be trusted.
+        // An `Err` means that running or watching ncu has broken off. Its report is then not saved: the last replay
+        // passes are missing, and without them no metric can be trusted.
         let outcome = outcome?;
         correct_errors(&mut findings, &outcome, &report);
 
-        // Of several nodes, only the one whose ncu has reached a range may save its report under the shared final name.
+        // Of several nodes, only the one whose ncu has reached a range (`passes != 0`) may save its report under the
+        // shared final name.
         let has_report = report.exists() && (findings.passes != 0 || is_alone);
         if has_report && let Err(error) = self.save_report(&report, profile) {
             findings.errors.push(format!("{error:#}"));
         }
+        // Stop here if we have had a signal such as Ctrl-C. Otherwise tell the other nodes whether to end their ranks.
         peers.supervisor.check()?;
         peers.end_launch(self.launch_end(&outcome, &findings, has_report))?;
         Ok(Attempt {

@@ -49,24 +49,27 @@ pub const NO_RELAUNCH: &str = "This job is a rank of srun or mpirun, and cannot 
     needs one launch for any ranks and metrics; or put `rangeshim ncu` around mpirun on one node. If the job is a script that starts torchrun, say so with \
     --nodes N";
 
-/// Which of the job's `rangeshim` processes acts for all, by its number. Where `srun` or `mpirun` starts one for each
-/// rank, it is the process of the rank to profile. Otherwise it is number 0.
+/// Which of the job's `rangeshim` processes (tasks) acts for all, by its number. Fails if the ranks of `policy` cannot
+/// be profiled one at a time in a job that is started as `role` says:
 ///
-/// Fails if the ranks of `policy` cannot be profiled one at a time in a job that is started as `role` says.
+/// - `Role::Rank`: srun or mpirun has started a task for each rank, and the job cannot be started a second time. The
+///   task of the rank to profile leads.
+/// - `Role::Node` (a task starts a whole node's ranks) and `Role::Alone` (the only task): number 0 leads.
 pub fn leading_task(role: Role, policy: &Policy) -> Result<u32> {
     match (role, &policy.ranks) {
-        // With `Role::Node` this process starts a whole node's ranks. With `Role::Rank` it starts just one, and only
-        // once.
+        // A local rank, such as local rank 0, exists on every node, so several ranks would be profiled at once.
         (Role::Node { .. }, Ranks::Local(_)) => {
             bail!(
                 "--ranks {} is a rank on each node, and ncu can profile only one at a time; name global ranks",
                 policy.ranks
             )
         }
+        // With nothing selected, choosing a collective would take an extra start of the job.
         (Role::Rank { .. }, _) if policy.select.is_empty() => {
             bail!("--select is needed here; `rangeshim list` in the same place shows selectors. {NO_RELAUNCH}")
         }
-        // `--ranks` names exactly one rank, by its global number.
+        // `spans` are the intervals of `--ranks`. The guard holds if they name nothing but their first rank, as `3`
+        // does and `3-4` does not.
         (Role::Rank { of: tasks, .. }, Ranks::Global(spans)) if policy.ranks == Ranks::only(*spans[0].start()) => {
             let rank = *spans[0].start();
             ensure!(
@@ -80,11 +83,13 @@ pub fn leading_task(role: Role, policy: &Policy) -> Result<u32> {
     }
 }
 
-/// Warns if ncu may need several replay passes for the metrics. Fails if ncu is sure to need several launches of the
-/// job, and the job is a rank of `srun` or `mpirun`, which cannot be launched again.
+/// Checks what it would mean if ncu needed several replay passes for the metrics of `request`. That may be known to be
+/// so (`takes_several_passes`), known not to be (`takes_one_pass`), or unknown (neither).
+///
+/// - Kernel replay repeats a kernel within one run of the job. It gets a warning unless one pass is sure.
+/// - App-range replay restarts the job for each pass, and gets a warning likewise. But a job that is one rank of srun
+///   or mpirun cannot be restarted: that fails if several passes are sure, and otherwise goes ahead silently.
 pub fn check_passes(role: Role, profiler: &cli::Profiler, request: &MetricRequest) -> Result<()> {
-    // App-range replay launches the job again for each pass, while kernel replay repeats a kernel within one launch.
-    // For some metrics only ncu can tell, and then neither `takes_several_passes` nor `takes_one_pass` holds.
     let job_is_one_rank = matches!(role, Role::Rank { .. });
     ensure!(
         !(job_is_one_rank && profiler.replay == Replay::AppRange && request.takes_several_passes()),

@@ -38,10 +38,11 @@ impl ClockWatch<'_> {
         }
     }
 
-    /// Samples the clock of each GPU on which a profiler range is open, unless this was called too recently.
+    /// Samples the SM clock of each GPU of this machine on which a rank has a profiler range open, and widens `seen`
+    /// (the lowest and highest clock so far) to include it. `throttle` skips all this if it has run too recently.
     ///
-    /// A few samples a second are enough: a journal shows the range as open even while ncu is starting it, which takes
-    /// about a second.
+    /// Each rank's journal (its status file) names its GPU and its ranges. A few samples a second are enough: a journal
+    /// shows the range as open even while ncu is starting it, which takes about a second.
     pub fn sample_if_due(&mut self) {
         let sample_clocks = || {
             let here = Machine::this();
@@ -50,6 +51,7 @@ impl ClockWatch<'_> {
                     continue;
                 }
                 let Ok(journal) = journal::read_with(&file, Calls::None) else { continue };
+                // A rank that is not running here, or is not to be profiled, is never read again.
                 if !may_open_a_range(&journal, &here) {
                     self.irrelevant_journals.insert(file);
                     continue;

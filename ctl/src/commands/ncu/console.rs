@@ -37,7 +37,8 @@ pub struct NcuFindings {
 }
 
 impl NcuFindings {
-    /// Notes the replay pass or the error that a line of ncu reports. Returns whether the user should see the line.
+    /// Notes the replay pass or the error that a `line` of ncu reports. Returns whether the user should see the line,
+    /// which is so for all but ncu's progress lines and its `ROUTINE_MESSAGES`.
     fn read(&mut self, line: &str) -> bool {
         // ncu prints such a line when it profiles a range or a kernel. One that names no pass counts as the first pass.
         if line.starts_with("==PROF== Profiling") {
@@ -106,11 +107,15 @@ impl NcuConsole {
     pub fn take_line(&mut self, line: &[u8]) -> bool {
         // Any secret from our own command line, such as an access token, is masked in the log.
         _ = self.log.write_all(&secrets::mask_own(line));
-        // ncu's message may follow text that the job has left without a newline.
+        // ncu and the job share one output, and ncu's messages begin with a tag such as `==PROF==`. One may follow text
+        // that the job has left without a newline, so the line is split at the first tag. With no tag, it is all the
+        // job's.
         let has_tag_at = |at: &usize| NCU_TAGS.iter().any(|tag| line[*at..].starts_with(tag));
         let ncu_starts_at = (0..line.len()).find(has_tag_at).unwrap_or(line.len());
         let (from_job, from_ncu) = line.split_at(ncu_starts_at);
 
+        // `findings.read` raises `findings.passes` if ncu's part of the line names a later pass. The job's part is
+        // shown even if ncu's is not, unless `is_quiet` hides everything.
         let passes_before = self.findings.passes;
         let shows_ncu_message = self.findings.read(&String::from_utf8_lossy(from_ncu));
         let shown = if shows_ncu_message { line } else { from_job };

@@ -104,11 +104,16 @@ impl MetricRequest {
         Ok(())
     }
 
-    /// Drops the metrics of presets that ncu has `refused` to collect. Returns whether another try can succeed: the
-    /// user has named none of the refused metrics, some were dropped, and something is left to collect.
+    /// Prepares another run of ncu after it has `refused` to collect some metrics, and returns whether that is worth
+    /// it.
+    ///
+    /// If the user has asked for a refused metric by name, nothing is dropped and the answer is false. Otherwise the
+    /// refused metrics, which come from our presets, are dropped. It is then true if there were any, and something is
+    /// left to collect.
     pub fn drop_refused(&mut self, refused: &[String]) -> bool {
-        // If one NVLink metric is refused, all count as refused, because a GPU that hides one direction of its links
-        // hides the other too.
+        // A refusal covers a metric's whole `family`: all suffixes of its `base` name, such as `dram__bytes.sum` and
+        // `dram__bytes.avg`. All NVLink metrics (`nvl…`) are one family, because a GPU that hides one direction of its
+        // links hides the other too.
         let family = |name: &str| if name.starts_with("nvl") { "nvl".to_owned() } else { base(name).to_owned() };
         let is_refused = |name: &str| refused.iter().any(|other| family(other) == family(name));
         if self.metrics.iter().any(|metric| !metric.from_preset && is_refused(&metric.name)) {
@@ -131,8 +136,8 @@ impl MetricRequest {
         true
     }
 
-    /// Whether ncu is known to collect these metrics in one replay pass, because they all belong to one single-pass
-    /// preset.
+    /// Whether ncu is known to collect this request in one replay pass: it has no ncu set or section (`groups`), and
+    /// all its metrics belong to one single-pass preset. False means several passes, or not known.
     pub fn takes_one_pass(&self) -> bool {
         // A preset also asks for the `COMMON` metrics, and a metric may have another spelling on some chips.
         let is_covered_by = |preset_metrics: &[&str]| {
@@ -198,7 +203,10 @@ impl MetricCatalogue<'_> {
         !self.is_of_this_gpu && OTHER_CHIPS.iter().any(chip_has_it)
     }
 
-    /// Fails with a spelling hint if ncu does not know the base name of one of the metrics in `names`.
+    /// Fails with a spelling hint if ncu does not know the base name (`dram__bytes` of `dram__bytes.sum`) of a metric
+    /// in `names`. If the job's GPU is unknown, a name that another chip has is accepted.
+    ///
+    /// Only the first name that this catalogue lacks is judged. If that proves to be a source metric, the rest pass.
     fn check_base_names(&self, names: &[&str]) -> Result<()> {
         // ncu has listed no metrics, so there is nothing to check the names against.
         if self.base_names.is_empty() {

@@ -41,14 +41,15 @@ pub fn command(arguments: &cli::Ncu) -> Result<ExitCode> {
     let mut manifest = Manifest::new(CommandName::Ncu, &start.job, &policy, Owed::RANKS);
     manifest.metrics = arguments.profiler.metrics.join(",");
     let launch = Launch::prepare(start, Scope::Peers(&arguments.nodes), manifest)?;
+    // `leader` is the number of the `rangeshim` process that acts for all, if the job has several.
     let leader = checks::leading_task(launch.role, &policy)?;
     if launch.is_dry_run() {
         let session = new_session(arguments, &launch, &policy)?;
         return launch.dry_run(|run_path| dry_run_jobs(&session, run_path));
     }
-    // If srun or mpirun has started a `rangeshim` process for each rank, one that finds no ncu has to tell the others,
-    // so it looks for ncu only once it has joined them. In any other case we look now, and so fail before a run
-    // directory is made.
+    // `new_session` finds ncu and checks the metrics. It is best done now, so that it fails before a run directory is
+    // made. But if srun or mpirun has started a `rangeshim` process for each rank (`job_is_one_rank`), only the leader
+    // needs ncu, and it must tell the others of a failure. So it waits until it has joined them below.
     let job_is_one_rank = matches!(launch.role, Role::Rank { .. });
     let early_session = if job_is_one_rank { None } else { Some(new_session(arguments, &launch, &policy)?) };
 
@@ -56,8 +57,8 @@ pub fn command(arguments: &cli::Ncu) -> Result<ExitCode> {
     let run = launch.open(&supervisor)?;
     // `peers` is our link to the job's other `rangeshim` processes, such as those on other nodes.
     let outcome = Peers::with(&run, leader, |peers| {
-        // Only the leader, which is the process of the rank to profile, runs ncu. The others run their ranks without
-        // it.
+        // With a process for each rank, the leader is that of the rank to profile, and the others run their ranks
+        // without ncu. With a process for each node, all run ncu.
         if job_is_one_rank && !peers.leads() {
             let to_end_timeout = arguments.profiler.to_end.then_some(stall::timeout(run.stall_timeout));
             return turns::follow_the_chosen_rank(peers, &launch.job, &policy, &run.dir.path, to_end_timeout);

@@ -71,8 +71,16 @@ impl Session<'_> {
         argv
     }
 
-    /// The flags that tell ncu how to replay, whether to lock the GPU's clocks, and whether NVTX or `cuProfilerStart`
-    /// marks the ranges to profile.
+    /// The flags that tell ncu how to replay, whether to lock the GPU's clocks, and what to profile. `marker` is how
+    /// our library marks a selected range: by `cuProfilerStart` and `cuProfilerStop`, by an NVTX range named
+    /// `rangeshim`, or both. ncu goes by:
+    ///
+    /// ```text
+    /// marker     app-range replay   kernel replay
+    /// Profiler   start and stop     start and stop
+    /// Nvtx       the NVTX range     the NVTX range
+    /// Both       start and stop     kernels that are inside both
+    /// ```
     fn replay_flags(&self) -> Vec<&'static str> {
         let marker = self.policy.marker;
         let is_kernel_replay = self.options.replay == Replay::Kernel;
@@ -82,8 +90,6 @@ impl Session<'_> {
         if marker.uses_nvtx() {
             flags.push("--nvtx");
         }
-        // Our library wraps each selected range in an NVTX range named `rangeshim`. With both markers under app-range
-        // replay, this filter is left out, so that `cuProfilerStart` and `cuProfilerStop` define the range.
         if marker == Marker::Nvtx || (is_kernel_replay && marker == Marker::Both) {
             flags.extend(["--nvtx-include", "rangeshim/"]);
         }

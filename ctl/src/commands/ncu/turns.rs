@@ -91,10 +91,14 @@ pub fn follow_the_chosen_rank(
 }
 
 impl Session<'_> {
-    /// Profiles the ranks of `--ranks` one after another, and gives up if the job stalls. The journals that the job
-    /// writes while the first rank is profiled decide which of the others are worth profiling.
+    /// Profiles the ranks of `--ranks` one after another, each in runs of the job of its own (a *turn*), and gives up
+    /// if the job stalls. `peers` is our link to the job's other `rangeshim` processes, which all do the same.
+    ///
+    /// Only the first turn shows which ranks the job has, and which of them make selected calls. So after it,
+    /// `pending_ranks` is replaced by those that are worth a turn.
     pub fn profile_each_rank(&mut self, peers: &Peers, run: &Path) -> Result<()> {
         let mut pending_ranks = turns_for(&self.policy.ranks);
+        // With `Role::Rank` we are a single rank of srun or mpirun, which cannot be restarted, and so has one turn.
         let can_launch_again = !matches!(peers.role, Role::Rank { .. });
         let mut is_first_turn = true;
         while let Some(rank) = pending_ranks.next() {
@@ -104,11 +108,9 @@ impl Session<'_> {
                 break;
             }
             if is_first_turn && can_launch_again {
-                // After the first rank, the list from `--ranks` is replaced by the ranks that the journals show to be
-                // of use.
                 let proposal = if peers.leads() { Some(self.ranks_worth_profiling(&rank, &profile)?) } else { None };
-                // Barrier: one node tells the others which ranks remain to be profiled, so that all launch the job
-                // equally often.
+                // Only the leading process proposes a list. `agree` is a barrier that gives it to all, so that all
+                // nodes start the job equally often.
                 let remaining_ranks = peers.agree(proposal)?.unwrap_or_default();
                 pending_ranks = Box::new(remaining_ranks.into_iter().map(Ranks::only));
             }
@@ -129,14 +131,15 @@ impl Session<'_> {
             // too.
             return Ok(Vec::new());
         }
-        // A set, because the folder has a journal for each rank in each of ncu's replay passes, so a rank may come
-        // often.
+        // Each of ncu's replay passes restarts the job, and so adds another journal (a rank's status file) for every
+        // rank. The set keeps each rank once.
         let mut ranks = BTreeSet::new();
         for journal in &journals {
             let Identity { rank, local_rank, .. } = journal.identity;
             let is_pending = self.policy.ranks.contains(rank, local_rank) && !first_rank.contains(rank, local_rank);
-            // Once it has a result, ncu may end the job before this rank's selectors have matched a call. So a count of
-            // 0 matches rules the rank out only if ncu has no result.
+            // `matches` counts the calls or kernels that a selector has matched on this rank. If ncu has a result for
+            // `first_rank`, it may have killed the job before this rank got that far. So 0 matches rule the rank out
+            // only if ncu has no result.
             let may_match = has_result || journal.selectors.iter().any(|selector| selector.matches != 0);
             if is_pending && may_match {
                 ranks.insert(rank);
@@ -145,8 +148,11 @@ impl Session<'_> {
         Ok(ranks.into_iter().collect())
     }
 
-    /// Profiles one rank, and saves a summary of how that went. If ncu refuses metrics that only a preset of
-    /// `--metrics` has asked for, ncu is run again without them.
+    /// Profiles one `rank`, and saves a summary of how that went in its folder `profile`. Each of the job's `rangeshim`
+    /// processes (`peers`) runs this, and only the one that `leads` writes the summary.
+    ///
+    /// The loop repeats only if ncu refuses metrics that a preset of `--metrics` has asked for: ncu is then run again
+    /// without them. That fails for a single rank of srun or mpirun (`Role::Rank`), which cannot be restarted.
     fn profile_one_rank(&mut self, peers: &Peers, rank: &Ranks, profile: &Profile) -> Result<Summary> {
         loop {
             // A summary that says "unfinished" is saved first, so that a report can tell if we are killed while ncu

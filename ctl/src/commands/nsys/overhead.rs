@@ -72,10 +72,16 @@ struct TrialCost {
     fault: Option<&'static str>,
 }
 
-/// The launches of the job that are measured, in their order. The first is the one without nsys.
+/// The runs of the job (trials) that `nsys --overhead` compares, each with a folder of its own under `run`. In order:
+///
+/// - `PLAIN`: without nsys.
+/// - `NO_TRACING`: under an nsys that traces nothing.
+/// - `UNOPENED`: under an nsys that waits for a capture range (the *window*) which never comes.
+/// - `WINDOW`: under an nsys that traces the selected range, as `rangeshim nsys` does.
+/// - `WHOLE_RUN_TRIALS`, and one more with `--gpu-metrics`: under an nsys that records throughout, with given flags.
 fn measured_trials(tracer: &Tracer, run: &Path) -> Vec<Trial> {
-    // Our library is preloaded in every launch, since its journals give the job's pace. Under this policy it marks no
-    // range. So the `UNOPENED` launch has an nsys that waits for a capture range which never comes.
+    // Our library is preloaded in every trial, since its count of NCCL calls gives the job's pace. Under this policy it
+    // only counts, and marks no range.
     let selects_nothing = Policy::default();
     let trial = |name, job| Trial { name, folder: run.join(name), job };
     let with_flags = |(name, flags)| trial(name, tracer.job_under_nsys(&run.join(name), &selects_nothing, flags));
@@ -188,8 +194,10 @@ impl TrialCost {
         "fault",
     ];
 
-    /// The cost of a launch of the job that has just ended, from what its `watcher` has seen. `plain` is the cost of
-    /// the launch without nsys, or `None` if this is that launch, whose ratio is then 1.
+    /// What one run of the job (`trial`) has cost, from the NCCL calls that `watcher` has counted on one rank. `plain`
+    /// is the cost of the run without nsys, or `None` if this is that run, whose `steps_ratio` is then 1.
+    ///
+    /// A `fault`, such as a failed job, makes the times between calls meaningless, so those and the ratios are `None`.
     fn new(trial: &Trial, watcher: &PaceWatcher, exit_code: u8, plain: Option<&TrialCost>) -> TrialCost {
         let fault = trial.fault(exit_code);
         let total = watcher.elapsed();
@@ -206,8 +214,9 @@ impl TrialCost {
             // `call_ms` is the typical time between NCCL calls, so its ratio says how much slower the training steps
             // are.
             steps_ratio: ratio(call_ms, plain.map_or(call_ms, |plain| plain.call_ms)),
-            // This ratio counts only the calls after the range that nsys has traced.
+            // The same ratio for only the calls after the range that nsys has traced (its window).
             after_window_ratio: ratio(after_window_ms, plain.and_then(|plain| plain.call_ms)),
+            // With no `start_up` (the time to the first NCCL call), no rank was seen to work, so `export` says nothing.
             export_s: start_up.is_some().then_some(export.as_secs_f64()),
             total_s: total.as_secs_f64(),
             exit_code,

@@ -55,8 +55,9 @@ impl PaceWatcher<'_> {
         }
     }
 
-    /// Reads the watched rank's journal, and notes how many NCCL calls the rank has made, whether the range that nsys
-    /// traces has closed, and whether the rank has ended.
+    /// Takes one sample of the job's pace from the journal (the status file) of one rank. It adds the rank's total of
+    /// NCCL calls to `counts` if that has grown, and notes when the range that nsys traces (the window) has closed and
+    /// when the rank has ended. Does nothing after that end, or while there is no readable journal.
     fn poll_journal(&mut self) {
         if self.rank_ended_at.is_some() {
             return;
@@ -73,7 +74,8 @@ impl PaceWatcher<'_> {
             self.counts.push(CallCount { seen_at: now, calls: journal.logged_calls });
         }
         if journal.ranges.iter().any(|range| range.state == RangeState::Closed) {
-            // This is the index that the next count will get, which is the first count after the traced range.
+            // Set only once, to the index that the next entry of `counts` will get. The entries from there on give the
+            // pace after the window.
             self.first_count_after_window.get_or_insert(self.counts.len());
         }
         if Life::of(&journal, &here).has_ended() {

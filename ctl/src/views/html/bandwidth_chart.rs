@@ -49,10 +49,11 @@ struct RateAxis {
 }
 
 impl RateAxis {
-    /// An axis that reaches `fastest` GB/s in up to four divisions, each 1, 2 or 5 times a power of ten.
+    /// An axis that reaches `fastest` GB/s in at most four `intervals`, each `step` long. `step` is the least number
+    /// that is 1, 2 or 5 times a power of ten and is long enough: 130 GB/s gives 3 intervals of 50. `None` if `fastest`
+    /// is NaN.
     fn up_to(fastest: f64) -> Option<RateAxis> {
-        // This is the greatest power of ten that is at most a quarter of `fastest`. The step is its least listed
-        // multiple of which four reach `fastest`.
+        // The step must be at least a quarter of `fastest`, so the search starts at the power of ten at or below that.
         let power_of_ten = 10f64.powf((fastest / 4.0).log10().floor());
         let step =
             [1.0, 2.0, 5.0, 10.0].map(|digit| digit * power_of_ten).into_iter().find(|step| fastest <= 4.0 * step)?;
@@ -69,7 +70,8 @@ impl RateAxis {
     }
 }
 
-/// What the HTML template needs to draw the chart, or `None` if no timed call has both a size and a bandwidth.
+/// What the HTML template needs to draw bus bandwidth (y) against message size (x), with a point for each timed NCCL
+/// call that has a bandwidth and a size above 0. `None` if there is no such call. A `flagged` point has caveats.
 pub fn context(timings: &[Timing]) -> Option<Value> {
     let points = Vec::from_iter(timings.iter().filter_map(|timing| {
         Some(Point { timing, size: timing.sizes.median.filter(|size| *size != 0)?, gb_s: timing.bandwidth.bus_gb_s? })
@@ -79,7 +81,7 @@ pub fn context(timings: &[Timing]) -> Option<Value> {
     // 63 so that the sizes at its labels fit a `u64`.
     let size_axis =
         SizeAxis { low: sizes().min()?.ilog2().saturating_sub(1), high: (sizes().max()?.ilog2() + 2).min(63) };
-    // The maximum starts just above 0, because the axis takes its logarithm.
+    // The axis of rates is linear. The maximum starts just above 0, because `up_to` takes its logarithm to find a step.
     let rate_axis = RateAxis::up_to(points.iter().map(|point| point.gb_s).fold(f64::MIN_POSITIVE, f64::max))?;
     let op_of = |point: &Point| point.timing.key.call.op.name();
     // Each NCCL op gets a colour, in alphabetical order. The colours repeat if there are too few.

@@ -102,11 +102,13 @@ fn lane(picture: &[Slice], contents: fn(&Slice) -> [(&'static str, u8); 2]) -> V
     bars
 }
 
-/// A chart with a column for each rank, in which the parts of its training step are stacked. Where several ranks share
-/// a column, it shows a straggler, or else the rank with least communication that compute does not hide.
+/// The template's values for a stacked bar chart of how each rank spends the training step. With more ranks than
+/// [`CHART_COLUMNS`], neighbours share a column, which shows the one that is likeliest to hold the others up.
 fn chart_of_all_ranks(step: &ExplainedStep, is_slow: &dyn Fn(&RankParts) -> bool, names: Names) -> Value {
     let ranks_in_a_column = step.ranks.len().div_ceil(CHART_COLUMNS);
     let column = |ranks: &[RankParts]| {
+        // A straggler (`is_slow`) comes first, as `false` sorts first. Next is the least `exposed_ns` (communication
+        // that compute does not hide): that includes waiting for peers, and the rank that comes last waits least.
         let shown = ranks.iter().min_by_key(|it| (!is_slow(it), it.parts.exposed_ns))?;
         Some(
             json!({"rank": names.number(shown.rank), "slow": is_slow(shown), "bars": stacked(&shown.parts, step.time_ns)}),

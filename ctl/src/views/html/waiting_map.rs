@@ -36,14 +36,17 @@ pub fn context(timings: &[Timing], names: Names) -> Option<Value> {
     }))
 }
 
-/// The heat map's cell for the collective of `timing` and the ranks of one `column`. It shows the rank that waited
-/// least, since that is the one for which the others wait.
+/// The heat map's cell for the collective of `timing` and the neighbouring ranks that share one `column`. It shows the
+/// rank that waited least, since that is the one for which the others wait. `None` if none has a known wait.
+///
+/// `share` shades the cell, and is the percentage of that rank's time in the collective that was waiting. `late` says
+/// that the rank steadily comes late to this collective.
 fn cell(timing: &Timing, column: &[RankId], names: Names) -> Option<Value> {
     // `column` is a run of the sorted ranks, so its two ends decide which ranks are in it.
     let in_the_column = timing.ranks.iter().filter(|own| (column[0]..=column[column.len() - 1]).contains(&own.rank));
     let (wait_ns, own) =
         in_the_column.filter_map(|own| Some((own.wait_ns?, own))).min_by_key(|(wait_ns, _)| *wait_ns)?;
-    // The wait is a mean, so the cell is shaded by its share of the rank's mean time, and not of the median.
+    // `wait_ns` is a mean over the rank's timed launches (`samples`), so it is compared with their mean time.
     let mean_ns = own.total_ns / own.samples.max(1) as u64;
     let share = (wait_ns as f64 / mean_ns.max(1) as f64).min(1.0);
     Some(json!({

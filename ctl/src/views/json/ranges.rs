@@ -236,11 +236,13 @@ fn link(bytes: &NvlinkBytes) -> LinkJson {
     }
 }
 
-/// How the metrics of `range` were collected, pass by pass, if our library has collected them through CUPTI. `None` for
-/// a range that ncu has measured.
+/// How the metrics of `range` were collected, if our library has collected them through CUPTI (`reading` is its record
+/// of that). `None` for a range that ncu has measured.
+///
+/// A GPU counts only some metrics at once, so it takes several `passes`, each on another occurrence of the same call.
+/// `occurrences` and the `pass_…` lists have an entry for each pass.
 fn counters(range: &MeasuredRange) -> Option<CountersJson<'_>> {
     let reading = range.reading()?;
-    // A GPU counts only some metrics at once, so each pass measures another occurrence of the same call.
     let of_each_pass = |field: fn(&Pass) -> Option<u64>| reading.passes.iter().map(field).collect();
     let names = range.metrics.iter().map(|metric| metric.name.as_str());
     Some(CountersJson {
@@ -256,6 +258,8 @@ fn counters(range: &MeasuredRange) -> Option<CountersJson<'_>> {
         // Retakes are passes that were repeated because the kernel had waited for a late rank.
         retakes: reading.series.retakes,
         late_peer: range.late_peer().map(|peer| LatePeerJson { rank: peer.rank, late_ns: peer.late_ns }),
+        // `each` says that this is a result of `--each`, `per_step` how often a training step makes the call, and
+        // `varies` that the call's size varies. In that case `payloads` has, for each metric, the size in its pass.
         each: reading.series.is_one_of_each,
         per_step: reading.series.per_step,
         varies: reading.series.varies,

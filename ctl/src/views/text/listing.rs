@@ -14,11 +14,11 @@ const STEP_ROWS: usize = 60;
 const OTHER_ROWS: usize = 6;
 const SITES_SHOWN: usize = 2;
 
-/// The tables of the job's NCCL calls in and outside its training step, a selector for one whole step, and any listed
-/// kernels.
+/// The text of `rangeshim list`: tables of the job's distinct NCCL calls (`series`) in and outside its training step, a
+/// selector for one whole step, and any listed kernels.
 pub fn listing(listing: &Listing, names: Names) -> String {
-    // `per_step` is 0 for a call that is made only outside the step. If no step was found it is `None` for all calls,
-    // which are then listed as plain "Calls".
+    // `per_step` is how often one step makes the call. `Some(0)` is never, as for a call of start-up. `None` is not
+    // known, because no step was found. If no rank has a step, all calls are listed as plain "Calls".
     let (outside_the_step, regular): (Vec<_>, Vec<_>) = listing.series.iter().partition(|it| it.per_step == Some(0));
     let mut text = String::new();
     if !regular.is_empty() {
@@ -30,7 +30,8 @@ pub fn listing(listing: &Listing, names: Names) -> String {
     if !outside_the_step.is_empty() {
         text += &format!("Start-up and other calls\n{}\n\n", table(&outside_the_step, OTHER_ROWS, "calls", names));
     }
-    // Add a footnote if NCCL has chosen an algorithm and a protocol for some call, and we have not learnt which.
+    // For a collective of several ranks, NCCL chooses an algorithm and a protocol. `choices` is empty if we have not
+    // learnt which, and a footnote then explains the empty cell.
     if regular.iter().any(|it| it.call.op.has_algorithm() && it.call.nranks > 1 && it.facts.choices.is_empty()) {
         text += &format!("Where a collective has no protocol, it is {}.\n", calls::NAME_DOES_NOT_TELL);
     }

@@ -60,8 +60,11 @@ fn range_paragraphs(report: &Report) -> Vec<String> {
     paragraphs
 }
 
-/// The breakdown of the training step, or else the times of NCCL calls, or else a line that says that nothing was
-/// measured.
+/// The report's paragraphs on time, which are the first of these that applies:
+///
+/// - If `rangeshim explain` has found a training step, its breakdown.
+/// - If no NCCL call was timed, a line that says so, or nothing if the report has profiled ranges or errors.
+/// - A paragraph for each timed call, up to a limit, with those that took most time first.
 fn time_paragraphs(results: &RunResults) -> Vec<String> {
     let report = &results.report;
     let timings = &report.times.timings;
@@ -77,7 +80,8 @@ fn time_paragraphs(results: &RunResults) -> Vec<String> {
         };
         return vec![lines([nothing])];
     }
-    // Only `explain` must produce a step. Having none, it shows few calls, so that its answer still fits a screen.
+    // `owed().step` says that the command had to produce a step, as only `explain` has. It has none here, and shows
+    // fewer calls in its place, so that its answer still fits a screen.
     let is_of_explain = results.manifest.as_ref().is_some_and(|manifest| manifest.owed().step);
     let shown = if is_of_explain { TIMINGS_SHOWN_BY_EXPLAIN } else { TIMINGS_SHOWN };
     let names = Names::of(&report.job);

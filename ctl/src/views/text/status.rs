@@ -65,14 +65,14 @@ fn is_asleep(stack: &StackJson) -> bool {
     stack.thread != "MainThread" && stack.frames.first().is_some_and(|frame| frame.contains("/threading.py:"))
 }
 
-/// The text of one Python stack, innermost frame first, or of why the stack could not be read.
+/// The text of one Python stack, innermost frame first, or of why the stack could not be read. It has the innermost
+/// [`FRAMES_SHOWN`] frames, and then only the user's own, up to twice that number in all. A last line counts the rest.
 pub fn stack(stack: &StackJson) -> String {
     let ranks = numbered(stack.ranks.iter().copied());
     if let Some(error) = &stack.error {
         return format!("No stack of {ranks}: {error}.");
     }
-    // Frames outside installed packages are shown at any depth, because the user's own code may lie far out, behind
-    // many frames of a framework.
+    // A frame in `site-packages/` or `dist-packages/` is a framework's. The user's own code may lie behind many such.
     let is_shown = |(depth, frame): &(usize, &String)| *depth < FRAMES_SHOWN || !frame.contains("-packages/");
     let shown = Vec::from_iter(stack.frames.iter().enumerate().filter(is_shown).take(2 * FRAMES_SHOWN));
     let mut text = format!("Stack of {ranks}, in {}:", stack.thread);

@@ -60,16 +60,18 @@ fn series_table(report: &Report) -> String {
     text
 }
 
-/// The table row for one NCCL call that recurs in each training step. `most_exposed` is its timing in the process group
-/// where it has the most time that compute does not hide.
+/// The table row for one NCCL call that recurs in each training step (`series`). Its cells are: the call's time that
+/// compute does not hide (exposed), its hidden time, its bus bandwidth, its count in a step, and a description.
+///
+/// Several process groups may make the call. `most_exposed` is its timing in the one with the most exposed time.
 fn series_row(series: &StepSeries, most_exposed: &Timing, names: Names) -> Vec<String> {
     let mut text =
         format!("{}, {}", calls::label(&series.key, series.sizes), steps::group_of(series, most_exposed, names));
     if let Some(protocols) = calls::protocols(&series.facts) {
         text += &format!(", {protocols}");
     }
-    // Of the call's sites, we prefer a line of the user's own code, which tells more than a framework's line or a
-    // native function.
+    // Only one of the call's `sites` (places in the source) is shown. `false` is the minimum, so the user's own code is
+    // preferred to an installed Python package, and to native code, which has no line.
     let is_of_a_library = |site: &&Site| site.file.contains("-packages/") || site.line.is_none();
     if let Some(site) = series.facts.sites.iter().min_by_key(is_of_a_library) {
         text += &format!("\n  {}", shortened(&site.to_string()));

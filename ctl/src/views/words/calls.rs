@@ -29,8 +29,14 @@ pub fn subject(key: &SeriesKey, sizes: SizeRange) -> String {
     label_of_launch(&key.call, key.launch, size)
 }
 
-/// The label of what is launched at once: a single NCCL call, an NCCL group or a CUDA graph, which begins with
-/// `first_call`. `size` is the text for the total size of its calls.
+/// The label of what is handed to the GPU at once (`launch`): a single NCCL call, an NCCL group, or a CUDA graph
+/// (`graph_kernels` is set). `first_call` is the first of its calls, and `size` the text for their total size.
+///
+/// ```text
+/// allreduce 4KiB float32 comm=0
+/// group with 2 calls of allreduce 8KiB float32 comm=0 in all
+/// whole graph of 9 kernels with 3 different calls of 1MiB in all
+/// ```
 pub fn label_of_launch(first_call: &Call, launch: LaunchShape, size: Option<String>) -> String {
     let count = launch.operations;
     let content = match count {
@@ -74,16 +80,19 @@ pub fn protocols(facts: &CallFacts) -> Option<String> {
     (!ways.is_empty()).then(|| Vec::from_iter(ways).join(" or "))
 }
 
-/// NCCL's algorithms and protocols for the calls, with its number of channels. If those are unknown, and a reader might
-/// wrongly take them from the name of one of `kernels`, this is a warning instead.
+/// The text for the algorithms, protocols and numbers of channels that NCCL has chosen for some calls. That can vary
+/// from call to call, and `facts.choices` has each distinct combination.
+///
+/// If none is known, it is a warning not to take them from the names of the calls' `kernels`, or `None` if no name
+/// could mislead.
 fn protocols_with_channels<'a>(facts: &CallFacts, mut kernels: impl Iterator<Item = &'a KernelName>) -> Option<String> {
     let Some(ways) = protocols(facts) else {
         // The names of NCCL's collective kernels say `RING_LL` whatever it has chosen. `SendRecv` names no protocol.
         let could_mislead = kernels.any(|name| name.is_nccl() && !name.base.contains("SendRecv"));
         return could_mislead.then(|| NAME_DOES_NOT_TELL.into());
     };
-    // NCCL's choice can vary from call to call. A single one is printed whole, and several with their range of
-    // channels.
+    // A single choice prints itself. For several, `ways` lists their algorithms and protocols, and the number of
+    // channels follows, as a range if it differs between them.
     let channels = || facts.choices.iter().map(|choice| choice.channels);
     match (channels().min()?, channels().max()?) {
         _ if facts.choices.len() == 1 => facts.choices.first().map(Choice::to_string),

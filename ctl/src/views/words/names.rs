@@ -92,15 +92,15 @@ impl Names {
         self.world_by_world(ranks, numbered)
     }
 
-    /// Splits `ranks` by world (separately numbered set of ranks), words each world's numbers with `tell`, and joins
-    /// the texts with "and".
+    /// Names `ranks` that may be of several worlds (separately numbered sets of ranks), as `0 of world 0 and 1 of world
+    /// 1`. `tell` words the rank numbers of one world, and `suffix` adds ` of world N` where that is needed.
     fn world_by_world(self, ranks: impl IntoIterator<Item = RankId>, tell: impl Fn(Vec<u32>) -> String) -> String {
         let mut by_world = BTreeMap::<usize, Vec<u32>>::new();
         for rank in ranks {
             by_world.entry(rank.world).or_default().push(rank.number);
         }
-        // If the ranks are of several worlds (separately numbered sets), every world is named. Otherwise
-        // `0 and 1 of world 1` would read as if both ranks were of world 1.
+        // `home` is the world that normally gets no suffix. With several worlds it is cleared, so that all get one.
+        // Otherwise `0 and 1 of world 1` would read as if both ranks were of world 1.
         let names = if by_world.len() > 1 { Names { home: None, ..self } } else { self };
         Vec::from_iter(by_world.into_iter().map(|(world, numbers)| tell(numbers) + &names.suffix(world))).join(" and ")
     }
@@ -114,10 +114,12 @@ impl Names {
         }
     }
 
-    /// Names a process group, with the shortest description of its ranks, as `tp: ranks 0-7` or `every 8th from 3`.
+    /// Names a process group by its name, if it has one, and a short description of its ranks, as `tp: ranks 0-7`.
     pub fn group(self, group: &Group) -> String {
-        // The members are known only if all have left a journal. The short forms work only if they are in one world (a
-        // set of ranks that are numbered together).
+        // `members` is `None` unless we have seen every member, and then only the group's size can be given.
+        // `only_world` is `None` if they are of several worlds (separately numbered sets of ranks), and then they are
+        // listed world by world. Otherwise a short form such as `every 8th from 3` works, and `suffix` names the world
+        // if needed.
         let members = match (group.members(), only_world(group)) {
             (None, _) => format!("{} ranks", group.nranks),
             (Some(members), None) => self.ranks(members.iter().copied()),

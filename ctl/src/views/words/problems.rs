@@ -133,8 +133,9 @@ fn work_in(range: &journal::Range, number: u32) -> String {
     format!("`{}` at sequence {} with {launches}", range.label(number), range.sequence)
 }
 
-/// The message for a counter result, `reading`, that lacks some passes of counter collection: how many it has, why it
-/// has no more, and what would help.
+/// The message for a result of GPU counters (`reading`) that lacks some of its passes, as "`LABEL` has 2 of its 5
+/// passes: CAUSE. ADVICE". Each pass counts some of the metrics on another occurrence of the same call. `shortfall`
+/// says why there are no more passes, and `passes_needed` is 0 if collection never began.
 fn incomplete_reading(reading: &Reading, shortfall: &Shortfall) -> String {
     let cause = match shortfall {
         Shortfall::PassedOver => "its calls were passed over, and a warning says why",
@@ -144,8 +145,9 @@ fn incomplete_reading(reading: &Reading, shortfall: &Shortfall) -> String {
     };
     let has_job_ended =
         matches!(shortfall, Shortfall::JobEnded | Shortfall::Failed(Failure { kind: FailureKind::JobEnded, .. }));
-    // `passes_needed` is 0 until collection begins, and `took_turns` says that another rank had the GPU's counters.
-    // `unlike` counts the selector's latest matches that were not the call which the next pass needs.
+    // The first that applies: collection never began, because another rank had the GPU's counters (`took_turns`); the
+    // selector has since matched many other calls in a row (`unlike`), so ours may occur only at start-up; the job was
+    // too short; or the range held no GPU work, for which the call's arguments suggest a reason.
     let advice = if has_job_ended && reading.passes_needed == 0 && reading.took_turns {
         ". It was waiting for another rank on the same GPU".into()
     } else if reading.unlike >= MATCHES_THAT_SUGGEST_START_UP {

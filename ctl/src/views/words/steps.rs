@@ -18,12 +18,12 @@ pub fn part_times(parts: &Parts) -> [u64; 6] {
     [parts.compute_ns, parts.exposed_ns, parts.exposed_wait_ns, parts.copies_ns, parts.idle_ns, parts.hidden_ns]
 }
 
-/// The caveat on a training step's times if some ranks of `job` share a GPU. Ranks that a restart has replaced do not
-/// count.
+/// The caveat on a training step's times if some ranks of `job` share a GPU, or `None` if none does. Ranks that a
+/// restart has replaced do not count.
 pub fn sharing_note(job: &Job) -> Option<&'static str> {
     let sharing = job.current_ranks().filter(|rank| rank.gpu.is_shared);
-    // Ranks of one process run on a GPU at the same time, while separate processes are time-sliced. If no rank shares a
-    // GPU, there is no maximum and so no caveat.
+    // `other_processes` counts the other processes on a rank's GPU. If it is 0 for all, the sharing ranks are in one
+    // process, and their kernels run at the same time. Separate processes are time-sliced.
     Some(match sharing.map(|rank| rank.gpu.other_processes).max()? {
         0 => "Ranks shared one GPU, so their kernels slow each other, and the times say nothing of the links.",
         _ => "Ranks took turns on one GPU, so each time includes others' turns, and none says anything of the links.",

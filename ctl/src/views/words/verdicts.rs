@@ -15,7 +15,9 @@ pub fn world_of(verdict: &Verdict) -> usize {
     verdict.culprits.iter().chain(&verdict.waiting).next().map_or(0, |rank| rank.world)
 }
 
-/// The sentence that explains `verdict`. It begins with the kind of hang, as `Missing:` or `Cycle:`.
+/// The sentence that explains `verdict`, which is one cause of a hang. It begins with the kind of hang: `Missing:` (a
+/// rank has not come to a call), `Joining:` (the making of a communicator is held up), `Mismatch:`, `Cycle:` or
+/// `Stuck:`. `culprits` are the ranks that it blames.
 pub fn sentence(verdict: &Verdict, names: Names) -> String {
     // `speaker` words the parts of the sentence. A job can have several separately numbered sets of ranks (worlds), and
     // the ranks of the verdict's own world go by number alone.
@@ -26,10 +28,12 @@ pub fn sentence(verdict: &Verdict, names: Names) -> String {
             let ended = if *were_killed { "died" } else { "exited" };
             format!("Missing: {culprits} {ended} first, and the other ranks ended afterwards.")
         }
+        // As in "Missing: rank 3 is running outside NCCL, and never came to CALL #7 of rank 0." There `absence` is what
+        // rank 3 does, `waiter` is rank 0, and `waited_in` its call, which is `None` if only a busy GPU is seen.
         Reason::Absent { absence, waiter, waited_in, awaited, absent_since, may_be_one_call_ahead } => {
             let heading = if verdict.kind == VerdictKind::Joining { "Joining" } else { "Missing" };
             let state = speaker.absence(*absence);
-            // If `waiter` waits for only some of the blamed ranks, those are named again.
+            // `awaited` are the culprits that `waiter` waits for. If that is only some of them, they are named again.
             let who = if *awaited == verdict.culprits { String::new() } else { format!(" {}", speaker.ranks(awaited)) };
             let place = waited_in.as_ref().map_or("the latest calls".into(), |place| speaker.place(place));
             let waiter = speaker.names.rank(*waiter);
@@ -37,6 +41,7 @@ pub fn sentence(verdict: &Verdict, names: Names) -> String {
             // ones too.
             let since = absent_since.map(|first| format!(", or to any since #{first}")).unwrap_or_default();
             let mut text = format!("{heading}: {culprits} {state}, and{who} never came to {place} of {waiter}{since}.");
+            // One rank that waits alone for several may itself be the one at fault.
             if *may_be_one_call_ahead {
                 text += &format!(" Or else {waiter} has made one call more than the rest.");
             }
@@ -53,6 +58,7 @@ pub fn sentence(verdict: &Verdict, names: Names) -> String {
             speaker.ranks(present),
             speaker.place(waited_in)
         ),
+        // Ranks have made different calls at the same `sequence` number of `group`. A party is those that agree.
         Reason::Mismatch { sequence, group, parties, do_reductions_differ } => {
             let what = if parties.iter().all(|it| it.made.call.op.is_collective()) { "collective" } else { "transfer" };
             let told = Vec::from_iter(parties.iter().map(|party| speaker.party(party, *do_reductions_differ)));
@@ -63,9 +69,11 @@ pub fn sentence(verdict: &Verdict, names: Names) -> String {
             let told = Vec::from_iter(hops.iter().map(|hop| speaker.hop(hop))).join(", which ");
             let rest = if *is_cut_short { ", and so on" } else { "" };
             let mut text = format!("Cycle: {} {told}{rest}.", speaker.names.rank(*start));
+            // Without this flag no rank stands out, and `culprits` are simply all ranks of the cycle.
             if *has_odd_ones_out {
                 text += &format!(" The odd one out is {culprits}.");
             }
+            // The ranks have no communicator yet, so they may be of separately started jobs ("launches").
             if *may_be_separate_launches {
                 text += " Or else they are of different launches, each of which lacks ranks.";
             }

@@ -29,10 +29,14 @@ const NCU_FOOTNOTE: &str = "Raw durations, per-second and percent-of-elapsed met
 const COUNTERS_FOOTNOTE: &str = "Each pass is another occurrence of the call. Raw durations, per-second and percent-of-elapsed metrics \
 are over\nCUPTI's whole range, which can be 100 times longer than the kernel time. Caches are not flushed.";
 
-/// The footnotes on how to read the kinds of metrics that `report` has, not counting those in the table of `--each`.
+/// The footnotes on how to read the GPU counters in `report`. Each is given if it applies to some profiled range that
+/// has metrics and is not in the table of `--each`:
+///
+/// - `FIGURES_FOOTNOTE` if a value is given for each byte of a call's payload.
+/// - `NCU_FOOTNOTE` if ncu has measured the range (it has no `reading`), except by kernel replay.
+/// - `COUNTERS_FOOTNOTE` if our library has measured it through CUPTI (it has a `reading`).
 pub fn footnotes(report: &Report) -> Vec<&'static str> {
     let measured = || report.ranges.iter().filter(|it| !it.range.metrics.is_empty() && !it.range.is_one_of_each());
-    // A range has a `reading` if our library has collected its counters through CUPTI. Otherwise ncu has.
     let all = [
         (
             measured().flat_map(|it| &it.figures).any(|figure| figure.unit == Unit::BytesPerPayloadByte),
@@ -195,15 +199,16 @@ pub fn figure_rows(judged: &JudgedRange) -> Vec<[String; 5]> {
     shown.chunk_by(|one, next| one.subject == next.subject).map(row).collect()
 }
 
-/// A table row for each raw metric of a profiled range: its name, value and unit. If the call's size varies, the unit
-/// is followed by the payload in the pass of counter collection that counted this metric.
+/// A table row for each raw metric of a profiled range: its name, value and unit.
+///
+/// Metrics are collected in several passes, each on another occurrence of the call. Only if the call's size varies,
+/// `payload_of_the_pass_of` gives the size in a metric's pass, which follows the unit. A `.sum` that is not a time is
+/// then also divided by that size, so that passes compare: `byte, in a pass of 4MiB: 1.50 for each byte`.
 pub fn metric_rows(judged: &JudgedRange) -> Vec<Vec<String>> {
     let row = |Metric { name, value, unit }: &Metric| {
         let mut unit_and_pass = unit.clone();
         if let Some(payload) = judged.range.payload_of_the_pass_of(name) {
             unit_and_pass += &format!(", in a pass of {}", size::format(payload));
-            // A total of events or bytes is also given for each byte of payload, so that passes of different sizes
-            // compare.
             let is_a_count = name.ends_with(".sum") && unit != "ns";
             if is_a_count
                 && let Some(per_byte) = counts::find(&judged.counted, name).and_then(|it| it.per_payload_byte())
